@@ -1,0 +1,23 @@
+//! Time, randomness and tasks, supplied by the caller so that a seeded simulator can drive the
+//! same code as a real core.
+
+use std::future::Future;
+use std::pin::Pin;
+use std::time::Duration;
+
+/// A future that stays on the core that made it.
+pub type Task<T> = Pin<Box<dyn Future<Output = T>>>;
+
+/// One core's view of the world outside its disk.
+pub trait Host {
+    /// Monotonic time since an arbitrary moment that all cores of a process share.
+    fn now(&self) -> Duration;
+    /// Milliseconds since the Unix epoch. It can jump either way.
+    fn wall_ms(&self) -> i64;
+    /// A number that clients cannot predict.
+    fn random(&self) -> u64;
+    /// Resolves no sooner than `duration` after this call. The reactor polls I/O meanwhile.
+    fn sleep(&self, duration: Duration) -> Task<()>;
+    /// Queues `task` behind the tasks that are ready now. It never runs inside this call.
+    fn spawn(&self, task: Task<()>);
+}

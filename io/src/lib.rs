@@ -1,0 +1,4 @@
+//! Millrace's commit log. It knows nothing of topics or protocols.
+
+pub mod disk;
+pub mod host;

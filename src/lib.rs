@@ -1,0 +1,1 @@
+//! The Millrace broker as a library: configuration, startup, shutdown, health and metrics.

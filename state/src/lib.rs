@@ -1,0 +1,1 @@
+//! Millrace's rules, with no I/O and no clock.

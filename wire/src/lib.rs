@@ -1,0 +1,1 @@
+//! Millrace's codecs: record batches and protocol frames, with no I/O.
