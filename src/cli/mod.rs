@@ -1,0 +1,42 @@
+//! The command line. Each subcommand is a module with an `Args` and a `run`.
+
+mod serve;
+
+use std::error::Error;
+
+/// How a subcommand ends. An error is printed with its causes, and the exit status is 1.
+pub type Outcome = Result<(), Box<dyn Error + Send + Sync>>;
+
+/// A thread-per-core message broker whose acknowledgements mean on disk.
+#[derive(Debug, clap::Parser)]
+#[command(name = "millrace", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Run the broker
+    Serve(serve::Args),
+}
+
+impl Command {
+    pub fn run(self) -> Outcome {
+        match self {
+            Self::Serve(args) => serve::run(args),
+        }
+    }
+}
+
+/// An error followed by those of its causes that its own text does not already hold.
+pub fn describe(error: &dyn Error) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |&cause| cause.source()) {
+        let cause = cause.to_string();
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}
