@@ -2,3 +2,4 @@
 
 pub mod disk;
 pub mod host;
+pub mod sim;

@@ -1,0 +1,396 @@
+//! A simulated machine's disk, as a test sees it: the faults it can be given, and direct access to
+//! its files. The `Disk` that the code under test sees is in `operations`.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::contents::{Contents, Write};
+use super::names::{Inode, Names, Node};
+use super::world::{Life, Process, Sim, World};
+use crate::disk::{BLOCK_BYTES, Disk};
+
+/// A kind of operation, named after its method.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Op {
+    Create,
+    Open,
+    Rename,
+    Remove,
+    List,
+    CreateDir,
+    SyncDir,
+    Write,
+    Read,
+    Sync,
+    Allocate,
+    Size,
+}
+
+/// A way for a machine's processes to die.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Crash {
+    /// See [`SimDisk::power_loss`].
+    PowerLoss,
+    /// See [`SimDisk::kill`].
+    Kill,
+}
+
+/// What a disk has been through.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Operations of every kind that were begun.
+    pub operations: u64,
+    pub reads: u64,
+    pub writes: u64,
+    /// Of files and of directories.
+    pub syncs: u64,
+    pub read_bytes: u64,
+    pub written_bytes: u64,
+    pub power_losses: u64,
+    pub kills: u64,
+    pub io_errors: u64,
+    pub full_errors: u64,
+    pub bits_flipped: u64,
+    /// Writes that a fault caught before they were durable, by what became of them.
+    pub writes_kept: u64,
+    pub writes_dropped: u64,
+    pub writes_torn: u64,
+    /// Writes that landed after their process had died.
+    pub writes_orphaned: u64,
+    /// Directory changes that a power loss undid.
+    pub names_dropped: u64,
+}
+
+pub(super) struct FileState {
+    pub(super) contents: Contents,
+    /// Each handle holds a clone.
+    pub(super) handles: Rc<()>,
+}
+
+pub(super) struct WriteInFlight {
+    pub(super) inode: Inode,
+    pub(super) write: Write,
+    pub(super) life: Life,
+}
+
+/// Says whether an operation, about to begin on a path, fails.
+type FailureRule = Box<dyn FnMut(Op, &Path) -> bool>;
+
+pub(super) struct State {
+    pub(super) names: Names,
+    pub(super) files: BTreeMap<Inode, FileState>,
+    pub(super) inodes_made: u64,
+    /// By the number of the operation.
+    pub(super) writes_in_flight: BTreeMap<u64, WriteInFlight>,
+    pub(super) capacity_bytes: Option<u64>,
+    pub(super) latency: Range<Duration>,
+    pub(super) crash: Option<(u64, Crash)>,
+    pub(super) failure_rule: Option<FailureRule>,
+    pub(super) counters: Counters,
+    /// The last write's buffer, whose bytes the next write may find.
+    pub(super) buffer: Vec<u8>,
+    processes: Vec<Process>,
+    wall_skew_ms: Rc<Cell<i64>>,
+}
+
+impl State {
+    pub(super) fn contents(&mut self, inode: Inode) -> &mut Contents {
+        &mut self
+            .files
+            .get_mut(&inode)
+            .expect("a file in use is kept")
+            .contents
+    }
+
+    #[track_caller]
+    fn contents_at(&mut self, path: &Path) -> &mut Contents {
+        match self.names.file(path) {
+            Ok(inode) => self.contents(inode),
+            Err(error) => panic!("{}: {error}", path.display()),
+        }
+    }
+
+    pub(super) fn create(&mut self, path: &Path) -> io::Result<Inode> {
+        match self.names.file(path) {
+            Ok(inode) => {
+                self.contents(inode).empty();
+                Ok(inode)
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                self.inodes_made += 1;
+                self.names.set(path, Some(Node::File(self.inodes_made)))?;
+                let file = FileState {
+                    contents: Contents::default(),
+                    handles: Rc::default(),
+                };
+                self.files.insert(self.inodes_made, file);
+                Ok(self.inodes_made)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(super) fn used_bytes(&self) -> u64 {
+        let linked = self.names.linked();
+        (self.files.iter())
+            .filter(|(inode, file)| linked.contains(inode) || Rc::strong_count(&file.handles) > 1)
+            .map(|(_, file)| file.contents.size().next_multiple_of(BLOCK_BYTES as u64))
+            .sum()
+    }
+
+    pub(super) fn free_bytes(&self) -> u64 {
+        self.capacity_bytes
+            .map_or(u64::MAX, |bytes| bytes.saturating_sub(self.used_bytes()))
+    }
+
+    pub(super) fn forget_unreachable_files(&mut self) {
+        let reachable = self.names.reachable();
+        self.files
+            .retain(|inode, file| reachable.contains(inode) || Rc::strong_count(&file.handles) > 1);
+    }
+}
+
+/// One machine's disk. Clones are the same disk; [`Self::copy`] makes another.
+///
+/// An operation begins when its future is first polled. The methods that reach files directly take
+/// no time, are durable at once, and panic if the file is missing.
+#[derive(Clone)]
+pub struct SimDisk {
+    pub(super) world: Rc<World>,
+    pub(super) state: Rc<RefCell<State>>,
+}
+
+impl SimDisk {
+    /// An empty disk without a limit on space. Only `/` and the working directory exist.
+    pub fn new(sim: &Sim) -> Self {
+        let state = State {
+            names: Names::new(),
+            files: BTreeMap::new(),
+            inodes_made: 0,
+            writes_in_flight: BTreeMap::new(),
+            capacity_bytes: None,
+            latency: Duration::from_micros(20)..Duration::from_micros(300),
+            crash: None,
+            failure_rule: None,
+            counters: Counters::default(),
+            buffer: Vec::new(),
+            processes: Vec::new(),
+            wall_skew_ms: Rc::default(),
+        };
+        Self {
+            world: sim.world.clone(),
+            state: Rc::new(RefCell::new(state)),
+        }
+    }
+
+    /// A separate disk in `sim` with the same files, unsynced changes included, and no faults set.
+    pub fn copy(&self, sim: &Sim) -> Self {
+        let copy = Self::new(sim);
+        let (from, mut to) = (self.state.borrow(), copy.state.borrow_mut());
+        to.names = from.names.clone();
+        to.inodes_made = from.inodes_made;
+        for (inode, file) in &from.files {
+            let file = FileState {
+                contents: file.contents.clone(),
+                handles: Rc::default(),
+            };
+            to.files.insert(*inode, file);
+        }
+        drop(to);
+        copy
+    }
+
+    /// This disk, in the form that the code under test takes.
+    pub fn disk(&self) -> Rc<dyn Disk> {
+        Rc::new(self.clone())
+    }
+
+    /// Starts a process on this disk's machine. It dies when the machine crashes.
+    pub fn boot(&self) -> Process {
+        let mut state = self.state.borrow_mut();
+        let process = Process::new(&self.world, state.wall_skew_ms.clone());
+        state.processes.push(process.clone());
+        process
+    }
+
+    /// Kills the machine's processes as [`Process::kill`] does.
+    pub fn kill(&self) {
+        self.state.borrow_mut().counters.kills += 1;
+        self.kill_processes();
+    }
+
+    /// Kills the machine's processes, and keeps, drops or tears whatever was not durable. Handles
+    /// from before fail from now on. The disk is ready for the next [`Self::boot`] at once.
+    pub fn power_loss(&self) {
+        self.kill_processes();
+        let (state, rng) = (&mut *self.state.borrow_mut(), &mut *self.world.rng());
+        state.counters.power_losses += 1;
+        for flight in std::mem::take(&mut state.writes_in_flight).into_values() {
+            state.contents(flight.inode).write(flight.write);
+        }
+        state.names.power_loss(rng, &mut state.counters);
+        for file in state.files.values_mut() {
+            file.contents.power_loss(rng, &mut state.counters);
+            file.handles = Rc::default();
+        }
+        state.forget_unreachable_files();
+    }
+
+    fn kill_processes(&self) {
+        self.cancel_crash();
+        let processes = std::mem::take(&mut self.state.borrow_mut().processes);
+        processes.iter().for_each(Process::kill);
+    }
+
+    /// Crashes now.
+    pub fn crash(&self, crash: Crash) {
+        match crash {
+            Crash::PowerLoss => self.power_loss(),
+            Crash::Kill => self.kill(),
+        }
+    }
+
+    /// Lets `operations` more operations begin, and crashes while the next is in flight.
+    pub fn crash_after(&self, operations: u64, crash: Crash) {
+        let mut state = self.state.borrow_mut();
+        state.crash = Some((state.counters.operations + operations, crash));
+    }
+
+    pub fn cancel_crash(&self) {
+        self.state.borrow_mut().crash = None;
+    }
+
+    /// Fails with EIO every operation for which `rule` is true; it gets the path that a file was
+    /// opened by, and must not use the disk. A failed write may land in part, a failed change of
+    /// name may happen, and a failed sync may lose the unsynced writes for good.
+    pub fn fail_when(&self, rule: impl FnMut(Op, &Path) -> bool + 'static) {
+        self.state.borrow_mut().failure_rule = Some(Box::new(rule));
+    }
+
+    /// Lets `operations` more operations begin, and fails the next one.
+    pub fn fail_after(&self, operations: u64) {
+        let mut numbers = 0..;
+        self.fail_when(move |_, _| numbers.next() == Some(operations));
+    }
+
+    /// Fails the next operation of one kind.
+    pub fn fail_next(&self, op: Op) {
+        let mut armed = true;
+        self.fail_when(move |next, _| next == op && std::mem::take(&mut armed));
+    }
+
+    pub fn stop_failing(&self) {
+        self.state.borrow_mut().failure_rule = None;
+    }
+
+    /// Past this many bytes in all, no file can be made or grow. `None` lifts the limit.
+    pub fn set_capacity(&self, bytes: Option<u64>) {
+        self.state.borrow_mut().capacity_bytes = bytes;
+    }
+
+    /// The usual time of an operation. A few take thirty times as long.
+    pub fn set_latency(&self, latency: Range<Duration>) {
+        self.state.borrow_mut().latency = latency;
+    }
+
+    /// The sizes of all files that have a name or a handle.
+    pub fn used_bytes(&self) -> u64 {
+        self.state.borrow().used_bytes()
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.state.borrow().counters
+    }
+
+    /// Every file, sorted within its directory.
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.state.borrow().names.files()
+    }
+
+    pub fn create_dir_all(&self, dir: impl AsRef<Path>) {
+        let names = &mut self.state.borrow_mut().names;
+        let ancestors: Vec<&Path> = dir.as_ref().ancestors().collect();
+        for dir in ancestors.into_iter().rev() {
+            names.create_dir(dir).expect("no file is in the way");
+        }
+        names.sync_ancestors(dir.as_ref());
+    }
+
+    #[track_caller]
+    pub fn file_size(&self, path: impl AsRef<Path>) -> u64 {
+        self.state.borrow_mut().contents_at(path.as_ref()).size()
+    }
+
+    /// The positions of a file's blocks that hold anything but zeros.
+    #[track_caller]
+    pub fn written_blocks(&self, path: impl AsRef<Path>) -> Vec<u64> {
+        self.state
+            .borrow_mut()
+            .contents_at(path.as_ref())
+            .written_blocks()
+    }
+
+    #[track_caller]
+    pub fn read_file(&self, path: impl AsRef<Path>) -> Vec<u8> {
+        self.state
+            .borrow_mut()
+            .contents_at(path.as_ref())
+            .read(0, usize::MAX)
+    }
+
+    /// Makes or replaces a file, and the directories above it.
+    pub fn write_file(&self, path: impl AsRef<Path>, bytes: &[u8]) {
+        let path = path.as_ref();
+        self.create_dir_all(path.parent().expect("a file has a directory"));
+        let mut state = self.state.borrow_mut();
+        let inode = state.create(path).expect("no directory is in the way");
+        state.names.sync_ancestors(path);
+        state.contents(inode).resize(0);
+        state.contents(inode).patch(0, bytes);
+    }
+
+    /// Overwrites bytes at any position.
+    #[track_caller]
+    pub fn patch(&self, path: impl AsRef<Path>, position: u64, bytes: &[u8]) {
+        self.state
+            .borrow_mut()
+            .contents_at(path.as_ref())
+            .patch(position, bytes);
+    }
+
+    /// Inverts bit `bit` (0 to 7) of the byte at `position`.
+    #[track_caller]
+    pub fn flip_bit(&self, path: impl AsRef<Path>, position: u64, bit: u8) {
+        let mut state = self.state.borrow_mut();
+        state.counters.bits_flipped += 1;
+        let contents = state.contents_at(path.as_ref());
+        let within = position % BLOCK_BYTES as u64;
+        let byte = contents.read(position - within, BLOCK_BYTES)[within as usize];
+        contents.patch(position, &[byte ^ (1 << bit)]);
+    }
+
+    #[track_caller]
+    pub fn truncate_file(&self, path: impl AsRef<Path>, size: u64) {
+        self.state
+            .borrow_mut()
+            .contents_at(path.as_ref())
+            .resize(size);
+    }
+
+    #[track_caller]
+    pub fn remove_file(&self, path: impl AsRef<Path>) {
+        let (path, mut state) = (path.as_ref(), self.state.borrow_mut());
+        state.contents_at(path);
+        state
+            .names
+            .set(path, None)
+            .expect("the file was just found");
+        state.names.sync_ancestors(path);
+    }
+}

@@ -1,0 +1,433 @@
+//! `Disk` and `File` on a simulated disk.
+//!
+//! An operation takes effect at the moment it completes, which is an event of the world and does
+//! not depend on its future. Only writes outlive their process; nothing outlives a power loss.
+
+use std::cell::Cell;
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::rc::Rc;
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use fastrand::Rng;
+use futures_lite::future::{pending, poll_fn};
+
+use super::contents::{Contents, Write};
+use super::disk::{Op, SimDisk, State, WriteInFlight};
+use super::names::Inode;
+use super::world::Life;
+use crate::disk::{Access, BLOCK_BYTES, Disk, File, ReadBuffer};
+use crate::host::Task;
+
+/// The longest that a dead process's write lingers.
+const ORPHAN_DELAY_MAX_US: u64 = 50_000;
+
+/// An operation that has begun.
+struct Begun {
+    number: u64,
+    life: Life,
+    power_losses: u64,
+    fails: bool,
+    latency: Duration,
+}
+
+/// Carries an operation's result to its future, if that is still there.
+struct Completion<T> {
+    result: Cell<Option<io::Result<T>>>,
+    waker: Cell<Option<Waker>>,
+}
+
+impl<T> Completion<T> {
+    fn new() -> Rc<Self> {
+        Rc::new(Self {
+            result: Cell::new(None),
+            waker: Cell::new(None),
+        })
+    }
+
+    fn finish(&self, result: io::Result<T>) {
+        self.result.set(Some(result));
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+
+    async fn wait(&self) -> io::Result<T> {
+        poll_fn(|context| {
+            self.waker.set(Some(context.waker().clone()));
+            self.result.take().map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+}
+
+fn io_error(state: &mut State) -> io::Error {
+    state.counters.io_errors += 1;
+    io::Error::from_raw_os_error(libc::EIO)
+}
+
+fn full_error(state: &mut State) -> io::Error {
+    state.counters.full_errors += 1;
+    io::Error::from_raw_os_error(libc::ENOSPC)
+}
+
+impl SimDisk {
+    async fn begin(&self, op: Op, path: &Path, bytes: usize) -> Begun {
+        let life = self.world.running();
+        if !life.get() {
+            return pending().await;
+        }
+        let (state, mut rng) = (&mut *self.state.borrow_mut(), self.world.rng());
+        let counters = &mut state.counters;
+        let number = counters.operations;
+        counters.operations += 1;
+        match op {
+            Op::Read => {
+                counters.reads += 1;
+                counters.read_bytes += bytes as u64;
+            }
+            Op::Write => {
+                counters.writes += 1;
+                counters.written_bytes += bytes as u64;
+            }
+            Op::Sync | Op::SyncDir => counters.syncs += 1,
+            _ => {}
+        }
+        let usual_ns =
+            rng.u64(state.latency.start.as_nanos() as u64..=state.latency.end.as_nanos() as u64);
+        let latency_ns = usual_ns * if rng.u8(..32) == 0 { 30 } else { 1 } + bytes as u64 + 1;
+        if let Some((at, crash)) = state.crash.filter(|(at, _)| *at == number) {
+            let disk = self.clone();
+            self.world
+                .call_after(Duration::from_nanos(rng.u64(..latency_ns)), move || {
+                    if disk.state.borrow().crash == Some((at, crash)) {
+                        disk.crash(crash);
+                    }
+                });
+        }
+        Begun {
+            number,
+            life,
+            power_losses: counters.power_losses,
+            fails: state
+                .failure_rule
+                .as_mut()
+                .is_some_and(|rule| rule(op, path)),
+            latency: Duration::from_nanos(latency_ns),
+        }
+    }
+
+    /// Runs `effect` when the operation's time is up, unless its process has died by then.
+    async fn complete<T: 'static>(
+        &self,
+        begun: Begun,
+        effect: impl FnOnce(&mut State, &mut Rng) -> io::Result<T> + 'static,
+    ) -> io::Result<T> {
+        let completion = Completion::new();
+        let (disk, sender) = (self.clone(), completion.clone());
+        self.world.call_after(begun.latency, move || {
+            let state = &mut *disk.state.borrow_mut();
+            if state.counters.power_losses != begun.power_losses {
+                sender.finish(Err(lost_power()));
+            } else if begun.life.get() {
+                let result = effect(state, &mut disk.world.rng());
+                sender.finish(if begun.fails {
+                    Err(io_error(state))
+                } else {
+                    result
+                });
+            }
+        });
+        completion.wait().await
+    }
+
+    /// An operation by name. When it fails, it may or may not have happened.
+    fn by_name<T: 'static>(
+        &self,
+        op: Op,
+        path: &Path,
+        effect: impl FnOnce(&mut State, &Path) -> io::Result<T> + 'static,
+    ) -> Task<io::Result<T>> {
+        let (disk, path) = (self.clone(), path.to_owned());
+        Box::pin(async move {
+            let begun = disk.begin(op, &path, 0).await;
+            let fails = begun.fails;
+            disk.complete(begun, move |state, rng| {
+                if fails && rng.bool() {
+                    Err(ErrorKind::Other.into())
+                } else {
+                    effect(state, &path)
+                }
+            })
+            .await
+        })
+    }
+
+    fn handle(&self, state: &State, inode: Inode, path: &Path, access: Access) -> Rc<dyn File> {
+        Rc::new(SimFile(Rc::new(Handle {
+            disk: self.clone(),
+            inode,
+            path: path.into(),
+            access,
+            power_losses: state.counters.power_losses,
+            _held: state.files[&inode].handles.clone(),
+        })))
+    }
+}
+
+fn lost_power() -> io::Error {
+    io::Error::other("the disk lost power")
+}
+
+impl Disk for SimDisk {
+    fn create(&self, path: &Path, access: Access) -> Task<io::Result<Rc<dyn File>>> {
+        let disk = self.clone();
+        self.by_name(Op::Create, path, move |state, path| {
+            if state.free_bytes() == 0 && state.names.file(path).is_err() {
+                return Err(full_error(state));
+            }
+            let inode = state.create(path)?;
+            Ok(disk.handle(state, inode, path, access))
+        })
+    }
+
+    fn open(&self, path: &Path, access: Access) -> Task<io::Result<Rc<dyn File>>> {
+        let disk = self.clone();
+        self.by_name(Op::Open, path, move |state, path| {
+            Ok(disk.handle(state, state.names.file(path)?, path, access))
+        })
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> Task<io::Result<()>> {
+        let from = from.to_owned();
+        self.by_name(Op::Rename, to, move |state, to| {
+            state.names.rename(&from, to)
+        })
+    }
+
+    fn remove(&self, path: &Path) -> Task<io::Result<()>> {
+        self.by_name(Op::Remove, path, |state, path| {
+            state.names.file(path)?;
+            state.names.set(path, None)
+        })
+    }
+
+    fn list(&self, dir: &Path) -> Task<io::Result<Vec<String>>> {
+        self.by_name(Op::List, dir, |state, dir| state.names.list(dir))
+    }
+
+    fn create_dir(&self, dir: &Path) -> Task<io::Result<()>> {
+        self.by_name(Op::CreateDir, dir, |state, dir| state.names.create_dir(dir))
+    }
+
+    fn sync_dir(&self, dir: &Path) -> Task<io::Result<()>> {
+        let (disk, dir) = (self.clone(), dir.to_owned());
+        Box::pin(async move {
+            let point = disk.state.borrow().names.sync_point(&dir);
+            disk.by_name(Op::SyncDir, &dir, move |state, dir| {
+                state.names.sync(dir, point)?;
+                state.forget_unreachable_files();
+                Ok(())
+            })
+            .await
+        })
+    }
+}
+
+struct SimFile(Rc<Handle>);
+
+/// Shared with the operations in flight, which keep the file open.
+struct Handle {
+    disk: SimDisk,
+    inode: Inode,
+    path: Box<Path>,
+    access: Access,
+    power_losses: u64,
+    _held: Rc<()>,
+}
+
+impl Handle {
+    fn contents<'a>(&self, state: &'a mut State) -> &'a mut Contents {
+        state.contents(self.inode)
+    }
+
+    async fn begin(&self, op: Op, bytes: usize) -> io::Result<Begun> {
+        let begun = self.disk.begin(op, &self.path, bytes).await;
+        if begun.power_losses != self.power_losses {
+            return Err(lost_power());
+        }
+        if self.access == Access::Read && matches!(op, Op::Write | Op::Allocate) {
+            return Err(io::Error::from_raw_os_error(libc::EBADF));
+        }
+        Ok(begun)
+    }
+
+    fn assert_aligned(&self, position: u64, bytes: usize) {
+        assert!(
+            position.is_multiple_of(BLOCK_BYTES as u64) && bytes.is_multiple_of(BLOCK_BYTES),
+            "unaligned I/O of {bytes} bytes at {position} in {}",
+            self.path.display()
+        );
+    }
+
+    fn land_write_later(self: Rc<Self>, mut begun: Begun, completion: Rc<Completion<()>>) {
+        self.disk.world.clone().call_after(begun.latency, move || {
+            if !begun.life.get() && self.disk.world.rng().bool() {
+                begun.latency =
+                    Duration::from_micros(self.disk.world.rng().u64(1..ORPHAN_DELAY_MAX_US));
+                return self.land_write_later(begun, completion);
+            }
+            completion.finish(self.land_write(&begun));
+        });
+    }
+
+    fn land_write(&self, begun: &Begun) -> io::Result<()> {
+        let state = &mut *self.disk.state.borrow_mut();
+        let write = state
+            .writes_in_flight
+            .remove(&begun.number)
+            .ok_or_else(lost_power)?
+            .write;
+        state.counters.writes_orphaned += u64::from(!begun.life.get());
+        let growth = write
+            .end()
+            .saturating_sub(state.contents(self.inode).size());
+        if growth > 0 && growth > state.free_bytes() {
+            return Err(full_error(state));
+        }
+        let contents = &mut state
+            .files
+            .get_mut(&self.inode)
+            .expect("it is open")
+            .contents;
+        if begun.fails {
+            contents.write_partly(&write, &mut self.disk.world.rng(), &mut state.counters);
+            return Err(io_error(state));
+        }
+        // Nobody saw a dead process's write complete, so nothing says that its flush happened.
+        if self.access == Access::WriteDurably && begun.life.get() {
+            contents.write_durably(&write);
+        } else {
+            contents.write(write);
+        }
+        Ok(())
+    }
+
+    fn has_orphaned_writes(&self) -> bool {
+        (self.disk.state.borrow().writes_in_flight.values())
+            .any(|flight| flight.inode == self.inode && !flight.life.get())
+    }
+}
+
+impl File for SimFile {
+    fn write(
+        &self,
+        position: u64,
+        bytes: usize,
+        fill: &mut dyn FnMut(&mut [u8]),
+    ) -> Task<io::Result<()>> {
+        let file = self.0.clone();
+        file.assert_aligned(position, bytes);
+        let mut buffer = std::mem::take(&mut file.disk.state.borrow_mut().buffer);
+        if buffer.len() < bytes {
+            buffer = vec![0xDB; bytes];
+        } else if file.disk.world.rng().bool() {
+            buffer[..bytes].fill(0xDB);
+        }
+        fill(&mut buffer[..bytes]);
+        let write = Write::new(position, &buffer[..bytes]);
+        file.disk.state.borrow_mut().buffer = buffer;
+        Box::pin(async move {
+            let begun = file.begin(Op::Write, bytes).await?;
+            let flight = WriteInFlight {
+                inode: file.inode,
+                write,
+                life: begun.life.clone(),
+            };
+            file.disk
+                .state
+                .borrow_mut()
+                .writes_in_flight
+                .insert(begun.number, flight);
+            let completion = Completion::new();
+            file.land_write_later(begun, completion.clone());
+            completion.wait().await
+        })
+    }
+
+    fn read(&self, position: u64, bytes: usize) -> Task<io::Result<ReadBuffer>> {
+        let file = self.0.clone();
+        file.assert_aligned(position, bytes);
+        Box::pin(async move {
+            let begun = file.begin(Op::Read, bytes).await?;
+            let disk = file.disk.clone();
+            disk.complete(begun, move |state, _| {
+                Ok(Box::new(file.contents(state).read(position, bytes)) as ReadBuffer)
+            })
+            .await
+        })
+    }
+
+    fn sync(&self) -> Task<io::Result<()>> {
+        let file = self.0.clone();
+        Box::pin(async move {
+            let begun = file.begin(Op::Sync, 0).await?;
+            let (disk, fails) = (file.disk.clone(), begun.fails);
+            let point = file.contents(&mut disk.state.borrow_mut()).sync_point();
+            disk.complete(begun, move |state, rng| {
+                if !fails {
+                    file.contents(state).sync(point);
+                } else if rng.u8(..4) > 0 {
+                    let mut counters = state.counters;
+                    file.contents(state).lose_unsynced(rng, &mut counters);
+                    state.counters = counters;
+                }
+                Ok(())
+            })
+            .await
+        })
+    }
+
+    fn allocate(&self, bytes: u64) -> Task<io::Result<()>> {
+        let file = self.0.clone();
+        Box::pin(async move {
+            let disk = file.disk.clone();
+            while file.has_orphaned_writes() {
+                let pause = Completion::new();
+                let sender = pause.clone();
+                disk.world
+                    .call_after(Duration::from_millis(1), move || sender.finish(Ok(())));
+                pause.wait().await?;
+            }
+            let begun = file.begin(Op::Allocate, 0).await?;
+            let fails = begun.fails;
+            disk.complete(begun, move |state, rng| {
+                let (size, free) = (file.contents(state).size(), state.free_bytes());
+                if bytes.saturating_sub(size) > free {
+                    // As on ext4, a refused allocation can keep what it got.
+                    if rng.bool() {
+                        file.contents(state)
+                            .grow(size + free - free % BLOCK_BYTES as u64);
+                    }
+                    return Err(full_error(state));
+                }
+                if !fails || rng.bool() {
+                    file.contents(state).grow(bytes);
+                }
+                Ok(())
+            })
+            .await
+        })
+    }
+
+    fn size(&self) -> Task<io::Result<u64>> {
+        let file = self.0.clone();
+        Box::pin(async move {
+            let begun = file.begin(Op::Size, 0).await?;
+            let disk = file.disk.clone();
+            disk.complete(begun, move |state, _| Ok(file.contents(state).size()))
+                .await
+        })
+    }
+}
