@@ -1,0 +1,183 @@
+//! Writing a batch record by record, with one copy of each.
+
+use super::{CONTROL, HEADER_BYTES, MAGIC, SPARE_BYTES, TRANSACTIONAL, at, put, seal, varint};
+use crate::compression::{self, Codec};
+
+/// A header's name and value. The value may be null.
+pub type Header<'a> = (&'a [u8], Option<&'a [u8]>);
+
+/// A batch in the making. Its base offset is 0 and it names no producer
+/// until told otherwise. The caller keeps it under 2 GiB.
+#[derive(Clone, Debug)]
+pub struct BatchBuilder {
+    out: Vec<u8>,
+    start: usize,
+    count: u32,
+    attributes: u16,
+    base_timestamp: i64,
+    max_timestamp: i64,
+}
+
+impl Default for BatchBuilder {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl BatchBuilder {
+    /// An empty batch in a buffer of its own.
+    pub fn new() -> Self {
+        Self::with_capacity(0)
+    }
+
+    /// An empty batch with room for `record_bytes` of encoded records.
+    pub fn with_capacity(record_bytes: usize) -> Self {
+        Self::append_to(Vec::with_capacity(
+            HEADER_BYTES + record_bytes + SPARE_BYTES,
+        ))
+    }
+
+    /// An empty batch behind whatever `out` already holds.
+    pub fn append_to(mut out: Vec<u8>) -> Self {
+        let start = out.len();
+        out.resize(start + HEADER_BYTES, 0);
+        out[start + at::MAGIC] = MAGIC;
+        put(&mut out, start + at::LEADER_EPOCH, (-1i32).to_be_bytes());
+        out[start + at::PRODUCER_ID..start + at::COUNT].fill(0xff);
+        Self {
+            out,
+            start,
+            count: 0,
+            attributes: 0,
+            base_timestamp: -1,
+            max_timestamp: -1,
+        }
+    }
+
+    /// Sets Kafka's producer fields.
+    pub fn set_producer(&mut self, id: i64, epoch: i16, base_sequence: i32) {
+        let batch = &mut self.out[self.start..];
+        put(batch, at::PRODUCER_ID, id.to_be_bytes());
+        put(batch, at::PRODUCER_EPOCH, epoch.to_be_bytes());
+        put(batch, at::BASE_SEQUENCE, base_sequence.to_be_bytes());
+    }
+
+    /// Marks the records as part of a transaction.
+    pub fn set_transactional(&mut self) {
+        self.attributes |= TRANSACTIONAL;
+    }
+
+    /// Marks the batch as a transaction marker.
+    pub fn set_control(&mut self) {
+        self.attributes |= TRANSACTIONAL | CONTROL;
+    }
+
+    /// Adds a record. A `None` value is a tombstone.
+    #[inline]
+    pub fn push(
+        &mut self,
+        timestamp_ms: i64,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+        headers: &[Header<'_>],
+    ) {
+        self.push_with(timestamp_ms, key, value, headers.iter().copied());
+    }
+
+    /// Like [`BatchBuilder::push`], with headers from an iterator.
+    #[inline]
+    pub fn push_with<'h>(
+        &mut self,
+        timestamp_ms: i64,
+        key: Option<&[u8]>,
+        value: Option<&[u8]>,
+        headers: impl Iterator<Item = Header<'h>> + Clone,
+    ) {
+        if self.count == 0 {
+            (self.base_timestamp, self.max_timestamp) = (timestamp_ms, timestamp_ms);
+        }
+        self.max_timestamp = self.max_timestamp.max(timestamp_ms);
+        let (mut header_count, mut content_bytes) = (0, 0);
+        for (name, value) in headers.clone() {
+            header_count += 1;
+            content_bytes += varint::bytes_size(Some(name)) + varint::bytes_size(value);
+        }
+        content_bytes +=
+            varint::bytes_size(key) + varint::bytes_size(value) + varint::size(header_count);
+
+        let out = &mut self.out;
+        let timestamp_delta = timestamp_ms.wrapping_sub(self.base_timestamp);
+        begin_record(out, timestamp_delta, self.count, content_bytes);
+        varint::put_bytes(out, key);
+        varint::put_bytes(out, value);
+        varint::put(out, header_count);
+        for (name, value) in headers {
+            varint::put_bytes(out, Some(name));
+            varint::put_bytes(out, value);
+        }
+        self.count += 1;
+    }
+
+    /// The records added so far.
+    #[inline]
+    pub fn count(&self) -> u32 {
+        self.count
+    }
+
+    /// The batch's size so far, header included.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.out.len() - self.start
+    }
+
+    /// The latest record time so far, or -1 with no records.
+    pub fn max_timestamp(&self) -> i64 {
+        self.max_timestamp
+    }
+
+    /// Completes the batch and hands back the buffer.
+    pub fn finish(self) -> Vec<u8> {
+        self.finish_compressed(Codec::None)
+    }
+
+    /// Completes the batch with its records compressed.
+    pub fn finish_compressed(mut self, codec: Codec) -> Vec<u8> {
+        if codec != Codec::None {
+            let plain = self.out.split_off(self.start + HEADER_BYTES);
+            compression::compress(codec, &plain, &mut self.out);
+        }
+        let batch = &mut self.out[self.start..];
+        let attributes = self.attributes | u16::from(codec.id());
+        let last_offset_delta = self.count.saturating_sub(1);
+        put(batch, at::ATTRIBUTES, attributes.to_be_bytes());
+        put(
+            batch,
+            at::LAST_OFFSET_DELTA,
+            last_offset_delta.to_be_bytes(),
+        );
+        put(batch, at::BASE_TIMESTAMP, self.base_timestamp.to_be_bytes());
+        put(batch, at::MAX_TIMESTAMP, self.max_timestamp.to_be_bytes());
+        put(batch, at::COUNT, self.count.to_be_bytes());
+        seal(batch);
+        self.out.reserve_exact(SPARE_BYTES);
+        self.out
+    }
+}
+
+/// Writes what precedes a record's key, value and headers.
+#[inline]
+pub(super) fn begin_record(
+    out: &mut Vec<u8>,
+    timestamp_delta: i64,
+    offset_delta: u32,
+    content_bytes: usize,
+) {
+    let offset_delta = i64::from(offset_delta);
+    let length = 1 + varint::size(timestamp_delta) + varint::size(offset_delta) + content_bytes;
+    // With the spare bytes counted in, `finish` never has to move the batch.
+    out.reserve(varint::size(length as i64) + length + SPARE_BYTES);
+    varint::put(out, length as i64);
+    out.push(0);
+    varint::put(out, timestamp_delta);
+    varint::put(out, offset_delta);
+}

@@ -1,0 +1,170 @@
+//! Reading the records of a batch. Each is checked as it is reached.
+
+use std::borrow::Cow;
+
+use super::{Batch, BatchError, Header, varint};
+use crate::compression::{self, Codec};
+
+/// One record, borrowed from its batch.
+#[derive(Clone, Debug)]
+pub struct Record<'a> {
+    /// Its place in the partition.
+    pub offset: u64,
+    /// Its place in the batch as first written.
+    pub offset_delta: u32,
+    /// Milliseconds since the Unix epoch.
+    pub timestamp: i64,
+    /// `None` is no key, which differs from an empty one.
+    pub key: Option<&'a [u8]>,
+    /// `None` is a tombstone.
+    pub value: Option<&'a [u8]>,
+    /// In the order written. Names may repeat.
+    pub headers: Headers<'a>,
+    pub(super) timestamp_delta: i64,
+    /// The encoded key, value and headers.
+    pub(super) content: &'a [u8],
+}
+
+impl Record<'_> {
+    /// Key, value and headers together: what the record size limit counts.
+    #[inline]
+    pub fn size(&self) -> usize {
+        let length = |bytes: Option<&[u8]>| bytes.map_or(0, <[u8]>::len);
+        let headers = self.headers.clone();
+        let headers: usize = headers.map(|(name, v)| name.len() + length(v)).sum();
+        length(self.key) + length(self.value) + headers
+    }
+}
+
+/// The headers of one record.
+#[derive(Clone, Debug)]
+pub struct Headers<'a> {
+    bytes: &'a [u8],
+    left: usize,
+}
+
+impl<'a> Iterator for Headers<'a> {
+    type Item = Header<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Header<'a>> {
+        self.left = self.left.checked_sub(1)?;
+        let name = varint::take_bytes(&mut self.bytes)??;
+        Some((name, varint::take_bytes(&mut self.bytes)?))
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (self.left, Some(self.left))
+    }
+}
+
+impl ExactSizeIterator for Headers<'_> {}
+
+/// A batch's records, decompressed if they had to be.
+#[derive(Debug)]
+pub struct Records<'a> {
+    batch: Batch<'a>,
+    plain: Cow<'a, [u8]>,
+}
+
+impl Records<'_> {
+    /// The records in order. An error is the last item.
+    pub fn iter(&self) -> RecordIter<'_> {
+        self.batch.records_in(&self.plain)
+    }
+
+    /// The encoded records, uncompressed.
+    pub fn plain(&self) -> &[u8] {
+        &self.plain
+    }
+}
+
+impl<'a> Batch<'a> {
+    /// The records. Compressed ones may expand to `decompressed_bytes_max`;
+    /// others are borrowed, whatever their size.
+    pub fn records(&self, decompressed_bytes_max: usize) -> Result<Records<'a>, BatchError> {
+        let plain = match self.codec() {
+            Codec::None => Cow::Borrowed(self.body()),
+            codec => compression::decompress(codec, self.body(), decompressed_bytes_max)?.into(),
+        };
+        Ok(Records {
+            batch: *self,
+            plain,
+        })
+    }
+
+    /// The records in `plain`, the body as the caller has decompressed it.
+    pub fn records_in<'b>(&self, plain: &'b [u8]) -> RecordIter<'b> {
+        RecordIter {
+            rest: plain,
+            index: 0,
+            count: self.count(),
+            base_offset: self.base_offset(),
+            base_timestamp: self.base_timestamp(),
+            append_time: self.has_log_append_time().then(|| self.max_timestamp()),
+        }
+    }
+}
+
+/// Yields exactly the declared number of records, or ends with an error.
+#[derive(Clone, Debug)]
+pub struct RecordIter<'a> {
+    rest: &'a [u8],
+    index: u32,
+    count: u32,
+    base_offset: u64,
+    base_timestamp: i64,
+    append_time: Option<i64>,
+}
+
+impl<'a> RecordIter<'a> {
+    #[inline]
+    fn decode(&mut self) -> Option<Record<'a>> {
+        let (_attributes, mut body) = varint::take_bytes(&mut self.rest)??.split_first()?;
+        let timestamp_delta = varint::take_i64(&mut body)?;
+        let offset_delta = u32::try_from(varint::take_i32(&mut body)?).ok()?;
+        let content = body;
+        let key = varint::take_bytes(&mut body)?;
+        let value = varint::take_bytes(&mut body)?;
+        let left = usize::try_from(varint::take_i32(&mut body)?).ok()?;
+        let headers = Headers { bytes: body, left };
+        for _ in 0..left {
+            varint::take_bytes(&mut body)??;
+            varint::take_bytes(&mut body)?;
+        }
+        let own_time = self.base_timestamp.wrapping_add(timestamp_delta);
+        body.is_empty().then_some(Record {
+            offset: self.base_offset.saturating_add(offset_delta.into()),
+            offset_delta,
+            timestamp: self.append_time.unwrap_or(own_time),
+            key,
+            value,
+            headers,
+            timestamp_delta,
+            content,
+        })
+    }
+}
+
+impl<'a> Iterator for RecordIter<'a> {
+    type Item = Result<Record<'a>, BatchError>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        let error = match (self.index == self.count, self.rest.is_empty()) {
+            (true, true) => return None,
+            (false, false) => match self.decode() {
+                Some(record) => {
+                    self.index += 1;
+                    return Some(Ok(record));
+                }
+                None => BatchError::Record { index: self.index },
+            },
+            _ => BatchError::Count {
+                declared: self.count,
+            },
+        };
+        (self.index, self.rest) = (self.count, &[]);
+        Some(Err(error))
+    }
+}

@@ -1,0 +1,331 @@
+//! The 32-byte frame header: its rules, and writing a frame in place.
+//!
+//! Every [`FrameError`] is a protocol violation: close the connection. An
+//! unknown command is not one, so that it can get a typed error.
+
+use super::Command;
+use super::reader::{Reader, patch};
+use crate::compression::{self, Codec, DecompressError, Decompressor};
+
+/// The size of a frame's header.
+pub const HEADER_BYTES: usize = 32;
+/// The largest payload, before and after compression.
+pub const PAYLOAD_BYTES_MAX: usize = 64 * 1024 * 1024;
+/// The first four bytes of every frame.
+pub const MAGIC: [u8; 4] = *b"CRS2";
+/// The protocol version.
+pub const VERSION: u16 = 2;
+
+/// A frame's role in the conversation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// The client's first frame.
+    NegotiationRequest = 1,
+    /// The server's first frame.
+    NegotiationResponse = 2,
+    /// Every later frame of the client.
+    Request = 3,
+    /// A reply to anything but STREAM.
+    Response = 4,
+    /// A reply to STREAM.
+    Stream = 5,
+}
+
+/// How a request went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    /// On the client's frames.
+    None = 0,
+    /// Success.
+    Ok = 1,
+    /// The payload is a typed error.
+    Error = 2,
+    /// The last frame of a stream.
+    StreamEnd = 3,
+}
+
+/// A protocol violation.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum FrameError {
+    #[error("not a Wire v2 frame: it starts with {0:02x?}")]
+    Magic([u8; 4]),
+    #[error("frame has an invalid {field}: {value}")]
+    Field { field: &'static str, value: u64 },
+    #[error("payload of {bytes} bytes exceeds the limit of {PAYLOAD_BYTES_MAX}")]
+    TooLarge { bytes: usize },
+    #[error("a frame of kind {0:?} is out of place")]
+    Unexpected(Kind),
+    #[error("frame uses compression {used}, but {negotiated} was negotiated")]
+    Compression { used: Codec, negotiated: Codec },
+    #[error("frame checksum is {stored:#010x}, but its payload gives {computed:#010x}")]
+    Checksum { stored: u32, computed: u32 },
+    #[error(transparent)]
+    Decompress(#[from] DecompressError),
+}
+
+/// The part of a header that does not depend on the payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    /// The frame's role.
+    pub kind: Kind,
+    /// What is asked; replies echo it.
+    pub command: Command,
+    /// How it went.
+    pub status: Status,
+    /// The client's number for the request; replies echo it.
+    pub request_id: u64,
+}
+
+impl Envelope {
+    /// A client's frame. NEGOTIATE takes id 0, and all others do not.
+    pub fn request(command: Command, request_id: u64) -> Self {
+        let kind = match command {
+            Command::NEGOTIATE => Kind::NegotiationRequest,
+            _ => Kind::Request,
+        };
+        Self {
+            kind,
+            command,
+            status: Status::None,
+            request_id,
+        }
+    }
+
+    /// A server's frame, of the kind that answers `command`.
+    pub fn reply(command: Command, request_id: u64, status: Status) -> Self {
+        let kind = match command {
+            Command::NEGOTIATE => Kind::NegotiationResponse,
+            Command::STREAM => Kind::Stream,
+            _ => Kind::Response,
+        };
+        Self {
+            kind,
+            command,
+            status,
+            request_id,
+        }
+    }
+
+    fn is_negotiation(&self) -> bool {
+        matches!(
+            self.kind,
+            Kind::NegotiationRequest | Kind::NegotiationResponse
+        )
+    }
+}
+
+/// A header that obeys every rule which needs no knowledge of the connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FrameHeader {
+    /// The frame's role.
+    pub kind: Kind,
+    /// What is asked. It may be unknown, but is not 0.
+    pub command: Command,
+    /// How it went.
+    pub status: Status,
+    /// The client's number for the request.
+    pub request_id: u64,
+    /// How the payload is compressed.
+    pub codec: Codec,
+    /// The bytes that follow the header.
+    pub encoded_len: usize,
+    /// The payload's size after decompression.
+    pub decoded_len: usize,
+    /// CRC-32C of the bytes that follow.
+    pub checksum: u32,
+}
+
+impl FrameHeader {
+    /// Reads a client's header. `negotiated` is `None` before the handshake.
+    pub fn decode_from_client(
+        bytes: &[u8; HEADER_BYTES],
+        negotiated: Option<Codec>,
+    ) -> Result<Self, FrameError> {
+        let header = Self::decode(bytes)?;
+        match (header.kind, negotiated) {
+            (Kind::NegotiationRequest, None) => Ok(header),
+            (Kind::Request, Some(codec)) => header.using(codec),
+            (kind, _) => Err(FrameError::Unexpected(kind)),
+        }
+    }
+
+    /// Reads a server's header. `negotiated` is `None` before the handshake.
+    pub fn decode_from_server(
+        bytes: &[u8; HEADER_BYTES],
+        negotiated: Option<Codec>,
+    ) -> Result<Self, FrameError> {
+        let header = Self::decode(bytes)?;
+        match (header.kind, negotiated) {
+            (Kind::NegotiationResponse, None) => Ok(header),
+            (Kind::Response | Kind::Stream, Some(codec)) => header.using(codec),
+            (kind, _) => Err(FrameError::Unexpected(kind)),
+        }
+    }
+
+    fn using(self, negotiated: Codec) -> Result<Self, FrameError> {
+        match self.codec {
+            used if used == negotiated => Ok(self),
+            used => Err(FrameError::Compression { used, negotiated }),
+        }
+    }
+
+    /// Reads a header from either side.
+    pub fn decode(bytes: &[u8; HEADER_BYTES]) -> Result<Self, FrameError> {
+        const WHOLE: &str = "the header is whole";
+        let bad = |field, value: u64| Err(FrameError::Field { field, value });
+        let mut reader = Reader(bytes);
+        let magic = reader.u32("magic").expect(WHOLE).to_be_bytes();
+        let version = reader.u16("version").expect(WHOLE);
+        let [kind, flags] = reader.u16("kind and flags").expect(WHOLE).to_be_bytes();
+        let command = Command(reader.u16("command").expect(WHOLE));
+        let status = reader.u16("status").expect(WHOLE);
+        let request_id = reader.u64("request id").expect(WHOLE);
+        let encoded_len = reader.u32("length").expect(WHOLE) as usize;
+        let decoded_len = reader.u32("length").expect(WHOLE) as usize;
+        let checksum = reader.u32("checksum").expect(WHOLE);
+
+        if magic != MAGIC {
+            return Err(FrameError::Magic(magic));
+        }
+        if version != VERSION {
+            return bad("version", version.into());
+        }
+        let (kind, negotiating) = match kind {
+            1 => (Kind::NegotiationRequest, true),
+            2 => (Kind::NegotiationResponse, true),
+            3 => (Kind::Request, false),
+            4 => (Kind::Response, false),
+            5 => (Kind::Stream, false),
+            _ => return bad("kind", kind.into()),
+        };
+        let status = match (kind, status) {
+            (Kind::NegotiationRequest | Kind::Request, 0) => Status::None,
+            (Kind::NegotiationResponse | Kind::Response | Kind::Stream, 1) => Status::Ok,
+            (Kind::NegotiationResponse | Kind::Response | Kind::Stream, 2) => Status::Error,
+            (Kind::Stream, 3) => Status::StreamEnd,
+            _ => return bad("status", status.into()),
+        };
+        let codec = match Codec::from_id(flags >> 1) {
+            Some(codec) if !negotiating && flags & 1 == 1 => codec,
+            _ if negotiating && flags == 0 => Codec::None,
+            _ => return bad("flags byte", flags.into()),
+        };
+        if command.0 == 0 || negotiating != (command == Command::NEGOTIATE) {
+            return bad("command", command.0.into());
+        }
+        if negotiating != (request_id == 0) {
+            return bad("request id", request_id);
+        }
+        check_size(encoded_len.max(decoded_len))?;
+        if codec == Codec::None && encoded_len != decoded_len {
+            return bad("decoded length", decoded_len as u64);
+        }
+        Ok(Self {
+            kind,
+            command,
+            status,
+            request_id,
+            codec,
+            encoded_len,
+            decoded_len,
+            checksum,
+        })
+    }
+
+    /// Checks the bytes that followed the header against its checksum.
+    pub fn verify(&self, encoded: &[u8]) -> Result<(), FrameError> {
+        let (stored, computed) = (self.checksum, crc32c::crc32c(encoded));
+        if stored != computed {
+            return Err(FrameError::Checksum { stored, computed });
+        }
+        Ok(())
+    }
+
+    /// Starts to expand a verified payload to the size the header declares.
+    pub fn decompressor<B: AsRef<[u8]>>(&self, encoded: B) -> Result<Decompressor<B>, FrameError> {
+        Ok(Decompressor::exact(self.codec, encoded, self.decoded_len)?)
+    }
+
+    /// Verifies a payload and, if it is compressed, expands it in one go.
+    pub fn open(&self, encoded: Vec<u8>) -> Result<Vec<u8>, FrameError> {
+        self.verify(&encoded)?;
+        match self.codec {
+            Codec::None => Ok(encoded),
+            _ => Ok(self.decompressor(encoded)?.finish()?),
+        }
+    }
+
+    /// The envelope of a reply to this frame.
+    pub fn reply(&self, status: Status) -> Envelope {
+        Envelope::reply(self.command, self.request_id, status)
+    }
+}
+
+fn check_size(bytes: usize) -> Result<(), FrameError> {
+    if bytes > PAYLOAD_BYTES_MAX {
+        return Err(FrameError::TooLarge { bytes });
+    }
+    Ok(())
+}
+
+/// Leaves room for a header and returns where it starts. Append the payload,
+/// then call [`finish`].
+pub fn begin(out: &mut Vec<u8>) -> usize {
+    let start = out.len();
+    out.extend_from_slice(&[0; HEADER_BYTES]);
+    start
+}
+
+/// Completes the frame begun at `start`, compressing its payload unless it is
+/// a negotiation frame. A frame that is too large is taken out of `out` again.
+pub fn finish(
+    out: &mut Vec<u8>,
+    start: usize,
+    envelope: Envelope,
+    codec: Codec,
+) -> Result<(), FrameError> {
+    let payload_at = start + HEADER_BYTES;
+    let decoded_len = out.len() - payload_at;
+    check_size(decoded_len).inspect_err(|_| out.truncate(start))?;
+    let flags = match envelope.is_negotiation() {
+        true => 0,
+        false => 1 + 2 * codec.id(),
+    };
+    if flags > 1 {
+        let plain = out.split_off(payload_at);
+        compression::compress(codec, &plain, out);
+    }
+    let encoded_len = out.len() - payload_at;
+    check_size(encoded_len).inspect_err(|_| out.truncate(start))?;
+
+    let (header, payload) = out[start..].split_at_mut(HEADER_BYTES);
+    patch(header, 0, MAGIC);
+    patch(header, 4, VERSION.to_be_bytes());
+    patch(header, 6, [envelope.kind as u8, flags]);
+    patch(header, 8, envelope.command.0.to_be_bytes());
+    patch(header, 10, (envelope.status as u16).to_be_bytes());
+    patch(header, 12, envelope.request_id.to_be_bytes());
+    patch(header, 20, (encoded_len as u32).to_be_bytes());
+    patch(header, 24, (decoded_len as u32).to_be_bytes());
+    patch(header, 28, crc32c::crc32c(payload).to_be_bytes());
+    Ok(())
+}
+
+/// Appends a whole frame whose payload `payload` appends.
+pub fn write(
+    out: &mut Vec<u8>,
+    envelope: Envelope,
+    codec: Codec,
+    payload: impl FnOnce(&mut Vec<u8>),
+) -> Result<(), FrameError> {
+    let start = begin(out);
+    payload(out);
+    finish(out, start, envelope, codec)
+}
+
+/// Renumbers a finished request, which the checksum allows: a retry on a new
+/// connection needs no new encoding.
+pub fn set_request_id(frame: &mut [u8], request_id: u64) {
+    patch(frame, 12, request_id.to_be_bytes());
+}

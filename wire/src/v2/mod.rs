@@ -1,0 +1,24 @@
+//! Wire v2, the protocol of the cursus SDKs, and Millrace's additions to it.
+//!
+//! Integers are big-endian. A string is a `u32` length and that many bytes.
+
+pub mod cbv2;
+mod command;
+mod crq2;
+mod error;
+pub mod extension;
+pub mod frame;
+pub mod negotiation;
+mod ok_line;
+mod publish;
+mod reader;
+mod topic;
+pub mod transcode;
+
+pub use command::{Command, Permission};
+pub use crq2::{Fields, Request, RequestWriter};
+pub use error::{CODES, ErrorClass, Outcome, TypedError};
+pub use ok_line::{OkLine, OkWriter};
+pub use publish::{Acks, PRODUCER_ID_BYTES_MAX, Producer, PublishAck};
+pub use reader::DecodeError;
+pub use topic::{TOPIC_NAME_BYTES_MAX, fnv1a_64, is_valid_topic_name, partition_for_key};

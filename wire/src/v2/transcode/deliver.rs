@@ -1,0 +1,146 @@
+//! Stored batches to one CBV2 reply.
+//!
+//! CBV2 has no nulls and no headers: a null value arrives empty, and headers
+//! other than the reserved ones are left out. Keys pass through as bytes.
+
+use super::header;
+use crate::batch::{self, Batch, BatchError};
+use crate::v2::Producer;
+use crate::v2::cbv2::{self, Record};
+
+/// Which records a reply may hold.
+#[derive(Clone, Copy, Debug)]
+pub struct Window {
+    /// Records before this are skipped.
+    pub from_offset: u64,
+    /// The first offset not wanted.
+    pub end_offset: Option<u64>,
+    /// The most records.
+    pub records_max: u32,
+    /// The most bytes of encoded records. The first record goes in whatever
+    /// its size, so that a reader always gets on.
+    pub bytes_max: usize,
+    /// The most that one compressed batch may expand to.
+    pub decompressed_bytes_max: usize,
+}
+
+/// What a reply holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Delivered {
+    /// The number of records.
+    pub count: u32,
+    /// Their encoded size. It passes the window's limit only with one record.
+    pub bytes: usize,
+    /// The offset of the first record.
+    pub first_offset: Option<u64>,
+    /// Where the next read starts. It also passes gaps and markers.
+    pub next_offset: u64,
+}
+
+/// Appends a reply, which is complete after every call.
+#[derive(Debug)]
+pub struct ReplyWriter<'o> {
+    writer: cbv2::Writer<'o>,
+    window: Window,
+    delivered: Delivered,
+    full: bool,
+}
+
+impl<'o> ReplyWriter<'o> {
+    /// A reply with no records so far.
+    pub fn new(out: &'o mut Vec<u8>, topic: &'o str, partition: i32, mut window: Window) -> Self {
+        window.records_max = window.records_max.min(cbv2::RECORDS_MAX);
+        Self {
+            writer: cbv2::Writer::reply(out, topic, partition),
+            window,
+            delivered: Delivered {
+                count: 0,
+                bytes: 0,
+                first_offset: None,
+                next_offset: window.from_offset,
+            },
+            full: false,
+        }
+    }
+
+    /// Adds what fits of the next stored batch, given the producer stored
+    /// beside it (or the default). Returns whether there is room for more.
+    pub fn push(&mut self, batch: &Batch<'_>, producer: Producer<'_>) -> Result<bool, BatchError> {
+        let end_offset = self.window.end_offset.unwrap_or(u64::MAX);
+        if self.full || batch.next_offset() <= self.delivered.next_offset {
+            return Ok(!self.full);
+        }
+        if !batch.is_control() && batch.base_offset() < end_offset {
+            for stored in batch.records(self.window.decompressed_bytes_max)?.iter() {
+                let stored = stored?;
+                if stored.offset >= end_offset {
+                    break;
+                }
+                if stored.offset >= self.delivered.next_offset && !self.add(stored, producer) {
+                    self.full = true;
+                    return Ok(false);
+                }
+            }
+        }
+        let passed = batch.next_offset().min(end_offset);
+        self.delivered.next_offset = self.delivered.next_offset.max(passed);
+        self.full = passed == end_offset || self.delivered.count == self.window.records_max;
+        Ok(!self.full)
+    }
+
+    #[inline]
+    fn add(&mut self, stored: batch::Record<'_>, producer: Producer<'_>) -> bool {
+        let room = match self.delivered.count {
+            count if count == self.window.records_max => return false,
+            0 => usize::MAX,
+            _ => self.window.bytes_max.saturating_sub(self.delivered.bytes),
+        };
+        let record = convert(stored, producer);
+        let bytes = self.writer.push_within(&record, room);
+        if bytes > room {
+            return false;
+        }
+        self.delivered.count += 1;
+        self.delivered.bytes += bytes;
+        self.delivered.first_offset.get_or_insert(record.offset);
+        self.delivered.next_offset = record.offset + 1;
+        true
+    }
+
+    /// What the reply holds.
+    pub fn finish(self) -> Delivered {
+        self.delivered
+    }
+}
+
+#[inline]
+fn convert<'a>(stored: batch::Record<'a>, mut producer: Producer<'a>) -> Record<'a> {
+    fn number<T: std::str::FromStr + Default>(digits: &[u8]) -> T {
+        let parsed = str::from_utf8(digits).ok().and_then(|t| t.parse().ok());
+        parsed.unwrap_or_default()
+    }
+    if producer.sequence != 0 {
+        producer.sequence = producer.sequence.wrapping_add(stored.offset_delta.into());
+    }
+    let mut record = Record {
+        offset: stored.offset,
+        payload: stored.value.unwrap_or_default(),
+        timestamp: stored.timestamp,
+        producer,
+        key: stored.key.unwrap_or_default(),
+        ..Record::default()
+    };
+    for (name, value) in stored.headers {
+        let value = value.unwrap_or_default();
+        match name {
+            header::EVENT_TYPE => record.event_type = value,
+            header::SCHEMA_VERSION => record.schema_version = number(value),
+            header::AGGREGATE_VERSION => record.aggregate_version = number(value),
+            header::METADATA => record.metadata = value,
+            header::EVENT_ID => record.event_id = value,
+            header::PAYLOAD_DIGEST => record.payload_digest = value,
+            _ => {}
+        }
+    }
+    record
+}
