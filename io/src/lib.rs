@@ -3,3 +3,4 @@
 pub mod disk;
 pub mod host;
 pub mod sim;
+pub mod uring;

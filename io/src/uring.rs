@@ -1,0 +1,202 @@
+//! The real [`Host`] and [`Disk`], on the glommio executor of the calling thread.
+
+use std::future::Future;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::Path;
+use std::rc::Rc;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use glommio::io::{Directory, DmaFile, OpenOptions};
+use glommio::{GlommioError, timer::Timer};
+
+use crate::disk::{Access, Disk, File, ReadBuffer};
+use crate::host::{Host, Task};
+
+/// The clocks and tasks of the executor that runs the calling thread.
+pub struct UringHost {
+    epoch: Instant,
+}
+
+impl UringHost {
+    /// Every core of a process must be given the same `epoch`.
+    pub fn new(epoch: Instant) -> Self {
+        Self { epoch }
+    }
+}
+
+impl Host for UringHost {
+    fn now(&self) -> Duration {
+        self.epoch.elapsed()
+    }
+
+    fn wall_ms(&self) -> i64 {
+        let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH);
+        since_epoch.map_or(0, |time| time.as_millis() as i64)
+    }
+
+    fn random(&self) -> u64 {
+        // Each `RandomState` is SipHash under a new secret key.
+        std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), self.now())
+    }
+
+    fn sleep(&self, duration: Duration) -> Task<()> {
+        let timer = Timer::new(duration);
+        Box::pin(async move {
+            timer.await;
+        })
+    }
+
+    fn spawn(&self, task: Task<()>) {
+        // `spawn_local` would poll the task before it returns.
+        let queue = glommio::executor().current_task_queue();
+        glommio::spawn_local_into(task, queue)
+            .expect("the current task queue exists")
+            .detach();
+    }
+}
+
+/// Files through io_uring, with direct I/O.
+pub struct UringDisk(());
+
+impl UringDisk {
+    /// `probes` names one file with a written block on each device that will be used. glommio
+    /// chooses a device's ring from the first file that a thread opens there, and after an empty
+    /// one chooses a ring on which reads fail.
+    pub async fn new(probes: &[&Path]) -> io::Result<Self> {
+        for probe in probes {
+            let file = DmaFile::open(probe).await.map_err(os_error)?;
+            file.close().await.map_err(os_error)?;
+        }
+        Ok(Self(()))
+    }
+}
+
+/// Keeps the error number, from which callers tell a full disk.
+fn os_error(error: GlommioError<()>) -> io::Error {
+    match error {
+        GlommioError::IoError(source) | GlommioError::EnhancedIoError { source, .. } => source,
+        other => other.into(),
+    }
+}
+
+fn operation<T>(
+    future: impl Future<Output = glommio::Result<T, ()>> + 'static,
+) -> Task<io::Result<T>> {
+    Box::pin(async move { future.await.map_err(os_error) })
+}
+
+fn open(path: &Path, access: Access, create: bool) -> Task<io::Result<Rc<dyn File>>> {
+    let mut options = OpenOptions::new();
+    options.read(true).write(access != Access::Read);
+    options.create(create).truncate(create);
+    if access == Access::WriteDurably {
+        options.custom_flags(libc::O_DSYNC);
+    }
+    let path = path.to_owned();
+    operation(async move {
+        let file = options.dma_open(path).await?;
+        Ok(Rc::new(UringFile(Rc::new(file))) as Rc<dyn File>)
+    })
+}
+
+impl Disk for UringDisk {
+    fn create(&self, path: &Path, access: Access) -> Task<io::Result<Rc<dyn File>>> {
+        open(path, access, true)
+    }
+
+    fn open(&self, path: &Path, access: Access) -> Task<io::Result<Rc<dyn File>>> {
+        open(path, access, false)
+    }
+
+    fn rename(&self, from: &Path, to: &Path) -> Task<io::Result<()>> {
+        let (from, to) = (from.to_owned(), to.to_owned());
+        blocking(move || std::fs::rename(from, to))
+    }
+
+    fn remove(&self, path: &Path) -> Task<io::Result<()>> {
+        let path = path.to_owned();
+        blocking(move || std::fs::remove_file(path))
+    }
+
+    fn list(&self, dir: &Path) -> Task<io::Result<Vec<String>>> {
+        let dir = dir.to_owned();
+        blocking(move || {
+            let mut names = std::fs::read_dir(dir)?
+                .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+                .collect::<io::Result<Vec<String>>>()?;
+            names.sort();
+            Ok(names)
+        })
+    }
+
+    fn create_dir(&self, dir: &Path) -> Task<io::Result<()>> {
+        let dir = dir.to_owned();
+        blocking(move || match std::fs::create_dir(&dir) {
+            Err(_) if dir.is_dir() => Ok(()),
+            result => result,
+        })
+    }
+
+    fn sync_dir(&self, dir: &Path) -> Task<io::Result<()>> {
+        let dir = dir.to_owned();
+        operation(async move {
+            let directory = Directory::open(dir).await?;
+            directory.sync().await?;
+            directory.close().await
+        })
+    }
+}
+
+fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Task<T> {
+    Box::pin(async move { glommio::executor().spawn_blocking(work).await })
+}
+
+struct UringFile(Rc<DmaFile>);
+
+impl File for UringFile {
+    fn write(
+        &self,
+        position: u64,
+        bytes: usize,
+        fill: &mut dyn FnMut(&mut [u8]),
+    ) -> Task<io::Result<()>> {
+        let file = self.0.clone();
+        let mut buffer = file.alloc_dma_buffer(bytes);
+        fill(buffer.as_bytes_mut());
+        Box::pin(async move {
+            match file.write_at(buffer, position).await.map_err(os_error)? {
+                written if written == bytes => Ok(()),
+                written => Err(io::Error::new(
+                    io::ErrorKind::WriteZero,
+                    format!("only {written} of {bytes} bytes were written"),
+                )),
+            }
+        })
+    }
+
+    fn read(&self, position: u64, bytes: usize) -> Task<io::Result<ReadBuffer>> {
+        let file = self.0.clone();
+        operation(async move {
+            Ok(Box::new(file.read_at_aligned(position, bytes).await?) as ReadBuffer)
+        })
+    }
+
+    fn sync(&self) -> Task<io::Result<()>> {
+        let file = self.0.clone();
+        operation(async move { file.fdatasync().await })
+    }
+
+    fn allocate(&self, bytes: u64) -> Task<io::Result<()>> {
+        let file = self.0.clone();
+        operation(async move { file.pre_allocate(bytes, false).await })
+    }
+
+    fn size(&self) -> Task<io::Result<u64>> {
+        // glommio asks by path, which is wrong after a rename. An open inode is in memory.
+        // SAFETY: `self.0` keeps the descriptor open for the whole call.
+        let descriptor = unsafe { BorrowedFd::borrow_raw(self.0.as_raw_fd()) };
+        let size = rustix::fs::fstat(descriptor).map(|stat| stat.st_size as u64);
+        Box::pin(std::future::ready(size.map_err(io::Error::from)))
+    }
+}
