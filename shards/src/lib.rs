@@ -1,1 +1,5 @@
 //! What runs on each of Millrace's cores.
+
+mod options;
+
+pub use options::Options;

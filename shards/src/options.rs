@@ -1,0 +1,110 @@
+//! What the shards are told, and how one divides its memory.
+
+use std::time::Duration;
+
+const MIB: u64 = 1 << 20;
+/// Kept back for the program itself, the catalog, and threads that are not shards.
+const PROCESS_BYTES: u64 = 32 * MIB;
+const SHARD_BYTES_MIN: u64 = 32 * MIB;
+const LANE_BYTES_MIN: u64 = 2 * MIB;
+
+/// Everything that the configuration tells the shards. The caller has validated it.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// One shard is pinned to each. A core may appear more than once.
+    pub cores: Vec<usize>,
+    /// How long an idle shard polls before it sleeps.
+    pub spin: Duration,
+    /// For the whole process.
+    pub memory_bytes: u64,
+    /// A store has at least this many lanes, and at least one for each shard.
+    pub lanes_min: u32,
+    pub segment_bytes: u64,
+    /// The lanes' files together may not grow past this.
+    pub store_bytes_max: Option<u64>,
+    pub flushes_in_flight: usize,
+    pub flush_bytes_max: usize,
+    /// On all listeners and shards together.
+    pub connections_max: usize,
+    pub idle_timeout: Duration,
+    /// To receive a frame, to make a write durable, or to send a reply.
+    pub request_timeout: Duration,
+    /// Key, value and headers together.
+    pub record_bytes_max: usize,
+    pub partitions_max: u32,
+    /// For topics that set none.
+    pub retention_default: Option<Duration>,
+    /// How long an idempotent producer is remembered after its last write.
+    pub producer_expiry: Duration,
+    /// How long a Wire v2 group member may go without a heartbeat.
+    pub group_session_timeout: Duration,
+    pub kafka_auto_create_topics: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            cores: vec![0],
+            spin: Duration::ZERO,
+            memory_bytes: 1024 * MIB,
+            lanes_min: 1,
+            segment_bytes: 128 * MIB,
+            store_bytes_max: None,
+            flushes_in_flight: 2,
+            flush_bytes_max: MIB as usize,
+            connections_max: 10_000,
+            idle_timeout: Duration::from_secs(600),
+            request_timeout: Duration::from_secs(30),
+            record_bytes_max: 4 * MIB as usize,
+            partitions_max: 100_000,
+            retention_default: None,
+            producer_expiry: Duration::from_secs(24 * 3600),
+            group_session_timeout: Duration::from_secs(10),
+            kafka_auto_create_topics: true,
+        }
+    }
+}
+
+impl Options {
+    /// The least `memory_bytes` on which these shards can take and serve the largest record.
+    pub fn memory_bytes_min(&self) -> u64 {
+        let shard_bytes = SHARD_BYTES_MIN.max(8 * self.record_bytes_max as u64);
+        PROCESS_BYTES + self.cores.len() as u64 * shard_bytes
+    }
+
+    /// The least `store_bytes_max` in which every lane can write and clean.
+    pub fn store_bytes_min(&self) -> u64 {
+        u64::from(self.lanes(0)) * (6 * self.segment_bytes + 16 * MIB)
+    }
+
+    /// How many lanes a store that has `existing` runs with.
+    pub fn lanes(&self, existing: u32) -> u32 {
+        existing.max(self.lanes_min).max(self.cores.len() as u32)
+    }
+
+    fn shard_bytes(&self) -> u64 {
+        self.memory_bytes.saturating_sub(PROCESS_BYTES) / self.cores.len() as u64
+    }
+
+    /// A frame that holds the largest record, with room for its other fields.
+    pub(crate) fn record_frame_bytes(&self) -> usize {
+        self.record_bytes_max + 128 * 1024
+    }
+
+    /// One shard's budget for requests: a fifth of its memory, since each is copied once.
+    /// A compressed frame counts at both its sizes.
+    pub(crate) fn request_bytes(&self) -> usize {
+        ((self.shard_bytes() / 5) as usize).max(2 * self.record_frame_bytes())
+    }
+
+    /// One shard's budget for replies that carry records.
+    pub(crate) fn reply_bytes(&self) -> usize {
+        ((self.shard_bytes() / 8) as usize).max(self.record_frame_bytes())
+    }
+
+    /// The log memory of each of a shard's `lanes`. What is left of the shard's share covers lane
+    /// state, connections and the allocator's slack.
+    pub(crate) fn lane_bytes(&self, lanes: usize) -> usize {
+        (self.shard_bytes() / 4 / lanes.max(1) as u64).max(LANE_BYTES_MIN) as usize
+    }
+}
