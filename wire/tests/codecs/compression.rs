@@ -1,0 +1,131 @@
+//! Bounded, sliced decompression.
+
+use std::io::Write;
+
+use lz4_flex::frame::{BlockMode, FrameEncoder, FrameInfo};
+use millrace_wire::compression::*;
+use proptest::prelude::*;
+
+use crate::{NO_LIMIT, bytes, codec, seeded, written};
+
+pub fn compressed(codec: Codec, plain: &[u8]) -> Vec<u8> {
+    written(|out| compress(codec, plain, out))
+}
+
+/// Text with runs, near and far repeats, and stretches that do not repeat.
+pub fn mixed(bytes: usize) -> Vec<u8> {
+    let mut out = Vec::new();
+    for n in 0u64.. {
+        match n % 50 {
+            0 => out.extend([n as u8; 300]),
+            1 => out.extend(
+                (n..n + 60).flat_map(|m| m.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes()),
+            ),
+            _ => write!(out, "record {} of many;", n * n % 977).unwrap(),
+        }
+        if out.len() >= bytes {
+            break;
+        }
+    }
+    out
+}
+
+#[test]
+fn a_large_input_is_decoded_in_many_steps() {
+    let plain = mixed(1 << 20);
+    for codec in Codec::ALL {
+        let mut stepper =
+            Decompressor::exact(codec, compressed(codec, &plain), plain.len()).unwrap();
+        let steps = (1..).find(|_| stepper.step(32 * 1024).unwrap()).unwrap();
+        assert!(steps >= 30, "{codec}: {steps}");
+        assert!(stepper.finish().unwrap() == plain, "{codec}");
+    }
+}
+
+#[test]
+fn input_that_decodes_to_nothing_still_pauses() {
+    for codec in [Codec::Gzip, Codec::Zstd] {
+        let input = compressed(codec, b"").repeat(500);
+        let mut stepper = Decompressor::new(codec, input, 10).unwrap();
+        assert!((1..).find(|_| stepper.step(100).unwrap()).unwrap() > 20);
+    }
+}
+
+#[test]
+fn the_forms_that_python_and_java_send_are_read() {
+    let plain = mixed(200_000);
+    let mut xerial = b"\x82SNAPPY\0\0\0\0\x01\0\0\0\x01".to_vec();
+    assert_eq!(decompress(Codec::Snappy, &xerial, 0), Ok(Vec::new()));
+    for block in plain
+        .chunks(32 * 1024)
+        .map(|chunk| compressed(Codec::Snappy, chunk))
+    {
+        xerial.extend((block.len() as u32).to_be_bytes());
+        xerial.extend(block);
+    }
+    assert!(decompress(Codec::Snappy, &xerial, NO_LIMIT).unwrap() == plain);
+
+    let info = FrameInfo::new()
+        .block_mode(BlockMode::Linked)
+        .content_checksum(true);
+    let info = info.block_size(lz4_flex::frame::BlockSize::Max64KB);
+    let mut linked =
+        FrameEncoder::with_frame_info(info.content_size(Some(plain.len() as u64)), Vec::new());
+    linked.write_all(&plain).unwrap();
+    assert!(decompress(Codec::Lz4, &linked.finish().unwrap(), NO_LIMIT).unwrap() == plain);
+}
+
+#[test]
+fn an_empty_payload_is_a_real_stream_under_every_codec() {
+    assert_eq!(compressed(Codec::Snappy, b""), [0]);
+    for codec in &Codec::ALL[1..] {
+        let input = compressed(*codec, b"");
+        assert!(!input.is_empty(), "{codec}");
+        assert_eq!(decompress(*codec, &input, 0), Ok(Vec::new()));
+    }
+}
+
+#[test]
+fn a_zstd_window_beyond_the_bound_is_refused() {
+    let with_window_log = |log: u8| [0x28, 0xb5, 0x2f, 0xfd, 0, (log - 10) << 3, 9, 0, 0, b'x'];
+    assert_eq!(
+        decompress(Codec::Zstd, &with_window_log(23), 100).unwrap(),
+        b"x"
+    );
+    assert!(decompress(Codec::Zstd, &with_window_log(24), 100).is_err());
+}
+
+proptest! {
+    #![proptest_config(seeded(256))]
+
+    #[test]
+    fn only_the_declared_size_is_accepted(plain in bytes(500), codec in codec(), slice in 1usize..40) {
+        let input = compressed(codec, &plain);
+        let run = |input: &[u8], declared| {
+            let mut stepper = Decompressor::exact(codec, input, declared)?;
+            while !stepper.step(slice)? {}
+            stepper.finish()
+        };
+        prop_assert_eq!(&run(&input, plain.len()).unwrap(), &plain);
+        let (declared, actual) = (plain.len() + 1, plain.len());
+        prop_assert_eq!(run(&input, declared), Err(DecompressError::WrongSize { declared, actual }));
+        if let Some(bytes_max) = plain.len().checked_sub(1) {
+            prop_assert_eq!(run(&input, bytes_max), Err(DecompressError::TooLarge { bytes_max }));
+            prop_assert!(run(&input[..input.len() - 1], plain.len()).is_err());
+        }
+    }
+}
+
+#[test]
+fn a_damaged_large_snappy_block_is_judged_as_the_library_judges_it() {
+    let good = compressed(Codec::Snappy, &mixed(SLICE_BYTES + 1));
+    for at in (0..good.len()).step_by(good.len() / 60) {
+        let mut input = good.clone();
+        input[at] ^= 1 << (at % 8);
+        let theirs = snap::raw::Decoder::new().decompress_vec(&input).ok();
+        assert!(
+            decompress(Codec::Snappy, &input, NO_LIMIT).ok() == theirs,
+            "{at}"
+        );
+    }
+}
