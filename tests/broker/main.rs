@@ -1,0 +1,5 @@
+//! The real `millrace` binary, driven from outside over real sockets.
+//!
+//! Every area is a module of this one test binary, so that it is linked once.
+
+pub mod support;

@@ -1,0 +1,68 @@
+//! What the tests share: a broker process, a Wire v2 client and an HTTP client.
+//!
+//! Everything here panics on the unexpected, and waits long enough for a heavily loaded machine.
+
+mod client;
+pub mod frame;
+mod http;
+pub mod payload;
+mod process;
+mod setup;
+
+use std::time::{Duration, Instant};
+
+pub use client::{Client, Fields, command};
+pub use http::{http_get, metric_sum};
+pub use payload::{Batch, Record, WireError};
+pub use process::{Broker, Exit, FATAL_PREFIX, millrace, run};
+pub use setup::{Setup, allowed_cores, files_under};
+
+/// How long anything that should happen may take.
+pub const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Polls until `probe` yields a value.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(value) = probe() {
+            return value;
+        }
+        assert!(began.elapsed() < PATIENCE, "gave up waiting for: {what}");
+        std::thread::sleep(
+            (began.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(200)),
+        );
+    }
+}
+
+/// Polls until `condition` holds.
+#[track_caller]
+pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
+    wait_for(what, || condition().then_some(()));
+}
+
+/// Incompressible bytes, the same for the same seed.
+pub fn noise(seed: u64, length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+/// Says that the current test cannot run on this host. Bypasses the capture of test output.
+pub fn skip(reason: impl std::fmt::Display) {
+    use std::io::Write;
+    let test = std::thread::current();
+    let _ = writeln!(
+        std::io::stderr(),
+        "SKIPPED {}: {reason}",
+        test.name().unwrap_or("?")
+    );
+}
+
+/// Asserts that `text` holds each of `parts`.
+#[track_caller]
+pub fn assert_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in:\n{text}");
+    }
+}
