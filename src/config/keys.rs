@@ -1,0 +1,128 @@
+//! The table of configuration keys, and what to say about a name that is not in it.
+
+use std::time::Duration;
+
+use toml::de::DeValue;
+use tracing::level_filters::LevelFilter;
+
+use super::values::{self, Parsed};
+use super::{Config, LogFormat};
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+const GIB: u64 = 1 << 30;
+const MILLISECOND: Duration = Duration::from_millis(1);
+/// Long enough to mean "never", short enough to add to any instant.
+const CENTURY: Duration = Duration::from_secs(36_525 * 24 * 3600);
+
+/// Sections that this release knows by name only.
+const UNBUILT_SECTIONS: [&str; 2] = ["cluster", "security"];
+
+pub(super) struct Key {
+    pub name: &'static str,
+    pub set: fn(&mut Config, &DeValue) -> Parsed<()>,
+}
+
+macro_rules! keys {
+    (|$value:ident| $($name:literal => $($field:ident).+ = $parsed:expr;)*) => {
+        &[$(Key {
+            name: $name,
+            set: |config, $value| {
+                config.$($field).+ = $parsed;
+                Ok(())
+            },
+        }),*]
+    };
+}
+
+pub(super) const KEYS: &[Key] = keys! { |v|
+    "broker.listen" => listen = values::address(v)?;
+    "broker.advertise" => advertise = Some(values::advertised(v)?);
+    "broker.kafka_listen" => kafka_listen = values::unless("off", v, values::address)?;
+    "broker.kafka_advertise" => kafka_advertise = Some(values::advertised(v)?);
+    "broker.kafka_auto_create_topics" => options.kafka_auto_create_topics = values::boolean(v)?;
+    "broker.metadata_dir" => metadata_dir = values::path(v)?;
+    "broker.memory" => memory_bytes = Some(values::size(v, 0..=u64::MAX)?);
+    "broker.shutdown_deadline" =>
+        shutdown_deadline = values::duration(v, Duration::from_nanos(1)..=CENTURY)?;
+    "broker.max_connections" => options.connections_max = values::integer(v, 1..=10_000_000)?;
+    "broker.max_partitions" => options.partitions_max = values::integer(v, 1..=10_000_000)?;
+    "broker.max_record_size" =>
+        options.record_bytes_max = values::size(v, KIB..=16 * MIB)? as usize;
+    "broker.idle_timeout" => options.idle_timeout = period(v)?;
+    "broker.request_timeout" => options.request_timeout = period(v)?;
+    "broker.producer_expiry" => options.producer_expiry = period(v)?;
+    "broker.group_session_timeout" => options.group_session_timeout = period(v)?;
+    "runtime.cores" => cores = Some(values::cores(v)?);
+    "runtime.spin" => options.spin = values::duration(v, Duration::ZERO..=Duration::from_secs(1))?;
+    "store.data_dir" => data_dir = values::path(v)?;
+    "store.segment_size" => options.segment_bytes = values::blocks(v, MIB..=GIB)?;
+    "store.max_size" =>
+        options.store_bytes_max = values::unless("none", v, |v| values::size(v, 0..=u64::MAX))?;
+    "store.retention" => options.retention_default = values::unless("none", v, period)?;
+    "store.lanes" => options.lanes_min = values::integer(v, 1..=1024)?;
+    "store.flushes_in_flight" => options.flushes_in_flight = values::integer(v, 1..=16)?;
+    "store.max_flush_size" =>
+        options.flush_bytes_max = values::blocks(v, 4 * KIB..=64 * MIB)? as usize;
+    "logging.level" => log_level = values::choice(v, LEVELS)?;
+    "logging.format" => log_format = values::choice(v, FORMATS)?;
+    "observability.health_listen" => health_listen = values::unless("off", v, values::address)?;
+    "observability.metrics_listen" => metrics_listen = values::unless("off", v, values::address)?;
+};
+
+const LEVELS: &[(&str, LevelFilter)] = &[
+    ("off", LevelFilter::OFF),
+    ("error", LevelFilter::ERROR),
+    ("warn", LevelFilter::WARN),
+    ("info", LevelFilter::INFO),
+    ("debug", LevelFilter::DEBUG),
+    ("trace", LevelFilter::TRACE),
+];
+const FORMATS: &[(&str, LogFormat)] = &[("text", LogFormat::Text), ("json", LogFormat::Json)];
+
+fn period(value: &DeValue) -> Parsed<Duration> {
+    values::duration(value, MILLISECOND..=CENTURY)
+}
+
+pub(super) fn find(name: &str) -> Option<&'static Key> {
+    KEYS.iter().find(|key| key.name == name)
+}
+
+pub(super) fn is_section(name: &str) -> bool {
+    KEYS.iter().any(|key| split(key.name).0 == name)
+}
+
+/// Why `name` was not found, with the nearest name that would have been.
+pub(super) fn explain_unknown(name: &str, is_table: bool) -> String {
+    if UNBUILT_SECTIONS.contains(&name) {
+        return format!("[{name}] is not built yet; remove the section");
+    }
+    if is_section(name) {
+        return format!("is a section; write it once, as [{name}]");
+    }
+    // Bounds the cost of the comparisons below.
+    let name = name.chars().take(100).collect::<String>().to_lowercase();
+    let (section, leaf) = split(&name);
+    let similarity = strsim::jaro_winkler;
+    let nearest = |score: &dyn Fn(&str, &str) -> f64| {
+        let scored = KEYS.iter().map(|key| {
+            let (section, leaf) = split(key.name);
+            (score(section, leaf), key.name)
+        });
+        scored
+            .max_by(|a, b| a.0.total_cmp(&b.0))
+            .unwrap_or_default()
+            .1
+    };
+    if is_table && section.is_empty() {
+        let (nearest, _) = split(nearest(&|section, _| similarity(section, &name)));
+        return format!("unknown section; the nearest is [{nearest}]");
+    }
+    // The section only breaks near ties: a right name is often under the wrong one.
+    let nearest = nearest(&|s, l| similarity(l, leaf) + if s == section { 0.02 } else { 0.0 });
+    format!("unknown key; the nearest is {nearest}")
+}
+
+fn split(name: &str) -> (&str, &str) {
+    name.split_once('.').unwrap_or(("", name))
+}
