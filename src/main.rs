@@ -1,5 +1,6 @@
 //! The `millrace` command. Data goes to standard output, errors to standard error.
 
+mod bench;
 mod cli;
 
 use std::io::Write;

@@ -19,12 +19,15 @@ pub struct Cli {
 pub enum Command {
     /// Run the broker
     Serve(serve::Args),
+    /// Measure a broker, and compare it with the best that the host can do
+    Bench(Box<crate::bench::Args>),
 }
 
 impl Command {
     pub fn run(self) -> Outcome {
         match self {
             Self::Serve(args) => serve::run(args),
+            Self::Bench(args) => Ok(crate::bench::run(*args)?),
         }
     }
 }

@@ -1,0 +1,225 @@
+//! One producer connection. It sends to the partitions in turn, and reads replies while it sends.
+//!
+//! A request is timed from when it was due: at a fixed rate that is its place in the schedule,
+//! however late it left, and otherwise the moment that the window had room for it.
+
+use std::collections::VecDeque;
+use std::future::Future;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_lite::future::poll_fn;
+use glommio::timer::Timer;
+
+use super::BenchError;
+use super::args::Acks;
+use super::connection::Connection;
+use super::load::{Core, Stop};
+use super::protocol::Publisher;
+use super::values::{Filler, Stamp, producer_tag};
+
+/// Smaller frames that are due together share one system call.
+const COALESCE_BYTES_MAX: usize = 32 << 10;
+/// The longest wait for a scheduled send before looking whether the run was stopped.
+const NAP_MAX: Duration = Duration::from_millis(100);
+
+pub(super) struct Producer {
+    core: Rc<Core>,
+    number: u32,
+    connection: Connection,
+    publisher: Box<dyn Publisher>,
+    /// Records sent to each partition.
+    sequences: Vec<u64>,
+    requests: u64,
+    /// When each of the last requests was due, back to the oldest unanswered one.
+    due_ns: VecDeque<Option<u64>>,
+    unanswered: usize,
+    /// Frames being sent. If it is empty, the publisher's own frame may be.
+    coalesced: Vec<u8>,
+    /// How much has gone, while a send is under way.
+    sent_bytes: Option<usize>,
+    timer: Option<Timer>,
+    finished: bool,
+}
+
+impl Producer {
+    pub(super) fn connect(core: &Rc<Core>, number: u32) -> Result<Self, BenchError> {
+        let (shared, mut filler) = (&core.shared, Filler::new());
+        let args = &shared.plan.args;
+        let values: Vec<&[u8]> = filler
+            .values(args.size as usize, args.batch as usize)
+            .collect();
+        Ok(Self {
+            core: core.clone(),
+            number,
+            connection: Connection::open(&*shared.protocol)?,
+            publisher: shared.protocol.publisher(number, &values)?,
+            sequences: vec![0; shared.start_offsets.len()],
+            requests: 0,
+            due_ns: VecDeque::new(),
+            unanswered: 0,
+            coalesced: Vec::new(),
+            sent_bytes: None,
+            timer: None,
+            finished: false,
+        })
+    }
+
+    pub(super) async fn run(mut self) -> Result<(), BenchError> {
+        while !self.finished || self.unanswered > 0 || self.sent_bytes.is_some() {
+            poll_fn(|context| self.poll_step(context)).await?;
+            glommio::yield_if_needed().await;
+        }
+        let (shared, mut tally) = (&self.core.shared, self.core.tally.borrow_mut());
+        tally
+            .sent
+            .insert(producer_tag(shared.plan.run, self.number), self.sequences);
+        shared.producers_running.fetch_sub(1, Relaxed);
+        Ok(())
+    }
+
+    /// Ready when anything has moved.
+    fn poll_step(&mut self, context: &mut Context<'_>) -> Poll<Result<(), BenchError>> {
+        let mut moved = false;
+        while self.unanswered > 0
+            && let Poll::Ready(frame_bytes) = self.connection.poll_frame(context)
+        {
+            let now_ns = self.core.shared.now_ns();
+            let request = self
+                .publisher
+                .acknowledged(self.connection.take(frame_bytes?))?;
+            self.settle(request, now_ns)?;
+            moved = true;
+        }
+        if self.sent_bytes.is_none() && !self.finished {
+            self.prepare_due_requests(context)?;
+            moved |= self.finished;
+        }
+        if let Some(sent_bytes) = &mut self.sent_bytes {
+            let bytes = if self.coalesced.is_empty() {
+                self.publisher.frame()
+            } else {
+                &self.coalesced
+            };
+            if self
+                .connection
+                .poll_send(context, bytes, sent_bytes)?
+                .is_ready()
+            {
+                self.sent_bytes = None;
+                self.coalesced.clear();
+                moved = true;
+            }
+        }
+        if moved {
+            Poll::Ready(Ok(()))
+        } else {
+            Poll::Pending
+        }
+    }
+
+    fn prepare_due_requests(&mut self, context: &mut Context<'_>) -> Result<(), BenchError> {
+        let core = self.core.clone();
+        let (shared, plan) = (&core.shared, &core.shared.plan);
+        while self.unanswered < plan.in_flight && self.coalesced.len() < COALESCE_BYTES_MAX {
+            let now_ns = shared.now_ns();
+            let due_ns = self.scheduled_ns(self.requests).unwrap_or(now_ns);
+            // A request that fell due in time still goes if it is only a little late.
+            let too_late = now_ns >= shared.end_ns() + NAP_MAX.as_nanos() as u64;
+            if due_ns >= shared.end_ns() || too_late || shared.stop.get().is_some() {
+                self.finished = true;
+                break;
+            }
+            if due_ns > now_ns {
+                let nap = Duration::from_nanos(due_ns - now_ns).min(NAP_MAX);
+                if Pin::new(self.timer.get_or_insert_with(|| Timer::new(nap)))
+                    .poll(context)
+                    .is_pending()
+                {
+                    break;
+                }
+                self.timer = None;
+                continue;
+            }
+            self.timer = None;
+            if shared.claimed_bytes.fetch_add(plan.batch_bytes(), Relaxed) + plan.batch_bytes()
+                > plan.args.max_bytes
+            {
+                let _ = shared.stop.set(Stop::ByteLimit);
+                continue;
+            }
+            self.prepare(due_ns, now_ns)?;
+            self.sent_bytes = Some(0);
+            if self.coalesced.is_empty() && self.publisher.frame().len() >= COALESCE_BYTES_MAX {
+                break;
+            }
+            self.coalesced.extend_from_slice(self.publisher.frame());
+        }
+        Ok(())
+    }
+
+    /// The producers' schedules interleave evenly.
+    fn scheduled_ns(&self, request: u64) -> Option<u64> {
+        let args = &self.core.shared.plan.args;
+        let turn = u128::from(request) * u128::from(args.producers) + u128::from(self.number);
+        Some((turn * u128::from(args.batch) * 1_000_000_000 / u128::from(args.rate?)) as u64)
+    }
+
+    fn prepare(&mut self, due_ns: u64, now_ns: u64) -> Result<(), BenchError> {
+        let plan = &self.core.shared.plan;
+        let partition =
+            ((self.requests + u64::from(self.number)) % self.sequences.len() as u64) as usize;
+        let first_sequence = self.sequences[partition];
+        let producer_tag = producer_tag(plan.run, self.number);
+        self.sequences[partition] += u64::from(plan.args.batch);
+        self.requests += 1;
+        self.publisher.prepare(
+            self.requests,
+            partition as u32,
+            first_sequence,
+            &mut |slot, value| {
+                let sequence = (first_sequence as u32).wrapping_add(slot);
+                Stamp {
+                    producer_tag,
+                    sequence,
+                    slot,
+                    time_ns: due_ns,
+                }
+                .write(value);
+            },
+        )?;
+        if plan.args.rate.is_some() && due_ns >= self.core.shared.warm_ns() {
+            self.core
+                .tally
+                .borrow_mut()
+                .send_delays
+                .record(now_ns - due_ns);
+        }
+        if plan.acks == Acks::None {
+            self.core.count_produced(now_ns);
+        } else {
+            self.due_ns.push_back(Some(due_ns));
+            self.unanswered += 1;
+        }
+        Ok(())
+    }
+
+    fn settle(&mut self, request: u64, now_ns: u64) -> Result<(), BenchError> {
+        let oldest = self.requests + 1 - self.due_ns.len() as u64;
+        let due_ns = (request.checked_sub(oldest))
+            .and_then(|index| self.due_ns.get_mut(index as usize)?.take())
+            .ok_or_else(|| BenchError::Reply(format!("request {request} was not awaiting one")))?;
+        while self.due_ns.front() == Some(&None) {
+            self.due_ns.pop_front();
+        }
+        self.unanswered -= 1;
+        self.core.count_produced(now_ns);
+        if due_ns >= self.core.shared.warm_ns() {
+            self.core.tally.borrow_mut().acks.record(now_ns - due_ns);
+        }
+        Ok(())
+    }
+}

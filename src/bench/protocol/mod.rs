@@ -1,0 +1,88 @@
+//! What the load generator needs from a protocol. Only setting up does I/O, and it blocks;
+//! publishers and fetchers turn requests into bytes and bytes into answers.
+
+mod wire;
+
+use std::net::{SocketAddr, TcpStream};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::BenchError;
+use super::args::{Plan, ProtocolName};
+
+/// How long a broker may keep the load generator waiting.
+pub(super) const PATIENCE: Duration = Duration::from_secs(60);
+/// How long a fetch waits for records, and so how soon an idle consumer sees that the run is over.
+const POLL_WAIT_MS: u32 = 200;
+
+/// The length of the frame at the start of some bytes, once its header is there.
+pub(super) type FrameBytes = fn(&[u8]) -> Result<Option<usize>, BenchError>;
+
+pub(super) trait Protocol: Send + Sync {
+    /// The offsets that each partition of the plan's topic holds, or `None` if there is no topic.
+    fn offsets(&self) -> Result<Option<Vec<Range<u64>>>, BenchError>;
+    fn create_topic(&self) -> Result<(), BenchError>;
+    fn delete_topic(&self) -> Result<(), BenchError>;
+    /// A connection that is ready for requests.
+    fn connect(&self) -> Result<TcpStream, BenchError>;
+    fn frame_bytes(&self) -> FrameBytes;
+    /// Every request of this publisher holds `values`.
+    fn publisher(&self, producer: u32, values: &[&[u8]]) -> Result<Box<dyn Publisher>, BenchError>;
+    fn fetcher(&self) -> Box<dyn Fetcher>;
+}
+
+pub(super) trait Publisher {
+    /// Readies the next request. `first_sequence` counts from 0 in each partition, and `stamp`
+    /// changes each value in place, given its slot in the batch.
+    fn prepare(
+        &mut self,
+        request: u64,
+        partition: u32,
+        first_sequence: u64,
+        stamp: &mut dyn FnMut(u32, &mut [u8]),
+    ) -> Result<(), BenchError>;
+    /// The frame that was last prepared.
+    fn frame(&self) -> &[u8];
+    /// The request that a reply acknowledges.
+    fn acknowledged(&mut self, reply: &[u8]) -> Result<u64, BenchError>;
+}
+
+/// The next offset that a consumer wants from a partition.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Cursor {
+    pub(super) partition: u32,
+    pub(super) offset: u64,
+}
+
+pub(super) trait Fetcher {
+    /// A long poll for whatever follows `cursors`.
+    fn request(&mut self, cursors: &[Cursor]) -> Result<Vec<u8>, BenchError>;
+    /// Passes each value of a reply to `visit`, and moves `cursors` past them.
+    fn records(
+        &mut self,
+        reply: &[u8],
+        cursors: &mut [Cursor],
+        visit: &mut dyn FnMut(u32, &[u8]),
+    ) -> Result<(), BenchError>;
+}
+
+pub(super) fn for_plan(plan: &Arc<Plan>, server: SocketAddr) -> Arc<dyn Protocol> {
+    match plan.args.protocol {
+        ProtocolName::Wire => Arc::new(wire::Wire {
+            plan: plan.clone(),
+            server,
+        }),
+    }
+}
+
+fn dial(server: SocketAddr) -> Result<TcpStream, BenchError> {
+    let connect = || {
+        let stream = TcpStream::connect_timeout(&server, Duration::from_secs(10))?;
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_write_timeout(Some(PATIENCE))?;
+        Ok(stream)
+    };
+    connect().map_err(BenchError::io(format!("connect to {server}")))
+}

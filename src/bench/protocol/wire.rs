@@ -1,0 +1,373 @@
+//! Wire v2. Publishing is the stock SDKs' CBV2 PUBLISH, producer fields and all. A consumer of one
+//! partition uses CONSUME, and a consumer of several uses FETCH_RECORDS.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::ops::Range;
+use std::sync::Arc;
+
+use millrace_wire::batch;
+use millrace_wire::compression::Codec;
+use millrace_wire::v2::extension::{
+    FetchPosition, FetchRecords, TopicChange, TopicDescription, decode_fetch_reply,
+};
+use millrace_wire::v2::frame::{
+    self, Envelope, FrameHeader, HEADER_BYTES, PAYLOAD_BYTES_MAX, Status,
+};
+use millrace_wire::v2::{Command, Producer, RequestWriter, TypedError, cbv2, negotiation};
+
+use super::{Cursor, Fetcher, FrameBytes, POLL_WAIT_MS, Protocol, Publisher, dial};
+use crate::bench::BenchError;
+use crate::bench::args::{Acks, Compression, Plan};
+
+const FETCH_BYTES_MAX: u32 = 4 << 20;
+
+#[derive(Clone)]
+pub(super) struct Wire {
+    pub(super) plan: Arc<Plan>,
+    pub(super) server: SocketAddr,
+}
+
+fn bad_reply(error: impl Display) -> BenchError {
+    BenchError::Reply(error.to_string())
+}
+
+fn too_large(error: impl Display) -> BenchError {
+    BenchError::Flags(format!("the request does not fit in a frame: {error}"))
+}
+
+fn refused(error: TypedError) -> BenchError {
+    match error.field("topic") {
+        Some(topic) if error.code == "topic_not_found" => BenchError::NoTopic(topic.to_owned()),
+        _ => BenchError::Refused(error.to_string()),
+    }
+}
+
+fn header_of(bytes: &[u8]) -> Result<Option<FrameHeader>, BenchError> {
+    bytes
+        .first_chunk()
+        .map(FrameHeader::decode)
+        .transpose()
+        .map_err(bad_reply)
+}
+
+/// The request id and the payload of a whole frame that reports success.
+fn open(frame: &[u8]) -> Result<(u64, Cow<'_, [u8]>), BenchError> {
+    let header = header_of(frame)?.expect("the frame is whole");
+    let encoded = &frame[HEADER_BYTES..];
+    header.verify(encoded).map_err(bad_reply)?;
+    let payload = match header.codec {
+        Codec::None => Cow::Borrowed(encoded),
+        _ => Cow::Owned(
+            header
+                .decompressor(encoded)
+                .map_err(bad_reply)?
+                .finish()
+                .map_err(bad_reply)?,
+        ),
+    };
+    match header.status {
+        Status::Ok => Ok((header.request_id, payload)),
+        _ => Err(TypedError::decode(&payload).map_or_else(bad_reply, refused)),
+    }
+}
+
+impl Wire {
+    fn codec(&self) -> Codec {
+        match self.plan.args.compression {
+            Compression::None => Codec::None,
+            Compression::Gzip => Codec::Gzip,
+            Compression::Snappy => Codec::Snappy,
+            Compression::Lz4 => Codec::Lz4,
+            Compression::Zstd => Codec::Zstd,
+        }
+    }
+
+    /// A request for a connection that has no other in flight.
+    fn encode(
+        &self,
+        command: Command,
+        payload: impl FnOnce(&mut Vec<u8>),
+    ) -> Result<Vec<u8>, BenchError> {
+        let (mut out, request_id) = (Vec::new(), u64::from(command != Command::NEGOTIATE));
+        frame::write(
+            &mut out,
+            Envelope::request(command, request_id),
+            self.codec(),
+            payload,
+        )
+        .map_err(too_large)?;
+        Ok(out)
+    }
+
+    fn call(
+        &self,
+        mut stream: &TcpStream,
+        command: Command,
+        payload: impl FnOnce(&mut Vec<u8>),
+    ) -> Result<Vec<u8>, BenchError> {
+        let failed = || BenchError::io(format!("talk to {}", self.server));
+        stream
+            .write_all(&self.encode(command, payload)?)
+            .map_err(failed())?;
+        let mut reply = vec![0; HEADER_BYTES];
+        stream.read_exact(&mut reply).map_err(failed())?;
+        reply.resize(self.frame_bytes()(&reply)?.expect("the header is whole"), 0);
+        stream
+            .read_exact(&mut reply[HEADER_BYTES..])
+            .map_err(failed())?;
+        Ok(open(&reply)?.1.into_owned())
+    }
+
+    fn call_on_topic(&self, command: Command) -> Result<Vec<u8>, BenchError> {
+        self.call(&self.connect()?, command, |out| {
+            RequestWriter::new(out).field("topic", &self.plan.topic);
+        })
+    }
+}
+
+impl Protocol for Wire {
+    fn offsets(&self) -> Result<Option<Vec<Range<u64>>>, BenchError> {
+        let topic = match self.call_on_topic(Command::DESCRIBE_TOPIC) {
+            Err(BenchError::NoTopic(_)) => return Ok(None),
+            reply => TopicDescription::decode(&reply?).map_err(bad_reply)?,
+        };
+        if topic.partitions.is_empty() {
+            return Err(bad_reply("the topic has no partitions"));
+        }
+        Ok(Some(
+            topic
+                .partitions
+                .iter()
+                .map(|partition| partition.earliest..partition.end)
+                .collect(),
+        ))
+    }
+
+    fn create_topic(&self) -> Result<(), BenchError> {
+        let change = TopicChange {
+            topic: self.plan.topic.clone(),
+            partitions: Some(self.plan.args.partitions),
+            settings: self.plan.args.set.iter().cloned().collect(),
+        };
+        self.call(&self.connect()?, Command::CREATE_TOPIC, |out| {
+            change.encode(out)
+        })
+        .map(drop)
+    }
+
+    fn delete_topic(&self) -> Result<(), BenchError> {
+        self.call_on_topic(Command::DELETE).map(drop)
+    }
+
+    fn connect(&self) -> Result<TcpStream, BenchError> {
+        let stream = dial(self.server)?;
+        let choice = self.call(&stream, Command::NEGOTIATE, |out| {
+            negotiation::encode_offer(out, &[self.codec()])
+        })?;
+        match negotiation::decode_choice(&choice).map_err(bad_reply)? {
+            codec if codec == self.codec() => Ok(stream),
+            codec => Err(bad_reply(format!(
+                "it chose compression {codec}, which was not offered"
+            ))),
+        }
+    }
+
+    fn frame_bytes(&self) -> FrameBytes {
+        |bytes| Ok(header_of(bytes)?.map(|header| HEADER_BYTES + header.encoded_len))
+    }
+
+    fn publisher(&self, producer: u32, values: &[&[u8]]) -> Result<Box<dyn Publisher>, BenchError> {
+        let Plan {
+            topic,
+            run,
+            acks,
+            args,
+            ..
+        } = &*self.plan;
+        let acks = match acks {
+            Acks::None => "0",
+            Acks::Leader => "1",
+            Acks::All => "all",
+        };
+        let id = format!("b{run:08x}-{producer}");
+        let producer = Producer {
+            id: &id,
+            epoch: 1,
+            sequence: 1,
+        };
+        let mut plain = Vec::new();
+        frame::begin(&mut plain);
+        let mut writer = cbv2::Writer::publish(&mut plain, topic, 0, acks, args.idempotent);
+        let mut record_bytes = 0;
+        for &payload in values {
+            let record = cbv2::Record {
+                payload,
+                producer,
+                ..Default::default()
+            };
+            record_bytes = writer.push_within(&record, usize::MAX);
+        }
+        let records_at = plain.len() - record_bytes * values.len();
+        Ok(Box::new(Template {
+            plain,
+            compressed: Vec::new(),
+            codec: self.codec(),
+            topic_bytes: topic.len(),
+            value_bytes: args.size as usize,
+            records_at,
+            record_bytes,
+        }))
+    }
+
+    fn fetcher(&self) -> Box<dyn Fetcher> {
+        Box::new(self.clone())
+    }
+}
+
+/// A PUBLISH frame that is encoded once and then patched. All its records have one size.
+struct Template {
+    plain: Vec<u8>,
+    compressed: Vec<u8>,
+    codec: Codec,
+    topic_bytes: usize,
+    value_bytes: usize,
+    records_at: usize,
+    record_bytes: usize,
+}
+
+fn patch<const N: usize>(bytes: &mut [u8], at: usize, value: [u8; N]) {
+    bytes[at..at + N].copy_from_slice(&value);
+}
+
+impl Publisher for Template {
+    fn prepare(
+        &mut self,
+        request: u64,
+        partition: u32,
+        first_sequence: u64,
+        stamp: &mut dyn FnMut(u32, &mut [u8]),
+    ) -> Result<(), BenchError> {
+        // A record: length 4, version 2, presence 8, topic, partition 4, offset 8, value,
+        // producer id, sequence 8, epoch 8. A string has a length of 4 in front.
+        let partition_at = 4 + 2 + 8 + 4 + self.topic_bytes;
+        let value_at = partition_at + 4 + 8 + 4;
+        let sequence_at = self.record_bytes - 16;
+        let (head, records) = self.plain.split_at_mut(self.records_at);
+        let mut sequence = first_sequence;
+        for (slot, record) in (0..).zip(records.chunks_exact_mut(self.record_bytes)) {
+            sequence += 1;
+            patch(record, partition_at, partition.to_be_bytes());
+            patch(record, sequence_at, sequence.to_be_bytes());
+            stamp(slot, &mut record[value_at..value_at + self.value_bytes]);
+        }
+        // The batch: magic 4, version 2, flags 2, topic, partition 4, acks, first sequence 8,
+        // last sequence 8, count 4.
+        patch(
+            head,
+            HEADER_BYTES + 4 + 2 + 2 + 4 + self.topic_bytes,
+            partition.to_be_bytes(),
+        );
+        patch(
+            head,
+            self.records_at - 20,
+            (first_sequence + 1).to_be_bytes(),
+        );
+        patch(head, self.records_at - 12, sequence.to_be_bytes());
+
+        let frame = if self.codec == Codec::None {
+            &mut self.plain
+        } else {
+            self.compressed.clone_from(&self.plain);
+            &mut self.compressed
+        };
+        frame::finish(
+            frame,
+            0,
+            Envelope::request(Command::PUBLISH, request),
+            self.codec,
+        )
+        .map_err(too_large)
+    }
+
+    fn frame(&self) -> &[u8] {
+        if self.codec == Codec::None {
+            &self.plain
+        } else {
+            &self.compressed
+        }
+    }
+
+    fn acknowledged(&mut self, reply: &[u8]) -> Result<u64, BenchError> {
+        Ok(open(reply)?.0)
+    }
+}
+
+impl Fetcher for Wire {
+    fn request(&mut self, cursors: &[Cursor]) -> Result<Vec<u8>, BenchError> {
+        let topic = self.plan.topic.as_str();
+        if let [Cursor { partition, offset }] = cursors {
+            return self.encode(Command::CONSUME, |out| {
+                RequestWriter::new(out)
+                    .field("topic", topic)
+                    .field("partition", partition)
+                    .field("offset", offset)
+                    .field("member", "bench")
+                    .field("wait_ms", POLL_WAIT_MS);
+            });
+        }
+        let position = |&Cursor { partition, offset }| FetchPosition {
+            topic,
+            partition,
+            offset,
+        };
+        let partitions = cursors.iter().map(position).collect();
+        let fetch = FetchRecords {
+            wait_ms: POLL_WAIT_MS,
+            bytes_max: FETCH_BYTES_MAX,
+            partitions,
+        };
+        self.encode(Command::FETCH_RECORDS, |out| fetch.encode(out))
+    }
+
+    fn records(
+        &mut self,
+        reply: &[u8],
+        cursors: &mut [Cursor],
+        visit: &mut dyn FnMut(u32, &[u8]),
+    ) -> Result<(), BenchError> {
+        let (_, payload) = open(reply)?;
+        if let [cursor] = cursors {
+            for record in cbv2::Batch::decode(&payload).map_err(bad_reply)?.records() {
+                let record = record.map_err(bad_reply)?;
+                visit(cursor.partition, record.payload);
+                cursor.offset = cursor.offset.max(record.offset.saturating_add(1));
+            }
+            return Ok(());
+        }
+        let mut at = 0;
+        for fetched in decode_fetch_reply(&payload).map_err(bad_reply)? {
+            let data = fetched.result.map_err(refused)?;
+            // Replies mostly follow the request's order, so this search is mostly one step.
+            at = ((at..cursors.len()).chain(0..at))
+                .find(|at| cursors[*at].partition == fetched.partition)
+                .ok_or_else(|| bad_reply("it holds a partition that was not asked for"))?;
+            // Only the first batch may begin before the offset that was asked for.
+            let mut first_wanted = cursors[at].offset;
+            for stored in batch::batches(data.batches) {
+                let stored = stored.map_err(bad_reply)?;
+                for record in stored.records(PAYLOAD_BYTES_MAX).map_err(bad_reply)?.iter() {
+                    let record = record.map_err(bad_reply)?;
+                    if record.offset >= first_wanted {
+                        visit(fetched.partition, record.value.unwrap_or_default());
+                    }
+                }
+                first_wanted = 0;
+            }
+            cursors[at].offset = data.range.next_offset;
+        }
+        Ok(())
+    }
+}
