@@ -1,6 +1,39 @@
 //! Millrace's commit log. It knows nothing of topics or protocols.
+//!
+//! A [`Log`] is one lane's Raft log and the store of its records at once: entries are written a
+//! single time, in flushes that many streams share, and found again through a sorted index. It runs
+//! on one core, over a [`host::Host`] and a [`disk::Disk`], which [`uring`] supplies for real and
+//! [`sim`] from a seed. `docs/storage-format.md` describes its files.
 
 pub mod disk;
 pub mod host;
 pub mod sim;
 pub mod uring;
+
+mod api;
+mod checkpoint;
+mod dir;
+mod error;
+mod format;
+mod index;
+mod log;
+mod manifest;
+mod read;
+mod recovery;
+mod scan;
+mod shared;
+mod space;
+mod tail;
+mod task;
+mod unapplied;
+mod writer;
+mod zeroer;
+
+pub use api::{
+    Compaction, ENTRY_BYTES_MAX, Entry, Find, Found, Frozen, HardState, Liveness, LogOptions,
+    Owner, OwnerError, Place, RecordKey, Recovered, RecoveryCase, Retained, Room, Stats,
+    StreamRule, WriteId,
+};
+pub use error::{Damage, DamageKind, Failure, IoError, OpenError, ReadError};
+pub use format::FORMAT_VERSION;
+pub use log::Log;

@@ -1,0 +1,250 @@
+//! The values that pass between a log and its owner.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+/// The most data one entry can hold.
+pub const ENTRY_BYTES_MAX: usize = 64 << 20;
+
+/// One item of the log.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Entry {
+    pub index: u64,
+    pub term: u64,
+    /// Stored and returned, never interpreted.
+    pub kind: u8,
+    /// From empty to [`ENTRY_BYTES_MAX`].
+    pub data: Bytes,
+}
+
+/// What Raft must remember beside its entries.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HardState {
+    pub term: u64,
+    pub vote: u64,
+    pub commit: u64,
+}
+
+/// Names one call of [`Log::append`](crate::Log::append). Ids rise from 1 at each open.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct WriteId(pub u64);
+
+/// Where an applied entry belongs. Within a stream, offsets rise, and `append_ms` and
+/// `stream_bytes` never fall.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place {
+    pub stream: u64,
+    pub last_offset: u64,
+    pub append_ms: i64,
+    pub timestamp_max: i64,
+    /// The stream's size from its beginning through this entry.
+    pub stream_bytes: u64,
+}
+
+/// Asks that a stream keep only the latest record of each key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Compaction {
+    /// How long after its append a tombstone must stay.
+    pub tombstone_ms: u64,
+}
+
+/// What to keep of one stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StreamRule {
+    pub stream: u64,
+    pub start_offset: u64,
+    /// Only groups rewritten entries by expiry. Nothing is deleted because of it.
+    pub retention_ms: Option<u64>,
+    pub compaction: Option<Compaction>,
+}
+
+/// Which entries are still wanted. An entry is dead if it has no [`Place`], if its stream is at
+/// most `stream_max` and not listed, or if it ends before its stream's `start_offset`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Liveness {
+    pub stream_max: u64,
+    /// Sorted by stream.
+    pub streams: Vec<StreamRule>,
+}
+
+impl Liveness {
+    /// The rule of a stream, if it is listed.
+    pub fn rule(&self, stream: u64) -> Option<&StreamRule> {
+        let at = self
+            .streams
+            .binary_search_by_key(&stream, |rule| rule.stream);
+        at.ok().map(|at| &self.streams[at])
+    }
+
+    /// Whether the entry of `stream` that ends at `last_offset` may be dropped.
+    pub fn is_dead(&self, stream: u64, last_offset: u64) -> bool {
+        match self.rule(stream) {
+            Some(rule) => last_offset < rule.start_offset,
+            None => stream <= self.stream_max,
+        }
+    }
+}
+
+/// The owner's state at one index.
+pub struct Frozen {
+    /// The state, encoded on demand in pieces of about 64 KiB.
+    pub chunks: Box<dyn Iterator<Item = Vec<u8>>>,
+    pub liveness: Box<dyn FnOnce() -> Liveness>,
+}
+
+/// What compaction needs to know of one record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RecordKey<'a> {
+    pub offset: u64,
+    pub key: Option<&'a [u8]>,
+    pub is_tombstone: bool,
+}
+
+/// What is left of an entry after compaction.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Retained {
+    All,
+    Nothing,
+    /// New data for the entry. Its [`Place`] does not change.
+    Part(Bytes),
+}
+
+/// Why the owner could not use some bytes.
+pub type OwnerError = Box<dyn std::error::Error + Send + Sync>;
+
+/// The state machine above a log. The log holds no borrow while it calls these.
+pub trait Owner {
+    /// Takes the chunks of a checkpoint in order, after all of them were verified.
+    fn restore(&self, chunk: &[u8]) -> Result<(), OwnerError>;
+    /// Applies the committed entries that follow the checkpoint, in order.
+    fn replay(&self, entry: &Entry) -> Result<Option<Place>, OwnerError>;
+    /// The state as of the last call of [`Log::applied`](crate::Log::applied), or of `replay`.
+    fn freeze(&self) -> Frozen;
+    /// Visits the records in an entry's data, in order.
+    fn keys(&self, data: &[u8], visit: &mut dyn FnMut(RecordKey<'_>)) -> Result<(), OwnerError>;
+    /// Drops the records of an entry that `keep` refuses.
+    fn retain(
+        &self,
+        data: &[u8],
+        keep: &mut dyn FnMut(RecordKey<'_>) -> bool,
+    ) -> Result<Retained, OwnerError>;
+}
+
+/// A log's identity and bounds. All but the identity may change between opens.
+#[derive(Clone)]
+pub struct LogOptions {
+    pub store_id: u128,
+    pub lane: u32,
+    pub segment_bytes: u64,
+    pub flushes_in_flight: usize,
+    /// A flush is larger only when its one entry is.
+    pub flush_bytes_max: usize,
+    /// Covers the tail cache, the unwritten index, the index cache and the cleaner.
+    pub memory_bytes: usize,
+    /// Whether to write zeros ahead of the log under light load, which makes flushes quicker.
+    pub zero_ahead: bool,
+    /// Whether the lane's files may total this many bytes.
+    pub may_grow: Rc<dyn Fn(u64) -> bool>,
+}
+
+/// Whether the log wants more records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Room {
+    Open,
+    /// Hold appends back. The waker of `poll_durable` is woken when this may have passed.
+    Busy,
+    /// Refuse records. Small control entries are still written.
+    Full,
+}
+
+/// A search of one stream's index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Find {
+    /// The first entry with `append_ms >= append_ms_min` and `stream_bytes > stream_bytes_min`.
+    Retained {
+        append_ms_min: i64,
+        stream_bytes_min: u64,
+    },
+    /// The first entry whose `timestamp_max` is at least this.
+    Timestamp(i64),
+    /// The first entry with the greatest `timestamp_max`.
+    TimestampMax,
+}
+
+/// The answer to a [`Find`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Found {
+    /// The last entry that the search passed over.
+    pub before: Option<Place>,
+    pub at: Option<Place>,
+}
+
+/// How the log ended when it was opened.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum RecoveryCase {
+    /// The log is new.
+    #[default]
+    Created,
+    /// Every flush was whole, and a later one or a checkpoint vouched for all that mattered.
+    Proven,
+    /// The last flush was whole but nothing vouched for it. It was kept and synced.
+    Unproven,
+    /// The last flush had a header but not all of its entries. It was cut.
+    TornEntries,
+    /// A flush was missing, and a later one had landed without vouching for it. Both were cut.
+    TornOutOfOrder,
+}
+
+/// What an open found.
+#[derive(Clone, Debug, Default)]
+pub struct Recovered {
+    pub hard_state: HardState,
+    pub applied_index: u64,
+    pub applied_term: u64,
+    /// The durable entries past the commit index.
+    pub unapplied: Vec<Entry>,
+    pub case: RecoveryCase,
+    /// The newer checkpoint was damaged, so the older one was used.
+    pub used_older_checkpoint: bool,
+    /// One copy of the manifest was behind or damaged, and was written again.
+    pub mended_manifest: bool,
+    pub replayed_entries: u64,
+    pub leftovers_removed: u64,
+}
+
+/// Counters since the log was opened, and gauges.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    pub flushes: u64,
+    /// Bytes of flushes, with their padding.
+    pub written_bytes: u64,
+    pub zeroed_bytes: u64,
+    /// Bytes read from segments for readers.
+    pub read_bytes: u64,
+    pub checkpoints: u64,
+    pub merges: u64,
+    pub recycled_segments: u64,
+    pub cleaner_freed_bytes: u64,
+    pub cleaner_rewritten_bytes: u64,
+    pub compaction_passes: u64,
+    pub compacted_records: u64,
+    /// Damage met by readers.
+    pub damaged_reads: u64,
+    /// Background jobs that met damage or an error, and were put off.
+    pub background_errors: u64,
+    pub tail_hits: u64,
+    pub tail_misses: u64,
+    /// Gauge: the size of the lane's files.
+    pub disk_bytes: u64,
+    /// Gauge.
+    pub segments: u64,
+    /// Gauge.
+    pub runs: u64,
+    /// Gauge: appended and not yet durable.
+    pub unflushed_bytes: u64,
+    /// Gauge: dead bytes in segments that are waiting to be rewritten.
+    pub cleaner_debt_bytes: u64,
+}

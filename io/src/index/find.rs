@@ -1,0 +1,167 @@
+//! Searches of one stream by time or size. They read only the index, and the fences rule out most
+//! of its blocks.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use super::cursor::cached_block;
+use super::run::{Fence, Run};
+use super::{Item, Key};
+use crate::api::{Find, Found, Place};
+use crate::error::ReadError;
+use crate::manifest::Version;
+use crate::shared::Shared;
+
+struct Search<'a> {
+    shared: &'a Shared,
+    version: &'a Version,
+    from: Key,
+}
+
+fn matches(query: Find, place: &Place) -> bool {
+    match query {
+        Find::Retained {
+            append_ms_min,
+            stream_bytes_min,
+        } => place.append_ms >= append_ms_min && place.stream_bytes > stream_bytes_min,
+        Find::Timestamp(timestamp) => place.timestamp_max >= timestamp,
+        Find::TimestampMax => true,
+    }
+}
+
+impl Search<'_> {
+    /// The blocks of `run` that can hold the stream from the start up to `last_offset`.
+    fn blocks(&self, run: &Run, last_offset: u64) -> Range<usize> {
+        run.block_from(self.from)
+            ..run
+                .fences
+                .partition_point(|fence| fence.first <= (self.from.0, last_offset))
+    }
+
+    async fn places(&self, run: &Run, block: usize) -> Result<Vec<Place>, ReadError> {
+        if !self.version.may_hold(&run.fences[block]) {
+            return Ok(Vec::new());
+        }
+        let is_wanted = |item: &&Item| {
+            item.place.stream == self.from.0
+                && item.key() >= self.from
+                && self.version.segment(item.position.segment).is_some()
+        };
+        let items = cached_block(self.shared, run, block).await?;
+        Ok(items
+            .iter()
+            .filter(is_wanted)
+            .map(|item| item.place)
+            .collect())
+    }
+
+    async fn first(
+        &self,
+        query: Find,
+        mut best: Option<Place>,
+    ) -> Result<Option<Place>, ReadError> {
+        let may_match = |fence: &Fence| match query {
+            Find::Timestamp(timestamp) => fence.timestamp_max >= timestamp,
+            _ => fence.last.stream != self.from.0 || matches(query, &fence.last),
+        };
+        for run in &self.version.runs {
+            let bound = best.map_or(u64::MAX, |best| best.last_offset);
+            for block in self
+                .blocks(run, bound)
+                .filter(|block| may_match(&run.fences[*block]))
+            {
+                let places = self.places(run, block).await?;
+                if let Some(found) = places.into_iter().find(|place| matches(query, place)) {
+                    best = Some(found)
+                        .filter(|found| found.last_offset <= bound)
+                        .or(best);
+                    break;
+                }
+            }
+        }
+        Ok(best)
+    }
+
+    async fn latest(&self, mut best: Option<Place>) -> Result<Option<Place>, ReadError> {
+        // Backwards, since timestamps mostly rise and an early answer rules out the most.
+        for run in self.version.runs.iter().rev() {
+            for block in self.blocks(run, u64::MAX).rev() {
+                let fence = &run.fences[block];
+                let ceiling = (fence.timestamp_max, Reverse(fence.first));
+                if best.is_none_or(|best| ceiling > rank(&best)) {
+                    best = self
+                        .places(run, block)
+                        .await?
+                        .into_iter()
+                        .chain(best)
+                        .max_by_key(rank);
+                }
+            }
+        }
+        Ok(best)
+    }
+
+    async fn last_before(
+        &self,
+        end: u64,
+        mut best: Option<Place>,
+    ) -> Result<Option<Place>, ReadError> {
+        for run in self.version.runs.iter().rev() {
+            for block in self.blocks(run, end).rev() {
+                if best.is_some_and(|best| {
+                    run.fences[block].last_key() <= (best.stream, best.last_offset)
+                }) {
+                    break;
+                }
+                let places = self.places(run, block).await?.into_iter();
+                best = places
+                    .filter(|place| place.last_offset < end)
+                    .chain(best)
+                    .max_by_key(|place| place.last_offset);
+            }
+        }
+        Ok(best)
+    }
+}
+
+fn rank(place: &Place) -> (i64, Reverse<Key>) {
+    (
+        place.timestamp_max,
+        Reverse((place.stream, place.last_offset)),
+    )
+}
+
+pub(crate) async fn find(shared: &Shared, from: Key, query: Find) -> Result<Found, ReadError> {
+    let version = shared.version();
+    let search = Search {
+        shared,
+        version: &version,
+        from,
+    };
+    // Taken with the version, before a checkpoint can move these items into a newer run.
+    let recent = {
+        let recent = shared.recent.borrow();
+        let items = recent.items_from(from);
+        let at = match query {
+            Find::Retained { .. } => {
+                Some(items.partition_point(|item| !matches(query, &item.place)))
+            }
+            Find::Timestamp(_) => items.iter().position(|item| matches(query, &item.place)),
+            Find::TimestampMax => (0..items.len()).max_by_key(|at| rank(&items[*at].place)),
+        };
+        let (passed, rest) = items.split_at(at.unwrap_or(items.len()));
+        Found {
+            before: passed.last().map(|item| item.place),
+            at: rest.first().map(|item| item.place),
+        }
+    };
+    let at = match query {
+        Find::TimestampMax => search.latest(recent.at).await?,
+        _ => search.first(query, recent.at).await?,
+    };
+    let end = at.map_or(u64::MAX, |at| at.last_offset);
+    let before = search
+        .last_before(end, recent.before.filter(|place| place.last_offset < end))
+        .await?;
+    Ok(Found { before, at })
+}

@@ -1,0 +1,163 @@
+//! What is known in memory of each stream's end: the index items that no run has yet, and the data
+//! of the latest entries.
+//!
+//! Checkpoints bound the items. The data has a bound in bytes, and the oldest goes first.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use bytes::Bytes;
+
+use super::{Item, Key};
+use crate::api::Liveness;
+use crate::format::Position;
+
+/// What caching an entry costs beyond its data.
+const CACHED_OVERHEAD_BYTES: usize = 128;
+
+#[derive(Default)]
+struct Stream {
+    items: Vec<Item>,
+    /// By last offset.
+    cached: VecDeque<(u64, Bytes)>,
+    /// Every entry that ends at or after this offset is in `cached`.
+    cached_from: u64,
+}
+
+pub(crate) struct Recent {
+    streams: BTreeMap<u64, Stream>,
+    pub items: usize,
+    /// Of the latest item. Entries are applied in the order that they lie in.
+    pub last_position: Position,
+    /// Each cached entry and its cost, oldest first.
+    cache_order: VecDeque<(Key, usize)>,
+    cache_bytes: usize,
+    cache_bytes_max: usize,
+}
+
+impl Recent {
+    pub fn new(cache_bytes_max: usize) -> Self {
+        Self {
+            streams: BTreeMap::new(),
+            items: 0,
+            last_position: Position::default(),
+            cache_order: VecDeque::new(),
+            cache_bytes: 0,
+            cache_bytes_max,
+        }
+    }
+
+    /// Indexes an entry, and caches its data if given.
+    pub fn insert(&mut self, item: Item, data: Option<&Bytes>) {
+        let (id, last_offset) = item.key();
+        // Where a stream's first entry here begins is unknown, so only its end is claimed.
+        let new = || Stream {
+            cached_from: last_offset,
+            ..Stream::default()
+        };
+        let stream = self.streams.entry(id).or_insert_with(new);
+        assert!(
+            stream
+                .items
+                .last()
+                .is_none_or(|last| last.place.last_offset < last_offset),
+            "the offsets of stream {id} must rise"
+        );
+        stream.items.push(item);
+        self.items += 1;
+        self.last_position = item.position;
+        let Some(data) = data else {
+            stream.cached_from = last_offset + 1;
+            return;
+        };
+        stream.cached.push_back((last_offset, data.clone()));
+        let cost = data.len() + CACHED_OVERHEAD_BYTES;
+        self.cache_order.push_back((item.key(), cost));
+        self.cache_bytes += cost;
+        while self.cache_bytes > self.cache_bytes_max
+            && let Some((key, cost)) = self.cache_order.pop_front()
+        {
+            self.cache_bytes -= cost;
+            self.evict_through(key);
+        }
+    }
+
+    /// Stops serving a stream's entries from memory, up to and including `key`.
+    pub fn evict_through(&mut self, (id, offset): Key) {
+        let Some(stream) = self.streams.get_mut(&id) else {
+            return;
+        };
+        while let Some((last_offset, _)) = stream.cached.pop_front_if(|(last, _)| *last <= offset) {
+            stream.cached_from = last_offset + 1;
+        }
+        if stream.cached.capacity() > 16.max(4 * stream.cached.len()) {
+            stream.cached.shrink_to(2 * stream.cached.len());
+        }
+    }
+
+    pub fn read_cached(&self, id: u64, from_offset: u64, bytes_max: usize) -> Option<Vec<Bytes>> {
+        let stream = self
+            .streams
+            .get(&id)
+            .filter(|stream| from_offset >= stream.cached_from)?;
+        let first = stream
+            .cached
+            .partition_point(|(last_offset, _)| *last_offset < from_offset);
+        let (mut found, mut bytes) = (Vec::new(), 0);
+        for (_, data) in stream.cached.range(first..) {
+            bytes += data.len();
+            if bytes > bytes_max && !found.is_empty() {
+                break;
+            }
+            found.push(data.clone());
+        }
+        Some(found)
+    }
+
+    /// A stream's items from an offset on.
+    pub fn items_from(&self, (id, from_offset): Key) -> &[Item] {
+        let items = self
+            .streams
+            .get(&id)
+            .map_or(&[][..], |stream| &stream.items);
+        &items[items.partition_point(|item| item.place.last_offset < from_offset)..]
+    }
+
+    /// Up to `count` items from a key on, of all streams, that lie no later than `through`.
+    pub fn items_through(&self, from: Key, through: Position, count: usize) -> Vec<Item> {
+        let of_each = self.streams.range(from.0..).flat_map(|(_, stream)| {
+            let first = stream.items.partition_point(|item| item.key() < from);
+            stream.items[first..]
+                .iter()
+                .take_while(|item| item.position <= through)
+        });
+        of_each.take(count).copied().collect()
+    }
+
+    /// For `count` streams from `first` on, forgets the items up to `through`, and the stream if it
+    /// was deleted. Returns the stream to go on from.
+    pub fn prune(
+        &mut self,
+        first: u64,
+        through: Position,
+        liveness: &Liveness,
+        count: usize,
+    ) -> Option<u64> {
+        let mut deleted = Vec::new();
+        let mut streams = self.streams.range_mut(first..);
+        for (id, stream) in streams.by_ref().take(count) {
+            let written = stream
+                .items
+                .partition_point(|item| item.position <= through);
+            stream.items = stream.items.split_off(written);
+            self.items -= written;
+            if stream.items.is_empty() && liveness.is_dead(*id, u64::MAX) {
+                deleted.push(*id);
+            }
+        }
+        let next = streams.next().map(|(id, _)| *id);
+        for id in deleted {
+            self.streams.remove(&id);
+        }
+        next
+    }
+}

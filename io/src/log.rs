@@ -1,0 +1,301 @@
+//! The handle to one lane's log. Only the core that opened it touches it.
+
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::api::{
+    Entry, Find, Found, HardState, LogOptions, Owner, Place, Recovered, Room, Stats, WriteId,
+};
+use crate::dir::Dir;
+use crate::disk::Disk;
+use crate::error::{Failure, JobError, OpenError, ReadError};
+use crate::host::{Host, Task};
+use crate::index::{self, Item};
+use crate::recovery::Setting;
+use crate::shared::{Phase, Shared};
+use crate::{checkpoint, read, space, writer, zeroer};
+
+/// A commit log with its index and background tasks. Clones are handles to the same log.
+///
+/// Dropping the last one without [`Log::close`] ends the tasks soon after, as a crash would.
+#[derive(Clone)]
+pub struct Log(Rc<Running>);
+
+struct Running(Rc<Shared>);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.phase.set(Phase::Closed);
+    }
+}
+
+impl Log {
+    /// Makes an empty log in `dir`, in place of any log files that are there.
+    pub async fn create(
+        host: Rc<dyn Host>,
+        disk: Rc<dyn Disk>,
+        dir: PathBuf,
+        options: LogOptions,
+        owner: Rc<dyn Owner>,
+    ) -> Result<(Self, Recovered), OpenError> {
+        let dir = Dir::new(disk, dir, options.store_id, options.lane);
+        let (shared, recovered) = Setting {
+            host,
+            dir,
+            options,
+            owner,
+        }
+        .create()
+        .await?;
+        Ok((Self::start(shared), recovered))
+    }
+
+    /// Recovers the log in `dir`, and brings `owner` up to the last entry known to be committed.
+    /// All that it returns is durable.
+    pub async fn open(
+        host: Rc<dyn Host>,
+        disk: Rc<dyn Disk>,
+        dir: PathBuf,
+        options: LogOptions,
+        owner: Rc<dyn Owner>,
+    ) -> Result<(Self, Recovered), OpenError> {
+        let dir = Dir::new(disk, dir, options.store_id, options.lane);
+        let (shared, recovered) = Setting {
+            host,
+            dir,
+            options,
+            owner,
+        }
+        .open()
+        .await?;
+        Ok((Self::start(shared), recovered))
+    }
+
+    fn start(shared: Shared) -> Self {
+        let shared = Rc::new(shared);
+        let spawn = |task: Task<()>| {
+            let own = shared.clone();
+            shared.tasks_running.set(shared.tasks_running.get() + 1);
+            shared.host.spawn(Box::pin(async move {
+                task.await;
+                own.tasks_running.set(own.tasks_running.get() - 1);
+                own.signals.closer.notify();
+            }));
+        };
+        spawn(Box::pin(writer::run(shared.clone())));
+        spawn(Box::pin(space::run(shared.clone())));
+        spawn(Box::pin(checkpoint::run(shared.clone())));
+        spawn(Box::pin(index::merge::run(shared.clone(), false)));
+        spawn(Box::pin(index::merge::run(shared.clone(), true)));
+        if shared.options.zero_ahead {
+            spawn(Box::pin(zeroer::run(shared.clone())));
+        }
+        // The one timer of an idle log. It does not keep a closed one alive.
+        let (host, weak) = (shared.host.clone(), Rc::downgrade(&shared));
+        shared.host.spawn(Box::pin(async move {
+            loop {
+                host.sleep(Duration::from_secs(1)).await;
+                let Some(shared) = weak.upgrade() else { return };
+                shared.signals.notify_background();
+                if shared.is_halted() {
+                    return;
+                }
+            }
+        }));
+        Self(Rc::new(Running(shared)))
+    }
+
+    fn shared(&self) -> &Shared {
+        &self.0.0
+    }
+
+    /// Queues `entries`, and starts a flush if another may be in flight. An index that is not above
+    /// the last voids the earlier entries from there on. Nothing is promised until
+    /// [`Log::poll_durable`] reaches the returned id.
+    pub fn append(
+        &self,
+        entries: impl IntoIterator<Item = Entry>,
+        hard_state: HardState,
+    ) -> WriteId {
+        let shared = self.shared();
+        let mut writer = shared.writer.borrow_mut();
+        let id = writer.append(entries.into_iter(), hard_state);
+        if !shared.is_halted() && writer.pump(shared) {
+            shared.signals.writer.notify();
+        }
+        id
+    }
+
+    /// Records the commit index with the next flush. The entries up to it must have been appended.
+    pub fn set_commit(&self, commit: u64) {
+        if self.shared().writer.borrow_mut().set_commit(commit) {
+            self.shared().signals.writer.notify();
+        }
+    }
+
+    /// Ready with the latest durable write once that is past `seen`. Only the last caller is woken,
+    /// and it is also woken when [`Log::room`] may have changed.
+    pub fn poll_durable(
+        &self,
+        seen: WriteId,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<WriteId, Failure>> {
+        let shared = self.shared();
+        let durable = shared.writer.borrow().durable_write;
+        if durable > seen {
+            return Poll::Ready(Ok(durable));
+        }
+        if let Some(failure) = &*shared.failure.borrow() {
+            return Poll::Ready(Err(failure.clone()));
+        }
+        shared.signals.owner.register(cx);
+        Poll::Pending
+    }
+
+    /// Reports an entry that is committed, durable here, and part of the owner's state. Every entry
+    /// is reported, in order. One with a place becomes readable.
+    pub fn applied(&self, entry: &Entry, place: Option<Place>) {
+        let shared = self.shared();
+        let mut writer = shared.writer.borrow_mut();
+        let replay_segment = writer.replay_start().position.segment;
+        let position = writer.unapplied.apply(entry.index, entry.term);
+        assert!(
+            position < writer.durable.position,
+            "entry {} is not durable",
+            entry.index
+        );
+        let mut recent = shared.recent.borrow_mut();
+        if let Some(place) = place {
+            recent.insert(
+                Item {
+                    place,
+                    position,
+                    data_bytes: entry.data.len() as u32,
+                },
+                Some(&entry.data),
+            );
+        }
+        if recent.items == shared.limits.recent_items
+            || writer.replay_start().position.segment != replay_segment
+        {
+            shared.signals.checkpointer.notify();
+        }
+    }
+
+    /// Whether to append more records now.
+    pub fn room(&self) -> Room {
+        let shared = self.shared();
+        let (writer, limits) = (shared.writer.borrow(), &shared.limits);
+        if shared.space.borrow().is_full {
+            Room::Full
+        } else if writer.unflushed_bytes >= limits.unflushed_bytes
+            || writer.stall.is_some()
+            || shared.recent.borrow().items >= 2 * limits.recent_items
+            || shared.in_debt.get()
+        {
+            Room::Busy
+        } else {
+            Room::Open
+        }
+    }
+
+    /// As [`Log::read`], but only from memory: `None` if the first entry needed may not be there.
+    pub fn read_tail(&self, stream: u64, from_offset: u64, bytes_max: usize) -> Option<Vec<Bytes>> {
+        let found = self
+            .shared()
+            .recent
+            .borrow()
+            .read_cached(stream, from_offset, bytes_max);
+        self.shared().count(|stats| match found {
+            Some(_) => stats.tail_hits += 1,
+            None => stats.tail_misses += 1,
+        });
+        found
+    }
+
+    /// The data of a stream's entries that end at or after `from_offset`, in order and verified.
+    /// There is at least one if any exists, and more only within `bytes_max`.
+    pub async fn read(
+        &self,
+        stream: u64,
+        from_offset: u64,
+        bytes_max: usize,
+    ) -> Result<Vec<Bytes>, ReadError> {
+        let cached = self
+            .shared()
+            .recent
+            .borrow()
+            .read_cached(stream, from_offset, bytes_max);
+        match cached {
+            Some(found) => Ok(found),
+            None => self
+                .noting_damage(read::read(self.shared(), (stream, from_offset), bytes_max).await),
+        }
+    }
+
+    /// Searches the entries of a stream that end at or after `from_offset`.
+    pub async fn find(
+        &self,
+        stream: u64,
+        from_offset: u64,
+        query: Find,
+    ) -> Result<Found, ReadError> {
+        self.noting_damage(index::find::find(self.shared(), (stream, from_offset), query).await)
+    }
+
+    fn noting_damage<T>(&self, result: Result<T, ReadError>) -> Result<T, ReadError> {
+        if let Err(ReadError::Damaged(damage)) = &result {
+            let mut stats = self.shared().stats.borrow_mut();
+            stats.damaged_reads += 1;
+            // Powers of two keep a reader that retries from flooding the log.
+            if stats.damaged_reads.is_power_of_two() {
+                tracing::error!(%damage, count = stats.damaged_reads, "a read met damage");
+            }
+        }
+        result
+    }
+
+    /// Counters and gauges for metrics.
+    pub fn stats(&self) -> Stats {
+        let (shared, version) = (self.shared(), self.shared().version());
+        Stats {
+            disk_bytes: shared.disk_bytes(),
+            segments: version.segments.len() as u64,
+            runs: version.runs.len() as u64,
+            unflushed_bytes: shared.writer.borrow().unflushed_bytes as u64,
+            ..*shared.stats.borrow()
+        }
+    }
+
+    /// Makes all that was appended durable and vouches for it, ends the background tasks, and takes
+    /// a checkpoint if there is room for one. Call it once, after the last append.
+    pub async fn close(&self) -> Result<(), Failure> {
+        let shared = self.shared();
+        if shared.phase.get() == Phase::Running {
+            shared.phase.set(Phase::Draining);
+            shared.signals.writer.notify();
+            while !shared.is_halted() && !shared.writer.borrow().is_settled() {
+                shared.signals.closer.wait().await;
+            }
+            shared.phase.set(Phase::Stopping);
+            shared.signals.notify_background();
+            while shared.tasks_running.get() > 0 {
+                shared.signals.closer.wait().await;
+            }
+            shared.phase.set(Phase::Closing);
+            if !shared.is_halted() && checkpoint::is_behind(shared) {
+                match checkpoint::write(shared).await {
+                    Err(JobError::Sync(error)) => shared.fail(error),
+                    Err(error) => tracing::warn!(%error, "closing without a last checkpoint"),
+                    Ok(()) => {}
+                }
+            }
+            shared.phase.set(Phase::Closed);
+        }
+        shared.failure.borrow().clone().map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,432 @@
+//! Makes a new log, or rebuilds one from its files: load a checkpoint, replay the checksum chain
+//! from there, and let [`crate::tail`] judge where it ends.
+//!
+//! Nothing is removed or cut until the whole lane has been found sound, and each step that writes
+//! can be repeated after a crash.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use crate::api::{Entry, HardState, Liveness, LogOptions, Owner, Recovered, RecoveryCase};
+use crate::checkpoint;
+use crate::dir::{Dir, Name};
+use crate::disk::{Access, BLOCK_BYTES};
+use crate::error::{DamageKind, OpenError};
+use crate::format::{BLOCK, FlushHeader, Link, Position};
+use crate::host::Host;
+use crate::index::Item;
+use crate::index::cursor::BlockCache;
+use crate::index::recent::Recent;
+use crate::index::run::Run;
+use crate::manifest::{Checkpoint, Manifest, ManifestFiles, Origin, Segment, Version, settle};
+use crate::scan::Scanner;
+use crate::shared::{Limits, Phase, Shared};
+use crate::space::{self, RESERVE, SMALL_SEGMENT_BYTES, Space};
+use crate::tail;
+use crate::unapplied::Unapplied;
+use crate::writer::{OpenSegment, Resume, Writer};
+
+/// What the caller gives to create or open a log.
+pub(crate) struct Setting {
+    pub host: Rc<dyn Host>,
+    pub dir: Dir,
+    pub options: LogOptions,
+    pub owner: Rc<dyn Owner>,
+}
+
+/// What creating or opening finds.
+struct Parts {
+    files: ManifestFiles,
+    version: Version,
+    next_id: u64,
+    liveness: Vec<(u64, Rc<Liveness>)>,
+    resume: Resume,
+    recent: Recent,
+    reserve_bytes: u64,
+}
+
+impl Setting {
+    fn assemble(self, parts: Parts) -> Shared {
+        let limits = Limits::new(&self.options);
+        Shared {
+            writer: RefCell::new(Writer::new(
+                parts.resume,
+                self.host.random(),
+                self.host.now(),
+            )),
+            host: self.host,
+            dir: self.dir,
+            options: self.options,
+            limits,
+            owner: self.owner,
+            recent: RefCell::new(parts.recent),
+            blocks: RefCell::new(BlockCache::new(limits.block_cache_bytes)),
+            space: RefCell::new(Space::with_reserve(parts.reserve_bytes)),
+            version: RefCell::new(Rc::new(parts.version)),
+            liveness: RefCell::new(parts.liveness),
+            manifest: parts.files,
+            committing: Default::default(),
+            next_id: Cell::new(parts.next_id),
+            phase: Cell::new(Phase::Running),
+            failure: Default::default(),
+            tasks_running: Default::default(),
+            signals: Default::default(),
+            stats: Default::default(),
+            in_debt: Default::default(),
+        }
+    }
+
+    pub async fn create(self) -> Result<(Shared, Recovered), OpenError> {
+        let (dir, limits) = (&self.dir, Limits::new(&self.options));
+        dir.make().await?;
+        for name in dir.list().await? {
+            dir.remove(name).await?;
+        }
+        let bytes = limits.segment_bytes.min(SMALL_SEGMENT_BYTES);
+        let segment = Segment {
+            id: 1,
+            file: 1,
+            nonce: self.host.random(),
+            origin: Origin::Log,
+            bytes: Cell::new(bytes),
+            warm_bytes: Cell::new(0),
+        };
+        let first = space::prepare(dir, segment).await?;
+        if self.options.zero_ahead {
+            first.handle.zero(BLOCK, (bytes - BLOCK) as usize).await?;
+            first.segment.warm_bytes.set(bytes);
+        }
+        let head = Link {
+            position: Position {
+                segment: 1,
+                offset: BLOCK,
+            },
+            previous: 0,
+        };
+        let version = Version {
+            segments: vec![first.segment.clone()],
+            checkpoints: vec![Checkpoint {
+                replay: head,
+                durable: head.position,
+                ..Checkpoint::default()
+            }],
+            ..Version::default()
+        };
+        let parts = Parts {
+            files: ManifestFiles::create(dir, &version.to_manifest(2)).await?,
+            version,
+            next_id: 2,
+            liveness: Vec::new(),
+            resume: Resume {
+                segments: VecDeque::from([first]),
+                head,
+                hard_state: HardState::default(),
+                last_index: 0,
+                unapplied: Unapplied::default(),
+                needs_proof: false,
+            },
+            recent: Recent::new(limits.tail_bytes),
+            reserve_bytes: 0,
+        };
+        Ok((self.assemble(parts), Recovered::default()))
+    }
+
+    pub async fn open(self) -> Result<(Shared, Recovered), OpenError> {
+        let dir = &self.dir;
+        let present = dir.list().await?;
+        let (files, mut manifest, mended_manifest) = ManifestFiles::open(dir).await?;
+        let is_missing = |name: &Name| {
+            !matches!(name, Name::Checkpoint(_)) && present.binary_search(name).is_err()
+        };
+        if let Some(name) = manifest.names().into_iter().find(is_missing) {
+            return Err(dir.damage(name, 0, DamageKind::Missing).into());
+        }
+        let mut runs = Vec::new();
+        for (id, bytes) in &manifest.runs {
+            runs.push(Rc::new(Run::load(dir, *id, *bytes).await?));
+        }
+
+        let listed_checkpoints = manifest.checkpoints.len();
+        let newest = manifest.checkpoints[listed_checkpoints - 1];
+        let liveness = self.restore(&mut manifest).await?;
+        let start = manifest.checkpoints[manifest.checkpoints.len() - 1];
+        let segments = self.open_segments(&manifest, start.replay.position).await?;
+        let mut replay = Replay::new(&self, &start, manifest.indexed_index);
+        let at = replay.follow(&segments).await?;
+        let (segments, end) = (&segments[at..], replay.end);
+
+        let beyond = tail::search(segments, end.position, newest.durable).await?;
+        if let Some(damage) = beyond.damage(dir, segments, end) {
+            return Err(damage.into());
+        }
+        // Only now is it known that no later flush voids the entries that these cover.
+        replay.apply_through(
+            newest.hard_state.commit.max(manifest.indexed_index),
+            &segments[0],
+        )?;
+        let needs_proof = replay.matters_to > newest.durable.max(replay.vouched_to);
+        let case = match beyond.headers.first() {
+            None if needs_proof => RecoveryCase::Unproven,
+            None => RecoveryCase::Proven,
+            Some(header) if header.start.previous == end.previous => RecoveryCase::TornEntries,
+            Some(_) => RecoveryCase::TornOutOfOrder,
+        };
+        let mut next_id = manifest.next_id;
+        if !beyond.headers.is_empty() {
+            let after_torn = present
+                .iter()
+                .map(|name| if let Name::Torn(id) = name { id + 1 } else { 0 });
+            next_id = after_torn.fold(next_id, u64::max);
+            beyond.cut(dir, segments, next_id).await?;
+        }
+        if manifest.checkpoints.len() != listed_checkpoints {
+            files.write(dir, &manifest).await?;
+        }
+        let (leftovers_removed, reserve_bytes) = self.tidy(&manifest, &present).await?;
+
+        let recovered = Recovered {
+            hard_state: replay.hard_state,
+            applied_index: replay.located.applied_index,
+            applied_term: replay.located.applied_term,
+            unapplied: replay.waiting.into(),
+            case,
+            used_older_checkpoint: start.id != newest.id,
+            mended_manifest,
+            replayed_entries: replay.applied_entries,
+            leftovers_removed,
+        };
+        let resume = Resume {
+            segments: segments.iter().cloned().collect(),
+            head: end,
+            hard_state: recovered.hard_state,
+            last_index: recovered
+                .unapplied
+                .last()
+                .map_or(recovered.applied_index, |entry| entry.index),
+            unapplied: replay.located,
+            needs_proof,
+        };
+        for segment in &manifest.segments {
+            let is_filled = segment.origin != Origin::Log || segment.id < end.position.segment;
+            segment
+                .warm_bytes
+                .set(if is_filled { segment.bytes.get() } else { 0 });
+        }
+        let Manifest {
+            indexed_index,
+            segments,
+            checkpoints,
+            progress,
+            ..
+        } = manifest;
+        let version = Version {
+            indexed_index,
+            segments,
+            runs,
+            checkpoints,
+            progress,
+        };
+        let parts = Parts {
+            files,
+            version,
+            next_id,
+            liveness,
+            resume,
+            recent: replay.recent,
+            reserve_bytes,
+        };
+        Ok((self.assemble(parts), recovered))
+    }
+
+    /// Gives the owner the newest sound checkpoint, and drops a damaged one from `manifest`.
+    async fn restore(
+        &self,
+        manifest: &mut Manifest,
+    ) -> Result<Vec<(u64, Rc<Liveness>)>, OpenError> {
+        let mut liveness = Vec::new();
+        for at in (0..manifest.checkpoints.len()).rev() {
+            let Checkpoint { id, index, .. } = manifest.checkpoints[at];
+            match checkpoint::load(&self.dir, &manifest.checkpoints[at]).await {
+                Ok(contents) => {
+                    for chunk in contents.chunks.into_iter().filter(|_| liveness.is_empty()) {
+                        let file = self.dir.path_of(Name::Checkpoint(id));
+                        self.owner
+                            .restore(&chunk)
+                            .map_err(|cause| OpenError::Owner { file, index, cause })?;
+                    }
+                    liveness.push((id, Rc::new(contents.liveness)));
+                }
+                Err(OpenError::Damaged(damage)) if manifest.checkpoints.len() > 1 => {
+                    tracing::warn!(%damage, "carrying on with the other checkpoint");
+                    manifest.checkpoints.remove(at);
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(liveness)
+    }
+
+    /// Opens the log's own segments from `start` on, and makes what they hold durable.
+    async fn open_segments(
+        &self,
+        manifest: &Manifest,
+        start: Position,
+    ) -> Result<Vec<OpenSegment>, OpenError> {
+        let mut segments = Vec::new();
+        for segment in &manifest.segments {
+            if segment.origin == Origin::Log && segment.id >= start.segment {
+                let handle = self.dir.open(segment.name(), Access::WriteDurably).await?;
+                let first_block = handle.read(0, BLOCK_BYTES).await?;
+                self.dir
+                    .check_header(segment.name(), Some(segment.id), &first_block)?;
+                segment
+                    .bytes
+                    .set(settle(&handle, segment.bytes.get()).await? / BLOCK * BLOCK);
+                segments.push(OpenSegment {
+                    segment: segment.clone(),
+                    handle,
+                });
+            }
+        }
+        if segments
+            .first()
+            .is_none_or(|first| first.segment.id != start.segment)
+        {
+            return Err(self
+                .dir
+                .damage(Name::Manifest(0), 0, DamageKind::Contents)
+                .into());
+        }
+        Ok(segments)
+    }
+
+    /// Removes the files that nothing lists. Returns how many, and the size of the reserve.
+    async fn tidy(&self, manifest: &Manifest, present: &[Name]) -> Result<(u64, u64), OpenError> {
+        let (listed, mut removed, mut reserve_bytes) = (manifest.names(), 0, 0);
+        for &name in present {
+            if name == RESERVE {
+                reserve_bytes = self.dir.open(name, Access::Write).await?.size().await?;
+            } else if !matches!(name, Name::Manifest(_) | Name::Torn(_))
+                && listed.binary_search(&name).is_err()
+            {
+                self.dir.remove(name).await?;
+                removed += 1;
+            }
+        }
+        Ok((removed, reserve_bytes))
+    }
+}
+
+/// Follows the checksum chain, and applies entries as the flushes say that they are committed.
+struct Replay<'a> {
+    setting: &'a Setting,
+    indexed_index: u64,
+    end: Link,
+    hard_state: HardState,
+    /// The end of the last flush that had entries, or a new term or vote.
+    matters_to: Position,
+    vouched_to: Position,
+    waiting: VecDeque<Entry>,
+    located: Unapplied,
+    recent: Recent,
+    applied_entries: u64,
+}
+
+impl<'a> Replay<'a> {
+    fn new(setting: &'a Setting, start: &Checkpoint, indexed_index: u64) -> Self {
+        Self {
+            setting,
+            indexed_index,
+            end: start.replay,
+            hard_state: start.hard_state,
+            matters_to: Position::default(),
+            vouched_to: Position::default(),
+            waiting: VecDeque::new(),
+            located: Unapplied::after(start.index, start.term),
+            recent: Recent::new(Limits::new(&setting.options).tail_bytes),
+            applied_entries: 0,
+        }
+    }
+
+    /// Returns which of `segments` the chain ends in.
+    async fn follow(&mut self, segments: &[OpenSegment]) -> Result<usize, OpenError> {
+        for (at, open) in segments.iter().enumerate() {
+            let mut scanner = Scanner::new(open.handle.clone(), &open.segment);
+            let mut offset = if at == 0 {
+                self.end.position.offset
+            } else {
+                BLOCK
+            };
+            while let Some(header) = scanner.header(offset).await?
+                && header.start.previous == self.end.previous
+                && let Some(entries) = scanner.entries(&header).await?
+            {
+                self.take(&header, entries);
+                self.apply_through(header.hard_state.commit, open)?;
+                offset = self.end.position.offset;
+            }
+            if self.end.position.segment != open.segment.id {
+                return Ok(at - 1);
+            }
+        }
+        Ok(segments.len() - 1)
+    }
+
+    fn take(&mut self, header: &FlushHeader, entries: Vec<(Position, Entry)>) {
+        let HardState { term, vote, .. } = header.hard_state;
+        self.end = header.end();
+        self.vouched_to = header.durable;
+        if !entries.is_empty() || (term, vote) != (self.hard_state.term, self.hard_state.vote) {
+            self.matters_to = self.end.position;
+        }
+        (self.hard_state.term, self.hard_state.vote) = (term, vote);
+        let (Some((_, first)), Some((_, last))) = (entries.first(), entries.last()) else {
+            return;
+        };
+        if self
+            .waiting
+            .back()
+            .is_some_and(|entry| entry.index >= first.index)
+        {
+            self.waiting.retain(|entry| entry.index < first.index);
+            self.located
+                .void_durably(first.index, header.start.position);
+        }
+        self.located.push_flush(header.start, last.index);
+        for (position, entry) in entries {
+            self.located.push_entry(entry.index, position);
+            if entry.index > self.located.applied_index {
+                self.waiting.push_back(entry);
+            }
+        }
+    }
+
+    fn apply_through(&mut self, commit: u64, open: &OpenSegment) -> Result<(), OpenError> {
+        self.hard_state.commit = self.hard_state.commit.max(commit);
+        while let Some(entry) = self.waiting.pop_front_if(|entry| entry.index <= commit) {
+            let position = self.located.apply(entry.index, entry.term);
+            let place = self
+                .setting
+                .owner
+                .replay(&entry)
+                .map_err(|cause| OpenError::Owner {
+                    file: self.setting.dir.path_of(open.segment.name()),
+                    index: entry.index,
+                    cause,
+                })?;
+            if let Some(place) = place.filter(|_| entry.index > self.indexed_index) {
+                self.recent.insert(
+                    Item {
+                        place,
+                        position,
+                        data_bytes: entry.data.len() as u32,
+                    },
+                    None,
+                );
+            }
+            self.applied_entries += 1;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,251 @@
+//! What a log's handle and its background tasks share. One core owns all of it, and no borrow is
+//! held across an await or a call to the owner.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Duration;
+
+use crate::api::{Liveness, LogOptions, Owner, Stats};
+use crate::dir::{Dir, Name};
+use crate::error::{Failure, IoError, JobError};
+use crate::format::BLOCK;
+use crate::host::Host;
+use crate::index::cursor::BlockCache;
+use crate::index::recent::Recent;
+use crate::manifest::{ManifestFiles, Version};
+use crate::space::Space;
+use crate::task::{Signal, Turnstile};
+use crate::writer::Writer;
+
+/// The bounds that follow from a log's options.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    pub segment_bytes: u64,
+    pub flushes_in_flight: usize,
+    pub flush_bytes: usize,
+    pub unflushed_bytes: usize,
+    pub tail_bytes: usize,
+    /// A checkpoint is due at this many unwritten index items, and the log is busy at twice that.
+    pub recent_items: usize,
+    pub block_cache_bytes: usize,
+}
+
+impl Limits {
+    pub fn new(options: &LogOptions) -> Self {
+        let flushes_in_flight = options.flushes_in_flight.max(1);
+        let flush_bytes = options
+            .flush_bytes_max
+            .clamp(BLOCK as usize, crate::ENTRY_BYTES_MAX);
+        Self {
+            segment_bytes: options.segment_bytes.max(4 * BLOCK).next_multiple_of(BLOCK),
+            flushes_in_flight,
+            flush_bytes,
+            unflushed_bytes: flush_bytes * (flushes_in_flight + 2),
+            tail_bytes: (options.memory_bytes / 8).min(16 << 20),
+            // An item takes 64 bytes, in vectors that may be half empty.
+            recent_items: (options.memory_bytes / 1024).clamp(16, 1 << 19),
+            block_cache_bytes: options.memory_bytes / 8,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    Running,
+    /// What was appended is being flushed and vouched for.
+    Draining,
+    /// Background tasks are ending.
+    Stopping,
+    /// They have ended, and the last checkpoint is being written.
+    Closing,
+    Closed,
+}
+
+/// One for each task that waits.
+#[derive(Default)]
+pub(crate) struct Signals {
+    /// The caller of `poll_durable`.
+    pub owner: Signal,
+    pub closer: Signal,
+    pub writer: Signal,
+    pub space: Signal,
+    pub zeroer: Signal,
+    pub checkpointer: Signal,
+    pub cleaner: Signal,
+    pub mergers: [Signal; 2],
+}
+
+impl Signals {
+    pub fn notify_background(&self) {
+        let tasks = [
+            &self.writer,
+            &self.space,
+            &self.zeroer,
+            &self.checkpointer,
+            &self.cleaner,
+        ];
+        tasks
+            .into_iter()
+            .chain(&self.mergers)
+            .for_each(Signal::notify);
+    }
+}
+
+pub(crate) struct Shared {
+    pub host: Rc<dyn Host>,
+    pub dir: Dir,
+    pub options: LogOptions,
+    pub limits: Limits,
+    pub owner: Rc<dyn Owner>,
+    pub writer: RefCell<Writer>,
+    pub recent: RefCell<Recent>,
+    pub blocks: RefCell<BlockCache>,
+    pub space: RefCell<Space>,
+    pub version: RefCell<Rc<Version>>,
+    /// What each of the version's checkpoints holds live, by checkpoint id, where that is known.
+    pub liveness: RefCell<Vec<(u64, Rc<Liveness>)>>,
+    pub manifest: ManifestFiles,
+    pub committing: Turnstile,
+    pub next_id: Cell<u64>,
+    pub phase: Cell<Phase>,
+    pub failure: RefCell<Option<Failure>>,
+    pub tasks_running: Cell<usize>,
+    pub signals: Signals,
+    pub stats: RefCell<Stats>,
+    /// The cleaner is so far behind that appends must wait.
+    pub in_debt: Cell<bool>,
+}
+
+impl Shared {
+    pub fn version(&self) -> Rc<Version> {
+        self.version.borrow().clone()
+    }
+
+    pub fn new_id(&self) -> u64 {
+        self.next_id.replace(self.next_id.get() + 1)
+    }
+
+    pub fn count(&self, update: impl FnOnce(&mut Stats)) {
+        update(&mut self.stats.borrow_mut());
+    }
+
+    pub fn is_halted(&self) -> bool {
+        matches!(self.phase.get(), Phase::Stopping | Phase::Closed)
+            || self.failure.borrow().is_some()
+    }
+
+    pub fn check_running(&self) -> Result<(), JobError> {
+        if self.is_halted() {
+            Err(JobError::Halted)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Stops the log for good. The first cause is the one that is kept.
+    pub fn fail(&self, error: IoError) {
+        if self.failure.borrow().is_none() {
+            tracing::error!(lane = self.options.lane, %error, "the log takes no more writes");
+            self.failure.replace(Some(Failure(error)));
+        }
+        self.signals.notify_background();
+        self.signals.owner.notify();
+        self.signals.closer.notify();
+    }
+
+    /// Deals with a job that ended early, and waits a little so that its retry cannot spin.
+    pub async fn put_off(&self, job: &'static str, error: JobError) {
+        match error {
+            JobError::Halted => return,
+            JobError::Sync(error) => return self.fail(error),
+            JobError::Io(error) if error.is_full() => {
+                self.space.borrow_mut().starved = true;
+                self.signals.space.notify();
+            }
+            error => {
+                self.count(|stats| stats.background_errors += 1);
+                // Powers of two keep a lasting fault from flooding the log.
+                if self.stats.borrow().background_errors.is_power_of_two() {
+                    tracing::warn!(lane = self.options.lane, job, %error, "background work put off");
+                }
+            }
+        }
+        self.host.sleep(Duration::from_millis(100)).await;
+    }
+
+    /// Gives up a file that no manifest lists.
+    pub async fn discard(&self, name: Name) {
+        // After a failed commit the manifest on disk may list it after all.
+        if self.failure.borrow().is_none() && self.phase.get() != Phase::Closed {
+            // What stays is a leftover, which the next open removes.
+            let _ = self.dir.remove(name).await;
+        }
+    }
+
+    /// Makes an edit of the manifest durable, then visible, and retires the files that it drops.
+    pub async fn commit(&self, edit: impl FnOnce(&mut Version)) -> Result<(), JobError> {
+        let _turn = self.committing.enter().await;
+        self.check_running()?;
+        let mut next = Version::clone(&self.version());
+        edit(&mut next);
+        let written = self
+            .manifest
+            .write(&self.dir, &next.to_manifest(self.next_id.get()))
+            .await;
+        if let Err(JobError::Sync(error)) = &written {
+            self.fail(error.clone());
+        }
+        written?;
+        let previous = self.version.replace(Rc::new(next));
+        self.space
+            .borrow_mut()
+            .retire(&previous, &self.version(), self.host.now());
+        self.signals.space.notify();
+        self.signals.mergers.iter().for_each(Signal::notify);
+        Ok(())
+    }
+
+    pub fn disk_bytes(&self) -> u64 {
+        self.version.borrow().bytes() + self.space.borrow().unlisted_bytes()
+    }
+
+    /// Whether a flush was issued so lately that another is likely to follow.
+    pub fn is_active(&self) -> bool {
+        self.host.now() < self.writer.borrow().flushed_at + Duration::from_millis(50)
+    }
+}
+
+/// Cuts background work into slices, between which the reactor polls for I/O.
+pub(crate) struct Pacer<'a> {
+    shared: &'a Shared,
+    spent_ns: usize,
+}
+
+impl<'a> Pacer<'a> {
+    const SLICE_NS: usize = 60_000;
+
+    pub fn new(shared: &'a Shared) -> Self {
+        Self {
+            shared,
+            spent_ns: 0,
+        }
+    }
+
+    /// Accounts for handling this many index items.
+    pub async fn items(&mut self, items: usize) -> Result<(), JobError> {
+        self.spend(items * 40).await
+    }
+
+    /// Accounts for an estimate of CPU time. Estimates keep a simulated run repeatable.
+    pub async fn spend(&mut self, ns: usize) -> Result<(), JobError> {
+        self.spent_ns += ns;
+        if self.spent_ns >= Self::SLICE_NS {
+            self.spent_ns = 0;
+            if self.shared.phase.get() == Phase::Running {
+                self.shared.host.sleep(Duration::from_micros(20)).await;
+            }
+            self.shared.check_running()?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,465 @@
+//! The task that keeps the writer in segments, gives back files, and foresees a full disk.
+//!
+//! - Only this task makes the log's own segments, so their ids rise in the order of use.
+//! - While the lane takes records it holds a reserve file. When space runs out it turns full and
+//!   gives up the reserve, which then pays for control entries, checkpoints and cleaning.
+//! - It stops being full when a reserve and a whole spare fit again.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use futures_lite::future;
+
+use crate::api::LogOptions;
+use crate::dir::{Dir, Name};
+use crate::disk::Access;
+use crate::error::JobError;
+use crate::format::BLOCK;
+use crate::manifest::{Origin, Segment, Version};
+use crate::shared::{Limits, Shared};
+use crate::writer::{OpenSegment, Stall};
+
+pub(crate) const RESERVE: Name = Name::Reserve(0);
+const PROBE: Name = Name::Reserve(1);
+const POOL_SEGMENTS_MAX: usize = 4;
+/// The pool is given back when the lane has not started a segment for this long.
+const POOL_IDLE: Duration = Duration::from_secs(8);
+const SECOND: Duration = Duration::from_secs(1);
+/// The size of a lane's first segment, and of those that take control entries on a full disk.
+pub(crate) const SMALL_SEGMENT_BYTES: u64 = 1 << 20;
+
+/// A file that the manifest has dropped.
+struct Retired {
+    name: Name,
+    bytes: u64,
+    warm_bytes: u64,
+    /// Alive while a reader may still use the file.
+    readers: Weak<dyn Any>,
+    at: Duration,
+}
+
+#[derive(Default)]
+pub(crate) struct Space {
+    pub is_full: bool,
+    /// A background job found the disk full.
+    pub starved: bool,
+    pub reserve_bytes: u64,
+    /// Bounded by the files that the manifest listed.
+    retired: Vec<Retired>,
+    pool: Vec<Retired>,
+}
+
+impl Space {
+    pub fn with_reserve(reserve_bytes: u64) -> Self {
+        Self {
+            reserve_bytes,
+            ..Self::default()
+        }
+    }
+
+    pub fn unlisted_bytes(&self) -> u64 {
+        self.reserve_bytes
+            + self
+                .retired
+                .iter()
+                .chain(&self.pool)
+                .map(|file| file.bytes)
+                .sum::<u64>()
+    }
+
+    /// Takes over the files that `previous` lists and `next` does not.
+    pub fn retire(&mut self, previous: &Version, next: &Version, at: Duration) {
+        let mut push = |name, bytes, warm_bytes, readers: Weak<dyn Any>| {
+            self.retired.push(Retired {
+                name,
+                bytes,
+                warm_bytes,
+                readers,
+                at,
+            });
+        };
+        for old in previous
+            .segments
+            .iter()
+            .filter(|old| next.segment(old.id).is_none())
+        {
+            push(
+                old.name(),
+                old.bytes.get(),
+                old.warm_bytes.get(),
+                Rc::<Segment>::downgrade(old),
+            );
+        }
+        for old in previous
+            .runs
+            .iter()
+            .filter(|old| next.runs.iter().all(|run| run.id != old.id))
+        {
+            push(
+                Name::Run(old.id),
+                old.bytes,
+                0,
+                Rc::downgrade(&(old.clone() as Rc<dyn Any>)),
+            );
+        }
+        for old in previous
+            .checkpoints
+            .iter()
+            .filter(|old| !next.checkpoints.contains(old))
+        {
+            push(Name::Checkpoint(old.id), old.bytes, 0, Weak::<()>::new());
+        }
+    }
+
+    /// Moves what can be recycled to the pool, and returns a file that should be removed.
+    fn sort_out(&mut self, segment_bytes: u64, keeps_pool: bool) -> Option<Retired> {
+        let is_free = |file: &Retired| file.readers.strong_count() == 0;
+        if !keeps_pool {
+            self.retired.append(&mut self.pool);
+        }
+        while keeps_pool && self.pool.len() < POOL_SEGMENTS_MAX {
+            let fits = |file: &Retired| {
+                matches!(file.name, Name::Segment(_)) && file.bytes == segment_bytes
+            };
+            let Some(at) = self
+                .retired
+                .iter()
+                .position(|file| is_free(file) && fits(file))
+            else {
+                break;
+            };
+            self.pool.push(self.retired.swap_remove(at));
+        }
+        let at = self.retired.iter().position(is_free)?;
+        Some(self.retired.swap_remove(at))
+    }
+}
+
+/// The part of the reserve that takes the entries already accepted, and then control entries.
+fn control_bytes(limits: &Limits) -> u64 {
+    limits.unflushed_bytes as u64 + 4 * limits.segment_bytes.min(SMALL_SEGMENT_BYTES)
+}
+
+/// That, one output of the cleaner, and two checkpoints with their runs.
+fn reserve_bytes(limits: &Limits, checkpoint_bytes: u64) -> u64 {
+    let run_bytes = (limits.recent_items as u64 * 32).min(limits.segment_bytes);
+    let checkpoints = 2 * (checkpoint_bytes.next_power_of_two() + run_bytes + 8 * BLOCK);
+    (control_bytes(limits) + limits.segment_bytes + checkpoints).next_multiple_of(BLOCK)
+}
+
+impl LogOptions {
+    /// The least that `may_grow` must allow for the lane to keep taking records: the active
+    /// segment, a spare and the reserve.
+    pub fn disk_bytes_min(&self) -> u64 {
+        let limits = Limits::new(self);
+        2 * limits.segment_bytes + reserve_bytes(&limits, BLOCK) + control_bytes(&limits)
+    }
+}
+
+/// Makes the file of an empty segment, new or recycled, durable under its name.
+pub(crate) async fn prepare(dir: &Dir, segment: Segment) -> Result<OpenSegment, JobError> {
+    let is_new = segment.file == segment.id;
+    let handle = if is_new {
+        let handle = dir.create(segment.name(), Access::WriteDurably).await?;
+        handle.allocate(segment.bytes.get()).await?;
+        handle
+    } else {
+        dir.open(segment.name(), Access::WriteDurably).await?
+    };
+    handle
+        .write(0, &dir.header(segment.name(), segment.id, segment.nonce))
+        .await?;
+    if is_new {
+        handle.sync().await?;
+        dir.sync().await?;
+    }
+    Ok(OpenSegment {
+        segment: Rc::new(segment),
+        handle,
+    })
+}
+
+struct Keeper<'a> {
+    shared: &'a Shared,
+    /// While full, the size that the lane's files may reach for the sake of control entries.
+    ceiling_bytes: u64,
+    probed_at: Duration,
+    stalled_at: Option<Duration>,
+}
+
+/// Whether space could be had. A full disk is an answer here, not an error.
+fn fitted(result: Result<(), JobError>) -> Result<bool, JobError> {
+    match result {
+        Err(JobError::Io(error)) if error.is_full() => Ok(false),
+        other => other.map(|()| true),
+    }
+}
+
+impl Keeper<'_> {
+    fn may_add(&self, bytes: u64) -> bool {
+        (self.shared.options.may_grow)(self.shared.disk_bytes() + bytes)
+    }
+
+    fn reserve_wanted(&self) -> u64 {
+        reserve_bytes(
+            &self.shared.limits,
+            self.shared.version().newer().bytes.max(BLOCK),
+        )
+    }
+
+    async fn add_spare(&self, bytes: u64) -> Result<bool, JobError> {
+        let shared = self.shared;
+        let id = shared.new_id();
+        let recycled = shared.space.borrow_mut().pool.pop();
+        let (file, bytes, warm_bytes) = match recycled {
+            Some(Retired {
+                name: Name::Segment(file),
+                bytes,
+                warm_bytes,
+                ..
+            }) => (file, bytes, warm_bytes),
+            _ => (id, bytes, 0),
+        };
+        let (bytes, warm_bytes) = (Cell::new(bytes), Cell::new(warm_bytes));
+        let segment = Segment {
+            id,
+            file,
+            nonce: shared.host.random(),
+            origin: Origin::Log,
+            bytes,
+            warm_bytes,
+        };
+        let added = async {
+            let spare = prepare(&shared.dir, segment).await?;
+            shared
+                .commit(|version| version.add_segment(spare.segment.clone()))
+                .await?;
+            shared.writer.borrow_mut().spares.push_back(spare);
+            shared.count(|stats| stats.recycled_segments += u64::from(file != id));
+            shared.signals.writer.notify();
+            shared.signals.zeroer.notify();
+            Ok(())
+        }
+        .await;
+        if added.is_err() {
+            shared.discard(Name::Segment(file)).await;
+        }
+        fitted(added)
+    }
+
+    async fn add_whole_spare(&self) -> Result<bool, JobError> {
+        let bytes = self.shared.limits.segment_bytes;
+        let is_pooled = !self.shared.space.borrow().pool.is_empty();
+        Ok((is_pooled || self.may_add(bytes)) && self.add_spare(bytes).await?)
+    }
+
+    async fn grow_active(&self, bytes: u64) -> Result<bool, JobError> {
+        let active = self.shared.writer.borrow().active.clone();
+        if !fitted(active.handle.allocate(bytes).await.map_err(JobError::Io))? {
+            return Ok(false);
+        }
+        active.handle.sync().await?;
+        active.segment.bytes.set(bytes);
+        self.shared.signals.writer.notify();
+        Ok(true)
+    }
+
+    async fn hold(&self, name: Name, bytes: u64) -> Result<bool, JobError> {
+        let dir = &self.shared.dir;
+        let held = async {
+            let handle = match dir.open(name, Access::Write).await {
+                Ok(handle) => handle,
+                Err(_) => dir.create(name, Access::Write).await?,
+            };
+            Ok(handle.allocate(bytes).await?)
+        };
+        fitted(held.await)
+    }
+
+    async fn top_up_reserve(&self) -> Result<bool, JobError> {
+        let (wanted, held) = (
+            self.reserve_wanted(),
+            self.shared.space.borrow().reserve_bytes,
+        );
+        if held < wanted {
+            if !self.may_add(wanted - held) || !self.hold(RESERVE, wanted).await? {
+                return Ok(false);
+            }
+            self.shared.space.borrow_mut().reserve_bytes = wanted;
+        }
+        Ok(true)
+    }
+
+    async fn release_reserve(&self) -> Result<(), JobError> {
+        self.shared.dir.remove(RESERVE).await?;
+        self.shared.space.borrow_mut().reserve_bytes = 0;
+        Ok(())
+    }
+
+    /// The next job of a lane that takes records. Returns whether there was one.
+    async fn provide(&mut self) -> Result<bool, JobError> {
+        let shared = self.shared;
+        let (spares, stall, is_hurried) = {
+            let writer = shared.writer.borrow();
+            (writer.spares.len(), writer.stall, writer.is_hurried)
+        };
+        let starved = std::mem::take(&mut shared.space.borrow_mut().starved);
+        let provided = if starved || !self.top_up_reserve().await? {
+            false
+        } else if let Some(bytes) = self.growth_wanted(stall) {
+            let more_bytes = bytes - shared.writer.borrow().active.segment.bytes.get();
+            self.may_add(more_bytes) && self.grow_active(bytes).await?
+        } else if spares == 0 {
+            self.add_whole_spare().await?
+        } else if spares == 1 && is_hurried {
+            shared.writer.borrow_mut().is_hurried = false;
+            return self.add_whole_spare().await;
+        } else {
+            return Ok(false);
+        };
+        if !provided && !self.give_back(false).await? {
+            tracing::warn!(
+                lane = shared.options.lane,
+                "out of space: records are refused until some is freed"
+            );
+            shared.space.borrow_mut().is_full = true;
+            shared.signals.owner.notify();
+            let released = self.release_reserve().await;
+            self.ceiling_bytes = shared.disk_bytes() + control_bytes(&shared.limits);
+            self.probed_at = shared.host.now();
+            shared.signals.notify_background();
+            released?;
+        }
+        Ok(true)
+    }
+
+    fn growth_wanted(&self, stall: Option<Stall>) -> Option<u64> {
+        let Some(Stall::TooSmall(bytes)) = stall else {
+            return None;
+        };
+        (bytes > self.shared.writer.borrow().active.segment.bytes.get()).then_some(bytes)
+    }
+
+    /// The next job of a full lane. Returns whether there was one.
+    async fn make_do(&mut self) -> Result<bool, JobError> {
+        let (shared, now) = (self.shared, self.shared.host.now());
+        let (spares, stall) = {
+            let writer = shared.writer.borrow();
+            (writer.spares.len(), writer.stall)
+        };
+        if self.give_back(false).await? {
+            return Ok(true);
+        }
+        if now >= self.probed_at + SECOND / 2 {
+            self.probed_at = now;
+            let recovered = self.try_to_recover().await;
+            if matches!(recovered, Ok(true)) {
+                tracing::info!(
+                    lane = shared.options.lane,
+                    "there is space again: records are accepted"
+                );
+                let mut space = shared.space.borrow_mut();
+                (space.is_full, space.starved) = (false, false);
+                shared.signals.owner.notify();
+                return Ok(true);
+            }
+            self.release_reserve().await?;
+            recovered?;
+        }
+        if let Some(bytes) = self.growth_wanted(stall) {
+            return self.grow_active(bytes).await;
+        }
+        // The ceiling leaves room for the checkpoints that will free these segments. It yields in
+        // the end, since the entry that is waiting may be the order to delete something.
+        self.stalled_at = stall.map(|_| self.stalled_at.unwrap_or(now));
+        let bytes = shared.limits.segment_bytes.min(SMALL_SEGMENT_BYTES);
+        let is_overdue = self.stalled_at.is_some_and(|since| now >= since + SECOND);
+        let may = is_overdue || shared.disk_bytes() + bytes <= self.ceiling_bytes;
+        Ok(spares == 0 && may && self.add_spare(bytes).await?)
+    }
+
+    async fn try_to_recover(&self) -> Result<bool, JobError> {
+        let limits = &self.shared.limits;
+        let has_spare = {
+            let writer = self.shared.writer.borrow();
+            writer
+                .spares
+                .iter()
+                .any(|spare| spare.segment.bytes.get() >= limits.segment_bytes)
+        };
+        let spare_bytes = if has_spare { 0 } else { limits.segment_bytes };
+        // The margin is for other full lanes, whose released reserves are part of the free space.
+        let margin_bytes = control_bytes(limits).next_multiple_of(BLOCK);
+        if !self.may_add(self.reserve_wanted() + spare_bytes) || !self.top_up_reserve().await? {
+            return Ok(false);
+        }
+        let fits = self.hold(PROBE, spare_bytes + margin_bytes).await;
+        self.shared.dir.remove(PROBE).await?;
+        Ok(fits? && (has_spare || self.add_whole_spare().await?))
+    }
+
+    /// Removes one file that is no longer needed. Returns whether there was one.
+    async fn give_back(&self, keeps_pool: bool) -> Result<bool, JobError> {
+        let segment_bytes = self.shared.limits.segment_bytes;
+        let Some(file) = self
+            .shared
+            .space
+            .borrow_mut()
+            .sort_out(segment_bytes, keeps_pool)
+        else {
+            return Ok(false);
+        };
+        let removed = self.shared.dir.remove(file.name).await;
+        if removed.is_err() {
+            self.shared.space.borrow_mut().retired.push(file);
+        }
+        Ok(removed.map(|()| true)?)
+    }
+
+    async fn step(&mut self) -> Result<bool, JobError> {
+        let shared = self.shared;
+        if shared.space.borrow().is_full {
+            return self.make_do().await;
+        }
+        let keeps_pool = shared.host.now() < shared.writer.borrow().rolled_at + POOL_IDLE;
+        {
+            // Recycling comes before anything that could make a new file.
+            let mut space = shared.space.borrow_mut();
+            let unwanted = space.sort_out(shared.limits.segment_bytes, true);
+            space.retired.extend(unwanted);
+        }
+        Ok(self.provide().await? || self.give_back(keeps_pool).await?)
+    }
+}
+
+pub(crate) async fn run(shared: Rc<Shared>) {
+    let mut keeper = Keeper {
+        shared: &shared,
+        ceiling_bytes: 0,
+        probed_at: Duration::ZERO,
+        stalled_at: None,
+    };
+    while !shared.is_halted() {
+        match keeper.step().await {
+            Ok(true) => {}
+            Ok(false) => {
+                // Readers let go without a word, and nearly always at once.
+                let now = shared.host.now();
+                if shared
+                    .space
+                    .borrow()
+                    .retired
+                    .iter()
+                    .any(|file| now < file.at + SECOND)
+                {
+                    future::or(shared.signals.space.wait(), shared.host.sleep(SECOND / 200)).await;
+                } else {
+                    shared.signals.space.wait().await;
+                }
+            }
+            Err(error) => shared.put_off("prepare a segment", error).await,
+        }
+    }
+}

@@ -1,0 +1,446 @@
+//! The write path: cuts appended entries into flushes and follows them to the disk.
+//!
+//! - `durable <= head`, and `durable` moves only in the order that flushes were issued.
+//! - A flush is whole blocks, so no write touches a block that holds durable data.
+//! - A flush's commit index never passes the entries written up to and including it.
+//! - One task polls the writes. It never drops one, and never retries one that failed.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::io;
+use std::ops::Range;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use crate::api::{ENTRY_BYTES_MAX, Entry, HardState, WriteId};
+use crate::dir::Handle;
+use crate::format::{
+    BLOCK, ENTRY_HEADER_BYTES, FLUSH_HEADER_BYTES, FlushHeader, Link, Position, padded,
+};
+use crate::host::Task;
+use crate::manifest::Segment;
+use crate::shared::{Phase, Shared};
+use crate::task::InOrder;
+use crate::unapplied::Unapplied;
+
+/// How long a lane is idle before it writes the empty flush that vouches for the others.
+const PROOF_DELAY: Duration = Duration::from_millis(10);
+
+/// A segment that is being written, or will be.
+#[derive(Clone)]
+pub(crate) struct OpenSegment {
+    pub segment: Rc<Segment>,
+    pub handle: Handle,
+}
+
+/// One call of `append`, until its last entry is cut.
+struct Batch {
+    id: WriteId,
+    hard_state: HardState,
+    entries: usize,
+}
+
+/// What becomes true when a flush is durable.
+struct Flight {
+    handle: Handle,
+    start: Position,
+    end: Link,
+    hard_state: HardState,
+    write: WriteId,
+    entry_bytes: usize,
+    voids_from: Option<u64>,
+}
+
+/// Why the next flush cannot be issued.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stall {
+    NoSpare,
+    /// The active segment is empty, and must grow to this size.
+    TooSmall(u64),
+}
+
+/// Where a recovered or new log goes on from.
+pub(crate) struct Resume {
+    /// The active segment, then the spares.
+    pub segments: VecDeque<OpenSegment>,
+    pub head: Link,
+    pub hard_state: HardState,
+    pub last_index: u64,
+    pub unapplied: Unapplied,
+    pub needs_proof: bool,
+}
+
+pub(crate) struct Writer {
+    pub active: OpenSegment,
+    /// Listed in the manifest, empty, and in the order of their ids.
+    pub spares: VecDeque<OpenSegment>,
+    /// Where the next flush goes.
+    pub head: Link,
+    pub durable: Link,
+    pub durable_state: HardState,
+    pub durable_write: WriteId,
+    pub unapplied: Unapplied,
+    /// Entry bytes that are queued or in flight.
+    pub unflushed_bytes: usize,
+    pub stall: Option<Stall>,
+    /// Blocks ahead of `head` that a write of zeros is in flight to.
+    pub zeroing: Option<Range<Position>>,
+    pub flushed_at: Duration,
+    pub rolled_at: Duration,
+    /// The last segment filled so quickly that one spare may not be enough.
+    pub is_hurried: bool,
+    /// The next flush starts a new segment.
+    wants_roll: bool,
+    /// Bounded by the owner, which stops appending while the log is busy.
+    entries: VecDeque<Entry>,
+    batches: VecDeque<Batch>,
+    flights: InOrder<Flight, io::Result<()>>,
+    appended_write: WriteId,
+    /// As of the last flush that was cut.
+    cut_write: WriteId,
+    cut_state: HardState,
+    cut_index: u64,
+    /// The highest commit index heard of.
+    commit: u64,
+    /// Something was written that no later flush vouches for.
+    needs_proof: bool,
+    salt: u64,
+}
+
+impl Writer {
+    pub fn new(mut resume: Resume, salt: u64, now: Duration) -> Self {
+        Self {
+            active: resume
+                .segments
+                .pop_front()
+                .expect("a log has an active segment"),
+            spares: resume.segments,
+            head: resume.head,
+            durable: resume.head,
+            durable_state: resume.hard_state,
+            durable_write: WriteId(0),
+            unapplied: resume.unapplied,
+            unflushed_bytes: 0,
+            stall: None,
+            zeroing: None,
+            flushed_at: now,
+            rolled_at: now,
+            is_hurried: false,
+            wants_roll: false,
+            entries: VecDeque::new(),
+            batches: VecDeque::new(),
+            flights: InOrder::new(),
+            appended_write: WriteId(0),
+            cut_write: WriteId(0),
+            cut_state: resume.hard_state,
+            cut_index: resume.last_index,
+            commit: resume.hard_state.commit,
+            needs_proof: resume.needs_proof,
+            salt,
+        }
+    }
+
+    pub fn append(
+        &mut self,
+        entries: impl Iterator<Item = Entry>,
+        mut hard_state: HardState,
+    ) -> WriteId {
+        let queued = self.entries.len();
+        for entry in entries {
+            assert!(
+                entry.data.len() <= ENTRY_BYTES_MAX,
+                "entry {} is too large",
+                entry.index
+            );
+            self.unflushed_bytes += ENTRY_HEADER_BYTES + entry.data.len();
+            self.entries.push_back(entry);
+        }
+        self.commit = self.commit.max(hard_state.commit);
+        hard_state.commit = self.commit;
+        self.appended_write.0 += 1;
+        let entries = self.entries.len() - queued;
+        self.batches.push_back(Batch {
+            id: self.appended_write,
+            hard_state,
+            entries,
+        });
+        self.appended_write
+    }
+
+    /// Returns whether the task must wake, to time an idle flush that was not owed before.
+    pub fn set_commit(&mut self, commit: u64) -> bool {
+        let owed = self.owes_idle_flush();
+        self.commit = self.commit.max(commit);
+        // Earlier batches may hold entries that a later one voids, so they keep their own index.
+        if let Some(batch) = self.batches.back_mut() {
+            batch.hard_state.commit = self.commit;
+        }
+        !owed && self.owes_idle_flush()
+    }
+
+    /// Ends the active segment early, so that the cleaner can have it.
+    pub fn request_roll(&mut self) {
+        self.wants_roll = self.head.position.offset > BLOCK;
+    }
+
+    fn is_drained(&self) -> bool {
+        self.batches.is_empty() && self.flights.len() == 0
+    }
+
+    fn owes_idle_flush(&self) -> bool {
+        self.needs_proof
+            || self.commit.min(self.cut_index) > self.cut_state.commit
+            || (self.wants_roll && !self.spares.is_empty())
+    }
+
+    /// Whether everything is durable, and vouched for unless there is nowhere to write that.
+    pub fn is_settled(&self) -> bool {
+        self.is_drained() && (!self.owes_idle_flush() || self.stall.is_some())
+    }
+
+    /// Where recovery would have to start for a checkpoint taken now.
+    pub fn replay_start(&self) -> Link {
+        self.unapplied
+            .first_flush()
+            .map_or(self.durable, |first| first.min(self.durable))
+    }
+
+    /// Issues as many flushes as may be in flight. Returns whether the task has new work.
+    pub fn pump(&mut self, shared: &Shared) -> bool {
+        let mut issued = false;
+        while !self.batches.is_empty()
+            && self.flights.len() < shared.limits.flushes_in_flight
+            && self.cut(shared)
+        {
+            issued = true;
+        }
+        issued
+    }
+
+    /// Makes room for at least `bytes` at the head, and returns how much there is.
+    fn make_room(&mut self, shared: &Shared, bytes: u64) -> Result<u64, Stall> {
+        let fits = self.head.position.offset + bytes <= self.active.segment.bytes.get();
+        if self.head.position.offset > BLOCK && (!fits || self.wants_roll) {
+            if let Some(spare) = self.spares.pop_front() {
+                let now = shared.host.now();
+                self.is_hurried = self.active.segment.bytes.get() >= shared.limits.segment_bytes
+                    && now < self.rolled_at + Duration::from_millis(500);
+                self.rolled_at = now;
+                self.wants_roll = false;
+                self.head.position = Position {
+                    segment: spare.segment.id,
+                    offset: BLOCK,
+                };
+                self.active = spare;
+                shared.signals.space.notify();
+            } else if !fits {
+                return Err(Stall::NoSpare);
+            }
+        }
+        let room = self
+            .active
+            .segment
+            .bytes
+            .get()
+            .saturating_sub(self.head.position.offset);
+        if room < bytes {
+            Err(Stall::TooSmall(BLOCK + bytes))
+        } else {
+            Ok(room)
+        }
+    }
+
+    /// Issues one flush of what is queued, which may be nothing. Returns whether it could.
+    fn cut(&mut self, shared: &Shared) -> bool {
+        let stored = |entry: &Entry| ENTRY_HEADER_BYTES + entry.data.len();
+        let least = padded(FLUSH_HEADER_BYTES + self.entries.front().map_or(0, stored));
+        let room = self.make_room(shared, least as u64);
+        let stalled_before = std::mem::replace(&mut self.stall, room.err());
+        if stalled_before != self.stall {
+            shared.signals.space.notify();
+            shared.signals.owner.notify();
+        }
+        let Ok(room) = room else { return false };
+        let limit = room.min(shared.limits.flush_bytes as u64) as usize;
+
+        let (mut count, mut bytes, mut last_index) = (0, FLUSH_HEADER_BYTES, self.cut_index);
+        for entry in &self.entries {
+            if count > 0 && (entry.index <= last_index || bytes + stored(entry) > limit) {
+                break;
+            }
+            (count, bytes, last_index) = (count + 1, bytes + stored(entry), entry.index);
+        }
+        let start = self.head.position;
+        let end = Position {
+            offset: start.offset + padded(bytes) as u64,
+            ..start
+        };
+        if self
+            .zeroing
+            .as_ref()
+            .is_some_and(|zeros| zeros.start < end && start < zeros.end)
+        {
+            return false;
+        }
+
+        let previous_state = self.cut_state;
+        self.take_batches(count, last_index);
+        let mut header = FlushHeader {
+            nonce: self.active.segment.nonce,
+            start: self.head,
+            durable: self.durable.position,
+            hard_state: self.cut_state,
+            salt: self.salt,
+            ..FlushHeader::default()
+        };
+        let write = self
+            .active
+            .handle
+            .file
+            .write(start.offset, padded(bytes), &mut |out| {
+                header.encode(self.entries.range(..count), out);
+            });
+
+        let first_index = self.entries.front().map(|entry| entry.index);
+        let voids_from = first_index.filter(|first| *first <= self.cut_index);
+        let mut position = Position {
+            offset: start.offset + FLUSH_HEADER_BYTES as u64,
+            ..start
+        };
+        for entry in self.entries.drain(..count) {
+            self.unapplied.push_entry(entry.index, position);
+            position.offset += stored(&entry) as u64;
+        }
+        if count > 0 {
+            self.unapplied.push_flush(self.head, last_index);
+        }
+        let matters = count > 0
+            || (previous_state.term, previous_state.vote)
+                != (self.cut_state.term, self.cut_state.vote);
+        self.needs_proof = matters || (self.needs_proof && self.flights.len() > 0);
+        self.cut_index = last_index;
+        self.head = Link {
+            position: end,
+            previous: header.checksum,
+        };
+        self.flushed_at = shared.host.now();
+        let flight = Flight {
+            handle: self.active.handle.clone(),
+            start,
+            end: self.head,
+            hard_state: self.cut_state,
+            write: self.cut_write,
+            entry_bytes: bytes - FLUSH_HEADER_BYTES,
+            voids_from,
+        };
+        self.flights.push(flight, write);
+
+        let warm_bytes = &self.active.segment.warm_bytes;
+        warm_bytes.set(warm_bytes.get().max(end.offset));
+        if start.offset >> 20 != end.offset >> 20 {
+            shared.signals.zeroer.notify();
+        }
+        shared.count(|stats| {
+            stats.flushes += 1;
+            stats.written_bytes += end.offset - start.offset;
+        });
+        true
+    }
+
+    /// Moves the cut past `count` entries, and past the empty batches among and after them.
+    fn take_batches(&mut self, mut count: usize, last_index: u64) {
+        let mut state = HardState {
+            commit: self.commit,
+            ..self.cut_state
+        };
+        while let Some(batch) = self.batches.front_mut() {
+            if count == 0 && batch.entries > 0 {
+                break;
+            }
+            state = batch.hard_state;
+            let taken = batch.entries.min(count);
+            batch.entries -= taken;
+            count -= taken;
+            if batch.entries == 0 {
+                self.cut_write = batch.id;
+                self.batches.pop_front();
+            }
+        }
+        state.commit = state.commit.min(last_index).max(self.cut_state.commit);
+        self.cut_state = state;
+    }
+
+    fn land(&mut self, shared: &Shared, flight: Flight) {
+        if flight.end.position.segment != self.durable.position.segment {
+            shared.signals.checkpointer.notify();
+        }
+        self.durable = flight.end;
+        self.durable_state = flight.hard_state;
+        self.unflushed_bytes -= flight.entry_bytes;
+        if let Some(index) = flight.voids_from {
+            self.unapplied.void_durably(index, flight.start);
+        }
+        self.durable_write = flight.write;
+        shared.signals.owner.notify();
+    }
+
+    fn poll(
+        &mut self,
+        shared: &Shared,
+        timer: &mut Option<Task<()>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<()> {
+        shared.signals.writer.register(cx);
+        loop {
+            if shared.is_halted() {
+                return Poll::Ready(());
+            }
+            self.pump(shared);
+            match self.flights.poll_next(cx) {
+                Poll::Ready(Some((flight, Ok(())))) => self.land(shared, flight),
+                Poll::Ready(Some((flight, Err(cause)))) => {
+                    shared.fail(flight.handle.error("write", cause))
+                }
+                Poll::Pending => return Poll::Pending,
+                Poll::Ready(None) => {
+                    let due = self.is_drained()
+                        && self.owes_idle_flush()
+                        && self.poll_idle(shared, timer, cx).is_ready();
+                    if !(due && self.cut(shared)) {
+                        shared.signals.closer.notify();
+                        return Poll::Pending;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Ready once the lane has been idle long enough. One timer serves many flushes: it is set
+    /// again only when it has run out.
+    fn poll_idle(
+        &self,
+        shared: &Shared,
+        timer: &mut Option<Task<()>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<()> {
+        while shared.phase.get() != Phase::Draining {
+            if let Some(sleep) = timer {
+                std::task::ready!(sleep.as_mut().poll(cx));
+            }
+            let left = (self.flushed_at + PROOF_DELAY).saturating_sub(shared.host.now());
+            if left.is_zero() {
+                break;
+            }
+            *timer = Some(shared.host.sleep(left));
+        }
+        *timer = None;
+        Poll::Ready(())
+    }
+}
+
+/// The task that follows flushes to the disk.
+pub(crate) async fn run(shared: Rc<Shared>) {
+    let mut timer = None;
+    poll_fn(|cx| shared.writer.borrow_mut().poll(&shared, &mut timer, cx)).await;
+}
