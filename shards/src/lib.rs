@@ -1,5 +1,43 @@
 //! What runs on each of Millrace's cores.
+//!
+//! ```text
+//! runtime      pinned executors, acceptors and the channels between them (all of glommio)
+//! connection   framing, admission and ordered replies, for any protocol
+//! wire         the Wire v2 adapter
+//! produce      what every adapter calls to write ...
+//! fetch        ... and to read
+//! shard, mesh  routing to the core that owns a lane
+//! controller   topic changes, through the catalog
+//! lane         checks, appends and reads on one log
+//! replica      that log as a Raft group
+//! ```
+//!
+//! Everything from `produce` down takes its time, disk and mesh from the caller, so that the
+//! simulator drives the same code as a broker.
 
+mod budget;
+mod connection;
+mod controller;
+mod deferred;
+mod fetch;
+mod inflate;
+mod lane;
+mod mesh;
+mod metrics;
 mod options;
+mod produce;
+mod replica;
+mod runtime;
+mod shard;
+mod signal;
+mod store;
+mod wire;
 
+pub use fetch::{Fetch, Fetched};
+pub use lane::{Append, Lane, NewBatch, Page, Stored, Want, Written};
+pub use mesh::{Answer, Message, Outbox, Responder};
 pub use options::Options;
+pub use replica::ReplicaError;
+pub use runtime::{ComponentReport, Endpoint, Handle, Health, Listeners, Node};
+pub use shard::{CATALOG_LANE, Setup, Shard, StartError, Tallies};
+pub use store::{IDENTITY_FILE, Identity, Layout, Root, Store, StoreError};

@@ -1,1 +1,24 @@
 //! Millrace's rules, with no I/O and no clock.
+//!
+//! All durable state is a fold over committed entries: [`LaneState`] for a lane, [`Catalog`] for
+//! topics and their placement. Both clone in constant time and share what they have in common, so
+//! a checkpoint's frozen view and a leader's view of its entries in flight are plain clones.
+//!
+//! Entries and checkpoint rows are stored in postcard's encoding, which is positional. **Add
+//! variants at the end of a stored enum, and never change the fields of a released one.**
+
+pub mod catalog;
+pub mod codec;
+pub mod entry;
+mod error;
+mod ids;
+mod lane;
+pub mod partitions;
+pub mod producers;
+pub mod settings;
+pub mod topics;
+
+pub use catalog::{Catalog, Placement, Topic};
+pub use error::{Error, Operation, Outcome};
+pub use ids::{LaneId, PartitionId, TopicId};
+pub use lane::{Appended, LaneState};

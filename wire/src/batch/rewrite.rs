@@ -51,6 +51,11 @@ impl Batch<'_> {
         Ok(self.rebuild(codec, records.plain(), |_| {}))
     }
 
+    /// The same batch uncompressed, for a caller that expanded its body in slices.
+    pub fn with_plain_body(&self, plain: &[u8]) -> Vec<u8> {
+        self.rebuild(Codec::None, plain, |_| {})
+    }
+
     /// A validated batch without its first `dropped` records, as if the
     /// producer had sent only the rest: deltas restart at 0, and Kafka's base
     /// sequence moves on. Dropping them all is [`BatchError::Empty`].

@@ -1,0 +1,242 @@
+//! The manager of a shard's client connections: how many there are, the budgets that they share,
+//! and closing those that stall or idle.
+
+use std::cell::{Cell, RefCell};
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use millrace_state::LaneId;
+use rustc_hash::FxHashMap;
+
+use super::input::Spares;
+use crate::Shard;
+use crate::budget::Budget;
+use crate::signal::Signal;
+
+/// One sweep serves every connection's timeouts, so that requests set no timers.
+const SWEEP: Duration = Duration::from_millis(500);
+/// How long a connection may hold budget without moving a byte while others wait for it.
+const STALL_CONTENDED: Duration = Duration::from_secs(3);
+/// How long a client that does not read can hold up a shutdown.
+const STALL_STOPPING: Duration = Duration::from_secs(2);
+const ARRIVED_BYTES: usize = 2 << 20;
+const LISTING_BYTES: usize = 4 << 20;
+/// Requests in a row for one other shard, after which a connection first moves there.
+const STREAK_FIRST: u32 = 16;
+
+/// The client connections of one shard.
+pub(crate) struct Connections {
+    pub shard: Rc<Shard>,
+    /// Frames that are large, or expand. Each reserves its whole size before its body is read.
+    pub(super) requests: Rc<Budget>,
+    /// Small frames that have fully arrived. Partial frames cannot take from it.
+    pub(super) arrived: Rc<Budget>,
+    /// Large replies that carry no records, while they are sent.
+    pub(super) listings: Rc<Budget>,
+    pub(super) spares: Spares,
+    sessions: RefCell<FxHashMap<u64, Rc<Watch>>>,
+    /// The time of the last sweep.
+    now: Cell<Duration>,
+    stopping: Cell<bool>,
+}
+
+/// What the sweep sees of a connection.
+#[derive(Default)]
+pub(super) struct Watch {
+    /// Read no more requests.
+    pub stop: Signal,
+    /// Answer waiting requests now.
+    pub hangup: Signal,
+    /// Close at once.
+    pub abort: Signal,
+    pub abort_reason: Cell<&'static str>,
+    /// When the last request or reply was done with, unless one is under way.
+    pub idle_since: Cell<Option<Duration>>,
+    /// When the frame that is arriving began.
+    pub frame_since: Cell<Option<Duration>>,
+    /// When bytes last came of a frame that holds budget.
+    pub body_since: Cell<Option<Duration>>,
+    /// When bytes last left of a reply that is blocked.
+    pub write_since: Cell<Option<Duration>>,
+}
+
+/// Where a connection's requests have been going.
+#[derive(Clone, Copy)]
+pub(crate) struct Affinity {
+    shard: usize,
+    streak: u32,
+    streak_needed: u32,
+}
+
+impl Default for Affinity {
+    fn default() -> Self {
+        Self {
+            shard: 0,
+            streak: 0,
+            streak_needed: STREAK_FIRST,
+        }
+    }
+}
+
+/// One connection, as its adapter sees it. Dropping it frees its place.
+pub(crate) struct Session {
+    pub shard: Rc<Shard>,
+    pub peer: SocketAddr,
+    pub(super) connections: Rc<Connections>,
+    pub(super) watch: Rc<Watch>,
+    id: u64,
+    affinity: Cell<Affinity>,
+}
+
+impl Session {
+    /// Resolves when the client has gone or the broker is stopping: waiting requests end then.
+    pub async fn hangup(&self) {
+        self.watch.hangup.wait().await;
+    }
+
+    pub fn is_hung_up(&self) -> bool {
+        self.watch.hangup.is_raised()
+    }
+
+    /// Notes that a request reads or writes `lane`, so that the connection can move to its shard.
+    pub fn touch(&self, lane: LaneId) {
+        let (shard, mut affinity) = (self.shard.owner(lane), self.affinity.get());
+        let kept = if shard == affinity.shard {
+            affinity.streak
+        } else {
+            0
+        };
+        (affinity.shard, affinity.streak) = (shard, kept.saturating_add(1));
+        self.affinity.set(affinity);
+    }
+
+    /// The shard to move to, and the affinity to arrive with. Each move makes the next harder.
+    pub(super) fn destination(&self) -> Option<(usize, Affinity)> {
+        let affinity = self.affinity.get();
+        let moves = affinity.shard != self.shard.index && affinity.streak >= affinity.streak_needed;
+        let next = Affinity {
+            streak: 0,
+            streak_needed: affinity.streak_needed.saturating_mul(4),
+            ..affinity
+        };
+        moves.then_some((affinity.shard, next))
+    }
+
+    pub(super) fn now(&self) -> Option<Duration> {
+        Some(self.connections.now.get())
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.connections.sessions.borrow_mut().remove(&self.id);
+        self.connections.tally();
+    }
+}
+
+impl Connections {
+    pub fn start(shard: Rc<Shard>) -> Rc<Self> {
+        let connections = Rc::new(Self {
+            requests: Budget::new(shard.options.request_bytes()),
+            arrived: Budget::new(ARRIVED_BYTES),
+            listings: Budget::new(LISTING_BYTES),
+            spares: Spares::default(),
+            sessions: RefCell::default(),
+            now: Cell::new(shard.host.now()),
+            stopping: Cell::new(false),
+            shard,
+        });
+        let sweeper = connections.clone();
+        connections.shard.host.spawn(Box::pin(async move {
+            loop {
+                sweeper.shard.host.sleep(SWEEP).await;
+                sweeper.sweep();
+            }
+        }));
+        connections
+    }
+
+    pub fn count(&self) -> usize {
+        self.sessions.borrow().len()
+    }
+
+    /// Request bytes that are admitted and not yet done with.
+    pub fn admitted_bytes(&self) -> usize {
+        self.requests.used() + self.arrived.used()
+    }
+
+    /// Whether the broker may take one more connection.
+    pub fn has_room(&self) -> bool {
+        self.shard.tallies.connections() < self.shard.options.connections_max
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.get()
+    }
+
+    pub fn register(self: &Rc<Self>, peer: SocketAddr, affinity: Affinity) -> Rc<Session> {
+        let id = self.shard.ticket().number;
+        let watch = Rc::new(Watch::default());
+        watch.idle_since.set(Some(self.now.get()));
+        if self.is_stopping() {
+            watch.stop.raise();
+        }
+        self.sessions.borrow_mut().insert(id, watch.clone());
+        self.tally();
+        Rc::new(Session {
+            shard: self.shard.clone(),
+            peer,
+            connections: self.clone(),
+            watch,
+            id,
+            affinity: Cell::new(affinity),
+        })
+    }
+
+    /// Admits no more requests. Each connection answers those it has, waiting ones at once.
+    pub fn stop(&self) {
+        self.stopping.set(true);
+        for watch in self.sessions.borrow().values() {
+            watch.stop.raise();
+        }
+    }
+
+    fn tally(&self) {
+        self.shard
+            .tallies
+            .set_connections(self.shard.index, self.count());
+    }
+
+    fn sweep(&self) {
+        let (now, options) = (self.shard.host.now(), &self.shard.options);
+        self.now.set(now);
+        let patience = |contended: bool| match contended {
+            _ if self.is_stopping() => STALL_STOPPING,
+            true => STALL_CONTENDED.min(options.request_timeout),
+            false => options.request_timeout,
+        };
+        let body = patience(self.requests.is_contended());
+        let write = patience(self.shard.replies.is_contended() || self.listings.is_contended());
+        for watch in self.sessions.borrow().values() {
+            let limits = [
+                (&watch.idle_since, options.idle_timeout, "it was idle"),
+                (
+                    &watch.frame_since,
+                    options.request_timeout,
+                    "a frame came too slowly",
+                ),
+                (&watch.body_since, body, "a frame stalled"),
+                (&watch.write_since, write, "it did not read its replies"),
+            ];
+            for (since, limit, reason) in limits {
+                if since.get().is_some_and(|since| now - since > limit + SWEEP) {
+                    self.shard.counters.connections_timed_out.add(1);
+                    watch.abort_reason.set(reason);
+                    watch.abort.raise();
+                    break;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,255 @@
+//! Reading records, as every protocol does it: reserve reply bytes, ask each lane, and long-poll.
+
+use std::collections::BTreeMap;
+use std::future::{Future, poll_fn};
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::Poll;
+use std::time::Duration;
+
+use futures_lite::future::{or, yield_now};
+use millrace_state::partitions::Extent;
+use millrace_state::{Error, LaneId, PartitionId, Placement};
+use millrace_wire::compression::SLICE_BYTES;
+
+use crate::Shard;
+use crate::budget::Permit;
+use crate::deferred::Ticket;
+use crate::inflate::STORED_BYTES_MAX;
+use crate::lane::{Allowance, Lane, Page, Want, damaged};
+use crate::mesh::{Answer, Responder};
+
+/// The most bytes of batches in one reply, unless its first batch alone is larger.
+const REPLY_BYTES_MAX: usize = 4 << 20;
+/// Reserved however little is asked for, so that a first batch seldom has to be read twice.
+const RESERVE_BYTES_MIN: usize = 256 << 10;
+
+/// A read of several partitions.
+#[derive(Clone, Debug)]
+pub struct Fetch {
+    pub wants: Vec<Want>,
+    /// For all partitions together. The first batch comes whatever its size.
+    pub bytes_max: usize,
+    /// Until when, on the shard's clock, to wait while there is nothing to report.
+    pub deadline: Option<Duration>,
+    /// Whether an offset past the end is an error, or only has no records yet.
+    pub past_end_fails: bool,
+}
+
+/// The result for each want of a [`Fetch`], in its order.
+pub struct Fetched {
+    pub pages: Vec<Result<Page, Error>>,
+    /// Covers the batches, and may be more. Resize it to the reply that they become.
+    pub(crate) permit: Permit,
+}
+
+/// Something parked on a lane. It resolves when the lane answers; dropping it takes it back.
+pub(crate) struct Parked {
+    shard: Rc<Shard>,
+    lane: LaneId,
+    ticket: Ticket,
+    pub answer: Answer<()>,
+}
+
+impl Drop for Parked {
+    fn drop(&mut self) {
+        if !self.answer.is_ready() {
+            let ticket = self.ticket;
+            self.shard.on_lane(self.lane, move |lane, responder| {
+                lane.cancel(ticket);
+                responder.send(Ok(()));
+            });
+        }
+    }
+}
+
+impl Shard {
+    /// Reads once there is data, an error or a gap to report, at the deadline, or when
+    /// `interrupted` resolves.
+    pub async fn fetch(
+        self: &Rc<Self>,
+        fetch: &Fetch,
+        interrupted: impl Future<Output = ()>,
+    ) -> Fetched {
+        let mut interrupted = std::pin::pin!(interrupted);
+        loop {
+            let mut fetched = self.read(fetch).await;
+            let idle = |(want, page): (&Want, &Result<Page, Error>)| {
+                page.as_ref()
+                    .is_ok_and(|page| page.next_offset == want.offset)
+            };
+            let waits = |deadline: &Duration| {
+                fetch.wants.iter().zip(&fetched.pages).all(idle) && self.host.now() < *deadline
+            };
+            let Some(deadline) = fetch.deadline.filter(waits) else {
+                return fetched;
+            };
+            fetched.permit.resize(0);
+            let wanted = fetch.wants.iter().map(|want| (want.place, want.offset));
+            let woken = async {
+                self.wait_for(wanted, deadline).await;
+                true
+            };
+            let stopped = async {
+                interrupted.as_mut().await;
+                false
+            };
+            if !or(stopped, woken).await {
+                return fetched;
+            }
+        }
+    }
+
+    /// Resolves once any of these partitions has its offset or is deleted, or at `deadline`.
+    pub(crate) async fn wait_for(
+        self: &Rc<Self>,
+        wanted: impl Iterator<Item = (Placement, u64)>,
+        deadline: Duration,
+    ) {
+        let mut by_lane: BTreeMap<LaneId, Vec<(PartitionId, u64)>> = BTreeMap::new();
+        for (place, offset) in wanted {
+            by_lane
+                .entry(place.lane)
+                .or_default()
+                .push((place.id, offset));
+        }
+        if by_lane.is_empty() {
+            let rest = deadline.saturating_sub(self.host.now());
+            return self.host.sleep(rest).await;
+        }
+        let park = |(lane, wanted)| {
+            self.park(lane, move |lane, ticket, responder| {
+                lane.wait(ticket, wanted, deadline, responder);
+            })
+        };
+        let mut waits: Vec<Parked> = by_lane.into_iter().map(park).collect();
+        poll_fn(|cx| {
+            let answered = |wait: &mut Parked| Pin::new(&mut wait.answer).poll(cx).is_ready();
+            match waits.iter_mut().any(answered) {
+                true => Poll::Ready(()),
+                false => Poll::Pending,
+            }
+        })
+        .await;
+    }
+
+    pub(crate) fn park(
+        self: &Rc<Self>,
+        lane: LaneId,
+        serve: impl FnOnce(&Lane, Ticket, Responder<()>) + Send + 'static,
+    ) -> Parked {
+        let ticket = self.ticket();
+        Parked {
+            shard: self.clone(),
+            lane,
+            ticket,
+            answer: self.on_lane(lane, move |lane, responder| serve(lane, ticket, responder)),
+        }
+    }
+
+    /// The readable offsets of each of `places`, in order.
+    pub async fn extents(self: &Rc<Self>, places: &[Placement]) -> Vec<Result<Extent, Error>> {
+        let ask = |(lane, positions): (LaneId, Vec<usize>)| {
+            let ids: Vec<PartitionId> = positions.iter().map(|&at| places[at].id).collect();
+            let answer = self.on_lane(lane, move |lane, responder| {
+                let state = lane.state();
+                let extent = |id| Ok(state.partitions().get(id)?.extent);
+                responder.send(Ok(ids.into_iter().map(extent).collect()));
+            });
+            (positions, answer)
+        };
+        let asked: Vec<_> = by_lane(places.iter().copied())
+            .into_iter()
+            .map(ask)
+            .collect();
+        let mut extents = vec![Err(Error::PartitionRetired); places.len()];
+        for (positions, answer) in asked {
+            scatter(&mut extents, &positions, answer.await);
+        }
+        extents
+    }
+
+    async fn read(self: &Rc<Self>, fetch: &Fetch) -> Fetched {
+        let wanted = fetch.bytes_max.min(REPLY_BYTES_MAX);
+        let lanes = by_lane(fetch.wants.iter().map(|want| want.place));
+        let mut reserved = wanted.max(RESERVE_BYTES_MIN);
+        loop {
+            let permit = self.replies.reserve(reserved).await;
+            let mut pages = vec![Err(Error::PartitionRetired); fetch.wants.len()];
+            let mut allowance = Allowance {
+                wanted,
+                first_max: Some(reserved),
+                needed: None,
+                taken: 0,
+            };
+            for (lane, positions) in &lanes {
+                let wants = positions.iter().map(|&at| fetch.wants[at]).collect();
+                let answer = self.on_lane(*lane, move |lane, responder| {
+                    lane.read(wants, allowance, responder);
+                });
+                let read = answer.await.map(|(read, left)| {
+                    allowance = left;
+                    read
+                });
+                scatter(&mut pages, positions, read);
+            }
+            if let Some(needed) = allowance.needed {
+                reserved = needed;
+                continue;
+            }
+            for (want, result) in fetch.wants.iter().zip(&mut pages) {
+                let Ok(page) = result else { continue };
+                if fetch.past_end_fails && want.offset > page.extent.end {
+                    *result = Err(page.extent.out_of_range(want.offset));
+                } else if let Err(error) = self.unpack(page).await {
+                    *result = Err(error);
+                }
+            }
+            return Fetched { pages, permit };
+        }
+    }
+
+    /// Undoes compression at rest, which readers never see.
+    async fn unpack(&self, page: &mut Page) -> Result<(), Error> {
+        let mut since_yield = 0;
+        for stored in &mut page.batches {
+            if stored.unpacked_bytes.take().is_some() {
+                let batch = stored.batch();
+                let plain = self.inflate_batch(&batch, STORED_BYTES_MAX).await;
+                stored.batch = batch.with_plain_body(&plain.map_err(damaged)?).into();
+                since_yield += stored.batch.len();
+            }
+            if since_yield >= SLICE_BYTES {
+                since_yield = 0;
+                yield_now().await;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The positions of `places` on each lane, the lanes in the order in which they first appear.
+fn by_lane(places: impl Iterator<Item = Placement>) -> Vec<(LaneId, Vec<usize>)> {
+    let mut lanes: Vec<(LaneId, Vec<usize>)> = Vec::new();
+    for (at, place) in places.enumerate() {
+        match lanes.iter_mut().find(|(lane, _)| *lane == place.lane) {
+            Some((_, positions)) => positions.push(at),
+            None => lanes.push((place.lane, vec![at])),
+        }
+    }
+    lanes
+}
+
+/// Puts one lane's results, or its one error, in their places.
+fn scatter<T>(
+    all: &mut [Result<T, Error>],
+    positions: &[usize],
+    answer: Result<Vec<Result<T, Error>>, Error>,
+) {
+    match answer {
+        Ok(results) => (positions.iter().zip(results)).for_each(|(&at, result)| all[at] = result),
+        Err(error) => positions
+            .iter()
+            .for_each(|&at| all[at] = Err(error.clone())),
+    }
+}

@@ -1,0 +1,50 @@
+//! Decompression that gives the core back between slices.
+
+use futures_lite::future::yield_now;
+use millrace_wire::batch::{Batch, BatchError};
+use millrace_wire::compression::{DecompressError, Decompressor, SLICE_BYTES};
+
+use crate::Shard;
+
+/// No stored batch expands to more, under any configuration that may have written it.
+pub(crate) const STORED_BYTES_MAX: usize = 128 << 20;
+
+impl Shard {
+    /// Runs `decompressor` to its end. Only one large output grows at a time on a shard.
+    pub(crate) async fn inflate<B: AsRef<[u8]>>(
+        &self,
+        start: impl Fn() -> Result<Decompressor<B>, DecompressError>,
+    ) -> Result<Vec<u8>, DecompressError> {
+        let mut decompressor = start()?;
+        if !decompressor.step(SLICE_BYTES)? {
+            if self.inflating.used() > 0 {
+                // A waiter keeps no window, and starts again in its turn.
+                drop(decompressor);
+                let _turn = self.inflating.reserve(1).await;
+                return finish(start()?).await;
+            }
+            let _turn = self.inflating.charge(1);
+            return finish(decompressor).await;
+        }
+        decompressor.finish()
+    }
+
+    /// The records of a compressed batch.
+    pub(crate) async fn inflate_batch(
+        &self,
+        batch: &Batch<'_>,
+        bytes_max: usize,
+    ) -> Result<Vec<u8>, BatchError> {
+        let start = || Decompressor::new(batch.codec(), batch.body(), bytes_max);
+        Ok(self.inflate(start).await?)
+    }
+}
+
+async fn finish<B: AsRef<[u8]>>(
+    mut decompressor: Decompressor<B>,
+) -> Result<Vec<u8>, DecompressError> {
+    while !decompressor.step(SLICE_BYTES)? {
+        yield_now().await;
+    }
+    decompressor.finish()
+}

@@ -1,0 +1,242 @@
+//! Reading a lane's replicated records, within an allowance of bytes.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+use millrace_state::entry::{Change, Entry};
+use millrace_state::partitions::Extent;
+use millrace_state::producers::Producer;
+use millrace_state::{Error, Placement};
+use millrace_wire::batch::Batch;
+
+use super::Lane;
+use crate::mesh::Responder;
+use crate::signal::{join_all, run_or_spawn};
+
+/// Partitions of one request that are read from disk at once.
+const WAVE_MAX: usize = 16;
+
+/// Where to read one partition from, and how much.
+#[derive(Clone, Copy, Debug)]
+pub struct Want {
+    pub place: Placement,
+    pub offset: u64,
+    pub bytes_max: usize,
+    /// A hint that saves reading far more than the caller will use.
+    pub records_max: Option<u32>,
+}
+
+/// One stored record batch.
+#[derive(Clone, Debug)]
+pub struct Stored {
+    /// The whole entry.
+    data: Bytes,
+    pub(crate) batch: Bytes,
+    pub(crate) unpacked_bytes: Option<u32>,
+    next_offset: u64,
+}
+
+impl Stored {
+    fn new(data: Bytes) -> Result<Self, Error> {
+        let (entry, body) = Entry::decode(&data).map_err(damaged)?;
+        let Change::Records(records) = entry.change else {
+            return Err(damaged("the index names an entry that holds no records"));
+        };
+        Ok(Self {
+            next_offset: Batch::parse_exact(body).map_err(damaged)?.next_offset(),
+            unpacked_bytes: records.unpacked_bytes,
+            batch: data.slice(..body.len()),
+            data,
+        })
+    }
+
+    pub fn batch(&self) -> Batch<'_> {
+        Batch::parse(&self.batch).expect("it parsed when it was read")
+    }
+
+    pub fn producer(&self) -> Producer<&str> {
+        match Entry::decode(&self.data).map(|(entry, _)| entry.change) {
+            Ok(Change::Records(records)) => records.producer,
+            _ => Producer::Anonymous,
+        }
+    }
+
+    /// Its size in a reply.
+    fn served_bytes(&self) -> usize {
+        self.unpacked_bytes
+            .map_or(self.batch.len(), |bytes| bytes as usize)
+    }
+}
+
+pub(crate) fn damaged(reason: impl ToString) -> Error {
+    Error::StorageDamaged {
+        reason: reason.to_string(),
+    }
+}
+
+/// What was read from one partition.
+#[derive(Clone, Debug)]
+pub struct Page {
+    pub extent: Extent,
+    /// Whole batches. The first may begin before the offset asked for.
+    pub batches: Vec<Stored>,
+    /// Where the next read starts. With no batches it still passes offsets that compaction emptied.
+    pub next_offset: u64,
+}
+
+/// What is left of a request's bytes, as it goes from lane to lane.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Allowance {
+    /// What the client still wants.
+    pub wanted: usize,
+    /// Until a batch is taken, the most that the first may have whatever the client wants.
+    pub first_max: Option<usize>,
+    /// Set if the first batch was larger than that, to its size.
+    pub needed: Option<usize>,
+    pub taken: usize,
+}
+
+impl Allowance {
+    fn take(&mut self, bytes: usize, partition_left: usize) -> bool {
+        match self.first_max {
+            _ if self.needed.is_some() => return false,
+            Some(first_max) if bytes > first_max => {
+                self.needed = Some(bytes);
+                return false;
+            }
+            None if bytes > self.wanted.min(partition_left) => return false,
+            _ => {}
+        }
+        self.first_max = None;
+        self.wanted = self.wanted.saturating_sub(bytes);
+        self.taken += bytes;
+        true
+    }
+
+    fn is_spent(&self) -> bool {
+        self.needed.is_some() || (self.first_max.is_none() && self.wanted == 0)
+    }
+}
+
+/// A page for each want, and the allowance after them.
+pub(crate) type Pages = (Vec<Result<Page, Error>>, Allowance);
+
+impl Lane {
+    /// Reads `wants` in order. Readers at the tail are answered within this call.
+    pub(crate) fn read(
+        self: &Rc<Self>,
+        wants: Vec<Want>,
+        mut allowance: Allowance,
+        responder: Responder<Pages>,
+    ) {
+        let lane = self.clone();
+        run_or_spawn(&*self.host, async move {
+            let mut pages = Vec::with_capacity(wants.len());
+            while pages.len() < wants.len() {
+                lane.read_wave(&wants, &mut pages, &mut allowance).await;
+            }
+            responder.send(Ok((pages, allowance)));
+        });
+    }
+
+    /// Reads as many of the next wants at once as are likely to fit.
+    async fn read_wave(
+        &self,
+        wants: &[Want],
+        pages: &mut Vec<Result<Page, Error>>,
+        allowance: &mut Allowance,
+    ) {
+        let mut wave = Vec::new();
+        let mut planned = 0;
+        for want in &wants[pages.len()..] {
+            let extent = self.extent_at(want);
+            if let Ok(extent) = extent
+                && want.offset < extent.end
+                && !allowance.is_spent()
+            {
+                let left = allowance.wanted.saturating_sub(planned);
+                let (bytes_max, likely) = estimate(want, &extent, left);
+                if !wave.is_empty() && (wave.len() == WAVE_MAX || likely >= left) {
+                    break;
+                }
+                planned += likely;
+                wave.push((pages.len(), bytes_max));
+            }
+            pages.push(extent.map(|extent| Page {
+                extent,
+                batches: Vec::new(),
+                next_offset: want.offset,
+            }));
+        }
+        let loads = wave.iter().map(|&(at, bytes)| self.load(&wants[at], bytes));
+        for (&(at, _), loaded) in wave.iter().zip(join_all(loads).await) {
+            if let Ok(page) = &mut pages[at]
+                && let Err(error) =
+                    loaded.and_then(|data| self.fill(page, &wants[at], data, allowance))
+            {
+                pages[at] = Err(error);
+            }
+        }
+        // Anything but a tiny rest is worth no further trip to the disk.
+        if allowance.first_max.is_none() && allowance.wanted < allowance.taken / 8 {
+            allowance.wanted = 0;
+        }
+    }
+
+    fn extent_at(&self, want: &Want) -> Result<Extent, Error> {
+        let extent = self.state().partitions().get(want.place.id)?.extent;
+        if want.offset < extent.start {
+            return Err(extent.out_of_range(want.offset));
+        }
+        Ok(extent)
+    }
+
+    async fn load(&self, want: &Want, bytes_max: usize) -> Result<Vec<Bytes>, Error> {
+        let stream = want.place.id.0;
+        if let Some(entries) = self.log().read_tail(stream, want.offset, bytes_max) {
+            return Ok(entries);
+        }
+        let _turn = self.disk_reads.reserve(1).await;
+        let read = self.log().read(stream, want.offset, bytes_max).await;
+        read.map_err(damaged)
+    }
+
+    fn fill(
+        &self,
+        page: &mut Page,
+        want: &Want,
+        entries: Vec<Bytes>,
+        allowance: &mut Allowance,
+    ) -> Result<(), Error> {
+        if entries.is_empty() {
+            page.next_offset = page.extent.end;
+        }
+        // Retention may have passed the offset during the read, which must not look like a gap.
+        page.extent = self.extent_at(want)?;
+        let mut partition_left = want.bytes_max;
+        for data in entries {
+            let stored = Stored::new(data)?;
+            let bytes = stored.served_bytes();
+            if !allowance.take(bytes, partition_left) {
+                break;
+            }
+            partition_left = partition_left.saturating_sub(bytes);
+            self.counters.read_bytes.add(bytes as u64);
+            page.next_offset = stored.next_offset;
+            page.batches.push(stored);
+        }
+        Ok(())
+    }
+}
+
+/// The most worth reading for `want`, and how much that is likely to give.
+fn estimate(want: &Want, extent: &Extent, left: usize) -> (usize, usize) {
+    let record_bytes = extent.bytes().div_ceil(extent.end - extent.start) as usize;
+    let bytes_of = |records: u64| record_bytes.saturating_mul(records as usize);
+    // Twice the average, and room for the entries' own fields, so that the hint seldom cuts short.
+    let hinted = |records: u32| bytes_of(2 * u64::from(records)).saturating_add(64 * 1024);
+    let bytes_max = want.bytes_max.min(left);
+    let bytes_max = bytes_max.min(want.records_max.map_or(usize::MAX, hinted));
+    let likely = bytes_of(extent.end - want.offset).min(bytes_max);
+    (bytes_max, likely.max(record_bytes))
+}

@@ -1,0 +1,195 @@
+//! The leader's housekeeping: it trims partitions by time and size, and forgets idle producers.
+//! Both are entries, so replicas agree; the log's cleaner frees the bytes afterwards.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use millrace_io::Find;
+use millrace_state::entry::Change;
+use millrace_state::partitions::{Partition, Trim};
+use millrace_state::{Error, PartitionId};
+use rustc_hash::FxHashMap;
+
+use super::Lane;
+use crate::mesh::Responder;
+
+const PASS_IDLE: Duration = Duration::from_secs(1);
+/// A lane that is filling fast is trimmed more often, so that its segments are recycled in time.
+const PASS_BUSY: Duration = Duration::from_millis(100);
+const BUSY_BYTES: u64 = 1 << 20;
+const PARTITIONS_PER_SLICE: usize = 1024;
+const LOOKUPS_PER_SLICE: usize = 8;
+const SLICE_PAUSE: Duration = Duration::from_micros(20);
+/// A step of the wall clock beyond this is taken for a mistake.
+const JUMP_MS: i64 = 5 * 60 * 1000;
+/// Time for an operator to put the clock right before it deletes anything.
+const JUMP_PAUSE: Duration = Duration::from_secs(3600);
+
+/// Tells whether the wall clock can be trusted, by comparing it with the monotonic one.
+struct ClockWatch {
+    skew_ms: i64,
+    jumped_at: Option<Duration>,
+}
+
+impl ClockWatch {
+    fn new(now: Duration, wall_ms: i64) -> Self {
+        Self {
+            skew_ms: wall_ms - now.as_millis() as i64,
+            jumped_at: None,
+        }
+    }
+
+    /// False from a forward jump until it is undone or [`JUMP_PAUSE`] has passed.
+    fn trusts(&mut self, now: Duration, wall_ms: i64) -> bool {
+        let current = Self::new(now, wall_ms);
+        if current.skew_ms - self.skew_ms > JUMP_MS
+            && now < *self.jumped_at.get_or_insert(now) + JUMP_PAUSE
+        {
+            return false;
+        }
+        *self = current;
+        true
+    }
+}
+
+struct Housekeeper {
+    lane: Rc<Lane>,
+    clock: ClockWatch,
+    /// The append time of each partition's oldest batch, where known, to save a look-up each pass.
+    oldest_ms: FxHashMap<PartitionId, i64>,
+}
+
+pub(super) async fn run(lane: Rc<Lane>) {
+    let mut housekeeper = Housekeeper {
+        clock: ClockWatch::new(lane.host.now(), lane.host.wall_ms()),
+        oldest_ms: FxHashMap::default(),
+        lane: lane.clone(),
+    };
+    let mut appended_bytes = 0;
+    while lane.check_running().is_ok() {
+        let before = std::mem::replace(&mut appended_bytes, lane.counters.appended_bytes.get());
+        let busy = appended_bytes - before >= BUSY_BYTES;
+        let pause = if busy { PASS_BUSY } else { PASS_IDLE };
+        lane.host.sleep(pause).await;
+        if let Err(error) = housekeeper.pass().await {
+            tracing::debug!(lane = lane.id.0, %error, "a retention pass ended early");
+        }
+    }
+}
+
+impl Housekeeper {
+    async fn pass(&mut self) -> Result<(), Error> {
+        let lane = self.lane.clone();
+        let now_ms = self.trusted_time_ms();
+        let partitions = lane.state().partitions().clone();
+        let mut oldest_ms = FxHashMap::default();
+        let mut trims = Vec::new();
+        let mut lookups = 0;
+        for (visited, (id, partition)) in (1..).zip(partitions.iter()) {
+            let mut oldest = self.oldest_ms.get(&id).copied();
+            if let Some(query) = self.query(partition, oldest, now_ms) {
+                lookups += 1;
+                // The log reports damage itself, and one bad partition must not keep the rest.
+                if let Ok(found) = lane.log().find(id.0, partition.extent.start, query).await {
+                    oldest = found.at.map(|place| place.append_ms).or(now_ms);
+                    trims.extend(found.before.map(|place| Trim {
+                        partition: id,
+                        start: place.last_offset + 1,
+                        start_bytes: place.stream_bytes,
+                    }));
+                }
+            }
+            oldest_ms.extend(oldest.map(|oldest| (id, oldest)));
+            if visited % PARTITIONS_PER_SLICE == 0 || lookups == LOOKUPS_PER_SLICE {
+                lookups = 0;
+                lane.host.sleep(SLICE_PAUSE).await;
+            }
+        }
+        // A topic whose retention was raised during the pass keeps its records.
+        trims.retain(|trim| {
+            let rules = |partition: &Partition| partition.rules;
+            let current = lane.ahead().partitions().get(trim.partition).map(rules);
+            current == partitions.get(trim.partition).map(rules)
+        });
+        if !trims.is_empty() {
+            let count = trims.len() as u64;
+            self.commit(Change::Trim(trims)).await?;
+            lane.counters.trims.add(count);
+        }
+        self.oldest_ms = oldest_ms;
+
+        let expiry_ms = lane.options.producer_expiry.as_millis() as i64;
+        if let Some(before_ms) = now_ms.map(|now_ms| now_ms.saturating_sub(expiry_ms)) {
+            while lane.state().producers().any_idle_since(before_ms) {
+                self.commit(Change::ExpireProducers { before_ms }).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The look-up for the first batch to keep, unless none can be due.
+    fn query(
+        &self,
+        Partition { rules, extent, .. }: &Partition,
+        oldest_ms: Option<i64>,
+        now_ms: Option<i64>,
+    ) -> Option<Find> {
+        let inherited = self.lane.options.retention_default;
+        let retention_ms = rules.retention.effective_ms(inherited);
+        let cutoff_ms = now_ms
+            .zip(retention_ms)
+            .map(|(now_ms, retention_ms)| now_ms.saturating_sub_unsigned(retention_ms));
+        let too_old =
+            cutoff_ms.is_some_and(|cutoff| oldest_ms.is_none_or(|oldest| oldest < cutoff));
+        let bytes_max = rules.retention_bytes.unwrap_or(u64::MAX);
+        let due = extent.start < extent.end && (too_old || extent.bytes() > bytes_max);
+        due.then(|| Find::Retained {
+            append_ms_min: cutoff_ms.unwrap_or(i64::MIN),
+            stream_bytes_min: extent.end_bytes.saturating_sub(bytes_max),
+        })
+    }
+
+    fn trusted_time_ms(&mut self) -> Option<i64> {
+        let lane = &self.lane;
+        let wall_ms = lane.host.wall_ms();
+        let trusted = self.clock.trusts(lane.host.now(), wall_ms);
+        if lane.counters.clock_jumped.replace(!trusted) == trusted {
+            let lane = lane.id.0;
+            if trusted {
+                tracing::info!(lane, "retention by time has resumed");
+            } else {
+                tracing::warn!(
+                    lane,
+                    "the wall clock jumped forward; retention by time is paused for an hour, or \
+                     until the clock is set back"
+                );
+            }
+        }
+        trusted.then_some(wall_ms)
+    }
+
+    async fn commit(&self, change: Change<'_>) -> Result<(), Error> {
+        let (responder, answer) = Responder::local();
+        self.lane.commit(change, responder);
+        answer.await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_forward_jump_is_distrusted_until_it_is_undone_or_an_hour_passes() {
+        let at = Duration::from_secs;
+        let day_ms = 86_400_000;
+        let mut clock = ClockWatch::new(at(0), 0);
+        assert!(clock.trusts(at(1), 1000));
+        assert!(!clock.trusts(at(2), day_ms));
+        assert!(clock.trusts(at(3), 3000));
+        assert!(!clock.trusts(at(4), day_ms));
+        assert!(!clock.trusts(at(3603), day_ms + 3_599_000));
+        assert!(clock.trusts(at(3604), day_ms + 3_600_000));
+        assert!(clock.trusts(at(3605), 0), "going back deletes nothing");
+    }
+}

@@ -1,0 +1,156 @@
+//! Every figure that the shards report. A shard counts in plain memory of its own, and a scrape
+//! asks each for a copy.
+
+use std::cell::Cell;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use millrace_state::Error;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
+use prometheus_client::metrics::MetricType::{self, Counter as Total, Gauge};
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
+
+use crate::Lane;
+use crate::connection::Connections;
+
+/// A number that only rises.
+#[derive(Default)]
+pub(crate) struct Counter(Cell<u64>);
+
+impl Counter {
+    /// Returns the new total.
+    pub fn add(&self, amount: u64) -> u64 {
+        self.0.set(self.get() + amount);
+        self.get()
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.get()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct ShardCounters {
+    pub connections_accepted: Counter,
+    pub connections_refused: Counter,
+    pub connections_moved: Counter,
+    pub connections_timed_out: Counter,
+    pub protocol_violations: Counter,
+    pub requests: Counter,
+    pub failed_requests: Counter,
+    pub oversized_requests: Counter,
+    pub received_bytes: Counter,
+    pub sent_bytes: Counter,
+}
+
+#[derive(Default)]
+pub(crate) struct LaneCounters {
+    pub appended_records: Counter,
+    pub appended_bytes: Counter,
+    pub duplicate_batches: Counter,
+    pub parked_appends: Counter,
+    pub refused_appends: Counter,
+    pub read_bytes: Counter,
+    pub trims: Counter,
+    pub clock_jumped: Cell<bool>,
+}
+
+/// A metric's name after `millrace_`, its type, its help text, and its value.
+pub(crate) type Figure = (&'static str, MetricType, &'static str, u64);
+
+/// One figure with its labels, whose values must be escaped already.
+#[derive(Debug)]
+pub(crate) struct Sample {
+    pub figure: Figure,
+    pub labels: Vec<(&'static str, String)>,
+}
+
+/// The figures of one shard and its lanes.
+pub(crate) fn sample(connections: &Connections) -> Vec<Sample> {
+    let shard = &connections.shard;
+    let labelled = |label: &'static str, value: String, figures: Vec<Figure>| {
+        figures.into_iter().map(move |figure| Sample {
+            figure,
+            labels: vec![(label, value.clone())],
+        })
+    };
+    let lanes = shard.lanes().iter();
+    labelled("shard", shard.index.to_string(), shard_figures(connections))
+        .chain(lanes.flat_map(|lane| labelled("lane", lane.id.to_string(), lane_figures(lane))))
+        .collect()
+}
+
+#[rustfmt::skip]
+fn shard_figures(connections: &Connections) -> Vec<Figure> {
+    let (shard, counters) = (&connections.shard, &connections.shard.counters);
+    vec![
+        ("connections", Gauge, "Open client connections", connections.count() as u64),
+        ("connections_accepted", Total, "Connections accepted", counters.connections_accepted.get()),
+        ("connections_refused", Total, "Connections closed at broker.max_connections", counters.connections_refused.get()),
+        ("connections_moved", Total, "Connections handed to the shard that owns their traffic", counters.connections_moved.get()),
+        ("connections_timed_out", Total, "Connections closed for idling or stalling", counters.connections_timed_out.get()),
+        ("protocol_violations", Total, "Connections closed for a malformed frame", counters.protocol_violations.get()),
+        ("requests", Total, "Requests admitted", counters.requests.get()),
+        ("failed_requests", Total, "Requests refused or failed", counters.failed_requests.get()),
+        ("oversized_requests", Total, "Frames too large ever to be admitted", counters.oversized_requests.get()),
+        ("received_bytes", Total, "Bytes of admitted requests", counters.received_bytes.get()),
+        ("sent_bytes", Total, "Bytes sent to clients", counters.sent_bytes.get()),
+        ("admitted_bytes", Gauge, "Request bytes held now", connections.admitted_bytes() as u64),
+        ("reply_bytes", Gauge, "Bytes reserved for replies that carry records", shard.replies.used() as u64),
+        ("mesh_requests", Total, "Requests sent to other shards", shard.mesh.calls()),
+    ]
+}
+
+#[rustfmt::skip]
+fn lane_figures(lane: &Lane) -> Vec<Figure> {
+    let (counters, state, log) = (&lane.counters, lane.state(), lane.log().stats());
+    let writable = lane.check_writable();
+    vec![
+        ("partitions", Gauge, "Partitions", state.partitions().iter().count() as u64),
+        ("producers", Gauge, "Pairs of idempotent producer and partition remembered", state.producers().count() as u64),
+        ("long_polls", Gauge, "Reads waiting for records", lane.waiters() as u64),
+        ("streams", Gauge, "Open STREAM subscriptions", lane.stream_count() as u64),
+        ("lane_writable", Gauge, "1 if the lane takes records", writable.is_ok().into()),
+        ("lane_full", Gauge, "1 if the lane refuses records for lack of space", (writable == Err(Error::StorageFull)).into()),
+        ("clock_jumped", Gauge, "1 while a jump of the wall clock pauses retention", counters.clock_jumped.get().into()),
+        ("appended_records", Total, "Records appended", counters.appended_records.get()),
+        ("appended_bytes", Total, "Bytes of batches appended", counters.appended_bytes.get()),
+        ("duplicate_batches", Total, "Idempotent batches recognised as retries", counters.duplicate_batches.get()),
+        ("parked_appends", Total, "Appends that waited for the log to have room", counters.parked_appends.get()),
+        ("refused_appends", Total, "Appends that the lane refused", counters.refused_appends.get()),
+        ("read_bytes", Total, "Bytes of batches served", counters.read_bytes.get()),
+        ("trims", Total, "Times that retention moved the start of a partition", counters.trims.get()),
+        ("disk_bytes", Gauge, "Size of the lane's files", log.disk_bytes),
+    ]
+}
+
+/// The samples of the last refresh. Only threads that are not shards touch it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Latest(Arc<Mutex<Vec<Sample>>>);
+
+impl Latest {
+    pub fn set(&self, mut samples: Vec<Sample>) {
+        samples.sort_by_key(|sample| sample.figure.0);
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = samples;
+    }
+}
+
+impl Collector for Latest {
+    fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> std::fmt::Result {
+        let samples = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        for family in samples.chunk_by(|one, other| one.figure.0 == other.figure.0) {
+            let (name, kind, help, _) = family[0].figure;
+            let name = format!("millrace_{name}");
+            let mut metric = encoder.encode_descriptor(&name, help, None, kind)?;
+            for Sample { figure, labels } in family {
+                let encoder = metric.encode_family(labels)?;
+                match kind {
+                    Total => ConstCounter::new(figure.3).encode(encoder)?,
+                    _ => ConstGauge::new(figure.3).encode(encoder)?,
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,138 @@
+//! The states that a log can be folded into, as the log sees them.
+
+use std::cell::RefCell;
+
+use millrace_io::{
+    Compaction, Frozen, Liveness, Owner, OwnerError, Place, RecordKey, Retained, StreamRule,
+};
+use millrace_state::catalog::CatalogEntry;
+use millrace_state::entry::{Change, Entry};
+use millrace_state::{Catalog, LaneState};
+use millrace_wire::batch::{self, Batch, Record};
+
+use crate::inflate::STORED_BYTES_MAX;
+
+/// A deterministic fold over entries, whose clones are cheap.
+pub(crate) trait Machine: Clone + Default + 'static {
+    fn apply(&mut self, data: &[u8]) -> Result<Option<Place>, OwnerError>;
+    fn restore(&mut self, chunk: &[u8]) -> Result<(), OwnerError>;
+    fn freeze(self) -> Frozen;
+}
+
+impl Machine for LaneState {
+    fn apply(&mut self, data: &[u8]) -> Result<Option<Place>, OwnerError> {
+        let (entry, body) = Entry::decode(data)?;
+        let Some(appended) = LaneState::apply(self, &entry, body.len()) else {
+            return Ok(None);
+        };
+        Ok(Some(Place {
+            stream: appended.partition.0,
+            last_offset: appended.last_offset,
+            append_ms: self.time_ms(),
+            timestamp_max: Batch::parse(body)?.max_timestamp(),
+            stream_bytes: appended.end_bytes,
+        }))
+    }
+
+    fn restore(&mut self, chunk: &[u8]) -> Result<(), OwnerError> {
+        Ok(LaneState::restore(self, chunk)?)
+    }
+
+    fn freeze(self) -> Frozen {
+        let partitions = self.partitions().clone();
+        let liveness = move || Liveness {
+            stream_max: partitions.id_max().0,
+            streams: (partitions.iter())
+                .map(|(id, partition)| StreamRule {
+                    stream: id.0,
+                    start_offset: partition.extent.start,
+                    retention_ms: partition.rules.retention.effective_ms(None),
+                    compaction: (partition.rules.tombstone_ms)
+                        .map(|tombstone_ms| Compaction { tombstone_ms }),
+                })
+                .collect(),
+        };
+        Frozen {
+            chunks: Box::new(self.into_chunks()),
+            liveness: Box::new(liveness),
+        }
+    }
+}
+
+impl Machine for Catalog {
+    fn apply(&mut self, data: &[u8]) -> Result<Option<Place>, OwnerError> {
+        Catalog::apply(self, CatalogEntry::decode(data)?)?;
+        Ok(None)
+    }
+
+    fn restore(&mut self, chunk: &[u8]) -> Result<(), OwnerError> {
+        Ok(Catalog::restore(self, chunk)?)
+    }
+
+    fn freeze(self) -> Frozen {
+        Frozen {
+            chunks: Box::new(self.into_chunks()),
+            liveness: Box::new(|| Liveness {
+                stream_max: 0,
+                streams: Vec::new(),
+            }),
+        }
+    }
+}
+
+/// The applied state, shared by a replica and its log.
+#[derive(Default)]
+pub(crate) struct Owned<M>(pub RefCell<M>);
+
+impl<M: Machine> Owner for Owned<M> {
+    fn restore(&self, chunk: &[u8]) -> Result<(), OwnerError> {
+        self.0.borrow_mut().restore(chunk)
+    }
+
+    fn replay(&self, entry: &millrace_io::Entry) -> Result<Option<Place>, OwnerError> {
+        // A new leader's first entry is empty.
+        if entry.data.is_empty() {
+            return Ok(None);
+        }
+        self.0.borrow_mut().apply(&entry.data)
+    }
+
+    fn freeze(&self) -> Frozen {
+        self.0.borrow().clone().freeze()
+    }
+
+    fn keys(&self, data: &[u8], visit: &mut dyn FnMut(RecordKey<'_>)) -> Result<(), OwnerError> {
+        let (_, body) = Entry::decode(data)?;
+        for record in Batch::parse(body)?.records(STORED_BYTES_MAX)?.iter() {
+            visit(key_of(&record?));
+        }
+        Ok(())
+    }
+
+    fn retain(
+        &self,
+        data: &[u8],
+        keep: &mut dyn FnMut(RecordKey<'_>) -> bool,
+    ) -> Result<Retained, OwnerError> {
+        let (entry, body) = Entry::decode(data)?;
+        if !matches!(entry.change, Change::Records(_)) {
+            return Ok(Retained::All);
+        }
+        let batch = Batch::parse(body)?;
+        Ok(
+            match batch.retain(STORED_BYTES_MAX, |record| keep(key_of(record)))? {
+                batch::Retained::All => Retained::All,
+                batch::Retained::Nothing => Retained::Nothing,
+                batch::Retained::Some(body) => Retained::Part(entry.encode(body).into()),
+            },
+        )
+    }
+}
+
+fn key_of<'a>(record: &Record<'a>) -> RecordKey<'a> {
+    RecordKey {
+        offset: record.offset,
+        key: record.key,
+        is_tombstone: record.value.is_none(),
+    }
+}

@@ -1,0 +1,301 @@
+//! The shards as real threads: one pinned glommio executor for each configured core.
+//! Outside this module and `millrace_io::uring`, nothing names glommio.
+
+mod core;
+mod listen;
+mod shutdown;
+
+use std::net::TcpListener;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use glommio::channels::shared_channel::new_bounded;
+use millrace_state::Error;
+use prometheus_client::registry::Registry;
+
+use self::core::{Core, Job, Link, Plan, Thread};
+pub use shutdown::ComponentReport;
+
+use crate::metrics::{self, Latest};
+use crate::wire::WireAdapter;
+use crate::{Options, StartError, Store, Tallies};
+
+/// Batches of messages between two shards. A sender that finds it full waits.
+const CHANNEL_MAX: usize = 64;
+
+/// A bound listener, and the address that clients are told to dial.
+#[derive(Debug)]
+pub struct Endpoint {
+    pub listener: TcpListener,
+    pub host: String,
+    pub port: u16,
+}
+
+/// The client listeners.
+#[derive(Debug)]
+pub struct Listeners {
+    pub wire: Endpoint,
+    pub kafka: Option<Endpoint>,
+}
+
+/// Where clients reach a listener.
+#[derive(Clone, Debug)]
+pub(crate) struct Advertised {
+    pub host: String,
+    pub port: u16,
+}
+
+impl std::fmt::Display for Advertised {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.host.contains(':') {
+            true => write!(formatter, "[{}]:{}", self.host, self.port),
+            false => write!(formatter, "{}:{}", self.host, self.port),
+        }
+    }
+}
+
+/// Why the broker is not ready or not writable. Both are empty when all is well.
+#[derive(Clone, Debug, Default)]
+pub struct Health {
+    pub not_ready: Vec<String>,
+    pub not_writable: Vec<String>,
+}
+
+/// The running shards.
+pub struct Node {
+    handle: Handle,
+    threads: Vec<Thread>,
+}
+
+/// A way to ask the shards things from any other thread. Its calls block.
+#[derive(Clone)]
+pub struct Handle {
+    inboxes: Arc<[async_channel::Sender<Job>]>,
+    metrics: Latest,
+}
+
+impl Node {
+    /// Recovers every lane, then accepts clients. It blocks; on an error its threads have ended.
+    pub fn start(
+        options: Options,
+        store: &Store,
+        listeners: Listeners,
+        registry: &mut Registry,
+    ) -> Result<Self, StartError> {
+        let plan = Plan {
+            tallies: Tallies::new(&options, store.layout()),
+            options: Arc::new(options),
+            layout: store.layout().clone(),
+            epoch: Instant::now(),
+        };
+        let mut threads = Vec::new();
+        let spawned = (0..plan.options.cores.len()).try_for_each(|index| {
+            threads.push(core::spawn(index, &plan)?);
+            Ok(())
+        });
+        let mut node = Self {
+            handle: Handle {
+                inboxes: threads.iter().map(|thread| thread.inbox.clone()).collect(),
+                metrics: Latest::default(),
+            },
+            threads,
+        };
+        if let Err(error) = spawned.and_then(|()| node.bring_up(&plan, listeners)) {
+            node.join();
+            return Err(error);
+        }
+        registry.register_collector(Box::new(node.handle.metrics.clone()));
+        Ok(node)
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+
+    /// Stops admission, answers and drains what is under way, then flushes and checkpoints.
+    /// It returns by `deadline`.
+    pub fn shutdown(mut self, deadline: Instant) -> Vec<ComponentReport> {
+        let reports = shutdown::run(&self.handle, deadline);
+        if Instant::now() < deadline {
+            self.join();
+        }
+        reports
+    }
+
+    fn bring_up(&mut self, plan: &Plan, listeners: Listeners) -> Result<(), StartError> {
+        for index in 0..self.threads.len() {
+            match self.threads[index].opened.recv() {
+                Ok(opened) => opened?,
+                Err(_) => {
+                    let ended = self.threads.remove(index).handle.join().err();
+                    let reason = ended.map_or("its thread ended".into(), |error| error.to_string());
+                    return Err(plan.failure(index, reason));
+                }
+            }
+        }
+        let lost = |shard| plan.failure(shard, "its thread ended");
+        let connect = |(shard, links)| {
+            self.handle
+                .ask(shard, |core| async move { core.connect(links).await })
+        };
+        let connected: Vec<_> = links(self.threads.len())
+            .into_iter()
+            .enumerate()
+            .map(connect)
+            .collect();
+        for (shard, connected) in connected.iter().enumerate() {
+            connected.recv().map_err(|_| lost(shard))?;
+        }
+        let started = self
+            .handle
+            .ask(0, |core| async move { core.shard.start().await });
+        started.recv().map_err(|_| lost(0))??;
+        self.listen(plan, listeners.wire, WireAdapter::new)
+    }
+
+    fn listen<A: crate::connection::Adapter>(
+        &self,
+        plan: &Plan,
+        Endpoint {
+            listener,
+            host,
+            port,
+        }: Endpoint,
+        adapter: fn(Arc<Advertised>) -> A,
+    ) -> Result<(), StartError> {
+        let advertised = Arc::new(Advertised { host, port });
+        for shard in 0..self.threads.len() {
+            // glommio tries a plain accept first, which must never block.
+            let duplicate = listener
+                .set_nonblocking(true)
+                .and_then(|()| listener.try_clone());
+            let duplicate = OwnedFd::from(duplicate.map_err(|error| plan.failure(shard, error))?);
+            let advertised = advertised.clone();
+            let listening = self.handle.ask(shard, move |core| async move {
+                core.listen(duplicate, move || adapter(advertised.clone()));
+            });
+            listening
+                .recv()
+                .map_err(|error| plan.failure(shard, error))?;
+        }
+        Ok(())
+    }
+
+    fn join(&mut self) {
+        self.threads
+            .iter()
+            .for_each(|thread| drop(thread.inbox.close()));
+        // A panic on a shard has already ended the process through its hook.
+        self.threads
+            .drain(..)
+            .for_each(|thread| drop(thread.handle.join()));
+    }
+}
+
+/// For each shard, its links to all the others.
+fn links(shards: usize) -> Vec<Vec<Link>> {
+    let mut links: Vec<Vec<Link>> = (0..shards).map(|_| Vec::new()).collect();
+    for high in 0..shards {
+        for low in 0..high {
+            let (up, down) = (new_bounded(CHANNEL_MAX), new_bounded(CHANNEL_MAX));
+            for (own, peer, sender, receiver) in
+                [(low, high, up.0, down.1), (high, low, down.0, up.1)]
+            {
+                links[own].push(Link {
+                    peer,
+                    sender,
+                    receiver,
+                });
+            }
+        }
+    }
+    links
+}
+
+impl Handle {
+    /// Asks every shard. One that does not answer within `timeout` is a reason too.
+    pub fn health(&self, timeout: Duration) -> Health {
+        let mut health = Health::default();
+        let problems = self.gather_all(timeout, |core| {
+            let shard = &core.shard;
+            let lanes = shard.lanes().iter().filter_map(|lane| {
+                let error = lane.check_writable().err()?;
+                Some((
+                    error == Error::StorageFull,
+                    format!("lane {}: {error}", lane.id),
+                ))
+            });
+            let catalog = (shard.index == 0).then(|| shard.controller().check_running().err());
+            let stopping = core
+                .connections
+                .is_stopping()
+                .then(|| "shutting down".to_owned());
+            let others = stopping.or(catalog.flatten().map(|error| error.to_string()));
+            lanes
+                .chain(others.map(|reason| (false, reason)))
+                .collect::<Vec<_>>()
+        });
+        for (shard, problems) in problems.into_iter().enumerate() {
+            let silent = || vec![(false, format!("shard {shard} does not answer"))];
+            for (still_serves, reason) in problems.unwrap_or_else(silent) {
+                if !still_serves {
+                    health.not_ready.push(reason.clone());
+                }
+                health.not_writable.push(reason);
+            }
+        }
+        health.not_ready.dedup();
+        health.not_writable.dedup();
+        health
+    }
+
+    /// Fetches the shards' figures for the next scrape. Shards count in plain memory of their own.
+    pub fn refresh_metrics(&self, timeout: Duration) {
+        let samples = self.gather_all(timeout, |core| metrics::sample(&core.connections));
+        self.metrics
+            .set(samples.into_iter().flatten().flatten().collect());
+    }
+
+    fn gather_all<T: Send + 'static>(
+        &self,
+        timeout: Duration,
+        look: fn(&Core) -> T,
+    ) -> Vec<Option<T>> {
+        let deadline = Instant::now() + timeout;
+        self.gather(self.inboxes.len(), deadline, move |core| async move {
+            look(&core)
+        })
+    }
+
+    /// Runs `work` on each of the first `shards` at once. `None` is one that missed the deadline.
+    fn gather<F: Future<Output: Send + 'static> + 'static>(
+        &self,
+        shards: usize,
+        deadline: Instant,
+        work: impl FnOnce(Rc<Core>) -> F + Clone + Send + 'static,
+    ) -> Vec<Option<F::Output>> {
+        let asked: Vec<_> = (0..shards)
+            .map(|shard| self.ask(shard, work.clone()))
+            .collect();
+        let collect = |answer: mpsc::Receiver<F::Output>| {
+            let rest = deadline.saturating_duration_since(Instant::now());
+            answer.recv_timeout(rest).ok()
+        };
+        asked.into_iter().map(collect).collect()
+    }
+
+    /// The receiver disconnects if the shard has ended or its inbox is full.
+    fn ask<F: Future<Output: Send + 'static> + 'static>(
+        &self,
+        shard: usize,
+        work: impl FnOnce(Rc<Core>) -> F + Send + 'static,
+    ) -> mpsc::Receiver<F::Output> {
+        let (sender, receiver) = mpsc::sync_channel(1);
+        drop(self.inboxes[shard].try_send(Box::new(move |core| {
+            Box::pin(async move { drop(sender.send(work(core).await)) })
+        })));
+        receiver
+    }
+}

@@ -1,0 +1,99 @@
+//! Stopping the shards in phases, with a barrier after each, under one deadline.
+
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use super::Handle;
+use super::core::Core;
+use crate::signal::join_all;
+
+/// How one part of a shutdown went.
+#[derive(Clone, Debug)]
+pub struct ComponentReport {
+    pub component: String,
+    pub elapsed: Duration,
+    /// Empty if it finished.
+    pub unfinished: Vec<String>,
+}
+
+pub(super) fn run(handle: &Handle, deadline: Instant) -> Vec<ComponentReport> {
+    let shards = handle.inboxes.len();
+    // Clients get half of the time, so that a slow one cannot cost the flush and the checkpoint.
+    let halfway = Instant::now() + deadline.saturating_duration_since(Instant::now()) / 2;
+    let drain = |what: &'static str, count: fn(&Core) -> usize| {
+        move |core: Rc<Core>| async move {
+            let left = core.drain(halfway, count).await;
+            Vec::from_iter((left > 0).then(|| format!("{left} {what}")))
+        }
+    };
+    let phases = Phases { handle, deadline };
+    vec![
+        phases.run("admission", shards, |core| async move {
+            core.stop_admission();
+            Vec::new()
+        }),
+        phases.run(
+            "deferred",
+            shards,
+            drain("long polls or streams unanswered", |core| {
+                let lanes = core.shard.lanes().iter();
+                lanes.map(|lane| lane.waiters() + lane.stream_count()).sum()
+            }),
+        ),
+        phases.run(
+            "connections",
+            shards,
+            drain("connections still owed replies", |core| {
+                core.connections.count()
+            }),
+        ),
+        phases.run(
+            "mesh",
+            shards,
+            drain("requests to other shards unanswered", |core| {
+                core.shard.mesh.awaited()
+            }),
+        ),
+        phases.run("lanes", shards, |core| async move {
+            let lanes = core.shard.lanes();
+            let closed = join_all(lanes.iter().map(|lane| lane.close())).await;
+            let results = lanes.iter().zip(closed);
+            let failures = results.filter_map(|(lane, result)| Some((lane.id, result.err()?)));
+            failures
+                .map(|(id, error)| format!("lane {id}: {error}"))
+                .collect()
+        }),
+        phases.run("catalog", 1, |core| async move {
+            let closed = core.shard.close_catalog().await;
+            Vec::from_iter(closed.err().map(|error| error.to_string()))
+        }),
+    ]
+}
+
+struct Phases<'a> {
+    handle: &'a Handle,
+    deadline: Instant,
+}
+
+impl Phases<'_> {
+    /// Runs `work` on the first `shards` shards, each of which says what it left unfinished.
+    fn run<F: Future<Output = Vec<String>> + 'static>(
+        &self,
+        component: &str,
+        shards: usize,
+        work: impl FnOnce(Rc<Core>) -> F + Clone + Send + 'static,
+    ) -> ComponentReport {
+        let began = Instant::now();
+        let late = || vec!["not finished by the deadline".to_owned()];
+        let results = self.handle.gather(shards, self.deadline, work);
+        let unfinished = results.into_iter().enumerate().flat_map(|(shard, left)| {
+            let left = left.unwrap_or_else(late).into_iter();
+            left.map(move |what| format!("shard {shard}: {what}"))
+        });
+        ComponentReport {
+            component: component.into(),
+            unfinished: unfinished.collect(),
+            elapsed: began.elapsed(),
+        }
+    }
+}

@@ -1,0 +1,384 @@
+//! Reads that get one answer: CONSUME, BROWSE_MESSAGES and FETCH_RECORDS.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_lite::future::yield_now;
+use millrace_state::partitions::Extent;
+use millrace_state::producers::Producer;
+use millrace_state::{Error, Operation, Placement, Topic};
+use millrace_wire::compression::Codec;
+use millrace_wire::v2::extension::{FetchRecords, FetchReplyWriter, LogRange};
+use millrace_wire::v2::frame::{self, Status};
+use millrace_wire::v2::transcode::{Delivered, ReplyWriter, Window};
+use millrace_wire::v2::{self, Command, Fields, TypedError};
+use serde_json::json;
+
+use super::Call;
+use super::errors::Refusal;
+use crate::budget::Permit;
+use crate::connection::{Reply, Step};
+use crate::fetch::{Fetch, Fetched};
+use crate::inflate::STORED_BYTES_MAX;
+use crate::lane::{Page, Want, damaged};
+
+const BATCH_MAX: u32 = 8192;
+const WAIT_MS_MAX: u64 = 30_000;
+/// CONSUME and STREAM name no size, so this is the size of their replies.
+const REPLY_BYTES: usize = 1 << 20;
+const BROWSE_RECORDS_MAX: u32 = 1000;
+const BROWSE_BYTES_MAX: usize = 4 << 20;
+
+/// A position in one partition, read as CBV2 batches.
+pub(super) struct Cursor {
+    pub call: Call,
+    pub topic: Arc<Topic>,
+    pub place: Placement,
+    partition: i32,
+    pub window: Window,
+}
+
+/// One CBV2 batch, framed.
+pub(super) struct Delivery {
+    pub frame: Vec<u8>,
+    pub delivered: Delivered,
+    pub extent: Extent,
+    pub permit: Permit,
+}
+
+impl Cursor {
+    fn new(call: &Call, topic: &str, partition: i32, window: Window) -> Result<Self, Refusal> {
+        let topic = readable(call, topic)?;
+        let place = topic.partition(partition.into())?;
+        call.session.touch(place.lane);
+        Ok(Self {
+            call: call.clone(),
+            topic,
+            place,
+            partition,
+            window,
+        })
+    }
+
+    /// Reads the next records, waiting for some until `deadline`, and moves past them.
+    pub async fn next(&mut self, deadline: Option<Duration>) -> Result<Delivery, Error> {
+        let session = self.call.session.clone();
+        loop {
+            let from = self.window.from_offset;
+            let fetch = Fetch {
+                wants: vec![Want {
+                    place: self.place,
+                    offset: from,
+                    bytes_max: self.window.bytes_max,
+                    records_max: Some(self.window.records_max),
+                }],
+                bytes_max: self.window.bytes_max,
+                deadline,
+                past_end_fails: false,
+            };
+            let Fetched { mut pages, permit } = session.shard.fetch(&fetch, session.hangup()).await;
+            let page = pages.swap_remove(0)?;
+            let (frame, delivered) = self.encode(&page).await?;
+            let end = self.window.end_offset.unwrap_or(u64::MAX);
+            self.window.from_offset = match page.batches.is_empty() {
+                true => page.next_offset.min(end).max(from),
+                false => delivered.next_offset,
+            };
+            // Clients resume from the last record they got, so a gap must be passed here.
+            if delivered.count > 0 || self.window.from_offset == from {
+                return Ok(Delivery {
+                    frame,
+                    delivered,
+                    extent: page.extent,
+                    permit,
+                });
+            }
+        }
+    }
+
+    async fn encode(&self, page: &Page) -> Result<(Vec<u8>, Delivered), Error> {
+        let stored_bytes: usize = page.batches.iter().map(|stored| stored.batch.len()).sum();
+        let mut out =
+            Vec::with_capacity((512 + 2 * stored_bytes).min(self.window.bytes_max + 4096));
+        let start = frame::begin(&mut out);
+        let mut writer = ReplyWriter::new(&mut out, &self.topic.name, self.partition, self.window);
+        for stored in &page.batches {
+            let producer = match stored.producer() {
+                Producer::Named {
+                    name: id,
+                    epoch,
+                    sequence,
+                    ..
+                } => v2::Producer {
+                    id,
+                    epoch,
+                    sequence,
+                },
+                _ => v2::Producer::default(),
+            };
+            let batch = stored.batch();
+            if !writer.push(&batch, producer).map_err(damaged)? {
+                break;
+            }
+            if batch.codec() != Codec::None {
+                yield_now().await;
+            }
+        }
+        let delivered = writer.finish();
+        self.call.finish(&mut out, start, Status::Ok);
+        Ok((out, delivered))
+    }
+
+    pub fn refusal(&self, error: Error) -> Refusal {
+        Refusal::from_lane(&self.call.session.shard, &self.topic.name, error)
+    }
+}
+
+fn readable(call: &Call, name: &str) -> Result<Arc<Topic>, Error> {
+    let topic = call.session.shard.catalog().topic(name)?.clone();
+    topic.authorize(Operation::Read)?;
+    Ok(topic)
+}
+
+fn window(from_offset: u64, records_max: u32, bytes_max: usize) -> Window {
+    Window {
+        from_offset,
+        end_offset: None,
+        records_max,
+        bytes_max,
+        decompressed_bytes_max: STORED_BYTES_MAX,
+    }
+}
+
+/// The fields that CONSUME and STREAM share.
+pub(super) struct Subscription {
+    cursor: Cursor,
+    pub group: String,
+    offset: Option<u64>,
+    from_latest: bool,
+}
+
+impl Subscription {
+    pub fn parse(call: &Call, fields: Fields<'_, '_>) -> Result<Self, Refusal> {
+        let (code, required): (_, &[&str]) = match call.command {
+            Command::STREAM => ("invalid_stream_syntax", &["topic", "partition", "group"]),
+            _ => (
+                "invalid_consume_syntax",
+                &["topic", "partition", "offset", "member"],
+            ),
+        };
+        if let Some(name) = required
+            .iter()
+            .find(|name| fields.required_bytes(name).is_err())
+        {
+            let reason = format!("{name} is required");
+            return Err(TypedError::new(code).with_reason(reason).into());
+        }
+        let one_of = |name, choices: [&str; 2]| match fields.text(name)? {
+            None | Some("") => Ok(false),
+            Some(value) if choices.contains(&value) => Ok(value == choices[1]),
+            Some(_) => Err(fields.invalid(name)),
+        };
+        one_of("isolation", ["read_committed", "read_uncommitted"])?;
+        let from_latest = one_of("autoOffsetReset", ["earliest", "latest"])?;
+        let records_max = bounded(fields, "batch", BATCH_MAX.into(), "fetch_batch_too_large")?;
+        let window = window(
+            0,
+            records_max.map_or(BATCH_MAX, |count| count as u32),
+            REPLY_BYTES,
+        );
+        let (topic, offset) = (fields.required_text("topic")?, fields.optional("offset")?);
+        let group = match fields.text("group")? {
+            None | Some("" | "-") => format!("default-group@{topic}"),
+            Some(group) if group.len() > 1024 => return Err(fields.invalid("group").into()),
+            Some(group) => group.to_owned(),
+        };
+        Ok(Self {
+            cursor: Cursor::new(call, topic, fields.required("partition")?, window)?,
+            group,
+            offset,
+            from_latest,
+        })
+    }
+
+    /// A cursor at the start position.
+    pub async fn start(self) -> Result<Cursor, Refusal> {
+        let mut cursor = self.cursor;
+        cursor.window.from_offset = match self.offset {
+            Some(offset) => offset,
+            None if self.from_latest => {
+                let mut extents = cursor.call.session.shard.extents(&[cursor.place]).await;
+                extents
+                    .swap_remove(0)
+                    .map_err(|error| cursor.refusal(error))?
+                    .end
+            }
+            None => 0,
+        };
+        Ok(cursor)
+    }
+}
+
+/// A field that must be in `1..=maximum` if it is there.
+fn bounded(
+    fields: Fields<'_, '_>,
+    name: &str,
+    maximum: u64,
+    too_large: &str,
+) -> Result<Option<u64>, TypedError> {
+    match fields.optional(name)? {
+        Some(0) => Err(fields.invalid(name)),
+        Some(requested) if requested > maximum => Err(TypedError::new(too_large)
+            .with("requested", requested)
+            .with("maximum", maximum)),
+        value => Ok(value),
+    }
+}
+
+fn deadline(call: &Call, wait_ms: Option<u64>) -> Option<Duration> {
+    wait_ms.map(|wait_ms| call.session.shard.host.now() + Duration::from_millis(wait_ms))
+}
+
+pub(super) fn consume(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let subscription = Subscription::parse(call, fields)?;
+    let deadline = deadline(
+        call,
+        bounded(fields, "wait_ms", WAIT_MS_MAX, "fetch_wait_too_large")?,
+    );
+    Ok(Step::Query(call.run(|_| async move {
+        let mut cursor = subscription.start().await?;
+        let delivery = cursor
+            .next(deadline)
+            .await
+            .map_err(|error| cursor.refusal(error))?;
+        Ok(Reply {
+            permit: Some(delivery.permit),
+            ..delivery.frame.into()
+        })
+    })))
+}
+
+pub(super) fn browse(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let (topic, partition) = (
+        fields.required_text("topic")?,
+        fields.required("partition")?,
+    );
+    let from = fields.required("from_offset")?;
+    let limit = |name, maximum: u64| bounded(fields, name, maximum, &format!("invalid_{name}"));
+    let records_max = limit("max_records", BROWSE_RECORDS_MAX.into())?.unwrap_or(100) as u32;
+    let bytes_max =
+        limit("max_bytes", BROWSE_BYTES_MAX as u64)?.map_or(REPLY_BYTES, |bytes| bytes as usize);
+    let end_offset = fields.optional("to_offset")?;
+    if end_offset.is_some_and(|end| end < from) {
+        return Err(fields.invalid("to_offset").into());
+    }
+    let window = Window {
+        end_offset,
+        ..window(from, records_max, bytes_max)
+    };
+    let mut cursor = Cursor::new(call, topic, partition, window)?;
+    Ok(Step::Query(call.run(|call| async move {
+        let delivery = cursor
+            .next(None)
+            .await
+            .map_err(|error| cursor.refusal(error))?;
+        let Delivery {
+            extent, delivered, ..
+        } = delivery;
+        if from > extent.end {
+            return Err(extent.out_of_range(from).into());
+        }
+        if let Some(offset) = delivered
+            .first_offset
+            .filter(|_| delivered.bytes > bytes_max)
+        {
+            let error = TypedError::new("record_too_large").with("offset", offset);
+            return Err(error
+                .with("size", delivered.bytes)
+                .with("max_bytes", bytes_max)
+                .into());
+        }
+        let next_offset = cursor.window.from_offset;
+        let mut reply = call.json(&json!({
+            "status": "OK",
+            "topic": cursor.topic.name,
+            "partition": partition,
+            "next_offset": next_offset,
+            "earliest_offset": extent.start,
+            "readable_end_offset": extent.end,
+            "has_more": next_offset < extent.end.min(end_offset.unwrap_or(u64::MAX)),
+        }));
+        reply.bytes.extend_from_slice(&delivery.frame);
+        reply.permit = Some(delivery.permit);
+        Ok(reply)
+    })))
+}
+
+pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal> {
+    let request = FetchRecords::decode(payload)
+        .map_err(|error| TypedError::new("invalid_fetch").with_reason(error))?;
+    let wait_ms = u64::from(request.wait_ms).min(WAIT_MS_MAX);
+    let bytes_max = request.bytes_max as usize;
+    let (mut wants, mut names, mut refused) = (Vec::new(), Vec::new(), Vec::new());
+    for position in &request.partitions {
+        let found = readable(call, position.topic)
+            .and_then(|topic| Ok((topic.partition(position.partition.into())?, topic)));
+        match found {
+            Ok((place, topic)) => {
+                call.session.touch(place.lane);
+                names.push((topic, position.partition));
+                wants.push(Want {
+                    place,
+                    offset: position.offset,
+                    bytes_max,
+                    records_max: None,
+                });
+            }
+            Err(error) => refused.push((position.topic.to_owned(), position.partition, error)),
+        }
+    }
+    let fetch = Fetch {
+        wants,
+        bytes_max,
+        deadline: deadline(call, refused.is_empty().then_some(wait_ms)),
+        past_end_fails: true,
+    };
+    Ok(Step::Query(call.run(|call| async move {
+        let (session, shard) = (&call.session, &call.session.shard);
+        let Fetched { pages, permit } = shard.fetch(&fetch, session.hangup()).await;
+        let batches = pages.iter().flatten().flat_map(|page| &page.batches);
+        let batch_bytes: usize = batches.map(|stored| stored.batch.len()).sum();
+        let mut out = Vec::with_capacity(batch_bytes + 128 * (1 + pages.len()));
+        call.frame(&mut out, Status::Ok, |out| {
+            let mut writer = FetchReplyWriter::new(out);
+            for (topic, partition, error) in refused {
+                writer.error(&topic, partition, &Refusal::from(error).typed(call.command));
+            }
+            for ((topic, partition), page) in names.iter().zip(pages) {
+                match page {
+                    Ok(page) => writer.data(&topic.name, *partition, range(&page), |out| {
+                        page.batches
+                            .iter()
+                            .for_each(|stored| out.extend_from_slice(&stored.batch));
+                    }),
+                    Err(error) => {
+                        let refusal = Refusal::from_lane(shard, &topic.name, error);
+                        writer.error(&topic.name, *partition, &refusal.typed(call.command));
+                    }
+                }
+            }
+        });
+        Ok(Reply {
+            permit: Some(permit),
+            ..out.into()
+        })
+    })))
+}
+
+fn range(page: &Page) -> LogRange {
+    LogRange {
+        earliest_offset: page.extent.start,
+        end_offset: page.extent.end,
+        next_offset: page.next_offset,
+    }
+}

@@ -1,0 +1,137 @@
+//! The broker's errors as Wire v2's typed ones.
+
+use millrace_state::{Error, Outcome};
+use millrace_wire::v2::extension::invalid_topic_setting;
+use millrace_wire::v2::{Command, Request, TypedError};
+
+use super::Call;
+use crate::Shard;
+
+/// Why a request is refused: for its form, or by the rules.
+pub(super) enum Refusal {
+    Typed(TypedError),
+    Rule(Error),
+}
+
+impl From<TypedError> for Refusal {
+    fn from(error: TypedError) -> Self {
+        Self::Typed(error)
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::Rule(error)
+    }
+}
+
+impl Refusal {
+    /// For an error from one of `topic`'s lanes. A partition that is gone was deleted with its
+    /// topic, unless the topic is still there.
+    pub fn from_lane(shard: &Shard, topic: &str, error: Error) -> Self {
+        match (error, shard.catalog().topic(topic)) {
+            (Error::PartitionRetired, Err(not_found)) => not_found.into(),
+            (error, _) => error.into(),
+        }
+    }
+
+    pub fn typed(self, command: Command) -> TypedError {
+        let (error, outcome) = match self {
+            Self::Typed(error) => (error, Outcome::NotAccepted),
+            Self::Rule(error) => (translate(&error, command), error.outcome()),
+        };
+        let publishes = matches!(command, Command::PUBLISH | Command::PUBLISH_RECORDS);
+        match publishes || outcome == Outcome::Unknown {
+            true => error.with_outcome(outcome),
+            false => error,
+        }
+    }
+}
+
+fn translate(error: &Error, command: Command) -> TypedError {
+    let new = TypedError::new;
+    let typed = match error {
+        // SDKs search an error's text, so those that they act on carry their fields and no prose.
+        Error::TopicNotFound { topic } => return new("topic_not_found").with("topic", topic),
+        Error::PartitionNotFound { partition } => {
+            return new("partition_not_found").with("partition", partition);
+        }
+        Error::OffsetOutOfRange {
+            requested,
+            earliest,
+            latest,
+        } => {
+            let code = match command {
+                Command::BROWSE_MESSAGES => "range_error",
+                _ => "OFFSET_OUT_OF_RANGE",
+            };
+            let typed = new(code).with("requested", requested);
+            return typed.with("earliest", earliest).with("latest", latest);
+        }
+        Error::InvalidSetting { setting, reason } => {
+            return match (command, setting.as_str()) {
+                (Command::CREATE_TOPIC | Command::ALTER_TOPIC, _) => {
+                    invalid_topic_setting(setting, reason)
+                }
+                (_, "event_sourcing" | "aggregate_replay" | "index_keys" | "delayed_delivery") => {
+                    new("unsupported_topic_policy").with_reason(error)
+                }
+                _ => TypedError::new(format!("invalid_{setting}")).with_reason(reason),
+            };
+        }
+        Error::ImmutableSetting { .. } | Error::TooFewPartitions { minimum: 2.. }
+            if command == Command::CREATE =>
+        {
+            new("create_topic_failed")
+        }
+        Error::ImmutableSetting { setting } => return invalid_topic_setting(setting, error),
+        Error::TooFewPartitions { .. } => new("invalid_partitions"),
+        Error::PartitionRetired => new("topic_lifecycle_pending"),
+        Error::TopicExists { topic } => new("topic_already_exists").with("topic", topic),
+        Error::InvalidTopicName => new("invalid_topic_name"),
+        Error::ReservedTopic { topic } => new(match command {
+            Command::DELETE => "internal_topic_delete_forbidden",
+            Command::TRUNCATE | Command::TRUNCATE_INSTANCE => "internal_topic_truncate_forbidden",
+            _ => "internal_topic_write_forbidden",
+        })
+        .with("topic", topic),
+        Error::RevisionConflict { topic, expected } => new("topic_revision_conflict")
+            .with("topic", topic)
+            .with("expected", expected),
+        Error::Denied { topic, operation } => new("NOT_AUTHORIZED_FOR_TOPIC")
+            .with("topic", topic)
+            .with("operation", operation),
+        Error::StaleProducerEpoch { current, got } => new("stale_producer_epoch")
+            .with("current", current)
+            .with("got", got),
+        Error::SequenceGap { expected, got } => new("idempotency_gap")
+            .with("expected", expected)
+            .with("got", got),
+        Error::DuplicateOffsetUnknown { .. } => new("duplicate_offset_unknown"),
+        Error::LimitExceeded { limit, maximum } => new("limit_exceeded")
+            .with("limit", limit)
+            .with("maximum", maximum),
+        Error::StorageFull => new("storage_full"),
+        Error::StorageFailed { .. } => new("storage_failed"),
+        Error::StorageDamaged { .. } => new("storage_damaged"),
+        Error::Timeout { outcome } => new("request_timeout").with_outcome(*outcome),
+        Error::ShuttingDown { .. } => new("shutting_down"),
+    };
+    typed.with_reason(error)
+}
+
+/// With no users configured, any credentials fail.
+pub(super) fn no_such_user() -> TypedError {
+    TypedError::new("authentication_failed").with("mechanism", "PLAIN")
+}
+
+/// Refuses credentials that are given inline.
+pub(super) fn check_credentials(call: &Call, request: &Request<'_>) -> Result<(), Refusal> {
+    let given = |name| request.bytes(name).is_some_and(|value| !value.is_empty());
+    match (given("principal"), given("auth_token")) {
+        _ if call.command == Command::AUTH => Ok(()),
+        (false, false) => Ok(()),
+        (true, true) => Err(no_such_user().into()),
+        _ => Err(TypedError::new("invalid_auth").into()),
+    }
+}

@@ -1,0 +1,275 @@
+//! The Wire v2 adapter: it decodes each request, calls what every protocol shares, and encodes the
+//! reply. No rule lives here.
+
+mod consume;
+mod errors;
+mod publish;
+mod stream;
+mod topics;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use millrace_io::host::Task;
+use millrace_wire::compression::{Codec, Decompressor};
+use millrace_wire::v2::frame::{self, Envelope, FrameHeader, HEADER_BYTES, MAGIC, Status};
+use millrace_wire::v2::{Command, OkWriter, Outcome, Request, TypedError, negotiation};
+
+use crate::budget::Permit;
+use crate::connection::{Adapter, Frame, Reply, Session, Step, Then, Violation};
+use crate::runtime::Advertised;
+use errors::Refusal;
+
+/// What HELP lists: the commands that this broker carries out.
+const SERVED: &[Command] = &[
+    Command::CREATE,
+    Command::ALTER_TOPIC_CONFIG,
+    Command::DELETE,
+    Command::TRUNCATE,
+    Command::TRUNCATE_INSTANCE,
+    Command::LIST,
+    Command::LIST_OFFSETS,
+    Command::DESCRIBE,
+    Command::METADATA,
+    Command::FIND_COORDINATOR,
+    Command::PUBLISH,
+    Command::CONSUME,
+    Command::STREAM,
+    Command::BROWSE_MESSAGES,
+    Command::HELP,
+    Command::EXIT,
+    Command::PUBLISH_RECORDS,
+    Command::FETCH_RECORDS,
+    Command::CREATE_TOPIC,
+    Command::ALTER_TOPIC,
+    Command::DESCRIBE_TOPIC,
+];
+
+/// One connection's Wire v2 state.
+pub(crate) struct WireAdapter {
+    advertised: Arc<Advertised>,
+    /// `None` until the handshake.
+    codec: Option<Codec>,
+    /// Spreads the records for which the broker picks the partition.
+    rotation: Option<u32>,
+}
+
+/// One request: who asked, and how to frame its replies.
+#[derive(Clone)]
+struct Call {
+    session: Rc<Session>,
+    command: Command,
+    request_id: u64,
+    codec: Codec,
+}
+
+impl Call {
+    /// Appends a frame whose payload `payload` appends.
+    fn frame(&self, out: &mut Vec<u8>, status: Status, payload: impl FnOnce(&mut Vec<u8>)) {
+        let start = frame::begin(out);
+        payload(out);
+        self.finish(out, start, status);
+    }
+
+    fn finish(&self, out: &mut Vec<u8>, start: usize, status: Status) {
+        let envelope = Envelope::reply(self.command, self.request_id, status);
+        if let Err(error) = frame::finish(out, start, envelope, self.codec) {
+            let refusal = TypedError::new("command_failed").with_reason(error);
+            self.frame(out, Status::Error, |out| refusal.encode(out));
+        }
+    }
+
+    fn ok(&self, payload: impl FnOnce(&mut Vec<u8>)) -> Reply {
+        let mut out = Vec::with_capacity(256);
+        self.frame(&mut out, Status::Ok, payload);
+        out.into()
+    }
+
+    fn line(&self, fields: impl FnOnce(&mut OkWriter<'_>)) -> Reply {
+        self.ok(|out| fields(&mut OkWriter::new(out)))
+    }
+
+    fn json(&self, value: &serde_json::Value) -> Reply {
+        self.ok(|out| out.extend_from_slice(value.to_string().as_bytes()))
+    }
+
+    fn refuse(&self, refusal: impl Into<Refusal>) -> Reply {
+        let error = refusal.into().typed(self.command);
+        self.session.shard.counters.failed_requests.add(1);
+        tracing::debug!(peer = %self.session.peer, command = %self.command, %error, "refused");
+        let mut out = Vec::new();
+        self.frame(&mut out, Status::Error, |out| error.encode(out));
+        out.into()
+    }
+
+    /// The reply that `work` gives, or its refusal.
+    fn run<F: Future<Output = Result<Reply, Refusal>> + 'static>(
+        &self,
+        work: impl FnOnce(Self) -> F,
+    ) -> Task<Reply> {
+        let (call, work) = (self.clone(), work(self.clone()));
+        Box::pin(async move { work.await.unwrap_or_else(|refusal| call.refuse(refusal)) })
+    }
+}
+
+fn ready(reply: Reply) -> Task<Reply> {
+    Box::pin(std::future::ready(reply))
+}
+
+impl WireAdapter {
+    pub fn new(advertised: Arc<Advertised>) -> Self {
+        Self {
+            advertised,
+            codec: None,
+            rotation: None,
+        }
+    }
+
+    fn header(&self, unread: &[u8]) -> Result<Option<FrameHeader>, Violation> {
+        if let Some(start) = unread.first_chunk::<4>().filter(|start| **start != MAGIC) {
+            return Err(Violation(match self.codec {
+                None => format!("the client speaks {}, not Wire v2", guess_protocol(start)),
+                Some(_) => "a frame does not start with Wire v2's magic".into(),
+            }));
+        }
+        let decode = |bytes| FrameHeader::decode_from_client(bytes, self.codec);
+        Ok(unread.first_chunk().map(decode).transpose()?)
+    }
+
+    fn dispatch(&mut self, call: &Call, request: &Request<'_>) -> Result<Step, Refusal> {
+        let fields = request.fields(call.command);
+        let refused = |code| Err(TypedError::new(code).with("command", call.command).into());
+        match call.command {
+            Command::CONSUME => consume::consume(call, fields),
+            Command::BROWSE_MESSAGES => consume::browse(call, fields),
+            Command::STREAM => stream::open(call, fields),
+            Command::CREATE => topics::create(call, request),
+            Command::ALTER_TOPIC_CONFIG => topics::alter_config(call, request),
+            Command::CREATE_TOPIC | Command::ALTER_TOPIC => topics::define(call, request),
+            Command::DELETE => topics::delete(call, fields),
+            Command::TRUNCATE | Command::TRUNCATE_INSTANCE => topics::truncate(call, fields),
+            Command::LIST => Ok(topics::list(call)),
+            Command::LIST_OFFSETS => topics::list_offsets(call, fields),
+            Command::DESCRIBE => topics::describe(call, fields, &self.advertised),
+            Command::DESCRIBE_TOPIC => topics::describe_fully(call, fields),
+            Command::METADATA => topics::metadata(call, fields, &self.advertised),
+            Command::FIND_COORDINATOR => topics::find_coordinator(call, fields, &self.advertised),
+            Command::HELP => {
+                let names: Vec<String> = SERVED.iter().map(Command::to_string).collect();
+                let reply = call.line(|line| drop(line.field("commands", names.join(","))));
+                Ok(Step::Query(ready(reply)))
+            }
+            Command::EXIT => Ok(Step::Barrier(ready(Reply {
+                then: Then::Close,
+                ..Reply::default()
+            }))),
+            Command::AUTH => {
+                let given = |name| fields.required_bytes(name).is_ok();
+                match given("principal") && given("token") {
+                    true => Err(errors::no_such_user().into()),
+                    false => refused("invalid_auth"),
+                }
+            }
+            Command::LIST_CLUSTER | Command::CLUSTER_STATUS => refused("distribution_not_enabled"),
+            Command::ELECT_LEADER | Command::REASSIGN_PARTITION => refused("distribution_required"),
+            _ => refused("unknown_command"),
+        }
+    }
+}
+
+/// What a client whose first bytes are not ours is likely to be speaking.
+fn guess_protocol(start: &[u8; 4]) -> &'static str {
+    match start {
+        [0x16, 3, ..] => "TLS",
+        [0, ..] => "Kafka (it has its own port, broker.kafka_listen)",
+        b"GET " | b"POST" | b"PUT " | b"HEAD" | b"PRI " => "HTTP",
+        _ => "an unknown protocol",
+    }
+}
+
+impl Adapter for WireAdapter {
+    fn measure(&self, unread: &[u8]) -> Result<Option<Frame>, Violation> {
+        let Some(header) = self.header(unread)? else {
+            return Ok(None);
+        };
+        if self.codec.is_none() && header.encoded_len > negotiation::OFFER_BYTES_MAX {
+            return Err(Violation("the handshake is too long".into()));
+        }
+        Ok(Some(Frame {
+            bytes: HEADER_BYTES + header.encoded_len,
+            expanded_bytes: match header.codec {
+                Codec::None => 0,
+                _ => header.decoded_len,
+            },
+        }))
+    }
+
+    fn refuse(&self, unread: &[u8], bytes_max: usize) -> Result<Reply, Violation> {
+        let header = self.header(unread)?.expect("the frame was measured");
+        if publish::expects_no_reply(&header, &unread[HEADER_BYTES..]) {
+            return Ok(Reply::default());
+        }
+        let error = TypedError::new("request_too_large")
+            .with("maximum", bytes_max)
+            .with_outcome(Outcome::NotAccepted)
+            .with_reason(
+                "the frame exceeds a shard's request budget; split it or raise broker.memory",
+            );
+        let mut out = Vec::new();
+        let envelope = header.reply(Status::Error);
+        frame::write(&mut out, envelope, header.codec, |out| error.encode(out))?;
+        Ok(out.into())
+    }
+
+    async fn serve(
+        &mut self,
+        session: &Rc<Session>,
+        frame: &[u8],
+        permit: &Rc<Permit>,
+    ) -> Result<Step, Violation> {
+        let header = self.header(frame)?.expect("the frame was measured");
+        let mut payload = &frame[HEADER_BYTES..];
+        header.verify(payload)?;
+        let expanded;
+        if header.codec != Codec::None {
+            let start = || Decompressor::exact(header.codec, payload, header.decoded_len);
+            expanded = session.shard.inflate(start).await?;
+            payload = &expanded;
+        }
+        let call = Call {
+            session: session.clone(),
+            command: header.command,
+            request_id: header.request_id,
+            codec: header.codec,
+        };
+        tracing::debug!(peer = %session.peer, command = %call.command, id = call.request_id, "request");
+
+        let step = match call.command {
+            Command::NEGOTIATE => {
+                let codec = negotiation::decode_offer(payload)?[0];
+                self.codec = Some(codec);
+                Ok(Step::Write(ready(
+                    call.ok(|out| negotiation::encode_choice(out, codec)),
+                )))
+            }
+            Command::PUBLISH | Command::PUBLISH_RECORDS => {
+                return publish::serve(call, payload, permit, &mut self.rotation).await;
+            }
+            Command::FETCH_RECORDS => consume::fetch_records(&call, payload),
+            command if command.name().is_none() => Err(TypedError::new("unknown_command")
+                .with("command", command)
+                .into()),
+            command if command.is_internal() => {
+                Err(TypedError::new("internal_command_unauthorized")
+                    .with("command", command)
+                    .into())
+            }
+            _ => {
+                let request = Request::decode(payload)?;
+                errors::check_credentials(&call, &request)
+                    .and_then(|()| self.dispatch(&call, &request))
+            }
+        };
+        Ok(step.unwrap_or_else(|refusal| Step::Write(ready(call.refuse(refusal)))))
+    }
+}

@@ -1,0 +1,235 @@
+//! PUBLISH in both forms, and PUBLISH_RECORDS.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use millrace_state::producers::Producer;
+use millrace_state::settings::{Durability, Partitioner};
+use millrace_state::topics::RESERVED_NAME;
+use millrace_state::{Error, Operation, Placement, Topic};
+use millrace_wire::batch::Batch;
+use millrace_wire::compression::Codec;
+use millrace_wire::v2::extension::{PublishRecords, encode_publish_reply};
+use millrace_wire::v2::frame::FrameHeader;
+use millrace_wire::v2::transcode::{self, SinglePublish, TranscodeError, Transcoded};
+use millrace_wire::v2::{self, Acks, Command, PublishAck, Request, TypedError, cbv2};
+
+use super::errors::{Refusal, check_credentials};
+use super::{Call, ready};
+use crate::budget::Permit;
+use crate::connection::{Reply, Step, Violation};
+use crate::lane::NewBatch;
+
+/// A larger PUBLISH is stored as several batches, so that readers need not take it whole.
+const BATCH_BYTES_MAX: usize = 1 << 20;
+
+/// Where a publish goes, once it is allowed to.
+struct Target {
+    topic: Arc<Topic>,
+    acks: Acks,
+    idempotent: bool,
+}
+
+/// A publish that is ready for its lane.
+struct Publish {
+    target: Target,
+    place: Placement,
+    batches: Vec<NewBatch>,
+    /// `None` for PUBLISH_RECORDS, whose reply is binary.
+    ack: Option<PublishAck<'static>>,
+}
+
+pub(super) async fn serve(
+    call: Call,
+    payload: &[u8],
+    permit: &Rc<Permit>,
+    rotation: &mut Option<u32>,
+) -> Result<Step, Violation> {
+    let (silent, publish) = if call.command == Command::PUBLISH_RECORDS {
+        let request = PublishRecords::decode(payload);
+        let silent = request.is_ok_and(|request| request.acks == Acks::None);
+        match request {
+            Ok(request) => (silent, of_records(&call, &request).await),
+            Err(error) => (silent, Err(undecodable(error.into()))),
+        }
+    } else if cbv2::has_magic(payload) {
+        (asks_no_ack(payload), of_batch(&call, payload))
+    } else {
+        let request = Request::decode(payload)?;
+        let silent = request.bytes("acks") == Some(b"0");
+        (silent, of_one_record(&call, &request, rotation))
+    };
+    let refuse = move |call: &Call, refusal| {
+        let reply = call.refuse(refusal);
+        if silent { Reply::default() } else { reply }
+    };
+    let mut publish = match publish {
+        Ok(publish) => publish,
+        Err(refusal) => return Ok(Step::Write(ready(refuse(&call, refusal)))),
+    };
+
+    let Target { topic, acks, .. } = publish.target;
+    for batch in &mut publish.batches {
+        batch.pack(&topic).await;
+    }
+    let durability = match acks {
+        Acks::None => Durability::Accepted,
+        Acks::Leader => topic.settings.durability,
+        Acks::All => Durability::Replicated,
+    };
+    call.session.touch(publish.place.lane);
+    let answer = call
+        .session
+        .shard
+        .append(publish.place, publish.batches, durability);
+    let (answer, ack) = (answer.holding(permit), publish.ack);
+    Ok(Step::Write(Box::pin(async move {
+        match (answer.await, ack) {
+            (Ok(_), _) if silent => Reply::default(),
+            (Ok(written), None) => call.ok(|out| encode_publish_reply(out, written.last_offset)),
+            (Ok(written), Some(mut ack)) => {
+                ack.last_offset = written.last_offset;
+                call.ok(|out| ack.encode(out))
+            }
+            (Err(error), ack) => {
+                let stale = matches!(error, Error::StaleProducerEpoch { .. });
+                let mut refusal = Refusal::from_lane(&call.session.shard, &topic.name, error);
+                if let Some(ack) = ack.filter(|_| stale) {
+                    let typed = refusal.typed(call.command);
+                    refusal = typed.with("producer", ack.producer_id).into();
+                }
+                refuse(&call, refusal)
+            }
+        }
+    })))
+}
+
+/// Whether the start of a frame that is too large to read shows `acks=0`.
+pub(super) fn expects_no_reply(header: &FrameHeader, start: &[u8]) -> bool {
+    match header.command {
+        _ if header.codec != Codec::None => false,
+        Command::PUBLISH => cbv2::has_magic(start) && asks_no_ack(start),
+        Command::PUBLISH_RECORDS => {
+            PublishRecords::decode(start).is_ok_and(|request| request.acks == Acks::None)
+        }
+        _ => false,
+    }
+}
+
+/// Reads a CBV2 batch's `acks` even if the rest of it is malformed or absent.
+fn asks_no_ack(batch: &[u8]) -> bool {
+    let acks = || {
+        let (topic_bytes, rest) = batch.get(8..)?.split_first_chunk()?;
+        rest.get(u32::from_be_bytes(*topic_bytes) as usize + 4..)
+    };
+    acks().is_some_and(|acks| acks.starts_with(b"\0\0\0\x010"))
+}
+
+fn of_batch(call: &Call, payload: &[u8]) -> Result<Publish, Refusal> {
+    let batch = cbv2::Batch::decode(payload).map_err(|error| undecodable(error.into()))?;
+    let acks = Acks::parse(batch.acks).ok_or_else(|| TypedError::new("invalid_acks"))?;
+    let target = Target::new(call, batch.topic, acks, batch.idempotent)?;
+    let place = target.topic.partition(batch.partition.into())?;
+    let stored = transcode::store_batch(&batch, &limits(call)).map_err(undecodable)?;
+    Ok(target.publish(place, stored))
+}
+
+fn of_one_record(
+    call: &Call,
+    request: &Request<'_>,
+    rotation: &mut Option<u32>,
+) -> Result<Publish, Refusal> {
+    check_credentials(call, request)?;
+    let single = SinglePublish::decode(request)?;
+    let target = Target::new(call, single.topic, single.acks, single.idempotent)?;
+    let (key, partitions) = (single.record.key, target.topic.partitions.len() as u32);
+    let partition = single.partition.unwrap_or_else(|| {
+        if !key.is_empty() && target.topic.settings.partitioner == Partitioner::HashKey {
+            return v2::partition_for_key(key, partitions);
+        }
+        // Each connection starts at a random place, since some send one record and leave.
+        let turn = rotation.get_or_insert_with(|| call.session.shard.host.random() as u32 >> 1);
+        *turn = turn.wrapping_add(1);
+        *turn % partitions
+    });
+    let place = target.topic.partition(partition.into())?;
+    let stored = transcode::store_record(&single.record, &limits(call)).map_err(undecodable)?;
+    Ok(target.publish(place, stored))
+}
+
+async fn of_records(call: &Call, request: &PublishRecords<'_>) -> Result<Publish, Refusal> {
+    let target = Target::new(call, request.topic, request.acks, request.idempotent)?;
+    let place = target.topic.partition(request.partition.into())?;
+    let batch = Batch::parse_exact(request.batch).map_err(TypedError::from)?;
+    if batch.is_transactional() || batch.producer_id() >= 0 {
+        return Err(undecodable(TranscodeError::TransactionFields));
+    }
+    let accepted = call
+        .session
+        .shard
+        .accept_batch(&batch, target.producer(request.producer));
+    let (batch, _) = accepted.await.map_err(TypedError::from)?;
+    Ok(Publish {
+        target,
+        place,
+        batches: vec![batch],
+        ack: None,
+    })
+}
+
+fn undecodable(error: TranscodeError) -> Refusal {
+    TypedError::from(error).into()
+}
+
+fn limits(call: &Call) -> transcode::Options {
+    let shard = &call.session.shard;
+    transcode::Options {
+        now_ms: shard.host.wall_ms(),
+        record_bytes_max: shard.options.record_bytes_max,
+        batch_bytes_max: BATCH_BYTES_MAX,
+    }
+}
+
+impl Target {
+    fn new(call: &Call, name: &str, acks: Acks, idempotent: bool) -> Result<Self, Refusal> {
+        if name == RESERVED_NAME {
+            return Err(Error::ReservedTopic { topic: name.into() }.into());
+        }
+        let topic = call.session.shard.catalog().topic(name)?.clone();
+        topic.authorize(Operation::Write)?;
+        let idempotent = idempotent || topic.settings.idempotent;
+        if idempotent && acks != Acks::All {
+            let reason = "an idempotent publish needs acks=all";
+            return Err(TypedError::new("invalid_acks").with_reason(reason).into());
+        }
+        Ok(Self {
+            topic,
+            acks,
+            idempotent,
+        })
+    }
+
+    fn producer(&self, producer: v2::Producer<'_>) -> Producer<Box<str>> {
+        if producer == v2::Producer::default() {
+            return Producer::Anonymous;
+        }
+        Producer::Named {
+            name: producer.id.into(),
+            epoch: producer.epoch,
+            sequence: producer.sequence,
+            idempotent: self.idempotent,
+        }
+    }
+
+    fn publish(self, place: Placement, stored: Transcoded<'_>) -> Publish {
+        let batches = stored.batches.into_iter();
+        Publish {
+            batches: batches
+                .map(|batch| NewBatch::new(batch.bytes, batch.count, self.producer(batch.producer)))
+                .collect(),
+            ack: Some(stored.ack.into_owned()),
+            target: self,
+            place,
+        }
+    }
+}

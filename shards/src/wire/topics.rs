@@ -1,0 +1,351 @@
+//! The topic commands: the protocol's own, and ours that carry settings.
+
+use std::sync::Arc;
+
+use millrace_state::partitions::Extent;
+use millrace_state::settings::{self, Retention};
+use millrace_state::topics::{Expect, Plan, TopicChange};
+use millrace_state::{Error, Placement, Topic, TopicId};
+use millrace_wire::v2::extension::{
+    self, PartitionDescription, SettingDescription, TopicDescription,
+};
+use millrace_wire::v2::{Command, Fields, OkWriter, Request};
+use serde_json::json;
+
+use super::errors::Refusal;
+use super::{Call, ready};
+use crate::connection::{Reply, Step};
+use crate::runtime::Advertised;
+
+/// What a single node calls itself.
+const NODE: &str = "standalone";
+
+/// Makes a change, and replies as `answer` says.
+fn change<F: Future<Output = Result<Reply, Refusal>> + 'static>(
+    call: &Call,
+    name: &str,
+    change: TopicChange,
+    answer: impl FnOnce(Call, Result<Plan, Error>) -> F + 'static,
+) -> Result<Step, Refusal> {
+    // Long enough to be refused as a name, and short enough to queue.
+    let name: String = name.chars().take(256).collect();
+    Ok(Step::Barrier(call.run(|call| async move {
+        let made = call.session.shard.change_topic(&name, change).await;
+        answer(call, made).await
+    })))
+}
+
+/// Looks the topic up once the requests before this one are answered.
+fn query<F: Future<Output = Result<Reply, Refusal>> + 'static>(
+    call: &Call,
+    fields: Fields<'_, '_>,
+    answer: impl FnOnce(Call, Arc<Topic>) -> F + 'static,
+) -> Result<Step, Refusal> {
+    let topic = call
+        .session
+        .shard
+        .catalog()
+        .topic(fields.required_text("topic")?)?
+        .clone();
+    Ok(Step::Query(
+        call.run(|call| async move { answer(call, topic).await }),
+    ))
+}
+
+/// The settings among a request's fields. Other fields are ignored, as the protocol says.
+fn given_settings(call: &Call, request: &Request<'_>) -> Result<Vec<(String, String)>, Refusal> {
+    let mut given = Vec::new();
+    for name in ["retention_hours"].into_iter().chain(settings::NAMES) {
+        match request.fields(call.command).text(name)? {
+            Some("") if !name.ends_with("_acl") => {}
+            Some(value) => given.push((name.to_owned(), value.to_owned())),
+            None => {}
+        }
+    }
+    Ok(given)
+}
+
+pub(super) fn create(call: &Call, request: &Request<'_>) -> Result<Step, Refusal> {
+    let fields = request.fields(call.command);
+    let name = fields.required_text("topic")?;
+    let partitions = fields.optional("partitions")?;
+    if partitions == Some(0) {
+        return Err(fields.invalid("partitions").into());
+    }
+    let define = TopicChange::Define {
+        expect: Expect::Either,
+        partitions,
+        settings: given_settings(call, request)?,
+    };
+    change(call, name, define, async |call, made| {
+        let topic = made?.topic;
+        Ok(call.line(|line| {
+            line.field("topic", &topic.name)
+                .field("partitions", topic.partitions.len());
+            write_definition(line, &topic);
+            write_in_sync(line, &topic);
+            line.field("instance_id", instance_id(&call, topic.id));
+        }))
+    })
+}
+
+pub(super) fn alter_config(call: &Call, request: &Request<'_>) -> Result<Step, Refusal> {
+    let fields = request.fields(call.command);
+    let name = fields.required_text("topic")?;
+    fields.required_text("min_in_sync_replicas")?;
+    let define = TopicChange::Define {
+        expect: Expect::Present,
+        partitions: None,
+        settings: given_settings(call, request)?,
+    };
+    change(call, name, define, async |call, made| {
+        let topic = made?.topic;
+        Ok(call.line(|line| write_in_sync(line.field("topic", &topic.name), &topic)))
+    })
+}
+
+/// CREATE_TOPIC and ALTER_TOPIC.
+pub(super) fn define(call: &Call, request: &Request<'_>) -> Result<Step, Refusal> {
+    let asked = extension::TopicChange::decode(request, call.command)?;
+    let define = TopicChange::Define {
+        expect: match call.command {
+            Command::CREATE_TOPIC => Expect::Absent,
+            _ => Expect::Present,
+        },
+        partitions: asked.partitions,
+        settings: asked.settings.into_iter().collect(),
+    };
+    change(call, &asked.topic, define, async |call, made| {
+        full_description(call, made?.topic).await
+    })
+}
+
+pub(super) fn delete(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let name = fields.required_text("topic")?;
+    let if_exists = fields.optional("if_exists")?.unwrap_or(false);
+    change(call, name, TopicChange::Delete, async move |call, made| {
+        let (name, deleted) = match made {
+            Err(Error::TopicNotFound { topic }) if if_exists => (topic, false),
+            made => (made?.topic.name.clone(), true),
+        };
+        Ok(call.line(|line| drop(line.field("topic", name).field("deleted", deleted))))
+    })
+}
+
+/// TRUNCATE and TRUNCATE_INSTANCE.
+pub(super) fn truncate(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let name = fields.required_text("topic")?;
+    let revision = Some(fields.required("expected_revision")?);
+    let mut instance = None;
+    if call.command == Command::TRUNCATE_INSTANCE {
+        let expected = fields.required_text("expected_instance")?;
+        let current = call.session.shard.catalog().topic(name)?.id;
+        // No topic has id 0, so another instance's name gives a conflict.
+        let matches = expected == instance_id(call, current);
+        instance = Some(if matches { current } else { TopicId(0) });
+    }
+    change(
+        call,
+        name,
+        TopicChange::Truncate { revision, instance },
+        async move |call, made| {
+            let Plan { topic, entry } = made?;
+            Ok(call.line(|line| {
+                line.field("topic", &topic.name).field("truncated", true);
+                line.field("revision", topic.revision);
+                line.field("lifecycle_epoch", topic.lifecycle_epoch);
+                line.field("leo", 0).field("hwm", 0);
+                if instance.is_some() {
+                    line.field("instance_id", instance_id(&call, topic.id));
+                    line.field("replayed", entry.is_none());
+                }
+            }))
+        },
+    )
+}
+
+pub(super) fn list(call: &Call) -> Step {
+    Step::Query(call.run(async |call| {
+        let catalog = call.session.shard.catalog();
+        let names: Vec<&str> = catalog.topics().map(|topic| topic.name.as_str()).collect();
+        Ok(call.line(|line| {
+            drop(
+                line.field("count", names.len())
+                    .field("topics", names.join(",")),
+            )
+        }))
+    }))
+}
+
+pub(super) fn list_offsets(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let only: Option<i64> = fields.optional("partition")?;
+    query(call, fields, async move |call, topic| {
+        let one = only.map(|number| topic.partition(number)).transpose()?;
+        let places = one
+            .as_ref()
+            .map_or(&topic.partitions[..], std::slice::from_ref);
+        let entry = |(number, Extent { start, end, .. })| {
+            format!("P{number}:earliest={start}:latest={end}:leo={end}:hwm={end}")
+        };
+        let extents = extents(&call, &topic, places).await?;
+        let offsets: Vec<String> = (only.unwrap_or(0)..).zip(extents).map(entry).collect();
+        Ok(call.line(|line| {
+            line.field("topic", &topic.name)
+                .field("partitions", offsets.len());
+            line.field("offsets", offsets.join(","));
+        }))
+    })
+}
+
+pub(super) fn metadata(
+    call: &Call,
+    fields: Fields<'_, '_>,
+    advertised: &Advertised,
+) -> Result<Step, Refusal> {
+    let leader = advertised.to_string();
+    query(call, fields, async move |call, topic| {
+        let each = |value: &str| vec![value; topic.partitions.len()].join(",");
+        Ok(call.line(|line| {
+            line.field("topic", &topic.name)
+                .field("partitions", topic.partitions.len());
+            line.field("leaders", each(&leader))
+                .field("epochs", each("0"));
+            write_definition(line, &topic);
+            line.field("instance_id", instance_id(&call, topic.id));
+        }))
+    })
+}
+
+pub(super) fn find_coordinator(
+    call: &Call,
+    fields: Fields<'_, '_>,
+    advertised: &Advertised,
+) -> Result<Step, Refusal> {
+    let kind = match fields.required_bytes("transactional_id") {
+        Ok(_) => "transaction",
+        Err(_) => fields.required_bytes("group").map(|_| "group")?,
+    };
+    Ok(Step::Query(ready(call.line(|line| {
+        line.field("coordinator_id", NODE)
+            .field("coordinator_type", kind);
+        line.field("host", &advertised.host)
+            .field("port", advertised.port);
+    }))))
+}
+
+pub(super) fn describe(
+    call: &Call,
+    fields: Fields<'_, '_>,
+    advertised: &Advertised,
+) -> Result<Step, Refusal> {
+    let leader = advertised.to_string();
+    query(call, fields, async move |call, topic| {
+        let partition = |(id, extent): (usize, Extent)| {
+            json!({
+                "id": id, "leader": leader, "replicas": [NODE], "isr": [NODE],
+                "leo": extent.end, "hwm": extent.end,
+            })
+        };
+        let extents = extents(&call, &topic, &topic.partitions).await?;
+        let settings = &topic.settings;
+        Ok(call.json(&json!({
+            "status": "OK",
+            "topic": topic.name,
+            "definition": {
+                "name": topic.name,
+                "revision": topic.revision,
+                "lifecycle_epoch": topic.lifecycle_epoch,
+                "partitions": topic.partitions.len(),
+                "replication_factor": settings.replication_factor,
+                "idempotent": settings.idempotent,
+                "event_sourcing": false,
+                "policy": {
+                    "cleanup_policy": settings.cleanup_policy.as_str(),
+                    "partitioner": settings.partitioner.as_str(),
+                    "auth_policy": settings.auth_policy.as_str(),
+                },
+            },
+            "partitions": extents.into_iter().enumerate().map(partition).collect::<Vec<_>>(),
+        })))
+    })
+}
+
+pub(super) fn describe_fully(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    query(call, fields, full_description)
+}
+
+async fn full_description(call: Call, topic: Arc<Topic>) -> Result<Reply, Refusal> {
+    let shard = &call.session.shard;
+    let setting = |name: &str| SettingDescription {
+        name: name.into(),
+        value: topic.settings.show(name, shard.options.retention_default),
+        is_default: !topic.given.contains_key(name),
+    };
+    let partition =
+        |(partition, (place, extent)): (u32, (&Placement, Extent))| PartitionDescription {
+            partition,
+            lane: place.lane.0,
+            core: shard.options.cores[shard.owner(place.lane)] as u32,
+            earliest: extent.start,
+            end: extent.end,
+            bytes: extent.bytes(),
+        };
+    let extents = extents(&call, &topic, &topic.partitions).await?;
+    let description = TopicDescription {
+        name: topic.name.clone(),
+        id: instance_id(&call, topic.id),
+        revision: topic.revision,
+        lifecycle_epoch: topic.lifecycle_epoch,
+        settings: settings::NAMES.map(setting).into(),
+        partitions: (0..)
+            .zip(topic.partitions.iter().zip(extents))
+            .map(partition)
+            .collect(),
+    };
+    Ok(call.ok(|out| description.encode(out)))
+}
+
+async fn extents(call: &Call, topic: &Topic, places: &[Placement]) -> Result<Vec<Extent>, Refusal> {
+    let shard = &call.session.shard;
+    let extents: Result<_, Error> = shard.extents(places).await.into_iter().collect();
+    extents.map_err(|error| Refusal::from_lane(shard, &topic.name, error))
+}
+
+fn instance_id(call: &Call, topic: TopicId) -> String {
+    format!("{:032x}", call.session.shard.topic_uuid(topic))
+}
+
+fn write_definition(line: &mut OkWriter<'_>, topic: &Topic) {
+    line.field("revision", topic.revision);
+    for name in [
+        "replication_factor",
+        "idempotent",
+        "event_sourcing",
+        "cleanup_policy",
+        "partitioner",
+        "auth_policy",
+        "read_acl",
+        "write_acl",
+    ] {
+        line.field(name, topic.settings.show(name, None));
+    }
+    let hours = match topic.settings.retention {
+        Retention::Millis(retention_ms) => retention_ms.div_ceil(3_600_000),
+        Retention::Inherited | Retention::Forever => 0,
+    };
+    line.field("retention_hours", hours);
+    line.field(
+        "retention_bytes",
+        topic.settings.retention_bytes.unwrap_or(0),
+    );
+    line.field("lifecycle_epoch", topic.lifecycle_epoch);
+}
+
+fn write_in_sync(line: &mut OkWriter<'_>, topic: &Topic) {
+    let given = topic.given.get("min_in_sync_replicas");
+    line.field(
+        "min_in_sync_replicas",
+        given.map_or("default", String::as_str),
+    );
+    line.field("effective_min_in_sync_replicas", 1);
+}

@@ -1,0 +1,265 @@
+//! Topics and their placement, as a fold over the catalog's own log.
+//!
+//! A topic change is first committed here as the intent, then ordered on every lane, then
+//! confirmed. There is one intent at a time, so lanes see changes in order.
+
+use std::sync::Arc;
+
+use imbl::OrdMap;
+use serde::{Deserialize, Serialize};
+
+use crate::codec::{self, DecodeError};
+use crate::partitions::Order;
+use crate::settings::{AuthPolicy, Given, Settings};
+use crate::{Error, LaneId, Operation, PartitionId, TopicId};
+
+/// Groups hash to this many slots, and a slot's lane coordinates them.
+pub const SLOTS: u32 = 64;
+
+/// Where a partition lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Placement {
+    pub id: PartitionId,
+    pub lane: LaneId,
+}
+
+/// The stored form of a topic.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Definition {
+    pub id: TopicId,
+    pub name: String,
+    /// Rises with every real change.
+    pub revision: u64,
+    /// Rises with every truncation.
+    pub lifecycle_epoch: u64,
+    /// The revision that the last truncation replaced, by which a retry of it is known.
+    pub truncated_revision: Option<u64>,
+    pub partitions: Vec<Placement>,
+    pub given: Given,
+}
+
+/// A topic's definition, with its settings parsed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Topic {
+    pub definition: Definition,
+    pub settings: Settings,
+}
+
+impl std::ops::Deref for Topic {
+    type Target = Definition;
+
+    fn deref(&self) -> &Definition {
+        &self.definition
+    }
+}
+
+impl Topic {
+    /// Parses the definition's settings.
+    pub fn new(definition: Definition) -> Result<Self, Error> {
+        Ok(Self {
+            settings: Settings::from_given(&definition.given)?,
+            definition,
+        })
+    }
+
+    /// The partition that clients know by `number`.
+    pub fn partition(&self, number: i64) -> Result<Placement, Error> {
+        usize::try_from(number)
+            .ok()
+            .and_then(|index| self.partitions.get(index).copied())
+            .ok_or(Error::PartitionNotFound { partition: number })
+    }
+
+    /// Applies the topic's policy to an anonymous caller, who is on no access list.
+    pub fn authorize(&self, operation: Operation) -> Result<(), Error> {
+        match (self.settings.auth_policy, operation) {
+            (AuthPolicy::Open, _)
+            | (AuthPolicy::DenyWrite, Operation::Read)
+            | (AuthPolicy::DenyRead, Operation::Write) => Ok(()),
+            _ => Err(Error::Denied {
+                topic: self.name.clone(),
+                operation,
+            }),
+        }
+    }
+}
+
+/// One entry of the catalog's log.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum CatalogEntry {
+    /// The store has this many lanes. The first such entry deals the slots out.
+    Lanes(u32),
+    /// Intends to create or replace a topic. Partitions that it no longer lists are deleted.
+    Define(Definition),
+    /// Intends to delete a topic.
+    Delete { name: String },
+    /// Every lane has carried out the intent.
+    Confirm,
+}
+
+impl CatalogEntry {
+    pub fn encode(&self) -> Vec<u8> {
+        codec::append(self, Vec::new())
+    }
+
+    pub fn decode(data: &[u8]) -> Result<Self, DecodeError> {
+        Ok(postcard::from_bytes(data)?)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Intent {
+    /// With no partitions filled in.
+    order: Order,
+    placements: Vec<Placement>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Counters {
+    pub(crate) topic_id_max: TopicId,
+    pub(crate) partition_id_max: PartitionId,
+    order_sequence: u64,
+    /// How many partitions each lane holds.
+    pub(crate) loads: Vec<u32>,
+    slots: Vec<LaneId>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Row {
+    Counters(Counters),
+    Intent(Arc<Intent>),
+    Topic(Definition),
+}
+
+/// Every topic of the store. The partition limit bounds it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Catalog {
+    pub(crate) counters: Counters,
+    intent: Option<Arc<Intent>>,
+    by_name: OrdMap<String, Arc<Topic>>,
+    by_id: OrdMap<TopicId, Arc<Topic>>,
+}
+
+impl Catalog {
+    pub fn topic(&self, name: &str) -> Result<&Arc<Topic>, Error> {
+        self.by_name.get(name).ok_or_else(|| Error::TopicNotFound {
+            topic: name.chars().take(256).collect(),
+        })
+    }
+
+    pub fn topic_by_id(&self, id: TopicId) -> Option<&Arc<Topic>> {
+        self.by_id.get(&id)
+    }
+
+    /// In the order of their names.
+    pub fn topics(&self) -> impl ExactSizeIterator<Item = &Arc<Topic>> {
+        self.by_name.values()
+    }
+
+    pub fn lanes(&self) -> impl ExactSizeIterator<Item = LaneId> + use<> {
+        (0..self.counters.loads.len() as u32).map(LaneId)
+    }
+
+    /// The lane that coordinates the group with this name.
+    pub fn coordinator(&self, name: &str) -> LaneId {
+        let hash = siphasher::sip::SipHasher13::new().hash(name.as_bytes());
+        let slot = (hash % u64::from(SLOTS)) as usize;
+        self.counters.slots.get(slot).copied().unwrap_or_default()
+    }
+
+    /// What `lane` must do before the intent is confirmed, if there is one.
+    pub fn order_for(&self, lane: LaneId) -> Option<Order> {
+        let intent = self.intent.as_ref()?;
+        let here = intent.placements.iter().filter(|place| place.lane == lane);
+        Some(Order {
+            partitions: here.map(|place| place.id).collect(),
+            ..intent.order.clone()
+        })
+    }
+
+    /// Folds in the next entry.
+    pub fn apply(&mut self, entry: CatalogEntry) -> Result<(), DecodeError> {
+        match entry {
+            CatalogEntry::Lanes(lanes) => {
+                let Counters { loads, slots, .. } = &mut self.counters;
+                loads.resize(loads.len().max(lanes as usize), 0);
+                if slots.is_empty() {
+                    slots.extend((0..SLOTS).map(|slot| LaneId(slot % lanes.max(1))));
+                }
+            }
+            CatalogEntry::Define(definition) => {
+                let old = self.remove(&definition.name);
+                let new = self.insert(definition)?;
+                self.counters.topic_id_max = self.counters.topic_id_max.max(new.id);
+                let old = old.as_ref().map_or(&[][..], |old| &old.partitions);
+                self.intend(&new, old, &new.partitions);
+            }
+            CatalogEntry::Delete { name } => {
+                if let Some(old) = self.remove(&name) {
+                    self.intend(&old, &old.partitions, &[]);
+                }
+            }
+            CatalogEntry::Confirm => self.intent = None,
+        }
+        Ok(())
+    }
+
+    fn intend(&mut self, topic: &Topic, old: &[Placement], new: &[Placement]) {
+        let counters = &mut self.counters;
+        for (places, change) in [(old, -1), (new, 1)] {
+            for place in places {
+                counters.partition_id_max = counters.partition_id_max.max(place.id);
+                if let Some(load) = counters.loads.get_mut(place.lane.0 as usize) {
+                    *load = load.saturating_add_signed(change);
+                }
+            }
+        }
+        counters.order_sequence += 1;
+        let replaced = |(number, place): &(usize, &Placement)| new.get(*number) != Some(place);
+        let retired = old.iter().enumerate().filter(replaced);
+        self.intent = Some(Arc::new(Intent {
+            order: Order {
+                sequence: counters.order_sequence,
+                topic: topic.id,
+                rules: topic.settings.rules(),
+                partitions: Vec::new(),
+                retired: retired.map(|(_, place)| place.id).collect(),
+            },
+            placements: new.to_vec(),
+        }));
+    }
+
+    fn insert(&mut self, definition: Definition) -> Result<Arc<Topic>, Error> {
+        let topic = Arc::new(Topic::new(definition)?);
+        self.by_name.insert(topic.name.clone(), topic.clone());
+        self.by_id.insert(topic.id, topic.clone());
+        Ok(topic)
+    }
+
+    fn remove(&mut self, name: &str) -> Option<Arc<Topic>> {
+        let topic = self.by_name.remove(name)?;
+        self.by_id.remove(&topic.id)
+    }
+
+    /// This state as checkpoint chunks, encoded as they are taken.
+    pub fn into_chunks(self) -> impl Iterator<Item = Vec<u8>> {
+        let topics = self.by_id.into_iter();
+        codec::chunks(
+            std::iter::once(Row::Counters(self.counters))
+                .chain(self.intent.map(Row::Intent))
+                .chain(topics.map(|(_, topic)| Row::Topic(topic.definition.clone()))),
+        )
+    }
+
+    /// Loads one chunk of a checkpoint.
+    pub fn restore(&mut self, chunk: &[u8]) -> Result<(), DecodeError> {
+        for row in codec::rows(chunk)? {
+            match row {
+                Row::Counters(counters) => self.counters = counters,
+                Row::Intent(intent) => self.intent = Some(intent),
+                Row::Topic(definition) => drop(self.insert(definition)?),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,68 @@
+//! The entries of a lane's log.
+//!
+//! An entry is `body | fields | u32 length of the fields`. The fields trail so that a record batch
+//! becomes an entry in the buffer that it was built in, without a copy.
+
+use serde::{Deserialize, Serialize};
+
+use crate::PartitionId;
+use crate::codec::{self, DecodeError};
+use crate::partitions::{Order, Trim};
+use crate::producers::Producer;
+
+/// What one entry does to a lane.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Change<'a> {
+    /// Appends the record batch that is the entry's body.
+    #[serde(borrow)]
+    Records(Records<'a>),
+    /// Carries out this lane's part of a topic change.
+    Order(Order),
+    /// Moves the start of partitions forward.
+    Trim(Vec<Trim>),
+    /// Forgets some of the producers that last wrote before this time.
+    ExpireProducers { before_ms: i64 },
+}
+
+/// The place and origin of a record batch.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Records<'a> {
+    pub partition: PartitionId,
+    pub base_offset: u64,
+    /// The offsets that the batch takes. Compaction may later remove some of its records.
+    pub count: u32,
+    /// Set if the broker compressed the batch, to its size before that. Readers get it unpacked.
+    pub unpacked_bytes: Option<u32>,
+    #[serde(borrow)]
+    pub producer: Producer<&'a str>,
+}
+
+/// A change and the lane's time when it was made.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry<'a> {
+    pub time_ms: i64,
+    #[serde(borrow)]
+    pub change: Change<'a>,
+}
+
+impl<'a> Entry<'a> {
+    /// Turns `body` into this entry's stored bytes.
+    pub fn encode(&self, body: Vec<u8>) -> Vec<u8> {
+        let body_bytes = body.len();
+        let mut data = codec::append(self, body);
+        let field_bytes = (data.len() - body_bytes) as u32;
+        data.extend_from_slice(&field_bytes.to_le_bytes());
+        data
+    }
+
+    /// Splits stored bytes into the entry and its body.
+    pub fn decode(data: &'a [u8]) -> Result<(Self, &'a [u8]), DecodeError> {
+        let (rest, length) = data.split_last_chunk().ok_or(DecodeError::Truncated)?;
+        let body_bytes = rest
+            .len()
+            .checked_sub(u32::from_le_bytes(*length) as usize)
+            .ok_or(DecodeError::Truncated)?;
+        let (body, fields) = rest.split_at(body_bytes);
+        Ok((postcard::from_bytes(fields)?, body))
+    }
+}

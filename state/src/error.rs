@@ -1,0 +1,92 @@
+//! The one error that every request can fail with. Each protocol maps it to its own codes.
+
+use std::fmt;
+
+pub use millrace_wire::v2::Outcome;
+
+/// What a caller wants to do with a topic's records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Read,
+    Write,
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Read => "read",
+            Self::Write => "write",
+        })
+    }
+}
+
+/// Why a request failed. Unless [`Error::outcome`] says otherwise, it changed nothing.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("topic {topic} does not exist")]
+    TopicNotFound { topic: String },
+    #[error("partition {partition} does not exist")]
+    PartitionNotFound { partition: i64 },
+    /// Look the topic up again.
+    #[error("the topic was deleted or truncated during the request")]
+    PartitionRetired,
+    #[error("topic {topic} already exists")]
+    TopicExists { topic: String },
+    #[error("a topic name is 1 to 249 of A-Z a-z 0-9 . _ - = and is neither . nor ..")]
+    InvalidTopicName,
+    #[error("the name {topic} is reserved for the broker")]
+    ReservedTopic { topic: String },
+    #[error("{setting}: {reason}")]
+    InvalidSetting { setting: String, reason: String },
+    #[error("{setting} is fixed when a topic is created")]
+    ImmutableSetting { setting: String },
+    #[error("the partition count must be at least {minimum}")]
+    TooFewPartitions { minimum: u32 },
+    #[error("topic {topic} has changed since revision {expected}")]
+    RevisionConflict { topic: String, expected: u64 },
+    #[error("the policy of topic {topic} does not allow this {operation}")]
+    Denied { topic: String, operation: Operation },
+    #[error("offset {requested} is outside {earliest}..{latest}")]
+    OffsetOutOfRange {
+        requested: u64,
+        earliest: u64,
+        latest: u64,
+    },
+    /// A newer instance of the producer has written. This one must stop.
+    #[error("producer epoch {got} is older than {current}")]
+    StaleProducerEpoch { current: i64, got: i64 },
+    /// An earlier batch is missing. Send that first.
+    #[error("idempotency gap: expected sequence {expected}, got {got}")]
+    SequenceGap { expected: u64, got: u64 },
+    /// The records were stored earlier. Do not send them again.
+    #[error("sequence {sequence} is a duplicate too old for its offset to be known")]
+    DuplicateOffsetUnknown { sequence: u64 },
+    #[error("the limit of {maximum} on {limit} is reached")]
+    LimitExceeded { limit: &'static str, maximum: u64 },
+    /// Retry later: writes resume once space is freed.
+    #[error("the disk or store.max_size is full; delete data or add space")]
+    StorageFull,
+    /// The lane takes no more writes until the broker restarts.
+    #[error("storage failed: {reason}")]
+    StorageFailed { reason: String, outcome: Outcome },
+    /// Stored bytes failed their checksum or could not be read, and were not served.
+    #[error("stored data cannot be read: {reason}")]
+    StorageDamaged { reason: String },
+    #[error("the disk did not finish the write in time")]
+    Timeout { outcome: Outcome },
+    #[error("the broker is shutting down")]
+    ShuttingDown { outcome: Outcome },
+}
+
+impl Error {
+    /// Whether a write that failed this way may be stored all the same.
+    pub fn outcome(&self) -> Outcome {
+        match self {
+            Self::StorageFailed { outcome, .. }
+            | Self::Timeout { outcome }
+            | Self::ShuttingDown { outcome } => *outcome,
+            Self::DuplicateOffsetUnknown { .. } => Outcome::Unknown,
+            _ => Outcome::NotAccepted,
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The whole durable state of one lane, and the fold that builds it.
+
+use serde::{Deserialize, Serialize};
+
+use crate::codec::{self, DecodeError};
+use crate::entry::{Change, Entry, Records};
+use crate::partitions::{Order, Partition, Partitions};
+use crate::producers::{History, Pair, Producer, Producers, Verdict};
+use crate::{Error, PartitionId};
+
+/// The state of a lane after some prefix of its log.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct LaneState {
+    time_ms: i64,
+    order_sequence: u64,
+    partitions: Partitions,
+    producers: Producers,
+}
+
+/// Where an applied record batch lies in its partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Appended {
+    pub partition: PartitionId,
+    pub last_offset: u64,
+    /// The bytes ever appended to the partition, this batch included.
+    pub end_bytes: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Row {
+    Lane {
+        time_ms: i64,
+        order_sequence: u64,
+        partition_id_max: PartitionId,
+    },
+    Partition(PartitionId, Partition),
+    Producer(Pair, History),
+}
+
+impl LaneState {
+    /// The time of the latest entry. It never falls.
+    pub fn time_ms(&self) -> i64 {
+        self.time_ms
+    }
+
+    pub fn partitions(&self) -> &Partitions {
+        &self.partitions
+    }
+
+    pub fn producers(&self) -> &Producers {
+        &self.producers
+    }
+
+    /// Judges a batch of `count` records by its producer's sequence numbers.
+    pub fn check_append(
+        &self,
+        partition: PartitionId,
+        producer: &Producer<&str>,
+        count: u32,
+    ) -> Result<Verdict, Error> {
+        let forgotten = self.partitions.get(partition)?.forgotten_producers;
+        match producer.claim() {
+            Some(claim) => self.producers.check(partition, forgotten, claim, count),
+            None => Ok(Verdict::Append { duplicates: 0 }),
+        }
+    }
+
+    /// Folds in the next entry, whose body has `body_bytes` bytes. The leader made the checks.
+    pub fn apply(&mut self, entry: &Entry<'_>, body_bytes: usize) -> Option<Appended> {
+        self.time_ms = self.time_ms.max(entry.time_ms);
+        match &entry.change {
+            Change::Records(records) => return self.append(records, body_bytes),
+            Change::Order(order) => self.obey(order),
+            Change::Trim(trims) => trims.iter().for_each(|trim| self.partitions.trim(trim)),
+            Change::ExpireProducers { before_ms } => {
+                for pair in self.producers.expire(*before_ms) {
+                    self.note_forgotten(pair);
+                }
+            }
+        }
+        None
+    }
+
+    fn append(&mut self, records: &Records<'_>, body_bytes: usize) -> Option<Appended> {
+        let partition = records.partition;
+        let extent = &mut self.partitions.by_id.get_mut(&partition)?.extent;
+        let last_delta = records.count.checked_sub(1)?;
+        let last_offset = records.base_offset.checked_add(last_delta.into())?;
+        extent.end = extent.end.max(last_offset.saturating_add(1));
+        extent.end_bytes = extent.end_bytes.saturating_add(body_bytes as u64);
+        let end_bytes = extent.end_bytes;
+        let offsets = (records.base_offset, records.count);
+        if let Some(claim) = records.producer.claim()
+            && let Some(dropped) = self
+                .producers
+                .record(partition, claim, offsets, self.time_ms)
+        {
+            self.note_forgotten(dropped);
+        }
+        Some(Appended {
+            partition,
+            last_offset,
+            end_bytes,
+        })
+    }
+
+    fn obey(&mut self, order: &Order) {
+        if order.sequence <= self.order_sequence {
+            return;
+        }
+        self.order_sequence = order.sequence;
+        self.partitions.obey(order);
+        for &partition in &order.retired {
+            self.producers.retire(partition);
+        }
+    }
+
+    fn note_forgotten(&mut self, (partition, key): Pair) {
+        if let Some(partition) = self.partitions.by_id.get_mut(&partition) {
+            partition.forgotten_producers |= key.filter_bits();
+        }
+    }
+
+    /// This state as checkpoint chunks, encoded as they are taken.
+    pub fn into_chunks(self) -> impl Iterator<Item = Vec<u8>> {
+        let lane = Row::Lane {
+            time_ms: self.time_ms,
+            order_sequence: self.order_sequence,
+            partition_id_max: self.partitions.id_max,
+        };
+        let partitions = self.partitions.by_id.into_iter();
+        let producers = self.producers.by_pair.into_iter();
+        codec::chunks(
+            std::iter::once(lane)
+                .chain(partitions.map(|(id, partition)| Row::Partition(id, partition)))
+                .chain(producers.map(|(pair, history)| Row::Producer(pair, history))),
+        )
+    }
+
+    /// Loads one chunk of a checkpoint.
+    pub fn restore(&mut self, chunk: &[u8]) -> Result<(), DecodeError> {
+        for row in codec::rows(chunk)? {
+            match row {
+                Row::Lane {
+                    time_ms,
+                    order_sequence,
+                    partition_id_max,
+                } => {
+                    self.time_ms = time_ms;
+                    self.order_sequence = order_sequence;
+                    self.partitions.id_max = partition_id_max;
+                }
+                Row::Partition(id, partition) => {
+                    self.partitions.by_id.insert(id, partition);
+                }
+                Row::Producer(pair, history) => self.producers.insert(pair, history),
+            }
+        }
+        Ok(())
+    }
+}

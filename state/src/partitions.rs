@@ -1,0 +1,121 @@
+//! The partitions of one lane: which exist, which offsets each holds, and how long it keeps them.
+
+use imbl::OrdMap;
+use serde::{Deserialize, Serialize};
+
+use crate::settings::Retention;
+use crate::{Error, PartitionId, TopicId};
+
+/// What a lane needs to know of a topic's settings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rules {
+    pub retention: Retention,
+    pub retention_bytes: Option<u64>,
+    /// Set for a compacted topic, to how long it keeps a tombstone.
+    pub tombstone_ms: Option<u64>,
+}
+
+/// The readable offsets of a partition, `start..end`, and the stored size of its batches.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extent {
+    pub start: u64,
+    pub end: u64,
+    /// Bytes ever appended below `start`.
+    pub start_bytes: u64,
+    /// Bytes ever appended.
+    pub end_bytes: u64,
+}
+
+impl Extent {
+    /// The size of the retained batches as they were appended, before any compaction.
+    pub fn bytes(&self) -> u64 {
+        self.end_bytes.saturating_sub(self.start_bytes)
+    }
+
+    /// The error for a request that names `offset` where this extent does not allow it.
+    pub fn out_of_range(&self, offset: u64) -> Error {
+        Error::OffsetOutOfRange {
+            requested: offset,
+            earliest: self.start,
+            latest: self.end,
+        }
+    }
+}
+
+/// One partition on its lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Partition {
+    pub topic: TopicId,
+    pub rules: Rules,
+    pub extent: Extent,
+    /// A 64-bit Bloom filter of the producers whose state here was dropped.
+    pub(crate) forgotten_producers: u64,
+}
+
+/// One lane's part of a topic change. The catalog repeats it until the lane confirms it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Order {
+    /// Rises with each topic change, so that a repeated or late order does nothing.
+    pub sequence: u64,
+    pub topic: TopicId,
+    pub rules: Rules,
+    /// The topic's partitions on this lane, old and new.
+    pub partitions: Vec<PartitionId>,
+    /// The partitions, on any lane, that the change deletes.
+    pub retired: Vec<PartitionId>,
+}
+
+/// Deletes a partition's records below `start`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trim {
+    pub partition: PartitionId,
+    pub start: u64,
+    pub start_bytes: u64,
+}
+
+/// Every partition of a lane. The catalog's partition limit bounds it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Partitions {
+    pub(crate) by_id: OrdMap<PartitionId, Partition>,
+    pub(crate) id_max: PartitionId,
+}
+
+impl Partitions {
+    /// The partition, unless it was deleted.
+    pub fn get(&self, id: PartitionId) -> Result<&Partition, Error> {
+        self.by_id.get(&id).ok_or(Error::PartitionRetired)
+    }
+
+    /// In the order of their ids.
+    pub fn iter(&self) -> impl Iterator<Item = (PartitionId, &Partition)> {
+        self.by_id.iter().map(|(id, partition)| (*id, partition))
+    }
+
+    /// Ids reach a lane in rising order, so one at or below this that is absent was deleted.
+    pub fn id_max(&self) -> PartitionId {
+        self.id_max
+    }
+
+    pub(crate) fn obey(&mut self, order: &Order) {
+        for id in &order.retired {
+            self.by_id.remove(id);
+        }
+        for &id in &order.partitions {
+            let partition = self.by_id.entry(id).or_insert(Partition {
+                topic: order.topic,
+                rules: order.rules,
+                extent: Extent::default(),
+                forgotten_producers: 0,
+            });
+            partition.rules = order.rules;
+            self.id_max = self.id_max.max(id);
+        }
+    }
+
+    pub(crate) fn trim(&mut self, trim: &Trim) {
+        if let Some(Partition { extent, .. }) = self.by_id.get_mut(&trim.partition) {
+            extent.start = extent.start.max(trim.start.min(extent.end));
+            extent.start_bytes = extent.start_bytes.max(trim.start_bytes);
+        }
+    }
+}

@@ -1,0 +1,375 @@
+//! Topic settings: their names, their values and their defaults.
+//!
+//! A topic stores only the settings that were given, as canonical text. [`Settings`] is what that
+//! text means.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::partitions::Rules;
+
+/// The settings that were given for a topic, by name.
+pub type Given = BTreeMap<String, String>;
+
+/// Every setting, in the order in which they are shown.
+pub const NAMES: [&str; 17] = [
+    "durability",
+    "retention",
+    "retention_bytes",
+    "cleanup_policy",
+    "tombstone_retention",
+    "compression",
+    "partitioner",
+    "idempotent",
+    "replication_factor",
+    "min_in_sync_replicas",
+    "auth_policy",
+    "read_acl",
+    "write_acl",
+    "event_sourcing",
+    "aggregate_replay",
+    "index_keys",
+    "delayed_delivery",
+];
+
+const IMMUTABLE: [&str; 2] = ["idempotent", "replication_factor"];
+const VALUE_BYTES_MAX: usize = 4096;
+const HOUR_MS: u64 = 3_600_000;
+
+/// Declares an enum whose values are written as the given words.
+macro_rules! choice {
+    ($(#[$doc:meta])* $name:ident { $($(#[$meta:meta])* $variant:ident = $word:literal,)+ }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $name { $($(#[$meta])* $variant,)+ }
+
+        impl $name {
+            /// The word for this value.
+            pub fn as_str(self) -> &'static str {
+                match self { $(Self::$variant => $word,)+ }
+            }
+
+            fn parse(text: &str) -> Result<Self, String> {
+                match text {
+                    $($word => Ok(Self::$variant),)+
+                    _ => Err(format!("expected one of: {}", [$($word),+].join(" | "))),
+                }
+            }
+        }
+    };
+}
+
+choice! {
+    /// What an acknowledgement waits for.
+    Durability {
+        /// In the leader's memory, with its flush under way.
+        Accepted = "accepted",
+        /// On the leader's disk.
+        Persisted = "persisted",
+        /// On the disks of a majority.
+        Replicated = "replicated",
+    }
+}
+
+choice! {
+    /// How old records go.
+    CleanupPolicy {
+        Delete = "delete",
+        Compact = "compact",
+        Both = "delete,compact",
+    }
+}
+
+choice! {
+    /// How the broker compresses batches that arrive uncompressed.
+    Compression {
+        None = "none",
+        Zstd = "zstd",
+    }
+}
+
+choice! {
+    /// How the broker picks a partition when the producer names none.
+    Partitioner {
+        HashKey = "hash_key",
+        RoundRobin = "round_robin",
+    }
+}
+
+choice! {
+    /// Who may read and write.
+    AuthPolicy {
+        Open = "open",
+        DenyWrite = "deny_write",
+        DenyRead = "deny_read",
+        Acl = "acl",
+    }
+}
+
+/// How long records are kept, by the time of their append.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Retention {
+    /// As long as the broker's configuration says.
+    Inherited,
+    Forever,
+    Millis(u64),
+}
+
+impl Retention {
+    /// The retention in force, or `None` for ever.
+    pub fn effective_ms(self, inherited: Option<Duration>) -> Option<u64> {
+        match self {
+            Self::Inherited => inherited.map(millis),
+            Self::Forever => None,
+            Self::Millis(retention_ms) => Some(retention_ms),
+        }
+    }
+}
+
+/// A topic's settings, with defaults for those that were not given.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    pub durability: Durability,
+    pub retention: Retention,
+    /// For each partition.
+    pub retention_bytes: Option<u64>,
+    pub cleanup_policy: CleanupPolicy,
+    pub tombstone_retention_ms: u64,
+    pub compression: Compression,
+    pub partitioner: Partitioner,
+    pub idempotent: bool,
+    pub replication_factor: u16,
+    pub auth_policy: AuthPolicy,
+    pub read_acl: Vec<String>,
+    pub write_acl: Vec<String>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            durability: Durability::Replicated,
+            retention: Retention::Inherited,
+            retention_bytes: None,
+            cleanup_policy: CleanupPolicy::Delete,
+            tombstone_retention_ms: 24 * HOUR_MS,
+            compression: Compression::None,
+            partitioner: Partitioner::HashKey,
+            idempotent: false,
+            replication_factor: 3,
+            auth_policy: AuthPolicy::Open,
+            read_acl: Vec::new(),
+            write_acl: Vec::new(),
+        }
+    }
+}
+
+impl Settings {
+    /// What `given` means.
+    pub fn from_given(given: &Given) -> Result<Self, Error> {
+        let mut settings = Self::default();
+        for (name, value) in given {
+            settings.set(name, value)?;
+        }
+        Ok(settings)
+    }
+
+    /// The part that lanes act on.
+    pub fn rules(&self) -> Rules {
+        let deletes = self.cleanup_policy != CleanupPolicy::Compact;
+        let compacts = self.cleanup_policy != CleanupPolicy::Delete;
+        Rules {
+            retention: if deletes {
+                self.retention
+            } else {
+                Retention::Forever
+            },
+            retention_bytes: self.retention_bytes.filter(|_| deletes),
+            tombstone_ms: compacts.then_some(self.tombstone_retention_ms),
+        }
+    }
+
+    /// The canonical text of one of [`NAMES`]. `inherited` is the broker's retention.
+    pub fn show(&self, name: &str, inherited: Option<Duration>) -> String {
+        match name {
+            "durability" => self.durability.as_str().into(),
+            "retention" => {
+                let retention_ms = self.retention.effective_ms(inherited);
+                retention_ms.map_or("forever".into(), show_duration)
+            }
+            "retention_bytes" => {
+                let bytes = self.retention_bytes;
+                bytes.map_or("unlimited".into(), |bytes| bytes.to_string())
+            }
+            "cleanup_policy" => self.cleanup_policy.as_str().into(),
+            "tombstone_retention" => show_duration(self.tombstone_retention_ms),
+            "compression" => self.compression.as_str().into(),
+            "partitioner" => self.partitioner.as_str().into(),
+            "idempotent" => self.idempotent.to_string(),
+            "replication_factor" => self.replication_factor.to_string(),
+            "min_in_sync_replicas" => "1".into(),
+            "auth_policy" => self.auth_policy.as_str().into(),
+            "read_acl" => self.read_acl.join(","),
+            "write_acl" => self.write_acl.join(","),
+            _ => "false".into(),
+        }
+    }
+
+    fn set(&mut self, name: &str, value: &str) -> Result<(), Error> {
+        self.parse(name, value)
+            .map_err(|reason| invalid(name, reason))
+    }
+
+    fn parse(&mut self, name: &str, value: &str) -> Result<(), String> {
+        match name {
+            "durability" => self.durability = Durability::parse(value)?,
+            "retention" if value == "forever" => self.retention = Retention::Forever,
+            "retention" => match duration_ms(value)? {
+                0 => return Err("expected at least 1ms, or forever".into()),
+                retention_ms => self.retention = Retention::Millis(retention_ms),
+            },
+            "retention_bytes" => self.retention_bytes = size(value)?,
+            "cleanup_policy" if value == "compact,delete" => {
+                self.cleanup_policy = CleanupPolicy::Both;
+            }
+            "cleanup_policy" => self.cleanup_policy = CleanupPolicy::parse(value)?,
+            "tombstone_retention" => self.tombstone_retention_ms = duration_ms(value)?,
+            "compression" => self.compression = Compression::parse(value)?,
+            "partitioner" => self.partitioner = Partitioner::parse(value)?,
+            "idempotent" => self.idempotent = boolean(value)?,
+            "replication_factor" => self.replication_factor = copies(value)?,
+            "min_in_sync_replicas" if copies(value)? > 1 => {
+                return Err("a single node keeps one copy, so it can be only 1".into());
+            }
+            "min_in_sync_replicas" => {}
+            "auth_policy" => self.auth_policy = AuthPolicy::parse(value)?,
+            "read_acl" => self.read_acl = principals(value)?,
+            "write_acl" => self.write_acl = principals(value)?,
+            "event_sourcing" | "aggregate_replay" | "index_keys" | "delayed_delivery" => {
+                if boolean(value)? {
+                    return Err("this version of Millrace does not have that feature".into());
+                }
+            }
+            _ => return Err(unknown(name)),
+        }
+        Ok(())
+    }
+}
+
+/// `given` after `changes`, in which the value `default` takes a setting back.
+/// `exists` says that the topic is not new, which fixes some settings.
+pub fn patch(given: &Given, changes: &[(String, String)], exists: bool) -> Result<Given, Error> {
+    let mut patched = given.clone();
+    for (name, value) in changes {
+        if value.len() > VALUE_BYTES_MAX {
+            let reason = format!("a value has at most {VALUE_BYTES_MAX} bytes");
+            return Err(invalid(name, reason));
+        }
+        let (name, value) = match name.as_str() {
+            "retention_hours" => ("retention", hours(value)?),
+            name => (name, value.clone()),
+        };
+        if value == "default" && NAMES.contains(&name) {
+            patched.remove(name);
+        } else {
+            let mut parsed = Settings::default();
+            parsed.set(name, &value)?;
+            patched.insert(name.into(), parsed.show(name, None));
+        }
+    }
+    let (old, new) = (
+        Settings::from_given(given)?,
+        Settings::from_given(&patched)?,
+    );
+    let changed = |name: &&str| exists && old.show(name, None) != new.show(name, None);
+    match IMMUTABLE.into_iter().find(changed) {
+        Some(name) => Err(Error::ImmutableSetting {
+            setting: name.into(),
+        }),
+        None => Ok(patched),
+    }
+}
+
+fn invalid(name: &str, reason: String) -> Error {
+    Error::InvalidSetting {
+        setting: name.chars().take(64).collect(),
+        reason,
+    }
+}
+
+fn unknown(name: &str) -> String {
+    let name: String = name.chars().take(64).collect();
+    let distance = |known: &&str| strsim::damerau_levenshtein(&name, known);
+    let nearest = NAMES.into_iter().min_by_key(distance).unwrap_or_default();
+    format!("unknown setting; the nearest is {nearest}")
+}
+
+/// Wire v2's `retention_hours` as a value of `retention`.
+fn hours(value: &str) -> Result<String, Error> {
+    match value.parse::<u32>() {
+        Ok(0) => Ok("default".into()),
+        Ok(hours) => Ok(format!("{hours}h")),
+        Err(_) if value == "default" => Ok(value.into()),
+        Err(_) => Err(invalid("retention_hours", "expected whole hours".into())),
+    }
+}
+
+fn millis(duration: Duration) -> u64 {
+    duration.as_millis().min(i64::MAX as u128) as u64
+}
+
+fn duration_ms(value: &str) -> Result<u64, String> {
+    humantime::parse_duration(value)
+        .map(millis)
+        .map_err(|_| "expected a duration with a unit, such as 90s, 12h or 7d".into())
+}
+
+/// In the largest unit that is exact.
+fn show_duration(duration_ms: u64) -> String {
+    let units = [
+        (24 * HOUR_MS, "d"),
+        (HOUR_MS, "h"),
+        (60_000, "m"),
+        (1000, "s"),
+    ];
+    let exact =
+        |(unit_ms, _): &(u64, &str)| duration_ms > 0 && duration_ms.is_multiple_of(*unit_ms);
+    let (unit_ms, unit) = units.into_iter().find(exact).unwrap_or((1, "ms"));
+    format!("{}{unit}", duration_ms / unit_ms)
+}
+
+fn size(value: &str) -> Result<Option<u64>, String> {
+    if value == "unlimited" || value == "0" {
+        return Ok(None);
+    }
+    match value.parse::<ByteSize>() {
+        Ok(size) if size.as_u64() > 0 => Ok(Some(size.as_u64().min(i64::MAX as u64))),
+        _ => Err("expected a size such as 512MiB, or unlimited".into()),
+    }
+}
+
+fn boolean(value: &str) -> Result<bool, String> {
+    value.parse().map_err(|_| "expected true or false".into())
+}
+
+fn copies(value: &str) -> Result<u16, String> {
+    let copies = value.parse().ok().filter(|copies| *copies > 0);
+    copies.ok_or_else(|| "expected a whole number from 1".into())
+}
+
+/// Principals appear unquoted in Wire v2's `k=v` replies, so they hold no spaces.
+fn principals(value: &str) -> Result<Vec<String>, String> {
+    let names = value.split(',').map(str::trim);
+    let names: Vec<String> = names
+        .filter(|name| !name.is_empty())
+        .map(String::from)
+        .collect();
+    let unprintable = |character: char| character.is_whitespace() || character.is_control();
+    if names.iter().any(|name| name.contains(unprintable)) {
+        return Err("expected names without spaces, joined by commas".into());
+    }
+    Ok(names)
+}

@@ -1,0 +1,203 @@
+//! The rules of topic administration: which changes are allowed, and the entry that makes each.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::sync::Arc;
+
+use millrace_wire::v2::is_valid_topic_name;
+
+use crate::catalog::{CatalogEntry, Definition};
+use crate::settings::{self, Given};
+use crate::{Catalog, Error, LaneId, PartitionId, Placement, Topic, TopicId};
+
+/// The partition count of a topic that was created without one.
+pub const PARTITIONS_DEFAULT: u32 = 4;
+/// Clients of both protocols take this name for the broker's own.
+pub const RESERVED_NAME: &str = "__consumer_offsets";
+
+/// Whether a definition may find its topic there already.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Expect {
+    Absent,
+    Present,
+    Either,
+}
+
+/// A change that a client asks for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum TopicChange {
+    /// Creates the topic, or patches it: what is not named keeps its value.
+    Define {
+        expect: Expect,
+        partitions: Option<u32>,
+        settings: Vec<(String, String)>,
+    },
+    /// Replaces every partition with an empty one.
+    Truncate {
+        revision: Option<u64>,
+        /// Names the topic's life as well, which makes a retry safe.
+        instance: Option<TopicId>,
+    },
+    Delete,
+}
+
+/// An allowed change.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    /// `None` if the topic is as asked already.
+    pub entry: Option<CatalogEntry>,
+    /// The topic after the change, or as it was before a deletion.
+    pub topic: Arc<Topic>,
+}
+
+impl Plan {
+    fn define(definition: Definition) -> Result<Self, Error> {
+        Ok(Self {
+            topic: Arc::new(Topic::new(definition.clone())?),
+            entry: Some(CatalogEntry::Define(definition)),
+        })
+    }
+
+    fn keep(topic: &Arc<Topic>) -> Result<Self, Error> {
+        Ok(Self {
+            entry: None,
+            topic: topic.clone(),
+        })
+    }
+}
+
+impl Catalog {
+    /// Checks `change` to topic `name`, in a store that may hold `partitions_max` partitions.
+    pub fn plan(
+        &self,
+        name: &str,
+        change: &TopicChange,
+        partitions_max: u32,
+    ) -> Result<Plan, Error> {
+        if !is_valid_topic_name(name) {
+            return Err(Error::InvalidTopicName);
+        }
+        if name == RESERVED_NAME {
+            return Err(Error::ReservedTopic { topic: name.into() });
+        }
+        match change {
+            TopicChange::Define {
+                expect,
+                partitions,
+                settings,
+            } => {
+                let old = match (self.topic(name), expect) {
+                    (Ok(_), Expect::Absent) => {
+                        return Err(Error::TopicExists { topic: name.into() });
+                    }
+                    (Err(error), Expect::Present) => return Err(error),
+                    (old, _) => old.ok(),
+                };
+                self.plan_definition(name, old, *partitions, settings, partitions_max)
+            }
+            TopicChange::Truncate { revision, instance } => {
+                self.plan_truncation(self.topic(name)?, *revision, *instance)
+            }
+            TopicChange::Delete => Ok(Plan {
+                entry: Some(CatalogEntry::Delete { name: name.into() }),
+                topic: self.topic(name)?.clone(),
+            }),
+        }
+    }
+
+    fn plan_definition(
+        &self,
+        name: &str,
+        old: Option<&Arc<Topic>>,
+        partitions: Option<u32>,
+        changes: &[(String, String)],
+        partitions_max: u32,
+    ) -> Result<Plan, Error> {
+        let mut definition = old.map_or_else(|| self.blank(name), |old| old.definition.clone());
+        definition.given = settings::patch(&definition.given, changes, old.is_some())?;
+
+        let held = definition.partitions.len() as u32;
+        let wanted = partitions.unwrap_or(if held == 0 { PARTITIONS_DEFAULT } else { held });
+        if wanted < held.max(1) {
+            return Err(Error::TooFewPartitions {
+                minimum: held.max(1),
+            });
+        }
+        let added = wanted - held;
+        if added > partitions_max.saturating_sub(self.counters.loads.iter().sum()) {
+            return Err(Error::LimitExceeded {
+                limit: "broker.max_partitions",
+                maximum: partitions_max.into(),
+            });
+        }
+        let lanes = self.least_loaded_lanes().take(added as usize);
+        definition.partitions.extend(self.place_on(lanes));
+
+        let Some(old) = old else {
+            return Plan::define(definition);
+        };
+        if definition == old.definition {
+            return Plan::keep(old);
+        }
+        // Spelling out a default is stored, but is no change that a revision should count.
+        if added > 0 || settings::Settings::from_given(&definition.given)? != old.settings {
+            definition.revision += 1;
+        }
+        Plan::define(definition)
+    }
+
+    fn plan_truncation(
+        &self,
+        topic: &Arc<Topic>,
+        revision: Option<u64>,
+        instance: Option<TopicId>,
+    ) -> Result<Plan, Error> {
+        let expected = revision.unwrap_or(topic.revision);
+        if instance == Some(topic.id) && topic.truncated_revision == Some(expected) {
+            return Plan::keep(topic);
+        }
+        if expected != topic.revision || instance.is_some_and(|id| id != topic.id) {
+            return Err(Error::RevisionConflict {
+                topic: topic.name.clone(),
+                expected,
+            });
+        }
+        let lanes = topic.partitions.iter().map(|place| place.lane);
+        Plan::define(Definition {
+            revision: topic.revision + 1,
+            lifecycle_epoch: topic.lifecycle_epoch + 1,
+            truncated_revision: Some(topic.revision),
+            partitions: self.place_on(lanes).collect(),
+            ..topic.definition.clone()
+        })
+    }
+
+    fn blank(&self, name: &str) -> Definition {
+        Definition {
+            id: TopicId(self.counters.topic_id_max.0 + 1),
+            name: name.into(),
+            revision: 1,
+            lifecycle_epoch: 1,
+            truncated_revision: None,
+            partitions: Vec::new(),
+            given: Given::new(),
+        }
+    }
+
+    /// New partitions, one on each of `lanes`.
+    fn place_on(&self, lanes: impl Iterator<Item = LaneId>) -> impl Iterator<Item = Placement> {
+        let ids = (self.counters.partition_id_max.0 + 1..).map(PartitionId);
+        ids.zip(lanes).map(|(id, lane)| Placement { id, lane })
+    }
+
+    /// The lane for each new partition in turn.
+    fn least_loaded_lanes(&self) -> impl Iterator<Item = LaneId> {
+        let loads = self.counters.loads.iter().copied();
+        let mut lanes: BinaryHeap<_> = loads.zip(self.lanes()).map(Reverse).collect();
+        std::iter::from_fn(move || {
+            let Reverse((load, lane)) = &mut *lanes.peek_mut()?;
+            *load += 1;
+            Some(*lane)
+        })
+    }
+}
