@@ -1,0 +1,204 @@
+//! Starting and stopping a broker.
+//!
+//! The stages are: check the host and the configuration, bind every listener, serve HTTP, lock
+//! the store, start the shards. The store comes late so that a taken port leaves no files, and
+//! HTTP early so that `/live` answers during recovery.
+
+use std::error::Error;
+use std::fmt;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use millrace_shards::{Endpoint, Listeners, Node, Store};
+use prometheus_client::registry::Registry;
+use tracing::info;
+
+use crate::config::{Advertised, Config};
+use crate::host::Host;
+use crate::http;
+use crate::journal::{Journal, Step};
+use crate::plan::{Binding, Plan};
+use crate::report::ShutdownReport;
+use crate::status::Status;
+
+type Cause = Box<dyn Error + Send + Sync>;
+
+/// A running broker. Dropping it shuts it down, and discards the report.
+pub struct Broker {
+    addresses: Addresses,
+    journal: Journal,
+    shutdown_deadline: Duration,
+}
+
+/// Where a broker listens, with real ports in place of port 0. `None` is a listener that is off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Addresses {
+    /// Wire v2.
+    pub wire: SocketAddr,
+    /// The Kafka protocol.
+    pub kafka: Option<SocketAddr>,
+    /// `/live`, `/ready` and `/writable`.
+    pub health: Option<SocketAddr>,
+    /// `/metrics`.
+    pub metrics: Option<SocketAddr>,
+}
+
+/// A start that failed, and how the undoing of its earlier stages went.
+#[derive(Debug, thiserror::Error)]
+#[error("cannot start: {cause}; cleanup: {cleanup}")]
+#[non_exhaustive]
+pub struct StartError {
+    /// The original error: a [`ConfigError`](crate::ConfigError) if a setting was refused.
+    #[source]
+    pub cause: Box<dyn Error + Send + Sync>,
+    /// What had been started, and whether it stopped.
+    pub cleanup: ShutdownReport,
+}
+
+impl Broker {
+    /// Starts a broker, and returns once it has recovered its store and accepts requests.
+    ///
+    /// This raises the process's soft limits on descriptors and locked memory. It installs no
+    /// signal handler, logger or panic hook: see [`logging`](crate::logging).
+    pub fn start(config: &Config) -> Result<Self, StartError> {
+        Self::start_with(config, |_| ())
+    }
+
+    /// Like [`Broker::start`], but calls `on_bound` before recovery, which may take a while.
+    pub fn start_with(
+        config: &Config,
+        on_bound: impl FnOnce(Addresses),
+    ) -> Result<Self, StartError> {
+        let mut journal = Journal::default();
+        let shutdown_deadline = config.shutdown_deadline();
+        match run_stages(config, &mut journal, on_bound) {
+            Ok(addresses) => Ok(Self {
+                addresses,
+                journal,
+                shutdown_deadline,
+            }),
+            Err(cause) => {
+                let cleanup = journal.undo(Instant::now() + shutdown_deadline);
+                Err(StartError { cause, cleanup })
+            }
+        }
+    }
+
+    /// Where the broker listens.
+    pub fn addresses(&self) -> Addresses {
+        self.addresses
+    }
+
+    /// Stops admission, answers waiting requests, flushes and checkpoints, all within
+    /// `broker.shutdown_deadline`.
+    pub fn shutdown(self) -> ShutdownReport {
+        let deadline = Instant::now() + self.shutdown_deadline;
+        self.shutdown_by(deadline)
+    }
+
+    /// Like [`Broker::shutdown`], with the caller's deadline.
+    pub fn shutdown_by(mut self, deadline: Instant) -> ShutdownReport {
+        self.journal.undo(deadline)
+    }
+}
+
+impl Drop for Broker {
+    fn drop(&mut self) {
+        let _ = self.journal.undo(Instant::now() + self.shutdown_deadline);
+    }
+}
+
+impl fmt::Debug for Broker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Broker")
+            .field("addresses", &self.addresses)
+            .finish_non_exhaustive()
+    }
+}
+
+fn run_stages(
+    config: &Config,
+    journal: &mut Journal,
+    on_bound: impl FnOnce(Addresses),
+) -> Result<Addresses, Cause> {
+    let began = Instant::now();
+    let plan = Plan::new(config, &Host::prepare()?)?;
+    info!(
+        version = env!("CARGO_PKG_VERSION"),
+        cores = ?plan.options.cores,
+        memory_bytes = plan.options.memory_bytes,
+        metadata_dir = ?config.metadata_dir(),
+        data_dir = ?config.data_dir(),
+        "starting"
+    );
+
+    let wire = bind(config, plan.wire)?;
+    journal.record(Step::Listeners);
+    let optional = |binding: Option<Binding>| binding.map(|b| bind(config, b)).transpose();
+    let (kafka, health, metrics) = (
+        optional(plan.kafka)?,
+        optional(plan.health)?,
+        optional(plan.metrics)?,
+    );
+    let address =
+        |listener: &Option<TcpListener>| listener.as_ref().map(TcpListener::local_addr).transpose();
+    let addresses = Addresses {
+        wire: wire.local_addr()?,
+        kafka: address(&kafka)?,
+        health: address(&health)?,
+        metrics: address(&metrics)?,
+    };
+    let listeners = Listeners {
+        wire: endpoint(wire, &config.advertise)?,
+        kafka: kafka
+            .map(|kafka| endpoint(kafka, &config.kafka_advertise))
+            .transpose()?,
+    };
+
+    let status = Arc::new(Status::new());
+    if health.is_some() || metrics.is_some() {
+        journal.record(Step::Http(http::Server::start(
+            health,
+            metrics,
+            status.clone(),
+        )?));
+    }
+    on_bound(addresses);
+
+    let store = Store::open(config.metadata_dir(), config.data_dir())?;
+    let mut registry = Registry::default();
+    let node = Node::start(plan.options, &store, listeners, &mut registry);
+    journal.record(Step::Store(store));
+    let node = node?;
+    status.set_running(node.handle(), registry);
+    journal.record(Step::Shards(node, status));
+    info!(elapsed = ?began.elapsed(), "ready");
+    Ok(addresses)
+}
+
+/// Binds without SO_REUSEPORT, so that a port held by another broker is an error.
+fn bind(config: &Config, Binding { key, address }: Binding) -> Result<TcpListener, Cause> {
+    let listener = TcpListener::bind(address)
+        .map_err(|error| config.refuse(key, format!("cannot listen on {address}: {error}")))?;
+    // The kernel lowers the backlog to net.core.somaxconn.
+    rustix::net::listen(&listener, i32::MAX)?;
+    Ok(listener)
+}
+
+fn endpoint(listener: TcpListener, advertised: &Option<Advertised>) -> std::io::Result<Endpoint> {
+    let bound = listener.local_addr()?;
+    let (host, port) = match advertised {
+        Some(advertised) => (
+            advertised.host.clone(),
+            advertised.port.unwrap_or(bound.port()),
+        ),
+        None => (bound.ip().to_string(), bound.port()),
+    };
+    Ok(Endpoint {
+        listener,
+        host,
+        port,
+    })
+}

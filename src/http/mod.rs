@@ -1,0 +1,174 @@
+//! The HTTP server for probes and metrics.
+//!
+//! - One ordinary thread polls every socket and never waits on any one, so a slow client delays
+//!   nobody. A second asks the shards, so a stuck shard does not delay `/live`.
+//! - A connection carries one request. When all places are taken, the oldest connection goes.
+//! - An answer is gathered after its request arrived; requests that wait together share one.
+
+mod connection;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use connection::{Connection, Question, Response, Service};
+
+const CONNECTIONS_MAX: usize = 64;
+/// Far below `CONNECTIONS_MAX`, so that a connection is read before it can become the oldest.
+const ACCEPTS_PER_TURN_MAX: usize = 4;
+const ACCEPT_RETRY: Duration = Duration::from_millis(20);
+
+/// What the server reports on. Each call may block for a bounded time.
+pub(crate) trait Source: Send + Sync + 'static {
+    fn not_ready(&self) -> Vec<String>;
+    fn not_writable(&self) -> Vec<String>;
+    fn metrics(&self) -> Result<String, std::fmt::Error>;
+}
+
+/// Dropping it closes the listeners and every connection.
+pub(crate) struct Server {
+    wake: UnixStream,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Server {
+    pub fn start(
+        health: Option<TcpListener>,
+        metrics: Option<TcpListener>,
+        source: Arc<impl Source>,
+    ) -> io::Result<Self> {
+        let mut listeners = Vec::new();
+        listeners.extend(health.map(|listener| (listener, Service::Health)));
+        listeners.extend(metrics.map(|listener| (listener, Service::Metrics)));
+        for (listener, _) in &listeners {
+            listener.set_nonblocking(true)?;
+        }
+        let (wake, woken) = UnixStream::pair()?;
+        woken.set_nonblocking(true)?;
+        let (questions, asked) = mpsc::sync_channel::<Question>(1);
+        let (answer, answers) = mpsc::sync_channel(1);
+        let mut answered = wake.try_clone()?;
+        // Ends by itself once the poller has gone; joining it could mean waiting for a shard.
+        thread::Builder::new()
+            .name("http-status".into())
+            .spawn(move || {
+                for question in asked {
+                    let _ = answer.send(question.answer(&*source));
+                    let _ = answered.write_all(&[0]);
+                }
+            })?;
+        let poller = Poller {
+            listeners,
+            connections: VecDeque::new(),
+            woken,
+            questions,
+            answers,
+            is_asking: false,
+        };
+        let thread = thread::Builder::new()
+            .name("http".into())
+            .spawn(|| poller.run())?;
+        Ok(Self {
+            wake,
+            thread: Some(thread),
+        })
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        let _ = self.wake.shutdown(Shutdown::Write);
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+struct Poller {
+    listeners: Vec<(TcpListener, Service)>,
+    /// Oldest first.
+    connections: VecDeque<Connection>,
+    /// A byte announces an answer; the end of the stream stops the server.
+    woken: UnixStream,
+    questions: mpsc::SyncSender<Question>,
+    answers: mpsc::Receiver<Response>,
+    is_asking: bool,
+}
+
+impl Poller {
+    fn run(mut self) {
+        while !matches!(self.woken.read(&mut [0; 8]), Ok(0)) {
+            if let Ok(response) = self.answers.try_recv() {
+                self.is_asking = false;
+                self.connections
+                    .iter_mut()
+                    .for_each(|c| c.answer_if_asked(&response));
+            }
+            self.accept();
+            let now = Instant::now();
+            self.connections
+                .retain_mut(|c| now < c.deadline && c.advance());
+            self.ask();
+            self.wait();
+        }
+    }
+
+    fn accept(&mut self) {
+        for (listener, service) in &self.listeners {
+            for _ in 0..ACCEPTS_PER_TURN_MAX {
+                match listener
+                    .accept()
+                    .and_then(|(stream, _)| Connection::new(stream, *service))
+                {
+                    Ok(connection) => {
+                        if self.connections.len() == CONNECTIONS_MAX {
+                            let idle = self.connections.iter().position(|c| c.interest().is_some());
+                            self.connections.remove(idle.unwrap_or(0));
+                        }
+                        self.connections.push_back(connection);
+                    }
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                    Err(_) => {
+                        // Out of descriptors, most likely: the listener stays readable.
+                        thread::sleep(ACCEPT_RETRY);
+                        break;
+                    }
+                }
+            }
+        }
+    }
+
+    fn ask(&mut self) {
+        if !self.is_asking
+            && let Some(question) = self.connections.iter().find_map(Connection::question)
+        {
+            self.connections
+                .iter_mut()
+                .for_each(|c| c.mark_asked(question));
+            self.is_asking = self.questions.try_send(question).is_ok();
+        }
+    }
+
+    fn wait(&self) {
+        let mut sockets = vec![PollFd::new(&self.woken, PollFlags::IN)];
+        sockets.extend(
+            self.listeners
+                .iter()
+                .map(|(l, _)| PollFd::new(l, PollFlags::IN)),
+        );
+        sockets.extend(self.connections.iter().filter_map(Connection::interest));
+        let timeout = self.connections.front().and_then(|oldest| {
+            Timespec::try_from(oldest.deadline.saturating_duration_since(Instant::now())).ok()
+        });
+        // An interrupted wait is only an early turn.
+        let _ = poll(&mut sockets, timeout.as_ref());
+    }
+}

@@ -1,0 +1,88 @@
+use std::net::{SocketAddr, TcpStream};
+use std::sync::Mutex;
+
+use super::*;
+
+/// Never ready, and stuck for as long as a test holds its gate.
+#[derive(Default)]
+struct Recovering {
+    gate: Mutex<()>,
+}
+
+impl Source for Recovering {
+    fn not_ready(&self) -> Vec<String> {
+        drop(self.gate.lock());
+        vec!["recovering".into()]
+    }
+
+    fn not_writable(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn metrics(&self) -> Result<String, std::fmt::Error> {
+        Ok("x".repeat(16 << 20))
+    }
+}
+
+fn start(source: Arc<Recovering>) -> (Server, SocketAddr, SocketAddr) {
+    let [health, metrics] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+    let addresses = (health.local_addr().unwrap(), metrics.local_addr().unwrap());
+    let server = Server::start(Some(health), Some(metrics), source).unwrap();
+    (server, addresses.0, addresses.1)
+}
+
+fn send(address: SocketAddr, request: &str) -> TcpStream {
+    let mut stream = TcpStream::connect(address).unwrap();
+    stream
+        .set_read_timeout(Some(Duration::from_secs(60)))
+        .unwrap();
+    stream.write_all(request.as_bytes()).unwrap();
+    stream
+}
+
+fn response(stream: TcpStream) -> String {
+    io::read_to_string(stream).unwrap()
+}
+
+#[test]
+fn live_answers_while_ready_waits_for_a_stuck_shard() {
+    let source = Arc::new(Recovering::default());
+    let (_server, health, _) = start(source.clone());
+    let stuck = source.gate.lock();
+    let ready = send(health, "GET /ready HTTP/1.1\r\n\r\n");
+    assert!(response(send(health, "GET /live HTTP/1.1\r\n\r\n")).starts_with("HTTP/1.1 200"));
+    drop(stuck);
+    let ready = response(ready);
+    assert!(ready.starts_with("HTTP/1.1 503") && ready.ends_with("\r\n\r\nrecovering\n"));
+}
+
+#[test]
+fn clients_that_stall_or_never_read_do_not_keep_a_probe_out() {
+    let (_server, health, metrics) = start(Arc::default());
+    let _stalled: Vec<_> = (0..CONNECTIONS_MAX + 20)
+        .map(|_| send(health, "GET /li"))
+        .collect();
+    let deaf = send(metrics, "GET /metrics HTTP/1.1\r\n\r\n");
+    deaf.peek(&mut [0]).unwrap();
+    assert!(response(send(health, "GET /writable HTTP/1.0\r\n\r\n")).ends_with("writable\n"));
+    assert!(response(deaf).len() > 16 << 20);
+}
+
+#[test]
+fn odd_requests_get_the_fitting_status() {
+    let (_server, health, _) = start(Arc::default());
+    let huge = format!(
+        "GET /live HTTP/1.1\r\nCookie: {}\r\n\r\n",
+        "x".repeat(20_000)
+    );
+    for (request, status) in [
+        ("GET /live?verbose HTTP/1.1\r\n\r\n", "200"),
+        ("GET /metrics HTTP/1.1\r\n\r\n", "404"),
+        ("POST /live HTTP/1.1\r\nContent-Length: 2\r\n\r\nhi", "405"),
+        ("CRS2\0\u{2}", "400"),
+        (&huge, "431"),
+    ] {
+        assert_eq!(&response(send(health, request))[9..12], status);
+    }
+    assert!(response(send(health, "HEAD /live HTTP/1.1\r\n\r\n")).ends_with("\r\n\r\n"));
+}

@@ -1,0 +1,77 @@
+//! The record of what a start has done. Undoing it, newest first, is both the cleanup after a
+//! failed start and the shutdown of a running broker.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use millrace_shards::{Node, Store};
+
+use crate::http;
+use crate::report::{ComponentReport, ShutdownReport};
+use crate::status::Status;
+
+/// Something that was started, and must be stopped.
+pub(crate) enum Step {
+    /// The bound sockets. Their users own and close them; this makes the report say so.
+    Listeners,
+    Http(http::Server),
+    Store(Store),
+    Shards(Node, Arc<Status>),
+}
+
+#[derive(Default)]
+pub(crate) struct Journal {
+    steps: Vec<Step>,
+}
+
+impl Journal {
+    pub fn record(&mut self, step: Step) {
+        self.steps.push(step);
+    }
+
+    /// Stops every recorded step. Returns by `deadline`, and leaves the journal empty.
+    pub fn undo(&mut self, deadline: Instant) -> ShutdownReport {
+        let began = Instant::now();
+        let mut components: Vec<ComponentReport> = Vec::new();
+        while let Some(step) = self.steps.pop() {
+            let step_began = Instant::now();
+            let shards_may_run = components.iter().any(|c| !c.unfinished.is_empty());
+            let (component, unfinished) = match step {
+                Step::Shards(node, status) => {
+                    status.set_stopping();
+                    let reports = node.shutdown(deadline).into_iter();
+                    components.extend(reports.map(|report| ComponentReport {
+                        component: report.component,
+                        elapsed: report.elapsed,
+                        unfinished: report.unfinished,
+                    }));
+                    continue;
+                }
+                Step::Store(store) if shards_may_run => {
+                    // Unlocking would let a second broker in beside a shard that still writes.
+                    std::mem::forget(store);
+                    ("store", Some("stays locked until the process exits"))
+                }
+                Step::Store(store) => {
+                    drop(store);
+                    ("store", None)
+                }
+                Step::Http(server) => {
+                    drop(server);
+                    ("http", None)
+                }
+                Step::Listeners => ("listeners", None),
+            };
+            components.push(ComponentReport {
+                component: component.into(),
+                elapsed: step_began.elapsed(),
+                unfinished: unfinished.into_iter().map(String::from).collect(),
+            });
+        }
+        ShutdownReport {
+            components,
+            elapsed: began.elapsed(),
+            deadline_exhausted: Instant::now() > deadline,
+        }
+    }
+}
