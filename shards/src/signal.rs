@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::future::{Future, poll_fn};
-use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
 use millrace_io::host::{Host, Task};
@@ -62,8 +61,8 @@ pub fn run_or_spawn(host: &dyn Host, future: impl Future<Output = ()> + 'static)
 
 /// Runs a few futures at once, and returns their outputs in order.
 pub async fn join_all<F: Future>(futures: impl IntoIterator<Item = F>) -> Vec<F::Output> {
-    let pin = |future| (Box::pin(future), None);
-    let mut slots: Vec<(Pin<Box<F>>, Option<F::Output>)> = futures.into_iter().map(pin).collect();
+    let pin = |future: F| (Box::pin(future), None);
+    let mut slots: Vec<_> = futures.into_iter().map(pin).collect();
     poll_fn(|cx| {
         let mut progress = Poll::Ready(());
         for (future, output) in slots.iter_mut().filter(|(_, output)| output.is_none()) {

@@ -120,8 +120,7 @@ impl Identity {
             })
         };
         let matches = |identity: &Self, root| {
-            identity.encode(root).trim_ascii_end()
-                == &block[..block.len().min(512)].trim_ascii_end()[..]
+            identity.encode(root).trim_ascii_end() == block[..block.len().min(512)].trim_ascii_end()
         };
         let other = match root {
             Root::Metadata => Root::Data,

@@ -186,7 +186,7 @@ impl Node {
     fn join(&mut self) {
         self.threads
             .iter()
-            .for_each(|thread| drop(thread.inbox.close()));
+            .for_each(|thread| _ = thread.inbox.close());
         // A panic on a shard has already ended the process through its hook.
         self.threads
             .drain(..)

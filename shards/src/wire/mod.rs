@@ -156,7 +156,7 @@ impl WireAdapter {
             Command::FIND_COORDINATOR => topics::find_coordinator(call, fields, &self.advertised),
             Command::HELP => {
                 let names: Vec<String> = SERVED.iter().map(Command::to_string).collect();
-                let reply = call.line(|line| drop(line.field("commands", names.join(","))));
+                let reply = call.line(|line| _ = line.field("commands", names.join(",")));
                 Ok(Step::Query(ready(reply)))
             }
             Command::EXIT => Ok(Step::Barrier(ready(Reply {

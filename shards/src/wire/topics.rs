@@ -128,7 +128,7 @@ pub(super) fn delete(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
             Err(Error::TopicNotFound { topic }) if if_exists => (topic, false),
             made => (made?.topic.name.clone(), true),
         };
-        Ok(call.line(|line| drop(line.field("topic", name).field("deleted", deleted))))
+        Ok(call.line(|line| _ = line.field("topic", name).field("deleted", deleted)))
     })
 }
 
@@ -169,10 +169,9 @@ pub(super) fn list(call: &Call) -> Step {
         let catalog = call.session.shard.catalog();
         let names: Vec<&str> = catalog.topics().map(|topic| topic.name.as_str()).collect();
         Ok(call.line(|line| {
-            drop(
-                line.field("count", names.len())
-                    .field("topics", names.join(",")),
-            )
+            _ = line
+                .field("count", names.len())
+                .field("topics", names.join(","));
         }))
     }))
 }
