@@ -6,6 +6,7 @@
 //! wire         the Wire v2 adapter
 //! produce      what every adapter calls to write ...
 //! fetch        ... and to read
+//! groups       consumer groups and their offsets, on the lanes that coordinate them
 //! shard, mesh  routing to the core that owns a lane
 //! controller   topic changes, through the catalog
 //! lane         checks, appends and reads on one log
@@ -20,6 +21,7 @@ mod connection;
 mod controller;
 mod deferred;
 mod fetch;
+mod groups;
 mod inflate;
 mod lane;
 mod mesh;
@@ -34,6 +36,7 @@ mod store;
 mod wire;
 
 pub use fetch::{Fetch, Fetched};
+pub use groups::{GroupView, MemberView};
 pub use lane::{Append, Lane, NewBatch, Page, Stored, Want, Written};
 pub use mesh::{Answer, Message, Outbox, Responder};
 pub use options::Options;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::PartitionId;
 use crate::codec::{self, DecodeError};
+use crate::offsets::OffsetChange;
 use crate::partitions::{Order, Trim};
 use crate::producers::Producer;
 
@@ -22,6 +23,13 @@ pub enum Change<'a> {
     Trim(Vec<Trim>),
     /// Forgets some of the producers that last wrote before this time.
     ExpireProducers { before_ms: i64 },
+    /// Stores or deletes some of a group's commits.
+    Offsets {
+        group: &'a str,
+        change: OffsetChange,
+    },
+    /// Forgets a group of any protocol, and its commits.
+    DeleteGroup { group: &'a str },
 }
 
 /// The place and origin of a record batch.

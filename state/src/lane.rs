@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::codec::{self, DecodeError};
 use crate::entry::{Change, Entry, Records};
+use crate::offsets::{self, Offsets};
 use crate::partitions::{Order, Partition, Partitions};
 use crate::producers::{History, Pair, Producer, Producers, Verdict};
 use crate::{Error, PartitionId};
@@ -15,6 +16,7 @@ pub struct LaneState {
     order_sequence: u64,
     partitions: Partitions,
     producers: Producers,
+    offsets: Offsets,
 }
 
 /// Where an applied record batch lies in its partition.
@@ -35,6 +37,7 @@ enum Row {
     },
     Partition(PartitionId, Partition),
     Producer(Pair, History),
+    Offsets(offsets::Row),
 }
 
 impl LaneState {
@@ -49,6 +52,10 @@ impl LaneState {
 
     pub fn producers(&self) -> &Producers {
         &self.producers
+    }
+
+    pub fn offsets(&self) -> &Offsets {
+        &self.offsets
     }
 
     /// Judges a batch of `count` records by its producer's sequence numbers.
@@ -76,6 +83,10 @@ impl LaneState {
                 for pair in self.producers.expire(*before_ms) {
                     self.note_forgotten(pair);
                 }
+            }
+            Change::Offsets { group, change } => self.offsets.apply(group, change, self.time_ms),
+            Change::DeleteGroup { group } => {
+                self.offsets.delete_group(group);
             }
         }
         None
@@ -110,6 +121,7 @@ impl LaneState {
         }
         self.order_sequence = order.sequence;
         self.partitions.obey(order);
+        self.offsets.retire(&order.retired);
         for &partition in &order.retired {
             self.producers.retire(partition);
         }
@@ -133,7 +145,8 @@ impl LaneState {
         codec::chunks(
             std::iter::once(lane)
                 .chain(partitions.map(|(id, partition)| Row::Partition(id, partition)))
-                .chain(producers.map(|(pair, history)| Row::Producer(pair, history))),
+                .chain(producers.map(|(pair, history)| Row::Producer(pair, history)))
+                .chain(self.offsets.into_rows().map(Row::Offsets)),
         )
     }
 
@@ -154,6 +167,7 @@ impl LaneState {
                     self.partitions.by_id.insert(id, partition);
                 }
                 Row::Producer(pair, history) => self.producers.insert(pair, history),
+                Row::Offsets(row) => self.offsets.restore(row),
             }
         }
         Ok(())

@@ -13,12 +13,13 @@ pub mod entry;
 mod error;
 mod ids;
 mod lane;
+pub mod offsets;
 pub mod partitions;
 pub mod producers;
 pub mod settings;
 pub mod topics;
 
 pub use catalog::{Catalog, Placement, Topic};
-pub use error::{Error, Operation, Outcome};
+pub use error::{Error, GroupError, GroupProtocol, Operation, Outcome};
 pub use ids::{LaneId, PartitionId, TopicId};
 pub use lane::{Appended, LaneState};

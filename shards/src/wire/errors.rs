@@ -1,6 +1,6 @@
 //! The broker's errors as Wire v2's typed ones.
 
-use millrace_state::{Error, Outcome};
+use millrace_state::{Error, GroupError, Outcome};
 use millrace_wire::v2::extension::invalid_topic_setting;
 use millrace_wire::v2::{Command, Request, TypedError};
 
@@ -116,8 +116,31 @@ fn translate(error: &Error, command: Command) -> TypedError {
         Error::StorageDamaged { .. } => new("storage_damaged"),
         Error::Timeout { outcome } => new("request_timeout").with_outcome(*outcome),
         Error::ShuttingDown { .. } => new("shutting_down"),
+        Error::Group(error) => return translate_group(error),
     };
     typed.with_reason(error)
+}
+
+/// The group commands add the fields that name the group and the member.
+fn translate_group(error: &GroupError) -> TypedError {
+    let new = TypedError::new;
+    match error {
+        GroupError::InvalidName => new("invalid_group").with_reason(error),
+        GroupError::NotFound => new("group_not_found"),
+        GroupError::InUse { protocol } => new("group_in_use")
+            .with("protocol", protocol)
+            .with_reason(error),
+        GroupError::MetadataTooLarge => new("invalid_metadata").with_reason(error),
+        GroupError::TopicNotAssigned { expected, actual } => new("topic_not_assigned_to_group")
+            .with("expected", expected)
+            .with("actual", actual),
+        GroupError::MemberNotFound => new("member_not_found"),
+        GroupError::GenerationMismatch { current, requested } => new("GEN_MISMATCH")
+            .with("current", current)
+            .with("requested", requested),
+        GroupError::NotOwner { partition } => new("NOT_OWNER").with("partition", partition),
+        GroupError::OffsetRegression { .. } => new("offset_regression").with_reason(error),
+    }
 }
 
 /// With no users configured, any credentials fail.

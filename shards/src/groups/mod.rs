@@ -1,0 +1,66 @@
+//! Consumer groups, on the lanes that coordinate them.
+//!
+//! ```text
+//! offsets     commits, for the groups of every protocol
+//! directory   the one namespace that those groups share
+//! ```
+//!
+//! Every request is one step on the group's lane: it is checked against the entries in flight and
+//! proposed with no await between. Its answer, a refusal or a read too, waits until all that it
+//! rests on is replicated. None of them needs room for records, so all work on a full disk.
+
+mod directory;
+mod offsets;
+
+use std::rc::Rc;
+
+use millrace_state::Error;
+use millrace_state::settings::Durability;
+
+pub use directory::{GroupView, MemberView};
+
+use crate::{Answer, Lane, Responder, Shard};
+
+impl Shard {
+    /// Runs `step` on the lane that coordinates `group`, and gives it the group's name.
+    pub fn on_group<T: Send + 'static>(
+        self: &Rc<Self>,
+        group: &str,
+        step: impl FnOnce(&Rc<Lane>, &str) -> Result<T, Error> + Send + 'static,
+    ) -> Answer<T> {
+        let (lane, group) = (self.catalog().coordinator(group), group.to_owned());
+        self.on_lane(lane, move |lane, responder| {
+            lane.step(responder, || step(lane, &group));
+        })
+    }
+
+    /// Runs `step` on every lane, and gives their answers in the lanes' order.
+    pub(crate) async fn on_every_lane<T: Send + 'static>(
+        self: &Rc<Self>,
+        step: impl FnOnce(&Rc<Lane>) -> Result<T, Error> + Clone + Send + 'static,
+    ) -> Vec<Result<T, Error>> {
+        let ask = |lane| {
+            let step = step.clone();
+            self.on_lane(lane, |lane, responder| lane.step(responder, || step(lane)))
+        };
+        let asked: Vec<Answer<T>> = self.catalog().lanes().map(ask).collect();
+        let mut answers = Vec::new();
+        for answer in asked {
+            answers.push(answer.await);
+        }
+        answers
+    }
+}
+
+impl Lane {
+    fn step<T: Send + 'static>(
+        &self,
+        responder: Responder<T>,
+        step: impl FnOnce() -> Result<T, Error>,
+    ) {
+        match self.check_running() {
+            Ok(()) => self.reply_when(Durability::Replicated, responder, step()),
+            Err(error) => responder.send(Err(error)),
+        }
+    }
+}

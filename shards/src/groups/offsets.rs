@@ -1,0 +1,85 @@
+//! Committing, reading and deleting offsets, as every protocol does it.
+
+use std::rc::Rc;
+
+use millrace_state::entry::Change;
+use millrace_state::offsets::{Commit, Committed, OffsetChange};
+use millrace_state::{Error, PartitionId};
+
+use crate::{Answer, Lane, Shard};
+
+impl Shard {
+    /// Stores all of `commits` or none, if `check` allows it in the same step. An offset may fall.
+    pub fn commit_offsets(
+        self: &Rc<Self>,
+        group: &str,
+        commits: Vec<Commit>,
+        check: impl FnOnce(&Lane, &str, &[Commit]) -> Result<(), Error> + Send + 'static,
+    ) -> Answer<()> {
+        self.on_group(group, |lane, group| {
+            check(lane, group, &commits)?;
+            lane.commit_offsets(group, commits)
+        })
+    }
+
+    /// The group's commit for each of `partitions`, in order.
+    pub fn fetch_offsets(
+        self: &Rc<Self>,
+        group: &str,
+        partitions: Vec<PartitionId>,
+    ) -> Answer<Vec<Option<Committed>>> {
+        self.on_group(group, |lane, group| {
+            let ahead = lane.ahead();
+            let get = |partition| ahead.offsets().get(group, partition).cloned();
+            Ok(partitions.into_iter().map(get).collect())
+        })
+    }
+
+    /// All of the group's commits.
+    pub fn list_offsets(self: &Rc<Self>, group: &str) -> Answer<Vec<Committed>> {
+        self.on_group(group, |lane, group| {
+            Ok(lane.ahead().offsets().of_group(group).cloned().collect())
+        })
+    }
+
+    /// Deletes the group's commits for `partitions`, if `check` allows it in the same step.
+    pub fn delete_offsets(
+        self: &Rc<Self>,
+        group: &str,
+        partitions: Vec<PartitionId>,
+        check: impl FnOnce(&Lane, &str) -> Result<(), Error> + Send + 'static,
+    ) -> Answer<()> {
+        self.on_group(group, |lane, group| {
+            check(lane, group)?;
+            lane.delete_offsets(group, partitions)
+        })
+    }
+}
+
+impl Lane {
+    /// Proposes all of `commits` or none. Call it within [`Shard::on_group`], which waits for it.
+    pub fn commit_offsets(&self, group: &str, commits: Vec<Commit>) -> Result<(), Error> {
+        self.check_running()?;
+        self.ahead().offsets().check_commit(group, &commits)?;
+        if !commits.is_empty() {
+            let change = OffsetChange::Commit(commits);
+            self.propose(Change::Offsets { group, change }, Vec::new());
+        }
+        Ok(())
+    }
+
+    /// Proposes to delete these commits. Call it within [`Shard::on_group`], which waits for it.
+    pub fn delete_offsets(
+        &self,
+        group: &str,
+        mut partitions: Vec<PartitionId>,
+    ) -> Result<(), Error> {
+        self.check_running()?;
+        partitions.retain(|&partition| self.ahead().offsets().get(group, partition).is_some());
+        if !partitions.is_empty() {
+            let change = OffsetChange::Delete(partitions);
+            self.propose(Change::Offsets { group, change }, Vec::new());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,238 @@
+//! The manager of committed offsets, which the groups of every protocol share.
+//!
+//! - A commit is kept until its group, or its partition, is deleted. At the cap new ones are
+//!   refused, and none is evicted.
+//! - No commit names a deleted partition, even one that was on its way during the deletion.
+
+use std::ops::Bound;
+use std::sync::Arc;
+
+use imbl::OrdMap;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, GroupError, PartitionId, Topic, TopicId};
+
+/// The longest name of a group, in bytes.
+pub const GROUP_NAME_BYTES_MAX: usize = 1024;
+/// The longest text that a client may keep beside an offset.
+pub const METADATA_BYTES_MAX: usize = 4096;
+/// The memory that one lane's commits may take: about 250,000 of them, with short names.
+pub const TABLE_BYTES_MAX: usize = 32 << 20;
+/// What a commit takes beside its group's name and its metadata.
+const ROW_BYTES: usize = 120;
+
+/// A group's position in one partition.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Commit {
+    pub partition: PartitionId,
+    /// With `number`, how clients name the partition.
+    pub topic: TopicId,
+    pub number: u32,
+    /// The next offset to read.
+    pub offset: u64,
+    /// As the client gave it, or -1.
+    pub leader_epoch: i32,
+    pub metadata: Box<str>,
+}
+
+impl Commit {
+    /// A commit to partition `number` of `topic`, with no leader epoch and no metadata.
+    pub fn new(topic: &Topic, number: i64, offset: u64) -> Result<Self, Error> {
+        Ok(Self {
+            partition: topic.partition(number)?.id,
+            topic: topic.id,
+            number: number as u32,
+            offset,
+            leader_epoch: -1,
+            metadata: Box::default(),
+        })
+    }
+
+    fn bytes(&self, group: &str) -> usize {
+        ROW_BYTES + group.len() + self.metadata.len()
+    }
+}
+
+/// A stored commit.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Committed {
+    pub commit: Commit,
+    /// The lane's time when it was made.
+    pub time_ms: i64,
+}
+
+impl std::ops::Deref for Committed {
+    type Target = Commit;
+
+    fn deref(&self) -> &Commit {
+        &self.commit
+    }
+}
+
+/// An entry's change to one group's commits.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OffsetChange {
+    /// Stores them all. An offset may fall.
+    Commit(Vec<Commit>),
+    Delete(Vec<PartitionId>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Row {
+    Commit(String, Committed),
+    Retired { first: u64, last: u64 },
+}
+
+/// Refuses a name that no group may have.
+pub fn check_group_name(group: &str) -> Result<(), Error> {
+    match group.len() {
+        1..=GROUP_NAME_BYTES_MAX => Ok(()),
+        _ => Err(GroupError::InvalidName.into()),
+    }
+}
+
+/// The commits of the groups that one lane coordinates.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Offsets {
+    commits: OrdMap<(Arc<str>, PartitionId), Committed>,
+    bytes: usize,
+    /// The ids of the store's deleted partitions, as runs from first to last. Ids are dense, so
+    /// a live partition lies between any two runs, and the partition limit bounds them.
+    retired: OrdMap<u64, u64>,
+}
+
+impl Offsets {
+    pub fn get(&self, group: &str, partition: PartitionId) -> Option<&Committed> {
+        self.commits.get(&(group.into(), partition))
+    }
+
+    /// In the order of their partitions' ids.
+    pub fn of_group(&self, group: &str) -> impl Iterator<Item = &Committed> + use<'_> {
+        let group: Arc<str> = group.into();
+        let keys = (group.clone(), PartitionId(0))..=(group, PartitionId(u64::MAX));
+        self.commits.range(keys).map(|(_, committed)| committed)
+    }
+
+    pub fn has_group(&self, group: &str) -> bool {
+        self.of_group(group).next().is_some()
+    }
+
+    /// The groups that have commits, in the order of their names.
+    pub fn groups(&self) -> impl Iterator<Item = &str> {
+        let first = self.commits.get_min().map(|((group, _), _)| group);
+        std::iter::successors(first, |&group| {
+            let after = Bound::Excluded((group.clone(), PartitionId(u64::MAX)));
+            let mut rest = self.commits.range((after, Bound::Unbounded));
+            rest.next().map(|((group, _), _)| group)
+        })
+        .map(|group| &**group)
+    }
+
+    /// Every commit with its group's name, in the order of those names.
+    pub fn iter(&self) -> impl Iterator<Item = (&Arc<str>, &Committed)> {
+        (self.commits.iter()).map(|((group, _), committed)| (group, committed))
+    }
+
+    pub fn count(&self) -> usize {
+        self.commits.len()
+    }
+
+    /// Whether this partition, of any lane, was deleted.
+    pub fn is_retired(&self, PartitionId(id): PartitionId) -> bool {
+        (self.retired.get_prev(&id)).is_some_and(|(_, &last)| id <= last)
+    }
+
+    /// Whether `group` may store all of `commits`.
+    pub fn check_commit(&self, group: &str, commits: &[Commit]) -> Result<(), Error> {
+        check_group_name(group)?;
+        let mut growth = 0;
+        for commit in commits {
+            if self.is_retired(commit.partition) {
+                return Err(Error::PartitionRetired);
+            }
+            if commit.metadata.len() > METADATA_BYTES_MAX {
+                return Err(GroupError::MetadataTooLarge.into());
+            }
+            let old = self.get(group, commit.partition);
+            let replaced = old.map_or(0, |old| old.bytes(group));
+            growth += commit.bytes(group).saturating_sub(replaced);
+        }
+        if growth > TABLE_BYTES_MAX.saturating_sub(self.bytes) {
+            return Err(Error::LimitExceeded {
+                limit: "the bytes of a lane's committed offsets",
+                maximum: TABLE_BYTES_MAX as u64,
+            });
+        }
+        Ok(())
+    }
+
+    pub(crate) fn apply(&mut self, group: &str, change: &OffsetChange, time_ms: i64) {
+        let group: Arc<str> = group.into();
+        match change {
+            OffsetChange::Commit(commits) => {
+                for commit in commits.iter().cloned() {
+                    if !self.is_retired(commit.partition) {
+                        self.insert(group.clone(), Committed { commit, time_ms });
+                    }
+                }
+            }
+            OffsetChange::Delete(partitions) => {
+                for &partition in partitions {
+                    self.remove(&(group.clone(), partition));
+                }
+            }
+        }
+    }
+
+    pub(crate) fn delete_group(&mut self, group: &str) {
+        let partitions = self.of_group(group).map(|held| held.partition).collect();
+        self.apply(group, &OffsetChange::Delete(partitions), 0);
+    }
+
+    pub(crate) fn retire(&mut self, partitions: &[PartitionId]) {
+        if partitions.is_empty() {
+            return;
+        }
+        for &partition @ PartitionId(id) in partitions {
+            if self.is_retired(partition) {
+                continue;
+            }
+            let first = match self.retired.get_prev(&id) {
+                Some((&first, &last)) if last + 1 == id => first,
+                _ => id,
+            };
+            let last = self.retired.remove(&id.saturating_add(1)).unwrap_or(id);
+            self.retired.insert(first, last);
+        }
+        let keys = self.commits.keys();
+        let orphans: Vec<_> = keys.filter(|key| self.is_retired(key.1)).cloned().collect();
+        orphans.iter().for_each(|key| self.remove(key));
+    }
+
+    fn insert(&mut self, group: Arc<str>, committed: Committed) {
+        self.bytes += committed.bytes(&group);
+        let key = (group.clone(), committed.partition);
+        if let Some(old) = self.commits.insert(key, committed) {
+            self.bytes -= old.bytes(&group);
+        }
+    }
+
+    fn remove(&mut self, key: &(Arc<str>, PartitionId)) {
+        if let Some(old) = self.commits.remove(key) {
+            self.bytes -= old.bytes(&key.0);
+        }
+    }
+
+    pub(crate) fn into_rows(self) -> impl Iterator<Item = Row> {
+        let (retired, commits) = (self.retired.into_iter(), self.commits.into_iter());
+        (retired.map(|(first, last)| Row::Retired { first, last }))
+            .chain(commits.map(|((group, _), held)| Row::Commit(group.to_string(), held)))
+    }
+
+    pub(crate) fn restore(&mut self, row: Row) {
+        match row {
+            Row::Commit(group, committed) => self.insert(group.into(), committed),
+            Row::Retired { first, last } => drop(self.retired.insert(first, last)),
+        }
+    }
+}
