@@ -12,6 +12,7 @@ pub mod uring;
 
 mod api;
 mod checkpoint;
+mod cleaner;
 mod dir;
 mod error;
 mod format;

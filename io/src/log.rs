@@ -17,7 +17,7 @@ use crate::host::{Host, Task};
 use crate::index::{self, Item};
 use crate::recovery::Setting;
 use crate::shared::{Phase, Shared};
-use crate::{checkpoint, read, space, writer, zeroer};
+use crate::{checkpoint, cleaner, read, space, writer, zeroer};
 
 /// A commit log with its index and background tasks. Clones are handles to the same log.
 ///
@@ -89,6 +89,7 @@ impl Log {
         spawn(Box::pin(writer::run(shared.clone())));
         spawn(Box::pin(space::run(shared.clone())));
         spawn(Box::pin(checkpoint::run(shared.clone())));
+        spawn(Box::pin(cleaner::run(shared.clone())));
         spawn(Box::pin(index::merge::run(shared.clone(), false)));
         spawn(Box::pin(index::merge::run(shared.clone(), true)));
         if shared.options.zero_ahead {

@@ -15,7 +15,7 @@ use crate::api::HardState;
 use crate::dir::{Dir, Handle, Name};
 use crate::disk::Access;
 use crate::error::{DamageKind, JobError, OpenError, ReadError};
-use crate::format::{FILE_HEADER_BYTES, Link, Position, frame_header, padded, take_frame};
+use crate::format::{BLOCK, FILE_HEADER_BYTES, Link, Position, frame_header, padded, take_frame};
 use crate::index::run::{Fence, Run};
 
 /// Who wrote a segment.
@@ -132,7 +132,11 @@ impl Version {
         let runs = self.runs.iter().map(|run| run.bytes);
         segments
             .chain(runs)
-            .chain(self.checkpoints.iter().map(|each| each.bytes))
+            .chain(
+                self.checkpoints
+                    .iter()
+                    .map(|each| each.bytes.next_multiple_of(BLOCK)),
+            )
             .sum()
     }
 
@@ -250,6 +254,10 @@ impl ManifestFiles {
             manifest,
             behind.is_some(),
         ))
+    }
+
+    pub fn bytes(&self) -> u64 {
+        2 * self.allocated_bytes.get()
     }
 
     /// After [`JobError::Sync`] either the old or the new manifest may be the one on disk.

@@ -206,7 +206,7 @@ impl Shared {
     }
 
     pub fn disk_bytes(&self) -> u64 {
-        self.version.borrow().bytes() + self.space.borrow().unlisted_bytes()
+        self.version.borrow().bytes() + self.manifest.bytes() + self.space.borrow().unlisted_bytes()
     }
 
     /// Whether a flush was issued so lately that another is likely to follow.

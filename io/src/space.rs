@@ -46,6 +46,10 @@ pub(crate) struct Space {
     /// A background job found the disk full.
     pub starved: bool,
     pub reserve_bytes: u64,
+    /// What the cleaner expects its unfinished outputs to reach.
+    pub copying_bytes: u64,
+    /// The spare that is being prepared, until the manifest lists it.
+    preparing_bytes: u64,
     /// Bounded by the files that the manifest listed.
     retired: Vec<Retired>,
     pool: Vec<Retired>,
@@ -61,6 +65,8 @@ impl Space {
 
     pub fn unlisted_bytes(&self) -> u64 {
         self.reserve_bytes
+            + self.copying_bytes
+            + self.preparing_bytes
             + self
                 .retired
                 .iter()
@@ -222,6 +228,7 @@ impl Keeper<'_> {
             }) => (file, bytes, warm_bytes),
             _ => (id, bytes, 0),
         };
+        shared.space.borrow_mut().preparing_bytes = bytes;
         let (bytes, warm_bytes) = (Cell::new(bytes), Cell::new(warm_bytes));
         let segment = Segment {
             id,
@@ -246,6 +253,7 @@ impl Keeper<'_> {
         if added.is_err() {
             shared.discard(Name::Segment(file)).await;
         }
+        shared.space.borrow_mut().preparing_bytes = 0;
         fitted(added)
     }
 
@@ -392,7 +400,9 @@ impl Keeper<'_> {
         let spare_bytes = if has_spare { 0 } else { limits.segment_bytes };
         // The margin is for other full lanes, whose released reserves are part of the free space.
         let margin_bytes = control_bytes(limits).next_multiple_of(BLOCK);
-        if !self.may_add(self.reserve_wanted() + spare_bytes) || !self.top_up_reserve().await? {
+        if !self.may_add(self.reserve_wanted() + spare_bytes + margin_bytes)
+            || !self.top_up_reserve().await?
+        {
             return Ok(false);
         }
         let fits = self.hold(PROBE, spare_bytes + margin_bytes).await;

@@ -180,8 +180,9 @@ impl Writer {
     }
 
     /// Ends the active segment early, so that the cleaner can have it.
-    pub fn request_roll(&mut self) {
-        self.wants_roll = self.head.position.offset > BLOCK;
+    pub fn request_roll(&mut self, segment: u64) {
+        self.wants_roll =
+            self.head.position.segment == segment && self.head.position.offset > BLOCK;
     }
 
     fn is_drained(&self) -> bool {

@@ -15,15 +15,15 @@ use crate::writer::OpenSegment;
 
 /// Few large writes delay fewer acknowledgements than many small ones.
 const STEP_BYTES: u64 = 1 << 20;
-/// How far ahead a lane is zeroed, plus four times what it has written.
+/// How far ahead a lane is zeroed, plus four times what it has written since it was last idle.
 const HORIZON_BYTES: u64 = 16 << 20;
 /// Above this rate, flushes are large enough that zeroing would only take their bandwidth.
 const LIGHT_BYTES_PER_MS: u64 = 128 << 10;
 const LOAD_WINDOW: Duration = Duration::from_millis(20);
 
-fn next_step(shared: &Shared) -> Option<(OpenSegment, Range<u64>)> {
+fn next_step(shared: &Shared, burst_bytes: u64) -> Option<(OpenSegment, Range<u64>)> {
     let writer = shared.writer.borrow();
-    let mut horizon = HORIZON_BYTES + 4 * shared.stats.borrow().written_bytes;
+    let mut horizon = HORIZON_BYTES + 4 * burst_bytes;
     let margin = if shared.is_active() { STEP_BYTES } else { 0 };
     let (mut from, mut floor) = (
         writer.head.position.offset,
@@ -68,8 +68,12 @@ async fn zero(shared: &Shared, open: OpenSegment, range: Range<u64>) -> Result<(
 pub(crate) async fn run(shared: Rc<Shared>) {
     let written = || shared.stats.borrow().written_bytes;
     let (mut window_start, mut window_bytes) = (shared.host.now(), 0);
+    let mut idle_bytes = 0;
     while !shared.is_halted() {
         let now = shared.host.now();
+        if now > shared.writer.borrow().flushed_at + Duration::from_secs(1) {
+            idle_bytes = written();
+        }
         let elapsed = (now - window_start).max(LOAD_WINDOW);
         let is_heavy = written() - window_bytes > LIGHT_BYTES_PER_MS * elapsed.as_millis() as u64;
         if is_heavy || elapsed > LOAD_WINDOW {
@@ -77,7 +81,7 @@ pub(crate) async fn run(shared: Rc<Shared>) {
         }
         if is_heavy {
             shared.host.sleep(5 * LOAD_WINDOW).await;
-        } else if let Some((open, range)) = next_step(&shared) {
+        } else if let Some((open, range)) = next_step(&shared, written() - idle_bytes) {
             if let Err(error) = zero(&shared, open, range).await {
                 shared.put_off("zero a segment", error).await;
             }

@@ -161,7 +161,7 @@ impl<'a> Cursor<'a> {
     pub const ALL: RangeInclusive<Key> = (0, 0)..=(u64::MAX, u64::MAX);
 
     pub fn new(source: Source<'a>, runs: &[Rc<Run>], keys: RangeInclusive<Key>) -> Self {
-        let runs = runs.iter().filter_map(|run| {
+        let runs = runs.iter().filter(|_| !keys.is_empty()).filter_map(|run| {
             let blocks = run.block_from(*keys.start())
                 ..run
                     .fences

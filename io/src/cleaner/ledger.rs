@@ -1,0 +1,300 @@
+//! How much of each segment is live, and how much of each stream awaits compaction.
+//!
+//! A segment is counted from the index once, when the cleaner may first touch it. After that only
+//! the key ranges that newly died are swept. Nothing here is stored: a restart counts again.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::time::Duration;
+
+use crate::api::Liveness;
+use crate::error::{JobError, ReadError};
+use crate::index::cursor::{Cursor, Source};
+use crate::index::run::{Fence, Run};
+use crate::index::{Item, Key};
+use crate::manifest::{Checkpoint, Origin, Segment};
+use crate::shared::{Pacer, Shared};
+
+pub(super) struct Account {
+    pub origin: Origin,
+    pub bytes: u64,
+    pub live_bytes: u64,
+    /// When some of its entries last died.
+    pub drained_at: Option<Duration>,
+    /// When damage last kept it from being rewritten.
+    pub damaged_at: Option<Duration>,
+}
+
+impl Account {
+    pub fn new(segment: &Segment, live_bytes: u64) -> Self {
+        let (origin, bytes) = (segment.origin, segment.bytes.get());
+        Self {
+            origin,
+            bytes,
+            live_bytes,
+            drained_at: None,
+            damaged_at: None,
+        }
+    }
+
+    /// A damaged segment is tried again seldom, or soon if none of it needs to be read.
+    pub fn is_usable(&self, now: Duration) -> bool {
+        let rest = Duration::from_secs(if self.live_bytes == 0 { 10 } else { 600 });
+        self.damaged_at.is_none_or(|at| now >= at + rest)
+    }
+}
+
+/// The part of a stream that the cleaner may touch and has not compacted.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Dirty {
+    pub bytes: u64,
+    pub last_offset: u64,
+}
+
+/// What one segment holds.
+#[derive(Default)]
+pub(super) struct Holdings {
+    pub live_bytes: u64,
+    pub dead_bytes: u64,
+    pub needs_compaction: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    /// The older checkpoint, and what it holds live.
+    pub judge: Checkpoint,
+    pub liveness: Rc<Liveness>,
+    /// Every segment that the cleaner may touch.
+    pub accounts: BTreeMap<u64, Account>,
+    /// Kept for all streams, since any can be turned to compaction.
+    pub dirty: BTreeMap<u64, Dirty>,
+}
+
+/// The runs that have an item in one of `segments`.
+pub(super) fn runs_of(shared: &Shared, segments: &BTreeSet<u64>) -> Vec<Rc<Run>> {
+    let holds = |run: &&Rc<Run>| run.segments.keys().any(|id| segments.contains(id));
+    shared
+        .version()
+        .runs
+        .iter()
+        .filter(holds)
+        .cloned()
+        .collect()
+}
+
+pub(super) fn touches(fence: &Fence, segments: &BTreeSet<u64>) -> bool {
+    segments
+        .range(fence.segment_min..=fence.segment_max)
+        .next()
+        .is_some()
+}
+
+/// Whether a block could hold an item that is not dead.
+pub(super) fn may_be_live(fence: &Fence, liveness: &Liveness) -> bool {
+    let first = liveness
+        .streams
+        .partition_point(|rule| rule.stream < fence.first.0);
+    fence.last.stream > liveness.stream_max
+        || liveness
+            .streams
+            .get(first)
+            .is_some_and(|rule| (rule.stream, rule.start_offset) <= fence.last_key())
+}
+
+/// Visits the items of `segments`, in no order. Damaged blocks are passed over: a rewrite that
+/// needs one finds out for itself.
+async fn visit(
+    shared: &Shared,
+    segments: &BTreeSet<u64>,
+    wanted: &dyn Fn(&Fence) -> bool,
+    mut visitor: impl FnMut(&Item),
+) -> Result<(), JobError> {
+    let mut pacer = Pacer::new(shared);
+    for run in runs_of(shared, segments) {
+        let mut cursor = Cursor::new(Source::Disk(&shared.dir), &[run], Cursor::ALL);
+        loop {
+            let items = match cursor
+                .next(&|fence| touches(fence, segments) && wanted(fence))
+                .await
+            {
+                Ok(Some(items)) => items,
+                Ok(None) => break,
+                Err(ReadError::Damaged(_)) => continue,
+                Err(error) => return Err(error.into()),
+            };
+            items
+                .iter()
+                .filter(|item| segments.contains(&item.position.segment))
+                .for_each(&mut visitor);
+            pacer.items(2 * items.len()).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Sorted, disjoint ranges that cover every key which is dead in `new` and not in `old`.
+fn newly_dead(old: &Liveness, new: &Liveness) -> Vec<(Key, Key)> {
+    let mut ranges = Vec::new();
+    for rule in &old.streams {
+        if new.rule(rule.stream).is_none() {
+            ranges.push(((rule.stream, rule.start_offset), (rule.stream, u64::MAX)));
+        }
+    }
+    for rule in &new.streams {
+        let start = old.rule(rule.stream).map_or(0, |old| old.start_offset);
+        if start < rule.start_offset {
+            ranges.push(((rule.stream, start), (rule.stream, rule.start_offset - 1)));
+        }
+    }
+    if old.stream_max < new.stream_max {
+        ranges.push(((old.stream_max + 1, 0), (new.stream_max, u64::MAX)));
+    }
+    ranges.sort_unstable();
+    ranges.dedup_by(|next, kept| {
+        let overlaps = next.0 <= kept.1;
+        if overlaps {
+            kept.1 = kept.1.max(next.1);
+        }
+        overlaps
+    });
+    ranges
+}
+
+impl Ledger {
+    pub fn usable(&self, now: Duration) -> impl Iterator<Item = (u64, &Account)> {
+        self.accounts
+            .iter()
+            .filter(move |(_, account)| account.is_usable(now))
+            .map(|(id, account)| (*id, account))
+    }
+
+    /// Moves on to the present older checkpoint.
+    pub async fn update(&mut self, shared: &Shared) -> Result<(), JobError> {
+        let older = *shared.version().older();
+        let known = shared
+            .liveness
+            .borrow()
+            .iter()
+            .find(|(id, _)| *id == older.id)
+            .cloned();
+        let Some((_, liveness)) = known.filter(|_| older.id != self.judge.id) else {
+            return Ok(());
+        };
+        self.sweep(shared, liveness).await?;
+        self.open_accounts(shared, older.replay.position.segment)
+            .await?;
+        self.judge = older;
+        Ok(())
+    }
+
+    async fn sweep(&mut self, shared: &Shared, new: Rc<Liveness>) -> Result<(), JobError> {
+        let ranges = newly_dead(&self.liveness, &new);
+        let mut died = BTreeMap::<u64, u64>::new();
+        if !ranges.is_empty() {
+            let wanted = |fence: &Fence| {
+                let next = ranges.get(ranges.partition_point(|(_, last)| *last < fence.first));
+                next.is_some_and(|(first, _)| *first <= fence.last_key())
+            };
+            visit(
+                shared,
+                &self.accounts.keys().copied().collect(),
+                &wanted,
+                |item| {
+                    let (stream, offset) = item.key();
+                    if new.is_dead(stream, offset) && !self.liveness.is_dead(stream, offset) {
+                        *died.entry(item.position.segment).or_default() += item.stored_bytes();
+                    }
+                },
+            )
+            .await?;
+            self.dirty
+                .retain(|stream, dirty| !new.is_dead(*stream, dirty.last_offset));
+        }
+        for (id, bytes) in died {
+            let account = self
+                .accounts
+                .get_mut(&id)
+                .expect("only accounts were visited");
+            account.live_bytes = account.live_bytes.saturating_sub(bytes);
+            account.drained_at = Some(shared.host.now());
+        }
+        self.liveness = new;
+        Ok(())
+    }
+
+    async fn open_accounts(
+        &mut self,
+        shared: &Shared,
+        replay_segment: u64,
+    ) -> Result<(), JobError> {
+        let is_new = |segment: &&Rc<Segment>| {
+            (segment.origin != Origin::Log || segment.id < replay_segment)
+                && !self.accounts.contains_key(&segment.id)
+        };
+        let account = |segment: &Rc<Segment>| (segment.id, Account::new(segment, 0));
+        let mut accounts: BTreeMap<_, _> = shared
+            .version()
+            .segments
+            .iter()
+            .filter(is_new)
+            .map(account)
+            .collect();
+        let (progress, now) = (shared.version().progress.clone(), shared.host.now());
+        let mut dirty = BTreeMap::<u64, Dirty>::new();
+        visit(
+            shared,
+            &accounts.keys().copied().collect(),
+            &|_| true,
+            |item| {
+                let account = accounts
+                    .get_mut(&item.position.segment)
+                    .expect("only these were visited");
+                let (stream, offset) = item.key();
+                if self.liveness.is_dead(stream, offset) {
+                    account.drained_at = Some(now);
+                    return;
+                }
+                account.live_bytes += item.stored_bytes();
+                if progress
+                    .get(&stream)
+                    .is_none_or(|progress| offset >= progress.clean_offset)
+                {
+                    let dirty = dirty.entry(stream).or_default();
+                    *dirty = Dirty {
+                        bytes: dirty.bytes + item.stored_bytes(),
+                        last_offset: dirty.last_offset.max(offset),
+                    };
+                }
+            },
+        )
+        .await?;
+        self.accounts.extend(accounts);
+        for (stream, more) in dirty {
+            let dirty = self.dirty.entry(stream).or_default();
+            *dirty = Dirty {
+                bytes: dirty.bytes + more.bytes,
+                last_offset: dirty.last_offset.max(more.last_offset),
+            };
+        }
+        Ok(())
+    }
+
+    /// Counts what the runs have of a segment that the cleaner may not touch yet.
+    pub async fn examine(&self, shared: &Shared, segment: u64) -> Result<Holdings, JobError> {
+        let mut found = Holdings::default();
+        visit(shared, &BTreeSet::from([segment]), &|_| true, |item| {
+            let (stream, offset) = item.key();
+            if self.liveness.is_dead(stream, offset) {
+                found.dead_bytes += item.stored_bytes();
+            } else {
+                found.live_bytes += item.stored_bytes();
+                found.needs_compaction |= self
+                    .liveness
+                    .rule(stream)
+                    .is_some_and(|rule| rule.compaction.is_some());
+            }
+        })
+        .await?;
+        Ok(found)
+    }
+}

@@ -1,0 +1,263 @@
+//! The task that gives back the space of dead entries.
+//!
+//! - It judges only by the older checkpoint, and touches only segments that lie wholly before that
+//!   checkpoint's replay position. Recovery from either checkpoint therefore misses nothing.
+//! - It only ever replaces whole segments, by [`rewrite`]. The [`ledger`] chooses which, but what is
+//!   copied is decided afresh from the index, so a wrong count can waste work and never lose data.
+
+mod compact;
+mod key_map;
+mod ledger;
+mod rewrite;
+
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::time::Duration;
+
+use self::compact::{Compactor, Pass};
+use self::ledger::{Account, Ledger};
+use crate::error::JobError;
+use crate::format::{BLOCK, Position};
+use crate::manifest::Origin;
+use crate::shared::Shared;
+
+/// A lane is quiet when no stream has grown for this long.
+const QUIET: Duration = Duration::from_secs(3);
+/// A segment that lost entries this lately may be about to lose the rest.
+const DRAINING: Duration = Duration::from_secs(8);
+const DRAINING_SEGMENTS_MAX: usize = 3;
+const DEBT_SEGMENTS_MAX: u64 = 4;
+const TINY_SEGMENTS_MIN: usize = 8;
+const BATCH_SEGMENTS_MAX: usize = 256;
+
+struct Cleaner<'a> {
+    shared: &'a Shared,
+    ledger: Ledger,
+    compactor: Compactor,
+    /// The last entry of any stream, and when it was first seen.
+    grown: (Position, Duration),
+    /// The checkpoint by which the active segment was last examined.
+    examined: u64,
+    /// An active segment that is worth ending, and from when.
+    roll: Option<(u64, Duration)>,
+    /// Bytes written and bytes freed when the debt passed its limit.
+    overdrawn_at: Option<(u64, u64)>,
+}
+
+impl Account {
+    /// Whether copying out what is live would give back nearly half of the segment.
+    fn is_sparse(&self) -> bool {
+        let copy_bytes = self.live_bytes + self.live_bytes / 32 + 2 * BLOCK;
+        copy_bytes * 100 < self.bytes * 55
+    }
+}
+
+impl Cleaner<'_> {
+    fn is_quiet(&self) -> bool {
+        self.shared.host.now() >= self.grown.1 + QUIET
+    }
+
+    /// As many of `candidates`, from the front, as one rewrite should take.
+    fn batch(&self, candidates: impl IntoIterator<Item = u64>) -> BTreeSet<u64> {
+        let segment_bytes = self.shared.limits.segment_bytes;
+        let (mut batch, mut live_bytes, mut bytes) = (BTreeSet::new(), 0, 0);
+        for id in candidates.into_iter().take(BATCH_SEGMENTS_MAX) {
+            let account = &self.ledger.accounts[&id];
+            (live_bytes, bytes) = (live_bytes + account.live_bytes, bytes + account.bytes);
+            if !batch.is_empty() && (live_bytes > segment_bytes || bytes > 8 * segment_bytes) {
+                break;
+            }
+            batch.insert(id);
+        }
+        batch
+    }
+
+    async fn rewrite(
+        &mut self,
+        victims: &BTreeSet<u64>,
+        pass: Option<&mut Pass>,
+    ) -> Result<(), JobError> {
+        rewrite::rewrite(self.shared, &mut self.ledger, victims, pass).await
+    }
+
+    /// Brings the ledger up to date, and frees the segments that hold nothing live.
+    async fn free_dead(&mut self) -> Result<(), JobError> {
+        self.ledger.update(self.shared).await?;
+        let usable = self.ledger.usable(self.shared.host.now());
+        let dead: BTreeSet<_> = usable
+            .filter(|(_, account)| account.live_bytes == 0)
+            .map(|(id, _)| id)
+            .collect();
+        if dead.is_empty() {
+            Ok(())
+        } else {
+            self.rewrite(&dead, None).await
+        }
+    }
+
+    /// The segments that should be rewritten now, emptiest first.
+    fn sparse(&self) -> Vec<u64> {
+        let now = self.shared.host.now();
+        let mut sparse: Vec<_> = self
+            .ledger
+            .usable(now)
+            .filter(|(_, account)| account.is_sparse())
+            .collect();
+        let may_wait = !self.is_quiet() && !self.shared.space.borrow().is_full;
+        let mut waiting = 0..if may_wait { DRAINING_SEGMENTS_MAX } else { 0 };
+        sparse.retain(|(_, account)| {
+            !(account.drained_at.is_some_and(|at| now < at + DRAINING) && waiting.next().is_some())
+        });
+        sparse.sort_by_key(|(_, account)| account.live_bytes * 1024 / account.bytes);
+        sparse.into_iter().map(|(id, _)| id).collect()
+    }
+
+    /// Small outputs of one class, once there are enough to be worth joining.
+    fn tiny(&self) -> Vec<u64> {
+        let usable = self.ledger.usable(self.shared.host.now());
+        let mut tiny: Vec<_> = usable
+            .filter(|(_, account)| account.bytes < self.shared.limits.segment_bytes / 8)
+            .filter_map(|(id, account)| match account.origin {
+                Origin::Cleaner { class } => Some((class, id)),
+                Origin::Log => None,
+            })
+            .collect();
+        tiny.sort_unstable();
+        let enough = tiny
+            .chunk_by(|a, b| a.0 == b.0)
+            .find(|class| class.len() >= TINY_SEGMENTS_MIN);
+        enough
+            .unwrap_or_default()
+            .iter()
+            .map(|(_, id)| *id)
+            .collect()
+    }
+
+    /// Past its limit, debt holds the writer to the cleaner's pace. It does not stop the writer
+    /// until the debt is paid, which could take long after one large deletion.
+    fn set_debt(&mut self, sparse: &[u64]) {
+        let (shared, accounts) = (self.shared, &self.ledger.accounts);
+        let debt_bytes = sparse
+            .iter()
+            .map(|id| accounts[id].bytes - accounts[id].live_bytes)
+            .sum();
+        let limit_bytes = DEBT_SEGMENTS_MAX * shared.limits.segment_bytes;
+        let mut stats = shared.stats.borrow_mut();
+        stats.cleaner_debt_bytes = debt_bytes;
+        let now = (stats.written_bytes, stats.cleaner_freed_bytes);
+        self.overdrawn_at = (debt_bytes > limit_bytes).then(|| self.overdrawn_at.unwrap_or(now));
+        let is_losing = self
+            .overdrawn_at
+            .is_some_and(|then| now.0 - then.0 > now.1 - then.1 + limit_bytes / 2);
+        if shared.in_debt.replace(is_losing) && !is_losing {
+            shared.signals.owner.notify();
+        }
+    }
+
+    /// Ends the active segment of a quiet or full lane if much of it is dead or needs compacting.
+    async fn consider_roll(&mut self) -> Result<(), JobError> {
+        let shared = self.shared;
+        let (active, rolled_at) = {
+            let writer = shared.writer.borrow();
+            (writer.active.segment.id, writer.rolled_at)
+        };
+        let is_full = shared.space.borrow().is_full;
+        if !(self.is_quiet() || is_full) || self.ledger.judge.replay.position.segment != active {
+            return Ok(());
+        }
+        if self.examined != self.ledger.judge.id {
+            let found = self.ledger.examine(shared, active).await?;
+            self.examined = self.ledger.judge.id;
+            let is_mostly_dead = found.dead_bytes >= found.live_bytes.max(1);
+            // A new segment has a cost, so a trickle of small gains does not get one each time.
+            let is_urgent = is_mostly_dead
+                && (is_full || found.dead_bytes >= shared.limits.segment_bytes / 128);
+            let not_before = rolled_at + Duration::from_secs(if is_urgent { 0 } else { 10 });
+            self.roll = (is_mostly_dead || found.needs_compaction).then_some((active, not_before));
+        }
+        let is_due = |(segment, not_before): &mut (u64, Duration)| {
+            *segment == active && shared.host.now() >= *not_before
+        };
+        if self.roll.take_if(is_due).is_some() {
+            shared.writer.borrow_mut().request_roll(active);
+            shared.signals.writer.notify();
+        }
+        Ok(())
+    }
+
+    async fn compact(&mut self, mut pass: Pass) -> Result<(), JobError> {
+        loop {
+            // A pass can be long, and retention must not wait for it.
+            self.free_dead().await?;
+            pass.victims
+                .retain(|id| self.ledger.accounts.contains_key(id));
+            let victims = self.batch(pass.victims.iter().copied());
+            if victims.is_empty() {
+                return self
+                    .compactor
+                    .finish(self.shared, &mut self.ledger, pass)
+                    .await;
+            }
+            self.rewrite(&victims, Some(&mut pass)).await?;
+        }
+    }
+
+    /// Does the most pressing job. Returns whether there was one.
+    async fn step(&mut self) -> Result<bool, JobError> {
+        let last_position = self.shared.recent.borrow().last_position;
+        if last_position != self.grown.0 {
+            self.grown = (last_position, self.shared.host.now());
+        }
+        self.free_dead().await?;
+        let sparse = self.sparse();
+        self.set_debt(&sparse);
+        // Compaction copies segments anyway, but frees less for certain and needs more room.
+        let is_pressed = self.overdrawn_at.is_some() || self.shared.space.borrow().is_full;
+        if sparse.is_empty() || !is_pressed {
+            let is_quiet = self.is_quiet();
+            if let Some(pass) = self
+                .compactor
+                .plan(self.shared, &mut self.ledger, is_quiet)
+                .await?
+            {
+                self.compact(pass).await?;
+                let sparse = self.sparse();
+                self.set_debt(&sparse);
+                return Ok(true);
+            }
+        }
+        let victims = self.batch(if sparse.is_empty() {
+            self.tiny()
+        } else {
+            sparse
+        });
+        if victims.is_empty() {
+            self.consider_roll().await?;
+            return Ok(false);
+        }
+        self.rewrite(&victims, None).await?;
+        Ok(true)
+    }
+}
+
+pub(crate) async fn run(shared: Rc<Shared>) {
+    let mut cleaner = Cleaner {
+        shared: &shared,
+        ledger: Ledger::default(),
+        compactor: Compactor::default(),
+        grown: (Position::default(), shared.host.now()),
+        examined: 0,
+        roll: None,
+        overdrawn_at: None,
+    };
+    while !shared.is_halted() {
+        match cleaner.step().await {
+            Ok(true) => {}
+            Ok(false) => shared.signals.cleaner.wait().await,
+            Err(error) => {
+                cleaner.set_debt(&[]);
+                shared.put_off("clean segments", error).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! The log through its public interface, on the simulated disk.
+
+mod cleaning;
+mod model;
+mod reading;
+mod recovery;
+mod space;
+mod support;
