@@ -8,6 +8,7 @@
 pub mod disk;
 pub mod host;
 pub mod sim;
+mod turn;
 pub mod uring;
 
 mod api;

@@ -12,6 +12,8 @@ use glommio::{GlommioError, timer::Timer};
 
 use crate::disk::{Access, Disk, File, ReadBuffer};
 use crate::host::{Host, Task};
+pub use crate::turn::PREEMPT_NEVER;
+use crate::turn::take_turns;
 
 /// The clocks and tasks of the executor that runs the calling thread.
 pub struct UringHost {
@@ -50,7 +52,7 @@ impl Host for UringHost {
     fn spawn(&self, task: Task<()>) {
         // `spawn_local` would poll the task before it returns.
         let queue = glommio::executor().current_task_queue();
-        glommio::spawn_local_into(task, queue)
+        glommio::spawn_local_into(take_turns(task), queue)
             .expect("the current task queue exists")
             .detach();
     }

@@ -10,7 +10,7 @@ use futures_lite::future::or;
 use glommio::channels::shared_channel::{SharedReceiver, SharedSender};
 use glommio::{ExecutorJoinHandle, LocalExecutorBuilder, Placement};
 use millrace_io::host::Task;
-use millrace_io::uring::{UringDisk, UringHost};
+use millrace_io::uring::{PREEMPT_NEVER, UringDisk, UringHost};
 
 use super::listen::{self, CONNECTIONS};
 use crate::connection::{Adapter, Connections};
@@ -19,8 +19,6 @@ use crate::signal::{Signal, join_all};
 use crate::store::{IDENTITY_FILE, Layout};
 use crate::{Options, Setup, Shard, StartError, Tallies};
 
-/// A backstop for tasks that keep yielding: the reactor polls I/O at least this often.
-const PREEMPT: Duration = Duration::from_micros(250);
 /// Registered buffers for flushes. Larger needs fall back to the allocator.
 const IO_MEMORY_BYTES: usize = 4 << 20;
 const INBOX_MAX: usize = 64;
@@ -76,7 +74,7 @@ pub(super) fn spawn(index: usize, plan: &Plan) -> Result<Thread, StartError> {
     let handle = LocalExecutorBuilder::new(Placement::Fixed(plan.options.cores[index]))
         .name(&format!("shard{index}"))
         .spin_before_park(plan.options.spin)
-        .preempt_timer(PREEMPT)
+        .preempt_timer(PREEMPT_NEVER)
         .io_memory(IO_MEMORY_BYTES)
         .spawn(move || async move {
             let core = match Core::open(index, own_plan).await {
