@@ -1,1 +1,48 @@
 //! The Rust client for Millrace.
+//!
+//! Its futures run on any executor, and [`blocking`] needs none.
+//!
+//! ```no_run
+//! use millrace_client::{Client, Config, ConsumerConfig, ProducerConfig, Record, Start};
+//!
+//! # async fn example() -> Result<(), Box<dyn std::error::Error>> {
+//! let client = Client::connect(Config::new(["127.0.0.1:9000"])).await?;
+//! let producer = client.producer(ProducerConfig::default())?;
+//! let delivery = producer.send("orders", Record::new("paid").key("order-1")).await?;
+//! println!("stored at {:?}", delivery.await?.offset);
+//!
+//! let mut consumer = client.consumer(ConsumerConfig::default());
+//! consumer.assign_topic("orders", Start::Earliest).await?;
+//! for record in consumer.fetch().await? {
+//!     println!("{:?}", record.value);
+//! }
+//! # Ok(())
+//! # }
+//! ```
+
+#![warn(missing_docs)]
+
+mod admin;
+pub mod blocking;
+mod client;
+mod config;
+mod connection;
+mod consumer;
+mod dial;
+mod error;
+mod producer;
+mod record;
+mod retry;
+mod subscription;
+
+pub use admin::{Page, Partition, PartitionOffsets, Setting, Topic, TopicOptions};
+pub use bytes::Bytes;
+pub use client::Client;
+pub use config::Config;
+pub use consumer::{Consumer, ConsumerConfig, Start};
+pub use error::{Error, SendError};
+pub use millrace_wire::compression::Codec;
+pub use millrace_wire::v2::{Acks, ErrorClass, Outcome, TypedError};
+pub use producer::{Delivery, Producer, ProducerConfig, Receipt};
+pub use record::{ConsumedRecord, Record};
+pub use subscription::Subscription;

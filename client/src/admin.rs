@@ -1,0 +1,253 @@
+//! Managing and inspecting topics.
+//!
+//! A call that only reads is repeated after a lost connection. One that
+//! changes something is not: its error leaves open whether it took effect.
+
+use std::collections::BTreeMap;
+
+use millrace_wire::v2::extension::TopicChange;
+use millrace_wire::v2::{Command, OkLine, RequestWriter};
+use serde::{Deserialize, Serialize};
+
+use crate::client::Repeat;
+use crate::{Client, ConsumedRecord, Error};
+
+/// What to set when creating or altering a topic.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct TopicOptions {
+    partitions: Option<u32>,
+    settings: BTreeMap<String, String>,
+}
+
+impl TopicOptions {
+    /// Sets nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the partition count. It can grow, but never shrink.
+    pub fn partitions(mut self, count: u32) -> Self {
+        self.partitions = Some(count);
+        self
+    }
+
+    /// Sets a setting. The value `default` resets it.
+    pub fn set(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.settings.insert(name.into(), value.into());
+        self
+    }
+}
+
+/// A topic as the broker describes it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Topic {
+    /// Its name.
+    pub name: String,
+    /// Opaque. A topic made again under the same name has another.
+    pub id: String,
+    /// Starts at 1 and rises with each change.
+    pub revision: u64,
+    /// Starts at 1 and rises with each truncation.
+    pub lifecycle_epoch: u64,
+    /// Every setting, with the value in effect.
+    pub settings: Vec<Setting>,
+    /// Every partition, in order.
+    pub partitions: Vec<Partition>,
+}
+
+impl Topic {
+    /// The setting of this name.
+    pub fn setting(&self, name: &str) -> Option<&Setting> {
+        self.settings.iter().find(|setting| setting.name == name)
+    }
+
+    /// The protocol has a struct of the same shape; ours is free to grow.
+    fn decode(reply: &[u8]) -> Result<Self, Error> {
+        serde_json::from_slice(reply).map_err(Error::protocol)
+    }
+}
+
+/// One setting of a topic.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Setting {
+    /// Its name.
+    pub name: String,
+    /// The value in effect.
+    pub value: String,
+    /// Whether the topic leaves it to the broker.
+    pub is_default: bool,
+}
+
+/// One partition of a topic.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Partition {
+    /// Its number, from 0.
+    pub partition: u32,
+    /// The commit log that holds it.
+    pub lane: u32,
+    /// The CPU that serves that lane.
+    pub core: u32,
+    /// The first offset still kept.
+    pub earliest: u64,
+    /// The first offset not yet readable.
+    pub end: u64,
+    /// The stored size of its records.
+    pub bytes: u64,
+}
+
+/// The readable range of one partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PartitionOffsets {
+    /// Its number, from 0.
+    pub partition: u32,
+    /// The first offset still kept.
+    pub earliest: u64,
+    /// The first offset not yet readable.
+    pub end: u64,
+}
+
+impl PartitionOffsets {
+    /// Reads `P0:earliest=1:latest=2:...`.
+    fn parse(entry: &str) -> Option<Self> {
+        let (partition, rest) = entry.strip_prefix('P')?.split_once(':')?;
+        let number = |key| {
+            rest.split(':')
+                .find_map(|part| part.strip_prefix(key)?.parse().ok())
+        };
+        Some(Self {
+            partition: partition.parse().ok()?,
+            earliest: number("earliest=")?,
+            end: number("latest=")?,
+        })
+    }
+}
+
+/// What [`Client::browse`] found.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct Page {
+    /// As the stock SDKs see them: a null value is empty, and the
+    /// application's headers are left out.
+    #[serde(skip)]
+    pub records: Vec<ConsumedRecord>,
+    /// Where the next page starts.
+    pub next_offset: u64,
+    /// Whether that page has records already.
+    pub has_more: bool,
+}
+
+impl Client {
+    /// Creates a topic, or fails with `topic_already_exists`.
+    pub async fn create_topic(&self, topic: &str, options: TopicOptions) -> Result<Topic, Error> {
+        self.change_topic(Command::CREATE_TOPIC, topic, options)
+            .await
+    }
+
+    /// Changes settings or adds partitions. Added partitions move keys.
+    pub async fn alter_topic(&self, topic: &str, options: TopicOptions) -> Result<Topic, Error> {
+        self.change_topic(Command::ALTER_TOPIC, topic, options)
+            .await
+    }
+
+    async fn change_topic(
+        &self,
+        command: Command,
+        topic: &str,
+        options: TopicOptions,
+    ) -> Result<Topic, Error> {
+        let change = TopicChange {
+            topic: topic.to_owned(),
+            partitions: options.partitions,
+            settings: options.settings,
+        };
+        let mut payload = Vec::new();
+        change.encode(&mut payload);
+        let [reply] = self
+            .call_raw(command, Repeat::IfNotAccepted, &payload)
+            .await?;
+        Topic::decode(&reply)
+    }
+
+    /// A topic's settings and partitions.
+    pub async fn describe_topic(&self, topic: &str) -> Result<Topic, Error> {
+        let reply = self.call(Command::DESCRIBE_TOPIC, Repeat::Always, naming(topic));
+        Topic::decode(&reply.await?)
+    }
+
+    /// The names of all topics, sorted.
+    pub async fn list_topics(&self) -> Result<Vec<String>, Error> {
+        let reply = self.call(Command::LIST, Repeat::Always, |_| {}).await?;
+        let names: String = OkLine::decode(&reply)?.parse("topics")?;
+        let mut names: Vec<_> = names.split_terminator(',').map(str::to_owned).collect();
+        names.sort();
+        Ok(names)
+    }
+
+    /// Removes every record of a topic. Offsets start again at 0.
+    pub async fn truncate_topic(&self, topic: &str) -> Result<(), Error> {
+        let revision = self.describe_topic(topic).await?.revision;
+        let reply = self.call(Command::TRUNCATE, Repeat::IfNotAccepted, |request| {
+            request
+                .field("topic", topic)
+                .field("expected_revision", revision);
+        });
+        reply.await.map(drop)
+    }
+
+    /// Removes a topic and its records.
+    pub async fn delete_topic(&self, topic: &str) -> Result<(), Error> {
+        let reply = self.call(Command::DELETE, Repeat::IfNotAccepted, naming(topic));
+        reply.await.map(drop)
+    }
+
+    /// The readable range of each of a topic's partitions.
+    pub async fn list_offsets(&self, topic: &str) -> Result<Vec<PartitionOffsets>, Error> {
+        let reply = self.call(Command::LIST_OFFSETS, Repeat::Always, naming(topic));
+        let entries: String = OkLine::decode(&reply.await?)?.parse("offsets")?;
+        let offsets: Option<_> = entries.split(',').map(PartitionOffsets::parse).collect();
+        offsets.ok_or_else(|| Error::protocol("invalid offsets"))
+    }
+
+    /// Reads one page of at most `records_max` (up to 1,000) records, without waiting.
+    pub async fn browse(
+        &self,
+        topic: &str,
+        partition: u32,
+        from_offset: u64,
+        records_max: u32,
+    ) -> Result<Page, Error> {
+        let mut payload = Vec::new();
+        RequestWriter::new(&mut payload)
+            .field("topic", topic)
+            .field("partition", partition)
+            .field("from_offset", from_offset)
+            .field("max_records", records_max)
+            .field("max_bytes", 4 * 1024 * 1024);
+        let reply = self.call_raw(Command::BROWSE_MESSAGES, Repeat::Always, &payload);
+        let [summary, batch] = reply.await?;
+        Ok(Page {
+            records: ConsumedRecord::from_cbv2(&batch)?,
+            ..serde_json::from_slice(&summary).map_err(Error::protocol)?
+        })
+    }
+
+    pub(crate) async fn partition_count(&self, topic: &str) -> Result<u32, Error> {
+        let reply = self.call(Command::METADATA, Repeat::Always, naming(topic));
+        decode_partition_count(&reply.await?)
+    }
+}
+
+fn naming(topic: &str) -> impl FnOnce(&mut RequestWriter<'_>) {
+    move |request| _ = request.field("topic", topic)
+}
+
+/// Reads a reply to METADATA.
+pub(crate) fn decode_partition_count(reply: &[u8]) -> Result<u32, Error> {
+    let count: std::num::NonZeroU32 = OkLine::decode(reply)?.parse("partitions")?;
+    Ok(count.get())
+}

@@ -1,0 +1,121 @@
+//! The same client for code without an executor. Each call blocks its thread.
+
+use async_io::block_on;
+
+use crate::{
+    Config, ConsumedRecord, ConsumerConfig, Delivery, Error, Page, PartitionOffsets,
+    ProducerConfig, Record, SendError, Start, Topic, TopicOptions,
+};
+
+/// Blocking twins of the wrapped type's async methods.
+macro_rules! blocking {
+    ($type:ident: $(fn $name:ident($this:ty $(, $arg:ident: $kind:ty)*) -> $output:ty;)*) => {
+        impl $type {$(
+            #[doc = concat!("See [`crate::", stringify!($type), "::", stringify!($name), "`].")]
+            pub fn $name(self: $this $(, $arg: $kind)*) -> Result<$output, Error> {
+                block_on(self.0.$name($($arg),*))
+            }
+        )*}
+    };
+}
+
+/// See [`crate::Client`].
+#[derive(Clone, Debug)]
+pub struct Client(crate::Client);
+
+impl Client {
+    /// See [`crate::Client::connect`].
+    pub fn connect(config: Config) -> Result<Self, Error> {
+        block_on(crate::Client::connect(config)).map(Self)
+    }
+
+    /// The async client inside.
+    pub fn as_async(&self) -> &crate::Client {
+        &self.0
+    }
+
+    /// See [`crate::Client::producer`].
+    pub fn producer(&self, config: ProducerConfig) -> Result<Producer, Error> {
+        self.0.producer(config).map(Producer)
+    }
+
+    /// See [`crate::Client::consumer`].
+    pub fn consumer(&self, config: ConsumerConfig) -> Consumer {
+        Consumer(self.0.consumer(config))
+    }
+
+    /// See [`crate::Client::subscribe`].
+    pub fn subscribe(&self, topic: &str, partition: u32, group: &str, offset: u64) -> Subscription {
+        Subscription(self.0.subscribe(topic, partition, group, offset))
+    }
+}
+
+blocking! { Client:
+    fn create_topic(&Self, topic: &str, options: TopicOptions) -> Topic;
+    fn alter_topic(&Self, topic: &str, options: TopicOptions) -> Topic;
+    fn describe_topic(&Self, topic: &str) -> Topic;
+    fn list_topics(&Self) -> Vec<String>;
+    fn truncate_topic(&Self, topic: &str) -> ();
+    fn delete_topic(&Self, topic: &str) -> ();
+    fn list_offsets(&Self, topic: &str) -> Vec<PartitionOffsets>;
+    fn browse(&Self, topic: &str, partition: u32, from_offset: u64, records_max: u32) -> Page;
+}
+
+/// See [`crate::Producer`].
+#[derive(Clone, Debug)]
+pub struct Producer(crate::Producer);
+
+// These wait for the producer's thread rather than for a socket, so they take
+// the cheaper executor.
+impl Producer {
+    /// See [`crate::Producer::send`], and then [`Delivery::wait`].
+    pub fn send(&self, topic: &str, record: Record<'_>) -> Result<Delivery, SendError> {
+        futures_lite::future::block_on(self.0.send(topic, record))
+    }
+
+    /// See [`crate::Producer::flush`].
+    pub fn flush(&self) -> Result<(), SendError> {
+        futures_lite::future::block_on(self.0.flush())
+    }
+}
+
+/// See [`crate::Consumer`].
+#[derive(Debug)]
+pub struct Consumer(crate::Consumer);
+
+impl Consumer {
+    /// See [`crate::Consumer::assign`].
+    pub fn assign(&mut self, topic: &str, partition: u32, offset: u64) {
+        self.0.assign(topic, partition, offset);
+    }
+
+    /// See [`crate::Consumer::unassign`].
+    pub fn unassign(&mut self, topic: &str, partition: u32) {
+        self.0.unassign(topic, partition);
+    }
+
+    /// See [`crate::Consumer::position`].
+    pub fn position(&self, topic: &str, partition: u32) -> Option<u64> {
+        self.0.position(topic, partition)
+    }
+}
+
+blocking! { Consumer:
+    fn assign_topic(&mut Self, topic: &str, start: Start) -> ();
+    fn fetch(&mut Self) -> Vec<ConsumedRecord>;
+}
+
+/// See [`crate::Subscription`].
+#[derive(Debug)]
+pub struct Subscription(crate::Subscription);
+
+impl Subscription {
+    /// See [`crate::Subscription::position`].
+    pub fn position(&self) -> u64 {
+        self.0.position()
+    }
+}
+
+blocking! { Subscription:
+    fn receive(&mut Self) -> Vec<ConsumedRecord>;
+}

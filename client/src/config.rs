@@ -1,0 +1,37 @@
+//! How a client reaches the brokers.
+
+use std::time::Duration;
+
+use crate::Codec;
+
+/// Settings shared by everything made from one [`Client`](crate::Client).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// `host:port` of each broker, tried in turn.
+    pub servers: Vec<String>,
+    /// Offered for every frame. Default: none.
+    pub compression: Codec,
+    /// For reaching one address, handshake included. Default: 5 s.
+    pub connect_timeout: Duration,
+    /// For one call with its retries, and for a silent connection. Default: 30 s.
+    pub request_timeout: Duration,
+    /// The first pause before a retry; later ones double. Default: 20 ms.
+    pub backoff_min: Duration,
+    /// The longest pause before a retry. Default: 1 s.
+    pub backoff_max: Duration,
+}
+
+impl Config {
+    /// The defaults, for these brokers.
+    pub fn new(servers: impl IntoIterator<Item = impl ToString>) -> Self {
+        Self {
+            servers: servers.into_iter().map(|s| s.to_string()).collect(),
+            compression: Codec::None,
+            connect_timeout: Duration::from_secs(5),
+            request_timeout: Duration::from_secs(30),
+            backoff_min: Duration::from_millis(20),
+            backoff_max: Duration::from_secs(1),
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! What a producer's callers and its thread share, under one lock: the choice
+//! of partition, the byte budget, and a queue for each partition written to.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use millrace_wire::v2::partition_for_key;
+
+use super::ProducerConfig;
+use super::delivery::{Delivery, register};
+use super::queue::{Answer, Attempt, Queue, Settled};
+use crate::retry::Backoff;
+use crate::{Error, Record, SendError};
+
+/// What a batch costs beside its records.
+const BATCH_OVERHEAD_BYTES: usize = 512;
+/// How soon a busy producer notices added partitions.
+const PARTITION_COUNT_LIFETIME: Duration = Duration::from_secs(30);
+
+/// A queue's place in [`Buffer::queues`].
+pub(super) type QueueId = usize;
+
+struct Topic {
+    name: Arc<str>,
+    partition_count: u32,
+    refresh_at: Instant,
+    queues: BTreeMap<u32, QueueId>,
+    /// Takes the keyless records until its batch is sent or full.
+    sticky_partition: u32,
+}
+
+pub(super) struct Buffer {
+    config: ProducerConfig,
+    backoff: Backoff,
+    topics: BTreeMap<Arc<str>, Topic>,
+    queues: Vec<Queue>,
+    /// Exactly the queues that are not empty, next to be served first.
+    active: VecDeque<QueueId>,
+    used_bytes: usize,
+    first_failure: Option<SendError>,
+    blocked_senders: Vec<Waker>,
+    driver: Option<Waker>,
+    closed: bool,
+}
+
+impl Buffer {
+    pub fn new(config: ProducerConfig, backoff: Backoff) -> Self {
+        Self {
+            config,
+            backoff,
+            topics: BTreeMap::new(),
+            queues: Vec::new(),
+            active: VecDeque::new(),
+            used_bytes: 0,
+            first_failure: None,
+            blocked_senders: Vec::new(),
+            driver: None,
+            closed: false,
+        }
+    }
+
+    pub fn set_partition_count(&mut self, topic: &str, count: u32) {
+        let refresh_at = Instant::now() + PARTITION_COUNT_LIFETIME;
+        let entry = self.topics.entry(topic.into());
+        let topic = entry.or_insert_with_key(|name| Topic {
+            name: name.clone(),
+            partition_count: count,
+            refresh_at,
+            queues: BTreeMap::new(),
+            sticky_partition: fastrand::u32(..count),
+        });
+        (topic.partition_count, topic.refresh_at) = (count, refresh_at);
+        topic.sticky_partition %= count;
+    }
+
+    /// Buffers a record of at most `bytes`. `None` means that the topic, or
+    /// the partition that the record names, is not known.
+    pub fn poll_push(
+        &mut self,
+        cx: &mut Context<'_>,
+        topic: &str,
+        record: &Record<'_>,
+        mut bytes: usize,
+    ) -> Poll<Option<Delivery>> {
+        if self.used_bytes > 0 && self.used_bytes + bytes > self.config.buffer_bytes_max {
+            register(&mut self.blocked_senders, cx.waker());
+            return Poll::Pending;
+        }
+        let Some(id) = self.route(topic, record, bytes) else {
+            return Poll::Ready(None);
+        };
+        let queue = &mut self.queues[id];
+        let opens_batch = !queue.has_room(bytes, self.config.batch_bytes_max);
+        if opens_batch {
+            if queue.is_empty() {
+                self.active.push_back(id);
+            }
+            queue.open(Instant::now(), bytes);
+            bytes += BATCH_OVERHEAD_BYTES;
+        }
+        self.used_bytes += bytes;
+        let delivery = queue.push(record, record.timestamp_ms.unwrap_or_else(now_ms), bytes);
+        if opens_batch {
+            self.wake_driver();
+        }
+        Poll::Ready(Some(delivery))
+    }
+
+    fn route(&mut self, topic: &str, record: &Record<'_>, bytes: usize) -> Option<QueueId> {
+        let topic = self.topics.get_mut(topic)?;
+        let count = topic.partition_count;
+        let partition = match (record.partition, record.key) {
+            (Some(partition), _) => (partition < count).then_some(partition)?,
+            (None, Some(key @ [_, ..])) => partition_for_key(key, count),
+            (None, _) => {
+                if let Some(&id) = topic.queues.get(&topic.sticky_partition)
+                    && self.queues[id].has_room(bytes, self.config.batch_bytes_max)
+                {
+                    return Some(id);
+                }
+                topic.sticky_partition = (topic.sticky_partition + 1) % count;
+                topic.sticky_partition
+            }
+        };
+        Some(*topic.queues.entry(partition).or_insert_with(|| {
+            let queue = Queue::new(topic.name.clone(), partition, &self.config, self.backoff);
+            self.queues.push(queue);
+            self.queues.len() - 1
+        }))
+    }
+
+    pub fn pending(&self) -> Vec<Delivery> {
+        let queues = self.active.iter().map(|id| &self.queues[*id]);
+        queues.flat_map(Queue::pending).collect()
+    }
+
+    pub fn take_failure(&mut self) -> Option<SendError> {
+        self.first_failure.take()
+    }
+
+    /// No more records will come.
+    pub fn close(&mut self) {
+        self.closed = true;
+        self.wake_driver();
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.active.is_empty()
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.closed && self.is_idle()
+    }
+
+    /// Asks to be woken by the next new batch, or by closing.
+    pub fn park_driver(&mut self, waker: &Waker) {
+        self.driver = Some(waker.clone());
+    }
+
+    fn wake_driver(&mut self) {
+        if let Some(driver) = self.driver.take() {
+            driver.wake();
+        }
+    }
+
+    pub fn answer(&mut self, id: QueueId, request_id: u64, answer: Answer) {
+        let queue = &mut self.queues[id];
+        let code = answer.as_ref().err().and_then(Error::code);
+        if let Some("topic_not_found" | "partition_not_found" | "idempotency_gap") = code
+            && let Some(topic) = self.topics.get_mut(&queue.topic)
+        {
+            // The topic may have been made again, in another shape.
+            topic.refresh_at = Instant::now();
+        }
+        queue.answer(request_id, answer);
+    }
+
+    /// Resolves what is answered or overdue, and says when to call again.
+    pub fn settle(&mut self, now: Instant, outage: Option<&Error>) -> Option<Instant> {
+        let mut settled = Settled::default();
+        self.active.retain(|id| {
+            self.queues[*id].settle(now, outage, &mut settled);
+            !self.queues[*id].is_empty()
+        });
+        self.first_failure = self.first_failure.take().or(settled.first_failure);
+        self.used_bytes -= settled.freed_bytes;
+        if settled.freed_bytes > 0 {
+            self.blocked_senders.drain(..).for_each(Waker::wake);
+        }
+        let queues = self.active.iter().map(|id| &self.queues[*id]);
+        queues.filter_map(Queue::deadline).min()
+    }
+
+    /// About `bytes_max` of batches to send, as consecutive requests from
+    /// `first_request_id`. Partitions take turns.
+    pub fn take_attempts(
+        &mut self,
+        now: Instant,
+        first_request_id: u64,
+        bytes_max: usize,
+    ) -> Vec<(QueueId, Attempt)> {
+        let (mut attempts, mut bytes) = (Vec::new(), 0);
+        for _ in 0..self.active.len() {
+            if bytes >= bytes_max {
+                break;
+            }
+            let id = self.active[0];
+            self.active.rotate_left(1);
+            let request_id = first_request_id + attempts.len() as u64;
+            if let Some(attempt) = self.queues[id].next_attempt(now, request_id) {
+                bytes += attempt.batch.len();
+                attempts.push((id, attempt));
+            }
+        }
+        attempts
+    }
+
+    /// Whether to ask for this topic's partition count now; true once a lifetime.
+    pub fn take_refresh(&mut self, topic: &str, now: Instant) -> bool {
+        let due = self.topics.get_mut(topic).filter(|t| now >= t.refresh_at);
+        due.map(|topic| topic.refresh_at = now + PARTITION_COUNT_LIFETIME)
+            .is_some()
+    }
+}
+
+fn now_ms() -> i64 {
+    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH);
+    since_epoch.map_or(0, |elapsed| elapsed.as_millis() as i64)
+}

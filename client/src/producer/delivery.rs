@@ -1,0 +1,88 @@
+//! The answer to one record. The records of a batch share one result.
+
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::task::{Context, Poll, Waker};
+
+use crate::SendError;
+use crate::client::lock;
+
+/// Where an acknowledged record is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Receipt {
+    /// Its partition.
+    pub partition: u32,
+    /// Its offset. `None` with `Acks::None`, and when a retry finds it stored
+    /// so long ago that the broker no longer knows where.
+    pub offset: Option<u64>,
+}
+
+/// A future for a record's acknowledgement. Dropping it does not stop the record.
+#[derive(Debug)]
+pub struct Delivery {
+    slot: Arc<Slot>,
+    index: u32,
+}
+
+#[derive(Debug)]
+pub(super) struct Slot {
+    partition: u32,
+    /// The offset of the batch's first record.
+    result: OnceLock<Result<Option<u64>, SendError>>,
+    wakers: Mutex<Vec<Waker>>,
+}
+
+impl Slot {
+    pub fn new(partition: u32) -> Arc<Self> {
+        Arc::new(Self {
+            partition,
+            result: OnceLock::new(),
+            wakers: Mutex::default(),
+        })
+    }
+
+    pub fn delivery(self: &Arc<Self>, index: u32) -> Delivery {
+        let slot = self.clone();
+        Delivery { slot, index }
+    }
+
+    pub fn resolve(&self, result: Result<Option<u64>, SendError>) {
+        assert!(self.result.set(result).is_ok(), "a batch is answered once");
+        let wakers = std::mem::take(&mut *lock(&self.wakers));
+        wakers.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// Adds a task to those waiting, unless it has just been added.
+pub(super) fn register(wakers: &mut Vec<Waker>, waker: &Waker) {
+    if !wakers.iter().rev().take(8).any(|w| w.will_wake(waker)) {
+        wakers.push(waker.clone());
+    }
+}
+
+impl Delivery {
+    /// The result, if it is known already.
+    pub fn result(&self) -> Option<Result<Receipt, SendError>> {
+        Some(self.slot.result.get()?.clone().map(|first| Receipt {
+            partition: self.slot.partition,
+            offset: first.map(|first| first + u64::from(self.index)),
+        }))
+    }
+
+    /// Blocks the thread until the result is known.
+    pub fn wait(self) -> Result<Receipt, SendError> {
+        futures_lite::future::block_on(self)
+    }
+}
+
+impl Future for Delivery {
+    type Output = Result<Receipt, SendError>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        if self.slot.result.get().is_none() {
+            register(&mut lock(&self.slot.wakers), cx.waker());
+        }
+        self.result().map_or(Poll::Pending, Poll::Ready)
+    }
+}

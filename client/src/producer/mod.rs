@@ -1,0 +1,160 @@
+//! Sending records: callers fill batches, and one thread sends them.
+//!
+//! - There is no linger timer. Batches grow while earlier ones are in flight.
+//! - Unanswered records take at most `buffer_bytes_max`; then `send` waits.
+//! - Every record's [`Delivery`] resolves, by `delivery_timeout` at the latest.
+
+mod buffer;
+mod delivery;
+mod driver;
+mod queue;
+#[cfg(test)]
+mod tests;
+
+use std::future::poll_fn;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use millrace_wire::batch::RESERVED_HEADER_PREFIX;
+use millrace_wire::v2::frame::PAYLOAD_BYTES_MAX;
+
+use self::buffer::Buffer;
+pub use self::delivery::{Delivery, Receipt};
+use self::driver::Driver;
+use crate::client::lock;
+use crate::retry::Backoff;
+use crate::{Acks, Client, Error, Record, SendError, TypedError};
+
+/// What a frame can hold, less room for the request's own fields.
+const BATCH_BYTES_LIMIT: usize = PAYLOAD_BYTES_MAX - 4096;
+
+/// How a [`Producer`] batches, waits and retries.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ProducerConfig {
+    /// What an acknowledgement means. Default: [`Acks::All`].
+    pub acks: Acks,
+    /// Whether the broker drops repeats, which makes every retry safe and
+    /// keeps each partition in order. Needs [`Acks::All`]. Default: true.
+    pub idempotent: bool,
+    /// The size at which a batch is full. A larger record travels alone.
+    /// Default: 512 KiB.
+    pub batch_bytes_max: usize,
+    /// The size of all unanswered records at which `send` waits. Default: 32 MiB.
+    pub buffer_bytes_max: usize,
+    /// How long a record is retried for. Default: 120 s.
+    pub delivery_timeout: Duration,
+}
+
+impl Default for ProducerConfig {
+    fn default() -> Self {
+        Self {
+            acks: Acks::All,
+            idempotent: true,
+            batch_bytes_max: 512 * 1024,
+            buffer_bytes_max: 32 * 1024 * 1024,
+            delivery_timeout: Duration::from_secs(120),
+        }
+    }
+}
+
+/// Sends records to any topic. Clones share one buffer, connection and thread.
+///
+/// Dropping the last clone lets the thread finish in the background; call
+/// [`Producer::flush`] before the process exits.
+#[derive(Clone)]
+pub struct Producer(Arc<Handle>);
+
+struct Handle {
+    client: Client,
+    buffer: Arc<Mutex<Buffer>>,
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        lock(&self.buffer).close();
+    }
+}
+
+impl Client {
+    /// Starts a producer.
+    pub fn producer(&self, mut config: ProducerConfig) -> Result<Producer, Error> {
+        if config.idempotent && config.acks != Acks::All {
+            return Err(Error::Invalid(
+                "an idempotent producer needs acks=all".into(),
+            ));
+        }
+        config.batch_bytes_max = config.batch_bytes_max.min(BATCH_BYTES_LIMIT);
+        // Two producers with one id would drop each other's records, so the id
+        // comes from keys that the operating system supplied.
+        let random = RandomState::new();
+        let [high, low] = [0, 1].map(|half| random.hash_one((half, std::process::id())));
+        let id = format!("{high:016x}{low:016x}");
+
+        let buffer = Buffer::new(config.clone(), Backoff::new(self.config()));
+        let buffer = Arc::new(Mutex::new(buffer));
+        let driver = Driver::new(self.clone(), config, id, buffer.clone());
+        std::thread::Builder::new()
+            .name("millrace-producer".into())
+            .spawn(|| driver.run())
+            .map_err(|error| Error::System(error.into()))?;
+        let client = self.clone();
+        Ok(Producer(Arc::new(Handle { client, buffer })))
+    }
+}
+
+impl Producer {
+    /// Resolves once the record is **buffered**, waiting while the buffer is
+    /// full. The [`Delivery`] resolves once it is **acknowledged**.
+    ///
+    /// If this future is dropped before it resolves, the record is not sent.
+    pub async fn send(&self, topic: &str, record: Record<'_>) -> Result<Delivery, SendError> {
+        let bytes = record.encoded_bytes_max();
+        check(&record, bytes).map_err(|why| SendError::not_accepted(Error::Invalid(why)))?;
+        let Handle { client, buffer } = &*self.0;
+        let push = || poll_fn(|cx| lock(buffer).poll_push(cx, topic, &record, bytes));
+        if let Some(delivery) = push().await {
+            return Ok(delivery);
+        }
+        // Boxed, to keep the common path's future small.
+        let count = Box::pin(client.partition_count(topic)).await;
+        lock(buffer).set_partition_count(topic, count.map_err(SendError::not_accepted)?);
+        push().await.ok_or_else(|| {
+            let error = TypedError::new("partition_not_found").with("topic", topic);
+            SendError::not_accepted(error.with("partition", record.partition.unwrap_or(0)))
+        })
+    }
+
+    /// Waits until every record sent so far is acknowledged or has failed.
+    /// An error is the first failure since the previous flush.
+    pub async fn flush(&self) -> Result<(), SendError> {
+        let pending = lock(&self.0.buffer).pending();
+        let mut failure = None;
+        for delivery in pending {
+            failure = failure.or(delivery.await.err());
+        }
+        let first = lock(&self.0.buffer).take_failure();
+        first.or(failure).map_or(Ok(()), Err)
+    }
+}
+
+/// Refuses here what would make the broker refuse the record's whole batch.
+fn check(record: &Record<'_>, bytes: usize) -> Result<(), String> {
+    let mut names = record.headers.iter().map(|(name, _)| name);
+    if names.any(|name| name.starts_with(RESERVED_HEADER_PREFIX.as_bytes())) {
+        return Err(format!(
+            "header names that start with {RESERVED_HEADER_PREFIX} are reserved"
+        ));
+    }
+    if bytes > BATCH_BYTES_LIMIT {
+        return Err(format!("a record of {bytes} bytes does not fit in a frame"));
+    }
+    Ok(())
+}
+
+impl std::fmt::Debug for Producer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Producer").field(&self.0.client).finish()
+    }
+}
