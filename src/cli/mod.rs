@@ -1,6 +1,12 @@
 //! The command line. Each subcommand is a module with an `Args` and a `run`.
 
+mod connect;
+mod consume;
+mod lines;
+mod output;
+mod produce;
 mod serve;
+mod topic;
 
 use std::error::Error;
 
@@ -19,6 +25,12 @@ pub struct Cli {
 pub enum Command {
     /// Run the broker
     Serve(serve::Args),
+    /// Create, inspect, change and delete topics
+    Topic(topic::Args),
+    /// Write each line of standard input as one record
+    Produce(produce::Args),
+    /// Print a topic's records, one a line
+    Consume(consume::Args),
     /// Measure a broker, and compare it with the best that the host can do
     Bench(Box<crate::bench::Args>),
 }
@@ -27,6 +39,9 @@ impl Command {
     pub fn run(self) -> Outcome {
         match self {
             Self::Serve(args) => serve::run(args),
+            Self::Topic(args) => topic::run(args),
+            Self::Produce(args) => produce::run(args),
+            Self::Consume(args) => consume::run(args),
             Self::Bench(args) => Ok(crate::bench::run(*args)?),
         }
     }

@@ -3,3 +3,7 @@
 //! Every area is a module of this one test binary, so that it is linked once.
 
 pub mod support;
+
+mod cli_records;
+mod cli_topics;
+mod rust_client;

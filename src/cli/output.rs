@@ -1,0 +1,112 @@
+//! Standard output of the client commands, and records as JSON.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::os::fd::AsFd;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use millrace_client::{Bytes, ConsumedRecord};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use serde::{Serialize, Serializer};
+
+use super::Outcome;
+
+/// Standard output without the line buffering that `io::stdout` insists on.
+pub type Output = BufWriter<File>;
+
+pub fn open() -> io::Result<Output> {
+    let file = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    Ok(BufWriter::with_capacity(256 * 1024, file))
+}
+
+/// Runs `print` and flushes. A reader that has gone away is no failure.
+pub fn printing(print: impl FnOnce(&mut Output) -> Outcome) -> Outcome {
+    let mut out = open()?;
+    let result = print(&mut out).and_then(|()| Ok(out.flush()?));
+    result.or_else(|error| match error.downcast_ref::<io::Error>() {
+        Some(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        Some(error) => Err(format!("cannot write to standard output: {error}").into()),
+        None => Err(error),
+    })
+}
+
+/// Whether the reading end of the pipe is closed, found without writing.
+pub fn reader_has_left(out: &Output) -> bool {
+    let mut watched = [PollFd::new(out.get_ref(), PollFlags::empty())];
+    poll(&mut watched, Some(&Timespec::default())).is_ok()
+        && watched[0]
+            .revents()
+            .intersects(PollFlags::ERR | PollFlags::HUP)
+}
+
+/// A line on standard error, whose loss is no reason to stop.
+pub fn note(text: impl std::fmt::Display) {
+    _ = writeln!(io::stderr(), "{text}");
+}
+
+pub fn json_line(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
+    serde_json::to_writer(&mut *out, value)?;
+    out.write_all(b"\n")
+}
+
+/// A record as `--json` shows it.
+#[derive(Serialize)]
+pub struct JsonRecord<'a> {
+    partition: u32,
+    offset: u64,
+    timestamp: i64,
+    key: Option<JsonBytes<'a>>,
+    value: Option<JsonBytes<'a>>,
+    headers: BTreeMap<&'a str, HeaderValues<'a>>,
+}
+
+impl<'a> From<&'a ConsumedRecord> for JsonRecord<'a> {
+    fn from(record: &'a ConsumedRecord) -> Self {
+        let json = |bytes: &'a Option<Bytes>| bytes.as_deref().map(JsonBytes::from);
+        let mut headers = BTreeMap::<_, HeaderValues<'_>>::new();
+        for (name, value) in &record.headers {
+            headers.entry(&**name).or_default().0.push(json(value));
+        }
+        Self {
+            partition: record.partition,
+            offset: record.offset,
+            timestamp: record.timestamp,
+            key: json(&record.key),
+            value: json(&record.value),
+            headers,
+        }
+    }
+}
+
+/// A string if the bytes are UTF-8, and otherwise `{"base64": "..."}`.
+#[derive(Serialize)]
+#[serde(untagged)]
+enum JsonBytes<'a> {
+    Text(&'a str),
+    Binary { base64: String },
+}
+
+impl<'a> From<&'a [u8]> for JsonBytes<'a> {
+    fn from(bytes: &'a [u8]) -> Self {
+        match str::from_utf8(bytes) {
+            Ok(text) => Self::Text(text),
+            Err(_) => Self::Binary {
+                base64: BASE64_STANDARD.encode(bytes),
+            },
+        }
+    }
+}
+
+/// The one value of a header, or an array if its name is repeated.
+#[derive(Default)]
+struct HeaderValues<'a>(Vec<Option<JsonBytes<'a>>>);
+
+impl Serialize for HeaderValues<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match &self.0[..] {
+            [only] => only.serialize(serializer),
+            several => several.serialize(serializer),
+        }
+    }
+}

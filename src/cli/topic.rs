@@ -1,0 +1,167 @@
+//! `millrace topic`: creating, inspecting, changing and deleting topics.
+
+use std::io::{self, Write};
+
+use bytesize::ByteSize;
+use millrace_client::{Topic, TopicOptions};
+use serde_json::json;
+
+use super::Outcome;
+use super::connect::{ClientArgs, parse_pair};
+use super::output::{Output, json_line, note, printing};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Action {
+    /// Create a topic
+    Create(Change),
+    /// Print the names of all topics
+    List,
+    /// Print a topic's settings and partitions
+    Describe { name: String },
+    /// Change a topic's settings, or add partitions
+    Alter(Change),
+    /// Remove all of a topic's records; offsets start again at 0
+    Truncate { name: String },
+    /// Remove a topic and its records
+    Delete { name: String },
+}
+
+#[derive(Debug, clap::Args)]
+struct Change {
+    name: String,
+    /// The number of partitions, which can only grow
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    partitions: Option<u32>,
+    /// A setting; the value `default` resets it
+    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = parse_pair)]
+    settings: Vec<(String, String)>,
+}
+
+impl Change {
+    fn options(&self) -> TopicOptions {
+        let options = self
+            .partitions
+            .into_iter()
+            .fold(TopicOptions::new(), TopicOptions::partitions);
+        self.settings
+            .iter()
+            .fold(options, |options, (name, value)| options.set(name, value))
+    }
+}
+
+pub fn run(args: Args) -> Outcome {
+    if let Action::Alter(change) = &args.action
+        && change.partitions.is_none()
+        && change.settings.is_empty()
+    {
+        return Err("nothing to alter: give --partitions or --set".into());
+    }
+    let (client, as_json) = (args.client.connect()?, args.client.json);
+    printing(|out| {
+        let mut report = |verb: &str, name: &str, topic: Option<Topic>| match (as_json, topic) {
+            (true, Some(topic)) => json_line(out, &topic),
+            (true, None) => json_line(out, &json!({ "name": name, verb: true })),
+            (false, _) => {
+                note(format_args!("{verb} topic {name}"));
+                Ok(())
+            }
+        };
+        match &args.action {
+            Action::Create(change) => {
+                let topic = client.create_topic(&change.name, change.options())?;
+                report("created", &change.name, Some(topic))?;
+            }
+            Action::Alter(change) => {
+                let topic = client.alter_topic(&change.name, change.options())?;
+                report("altered", &change.name, Some(topic))?;
+            }
+            Action::Truncate { name } => {
+                client.truncate_topic(name)?;
+                report("truncated", name, None)?;
+            }
+            Action::Delete { name } => {
+                client.delete_topic(name)?;
+                report("deleted", name, None)?;
+            }
+            Action::Describe { name } if as_json => json_line(out, &client.describe_topic(name)?)?,
+            Action::Describe { name } => describe(out, &client.describe_topic(name)?)?,
+            Action::List => {
+                for name in client.list_topics()? {
+                    match as_json {
+                        true => json_line(out, &json!({ "name": name }))?,
+                        false => writeln!(out, "{name}")?,
+                    }
+                }
+            }
+        }
+        Ok(())
+    })
+}
+
+fn describe(out: &mut Output, topic: &Topic) -> io::Result<()> {
+    let Topic {
+        name,
+        id,
+        revision,
+        lifecycle_epoch,
+        ..
+    } = topic;
+    writeln!(
+        out,
+        "topic {name}: id {id}, revision {revision}, lifecycle epoch {lifecycle_epoch}\n"
+    )?;
+    let settings = topic.settings.iter().map(|setting| {
+        let source = if setting.is_default {
+            "default"
+        } else {
+            "topic"
+        };
+        [&setting.name, &setting.value, source].map(|cell| cell.escape_debug().to_string())
+    });
+    table(out, ["SETTING", "VALUE", "SOURCE"], settings)?;
+    writeln!(out)?;
+    let partitions = topic.partitions.iter().map(|p| {
+        [
+            p.partition.to_string(),
+            p.lane.to_string(),
+            p.core.to_string(),
+            p.earliest.to_string(),
+            p.end.to_string(),
+            ByteSize(p.bytes).to_string(),
+        ]
+    });
+    table(
+        out,
+        ["PARTITION", "LANE", "CORE", "EARLIEST", "END", "SIZE"],
+        partitions,
+    )
+}
+
+/// Prints left-aligned columns, each as wide as its widest cell.
+pub fn table<const N: usize>(
+    out: &mut Output,
+    titles: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> io::Result<()> {
+    let rows: Vec<_> = std::iter::once(titles.map(String::from))
+        .chain(rows)
+        .collect();
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
+    for row in &rows {
+        let cells = row.iter().zip(widths);
+        let line: String = cells
+            .map(|(cell, width)| cell.clone() + &" ".repeat(width + 2 - cell.chars().count()))
+            .collect();
+        writeln!(out, "{}", line.trim_end())?;
+    }
+    Ok(())
+}
