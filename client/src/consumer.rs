@@ -18,7 +18,7 @@ use millrace_wire::v2::extension::{
 
 use crate::connection::Connection;
 use crate::retry::{Retries, within};
-use crate::{Client, Codec, ConsumedRecord, Error, TypedError};
+use crate::{Client, Codec, ConsumedRecord, Error};
 
 /// The longest wait that a broker accepts.
 const WAIT_MAX: Duration = Duration::from_secs(30);
@@ -58,18 +58,12 @@ pub enum Start {
     Offset(u64),
 }
 
-#[derive(Clone, Copy)]
-struct Position {
-    next_offset: u64,
-    /// The partition's end when last heard of.
-    end_offset: u64,
-}
-
 /// Reads the partitions assigned to it, each in order. It commits nothing.
 pub struct Consumer {
     client: Client,
     config: ConsumerConfig,
-    positions: BTreeMap<(Arc<str>, u32), Position>,
+    /// The next offset of each assigned partition.
+    positions: BTreeMap<(Arc<str>, u32), u64>,
     connection: Option<Connection>,
     outstanding: Option<u64>,
     /// A partition's error that came in the same reply as others' records.
@@ -97,11 +91,7 @@ impl Consumer {
     /// Reads a partition from `offset`. If it is assigned already, this seeks.
     pub fn assign(&mut self, topic: &str, partition: u32, offset: u64) {
         self.abandon_request();
-        let position = Position {
-            next_offset: offset,
-            end_offset: 0,
-        };
-        self.positions.insert((topic.into(), partition), position);
+        self.positions.insert((topic.into(), partition), offset);
     }
 
     /// Assigns every partition that `topic` has now.
@@ -126,8 +116,7 @@ impl Consumer {
 
     /// The offset after everything returned so far from an assigned partition.
     pub fn position(&self, topic: &str, partition: u32) -> Option<u64> {
-        let position = self.positions.get(&(topic.into(), partition))?;
-        Some(position.next_offset)
+        self.positions.get(&(topic.into(), partition)).copied()
     }
 
     /// The next records, or none if the wait passes first.
@@ -135,6 +124,7 @@ impl Consumer {
     /// It reconnects and retries for up to the request timeout, and may be
     /// called again after any error. `OFFSET_OUT_OF_RANGE` names a partition
     /// whose position is gone, and repeats until that is assigned anew.
+    /// `topic_lifecycle_pending` says that a topic was truncated during the wait.
     pub async fn fetch(&mut self) -> Result<Vec<ConsumedRecord>, Error> {
         if !(1..=FETCH_PARTITIONS_MAX).contains(&self.positions.len()) {
             let why = format!("a consumer needs 1 to {FETCH_PARTITIONS_MAX} partitions");
@@ -194,7 +184,7 @@ impl Consumer {
         let positions = positions.map(|((topic, partition), position)| FetchPosition {
             topic,
             partition: *partition,
-            offset: position.next_offset,
+            offset: *position,
         });
         let mut request = FetchRecords {
             wait_ms: self.wait().as_millis() as u32,
@@ -261,18 +251,9 @@ impl Unpacker<'_> {
     fn unpack(
         &mut self,
         (topic, partition): &(Arc<str>, u32),
-        position: &mut Position,
+        position: &mut u64,
         FetchedData { range, batches }: FetchedData<'_>,
     ) -> Result<(), Error> {
-        if range.end_offset < position.end_offset.min(position.next_offset) {
-            return Err(TypedError::new("OFFSET_OUT_OF_RANGE")
-                .with("requested", position.next_offset)
-                .with("earliest", range.earliest_offset)
-                .with("latest", range.end_offset)
-                .with_reason("the partition was truncated")
-                .into());
-        }
-        position.end_offset = range.end_offset;
         for batch in batch::batches(batches) {
             if self.expanded_bytes >= EXPANDED_REPLY_BYTES {
                 return Ok(());
@@ -291,14 +272,14 @@ impl Unpacker<'_> {
             self.expanded_bytes += plain.len();
             for record in batch.records_in(&plain) {
                 let record = record.map_err(Error::protocol)?;
-                if (position.next_offset..range.next_offset).contains(&record.offset) {
-                    position.next_offset = record.offset + 1;
+                if (*position..range.next_offset).contains(&record.offset) {
+                    *position = record.offset + 1;
                     let record = ConsumedRecord::from_stored(topic, *partition, &plain, record);
                     self.records.push(record);
                 }
             }
         }
-        position.next_offset = position.next_offset.max(range.next_offset);
+        *position = range.next_offset.max(*position);
         Ok(())
     }
 }

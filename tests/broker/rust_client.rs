@@ -301,8 +301,12 @@ fn a_consumer_seeks_survives_a_dropped_fetch_and_notices_a_truncation() {
     }
 
     client.truncate_topic("t").unwrap();
-    let error = crate::support::wait_for("an error", || block_on(consumer.fetch()).err());
-    assert_eq!(error.code(), Some("OFFSET_OUT_OF_RANGE"), "{error}");
+    eventually("the position to be gone", || {
+        match block_on(consumer.fetch()) {
+            Ok(_) => false,
+            Err(error) => error.code() == Some("OFFSET_OUT_OF_RANGE"),
+        }
+    });
 }
 
 #[test]
