@@ -3,10 +3,13 @@
 //! An entry is `body | fields | u32 length of the fields`. The fields trail so that a record batch
 //! becomes an entry in the buffer that it was built in, without a copy.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::PartitionId;
 use crate::codec::{self, DecodeError};
+use crate::kafka_groups;
 use crate::offsets::OffsetChange;
 use crate::partitions::{Order, Trim};
 use crate::producers::Producer;
@@ -30,6 +33,11 @@ pub enum Change<'a> {
     },
     /// Forgets a group of any protocol, and its commits.
     DeleteGroup { group: &'a str },
+    /// Replaces a Kafka group's generation.
+    KafkaGroup {
+        group: Arc<str>,
+        record: Arc<kafka_groups::Record>,
+    },
 }
 
 /// The place and origin of a record batch.

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::codec::{self, DecodeError};
 use crate::entry::{Change, Entry, Records};
+use crate::kafka_groups;
 use crate::offsets::{self, Offsets};
 use crate::partitions::{Order, Partition, Partitions};
 use crate::producers::{History, Pair, Producer, Producers, Verdict};
@@ -17,6 +18,7 @@ pub struct LaneState {
     partitions: Partitions,
     producers: Producers,
     offsets: Offsets,
+    kafka_groups: kafka_groups::Records,
 }
 
 /// Where an applied record batch lies in its partition.
@@ -38,6 +40,7 @@ enum Row {
     Partition(PartitionId, Partition),
     Producer(Pair, History),
     Offsets(offsets::Row),
+    KafkaGroup(kafka_groups::Row),
 }
 
 impl LaneState {
@@ -56,6 +59,10 @@ impl LaneState {
 
     pub fn offsets(&self) -> &Offsets {
         &self.offsets
+    }
+
+    pub fn kafka_groups(&self) -> &kafka_groups::Records {
+        &self.kafka_groups
     }
 
     /// Judges a batch of `count` records by its producer's sequence numbers.
@@ -87,6 +94,10 @@ impl LaneState {
             Change::Offsets { group, change } => self.offsets.apply(group, change, self.time_ms),
             Change::DeleteGroup { group } => {
                 self.offsets.delete_group(group);
+                self.kafka_groups.remove(group);
+            }
+            Change::KafkaGroup { group, record } => {
+                self.kafka_groups.store(group, record, self.time_ms);
             }
         }
         None
@@ -146,6 +157,7 @@ impl LaneState {
             std::iter::once(lane)
                 .chain(partitions.map(|(id, partition)| Row::Partition(id, partition)))
                 .chain(producers.map(|(pair, history)| Row::Producer(pair, history)))
+                .chain(self.kafka_groups.into_rows().map(Row::KafkaGroup))
                 .chain(self.offsets.into_rows().map(Row::Offsets)),
         )
     }
@@ -167,6 +179,7 @@ impl LaneState {
                     self.partitions.by_id.insert(id, partition);
                 }
                 Row::Producer(pair, history) => self.producers.insert(pair, history),
+                Row::KafkaGroup(row) => self.kafka_groups.restore(row),
                 Row::Offsets(row) => self.offsets.restore(row),
             }
         }

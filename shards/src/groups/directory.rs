@@ -78,12 +78,14 @@ impl Lane {
     }
 
     /// The group's membership, unless it is known only by its commits, or not at all.
-    pub fn group_view(&self, _group: &str) -> Option<GroupView> {
-        None
+    pub fn group_view(&self, group: &str) -> Option<GroupView> {
+        self.kafka_group(group)
     }
 
     /// The groups of every protocol that this lane coordinates.
     pub fn group_names(&self) -> BTreeSet<String> {
-        self.ahead().offsets().groups().map(str::to_owned).collect()
+        let mut names = BTreeSet::from_iter(self.kafka_group_names());
+        names.extend(self.ahead().offsets().groups().map(str::to_owned));
+        names
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! offsets     commits, for the groups of every protocol
+//! kafka       the members and rebalances of Kafka groups
 //! directory   the one namespace that those groups share
 //! ```
 //!
@@ -10,6 +11,7 @@
 //! rests on is replicated. None of them needs room for records, so all work on a full disk.
 
 mod directory;
+mod kafka;
 mod offsets;
 
 use std::rc::Rc;
@@ -18,6 +20,7 @@ use millrace_state::Error;
 use millrace_state::settings::Durability;
 
 pub use directory::{GroupView, MemberView};
+pub(crate) use kafka::KafkaGroups;
 
 use crate::{Answer, Lane, Responder, Shard};
 

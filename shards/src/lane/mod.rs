@@ -34,6 +34,7 @@ pub use read::{Page, Stored, Want};
 use crate::Options;
 use crate::budget::Budget;
 use crate::deferred::{Deferred, Ticket};
+use crate::groups::KafkaGroups;
 use crate::mesh::Responder;
 use crate::metrics::LaneCounters;
 use crate::replica::{Replica, ReplicaError, Site};
@@ -55,6 +56,7 @@ pub struct Lane {
     pub(crate) host: Rc<dyn Host>,
     pub(crate) options: Arc<Options>,
     pub(crate) counters: LaneCounters,
+    pub(crate) kafka_groups: KafkaGroups,
     replica: Replica<LaneState>,
     ahead: RefCell<LaneState>,
     /// These three hold only requests that admission has counted.
@@ -88,6 +90,7 @@ impl Lane {
             id,
             options,
             counters: LaneCounters::default(),
+            kafka_groups: KafkaGroups::default(),
             replica,
             ahead,
             parked: RefCell::default(),
@@ -106,6 +109,7 @@ impl Lane {
         lane.host.spawn(Box::pin(lane.clone().drive()));
         lane.host.spawn(Box::pin(lane.clone().keep_time()));
         lane.host.spawn(Box::pin(retention::run(lane.clone())));
+        lane.host.spawn(Box::pin(lane.clone().time_kafka_groups()));
         Ok(lane)
     }
 

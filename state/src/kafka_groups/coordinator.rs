@@ -1,0 +1,277 @@
+//! The live Kafka groups of one lane: their limits, their timers, and the ids given to newcomers.
+//!
+//! Every waiter handed in comes back in exactly one [`Action`], unless the coordinator is dropped.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::group::{Group, Step};
+use super::{
+    Action, Caller, Description, GROUPS_MAX, Join, LANE_BYTES_MAX, Member, NAME_BYTES_MAX,
+    PENDING_IDS_MAX, PROTOCOLS_MAX, Phase, Record, Records, Refusal, SESSION_TIMEOUT_MS, Sync,
+};
+
+/// A member id begins with its instance id, or this much of its client id.
+const ID_PREFIX_CHARS: usize = 200;
+
+struct Live<J, S> {
+    group: Group<J, S>,
+    /// Never later than the group's next deadline.
+    due: Option<Duration>,
+    bytes: usize,
+}
+
+/// The groups that have members. `J` and `S` stand for a waiting join and sync.
+pub struct Coordinator<J, S> {
+    groups: BTreeMap<Arc<str>, Live<J, S>>,
+    timers: BTreeSet<(Duration, Arc<str>)>,
+    bytes: usize,
+    /// Ids that are given out, each with its group and its deadline. No rebalance waits for them.
+    pending: BTreeMap<Arc<str>, (Arc<str>, Duration)>,
+    pending_order: VecDeque<Arc<str>>,
+    actions: VecDeque<Action<J, S>>,
+}
+
+impl<J, S> Coordinator<J, S> {
+    /// Takes over the stored groups. Every member gets a whole session timeout from `now`.
+    pub fn load(now: Duration, records: &Records) -> Self {
+        let mut coordinator = Self {
+            groups: BTreeMap::new(),
+            timers: BTreeSet::new(),
+            bytes: 0,
+            pending: BTreeMap::new(),
+            pending_order: VecDeque::new(),
+            actions: VecDeque::new(),
+        };
+        for (name, record) in records.iter() {
+            coordinator.keep(name, Group::load(now, name.clone(), record));
+        }
+        coordinator
+    }
+
+    /// `records` must hold every [`Action::Store`] so far.
+    pub fn handle_join(
+        &mut self,
+        now: Duration,
+        records: &Records,
+        name: &Arc<str>,
+        mut join: Join,
+        waiter: J,
+    ) {
+        match self.admit(now, name, &mut join) {
+            Ok(is_fresh) => self.step(now, name, records.get(name), |group, step| {
+                group.join(step, join, is_fresh, waiter);
+            }),
+            Err(refusal) => self.actions.push_back(Action::Joined(waiter, Err(refusal))),
+        }
+    }
+
+    /// Gives the joiner an id if it has none, and says whether its id has yet to be used.
+    fn admit(&mut self, now: Duration, name: &Arc<str>, join: &mut Join) -> Result<bool, Refusal> {
+        let member = &mut join.member;
+        if !SESSION_TIMEOUT_MS.contains(&member.session_timeout_ms) {
+            return Err(Refusal::InvalidSessionTimeout);
+        }
+        if join.protocol_type.is_empty() || member.protocols.is_empty() {
+            return Err(Refusal::InconsistentProtocol);
+        }
+        let names = member.protocols.iter().map(|protocol| &protocol.name);
+        let mut names = names.chain(&member.instance).chain([&join.protocol_type]);
+        if member.protocols.len() > PROTOCOLS_MAX || names.any(|it| it.len() > NAME_BYTES_MAX) {
+            return Err(Refusal::InvalidRequest);
+        }
+        if self.groups.len() >= GROUPS_MAX && !self.groups.contains_key(name) {
+            return Err(Refusal::CoordinatorFull);
+        }
+        if !member.id.is_empty() {
+            return Ok(member.instance.is_none() && self.take_pending(now, name, &member.id));
+        }
+        member.id = new_id(member, join.random);
+        if !join.takes_id_first || member.instance.is_some() {
+            return Ok(true);
+        }
+        let id = member.id.clone();
+        if self.pending_order.len() >= PENDING_IDS_MAX
+            && let Some(oldest) = self.pending_order.pop_front()
+        {
+            self.pending.remove(&oldest);
+        }
+        let deadline = now + Duration::from_millis(member.session_timeout_ms.into());
+        self.pending.insert(id.clone(), (name.clone(), deadline));
+        self.pending_order.push_back(id.clone());
+        Err(Refusal::MemberIdRequired { id })
+    }
+
+    fn take_pending(&mut self, now: Duration, name: &str, id: &str) -> bool {
+        let is_valid = |(group, deadline): &(Arc<str>, _)| **group == *name && now < *deadline;
+        self.pending.get(id).is_some_and(is_valid) && self.pending.remove(id).is_some()
+    }
+
+    pub fn handle_sync(&mut self, now: Duration, name: &Arc<str>, sync: Sync, waiter: S) {
+        self.step(now, name, None, |group, step| {
+            group.sync(step, sync, waiter)
+        });
+    }
+
+    /// Renews the caller's session, and tells it if it has to join again.
+    pub fn handle_heartbeat(
+        &mut self,
+        now: Duration,
+        name: &str,
+        caller: &Caller,
+    ) -> Result<(), Refusal> {
+        self.hear(now, name, caller, Phase::Joining)
+    }
+
+    /// Whether the caller may commit offsets. One that is no member may while there are none.
+    /// Members may until the next generation opens, to save their work before giving it up.
+    pub fn handle_commit(
+        &mut self,
+        now: Duration,
+        name: &str,
+        caller: &Caller,
+    ) -> Result<(), Refusal> {
+        match caller.generation < 0 && !self.has_members(name) {
+            true => Ok(()),
+            false => self.hear(now, name, caller, Phase::Assigning),
+        }
+    }
+
+    fn hear(
+        &mut self,
+        now: Duration,
+        name: &str,
+        caller: &Caller,
+        refused_in: Phase,
+    ) -> Result<(), Refusal> {
+        let live = self.groups.get_mut(name).ok_or(Refusal::UnknownMember)?;
+        live.group.hear(now, caller)?;
+        match live.group.phase == refused_in {
+            true => Err(Refusal::Rebalancing),
+            false => Ok(()),
+        }
+    }
+
+    /// Returns a result for each of `callers`, whose generations do not matter.
+    pub fn handle_leave(
+        &mut self,
+        now: Duration,
+        name: &Arc<str>,
+        callers: &[Caller],
+    ) -> Vec<Result<(), Refusal>> {
+        let mut results = self.step(now, name, None, |group, step| group.leave(step, callers));
+        for (caller, result) in callers.iter().zip(&mut results) {
+            if self.take_pending(now, name, &caller.member) {
+                *result = Ok(());
+            }
+        }
+        results
+    }
+
+    /// Answers at once the waiter that matches, whose client has gone.
+    pub fn handle_hangup(
+        &mut self,
+        now: Duration,
+        name: &Arc<str>,
+        is_join: impl Fn(&J) -> bool,
+        is_sync: impl Fn(&S) -> bool,
+    ) {
+        self.step(now, name, None, |group, step| {
+            group.abandon(step, is_join, is_sync);
+        });
+    }
+
+    /// Serves one group whose deadline has come. Call it until [`Self::poll_deadline`] is ahead.
+    pub fn handle_timeout(&mut self, now: Duration) {
+        if let Some((_, name)) = self.timers.first().filter(|(due, _)| *due <= now).cloned() {
+            self.step(now, &name, None, |group, step| group.expire(step));
+        }
+    }
+
+    pub fn poll_deadline(&self) -> Option<Duration> {
+        self.timers.first().map(|(due, _)| *due)
+    }
+
+    pub fn poll_action(&mut self) -> Option<Action<J, S>> {
+        self.actions.pop_front()
+    }
+
+    pub fn has_members(&self, name: &str) -> bool {
+        self.groups.contains_key(name)
+    }
+
+    /// The name, phase and protocol type of every group, live or stored.
+    pub fn list<'a>(
+        &'a self,
+        records: &'a Records,
+    ) -> impl Iterator<Item = (&'a Arc<str>, Phase, &'a Arc<str>)> {
+        let live = self.groups.iter();
+        let live = live.map(|(name, Live { group, .. })| (name, group.phase, &group.protocol_type));
+        let empty = records.iter().filter(|(name, _)| !self.has_members(name));
+        live.chain(empty.map(|(name, record)| (name, Phase::Empty, &record.protocol_type)))
+    }
+
+    pub fn describe(&self, records: &Records, name: &str) -> Option<Description> {
+        let (phase, record) = match self.groups.get(name) {
+            Some(live) => (live.group.phase, live.group.record()),
+            None => (Phase::Empty, Record::clone(records.get(name)?)),
+        };
+        Some(Description { phase, record })
+    }
+
+    /// Runs `act` on the live group, or else on an empty one that goes on from `record`.
+    fn step<T>(
+        &mut self,
+        now: Duration,
+        name: &Arc<str>,
+        record: Option<&Arc<Record>>,
+        act: impl FnOnce(&mut Group<J, S>, &mut Step<'_, J, S>) -> T,
+    ) -> T {
+        let mut group = match self.groups.remove(name) {
+            Some(live) => {
+                self.bytes -= live.bytes;
+                if let Some(due) = live.due {
+                    self.timers.remove(&(due, name.clone()));
+                }
+                live.group
+            }
+            None => Group::load(now, name.clone(), &record.cloned().unwrap_or_default()),
+        };
+        let mut step = Step {
+            now,
+            bytes_max: LANE_BYTES_MAX.saturating_sub(self.bytes),
+            actions: &mut self.actions,
+        };
+        let result = act(&mut group, &mut step);
+        self.keep(name, group);
+        result
+    }
+
+    fn keep(&mut self, name: &Arc<str>, group: Group<J, S>) {
+        if group.phase == Phase::Empty {
+            return;
+        }
+        let (due, bytes) = (group.next_deadline(), group.bytes_held());
+        self.bytes += bytes;
+        self.timers.extend(due.map(|due| (due, name.clone())));
+        self.groups.insert(name.clone(), Live { group, due, bytes });
+    }
+}
+
+/// Assignors sort members by id, and some find a static member by its id's beginning.
+fn new_id(member: &Member, random: u128) -> Arc<str> {
+    let prefix: String = match &member.instance {
+        Some(instance) => instance.to_string(),
+        None => member.client_id.chars().take(ID_PREFIX_CHARS).collect(),
+    };
+    let hex = format!("{random:032x}");
+    let parts = [
+        &hex[..8],
+        &hex[8..12],
+        &hex[12..16],
+        &hex[16..20],
+        &hex[20..],
+    ];
+    format!("{prefix}-{}", parts.join("-")).into()
+}

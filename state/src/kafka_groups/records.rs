@@ -1,0 +1,112 @@
+//! What a lane stores of its Kafka groups. Metadata and assignments are opaque bytes.
+
+use std::sync::Arc;
+
+use imbl::{OrdMap, OrdSet};
+use serde::{Deserialize, Serialize};
+
+use super::EMPTY_GROUPS_MAX;
+
+/// Stands for the bookkeeping around a member and around each of its protocols.
+const OVERHEAD_BYTES: usize = 128;
+
+/// One way of assigning work that a member offers.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Protocol {
+    pub name: Arc<str>,
+    pub metadata: Arc<[u8]>,
+}
+
+/// One member of a generation.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub id: Arc<str>,
+    /// Set for a static member, whose place outlives its process.
+    pub instance: Option<Arc<str>>,
+    pub client_id: Arc<str>,
+    pub host: Arc<str>,
+    pub session_timeout_ms: u32,
+    pub rebalance_timeout_ms: u32,
+    /// The one it likes best comes first.
+    pub protocols: Arc<[Protocol]>,
+    pub assignment: Arc<[u8]>,
+}
+
+impl Member {
+    /// What it sent with this protocol, if it offers it.
+    pub fn metadata(&self, protocol: &str) -> Option<&Arc<[u8]>> {
+        let offered = self.protocols.iter().find(|it| *it.name == *protocol);
+        offered.map(|protocol| &protocol.metadata)
+    }
+
+    /// What it counts for against the limits.
+    pub(super) fn bytes(&self) -> usize {
+        let protocol = |it: &Protocol| OVERHEAD_BYTES + it.name.len() + it.metadata.len();
+        let instance = self.instance.as_deref().unwrap_or_default();
+        let names = self.id.len() + instance.len() + self.client_id.len() + self.host.len();
+        let protocols: usize = self.protocols.iter().map(protocol).sum();
+        OVERHEAD_BYTES + names + protocols + self.assignment.len()
+    }
+}
+
+/// A group's latest generation.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Record {
+    pub generation: i32,
+    pub protocol_type: Arc<str>,
+    pub protocol: Arc<str>,
+    pub leader: Arc<str>,
+    /// Whether the leader has sent the assignments.
+    pub assigned: bool,
+    pub members: Vec<Member>,
+}
+
+pub(crate) type Row = (Arc<str>, (i64, Arc<Record>));
+
+/// Every Kafka group of a lane. The coordinator bounds those that have members.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Records {
+    /// Each with the time at which it was stored.
+    by_name: OrdMap<Arc<str>, (i64, Arc<Record>)>,
+    empty_since: OrdSet<(i64, Arc<str>)>,
+}
+
+impl Records {
+    pub fn get(&self, group: &str) -> Option<&Arc<Record>> {
+        self.by_name.get(group).map(|(_, record)| record)
+    }
+
+    /// In the order of their names.
+    pub fn iter(&self) -> impl Iterator<Item = (&Arc<str>, &Arc<Record>)> {
+        (self.by_name.iter()).map(|(group, (_, record))| (group, record))
+    }
+
+    /// Replaces a group's record. Past the limit, the group that has been empty longest goes.
+    pub(crate) fn store(&mut self, group: &Arc<str>, record: &Arc<Record>, time_ms: i64) {
+        self.remove(group);
+        self.by_name
+            .insert(group.clone(), (time_ms, record.clone()));
+        if record.members.is_empty() {
+            self.empty_since.insert((time_ms, group.clone()));
+        }
+        if self.empty_since.len() > EMPTY_GROUPS_MAX
+            && let Some((_, oldest)) = self.empty_since.remove_min()
+        {
+            self.by_name.remove(&oldest);
+        }
+    }
+
+    pub(crate) fn remove(&mut self, group: &str) {
+        if let Some((group, (stored_ms, _))) = self.by_name.remove_with_key(group) {
+            self.empty_since.remove(&(stored_ms, group));
+        }
+    }
+
+    pub(crate) fn into_rows(self) -> impl Iterator<Item = Row> {
+        self.by_name.into_iter()
+    }
+
+    pub(crate) fn restore(&mut self, (group, (stored_ms, record)): Row) {
+        self.store(&group, &record, stored_ms);
+    }
+}
