@@ -2,6 +2,7 @@
 //!
 //! Every area is a module of this one test binary, so that it is linked once.
 
+mod bench;
 pub mod support;
 
 mod cli_records;

@@ -1,0 +1,274 @@
+//! `millrace bench`. Its figures are checked for being consistent, never for being fast.
+
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::support::*;
+
+const SMALL_BROKER: &str = "--broker-set store.segment_size=1MiB --broker-set broker.memory=128MiB";
+
+fn bench(dir: &Path, flags: &str) -> Command {
+    let mut command = millrace(&["bench", "--min-free", "1MiB", "--dir"]);
+    command.arg(dir).args(flags.split_whitespace());
+    command
+}
+
+fn against(broker: &Broker, flags: &str) -> Command {
+    let flags = format!("--server {} --no-floor --json {flags}", broker.address());
+    bench(broker.setup().dir(), &flags)
+}
+
+#[track_caller]
+fn report(command: Command) -> Value {
+    serde_json::from_str(&run(command, b"").success()).unwrap()
+}
+
+#[track_caller]
+fn number(report: &Value, pointer: &str) -> f64 {
+    let number = report.pointer(pointer).and_then(Value::as_f64);
+    number.unwrap_or_else(|| panic!("no number at {pointer} in {report:#}"))
+}
+
+fn topics(broker: &Broker) -> String {
+    broker.client().ok(command::LIST, "")["topics"].to_owned()
+}
+
+fn is_empty(dir: &Path) -> bool {
+    dir.read_dir().unwrap().next().is_none()
+}
+
+/// A benchmark in the background, killed when dropped.
+struct Running(Child);
+
+impl Running {
+    fn start(mut command: Command) -> Self {
+        Self(
+            command
+                .stdout(Stdio::piped())
+                .stderr(Stdio::piped())
+                .spawn()
+                .unwrap(),
+        )
+    }
+
+    fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+
+    /// The process id of its own broker, once that is ready.
+    fn broker_pid(&self, dir: &Path) -> i32 {
+        eventually("the benchmark's broker", || {
+            let logs = files_under(dir)
+                .into_iter()
+                .filter(|file| file.ends_with("broker.log"));
+            logs.flat_map(std::fs::read_to_string)
+                .any(|log| log.contains("millrace ready"))
+        });
+        let children = format!("/proc/{0}/task/{0}/children", self.0.id());
+        std::fs::read_to_string(children)
+            .unwrap()
+            .trim()
+            .parse()
+            .unwrap()
+    }
+
+    fn exit(mut self) -> Exit {
+        Exit {
+            status: wait_for("the benchmark to end", || self.0.try_wait().unwrap()),
+            stdout: std::io::read_to_string(self.0.stdout.take().unwrap())
+                .unwrap()
+                .into(),
+            stderr: std::io::read_to_string(self.0.stderr.take().unwrap()).unwrap(),
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+fn has_ended(pid: i32) -> bool {
+    std::fs::read_to_string(format!("/proc/{pid}/stat")).map_or(true, |stat| stat.contains(") Z "))
+}
+
+#[test]
+fn a_run_with_its_own_broker_reports_every_figure_and_leaves_nothing_behind() {
+    let setup = Setup::new();
+    let flags = format!(
+        "{SMALL_BROKER} --json --max-bytes 5000 --duration 100s --consumers 1 --floor-time 20ms"
+    );
+    let report = report(bench(setup.dir(), &flags));
+    for latency in [
+        "ack_latency_us",
+        "end_to_end_latency_us",
+        "floor/latency_us",
+    ] {
+        let at =
+            ["p50", "p99", "p99_9", "max"].map(|key| number(&report, &format!("/{latency}/{key}")));
+        assert!(at[0] > 0.0 && at.is_sorted(), "{latency}: {at:?}");
+    }
+    for figure in [
+        "/records_per_second",
+        "/floor/before/preallocated_megabytes_per_second",
+        "/floor/after/overwritten_megabytes_per_second",
+        "/floor/read_megabytes_per_second",
+        "/broker/peak_rss_bytes",
+        "/host/cores",
+    ] {
+        assert!(number(&report, figure) > 0.0, "{figure}");
+    }
+    let megabytes = number(&report, "/records_per_second") * 100.0 / 1e6;
+    assert!((number(&report, "/megabytes_per_second") - megabytes).abs() < 0.001);
+    let ratio = number(&report, "/ack_latency_us/p50") / number(&report, "/floor/latency_us/p50");
+    assert!((number(&report, "/ratios/ack_p50") - ratio).abs() < 0.001);
+    let samples = |part| number(&report, &format!("/floor{part}/latency_us/samples"));
+    assert_eq!(samples(""), samples("/before") + samples("/after"));
+    assert_eq!(report["consumed"]["records"], 50);
+    assert_eq!(
+        (&report["lost"], &report["duplicated"]),
+        (&0.into(), &0.into())
+    );
+    assert_eq!(report["parameters"]["size"], 100);
+    assert!(is_empty(setup.dir()));
+}
+
+#[test]
+fn every_kind_of_workload_stops_at_the_byte_limit_and_reads_back_whole() {
+    let broker = Setup::new().start();
+    for flags in [
+        "--partitions 7 --producers 3 --consumers 2 --in-flight 8",
+        "--partitions 2 --producers 2 --consumers 2 --idempotent --in-flight 4",
+        "--partitions 4 --consumers 1 --backlog --set compression=zstd",
+        "--consumers 1 --acks 0",
+        "--consumers 1 --compression lz4 --set durability=accepted",
+    ] {
+        let limits = "--size 1000 --batch 50 --max-bytes 1020000 --duration 100s";
+        let report = report(against(&broker, &format!("{limits} {flags}")));
+        assert_eq!(report["stopped_by"], "byte_limit", "{flags}");
+        assert_eq!(report["records"], 1000, "{flags}");
+        assert_eq!(report["consumed"]["records"], 1000, "{flags}");
+        assert_eq!(topics(&broker), "", "{flags}");
+    }
+}
+
+#[test]
+fn at_a_fixed_rate_a_stall_counts_against_every_request_that_it_held_up() {
+    let broker = Setup::new().start();
+    broker.client().create("t", 1);
+    let flags = "--topic t --rate 100 --in-flight 1 --max-bytes 30000 --duration 100s";
+    let running = Running::start(against(&broker, flags));
+    eventually("the first record", || {
+        broker.client().offsets("t", 0).end > 0
+    });
+    broker.signal(Signal::STOP);
+    std::thread::sleep(Duration::from_secs(1));
+    broker.signal(Signal::CONT);
+    let report: Value = serde_json::from_str(&running.exit().success()).unwrap();
+    assert_eq!(report["records"], 300);
+    assert!(
+        number(&report, "/seconds") > 2.98,
+        "it ran ahead of its schedule"
+    );
+    // Timed from the actual send, only one request in 300 would show the stall.
+    assert!(
+        number(&report, "/ack_latency_us/p99") > 500_000.0,
+        "{report:#}"
+    );
+    assert_eq!(topics(&broker), "t");
+}
+
+#[test]
+fn a_duplicated_or_foreign_record_fails_the_run() {
+    let broker = Setup::new().start();
+    report(against(
+        &broker,
+        "--topic t --keep --max-bytes 1000 --duration 100s",
+    ));
+    let drain = || against(&broker, "--topic t --producers 0 --consumers 1");
+    assert_eq!(report(drain())["records"], 10);
+
+    let mut client = broker.client();
+    let copy = client.read_all("t", 0).remove(3).value;
+    client.publish(&Batch::of("t", 0, [copy, noise(1, 100)]));
+    let exit = run(drain(), b"");
+    assert_mentions(exit.failure(), &["0 lost", "1 duplicated", "1 corrupt"]);
+    assert_eq!(
+        serde_json::from_slice::<Value>(&exit.stdout).unwrap()["duplicated"],
+        1
+    );
+}
+
+#[test]
+fn ctrl_c_removes_the_topic() {
+    let broker = Setup::new().start();
+    let running = Running::start(against(&broker, "--rate 50 --duration 100s --consumers 1"));
+    eventually("the topic", || !topics(&broker).is_empty());
+    running.signal(Signal::INT);
+    assert_mentions(running.exit().failure(), &["interrupted"]);
+    assert_eq!(topics(&broker), "");
+}
+
+#[test]
+fn the_temporary_broker_ends_with_the_benchmark_and_ctrl_c_removes_its_data() {
+    for signal in [Signal::INT, Signal::KILL] {
+        let setup = Setup::new();
+        let flags = format!("{SMALL_BROKER} --no-floor --rate 50 --duration 100s");
+        let running = Running::start(bench(setup.dir(), &flags));
+        let pid = running.broker_pid(setup.dir());
+        running.signal(signal);
+        assert!(!running.exit().status.success());
+        eventually("the broker to end", || has_ended(pid));
+        assert!(signal == Signal::KILL || is_empty(setup.dir()));
+    }
+}
+
+#[test]
+fn a_fatal_line_from_the_temporary_broker_fails_the_run_and_is_shown() {
+    let setup = Setup::new();
+    let running = Running::start(bench(
+        setup.dir(),
+        "--no-floor --broker-set broker.memroy=1GiB",
+    ));
+    assert_mentions(running.exit().failure(), &[FATAL_PREFIX, "memroy"]);
+    assert!(is_empty(setup.dir()));
+}
+
+#[test]
+fn a_directory_in_memory_is_pointed_out() {
+    const TMPFS: u32 = 0x0102_1994;
+    if !rustix::fs::statfs("/dev/shm").is_ok_and(|stat| stat.f_type as u32 == TMPFS) {
+        return skip("/dev/shm is not a tmpfs");
+    }
+    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
+    let flags = format!("{SMALL_BROKER} --max-bytes 1000 --floor-time 1ms");
+    let exit = run(bench(dir.path(), &flags), b"");
+    assert_mentions(&exit.success(), &["tmpfs", "ack / floor", "lost 0"]);
+    assert_mentions(&exit.stderr, &["not on a real disk"]);
+}
+
+#[test]
+fn bad_flags_are_refused_by_name() {
+    let setup = Setup::new();
+    for (flags, named) in [
+        ("--size 15", "--size"),
+        ("--size 1MiB --batch 100", "--batch"),
+        ("--idempotent --acks 1", "--acks all"),
+        ("--backlog", "--consumers"),
+        ("--producers 0", "--topic"),
+        ("--cores 60000", "core 60000"),
+        ("--no-floor --broker-set memory=1", "SECTION.KEY"),
+    ] {
+        assert_mentions(run(bench(setup.dir(), flags), b"").failure(), &[named]);
+    }
+    let mut crowded = millrace(&["bench", "--min-free", "1000PB", "--dir"]);
+    crowded.arg(setup.dir());
+    assert_mentions(run(crowded, b"").failure(), &["--min-free"]);
+    assert!(is_empty(setup.dir()));
+}
