@@ -218,6 +218,11 @@ pub struct Recovered {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
+    /// What the open found: see [`Recovered`] for these four.
+    pub recovery: RecoveryCase,
+    pub used_older_checkpoint: bool,
+    pub mended_manifest: bool,
+    pub leftovers_removed: u64,
     pub flushes: u64,
     /// Bytes of flushes, with their padding.
     pub written_bytes: u64,

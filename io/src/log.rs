@@ -72,6 +72,12 @@ impl Log {
         }
         .open()
         .await?;
+        shared.count(|stats| {
+            stats.recovery = recovered.case;
+            stats.used_older_checkpoint = recovered.used_older_checkpoint;
+            stats.mended_manifest = recovered.mended_manifest;
+            stats.leftovers_removed = recovered.leftovers_removed;
+        });
         Ok((Self::start(shared), recovered))
     }
 

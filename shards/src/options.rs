@@ -6,7 +6,6 @@ const MIB: u64 = 1 << 20;
 /// Kept back for the program itself, the catalog, and threads that are not shards.
 const PROCESS_BYTES: u64 = 32 * MIB;
 const SHARD_BYTES_MIN: u64 = 32 * MIB;
-const LANE_BYTES_MIN: u64 = 2 * MIB;
 
 /// Everything that the configuration tells the shards. The caller has validated it.
 #[derive(Clone, Debug)]
@@ -17,6 +16,8 @@ pub struct Options {
     pub spin: Duration,
     /// For the whole process.
     pub memory_bytes: u64,
+    /// The least log memory of a lane, however many share a shard. Only the simulator lowers it.
+    pub lane_bytes_min: u64,
     /// A store has at least this many lanes, and at least one for each shard.
     pub lanes_min: u32,
     pub segment_bytes: u64,
@@ -47,6 +48,7 @@ impl Default for Options {
             cores: vec![0],
             spin: Duration::ZERO,
             memory_bytes: 1024 * MIB,
+            lane_bytes_min: 2 * MIB,
             lanes_min: 1,
             segment_bytes: 128 * MIB,
             store_bytes_max: None,
@@ -105,6 +107,6 @@ impl Options {
     /// The log memory of each of a shard's `lanes`. What is left of the shard's share covers lane
     /// state, connections and the allocator's slack.
     pub(crate) fn lane_bytes(&self, lanes: usize) -> usize {
-        (self.shard_bytes() / 4 / lanes.max(1) as u64).max(LANE_BYTES_MIN) as usize
+        (self.shard_bytes() / 4 / lanes.max(1) as u64).max(self.lane_bytes_min) as usize
     }
 }

@@ -79,8 +79,8 @@ pub(super) struct WriteInFlight {
     pub(super) life: Life,
 }
 
-/// Says whether an operation, about to begin on a path, fails.
-type FailureRule = Box<dyn FnMut(Op, &Path) -> bool>;
+/// Says whether a fault strikes an operation that is about to begin on a path.
+type Rule = Box<dyn FnMut(Op, &Path) -> bool>;
 
 pub(super) struct State {
     pub(super) names: Names,
@@ -91,7 +91,8 @@ pub(super) struct State {
     pub(super) capacity_bytes: Option<u64>,
     pub(super) latency: Range<Duration>,
     pub(super) crash: Option<(u64, Crash)>,
-    pub(super) failure_rule: Option<FailureRule>,
+    pub(super) crash_rule: Option<(Crash, Rule)>,
+    pub(super) failure_rule: Option<Rule>,
     pub(super) counters: Counters,
     /// The last write's buffer, whose bytes the next write may find.
     pub(super) buffer: Vec<u8>,
@@ -177,6 +178,7 @@ impl SimDisk {
             capacity_bytes: None,
             latency: Duration::from_micros(20)..Duration::from_micros(300),
             crash: None,
+            crash_rule: None,
             failure_rule: None,
             counters: Counters::default(),
             buffer: Vec::new(),
@@ -221,6 +223,7 @@ impl SimDisk {
 
     /// Kills the machine's processes as [`Process::kill`] does.
     pub fn kill(&self) {
+        tracing::trace!("kill");
         self.state.borrow_mut().counters.kills += 1;
         self.kill_processes();
     }
@@ -228,6 +231,7 @@ impl SimDisk {
     /// Kills the machine's processes, and keeps, drops or tears whatever was not durable. Handles
     /// from before fail from now on. The disk is ready for the next [`Self::boot`] at once.
     pub fn power_loss(&self) {
+        tracing::trace!("power loss");
         self.kill_processes();
         let (state, rng) = (&mut *self.state.borrow_mut(), &mut *self.world.rng());
         state.counters.power_losses += 1;
@@ -262,8 +266,15 @@ impl SimDisk {
         state.crash = Some((state.counters.operations + operations, crash));
     }
 
+    /// Crashes while the first operation for which `rule` is true is in flight. The rule is as for
+    /// [`Self::fail_when`].
+    pub fn crash_when(&self, crash: Crash, rule: impl FnMut(Op, &Path) -> bool + 'static) {
+        self.state.borrow_mut().crash_rule = Some((crash, Box::new(rule)));
+    }
+
     pub fn cancel_crash(&self) {
-        self.state.borrow_mut().crash = None;
+        let mut state = self.state.borrow_mut();
+        (state.crash, state.crash_rule) = (None, None);
     }
 
     /// Fails with EIO every operation for which `rule` is true; it gets the path that a file was

@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 use std::task::{Poll, Waker};
@@ -73,7 +74,8 @@ fn full_error(state: &mut State) -> io::Error {
 }
 
 impl SimDisk {
-    async fn begin(&self, op: Op, path: &Path, bytes: usize) -> Begun {
+    async fn begin(&self, op: Op, path: &Path, span: Range<u64>) -> Begun {
+        let bytes = span.end - span.start;
         let life = self.world.running();
         if !life.get() {
             return pending().await;
@@ -85,18 +87,21 @@ impl SimDisk {
         match op {
             Op::Read => {
                 counters.reads += 1;
-                counters.read_bytes += bytes as u64;
+                counters.read_bytes += bytes;
             }
             Op::Write => {
                 counters.writes += 1;
-                counters.written_bytes += bytes as u64;
+                counters.written_bytes += bytes;
             }
             Op::Sync | Op::SyncDir => counters.syncs += 1,
             _ => {}
         }
         let usual_ns =
             rng.u64(state.latency.start.as_nanos() as u64..=state.latency.end.as_nanos() as u64);
-        let latency_ns = usual_ns * if rng.u8(..32) == 0 { 30 } else { 1 } + bytes as u64 + 1;
+        let latency_ns = usual_ns * if rng.u8(..32) == 0 { 30 } else { 1 } + bytes + 1;
+        if let Some((crash, _)) = state.crash_rule.take_if(|(_, rule)| rule(op, path)) {
+            state.crash = Some((number, crash));
+        }
         if let Some((at, crash)) = state.crash.filter(|(at, _)| *at == number) {
             let disk = self.clone();
             self.world
@@ -106,15 +111,18 @@ impl SimDisk {
                     }
                 });
         }
+        let fails = state
+            .failure_rule
+            .as_mut()
+            .is_some_and(|rule| rule(op, path));
+        let (now, latency) = (self.world.now(), Duration::from_nanos(latency_ns));
+        tracing::trace!(?now, ?latency, fails, "{op:?} {} {span:?}", path.display());
         Begun {
             number,
             life,
             power_losses: counters.power_losses,
-            fails: state
-                .failure_rule
-                .as_mut()
-                .is_some_and(|rule| rule(op, path)),
-            latency: Duration::from_nanos(latency_ns),
+            fails,
+            latency,
         }
     }
 
@@ -151,7 +159,7 @@ impl SimDisk {
     ) -> Task<io::Result<T>> {
         let (disk, path) = (self.clone(), path.to_owned());
         Box::pin(async move {
-            let begun = disk.begin(op, &path, 0).await;
+            let begun = disk.begin(op, &path, 0..0).await;
             let fails = begun.fails;
             disk.complete(begun, move |state, rng| {
                 if fails && rng.bool() {
@@ -252,8 +260,8 @@ impl Handle {
         state.contents(self.inode)
     }
 
-    async fn begin(&self, op: Op, bytes: usize) -> io::Result<Begun> {
-        let begun = self.disk.begin(op, &self.path, bytes).await;
+    async fn begin(&self, op: Op, span: Range<u64>) -> io::Result<Begun> {
+        let begun = self.disk.begin(op, &self.path, span).await;
         if begun.power_losses != self.power_losses {
             return Err(lost_power());
         }
@@ -339,7 +347,9 @@ impl File for SimFile {
         let write = Write::new(position, &buffer[..bytes]);
         file.disk.state.borrow_mut().buffer = buffer;
         Box::pin(async move {
-            let begun = file.begin(Op::Write, bytes).await?;
+            let begun = file
+                .begin(Op::Write, position..position + bytes as u64)
+                .await?;
             let flight = WriteInFlight {
                 inode: file.inode,
                 write,
@@ -360,7 +370,9 @@ impl File for SimFile {
         let file = self.0.clone();
         file.assert_aligned(position, bytes);
         Box::pin(async move {
-            let begun = file.begin(Op::Read, bytes).await?;
+            let begun = file
+                .begin(Op::Read, position..position + bytes as u64)
+                .await?;
             let disk = file.disk.clone();
             disk.complete(begun, move |state, _| {
                 Ok(Box::new(file.contents(state).read(position, bytes)) as ReadBuffer)
@@ -372,7 +384,7 @@ impl File for SimFile {
     fn sync(&self) -> Task<io::Result<()>> {
         let file = self.0.clone();
         Box::pin(async move {
-            let begun = file.begin(Op::Sync, 0).await?;
+            let begun = file.begin(Op::Sync, 0..0).await?;
             let (disk, fails) = (file.disk.clone(), begun.fails);
             let point = file.contents(&mut disk.state.borrow_mut()).sync_point();
             disk.complete(begun, move |state, rng| {
@@ -400,7 +412,7 @@ impl File for SimFile {
                     .call_after(Duration::from_millis(1), move || sender.finish(Ok(())));
                 pause.wait().await?;
             }
-            let begun = file.begin(Op::Allocate, 0).await?;
+            let begun = file.begin(Op::Allocate, bytes..bytes).await?;
             let fails = begun.fails;
             disk.complete(begun, move |state, rng| {
                 let (size, free) = (file.contents(state).size(), state.free_bytes());
@@ -424,7 +436,7 @@ impl File for SimFile {
     fn size(&self) -> Task<io::Result<u64>> {
         let file = self.0.clone();
         Box::pin(async move {
-            let begun = file.begin(Op::Size, 0).await?;
+            let begun = file.begin(Op::Size, 0..0).await?;
             let disk = file.disk.clone();
             disk.complete(begun, move |state, _| Ok(file.contents(state).size()))
                 .await

@@ -70,7 +70,7 @@ impl Sim {
     }
 
     pub fn now(&self) -> Duration {
-        Duration::from_nanos(self.world.now_ns.get())
+        self.world.now()
     }
 
     /// A process that no power loss touches, such as a client. See also
@@ -208,7 +208,7 @@ impl Process {
 
 impl Host for Process {
     fn now(&self) -> Duration {
-        Duration::from_nanos(self.world.now_ns.get())
+        self.world.now()
     }
 
     fn wall_ms(&self) -> i64 {
@@ -278,6 +278,10 @@ pub(super) struct World {
 }
 
 impl World {
+    pub(super) fn now(&self) -> Duration {
+        Duration::from_nanos(self.now_ns.get())
+    }
+
     pub(super) fn rng(&self) -> RefMut<'_, Rng> {
         self.rng.borrow_mut()
     }

@@ -1,0 +1,119 @@
+//! The clients that commit offsets, and their model. Each has a group of its own.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use millrace_state::offsets::Commit;
+use millrace_state::{Error, Outcome, PartitionId};
+
+use crate::node::Node;
+use crate::partition::Status;
+
+type Offsets = BTreeMap<PartitionId, u64>;
+
+/// For each group, every state that it may be in. A change in doubt adds one; a read leaves one.
+#[derive(Default)]
+pub struct Groups(BTreeMap<u8, BTreeSet<Offsets>>);
+
+impl Groups {
+    fn states(&mut self, client: u8) -> &mut BTreeSet<Offsets> {
+        self.0
+            .entry(client)
+            .or_insert_with(|| [Offsets::new()].into())
+    }
+}
+
+fn group_of(client: u8) -> String {
+    format!("group-{client}")
+}
+
+/// Commits to several partitions at once, or now and then deletes their commits.
+pub async fn commit(node: &Node, client: u8) {
+    let (world, shard) = (&node.world, node.any_shard());
+    let mut commits = Vec::new();
+    for topic in world.topics.borrow().definitions() {
+        for (number, place) in (0..).zip(&topic.partitions).filter(|_| world.one_in(2)) {
+            commits.push(Commit {
+                partition: place.id,
+                topic: topic.id,
+                number,
+                offset: world.number(..),
+                leader_epoch: -1,
+                metadata: "m".repeat(world.pick(&[0, 0, 10, 3000])).into(),
+            });
+        }
+    }
+    let named: Offsets = commits
+        .iter()
+        .map(|commit| (commit.partition, commit.offset))
+        .collect();
+    let deletes = world.one_in(6);
+    tracing::debug!(client, ?named, deletes, "committing");
+    world.count("client: offset commits", 1);
+
+    let before = world.groups.borrow_mut().states(client).clone();
+    let change = |mut state: Offsets| {
+        state.retain(|id, _| !named.contains_key(id));
+        state.extend(named.iter().filter(|_| !deletes));
+        state
+    };
+    let after: BTreeSet<Offsets> = before.iter().cloned().map(change).collect();
+    world
+        .groups
+        .borrow_mut()
+        .states(client)
+        .extend(after.clone());
+    let answer = if deletes {
+        shard.delete_offsets(
+            &group_of(client),
+            named.keys().copied().collect(),
+            |_, _| Ok(()),
+        )
+    } else {
+        shard.commit_offsets(&group_of(client), commits, |_, _, _| Ok(()))
+    };
+    let states = match answer.await {
+        Ok(()) => after,
+        Err(error) => {
+            let is_retiring = |id: &PartitionId| world.partition(*id).status != Status::Live;
+            if error != Error::PartitionRetired || !named.keys().any(is_retiring) {
+                ensure!(error != Error::StorageFull, "a full disk refused a commit");
+                world.excuse("a commit", &error);
+            }
+            if error.outcome() == Outcome::Unknown {
+                return;
+            }
+            before
+        }
+    };
+    *world.groups.borrow_mut().states(client) = states;
+}
+
+pub async fn read_commits(node: &Node, client: u8) {
+    let world = &node.world;
+    let live_before = world.topics.borrow().live_places();
+    let found: Offsets = match node.any_shard().list_offsets(&group_of(client)).await {
+        Ok(found) => found
+            .iter()
+            .map(|commit| (commit.partition, commit.offset))
+            .collect(),
+        Err(error) => return world.excuse("a read of commits", &error),
+    };
+    for id in found.keys() {
+        ensure!(
+            live_before.iter().any(|place| place.id == *id),
+            "group {client}: a commit to the deleted partition {id} has returned"
+        );
+    }
+    let is_live = |id: &&PartitionId| world.partition(**id).status == Status::Live;
+    let matches = |state: &Offsets| {
+        (state.keys().chain(found.keys()).filter(is_live)).all(|id| state.get(id) == found.get(id))
+    };
+    let mut groups = world.groups.borrow_mut();
+    let states = groups.states(client);
+    ensure!(
+        states.iter().any(matches),
+        "group {client} has {found:?}, and none of {states:?}: commits are lost"
+    );
+    states.retain(matches);
+    world.count("client: commits verified", found.len() as u64);
+}

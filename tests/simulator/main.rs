@@ -1,0 +1,135 @@
+//! Whole nodes on a simulated disk that fails, checked against a model. See `docs/testing.md`.
+//!
+//! A seed decides everything: the workload, the faults, the order of tasks and each I/O's latency.
+
+/// Ends the seed: the broker broke a promise.
+macro_rules! violation {
+    ($($message:tt)*) => {
+        std::panic::resume_unwind(Box::new($crate::seeds::Violation(format!($($message)*))))
+    };
+}
+
+macro_rules! ensure {
+    ($promise:expr, $($message:tt)*) => {
+        if !$promise {
+            violation!($($message)*)
+        }
+    };
+}
+
+mod admin;
+mod committer;
+mod faults;
+mod node;
+mod partition;
+mod planted;
+mod producer;
+mod reader;
+mod scenario;
+mod seeds;
+mod tally;
+mod topics;
+mod world;
+
+use std::time::Duration;
+
+use planted::Planted;
+use seeds::{Failure, run_seed};
+
+const QUICK_SEEDS: u64 = 60;
+
+#[test]
+fn a_quick_set_of_seeds_breaks_no_promise_and_meets_every_kind_of_fault() {
+    let tally = seeds::run_many(0..QUICK_SEEDS, Duration::MAX, 1);
+    for event in [
+        "disk: power losses",
+        "disk: kills",
+        "disk: writes torn",
+        "disk: writes dropped",
+        "disk: I/O errors",
+        "disk: refusals for lack of space",
+        "disk: bits flipped",
+        "crash: during a start",
+        "log: checkpoints",
+        "log: index merges",
+        "client: records verified",
+        "client: batches sent again",
+        "client: commits verified",
+        "log: segments recycled",
+        "log: KiB rewritten by the cleaner",
+        "seen: records trimmed",
+        "seen: records compacted away",
+    ] {
+        assert!(tally.count(event) > 0, "no seed reached {event:?}");
+    }
+}
+
+/// `SEEDS` is one seed or a range, `DURATION` ends the run early, and `JOBS` is the thread count.
+#[test]
+#[ignore = "runs for as long as it is told to"]
+fn soak() {
+    let setting = |name| std::env::var(name).ok();
+    let duration =
+        setting("DURATION").map(|text| humantime::parse_duration(&text).expect("DURATION"));
+    let number = |text: &str| text.parse::<u64>().expect("SEEDS is N or N..M");
+    let seeds = match setting("SEEDS")
+        .as_deref()
+        .map(|text| (text, text.split_once("..")))
+    {
+        Some((_, Some((first, end)))) => number(first)..number(end),
+        Some((only, None)) => number(only)..number(only) + 1,
+        None if duration.is_some() => fastrand::u64(..1 << 48)..u64::MAX,
+        None => 0..10_000,
+    };
+    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+    let jobs = setting("JOBS").map_or_else(cores, |text| text.parse().expect("JOBS"));
+    seeds::run_many(seeds, duration.unwrap_or(Duration::MAX), jobs);
+}
+
+#[test]
+fn a_seed_repeats_exactly() {
+    for seed in 0..3 {
+        assert_eq!(run_seed(seed, None).unwrap(), run_seed(seed, None).unwrap());
+    }
+}
+
+/// Some seed that passes without the fault must fail with it, and for one of these reasons.
+#[track_caller]
+fn assert_caught(planted: Planted, reasons: &[&str]) {
+    let caught = (0..500).find(|seed| match run_seed(*seed, Some(planted)) {
+        Err(Failure::Violation(found)) => reasons.iter().any(|reason| found.contains(reason)),
+        _ => false,
+    });
+    let seed = caught.unwrap_or_else(|| panic!("500 seeds missed {planted:?}"));
+    run_seed(seed, None).unwrap();
+}
+
+const LOSS: &[&str] = &["records are lost", "has changed"];
+
+#[test]
+fn an_acknowledgement_before_the_sync_is_caught() {
+    assert_caught(Planted::AckBeforeSync, LOSS);
+}
+
+#[test]
+fn a_flush_that_is_never_made_durable_is_caught() {
+    assert_caught(Planted::FlushWithoutDsync, LOSS);
+}
+
+#[test]
+fn a_missing_directory_sync_is_caught() {
+    assert_caught(Planted::NoDirectorySync, &["refused to start"]);
+}
+
+#[test]
+fn an_ignored_write_error_is_caught() {
+    assert_caught(
+        Planted::IgnoredWriteError,
+        &["refused to start", "records are lost"],
+    );
+}
+
+#[test]
+fn a_retry_that_is_stored_twice_is_caught() {
+    assert_caught(Planted::NoDeduplication, &["is stored twice"]);
+}

@@ -1,0 +1,245 @@
+//! The clients that publish: pipelined, at every durability, and with idempotent retries.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use fastrand::Rng;
+use millrace_shards::{Answer, NewBatch, Shard, Written};
+use millrace_state::producers::Producer;
+use millrace_state::settings::Durability;
+use millrace_state::{Error, Outcome, Placement};
+use millrace_wire::batch::BatchBuilder;
+
+use crate::node::Node;
+use crate::partition::{Fate, Record, Status};
+use crate::planted::Planted;
+use crate::world::World;
+
+const KEYS: u64 = 6;
+/// Within what the broker promises to remember of a producer.
+const UNACKNOWLEDGED_MAX: usize = 5;
+
+/// A batch as its producer keeps it.
+#[derive(Clone)]
+pub struct Outgoing {
+    numbers: Range<usize>,
+    batch: NewBatch,
+}
+
+/// One append that is under way.
+struct Sending {
+    numbers: Range<usize>,
+    durability: Durability,
+    answer: Answer<Written>,
+    status: Status,
+    /// No earlier attempt can have stored it.
+    is_fresh: bool,
+}
+
+fn random_value(world: &World) -> Option<Vec<u8>> {
+    let bytes_max = match world.number(..200) {
+        0..20 => return None,
+        20..140 => 100,
+        140..190 => 1_500,
+        190..199 => 6_000,
+        // Larger than a flush, and than some segments.
+        _ => 40_000,
+    };
+    let mut value = vec![world.pick(&[0, b'x']); world.number(..bytes_max) as usize];
+    if world.one_in(2) {
+        Rng::with_seed(world.number(..)).fill(&mut value);
+    }
+    Some(value)
+}
+
+fn compose(world: &World, place: Placement, idempotent_as: Option<u8>) -> Outgoing {
+    let (mut builder, count) = (BatchBuilder::new(), world.pick(&[1, 1, 2, 3, 8]));
+    let mut partition = world.partition(place.id);
+    let numbers = partition.records.len()..partition.records.len() + count;
+    let drafts: Vec<_> = (0..count)
+        .map(|_| (world.number(..KEYS) as u8, random_value(world)))
+        .collect();
+    for (number, (key, value)) in numbers.clone().zip(&drafts) {
+        builder.push(number as i64, Some(&[*key]), value.as_deref(), &[]);
+    }
+    let bytes = builder.finish();
+    partition
+        .records
+        .extend(drafts.into_iter().map(|(key, value)| Record {
+            key,
+            value,
+            bytes: bytes.len().div_ceil(count) as u64,
+            sent_at: world.now(),
+            fate: Fate::Absent,
+            removed_at: None,
+        }));
+    let producer = idempotent_as.map_or(Producer::Anonymous, |client| {
+        let next = partition.sequences.entry(client).or_insert(1);
+        Producer::Named {
+            name: format!("client-{client}").into(),
+            epoch: 1,
+            sequence: std::mem::replace(next, *next + count as u64),
+            idempotent: world.planted != Some(Planted::NoDeduplication),
+        }
+    });
+    Outgoing {
+        numbers,
+        batch: NewBatch::new(bytes, count as u32, producer),
+    }
+}
+
+async fn pack(shard: &Shard, place: Placement, outgoing: &mut Outgoing) {
+    let catalog = shard.catalog();
+    let topic = catalog
+        .topics()
+        .find(|topic| topic.partitions.contains(&place))
+        .cloned();
+    if let Some(topic) = topic {
+        outgoing.batch.pack(&topic).await;
+    }
+}
+
+fn send(
+    world: &World,
+    shard: &Rc<Shard>,
+    place: Placement,
+    outgoing: Outgoing,
+    durability: Durability,
+) -> Sending {
+    let Outgoing { numbers, batch } = outgoing;
+    tracing::debug!(partition = place.id.0, ?numbers, ?durability, ?batch.producer, "publishing");
+    world.count("client: batches sent", 1);
+    let mut partition = world.partition(place.id);
+    let is_fresh = partition.records[numbers.clone()]
+        .iter()
+        .all(|record| record.fate == Fate::Absent);
+    for record in &mut partition.records[numbers.clone()] {
+        if matches!(record.fate, Fate::Absent | Fate::Untraced(_)) {
+            record.fate = Fate::Unknown;
+        }
+    }
+    let asked = if world.planted == Some(Planted::AckBeforeSync) {
+        Durability::Accepted
+    } else {
+        durability
+    };
+    Sending {
+        numbers,
+        durability,
+        answer: shard.append(place, vec![batch], asked),
+        status: partition.status,
+        is_fresh,
+    }
+}
+
+/// Takes the answers to appends that were sent in this order. Returns how many succeeded in a row.
+async fn collect(world: &World, place: Placement, sent: Vec<Sending>) -> usize {
+    let (id, mut succeeded, mut next_offset) = (place.id, 0, 0);
+    for (
+        nth,
+        Sending {
+            numbers,
+            durability,
+            answer,
+            status,
+            is_fresh,
+        },
+    ) in sent.into_iter().enumerate()
+    {
+        let result = answer.await;
+        tracing::debug!(partition = id.0, ?numbers, ?result, "answered");
+        let mut partition = world.partition(id);
+        match result {
+            Ok(Written { last_offset, .. }) => {
+                let first_offset = (last_offset + 1).saturating_sub(numbers.len() as u64);
+                ensure!(
+                    status != Status::Retired,
+                    "partition {id} was deleted, and took records"
+                );
+                for (number, offset) in numbers.zip(first_offset..) {
+                    partition.bind(number, offset, durability != Durability::Accepted);
+                }
+                ensure!(
+                    first_offset >= next_offset,
+                    "partition {id}: appends changed their order"
+                );
+                next_offset = last_offset + 1;
+                if durability == Durability::Replicated {
+                    partition.must_be_readable_to(next_offset);
+                }
+                succeeded += usize::from(succeeded == nth);
+            }
+            Err(error) => {
+                match error {
+                    Error::PartitionRetired if partition.status != Status::Live => {}
+                    Error::SequenceGap { .. } if succeeded < nth => {}
+                    _ => world.excuse("an append", &error),
+                }
+                if is_fresh && error.outcome() == Outcome::NotAccepted {
+                    for record in &mut partition.records[numbers] {
+                        ensure!(
+                            record.fate == Fate::Unknown,
+                            "partition {id}: a refused record was read"
+                        );
+                        record.fate = Fate::Absent;
+                    }
+                }
+            }
+        }
+    }
+    succeeded
+}
+
+/// Sends a few batches at once, never to be sent again. Returns whether all were acknowledged.
+pub async fn publish(node: &Node, place: Placement, durability: Durability) -> bool {
+    let (world, shard) = (&node.world, node.any_shard());
+    let (count, mut sent) = (world.pick(&[1, 1, 2, 6]), Vec::new());
+    for _ in 0..count {
+        let mut outgoing = compose(world, place, None);
+        pack(&shard, place, &mut outgoing).await;
+        sent.push(send(world, &shard, place, outgoing, durability));
+        if world.one_in(2) {
+            world.sleep_ms(0..1).await;
+        }
+    }
+    collect(world, place, sent).await == count
+}
+
+/// Sends again what `client` has had no acknowledgement for, then some more.
+pub async fn publish_idempotently(node: &Node, place: Placement, client: u8) {
+    let (world, shard) = (&node.world, node.any_shard());
+    let waiting = world
+        .partition(place.id)
+        .unacknowledged
+        .entry(client)
+        .or_default()
+        .len();
+    world.count("client: batches sent again", waiting as u64);
+    for _ in waiting..UNACKNOWLEDGED_MAX.min(waiting + world.pick(&[1, 2, 3])) {
+        let outgoing = compose(world, place, Some(client));
+        world
+            .partition(place.id)
+            .unacknowledged
+            .entry(client)
+            .or_default()
+            .push_back(outgoing);
+    }
+    let (queue, mut sent) = (
+        world.partition(place.id).unacknowledged[&client].clone(),
+        Vec::new(),
+    );
+    for mut outgoing in queue {
+        pack(&shard, place, &mut outgoing).await;
+        sent.push(send(world, &shard, place, outgoing, Durability::Replicated));
+    }
+    let acknowledged = collect(world, place, sent).await;
+    // Now and then the acknowledgements are lost on their way.
+    if !world.one_in(8) {
+        world
+            .partition(place.id)
+            .unacknowledged
+            .entry(client)
+            .or_default()
+            .drain(..acknowledged);
+    }
+}

@@ -1,0 +1,93 @@
+//! Runs seeds, and says how to repeat one that fails.
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use crate::planted::Planted;
+use crate::scenario;
+use crate::tally::Tally;
+
+/// A long run goes on after a failure, up to this many.
+const FAILURES_MAX: u64 = 20;
+
+/// The payload with which `violation!` unwinds.
+pub struct Violation(pub String);
+
+#[derive(Debug)]
+pub enum Failure {
+    Violation(String),
+    /// The broker, or the simulator itself, panicked. The panic has printed its own message.
+    Panic,
+}
+
+/// With `TRACE` set, it prints the broker's logs, every request and every disk operation.
+pub fn run_seed(seed: u64, planted: Option<Planted>) -> Result<Tally, Failure> {
+    let _tracing = std::env::var_os("TRACE").map(|_| {
+        let logs = tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE);
+        tracing::subscriber::set_default(
+            logs.without_time()
+                .with_target(false)
+                .with_test_writer()
+                .finish(),
+        )
+    });
+    catch_unwind(AssertUnwindSafe(|| scenario::run(seed, planted))).map_err(|payload| {
+        payload
+            .downcast::<Violation>()
+            .map_or(Failure::Panic, |found| Failure::Violation(found.0))
+    })
+}
+
+/// Prints the report, and panics if any seed failed.
+pub fn run_many(seeds: Range<u64>, duration: Duration, jobs: usize) -> Tally {
+    let (began, next, failures) = (
+        Instant::now(),
+        AtomicU64::new(seeds.start),
+        AtomicU64::new(0),
+    );
+    let work = || {
+        let mut total = Tally::default();
+        while began.elapsed() < duration && failures.load(Relaxed) < FAILURES_MAX {
+            let seed = next.fetch_add(1, Relaxed);
+            if seed >= seeds.end {
+                break;
+            }
+            match run_seed(seed, None) {
+                Ok(tally) => total.absorb(tally),
+                Err(failure) => {
+                    failures.fetch_add(1, Relaxed);
+                    report(seed, failure);
+                }
+            }
+        }
+        total
+    };
+    let mut total = Tally::default();
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..jobs).map(|_| scope.spawn(work)).collect();
+        threads
+            .into_iter()
+            .for_each(|thread| total.absorb(thread.join().unwrap()));
+    });
+    let (end, failures) = (next.into_inner().min(seeds.end), failures.into_inner());
+    println!(
+        "{total}\nseeds {}..{end}: {failures} failed, in {:.1?} on {jobs} threads",
+        seeds.start,
+        began.elapsed()
+    );
+    assert_eq!(failures, 0, "some seeds failed");
+    total
+}
+
+fn report(seed: u64, failure: Failure) {
+    let what = match &failure {
+        Failure::Violation(what) => what,
+        Failure::Panic => "it panicked",
+    };
+    println!(
+        "seed {seed} FAILED: {what}\n  repeat it with: \
+         SEEDS={seed} TRACE=1 cargo test --test simulator soak -- --ignored --nocapture"
+    );
+}
