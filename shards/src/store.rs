@@ -184,6 +184,9 @@ impl Layout {
 
     /// Moves both roots to the next generation. `identity` follows what the disk may hold.
     pub(crate) async fn raise(&self, disk: &dyn Disk, identity: &mut Identity) -> io::Result<()> {
+        if identity.generation == self.identity.generation {
+            self.settle(disk).await?;
+        }
         identity.generation += 1;
         let settled = Identity {
             data_generation_min: identity.generation,
@@ -201,6 +204,19 @@ impl Layout {
             file.write(0, BLOCK_BYTES, &mut fill).await?;
         }
         *identity = settled;
+        Ok(())
+    }
+
+    /// A killed broker may have left an identity unsynced, or still on its way. Were it to be lost,
+    /// or to land, after the next generation was written, its root would look stale.
+    async fn settle(&self, disk: &dyn Disk) -> io::Result<()> {
+        for dir in [&self.metadata_dir, &self.data_dir] {
+            let file = disk.open(&dir.join(IDENTITY_FILE), Access::Write).await?;
+            match file.allocate(BLOCK_BYTES as u64).await {
+                Err(error) if error.kind() != io::ErrorKind::StorageFull => return Err(error),
+                _ => file.sync().await?,
+            }
+        }
         Ok(())
     }
 }
@@ -330,6 +346,56 @@ impl Directory {
             key: self.root.key(),
             dir: self.path.clone(),
             error,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace_io::sim::{Crash, Sim, SimDisk};
+
+    use super::*;
+
+    const ROOTS: [(&str, Root); 2] = [("/m", Root::Metadata), ("/d", Root::Data)];
+
+    fn read_layout(disk: &SimDisk) -> Layout {
+        let [metadata, data] = ROOTS.map(|(dir, root)| {
+            Identity::decode(&disk.read_file(Path::new(dir).join(IDENTITY_FILE)), root).unwrap()
+        });
+        Layout {
+            metadata_dir: "/m".into(),
+            data_dir: "/d".into(),
+            identity: Identity::reconcile(metadata, data).unwrap(),
+        }
+    }
+
+    #[test]
+    fn no_series_of_kills_and_power_losses_makes_a_root_look_stale() {
+        for seed in 0..200 {
+            let sim = Sim::new(seed);
+            let (disk, mut rng) = (SimDisk::new(&sim), sim.rng());
+            for (dir, root) in ROOTS {
+                disk.write_file(
+                    Path::new(dir).join(IDENTITY_FILE),
+                    &Identity::new(1).encode(root),
+                );
+            }
+            let mut raised = 0;
+            for _ in 0..20 {
+                let layout = read_layout(&disk);
+                let mut identity = layout.identity;
+                assert!(identity.generation >= raised);
+                let crash = if rng.bool() {
+                    Crash::Kill
+                } else {
+                    Crash::PowerLoss
+                };
+                disk.crash_after(rng.u64(..30), crash);
+                let process = disk.boot();
+                while process.run(layout.raise(&disk, &mut identity)).is_ok() {
+                    raised = identity.generation;
+                }
+            }
         }
     }
 }
