@@ -13,7 +13,13 @@ use crate::world::World;
 /// An operation that begins some job, and the event that counts crashes aimed there.
 type Target = (Op, &'static str, &'static str);
 
-const TARGETS: [Target; 8] = [
+const TARGETS: [Target; 10] = [
+    (Op::Write, "segment", "crash: at a flush"),
+    (
+        Op::Sync,
+        "segment",
+        "crash: while making or rewriting a segment",
+    ),
     (Op::Write, "segment", "crash: at a flush"),
     (Op::Write, "segment", "crash: at a flush"),
     (Op::Create, "checkpoint", "crash: while checkpointing"),
@@ -45,7 +51,7 @@ pub fn choose_latency(world: &World) {
 pub fn aim_crash(world: &World) -> &'static str {
     let (op, kind, event) = world.pick(&TARGETS);
     let is_flush = (op, kind) == (Op::Write, "segment");
-    let mut skipped = world.number(..if is_flush { 100 } else { 8 });
+    let mut skipped = world.number(..if is_flush { 50 } else { 6 });
     let mut later = world.pick(&[0, world.number(..12)]) * u64::from(!is_flush);
     let mut has_begun = false;
     world.disk.crash_when(any_crash(world), move |next, path| {

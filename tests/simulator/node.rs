@@ -31,6 +31,16 @@ pub fn format(world: &World) {
     }
 }
 
+pub fn identity(world: &World) -> Result<Identity, String> {
+    let [metadata, data] = ROOTS.map(|(dir, root)| {
+        Identity::decode(
+            &world.disk.read_file(Path::new(dir).join(IDENTITY_FILE)),
+            root,
+        )
+    });
+    Identity::reconcile(metadata?, data?)
+}
+
 /// Far smaller than a configuration may ask for, so that a short life rolls, merges and cleans.
 pub fn random_options(world: &World) -> Options {
     let mut options = Options {
@@ -73,16 +83,10 @@ impl Node {
         process: &Process,
         options: Options,
     ) -> Result<Rc<Self>, String> {
-        let [metadata, data] = ROOTS.map(|(dir, root)| {
-            Identity::decode(
-                &world.disk.read_file(Path::new(dir).join(IDENTITY_FILE)),
-                root,
-            )
-        });
         let layout = Layout {
             metadata_dir: ROOTS[0].0.into(),
             data_dir: ROOTS[1].0.into(),
-            identity: Identity::reconcile(metadata?, data?)?,
+            identity: identity(world)?,
         };
         let disk: Rc<dyn Disk> = match world.planted {
             Some(planted) => Rc::new(LyingDisk(world.disk.disk(), planted)),

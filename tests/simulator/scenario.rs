@@ -100,7 +100,10 @@ fn start_under_faults(world: &Rc<World>) -> Rc<Node> {
             3 => faults::arm_io_errors(world, 100),
             _ => {}
         }
-        let started = start(world, node::random_options(world));
+        let options = node::random_options(world);
+        let adds_lanes =
+            options.cores.len() as u32 > node::identity(world).map_or(0, |store| store.lanes);
+        let started = start(world, options);
         disk.cancel_crash();
         disk.stop_failing();
         let reason = match started {
@@ -114,8 +117,8 @@ fn start_under_faults(world: &Rc<World>) -> Rc<Node> {
         }
         if world.met_io_error() && !reason.contains("is damaged") {
             world.count("node: starts stopped by an I/O error", 1);
-        } else if world.is_cramped.get() && reason.contains("No space left") {
-            world.count("node: starts stopped by a full disk", 1);
+        } else if adds_lanes && world.is_cramped.get() && reason.contains("No space left") {
+            world.count("node: no space for more lanes", 1);
             faults::free_disk(world);
         } else {
             violation!("it refused to start: {reason}");
@@ -128,9 +131,9 @@ fn live_under_faults(node: &Rc<Node>) {
     let (world, disk) = (&node.world, &node.world.disk);
     let mut crash = "crash: with nothing in flight";
     match world.number(..10) {
-        0..5 => crash = faults::aim_crash(world),
-        5..7 => {
-            disk.crash_after(world.number(..600), faults::any_crash(world));
+        0..6 => crash = faults::aim_crash(world),
+        6..8 => {
+            disk.crash_after(world.number(..400), faults::any_crash(world));
             crash = "crash: at a random operation";
         }
         _ => {}
