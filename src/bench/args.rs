@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::{ValueEnum, value_parser};
+use millrace_wire::compression::Codec;
 use serde::{Serialize, Serializer};
 
 use super::BenchError;
@@ -17,6 +18,7 @@ const OPEN_LOOP_IN_FLIGHT: u32 = 1024;
 #[serde(rename_all = "lowercase")]
 pub enum ProtocolName {
     Wire,
+    Kafka,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
@@ -40,6 +42,18 @@ pub enum Compression {
     Snappy,
     Lz4,
     Zstd,
+}
+
+impl Compression {
+    pub(super) fn codec(self) -> Codec {
+        match self {
+            Self::None => Codec::None,
+            Self::Gzip => Codec::Gzip,
+            Self::Snappy => Codec::Snappy,
+            Self::Lz4 => Codec::Lz4,
+            Self::Zstd => Codec::Zstd,
+        }
+    }
 }
 
 #[derive(Clone, Debug, clap::Args, Serialize)]
@@ -88,7 +102,7 @@ pub struct BenchArgs {
     /// Have the broker check each producer's sequence
     #[arg(long)]
     pub idempotent: bool,
-    /// Compression on the connection
+    /// Compression of the connection (wire) or of each batch (kafka)
     #[arg(long, value_enum, default_value = "none")]
     pub compression: Compression,
     /// Start the consumers only when the producers have finished

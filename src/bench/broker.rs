@@ -63,6 +63,7 @@ impl Broker {
             tail: Vec::new(),
             listener: match plan.args.protocol {
                 ProtocolName::Wire => "millrace listening wire ",
+                ProtocolName::Kafka => "millrace listening kafka ",
             },
             address: None,
             ready: false,

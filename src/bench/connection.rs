@@ -1,6 +1,7 @@
 //! A connection on a load core. Frames are read in place, in a buffer as large as the largest.
 
 use std::io::ErrorKind;
+use std::net::SocketAddr;
 use std::os::fd::{FromRawFd, IntoRawFd};
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -24,8 +25,8 @@ pub(super) struct Connection {
 
 impl Connection {
     /// Blocks, so it must be called before the measurement starts.
-    pub(super) fn open(protocol: &dyn Protocol) -> Result<Self, BenchError> {
-        let stream = protocol.connect()?;
+    pub(super) fn open(protocol: &dyn Protocol, leader: SocketAddr) -> Result<Self, BenchError> {
+        let stream = protocol.connect(leader)?;
         stream
             .set_nonblocking(true)
             .map_err(BenchError::io("set up a connection"))?;

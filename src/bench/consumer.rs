@@ -1,4 +1,5 @@
-//! One consumer connection. It long-polls its share of the partitions and checks every record.
+//! One consumer connection. It long-polls the consumer's partitions on one broker, and checks
+//! every record.
 
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -22,26 +23,35 @@ pub(super) struct Consumer {
 }
 
 impl Consumer {
-    pub(super) fn connect(core: &Rc<Core>, number: u32) -> Result<Self, BenchError> {
+    /// `None` if `leader` has none of this consumer's partitions.
+    pub(super) fn connect(
+        core: &Rc<Core>,
+        number: u32,
+        leader: usize,
+    ) -> Result<Option<Self>, BenchError> {
         let (shared, plan) = (&core.shared, &core.shared.plan);
         let cursors: Vec<Cursor> = ((0..).zip(&shared.start_offsets))
             .filter(|(partition, _)| partition % plan.args.consumers == number)
+            .filter(|(partition, _)| shared.routes[*partition as usize] == leader)
             .map(|(partition, &offset)| Cursor { partition, offset })
             .collect();
+        if cursors.is_empty() {
+            return Ok(None);
+        }
         let mut checker = Checker::default();
         for cursor in &cursors {
             for producer in 0..plan.args.producers {
                 checker.expect(cursor.partition, producer_tag(plan.run, producer));
             }
         }
-        Ok(Self {
+        Ok(Some(Self {
             core: core.clone(),
-            connection: Connection::open(&*shared.protocol)?,
-            fetcher: shared.protocol.fetcher(),
+            connection: Connection::open(&*shared.protocol, shared.leaders[leader])?,
+            fetcher: shared.protocol.fetcher()?,
             cursors,
             filler: Filler::new(),
             checker,
-        })
+        }))
     }
 
     pub(super) async fn run(mut self) -> Result<(), BenchError> {

@@ -5,6 +5,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
@@ -91,6 +92,9 @@ pub(super) struct Shared {
     pub(super) plan: Arc<Plan>,
     pub(super) protocol: Arc<dyn Protocol>,
     pub(super) start_offsets: Vec<u64>,
+    /// The brokers that lead a partition, and for each partition its leader's place among them.
+    pub(super) leaders: Vec<SocketAddr>,
+    pub(super) routes: Vec<usize>,
     /// Set once the producers have finished.
     pub(super) end_offsets: OnceLock<Vec<u64>>,
     /// Set to stop the producers early.
@@ -109,8 +113,15 @@ impl Shared {
         plan: &Arc<Plan>,
         protocol: &Arc<dyn Protocol>,
         start_offsets: Vec<u64>,
-    ) -> Arc<Self> {
-        Arc::new(Self {
+    ) -> Result<Arc<Self>, BenchError> {
+        let by_partition = protocol.leaders(start_offsets.len())?;
+        let mut leaders = by_partition.clone();
+        leaders.sort();
+        leaders.dedup();
+        let place = |leader| leaders.partition_point(|other| other < leader);
+        Ok(Arc::new(Self {
+            routes: by_partition.iter().map(place).collect(),
+            leaders,
             plan: plan.clone(),
             protocol: protocol.clone(),
             start_offsets,
@@ -122,7 +133,7 @@ impl Shared {
             producers_running: AtomicU32::new(0),
             start: OnceLock::new(),
             aborted: AtomicBool::new(false),
-        })
+        }))
     }
 
     pub(super) fn now_ns(&self) -> u64 {
@@ -317,10 +328,15 @@ async fn run_core(
     });
     let mut connections: Vec<Task<Result<(), BenchError>>> = Vec::new();
     for number in numbers {
-        connections.push(match number.checked_sub(producers) {
-            None => Box::pin(Producer::connect(&core, number)?.run()),
-            Some(number) => Box::pin(Consumer::connect(&core, number)?.run()),
-        });
+        let Some(number) = number.checked_sub(producers) else {
+            connections.push(Box::pin(Producer::connect(&core, number)?.run()));
+            continue;
+        };
+        for leader in 0..core.shared.leaders.len() {
+            if let Some(consumer) = Consumer::connect(&core, number, leader)? {
+                connections.push(Box::pin(consumer.run()));
+            }
+        }
     }
     let _ = events.send(Event::Connected);
     core.shared.start.wait();

@@ -249,7 +249,8 @@ fn run_workload(
             None => std::thread::sleep(Duration::from_millis(10)),
         }
     };
-    workload::run(&plan, &protocol::for_plan(&plan, server), watch)
+    let protocol = protocol::for_plan(&plan, server, &watch.interrupted)?;
+    workload::run(&plan, &protocol, watch)
 }
 
 fn resolve(server: &str) -> Result<SocketAddr, BenchError> {

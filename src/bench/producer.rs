@@ -1,4 +1,5 @@
-//! One producer connection. It sends to the partitions in turn, and reads replies while it sends.
+//! One producer, with a connection to each leader. It sends to the partitions in turn, and reads
+//! replies while it sends.
 //!
 //! A request is timed from when it was due: at a fixed rate that is its place in the schedule,
 //! however late it left, and otherwise the moment that the window had room for it.
@@ -29,7 +30,7 @@ const NAP_MAX: Duration = Duration::from_millis(100);
 pub(super) struct Producer {
     core: Rc<Core>,
     number: u32,
-    connection: Connection,
+    links: Vec<Link>,
     publisher: Box<dyn Publisher>,
     /// Records sent to each partition.
     sequences: Vec<u64>,
@@ -37,12 +38,18 @@ pub(super) struct Producer {
     /// When each of the last requests was due, back to the oldest unanswered one.
     due_ns: VecDeque<Option<u64>>,
     unanswered: usize,
+    timer: Option<Timer>,
+    finished: bool,
+}
+
+/// The connection to one leader.
+struct Link {
+    connection: Connection,
+    unanswered: usize,
     /// Frames being sent. If it is empty, the publisher's own frame may be.
     coalesced: Vec<u8>,
     /// How much has gone, while a send is under way.
     sent_bytes: Option<usize>,
-    timer: Option<Timer>,
-    finished: bool,
 }
 
 impl Producer {
@@ -52,24 +59,30 @@ impl Producer {
         let values: Vec<&[u8]> = filler
             .values(args.size as usize, args.batch as usize)
             .collect();
+        let link = |leader: &_| {
+            Ok::<_, BenchError>(Link {
+                connection: Connection::open(&*shared.protocol, *leader)?,
+                unanswered: 0,
+                coalesced: Vec::new(),
+                sent_bytes: None,
+            })
+        };
         Ok(Self {
             core: core.clone(),
             number,
-            connection: Connection::open(&*shared.protocol)?,
+            links: shared.leaders.iter().map(link).collect::<Result<_, _>>()?,
             publisher: shared.protocol.publisher(number, &values)?,
             sequences: vec![0; shared.start_offsets.len()],
             requests: 0,
             due_ns: VecDeque::new(),
             unanswered: 0,
-            coalesced: Vec::new(),
-            sent_bytes: None,
             timer: None,
             finished: false,
         })
     }
 
     pub(super) async fn run(mut self) -> Result<(), BenchError> {
-        while !self.finished || self.unanswered > 0 || self.sent_bytes.is_some() {
+        while !self.finished || self.unanswered > 0 || self.is_sending() {
             poll_fn(|context| self.poll_step(context)).await?;
             glommio::yield_if_needed().await;
         }
@@ -81,36 +94,46 @@ impl Producer {
         Ok(())
     }
 
+    fn is_sending(&self) -> bool {
+        self.links.iter().any(|link| link.sent_bytes.is_some())
+    }
+
     /// Ready when anything has moved.
     fn poll_step(&mut self, context: &mut Context<'_>) -> Poll<Result<(), BenchError>> {
         let mut moved = false;
-        while self.unanswered > 0
-            && let Poll::Ready(frame_bytes) = self.connection.poll_frame(context)
-        {
-            let now_ns = self.core.shared.now_ns();
-            let request = self
-                .publisher
-                .acknowledged(self.connection.take(frame_bytes?))?;
-            self.settle(request, now_ns)?;
-            moved = true;
+        for at in 0..self.links.len() {
+            while let link = &mut self.links[at]
+                && link.unanswered > 0
+                && let Poll::Ready(frame_bytes) = link.connection.poll_frame(context)
+            {
+                let now_ns = self.core.shared.now_ns();
+                let reply = link.connection.take(frame_bytes?);
+                let request = self.publisher.acknowledged(reply)?;
+                link.unanswered -= 1;
+                self.settle(request, now_ns)?;
+                moved = true;
+            }
         }
-        if self.sent_bytes.is_none() && !self.finished {
+        if !self.is_sending() && !self.finished {
             self.prepare_due_requests(context)?;
             moved |= self.finished;
         }
-        if let Some(sent_bytes) = &mut self.sent_bytes {
-            let bytes = if self.coalesced.is_empty() {
+        for link in &mut self.links {
+            let Some(sent_bytes) = &mut link.sent_bytes else {
+                continue;
+            };
+            let bytes = if link.coalesced.is_empty() {
                 self.publisher.frame()
             } else {
-                &self.coalesced
+                &link.coalesced
             };
-            if self
+            if link
                 .connection
                 .poll_send(context, bytes, sent_bytes)?
                 .is_ready()
             {
-                self.sent_bytes = None;
-                self.coalesced.clear();
+                link.sent_bytes = None;
+                link.coalesced.clear();
                 moved = true;
             }
         }
@@ -124,7 +147,8 @@ impl Producer {
     fn prepare_due_requests(&mut self, context: &mut Context<'_>) -> Result<(), BenchError> {
         let core = self.core.clone();
         let (shared, plan) = (&core.shared, &core.shared.plan);
-        while self.unanswered < plan.in_flight && self.coalesced.len() < COALESCE_BYTES_MAX {
+        let mut coalesced_bytes = 0;
+        while self.unanswered < plan.in_flight && coalesced_bytes < COALESCE_BYTES_MAX {
             let now_ns = shared.now_ns();
             let due_ns = self.scheduled_ns(self.requests).unwrap_or(now_ns);
             // A request that fell due in time still goes if it is only a little late.
@@ -151,12 +175,18 @@ impl Producer {
                 let _ = shared.stop.set(Stop::ByteLimit);
                 continue;
             }
-            self.prepare(due_ns, now_ns)?;
-            self.sent_bytes = Some(0);
-            if self.coalesced.is_empty() && self.publisher.frame().len() >= COALESCE_BYTES_MAX {
+            let partition = self.prepare(due_ns, now_ns)?;
+            let (link, frame) = (
+                &mut self.links[shared.routes[partition]],
+                self.publisher.frame(),
+            );
+            link.unanswered += usize::from(plan.acks != Acks::None);
+            link.sent_bytes = Some(0);
+            if link.coalesced.is_empty() && frame.len() >= COALESCE_BYTES_MAX {
                 break;
             }
-            self.coalesced.extend_from_slice(self.publisher.frame());
+            link.coalesced.extend_from_slice(frame);
+            coalesced_bytes += frame.len();
         }
         Ok(())
     }
@@ -168,7 +198,8 @@ impl Producer {
         Some((turn * u128::from(args.batch) * 1_000_000_000 / u128::from(args.rate?)) as u64)
     }
 
-    fn prepare(&mut self, due_ns: u64, now_ns: u64) -> Result<(), BenchError> {
+    /// Readies the next request, and says which partition it is for.
+    fn prepare(&mut self, due_ns: u64, now_ns: u64) -> Result<usize, BenchError> {
         let plan = &self.core.shared.plan;
         let partition =
             ((self.requests + u64::from(self.number)) % self.sequences.len() as u64) as usize;
@@ -204,7 +235,7 @@ impl Producer {
             self.due_ns.push_back(Some(due_ns));
             self.unanswered += 1;
         }
-        Ok(())
+        Ok(partition)
     }
 
     fn settle(&mut self, request: u64, now_ns: u64) -> Result<(), BenchError> {

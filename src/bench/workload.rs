@@ -76,7 +76,7 @@ fn measure(
     let (mut tally, mut stopped_by, mut faults) = (Tally::default(), None, Faults::default());
     let warm_ns = args.warmup.as_nanos() as u64;
     if args.producers > 0 {
-        let shared = Shared::new(plan, protocol, starts.clone());
+        let shared = Shared::new(plan, protocol, starts.clone())?;
         let consumers = if plan.consumes_live() {
             args.consumers
         } else {
@@ -103,7 +103,7 @@ fn measure(
         }
     }
     if args.consumers > 0 && !plan.consumes_live() {
-        let shared = Shared::new(plan, protocol, starts);
+        let shared = Shared::new(plan, protocol, starts)?;
         let _ = shared.end_offsets.set(ends);
         tally.add(load::run(&shared, 0, args.consumers, watch)?);
     }

@@ -1,11 +1,14 @@
 //! What the load generator needs from a protocol. Only setting up does I/O, and it blocks;
 //! publishers and fetchers turn requests into bytes and bytes into answers.
 
+mod kafka;
 mod wire;
 
+use std::fmt::Display;
 use std::net::{SocketAddr, TcpStream};
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use super::BenchError;
@@ -15,6 +18,7 @@ use super::args::{Plan, ProtocolName};
 pub(super) const PATIENCE: Duration = Duration::from_secs(60);
 /// How long a fetch waits for records, and so how soon an idle consumer sees that the run is over.
 const POLL_WAIT_MS: u32 = 200;
+const FETCH_BYTES_MAX: u32 = 4 << 20;
 
 /// The length of the frame at the start of some bytes, once its header is there.
 pub(super) type FrameBytes = fn(&[u8]) -> Result<Option<usize>, BenchError>;
@@ -24,12 +28,14 @@ pub(super) trait Protocol: Send + Sync {
     fn offsets(&self) -> Result<Option<Vec<Range<u64>>>, BenchError>;
     fn create_topic(&self) -> Result<(), BenchError>;
     fn delete_topic(&self) -> Result<(), BenchError>;
+    /// The broker that serves each of the first `partitions`.
+    fn leaders(&self, partitions: usize) -> Result<Vec<SocketAddr>, BenchError>;
     /// A connection that is ready for requests.
-    fn connect(&self) -> Result<TcpStream, BenchError>;
+    fn connect(&self, leader: SocketAddr) -> Result<TcpStream, BenchError>;
     fn frame_bytes(&self) -> FrameBytes;
     /// Every request of this publisher holds `values`.
     fn publisher(&self, producer: u32, values: &[&[u8]]) -> Result<Box<dyn Publisher>, BenchError>;
-    fn fetcher(&self) -> Box<dyn Fetcher>;
+    fn fetcher(&self) -> Result<Box<dyn Fetcher>, BenchError>;
 }
 
 pub(super) trait Publisher {
@@ -55,6 +61,15 @@ pub(super) struct Cursor {
     pub(super) offset: u64,
 }
 
+impl Cursor {
+    /// Replies mostly follow the request's order, so a search from the last hit is mostly one step.
+    fn find(cursors: &[Self], from: usize, partition: u32) -> Result<usize, BenchError> {
+        ((from..cursors.len()).chain(0..from))
+            .find(|at| cursors[*at].partition == partition)
+            .ok_or_else(|| bad_reply("it holds a partition that was not asked for"))
+    }
+}
+
 pub(super) trait Fetcher {
     /// A long poll for whatever follows `cursors`.
     fn request(&mut self, cursors: &[Cursor]) -> Result<Vec<u8>, BenchError>;
@@ -67,13 +82,26 @@ pub(super) trait Fetcher {
     ) -> Result<(), BenchError>;
 }
 
-pub(super) fn for_plan(plan: &Arc<Plan>, server: SocketAddr) -> Arc<dyn Protocol> {
-    match plan.args.protocol {
+pub(super) fn for_plan(
+    plan: &Arc<Plan>,
+    server: SocketAddr,
+    interrupted: &Arc<AtomicBool>,
+) -> Result<Arc<dyn Protocol>, BenchError> {
+    Ok(match plan.args.protocol {
         ProtocolName::Wire => Arc::new(wire::Wire {
             plan: plan.clone(),
             server,
         }),
-    }
+        ProtocolName::Kafka => Arc::new(kafka::Kafka::new(plan, server, interrupted)?),
+    })
+}
+
+fn bad_reply(error: impl Display) -> BenchError {
+    BenchError::Reply(error.to_string())
+}
+
+fn patch<const N: usize>(bytes: &mut [u8], at: usize, value: [u8; N]) {
+    bytes[at..at + N].copy_from_slice(&value);
 }
 
 fn dial(server: SocketAddr) -> Result<TcpStream, BenchError> {

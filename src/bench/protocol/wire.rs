@@ -18,20 +18,17 @@ use millrace_wire::v2::frame::{
 };
 use millrace_wire::v2::{Command, Producer, RequestWriter, TypedError, cbv2, negotiation};
 
-use super::{Cursor, Fetcher, FrameBytes, POLL_WAIT_MS, Protocol, Publisher, dial};
+use super::{
+    Cursor, FETCH_BYTES_MAX, Fetcher, FrameBytes, POLL_WAIT_MS, Protocol, Publisher, bad_reply,
+    dial, patch,
+};
 use crate::bench::BenchError;
-use crate::bench::args::{Acks, Compression, Plan};
-
-const FETCH_BYTES_MAX: u32 = 4 << 20;
+use crate::bench::args::{Acks, Plan};
 
 #[derive(Clone)]
 pub(super) struct Wire {
     pub(super) plan: Arc<Plan>,
     pub(super) server: SocketAddr,
-}
-
-fn bad_reply(error: impl Display) -> BenchError {
-    BenchError::Reply(error.to_string())
 }
 
 fn too_large(error: impl Display) -> BenchError {
@@ -76,13 +73,7 @@ fn open(frame: &[u8]) -> Result<(u64, Cow<'_, [u8]>), BenchError> {
 
 impl Wire {
     fn codec(&self) -> Codec {
-        match self.plan.args.compression {
-            Compression::None => Codec::None,
-            Compression::Gzip => Codec::Gzip,
-            Compression::Snappy => Codec::Snappy,
-            Compression::Lz4 => Codec::Lz4,
-            Compression::Zstd => Codec::Zstd,
-        }
+        self.plan.args.compression.codec()
     }
 
     /// A request for a connection that has no other in flight.
@@ -122,7 +113,7 @@ impl Wire {
     }
 
     fn call_on_topic(&self, command: Command) -> Result<Vec<u8>, BenchError> {
-        self.call(&self.connect()?, command, |out| {
+        self.call(&self.connect(self.server)?, command, |out| {
             RequestWriter::new(out).field("topic", &self.plan.topic);
         })
     }
@@ -152,7 +143,7 @@ impl Protocol for Wire {
             partitions: Some(self.plan.args.partitions),
             settings: self.plan.args.set.iter().cloned().collect(),
         };
-        self.call(&self.connect()?, Command::CREATE_TOPIC, |out| {
+        self.call(&self.connect(self.server)?, Command::CREATE_TOPIC, |out| {
             change.encode(out)
         })
         .map(drop)
@@ -162,8 +153,12 @@ impl Protocol for Wire {
         self.call_on_topic(Command::DELETE).map(drop)
     }
 
-    fn connect(&self) -> Result<TcpStream, BenchError> {
-        let stream = dial(self.server)?;
+    fn leaders(&self, partitions: usize) -> Result<Vec<SocketAddr>, BenchError> {
+        Ok(vec![self.server; partitions])
+    }
+
+    fn connect(&self, leader: SocketAddr) -> Result<TcpStream, BenchError> {
+        let stream = dial(leader)?;
         let choice = self.call(&stream, Command::NEGOTIATE, |out| {
             negotiation::encode_offer(out, &[self.codec()])
         })?;
@@ -222,8 +217,8 @@ impl Protocol for Wire {
         }))
     }
 
-    fn fetcher(&self) -> Box<dyn Fetcher> {
-        Box::new(self.clone())
+    fn fetcher(&self) -> Result<Box<dyn Fetcher>, BenchError> {
+        Ok(Box::new(self.clone()))
     }
 }
 
@@ -236,10 +231,6 @@ struct Template {
     value_bytes: usize,
     records_at: usize,
     record_bytes: usize,
-}
-
-fn patch<const N: usize>(bytes: &mut [u8], at: usize, value: [u8; N]) {
-    bytes[at..at + N].copy_from_slice(&value);
 }
 
 impl Publisher for Template {
@@ -350,10 +341,7 @@ impl Fetcher for Wire {
         let mut at = 0;
         for fetched in decode_fetch_reply(&payload).map_err(bad_reply)? {
             let data = fetched.result.map_err(refused)?;
-            // Replies mostly follow the request's order, so this search is mostly one step.
-            at = ((at..cursors.len()).chain(0..at))
-                .find(|at| cursors[*at].partition == fetched.partition)
-                .ok_or_else(|| bad_reply("it holds a partition that was not asked for"))?;
+            at = Cursor::find(cursors, at, fetched.partition)?;
             // Only the first batch may begin before the offset that was asked for.
             let mut first_wanted = cursors[at].offset;
             for stored in batch::batches(data.batches) {

@@ -1,0 +1,161 @@
+//! Fetch, without sessions. Replies are read where they lie, since the codec would copy the records.
+
+use std::ops::RangeInclusive;
+
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::messages::{FetchRequest, TopicName};
+use millrace_wire::batch::{self, BatchError};
+
+use super::call::{self, LENGTH_BYTES, check};
+use crate::bench::BenchError;
+use crate::bench::protocol::{Cursor, FETCH_BYTES_MAX, Fetcher, POLL_WAIT_MS, bad_reply};
+
+/// The versions that have record batches and fixed-length sizes.
+pub(super) const VERSIONS: RangeInclusive<i16> = 4..=11;
+const DECOMPRESSED_BYTES_MAX: usize = 256 << 20;
+
+pub(super) struct Poller {
+    pub(super) topic: TopicName,
+    pub(super) version: i16,
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    fn take(&mut self, bytes: usize) -> Result<&'a [u8], BenchError> {
+        (self.0.split_off(..bytes)).ok_or_else(|| bad_reply("a Fetch reply ends early"))
+    }
+
+    fn short(&mut self) -> Result<i16, BenchError> {
+        let bytes = self.take(2)?.try_into().expect("two bytes");
+        Ok(i16::from_be_bytes(bytes))
+    }
+
+    /// A null array or string of bytes counts as empty.
+    fn count(&mut self) -> Result<usize, BenchError> {
+        let bytes = self.take(4)?.try_into().expect("four bytes");
+        Ok(i32::from_be_bytes(bytes).max(0) as usize)
+    }
+}
+
+impl Fetcher for Poller {
+    fn request(&mut self, cursors: &[Cursor]) -> Result<Vec<u8>, BenchError> {
+        let partition = |cursor: &Cursor| {
+            FetchPartition::default()
+                .with_partition(cursor.partition as i32)
+                .with_fetch_offset(cursor.offset as i64)
+                .with_partition_max_bytes(FETCH_BYTES_MAX as i32)
+        };
+        let topic = FetchTopic::default()
+            .with_topic(self.topic.clone())
+            .with_partitions(cursors.iter().map(partition).collect());
+        let request = FetchRequest::default()
+            .with_max_wait_ms(POLL_WAIT_MS as i32)
+            .with_min_bytes(1)
+            .with_max_bytes(FETCH_BYTES_MAX as i32)
+            .with_topics(vec![topic]);
+        call::encode(self.version, &request)
+    }
+
+    fn records(
+        &mut self,
+        reply: &[u8],
+        cursors: &mut [Cursor],
+        visit: &mut dyn FnMut(u32, &[u8]),
+    ) -> Result<(), BenchError> {
+        let since = |version, bytes| if self.version >= version { bytes } else { 0 };
+        let mut reader = Reader(reply);
+        reader.take(LENGTH_BYTES + 4 + 4)?; // The correlation id and the throttle time.
+        if self.version >= 7 {
+            check(reader.short()?, None)?;
+            reader.take(4)?; // The session.
+        }
+        let mut at = 0;
+        for _ in 0..reader.count()? {
+            let name_bytes = reader.short()?;
+            reader.take(name_bytes as usize)?;
+            for _ in 0..reader.count()? {
+                at = Cursor::find(cursors, at, reader.count()? as u32)?;
+                check(reader.short()?, None)?;
+                reader.take(8 + 8 + since(5, 8))?; // The high, stable and earliest offsets.
+                let aborted = reader.count()?;
+                reader.take(aborted * 16 + since(11, 4))?; // Then the preferred replica.
+                let batch_bytes = reader.count()?;
+                visit_batches(reader.take(batch_bytes)?, &mut cursors[at], visit)
+                    .map_err(bad_reply)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn visit_batches(
+    bytes: &[u8],
+    cursor: &mut Cursor,
+    visit: &mut dyn FnMut(u32, &[u8]),
+) -> Result<(), BatchError> {
+    // Only the first batch may begin before the offset that was asked for.
+    let mut first_wanted = cursor.offset;
+    for stored in batch::batches(bytes) {
+        let stored = match stored {
+            // Kafka cuts a reply at the size limit, also within a batch.
+            Err(BatchError::Truncated { .. }) => break,
+            stored => stored?,
+        };
+        stored.verify_checksum()?;
+        if !stored.is_control() {
+            for record in stored.records(DECOMPRESSED_BYTES_MAX)?.iter() {
+                let record = record?;
+                if record.offset >= first_wanted {
+                    visit(cursor.partition, record.value.unwrap_or_default());
+                }
+            }
+        }
+        first_wanted = 0;
+        cursor.offset = cursor.offset.max(stored.next_offset());
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use kafka_protocol::messages::FetchResponse;
+    use kafka_protocol::messages::fetch_response::{
+        AbortedTransaction, FetchableTopicResponse, PartitionData,
+    };
+    use kafka_protocol::protocol::Encodable;
+    use millrace_wire::batch::BatchBuilder;
+
+    use super::*;
+
+    #[test]
+    fn every_version_is_read_from_mid_batch_up_to_a_cut_batch() {
+        let mut builder = BatchBuilder::new();
+        (0..3).for_each(|n| builder.push(0, None, Some(&[n]), &[]));
+        let mut records = builder.finish();
+        records.extend_from_within(..records.len() - 1);
+        let data = PartitionData::default()
+            .with_partition_index(4)
+            .with_aborted_transactions(Some(vec![AbortedTransaction::default()]))
+            .with_records(Some(records.into()));
+        let topic = FetchableTopicResponse::default().with_partitions(vec![data]);
+        let response = FetchResponse::default().with_responses(vec![topic]);
+        for version in VERSIONS {
+            let mut reply = vec![0; LENGTH_BYTES + 4];
+            response.encode(&mut reply, version).unwrap();
+            let topic = TopicName::default();
+            let mut poller = Poller { topic, version };
+            let mut cursors = [2, 4].map(|partition| Cursor {
+                partition,
+                offset: 1,
+            });
+            let mut seen = Vec::new();
+            let visit = &mut |partition, value: &[u8]| seen.push((partition, value[0]));
+            poller.records(&reply, &mut cursors, visit).unwrap();
+            let cut = &reply[..reply.len() - 1];
+            assert!(poller.records(cut, &mut cursors, visit).is_err());
+            assert_eq!(seen, [(4, 1), (4, 2)]);
+            assert_eq!(cursors.map(|cursor| cursor.offset), [1, 3]);
+        }
+    }
+}
