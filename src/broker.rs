@@ -6,6 +6,7 @@
 
 use std::error::Error;
 use std::fmt;
+use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,6 +22,10 @@ use crate::journal::{Journal, Step};
 use crate::plan::{Binding, Plan};
 use crate::report::ShutdownReport;
 use crate::status::Status;
+
+/// The kernel takes a killed process's io_uring down in the background, and its pending accepts
+/// hold the port meanwhile. A restart must outwait that.
+const PORT_PATIENCE: Duration = Duration::from_secs(3);
 
 type Cause = Box<dyn Error + Send + Sync>;
 
@@ -180,8 +185,19 @@ fn run_stages(
 
 /// Binds without SO_REUSEPORT, so that a port held by another broker is an error.
 fn bind(config: &Config, Binding { key, address }: Binding) -> Result<TcpListener, Cause> {
-    let listener = TcpListener::bind(address)
-        .map_err(|error| config.refuse(key, format!("cannot listen on {address}: {error}")))?;
+    let give_up = Instant::now() + PORT_PATIENCE;
+    let listener = loop {
+        match TcpListener::bind(address) {
+            Ok(listener) => break listener,
+            Err(error) if error.kind() == ErrorKind::AddrInUse && Instant::now() < give_up => {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            Err(error) => {
+                let problem = format!("cannot listen on {address}: {error}");
+                return Err(config.refuse(key, problem).into());
+            }
+        }
+    };
     // The kernel lowers the backlog to net.core.somaxconn.
     rustix::net::listen(&listener, i32::MAX)?;
     Ok(listener)
