@@ -3,8 +3,16 @@
 //! Every area is a module of this one test binary, so that it is linked once.
 
 mod bench;
-pub mod support;
-
 mod cli_records;
 mod cli_topics;
+mod connections;
+mod consume;
+mod framing;
+mod host;
+mod lifecycle;
+mod publish;
+mod recovery;
 mod rust_client;
+mod space;
+pub mod support;
+mod topics;

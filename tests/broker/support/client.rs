@@ -44,6 +44,9 @@ pub mod command {
     pub const BROWSE_MESSAGES: u16 = 55;
     pub const REASSIGN_PARTITION: u16 = 57;
     pub const TRUNCATE_INSTANCE: u16 = 61;
+    pub const CREATE_TOPIC: u16 = 0x4002;
+    pub const ALTER_TOPIC: u16 = 0x4003;
+    pub const DESCRIBE_TOPIC: u16 = 0x4004;
 }
 
 /// An `OK name=value ...` reply. Index it by name.
@@ -166,6 +169,52 @@ impl Client {
         }
     }
 
+    /// Asserts that the next frame answers a new request: nothing else was on its way.
+    #[track_caller]
+    pub fn assert_usable(&mut self) {
+        self.ok(command::HELP, "");
+    }
+
+    /// The records of the next frame, which must be a batch.
+    #[track_caller]
+    pub fn receive_records(&mut self) -> Vec<Record> {
+        Batch::decode(&self.receive().outcome().unwrap()).records
+    }
+
+    /// Opens a STREAM, and returns its first frame, which shows that the broker has taken it up.
+    #[track_caller]
+    pub fn open_stream(&mut self, line: &str) -> Frame {
+        self.send(command::STREAM, line);
+        self.stream_frame()
+    }
+
+    #[track_caller]
+    pub fn stream_frame(&mut self) -> Frame {
+        let frame = self.receive();
+        assert_eq!(
+            (frame.kind, frame.command, frame.id),
+            (frame::STREAM, command::STREAM, self.last_id)
+        );
+        frame
+    }
+
+    /// The next frame of a stream that is not a keepalive.
+    #[track_caller]
+    pub fn stream_event(&mut self) -> Frame {
+        super::wait_for("more than keepalives", || {
+            Some(self.stream_frame()).filter(|frame| !frame.payload.is_empty())
+        })
+    }
+
+    /// The text of a stream's end frame, which must come next and be followed by the close.
+    #[track_caller]
+    pub fn stream_end(&mut self) -> String {
+        let frame = self.stream_event();
+        assert_eq!(frame.status, frame::STREAM_END);
+        self.assert_closed("after the end frame");
+        String::from_utf8(frame.payload).unwrap()
+    }
+
     /// One request and its one response.
     #[track_caller]
     pub fn call(&mut self, command: u16, payload: Vec<u8>) -> Result<Vec<u8>, WireError> {
@@ -203,6 +252,19 @@ impl Client {
         self.ok(
             command::CREATE,
             &format!("topic={topic} partitions={partitions}"),
+        );
+    }
+
+    /// Creates a topic with `settings`, written as `name=value name=value`.
+    #[track_caller]
+    pub fn create_with(&mut self, topic: &str, partitions: i32, settings: &str) {
+        let pairs = settings
+            .split_whitespace()
+            .map(|word| word.split_once('=').unwrap());
+        let settings = serde_json::to_string(&pairs.collect::<BTreeMap<_, _>>()).unwrap();
+        self.json(
+            command::CREATE_TOPIC,
+            &format!("topic={topic} partitions={partitions} settings={settings}"),
         );
     }
 
