@@ -238,6 +238,8 @@ pub struct Stats {
     pub compacted_records: u64,
     /// Damage met by readers.
     pub damaged_reads: u64,
+    /// Damage met by the cleaner or by a merge.
+    pub damaged_in_background: u64,
     /// Background jobs that met damage or an error, and were put off.
     pub background_errors: u64,
     pub tail_hits: u64,
@@ -252,4 +254,11 @@ pub struct Stats {
     pub unflushed_bytes: u64,
     /// Gauge: dead bytes in segments that are waiting to be rewritten.
     pub cleaner_debt_bytes: u64,
+}
+
+impl Stats {
+    /// Whether anything has met damage since the log was opened.
+    pub fn is_damaged(&self) -> bool {
+        self.damaged_reads + self.damaged_in_background > 0
+    }
 }

@@ -142,6 +142,7 @@ pub(crate) async fn write(shared: &Shared) -> Result<(), JobError> {
             return Err(error);
         }
     };
+    shared.recent.borrow_mut().written_through = through;
     let older_id = shared.version().older().id;
     shared
         .liveness

@@ -187,6 +187,28 @@ impl Dir {
         }
     }
 
+    /// Removes all of the lane's files, the manifest durably first so that what is left never opens.
+    pub async fn wipe(&self) -> Result<(), JobError> {
+        let names = self.list().await?;
+        let (manifests, others) =
+            names.split_at(names.partition_point(|name| matches!(name, Name::Manifest(_))));
+        for names in [manifests, others]
+            .into_iter()
+            .filter(|names| !names.is_empty())
+        {
+            for name in names {
+                self.remove(*name).await?;
+            }
+            self.sync().await?;
+        }
+        Ok(())
+    }
+
+    /// The error for growth that the store's size limit forbids.
+    pub fn over_limit(&self) -> IoError {
+        io_error("grow", self.path.clone(), io::ErrorKind::StorageFull.into())
+    }
+
     pub async fn sync(&self) -> Result<(), JobError> {
         let synced = self.disk.sync_dir(&self.path).await;
         synced.map_err(|cause| JobError::Sync(io_error("sync", self.path.clone(), cause)))

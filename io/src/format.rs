@@ -15,7 +15,7 @@ pub(crate) const BLOCK: u64 = BLOCK_BYTES as u64;
 pub(crate) const FILE_HEADER_BYTES: usize = 56;
 pub(crate) const FLUSH_HEADER_BYTES: usize = 96;
 pub(crate) const ENTRY_HEADER_BYTES: usize = 25;
-const FRAME_HEADER_BYTES: usize = 8;
+pub(crate) const FRAME_HEADER_BYTES: usize = 8;
 const FILE_MAGIC: &[u8; 8] = b"MILLRACE";
 const FLUSH_MAGIC: &[u8; 4] = b"FLSH";
 

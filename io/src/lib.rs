@@ -12,6 +12,7 @@ mod turn;
 pub mod uring;
 
 mod api;
+mod builder;
 mod checkpoint;
 mod cleaner;
 mod dir;
@@ -20,11 +21,14 @@ mod format;
 mod index;
 mod log;
 mod manifest;
+mod output;
 mod read;
 mod recovery;
 mod scan;
 mod shared;
+mod snapshot;
 mod space;
+mod suffix;
 mod tail;
 mod task;
 mod unapplied;
@@ -39,3 +43,4 @@ pub use api::{
 pub use error::{Damage, DamageKind, Failure, IoError, OpenError, ReadError};
 pub use format::FORMAT_VERSION;
 pub use log::Log;
+pub use snapshot::{Export, Import, ImportError};

@@ -1,5 +1,6 @@
 //! The handle to one lane's log. Only the core that opened it touches it.
 
+use std::io::ErrorKind;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::task::{Context, Poll};
@@ -12,12 +13,13 @@ use crate::api::{
 };
 use crate::dir::Dir;
 use crate::disk::Disk;
-use crate::error::{Failure, JobError, OpenError, ReadError};
+use crate::error::{Failure, IoError, JobError, OpenError, ReadError};
 use crate::host::{Host, Task};
 use crate::index::{self, Item};
 use crate::recovery::Setting;
 use crate::shared::{Phase, Shared};
-use crate::{checkpoint, cleaner, read, space, writer, zeroer};
+use crate::snapshot::Export;
+use crate::{checkpoint, cleaner, read, space, suffix, writer, zeroer};
 
 /// A commit log with its index and background tasks. Clones are handles to the same log.
 ///
@@ -168,12 +170,18 @@ impl Log {
     pub fn applied(&self, entry: &Entry, place: Option<Place>) {
         let shared = self.shared();
         let mut writer = shared.writer.borrow_mut();
-        let replay_segment = writer.replay_start().position.segment;
+        let replay_start = writer.replay_start().position;
         let position = writer.unapplied.apply(entry.index, entry.term);
         assert!(
             position < writer.durable.position,
             "entry {} is not durable",
             entry.index
+        );
+        shared.suffix.borrow_mut().note_applied(
+            &shared.version.borrow(),
+            entry.index,
+            position,
+            replay_start,
         );
         let mut recent = shared.recent.borrow_mut();
         if let Some(place) = place {
@@ -187,7 +195,7 @@ impl Log {
             );
         }
         if recent.items == shared.limits.recent_items
-            || writer.replay_start().position.segment != replay_segment
+            || writer.replay_start().position.segment != replay_start.segment
         {
             shared.signals.checkpointer.notify();
         }
@@ -240,6 +248,7 @@ impl Log {
         match cached {
             Some(found) => Ok(found),
             None => self
+                .shared()
                 .noting_damage(read::read(self.shared(), (stream, from_offset), bytes_max).await),
         }
     }
@@ -251,19 +260,37 @@ impl Log {
         from_offset: u64,
         query: Find,
     ) -> Result<Found, ReadError> {
-        self.noting_damage(index::find::find(self.shared(), (stream, from_offset), query).await)
+        self.shared()
+            .noting_damage(index::find::find(self.shared(), (stream, from_offset), query).await)
     }
 
-    fn noting_damage<T>(&self, result: Result<T, ReadError>) -> Result<T, ReadError> {
-        if let Err(ReadError::Damaged(damage)) = &result {
-            let mut stats = self.shared().stats.borrow_mut();
-            stats.damaged_reads += 1;
-            // Powers of two keep a reader that retries from flooding the log.
-            if stats.damaged_reads.is_power_of_two() {
-                tracing::error!(%damage, count = stats.damaged_reads, "a read met damage");
-            }
-        }
-        result
+    /// The lowest index from which every applied entry can still be had from [`Log::entries`].
+    pub fn first_index(&self) -> u64 {
+        suffix::first_index(self.shared())
+    }
+
+    /// Consecutive applied entries from `from_index` on: at least one, and more only within
+    /// `bytes_max`. None if that entry is not applied yet, or is before [`Log::first_index`].
+    /// `is_current` says whether an index and a term belong to the log, or were voided.
+    pub async fn entries(
+        &self,
+        from_index: u64,
+        bytes_max: usize,
+        is_current: &dyn Fn(u64, u64) -> bool,
+    ) -> Result<Vec<Entry>, ReadError> {
+        let shared = self.shared();
+        shared.noting_damage(suffix::entries(shared, from_index, bytes_max, is_current).await)
+    }
+
+    /// Asks the cleaner to leave the entries from `index` on readable by index. It holds back only
+    /// the newest `bytes_max` of segments for that, and none while the lane is full.
+    pub fn keep_from(&self, index: u64, bytes_max: u64) {
+        self.shared().suffix.borrow_mut().keep = Some((index, bytes_max));
+    }
+
+    /// A snapshot of the lane as of the last call of [`Log::applied`].
+    pub fn export(&self) -> Export {
+        Export::new(self.0.0.clone())
     }
 
     /// Counters and gauges for metrics.
@@ -288,11 +315,7 @@ impl Log {
             while !shared.is_halted() && !shared.writer.borrow().is_settled() {
                 shared.signals.closer.wait().await;
             }
-            shared.phase.set(Phase::Stopping);
-            shared.signals.notify_background();
-            while shared.tasks_running.get() > 0 {
-                shared.signals.closer.wait().await;
-            }
+            self.stop_tasks().await;
             shared.phase.set(Phase::Closing);
             if !shared.is_halted() && checkpoint::is_behind(shared) {
                 match checkpoint::write(shared).await {
@@ -304,5 +327,34 @@ impl Log {
             shared.phase.set(Phase::Closed);
         }
         shared.failure.borrow().clone().map_or(Ok(()), Err)
+    }
+
+    /// Stops the log without a flush or a checkpoint, failed or not. Afterwards it starts no write,
+    /// and its files may be removed or replaced. Use it in place of [`Log::close`].
+    pub async fn abandon(&self) {
+        self.stop_tasks().await;
+        self.shared().phase.set(Phase::Closed);
+    }
+
+    async fn stop_tasks(&self) {
+        let shared = self.shared();
+        shared.phase.set(Phase::Stopping);
+        shared.signals.notify_background();
+        while shared.tasks_running.get() > 0 {
+            shared.signals.closer.wait().await;
+        }
+    }
+
+    /// Removes the files of a log that is not open, or of an unfinished import. The directory stays,
+    /// and need not exist.
+    pub async fn destroy(disk: Rc<dyn Disk>, dir: PathBuf) -> Result<(), IoError> {
+        match Dir::new(disk, dir, 0, 0).wipe().await {
+            Err(JobError::Io(error) | JobError::Sync(error))
+                if error.cause.kind() != ErrorKind::NotFound =>
+            {
+                Err(error)
+            }
+            _ => Ok(()),
+        }
     }
 }

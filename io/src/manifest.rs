@@ -6,7 +6,7 @@
 //!   both copies have dropped it and no reader holds a [`Version`] that has it.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use serde::{Deserialize, Serialize};
@@ -37,12 +37,34 @@ pub(crate) struct Segment {
     pub origin: Origin,
     /// The file's size. It grows only to take a flush that is larger.
     pub bytes: Cell<u64>,
+    /// The index of the first applied entry in one of the log's own segments, or zero.
+    pub first_applied: Cell<u64>,
     /// The file's blocks are known to have been written up to here, so overwriting them is quick.
     #[serde(skip)]
     pub warm_bytes: Cell<u64>,
 }
 
 impl Segment {
+    /// A segment in a new file.
+    pub fn new(id: u64, nonce: u64, origin: Origin, bytes: u64) -> Self {
+        let (bytes, first_applied, warm_bytes) = (Cell::new(bytes), Cell::new(0), Cell::new(0));
+        Self {
+            id,
+            file: id,
+            nonce,
+            origin,
+            bytes,
+            first_applied,
+            warm_bytes,
+        }
+    }
+
+    pub fn note_applied(&self, index: u64) {
+        if self.first_applied.get() == 0 {
+            self.first_applied.set(index);
+        }
+    }
+
     pub fn name(&self) -> Name {
         Name::Segment(self.file)
     }
@@ -77,6 +99,7 @@ pub(crate) struct Progress {
 pub(crate) struct Manifest {
     pub next_id: u64,
     pub indexed_index: u64,
+    pub unbroken_from: u64,
     pub segments: Vec<Rc<Segment>>,
     /// The id and size of each run.
     pub runs: Vec<(u64, u64)>,
@@ -89,6 +112,8 @@ pub(crate) struct Manifest {
 pub(crate) struct Version {
     /// The runs cover the entries up to this one.
     pub indexed_index: u64,
+    /// None of the log's own segments with this id or a higher one has been dropped.
+    pub unbroken_from: u64,
     /// Sorted by id.
     pub segments: Vec<Rc<Segment>>,
     pub runs: Vec<Rc<Run>>,
@@ -119,6 +144,17 @@ impl Version {
         self.segments.insert(at, segment);
     }
 
+    pub fn drop_segments(&mut self, ids: &BTreeSet<u64>) {
+        for segment in self
+            .segments
+            .extract_if(.., |segment| ids.contains(&segment.id))
+        {
+            if segment.origin == Origin::Log {
+                self.unbroken_from = self.unbroken_from.max(segment.id + 1);
+            }
+        }
+    }
+
     pub fn older(&self) -> &Checkpoint {
         &self.checkpoints[0]
     }
@@ -144,6 +180,7 @@ impl Version {
         Manifest {
             next_id,
             indexed_index: self.indexed_index,
+            unbroken_from: self.unbroken_from,
             segments: self.segments.clone(),
             runs: self.runs.iter().map(|run| (run.id, run.bytes)).collect(),
             checkpoints: self.checkpoints.clone(),

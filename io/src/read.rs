@@ -142,11 +142,12 @@ async fn select(
     }
 }
 
-async fn fetch(
+/// Gives `take` the entries of `items` in order, up to the first fault.
+pub(crate) async fn fetch(
     shared: &Shared,
     version: &Version,
     items: &[Item],
-    found: &mut Vec<Bytes>,
+    take: &mut dyn FnMut(&Item, StoredEntry<'_>),
 ) -> Result<(), ReadError> {
     let mut reads = InOrder::new();
     let (mut next, mut bytes_in_flight) = (0, 0);
@@ -175,9 +176,7 @@ async fn fetch(
         bytes_in_flight -= extent.len();
         shared.count(|stats| stats.read_bytes += extent.len());
         for item in &items[extent.items.clone()] {
-            found.push(Bytes::copy_from_slice(
-                extent.entry(&shared.dir, &buffer, item)?.data,
-            ));
+            take(item, extent.entry(&shared.dir, &buffer, item)?);
         }
     }
 }
@@ -191,7 +190,9 @@ pub(crate) async fn read(
     let version = shared.version();
     let items = select(shared, &version, from, bytes_max).await?;
     let mut found = Vec::with_capacity(items.len());
-    match fetch(shared, &version, &items, &mut found).await {
+    let mut take =
+        |_: &Item, stored: StoredEntry<'_>| found.push(Bytes::copy_from_slice(stored.data));
+    match fetch(shared, &version, &items, &mut take).await {
         Err(error) if found.is_empty() => Err(error),
         _ => Ok(found),
     }

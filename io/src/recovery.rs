@@ -19,10 +19,10 @@ use crate::index::Item;
 use crate::index::cursor::BlockCache;
 use crate::index::recent::Recent;
 use crate::index::run::Run;
-use crate::manifest::{Checkpoint, Manifest, ManifestFiles, Origin, Segment, Version, settle};
+use crate::manifest::{Checkpoint, Manifest, ManifestFiles, Origin, Version, settle};
 use crate::scan::Scanner;
 use crate::shared::{Limits, Phase, Shared};
-use crate::space::{self, RESERVE, SMALL_SEGMENT_BYTES, Space};
+use crate::space::{self, RESERVE, Space};
 use crate::tail;
 use crate::unapplied::Unapplied;
 use crate::writer::{OpenSegment, Resume, Writer};
@@ -74,36 +74,15 @@ impl Setting {
             signals: Default::default(),
             stats: Default::default(),
             in_debt: Default::default(),
+            suffix: Default::default(),
         }
     }
 
     pub async fn create(self) -> Result<(Shared, Recovered), OpenError> {
         let (dir, limits) = (&self.dir, Limits::new(&self.options));
         dir.make().await?;
-        for name in dir.list().await? {
-            dir.remove(name).await?;
-        }
-        let bytes = limits.segment_bytes.min(SMALL_SEGMENT_BYTES);
-        let segment = Segment {
-            id: 1,
-            file: 1,
-            nonce: self.host.random(),
-            origin: Origin::Log,
-            bytes: Cell::new(bytes),
-            warm_bytes: Cell::new(0),
-        };
-        let first = space::prepare(dir, segment).await?;
-        if self.options.zero_ahead {
-            first.handle.zero(BLOCK, (bytes - BLOCK) as usize).await?;
-            first.segment.warm_bytes.set(bytes);
-        }
-        let head = Link {
-            position: Position {
-                segment: 1,
-                offset: BLOCK,
-            },
-            previous: 0,
-        };
+        dir.wipe().await?;
+        let (first, head) = space::first_segment(&*self.host, dir, &self.options, 1).await?;
         let version = Version {
             segments: vec![first.segment.clone()],
             checkpoints: vec![Checkpoint {
@@ -151,10 +130,10 @@ impl Setting {
         let newest = manifest.checkpoints[listed_checkpoints - 1];
         let liveness = self.restore(&mut manifest).await?;
         let start = manifest.checkpoints[manifest.checkpoints.len() - 1];
-        let segments = self.open_segments(&manifest, start.replay.position).await?;
+        let replayed = self.open_segments(&manifest, start.replay.position).await?;
         let mut replay = Replay::new(&self, &start, manifest.indexed_index);
-        let at = replay.follow(&segments).await?;
-        let (segments, end) = (&segments[at..], replay.end);
+        let at = replay.follow(&replayed).await?;
+        let (segments, end) = (&replayed[at..], replay.end);
 
         let beyond = tail::search(segments, end.position, newest.durable).await?;
         if let Some(damage) = beyond.damage(dir, segments, end) {
@@ -163,7 +142,7 @@ impl Setting {
         // Only now is it known that no later flush voids the entries that these cover.
         replay.apply_through(
             newest.hard_state.commit.max(manifest.indexed_index),
-            &segments[0],
+            &replayed,
         )?;
         let needs_proof = replay.matters_to > newest.durable.max(replay.vouched_to);
         let case = match beyond.headers.first() {
@@ -215,6 +194,7 @@ impl Setting {
         }
         let Manifest {
             indexed_index,
+            unbroken_from,
             segments,
             checkpoints,
             progress,
@@ -222,6 +202,7 @@ impl Setting {
         } = manifest;
         let version = Version {
             indexed_index,
+            unbroken_from,
             segments,
             runs,
             checkpoints,
@@ -363,7 +344,7 @@ impl<'a> Replay<'a> {
                 && let Some(entries) = scanner.entries(&header).await?
             {
                 self.take(&header, entries);
-                self.apply_through(header.hard_state.commit, open)?;
+                self.apply_through(header.hard_state.commit, segments)?;
                 offset = self.end.position.offset;
             }
             if self.end.position.segment != open.segment.id {
@@ -402,10 +383,13 @@ impl<'a> Replay<'a> {
         }
     }
 
-    fn apply_through(&mut self, commit: u64, open: &OpenSegment) -> Result<(), OpenError> {
+    fn apply_through(&mut self, commit: u64, segments: &[OpenSegment]) -> Result<(), OpenError> {
         self.hard_state.commit = self.hard_state.commit.max(commit);
         while let Some(entry) = self.waiting.pop_front_if(|entry| entry.index <= commit) {
             let position = self.located.apply(entry.index, entry.term);
+            let open =
+                &segments[segments.partition_point(|open| open.segment.id < position.segment)];
+            open.segment.note_applied(entry.index);
             let place = self
                 .setting
                 .owner

@@ -5,21 +5,20 @@ use std::io;
 use bytes::Bytes;
 
 use crate::api::Entry;
-use crate::dir::Handle;
+use crate::dir::{BACKGROUND_IO_BYTES, Handle};
 use crate::disk::ReadBuffer;
 use crate::error::IoError;
 use crate::format::{FlushHeader, Position};
 use crate::manifest::Segment;
 use crate::task::InOrder;
 
-const READ_BYTES: u64 = 1 << 20;
-const READS_IN_FLIGHT: usize = 4;
-
 pub(crate) struct Scanner {
     handle: Handle,
     segment: u64,
     nonce: u64,
     pub bytes: u64,
+    read_bytes: u64,
+    reads_in_flight: usize,
     /// The last read that completed, and the range that it asked for.
     current: Option<ReadBuffer>,
     start: u64,
@@ -35,11 +34,22 @@ impl Scanner {
             segment: segment.id,
             nonce: segment.nonce,
             bytes: segment.bytes.get(),
+            read_bytes: 1 << 20,
+            reads_in_flight: 4,
             current: None,
             start: 0,
             end: 0,
             requested_to: 0,
             reads: InOrder::new(),
+        }
+    }
+
+    /// One that reads little ahead, for a lane that is serving.
+    pub fn gentle(handle: Handle, segment: &Segment) -> Self {
+        Self {
+            read_bytes: BACKGROUND_IO_BYTES as u64,
+            reads_in_flight: 2,
+            ..Self::new(handle, segment)
         }
     }
 
@@ -51,8 +61,8 @@ impl Scanner {
                 (None, offset, offset, offset);
         }
         while offset >= self.end {
-            while self.reads.len() < READS_IN_FLIGHT && self.requested_to < self.bytes {
-                let bytes = READ_BYTES.min(self.bytes - self.requested_to);
+            while self.reads.len() < self.reads_in_flight && self.requested_to < self.bytes {
+                let bytes = self.read_bytes.min(self.bytes - self.requested_to);
                 self.reads.push(
                     bytes,
                     self.handle.file.read(self.requested_to, bytes as usize),

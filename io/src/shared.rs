@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use crate::api::{Liveness, LogOptions, Owner, Stats};
 use crate::dir::{Dir, Name};
-use crate::error::{Failure, IoError, JobError};
+use crate::error::{Failure, IoError, JobError, ReadError};
 use crate::format::BLOCK;
 use crate::host::Host;
 use crate::index::cursor::BlockCache;
 use crate::index::recent::Recent;
 use crate::manifest::{ManifestFiles, Version};
 use crate::space::Space;
+use crate::suffix::Suffix;
 use crate::task::{Signal, Turnstile};
 use crate::writer::Writer;
 
@@ -114,6 +115,7 @@ pub(crate) struct Shared {
     pub stats: RefCell<Stats>,
     /// The cleaner is so far behind that appends must wait.
     pub in_debt: Cell<bool>,
+    pub suffix: RefCell<Suffix>,
 }
 
 impl Shared {
@@ -163,7 +165,10 @@ impl Shared {
                 self.signals.space.notify();
             }
             error => {
-                self.count(|stats| stats.background_errors += 1);
+                self.count(|stats| {
+                    stats.background_errors += 1;
+                    stats.damaged_in_background += u64::from(matches!(error, JobError::Damaged(_)));
+                });
                 // Powers of two keep a lasting fault from flooding the log.
                 if self.stats.borrow().background_errors.is_power_of_two() {
                     tracing::warn!(lane = self.options.lane, job, %error, "background work put off");
@@ -171,6 +176,19 @@ impl Shared {
             }
         }
         self.host.sleep(Duration::from_millis(100)).await;
+    }
+
+    /// Counts and logs the damage that a reader met.
+    pub fn noting_damage<T>(&self, result: Result<T, ReadError>) -> Result<T, ReadError> {
+        if let Err(ReadError::Damaged(damage)) = &result {
+            let mut stats = self.stats.borrow_mut();
+            stats.damaged_reads += 1;
+            // Powers of two keep a reader that retries from flooding the log.
+            if stats.damaged_reads.is_power_of_two() {
+                tracing::error!(%damage, count = stats.damaged_reads, "a read met damage");
+            }
+        }
+        result
     }
 
     /// Gives up a file that no manifest lists.

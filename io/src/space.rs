@@ -16,7 +16,8 @@ use crate::api::LogOptions;
 use crate::dir::{Dir, Name};
 use crate::disk::Access;
 use crate::error::JobError;
-use crate::format::BLOCK;
+use crate::format::{BLOCK, Link, Position};
+use crate::host::Host;
 use crate::manifest::{Origin, Segment, Version};
 use crate::shared::{Limits, Shared};
 use crate::writer::{OpenSegment, Stall};
@@ -28,7 +29,7 @@ const POOL_SEGMENTS_MAX: usize = 4;
 const POOL_IDLE: Duration = Duration::from_secs(8);
 const SECOND: Duration = Duration::from_secs(1);
 /// The size of a lane's first segment, and of those that take control entries on a full disk.
-pub(crate) const SMALL_SEGMENT_BYTES: u64 = 1 << 20;
+const SMALL_SEGMENT_BYTES: u64 = 1 << 20;
 
 /// A file that the manifest has dropped.
 struct Retired {
@@ -157,15 +158,15 @@ fn reserve_bytes(limits: &Limits, checkpoint_bytes: u64) -> u64 {
 
 impl LogOptions {
     /// The least that `may_grow` must allow for the lane to keep taking records: the active
-    /// segment, a spare and the reserve.
+    /// segment, a spare, the reserve, and a margin for the small files.
     pub fn disk_bytes_min(&self) -> u64 {
         let limits = Limits::new(self);
-        2 * limits.segment_bytes + reserve_bytes(&limits, BLOCK) + control_bytes(&limits)
+        2 * limits.segment_bytes + reserve_bytes(&limits, BLOCK) + 2 * control_bytes(&limits)
     }
 }
 
 /// Makes the file of an empty segment, new or recycled, durable under its name.
-pub(crate) async fn prepare(dir: &Dir, segment: Segment) -> Result<OpenSegment, JobError> {
+async fn prepare(dir: &Dir, segment: Segment) -> Result<OpenSegment, JobError> {
     let is_new = segment.file == segment.id;
     let handle = if is_new {
         let handle = dir.create(segment.name(), Access::WriteDurably).await?;
@@ -185,6 +186,31 @@ pub(crate) async fn prepare(dir: &Dir, segment: Segment) -> Result<OpenSegment, 
         segment: Rc::new(segment),
         handle,
     })
+}
+
+/// Makes the small segment that a log starts in, and returns it with the place of its first flush.
+pub(crate) async fn first_segment(
+    host: &dyn Host,
+    dir: &Dir,
+    options: &LogOptions,
+    id: u64,
+) -> Result<(OpenSegment, Link), JobError> {
+    let bytes = Limits::new(options).segment_bytes.min(SMALL_SEGMENT_BYTES);
+    let first = prepare(dir, Segment::new(id, host.random(), Origin::Log, bytes)).await?;
+    if options.zero_ahead {
+        first.handle.zero(BLOCK, (bytes - BLOCK) as usize).await?;
+        first.segment.warm_bytes.set(bytes);
+    }
+    Ok((
+        first,
+        Link {
+            position: Position {
+                segment: id,
+                offset: BLOCK,
+            },
+            previous: 0,
+        },
+    ))
 }
 
 struct Keeper<'a> {
@@ -229,14 +255,10 @@ impl Keeper<'_> {
             _ => (id, bytes, 0),
         };
         shared.space.borrow_mut().preparing_bytes = bytes;
-        let (bytes, warm_bytes) = (Cell::new(bytes), Cell::new(warm_bytes));
         let segment = Segment {
-            id,
             file,
-            nonce: shared.host.random(),
-            origin: Origin::Log,
-            bytes,
-            warm_bytes,
+            warm_bytes: Cell::new(warm_bytes),
+            ..Segment::new(id, shared.host.random(), Origin::Log, bytes)
         };
         let added = async {
             let spare = prepare(&shared.dir, segment).await?;

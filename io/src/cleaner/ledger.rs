@@ -14,6 +14,7 @@ use crate::index::run::{Fence, Run};
 use crate::index::{Item, Key};
 use crate::manifest::{Checkpoint, Origin, Segment};
 use crate::shared::{Pacer, Shared};
+use crate::suffix;
 
 pub(super) struct Account {
     pub origin: Origin,
@@ -64,6 +65,10 @@ pub(super) struct Ledger {
     /// The older checkpoint, and what it holds live.
     pub judge: Checkpoint,
     pub liveness: Rc<Liveness>,
+    /// The log's own segments before this one have accounts.
+    opened_to: u64,
+    /// Those from this one on are kept for followers.
+    kept_from: u64,
     /// Every segment that the cleaner may touch.
     pub accounts: BTreeMap<u64, Account>,
     /// Kept for all streams, since any can be turned to compaction.
@@ -82,25 +87,6 @@ pub(super) fn runs_of(shared: &Shared, segments: &BTreeSet<u64>) -> Vec<Rc<Run>>
         .collect()
 }
 
-pub(super) fn touches(fence: &Fence, segments: &BTreeSet<u64>) -> bool {
-    segments
-        .range(fence.segment_min..=fence.segment_max)
-        .next()
-        .is_some()
-}
-
-/// Whether a block could hold an item that is not dead.
-pub(super) fn may_be_live(fence: &Fence, liveness: &Liveness) -> bool {
-    let first = liveness
-        .streams
-        .partition_point(|rule| rule.stream < fence.first.0);
-    fence.last.stream > liveness.stream_max
-        || liveness
-            .streams
-            .get(first)
-            .is_some_and(|rule| (rule.stream, rule.start_offset) <= fence.last_key())
-}
-
 /// Visits the items of `segments`, in no order. Damaged blocks are passed over: a rewrite that
 /// needs one finds out for itself.
 async fn visit(
@@ -114,12 +100,15 @@ async fn visit(
         let mut cursor = Cursor::new(Source::Disk(&shared.dir), &[run], Cursor::ALL);
         loop {
             let items = match cursor
-                .next(&|fence| touches(fence, segments) && wanted(fence))
+                .next(&|fence| fence.touches(segments) && wanted(fence))
                 .await
             {
                 Ok(Some(items)) => items,
                 Ok(None) => break,
-                Err(ReadError::Damaged(_)) => continue,
+                Err(ReadError::Damaged(_)) => {
+                    shared.count(|stats| stats.damaged_in_background += 1);
+                    continue;
+                }
                 Err(error) => return Err(error.into()),
             };
             items
@@ -164,6 +153,7 @@ impl Ledger {
     pub fn usable(&self, now: Duration) -> impl Iterator<Item = (u64, &Account)> {
         self.accounts
             .iter()
+            .filter(|(id, account)| account.origin != Origin::Log || **id < self.kept_from)
             .filter(move |(_, account)| account.is_usable(now))
             .map(|(id, account)| (*id, account))
     }
@@ -177,13 +167,19 @@ impl Ledger {
             .iter()
             .find(|(id, _)| *id == older.id)
             .cloned();
-        let Some((_, liveness)) = known.filter(|_| older.id != self.judge.id) else {
+        let Some((_, liveness)) = known else {
             return Ok(());
         };
-        self.sweep(shared, liveness).await?;
-        self.open_accounts(shared, older.replay.position.segment)
-            .await?;
-        self.judge = older;
+        self.kept_from = suffix::kept_from(shared);
+        if older.id != self.judge.id {
+            self.sweep(shared, liveness).await?;
+            self.judge = older;
+        }
+        let end = older.replay.position.segment.min(self.kept_from);
+        if end > self.opened_to {
+            self.open_accounts(shared, end).await?;
+            self.opened_to = end;
+        }
         Ok(())
     }
 
@@ -222,13 +218,9 @@ impl Ledger {
         Ok(())
     }
 
-    async fn open_accounts(
-        &mut self,
-        shared: &Shared,
-        replay_segment: u64,
-    ) -> Result<(), JobError> {
+    async fn open_accounts(&mut self, shared: &Shared, end: u64) -> Result<(), JobError> {
         let is_new = |segment: &&Rc<Segment>| {
-            (segment.origin != Origin::Log || segment.id < replay_segment)
+            (segment.origin != Origin::Log || segment.id < end)
                 && !self.accounts.contains_key(&segment.id)
         };
         let account = |segment: &Rc<Segment>| (segment.id, Account::new(segment, 0));

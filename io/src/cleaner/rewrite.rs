@@ -4,49 +4,27 @@
 //! The order is: sync the outputs and their run, commit the manifest, release the inputs. A crash
 //! before the commit leaves only leftovers; releasing first would lose the entries.
 
-use std::cell::Cell;
-use std::collections::btree_map::Entry as Slot;
-use std::collections::{BTreeMap, BTreeSet};
-use std::io;
+use std::collections::BTreeSet;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 
 use super::compact::Pass;
-use super::ledger::{Account, Ledger, may_be_live, runs_of, touches};
-use crate::api::{Entry, StreamRule};
-use crate::dir::{Appender, BACKGROUND_IO_BYTES, Dir, Name};
-use crate::error::{IoError, JobError, ReadError};
-use crate::format::{
-    BLOCK, ENTRY_HEADER_BYTES, FLUSH_HEADER_BYTES, FlushHeader, Link, Position, padded,
-};
+use super::ledger::{Account, Ledger, runs_of};
+use crate::api::Entry;
+use crate::dir::{BACKGROUND_IO_BYTES, Name};
+use crate::error::{JobError, ReadError};
 use crate::index::Item;
 use crate::index::cursor::{Cursor, Source};
 use crate::index::run::{Fence, Run, RunWriter};
-use crate::manifest::{Origin, Segment};
+use crate::output::{Finished, Outputs};
 use crate::read::Extent;
 use crate::shared::{Pacer, Shared};
 use crate::task::InOrder;
 
 const READS_IN_FLIGHT_MAX: usize = 8;
 const CHUNK_ITEMS_MAX: usize = 16 << 10;
-
-/// Streams of one class lose their entries at about the same age.
-fn class_of(rule: Option<&StreamRule>) -> u8 {
-    match rule {
-        Some(StreamRule {
-            compaction: Some(_),
-            ..
-        }) => u8::MAX,
-        Some(StreamRule {
-            retention_ms: Some(ms),
-            ..
-        }) => (ms / 10_000 + 1).ilog(4).min(12) as u8,
-        _ => u8::MAX - 1,
-    }
-}
 
 /// After I/O that began at `started`, leaves the disk to a busy writer for a while. The greater
 /// the debt, the shorter the while.
@@ -143,84 +121,9 @@ async fn read_some(
     Ok(bytes)
 }
 
-/// A segment being written. It is a chain of flushes like any other, so one reader serves both.
-struct Output {
-    segment: Segment,
-    file: Appender,
-    head: Link,
-    entries: Vec<Entry>,
-    flush_bytes: usize,
-    live_bytes: u64,
-}
-
-impl Output {
-    async fn create(dir: &Dir, id: u64, nonce: u64, class: u8) -> Result<Self, IoError> {
-        let mut file = Appender::create(dir, Name::Segment(id), id, nonce).await?;
-        file.pad_to_block();
-        let (origin, bytes, warm_bytes) = (Origin::Cleaner { class }, Cell::new(0), Cell::new(0));
-        Ok(Self {
-            segment: Segment {
-                id,
-                file: id,
-                nonce,
-                origin,
-                bytes,
-                warm_bytes,
-            },
-            file,
-            head: Link {
-                position: Position {
-                    segment: id,
-                    offset: BLOCK,
-                },
-                previous: 0,
-            },
-            entries: Vec::new(),
-            flush_bytes: FLUSH_HEADER_BYTES,
-            live_bytes: 0,
-        })
-    }
-
-    /// Returns where the entry will lie.
-    fn push(&mut self, entry: Entry) -> Position {
-        let offset = self.head.position.offset + self.flush_bytes as u64;
-        let bytes = ENTRY_HEADER_BYTES + entry.data.len();
-        self.flush_bytes += bytes;
-        self.live_bytes += bytes as u64;
-        self.entries.push(entry);
-        Position {
-            segment: self.segment.id,
-            offset,
-        }
-    }
-
-    async fn flush(&mut self) -> Result<(), IoError> {
-        let mut header = FlushHeader {
-            nonce: self.segment.nonce,
-            start: self.head,
-            ..FlushHeader::default()
-        };
-        let mut bytes = vec![0; padded(self.flush_bytes)];
-        header.encode(self.entries.iter(), &mut bytes);
-        self.entries.clear();
-        (self.head, self.flush_bytes) = (header.end(), FLUSH_HEADER_BYTES);
-        self.file.put(&bytes).await
-    }
-
-    async fn finish(mut self) -> Result<(Rc<Segment>, u64), JobError> {
-        if !self.entries.is_empty() {
-            self.flush().await?;
-        }
-        let bytes = self.file.finish().await?;
-        self.segment.bytes.set(bytes);
-        self.segment.warm_bytes.set(bytes);
-        Ok((Rc::new(self.segment), self.live_bytes))
-    }
-}
-
 struct Copier<'a> {
     shared: &'a Shared,
-    outputs: BTreeMap<u8, Output>,
+    outputs: Outputs,
     run: RunWriter<'a>,
     /// The files to remove if the copy is given up.
     made: &'a mut Vec<Name>,
@@ -243,25 +146,21 @@ impl Copier<'_> {
                     continue;
                 }
             }
-            let output = match self
-                .outputs
-                .entry(class_of(ledger.liveness.rule(item.place.stream)))
-            {
-                Slot::Occupied(slot) => slot.into_mut(),
-                Slot::Vacant(slot) => {
-                    let (id, class) = (shared.new_id(), *slot.key());
-                    self.made.push(Name::Segment(id));
-                    slot.insert(Output::create(&shared.dir, id, shared.host.random(), class).await?)
-                }
+            let identify = || {
+                let id = shared.new_id();
+                self.made.push(Name::Segment(id));
+                (id, shared.host.random())
             };
+            let (rule, started) = (ledger.liveness.rule(item.place.stream), shared.host.now());
             item.data_bytes = entry.data.len() as u32;
-            item.position = output.push(entry);
-            self.run.extend(&[item]).await?;
-            if output.flush_bytes >= BACKGROUND_IO_BYTES {
-                let started = shared.host.now();
-                output.flush().await?;
+            let (position, wrote) = self
+                .outputs
+                .push(&shared.dir, rule, entry, identify)
+                .await?;
+            if wrote {
                 share_disk(shared, started).await;
             }
+            self.run.extend(&[Item { position, ..item }]).await?;
             pacer.items(4).await?;
         }
         Ok(())
@@ -269,7 +168,7 @@ impl Copier<'_> {
 }
 
 /// The new segments with their live bytes, and the run that indexes them.
-type Copied = (Vec<(Rc<Segment>, u64)>, Option<Run>);
+type Copied = (Vec<Finished>, Option<Run>);
 
 async fn copy_live(
     shared: &Shared,
@@ -282,7 +181,7 @@ async fn copy_live(
     made.push(Name::Run(run_id));
     let mut copier = Copier {
         shared,
-        outputs: BTreeMap::new(),
+        outputs: Outputs::new(u64::MAX),
         run: RunWriter::new(&shared.dir, run_id),
         made,
     };
@@ -291,7 +190,7 @@ async fn copy_live(
         Pacer::new(shared),
         Chunk::default(),
     );
-    let wanted = |fence: &Fence| touches(fence, victims) && may_be_live(fence, &liveness);
+    let wanted = |fence: &Fence| fence.touches(victims) && fence.may_be_live(&liveness);
     let mut cursor = Cursor::new(
         Source::Disk(&shared.dir),
         &runs_of(shared, victims),
@@ -323,10 +222,7 @@ async fn copy_live(
     }
     copier.copy(&mut chunk, ledger, &mut pass).await?;
 
-    let mut segments = Vec::new();
-    for output in copier.outputs.into_values() {
-        segments.push(output.finish().await?);
-    }
+    let segments = copier.outputs.finish().await?;
     let run = copier.run.finish().await?;
     if run.is_some() {
         shared.dir.sync().await?;
@@ -350,13 +246,7 @@ pub(super) async fn rewrite(
         && !is_paid_by_reserve
         && !(shared.options.may_grow)(shared.disk_bytes() + live_bytes)
     {
-        let cause = Arc::new(io::ErrorKind::StorageFull.into());
-        return Err(IoError {
-            operation: "grow",
-            file: shared.dir.path.clone(),
-            cause,
-        }
-        .into());
+        return Err(shared.dir.over_limit().into());
     }
     shared.space.borrow_mut().copying_bytes = live_bytes;
     let mut made = Vec::new();
@@ -364,9 +254,7 @@ pub(super) async fn rewrite(
         let (outputs, run) = copy_live(shared, ledger, victims, pass, &mut made).await?;
         shared
             .commit(|version| {
-                version
-                    .segments
-                    .retain(|segment| !victims.contains(&segment.id));
+                version.drop_segments(victims);
                 outputs
                     .iter()
                     .for_each(|(segment, _)| version.add_segment(segment.clone()));

@@ -57,12 +57,7 @@ async fn merge(shared: &Shared, inputs: &[Rc<Run>], id: u64) -> Result<(), JobEr
         let used = inputs.iter().flat_map(|run| run.segments.keys().copied());
         used.filter(|id| version.segment(*id).is_some()).collect()
     };
-    let wanted = |fence: &Fence| {
-        segments
-            .range(fence.segment_min..=fence.segment_max)
-            .next()
-            .is_some()
-    };
+    let wanted = |fence: &Fence| fence.touches(&segments);
     let mut cursor = Cursor::new(Source::Disk(&shared.dir), inputs, Cursor::ALL);
     let mut live = Vec::new();
     while let Some(items) = cursor.next(&wanted).await? {

@@ -28,6 +28,8 @@ pub(crate) struct Recent {
     pub items: usize,
     /// Of the latest item. Entries are applied in the order that they lie in.
     pub last_position: Position,
+    /// The runs have the items up to here, which are about to be pruned.
+    pub written_through: Position,
     /// Each cached entry and its cost, oldest first.
     cache_order: VecDeque<(Key, usize)>,
     cache_bytes: usize,
@@ -40,6 +42,7 @@ impl Recent {
             streams: BTreeMap::new(),
             items: 0,
             last_position: Position::default(),
+            written_through: Position::default(),
             cache_order: VecDeque::new(),
             cache_bytes: 0,
             cache_bytes_max,
@@ -120,6 +123,14 @@ impl Recent {
             .get(&id)
             .map_or(&[][..], |stream| &stream.items);
         &items[items.partition_point(|item| item.place.last_offset < from_offset)..]
+    }
+
+    /// The items that no run has.
+    pub fn unwritten(&self) -> Vec<Item> {
+        let all = self.streams.values().flat_map(|stream| &stream.items);
+        all.filter(|item| item.position > self.written_through)
+            .copied()
+            .collect()
     }
 
     /// Up to `count` items from a key on, of all streams, that lie no later than `through`.

@@ -1,7 +1,7 @@
 //! The file of one run: a header, blocks of items in key order, summaries, and a footer that lists
 //! the sections. Only the summaries are kept in memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Buf;
 use crc32c::{crc32c, crc32c_append};
@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Item, Key};
-use crate::api::Place;
+use crate::api::{Liveness, Place};
 use crate::dir::{Appender, Dir, Name};
 use crate::disk::{Access, BLOCK_BYTES};
 use crate::error::{Damage, DamageKind, JobError, OpenError};
@@ -42,6 +42,26 @@ pub(crate) struct Fence {
 }
 
 impl Fence {
+    /// Whether the block could hold an item of one of `segments`.
+    pub fn touches(&self, segments: &BTreeSet<u64>) -> bool {
+        segments
+            .range(self.segment_min..=self.segment_max)
+            .next()
+            .is_some()
+    }
+
+    /// Whether the block could hold an item that is not dead.
+    pub fn may_be_live(&self, liveness: &Liveness) -> bool {
+        let first = liveness
+            .streams
+            .partition_point(|rule| rule.stream < self.first.0);
+        self.last.stream > liveness.stream_max
+            || liveness
+                .streams
+                .get(first)
+                .is_some_and(|rule| (rule.stream, rule.start_offset) <= self.last_key())
+    }
+
     pub fn last_key(&self) -> Key {
         (self.last.stream, self.last.last_offset)
     }
@@ -224,7 +244,7 @@ impl<'a> RunWriter<'a> {
         }
     }
 
-    /// Adds items, whose keys must rise.
+    /// Adds items in key order. A key is kept once, however often a peer sent it.
     pub async fn extend(&mut self, items: &[Item]) -> Result<(), JobError> {
         for item in items {
             self.push(item);
@@ -237,12 +257,11 @@ impl<'a> RunWriter<'a> {
 
     fn push(&mut self, item: &Item) {
         let (fences, segment) = (&mut self.run.fences, item.position.segment);
-        assert!(
-            fences
-                .last()
-                .is_none_or(|fence| fence.last_key() < item.key()),
-            "a run's keys rise"
-        );
+        let last_key = fences.last().map(Fence::last_key);
+        assert!(last_key <= Some(item.key()), "a run's keys rise");
+        if last_key == Some(item.key()) {
+            return;
+        }
         match fences.last_mut().filter(|_| self.count > 0) {
             Some(fence) => {
                 fence.last = item.place;

@@ -4,5 +4,6 @@ mod cleaning;
 mod model;
 mod reading;
 mod recovery;
+mod replication;
 mod space;
 mod support;

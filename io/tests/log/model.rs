@@ -8,6 +8,7 @@ use fastrand::Rng;
 use millrace_io::sim::Crash;
 use millrace_io::*;
 
+use crate::replication::{import, pieces, suffix};
 use crate::support::*;
 
 const SEEDS: &str = "0..40";
@@ -63,6 +64,11 @@ impl Model {
             }
         }
         assert_eq!(*lane.machine.0.borrow(), state);
+        let first = lane.log.first_index() as usize - 1;
+        let by_index = suffix(&lane.log, &self.committed).await?;
+        assert!(self.committed[first..].starts_with(&by_index));
+        let end = first + by_index.len();
+        assert!(end == self.committed.len() || end < lane.log.first_index() as usize - 1);
         for (id, Stream { rule, .. }) in &state.streams {
             let mut expected = written.remove(id).unwrap_or_default();
             expected.retain(|record| record.offset >= rule.start_offset);
@@ -215,6 +221,7 @@ fn run(Seed(seed): &Seed, cases: &mut BTreeSet<RecoveryCase>) {
             };
             cases.insert(lane.recovered.case);
             model.adopt(&mut lane);
+            lane.log.keep_from(rng.u64(..500), rng.u64(..MIB));
             let worked = model.work(&mut lane, &mut rng).await;
             assert!(worked.is_ok() || fault == 0, "{worked:?}");
         });
@@ -225,9 +232,14 @@ fn run(Seed(seed): &Seed, cases: &mut BTreeSet<RecoveryCase>) {
     let process = rig.disk.boot();
     let mut lane = process.block_on(rig.start(&process, false)).unwrap();
     model.adopt(&mut lane);
-    for _ in 0..2 {
-        process.block_on(model.check(&lane)).unwrap();
-        rig.idle(40);
+    let replica = Rig::new(*seed, 64 * KIB);
+    import(&replica, &process.block_on(pieces(lane.log.export()))).unwrap();
+    replica.disk.power_loss();
+    for (rig, lane) in [(&rig, &lane), (&replica, &replica.open().unwrap())] {
+        for _ in 0..2 {
+            lane.process.block_on(model.check(lane)).unwrap();
+            rig.idle(40);
+        }
     }
     let operations = rig.disk.counters().operations;
     rig.idle(30);

@@ -1,0 +1,105 @@
+//! Makes segments and runs for a lane that is not open, from entries in any order.
+
+use std::rc::Rc;
+
+use crate::api::{Entry, Liveness, Place};
+use crate::dir::Dir;
+use crate::error::JobError;
+use crate::host::Host;
+use crate::index::Item;
+use crate::index::run::{Run, RunWriter};
+use crate::manifest::Version;
+use crate::output::Outputs;
+use crate::shared::Limits;
+
+pub(crate) struct Builder {
+    host: Rc<dyn Host>,
+    next_id: u64,
+    outputs: Outputs,
+    /// Become a run when there are `items_max` of them.
+    items: Vec<Item>,
+    items_max: usize,
+    runs: Vec<Rc<Run>>,
+}
+
+impl Builder {
+    /// Its files take ids from `next_id` on.
+    pub fn new(host: Rc<dyn Host>, limits: Limits, next_id: u64) -> Self {
+        let (outputs, items_max) = (
+            Outputs::new(limits.segment_bytes),
+            limits.recent_items.min(32 << 10),
+        );
+        Self {
+            host,
+            next_id,
+            outputs,
+            items: Vec::new(),
+            items_max,
+            runs: Vec::new(),
+        }
+    }
+
+    pub fn new_id(&mut self) -> u64 {
+        self.next_id += 1;
+        self.next_id - 1
+    }
+
+    /// Stores an entry and indexes it.
+    pub async fn add(
+        &mut self,
+        dir: &Dir,
+        liveness: &Liveness,
+        place: Place,
+        entry: Entry,
+    ) -> Result<(), JobError> {
+        let data_bytes = entry.data.len() as u32;
+        let identify = || {
+            self.next_id += 1;
+            (self.next_id - 1, self.host.random())
+        };
+        let (position, _) = self
+            .outputs
+            .push(dir, liveness.rule(place.stream), entry, identify)
+            .await?;
+        self.index(
+            dir,
+            Item {
+                place,
+                position,
+                data_bytes,
+            },
+        )
+        .await
+    }
+
+    /// Indexes an entry that stays where it is.
+    pub async fn index(&mut self, dir: &Dir, item: Item) -> Result<(), JobError> {
+        self.items.push(item);
+        if self.items.len() >= self.items_max {
+            self.write_run(dir).await
+        } else {
+            Ok(())
+        }
+    }
+
+    async fn write_run(&mut self, dir: &Dir) -> Result<(), JobError> {
+        let mut run = RunWriter::new(dir, self.new_id());
+        self.items.sort_by_key(Item::key);
+        run.extend(&self.items).await?;
+        self.items.clear();
+        self.runs.extend(run.finish().await?.map(Rc::new));
+        Ok(())
+    }
+
+    /// Makes its files, and every other name in the directory, durable, and adds them to `version`.
+    /// Returns the next free id.
+    pub async fn finish(mut self, dir: &Dir, version: &mut Version) -> Result<u64, JobError> {
+        self.write_run(dir).await?;
+        for (segment, _) in self.outputs.finish().await? {
+            version.add_segment(segment);
+        }
+        version.runs.extend(self.runs);
+        dir.sync().await?;
+        Ok(self.next_id)
+    }
+}

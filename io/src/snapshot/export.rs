@@ -1,0 +1,212 @@
+//! Reads a snapshot out of a running log.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::rc::Rc;
+
+use super::Part;
+use crate::api::Liveness;
+use crate::error::ReadError;
+use crate::format::{FRAME_HEADER_BYTES, StoredEntry, frame_header};
+use crate::index::cursor::{Cursor, Source};
+use crate::index::run::Fence;
+use crate::index::{Item, Key};
+use crate::manifest::Version;
+use crate::read;
+use crate::shared::Shared;
+
+const PIECE_BYTES: usize = 1 << 20;
+/// More than a part takes beside its bytes.
+const PART_BYTES: usize = 96;
+
+/// A lane as it was at one applied index. The files that it needs stay on disk until it is dropped.
+pub struct Export {
+    shared: Rc<Shared>,
+    version: Rc<Version>,
+    index: u64,
+    term: u64,
+    liveness: Liveness,
+    chunks: Option<Box<dyn Iterator<Item = Vec<u8>>>>,
+    /// The items that no run of `version` has.
+    recent: Vec<Item>,
+    /// The segments being sent and the key to go on from, then the first segment after them.
+    group: Option<(BTreeSet<u64>, Key)>,
+    next_segment: u64,
+    /// The next entries to send, in the order that they lie in.
+    queued: VecDeque<Item>,
+    pieces: u64,
+    is_done: bool,
+}
+
+fn put(piece: &mut Vec<u8>, part: &Part, bytes: &[u8]) {
+    postcard::to_io(part, &mut *piece).expect("a part is plain data");
+    piece.extend_from_slice(bytes);
+}
+
+impl Export {
+    pub(crate) fn new(shared: Rc<Shared>) -> Self {
+        let (index, term) = {
+            let applied = &shared.writer.borrow().unapplied;
+            (applied.applied_index, applied.applied_term)
+        };
+        let (frozen, version) = (shared.owner.freeze(), shared.version());
+        let recent = shared.recent.borrow().unwritten();
+        Self {
+            shared,
+            version,
+            index,
+            term,
+            liveness: (frozen.liveness)(),
+            chunks: Some(frozen.chunks),
+            recent,
+            group: None,
+            next_segment: 0,
+            queued: VecDeque::new(),
+            pieces: 0,
+            is_done: false,
+        }
+    }
+
+    /// The last entry that the snapshot covers.
+    pub fn index(&self) -> u64 {
+        self.index
+    }
+
+    /// That entry's term.
+    pub fn term(&self) -> u64 {
+        self.term
+    }
+
+    /// The next piece for [`Import::put`](super::Import::put): about 1 MiB, or one larger entry.
+    /// After an error, or a call that was dropped midway, start a new export.
+    pub async fn next(&mut self) -> Result<Option<Vec<u8>>, ReadError> {
+        if self.is_done {
+            return Ok(None);
+        }
+        let mut piece = vec![0; FRAME_HEADER_BYTES];
+        if self.pieces == 0 {
+            let (index, term, liveness) = (self.index, self.term, self.liveness.clone());
+            put(
+                &mut piece,
+                &Part::Start {
+                    index,
+                    term,
+                    liveness,
+                },
+                &[],
+            );
+        } else if let Some(chunk) = self.chunks.as_mut().and_then(Iterator::next) {
+            // One at a time, since encoding one is already a long slice.
+            put(
+                &mut piece,
+                &Part::Chunk {
+                    bytes: chunk.len() as u32,
+                },
+                &chunk,
+            );
+        } else {
+            self.chunks = None;
+            let added = self.put_entries(&mut piece).await;
+            self.shared.noting_damage(added)?;
+        }
+        let header = frame_header(self.pieces, &piece[FRAME_HEADER_BYTES..]);
+        piece[..FRAME_HEADER_BYTES].copy_from_slice(&header);
+        self.pieces += 1;
+        Ok(Some(piece))
+    }
+
+    async fn put_entries(&mut self, piece: &mut Vec<u8>) -> Result<(), ReadError> {
+        while self.queued.is_empty() {
+            let Some(mut items) = self.next_items().await? else {
+                put(piece, &Part::End, &[]);
+                self.is_done = true;
+                return Ok(());
+            };
+            items.retain(|item| {
+                !self
+                    .liveness
+                    .is_dead(item.place.stream, item.place.last_offset)
+            });
+            items.sort_by_key(|item| item.position);
+            self.queued = items.into();
+        }
+        let (mut items, mut bytes) = (Vec::new(), 0);
+        let size = |item: &Item| item.data_bytes as usize + PART_BYTES;
+        while let Some(item) = self
+            .queued
+            .pop_front_if(|item| bytes == 0 || bytes + size(item) <= PIECE_BYTES)
+        {
+            bytes += size(&item);
+            items.push(item);
+        }
+        piece.reserve(bytes);
+        let mut take = |item: &Item,
+                        StoredEntry {
+                            index,
+                            term,
+                            kind,
+                            data,
+                        }: StoredEntry<'_>| {
+            put(
+                piece,
+                &Part::Entry {
+                    place: item.place,
+                    index,
+                    term,
+                    kind,
+                    bytes: item.data_bytes,
+                },
+                data,
+            );
+        };
+        read::fetch(&self.shared, &self.version, &items, &mut take).await
+    }
+
+    /// The next neighbouring segments, as many as have `items_max` items together.
+    fn next_group(&mut self, items_max: usize) -> BTreeSet<u64> {
+        let (mut group, mut items) = (BTreeSet::new(), 0);
+        while let Some(segment) = self.version.segment_from(self.next_segment) {
+            items += self
+                .version
+                .runs
+                .iter()
+                .filter_map(|run| run.segments.get(&segment.id))
+                .sum::<u64>();
+            if items > items_max as u64 && !group.is_empty() {
+                break;
+            }
+            group.insert(segment.id);
+            self.next_segment = segment.id + 1;
+        }
+        group
+    }
+
+    async fn next_items(&mut self) -> Result<Option<Vec<Item>>, ReadError> {
+        let items_max = self.shared.limits.recent_items / 2;
+        let (group, from) = self
+            .group
+            .take()
+            .unwrap_or_else(|| (self.next_group(items_max), (0, 0)));
+        if group.is_empty() {
+            return Ok(Some(std::mem::take(&mut self.recent)).filter(|items| !items.is_empty()));
+        }
+        let wanted = |fence: &Fence| fence.touches(&group) && fence.may_be_live(&self.liveness);
+        let mut cursor = Cursor::new(
+            Source::Disk(&self.shared.dir),
+            &self.version.runs,
+            from..=*Cursor::ALL.end(),
+        );
+        let mut found: Vec<Item> = Vec::new();
+        while let Some(items) = cursor.next(&wanted).await? {
+            found.extend(
+                items
+                    .iter()
+                    .filter(|item| group.contains(&item.position.segment)),
+            );
+            if found.len() > items_max {
+                self.group = found.pop().map(|next| (group, next.key()));
+                break;
+            }
+        }
+        Ok(Some(found))
+    }
+}
