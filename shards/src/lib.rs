@@ -3,9 +3,9 @@
 //! ```text
 //! runtime      pinned executors, acceptors and the channels between them (all of glommio)
 //! connection   framing, admission and ordered replies, for any protocol
-//! wire         the Wire v2 adapter
+//! wire, kafka  the adapters of the two protocols
 //! produce      what every adapter calls to write ...
-//! fetch        ... and to read
+//! fetch, seek  ... and to read
 //! groups       consumer groups and their offsets, on the lanes that coordinate them
 //! shard, mesh  routing to the core that owns a lane
 //! controller   topic changes, through the catalog
@@ -23,6 +23,7 @@ mod deferred;
 mod fetch;
 mod groups;
 mod inflate;
+mod kafka;
 mod lane;
 mod mesh;
 mod metrics;
@@ -30,6 +31,7 @@ mod options;
 mod produce;
 mod replica;
 mod runtime;
+mod seek;
 mod shard;
 mod signal;
 mod store;

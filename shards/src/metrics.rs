@@ -42,6 +42,7 @@ pub(crate) struct ShardCounters {
     pub oversized_requests: Counter,
     pub received_bytes: Counter,
     pub sent_bytes: Counter,
+    pub kafka: crate::kafka::Counters,
 }
 
 #[derive(Default)]
@@ -78,6 +79,7 @@ pub(crate) fn sample(connections: &Connections) -> Vec<Sample> {
     let lanes = shard.lanes().iter();
     labelled("shard", shard.index.to_string(), shard_figures(connections))
         .chain(lanes.flat_map(|lane| labelled("lane", lane.id.to_string(), lane_figures(lane))))
+        .chain(shard.counters.kafka.samples(shard.index))
         .collect()
 }
 

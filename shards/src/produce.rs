@@ -73,6 +73,13 @@ impl Shard {
         Ok((NewBatch::new(bytes, batch.count(), producer), found))
     }
 
+    /// Gives the records the broker's time if their topic says so, and returns that time.
+    pub(crate) fn stamp(&self, batch: &mut NewBatch, topic: &Topic) -> Option<i64> {
+        let now_ms = topic.settings.stamps_records.then(|| self.host.wall_ms())?;
+        batch::set_log_append_time(&mut batch.bytes, now_ms);
+        Some(now_ms)
+    }
+
     /// Hands batches to the lane at `place`. Calls from one shard keep their order there.
     pub fn append(
         self: &Rc<Self>,

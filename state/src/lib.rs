@@ -12,6 +12,7 @@ pub mod codec;
 pub mod entry;
 mod error;
 mod ids;
+pub mod kafka_configs;
 pub mod kafka_groups;
 mod lane;
 pub mod offsets;

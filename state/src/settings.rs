@@ -1,7 +1,7 @@
 //! Topic settings: their names, their values and their defaults.
 //!
 //! A topic stores only the settings that were given, as canonical text. [`Settings`] is what that
-//! text means.
+//! text means. Some are stored under Kafka's names: see [`kafka_configs`].
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,8 +9,8 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
 use crate::partitions::Rules;
+use crate::{Error, kafka_configs};
 
 /// The settings that were given for a topic, by name.
 pub type Given = BTreeMap<String, String>;
@@ -146,6 +146,10 @@ pub struct Settings {
     pub auth_policy: AuthPolicy,
     pub read_acl: Vec<String>,
     pub write_acl: Vec<String>,
+    /// Whether records get the time of their arrival in place of their producer's.
+    pub stamps_records: bool,
+    /// For the batches of Kafka producers.
+    pub batch_bytes_max: Option<usize>,
 }
 
 impl Default for Settings {
@@ -163,6 +167,8 @@ impl Default for Settings {
             auth_policy: AuthPolicy::Open,
             read_acl: Vec::new(),
             write_acl: Vec::new(),
+            stamps_records: false,
+            batch_bytes_max: None,
         }
     }
 }
@@ -253,7 +259,19 @@ impl Settings {
                     return Err("this version of Millrace does not have that feature".into());
                 }
             }
-            _ => return Err(unknown(name)),
+            kafka_configs::TIMESTAMP_TYPE => {
+                self.stamps_records = match value {
+                    "CreateTime" => false,
+                    "LogAppendTime" => true,
+                    _ => return Err("expected CreateTime or LogAppendTime".into()),
+                };
+            }
+            kafka_configs::BATCH_BYTES_MAX => {
+                let bytes_max = value.parse().map_err(|_| "expected a number of bytes")?;
+                self.batch_bytes_max = Some(bytes_max);
+            }
+            _ if kafka_configs::is_stored(name) => drop(kafka_configs::check(name, value)?),
+            _ => return Err(unknown(name, NAMES)),
         }
         Ok(())
     }
@@ -272,8 +290,12 @@ pub fn patch(given: &Given, changes: &[(String, String)], exists: bool) -> Resul
             "retention_hours" => ("retention", hours(value)?),
             name => (name, value.clone()),
         };
-        if value == "default" && NAMES.contains(&name) {
+        let is_kafkas = kafka_configs::is_stored(name);
+        if value == "default" && (is_kafkas || NAMES.contains(&name)) {
             patched.remove(name);
+        } else if is_kafkas {
+            let value = kafka_configs::check(name, &value);
+            patched.insert(name.into(), value.map_err(|reason| invalid(name, reason))?);
         } else {
             let mut parsed = Settings::default();
             parsed.set(name, &value)?;
@@ -293,17 +315,17 @@ pub fn patch(given: &Given, changes: &[(String, String)], exists: bool) -> Resul
     }
 }
 
-fn invalid(name: &str, reason: String) -> Error {
+pub(crate) fn invalid(name: &str, reason: String) -> Error {
     Error::InvalidSetting {
         setting: name.chars().take(64).collect(),
         reason,
     }
 }
 
-fn unknown(name: &str) -> String {
+pub(crate) fn unknown(name: &str, names: impl IntoIterator<Item = &'static str>) -> String {
     let name: String = name.chars().take(64).collect();
     let distance = |known: &&str| strsim::damerau_levenshtein(&name, known);
-    let nearest = NAMES.into_iter().min_by_key(distance).unwrap_or_default();
+    let nearest = names.into_iter().min_by_key(distance).unwrap_or_default();
     format!("unknown setting; the nearest is {nearest}")
 }
 
@@ -322,6 +344,10 @@ fn millis(duration: Duration) -> u64 {
 }
 
 fn duration_ms(value: &str) -> Result<u64, String> {
+    // Kafka clients write "for ever" as more milliseconds than humantime can take.
+    if let Some(Ok(duration_ms)) = value.strip_suffix("ms").map(str::parse) {
+        return Ok(millis(Duration::from_millis(duration_ms)));
+    }
     humantime::parse_duration(value)
         .map(millis)
         .map_err(|_| "expected a duration with a unit, such as 90s, 12h or 7d".into())

@@ -17,11 +17,6 @@ const LISTENERS: [(&str, &str); 4] = [
     ("metrics", "observability.metrics_listen"),
 ];
 
-/// Nothing accepts on the Kafka listener yet.
-fn is_served((name, _): &(&str, &str)) -> bool {
-    *name != "kafka"
-}
-
 fn store_with_a_record() -> Setup {
     let broker = Setup::new().start();
     let mut client = broker.client();
@@ -51,7 +46,7 @@ fn listeners_and_readiness_are_printed_even_with_logging_off() {
         )
     });
     assert_eq!(broker.stdout(), lines.concat() + "millrace ready\n");
-    for (name, _) in LISTENERS.into_iter().filter(is_served) {
+    for (name, _) in LISTENERS {
         TcpStream::connect(broker.listener(name).unwrap()).unwrap();
     }
     assert_eq!(broker.logs(), "");
@@ -158,7 +153,7 @@ fn a_port_held_by_another_program_or_another_broker_fails_the_start() {
     let holder = Setup::new().start();
     let foreign = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut attempts = Vec::new();
-    for (name, key) in LISTENERS.into_iter().filter(is_served) {
+    for (name, key) in LISTENERS {
         for address in [
             holder.listener(name).unwrap(),
             foreign.local_addr().unwrap(),

@@ -5,4 +5,5 @@
 
 pub mod batch;
 pub mod compression;
+pub mod kafka;
 pub mod v2;

@@ -45,6 +45,17 @@ impl<E: std::error::Error> From<E> for Violation {
     }
 }
 
+/// What a client whose first bytes do not suit the port is likely to be speaking.
+pub(crate) fn guess_protocol(start: &[u8; 4]) -> &'static str {
+    match start {
+        &millrace_wire::v2::frame::MAGIC => "Wire v2 (it has its own port, broker.listen)",
+        [0x16, 3, ..] => "TLS",
+        [0, ..] => "Kafka (it has its own port, broker.kafka_listen)",
+        b"GET " | b"POST" | b"PUT " | b"HEAD" | b"PRI " => "HTTP",
+        _ => "an unknown protocol",
+    }
+}
+
 /// The size of the frame at the front of the input.
 #[derive(Clone, Copy)]
 pub(crate) struct Frame {

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::input::Spares;
 use crate::Shard;
-use crate::budget::Budget;
+use crate::budget::{Budget, Permit};
 use crate::signal::Signal;
 
 /// One sweep serves every connection's timeouts, so that requests set no timers.
@@ -22,6 +22,7 @@ const STALL_CONTENDED: Duration = Duration::from_secs(3);
 const STALL_STOPPING: Duration = Duration::from_secs(2);
 const ARRIVED_BYTES: usize = 2 << 20;
 const LISTING_BYTES: usize = 4 << 20;
+const DECODED_BYTES: usize = 16 << 20;
 /// Requests in a row for one other shard, after which a connection first moves there.
 const STREAK_FIRST: u32 = 16;
 
@@ -34,6 +35,8 @@ pub(crate) struct Connections {
     pub(super) arrived: Rc<Budget>,
     /// Large replies that carry no records, while they are sent.
     pub(super) listings: Rc<Budget>,
+    /// Large queries in their decoded form, while they run.
+    decoded: Rc<Budget>,
     pub(super) spares: Spares,
     sessions: RefCell<FxHashMap<u64, Rc<Watch>>>,
     /// The time of the last sweep.
@@ -99,6 +102,11 @@ impl Session {
         self.watch.hangup.is_raised()
     }
 
+    /// Waits until a query may take `bytes` in its decoded form.
+    pub async fn reserve_decoded(&self, bytes: usize) -> Permit {
+        self.connections.decoded.reserve(bytes).await
+    }
+
     /// Notes that a request reads or writes `lane`, so that the connection can move to its shard.
     pub fn touch(&self, lane: LaneId) {
         let (shard, mut affinity) = (self.shard.owner(lane), self.affinity.get());
@@ -141,6 +149,7 @@ impl Connections {
             requests: Budget::new(shard.options.request_bytes()),
             arrived: Budget::new(ARRIVED_BYTES),
             listings: Budget::new(LISTING_BYTES),
+            decoded: Budget::new(DECODED_BYTES),
             spares: Spares::default(),
             sessions: RefCell::default(),
             now: Cell::new(shard.host.now()),

@@ -18,6 +18,7 @@ use prometheus_client::registry::Registry;
 use self::core::{Core, Job, Link, Plan, Thread};
 pub use shutdown::ComponentReport;
 
+use crate::kafka::KafkaAdapter;
 use crate::metrics::{self, Latest};
 use crate::wire::WireAdapter;
 use crate::{Options, StartError, Store, Tallies};
@@ -152,6 +153,9 @@ impl Node {
             .handle
             .ask(0, |core| async move { core.shard.start().await });
         started.recv().map_err(|_| lost(0))??;
+        if let Some(kafka) = listeners.kafka {
+            self.listen(plan, kafka, KafkaAdapter::new)?;
+        }
         self.listen(plan, listeners.wire, WireAdapter::new)
     }
 

@@ -16,7 +16,7 @@ use millrace_wire::v2::frame::{self, Envelope, FrameHeader, HEADER_BYTES, MAGIC,
 use millrace_wire::v2::{Command, OkWriter, Outcome, Request, TypedError, negotiation};
 
 use crate::budget::Permit;
-use crate::connection::{Adapter, Frame, Reply, Session, Step, Then, Violation};
+use crate::connection::{Adapter, Frame, Reply, Session, Step, Then, Violation, guess_protocol};
 use crate::runtime::Advertised;
 use errors::Refusal;
 
@@ -174,16 +174,6 @@ impl WireAdapter {
             Command::ELECT_LEADER | Command::REASSIGN_PARTITION => refused("distribution_required"),
             _ => refused("unknown_command"),
         }
-    }
-}
-
-/// What a client whose first bytes are not ours is likely to be speaking.
-fn guess_protocol(start: &[u8; 4]) -> &'static str {
-    match start {
-        [0x16, 3, ..] => "TLS",
-        [0, ..] => "Kafka (it has its own port, broker.kafka_listen)",
-        b"GET " | b"POST" | b"PUT " | b"HEAD" | b"PRI " => "HTTP",
-        _ => "an unknown protocol",
     }
 }
 

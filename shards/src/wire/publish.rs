@@ -70,6 +70,7 @@ pub(super) async fn serve(
 
     let Target { topic, acks, .. } = publish.target;
     for batch in &mut publish.batches {
+        call.session.shard.stamp(batch, &topic);
         batch.pack(&topic).await;
     }
     let durability = match acks {

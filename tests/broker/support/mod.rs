@@ -5,6 +5,7 @@
 mod client;
 pub mod frame;
 mod http;
+pub mod kafka;
 pub mod payload;
 mod process;
 mod setup;

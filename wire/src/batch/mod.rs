@@ -282,6 +282,17 @@ pub fn batches(mut bytes: &[u8]) -> impl Iterator<Item = Result<Batch<'_>, Batch
     })
 }
 
+/// A batch with no records that covers `offsets`, or as many of them as one batch can.
+pub fn empty(offsets: std::ops::Range<u64>) -> Vec<u8> {
+    let last_delta = offsets.end.saturating_sub(offsets.start).saturating_sub(1);
+    let last_delta = i32::try_from(last_delta).unwrap_or(i32::MAX);
+    let mut batch = BatchBuilder::new().finish();
+    set_base_offset(&mut batch, offsets.start);
+    put(&mut batch, at::LAST_OFFSET_DELTA, last_delta.to_be_bytes());
+    seal(&mut batch);
+    batch
+}
+
 /// Gives the batch at the front of `batch`, which must parse, its place in a partition.
 pub fn set_base_offset(batch: &mut [u8], offset: u64) {
     put(batch, at::BASE_OFFSET, offset.to_be_bytes());

@@ -1,0 +1,192 @@
+//! One request on its way through a handler: decoding it within a budget, and framing its reply.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use kafka_protocol::protocol::{Decodable, Encodable, Request, StrBytes};
+use millrace_io::host::Task;
+use millrace_state::{Catalog, Error, Topic, TopicId};
+use millrace_wire::kafka::{self, Api, ELEMENT_BYTES, Writer};
+use uuid::Uuid;
+
+use super::errors::{Code, Refusal};
+use super::routes::Routes;
+use crate::Shard;
+use crate::connection::{Reply, Session, Step, Then};
+use crate::runtime::Advertised;
+
+/// A connection runs one query at a time, which may take this much without asking.
+const FREE_BYTES: usize = 32 << 10;
+
+/// Who asked, and how to frame the reply.
+#[derive(Clone)]
+pub(super) struct Call {
+    pub session: Rc<Session>,
+    pub advertised: Arc<Advertised>,
+    pub api: &'static Api,
+    pub version: i16,
+    pub correlation_id: i32,
+    pub client_id: StrBytes,
+    /// Whether the request is so large that others may be waiting for it to end.
+    pub holds_budget: bool,
+}
+
+/// A request's body whose lengths are sound. It is decoded when its turn comes.
+pub(super) struct Body {
+    bytes: Bytes,
+    decoded_bytes: usize,
+}
+
+impl Body {
+    pub fn copy(request: &kafka::Request<'_>) -> Self {
+        Self {
+            bytes: Bytes::copy_from_slice(request.body),
+            decoded_bytes: request.body.len() + request.elements * ELEMENT_BYTES,
+        }
+    }
+}
+
+impl Call {
+    pub fn shard(&self) -> &Rc<Shard> {
+        &self.session.shard
+    }
+
+    pub fn routes(&self) -> Routes<'_> {
+        Routes::new(self.shard(), &self.advertised)
+    }
+
+    /// Runs `handler` once the requests before this one are answered.
+    pub fn query<R: Request + 'static>(
+        self,
+        body: Body,
+        handler: impl AsyncFnOnce(Self, R) -> R::Response + 'static,
+    ) -> Step {
+        Step::Query(self.answer(body, handler))
+    }
+
+    /// Like [`Call::query`], and no later request starts before it is answered.
+    pub fn barrier<R: Request + 'static>(
+        self,
+        body: Body,
+        handler: impl AsyncFnOnce(Self, R) -> R::Response + 'static,
+    ) -> Step {
+        Step::Barrier(self.answer(body, handler))
+    }
+
+    fn answer<R: Request + 'static>(
+        self,
+        body: Body,
+        handler: impl AsyncFnOnce(Self, R) -> R::Response + 'static,
+    ) -> Task<Reply> {
+        self.start(body, async |call: Self, request| {
+            let response = handler(call.clone(), request).await;
+            call.reply(&response)
+        })
+    }
+
+    /// Decodes `body` for a handler that frames its own reply.
+    pub fn start<R: Decodable + 'static>(
+        mut self,
+        mut body: Body,
+        handler: impl AsyncFnOnce(Self, R) -> Reply + 'static,
+    ) -> Task<Reply> {
+        Box::pin(async move {
+            self.holds_budget = body.decoded_bytes > FREE_BYTES;
+            let _permit = match self.holds_budget {
+                true => Some(self.session.reserve_decoded(body.decoded_bytes).await),
+                false => None,
+            };
+            let decoded = R::decode(&mut body.bytes, self.version);
+            drop(body);
+            match decoded {
+                Ok(request) => handler(self, request).await,
+                Err(error) => {
+                    self.shard().counters.protocol_violations.add(1);
+                    self.close(&super::malformed(self.api, self.version, error).0)
+                }
+            }
+        })
+    }
+
+    pub fn reply(&self, response: &impl Encodable) -> Reply {
+        encode(self.api, self.version, self.correlation_id, response).unwrap_or_else(|error| {
+            let name = self.api.name;
+            self.close(&format!("the reply to {name} cannot be encoded: {error}"))
+        })
+    }
+
+    /// Closes the connection in place of a reply.
+    pub fn close(&self, cause: &str) -> Reply {
+        tracing::warn!(peer = %self.session.peer, cause, "closing a connection");
+        Reply {
+            then: Then::Close,
+            ..Reply::default()
+        }
+    }
+
+    /// Notes a version that gets an error in place of service. The log gets ever fewer of them.
+    pub fn note_refused_version(&self) {
+        let (position, _) = Api::find(self.api.key).expect("a call is of an advertised API");
+        let count = self.shard().counters.kafka.refused_versions[position].add(1);
+        if count.is_power_of_two() {
+            let (api, key, version) = (self.api.name, self.api.key, self.version);
+            let peer = self.session.peer;
+            tracing::info!(%peer, api, key, version, count, "refused a Kafka API version");
+        }
+    }
+
+    pub fn topic_id(&self, topic: &Topic) -> Uuid {
+        Uuid::from_u128(self.shard().topic_uuid(topic.id))
+    }
+
+    pub fn topic_by_id<'a>(
+        &self,
+        catalog: &'a Catalog,
+        id: Uuid,
+    ) -> Result<&'a Arc<Topic>, Refusal> {
+        let topic = catalog.topic_by_id(TopicId(id.as_u64_pair().1));
+        let topic = topic.filter(|topic| self.topic_id(topic) == id);
+        topic.ok_or_else(|| Code::UnknownTopicId.into())
+    }
+
+    /// Counts a part of this request that failed, and returns its code.
+    pub fn failed(&self, refusal: impl Into<Refusal>) -> Refusal {
+        let refusal = refusal.into();
+        self.shard().counters.kafka.errors.add(1);
+        tracing::debug!(peer = %self.session.peer, api = self.api.name, ?refusal, "refused");
+        refusal
+    }
+
+    /// The error code and message for `result`.
+    pub fn outcome<T>(&self, result: Result<T, impl Into<Refusal>>) -> (i16, Option<StrBytes>) {
+        match result {
+            Ok(_) => (0, None),
+            Err(refusal) => self.failed(refusal).into_parts(),
+        }
+    }
+}
+
+/// The topic with this name, if its policy allows `operation`.
+pub(super) fn topic_for<'a>(
+    catalog: &'a Catalog,
+    name: &str,
+    operation: millrace_state::Operation,
+) -> Result<&'a Arc<Topic>, Error> {
+    let topic = catalog.topic(name)?;
+    topic.authorize(operation).map(|()| topic)
+}
+
+pub(super) fn encode(
+    api: &Api,
+    version: i16,
+    correlation_id: i32,
+    response: &impl Encodable,
+) -> Result<Reply, String> {
+    let framed = response.compute_size(version).and_then(|body_bytes| {
+        let mut writer = Writer::response(api, version, correlation_id, body_bytes);
+        response.encode(writer.buffer(), version)?;
+        Ok(writer.finish().into())
+    });
+    framed.map_err(|error| error.to_string())
+}

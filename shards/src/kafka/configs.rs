@@ -1,0 +1,253 @@
+//! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs. What each name means is in
+//! [`millrace_state::kafka_configs`].
+
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::describe_configs_response::{
+    DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
+};
+use kafka_protocol::messages::incremental_alter_configs_request::AlterableConfig;
+use kafka_protocol::messages::{
+    AlterConfigsRequest, AlterConfigsResponse, DescribeConfigsRequest, DescribeConfigsResponse,
+    IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse, alter_configs_response,
+    incremental_alter_configs_response,
+};
+use millrace_state::Topic;
+use millrace_state::kafka_configs::{self, BATCH_BYTES_MAX, Config, Inherited, Type};
+use millrace_state::topics::{Expect, PARTITIONS_DEFAULT, TopicChange};
+
+use super::errors::{Code, Refusal};
+use super::{Call, text, topics};
+
+/// The configs in one reply: all those of about 2,000 topics.
+pub(super) const DESCRIBED_MAX: usize = 65_536;
+/// A value counts as one more config for each so many bytes.
+const VALUE_STEP_BYTES: usize = 64;
+
+const TOPIC: i8 = 2;
+const BROKER: i8 = 4;
+
+type Setting = (String, String);
+
+pub(super) fn of_topic<'a>(
+    call: &Call,
+    topic: &'a Topic,
+) -> impl Iterator<Item = Config> + use<'a> {
+    let options = &call.shard().options;
+    let inherited = Inherited {
+        retention: options.retention_default,
+        batch_bytes_max: options.record_frame_bytes(),
+    };
+    kafka_configs::describe(topic, inherited)
+}
+
+/// Kafka's number for where a topic's config comes from.
+pub(super) fn source(config: &Config) -> i8 {
+    let (topic, default) = (1, 5);
+    if config.is_given { topic } else { default }
+}
+
+/// The broker configs that clients and tools look for.
+#[rustfmt::skip]
+fn of_broker(call: &Call) -> Vec<Config> {
+    let (options, node) = (&call.shard().options, call.routes().own().id);
+    let retention_ms = options.retention_default.map_or(-1, |retention| retention.as_millis() as i64);
+    let configs = [
+        ("auto.create.topics.enable", Type::Boolean, options.kafka_auto_create_topics.to_string()),
+        ("broker.id", Type::Int, node.0.to_string()),
+        ("compression.type", Type::String, "producer".into()),
+        ("connections.max.idle.ms", Type::Long, options.idle_timeout.as_millis().to_string()),
+        ("delete.topic.enable", Type::Boolean, "true".into()),
+        ("log.cleanup.policy", Type::List, "delete".into()),
+        ("log.message.timestamp.type", Type::String, "CreateTime".into()),
+        ("log.retention.bytes", Type::Long, "-1".into()),
+        ("log.retention.ms", Type::Long, retention_ms.to_string()),
+        ("message.max.bytes", Type::Int, options.record_frame_bytes().to_string()),
+        ("node.id", Type::Int, node.0.to_string()),
+        ("num.partitions", Type::Int, PARTITIONS_DEFAULT.to_string()),
+        ("producer.id.expiration.ms", Type::Long, options.producer_expiry.as_millis().to_string()),
+    ];
+    configs.map(|(name, kind, value)| Config { name, value, kind, is_given: false }).into()
+}
+
+pub(super) async fn describe(
+    call: Call,
+    request: DescribeConfigsRequest,
+) -> DescribeConfigsResponse {
+    let mut room = DESCRIBED_MAX;
+    let mut results = Vec::new();
+    for asked in request.resources {
+        let found = find(&call, &asked, &mut room);
+        let entry = |config: Config| {
+            let (source, value) = (source(&config), Some(text(config.value)));
+            let synonym = request.include_synonyms.then(|| {
+                DescribeConfigsSynonym::default()
+                    .with_name(config.name.into())
+                    .with_value(value.clone())
+                    .with_source(source)
+            });
+            DescribeConfigsResourceResult::default()
+                .with_name(config.name.into())
+                .with_value(value)
+                .with_read_only(asked.resource_type != TOPIC)
+                .with_is_default(call.version == 0 && !config.is_given)
+                .with_config_source(source)
+                .with_synonyms(synonym.into_iter().collect())
+                .with_config_type(config.kind as i8)
+                .with_documentation(None)
+        };
+        let mut result = DescribeConfigsResult::default();
+        let found = found.map(|found| result.configs = found.into_iter().map(entry).collect());
+        (result.error_code, result.error_message) = call.outcome(found);
+        result.resource_type = asked.resource_type;
+        results.push(result.with_resource_name(asked.resource_name));
+    }
+    DescribeConfigsResponse::default().with_results(results)
+}
+
+fn find(
+    call: &Call,
+    asked: &DescribeConfigsResource,
+    room: &mut usize,
+) -> Result<Vec<Config>, Refusal> {
+    if *room == 0 {
+        let reason = "too many configs for one reply; ask for fewer topics at once";
+        return Err(Refusal::new(Code::PolicyViolation, reason));
+    }
+    let name = asked.resource_name.as_str();
+    let mut configs = match asked.resource_type {
+        TOPIC => of_topic(call, call.shard().catalog().topic(name)?).collect(),
+        // The defaults that were set for the whole cluster while it ran.
+        BROKER if name.is_empty() => Vec::new(),
+        BROKER if name == call.routes().own().id.0.to_string() => of_broker(call),
+        _ => {
+            let reason = "only topics and the broker that is asked have configs";
+            return Err(Refusal::new(Code::InvalidRequest, reason));
+        }
+    };
+    if let Some(keys) = asked
+        .configuration_keys
+        .as_ref()
+        .filter(|keys| !keys.is_empty())
+    {
+        configs.retain(|config| keys.iter().any(|key| key == config.name));
+    }
+    let weight = |config: &Config| 1 + config.value.len() / VALUE_STEP_BYTES;
+    *room = room.saturating_sub(configs.iter().map(weight).sum::<usize>().max(1));
+    Ok(configs)
+}
+
+/// The change of settings that gives a config `value`, or with `None` its default.
+pub(super) fn setting(call: &Call, name: &str, value: Option<&str>) -> Result<Setting, Refusal> {
+    let setting = kafka_configs::change(name, value)?;
+    let bytes_max = call.shard().options.record_frame_bytes();
+    if name == BATCH_BYTES_MAX
+        && setting
+            .1
+            .parse()
+            .is_ok_and(|bytes: usize| bytes > bytes_max)
+    {
+        let reason =
+            format!("{name}: the most is {bytes_max}; raise broker.max_record_size for more");
+        return Err(Refusal::new(Code::InvalidConfig, reason));
+    }
+    Ok(setting)
+}
+
+async fn alter(
+    call: &Call,
+    (resource_type, name): (i8, &str),
+    settings: impl Iterator<Item = Result<Setting, Refusal>>,
+    validate_only: bool,
+) -> Result<(), Refusal> {
+    if resource_type != TOPIC {
+        let reason =
+            "only topics can be altered; a broker's settings are in its configuration file";
+        return Err(Refusal::new(Code::InvalidRequest, reason));
+    }
+    let define = TopicChange::Define {
+        expect: Expect::Present,
+        partitions: None,
+        settings: settings.collect::<Result<_, _>>()?,
+    };
+    topics::change(call, name, define, validate_only)
+        .await
+        .map(drop)
+}
+
+/// AlterConfigs: the Kafka configs that are not named go back to their defaults.
+pub(super) async fn replace(call: Call, request: AlterConfigsRequest) -> AlterConfigsResponse {
+    let mut responses = Vec::new();
+    for asked in request.resources {
+        let given = asked.configs.iter();
+        let given = given.map(|config| setting(&call, &config.name, config.value.as_deref()));
+        let settings = kafka_configs::resets().map(Ok).chain(given);
+        let resource = (asked.resource_type, asked.resource_name.as_str());
+        let altered = alter(&call, resource, settings, request.validate_only).await;
+        let mut response = alter_configs_response::AlterConfigsResourceResponse::default()
+            .with_resource_type(asked.resource_type)
+            .with_resource_name(asked.resource_name);
+        (response.error_code, response.error_message) = call.outcome(altered);
+        responses.push(response);
+    }
+    AlterConfigsResponse::default().with_responses(responses)
+}
+
+/// IncrementalAlterConfigs.
+pub(super) async fn amend(
+    call: Call,
+    request: IncrementalAlterConfigsRequest,
+) -> IncrementalAlterConfigsResponse {
+    let mut responses = Vec::new();
+    for asked in request.resources {
+        let name = asked.resource_name.as_str();
+        let settings = asked
+            .configs
+            .iter()
+            .map(|config| amendment(&call, name, config));
+        let altered = alter(
+            &call,
+            (asked.resource_type, name),
+            settings,
+            request.validate_only,
+        )
+        .await;
+        let mut response =
+            incremental_alter_configs_response::AlterConfigsResourceResponse::default()
+                .with_resource_type(asked.resource_type)
+                .with_resource_name(asked.resource_name);
+        (response.error_code, response.error_message) = call.outcome(altered);
+        responses.push(response);
+    }
+    IncrementalAlterConfigsResponse::default().with_responses(responses)
+}
+
+fn amendment(call: &Call, topic: &str, config: &AlterableConfig) -> Result<Setting, Refusal> {
+    const SET: i8 = 0;
+    const DELETE: i8 = 1;
+    const APPEND: i8 = 2;
+    const SUBTRACT: i8 = 3;
+    let (name, operation) = (config.name.as_str(), config.config_operation);
+    let value = match (operation, config.value.as_deref()) {
+        (DELETE, _) => return setting(call, name, None),
+        (SET, Some(value)) => return setting(call, name, Some(value)),
+        (APPEND | SUBTRACT, Some(value)) => value,
+        _ => {
+            let reason = "an operation is unknown or lacks its value";
+            return Err(Refusal::new(Code::InvalidRequest, reason));
+        }
+    };
+    let catalog = call.shard().catalog();
+    let list = of_topic(call, catalog.topic(topic)?)
+        .find(|config| config.name == name && config.kind == Type::List)
+        .ok_or_else(|| {
+            Refusal::new(
+                Code::InvalidConfig,
+                "only a list can be added to or taken from",
+            )
+        })?;
+    let named: std::collections::BTreeSet<&str> = value.split(',').map(str::trim).collect();
+    let kept = list.value.split(',').filter(|item| !named.contains(item));
+    let added = named.iter().copied().filter(|_| operation == APPEND);
+    let items: Vec<&str> = kept.chain(added).filter(|item| !item.is_empty()).collect();
+    setting(call, name, Some(&items.join(",")))
+}

@@ -1,0 +1,46 @@
+//! What a shard counts of its Kafka requests.
+
+use millrace_wire::kafka::APIS;
+use prometheus_client::metrics::MetricType::Counter as Total;
+
+use crate::metrics::{Counter, Sample};
+
+/// The arrays follow [`APIS`].
+pub(crate) struct Counters {
+    pub(super) requests: [Counter; APIS.len()],
+    pub(super) refused_versions: [Counter; APIS.len()],
+    pub(super) errors: Counter,
+}
+
+impl Default for Counters {
+    fn default() -> Self {
+        Self {
+            requests: std::array::from_fn(|_| Counter::default()),
+            refused_versions: std::array::from_fn(|_| Counter::default()),
+            errors: Counter::default(),
+        }
+    }
+}
+
+impl Counters {
+    /// An API has a series once it has been used.
+    #[rustfmt::skip]
+    pub fn samples(&self, shard: usize) -> Vec<Sample> {
+        let shard = ("shard", shard.to_string());
+        let mut samples = vec![Sample {
+            figure: ("kafka_errors", Total, "Topics and partitions of Kafka requests that got an error", self.errors.get()),
+            labels: vec![shard.clone()],
+        }];
+        for (name, help, counters) in [
+            ("kafka_requests", "Kafka requests", &self.requests),
+            ("kafka_refused_versions", "Kafka requests answered with UNSUPPORTED_VERSION", &self.refused_versions),
+        ] {
+            let used = APIS.iter().zip(counters).filter(|(_, counter)| counter.get() > 0);
+            samples.extend(used.map(|(api, counter)| Sample {
+                figure: (name, Total, help, counter.get()),
+                labels: vec![shard.clone(), ("api", api.name.into())],
+            }));
+        }
+        samples
+    }
+}

@@ -1,0 +1,245 @@
+//! Fetch. Its reply is written by hand, so that stored batches are copied only once.
+//!
+//! Fetch sessions are declined, so every request names all its partitions.
+
+use std::future::pending;
+use std::time::Duration;
+
+use futures_lite::future::or;
+use kafka_protocol::messages::FetchRequest;
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use millrace_state::{Operation, Placement, Topic};
+use millrace_wire::batch;
+use millrace_wire::compression::Codec;
+use millrace_wire::kafka::Writer;
+
+use super::Call;
+use super::errors::{Code, Refusal};
+use crate::connection::Reply;
+use crate::lane::{Page, Want};
+use crate::{Fetch, Fetched};
+
+/// Older versions carry message sets, which we do not store.
+const VERSION_MIN: i16 = 4;
+const ZSTD_VERSION_MIN: i16 = 10;
+const TOPIC_ID_VERSION_MIN: i16 = 13;
+/// The longest wait of a request that holds budget which others may need.
+const WAIT_LARGE_MAX: Duration = Duration::from_secs(1);
+/// No version's fields of the whole reply, of a topic or of a partition take more.
+const FIELDS_BYTES_MAX: usize = 48;
+
+/// What one partition of the reply holds.
+struct Part<'a> {
+    page: &'a Page,
+    /// Stands for offsets that compaction has emptied, so that the consumer moves past them.
+    gap: Option<Vec<u8>>,
+}
+
+impl Part<'_> {
+    fn batches(&self) -> impl Iterator<Item = &[u8]> {
+        let stored = self.page.batches.iter().map(|stored| &stored.batch[..]);
+        stored.chain(self.gap.as_deref())
+    }
+
+    fn bytes(&self) -> usize {
+        self.batches().map(<[u8]>::len).sum()
+    }
+}
+
+pub(super) async fn fetch(call: Call, request: FetchRequest) -> Reply {
+    if request.session_epoch > 0 {
+        let code = Code::FetchSessionIdNotFound.code();
+        return encode(&call, code, &[], &[]).into();
+    }
+    let (wants, refusals) = plan(&call, &request);
+    let mut wait = Duration::from_millis(request.max_wait_ms.max(0) as u64);
+    if call.holds_budget {
+        wait = wait.min(WAIT_LARGE_MAX);
+    }
+    let waits = request.min_bytes > 0 && refusals.iter().all(Option::is_none);
+    let mut fetch = Fetch {
+        wants,
+        bytes_max: request.max_bytes.max(0) as usize,
+        deadline: waits.then(|| call.shard().host.now() + wait),
+        past_end_fails: true,
+    };
+    let Fetched { pages, permit } = read(&call, &mut fetch, request.min_bytes as usize).await;
+
+    let mut read = fetch.wants.iter().zip(&pages);
+    let part = |refusal: Option<Code>| match refusal {
+        Some(code) => Err(code),
+        None => match read.next().expect("each want has a page") {
+            (want, Ok(page)) => part(&call, want, page),
+            (_, Err(error)) => Err(call.failed(error.clone()).code),
+        },
+    };
+    let parts: Vec<_> = refusals.into_iter().map(part).collect();
+    Reply {
+        bytes: encode(&call, 0, &request.topics, &parts),
+        permit: Some(permit),
+        ..Reply::default()
+    }
+}
+
+/// What to read, and for each partition of the request the reason why not, if there is one.
+fn plan(call: &Call, request: &FetchRequest) -> (Vec<Want>, Vec<Option<Code>>) {
+    if call.version < VERSION_MIN {
+        call.note_refused_version();
+    }
+    let catalog = call.shard().catalog();
+    let (mut wants, mut refusals) = (Vec::<Want>::new(), Vec::new());
+    for asked in &request.topics {
+        let topic = match call.version {
+            ..VERSION_MIN => Err(Code::UnsupportedVersion.into()),
+            TOPIC_ID_VERSION_MIN.. => call.topic_by_id(&catalog, asked.topic_id),
+            _ => catalog.topic(&asked.topic).map_err(Refusal::from),
+        };
+        for partition in &asked.partitions {
+            match topic.clone().and_then(|topic| want(call, topic, partition)) {
+                Ok(want) => {
+                    if wants
+                        .last()
+                        .is_none_or(|last| last.place.lane != want.place.lane)
+                    {
+                        call.session.touch(want.place.lane);
+                    }
+                    wants.push(want);
+                    refusals.push(None);
+                }
+                Err(refusal) => refusals.push(Some(call.failed(refusal).code)),
+            }
+        }
+    }
+    (wants, refusals)
+}
+
+fn want(call: &Call, topic: &Topic, asked: &FetchPartition) -> Result<Want, Refusal> {
+    topic.authorize(Operation::Read)?;
+    let place = topic.partition(asked.partition.into())?;
+    (call.routes()).check_epoch(place.lane, asked.current_leader_epoch)?;
+    Ok(Want {
+        place,
+        offset: u64::try_from(asked.fetch_offset).map_err(|_| Code::OffsetOutOfRange)?,
+        bytes_max: asked.partition_max_bytes.max(0) as usize,
+        records_max: None,
+    })
+}
+
+/// Reads once `bytes_min` are there or the deadline has come. Meanwhile it watches only the
+/// partitions' sizes, and holds no records.
+async fn read(call: &Call, fetch: &mut Fetch, bytes_min: usize) -> Fetched {
+    let shard = call.shard();
+    let fetched = shard.fetch(fetch, call.session.hangup()).await;
+    let may_wait = |deadline: &Duration| shard.host.now() < *deadline && !call.session.is_hung_up();
+    let Some(deadline) = fetch.deadline.take().filter(may_wait) else {
+        return fetched;
+    };
+    let mut missing = bytes_min.min(fetch.bytes_max) as u64;
+    let mut extents = Vec::new();
+    for (want, page) in fetch.wants.iter().zip(&fetched.pages) {
+        let Ok(page) = page else { return fetched };
+        let bytes: usize = page.batches.iter().map(|stored| stored.batch.len()).sum();
+        missing = missing.saturating_sub(bytes as u64);
+        let is_gap = bytes == 0 && page.next_offset > want.offset;
+        // A reply that leaves records behind would not grow by waiting.
+        if missing == 0 || is_gap || page.next_offset < page.extent.end {
+            return fetched;
+        }
+        extents.push(page.extent);
+    }
+    drop(fetched);
+
+    let places: Vec<Placement> = fetch.wants.iter().map(|want| want.place).collect();
+    while missing > 0 && may_wait(&deadline) {
+        let ends = places.iter().zip(&extents);
+        let grown = shard.wait_for(ends.map(|(place, extent)| (*place, extent.end)), deadline);
+        or(call.session.hangup(), grown).await;
+        for (known, now) in extents.iter_mut().zip(shard.extents(&places).await) {
+            match now {
+                Ok(now) => {
+                    missing = missing.saturating_sub(now.end_bytes.saturating_sub(known.end_bytes));
+                    *known = now;
+                }
+                Err(_) => missing = 0,
+            }
+        }
+    }
+    shard.fetch(fetch, pending()).await
+}
+
+fn part<'a>(call: &Call, want: &Want, page: &'a Page) -> Result<Part<'a>, Code> {
+    let mut codecs = page.batches.iter().map(|stored| stored.batch().codec());
+    if call.version < ZSTD_VERSION_MIN && codecs.any(|codec| codec == Codec::Zstd) {
+        return Err(call.failed(Code::UnsupportedCompressionType).code);
+    }
+    let is_gap = page.batches.is_empty() && page.next_offset > want.offset;
+    let gap = is_gap.then(|| {
+        let mut gap = batch::empty(want.offset..page.next_offset);
+        batch::set_leader_epoch(&mut gap, call.routes().leader_epoch(want.place.lane));
+        gap
+    });
+    Ok(Part { page, gap })
+}
+
+/// `parts` has an item for each partition of `topics`.
+fn encode(
+    call: &Call,
+    error_code: i16,
+    topics: &[FetchTopic],
+    parts: &[Result<Part<'_>, Code>],
+) -> Vec<u8> {
+    let version = call.version;
+    let body_bytes = FIELDS_BYTES_MAX * (1 + topics.len() + parts.len())
+        + topics.iter().map(|topic| topic.topic.len()).sum::<usize>()
+        + parts.iter().flatten().map(Part::bytes).sum::<usize>();
+    let mut out = Writer::response(call.api, version, call.correlation_id, body_bytes);
+    let (throttle_ms, session_id) = (0, 0);
+    if version >= 1 {
+        out.i32(throttle_ms);
+    }
+    if version >= 7 {
+        out.i16(error_code).i32(session_id);
+    }
+    out.length(topics.len());
+    let mut parts = parts.iter();
+    for topic in topics {
+        match version {
+            TOPIC_ID_VERSION_MIN.. => out.raw(topic.topic_id.as_bytes()),
+            _ => out.text(&topic.topic),
+        };
+        out.length(topic.partitions.len());
+        for (asked, part) in topic.partitions.iter().zip(&mut parts) {
+            encode_partition(&mut out, version, asked.partition, part);
+        }
+        out.no_tags();
+    }
+    out.no_tags();
+    out.finish()
+}
+
+fn encode_partition(out: &mut Writer, version: i16, number: i32, part: &Result<Part<'_>, Code>) {
+    let (code, start, end) = match part {
+        Ok(Part { page, .. }) => (0, page.extent.start as i64, page.extent.end as i64),
+        Err(code) => (code.code(), -1, -1),
+    };
+    let (stable_end, aborted_transactions, preferred_replica) = (end, 0, -1);
+    out.i32(number).i16(code).i64(end);
+    if version >= 4 {
+        out.i64(stable_end);
+    }
+    if version >= 5 {
+        out.i64(start);
+    }
+    if version >= 4 {
+        out.length(aborted_transactions);
+    }
+    if version >= 11 {
+        out.i32(preferred_replica);
+    }
+    // Never null, which librdkafka rejects.
+    out.length(part.as_ref().map_or(0, Part::bytes));
+    for batch in part.iter().flat_map(Part::batches) {
+        out.raw(batch);
+    }
+    out.no_tags();
+}

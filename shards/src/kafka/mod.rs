@@ -1,0 +1,180 @@
+//! The Kafka adapter: it decodes each request, calls what every protocol shares, and encodes the
+//! reply.
+//!
+//! - A frame's lengths are all checked before anything is allocated for it.
+//! - A request that cannot be understood closes the connection, as in Kafka, and is logged.
+//! - Only [`routes`] knows which nodes there are, and only [`errors`] which code an error has.
+
+mod call;
+mod cluster;
+mod configs;
+mod counters;
+mod errors;
+mod fetch;
+mod partitions;
+mod produce;
+mod routes;
+mod security;
+mod topics;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use kafka_protocol::messages::ApiKey;
+use kafka_protocol::protocol::StrBytes;
+use millrace_wire::kafka::{Api, Header, LENGTH_BYTES, RELEASE, Request, key};
+
+use call::{Body, Call};
+pub(crate) use counters::Counters;
+
+use crate::budget::Permit;
+use crate::connection::{Adapter, Frame, Reply, Session, Step, Violation, guess_protocol};
+use crate::runtime::Advertised;
+
+/// Kafka's own limit. The first bytes of every other protocol read as more.
+const FRAME_BYTES_MAX: usize = 100 << 20;
+/// For a request that carries no records.
+const QUERY_BYTES_MAX: usize = 8 << 20;
+
+/// One connection's Kafka state.
+pub(crate) struct KafkaAdapter {
+    advertised: Arc<Advertised>,
+    has_served: bool,
+}
+
+impl KafkaAdapter {
+    pub fn new(advertised: Arc<Advertised>) -> Self {
+        Self {
+            advertised,
+            has_served: false,
+        }
+    }
+}
+
+/// Requests that change topics or delete records are barriers, so that what follows sees the change.
+fn dispatch(call: Call, body: Body) -> Result<Step, Violation> {
+    Ok(match call.api.key {
+        key::FETCH => Step::Query(call.start(body, fetch::fetch)),
+        key::API_VERSIONS => call.query(body, cluster::api_versions),
+        key::METADATA => call.query(body, cluster::metadata),
+        key::DESCRIBE_CLUSTER => call.query(body, cluster::describe),
+        key::FIND_COORDINATOR => call.query(body, cluster::find_coordinator),
+        key::INIT_PRODUCER_ID => call.query(body, produce::init_producer_id),
+        key::LIST_OFFSETS => call.query(body, partitions::list_offsets),
+        key::OFFSET_FOR_LEADER_EPOCH => call.query(body, partitions::epoch_ends),
+        key::DELETE_RECORDS => call.barrier(body, partitions::delete_records),
+        key::DESCRIBE_LOG_DIRS => call.query(body, partitions::log_dirs),
+        key::DESCRIBE_PRODUCERS => call.query(body, partitions::producers),
+        key::CREATE_TOPICS => call.barrier(body, topics::create),
+        key::DELETE_TOPICS => call.barrier(body, topics::delete),
+        key::CREATE_PARTITIONS => call.barrier(body, topics::grow),
+        key::DESCRIBE_CONFIGS => call.query(body, configs::describe),
+        key::ALTER_CONFIGS => call.barrier(body, configs::replace),
+        key::INCREMENTAL_ALTER_CONFIGS => call.barrier(body, configs::amend),
+        key::SASL_HANDSHAKE => call.query(body, security::handshake),
+        key::SASL_AUTHENTICATE => call.query(body, security::authenticate),
+        key::DESCRIBE_ACLS => call.query(body, security::describe_acls),
+        key::CREATE_ACLS => call.query(body, security::create_acls),
+        key::DELETE_ACLS => call.query(body, security::delete_acls),
+        key => return Err(unserved(key, call.version)),
+    })
+}
+
+fn unserved(key: i16, version: i16) -> Violation {
+    let name = ApiKey::try_from(key).map_or("unknown".into(), |name| format!("{name:?}"));
+    let served = match Api::find(key) {
+        Some((_, api)) => format!("0 to {}, as in Kafka {RELEASE}", api.version_max),
+        None => "none".into(),
+    };
+    Violation(format!(
+        "refused Kafka API key {key} ({name}) version {version}; versions served: {served}"
+    ))
+}
+
+fn malformed(api: &Api, version: i16, cause: impl std::fmt::Display) -> Violation {
+    let name = api.name;
+    Violation(format!("malformed {name} version {version}: {cause}"))
+}
+
+fn header(frame: &[u8]) -> Header {
+    Header::decode(frame.first_chunk().expect("the frame was measured"))
+}
+
+fn text(text: impl Into<String>) -> StrBytes {
+    StrBytes::from_string(text.into())
+}
+
+impl Adapter for KafkaAdapter {
+    fn measure(&self, unread: &[u8]) -> Result<Option<Frame>, Violation> {
+        let Some(start) = unread.first_chunk() else {
+            return Ok(None);
+        };
+        let bytes = LENGTH_BYTES + u32::from_be_bytes(*start) as usize;
+        if !(Header::BYTES..=FRAME_BYTES_MAX).contains(&bytes) {
+            return Err(Violation(match self.has_served || start[0] == 0 {
+                true => format!("a Kafka frame cannot have {bytes} bytes"),
+                false => format!("the client speaks {}, not Kafka", guess_protocol(start)),
+            }));
+        }
+        let Some(Header { key, .. }) = unread.first_chunk().map(Header::decode) else {
+            return Ok(None);
+        };
+        if key != key::PRODUCE && bytes > QUERY_BYTES_MAX {
+            return Err(Violation(format!(
+                "a request with Kafka API key {key} has {bytes} bytes; the limit is {QUERY_BYTES_MAX}"
+            )));
+        }
+        Ok(Some(Frame {
+            bytes,
+            expanded_bytes: 0,
+        }))
+    }
+
+    fn refuse(&self, unread: &[u8], bytes_max: usize) -> Result<Reply, Violation> {
+        produce::refuse_unread(unread).ok_or_else(|| {
+            Violation(format!(
+                "a Kafka frame exceeds a shard's request budget of {bytes_max} bytes; send less at \
+                 once or raise broker.memory"
+            ))
+        })
+    }
+
+    async fn serve(
+        &mut self,
+        session: &Rc<Session>,
+        frame: &[u8],
+        permit: &Rc<Permit>,
+    ) -> Result<Step, Violation> {
+        let Header {
+            key,
+            version,
+            correlation_id,
+        } = header(frame);
+        let (position, api) = Api::find(key).ok_or_else(|| unserved(key, version))?;
+        self.has_served = true;
+        session.shard.counters.kafka.requests[position].add(1);
+        tracing::debug!(peer = %session.peer, api = api.name, version, id = correlation_id, "request");
+        let mut call = Call {
+            session: session.clone(),
+            advertised: self.advertised.clone(),
+            api,
+            version,
+            correlation_id,
+            client_id: StrBytes::default(),
+            holds_budget: false,
+        };
+        if !api.has(version) {
+            return match key {
+                key::API_VERSIONS => Ok(cluster::refuse_api_versions(call)),
+                _ => Err(unserved(key, version)),
+            };
+        }
+        let malformed = |cause| malformed(api, version, cause);
+        let request = Request::parse(api, version, frame).map_err(malformed)?;
+        if key == key::PRODUCE {
+            return (produce::serve(call, request, permit).await).map_err(malformed);
+        }
+        call.client_id = text(String::from_utf8_lossy(request.client_id));
+        dispatch(call, Body::copy(&request))
+    }
+}

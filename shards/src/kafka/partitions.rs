@@ -1,0 +1,312 @@
+//! Requests about partitions that carry no records: their offsets, sizes and producers.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures_lite::future::yield_now;
+use kafka_protocol::messages::delete_records_response::{
+    DeleteRecordsPartitionResult, DeleteRecordsTopicResult,
+};
+use kafka_protocol::messages::describe_log_dirs_response::{
+    DescribeLogDirsPartition, DescribeLogDirsResult, DescribeLogDirsTopic,
+};
+use kafka_protocol::messages::describe_producers_response::{
+    PartitionResponse, ProducerState, TopicResponse,
+};
+use kafka_protocol::messages::list_offsets_response::{
+    ListOffsetsPartitionResponse, ListOffsetsTopicResponse,
+};
+use kafka_protocol::messages::offset_for_leader_epoch_response::{
+    EpochEndOffset, OffsetForLeaderTopicResult,
+};
+use kafka_protocol::messages::{
+    DeleteRecordsRequest, DeleteRecordsResponse, DescribeLogDirsRequest, DescribeLogDirsResponse,
+    DescribeProducersRequest, DescribeProducersResponse, ListOffsetsRequest, ListOffsetsResponse,
+    OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse, ProducerId, TopicName,
+};
+use millrace_state::partitions::Extent;
+use millrace_state::producers::History;
+use millrace_state::settings::CleanupPolicy;
+use millrace_state::{LaneId, Operation, Placement};
+
+use super::call::topic_for;
+use super::errors::{Code, Refusal};
+use super::{Call, text};
+
+/// In one DescribeProducers reply.
+const PRODUCERS_MAX: usize = 65_536;
+
+/// The timestamps by which ListOffsets names an offset.
+mod time {
+    pub const LATEST: i64 = -1;
+    pub const EARLIEST: i64 = -2;
+    pub const GREATEST: i64 = -3;
+    pub const EARLIEST_LOCAL: i64 = -4;
+}
+
+type Located = Result<(Placement, Extent), Refusal>;
+
+/// Finds each topic, partition number and believed leader epoch, asking every lane once.
+async fn locate<'a>(
+    call: &Call,
+    operation: Option<Operation>,
+    asked: impl Iterator<Item = (&'a TopicName, i32, i32)>,
+) -> impl Iterator<Item = Located> {
+    let catalog = call.shard().catalog();
+    let place = |(name, number, epoch): (&TopicName, i32, i32)| -> Result<_, Refusal> {
+        let topic = match operation {
+            Some(operation) => topic_for(&catalog, name, operation)?,
+            None => catalog.topic(name)?,
+        };
+        let place = topic.partition(number.into())?;
+        call.routes().check_epoch(place.lane, epoch)?;
+        Ok(place)
+    };
+    // Without their messages, which would repeat a topic's name for each of its partitions.
+    let places: Vec<Result<Placement, Code>> = asked
+        .map(|asked| place(asked).map_err(|refusal| refusal.code))
+        .collect();
+    let found: Vec<Placement> = places.iter().flatten().copied().collect();
+    let mut extents = call.shard().extents(&found).await.into_iter();
+    places.into_iter().map(move |place| {
+        let place = place?;
+        Ok((place, extents.next().expect("each place has an extent")?))
+    })
+}
+
+pub(super) async fn list_offsets(call: Call, request: ListOffsetsRequest) -> ListOffsetsResponse {
+    let asked = request.topics.iter().flat_map(|topic| {
+        let partitions = topic.partitions.iter();
+        partitions.map(|asked| {
+            (
+                &topic.name,
+                asked.partition_index,
+                asked.current_leader_epoch,
+            )
+        })
+    });
+    let mut located = locate(&call, None, asked).await;
+    let mut topics = Vec::new();
+    for topic in &request.topics {
+        let mut partitions = Vec::new();
+        for (asked, located) in topic.partitions.iter().zip(&mut located) {
+            let mut partition =
+                ListOffsetsPartitionResponse::default().with_partition_index(asked.partition_index);
+            match offset_at(&call, located, asked.timestamp).await {
+                Ok(None) => {}
+                Ok(Some((_, offset, _))) if call.version == 0 => {
+                    let wanted = asked.max_num_offsets > 0;
+                    partition
+                        .old_style_offsets
+                        .extend(wanted.then_some(offset as i64));
+                }
+                Ok(Some((lane, offset, timestamp_ms))) => {
+                    (partition.offset, partition.timestamp) = (offset as i64, timestamp_ms);
+                    if call.version >= 4 {
+                        partition.leader_epoch = call.routes().leader_epoch(lane);
+                    }
+                }
+                Err(refusal) => partition.error_code = call.failed(refusal).code.code(),
+            }
+            partitions.push(partition);
+        }
+        let response = ListOffsetsTopicResponse::default().with_name(topic.name.clone());
+        topics.push(response.with_partitions(partitions));
+    }
+    ListOffsetsResponse::default().with_topics(topics)
+}
+
+/// The partition's lane, the offset, and its record's time or -1.
+async fn offset_at(
+    call: &Call,
+    located: Located,
+    timestamp_ms: i64,
+) -> Result<Option<(LaneId, u64, i64)>, Refusal> {
+    let ((place, extent), shard) = (located?, call.shard());
+    let found = match timestamp_ms {
+        time::LATEST => return Ok(Some((place.lane, extent.end, -1))),
+        time::EARLIEST | time::EARLIEST_LOCAL => return Ok(Some((place.lane, extent.start, -1))),
+        time::GREATEST => shard.newest(place, extent.start).await,
+        0.. => shard.first_since(place, extent.start, timestamp_ms).await,
+        _ => return Err(Code::UnsupportedVersion.into()),
+    };
+    yield_now().await;
+    Ok(found?.map(|found| (place.lane, found.offset, found.timestamp_ms)))
+}
+
+/// Readers see only replicated records, which no election takes back. So no epoch ends before the
+/// partition does, as far as a consumer can tell.
+pub(super) async fn epoch_ends(
+    call: Call,
+    request: OffsetForLeaderEpochRequest,
+) -> OffsetForLeaderEpochResponse {
+    let asked = request.topics.iter().flat_map(|topic| {
+        let partitions = topic.partitions.iter();
+        partitions.map(|asked| (&topic.topic, asked.partition, asked.current_leader_epoch))
+    });
+    let mut located = locate(&call, None, asked).await;
+    let mut topics = Vec::new();
+    for topic in &request.topics {
+        let mut partitions = Vec::new();
+        for (asked, located) in topic.partitions.iter().zip(&mut located) {
+            let mut end = EpochEndOffset::default().with_partition(asked.partition);
+            match located {
+                Ok((place, extent)) => {
+                    if (0..=call.routes().leader_epoch(place.lane)).contains(&asked.leader_epoch) {
+                        (end.leader_epoch, end.end_offset) =
+                            (asked.leader_epoch, extent.end as i64);
+                    }
+                }
+                Err(refusal) => end.error_code = call.failed(refusal).code.code(),
+            }
+            partitions.push(end);
+        }
+        let result = OffsetForLeaderTopicResult::default().with_topic(topic.topic.clone());
+        topics.push(result.with_partitions(partitions));
+    }
+    OffsetForLeaderEpochResponse::default().with_topics(topics)
+}
+
+pub(super) async fn delete_records(
+    call: Call,
+    request: DeleteRecordsRequest,
+) -> DeleteRecordsResponse {
+    let asked = request.topics.iter().flat_map(|topic| {
+        (topic.partitions.iter()).map(|asked| (&topic.name, asked.partition_index, -1))
+    });
+    let mut located = locate(&call, Some(Operation::Write), asked).await;
+    let mut topics = Vec::new();
+    for topic in &request.topics {
+        let only_compacts = (call.shard().catalog().topic(&topic.name))
+            .is_ok_and(|topic| topic.settings.cleanup_policy == CleanupPolicy::Compact);
+        let mut partitions = Vec::new();
+        for (asked, located) in topic.partitions.iter().zip(&mut located) {
+            let start = match located {
+                Ok(_) if only_compacts => Err(Code::PolicyViolation.into()),
+                located => delete_before(&call, located, asked.offset).await,
+            };
+            partitions.push(
+                DeleteRecordsPartitionResult::default()
+                    .with_partition_index(asked.partition_index)
+                    .with_low_watermark(start.as_ref().map_or(-1, |start| *start as i64))
+                    .with_error_code(call.outcome(start).0),
+            );
+        }
+        let result = DeleteRecordsTopicResult::default().with_name(topic.name.clone());
+        topics.push(result.with_partitions(partitions));
+    }
+    DeleteRecordsResponse::default().with_topics(topics)
+}
+
+/// Returns the partition's new start.
+async fn delete_before(call: &Call, located: Located, offset: i64) -> Result<u64, Refusal> {
+    let (place, extent) = located?;
+    let offset = match offset {
+        time::LATEST => extent.end,
+        0.. if offset as u64 <= extent.end => offset as u64,
+        _ => return Err(Code::OffsetOutOfRange.into()),
+    };
+    if offset > extent.start {
+        call.shard().trim(place, extent, offset).await?;
+    }
+    Ok(offset.max(extent.start))
+}
+
+/// Each lane stands for a directory.
+pub(super) async fn log_dirs(
+    call: Call,
+    request: DescribeLogDirsRequest,
+) -> DescribeLogDirsResponse {
+    let catalog = call.shard().catalog();
+    let mut wanted = BTreeSet::new();
+    match &request.topics {
+        Some(topics) => wanted.extend(topics.iter().flat_map(|asked| {
+            (asked.partitions.iter()).map(|&number| (asked.topic.as_str(), number))
+        })),
+        None => wanted.extend(catalog.topics().flat_map(|topic| {
+            (0..topic.partitions.len() as i32).map(|number| (topic.name.as_str(), number))
+        })),
+    }
+    let find = |(name, number): (_, i32)| {
+        let place = catalog.topic(name).ok()?.partition(number.into()).ok()?;
+        Some(((name, number), place))
+    };
+    let (names, places): (Vec<_>, Vec<_>) = wanted.into_iter().filter_map(find).unzip();
+    let extents = call.shard().extents(&places).await;
+
+    let mut lanes: BTreeMap<LaneId, Vec<DescribeLogDirsTopic>> =
+        catalog.lanes().map(|lane| (lane, Vec::new())).collect();
+    for (((name, number), place), extent) in names.into_iter().zip(places).zip(extents) {
+        let Ok(extent) = extent else { continue };
+        let partition = DescribeLogDirsPartition::default()
+            .with_partition_index(number)
+            .with_partition_size(extent.bytes() as i64);
+        let topics = lanes.entry(place.lane).or_default();
+        match topics.last_mut().filter(|last| last.name.as_str() == name) {
+            Some(topic) => topic.partitions.push(partition),
+            None => topics.push(
+                DescribeLogDirsTopic::default()
+                    .with_name(TopicName(text(name)))
+                    .with_partitions(vec![partition]),
+            ),
+        }
+    }
+    let dir = |(lane, topics)| {
+        DescribeLogDirsResult::default()
+            .with_log_dir(text(format!("lane-{lane}")))
+            .with_topics(topics)
+    };
+    DescribeLogDirsResponse::default().with_results(lanes.into_iter().map(dir).collect())
+}
+
+pub(super) async fn producers(
+    call: Call,
+    request: DescribeProducersRequest,
+) -> DescribeProducersResponse {
+    let asked = request.topics.iter().flat_map(|topic| {
+        (topic.partition_indexes.iter()).map(|&number| (&topic.name, number, -1))
+    });
+    let mut located = locate(&call, Some(Operation::Read), asked).await;
+    let mut room = PRODUCERS_MAX;
+    let mut topics = Vec::new();
+    for topic in &request.topics {
+        let mut partitions = Vec::new();
+        for (&number, located) in topic.partition_indexes.iter().zip(&mut located) {
+            let mut partition = PartitionResponse::default().with_partition_index(number);
+            let found = producers_of(&call, located, &mut room).await;
+            (partition.error_code, partition.error_message) =
+                call.outcome(found.map(|found| partition.active_producers = found));
+            partitions.push(partition);
+        }
+        let response = TopicResponse::default().with_name(topic.name.clone());
+        topics.push(response.with_partitions(partitions));
+    }
+    DescribeProducersResponse::default().with_topics(topics)
+}
+
+async fn producers_of(
+    call: &Call,
+    located: Located,
+    room: &mut usize,
+) -> Result<Vec<ProducerState>, Refusal> {
+    let ((place, _), count_max) = (located?, *room + 1);
+    let describe = |(id, history): (i64, &History)| {
+        ProducerState::default()
+            .with_producer_id(ProducerId(id))
+            .with_producer_epoch(history.epoch as i32)
+            .with_last_sequence(history.next_sequence.wrapping_sub(1) as i32 & i32::MAX)
+            .with_last_timestamp(history.written_ms)
+            .with_coordinator_epoch(-1)
+    };
+    let found = call.shard().on_lane(place.lane, move |lane, responder| {
+        let state = lane.state();
+        let producers = state.producers().numbered(place.id).take(count_max);
+        responder.send(Ok(producers.map(describe).collect::<Vec<_>>()));
+    });
+    let found = found.await?;
+    *room = room.saturating_sub(found.len());
+    if found.len() == count_max {
+        let reason = "too many producers for one reply";
+        return Err(Refusal::new(Code::PolicyViolation, reason));
+    }
+    Ok(found)
+}

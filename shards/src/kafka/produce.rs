@@ -1,0 +1,302 @@
+//! Produce and InitProducerId. Produce is read in place, so that a batch is copied only once.
+
+use std::rc::Rc;
+
+use kafka_protocol::messages::produce_response::{PartitionProduceResponse, TopicProduceResponse};
+use kafka_protocol::messages::{
+    InitProducerIdRequest, InitProducerIdResponse, ProduceResponse, ProducerId, TopicName,
+};
+use millrace_state::producers::Producer;
+use millrace_state::settings::{CleanupPolicy, Durability};
+use millrace_state::{LaneId, Operation, Placement, Topic};
+use millrace_wire::batch::{self, Batch};
+use millrace_wire::compression::Codec;
+use millrace_wire::kafka::{Api, FrameError, Reader, Request, key};
+
+use super::call::{encode, topic_for};
+use super::errors::{Code, Refusal};
+use super::{Call, text};
+use crate::budget::Permit;
+use crate::connection::{Reply, Step};
+use crate::lane::{NewBatch, Written};
+use crate::mesh::Answer;
+
+/// Older versions carry message sets, which we do not store.
+const VERSION_MIN: i16 = 3;
+const ZSTD_VERSION_MIN: i16 = 7;
+/// A reply that waits takes memory for each topic and partition, so a connection may have fewer of
+/// those that name more than this, and only one of those that name more than the next.
+const ELEMENTS_LIGHT: usize = 16;
+const ELEMENTS_HEAVY: usize = 2048;
+
+/// The fields that precede the topics.
+struct Terms {
+    is_transactional: bool,
+    acks: i16,
+}
+
+impl Terms {
+    fn read(reader: &mut Reader<'_>, version: i16) -> Result<Self, FrameError> {
+        let is_transactional = version >= 3 && reader.string()?.is_some();
+        let (acks, _timeout_ms) = (reader.i16()?, reader.i32()?);
+        Ok(Self {
+            is_transactional,
+            acks,
+        })
+    }
+
+    fn check(&self, call: &Call) -> Result<(), Refusal> {
+        if call.version < VERSION_MIN {
+            call.note_refused_version();
+            return Err(Code::UnsupportedVersion.into());
+        }
+        match self.acks {
+            _ if self.is_transactional => Err(no_transactions()),
+            -1..=1 => Ok(()),
+            _ => Err(Code::InvalidRequiredAcks.into()),
+        }
+    }
+
+    fn durability(&self, topic: &Topic) -> Durability {
+        match self.acks {
+            0 => Durability::Accepted,
+            1 => topic.settings.durability,
+            _ => Durability::Replicated,
+        }
+    }
+}
+
+/// A batch that its lane has yet to answer for.
+struct Pending {
+    /// Its topic's and its partition's position in the response.
+    position: (usize, usize),
+    count: u32,
+    answer: Answer<Written>,
+}
+
+struct Accepted {
+    place: Placement,
+    batch: NewBatch,
+    /// The time that the broker gave the records, if it did.
+    append_ms: Option<i64>,
+}
+
+pub(super) async fn serve(
+    call: Call,
+    request: Request<'_>,
+    permit: &Rc<Permit>,
+) -> Result<Step, FrameError> {
+    let mut reader = Reader::new(request.body, call.api.is_flexible(call.version));
+    let terms = Terms::read(&mut reader, call.version)?;
+    let allowed = terms.check(&call);
+    let catalog = call.shard().catalog();
+    let topic_count = reader.array()?;
+    let mut topics = Vec::with_capacity(topic_count);
+    let mut pending = Vec::with_capacity(1);
+    let mut touched: Option<LaneId> = None;
+    for topic_position in 0..topic_count {
+        let name = reader.text()?;
+        let topic =
+            (allowed.clone()).and_then(|()| Ok(topic_for(&catalog, name, Operation::Write)?));
+        let partition_count = reader.array()?;
+        let mut partitions = Vec::with_capacity(partition_count);
+        for position in 0..partition_count {
+            let (number, records) = (reader.i32()?, reader.bytes()?.unwrap_or_default());
+            reader.skip_tags()?;
+            let mut partition = PartitionProduceResponse::default().with_index(number);
+            let accepted = match &topic {
+                Ok(topic) => (accept(&call, topic, number, records).await)
+                    .map(|accepted| (accepted, terms.durability(topic))),
+                Err(refusal) => Err(refusal.clone()),
+            };
+            match accepted {
+                Ok((
+                    Accepted {
+                        place,
+                        batch,
+                        append_ms,
+                    },
+                    durability,
+                )) => {
+                    if touched.replace(place.lane) != Some(place.lane) {
+                        call.session.touch(place.lane);
+                    }
+                    partition.log_append_time_ms = append_ms.unwrap_or(-1);
+                    let count = batch.count;
+                    let answer = call.shard().append(place, vec![batch], durability);
+                    pending.push(Pending {
+                        position: (topic_position, position),
+                        count,
+                        answer: answer.holding(permit),
+                    });
+                }
+                Err(refusal) => fail(&mut partition, call.failed(refusal)),
+            }
+            partitions.push(partition);
+        }
+        reader.skip_tags()?;
+        topics.push(topic_response(name, partitions));
+    }
+    let reply = Box::pin(finish(call, terms.acks, topics, pending));
+    Ok(match request.elements {
+        elements if elements <= ELEMENTS_LIGHT => Step::Write(reply),
+        elements if elements <= ELEMENTS_HEAVY => Step::Query(reply),
+        _ => Step::Barrier(reply),
+    })
+}
+
+async fn accept(
+    call: &Call,
+    topic: &Topic,
+    number: i32,
+    records: &[u8],
+) -> Result<Accepted, Refusal> {
+    let (shard, settings) = (call.shard(), &topic.settings);
+    let place = topic.partition(number.into())?;
+    let bytes_max = settings.batch_bytes_max.unwrap_or(usize::MAX);
+    let bytes_max = bytes_max.min(shard.options.record_frame_bytes());
+    if records.len() > bytes_max {
+        let reason = format!(
+            "the batch has {} bytes; the limit is {bytes_max}",
+            records.len()
+        );
+        return Err(Refusal::new(Code::MessageTooLarge, reason));
+    }
+    let sent = Batch::parse_exact(records)?;
+    if sent.codec() == Codec::Zstd && call.version < ZSTD_VERSION_MIN {
+        return Err(Code::UnsupportedCompressionType.into());
+    }
+    // The checksum first: damage must not be taken for a breach of the rules.
+    let (mut batch, found) = shard.accept_batch(&sent, Producer::Anonymous).await?;
+    batch.producer = producer(&sent, topic)?;
+    if found.has_keyless_record && settings.cleanup_policy != CleanupPolicy::Delete {
+        let reason = "a compacted topic takes only records with keys";
+        return Err(Refusal::new(Code::InvalidRecord, reason));
+    }
+    let mut append_ms = shard.stamp(&mut batch, topic);
+    if append_ms.is_none() && found.max_timestamp < 0 {
+        batch::set_log_append_time(&mut batch.bytes, *append_ms.insert(shard.host.wall_ms()));
+    }
+    batch.pack(topic).await;
+    Ok(Accepted {
+        place,
+        batch,
+        append_ms,
+    })
+}
+
+fn producer(batch: &Batch<'_>, topic: &Topic) -> Result<Producer<Box<str>>, Refusal> {
+    let invalid = |reason: &'static str| Err(Refusal::new(Code::InvalidRecord, reason));
+    let (id, epoch) = (batch.producer_id(), batch.producer_epoch());
+    match u32::try_from(batch.base_sequence()) {
+        _ if batch.is_transactional() => invalid(NO_TRANSACTIONS),
+        _ if id < 0 && topic.settings.idempotent => {
+            invalid("this topic takes only idempotent producers; set enable.idempotence=true")
+        }
+        _ if id < 0 => Ok(Producer::Anonymous),
+        Ok(sequence) if epoch >= 0 => Ok(Producer::Numbered {
+            id,
+            epoch,
+            sequence,
+        }),
+        _ => invalid("a batch with a producer id needs an epoch and a sequence"),
+    }
+}
+
+async fn finish(
+    call: Call,
+    acks: i16,
+    mut topics: Vec<TopicProduceResponse>,
+    pending: Vec<Pending>,
+) -> Reply {
+    for Pending {
+        position,
+        count,
+        answer,
+    } in pending
+    {
+        let result = answer.await;
+        let partition = &mut topics[position.0].partition_responses[position.1];
+        match result {
+            Ok(written) => {
+                partition.base_offset =
+                    (written.last_offset + 1).saturating_sub(count.into()) as i64;
+                partition.log_start_offset = written.start_offset as i64;
+            }
+            Err(error) => fail(partition, call.failed(error)),
+        }
+    }
+    if acks != 0 {
+        return call.reply(&ProduceResponse::default().with_responses(topics));
+    }
+    // Closing is the only way to tell such a producer to look its topics up again.
+    let mut partitions = topics.iter().flat_map(|topic| &topic.partition_responses);
+    match partitions.find(|partition| partition.error_code != 0) {
+        Some(failed) => call.close(&format!(
+            "a Produce with acks=0 failed with error {}: {}",
+            failed.error_code,
+            failed.error_message.as_deref().unwrap_or("no details"),
+        )),
+        None => Reply::default(),
+    }
+}
+
+fn fail(partition: &mut PartitionProduceResponse, refusal: Refusal) {
+    (partition.error_code, partition.error_message) = refusal.into_parts();
+    (partition.base_offset, partition.log_append_time_ms) = (-1, -1);
+}
+
+fn topic_response(name: &str, partitions: Vec<PartitionProduceResponse>) -> TopicProduceResponse {
+    TopicProduceResponse::default()
+        .with_name(TopicName(text(name)))
+        .with_partition_responses(partitions)
+}
+
+/// The answer to a frame that is too large to read, if its `start` shows it to be one batch whose
+/// producer expects an answer.
+pub(super) fn refuse_unread(start: &[u8]) -> Option<Reply> {
+    let header = super::header(start);
+    let version = header.version;
+    let (_, api) =
+        Api::find(header.key).filter(|(_, api)| api.key == key::PRODUCE && api.has(version))?;
+    let (_, mut reader) = Request::open(api, version, start).ok()?;
+    let terms = Terms::read(&mut reader, version).ok()?;
+    let (topics, name) = (reader.array().ok()?, reader.text().ok()?);
+    let (partitions, number) = (reader.array().ok()?, reader.i32().ok()?);
+    if terms.acks == 0 || topics != 1 || partitions != 1 {
+        return None;
+    }
+    let mut partition = PartitionProduceResponse::default().with_index(number);
+    fail(&mut partition, Code::MessageTooLarge.into());
+    let topics = vec![topic_response(name, vec![partition])];
+    let response = ProduceResponse::default().with_responses(topics);
+    encode(api, version, header.correlation_id, &response).ok()
+}
+
+const NO_TRANSACTIONS: &str = "this version of Millrace does not have transactions";
+
+/// The one code at which every client gives a transactional id up, instead of retrying.
+pub(super) fn no_transactions() -> Refusal {
+    Refusal::new(Code::TransactionalIdAuthorizationFailed, NO_TRANSACTIONS)
+}
+
+/// Ids are 62 random bits, so that no node or restart needs to remember which were given out.
+pub(super) async fn init_producer_id(
+    call: Call,
+    request: InitProducerIdRequest,
+) -> InitProducerIdResponse {
+    let response = InitProducerIdResponse::default();
+    if request.transactional_id.is_some() {
+        let code = call.failed(no_transactions()).code;
+        return response
+            .with_error_code(code.code())
+            .with_producer_epoch(-1);
+    }
+    let (id, epoch) = match (request.producer_id.0, request.producer_epoch) {
+        (id @ 0.., epoch @ 0..) if epoch < i16::MAX => (id, epoch + 1),
+        _ => ((call.shard().host.random() >> 2) as i64, 0),
+    };
+    response
+        .with_producer_id(ProducerId(id))
+        .with_producer_epoch(epoch)
+}
