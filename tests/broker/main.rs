@@ -9,6 +9,7 @@ mod connections;
 mod consume;
 mod framing;
 mod host;
+mod kafka_groups;
 mod lifecycle;
 mod publish;
 mod recovery;

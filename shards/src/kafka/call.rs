@@ -13,6 +13,7 @@ use uuid::Uuid;
 use super::errors::{Code, Refusal};
 use super::routes::Routes;
 use crate::Shard;
+use crate::budget::Permit;
 use crate::connection::{Reply, Session, Step, Then};
 use crate::runtime::Advertised;
 
@@ -85,28 +86,47 @@ impl Call {
         })
     }
 
+    /// Like [`Call::query`], for a request that waits for other clients, whose own requests may
+    /// need its budget. `handler` takes what it needs, and the budget is freed before the wait.
+    pub fn parked<R: Request + 'static, F: Future<Output = R::Response>>(
+        mut self,
+        body: Body,
+        handler: impl FnOnce(Self, R) -> F + 'static,
+    ) -> Step {
+        Step::Query(Box::pin(async move {
+            let wait = match self.decode(body).await {
+                Ok((request, _permit)) => handler(self.clone(), request),
+                Err(reply) => return reply,
+            };
+            self.reply(&wait.await)
+        }))
+    }
+
     /// Decodes `body` for a handler that frames its own reply.
     pub fn start<R: Decodable + 'static>(
         mut self,
-        mut body: Body,
+        body: Body,
         handler: impl AsyncFnOnce(Self, R) -> Reply + 'static,
     ) -> Task<Reply> {
         Box::pin(async move {
-            self.holds_budget = body.decoded_bytes > FREE_BYTES;
-            let _permit = match self.holds_budget {
-                true => Some(self.session.reserve_decoded(body.decoded_bytes).await),
-                false => None,
-            };
-            let decoded = R::decode(&mut body.bytes, self.version);
-            drop(body);
-            match decoded {
-                Ok(request) => handler(self, request).await,
-                Err(error) => {
-                    self.shard().counters.protocol_violations.add(1);
-                    self.close(&super::malformed(self.api, self.version, error).0)
-                }
+            match self.decode(body).await {
+                Ok((request, _permit)) => handler(self, request).await,
+                Err(reply) => reply,
             }
         })
+    }
+
+    async fn decode<R: Decodable>(&mut self, mut body: Body) -> Result<(R, Option<Permit>), Reply> {
+        self.holds_budget = body.decoded_bytes > FREE_BYTES;
+        let permit = match self.holds_budget {
+            true => Some(self.session.reserve_decoded(body.decoded_bytes).await),
+            false => None,
+        };
+        let request = R::decode(&mut body.bytes, self.version).map_err(|error| {
+            self.shard().counters.protocol_violations.add(1);
+            self.close(&super::malformed(self.api, self.version, error).0)
+        })?;
+        Ok((request, permit))
     }
 
     pub fn reply(&self, response: &impl Encodable) -> Reply {

@@ -2,6 +2,7 @@
 
 pub(super) use kafka_protocol::ResponseError as Code;
 use kafka_protocol::protocol::StrBytes;
+use millrace_state::kafka_groups::Refusal as GroupRefusal;
 use millrace_state::{Error, GroupError, Outcome};
 use millrace_wire::batch::{BatchError, ErrorKind};
 
@@ -30,6 +31,45 @@ impl Refusal {
 /// unknown outcome gets one of those.
 pub(super) fn code(error: &Error) -> i16 {
     classify(error).code()
+}
+
+/// Group clients know few codes. Whatever ails the lane, they are told to look for the coordinator
+/// again, which all of them retry.
+pub(super) fn group_code(error: &Error) -> i16 {
+    match error {
+        Error::Group(_)
+        | Error::TopicNotFound { .. }
+        | Error::PartitionNotFound { .. }
+        | Error::PartitionRetired
+        | Error::Denied { .. } => code(error),
+        Error::LimitExceeded { .. } => Code::InvalidCommitOffsetSize.code(),
+        _ => Code::NotCoordinator.code(),
+    }
+}
+
+/// For what a group said to a member, or its lane's failure to ask it.
+pub(super) fn verdict_code<T>(verdict: &Result<Result<T, GroupRefusal>, Error>) -> i16 {
+    let error = match verdict {
+        Ok(Ok(_)) => return 0,
+        Err(error) => return group_code(error),
+        Ok(Err(refusal)) => match refusal {
+            GroupRefusal::MemberIdRequired { .. } => Code::MemberIdRequired,
+            GroupRefusal::UnknownMember => Code::UnknownMemberId,
+            GroupRefusal::IllegalGeneration => Code::IllegalGeneration,
+            GroupRefusal::Rebalancing => Code::RebalanceInProgress,
+            GroupRefusal::FencedInstance => Code::FencedInstanceId,
+            GroupRefusal::InconsistentProtocol => Code::InconsistentGroupProtocol,
+            GroupRefusal::InvalidSessionTimeout => Code::InvalidSessionTimeout,
+            GroupRefusal::InvalidRequest => Code::InvalidRequest,
+            GroupRefusal::GroupFull => Code::GroupMaxSizeReached,
+            GroupRefusal::CoordinatorFull => {
+                // Clients retry this code in silence.
+                tracing::warn!(%refusal, "refusing a Kafka group member");
+                Code::CoordinatorNotAvailable
+            }
+        },
+    };
+    error.code()
 }
 
 fn classify(error: &Error) -> Code {

@@ -11,6 +11,9 @@ mod configs;
 mod counters;
 mod errors;
 mod fetch;
+mod group_admin;
+mod groups;
+mod offsets;
 mod partitions;
 mod produce;
 mod routes;
@@ -71,6 +74,16 @@ fn dispatch(call: Call, body: Body) -> Result<Step, Violation> {
         key::DESCRIBE_CONFIGS => call.query(body, configs::describe),
         key::ALTER_CONFIGS => call.barrier(body, configs::replace),
         key::INCREMENTAL_ALTER_CONFIGS => call.barrier(body, configs::amend),
+        key::JOIN_GROUP => call.parked(body, groups::join),
+        key::SYNC_GROUP => call.parked(body, groups::sync),
+        key::HEARTBEAT => call.query(body, groups::heartbeat),
+        key::LEAVE_GROUP => call.query(body, groups::leave),
+        key::OFFSET_COMMIT => call.query(body, offsets::commit),
+        key::OFFSET_FETCH => call.query(body, offsets::fetch),
+        key::OFFSET_DELETE => call.query(body, offsets::delete),
+        key::LIST_GROUPS => call.query(body, group_admin::list),
+        key::DESCRIBE_GROUPS => call.query(body, group_admin::describe),
+        key::DELETE_GROUPS => call.query(body, group_admin::delete),
         key::SASL_HANDSHAKE => call.query(body, security::handshake),
         key::SASL_AUTHENTICATE => call.query(body, security::authenticate),
         key::DESCRIBE_ACLS => call.query(body, security::describe_acls),

@@ -1,12 +1,39 @@
-//! Reads what consumers put in their metadata and assignments, for those who look at a group from
+//! What consumers put in their metadata and assignments, for those who look at a group from
 //! outside. Rebalancing never depends on these bytes making sense.
 
-use super::{Member, NAME_BYTES_MAX};
+use std::sync::Arc;
+
+use bytes::BufMut;
+
+use super::{Member, NAME_BYTES_MAX, Protocol};
 
 /// The protocol type of groups that share out partitions.
 pub const CONSUMER: &str = "consumer";
 
 impl Member {
+    /// Shows a member of another kind of group as a Kafka consumer.
+    pub fn consumer(
+        id: &str,
+        protocol: &str,
+        topics: &[String],
+        partitions: &[(String, u32)],
+    ) -> Self {
+        let metadata = write_list(topics, |bytes, topic| put_topic(bytes, topic));
+        let by_topic: Vec<_> = partitions.chunk_by(|a, b| a.0 == b.0).collect();
+        let assignment = write_list(&by_topic, |bytes, run| {
+            put_topic(bytes, &run[0].0);
+            bytes.put_u32(run.len() as u32);
+            run.iter().for_each(|(_, number)| bytes.put_u32(*number));
+        });
+        let name = protocol.into();
+        Self {
+            id: id.into(),
+            protocols: [Protocol { name, metadata }].into(),
+            assignment,
+            ..Self::default()
+        }
+    }
+
     /// The topics that a consumer subscribes to, or `None` if its metadata is malformed.
     pub fn topics(&self) -> Option<Vec<&str>> {
         let mut reader = Reader::after_version(&self.protocols.first()?.metadata)?;
@@ -18,6 +45,20 @@ impl Member {
         let mut reader = Reader::after_version(&self.assignment)?;
         reader.array(|reader| Some((reader.topic()?, reader.array(Reader::number)?)))
     }
+}
+
+/// Version 0 of either layout: the list, and no user data.
+fn write_list<T>(items: &[T], put: impl Fn(&mut Vec<u8>, &T)) -> Arc<[u8]> {
+    let mut bytes = vec![0, 0];
+    bytes.put_u32(items.len() as u32);
+    items.iter().for_each(|item| put(&mut bytes, item));
+    bytes.put_u32(0);
+    bytes.into()
+}
+
+fn put_topic(bytes: &mut Vec<u8>, topic: &str) {
+    bytes.put_u16(topic.len() as u16);
+    bytes.put_slice(topic.as_bytes());
 }
 
 /// Every version of both layouts begins with the same list.

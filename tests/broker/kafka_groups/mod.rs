@@ -1,0 +1,15 @@
+//! Kafka's group and offset requests.
+
+mod member;
+mod membership;
+mod offsets;
+
+use crate::support::{Broker, Setup};
+
+/// Two shards, so that requests cross the mesh, and topics `t` and `u` of two partitions.
+fn start() -> Broker {
+    let broker = Setup::new().shards(2).start();
+    broker.client().create("t", 2);
+    broker.client().create("u", 2);
+    broker
+}
