@@ -159,6 +159,38 @@ fn every_kind_of_workload_stops_at_the_byte_limit_and_reads_back_whole() {
 }
 
 #[test]
+fn over_kafka_every_kind_of_workload_reads_back_whole_and_a_refusal_is_named() {
+    let broker = Setup::new().start();
+    let over_kafka = |server, flags| {
+        let limits = "--size 1000 --batch 50 --max-bytes 1020000 --duration 100s";
+        let flags = format!("--protocol kafka {server} --no-floor --json {limits} {flags}");
+        bench(broker.setup().dir(), &flags)
+    };
+    let server = &format!("--server {}", broker.listener("kafka").unwrap())[..];
+    for (server, flags) in [
+        (SMALL_BROKER, "--consumers 1"),
+        (server, "--partitions 7 --producers 3 --consumers 2"),
+        (
+            server,
+            "--partitions 2 --consumers 2 --idempotent --in-flight 8",
+        ),
+        (server, "--consumers 1 --backlog --set retention.ms=3600000"),
+        (server, "--consumers 1 --acks 0 --set replication_factor=1"),
+        (server, "--consumers 1 --compression zstd"),
+    ] {
+        let report = report(over_kafka(server, flags));
+        assert_eq!(report["records"], 1000, "{flags}");
+        assert_eq!(report["consumed"]["records"], 1000, "{flags}");
+        assert_eq!(topics(&broker), "", "{flags}");
+    }
+    let refused = run(over_kafka(server, "--set retention.ms=soon"), b"");
+    assert_mentions(refused.failure(), &["InvalidConfig", "retention.ms"]);
+    let wire_port = format!("--server {}", broker.address());
+    let refused = run(over_kafka(&wire_port, ""), b"");
+    assert_mentions(refused.failure(), &["Kafka"]);
+}
+
+#[test]
 fn at_a_fixed_rate_a_stall_counts_against_every_request_that_it_held_up() {
     let broker = Setup::new().start();
     broker.client().create("t", 1);

@@ -8,12 +8,11 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, RequestHeader, ResponseHeader};
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
+use millrace_wire::kafka::LENGTH_BYTES;
 
 use crate::bench::BenchError;
 use crate::bench::protocol::{bad_reply, dial};
 
-/// The length in front of every frame.
-pub(super) const LENGTH_BYTES: usize = 4;
 const REPLY_BYTES_MAX: usize = 256 << 20;
 
 /// Why one attempt failed.
@@ -63,6 +62,7 @@ impl Versions {
 
     /// The newest of `ours` that the broker has.
     pub(super) fn pick<R: Request>(&self, ours: RangeInclusive<i16>) -> Result<i16, BenchError> {
+        debug_assert!(*ours.end() <= R::VERSIONS.max, "the codec lacks it");
         (self.0.iter().filter(|api| api.api_key == R::KEY))
             .map(|api| (api.min_version, api.max_version.min(*ours.end())))
             .find(|(oldest, newest)| oldest <= newest && ours.contains(newest))
@@ -143,7 +143,7 @@ mod tests {
         let versions = Versions(vec![produce]);
         let pick = |ours| versions.pick::<ProduceRequest>(ours).ok();
         assert_eq!(
-            [pick(3..=12), pick(3..=7), pick(3..=4), pick(10..=12)],
+            [pick(3..=11), pick(3..=7), pick(3..=4), pick(10..=11)],
             [Some(9), Some(7), None, None]
         );
         let missing = versions.pick::<FetchRequest>(4..=11).unwrap_err();

@@ -5,8 +5,9 @@ use std::ops::RangeInclusive;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::{FetchRequest, TopicName};
 use millrace_wire::batch::{self, BatchError};
+use millrace_wire::kafka::{FrameError, LENGTH_BYTES, Reader};
 
-use super::call::{self, LENGTH_BYTES, check};
+use super::call::{self, check};
 use crate::bench::BenchError;
 use crate::bench::protocol::{Cursor, FETCH_BYTES_MAX, Fetcher, POLL_WAIT_MS, bad_reply};
 
@@ -19,22 +20,37 @@ pub(super) struct Poller {
     pub(super) version: i16,
 }
 
-struct Reader<'a>(&'a [u8]);
+/// One partition of a reply.
+struct Part<'a> {
+    partition: u32,
+    error_code: i16,
+    batches: &'a [u8],
+}
 
-impl<'a> Reader<'a> {
-    fn take(&mut self, bytes: usize) -> Result<&'a [u8], BenchError> {
-        (self.0.split_off(..bytes)).ok_or_else(|| bad_reply("a Fetch reply ends early"))
-    }
-
-    fn short(&mut self) -> Result<i16, BenchError> {
-        let bytes = self.take(2)?.try_into().expect("two bytes");
-        Ok(i16::from_be_bytes(bytes))
-    }
-
-    /// A null array or string of bytes counts as empty.
-    fn count(&mut self) -> Result<usize, BenchError> {
-        let bytes = self.take(4)?.try_into().expect("four bytes");
-        Ok(i32::from_be_bytes(bytes).max(0) as usize)
+impl Poller {
+    /// A reply's own error code, and its partitions.
+    fn split<'a>(&self, reply: &'a [u8]) -> Result<(i16, Vec<Part<'a>>), FrameError> {
+        let since = |version, bytes| if self.version >= version { bytes } else { 0 };
+        let (mut reader, mut parts) = (Reader::new(reply, false), Vec::new());
+        reader.take(LENGTH_BYTES + 4 + 4)?; // The correlation id and the throttle time.
+        let error_code = if self.version >= 7 { reader.i16()? } else { 0 };
+        reader.take(since(7, 4))?; // The session.
+        for _ in 0..reader.array()? {
+            reader.string()?;
+            for _ in 0..reader.array()? {
+                let (partition, error_code) = (reader.i32()? as u32, reader.i16()?);
+                reader.take(8 + 8 + since(5, 8))?; // The high, stable and earliest offsets.
+                let aborted = reader.array()?;
+                reader.take(aborted * 16 + since(11, 4))?; // Then the preferred replica.
+                let batches = reader.bytes()?.unwrap_or_default();
+                parts.push(Part {
+                    partition,
+                    error_code,
+                    batches,
+                });
+            }
+        }
+        Ok((error_code, parts))
     }
 }
 
@@ -63,27 +79,13 @@ impl Fetcher for Poller {
         cursors: &mut [Cursor],
         visit: &mut dyn FnMut(u32, &[u8]),
     ) -> Result<(), BenchError> {
-        let since = |version, bytes| if self.version >= version { bytes } else { 0 };
-        let mut reader = Reader(reply);
-        reader.take(LENGTH_BYTES + 4 + 4)?; // The correlation id and the throttle time.
-        if self.version >= 7 {
-            check(reader.short()?, None)?;
-            reader.take(4)?; // The session.
-        }
+        let (error_code, parts) = self.split(reply).map_err(bad_reply)?;
+        check(error_code, None)?;
         let mut at = 0;
-        for _ in 0..reader.count()? {
-            let name_bytes = reader.short()?;
-            reader.take(name_bytes as usize)?;
-            for _ in 0..reader.count()? {
-                at = Cursor::find(cursors, at, reader.count()? as u32)?;
-                check(reader.short()?, None)?;
-                reader.take(8 + 8 + since(5, 8))?; // The high, stable and earliest offsets.
-                let aborted = reader.count()?;
-                reader.take(aborted * 16 + since(11, 4))?; // Then the preferred replica.
-                let batch_bytes = reader.count()?;
-                visit_batches(reader.take(batch_bytes)?, &mut cursors[at], visit)
-                    .map_err(bad_reply)?;
-            }
+        for part in parts {
+            at = Cursor::find(cursors, at, part.partition)?;
+            check(part.error_code, None)?;
+            visit_batches(part.batches, &mut cursors[at], visit).map_err(bad_reply)?;
         }
         Ok(())
     }

@@ -273,7 +273,7 @@ impl Protocol for Kafka {
             Compression::Zstd => 7,
             _ => 3,
         };
-        let version = self.versions.pick::<ProduceRequest>(oldest..=12)?;
+        let version = self.versions.pick::<ProduceRequest>(oldest..=11)?;
         let producer = args.idempotent.then(|| self.new_producer_id());
         let template = produce::Template::new(&self.plan, version, producer.transpose()?, values)?;
         Ok(Box::new(template))

@@ -7,8 +7,9 @@ use kafka_protocol::messages::ProduceRequest;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use millrace_wire::batch::{self, BatchBuilder};
 use millrace_wire::compression::{self, Codec};
+use millrace_wire::kafka::LENGTH_BYTES;
 
-use super::call::{self, LENGTH_BYTES, check};
+use super::call::{self, check};
 use super::{TIMEOUT_MS, only, text};
 use crate::bench::BenchError;
 use crate::bench::args::{Acks, Plan};
@@ -219,7 +220,7 @@ mod tests {
 
     #[test]
     fn a_patched_frame_decodes_in_every_version_and_codec() {
-        for (version, codec) in (3..=12).flat_map(|v| Codec::ALL.map(|codec| (v, codec))) {
+        for (version, codec) in (3..=11).flat_map(|v| Codec::ALL.map(|codec| (v, codec))) {
             let mut template = template(version, "t", codec);
             let stamp = &mut |slot, value: &mut [u8]| value.fill(slot as u8);
             template.prepare(1, 0, 0, stamp).unwrap();
@@ -246,7 +247,7 @@ mod tests {
 
     #[test]
     fn a_refusal_is_noticed_after_a_run_of_successes() {
-        for (version, name_bytes) in (3..=12).flat_map(|v| [1, 126, 127].map(|n| (v, n))) {
+        for (version, name_bytes) in (3..=11).flat_map(|v| [1, 126, 127].map(|n| (v, n))) {
             let name = "t".repeat(name_bytes);
             let reply = |error_code| {
                 let partition = PartitionProduceResponse::default().with_error_code(error_code);
