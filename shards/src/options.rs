@@ -76,7 +76,9 @@ impl Options {
 
     /// The least `store_bytes_max` in which every lane can write and clean.
     pub fn store_bytes_min(&self) -> u64 {
-        u64::from(self.lanes(0)) * (6 * self.segment_bytes + 16 * MIB)
+        // A lane keeps room for all that it may have accepted, and as much again as a margin.
+        let unflushed_bytes = (self.flush_bytes_max * (self.flushes_in_flight + 2)) as u64;
+        u64::from(self.lanes(0)) * (6 * self.segment_bytes + 8 * MIB + 2 * unflushed_bytes)
     }
 
     /// How many lanes a store that has `existing` runs with.
