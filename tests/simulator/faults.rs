@@ -96,7 +96,7 @@ pub fn fill_disk(world: &World) {
     world
         .disk
         .set_capacity(Some(world.disk.used_bytes() + free_bytes));
-    world.is_cramped.set(true);
+    world.lost_reserves.set(world.is_cramped.replace(true));
     world.was_cramped.set(true);
 }
 
@@ -104,6 +104,7 @@ pub fn free_disk(world: &World) {
     tracing::debug!("the disk has space");
     world.disk.set_capacity(None);
     world.is_cramped.set(false);
+    world.lost_reserves.set(false);
 }
 
 /// The faults that come and go while the node runs.

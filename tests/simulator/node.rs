@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_io::LogOptions;
 use millrace_io::disk::Disk;
 use millrace_io::host::Host;
 use millrace_io::sim::Process;
@@ -20,6 +21,8 @@ use crate::world::World;
 
 const ROOTS: [(&str, Root); 2] = [("/metadata", Root::Metadata), ("/data", Root::Data)];
 const KIB: u64 = 1024;
+/// Covers the larger segments, and the torn tails, that a lane may keep from earlier lives.
+const AMPLE_SLACK_BYTES: u64 = 400 * KIB;
 
 /// Makes the two roots of an empty store, as the first start does before any shard runs.
 pub fn format(world: &World) {
@@ -51,12 +54,30 @@ pub fn random_options(world: &World) -> Options {
         flushes_in_flight: world.pick(&[1, 2, 2, 4]),
         flush_bytes_max: world.pick(&[4, 16, 32]) << 10,
         record_bytes_max: 64 << 10,
+        // The clock jumps by days, and a forgotten producer's retry is rightly stored again.
+        producer_expiry: Duration::from_secs(365 * 24 * 3600),
         ..Options::default()
     };
     if world.one_in(12) {
-        options.store_bytes_max = Some(world.number(2048..4096) * KIB);
+        let lanes = options.lanes(identity(world).map_or(0, |store| store.lanes));
+        let slack_bytes = world.pick(&[0, 100 * KIB, AMPLE_SLACK_BYTES]);
+        options.store_bytes_max = Some(u64::from(lanes) * (log_bytes_min(&options) + slack_bytes));
     }
     options
+}
+
+fn log_bytes_min(options: &Options) -> u64 {
+    let log = LogOptions {
+        store_id: 0,
+        lane: 0,
+        segment_bytes: options.segment_bytes,
+        flushes_in_flight: options.flushes_in_flight,
+        flush_bytes_max: options.flush_bytes_max,
+        memory_bytes: options.lane_bytes_min as usize,
+        zero_ahead: true,
+        may_grow: Rc::new(|_| true),
+    };
+    log.disk_bytes_min()
 }
 
 /// Runs `work` as a task of `process`.
@@ -73,7 +94,7 @@ pub struct Node {
     pub world: Rc<World>,
     pub process: Process,
     pub shards: Vec<Rc<Shard>>,
-    pub has_size_limit: bool,
+    pub options: Arc<Options>,
 }
 
 impl Node {
@@ -120,7 +141,7 @@ impl Node {
             world: world.clone(),
             process: process.clone(),
             shards,
-            has_size_limit: options.store_bytes_max.is_some(),
+            options,
         });
         node.connect();
         node.shards[0]
@@ -145,6 +166,15 @@ impl Node {
                 }));
             }
         }
+    }
+
+    /// Whether `store.max_size` leaves an empty store room to take records.
+    pub fn fits_its_size_limit(&self) -> bool {
+        let lanes: usize = self.shards.iter().map(|shard| shard.lanes().len()).sum();
+        let needed_bytes = lanes as u64 * (log_bytes_min(&self.options) + AMPLE_SLACK_BYTES);
+        self.options
+            .store_bytes_max
+            .is_none_or(|bytes| bytes >= needed_bytes)
     }
 
     /// The shard that a new connection lands on.

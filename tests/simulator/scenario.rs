@@ -1,6 +1,7 @@
 //! What one seed does: several lives of a node under faults, then a life without any that must
 //! show everything in place, and in some seeds a last one on a damaged file.
 
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -76,7 +77,14 @@ fn start(world: &Rc<World>, options: Options) -> Result<Rc<Node>, String> {
         .set(world.was_cramped.get() || options.store_bytes_max.is_some());
     faults::choose_latency(world);
     let process = world.disk.boot();
-    let started = process.run_within(RESUME_MAX, Node::start(world, &process, options));
+    let mut starting = pin!(Node::start(world, &process, options));
+    let mut started = process.run_within(RESUME_MAX, &mut starting);
+    if matches!(started, Err(Halt::TimedOut)) && world.lost_reserves.get() {
+        // A start writes a little, and here nothing is left for that.
+        world.count("node: starts that waited for space", 1);
+        faults::free_disk(world);
+        started = process.run_within(RESUME_MAX, &mut starting);
+    }
     let node = started.unwrap_or_else(|halt| Err(halt.to_string()))?;
     world.count("node: starts", 1);
     world
@@ -246,13 +254,13 @@ async fn run_client(node: Rc<Node>, client: u8, steps: u32) {
 /// deleting the topics.
 async fn check_space_returns(node: &Node) {
     let world = &node.world;
-    if world.met_io_error() || world.topics.borrow().has_doubt() {
+    if world.met_io_error() || world.topics.borrow().has_doubt() || !node.fits_its_size_limit() {
         return;
     }
     while world.is_cramped.get() {
         world.sleep_ms(500..1000).await;
     }
-    if node.has_size_limit {
+    if node.options.store_bytes_max.is_some() {
         let names = world.topics.borrow().names();
         for name in names {
             admin::change_topic(node, &name, TopicChange::Delete).await;

@@ -25,6 +25,8 @@ pub struct World {
     pub is_cramped: Cell<bool>,
     /// Space was limited at some time since the node started.
     pub was_cramped: Cell<bool>,
+    /// The disk filled up again while full, which took the reserves that the lanes had given up.
+    pub lost_reserves: Cell<bool>,
     /// A file was damaged on purpose.
     pub is_damaged: Cell<bool>,
     io_errors_at_start: Cell<u64>,
@@ -44,6 +46,7 @@ impl World {
             tally: RefCell::new(Tally::for_one_seed()),
             is_cramped: Cell::new(false),
             was_cramped: Cell::new(false),
+            lost_reserves: Cell::new(false),
             is_damaged: Cell::new(false),
             io_errors_at_start: Cell::new(0),
             jumped: Cell::default(),
