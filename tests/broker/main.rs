@@ -2,6 +2,8 @@
 //!
 //! Every area is a module of this one test binary, so that it is linked once.
 
+pub mod support;
+
 mod bench;
 mod cli_records;
 mod cli_topics;
@@ -15,5 +17,5 @@ mod publish;
 mod recovery;
 mod rust_client;
 mod space;
-pub mod support;
+mod stock_clients;
 mod topics;

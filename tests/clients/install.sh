@@ -1,0 +1,60 @@
+#!/usr/bin/env bash
+# Builds one client's driver as DIRECTORY/driver, unless it is up to date. Safe to run in parallel.
+# Exits 77, naming the tool, if the client's toolchain is absent.
+set -euo pipefail
+
+name=${1:?usage: install.sh CLIENT DIRECTORY}
+sources=$(cd "$(dirname "$0")" && pwd)
+mkdir -p "${2:?usage: install.sh CLIENT DIRECTORY}"
+home=$(cd "$2" && pwd)
+
+# Prints a tool's version.
+need() {
+    "$@" 2>&1 && return
+    echo "\`$*\` does not work" >&2
+    exit 77
+}
+
+case $name in
+    librdkafka | kafka-python) toolchain=$(need python3 -m pip --version) ;;
+    kcat) toolchain=$(need kcat -V) ;;
+    java) toolchain=$(need javac -version && need command -v mvn) ;;
+    franz-go) toolchain=$(need go version) ;;
+    kafkajs) toolchain=$(need node --version && need command -v npm) ;;
+    *) echo "no such client: $name" >&2 && exit 2 ;;
+esac
+
+exec 9>"$home/lock"
+flock 9
+stamp=$(cat - "$sources"/{install.sh,lines.py} "$sources/$name"/* <<<"$toolchain$home" | cksum)
+[ "$stamp" != "$(cat "$home/stamp" 2>/dev/null)" ] || exit 0
+rm -rf "$home/stamp" "$home/build"
+cp -r "$sources/$name" "$home/build"
+cd "$home/build"
+
+case $name in
+    librdkafka | kafka-python)
+        cp "$sources/lines.py" .
+        python3 -m pip install --quiet --no-deps --target . --requirement requirements.txt
+        run=("$(python3 -c 'import sys; print(sys.executable)')" "$PWD/driver.py")
+        ;;
+    kcat) run=(bash "$PWD/driver.sh") ;;
+    java)
+        mvn --quiet --batch-mode dependency:copy-dependencies
+        javac -Xlint:all -Werror -cp 'lib/*' -d classes ./*.java
+        run=(java -Xmx256m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 "-Djava.io.tmpdir=$PWD"
+            -Dorg.slf4j.simpleLogger.defaultLogLevel=warn -cp "$PWD/classes:$PWD/lib/*" Driver)
+        ;;
+    franz-go)
+        go build -buildvcs=false -o franz-go .
+        run=("$PWD/franz-go")
+        ;;
+    kafkajs)
+        npm ci --silent --omit=dev --ignore-scripts --no-audit
+        run=(node "$PWD/driver.mjs")
+        ;;
+esac
+
+printf '#!/usr/bin/env bash\nexec %s"$@"\n' "$(printf '%q ' "${run[@]}")" >"$home/driver"
+chmod +x "$home/driver"
+echo "$stamp" >"$home/stamp"

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Lints the drivers. The linters are installed under DIRECTORY, beside the drivers themselves.
+set -euo pipefail
+
+sources=$(cd "$(dirname "$0")" && pwd)
+mkdir -p "${1:?usage: lint.sh DIRECTORY}"
+cd "$1"
+
+ruff=ruff==0.17.5
+[ -d "$ruff" ] || python3 -m pip install --quiet --target "$ruff" "$ruff"
+"$ruff/bin/ruff" check --no-cache "$sources"
+"$ruff/bin/ruff" format --no-cache --check "$sources"
+
+unformatted=$(gofmt -d "$sources/franz-go")
+[ -z "$unformatted" ] || { echo "$unformatted" && exit 1; }
+go -C "$sources/franz-go" vet -buildvcs=false .
+
+# This compiles with -Xlint:all -Werror.
+"$sources/install.sh" java java
+
+mkdir -p eslint
+cp "$sources"/kafkajs/* eslint
+cd eslint
+npm ci --silent --ignore-scripts --no-audit
+node_modules/.bin/eslint --max-warnings 0 .
