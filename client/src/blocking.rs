@@ -3,8 +3,8 @@
 use async_io::block_on;
 
 use crate::{
-    Config, ConsumedRecord, ConsumerConfig, Delivery, Error, Page, PartitionOffsets,
-    ProducerConfig, Record, SendError, Start, Topic, TopicOptions,
+    Config, ConsumedRecord, ConsumerConfig, Delivery, Error, Group, GroupConfig, Page,
+    PartitionOffsets, ProducerConfig, Record, SendError, Start, Topic, TopicOptions,
 };
 
 /// Blocking twins of the wrapped type's async methods.
@@ -44,6 +44,16 @@ impl Client {
         Consumer(self.0.consumer(config))
     }
 
+    /// See [`crate::Client::group_consumer`].
+    pub fn group_consumer(
+        &self,
+        group: &str,
+        topics: &[&str],
+        config: GroupConfig,
+    ) -> Result<GroupConsumer, Error> {
+        block_on(self.0.group_consumer(group, topics, config)).map(GroupConsumer)
+    }
+
     /// See [`crate::Client::subscribe`].
     pub fn subscribe(&self, topic: &str, partition: u32, group: &str, offset: u64) -> Subscription {
         Subscription(self.0.subscribe(topic, partition, group, offset))
@@ -59,6 +69,10 @@ blocking! { Client:
     fn delete_topic(&Self, topic: &str) -> ();
     fn list_offsets(&Self, topic: &str) -> Vec<PartitionOffsets>;
     fn browse(&Self, topic: &str, partition: u32, from_offset: u64, records_max: u32) -> Page;
+    fn list_groups(&Self) -> Vec<String>;
+    fn describe_group(&Self, group: &str) -> Group;
+    fn reset_group(&Self, group: &str, topic: &str, partition: Option<u32>, to: Start) -> Group;
+    fn delete_group(&Self, group: &str) -> ();
 }
 
 /// See [`crate::Producer`].
@@ -103,6 +117,38 @@ impl Consumer {
 blocking! { Consumer:
     fn assign_topic(&mut Self, topic: &str, start: Start) -> ();
     fn fetch(&mut Self) -> Vec<ConsumedRecord>;
+}
+
+/// See [`crate::GroupConsumer`].
+#[derive(Debug)]
+pub struct GroupConsumer(crate::GroupConsumer);
+
+impl GroupConsumer {
+    /// See [`crate::GroupConsumer::assignment`].
+    pub fn assignment(&self) -> Vec<(&str, u32)> {
+        self.0.assignment()
+    }
+
+    /// See [`crate::GroupConsumer::position`].
+    pub fn position(&self, topic: &str, partition: u32) -> Option<u64> {
+        self.0.position(topic, partition)
+    }
+
+    /// See [`crate::GroupConsumer::skipped`].
+    pub fn skipped(&self) -> u64 {
+        self.0.skipped()
+    }
+
+    /// See [`crate::GroupConsumer::close`].
+    pub fn close(self) -> Result<(), Error> {
+        block_on(self.0.close())
+    }
+}
+
+blocking! { GroupConsumer:
+    fn fetch(&mut Self) -> Vec<ConsumedRecord>;
+    fn commit(&mut Self) -> ();
+    fn commit_records(&mut Self, records: &[ConsumedRecord]) -> ();
 }
 
 /// See [`crate::Subscription`].

@@ -126,25 +126,9 @@ impl Consumer {
     /// whose position is gone, and repeats until that is assigned anew.
     /// `topic_lifecycle_pending` says that a topic was truncated during the wait.
     pub async fn fetch(&mut self) -> Result<Vec<ConsumedRecord>, Error> {
-        if !(1..=FETCH_PARTITIONS_MAX).contains(&self.positions.len()) {
-            let why = format!("a consumer needs 1 to {FETCH_PARTITIONS_MAX} partitions");
-            return Err(Error::Invalid(why));
-        }
-        if let Some(error) = self.held_error.take() {
-            return Err(error);
-        }
-        let config = self.client.config();
-        let limit = config.request_timeout.saturating_add(self.wait());
         let mut retries = None;
         loop {
-            let result = match within(limit, self.receive()).await {
-                Ok(reply) => self.accept(&reply),
-                Err(error) => {
-                    (self.connection, self.outstanding) = (None, None);
-                    Err(error)
-                }
-            };
-            match result {
+            match self.fetch_once().await {
                 Ok(records) => return Ok(records),
                 Err(error) => {
                     let retries = retries.get_or_insert_with(|| Retries::new(self.client.config()));
@@ -154,7 +138,27 @@ impl Consumer {
         }
     }
 
-    fn wait(&self) -> Duration {
+    /// One attempt at [`Consumer::fetch`].
+    pub(crate) async fn fetch_once(&mut self) -> Result<Vec<ConsumedRecord>, Error> {
+        if !(1..=FETCH_PARTITIONS_MAX).contains(&self.positions.len()) {
+            let why = format!("a consumer needs 1 to {FETCH_PARTITIONS_MAX} partitions");
+            return Err(Error::Invalid(why));
+        }
+        if let Some(error) = self.held_error.take() {
+            return Err(error);
+        }
+        let config = self.client.config();
+        let limit = config.request_timeout.saturating_add(self.wait());
+        match within(limit, self.receive()).await {
+            Ok(reply) => self.accept(&reply),
+            Err(error) => {
+                (self.connection, self.outstanding) = (None, None);
+                Err(error)
+            }
+        }
+    }
+
+    pub(crate) fn wait(&self) -> Duration {
         self.config.wait.min(WAIT_MAX)
     }
 

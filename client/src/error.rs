@@ -73,6 +73,11 @@ impl Error {
         }
     }
 
+    /// A numeric field of the broker's error.
+    pub(crate) fn number(&self, name: &str) -> Option<u64> {
+        self.broker()?.field(name)?.parse().ok()
+    }
+
     /// What became of one attempt at a write that ended like this.
     pub(crate) fn outcome(&self) -> Outcome {
         match self {

@@ -38,7 +38,7 @@ mod store;
 mod wire;
 
 pub use fetch::{Fetch, Fetched};
-pub use groups::{GroupView, MemberView};
+pub use groups::{Claim, GroupView, MemberView, Position, Seat};
 pub use lane::{Append, Lane, NewBatch, Page, Stored, Want, Written};
 pub use mesh::{Answer, Message, Outbox, Responder};
 pub use options::Options;

@@ -54,6 +54,8 @@ pub(crate) struct LaneCounters {
     pub refused_appends: Counter,
     pub read_bytes: Counter,
     pub trims: Counter,
+    pub expired_group_members: Counter,
+    pub overtaken_group_positions: Counter,
     pub clock_jumped: Cell<bool>,
 }
 
@@ -80,7 +82,23 @@ pub(crate) fn sample(connections: &Connections) -> Vec<Sample> {
     labelled("shard", shard.index.to_string(), shard_figures(connections))
         .chain(lanes.flat_map(|lane| labelled("lane", lane.id.to_string(), lane_figures(lane))))
         .chain(shard.counters.kafka.samples(shard.index))
+        .chain(shard.lanes().iter().flat_map(|lane| lag_samples(lane)))
         .collect()
+}
+
+fn lag_samples(lane: &Lane) -> Vec<Sample> {
+    let help = "Offsets of a topic that a group has yet to commit";
+    let sample = |(lag, group, topic): &(u64, String, String)| Sample {
+        figure: ("group_lag", Gauge, help, *lag),
+        labels: vec![("group", escape(group)), ("topic", topic.clone())],
+    };
+    lane.survey.borrow().lags.iter().map(sample).collect()
+}
+
+/// A user's text as a label's value.
+fn escape(text: &str) -> String {
+    let quoted = text.replace('\\', "\\\\").replace('"', "\\\"");
+    quoted.replace('\n', "\\n")
 }
 
 #[rustfmt::skip]
@@ -123,6 +141,12 @@ fn lane_figures(lane: &Lane) -> Vec<Figure> {
         ("refused_appends", Total, "Appends that the lane refused", counters.refused_appends.get()),
         ("read_bytes", Total, "Bytes of batches served", counters.read_bytes.get()),
         ("trims", Total, "Times that retention moved the start of a partition", counters.trims.get()),
+        ("groups", Gauge, "Consumer groups of all protocols that the lane coordinates", lane.survey.borrow().groups),
+        ("group_members", Gauge, "Members of Wire v2 groups", state.groups().live().map(|(_, group)| group.members().len() as u64).sum()),
+        ("group_commits", Gauge, "Pairs of group and partition with a committed offset", state.offsets().count() as u64),
+        ("group_lag_omitted", Gauge, "Pairs of group and topic left out of millrace_group_lag", lane.survey.borrow().omitted),
+        ("expired_group_members", Total, "Members of Wire v2 groups removed for missing heartbeats", counters.expired_group_members.get()),
+        ("overtaken_group_positions", Total, "Times that retention passed a committed offset", counters.overtaken_group_positions.get()),
         ("disk_bytes", Gauge, "Size of the lane's files", log.disk_bytes),
         ("segments", Gauge, "Segment files", log.segments),
         ("index_runs", Gauge, "Index run files", log.runs),

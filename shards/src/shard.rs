@@ -189,6 +189,7 @@ impl Shard {
             options: setup.options,
             tallies: setup.tallies,
         });
+        shard.watch_groups();
         if shard.options.store_bytes_max.is_some() {
             shard.host.spawn(Box::pin(shard.clone().tally_disk_use()));
         }

@@ -12,30 +12,33 @@ use super::connect::ClientArgs;
 use super::output::{JsonRecord, Output, json_line, note, printing, reader_has_left};
 
 /// How soon a quiet consumer notices that its reader has gone.
-const WAIT: Duration = Duration::from_millis(500);
+pub const WAIT: Duration = Duration::from_millis(500);
 /// How soon it notices a change to the topic.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    topic: String,
-    /// Where to start in each partition: earliest, latest or an offset
+    pub topic: String,
+    /// Share the topic with this group's other members, and commit what is printed
+    #[arg(long, conflicts_with = "partitions")]
+    group: Option<String>,
+    /// Where to start in each partition, unless a group has committed: earliest, latest or an offset
     #[arg(long, value_name = "START", default_value = "earliest", value_parser = parse_start)]
-    from: Start,
+    pub from: Start,
     /// Stop after this many records
     #[arg(long, value_name = "N")]
-    count: Option<u64>,
+    pub count: Option<u64>,
     /// Wait for new records instead of stopping at the end
     #[arg(long)]
-    follow: bool,
+    pub follow: bool,
     /// Read only this partition; may be repeated
     #[arg(long = "partition", value_name = "N", value_delimiter = ',')]
     partitions: Vec<u32>,
     #[command(flatten)]
-    client: ClientArgs,
+    pub client: ClientArgs,
 }
 
-fn parse_start(text: &str) -> Result<Start, &'static str> {
+pub fn parse_start(text: &str) -> Result<Start, &'static str> {
     match text {
         "earliest" => Ok(Start::Earliest),
         "latest" => Ok(Start::Latest),
@@ -47,6 +50,9 @@ fn parse_start(text: &str) -> Result<Start, &'static str> {
 }
 
 pub fn run(args: Args) -> Outcome {
+    if let Some(group) = &args.group {
+        return super::consume_group::run(&args, group);
+    }
     let mut reader = Reader::start(&args)?;
     let mut wanted = args.count.unwrap_or(u64::MAX);
     printing(|out| {

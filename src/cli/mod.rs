@@ -2,6 +2,8 @@
 
 mod connect;
 mod consume;
+mod consume_group;
+mod group;
 mod lines;
 mod output;
 mod produce;
@@ -31,6 +33,8 @@ pub enum Command {
     Produce(produce::Args),
     /// Print a topic's records, one a line
     Consume(consume::Args),
+    /// Inspect, reset and delete consumer groups
+    Group(group::Args),
     /// Measure a broker, and compare it with the best that the host can do
     Bench(Box<crate::bench::Args>),
 }
@@ -42,6 +46,7 @@ impl Command {
             Self::Topic(args) => topic::run(args),
             Self::Produce(args) => produce::run(args),
             Self::Consume(args) => consume::run(args),
+            Self::Group(args) => group::run(args),
             Self::Bench(args) => Ok(crate::bench::run(*args)?),
         }
     }

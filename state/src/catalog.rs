@@ -160,6 +160,11 @@ impl Catalog {
         (0..self.counters.loads.len() as u32).map(LaneId)
     }
 
+    /// Rises with each topic change, so that of two catalogs the later has the higher.
+    pub fn sequence(&self) -> u64 {
+        self.counters.order_sequence
+    }
+
     /// The lane that coordinates the group with this name.
     pub fn coordinator(&self, name: &str) -> LaneId {
         let hash = siphasher::sip::SipHasher13::new().hash(name.as_bytes());

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::PartitionId;
 use crate::codec::{self, DecodeError};
+use crate::groups::Group;
 use crate::kafka_groups;
 use crate::offsets::OffsetChange;
 use crate::partitions::{Order, Trim};
@@ -38,6 +39,8 @@ pub enum Change<'a> {
         group: Arc<str>,
         record: Arc<kafka_groups::Record>,
     },
+    /// Replaces a Wire v2 group's subscription, members and assignment.
+    Group { group: &'a str, state: Arc<Group> },
 }
 
 /// The place and origin of a record batch.

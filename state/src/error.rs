@@ -123,6 +123,8 @@ pub enum GroupError {
     InUse { protocol: GroupProtocol },
     #[error("the metadata of a commit is at most {METADATA_BYTES_MAX} bytes")]
     MetadataTooLarge,
+    #[error("the request must name the group's topic")]
+    TopicRequired,
     #[error("the group reads {expected}, not {actual}")]
     TopicNotAssigned { expected: String, actual: String },
     /// Join again, as a new member.

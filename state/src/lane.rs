@@ -1,9 +1,12 @@
 //! The whole durable state of one lane, and the fold that builds it.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::codec::{self, DecodeError};
 use crate::entry::{Change, Entry, Records};
+use crate::groups::{Group, Groups};
 use crate::kafka_groups;
 use crate::offsets::{self, Offsets};
 use crate::partitions::{Order, Partition, Partitions};
@@ -19,6 +22,7 @@ pub struct LaneState {
     producers: Producers,
     offsets: Offsets,
     kafka_groups: kafka_groups::Records,
+    groups: Groups,
 }
 
 /// Where an applied record batch lies in its partition.
@@ -41,6 +45,7 @@ enum Row {
     Producer(Pair, History),
     Offsets(offsets::Row),
     KafkaGroup(kafka_groups::Row),
+    Group(String, Arc<Group>),
 }
 
 impl LaneState {
@@ -55,6 +60,11 @@ impl LaneState {
 
     pub fn producers(&self) -> &Producers {
         &self.producers
+    }
+
+    /// The Wire v2 groups.
+    pub fn groups(&self) -> &Groups {
+        &self.groups
     }
 
     pub fn offsets(&self) -> &Offsets {
@@ -92,7 +102,9 @@ impl LaneState {
                 }
             }
             Change::Offsets { group, change } => self.offsets.apply(group, change, self.time_ms),
+            Change::Group { group, state } => self.groups.put(group, state.clone()),
             Change::DeleteGroup { group } => {
+                self.groups.remove(group);
                 self.offsets.delete_group(group);
                 self.kafka_groups.remove(group);
             }
@@ -132,6 +144,7 @@ impl LaneState {
         }
         self.order_sequence = order.sequence;
         self.partitions.obey(order);
+        self.groups.obey(order, self.time_ms);
         self.offsets.retire(&order.retired);
         for &partition in &order.retired {
             self.producers.retire(partition);
@@ -153,11 +166,13 @@ impl LaneState {
         };
         let partitions = self.partitions.by_id.into_iter();
         let producers = self.producers.by_pair.into_iter();
+        let groups = self.groups.by_name.into_iter();
         codec::chunks(
             std::iter::once(lane)
                 .chain(partitions.map(|(id, partition)| Row::Partition(id, partition)))
                 .chain(producers.map(|(pair, history)| Row::Producer(pair, history)))
                 .chain(self.kafka_groups.into_rows().map(Row::KafkaGroup))
+                .chain(groups.map(|(name, group)| Row::Group(name.to_string(), group)))
                 .chain(self.offsets.into_rows().map(Row::Offsets)),
         )
     }
@@ -180,6 +195,7 @@ impl LaneState {
                 }
                 Row::Producer(pair, history) => self.producers.insert(pair, history),
                 Row::KafkaGroup(row) => self.kafka_groups.restore(row),
+                Row::Group(name, group) => self.groups.put(&name, group),
                 Row::Offsets(row) => self.offsets.restore(row),
             }
         }

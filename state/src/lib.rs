@@ -11,6 +11,7 @@ pub mod catalog;
 pub mod codec;
 pub mod entry;
 mod error;
+pub mod groups;
 mod ids;
 pub mod kafka_configs;
 pub mod kafka_groups;

@@ -166,6 +166,23 @@ impl Offsets {
         Ok(())
     }
 
+    /// Wire v2's rule that a commit never lowers an offset.
+    pub fn check_rising(&self, group: &str, commits: &[Commit]) -> Result<(), Error> {
+        for commit in commits {
+            let committed = self
+                .get(group, commit.partition)
+                .map_or(0, |old| old.offset);
+            if commit.offset < committed {
+                return Err(Error::Group(GroupError::OffsetRegression {
+                    partition: commit.number,
+                    committed,
+                    requested: commit.offset,
+                }));
+            }
+        }
+        Ok(())
+    }
+
     pub(crate) fn apply(&mut self, group: &str, change: &OffsetChange, time_ms: i64) {
         let group: Arc<str> = group.into();
         match change {

@@ -17,10 +17,10 @@ fn with_topic(setup: Setup, partitions: &str) -> Broker {
 }
 
 /// A client command that the test talks to through pipes.
-struct Piped(Child);
+pub struct Piped(pub Child);
 
 impl Piped {
-    fn spawn(broker: &Broker, arguments: &[&str]) -> Self {
+    pub fn spawn(broker: &Broker, arguments: &[&str]) -> Self {
         let mut command = millrace(arguments);
         command.args(["--server", &broker.address().to_string()]);
         command
@@ -34,14 +34,14 @@ impl Piped {
         self.0.stdin.as_mut().unwrap().write_all(input).unwrap();
     }
 
-    fn lines(&mut self) -> impl Iterator<Item = String> + use<> {
+    pub fn lines(&mut self) -> impl Iterator<Item = String> + use<> {
         BufReader::new(self.0.stdout.take().unwrap())
             .lines()
             .map(Result::unwrap)
     }
 
     /// Whether it succeeded, and its standard error.
-    fn exit(&mut self) -> (bool, String) {
+    pub fn exit(&mut self) -> (bool, String) {
         let status = wait_for("the command to exit", || self.0.try_wait().unwrap());
         let mut stderr = String::new();
         self.0

@@ -10,6 +10,7 @@ mod cli_topics;
 mod connections;
 mod consume;
 mod framing;
+mod groups;
 mod host;
 mod kafka_groups;
 mod lifecycle;

@@ -13,6 +13,7 @@ use super::input::Spares;
 use crate::Shard;
 use crate::budget::{Budget, Permit};
 use crate::signal::Signal;
+use crate::wire::Continuations;
 
 /// One sweep serves every connection's timeouts, so that requests set no timers.
 const SWEEP: Duration = Duration::from_millis(500);
@@ -86,6 +87,7 @@ impl Default for Affinity {
 pub(crate) struct Session {
     pub shard: Rc<Shard>,
     pub peer: SocketAddr,
+    pub continuations: RefCell<Continuations>,
     pub(super) connections: Rc<Connections>,
     pub(super) watch: Rc<Watch>,
     id: u64,
@@ -196,6 +198,7 @@ impl Connections {
         Rc::new(Session {
             shard: self.shard.clone(),
             peer,
+            continuations: RefCell::default(),
             connections: self.clone(),
             watch,
             id,

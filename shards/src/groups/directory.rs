@@ -39,6 +39,14 @@ impl Shard {
         Ok(names)
     }
 
+    /// The name of some group whose live members read `topic`.
+    pub async fn live_group_on(self: &Rc<Self>, topic: &str) -> Result<Option<String>, Error> {
+        let topic = topic.to_owned();
+        let answers = self.on_every_lane(move |lane| Ok(lane.live_group_on(&topic)));
+        let found = answers.await.into_iter().find_map(Result::transpose);
+        found.transpose()
+    }
+
     /// Deletes a group that has no members, with its commits.
     pub fn delete_group(self: &Rc<Self>, group: &str) -> Answer<()> {
         self.on_group(group, |lane, group| {
@@ -55,10 +63,11 @@ impl Shard {
 impl Lane {
     /// The protocol whose members use this name now.
     pub fn group_holder(&self, group: &str) -> Option<GroupProtocol> {
-        let held = self
-            .group_view(group)
-            .filter(|view| !view.members.is_empty());
-        held.map(|view| view.protocol)
+        if self.ahead().groups().has_members(group) {
+            return Some(GroupProtocol::Wire);
+        }
+        self.kafka_has_members(group)
+            .then_some(GroupProtocol::Kafka)
     }
 
     /// Refuses if the group has members.
@@ -79,13 +88,47 @@ impl Lane {
 
     /// The group's membership, unless it is known only by its commits, or not at all.
     pub fn group_view(&self, group: &str) -> Option<GroupView> {
-        self.kafka_group(group)
+        match self.group_holder(group) {
+            Some(GroupProtocol::Kafka) => self.kafka_group(group),
+            _ => self.wire_group(group).or_else(|| self.kafka_group(group)),
+        }
     }
 
     /// The groups of every protocol that this lane coordinates.
     pub fn group_names(&self) -> BTreeSet<String> {
-        let mut names = BTreeSet::from_iter(self.kafka_group_names());
+        let mut names = self.joined_group_names();
         names.extend(self.ahead().offsets().groups().map(str::to_owned));
         names
+    }
+
+    /// Those of them that some protocol's members have used.
+    pub(super) fn joined_group_names(&self) -> BTreeSet<String> {
+        let mut names = BTreeSet::from_iter(self.kafka_group_names());
+        names.extend(self.ahead().groups().names().map(str::to_owned));
+        names
+    }
+
+    fn live_group_on(&self, topic: &str) -> Option<String> {
+        let reads = |name: &String| {
+            let view = self.group_holder(name).and_then(|_| self.group_view(name));
+            view.is_some_and(|view| view.topics.iter().any(|read| read == topic))
+        };
+        self.joined_group_names().into_iter().find(reads)
+    }
+
+    fn wire_group(&self, group: &str) -> Option<GroupView> {
+        let group = self.ahead().groups().get(group).ok()?.clone();
+        let member = |(id, owned): (&String, Vec<(&str, u32)>)| MemberView {
+            id: id.clone(),
+            assignment: Vec::from_iter(owned.into_iter().map(|(topic, at)| (topic.into(), at))),
+        };
+        let members = group.members().iter().zip(group.assignments());
+        Some(GroupView {
+            protocol: GroupProtocol::Wire,
+            generation: group.generation() as i64,
+            rebalancing: false,
+            topics: group.sources().iter().map(|one| one.name.clone()).collect(),
+            members: members.map(member).collect(),
+        })
     }
 }

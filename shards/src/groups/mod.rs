@@ -4,6 +4,9 @@
 //! offsets     commits, for the groups of every protocol
 //! kafka       the members and rebalances of Kafka groups
 //! directory   the one namespace that those groups share
+//! members     the requests of Wire v2 members ...
+//! heartbeats  ... and their timeouts
+//! lag         how far groups are behind
 //! ```
 //!
 //! Every request is one step on the group's lane: it is checked against the entries in flight and
@@ -11,7 +14,10 @@
 //! rests on is replicated. None of them needs room for records, so all work on a full disk.
 
 mod directory;
+mod heartbeats;
 mod kafka;
+mod lag;
+mod members;
 mod offsets;
 
 use std::rc::Rc;
@@ -20,11 +26,27 @@ use millrace_state::Error;
 use millrace_state::settings::Durability;
 
 pub use directory::{GroupView, MemberView};
+pub(crate) use heartbeats::Heartbeats;
 pub(crate) use kafka::KafkaGroups;
+pub use lag::Position;
+pub(crate) use lag::Survey;
+pub use members::{Claim, Seat};
 
 use crate::{Answer, Lane, Responder, Shard};
 
 impl Shard {
+    /// Starts the tasks that look after groups. They end when the shard is dropped.
+    pub(crate) fn watch_groups(self: &Rc<Self>) {
+        let (shard, host) = (Rc::downgrade(self), &self.host);
+        let timeout = self.options.group_session_timeout;
+        host.spawn(Box::pin(heartbeats::run(
+            shard.clone(),
+            host.clone(),
+            timeout,
+        )));
+        host.spawn(Box::pin(lag::run(shard, host.clone())));
+    }
+
     /// Runs `step` on the lane that coordinates `group`, and gives it the group's name.
     pub fn on_group<T: Send + 'static>(
         self: &Rc<Self>,

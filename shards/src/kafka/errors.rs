@@ -108,6 +108,7 @@ fn classify(error: &Error) -> Code {
             // Rules that only Wire v2 has.
             GroupError::TopicNotAssigned { .. }
             | GroupError::NotOwner { .. }
+            | GroupError::TopicRequired
             | GroupError::OffsetRegression { .. } => Code::InvalidRequest,
         },
     }

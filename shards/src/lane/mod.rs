@@ -34,7 +34,7 @@ pub use read::{Page, Stored, Want};
 use crate::Options;
 use crate::budget::Budget;
 use crate::deferred::{Deferred, Ticket};
-use crate::groups::KafkaGroups;
+use crate::groups::{Heartbeats, KafkaGroups, Survey};
 use crate::mesh::Responder;
 use crate::metrics::LaneCounters;
 use crate::replica::{Replica, ReplicaError, Site};
@@ -57,6 +57,8 @@ pub struct Lane {
     pub(crate) options: Arc<Options>,
     pub(crate) counters: LaneCounters,
     pub(crate) kafka_groups: KafkaGroups,
+    pub(crate) heartbeats: RefCell<Heartbeats>,
+    pub(crate) survey: RefCell<Survey>,
     replica: Replica<LaneState>,
     ahead: RefCell<LaneState>,
     /// These three hold only requests that admission has counted.
@@ -91,6 +93,8 @@ impl Lane {
             options,
             counters: LaneCounters::default(),
             kafka_groups: KafkaGroups::default(),
+            heartbeats: RefCell::default(),
+            survey: RefCell::default(),
             replica,
             ahead,
             parked: RefCell::default(),

@@ -15,6 +15,7 @@ use millrace_wire::v2::{self, Command, Fields, TypedError};
 use serde_json::json;
 
 use super::Call;
+use super::continuations::Reader;
 use super::errors::Refusal;
 use crate::budget::Permit;
 use crate::connection::{Reply, Step};
@@ -201,10 +202,37 @@ impl Subscription {
         })
     }
 
-    /// A cursor at the start position.
+    fn reader(&self) -> Reader {
+        Reader::new(&self.group, self.cursor.place.id)
+    }
+
+    /// The group's commit, if it has one and that can matter.
+    async fn committed(&self) -> Result<Option<u64>, Error> {
+        let session = &self.cursor.call.session;
+        let continues = |offset| {
+            session
+                .continuations
+                .borrow()
+                .continues(self.reader(), offset)
+        };
+        if self.offset.is_some_and(continues) {
+            return Ok(None);
+        }
+        let partitions = vec![self.cursor.place.id];
+        match session.shard.fetch_offsets(&self.group, partitions).await {
+            Ok(mut found) => Ok(found.pop().flatten().map(|commit| commit.offset)),
+            // Starting at the end for want of the commit would skip records.
+            Err(error) if self.offset.is_none() && self.from_latest => Err(error),
+            // The group's lane is not served here. At worst the client reads some records again.
+            Err(_) => Ok(None),
+        }
+    }
+
+    /// A cursor at the start position: the request's offset or the group's commit, if that is later.
     pub async fn start(self) -> Result<Cursor, Refusal> {
+        let committed = self.committed().await?;
         let mut cursor = self.cursor;
-        cursor.window.from_offset = match self.offset {
+        cursor.window.from_offset = match self.offset.max(committed) {
             Some(offset) => offset,
             None if self.from_latest => {
                 let mut extents = cursor.call.session.shard.extents(&[cursor.place]).await;
@@ -245,12 +273,19 @@ pub(super) fn consume(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refus
         call,
         bounded(fields, "wait_ms", WAIT_MS_MAX, "fetch_wait_too_large")?,
     );
-    Ok(Step::Query(call.run(|_| async move {
+    Ok(Step::Query(call.run(|call| async move {
+        let reader = subscription.reader();
         let mut cursor = subscription.start().await?;
+        let start = cursor.window.from_offset;
         let delivery = cursor
             .next(deadline)
             .await
             .map_err(|error| cursor.refusal(error))?;
+        let end = match delivery.delivered.count {
+            0 => start,
+            _ => delivery.delivered.next_offset,
+        };
+        (call.session.continuations.borrow_mut()).ended_at(reader, end);
         Ok(Reply {
             permit: Some(delivery.permit),
             ..delivery.frame.into()

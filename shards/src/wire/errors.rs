@@ -116,13 +116,13 @@ fn translate(error: &Error, command: Command) -> TypedError {
         Error::StorageDamaged { .. } => new("storage_damaged"),
         Error::Timeout { outcome } => new("request_timeout").with_outcome(*outcome),
         Error::ShuttingDown { .. } => new("shutting_down"),
-        Error::Group(error) => return translate_group(error),
+        Error::Group(error) => return translate_group(error, command),
     };
     typed.with_reason(error)
 }
 
 /// The group commands add the fields that name the group and the member.
-fn translate_group(error: &GroupError) -> TypedError {
+fn translate_group(error: &GroupError, command: Command) -> TypedError {
     let new = TypedError::new;
     match error {
         GroupError::InvalidName => new("invalid_group").with_reason(error),
@@ -131,6 +131,7 @@ fn translate_group(error: &GroupError) -> TypedError {
             .with("protocol", protocol)
             .with_reason(error),
         GroupError::MetadataTooLarge => new("invalid_metadata").with_reason(error),
+        GroupError::TopicRequired => new("missing_topic").with("command", command),
         GroupError::TopicNotAssigned { expected, actual } => new("topic_not_assigned_to_group")
             .with("expected", expected)
             .with("actual", actual),

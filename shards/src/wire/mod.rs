@@ -2,7 +2,10 @@
 //! reply. No rule lives here.
 
 mod consume;
+mod continuations;
 mod errors;
+mod group_admin;
+mod groups;
 mod publish;
 mod stream;
 mod topics;
@@ -18,6 +21,7 @@ use millrace_wire::v2::{Command, OkWriter, Outcome, Request, TypedError, negotia
 use crate::budget::Permit;
 use crate::connection::{Adapter, Frame, Reply, Session, Step, Then, Violation, guess_protocol};
 use crate::runtime::Advertised;
+pub(crate) use continuations::Continuations;
 use errors::Refusal;
 
 /// What HELP lists: the commands that this broker carries out.
@@ -36,6 +40,16 @@ const SERVED: &[Command] = &[
     Command::CONSUME,
     Command::STREAM,
     Command::BROWSE_MESSAGES,
+    Command::REGISTER_GROUP,
+    Command::JOIN_GROUP,
+    Command::SYNC_GROUP,
+    Command::HEARTBEAT,
+    Command::LEAVE_GROUP,
+    Command::FETCH_OFFSET,
+    Command::COMMIT_OFFSET,
+    Command::BATCH_COMMIT,
+    Command::LIST_GROUPS,
+    Command::GROUP_STATUS,
     Command::HELP,
     Command::EXIT,
     Command::PUBLISH_RECORDS,
@@ -43,6 +57,9 @@ const SERVED: &[Command] = &[
     Command::CREATE_TOPIC,
     Command::ALTER_TOPIC,
     Command::DESCRIBE_TOPIC,
+    Command::DESCRIBE_GROUP,
+    Command::RESET_GROUP,
+    Command::DELETE_GROUP,
 ];
 
 /// One connection's Wire v2 state.
@@ -154,6 +171,18 @@ impl WireAdapter {
             Command::DESCRIBE_TOPIC => topics::describe_fully(call, fields),
             Command::METADATA => topics::metadata(call, fields, &self.advertised),
             Command::FIND_COORDINATOR => topics::find_coordinator(call, fields, &self.advertised),
+            Command::REGISTER_GROUP => groups::register(call, fields),
+            Command::JOIN_GROUP => groups::join(call, fields),
+            Command::SYNC_GROUP => groups::sync(call, fields),
+            Command::HEARTBEAT => groups::heartbeat(call, fields),
+            Command::LEAVE_GROUP => groups::leave(call, fields),
+            Command::FETCH_OFFSET => groups::fetch_offset(call, fields),
+            Command::COMMIT_OFFSET | Command::BATCH_COMMIT => groups::commit(call, request),
+            Command::LIST_GROUPS => group_admin::list(call, fields),
+            Command::GROUP_STATUS => group_admin::status(call, fields),
+            Command::DESCRIBE_GROUP => group_admin::describe(call, fields),
+            Command::RESET_GROUP => group_admin::reset(call, fields),
+            Command::DELETE_GROUP => group_admin::delete(call, fields),
             Command::HELP => {
                 let names: Vec<String> = SERVED.iter().map(Command::to_string).collect();
                 let reply = call.line(|line| _ = line.field("commands", names.join(",")));

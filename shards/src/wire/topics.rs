@@ -9,7 +9,7 @@ use millrace_state::{Error, Placement, Topic, TopicId};
 use millrace_wire::v2::extension::{
     self, PartitionDescription, SettingDescription, TopicDescription,
 };
-use millrace_wire::v2::{Command, Fields, OkWriter, Request};
+use millrace_wire::v2::{Command, Fields, OkWriter, Request, TypedError};
 use serde_json::json;
 
 use super::errors::Refusal;
@@ -30,9 +30,36 @@ fn change<F: Future<Output = Result<Reply, Refusal>> + 'static>(
     // Long enough to be refused as a name, and short enough to queue.
     let name: String = name.chars().take(256).collect();
     Ok(Step::Barrier(call.run(|call| async move {
+        check_unread(&call, &name, &change).await?;
         let made = call.session.shard.change_topic(&name, change).await;
         answer(call, made).await
     })))
+}
+
+/// Refuses to delete or truncate a topic that a group's members are reading. One that joins
+/// between this check and the change is treated as after a Kafka deletion, which never waits.
+async fn check_unread(call: &Call, name: &str, change: &TopicChange) -> Result<(), Refusal> {
+    let shard = &call.session.shard;
+    let code = match change {
+        TopicChange::Define { .. } => return Ok(()),
+        TopicChange::Truncate { .. } => "topic_truncate_blocked",
+        TopicChange::Delete => "topic_delete_blocked",
+    };
+    // Other refusals come first, and so does the receipt for a retry.
+    let plan = shard
+        .catalog()
+        .plan(name, change, shard.options.partitions_max);
+    if plan.is_ok_and(|plan| plan.entry.is_some())
+        && let Some(group) = shard.live_group_on(name).await?
+    {
+        let error = TypedError::new(code)
+            .with("topic", name)
+            .with("group", group);
+        return Err(error
+            .with_reason("a group on the topic has live members")
+            .into());
+    }
+    Ok(())
 }
 
 /// Looks the topic up once the requests before this one are answered.

@@ -66,8 +66,7 @@ macro_rules! commands {
     };
 }
 
-// Ids from 0x4000 are Millrace's own. 0x4005..=0x4007 are kept for
-// DESCRIBE_GROUP, RESET_GROUP and DELETE_GROUP.
+// Ids from 0x4000 are Millrace's own.
 commands! {
     AUTH = 1 [];
     CREATE = 2 [Admin];
@@ -135,6 +134,9 @@ commands! {
     CREATE_TOPIC = 0x4002 [Admin];
     ALTER_TOPIC = 0x4003 [Admin];
     DESCRIBE_TOPIC = 0x4004 [TopicRead];
+    DESCRIBE_GROUP = 0x4005 [Group];
+    RESET_GROUP = 0x4006 [Admin];
+    DELETE_GROUP = 0x4007 [Admin];
 }
 
 impl Command {

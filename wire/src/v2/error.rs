@@ -114,6 +114,7 @@ pub const CODES: &[(ErrorClass, &[&str])] = &[
             "idempotency_gap",
             "duplicate_offset_unknown",
             "topic_already_exists",
+            "group_in_use",
         ],
     ),
     (

@@ -4,6 +4,7 @@
 //! the same layout version. JSON replies may gain keys.
 
 mod fetch;
+mod group;
 mod publish;
 mod topic;
 
@@ -11,6 +12,7 @@ pub use fetch::{
     FETCH_PARTITIONS_MAX, FetchPosition, FetchRecords, FetchReplyWriter, FetchedData,
     FetchedPartition, LogRange, decode_fetch_reply,
 };
+pub use group::{GroupDescription, MemberDescription, PositionDescription, ResetTarget};
 pub use publish::{PublishRecords, decode_publish_reply, encode_publish_reply};
 pub use topic::{
     DEFAULT_SETTING, PartitionDescription, SettingDescription, TopicChange, TopicDescription,

@@ -1,0 +1,327 @@
+//! Reading as one member of a group, each record at least once.
+//!
+//! - Nothing is committed unless the caller says so.
+//! - A partition that stays through a rebalance keeps its position. One that arrives starts at its
+//!   commit, and so does every partition after a broken connection.
+//! - Positions change only between awaits, so any call can be dropped.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_io::Timer;
+use futures_lite::future::or;
+use millrace_wire::v2::Command;
+
+use super::membership::{Key, Membership, Seat, is_fencing};
+use crate::client::Repeat;
+use crate::retry::Retries;
+use crate::{Client, ConsumedRecord, Consumer, ConsumerConfig, Error, Start};
+
+/// The most offsets that one BATCH_COMMIT carries.
+const COMMIT_PAIRS_MAX: usize = 1024;
+
+/// How a [`GroupConsumer`] joins and fetches.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct GroupConfig {
+    /// The start of the member's id, with no spaces or square brackets. Default: `rust`.
+    pub member: String,
+    /// Where to start in a partition that has no commit. Default: the earliest record.
+    pub start: Start,
+    /// Keep it well below `broker.group_session_timeout`. Default: 1 s.
+    pub heartbeat_interval: Duration,
+    /// How it fetches.
+    pub fetch: ConsumerConfig,
+}
+
+impl Default for GroupConfig {
+    fn default() -> Self {
+        Self {
+            member: "rust".into(),
+            start: Start::Earliest,
+            heartbeat_interval: Duration::from_secs(1),
+            fetch: ConsumerConfig::default(),
+        }
+    }
+}
+
+/// A partition that the member owns.
+#[derive(Clone, Copy)]
+struct Owned {
+    committed: Option<u64>,
+    /// Where reading starts over: the commit, or without one the place where it began.
+    resume_at: u64,
+}
+
+/// Reads the partitions that its group gives it, and follows rebalances.
+///
+/// A thread of its own sends heartbeats, however long the caller takes between fetches.
+pub struct GroupConsumer {
+    client: Client,
+    config: GroupConfig,
+    membership: Membership,
+    consumer: Consumer,
+    /// The seat that `owned` belongs to.
+    seat: Option<Seat>,
+    owned: BTreeMap<Key, Owned>,
+    /// Set until the current assignment has been taken up.
+    is_stale: bool,
+    skipped: u64,
+}
+
+impl Client {
+    /// Joins `group`, which reads `topics`. A single topic that holds `*` or `?` is a pattern.
+    /// All members must name the same topics.
+    pub async fn group_consumer(
+        &self,
+        group: &str,
+        topics: &[&str],
+        config: GroupConfig,
+    ) -> Result<GroupConsumer, Error> {
+        let mut consumer = GroupConsumer {
+            client: self.clone(),
+            membership: Membership::start(self, group, topics, &config)?,
+            consumer: self.consumer(config.fetch.clone()),
+            config,
+            seat: None,
+            owned: BTreeMap::new(),
+            is_stale: true,
+            skipped: 0,
+        };
+        consumer.catch_up().await?;
+        Ok(consumer)
+    }
+}
+
+impl GroupConsumer {
+    /// The topics and partitions that it owned at its last fetch or commit, in order.
+    pub fn assignment(&self) -> Vec<(&str, u32)> {
+        let keys = self.owned.keys();
+        keys.map(|(topic, number)| (&**topic, *number)).collect()
+    }
+
+    /// The offset after everything returned so far from a partition that it owns.
+    pub fn position(&self, topic: &str, partition: u32) -> Option<u64> {
+        self.consumer.position(topic, partition)
+    }
+
+    /// How many offsets it has passed over because retention had deleted them.
+    pub fn skipped(&self) -> u64 {
+        self.skipped
+    }
+
+    /// The next records; or none, if the wait passes or the group rebalances first.
+    ///
+    /// It retries for up to the request timeout, and may be called again after any error.
+    pub async fn fetch(&mut self) -> Result<Vec<ConsumedRecord>, Error> {
+        let mut retries = None;
+        loop {
+            self.catch_up().await?;
+            let fenced = async {
+                self.membership.fenced().await;
+                None
+            };
+            let fetched = async {
+                if self.owned.is_empty() {
+                    Timer::after(self.consumer.wait()).await;
+                    return Some(Ok(Vec::new()));
+                }
+                Some(self.consumer.fetch_once().await)
+            };
+            let error = match or(fenced, fetched).await {
+                Some(Ok(records)) => return Ok(records),
+                Some(Err(error)) => error,
+                None => {
+                    self.is_stale = true;
+                    return self.catch_up().await.map(|()| Vec::new());
+                }
+            };
+            if self.skip_deleted(&error) {
+                continue;
+            }
+            self.is_stale = true;
+            if matches!(error, Error::Disconnected { .. } | Error::Timeout(_)) {
+                for ((topic, number), owned) in &self.owned {
+                    self.consumer.assign(topic, *number, owned.resume_at);
+                }
+            }
+            let retries = retries.get_or_insert_with(|| Retries::new(self.client.config()));
+            retries.pause_after(error).await?;
+        }
+    }
+
+    /// Commits everything returned so far, durably.
+    ///
+    /// Partitions that the member has lost meanwhile are left out: their new owner reads the
+    /// uncommitted records again.
+    pub async fn commit(&mut self) -> Result<(), Error> {
+        let position = |key: &Key| Some((key.clone(), self.position(&key.0, key.1)?));
+        let offsets = self.owned.keys().filter_map(position).collect();
+        self.store(offsets).await
+    }
+
+    /// Like [`GroupConsumer::commit`], but each partition only through the last of `records`.
+    pub async fn commit_records(&mut self, records: &[ConsumedRecord]) -> Result<(), Error> {
+        let mut offsets = BTreeMap::new();
+        for record in records {
+            let next = offsets
+                .entry((record.topic.clone(), record.partition))
+                .or_insert(0);
+            *next = record.offset.saturating_add(1).max(*next);
+        }
+        self.store(offsets).await
+    }
+
+    /// Leaves the group, so that others get its partitions at once. It commits nothing.
+    /// Dropping the consumer does the same in the background, if the process lives that long.
+    pub async fn close(self) -> Result<(), Error> {
+        self.membership.leave().await
+    }
+
+    async fn store(&mut self, offsets: BTreeMap<Key, u64>) -> Result<(), Error> {
+        let member = |seat: &Option<Seat>| seat.as_ref().map(|seat| seat.member.clone());
+        let reader = member(&self.seat);
+        loop {
+            self.catch_up().await?;
+            // While it was out of the group, the commits may have been reset.
+            if member(&self.seat) != reader {
+                return Ok(());
+            }
+            match self.try_store(&offsets).await {
+                Err(error) if is_fencing(&error) => self.is_stale = true,
+                result => return result,
+            }
+        }
+    }
+
+    async fn try_store(&mut self, offsets: &BTreeMap<Key, u64>) -> Result<(), Error> {
+        let Some(seat) = &self.seat else {
+            return Ok(());
+        };
+        let is_news = |(key, offset): &(&Key, &u64)| {
+            let owned = self.owned.get(*key);
+            owned.is_some_and(|owned| owned.committed < Some(**offset))
+        };
+        let news: Vec<(&Key, &u64)> = offsets.iter().filter(is_news).collect();
+        let by_topic = news.chunk_by(|(one, _), (other, _)| one.0 == other.0);
+        for batch in by_topic.flat_map(|pairs| pairs.chunks(COMMIT_PAIRS_MAX)) {
+            let entry = |((_, number), offset): &(&Key, &u64)| format!("P{number}:{offset}");
+            let list: Vec<String> = batch.iter().map(entry).collect();
+            let commit = self
+                .client
+                .call(Command::BATCH_COMMIT, Repeat::Always, |request| {
+                    request.field("topic", &batch[0].0.0);
+                    request.field("group", self.membership.group());
+                    request.field("member", &seat.member);
+                    request.field("generation", seat.generation);
+                    request.field("offsets", list.join(","));
+                });
+            // Should this fail or be dropped, only the broker knows what is committed.
+            self.is_stale = true;
+            commit.await?;
+            self.is_stale = false;
+            for &(key, &offset) in batch {
+                let owned = Owned {
+                    committed: Some(offset),
+                    resume_at: offset,
+                };
+                self.owned.insert(key.clone(), owned);
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves on to the earliest record if `error` says that a position lies before it.
+    fn skip_deleted(&mut self, error: &Error) -> bool {
+        let gap = || {
+            let topic = error.broker()?.field("topic")?;
+            let key = (Arc::<str>::from(topic), error.number("partition")? as u32);
+            let (from, earliest) = (error.number("requested")?, error.number("earliest")?);
+            (from < earliest).then_some((key, from, earliest))
+        };
+        let Some((key, from, earliest)) = gap() else {
+            return false;
+        };
+        let Some(owned) = self.owned.get_mut(&key) else {
+            return false;
+        };
+        owned.resume_at = earliest;
+        self.skipped += earliest - from;
+        self.consumer.assign(&key.0, key.1, earliest);
+        true
+    }
+
+    /// Takes up the group's current assignment, if the one in hand may be out of date.
+    async fn catch_up(&mut self) -> Result<(), Error> {
+        self.is_stale |= self.membership.take_fenced();
+        if !self.is_stale {
+            return Ok(());
+        }
+        let (seat, keys) = self.membership.sync().await?;
+        let current = self.look_up(keys).await?;
+        let is_same_member = (self.seat.as_ref()).is_some_and(|old| old.member == seat.member);
+        let mut before = std::mem::take(&mut self.owned);
+        for (key, mut owned) in current {
+            let (topic, number) = &key;
+            // A commit that has fallen belongs to another life of the partition.
+            let old = before.remove(&key);
+            let kept = old.filter(|old| is_same_member && old.committed <= owned.committed);
+            if let Some(old) = kept {
+                owned.resume_at = old.resume_at.max(owned.committed.unwrap_or(0));
+            }
+            if kept.is_none() || self.position(topic, *number) < Some(owned.resume_at) {
+                self.consumer.assign(topic, *number, owned.resume_at);
+            }
+            self.owned.insert(key, owned);
+        }
+        for (topic, number) in before.into_keys() {
+            self.consumer.unassign(&topic, number);
+        }
+        (self.seat, self.is_stale) = (Some(seat), false);
+        Ok(())
+    }
+
+    /// Where a new owner of each of these partitions would start.
+    async fn look_up(&self, keys: Vec<Key>) -> Result<Vec<(Key, Owned)>, Error> {
+        let group = self.client.describe_group(self.membership.group()).await?;
+        let by_key = group.partitions.iter();
+        let by_key: BTreeMap<_, _> = by_key.map(|at| ((&*at.topic, at.partition), at)).collect();
+        let mut found = Vec::new();
+        for key in keys {
+            // Its topic was deleted just now, and the next generation will say so.
+            let Some(partition) = by_key.get(&(&*key.0, key.1)) else {
+                continue;
+            };
+            let resume_at = match (partition.committed, self.config.start, partition.end) {
+                (Some(offset), ..) | (None, Start::Offset(offset), _) => offset,
+                (None, Start::Earliest, _) => partition.earliest.unwrap_or(0),
+                (None, Start::Latest, Some(end)) => end,
+                (None, Start::Latest, None) => {
+                    let ranges = self.client.list_offsets(&key.0).await?;
+                    ranges.get(key.1 as usize).map_or(0, |range| range.end)
+                }
+            };
+            let committed = partition.committed;
+            found.push((
+                key,
+                Owned {
+                    committed,
+                    resume_at,
+                },
+            ));
+        }
+        Ok(found)
+    }
+}
+
+impl std::fmt::Debug for GroupConsumer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "GroupConsumer({:?}, {:?})",
+            self.membership.group(),
+            self.assignment()
+        )
+    }
+}

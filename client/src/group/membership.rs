@@ -1,0 +1,228 @@
+//! Being a member of a group: joining, and the thread that sends heartbeats.
+//!
+//! The thread only reports that the group has moved on. The consumer follows, between fetches, so
+//! a generation that it commits under is always one whose assignment it has taken up.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_channel::{Receiver, Sender};
+use async_io::Timer;
+use futures_lite::future::or;
+use millrace_wire::v2::{Command, OkLine, RequestWriter};
+
+use super::GroupConfig;
+use crate::client::{Repeat, lock};
+use crate::retry::within;
+use crate::{Client, Error};
+
+/// A connection that has gone silent must not hold up the next heartbeat for long.
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// A topic and a partition number.
+pub(super) type Key = (Arc<str>, u32);
+
+/// What a member's requests are checked by.
+#[derive(Clone)]
+pub(super) struct Seat {
+    pub member: String,
+    pub generation: u64,
+}
+
+/// What the consumer shares with its thread.
+struct Shared {
+    client: Client,
+    group: String,
+    /// The field of REGISTER_GROUP that names the topics, and its value.
+    topics: (&'static str, String),
+    seat: Mutex<Option<Seat>>,
+}
+
+/// Dropping it ends the thread, which leaves the group first.
+pub(super) struct Membership {
+    shared: Arc<Shared>,
+    name: String,
+    fenced: Receiver<()>,
+    _alive: Sender<()>,
+}
+
+/// Whether an error says that the member or its generation is no longer the group's.
+pub(super) fn is_fencing(error: &Error) -> bool {
+    const CODES: [&str; 4] = [
+        "GEN_MISMATCH",
+        "member_not_found",
+        "group_not_found",
+        "topic_not_assigned_to_group",
+    ];
+    error.code().is_some_and(|code| CODES.contains(&code))
+}
+
+impl Membership {
+    /// Starts the thread. The first [`Membership::sync`] joins.
+    pub fn start(
+        client: &Client,
+        group: &str,
+        topics: &[&str],
+        config: &GroupConfig,
+    ) -> Result<Self, Error> {
+        let field = match topics {
+            [] => return Err(Error::Invalid("a group consumer needs a topic".into())),
+            _ if topics.iter().any(|topic| topic.contains(',')) => {
+                return Err(Error::Invalid("a topic's name has no comma".into()));
+            }
+            [pattern] if pattern.contains(['*', '?']) => "pattern",
+            [_] => "topic",
+            _ => "topics",
+        };
+        let shared = Arc::new(Shared {
+            client: client.clone(),
+            group: group.to_owned(),
+            topics: (field, topics.join(",")),
+            seat: Mutex::default(),
+        });
+        let ((alive, dropped), (report, fenced)) =
+            (async_channel::bounded(1), async_channel::bounded(1));
+        let interval = config.heartbeat_interval.max(Duration::from_millis(1));
+        let own = shared.clone();
+        std::thread::Builder::new()
+            .name("millrace-heartbeat".into())
+            .spawn(move || {
+                async_io::block_on(async {
+                    or(own.beat(interval, report), async {
+                        _ = dropped.recv().await
+                    })
+                    .await;
+                    // Should this fail, the broker's timeout removes the member.
+                    _ = within(HEARTBEAT_TIMEOUT, own.leave()).await;
+                });
+            })
+            .map_err(|error| Error::System(error.into()))?;
+        Ok(Self {
+            shared,
+            name: config.member.clone(),
+            fenced,
+            _alive: alive,
+        })
+    }
+
+    pub fn group(&self) -> &str {
+        &self.shared.group
+    }
+
+    /// Whether a heartbeat has been refused since the last call.
+    pub fn take_fenced(&self) -> bool {
+        self.fenced.try_recv().is_ok()
+    }
+
+    /// Resolves when a heartbeat is refused.
+    pub async fn fenced(&self) {
+        _ = self.fenced.recv().await;
+    }
+
+    /// The current generation and its assignment, as a new member if the old one is gone.
+    pub async fn sync(&self) -> Result<(Seat, Vec<Key>), Error> {
+        let shared = &*self.shared;
+        let mut seat = lock(&shared.seat).clone();
+        let reply = loop {
+            let Some(known) = &mut seat else {
+                break self.join().await?;
+            };
+            match shared.call_as(Command::SYNC_GROUP, known).await {
+                Err(error) if is_fencing(&error) => match error.number("current") {
+                    Some(current) => known.generation = current,
+                    None => seat = None,
+                },
+                reply => break reply?,
+            }
+        };
+        let line = OkLine::decode(&reply)?;
+        let seat = Seat {
+            member: line.parse("member")?,
+            generation: line.parse("generation")?,
+        };
+        *lock(&shared.seat) = Some(seat.clone());
+        self.take_fenced();
+        let owned = parse_assignment(&line, &shared.topics.1);
+        let owned = owned.ok_or_else(|| Error::protocol("invalid assignment"))?;
+        Ok((seat, owned))
+    }
+
+    pub async fn leave(&self) -> Result<(), Error> {
+        self.shared.leave().await
+    }
+
+    async fn join(&self) -> Result<bytes::Bytes, Error> {
+        let Shared {
+            client,
+            group,
+            topics,
+            ..
+        } = &*self.shared;
+        let register = client.call(Command::REGISTER_GROUP, Repeat::Always, |request| {
+            request.field("group", group).field(topics.0, &topics.1);
+        });
+        register.await?;
+        // A member whose reply was lost sends no heartbeats, and so times out.
+        let join = client.call(Command::JOIN_GROUP, Repeat::Always, |request| {
+            self.shared.name_member(request, &self.name);
+        });
+        join.await
+    }
+}
+
+impl Shared {
+    fn name_member(&self, request: &mut RequestWriter<'_>, member: &str) {
+        let topic = (self.topics.0 == "topic").then_some(&self.topics.1);
+        request.optional("topic", topic);
+        request.field("group", &self.group).field("member", member);
+    }
+
+    async fn call_as(&self, command: Command, seat: &Seat) -> Result<bytes::Bytes, Error> {
+        let generation = (command != Command::LEAVE_GROUP).then_some(seat.generation);
+        let reply = self.client.call(command, Repeat::Always, |request| {
+            self.name_member(request, &seat.member);
+            request.optional("generation", generation);
+        });
+        reply.await
+    }
+
+    async fn beat(&self, interval: Duration, report: Sender<()>) {
+        loop {
+            Timer::after(interval).await;
+            let Some(seat) = lock(&self.seat).clone() else {
+                continue;
+            };
+            let beat = within(HEARTBEAT_TIMEOUT, self.call_as(Command::HEARTBEAT, &seat));
+            if beat.await.is_err_and(|error| is_fencing(&error)) {
+                _ = report.try_send(());
+            }
+        }
+    }
+
+    async fn leave(&self) -> Result<(), Error> {
+        let Some(seat) = lock(&self.seat).take() else {
+            return Ok(());
+        };
+        match self.call_as(Command::LEAVE_GROUP, &seat).await {
+            Err(error) if !is_fencing(&error) => Err(error),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Reads `topic_assignments=a:P0,b:P1`, or else `assignments=[0 1]`, which are of `topic`.
+fn parse_assignment(line: &OkLine<'_>, topic: &str) -> Option<Vec<Key>> {
+    if let Some(pairs) = line.get("topic_assignments") {
+        let key = |pair: &str| {
+            let (topic, number) = pair.split_once(":P")?;
+            Some((topic.into(), number.parse().ok()?))
+        };
+        return pairs.split_terminator(',').map(key).collect();
+    }
+    let numbers = line
+        .get("assignments")?
+        .strip_prefix('[')?
+        .strip_suffix(']')?;
+    let key = |number: &str| Some((topic.into(), number.parse().ok()?));
+    numbers.split_whitespace().map(key).collect()
+}

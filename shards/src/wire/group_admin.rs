@@ -1,0 +1,179 @@
+//! The commands that list, inspect, reset and delete groups, of every protocol.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
+
+use millrace_state::offsets::Commit;
+use millrace_state::{Error, GroupError, Placement};
+use millrace_wire::v2::Fields;
+use millrace_wire::v2::extension::{
+    GroupDescription, MemberDescription, PositionDescription, ResetTarget,
+};
+use serde_json::json;
+
+use super::Call;
+use super::errors::Refusal;
+use super::groups::{escape, group_name, refusal};
+use crate::connection::{Reply, Step};
+use crate::groups::{GroupView, MemberView, Position};
+
+pub(super) fn list(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let as_json = fields.optional("json")?.unwrap_or(false);
+    Ok(Step::Query(call.run(async move |call| {
+        let names = call.session.shard.list_groups().await?;
+        if as_json {
+            return Ok(call.json(&json!({ "groups": names })));
+        }
+        let names: Vec<String> = names.iter().map(|name| escape(name)).collect();
+        Ok(call.line(|line| {
+            line.field("count", names.len());
+            line.field("groups", names.join(","));
+        }))
+    })))
+}
+
+/// GROUP_STATUS. Times are known only for Wire v2 groups.
+pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let group = group_name(fields)?;
+    Ok(Step::Query(call.run(async move |call| {
+        let found = call.session.shard.on_group(&group, |lane, group| {
+            let view = lane.group_view(group);
+            if view.is_none() && !lane.ahead().offsets().has_group(group) {
+                return Err(GroupError::NotFound.into());
+            }
+            Ok((view, lane.group_times_ms(group)))
+        });
+        let (view, times) = (found.await).map_err(|error| refusal(&call, &group, None, error))?;
+        let (rebalanced_ms, heard_ms) = times.unzip();
+        let heard_ms = heard_ms.unwrap_or_default();
+        let (generation, topics, members) = view.map_or_else(Default::default, |view| {
+            (view.generation, view.topics, view.members)
+        });
+        let member = |(place, member): (usize, &MemberView)| {
+            let (numbers, pairs): (Vec<u32>, Vec<String>) = (member.assignment.iter())
+                .map(|(topic, number)| (*number, format!("{topic}:P{number}")))
+                .unzip();
+            json!({
+                "member_id": member.id,
+                "last_heartbeat": heard_ms.get(place).copied().map(rfc_3339),
+                "assignments": numbers,
+                "topic_assignments": pairs,
+            })
+        };
+        let catalog = call.session.shard.catalog();
+        let existing = topics.iter().flat_map(|name| catalog.topic(name));
+        Ok(call.json(&json!({
+            "status": "OK",
+            "group_name": group,
+            "topic_name": topics.join(","),
+            "state": if members.is_empty() { "Dead" } else { "Stable" },
+            "generation": generation,
+            "member_count": members.len(),
+            "partition_count": existing.map(|topic| topic.partitions.len()).sum::<usize>(),
+            "members": members.iter().enumerate().map(member).collect::<Vec<_>>(),
+            "last_rebalance": rebalanced_ms.map(rfc_3339),
+        })))
+    })))
+}
+
+fn rfc_3339(time_ms: i64) -> String {
+    // The format ends with the year 9999.
+    let since_epoch = Duration::from_millis(time_ms.clamp(0, 253_402_300_799_999) as u64);
+    humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + since_epoch).to_string()
+}
+
+pub(super) fn describe(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let group = group_name(fields)?;
+    Ok(Step::Query(call.run(|call| description(call, group))))
+}
+
+async fn description(call: Call, name: String) -> Result<Reply, Refusal> {
+    let found = call.session.shard.describe_group(&name).await;
+    let (view, positions) = found.map_err(|error| refusal(&call, &name, None, error))?;
+    let members = view.as_ref().map_or(&[][..], |view| &view.members);
+    let mut owners = BTreeMap::new();
+    for member in members {
+        for (topic, number) in &member.assignment {
+            owners.insert((topic.as_str(), *number), &member.id);
+        }
+    }
+    let position = |position: &Position| PositionDescription {
+        topic: position.topic.name.clone(),
+        partition: position.number,
+        committed: position.committed,
+        earliest: position.extent.map(|extent| extent.start),
+        end: position.extent.map(|extent| extent.end),
+        lag: position.lag(),
+        member: (owners.get(&(&*position.topic.name, position.number))).map(|&id| id.clone()),
+    };
+    let member = |member: &MemberView| MemberDescription {
+        id: member.id.clone(),
+        partitions: member.assignment.len() as u32,
+    };
+    let state = match &view {
+        _ if members.is_empty() => "empty",
+        Some(GroupView {
+            rebalancing: true, ..
+        }) => "rebalancing",
+        _ => "stable",
+    };
+    let description = GroupDescription {
+        name,
+        protocol: view.as_ref().map(|view| view.protocol.to_string()),
+        state: state.into(),
+        generation: view.as_ref().map_or(0, |view| view.generation),
+        lag: positions.iter().map(Position::lag).sum(),
+        members: members.iter().map(member).collect(),
+        partitions: positions.iter().map(position).collect(),
+    };
+    Ok(call.ok(|out| description.encode(out)))
+}
+
+pub(super) fn reset(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let (group, shard) = (group_name(fields)?, &call.session.shard);
+    let name = fields.required_text("topic")?;
+    let target: ResetTarget = fields.required("to")?;
+    let topic = shard.catalog().topic(name)?.clone();
+    let numbers = match fields.optional("partition")? {
+        Some(number) => vec![number],
+        None => (0..topic.partitions.len() as i64).collect(),
+    };
+    let places = numbers.iter().map(|&number| topic.partition(number));
+    let places: Vec<Placement> = places.collect::<Result<_, _>>()?;
+    Ok(Step::Barrier(call.run(async move |call| {
+        let shard = &call.session.shard;
+        let reset = async {
+            let mut commits = Vec::new();
+            for (number, extent) in numbers.into_iter().zip(shard.extents(&places).await) {
+                let extent = extent?;
+                let offset = match target {
+                    ResetTarget::Earliest => extent.start,
+                    ResetTarget::Latest => extent.end,
+                    ResetTarget::Offset(offset) => offset,
+                };
+                if !(extent.start..=extent.end).contains(&offset) {
+                    return Ok(Some((number, extent.out_of_range(offset))));
+                }
+                commits.push(Commit::new(&topic, number, offset)?);
+            }
+            let stored =
+                shard.commit_offsets(&group, commits, |lane, group, _| lane.check_idle(group));
+            stored.await.map(|()| None::<(i64, Error)>)
+        };
+        if let Some((number, error)) = (reset.await).map_err(|e| refusal(&call, &group, None, e))? {
+            let typed = Refusal::from(error).typed(call.command);
+            return Err(typed.with("partition", number).into());
+        }
+        tracing::info!(?group, topic = topic.name, to = %target, "a group's offsets were reset");
+        description(call, group).await
+    })))
+}
+
+pub(super) fn delete(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let group = group_name(fields)?;
+    Ok(Step::Barrier(call.run(async move |call| {
+        let deleted = call.session.shard.delete_group(&group).await;
+        deleted.map_err(|error| refusal(&call, &group, None, error))?;
+        Ok(call.line(|line| _ = line.field("group", escape(&group)).field("deleted", true)))
+    })))
+}

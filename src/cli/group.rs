@@ -1,0 +1,134 @@
+//! `millrace group`: the consumer groups of both protocols, and their lag.
+
+use std::io::{self, Write};
+
+use millrace_client::{Group, Start};
+use serde_json::json;
+
+use super::Outcome;
+use super::connect::ClientArgs;
+use super::consume::parse_start;
+use super::output::{Output, json_line, note, printing};
+use super::topic::table;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Action {
+    /// Print the names of all groups
+    List,
+    /// Print a group's members, commits and lag
+    Describe { name: String },
+    /// Move the commits of a group that has no members
+    Reset {
+        name: String,
+        /// Only this topic; default: each that the group reads
+        #[arg(long)]
+        topic: Option<String>,
+        /// Only this partition of the topic
+        #[arg(long, value_name = "N", requires = "topic")]
+        partition: Option<u32>,
+        /// earliest, latest or an offset
+        #[arg(long, value_name = "POSITION", value_parser = parse_start)]
+        to: Start,
+    },
+    /// Remove a group that has no members, and its commits
+    Delete { name: String },
+}
+
+pub fn run(args: Args) -> Outcome {
+    let (client, as_json) = (args.client.connect()?, args.client.json);
+    let show = |out: &mut Output, group: Group| match as_json {
+        true => json_line(out, &group),
+        false => describe(out, &group),
+    };
+    printing(|out| {
+        match &args.action {
+            Action::List => {
+                for name in client.list_groups()? {
+                    match as_json {
+                        true => json_line(out, &json!({ "name": name }))?,
+                        false => writeln!(out, "{}", printable(&name))?,
+                    }
+                }
+            }
+            Action::Describe { name } => show(out, client.describe_group(name)?)?,
+            Action::Reset {
+                name,
+                topic,
+                partition,
+                to,
+            } => {
+                let mut topics = Vec::from_iter(topic.clone());
+                if topics.is_empty() {
+                    let partitions = client.describe_group(name)?.partitions;
+                    topics.extend(partitions.into_iter().map(|partition| partition.topic));
+                    topics.dedup();
+                }
+                let mut group = None;
+                for topic in topics {
+                    group = Some(client.reset_group(name, &topic, *partition, *to)?);
+                }
+                show(out, group.ok_or("the group reads no topic: give --topic")?)?;
+            }
+            Action::Delete { name } => {
+                client.delete_group(name)?;
+                match as_json {
+                    true => json_line(out, &json!({ "name": name, "deleted": true }))?,
+                    false => note(format_args!("deleted group {}", printable(name))),
+                }
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Kafka clients choose the names of groups and members freely.
+fn printable(text: &str) -> String {
+    let escape = |letter: char| match letter.is_control() {
+        true => letter.escape_debug().to_string(),
+        false => letter.to_string(),
+    };
+    text.chars().map(escape).collect()
+}
+
+fn describe(out: &mut Output, group: &Group) -> io::Result<()> {
+    let number = |value: Option<u64>| value.map_or("-".into(), |value| value.to_string());
+    writeln!(
+        out,
+        "group {}: {}, protocol {}, generation {}, members {}, lag {}\n",
+        printable(&group.name),
+        group.state,
+        group.protocol.as_deref().unwrap_or("-"),
+        group.generation,
+        group.members.len(),
+        number(group.lag),
+    )?;
+    let rows = group.partitions.iter().map(|at| {
+        [
+            at.topic.clone(),
+            at.partition.to_string(),
+            number(at.committed),
+            number(at.earliest),
+            number(at.end),
+            number(at.lag),
+            printable(at.member.as_deref().unwrap_or("-")),
+        ]
+    });
+    let titles = [
+        "TOPIC",
+        "PARTITION",
+        "COMMITTED",
+        "EARLIEST",
+        "END",
+        "LAG",
+        "MEMBER",
+    ];
+    table(out, titles, rows)
+}
