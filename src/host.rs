@@ -98,6 +98,11 @@ impl Host {
     }
 }
 
+/// Raises this process's soft limits, and checks that the host can run io_uring executors.
+pub fn prepare_host() -> io::Result<()> {
+    Host::prepare().map(drop).map_err(io::Error::other)
+}
+
 /// Returns the limit that holds afterwards.
 fn raise(resource: Resource) -> u64 {
     let maximum = getrlimit(resource).maximum;

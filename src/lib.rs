@@ -22,4 +22,5 @@ mod status;
 
 pub use broker::{Addresses, Broker, StartError};
 pub use config::{Config, ConfigError};
+pub use host::prepare_host;
 pub use report::{ComponentReport, ShutdownReport};

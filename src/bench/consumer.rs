@@ -4,7 +4,7 @@
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use futures_lite::future::poll_fn;
+use futures_lite::future::{poll_fn, yield_now};
 
 use super::BenchError;
 use super::check::Checker;
@@ -65,7 +65,7 @@ impl Consumer {
                 return Ok(());
             }
             self.fetch().await?;
-            glommio::yield_if_needed().await;
+            yield_now().await;
             // A reply that fills up with the first partitions must not starve the last.
             let turn = fastrand::usize(..self.cursors.len());
             self.cursors.rotate_left(turn);

@@ -15,7 +15,8 @@ use std::time::{Duration, Instant};
 
 use futures_lite::future::or;
 use glommio::{LocalExecutorBuilder, Placement};
-use millrace_io::host::Task;
+use millrace_io::host::{Host, Task};
+use millrace_io::uring::{PREEMPT_NEVER, UringHost};
 use serde::Serialize;
 
 use super::args::Plan;
@@ -243,13 +244,10 @@ pub(super) fn run(
             .step_by(cores)
             .collect();
         let (shared, sender) = (shared.clone(), sender.clone());
-        let mut builder = LocalExecutorBuilder::new(Placement::Fixed(core))
+        let builder = LocalExecutorBuilder::new(Placement::Fixed(core))
             .name("load")
+            .preempt_timer(PREEMPT_NEVER)
             .io_memory(0);
-        // Replies are noticed only when the reactor runs. A lone request never keeps it waiting.
-        if plan.in_flight > 1 || producers + consumers > 2 {
-            builder = builder.preempt_timer(Duration::from_micros(250));
-        }
         let thread = builder.spawn(move || async move {
             let result = run_core(shared, numbers, producers, &sender).await;
             let _ = sender
@@ -341,20 +339,20 @@ async fn run_core(
     let _ = events.send(Event::Connected);
     core.shared.start.wait();
 
-    let spawn = |connection: Task<_>| {
-        let events = events.clone();
-        glommio::spawn_local(async move {
+    // The channel closes when the last connection has dropped its end.
+    let (running, all_done) = async_channel::bounded::<()>(1);
+    let host = UringHost::new(Instant::now());
+    for connection in connections {
+        let (events, running) = (events.clone(), running.clone());
+        host.spawn(Box::pin(async move {
             if let Err(error) = connection.await {
                 let _ = events.send(Event::Failed(error));
             }
-        })
-    };
-    let tasks: Vec<_> = connections.into_iter().map(spawn).collect();
-    let finished = async {
-        for task in tasks {
-            task.await;
-        }
-    };
+            drop(running);
+        }));
+    }
+    drop(running);
+    let finished = async { all_done.recv().await.unwrap_or_default() };
     let aborted = async {
         while !core.shared.aborted.load(Relaxed) {
             glommio::timer::sleep(WATCH_INTERVAL).await;

@@ -43,7 +43,9 @@ pub enum BenchError {
     Flags(String),
     #[error("could not {action}: {error}")]
     Io { action: String, error: io::Error },
-    #[error("a load core failed; it needs io_uring and some locked memory: {0}")]
+    #[error(transparent)]
+    Host(io::Error),
+    #[error("a load core failed: {0}")]
     Executor(String),
     #[error("the temporary broker {what}; its last output was:\n{output}")]
     Broker { what: String, output: String },
@@ -121,6 +123,7 @@ impl Watch {
 
 /// Runs the benchmark and prints its result.
 pub fn run(args: Args) -> Result<(), BenchError> {
+    millrace::prepare_host().map_err(BenchError::Host)?;
     let allowed_cores = machine::allowed_cores().map_err(BenchError::io("list the cores"))?;
     let plan = Arc::new(Plan::new(args, &allowed_cores)?);
     let args = &plan.args;

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use futures_lite::future::poll_fn;
+use futures_lite::future::{poll_fn, yield_now};
 use glommio::timer::Timer;
 
 use super::BenchError;
@@ -84,7 +84,7 @@ impl Producer {
     pub(super) async fn run(mut self) -> Result<(), BenchError> {
         while !self.finished || self.unanswered > 0 || self.is_sending() {
             poll_fn(|context| self.poll_step(context)).await?;
-            glommio::yield_if_needed().await;
+            yield_now().await;
         }
         let (shared, mut tally) = (&self.core.shared, self.core.tally.borrow_mut());
         tally
