@@ -70,7 +70,7 @@ fn a_newcomer_that_hangs_up_while_it_waits_is_given_no_work() {
 fn a_silent_member_times_out_and_the_rest_go_on() {
     let broker = start();
     let mut first = Member::new(&broker, "g").alone();
-    let mut silent = Member::new(&broker, "g");
+    let mut silent = Member::new(&broker, "g").at(3);
     silent.request.session_timeout_ms = 1000;
     first.admit(&mut silent);
     first.await_rebalance();
@@ -240,7 +240,7 @@ fn no_generation_is_given_out_twice_across_a_kill() {
 #[test]
 fn members_that_never_come_back_after_a_restart_time_out() {
     let broker = start();
-    let mut member = Member::new(&broker, "g");
+    let mut member = Member::new(&broker, "g").at(3);
     member.request.session_timeout_ms = 2000;
     assert_eq!(member.join().error_code, 0);
     let broker = broker.kill().start();
