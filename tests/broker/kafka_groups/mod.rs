@@ -3,6 +3,7 @@
 mod member;
 mod membership;
 mod offsets;
+mod with_wire;
 
 use crate::support::{Broker, Setup};
 
