@@ -43,7 +43,9 @@ case $name in
         mvn --quiet --batch-mode dependency:copy-dependencies
         javac -Xlint:all -Werror -cp 'lib/*' -d classes ./*.java
         run=(java -Xmx256m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 "-Djava.io.tmpdir=$PWD"
-            -Dorg.slf4j.simpleLogger.defaultLogLevel=warn -cp "$PWD/classes:$PWD/lib/*" Driver)
+            -Dorg.slf4j.simpleLogger.defaultLogLevel=warn
+            -Dorg.slf4j.simpleLogger.log.org.apache.kafka.clients.consumer.internals=info
+            -cp "$PWD/classes:$PWD/lib/*" Driver)
         ;;
     franz-go)
         go build -buildvcs=false -o franz-go .

@@ -126,9 +126,13 @@ fn static_member_returns_without_a_rebalance(library: &Library) {
     let mut stage = Stage::new();
     let producer = &mut stage.producer(library, &[]);
     // On a loaded machine a return can take longer than the default session.
+    let session = "session.timeout.ms=120000";
+    // By default a client that can reach no broker forgets its topics, and if it leads a group it
+    // then asks for a rebalance itself.
+    let recovery = "metadata.recovery.strategy=none";
     let start = |stage: &Stage, id| {
         let id = format!("group.instance.id={id}");
-        stage.consumer(library, &[&id, "session.timeout.ms=120000"])
+        stage.consumer(library, &[&id, session, recovery])
     };
     let (staying, leaving) = (&mut start(&stage, "a"), &mut start(&stage, "b"));
     hold_evenly(&mut [staying, leaving]);
