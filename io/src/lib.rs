@@ -7,6 +7,7 @@
 
 pub mod disk;
 pub mod host;
+pub mod inspect;
 pub mod sim;
 mod turn;
 pub mod uring;

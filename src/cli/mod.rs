@@ -5,6 +5,7 @@ mod consume;
 mod consume_group;
 mod group;
 mod lines;
+mod log;
 mod output;
 mod produce;
 mod serve;
@@ -35,6 +36,8 @@ pub enum Command {
     Consume(consume::Args),
     /// Inspect, reset and delete consumer groups
     Group(group::Args),
+    /// Check, dump or repair the files of a stopped broker
+    Log(log::Args),
     /// Measure a broker, and compare it with the best that the host can do
     Bench(Box<crate::bench::Args>),
 }
@@ -47,6 +50,7 @@ impl Command {
             Self::Produce(args) => produce::run(args),
             Self::Consume(args) => consume::run(args),
             Self::Group(args) => group::run(args),
+            Self::Log(args) => log::run(args),
             Self::Bench(args) => Ok(crate::bench::run(*args)?),
         }
     }

@@ -58,6 +58,12 @@ impl LaneState {
         &self.partitions
     }
 
+    /// For a repair, which stands in for entries that were lost. Nothing else may go round
+    /// [`Self::apply`].
+    pub fn salvage(&mut self) -> &mut Partitions {
+        &mut self.partitions
+    }
+
     pub fn producers(&self) -> &Producers {
         &self.producers
     }

@@ -101,14 +101,27 @@ impl Partitions {
             self.by_id.remove(id);
         }
         for &id in &order.partitions {
-            let partition = self.by_id.entry(id).or_insert(Partition {
-                topic: order.topic,
-                rules: order.rules,
-                extent: Extent::default(),
-                forgotten_producers: 0,
-            });
-            partition.rules = order.rules;
-            self.id_max = self.id_max.max(id);
+            self.define(id, order.topic, order.rules);
+        }
+    }
+
+    /// Makes a partition, or changes its rules.
+    pub fn define(&mut self, id: PartitionId, topic: TopicId, rules: Rules) {
+        let partition = self.by_id.entry(id).or_insert(Partition {
+            topic,
+            rules,
+            extent: Extent::default(),
+            forgotten_producers: 0,
+        });
+        partition.rules = rules;
+        self.id_max = self.id_max.max(id);
+    }
+
+    /// Moves a partition's end forward to at least here.
+    pub fn extend(&mut self, id: PartitionId, end: u64, end_bytes: u64) {
+        if let Some(Partition { extent, .. }) = self.by_id.get_mut(&id) {
+            extent.end = extent.end.max(end);
+            extent.end_bytes = extent.end_bytes.max(end_bytes);
         }
     }
 

@@ -14,6 +14,7 @@ mod groups;
 mod host;
 mod kafka_groups;
 mod lifecycle;
+mod log_tools;
 mod publish;
 mod recovery;
 mod rust_client;

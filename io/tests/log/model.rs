@@ -8,6 +8,7 @@ use fastrand::Rng;
 use millrace_io::sim::Crash;
 use millrace_io::*;
 
+use crate::inspect::checked;
 use crate::replication::{import, pieces, suffix};
 use crate::support::*;
 
@@ -229,6 +230,14 @@ fn run(Seed(seed): &Seed, cases: &mut BTreeSet<RecoveryCase>) {
     rig.disk.power_loss();
     rig.disk.stop_failing();
     rig.disk.set_capacity(None);
+    // A crash can tear one copy of the manifest, and nothing else that a check would mind.
+    let report = checked(&rig);
+    let is_manifest =
+        |finding: &inspect::Finding| finding.damage.file.extension().unwrap() == "manifest";
+    assert!(
+        report.findings.iter().all(is_manifest) && !report.has_unknown_losses,
+        "{report:?}"
+    );
     let process = rig.disk.boot();
     let mut lane = process.block_on(rig.start(&process, false)).unwrap();
     model.adopt(&mut lane);

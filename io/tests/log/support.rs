@@ -14,6 +14,8 @@ use millrace_io::*;
 use serde::{Deserialize, Serialize};
 
 pub const DIR: &str = "/lane";
+/// The index of a state that a repair wrote, which may have passed over entries.
+pub const REPAIRED: u64 = 1 << 60;
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
 
@@ -80,7 +82,10 @@ pub struct State {
 
 impl State {
     pub fn apply(&mut self, entry: &Entry) -> Option<Place> {
-        assert_eq!(entry.index, self.index + 1, "entries come in order");
+        assert!(
+            entry.index == self.index + 1 || self.index == REPAIRED,
+            "entries come in order"
+        );
         self.index = entry.index;
         match Command::decode(&entry.data) {
             Command::Define {
@@ -262,7 +267,8 @@ impl Rig {
         } else {
             Log::open(host.clone(), disk, DIR.into(), options, machine.clone()).await?
         };
-        assert_eq!(recovered.applied_index, machine.0.borrow().index);
+        let index = std::mem::replace(&mut machine.0.borrow_mut().index, recovered.applied_index);
+        assert!(index == recovered.applied_index || index == REPAIRED);
         let mut lane = Lane {
             planned: State::default(),
             waiting: recovered.unapplied.iter().cloned().collect(),

@@ -21,8 +21,7 @@ use millrace_io::{HardState, Log, LogOptions, OpenError, Owner, Place, WriteId};
 use raft::RawNode;
 use raft::eraftpb::{self, ConfState, Message, MessageType};
 
-pub(crate) use machine::Machine;
-use machine::Owned;
+pub(crate) use machine::{Machine, Owned};
 use storage::Suffix;
 
 /// The Raft id of the node that made the store.

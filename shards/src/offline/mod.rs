@@ -1,0 +1,204 @@
+//! Checks, dumps and repairs a store that no broker is using, on the calling thread.
+
+mod salvor;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Instant;
+
+use glommio::LocalExecutorBuilder;
+use millrace_io::disk::Disk;
+use millrace_io::inspect::{self, Dumped, Report, Salvor, Span, Target};
+use millrace_io::uring::{PREEMPT_NEVER, UringDisk, UringHost};
+use millrace_io::{LogOptions, OpenError};
+use millrace_state::catalog::CatalogEntry;
+use millrace_state::entry::Entry;
+use millrace_state::{Catalog, LaneId};
+
+use self::salvor::LaneSalvor;
+use crate::replica::Owned;
+use crate::shard::CATALOG_LANE;
+use crate::store::{IDENTITY_FILE, Store, StoreError};
+
+/// The size of the segments that a repair writes, and its memory.
+const REPAIR_BYTES: usize = 128 << 20;
+
+/// One log of a store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LogName {
+    Catalog,
+    Lane(LaneId),
+}
+
+impl std::fmt::Display for LogName {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Catalog => f.write_str("catalog"),
+            Self::Lane(lane) => write!(f, "lane-{lane}"),
+        }
+    }
+}
+
+/// Why a store cannot be inspected at all.
+#[derive(Debug, thiserror::Error)]
+pub enum OfflineError {
+    #[error("there is no store in metadata_dir {0:?}")]
+    NoStore(std::path::PathBuf),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("cannot start reading the store: {0}")]
+    Start(#[from] io::Error),
+}
+
+/// A store that is locked against brokers until this is dropped.
+pub struct StoppedStore {
+    store: Store,
+    executor: glommio::LocalExecutor,
+    disk: Rc<dyn Disk>,
+    /// As far as it could be read.
+    catalog: Catalog,
+    is_catalog_whole: bool,
+    /// The topic and number of each partition id.
+    names: BTreeMap<u64, (String, u32)>,
+}
+
+impl StoppedStore {
+    /// Locks the store, and reads its catalog. It makes nothing where there is no store.
+    pub fn open(metadata_dir: &Path, data_dir: &Path) -> Result<Self, OfflineError> {
+        let probes = [metadata_dir, data_dir].map(|dir| dir.join(IDENTITY_FILE));
+        if !probes[0].exists() {
+            return Err(OfflineError::NoStore(metadata_dir.to_owned()));
+        }
+        let store = Store::open(metadata_dir, data_dir)?;
+        let executor = LocalExecutorBuilder::default()
+            .preempt_timer(PREEMPT_NEVER)
+            .make()
+            .map_err(io::Error::from)?;
+        let disk = Rc::new(executor.run(UringDisk::new(&[&probes[0], &probes[1]]))?);
+        let mut stopped = Self {
+            store,
+            executor,
+            disk,
+            catalog: Catalog::default(),
+            is_catalog_whole: false,
+            names: BTreeMap::new(),
+        };
+        let state = Owned::<Catalog>::default();
+        let checked = stopped
+            .executor
+            .run(inspect::check(&stopped.target(LogName::Catalog), &state));
+        stopped.is_catalog_whole = checked.is_ok();
+        stopped.catalog = state.0.take();
+        for topic in stopped.catalog.topics() {
+            let name = |(number, place): (u32, &millrace_state::Placement)| {
+                (place.id.0, (topic.name.clone(), number))
+            };
+            stopped.names.extend((0..).zip(&topic.partitions).map(name));
+        }
+        Ok(stopped)
+    }
+
+    /// The catalog, then each lane. A store whose first start never finished has none.
+    pub fn logs(&self) -> Vec<LogName> {
+        let lanes = self.store.layout().identity.lanes;
+        let catalog = (lanes > 0).then_some(LogName::Catalog);
+        catalog
+            .into_iter()
+            .chain((0..lanes).map(LaneId).map(LogName::Lane))
+            .collect()
+    }
+
+    /// The topic and number of a partition that still exists, from its id.
+    pub fn partition(&self, id: u64) -> Option<(&str, u32)> {
+        self.names
+            .get(&id)
+            .map(|(topic, number)| (topic.as_str(), *number))
+    }
+
+    /// A lane can be repaired only beside a catalog that has lost nothing.
+    pub fn is_catalog_whole(&self) -> bool {
+        self.is_catalog_whole
+    }
+
+    fn target(&self, log: LogName) -> Target {
+        let layout = self.store.layout();
+        let (dir, lane) = match log {
+            LogName::Catalog => (layout.catalog_dir(), CATALOG_LANE),
+            LogName::Lane(lane) => (layout.lane_dir(lane), lane.0),
+        };
+        let options = LogOptions {
+            store_id: layout.identity.store_id,
+            lane,
+            segment_bytes: REPAIR_BYTES as u64,
+            flushes_in_flight: 1,
+            flush_bytes_max: 1 << 20,
+            memory_bytes: REPAIR_BYTES,
+            zero_ahead: false,
+            may_grow: Rc::new(|_| true),
+        };
+        Target {
+            disk: self.disk.clone(),
+            dir,
+            options,
+        }
+    }
+
+    fn salvor(&self, log: LogName) -> Box<dyn Salvor + '_> {
+        match log {
+            LogName::Catalog => Box::new(Owned::<Catalog>::default()),
+            LogName::Lane(lane) => Box::new(LaneSalvor {
+                state: Owned::default(),
+                lane,
+                catalog: &self.catalog,
+            }),
+        }
+    }
+
+    /// Verifies every file of one log, and changes none.
+    pub fn check(&self, log: LogName) -> Result<Report, OpenError> {
+        self.executor
+            .run(inspect::check(&self.target(log), &*self.salvor(log)))
+    }
+
+    /// Rebuilds one log around what can be read, and reports what is gone.
+    pub fn repair(&self, log: LogName) -> Result<Report, OpenError> {
+        let host = Rc::new(UringHost::new(Instant::now()));
+        self.executor
+            .run(inspect::repair(&self.target(log), host, &*self.salvor(log)))
+    }
+
+    /// Visits what one log's segments hold.
+    pub fn dump(
+        &self,
+        log: LogName,
+        visit: &mut dyn FnMut(Dumped<'_>) -> ControlFlow<()>,
+    ) -> Result<(), OpenError> {
+        self.executor.run(inspect::dump(&self.target(log), visit))
+    }
+}
+
+/// What an entry does.
+pub enum Meaning {
+    Records(Span),
+    /// In words, for people. They may change between releases.
+    Other(String),
+}
+
+impl LogName {
+    /// Decodes an entry of this log.
+    pub fn meaning(self, entry: &millrace_io::Entry) -> Meaning {
+        let words = match self {
+            _ if entry.kind != 0 => Ok("Membership".to_owned()),
+            _ if entry.data.is_empty() => Ok("NewTerm".to_owned()),
+            Self::Catalog => CatalogEntry::decode(&entry.data).map(|change| format!("{change:?}")),
+            Self::Lane(_) => match salvor::span_of(&entry.data) {
+                Some(span) => return Meaning::Records(span),
+                None => Entry::decode(&entry.data).map(|(entry, _)| format!("{:?}", entry.change)),
+            },
+        };
+        Meaning::Other(words.unwrap_or_else(|error| format!("Unknown ({error})")))
+    }
+}

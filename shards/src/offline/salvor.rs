@@ -1,0 +1,129 @@
+//! The catalog and a lane as states that can carry on past lost entries.
+
+use millrace_io::inspect::{Reach, Salvor, Span};
+use millrace_io::{Frozen, Owner, OwnerError, Place, RecordKey, Retained};
+use millrace_state::entry::{Change, Entry};
+use millrace_state::{Catalog, LaneId, LaneState, PartitionId};
+use millrace_wire::batch::Batch;
+
+use crate::replica::Owned;
+
+impl Salvor for Owned<Catalog> {
+    fn span(&self, _: &millrace_io::Entry) -> Option<Span> {
+        None
+    }
+
+    fn reach(&self, _: u64) -> Option<Reach> {
+        None
+    }
+
+    fn pass(&self, _: &Place) {}
+
+    /// Without a lost definition, partition ids would be given out a second time.
+    fn bridge(&self) -> Result<(), OwnerError> {
+        Err("entries of the catalog are lost; restore both directories from a copy".into())
+    }
+}
+
+pub(super) struct LaneSalvor<'a> {
+    pub state: Owned<LaneState>,
+    pub lane: LaneId,
+    pub catalog: &'a Catalog,
+}
+
+impl Owner for LaneSalvor<'_> {
+    fn restore(&self, chunk: &[u8]) -> Result<(), OwnerError> {
+        self.state.restore(chunk)
+    }
+
+    fn replay(&self, entry: &millrace_io::Entry) -> Result<Option<Place>, OwnerError> {
+        self.state.replay(entry)
+    }
+
+    fn freeze(&self) -> Frozen {
+        self.state.freeze()
+    }
+
+    fn keys(&self, data: &[u8], visit: &mut dyn FnMut(RecordKey<'_>)) -> Result<(), OwnerError> {
+        self.state.keys(data, visit)
+    }
+
+    fn retain(
+        &self,
+        data: &[u8],
+        keep: &mut dyn FnMut(RecordKey<'_>) -> bool,
+    ) -> Result<Retained, OwnerError> {
+        self.state.retain(data, keep)
+    }
+}
+
+/// The entry and its batch each give the offsets. Where they differ, one of them is damaged.
+pub(super) fn span_of(data: &[u8]) -> Option<Span> {
+    let (entry, body) = Entry::decode(data).ok()?;
+    let Change::Records(records) = entry.change else {
+        return None;
+    };
+    let batch = Batch::parse(body).ok()?;
+    let last_offset = records
+        .base_offset
+        .checked_add(records.count.checked_sub(1)?.into())?;
+    let place = Place {
+        stream: records.partition.0,
+        last_offset,
+        append_ms: entry.time_ms,
+        timestamp_max: batch.max_timestamp(),
+        stream_bytes: body.len() as u64,
+    };
+    (batch.last_offset() == last_offset).then_some(Span {
+        first_offset: records.base_offset,
+        place,
+    })
+}
+
+impl Salvor for LaneSalvor<'_> {
+    fn span(&self, entry: &millrace_io::Entry) -> Option<Span> {
+        span_of(&entry.data)
+    }
+
+    fn reach(&self, stream: u64) -> Option<Reach> {
+        let extent = self
+            .state
+            .0
+            .borrow()
+            .partitions()
+            .get(PartitionId(stream))
+            .ok()?
+            .extent;
+        Some(Reach {
+            start_bytes: extent.start_bytes,
+            end_bytes: extent.end_bytes,
+            next_offset: extent.end,
+        })
+    }
+
+    fn pass(&self, place: &Place) {
+        let (id, end) = (PartitionId(place.stream), place.last_offset + 1);
+        self.state
+            .0
+            .borrow_mut()
+            .salvage()
+            .extend(id, end, place.stream_bytes);
+    }
+
+    /// The lost entries may have made or altered partitions, which the catalog knows too.
+    fn bridge(&self) -> Result<(), OwnerError> {
+        let mut state = self.state.0.borrow_mut();
+        for topic in self.catalog.topics() {
+            for place in topic
+                .partitions
+                .iter()
+                .filter(|place| place.lane == self.lane)
+            {
+                state
+                    .salvage()
+                    .define(place.id, topic.id, topic.settings.rules());
+            }
+        }
+        Ok(())
+    }
+}
