@@ -207,6 +207,9 @@ impl Compactor {
         let now = shared.host.now();
         self.rests_until = if pass.is_map_full {
             now
+        } else if pass.started < self.rests_until {
+            // Or a stream that is always due would keep every other's tombstones for ever.
+            self.rests_until
         } else {
             now + Duration::from_secs(1) + 4 * (now - pass.started)
         };
