@@ -171,7 +171,7 @@ impl Shard {
 
     async fn read(self: &Rc<Self>, fetch: &Fetch) -> Fetched {
         let wanted = fetch.bytes_max.min(REPLY_BYTES_MAX);
-        let lanes = by_lane(fetch.wants.iter().map(|want| want.place));
+        let lanes = self.lanes_in_turn(&fetch.wants).await;
         let mut reserved = wanted.max(RESERVE_BYTES_MIN);
         loop {
             let permit = self.replies.reserve(reserved).await;
@@ -207,6 +207,33 @@ impl Shard {
             }
             return Fetched { pages, permit };
         }
+    }
+
+    /// The positions of `wants` on each lane. The lane of the first that has records is read first:
+    /// clients rotate their partitions to share a reply fairly, and an idle one stays at the front.
+    async fn lanes_in_turn(self: &Rc<Self>, wants: &[Want]) -> Vec<(LaneId, Vec<usize>)> {
+        let mut lanes = by_lane(wants.iter().map(|want| want.place));
+        // Lanes that take turns in `wants` are the only ones that can be out of order.
+        if !lanes
+            .iter()
+            .flat_map(|(_, positions)| positions)
+            .is_sorted()
+        {
+            let places: Vec<Placement> = wants.iter().map(|want| want.place).collect();
+            let extents = self.extents(&places).await;
+            let has_records = |at: &usize| {
+                (extents[*at].as_ref())
+                    .is_ok_and(|extent| (extent.start..extent.end).contains(&wants[*at].offset))
+            };
+            lanes.sort_by_cached_key(|(_, positions)| {
+                positions
+                    .iter()
+                    .copied()
+                    .find(has_records)
+                    .unwrap_or(usize::MAX)
+            });
+        }
+        lanes
     }
 
     /// Undoes compression at rest, which readers never see.
