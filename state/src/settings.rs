@@ -37,7 +37,8 @@ pub const NAMES: [&str; 17] = [
 ];
 
 const IMMUTABLE: [&str; 2] = ["idempotent", "replication_factor"];
-const VALUE_BYTES_MAX: usize = 4096;
+/// For the value of any setting.
+pub const VALUE_BYTES_MAX: usize = 4096;
 const HOUR_MS: u64 = 3_600_000;
 
 /// Declares an enum whose values are written as the given words.

@@ -170,7 +170,7 @@ impl Call {
         topic.ok_or_else(|| Code::UnknownTopicId.into())
     }
 
-    /// Counts a part of this request that failed, and returns its code.
+    /// Counts a part of this request that failed, and passes the reason on.
     pub fn failed(&self, refusal: impl Into<Refusal>) -> Refusal {
         let refusal = refusal.into();
         self.shard().counters.kafka.errors.add(1);

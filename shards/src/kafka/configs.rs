@@ -1,6 +1,9 @@
 //! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs. What each name means is in
 //! [`millrace_state::kafka_configs`].
 
+use std::collections::BTreeSet;
+
+use futures_lite::future::yield_now;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
@@ -13,6 +16,7 @@ use kafka_protocol::messages::{
 };
 use millrace_state::Topic;
 use millrace_state::kafka_configs::{self, BATCH_BYTES_MAX, Config, Inherited, Type};
+use millrace_state::settings::VALUE_BYTES_MAX;
 use millrace_state::topics::{Expect, PARTITIONS_DEFAULT, TopicChange};
 
 use super::errors::{Code, Refusal};
@@ -22,6 +26,8 @@ use super::{Call, text, topics};
 pub(super) const DESCRIBED_MAX: usize = 65_536;
 /// A value counts as one more config for each so many bytes.
 const VALUE_STEP_BYTES: usize = 64;
+/// Changes to one topic at once: far more than it has configs.
+const CHANGES_MAX: usize = 256;
 
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
@@ -76,6 +82,7 @@ pub(super) async fn describe(
     let mut room = DESCRIBED_MAX;
     let mut results = Vec::new();
     for asked in request.resources {
+        yield_now().await;
         let found = find(&call, &asked, &mut room);
         let entry = |config: Config| {
             let (source, value) = (source(&config), Some(text(config.value)));
@@ -153,6 +160,20 @@ pub(super) fn setting(call: &Call, name: &str, value: Option<&str>) -> Result<Se
     Ok(setting)
 }
 
+/// The changes for one topic, or the first reason why not.
+pub(super) fn gather(
+    settings: impl Iterator<Item = Result<Setting, Refusal>>,
+) -> Result<Vec<Setting>, Refusal> {
+    let settings: Vec<Setting> = settings.take(CHANGES_MAX + 1).collect::<Result<_, _>>()?;
+    if settings.len() > CHANGES_MAX {
+        return Err(Refusal::new(
+            Code::InvalidRequest,
+            "too many configs for one topic",
+        ));
+    }
+    Ok(settings)
+}
+
 async fn alter(
     call: &Call,
     (resource_type, name): (i8, &str),
@@ -167,7 +188,7 @@ async fn alter(
     let define = TopicChange::Define {
         expect: Expect::Present,
         partitions: None,
-        settings: settings.collect::<Result<_, _>>()?,
+        settings: gather(settings)?,
     };
     topics::change(call, name, define, validate_only)
         .await
@@ -178,6 +199,7 @@ async fn alter(
 pub(super) async fn replace(call: Call, request: AlterConfigsRequest) -> AlterConfigsResponse {
     let mut responses = Vec::new();
     for asked in request.resources {
+        yield_now().await;
         let given = asked.configs.iter();
         let given = given.map(|config| setting(&call, &config.name, config.value.as_deref()));
         let settings = kafka_configs::resets().map(Ok).chain(given);
@@ -199,6 +221,7 @@ pub(super) async fn amend(
 ) -> IncrementalAlterConfigsResponse {
     let mut responses = Vec::new();
     for asked in request.resources {
+        yield_now().await;
         let name = asked.resource_name.as_str();
         let settings = asked
             .configs
@@ -245,7 +268,10 @@ fn amendment(call: &Call, topic: &str, config: &AlterableConfig) -> Result<Setti
                 "only a list can be added to or taken from",
             )
         })?;
-    let named: std::collections::BTreeSet<&str> = value.split(',').map(str::trim).collect();
+    if value.len() > VALUE_BYTES_MAX {
+        return Err(Refusal::new(Code::InvalidConfig, "the value is too long"));
+    }
+    let named: BTreeSet<&str> = value.split(',').map(str::trim).collect();
     let kept = list.value.split(',').filter(|item| !named.contains(item));
     let added = named.iter().copied().filter(|_| operation == APPEND);
     let items: Vec<&str> = kept.chain(added).filter(|item| !item.is_empty()).collect();

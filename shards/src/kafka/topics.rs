@@ -1,4 +1,5 @@
-//! CreateTopics, DeleteTopics and CreatePartitions.
+//! CreateTopics, DeleteTopics and CreatePartitions. A request may name thousands of topics that
+//! need no disk, so each gives the core back between them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -31,8 +32,6 @@ pub(super) async fn change(
     validate_only: bool,
 ) -> Result<Arc<Topic>, Refusal> {
     let shard = call.shard();
-    // A request may hold thousands of changes that need no disk.
-    yield_now().await;
     let plan = match validate_only {
         true => (shard.catalog()).plan(name, &change, shard.options.partitions_max),
         false => shard.change_topic(name, change).await,
@@ -76,6 +75,7 @@ pub(super) async fn create(call: Call, request: CreateTopicsRequest) -> CreateTo
     let mut room = configs::DESCRIBED_MAX;
     let mut results = Vec::new();
     for asked in &request.topics {
+        yield_now().await;
         let created = match check_once(&asked.name).and_then(|()| definition(&call, asked)) {
             Ok(define) => change(&call, &asked.name, define, request.validate_only).await,
             Err(refusal) => Err(refusal),
@@ -124,9 +124,9 @@ fn definition(call: &Call, asked: &CreatableTopic) -> Result<TopicChange, Refusa
         partitions = Some(numbers.len() as u32);
     }
     let given = asked.configs.iter();
-    let mut settings = given
-        .map(|config| configs::setting(call, &config.name, config.value.as_deref()))
-        .collect::<Result<Vec<_>, _>>()?;
+    let mut settings = configs::gather(
+        given.map(|config| configs::setting(call, &config.name, config.value.as_deref())),
+    )?;
     if asked.replication_factor != -1 {
         let copies = asked.replication_factor.to_string();
         settings.push(("replication_factor".into(), copies));
@@ -149,6 +149,7 @@ pub(super) async fn delete(call: Call, request: DeleteTopicsRequest) -> DeleteTo
         .map(|topic| (topic.name, topic.topic_id));
     let mut results = Vec::new();
     for (name, id) in by_name.chain(by_either) {
+        yield_now().await;
         let catalog = call.shard().catalog();
         let found = match &name {
             Some(_) if !id.is_nil() => Err(Refusal::new(
@@ -182,6 +183,7 @@ pub(super) async fn grow(call: Call, request: CreatePartitionsRequest) -> Create
     let check_once = repeats(request.topics.iter().map(|topic| &topic.name));
     let mut results = Vec::new();
     for asked in &request.topics {
+        yield_now().await;
         let grown = match check_once(&asked.name).and_then(|()| growth(&call, asked)) {
             Ok(define) => change(&call, &asked.name, define, request.validate_only).await,
             Err(refusal) => Err(refusal),

@@ -307,6 +307,13 @@ async fn full_description(call: Call, topic: Arc<Topic>) -> Result<Reply, Refusa
         value: topic.settings.show(name, shard.options.retention_default),
         is_default: !topic.given.contains_key(name),
     };
+    let kafka_configs =
+        (topic.given.iter()).filter(|(name, _)| !settings::NAMES.contains(&name.as_str()));
+    let kafka_config = |(name, value): (&String, &String)| SettingDescription {
+        name: name.clone(),
+        value: value.clone(),
+        is_default: false,
+    };
     let partition =
         |(partition, (place, extent)): (u32, (&Placement, Extent))| PartitionDescription {
             partition,
@@ -322,7 +329,9 @@ async fn full_description(call: Call, topic: Arc<Topic>) -> Result<Reply, Refusa
         id: instance_id(&call, topic.id),
         revision: topic.revision,
         lifecycle_epoch: topic.lifecycle_epoch,
-        settings: settings::NAMES.map(setting).into(),
+        settings: (settings::NAMES.map(setting).into_iter())
+            .chain(kafka_configs.map(kafka_config))
+            .collect(),
         partitions: (0..)
             .zip(topic.partitions.iter().zip(extents))
             .map(partition)
