@@ -62,7 +62,7 @@ pub(crate) struct LaneCounters {
 /// A metric's name after `millrace_`, its type, its help text, and its value.
 pub(crate) type Figure = (&'static str, MetricType, &'static str, u64);
 
-/// One figure with its labels, whose values must be escaped already.
+/// One figure with its labels, whose values the encoder escapes.
 #[derive(Debug)]
 pub(crate) struct Sample {
     pub figure: Figure,
@@ -90,15 +90,9 @@ fn lag_samples(lane: &Lane) -> Vec<Sample> {
     let help = "Offsets of a topic that a group has yet to commit";
     let sample = |(lag, group, topic): &(u64, String, String)| Sample {
         figure: ("group_lag", Gauge, help, *lag),
-        labels: vec![("group", escape(group)), ("topic", topic.clone())],
+        labels: vec![("group", group.clone()), ("topic", topic.clone())],
     };
     lane.survey.borrow().lags.iter().map(sample).collect()
-}
-
-/// A user's text as a label's value.
-fn escape(text: &str) -> String {
-    let quoted = text.replace('\\', "\\\\").replace('"', "\\\"");
-    quoted.replace('\n', "\\n")
 }
 
 #[rustfmt::skip]

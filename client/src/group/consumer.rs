@@ -27,7 +27,8 @@ const COMMIT_PAIRS_MAX: usize = 1024;
 pub struct GroupConfig {
     /// The start of the member's id, with no spaces or square brackets. Default: `rust`.
     pub member: String,
-    /// Where to start in a partition that has no commit. Default: the earliest record.
+    /// Where to start in a partition that has no commit; an offset past its end means the end.
+    /// Default: the earliest record.
     pub start: Start,
     /// Keep it well below `broker.group_session_timeout`. Default: 1 s.
     pub heartbeat_interval: Duration,
@@ -294,7 +295,9 @@ impl GroupConsumer {
                 continue;
             };
             let resume_at = match (partition.committed, self.config.start, partition.end) {
-                (Some(offset), ..) | (None, Start::Offset(offset), _) => offset,
+                (Some(offset), ..) => offset,
+                // A commit past the end would hold the whole group up.
+                (None, Start::Offset(offset), end) => offset.min(end.unwrap_or(offset)),
                 (None, Start::Earliest, _) => partition.earliest.unwrap_or(0),
                 (None, Start::Latest, Some(end)) => end,
                 (None, Start::Latest, None) => {

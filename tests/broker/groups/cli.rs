@@ -39,6 +39,11 @@ fn consume_commits_exactly_what_it_printed_and_goes_on_from_there() {
     );
     append(&mut broker.client(), 1, 1);
     assert_eq!(run(&broker, "consume t --group new").success(), "1.4\n");
+    assert_eq!(
+        run(&broker, "consume t --group far --from 99").success(),
+        ""
+    );
+    assert_eq!(committed(&mut broker.client(), "far", 1), 5);
 }
 
 #[test]

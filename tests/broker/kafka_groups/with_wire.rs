@@ -8,6 +8,7 @@ use super::member::*;
 use super::start;
 use crate::support::command::*;
 use crate::support::{Client, assert_mentions};
+use crate::support::{eventually, metric_sum};
 
 /// The fields that name the new member.
 fn join(wire: &mut Client) -> String {
@@ -83,4 +84,45 @@ fn wire_sees_a_live_kafka_group_and_cannot_disturb_it() {
 
     assert_eq!((member.heartbeat(), member.leave()), (0, 0));
     wire.ok(DELETE, "topic=t");
+}
+
+#[test]
+fn a_kafka_group_has_lag_and_is_reset_and_deleted_only_once_it_is_empty() {
+    let broker = start();
+    broker
+        .cli(&["produce", "t", "--partition", "0"], b"a\nb\nc\n")
+        .success();
+    let mut member = Member::new(&broker, "g").alone();
+    assert_eq!(member.commit(2), 0);
+    let lag = r#"millrace_group_lag{group="g",topic="t"}"#;
+    eventually("the lag", || {
+        metric_sum(&broker.metrics(), lag) == Some(1.0)
+    });
+
+    let reset = || {
+        broker.cli(
+            &[
+                "group",
+                "reset",
+                "g",
+                "--to",
+                "1",
+                "--topic",
+                "t",
+                "--partition",
+                "0",
+            ],
+            b"",
+        )
+    };
+    let delete = || broker.cli(&["group", "delete", "g"], b"");
+    for refused in [reset(), delete()] {
+        assert!(refused.failure().contains("protocol=kafka"), "{refused:?}");
+    }
+    assert_eq!(member.leave(), 0);
+    reset().success();
+    assert_eq!(member.committed(), 1);
+    delete().success();
+    assert_eq!(member.committed(), -1);
+    assert!(member.list(&[]).is_empty());
 }
