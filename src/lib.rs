@@ -24,9 +24,3 @@ pub use broker::{Addresses, Broker, StartError};
 pub use config::{Config, ConfigError};
 pub use host::prepare_host;
 pub use report::{ComponentReport, ShutdownReport};
-
-/// Checks that this host can run io_uring, for commands that open a store without a broker.
-#[doc(hidden)]
-pub fn prepare_host() -> Result<(), impl std::error::Error + Send + Sync + 'static> {
-    host::Host::prepare().map(drop)
-}
