@@ -1,182 +1,405 @@
-//! The manager of topics: the one writer of the catalog, on shard 0.
+//! The manager of topics and nodes, on shard 0. On the node that leads the catalog it is the
+//! catalog's one writer.
 //!
-//! Changes are made one at a time: commit the intent, order it on every lane, confirm it, raise the
-//! store's generation, publish the catalog to every shard, and only then answer. After a crash the
-//! intent is carried out again before anything is served.
+//! Topic changes are made one at a time: commit the intent, order it on every lane, confirm it,
+//! wait until every live node has the new catalog, and only then answer. An intent that a crash or
+//! a change of leader interrupts is carried out by whichever node leads next.
 
-use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::sync::Arc;
+use std::time::Duration;
 
-use millrace_io::disk::Disk;
+use futures_lite::future::or;
 use millrace_state::catalog::CatalogEntry;
+use millrace_state::cluster::{Cluster, ClusterChange, Standing};
+use millrace_state::partitions::Order;
 use millrace_state::topics::{Plan, TopicChange};
-use millrace_state::{Catalog, Error, Outcome};
+use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome};
+use serde::{Deserialize, Serialize};
 
-use crate::Shard;
 use crate::budget::Budget;
-use crate::mesh::Answer;
-use crate::replica::{Replica, ReplicaError, Site};
-use crate::store::{Identity, Layout};
+use crate::cluster::{Berth, Call, Context, Gossip, Op, View};
+use crate::mesh::{Answer, Responder};
+use crate::replica::{Observer, Replica, Stage};
+use crate::signal::{Signal, join_all};
+use crate::{Caller, Shard};
+
+/// A node that has not caught up by then learns of the change late, and clients there retry.
+const SPREAD_MAX: Duration = Duration::from_secs(2);
+const SPREAD_POLL: Duration = Duration::from_micros(500);
+const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 pub(crate) struct Controller {
-    replica: Replica<Catalog>,
-    disk: Rc<dyn Disk>,
-    layout: Layout,
-    identity: Cell<Identity>,
-    /// A connection has one change waiting at a time, which bounds this queue.
-    turn: Rc<Budget>,
-    /// Why no change can be made, once the catalog's log has failed or closed.
-    stopped: RefCell<Option<Error>>,
+    pub berth: Rc<Berth<Catalog>>,
+    pub gossip: Rc<Gossip>,
+    /// Raised when the catalog or the view has changed.
+    pub changed: Signal,
+    /// A connection has one change waiting at a time, which bounds these two queues. Nodes and
+    /// placement have their own turn, since a topic change can wait for them.
+    topics_turn: Rc<Budget>,
+    cluster_turn: Rc<Budget>,
+}
+
+struct Watcher(Rc<Gossip>);
+
+impl Observer for Watcher {
+    fn led(&self, _is_leading: bool) {}
+
+    fn progressed(&self) {
+        self.0.changed.raise();
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ChangeTopic {
+    name: String,
+    change: TopicChange,
+    caller: Caller,
+}
+
+impl Call for ChangeTopic {
+    const OP: Op = Op::ChangeTopic;
+    const IS_REPEATABLE: bool = false;
+    type Reply = Plan;
+
+    fn serve(self, shard: &Rc<Shard>, _: LaneId, responder: Responder<Plan>) {
+        let own = shard.clone();
+        shard.host.spawn(Box::pin(async move {
+            responder.send(own.controller().change_topic(&own, &self).await);
+        }));
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ChangeCluster(ClusterChange, Caller);
+
+impl Call for ChangeCluster {
+    const OP: Op = Op::ChangeCluster;
+    type Reply = ();
+
+    fn serve(self, shard: &Rc<Shard>, _: LaneId, responder: Responder<()>) {
+        let (own, Self(change, caller)) = (shard.clone(), self);
+        shard.host.spawn(Box::pin(async move {
+            let controller = own.controller();
+            let changed = controller
+                .edit_cluster(|cluster| cluster.change(&change))
+                .await;
+            if changed.is_ok() {
+                tracing::info!(?change, ?caller, "cluster changed");
+                controller.spread(&own).await;
+            }
+            responder.send(changed);
+        }));
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Obey(Order);
+
+impl Call for Obey {
+    const OP: Op = Op::Obey;
+    type Reply = ();
+
+    fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<()>) {
+        shard.with_lane(lane, responder, |lane, responder| {
+            lane.obey(self.0, responder)
+        });
+    }
 }
 
 impl Shard {
-    /// Makes a topic change. Every shard has the new catalog by the time it is answered.
+    /// Makes a topic change. Every live node has the new catalog by the time it is answered.
     pub fn change_topic(self: &Rc<Self>, name: &str, change: TopicChange) -> Answer<Plan> {
-        let name = name.to_owned();
-        self.on_shard(0, move |shard, responder| {
-            let shard = shard.clone();
-            shard.clone().host.spawn(Box::pin(async move {
-                responder.send(shard.controller().change(&shard, &name, &change).await);
-            }));
-        })
+        self.change_topic_for(Caller::default(), name, change)
+    }
+
+    /// As [`Shard::change_topic`], for a client.
+    pub fn change_topic_for(
+        self: &Rc<Self>,
+        caller: Caller,
+        name: &str,
+        change: TopicChange,
+    ) -> Answer<Plan> {
+        let (shard, name) = (self.clone(), name.to_owned());
+        let (responder, answer) = Responder::local();
+        self.host.spawn(Box::pin(async move {
+            let call = ChangeTopic {
+                name,
+                change,
+                caller,
+            };
+            responder.send(shard.ask(LaneId::CATALOG, call).await);
+        }));
+        answer
+    }
+
+    /// Changes the catalog's plan for nodes and lanes. The lanes follow it afterwards.
+    pub async fn change_cluster(
+        self: &Rc<Self>,
+        caller: Caller,
+        change: ClusterChange,
+    ) -> Result<(), Error> {
+        self.ask(LaneId::CATALOG, ChangeCluster(change, caller))
+            .await
     }
 }
 
 impl Controller {
-    pub async fn open(site: Site, layout: Layout) -> Result<Self, ReplicaError> {
-        Ok(Self {
-            disk: site.disk.clone(),
-            replica: Replica::open(site).await?,
-            identity: Cell::new(layout.identity),
-            layout,
-            turn: Budget::new(1),
-            stopped: RefCell::default(),
-        })
-    }
-
-    /// Records the lanes, which are all open by now, and finishes an interrupted change.
-    pub async fn start(&self, shard: &Rc<Shard>) -> Result<(), Error> {
-        // The store must count a lane before the catalog can place anything on it: a lane that it
-        // does not count is made afresh at the next start.
-        let lanes = shard.lane_count();
-        self.identity.set(Identity {
-            lanes,
-            ..self.identity.get()
+    pub fn new(context: &Rc<Context>) -> Self {
+        let gossip = Rc::new(Gossip::new(context.clone()));
+        let (host, watched) = (context.host.clone(), gossip.clone());
+        let tenant = Box::new(move |replica: Option<Rc<Replica<Catalog>>>| {
+            if let Some(replica) = replica {
+                host.spawn(Box::pin(replica.drive(Watcher(watched.clone()))));
+            }
         });
-        self.raise_generation().await?;
-        if self.replica.state().lanes().len() < lanes as usize {
-            self.commit(CatalogEntry::Lanes(lanes)).await?;
+        Self {
+            berth: Berth::new(context.clone(), LaneId::CATALOG, tenant),
+            gossip,
+            changed: Signal::default(),
+            topics_turn: Budget::new(1),
+            cluster_turn: Budget::new(1),
         }
-        self.carry_out(shard).await?;
-        self.publish(shard).await
     }
 
-    pub fn check_running(&self) -> Result<(), Error> {
-        self.stopped.borrow().clone().map_or(Ok(()), Err)
+    /// Keeps the catalog's nodes and lanes in step with the nodes that are there.
+    pub async fn mind_cluster(&self, shard: &Rc<Shard>) {
+        loop {
+            let (view, lost_stores) = (shard.view(), self.berth.lost_stores());
+            let mut is_done = true;
+            if self.leader().is_ok() {
+                let edited = self.edit_cluster(|cluster| {
+                    cluster.write_off(&lost_stores);
+                    evolve(cluster, shard, &view);
+                    Ok(())
+                });
+                is_done = edited.await.is_ok();
+                if self.has_unfinished_change() && self.topics_turn.used() == 0 {
+                    let (own, turn) = (shard.clone(), self.topics_turn.charge(1));
+                    shard.host.spawn(Box::pin(async move {
+                        if own.controller().finish_changes(&own).await.is_err() {
+                            own.host.sleep(RETRY_PAUSE).await;
+                        }
+                        drop(turn);
+                        own.controller().changed.raise();
+                    }));
+                }
+            }
+            if is_done && !shard.context.is_clustered() {
+                self.changed.take().await;
+            } else {
+                or(self.changed.take(), shard.host.sleep(RETRY_PAUSE)).await;
+            }
+        }
     }
 
     /// Waits for the change under way, then closes the catalog's log.
     pub async fn close(&self) -> Result<(), Error> {
-        let _turn = self.turn.reserve(1).await;
-        self.check_running()?;
-        self.stopped.replace(Some(Error::ShuttingDown {
-            outcome: Outcome::NotAccepted,
-        }));
-        self.replica.log().close().await.map_err(failed)?;
-        self.raise_generation().await
+        let _turn = self.topics_turn.reserve(1).await;
+        let Some(replica) = self.berth.close() else {
+            return Ok(());
+        };
+        replica.close().await?;
+        self.gossip.raise_generation(0).await
     }
 
-    async fn change(
+    fn leader(&self) -> Result<Rc<Replica<Catalog>>, Error> {
+        let replica = self
+            .berth
+            .replica()
+            .ok_or(Error::not_leader(LaneId::CATALOG))?;
+        replica.check_running()?;
+        Ok(replica)
+    }
+
+    fn has_unfinished_change(&self) -> bool {
+        self.leader().is_ok_and(|replica| {
+            let catalog = replica.state();
+            let has_lost_lanes = catalog.lanes().count() < catalog.cluster().lanes.len();
+            catalog.has_intent() || (has_lost_lanes && catalog.plan_replacement().is_some())
+        })
+    }
+
+    async fn edit_cluster(
         &self,
-        shard: &Rc<Shard>,
-        name: &str,
-        change: &TopicChange,
-    ) -> Result<Plan, Error> {
-        let _turn = self.turn.reserve(1).await;
-        self.check_running()?;
-        self.carry_out(shard).await?;
-        let partitions_max = shard.options.partitions_max;
-        let plan = self.replica.state().plan(name, change, partitions_max)?;
-        let Some(entry) = plan.entry.clone() else {
+        edit: impl FnOnce(&mut Cluster) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let _turn = self.cluster_turn.reserve(1).await;
+        let replica = self.settled().await?;
+        let before = replica.state().cluster().clone();
+        let mut cluster = Cluster::clone(&before);
+        edit(&mut cluster)?;
+        if cluster == *before {
+            return Ok(());
+        }
+        commit(&replica, &CatalogEntry::Cluster(cluster)).await
+    }
+
+    /// The leader, once nothing that timed out is still in flight behind its applied state.
+    async fn settled(&self) -> Result<Rc<Replica<Catalog>>, Error> {
+        let replica = self.leader()?;
+        if replica.has_unapplied() {
+            let (responder, answer) = Responder::local();
+            replica.reply_when(Stage::Applied, responder, Ok(()));
+            answer
+                .await
+                .map_err(|_| Error::not_leader(LaneId::CATALOG))?;
+        }
+        Ok(replica)
+    }
+
+    async fn change_topic(&self, shard: &Rc<Shard>, asked: &ChangeTopic) -> Result<Plan, Error> {
+        let ChangeTopic {
+            name,
+            change,
+            caller,
+        } = asked;
+        let _turn = self.topics_turn.reserve(1).await;
+        let replica = self.finish_changes(shard).await?;
+        if replica.state().lanes().next().is_none() {
+            return Err(Error::NotReady);
+        }
+        let plan = replica
+            .state()
+            .plan(name, change, shard.options.partitions_max)?;
+        let Some(entry) = &plan.entry else {
             return Ok(plan);
         };
-        self.commit(entry).await?;
+        commit(&replica, entry).await?;
         if *change == TopicChange::Delete {
             // Clients that the deletion interrupts must then find the topic gone.
-            self.publish(shard).await?;
+            self.spread(shard).await;
         }
-        self.carry_out(shard).await?;
+        let carried_out = carry_out(shard, &replica).await;
+        self.changed.raise();
+        // A committed intent is carried out sooner or later, so no failure is a clean refusal now.
+        carried_out.map_err(Error::with_unknown_outcome)?;
+        self.spread(shard).await;
         let (partitions, revision) = (plan.topic.partitions.len(), plan.topic.revision);
         let action = match change {
             TopicChange::Define { .. } => "defined",
             TopicChange::Truncate { .. } => "truncated",
             TopicChange::Delete => "deleted",
         };
-        tracing::info!(topic = name, partitions, revision, "topic {action}");
+        tracing::info!(
+            topic = name,
+            partitions,
+            revision,
+            ?caller,
+            "topic {action}"
+        );
         Ok(plan)
     }
 
-    /// Finishes the catalog's intent, if it has one.
-    async fn carry_out(&self, shard: &Rc<Shard>) -> Result<(), Error> {
-        let catalog = self.replica.state().clone();
-        let order = |lane| {
-            let order = catalog.order_for(lane)?;
-            Some(shard.on_lane(lane, move |lane, responder| lane.obey(order, responder)))
+    /// Finishes what earlier changes left, and replaces the partitions of lanes that were lost.
+    async fn finish_changes(&self, shard: &Rc<Shard>) -> Result<Rc<Replica<Catalog>>, Error> {
+        let replica = self.settled().await?;
+        while self.has_unfinished_change() {
+            let replacement = Some(replica.state()).filter(|catalog| !catalog.has_intent());
+            if let Some(entry) = replacement.and_then(|catalog| catalog.plan_replacement()) {
+                commit(&replica, &entry).await?;
+            }
+            carry_out(shard, &replica).await?;
+        }
+        replica.check_running()?;
+        Ok(replica)
+    }
+
+    /// Waits until every live node has published the catalog as it is now.
+    async fn spread(&self, shard: &Shard) {
+        let Some(version) = self
+            .berth
+            .replica()
+            .map(|replica| replica.state().version())
+        else {
+            return;
         };
-        let answers: Vec<Answer<()>> = catalog.lanes().filter_map(order).collect();
-        if answers.is_empty() {
-            return Ok(());
+        let deadline = shard.host.now() + SPREAD_MAX;
+        loop {
+            let (view, catalog) = (shard.view(), shard.catalog());
+            let mut lagging = view
+                .statuses()
+                .filter(|status| status.catalog_version < version);
+            let is_awaited = |node: NodeId| match node == shard.context.node {
+                true => true,
+                false => catalog.cluster().nodes.contains_key(&node) && shard.host.now() < deadline,
+            };
+            if !lagging.any(|status| is_awaited(status.info.id)) {
+                return;
+            }
+            shard.host.sleep(SPREAD_POLL).await;
         }
-        for answer in answers {
-            answer.await.map_err(failed)?;
-        }
-        // Before the confirmation, so that a failure here is tried again with the intent.
-        self.raise_generation().await?;
-        self.commit(CatalogEntry::Confirm).await?;
-        self.publish(shard).await
-    }
-
-    async fn commit(&self, entry: CatalogEntry) -> Result<(), Error> {
-        self.replica.propose(entry.encode().into());
-        self.replica.settle().await.map_err(|error| {
-            tracing::error!(%error, "the catalog has stopped taking changes");
-            self.stopped.replace(Some(Error::StorageFailed {
-                reason: format!("catalog: {error}"),
-                outcome: Outcome::NotAccepted,
-            }));
-            failed(error)
-        })
-    }
-
-    async fn raise_generation(&self) -> Result<(), Error> {
-        let mut identity = self.identity.get();
-        let raised = self.layout.raise(&*self.disk, &mut identity).await;
-        self.identity.set(identity);
-        raised.map_err(|error| failed(format!("the store's identity cannot be written: {error}")))
-    }
-
-    async fn publish(&self, shard: &Rc<Shard>) -> Result<(), Error> {
-        let catalog = Arc::new(self.replica.state().clone());
-        let send = |index| {
-            let catalog = catalog.clone();
-            shard.on_shard(index, move |shard, responder| {
-                shard.set_catalog(catalog);
-                responder.send(Ok(()));
-            })
-        };
-        let answers: Vec<Answer<()>> = (0..shard.options.cores.len()).map(send).collect();
-        for answer in answers {
-            answer.await?;
-        }
-        Ok(())
     }
 }
 
-/// A committed intent is carried out sooner or later, so no failure here is a clean refusal.
-fn failed(reason: impl ToString) -> Error {
-    Error::StorageFailed {
-        reason: reason.to_string(),
-        outcome: Outcome::Unknown,
+async fn commit(replica: &Replica<Catalog>, entry: &CatalogEntry) -> Result<(), Error> {
+    replica.check_running()?;
+    replica.propose(entry.encode().into());
+    let (responder, answer) = Responder::local();
+    replica.reply_when(Stage::Applied, responder, Ok(()));
+    answer.await
+}
+
+/// Has every lane obey the catalog's intent, and confirms it.
+async fn carry_out(shard: &Rc<Shard>, replica: &Replica<Catalog>) -> Result<(), Error> {
+    let (catalog, term) = (replica.state().clone(), replica.term());
+    let order = |lane| Some(shard.ask(lane, Obey(catalog.order_for(lane)?)));
+    join_all(catalog.lanes().filter_map(order))
+        .await
+        .into_iter()
+        .collect::<Result<(), Error>>()?;
+    // In another term the intent may be another one.
+    if replica.term() != term {
+        let (lane, outcome) = (LaneId::CATALOG, Outcome::Unknown);
+        return Err(Error::NotLeader { lane, outcome });
+    }
+    commit(replica, &CatalogEntry::Confirm).await
+}
+
+/// Registers the live nodes, makes the lanes that they call for, and forgets those that have left.
+fn evolve(cluster: &mut Cluster, shard: &Shard, view: &View) {
+    let options = &shard.options;
+    if cluster.id == 0 {
+        cluster.id = shard.context.layout.identity.store_id;
+    }
+    if let Some(own) = options
+        .cluster
+        .as_ref()
+        .filter(|_| cluster.replication_factor == 0)
+    {
+        cluster.replication_factor = own.replication_factor;
+    }
+    for status in view.statuses() {
+        if !cluster.written_off.contains(&status.info.store()) {
+            cluster.register(&status.info);
+        }
+    }
+    // Until every founder votes on the catalog, the loss of one node could lose topics.
+    let votes = |node: NodeId| {
+        let leading = view.leading(LaneId::CATALOG);
+        leading.is_some_and(|leading| leading.voters.iter().any(|voter| voter.node() == node))
+    };
+    let mut founders = options.cluster.iter().flat_map(|own| &own.peers);
+    let is_formed = !cluster.lanes.is_empty() || founders.all(|(node, _)| votes(*node));
+    // A lane whose founders are down could not elect a leader, and would hold up topic changes.
+    let are_live = cluster
+        .members(|standing| standing == Standing::Active)
+        .all(|node| view.status(node).is_some());
+    if is_formed && are_live {
+        cluster.grow(options.lanes_min);
+    }
+
+    let leaving: Vec<NodeId> = cluster
+        .members(|standing| standing == Standing::Leaving)
+        .collect();
+    let is_settled = |lane: LaneId| {
+        let epoch = cluster.plan(lane).map(|plan| plan.epoch);
+        view.leading(lane)
+            .is_some_and(|leading| leading.settled_epoch == epoch)
+    };
+    if !leaving.is_empty() && cluster.lane_ids().all(is_settled) {
+        leaving
+            .into_iter()
+            .filter(|node| !votes(*node))
+            .for_each(|node| cluster.forget(node));
     }
 }

@@ -11,13 +11,16 @@ use futures_lite::future::{or, yield_now};
 use millrace_state::partitions::Extent;
 use millrace_state::{Error, LaneId, PartitionId, Placement};
 use millrace_wire::compression::SLICE_BYTES;
+use serde::{Deserialize, Serialize};
 
 use crate::Shard;
 use crate::budget::Permit;
+use crate::cluster::{Call, Op};
 use crate::deferred::Ticket;
 use crate::inflate::STORED_BYTES_MAX;
 use crate::lane::{Allowance, Lane, Page, Want, damaged};
 use crate::mesh::{Answer, Responder};
+use crate::signal::join_all;
 
 /// The most bytes of batches in one reply, unless its first batch alone is larger.
 const REPLY_BYTES_MAX: usize = 4 << 20;
@@ -43,6 +46,22 @@ pub struct Fetched {
     pub(crate) permit: Permit,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Extents(Vec<PartitionId>);
+
+impl Call for Extents {
+    const OP: Op = Op::Extents;
+    type Reply = Vec<Result<Extent, Error>>;
+
+    fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<Self::Reply>) {
+        shard.with_lane(lane, responder, |lane, responder| {
+            let state = lane.state();
+            let extent = |id| Ok(state.partitions().get(id)?.extent);
+            responder.send(Ok(self.0.into_iter().map(extent).collect()));
+        });
+    }
+}
+
 /// Something parked on a lane. It resolves when the lane answers; dropping it takes it back.
 pub(crate) struct Parked {
     shard: Rc<Shard>,
@@ -55,8 +74,12 @@ impl Drop for Parked {
     fn drop(&mut self) {
         if !self.answer.is_ready() {
             let ticket = self.ticket;
-            self.shard.on_lane(self.lane, move |lane, responder| {
-                lane.cancel(ticket);
+            let (shard, lane) = (&self.shard, self.lane);
+            shard.on_shard(shard.owner(lane), move |shard, responder| {
+                shard
+                    .seat(lane)
+                    .and_then(|seat| seat.lane())
+                    .inspect(|lane| lane.cancel(ticket));
                 responder.send(Ok(()));
             });
         }
@@ -147,24 +170,18 @@ impl Shard {
         }
     }
 
-    /// The readable offsets of each of `places`, in order.
+    /// The readable offsets of each of `places`, in order, from whichever nodes lead them.
     pub async fn extents(self: &Rc<Self>, places: &[Placement]) -> Vec<Result<Extent, Error>> {
-        let ask = |(lane, positions): (LaneId, Vec<usize>)| {
-            let ids: Vec<PartitionId> = positions.iter().map(|&at| places[at].id).collect();
-            let answer = self.on_lane(lane, move |lane, responder| {
-                let state = lane.state();
-                let extent = |id| Ok(state.partitions().get(id)?.extent);
-                responder.send(Ok(ids.into_iter().map(extent).collect()));
-            });
-            (positions, answer)
+        let lanes = by_lane(places.iter().copied());
+        let ask = |(lane, positions): &(LaneId, Vec<usize>)| {
+            self.ask(
+                *lane,
+                Extents(positions.iter().map(|&at| places[at].id).collect()),
+            )
         };
-        let asked: Vec<_> = by_lane(places.iter().copied())
-            .into_iter()
-            .map(ask)
-            .collect();
         let mut extents = vec![Err(Error::PartitionRetired); places.len()];
-        for (positions, answer) in asked {
-            scatter(&mut extents, &positions, answer.await);
+        for ((_, positions), answer) in lanes.iter().zip(join_all(lanes.iter().map(ask)).await) {
+            scatter(&mut extents, positions, answer);
         }
         extents
     }
@@ -172,6 +189,7 @@ impl Shard {
     async fn read(self: &Rc<Self>, fetch: &Fetch) -> Fetched {
         let wanted = fetch.bytes_max.min(REPLY_BYTES_MAX);
         let lanes = self.lanes_in_turn(&fetch.wants).await;
+        let past_end_fails = fetch.past_end_fails;
         let mut reserved = wanted.max(RESERVE_BYTES_MIN);
         loop {
             let permit = self.replies.reserve(reserved).await;
@@ -185,7 +203,7 @@ impl Shard {
             for (lane, positions) in &lanes {
                 let wants = positions.iter().map(|&at| fetch.wants[at]).collect();
                 let answer = self.on_lane(*lane, move |lane, responder| {
-                    lane.read(wants, allowance, responder);
+                    lane.read(wants, allowance, past_end_fails, responder);
                 });
                 let read = answer.await.map(|(read, left)| {
                     allowance = left;

@@ -8,7 +8,9 @@
 //! fetch, seek  ... and to read
 //! groups       consumer groups and their offsets, on the lanes that coordinate them
 //! shard, mesh  routing to the core that owns a lane
-//! controller   topic changes, through the catalog
+//! controller   changes to topics and nodes, through the catalog
+//! cluster      statuses, routes, placement and repair between nodes
+//! seat         the queue into a lane, here or on the node that leads it
 //! lane         checks, appends and reads on one log
 //! replica      that log as a Raft group
 //! ```
@@ -17,6 +19,7 @@
 //! simulator drives the same code as a broker.
 
 mod budget;
+mod cluster;
 mod connection;
 mod controller;
 mod deferred;
@@ -25,6 +28,7 @@ mod groups;
 mod inflate;
 mod kafka;
 mod lane;
+mod lifecycle;
 mod mesh;
 mod metrics;
 mod offline;
@@ -32,19 +36,27 @@ mod options;
 mod produce;
 mod replica;
 mod runtime;
+mod seat;
 mod seek;
 mod shard;
 mod signal;
 mod store;
+mod tallies;
 mod wire;
 
+pub use cluster::{
+    Channel, Kept, Leading, MESSAGE_BYTES_MAX, Network, PROTOCOL_MAX, PROTOCOL_MIN, Peer, Record,
+    Recovery, Report, Status, Traffic, View, recover,
+};
 pub use fetch::{Fetch, Fetched};
 pub use groups::{Claim, GroupView, MemberView, Position, Seat};
 pub use lane::{Append, Lane, NewBatch, Page, Stored, Want, Written};
+pub use lifecycle::{Health, StartError};
 pub use mesh::{Answer, Message, Outbox, Responder};
 pub use offline::{LogName, Meaning, OfflineError, StoppedStore};
-pub use options::Options;
-pub use replica::ReplicaError;
-pub use runtime::{ComponentReport, Endpoint, Handle, Health, Listeners, Node};
-pub use shard::{CATALOG_LANE, Setup, Shard, StartError, Tallies};
+pub use options::{ClusterOptions, Options};
+pub use replica::{MEMBERSHIP_KIND, Membership, ReplicaError};
+pub use runtime::{ComponentReport, Endpoint, Handle, Listeners, Node};
+pub use shard::{Caller, Setup, Shard};
 pub use store::{IDENTITY_FILE, Identity, Layout, Root, Store, StoreError};
+pub use tallies::Tallies;

@@ -90,9 +90,12 @@ impl<T> Future for Answer<T> {
 /// The duty to answer one request. It answers exactly once: if dropped, that the broker is stopping.
 pub struct Responder<T: Send + 'static>(Option<Route<T>>);
 
+type Callback<T> = Box<dyn FnOnce(Result<T, Error>)>;
+
 enum Route<T> {
     Local(Rc<Slot<T>>),
     Remote { outbox: Rc<Outbox>, token: u64 },
+    Calling(Callback<T>),
 }
 
 impl<T: Send + 'static> Responder<T> {
@@ -100,6 +103,11 @@ impl<T: Send + 'static> Responder<T> {
     pub fn local() -> (Self, Answer<T>) {
         let slot = Self::slot();
         (Self(Some(Route::Local(slot.clone()))), Answer(slot))
+    }
+
+    /// A responder that gives its result to `callback`, within the call that sends it.
+    pub(crate) fn calling(callback: impl FnOnce(Result<T, Error>) + 'static) -> Self {
+        Self(Some(Route::Calling(Box::new(callback))))
     }
 
     pub fn send(mut self, result: Result<T, Error>) {
@@ -120,6 +128,7 @@ impl<T: Send + 'static> Responder<T> {
             Some(Route::Remote { outbox, token }) => {
                 outbox.push(Box::new(move |origin| origin.mesh.complete(token, result)));
             }
+            Some(Route::Calling(callback)) => callback(result),
             None => {}
         }
     }

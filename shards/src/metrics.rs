@@ -4,7 +4,6 @@
 use std::cell::Cell;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use millrace_state::Error;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
 use prometheus_client::metrics::MetricType::{self, Counter as Total, Gauge};
@@ -78,9 +77,9 @@ pub(crate) fn sample(connections: &Connections) -> Vec<Sample> {
             labels: vec![(label, value.clone())],
         })
     };
-    let lanes = shard.lanes().iter();
+    let lanes = shard.lanes().into_iter();
     labelled("shard", shard.index.to_string(), shard_figures(connections))
-        .chain(lanes.flat_map(|lane| labelled("lane", lane.id.to_string(), lane_figures(lane))))
+        .chain(lanes.flat_map(|lane| labelled("lane", lane.id.to_string(), lane_figures(&lane))))
         .chain(shard.counters.kafka.samples(shard.index))
         .chain(shard.lanes().iter().flat_map(|lane| lag_samples(lane)))
         .collect()
@@ -113,6 +112,10 @@ fn shard_figures(connections: &Connections) -> Vec<Figure> {
         ("admitted_bytes", Gauge, "Request bytes held now", connections.admitted_bytes() as u64),
         ("reply_bytes", Gauge, "Bytes reserved for replies that carry records", shard.replies.used() as u64),
         ("mesh_requests", Total, "Requests sent to other shards", shard.mesh.calls()),
+        ("peer_sent_bytes", Total, "Bytes queued for other nodes", shard.context.sent_bytes.get()),
+        ("peer_bad_messages", Total, "Messages from other nodes that were malformed", shard.context.bad_messages.get()),
+        ("forwarded_appends", Total, "Appends passed on to the node that leads their lane", shard.context.forwarded_appends.get()),
+        ("snapshots_installed", Total, "Logs copied whole from their leaders", shard.context.snapshots_installed.get()),
     ]
 }
 
@@ -126,7 +129,13 @@ fn lane_figures(lane: &Lane) -> Vec<Figure> {
         ("long_polls", Gauge, "Reads waiting for records", lane.waiters() as u64),
         ("streams", Gauge, "Open STREAM subscriptions", lane.stream_count() as u64),
         ("lane_writable", Gauge, "1 if the lane takes records", writable.is_ok().into()),
-        ("lane_full", Gauge, "1 if the lane refuses records for lack of space", (writable == Err(Error::StorageFull)).into()),
+        ("lane_full", Gauge, "1 if the lane refuses records for lack of space", lane.replica.is_full().into()),
+        ("lane_leading", Gauge, "1 if this node leads the lane", lane.replica.has_served().into()),
+        ("lane_term", Gauge, "The lane's Raft term, which every election raises", lane.replica.term()),
+        ("lane_terms_led", Total, "Terms in which this node has led the lane", lane.replica.terms_led.get()),
+        ("lane_applied_index", Gauge, "The last entry that this replica has applied", lane.applied()),
+        ("lane_in_sync_replicas", Gauge, "On the leader, the voters that keep up", if lane.replica.has_served() { lane.replica.in_sync().len() as u64 } else { 0 }),
+        ("lane_follower_lag_entries", Gauge, "On the leader, the committed entries that the slowest replica lacks", lane.replica.lag()),
         ("clock_jumped", Gauge, "1 while a jump of the wall clock pauses retention", counters.clock_jumped.get().into()),
         ("appended_records", Total, "Records appended", counters.appended_records.get()),
         ("appended_bytes", Total, "Bytes of batches appended", counters.appended_bytes.get()),

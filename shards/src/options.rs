@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use millrace_state::NodeId;
+
 const MIB: u64 = 1 << 20;
 /// Kept back for the program itself, the catalog, and threads that are not shards.
 const PROCESS_BYTES: u64 = 32 * MIB;
@@ -40,6 +42,23 @@ pub struct Options {
     /// How long a Wire v2 group member may go without a heartbeat.
     pub group_session_timeout: Duration,
     pub kafka_auto_create_topics: bool,
+    /// `None` on a single node.
+    pub cluster: Option<ClusterOptions>,
+}
+
+/// This node's place in a cluster.
+#[derive(Clone, Debug)]
+pub struct ClusterOptions {
+    pub node_id: NodeId,
+    /// The `host:port` at which other nodes reach this one's internal listener.
+    pub advertise: String,
+    /// The founding nodes and their addresses, this one among them. Empty if it joins.
+    pub peers: Vec<(NodeId, String)>,
+    /// Nodes to ask for a place in their cluster.
+    pub join: Vec<String>,
+    pub replication_factor: u8,
+    /// The most log that a lane keeps back from the cleaner for a follower that is behind.
+    pub catch_up_bytes: u64,
 }
 
 impl Default for Options {
@@ -63,6 +82,7 @@ impl Default for Options {
             producer_expiry: Duration::from_secs(24 * 3600),
             group_session_timeout: Duration::from_secs(10),
             kafka_auto_create_topics: true,
+            cluster: None,
         }
     }
 }
@@ -84,6 +104,13 @@ impl Options {
     /// How many lanes a store that has `existing` runs with.
     pub fn lanes(&self, existing: u32) -> u32 {
         existing.max(self.lanes_min).max(self.cores.len() as u32)
+    }
+
+    /// A node with no `[cluster]` section is node 1.
+    pub fn node_id(&self) -> NodeId {
+        self.cluster
+            .as_ref()
+            .map_or(NodeId(1), |cluster| cluster.node_id)
     }
 
     fn shard_bytes(&self) -> u64 {

@@ -5,11 +5,12 @@ use std::rc::Rc;
 use futures_lite::future::yield_now;
 use millrace_state::producers::Producer;
 use millrace_state::settings::{Compression, Durability};
-use millrace_state::{Placement, Topic};
+use millrace_state::{Error, LaneId, Placement, Topic};
 use millrace_wire::batch::{self, Batch, BatchError, SPARE_BYTES, Validated};
 use millrace_wire::compression::{Codec, DecompressError};
 
 use crate::Shard;
+use crate::connection::Session;
 use crate::lane::{Append, NewBatch, Written};
 use crate::mesh::Answer;
 
@@ -80,20 +81,38 @@ impl Shard {
         Some(now_ms)
     }
 
-    /// Hands batches to the lane at `place`. Calls from one shard keep their order there.
+    /// Hands an append to `lane`. Calls from one shard keep their order there. If another node
+    /// leads the lane, the append goes on to it if it `may_forward`, and is refused otherwise.
     pub fn append(
         self: &Rc<Self>,
-        place: Placement,
+        lane: LaneId,
+        append: Append,
+        may_forward: bool,
+    ) -> Answer<Written> {
+        self.on_shard(self.owner(lane), move |shard, responder| {
+            match shard.seat(lane) {
+                Some(seat) => seat.append(append, may_forward, responder),
+                None => responder.send(Err(Error::not_leader(lane))),
+            }
+        })
+    }
+}
+
+impl Session {
+    /// This connection's append to a partition of `topic`.
+    pub fn append(
+        &self,
+        (topic, place): (&Topic, Placement),
         batches: Vec<NewBatch>,
         durability: Durability,
+        may_forward: bool,
     ) -> Answer<Written> {
         let append = Append {
-            partition: place.id,
-            batches,
-            durability,
+            copies_min: topic.settings.min_in_sync_replicas,
+            caller: self.caller(),
+            ..Append::new(place.id, batches, durability)
         };
-        self.on_lane(place.lane, move |lane, responder| {
-            lane.append(append, responder);
-        })
+        self.touch(place.lane);
+        self.shard.append(place.lane, append, may_forward)
     }
 }

@@ -1,102 +1,49 @@
 //! One core's share of the broker: its lanes, its budgets, and its routes to the other cores.
-//! Lane `n` belongs to shard `n % shards`.
+//! On every node, lane `n` belongs to shard `n % shards`.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
-use millrace_io::LogOptions;
 use millrace_io::disk::Disk;
 use millrace_io::host::Host;
 use millrace_state::{Catalog, Error, LaneId, TopicId};
+use serde::{Deserialize, Serialize};
 
-use crate::Options;
 use crate::budget::Budget;
+use crate::cluster::{Channel, Context, Network, Traffic, View};
 use crate::controller::Controller;
 use crate::deferred::Ticket;
 use crate::lane::Lane;
 use crate::mesh::{Answer, Mesh, Outbox, Responder};
 use crate::metrics::ShardCounters;
-use crate::replica::{ReplicaError, Site};
+use crate::replica::TICK;
+use crate::seat::Seat;
 use crate::store::Layout;
-
-/// The catalog's log is small, and does not follow the lanes' settings.
-const CATALOG_SEGMENT_BYTES: u64 = 1 << 20;
-const CATALOG_MEMORY_BYTES: usize = 2 << 20;
-/// The lane number in the headers of the catalog's files.
-pub const CATALOG_LANE: u32 = u32::MAX;
-
-/// Why the shards did not start.
-#[derive(Debug, thiserror::Error)]
-pub enum StartError {
-    #[error("lane {lane} cannot be opened: {error}")]
-    Lane { lane: LaneId, error: ReplicaError },
-    #[error("the catalog cannot be opened: {0}")]
-    Catalog(ReplicaError),
-    #[error("the store cannot be brought into service: {0}")]
-    Service(#[from] Error),
-    #[error("shard {shard} on core {core} did not start: {reason}")]
-    Executor {
-        shard: usize,
-        core: usize,
-        reason: String,
-    },
-}
-
-/// The numbers behind the two limits that span shards. Each has one writer; others only read it.
-#[derive(Debug)]
-pub struct Tallies {
-    connections: Vec<AtomicU64>,
-    lane_bytes: Vec<AtomicU64>,
-}
-
-impl Tallies {
-    /// For a broker with these options on this store.
-    pub fn new(options: &Options, layout: &Layout) -> Arc<Self> {
-        let zeros = |count: usize| (0..count).map(|_| AtomicU64::new(0)).collect();
-        Arc::new(Self {
-            connections: zeros(options.cores.len()),
-            lane_bytes: zeros(options.lanes(layout.identity.lanes) as usize),
-        })
-    }
-
-    pub(crate) fn set_connections(&self, shard: usize, count: usize) {
-        self.connections[shard].store(count as u64, Relaxed);
-    }
-
-    pub(crate) fn connections(&self) -> usize {
-        self.connections
-            .iter()
-            .map(|count| count.load(Relaxed) as usize)
-            .sum()
-    }
-
-    fn may_grow(&self, lane: LaneId, bytes: u64, store_bytes_max: Option<u64>) -> bool {
-        let own = &self.lane_bytes[lane.0 as usize];
-        let before = own.swap(bytes, Relaxed);
-        let total = || {
-            self.lane_bytes
-                .iter()
-                .map(|lane| lane.load(Relaxed))
-                .sum::<u64>()
-        };
-        let allowed = store_bytes_max.is_none_or(|bytes_max| total() <= bytes_max);
-        if !allowed {
-            own.store(before, Relaxed);
-        }
-        allowed
-    }
-}
+use crate::{Options, StartError, Tallies};
 
 /// All that a shard takes from the world.
 pub struct Setup {
     pub index: usize,
     pub host: Rc<dyn Host>,
     pub disk: Rc<dyn Disk>,
+    /// Set exactly when `options.cluster` is.
+    pub network: Option<Rc<dyn Network>>,
     pub options: Arc<Options>,
     pub layout: Layout,
     pub tallies: Arc<Tallies>,
+}
+
+/// Who a request is from, as the listener that took it established. It stays with a request that
+/// is forwarded to another node.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Caller {
+    /// `None` is anonymous.
+    pub principal: Option<Arc<str>>,
+    pub address: Option<SocketAddr>,
 }
 
 /// The part of a broker that one core owns.
@@ -108,102 +55,47 @@ pub struct Shard {
     pub(crate) host: Rc<dyn Host>,
     pub(crate) options: Arc<Options>,
     pub(crate) tallies: Arc<Tallies>,
-    pub(crate) store_id: u128,
+    pub(crate) context: Rc<Context>,
     pub(crate) mesh: Mesh,
     pub(crate) counters: ShardCounters,
     /// Records on their way to readers.
     pub(crate) replies: Rc<Budget>,
     pub(crate) inflating: Rc<Budget>,
-    lanes: Vec<Rc<Lane>>,
+    seats: RefCell<BTreeMap<LaneId, Rc<Seat>>>,
     controller: Option<Controller>,
-    catalog: RefCell<Arc<Catalog>>,
     tickets: Cell<u64>,
 }
 
 impl Shard {
     /// Recovers this shard's lanes, and on shard 0 the catalog.
     pub async fn open(setup: Setup) -> Result<Rc<Self>, StartError> {
-        let Setup {
-            options, layout, ..
-        } = &setup;
-        let (shards, existing) = (options.cores.len(), layout.identity.lanes);
-        let ids = (setup.index as u32..options.lanes(existing)).step_by(shards);
-        let memory_bytes = options.lane_bytes(ids.len());
-        let site = |dir, exists, options| Site {
-            host: setup.host.clone(),
-            disk: setup.disk.clone(),
-            dir,
-            options,
-            exists,
-        };
-        let log_options = |lane: u32, may_grow: Rc<dyn Fn(u64) -> bool>| LogOptions {
-            store_id: layout.identity.store_id,
-            lane,
-            segment_bytes: options.segment_bytes,
-            flushes_in_flight: options.flushes_in_flight,
-            flush_bytes_max: options.flush_bytes_max,
-            memory_bytes,
-            zero_ahead: true,
-            may_grow,
-        };
-
-        let mut controller = None;
-        if setup.index == 0 {
-            let log = LogOptions {
-                segment_bytes: CATALOG_SEGMENT_BYTES.min(options.segment_bytes),
-                memory_bytes: CATALOG_MEMORY_BYTES,
-                zero_ahead: false,
-                ..log_options(CATALOG_LANE, Rc::new(|_| true))
-            };
-            let site = site(layout.catalog_dir(), existing > 0, log);
-            let opened = Controller::open(site, layout.clone()).await;
-            controller = Some(opened.map_err(StartError::Catalog)?);
-        }
-        let mut lanes = Vec::new();
-        for lane in ids.map(LaneId) {
-            let (tallies, bytes_max) = (setup.tallies.clone(), options.store_bytes_max);
-            let may_grow = Rc::new(move |bytes| tallies.may_grow(lane, bytes, bytes_max));
-            let site = site(
-                layout.lane_dir(lane),
-                lane.0 < existing,
-                log_options(lane.0, may_grow),
-            );
-            let opened = Lane::open(lane, site, options.clone()).await;
-            lanes.push(opened.map_err(|error| StartError::Lane { lane, error })?);
-            let core = options.cores[setup.index];
-            tracing::info!(lane = lane.0, shard = setup.index, core, "lane is open");
-        }
-
+        let context = Context::new(&setup);
+        let (shards, lanes) = (setup.options.cores.len(), setup.layout.identity.lanes);
         let shard = Rc::new(Self {
             index: setup.index,
-            store_id: layout.identity.store_id,
             mesh: Mesh::new(shards),
             counters: ShardCounters::default(),
-            replies: Budget::new(options.reply_bytes()),
+            replies: Budget::new(setup.options.reply_bytes()),
             inflating: Budget::new(1),
-            lanes,
-            controller,
-            catalog: RefCell::default(),
+            seats: RefCell::default(),
+            controller: (setup.index == 0).then(|| Controller::new(&context)),
             tickets: Cell::new(0),
             host: setup.host,
             options: setup.options,
             tallies: setup.tallies,
+            context,
         });
         shard.watch_groups();
-        if shard.options.store_bytes_max.is_some() {
-            shard.host.spawn(Box::pin(shard.clone().tally_disk_use()));
+        if shard.index == 0 {
+            shard.open_catalog().await?;
         }
+        for lane in (shard.index as u32..lanes).step_by(shards).map(LaneId) {
+            let opened = shard.seat_or_new(lane).berth.open(false).await;
+            opened.map_err(|error| StartError::Lane { lane, error })?;
+        }
+        shard.host.spawn(Box::pin(shard.clone().pass_reports_on()));
+        shard.host.spawn(Box::pin(shard.clone().keep_time()));
         Ok(shard)
-    }
-
-    /// On shard 0, once all are open: finishes what a crash interrupted and publishes the catalog.
-    pub async fn start(self: &Rc<Self>) -> Result<(), StartError> {
-        Ok(self.controller().start(self).await?)
-    }
-
-    /// On shard 0, after every lane has closed.
-    pub async fn close_catalog(&self) -> Result<(), Error> {
-        self.controller().close().await
     }
 
     /// The messages for shard `to`.
@@ -211,27 +103,54 @@ impl Shard {
         self.mesh.outbox(to).clone()
     }
 
-    pub fn lanes(&self) -> &[Rc<Lane>] {
-        &self.lanes
+    /// This shard's replicas, leading or not.
+    pub fn lanes(&self) -> Vec<Rc<Lane>> {
+        self.seats().iter().filter_map(|seat| seat.lane()).collect()
     }
 
-    /// The topics as last published. It does not change while the caller holds it.
+    /// Logs that this shard has copied whole from their leaders.
+    pub fn snapshots_installed(&self) -> u64 {
+        self.context.snapshots_installed.get()
+    }
+
+    /// The topics and nodes as last published. It does not change while the caller holds it.
     pub fn catalog(&self) -> Arc<Catalog> {
-        self.catalog.borrow().clone()
+        self.context.catalog()
     }
 
-    /// Runs `serve` on the shard that owns `lane`: within this call if that is this one.
-    /// Calls from one shard to one lane keep their order.
+    /// Who is live and who leads, as last published.
+    pub fn view(&self) -> Arc<View> {
+        self.context.view()
+    }
+
+    /// Runs `serve` on the shard that owns `lane`: within this call if that is this one. It fails
+    /// with [`Error::NotLeader`] unless this node leads the lane. Calls from one shard to one lane
+    /// keep their order.
     pub fn on_lane<T: Send + 'static>(
         self: &Rc<Self>,
         lane: LaneId,
         serve: impl FnOnce(&Rc<Lane>, Responder<T>) + Send + 'static,
     ) -> Answer<T> {
         self.on_shard(self.owner(lane), move |shard, responder| {
-            if let Some(lane) = shard.lanes.get(lane.0 as usize / shard.options.cores.len()) {
-                serve(lane, responder);
-            }
+            shard.with_lane(lane, responder, serve)
         })
+    }
+
+    /// As [`Shard::on_lane`], for a caller that is on the lane's shard already.
+    pub(crate) fn with_lane<T: Send + 'static>(
+        &self,
+        id: LaneId,
+        responder: Responder<T>,
+        serve: impl FnOnce(&Rc<Lane>, Responder<T>),
+    ) {
+        let lane = self
+            .seat(id)
+            .and_then(|seat| seat.lane())
+            .ok_or(Error::not_leader(id));
+        match lane.and_then(|lane| lane.replica.check_leading().map(|()| lane)) {
+            Ok(lane) => serve(&lane, responder),
+            Err(error) => responder.send(Err(error)),
+        }
     }
 
     pub(crate) fn on_shard<T: Send + 'static>(
@@ -247,26 +166,59 @@ impl Shard {
         answer
     }
 
-    pub(crate) fn owner(&self, lane: LaneId) -> usize {
-        lane.0 as usize % self.options.cores.len()
+    pub(crate) fn owner(&self, group: LaneId) -> usize {
+        let traffic = Traffic::Calls;
+        Channel { group, traffic }.shard(self.options.cores.len())
     }
 
-    /// On all shards together.
-    pub(crate) fn lane_count(&self) -> u32 {
-        self.tallies.lane_bytes.len() as u32
+    pub(crate) fn seat(&self, lane: LaneId) -> Option<Rc<Seat>> {
+        self.seats.borrow().get(&lane).cloned()
+    }
+
+    pub(crate) fn seat_or_new(&self, lane: LaneId) -> Rc<Seat> {
+        let mut seats = self.seats.borrow_mut();
+        seats
+            .entry(lane)
+            .or_insert_with(|| Seat::new(self.context.clone(), lane))
+            .clone()
+    }
+
+    pub(crate) fn seats(&self) -> Vec<Rc<Seat>> {
+        self.seats.borrow().values().cloned().collect()
     }
 
     pub(crate) fn controller(&self) -> &Controller {
         self.controller.as_ref().expect("this is shard 0")
     }
 
-    pub(crate) fn set_catalog(&self, catalog: Arc<Catalog>) {
-        self.catalog.replace(catalog);
+    /// Takes what shard 0 has published.
+    pub(crate) fn learn(&self, catalog: Arc<Catalog>, view: Arc<View>) {
+        for lane in catalog
+            .lanes()
+            .filter(|lane| self.owner(*lane) == self.index)
+        {
+            self.seat_or_new(lane);
+        }
+        self.context.catalog.replace(catalog);
+        self.context.view.replace(view);
+        self.nudge();
     }
 
-    /// Names a topic's life to clients: never zero, and unlike any of another store.
+    /// Has every part that follows the plan look at it again.
+    pub(crate) fn nudge(&self) {
+        for seat in self.seats() {
+            seat.berth.changed.raise();
+            seat.review();
+        }
+        if let Some(controller) = &self.controller {
+            controller.berth.changed.raise();
+            controller.changed.raise();
+        }
+    }
+
+    /// Names a topic's life to clients: never zero, and unlike any of another cluster.
     pub(crate) fn topic_uuid(&self, topic: TopicId) -> u128 {
-        self.store_id << 64 | u128::from(topic.0)
+        self.context.catalog.borrow().cluster().id << 64 | u128::from(topic.0)
     }
 
     pub(crate) fn ticket(&self) -> Ticket {
@@ -276,14 +228,36 @@ impl Shard {
         }
     }
 
-    /// Lets the other lanes use the space that these have freed.
-    async fn tally_disk_use(self: Rc<Self>) {
-        while self.lanes.iter().any(|lane| lane.check_running().is_ok()) {
-            for lane in &self.lanes {
-                let bytes = lane.log().stats().disk_bytes;
-                self.tallies.lane_bytes[lane.id.0 as usize].store(bytes, Relaxed);
+    async fn pass_reports_on(self: Rc<Self>) {
+        loop {
+            self.context.reported.take().await;
+            let reports = self.context.reports.take();
+            let noted = self.on_shard(0, |shard, responder| {
+                shard.controller().gossip.note(reports);
+                responder.send(Ok(()));
+            });
+            drop(noted.await);
+        }
+    }
+
+    /// Times out what waits for a lane or a peer, and lets other lanes use the space that these
+    /// have freed.
+    async fn keep_time(self: Rc<Self>) {
+        let period = if self.context.is_clustered() {
+            TICK
+        } else {
+            Duration::from_secs(1)
+        };
+        loop {
+            self.context.expire_calls();
+            for (&id, seat) in self.seats.borrow().iter() {
+                seat.review();
+                if self.options.store_bytes_max.is_some() {
+                    let bytes = seat.lane().map_or(0, |lane| lane.log().stats().disk_bytes);
+                    self.tallies.set_lane_bytes(id, bytes);
+                }
             }
-            self.host.sleep(std::time::Duration::from_secs(1)).await;
+            self.host.sleep(period).await;
         }
     }
 }

@@ -10,7 +10,6 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use millrace_io::disk::{Access, BLOCK_BYTES, Disk};
-use millrace_state::LaneId;
 
 /// One block in each root. Its text fits the first sector, so overwriting it in place is atomic
 /// and needs no free space.
@@ -174,14 +173,6 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn catalog_dir(&self) -> PathBuf {
-        self.metadata_dir.join("catalog")
-    }
-
-    pub fn lane_dir(&self, lane: LaneId) -> PathBuf {
-        self.data_dir.join(format!("lane-{lane}"))
-    }
-
     /// Moves both roots to the next generation. `identity` follows what the disk may hold.
     pub(crate) async fn raise(&self, disk: &dyn Disk, identity: &mut Identity) -> io::Result<()> {
         if identity.generation == self.identity.generation {

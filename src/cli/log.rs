@@ -46,6 +46,12 @@ pub fn run(args: Args) -> Outcome {
         .unwrap_or_default();
     millrace::prepare_host()?;
     let store = StoppedStore::open(config.metadata_dir(), config.data_dir())?;
+    if args.action == Action::Repair && store.has_peers() {
+        return Err(
+            "this node is in a cluster, whose other nodes rebuild a damaged log once it starts"
+                .into(),
+        );
+    }
     let mut logs = store.logs();
     if let Some(only) = &args.only {
         logs.retain(|log| log.to_string() == *only);

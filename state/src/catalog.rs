@@ -1,20 +1,19 @@
 //! Topics and their placement, as a fold over the catalog's own log.
 //!
 //! A topic change is first committed here as the intent, then ordered on every lane, then
-//! confirmed. There is one intent at a time, so lanes see changes in order.
+//! confirmed. There is one intent at a time, so lanes see changes in order. A deleted topic is gone
+//! from the intent on; a new definition shows only from the confirmation.
 
 use std::sync::Arc;
 
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::{Cluster, SLOTS};
 use crate::codec::{self, DecodeError};
 use crate::partitions::Order;
 use crate::settings::{AuthPolicy, Given, Settings};
 use crate::{Error, LaneId, Operation, PartitionId, TopicId};
-
-/// Groups hash to this many slots, and a slot's lane coordinates them.
-pub const SLOTS: u32 = 64;
 
 /// Where a partition lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,7 +38,8 @@ pub struct Definition {
 }
 
 /// A topic's definition, with its settings parsed.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Definition", into = "Definition")]
 pub struct Topic {
     pub definition: Definition,
     pub settings: Settings,
@@ -50,6 +50,20 @@ impl std::ops::Deref for Topic {
 
     fn deref(&self) -> &Definition {
         &self.definition
+    }
+}
+
+impl TryFrom<Definition> for Topic {
+    type Error = Error;
+
+    fn try_from(definition: Definition) -> Result<Self, Error> {
+        Self::new(definition)
+    }
+}
+
+impl From<Topic> for Definition {
+    fn from(topic: Topic) -> Self {
+        topic.definition
     }
 }
 
@@ -87,8 +101,8 @@ impl Topic {
 /// One entry of the catalog's log.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CatalogEntry {
-    /// The store has this many lanes. The first such entry deals the slots out.
-    Lanes(u32),
+    /// Replaces the nodes and the placement of lanes.
+    Cluster(Cluster),
     /// Intends to create or replace a topic. Partitions that it no longer lists are deleted.
     Define(Definition),
     /// Intends to delete a topic.
@@ -111,7 +125,8 @@ impl CatalogEntry {
 struct Intent {
     /// With no partitions filled in.
     order: Order,
-    placements: Vec<Placement>,
+    /// What the topic becomes once every lane is ready for it. `None` for a deletion.
+    definition: Option<Definition>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -119,9 +134,9 @@ pub(crate) struct Counters {
     pub(crate) topic_id_max: TopicId,
     pub(crate) partition_id_max: PartitionId,
     order_sequence: u64,
+    version: u64,
     /// How many partitions each lane holds.
     pub(crate) loads: Vec<u32>,
-    slots: Vec<LaneId>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -129,12 +144,17 @@ enum Row {
     Counters(Counters),
     Intent(Arc<Intent>),
     Topic(Definition),
+    Cluster(Arc<Cluster>),
 }
 
 /// Every topic of the store. The partition limit bounds it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Catalog {
     pub(crate) counters: Counters,
+    /// Not stored. Set on a node's copy while that may lag the cluster's, so that a topic which it
+    /// lacks is not reported as absent.
+    pub may_lag: bool,
+    cluster: Arc<Cluster>,
     intent: Option<Arc<Intent>>,
     by_name: OrdMap<String, Arc<Topic>>,
     by_id: OrdMap<TopicId, Arc<Topic>>,
@@ -142,9 +162,21 @@ pub struct Catalog {
 
 impl Catalog {
     pub fn topic(&self, name: &str) -> Result<&Arc<Topic>, Error> {
-        self.by_name.get(name).ok_or_else(|| Error::TopicNotFound {
-            topic: name.chars().take(256).collect(),
+        self.by_name.get(name).ok_or_else(|| match self.may_lag {
+            true => Error::NotReady,
+            false => Error::TopicNotFound {
+                topic: name.chars().take(256).collect(),
+            },
         })
+    }
+
+    pub fn cluster(&self) -> &Arc<Cluster> {
+        &self.cluster
+    }
+
+    /// Rises with every entry.
+    pub fn version(&self) -> u64 {
+        self.counters.version
     }
 
     pub fn topic_by_id(&self, id: TopicId) -> Option<&Arc<Topic>> {
@@ -156,26 +188,37 @@ impl Catalog {
         self.by_name.values()
     }
 
-    pub fn lanes(&self) -> impl ExactSizeIterator<Item = LaneId> + use<> {
-        (0..self.counters.loads.len() as u32).map(LaneId)
+    pub fn lanes(&self) -> impl Iterator<Item = LaneId> + '_ {
+        self.cluster.lane_ids()
     }
 
     /// Rises with each topic change, so that of two catalogs the later has the higher.
     pub fn sequence(&self) -> u64 {
-        self.counters.order_sequence
+        // A definition shows only once it is confirmed.
+        let is_pending = self
+            .intent
+            .as_ref()
+            .is_some_and(|intent| intent.definition.is_some());
+        self.counters.order_sequence - u64::from(is_pending)
     }
 
     /// The lane that coordinates the group with this name.
     pub fn coordinator(&self, name: &str) -> LaneId {
         let hash = siphasher::sip::SipHasher13::new().hash(name.as_bytes());
-        let slot = (hash % u64::from(SLOTS)) as usize;
-        self.counters.slots.get(slot).copied().unwrap_or_default()
+        let slot = (hash % SLOTS as u64) as usize;
+        self.cluster.slots.get(slot).copied().unwrap_or_default()
+    }
+
+    /// Whether a topic change is committed and not yet confirmed.
+    pub fn has_intent(&self) -> bool {
+        self.intent.is_some()
     }
 
     /// What `lane` must do before the intent is confirmed, if there is one.
     pub fn order_for(&self, lane: LaneId) -> Option<Order> {
         let intent = self.intent.as_ref()?;
-        let here = intent.placements.iter().filter(|place| place.lane == lane);
+        let places = intent.definition.iter().flat_map(|new| &new.partitions);
+        let here = places.filter(|place| place.lane == lane);
         Some(Order {
             partitions: here.map(|place| place.id).collect(),
             ..intent.order.clone()
@@ -184,33 +227,35 @@ impl Catalog {
 
     /// Folds in the next entry.
     pub fn apply(&mut self, entry: CatalogEntry) -> Result<(), DecodeError> {
+        self.counters.version += 1;
         match entry {
-            CatalogEntry::Lanes(lanes) => {
-                let Counters { loads, slots, .. } = &mut self.counters;
-                loads.resize(loads.len().max(lanes as usize), 0);
-                if slots.is_empty() {
-                    slots.extend((0..SLOTS).map(|slot| LaneId(slot % lanes.max(1))));
-                }
+            CatalogEntry::Cluster(cluster) => {
+                self.counters.loads.resize(cluster.lanes.len(), 0);
+                self.cluster = Arc::new(cluster);
             }
             CatalogEntry::Define(definition) => {
-                let old = self.remove(&definition.name);
-                let new = self.insert(definition)?;
-                self.counters.topic_id_max = self.counters.topic_id_max.max(new.id);
+                let old = self.by_name.get(&definition.name).cloned();
                 let old = old.as_ref().map_or(&[][..], |old| &old.partitions);
-                self.intend(&new, old, &new.partitions);
+                self.intend(&Topic::new(definition.clone())?, old, Some(definition));
             }
             CatalogEntry::Delete { name } => {
                 if let Some(old) = self.remove(&name) {
-                    self.intend(&old, &old.partitions, &[]);
+                    self.intend(&old, &old.partitions, None);
                 }
             }
-            CatalogEntry::Confirm => self.intent = None,
+            CatalogEntry::Confirm => {
+                let intent = self.intent.take().map(Arc::unwrap_or_clone);
+                if let Some(definition) = intent.and_then(|intent| intent.definition) {
+                    self.insert(definition)?;
+                }
+            }
         }
         Ok(())
     }
 
-    fn intend(&mut self, topic: &Topic, old: &[Placement], new: &[Placement]) {
+    fn intend(&mut self, topic: &Topic, old: &[Placement], definition: Option<Definition>) {
         let counters = &mut self.counters;
+        let new = definition.as_ref().map_or(&[][..], |new| &new.partitions);
         for (places, change) in [(old, -1), (new, 1)] {
             for place in places {
                 counters.partition_id_max = counters.partition_id_max.max(place.id);
@@ -219,6 +264,7 @@ impl Catalog {
                 }
             }
         }
+        counters.topic_id_max = counters.topic_id_max.max(topic.id);
         counters.order_sequence += 1;
         let replaced = |(number, place): &(usize, &Placement)| new.get(*number) != Some(place);
         let retired = old.iter().enumerate().filter(replaced);
@@ -230,7 +276,7 @@ impl Catalog {
                 partitions: Vec::new(),
                 retired: retired.map(|(_, place)| place.id).collect(),
             },
-            placements: new.to_vec(),
+            definition,
         }));
     }
 
@@ -250,7 +296,8 @@ impl Catalog {
     pub fn into_chunks(self) -> impl Iterator<Item = Vec<u8>> {
         let topics = self.by_id.into_iter();
         codec::chunks(
-            std::iter::once(Row::Counters(self.counters))
+            [Row::Counters(self.counters), Row::Cluster(self.cluster)]
+                .into_iter()
                 .chain(self.intent.map(Row::Intent))
                 .chain(topics.map(|(_, topic)| Row::Topic(topic.definition.clone()))),
         )
@@ -261,6 +308,7 @@ impl Catalog {
         for row in codec::rows(chunk)? {
             match row {
                 Row::Counters(counters) => self.counters = counters,
+                Row::Cluster(cluster) => self.cluster = cluster,
                 Row::Intent(intent) => self.intent = Some(intent),
                 Row::Topic(definition) => drop(self.insert(definition)?),
             }

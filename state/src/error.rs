@@ -1,13 +1,17 @@
 //! The one error that every request can fail with. Each protocol maps it to its own codes.
+//! It travels between nodes in postcard's encoding, so new variants go at the end.
 
+use std::borrow::Cow;
 use std::fmt;
 
 pub use millrace_wire::v2::Outcome;
+use serde::{Deserialize, Serialize};
 
+use crate::LaneId;
 use crate::offsets::{GROUP_NAME_BYTES_MAX, METADATA_BYTES_MAX};
 
 /// What a caller wants to do with a topic's records.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Operation {
     Read,
     Write,
@@ -23,7 +27,7 @@ impl fmt::Display for Operation {
 }
 
 /// Why a request failed. Unless [`Error::outcome`] says otherwise, it changed nothing.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum Error {
     #[error("topic {topic} does not exist")]
     TopicNotFound { topic: String },
@@ -64,7 +68,10 @@ pub enum Error {
     #[error("sequence {sequence} is a duplicate too old for its offset to be known")]
     DuplicateOffsetUnknown { sequence: u64 },
     #[error("the limit of {maximum} on {limit} is reached")]
-    LimitExceeded { limit: &'static str, maximum: u64 },
+    LimitExceeded {
+        limit: Cow<'static, str>,
+        maximum: u64,
+    },
     /// Retry later: writes resume once space is freed.
     #[error("the disk or store.max_size is full; delete data or add space")]
     StorageFull,
@@ -80,14 +87,50 @@ pub enum Error {
     ShuttingDown { outcome: Outcome },
     #[error(transparent)]
     Group(#[from] GroupError),
+    /// Ask the lane's leader. With an unknown outcome, leadership went while the write was in flight.
+    #[error("this node does not lead {}", lane.describe())]
+    NotLeader { lane: LaneId, outcome: Outcome },
+    /// Retry, here or on another node.
+    #[error("this node is not in touch with its cluster's catalog")]
+    NotReady,
+    /// Retry once more replicas are back.
+    #[error("{in_sync} replicas are in sync, and the topic needs {needed}")]
+    TooFewInSync { in_sync: usize, needed: usize },
+    #[error("{reason}")]
+    ClusterRejected { reason: String },
 }
 
 impl Error {
+    /// A refusal by a node that does not lead `lane`.
+    pub fn not_leader(lane: LaneId) -> Self {
+        let outcome = Outcome::NotAccepted;
+        Self::NotLeader { lane, outcome }
+    }
+
+    /// A failure of storage in the middle of a write.
+    pub fn failed(reason: impl ToString) -> Self {
+        Self::StorageFailed {
+            reason: reason.to_string(),
+            outcome: Outcome::Unknown,
+        }
+    }
+
+    /// The same failure, of a later step of a change that has begun.
+    pub fn with_unknown_outcome(self) -> Self {
+        let outcome = Outcome::Unknown;
+        match self {
+            Self::StorageFailed { reason, .. } => Self::StorageFailed { reason, outcome },
+            Self::ShuttingDown { .. } => Self::ShuttingDown { outcome },
+            _ => Self::Timeout { outcome },
+        }
+    }
+
     /// Whether a write that failed this way may be stored all the same.
     pub fn outcome(&self) -> Outcome {
         match self {
             Self::StorageFailed { outcome, .. }
             | Self::Timeout { outcome }
+            | Self::NotLeader { outcome, .. }
             | Self::ShuttingDown { outcome } => *outcome,
             Self::DuplicateOffsetUnknown { .. } => Outcome::Unknown,
             _ => Outcome::NotAccepted,
@@ -96,7 +139,7 @@ impl Error {
 }
 
 /// The membership rules that a group's members follow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum GroupProtocol {
     Wire,
     Kafka,
@@ -112,7 +155,7 @@ impl fmt::Display for GroupProtocol {
 }
 
 /// Why a request to a consumer group was refused.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub enum GroupError {
     #[error("a group name is 1 to {GROUP_NAME_BYTES_MAX} bytes")]
     InvalidName,

@@ -34,3 +34,37 @@ identifier! {
     /// One life of a topic, counted from 1. Re-creating it makes a new one.
     TopicId(u64)
 }
+
+identifier! {
+    /// One broker of a cluster, as its configuration numbers it. A single node is 1.
+    NodeId(u32)
+}
+
+identifier! {
+    /// One life of one node's copy of a log: its id in Raft. A copy that is lost or damaged comes
+    /// back under a new one, so that nobody counts on what the old one had promised.
+    ReplicaId(u64)
+}
+
+impl LaneId {
+    /// Stands for the catalog where Raft groups are named.
+    pub const CATALOG: Self = Self(u32::MAX);
+
+    /// `lane 3`, or `the catalog`.
+    pub fn describe(self) -> String {
+        match self {
+            Self::CATALOG => "the catalog".into(),
+            lane => format!("lane {lane}"),
+        }
+    }
+}
+
+impl ReplicaId {
+    pub fn new(node: NodeId, incarnation: u32) -> Self {
+        Self(u64::from(node.0) << 32 | u64::from(incarnation))
+    }
+
+    pub fn node(self) -> NodeId {
+        NodeId((self.0 >> 32) as u32)
+    }
+}

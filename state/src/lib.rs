@@ -7,7 +7,9 @@
 //! Entries and checkpoint rows are stored in postcard's encoding, which is positional. **Add
 //! variants at the end of a stored enum, and never change the fields of a released one.**
 
+mod balance;
 pub mod catalog;
+pub mod cluster;
 pub mod codec;
 pub mod entry;
 mod error;
@@ -24,5 +26,5 @@ pub mod topics;
 
 pub use catalog::{Catalog, Placement, Topic};
 pub use error::{Error, GroupError, GroupProtocol, Operation, Outcome};
-pub use ids::{LaneId, PartitionId, TopicId};
+pub use ids::{LaneId, NodeId, PartitionId, ReplicaId, TopicId};
 pub use lane::{Appended, LaneState};

@@ -159,7 +159,7 @@ impl Offsets {
         }
         if growth > TABLE_BYTES_MAX.saturating_sub(self.bytes) {
             return Err(Error::LimitExceeded {
-                limit: "the bytes of a lane's committed offsets",
+                limit: "the bytes of a lane's committed offsets".into(),
                 maximum: TABLE_BYTES_MAX as u64,
             });
         }

@@ -45,7 +45,7 @@ const HOUR_MS: u64 = 3_600_000;
 macro_rules! choice {
     ($(#[$doc:meta])* $name:ident { $($(#[$meta:meta])* $variant:ident = $word:literal,)+ }) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
         pub enum $name { $($(#[$meta])* $variant,)+ }
 
         impl $name {
@@ -144,6 +144,8 @@ pub struct Settings {
     pub partitioner: Partitioner,
     pub idempotent: bool,
     pub replication_factor: u16,
+    /// A write that waits for replication needs this many copies, and a majority in any case.
+    pub min_in_sync_replicas: u16,
     pub auth_policy: AuthPolicy,
     pub read_acl: Vec<String>,
     pub write_acl: Vec<String>,
@@ -165,6 +167,7 @@ impl Default for Settings {
             partitioner: Partitioner::HashKey,
             idempotent: false,
             replication_factor: 3,
+            min_in_sync_replicas: 1,
             auth_policy: AuthPolicy::Open,
             read_acl: Vec::new(),
             write_acl: Vec::new(),
@@ -217,7 +220,7 @@ impl Settings {
             "partitioner" => self.partitioner.as_str().into(),
             "idempotent" => self.idempotent.to_string(),
             "replication_factor" => self.replication_factor.to_string(),
-            "min_in_sync_replicas" => "1".into(),
+            "min_in_sync_replicas" => self.min_in_sync_replicas.to_string(),
             "auth_policy" => self.auth_policy.as_str().into(),
             "read_acl" => self.read_acl.join(","),
             "write_acl" => self.write_acl.join(","),
@@ -248,10 +251,7 @@ impl Settings {
             "partitioner" => self.partitioner = Partitioner::parse(value)?,
             "idempotent" => self.idempotent = boolean(value)?,
             "replication_factor" => self.replication_factor = copies(value)?,
-            "min_in_sync_replicas" if copies(value)? > 1 => {
-                return Err("a single node keeps one copy, so it can be only 1".into());
-            }
-            "min_in_sync_replicas" => {}
+            "min_in_sync_replicas" => self.min_in_sync_replicas = copies(value)?,
             "auth_policy" => self.auth_policy = AuthPolicy::parse(value)?,
             "read_acl" => self.read_acl = principals(value)?,
             "write_acl" => self.write_acl = principals(value)?,

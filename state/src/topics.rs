@@ -5,6 +5,7 @@ use std::collections::BinaryHeap;
 use std::sync::Arc;
 
 use millrace_wire::v2::is_valid_topic_name;
+use serde::{Deserialize, Serialize};
 
 use crate::catalog::{CatalogEntry, Definition};
 use crate::settings::{self, Given};
@@ -16,7 +17,7 @@ pub const PARTITIONS_DEFAULT: u32 = 4;
 pub const RESERVED_NAME: &str = "__consumer_offsets";
 
 /// Whether a definition may find its topic there already.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Expect {
     Absent,
     Present,
@@ -24,7 +25,7 @@ pub enum Expect {
 }
 
 /// A change that a client asks for.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum TopicChange {
     /// Creates the topic, or patches it: what is not named keeps its value.
     Define {
@@ -42,7 +43,7 @@ pub enum TopicChange {
 }
 
 /// An allowed change.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
     /// `None` if the topic is as asked already.
     pub entry: Option<CatalogEntry>,
@@ -115,6 +116,7 @@ impl Catalog {
     ) -> Result<Plan, Error> {
         let mut definition = old.map_or_else(|| self.blank(name), |old| old.definition.clone());
         definition.given = settings::patch(&definition.given, changes, old.is_some())?;
+        self.check_copies(&definition.given, old.map(|old| &old.given))?;
 
         let held = definition.partitions.len() as u32;
         let wanted = partitions.unwrap_or(if held == 0 { PARTITIONS_DEFAULT } else { held });
@@ -126,7 +128,7 @@ impl Catalog {
         let added = wanted - held;
         if added > partitions_max.saturating_sub(self.counters.loads.iter().sum()) {
             return Err(Error::LimitExceeded {
-                limit: "broker.max_partitions",
+                limit: "broker.max_partitions".into(),
                 maximum: partitions_max.into(),
             });
         }
@@ -172,6 +174,48 @@ impl Catalog {
         })
     }
 
+    /// Refuses a new demand for more copies than the cluster keeps.
+    fn check_copies(&self, given: &Given, old: Option<&Given>) -> Result<(), Error> {
+        let cluster = self.cluster();
+        // A single node takes any replication factor, so that scripts for clusters run on it.
+        let factor = match cluster.replication_factor {
+            0 => usize::MAX,
+            factor => factor.into(),
+        };
+        for (name, kept) in [
+            ("replication_factor", factor),
+            ("min_in_sync_replicas", cluster.copies()),
+        ] {
+            let asked = given
+                .get(name)
+                .filter(|asked| old.and_then(|old| old.get(name)) != Some(asked));
+            if asked.is_some_and(|asked| asked.parse().is_ok_and(|copies: usize| copies > kept)) {
+                return Err(Error::InvalidSetting {
+                    setting: name.into(),
+                    reason: format!("it can be at most {kept}, the copies that are kept here"),
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives a topic empty partitions in place of those on lanes that a forced recovery gave up.
+    pub fn plan_replacement(&self) -> Option<CatalogEntry> {
+        let is_lost = |place: &Placement| self.cluster().plan(place.lane).is_none();
+        let topic = self
+            .topics()
+            .find(|topic| topic.partitions.iter().any(is_lost))?;
+        let mut definition = topic.definition.clone();
+        let lost = definition
+            .partitions
+            .iter_mut()
+            .filter(|place| is_lost(place));
+        lost.zip(self.place_on(self.least_loaded_lanes()))
+            .for_each(|(old, new)| *old = new);
+        definition.revision += 1;
+        Some(CatalogEntry::Define(definition))
+    }
+
     fn blank(&self, name: &str) -> Definition {
         Definition {
             id: TopicId(self.counters.topic_id_max.0 + 1),
@@ -192,8 +236,8 @@ impl Catalog {
 
     /// The lane for each new partition in turn.
     fn least_loaded_lanes(&self) -> impl Iterator<Item = LaneId> {
-        let loads = self.counters.loads.iter().copied();
-        let mut lanes: BinaryHeap<_> = loads.zip(self.lanes()).map(Reverse).collect();
+        let load = |lane: LaneId| Reverse((self.counters.loads[lane.0 as usize], lane));
+        let mut lanes: BinaryHeap<_> = self.lanes().map(load).collect();
         std::iter::from_fn(move || {
             let Reverse((load, lane)) = &mut *lanes.peek_mut()?;
             *load += 1;

@@ -113,13 +113,14 @@ impl Node {
             Some(planted) => Rc::new(LyingDisk(world.disk.disk(), planted)),
             None => world.disk.disk(),
         };
-        let (tallies, options) = (Tallies::new(&options, &layout), Arc::new(options));
+        let (tallies, options) = (Tallies::new(&options), Arc::new(options));
         let opened = Rc::new(RefCell::new(vec![None; options.cores.len()]));
         let open = |index| {
             let setup = Setup {
                 index,
                 host: process.host(),
                 disk: disk.clone(),
+                network: None,
                 options: options.clone(),
                 layout: layout.clone(),
                 tallies: tallies.clone(),
@@ -145,7 +146,7 @@ impl Node {
         });
         node.connect();
         node.shards[0]
-            .start()
+            .start(Default::default(), None)
             .await
             .map_err(|error| error.to_string())?;
         Ok(node)
@@ -184,13 +185,12 @@ impl Node {
 
     /// The last two phases of a shutdown. The clients have finished.
     pub async fn close(&self) -> Result<(), Error> {
-        let lanes = self.shards.iter().flat_map(|shard| shard.lanes()).cloned();
-        let closing: Vec<_> = lanes
-            .map(|lane| spawn(&self.process, async move { lane.close().await }))
-            .collect();
+        let close =
+            |shard: Rc<Shard>| spawn(&self.process, async move { shard.close_lanes().await });
+        let closing: Vec<_> = self.shards.iter().cloned().map(close).collect();
         let mut closed = Ok(());
-        for lane in closing {
-            closed = closed.and(lane.await?);
+        for shard in closing {
+            closed = closed.and(shard.await?.pop().map_or(Ok(()), |(_, error)| Err(error)));
         }
         closed.and(self.shards[0].close_catalog().await)
     }

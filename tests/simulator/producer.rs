@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use fastrand::Rng;
-use millrace_shards::{Answer, NewBatch, Shard, Written};
+use millrace_shards::{Answer, Append, NewBatch, Shard, Written};
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
 use millrace_state::{Error, Outcome, Placement};
@@ -126,7 +126,7 @@ fn send(
     Sending {
         numbers,
         durability,
-        answer: shard.append(place, vec![batch], asked),
+        answer: shard.append(place.lane, Append::new(place.id, vec![batch], asked), true),
         status: partition.status,
         is_fresh,
     }

@@ -10,10 +10,10 @@ use millrace_state::LaneId;
 use rustc_hash::FxHashMap;
 
 use super::input::Spares;
-use crate::Shard;
 use crate::budget::{Budget, Permit};
 use crate::signal::Signal;
 use crate::wire::Continuations;
+use crate::{Caller, Shard};
 
 /// One sweep serves every connection's timeouts, so that requests set no timers.
 const SWEEP: Duration = Duration::from_millis(500);
@@ -98,6 +98,13 @@ impl Session {
     /// Resolves when the client has gone or the broker is stopping: waiting requests end then.
     pub async fn hangup(&self) {
         self.watch.hangup.wait().await;
+    }
+
+    pub fn caller(&self) -> Caller {
+        Caller {
+            principal: None,
+            address: Some(self.peer),
+        }
     }
 
     pub fn is_hung_up(&self) -> bool {

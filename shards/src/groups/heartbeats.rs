@@ -125,7 +125,7 @@ pub(super) async fn run(shard: Weak<Shard>, host: Rc<dyn Host>, timeout: Duratio
         host.sleep(pause).await;
         let Some(shard) = shard.upgrade() else { return };
         // Members are not to blame while the broker is still starting, or after it stood still.
-        let listening = shard.catalog().lanes().len() > 0
+        let listening = shard.catalog().lanes().next().is_some()
             && host.now().saturating_sub(due) < (timeout / 2).max(SWEEP_MAX);
         for lane in shard.lanes().iter() {
             match listening && lane.check_running().is_ok() {

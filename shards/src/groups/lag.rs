@@ -211,7 +211,7 @@ pub(super) async fn run(shard: Weak<Shard>, host: Rc<dyn Host>) {
         host.sleep(pause.max(SURVEY_PAUSE_MIN)).await;
         let Some(shard) = shard.upgrade() else { return };
         visited = 0;
-        for lane in shard.lanes().to_vec() {
+        for lane in shard.lanes() {
             match lane.check_running() {
                 Ok(()) => visited += shard.survey(&lane).await,
                 Err(_) => drop(lane.survey.take()),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use kafka_protocol::protocol::{Decodable, Encodable, Request, StrBytes};
 use millrace_io::host::Task;
+use millrace_state::cluster::Address;
 use millrace_state::{Catalog, Error, Topic, TopicId};
 use millrace_wire::kafka::{self, Api, ELEMENT_BYTES, Writer};
 use uuid::Uuid;
@@ -15,7 +16,6 @@ use super::routes::Routes;
 use crate::Shard;
 use crate::budget::Permit;
 use crate::connection::{Reply, Session, Step, Then};
-use crate::runtime::Advertised;
 
 /// A connection runs one query at a time, which may take this much without asking.
 const FREE_BYTES: usize = 32 << 10;
@@ -24,7 +24,7 @@ const FREE_BYTES: usize = 32 << 10;
 #[derive(Clone)]
 pub(super) struct Call {
     pub session: Rc<Session>,
-    pub advertised: Arc<Advertised>,
+    pub advertised: Arc<Address>,
     pub api: &'static Api,
     pub version: i16,
     pub correlation_id: i32,

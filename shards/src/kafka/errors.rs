@@ -97,7 +97,16 @@ fn classify(error: &Error) -> Code {
         Error::ShuttingDown {
             outcome: Outcome::NotAccepted,
         } => Code::NotLeaderOrFollower,
-        Error::Timeout { .. } | Error::ShuttingDown { .. } => Code::RequestTimedOut,
+        Error::NotLeader {
+            outcome: Outcome::NotAccepted,
+            ..
+        } => Code::NotLeaderOrFollower,
+        Error::Timeout { .. } | Error::ShuttingDown { .. } | Error::NotLeader { .. } => {
+            Code::RequestTimedOut
+        }
+        Error::NotReady => Code::LeaderNotAvailable,
+        Error::TooFewInSync { .. } => Code::NotEnoughReplicas,
+        Error::ClusterRejected { .. } => Code::InvalidRequest,
         Error::Group(error) => match error {
             GroupError::InvalidName => Code::InvalidGroupId,
             GroupError::NotFound => Code::GroupIdNotFound,

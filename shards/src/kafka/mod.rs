@@ -25,6 +25,7 @@ use std::sync::Arc;
 
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::StrBytes;
+use millrace_state::cluster::Address;
 use millrace_wire::kafka::{Api, Header, LENGTH_BYTES, RELEASE, Request, key};
 
 use call::{Body, Call};
@@ -32,7 +33,6 @@ pub(crate) use counters::Counters;
 
 use crate::budget::Permit;
 use crate::connection::{Adapter, Frame, Reply, Session, Step, Violation, guess_protocol};
-use crate::runtime::Advertised;
 
 /// Kafka's own limit. The first bytes of every other protocol read as more.
 const FRAME_BYTES_MAX: usize = 100 << 20;
@@ -41,12 +41,12 @@ const QUERY_BYTES_MAX: usize = 8 << 20;
 
 /// One connection's Kafka state.
 pub(crate) struct KafkaAdapter {
-    advertised: Arc<Advertised>,
+    advertised: Arc<Address>,
     has_served: bool,
 }
 
 impl KafkaAdapter {
-    pub fn new(advertised: Arc<Advertised>) -> Self {
+    pub fn new(advertised: Arc<Address>) -> Self {
         Self {
             advertised,
             has_served: false,

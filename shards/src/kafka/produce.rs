@@ -8,7 +8,7 @@ use kafka_protocol::messages::{
 };
 use millrace_state::producers::Producer;
 use millrace_state::settings::{CleanupPolicy, Durability};
-use millrace_state::{LaneId, Operation, Placement, Topic};
+use millrace_state::{Operation, Placement, Topic};
 use millrace_wire::batch::{self, Batch};
 use millrace_wire::compression::Codec;
 use millrace_wire::kafka::{Api, FrameError, Reader, Request, key};
@@ -93,7 +93,6 @@ pub(super) async fn serve(
     let topic_count = reader.array()?;
     let mut topics = Vec::with_capacity(topic_count);
     let mut pending = Vec::with_capacity(1);
-    let mut touched: Option<LaneId> = None;
     for topic_position in 0..topic_count {
         let name = reader.text()?;
         let topic =
@@ -105,8 +104,9 @@ pub(super) async fn serve(
             reader.skip_tags()?;
             let mut partition = PartitionProduceResponse::default().with_index(number);
             let accepted = match &topic {
-                Ok(topic) => (accept(&call, topic, number, records).await)
-                    .map(|accepted| (accepted, terms.durability(topic))),
+                Ok(topic) => {
+                    (accept(&call, topic, number, records).await).map(|accepted| (accepted, topic))
+                }
                 Err(refusal) => Err(refusal.clone()),
             };
             match accepted {
@@ -116,14 +116,14 @@ pub(super) async fn serve(
                         batch,
                         append_ms,
                     },
-                    durability,
+                    topic,
                 )) => {
-                    if touched.replace(place.lane) != Some(place.lane) {
-                        call.session.touch(place.lane);
-                    }
                     partition.log_append_time_ms = append_ms.unwrap_or(-1);
                     let count = batch.count;
-                    let answer = call.shard().append(place, vec![batch], durability);
+                    let (batches, durability) = (vec![batch], terms.durability(topic));
+                    let answer = call
+                        .session
+                        .append((topic, place), batches, durability, false);
                     pending.push(Pending {
                         position: (topic_position, position),
                         count,

@@ -6,11 +6,11 @@ use std::cmp::Ordering;
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::StrBytes;
 use millrace_state::LaneId;
+use millrace_state::cluster::Address;
 
 use super::errors::Code;
 use super::text;
 use crate::Shard;
-use crate::runtime::Advertised;
 
 const NODE: BrokerId = BrokerId(1);
 
@@ -34,16 +34,16 @@ pub(super) struct Replicas {
 #[derive(Clone, Copy)]
 pub(super) struct Routes<'a> {
     shard: &'a Shard,
-    advertised: &'a Advertised,
+    advertised: &'a Address,
 }
 
 impl<'a> Routes<'a> {
-    pub fn new(shard: &'a Shard, advertised: &'a Advertised) -> Self {
+    pub fn new(shard: &'a Shard, advertised: &'a Address) -> Self {
         Self { shard, advertised }
     }
 
     pub fn cluster_id(self) -> StrBytes {
-        text(format!("{:032x}", self.shard.store_id))
+        text(format!("{:032x}", self.shard.catalog().cluster().id))
     }
 
     /// The node that is answering.
@@ -78,8 +78,8 @@ impl<'a> Routes<'a> {
     }
 
     /// It never falls.
-    pub fn leader_epoch(self, _lane: LaneId) -> i32 {
-        0
+    pub fn leader_epoch(self, lane: LaneId) -> i32 {
+        crate::lane::leader_epoch(self.shard.view().term(lane))
     }
 
     /// Whether a new partition is sure to be placed on just these nodes.

@@ -1,21 +1,23 @@
-//! Appending records to a lane: back pressure, the idempotence check, and offsets.
+//! Appending records to a lane: the checks of room, copies and idempotence, and offsets.
 
-use std::time::Duration;
-
-use millrace_io::Room;
 use millrace_state::entry::{Change, Entry, Records};
 use millrace_state::producers::{Producer, Verdict};
 use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneState, Outcome, PartitionId};
 use millrace_wire::batch::{self, Batch};
+use serde::{Deserialize, Serialize};
 
 use super::Lane;
+use crate::Caller;
 use crate::inflate::STORED_BYTES_MAX;
 use crate::mesh::Responder;
+use crate::replica::Stage;
 
 /// A validated record batch that has no offsets yet.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NewBatch {
+    /// Between nodes these travel behind the other fields.
+    #[serde(skip)]
     pub bytes: Vec<u8>,
     pub count: u32,
     pub producer: Producer<Box<str>>,
@@ -24,15 +26,18 @@ pub struct NewBatch {
 }
 
 /// Batches for one partition. All are appended, in order, or none.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Append {
     pub partition: PartitionId,
     pub batches: Vec<NewBatch>,
     pub durability: Durability,
+    /// The topic's `min_in_sync_replicas`.
+    pub copies_min: u16,
+    pub caller: Caller,
 }
 
 /// Where an append's records are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Written {
     /// Of the last record. For a duplicate, where it was first stored.
     pub last_offset: u64,
@@ -40,56 +45,39 @@ pub struct Written {
     pub start_offset: u64,
 }
 
-/// An append that waits for the log to have room.
-pub(super) struct Parked {
-    append: Append,
-    since: Duration,
-    responder: Responder<Written>,
+impl Append {
+    /// An anonymous append that needs no more copies than a majority.
+    pub fn new(partition: PartitionId, batches: Vec<NewBatch>, durability: Durability) -> Self {
+        Self {
+            partition,
+            batches,
+            durability,
+            copies_min: 1,
+            caller: Caller::default(),
+        }
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.batches.iter().map(|batch| batch.bytes.len()).sum()
+    }
 }
 
 impl Lane {
-    /// Appends in the order of the calls, and answers at the append's durability.
-    pub fn append(&self, append: Append, responder: Responder<Written>) {
-        if self.check_running().is_ok() && (self.has_parked() || self.is_busy()) {
-            self.counters.parked_appends.add(1);
-            self.parked.borrow_mut().push_back(Parked {
-                append,
-                since: self.ticked.get(),
-                responder,
-            });
-        } else {
-            self.write(append, responder);
-        }
+    /// Whether [`Lane::write`] should be called now, if only to refuse.
+    pub(crate) fn takes_append(&self) -> bool {
+        let replica = &self.replica;
+        replica.is_stopped()
+            || (replica.check_running().is_ok() && (!replica.is_busy() || replica.is_full()))
     }
 
-    pub(super) fn has_parked(&self) -> bool {
-        !self.parked.borrow().is_empty()
-    }
-
-    /// Writes parked appends while there is room, and says whether there were any.
-    pub(super) fn unpark(&self) -> bool {
-        let mut parked = self.parked.borrow_mut();
-        let before = parked.len();
-        while let Some(next) = parked.pop_front_if(|_| !self.is_busy()) {
-            self.write(next.append, next.responder);
-        }
-        parked.len() < before
-    }
-
-    pub(super) fn refuse_parked(&self, cutoff: Duration, error: &Error) {
-        let mut parked = self.parked.borrow_mut();
-        while let Some(next) = parked.pop_front_if(|next| next.since < cutoff) {
-            next.responder.send(Err(error.clone()));
-        }
-    }
-
-    fn is_busy(&self) -> bool {
-        self.replica.proposal_bytes() >= self.options.flush_bytes_max
-            || matches!(self.log().room(), Room::Busy)
-    }
-
-    fn write(&self, append: Append, responder: Responder<Written>) {
-        if let Err(error) = self.check_writable() {
+    /// Appends, and answers at the append's durability.
+    pub(crate) fn write(&self, append: Append, responder: Responder<Written>) {
+        let is_replicated = append.durability == Durability::Replicated;
+        let copies = usize::from(if is_replicated { append.copies_min } else { 1 });
+        if let Err(error) = self
+            .check_writable()
+            .and_then(|()| self.check_in_sync(copies))
+        {
             self.counters.refused_appends.add(1);
             return responder.send(Err(error));
         }
@@ -97,7 +85,33 @@ impl Lane {
         if result.is_err() {
             self.counters.refused_appends.add(1);
         }
-        self.reply_when(append.durability, responder, result);
+        match copies {
+            2.. => self
+                .replica
+                .reply_when(Stage::Copied(copies), responder, result),
+            _ => self.reply_when(append.durability, responder, result),
+        }
+    }
+
+    /// Whether records can be appended.
+    pub(crate) fn check_writable(&self) -> Result<(), Error> {
+        self.check_running()?;
+        match self.replica.is_full() {
+            true => Err(Error::StorageFull),
+            false => Ok(()),
+        }
+    }
+
+    fn check_in_sync(&self, needed: usize) -> Result<(), Error> {
+        let in_sync = if needed > 1 {
+            self.replica.in_sync().len()
+        } else {
+            1
+        };
+        match in_sync < needed {
+            true => Err(Error::TooFewInSync { in_sync, needed }),
+            false => Ok(()),
+        }
     }
 
     fn check_and_propose(
@@ -129,7 +143,7 @@ impl Lane {
                     })?,
             };
             batch::set_base_offset(&mut body, records.base_offset);
-            batch::set_leader_epoch(&mut body, 0);
+            batch::set_leader_epoch(&mut body, leader_epoch(self.replica.term()));
             written.last_offset = records.base_offset + u64::from(records.count) - 1;
             self.counters.appended_records.add(records.count.into());
             self.counters.appended_bytes.add(body.len() as u64);
@@ -141,6 +155,11 @@ impl Lane {
         }
         Ok(written)
     }
+}
+
+/// A Raft term as Kafka's leader epoch.
+pub(crate) fn leader_epoch(term: u64) -> i32 {
+    term.try_into().unwrap_or(i32::MAX)
 }
 
 /// The verdict on a batch, and the entry for the part of it that is new.

@@ -1,8 +1,8 @@
-//! A lane: one replicated log, the state built from it, and the requests that wait on it.
-//! Only its shard's core touches it.
+//! This node's replica of a lane: its log, the state built from it, and the requests that wait on
+//! it while it leads. Only its shard's core touches it.
 //!
 //! - Requests are checked against `ahead`, the state after every proposed entry. Readers see only
-//!   the applied state.
+//!   the applied state. `ahead` is thrown away when the lane stops leading.
 //! - Check and propose are one step, with no await between.
 //! - A reply that rests on `ahead`, a refusal too, waits for the entries proposed before it.
 
@@ -12,43 +12,36 @@ mod retention;
 mod streams;
 
 use std::cell::{Cell, Ref, RefCell};
-use std::collections::VecDeque;
-use std::future::poll_fn;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_lite::future::or;
 use millrace_io::host::Host;
-use millrace_io::{Log, Room};
+use millrace_io::{Log, Place};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::partitions::Order;
 use millrace_state::settings::Durability;
-use millrace_state::{Error, LaneId, LaneState, Outcome, PartitionId};
+use millrace_state::{Error, LaneId, LaneState, PartitionId};
 
+pub(crate) use append::leader_epoch;
 pub use append::{Append, NewBatch, Written};
 pub(crate) use read::{Allowance, damaged};
 pub use read::{Page, Stored, Want};
 
 use crate::Options;
 use crate::budget::Budget;
+use crate::cluster::Context;
 use crate::deferred::{Deferred, Ticket};
 use crate::groups::{Heartbeats, KafkaGroups, Survey};
 use crate::mesh::Responder;
 use crate::metrics::LaneCounters;
-use crate::replica::{Replica, ReplicaError, Site};
+use crate::replica::{Observer, Replica, Stage};
+use crate::seat::Seat;
 use crate::signal::Signal;
 
-/// How often a lane looks for writes that have waited too long.
-const TICK: Duration = Duration::from_secs(1);
-
-/// A reply that waits for an entry.
-struct Held {
-    index: u64,
-    since: Duration,
-    release: Box<dyn FnOnce(Result<(), Error>)>,
-}
+/// How long the long polls' timer sleeps when none is waiting.
+const TIMER_IDLE: Duration = Duration::from_secs(60);
 
 /// One commit log and its state, on the core that owns it.
 pub struct Lane {
@@ -59,62 +52,104 @@ pub struct Lane {
     pub(crate) kafka_groups: KafkaGroups,
     pub(crate) heartbeats: RefCell<Heartbeats>,
     pub(crate) survey: RefCell<Survey>,
-    replica: Replica<LaneState>,
+    pub(crate) replica: Rc<Replica<LaneState>>,
     ahead: RefCell<LaneState>,
-    /// These three hold only requests that admission has counted.
-    parked: RefCell<VecDeque<append::Parked>>,
-    until_persisted: RefCell<VecDeque<Held>>,
-    until_applied: RefCell<VecDeque<Held>>,
     deferred: RefCell<Deferred>,
     streams: RefCell<streams::Streams>,
     disk_reads: Rc<Budget>,
-    /// The time of the last tick, which is exact enough for timeouts.
-    ticked: Cell<Duration>,
     timer_due: Cell<Duration>,
     timer_moved: Signal,
-    work: Signal,
-    /// Why the lane takes no writes, once it has failed or closed.
-    stopped: RefCell<Option<Error>>,
+    /// One for each background task, raised to end it.
+    tasks: RefCell<Vec<Rc<Signal>>>,
+}
+
+struct Progress {
+    lane: Rc<Lane>,
+    seat: Weak<Seat>,
+}
+
+impl Observer for Progress {
+    fn placed(&self, place: &Place) {
+        let mut deferred = self.lane.deferred.borrow_mut();
+        deferred.wake_through(PartitionId(place.stream), place.last_offset);
+    }
+
+    fn led(&self, is_leading: bool) {
+        let lane = &self.lane;
+        lane.ahead.replace(match is_leading {
+            true => lane.state().clone(),
+            false => LaneState::default(),
+        });
+        lane.forget_term();
+        self.seat.upgrade().inspect(|seat| seat.review());
+    }
+
+    fn progressed(&self) {
+        self.seat.upgrade().inspect(|seat| seat.pump());
+    }
 }
 
 impl Lane {
-    pub(crate) async fn open(
+    pub(crate) fn start(
         id: LaneId,
-        site: Site,
-        options: Arc<Options>,
-    ) -> Result<Rc<Self>, ReplicaError> {
-        let host = site.host.clone();
+        context: &Context,
+        replica: Rc<Replica<LaneState>>,
+        seat: Weak<Seat>,
+    ) -> Rc<Self> {
+        let options = context.options.clone();
         // Each read can overshoot its allowance by one entry.
-        let disk_reads = (site.options.memory_bytes / options.record_bytes_max).clamp(2, 16);
-        let replica = Replica::<LaneState>::open(site).await?;
-        let ahead = RefCell::new(replica.state().clone());
+        let disk_reads = (options.lane_bytes(1) / options.record_bytes_max).clamp(2, 16);
         let lane = Rc::new(Self {
             id,
+            host: context.host.clone(),
             options,
             counters: LaneCounters::default(),
             kafka_groups: KafkaGroups::default(),
             heartbeats: RefCell::default(),
             survey: RefCell::default(),
-            replica,
-            ahead,
-            parked: RefCell::default(),
-            until_persisted: RefCell::default(),
-            until_applied: RefCell::default(),
+            replica: replica.clone(),
+            ahead: RefCell::default(),
             deferred: RefCell::default(),
             streams: RefCell::default(),
             disk_reads: Budget::new(disk_reads),
-            ticked: Cell::new(host.now()),
             timer_due: Cell::default(),
             timer_moved: Signal::default(),
-            work: Signal::default(),
-            stopped: RefCell::default(),
-            host,
+            tasks: RefCell::default(),
         });
-        lane.host.spawn(Box::pin(lane.clone().drive()));
-        lane.host.spawn(Box::pin(lane.clone().keep_time()));
-        lane.host.spawn(Box::pin(retention::run(lane.clone())));
-        lane.host.spawn(Box::pin(lane.clone().time_kafka_groups()));
-        Ok(lane)
+        let progress = Progress {
+            lane: lane.clone(),
+            seat,
+        };
+        lane.host.spawn(Box::pin(replica.drive(progress)));
+        lane.spawn(lane.clone().time_long_polls());
+        lane.spawn(retention::run(lane.clone()));
+        lane.spawn(lane.clone().time_kafka_groups());
+        lane
+    }
+
+    /// Runs `task` for as long as this replica is the node's, whether or not it leads.
+    fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        let retired = Rc::new(Signal::default());
+        self.tasks.borrow_mut().push(retired.clone());
+        self.host
+            .spawn(Box::pin(async move { or(retired.wait(), task).await }));
+    }
+
+    /// Ends the background tasks of a replica that has closed or been replaced.
+    pub(crate) fn retire(&self) {
+        self.tasks.take().iter().for_each(|retired| retired.raise());
+        self.forget_term();
+    }
+
+    /// Drops all that only a leader keeps, and sends those who wait on it to look again.
+    fn forget_term(&self) {
+        self.deferred.borrow_mut().expire(Duration::MAX);
+        self.kafka_groups.reset();
+        self.heartbeats.borrow_mut().reset();
+    }
+
+    pub fn id(&self) -> LaneId {
+        self.id
     }
 
     pub fn log(&self) -> &Log {
@@ -126,33 +161,29 @@ impl Lane {
         self.replica.state()
     }
 
-    /// The state that writes are checked against, with the entries still in flight.
+    /// The index of the last entry in [`Lane::state`].
+    pub fn applied(&self) -> u64 {
+        self.replica.applied()
+    }
+
+    /// On the leader: the state that writes are checked against, with the entries still in flight.
     pub(crate) fn ahead(&self) -> Ref<'_, LaneState> {
         self.ahead.borrow()
     }
 
     /// Whether entries can be proposed at all.
     pub(crate) fn check_running(&self) -> Result<(), Error> {
-        self.stopped.borrow().clone().map_or(Ok(()), Err)
+        self.replica.check_running()
     }
 
-    /// Whether records can be appended.
-    pub(crate) fn check_writable(&self) -> Result<(), Error> {
-        self.check_running()?;
-        match self.log().room() {
-            Room::Full => Err(Error::StorageFull),
-            Room::Open | Room::Busy => Ok(()),
-        }
-    }
-
-    /// Appends an entry. The caller has checked it against [`Lane::ahead`], and that the lane runs.
+    /// Appends an entry. The caller has checked it against [`Lane::ahead`], and that the lane runs,
+    /// with no await since.
     pub(crate) fn propose(&self, change: Change<'_>, body: Vec<u8>) {
         let mut ahead = self.ahead.borrow_mut();
         let time_ms = ahead.time_ms().max(self.host.wall_ms());
         let entry = Entry { time_ms, change };
         ahead.apply(&entry, body.len());
         self.replica.propose(entry.encode(body).into());
-        self.work.raise();
     }
 
     /// Proposes an entry that has no body, and answers once it is replicated.
@@ -164,48 +195,35 @@ impl Lane {
         self.reply_when(Durability::Replicated, responder, Ok(()));
     }
 
-    /// Sends `result` once everything proposed so far has reached `durability`.
+    /// Sends `result` once everything proposed so far has reached `durability`. In a cluster,
+    /// `Replicated` also confirms with a majority that this node still led at this call.
     pub(crate) fn reply_when<T: Send + 'static>(
         &self,
         durability: Durability,
         responder: Responder<T>,
         result: Result<T, Error>,
     ) {
-        let index = self.replica.proposed();
-        let (queue, reached) = match durability {
-            Durability::Accepted => return responder.send(result),
-            Durability::Persisted => (&self.until_persisted, self.replica.persisted()),
-            Durability::Replicated => (&self.until_applied, self.replica.applied()),
-        };
-        if index <= reached {
-            return responder.send(result);
+        match durability {
+            Durability::Accepted => responder.send(result),
+            Durability::Persisted => self.replica.reply_when(Stage::Persisted, responder, result),
+            Durability::Replicated => self.replica.reply_when(Stage::Applied, responder, result),
         }
-        if let Err(error) = self.check_running() {
-            return responder.send(Err(error));
-        }
-        queue.borrow_mut().push_back(Held {
-            index,
-            since: self.ticked.get(),
-            release: Box::new(move |outcome| responder.send(outcome.and(result))),
-        });
     }
 
     /// Carries out this lane's part of a topic change.
     pub(crate) fn obey(self: &Rc<Self>, order: Order, responder: Responder<()>) {
-        let retired = order.retired.clone();
-        let (committed, answer) = Responder::local();
-        self.commit(Change::Order(order), committed);
-        let lane = self.clone();
-        self.host.spawn(Box::pin(async move {
-            let result = answer.await;
+        let (lane, retired) = (self.clone(), order.retired.clone());
+        let obeyed = Responder::calling(move |result| {
             for partition in retired {
                 lane.deferred.borrow_mut().wake_through(partition, u64::MAX);
             }
             responder.send(result);
-        }));
+        });
+        self.commit(Change::Order(order), obeyed);
     }
 
-    /// Answers once any of `wanted` has its offset or is deleted, or at `deadline`.
+    /// Answers once any of `wanted` has its offset or is deleted, at `deadline`, or when the lane
+    /// stops leading.
     pub(crate) fn wait(
         &self,
         ticket: Ticket,
@@ -239,104 +257,16 @@ impl Lane {
         self.deferred.borrow().count()
     }
 
-    /// Makes every accepted write durable, then closes the log with a checkpoint.
-    pub async fn close(&self) -> Result<(), Error> {
-        while self.check_running().is_ok()
-            && (self.replica.applied() < self.replica.proposed() || self.has_parked())
-        {
-            self.host.sleep(Duration::from_millis(1)).await;
-        }
-        self.check_running()?;
-        self.stop(|outcome| Error::ShuttingDown { outcome });
-        let closed = self.log().close().await;
-        closed.map_err(|failure| Error::StorageFailed {
-            reason: failure.to_string(),
-            outcome: Outcome::Unknown,
-        })
-    }
-
-    /// Runs behind the connections that had input ready, so one flush takes all that they brought.
-    async fn drive(self: Rc<Self>) {
-        let ended = poll_fn(|cx| match self.turn(cx) {
-            Ok(()) if self.check_running().is_ok() => Poll::Pending,
-            ended => Poll::Ready(ended),
-        });
-        if let Err(error) = ended.await {
-            tracing::error!(lane = self.id.0, %error, "the lane has stopped taking writes");
-            let reason = format!("lane {}: {error}", self.id);
-            self.stop(|outcome| Error::StorageFailed {
-                reason: reason.clone(),
-                outcome,
-            });
-        }
-    }
-
-    fn turn(&self, cx: &mut Context<'_>) -> Result<(), ReplicaError> {
-        while self.check_running().is_ok() {
-            let polled = self.replica.poll(cx, &mut |place| {
-                let mut deferred = self.deferred.borrow_mut();
-                deferred.wake_through(PartitionId(place.stream), place.last_offset);
-            });
-            let (persisted, applied) = (self.replica.persisted(), self.replica.applied());
-            release(
-                &self.until_persisted,
-                |held| held.index <= persisted,
-                Ok(()),
-            );
-            release(&self.until_applied, |held| held.index <= applied, Ok(()));
-            polled?;
-            if !self.unpark() {
-                break;
-            }
-        }
-        self.work.watch(cx);
-        Ok(())
-    }
-
-    /// One timer serves every long poll, and times out writes that a stuck disk holds up.
-    async fn keep_time(self: Rc<Self>) {
-        while self.check_running().is_ok() || self.failed() {
+    /// One timer serves every long poll. It is set again only for an earlier deadline, so a reader
+    /// that is woken and waits again, over and over, seldom touches it.
+    async fn time_long_polls(self: Rc<Self>) {
+        loop {
             let now = self.host.now();
-            self.ticked.set(now);
             self.deferred.borrow_mut().expire(now);
-            if let Some(cutoff) = now.checked_sub(self.options.request_timeout + TICK) {
-                self.give_up(cutoff, |outcome| Error::Timeout { outcome });
-            }
             let next = self.deferred.borrow().next_deadline();
-            let due = next.unwrap_or(Duration::MAX).min(now + TICK);
+            let due = next.unwrap_or(now + TIMER_IDLE);
             self.timer_due.set(due);
             or(self.timer_moved.take(), self.host.sleep(due - now)).await;
         }
-    }
-
-    /// A failed lane goes on serving reads.
-    fn failed(&self) -> bool {
-        matches!(*self.stopped.borrow(), Some(Error::StorageFailed { .. }))
-    }
-
-    fn stop(&self, error: impl Fn(Outcome) -> Error) {
-        *self.stopped.borrow_mut() = Some(error(Outcome::NotAccepted));
-        self.give_up(Duration::MAX, error);
-        self.work.raise();
-    }
-
-    /// Fails the writes that have been waiting since before `cutoff`.
-    fn give_up(&self, cutoff: Duration, error: impl Fn(Outcome) -> Error) {
-        for queue in [&self.until_persisted, &self.until_applied] {
-            let unknown = Err(error(Outcome::Unknown));
-            release(queue, |held| held.since < cutoff, unknown);
-        }
-        self.refuse_parked(cutoff, &error(Outcome::NotAccepted));
-    }
-}
-
-fn release(
-    queue: &RefCell<VecDeque<Held>>,
-    due: impl Fn(&Held) -> bool,
-    outcome: Result<(), Error>,
-) {
-    let mut queue = queue.borrow_mut();
-    while let Some(held) = queue.pop_front_if(|held| due(held)) {
-        (held.release)(outcome.clone());
     }
 }

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use millrace_state::entry::{Change, Entry};
 use millrace_state::partitions::Extent;
 use millrace_state::producers::Producer;
+use millrace_state::settings::Durability;
 use millrace_state::{Error, Placement};
 use millrace_wire::batch::Batch;
 
@@ -127,6 +128,7 @@ impl Lane {
         self: &Rc<Self>,
         wants: Vec<Want>,
         mut allowance: Allowance,
+        past_end_fails: bool,
         responder: Responder<Pages>,
     ) {
         let lane = self.clone();
@@ -135,7 +137,16 @@ impl Lane {
             while pages.len() < wants.len() {
                 lane.read_wave(&wants, &mut pages, &mut allowance).await;
             }
-            responder.send(Ok((pages, allowance)));
+            let is_past_end = |(want, page): (&Want, &Result<Page, Error>)| {
+                page.as_ref()
+                    .is_ok_and(|page| want.offset > page.extent.end)
+            };
+            // A reader rewinds on that error, so a deposed leader must never give it.
+            let durability = match past_end_fails && wants.iter().zip(&pages).any(is_past_end) {
+                true => Durability::Replicated,
+                false => Durability::Accepted,
+            };
+            lane.reply_when(durability, responder, Ok((pages, allowance)));
         });
     }
 

@@ -66,7 +66,7 @@ pub(super) async fn run(lane: Rc<Lane>) {
         lane: lane.clone(),
     };
     let mut appended_bytes = 0;
-    while lane.check_running().is_ok() {
+    loop {
         let before = std::mem::replace(&mut appended_bytes, lane.counters.appended_bytes.get());
         let busy = appended_bytes - before >= BUSY_BYTES;
         let pause = if busy { PASS_BUSY } else { PASS_IDLE };
@@ -81,6 +81,7 @@ impl Housekeeper {
     async fn pass(&mut self) -> Result<(), Error> {
         let lane = self.lane.clone();
         let now_ms = self.trusted_time_ms();
+        lane.check_running()?;
         let partitions = lane.state().partitions().clone();
         let mut oldest_ms = FxHashMap::default();
         let mut trims = Vec::new();

@@ -19,8 +19,8 @@ use millrace_state::entry::Entry;
 use millrace_state::{Catalog, LaneId};
 
 use self::salvor::LaneSalvor;
+use crate::cluster::Record;
 use crate::replica::Owned;
-use crate::shard::CATALOG_LANE;
 use crate::store::{IDENTITY_FILE, Store, StoreError};
 
 /// The size of the segments that a repair writes, and its memory.
@@ -91,7 +91,7 @@ impl StoppedStore {
             .executor
             .run(inspect::check(&stopped.target(LogName::Catalog), &state));
         stopped.is_catalog_whole = checked.is_ok();
-        stopped.catalog = state.0.take();
+        stopped.catalog = state.machine.take();
         for topic in stopped.catalog.topics() {
             let name = |(number, place): (u32, &millrace_state::Placement)| {
                 (place.id.0, (topic.name.clone(), number))
@@ -104,10 +104,16 @@ impl StoppedStore {
     /// The catalog, then each lane. A store whose first start never finished has none.
     pub fn logs(&self) -> Vec<LogName> {
         let lanes = self.store.layout().identity.lanes;
+        let is_here = |log: &LogName| {
+            !self.has_peers()
+                || self
+                    .record(*log)
+                    .is_some_and(|record| record.replica.is_some())
+        };
         let catalog = (lanes > 0).then_some(LogName::Catalog);
         catalog
             .into_iter()
-            .chain((0..lanes).map(LaneId).map(LogName::Lane))
+            .chain((0..lanes).map(LaneId).map(LogName::Lane).filter(is_here))
             .collect()
     }
 
@@ -123,12 +129,20 @@ impl StoppedStore {
         self.is_catalog_whole
     }
 
+    /// Whether other nodes have copies. A repair would make this one differ from theirs.
+    pub fn has_peers(&self) -> bool {
+        self.catalog.cluster().nodes.len() > 1
+    }
+
+    fn record(&self, log: LogName) -> Option<Record> {
+        let read = Record::read(&*self.disk, self.store.layout(), log.group());
+        self.executor.run(read).ok().flatten()
+    }
+
     fn target(&self, log: LogName) -> Target {
         let layout = self.store.layout();
-        let (dir, lane) = match log {
-            LogName::Catalog => (layout.catalog_dir(), CATALOG_LANE),
-            LogName::Lane(lane) => (layout.lane_dir(lane), lane.0),
-        };
+        let is_alternate = self.record(log).is_some_and(|record| record.is_alternate);
+        let (dir, lane) = (layout.log_dir(log.group(), is_alternate), log.group().0);
         let options = LogOptions {
             store_id: layout.identity.store_id,
             lane,
@@ -188,11 +202,18 @@ pub enum Meaning {
 }
 
 impl LogName {
+    fn group(self) -> LaneId {
+        match self {
+            Self::Catalog => LaneId::CATALOG,
+            Self::Lane(lane) => lane,
+        }
+    }
+
     /// Decodes an entry of this log.
     pub fn meaning(self, entry: &millrace_io::Entry) -> Meaning {
         let words = match self {
             _ if entry.kind != 0 => Ok("Membership".to_owned()),
-            _ if entry.data.is_empty() => Ok("NewTerm".to_owned()),
+            _ if entry.data.is_empty() => Ok("Empty".to_owned()),
             Self::Catalog => CatalogEntry::decode(&entry.data).map(|change| format!("{change:?}")),
             Self::Lane(_) => match salvor::span_of(&entry.data) {
                 Some(span) => return Meaning::Records(span),

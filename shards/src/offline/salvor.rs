@@ -88,7 +88,7 @@ impl Salvor for LaneSalvor<'_> {
     fn reach(&self, stream: u64) -> Option<Reach> {
         let extent = self
             .state
-            .0
+            .machine
             .borrow()
             .partitions()
             .get(PartitionId(stream))
@@ -104,7 +104,7 @@ impl Salvor for LaneSalvor<'_> {
     fn pass(&self, place: &Place) {
         let (id, end) = (PartitionId(place.stream), place.last_offset + 1);
         self.state
-            .0
+            .machine
             .borrow_mut()
             .salvage()
             .extend(id, end, place.stream_bytes);
@@ -112,7 +112,7 @@ impl Salvor for LaneSalvor<'_> {
 
     /// The lost entries may have made or altered partitions, which the catalog knows too.
     fn bridge(&self) -> Result<(), OwnerError> {
-        let mut state = self.state.0.borrow_mut();
+        let mut state = self.state.machine.borrow_mut();
         for topic in self.catalog.topics() {
             for place in topic
                 .partitions

@@ -1,6 +1,7 @@
 //! The states that a log can be folded into, as the log sees them.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 
 use millrace_io::{
     Compaction, Frozen, Liveness, Owner, OwnerError, Place, RecordKey, Retained, StreamRule,
@@ -10,6 +11,7 @@ use millrace_state::entry::{Change, Entry};
 use millrace_state::{Catalog, LaneState};
 use millrace_wire::batch::{self, Batch, Record};
 
+use super::group::GroupState;
 use crate::inflate::STORED_BYTES_MAX;
 
 /// A deterministic fold over entries, whose clones are cheap.
@@ -80,25 +82,46 @@ impl Machine for Catalog {
     }
 }
 
+/// The kind of a log entry that changes its group's members. All others are 0.
+pub const MEMBERSHIP_KIND: u8 = 1;
+
 /// The applied state, shared by a replica and its log.
 #[derive(Default)]
-pub(crate) struct Owned<M>(pub RefCell<M>);
+pub(crate) struct Owned<M> {
+    pub machine: RefCell<M>,
+    pub(super) group: Rc<RefCell<GroupState>>,
+    has_group_chunk: Cell<bool>,
+}
 
 impl<M: Machine> Owner for Owned<M> {
     fn restore(&self, chunk: &[u8]) -> Result<(), OwnerError> {
-        self.0.borrow_mut().restore(chunk)
+        if self.has_group_chunk.replace(true) {
+            return self.machine.borrow_mut().restore(chunk);
+        }
+        self.group.replace(postcard::from_bytes(chunk)?);
+        Ok(())
     }
 
     fn replay(&self, entry: &millrace_io::Entry) -> Result<Option<Place>, OwnerError> {
-        // A new leader's first entry is empty.
-        if entry.data.is_empty() {
-            return Ok(None);
+        let mut group = self.group.borrow_mut();
+        group.note(entry.index, entry.term);
+        match entry.kind {
+            MEMBERSHIP_KIND => group.membership = Some(postcard::from_bytes(&entry.data)?),
+            // An empty entry only proves that its leader led.
+            0 if entry.data.is_empty() => {}
+            0 => return self.machine.borrow_mut().apply(&entry.data),
+            kind => return Err(format!("entry kind {kind} is from a newer Millrace").into()),
         }
-        self.0.borrow_mut().apply(&entry.data)
+        Ok(None)
     }
 
     fn freeze(&self) -> Frozen {
-        self.0.borrow().clone().freeze()
+        let group = postcard::to_stdvec(&*self.group.borrow()).expect("it is plain data");
+        let frozen = self.machine.borrow().clone().freeze();
+        Frozen {
+            chunks: Box::new(std::iter::once(group).chain(frozen.chunks)),
+            ..frozen
+        }
     }
 
     fn keys(&self, data: &[u8], visit: &mut dyn FnMut(RecordKey<'_>)) -> Result<(), OwnerError> {

@@ -1,31 +1,41 @@
-//! One Raft group over one commit log: the only write path, for lanes and the catalog alike.
-//! raft-rs is used here and nowhere else. On a single node the group has one voter.
+//! One member of one Raft group, over one commit log: the only write path, for lanes and the
+//! catalog alike. raft-rs is used in this module and nowhere else.
 //!
-//! - `applied <= persisted <= proposed`.
 //! - An entry is applied once it is committed and on this node's disk.
+//! - A replica starts fenced. It serves only while it leads, has applied an entry of its own term,
+//!   and has heard from a majority within the election timeout.
+//! - A reply is held until its entry gets as far as it asks. If leadership goes first, its outcome
+//!   is unknown.
 
+mod convert;
+mod driver;
+mod elections;
+mod followers;
+mod group;
 mod machine;
 mod storage;
 
 use std::cell::{Cell, Ref, RefCell};
 use std::collections::VecDeque;
-use std::future::poll_fn;
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
-use millrace_io::disk::Disk;
-use millrace_io::host::Host;
-use millrace_io::{HardState, Log, LogOptions, OpenError, Owner, Place, WriteId};
-use raft::RawNode;
-use raft::eraftpb::{self, ConfState, Message, MessageType};
+use millrace_io::{ImportError, Log, LogOptions, OpenError, Place, Room};
+use millrace_state::{Error, LaneId, Outcome, ReplicaId};
+use raft::eraftpb;
 
+use driver::Driver;
+pub(crate) use elections::TICK;
+pub use group::Membership;
+pub use machine::MEMBERSHIP_KIND;
 pub(crate) use machine::{Machine, Owned};
-use storage::Suffix;
 
-/// The Raft id of the node that made the store.
-const FOUNDER: u64 = 1;
+use crate::cluster::{Context, Record};
+use crate::mesh::Responder;
+use crate::metrics::Counter;
+use crate::signal::Signal;
 
 /// Why a replica cannot open, or takes no more writes.
 #[derive(Debug, thiserror::Error)]
@@ -34,89 +44,158 @@ pub enum ReplicaError {
     Open(#[from] OpenError),
     #[error(transparent)]
     Write(#[from] millrace_io::Failure),
+    #[error(transparent)]
+    Import(#[from] ImportError),
+    #[error(transparent)]
+    Record(#[from] std::io::Error),
+    #[error("{0:?} is missing")]
+    Missing(PathBuf),
     #[error("entry {index} cannot be applied: {reason}")]
     Entry { index: u64, reason: String },
     #[error("the Raft log is inconsistent: {0}")]
     Raft(#[from] raft::Error),
+    #[error("its leader did not send a copy: {0}")]
+    Copy(#[from] Error),
 }
 
-/// Where a replica's log lies.
-pub(crate) struct Site {
-    pub host: Rc<dyn Host>,
-    pub disk: Rc<dyn Disk>,
-    pub dir: PathBuf,
-    pub options: LogOptions,
-    /// Whether the store already counts this log, so that its absence is damage.
-    pub exists: bool,
+impl ReplicaError {
+    /// Whether the files are sound and this release is too old for them, so they must be left alone.
+    pub(crate) fn is_from_newer_release(&self) -> bool {
+        match self {
+            Self::Open(error) => !matches!(error, OpenError::Damaged(_) | OpenError::Io(_)),
+            Self::Record(error) => error.kind() == std::io::ErrorKind::Unsupported,
+            _ => false,
+        }
+    }
 }
 
-/// A replicated state machine `M`. One task drives it, through [`Replica::poll`].
+/// What a replica tells the one that it works for. No borrow of the replica is held in `led` or
+/// `progressed`.
+pub(crate) trait Observer {
+    /// A record batch was applied.
+    fn placed(&self, _place: &Place) {}
+    /// It has begun to serve a term, or has stopped.
+    fn led(&self, is_leading: bool);
+    /// Entries were applied, or there may be room for more.
+    fn progressed(&self);
+}
+
+/// How far an entry must get before a reply that rests on it is sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stage {
+    Persisted,
+    Applied,
+    /// Applied, and on this many disks even if that is more than a majority.
+    Copied(usize),
+}
+
+struct Held {
+    index: u64,
+    copies: usize,
+    since: Duration,
+    release: Box<dyn FnOnce(Result<(), Error>)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Role {
+    Following,
+    /// It leads, and has yet to apply the entries of earlier terms.
+    Elected,
+    Serving,
+    /// It takes no proposals, so that `to` can catch up and take over.
+    HandingOver {
+        to: ReplicaId,
+        deadline: Duration,
+    },
+}
+
+/// A replicated state machine `M`. One task drives it, through [`Replica::drive`].
 pub(crate) struct Replica<M> {
+    pub id: ReplicaId,
+    /// Terms in which it has served.
+    pub terms_led: Counter,
+    group: LaneId,
+    context: Rc<Context>,
     log: Log,
     state: Rc<Owned<M>>,
-    raft: RefCell<Driver>,
+    driver: RefCell<Driver>,
     proposals: RefCell<Vec<eraftpb::Entry>>,
     proposal_bytes: Cell<usize>,
+    /// One queue for each [`Stage`]. They hold only requests that admission has counted.
+    held: [RefCell<VecDeque<Held>>; 3],
+    role: Cell<Role>,
+    /// Copies of what the driver knows, for callers that it is calling.
+    term: Cell<u64>,
     proposed: Cell<u64>,
     persisted: Cell<u64>,
     applied: Cell<u64>,
-}
-
-struct Driver {
-    node: RawNode<Suffix>,
-    /// Writes in flight, each with the last `Ready` that it makes durable.
-    writes: VecDeque<(WriteId, u64)>,
-    durable: WriteId,
+    /// Until when a majority's last word lets it serve. `None` if it is the only voter.
+    lease: Cell<Option<Duration>>,
+    is_throttled: Cell<bool>,
+    has_full_voter: Cell<bool>,
+    /// Whether its log had met damage at the last tick, in a cluster that can rebuild it.
+    is_damaged: Cell<bool>,
+    /// The time of the last tick, which is exact enough for timeouts.
+    ticked: Cell<Duration>,
+    /// Why it takes no writes, once it has failed or closed.
+    stopped: RefCell<Option<Error>>,
+    work: Signal,
+    /// Its berth's, raised when its report may have changed.
+    changed: Rc<Signal>,
 }
 
 impl<M: Machine> Replica<M> {
-    /// Recovers the log and wins its election. Every entry that it held is then applied.
-    pub async fn open(site: Site) -> Result<Self, ReplicaError> {
+    /// Recovers the log that `record` names, or makes it. Nothing is written until it is driven.
+    pub async fn open(
+        context: Rc<Context>,
+        group: LaneId,
+        record: &Record,
+        (options, exists): (LogOptions, bool),
+        changed: Rc<Signal>,
+    ) -> Result<Rc<Self>, ReplicaError> {
         let state = Rc::new(Owned::<M>::default());
-        let (log, recovered) = if site.exists {
-            Log::open(site.host, site.disk, site.dir, site.options, state.clone()).await?
-        } else {
-            Log::create(site.host, site.disk, site.dir, site.options, state.clone()).await?
+        let (host, disk) = (context.host.clone(), context.disk.clone());
+        let dir = context.layout.log_dir(group, record.is_alternate);
+        let memory_bytes = options.memory_bytes;
+        let (log, recovered) = match exists {
+            true => Log::open(host, disk, dir, options, state.clone()).await?,
+            false => Log::create(host, disk, dir, options, state.clone()).await?,
         };
-        let HardState { term, vote, commit } = recovered.hard_state;
-        let suffix = Suffix {
-            hard_state: eraftpb::HardState {
-                term,
-                vote,
-                commit,
-                ..Default::default()
-            },
-            conf_state: ConfState::from((vec![FOUNDER], vec![])),
-            applied_index: recovered.applied_index,
-            applied_term: recovered.applied_term,
-            entries: recovered.unapplied.into_iter().map(to_raft).collect(),
-        };
-        let config = raft::Config {
-            id: FOUNDER,
-            applied: recovered.applied_index,
-            pre_vote: true,
-            check_quorum: true,
-            ..Default::default()
-        };
-        let logger = slog::Logger::root(slog::Discard, slog::o!());
-        let mut node = RawNode::new(&config, suffix, &logger)?;
-        node.campaign()?;
-        let replica = Self {
+        let applied = recovered.applied_index;
+        // A repair may have lost the entries that would have said so.
+        if applied > 0 {
+            state
+                .group
+                .borrow_mut()
+                .note(applied, recovered.applied_term);
+        }
+        let suffix = storage::Suffix::new(state.group.clone(), applied, log.first_index());
+        let driver = Driver::new(&context, group, record, suffix, recovered, memory_bytes)?;
+        Ok(Rc::new(Self {
+            id: ReplicaId(driver.node.raft.id),
+            terms_led: Counter::default(),
+            group,
             log,
             state,
             proposals: RefCell::default(),
             proposal_bytes: Cell::new(0),
-            proposed: Cell::new(node.raft.raft_log.last_index()),
-            persisted: Cell::new(recovered.applied_index),
-            applied: Cell::new(recovered.applied_index),
-            raft: RefCell::new(Driver {
-                node,
-                writes: VecDeque::new(),
-                durable: WriteId(0),
-            }),
-        };
-        replica.settle().await?;
-        Ok(replica)
+            held: Default::default(),
+            role: Cell::new(Role::Following),
+            term: Cell::new(driver.node.raft.term),
+            proposed: Cell::new(applied),
+            persisted: Cell::new(applied),
+            applied: Cell::new(applied),
+            lease: Cell::new(None),
+            is_throttled: Cell::new(false),
+            has_full_voter: Cell::new(false),
+            is_damaged: Cell::new(false),
+            ticked: Cell::new(context.host.now()),
+            stopped: RefCell::default(),
+            work: Signal::default(),
+            driver: RefCell::new(driver),
+            changed,
+            context,
+        }))
     }
 
     pub fn log(&self) -> &Log {
@@ -125,145 +204,175 @@ impl<M: Machine> Replica<M> {
 
     /// The state after every applied entry.
     pub fn state(&self) -> Ref<'_, M> {
-        self.state.0.borrow()
+        self.state.machine.borrow()
     }
 
-    pub fn proposed(&self) -> u64 {
-        self.proposed.get()
-    }
-
-    pub fn persisted(&self) -> u64 {
-        self.persisted.get()
+    pub fn term(&self) -> u64 {
+        self.term.get()
     }
 
     pub fn applied(&self) -> u64 {
         self.applied.get()
     }
 
-    /// Bytes proposed since the last [`Replica::poll`].
-    pub fn proposal_bytes(&self) -> usize {
-        self.proposal_bytes.get()
+    pub fn has_unapplied(&self) -> bool {
+        self.applied() < self.proposed.get()
     }
 
-    /// Queues an entry at the next index. The next [`Replica::poll`] writes all that are queued.
+    /// Whether Raft counts it the leader, though it may not serve at this moment.
+    pub fn is_leader(&self) -> bool {
+        self.role.get() != Role::Following
+    }
+
+    /// Whether it leads, and has served in this term.
+    pub fn has_served(&self) -> bool {
+        matches!(self.role.get(), Role::Serving | Role::HandingOver { .. })
+    }
+
+    /// Whether its applied state may be read as the group's.
+    pub fn check_leading(&self) -> Result<(), Error> {
+        let is_leased = |until| self.context.host.now() < until;
+        match self.has_served() && self.lease.get().is_none_or(is_leased) {
+            true => Ok(()),
+            false => Err(Error::not_leader(self.group)),
+        }
+    }
+
+    /// Whether entries can be proposed.
+    pub fn check_running(&self) -> Result<(), Error> {
+        self.check_leading()?;
+        match (&*self.stopped.borrow(), self.role.get()) {
+            (Some(error), _) => Err(error.clone()),
+            (None, Role::Serving) => Ok(()),
+            (None, _) => Err(Error::not_leader(self.group)),
+        }
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stopped.borrow().is_some()
+    }
+
+    /// Why its log takes no more writes, if it has failed.
+    pub fn failure(&self) -> Option<Error> {
+        let stopped = self.stopped.borrow().clone();
+        stopped.filter(|error| matches!(error, Error::StorageFailed { .. }))
+    }
+
+    pub fn is_damaged(&self) -> bool {
+        self.is_damaged.get()
+    }
+
+    /// Whether this disk, or that of a voter which it leads, has no room for records.
+    pub fn is_full(&self) -> bool {
+        self.has_full_voter.get() || self.log.room() == Room::Full
+    }
+
+    /// Whether records should wait: for this disk, for a majority, or for a follower that is close.
+    pub fn is_busy(&self) -> bool {
+        self.proposal_bytes.get() >= self.context.options.flush_bytes_max
+            || self.is_throttled.get()
+            || self.log.room() == Room::Busy
+    }
+
+    /// Queues an entry at the next index, after [`Replica::check_running`] has passed. The driver
+    /// runs behind the connections that had input ready, so one flush takes all that they brought.
     pub fn propose(&self, data: Bytes) {
-        self.proposal_bytes.set(self.proposal_bytes() + data.len());
-        self.proposed.set(self.proposed() + 1);
-        self.proposals.borrow_mut().push(eraftpb::Entry {
+        self.propose_entry(millrace_io::Entry {
+            index: 0,
+            term: 0,
+            kind: 0,
             data,
-            ..Default::default()
         });
     }
 
-    /// Drives the replica until all that was proposed is applied.
-    pub async fn settle(&self) -> Result<(), ReplicaError> {
-        poll_fn(|cx| match self.poll(cx, &mut |_| {}) {
-            Ok(()) if self.applied() < self.proposed() => Poll::Pending,
-            result => Poll::Ready(result),
-        })
-        .await
+    fn propose_entry(&self, entry: millrace_io::Entry) {
+        assert!(
+            self.role.get() == Role::Serving,
+            "only a serving leader proposes"
+        );
+        self.proposal_bytes
+            .set(self.proposal_bytes.get() + entry.data.len());
+        self.proposed.set(self.proposed.get() + 1);
+        self.proposals.borrow_mut().push(convert::to_raft(entry));
+        self.work.raise();
     }
 
-    /// Does all the work that is ready, and wakes the task when there is more. `placed` is told of
-    /// each applied record batch. An error is final.
-    pub fn poll(
+    /// Sends `result` once all that was proposed so far has reached `stage`. Among several voters
+    /// that includes an entry from after this call, which proves that this one still led.
+    pub fn reply_when<T: Send + 'static>(
         &self,
-        cx: &mut Context<'_>,
-        placed: &mut dyn FnMut(&Place),
-    ) -> Result<(), ReplicaError> {
-        let driver = &mut *self.raft.borrow_mut();
-        let proposals = self.proposals.take();
-        if !proposals.is_empty() {
-            self.proposal_bytes.set(0);
-            driver.node.step(Message {
-                msg_type: MessageType::MsgPropose,
-                from: FOUNDER,
-                entries: proposals.into(),
-                ..Default::default()
-            })?;
-            assert_eq!(driver.node.raft.raft_log.last_index(), self.proposed());
-        }
-        loop {
-            if driver.node.has_ready() {
-                self.handle_ready(driver, placed)?;
-            } else if let Poll::Ready(durable) = self.log.poll_durable(driver.durable, cx) {
-                driver.durable = durable?;
-                while let Some((_, ready)) = driver
-                    .writes
-                    .pop_front_if(|(write, _)| *write <= driver.durable)
-                {
-                    driver.node.on_persist_ready(ready);
-                }
-                self.persisted.set(driver.node.raft.raft_log.persisted);
-            } else {
-                return Ok(());
-            }
-        }
-    }
-
-    fn handle_ready(
-        &self,
-        Driver { node, writes, .. }: &mut Driver,
-        placed: &mut dyn FnMut(&Place),
-    ) -> Result<(), ReplicaError> {
-        let mut ready = node.ready();
-        let hard_state = HardState {
-            term: node.raft.term,
-            vote: node.raft.vote,
-            commit: node.raft.raft_log.committed,
+        stage: Stage,
+        responder: Responder<T>,
+        result: Result<T, Error>,
+    ) {
+        let is_alone = self.lease.get().is_none();
+        let (queue, reached, copies) = match stage {
+            Stage::Persisted => (0, self.persisted.get(), 0),
+            Stage::Applied | Stage::Copied(..=1) => (1, self.applied.get(), 0),
+            Stage::Copied(copies) => (2, 0, copies),
         };
-        let (number, must_write) = (ready.number(), ready.must_sync());
-        if must_write {
-            let entries = ready.take_entries();
-            let write = self.log.append(entries.iter().map(to_log), hard_state);
-            writes.push_back((write, number));
-            let suffix = node.mut_store();
-            entries.into_iter().for_each(|entry| suffix.push(entry));
-        } else {
-            self.log.set_commit(hard_state.commit);
+        if is_alone && self.has_served() && self.proposed.get() <= reached {
+            return responder.send(result);
         }
-        let committed = ready.take_committed_entries();
-        node.advance_append_async(ready);
-        match writes.back_mut() {
-            Some((_, last_ready)) => *last_ready = number,
-            None => node.on_persist_ready(number),
-        }
-
-        for entry in &committed {
-            let entry = to_log(entry);
-            let place = self
-                .state
-                .replay(&entry)
-                .map_err(|error| ReplicaError::Entry {
-                    index: entry.index,
-                    reason: error.to_string(),
-                })?;
-            self.log.applied(&entry, place);
-            self.applied.set(entry.index);
-            node.mut_store().release_first();
-            if let Some(place) = &place {
-                placed(place);
+        if self.proposals.borrow().is_empty() {
+            if let Err(error) = self.check_running() {
+                return responder.send(Err(error));
+            }
+            if !is_alone {
+                self.propose(Bytes::new());
             }
         }
-        node.advance_apply_to(self.applied());
-        Ok(())
+        self.held[queue].borrow_mut().push_back(Held {
+            index: self.proposed.get(),
+            copies,
+            since: self.ticked.get(),
+            release: Box::new(move |outcome| responder.send(outcome.and(result))),
+        });
     }
-}
 
-fn to_log(entry: &eraftpb::Entry) -> millrace_io::Entry {
-    millrace_io::Entry {
-        index: entry.index,
-        term: entry.term,
-        kind: entry.entry_type as u8,
-        data: entry.data.clone(),
+    /// Makes every accepted write durable, then closes the log with a checkpoint.
+    pub async fn close(&self) -> Result<(), Error> {
+        while self.check_running().is_ok() && self.has_unapplied() {
+            self.context.host.sleep(Duration::from_millis(1)).await;
+        }
+        if let Some(failure) = self.failure() {
+            return Err(failure);
+        }
+        self.stop(|outcome| Error::ShuttingDown { outcome });
+        self.log.close().await.map_err(Error::failed)
     }
-}
 
-fn to_raft(entry: millrace_io::Entry) -> eraftpb::Entry {
-    eraftpb::Entry {
-        index: entry.index,
-        term: entry.term,
-        data: entry.data,
-        ..Default::default()
+    /// Stops at once, as a crash would, so that the log's files can be replaced.
+    pub async fn abandon(&self) {
+        let lane = self.group;
+        self.role.set(Role::Following);
+        self.stop(|outcome| Error::NotLeader { lane, outcome });
+        self.log.abandon().await;
+    }
+
+    fn stop(&self, error: impl Fn(Outcome) -> Error) {
+        self.stopped.replace(Some(error(Outcome::NotAccepted)));
+        // The only voter goes on serving reads. Any other makes way.
+        if self.lease.get().is_some() {
+            self.role.set(Role::Following);
+        }
+        self.proposals.take();
+        self.fail_held(Duration::MAX, &error(Outcome::Unknown));
+        self.work.raise();
+        self.changed.raise();
+    }
+
+    /// Fails the replies that have been held since before `cutoff`.
+    fn fail_held(&self, cutoff: Duration, error: &Error) {
+        for queue in 0..self.held.len() {
+            self.release(queue, |held| held.since < cutoff, &Err(error.clone()));
+        }
+    }
+
+    fn release(&self, queue: usize, is_due: impl Fn(&Held) -> bool, outcome: &Result<(), Error>) {
+        let mut queue = self.held[queue].borrow_mut();
+        while let Some(held) = queue.pop_front_if(|held| is_due(held)) {
+            (held.release)(outcome.clone());
+        }
     }
 }

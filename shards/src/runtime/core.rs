@@ -107,6 +107,7 @@ impl Core {
             index,
             host: Rc::new(UringHost::new(plan.epoch)),
             disk: Rc::new(disk),
+            network: None,
             options: plan.options,
             layout: plan.layout,
             tallies: plan.tallies,

@@ -12,7 +12,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use glommio::channels::shared_channel::new_bounded;
-use millrace_state::Error;
+use millrace_state::cluster::Address;
 use prometheus_client::registry::Registry;
 
 use self::core::{Core, Job, Link, Plan, Thread};
@@ -21,7 +21,7 @@ pub use shutdown::ComponentReport;
 use crate::kafka::KafkaAdapter;
 use crate::metrics::{self, Latest};
 use crate::wire::WireAdapter;
-use crate::{Options, StartError, Store, Tallies};
+use crate::{Health, Options, StartError, Store, Tallies};
 
 /// Batches of messages between two shards. A sender that finds it full waits.
 const CHANNEL_MAX: usize = 64;
@@ -34,34 +34,20 @@ pub struct Endpoint {
     pub port: u16,
 }
 
+impl Endpoint {
+    fn address(&self) -> Address {
+        Address {
+            host: self.host.clone(),
+            port: self.port,
+        }
+    }
+}
+
 /// The client listeners.
 #[derive(Debug)]
 pub struct Listeners {
     pub wire: Endpoint,
     pub kafka: Option<Endpoint>,
-}
-
-/// Where clients reach a listener.
-#[derive(Clone, Debug)]
-pub(crate) struct Advertised {
-    pub host: String,
-    pub port: u16,
-}
-
-impl std::fmt::Display for Advertised {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self.host.contains(':') {
-            true => write!(formatter, "[{}]:{}", self.host, self.port),
-            false => write!(formatter, "{}:{}", self.host, self.port),
-        }
-    }
-}
-
-/// Why the broker is not ready or not writable. Both are empty when all is well.
-#[derive(Clone, Debug, Default)]
-pub struct Health {
-    pub not_ready: Vec<String>,
-    pub not_writable: Vec<String>,
 }
 
 /// The running shards.
@@ -86,7 +72,7 @@ impl Node {
         registry: &mut Registry,
     ) -> Result<Self, StartError> {
         let plan = Plan {
-            tallies: Tallies::new(&options, store.layout()),
+            tallies: Tallies::new(&options),
             options: Arc::new(options),
             layout: store.layout().clone(),
             epoch: Instant::now(),
@@ -149,9 +135,13 @@ impl Node {
         for (shard, connected) in connected.iter().enumerate() {
             connected.recv().map_err(|_| lost(shard))?;
         }
+        let (wire, kafka) = (
+            listeners.wire.address(),
+            listeners.kafka.as_ref().map(Endpoint::address),
+        );
         let started = self
             .handle
-            .ask(0, |core| async move { core.shard.start().await });
+            .ask(0, |core| async move { core.shard.start(wire, kafka).await });
         started.recv().map_err(|_| lost(0))??;
         if let Some(kafka) = listeners.kafka {
             self.listen(plan, kafka, KafkaAdapter::new)?;
@@ -167,9 +157,9 @@ impl Node {
             host,
             port,
         }: Endpoint,
-        adapter: fn(Arc<Advertised>) -> A,
+        adapter: fn(Arc<Address>) -> A,
     ) -> Result<(), StartError> {
-        let advertised = Arc::new(Advertised { host, port });
+        let advertised = Arc::new(Address { host, port });
         for shard in 0..self.threads.len() {
             // glommio tries a plain accept first, which must never block.
             let duplicate = listener
@@ -221,37 +211,19 @@ fn links(shards: usize) -> Vec<Vec<Link>> {
 impl Handle {
     /// Asks every shard. One that does not answer within `timeout` is a reason too.
     pub fn health(&self, timeout: Duration) -> Health {
-        let mut health = Health::default();
-        let problems = self.gather_all(timeout, |core| {
-            let shard = &core.shard;
-            let lanes = shard.lanes().iter().filter_map(|lane| {
-                let error = lane.check_writable().err()?;
-                Some((
-                    error == Error::StorageFull,
-                    format!("lane {}: {error}", lane.id),
-                ))
-            });
-            let catalog = (shard.index == 0).then(|| shard.controller().check_running().err());
-            let stopping = core
-                .connections
-                .is_stopping()
-                .then(|| "shutting down".to_owned());
-            let others = stopping.or(catalog.flatten().map(|error| error.to_string()));
-            lanes
-                .chain(others.map(|reason| (false, reason)))
-                .collect::<Vec<_>>()
+        let looks = self.gather_all(timeout, |core| {
+            (core.shard.index == 0).then(|| core.shard.health())
         });
-        for (shard, problems) in problems.into_iter().enumerate() {
-            let silent = || vec![(false, format!("shard {shard} does not answer"))];
-            for (still_serves, reason) in problems.unwrap_or_else(silent) {
-                if !still_serves {
-                    health.not_ready.push(reason.clone());
-                }
-                health.not_writable.push(reason);
-            }
+        let mut health = Health::default();
+        for (shard, look) in looks.into_iter().enumerate() {
+            let Some(look) = look else {
+                let silent = format!("shard {shard} does not answer");
+                health.not_ready.push(silent.clone());
+                health.not_writable.push(silent);
+                continue;
+            };
+            health = look.unwrap_or(health);
         }
-        health.not_ready.dedup();
-        health.not_writable.dedup();
         health
     }
 

@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use super::Handle;
 use super::core::Core;
-use crate::signal::join_all;
+
+/// Room for a handover that fails and is tried again.
+const HANDOVER_MAX: Duration = Duration::from_secs(5);
 
 /// How one part of a shutdown went.
 #[derive(Clone, Debug)]
@@ -27,7 +29,16 @@ pub(super) fn run(handle: &Handle, deadline: Instant) -> Vec<ComponentReport> {
         }
     };
     let phases = Phases { handle, deadline };
+    let handover_deadline = halfway.min(Instant::now() + HANDOVER_MAX);
     vec![
+        // Before the listeners close, so that clients are redirected and not refused.
+        phases.run("replication", shards, move |core| async move {
+            core.shard.begin_stopping();
+            let left = core
+                .drain(handover_deadline, |core| core.shard.handovers_left())
+                .await;
+            Vec::from_iter((left > 0).then(|| format!("{left} Raft groups not handed over")))
+        }),
         phases.run("admission", shards, |core| async move {
             core.stop_admission();
             Vec::new()
@@ -36,7 +47,7 @@ pub(super) fn run(handle: &Handle, deadline: Instant) -> Vec<ComponentReport> {
             "deferred",
             shards,
             drain("long polls or streams unanswered", |core| {
-                let lanes = core.shard.lanes().iter();
+                let lanes = core.shard.lanes().into_iter();
                 lanes.map(|lane| lane.waiters() + lane.stream_count()).sum()
             }),
         ),
@@ -55,10 +66,7 @@ pub(super) fn run(handle: &Handle, deadline: Instant) -> Vec<ComponentReport> {
             }),
         ),
         phases.run("lanes", shards, |core| async move {
-            let lanes = core.shard.lanes();
-            let closed = join_all(lanes.iter().map(|lane| lane.close())).await;
-            let results = lanes.iter().zip(closed);
-            let failures = results.filter_map(|(lane, result)| Some((lane.id, result.err()?)));
+            let failures = core.shard.close_lanes().await.into_iter();
             failures
                 .map(|(id, error)| format!("lane {id}: {error}"))
                 .collect()

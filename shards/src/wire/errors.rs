@@ -116,6 +116,14 @@ fn translate(error: &Error, command: Command) -> TypedError {
         Error::StorageDamaged { .. } => new("storage_damaged"),
         Error::Timeout { outcome } => new("request_timeout").with_outcome(*outcome),
         Error::ShuttingDown { .. } => new("shutting_down"),
+        Error::NotLeader {
+            outcome: Outcome::Unknown,
+            ..
+        } => new("request_timeout"),
+        Error::NotLeader { .. } => new("leader_not_found"),
+        Error::NotReady => new("cluster_not_available"),
+        Error::TooFewInSync { .. } => new("insufficient_in_sync_replicas"),
+        Error::ClusterRejected { .. } => new("replica_reassignment_rejected"),
         Error::Group(error) => return translate_group(error, command),
     };
     typed.with_reason(error)

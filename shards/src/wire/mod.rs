@@ -14,13 +14,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_io::host::Task;
+use millrace_state::cluster::Address;
 use millrace_wire::compression::{Codec, Decompressor};
 use millrace_wire::v2::frame::{self, Envelope, FrameHeader, HEADER_BYTES, MAGIC, Status};
 use millrace_wire::v2::{Command, OkWriter, Outcome, Request, TypedError, negotiation};
 
 use crate::budget::Permit;
 use crate::connection::{Adapter, Frame, Reply, Session, Step, Then, Violation, guess_protocol};
-use crate::runtime::Advertised;
 pub(crate) use continuations::Continuations;
 use errors::Refusal;
 
@@ -64,7 +64,7 @@ const SERVED: &[Command] = &[
 
 /// One connection's Wire v2 state.
 pub(crate) struct WireAdapter {
-    advertised: Arc<Advertised>,
+    advertised: Arc<Address>,
     /// `None` until the handshake.
     codec: Option<Codec>,
     /// Spreads the records for which the broker picks the partition.
@@ -134,7 +134,7 @@ fn ready(reply: Reply) -> Task<Reply> {
 }
 
 impl WireAdapter {
-    pub fn new(advertised: Arc<Advertised>) -> Self {
+    pub fn new(advertised: Arc<Address>) -> Self {
         Self {
             advertised,
             codec: None,

@@ -78,11 +78,9 @@ pub(super) async fn serve(
         Acks::Leader => topic.settings.durability,
         Acks::All => Durability::Replicated,
     };
-    call.session.touch(publish.place.lane);
     let answer = call
         .session
-        .shard
-        .append(publish.place, publish.batches, durability);
+        .append((&topic, publish.place), publish.batches, durability, true);
     let (answer, ack) = (answer.holding(permit), publish.ack);
     Ok(Step::Write(Box::pin(async move {
         match (answer.await, ack) {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use millrace_state::cluster::Address;
 use millrace_state::partitions::Extent;
 use millrace_state::settings::{self, Retention};
 use millrace_state::topics::{Expect, Plan, TopicChange};
@@ -15,7 +16,6 @@ use serde_json::json;
 use super::errors::Refusal;
 use super::{Call, ready};
 use crate::connection::{Reply, Step};
-use crate::runtime::Advertised;
 
 /// What a single node calls itself.
 const NODE: &str = "standalone";
@@ -226,7 +226,7 @@ pub(super) fn list_offsets(call: &Call, fields: Fields<'_, '_>) -> Result<Step, 
 pub(super) fn metadata(
     call: &Call,
     fields: Fields<'_, '_>,
-    advertised: &Advertised,
+    advertised: &Address,
 ) -> Result<Step, Refusal> {
     let leader = advertised.to_string();
     query(call, fields, async move |call, topic| {
@@ -245,7 +245,7 @@ pub(super) fn metadata(
 pub(super) fn find_coordinator(
     call: &Call,
     fields: Fields<'_, '_>,
-    advertised: &Advertised,
+    advertised: &Address,
 ) -> Result<Step, Refusal> {
     let kind = match fields.required_bytes("transactional_id") {
         Ok(_) => "transaction",
@@ -262,7 +262,7 @@ pub(super) fn find_coordinator(
 pub(super) fn describe(
     call: &Call,
     fields: Fields<'_, '_>,
-    advertised: &Advertised,
+    advertised: &Address,
 ) -> Result<Step, Refusal> {
     let leader = advertised.to_string();
     query(call, fields, async move |call, topic| {

@@ -229,7 +229,7 @@ impl Group {
         let id = ids.find(|id| !self.members.contains(id));
         let Some(id) = id.filter(|_| self.members.len() < MEMBERS_MAX) else {
             return Err(Error::LimitExceeded {
-                limit: "the members of a group",
+                limit: "the members of a group".into(),
                 maximum: MEMBERS_MAX as u64,
             });
         };

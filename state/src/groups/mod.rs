@@ -53,7 +53,7 @@ impl Groups {
         let growth = (name.len() + group.bytes()).saturating_sub(replaced);
         if growth > TABLE_BYTES_MAX.saturating_sub(self.bytes) {
             return Err(Error::LimitExceeded {
-                limit: "the bytes of a lane's groups",
+                limit: "the bytes of a lane's groups".into(),
                 maximum: TABLE_BYTES_MAX as u64,
             });
         }

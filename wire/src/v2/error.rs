@@ -169,7 +169,7 @@ impl ErrorClass {
 }
 
 /// What became of a write that failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Outcome {
     /// Nothing was stored.
     NotAccepted,

@@ -1,0 +1,447 @@
+//! This node's place in one Raft group, whether or not it has a replica there now.
+//!
+//! One task opens, ticks, steers, rebuilds and drops the replica. Files are removed only after the
+//! record has moved on: to a whole new copy, or to none on the catalog's order.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_lite::future::or;
+use millrace_io::{Log, LogOptions};
+use millrace_state::cluster::Standing;
+use millrace_state::{Catalog, LaneId, NodeId, ReplicaId};
+
+use super::snapshot::Outgoing;
+use super::steer::{Candidate, Situation};
+use super::{Context, Leading, RaftHead, Record, Report, View};
+use crate::replica::{Machine, Replica, ReplicaError, TICK};
+use crate::signal::Signal;
+
+/// A single node holds no elections, and only has timeouts to look for.
+const TICK_ALONE: Duration = Duration::from_secs(1);
+const CATALOG_SEGMENT_BYTES: u64 = 1 << 20;
+const CATALOG_MEMORY_BYTES: usize = 2 << 20;
+
+/// Told of each replica that opens, which it must drive, and of each that goes.
+pub(crate) type Tenant<M> = Box<dyn Fn(Option<Rc<Replica<M>>>)>;
+
+pub(crate) struct Berth<M> {
+    pub group: LaneId,
+    pub(super) context: Rc<Context>,
+    pub(super) record: RefCell<Option<Record>>,
+    pub(super) replica: RefCell<Option<Rc<Replica<M>>>>,
+    /// Why there is no replica, if one could not be opened.
+    pub(super) problem: RefCell<Option<String>>,
+    /// At most one for each node.
+    pub(super) exports: RefCell<BTreeMap<NodeId, Outgoing>>,
+    /// A snapshot is being fetched, or the replica dropped.
+    pub(super) is_changing: Cell<bool>,
+    pub(super) is_closed: Cell<bool>,
+    /// Raised when the report or the plan may have changed.
+    pub changed: Rc<Signal>,
+    tenant: Tenant<M>,
+    reported: RefCell<Option<Report>>,
+}
+
+/// The nodes that should have a group, and the epoch of that plan.
+struct Goal {
+    nodes: Vec<NodeId>,
+    epoch: u64,
+}
+
+impl<M: Machine> Berth<M> {
+    pub fn new(context: Rc<Context>, group: LaneId, tenant: Tenant<M>) -> Rc<Self> {
+        let berth = Rc::new(Self {
+            group,
+            context,
+            record: RefCell::default(),
+            replica: RefCell::default(),
+            problem: RefCell::default(),
+            exports: RefCell::default(),
+            is_changing: Cell::new(false),
+            is_closed: Cell::new(false),
+            changed: Rc::default(),
+            tenant,
+            reported: RefCell::default(),
+        });
+        berth.context.host.spawn(Box::pin(berth.clone().run()));
+        berth
+    }
+
+    pub fn replica(&self) -> Option<Rc<Replica<M>>> {
+        self.replica.borrow().clone()
+    }
+
+    /// Whether this node has never had a replica of the group.
+    pub fn is_untouched(&self) -> bool {
+        self.record.borrow().is_none() && self.problem.borrow().is_none() && !self.is_changing.get()
+    }
+
+    pub fn lost_stores(&self) -> Vec<ReplicaId> {
+        self.record
+            .borrow()
+            .iter()
+            .flat_map(|record| record.lost_stores.clone())
+            .collect()
+    }
+
+    /// Opens the replica that the record names. A node of a cluster carries on without one that
+    /// it cannot open, and is given a new copy; a single node has no other.
+    pub async fn open(&self, must_exist: bool) -> Result<(), ReplicaError> {
+        let opened = async {
+            let context = &self.context;
+            let record = Record::read(&*context.disk, &context.layout, self.group).await?;
+            self.record.replace(record.clone());
+            match record {
+                Some(record) if record.replica.is_some() => self.start(&record, true).await,
+                _ if must_exist => Err(ReplicaError::Missing(
+                    context.layout.record_path(self.group),
+                )),
+                _ => Ok(()),
+            }
+        };
+        match opened.await {
+            Err(error) if self.context.is_clustered() && !error.is_from_newer_release() => {
+                tracing::error!(group = %self.name(), %error, "a replica cannot be opened; waiting for a copy from its leader");
+                self.problem
+                    .replace(Some(format!("{}: {error}", self.name())));
+                Ok(())
+            }
+            result => result,
+        }
+    }
+
+    /// Makes an empty log for a founder, in place of one that never took part in its group.
+    pub async fn found(&self, id: ReplicaId, founders: Vec<ReplicaId>) -> Result<(), ReplicaError> {
+        if self.replica().is_some() {
+            return Ok(());
+        }
+        let record = Record {
+            replica: Some(id),
+            founders,
+            ..Record::default()
+        };
+        self.start(&record, false).await
+    }
+
+    pub(super) async fn start(&self, record: &Record, exists: bool) -> Result<(), ReplicaError> {
+        let (context, group) = (&self.context, self.group);
+        let (options, changed) = (self.log_options(), self.changed.clone());
+        let replica =
+            Replica::open(context.clone(), group, record, (options, exists), changed).await?;
+        if !exists && let Err(error) = record.write(&*context.disk, &context.layout, group).await {
+            replica.abandon().await;
+            return Err(error.into());
+        }
+        // Whatever is there is an older copy, or a snapshot that was never installed.
+        self.destroy(!record.is_alternate).await;
+        tracing::info!(group = %self.name(), replica = replica.id.0, "replica is open");
+        self.record.replace(Some(record.clone()));
+        self.problem.take();
+        self.set_replica(Some(replica));
+        Ok(())
+    }
+
+    pub(super) fn set_replica(&self, replica: Option<Rc<Replica<M>>>) {
+        self.replica.replace(replica.clone());
+        self.exports.take();
+        (self.tenant)(replica);
+        self.changed.raise();
+    }
+
+    pub(super) async fn destroy(&self, is_alternate: bool) {
+        let dir = self.context.layout.log_dir(self.group, is_alternate);
+        // What stays is removed at the next start.
+        drop(Log::destroy(self.context.disk.clone(), dir).await);
+    }
+
+    pub(super) fn log_options(&self) -> LogOptions {
+        let (options, lane) = (&self.context.options, self.group);
+        let (tallies, bytes_max) = (self.context.tallies.clone(), options.store_bytes_max);
+        let lanes = self.context.catalog().cluster().lanes.len() as u32;
+        let lanes = options.lanes(lanes.max(self.context.layout.identity.lanes)) as usize;
+        let log = LogOptions {
+            store_id: self.context.layout.identity.store_id,
+            lane: lane.0,
+            segment_bytes: options.segment_bytes,
+            flushes_in_flight: options.flushes_in_flight,
+            flush_bytes_max: options.flush_bytes_max,
+            memory_bytes: options.lane_bytes(lanes.div_ceil(options.cores.len())),
+            zero_ahead: true,
+            may_grow: Rc::new(move |bytes| tallies.may_grow(lane, bytes, bytes_max)),
+        };
+        match lane {
+            LaneId::CATALOG => LogOptions {
+                segment_bytes: CATALOG_SEGMENT_BYTES.min(options.segment_bytes),
+                memory_bytes: CATALOG_MEMORY_BYTES,
+                zero_ahead: false,
+                may_grow: Rc::new(|_| true),
+                ..log
+            },
+            _ => log,
+        }
+    }
+
+    pub(super) fn name(&self) -> String {
+        self.group.describe()
+    }
+
+    /// Takes a Raft message.
+    pub fn step(&self, head: RaftHead, entries: Bytes) {
+        if let Some(replica) = self.replica().filter(|_| self.is_enabled()) {
+            replica.step(head, entries);
+        }
+    }
+
+    /// Notes that the link to `node` broke, which is the first sign of a dead leader.
+    pub fn lose(&self, node: NodeId) {
+        if let Some(replica) = self.replica() {
+            let goal = self.goal(&self.context.catalog());
+            let others = goal.nodes.iter().filter(|other| **other != node);
+            replica.lose(
+                node,
+                others
+                    .take_while(|other| **other != self.context.node)
+                    .count(),
+            );
+        }
+    }
+
+    /// Whether this node leads the group and another could.
+    pub fn can_hand_over(&self) -> bool {
+        self.replica()
+            .filter(|replica| replica.is_leader())
+            .is_some_and(|replica| {
+                let (catalog, view) = (self.context.catalog(), self.context.view());
+                self.judge(&replica, &catalog, &view, |situation| {
+                    situation.successor().is_some()
+                })
+            })
+    }
+
+    /// Ends the berth's task, and gives up the replica for closing.
+    pub fn close(&self) -> Option<Rc<Replica<M>>> {
+        self.is_closed.set(true);
+        self.replica()
+    }
+
+    /// A founder must not speak before the store counts its lane: until then a restart would make
+    /// its log afresh, under the same id.
+    fn is_enabled(&self) -> bool {
+        self.group == LaneId::CATALOG || self.group.0 < self.context.view.borrow().lanes_founded
+    }
+
+    async fn run(self: Rc<Self>) {
+        let host = &self.context.host;
+        let period = if self.context.is_clustered() {
+            TICK
+        } else {
+            TICK_ALONE
+        };
+        let mut due = host.now();
+        loop {
+            let now = host.now();
+            let ticks = now >= due;
+            if ticks {
+                due = now + period;
+            }
+            if self.is_enabled() && !self.is_closed.get() {
+                self.take_step(ticks);
+            }
+            or(self.changed.take(), host.sleep(due - now)).await;
+        }
+    }
+
+    fn take_step(self: &Rc<Self>, ticks: bool) {
+        let (catalog, view) = (self.context.catalog(), self.context.view());
+        let (goal, node) = (self.goal(&catalog), self.context.node);
+        let replica = self.replica();
+        let mut report = Report::default();
+        if let Some(replica) = &replica {
+            replica.start();
+            if ticks {
+                let rank = goal.nodes.iter().position(|other| *other == node);
+                replica.tick(rank.unwrap_or(goal.nodes.len()), self.export_hold());
+            }
+            report = self.steer(replica, &catalog, &view);
+        }
+        // A node without a catalog cannot know that it is wanted, and a blank copy does no harm.
+        let is_wanted =
+            goal.nodes.contains(&node) || (self.group == LaneId::CATALOG && replica.is_none());
+        if replica.is_none() && is_wanted {
+            let problem = self.problem.borrow().clone();
+            report.problem =
+                Some(problem.unwrap_or_else(|| {
+                    match self.context.is_clustered() {
+                        true => format!("{}: this node has no copy yet", self.name()),
+                        false => ReplicaError::Missing(self.context.layout.record_path(self.group))
+                            .to_string(),
+                    }
+                }));
+        }
+        if let Some(leader) = view.leader(self.group).filter(|leader| *leader != node)
+            && let Some(leading) = view.leading(self.group)
+            && !self.is_changing.get()
+        {
+            let is_member =
+                |replica: &Replica<M>| leading.members().any(|member| member == replica.id);
+            let needs_copy = replica.as_deref().is_none_or(|replica| {
+                replica.is_behind() || (replica.is_damaged() && !is_member(replica))
+            });
+            let is_moved = leading.settled_epoch == Some(goal.epoch) && !catalog.may_lag;
+            if is_wanted
+                && needs_copy
+                && !view.statuses().any(|status| status.removed.contains(&node))
+            {
+                self.change(self.clone().fetch_copy(leader));
+            } else if !is_wanted && is_moved && self.group != LaneId::CATALOG && self.holds_files()
+            {
+                self.change(self.clone().drop_copy());
+            }
+        }
+        if self.reported.borrow().as_ref() != Some(&report) {
+            self.reported.replace(Some(report.clone()));
+            self.context.reports.borrow_mut().insert(self.group, report);
+            self.context.reported.raise();
+        }
+    }
+
+    fn holds_files(&self) -> bool {
+        self.record
+            .borrow()
+            .as_ref()
+            .is_some_and(|record| record.replica.is_some())
+    }
+
+    fn change(self: &Rc<Self>, work: impl Future<Output = Result<(), ReplicaError>> + 'static) {
+        self.is_changing.set(true);
+        let berth = self.clone();
+        self.context.host.spawn(Box::pin(async move {
+            if let Err(error) = work.await {
+                tracing::warn!(group = %berth.name(), %error, "a replica could not be changed; trying again");
+                berth.context.host.sleep(Duration::from_millis(500)).await;
+            }
+            berth.is_changing.set(false);
+        }));
+    }
+
+    async fn drop_copy(self: Rc<Self>) -> Result<(), ReplicaError> {
+        if let Some(replica) = self.replica() {
+            self.set_replica(None);
+            replica.abandon().await;
+        }
+        let (context, record) = (&self.context, Record::default());
+        record
+            .write(&*context.disk, &context.layout, self.group)
+            .await?;
+        self.record.replace(Some(record));
+        self.problem.take();
+        self.destroy(false).await;
+        self.destroy(true).await;
+        tracing::info!(group = %self.name(), "replica has moved to another node; its files are removed");
+        Ok(())
+    }
+
+    fn goal(&self, catalog: &Catalog) -> Goal {
+        let cluster = catalog.cluster();
+        match cluster.plan(self.group) {
+            _ if self.group == LaneId::CATALOG => Goal {
+                nodes: cluster
+                    .members(|standing| standing != Standing::Leaving)
+                    .collect(),
+                epoch: 0,
+            },
+            plan => Goal {
+                nodes: plan.map(|plan| plan.nodes.clone()).unwrap_or_default(),
+                epoch: plan.map_or(0, |plan| plan.epoch),
+            },
+        }
+    }
+
+    /// On a leader, takes the next step towards the plan. Gives the replica's report.
+    fn steer(&self, replica: &Replica<M>, catalog: &Catalog, view: &View) -> Report {
+        let failure = replica.failure();
+        let mut report = Report {
+            replica: failure.is_none().then_some(replica.id),
+            is_damaged: replica.is_damaged(),
+            is_full: replica.is_full(),
+            leading: None,
+            problem: failure.map(|error| error.to_string()),
+        };
+        if !replica.has_served() {
+            return report;
+        }
+        let goal = self.goal(catalog);
+        let is_planned = !catalog.may_lag && !goal.nodes.is_empty();
+        let (successor, next, is_settled) = self.judge(replica, catalog, view, |situation| {
+            (
+                situation.successor(),
+                situation.next_membership(),
+                situation.is_settled(),
+            )
+        });
+        match (successor, next) {
+            (Some(successor), _) if is_planned || self.context.is_stopping.get() => {
+                replica.hand_over(successor);
+            }
+            _ if replica.names_banned() => replica.change_members(&replica.membership()),
+            (_, Some(next)) if is_planned => replica.change_members(&next),
+            _ => {}
+        }
+        let membership = replica.membership();
+        let leading = Leading {
+            in_sync: replica.in_sync(),
+            settled_epoch: (is_planned && is_settled).then_some(goal.epoch),
+            voters: membership.voters,
+            learners: membership.learners,
+        };
+        report.leading = Some((replica.term(), leading));
+        report
+    }
+
+    fn judge<T>(
+        &self,
+        replica: &Replica<M>,
+        catalog: &Catalog,
+        view: &View,
+        judge: impl FnOnce(&Situation<'_>) -> T,
+    ) -> T {
+        let (membership, goal) = (replica.membership(), self.goal(catalog));
+        let members = membership.voters.iter().chain(&membership.learners);
+        let unplanned = members
+            .map(|member| member.node())
+            .filter(|node| !goal.nodes.contains(node));
+        let candidate = |node: NodeId| {
+            let is_own = node == self.context.node;
+            let report = view.report(node, self.group).filter(|_| !is_own);
+            let is_stopping = match is_own {
+                true => self.context.is_stopping.get(),
+                false => view.status(node).is_none_or(|status| status.is_stopping),
+            };
+            Candidate {
+                node,
+                is_planned: goal.nodes.contains(&node),
+                announced: report.map_or(is_own.then_some(replica.id), |report| report.replica),
+                is_damaged: report
+                    .map_or(is_own && replica.is_damaged(), |report| report.is_damaged),
+                may_lead: !is_stopping && catalog.cluster().is_active(node),
+            }
+        };
+        judge(&Situation {
+            own: replica.id,
+            candidates: goal
+                .nodes
+                .iter()
+                .copied()
+                .chain(unplanned)
+                .map(candidate)
+                .collect(),
+            membership: &membership,
+            current: replica.current_members(),
+            prefers_first: self.group != LaneId::CATALOG,
+        })
+    }
+}

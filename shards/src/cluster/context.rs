@@ -1,0 +1,184 @@
+//! What the Raft groups of one shard share: its disk, its view of the cluster, and its requests to
+//! other nodes.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use millrace_io::disk::Disk;
+use millrace_io::host::Host;
+use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome};
+use serde::de::DeserializeOwned;
+
+use super::{Body, Channel, Network, Op, Peer, Report, View, decode};
+use crate::budget::Budget;
+use crate::mesh::{Answer, Responder};
+use crate::metrics::Counter;
+use crate::signal::Signal;
+use crate::{Layout, Options, Setup, Tallies};
+
+/// Gets the reply's bytes, or `None` if none will come.
+type Done = Box<dyn FnOnce(Option<Bytes>)>;
+
+struct Pending {
+    node: NodeId,
+    channel: Channel,
+    deadline: Duration,
+    done: Done,
+}
+
+pub(crate) struct Context {
+    pub host: Rc<dyn Host>,
+    pub disk: Rc<dyn Disk>,
+    pub options: Arc<Options>,
+    pub layout: Layout,
+    pub tallies: Arc<Tallies>,
+    pub node: NodeId,
+    pub catalog: RefCell<Arc<Catalog>>,
+    pub view: RefCell<Arc<View>>,
+    /// The node is handing over all that it leads.
+    pub is_stopping: Cell<bool>,
+    /// A shard copies one log at a time.
+    pub copying: Rc<Budget>,
+    /// The reports that changed since they last went to shard 0.
+    pub reports: RefCell<BTreeMap<LaneId, Report>>,
+    pub reported: Signal,
+    pub sent_bytes: Counter,
+    pub forwarded_appends: Counter,
+    pub snapshots_installed: Counter,
+    pub bad_messages: Counter,
+    network: Option<Rc<dyn Network>>,
+    /// Each stands for a request that admission has counted, or for one background step.
+    pending: RefCell<BTreeMap<u64, Pending>>,
+    next_token: Cell<u64>,
+}
+
+impl Context {
+    pub fn new(setup: &Setup) -> Rc<Self> {
+        let mut catalog = Catalog::default();
+        catalog.may_lag = true;
+        Rc::new(Self {
+            host: setup.host.clone(),
+            disk: setup.disk.clone(),
+            options: setup.options.clone(),
+            layout: setup.layout.clone(),
+            tallies: setup.tallies.clone(),
+            node: setup.options.node_id(),
+            catalog: RefCell::new(Arc::new(catalog)),
+            view: RefCell::default(),
+            is_stopping: Cell::new(false),
+            copying: Budget::new(1),
+            reports: RefCell::default(),
+            reported: Signal::default(),
+            sent_bytes: Counter::default(),
+            forwarded_appends: Counter::default(),
+            snapshots_installed: Counter::default(),
+            bad_messages: Counter::default(),
+            network: setup.network.clone(),
+            pending: RefCell::default(),
+            // So that a late reply to an earlier run of this node matches nothing.
+            next_token: Cell::new(setup.host.random() >> 16),
+        })
+    }
+
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.catalog.borrow().clone()
+    }
+
+    pub fn view(&self) -> Arc<View> {
+        self.view.borrow().clone()
+    }
+
+    /// Whether this node has a `[cluster]` section.
+    pub fn is_clustered(&self) -> bool {
+        self.network.is_some()
+    }
+
+    /// Sends `body` and then `tail`. Says whether the node's address is known.
+    pub fn send(
+        &self,
+        to: NodeId,
+        channel: Channel,
+        body: &Body,
+        tail: impl IntoIterator<Item = Bytes>,
+    ) -> bool {
+        let Some(address) = self.view.borrow().addresses.get(&to).cloned() else {
+            return false;
+        };
+        let peer = Peer {
+            node: Some(to),
+            address,
+        };
+        let parts = std::iter::once(body.encode(self.node)).chain(tail);
+        self.send_parts(&peer, channel, parts.collect());
+        true
+    }
+
+    pub fn send_parts(&self, to: &Peer, channel: Channel, parts: Vec<Bytes>) {
+        if let Some(network) = &self.network {
+            self.sent_bytes
+                .add(parts.iter().map(|part| part.len() as u64).sum());
+            network.send(to, channel, parts);
+        }
+    }
+
+    /// Asks `node` for `op`. The answer has the reply's value and the raw bytes behind it.
+    pub fn call<T: DeserializeOwned + Send + 'static>(
+        &self,
+        (node, channel): (NodeId, Channel),
+        op: Op,
+        request: Vec<Bytes>,
+        timeout: Duration,
+    ) -> Answer<(T, Bytes)> {
+        let (responder, answer) = Responder::local();
+        let token = self.next_token.replace(self.next_token.get() + 1);
+        let lane = channel.group;
+        let lost = move |outcome| Error::NotLeader { lane, outcome };
+        if !self.send(node, channel, &Body::Call { token, op }, request) {
+            responder.send(Err(lost(Outcome::NotAccepted)));
+            return answer;
+        }
+        let done = move |reply: Option<Bytes>| {
+            responder.send(match reply.as_ref().and_then(decode::<Result<T, Error>>) {
+                Some((result, tail)) => result.map(|value| (value, tail)),
+                None => Err(lost(Outcome::Unknown)),
+            });
+        };
+        let pending = Pending {
+            node,
+            channel,
+            deadline: self.host.now() + timeout,
+            done: Box::new(done),
+        };
+        self.pending.borrow_mut().insert(token, pending);
+        answer
+    }
+
+    pub(super) fn complete(&self, token: u64, reply: Bytes) {
+        let pending = self.pending.borrow_mut().remove(&token);
+        if let Some(pending) = pending {
+            (pending.done)(Some(reply));
+        }
+    }
+
+    /// Fails the calls to `node` on `channel`, whose outcome is then unknown.
+    pub fn abandon_calls(&self, node: NodeId, channel: Channel) {
+        self.fail_calls(|call| (call.node, call.channel) == (node, channel));
+    }
+
+    /// Fails the calls that are past their deadline, or whose node has gone silent.
+    pub fn expire_calls(&self) {
+        let (now, view) = (self.host.now(), self.view());
+        self.fail_calls(|call| call.deadline <= now || view.status(call.node).is_none());
+    }
+
+    fn fail_calls(&self, fails: impl Fn(&Pending) -> bool) {
+        let mut pending = self.pending.borrow_mut();
+        let failed: Vec<_> = pending.extract_if(.., |_, call| fails(call)).collect();
+        drop(pending);
+        failed.into_iter().for_each(|(_, call)| (call.done)(None));
+    }
+}

@@ -1,0 +1,357 @@
+//! Shard 0's exchange of statuses with the other nodes, and its publishing of the catalog and the
+//! view to this node's shards.
+//!
+//! A node joins by telling any member its status. A cluster is founded by the lowest of its
+//! `peers`, alone, once all the others have said that they are empty; they then join it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_lite::future::or;
+use millrace_state::cluster::{NODES_MAX, NodeInfo};
+use millrace_state::{Catalog, Error, LaneId, NodeId, ReplicaId};
+
+use super::{Body, Channel, Context, Peer, Report, Status, Traffic, View};
+use crate::Shard;
+use crate::budget::Budget;
+use crate::signal::Signal;
+use crate::store::Identity;
+
+const PERIOD: Duration = Duration::from_millis(100);
+/// A node that says nothing for this long is taken for dead.
+const SILENCE: Duration = Duration::from_secs(1);
+/// An empty node listens this long before it founds a cluster, in case it was wiped from one.
+const FOUNDING_DELAY: Duration = Duration::from_millis(700);
+const CHANNEL: Channel = Channel {
+    group: LaneId::CATALOG,
+    traffic: Traffic::Calls,
+};
+
+pub(crate) struct Gossip {
+    context: Rc<Context>,
+    /// Raised when anything that goes into the status or the view may have changed.
+    pub changed: Signal,
+    /// Why this node cannot go on, until a later round succeeds.
+    pub problem: RefCell<Option<String>>,
+    identity: Cell<Identity>,
+    raising: Rc<Budget>,
+    reports: RefCell<BTreeMap<LaneId, Report>>,
+    heard: RefCell<BTreeMap<NodeId, (Duration, Arc<Status>)>>,
+    strangers: Cell<u64>,
+    published_version: Cell<u64>,
+    is_publishing: Cell<bool>,
+}
+
+impl Gossip {
+    pub fn new(context: Rc<Context>) -> Self {
+        Self {
+            changed: Signal::default(),
+            problem: RefCell::default(),
+            identity: Cell::new(context.layout.identity),
+            raising: Budget::new(1),
+            reports: RefCell::default(),
+            heard: RefCell::default(),
+            strangers: Cell::new(0),
+            published_version: Cell::new(0),
+            is_publishing: Cell::new(false),
+            context,
+        }
+    }
+
+    /// Takes the reports of one of this node's shards.
+    pub fn note(&self, mut reports: BTreeMap<LaneId, Report>) {
+        self.reports.borrow_mut().append(&mut reports);
+        self.changed.raise();
+    }
+
+    pub fn hear(&self, status: Status) {
+        let (node, mut heard) = (status.info.id, self.heard.borrow_mut());
+        let known = heard.get(&node).map(|(_, known)| known.clone());
+        if let Some(objection) = self.objection(&status, known.as_deref(), heard.len()) {
+            let count = self.strangers.replace(self.strangers.get() + 1) + 1;
+            if count.is_power_of_two() {
+                tracing::warn!(%node, address = ?status.info.peer, "ignoring a node: {objection}");
+            }
+            return;
+        }
+        if known.is_none() {
+            tracing::info!(%node, address = ?status.info.peer, "node is live");
+        }
+        let unchanged = known.filter(|known| **known == status);
+        if unchanged.is_none() {
+            self.changed.raise();
+        }
+        let status = unchanged.unwrap_or_else(|| Arc::new(status));
+        heard.insert(node, (self.context.host.now(), status));
+    }
+
+    fn objection(
+        &self,
+        status: &Status,
+        known: Option<&Status>,
+        live: usize,
+    ) -> Option<&'static str> {
+        let catalog = self.context.catalog();
+        let (cluster, info) = (catalog.cluster(), &status.info);
+        let is_double = known.is_some_and(|known| known.info.incarnation != info.incarnation);
+        if info.id == self.context.node || is_double {
+            Some("another live node has its cluster.node_id")
+        } else if cluster.id != 0 && status.cluster_id != 0 && cluster.id != status.cluster_id {
+            Some("its store belongs to another cluster; empty it to let it join this one")
+        } else if cluster.written_off.contains(&info.store()) {
+            Some("a forced recovery went on without it; empty its store to let it join again")
+        } else if known.is_none() && live >= 2 * NODES_MAX {
+            Some("too many nodes are live")
+        } else {
+            None
+        }
+    }
+
+    /// Whether every shard has the catalog and the view that shard 0 has.
+    pub fn is_published(&self) -> bool {
+        !self.is_publishing.get()
+    }
+
+    pub fn lose(&self, node: NodeId) {
+        if self.heard.borrow_mut().remove(&node).is_some() {
+            tracing::info!(%node, "lost the link to a node");
+            self.changed.raise();
+        }
+    }
+
+    /// Runs rounds for as long as the process lives.
+    pub async fn run(&self, shard: &Rc<Shard>, info: NodeInfo) {
+        let host = &self.context.host;
+        let (began, mut due) = (host.now(), host.now());
+        let mut told: Option<Arc<Status>> = None;
+        let mut raised_version = None;
+        loop {
+            let replica = shard.controller().berth.replica();
+            let applied = replica.map(|replica| replica.state().clone());
+            let published = Catalog::clone(&shard.catalog());
+            let catalog = applied
+                .filter(|applied| applied.version() > published.version())
+                .unwrap_or(published);
+            let prepared = async {
+                if host.now() >= began + FOUNDING_DELAY || !self.context.is_clustered() {
+                    self.found_cluster(shard).await?;
+                }
+                if raised_version != Some(catalog.version()) {
+                    self.found_lanes(shard, &catalog, info.store()).await?;
+                    raised_version = Some(catalog.version());
+                }
+                Ok(())
+            };
+            let prepared: Result<(), Error> = prepared.await;
+            let problem = prepared.err().map(|error| error.to_string());
+            if let Some(problem) = problem.as_ref().filter(|_| self.problem.borrow().is_none()) {
+                tracing::error!(problem, "this node cannot follow the catalog");
+            }
+            self.problem.replace(problem);
+
+            let status = Arc::new(self.status(shard, &info, &catalog));
+            let addresses = self.addresses(&catalog);
+            if told.as_ref() != Some(&status) || host.now() >= due {
+                self.tell(&status, &addresses);
+                (told, due) = (Some(status.clone()), host.now() + PERIOD);
+            }
+            self.publish(shard, catalog, status, addresses).await;
+            if self.context.is_clustered() || self.problem.borrow().is_some() {
+                or(
+                    self.changed.take(),
+                    host.sleep(due.saturating_sub(host.now())),
+                )
+                .await;
+            } else {
+                self.changed.take().await;
+            }
+        }
+    }
+
+    /// Moves the store to its next generation.
+    pub async fn raise_generation(&self, lanes: u32) -> Result<(), Error> {
+        let _turn = self.raising.reserve(1).await;
+        let before = self.identity.get();
+        let mut identity = Identity {
+            lanes: before.lanes.max(lanes),
+            ..before
+        };
+        let raised = self
+            .context
+            .layout
+            .raise(&*self.context.disk, &mut identity)
+            .await;
+        if raised.is_err() {
+            identity.lanes = before.lanes;
+        }
+        self.identity.set(identity);
+        raised.map_err(|error| {
+            Error::failed(format!("the store's identity cannot be written: {error}"))
+        })
+    }
+
+    async fn found_cluster(&self, shard: &Rc<Shard>) -> Result<(), Error> {
+        let (berth, node) = (&shard.controller().berth, self.context.node);
+        let is_founder = self.context.options.cluster.as_ref().is_none_or(|cluster| {
+            let (heard, founders) = (self.heard.borrow(), cluster.peers.iter().map(|(id, _)| *id));
+            founders.clone().min() == Some(node)
+                && founders
+                    .clone()
+                    .all(|other| other == node || heard.contains_key(&other))
+                && heard.values().all(|(_, status)| status.is_empty)
+        });
+        if is_founder && self.is_empty(shard) {
+            let id = ReplicaId::new(node, self.context.host.random() as u32);
+            berth.found(id, vec![id]).await.map_err(Error::failed)?;
+        }
+        Ok(())
+    }
+
+    /// Makes the logs of the new lanes that this node founds, and only then counts them.
+    async fn found_lanes(
+        &self,
+        shard: &Rc<Shard>,
+        catalog: &Catalog,
+        own: ReplicaId,
+    ) -> Result<(), Error> {
+        let plans = &catalog.cluster().lanes;
+        let mut founding = Vec::new();
+        for (lane, plan) in (0..)
+            .map(LaneId)
+            .zip(plans)
+            .skip(self.identity.get().lanes as usize)
+        {
+            if plan.founders.contains(&own) {
+                let founders = plan.founders.clone();
+                founding.push(shard.on_shard(shard.owner(lane), move |shard, responder| {
+                    let seat = shard.seat_or_new(lane);
+                    shard.host.spawn(Box::pin(async move {
+                        responder
+                            .send(seat.berth.found(own, founders).await.map_err(Error::failed));
+                    }));
+                }));
+            }
+        }
+        let mut founded = Ok(());
+        for answer in founding {
+            founded = founded.and(answer.await);
+        }
+        founded?;
+        self.raise_generation(plans.len() as u32).await
+    }
+
+    fn is_empty(&self, shard: &Shard) -> bool {
+        self.identity.get().lanes == 0 && shard.controller().berth.is_untouched()
+    }
+
+    fn status(&self, shard: &Shard, info: &NodeInfo, catalog: &Catalog) -> Status {
+        let cluster = catalog.cluster();
+        let members = cluster.nodes.values().map(|member| &member.info);
+        let reports = self.reports.borrow().clone();
+        let leads = reports
+            .get(&LaneId::CATALOG)
+            .is_some_and(|report| report.leading.is_some());
+        Status {
+            info: info.clone(),
+            cluster_id: cluster.id,
+            is_empty: self.is_empty(shard),
+            is_stopping: self.context.is_stopping.get(),
+            catalog_version: self.published_version.get(),
+            reports,
+            contacts: members.map(|info| (info.id, info.peer.clone())).collect(),
+            removed: cluster.removed.iter().copied().filter(|_| leads).collect(),
+        }
+    }
+
+    /// Where each other node is. What a node says itself counts most.
+    fn addresses(&self, catalog: &Catalog) -> BTreeMap<NodeId, Arc<str>> {
+        let now = self.context.host.now();
+        let mut heard = self.heard.borrow_mut();
+        heard.retain(|node, (at, _)| {
+            let is_live = now < *at + SILENCE;
+            if !is_live {
+                tracing::warn!(%node, "node has gone silent");
+            }
+            is_live
+        });
+        let statuses = || heard.values().map(|(_, status)| status);
+        let options = self.context.options.cluster.iter();
+        let configured = options.flat_map(|cluster| &cluster.peers);
+        let hearsay =
+            configured.chain(statuses().flat_map(|status| status.contacts.iter().take(NODES_MAX)));
+        let members = catalog.cluster().nodes.values().map(|member| &member.info);
+        let known = members.chain(statuses().map(|status| &status.info));
+        (hearsay.map(|(node, address)| (*node, address)))
+            .chain(known.map(|info| (info.id, &info.peer)))
+            .filter(|(node, address)| *node != self.context.node && !address.is_empty())
+            .map(|(node, address)| (node, address.as_str().into()))
+            .collect()
+    }
+
+    fn tell(&self, status: &Status, addresses: &BTreeMap<NodeId, Arc<str>>) {
+        let Some(cluster) = &self.context.options.cluster else {
+            return;
+        };
+        let known: BTreeSet<&str> = addresses.values().map(|address| &**address).collect();
+        let is_alone = self.heard.borrow().is_empty();
+        let seeds = cluster
+            .join
+            .iter()
+            .filter(|seed| is_alone && !known.contains(seed.as_str()));
+        let seeds = seeds.map(|seed| (None, seed.as_str().into()));
+        let message = Body::Status(status.clone()).encode(self.context.node);
+        for (node, address) in addresses
+            .iter()
+            .map(|(node, address)| (Some(*node), address.clone()))
+            .chain(seeds)
+        {
+            self.context
+                .send_parts(&Peer { node, address }, CHANNEL, vec![message.clone()]);
+        }
+    }
+
+    async fn publish(
+        &self,
+        shard: &Rc<Shard>,
+        mut catalog: Catalog,
+        own: Arc<Status>,
+        addresses: BTreeMap<NodeId, Arc<str>>,
+    ) {
+        let (old_catalog, old_view) = (shard.catalog(), shard.view());
+        let heard = self.heard.borrow().clone().into_iter();
+        let statuses = heard.map(|(node, (_, status))| (node, status));
+        let mut view: View = old_view.next(statuses.chain([(self.context.node, own)]).collect());
+        (view.addresses, view.lanes_founded) = (addresses, self.identity.get().lanes);
+
+        let leader = view
+            .leader(LaneId::CATALOG)
+            .and_then(|leader| view.status(leader));
+        let version = catalog.version();
+        catalog.may_lag = leader.is_none_or(|leader| version < leader.catalog_version);
+        if (version, catalog.may_lag) == (old_catalog.version(), old_catalog.may_lag)
+            && view == *old_view
+        {
+            return;
+        }
+        let (catalog, view) = (Arc::new(catalog), Arc::new(view));
+        let send = |index| {
+            let (catalog, view) = (catalog.clone(), view.clone());
+            shard.on_shard(index, move |shard, responder| {
+                shard.learn(catalog, view);
+                responder.send(Ok(()));
+            })
+        };
+        let sent: Vec<_> = (0..self.context.options.cores.len()).map(send).collect();
+        self.is_publishing.set(true);
+        for answer in sent {
+            drop(answer.await);
+        }
+        self.is_publishing.set(false);
+        if self.published_version.replace(version) != version {
+            self.changed.raise();
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! The messages between nodes: a postcard head, then raw bytes that are never copied into it.
+//!
+//! A later protocol may add variants at the end of these enums. It changes no field.
+
+use bytes::Bytes;
+use millrace_state::{NodeId, ReplicaId};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Op, Status};
+
+/// The oldest protocol between nodes that this release speaks.
+pub const PROTOCOL_MIN: u16 = 1;
+/// The newest.
+pub const PROTOCOL_MAX: u16 = 1;
+
+/// A message's head. On the wire the sender's [`NodeId`] comes before it.
+#[derive(Debug, Serialize, serde::Deserialize)]
+pub(crate) enum Body {
+    /// The data of its entries follows.
+    Raft(RaftHead),
+    Status(Status),
+    /// The request follows.
+    Call {
+        token: u64,
+        op: Op,
+    },
+    /// The result follows.
+    Reply {
+        token: u64,
+    },
+}
+
+/// The Raft messages that may cross the network. A peer can never propose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
+pub(crate) enum RaftKind {
+    Append,
+    AppendReply,
+    Heartbeat,
+    HeartbeatReply,
+    PreVote,
+    PreVoteReply,
+    Vote,
+    VoteReply,
+    TimeoutNow,
+    /// The leader's log starts at `index`, which is past what it thinks the follower has.
+    Behind,
+}
+
+#[derive(Debug, Serialize, serde::Deserialize)]
+pub(crate) struct RaftHead {
+    pub kind: RaftKind,
+    pub from: ReplicaId,
+    pub to: ReplicaId,
+    pub term: u64,
+    pub log_term: u64,
+    pub index: u64,
+    pub commit: u64,
+    pub commit_term: u64,
+    pub reject: bool,
+    pub reject_hint: u64,
+    /// A vote that the old leader asked for, which its lease must not hold up.
+    pub is_handover: bool,
+    /// From a leader: the first index that some replica still lacks.
+    pub keep_from: u64,
+    /// Whether the sender's disk is full.
+    pub is_full: bool,
+    /// The term, kind and size of each entry after `index`.
+    pub entries: Vec<(u64, u8, u32)>,
+}
+
+impl Body {
+    pub fn encode(&self, from: NodeId) -> Bytes {
+        encode(&(from, self))
+    }
+}
+
+pub(crate) fn encode(value: &impl Serialize) -> Bytes {
+    let encoded = postcard::to_extend(value, Vec::with_capacity(128));
+    encoded.expect("messages have known lengths").into()
+}
+
+/// The value at the front of `bytes`, and what follows it.
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &Bytes) -> Option<(T, Bytes)> {
+    let (value, rest) = postcard::take_from_bytes(bytes).ok()?;
+    Some((value, bytes.slice(bytes.len() - rest.len()..)))
+}

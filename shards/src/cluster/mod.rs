@@ -1,0 +1,41 @@
+//! What makes nodes a cluster. A single node runs the same code, with no network.
+//!
+//! ```text
+//! network    what the shards need of the links between nodes
+//! message    what travels over them
+//! context    one shard's view of the cluster, and its requests to other nodes
+//! calls      the requests that another node may make of this one
+//! view       each node's status, and the routes that follow from them
+//! gossip     on shard 0: exchanges statuses, and publishes catalog and view to the shards
+//! berth      this node's place in one Raft group: opens, rebuilds and drops its replica
+//! steer      a leader's next step towards the catalog's plan for its group
+//! snapshot   copying a whole log to a node that needs one
+//! record     the file that names a replica and its directory
+//! recover    going on without a lost majority
+//! ```
+//!
+//! Nothing here is a one-off command. The catalog says what should be, statuses say what is, and
+//! each part keeps taking the next step between the two, so any step can be lost or repeated.
+
+mod berth;
+mod calls;
+mod context;
+mod gossip;
+mod message;
+mod network;
+mod record;
+mod recover;
+mod snapshot;
+mod steer;
+mod view;
+
+pub(crate) use berth::Berth;
+pub(crate) use calls::{Call, Op};
+pub(crate) use context::Context;
+pub(crate) use gossip::Gossip;
+pub(crate) use message::{Body, RaftHead, RaftKind, decode, encode};
+pub use message::{PROTOCOL_MAX, PROTOCOL_MIN};
+pub use network::{Channel, MESSAGE_BYTES_MAX, Network, Peer, Traffic};
+pub use record::Record;
+pub use recover::{Kept, Recovery, recover};
+pub use view::{Leading, Report, Status, View};

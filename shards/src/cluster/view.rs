@@ -1,0 +1,129 @@
+//! What each node says of itself, and the routes that follow.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use millrace_state::cluster::NodeInfo;
+use millrace_state::{LaneId, NodeId, ReplicaId};
+use serde::{Deserialize, Serialize};
+
+/// A leader's account of its group.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Leading {
+    pub voters: Vec<ReplicaId>,
+    pub learners: Vec<ReplicaId>,
+    /// The nodes whose voters answer and keep up, the leader's too.
+    pub in_sync: Vec<NodeId>,
+    /// The epoch of the group's plan, once its members are exactly those of the plan.
+    pub settled_epoch: Option<u64>,
+}
+
+impl Leading {
+    /// Voters and learners.
+    pub fn members(&self) -> impl Iterator<Item = ReplicaId> {
+        self.voters.iter().chain(&self.learners).copied()
+    }
+}
+
+/// A node's part in one Raft group.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    /// `None` while it has no working copy.
+    pub replica: Option<ReplicaId>,
+    /// Its copy has unreadable blocks, and wants to be rebuilt.
+    pub is_damaged: bool,
+    /// It or a voter that it leads has no room for records.
+    pub is_full: bool,
+    /// Set on the leader, with its term.
+    pub leading: Option<(u64, Leading)>,
+    /// Why it lacks a working copy that it should have.
+    pub problem: Option<String>,
+}
+
+/// What a node tells all the others: when it changes, and ten times a second.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Status {
+    pub info: NodeInfo,
+    /// Zero until it has a catalog.
+    pub cluster_id: u128,
+    /// Whether its store has never held anything.
+    pub is_empty: bool,
+    pub is_stopping: bool,
+    /// Of the catalog that all its shards have.
+    pub catalog_version: u64,
+    pub reports: BTreeMap<LaneId, Report>,
+    /// The members' internal addresses, for a node that has no catalog yet.
+    pub contacts: Vec<(NodeId, String)>,
+    /// The nodes that may not join, since those no longer follow the catalog.
+    pub removed: Vec<NodeId>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Route {
+    term: u64,
+    leader: Option<NodeId>,
+}
+
+/// The cluster as this node last heard of it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct View {
+    /// Of the nodes that are live, this one among them.
+    pub(super) statuses: BTreeMap<NodeId, Arc<Status>>,
+    pub(super) addresses: BTreeMap<NodeId, Arc<str>>,
+    /// This node's replicas of lower lanes may take part in their groups.
+    pub(super) lanes_founded: u32,
+    routes: BTreeMap<LaneId, Route>,
+}
+
+impl View {
+    /// The view that follows this one, now that these nodes are live.
+    pub(super) fn next(&self, statuses: BTreeMap<NodeId, Arc<Status>>) -> Self {
+        let mut routes = self.routes.clone();
+        routes.values_mut().for_each(|route| route.leader = None);
+        for (&node, status) in &statuses {
+            for (&group, report) in &status.reports {
+                let route = routes.entry(group).or_default();
+                if let Some((term, _)) = report.leading
+                    && term >= route.term
+                {
+                    (route.term, route.leader) = (term, Some(node));
+                }
+            }
+        }
+        Self {
+            statuses,
+            routes,
+            ..Self::default()
+        }
+    }
+
+    /// The live node that leads a lane, or the catalog.
+    pub fn leader(&self, group: LaneId) -> Option<NodeId> {
+        self.routes.get(&group)?.leader
+    }
+
+    /// The term of the group's latest known leader, or 0. It never falls.
+    pub fn term(&self, group: LaneId) -> u64 {
+        self.routes.get(&group).map_or(0, |route| route.term)
+    }
+
+    /// What the group's leader says of it.
+    pub fn leading(&self, group: LaneId) -> Option<&Leading> {
+        let report = self.report(self.leader(group)?, group)?;
+        report.leading.as_ref().map(|(_, leading)| leading)
+    }
+
+    /// `None` unless the node is live.
+    pub fn status(&self, node: NodeId) -> Option<&Status> {
+        self.statuses.get(&node).map(|status| &**status)
+    }
+
+    /// Of every live node.
+    pub fn statuses(&self) -> impl Iterator<Item = &Status> {
+        self.statuses.values().map(|status| &**status)
+    }
+
+    pub fn report(&self, node: NodeId, group: LaneId) -> Option<&Report> {
+        self.status(node)?.reports.get(&group)
+    }
+}

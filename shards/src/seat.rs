@@ -1,0 +1,326 @@
+//! The way into one lane on this node, whichever node leads it.
+//!
+//! Appends go through one queue, so they keep their order across a change of leader: into the local
+//! lane while it serves and has room, or on to the leader if they may be forwarded. Nothing goes to
+//! a new leader until the old one has answered, or is given up on. The queue holds only requests
+//! that admission has counted, here or on the node that forwarded them.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::rc::{Rc, Weak};
+use std::task::{Context as TaskContext, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use millrace_state::{Error, LaneId, LaneState, NodeId, Outcome};
+use millrace_wire::batch::{Batch, SPARE_BYTES};
+
+use crate::cluster::{Berth, Channel, Context, Op, Traffic, decode, encode};
+use crate::lane::{Append, Lane, Written};
+use crate::mesh::{Answer, Responder};
+use crate::signal::Signal;
+
+/// The most that is forwarded and unanswered, beyond one append.
+const FORWARDED_BYTES_MAX: usize = 4 << 20;
+/// How long a deposed leader has to answer before its appends count as unknown.
+const DEPOSED_GRACE: Duration = Duration::from_millis(150);
+/// How long an append waits for its lane to have a leader.
+const LEADERLESS_MAX: Duration = Duration::from_secs(3);
+
+/// What may be done with an append if this node does not lead.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Routing {
+    Refuse,
+    Forward,
+    /// It came from another node, for the leader of this term alone. A leader that refuses one such
+    /// append so refuses all the later ones, which keeps them in order when they are sent again.
+    Term(u64),
+}
+
+struct Waiting {
+    append: Append,
+    routing: Routing,
+    since: Duration,
+    responder: Responder<Written>,
+}
+
+/// A leader and its term.
+type Route = (NodeId, u64);
+
+#[derive(Default)]
+struct Forwarded {
+    to: Option<Route>,
+    /// In the order in which they were sent.
+    unanswered: VecDeque<(Waiting, Answer<(Written, Bytes)>)>,
+    bytes: usize,
+    /// Refused by that leader, to go first to the next.
+    refused: Vec<Waiting>,
+    /// When the route was first seen to have changed.
+    deposed: Option<Duration>,
+}
+
+pub(crate) struct Seat {
+    pub berth: Rc<Berth<LaneState>>,
+    id: LaneId,
+    context: Rc<Context>,
+    lane: RefCell<Option<Rc<Lane>>>,
+    queue: RefCell<VecDeque<Waiting>>,
+    forwarded: RefCell<Forwarded>,
+    /// A leader that has refused an append gets no more.
+    spent: Cell<Option<Route>>,
+    sent: Signal,
+}
+
+impl Seat {
+    pub fn new(context: Rc<Context>, id: LaneId) -> Rc<Self> {
+        let seat = Rc::new_cyclic(|seat: &Weak<Self>| {
+            let weak = seat.clone();
+            let tenant = Box::new(move |replica: Option<_>| {
+                if let Some(seat) = weak.upgrade() {
+                    let start = |replica| Lane::start(id, &seat.context, replica, weak.clone());
+                    seat.lane
+                        .replace(replica.map(start))
+                        .inspect(|old| old.retire());
+                }
+            });
+            Self {
+                berth: Berth::new(context.clone(), id, tenant),
+                id,
+                context,
+                lane: RefCell::default(),
+                queue: RefCell::default(),
+                forwarded: RefCell::default(),
+                spent: Cell::new(None),
+                sent: Signal::default(),
+            }
+        });
+        if seat.context.is_clustered() {
+            let own = seat.clone();
+            seat.context
+                .host
+                .spawn(Box::pin(poll_fn(move |cx| own.poll_answers(cx))));
+        }
+        seat
+    }
+
+    /// This node's replica, leading or not.
+    pub fn lane(&self) -> Option<Rc<Lane>> {
+        self.lane.borrow().clone()
+    }
+
+    /// Appends in the order of the calls, and answers at the append's durability.
+    pub fn append(&self, append: Append, may_forward: bool, responder: Responder<Written>) {
+        let routing = if may_forward {
+            Routing::Forward
+        } else {
+            Routing::Refuse
+        };
+        self.admit(append, routing, responder);
+    }
+
+    pub fn append_forwarded(&self, term: u64, append: Append, responder: Responder<Written>) {
+        tracing::debug!(lane = self.id.0, caller = ?append.caller, "forwarded append");
+        self.admit(append, Routing::Term(term), responder);
+    }
+
+    /// Appends that are not yet with a lane, or that a leader has yet to answer.
+    pub fn backlog(&self) -> usize {
+        let forwarded = self.forwarded.borrow();
+        self.queue.borrow().len() + forwarded.unanswered.len() + forwarded.refused.len()
+    }
+
+    fn admit(&self, append: Append, routing: Routing, responder: Responder<Written>) {
+        let lane = self.lane();
+        if !is_viable(routing, lane.as_deref()) {
+            return responder.send(Err(self.refusal(lane.as_deref())));
+        }
+        match lane {
+            Some(lane) if self.backlog() == 0 && lane.takes_append() => {
+                lane.write(append, responder)
+            }
+            lane => {
+                lane.iter()
+                    .for_each(|lane| _ = lane.counters.parked_appends.add(1));
+                self.queue.borrow_mut().push_back(Waiting {
+                    append,
+                    routing,
+                    since: self.context.host.now(),
+                    responder,
+                });
+                self.pump();
+            }
+        }
+    }
+
+    fn refusal(&self, lane: Option<&Lane>) -> Error {
+        let failure = lane.and_then(|lane| lane.replica.failure());
+        failure
+            .filter(|_| !self.context.is_clustered())
+            .unwrap_or(Error::not_leader(self.id))
+    }
+
+    fn route(&self) -> Option<Route> {
+        let view = self.context.view.borrow();
+        let leader = view
+            .leader(self.id)
+            .filter(|leader| *leader != self.context.node);
+        leader.map(|leader| (leader, view.term(self.id)))
+    }
+
+    /// Moves the queue on as far as it can go now.
+    pub fn pump(&self) {
+        let mut queue = self.queue.borrow_mut();
+        if queue.is_empty() {
+            return;
+        }
+        let (lane, mut forwarded) = (self.lane(), self.forwarded.borrow_mut());
+        let leader = lane.as_deref().filter(|lane| lane.replica.is_leader());
+        let route = self
+            .route()
+            .filter(|route| leader.is_none() && Some(*route) != self.spent.get());
+        let is_clear = forwarded.unanswered.is_empty();
+        while let Some(next) = queue.pop_front() {
+            match (leader, route) {
+                _ if !is_viable(next.routing, leader) => {
+                    next.responder.send(Err(self.refusal(lane.as_deref())));
+                }
+                (Some(lane), _) if is_clear && lane.takes_append() => {
+                    lane.write(next.append, next.responder)
+                }
+                (_, Some(route))
+                    if (is_clear || forwarded.to == Some(route))
+                        && forwarded.bytes < FORWARDED_BYTES_MAX =>
+                {
+                    self.forward(&mut forwarded, route, next);
+                }
+                _ => return queue.push_front(next),
+            }
+        }
+    }
+
+    /// Refuses what has waited too long or can no longer be served here, and gives up on a deposed
+    /// leader. It is called when the view or the leadership changes, and on a timer.
+    pub fn review(&self) {
+        if self.backlog() == 0 {
+            return;
+        }
+        let (now, lane, route) = (self.context.host.now(), self.lane(), self.route());
+        let has_leader =
+            route.is_some() || lane.as_ref().is_some_and(|lane| lane.replica.is_leader());
+        let outcome = Outcome::NotAccepted;
+        let (patience, late) = match has_leader {
+            true => (
+                self.context.options.request_timeout,
+                Error::Timeout { outcome },
+            ),
+            false if self.context.is_stopping.get() => {
+                (Duration::ZERO, Error::ShuttingDown { outcome })
+            }
+            false => (LEADERLESS_MAX, self.refusal(lane.as_deref())),
+        };
+        for waiting in self.queue.take() {
+            if !is_viable(waiting.routing, lane.as_deref()) {
+                waiting.responder.send(Err(self.refusal(lane.as_deref())));
+            } else if now >= waiting.since + patience {
+                waiting.responder.send(Err(late.clone()));
+            } else {
+                self.queue.borrow_mut().push_back(waiting);
+            }
+        }
+        let mut forwarded = self.forwarded.borrow_mut();
+        if let Some((node, _)) = forwarded.to.filter(|to| Some(*to) != route)
+            && now >= *forwarded.deposed.get_or_insert(now) + DEPOSED_GRACE
+        {
+            self.context.abandon_calls(node, self.channel());
+        }
+        drop(forwarded);
+        self.pump();
+    }
+
+    fn channel(&self) -> Channel {
+        Channel {
+            group: self.id,
+            traffic: Traffic::Calls,
+        }
+    }
+
+    fn forward(&self, forwarded: &mut Forwarded, (node, term): Route, waiting: Waiting) {
+        let batches = &waiting.append.batches;
+        let sizes: Vec<usize> = batches.iter().map(|batch| batch.bytes.len()).collect();
+        let mut parts = vec![encode(&(term, &waiting.append, &sizes))];
+        parts.extend(
+            batches
+                .iter()
+                .map(|batch| Bytes::copy_from_slice(&batch.bytes)),
+        );
+        let timeout = self.context.options.request_timeout;
+        let answer = self
+            .context
+            .call((node, self.channel()), Op::Append, parts, timeout);
+        self.context.forwarded_appends.add(1);
+        (forwarded.to, forwarded.deposed) = (Some((node, term)), None);
+        forwarded.bytes += waiting.append.bytes();
+        forwarded.unanswered.push_back((waiting, answer));
+        self.sent.raise();
+    }
+
+    /// Passes the leader's answers on, in order.
+    fn poll_answers(&self, cx: &mut TaskContext<'_>) -> Poll<()> {
+        self.sent.watch(cx);
+        let mut forwarded = self.forwarded.borrow_mut();
+        while let Some((_, answer)) = forwarded.unanswered.front_mut()
+            && let Poll::Ready(result) = Pin::new(answer).poll(cx)
+            && let Some((waiting, _)) = forwarded.unanswered.pop_front()
+        {
+            forwarded.bytes -= waiting.append.bytes();
+            match result {
+                Err(error) if error == Error::not_leader(self.id) => {
+                    self.spent.set(forwarded.to);
+                    forwarded.refused.push(waiting);
+                }
+                result => waiting.responder.send(result.map(|(written, _)| written)),
+            }
+        }
+        if forwarded.unanswered.is_empty() {
+            let refused = std::mem::take(&mut *forwarded).refused.into_iter();
+            refused
+                .rev()
+                .for_each(|waiting| self.queue.borrow_mut().push_front(waiting));
+        }
+        drop(forwarded);
+        self.pump();
+        Poll::Pending
+    }
+}
+
+/// Whether an append can still be served, here or by forwarding.
+fn is_viable(routing: Routing, lane: Option<&Lane>) -> bool {
+    let leader = lane
+        .map(|lane| &lane.replica)
+        .filter(|replica| replica.is_leader());
+    match routing {
+        Routing::Forward => true,
+        Routing::Refuse => leader.is_some(),
+        Routing::Term(term) => leader.is_some_and(|leader| leader.term() == term),
+    }
+}
+
+/// The term and the append that another node forwarded, unless they are malformed.
+pub(crate) fn decode_forwarded(request: &Bytes) -> Option<(u64, Append)> {
+    let ((term, mut append, sizes), raw) = decode::<(u64, Append, Vec<usize>)>(request)?;
+    let mut rest = &raw[..];
+    for (batch, &bytes) in append.batches.iter_mut().zip(&sizes) {
+        let parsed = Batch::parse_exact(rest.split_off(..bytes)?).ok()?;
+        if batch.count == 0 || parsed.last_offset_delta() != batch.count - 1 {
+            return None;
+        }
+        batch.bytes = Vec::with_capacity(bytes + SPARE_BYTES);
+        batch.bytes.extend_from_slice(parsed.bytes());
+    }
+    let fits = sizes
+        .iter()
+        .all(|bytes| *bytes < millrace_io::ENTRY_BYTES_MAX / 2);
+    (fits && !sizes.is_empty() && sizes.len() == append.batches.len()).then_some((term, append))
+}
