@@ -18,6 +18,7 @@ macro_rules! ensure {
 }
 
 mod admin;
+mod cluster;
 mod committer;
 mod faults;
 mod node;
@@ -34,13 +35,13 @@ mod world;
 use std::time::Duration;
 
 use planted::Planted;
-use seeds::{Failure, run_seed};
+use seeds::{Failure, Scope, run_seed};
 
 const QUICK_SEEDS: u64 = 60;
 
 #[test]
 fn a_quick_set_of_seeds_breaks_no_promise_and_meets_every_kind_of_fault() {
-    let tally = seeds::run_many(0..QUICK_SEEDS, Duration::MAX, 1);
+    let tally = seeds::run_many(Scope::Node, 0..QUICK_SEEDS, Duration::MAX, 1);
     for event in [
         "disk: power losses",
         "disk: kills",
@@ -64,6 +65,34 @@ fn a_quick_set_of_seeds_breaks_no_promise_and_meets_every_kind_of_fault() {
     }
 }
 
+#[test]
+fn a_quick_set_of_clusters_breaks_no_promise_and_meets_every_kind_of_fault() {
+    let tally = seeds::run_many(Scope::Cluster, 0..QUICK_SEEDS, Duration::MAX, 1);
+    for event in [
+        "network: messages lost",
+        "network: messages repeated",
+        "network: messages delayed",
+        "fault: one-way partition",
+        "fault: node paused",
+        "fault: clock jumped",
+        "fault: power lost on all nodes",
+        "fault: I/O error",
+        "fault: disk stuck",
+        "fault: node wiped",
+        "fault: bit flipped",
+        "change: node joined",
+        "cluster: grown from a single node",
+        "cluster: snapshots installed",
+        "cluster: forced recoveries",
+        "client: batches of unknown outcome",
+        "client: records verified",
+        "client: commits verified",
+    ] {
+        assert!(tally.count(event) > 0, "no seed reached {event:?}");
+    }
+}
+
+/// With `CLUSTER` set it runs clusters.
 /// `SEEDS` is one seed or a range, `DURATION` ends the run early, and `JOBS` is the thread count.
 #[test]
 #[ignore = "runs for as long as it is told to"]
@@ -83,47 +112,52 @@ fn soak() {
     };
     let cores = || std::thread::available_parallelism().map_or(1, usize::from);
     let jobs = setting("JOBS").map_or_else(cores, |text| text.parse().expect("JOBS"));
-    seeds::run_many(seeds, duration.unwrap_or(Duration::MAX), jobs);
+    let scope = setting("CLUSTER").map_or(Scope::Node, |_| Scope::Cluster);
+    seeds::run_many(scope, seeds, duration.unwrap_or(Duration::MAX), jobs);
 }
 
 #[test]
 fn a_seed_repeats_exactly() {
     for seed in 0..3 {
-        assert_eq!(run_seed(seed, None).unwrap(), run_seed(seed, None).unwrap());
+        for scope in [Scope::Node, Scope::Cluster] {
+            let run = || run_seed(scope, seed, None).unwrap();
+            assert_eq!(run(), run());
+        }
     }
 }
 
 /// Some seed that passes without the fault must fail with it, and for one of these reasons.
 #[track_caller]
-fn assert_caught(planted: Planted, reasons: &[&str]) {
-    let caught = (0..500).find(|seed| match run_seed(*seed, Some(planted)) {
+fn assert_caught(scope: Scope, planted: Planted, reasons: &[&str]) {
+    let caught = (0..500).find(|seed| match run_seed(scope, *seed, Some(planted)) {
         Err(Failure::Violation(found)) => reasons.iter().any(|reason| found.contains(reason)),
         _ => false,
     });
     let seed = caught.unwrap_or_else(|| panic!("500 seeds missed {planted:?}"));
-    run_seed(seed, None).unwrap();
+    run_seed(scope, seed, None).unwrap();
 }
 
 const LOSS: &[&str] = &["records are lost", "has changed"];
 
 #[test]
 fn an_acknowledgement_before_the_sync_is_caught() {
-    assert_caught(Planted::AckBeforeSync, LOSS);
+    assert_caught(Scope::Node, Planted::AckBeforeSync, LOSS);
 }
 
 #[test]
 fn a_flush_that_is_never_made_durable_is_caught() {
-    assert_caught(Planted::FlushWithoutDsync, LOSS);
+    assert_caught(Scope::Node, Planted::FlushWithoutDsync, LOSS);
 }
 
 #[test]
 fn a_missing_directory_sync_is_caught() {
-    assert_caught(Planted::NoDirectorySync, &["refused to start"]);
+    assert_caught(Scope::Node, Planted::NoDirectorySync, &["refused to start"]);
 }
 
 #[test]
 fn an_ignored_write_error_is_caught() {
     assert_caught(
+        Scope::Node,
         Planted::IgnoredWriteError,
         &["refused to start", "records are lost"],
     );
@@ -131,5 +165,26 @@ fn an_ignored_write_error_is_caught() {
 
 #[test]
 fn a_retry_that_is_stored_twice_is_caught() {
-    assert_caught(Planted::NoDeduplication, &["is stored twice"]);
+    assert_caught(Scope::Node, Planted::NoDeduplication, &["is stored twice"]);
+}
+
+const CLUSTER_LOSS: &[&str] = &["are lost", "has changed", "has moved"];
+
+#[test]
+fn an_acknowledgement_before_replication_is_caught() {
+    assert_caught(Scope::Cluster, Planted::AckBeforeReplication, CLUSTER_LOSS);
+}
+
+#[test]
+fn replicas_that_never_sync_are_caught() {
+    assert_caught(Scope::Cluster, Planted::FlushWithoutDsync, CLUSTER_LOSS);
+}
+
+#[test]
+fn a_retry_that_is_stored_twice_after_a_failover_is_caught() {
+    assert_caught(
+        Scope::Cluster,
+        Planted::NoDeduplication,
+        &["is stored twice"],
+    );
 }

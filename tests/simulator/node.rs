@@ -10,7 +10,7 @@ use std::time::Duration;
 use millrace_io::LogOptions;
 use millrace_io::disk::Disk;
 use millrace_io::host::Host;
-use millrace_io::sim::Process;
+use millrace_io::sim::{Process, SimDisk};
 use millrace_shards::{
     Answer, IDENTITY_FILE, Identity, Layout, Options, Responder, Root, Setup, Shard, Tallies,
 };
@@ -25,23 +25,42 @@ const KIB: u64 = 1024;
 const AMPLE_SLACK_BYTES: u64 = 400 * KIB;
 
 /// Makes the two roots of an empty store, as the first start does before any shard runs.
-pub fn format(world: &World) {
+pub fn format(world: &World, disk: &SimDisk) {
     let identity = Identity::new(world.number(1..).into());
     for (dir, root) in ROOTS {
-        world
-            .disk
-            .write_file(Path::new(dir).join(IDENTITY_FILE), &identity.encode(root));
+        disk.write_file(Path::new(dir).join(IDENTITY_FILE), &identity.encode(root));
     }
 }
 
 pub fn identity(world: &World) -> Result<Identity, String> {
+    Ok(layout(&world.disk)?.identity)
+}
+
+pub fn layout(disk: &SimDisk) -> Result<Layout, String> {
     let [metadata, data] = ROOTS.map(|(dir, root)| {
-        Identity::decode(
-            &world.disk.read_file(Path::new(dir).join(IDENTITY_FILE)),
-            root,
-        )
+        Identity::decode(&disk.read_file(Path::new(dir).join(IDENTITY_FILE)), root)
     });
-    Identity::reconcile(metadata?, data?)
+    Ok(Layout {
+        metadata_dir: ROOTS[0].0.into(),
+        data_dir: ROOTS[1].0.into(),
+        identity: Identity::reconcile(metadata?, data?)?,
+    })
+}
+
+/// Carries the mesh's messages between a node's shards, with delays.
+pub fn connect(shards: &[Rc<Shard>], host: Rc<dyn Host>) {
+    for from in shards {
+        for (index, to) in shards.iter().enumerate() {
+            let (outbox, to, own) = (from.outbox(index), to.clone(), host.clone());
+            host.spawn(Box::pin(async move {
+                loop {
+                    let messages = outbox.take().await;
+                    own.sleep(Duration::from_micros(own.random() % 200)).await;
+                    messages.into_iter().for_each(|deliver| deliver(&to));
+                }
+            }));
+        }
+    }
 }
 
 /// Far smaller than a configuration may ask for, so that a short life rolls, merges and cleans.
@@ -104,11 +123,7 @@ impl Node {
         process: &Process,
         options: Options,
     ) -> Result<Rc<Self>, String> {
-        let layout = Layout {
-            metadata_dir: ROOTS[0].0.into(),
-            data_dir: ROOTS[1].0.into(),
-            identity: identity(world)?,
-        };
+        let layout = layout(&world.disk)?;
         let disk: Rc<dyn Disk> = match world.planted {
             Some(planted) => Rc::new(LyingDisk(world.disk.disk(), planted)),
             None => world.disk.disk(),
@@ -144,29 +159,12 @@ impl Node {
             shards,
             options,
         });
-        node.connect();
+        connect(&node.shards, process.host());
         node.shards[0]
             .start(Default::default(), None)
             .await
             .map_err(|error| error.to_string())?;
         Ok(node)
-    }
-
-    fn connect(&self) {
-        for from in &self.shards {
-            for (index, to) in self.shards.iter().enumerate() {
-                let (outbox, to, process) = (from.outbox(index), to.clone(), self.process.clone());
-                self.process.spawn(Box::pin(async move {
-                    loop {
-                        let messages = outbox.take().await;
-                        process
-                            .sleep(Duration::from_micros(process.random() % 200))
-                            .await;
-                        messages.into_iter().for_each(|deliver| deliver(&to));
-                    }
-                }));
-            }
-        }
     }
 
     /// Whether `store.max_size` leaves an empty store room to take records.

@@ -12,6 +12,8 @@ use millrace_io::host::Task;
 pub enum Planted {
     /// The lane answers as soon as it has accepted a batch, whatever the producer asked for.
     AckBeforeSync,
+    /// A leader answers once the batch is on its own disk.
+    AckBeforeReplication,
     /// The lane is not told that a producer is idempotent.
     NoDeduplication,
     /// Segments are opened without `O_DSYNC`.

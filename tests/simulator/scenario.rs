@@ -26,7 +26,7 @@ const CLIENTS_MAX: u8 = 4;
 pub fn run(seed: u64, planted: Option<Planted>) -> Tally {
     let sim = Sim::new(seed);
     let world = Rc::new(World::new(&sim, planted));
-    node::format(&world);
+    node::format(&world, &world.disk);
     for _ in 0..world.number(1..=4) {
         let node = start_under_faults(&world);
         live_under_faults(&node);

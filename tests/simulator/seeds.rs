@@ -6,11 +6,18 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use crate::planted::Planted;
-use crate::scenario;
 use crate::tally::Tally;
+use crate::{cluster, scenario};
 
 /// A long run goes on after a failure, up to this many.
 const FAILURES_MAX: u64 = 20;
+
+/// What a seed simulates.
+#[derive(Clone, Copy, Debug)]
+pub enum Scope {
+    Node,
+    Cluster,
+}
 
 /// The payload with which `violation!` unwinds.
 pub struct Violation(pub String);
@@ -23,7 +30,7 @@ pub enum Failure {
 }
 
 /// With `TRACE` set, it prints the broker's logs, every request and every disk operation.
-pub fn run_seed(seed: u64, planted: Option<Planted>) -> Result<Tally, Failure> {
+pub fn run_seed(scope: Scope, seed: u64, planted: Option<Planted>) -> Result<Tally, Failure> {
     let _tracing = std::env::var_os("TRACE").map(|_| {
         let logs = tracing_subscriber::fmt().with_max_level(tracing::Level::TRACE);
         tracing::subscriber::set_default(
@@ -33,7 +40,11 @@ pub fn run_seed(seed: u64, planted: Option<Planted>) -> Result<Tally, Failure> {
                 .finish(),
         )
     });
-    catch_unwind(AssertUnwindSafe(|| scenario::run(seed, planted))).map_err(|payload| {
+    let run = || match scope {
+        Scope::Node => scenario::run(seed, planted),
+        Scope::Cluster => cluster::run(seed, planted),
+    };
+    catch_unwind(AssertUnwindSafe(run)).map_err(|payload| {
         payload
             .downcast::<Violation>()
             .map_or(Failure::Panic, |found| Failure::Violation(found.0))
@@ -41,7 +52,7 @@ pub fn run_seed(seed: u64, planted: Option<Planted>) -> Result<Tally, Failure> {
 }
 
 /// Prints the report, and panics if any seed failed.
-pub fn run_many(seeds: Range<u64>, duration: Duration, jobs: usize) -> Tally {
+pub fn run_many(scope: Scope, seeds: Range<u64>, duration: Duration, jobs: usize) -> Tally {
     let (began, next, failures) = (
         Instant::now(),
         AtomicU64::new(seeds.start),
@@ -54,11 +65,11 @@ pub fn run_many(seeds: Range<u64>, duration: Duration, jobs: usize) -> Tally {
             if seed >= seeds.end {
                 break;
             }
-            match run_seed(seed, None) {
+            match run_seed(scope, seed, None) {
                 Ok(tally) => total.absorb(tally),
                 Err(failure) => {
                     failures.fetch_add(1, Relaxed);
-                    report(seed, failure);
+                    report(scope, seed, failure);
                 }
             }
         }
@@ -81,13 +92,17 @@ pub fn run_many(seeds: Range<u64>, duration: Duration, jobs: usize) -> Tally {
     total
 }
 
-fn report(seed: u64, failure: Failure) {
+fn report(scope: Scope, seed: u64, failure: Failure) {
     let what = match &failure {
         Failure::Violation(what) => what,
         Failure::Panic => "it panicked",
     };
+    let prefix = match scope {
+        Scope::Node => "",
+        Scope::Cluster => "CLUSTER=1 ",
+    };
     println!(
         "seed {seed} FAILED: {what}\n  repeat it with: \
-         SEEDS={seed} TRACE=1 cargo test --test simulator soak -- --ignored --nocapture"
+         {prefix}SEEDS={seed} TRACE=1 cargo test --test simulator soak -- --ignored --nocapture"
     );
 }

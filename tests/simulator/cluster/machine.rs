@@ -1,0 +1,275 @@
+//! One node of a simulated cluster: its disk, its configuration, and the life that it has now.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use millrace_io::disk::Disk;
+use millrace_io::host::{Host, Task};
+use millrace_io::sim::{Crash, Process, SimDisk};
+use millrace_shards::{ClusterOptions, Network, Options, Responder, Setup, Shard, Tallies};
+use millrace_state::{Error, NodeId};
+
+use super::network::{Event, Port, Wires};
+use crate::node;
+use crate::planted::LyingDisk;
+use crate::world::World;
+
+/// A process that SIGSTOP can hold.
+#[derive(Clone)]
+pub struct Pausable {
+    pub process: Process,
+    pub resumes: Rc<Cell<Duration>>,
+}
+
+impl Host for Pausable {
+    fn now(&self) -> Duration {
+        self.process.now()
+    }
+
+    fn wall_ms(&self) -> i64 {
+        self.process.wall_ms()
+    }
+
+    fn random(&self) -> u64 {
+        self.process.random()
+    }
+
+    fn sleep(&self, duration: Duration) -> Task<()> {
+        self.process.sleep(duration)
+    }
+
+    fn spawn(&self, mut task: Task<()>) {
+        let (host, mut pause) = (self.clone(), None);
+        self.process.spawn(Box::pin(poll_fn(move |cx| {
+            let left = host.resumes.get().saturating_sub(host.now());
+            if !left.is_zero()
+                && pause
+                    .insert(host.sleep(left))
+                    .as_mut()
+                    .poll(cx)
+                    .is_pending()
+            {
+                return Poll::Pending;
+            }
+            task.as_mut().poll(cx)
+        })));
+    }
+}
+
+pub struct Life {
+    pub host: Pausable,
+    /// Empty until they have all opened.
+    pub shards: RefCell<Vec<Rc<Shard>>>,
+    /// Why it did not start.
+    pub refusal: RefCell<Option<String>>,
+}
+
+impl Life {
+    /// Runs `work` as a task of this life. If that ends first, the outcome is unknown.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T, Error>> + 'static,
+    ) -> Result<T, Error> {
+        let (responder, answer) = Responder::local();
+        self.host
+            .spawn(Box::pin(async move { responder.send(work.await) }));
+        answer.await
+    }
+}
+
+pub struct Machine {
+    pub id: NodeId,
+    pub disk: SimDisk,
+    pub cluster: RefCell<Option<ClusterOptions>>,
+    life: RefCell<Option<Rc<Life>>>,
+    world: Rc<World>,
+    wires: Rc<Wires>,
+}
+
+impl Machine {
+    pub fn new(id: NodeId, disk: SimDisk, world: &Rc<World>, wires: &Rc<Wires>) -> Self {
+        node::format(world, &disk);
+        Self {
+            id,
+            disk,
+            cluster: RefCell::default(),
+            life: RefCell::default(),
+            world: world.clone(),
+            wires: wires.clone(),
+        }
+    }
+
+    /// Gives it a `[cluster]` section, as one of `founders` or as a node that joins them.
+    pub fn configure(&self, founders: u32) {
+        let peers = (1..=founders).map(|id| (NodeId(id), id.to_string()));
+        let is_founder = self.id.0 <= founders;
+        self.cluster.replace(Some(ClusterOptions {
+            node_id: self.id,
+            advertise: self.id.to_string(),
+            peers: peers.filter(|_| is_founder).collect(),
+            join: (1..=5)
+                .filter(|id| !is_founder && *id != self.id.0)
+                .map(|id| id.to_string())
+                .collect(),
+            replication_factor: 3,
+            catch_up_bytes: self.world.pick(&[0, 0, 64 << 10, 1 << 30]),
+        }));
+    }
+
+    pub fn life(&self) -> Option<Rc<Life>> {
+        self.life
+            .borrow()
+            .clone()
+            .filter(|life| life.host.process.is_alive())
+    }
+
+    /// Empty unless it is running.
+    pub fn shards(&self) -> Vec<Rc<Shard>> {
+        self.life()
+            .map(|life| life.shards.borrow().clone())
+            .unwrap_or_default()
+    }
+
+    /// What each shard of a new life is given.
+    pub fn setups(&self, host: &Pausable) -> Vec<Setup> {
+        let options = Arc::new(Options {
+            cores: (0..self.world.pick(&[1, 1, 1, 1, 2])).collect(),
+            store_bytes_max: None,
+            cluster: self.cluster.borrow().clone(),
+            ..node::random_options(&self.world)
+        });
+        let layout = node::layout(&self.disk)
+            .unwrap_or_else(|error| violation!("node {}: {error}", self.id));
+        let disk: Rc<dyn Disk> = match self.world.planted {
+            Some(planted) => Rc::new(LyingDisk(self.disk.disk(), planted)),
+            None => self.disk.disk(),
+        };
+        let port: Rc<dyn Network> = Rc::new(Port {
+            wires: self.wires.clone(),
+            node: self.id,
+            process: host.process.clone(),
+        });
+        let tallies = Tallies::new(&options);
+        let setup = |index| Setup {
+            index,
+            host: Rc::new(host.clone()),
+            disk: disk.clone(),
+            network: options.cluster.as_ref().map(|_| port.clone()),
+            options: options.clone(),
+            layout: layout.clone(),
+            tallies: tallies.clone(),
+        };
+        (0..options.cores.len()).map(setup).collect()
+    }
+
+    pub fn process(&self) -> Pausable {
+        Pausable {
+            process: self.disk.boot(),
+            resumes: Rc::default(),
+        }
+    }
+
+    /// Starts it, unless it is running.
+    pub fn boot(&self) {
+        if self.life().is_some() {
+            return;
+        }
+        tracing::debug!(node = self.id.0, "BOOT");
+        self.wires.unplug(self.id, false);
+        let life = Rc::new(Life {
+            host: self.process(),
+            shards: RefCell::default(),
+            refusal: RefCell::default(),
+        });
+        self.life.replace(Some(life.clone()));
+        let (setups, wires, id) = (self.setups(&life.host), self.wires.clone(), self.id);
+        life.host.clone().spawn(Box::pin(async move {
+            if let Err(error) = serve(&life, setups, &wires, id).await {
+                life.refusal.replace(Some(error.to_string()));
+            }
+        }));
+    }
+
+    pub fn crash(&self, crash: Crash) {
+        tracing::debug!(node = self.id.0, ?crash, "CRASH");
+        for shard in self.shards() {
+            self.world
+                .count("cluster: snapshots installed", shard.snapshots_installed());
+            for lane in shard.lanes() {
+                self.world.tally.borrow_mut().add_log(lane.log().stats());
+            }
+        }
+        self.wires.unplug(self.id, crash == Crash::Kill);
+        self.life.take();
+        self.disk.crash(crash);
+    }
+
+    /// A clean stop: hand over, flush, close.
+    pub async fn stop(&self) {
+        let (Some(life), shards) = (self.life(), self.shards()) else {
+            return;
+        };
+        let host = life.host.clone();
+        let stopping = life.run(async move {
+            shards.iter().for_each(|shard| shard.begin_stopping());
+            while shards.iter().any(|shard| shard.handovers_left() > 0) {
+                host.sleep(Duration::from_millis(5)).await;
+            }
+            for shard in &shards {
+                shard.close_lanes().await;
+            }
+            match shards.first() {
+                Some(first) => first.close_catalog().await,
+                None => Ok(()),
+            }
+        });
+        futures_lite::future::or(
+            async { drop(stopping.await) },
+            self.world.sleep_ms(3000..3001),
+        )
+        .await;
+        self.crash(Crash::Kill);
+    }
+
+    /// Empties its store, as a new disk would.
+    pub fn wipe(&self) {
+        self.crash(Crash::PowerLoss);
+        self.disk
+            .files()
+            .iter()
+            .for_each(|file| self.disk.remove_file(file));
+        node::format(&self.world, &self.disk);
+    }
+}
+
+async fn serve(
+    life: &Life,
+    setups: Vec<Setup>,
+    wires: &Wires,
+    id: NodeId,
+) -> Result<(), millrace_shards::StartError> {
+    let mut shards = Vec::new();
+    for setup in setups {
+        shards.push(Shard::open(setup).await?);
+    }
+    node::connect(&shards, Rc::new(life.host.clone()));
+    shards[0].start(Default::default(), None).await?;
+    life.shards.replace(shards.clone());
+    let (inbox, events) = async_channel::unbounded();
+    wires.inboxes.borrow_mut().insert(id, inbox);
+    while let Ok(event) = events.recv().await {
+        match event {
+            Event::Message(channel, message) => {
+                shards[channel.shard(shards.len())].receive(channel, message)
+            }
+            Event::LinkLost(node, channel) => {
+                shards[channel.shard(shards.len())].link_lost(node, channel)
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,460 @@
+//! Whole clusters: real nodes on simulated disks, joined by a network that fails.
+//!
+//! No acknowledged write is lost, no reader sees a record that later vanishes or changes, a refused
+//! write never appears, the replicas agree, and the cluster recovers once the faults stop.
+
+mod clients;
+mod faults;
+mod machine;
+mod network;
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millrace_io::host::Host;
+use millrace_io::sim::{Crash, Process, Sim, SimDisk};
+use millrace_shards::{Lane, Shard};
+use millrace_state::cluster::Standing;
+use millrace_state::entry::Entry;
+use millrace_state::{Error, LaneId, NodeId, Placement, Topic};
+use millrace_wire::batch::Batch;
+
+use crate::planted::Planted;
+use crate::tally::Tally;
+use crate::world::World;
+use clients::{History, define};
+use machine::Machine;
+use network::Wires;
+
+/// Far longer than an election, a catch-up and a change of members take together.
+const RECOVERY_MAX: Duration = Duration::from_secs(40);
+
+pub struct Cluster {
+    world: Rc<World>,
+    process: Process,
+    wires: Rc<Wires>,
+    machines: Vec<Machine>,
+    /// The first so many machines have been started.
+    member_count: Cell<usize>,
+    /// The node that an operator has tried to remove.
+    removed: Cell<Option<NodeId>>,
+    topics: RefCell<Vec<Arc<Topic>>>,
+    history: RefCell<History>,
+    has_io_errors: Cell<bool>,
+    has_flipped: Cell<bool>,
+    /// A node was wiped since the cluster last settled.
+    is_weakened: Cell<bool>,
+}
+
+pub fn run(seed: u64, planted: Option<Planted>) -> Tally {
+    let sim = Sim::new(seed);
+    let world = Rc::new(World::new(&sim, planted));
+    let wires = Wires::new(&world, sim.process());
+    let machine = |id| Machine::new(NodeId(id), SimDisk::new(&sim), &world, &wires);
+    let cluster = Rc::new(Cluster {
+        machines: (1..=5).map(machine).collect(),
+        world: world.clone(),
+        process: sim.process(),
+        wires,
+        member_count: Cell::new(0),
+        removed: Cell::new(None),
+        topics: RefCell::default(),
+        history: RefCell::default(),
+        has_io_errors: Cell::new(false),
+        has_flipped: Cell::new(false),
+        is_weakened: Cell::new(false),
+    });
+    sim.block_on(cluster.clone().live(sim.process()));
+    for machine in &cluster.machines {
+        machine.crash(Crash::Kill);
+        world.tally.borrow_mut().add_disk(machine.disk.counters());
+    }
+    world.count("cluster: virtual seconds", sim.now().as_secs());
+    world.tally.take()
+}
+
+impl Cluster {
+    async fn live(self: Rc<Self>, clients: Process) {
+        let world = &self.world;
+        self.form().await;
+        clients.spawn(Box::pin(self.clone().run_plain_producer()));
+        clients.spawn(Box::pin(self.clone().run_idempotent_producer()));
+        clients.spawn(Box::pin(self.clone().run_reader()));
+        clients.spawn(Box::pin(self.clone().run_committer()));
+        clients.spawn(Box::pin(self.clone().run_administrator()));
+        self.wires.fault_rarity.set(world.pick(&[0, 300, 50, 15]));
+        for _ in 0..world.number(3..9) {
+            world.sleep_ms(0..world.pick(&[50, 700, 1500])).await;
+            self.strike().await;
+        }
+        world.sleep_ms(0..700).await;
+        self.wires.fault_rarity.set(0);
+        self.heal();
+        self.settle().await;
+        clients.kill();
+        self.verify().await;
+        if !self.has_flipped.get() && world.one_in(8) {
+            self.recover_by_force().await;
+        }
+    }
+
+    /// Founds three or five nodes, or grows a single node with data into three.
+    async fn form(&self) {
+        let (founders, members) =
+            self.world
+                .pick(&[(3, 3), (3, 3), (3, 3), (3, 4), (5, 5), (1, 3)]);
+        self.machines
+            .iter()
+            .for_each(|machine| machine.disk.set_latency(faults::DISK_LATENCY));
+        if founders == 1 {
+            self.world.count("cluster: grown from a single node", 1);
+            self.member_count.set(1);
+            self.machines[0].boot();
+            self.create_topics().await;
+            let place = self.topics.borrow()[0].partitions[0];
+            ensure!(
+                self.publish_once(place, true).await,
+                "a single node refused a publish"
+            );
+            self.machines[0].stop().await;
+        }
+        self.machines
+            .iter()
+            .for_each(|machine| machine.configure(founders));
+        self.member_count.set(members);
+        self.heal();
+        self.settle().await;
+        self.create_topics().await;
+    }
+
+    async fn create_topics(&self) {
+        self.topics.take();
+        for (name, change) in [
+            ("kept", define(2, &[])),
+            ("brief", define(2, &[("retention_bytes", "4096")])),
+        ] {
+            let create = async || {
+                let change = change.clone();
+                let plan =
+                    self.on_any_node(|shard| async move { shard.change_topic(name, change).await });
+                plan.await.map_err(|error| error.to_string())
+            };
+            let plan = self.eventually("creating a topic", create).await;
+            self.topics.borrow_mut().push(plan.topic);
+        }
+    }
+
+    fn now(&self) -> Duration {
+        self.process.now()
+    }
+
+    fn members(&self) -> &[Machine] {
+        &self.machines[..self.member_count.get()]
+    }
+
+    fn any_machine(&self) -> &Machine {
+        &self.members()[self.world.number(..self.member_count.get() as u64) as usize]
+    }
+
+    /// Runs `work` on a shard of any node, as a client that dialled it would.
+    async fn on_any_node<T: Send + 'static, F: Future<Output = Result<T, Error>> + 'static>(
+        &self,
+        work: impl FnOnce(Rc<Shard>) -> F,
+    ) -> Result<T, Error> {
+        let machine = self.any_machine();
+        match (machine.life(), machine.shards()) {
+            (Some(life), shards) if !shards.is_empty() => {
+                life.run(work(self.world.pick(&shards))).await
+            }
+            _ => Err(Error::NotReady),
+        }
+    }
+
+    async fn eventually<T>(&self, what: &str, attempt: impl AsyncFn() -> Result<T, String>) -> T {
+        let deadline = self.now() + RECOVERY_MAX;
+        loop {
+            match attempt().await {
+                Ok(value) => return value,
+                Err(reason) => ensure!(self.now() < deadline, "{what} never succeeded: {reason}"),
+            }
+            self.world.sleep_ms(20..60).await;
+        }
+    }
+
+    /// Waits until every node is ready and writable, and every group is where the catalog wants it.
+    async fn settle(&self) {
+        self.eventually("recovering", async || self.unsettled().map_or(Ok(()), Err))
+            .await;
+        self.is_weakened.set(false);
+    }
+
+    /// The running nodes that are members, with the first shard of each.
+    fn serving(&self) -> Vec<(&Machine, Rc<Shard>)> {
+        let firsts = self
+            .members()
+            .iter()
+            .filter_map(|machine| Some((machine, machine.shards().first()?.clone())));
+        let firsts: Vec<_> = firsts.collect();
+        let newest = firsts
+            .iter()
+            .map(|(_, shard)| shard.catalog())
+            .max_by_key(|catalog| catalog.version());
+        let is_removed = |id| {
+            newest
+                .as_ref()
+                .is_some_and(|catalog| catalog.cluster().removed.contains(&id))
+        };
+        firsts
+            .into_iter()
+            .filter(|(machine, _)| !is_removed(machine.id))
+            .collect()
+    }
+
+    fn unsettled(&self) -> Option<String> {
+        for machine in self
+            .members()
+            .iter()
+            .filter(|machine| machine.shards().is_empty())
+        {
+            let refusal = machine
+                .life()
+                .and_then(|life| life.refusal.borrow().clone());
+            return Some(format!(
+                "node {} refused to start, or is slow to: {refusal:?}",
+                machine.id
+            ));
+        }
+        self.serving().into_iter().find_map(|(machine, shard)| {
+            let (health, view, catalog) = (shard.health(), shard.view(), shard.catalog());
+            let cluster = catalog.cluster();
+            let is_placed = |group: LaneId| {
+                let (epoch, copies) = cluster
+                    .plan(group)
+                    .map_or((0, cluster.nodes.len()), |plan| {
+                        (plan.epoch, plan.nodes.len())
+                    });
+                let is_led = cluster
+                    .plan(group)
+                    .is_none_or(|plan| view.leader(group) == Some(plan.nodes[0]));
+                view.leading(group).is_some_and(|leading| {
+                    is_led
+                        && leading.settled_epoch == Some(epoch)
+                        && leading.in_sync.len() == copies
+                })
+            };
+            let misplaced = catalog
+                .lanes()
+                .chain([LaneId::CATALOG])
+                .find(|group| !is_placed(*group));
+            let misplaced = misplaced.map(|group| {
+                format!(
+                    "{} is led by {:?} as {:?}, for {:?}",
+                    group.describe(),
+                    view.leader(group),
+                    view.leading(group),
+                    cluster.plan(group)
+                )
+            });
+            let leaving = cluster
+                .members(|standing| standing == Standing::Leaving)
+                .next();
+            let reason = (health
+                .not_ready
+                .into_iter()
+                .chain(health.not_writable)
+                .chain(misplaced))
+            .chain(leaving.map(|node| format!("node {node} is still leaving")))
+            .chain(
+                catalog
+                    .has_intent()
+                    .then(|| "a topic change is unfinished".into()),
+            )
+            .next();
+            reason.map(|reason| format!("node {}: {reason}", machine.id))
+        })
+    }
+
+    fn places(&self) -> Vec<Placement> {
+        self.topics
+            .borrow()
+            .iter()
+            .flat_map(|topic| topic.partitions.clone())
+            .collect()
+    }
+
+    async fn publish_everywhere(&self) {
+        for place in self.places() {
+            let publish = async || {
+                self.publish_once(place, true)
+                    .await
+                    .then_some(())
+                    .ok_or(format!("{place:?}"))
+            };
+            self.eventually("publishing", publish).await;
+        }
+    }
+
+    async fn verify(&self) {
+        self.publish_everywhere().await;
+        let read_commit = async || self.check_commit().await.then_some(()).ok_or(String::new());
+        self.eventually("reading the commit", read_commit).await;
+        self.eventually("agreeing", async || self.compare_replicas().await)
+            .await;
+    }
+
+    async fn compare_replicas(&self) -> Result<(), String> {
+        self.unsettled().map_or(Ok(()), Err)?;
+        let serving = self.serving();
+        let catalog = serving[0].1.catalog();
+        for (machine, shard) in &serving {
+            (shard.catalog().version() == catalog.version())
+                .then_some(())
+                .ok_or("a catalog lags")?;
+            ensure!(
+                shard.catalog() == catalog,
+                "the catalog of node {} disagrees",
+                machine.id
+            );
+        }
+        for (name, exists) in &self.history.borrow().topics {
+            ensure!(
+                catalog.topic(name).is_ok() == *exists,
+                "a change of topic {name} is lost or was refused"
+            );
+        }
+        let shards = serving.iter().flat_map(|(machine, _)| machine.shards());
+        let lanes: Vec<Rc<Lane>> = shards.flat_map(|shard| shard.lanes()).collect();
+        for id in catalog.lanes() {
+            let replicas: Vec<_> = lanes.iter().filter(|lane| lane.id() == id).collect();
+            let is_level = replicas
+                .iter()
+                .all(|lane| lane.applied() == replicas[0].applied());
+            if replicas.len() != catalog.cluster().copies() || !is_level {
+                return Err(format!(
+                    "lane {id} has {} replicas; level: {is_level}",
+                    replicas.len()
+                ));
+            }
+            ensure!(
+                replicas
+                    .iter()
+                    .all(|lane| *lane.state() == *replicas[0].state()),
+                "the replicas of lane {id} disagree"
+            );
+        }
+        for place in self.places() {
+            for lane in lanes.iter().filter(|lane| lane.id() == place.lane) {
+                self.check_records(lane, place).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads a partition whole from one replica's own disk.
+    async fn check_records(&self, lane: &Rc<Lane>, place: Placement) -> Result<(), String> {
+        let (id, held) = (place.id.0, || {
+            *lane.state().partitions().get(place.id).unwrap()
+        });
+        let (extent, end) = (held().extent, self.history.borrow().end(id));
+        ensure!(
+            extent.end >= end,
+            "records are lost: {place:?} ends at {}, below {end}",
+            extent.end
+        );
+        ensure!(
+            extent.start == 0 || held().rules.retention_bytes.is_some(),
+            "records are lost to a trim"
+        );
+        let mut offset = extent.start;
+        while offset < extent.end {
+            let entries = lane
+                .log()
+                .read(id, offset, 1 << 20)
+                .await
+                .map_err(|error| {
+                    ensure!(self.has_flipped.get(), "a replica is unreadable: {error}");
+                    error.to_string()
+                })?;
+            (held().extent.start <= offset)
+                .then_some(())
+                .ok_or("retention passed the read")?;
+            ensure!(
+                !entries.is_empty(),
+                "records are lost: {place:?} has none from {offset}"
+            );
+            for data in &entries {
+                let batch = Batch::parse(Entry::decode(data).unwrap().1).unwrap();
+                ensure!(
+                    batch.base_offset() <= offset,
+                    "records are lost: {place:?} skips {offset}"
+                );
+                self.world
+                    .count("client: records verified", batch.count().into());
+                offset = self.history.borrow_mut().see_batch(id, &batch);
+            }
+        }
+        Ok(())
+    }
+
+    /// Loses all but a minority for good, and goes on from that. The survivors were in sync, so
+    /// only the lanes that none of them had may lose anything.
+    async fn recover_by_force(&self) {
+        self.world.count("cluster: forced recoveries", 1);
+        let mut survivors: Vec<NodeId> = self
+            .serving()
+            .iter()
+            .map(|(machine, _)| machine.id)
+            .collect();
+        let kept = self.world.number(1..=(survivors.len() as u64 - 1) / 2) as usize;
+        while survivors.len() > kept {
+            survivors.remove(self.world.number(..survivors.len() as u64) as usize);
+        }
+        self.members()
+            .iter()
+            .for_each(|machine| machine.crash(Crash::PowerLoss));
+        let machines = || {
+            self.members()
+                .iter()
+                .filter(|machine| survivors.contains(&machine.id))
+        };
+        for machine in machines() {
+            let setup = machine.setups(&machine.process()).remove(0);
+            millrace_shards::recover(&setup, &survivors, true)
+                .await
+                .unwrap();
+            machine.crash(Crash::PowerLoss);
+            machine.boot();
+        }
+        let recovered = async || {
+            let shard = machines()
+                .find_map(|machine| machine.shards().first().cloned())
+                .ok_or("not up")?;
+            let (catalog, health) = (shard.catalog(), shard.health());
+            let is_whole =
+                catalog.cluster().nodes.len() == kept && catalog.plan_replacement().is_none();
+            (is_whole && health.not_writable.is_empty())
+                .then_some(catalog)
+                .ok_or(format!("{health:?}"))
+        };
+        let catalog = self.eventually("a forced recovery", recovered).await;
+        let current = |topic: &Arc<Topic>| catalog.topic(&topic.name).unwrap().clone();
+        let topics = self.topics.borrow().iter().map(current).collect();
+        self.topics.replace(topics);
+        self.publish_everywhere().await;
+
+        // The others come back empty, and the cluster is whole again.
+        for machine in self
+            .members()
+            .iter()
+            .filter(|machine| !survivors.contains(&machine.id))
+        {
+            machine.wipe();
+            machine.configure(0);
+            machine.boot();
+        }
+        self.eventually("agreeing", async || self.compare_replicas().await)
+            .await;
+    }
+}
