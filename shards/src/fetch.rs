@@ -237,8 +237,20 @@ impl Shard {
             .flat_map(|(_, positions)| positions)
             .is_sorted()
         {
-            let places: Vec<Placement> = wants.iter().map(|want| want.place).collect();
-            let extents = self.extents(&places).await;
+            let ask = |(lane, positions): &(LaneId, Vec<usize>)| {
+                let (lane, call) = (
+                    *lane,
+                    Extents(positions.iter().map(|&at| wants[at].place.id).collect()),
+                );
+                self.on_shard(self.owner(lane), move |shard, responder| {
+                    call.serve(shard, lane, responder)
+                })
+            };
+            let mut extents = vec![Err(Error::PartitionRetired); wants.len()];
+            for ((_, positions), answer) in lanes.iter().zip(join_all(lanes.iter().map(ask)).await)
+            {
+                scatter(&mut extents, positions, answer);
+            }
             let has_records = |at: &usize| {
                 (extents[*at].as_ref())
                     .is_ok_and(|extent| (extent.start..extent.end).contains(&wants[*at].offset))

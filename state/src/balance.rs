@@ -122,7 +122,7 @@ fn move_a_leader(lanes: &mut Lanes, cores: &BTreeMap<NodeId, usize>) -> bool {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use proptest::prelude::*;
 
     use super::*;
@@ -140,7 +140,7 @@ mod tests {
         }
     }
 
-    fn founded(cores: &[u32]) -> Cluster {
+    pub(crate) fn founded(cores: &[u32]) -> Cluster {
         let mut cluster = Cluster {
             replication_factor: 3,
             ..Cluster::default()

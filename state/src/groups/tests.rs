@@ -21,7 +21,9 @@ struct World {
 impl World {
     fn new() -> Self {
         let mut catalog = Catalog::default();
-        catalog.apply(CatalogEntry::Lanes(1)).unwrap();
+        catalog
+            .apply(CatalogEntry::Cluster(crate::balance::tests::founded(&[1])))
+            .unwrap();
         Self {
             catalog,
             lane: LaneState::default(),
@@ -39,6 +41,7 @@ impl World {
         if let Some(entry) = plan.ok().and_then(|plan| plan.entry) {
             self.catalog.apply(entry).unwrap();
             self.apply(Change::Order(self.catalog.order_for(LaneId(0)).unwrap()));
+            self.catalog.apply(CatalogEntry::Confirm).unwrap();
         }
     }
 
