@@ -64,8 +64,8 @@ pub fn connect(shards: &[Rc<Shard>], host: Rc<dyn Host>) {
 }
 
 /// Far smaller than a configuration may ask for, so that a short life rolls, merges and cleans.
-pub fn random_options(world: &World) -> Options {
-    let mut options = Options {
+pub fn small_options(world: &World) -> Options {
+    Options {
         cores: (0..world.pick(&[1, 1, 1, 2, 2, 3])).collect(),
         memory_bytes: 0,
         lane_bytes_min: world.pick(&[16, 64, 512]) * KIB,
@@ -76,7 +76,12 @@ pub fn random_options(world: &World) -> Options {
         // The clock jumps by days, and a forgotten producer's retry is rightly stored again.
         producer_expiry: Duration::from_secs(365 * 24 * 3600),
         ..Options::default()
-    };
+    }
+}
+
+/// Now and then with a limit on the store's size.
+pub fn random_options(world: &World) -> Options {
+    let mut options = small_options(world);
     if world.one_in(12) {
         let lanes = options.lanes(identity(world).map_or(0, |store| store.lanes));
         let slack_bytes = world.pick(&[0, 100 * KIB, AMPLE_SLACK_BYTES]);

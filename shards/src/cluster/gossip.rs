@@ -296,7 +296,7 @@ impl Gossip {
             return;
         };
         let known: BTreeSet<&str> = addresses.values().map(|address| &**address).collect();
-        let is_alone = self.heard.borrow().is_empty();
+        let is_alone = status.cluster_id == 0 || self.heard.borrow().is_empty();
         let seeds = cluster
             .join
             .iter()

@@ -1,5 +1,6 @@
 //! The one-block file beside each log that says whose replica it is, and which of two directories
 //! holds it. Its bytes fit a sector, so overwriting it installs a snapshot in one atomic step.
+//! The next sector repeats them, against a flipped bit.
 
 use std::io;
 use std::path::PathBuf;
@@ -94,6 +95,7 @@ impl Record {
         );
         block.resize(SECTOR_BYTES - 4, 0);
         block.extend(crc32c::crc32c(&block).to_le_bytes());
+        block.extend_from_within(..);
         block.resize(BLOCK_BYTES, 0);
         file.write(0, BLOCK_BYTES, &mut |buffer| buffer.copy_from_slice(&block))
             .await?;
@@ -101,16 +103,17 @@ impl Record {
     }
 
     fn decode(block: &[u8]) -> Result<Self, (io::ErrorKind, String)> {
-        let verified = || {
-            let (covered, checksum) = block.get(..SECTOR_BYTES)?.split_last_chunk()?;
+        fn verified(sector: &[u8]) -> Option<(&u8, &[u8])> {
+            let (covered, checksum) = sector.split_last_chunk()?;
             let is_sound = crc32c::crc32c(covered) == u32::from_le_bytes(*checksum);
             covered
                 .strip_prefix(MAGIC)
                 .filter(|_| is_sound)?
                 .split_first()
-        };
+        }
         let damaged = || (io::ErrorKind::InvalidData, "is damaged".to_owned());
-        match verified().ok_or_else(damaged)? {
+        let mut sectors = block.chunks_exact(SECTOR_BYTES).take(2);
+        match sectors.find_map(verified).ok_or_else(damaged)? {
             (&FORMAT, fields) => postcard::from_bytes(fields).map_err(|_| damaged()),
             (format, _) => Err((
                 io::ErrorKind::Unsupported,

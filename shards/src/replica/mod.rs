@@ -48,7 +48,7 @@ pub enum ReplicaError {
     Import(#[from] ImportError),
     #[error(transparent)]
     Record(#[from] std::io::Error),
-    #[error("{0:?} is missing")]
+    #[error("the store is damaged: {0:?} is missing")]
     Missing(PathBuf),
     #[error("entry {index} cannot be applied: {reason}")]
     Entry { index: u64, reason: String },

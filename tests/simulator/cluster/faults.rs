@@ -14,7 +14,23 @@ use super::machine::Machine;
 pub const DISK_LATENCY: std::ops::Range<Duration> =
     Duration::from_micros(50)..Duration::from_micros(600);
 
+/// A few operations take thirty times the usual, which on a stuck disk is minutes.
+const STUCK_MAX: Duration = Duration::from_secs(7);
+
 impl Cluster {
+    /// Power-cycles the nodes whose disks may still be stuck, as their operator would.
+    pub fn reset_stuck_disks(&self) {
+        for (id, _) in self
+            .stuck
+            .borrow_mut()
+            .extract_if(.., |(_, due)| *due < self.now())
+        {
+            let machine = &self.machines[id.0 as usize - 1];
+            machine.crash(Crash::PowerLoss);
+            machine.boot();
+        }
+    }
+
     pub async fn strike(&self) {
         let (world, machine) = (&self.world, self.any_machine());
         let crash = world.pick(&[Crash::Kill, Crash::PowerLoss]);
@@ -62,6 +78,9 @@ impl Cluster {
                     .set_latency(Duration::from_secs(3)..Duration::from_secs(5));
                 world.sleep_ms(100..300).await;
                 machine.disk.set_latency(DISK_LATENCY);
+                self.stuck
+                    .borrow_mut()
+                    .push((machine.id, self.now() + STUCK_MAX));
                 "fault: disk stuck"
             }
             20..22 if !self.has_flipped.get() => self.destroy_data().await,

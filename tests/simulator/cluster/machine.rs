@@ -138,9 +138,8 @@ impl Machine {
     pub fn setups(&self, host: &Pausable) -> Vec<Setup> {
         let options = Arc::new(Options {
             cores: (0..self.world.pick(&[1, 1, 1, 1, 2])).collect(),
-            store_bytes_max: None,
             cluster: self.cluster.borrow().clone(),
-            ..node::random_options(&self.world)
+            ..node::small_options(&self.world)
         });
         let layout = node::layout(&self.disk)
             .unwrap_or_else(|error| violation!("node {}: {error}", self.id));

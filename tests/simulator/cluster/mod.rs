@@ -42,6 +42,8 @@ pub struct Cluster {
     removed: Cell<Option<NodeId>>,
     topics: RefCell<Vec<Arc<Topic>>>,
     history: RefCell<History>,
+    /// The nodes whose disks were made to stick, and until when that is put up with.
+    stuck: RefCell<Vec<(NodeId, Duration)>>,
     has_io_errors: Cell<bool>,
     has_flipped: Cell<bool>,
     /// A node was wiped since the cluster last settled.
@@ -62,6 +64,7 @@ pub fn run(seed: u64, planted: Option<Planted>) -> Tally {
         removed: Cell::new(None),
         topics: RefCell::default(),
         history: RefCell::default(),
+        stuck: RefCell::default(),
         has_io_errors: Cell::new(false),
         has_flipped: Cell::new(false),
         is_weakened: Cell::new(false),
@@ -179,6 +182,7 @@ impl Cluster {
                 Ok(value) => return value,
                 Err(reason) => ensure!(self.now() < deadline, "{what} never succeeded: {reason}"),
             }
+            self.reset_stuck_disks();
             self.world.sleep_ms(20..60).await;
         }
     }
@@ -402,6 +406,7 @@ impl Cluster {
     /// only the lanes that none of them had may lose anything.
     async fn recover_by_force(&self) {
         self.world.count("cluster: forced recoveries", 1);
+        self.stuck.take();
         let mut survivors: Vec<NodeId> = self
             .serving()
             .iter()
