@@ -1,8 +1,8 @@
 //! Starting and stopping a broker.
 //!
 //! The stages are: check the host and the configuration, bind every listener, serve HTTP, lock
-//! the store, start the shards. The store comes late so that a taken port leaves no files, and
-//! HTTP early so that `/live` answers during recovery.
+//! the store, start the shards, start replication. The store comes late so that a taken port
+//! leaves no files, and HTTP early so that `/live` answers during recovery.
 
 use std::error::Error;
 use std::fmt;
@@ -48,6 +48,8 @@ pub struct Addresses {
     pub health: Option<SocketAddr>,
     /// `/metrics`.
     pub metrics: Option<SocketAddr>,
+    /// The internal listener, for the other nodes of a cluster.
+    pub cluster: Option<SocketAddr>,
 }
 
 /// A start that failed, and how the undoing of its earlier stages went.
@@ -64,6 +66,7 @@ pub struct StartError {
 
 impl Broker {
     /// Starts a broker, and returns once it has recovered its store and accepts requests.
+    /// A node of a cluster may still be fenced then: `/ready` and `/writable` tell.
     ///
     /// This raises the process's soft limits on descriptors and locked memory. It installs no
     /// signal handler, logger or panic hook: see [`logging`](crate::logging).
@@ -129,7 +132,7 @@ fn run_stages(
     on_bound: impl FnOnce(Addresses),
 ) -> Result<Addresses, Cause> {
     let began = Instant::now();
-    let plan = Plan::new(config, &Host::prepare()?)?;
+    let mut plan = Plan::new(config, &Host::prepare()?)?;
     info!(
         version = env!("CARGO_PKG_VERSION"),
         cores = ?plan.options.cores,
@@ -142,10 +145,11 @@ fn run_stages(
     let wire = bind(config, plan.wire)?;
     journal.record(Step::Listeners);
     let optional = |binding: Option<Binding>| binding.map(|b| bind(config, b)).transpose();
-    let (kafka, health, metrics) = (
+    let (kafka, health, metrics, internal) = (
         optional(plan.kafka)?,
         optional(plan.health)?,
         optional(plan.metrics)?,
+        optional(plan.internal)?,
     );
     let address =
         |listener: &Option<TcpListener>| listener.as_ref().map(TcpListener::local_addr).transpose();
@@ -154,7 +158,10 @@ fn run_stages(
         kafka: address(&kafka)?,
         health: address(&health)?,
         metrics: address(&metrics)?,
+        cluster: address(&internal)?,
     };
+    let cluster = plan.cluster.as_ref().zip(addresses.cluster);
+    plan.options.cluster = cluster.map(|(cluster, bound)| cluster.options(bound.port()));
     let listeners = Listeners {
         wire: endpoint(wire, &config.advertise)?,
         kafka: kafka
@@ -174,11 +181,19 @@ fn run_stages(
 
     let store = Store::open(config.metadata_dir(), config.data_dir())?;
     let mut registry = Registry::default();
-    let node = Node::start(plan.options, &store, listeners, &mut registry);
+    let credentials = plan.cluster.map(|cluster| cluster.credentials);
+    let node = Node::start(plan.options, &store, listeners, credentials, &mut registry);
     journal.record(Step::Store(store));
     let node = node?;
-    status.set_running(node.handle(), registry);
-    journal.record(Step::Shards(node, status));
+    let shards = node.handle();
+    status.set_running(shards.clone(), registry);
+    journal.record(Step::Shards(node, status.clone()));
+
+    if let Some(listener) = internal {
+        let started = shards.start_replication(listener);
+        started.map_err(|error| format!("replication did not start: {error}"))?;
+    }
+    journal.record(Step::Replication(shards, status));
     info!(elapsed = ?began.elapsed(), "ready");
     Ok(addresses)
 }

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use millrace_shards::{Node, Store};
+use millrace_shards::{Handle, Node, Store};
 
 use crate::http;
 use crate::report::{ComponentReport, ShutdownReport};
@@ -17,6 +17,8 @@ pub(crate) enum Step {
     Http(http::Server),
     Store(Store),
     Shards(Node, Arc<Status>),
+    /// The node takes part in its Raft groups, and may lead some.
+    Replication(Handle, Arc<Status>),
 }
 
 #[derive(Default)]
@@ -37,14 +39,14 @@ impl Journal {
             let step_began = Instant::now();
             let shards_may_run = components.iter().any(|c| !c.unfinished.is_empty());
             let (component, unfinished) = match step {
+                Step::Replication(shards, status) => {
+                    status.set_stopping();
+                    components.push(convert(shards.stop_replication(deadline)));
+                    continue;
+                }
                 Step::Shards(node, status) => {
                     status.set_stopping();
-                    let reports = node.shutdown(deadline).into_iter();
-                    components.extend(reports.map(|report| ComponentReport {
-                        component: report.component,
-                        elapsed: report.elapsed,
-                        unfinished: report.unfinished,
-                    }));
+                    components.extend(node.shutdown(deadline).into_iter().map(convert));
                     continue;
                 }
                 Step::Store(store) if shards_may_run => {
@@ -73,5 +75,13 @@ impl Journal {
             elapsed: began.elapsed(),
             deadline_exhausted: Instant::now() > deadline,
         }
+    }
+}
+
+fn convert(report: millrace_shards::ComponentReport) -> ComponentReport {
+    ComponentReport {
+        component: report.component,
+        elapsed: report.elapsed,
+        unfinished: report.unfinished,
     }
 }

@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use millrace_shards::Options;
 use tracing::warn;
 
-use crate::config::{Config, ConfigError, HostPort};
+use crate::config::{Cluster, Config, ConfigError, HostPort};
 use crate::host::Host;
 
 const SHARD_MEMORY_BYTES_DEFAULT: u64 = 256 << 20;
@@ -16,6 +16,8 @@ const MEMORY_BYTES_DEFAULT_MIN: u64 = 1 << 30;
 /// Descriptors kept from clients, so that a crowd of them cannot stop the log opening a file.
 const DESCRIPTORS_RESERVED: u64 = 192;
 const DESCRIPTORS_RESERVED_PER_LANE: u64 = 128;
+/// For links with other nodes, and for connections that have yet to authenticate as one.
+const DESCRIPTORS_RESERVED_PER_CLUSTER_SHARD: u64 = 256;
 
 /// A listener to bind.
 #[derive(Clone, Copy, Debug)]
@@ -31,6 +33,9 @@ pub(crate) struct Plan {
     pub kafka: Option<Binding>,
     pub health: Option<Binding>,
     pub metrics: Option<Binding>,
+    /// Set, as `cluster` is, on a node of a cluster.
+    pub internal: Option<Binding>,
+    pub cluster: Option<Cluster>,
 }
 
 impl Plan {
@@ -42,11 +47,16 @@ impl Plan {
                 .map(|address| resolve(config, key, address))
                 .transpose()
         };
+        let internal = optional("cluster.listen", &config.cluster_listen()?.cloned())?;
         let plan = Self {
             wire: resolve(config, "broker.listen", &config.listen)?,
             kafka: optional("broker.kafka_listen", &config.kafka_listen)?,
             health: optional("observability.health_listen", &config.health_listen)?,
             metrics: optional("observability.metrics_listen", &config.metrics_listen)?,
+            internal,
+            cluster: internal
+                .map(|internal| config.check_cluster(internal.address))
+                .transpose()?,
             options: fit_options(config, host)?,
         };
         plan.check_listeners(config)?;
@@ -54,7 +64,13 @@ impl Plan {
     }
 
     fn check_listeners(&self, config: &Config) -> Result<(), ConfigError> {
-        let all = [Some(self.wire), self.kafka, self.health, self.metrics];
+        let all = [
+            Some(self.wire),
+            self.kafka,
+            self.health,
+            self.metrics,
+            self.internal,
+        ];
         let all: Vec<_> = all.into_iter().flatten().collect();
         for (index, this) in all.iter().enumerate() {
             if let Some(other) = all[..index]
@@ -174,7 +190,10 @@ fn fit_options(config: &Config, host: &Host) -> Result<Options, ConfigError> {
     }
 
     let lanes = shards.max(options.lanes_min.into());
-    let reserved = DESCRIPTORS_RESERVED + lanes * DESCRIPTORS_RESERVED_PER_LANE;
+    let mut reserved = DESCRIPTORS_RESERVED + lanes * DESCRIPTORS_RESERVED_PER_LANE;
+    if config.cluster_listen()?.is_some() {
+        reserved += shards * DESCRIPTORS_RESERVED_PER_CLUSTER_SHARD;
+    }
     let room = host
         .descriptors
         .saturating_sub(reserved)

@@ -1,7 +1,7 @@
 //! What runs on each of Millrace's cores.
 //!
 //! ```text
-//! runtime      pinned executors, acceptors and the channels between them (all of glommio)
+//! runtime      pinned executors, acceptors, and the links between cores and nodes (all of glommio)
 //! connection   framing, admission and ordered replies, for any protocol
 //! wire, kafka  the adapters of the two protocols
 //! produce      what every adapter calls to write ...
@@ -56,7 +56,9 @@ pub use mesh::{Answer, Message, Outbox, Responder};
 pub use offline::{LogName, Meaning, OfflineError, StoppedStore};
 pub use options::{ClusterOptions, Options};
 pub use replica::{MEMBERSHIP_KIND, Membership, ReplicaError};
-pub use runtime::{ComponentReport, Endpoint, Handle, Listeners, Node};
+pub use runtime::{
+    ComponentReport, Credentials, CredentialsError, Endpoint, Handle, Listeners, Node, TlsFiles,
+};
 pub use shard::{Caller, Setup, Shard};
 pub use store::{IDENTITY_FILE, Identity, Layout, Root, Store, StoreError};
 pub use tallies::Tallies;

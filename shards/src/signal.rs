@@ -21,6 +21,10 @@ impl Signal {
         }
     }
 
+    pub fn lower(&self) {
+        self.raised.set(false);
+    }
+
     pub fn is_raised(&self) -> bool {
         self.raised.get()
     }

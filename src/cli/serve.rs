@@ -55,6 +55,7 @@ fn announce(addresses: Addresses) {
     for (name, address) in [
         ("wire", Some(addresses.wire)),
         ("kafka", addresses.kafka),
+        ("cluster", addresses.cluster),
         ("health", addresses.health),
         ("metrics", addresses.metrics),
     ] {

@@ -6,7 +6,7 @@ use toml::de::DeValue;
 use tracing::level_filters::LevelFilter;
 
 use super::values::{self, Parsed};
-use super::{Config, LogFormat};
+use super::{Config, LogFormat, cluster};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -16,7 +16,7 @@ const MILLISECOND: Duration = Duration::from_millis(1);
 const CENTURY: Duration = Duration::from_secs(36_525 * 24 * 3600);
 
 /// Sections that this release knows by name only.
-const UNBUILT_SECTIONS: [&str; 2] = ["cluster", "security"];
+const UNBUILT_SECTIONS: [&str; 1] = ["security"];
 
 pub(super) struct Key {
     pub name: &'static str,
@@ -64,6 +64,17 @@ pub(super) const KEYS: &[Key] = keys! { |v|
     "store.flushes_in_flight" => options.flushes_in_flight = values::integer(v, 1..=16)?;
     "store.max_flush_size" =>
         options.flush_bytes_max = values::blocks(v, 4 * KIB..=64 * MIB)? as usize;
+    "cluster.node_id" => cluster.node_id = Some(cluster::node_id(v)?);
+    "cluster.listen" => cluster.listen = Some(values::address(v)?);
+    "cluster.advertise" => cluster.advertise = Some(values::advertised(v)?);
+    "cluster.peers" => cluster.peers = cluster::peers(v)?;
+    "cluster.join" => cluster.join = cluster::join(v)?;
+    "cluster.token_file" => cluster.token_file = Some(values::path(v)?);
+    "cluster.tls_cert" => cluster.tls_cert = Some(values::path(v)?);
+    "cluster.tls_key" => cluster.tls_key = Some(values::path(v)?);
+    "cluster.tls_ca" => cluster.tls_ca = Some(values::path(v)?);
+    "cluster.replication_factor" => cluster.replication_factor = values::integer(v, 1..=5)?;
+    "cluster.catch_up_size" => cluster.catch_up_bytes = values::size(v, MIB..=1 << 50)?;
     "logging.level" => log_level = values::choice(v, LEVELS)?;
     "logging.format" => log_format = values::choice(v, FORMATS)?;
     "observability.health_listen" => health_listen = values::unless("off", v, values::address)?;

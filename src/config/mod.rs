@@ -3,6 +3,7 @@
 //! - Nothing is ignored: an unknown or unbuilt key is an error with its line.
 //! - Reading consults only the text. Checks against the host are in `plan`.
 
+mod cluster;
 mod keys;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,7 @@ use millrace_shards::Options;
 use toml::de::{DeTable, DeValue};
 use tracing::level_filters::LevelFilter;
 
+pub(crate) use cluster::Cluster;
 pub(crate) use values::{Advertised, HostPort};
 
 const FILE_BYTES_MAX: u64 = 1 << 20;
@@ -42,11 +44,12 @@ pub struct Config {
     pub(crate) memory_bytes: Option<u64>,
     /// The shards' options, but for the cores and the memory.
     pub(crate) options: Options,
+    cluster: cluster::Section,
     metadata_dir: PathBuf,
     data_dir: PathBuf,
     shutdown_deadline: Duration,
     file: Option<PathBuf>,
-    /// The line of each key that was set.
+    /// The line of each key that was set, and of the `cluster` section.
     lines: BTreeMap<&'static str, usize>,
 }
 
@@ -70,6 +73,7 @@ impl Default for Config {
             cores: None,
             memory_bytes: None,
             options: Options::default(),
+            cluster: cluster::Section::default(),
             metadata_dir: "millrace-data/metadata".into(),
             data_dir: "millrace-data/log".into(),
             shutdown_deadline: Duration::from_secs(30),
@@ -171,6 +175,9 @@ impl Config {
             let (line, section) = (line_of(section.span()), section.get_ref());
             match value.get_ref() {
                 DeValue::Table(table) if keys::is_section(section) => {
+                    if section == "cluster" {
+                        self.lines.insert("cluster", line);
+                    }
                     settings.extend(table.iter().map(|(name, value)| {
                         let key = format!("{section}.{}", name.get_ref());
                         (line_of(name.span()), key, value.get_ref())

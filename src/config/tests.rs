@@ -111,10 +111,6 @@ fn an_unknown_name_is_refused_with_its_line_and_the_nearest_valid_one() {
             "line 2: storage: unknown section; the nearest is [store]",
         ),
         ("[[broker]]", "write it once, as [broker]"),
-        (
-            "[cluster]\nnode_id = 1",
-            "line 1: cluster: [cluster] is not built yet",
-        ),
         ("[security]", "[security] is not built yet"),
     ] {
         assert!(refusal(text).contains(message), "{}", refusal(text));

@@ -29,6 +29,15 @@ impl HostPort {
     }
 }
 
+impl fmt::Display for HostPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.host.contains(':') {
+            true => write!(f, "[{}]:{}", self.host, self.port),
+            false => write!(f, "{}:{}", self.host, self.port),
+        }
+    }
+}
+
 /// What clients are told to dial. Without a port, it is the listener's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Advertised {
@@ -36,7 +45,7 @@ pub(crate) struct Advertised {
     pub port: Option<u16>,
 }
 
-fn expected(what: impl fmt::Display, value: &DeValue) -> String {
+pub(super) fn expected(what: impl fmt::Display, value: &DeValue) -> String {
     match value {
         DeValue::String(text) => format!("expected {what}, found {text:?}"),
         DeValue::Integer(number) => format!("expected {what}, found {number}"),
@@ -97,7 +106,7 @@ pub(super) fn path(value: &DeValue) -> Parsed<PathBuf> {
             Err("\"~\" is not expanded; write the whole path".into())
         }
         Some(text) if !text.is_empty() && !text.contains('\0') => Ok(text.into()),
-        _ => Err(expected("a directory's path", value)),
+        _ => Err(expected("a path", value)),
     }
 }
 
@@ -157,6 +166,14 @@ pub(super) fn advertised(value: &DeValue) -> Parsed<Advertised> {
         return Err(expected("an address that clients can dial", value));
     }
     Ok(Advertised { host, port })
+}
+
+/// `HOST:PORT`, with neither a wildcard nor port 0.
+pub(super) fn dialable(text: &str) -> Option<HostPort> {
+    let (host, port) = split_address(text)?;
+    let is_wildcard = host.parse().is_ok_and(|ip: IpAddr| ip.is_unspecified());
+    let port = port.filter(|&port| port != 0 && !is_wildcard)?;
+    Some(HostPort { host, port })
 }
 
 fn split_address(text: &str) -> Option<(String, Option<u16>)> {

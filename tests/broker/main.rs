@@ -7,6 +7,7 @@ pub mod support;
 mod bench;
 mod cli_records;
 mod cli_topics;
+mod cluster_forming;
 mod connections;
 mod consume;
 mod framing;

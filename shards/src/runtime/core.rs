@@ -13,6 +13,7 @@ use millrace_io::host::Task;
 use millrace_io::uring::{PREEMPT_NEVER, UringDisk, UringHost};
 
 use super::listen::{self, CONNECTIONS};
+use super::peers::{Credentials, PEERS, Peers};
 use crate::connection::{Adapter, Connections};
 use crate::mesh::Message;
 use crate::signal::{Signal, join_all};
@@ -37,6 +38,8 @@ pub(super) struct Link {
 pub(super) struct Core {
     pub shard: Rc<Shard>,
     pub connections: Rc<Connections>,
+    /// `None` on a single node.
+    pub peers: Option<Rc<Peers>>,
     acceptors: RefCell<Vec<Rc<Signal>>>,
 }
 
@@ -47,6 +50,7 @@ pub(super) struct Plan {
     pub layout: Layout,
     pub tallies: Arc<Tallies>,
     pub epoch: Instant,
+    pub credentials: Option<Credentials>,
 }
 
 impl Plan {
@@ -86,6 +90,7 @@ pub(super) fn spawn(index: usize, plan: &Plan) -> Result<Thread, StartError> {
                 core.shard.host.spawn(job(core.clone()));
             }
             CONNECTIONS.take();
+            PEERS.take();
         })
         .map_err(|error| plan.failure(index, error))?;
     Ok(Thread {
@@ -103,21 +108,27 @@ impl Core {
             let reason = format!("the store's file system does not allow direct I/O: {error}");
             plan.failure(index, reason)
         })?;
+        let (host, node) = (Rc::new(UringHost::new(plan.epoch)), plan.options.node_id());
+        let peers = plan
+            .credentials
+            .map(|credentials| Peers::new(host.clone(), node, credentials));
         let shard = Shard::open(Setup {
             index,
-            host: Rc::new(UringHost::new(plan.epoch)),
+            host,
             disk: Rc::new(disk),
-            network: None,
+            network: peers.clone().map(|peers| peers as _),
             options: plan.options,
             layout: plan.layout,
             tallies: plan.tallies,
         })
         .await?;
+        peers.iter().for_each(|peers| peers.attach(&shard));
         let connections = Connections::start(shard.clone());
         CONNECTIONS.set(Some(connections.clone()));
         Ok(Rc::new(Self {
             shard,
             connections,
+            peers,
             acceptors: RefCell::default(),
         }))
     }

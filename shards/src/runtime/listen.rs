@@ -11,7 +11,7 @@ use glommio::net::{TcpListener, TcpStream};
 use crate::connection::{self, Adapter, Affinity, Connections, Input, Socket};
 
 /// After a failed accept, such as one with no descriptor to spare.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
+pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 
 thread_local! {
     /// Lets a message from another shard find this one's connections.

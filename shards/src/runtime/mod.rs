@@ -3,6 +3,7 @@
 
 mod core;
 mod listen;
+mod peers;
 mod shutdown;
 
 use std::net::TcpListener;
@@ -16,6 +17,7 @@ use millrace_state::cluster::Address;
 use prometheus_client::registry::Registry;
 
 use self::core::{Core, Job, Link, Plan, Thread};
+pub use peers::{Credentials, CredentialsError, TlsFiles};
 pub use shutdown::ComponentReport;
 
 use crate::kafka::KafkaAdapter;
@@ -65,10 +67,12 @@ pub struct Handle {
 
 impl Node {
     /// Recovers every lane, then accepts clients. It blocks; on an error its threads have ended.
+    /// There are `credentials` exactly when there is `options.cluster`.
     pub fn start(
         options: Options,
         store: &Store,
         listeners: Listeners,
+        credentials: Option<Credentials>,
         registry: &mut Registry,
     ) -> Result<Self, StartError> {
         let plan = Plan {
@@ -76,6 +80,7 @@ impl Node {
             options: Arc::new(options),
             layout: store.layout().clone(),
             epoch: Instant::now(),
+            credentials,
         };
         let mut threads = Vec::new();
         let spawned = (0..plan.options.cores.len()).try_for_each(|index| {
@@ -102,7 +107,7 @@ impl Node {
     }
 
     /// Stops admission, answers and drains what is under way, then flushes and checkpoints.
-    /// It returns by `deadline`.
+    /// It returns by `deadline`. [`Handle::stop_replication`] comes first.
     pub fn shutdown(mut self, deadline: Instant) -> Vec<ComponentReport> {
         let reports = shutdown::run(&self.handle, deadline);
         if Instant::now() < deadline {
@@ -209,6 +214,27 @@ fn links(shards: usize) -> Vec<Vec<Link>> {
 }
 
 impl Handle {
+    /// Takes connections from the other nodes on `listener`, until the shards shut down.
+    pub fn start_replication(&self, listener: TcpListener) -> std::io::Result<()> {
+        listener.set_nonblocking(true)?;
+        for shard in 0..self.inboxes.len() {
+            let duplicate = OwnedFd::from(listener.try_clone()?);
+            let listening = self.ask(shard, move |core| async move {
+                if let Some(peers) = &core.peers {
+                    peers.listen(duplicate);
+                }
+            });
+            listening.recv().map_err(std::io::Error::other)?;
+        }
+        Ok(())
+    }
+
+    /// Hands over all that this node leads, while its listeners are still open to redirect
+    /// clients. It leaves at least half of the time until `deadline` to the rest of the shutdown.
+    pub fn stop_replication(&self, deadline: Instant) -> ComponentReport {
+        shutdown::hand_over(self, deadline)
+    }
+
     /// Asks every shard. One that does not answer within `timeout` is a reason too.
     pub fn health(&self, timeout: Duration) -> Health {
         let looks = self.gather_all(timeout, |core| {
@@ -229,7 +255,15 @@ impl Handle {
 
     /// Fetches the shards' figures for the next scrape. Shards count in plain memory of their own.
     pub fn refresh_metrics(&self, timeout: Duration) {
-        let samples = self.gather_all(timeout, |core| metrics::sample(&core.connections));
+        let samples = self.gather_all(timeout, |core| {
+            let mut samples = metrics::sample(&core.connections);
+            samples.extend(
+                core.peers
+                    .iter()
+                    .flat_map(|peers| peers.samples(core.shard.index)),
+            );
+            samples
+        });
         self.metrics
             .set(samples.into_iter().flatten().flatten().collect());
     }

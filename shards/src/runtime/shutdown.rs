@@ -8,6 +8,8 @@ use super::core::Core;
 
 /// Room for a handover that fails and is tried again.
 const HANDOVER_MAX: Duration = Duration::from_secs(5);
+/// A peer that takes no messages must not hold a shutdown up.
+const LINK_FLUSH_MAX: Duration = Duration::from_millis(500);
 
 /// How one part of a shutdown went.
 #[derive(Clone, Debug)]
@@ -16,6 +18,22 @@ pub struct ComponentReport {
     pub elapsed: Duration,
     /// Empty if it finished.
     pub unfinished: Vec<String>,
+}
+
+pub(super) fn hand_over(handle: &Handle, deadline: Instant) -> ComponentReport {
+    let half = deadline.saturating_duration_since(Instant::now()) / 2;
+    let give_up = Instant::now() + half.min(HANDOVER_MAX);
+    Phases { handle, deadline }.run(
+        "replication",
+        handle.inboxes.len(),
+        move |core| async move {
+            core.shard.begin_stopping();
+            let left = core
+                .drain(give_up, |core| core.shard.handovers_left())
+                .await;
+            Vec::from_iter((left > 0).then(|| format!("{left} Raft groups not handed over")))
+        },
+    )
 }
 
 pub(super) fn run(handle: &Handle, deadline: Instant) -> Vec<ComponentReport> {
@@ -29,16 +47,7 @@ pub(super) fn run(handle: &Handle, deadline: Instant) -> Vec<ComponentReport> {
         }
     };
     let phases = Phases { handle, deadline };
-    let handover_deadline = halfway.min(Instant::now() + HANDOVER_MAX);
     vec![
-        // Before the listeners close, so that clients are redirected and not refused.
-        phases.run("replication", shards, move |core| async move {
-            core.shard.begin_stopping();
-            let left = core
-                .drain(handover_deadline, |core| core.shard.handovers_left())
-                .await;
-            Vec::from_iter((left > 0).then(|| format!("{left} Raft groups not handed over")))
-        }),
         phases.run("admission", shards, |core| async move {
             core.stop_admission();
             Vec::new()
@@ -74,6 +83,17 @@ pub(super) fn run(handle: &Handle, deadline: Instant) -> Vec<ComponentReport> {
         phases.run("catalog", 1, |core| async move {
             let closed = core.shard.close_catalog().await;
             Vec::from_iter(closed.err().map(|error| error.to_string()))
+        }),
+        phases.run("links", shards, move |core| async move {
+            let Some(peers) = &core.peers else {
+                return Vec::new();
+            };
+            // What stays unsent is lost as on any broken link, which the other nodes ride out.
+            let give_up = deadline.min(Instant::now() + LINK_FLUSH_MAX);
+            core.drain(give_up, |_| peers.unflushed()).await;
+            peers.close();
+            let left = core.drain(deadline, |_| peers.tasks()).await;
+            Vec::from_iter((left > 0).then(|| format!("{left} links to other nodes still open")))
         }),
     ]
 }

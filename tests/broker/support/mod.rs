@@ -3,6 +3,7 @@
 //! Everything here panics on the unexpected, and waits long enough for a heavily loaded machine.
 
 mod client;
+pub mod cluster;
 pub mod frame;
 mod http;
 pub mod kafka;
@@ -13,6 +14,7 @@ mod setup;
 use std::time::{Duration, Instant};
 
 pub use client::{Client, Fields, command};
+pub use cluster::Cluster;
 pub use http::{http_get, metric_sum};
 pub use payload::{Batch, Record, WireError};
 pub use process::{Broker, Exit, FATAL_PREFIX, millrace, run};

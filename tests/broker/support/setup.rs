@@ -64,6 +64,12 @@ impl Setup {
         self
     }
 
+    /// The host of `broker.listen`.
+    pub fn host(&self) -> String {
+        let listen: String = serde_json::from_str(&self.settings["broker.listen"]).unwrap();
+        listen.rsplit_once(':').unwrap().0.into()
+    }
+
     /// Leaves a key to the broker's default.
     pub fn unset(mut self, key: &str) -> Self {
         self.settings.remove(key);

@@ -1,0 +1,222 @@
+//! Several `millrace serve` processes that form a cluster. Nodes are numbered from 1.
+//!
+//! Each node has a loopback address of its own, so its internal port can be fixed beforehand.
+
+use std::collections::BTreeMap;
+
+use super::{Batch, Broker, Setup, metric_sum, wait_for};
+
+pub const TOKEN: &str = "a-token-that-only-tests-use";
+/// Below the range from which the kernel picks.
+const INTERNAL_PORT: u16 = 19001;
+
+pub struct Cluster {
+    running: BTreeMap<u32, Broker>,
+    setups: BTreeMap<u32, Setup>,
+}
+
+/// `setup` as node `id`, with the token, but neither `cluster.peers` nor `cluster.join`.
+pub fn as_node(setup: Setup, id: u32) -> Setup {
+    std::fs::write(setup.dir().join("cluster.token"), format!("{TOKEN}\n")).unwrap();
+    let listen = internal_address(&setup);
+    setup
+        .set("cluster.node_id", id)
+        .set("cluster.listen", listen)
+        .set("cluster.token_file", "cluster.token")
+}
+
+pub fn internal_address(setup: &Setup) -> String {
+    format!("{}:{INTERNAL_PORT}", setup.host())
+}
+
+impl Cluster {
+    /// Starts `count` nodes of one shard each, and waits until all are writable.
+    #[track_caller]
+    pub fn start(count: u32) -> Self {
+        Self::start_with(count, |_, setup| setup)
+    }
+
+    /// As [`Cluster::start`], with each node's setup adjusted.
+    #[track_caller]
+    pub fn start_with(count: u32, adjust: impl Fn(u32, Setup) -> Setup) -> Self {
+        let mut cluster = Self::plan(count, adjust);
+        (1..=count).for_each(|id| cluster.boot(id));
+        cluster.wait_writable();
+        cluster
+    }
+
+    /// Configures `count` founding nodes, and starts none.
+    pub fn plan(count: u32, adjust: impl Fn(u32, Setup) -> Setup) -> Self {
+        let setups: Vec<_> = (1..=count).map(|id| (id, Setup::new().shards(1))).collect();
+        let peer = |(id, setup): &(u32, Setup)| format!("{id}@{}", internal_address(setup));
+        let peers: Vec<_> = setups.iter().map(peer).collect();
+        let found = |(id, setup)| {
+            (
+                id,
+                adjust(id, as_node(setup, id).set("cluster.peers", &peers)),
+            )
+        };
+        Self {
+            running: BTreeMap::new(),
+            setups: setups.into_iter().map(found).collect(),
+        }
+    }
+
+    /// A running node.
+    #[track_caller]
+    pub fn node(&self, id: u32) -> &Broker {
+        self.running.get(&id).expect("the node runs")
+    }
+
+    /// The nodes that run.
+    pub fn ids(&self) -> Vec<u32> {
+        self.running.keys().copied().collect()
+    }
+
+    /// The running node with the lowest id.
+    pub fn any(&self) -> &Broker {
+        self.node(self.ids()[0])
+    }
+
+    pub fn setup(&self, id: u32) -> &Setup {
+        &self.setups[&id]
+    }
+
+    /// Changes or adds the setup from which a node next starts.
+    pub fn configure(&mut self, id: u32, setup: Setup) {
+        self.setups.insert(id, setup);
+    }
+
+    /// Starts a node, on the ports it had if it ran before. It may still be fenced.
+    #[track_caller]
+    pub fn boot(&mut self, id: u32) {
+        self.adopt(id, self.setups[&id].start());
+    }
+
+    /// Takes a process that was started some other way as node `id`.
+    pub fn adopt(&mut self, id: u32, broker: Broker) {
+        self.setups.insert(id, broker.setup());
+        assert!(self.running.insert(id, broker).is_none());
+    }
+
+    /// Gives a node's process to the caller.
+    #[track_caller]
+    pub fn take(&mut self, id: u32) -> Broker {
+        self.running.remove(&id).expect("the node runs")
+    }
+
+    /// SIGKILL.
+    #[track_caller]
+    pub fn kill(&mut self, id: u32) {
+        self.take(id).kill();
+    }
+
+    /// SIGTERM, which must lead to a complete shutdown.
+    #[track_caller]
+    pub fn stop(&mut self, id: u32) {
+        self.take(id).stop();
+    }
+
+    #[track_caller]
+    pub fn restart(&mut self, id: u32) {
+        self.stop(id);
+        self.boot(id);
+    }
+
+    /// Deletes the store of a node that is down.
+    pub fn wipe(&self, id: u32) {
+        assert!(!self.running.contains_key(&id));
+        for root in [self.setup(id).metadata_dir(), self.setup(id).data_dir()] {
+            std::fs::remove_dir_all(root).unwrap();
+        }
+    }
+
+    /// Starts a new node that joins through the running ones.
+    #[track_caller]
+    pub fn join(&mut self, id: u32, adjust: impl FnOnce(Setup) -> Setup) {
+        let seed = |broker: &Broker| broker.listener("cluster").unwrap().to_string();
+        let seeds: Vec<_> = self.running.values().map(seed).collect();
+        let setup = as_node(Setup::new().shards(1), id).set("cluster.join", seeds);
+        self.configure(id, adjust(setup));
+        self.boot(id);
+    }
+
+    /// Waits until every running node answers `/writable` with 200.
+    #[track_caller]
+    pub fn wait_writable(&self) {
+        let mut reasons = Reasons(Vec::new());
+        wait_for("every node to be writable", || {
+            let probes = self
+                .running
+                .iter()
+                .map(|(id, node)| (*id, node.probe("/writable")));
+            reasons.0 = probes.filter(|(_, (status, _))| *status != 200).collect();
+            reasons.0.is_empty().then_some(())
+        });
+    }
+
+    /// The lane that takes `batch`'s partition, found by publishing it.
+    #[track_caller]
+    pub fn lane_of(&self, batch: &Batch) -> u32 {
+        let appended = || {
+            let mut totals = BTreeMap::new();
+            for node in self.running.values() {
+                for (lane, records) in by_lane(&node.metrics(), "millrace_appended_records_total") {
+                    *totals.entry(lane).or_insert(0) += records;
+                }
+            }
+            totals
+        };
+        let before = appended();
+        self.publish(batch);
+        let grown = |(lane, records): &(u32, u64)| *records > *before.get(lane).unwrap_or(&0);
+        appended()
+            .into_iter()
+            .find(grown)
+            .expect("a lane took it")
+            .0
+    }
+
+    /// Waits until exactly one running node leads `lane`.
+    #[track_caller]
+    pub fn leader(&self, lane: u32) -> u32 {
+        let selector = format!("millrace_lane_leading{{lane=\"{lane}\"}}");
+        let leads = |id: &u32| metric_sum(&self.node(*id).metrics(), &selector) == Some(1.0);
+        wait_for("the lane to have a leader", || {
+            match self.ids().into_iter().filter(leads).collect::<Vec<_>>()[..] {
+                [leader] => Some(leader),
+                _ => None,
+            }
+        })
+    }
+
+    /// Publishes through any node until it is acknowledged, and returns the last record's offset.
+    /// A try with an unknown outcome is repeated too, so only an idempotent batch is stored once.
+    #[track_caller]
+    pub fn publish(&self, batch: &Batch) -> u64 {
+        wait_for("an acknowledgement", || {
+            self.any().client().try_publish(batch).ok()?["last_offset"].as_u64()
+        })
+    }
+}
+
+/// One scrape's values of a metric, by lane.
+pub fn by_lane(scrape: &str, name: &str) -> BTreeMap<u32, u64> {
+    let prefix = format!("{name}{{lane=\"");
+    let sample = |line: &str| {
+        let (lane, value) = line.strip_prefix(&prefix)?.split_once("\"} ")?;
+        Some((lane.parse().unwrap(), value.parse().unwrap()))
+    };
+    scrape.lines().filter_map(sample).collect()
+}
+
+/// Shows what the nodes last said if the wait fails.
+struct Reasons(Vec<(u32, (u16, String))>);
+
+impl Drop for Reasons {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("not writable: {:?}", self.0);
+        }
+    }
+}
