@@ -268,9 +268,8 @@ impl<M: Machine> Berth<M> {
             }
             report = self.steer(replica, &catalog, &view);
         }
-        // A node without a catalog cannot know that it is wanted, and a blank copy does no harm.
-        let is_wanted =
-            goal.nodes.contains(&node) || (self.group == LaneId::CATALOG && replica.is_none());
+        // A node whose catalog is missing or old cannot know that it is wanted, and a copy does no harm.
+        let is_wanted = goal.nodes.contains(&node) || self.group == LaneId::CATALOG;
         if replica.is_none() && is_wanted {
             let problem = self.problem.borrow().clone();
             report.problem =
@@ -297,8 +296,7 @@ impl<M: Machine> Berth<M> {
                 && !view.statuses().any(|status| status.removed.contains(&node))
             {
                 self.change(self.clone().fetch_copy(leader));
-            } else if !is_wanted && is_moved && self.group != LaneId::CATALOG && self.holds_files()
-            {
+            } else if !is_wanted && is_moved && self.holds_files() {
                 self.change(self.clone().drop_copy());
             }
         }
