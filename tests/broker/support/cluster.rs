@@ -3,13 +3,16 @@
 //! Each node has a loopback address of its own, so its internal port can be fixed beforehand.
 
 use std::collections::BTreeMap;
+use std::fmt::Debug;
 
-use super::{Batch, Broker, Setup, metric_sum, wait_for};
+use super::payload::request_line;
+use super::{Batch, Broker, Setup, command, eventually, metric_sum, wait_for};
 
 pub const TOKEN: &str = "a-token-that-only-tests-use";
 /// Below the range from which the kernel picks.
-const INTERNAL_PORT: u16 = 19001;
+pub const INTERNAL_PORT: u16 = 19001;
 
+#[derive(Default)]
 pub struct Cluster {
     running: BTreeMap<u32, Broker>,
     setups: BTreeMap<u32, Setup>,
@@ -47,7 +50,15 @@ impl Cluster {
 
     /// Configures `count` founding nodes, and starts none.
     pub fn plan(count: u32, adjust: impl Fn(u32, Setup) -> Setup) -> Self {
-        let setups: Vec<_> = (1..=count).map(|id| (id, Setup::new().shards(1))).collect();
+        Self::plan_on((0..count).map(|_| Setup::new().shards(1)), adjust)
+    }
+
+    /// As [`Cluster::plan`], with a node on the host of each setup.
+    pub fn plan_on(
+        setups: impl Iterator<Item = Setup>,
+        adjust: impl Fn(u32, Setup) -> Setup,
+    ) -> Self {
+        let setups: Vec<_> = (1..).zip(setups).collect();
         let peer = |(id, setup): &(u32, Setup)| format!("{id}@{}", internal_address(setup));
         let peers: Vec<_> = setups.iter().map(peer).collect();
         let found = |(id, setup)| {
@@ -190,12 +201,114 @@ impl Cluster {
         })
     }
 
+    /// Waits until the lane's leader has exactly `count` voters that keep up.
+    #[track_caller]
+    pub fn wait_in_sync(&self, lane: u32, count: u64) {
+        eventually(&format!("{count} replicas of lane {lane} in sync"), || {
+            let scrape = self.node(self.leader(lane)).metrics();
+            by_lane(&scrape, "millrace_lane_in_sync_replicas").get(&lane) == Some(&count)
+        });
+    }
+
+    /// Waits until each node leads one lane, as nodes of one shard come to.
+    #[track_caller]
+    pub fn wait_balanced(&self) {
+        let leads_one =
+            |node: &Broker| metric_sum(&node.metrics(), "millrace_lane_leading") == Some(1.0);
+        eventually("each node to lead a lane", || {
+            self.running.values().all(leads_one)
+        });
+    }
+
+    /// Puts a request to each node in turn until one serves it, and returns the reply.
+    #[track_caller]
+    pub fn ask(&self, command: u16, line: &str) -> String {
+        let mut refusals = Reasons(Vec::new());
+        wait_for(line, || {
+            refusals.0.clear();
+            self.running.iter().find_map(|(id, node)| {
+                let reply = node.client().call(command, request_line(line));
+                String::from_utf8(reply.map_err(|error| refusals.0.push((*id, error))).ok()?).ok()
+            })
+        })
+    }
+
+    /// Creates a topic with `settings`, written as `name=value name=value`.
+    #[track_caller]
+    pub fn create(&self, topic: &str, partitions: i32, settings: &str) {
+        let pairs = settings
+            .split_whitespace()
+            .map(|word| word.split_once('=').unwrap());
+        let settings = serde_json::to_string(&pairs.collect::<BTreeMap<_, _>>()).unwrap();
+        let line = format!("topic={topic} partitions={partitions} settings={settings}");
+        // A try that was cut short by an election may still have made it.
+        eventually(&line, || {
+            let reply = self
+                .any()
+                .client()
+                .call(command::CREATE_TOPIC, request_line(&line));
+            reply
+                .err()
+                .is_none_or(|error| error.code.contains("exists"))
+        });
+    }
+
+    /// A partition's values from offset `first` on, if node `id` serves them all. It asserts that
+    /// the offsets have no gap.
+    #[track_caller]
+    pub fn try_values(
+        &self,
+        id: u32,
+        topic: &str,
+        partition: i32,
+        first: u64,
+    ) -> Option<Vec<Vec<u8>>> {
+        let (mut client, mut values) = (self.node(id).client(), Vec::new());
+        loop {
+            let next = first + values.len() as u64;
+            let line = format!("topic={topic} partition={partition} offset={next} member=m");
+            let page =
+                Batch::decode(&client.call(command::CONSUME, request_line(&line)).ok()?).records;
+            if page.is_empty() {
+                return Some(values);
+            }
+            for (record, offset) in page.into_iter().zip(next..) {
+                assert_eq!(record.offset, offset);
+                values.push(record.value);
+            }
+        }
+    }
+
+    /// As [`Cluster::try_values`], from whichever node serves them.
+    #[track_caller]
+    pub fn values(&self, topic: &str, partition: i32, first: u64) -> Vec<Vec<u8>> {
+        wait_for("a node to serve the partition", || {
+            self.running
+                .keys()
+                .find_map(|id| self.try_values(*id, topic, partition, first))
+        })
+    }
+
+    /// All of a partition's values, as text.
+    #[track_caller]
+    pub fn texts(&self, topic: &str, partition: i32) -> Vec<String> {
+        let values = self.values(topic, partition, 0).into_iter();
+        values
+            .map(|value| String::from_utf8(value).unwrap())
+            .collect()
+    }
+
     /// Publishes through any node until it is acknowledged, and returns the last record's offset.
     /// A try with an unknown outcome is repeated too, so only an idempotent batch is stored once.
     #[track_caller]
     pub fn publish(&self, batch: &Batch) -> u64 {
+        let mut refusal = Reasons(Vec::new());
         wait_for("an acknowledgement", || {
-            self.any().client().try_publish(batch).ok()?["last_offset"].as_u64()
+            let reply = self.any().client().try_publish(batch);
+            reply
+                .map_err(|error| refusal.0 = vec![(self.ids()[0], error)])
+                .ok()?["last_offset"]
+                .as_u64()
         })
     }
 }
@@ -211,12 +324,12 @@ pub fn by_lane(scrape: &str, name: &str) -> BTreeMap<u32, u64> {
 }
 
 /// Shows what the nodes last said if the wait fails.
-struct Reasons(Vec<(u32, (u16, String))>);
+struct Reasons<T: Debug>(Vec<(u32, T)>);
 
-impl Drop for Reasons {
+impl<T: Debug> Drop for Reasons<T> {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("not writable: {:?}", self.0);
+            eprintln!("the nodes last said: {:?}", self.0);
         }
     }
 }

@@ -7,6 +7,7 @@ pub mod cluster;
 pub mod frame;
 mod http;
 pub mod kafka;
+pub mod namespaces;
 pub mod payload;
 mod process;
 mod setup;

@@ -15,7 +15,7 @@ use super::{Client, Setup, eventually, http_get, metric_sum, wait_for};
 
 pub const FATAL_PREFIX: &str = "millrace fatal: ";
 
-const LISTENERS: [(&str, &str); 4] = [
+pub(super) const LISTENERS: [(&str, &str); 4] = [
     ("wire", "broker.listen"),
     ("kafka", "broker.kafka_listen"),
     ("health", "observability.health_listen"),

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use tempfile::TempDir;
 
-use super::process::{Broker, Exit, millrace};
+use super::process::{Broker, Exit, LISTENERS, millrace};
 
 /// Clones share the directory, which goes when the last of them does.
 #[derive(Clone)]
@@ -62,6 +62,14 @@ impl Setup {
         self.settings
             .insert(key.into(), serde_json::to_string(&value).unwrap());
         self
+    }
+
+    /// Moves every listener to a fixed port of `host`, which nothing else may use.
+    pub fn on_host(self, host: &str) -> Self {
+        let keys = LISTENERS.iter().zip(9000..);
+        keys.fold(self, |setup, ((_, key), port)| {
+            setup.set(key, format!("{host}:{port}"))
+        })
     }
 
     /// The host of `broker.listen`.
