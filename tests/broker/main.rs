@@ -2,8 +2,6 @@
 //!
 //! Every area is a module of this one test binary, so that it is linked once.
 
-pub mod support;
-
 mod bench;
 mod cli_records;
 mod cli_topics;
@@ -22,6 +20,7 @@ mod kafka_fetch;
 mod kafka_groups;
 mod kafka_produce;
 mod kafka_topics;
+mod library;
 mod lifecycle;
 mod log_tools;
 mod publish;
@@ -29,4 +28,5 @@ mod recovery;
 mod rust_client;
 mod space;
 mod stock_clients;
+pub mod support;
 mod topics;
