@@ -182,7 +182,7 @@ fn fit_options(config: &Config, host: &Host) -> Result<Options, ConfigError> {
     {
         let problem = format!(
             "{} is too little for these lanes and segments, which need {}MiB; raise it, or \
-             lower store.segment_size",
+             lower store.segment_size or store.max_flush_size",
             ByteSize(bytes),
             options.store_bytes_min().div_ceil(1 << 20)
         );

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::support::command::*;
-use crate::support::{Batch, Client, Record, Setup, assert_mentions, eventually, noise};
+use crate::support::{Batch, Broker, Client, Record, Setup, assert_mentions, eventually, noise};
 
 const MIB: u64 = 1 << 20;
 /// What a lane takes whatever it holds: its reserve, the open segment and the spare ones.
@@ -254,8 +254,10 @@ fn a_full_store_refuses_publishes_serves_reads_restarts_and_resumes_after_a_dele
 
 #[test]
 fn the_least_max_size_that_is_allowed_keeps_taking_records() {
-    for memory in ["128MiB", "2GiB"] {
-        let setup = Setup::new().set("broker.memory", memory);
+    for (memory, flush) in [("128MiB", "1MiB"), ("2GiB", "1MiB"), ("2GiB", "8MiB")] {
+        let setup = Setup::new()
+            .set("broker.memory", memory)
+            .set("store.max_flush_size", flush);
         let refusal = setup.clone().set("store.max_size", "1MiB").refusal();
         let least = refusal
             .split_once("which need ")
@@ -271,4 +273,42 @@ fn the_least_max_size_that_is_allowed_keeps_taking_records() {
             eventually("room", || client.try_publish(&batch("t", offset)).is_ok());
         }
     }
+}
+
+/// Not a measurement of `broker.memory`: it fails if the backlog is held, not for a few MiB more.
+#[test]
+fn a_backlog_far_above_the_memory_budget_stays_on_disk_in_recovery_too() {
+    const BACKLOG_MIB: u64 = 400;
+    let check_peak = |broker: &Broker| {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", broker.pid())).unwrap();
+        let peak = status
+            .split_once("VmHWM:")
+            .unwrap()
+            .1
+            .split_whitespace()
+            .next();
+        let peak_mib = peak.unwrap().parse::<u64>().unwrap() >> 10;
+        assert!(peak_mib < BACKLOG_MIB / 3, "{peak_mib} MiB");
+    };
+    let setup = Setup::new().shards(1).set("broker.memory", "64MiB");
+    let broker = setup.set("store.segment_size", "16MiB").start();
+    let mut client = broker.client();
+    client.create("t", 1);
+    let batch = Batch::of("t", 0, (0..16).map(|seed| noise(seed, VALUE_BYTES)));
+    for _ in 0..BACKLOG_MIB {
+        client.publish(&batch);
+    }
+    check_peak(&broker);
+
+    let broker = broker.kill().start();
+    let (mut client, mut next) = (broker.client(), 0);
+    while next < BACKLOG_MIB * 16 {
+        let page = client.consume(&format!("topic=t partition=0 offset={next}"));
+        assert!(!page.is_empty());
+        for record in page {
+            assert!(record.value == batch.records[next as usize % 16].value);
+            next += 1;
+        }
+    }
+    check_peak(&broker);
 }
