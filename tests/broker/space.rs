@@ -234,9 +234,9 @@ fn a_full_store_refuses_publishes_serves_reads_restarts_and_resumes_after_a_dele
         "{stored}, {}",
         setup.data_bytes()
     );
-    let (status, reasons) = broker.probe("/writable");
-    assert_eq!((status, broker.probe("/ready").0), (503, 200));
-    assert_mentions(&reasons, &["full"]);
+    eventually("/writable to say so", || broker.probe("/writable").0 == 503);
+    assert_mentions(&broker.probe("/writable").1, &["full"]);
+    assert_eq!(broker.probe("/ready").0, 200);
 
     let broker = broker.kill().start();
     let mut client = broker.client();
@@ -249,7 +249,9 @@ fn a_full_store_refuses_publishes_serves_reads_restarts_and_resumes_after_a_dele
         });
     }
     assert_intact(&mut client, "small");
-    assert_eq!(broker.probe("/writable").0, 200);
+    eventually("/writable to recover", || {
+        broker.probe("/writable").0 == 200
+    });
 }
 
 #[test]
