@@ -17,10 +17,12 @@ mod http;
 mod journal;
 pub mod logging;
 mod plan;
+mod recover;
 mod report;
 mod status;
 
 pub use broker::{Addresses, Broker, StartError};
 pub use config::{Config, ConfigError};
 pub use host::prepare_host;
+pub use recover::recover;
 pub use report::{ComponentReport, ShutdownReport};

@@ -10,6 +10,7 @@ use millrace_wire::v2::{Command, OkLine, RequestWriter};
 use serde::{Deserialize, Serialize};
 
 use crate::client::Repeat;
+use crate::nodes::Route;
 use crate::{Client, ConsumedRecord, Error};
 
 /// What to set when creating or altering a topic.
@@ -89,8 +90,17 @@ pub struct Partition {
     pub partition: u32,
     /// The commit log that holds it.
     pub lane: u32,
-    /// The CPU that serves that lane.
-    pub core: u32,
+    /// The CPU that serves that lane, if the node that answered leads it.
+    pub core: Option<u32>,
+    /// The node that leads the lane, if one does. A single node is 1.
+    #[serde(default)]
+    pub leader: Option<u32>,
+    /// The nodes that hold the lane.
+    #[serde(default)]
+    pub replicas: Vec<u32>,
+    /// Those of them that keep up.
+    #[serde(default)]
+    pub in_sync: Vec<u32>,
     /// The first offset still kept.
     pub earliest: u64,
     /// The first offset not yet readable.
@@ -236,18 +246,24 @@ impl Client {
         })
     }
 
-    pub(crate) async fn partition_count(&self, topic: &str) -> Result<u32, Error> {
+    /// Where each of a topic's partitions is led. There is at least one.
+    pub(crate) async fn leaders(&self, topic: &str) -> Result<Vec<Route>, Error> {
         let reply = self.call(Command::METADATA, Repeat::Always, naming(topic));
-        decode_partition_count(&reply.await?)
+        self.decode_leaders(&reply.await?)
+    }
+
+    /// Reads a reply to METADATA.
+    pub(crate) fn decode_leaders(&self, reply: &[u8]) -> Result<Vec<Route>, Error> {
+        let line = OkLine::decode(reply)?;
+        let leaders = line.get("leaders").filter(|leaders| !leaders.is_empty());
+        let leaders = leaders.ok_or_else(|| Error::protocol("it names no leaders"))?;
+        let (members, mut nodes) = (line.get("nodes"), self.nodes());
+        nodes.replace(members.unwrap_or_default());
+        let route = |leader| members.map(|_| nodes.learn(leader));
+        Ok(leaders.split(',').map(route).collect())
     }
 }
 
 fn naming(topic: &str) -> impl FnOnce(&mut RequestWriter<'_>) {
     move |request| _ = request.field("topic", topic)
-}
-
-/// Reads a reply to METADATA.
-pub(crate) fn decode_partition_count(reply: &[u8]) -> Result<u32, Error> {
-    let count: std::num::NonZeroU32 = OkLine::decode(reply)?.parse("partitions")?;
-    Ok(count.get())
 }

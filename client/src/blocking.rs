@@ -3,8 +3,9 @@
 use async_io::block_on;
 
 use crate::{
-    Config, ConsumedRecord, ConsumerConfig, Delivery, Error, Group, GroupConfig, Page,
-    PartitionOffsets, ProducerConfig, Record, SendError, Start, Topic, TopicOptions,
+    Cluster, ClusterChange, Config, ConsumedRecord, ConsumerConfig, Delivery, Error, Group,
+    GroupConfig, Page, PartitionOffsets, ProducerConfig, Record, SendError, Start, Topic,
+    TopicOptions,
 };
 
 /// Blocking twins of the wrapped type's async methods.
@@ -73,6 +74,10 @@ blocking! { Client:
     fn describe_group(&Self, group: &str) -> Group;
     fn reset_group(&Self, group: &str, topic: &str, partition: Option<u32>, to: Start) -> Group;
     fn delete_group(&Self, group: &str) -> ();
+    fn describe_cluster(&Self) -> Cluster;
+    fn change_cluster(&Self, change: ClusterChange) -> ();
+    fn elect_leader(&Self, topic: &str, partition: u32, node: u32) -> u32;
+    fn reassign_partition(&Self, topic: &str, partition: u32, nodes: &[u32]) -> u32;
 }
 
 /// See [`crate::Producer`].

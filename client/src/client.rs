@@ -9,19 +9,17 @@ use bytes::Bytes;
 use millrace_wire::v2::{Command, RequestWriter};
 
 use crate::connection::Connection;
-use crate::dial::Dialer;
+use crate::nodes::{Nodes, Route};
 use crate::retry::{Retries, within};
 use crate::{Config, Error, Outcome};
-
-const IDLE_CONNECTIONS_MAX: usize = 4;
 
 /// A way to the brokers. Clones are cheap and share their connections.
 #[derive(Clone)]
 pub struct Client(Arc<Shared>);
 
 struct Shared {
-    dialer: Dialer,
-    idle: Mutex<Vec<Connection>>,
+    config: Config,
+    nodes: Mutex<Nodes>,
 }
 
 /// When a call may be sent again.
@@ -34,30 +32,31 @@ pub(crate) enum Repeat {
 }
 
 impl Client {
-    /// Connects to the first server that answers. Each is tried once, so that
-    /// a wrong address fails at once; later calls reconnect with back-off.
+    /// Connects to the first server that answers, and learns its cluster's other nodes from it.
+    /// Each is tried once, so that a wrong address fails at once; later calls reconnect with
+    /// back-off.
     pub async fn connect(config: Config) -> Result<Self, Error> {
-        let dialer = Dialer::new(config);
-        let idle = Mutex::new(vec![dialer.dial().await?]);
-        Ok(Self(Arc::new(Shared { dialer, idle })))
+        let nodes = Mutex::new(Nodes::new(&config.servers));
+        let client = Self(Arc::new(Shared { config, nodes }));
+        let mut connection = client.connection(&None).await?;
+        let listed = client.list_nodes(&mut connection);
+        // If this fails, so will the first call, which retries.
+        if within(client.config().connect_timeout, listed)
+            .await
+            .is_ok()
+        {
+            client.nodes().keep(connection);
+        }
+        Ok(client)
     }
 
     /// The settings in use.
     pub fn config(&self) -> &Config {
-        &self.0.dialer.config
+        &self.0.config
     }
 
-    /// A connection for the caller to keep.
-    pub(crate) async fn connection(&self) -> Result<Connection, Error> {
-        loop {
-            let Some(mut connection) = lock(&self.0.idle).pop() else {
-                break;
-            };
-            if connection.is_usable() {
-                return Ok(connection);
-            }
-        }
-        self.0.dialer.dial().await
+    pub(crate) fn nodes(&self) -> MutexGuard<'_, Nodes> {
+        lock(&self.0.nodes)
     }
 
     /// Sends a CRQ2 request and returns its reply.
@@ -73,6 +72,22 @@ impl Client {
         Ok(reply)
     }
 
+    /// As [`Client::call`], to the node that coordinates `group`. It adds the field `group`.
+    pub(crate) async fn call_group(
+        &self,
+        group: &str,
+        command: Command,
+        repeat: Repeat,
+        fields: impl FnOnce(&mut RequestWriter<'_>),
+    ) -> Result<Bytes, Error> {
+        let mut payload = Vec::new();
+        fields(RequestWriter::new(&mut payload).field("group", group));
+        let mut route = self.nodes().coordinator(group);
+        let result = self.call_at(&mut route, command, repeat, &payload).await;
+        self.nodes().set_coordinator(group, route);
+        result.map(|[reply]| reply)
+    }
+
     /// Sends any request whose success is `FRAMES` frames long.
     pub(crate) async fn call_raw<const FRAMES: usize>(
         &self,
@@ -80,45 +95,83 @@ impl Client {
         repeat: Repeat,
         payload: &[u8],
     ) -> Result<[Bytes; FRAMES], Error> {
+        self.call_at(&mut None, command, repeat, payload).await
+    }
+
+    /// Leaves in `route` the node that the last redirect named, unless that has failed since.
+    async fn call_at<const FRAMES: usize>(
+        &self,
+        route: &mut Route,
+        command: Command,
+        repeat: Repeat,
+        payload: &[u8],
+    ) -> Result<[Bytes; FRAMES], Error> {
         let mut retries = Retries::new(self.config());
         loop {
-            let attempt = within(retries.time_left(), self.attempt(command, payload));
-            match attempt.await {
+            let attempt = within(retries.time_left(), self.attempt(route, command, payload));
+            let error = match attempt.await {
                 Ok(frames) => return Ok(frames),
                 Err(Error::Timeout(_)) => {
+                    *route = None;
                     return Err(Error::Timeout(self.config().request_timeout));
                 }
-                Err(error)
-                    if repeat == Repeat::Always || error.outcome() == Outcome::NotAccepted =>
-                {
-                    retries.pause_after(error).await?;
-                }
-                Err(error) => return Err(error),
+                Err(error) => error,
+            };
+            if error.is_retryable() {
+                *route = self.follow(&error);
             }
+            if repeat == Repeat::IfNotAccepted && error.outcome() != Outcome::NotAccepted {
+                return Err(error);
+            }
+            retries.go_on(error, route).await?;
         }
     }
 
     async fn attempt<const FRAMES: usize>(
         &self,
+        route: &Route,
         command: Command,
         payload: &[u8],
     ) -> Result<[Bytes; FRAMES], Error> {
-        let mut connection = self.connection().await?;
-        let id = connection.enqueue(command, |out| out.extend_from_slice(payload))?;
-        let mut result = Ok([const { Bytes::new() }; FRAMES]);
-        for index in 0..FRAMES {
-            let Ok(frames) = &mut result else { break };
-            match connection.receive(id).await?.into_result() {
-                Ok(frame) => frames[index] = frame,
-                Err(refusal) => result = Err(refusal),
+        let mut connection = self.connection(route).await?;
+        let address = connection.address().clone();
+        let exchange = async {
+            if self.nodes().take_refresh() {
+                // The request has not left, so its outcome is known.
+                let listed = within(
+                    self.config().failover_timeout,
+                    self.list_nodes(&mut connection),
+                );
+                listed
+                    .await
+                    .map_err(|error| Error::unreachable(&address, error))?;
             }
+            self.guard(&address, exchange(&mut connection, command, payload))
+                .await
+        };
+        let result = exchange.await;
+        if let Err(error) = &result {
+            self.note_failure(&address, error);
         }
-        let mut idle = lock(&self.0.idle);
-        if idle.len() < IDLE_CONNECTIONS_MAX {
-            idle.push(connection);
+        if matches!(result, Ok(_) | Err(Error::Broker(_))) {
+            self.nodes().keep(connection);
         }
         result
     }
+}
+
+/// One request and its reply, on a connection that has no other outstanding.
+pub(crate) async fn exchange<const FRAMES: usize>(
+    connection: &mut Connection,
+    command: Command,
+    payload: &[u8],
+) -> Result<[Bytes; FRAMES], Error> {
+    let id = connection.enqueue(command, |out| out.extend_from_slice(payload))?;
+    let mut frames = [const { Bytes::new() }; FRAMES];
+    for frame in &mut frames {
+        *frame = connection.receive(id).await?.into_result()?;
+    }
+    Ok(frames)
 }
 
 impl fmt::Debug for Client {

@@ -8,7 +8,7 @@ use crate::Codec;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
-    /// `host:port` of each broker, tried in turn.
+    /// `host:port` of each broker, tried in turn. One node of a cluster is enough to find the rest.
     pub servers: Vec<String>,
     /// Offered for every frame. Default: none.
     pub compression: Codec,
@@ -16,7 +16,9 @@ pub struct Config {
     pub connect_timeout: Duration,
     /// For one call with its retries, and for a silent connection. Default: 30 s.
     pub request_timeout: Duration,
-    /// The first pause before a retry; later ones double. Default: 20 ms.
+    /// In a cluster, how long a node may show no sign of life before it is left. Default: 1.5 s.
+    pub failover_timeout: Duration,
+    /// The first pause before a retry; later ones grow. Default: 20 ms.
     pub backoff_min: Duration,
     /// The longest pause before a retry. Default: 1 s.
     pub backoff_max: Duration,
@@ -30,6 +32,7 @@ impl Config {
             compression: Codec::None,
             connect_timeout: Duration::from_secs(5),
             request_timeout: Duration::from_secs(30),
+            failover_timeout: Duration::from_millis(1500),
             backoff_min: Duration::from_millis(20),
             backoff_max: Duration::from_secs(1),
         }

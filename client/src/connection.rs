@@ -13,6 +13,7 @@ use futures_lite::io::{AsyncRead, AsyncWrite, BufReader};
 use millrace_wire::v2::frame::{self, Envelope, FrameHeader, HEADER_BYTES, Status};
 use millrace_wire::v2::{Command, negotiation};
 
+use crate::nodes::Address;
 use crate::{Codec, Error, TypedError};
 
 /// A byte stream to a broker.
@@ -38,7 +39,7 @@ impl Reply {
 }
 
 pub(crate) struct Connection {
-    address: String,
+    address: Address,
     stream: BufReader<Box<dyn Transport>>,
     /// `None` until the handshake is over.
     codec: Option<Codec>,
@@ -54,12 +55,12 @@ pub(crate) struct Connection {
 impl Connection {
     /// Shakes hands over `stream`, offering `compression`.
     pub async fn negotiate(
-        address: &str,
+        address: &Address,
         stream: Box<dyn Transport>,
         compression: Codec,
     ) -> Result<Self, Error> {
         let mut this = Self {
-            address: address.to_owned(),
+            address: address.clone(),
             stream: BufReader::new(stream),
             codec: None,
             next_request_id: 0,
@@ -77,6 +78,11 @@ impl Connection {
         let choice = this.receive(id).await?.into_result()?;
         this.codec = Some(negotiation::decode_choice(&choice)?);
         Ok(this)
+    }
+
+    /// The address that was dialed.
+    pub fn address(&self) -> &Address {
+        &self.address
     }
 
     /// Queues a request and returns its id.
@@ -187,7 +193,7 @@ impl Connection {
 
     fn broken(&self, error: io::Error) -> Error {
         Error::Disconnected {
-            address: self.address.clone(),
+            address: self.address.to_string(),
             source: error.into(),
         }
     }

@@ -2,22 +2,25 @@
 //!
 //! - A position moves only when its records are handed to the caller, so
 //!   `fetch` can be dropped at any point and a lost connection repeats nothing.
-//! - At most one request is outstanding. A change of positions abandons it.
+//! - Each node has at most one request outstanding. A change of its positions abandons it.
+//! - A partition is first asked of any node, which names its leader; so it is after a failure.
 
 use std::collections::BTreeMap;
+use std::future::poll_fn;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
 use millrace_wire::batch;
 use millrace_wire::compression::decompress;
-use millrace_wire::v2::Command;
 use millrace_wire::v2::extension::{
     FETCH_PARTITIONS_MAX, FetchPosition, FetchRecords, FetchedData, decode_fetch_reply,
 };
 
-use crate::connection::Connection;
-use crate::retry::{Retries, within};
+use crate::feed::Feed;
+use crate::nodes::Route;
+use crate::retry::{HOPS_MAX, Retries};
 use crate::{Client, Codec, ConsumedRecord, Error};
 
 /// The longest wait that a broker accepts.
@@ -58,17 +61,24 @@ pub enum Start {
     Offset(u64),
 }
 
+/// A topic and a partition number.
+type Key = (Arc<str>, u32);
+
+struct Position {
+    next_offset: u64,
+    route: Route,
+}
+
 /// Reads the partitions assigned to it, each in order. It commits nothing.
 pub struct Consumer {
     client: Client,
     config: ConsumerConfig,
-    /// The next offset of each assigned partition.
-    positions: BTreeMap<(Arc<str>, u32), u64>,
-    connection: Option<Connection>,
-    outstanding: Option<u64>,
+    positions: BTreeMap<Key, Position>,
+    /// One for each route that a position has.
+    feeds: BTreeMap<Route, Feed>,
     /// A partition's error that came in the same reply as others' records.
     held_error: Option<Error>,
-    /// Rotates which partition has first call on a reply's bytes.
+    /// Rotates which node is heard first.
     turn: usize,
 }
 
@@ -79,8 +89,7 @@ impl Client {
             client: self.clone(),
             config,
             positions: BTreeMap::new(),
-            connection: None,
-            outstanding: None,
+            feeds: BTreeMap::new(),
             held_error: None,
             turn: 0,
         }
@@ -90,8 +99,20 @@ impl Client {
 impl Consumer {
     /// Reads a partition from `offset`. If it is assigned already, this seeks.
     pub fn assign(&mut self, topic: &str, partition: u32, offset: u64) {
-        self.abandon_request();
-        self.positions.insert((topic.into(), partition), offset);
+        let new = Position {
+            next_offset: offset,
+            route: None,
+        };
+        let position = self
+            .positions
+            .entry((topic.into(), partition))
+            .or_insert(new);
+        position.next_offset = offset;
+        self.feeds
+            .entry(position.route.clone())
+            .or_default()
+            .abandon();
+        self.held_error = None;
     }
 
     /// Assigns every partition that `topic` has now.
@@ -109,14 +130,15 @@ impl Consumer {
 
     /// Stops reading a partition.
     pub fn unassign(&mut self, topic: &str, partition: u32) {
-        if self.positions.remove(&(topic.into(), partition)).is_some() {
-            self.abandon_request();
+        if let Some(position) = self.positions.remove(&(topic.into(), partition)) {
+            self.feeds.entry(position.route).or_default().abandon();
+            self.held_error = None;
         }
     }
 
     /// The offset after everything returned so far from an assigned partition.
     pub fn position(&self, topic: &str, partition: u32) -> Option<u64> {
-        self.positions.get(&(topic.into(), partition)).copied()
+        Some(self.positions.get(&(topic.into(), partition))?.next_offset)
     }
 
     /// The next records, or none if the wait passes first.
@@ -147,13 +169,35 @@ impl Consumer {
         if let Some(error) = self.held_error.take() {
             return Err(error);
         }
-        let config = self.client.config();
-        let limit = config.request_timeout.saturating_add(self.wait());
-        match within(limit, self.receive()).await {
-            Ok(reply) => self.accept(&reply),
-            Err(error) => {
-                (self.connection, self.outstanding) = (None, None);
-                Err(error)
+        self.feeds
+            .values_mut()
+            .for_each(|feed| feed.is_quiet = false);
+        let mut hops = 0;
+        loop {
+            self.ask();
+            let (route, reply) = self.next_reply().await;
+            let accepted = match reply {
+                Ok(reply) => self.accept(&route, &reply),
+                Err(error) => {
+                    self.abandon_route(&route);
+                    return Err(error);
+                }
+            };
+            match accepted {
+                Ok(records) if !records.is_empty() => {
+                    if self.held_error.is_none() {
+                        self.ask();
+                    }
+                    return Ok(records);
+                }
+                Ok(none) => {
+                    self.feeds.entry(route).or_default().is_quiet = true;
+                    if self.feeds.values().all(|feed| feed.is_quiet) {
+                        return Ok(none);
+                    }
+                }
+                Err(error) if hops < HOPS_MAX && self.client.follow(&error).is_some() => hops += 1,
+                Err(error) => return Err(error),
             }
         }
     }
@@ -162,76 +206,108 @@ impl Consumer {
         self.config.wait.min(WAIT_MAX)
     }
 
-    fn abandon_request(&mut self) {
-        self.held_error = None;
-        if self.outstanding.take().is_some() {
-            self.connection = None;
-        }
-    }
-
-    async fn receive(&mut self) -> Result<Bytes, Error> {
-        if self.connection.is_none() {
-            self.connection = Some(self.client.connection().await?);
-        }
-        let id = match self.outstanding {
-            Some(id) => id,
-            None => self.request()?,
-        };
-        let connection = self.connection.as_mut().expect("connected above");
-        let reply = connection.receive(id).await?;
-        self.outstanding = None;
-        reply.into_result()
-    }
-
-    fn request(&mut self) -> Result<u64, Error> {
-        let positions = self.positions.iter();
-        let positions = positions.map(|((topic, partition), position)| FetchPosition {
-            topic,
-            partition: *partition,
-            offset: *position,
+    /// Sends a fetch to each node that has none outstanding.
+    fn ask(&mut self) {
+        let wait = self.wait();
+        let limit = self.client.config().request_timeout.saturating_add(wait);
+        self.feeds.retain(|route, feed| {
+            if feed.is_asking() {
+                return true;
+            }
+            let here = self.positions.iter().filter(|(_, at)| at.route == *route);
+            let mut partitions =
+                Vec::from_iter(here.map(|((topic, partition), at)| FetchPosition {
+                    topic,
+                    partition: *partition,
+                    offset: at.next_offset,
+                }));
+            let Some(first) = feed.next_turn().checked_rem(partitions.len()) else {
+                return false;
+            };
+            partitions.rotate_left(first);
+            let request = FetchRecords {
+                wait_ms: wait.as_millis() as u32,
+                bytes_max: self.config.fetch_bytes_max,
+                partitions,
+            };
+            let mut payload = Vec::new();
+            request.encode(&mut payload);
+            feed.ask(&self.client, route, payload, limit);
+            true
         });
-        let mut request = FetchRecords {
-            wait_ms: self.wait().as_millis() as u32,
-            bytes_max: self.config.fetch_bytes_max,
-            partitions: positions.collect(),
-        };
-        request
-            .partitions
-            .rotate_left(self.turn % self.positions.len());
-        self.turn = self.turn.wrapping_add(1);
-        let connection = self.connection.as_mut().expect("the caller connected");
-        let id = connection.enqueue(Command::FETCH_RECORDS, |out| request.encode(out))?;
-        connection.write_ahead();
-        self.outstanding = Some(id);
-        Ok(id)
     }
 
-    /// Moves the positions past a reply's records, and asks for the next ones.
-    fn accept(&mut self, reply: &Bytes) -> Result<Vec<ConsumedRecord>, Error> {
+    async fn next_reply(&mut self) -> (Route, Result<Bytes, Error>) {
+        self.turn = self.turn.wrapping_add(1);
+        let first = self.turn % self.feeds.len();
+        poll_fn(|cx| {
+            for skipped in [first, 0] {
+                for (route, feed) in self.feeds.iter_mut().skip(skipped) {
+                    if let Poll::Ready(reply) = feed.poll_reply(cx) {
+                        return Poll::Ready((route.clone(), reply));
+                    }
+                }
+            }
+            Poll::Pending
+        })
+        .await
+    }
+
+    /// Asks any node about the partitions of one that has failed.
+    fn abandon_route(&mut self, route: &Route) {
+        for position in self.positions.values_mut().filter(|at| at.route == *route) {
+            position.route = None;
+        }
+        self.feeds.entry(None).or_default().abandon();
+    }
+
+    /// Moves the positions past a reply's records, and their routes to where it says.
+    fn accept(&mut self, route: &Route, reply: &Bytes) -> Result<Vec<ConsumedRecord>, Error> {
         let mut unpacker = Unpacker {
             reply,
             records: Vec::new(),
             expanded_bytes: 0,
         };
-        let mut failure = None;
+        let answered_by = self.feeds.get(route).and_then(Feed::address).cloned();
+        let (mut failure, mut is_node_in_doubt) = (None::<Error>, false);
         for part in decode_fetch_reply(reply)? {
             let key = (Arc::from(part.topic), part.partition);
-            let Some(position) = self.positions.get_mut(&key) else {
+            let Some(position) = self.positions.get_mut(&key).filter(|at| at.route == *route)
+            else {
                 continue;
             };
-            let result = part.result.map_err(Error::from);
-            if let Err(error) = result.and_then(|data| unpacker.unpack(&key, position, data)) {
-                failure.get_or_insert(match error {
+            let unpack = |data| unpacker.unpack(&key, &mut position.next_offset, data);
+            let Err(error) = part.result.map_err(Error::from).and_then(unpack) else {
+                continue;
+            };
+            if error.redirect().is_some() || error.is_of_one_node() {
+                is_node_in_doubt |= error.is_of_one_node();
+                position.route = self.client.follow(&error);
+                self.feeds
+                    .entry(position.route.clone())
+                    .or_default()
+                    .abandon();
+            }
+            // One that will not pass must not hide behind one that will.
+            if failure
+                .as_ref()
+                .is_none_or(|first| first.is_retryable() && !error.is_retryable())
+            {
+                failure = Some(match error {
                     Error::Broker(e) => e.with("topic", key.0).with("partition", key.1).into(),
                     other => other,
                 });
             }
         }
+        if let Some(address) = answered_by.filter(|_| is_node_in_doubt)
+            && self.client.nodes().shun(&address)
+            && let Some(connection) = self.feeds.get_mut(&None).and_then(Feed::release)
+        {
+            self.client.nodes().keep(connection);
+        }
         match failure {
             Some(error) if unpacker.records.is_empty() => return Err(error),
             Some(error) if !error.is_retryable() => self.held_error = Some(error),
-            // Should this fail, the next call tries again and reports it.
-            _ if !unpacker.records.is_empty() => _ = self.request(),
             _ => {}
         }
         Ok(unpacker.records)
@@ -254,7 +330,7 @@ impl Unpacker<'_> {
     /// Even on an error, `position` matches the records that were taken.
     fn unpack(
         &mut self,
-        (topic, partition): &(Arc<str>, u32),
+        (topic, partition): &Key,
         position: &mut u64,
         FetchedData { range, batches }: FetchedData<'_>,
     ) -> Result<(), Error> {

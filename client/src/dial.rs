@@ -1,62 +1,36 @@
 //! Opening connections. Whatever must happen before a connection's first
-//! request happens in [`Dialer::dial_address`], and nowhere else.
+//! request happens in [`dial`], and nowhere else.
 
 use std::io;
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use async_io::Async;
 
 use crate::connection::Connection;
+use crate::nodes::Address;
 use crate::retry::within;
 use crate::{Config, Error};
 
-pub(crate) struct Dialer {
-    pub config: Config,
-    /// The index of the server that answered last.
-    preferred: AtomicUsize,
-}
-
-impl Dialer {
-    pub fn new(config: Config) -> Self {
-        Self {
-            config,
-            preferred: AtomicUsize::new(0),
-        }
-    }
-
-    /// Tries each configured server once.
-    pub async fn dial(&self) -> Result<Connection, Error> {
-        let servers = &self.config.servers;
-        let first = self.preferred.load(Ordering::Relaxed);
-        let mut result = Err(Error::Invalid("no server address is configured".into()));
-        for index in (first..servers.len()).chain(0..first) {
-            result = self.dial_address(&servers[index]).await;
-            if result.is_ok() {
-                self.preferred.store(index, Ordering::Relaxed);
-                break;
-            }
-        }
-        result
-    }
-
-    /// Connects to one broker and shakes hands.
-    pub async fn dial_address(&self, address: &str) -> Result<Connection, Error> {
-        let failed = |source: io::Error| Error::Connect {
-            address: address.to_owned(),
-            source: source.into(),
-        };
-        let attempt = async {
-            let stream = Box::new(open_socket(address).await.map_err(failed)?);
-            Connection::negotiate(address, stream, self.config.compression).await
-        };
-        let result = within(self.config.connect_timeout, attempt).await;
-        result.map_err(|error| match error {
-            Error::Connect { .. } | Error::Broker(_) => error,
-            Error::Timeout(_) => failed(io::Error::new(io::ErrorKind::TimedOut, error)),
-            _ => failed(io::Error::other(format!("no Wire v2 handshake ({error})"))),
-        })
-    }
+/// Connects to one broker and shakes hands, within `limit`.
+pub(crate) async fn dial(
+    config: &Config,
+    address: &Address,
+    limit: Duration,
+) -> Result<Connection, Error> {
+    let failed = |source: io::Error| Error::Connect {
+        address: address.to_string(),
+        source: source.into(),
+    };
+    let attempt = async {
+        let stream = Box::new(open_socket(address).await.map_err(failed)?);
+        Connection::negotiate(address, stream, config.compression).await
+    };
+    within(limit, attempt).await.map_err(|error| match error {
+        Error::Connect { .. } | Error::Broker(_) => error,
+        Error::Timeout(_) => failed(io::Error::new(io::ErrorKind::TimedOut, error)),
+        _ => failed(io::Error::other(format!("no Wire v2 handshake ({error})"))),
+    })
 }
 
 async fn open_socket(address: &str) -> io::Result<Async<TcpStream>> {

@@ -78,6 +78,45 @@ impl Error {
         self.broker()?.field(name)?.parse().ok()
     }
 
+    /// The node that the broker says to ask instead.
+    pub(crate) fn redirect(&self) -> Option<String> {
+        let error = self
+            .broker()
+            .filter(|error| error.class == ErrorClass::Routing)?;
+        match (
+            error.field("leader"),
+            error.field("host").zip(error.field("port")),
+        ) {
+            (Some(leader), _) => Some(leader.to_owned()),
+            (_, Some((host, port))) if host.contains(':') => Some(format!("[{host}]:{port}")),
+            (_, found) => found.map(|(host, port)| format!("{host}:{port}")),
+        }
+    }
+
+    /// Whether the broker refused for a reason that another node may not have.
+    pub(crate) fn is_of_one_node(&self) -> bool {
+        const CODES: [&str; 4] = [
+            "leader_not_found",
+            "coordinator_not_available",
+            "cluster_not_available",
+            "shutting_down",
+        ];
+        self.code().is_some_and(|code| CODES.contains(&code))
+    }
+
+    /// Whether the host answered that nothing listens there.
+    pub(crate) fn is_refused_connection(&self) -> bool {
+        matches!(self, Self::Connect { source, .. } if source.kind() == io::ErrorKind::ConnectionRefused)
+    }
+
+    /// A failure of a connection before the request was sent on it.
+    pub(crate) fn unreachable(address: &str, cause: Self) -> Self {
+        Self::Connect {
+            address: address.to_owned(),
+            source: io::Error::other(cause).into(),
+        }
+    }
+
     /// What became of one attempt at a write that ended like this.
     pub(crate) fn outcome(&self) -> Outcome {
         match self {

@@ -5,31 +5,42 @@ use std::time::{Duration, Instant};
 use async_io::Timer;
 use futures_lite::future;
 
+use crate::nodes::Route;
 use crate::{Config, Error};
+
+/// The longest pause early in an outage, so that the end of an election is not slept through.
+const PAUSE_EARLY_MAX: Duration = Duration::from_millis(80);
+/// Redirects that are followed with no pause. Nodes that name each other need time to agree.
+pub(crate) const HOPS_MAX: u32 = 2;
+const TIMEOUT_STEPS: u32 = 4;
 
 /// `from + wait`, where a wait too long to represent means practically never.
 pub(crate) fn after(from: Instant, wait: Duration) -> Instant {
     from + wait.min(Duration::from_secs(10 * 365 * 24 * 3600))
 }
 
-/// Gives `work` up once `limit` has passed.
+/// Gives `work` up once `limit` has passed. The time is counted in steps, so that a long stretch in
+/// which nobody polled `work` does not use it all.
 pub(crate) async fn within<T>(
     limit: Duration,
     work: impl Future<Output = Result<T, Error>>,
 ) -> Result<T, Error> {
     let expiry = async {
-        Timer::after(limit).await;
+        for _ in 0..TIMEOUT_STEPS {
+            Timer::after(limit / TIMEOUT_STEPS).await;
+        }
         Err(Error::Timeout(limit))
     };
     future::or(work, expiry).await
 }
 
-/// Pauses that double, each shortened at random so that clients spread out.
+/// Pauses that double, up to a quarter of the time already spent, each shortened at random so that clients spread out.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Backoff {
     min: Duration,
     max: Duration,
     next: Duration,
+    spent: Duration,
 }
 
 impl Backoff {
@@ -39,17 +50,22 @@ impl Backoff {
             min,
             max: config.backoff_max.max(min),
             next: min,
+            spent: Duration::ZERO,
         }
     }
 
     pub fn pause(&mut self) -> Duration {
         let pause = self.next.mul_f64(0.5 + fastrand::f64() / 2.0);
-        self.next = self.next.saturating_mul(2).min(self.max);
+        self.spent = self.spent.saturating_add(pause);
+        let ceiling = (self.spent / 4)
+            .max(PAUSE_EARLY_MAX)
+            .clamp(self.min, self.max);
+        self.next = self.next.saturating_mul(2).min(ceiling);
         pause
     }
 
     pub fn reset(&mut self) {
-        self.next = self.min;
+        (self.next, self.spent) = (self.min, Duration::ZERO);
     }
 }
 
@@ -57,6 +73,7 @@ impl Backoff {
 pub(crate) struct Retries {
     backoff: Backoff,
     deadline: Instant,
+    hops: u32,
 }
 
 impl Retries {
@@ -64,11 +81,22 @@ impl Retries {
         Self {
             backoff: Backoff::new(config),
             deadline: after(Instant::now(), config.request_timeout),
+            hops: 0,
         }
     }
 
     pub fn time_left(&self) -> Duration {
         self.deadline.saturating_duration_since(Instant::now())
+    }
+
+    /// As [`Retries::pause_after`], but goes straight on to a node that `error` has named.
+    pub async fn go_on(&mut self, error: Error, named: &Route) -> Result<(), Error> {
+        if error.is_retryable() && named.is_some() && self.hops < HOPS_MAX {
+            self.hops += 1;
+            return Ok(());
+        }
+        self.hops = 0;
+        self.pause_after(error).await
     }
 
     /// Waits for the next attempt, or hands `error` back if there is to be none.

@@ -7,6 +7,7 @@ use millrace_wire::v2::frame::Status;
 use millrace_wire::v2::{Command, OkLine, RequestWriter};
 
 use crate::connection::Connection;
+use crate::nodes::Route;
 use crate::retry::{Retries, within};
 use crate::{Client, ConsumedRecord, Error, TypedError};
 
@@ -19,6 +20,8 @@ pub struct Subscription {
     partition: u32,
     group: String,
     next_offset: u64,
+    /// The leader, once a node has named it.
+    route: Route,
     /// The connection, and the id of its STREAM request.
     stream: Option<(Connection, u64)>,
 }
@@ -34,6 +37,7 @@ impl Client {
             partition,
             group: group.to_owned(),
             next_offset: offset,
+            route: None,
             stream: None,
         }
     }
@@ -54,9 +58,12 @@ impl Subscription {
                 Ok(records) if records.is_empty() => retries = None,
                 Ok(records) => return Ok(records),
                 Err(error) => {
-                    self.stream = None;
+                    if let Some((connection, _)) = self.stream.take() {
+                        self.client.note_failure(connection.address(), &error);
+                    }
+                    self.route = self.client.follow(&error);
                     let retries = retries.get_or_insert_with(|| Retries::new(self.client.config()));
-                    retries.pause_after(error).await?;
+                    retries.go_on(error, &self.route).await?;
                 }
             }
         }
@@ -67,7 +74,7 @@ impl Subscription {
         let (connection, id) = match &mut self.stream {
             Some(stream) => stream,
             closed => {
-                let mut connection = self.client.connection().await?;
+                let mut connection = self.client.connection(&self.route).await?;
                 let id = connection.enqueue(Command::STREAM, |out| {
                     RequestWriter::new(out)
                         .field("topic", &self.topic)
@@ -78,7 +85,8 @@ impl Subscription {
                 closed.insert((connection, id))
             }
         };
-        let reply = connection.receive(*id).await?;
+        let address = connection.address().clone();
+        let reply = self.client.guard(&address, connection.receive(*id)).await?;
         let (status, payload) = (reply.status, reply.into_result()?);
         if status == Status::StreamEnd {
             return Err(ending(OkLine::decode_stream_end(&payload)?));

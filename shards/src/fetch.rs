@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use futures_lite::future::{or, yield_now};
 use millrace_state::partitions::Extent;
+use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneId, PartitionId, Placement};
 use millrace_wire::compression::SLICE_BYTES;
 use serde::{Deserialize, Serialize};
@@ -60,6 +61,16 @@ impl Call for Extents {
             responder.send(Ok(self.0.into_iter().map(extent).collect()));
         });
     }
+}
+
+/// What this node must be to a lane for [`Shard::local_extents`] to answer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Authority {
+    /// It has a copy, which may be behind.
+    Holder,
+    Leader,
+    /// A majority has confirmed its leadership since the call, so no reader has seen more.
+    ConfirmedLeader,
 }
 
 /// Something parked on a lane. It resolves when the lane answers; dropping it takes it back.
@@ -178,6 +189,49 @@ impl Shard {
                 *lane,
                 Extents(positions.iter().map(|&at| places[at].id).collect()),
             )
+        };
+        let mut extents = vec![Err(Error::PartitionRetired); places.len()];
+        for ((_, positions), answer) in lanes.iter().zip(join_all(lanes.iter().map(ask)).await) {
+            scatter(&mut extents, positions, answer);
+        }
+        extents
+    }
+
+    /// As [`Shard::extents`], from this node's own copies, and each with its lane's term.
+    pub(crate) async fn local_extents(
+        self: &Rc<Self>,
+        places: &[Placement],
+        authority: Authority,
+    ) -> Vec<Result<(Extent, u64), Error>> {
+        let lanes = by_lane(places.iter().copied());
+        let ask = |(id, positions): &(LaneId, Vec<usize>)| {
+            let (id, partitions) = (
+                *id,
+                Vec::from_iter(positions.iter().map(|&at| places[at].id)),
+            );
+            self.on_shard(self.owner(id), move |shard, responder| {
+                let lane = shard.seat(id).and_then(|seat| seat.lane());
+                let may_answer = |lane: &Rc<Lane>| {
+                    authority == Authority::Holder || lane.replica.check_leading().is_ok()
+                };
+                let Some(lane) = lane.filter(may_answer) else {
+                    return responder.send(Err(Error::not_leader(id)));
+                };
+                let extent = |id| {
+                    Ok((
+                        lane.state().partitions().get(id)?.extent,
+                        lane.replica.term(),
+                    ))
+                };
+                let extents = Ok(Vec::from_iter(partitions.into_iter().map(extent)));
+                if authority != Authority::ConfirmedLeader || !shard.context.is_clustered() {
+                    return responder.send(extents);
+                }
+                match lane.check_running() {
+                    Ok(()) => lane.reply_when(Durability::Replicated, responder, extents),
+                    Err(error) => responder.send(Err(error)),
+                }
+            })
         };
         let mut extents = vec![Err(Error::PartitionRetired); places.len()];
         for ((_, positions), answer) in lanes.iter().zip(join_all(lanes.iter().map(ask)).await) {

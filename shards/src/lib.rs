@@ -53,7 +53,7 @@ pub use groups::{Claim, GroupView, MemberView, Position, Seat};
 pub use lane::{Append, Lane, NewBatch, Page, Stored, Want, Written};
 pub use lifecycle::{Health, StartError};
 pub use mesh::{Answer, Message, Outbox, Responder};
-pub use offline::{LogName, Meaning, OfflineError, StoppedStore};
+pub use offline::{LogName, Meaning, OfflineError, RecoverError, StoppedStore, recover_stopped};
 pub use options::{ClusterOptions, Options};
 pub use replica::{MEMBERSHIP_KIND, Membership, ReplicaError};
 pub use runtime::{

@@ -61,6 +61,9 @@ pub struct BenchArgs {
     /// The broker to load. Without it, a temporary one is started
     #[arg(long, value_name = "HOST:PORT")]
     pub server: Option<String>,
+    /// Send everything to --server, not to each partition's leader (wire only)
+    #[arg(long, requires = "server")]
+    pub one_node: bool,
     #[arg(long, value_enum, default_value = "wire")]
     pub protocol: ProtocolName,
     /// Bytes in each value, 16 at least

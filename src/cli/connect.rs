@@ -8,7 +8,7 @@ use millrace_client::{Codec, Config, Error};
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Client options")]
 pub struct ClientArgs {
-    /// The broker; repeat it, or join with commas, to try several
+    /// The broker, or any node of a cluster; repeat it, or join with commas, to try several
     #[arg(long, global = true, value_name = "HOST:PORT")]
     #[arg(value_delimiter = ',', default_value = "127.0.0.1:9000")]
     server: Vec<String>,

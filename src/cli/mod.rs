@@ -1,5 +1,6 @@
 //! The command line. Each subcommand is a module with an `Args` and a `run`.
 
+mod cluster;
 mod connect;
 mod consume;
 mod consume_group;
@@ -8,6 +9,7 @@ mod lines;
 mod log;
 mod output;
 mod produce;
+mod recover;
 mod serve;
 mod topic;
 
@@ -36,6 +38,8 @@ pub enum Command {
     Consume(consume::Args),
     /// Inspect, reset and delete consumer groups
     Group(group::Args),
+    /// Show a cluster, change its nodes, or recover it from a minority
+    Cluster(cluster::Args),
     /// Check, dump or repair the files of a stopped broker
     Log(log::Args),
     /// Measure a broker, and compare it with the best that the host can do
@@ -50,6 +54,7 @@ impl Command {
             Self::Produce(args) => produce::run(args),
             Self::Consume(args) => consume::run(args),
             Self::Group(args) => group::run(args),
+            Self::Cluster(args) => cluster::run(args),
             Self::Log(args) => log::run(args),
             Self::Bench(args) => Ok(crate::bench::run(*args)?),
         }

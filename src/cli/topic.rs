@@ -3,10 +3,11 @@
 use std::io::{self, Write};
 
 use bytesize::ByteSize;
-use millrace_client::{Topic, TopicOptions};
+use millrace_client::{Partition, Topic, TopicOptions};
 use serde_json::json;
 
 use super::Outcome;
+use super::cluster::ids;
 use super::connect::{ClientArgs, parse_pair};
 use super::output::{Output, json_line, note, printing};
 
@@ -128,11 +129,37 @@ fn describe(out: &mut Output, topic: &Topic) -> io::Result<()> {
     });
     table(out, ["SETTING", "VALUE", "SOURCE"], settings)?;
     writeln!(out)?;
+    let in_cluster = |p: &Partition| p.core.is_none() || p.replicas.len() > 1;
+    if topic.partitions.iter().any(in_cluster) {
+        let partitions = topic.partitions.iter().map(|p| {
+            [
+                p.partition.to_string(),
+                p.lane.to_string(),
+                ids(&p.leader),
+                ids(&p.replicas),
+                ids(&p.in_sync),
+                p.earliest.to_string(),
+                p.end.to_string(),
+                ByteSize(p.bytes).to_string(),
+            ]
+        });
+        let titles = [
+            "PARTITION",
+            "LANE",
+            "LEADER",
+            "REPLICAS",
+            "IN SYNC",
+            "EARLIEST",
+            "END",
+            "SIZE",
+        ];
+        return table(out, titles, partitions);
+    }
     let partitions = topic.partitions.iter().map(|p| {
         [
             p.partition.to_string(),
             p.lane.to_string(),
-            p.core.to_string(),
+            ids(&p.core),
             p.earliest.to_string(),
             p.end.to_string(),
             ByteSize(p.bytes).to_string(),

@@ -150,6 +150,11 @@ impl Cluster {
         ids.filter(|lane| self.plan(*lane).is_some())
     }
 
+    /// How many slots a lane coordinates.
+    pub fn slots_of(&self, lane: LaneId) -> usize {
+        self.slots.iter().filter(|held| **held == lane).count()
+    }
+
     /// The nodes whose standing passes `test`.
     pub fn members(&self, test: impl Fn(Standing) -> bool) -> impl Iterator<Item = NodeId> {
         let passed = self

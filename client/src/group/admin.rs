@@ -73,9 +73,7 @@ impl Client {
 
     /// A group's members, commits and lag.
     pub async fn describe_group(&self, group: &str) -> Result<Group, Error> {
-        let reply = self.call(Command::DESCRIBE_GROUP, Repeat::Always, |request| {
-            request.field("group", group);
-        });
+        let reply = self.call_group(group, Command::DESCRIBE_GROUP, Repeat::Always, |_| {});
         serde_json::from_slice(&reply.await?).map_err(Error::protocol)
     }
 
@@ -93,18 +91,21 @@ impl Client {
             Start::Latest => ResetTarget::Latest,
             Start::Offset(offset) => ResetTarget::Offset(offset),
         };
-        let reply = self.call(Command::RESET_GROUP, Repeat::IfNotAccepted, |request| {
-            request.field("group", group).field("topic", topic);
-            request.optional("partition", partition).field("to", to);
-        });
+        let reply = self.call_group(
+            group,
+            Command::RESET_GROUP,
+            Repeat::IfNotAccepted,
+            |request| {
+                request.field("topic", topic);
+                request.optional("partition", partition).field("to", to);
+            },
+        );
         serde_json::from_slice(&reply.await?).map_err(Error::protocol)
     }
 
     /// Removes a group and its commits, or fails with `group_in_use` while it has members.
     pub async fn delete_group(&self, group: &str) -> Result<(), Error> {
-        let reply = self.call(Command::DELETE_GROUP, Repeat::IfNotAccepted, |request| {
-            request.field("group", group);
-        });
+        let reply = self.call_group(group, Command::DELETE_GROUP, Repeat::IfNotAccepted, |_| {});
         reply.await.map(drop)
     }
 }

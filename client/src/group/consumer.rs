@@ -209,15 +209,17 @@ impl GroupConsumer {
         for batch in by_topic.flat_map(|pairs| pairs.chunks(COMMIT_PAIRS_MAX)) {
             let entry = |((_, number), offset): &(&Key, &u64)| format!("P{number}:{offset}");
             let list: Vec<String> = batch.iter().map(entry).collect();
-            let commit = self
-                .client
-                .call(Command::BATCH_COMMIT, Repeat::Always, |request| {
+            let commit = self.client.call_group(
+                self.membership.group(),
+                Command::BATCH_COMMIT,
+                Repeat::Always,
+                |request| {
                     request.field("topic", &batch[0].0.0);
-                    request.field("group", self.membership.group());
                     request.field("member", &seat.member);
                     request.field("generation", seat.generation);
                     request.field("offsets", list.join(","));
-                });
+                },
+            );
             // Should this fail or be dropped, only the broker knows what is committed.
             self.is_stale = true;
             commit.await?;

@@ -158,12 +158,13 @@ impl Membership {
             topics,
             ..
         } = &*self.shared;
-        let register = client.call(Command::REGISTER_GROUP, Repeat::Always, |request| {
-            request.field("group", group).field(topics.0, &topics.1);
-        });
+        let register =
+            client.call_group(group, Command::REGISTER_GROUP, Repeat::Always, |request| {
+                request.field(topics.0, &topics.1);
+            });
         register.await?;
         // A member whose reply was lost sends no heartbeats, and so times out.
-        let join = client.call(Command::JOIN_GROUP, Repeat::Always, |request| {
+        let join = client.call_group(group, Command::JOIN_GROUP, Repeat::Always, |request| {
             self.shared.name_member(request, &self.name);
         });
         join.await
@@ -174,15 +175,17 @@ impl Shared {
     fn name_member(&self, request: &mut RequestWriter<'_>, member: &str) {
         let topic = (self.topics.0 == "topic").then_some(&self.topics.1);
         request.optional("topic", topic);
-        request.field("group", &self.group).field("member", member);
+        request.field("member", member);
     }
 
     async fn call_as(&self, command: Command, seat: &Seat) -> Result<bytes::Bytes, Error> {
         let generation = (command != Command::LEAVE_GROUP).then_some(seat.generation);
-        let reply = self.client.call(command, Repeat::Always, |request| {
-            self.name_member(request, &seat.member);
-            request.optional("generation", generation);
-        });
+        let reply = self
+            .client
+            .call_group(&self.group, command, Repeat::Always, |request| {
+                self.name_member(request, &seat.member);
+                request.optional("generation", generation);
+            });
         reply.await
     }
 

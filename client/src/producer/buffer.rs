@@ -11,6 +11,7 @@ use millrace_wire::v2::partition_for_key;
 use super::ProducerConfig;
 use super::delivery::{Delivery, register};
 use super::queue::{Answer, Attempt, Queue, Settled};
+use crate::nodes::Route;
 use crate::retry::Backoff;
 use crate::{Error, Record, SendError};
 
@@ -18,17 +19,33 @@ use crate::{Error, Record, SendError};
 const BATCH_OVERHEAD_BYTES: usize = 512;
 /// How soon a busy producer notices added partitions.
 const PARTITION_COUNT_LIFETIME: Duration = Duration::from_secs(30);
+/// How soon it notices that a leader has moved. Until then the old one forwards its batches.
+const LEADERS_LIFETIME: Duration = Duration::from_secs(1);
 
 /// A queue's place in [`Buffer::queues`].
 pub(super) type QueueId = usize;
 
 struct Topic {
     name: Arc<str>,
-    partition_count: u32,
+    /// Of each partition. There is at least one.
+    leaders: Vec<Route>,
     refresh_at: Instant,
     queues: BTreeMap<u32, QueueId>,
     /// Takes the keyless records until its batch is sent or full.
     sticky_partition: u32,
+}
+
+impl Topic {
+    fn lifetime(&self) -> Duration {
+        match self.leaders[0] {
+            Some(_) => LEADERS_LIFETIME,
+            None => PARTITION_COUNT_LIFETIME,
+        }
+    }
+
+    fn leader(&self, partition: u32) -> Route {
+        self.leaders.get(partition as usize).cloned().flatten()
+    }
 }
 
 pub(super) struct Buffer {
@@ -61,18 +78,23 @@ impl Buffer {
         }
     }
 
-    pub fn set_partition_count(&mut self, topic: &str, count: u32) {
-        let refresh_at = Instant::now() + PARTITION_COUNT_LIFETIME;
+    pub fn set_leaders(&mut self, topic: &str, leaders: Vec<Route>) {
+        let (now, count) = (Instant::now(), leaders.len() as u32);
         let entry = self.topics.entry(topic.into());
         let topic = entry.or_insert_with_key(|name| Topic {
             name: name.clone(),
-            partition_count: count,
-            refresh_at,
+            leaders: Vec::new(),
+            refresh_at: now,
             queues: BTreeMap::new(),
             sticky_partition: fastrand::u32(..count),
         });
-        (topic.partition_count, topic.refresh_at) = (count, refresh_at);
+        topic.leaders = leaders;
+        topic.refresh_at = now + topic.lifetime();
         topic.sticky_partition %= count;
+        for &id in topic.queues.values() {
+            self.queues[id].leader = topic.leader(self.queues[id].partition);
+        }
+        self.wake_driver();
     }
 
     /// Buffers a record of at most `bytes`. `None` means that the topic, or
@@ -110,7 +132,7 @@ impl Buffer {
 
     fn route(&mut self, topic: &str, record: &Record<'_>, bytes: usize) -> Option<QueueId> {
         let topic = self.topics.get_mut(topic)?;
-        let count = topic.partition_count;
+        let count = topic.leaders.len() as u32;
         let partition = match (record.partition, record.key) {
             (Some(partition), _) => (partition < count).then_some(partition)?,
             (None, Some(key @ [_, ..])) => partition_for_key(key, count),
@@ -125,7 +147,8 @@ impl Buffer {
             }
         };
         Some(*topic.queues.entry(partition).or_insert_with(|| {
-            let queue = Queue::new(topic.name.clone(), partition, &self.config, self.backoff);
+            let mut queue = Queue::new(topic.name.clone(), partition, &self.config, self.backoff);
+            queue.leader = topic.leaders[partition as usize].clone();
             self.queues.push(queue);
             self.queues.len() - 1
         }))
@@ -146,12 +169,18 @@ impl Buffer {
         self.wake_driver();
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.active.is_empty()
+    /// Fills `routes` with the leaders that records wait for, each once.
+    pub fn list_leaders(&self, routes: &mut Vec<Route>) {
+        routes.clear();
+        for queue in self.active.iter().map(|id| &self.queues[*id]) {
+            if !routes.contains(&queue.leader) {
+                routes.push(queue.leader.clone());
+            }
+        }
     }
 
     pub fn is_finished(&self) -> bool {
-        self.closed && self.is_idle()
+        self.closed && self.active.is_empty()
     }
 
     /// Asks to be woken by the next new batch, or by closing.
@@ -165,13 +194,20 @@ impl Buffer {
         }
     }
 
-    pub fn answer(&mut self, id: QueueId, request_id: u64, answer: Answer) {
+    pub fn answer(&mut self, id: QueueId, (route, request_id): (&Route, u64), answer: Answer) {
         let queue = &mut self.queues[id];
+        // Its batch was given up, and the id may mean another on the route that is now in use.
+        if queue.sent_to != *route {
+            return;
+        }
         let code = answer.as_ref().err().and_then(Error::code);
-        if let Some("topic_not_found" | "partition_not_found" | "idempotency_gap") = code
-            && let Some(topic) = self.topics.get_mut(&queue.topic)
-        {
-            // The topic may have been made again, in another shape.
+        // The topic may have been made again in another shape, or its leader may have gone.
+        let is_stale = matches!(
+            code,
+            Some("topic_not_found" | "partition_not_found" | "idempotency_gap")
+        ) || (queue.leader.is_some()
+            && answer.as_ref().is_err_and(Error::is_retryable));
+        if is_stale && let Some(topic) = self.topics.get_mut(&queue.topic) {
             topic.refresh_at = Instant::now();
         }
         queue.answer(request_id, answer);
@@ -193,12 +229,13 @@ impl Buffer {
         queues.filter_map(Queue::deadline).min()
     }
 
-    /// About `bytes_max` of batches to send, as consecutive requests from
-    /// `first_request_id`. Partitions take turns.
+    /// About `bytes_max` of batches to send on `route`, as consecutive requests from
+    /// `first_request_id`. Partitions take turns. Those of `failed` leaders go to any node.
     pub fn take_attempts(
         &mut self,
         now: Instant,
-        first_request_id: u64,
+        (route, first_request_id): (&Route, u64),
+        failed: &[Route],
         bytes_max: usize,
     ) -> Vec<(QueueId, Attempt)> {
         let (mut attempts, mut bytes) = (Vec::new(), 0);
@@ -209,7 +246,17 @@ impl Buffer {
             let id = self.active[0];
             self.active.rotate_left(1);
             let request_id = first_request_id + attempts.len() as u64;
-            if let Some(attempt) = self.queues[id].next_attempt(now, request_id) {
+            let queue = &mut self.queues[id];
+            let wanted = if failed.contains(&queue.leader) {
+                &None
+            } else {
+                &queue.leader
+            };
+            if wanted == route
+                && (queue.sent_to == *route || queue.is_drained())
+                && let Some(attempt) = queue.next_attempt(now, request_id)
+            {
+                queue.sent_to.clone_from(route);
                 bytes += attempt.batch.len();
                 attempts.push((id, attempt));
             }
@@ -217,10 +264,10 @@ impl Buffer {
         attempts
     }
 
-    /// Whether to ask for this topic's partition count now; true once a lifetime.
+    /// Whether to ask for this topic's partitions now; true once a lifetime.
     pub fn take_refresh(&mut self, topic: &str, now: Instant) -> bool {
         let due = self.topics.get_mut(topic).filter(|t| now >= t.refresh_at);
-        due.map(|topic| topic.refresh_at = now + PARTITION_COUNT_LIFETIME)
+        due.map(|topic| topic.refresh_at = now + topic.lifetime())
             .is_some()
     }
 }

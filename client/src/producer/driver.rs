@@ -1,77 +1,43 @@
-//! A producer's thread: it owns the connection and moves batches over it.
+//! A producer's thread: it owns the connections and moves batches over them.
 //!
-//! - Every request gets exactly one answer: its reply, or the connection's end.
+//! - A batch goes to its partition's leader. While that cannot be reached it goes to any other node,
+//!   which holds it through the election and forwards it.
 //! - It connects only while records wait, and ends once the producer is
 //!   dropped and they are all resolved.
 
-use std::collections::BTreeMap;
 use std::future::poll_fn;
-use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::Instant;
 
 use async_io::Timer;
-use futures_lite::{FutureExt, future};
-use millrace_wire::v2::extension::{PublishRecords, decode_publish_reply};
-use millrace_wire::v2::{self, Command, RequestWriter};
+use futures_lite::FutureExt;
 
-use super::ProducerConfig;
-use super::buffer::{Buffer, QueueId};
-use super::queue::Attempt;
-use crate::admin::decode_partition_count;
+use super::link::{Link, Shared};
 use crate::client::lock;
-use crate::connection::Connection;
-use crate::retry::{Backoff, after};
-use crate::{Acks, Bytes, Client, Error};
+use crate::nodes::Route;
 
-/// How much is encoded for one write to the socket.
+/// How much is encoded for one write to a socket.
 const WRITE_BYTES: usize = 256 * 1024;
 
-enum Link {
-    Down { retry_at: Instant },
-    Dialing(future::Boxed<Result<Connection, Error>>),
-    Up(Box<Connection>),
-}
-
-enum Request {
-    Publish(QueueId),
-    PartitionCount(Arc<str>),
-}
-
 pub(super) struct Driver {
-    client: Client,
-    config: ProducerConfig,
-    producer_id: String,
-    buffer: Arc<Mutex<Buffer>>,
-    link: Link,
-    backoff: Backoff,
-    /// Why the link is not up.
-    outage: Option<Error>,
-    requests: BTreeMap<u64, Request>,
-    /// Since when `requests` have gone without any answer.
-    silent_since: Instant,
+    shared: Shared,
+    /// One for each route in use. One that is down and not needed is forgotten.
+    links: Vec<Link>,
+    /// The routes that waiting records need.
+    wanted: Vec<Route>,
+    /// Those of them whose links have failed.
+    failed: Vec<Route>,
     timer: Timer,
     timer_at: Option<Instant>,
 }
 
 impl Driver {
-    pub fn new(
-        client: Client,
-        config: ProducerConfig,
-        producer_id: String,
-        buffer: Arc<Mutex<Buffer>>,
-    ) -> Self {
-        let now = Instant::now();
+    pub fn new(shared: Shared) -> Self {
         Self {
-            backoff: Backoff::new(client.config()),
-            client,
-            config,
-            producer_id,
-            buffer,
-            link: Link::Down { retry_at: now },
-            outage: None,
-            requests: BTreeMap::new(),
-            silent_since: now,
+            shared,
+            links: Vec::new(),
+            wanted: Vec::new(),
+            failed: Vec::new(),
             timer: Timer::never(),
             timer_at: None,
         }
@@ -82,45 +48,62 @@ impl Driver {
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        loop {
-            let now = Instant::now();
-            if let Err(error) = self.poll_link(cx, now) {
-                self.disconnect(error, now);
-            }
-            let mut buffer = lock(&self.buffer);
-            let mut wake_at = buffer.settle(now, self.outage.as_ref());
+        'progress: loop {
+            let (now, shared) = (Instant::now(), &self.shared);
+            self.links
+                .iter_mut()
+                .for_each(|link| link.poll(shared, cx, now));
+            let mut buffer = lock(&shared.buffer);
+            let last_resort = self.links.iter().find(|link| link.route.is_none());
+            let settle_at = buffer.settle(now, last_resort.and_then(|link| link.outage.as_ref()));
             if buffer.is_finished() {
                 return Poll::Ready(());
             }
-            let mut wake_by = |at: Instant| wake_at = Some(wake_at.map_or(at, |w| w.min(at)));
-            match &self.link {
-                Link::Up(connection) if connection.is_flushed() => {
-                    let first_id = connection.next_request_id();
-                    let attempts = buffer.take_attempts(now, first_id, WRITE_BYTES);
-                    if !attempts.is_empty() {
-                        let topics = attempts.iter().map(|(_, attempt)| &attempt.topic);
-                        let stale = topics.filter(|topic| buffer.take_refresh(topic, now));
-                        let stale = stale.cloned().collect();
-                        drop(buffer);
-                        if let Err(error) = self.enqueue(attempts, stale, now) {
-                            self.disconnect(error, now);
-                        }
-                        continue;
-                    }
+
+            buffer.list_leaders(&mut self.wanted);
+            let failed = self.links.iter().filter(|link| link.outage.is_some());
+            let failed = failed.filter(|link| self.wanted.contains(&link.route));
+            self.failed.clear();
+            self.failed.extend(failed.map(|link| link.route.clone()));
+            self.wanted.extend(self.failed.first().map(|_| None));
+            self.links
+                .retain(|link| self.wanted.contains(&link.route) || !link.is_due(now));
+            for route in &self.wanted {
+                if self.links.iter().all(|link| link.route != *route) {
+                    self.links.push(Link::new(shared, route.clone(), now));
                 }
-                Link::Down { retry_at } if !buffer.is_idle() && now >= *retry_at => {
-                    let client = self.client.clone();
-                    self.link = Link::Dialing(async move { client.connection().await }.boxed());
-                    continue;
-                }
-                Link::Down { retry_at } if !buffer.is_idle() => wake_by(*retry_at),
-                _ => {}
             }
-            if !self.requests.is_empty() {
-                wake_by(self.silence_deadline());
+
+            for link in &mut self.links {
+                if link.is_due(now) {
+                    link.dial(shared);
+                    continue 'progress;
+                }
+                let Some(first_id) = link
+                    .next_request_id()
+                    .filter(|_| self.wanted.contains(&link.route))
+                else {
+                    continue;
+                };
+                let attempts =
+                    buffer.take_attempts(now, (&link.route, first_id), &self.failed, WRITE_BYTES);
+                if !attempts.is_empty() {
+                    let topics = attempts.iter().map(|(_, attempt)| &attempt.topic);
+                    let stale = topics.filter(|topic| buffer.take_refresh(topic, now));
+                    let stale = stale.cloned().collect();
+                    drop(buffer);
+                    link.send(shared, attempts, stale, now);
+                    self.links.rotate_left(1);
+                    continue 'progress;
+                }
             }
             buffer.park_driver(cx.waker());
             drop(buffer);
+            let deadlines = self
+                .links
+                .iter()
+                .filter_map(|link| link.deadline(shared, now));
+            let wake_at = deadlines.chain(settle_at).min();
             if self.sleep_until(cx, wake_at).is_pending() {
                 return Poll::Pending;
             }
@@ -134,113 +117,5 @@ impl Driver {
             self.timer_at = Some(at);
         }
         self.timer.poll(cx).map(|_| self.timer_at = None)
-    }
-
-    fn silence_deadline(&self) -> Instant {
-        after(self.silent_since, self.client.config().request_timeout)
-    }
-
-    /// Finishes connecting, writes what is queued and takes in replies.
-    fn poll_link(&mut self, cx: &mut Context<'_>, now: Instant) -> Result<(), Error> {
-        if let Link::Dialing(dialing) = &mut self.link
-            && let Poll::Ready(connection) = dialing.poll(cx)
-        {
-            self.link = Link::Up(Box::new(connection?));
-            self.outage = None;
-        }
-        let Link::Up(connection) = &mut self.link else {
-            return Ok(());
-        };
-        // Replies come first: a broker may refuse a request and then close.
-        while let Poll::Ready(reply) = connection.poll_reply(cx) {
-            let reply = reply?;
-            let id = reply.request_id;
-            let request = self.requests.remove(&id);
-            let request = request.ok_or_else(|| Error::protocol("it answers no request"))?;
-            answer(&self.buffer, id, request, reply.into_result());
-            self.silent_since = now;
-            self.backoff.reset();
-        }
-        connection.write_some(cx)?;
-        if self.config.acks == Acks::None && connection.is_flushed() {
-            let publishes = |_: &u64, request: &mut Request| matches!(request, Request::Publish(_));
-            for (id, request) in self.requests.extract_if(.., publishes) {
-                if let Request::Publish(queue) = request {
-                    lock(&self.buffer).answer(queue, id, Ok(None));
-                    self.silent_since = now;
-                    self.backoff.reset();
-                }
-            }
-        }
-        if !self.requests.is_empty() && now >= self.silence_deadline() {
-            return Err(Error::Timeout(self.client.config().request_timeout));
-        }
-        Ok(())
-    }
-
-    fn enqueue(
-        &mut self,
-        attempts: Vec<(QueueId, Attempt)>,
-        stale_topics: Vec<Arc<str>>,
-        now: Instant,
-    ) -> Result<(), Error> {
-        let Link::Up(connection) = &mut self.link else {
-            unreachable!("attempts are taken only for a live connection");
-        };
-        if self.requests.is_empty() {
-            self.silent_since = now;
-        }
-        // All are noted first, so that a failure part of the way answers all.
-        let publishes = attempts.iter().map(|(queue, _)| Request::Publish(*queue));
-        self.requests
-            .extend((connection.next_request_id()..).zip(publishes));
-        for (_, attempt) in attempts {
-            let request = PublishRecords {
-                topic: &attempt.topic,
-                partition: attempt.partition,
-                acks: self.config.acks,
-                idempotent: self.config.idempotent,
-                producer: v2::Producer {
-                    id: if self.config.idempotent {
-                        &self.producer_id
-                    } else {
-                        ""
-                    },
-                    epoch: attempt.epoch,
-                    sequence: attempt.sequence,
-                },
-                batch: &attempt.batch,
-            };
-            connection.enqueue(Command::PUBLISH_RECORDS, |out| request.encode(out))?;
-        }
-        for topic in stale_topics {
-            let id = connection.enqueue(Command::METADATA, |out| {
-                RequestWriter::new(out).field("topic", &topic);
-            })?;
-            self.requests.insert(id, Request::PartitionCount(topic));
-        }
-        Ok(())
-    }
-
-    fn disconnect(&mut self, error: Error, now: Instant) {
-        for (id, request) in std::mem::take(&mut self.requests) {
-            answer(&self.buffer, id, request, Err(error.clone()));
-        }
-        let retry_at = after(now, self.backoff.pause());
-        (self.link, self.outage) = (Link::Down { retry_at }, Some(error));
-    }
-}
-
-fn answer(buffer: &Mutex<Buffer>, id: u64, request: Request, reply: Result<Bytes, Error>) {
-    match request {
-        Request::Publish(queue) => {
-            let last_offset = reply.and_then(|reply| Ok(Some(decode_publish_reply(&reply)?)));
-            lock(buffer).answer(queue, id, last_offset);
-        }
-        Request::PartitionCount(topic) => {
-            if let Ok(count) = reply.and_then(|reply| decode_partition_count(&reply)) {
-                lock(buffer).set_partition_count(&topic, count);
-            }
-        }
     }
 }

@@ -7,6 +7,7 @@
 mod buffer;
 mod delivery;
 mod driver;
+mod link;
 mod queue;
 #[cfg(test)]
 mod tests;
@@ -22,6 +23,7 @@ use millrace_wire::v2::frame::PAYLOAD_BYTES_MAX;
 use self::buffer::Buffer;
 pub use self::delivery::{Delivery, Receipt};
 use self::driver::Driver;
+use self::link::Shared;
 use crate::client::lock;
 use crate::retry::Backoff;
 use crate::{Acks, Client, Error, Record, SendError, TypedError};
@@ -59,7 +61,7 @@ impl Default for ProducerConfig {
     }
 }
 
-/// Sends records to any topic. Clones share one buffer, connection and thread.
+/// Sends records to any topic. Clones share one buffer and thread, and its connections.
 ///
 /// Dropping the last clone lets the thread finish in the background; call
 /// [`Producer::flush`] before the process exits.
@@ -94,7 +96,12 @@ impl Client {
 
         let buffer = Buffer::new(config.clone(), Backoff::new(self.config()));
         let buffer = Arc::new(Mutex::new(buffer));
-        let driver = Driver::new(self.clone(), config, id, buffer.clone());
+        let driver = Driver::new(Shared {
+            client: self.clone(),
+            config,
+            producer_id: id,
+            buffer: buffer.clone(),
+        });
         std::thread::Builder::new()
             .name("millrace-producer".into())
             .spawn(|| driver.run())
@@ -118,8 +125,8 @@ impl Producer {
             return Ok(delivery);
         }
         // Boxed, to keep the common path's future small.
-        let count = Box::pin(client.partition_count(topic)).await;
-        lock(buffer).set_partition_count(topic, count.map_err(SendError::not_accepted)?);
+        let leaders = Box::pin(client.leaders(topic)).await;
+        lock(buffer).set_leaders(topic, leaders.map_err(SendError::not_accepted)?);
         push().await.ok_or_else(|| {
             let error = TypedError::new("partition_not_found").with("topic", topic);
             SendError::not_accepted(error.with("partition", record.partition.unwrap_or(0)))

@@ -17,6 +17,7 @@ use millrace_wire::batch::BatchBuilder;
 
 use super::ProducerConfig;
 use super::delivery::{Delivery, Slot};
+use crate::nodes::Route;
 use crate::retry::{Backoff, after};
 use crate::{Error, Outcome, Record, SendError};
 
@@ -81,7 +82,11 @@ pub(super) struct Settled {
 
 pub(super) struct Queue {
     pub topic: Arc<str>,
-    partition: u32,
+    pub partition: u32,
+    /// Where its batches should go.
+    pub leader: Route,
+    /// Where the last one went. Batches in flight are all on one route, which keeps their order.
+    pub sent_to: Route,
     idempotent: bool,
     delivery_timeout: Duration,
     batches: VecDeque<Batch>,
@@ -99,6 +104,8 @@ impl Queue {
         Self {
             topic,
             partition,
+            leader: None,
+            sent_to: None,
             idempotent: config.idempotent,
             delivery_timeout: config.delivery_timeout,
             batches: VecDeque::new(),
@@ -113,6 +120,12 @@ impl Queue {
 
     pub fn is_empty(&self) -> bool {
         self.batches.is_empty()
+    }
+
+    /// Whether no batch is in flight.
+    pub fn is_drained(&self) -> bool {
+        let mut front = self.batches.iter().take(IN_FLIGHT_MAX);
+        !front.any(|batch| matches!(batch.stage, Stage::InFlight { .. }))
     }
 
     /// Whether the newest batch is unsent and can take `bytes` more.
@@ -209,8 +222,6 @@ impl Queue {
     pub fn settle(&mut self, now: Instant, outage: Option<&Error>, settled: &mut Settled) {
         self.paused_until.take_if(|until| now >= *until);
         while let Some(head) = self.batches.front() {
-            let mut front = self.batches.iter().take(IN_FLIGHT_MAX);
-            let drained = !front.any(|batch| matches!(batch.stage, Stage::InFlight { .. }));
             match &head.stage {
                 Stage::Answered(Ok(last_offset)) => {
                     let first =
@@ -224,7 +235,7 @@ impl Queue {
                     self.backoff.reset();
                     self.obstacle = None;
                 }
-                Stage::Answered(Err(error)) if drained || now >= head.deadline => {
+                Stage::Answered(Err(error)) if self.is_drained() || now >= head.deadline => {
                     self.recover(error.clone(), now, settled);
                 }
                 _ if now >= head.deadline => {

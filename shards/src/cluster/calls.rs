@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Body, Channel, Traffic, decode, encode};
 use crate::controller::{ChangeCluster, ChangeTopic, Obey};
 use crate::fetch::Extents;
+use crate::groups::{CommittedOffset, GroupNames, LiveGroupOn};
 use crate::mesh::Responder;
 use crate::{Shard, seat};
 
@@ -28,6 +29,9 @@ pub(crate) enum Op {
     ChangeCluster,
     Obey,
     Extents,
+    GroupNames,
+    LiveGroupOn,
+    CommittedOffset,
 }
 
 /// A request that a group's leader serves, for this node or for another.
@@ -177,6 +181,9 @@ impl Incoming<'_> {
             Op::ChangeCluster => self.serve::<ChangeCluster>(request)?,
             Op::Obey => self.serve::<Obey>(request)?,
             Op::Extents => self.serve::<Extents>(request)?,
+            Op::GroupNames => self.serve::<GroupNames>(request)?,
+            Op::LiveGroupOn => self.serve::<LiveGroupOn>(request)?,
+            Op::CommittedOffset => self.serve::<CommittedOffset>(request)?,
         }
         Some(())
     }

@@ -6,6 +6,7 @@
 //! context    one shard's view of the cluster, and its requests to other nodes
 //! calls      the requests that another node may make of this one
 //! view       each node's status, and the routes that follow from them
+//! atlas      those routes and the plan, as clients and operators are told of them
 //! gossip     on shard 0: exchanges statuses, and publishes catalog and view to the shards
 //! berth      this node's place in one Raft group: opens, rebuilds and drops its replica
 //! steer      a leader's next step towards the catalog's plan for its group
@@ -17,6 +18,7 @@
 //! Nothing here is a one-off command. The catalog says what should be, statuses say what is, and
 //! each part keeps taking the next step between the two, so any step can be lost or repeated.
 
+mod atlas;
 mod berth;
 mod calls;
 mod context;
@@ -29,6 +31,7 @@ mod snapshot;
 mod steer;
 mod view;
 
+pub(crate) use atlas::Atlas;
 pub(crate) use berth::Berth;
 pub(crate) use calls::{Call, Op};
 pub(crate) use context::Context;

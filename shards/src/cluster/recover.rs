@@ -21,6 +21,8 @@ pub struct Kept {
     pub lane: LaneId,
     /// The survivors that should have a copy. With none, its records and groups are gone.
     pub survivors: Vec<NodeId>,
+    /// How many of the slots that groups hash to it coordinates.
+    pub group_slots: usize,
     /// Each partition's topic and number, and the end of its committed records here.
     /// The end is `None` if this node has no copy.
     pub partitions: Vec<(String, u32, Option<u64>)>,
@@ -29,6 +31,7 @@ pub struct Kept {
 /// What a forced recovery does, or would do.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Recovery {
+    pub survivors: Vec<NodeId>,
     pub lost: Vec<NodeId>,
     pub lanes: Vec<Kept>,
 }
@@ -78,12 +81,14 @@ pub async fn recover(
                 .copied()
                 .filter(|node| survivors.contains(node))
                 .collect(),
+            group_slots: catalog.cluster().slots_of(lane),
             partitions,
         });
         finish(&berth, is_forced.then_some(survivors), &[]).await?;
     }
     finish(&catalog_berth, is_forced.then_some(survivors), &lost).await?;
     Ok(Recovery {
+        survivors: survivors.to_vec(),
         lost: lost.iter().map(|store| store.node()).collect(),
         lanes,
     })

@@ -5,9 +5,11 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use millrace_state::entry::Change;
-use millrace_state::{Error, GroupError, GroupProtocol};
+use millrace_state::{Error, GroupError, GroupProtocol, LaneId};
+use serde::{Deserialize, Serialize};
 
-use crate::{Answer, Lane, Shard};
+use crate::cluster::{Call, Op};
+use crate::{Answer, Lane, Responder, Shard};
 
 /// A group's membership, in terms that fit every protocol.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,22 +31,46 @@ pub struct MemberView {
     pub assignment: Vec<(String, u32)>,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct GroupNames;
+
+impl Call for GroupNames {
+    const OP: Op = Op::GroupNames;
+    type Reply = BTreeSet<String>;
+
+    fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<Self::Reply>) {
+        shard.with_lane(lane, responder, |lane, responder| {
+            lane.step(responder, || Ok(lane.group_names()));
+        });
+    }
+}
+
+/// Holds a topic's name.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct LiveGroupOn(String);
+
+impl Call for LiveGroupOn {
+    const OP: Op = Op::LiveGroupOn;
+    type Reply = Option<String>;
+
+    fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<Self::Reply>) {
+        shard.with_lane(lane, responder, |lane, responder| {
+            lane.step(responder, || Ok(lane.live_group_on(&self.0)));
+        });
+    }
+}
+
 impl Shard {
     /// The names of all groups that have members, settings or commits.
     pub async fn list_groups(self: &Rc<Self>) -> Result<BTreeSet<String>, Error> {
-        let mut names = BTreeSet::new();
-        for answer in self.on_every_lane(|lane| Ok(lane.group_names())).await {
-            names.extend(answer?);
-        }
-        Ok(names)
+        let names = self.ask_every_lane(GroupNames).await?;
+        Ok(names.into_iter().flatten().collect())
     }
 
     /// The name of some group whose live members read `topic`.
     pub async fn live_group_on(self: &Rc<Self>, topic: &str) -> Result<Option<String>, Error> {
-        let topic = topic.to_owned();
-        let answers = self.on_every_lane(move |lane| Ok(lane.live_group_on(&topic)));
-        let found = answers.await.into_iter().find_map(Result::transpose);
-        found.transpose()
+        let found = self.ask_every_lane(LiveGroupOn(topic.to_owned())).await?;
+        Ok(found.into_iter().flatten().next())
     }
 
     /// Deletes a group that has no members, with its commits.

@@ -25,13 +25,17 @@ use std::rc::Rc;
 use millrace_state::Error;
 use millrace_state::settings::Durability;
 
+pub(crate) use directory::{GroupNames, LiveGroupOn};
 pub use directory::{GroupView, MemberView};
 pub(crate) use heartbeats::Heartbeats;
 pub(crate) use kafka::KafkaGroups;
 pub use lag::Position;
 pub(crate) use lag::Survey;
 pub use members::{Claim, Seat};
+pub(crate) use offsets::CommittedOffset;
 
+use crate::cluster::Call;
+use crate::signal::join_all;
 use crate::{Answer, Lane, Responder, Shard};
 
 impl Shard {
@@ -59,7 +63,8 @@ impl Shard {
         })
     }
 
-    /// Runs `step` on every lane, and gives their answers in the lanes' order.
+    /// Runs `step` on every lane, and gives their answers in the lanes' order. Those that this node
+    /// does not lead refuse.
     pub(crate) async fn on_every_lane<T: Send + 'static>(
         self: &Rc<Self>,
         step: impl FnOnce(&Rc<Lane>) -> Result<T, Error> + Clone + Send + 'static,
@@ -74,6 +79,13 @@ impl Shard {
             answers.push(answer.await);
         }
         answers
+    }
+
+    /// Has the leader of every lane serve `call`, wherever it is.
+    async fn ask_every_lane<C: Call>(self: &Rc<Self>, call: C) -> Result<Vec<C::Reply>, Error> {
+        let catalog = self.current_catalog().await?;
+        let asked = catalog.lanes().map(|lane| self.ask(lane, call.clone()));
+        join_all(asked).await.into_iter().collect()
     }
 }
 

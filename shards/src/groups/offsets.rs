@@ -4,11 +4,44 @@ use std::rc::Rc;
 
 use millrace_state::entry::Change;
 use millrace_state::offsets::{Commit, Committed, OffsetChange};
-use millrace_state::{Error, PartitionId};
+use millrace_state::{Error, LaneId, PartitionId};
+use serde::{Deserialize, Serialize};
 
-use crate::{Answer, Lane, Shard};
+use crate::cluster::{Call, Op};
+use crate::{Answer, Lane, Responder, Shard};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct CommittedOffset {
+    group: String,
+    partition: PartitionId,
+}
+
+impl Call for CommittedOffset {
+    const OP: Op = Op::CommittedOffset;
+    type Reply = Option<u64>;
+
+    fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<Self::Reply>) {
+        shard.with_lane(lane, responder, |lane, responder| {
+            lane.step(responder, || {
+                let ahead = lane.ahead();
+                let commit = ahead.offsets().get(&self.group, self.partition);
+                Ok(commit.map(|commit| commit.offset))
+            });
+        });
+    }
+}
 
 impl Shard {
+    /// The group's commit for one partition, from whichever node coordinates the group.
+    pub(crate) async fn committed_offset(
+        self: &Rc<Self>,
+        group: &str,
+        partition: PartitionId,
+    ) -> Result<Option<u64>, Error> {
+        let (lane, group) = (self.catalog().coordinator(group), group.to_owned());
+        self.ask(lane, CommittedOffset { group, partition }).await
+    }
+
     /// Stores all of `commits` or none, if `check` allows it in the same step. An offset may fall.
     pub fn commit_offsets(
         self: &Rc<Self>,

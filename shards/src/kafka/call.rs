@@ -6,7 +6,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use kafka_protocol::protocol::{Decodable, Encodable, Request, StrBytes};
 use millrace_io::host::Task;
-use millrace_state::cluster::Address;
 use millrace_state::{Catalog, Error, Topic, TopicId};
 use millrace_wire::kafka::{self, Api, ELEMENT_BYTES, Writer};
 use uuid::Uuid;
@@ -24,7 +23,6 @@ const FREE_BYTES: usize = 32 << 10;
 #[derive(Clone)]
 pub(super) struct Call {
     pub session: Rc<Session>,
-    pub advertised: Arc<Address>,
     pub api: &'static Api,
     pub version: i16,
     pub correlation_id: i32,
@@ -53,8 +51,8 @@ impl Call {
         &self.session.shard
     }
 
-    pub fn routes(&self) -> Routes<'_> {
-        Routes::new(self.shard(), &self.advertised)
+    pub fn routes(&self) -> Routes {
+        Routes(self.shard().atlas())
     }
 
     /// Runs `handler` once the requests before this one are answered.
@@ -167,7 +165,10 @@ impl Call {
     ) -> Result<&'a Arc<Topic>, Refusal> {
         let topic = catalog.topic_by_id(TopicId(id.as_u64_pair().1));
         let topic = topic.filter(|topic| self.topic_id(topic) == id);
-        topic.ok_or_else(|| Code::UnknownTopicId.into())
+        topic.ok_or_else(|| match catalog.may_lag {
+            true => Error::NotReady.into(),
+            false => Code::UnknownTopicId.into(),
+        })
     }
 
     /// Counts a part of this request that failed, and passes the reason on.

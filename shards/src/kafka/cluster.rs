@@ -21,9 +21,9 @@ use millrace_wire::kafka::APIS;
 use millrace_wire::v2::is_valid_topic_name;
 
 use super::errors::{self, Code, Refusal};
-use super::routes::Broker;
+use super::routes::{Broker, Routes};
 use super::{Call, produce, text};
-use crate::connection::Step;
+use crate::connection::{Reply, Step};
 
 /// One Metadata request creates no more topics. The client is told to ask again for the rest.
 const CREATIONS_MAX: usize = 32;
@@ -62,16 +62,17 @@ pub(super) fn refuse_api_versions(mut call: Call) -> Step {
     Step::Query(Box::pin(std::future::ready(reply)))
 }
 
-pub(super) async fn metadata(call: Call, request: MetadataRequest) -> MetadataResponse {
-    let describe = |topic: &Arc<Topic>| {
-        describe_topic(&call, topic, request.include_topic_authorized_operations)
-    };
+pub(super) async fn metadata(call: Call, request: MetadataRequest) -> Reply {
     let mut topics = Vec::new();
     match request
         .topics
         .filter(|asked| call.version > 0 || !asked.is_empty())
     {
-        None => topics.extend(call.shard().catalog().topics().map(describe)),
+        None => match call.shard().current_catalog().await {
+            Ok(catalog) => topics.extend(catalog.topics().cloned().map(Ok)),
+            // The reply has no field for an error, and clients would believe a shorter list.
+            Err(error) => return call.close(&format!("all topics were asked for, and {error}")),
+        },
         Some(asked) => {
             let may_create =
                 request.allow_auto_topic_creation && call.shard().options.kafka_auto_create_topics;
@@ -90,19 +91,22 @@ pub(super) async fn metadata(call: Call, request: MetadataRequest) -> MetadataRe
                 // Before version 12 a name cannot be null.
                 let name = asked.name.or((call.version < 12).then(TopicName::default));
                 match found {
-                    Ok(topic) if described.insert(topic.id) => topics.push(describe(&topic)),
+                    Ok(topic) if described.insert(topic.id) => topics.push(Ok(topic)),
                     Ok(_) => {}
-                    Err(code) => topics.push(
-                        MetadataResponseTopic::default()
-                            .with_error_code(code)
-                            .with_name(name)
-                            .with_topic_id(asked.topic_id),
-                    ),
+                    Err(code) => topics.push(Err(MetadataResponseTopic::default()
+                        .with_error_code(code)
+                        .with_name(name)
+                        .with_topic_id(asked.topic_id))),
                 }
             }
         }
     }
-    let routes = call.routes();
+    // One moment's routes, so that every leader is among the brokers.
+    let (routes, with_operations) = (call.routes(), request.include_topic_authorized_operations);
+    let describe = |found: Result<Arc<Topic>, _>| match found {
+        Ok(topic) => describe_topic(&call, &routes, &topic, with_operations),
+        Err(refused) => refused,
+    };
     let broker = |Broker { id, host, port }| {
         MetadataResponseBroker::default()
             .with_node_id(id)
@@ -113,11 +117,11 @@ pub(super) async fn metadata(call: Call, request: MetadataRequest) -> MetadataRe
         .with_brokers(routes.brokers().into_iter().map(broker).collect())
         .with_cluster_id(Some(routes.cluster_id()))
         .with_controller_id(routes.controller())
-        .with_topics(topics);
+        .with_topics(topics.into_iter().map(describe).collect());
     if request.include_cluster_authorized_operations {
         response.cluster_authorized_operations = operations::ON_CLUSTER;
     }
-    response
+    call.reply(&response)
 }
 
 async fn find_or_create(
@@ -129,7 +133,7 @@ async fn find_or_create(
         return Err(errors::code(&Error::InvalidTopicName));
     }
     let left = match (call.shard().catalog().topic(name), creations_left) {
-        (Err(_), Some(left)) if name != RESERVED_NAME => left,
+        (Err(Error::TopicNotFound { .. }), Some(left)) if name != RESERVED_NAME => left,
         (found, _) => return found.cloned().map_err(|error| errors::code(&error)),
     };
     let ask_again = Code::LeaderNotAvailable.code();
@@ -139,7 +143,11 @@ async fn find_or_create(
         partitions: None,
         settings: Vec::new(),
     };
-    match call.shard().change_topic(name, change).await {
+    match call
+        .shard()
+        .change_topic_for(call.session.caller(), name, change)
+        .await
+    {
         Ok(plan) => Ok(plan.topic),
         Err(error) => match call.failed(error).code {
             code if code.is_retriable() => Err(ask_again),
@@ -148,8 +156,12 @@ async fn find_or_create(
     }
 }
 
-fn describe_topic(call: &Call, topic: &Topic, with_operations: bool) -> MetadataResponseTopic {
-    let routes = call.routes();
+fn describe_topic(
+    call: &Call,
+    routes: &Routes,
+    topic: &Topic,
+    with_operations: bool,
+) -> MetadataResponseTopic {
     let partition = |(number, place): (i32, &Placement)| {
         let replicas = routes.replicas(place.lane);
         MetadataResponsePartition::default()
@@ -163,6 +175,7 @@ fn describe_topic(call: &Call, topic: &Topic, with_operations: bool) -> Metadata
             .with_leader_epoch(routes.leader_epoch(place.lane))
             .with_replica_nodes(replicas.all)
             .with_isr_nodes(replicas.in_sync)
+            .with_offline_replicas(replicas.offline)
     };
     let mut described = MetadataResponseTopic::default()
         .with_name(Some(TopicName(text(&topic.name))))

@@ -15,6 +15,7 @@ use millrace_wire::kafka::Writer;
 
 use super::Call;
 use super::errors::{Code, Refusal};
+use super::routes::Routes;
 use crate::connection::Reply;
 use crate::lane::{Page, Want};
 use crate::{Fetch, Fetched};
@@ -73,11 +74,20 @@ pub(super) async fn fetch(call: Call, request: FetchRequest) -> Reply {
             (_, Err(error)) => Err(call.failed(error.clone()).code),
         },
     };
-    let parts: Vec<_> = refusals.into_iter().map(part).collect();
+    let parts = refusals.into_iter().map(part);
+    let parts: Vec<_> = parts.map(|part| part.map_err(for_consumer)).collect();
     Reply {
         bytes: encode(&call, 0, &request.topics, &parts),
         permit: Some(permit),
         ..Reply::default()
+    }
+}
+
+/// Java's consumer fails on these codes in a Fetch, though they only mean "ask elsewhere".
+fn for_consumer(code: Code) -> Code {
+    match code {
+        Code::LeaderNotAvailable | Code::RequestTimedOut => Code::NotLeaderOrFollower,
+        code => code,
     }
 }
 
@@ -86,7 +96,7 @@ fn plan(call: &Call, request: &FetchRequest) -> (Vec<Want>, Vec<Option<Code>>) {
     if call.version < VERSION_MIN {
         call.note_refused_version();
     }
-    let catalog = call.shard().catalog();
+    let (catalog, routes) = (call.shard().catalog(), call.routes());
     let (mut wants, mut refusals) = (Vec::<Want>::new(), Vec::new());
     for asked in &request.topics {
         let topic = match call.version {
@@ -95,7 +105,10 @@ fn plan(call: &Call, request: &FetchRequest) -> (Vec<Want>, Vec<Option<Code>>) {
             _ => catalog.topic(&asked.topic).map_err(Refusal::from),
         };
         for partition in &asked.partitions {
-            match topic.clone().and_then(|topic| want(call, topic, partition)) {
+            match topic
+                .clone()
+                .and_then(|topic| want(&routes, topic, partition))
+            {
                 Ok(want) => {
                     if wants
                         .last()
@@ -113,10 +126,10 @@ fn plan(call: &Call, request: &FetchRequest) -> (Vec<Want>, Vec<Option<Code>>) {
     (wants, refusals)
 }
 
-fn want(call: &Call, topic: &Topic, asked: &FetchPartition) -> Result<Want, Refusal> {
+fn want(routes: &Routes, topic: &Topic, asked: &FetchPartition) -> Result<Want, Refusal> {
     topic.authorize(Operation::Read)?;
     let place = topic.partition(asked.partition.into())?;
-    (call.routes()).check_epoch(place.lane, asked.current_leader_epoch)?;
+    routes.check_epoch(place.lane, asked.current_leader_epoch)?;
     Ok(Want {
         place,
         offset: u64::try_from(asked.fetch_offset).map_err(|_| Code::OffsetOutOfRange)?,

@@ -13,10 +13,10 @@ use kafka_protocol::messages::{
     DeleteGroupsRequest, DeleteGroupsResponse, DescribeGroupsRequest, DescribeGroupsResponse,
     ListGroupsRequest, ListGroupsResponse,
 };
-use millrace_state::GroupProtocol;
 use millrace_state::kafka_groups::{CONSUMER, Description, Member, Phase, Record};
+use millrace_state::{Error, GroupProtocol};
 
-use super::errors::group_code;
+use super::errors::{Code, group_code};
 use super::{Call, text};
 use crate::{GroupView, Lane, MemberView};
 
@@ -30,9 +30,23 @@ pub(super) async fn list(call: Call, request: ListGroupsRequest) -> ListGroupsRe
     let filter: BTreeSet<String> = filter.collect();
     let mut response = ListGroupsResponse::default();
     let shard = &call.session.shard;
+    let (ask_again, atlas) = (Code::CoordinatorLoadInProgress.code(), shard.atlas());
+    if atlas.catalog.lanes().next().is_none() {
+        response.error_code = ask_again;
+    }
+    let is_led_elsewhere = |lane| {
+        atlas
+            .view
+            .leader(lane)
+            .is_some_and(|node| node != atlas.own)
+    };
     for answer in shard.on_every_lane(|lane| Ok(listing(lane))).await {
-        if let Err(error) = &answer {
-            response.error_code = group_code(error);
+        // Clients ask every broker, and join the lists.
+        match &answer {
+            Err(Error::NotLeader { lane, .. }) if is_led_elsewhere(*lane) => {}
+            Err(Error::NotLeader { .. }) => response.error_code = ask_again,
+            Err(error) => response.error_code = group_code(error),
+            Ok(_) => {}
         }
         for (name, (phase, protocol_type)) in answer.unwrap_or_default() {
             if filter.is_empty() || filter.contains(&phase.name().to_lowercase()) {

@@ -21,11 +21,9 @@ mod security;
 mod topics;
 
 use std::rc::Rc;
-use std::sync::Arc;
 
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::StrBytes;
-use millrace_state::cluster::Address;
 use millrace_wire::kafka::{Api, Header, LENGTH_BYTES, RELEASE, Request, key};
 
 use call::{Body, Call};
@@ -40,18 +38,9 @@ const FRAME_BYTES_MAX: usize = 100 << 20;
 const QUERY_BYTES_MAX: usize = 8 << 20;
 
 /// One connection's Kafka state.
+#[derive(Default)]
 pub(crate) struct KafkaAdapter {
-    advertised: Arc<Address>,
     has_served: bool,
-}
-
-impl KafkaAdapter {
-    pub fn new(advertised: Arc<Address>) -> Self {
-        Self {
-            advertised,
-            has_served: false,
-        }
-    }
 }
 
 /// Requests that change topics or delete records are barriers, so that what follows sees the change.
@@ -59,7 +48,7 @@ fn dispatch(call: Call, body: Body) -> Result<Step, Violation> {
     Ok(match call.api.key {
         key::FETCH => Step::Query(call.start(body, fetch::fetch)),
         key::API_VERSIONS => call.query(body, cluster::api_versions),
-        key::METADATA => call.query(body, cluster::metadata),
+        key::METADATA => Step::Query(call.start(body, cluster::metadata)),
         key::DESCRIBE_CLUSTER => call.query(body, cluster::describe),
         key::FIND_COORDINATOR => call.query(body, cluster::find_coordinator),
         key::INIT_PRODUCER_ID => call.query(body, produce::init_producer_id),
@@ -169,7 +158,6 @@ impl Adapter for KafkaAdapter {
         tracing::debug!(peer = %session.peer, api = api.name, version, id = correlation_id, "request");
         let mut call = Call {
             session: session.clone(),
-            advertised: self.advertised.clone(),
             api,
             version,
             correlation_id,

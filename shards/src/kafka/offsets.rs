@@ -183,12 +183,22 @@ async fn look_up(
             held.map(|held| held.into_iter().flatten().collect())
         }
     };
-    let code = held.as_ref().err().map_or(0, group_code);
+    let mut code = held.as_ref().err().map_or(0, group_code);
+    let mut is_whole = true;
     for committed in held.unwrap_or_default() {
+        is_whole &= catalog.topic_by_id(committed.topic).is_some();
         if let Some(topic) = catalog.topic_by_id(committed.topic) {
             let partitions = positions.entry(text(&*topic.name).into()).or_default();
             partitions.insert(committed.number as i32, Some(committed));
         }
+    }
+    // The commit may be for a partition that this node has not heard of yet.
+    is_whole &= positions
+        .values()
+        .flat_map(BTreeMap::values)
+        .all(Option::is_some);
+    if code == 0 && catalog.may_lag && !is_whole {
+        code = Code::CoordinatorLoadInProgress.code();
     }
     (positions, code)
 }

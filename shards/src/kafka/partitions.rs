@@ -26,11 +26,13 @@ use kafka_protocol::messages::{
 use millrace_state::partitions::Extent;
 use millrace_state::producers::History;
 use millrace_state::settings::CleanupPolicy;
-use millrace_state::{LaneId, Operation, Placement};
+use millrace_state::{Error, LaneId, Operation, Placement};
 
 use super::call::topic_for;
 use super::errors::{Code, Refusal};
 use super::{Call, text};
+use crate::fetch::Authority;
+use crate::lane::leader_epoch;
 
 /// In one DescribeProducers reply.
 const PRODUCERS_MAX: usize = 65_536;
@@ -43,22 +45,23 @@ mod time {
     pub const EARLIEST_LOCAL: i64 = -4;
 }
 
-type Located = Result<(Placement, Extent), Refusal>;
+/// A partition that this node leads, with its leader epoch.
+type Located = Result<(Placement, Extent, i32), Refusal>;
 
 /// Finds each topic, partition number and believed leader epoch, asking every lane once.
 async fn locate<'a>(
     call: &Call,
-    operation: Option<Operation>,
+    (operation, authority): (Option<Operation>, Authority),
     asked: impl Iterator<Item = (&'a TopicName, i32, i32)>,
 ) -> impl Iterator<Item = Located> {
-    let catalog = call.shard().catalog();
+    let (catalog, routes) = (call.shard().catalog(), call.routes());
     let place = |(name, number, epoch): (&TopicName, i32, i32)| -> Result<_, Refusal> {
         let topic = match operation {
             Some(operation) => topic_for(&catalog, name, operation)?,
             None => catalog.topic(name)?,
         };
         let place = topic.partition(number.into())?;
-        call.routes().check_epoch(place.lane, epoch)?;
+        routes.check_epoch(place.lane, epoch)?;
         Ok(place)
     };
     // Without their messages, which would repeat a topic's name for each of its partitions.
@@ -66,10 +69,19 @@ async fn locate<'a>(
         .map(|asked| place(asked).map_err(|refusal| refusal.code))
         .collect();
     let found: Vec<Placement> = places.iter().flatten().copied().collect();
-    let mut extents = call.shard().extents(&found).await.into_iter();
+    let mut extents = call
+        .shard()
+        .local_extents(&found, authority)
+        .await
+        .into_iter();
     places.into_iter().map(move |place| {
         let place = place?;
-        Ok((place, extents.next().expect("each place has an extent")?))
+        match extents.next().expect("each place has an extent") {
+            Ok((extent, term)) => Ok((place, extent, leader_epoch(term))),
+            // Nothing was written, whenever the leadership went.
+            Err(Error::NotLeader { lane, .. }) => Err(Error::not_leader(lane).into()),
+            Err(error) => Err(error.into()),
+        }
     })
 }
 
@@ -84,7 +96,7 @@ pub(super) async fn list_offsets(call: Call, request: ListOffsetsRequest) -> Lis
             )
         })
     });
-    let mut located = locate(&call, None, asked).await;
+    let mut located = locate(&call, (None, Authority::Leader), asked).await;
     let mut topics = Vec::new();
     for topic in &request.topics {
         let mut partitions = Vec::new();
@@ -99,10 +111,10 @@ pub(super) async fn list_offsets(call: Call, request: ListOffsetsRequest) -> Lis
                         .old_style_offsets
                         .extend(wanted.then_some(offset as i64));
                 }
-                Ok(Some((lane, offset, timestamp_ms))) => {
+                Ok(Some((epoch, offset, timestamp_ms))) => {
                     (partition.offset, partition.timestamp) = (offset as i64, timestamp_ms);
                     if call.version >= 4 {
-                        partition.leader_epoch = call.routes().leader_epoch(lane);
+                        partition.leader_epoch = epoch;
                     }
                 }
                 Err(refusal) => partition.error_code = call.failed(refusal).code.code(),
@@ -115,22 +127,22 @@ pub(super) async fn list_offsets(call: Call, request: ListOffsetsRequest) -> Lis
     ListOffsetsResponse::default().with_topics(topics)
 }
 
-/// The partition's lane, the offset, and its record's time or -1.
+/// The leader epoch, the offset, and its record's time or -1.
 async fn offset_at(
     call: &Call,
     located: Located,
     timestamp_ms: i64,
-) -> Result<Option<(LaneId, u64, i64)>, Refusal> {
-    let ((place, extent), shard) = (located?, call.shard());
+) -> Result<Option<(i32, u64, i64)>, Refusal> {
+    let ((place, extent, epoch), shard) = (located?, call.shard());
     let found = match timestamp_ms {
-        time::LATEST => return Ok(Some((place.lane, extent.end, -1))),
-        time::EARLIEST | time::EARLIEST_LOCAL => return Ok(Some((place.lane, extent.start, -1))),
+        time::LATEST => return Ok(Some((epoch, extent.end, -1))),
+        time::EARLIEST | time::EARLIEST_LOCAL => return Ok(Some((epoch, extent.start, -1))),
         time::GREATEST => shard.newest(place, extent.start).await,
         0.. => shard.first_since(place, extent.start, timestamp_ms).await,
         _ => return Err(Code::UnsupportedVersion.into()),
     };
     yield_now().await;
-    Ok(found?.map(|found| (place.lane, found.offset, found.timestamp_ms)))
+    Ok(found?.map(|found| (epoch, found.offset, found.timestamp_ms)))
 }
 
 /// Readers see only replicated records, which no election takes back. So no epoch ends before the
@@ -143,15 +155,15 @@ pub(super) async fn epoch_ends(
         let partitions = topic.partitions.iter();
         partitions.map(|asked| (&topic.topic, asked.partition, asked.current_leader_epoch))
     });
-    let mut located = locate(&call, None, asked).await;
+    let mut located = locate(&call, (None, Authority::ConfirmedLeader), asked).await;
     let mut topics = Vec::new();
     for topic in &request.topics {
         let mut partitions = Vec::new();
         for (asked, located) in topic.partitions.iter().zip(&mut located) {
             let mut end = EpochEndOffset::default().with_partition(asked.partition);
             match located {
-                Ok((place, extent)) => {
-                    if (0..=call.routes().leader_epoch(place.lane)).contains(&asked.leader_epoch) {
+                Ok((_, extent, epoch)) => {
+                    if (0..=epoch).contains(&asked.leader_epoch) {
                         (end.leader_epoch, end.end_offset) =
                             (asked.leader_epoch, extent.end as i64);
                     }
@@ -173,7 +185,7 @@ pub(super) async fn delete_records(
     let asked = request.topics.iter().flat_map(|topic| {
         (topic.partitions.iter()).map(|asked| (&topic.name, asked.partition_index, -1))
     });
-    let mut located = locate(&call, Some(Operation::Write), asked).await;
+    let mut located = locate(&call, (Some(Operation::Write), Authority::Leader), asked).await;
     let mut topics = Vec::new();
     for topic in &request.topics {
         let only_compacts = (call.shard().catalog().topic(&topic.name))
@@ -199,7 +211,7 @@ pub(super) async fn delete_records(
 
 /// Returns the partition's new start.
 async fn delete_before(call: &Call, located: Located, offset: i64) -> Result<u64, Refusal> {
-    let (place, extent) = located?;
+    let (place, extent, _) = located?;
     let offset = match offset {
         time::LATEST => extent.end,
         0.. if offset as u64 <= extent.end => offset as u64,
@@ -211,7 +223,7 @@ async fn delete_before(call: &Call, located: Located, offset: i64) -> Result<u64
     Ok(offset.max(extent.start))
 }
 
-/// Each lane stands for a directory.
+/// Each lane of which this node has a copy stands for a directory.
 pub(super) async fn log_dirs(
     call: Call,
     request: DescribeLogDirsRequest,
@@ -231,12 +243,16 @@ pub(super) async fn log_dirs(
         Some(((name, number), place))
     };
     let (names, places): (Vec<_>, Vec<_>) = wanted.into_iter().filter_map(find).unzip();
-    let extents = call.shard().extents(&places).await;
+    let extents = call.shard().local_extents(&places, Authority::Holder).await;
+    let atlas = call.shard().atlas();
 
-    let mut lanes: BTreeMap<LaneId, Vec<DescribeLogDirsTopic>> =
-        catalog.lanes().map(|lane| (lane, Vec::new())).collect();
+    let mut lanes: BTreeMap<LaneId, Vec<DescribeLogDirsTopic>> = catalog
+        .lanes()
+        .filter(|lane| atlas.holds(*lane))
+        .map(|lane| (lane, Vec::new()))
+        .collect();
     for (((name, number), place), extent) in names.into_iter().zip(places).zip(extents) {
-        let Ok(extent) = extent else { continue };
+        let Ok((extent, _)) = extent else { continue };
         let partition = DescribeLogDirsPartition::default()
             .with_partition_index(number)
             .with_partition_size(extent.bytes() as i64);
@@ -265,7 +281,7 @@ pub(super) async fn producers(
     let asked = request.topics.iter().flat_map(|topic| {
         (topic.partition_indexes.iter()).map(|&number| (&topic.name, number, -1))
     });
-    let mut located = locate(&call, Some(Operation::Read), asked).await;
+    let mut located = locate(&call, (Some(Operation::Read), Authority::Leader), asked).await;
     let mut room = PRODUCERS_MAX;
     let mut topics = Vec::new();
     for topic in &request.topics {
@@ -288,7 +304,7 @@ async fn producers_of(
     located: Located,
     room: &mut usize,
 ) -> Result<Vec<ProducerState>, Refusal> {
-    let ((place, _), count_max) = (located?, *room + 1);
+    let ((place, ..), count_max) = (located?, *room + 1);
     let describe = |(id, history): (i64, &History)| {
         ProducerState::default()
             .with_producer_id(ProducerId(id))

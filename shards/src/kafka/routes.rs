@@ -1,18 +1,19 @@
 //! Everything that the Kafka adapter says about nodes: which there are, and which serves a lane.
-//! A single node is broker 1, and leads every lane in epoch 0.
+//! A broker's id is its node's, and a partition's leader epoch is its lane's term.
 
-use std::cmp::Ordering;
+use std::collections::BTreeSet;
 
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::StrBytes;
-use millrace_state::LaneId;
-use millrace_state::cluster::Address;
+use millrace_state::cluster::NodeInfo;
+use millrace_state::{LaneId, NodeId};
 
 use super::errors::Code;
 use super::text;
-use crate::Shard;
+use crate::cluster::Atlas;
+use crate::lane::leader_epoch;
 
-const NODE: BrokerId = BrokerId(1);
+const NO_EPOCH: i32 = -1;
 
 /// A node, and where Kafka clients reach it.
 #[derive(Clone)]
@@ -22,77 +23,100 @@ pub(super) struct Broker {
     pub port: i32,
 }
 
+impl Broker {
+    /// `None` if the node has no Kafka listener.
+    fn of(info: &NodeInfo) -> Option<Self> {
+        info.kafka.as_ref().map(|address| Self {
+            id: broker_id(info.id),
+            host: text(&address.host),
+            port: address.port.into(),
+        })
+    }
+}
+
+fn broker_id(node: NodeId) -> BrokerId {
+    BrokerId(node.0 as i32)
+}
+
 /// The nodes that hold a lane.
 pub(super) struct Replicas {
     /// `None` while there is no leader.
     pub leader: Option<BrokerId>,
     pub all: Vec<BrokerId>,
     pub in_sync: Vec<BrokerId>,
+    pub offline: Vec<BrokerId>,
 }
 
-/// The cluster as one shard knows it now.
-#[derive(Clone, Copy)]
-pub(super) struct Routes<'a> {
-    shard: &'a Shard,
-    advertised: &'a Address,
-}
+/// The cluster as one shard knew it at one moment.
+pub(super) struct Routes(pub Atlas);
 
-impl<'a> Routes<'a> {
-    pub fn new(shard: &'a Shard, advertised: &'a Address) -> Self {
-        Self { shard, advertised }
-    }
-
-    pub fn cluster_id(self) -> StrBytes {
-        text(format!("{:032x}", self.shard.catalog().cluster().id))
+impl Routes {
+    pub fn cluster_id(&self) -> StrBytes {
+        text(format!("{:032x}", self.0.catalog.cluster().id))
     }
 
     /// The node that is answering.
-    pub fn own(self) -> Broker {
-        Broker {
-            id: NODE,
-            host: text(&self.advertised.host),
-            port: self.advertised.port.into(),
-        }
+    pub fn own(&self) -> BrokerId {
+        broker_id(self.0.own)
     }
 
-    pub fn brokers(self) -> Vec<Broker> {
-        vec![self.own()]
+    /// The live members. A node that is cut off lists them all, since clients forget the others.
+    pub fn brokers(&self) -> Vec<Broker> {
+        let (atlas, is_cut_off) = (&self.0, self.0.is_cut_off());
+        let members = atlas.members().into_iter();
+        let listed = members.filter(|info| is_cut_off || atlas.is_live(info.id));
+        listed.filter_map(Broker::of).collect()
     }
 
-    /// Where clients send topic changes.
-    pub fn controller(self) -> BrokerId {
-        NODE
+    /// Where clients send topic changes. Any node passes them on to the catalog's leader.
+    pub fn controller(&self) -> BrokerId {
+        let leader = self.0.leader(LaneId::CATALOG).and_then(Broker::of);
+        leader.map_or(self.own(), |broker| broker.id)
     }
 
     /// The leader of `lane`, which coordinates the groups of its slots.
-    pub fn coordinator(self, _lane: LaneId) -> Option<Broker> {
-        Some(self.own())
+    pub fn coordinator(&self, lane: LaneId) -> Option<Broker> {
+        self.0.catalog.cluster().plan(lane)?;
+        Broker::of(self.0.leader(lane)?)
     }
 
-    pub fn replicas(self, _lane: LaneId) -> Replicas {
+    pub fn replicas(&self, lane: LaneId) -> Replicas {
+        let (atlas, all) = (&self.0, self.0.replicas(lane));
+        let leader = atlas.leader(lane).filter(|info| info.kafka.is_some());
+        let offline = all.iter().copied().filter(|node| !atlas.is_live(*node));
         Replicas {
-            leader: Some(NODE),
-            all: vec![NODE],
-            in_sync: vec![NODE],
+            leader: leader.map(|info| broker_id(info.id)),
+            offline: offline.map(broker_id).collect(),
+            in_sync: atlas.in_sync(lane).into_iter().map(broker_id).collect(),
+            all: all.into_iter().map(broker_id).collect(),
         }
     }
 
-    /// It never falls.
-    pub fn leader_epoch(self, lane: LaneId) -> i32 {
-        crate::lane::leader_epoch(self.shard.view().term(lane))
+    /// It never falls. It is -1 until this node has heard of a leader.
+    pub fn leader_epoch(&self, lane: LaneId) -> i32 {
+        match self.0.view.term(lane) {
+            0 => NO_EPOCH,
+            term => leader_epoch(term),
+        }
     }
 
     /// Whether a new partition is sure to be placed on just these nodes.
-    pub fn would_place_on(self, nodes: &[BrokerId]) -> bool {
-        nodes == [NODE]
+    pub fn would_place_on(&self, nodes: &[BrokerId]) -> bool {
+        let cluster = self.0.catalog.cluster();
+        let members = BTreeSet::from_iter(cluster.nodes.keys().map(|node| broker_id(*node)));
+        nodes.len() == cluster.copies() && members == BTreeSet::from_iter(nodes.iter().copied())
     }
 
-    /// Compares the epoch that a client believes in, or -1 for none, with the lane's.
-    pub fn check_epoch(self, lane: LaneId, believed: i32) -> Result<(), Code> {
-        match believed.cmp(&self.leader_epoch(lane)) {
-            Ordering::Less if believed >= 0 => Err(Code::FencedLeaderEpoch),
-            Ordering::Greater => Err(Code::UnknownLeaderEpoch),
-            _ => Ok(()),
+    /// Compares the epoch that a client believes in, or -1 for none, with the lane's. A client may
+    /// learn that this node leads before the view says so; the lane itself then decides.
+    pub fn check_epoch(&self, lane: LaneId, believed: i32) -> Result<(), Code> {
+        let known = self.leader_epoch(lane);
+        if (0..known).contains(&believed) {
+            Err(Code::FencedLeaderEpoch)
+        } else if believed > known && self.0.view.leader(lane) == Some(self.0.own) {
+            Err(Code::UnknownLeaderEpoch)
+        } else {
+            Ok(())
         }
     }
 }

@@ -17,7 +17,7 @@ use kafka_protocol::messages::{
     CreateTopicsResponse, DeleteTopicsRequest, DeleteTopicsResponse, TopicName,
 };
 use millrace_state::topics::{Expect, TopicChange};
-use millrace_state::{Error, Topic};
+use millrace_state::{Error, Outcome, Topic};
 use millrace_wire::v2::is_valid_topic_name;
 use uuid::Uuid;
 
@@ -33,10 +33,23 @@ pub(super) async fn change(
 ) -> Result<Arc<Topic>, Refusal> {
     let shard = call.shard();
     let plan = match validate_only {
-        true => (shard.catalog()).plan(name, &change, shard.options.partitions_max),
-        false => shard.change_topic(name, change).await,
+        true => (shard.current_catalog().await)
+            .and_then(|catalog| catalog.plan(name, &change, shard.options.partitions_max)),
+        false => {
+            shard
+                .change_topic_for(call.session.caller(), name, change)
+                .await
+        }
     };
-    Ok(plan?.topic)
+    plan.map(|plan| plan.topic).map_err(|error| match error {
+        // The one code on which admin clients look for another node and try again.
+        Error::NotReady
+        | Error::NotLeader {
+            outcome: Outcome::NotAccepted,
+            ..
+        } => Refusal::new(Code::NotController, error.to_string()),
+        error => error.into(),
+    })
 }
 
 /// Refuses the names that a request has more than once, as Kafka does.

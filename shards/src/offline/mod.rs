@@ -1,5 +1,6 @@
 //! Checks, dumps and repairs a store that no broker is using, on the calling thread.
 
+mod recover;
 mod salvor;
 
 use std::collections::BTreeMap;
@@ -18,6 +19,7 @@ use millrace_state::catalog::CatalogEntry;
 use millrace_state::entry::Entry;
 use millrace_state::{Catalog, LaneId};
 
+pub use self::recover::{RecoverError, recover_stopped};
 use self::salvor::LaneSalvor;
 use crate::cluster::Record;
 use crate::replica::Owned;

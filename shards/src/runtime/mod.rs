@@ -149,7 +149,7 @@ impl Node {
             .ask(0, |core| async move { core.shard.start(wire, kafka).await });
         started.recv().map_err(|_| lost(0))??;
         if let Some(kafka) = listeners.kafka {
-            self.listen(plan, kafka, KafkaAdapter::new)?;
+            self.listen(plan, kafka, |_| KafkaAdapter::default())?;
         }
         self.listen(plan, listeners.wire, WireAdapter::new)
     }

@@ -17,6 +17,7 @@ use serde_json::json;
 use super::Call;
 use super::continuations::Reader;
 use super::errors::Refusal;
+use super::routes::no_coordinator;
 use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::fetch::{Fetch, Fetched};
@@ -130,6 +131,16 @@ impl Cursor {
         Ok((out, delivered))
     }
 
+    /// Refuses unless this node serves the partition.
+    pub async fn check_served(&self) -> Result<(), Error> {
+        let shard = &self.call.session.shard;
+        if !shard.context.is_clustered() {
+            return Ok(());
+        }
+        let served = shard.on_lane(self.place.lane, |_, responder| responder.send(Ok(())));
+        served.await
+    }
+
     pub fn refusal(&self, error: Error) -> Refusal {
         Refusal::from_lane(&self.call.session.shard, &self.topic.name, error)
     }
@@ -207,7 +218,7 @@ impl Subscription {
     }
 
     /// The group's commit, if it has one and that can matter.
-    async fn committed(&self) -> Result<Option<u64>, Error> {
+    async fn committed(&self) -> Result<Option<u64>, Refusal> {
         let session = &self.cursor.call.session;
         let continues = |offset| {
             session
@@ -218,12 +229,17 @@ impl Subscription {
         if self.offset.is_some_and(continues) {
             return Ok(None);
         }
-        let partitions = vec![self.cursor.place.id];
-        match session.shard.fetch_offsets(&self.group, partitions).await {
-            Ok(mut found) => Ok(found.pop().flatten().map(|commit| commit.offset)),
+        // A reader that is on the wrong node need not wait for its group's.
+        self.cursor.check_served().await?;
+        let partition = self.cursor.place.id;
+        match session.shard.committed_offset(&self.group, partition).await {
+            Ok(committed) => Ok(committed),
             // Starting at the end for want of the commit would skip records.
-            Err(error) if self.offset.is_none() && self.from_latest => Err(error),
-            // The group's lane is not served here. At worst the client reads some records again.
+            Err(error) if self.offset.is_none() && self.from_latest => Err(match error {
+                Error::NotLeader { .. } => no_coordinator().into(),
+                error => error.into(),
+            }),
+            // The group's lane is not served. At worst the client reads some records again.
             Err(_) => Ok(None),
         }
     }
@@ -387,7 +403,7 @@ pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal
         call.frame(&mut out, Status::Ok, |out| {
             let mut writer = FetchReplyWriter::new(out);
             for (topic, partition, error) in refused {
-                writer.error(&topic, partition, &Refusal::from(error).typed(call.command));
+                writer.error(&topic, partition, &call.typed(error));
             }
             for ((topic, partition), page) in names.iter().zip(pages) {
                 match page {
@@ -398,7 +414,7 @@ pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal
                     }),
                     Err(error) => {
                         let refusal = Refusal::from_lane(shard, &topic.name, error);
-                        writer.error(&topic.name, *partition, &refusal.typed(call.command));
+                        writer.error(&topic.name, *partition, &call.typed(refusal));
                     }
                 }
             }

@@ -115,15 +115,24 @@ fn translate(error: &Error, command: Command) -> TypedError {
         Error::StorageFailed { .. } => new("storage_failed"),
         Error::StorageDamaged { .. } => new("storage_damaged"),
         Error::Timeout { outcome } => new("request_timeout").with_outcome(*outcome),
-        Error::ShuttingDown { .. } => new("shutting_down"),
+        Error::ShuttingDown { outcome } => new("shutting_down").with_outcome(*outcome),
         Error::NotLeader {
             outcome: Outcome::Unknown,
             ..
         } => new("request_timeout"),
-        Error::NotLeader { .. } => new("leader_not_found"),
-        Error::NotReady => new("cluster_not_available"),
+        Error::NotLeader { lane, outcome } => {
+            let reason = format!("{} has no leader that this node can reach", lane.describe());
+            return new("leader_not_found")
+                .with_outcome(*outcome)
+                .with_reason(reason);
+        }
+        Error::NotReady => new("cluster_not_available").with_outcome(Outcome::NotAccepted),
         Error::TooFewInSync { .. } => new("insufficient_in_sync_replicas"),
-        Error::ClusterRejected { .. } => new("replica_reassignment_rejected"),
+        Error::ClusterRejected { .. } => new(match command {
+            Command::ELECT_LEADER => "leader_election_rejected",
+            Command::REASSIGN_PARTITION => "replica_reassignment_rejected",
+            _ => "cluster_change_rejected",
+        }),
         Error::Group(error) => return translate_group(error, command),
     };
     typed.with_reason(error)

@@ -76,7 +76,7 @@ pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
     })))
 }
 
-fn rfc_3339(time_ms: i64) -> String {
+pub(super) fn rfc_3339(time_ms: i64) -> String {
     // The format ends with the year 9999.
     let since_epoch = Duration::from_millis(time_ms.clamp(0, 253_402_300_799_999) as u64);
     humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + since_epoch).to_string()

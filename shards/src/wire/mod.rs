@@ -1,12 +1,14 @@
 //! The Wire v2 adapter: it decodes each request, calls what every protocol shares, and encodes the
 //! reply. No rule lives here.
 
+mod cluster;
 mod consume;
 mod continuations;
 mod errors;
 mod group_admin;
 mod groups;
 mod publish;
+mod routes;
 mod stream;
 mod topics;
 
@@ -50,6 +52,10 @@ const SERVED: &[Command] = &[
     Command::BATCH_COMMIT,
     Command::LIST_GROUPS,
     Command::GROUP_STATUS,
+    Command::LIST_CLUSTER,
+    Command::CLUSTER_STATUS,
+    Command::ELECT_LEADER,
+    Command::REASSIGN_PARTITION,
     Command::HELP,
     Command::EXIT,
     Command::PUBLISH_RECORDS,
@@ -60,6 +66,8 @@ const SERVED: &[Command] = &[
     Command::DESCRIBE_GROUP,
     Command::RESET_GROUP,
     Command::DELETE_GROUP,
+    Command::LIST_NODES,
+    Command::CHANGE_CLUSTER,
 ];
 
 /// One connection's Wire v2 state.
@@ -111,7 +119,7 @@ impl Call {
     }
 
     fn refuse(&self, refusal: impl Into<Refusal>) -> Reply {
-        let error = refusal.into().typed(self.command);
+        let error = self.typed(refusal);
         self.session.shard.counters.failed_requests.add(1);
         tracing::debug!(peer = %self.session.peer, command = %self.command, %error, "refused");
         let mut out = Vec::new();
@@ -170,7 +178,7 @@ impl WireAdapter {
             Command::DESCRIBE => topics::describe(call, fields, &self.advertised),
             Command::DESCRIBE_TOPIC => topics::describe_fully(call, fields),
             Command::METADATA => topics::metadata(call, fields, &self.advertised),
-            Command::FIND_COORDINATOR => topics::find_coordinator(call, fields, &self.advertised),
+            Command::FIND_COORDINATOR => routes::find_coordinator(call, fields),
             Command::REGISTER_GROUP => groups::register(call, fields),
             Command::JOIN_GROUP => groups::join(call, fields),
             Command::SYNC_GROUP => groups::sync(call, fields),
@@ -199,8 +207,12 @@ impl WireAdapter {
                     false => refused("invalid_auth"),
                 }
             }
-            Command::LIST_CLUSTER | Command::CLUSTER_STATUS => refused("distribution_not_enabled"),
-            Command::ELECT_LEADER | Command::REASSIGN_PARTITION => refused("distribution_required"),
+            Command::LIST_NODES => Ok(cluster::list_nodes(call)),
+            Command::LIST_CLUSTER
+            | Command::CLUSTER_STATUS
+            | Command::ELECT_LEADER
+            | Command::REASSIGN_PARTITION
+            | Command::CHANGE_CLUSTER => cluster::serve(call, fields),
             _ => refused("unknown_command"),
         }
     }

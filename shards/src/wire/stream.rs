@@ -28,6 +28,7 @@ pub(super) fn open(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
     Ok(Step::Barrier(call.run(|call| async move {
         let group = subscription.group.clone();
         let cursor = subscription.start().await?;
+        cursor.check_served().await?;
         let key = (cursor.place.id, group);
         let claim = call
             .session
@@ -52,10 +53,7 @@ impl Stream {
             if current.is_some_and(|topic| topic.authorize(Operation::Read).is_err()) {
                 return self.end("error", None);
             }
-            let replaced = async {
-                drop((&mut self.claim.answer).await);
-                None
-            };
+            let replaced = async { (&mut self.claim.answer).await.err().map(Err) };
             let read = async { Some(self.cursor.next(Some(shard.host.now() + KEEPALIVE)).await) };
             let reply = match or(replaced, read).await {
                 None => return self.end("replaced", None),

@@ -6,7 +6,7 @@ use millrace_state::cluster::Address;
 use millrace_state::partitions::Extent;
 use millrace_state::settings::{self, Retention};
 use millrace_state::topics::{Expect, Plan, TopicChange};
-use millrace_state::{Error, Placement, Topic, TopicId};
+use millrace_state::{Error, LaneId, NodeId, Placement, Topic, TopicId};
 use millrace_wire::v2::extension::{
     self, PartitionDescription, SettingDescription, TopicDescription,
 };
@@ -14,11 +14,8 @@ use millrace_wire::v2::{Command, Fields, OkWriter, Request, TypedError};
 use serde_json::json;
 
 use super::errors::Refusal;
-use super::{Call, ready};
+use super::{Call, routes};
 use crate::connection::{Reply, Step};
-
-/// What a single node calls itself.
-const NODE: &str = "standalone";
 
 /// Makes a change, and replies as `answer` says.
 fn change<F: Future<Output = Result<Reply, Refusal>> + 'static>(
@@ -31,7 +28,9 @@ fn change<F: Future<Output = Result<Reply, Refusal>> + 'static>(
     let name: String = name.chars().take(256).collect();
     Ok(Step::Barrier(call.run(|call| async move {
         check_unread(&call, &name, &change).await?;
-        let made = call.session.shard.change_topic(&name, change).await;
+        let made = (call.session.shard)
+            .change_topic_for(call.session.caller(), &name, change)
+            .await;
         answer(call, made).await
     })))
 }
@@ -47,7 +46,8 @@ async fn check_unread(call: &Call, name: &str, change: &TopicChange) -> Result<(
     };
     // Other refusals come first, and so does the receipt for a retry.
     let plan = shard
-        .catalog()
+        .current_catalog()
+        .await?
         .plan(name, change, shard.options.partitions_max);
     if plan.is_ok_and(|plan| plan.entry.is_some())
         && let Some(group) = shard.live_group_on(name).await?
@@ -193,7 +193,7 @@ pub(super) fn truncate(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refu
 
 pub(super) fn list(call: &Call) -> Step {
     Step::Query(call.run(async |call| {
-        let catalog = call.session.shard.catalog();
+        let catalog = call.session.shard.current_catalog().await?;
         let names: Vec<&str> = catalog.topics().map(|topic| topic.name.as_str()).collect();
         Ok(call.line(|line| {
             _ = line
@@ -226,53 +226,58 @@ pub(super) fn list_offsets(call: &Call, fields: Fields<'_, '_>) -> Result<Step, 
 pub(super) fn metadata(
     call: &Call,
     fields: Fields<'_, '_>,
-    advertised: &Address,
+    advertised: &Arc<Address>,
 ) -> Result<Step, Refusal> {
-    let leader = advertised.to_string();
+    let own = advertised.clone();
     query(call, fields, async move |call, topic| {
-        let each = |value: &str| vec![value; topic.partitions.len()].join(",");
+        let (shard, atlas) = (&call.session.shard, call.session.shard.atlas());
+        let each = |value: &dyn Fn(LaneId) -> String| {
+            Vec::from_iter(topic.partitions.iter().map(|place| value(place.lane))).join(",")
+        };
+        let epoch = |lane| match shard.context.is_clustered() {
+            true => atlas.view.term(lane).to_string(),
+            false => "0".into(),
+        };
         Ok(call.line(|line| {
             line.field("topic", &topic.name)
                 .field("partitions", topic.partitions.len());
-            line.field("leaders", each(&leader))
-                .field("epochs", each("0"));
+            line.field(
+                "leaders",
+                each(&|lane| routes::address(&atlas, lane, &own).to_string()),
+            );
+            line.field("epochs", each(&epoch));
             write_definition(line, &topic);
             line.field("instance_id", instance_id(&call, topic.id));
+            if shard.context.is_clustered() {
+                routes::write_nodes(line, shard, &atlas);
+            }
         }))
     })
-}
-
-pub(super) fn find_coordinator(
-    call: &Call,
-    fields: Fields<'_, '_>,
-    advertised: &Address,
-) -> Result<Step, Refusal> {
-    let kind = match fields.required_bytes("transactional_id") {
-        Ok(_) => "transaction",
-        Err(_) => fields.required_bytes("group").map(|_| "group")?,
-    };
-    Ok(Step::Query(ready(call.line(|line| {
-        line.field("coordinator_id", NODE)
-            .field("coordinator_type", kind);
-        line.field("host", &advertised.host)
-            .field("port", advertised.port);
-    }))))
 }
 
 pub(super) fn describe(
     call: &Call,
     fields: Fields<'_, '_>,
-    advertised: &Address,
+    advertised: &Arc<Address>,
 ) -> Result<Step, Refusal> {
-    let leader = advertised.to_string();
+    let own = advertised.clone();
     query(call, fields, async move |call, topic| {
+        let extents = extents(&call, &topic, &topic.partitions).await?;
+        let (shard, atlas) = (&call.session.shard, call.session.shard.atlas());
+        let names = |nodes: Vec<NodeId>| {
+            Vec::from_iter(nodes.into_iter().map(|node| routes::name(shard, node)))
+        };
         let partition = |(id, extent): (usize, Extent)| {
+            let lane = topic.partitions[id].lane;
             json!({
-                "id": id, "leader": leader, "replicas": [NODE], "isr": [NODE],
-                "leo": extent.end, "hwm": extent.end,
+                "id": id,
+                "leader": routes::address(&atlas, lane, &own).to_string(),
+                "replicas": names(atlas.replicas(lane)),
+                "isr": names(atlas.in_sync(lane)),
+                "leo": extent.end,
+                "hwm": extent.end,
             })
         };
-        let extents = extents(&call, &topic, &topic.partitions).await?;
         let settings = &topic.settings;
         Ok(call.json(&json!({
             "status": "OK",
@@ -314,16 +319,24 @@ async fn full_description(call: Call, topic: Arc<Topic>) -> Result<Reply, Refusa
         value: value.clone(),
         is_default: false,
     };
-    let partition =
-        |(partition, (place, extent)): (u32, (&Placement, Extent))| PartitionDescription {
+    let extents = extents(&call, &topic, &topic.partitions).await?;
+    let atlas = shard.atlas();
+    let numbers = |nodes: Vec<NodeId>| nodes.into_iter().map(|node| node.0).collect();
+    let partition = |(partition, (place, extent)): (u32, (&Placement, Extent))| {
+        let (lane, leader) = (place.lane, atlas.view.leader(place.lane));
+        let core = shard.options.cores[shard.owner(lane)] as u32;
+        PartitionDescription {
             partition,
-            lane: place.lane.0,
-            core: shard.options.cores[shard.owner(place.lane)] as u32,
+            lane: lane.0,
+            core: (leader == Some(atlas.own)).then_some(core),
+            leader: leader.map(|node| node.0),
+            replicas: numbers(atlas.replicas(lane)),
+            in_sync: numbers(atlas.in_sync(lane)),
             earliest: extent.start,
             end: extent.end,
             bytes: extent.bytes(),
-        };
-    let extents = extents(&call, &topic, &topic.partitions).await?;
+        }
+    };
     let description = TopicDescription {
         name: topic.name.clone(),
         id: instance_id(&call, topic.id),
@@ -382,5 +395,8 @@ fn write_in_sync(line: &mut OkWriter<'_>, topic: &Topic) {
         "min_in_sync_replicas",
         given.map_or("default", String::as_str),
     );
-    line.field("effective_min_in_sync_replicas", 1);
+    line.field(
+        "effective_min_in_sync_replicas",
+        topic.settings.min_in_sync_replicas,
+    );
 }

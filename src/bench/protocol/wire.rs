@@ -2,6 +2,8 @@
 //! partition uses CONSUME, and a consumer of several uses FETCH_RECORDS.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fmt::Display;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -16,14 +18,14 @@ use millrace_wire::v2::extension::{
 use millrace_wire::v2::frame::{
     self, Envelope, FrameHeader, HEADER_BYTES, PAYLOAD_BYTES_MAX, Status,
 };
-use millrace_wire::v2::{Command, Producer, RequestWriter, TypedError, cbv2, negotiation};
+use millrace_wire::v2::{Command, OkLine, Producer, RequestWriter, TypedError, cbv2, negotiation};
 
 use super::{
     Cursor, FETCH_BYTES_MAX, Fetcher, FrameBytes, POLL_WAIT_MS, Protocol, Publisher, bad_reply,
     dial, patch,
 };
-use crate::bench::BenchError;
 use crate::bench::args::{Acks, Plan};
+use crate::bench::{BenchError, resolve};
 
 #[derive(Clone)]
 pub(super) struct Wire {
@@ -154,7 +156,24 @@ impl Protocol for Wire {
     }
 
     fn leaders(&self, partitions: usize) -> Result<Vec<SocketAddr>, BenchError> {
-        Ok(vec![self.server; partitions])
+        let reply = self.call_on_topic(Command::METADATA)?;
+        let line = OkLine::decode(&reply).map_err(bad_reply)?;
+        // A single node is reached where it was, whatever it calls itself.
+        if self.plan.args.one_node || line.get("nodes").is_none() {
+            return Ok(vec![self.server; partitions]);
+        }
+        let named = line.get("leaders").unwrap_or_default().split(',');
+        let (mut leaders, mut resolved) = (Vec::new(), BTreeMap::new());
+        for name in named.take(partitions) {
+            leaders.push(match resolved.entry(name) {
+                Entry::Occupied(known) => *known.get(),
+                Entry::Vacant(new) => *new.insert(resolve(name)?),
+            });
+        }
+        match leaders.len() == partitions {
+            true => Ok(leaders),
+            false => Err(bad_reply("it names too few leaders")),
+        }
     }
 
     fn connect(&self, leader: SocketAddr) -> Result<TcpStream, BenchError> {

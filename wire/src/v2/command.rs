@@ -137,6 +137,8 @@ commands! {
     DESCRIBE_GROUP = 0x4005 [Group];
     RESET_GROUP = 0x4006 [Admin];
     DELETE_GROUP = 0x4007 [Admin];
+    LIST_NODES = 0x4008 [];
+    CHANGE_CLUSTER = 0x4009 [Admin];
 }
 
 impl Command {

@@ -115,6 +115,7 @@ pub const CODES: &[(ErrorClass, &[&str])] = &[
             "duplicate_offset_unknown",
             "topic_already_exists",
             "group_in_use",
+            "cluster_change_rejected",
         ],
     ),
     (

@@ -94,8 +94,17 @@ pub struct PartitionDescription {
     pub partition: u32,
     /// The commit log that holds it.
     pub lane: u32,
-    /// The CPU that serves that lane.
-    pub core: u32,
+    /// The CPU that serves that lane, if the node that answers leads it.
+    pub core: Option<u32>,
+    /// The node that leads the lane, if one does.
+    #[serde(default)]
+    pub leader: Option<u32>,
+    /// The nodes that hold the lane.
+    #[serde(default)]
+    pub replicas: Vec<u32>,
+    /// Those of them that keep up.
+    #[serde(default)]
+    pub in_sync: Vec<u32>,
     /// The first offset still kept.
     pub earliest: u64,
     /// The first offset not yet readable.

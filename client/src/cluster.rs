@@ -1,0 +1,162 @@
+//! Inspecting and changing a cluster. A single node refuses all of these.
+
+use millrace_wire::v2::{Command, OkLine};
+use serde::{Deserialize, Serialize};
+
+use crate::client::Repeat;
+use crate::{Client, Error};
+
+/// A cluster as one of its nodes sees it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Cluster {
+    /// Opaque.
+    pub cluster_id: String,
+    /// The node that answered.
+    pub node: u32,
+    /// Whether that node lacks the current catalog, so that the rest may be out of date.
+    pub fenced: bool,
+    /// The node that leads the catalog, if one does.
+    pub catalog_leader: Option<u32>,
+    /// The copies that a lane has when there are enough nodes.
+    pub replication_factor: u32,
+    /// Whether every copy and leader is where it should be.
+    pub settled: bool,
+    /// In words, what is not.
+    pub pending: Vec<String>,
+    /// The partitions whose lane has no leader.
+    pub leaderless_partitions: u64,
+    /// The partitions with fewer copies in sync than they should have.
+    pub under_replicated_partitions: u64,
+    /// The members, by id.
+    #[serde(alias = "brokers")]
+    pub nodes: Vec<ClusterNode>,
+    /// The nodes that may not join until they are added again.
+    pub removed: Vec<u32>,
+    /// The lanes, by number.
+    pub lanes: Vec<Lane>,
+}
+
+/// One member of a cluster.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ClusterNode {
+    /// Its id.
+    pub node: u32,
+    /// Whether the node that answered hears from it.
+    pub live: bool,
+    /// `active`, `draining` or `leaving`.
+    pub standing: String,
+    /// Where Wire v2 clients reach it.
+    #[serde(alias = "client_addr")]
+    pub address: String,
+    /// Where Kafka clients reach it.
+    #[serde(alias = "kafka_addr")]
+    pub kafka_address: Option<String>,
+    /// Where other nodes reach it.
+    #[serde(alias = "addr")]
+    pub internal_address: String,
+    /// How many shards it runs.
+    pub cores: u32,
+    /// How many lanes it leads.
+    pub lanes_led: u32,
+    /// How many lanes it has, or is getting, a copy of.
+    pub lanes_held: u32,
+}
+
+/// One replicated log, which holds many partitions.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Lane {
+    /// Its number, from 0.
+    pub lane: u32,
+    /// The node that leads it, if one does.
+    pub leader: Option<u32>,
+    /// Rises with each election.
+    pub leader_epoch: u64,
+    /// The nodes that hold it. The first should lead.
+    pub replicas: Vec<u32>,
+    /// Those of them that keep up.
+    pub in_sync: Vec<u32>,
+    /// How many partitions it holds.
+    pub partitions: u64,
+    /// Whether its copies and its leader are where they should be.
+    pub settled: bool,
+}
+
+/// A change to a cluster's plan. [`Cluster::settled`] tells when the lanes have followed it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ClusterChange {
+    /// Puts a drained node back to work, or lets a removed one join again.
+    Add(u32),
+    /// Moves all leadership off a node, and every copy that another node can take.
+    Drain(u32),
+    /// Moves everything off a node, live or not, and then forgets it.
+    Remove(u32),
+    /// Spreads copies and leaders evenly again.
+    Rebalance,
+}
+
+impl Client {
+    /// The nodes and lanes, from a node that has the current catalog if one can be reached.
+    pub async fn describe_cluster(&self) -> Result<Cluster, Error> {
+        let mut tries_left = self.nodes().in_order().len();
+        loop {
+            let reply = self.call(Command::CLUSTER_STATUS, Repeat::Always, |request| {
+                request.field("partitions", false);
+            });
+            let reply = reply.await?;
+            let json = reply.strip_prefix(b"OK cluster=").unwrap_or_default();
+            let cluster: Cluster = serde_json::from_slice(json).map_err(Error::protocol)?;
+            tries_left = tries_left.saturating_sub(1);
+            if !cluster.fenced || tries_left == 0 {
+                return Ok(cluster);
+            }
+            let mut nodes = self.nodes();
+            if let Some(answered) = nodes.in_order().first() {
+                nodes.shun(answered);
+            }
+        }
+    }
+
+    /// Commits a change to the plan. It does not wait for the lanes to follow.
+    pub async fn change_cluster(&self, change: ClusterChange) -> Result<(), Error> {
+        let (action, node) = match change {
+            ClusterChange::Add(node) => ("add", Some(node)),
+            ClusterChange::Drain(node) => ("drain", Some(node)),
+            ClusterChange::Remove(node) => ("remove", Some(node)),
+            ClusterChange::Rebalance => ("rebalance", None),
+        };
+        let reply = self.call(Command::CHANGE_CLUSTER, Repeat::Always, |request| {
+            request.field("action", action).optional("node", node);
+        });
+        reply.await.map(drop)
+    }
+
+    /// Makes `node`, which must be in sync, lead a partition's lane, and so **every** partition on
+    /// that lane. Returns the lane once it does.
+    pub async fn elect_leader(&self, topic: &str, partition: u32, node: u32) -> Result<u32, Error> {
+        let reply = self.call(Command::ELECT_LEADER, Repeat::Always, |request| {
+            request.field("topic", topic).field("partition", partition);
+            request.field("broker", node);
+        });
+        Ok(OkLine::decode(&reply.await?)?.parse("lane")?)
+    }
+
+    /// Begins to move a partition's lane, with **every** partition on it, to `nodes`. The first will
+    /// lead. Returns the lane.
+    pub async fn reassign_partition(
+        &self,
+        topic: &str,
+        partition: u32,
+        nodes: &[u32],
+    ) -> Result<u32, Error> {
+        let replicas = Vec::from_iter(nodes.iter().map(u32::to_string)).join(",");
+        let reply = self.call(Command::REASSIGN_PARTITION, Repeat::Always, |request| {
+            request.field("topic", topic).field("partition", partition);
+            request.field("replicas", replicas);
+        });
+        Ok(OkLine::decode(&reply.await?)?.parse("lane")?)
+    }
+}

@@ -1,0 +1,172 @@
+//! Where things are, as clients and operators are told: the catalog's plan read together with the
+//! view of what is so. Every protocol takes its routes from here.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millrace_state::cluster::{NodeInfo, Standing};
+use millrace_state::{Catalog, Error, LaneId, NodeId};
+
+use super::View;
+use crate::Shard;
+
+/// A follower lags for a moment after each change, and every node during an election.
+const CATALOG_PATIENCE: Duration = Duration::from_secs(1);
+const CATALOG_POLL: Duration = Duration::from_millis(5);
+
+/// The cluster as one shard knew it at one moment.
+pub(crate) struct Atlas {
+    pub own: NodeId,
+    pub catalog: Arc<Catalog>,
+    pub view: Arc<View>,
+}
+
+impl Shard {
+    pub(crate) fn atlas(&self) -> Atlas {
+        Atlas {
+            own: self.context.node,
+            catalog: self.catalog(),
+            view: self.view(),
+        }
+    }
+
+    /// A catalog from which a missing topic may be reported as absent.
+    pub(crate) async fn current_catalog(self: &Rc<Self>) -> Result<Arc<Catalog>, Error> {
+        let deadline = self.host.now() + CATALOG_PATIENCE;
+        while self.catalog().may_lag {
+            if self.host.now() >= deadline {
+                return Err(Error::NotReady);
+            }
+            self.host.sleep(CATALOG_POLL).await;
+        }
+        Ok(self.catalog())
+    }
+}
+
+impl Atlas {
+    /// What a node says of itself now, or else what it last registered.
+    pub fn info(&self, node: NodeId) -> Option<&NodeInfo> {
+        let registered = || Some(&self.catalog.cluster().nodes.get(&node)?.info);
+        let live = self.view.status(node).map(|status| &status.info);
+        live.or_else(registered)
+    }
+
+    pub fn is_live(&self, node: NodeId) -> bool {
+        self.view.status(node).is_some()
+    }
+
+    pub fn leader(&self, group: LaneId) -> Option<&NodeInfo> {
+        self.info(self.view.leader(group)?)
+    }
+
+    /// The members, live or not. Without a catalog, the nodes that have been heard from.
+    pub fn members(&self) -> Vec<&NodeInfo> {
+        let nodes = self.catalog.cluster().nodes.keys();
+        match nodes.len() {
+            0 => self.view.statuses().map(|status| &status.info).collect(),
+            _ => nodes.filter_map(|node| self.info(*node)).collect(),
+        }
+    }
+
+    /// Whether this node hears from no majority of the members.
+    pub fn is_cut_off(&self) -> bool {
+        let members = &self.catalog.cluster().nodes;
+        2 * members.keys().filter(|node| self.is_live(**node)).count() <= members.len()
+    }
+
+    /// The nodes that should hold a lane, the preferred leader first, then those that it is leaving.
+    pub fn replicas(&self, lane: LaneId) -> Vec<NodeId> {
+        let plan = self.catalog.cluster().plan(lane);
+        let mut nodes = plan.map(|plan| plan.nodes.clone()).unwrap_or_default();
+        for voter in self.view.leading(lane).iter().flat_map(|it| &it.voters) {
+            if !nodes.contains(&voter.node()) {
+                nodes.push(voter.node());
+            }
+        }
+        nodes
+    }
+
+    /// Those of [`Atlas::replicas`] that keep up. None while the lane has no leader.
+    pub fn in_sync(&self, lane: LaneId) -> Vec<NodeId> {
+        let (leading, mut nodes) = (self.view.leading(lane), self.replicas(lane));
+        nodes.retain(|node| {
+            self.is_live(*node) && leading.is_some_and(|it| it.in_sync.contains(node))
+        });
+        nodes
+    }
+
+    /// Whether this node has a working copy of `lane`.
+    pub fn holds(&self, lane: LaneId) -> bool {
+        let report = self.view.report(self.own, lane);
+        report.is_some_and(|report| report.replica.is_some())
+    }
+
+    /// Why a lane is not yet where its plan puts it, unless it is. A node that is down holds up only
+    /// what needs that node.
+    pub fn unsettled(&self, lane: LaneId) -> Option<&'static str> {
+        let cluster = self.catalog.cluster();
+        let (Some(leader), Some(leading)) = (self.view.leader(lane), self.view.leading(lane))
+        else {
+            return Some("has no leader");
+        };
+        let (nodes, is_placed, preferred) = match cluster.plan(lane) {
+            Some(plan) => (
+                plan.nodes.clone(),
+                leading.settled_epoch == Some(plan.epoch),
+                plan.nodes.first().copied(),
+            ),
+            // The catalog is on every node that stays, and any of them may lead it.
+            None => {
+                let mut staying = Vec::from_iter(cluster.members(|it| it != Standing::Leaving));
+                let mut voters = Vec::from_iter(leading.voters.iter().map(|voter| voter.node()));
+                staying.sort();
+                voters.sort();
+                let is_placed = voters == staying && leading.learners.is_empty();
+                (staying, is_placed, None)
+            }
+        };
+        let may_lead = |node: &NodeId| self.is_live(*node) && cluster.is_active(*node);
+        let lags = |node: &NodeId| {
+            let copy = self
+                .view
+                .report(*node, lane)
+                .and_then(|report| report.replica);
+            let votes = copy.is_some_and(|copy| leading.voters.contains(&copy));
+            self.is_live(*node) && !(votes && leading.in_sync.contains(node))
+        };
+        if !is_placed {
+            Some("is moving its copies")
+        } else if nodes.iter().any(lags) {
+            Some("has a copy that is catching up")
+        } else if !cluster.is_active(leader)
+            || preferred.filter(may_lead).is_some_and(|it| it != leader)
+        {
+            Some("is moving its leader")
+        } else {
+            None
+        }
+    }
+
+    /// In words, all that stands between the cluster and its plan.
+    pub fn pending(&self) -> Vec<String> {
+        let mut pending = Vec::new();
+        if self.catalog.may_lag {
+            pending.push(format!(
+                "node {} does not have the current catalog",
+                self.own
+            ));
+        } else if self.catalog.lanes().next().is_none() {
+            pending.push("the cluster is waiting for its founding peers".into());
+        }
+        for group in [LaneId::CATALOG].into_iter().chain(self.catalog.lanes()) {
+            pending.extend(
+                self.unsettled(group)
+                    .map(|why| format!("{} {why}", group.describe())),
+            );
+        }
+        let leaving = self.catalog.cluster().members(|it| it == Standing::Leaving);
+        pending.extend(leaving.map(|node| format!("node {node} is leaving")));
+        pending
+    }
+}

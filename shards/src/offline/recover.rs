@@ -1,0 +1,67 @@
+//! Runs a forced recovery on a store that no broker is using.
+
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use millrace_io::uring::UringHost;
+use millrace_state::NodeId;
+
+use super::{OfflineError, StoppedStore};
+use crate::{Options, Recovery, ReplicaError, Setup, Tallies, recover};
+
+/// Why a forced recovery did not begin, or did not finish. It can be run again.
+#[derive(Debug, thiserror::Error)]
+pub enum RecoverError {
+    #[error("the configuration has no [cluster] section")]
+    NoCluster,
+    #[error("the survivors must include this node, {0}")]
+    OwnNodeMissing(NodeId),
+    #[error("node {0} is not a member of this store's cluster")]
+    Stranger(NodeId),
+    #[error(transparent)]
+    Offline(#[from] OfflineError),
+    #[error(transparent)]
+    Replica(#[from] ReplicaError),
+}
+
+/// Locks the store in `(metadata_dir, data_dir)`, and runs [`recover`] on the calling thread.
+/// No survivors means this node alone.
+pub fn recover_stopped(
+    options: Options,
+    (metadata_dir, data_dir): (&Path, &Path),
+    survivors: &[u32],
+    is_forced: bool,
+) -> Result<Recovery, RecoverError> {
+    let own = options
+        .cluster
+        .as_ref()
+        .ok_or(RecoverError::NoCluster)?
+        .node_id;
+    let mut survivors = Vec::from_iter(survivors.iter().copied().map(NodeId));
+    survivors.extend(survivors.is_empty().then_some(own));
+    survivors.sort();
+    survivors.dedup();
+    if !survivors.contains(&own) {
+        return Err(RecoverError::OwnNodeMissing(own));
+    }
+    let stopped = StoppedStore::open(metadata_dir, data_dir)?;
+    // A slip of the hand would write a live node off.
+    let members = &stopped.catalog.cluster().nodes;
+    if let Some(stranger) = survivors.iter().find(|node| !members.contains_key(node)) {
+        return Err(RecoverError::Stranger(*stranger));
+    }
+    Ok(stopped.executor.run(async {
+        let setup = Setup {
+            index: 0,
+            host: Rc::new(UringHost::new(Instant::now())),
+            disk: stopped.disk.clone(),
+            network: None,
+            tallies: Tallies::new(&options),
+            options: Arc::new(options),
+            layout: stopped.store.layout().clone(),
+        };
+        recover(&setup, &survivors, is_forced).await
+    })?)
+}
