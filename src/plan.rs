@@ -172,6 +172,8 @@ fn fit_options(config: &Config, host: &Host) -> Result<Options, ConfigError> {
         );
         return Err(config.refuse("broker.memory", problem));
     }
+    options.flush_bytes_max =
+        (config.flush_bytes_max).unwrap_or_else(|| options.flush_bytes_default());
     if memory > available {
         warn!(%memory, %available, "broker.memory is more than RAM and cgroup allow; the kernel may kill the broker");
     }

@@ -2,7 +2,8 @@
 //! No I/O. Numbers are little-endian and checksums are CRC32C.
 
 use bytes::{Buf, BufMut, Bytes};
-use crc32c::{crc32c, crc32c_append};
+pub(crate) use crc_fast::crc32_iscsi as crc32c;
+use crc_fast::{CrcAlgorithm, Digest};
 use serde::{Deserialize, Serialize};
 
 use crate::api::{Entry, HardState};
@@ -18,6 +19,13 @@ pub(crate) const ENTRY_HEADER_BYTES: usize = 25;
 pub(crate) const FRAME_HEADER_BYTES: usize = 8;
 const FILE_MAGIC: &[u8; 8] = b"MILLRACE";
 const FLUSH_MAGIC: &[u8; 4] = b"FLSH";
+
+/// The checksum of some bytes, whose own is `checksum`, followed by `more`.
+pub(crate) fn crc32c_append(checksum: u32, more: &[u8]) -> u32 {
+    let mut digest = Digest::new_with_init_state(CrcAlgorithm::Crc32Iscsi, (!checksum).into());
+    digest.update(more);
+    digest.finalize() as u32
+}
 
 /// Rounds up to whole blocks.
 pub(crate) fn padded(bytes: usize) -> usize {
@@ -134,9 +142,9 @@ impl FlushHeader {
             fields.put_u64_le(entry.index);
             fields.put_u64_le(entry.term);
             fields.put_u8(entry.kind);
-            // The source is the side that this pass leaves in the CPU's cache for the copy.
-            let checksum = crc32c_append(crc32c(&header[4..]), &entry.data) ^ mask;
             data.copy_from_slice(&entry.data);
+            let checksum = crc32c(&stored[4..]) ^ mask;
+            let header = &mut stored[..ENTRY_HEADER_BYTES];
             header[..4].copy_from_slice(&checksum.to_le_bytes());
             self.entries_checksum = crc32c_append(self.entries_checksum, header);
             self.entries += 1;
@@ -258,6 +266,20 @@ impl<'a> StoredEntry<'a> {
             term: self.term,
             kind: self.kind,
             data,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn checksums_agree_with_another_implementation_however_the_bytes_are_split() {
+        let bytes: Vec<u8> = (0..5000_u32).map(|at| ((at * at) >> 3) as u8).collect();
+        for (first, second) in (0..bytes.len()).map(|at| bytes.split_at(at)) {
+            assert_eq!(crc32c(second), ::crc32c::crc32c(second));
+            assert_eq!(crc32c_append(crc32c(first), second), crc32c(&bytes));
         }
     }
 }

@@ -44,6 +44,11 @@ pub(crate) async fn take_turns(mut task: Task<()>) {
     .await;
 }
 
+/// Has every task wait for the reactor's next pass, which is what submits I/O.
+pub(crate) fn end_turn() {
+    BUSY.set(BUSY.get() + 4 * TURN);
+}
+
 /// Only the reactor fires timers, and it polls I/O first.
 fn wake_on_next_pass(task: &Waker) -> Timer {
     let waker = Waker::from(Arc::new(NewTurn(task.clone())));

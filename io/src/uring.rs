@@ -13,7 +13,10 @@ use glommio::{GlommioError, timer::Timer};
 use crate::disk::{Access, Disk, File, ReadBuffer};
 use crate::host::{Host, Task};
 pub use crate::turn::PREEMPT_NEVER;
-use crate::turn::take_turns;
+use crate::turn::{end_turn, take_turns};
+
+/// A write this large is a sign of load, under which the disk would wait for other tasks' turns.
+const URGENT_BYTES_MIN: usize = 64 << 10;
 
 /// The clocks and tasks of the executor that runs the calling thread.
 pub struct UringHost {
@@ -167,6 +170,9 @@ impl File for UringFile {
         let mut buffer = file.alloc_dma_buffer(bytes);
         fill(buffer.as_bytes_mut());
         Box::pin(async move {
+            if bytes >= URGENT_BYTES_MIN {
+                end_turn();
+            }
             match file.write_at(buffer, position).await.map_err(os_error)? {
                 written if written == bytes => Ok(()),
                 written => Err(io::Error::new(

@@ -101,6 +101,13 @@ impl Options {
         u64::from(self.lanes(0)) * (6 * self.segment_bytes + 8 * MIB + 2 * unflushed_bytes)
     }
 
+    /// Large flushes share the cost of a sync, but a lane holds several in memory and in its reserve.
+    pub fn flush_bytes_default(&self) -> usize {
+        let lanes = (self.lanes(0) as usize).div_ceil(self.cores.len());
+        let bytes = (self.lane_bytes(lanes) as u64 / 12).min(self.segment_bytes / 32);
+        ((bytes / MIB).clamp(1, 4) * MIB) as usize
+    }
+
     /// How many lanes a store that has `existing` runs with.
     pub fn lanes(&self, existing: u32) -> u32 {
         existing.max(self.lanes_min).max(self.cores.len() as u32)

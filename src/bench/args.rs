@@ -72,6 +72,9 @@ pub struct BenchArgs {
     /// Records in each request
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u32).range(1..=100_000))]
     pub batch: u32,
+    /// Give the records 8-byte keys, this many in turn in each partition
+    #[arg(long, value_parser = value_parser!(u64).range(1..))]
+    pub keys: Option<u64>,
     /// Unanswered requests for each producer [default: 1, or 1024 with --rate]
     #[arg(long, value_parser = value_parser!(u32).range(1..=65_536))]
     pub in_flight: Option<u32>,
@@ -254,6 +257,12 @@ impl Plan {
     /// The bytes of values in one request.
     pub(super) fn batch_bytes(&self) -> u64 {
         self.args.size * u64::from(self.args.batch)
+    }
+
+    /// Whether the load has nothing to do while its one request is unanswered.
+    pub(super) fn has_lone_request(&self) -> bool {
+        let is_lockstep = self.in_flight == 1 && self.args.rate.is_none();
+        is_lockstep && self.args.producers == 1 && !self.consumes_live()
     }
 
     /// Whether the consumers read records as they are sent, rather than afterwards.

@@ -1,10 +1,11 @@
 //! A connection on a load core. Frames are read in place, in a buffer as large as the largest.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read};
 use std::net::SocketAddr;
-use std::os::fd::{FromRawFd, IntoRawFd};
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures_lite::{AsyncRead, AsyncWrite, ready};
 use glommio::net::TcpStream;
@@ -13,32 +14,50 @@ use super::BenchError;
 use super::protocol::{FrameBytes, Protocol};
 
 const BUFFER_BYTES_MIN: usize = 64 << 10;
+/// How much of a large frame must have come before this side is woken. On loopback the sender
+/// pays for each wake-up.
+const WAKE_BYTES: usize = 512 << 10;
+/// After this a blocking read leaves the wait to the executor, which notices a stopped run.
+const BLOCKING_MAX: Duration = Duration::from_millis(100);
 
 pub(super) struct Connection {
     stream: TcpStream,
+    /// The same socket, if waiting for a reply may block the core.
+    blocking: Option<std::net::TcpStream>,
     frame_bytes: FrameBytes,
     buffer: Vec<u8>,
     /// `buffer[start..end]` has been received and not yet taken.
     start: usize,
     end: usize,
+    wake_bytes: usize,
 }
 
 impl Connection {
     /// Blocks, so it must be called before the measurement starts.
-    pub(super) fn open(protocol: &dyn Protocol, leader: SocketAddr) -> Result<Self, BenchError> {
+    ///
+    /// A connection that `is_alone`, with one request in flight and nothing else on its core, waits
+    /// in a blocking read as the floor's client does, so that the executor's cost is not measured.
+    pub(super) fn open(
+        protocol: &dyn Protocol,
+        leader: SocketAddr,
+        is_alone: bool,
+    ) -> Result<Self, BenchError> {
         let stream = protocol.connect(leader)?;
-        stream
-            .set_nonblocking(true)
+        let blocking = (stream.set_nonblocking(!is_alone))
+            .and_then(|()| stream.set_read_timeout(Some(BLOCKING_MAX)))
+            .and_then(|()| is_alone.then(|| stream.try_clone()).transpose())
             .map_err(BenchError::io("set up a connection"))?;
         // SAFETY: `into_raw_fd` gives up an open socket, so the new stream is its only owner.
         let stream = unsafe { TcpStream::from_raw_fd(stream.into_raw_fd()) };
         let buffer = vec![0; BUFFER_BYTES_MIN];
         Ok(Self {
             stream,
+            blocking,
             frame_bytes: protocol.frame_bytes(),
             buffer,
             start: 0,
             end: 0,
+            wake_bytes: 1,
         })
     }
 
@@ -67,6 +86,11 @@ impl Connection {
             if frame_bytes <= unread.len() {
                 return Poll::Ready(Ok(frame_bytes));
             }
+            let missing_bytes = frame_bytes - unread.len();
+            self.wake_at(match missing_bytes > BUFFER_BYTES_MIN {
+                true => missing_bytes.min(WAKE_BYTES),
+                false => 1,
+            })?;
             if self.start > 0 {
                 self.buffer.copy_within(self.start..self.end, 0);
                 (self.start, self.end) = (0, self.end - self.start);
@@ -74,8 +98,11 @@ impl Connection {
             if frame_bytes > self.buffer.len() {
                 self.buffer.resize(frame_bytes, 0);
             }
-            let read =
-                ready!(Pin::new(&mut self.stream).poll_read(context, &mut self.buffer[self.end..]));
+            let room = &mut self.buffer[self.end..];
+            let read = match self.blocking.as_mut().map(|stream| stream.read(room)) {
+                Some(Ok(bytes)) => Ok(bytes),
+                _ => ready!(Pin::new(&mut self.stream).poll_read(context, room)),
+            };
             self.end += read
                 .and_then(|bytes| {
                     if bytes == 0 {
@@ -85,6 +112,29 @@ impl Connection {
                     }
                 })
                 .map_err(BenchError::io("read from the broker"))?;
+        }
+    }
+
+    fn wake_at(&mut self, bytes: usize) -> Result<(), BenchError> {
+        if std::mem::replace(&mut self.wake_bytes, bytes) == bytes {
+            return Ok(());
+        }
+        let value = bytes as libc::c_int;
+        // SAFETY: the socket is open, and the call only reads `value`, whose size it is given.
+        let status = unsafe {
+            libc::setsockopt(
+                self.stream.as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_RCVLOWAT,
+                (&raw const value).cast(),
+                size_of_val(&value) as libc::socklen_t,
+            )
+        };
+        match status {
+            0 => Ok(()),
+            _ => Err(BenchError::io("set up a connection")(
+                std::io::Error::last_os_error(),
+            )),
         }
     }
 

@@ -46,7 +46,7 @@ impl Consumer {
         }
         Ok(Some(Self {
             core: core.clone(),
-            connection: Connection::open(&*shared.protocol, shared.leaders[leader])?,
+            connection: Connection::open(&*shared.protocol, shared.leaders[leader], false)?,
             fetcher: shared.protocol.fetcher()?,
             cursors,
             filler: Filler::new(),

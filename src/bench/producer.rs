@@ -61,7 +61,11 @@ impl Producer {
             .collect();
         let link = |leader: &_| {
             Ok::<_, BenchError>(Link {
-                connection: Connection::open(&*shared.protocol, *leader)?,
+                connection: Connection::open(
+                    &*shared.protocol,
+                    *leader,
+                    shared.plan.has_lone_request(),
+                )?,
                 unanswered: 0,
                 coalesced: Vec::new(),
                 sent_bytes: None,

@@ -63,7 +63,7 @@ pub(super) const KEYS: &[Key] = keys! { |v|
     "store.lanes" => options.lanes_min = values::integer(v, 1..=1024)?;
     "store.flushes_in_flight" => options.flushes_in_flight = values::integer(v, 1..=16)?;
     "store.max_flush_size" =>
-        options.flush_bytes_max = values::blocks(v, 4 * KIB..=64 * MIB)? as usize;
+        flush_bytes_max = Some(values::blocks(v, 4 * KIB..=64 * MIB)? as usize);
     "cluster.node_id" => cluster.node_id = Some(cluster::node_id(v)?);
     "cluster.listen" => cluster.listen = Some(values::address(v)?);
     "cluster.advertise" => cluster.advertise = Some(values::advertised(v)?);

@@ -42,6 +42,8 @@ pub struct Config {
     /// `None` leaves the choice to the host, as it does for `memory_bytes`.
     pub(crate) cores: Option<Vec<usize>>,
     pub(crate) memory_bytes: Option<u64>,
+    /// `None` leaves it to the sizes of memory and of a segment.
+    pub(crate) flush_bytes_max: Option<usize>,
     /// The shards' options, but for the cores and the memory.
     pub(crate) options: Options,
     cluster: cluster::Section,
@@ -72,6 +74,7 @@ impl Default for Config {
             log_format: LogFormat::Text,
             cores: None,
             memory_bytes: None,
+            flush_bytes_max: None,
             options: Options::default(),
             cluster: cluster::Section::default(),
             metadata_dir: "millrace-data/metadata".into(),

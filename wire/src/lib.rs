@@ -6,4 +6,5 @@
 pub mod batch;
 pub mod compression;
 pub mod kafka;
+pub mod splice;
 pub mod v2;

@@ -3,6 +3,7 @@
 //!
 //! Checkpoints bound the items. The data has a bound in bytes, and the oldest goes first.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
@@ -13,6 +14,8 @@ use crate::format::Position;
 
 /// What caching an entry costs beyond its data.
 const CACHED_OVERHEAD_BYTES: usize = 128;
+/// All that is cached while nobody reads. The writer then reuses memory that the CPU still holds.
+const UNREAD_BYTES_MAX: usize = 1 << 20;
 
 #[derive(Default)]
 struct Stream {
@@ -34,6 +37,8 @@ pub(crate) struct Recent {
     cache_order: VecDeque<(Key, usize)>,
     cache_bytes: usize,
     cache_bytes_max: usize,
+    /// What has been cached since anyone last tried to read.
+    unread_bytes: Cell<usize>,
 }
 
 impl Recent {
@@ -46,6 +51,7 @@ impl Recent {
             cache_order: VecDeque::new(),
             cache_bytes: 0,
             cache_bytes_max,
+            unread_bytes: Cell::new(0),
         }
     }
 
@@ -76,7 +82,12 @@ impl Recent {
         let cost = data.len() + CACHED_OVERHEAD_BYTES;
         self.cache_order.push_back((item.key(), cost));
         self.cache_bytes += cost;
-        while self.cache_bytes > self.cache_bytes_max
+        self.unread_bytes.update(|bytes| bytes.saturating_add(cost));
+        let bytes_max = match self.unread_bytes.get() > self.cache_bytes_max {
+            true => self.cache_bytes_max.min(UNREAD_BYTES_MAX),
+            false => self.cache_bytes_max,
+        };
+        while self.cache_bytes > bytes_max
             && let Some((key, cost)) = self.cache_order.pop_front()
         {
             self.cache_bytes -= cost;
@@ -98,6 +109,7 @@ impl Recent {
     }
 
     pub fn read_cached(&self, id: u64, from_offset: u64, bytes_max: usize) -> Option<Vec<Bytes>> {
+        self.unread_bytes.set(0);
         let stream = self
             .streams
             .get(&id)

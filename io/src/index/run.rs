@@ -4,7 +4,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Buf;
-use crc32c::{crc32c, crc32c_append};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +12,7 @@ use crate::api::{Liveness, Place};
 use crate::dir::{Appender, Dir, Name};
 use crate::disk::{Access, BLOCK_BYTES};
 use crate::error::{Damage, DamageKind, JobError, OpenError};
-use crate::format::{BLOCK, Position, take_frame};
+use crate::format::{BLOCK, Position, crc32c, crc32c_append, take_frame};
 
 const BLOCK_HEADER_BYTES: usize = 6;
 const FIELDS: usize = 8;

@@ -5,8 +5,9 @@ use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::task::Poll;
 
-use futures_lite::future::poll_once;
+use futures_lite::future::{poll_once, yield_now};
 use millrace_io::host::Task;
+use millrace_wire::splice::Splices;
 
 use super::input::SMALL_BYTES;
 use super::{Session, Socket};
@@ -16,11 +17,15 @@ use crate::signal::Signal;
 /// What a connection may have unanswered: this many writes, or a sixty-fourth as many queries.
 const PIPELINE_MAX: usize = 1024;
 pub(super) const QUERY_WEIGHT: usize = 64;
+/// The kernel copies this much in about a tenth of a millisecond.
+const SEND_BYTES_MAX: usize = 320 << 10;
 
 /// Bytes to send, which may be none, and what follows them.
 #[derive(Default)]
 pub(crate) struct Reply {
     pub bytes: Vec<u8>,
+    /// What `bytes` leaves out.
+    pub splices: Splices,
     /// Held until the bytes are sent.
     pub permit: Option<Permit>,
     pub then: Then,
@@ -146,16 +151,19 @@ impl Writer<'_> {
                     task.await
                 }
             };
-            let bytes = reply.bytes.len();
+            let bytes = reply.bytes.len() + reply.splices.bytes();
             if self.gathered.len() + bytes > SMALL_BYTES {
                 self.flush().await;
             }
             if bytes > SMALL_BYTES {
                 let mut permit = reply.permit.unwrap_or_else(|| listings.charge(0));
-                permit.resize(reply.bytes.capacity());
-                self.write(&reply.bytes).await;
-                // A client that keeps up never blocks us, and must not keep the core.
-                futures_lite::future::yield_now().await;
+                permit.resize(reply.bytes.capacity() + reply.splices.bytes());
+                let pieces = reply.splices.pieces(&reply.bytes, 0);
+                for slice in pieces.flat_map(|piece| piece.chunks(SEND_BYTES_MAX)) {
+                    self.write(slice).await;
+                    // A client that keeps up never blocks us, and must not keep the core.
+                    yield_now().await;
+                }
             } else if self.gathered.is_empty() {
                 self.gathered = reply.bytes;
             } else {

@@ -1,10 +1,11 @@
-//! Fetch. Its reply is written by hand, so that stored batches are copied only once.
+//! Fetch. Its reply is written by hand, so that stored batches are copied once at most.
 //!
 //! Fetch sessions are declined, so every request names all its partitions.
 
 use std::future::pending;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_lite::future::or;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
@@ -12,6 +13,7 @@ use millrace_state::{Operation, Placement, Topic};
 use millrace_wire::batch;
 use millrace_wire::compression::Codec;
 use millrace_wire::kafka::Writer;
+use millrace_wire::splice::Splices;
 
 use super::Call;
 use super::errors::{Code, Refusal};
@@ -33,24 +35,24 @@ const FIELDS_BYTES_MAX: usize = 48;
 struct Part<'a> {
     page: &'a Page,
     /// Stands for offsets that compaction has emptied, so that the consumer moves past them.
-    gap: Option<Vec<u8>>,
+    gap: Option<Bytes>,
 }
 
 impl Part<'_> {
-    fn batches(&self) -> impl Iterator<Item = &[u8]> {
-        let stored = self.page.batches.iter().map(|stored| &stored.batch[..]);
-        stored.chain(self.gap.as_deref())
+    fn batches(&self) -> impl Iterator<Item = &Bytes> {
+        let stored = self.page.batches.iter().map(|stored| &stored.batch);
+        stored.chain(&self.gap)
     }
 
     fn bytes(&self) -> usize {
-        self.batches().map(<[u8]>::len).sum()
+        self.batches().map(Bytes::len).sum()
     }
 }
 
 pub(super) async fn fetch(call: Call, request: FetchRequest) -> Reply {
     if request.session_epoch > 0 {
         let code = Code::FetchSessionIdNotFound.code();
-        return encode(&call, code, &[], &[]).into();
+        return encode(&call, code, &[], &[]);
     }
     let (wants, refusals) = plan(&call, &request);
     let mut wait = Duration::from_millis(request.max_wait_ms.max(0) as u64);
@@ -77,9 +79,8 @@ pub(super) async fn fetch(call: Call, request: FetchRequest) -> Reply {
     let parts = refusals.into_iter().map(part);
     let parts: Vec<_> = parts.map(|part| part.map_err(for_consumer)).collect();
     Reply {
-        bytes: encode(&call, 0, &request.topics, &parts),
         permit: Some(permit),
-        ..Reply::default()
+        ..encode(&call, 0, &request.topics, &parts)
     }
 }
 
@@ -189,7 +190,7 @@ fn part<'a>(call: &Call, want: &Want, page: &'a Page) -> Result<Part<'a>, Code> 
     let gap = is_gap.then(|| {
         let mut gap = batch::empty(want.offset..page.next_offset);
         batch::set_leader_epoch(&mut gap, call.routes().leader_epoch(want.place.lane));
-        gap
+        gap.into()
     });
     Ok(Part { page, gap })
 }
@@ -200,11 +201,14 @@ fn encode(
     error_code: i16,
     topics: &[FetchTopic],
     parts: &[Result<Part<'_>, Code>],
-) -> Vec<u8> {
-    let version = call.version;
+) -> Reply {
+    let (version, mut splices) = (call.version, Splices::default());
+    let batches = parts.iter().flatten().flat_map(Part::batches);
     let body_bytes = FIELDS_BYTES_MAX * (1 + topics.len() + parts.len())
         + topics.iter().map(|topic| topic.topic.len()).sum::<usize>()
-        + parts.iter().flatten().map(Part::bytes).sum::<usize>();
+        + batches
+            .map(|batch| Splices::copied_bytes(batch))
+            .sum::<usize>();
     let mut out = Writer::response(call.api, version, call.correlation_id, body_bytes);
     let (throttle_ms, session_id) = (0, 0);
     if version >= 1 {
@@ -222,15 +226,25 @@ fn encode(
         };
         out.length(topic.partitions.len());
         for (asked, part) in topic.partitions.iter().zip(&mut parts) {
-            encode_partition(&mut out, version, asked.partition, part);
+            encode_partition(&mut out, &mut splices, version, asked.partition, part);
         }
         out.no_tags();
     }
     out.no_tags();
-    out.finish()
+    Reply {
+        bytes: out.finish_spliced(&splices),
+        splices,
+        ..Reply::default()
+    }
 }
 
-fn encode_partition(out: &mut Writer, version: i16, number: i32, part: &Result<Part<'_>, Code>) {
+fn encode_partition(
+    out: &mut Writer,
+    splices: &mut Splices,
+    version: i16,
+    number: i32,
+    part: &Result<Part<'_>, Code>,
+) {
     let (code, start, end) = match part {
         Ok(Part { page, .. }) => (0, page.extent.start as i64, page.extent.end as i64),
         Err(code) => (code.code(), -1, -1),
@@ -252,7 +266,7 @@ fn encode_partition(out: &mut Writer, version: i16, number: i32, part: &Result<P
     // Never null, which librdkafka rejects.
     out.length(part.as_ref().map_or(0, Part::bytes));
     for batch in part.iter().flat_map(Part::batches) {
-        out.raw(batch);
+        splices.put(out.buffer(), batch);
     }
     out.no_tags();
 }

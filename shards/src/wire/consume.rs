@@ -8,8 +8,9 @@ use millrace_state::partitions::Extent;
 use millrace_state::producers::Producer;
 use millrace_state::{Error, Operation, Placement, Topic};
 use millrace_wire::compression::Codec;
+use millrace_wire::splice::Splices;
 use millrace_wire::v2::extension::{FetchRecords, FetchReplyWriter, LogRange};
-use millrace_wire::v2::frame::{self, Status};
+use millrace_wire::v2::frame::{self, Envelope, Status};
 use millrace_wire::v2::transcode::{Delivered, ReplyWriter, Window};
 use millrace_wire::v2::{self, Command, Fields, TypedError};
 use serde_json::json;
@@ -398,32 +399,60 @@ pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal
         let (session, shard) = (&call.session, &call.session.shard);
         let Fetched { pages, permit } = shard.fetch(&fetch, session.hangup()).await;
         let batches = pages.iter().flatten().flat_map(|page| &page.batches);
-        let batch_bytes: usize = batches.map(|stored| stored.batch.len()).sum();
-        let mut out = Vec::with_capacity(batch_bytes + 128 * (1 + pages.len()));
-        call.frame(&mut out, Status::Ok, |out| {
-            let mut writer = FetchReplyWriter::new(out);
-            for (topic, partition, error) in refused {
-                writer.error(&topic, partition, &call.typed(error));
-            }
-            for ((topic, partition), page) in names.iter().zip(pages) {
-                match page {
-                    Ok(page) => writer.data(&topic.name, *partition, range(&page), |out| {
-                        page.batches
-                            .iter()
-                            .for_each(|stored| out.extend_from_slice(&stored.batch));
-                    }),
-                    Err(error) => {
-                        let refusal = Refusal::from_lane(shard, &topic.name, error);
-                        writer.error(&topic.name, *partition, &call.typed(refusal));
-                    }
+        let copied_bytes: usize = batches
+            .map(|stored| Splices::copied_bytes(&stored.batch))
+            .sum();
+        let mut out = Vec::with_capacity(copied_bytes + 128 * (1 + pages.len()));
+        let mut splices = Splices::default();
+        frame::begin(&mut out);
+        let mut writer = FetchReplyWriter::new(&mut out);
+        for (topic, partition, error) in refused {
+            writer.error(&topic, partition, &call.typed(error));
+        }
+        for ((topic, partition), page) in names.iter().zip(pages) {
+            match page {
+                Ok(page) => {
+                    let batches = page.batches.iter().map(|stored| &stored.batch);
+                    writer.spliced_data(
+                        &topic.name,
+                        *partition,
+                        range(&page),
+                        batches,
+                        &mut splices,
+                    );
+                }
+                Err(error) => {
+                    let refusal = Refusal::from_lane(shard, &topic.name, error);
+                    writer.error(&topic.name, *partition, &call.typed(refusal));
                 }
             }
-        });
+        }
         Ok(Reply {
             permit: Some(permit),
-            ..out.into()
+            ..finish_spliced(&call, out, splices).await?
         })
     })))
+}
+
+async fn finish_spliced(
+    call: &Call,
+    mut bytes: Vec<u8>,
+    splices: Splices,
+) -> Result<Reply, TypedError> {
+    if call.codec != Codec::None {
+        let mut whole = splices.pieces(&bytes, 0).collect::<Vec<_>>().concat();
+        drop((bytes, splices));
+        call.finish(&mut whole, 0, Status::Ok);
+        return Ok(whole.into());
+    }
+    let envelope = Envelope::reply(call.command, call.request_id, Status::Ok);
+    frame::finish_spliced(&mut bytes, &splices, envelope, yield_now)
+        .await
+        .map_err(|error| TypedError::new("command_failed").with_reason(error))?;
+    Ok(Reply {
+        splices,
+        ..bytes.into()
+    })
 }
 
 fn range(page: &Page) -> LogRange {

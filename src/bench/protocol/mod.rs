@@ -104,6 +104,13 @@ fn patch<const N: usize>(bytes: &mut [u8], at: usize, value: [u8; N]) {
     bytes[at..at + N].copy_from_slice(&value);
 }
 
+const KEY_BYTES: usize = 8;
+
+/// The key of a producer's record at `sequence`, if each partition has `keys`.
+fn key(keys: u64, sequence: u64) -> [u8; KEY_BYTES] {
+    (sequence % keys).to_be_bytes()
+}
+
 fn dial(server: SocketAddr) -> Result<TcpStream, BenchError> {
     let connect = || {
         let stream = TcpStream::connect_timeout(&server, Duration::from_secs(10))?;

@@ -21,8 +21,8 @@ use millrace_wire::v2::frame::{
 use millrace_wire::v2::{Command, OkLine, Producer, RequestWriter, TypedError, cbv2, negotiation};
 
 use super::{
-    Cursor, FETCH_BYTES_MAX, Fetcher, FrameBytes, POLL_WAIT_MS, Protocol, Publisher, bad_reply,
-    dial, patch,
+    Cursor, FETCH_BYTES_MAX, Fetcher, FrameBytes, KEY_BYTES, POLL_WAIT_MS, Protocol, Publisher,
+    bad_reply, dial, key, patch,
 };
 use crate::bench::args::{Acks, Plan};
 use crate::bench::{BenchError, resolve};
@@ -220,6 +220,7 @@ impl Protocol for Wire {
             let record = cbv2::Record {
                 payload,
                 producer,
+                key: args.keys.map_or(&[][..], |_| &[0; KEY_BYTES]),
                 ..Default::default()
             };
             record_bytes = writer.push_within(&record, usize::MAX);
@@ -229,6 +230,7 @@ impl Protocol for Wire {
             plain,
             compressed: Vec::new(),
             codec: self.codec(),
+            keys: args.keys,
             topic_bytes: topic.len(),
             value_bytes: args.size as usize,
             records_at,
@@ -246,6 +248,7 @@ struct Template {
     plain: Vec<u8>,
     compressed: Vec<u8>,
     codec: Codec,
+    keys: Option<u64>,
     topic_bytes: usize,
     value_bytes: usize,
     records_at: usize,
@@ -261,13 +264,16 @@ impl Publisher for Template {
         stamp: &mut dyn FnMut(u32, &mut [u8]),
     ) -> Result<(), BenchError> {
         // A record: length 4, version 2, presence 8, topic, partition 4, offset 8, value,
-        // producer id, sequence 8, epoch 8. A string has a length of 4 in front.
+        // producer id, sequence 8, epoch 8, key. A string has a length of 4 in front.
         let partition_at = 4 + 2 + 8 + 4 + self.topic_bytes;
         let value_at = partition_at + 4 + 8 + 4;
-        let sequence_at = self.record_bytes - 16;
+        let sequence_at = self.record_bytes - self.keys.map_or(0, |_| 4 + KEY_BYTES) - 16;
         let (head, records) = self.plain.split_at_mut(self.records_at);
         let mut sequence = first_sequence;
         for (slot, record) in (0..).zip(records.chunks_exact_mut(self.record_bytes)) {
+            if let Some(keys) = self.keys {
+                patch(record, self.record_bytes - KEY_BYTES, key(keys, sequence));
+            }
             sequence += 1;
             patch(record, partition_at, partition.to_be_bytes());
             patch(record, sequence_at, sequence.to_be_bytes());

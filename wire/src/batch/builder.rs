@@ -176,8 +176,29 @@ pub(super) fn begin_record(
     let length = 1 + varint::size(timestamp_delta) + varint::size(offset_delta) + content_bytes;
     // With the spare bytes counted in, `finish` never has to move the batch.
     out.reserve(varint::size(length as i64) + length + SPARE_BYTES);
+    if offset_delta > 0 {
+        prefetch(out, length);
+    }
     varint::put(out, length as i64);
     out.push(0);
     varint::put(out, timestamp_delta);
     varint::put(out, offset_delta);
+}
+
+/// Asks for the memory that a later record of about `bytes` will go to. Without this the CPU waits
+/// out a cache miss for each record. It finds the way through a large one by itself.
+#[inline]
+fn prefetch(out: &[u8], bytes: usize) {
+    const AHEAD_BYTES: usize = 4096;
+    const LINE_BYTES: usize = 64;
+    for at in (0..bytes.min(AHEAD_BYTES)).step_by(LINE_BYTES) {
+        let _line = out.as_ptr_range().end.wrapping_add(AHEAD_BYTES + at);
+        #[cfg(target_arch = "x86_64")]
+        #[allow(unused_unsafe)]
+        // SAFETY: a prefetch is only a hint: it reads nothing and cannot fault, at any address.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(_line.cast());
+        }
+    }
 }

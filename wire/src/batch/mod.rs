@@ -259,7 +259,7 @@ impl<'a> Batch<'a> {
     /// Checks the CRC-32C, which reads the whole batch.
     pub fn verify_checksum(&self) -> Result<(), BatchError> {
         let stored = u32::from_be_bytes(self.field(at::CRC));
-        let computed = crc32c::crc32c(&self.bytes[at::ATTRIBUTES..]);
+        let computed = crc_fast::crc32_iscsi(&self.bytes[at::ATTRIBUTES..]);
         if stored != computed {
             return Err(BatchError::Checksum { stored, computed });
         }
@@ -323,6 +323,6 @@ fn put<const N: usize>(batch: &mut [u8], at: usize, value: [u8; N]) {
 fn seal(batch: &mut [u8]) {
     let length = i32::try_from(batch.len() - at::LEADER_EPOCH).expect("a batch is under 2 GiB");
     put(batch, at::LENGTH, length.to_be_bytes());
-    let crc = crc32c::crc32c(&batch[at::ATTRIBUTES..]);
+    let crc = crc_fast::crc32_iscsi(&batch[at::ATTRIBUTES..]);
     put(batch, at::CRC, crc.to_be_bytes());
 }

@@ -1,6 +1,7 @@
 //! Writing a response frame value by value, so that stored batches are copied only once.
 
 use super::{Api, LENGTH_BYTES, key};
+use crate::splice::Splices;
 
 /// A response in the making. The caller keeps it under 2 GiB, and its strings under 32 KiB.
 #[derive(Debug)]
@@ -81,8 +82,13 @@ impl Writer {
     }
 
     /// The whole frame.
-    pub fn finish(mut self) -> Vec<u8> {
-        let length = (self.out.len() - LENGTH_BYTES) as i32;
+    pub fn finish(self) -> Vec<u8> {
+        self.finish_spliced(&Splices::default())
+    }
+
+    /// The frame but for `splices`, which its length counts.
+    pub fn finish_spliced(mut self, splices: &Splices) -> Vec<u8> {
+        let length = (self.out.len() + splices.bytes() - LENGTH_BYTES) as i32;
         self.out[..LENGTH_BYTES].copy_from_slice(&length.to_be_bytes());
         self.out
     }

@@ -6,6 +6,7 @@
 use super::Command;
 use super::reader::{Reader, patch};
 use crate::compression::{self, Codec, DecompressError, Decompressor};
+use crate::splice::Splices;
 
 /// The size of a frame's header.
 pub const HEADER_BYTES: usize = 32;
@@ -235,7 +236,7 @@ impl FrameHeader {
 
     /// Checks the bytes that followed the header against its checksum.
     pub fn verify(&self, encoded: &[u8]) -> Result<(), FrameError> {
-        let (stored, computed) = (self.checksum, crc32c::crc32c(encoded));
+        let (stored, computed) = (self.checksum, crc_fast::crc32_iscsi(encoded));
         if stored != computed {
             return Err(FrameError::Checksum { stored, computed });
         }
@@ -288,11 +289,7 @@ pub fn finish(
     let payload_at = start + HEADER_BYTES;
     let decoded_len = out.len() - payload_at;
     check_size(decoded_len).inspect_err(|_| out.truncate(start))?;
-    let flags = match envelope.is_negotiation() {
-        true => 0,
-        false => 1 + 2 * codec.id(),
-    };
-    if flags > 1 {
+    if flags(envelope, codec) > 1 {
         let plain = out.split_off(payload_at);
         compression::compress(codec, &plain, out);
     }
@@ -300,16 +297,62 @@ pub fn finish(
     check_size(encoded_len).inspect_err(|_| out.truncate(start))?;
 
     let (header, payload) = out[start..].split_at_mut(HEADER_BYTES);
+    let checksum = crc_fast::crc32_iscsi(payload);
+    fill(
+        header,
+        envelope,
+        codec,
+        [encoded_len, decoded_len],
+        checksum,
+    );
+    Ok(())
+}
+
+/// Completes an uncompressed frame that is all of `out` and its `splices`. It awaits `pause`
+/// between pieces, since they may be many and out of the CPU's cache.
+pub async fn finish_spliced(
+    out: &mut [u8],
+    splices: &Splices,
+    envelope: Envelope,
+    pause: impl AsyncFn(),
+) -> Result<(), FrameError> {
+    let bytes = out.len() - HEADER_BYTES + splices.bytes();
+    check_size(bytes)?;
+    let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi);
+    for (index, piece) in splices.pieces(out, HEADER_BYTES).enumerate() {
+        if index > 0 {
+            pause().await;
+        }
+        digest.update(piece);
+    }
+    let checksum = digest.finalize() as u32;
+    fill(out, envelope, Codec::None, [bytes; 2], checksum);
+    Ok(())
+}
+
+fn flags(envelope: Envelope, codec: Codec) -> u8 {
+    match envelope.is_negotiation() {
+        true => 0,
+        false => 1 + 2 * codec.id(),
+    }
+}
+
+fn fill(
+    header: &mut [u8],
+    envelope: Envelope,
+    codec: Codec,
+    [encoded_len, decoded_len]: [usize; 2],
+    checksum: u32,
+) {
     patch(header, 0, MAGIC);
     patch(header, 4, VERSION.to_be_bytes());
-    patch(header, 6, [envelope.kind as u8, flags]);
+    patch(header, 6, [envelope.kind as u8, flags(envelope, codec)]);
     patch(header, 8, envelope.command.0.to_be_bytes());
     patch(header, 10, (envelope.status as u16).to_be_bytes());
     patch(header, 12, envelope.request_id.to_be_bytes());
     patch(header, 20, (encoded_len as u32).to_be_bytes());
     patch(header, 24, (decoded_len as u32).to_be_bytes());
-    patch(header, 28, crc32c::crc32c(payload).to_be_bytes());
-    Ok(())
+    patch(header, 28, checksum.to_be_bytes());
 }
 
 /// Appends a whole frame whose payload `payload` appends.

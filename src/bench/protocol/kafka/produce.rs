@@ -13,7 +13,7 @@ use super::call::{self, check};
 use super::{TIMEOUT_MS, only, text};
 use crate::bench::BenchError;
 use crate::bench::args::{Acks, Plan};
-use crate::bench::protocol::{Publisher, patch};
+use crate::bench::protocol::{KEY_BYTES, Publisher, key, patch};
 
 /// The first version with variable-length sizes and tagged fields.
 const FLEXIBLE: i16 = 9;
@@ -37,6 +37,7 @@ pub(super) struct Template {
     /// Where each value starts in the batch.
     values_at: Vec<u32>,
     value_bytes: usize,
+    keys: Option<u64>,
     last_request: u64,
     /// What every reply holds between its correlation id and its partition, once one was decoded.
     reply_head: Vec<u8>,
@@ -77,7 +78,8 @@ impl Template {
             builder.set_producer(id, epoch, 0);
         }
         let push = |value: &&[u8]| {
-            builder.push(0, None, Some(value), &[]);
+            let key = plan.args.keys.map(|_| &[0; KEY_BYTES][..]);
+            builder.push(0, key, Some(value), &[]);
             // Only the count of headers, one byte, follows a value.
             (builder.size() - 1 - value.len()) as u32
         };
@@ -108,6 +110,7 @@ impl Template {
             compressed_batch: Vec::new(),
             values_at,
             value_bytes: plan.args.size as usize,
+            keys: plan.args.keys,
             last_request: 0,
             reply_head: Vec::new(),
             topic_bytes: plan.topic.len(),
@@ -151,6 +154,13 @@ impl Publisher for Template {
         let plain = &mut self.plain[self.batch.clone()];
         for (slot, at) in (0..).zip(&self.values_at) {
             stamp(slot, &mut plain[*at as usize..][..self.value_bytes]);
+        }
+        if let Some(keys) = self.keys {
+            // The value's length, a zigzag varint, lies between the key and the value.
+            let before_bytes = KEY_BYTES + (2 * self.value_bytes).ilog2() as usize / 7 + 1;
+            for (sequence, at) in (first_sequence..).zip(&self.values_at) {
+                patch(plain, *at as usize - before_bytes, key(keys, sequence));
+            }
         }
         if self.idempotent {
             let sequence = first_sequence as i32 & i32::MAX;

@@ -1,6 +1,9 @@
 //! FETCH_RECORDS: stored batches from several partitions, with a long poll.
 
+use bytes::Bytes;
+
 use super::LAYOUT_VERSION;
+use crate::splice::Splices;
 use crate::v2::TypedError;
 use crate::v2::reader::{DecodeError, Reader, patch, put_bytes, put_with, require};
 
@@ -137,6 +140,24 @@ impl<'o> FetchReplyWriter<'o> {
             self.out.extend_from_slice(&offset.to_be_bytes());
         }
         put_with(self.out, batches);
+    }
+
+    /// Like [`FetchReplyWriter::data`], but large batches are left to `splices`.
+    pub fn spliced_data<'b>(
+        &mut self,
+        topic: &str,
+        partition: u32,
+        range: LogRange,
+        batches: impl Iterator<Item = &'b Bytes>,
+        splices: &mut Splices,
+    ) {
+        self.data(topic, partition, range, |_| {});
+        let (length_at, mut length) = (self.out.len() - 4, 0_u32);
+        for batch in batches {
+            splices.put(self.out, batch);
+            length += batch.len() as u32;
+        }
+        patch(self.out, length_at, length.to_be_bytes());
     }
 
     /// Adds a partition that could not be read.
