@@ -217,11 +217,8 @@ impl Cluster {
     }
 
     fn unsettled(&self) -> Option<String> {
-        for machine in self
-            .members()
-            .iter()
-            .filter(|machine| machine.shards().is_empty())
-        {
+        let members = self.members();
+        if let Some(machine) = members.iter().find(|machine| machine.shards().is_empty()) {
             let refusal = machine
                 .life()
                 .and_then(|life| life.refusal.borrow().clone());
