@@ -161,6 +161,12 @@ blocking! { GroupConsumer:
 pub struct Subscription(crate::Subscription);
 
 impl Subscription {
+    /// See [`crate::Subscription::filter`].
+    #[must_use]
+    pub fn filter(self, filter: crate::Filter) -> Self {
+        Self(self.0.filter(filter))
+    }
+
     /// See [`crate::Subscription::position`].
     pub fn position(&self) -> u64 {
         self.0.position()

@@ -15,13 +15,13 @@ use bytes::Bytes;
 use millrace_wire::batch;
 use millrace_wire::compression::decompress;
 use millrace_wire::v2::extension::{
-    FETCH_PARTITIONS_MAX, FetchPosition, FetchRecords, FetchedData, decode_fetch_reply,
+    FETCH_PARTITIONS_MAX, FetchPosition, FetchRecords, FetchedData, FilterText, decode_fetch_reply,
 };
 
 use crate::feed::Feed;
 use crate::nodes::Route;
 use crate::retry::{HOPS_MAX, Retries};
-use crate::{Client, Codec, ConsumedRecord, Error};
+use crate::{Client, Codec, ConsumedRecord, Error, Filter};
 
 /// The longest wait that a broker accepts.
 const WAIT_MAX: Duration = Duration::from_secs(30);
@@ -38,6 +38,8 @@ pub struct ConsumerConfig {
     pub wait: Duration,
     /// The size of one reply, which its first batch may exceed. Default: 2 MiB.
     pub fetch_bytes_max: u32,
+    /// Which records the broker sends. Positions pass the others. Default: all.
+    pub filter: Filter,
 }
 
 impl Default for ConsumerConfig {
@@ -45,6 +47,7 @@ impl Default for ConsumerConfig {
         Self {
             wait: Duration::from_secs(5),
             fetch_bytes_max: 2 * 1024 * 1024,
+            filter: Filter::default(),
         }
     }
 }
@@ -141,7 +144,8 @@ impl Consumer {
         Some(self.positions.get(&(topic.into(), partition))?.next_offset)
     }
 
-    /// The next records, or none if the wait passes first.
+    /// The next records, or none if the wait passes first. With a filter, there
+    /// are also none when the broker has passed a long stretch without a match.
     ///
     /// It reconnects and retries for up to the request timeout, and may be
     /// called again after any error. `OFFSET_OUT_OF_RANGE` names a partition
@@ -229,6 +233,10 @@ impl Consumer {
                 wait_ms: wait.as_millis() as u32,
                 bytes_max: self.config.fetch_bytes_max,
                 partitions,
+                filter: FilterText {
+                    tags: self.config.filter.tags.as_deref().unwrap_or_default(),
+                    sql: self.config.filter.sql.as_deref().unwrap_or_default(),
+                },
             };
             let mut payload = Vec::new();
             request.encode(&mut payload);

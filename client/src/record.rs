@@ -46,6 +46,11 @@ impl<'a> Record<'a> {
         self
     }
 
+    /// Sets the tag, by which readers can [filter](crate::Filter).
+    pub fn tag(self, tag: &'a str) -> Self {
+        self.header(batch::TAG_HEADER, tag)
+    }
+
     /// Adds a header with a null value.
     pub fn null_header(mut self, name: &'a str) -> Self {
         self.headers.push((name.as_bytes(), None));
@@ -98,6 +103,11 @@ impl ConsumedRecord {
     /// The value of the last header of this name, unless that is null.
     pub fn header(&self, name: &str) -> Option<&Bytes> {
         self.headers.iter().rfind(|h| h.0 == name)?.1.as_ref()
+    }
+
+    /// The tag, if it has one.
+    pub fn tag(&self) -> Option<&Bytes> {
+        self.header(batch::TAG_HEADER)
     }
 
     /// `record` must borrow from `buffer`.

@@ -9,7 +9,7 @@ use millrace_wire::v2::{Command, OkLine, RequestWriter};
 use crate::connection::Connection;
 use crate::nodes::Route;
 use crate::retry::{Retries, within};
-use crate::{Client, ConsumedRecord, Error, TypedError};
+use crate::{Client, ConsumedRecord, Error, Filter, TypedError};
 
 /// One partition's records, as the stock SDKs see them: a null value is empty,
 /// and the application's headers are left out. A [`Consumer`](crate::Consumer)
@@ -20,6 +20,7 @@ pub struct Subscription {
     partition: u32,
     group: String,
     next_offset: u64,
+    filter: Filter,
     /// The leader, once a node has named it.
     route: Route,
     /// The connection, and the id of its STREAM request.
@@ -37,6 +38,7 @@ impl Client {
             partition,
             group: group.to_owned(),
             next_offset: offset,
+            filter: Filter::default(),
             route: None,
             stream: None,
         }
@@ -44,6 +46,13 @@ impl Client {
 }
 
 impl Subscription {
+    /// Asks only for the records that pass `filter`, from the position on.
+    #[must_use]
+    pub fn filter(mut self, filter: Filter) -> Self {
+        (self.filter, self.stream) = (filter, None);
+        self
+    }
+
     /// The offset after everything returned so far.
     pub fn position(&self) -> u64 {
         self.next_offset
@@ -80,7 +89,9 @@ impl Subscription {
                         .field("topic", &self.topic)
                         .field("partition", self.partition)
                         .field("group", &self.group)
-                        .field("offset", self.next_offset);
+                        .field("offset", self.next_offset)
+                        .optional("tags", self.filter.tags.as_ref())
+                        .optional("where", self.filter.sql.as_ref());
                 })?;
                 closed.insert((connection, id))
             }

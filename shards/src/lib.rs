@@ -39,6 +39,7 @@ mod runtime;
 mod seat;
 mod seek;
 mod shard;
+mod sift;
 mod signal;
 mod store;
 mod tallies;

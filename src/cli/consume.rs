@@ -9,6 +9,7 @@ use millrace_client::{ConsumedRecord, ConsumerConfig, Error, Start, TypedError};
 
 use super::Outcome;
 use super::connect::ClientArgs;
+use super::filter::FilterArgs;
 use super::output::{JsonRecord, Output, json_line, note, printing, reader_has_left};
 
 /// How soon a quiet consumer notices that its reader has gone.
@@ -34,6 +35,8 @@ pub struct Args {
     /// Read only this partition; may be repeated
     #[arg(long = "partition", value_name = "N", value_delimiter = ',')]
     partitions: Vec<u32>,
+    #[command(flatten)]
+    pub filter: FilterArgs,
     #[command(flatten)]
     pub client: ClientArgs,
 }
@@ -106,7 +109,7 @@ impl<'a> Reader<'a> {
             return Err(error.with_reason(reason).into());
         }
         let mut config = ConsumerConfig::default();
-        config.wait = WAIT;
+        (config.wait, config.filter) = (WAIT, args.filter.filter());
         let mut this = Self {
             args,
             consumer: client.consumer(config),

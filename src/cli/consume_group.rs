@@ -30,6 +30,7 @@ pub fn run(args: &Args, group: &str) -> Outcome {
 
     let mut config = GroupConfig::default();
     (config.member, config.start, config.fetch.wait) = ("cli".into(), args.from, WAIT);
+    config.fetch.filter = args.filter.filter();
     let mut consumer = client.group_consumer(group, &[&args.topic], config)?;
     let printed = printing(|out| print(args, &mut consumer, &ends, &signalled, out));
     let left = consumer.close();

@@ -4,6 +4,7 @@ mod cluster;
 mod connect;
 mod consume;
 mod consume_group;
+mod filter;
 mod group;
 mod lines;
 mod log;

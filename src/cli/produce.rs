@@ -13,6 +13,7 @@ use futures_lite::future;
 use millrace_client::{
     self as client, Acks, Delivery, Producer, ProducerConfig, Receipt, Record, SendError,
 };
+use millrace_wire::batch::TAG_HEADER;
 use serde_json::json;
 
 use super::Outcome;
@@ -20,8 +21,6 @@ use super::connect::{ClientArgs, parse_pair};
 use super::lines::{self, InputError};
 use super::output::{self, Output, json_line, note};
 
-/// The header that carries `--tag`.
-const TAG_HEADER: &str = "millrace-tag";
 /// Bounds the answers that wait behind one slow partition's.
 const UNREPORTED_MAX: usize = 1 << 20;
 

@@ -98,6 +98,8 @@ pub enum Error {
     TooFewInSync { in_sync: usize, needed: usize },
     #[error("{reason}")]
     ClusterRejected { reason: String },
+    #[error("the filter is invalid: {reason}")]
+    InvalidFilter { reason: String },
 }
 
 impl Error {

@@ -13,6 +13,7 @@ pub mod cluster;
 pub mod codec;
 pub mod entry;
 mod error;
+pub mod filter;
 pub mod groups;
 mod ids;
 pub mod kafka_configs;

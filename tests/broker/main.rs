@@ -12,6 +12,7 @@ mod cluster_partitions;
 mod cluster_repair;
 mod connections;
 mod consume;
+mod filters;
 mod framing;
 mod groups;
 mod host;

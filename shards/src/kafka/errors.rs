@@ -84,7 +84,7 @@ fn classify(error: &Error) -> Code {
         }
         Error::InvalidSetting { .. } | Error::ImmutableSetting { .. } => Code::InvalidConfig,
         Error::TooFewPartitions { .. } => Code::InvalidPartitions,
-        Error::RevisionConflict { .. } => Code::InvalidRequest,
+        Error::RevisionConflict { .. } | Error::InvalidFilter { .. } => Code::InvalidRequest,
         Error::Denied { .. } => Code::TopicAuthorizationFailed,
         Error::OffsetOutOfRange { .. } => Code::OffsetOutOfRange,
         Error::StaleProducerEpoch { .. } => Code::InvalidProducerEpoch,

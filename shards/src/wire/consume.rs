@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::yield_now;
+use millrace_state::filter::Filter;
 use millrace_state::partitions::Extent;
 use millrace_state::producers::Producer;
 use millrace_state::{Error, Operation, Placement, Topic};
@@ -39,6 +40,7 @@ pub(super) struct Cursor {
     pub place: Placement,
     partition: i32,
     pub window: Window,
+    filter: Filter,
 }
 
 /// One CBV2 batch, framed.
@@ -60,6 +62,7 @@ impl Cursor {
             place,
             partition,
             window,
+            filter: Filter::default(),
         })
     }
 
@@ -79,7 +82,8 @@ impl Cursor {
                 deadline,
                 past_end_fails: false,
             };
-            let Fetched { mut pages, permit } = session.shard.fetch(&fetch, session.hangup()).await;
+            let fetched = (session.shard).fetch_matching(fetch, &self.filter, || session.hangup());
+            let Fetched { mut pages, permit } = fetched.await;
             let page = pages.swap_remove(0)?;
             let (frame, delivered) = self.encode(&page).await?;
             let end = self.window.end_offset.unwrap_or(u64::MAX);
@@ -88,7 +92,8 @@ impl Cursor {
                 false => delivered.next_offset,
             };
             // Clients resume from the last record they got, so a gap must be passed here.
-            if delivered.count > 0 || self.window.from_offset == from {
+            let has_scanned_enough = !self.filter.is_all() && page.batches.is_empty();
+            if delivered.count > 0 || self.window.from_offset == from || has_scanned_enough {
                 return Ok(Delivery {
                     frame,
                     delivered,
@@ -206,8 +211,12 @@ impl Subscription {
             Some(group) if group.len() > 1024 => return Err(fields.invalid("group").into()),
             Some(group) => group.to_owned(),
         };
+        let cursor = Cursor {
+            filter: Filter::parse(fields.text("tags")?, fields.text("where")?)?,
+            ..Cursor::new(call, topic, fields.required("partition")?, window)?
+        };
         Ok(Self {
-            cursor: Cursor::new(call, topic, fields.required("partition")?, window)?,
+            cursor,
             group,
             offset,
             from_latest,
@@ -294,6 +303,8 @@ pub(super) fn consume(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refus
         let reader = subscription.reader();
         let mut cursor = subscription.start().await?;
         let start = cursor.window.from_offset;
+        let continuations = &call.session.continuations;
+        cursor.window.from_offset = continuations.borrow().skip(reader, &cursor.filter, start);
         let delivery = cursor
             .next(deadline)
             .await
@@ -302,7 +313,9 @@ pub(super) fn consume(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refus
             0 => start,
             _ => delivery.delivered.next_offset,
         };
-        (call.session.continuations.borrow_mut()).ended_at(reader, end);
+        continuations.borrow_mut().ended_at(reader, end);
+        let refused = end..cursor.window.from_offset;
+        (continuations.borrow_mut()).note_refused(reader, cursor.filter, refused);
         Ok(Reply {
             permit: Some(delivery.permit),
             ..delivery.frame.into()
@@ -369,6 +382,7 @@ pub(super) fn browse(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
 pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal> {
     let request = FetchRecords::decode(payload)
         .map_err(|error| TypedError::new("invalid_fetch").with_reason(error))?;
+    let filter = Filter::parse(Some(request.filter.tags), Some(request.filter.sql))?;
     let wait_ms = u64::from(request.wait_ms).min(WAIT_MS_MAX);
     let bytes_max = request.bytes_max as usize;
     let (mut wants, mut names, mut refused) = (Vec::new(), Vec::new(), Vec::new());
@@ -397,7 +411,8 @@ pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal
     };
     Ok(Step::Query(call.run(|call| async move {
         let (session, shard) = (&call.session, &call.session.shard);
-        let Fetched { pages, permit } = shard.fetch(&fetch, session.hangup()).await;
+        let fetched = shard.fetch_matching(fetch, &filter, || session.hangup());
+        let Fetched { pages, permit } = fetched.await;
         let batches = pages.iter().flatten().flat_map(|page| &page.batches);
         let copied_bytes: usize = batches
             .map(|stored| Splices::copied_bytes(&stored.batch))

@@ -133,6 +133,7 @@ fn translate(error: &Error, command: Command) -> TypedError {
             Command::REASSIGN_PARTITION => "replica_reassignment_rejected",
             _ => "cluster_change_rejected",
         }),
+        Error::InvalidFilter { .. } => new("invalid_filter"),
         Error::Group(error) => return translate_group(error, command),
     };
     typed.with_reason(error)

@@ -341,6 +341,7 @@ impl Fetcher for Wire {
         };
         let partitions = cursors.iter().map(position).collect();
         let fetch = FetchRecords {
+            filter: Default::default(),
             wait_ms: POLL_WAIT_MS,
             bytes_max: FETCH_BYTES_MAX,
             partitions,

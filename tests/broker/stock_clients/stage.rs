@@ -202,6 +202,7 @@ impl Stage {
                 };
                 let (mut request, partitions) = (Vec::new(), vec![position]);
                 let fetch = FetchRecords {
+                    filter: Default::default(),
                     wait_ms: 0,
                     bytes_max: 1 << 20,
                     partitions,

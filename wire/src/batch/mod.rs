@@ -25,6 +25,8 @@ pub const HEADER_BYTES: usize = 61;
 pub const SPARE_BYTES: usize = 128;
 /// Header names that start with this carry Wire v2's own record fields.
 pub const RESERVED_HEADER_PREFIX: &str = "millrace.v2.";
+/// The header that holds a record's tag.
+pub const TAG_HEADER: &str = "millrace-tag";
 
 /// Where each field of the header starts.
 mod at {

@@ -105,6 +105,7 @@ fn sound_payloads() -> Vec<Vec<u8>> {
         written(|out| FetchReplyWriter::new(out).error("t", 0, &error)),
         written(|out| {
             FetchRecords {
+                filter: Default::default(),
                 wait_ms: 0,
                 bytes_max: 0,
                 partitions,

@@ -263,7 +263,7 @@ proptest! {
         prop_assert_eq!(PublishRecords::decode(&payload), Ok(publish));
 
         let partitions = vec![FetchPosition { topic: &topic, partition, offset }; 2];
-        let fetch = FetchRecords { wait_ms: 5, bytes_max: 6, partitions };
+        let fetch = FetchRecords { wait_ms: 5, bytes_max: 6, partitions, filter: Default::default() };
         let payload = written(|out| fetch.encode(out));
         prop_assert_eq!(FetchRecords::decode(&payload), Ok(fetch));
 

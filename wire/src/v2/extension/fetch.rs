@@ -33,6 +33,17 @@ pub struct FetchRecords<'a> {
     pub bytes_max: u32,
     /// At least one. Earlier ones have first call on `bytes_max`.
     pub partitions: Vec<FetchPosition<'a>>,
+    /// Which of their records are wanted.
+    pub filter: FilterText<'a>,
+}
+
+/// A filter as it is sent. An empty part asks for nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct FilterText<'a> {
+    /// Alternatives such as `A||B`.
+    pub tags: &'a str,
+    /// An SQL92 condition on headers.
+    pub sql: &'a str,
 }
 
 impl<'a> FetchRecords<'a> {
@@ -46,6 +57,10 @@ impl<'a> FetchRecords<'a> {
             put_bytes(out, position.topic);
             out.extend_from_slice(&position.partition.to_be_bytes());
             out.extend_from_slice(&position.offset.to_be_bytes());
+        }
+        if self.filter != FilterText::default() {
+            put_bytes(out, self.filter.tags);
+            put_bytes(out, self.filter.sql);
         }
     }
 
@@ -65,11 +80,16 @@ impl<'a> FetchRecords<'a> {
                 offset: reader.u64("offset")?,
             });
         }
-        reader.end("the last partition")?;
+        let mut filter = FilterText::default();
+        if !reader.0.is_empty() {
+            (filter.tags, filter.sql) = (reader.text("tags")?, reader.text("condition")?);
+        }
+        reader.end("the filter")?;
         Ok(Self {
             wait_ms,
             bytes_max,
             partitions,
+            filter,
         })
     }
 }

@@ -10,7 +10,7 @@ mod topic;
 
 pub use fetch::{
     FETCH_PARTITIONS_MAX, FetchPosition, FetchRecords, FetchReplyWriter, FetchedData,
-    FetchedPartition, LogRange, decode_fetch_reply,
+    FetchedPartition, FilterText, LogRange, decode_fetch_reply,
 };
 pub use group::{GroupDescription, MemberDescription, PositionDescription, ResetTarget};
 pub use publish::{PublishRecords, decode_publish_reply, encode_publish_reply};

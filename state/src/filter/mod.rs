@@ -1,0 +1,144 @@
+//! Filters: which records a reader wants, by tag and by an SQL92 condition on their headers.
+//!
+//! The limits here bound both the parser's stack and the work for one record, which is one pass
+//! over its headers and one test for each comparison.
+
+mod condition;
+mod number;
+mod parse;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use millrace_wire::batch::{Header, TAG_HEADER};
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use condition::Condition;
+
+/// For the text of the tags, and of the condition.
+pub const TEXT_BYTES_MAX: usize = 4096;
+/// For parentheses and `NOT` within each other.
+pub const DEPTH_MAX: usize = 32;
+/// For the comparisons of one condition. A whole `IN` list is one.
+pub const COMPARISONS_MAX: usize = 128;
+/// For the different headers that one condition names.
+pub const NAMES_MAX: usize = 32;
+
+/// A test of a record's headers. The default passes every record. Clones are cheap.
+///
+/// Two filters are equal if they differ only in spacing, the case of keywords, the spelling of
+/// numbers, or the order of tags.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Text", into = "Text")]
+pub struct Filter(Option<Arc<Compiled>>);
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+struct Text {
+    tags: Option<String>,
+    sql: Option<String>,
+}
+
+#[derive(Debug)]
+struct Compiled {
+    text: Text,
+    tags: Option<BTreeSet<Vec<u8>>>,
+    /// With the names of the headers that it refers to by position.
+    condition: Option<(Condition, Vec<String>)>,
+}
+
+impl PartialEq for Compiled {
+    fn eq(&self, other: &Self) -> bool {
+        self.tags == other.tags && self.condition == other.condition
+    }
+}
+
+impl Eq for Compiled {}
+
+impl Filter {
+    /// A filter that passes the records which have one of `tags` (`A||B`) and meet `sql`. Blank
+    /// text, or `*` for the tags, asks for nothing.
+    pub fn parse(tags: Option<&str>, sql: Option<&str>) -> Result<Self, Error> {
+        if tags.iter().chain(&sql).any(|t| t.len() > TEXT_BYTES_MAX) {
+            return Err(invalid(format!("it has more than {TEXT_BYTES_MAX} bytes")));
+        }
+        let tags = tags.filter(|tags| !matches!(tags.trim(), "" | "*"));
+        let sql = sql.filter(|sql| !sql.trim().is_empty());
+        if tags.is_none() && sql.is_none() {
+            return Ok(Self::default());
+        }
+        Ok(Self(Some(Arc::new(Compiled {
+            tags: tags.map(parse_tags).transpose()?,
+            condition: sql.map(parse::condition).transpose().map_err(invalid)?,
+            text: Text {
+                tags: tags.map(str::to_owned),
+                sql: sql.map(str::to_owned),
+            },
+        }))))
+    }
+
+    /// Whether it passes every record unread.
+    pub fn is_all(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// The tags as they were given.
+    pub fn tags(&self) -> Option<&str> {
+        self.0.as_ref()?.text.tags.as_deref()
+    }
+
+    /// The condition as it was given.
+    pub fn sql(&self) -> Option<&str> {
+        self.0.as_ref()?.text.sql.as_deref()
+    }
+
+    /// Whether a record with these headers passes. Of a repeated header, the last counts.
+    pub fn matches<'a>(&self, headers: impl Iterator<Item = Header<'a>>) -> bool {
+        let Some(compiled) = &self.0 else {
+            return true;
+        };
+        let names = compiled.condition.as_ref().map_or(&[][..], |own| &own.1);
+        let (mut tag, mut values) = (None, [None; NAMES_MAX]);
+        for (name, value) in headers {
+            if name == TAG_HEADER.as_bytes() {
+                tag = value;
+            }
+            if let Some(at) = names.iter().position(|own| own.as_bytes() == name) {
+                values[at] = value;
+            }
+        }
+        let has_tag = |tags: &BTreeSet<Vec<u8>>| tag.is_some_and(|tag| tags.contains(tag));
+        compiled.tags.as_ref().is_none_or(has_tag)
+            && (compiled.condition.as_ref())
+                .is_none_or(|(condition, _)| condition.truth(&values) == Some(true))
+    }
+}
+
+fn parse_tags(text: &str) -> Result<BTreeSet<Vec<u8>>, Error> {
+    let tag = |tag: &str| match tag.trim() {
+        "" => Err(invalid("a tag is empty".into())),
+        "*" => Err(invalid("* cannot be one of several tags".into())),
+        tag => Ok(tag.as_bytes().to_vec()),
+    };
+    text.split("||").map(tag).collect()
+}
+
+fn invalid(reason: String) -> Error {
+    Error::InvalidFilter { reason }
+}
+
+impl TryFrom<Text> for Filter {
+    type Error = Error;
+
+    fn try_from(text: Text) -> Result<Self, Error> {
+        Self::parse(text.tags.as_deref(), text.sql.as_deref())
+    }
+}
+
+impl From<Filter> for Text {
+    fn from(filter: Filter) -> Self {
+        filter.0.map(|own| own.text.clone()).unwrap_or_default()
+    }
+}
