@@ -1,0 +1,1 @@
+"""Each module but `rig` lists its benchmarks in `TARGETS`."""
