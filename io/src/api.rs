@@ -5,8 +5,17 @@ use std::rc::Rc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::index::keys::KeyRow;
+
 /// The most data one entry can hold.
 pub const ENTRY_BYTES_MAX: usize = 64 << 20;
+
+/// A stream with this id or a higher one is live only while a [`Liveness`] lists it.
+pub const SIDE_STREAMS: u64 = 1 << 60;
+
+/// A stream with this id or a higher one may have its offsets applied in any order, each once, and
+/// is read in the order of its offsets. It has no tail in memory, and no [`Find`].
+pub const UNORDERED_STREAMS: u64 = 1 << 61;
 
 /// One item of the log.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -60,8 +69,9 @@ pub struct StreamRule {
     pub compaction: Option<Compaction>,
 }
 
-/// Which entries are still wanted. An entry is dead if it has no [`Place`], if its stream is at
-/// most `stream_max` and not listed, or if it ends before its stream's `start_offset`.
+/// Which entries are still wanted. An entry is dead if it has no [`Place`], if its stream is not
+/// listed and is a side stream or at most `stream_max`, or if it ends before its stream's
+/// `start_offset`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Liveness {
     pub stream_max: u64,
@@ -82,7 +92,7 @@ impl Liveness {
     pub fn is_dead(&self, stream: u64, last_offset: u64) -> bool {
         match self.rule(stream) {
             Some(rule) => last_offset < rule.start_offset,
-            None => stream <= self.stream_max,
+            None => stream <= self.stream_max || stream >= SIDE_STREAMS,
         }
     }
 }
@@ -120,6 +130,8 @@ pub trait Owner {
     fn restore(&self, chunk: &[u8]) -> Result<(), OwnerError>;
     /// Applies the committed entries that follow the checkpoint, in order.
     fn replay(&self, entry: &Entry) -> Result<Option<Place>, OwnerError>;
+    /// Hands over the rows that the entry applied last adds to the key index.
+    fn take_rows(&self, _take: &mut dyn FnMut(KeyRow)) {}
     /// The state as of the last call of [`Log::applied`](crate::Log::applied), or of `replay`.
     fn freeze(&self) -> Frozen;
     /// Visits the records in an entry's data, in order.
@@ -141,7 +153,7 @@ pub struct LogOptions {
     pub flushes_in_flight: usize,
     /// A flush is larger only when its one entry is.
     pub flush_bytes_max: usize,
-    /// Covers the tail cache, the unwritten index, the index cache and the cleaner.
+    /// Covers the tail cache, the unwritten index, the index caches and the cleaner.
     pub memory_bytes: usize,
     /// Whether to write zeros ahead of the log under light load, which makes flushes quicker.
     pub zero_ahead: bool,
@@ -244,12 +256,16 @@ pub struct Stats {
     pub background_errors: u64,
     pub tail_hits: u64,
     pub tail_misses: u64,
+    /// Blocks of the key index that look-ups read from disk.
+    pub key_block_reads: u64,
     /// Gauge: the size of the lane's files.
     pub disk_bytes: u64,
     /// Gauge.
     pub segments: u64,
     /// Gauge.
     pub runs: u64,
+    /// Gauge.
+    pub key_runs: u64,
     /// Gauge: appended and not yet durable.
     pub unflushed_bytes: u64,
     /// Gauge: dead bytes in segments that are waiting to be rewritten.

@@ -7,6 +7,8 @@ use crate::dir::Dir;
 use crate::error::JobError;
 use crate::host::Host;
 use crate::index::Item;
+use crate::index::keys::run::{KeyRun, KeyRunWriter};
+use crate::index::keys::{self, KeyRow};
 use crate::index::run::{Run, RunWriter};
 use crate::manifest::Version;
 use crate::output::Outputs;
@@ -20,6 +22,10 @@ pub(crate) struct Builder {
     items: Vec<Item>,
     items_max: usize,
     runs: Vec<Rc<Run>>,
+    /// Written when there are as many, to the open run if they come after all that it has.
+    rows: Vec<KeyRow>,
+    open_key_run: Option<KeyRunWriter>,
+    key_runs: Vec<Rc<KeyRun>>,
 }
 
 impl Builder {
@@ -36,6 +42,9 @@ impl Builder {
             items: Vec::new(),
             items_max,
             runs: Vec::new(),
+            rows: Vec::new(),
+            open_key_run: None,
+            key_runs: Vec::new(),
         }
     }
 
@@ -91,10 +100,47 @@ impl Builder {
         Ok(())
     }
 
+    /// Adds to the key index.
+    pub async fn add_rows(&mut self, dir: &Dir, rows: Vec<KeyRow>) -> Result<(), JobError> {
+        self.rows.extend(rows);
+        if self.rows.len() >= self.items_max {
+            self.write_rows(dir).await?;
+        }
+        Ok(())
+    }
+
+    async fn write_rows(&mut self, dir: &Dir) -> Result<(), JobError> {
+        let mut rows = std::mem::take(&mut self.rows);
+        keys::sort(&mut rows);
+        let Some(first) = rows.first().map(KeyRow::sort_key) else {
+            return Ok(());
+        };
+        if self.open_key_run.as_ref().and_then(KeyRunWriter::last) >= Some(first) {
+            self.end_key_run(dir).await?;
+        }
+        let mut run = match self.open_key_run.take() {
+            Some(run) => run,
+            None => KeyRunWriter::new(self.new_id()),
+        };
+        run.extend(dir, &rows).await?;
+        self.open_key_run = Some(run);
+        Ok(())
+    }
+
+    async fn end_key_run(&mut self, dir: &Dir) -> Result<(), JobError> {
+        if let Some(run) = self.open_key_run.take() {
+            self.key_runs.extend(run.finish(dir).await?.map(Rc::new));
+        }
+        Ok(())
+    }
+
     /// Makes its files, and every other name in the directory, durable, and adds them to `version`.
     /// Returns the next free id.
     pub async fn finish(mut self, dir: &Dir, version: &mut Version) -> Result<u64, JobError> {
         self.write_run(dir).await?;
+        self.write_rows(dir).await?;
+        self.end_key_run(dir).await?;
+        version.key_runs.extend(self.key_runs);
         for (segment, _) in self.outputs.finish().await? {
             version.add_segment(segment);
         }

@@ -1,4 +1,4 @@
-//! Checkpoints: the owner's state at one applied index, written together with the run that indexes
+//! Checkpoints: the owner's state at one applied index, written together with the runs that index
 //! the entries up to it. One task writes them, and the manifest keeps the last two.
 
 use std::rc::Rc;
@@ -9,6 +9,7 @@ use crate::dir::{Appender, Dir, Name};
 use crate::disk::Access;
 use crate::error::{DamageKind, JobError, OpenError};
 use crate::format::{FILE_HEADER_BYTES, Position, take_frame};
+use crate::index::keys::pending;
 use crate::index::run::{Run, RunWriter};
 use crate::manifest::Checkpoint;
 use crate::shared::{Pacer, Shared};
@@ -118,17 +119,20 @@ pub(crate) async fn write(shared: &Shared) -> Result<(), JobError> {
         ..describe(shared)
     };
     let through = shared.recent.borrow().last_position;
+    shared.key_rows.borrow_mut().seal();
     let frozen = shared.owner.freeze();
     let written = async {
         let (bytes, liveness) = write_state(shared, id, frozen).await?;
         checkpoint.bytes = bytes;
         let run = write_run(shared, id, through).await?;
+        let key_run = pending::write_sealed(shared, id).await?;
         shared.dir.sync().await?;
         shared
             .commit(|version| {
                 version.checkpoints = vec![*version.newer(), checkpoint];
                 version.indexed_index = checkpoint.index;
                 version.runs.extend(run.map(Rc::new));
+                version.key_runs.extend(key_run.map(Rc::new));
             })
             .await?;
         Ok(Rc::new(liveness))
@@ -139,10 +143,12 @@ pub(crate) async fn write(shared: &Shared) -> Result<(), JobError> {
         Err(error) => {
             shared.discard(Name::Checkpoint(id)).await;
             shared.discard(Name::Run(id)).await;
+            shared.discard(Name::Keys(id)).await;
             return Err(error);
         }
     };
     shared.recent.borrow_mut().written_through = through;
+    shared.key_rows.borrow_mut().forget_sealed();
     let older_id = shared.version().older().id;
     shared
         .liveness
@@ -160,6 +166,14 @@ pub(crate) async fn write(shared: &Shared) -> Result<(), JobError> {
             .borrow_mut()
             .prune(stream, through, &liveness, 256);
         pacer.items(512).await?;
+    }
+    let mut next = Some((0, 0));
+    while let Some(key) = next {
+        next = shared
+            .recent
+            .borrow_mut()
+            .prune_unordered(key, through, 512);
+        pacer.items(next.map_or(0, |_| 1024)).await?;
     }
     shared.signals.owner.notify();
     Ok(())
@@ -187,7 +201,7 @@ fn is_due(shared: &Shared, since_last: Duration) -> bool {
     // The cleaner goes by the older checkpoint, so a change needs two to reach it.
     let older_segment_differs = older.replay.position.segment != segment;
     let interval = INTERVAL + Duration::from_millis(newer.bytes >> 12);
-    shared.recent.borrow().items >= shared.limits.recent_items
+    shared.unwritten() >= shared.limits.recent_items
         || (newer.replay.position.segment != segment && is_worth_it())
         || (older_segment_differs && shared.space.borrow().is_full)
         || (since_last >= interval && (older_segment_differs || older.index != now.index))

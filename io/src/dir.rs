@@ -13,7 +13,7 @@ use crate::disk::{Access, Disk, File, ReadBuffer};
 use crate::error::{Damage, DamageKind, IoError, JobError, OpenError, ReadError};
 use crate::format::{FORMAT_VERSION, FileHeader, frame_header, padded};
 
-const READ_HANDLES_MAX: usize = 32;
+const READ_HANDLES_MAX: usize = 64;
 /// The size of one background read or write: small, so that a flush never queues long behind it.
 pub(crate) const BACKGROUND_IO_BYTES: usize = 256 << 10;
 
@@ -24,6 +24,8 @@ pub(crate) enum Name {
     Manifest(u64),
     Segment(u64),
     Run(u64),
+    /// A run of the key index.
+    Keys(u64),
     Checkpoint(u64),
     /// Number 0 is held; number 1 only tests for free space.
     Reserve(u64),
@@ -36,6 +38,7 @@ impl Name {
             Self::Manifest(number) => ("manifest", *b"MANI", number),
             Self::Segment(number) => ("segment", *b"SEGM", number),
             Self::Run(number) => ("run", *b"IRUN", number),
+            Self::Keys(number) => ("keys", *b"KEYS", number),
             Self::Checkpoint(number) => ("checkpoint", *b"CKPT", number),
             Self::Reserve(number) => ("reserve", *b"RSRV", number),
             Self::Torn(number) => ("torn", *b"TORN", number),
@@ -48,6 +51,7 @@ impl Name {
             Self::Manifest,
             Self::Segment,
             Self::Run,
+            Self::Keys,
             Self::Checkpoint,
             Self::Reserve,
             Self::Torn,

@@ -38,10 +38,11 @@ mod zeroer;
 
 pub use api::{
     Compaction, ENTRY_BYTES_MAX, Entry, Find, Found, Frozen, HardState, Liveness, LogOptions,
-    Owner, OwnerError, Place, RecordKey, Recovered, RecoveryCase, Retained, Room, Stats,
-    StreamRule, WriteId,
+    Owner, OwnerError, Place, RecordKey, Recovered, RecoveryCase, Retained, Room, SIDE_STREAMS,
+    Stats, StreamRule, UNORDERED_STREAMS, WriteId,
 };
 pub use error::{Damage, DamageKind, Failure, IoError, OpenError, ReadError};
 pub use format::FORMAT_VERSION;
+pub use index::keys::{KeyRow, RowKind};
 pub use log::Log;
 pub use snapshot::{Export, Import, ImportError};

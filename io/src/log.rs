@@ -1,6 +1,7 @@
 //! The handle to one lane's log. Only the core that opened it touches it.
 
 use std::io::ErrorKind;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::task::{Context, Poll};
@@ -15,6 +16,7 @@ use crate::dir::Dir;
 use crate::disk::Disk;
 use crate::error::{Failure, IoError, JobError, OpenError, ReadError};
 use crate::host::{Host, Task};
+use crate::index::keys::{self, KeyRow};
 use crate::index::{self, Item};
 use crate::recovery::Setting;
 use crate::shared::{Phase, Shared};
@@ -100,6 +102,8 @@ impl Log {
         spawn(Box::pin(cleaner::run(shared.clone())));
         spawn(Box::pin(index::merge::run(shared.clone(), false)));
         spawn(Box::pin(index::merge::run(shared.clone(), true)));
+        spawn(Box::pin(keys::merge::run(shared.clone(), false)));
+        spawn(Box::pin(keys::merge::run(shared.clone(), true)));
         if shared.options.zero_ahead {
             spawn(Box::pin(zeroer::run(shared.clone())));
         }
@@ -166,9 +170,12 @@ impl Log {
     }
 
     /// Reports an entry that is committed, durable here, and part of the owner's state. Every entry
-    /// is reported, in order. One with a place becomes readable.
+    /// is reported, in order. One with a place becomes readable, as do the rows that the owner
+    /// hands over.
     pub fn applied(&self, entry: &Entry, place: Option<Place>) {
         let shared = self.shared();
+        let had_room = shared.unwritten() < shared.limits.recent_items;
+        (shared.owner).take_rows(&mut |row| shared.key_rows.borrow_mut().insert(row));
         let mut writer = shared.writer.borrow_mut();
         let replay_start = writer.replay_start().position;
         let position = writer.unapplied.apply(entry.index, entry.term);
@@ -183,9 +190,8 @@ impl Log {
             position,
             replay_start,
         );
-        let mut recent = shared.recent.borrow_mut();
         if let Some(place) = place {
-            recent.insert(
+            shared.recent.borrow_mut().insert(
                 Item {
                     place,
                     position,
@@ -194,7 +200,7 @@ impl Log {
                 Some(&entry.data),
             );
         }
-        if recent.items == shared.limits.recent_items
+        if (had_room && shared.unwritten() >= shared.limits.recent_items)
             || writer.replay_start().position.segment != replay_start.segment
         {
             shared.signals.checkpointer.notify();
@@ -209,7 +215,7 @@ impl Log {
             Room::Full
         } else if writer.unflushed_bytes >= limits.unflushed_bytes
             || writer.stall.is_some()
-            || shared.recent.borrow().items >= 2 * limits.recent_items
+            || shared.unwritten() >= 2 * limits.recent_items
             || shared.in_debt.get()
         {
             Room::Busy
@@ -251,6 +257,51 @@ impl Log {
                 .shared()
                 .noting_damage(read::read(self.shared(), (stream, from_offset), bytes_max).await),
         }
+    }
+
+    /// The places of the first `count` entries of a stream that end at or after `from_offset`, or
+    /// of a few thousand if `count` is more. It reads only the index.
+    pub async fn places(
+        &self,
+        stream: u64,
+        from_offset: u64,
+        count: usize,
+    ) -> Result<Vec<Place>, ReadError> {
+        let shared = self.shared();
+        shared.noting_damage(read::places(shared, (stream, from_offset), count).await)
+    }
+
+    /// The entries of a stream that hold `offsets`, which rise, each once and in order. There is at
+    /// least one if any exists, and more only within `bytes_max`. In place of an entry that has gone
+    /// comes the next. Also returns how many of the offsets were dealt with.
+    pub async fn read_each(
+        &self,
+        stream: u64,
+        offsets: &[u64],
+        bytes_max: usize,
+    ) -> Result<(Vec<Bytes>, usize), ReadError> {
+        let shared = self.shared();
+        shared.noting_damage(read::read_each(shared, stream, offsets, bytes_max).await)
+    }
+
+    /// The first `count` rows of a key that have one of `orders`, in order. Their records may have
+    /// been trimmed or compacted.
+    pub async fn key_rows(
+        &self,
+        stream: u64,
+        key: u128,
+        orders: RangeInclusive<u64>,
+        count: usize,
+    ) -> Result<Vec<KeyRow>, ReadError> {
+        let shared = self.shared();
+        let keys = (stream, key, *orders.start())..=(stream, key, *orders.end());
+        shared.noting_damage(keys::lookup::first(shared, keys, count).await)
+    }
+
+    /// The row of a key that has the greatest order, as of the first poll.
+    pub async fn last_key_row(&self, stream: u64, key: u128) -> Result<Option<KeyRow>, ReadError> {
+        let shared = self.shared();
+        shared.noting_damage(keys::lookup::last(shared, stream, key).await)
     }
 
     /// Searches the entries of a stream that end at or after `from_offset`.
@@ -300,6 +351,7 @@ impl Log {
             disk_bytes: shared.disk_bytes(),
             segments: version.segments.len() as u64,
             runs: version.runs.len() as u64,
+            key_runs: version.key_runs.len() as u64,
             unflushed_bytes: shared.writer.borrow().unflushed_bytes as u64,
             ..*shared.stats.borrow()
         }

@@ -16,6 +16,7 @@ use crate::dir::{Dir, Handle, Name};
 use crate::disk::Access;
 use crate::error::{DamageKind, JobError, OpenError, ReadError};
 use crate::format::{BLOCK, FILE_HEADER_BYTES, Link, Position, frame_header, padded, take_frame};
+use crate::index::keys::run::KeyRun;
 use crate::index::run::{Fence, Run};
 
 /// Who wrote a segment.
@@ -103,6 +104,7 @@ pub(crate) struct Manifest {
     pub segments: Vec<Rc<Segment>>,
     /// The id and size of each run.
     pub runs: Vec<(u64, u64)>,
+    pub key_runs: Vec<(u64, u64)>,
     pub checkpoints: Vec<Checkpoint>,
     pub progress: Rc<BTreeMap<u64, Progress>>,
 }
@@ -117,6 +119,7 @@ pub(crate) struct Version {
     /// Sorted by id.
     pub segments: Vec<Rc<Segment>>,
     pub runs: Vec<Rc<Run>>,
+    pub key_runs: Vec<Rc<KeyRun>>,
     /// One or two, the older first.
     pub checkpoints: Vec<Checkpoint>,
     pub progress: Rc<BTreeMap<u64, Progress>>,
@@ -168,6 +171,7 @@ impl Version {
         let runs = self.runs.iter().map(|run| run.bytes);
         segments
             .chain(runs)
+            .chain(self.key_runs.iter().map(|run| run.bytes))
             .chain(
                 self.checkpoints
                     .iter()
@@ -183,6 +187,11 @@ impl Version {
             unbroken_from: self.unbroken_from,
             segments: self.segments.clone(),
             runs: self.runs.iter().map(|run| (run.id, run.bytes)).collect(),
+            key_runs: self
+                .key_runs
+                .iter()
+                .map(|run| (run.id, run.bytes))
+                .collect(),
             checkpoints: self.checkpoints.clone(),
             progress: self.progress.clone(),
         }
@@ -194,6 +203,7 @@ impl Manifest {
     pub fn names(&self) -> Vec<Name> {
         let segments = self.segments.iter().map(|segment| segment.name());
         let runs = self.runs.iter().map(|(id, _)| Name::Run(*id));
+        let runs = runs.chain(self.key_runs.iter().map(|(id, _)| Name::Keys(*id)));
         let stored = self.checkpoints.iter().filter(|each| each.id != 0);
         let checkpoints = stored.map(|each| Name::Checkpoint(each.id));
         let mut names: Vec<_> = segments.chain(runs).chain(checkpoints).collect();

@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
+use crate::api::Place;
 use crate::dir::Dir;
 use crate::error::{DamageKind, ReadError};
 use crate::format::{BLOCK, StoredEntry};
@@ -22,6 +23,8 @@ const READS_IN_FLIGHT_MAX: usize = 32;
 const BYTES_IN_FLIGHT_MAX: u64 = 1 << 20;
 /// Bounds the work of one call when entries are tiny.
 const ENTRIES_MAX: usize = 4096;
+/// The same, when each takes a search of its own.
+const SCATTERED_MAX: usize = 128;
 
 /// One read, which covers some consecutive items of a list.
 pub(crate) struct Extent {
@@ -78,68 +81,124 @@ impl Extent {
 /// The items that one read will return.
 struct Selection {
     items: Vec<Item>,
+    items_max: usize,
     bytes: usize,
     bytes_max: usize,
 }
 
 impl Selection {
-    /// Takes items in order. Returns whether there is room for more.
-    fn extend(&mut self, version: &Version, items: &[Item]) -> bool {
-        for item in items {
-            let is_repeat = self
-                .items
-                .last()
-                .is_some_and(|last| last.key() >= item.key());
-            if is_repeat || version.segment(item.position.segment).is_none() {
-                continue;
-            }
-            self.bytes += item.data_bytes as usize;
-            if self.items.len() == ENTRIES_MAX
-                || (self.bytes > self.bytes_max && !self.items.is_empty())
-            {
-                return false;
-            }
+    fn new(items_max: usize, bytes_max: usize) -> Self {
+        Self {
+            items: Vec::new(),
+            items_max: items_max.min(ENTRIES_MAX),
+            bytes: 0,
+            bytes_max,
+        }
+    }
+
+    /// Takes the next item in order. Returns false if there was no room for it.
+    fn push(&mut self, version: &Version, item: &Item) -> bool {
+        let is_repeat = self
+            .items
+            .last()
+            .is_some_and(|last| last.key() >= item.key());
+        if is_repeat || version.segment(item.position.segment).is_none() {
+            return true;
+        }
+        self.bytes += item.data_bytes as usize;
+        let fits = self.items.len() < self.items_max
+            && (self.bytes <= self.bytes_max || self.items.is_empty());
+        if fits {
             self.items.push(*item);
         }
-        true
+        fits
     }
+}
+
+/// As many of a stream's unwritten items as a selection could take, and the one that would end it.
+/// They must be taken with the version, before a checkpoint can move them into a newer run.
+fn unwritten(shared: &Shared, version: &Version, from: Key, like: &Selection) -> Vec<Item> {
+    let mut selection = Selection::new(like.items_max, like.bytes_max);
+    let recent = shared.recent.borrow();
+    let refused = recent
+        .all_from(from)
+        .find(|item| !selection.push(version, item));
+    selection.items.extend(refused);
+    selection.items
 }
 
 async fn select(
     shared: &Shared,
     version: &Version,
     from: Key,
-    bytes_max: usize,
+    unwritten: &[Item],
+    mut selection: Selection,
 ) -> Result<Vec<Item>, ReadError> {
-    // Taken with the version, before a checkpoint can move these items into a newer run.
-    let mut recent = Selection {
-        items: Vec::new(),
-        bytes: 0,
-        bytes_max,
-    };
-    recent.extend(version, shared.recent.borrow().items_from(from));
-
-    let mut selection = Selection {
-        items: Vec::new(),
-        bytes: 0,
-        bytes_max,
-    };
+    let mut unwritten = unwritten.iter().peekable();
     let mut cursor = Cursor::new(
         Source::Cache(shared),
         &version.runs,
         from..=(from.0, u64::MAX),
     );
-    loop {
-        match cursor.next(&|fence| version.may_hold(fence)).await {
-            Ok(Some(items)) if selection.extend(version, items) => {}
+    while selection.items.len() < selection.items_max {
+        let items = match cursor.next(&|fence| version.may_hold(fence)).await {
+            Ok(Some(items)) => items,
             Ok(None) => {
-                selection.extend(version, &recent.items);
-                return Ok(selection.items);
+                unwritten.all(|item| selection.push(version, item));
+                break;
             }
             Err(error) if selection.items.is_empty() => return Err(error),
-            Ok(Some(_)) | Err(_) => return Ok(selection.items),
+            Err(_) => break,
+        };
+        // In an unordered stream, unwritten items fall between those of the runs.
+        let has_room = items.iter().all(|item| {
+            let earlier = || unwritten.next_if(|next| next.key() < item.key());
+            (std::iter::from_fn(earlier).chain([item])).all(|item| selection.push(version, item))
+        });
+        if !has_room {
+            break;
         }
     }
+    Ok(selection.items)
+}
+
+pub(crate) async fn places(
+    shared: &Shared,
+    from: Key,
+    count: usize,
+) -> Result<Vec<Place>, ReadError> {
+    let (version, selection) = (shared.version(), Selection::new(count, usize::MAX));
+    let unwritten = unwritten(shared, &version, from, &selection);
+    let items = select(shared, &version, from, &unwritten, selection).await?;
+    Ok(items.iter().map(|item| item.place).collect())
+}
+
+pub(crate) async fn read_each(
+    shared: &Shared,
+    stream: u64,
+    offsets: &[u64],
+    bytes_max: usize,
+) -> Result<(Vec<Bytes>, usize), ReadError> {
+    let (version, one) = (shared.version(), || Selection::new(1, usize::MAX));
+    let offsets = &offsets[..offsets.len().min(SCATTERED_MAX)];
+    let of_offset = |offset: &u64| unwritten(shared, &version, (stream, *offset), &one());
+    let unwritten: Vec<_> = offsets.iter().map(of_offset).collect();
+    let (mut selection, mut done) = (Selection::new(ENTRIES_MAX, bytes_max), 0);
+    for (&offset, unwritten) in offsets.iter().zip(&unwritten) {
+        let last = selection.items.last();
+        if last.is_none_or(|last| last.place.last_offset < offset) {
+            let found = select(shared, &version, (stream, offset), unwritten, one()).await?;
+            if !found.iter().all(|item| selection.push(&version, item)) {
+                break;
+            }
+        }
+        done += 1;
+    }
+    let mut found = Vec::with_capacity(selection.items.len());
+    let mut take =
+        |_: &Item, stored: StoredEntry<'_>| found.push(Bytes::copy_from_slice(stored.data));
+    fetch(shared, &version, &selection.items, &mut take).await?;
+    Ok((found, done))
 }
 
 /// Gives `take` the entries of `items` in order, up to the first fault.
@@ -187,8 +246,9 @@ pub(crate) async fn read(
     from: Key,
     bytes_max: usize,
 ) -> Result<Vec<Bytes>, ReadError> {
-    let version = shared.version();
-    let items = select(shared, &version, from, bytes_max).await?;
+    let (version, selection) = (shared.version(), Selection::new(ENTRIES_MAX, bytes_max));
+    let unwritten = unwritten(shared, &version, from, &selection);
+    let items = select(shared, &version, from, &unwritten, selection).await?;
     let mut found = Vec::with_capacity(items.len());
     let mut take =
         |_: &Item, stored: StoredEntry<'_>| found.push(Bytes::copy_from_slice(stored.data));

@@ -17,6 +17,8 @@ use crate::format::{BLOCK, FlushHeader, Link, Position};
 use crate::host::Host;
 use crate::index::Item;
 use crate::index::cursor::BlockCache;
+use crate::index::keys::pending::Pending;
+use crate::index::keys::run::KeyRun;
 use crate::index::recent::Recent;
 use crate::index::run::Run;
 use crate::manifest::{Checkpoint, Manifest, ManifestFiles, Origin, Version, settle};
@@ -43,6 +45,7 @@ struct Parts {
     liveness: Vec<(u64, Rc<Liveness>)>,
     resume: Resume,
     recent: Recent,
+    key_rows: Pending,
     reserve_bytes: u64,
 }
 
@@ -62,6 +65,8 @@ impl Setting {
             owner: self.owner,
             recent: RefCell::new(parts.recent),
             blocks: RefCell::new(BlockCache::new(limits.block_cache_bytes)),
+            key_rows: RefCell::new(parts.key_rows),
+            key_blocks: RefCell::new(BlockCache::new(limits.block_cache_bytes)),
             space: RefCell::new(Space::with_reserve(parts.reserve_bytes)),
             version: RefCell::new(Rc::new(parts.version)),
             liveness: RefCell::new(parts.liveness),
@@ -106,6 +111,7 @@ impl Setting {
                 needs_proof: false,
             },
             recent: Recent::new(limits.tail_bytes),
+            key_rows: Pending::default(),
             reserve_bytes: 0,
         };
         Ok((self.assemble(parts), Recovered::default()))
@@ -124,6 +130,10 @@ impl Setting {
         let mut runs = Vec::new();
         for (id, bytes) in &manifest.runs {
             runs.push(Rc::new(Run::load(dir, *id, *bytes).await?));
+        }
+        let mut key_runs = Vec::new();
+        for (id, bytes) in &manifest.key_runs {
+            key_runs.push(Rc::new(KeyRun::load(dir, *id, *bytes).await?));
         }
 
         let listed_checkpoints = manifest.checkpoints.len();
@@ -205,6 +215,7 @@ impl Setting {
             unbroken_from,
             segments,
             runs,
+            key_runs,
             checkpoints,
             progress,
         };
@@ -215,6 +226,7 @@ impl Setting {
             liveness,
             resume,
             recent: replay.recent,
+            key_rows: replay.key_rows,
             reserve_bytes,
         };
         Ok((self.assemble(parts), recovered))
@@ -311,6 +323,7 @@ struct Replay<'a> {
     waiting: VecDeque<Entry>,
     located: Unapplied,
     recent: Recent,
+    key_rows: Pending,
     applied_entries: u64,
 }
 
@@ -326,6 +339,7 @@ impl<'a> Replay<'a> {
             waiting: VecDeque::new(),
             located: Unapplied::after(start.index, start.term),
             recent: Recent::new(Limits::new(&setting.options).tail_bytes),
+            key_rows: Pending::default(),
             applied_entries: 0,
         }
     }
@@ -409,6 +423,11 @@ impl<'a> Replay<'a> {
                     None,
                 );
             }
+            self.setting.owner.take_rows(&mut |row| {
+                if entry.index > self.indexed_index {
+                    self.key_rows.insert(row);
+                }
+            });
             self.applied_entries += 1;
         }
         Ok(())

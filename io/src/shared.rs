@@ -10,7 +10,9 @@ use crate::dir::{Dir, Name};
 use crate::error::{Failure, IoError, JobError, ReadError};
 use crate::format::BLOCK;
 use crate::host::Host;
+use crate::index::Item;
 use crate::index::cursor::BlockCache;
+use crate::index::keys::pending::Pending;
 use crate::index::recent::Recent;
 use crate::manifest::{ManifestFiles, Version};
 use crate::space::Space;
@@ -26,8 +28,9 @@ pub(crate) struct Limits {
     pub flush_bytes: usize,
     pub unflushed_bytes: usize,
     pub tail_bytes: usize,
-    /// A checkpoint is due at this many unwritten index items, and the log is busy at twice that.
+    /// A checkpoint is due at this many unwritten items and rows, and the log is busy at twice that.
     pub recent_items: usize,
+    /// For each of the two indexes.
     pub block_cache_bytes: usize,
 }
 
@@ -73,7 +76,8 @@ pub(crate) struct Signals {
     pub zeroer: Signal,
     pub checkpointer: Signal,
     pub cleaner: Signal,
-    pub mergers: [Signal; 2],
+    /// Two for the index of offsets, then two for the key index.
+    pub mergers: [Signal; 4],
 }
 
 impl Signals {
@@ -100,7 +104,9 @@ pub(crate) struct Shared {
     pub owner: Rc<dyn Owner>,
     pub writer: RefCell<Writer>,
     pub recent: RefCell<Recent>,
-    pub blocks: RefCell<BlockCache>,
+    pub blocks: RefCell<BlockCache<Item>>,
+    pub key_rows: RefCell<Pending>,
+    pub key_blocks: RefCell<BlockCache<u8>>,
     pub space: RefCell<Space>,
     pub version: RefCell<Rc<Version>>,
     /// What each of the version's checkpoints holds live, by checkpoint id, where that is known.
@@ -121,6 +127,11 @@ pub(crate) struct Shared {
 impl Shared {
     pub fn version(&self) -> Rc<Version> {
         self.version.borrow().clone()
+    }
+
+    /// How many items and rows wait for a checkpoint.
+    pub fn unwritten(&self) -> usize {
+        self.recent.borrow().items + self.key_rows.borrow().len()
     }
 
     pub fn new_id(&self) -> u64 {

@@ -111,6 +111,12 @@ impl Space {
                 Rc::downgrade(&(old.clone() as Rc<dyn Any>)),
             );
         }
+        for old in &previous.key_runs {
+            if next.key_runs.iter().all(|run| run.id != old.id) {
+                let readers = Rc::downgrade(&(old.clone() as Rc<dyn Any>));
+                push(Name::Keys(old.id), old.bytes, 0, readers);
+            }
+        }
         for old in previous
             .checkpoints
             .iter()

@@ -17,17 +17,17 @@ const READ_AHEAD_BLOCKS: usize = 16;
 /// A run's id, and the number of a block in it.
 type BlockId = (u64, usize);
 
-/// Decoded blocks, for readers. The oldest goes first, unless it was used since its last turn.
-pub(crate) struct BlockCache {
-    blocks: BTreeMap<BlockId, (Rc<Vec<Item>>, bool)>,
+/// Blocks, for readers. The oldest goes first, unless it was used since its last turn.
+pub(crate) struct BlockCache<T> {
+    blocks: BTreeMap<BlockId, (Rc<Vec<T>>, bool)>,
     order: VecDeque<BlockId>,
     items: usize,
     items_max: usize,
 }
 
-impl BlockCache {
+impl<T> BlockCache<T> {
     pub fn new(bytes_max: usize) -> Self {
-        let items_max = bytes_max / size_of::<Item>();
+        let items_max = bytes_max / size_of::<T>();
         Self {
             blocks: BTreeMap::new(),
             order: VecDeque::new(),
@@ -36,13 +36,13 @@ impl BlockCache {
         }
     }
 
-    fn get(&mut self, key: BlockId) -> Option<Rc<Vec<Item>>> {
+    pub fn get(&mut self, key: BlockId) -> Option<Rc<Vec<T>>> {
         let (items, used) = self.blocks.get_mut(&key)?;
         *used = true;
         Some(items.clone())
     }
 
-    fn insert(&mut self, key: BlockId, items: Rc<Vec<Item>>) {
+    pub fn insert(&mut self, key: BlockId, items: Rc<Vec<T>>) {
         if self.blocks.contains_key(&key) {
             return;
         }

@@ -6,6 +6,7 @@
 
 pub(crate) mod cursor;
 pub(crate) mod find;
+pub(crate) mod keys;
 pub(crate) mod merge;
 pub(crate) mod recent;
 pub(crate) mod run;

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, VecDeque};
 use bytes::Bytes;
 
 use super::{Item, Key};
-use crate::api::Liveness;
+use crate::api::{Liveness, UNORDERED_STREAMS};
 use crate::format::Position;
 
 /// What caching an entry costs beyond its data.
@@ -28,6 +28,8 @@ struct Stream {
 
 pub(crate) struct Recent {
     streams: BTreeMap<u64, Stream>,
+    /// The items of the streams whose offsets come in any order.
+    unordered: BTreeMap<Key, Item>,
     pub items: usize,
     /// Of the latest item. Entries are applied in the order that they lie in.
     pub last_position: Position,
@@ -45,6 +47,7 @@ impl Recent {
     pub fn new(cache_bytes_max: usize) -> Self {
         Self {
             streams: BTreeMap::new(),
+            unordered: BTreeMap::new(),
             items: 0,
             last_position: Position::default(),
             written_through: Position::default(),
@@ -58,6 +61,11 @@ impl Recent {
     /// Indexes an entry, and caches its data if given.
     pub fn insert(&mut self, item: Item, data: Option<&Bytes>) {
         let (id, last_offset) = item.key();
+        self.last_position = item.position;
+        if id >= UNORDERED_STREAMS {
+            self.items += usize::from(self.unordered.insert(item.key(), item).is_none());
+            return;
+        }
         // Where a stream's first entry here begins is unknown, so only its end is claimed.
         let new = || Stream {
             cached_from: last_offset,
@@ -73,7 +81,6 @@ impl Recent {
         );
         stream.items.push(item);
         self.items += 1;
-        self.last_position = item.position;
         let Some(data) = data else {
             stream.cached_from = last_offset + 1;
             return;
@@ -128,7 +135,13 @@ impl Recent {
         Some(found)
     }
 
-    /// A stream's items from an offset on.
+    /// The items of a stream of either kind from an offset on.
+    pub fn all_from(&self, from: Key) -> impl Iterator<Item = &Item> {
+        let unordered = self.unordered.range(from..=(from.0, u64::MAX));
+        (self.items_from(from).iter()).chain(unordered.map(|(_, item)| item))
+    }
+
+    /// An ordered stream's items from an offset on.
     pub fn items_from(&self, (id, from_offset): Key) -> &[Item] {
         let items = self
             .streams
@@ -140,7 +153,8 @@ impl Recent {
     /// The items that no run has.
     pub fn unwritten(&self) -> Vec<Item> {
         let all = self.streams.values().flat_map(|stream| &stream.items);
-        all.filter(|item| item.position > self.written_through)
+        all.chain(self.unordered.values())
+            .filter(|item| item.position > self.written_through)
             .copied()
             .collect()
     }
@@ -153,7 +167,21 @@ impl Recent {
                 .iter()
                 .take_while(|item| item.position <= through)
         });
-        of_each.take(count).copied().collect()
+        let unordered = self.unordered.range(from..).map(|(_, item)| item);
+        let unordered = unordered.filter(|item| item.position <= through);
+        of_each.chain(unordered).take(count).copied().collect()
+    }
+
+    /// Of `count` unordered items from a key on, forgets those up to `through`. Returns the key to
+    /// go on from.
+    pub fn prune_unordered(&mut self, from: Key, through: Position, count: usize) -> Option<Key> {
+        let next = self.unordered.range(from..).nth(count).map(|(key, _)| *key);
+        let keys = from..next.unwrap_or((u64::MAX, u64::MAX));
+        let written = self
+            .unordered
+            .extract_if(keys, |_, item| item.position <= through);
+        self.items -= written.count();
+        next
     }
 
     /// For `count` streams from `first` on, forgets the items up to `through`, and the stream if it

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Item, Key};
-use crate::api::{Liveness, Place};
+use crate::api::{Liveness, Place, SIDE_STREAMS};
 use crate::dir::{Appender, Dir, Name};
 use crate::disk::{Access, BLOCK_BYTES};
 use crate::error::{Damage, DamageKind, JobError, OpenError};
@@ -54,7 +54,7 @@ impl Fence {
         let first = liveness
             .streams
             .partition_point(|rule| rule.stream < self.first.0);
-        self.last.stream > liveness.stream_max
+        (self.last.stream > liveness.stream_max && self.first.0 < SIDE_STREAMS)
             || liveness
                 .streams
                 .get(first)
@@ -125,11 +125,11 @@ impl Run {
     }
 }
 
-fn decode_frame<T: DeserializeOwned>(id: u64, mut bytes: &[u8]) -> Option<T> {
+pub(super) fn decode_frame<T: DeserializeOwned>(id: u64, mut bytes: &[u8]) -> Option<T> {
     postcard::from_bytes(take_frame(id, &mut bytes)?).ok()
 }
 
-fn block_checksum(id: u64, block: usize, bytes: &[u8]) -> u32 {
+pub(super) fn block_checksum(id: u64, block: usize, bytes: &[u8]) -> u32 {
     let seed = crc32c_append(crc32c(&id.to_le_bytes()), &(block as u64).to_le_bytes());
     crc32c_append(seed, &bytes[4..])
 }
@@ -177,7 +177,7 @@ fn from_fields(fields: [u64; FIELDS]) -> Item {
     }
 }
 
-fn put_difference(out: &mut Vec<u8>, difference: i64) {
+pub(super) fn put_difference(out: &mut Vec<u8>, difference: i64) {
     let mut zigzag = ((difference << 1) ^ (difference >> 63)) as u64;
     while zigzag >= 0x80 {
         out.push(zigzag as u8 | 0x80);
@@ -186,7 +186,7 @@ fn put_difference(out: &mut Vec<u8>, difference: i64) {
     out.push(zigzag as u8);
 }
 
-fn take_difference(bytes: &mut &[u8]) -> Option<i64> {
+pub(super) fn take_difference(bytes: &mut &[u8]) -> Option<i64> {
     let (mut zigzag, mut shift) = (0, 0);
     loop {
         let byte = *bytes.split_off_first()?;

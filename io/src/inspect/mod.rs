@@ -19,6 +19,7 @@ use crate::api::{Entry, LogOptions, Owner, OwnerError, Place};
 use crate::dir::Dir;
 use crate::disk::Disk;
 use crate::error::{Damage, OpenError, ReadError};
+use crate::index::keys::KeyRow;
 use crate::manifest::Manifest;
 
 /// A lane to inspect.
@@ -62,6 +63,8 @@ pub struct Reach {
 pub trait Salvor: Owner {
     /// The entry's place, if it has one. Its data may be damaged.
     fn span(&self, entry: &Entry) -> Option<Span>;
+    /// The rows of a live entry, for a key index that must be made again. The state is the final one.
+    fn rows(&self, _entry: &Entry, _rows: &mut Vec<KeyRow>) {}
     fn reach(&self, stream: u64) -> Option<Reach>;
     /// Makes sure that a stream goes on from after `place`.
     fn pass(&self, place: &Place);

@@ -12,10 +12,12 @@ use super::{Report, Salvor, Target};
 use crate::api::{HardState, Liveness, Place};
 use crate::builder::Builder;
 use crate::dir::{Dir, Name};
-use crate::error::{DamageKind, OpenError};
+use crate::error::{DamageKind, OpenError, ReadError};
 use crate::host::Host;
 use crate::index::Item;
 use crate::index::cursor::{Cursor, Source};
+use crate::index::keys::cursor::RunReader;
+use crate::index::keys::run::KeyRun;
 use crate::index::run::{Run, RunWriter};
 use crate::manifest::{Checkpoint, ManifestFiles, Origin, Segment, Version};
 use crate::shared::Limits;
@@ -37,8 +39,19 @@ pub async fn repair(
         progress: old.progress.clone(),
         ..Version::default()
     };
+    for (run, is_sound) in std::mem::take(&mut survey.key_runs) {
+        if is_sound {
+            version.key_runs.push(run);
+        } else {
+            copy_rows(dir, run, &mut builder).await?;
+        }
+    }
+    let replayed_rows = std::mem::take(&mut survey.replayed_rows);
+    builder.add_rows(dir, replayed_rows).await?;
     for segment in &old.segments {
         let (items, is_damaged) = survey.examine(segment).await?;
+        let remade_rows = std::mem::take(&mut survey.remade_rows);
+        builder.add_rows(dir, remade_rows).await?;
         let is_unsealed =
             segment.origin == Origin::Log && segment.id >= checkpoint.replay.position.segment;
         if is_damaged || is_unsealed {
@@ -92,13 +105,28 @@ pub async fn repair(
         .await?;
     let listed = manifest.names();
     for name in dir.list().await? {
-        if matches!(name, Name::Segment(_) | Name::Run(_) | Name::Checkpoint(_))
-            && listed.binary_search(&name).is_err()
+        if matches!(
+            name,
+            Name::Segment(_) | Name::Run(_) | Name::Keys(_) | Name::Checkpoint(_)
+        ) && listed.binary_search(&name).is_err()
         {
             dir.remove(name).await?;
         }
     }
     Ok(report)
+}
+
+/// Keeps the rows in the sound blocks of a damaged run.
+async fn copy_rows(dir: &Dir, run: Rc<KeyRun>, builder: &mut Builder) -> Result<(), OpenError> {
+    let mut reader = RunReader::new(run);
+    loop {
+        match reader.next(dir).await {
+            Ok(Some(rows)) => builder.add_rows(dir, rows).await?,
+            Ok(None) => return Ok(()),
+            Err(ReadError::Damaged(_)) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
 }
 
 async fn copy(

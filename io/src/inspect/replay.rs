@@ -243,6 +243,7 @@ impl Replay<'_, '_> {
             let place = salvor
                 .replay(&entry)
                 .map_err(|cause| survey.refusal(entry.index, cause))?;
+            salvor.take_rows(&mut |row| survey.replayed_rows.push(row));
             if let Some(place) = place {
                 let item = Item {
                     place,

@@ -13,6 +13,9 @@ use crate::disk::BLOCK_BYTES;
 use crate::error::{DamageKind, OpenError, ReadError};
 use crate::format::{BLOCK, Position};
 use crate::index::cursor::{Cursor, Source};
+use crate::index::keys::KeyRow;
+use crate::index::keys::cursor::RunReader;
+use crate::index::keys::run::KeyRun;
 use crate::index::run::{Fence, Run};
 use crate::index::{Item, Key};
 use crate::manifest::{Checkpoint, Manifest, Origin, Segment};
@@ -33,6 +36,12 @@ pub(super) struct Survey<'a> {
     pub end: Position,
     /// The items of the replayed entries, by segment.
     pub replayed: BTreeMap<u64, Vec<Item>>,
+    pub replayed_rows: Vec<KeyRow>,
+    /// The runs of the key index whose summaries can be read, and whether each is sound.
+    pub key_runs: Vec<(Rc<KeyRun>, bool)>,
+    /// If the key index is damaged: the rows of the segment that was examined last.
+    pub remade_rows: Vec<KeyRow>,
+    is_key_index_damaged: bool,
     pub liveness: Liveness,
     pub has_lost_state: bool,
     runs: Vec<Rc<Run>>,
@@ -53,6 +62,10 @@ impl<'a> Survey<'a> {
             checkpoint: Checkpoint::default(),
             end: Position::default(),
             replayed: BTreeMap::new(),
+            replayed_rows: Vec::new(),
+            key_runs: Vec::new(),
+            remade_rows: Vec::new(),
+            is_key_index_damaged: false,
             liveness: Liveness::default(),
             has_lost_state: false,
             runs: Vec::new(),
@@ -66,6 +79,9 @@ impl<'a> Survey<'a> {
         }
         for (id, bytes) in survey.manifest.runs.clone() {
             survey.load_run(id, bytes).await?;
+        }
+        for (id, bytes) in survey.manifest.key_runs.clone() {
+            survey.load_key_run(id, bytes).await?;
         }
         survey.restore().await?;
         let durable = survey
@@ -118,6 +134,7 @@ impl<'a> Survey<'a> {
             Err(OpenError::Damaged(damage)) => {
                 self.note((name, damage.position), damage.kind);
                 self.is_index_damaged |= matches!(name, Name::Run(_));
+                self.is_key_index_damaged |= matches!(name, Name::Keys(_));
                 Ok(None)
             }
             result => result.map(Some),
@@ -139,6 +156,23 @@ impl<'a> Survey<'a> {
             Some(None)
         ) {}
         self.runs.push(run);
+        Ok(())
+    }
+
+    async fn load_key_run(&mut self, id: u64, bytes: u64) -> Result<(), OpenError> {
+        let (name, findings) = (Name::Keys(id), self.findings.len());
+        let Some(run) = self.tolerate(name, KeyRun::load(self.dir, id, bytes).await)? else {
+            return Ok(());
+        };
+        let run = Rc::new(run);
+        let mut reader = RunReader::new(run.clone());
+        while !matches!(
+            self.tolerate(name, reader.next(self.dir).await)?,
+            Some(None)
+        ) {
+            self.tolerate(name, reader.check_filter(self.dir).await)?;
+        }
+        self.key_runs.push((run, self.findings.len() == findings));
         Ok(())
     }
 
@@ -214,6 +248,7 @@ impl<'a> Survey<'a> {
         .await?;
 
         let mut kept = Vec::new();
+        self.remade_rows.clear();
         if let Some(mut salvager) =
             self.tolerate(name, Salvager::open(self.dir, segment, 0).await)?
         {
@@ -246,12 +281,13 @@ impl<'a> Survey<'a> {
                             data_bytes: entry.data.len() as u32,
                         })
                     };
-                    kept.extend(
-                        expected
-                            .remove(&position)
-                            .or_else(remade)
-                            .filter(|item| self.is_live(item)),
-                    );
+                    let item = expected.remove(&position).or_else(remade);
+                    if let Some(item) = item.filter(|item| self.is_live(item)) {
+                        kept.push(item);
+                        if self.is_key_index_damaged {
+                            self.salvor.rows(entry, &mut self.remade_rows);
+                        }
+                    }
                 }
             }
         } else {

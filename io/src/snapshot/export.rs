@@ -8,6 +8,8 @@ use crate::api::Liveness;
 use crate::error::ReadError;
 use crate::format::{FRAME_HEADER_BYTES, StoredEntry, frame_header};
 use crate::index::cursor::{Cursor, Source};
+use crate::index::keys::KeyRow;
+use crate::index::keys::cursor::KeyCursor;
 use crate::index::run::Fence;
 use crate::index::{Item, Key};
 use crate::manifest::Version;
@@ -17,6 +19,8 @@ use crate::shared::Shared;
 const PIECE_BYTES: usize = 1 << 20;
 /// More than a part takes beside its bytes.
 const PART_BYTES: usize = 96;
+/// About as many rows go in one piece, since each is sorted and encoded in one slice.
+const PIECE_ROWS: usize = 4096;
 
 /// A lane as it was at one applied index. The files that it needs stay on disk until it is dropped.
 pub struct Export {
@@ -26,6 +30,9 @@ pub struct Export {
     term: u64,
     liveness: Liveness,
     chunks: Option<Box<dyn Iterator<Item = Vec<u8>>>>,
+    key_cursor: KeyCursor,
+    /// The rows that no run of `version` has.
+    pending_rows: Vec<KeyRow>,
     /// The items that no run of `version` has.
     recent: Vec<Item>,
     /// The segments being sent and the key to go on from, then the first segment after them.
@@ -50,7 +57,10 @@ impl Export {
         };
         let (frozen, version) = (shared.owner.freeze(), shared.version());
         let recent = shared.recent.borrow().unwritten();
+        let pending_rows = shared.key_rows.borrow().all();
         Self {
+            key_cursor: KeyCursor::new(&version.key_runs),
+            pending_rows,
             shared,
             version,
             index,
@@ -105,13 +115,31 @@ impl Export {
             );
         } else {
             self.chunks = None;
-            let added = self.put_entries(&mut piece).await;
+            let added = self.put_rows_or_entries(&mut piece).await;
             self.shared.noting_damage(added)?;
         }
         let header = frame_header(self.pieces, &piece[FRAME_HEADER_BYTES..]);
         piece[..FRAME_HEADER_BYTES].copy_from_slice(&header);
         self.pieces += 1;
         Ok(Some(piece))
+    }
+
+    async fn put_rows_or_entries(&mut self, piece: &mut Vec<u8>) -> Result<(), ReadError> {
+        let mut rows = Vec::new();
+        while rows.len() < PIECE_ROWS {
+            let more = self.key_cursor.next(&self.shared.dir).await?;
+            if more.is_empty() {
+                let count = self.pending_rows.len().min(PIECE_ROWS);
+                rows.extend(self.pending_rows.drain(..count));
+                break;
+            }
+            rows.extend(more);
+        }
+        if rows.is_empty() {
+            return self.put_entries(piece).await;
+        }
+        put(piece, &Part::Rows(rows), &[]);
+        Ok(())
     }
 
     async fn put_entries(&mut self, piece: &mut Vec<u8>) -> Result<(), ReadError> {

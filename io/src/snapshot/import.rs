@@ -161,6 +161,7 @@ impl Import {
                         .add(&self.dir, &started.liveness, place, entry)
                         .await?;
                 }
+                (Part::Rows(rows), Some(_)) => self.builder.add_rows(&self.dir, rows).await?,
                 (Part::End, Some(_)) => self.has_ended = true,
                 _ => return Err(malformed()),
             }

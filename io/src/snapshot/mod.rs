@@ -1,5 +1,5 @@
 //! A logical copy of a lane, for a replica that needs entries which were cleaned: the owner's state
-//! and the live entries, with no word of files or positions.
+//! with the key index and the live entries, and no word of files or positions.
 //!
 //! It travels as pieces. A piece is one frame, tied to its number so that a lost or repeated one is
 //! noticed, and holds parts: a [`Part`], then the bytes that it announces.
@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 pub use self::export::Export;
 pub use self::import::{Import, ImportError};
 use crate::api::{Liveness, Place};
+use crate::index::keys::KeyRow;
 
 /// In the order that they come in.
 #[derive(Serialize, Deserialize)]
@@ -24,6 +25,7 @@ enum Part {
     Chunk {
         bytes: u32,
     },
+    Rows(Vec<KeyRow>),
     Entry {
         place: Place,
         index: u64,

@@ -11,7 +11,7 @@ use crate::support::*;
 
 /// A machine that knows, as a catalog would, that streams 1 and 2 exist.
 #[derive(Default)]
-struct Mender(Machine);
+pub struct Mender(Machine);
 
 impl Owner for Mender {
     fn restore(&self, chunk: &[u8]) -> Result<(), OwnerError> {
@@ -21,6 +21,10 @@ impl Owner for Mender {
     fn replay(&self, entry: &Entry) -> Result<Option<Place>, OwnerError> {
         self.0.0.borrow_mut().index = entry.index - 1;
         self.0.replay(entry)
+    }
+
+    fn take_rows(&self, take: &mut dyn FnMut(KeyRow)) {
+        self.0.take_rows(take);
     }
 
     fn freeze(&self) -> Frozen {
@@ -66,6 +70,10 @@ impl Salvor for Mender {
         })
     }
 
+    fn rows(&self, entry: &Entry, rows: &mut Vec<KeyRow>) {
+        rows.extend(rows_of(entry));
+    }
+
     fn reach(&self, stream: u64) -> Option<Reach> {
         let Stream {
             next_offset, bytes, ..
@@ -107,7 +115,7 @@ impl Salvor for Mender {
     }
 }
 
-fn target(rig: &Rig) -> Target {
+pub fn target(rig: &Rig) -> Target {
     Target {
         disk: rig.disk.disk(),
         dir: DIR.into(),

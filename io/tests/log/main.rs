@@ -2,6 +2,7 @@
 
 mod cleaning;
 mod inspect;
+mod keys;
 mod model;
 mod reading;
 mod recovery;

@@ -9,6 +9,7 @@ use millrace_io::sim::Crash;
 use millrace_io::*;
 
 use crate::inspect::checked;
+use crate::keys::check_key_index;
 use crate::replication::{import, pieces, suffix};
 use crate::support::*;
 
@@ -72,8 +73,9 @@ impl Model {
         assert!(end == self.committed.len() || end < lane.log.first_index() as usize - 1);
         for (id, Stream { rule, .. }) in &state.streams {
             let mut expected = written.remove(id).unwrap_or_default();
-            expected.retain(|record| record.offset >= rule.start_offset);
             let found = lane.scan(*id).await?;
+            check_key_index(&lane.log, *id, &expected, &found).await?;
+            expected.retain(|record| record.offset >= rule.start_offset);
             if rule.compaction.is_none() {
                 assert!(found == expected, "stream {id} differs");
                 continue;

@@ -108,7 +108,9 @@ impl State {
                         bytes: 0,
                     },
                 );
-                self.stream_max = self.stream_max.max(stream);
+                if stream < SIDE_STREAMS {
+                    self.stream_max = self.stream_max.max(stream);
+                }
             }
             Command::Append {
                 stream,
@@ -139,7 +141,31 @@ impl State {
 }
 
 #[derive(Default)]
-pub struct Machine(pub RefCell<State>);
+pub struct Machine(pub RefCell<State>, RefCell<Vec<KeyRow>>);
+
+/// The rows of an entry. Those of keys that divide by three outlive their records.
+pub fn rows_of(entry: &Entry) -> Vec<KeyRow> {
+    let Command::Append {
+        stream, records, ..
+    } = Command::decode(&entry.data)
+    else {
+        return Vec::new();
+    };
+    let row = |record: &Record| {
+        Some(KeyRow {
+            stream,
+            key: record.key?.into(),
+            order: record.offset,
+            offset: record.offset,
+            value: record.offset * 3,
+            kind: match record.key? % 3 {
+                0 => RowKind::Head,
+                _ => RowKind::Record,
+            },
+        })
+    };
+    records.iter().filter_map(row).collect()
+}
 
 fn with_key<T>(record: &Record, visit: impl FnOnce(RecordKey<'_>) -> T) -> T {
     let key = record.key.map(u32::to_le_bytes);
@@ -160,7 +186,13 @@ impl Owner for Machine {
     }
 
     fn replay(&self, entry: &Entry) -> Result<Option<Place>, OwnerError> {
-        Ok(self.0.borrow_mut().apply(entry))
+        let place = self.0.borrow_mut().apply(entry);
+        self.1.replace(place.map_or(Vec::new(), |_| rows_of(entry)));
+        Ok(place)
+    }
+
+    fn take_rows(&self, take: &mut dyn FnMut(KeyRow)) {
+        self.1.take().into_iter().for_each(take);
     }
 
     fn freeze(&self) -> Frozen {
@@ -400,7 +432,7 @@ impl Lane {
 
     pub fn apply_through(&mut self, index: u64) {
         while let Some(entry) = self.waiting.pop_front_if(|entry| entry.index <= index) {
-            let place = self.machine.0.borrow_mut().apply(&entry);
+            let place = self.machine.replay(&entry).unwrap();
             self.log.applied(&entry, place);
             self.hard_state.commit = entry.index;
         }

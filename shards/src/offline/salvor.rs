@@ -1,7 +1,7 @@
 //! The catalog and a lane as states that can carry on past lost entries.
 
 use millrace_io::inspect::{Reach, Salvor, Span};
-use millrace_io::{Frozen, Owner, OwnerError, Place, RecordKey, Retained};
+use millrace_io::{Frozen, KeyRow, Owner, OwnerError, Place, RecordKey, Retained};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::{Catalog, LaneId, LaneState, PartitionId};
 use millrace_wire::batch::Batch;
@@ -38,6 +38,10 @@ impl Owner for LaneSalvor<'_> {
 
     fn replay(&self, entry: &millrace_io::Entry) -> Result<Option<Place>, OwnerError> {
         self.state.replay(entry)
+    }
+
+    fn take_rows(&self, take: &mut dyn FnMut(KeyRow)) {
+        self.state.take_rows(take);
     }
 
     fn freeze(&self) -> Frozen {

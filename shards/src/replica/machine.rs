@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use millrace_io::{
-    Compaction, Frozen, Liveness, Owner, OwnerError, Place, RecordKey, Retained, StreamRule,
+    Compaction, Frozen, KeyRow, Liveness, Owner, OwnerError, Place, RecordKey, Retained, StreamRule,
 };
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::entry::{Change, Entry};
@@ -16,13 +16,14 @@ use crate::inflate::STORED_BYTES_MAX;
 
 /// A deterministic fold over entries, whose clones are cheap.
 pub(crate) trait Machine: Clone + Default + 'static {
-    fn apply(&mut self, data: &[u8]) -> Result<Option<Place>, OwnerError>;
+    /// Adds to `rows` what the entry brings to the key index.
+    fn apply(&mut self, data: &[u8], rows: &mut Vec<KeyRow>) -> Result<Option<Place>, OwnerError>;
     fn restore(&mut self, chunk: &[u8]) -> Result<(), OwnerError>;
     fn freeze(self) -> Frozen;
 }
 
 impl Machine for LaneState {
-    fn apply(&mut self, data: &[u8]) -> Result<Option<Place>, OwnerError> {
+    fn apply(&mut self, data: &[u8], _: &mut Vec<KeyRow>) -> Result<Option<Place>, OwnerError> {
         let (entry, body) = Entry::decode(data)?;
         let Some(appended) = LaneState::apply(self, &entry, body.len()) else {
             return Ok(None);
@@ -62,7 +63,7 @@ impl Machine for LaneState {
 }
 
 impl Machine for Catalog {
-    fn apply(&mut self, data: &[u8]) -> Result<Option<Place>, OwnerError> {
+    fn apply(&mut self, data: &[u8], _: &mut Vec<KeyRow>) -> Result<Option<Place>, OwnerError> {
         Catalog::apply(self, CatalogEntry::decode(data)?)?;
         Ok(None)
     }
@@ -91,6 +92,8 @@ pub(crate) struct Owned<M> {
     pub machine: RefCell<M>,
     pub(super) group: Rc<RefCell<GroupState>>,
     has_group_chunk: Cell<bool>,
+    /// Those of the entry applied last, until the log takes them.
+    rows: RefCell<Vec<KeyRow>>,
 }
 
 impl<M: Machine> Owner for Owned<M> {
@@ -109,10 +112,16 @@ impl<M: Machine> Owner for Owned<M> {
             MEMBERSHIP_KIND => group.membership = Some(postcard::from_bytes(&entry.data)?),
             // An empty entry only proves that its leader led.
             0 if entry.data.is_empty() => {}
-            0 => return self.machine.borrow_mut().apply(&entry.data),
+            0 => {
+                return (self.machine.borrow_mut()).apply(&entry.data, &mut self.rows.borrow_mut());
+            }
             kind => return Err(format!("entry kind {kind} is from a newer Millrace").into()),
         }
         Ok(None)
+    }
+
+    fn take_rows(&self, take: &mut dyn FnMut(KeyRow)) {
+        self.rows.take().into_iter().for_each(take);
     }
 
     fn freeze(&self) -> Frozen {

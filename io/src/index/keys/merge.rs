@@ -1,0 +1,172 @@
+//! The tasks that merge runs of the key index, and drop the rows that are no longer wanted. As with
+//! the index of offsets, one takes the small runs and one the large.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use super::cursor::KeyCursor;
+use super::run::{KeyRun, KeyRunWriter, Share};
+use super::{KeyRow, RowKind};
+use crate::api::Liveness;
+use crate::dir::Name;
+use crate::error::JobError;
+use crate::manifest::{Progress, Version};
+use crate::shared::{Pacer, Shared};
+
+/// Low, since a look-up asks every run.
+const FAN_IN: usize = 4;
+const FAN_IN_MAX: usize = 16;
+/// Where a tier begins, so that no tier is split between the tasks.
+const LARGE_BLOCKS: usize = FAN_IN.pow(6);
+
+/// Tells which rows are wanted, by a checkpoint that is as new as every run.
+struct Judge {
+    liveness: Rc<Liveness>,
+    progress: Rc<BTreeMap<u64, Progress>>,
+}
+
+impl Judge {
+    fn new(shared: &Shared, version: &Version) -> Option<Self> {
+        let newer = Some(version.newer()).filter(|newer| newer.index >= version.indexed_index)?;
+        let known = shared.liveness.borrow();
+        let (_, liveness) = known.iter().find(|(id, _)| *id == newer.id)?;
+        Some(Self {
+            liveness: liveness.clone(),
+            progress: version.progress.clone(),
+        })
+    }
+
+    /// `next` is the row after it.
+    fn keeps(&self, row: &KeyRow, next: Option<&KeyRow>) -> bool {
+        let next = next.filter(|next| next.has_key_of(row));
+        if next.is_some_and(|next| next.order == row.order) {
+            return false;
+        }
+        let Some(rule) = self.liveness.rule(row.stream) else {
+            return !self.liveness.is_dead(row.stream, row.offset);
+        };
+        let Some(next) = next else {
+            return row.kind == RowKind::Head || row.offset >= rule.start_offset;
+        };
+        let progress = self.progress.get(&row.stream);
+        let is_compacted = next.kind == RowKind::Record
+            && progress.is_some_and(|progress| next.offset < progress.clean_offset);
+        row.offset >= rule.start_offset && !is_compacted
+    }
+
+    /// About how many of a run's rows have died, taking their offsets to be evenly spread. It is
+    /// all of them only if that is certain.
+    fn dead_rows(&self, run: &KeyRun) -> u64 {
+        let of_stream = |(stream, share): (&u64, &Share)| match self.liveness.rule(*stream) {
+            None if self.liveness.is_dead(*stream, 0) => share.rows,
+            None => 0,
+            Some(rule) => {
+                let span = u128::from(share.offset_max.saturating_sub(share.offset_min)) + 1;
+                let passed = u128::from(rule.start_offset.saturating_sub(share.offset_min));
+                (u128::from(share.mortal_rows) * passed.min(span) / span) as u64
+            }
+        };
+        run.summary.streams.iter().map(of_stream).sum()
+    }
+
+    fn is_dead(&self, run: &KeyRun) -> bool {
+        self.dead_rows(run) == rows_of(run)
+    }
+
+    /// The runs to replace next, if any.
+    fn choose(&self, runs: &[Rc<KeyRun>], may_write: bool) -> Vec<Rc<KeyRun>> {
+        let dead = runs.iter().filter(|run| self.is_dead(run));
+        let dead: Vec<_> = dead.cloned().collect();
+        if !dead.is_empty() || !may_write {
+            return dead;
+        }
+        let tier = |run: &Rc<KeyRun>| run.blocks().max(1).ilog(FAN_IN);
+        for level in 0..=runs.iter().map(tier).max().unwrap_or(0) {
+            let peers = runs.iter().filter(|run| tier(run) == level);
+            let peers: Vec<_> = peers.take(FAN_IN_MAX).cloned().collect();
+            if peers.len() >= FAN_IN {
+                return peers;
+            }
+        }
+        let is_sparse = |run: &&Rc<KeyRun>| tier(run) > 0 && 2 * self.dead_rows(run) > rows_of(run);
+        runs.iter().find(is_sparse).into_iter().cloned().collect()
+    }
+}
+
+fn rows_of(run: &KeyRun) -> u64 {
+    run.summary.streams.values().map(|share| share.rows).sum()
+}
+
+async fn merge(
+    shared: &Shared,
+    judge: &Judge,
+    inputs: &[Rc<KeyRun>],
+    id: u64,
+) -> Result<(), JobError> {
+    let (dir, mut pacer, mut output) = (&shared.dir, Pacer::new(shared), KeyRunWriter::new(id));
+    let live = inputs.iter().filter(|run| !judge.is_dead(run));
+    let mut cursor = KeyCursor::new(&live.cloned().collect::<Vec<_>>());
+    // A row is judged once the next is known.
+    let (mut held, mut kept) = (None::<KeyRow>, Vec::new());
+    loop {
+        let rows = cursor.next(dir).await?;
+        if rows.is_empty() {
+            break;
+        }
+        kept.clear();
+        for row in &rows {
+            kept.extend(
+                held.replace(*row)
+                    .filter(|held| judge.keeps(held, Some(row))),
+            );
+        }
+        output.extend(dir, &kept).await?;
+        pacer.items(2 * rows.len() + 4).await?;
+    }
+    let last = held.filter(|held| judge.keeps(held, None));
+    output.extend(dir, last.as_slice()).await?;
+    let run = output.finish(dir).await?;
+    if run.is_some() {
+        dir.sync().await?;
+    }
+    shared
+        .commit(|version| {
+            let is_kept = |run: &Rc<KeyRun>| inputs.iter().all(|input| input.id != run.id);
+            version.key_runs.retain(is_kept);
+            version.key_runs.extend(run.map(Rc::new));
+        })
+        .await?;
+    shared.count(|stats| stats.merges += 1);
+    Ok(())
+}
+
+pub(crate) async fn run(shared: Rc<Shared>, takes_large: bool) {
+    // Left as they are until the next open. There are no more of them than runs.
+    let mut damaged = BTreeSet::new();
+    while !shared.is_halted() {
+        let is_mine = |run: &&Rc<KeyRun>| {
+            (run.blocks() >= LARGE_BLOCKS) == takes_large && !damaged.contains(&run.id)
+        };
+        let may_write = !(takes_large && shared.space.borrow().is_full);
+        let work = Judge::new(&shared, &shared.version()).map(|judge| {
+            let mine: Vec<_> = (shared.version().key_runs.iter().filter(is_mine))
+                .cloned()
+                .collect();
+            (judge.choose(&mine, may_write), judge)
+        });
+        let Some((inputs, judge)) = work.filter(|(inputs, _)| !inputs.is_empty()) else {
+            let signal = &shared.signals.mergers[2 + usize::from(takes_large)];
+            signal.wait().await;
+            continue;
+        };
+        let id = shared.new_id();
+        if let Err(error) = merge(&shared, &judge, &inputs, id).await {
+            if let JobError::Damaged(damage) = &error {
+                let ids = inputs.iter().map(|run| run.id);
+                damaged.extend(ids.filter(|id| shared.dir.path_of(Name::Keys(*id)) == damage.file));
+            }
+            shared.discard(Name::Keys(id)).await;
+            shared.put_off("merge runs of the key index", error).await;
+        }
+    }
+}

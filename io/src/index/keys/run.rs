@@ -1,0 +1,367 @@
+//! The file of one run of the key index: a header, groups of blocks of rows with a Bloom filter
+//! block after each group, a summary, and a last block that says where the summary starts. Only the
+//! summary is kept in memory.
+
+use std::collections::BTreeMap;
+
+use bytes::Buf;
+use serde::{Deserialize, Serialize};
+
+use super::{KeyRow, RowKey, RowKind};
+use crate::dir::{Appender, Dir, Name};
+use crate::disk::{Access, BLOCK_BYTES};
+use crate::error::{Damage, DamageKind, JobError, OpenError};
+use crate::format::{BLOCK, take_frame};
+use crate::index::run::{block_checksum, decode_frame, put_difference, take_difference};
+
+const CHECKSUM_BYTES: usize = 4;
+const BLOCK_HEADER_BYTES: usize = CHECKSUM_BYTES + 2;
+const ROW_BYTES_MAX: usize = 1 + 16 + 4 * 10;
+const KINDS: [RowKind; 3] = [RowKind::Record, RowKind::Tentative, RowKind::Head];
+const HAS_STREAM: u8 = 4;
+const HAS_KEY: u8 = 8;
+
+const FILTER_BITS: u64 = 8 * (BLOCK_BYTES - CHECKSUM_BYTES) as u64;
+/// Twelve bits a key, and eight probes, pass about one absent key in 300.
+const FILTER_KEYS: usize = FILTER_BITS as usize / 12;
+const FILTER_PROBES: u64 = 8;
+const FENCES_PER_FRAME: usize = 1024;
+
+/// A [`RowKey`] without the padding that a `u128` brings.
+type Fence = [u64; 4];
+
+fn fence_of((stream, key, order): RowKey) -> Fence {
+    [stream, (key >> 64) as u64, key as u64, order]
+}
+
+/// What a run holds of one stream.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Share {
+    pub rows: u64,
+    /// The rows that go once their offsets are trimmed, and the range of those offsets.
+    pub mortal_rows: u64,
+    pub offset_min: u64,
+    pub offset_max: u64,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Summary {
+    /// For each group, the count of the blocks of rows up to its end.
+    group_ends: Vec<usize>,
+    last: Option<RowKey>,
+    pub streams: BTreeMap<u64, Share>,
+}
+
+pub(crate) struct KeyRun {
+    pub id: u64,
+    pub bytes: u64,
+    pub summary: Summary,
+    /// The first key of each block of rows.
+    fences: Vec<Fence>,
+}
+
+impl KeyRun {
+    pub async fn load(dir: &Dir, id: u64, bytes: u64) -> Result<Self, OpenError> {
+        let name = Name::Keys(id);
+        let handle = dir.open(name, Access::Read).await?;
+        dir.check_header(name, Some(id), &handle.read(0, BLOCK_BYTES).await?)?;
+        let damaged = |position| dir.damage(name, position, DamageKind::Index);
+        let end = bytes.saturating_sub(BLOCK);
+        let footer = handle.read(end, BLOCK_BYTES).await?;
+        let start: u64 = decode_frame(id, &footer).ok_or_else(|| damaged(end))?;
+        let frames = handle.read_range(start, end).await?;
+        let decode = || {
+            let mut rest = &frames[..];
+            let summary: Summary = postcard::from_bytes(take_frame(id, &mut rest)?).ok()?;
+            let mut fences: Vec<Fence> = Vec::new();
+            while fences.len() < *summary.group_ends.last()? {
+                let more: Vec<Fence> = postcard::from_bytes(take_frame(id, &mut rest)?).ok()?;
+                fences.extend(more);
+            }
+            fences.shrink_to_fit();
+            Some(Self {
+                id,
+                bytes,
+                summary,
+                fences,
+            })
+        };
+        Ok(decode().ok_or_else(|| damaged(start))?)
+    }
+
+    /// The count of blocks of rows.
+    pub fn blocks(&self) -> usize {
+        self.fences.len()
+    }
+
+    /// The count of the blocks whose first key is at most `key`.
+    pub fn blocks_through(&self, key: RowKey) -> usize {
+        let key = fence_of(key);
+        self.fences.partition_point(|first| *first <= key)
+    }
+
+    pub fn ends_before(&self, key: RowKey) -> bool {
+        self.summary.last < Some(key)
+    }
+
+    fn group_of(&self, block: usize) -> usize {
+        self.summary.group_ends.partition_point(|end| *end <= block)
+    }
+
+    /// Where a block of rows lies, in blocks from the start of the file.
+    pub fn slot_of(&self, block: usize) -> usize {
+        1 + block + self.group_of(block)
+    }
+
+    /// Where the filter lies that covers a block of rows. It follows the last block of its group.
+    pub fn filter_slot_of(&self, block: usize) -> usize {
+        let group = self.group_of(block);
+        1 + self.summary.group_ends[group] + group
+    }
+
+    fn damage(&self, dir: &Dir, slot: usize) -> Damage {
+        dir.damage(Name::Keys(self.id), slot as u64 * BLOCK, DamageKind::Index)
+    }
+
+    /// The block at the front of `bytes`, if it is what was written to `slot`.
+    pub fn verify<'a>(&self, dir: &Dir, slot: usize, bytes: &'a [u8]) -> Result<&'a [u8], Damage> {
+        let is_sound =
+            |block: &&[u8]| block_checksum(self.id, slot, block) == (&block[..]).get_u32_le();
+        let block = bytes.get(..BLOCK_BYTES).filter(is_sound);
+        block.ok_or_else(|| self.damage(dir, slot))
+    }
+
+    /// Visits the rows of a verified block for as long as `visit` asks for more.
+    pub fn decode(
+        &self,
+        dir: &Dir,
+        slot: usize,
+        block: &[u8],
+        visit: impl FnMut(KeyRow) -> bool,
+    ) -> Result<(), Damage> {
+        decode_rows(block, visit).ok_or_else(|| self.damage(dir, slot))
+    }
+}
+
+/// What the first row of a block is a difference from.
+const ZERO: KeyRow = KeyRow {
+    stream: 0,
+    key: 0,
+    order: 0,
+    offset: 0,
+    value: 0,
+    kind: RowKind::Record,
+};
+
+fn decode_rows(block: &[u8], mut visit: impl FnMut(KeyRow) -> bool) -> Option<()> {
+    let mut bytes = &block[CHECKSUM_BYTES..];
+    let mut row = ZERO;
+    for _ in 0..bytes.get_u16_le() {
+        let flags = *bytes.split_off_first()?;
+        row.kind = *KINDS.get(usize::from(flags & 3))?;
+        if flags & HAS_STREAM != 0 {
+            row.stream = row.stream.wrapping_add_signed(take_difference(&mut bytes)?);
+        }
+        if flags & HAS_KEY != 0 {
+            row.key = bytes.try_get_u128_le().ok()?;
+        }
+        for field in [&mut row.order, &mut row.offset, &mut row.value] {
+            *field = field.wrapping_add_signed(take_difference(&mut bytes)?);
+        }
+        if !visit(row) {
+            break;
+        }
+    }
+    Some(())
+}
+
+fn encode_row(out: &mut Vec<u8>, row: &KeyRow, previous: &KeyRow) {
+    let flags = out.len();
+    out.push(row.kind as u8);
+    if row.stream != previous.stream {
+        out[flags] |= HAS_STREAM;
+        put_difference(out, row.stream.wrapping_sub(previous.stream) as i64);
+    }
+    if row.key != previous.key {
+        out[flags] |= HAS_KEY;
+        out.extend_from_slice(&row.key.to_le_bytes());
+    }
+    put_difference(out, row.order.wrapping_sub(previous.order) as i64);
+    put_difference(out, row.offset.wrapping_sub(previous.offset) as i64);
+    put_difference(out, row.value.wrapping_sub(previous.value) as i64);
+}
+
+/// The bytes and masks of a key's bits in a filter block. Keys need not be hashes already.
+fn probes(stream: u64, key: u128) -> impl Iterator<Item = (usize, u8)> {
+    let mix = |number: u64| {
+        let product = u128::from(number ^ 0x2d35_8dcc_aa6c_78a5) * 0x9e37_79b9_7f4a_7c15;
+        product as u64 ^ (product >> 64) as u64
+    };
+    let first = mix(mix(mix(stream) ^ (key >> 64) as u64) ^ key as u64);
+    let step = mix(first);
+    (0..FILTER_PROBES).map(move |probe| {
+        let bit = ((first.wrapping_add(step.wrapping_mul(probe)) >> 32) * FILTER_BITS) >> 32;
+        (CHECKSUM_BYTES + bit as usize / 8, 1 << (bit % 8))
+    })
+}
+
+/// Whether the group that a verified filter block covers could hold a key.
+pub(crate) fn may_hold(filter: &[u8], stream: u64, key: u128) -> bool {
+    probes(stream, key).all(|(byte, mask)| filter[byte] & mask != 0)
+}
+
+/// Writes a run. The file is made when the first block is ready.
+pub(crate) struct KeyRunWriter {
+    run: KeyRun,
+    file: Option<Appender>,
+    block: Vec<u8>,
+    count: u16,
+    last: Option<KeyRow>,
+    filter: Vec<u8>,
+    filter_keys: usize,
+}
+
+impl KeyRunWriter {
+    pub fn new(id: u64) -> Self {
+        Self {
+            run: KeyRun {
+                id,
+                bytes: 0,
+                summary: Summary::default(),
+                fences: Vec::new(),
+            },
+            file: None,
+            block: vec![0; BLOCK_HEADER_BYTES],
+            count: 0,
+            last: None,
+            filter: Vec::new(),
+            filter_keys: 0,
+        }
+    }
+
+    pub fn last(&self) -> Option<RowKey> {
+        self.last.as_ref().map(KeyRow::sort_key)
+    }
+
+    /// Adds rows whose keys rise.
+    pub async fn extend(&mut self, dir: &Dir, rows: &[KeyRow]) -> Result<(), JobError> {
+        for row in rows {
+            self.push(row);
+            if self.block.len() + ROW_BYTES_MAX > BLOCK_BYTES {
+                self.end_block(dir).await?;
+                if self.filter_keys >= FILTER_KEYS {
+                    self.end_group(dir).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, row: &KeyRow) {
+        assert!(self.last() < Some(row.sort_key()), "a run's keys rise");
+        let is_new_key = !self.last.is_some_and(|last| last.has_key_of(row));
+        self.count_last(is_new_key);
+        if is_new_key || self.filter_keys == 0 {
+            self.filter.resize(BLOCK_BYTES, 0);
+            probes(row.stream, row.key).for_each(|(byte, mask)| self.filter[byte] |= mask);
+            self.filter_keys += 1;
+        }
+        if self.count == 0 {
+            self.run.fences.push(fence_of(row.sort_key()));
+        }
+        let previous = self.last.filter(|_| self.count > 0).unwrap_or(ZERO);
+        encode_row(&mut self.block, row, &previous);
+        self.count += 1;
+        self.last = Some(*row);
+    }
+
+    /// Enters the last row in the summary, now that it is known whether it ends its key.
+    fn count_last(&mut self, ends_key: bool) {
+        let Some(row) = self.last else { return };
+        let share = self.run.summary.streams.entry(row.stream).or_default();
+        share.rows += 1;
+        if !(ends_key && row.kind == RowKind::Head) {
+            if share.mortal_rows == 0 || row.offset < share.offset_min {
+                share.offset_min = row.offset;
+            }
+            share.offset_max = share.offset_max.max(row.offset);
+            share.mortal_rows += 1;
+        }
+    }
+
+    async fn put_block(&mut self, dir: &Dir, mut block: Vec<u8>) -> Result<(), JobError> {
+        let id = self.run.id;
+        let file = match &mut self.file {
+            Some(file) => file,
+            none => none.insert(Appender::create(dir, Name::Keys(id), id, 0).await?),
+        };
+        file.pad_to_block();
+        block.resize(BLOCK_BYTES, 0);
+        let checksum = block_checksum(id, (file.position() / BLOCK) as usize, &block);
+        block[..CHECKSUM_BYTES].copy_from_slice(&checksum.to_le_bytes());
+        Ok(file.put(&block).await?)
+    }
+
+    async fn end_block(&mut self, dir: &Dir) -> Result<(), JobError> {
+        let mut next = Vec::with_capacity(BLOCK_BYTES);
+        next.resize(BLOCK_HEADER_BYTES, 0);
+        let mut block = std::mem::replace(&mut self.block, next);
+        let count = std::mem::take(&mut self.count);
+        block[CHECKSUM_BYTES..BLOCK_HEADER_BYTES].copy_from_slice(&count.to_le_bytes());
+        self.put_block(dir, block).await
+    }
+
+    async fn end_group(&mut self, dir: &Dir) -> Result<(), JobError> {
+        self.run.summary.group_ends.push(self.run.fences.len());
+        self.filter_keys = 0;
+        let filter = std::mem::take(&mut self.filter);
+        self.put_block(dir, filter).await
+    }
+
+    /// Makes the contents durable. There is no run if there were no rows.
+    pub async fn finish(mut self, dir: &Dir) -> Result<Option<KeyRun>, JobError> {
+        self.count_last(true);
+        self.run.summary.last = self.last();
+        if self.count > 0 {
+            self.end_block(dir).await?;
+        }
+        if self.filter_keys > 0 {
+            self.end_group(dir).await?;
+        }
+        let (Some(mut file), mut run) = (self.file, self.run) else {
+            return Ok(None);
+        };
+        let start = file.position();
+        file.put_frame(run.id, &encode(&run.summary)).await?;
+        for fences in run.fences.chunks(FENCES_PER_FRAME) {
+            file.put_frame(run.id, &encode(&fences)).await?;
+        }
+        file.pad_to_block();
+        file.put_frame(run.id, &encode(&start)).await?;
+        file.pad_to_block();
+        run.bytes = file.finish().await?;
+        run.fences.shrink_to_fit();
+        Ok(Some(run))
+    }
+}
+
+fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("a summary is plain data")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_filter_passes_every_key_in_it_and_under_one_other_in_a_hundred() {
+        let mut filter = vec![0; BLOCK_BYTES];
+        let held = 0..FILTER_KEYS as u128;
+        for (byte, mask) in held.clone().flat_map(|key| probes(7, key)) {
+            filter[byte] |= mask;
+        }
+        assert!(held.clone().all(|key| may_hold(&filter, 7, key)));
+        let others = (held.end..held.end + 20_000).filter(|key| may_hold(&filter, 7, *key));
+        assert!(others.count() < 200);
+    }
+}
