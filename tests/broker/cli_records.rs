@@ -30,7 +30,7 @@ impl Piped {
         Self(command.spawn().unwrap())
     }
 
-    fn write(&mut self, input: &[u8]) {
+    pub fn write(&mut self, input: &[u8]) {
         self.0.stdin.as_mut().unwrap().write_all(input).unwrap();
     }
 

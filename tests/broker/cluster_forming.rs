@@ -70,14 +70,14 @@ impl Drop for Script {
 }
 
 /// Writes one more record to each partition of `t` in each of `rounds`.
-fn write_rounds(cluster: &Cluster, partitions: i32, rounds: Range<u64>) {
+pub fn write_rounds(cluster: &Cluster, partitions: i32, rounds: Range<u64>) {
     for (round, partition) in rounds.flat_map(|round| (0..partitions).map(move |p| (round, p))) {
         let batch = Batch::of("t", partition, [format!("{partition}.{round}")]);
         assert_eq!(cluster.publish(&batch.numbered("p", 0, round + 1)), round);
     }
 }
 
-fn assert_rounds(cluster: &Cluster, partitions: i32, rounds: u64) {
+pub fn assert_rounds(cluster: &Cluster, partitions: i32, rounds: u64) {
     for partition in 0..partitions {
         let expected: Vec<_> = (0..rounds)
             .map(|round| format!("{partition}.{round}"))

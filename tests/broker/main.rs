@@ -5,11 +5,15 @@
 mod bench;
 mod cli_records;
 mod cli_topics;
+mod cluster_clients;
+mod cluster_commands;
 mod cluster_failover;
 mod cluster_forming;
+mod cluster_kafka;
 mod cluster_links;
 mod cluster_partitions;
 mod cluster_repair;
+mod cluster_routes;
 mod connections;
 mod consume;
 mod filters;

@@ -1,6 +1,6 @@
 //! Kafka's group and offset requests.
 
-mod member;
+pub mod member;
 mod membership;
 mod offsets;
 mod with_wire;

@@ -5,6 +5,8 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 
+use serde_json::Value;
+
 use super::payload::request_line;
 use super::{Batch, Broker, Setup, command, eventually, metric_sum, wait_for};
 
@@ -218,6 +220,34 @@ impl Cluster {
         eventually("each node to lead a lane", || {
             self.running.values().all(leads_one)
         });
+    }
+
+    /// Waits until every running node has the catalog, hears from just the running members, and
+    /// finds every copy and leader where it should be. Returns the last one's CLUSTER_STATUS.
+    #[track_caller]
+    pub fn wait_settled(&self) -> Value {
+        let mut said = Reasons(Vec::new());
+        wait_for("the cluster to settle", || {
+            said.0 = Vec::from_iter(self.running.keys().map(|id| (*id, self.status(*id))));
+            let is_settled = |(_, status): &(u32, Value)| {
+                status["settled"] == true && status["active_brokers"] == self.running.len()
+            };
+            let (_, last) = said.0.last()?;
+            said.0.iter().all(is_settled).then(|| last.clone())
+        })
+    }
+
+    /// One node's CLUSTER_STATUS.
+    #[track_caller]
+    pub fn status(&self, id: u32) -> Value {
+        let reply = self.node(id).client().ok(command::CLUSTER_STATUS, "").line;
+        serde_json::from_str(reply.strip_prefix("OK cluster=").unwrap()).unwrap()
+    }
+
+    /// The running node whose `wire` or `kafka` listener has this address.
+    pub fn at(&self, listener: &str, address: &str) -> Option<u32> {
+        let is_there = |id: &u32| self.node(*id).listener(listener).unwrap().to_string() == address;
+        self.ids().into_iter().find(is_there)
     }
 
     /// Puts a request to each node in turn until one serves it, and returns the reply.
