@@ -15,7 +15,10 @@ pub fn recover(
     survivors: &[u32],
     is_forced: bool,
 ) -> Result<Recovery, Box<dyn Error + Send + Sync>> {
-    let options = Plan::new(config, &Host::prepare()?)?.options;
+    let plan = Plan::new(config, &Host::prepare()?)?;
+    let mut options = plan.options;
+    // Nothing listens, so there is no port to advertise.
+    options.cluster = plan.cluster.map(|cluster| cluster.options(0));
     let roots = (config.metadata_dir(), config.data_dir());
     Ok(millrace_shards::recover_stopped(
         options, roots, survivors, is_forced,

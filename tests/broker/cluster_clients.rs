@@ -162,7 +162,7 @@ fn a_write_that_no_majority_answers_fails_and_is_called_absent_only_if_it_is() {
 fn produce_and_consume_go_on_when_the_node_that_they_were_given_dies() {
     let mut cluster = Cluster::start(3);
     cluster.create("t", 1, "");
-    let leader = cluster.leader(cluster.lane_of(&Batch::of("t", 0, ["0"]).numbered("p", 0, 1)));
+    let leader = cluster.leader(cluster.lane_of(&Batch::of("t", 0, ["0"]).idempotent("p", 0, 1)));
     let spawn = |line: &str| {
         let line = format!("{line} --timeout 100s");
         Piped::spawn(cluster.node(leader), &Vec::from_iter(line.split(' ')))

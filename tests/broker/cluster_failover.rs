@@ -9,7 +9,7 @@ use crate::support::command::*;
 use crate::support::{Batch, Client, Cluster, eventually, wait_for};
 
 fn record(number: u64) -> Batch {
-    Batch::of("t", 0, [number.to_string()]).numbered("p", 0, number + 1)
+    Batch::of("t", 0, [number.to_string()]).idempotent("p", 0, number + 1)
 }
 
 fn numbers(count: u64) -> Vec<String> {
@@ -117,7 +117,7 @@ fn a_leader_with_stalled_followers_acknowledges_nothing_and_shows_readers_nothin
     };
     let mut client = cluster.node(leader).client();
     followers().for_each(|node| node.signal(Signal::STOP));
-    let error = client.try_publish(&record(1).acks("all")).unwrap_err();
+    let error = client.try_publish(&record(1)).unwrap_err();
     let read = cluster.try_values(leader, "t", 0, 0);
     assert!(read.is_none_or(|values| values.len() == 1));
     followers().for_each(|node| node.signal(Signal::CONT));
@@ -160,7 +160,7 @@ fn a_committed_offset_is_never_reported_lower_through_failovers() {
     let patient = |_, setup: crate::support::Setup| setup.set("broker.group_session_timeout", "1h");
     let mut cluster = Cluster::start_with(3, patient);
     cluster.create("t", 1, "");
-    cluster.publish(&Batch::of("t", 0, numbers(10)).numbered("p", 0, 1));
+    cluster.publish(&Batch::of("t", 0, numbers(10)).idempotent("p", 0, 1));
     let field = |reply: &str, name: &str| {
         let mut words = reply.split(' ');
         words
@@ -190,16 +190,12 @@ fn too_few_replicas_in_sync_refuse_writes_to_the_topics_that_ask_for_more() {
     cluster.kill(follower);
     cluster.wait_in_sync(lane, 2);
     wait_for("the refusal", || {
-        let error = cluster
-            .any()
-            .client()
-            .try_publish(&record(1).acks("all"))
-            .unwrap_err();
+        let error = cluster.any().client().try_publish(&record(1)).unwrap_err();
         (error.code == "insufficient_in_sync_replicas").then_some(())
     });
     cluster.publish(&Batch::of("lenient", 0, ["taken"]));
     assert_eq!(cluster.texts("t", 0), numbers(1));
 
     cluster.boot(follower);
-    assert_eq!(cluster.publish(&record(1).acks("all")), 1);
+    assert_eq!(cluster.publish(&record(1)), 1);
 }

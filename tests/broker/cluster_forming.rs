@@ -14,12 +14,12 @@ use crate::support::{
 fn three_nodes_form_a_cluster_and_a_record_survives_the_death_of_its_leader() {
     let mut cluster = Cluster::start(3);
     cluster.create("t", 1, "");
-    let lane = cluster.lane_of(&Batch::of("t", 0, ["before"]).numbered("p", 0, 1));
+    let lane = cluster.lane_of(&Batch::of("t", 0, ["before"]).idempotent("p", 0, 1));
     let leader = cluster.leader(lane);
     cluster.kill(leader);
 
     assert_eq!(
-        cluster.publish(&Batch::of("t", 0, ["after"]).numbered("p", 0, 2)),
+        cluster.publish(&Batch::of("t", 0, ["after"]).idempotent("p", 0, 2)),
         1
     );
     assert_eq!(cluster.texts("t", 0), ["before", "after"]);
@@ -73,7 +73,7 @@ impl Drop for Script {
 pub fn write_rounds(cluster: &Cluster, partitions: i32, rounds: Range<u64>) {
     for (round, partition) in rounds.flat_map(|round| (0..partitions).map(move |p| (round, p))) {
         let batch = Batch::of("t", partition, [format!("{partition}.{round}")]);
-        assert_eq!(cluster.publish(&batch.numbered("p", 0, round + 1)), round);
+        assert_eq!(cluster.publish(&batch.idempotent("p", 0, round + 1)), round);
     }
 }
 

@@ -72,7 +72,7 @@ fn dial(node: &Broker) -> TcpStream {
 fn replicates_large_and_small_records(mut cluster: Cluster) {
     cluster.create("t", 1, "");
     let values = [noise(1, 10), noise(2, 3 << 20), noise(3, 40_000)];
-    let batch = |n: usize| Batch::of("t", 0, [&values[n]]).numbered("p", 0, n as u64 + 1);
+    let batch = |n: usize| Batch::of("t", 0, [&values[n]]).idempotent("p", 0, n as u64 + 1);
     let lane = cluster.lane_of(&batch(0));
     cluster.publish(&batch(1));
     cluster.publish(&batch(2));

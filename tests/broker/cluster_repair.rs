@@ -23,7 +23,7 @@ fn value(offset: u64) -> Vec<u8> {
 }
 
 fn batch(offset: u64) -> Batch {
-    Batch::of("t", 0, [value(offset)]).numbered("p", 0, offset + 1)
+    Batch::of("t", 0, [value(offset)]).idempotent("p", 0, offset + 1)
 }
 
 fn values(offsets: Range<u64>) -> Vec<Vec<u8>> {

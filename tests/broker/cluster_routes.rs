@@ -78,7 +78,8 @@ fn agreed_coordinator(cluster: &Cluster) -> u32 {
 
 #[test]
 fn every_node_forwards_writes_and_redirects_reads_before_and_after_a_failover() {
-    let mut cluster = Cluster::start(3);
+    let mut cluster = Cluster::start_with(3, |_, setup| setup.set("logging.level", "debug"));
+    cluster.create("u", 3, "");
     cluster.create("t", 3, "");
     eventually("each node to lead a partition", || {
         let leaders = agreed_leaders(&cluster);
@@ -89,7 +90,7 @@ fn every_node_forwards_writes_and_redirects_reads_before_and_after_a_failover() 
         for id in cluster.ids() {
             for partition in 0..3 {
                 let batch = Batch::of("t", partition, [written.to_string()]);
-                let batch = batch.numbered("p", 0, written + 1);
+                let batch = batch.idempotent("p", 0, written + 1);
                 let reply = wait_for("an acknowledgement", || {
                     cluster.node(id).client().try_publish(&batch).ok()
                 });
@@ -99,8 +100,13 @@ fn every_node_forwards_writes_and_redirects_reads_before_and_after_a_failover() 
         }
     };
     write_through_each(&cluster);
-    let forwarded = |id| cluster.node(id).metric("millrace_forwarded_appends_total");
-    assert!((1..=3).map(forwarded).sum::<f64>() > 0.0);
+    eventually("a leader to log who sent a forwarded write", || {
+        let mut client = cluster.node(1).client();
+        let caller = format!("Some({})", client.stream.local_addr().unwrap());
+        (0..3).for_each(|partition| drop(client.try_publish(&Batch::of("u", partition, ["x"]))));
+        (2..=3).any(|id| cluster.node(id).logs().contains(&caller))
+    });
+    assert!(cluster.node(1).metric("millrace_forwarded_appends_total") > 0.0);
 
     cluster.kill(1);
     assert!(!agreed_leaders(&cluster).contains(&1));
@@ -147,7 +153,7 @@ fn any_node_changes_topics_and_describes_the_cluster_and_none_takes_internal_com
             &format!("invalid_topic_setting setting={setting}"),
         );
     }
-    cluster.publish(&Batch::of("t1", 0, ["a", "b"]).numbered("p", 0, 1));
+    cluster.publish(&Batch::of("t1", 0, ["a", "b"]).idempotent("p", 0, 1));
     let counts = |status: &Value| {
         let keys = ["partition_count", "under_replicated_partitions"];
         keys.map(|key| status[key].as_u64().unwrap())
@@ -175,7 +181,7 @@ fn any_node_changes_topics_and_describes_the_cluster_and_none_takes_internal_com
 fn elections_and_reassignments_move_a_partitions_lane_or_are_refused_with_a_reason() {
     let mut cluster = Cluster::start(4);
     cluster.create("t", 1, "");
-    cluster.publish(&Batch::of("t", 0, ["kept"]).numbered("p", 0, 1));
+    cluster.publish(&Batch::of("t", 0, ["kept"]).idempotent("p", 0, 1));
     let replicas = |status: &Value| -> Vec<u32> {
         let names = status["partitions"][0]["replicas"]
             .as_array()

@@ -11,6 +11,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::pin::Pin;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
+use crc_fast::{CrcAlgorithm::Crc32Iscsi, Digest};
 use futures_lite::future::yield_now;
 use futures_lite::{AsyncRead, AsyncWrite};
 use futures_rustls::TlsStream;
@@ -108,11 +109,10 @@ pub(super) struct Writer {
 impl Writer {
     /// Adds the message that is `parts` joined, which are `bytes` long.
     pub fn add(&mut self, parts: Vec<Bytes>, bytes: usize) {
-        let checksum = parts
-            .iter()
-            .fold(0, |sum, part| crc32c::crc32c_append(sum, part));
+        let mut checksum = Digest::new(Crc32Iscsi);
+        parts.iter().for_each(|part| checksum.update(part));
         self.gathered.put_u32(bytes as u32);
-        self.gathered.put_u32(checksum);
+        self.gathered.put_u32(checksum.finalize() as u32);
         for part in parts {
             if part.len() <= COPIED_BYTES_MAX {
                 self.gathered.put_slice(&part);
@@ -185,7 +185,8 @@ impl Reader {
         }
         let mut message = Vec::with_capacity(bytes);
         message.extend_from_slice(self.take(bytes));
-        let mut checksum = crc32c::crc32c(&message);
+        let mut checksum = Digest::new(Crc32Iscsi);
+        checksum.update(&message);
         while message.len() < bytes {
             let known = message.len();
             if let Some(socket) = self.pipe.socket().filter(|_| message.capacity() == bytes) {
@@ -198,12 +199,12 @@ impl Reader {
                 self.fill().await?;
                 message.extend_from_slice(self.take(bytes - known));
             }
-            checksum = crc32c::crc32c_append(checksum, &message[known..]);
+            checksum.update(&message[known..]);
             if message.len() < bytes {
                 yield_now().await;
             }
         }
-        if checksum != expected {
+        if checksum.finalize() as u32 != expected {
             return Err(Fault::Malformed("a message with a wrong checksum"));
         }
         Ok((bytes > 0).then(|| message.into()))
