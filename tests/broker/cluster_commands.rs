@@ -118,7 +118,7 @@ fn a_removed_node_is_fenced_until_it_is_added_again() {
 #[test]
 fn a_forced_recovery_goes_on_from_one_node_and_admits_the_others_only_emptied() {
     let mut cluster = start(3);
-    assert_mentions(recover(&cluster, 1, "--force").failure(), &["in use"]);
+    assert_mentions(recover(&cluster, 1, "--force").failure(), &["is locked"]);
     // With node 3 down, an acknowledgement means that node 1 has the record.
     cluster.kill(3);
     write_rounds(&cluster, PARTITIONS, 2..3);
