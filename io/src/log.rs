@@ -339,6 +339,11 @@ impl Log {
         self.shared().suffix.borrow_mut().keep = Some((index, bytes_max));
     }
 
+    /// As [`Log::keep_from`] and beside it, with no limit in bytes.
+    pub fn hold_from(&self, index: Option<u64>) {
+        self.shared().suffix.borrow_mut().hold = index;
+    }
+
     /// A snapshot of the lane as of the last call of [`Log::applied`].
     pub fn export(&self) -> Export {
         Export::new(self.0.0.clone())

@@ -31,6 +31,8 @@ pub(crate) struct Suffix {
     resumes: VecDeque<Mark>,
     /// The owner wants the entries from this index on kept, within this many bytes.
     pub keep: Option<(u64, u64)>,
+    /// The same, whatever their size.
+    pub hold: Option<u64>,
 }
 
 impl Suffix {
@@ -105,15 +107,19 @@ pub(crate) fn first_index(shared: &Shared) -> u64 {
 
 /// The first segment that the cleaner must leave alone for the sake of followers.
 pub(crate) fn kept_from(shared: &Shared) -> u64 {
-    let applied_index = shared.writer.borrow().unapplied.applied_index;
-    let keep = shared
-        .suffix
-        .borrow()
-        .keep
-        .filter(|(index, _)| *index <= applied_index);
-    let Some((index, mut bytes_left)) = keep.filter(|_| !shared.space.borrow().is_full) else {
+    let suffix = shared.suffix.borrow();
+    let wishes = [suffix.keep, suffix.hold.map(|index| (index, u64::MAX))];
+    let kept = wishes
+        .into_iter()
+        .flatten()
+        .map(|wish| kept_for(shared, wish));
+    kept.min().unwrap_or(u64::MAX)
+}
+
+fn kept_for(shared: &Shared, (index, mut bytes_left): (u64, u64)) -> u64 {
+    if index > shared.writer.borrow().unapplied.applied_index || shared.space.borrow().is_full {
         return u64::MAX;
-    };
+    }
     let version = shared.version();
     let (first, end) = (
         holder(&version, index).map_or(0, |segment| segment.id),

@@ -45,7 +45,7 @@ impl Observer for Watcher {
     fn led(&self, _is_leading: bool) {}
 
     fn progressed(&self) {
-        self.0.changed.raise();
+        self.0.applied.raise();
     }
 }
 
@@ -164,12 +164,13 @@ impl Controller {
     /// Keeps the catalog's nodes and lanes in step with the nodes that are there.
     pub async fn mind_cluster(&self, shard: &Rc<Shard>) {
         loop {
-            let (view, lost_stores) = (shard.view(), self.berth.lost_stores());
             let mut is_done = true;
             if self.leader().is_ok() {
                 let edited = self.edit_cluster(|cluster| {
-                    cluster.write_off(&lost_stores);
-                    evolve(cluster, shard, &view);
+                    let view = shard.view();
+                    if self.berth.write_off(cluster, &view) {
+                        evolve(cluster, shard, &view);
+                    }
                     Ok(())
                 });
                 is_done = edited.await.is_ok();
@@ -319,9 +320,9 @@ impl Controller {
             let mut lagging = view
                 .statuses()
                 .filter(|status| status.catalog_version < version);
-            let is_awaited = |node: NodeId| match node == shard.context.node {
-                true => true,
-                false => catalog.cluster().nodes.contains_key(&node) && shard.host.now() < deadline,
+            let is_awaited = |node: NodeId| {
+                let is_member = catalog.cluster().nodes.contains_key(&node);
+                !shard.context.is_clustered() || (is_member && shard.host.now() < deadline)
             };
             if !lagging.any(|status| is_awaited(status.info.id)) {
                 return;

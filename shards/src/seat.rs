@@ -68,8 +68,8 @@ pub(crate) struct Seat {
     lane: RefCell<Option<Rc<Lane>>>,
     queue: RefCell<VecDeque<Waiting>>,
     forwarded: RefCell<Forwarded>,
-    /// A leader that has refused an append gets no more.
-    spent: Cell<Option<Route>>,
+    /// A leader that has refused an append, and when. It gets no more for a while.
+    spent: Cell<Option<(Route, Duration)>>,
     sent: Signal,
 }
 
@@ -177,10 +177,20 @@ impl Seat {
         }
         let (lane, mut forwarded) = (self.lane(), self.forwarded.borrow_mut());
         let leader = lane.as_deref().filter(|lane| lane.replica.is_leader());
+        let is_clear = forwarded.unanswered.is_empty();
+        // One whose lease had only just lapsed may renew it in the same term.
+        if is_clear
+            && self
+                .spent
+                .get()
+                .is_some_and(|(_, at)| self.context.host.now() > at + DEPOSED_GRACE)
+        {
+            self.spent.take();
+        }
+        let spent = self.spent.get().map(|(route, _)| route);
         let route = self
             .route()
-            .filter(|route| leader.is_none() && Some(*route) != self.spent.get());
-        let is_clear = forwarded.unanswered.is_empty();
+            .filter(|route| leader.is_none() && Some(*route) != spent);
         while let Some(next) = queue.pop_front() {
             match (leader, route) {
                 _ if !is_viable(next.routing, leader) => {
@@ -277,7 +287,8 @@ impl Seat {
             forwarded.bytes -= waiting.append.bytes();
             match result {
                 Err(error) if error == Error::not_leader(self.id) => {
-                    self.spent.set(forwarded.to);
+                    self.spent
+                        .set(forwarded.to.zip(Some(self.context.host.now())));
                     forwarded.refused.push(waiting);
                 }
                 result => waiting.responder.send(result.map(|(written, _)| written)),

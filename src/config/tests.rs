@@ -143,7 +143,7 @@ fn a_bad_value_is_refused_with_what_was_expected() {
         ),
         ("store.segment_size", "'512KiB'", "from 1.0 MiB"),
         ("store.segment_size", "'100MB'", "a multiple of 4KiB"),
-        ("store.data_dir", "''", "a directory"),
+        ("store.data_dir", "''", "a path"),
         ("store.data_dir", "'~/log'", "not expanded"),
         ("runtime.cores", "4", "core numbers"),
         ("runtime.cores", "[]", "core numbers"),

@@ -176,7 +176,11 @@ pub(crate) mod tests {
             .iter()
             .map(|plan| plan.nodes.contains(&NodeId(1)))
             .collect();
-        cluster.write_off(&[2, 3, 4, 5].map(|node| info(node, 2).store()));
+        let plans = cluster.lanes.clone();
+        cluster.write_off(
+            &[2, 3, 4, 5].map(|node| info(node, 2).store()),
+            |lane, node| plans[lane.0 as usize].nodes.contains(&node),
+        );
         let has: Vec<bool> = cluster
             .lanes
             .iter()

@@ -15,6 +15,9 @@ use crate::partitions::Order;
 use crate::settings::{AuthPolicy, Given, Settings};
 use crate::{Error, LaneId, Operation, PartitionId, TopicId};
 
+/// After a forced recovery, lanes may know ids and orders that the surviving catalog never saw.
+const RECOVERY_LEAP: u64 = 1 << 20;
+
 /// Where a partition lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement {
@@ -230,6 +233,11 @@ impl Catalog {
         self.counters.version += 1;
         match entry {
             CatalogEntry::Cluster(cluster) => {
+                if cluster.written_off.len() > self.cluster.written_off.len() {
+                    self.counters.topic_id_max.0 += RECOVERY_LEAP;
+                    self.counters.partition_id_max.0 += RECOVERY_LEAP;
+                    self.counters.order_sequence += RECOVERY_LEAP;
+                }
                 self.counters.loads.resize(cluster.lanes.len(), 0);
                 self.cluster = Arc::new(cluster);
             }

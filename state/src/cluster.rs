@@ -216,8 +216,8 @@ impl Cluster {
     }
 
     /// After a forced recovery: shuts the `lost` stores out for good, and gives up the lanes that
-    /// only they had. An emptied node can join again.
-    pub fn write_off(&mut self, lost: &[ReplicaId]) {
+    /// no other node `holds`, whatever their plans were. An emptied node can join again.
+    pub fn write_off(&mut self, lost: &[ReplicaId], holds: impl Fn(LaneId, NodeId) -> bool) {
         let is_lost = |member: &&Member| lost.contains(&member.info.store());
         let nodes = self.nodes.values().filter(is_lost);
         let nodes: Vec<NodeId> = nodes.map(|member| member.info.id).collect();
@@ -226,8 +226,10 @@ impl Cluster {
         }
         self.written_off.extend(lost);
         self.nodes.retain(|node, _| !nodes.contains(node));
-        for plan in &mut self.lanes {
-            plan.nodes.retain(|node| !nodes.contains(node));
+        let lanes = (0..).map(LaneId).zip(&mut self.lanes);
+        for (lane, plan) in lanes.filter(|(_, plan)| !plan.nodes.is_empty()) {
+            plan.nodes =
+                Vec::from_iter(self.nodes.keys().copied().filter(|node| holds(lane, *node)));
             plan.epoch += 1;
         }
         if self

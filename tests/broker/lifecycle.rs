@@ -92,7 +92,7 @@ fn a_bad_configuration_is_refused_by_name_before_any_file_is_made() {
             "x",
             &["line ", "broker.lisen", "nearest is broker.listen"][..],
         ),
-        ("cluster.listen", "x", &["[cluster] is not built"]),
+        ("cluster.listen", "x", &["cluster.listen", "HOST:PORT"]),
         ("security.tls_cert", "x", &["[security] is not built"]),
         (
             "broker.listen",

@@ -1,7 +1,8 @@
 //! This node's place in one Raft group, whether or not it has a replica there now.
 //!
 //! One task opens, ticks, steers, rebuilds and drops the replica. Files are removed only after the
-//! record has moved on: to a whole new copy, or to none on the catalog's order.
+//! record has moved on: to a whole new copy, or to none once its group no
+//! longer counts on it.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -22,6 +23,11 @@ use crate::signal::Signal;
 
 /// A single node holds no elections, and only has timeouts to look for.
 const TICK_ALONE: Duration = Duration::from_secs(1);
+/// A log that the host fails to open this often is given up for a copy, if there is a leader.
+const OPEN_TRIES: u32 = 5;
+const RETRY_PAUSE: Duration = Duration::from_millis(500);
+/// Each try fills the disk for a moment, which other lanes feel.
+const NO_ROOM_PAUSE: Duration = Duration::from_secs(20);
 const CATALOG_SEGMENT_BYTES: u64 = 1 << 20;
 const CATALOG_MEMORY_BYTES: usize = 2 << 20;
 
@@ -42,6 +48,10 @@ pub(crate) struct Berth<M> {
     pub(super) is_closed: Cell<bool>,
     /// Raised when the report or the plan may have changed.
     pub changed: Rc<Signal>,
+    /// Opens in a row that failed for a reason which may pass.
+    failed_opens: Cell<u32>,
+    /// A new copy did not fit beside the old one.
+    is_cramped: Cell<bool>,
     tenant: Tenant<M>,
     reported: RefCell<Option<Report>>,
 }
@@ -64,6 +74,8 @@ impl<M: Machine> Berth<M> {
             is_changing: Cell::new(false),
             is_closed: Cell::new(false),
             changed: Rc::default(),
+            failed_opens: Cell::new(0),
+            is_cramped: Cell::new(false),
             tenant,
             reported: RefCell::default(),
         });
@@ -78,14 +90,6 @@ impl<M: Machine> Berth<M> {
     /// Whether this node has never had a replica of the group.
     pub fn is_untouched(&self) -> bool {
         self.record.borrow().is_none() && self.problem.borrow().is_none() && !self.is_changing.get()
-    }
-
-    pub fn lost_stores(&self) -> Vec<ReplicaId> {
-        self.record
-            .borrow()
-            .iter()
-            .flat_map(|record| record.lost_stores.clone())
-            .collect()
     }
 
     /// Opens the replica that the record names. A node of a cluster carries on without one that
@@ -103,9 +107,13 @@ impl<M: Machine> Berth<M> {
                 _ => Ok(()),
             }
         };
-        match opened.await {
+        let opened = opened.await;
+        let may_pass = opened.as_ref().is_err_and(ReplicaError::may_pass);
+        self.failed_opens
+            .update(|count| if may_pass { count + 1 } else { 0 });
+        match opened {
             Err(error) if self.context.is_clustered() && !error.is_from_newer_release() => {
-                tracing::error!(group = %self.name(), %error, "a replica cannot be opened; waiting for a copy from its leader");
+                tracing::error!(group = %self.name(), %error, "a replica cannot be opened");
                 self.problem
                     .replace(Some(format!("{}: {error}", self.name())));
                 Ok(())
@@ -141,6 +149,7 @@ impl<M: Machine> Berth<M> {
         tracing::info!(group = %self.name(), replica = replica.id.0, "replica is open");
         self.record.replace(Some(record.clone()));
         self.problem.take();
+        self.is_cramped.set(false);
         self.set_replica(Some(replica));
         Ok(())
     }
@@ -191,7 +200,10 @@ impl<M: Machine> Berth<M> {
 
     /// Takes a Raft message.
     pub fn step(&self, head: RaftHead, entries: Bytes) {
-        if let Some(replica) = self.replica().filter(|_| self.is_enabled()) {
+        if let Some(replica) = self
+            .replica()
+            .filter(|_| self.is_enabled() && !self.is_fenced())
+        {
             replica.step(head, entries);
         }
     }
@@ -260,7 +272,9 @@ impl<M: Machine> Berth<M> {
         let (goal, node) = (self.goal(&catalog), self.context.node);
         let replica = self.replica();
         let mut report = Report::default();
-        if let Some(replica) = &replica {
+        if self.is_fenced() {
+            report = self.first_report();
+        } else if let Some(replica) = &replica {
             replica.start();
             if ticks {
                 let rank = goal.nodes.iter().position(|other| *other == node);
@@ -281,30 +295,73 @@ impl<M: Machine> Berth<M> {
                     }
                 }));
         }
-        if let Some(leader) = view.leader(self.group).filter(|leader| *leader != node)
-            && let Some(leading) = view.leading(self.group)
-            && !self.is_changing.get()
-        {
-            let is_member =
-                |replica: &Replica<M>| leading.members().any(|member| member == replica.id);
-            let needs_copy = replica.as_deref().is_none_or(|replica| {
-                replica.is_behind() || (replica.is_damaged() && !is_member(replica))
-            });
-            let is_moved = leading.settled_epoch == Some(goal.epoch) && !catalog.may_lag;
-            if is_wanted
-                && needs_copy
-                && !view.statuses().any(|status| status.removed.contains(&node))
-            {
-                self.change(self.clone().fetch_copy(leader));
-            } else if !is_wanted && is_moved && self.holds_files() {
-                self.change(self.clone().drop_copy());
-            }
+        if !self.is_changing.get() {
+            self.mend(&catalog, &view, (is_wanted, goal.epoch));
         }
         if self.reported.borrow().as_ref() != Some(&report) {
             self.reported.replace(Some(report.clone()));
             self.context.reports.borrow_mut().insert(self.group, report);
             self.context.reported.raise();
         }
+    }
+
+    /// Begins the change to this node's files that is due, if any.
+    fn mend(self: &Rc<Self>, catalog: &Catalog, view: &View, (is_wanted, epoch): (bool, u64)) {
+        let (replica, node) = (self.replica(), self.context.node);
+        let leader = view.leader(self.group).filter(|leader| *leader != node);
+        let failed_opens = self.failed_opens.get();
+        if replica.is_none() && failed_opens > 0 && (failed_opens < OPEN_TRIES || leader.is_none())
+        {
+            let berth = self.clone();
+            return self.change(async move {
+                berth.context.host.sleep(RETRY_PAUSE).await;
+                berth.open(false).await
+            });
+        }
+        let is_noted = self
+            .record
+            .borrow()
+            .iter()
+            .all(|record| record.has_lost_entries);
+        if !is_noted
+            && replica
+                .as_ref()
+                .is_some_and(|replica| replica.has_lost_entries())
+        {
+            return self.change(self.clone().amend(|record| record.has_lost_entries = true));
+        }
+        if self.is_heir(view) {
+            return self.change(self.clone().amend(|record| record.is_fenced = false));
+        }
+        let Some((leader, leading)) = leader.zip(view.leading(self.group)) else {
+            return;
+        };
+        let is_dismissed = replica.as_ref().is_none_or(|replica| {
+            let is_member = leading.members().any(|member| member == replica.id);
+            self.is_fenced() || (replica.is_damaged() && !is_member)
+        });
+        let needs_copy = is_dismissed || replica.is_some_and(|replica| replica.is_behind());
+        let is_moved = leading.settled_epoch == Some(epoch) && !catalog.may_lag;
+        let is_removed = view.statuses().any(|status| status.removed.contains(&node));
+        let is_in_the_way = self.is_cramped.get() && is_dismissed && self.group != LaneId::CATALOG;
+        if self.holds_files() && (is_in_the_way || (!is_wanted && is_moved)) {
+            self.change(self.clone().drop_copy());
+        } else if is_wanted && needs_copy && !is_removed {
+            self.change(self.clone().fetch_copy(leader));
+        }
+    }
+
+    async fn amend(self: Rc<Self>, edit: impl FnOnce(&mut Record)) -> Result<(), ReplicaError> {
+        let (context, mut record) = (
+            &self.context,
+            self.record.borrow().clone().unwrap_or_default(),
+        );
+        edit(&mut record);
+        record
+            .write(&*context.disk, &context.layout, self.group)
+            .await?;
+        self.record.replace(Some(record));
+        Ok(())
     }
 
     fn holds_files(&self) -> bool {
@@ -320,7 +377,14 @@ impl<M: Machine> Berth<M> {
         self.context.host.spawn(Box::pin(async move {
             if let Err(error) = work.await {
                 tracing::warn!(group = %berth.name(), %error, "a replica could not be changed; trying again");
-                berth.context.host.sleep(Duration::from_millis(500)).await;
+                let mut pause = RETRY_PAUSE;
+                if error.is_copy_too_large() {
+                    // Its leader lets it go only if the others are sound. Then its files can.
+                    berth.replica().inspect(|replica| replica.give_up());
+                    berth.is_cramped.set(true);
+                    pause = NO_ROOM_PAUSE;
+                }
+                berth.context.host.sleep(pause).await;
             }
             berth.is_changing.set(false);
         }));
@@ -331,15 +395,14 @@ impl<M: Machine> Berth<M> {
             self.set_replica(None);
             replica.abandon().await;
         }
-        let (context, record) = (&self.context, Record::default());
-        record
-            .write(&*context.disk, &context.layout, self.group)
+        self.clone()
+            .amend(|record| *record = Record::default())
             .await?;
-        self.record.replace(Some(record));
+        self.failed_opens.set(0);
         self.problem.take();
         self.destroy(false).await;
         self.destroy(true).await;
-        tracing::info!(group = %self.name(), "replica has moved to another node; its files are removed");
+        tracing::info!(group = %self.name(), "the replica's files are removed");
         Ok(())
     }
 
@@ -366,8 +429,8 @@ impl<M: Machine> Berth<M> {
             replica: failure.is_none().then_some(replica.id),
             is_damaged: replica.is_damaged(),
             is_full: replica.is_full(),
-            leading: None,
             problem: failure.map(|error| error.to_string()),
+            ..Report::default()
         };
         if !replica.has_served() {
             return report;

@@ -106,10 +106,10 @@ impl Shard {
                     seat.berth.step(head, tail);
                 }
             }
-            Body::Status(status) if channel.group == LaneId::CATALOG => {
-                self.controller().gossip.hear(status);
+            Body::Status { status, wall_ms } if channel.group == LaneId::CATALOG => {
+                self.controller().gossip.hear(status, wall_ms);
             }
-            Body::Status(_) => _ = self.context.bad_messages.add(1),
+            Body::Status { .. } => _ = self.context.bad_messages.add(1),
             Body::Reply { token } => self.context.complete(token, tail),
             Body::Call { token, op } => {
                 let caller = Incoming {
@@ -177,6 +177,7 @@ impl Incoming<'_> {
                     (_, None) => responder.send(Err(Error::not_leader(group))),
                 }
             }
+            Op::ChangeTopic | Op::ChangeCluster if group != LaneId::CATALOG => return None,
             Op::ChangeTopic => self.serve::<ChangeTopic>(request)?,
             Op::ChangeCluster => self.serve::<ChangeCluster>(request)?,
             Op::Obey => self.serve::<Obey>(request)?,

@@ -17,6 +17,7 @@ use millrace_state::{Catalog, Error, LaneId, NodeId, ReplicaId};
 use super::{Body, Channel, Context, Peer, Report, Status, Traffic, View};
 use crate::Shard;
 use crate::budget::Budget;
+use crate::lane::JUMP_MS;
 use crate::signal::Signal;
 use crate::store::Identity;
 
@@ -34,12 +35,19 @@ pub(crate) struct Gossip {
     context: Rc<Context>,
     /// Raised when anything that goes into the status or the view may have changed.
     pub changed: Signal,
+    /// Raised when this node's replica of the catalog may have applied entries.
+    pub applied: Signal,
     /// Why this node cannot go on, until a later round succeeds.
     pub problem: RefCell<Option<String>>,
     identity: Cell<Identity>,
     raising: Rc<Budget>,
     reports: RefCell<BTreeMap<LaneId, Report>>,
     heard: RefCell<BTreeMap<NodeId, (Duration, Arc<Status>)>>,
+    /// The nodes whose wall clocks were far behind this one's when they last spoke.
+    slower_clocks: RefCell<BTreeSet<NodeId>>,
+    /// The newest catalog that the store is ready for.
+    prepared: RefCell<Catalog>,
+    raised_version: Cell<Option<u64>>,
     strangers: Cell<u64>,
     published_version: Cell<u64>,
     is_publishing: Cell<bool>,
@@ -54,6 +62,10 @@ impl Gossip {
             raising: Budget::new(1),
             reports: RefCell::default(),
             heard: RefCell::default(),
+            applied: Signal::default(),
+            slower_clocks: RefCell::default(),
+            prepared: RefCell::default(),
+            raised_version: Cell::new(None),
             strangers: Cell::new(0),
             published_version: Cell::new(0),
             is_publishing: Cell::new(false),
@@ -67,7 +79,7 @@ impl Gossip {
         self.changed.raise();
     }
 
-    pub fn hear(&self, status: Status) {
+    pub fn hear(&self, status: Status, wall_ms: i64) {
         let (node, mut heard) = (status.info.id, self.heard.borrow_mut());
         let known = heard.get(&node).map(|(_, known)| known.clone());
         if let Some(objection) = self.objection(&status, known.as_deref(), heard.len()) {
@@ -80,6 +92,10 @@ impl Gossip {
         if known.is_none() {
             tracing::info!(%node, address = ?status.info.peer, "node is live");
         }
+        match self.context.host.wall_ms().saturating_sub(wall_ms) > JUMP_MS {
+            true => self.slower_clocks.borrow_mut().insert(node),
+            false => self.slower_clocks.borrow_mut().remove(&node),
+        };
         let unchanged = known.filter(|known| **known == status);
         if unchanged.is_none() {
             self.changed.raise();
@@ -125,49 +141,89 @@ impl Gossip {
     /// Runs rounds for as long as the process lives.
     pub async fn run(&self, shard: &Rc<Shard>, info: NodeInfo) {
         let host = &self.context.host;
-        let (began, mut due) = (host.now(), host.now());
-        let mut told: Option<Arc<Status>> = None;
-        let mut raised_version = None;
-        loop {
-            let replica = shard.controller().berth.replica();
-            let applied = replica.map(|replica| replica.state().clone());
-            let published = Catalog::clone(&shard.catalog());
-            let catalog = applied
-                .filter(|applied| applied.version() > published.version())
-                .unwrap_or(published);
-            let prepared = async {
-                if host.now() >= began + FOUNDING_DELAY || !self.context.is_clustered() {
-                    self.found_cluster(shard).await?;
-                }
-                if raised_version != Some(catalog.version()) {
-                    self.found_lanes(shard, &catalog, info.store()).await?;
-                    raised_version = Some(catalog.version());
-                }
-                Ok(())
-            };
-            let prepared: Result<(), Error> = prepared.await;
-            let problem = prepared.err().map(|error| error.to_string());
-            if let Some(problem) = problem.as_ref().filter(|_| self.problem.borrow().is_none()) {
-                tracing::error!(problem, "this node cannot follow the catalog");
+        let began = host.now();
+        // Beside the exchange, so that a stuck disk does not silence a node whose groups still work.
+        let follow = async {
+            loop {
+                self.pause(&self.applied, PERIOD).await;
+                self.prepare(shard, info.store(), began).await;
             }
-            self.problem.replace(problem);
+        };
+        self.survey(shard).await;
+        self.prepare(shard, info.store(), began).await;
+        or(follow, self.exchange(shard, &info)).await
+    }
 
-            let status = Arc::new(self.status(shard, &info, &catalog));
+    async fn survey(&self, shard: &Rc<Shard>) {
+        let catalog = (LaneId::CATALOG, shard.controller().berth.first_report());
+        let mut reports = BTreeMap::from([catalog]);
+        for index in 0..self.context.options.cores.len() {
+            let answer = shard.on_shard(index, |shard, responder| {
+                let berths = shard.seats().into_iter().map(|seat| seat.berth.clone());
+                let reports = berths.map(|berth| (berth.group, berth.first_report()));
+                responder.send(Ok(Vec::from_iter(reports)));
+            });
+            reports.extend(answer.await.into_iter().flatten());
+        }
+        reports.append(&mut self.reports.borrow_mut());
+        self.note(reports);
+    }
+
+    /// Waits for `signal`, and no longer than `period` unless this is a single node at ease.
+    async fn pause(&self, signal: &Signal, period: Duration) {
+        if self.context.is_clustered() || self.problem.borrow().is_some() {
+            or(signal.take(), self.context.host.sleep(period)).await;
+        } else {
+            signal.take().await;
+        }
+    }
+
+    /// Readies the store for the applied catalog, which may then be published.
+    async fn prepare(&self, shard: &Rc<Shard>, own: ReplicaId, began: Duration) {
+        let replica = shard.controller().berth.replica();
+        let applied = replica.map(|replica| replica.state().clone());
+        let known = self.prepared.borrow().clone();
+        let catalog = applied
+            .filter(|applied| applied.version() > known.version())
+            .unwrap_or(known);
+        let is_new = self.raised_version.get() != Some(catalog.version());
+        let prepared = async {
+            if self.context.host.now() >= began + FOUNDING_DELAY || !self.context.is_clustered() {
+                self.found_cluster(shard).await?;
+            }
+            if is_new {
+                self.found_lanes(shard, &catalog, own).await?;
+                self.raised_version.set(Some(catalog.version()));
+            }
+            Ok(())
+        };
+        let prepared: Result<(), Error> = prepared.await;
+        let problem = prepared.err().map(|error| error.to_string());
+        if let Some(problem) = problem.as_ref().filter(|_| self.problem.borrow().is_none()) {
+            tracing::error!(problem, "this node cannot follow the catalog");
+        }
+        self.problem.replace(problem);
+        if is_new {
+            self.prepared.replace(catalog);
+            self.changed.raise();
+        }
+    }
+
+    async fn exchange(&self, shard: &Rc<Shard>, info: &NodeInfo) {
+        let host = &self.context.host;
+        let mut due = host.now();
+        let mut told: Option<Arc<Status>> = None;
+        loop {
+            let catalog = self.prepared.borrow().clone();
+            let status = Arc::new(self.status(shard, info, &catalog));
             let addresses = self.addresses(&catalog);
             if told.as_ref() != Some(&status) || host.now() >= due {
                 self.tell(&status, &addresses);
                 (told, due) = (Some(status.clone()), host.now() + PERIOD);
             }
             self.publish(shard, catalog, status, addresses).await;
-            if self.context.is_clustered() || self.problem.borrow().is_some() {
-                or(
-                    self.changed.take(),
-                    host.sleep(due.saturating_sub(host.now())),
-                )
+            self.pause(&self.changed, due.saturating_sub(host.now()))
                 .await;
-            } else {
-                self.changed.take().await;
-            }
         }
     }
 
@@ -302,7 +358,8 @@ impl Gossip {
             .iter()
             .filter(|seed| is_alone && !known.contains(seed.as_str()));
         let seeds = seeds.map(|seed| (None, seed.as_str().into()));
-        let message = Body::Status(status.clone()).encode(self.context.node);
+        let (status, wall_ms) = (status.clone(), self.context.host.wall_ms());
+        let message = Body::Status { status, wall_ms }.encode(self.context.node);
         for (node, address) in addresses
             .iter()
             .map(|(node, address)| (Some(*node), address.clone()))
@@ -325,6 +382,10 @@ impl Gossip {
         let statuses = heard.map(|(node, (_, status))| (node, status));
         let mut view: View = old_view.next(statuses.chain([(self.context.node, own)]).collect());
         (view.addresses, view.lanes_founded) = (addresses, self.identity.get().lanes);
+        self.slower_clocks
+            .borrow_mut()
+            .retain(|node| view.status(*node).is_some());
+        view.is_clock_ahead = 2 * self.slower_clocks.borrow().len() >= view.statuses.len();
 
         let leader = view
             .leader(LaneId::CATALOG)

@@ -19,16 +19,15 @@ pub const PROTOCOL_MAX: u16 = 1;
 pub(crate) enum Body {
     /// The data of its entries follows.
     Raft(RaftHead),
-    Status(Status),
+    Status {
+        status: Status,
+        /// The sender's wall clock.
+        wall_ms: i64,
+    },
     /// The request follows.
-    Call {
-        token: u64,
-        op: Op,
-    },
+    Call { token: u64, op: Op },
     /// The result follows.
-    Reply {
-        token: u64,
-    },
+    Reply { token: u64 },
 }
 
 /// The Raft messages that may cross the network. A peer can never propose.

@@ -6,7 +6,7 @@ use std::io;
 use std::path::PathBuf;
 
 use millrace_io::disk::{Access, BLOCK_BYTES, Disk};
-use millrace_state::{LaneId, ReplicaId};
+use millrace_state::{LaneId, NodeId, ReplicaId};
 use serde::{Deserialize, Serialize};
 
 use crate::Layout;
@@ -32,6 +32,12 @@ pub struct Record {
     pub lost_stores: Vec<ReplicaId>,
     /// After a forced recovery: above any term that clients may have seen.
     pub term_min: u64,
+    /// After a forced recovery: the nodes that go on.
+    pub survivors: Vec<NodeId>,
+    /// After a forced recovery, until the survivors have compared their logs.
+    pub is_fenced: bool,
+    /// It lacks entries that it once acknowledged, so it must not vote.
+    pub has_lost_entries: bool,
 }
 
 impl Layout {
@@ -55,7 +61,7 @@ impl Layout {
 }
 
 impl Record {
-    /// `None` if there is no such file.
+    /// `None` if there is no such file, or a crash left it unwritten.
     pub async fn read(disk: &dyn Disk, layout: &Layout, group: LaneId) -> io::Result<Option<Self>> {
         let path = layout.record_path(group);
         let file = match disk.open(&path, Access::Write).await {
@@ -69,7 +75,11 @@ impl Record {
                 _ => file.sync().await?,
             }
         }
+        disk.sync_dir(layout.root_and_name(group).0).await?;
         let block = file.read(0, BLOCK_BYTES).await?;
+        if block.iter().all(|byte| *byte == 0) {
+            return Ok(None);
+        }
         let named = |(kind, problem)| io::Error::new(kind, format!("{} {problem}", path.display()));
         Self::decode(&block).map(Some).map_err(named)
     }

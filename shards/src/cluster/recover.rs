@@ -1,14 +1,14 @@
 //! Going on without a majority that is lost for good.
 //!
-//! Each survivor, while stopped, bans the other nodes' replicas from its groups. The survivors then
-//! hold ordinary elections among themselves, so each group carries on from the longest log left.
+//! Each survivor, while stopped, bans every other replica from its groups, and fences its own: the
+//! survivors need not agree on who the members were. Once they have all told each other how far
+//! their logs go, the longest log carries on alone, and the other nodes copy it.
 
-use std::rc::Rc;
-
+use millrace_state::cluster::Cluster;
 use millrace_state::{Catalog, LaneId, LaneState, NodeId, ReplicaId};
 
 use super::record::LIST_MAX;
-use super::{Berth, Context};
+use super::{Berth, Context, Report, View};
 use crate::Setup;
 use crate::replica::{Machine, ReplicaError};
 
@@ -44,7 +44,9 @@ pub async fn recover(
     is_forced: bool,
 ) -> Result<Recovery, ReplicaError> {
     let context = Context::new(setup);
-    let catalog_berth = open::<Catalog>(&context, LaneId::CATALOG).await?;
+    // With no tenant to drive it, a replica writes nothing.
+    let catalog_berth = Berth::<Catalog>::new(context.clone(), LaneId::CATALOG, Box::new(|_| {}));
+    catalog_berth.open(false).await?;
     let missing = || ReplicaError::Missing(context.layout.record_path(LaneId::CATALOG));
     let catalog = catalog_berth.replica().ok_or_else(missing)?.state().clone();
     let members = catalog.cluster().nodes.values();
@@ -52,8 +54,14 @@ pub async fn recover(
     let lost: Vec<ReplicaId> = lost.map(|member| member.info.store()).collect();
 
     let mut lanes = Vec::new();
-    for lane in catalog.lanes() {
-        let berth = open::<LaneState>(&context, lane).await?;
+    let known = catalog.cluster().lanes.len() as u32;
+    for lane in (0..known.max(context.layout.identity.lanes)).map(LaneId) {
+        let berth = Berth::<LaneState>::new(context.clone(), lane, Box::new(|_| {}));
+        match berth.open(false).await {
+            Err(error) if error.may_pass() || error.is_from_newer_release() => return Err(error),
+            Err(error) => tracing::warn!(%lane, %error, "this node's copy is of no use"),
+            Ok(()) => {}
+        }
         let state = berth.replica().map(|replica| replica.state().clone());
         let mut partitions = Vec::new();
         for topic in catalog.topics() {
@@ -70,20 +78,18 @@ pub async fn recover(
                 partitions.push((topic.name.clone(), number, state.as_ref().map(end)));
             }
         }
-        let planned = catalog
-            .cluster()
-            .plan(lane)
-            .into_iter()
-            .flat_map(|plan| &plan.nodes);
-        lanes.push(Kept {
-            lane,
-            survivors: planned
-                .copied()
-                .filter(|node| survivors.contains(node))
-                .collect(),
-            group_slots: catalog.cluster().slots_of(lane),
-            partitions,
-        });
+        if let Some(plan) = catalog.cluster().plan(lane) {
+            let holds = |node: &NodeId| match *node == context.node {
+                true => state.is_some(),
+                false => plan.nodes.contains(node),
+            };
+            lanes.push(Kept {
+                lane,
+                survivors: survivors.iter().copied().filter(holds).collect(),
+                group_slots: catalog.cluster().slots_of(lane),
+                partitions,
+            });
+        }
         finish(&berth, is_forced.then_some(survivors), &[]).await?;
     }
     finish(&catalog_berth, is_forced.then_some(survivors), &lost).await?;
@@ -94,17 +100,73 @@ pub async fn recover(
     })
 }
 
-async fn open<M: Machine>(
-    context: &Rc<Context>,
-    group: LaneId,
-) -> Result<Rc<Berth<M>>, ReplicaError> {
-    // With no tenant to drive it, the replica writes nothing.
-    let berth = Berth::new(context.clone(), group, Box::new(|_| {}));
-    berth.open(false).await?;
-    Ok(berth)
+impl<M: Machine> Berth<M> {
+    pub(super) fn is_fenced(&self) -> bool {
+        self.record.borrow().iter().any(|record| record.is_fenced)
+    }
+
+    /// What can be said before the replica has run. A node's first status has this for every
+    /// group, so that a survivor can tell that another has no copy.
+    pub fn first_report(&self) -> Report {
+        match self.replica() {
+            Some(replica) if self.is_fenced() => Report {
+                fenced_end: Some(replica.log_end()),
+                problem: Some(format!(
+                    "{}: after a forced recovery, it waits for every survivor",
+                    self.name()
+                )),
+                ..Report::default()
+            },
+            replica => Report {
+                replica: replica.map(|replica| replica.id),
+                ..Report::default()
+            },
+        }
+    }
+
+    /// Whether this fenced replica has the longest log left, and none has gone on already.
+    pub(super) fn is_heir(&self, view: &View) -> bool {
+        let (Some(record), Some(replica)) = (&*self.record.borrow(), self.replica()) else {
+            return false;
+        };
+        let own = self.context.node;
+        let yields = |node: &NodeId| {
+            let report = view.report(*node, self.group).cloned().unwrap_or_default();
+            let is_shorter = (report.fenced_end, *node) < (Some(replica.log_end()), own);
+            view.status(*node).is_some() && report.replica.is_none() && is_shorter
+        };
+        record.is_fenced
+            && record
+                .survivors
+                .iter()
+                .filter(|node| **node != own)
+                .all(yields)
+    }
 }
 
-/// Closes the replica, and bans its fellows that are not on `survivors`.
+impl Berth<Catalog> {
+    /// Carries a forced recovery into the catalog. False while that waits for a survivor.
+    pub fn write_off(&self, cluster: &mut Cluster, view: &View) -> bool {
+        let Some(record) = &*self.record.borrow() else {
+            return true;
+        };
+        let mut stores = cluster.nodes.values().map(|member| member.info.store());
+        if !stores.any(|store| record.lost_stores.contains(&store)) {
+            return true;
+        }
+        let survivors = || record.survivors.iter().copied();
+        let are_live = survivors().all(|node| view.status(node).is_some());
+        if are_live {
+            cluster.write_off(&record.lost_stores, |lane, node| {
+                let report = view.report(node, lane);
+                report.is_some_and(|report| report.replica.is_some() || report.fenced_end.is_some())
+            });
+        }
+        are_live
+    }
+}
+
+/// Closes the replica, and if there are `survivors`, fences it and bans its fellows.
 async fn finish<M: Machine>(
     berth: &Berth<M>,
     survivors: Option<&[NodeId]>,
@@ -123,13 +185,12 @@ async fn finish<M: Machine>(
         list.extend(more);
         list.drain(..list.len().saturating_sub(LIST_MAX));
     };
-    let banned: Vec<_> = fellows
-        .into_iter()
-        .filter(|id| !survivors.contains(&id.node()))
-        .collect();
+    let banned: Vec<_> = fellows.into_iter().filter(|id| *id != replica.id).collect();
     extend(&mut record.banned, &banned);
     extend(&mut record.lost_stores, lost_stores);
     record.term_min = term + TERM_LEAP;
+    record.survivors = survivors.to_vec();
+    (record.is_fenced, record.has_lost_entries) = (true, false);
     Ok(record
         .write(&*berth.context.disk, &berth.context.layout, berth.group)
         .await?)

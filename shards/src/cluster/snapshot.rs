@@ -63,7 +63,8 @@ impl<M: Machine> Berth<M> {
                 .filter(|replica| replica.is_leader())
                 .ok_or_else(gone)?;
             let export = replica.log().export();
-            replica.log().keep_from(export.index() + 1, u64::MAX);
+            let hold = self.export_hold().unwrap_or(u64::MAX);
+            replica.log().hold_from(Some(hold.min(export.index() + 1)));
             let position = encode(&(export.index(), export.term()));
             (export, Some(position))
         } else {
@@ -113,23 +114,41 @@ impl<M: Machine> Berth<M> {
             }
         };
         let dir = context.layout.log_dir(self.group, is_alternate);
-        let mut import =
-            Import::begin(host.clone(), context.disk.clone(), dir, self.log_options()).await?;
-        loop {
-            let began = host.now();
-            match ask(Op::ExportNext).await? {
-                _ if self.is_closed.get() => return Ok(()),
-                (true, _) => break,
-                (false, piece) => import.put(&piece).await?,
+        let copied = async {
+            let (disk, options) = (context.disk.clone(), self.log_options());
+            let mut import = Import::begin(host.clone(), disk, dir, options).await?;
+            loop {
+                let began = host.now();
+                match ask(Op::ExportNext).await? {
+                    (false, piece) if !self.is_closed.get() => import.put(&piece).await?,
+                    _ => return Ok::<_, ReplicaError>(import),
+                }
+                // A third of the time is left to both disks' other work.
+                host.sleep((host.now() - began) / 2).await;
             }
-            // A third of the time is left to both disks' other work.
-            host.sleep((host.now() - began) / 2).await;
-        }
+        };
+        let import = match copied.await {
+            Ok(_) if self.is_closed.get() => return Ok(()),
+            Ok(import) => import,
+            Err(error) => {
+                self.destroy(is_alternate).await;
+                return Err(error);
+            }
+        };
 
+        let known = known.unwrap_or_default();
         let mut record = Record {
             replica: Some(ReplicaId::new(context.node, host.random() as u32)),
             is_alternate,
-            ..known.unwrap_or_default()
+            has_lost_entries: false,
+            is_fenced: false,
+            // The survivor that a fenced replica defers to is among those that it banned.
+            banned: if known.is_fenced {
+                Vec::new()
+            } else {
+                known.banned.clone()
+            },
+            ..known.clone()
         };
         let mut hard_state = HardState {
             term,
@@ -138,7 +157,8 @@ impl<M: Machine> Berth<M> {
         };
         if let Some(old) = self.replica() {
             // A sound replica keeps its id and its vote, so it must lose nothing that it has acked.
-            if !old.is_damaged() || old.is_behind() {
+            let is_sound = !old.is_damaged() || (old.is_behind() && !old.has_lost_entries());
+            if is_sound && !known.is_fenced {
                 if !old.is_covered_by(index, term) {
                     old.clear_behind();
                     self.destroy(is_alternate).await;

@@ -38,6 +38,8 @@ pub struct Report {
     pub leading: Option<(u64, Leading)>,
     /// Why it lacks a working copy that it should have.
     pub problem: Option<String>,
+    /// The last term and index of a copy that a forced recovery has fenced.
+    pub fenced_end: Option<(u64, u64)>,
 }
 
 /// What a node tells all the others: when it changes, and ten times a second.
@@ -72,6 +74,8 @@ pub struct View {
     pub(super) addresses: BTreeMap<NodeId, Arc<str>>,
     /// This node's replicas of lower lanes may take part in their groups.
     pub(super) lanes_founded: u32,
+    /// This node's wall clock is far ahead of at least half of the live nodes'.
+    pub(crate) is_clock_ahead: bool,
     routes: BTreeMap<LaneId, Route>,
 }
 

@@ -28,6 +28,7 @@ pub(crate) use append::leader_epoch;
 pub use append::{Append, NewBatch, Written};
 pub(crate) use read::{Allowance, damaged};
 pub use read::{Page, Stored, Want};
+pub(crate) use retention::JUMP_MS;
 
 use crate::Options;
 use crate::budget::Budget;

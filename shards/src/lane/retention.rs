@@ -21,7 +21,7 @@ const PARTITIONS_PER_SLICE: usize = 1024;
 const LOOKUPS_PER_SLICE: usize = 8;
 const SLICE_PAUSE: Duration = Duration::from_micros(20);
 /// A step of the wall clock beyond this is taken for a mistake.
-const JUMP_MS: i64 = 5 * 60 * 1000;
+pub(crate) const JUMP_MS: i64 = 5 * 60 * 1000;
 /// Time for an operator to put the clock right before it deletes anything.
 const JUMP_PAUSE: Duration = Duration::from_secs(3600);
 
@@ -153,7 +153,7 @@ impl Housekeeper {
     fn trusted_time_ms(&mut self) -> Option<i64> {
         let lane = &self.lane;
         let wall_ms = lane.host.wall_ms();
-        let trusted = self.clock.trusts(lane.host.now(), wall_ms);
+        let trusted = self.clock.trusts(lane.host.now(), wall_ms) && !lane.replica.is_clock_ahead();
         if lane.counters.clock_jumped.replace(!trusted) == trusted {
             let lane = lane.id.0;
             if trusted {
@@ -161,8 +161,8 @@ impl Housekeeper {
             } else {
                 tracing::warn!(
                     lane,
-                    "the wall clock jumped forward; retention by time is paused for an hour, or \
-                     until the clock is set back"
+                    "retention by time is paused: the wall clock jumped forward within the last \
+                     hour, or is ahead of the other nodes' clocks"
                 );
             }
         }

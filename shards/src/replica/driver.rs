@@ -73,14 +73,15 @@ impl Driver {
             commit,
             ..Default::default()
         };
-        let members = stored_membership(&suffix, &record.founders).without(&record.banned);
+        let id = record.replica.unwrap_or_default();
+        let members = stored_membership(&suffix, &record.founders).without(&record.banned, id);
         let ids = |replicas: Vec<ReplicaId>| replicas.into_iter().map(|id| id.0);
         suffix.conf_state = ConfState::from((ids(members.voters), ids(members.learners)));
         for entry in recovered.unapplied {
             suffix.push(convert::to_raft(entry));
         }
         let config = raft::Config {
-            id: record.replica.unwrap_or_default().0,
+            id: id.0,
             applied: recovered.applied_index,
             election_tick: ELECTION_TICKS_MIN,
             max_election_tick: ELECTION_TICKS_MAX,
@@ -121,7 +122,8 @@ impl Driver {
     }
 
     pub fn membership(&self) -> Membership {
-        self.stored_membership().without(&self.banned)
+        let own = ReplicaId(self.node.raft.id);
+        self.stored_membership().without(&self.banned, own)
     }
 
     pub fn is_sole_voter(&self) -> bool {
@@ -243,9 +245,20 @@ impl<M: Machine> Replica<M> {
             } else {
                 last_index
             };
-            if head.kind == RaftKind::Heartbeat && head.commit > bound && !self.is_damaged.replace(true) {
-                // A leader sends only a commit index that this replica has acknowledged.
-                tracing::error!(group = %self.group.describe(), "this replica has lost entries that it had; it will be rebuilt");
+            // A leader sends only a commit index that this replica has acknowledged.
+            if head.kind == RaftKind::Heartbeat && head.commit > bound {
+                self.note_lost_entries();
+            }
+            let is_election = matches!(
+                head.kind,
+                RaftKind::PreVote
+                    | RaftKind::PreVoteReply
+                    | RaftKind::Vote
+                    | RaftKind::VoteReply
+                    | RaftKind::TimeoutNow
+            );
+            if is_election && self.has_lost_entries() {
+                return;
             }
             let Some(mut message) = convert::from_peer(&head, data, bound) else {
                 self.context.bad_messages.add(1);
@@ -268,6 +281,14 @@ impl<M: Machine> Replica<M> {
                 _ => {}
             }
         });
+    }
+
+    fn note_lost_entries(&self) {
+        if !self.has_lost_entries.replace(true) {
+            let group = self.group.describe();
+            tracing::error!(%group, "this replica has lost entries; it will be rebuilt");
+            self.changed.raise();
+        }
     }
 
     /// Lets `act` work on Raft's state, with the queued proposals in it, then has the driver run.
@@ -442,6 +463,14 @@ impl<M: Machine> Replica<M> {
             }
         }
         driver.node.advance_apply_to(self.applied());
+        // It never proposes its own removal, but may inherit one. raft-rs would leave it leading.
+        if self.is_leader() && !driver.node.raft.promotable() {
+            self.proposals.take();
+            self.proposal_bytes.set(0);
+            let raft = &mut driver.node.raft;
+            raft.become_follower(raft.term, raft::INVALID_ID);
+            self.observe_role(driver);
+        }
         Ok(())
     }
 

@@ -78,6 +78,7 @@ impl<M: Machine> Replica<M> {
 
     fn tick_follower(&self, driver: &mut Driver, rank: usize, is_stuck: bool) {
         let is_unfit = is_stuck
+            || self.has_lost_entries()
             || self.context.is_stopping.get()
             // raft-rs lets a sole voter win only with no write in flight.
             || (driver.is_sole_voter() && !driver.writes.is_empty());
@@ -199,7 +200,12 @@ impl<M: Machine> Replica<M> {
 
     /// Whether a snapshot at this index and term holds every entry of its log that can matter.
     pub fn is_covered_by(&self, index: u64, term: u64) -> bool {
+        !self.is_leader() && self.log_end() <= (term, index)
+    }
+
+    /// The term and index of its last entry.
+    pub fn log_end(&self) -> (u64, u64) {
         let log = &self.driver.borrow().node.raft.raft_log;
-        !self.is_leader() && (log.last_term(), log.last_index()) <= (term, index)
+        (log.last_term(), log.last_index())
     }
 }

@@ -165,14 +165,14 @@ impl<M: Machine> Replica<M> {
     pub(super) fn keep_log(&self, driver: &mut Driver, hold: Option<u64>) {
         driver.node.mut_store().first_on_disk = self.log.first_index();
         let cluster = self.context.options.cluster.as_ref();
-        let (index, bytes_max) = match (hold, cluster) {
-            (Some(hold), _) => (hold, u64::MAX),
-            (None, Some(cluster)) if driver.node.raft.prs().iter().len() > 1 => {
+        let (index, bytes_max) = match cluster {
+            Some(cluster) if driver.node.raft.prs().iter().len() > 1 => {
                 (driver.keep_from, cluster.catch_up_bytes)
             }
             _ => (u64::MAX, 0),
         };
         self.log.keep_from(index, bytes_max);
+        self.log.hold_from(hold);
     }
 
     pub(super) fn followers_on(&self, driver: &Driver, node: NodeId) -> Vec<u64> {

@@ -22,12 +22,13 @@ impl Membership {
         self.voters.contains(&replica) || self.learners.contains(&replica)
     }
 
-    /// The members that count after a forced recovery. If no voter survived, the learners vote.
-    pub(super) fn without(mut self, banned: &[ReplicaId]) -> Self {
+    /// The members that count after a forced recovery. If no voter is left, `own` is the only one.
+    pub(super) fn without(mut self, banned: &[ReplicaId], own: ReplicaId) -> Self {
         self.voters.retain(|voter| !banned.contains(voter));
         self.learners.retain(|learner| !banned.contains(learner));
-        if self.voters.is_empty() {
-            self.voters = std::mem::take(&mut self.learners);
+        if self.voters.is_empty() && !banned.is_empty() {
+            self.voters.push(own);
+            self.learners.retain(|learner| *learner != own);
         }
         self
     }

@@ -67,6 +67,19 @@ impl ReplicaError {
             _ => false,
         }
     }
+
+    /// Whether the host failed, and the files may be sound.
+    pub(crate) fn may_pass(&self) -> bool {
+        match self {
+            Self::Open(error) => matches!(error, OpenError::Io(_)),
+            Self::Record(error) => error.kind() != std::io::ErrorKind::InvalidData,
+            _ => false,
+        }
+    }
+
+    pub(crate) fn is_copy_too_large(&self) -> bool {
+        matches!(self, Self::Import(ImportError::Io(error)) if error.is_full())
+    }
 }
 
 /// What a replica tells the one that it works for. No borrow of the replica is held in `led` or
@@ -135,6 +148,7 @@ pub(crate) struct Replica<M> {
     has_full_voter: Cell<bool>,
     /// Whether its log had met damage at the last tick, in a cluster that can rebuild it.
     is_damaged: Cell<bool>,
+    has_lost_entries: Cell<bool>,
     /// The time of the last tick, which is exact enough for timeouts.
     ticked: Cell<Duration>,
     /// Why it takes no writes, once it has failed or closed.
@@ -189,6 +203,7 @@ impl<M: Machine> Replica<M> {
             is_throttled: Cell::new(false),
             has_full_voter: Cell::new(false),
             is_damaged: Cell::new(false),
+            has_lost_entries: Cell::new(record.has_lost_entries),
             ticked: Cell::new(context.host.now()),
             stopped: RefCell::default(),
             work: Signal::default(),
@@ -248,6 +263,11 @@ impl<M: Machine> Replica<M> {
         }
     }
 
+    /// Whether the other nodes' clocks say that this one's is wrong.
+    pub fn is_clock_ahead(&self) -> bool {
+        self.context.view.borrow().is_clock_ahead
+    }
+
     pub fn is_stopped(&self) -> bool {
         self.stopped.borrow().is_some()
     }
@@ -259,7 +279,17 @@ impl<M: Machine> Replica<M> {
     }
 
     pub fn is_damaged(&self) -> bool {
-        self.is_damaged.get()
+        self.is_damaged.get() || self.has_lost_entries()
+    }
+
+    /// Asks to be taken out of its group and rebuilt.
+    pub fn give_up(&self) {
+        self.is_damaged.set(true);
+    }
+
+    /// Whether it lacks entries that it once acknowledged. Its vote could then lose them for all.
+    pub fn has_lost_entries(&self) -> bool {
+        self.has_lost_entries.get()
     }
 
     /// Whether this disk, or that of a voter which it leads, has no room for records.
