@@ -89,7 +89,7 @@ def cleaning(rig: Rig) -> Iterator[Row]:
 
 def retention(rig: Rig) -> Iterator[Row]:
     flags = (
-        f"{BULK} --set retention_bytes=32MiB --warmup 2s --duration 2s --max-bytes 64GiB {FLOOR}"
+        f"{BULK} --set retention_bytes=32MiB --warmup 6s --duration 2s --max-bytes 64GiB {FLOOR}"
     )
     runs = [rig.bench(flags) for _ in range(3)]
     shares, note = percent(runs, "write_overwritten"), against_floor(runs, "overwritten")

@@ -87,6 +87,8 @@ pub(crate) struct Writer {
     /// Blocks ahead of `head` that a write of zeros is in flight to.
     pub zeroing: Option<Range<Position>>,
     pub flushed_at: Duration,
+    /// The size of the last flush.
+    pub flush_bytes: u64,
     pub rolled_at: Duration,
     /// The last segment filled so quickly that one spare may not be enough.
     pub is_hurried: bool,
@@ -125,6 +127,7 @@ impl Writer {
             stall: None,
             zeroing: None,
             flushed_at: now,
+            flush_bytes: BLOCK,
             rolled_at: now,
             is_hurried: false,
             wants_roll: false,
@@ -326,6 +329,7 @@ impl Writer {
             previous: header.checksum,
         };
         self.flushed_at = shared.host.now();
+        self.flush_bytes = end.offset - start.offset;
         let flight = Flight {
             handle: self.active.handle.clone(),
             start,

@@ -13,18 +13,25 @@ use crate::format::{BLOCK, Position};
 use crate::shared::Shared;
 use crate::writer::OpenSegment;
 
-/// Few large writes delay fewer acknowledgements than many small ones.
-const STEP_BYTES: u64 = 1 << 20;
-/// How far ahead a lane is zeroed, plus four times what it has written since it was last idle.
+const STEP_BYTES_MAX: u64 = 1 << 20;
+/// An acknowledgement waits behind a step, so a lane in use takes steps of this many of its flushes:
+/// enough to stay ahead, and about as quick as one flush if they are small.
+const STEP_FLUSHES: u64 = 16;
 const HORIZON_BYTES: u64 = 16 << 20;
 /// Above this rate, flushes are large enough that zeroing would only take their bandwidth.
 const LIGHT_BYTES_PER_MS: u64 = 128 << 10;
 const LOAD_WINDOW: Duration = Duration::from_millis(20);
 
-fn next_step(shared: &Shared, burst_bytes: u64) -> Option<(OpenSegment, Range<u64>)> {
+fn next_step(shared: &Shared) -> Option<(OpenSegment, Range<u64>)> {
     let writer = shared.writer.borrow();
-    let mut horizon = HORIZON_BYTES + 4 * burst_bytes;
-    let margin = if shared.is_active() { STEP_BYTES } else { 0 };
+    let mut horizon = HORIZON_BYTES;
+    let (margin, step) = match shared.is_active() {
+        true => (
+            STEP_BYTES_MAX,
+            (STEP_FLUSHES * writer.flush_bytes).clamp(BLOCK, STEP_BYTES_MAX),
+        ),
+        false => (0, STEP_BYTES_MAX),
+    };
     let (mut from, mut floor) = (
         writer.head.position.offset,
         writer.head.position.offset + margin,
@@ -33,7 +40,7 @@ fn next_step(shared: &Shared, burst_bytes: u64) -> Option<(OpenSegment, Range<u6
         let bytes = open.segment.bytes.get();
         let start = open.segment.warm_bytes.get().max(floor);
         if start < bytes.min(from + horizon) {
-            return Some((open.clone(), start..bytes.min(start + STEP_BYTES)));
+            return Some((open.clone(), start..bytes.min(start + step)));
         }
         horizon = horizon.checked_sub(bytes.saturating_sub(from))?;
         (from, floor) = (BLOCK, BLOCK);
@@ -68,12 +75,8 @@ async fn zero(shared: &Shared, open: OpenSegment, range: Range<u64>) -> Result<(
 pub(crate) async fn run(shared: Rc<Shared>) {
     let written = || shared.stats.borrow().written_bytes;
     let (mut window_start, mut window_bytes) = (shared.host.now(), 0);
-    let mut idle_bytes = 0;
     while !shared.is_halted() {
         let now = shared.host.now();
-        if now > shared.writer.borrow().flushed_at + Duration::from_secs(1) {
-            idle_bytes = written();
-        }
         let elapsed = (now - window_start).max(LOAD_WINDOW);
         let is_heavy = written() - window_bytes > LIGHT_BYTES_PER_MS * elapsed.as_millis() as u64;
         if is_heavy || elapsed > LOAD_WINDOW {
@@ -81,7 +84,7 @@ pub(crate) async fn run(shared: Rc<Shared>) {
         }
         if is_heavy {
             shared.host.sleep(5 * LOAD_WINDOW).await;
-        } else if let Some((open, range)) = next_step(&shared, written() - idle_bytes) {
+        } else if let Some((open, range)) = next_step(&shared) {
             if let Err(error) = zero(&shared, open, range).await {
                 shared.put_off("zero a segment", error).await;
             }
