@@ -109,8 +109,10 @@ fn start_under_faults(world: &Rc<World>) -> Rc<Node> {
             _ => {}
         }
         let options = node::random_options(world);
-        let adds_lanes =
-            options.cores.len() as u32 > node::identity(world).map_or(0, |store| store.lanes);
+        let (cores, founded) = (
+            options.cores.len() as u32,
+            node::identity(world).map_or(0, |store| store.lanes),
+        );
         let started = start(world, options);
         disk.cancel_crash();
         disk.stop_failing();
@@ -123,6 +125,9 @@ fn start_under_faults(world: &Rc<World>) -> Rc<Node> {
             world.count("crash: during a start", 1);
             continue;
         }
+        // An earlier start may have planned more lanes, and crashed before it made them.
+        let adds_lanes =
+            cores > founded || (founded..3).any(|lane| reason.contains(&format!("lane-{lane}/")));
         if world.met_io_error() && !reason.contains("is damaged") {
             world.count("node: starts stopped by an I/O error", 1);
         } else if adds_lanes && world.is_cramped.get() && reason.contains("No space left") {

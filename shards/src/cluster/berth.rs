@@ -336,11 +336,16 @@ impl<M: Machine> Berth<M> {
         let Some((leader, leading)) = leader.zip(view.leading(self.group)) else {
             return;
         };
-        let is_dismissed = replica.as_ref().is_none_or(|replica| {
-            let is_member = leading.members().any(|member| member == replica.id);
-            self.is_fenced() || (replica.is_damaged() && !is_member)
+        let is_member = |replica: &Replica<M>| leading.members().any(|member| member == replica.id);
+        let is_dismissed = replica.as_deref().is_none_or(|replica| {
+            self.is_fenced() || (replica.is_damaged() && !is_member(replica))
         });
-        let needs_copy = is_dismissed || replica.is_some_and(|replica| replica.is_behind());
+        // A leaving node gets no more of the catalog's entries, and may still lead lanes.
+        let is_left_out = self.group == LaneId::CATALOG && catalog.may_lag;
+        let needs_copy = is_dismissed
+            || replica.is_some_and(|replica| {
+                replica.is_behind() || (is_left_out && !is_member(&replica))
+            });
         let is_moved = leading.settled_epoch == Some(epoch) && !catalog.may_lag;
         let is_removed = view.statuses().any(|status| status.removed.contains(&node));
         let is_in_the_way = self.is_cramped.get() && is_dismissed && self.group != LaneId::CATALOG;
@@ -444,8 +449,11 @@ impl<M: Machine> Berth<M> {
                 situation.is_settled(),
             )
         });
+        let member = catalog.cluster().nodes.get(&self.context.node);
+        let is_retiring = self.context.is_stopping.get()
+            || member.is_some_and(|member| member.standing == Standing::Leaving);
         match (successor, next) {
-            (Some(successor), _) if is_planned || self.context.is_stopping.get() => {
+            (Some(successor), _) if is_planned || is_retiring => {
                 replica.hand_over(successor);
             }
             _ if replica.names_banned() => replica.change_members(&replica.membership()),

@@ -345,20 +345,27 @@ impl Cluster {
                 "the replicas of lane {id} disagree"
             );
         }
-        for place in self.places() {
+        // A write that was still on its way may land during the reads.
+        let end = |place: Placement| (place, self.history.borrow().end(place.id.0));
+        for (place, end) in Vec::from_iter(self.places().into_iter().map(end)) {
             for lane in lanes.iter().filter(|lane| lane.id() == place.lane) {
-                self.check_records(lane, place).await?;
+                self.check_records(lane, place, end).await?;
             }
         }
         Ok(())
     }
 
     /// Reads a partition whole from one replica's own disk.
-    async fn check_records(&self, lane: &Rc<Lane>, place: Placement) -> Result<(), String> {
+    async fn check_records(
+        &self,
+        lane: &Rc<Lane>,
+        place: Placement,
+        end: u64,
+    ) -> Result<(), String> {
         let (id, held) = (place.id.0, || {
             *lane.state().partitions().get(place.id).unwrap()
         });
-        let (extent, end) = (held().extent, self.history.borrow().end(id));
+        let extent = held().extent;
         ensure!(
             extent.end >= end,
             "records are lost: {place:?} ends at {}, below {end}",
