@@ -1,5 +1,7 @@
 //! The same client for code without an executor. Each call blocks its thread.
 
+use std::time::Duration;
+
 use async_io::block_on;
 
 use crate::{
@@ -7,6 +9,7 @@ use crate::{
     GroupConfig, Page, PartitionOffsets, ProducerConfig, Record, SendError, Start, Topic,
     TopicOptions,
 };
+use crate::{Job, Message, PopOptions, QueueDescription, QueueOptions, QueueReceipt, WorkerConfig};
 
 /// Blocking twins of the wrapped type's async methods.
 macro_rules! blocking {
@@ -78,6 +81,42 @@ blocking! { Client:
     fn change_cluster(&Self, change: ClusterChange) -> ();
     fn elect_leader(&Self, topic: &str, partition: u32, node: u32) -> u32;
     fn reassign_partition(&Self, topic: &str, partition: u32, nodes: &[u32]) -> u32;
+}
+
+blocking! { Client:
+    fn pop(&Self, topic: &str, group: &str, options: &PopOptions) -> Vec<Message>;
+    fn ack(&Self, receipts: &[QueueReceipt]) -> ();
+    fn ack_each(&Self, receipts: &[QueueReceipt]) -> Vec<Result<(), Error>>;
+    fn nack(&Self, receipts: &[QueueReceipt]) -> ();
+    fn nack_each(&Self, receipts: &[QueueReceipt]) -> Vec<Result<(), Error>>;
+    fn extend(&Self, receipt: QueueReceipt, invisible: Duration) -> QueueReceipt;
+    fn extend_each(&Self, receipts: &[QueueReceipt], invisible: Duration) -> Vec<Result<QueueReceipt, Error>>;
+    fn configure_queue(&Self, topic: &str, group: &str, options: &QueueOptions) -> QueueDescription;
+    fn redrive(&Self, group: &str, topic: Option<&str>) -> u64;
+}
+
+/// See [`crate::Worker`].
+#[derive(Clone, Debug)]
+pub struct Worker(crate::Worker);
+
+impl Client {
+    /// See [`crate::Client::worker`].
+    pub fn worker(&self, topic: &str, group: &str, config: WorkerConfig) -> Result<Worker, Error> {
+        self.0.worker(topic, group, config).map(Worker)
+    }
+}
+
+impl Worker {
+    /// See [`crate::Worker::release`].
+    pub fn release(&self, jobs: Vec<Job>) -> Vec<QueueReceipt> {
+        block_on(self.0.release(jobs))
+    }
+}
+
+blocking! { Worker:
+    fn receive(&Self) -> Vec<Job>;
+    fn ack(&Self, jobs: Vec<Job>) -> ();
+    fn nack(&Self, jobs: Vec<Job>) -> ();
 }
 
 /// See [`crate::Producer`].

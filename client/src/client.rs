@@ -127,7 +127,7 @@ impl Client {
         }
     }
 
-    async fn attempt<const FRAMES: usize>(
+    pub(crate) async fn attempt<const FRAMES: usize>(
         &self,
         route: &Route,
         command: Command,

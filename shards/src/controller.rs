@@ -5,6 +5,8 @@
 //! wait until every live node has the new catalog, and only then answer. An intent that a crash or
 //! a change of leader interrupts is carried out by whichever node leads next.
 
+mod queue_groups;
+
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -15,6 +17,8 @@ use millrace_state::partitions::Order;
 use millrace_state::topics::{Plan, TopicChange};
 use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome};
 use serde::{Deserialize, Serialize};
+
+pub(crate) use queue_groups::{ChangeQueueGroup, DeleteQueueGroups};
 
 use crate::budget::Budget;
 use crate::cluster::{Berth, Call, Context, Gossip, Op, View};

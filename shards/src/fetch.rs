@@ -352,7 +352,7 @@ fn by_lane(places: impl Iterator<Item = Placement>) -> Vec<(LaneId, Vec<usize>)>
 }
 
 /// Puts one lane's results, or its one error, in their places.
-fn scatter<T>(
+pub(crate) fn scatter<T>(
     all: &mut [Result<T, Error>],
     positions: &[usize],
     answer: Result<Vec<Result<T, Error>>, Error>,

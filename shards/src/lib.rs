@@ -7,6 +7,7 @@
 //! produce      what every adapter calls to write ...
 //! fetch, seek  ... and to read
 //! groups       consumer groups and their offsets, on the lanes that coordinate them
+//! queues       leases, retries and dead letters, on the lanes that hold the messages
 //! shard, mesh  routing to the core that owns a lane
 //! controller   changes to topics and nodes, through the catalog
 //! cluster      statuses, routes, placement and repair between nodes
@@ -34,6 +35,7 @@ mod metrics;
 mod offline;
 mod options;
 mod produce;
+mod queues;
 mod replica;
 mod runtime;
 mod seat;
@@ -56,6 +58,7 @@ pub use lifecycle::{Health, StartError};
 pub use mesh::{Answer, Message, Outbox, Responder};
 pub use offline::{LogName, Meaning, OfflineError, RecoverError, StoppedStore, recover_stopped};
 pub use options::{ClusterOptions, Options};
+pub use queues::Pop;
 pub use replica::{MEMBERSHIP_KIND, Membership, ReplicaError};
 pub use runtime::{
     ComponentReport, Credentials, CredentialsError, Endpoint, Handle, Listeners, Node, TlsFiles,

@@ -41,6 +41,10 @@ pub struct Options {
     pub producer_expiry: Duration,
     /// How long a Wire v2 group member may go without a heartbeat.
     pub group_session_timeout: Duration,
+    /// Messages that are leased or wait for a retry, and runs that are held back, on each shard.
+    pub queue_leases_max: u32,
+    /// POPs that wait, on each shard.
+    pub queue_waiters_max: u32,
     pub kafka_auto_create_topics: bool,
     /// `None` on a single node.
     pub cluster: Option<ClusterOptions>,
@@ -81,6 +85,8 @@ impl Default for Options {
             retention_default: None,
             producer_expiry: Duration::from_secs(24 * 3600),
             group_session_timeout: Duration::from_secs(10),
+            queue_leases_max: 200_000,
+            queue_waiters_max: 100_000,
             kafka_auto_create_topics: true,
             cluster: None,
         }

@@ -20,6 +20,7 @@ use crate::deferred::Ticket;
 use crate::lane::Lane;
 use crate::mesh::{Answer, Mesh, Outbox, Responder};
 use crate::metrics::ShardCounters;
+use crate::queues::ShardQueues;
 use crate::replica::TICK;
 use crate::seat::Seat;
 use crate::store::Layout;
@@ -61,6 +62,7 @@ pub struct Shard {
     /// Records on their way to readers.
     pub(crate) replies: Rc<Budget>,
     pub(crate) inflating: Rc<Budget>,
+    pub(crate) queues: ShardQueues,
     seats: RefCell<BTreeMap<LaneId, Rc<Seat>>>,
     controller: Option<Controller>,
     tickets: Cell<u64>,
@@ -77,6 +79,7 @@ impl Shard {
             counters: ShardCounters::default(),
             replies: Budget::new(setup.options.reply_bytes()),
             inflating: Budget::new(1),
+            queues: ShardQueues::default(),
             seats: RefCell::default(),
             controller: (setup.index == 0).then(|| Controller::new(&context)),
             tickets: Cell::new(0),
@@ -86,6 +89,7 @@ impl Shard {
             context,
         });
         shard.watch_groups();
+        shard.mind_queues();
         if shard.index == 0 {
             shard.open_catalog().await?;
         }
@@ -199,7 +203,9 @@ impl Shard {
         {
             self.seat_or_new(lane);
         }
-        self.context.catalog.replace(catalog);
+        if catalog.version() != self.context.catalog.replace(catalog.clone()).version() {
+            self.queues.catalog_changed.raise();
+        }
         self.context.view.replace(view);
         self.nudge();
     }

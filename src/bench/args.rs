@@ -114,6 +114,9 @@ pub struct BenchArgs {
     /// Start the consumers only when the producers have finished
     #[arg(long)]
     pub backlog: bool,
+    /// Make the consumers workers of one queue group, which POP --batch messages and ACK them
+    #[arg(long)]
+    pub queue: bool,
     /// The topic. One that exists is used as it is, and is not removed
     #[arg(long)]
     pub topic: Option<String>,
@@ -203,6 +206,11 @@ impl Plan {
             (
                 args.idempotent && acks != Acks::All,
                 "--idempotent needs --acks all",
+            ),
+            (
+                args.queue
+                    && (args.consumers == 0 || reads_only || args.protocol != ProtocolName::Wire),
+                "--queue needs --producers, --consumers and --protocol wire",
             ),
             (
                 args.backlog && args.consumers == 0,

@@ -86,6 +86,12 @@ impl Checker {
         }
     }
 
+    /// For readers that were promised no order.
+    pub(super) fn unordered(mut self) -> Self {
+        self.faults.reordered = 0;
+        self
+    }
+
     /// `sent` gives the length of a stream, by partition and producer tag, or 0 if it is not known.
     pub(super) fn finish(&self, sent: impl Fn(u32, u32) -> u64) -> Faults {
         let mut faults = self.faults;

@@ -10,7 +10,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use futures_lite::future::or;
@@ -25,6 +25,7 @@ use super::consumer::Consumer;
 use super::latency::Latencies;
 use super::producer::Producer;
 use super::protocol::{PATIENCE, Protocol};
+use super::worker::Worker;
 use super::{BenchError, Watch};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
@@ -104,6 +105,8 @@ pub(super) struct Shared {
     pub(super) produced_records: AtomicU64,
     pub(super) consumed_records: AtomicU64,
     pub(super) producers_running: AtomicU32,
+    pub(super) workers_done: AtomicU32,
+    pub(super) queue_checker: Mutex<Checker>,
     /// Set when every connection is open. Times count from it.
     start: OnceLock<Instant>,
     aborted: AtomicBool,
@@ -132,6 +135,8 @@ impl Shared {
             produced_records: AtomicU64::new(0),
             consumed_records: AtomicU64::new(0),
             producers_running: AtomicU32::new(0),
+            workers_done: AtomicU32::new(0),
+            queue_checker: Mutex::default(),
             start: OnceLock::new(),
             aborted: AtomicBool::new(false),
         }))
@@ -330,6 +335,10 @@ async fn run_core(
             connections.push(Box::pin(Producer::connect(&core, number)?.run()));
             continue;
         };
+        if core.shared.plan.args.queue {
+            connections.push(Box::pin(Worker::connect(&core, number)?.run()));
+            continue;
+        }
         for leader in 0..core.shared.leaders.len() {
             if let Some(consumer) = Consumer::connect(&core, number, leader)? {
                 connections.push(Box::pin(consumer.run()));

@@ -16,6 +16,7 @@ mod producer;
 mod protocol;
 mod report;
 mod values;
+mod worker;
 mod workload;
 
 use std::io::{self, Write};
@@ -34,6 +35,7 @@ use broker::Broker;
 use check::Faults;
 use floor::{Floor, Samples};
 use machine::Machine;
+use protocol::queue::Queue;
 use report::{Measured, Report};
 
 /// Why a run failed.
@@ -253,7 +255,11 @@ fn run_workload(
         }
     };
     let protocol = protocol::for_plan(&plan, server, &watch.interrupted)?;
-    workload::run(&plan, &protocol, watch)
+    let measured = workload::run(&plan, &protocol, watch);
+    if plan.args.queue && watch.broker.is_none() && Queue::new(&plan, server).remove().is_err() {
+        watch.notice("the queue group and its dead-letter topic could not be removed".to_owned());
+    }
+    measured
 }
 
 fn resolve(server: &str) -> Result<SocketAddr, BenchError> {

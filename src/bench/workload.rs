@@ -49,7 +49,7 @@ fn measure(
     let offsets = protocol
         .offsets()?
         .ok_or_else(|| BenchError::NoTopic(plan.topic.clone()))?;
-    if args.consumers as usize > offsets.len() {
+    if !args.queue && args.consumers as usize > offsets.len() {
         return Err(BenchError::Flags(format!(
             "--consumers is more than the {} partitions that they share",
             offsets.len()

@@ -9,6 +9,7 @@ use super::Outcome;
 use super::connect::ClientArgs;
 use super::consume::parse_start;
 use super::output::{Output, json_line, note, printing};
+use super::queue_group;
 use super::topic::table;
 
 #[derive(Debug, clap::Args)]
@@ -23,7 +24,7 @@ pub struct Args {
 enum Action {
     /// Print the names of all groups
     List,
-    /// Print a group's members, commits and lag
+    /// Print a group's members, commits, lag and queues
     Describe { name: String },
     /// Move the commits of a group that has no members
     Reset {
@@ -38,7 +39,11 @@ enum Action {
         #[arg(long, value_name = "POSITION", value_parser = parse_start)]
         to: Start,
     },
-    /// Remove a group that has no members, and its commits
+    /// Set a queue group's attempts, back-off, dead-letter topic, caps or filter
+    Configure(Box<queue_group::ConfigureArgs>),
+    /// Give a queue group its dead letters again
+    Redrive(queue_group::RedriveArgs),
+    /// Remove a group that has no members, with its commits and queues
     Delete { name: String },
 }
 
@@ -77,6 +82,8 @@ pub fn run(args: Args) -> Outcome {
                 }
                 show(out, group.ok_or("the group reads no topic: give --topic")?)?;
             }
+            Action::Configure(args) => queue_group::configure(out, &client, args, as_json)?,
+            Action::Redrive(args) => queue_group::redrive(out, &client, args, as_json)?,
             Action::Delete { name } => {
                 client.delete_group(name)?;
                 match as_json {
@@ -90,7 +97,7 @@ pub fn run(args: Args) -> Outcome {
 }
 
 /// Kafka clients choose the names of groups and members freely.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     let escape = |letter: char| match letter.is_control() {
         true => letter.escape_debug().to_string(),
         false => letter.to_string(),
@@ -99,6 +106,13 @@ fn printable(text: &str) -> String {
 }
 
 fn describe(out: &mut Output, group: &Group) -> io::Result<()> {
+    if !group.queues.is_empty() {
+        queue_group::describe(out, &group.name, &group.queues)?;
+        if group.protocol.is_none() && group.partitions.is_empty() {
+            return Ok(());
+        }
+        writeln!(out)?;
+    }
     let number = |value: Option<u64>| value.map_or("-".into(), |value| value.to_string());
     writeln!(
         out,

@@ -10,6 +10,8 @@ mod lines;
 mod log;
 mod output;
 mod produce;
+mod queue;
+mod queue_group;
 mod recover;
 mod serve;
 mod topic;
@@ -37,7 +39,15 @@ pub enum Command {
     Produce(produce::Args),
     /// Print a topic's records, one a line
     Consume(consume::Args),
-    /// Inspect, reset and delete consumer groups
+    /// Lease messages from a topic, as one of a group's workers
+    Pop(queue::PopArgs),
+    /// Settle leased messages for good
+    Ack(queue::SettleArgs),
+    /// Give leased messages back, for a retry
+    Nack(queue::SettleArgs),
+    /// Change when a lease ends, and print its new receipt
+    Extend(queue::ExtendArgs),
+    /// Inspect, set up and delete consumer groups and queue groups
     Group(group::Args),
     /// Show a cluster, change its nodes, or recover it from a minority
     Cluster(cluster::Args),
@@ -54,6 +64,10 @@ impl Command {
             Self::Topic(args) => topic::run(args),
             Self::Produce(args) => produce::run(args),
             Self::Consume(args) => consume::run(args),
+            Self::Pop(args) => queue::pop(args),
+            Self::Ack(args) => queue::ack(args),
+            Self::Nack(args) => queue::nack(args),
+            Self::Extend(args) => queue::extend(args),
             Self::Group(args) => group::run(args),
             Self::Cluster(args) => cluster::run(args),
             Self::Log(args) => log::run(args),

@@ -47,6 +47,8 @@ pub(super) const KEYS: &[Key] = keys! { |v|
         shutdown_deadline = values::duration(v, Duration::from_nanos(1)..=CENTURY)?;
     "broker.max_connections" => options.connections_max = values::integer(v, 1..=10_000_000)?;
     "broker.max_partitions" => options.partitions_max = values::integer(v, 1..=10_000_000)?;
+    "broker.max_queue_leases" => options.queue_leases_max = values::integer(v, 1..=100_000_000)?;
+    "broker.max_queue_waiters" => options.queue_waiters_max = values::integer(v, 1..=10_000_000)?;
     "broker.max_record_size" =>
         options.record_bytes_max = values::size(v, KIB..=16 * MIB)? as usize;
     "broker.idle_timeout" => options.idle_timeout = period(v)?;

@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::cluster::{Cluster, SLOTS};
 use crate::codec::{self, DecodeError};
 use crate::partitions::Order;
+use crate::queues::{QueueGroup, QueueGroupId, QueueGroups};
 use crate::settings::{AuthPolicy, Given, Settings};
 use crate::{Error, LaneId, Operation, PartitionId, TopicId};
 
@@ -38,6 +39,8 @@ pub struct Definition {
     pub truncated_revision: Option<u64>,
     pub partitions: Vec<Placement>,
     pub given: Given,
+    /// Set for a dead-letter topic, to the names of the topic and the group that it serves.
+    pub dead_letters_of: Option<(String, String)>,
 }
 
 /// A topic's definition, with its settings parsed.
@@ -112,6 +115,10 @@ pub enum CatalogEntry {
     Delete { name: String },
     /// Every lane has carried out the intent.
     Confirm,
+    /// Makes or replaces a queue group.
+    QueueGroup(Arc<QueueGroup>),
+    /// Deletes the queue groups of this name.
+    DeleteQueueGroups(String),
 }
 
 impl CatalogEntry {
@@ -148,6 +155,8 @@ enum Row {
     Intent(Arc<Intent>),
     Topic(Definition),
     Cluster(Arc<Cluster>),
+    QueueGroupIdMax(QueueGroupId),
+    QueueGroup(Arc<QueueGroup>),
 }
 
 /// Every topic of the store. The partition limit bounds it.
@@ -161,6 +170,7 @@ pub struct Catalog {
     intent: Option<Arc<Intent>>,
     by_name: OrdMap<String, Arc<Topic>>,
     by_id: OrdMap<TopicId, Arc<Topic>>,
+    queue_groups: QueueGroups,
 }
 
 impl Catalog {
@@ -175,6 +185,10 @@ impl Catalog {
 
     pub fn cluster(&self) -> &Arc<Cluster> {
         &self.cluster
+    }
+
+    pub fn queue_groups(&self) -> &QueueGroups {
+        &self.queue_groups
     }
 
     /// Rises with every entry.
@@ -249,8 +263,11 @@ impl Catalog {
             CatalogEntry::Delete { name } => {
                 if let Some(old) = self.remove(&name) {
                     self.intend(&old, &old.partitions, None);
+                    self.queue_groups.remove_topic(old.id);
                 }
             }
+            CatalogEntry::QueueGroup(group) => self.queue_groups.put(group),
+            CatalogEntry::DeleteQueueGroups(name) => self.queue_groups.remove_named(&name),
             CatalogEntry::Confirm => {
                 let intent = self.intent.take().map(Arc::unwrap_or_clone);
                 if let Some(definition) = intent.and_then(|intent| intent.definition) {
@@ -303,10 +320,13 @@ impl Catalog {
     /// This state as checkpoint chunks, encoded as they are taken.
     pub fn into_chunks(self) -> impl Iterator<Item = Vec<u8>> {
         let topics = self.by_id.into_iter();
+        let groups = self.queue_groups.by_id.into_iter();
         codec::chunks(
             [Row::Counters(self.counters), Row::Cluster(self.cluster)]
                 .into_iter()
                 .chain(self.intent.map(Row::Intent))
+                .chain([Row::QueueGroupIdMax(self.queue_groups.id_max)])
+                .chain(groups.map(|(_, group)| Row::QueueGroup(group)))
                 .chain(topics.map(|(_, topic)| Row::Topic(topic.definition.clone()))),
         )
     }
@@ -317,6 +337,8 @@ impl Catalog {
             match row {
                 Row::Counters(counters) => self.counters = counters,
                 Row::Cluster(cluster) => self.cluster = cluster,
+                Row::QueueGroupIdMax(id) => self.queue_groups.id_max = id,
+                Row::QueueGroup(group) => self.queue_groups.put(group),
                 Row::Intent(intent) => self.intent = Some(intent),
                 Row::Topic(definition) => drop(self.insert(definition)?),
             }

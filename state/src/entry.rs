@@ -14,6 +14,7 @@ use crate::kafka_groups;
 use crate::offsets::OffsetChange;
 use crate::partitions::{Order, Trim};
 use crate::producers::Producer;
+use crate::queues::{Burial, QueueChange};
 
 /// What one entry does to a lane.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,6 +42,8 @@ pub enum Change<'a> {
     },
     /// Replaces a Wire v2 group's subscription, members and assignment.
     Group { group: &'a str, state: Arc<Group> },
+    /// Grants, renews or settles leases in one queue.
+    Queue(QueueChange),
 }
 
 /// The place and origin of a record batch.
@@ -54,6 +57,8 @@ pub struct Records<'a> {
     pub unpacked_bytes: Option<u32>,
     #[serde(borrow)]
     pub producer: Producer<&'a str>,
+    /// Set if the records are dead letters, to the messages that they were.
+    pub buries: Option<Burial>,
 }
 
 /// A change and the lane's time when it was made.

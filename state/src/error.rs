@@ -100,6 +100,8 @@ pub enum Error {
     ClusterRejected { reason: String },
     #[error("the filter is invalid: {reason}")]
     InvalidFilter { reason: String },
+    #[error(transparent)]
+    Queue(#[from] crate::queues::QueueError),
 }
 
 impl Error {

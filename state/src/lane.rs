@@ -11,6 +11,7 @@ use crate::kafka_groups;
 use crate::offsets::{self, Offsets};
 use crate::partitions::{Order, Partition, Partitions};
 use crate::producers::{History, Pair, Producer, Producers, Verdict};
+use crate::queues::{self, Queues};
 use crate::{Error, PartitionId};
 
 /// The state of a lane after some prefix of its log.
@@ -23,6 +24,7 @@ pub struct LaneState {
     offsets: Offsets,
     kafka_groups: kafka_groups::Records,
     groups: Groups,
+    queues: Queues,
 }
 
 /// Where an applied record batch lies in its partition.
@@ -46,6 +48,7 @@ enum Row {
     Offsets(offsets::Row),
     KafkaGroup(kafka_groups::Row),
     Group(String, Arc<Group>),
+    Queue(queues::Row),
 }
 
 impl LaneState {
@@ -71,6 +74,10 @@ impl LaneState {
     /// The Wire v2 groups.
     pub fn groups(&self) -> &Groups {
         &self.groups
+    }
+
+    pub fn queues(&self) -> &Queues {
+        &self.queues
     }
 
     pub fn offsets(&self) -> &Offsets {
@@ -101,7 +108,13 @@ impl LaneState {
         match &entry.change {
             Change::Records(records) => return self.append(records, body_bytes),
             Change::Order(order) => self.obey(order),
-            Change::Trim(trims) => trims.iter().for_each(|trim| self.partitions.trim(trim)),
+            Change::Trim(trims) => {
+                for trim in trims {
+                    self.partitions.trim(trim);
+                    self.queues.trim(trim.partition, &self.partitions);
+                }
+            }
+            Change::Queue(change) => self.queues.apply(change, &self.partitions),
             Change::ExpireProducers { before_ms } => {
                 for pair in self.producers.expire(*before_ms) {
                     self.note_forgotten(pair);
@@ -129,6 +142,9 @@ impl LaneState {
         extent.end = extent.end.max(last_offset.saturating_add(1));
         extent.end_bytes = extent.end_bytes.saturating_add(body_bytes as u64);
         let end_bytes = extent.end_bytes;
+        if let Some(burial) = records.buries {
+            self.queues.bury(burial);
+        }
         let offsets = (records.base_offset, records.count);
         if let Some(claim) = records.producer.claim()
             && let Some(dropped) = self
@@ -154,6 +170,7 @@ impl LaneState {
         self.offsets.retire(&order.retired);
         for &partition in &order.retired {
             self.producers.retire(partition);
+            self.queues.retire(partition);
         }
     }
 
@@ -179,6 +196,7 @@ impl LaneState {
                 .chain(producers.map(|(pair, history)| Row::Producer(pair, history)))
                 .chain(self.kafka_groups.into_rows().map(Row::KafkaGroup))
                 .chain(groups.map(|(name, group)| Row::Group(name.to_string(), group)))
+                .chain(self.queues.into_rows().map(Row::Queue))
                 .chain(self.offsets.into_rows().map(Row::Offsets)),
         )
     }
@@ -202,6 +220,7 @@ impl LaneState {
                 Row::Producer(pair, history) => self.producers.insert(pair, history),
                 Row::KafkaGroup(row) => self.kafka_groups.restore(row),
                 Row::Group(name, group) => self.groups.put(&name, group),
+                Row::Queue(row) => self.queues.restore(row),
                 Row::Offsets(row) => self.offsets.restore(row),
             }
         }

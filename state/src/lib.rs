@@ -22,6 +22,7 @@ mod lane;
 pub mod offsets;
 pub mod partitions;
 pub mod producers;
+pub mod queues;
 pub mod settings;
 pub mod topics;
 

@@ -216,7 +216,7 @@ impl Catalog {
         Some(CatalogEntry::Define(definition))
     }
 
-    fn blank(&self, name: &str) -> Definition {
+    pub(crate) fn blank(&self, name: &str) -> Definition {
         Definition {
             id: TopicId(self.counters.topic_id_max.0 + 1),
             name: name.into(),
@@ -225,11 +225,15 @@ impl Catalog {
             truncated_revision: None,
             partitions: Vec::new(),
             given: Given::new(),
+            dead_letters_of: None,
         }
     }
 
     /// New partitions, one on each of `lanes`.
-    fn place_on(&self, lanes: impl Iterator<Item = LaneId>) -> impl Iterator<Item = Placement> {
+    pub(crate) fn place_on(
+        &self,
+        lanes: impl Iterator<Item = LaneId>,
+    ) -> impl Iterator<Item = Placement> {
         let ids = (self.counters.partition_id_max.0 + 1..).map(PartitionId);
         ids.zip(lanes).map(|(id, lane)| Placement { id, lane })
     }

@@ -304,3 +304,14 @@ fn bad_flags_are_refused_by_name() {
     assert_mentions(run(crowded, b"").failure(), &["--min-free"]);
     assert!(is_empty(setup.dir()));
 }
+
+#[test]
+fn queue_workers_settle_every_record_once_and_leave_nothing_behind() {
+    let broker = Setup::new().start();
+    let load = "--queue --consumers 3 --partitions 2 --batch 10 --max-bytes 100000 --duration 100s";
+    for mode in ["", "--backlog"] {
+        let report = report(against(&broker, &format!("{load} {mode}")));
+        assert_eq!(number(&report, "/consumed/records"), 1000.0);
+        assert_eq!(topics(&broker), "");
+    }
+}

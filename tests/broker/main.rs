@@ -29,6 +29,7 @@ mod library;
 mod lifecycle;
 mod log_tools;
 mod publish;
+mod queues;
 mod recovery;
 mod rust_client;
 mod space;

@@ -5,7 +5,7 @@ use millrace_wire::v2::extension::ResetTarget;
 use serde::{Deserialize, Serialize};
 
 use crate::client::Repeat;
-use crate::{Client, Error, Start};
+use crate::{Client, Error, QueueDescription, Start};
 
 /// A consumer group as the broker describes it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +25,9 @@ pub struct Group {
     pub members: Vec<GroupMember>,
     /// Those that it subscribes to or has committed in, by topic and number.
     pub partitions: Vec<GroupPartition>,
+    /// The topics that it reads as queues.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub queues: Vec<QueueDescription>,
 }
 
 /// One member of a group.
@@ -103,7 +106,7 @@ impl Client {
         serde_json::from_slice(&reply.await?).map_err(Error::protocol)
     }
 
-    /// Removes a group and its commits, or fails with `group_in_use` while it has members.
+    /// Removes a group with its commits and queues, or fails with `group_in_use` while it has members.
     pub async fn delete_group(&self, group: &str) -> Result<(), Error> {
         let reply = self.call_group(group, Command::DELETE_GROUP, Repeat::IfNotAccepted, |_| {});
         reply.await.map(drop)

@@ -9,11 +9,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Body, Channel, Traffic, decode, encode};
-use crate::controller::{ChangeCluster, ChangeTopic, Obey};
+use crate::controller::{ChangeCluster, ChangeQueueGroup, ChangeTopic, DeleteQueueGroups, Obey};
 use crate::fetch::Extents;
 use crate::groups::{CommittedOffset, GroupNames, LiveGroupOn};
-use crate::mesh::Responder;
-use crate::{Shard, seat};
+use crate::mesh::{Answer, Responder};
+use crate::{Shard, queues, seat};
 
 /// How long a request waits for its group to have a leader. It covers an election or two.
 const LEADER_PATIENCE: Duration = Duration::from_secs(3);
@@ -32,6 +32,13 @@ pub(crate) enum Op {
     GroupNames,
     LiveGroupOn,
     CommittedOffset,
+    ChangeQueueGroup,
+    DeleteQueueGroups,
+    TakeMessages,
+    WatchQueues,
+    SettleMessages,
+    Redrive,
+    CountQueues,
 }
 
 /// A request that a group's leader serves, for this node or for another.
@@ -54,11 +61,7 @@ impl Shard {
     ) -> Result<C::Reply, Error> {
         let deadline = self.host.now() + LEADER_PATIENCE;
         loop {
-            let call = call.clone();
-            let answer = self.on_shard(self.owner(group), move |shard, responder| {
-                shard.pass_on(group, call, responder);
-            });
-            match answer.await {
+            match self.ask_once(group, call.clone()).await {
                 Err(Error::NotLeader { outcome, .. })
                     if (C::IS_REPEATABLE || outcome == Outcome::NotAccepted)
                         && self.host.now() < deadline
@@ -69,6 +72,13 @@ impl Shard {
                 result => return result,
             }
         }
+    }
+
+    /// As [`Shard::ask`], but fails at once while the group has no leader.
+    pub(crate) fn ask_once<C: Call>(self: &Rc<Self>, group: LaneId, call: C) -> Answer<C::Reply> {
+        self.on_shard(self.owner(group), move |shard, responder| {
+            shard.pass_on(group, call, responder);
+        })
     }
 
     fn pass_on<C: Call>(self: &Rc<Self>, group: LaneId, call: C, responder: Responder<C::Reply>) {
@@ -185,6 +195,13 @@ impl Incoming<'_> {
             Op::GroupNames => self.serve::<GroupNames>(request)?,
             Op::LiveGroupOn => self.serve::<LiveGroupOn>(request)?,
             Op::CommittedOffset => self.serve::<CommittedOffset>(request)?,
+            Op::ChangeQueueGroup => self.serve::<ChangeQueueGroup>(request)?,
+            Op::DeleteQueueGroups => self.serve::<DeleteQueueGroups>(request)?,
+            Op::TakeMessages => self.serve::<queues::Take>(request)?,
+            Op::WatchQueues => self.serve::<queues::Watch>(request)?,
+            Op::SettleMessages => self.serve::<queues::Settle>(request)?,
+            Op::Redrive => self.serve::<queues::Redrive>(request)?,
+            Op::CountQueues => self.serve::<queues::CountQueues>(request)?,
         }
         Some(())
     }

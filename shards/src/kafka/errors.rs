@@ -106,7 +106,7 @@ fn classify(error: &Error) -> Code {
         }
         Error::NotReady => Code::LeaderNotAvailable,
         Error::TooFewInSync { .. } => Code::NotEnoughReplicas,
-        Error::ClusterRejected { .. } => Code::InvalidRequest,
+        Error::ClusterRejected { .. } | Error::Queue(_) => Code::InvalidRequest,
         Error::Group(error) => match error {
             GroupError::InvalidName => Code::InvalidGroupId,
             GroupError::NotFound => Code::GroupIdNotFound,

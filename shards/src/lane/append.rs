@@ -183,6 +183,7 @@ fn judge<'a>(
         count,
         unpacked_bytes: None,
         producer,
+        buries: None,
     };
     Ok((verdict, records))
 }

@@ -134,6 +134,7 @@ fn translate(error: &Error, command: Command) -> TypedError {
             _ => "cluster_change_rejected",
         }),
         Error::InvalidFilter { .. } => new("invalid_filter"),
+        Error::Queue(error) => return super::queues::translate(error),
         Error::Group(error) => return translate_group(error, command),
     };
     typed.with_reason(error)

@@ -20,7 +20,9 @@ use crate::groups::{GroupView, MemberView, Position};
 pub(super) fn list(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let as_json = fields.optional("json")?.unwrap_or(false);
     Ok(Step::Query(call.run(async move |call| {
-        let names = call.session.shard.list_groups().await?;
+        let mut names = call.session.shard.list_groups().await?;
+        let catalog = call.session.shard.catalog();
+        names.extend(catalog.queue_groups().iter().map(|it| it.name.clone()));
         if as_json {
             return Ok(call.json(&json!({ "groups": names })));
         }
@@ -89,7 +91,17 @@ pub(super) fn describe(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refu
 
 async fn description(call: Call, name: String) -> Result<Reply, Refusal> {
     let found = call.session.shard.describe_group(&name).await;
-    let (view, positions) = found.map_err(|error| refusal(&call, &name, None, error))?;
+    let found = match found {
+        Err(Error::Group(GroupError::NotFound)) => None,
+        found => Some(found.map_err(|error| refusal(&call, &name, None, error))?),
+    };
+    // A redirect would send the client away from the coordinator.
+    let queues = call.session.shard.describe_queues(&name).await;
+    let queues = queues.map_err(|error| Refusal::from(error).typed(call.command))?;
+    if found.is_none() && queues.is_empty() {
+        return Err(refusal(&call, &name, None, GroupError::NotFound.into()));
+    }
+    let (view, positions) = found.unwrap_or_default();
     let members = view.as_ref().map_or(&[][..], |view| &view.members);
     let mut owners = BTreeMap::new();
     for member in members {
@@ -125,6 +137,7 @@ async fn description(call: Call, name: String) -> Result<Reply, Refusal> {
         lag: positions.iter().map(Position::lag).sum(),
         members: members.iter().map(member).collect(),
         partitions: positions.iter().map(position).collect(),
+        queues,
     };
     Ok(call.ok(|out| description.encode(out)))
 }
@@ -172,7 +185,13 @@ pub(super) fn reset(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal
 pub(super) fn delete(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let group = group_name(fields)?;
     Ok(Step::Barrier(call.run(async move |call| {
-        let deleted = call.session.shard.delete_group(&group).await;
+        let mut deleted = call.session.shard.delete_group(&group).await;
+        if matches!(deleted, Ok(()) | Err(Error::Group(GroupError::NotFound))) {
+            let had_queues = call.session.shard.delete_queue_groups(&group).await;
+            if had_queues.map_err(|error| Refusal::from(error).typed(call.command))? {
+                deleted = Ok(());
+            }
+        }
         deleted.map_err(|error| refusal(&call, &group, None, error))?;
         Ok(call.line(|line| _ = line.field("group", escape(&group)).field("deleted", true)))
     })))

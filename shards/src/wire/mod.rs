@@ -8,6 +8,7 @@ mod errors;
 mod group_admin;
 mod groups;
 mod publish;
+mod queues;
 mod routes;
 mod stream;
 mod topics;
@@ -68,6 +69,12 @@ const SERVED: &[Command] = &[
     Command::DELETE_GROUP,
     Command::LIST_NODES,
     Command::CHANGE_CLUSTER,
+    Command::POP,
+    Command::ACK,
+    Command::NACK,
+    Command::EXTEND,
+    Command::CONFIGURE_QUEUE,
+    Command::REDRIVE,
 ];
 
 /// One connection's Wire v2 state.
@@ -191,6 +198,10 @@ impl WireAdapter {
             Command::DESCRIBE_GROUP => group_admin::describe(call, fields),
             Command::RESET_GROUP => group_admin::reset(call, fields),
             Command::DELETE_GROUP => group_admin::delete(call, fields),
+            Command::POP => queues::pop(call, fields),
+            Command::ACK | Command::NACK | Command::EXTEND => queues::settle(call, fields),
+            Command::CONFIGURE_QUEUE => queues::configure(call, request),
+            Command::REDRIVE => queues::redrive(call, fields),
             Command::HELP => {
                 let names: Vec<String> = SERVED.iter().map(Command::to_string).collect();
                 let reply = call.line(|line| _ = line.field("commands", names.join(",")));

@@ -2,6 +2,7 @@
 //! publishers and fetchers turn requests into bytes and bytes into answers.
 
 mod kafka;
+pub(super) mod queue;
 mod wire;
 
 use std::fmt::Display;

@@ -37,7 +37,7 @@ fn too_large(error: impl Display) -> BenchError {
     BenchError::Flags(format!("the request does not fit in a frame: {error}"))
 }
 
-fn refused(error: TypedError) -> BenchError {
+pub(super) fn refused(error: TypedError) -> BenchError {
     match error.field("topic") {
         Some(topic) if error.code == "topic_not_found" => BenchError::NoTopic(topic.to_owned()),
         _ => BenchError::Refused(error.to_string()),
@@ -53,7 +53,7 @@ fn header_of(bytes: &[u8]) -> Result<Option<FrameHeader>, BenchError> {
 }
 
 /// The request id and the payload of a whole frame that reports success.
-fn open(frame: &[u8]) -> Result<(u64, Cow<'_, [u8]>), BenchError> {
+pub(super) fn open(frame: &[u8]) -> Result<(u64, Cow<'_, [u8]>), BenchError> {
     let header = header_of(frame)?.expect("the frame is whole");
     let encoded = &frame[HEADER_BYTES..];
     header.verify(encoded).map_err(bad_reply)?;
@@ -79,7 +79,7 @@ impl Wire {
     }
 
     /// A request for a connection that has no other in flight.
-    fn encode(
+    pub(super) fn encode(
         &self,
         command: Command,
         payload: impl FnOnce(&mut Vec<u8>),
@@ -95,7 +95,7 @@ impl Wire {
         Ok(out)
     }
 
-    fn call(
+    pub(super) fn call(
         &self,
         mut stream: &TcpStream,
         command: Command,

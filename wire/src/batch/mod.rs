@@ -7,12 +7,14 @@
 //! - Every batch made here has [`SPARE_BYTES`] of unused capacity.
 
 mod builder;
+mod indexed;
 mod record;
 mod rewrite;
 mod validate;
 mod varint;
 
 pub use builder::{BatchBuilder, Header};
+pub use indexed::IndexedBatch;
 pub use record::{Headers, Record, RecordIter, Records};
 pub use rewrite::Retained;
 pub use validate::{Limits, Validated};

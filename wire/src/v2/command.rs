@@ -139,6 +139,12 @@ commands! {
     DELETE_GROUP = 0x4007 [Admin];
     LIST_NODES = 0x4008 [];
     CHANGE_CLUSTER = 0x4009 [Admin];
+    POP = 0x4300 [TopicRead Group];
+    ACK = 0x4301 [Group];
+    NACK = 0x4302 [Group];
+    EXTEND = 0x4303 [Group];
+    CONFIGURE_QUEUE = 0x4304 [Admin];
+    REDRIVE = 0x4305 [Admin];
 }
 
 impl Command {

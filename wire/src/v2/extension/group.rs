@@ -6,6 +6,8 @@ use std::str::FromStr;
 
 use serde::Serialize;
 
+use super::QueueDescription;
+
 /// The `to` field of RESET_GROUP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ResetTarget {
@@ -56,6 +58,9 @@ pub struct GroupDescription {
     pub members: Vec<MemberDescription>,
     /// The partitions that it subscribes to or has committed in.
     pub partitions: Vec<PositionDescription>,
+    /// The topics that it reads as queues.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub queues: Vec<QueueDescription>,
 }
 
 /// One member of a group.

@@ -6,6 +6,8 @@
 mod fetch;
 mod group;
 mod publish;
+mod queue;
+mod queue_group;
 mod topic;
 
 pub use fetch::{
@@ -14,6 +16,11 @@ pub use fetch::{
 };
 pub use group::{GroupDescription, MemberDescription, PositionDescription, ResetTarget};
 pub use publish::{PublishRecords, decode_publish_reply, encode_publish_reply};
+pub use queue::{
+    INVISIBLE_MS_MAX, INVISIBLE_MS_MIN, LeaseId, Leased, POP_WAIT_MS_MAX, QUEUE_BATCH_MAX, Receipt,
+    Settled, decode_settled, encode_settled,
+};
+pub use queue_group::{MessageState, QueueCounts, QueueDescription, QueueStanding, dead_letter};
 pub use topic::{
     DEFAULT_SETTING, PartitionDescription, SettingDescription, TopicChange, TopicDescription,
     invalid_topic_setting,

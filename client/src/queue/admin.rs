@@ -1,0 +1,68 @@
+//! Setting up a queue group, and redriving its dead letters.
+
+use std::time::Duration;
+
+use millrace_wire::v2::{Command, OkLine};
+
+use super::millis;
+use crate::client::Repeat;
+use crate::{Client, Error, Filter, QueueDescription};
+
+/// Changes to a queue group. What is not named keeps its value.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct QueueOptions {
+    /// How many deliveries a message gets before it is dead. At first: 17.
+    pub attempts: Option<u32>,
+    /// The pause after each failed delivery; the last repeats. At first: none.
+    pub backoff: Option<Vec<Duration>>,
+    /// At first: `<topic>.<group>.dlq`. The broker makes it.
+    pub dead_letter_topic: Option<String>,
+    /// Messages that may be leased or wait for a retry, in each partition. At first: 100,000.
+    pub max_leases: Option<u32>,
+    /// POPs that may wait, on each shard. At first: 10,000.
+    pub max_waiters: Option<u32>,
+    /// Replaces the group's filter, for the messages that it has yet to look at.
+    pub filter: Option<Filter>,
+}
+
+impl Client {
+    /// Changes a queue group on `topic`, making it if need be.
+    pub async fn configure_queue(
+        &self,
+        topic: &str,
+        group: &str,
+        options: &QueueOptions,
+    ) -> Result<QueueDescription, Error> {
+        let backoff = options.backoff.as_deref().map(|pauses| match pauses {
+            [] => "none".to_owned(),
+            _ => Vec::from_iter(pauses.iter().map(|it| format!("{}ms", millis(*it)))).join(","),
+        });
+        let reply = self.call(Command::CONFIGURE_QUEUE, Repeat::Always, |request| {
+            request
+                .field("topic", topic)
+                .field("group", group)
+                .optional("attempts", options.attempts)
+                .optional("backoff", backoff)
+                .optional("dead_letter_topic", options.dead_letter_topic.as_ref())
+                .optional("max_leases", options.max_leases)
+                .optional("max_waiters", options.max_waiters);
+            if let Some(Filter { tags, sql }) = &options.filter {
+                request.field("tags", tags.as_deref().unwrap_or_default());
+                request.field("where", sql.as_deref().unwrap_or_default());
+            }
+        });
+        serde_json::from_slice(&reply.await?).map_err(Error::protocol)
+    }
+
+    /// Makes the group's dead letters ready again, for this group only and with all their
+    /// attempts, on one topic or on all. Returns how many; none is redriven twice.
+    pub async fn redrive(&self, group: &str, topic: Option<&str>) -> Result<u64, Error> {
+        let reply = self.call(Command::REDRIVE, Repeat::Always, |request| {
+            request.field("group", group).optional("topic", topic);
+        });
+        let reply = reply.await?;
+        let count = OkLine::decode(&reply)?.get("redriven").map(str::parse);
+        (count.and_then(Result::ok)).ok_or_else(|| Error::protocol("it lacks the count"))
+    }
+}

@@ -1,0 +1,162 @@
+//! Acks, nacks and extensions. Neighbouring receipts travel as one, and are sent singly only if
+//! that is refused.
+
+use std::fmt;
+use std::ops::Range;
+use std::str::FromStr;
+use std::time::Duration;
+
+use millrace_wire::v2::extension::{QUEUE_BATCH_MAX, Receipt, decode_settled};
+use millrace_wire::v2::{Command, RequestWriter};
+
+use super::millis;
+use crate::client::Repeat;
+use crate::retry::Retries;
+use crate::{Client, Error};
+
+/// The right to settle one message. As text it is one word, which any client of the cluster can use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct QueueReceipt(pub(super) Receipt);
+
+impl fmt::Display for QueueReceipt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+impl FromStr for QueueReceipt {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        Ok(Self(text.parse()?))
+    }
+}
+
+/// For each receipt, the one to use from now on.
+type Results = Vec<Result<QueueReceipt, Error>>;
+
+impl Client {
+    /// Settles messages for good. Repeating it is harmless. Each receipt counts on its own; the
+    /// error is that of the first that was refused, such as `stale_receipt`.
+    pub async fn ack(&self, receipts: &[QueueReceipt]) -> Result<(), Error> {
+        self.ack_each(receipts).await?.into_iter().collect()
+    }
+
+    /// As [`Client::ack`], with a result for each receipt.
+    pub async fn ack_each(
+        &self,
+        receipts: &[QueueReceipt],
+    ) -> Result<Vec<Result<(), Error>>, Error> {
+        let results = self.settle(Command::ACK, receipts, |_| {}).await?;
+        Ok(results.into_iter().map(|result| result.map(drop)).collect())
+    }
+
+    /// Ends leases now. Each message comes back after its group's back-off, or is dead if this was
+    /// its last attempt.
+    pub async fn nack(&self, receipts: &[QueueReceipt]) -> Result<(), Error> {
+        self.nack_each(receipts).await?.into_iter().collect()
+    }
+
+    /// As [`Client::nack`], with a result for each receipt.
+    pub async fn nack_each(
+        &self,
+        receipts: &[QueueReceipt],
+    ) -> Result<Vec<Result<(), Error>>, Error> {
+        let nonce = fastrand::u64(1..);
+        let fields = |request: &mut RequestWriter<'_>| _ = request.field("nonce", nonce);
+        let results = self.settle(Command::NACK, receipts, fields).await?;
+        Ok(results.into_iter().map(|result| result.map(drop)).collect())
+    }
+
+    /// Makes a lease end `invisible` from now, sooner or later than before. It costs no attempt.
+    /// Only the new receipt counts afterwards.
+    pub async fn extend(
+        &self,
+        receipt: QueueReceipt,
+        invisible: Duration,
+    ) -> Result<QueueReceipt, Error> {
+        self.extend_each(&[receipt], invisible).await?.remove(0)
+    }
+
+    /// As [`Client::extend`], for several.
+    pub async fn extend_each(
+        &self,
+        receipts: &[QueueReceipt],
+        invisible: Duration,
+    ) -> Result<Vec<Result<QueueReceipt, Error>>, Error> {
+        let (nonce, invisible_ms) = (fastrand::u64(1..), millis(invisible));
+        let fields = |request: &mut RequestWriter<'_>| {
+            request.field("nonce", nonce);
+            request.field("invisible_ms", invisible_ms);
+        };
+        self.settle(Command::EXTEND, receipts, fields).await
+    }
+
+    async fn settle(
+        &self,
+        command: Command,
+        receipts: &[QueueReceipt],
+        fields: impl Fn(&mut RequestWriter<'_>),
+    ) -> Result<Results, Error> {
+        let mut results: Results = receipts.iter().copied().map(Ok).collect();
+        let (mut pending, mut retries) = (runs(receipts), Retries::new(self.config()));
+        while !pending.is_empty() {
+            let most = pending.len().min(QUEUE_BATCH_MAX as usize);
+            let sent = Vec::from_iter(pending.drain(..most));
+            let reply = self.call(command, Repeat::Always, |request| {
+                fields(request.bytes("receipts", &encode(receipts, &sent)));
+            });
+            let answers = decode_settled(&reply.await?, sent.len())?;
+            let (mut again, mut obstacle) = (Vec::new(), None);
+            for (run, answer) in sent.into_iter().zip(answers) {
+                match answer.map_err(Error::from) {
+                    Ok(renewed) => {
+                        for (at, skip) in run.zip(0..) {
+                            let (old, count) = (receipts[at].0, 1);
+                            let new = renewed.map(|(lease, _)| Receipt { lease, skip, count });
+                            results[at] = Ok(QueueReceipt(new.unwrap_or(old)));
+                        }
+                    }
+                    Err(error) if error.is_retryable() => {
+                        results[run.clone()].fill(Err(error.clone()));
+                        again.push(run);
+                        obstacle = Some(error);
+                    }
+                    Err(_) if run.len() > 1 => pending.extend(run.map(|at| at..at + 1)),
+                    Err(error) => results[run.start] = Err(error),
+                }
+            }
+            if let Some(error) = obstacle
+                && retries.pause_after(error).await.is_ok()
+            {
+                pending.extend(again);
+            }
+        }
+        Ok(results)
+    }
+}
+
+/// The positions of receipts that follow each other in one lease.
+pub(super) fn runs(receipts: &[QueueReceipt]) -> Vec<Range<usize>> {
+    let follows = |QueueReceipt(one): &QueueReceipt, QueueReceipt(next): &QueueReceipt| {
+        (one.lease, one.count, next.count) == (next.lease, 1, 1)
+            && one.skip.checked_add(1) == Some(next.skip)
+    };
+    let mut end = 0;
+    let run = |run: &[QueueReceipt]| {
+        end += run.len();
+        end - run.len()..end
+    };
+    receipts.chunk_by(follows).map(run).collect()
+}
+
+/// The value of a `receipts` field.
+pub(super) fn encode(receipts: &[QueueReceipt], runs: &[Range<usize>]) -> Vec<u8> {
+    let mut value = Vec::new();
+    for run in runs {
+        let mut receipt = receipts[run.start].0;
+        receipt.count = receipt.count.max(run.len() as u32);
+        receipt.encode(&mut value);
+    }
+    value
+}

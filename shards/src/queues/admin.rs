@@ -1,0 +1,91 @@
+//! What operators do to queue groups: set them up, redrive their dead letters, and delete them.
+
+use std::rc::Rc;
+
+use millrace_state::queues::{GroupChange, QueueChange, QueueGroupId};
+use millrace_state::settings::Durability;
+use millrace_state::{Error, GroupError, LaneId};
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::{Call, Op};
+use crate::controller::{ChangeQueueGroup, DeleteQueueGroups};
+use crate::signal::join_all;
+use crate::{Lane, Responder, Shard};
+
+/// Is answered with how many dead letters it has made ready.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Redrive(QueueGroupId);
+
+impl Call for Redrive {
+    const OP: Op = Op::Redrive;
+    type Reply = u64;
+
+    fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<u64>) {
+        shard.with_lane(lane, responder, |lane, responder| {
+            match redrive(shard, lane, self.0) {
+                Ok(count) => lane.reply_when(Durability::Replicated, responder, Ok(count)),
+                Err(error) => responder.send(Err(error)),
+            }
+        });
+    }
+}
+
+/// Nothing is copied: the group reads its dead-letter partitions as far as they reach now.
+fn redrive(shard: &Shard, lane: &Lane, group: QueueGroupId) -> Result<u64, Error> {
+    lane.check_running()?;
+    let (route, mut total) = (shard.queue_route(group)?, 0);
+    let sources = route.all_sources(lane.id).iter();
+    for source in sources.filter(|source| source.is_dead_letters) {
+        let offsets = lane.deliverable(source.queue.partition).unwrap_or(0..0);
+        let count = (lane.ahead().queues()).not_redriven(source.queue, offsets.clone());
+        if count > 0 {
+            lane.change_queue(QueueChange::redrive(source.queue, offsets.end));
+            total += count;
+        }
+    }
+    Ok(total)
+}
+
+impl Shard {
+    /// Makes or changes a queue group. Every live node knows of it by the time it is answered.
+    pub async fn change_queue_group(
+        self: &Rc<Self>,
+        topic: &str,
+        group: &str,
+        change: GroupChange,
+    ) -> Result<QueueGroupId, Error> {
+        let call = ChangeQueueGroup {
+            topic: topic.into(),
+            group: group.into(),
+            change,
+        };
+        self.ask(LaneId::CATALOG, call).await
+    }
+
+    /// Deletes the queue groups of this name, and says whether there were any. Their dead-letter
+    /// topics stay.
+    pub async fn delete_queue_groups(self: &Rc<Self>, name: &str) -> Result<bool, Error> {
+        let catalog = self.current_catalog().await?;
+        if catalog.queue_groups().named(name).next().is_none() {
+            return Ok(false);
+        }
+        self.ask(LaneId::CATALOG, DeleteQueueGroups(name.into()))
+            .await
+    }
+
+    /// Gives a group its dead letters again, on one topic or on all, and says how many.
+    pub async fn redrive(self: &Rc<Self>, name: &str, topic: Option<&str>) -> Result<u64, Error> {
+        let catalog = self.current_catalog().await?;
+        let topic = topic.map(|topic| catalog.topic(topic)).transpose()?;
+        let groups = catalog.queue_groups().named(name);
+        let mut total = None;
+        for group in groups.filter(|group| topic.is_none_or(|topic| topic.id == group.topic)) {
+            let route = self.queue_route(group.id)?;
+            let asked = route.lanes().map(|lane| self.ask(lane, Redrive(group.id)));
+            for count in join_all(asked).await {
+                *total.get_or_insert(0) += count?;
+            }
+        }
+        Ok(total.ok_or(GroupError::NotFound)?)
+    }
+}

@@ -1,0 +1,228 @@
+//! Moves messages whose last attempt has ended to their group's dead-letter topic, with no worker
+//! present. One entry appends the dead letters and takes them out of their queue.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_lite::future::or;
+use millrace_state::entry::{Change, Records};
+use millrace_state::producers::Producer;
+use millrace_state::queues::{Burial, Doomed, GroupChange, QueueChange, QueueId, Shelf};
+use millrace_state::{Error, PartitionId};
+use millrace_wire::batch::{self, BatchBuilder, Record};
+use millrace_wire::v2::extension::dead_letter;
+
+use super::SLICE_PAUSE;
+use super::routes::Route;
+use crate::lane::leader_epoch;
+use crate::signal::Signal;
+use crate::{Lane, Shard};
+
+/// How soon it notices the leases of an earlier leader, and tries again what failed.
+const PASS_IDLE_MS: i64 = 250;
+const BUSY_PAUSE: Duration = Duration::from_millis(1);
+const MEND_PAUSE: Duration = Duration::from_secs(5);
+const STEPS_PER_SLICE: usize = 16;
+/// A lane gets this many in a pass, so that it cannot keep the shard's other lanes waiting.
+const STEPS_PER_PASS: usize = 256;
+const BATCH_BYTES: usize = 64 << 10;
+
+#[derive(Default)]
+pub(super) struct Reaper {
+    due_ms: Cell<i64>,
+    moved: Signal,
+    is_mending: Cell<bool>,
+}
+
+impl Reaper {
+    /// Notes that a last attempt ends at this time.
+    pub fn expect(&self, at_ms: i64) {
+        if at_ms < self.due_ms.get() {
+            self.due_ms.set(at_ms);
+            self.moved.raise();
+        }
+    }
+}
+
+/// Where some messages of one partition come from, as their dead letters will say.
+struct Origin<'a> {
+    route: &'a Route,
+    number: u32,
+    /// They are dead letters already, and have said so once.
+    is_redriven: bool,
+}
+
+impl Shard {
+    pub(super) async fn reap(self: Rc<Self>) {
+        let reaper = &self.queues.reaper;
+        loop {
+            reaper.due_ms.set(i64::MAX);
+            for lane in self.lanes() {
+                let next_ms = self.reap_lane(&lane).await;
+                next_ms.into_iter().for_each(|at_ms| reaper.expect(at_ms));
+            }
+            let idle_ms = match self.catalog().queue_groups().iter().next() {
+                Some(_) => PASS_IDLE_MS,
+                None => i64::from(i32::MAX),
+            };
+            reaper.expect(self.host.wall_ms() + idle_ms);
+            while self.sleep_until_reaping(idle_ms).await {}
+        }
+    }
+
+    /// Says whether the sleep was cut short by an earlier time to wake.
+    async fn sleep_until_reaping(&self, idle_ms: i64) -> bool {
+        let reaper = &self.queues.reaper;
+        reaper.moved.lower();
+        let rest_ms = reaper.due_ms.get().saturating_sub(self.host.wall_ms());
+        let rest = Duration::from_millis(rest_ms.clamp(0, idle_ms) as u64);
+        let slept = async {
+            self.host.sleep(rest.max(SLICE_PAUSE)).await;
+            false
+        };
+        let moved = async {
+            reaper.moved.take().await;
+            true
+        };
+        or(slept, moved).await
+    }
+
+    /// Buries what is due on `lane`, and returns when more will be.
+    async fn reap_lane(self: &Rc<Self>, lane: &Rc<Lane>) -> Option<i64> {
+        let (mut from_ms, mut stuck) = (i64::MIN, BTreeSet::<QueueId>::new());
+        let mut steps = 0;
+        loop {
+            lane.check_writable().ok()?;
+            let is_free = |doomed: &Doomed| !stuck.contains(&doomed.queue);
+            let doomed = lane.ahead().queues().doomed(from_ms).find(is_free)?;
+            if doomed.until_ms > self.host.wall_ms() || steps == STEPS_PER_PASS {
+                return Some(doomed.until_ms);
+            }
+            from_ms = doomed.until_ms;
+            if lane.replica.is_busy() {
+                self.host.sleep(BUSY_PAUSE).await;
+            } else if let Err(error) = self.bury(lane, &doomed).await {
+                tracing::debug!(lane = lane.id.0, %error, "dead letters must wait");
+                stuck.insert(doomed.queue);
+                continue;
+            }
+            steps += 1;
+            if steps % STEPS_PER_SLICE == 0 {
+                self.host.sleep(SLICE_PAUSE).await;
+            }
+        }
+    }
+
+    /// Moves the first of `doomed`, or else reads them for the next call.
+    async fn bury(self: &Rc<Self>, lane: &Rc<Lane>, doomed: &Doomed) -> Result<(), Error> {
+        let (partition, first) = (doomed.queue.partition, doomed.offsets.start);
+        let (route, catalog) = (self.queue_route(doomed.queue.group)?, self.catalog());
+        let topic = lane.ahead().partitions().get(partition)?.topic;
+        let places = catalog
+            .topic_by_id(topic)
+            .map_or(&[][..], |it| &it.partitions);
+        let number = places.iter().position(|place| place.id == partition);
+        let origin = Origin {
+            route: &route,
+            number: number.ok_or(Error::PartitionRetired)? as u32,
+            is_redriven: topic != route.topic.id,
+        };
+        let Some(grave) = catalog.grave(&route.group, origin.number, lane.id) else {
+            self.mend_dead_letter_topic(&route);
+            return Err(Error::NotReady);
+        };
+        if self.move_shelved(lane, doomed, &origin, grave.id)? {
+            lane.stir_queues(doomed.queue.group);
+            return Ok(());
+        }
+        let count = (doomed.offsets.end - first) as u32;
+        self.shelve(lane, (partition, first), count).await
+    }
+
+    /// Says whether the first of `doomed` was on the shelf.
+    fn move_shelved(
+        &self,
+        lane: &Lane,
+        doomed: &Doomed,
+        origin: &Origin<'_>,
+        grave: PartitionId,
+    ) -> Result<bool, Error> {
+        let (queue, first, end) = (doomed.queue, doomed.offsets.start, doomed.offsets.end);
+        let base_offset = lane.ahead().partitions().get(grave)?.extent.end;
+        let shelf = self.queues.shelves.of(queue.partition);
+        let Some((records, next)) = shelf.at(first) else {
+            return Ok(false);
+        };
+        let mut records = records.peekable();
+        let found = records.peek().map_or(next, |record| record.offset);
+        if found > first {
+            lane.change_queue(QueueChange::lose(queue, first..found.min(end)));
+            return Ok(true);
+        }
+        let mut letters = BatchBuilder::new();
+        for (offset, record) in (first..end).zip(records) {
+            if record.offset != offset || letters.size() >= BATCH_BYTES {
+                break;
+            }
+            origin.write(&mut letters, &record, doomed.attempts);
+        }
+        let (count, mut body) = (letters.count(), letters.finish());
+        batch::set_base_offset(&mut body, base_offset);
+        batch::set_leader_epoch(&mut body, leader_epoch(lane.replica.term()));
+        lane.counters.appended_records.add(count.into());
+        lane.counters.appended_bytes.add(body.len() as u64);
+        let records = Records {
+            partition: grave,
+            base_offset,
+            count,
+            unpacked_bytes: None,
+            producer: Producer::Anonymous,
+            buries: Some(Burial {
+                queue,
+                first,
+                count,
+            }),
+        };
+        lane.propose(Change::Records(records), body);
+        Ok(true)
+    }
+
+    /// Someone has deleted the dead-letter topic, or has grown the group's topic.
+    fn mend_dead_letter_topic(self: &Rc<Self>, route: &Rc<Route>) {
+        if self.queues.reaper.is_mending.replace(true) {
+            return;
+        }
+        let (shard, route) = (self.clone(), route.clone());
+        self.host.spawn(Box::pin(async move {
+            let (topic, group) = (&route.topic.name, &route.group.name);
+            let mended = shard.change_queue_group(topic, group, GroupChange::Mend);
+            if let Err(error) = mended.await {
+                tracing::warn!(?group, topic, ?error, "dead letters have nowhere to go");
+                shard.host.sleep(MEND_PAUSE).await;
+            }
+            shard.queues.reaper.is_mending.set(false);
+        }));
+    }
+}
+
+impl Origin<'_> {
+    fn write(&self, letters: &mut BatchBuilder, record: &Record<'_>, attempts: u32) {
+        let numbers = [attempts.into(), self.number.into(), record.offset];
+        let [attempts, partition, offset] = numbers.map(|number: u64| number.to_string());
+        let added = [
+            (dead_letter::ATTEMPTS, &attempts),
+            (dead_letter::TOPIC, &self.route.topic.name),
+            (dead_letter::PARTITION, &partition),
+            (dead_letter::OFFSET, &offset),
+            (dead_letter::GROUP, &self.route.group.name),
+        ];
+        let added = added.map(|(name, value)| (name.as_bytes(), Some(value.as_bytes())));
+        let added = &added[..if self.is_redriven { 1 } else { added.len() }];
+        let kept = record.headers.clone();
+        let kept = kept.filter(|(name, _)| added.iter().all(|(new, _)| new != name));
+        let headers = kept.chain(added.iter().copied());
+        letters.push_with(record.timestamp, record.key, record.value, headers);
+    }
+}

@@ -1,0 +1,81 @@
+//! Acks, nacks and extensions. A receipt names its lane, which alone judges it.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use millrace_state::queues::{QueueError, QueueGroupId, Staleness, Verb};
+use millrace_state::settings::Durability;
+use millrace_state::{Error, LaneId};
+use millrace_wire::v2::extension::{Receipt, Settled};
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::{Call, Op};
+use crate::signal::join_all;
+use crate::{Lane, Responder, Shard};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Settle {
+    verb: Verb,
+    receipts: Vec<Receipt>,
+}
+
+impl Call for Settle {
+    const OP: Op = Op::SettleMessages;
+    type Reply = Vec<Settled<Error>>;
+
+    fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<Self::Reply>) {
+        shard.with_lane(lane, responder, |lane, responder| {
+            if let Err(error) = lane.check_running() {
+                return responder.send(Err(error));
+            }
+            let settle = |receipt| settle(shard, lane, receipt, self.verb);
+            let results = self.receipts.iter().map(settle).collect();
+            lane.reply_when(Durability::Replicated, responder, Ok(results));
+        });
+    }
+}
+
+fn settle(shard: &Shard, lane: &Lane, receipt: &Receipt, verb: Verb) -> Settled<Error> {
+    let (catalog, id) = (shard.catalog(), QueueGroupId(receipt.lease.group));
+    let group = match catalog.queue_groups().get(id) {
+        Some(group) => group,
+        None if catalog.queue_groups().is_deleted(id) => return Err(Staleness::Deleted.into()),
+        None if catalog.may_lag => return Err(Error::NotReady),
+        None => return Err(QueueError::InvalidReceipt.into()),
+    };
+    let now_ms = shard.host.wall_ms();
+    let (change, renewed) = lane.ahead().queues().judge(group, receipt, verb, now_ms)?;
+    change.into_iter().for_each(|it| lane.change_queue(it));
+    if let Some(soonest) = renewed.and_then(|_| lane.ahead().queues().doomed(now_ms).next()) {
+        shard.queues.reaper.expect(soonest.until_ms);
+    }
+    Ok(renewed)
+}
+
+impl Shard {
+    /// Does `verb` with each receipt, and gives their results in order.
+    pub async fn settle(self: &Rc<Self>, receipts: &[Receipt], verb: Verb) -> Vec<Settled<Error>> {
+        let catalog = self.catalog();
+        let unknown = match catalog.may_lag {
+            true => Error::NotReady,
+            false => QueueError::InvalidReceipt.into(),
+        };
+        let mut results = vec![Err(unknown); receipts.len()];
+        let mut by_lane: BTreeMap<LaneId, Vec<usize>> = BTreeMap::new();
+        for (at, receipt) in receipts.iter().enumerate() {
+            let lane = LaneId(receipt.lease.lane);
+            if lane != LaneId::CATALOG && catalog.cluster().plan(lane).is_some() {
+                by_lane.entry(lane).or_default().push(at);
+            }
+        }
+        let ask = |(&lane, positions): (&LaneId, &Vec<usize>)| {
+            let receipts = positions.iter().map(|&at| receipts[at]).collect();
+            self.ask(lane, Settle { verb, receipts })
+        };
+        let answers = join_all(by_lane.iter().map(ask)).await;
+        for (positions, answer) in by_lane.values().zip(answers) {
+            crate::fetch::scatter(&mut results, positions, answer);
+        }
+        results
+    }
+}

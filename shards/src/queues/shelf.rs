@@ -1,0 +1,195 @@
+//! The batches that a shard's queues have read lately, unpacked and indexed, so that many small
+//! POPs cost one read and one decompression. The oldest go first.
+//!
+//! Only what a read-committed reader would get is here, which never changes.
+
+use std::cell::{Ref, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::rc::Rc;
+
+use millrace_state::{Error, PartitionId, Placement};
+use millrace_wire::batch::{HEADER_BYTES, IndexedBatch, Record};
+use millrace_wire::compression::Codec;
+
+use super::SLICE_PAUSE;
+use crate::budget::Budget;
+use crate::inflate::STORED_BYTES_MAX;
+use crate::lane::{Allowance, damaged};
+use crate::{Lane, Page, Responder, Shard, Want};
+
+const SHELF_BYTES_MAX: usize = 16 << 20;
+/// Of one read, unless its first batch is larger.
+const READ_BYTES_MAX: usize = 512 << 10;
+/// What a slot takes beside its batch.
+const SLOT_BYTES: usize = 96;
+const READS_MAX: usize = 64;
+
+/// A partition, and the offset after a slot's last.
+type Key = (PartitionId, u64);
+
+/// Some offsets, and all the messages among them.
+struct Slot {
+    first: u64,
+    batch: Option<IndexedBatch>,
+}
+
+#[derive(Default)]
+struct Slots {
+    by_end: BTreeMap<Key, Slot>,
+    by_age: VecDeque<(Key, usize)>,
+    bytes: usize,
+}
+
+pub(super) struct Shelves {
+    slots: RefCell<Slots>,
+    /// POPs that miss the same batch wait for one read of it.
+    reading: [Rc<Budget>; READS_MAX],
+}
+
+/// One partition's part.
+pub(super) struct Shelf<'a> {
+    slots: Ref<'a, Slots>,
+    partition: PartitionId,
+}
+
+impl Default for Shelves {
+    fn default() -> Self {
+        Self {
+            slots: RefCell::default(),
+            reading: std::array::from_fn(|_| Budget::new(1)),
+        }
+    }
+}
+
+impl Shelves {
+    pub fn of(&self, partition: PartitionId) -> Shelf<'_> {
+        let slots = self.slots.borrow();
+        Shelf { slots, partition }
+    }
+}
+
+impl Slot {
+    fn bytes(&self) -> usize {
+        SLOT_BYTES + self.batch.as_ref().map_or(0, IndexedBatch::bytes)
+    }
+}
+
+impl Slots {
+    fn add(&mut self, partition: PartitionId, new: Vec<(u64, Slot)>, bytes_max: usize) {
+        self.bytes += new.iter().map(|(_, slot)| slot.bytes()).sum::<usize>();
+        while self.bytes > bytes_max
+            && let Some((key, bytes)) = self.by_age.pop_front()
+        {
+            self.by_end.remove(&key);
+            self.bytes -= bytes;
+        }
+        for (end, slot) in new {
+            // Compaction may have made one slot of what were several.
+            let covered = (partition, slot.first + 1)..(partition, end);
+            self.by_end.extract_if(covered, |_, _| true).for_each(drop);
+            self.by_age.push_back(((partition, end), slot.bytes()));
+            self.by_end.insert((partition, end), slot);
+        }
+    }
+}
+
+impl Shelf<'_> {
+    fn slot(&self, offset: u64) -> Option<(Option<&IndexedBatch>, u64)> {
+        let after = (self.partition, offset + 1)..=(self.partition, u64::MAX);
+        let (&(_, end), slot) = self.slots.by_end.range(after).next()?;
+        (slot.first <= offset).then_some((slot.batch.as_ref(), end))
+    }
+
+    /// Appends the messages at `offsets` as batches. They have just been picked from here.
+    pub fn write(&self, mut offsets: Range<u64>, out: &mut Vec<u8>) {
+        while !offsets.is_empty() {
+            let (batch, end) = self.slot(offsets.start).expect("it was picked");
+            batch.inspect(|batch| batch.write_part(offsets.clone(), out));
+            offsets.start = end;
+        }
+    }
+}
+
+impl millrace_state::queues::Shelf for Shelf<'_> {
+    fn at(&self, offset: u64) -> Option<(impl Iterator<Item = Record<'_>>, u64)> {
+        let (batch, end) = self.slot(offset)?;
+        let records = batch.map(|batch| batch.records_from(offset));
+        Some((records.into_iter().flatten(), end))
+    }
+}
+
+impl Shard {
+    /// Puts `offset` on the shelf, with about `records` more, unless it has just been deleted. It
+    /// stays there until the caller's next await.
+    pub(super) async fn shelve(
+        &self,
+        lane: &Rc<Lane>,
+        (partition, offset): (PartitionId, u64),
+        records: u32,
+    ) -> Result<(), Error> {
+        let shelves = &self.queues.shelves;
+        let reading = &shelves.reading[partition.0 as usize % READS_MAX];
+        let _turn = reading.reserve(1).await;
+        if shelves.of(partition).slot(offset).is_some() {
+            return Ok(());
+        }
+        let page = match read(lane, partition, offset, records).await {
+            Err(Error::OffsetOutOfRange { .. } | Error::PartitionRetired) => {
+                self.host.sleep(SLICE_PAUSE).await;
+                return Ok(());
+            }
+            page => page?,
+        };
+        let (mut new, mut first, mut bytes) = (Vec::new(), offset, 0);
+        let mut end = page.next_offset;
+        for stored in &page.batches {
+            if bytes > 2 * READ_BYTES_MAX {
+                end = first;
+                break;
+            }
+            let batch = stored.batch();
+            let plain = match batch.codec() {
+                Codec::None => stored.batch.slice(HEADER_BYTES..),
+                _ => {
+                    let inflated = self.inflate_batch(&batch, STORED_BYTES_MAX).await;
+                    inflated.map_err(damaged)?.into()
+                }
+            };
+            let slot = Slot {
+                first: first.min(batch.base_offset()),
+                batch: Some(IndexedBatch::new(&batch, plain).map_err(damaged)?),
+            };
+            bytes += slot.bytes();
+            first = batch.next_offset();
+            new.extend((slot.first < first).then_some((first, slot)));
+        }
+        if first < end {
+            new.push((end, Slot { first, batch: None }));
+        }
+        if end <= offset {
+            return Err(damaged(format_args!("offset {offset} cannot be found")));
+        }
+        let bytes_max = (self.options.reply_bytes() / 4).min(SHELF_BYTES_MAX);
+        shelves.slots.borrow_mut().add(partition, new, bytes_max);
+        Ok(())
+    }
+}
+
+async fn read(lane: &Rc<Lane>, id: PartitionId, offset: u64, records: u32) -> Result<Page, Error> {
+    let want = Want {
+        place: Placement { id, lane: lane.id },
+        offset,
+        bytes_max: READ_BYTES_MAX,
+        records_max: Some(records),
+    };
+    let allowance = Allowance {
+        wanted: READ_BYTES_MAX,
+        first_max: Some(usize::MAX),
+        needed: None,
+        taken: 0,
+    };
+    let (responder, answer) = Responder::local();
+    lane.read(vec![want], allowance, false, responder);
+    answer.await?.0.remove(0)
+}

@@ -1,0 +1,221 @@
+//! Counting what is in the queues: for one group on request, and for all in a survey that feeds the
+//! metrics and clears away the queues of deleted groups.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use millrace_io::Find;
+use millrace_state::queues::{QueueChange, QueueGroupId, QueueId};
+use millrace_state::{Catalog, Error, LaneId, PartitionId, Topic};
+use millrace_wire::batch::Record;
+use millrace_wire::v2::extension::{QueueCounts, QueueDescription, QueueStanding};
+use prometheus_client::metrics::MetricType::{Counter as Total, Gauge};
+use serde::{Deserialize, Serialize};
+
+use super::SLICE_PAUSE;
+use super::routes::Route;
+use crate::cluster::{Call, Op};
+use crate::metrics::Sample;
+use crate::signal::{join_all, run_or_spawn};
+use crate::{Lane, Responder, Shard};
+
+/// The most triples of group, topic and lane for which one shard reports. The longest queues win.
+const SERIES_MAX: usize = 1000;
+const SURVEY_PAUSE_MIN: Duration = Duration::from_secs(1);
+/// A survey is followed by a pause this many times as long.
+const SURVEY_PAUSE_RATIO: u32 = 50;
+const ROWS_PER_SLICE: usize = 2048;
+/// What a queue costs to count, or a group to route, in rows.
+const QUEUE_ROWS: usize = 32;
+
+/// One group's counts on one lane.
+pub(super) struct Series {
+    labels: Vec<(&'static str, String)>,
+    counts: QueueCounts,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct CountQueues(QueueGroupId);
+
+impl Call for CountQueues {
+    const OP: Op = Op::CountQueues;
+    type Reply = QueueCounts;
+
+    fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<QueueCounts>) {
+        shard.with_lane(lane, responder, |lane, responder| {
+            let (route, lane) = (shard.queue_route(self.0), lane.clone());
+            run_or_spawn(&*shard.host, async move {
+                responder.send(match route {
+                    Ok(route) => Ok(lane.count_queues(&route, &mut 0).await),
+                    Err(error) => Err(error),
+                });
+            });
+        });
+    }
+}
+
+impl Lane {
+    /// Where `record`, of a partition of `topic` on this lane, stands with each queue group.
+    pub fn queue_standings(
+        &self,
+        catalog: &Catalog,
+        topic: &Topic,
+        partition: PartitionId,
+        record: &Record<'_>,
+    ) -> Vec<QueueStanding> {
+        let (state, now_ms) = (self.state(), self.host.wall_ms());
+        let groups = catalog.queue_groups().on_topic(topic.id);
+        Vec::from_iter(groups.map(|group| {
+            let queue = QueueId {
+                partition,
+                group: group.id,
+            };
+            state.queues().standing((group, queue), record, now_ms)
+        }))
+    }
+
+    /// `rows` counts the work since the last pause.
+    async fn count_queues(&self, route: &Route, rows: &mut usize) -> QueueCounts {
+        let (state, now_ms) = (self.state().clone(), self.host.wall_ms());
+        let mut total = QueueCounts::default();
+        for source in route.all_sources(self.id) {
+            let (queue, queues) = (source.queue, state.queues());
+            let Ok(partition) = state.partitions().get(queue.partition) else {
+                continue;
+            };
+            if source.is_dead_letters && !queues.contains(queue) {
+                continue;
+            }
+            let offsets = partition.extent.start..partition.extent.end;
+            *rows += QUEUE_ROWS;
+            for counts in queues.counts(queue, offsets.clone(), now_ms) {
+                total += counts;
+                *rows += 1;
+                if *rows >= ROWS_PER_SLICE {
+                    *rows = 0;
+                    self.host.sleep(SLICE_PAUSE).await;
+                }
+            }
+            let first = Find::Retained {
+                append_ms_min: i64::MIN,
+                stream_bytes_min: 0,
+            };
+            if let Some(oldest) = queues.oldest(queue, offsets)
+                && let Ok(found) = self.log().find(queue.partition.0, oldest, first).await
+                && let Some(place) = found.at
+            {
+                let age_ms = now_ms.saturating_sub(place.append_ms).max(0) as u64;
+                total.oldest_age_ms = total.oldest_age_ms.max(age_ms);
+            }
+        }
+        total
+    }
+}
+
+impl Shard {
+    /// The queue groups of this name, in the order of their topics' names.
+    pub async fn describe_queues(
+        self: &Rc<Self>,
+        name: &str,
+    ) -> Result<Vec<QueueDescription>, Error> {
+        let (catalog, mut described) = (self.current_catalog().await?, Vec::new());
+        for group in catalog.queue_groups().named(name) {
+            described.push(self.describe_queue(group.id).await?);
+        }
+        described.sort_by(|one, other| one.topic.cmp(&other.topic));
+        Ok(described)
+    }
+
+    pub async fn describe_queue(
+        self: &Rc<Self>,
+        id: QueueGroupId,
+    ) -> Result<QueueDescription, Error> {
+        let (route, mut counts) = (self.queue_route(id)?, QueueCounts::default());
+        let asked = route.lanes().map(|lane| self.ask(lane, CountQueues(id)));
+        for of_lane in join_all(asked).await {
+            counts += of_lane?;
+        }
+        let (filter, settings) = (route.group.filter.as_ref(), route.group.settings.clone());
+        Ok(QueueDescription {
+            topic: route.topic.name.clone(),
+            ordered: route.group.is_ordered,
+            tags: filter.and_then(|filter| filter.tags()).map(Into::into),
+            sql: filter.and_then(|filter| filter.sql()).map(Into::into),
+            attempts: settings.attempts,
+            backoff_ms: settings.backoff_ms,
+            dead_letter_topic: settings.dead_letter_topic,
+            max_leases: settings.leases_max,
+            max_waiters: settings.waiters_max,
+            counts,
+        })
+    }
+
+    pub(super) async fn survey_queues(self: Rc<Self>) {
+        let mut pause = SURVEY_PAUSE_MIN;
+        loop {
+            self.host.sleep(pause).await;
+            let (began, catalog) = (self.host.now(), self.catalog());
+            let (mut all, mut rows) = (Vec::new(), 0);
+            for lane in self.lanes() {
+                self.sweep_queues(&lane, &catalog).await;
+                for group in catalog.queue_groups().iter() {
+                    if lane.replica.check_leading().is_ok()
+                        && let Ok(route) = self.queue_route(group.id)
+                        && !route.all_sources(lane.id).is_empty()
+                    {
+                        let labels = vec![
+                            ("group", group.name.clone()),
+                            ("topic", route.topic.name.clone()),
+                            ("lane", lane.id.to_string()),
+                        ];
+                        let counts = lane.count_queues(&route, &mut rows).await;
+                        all.push(Series { labels, counts });
+                    }
+                }
+                all.sort_by_key(|it| std::cmp::Reverse(it.counts.ready + it.counts.leased));
+                all.truncate(SERIES_MAX);
+            }
+            self.queues.survey.replace(all);
+            let took = self.host.now() - began;
+            pause = (took * SURVEY_PAUSE_RATIO).clamp(SURVEY_PAUSE_MIN, 15 * SURVEY_PAUSE_MIN);
+        }
+    }
+
+    async fn sweep_queues(&self, lane: &Lane, catalog: &Catalog) {
+        let queues = lane.ahead().queues().clone();
+        for (visited, queue) in (1..).zip(queues.ids()) {
+            let is_deleted = catalog.queue_groups().is_deleted(queue.group);
+            if is_deleted && lane.check_running().is_ok() {
+                lane.change_queue(QueueChange::delete(queue));
+            }
+            if is_deleted || visited % ROWS_PER_SLICE == 0 {
+                self.host.sleep(SLICE_PAUSE).await;
+            }
+        }
+    }
+}
+
+/// The figures of the shard's last survey.
+#[rustfmt::skip]
+pub(crate) fn samples(shard: &Shard) -> Vec<Sample> {
+    let waiters = shard.queues.rooms.borrow().waiters as u64;
+    let mut samples = vec![Sample {
+        figure: ("queue_waiters", Gauge, "POPs waiting for messages", waiters),
+        labels: vec![("shard", shard.index.to_string())],
+    }];
+    for Series { labels, counts } in shard.queues.survey.borrow().iter() {
+        let figures = [
+            ("queue_ready", Gauge, "Messages that a POP may take", counts.ready),
+            ("queue_leased", Gauge, "Messages that workers hold", counts.leased),
+            ("queue_retrying", Gauge, "Messages in their back-off, or on their way to the dead-letter topic", counts.retrying),
+            ("queue_held_back", Gauge, "Messages behind an earlier one with their key", counts.held_back),
+            ("queue_oldest_age_ms", Gauge, "Age of the oldest message that is not settled", counts.oldest_age_ms),
+            ("queue_acked", Total, "Messages acknowledged", counts.acked),
+            ("queue_dead", Total, "Messages moved to the dead-letter topic", counts.dead),
+            ("queue_skipped", Total, "Messages that the group's filter passed over", counts.skipped),
+            ("queue_expired", Total, "Messages deleted by retention before they were settled", counts.expired),
+        ];
+        samples.extend(figures.map(|figure| Sample { figure, labels: labels.clone() }));
+    }
+    samples
+}

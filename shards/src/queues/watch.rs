@@ -1,0 +1,84 @@
+//! A shard's standing question to a lane: has this group anything ready?
+//!
+//! A watch is one of the lane's long polls. New records, the next retry, a change to the group's
+//! queues or to the catalog, and the loss of leadership all make it look again.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use millrace_state::queues::QueueGroupId;
+use millrace_state::{Error, LaneId};
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::{Call, Op};
+use crate::deferred::Ticket;
+use crate::signal::run_or_spawn;
+use crate::{Lane, Responder, Shard};
+
+/// A watch that nobody needs any more is gone by then.
+const WATCH_MAX: Duration = Duration::from_secs(10);
+
+/// Is answered with about how many messages are ready, or with 0 after a while.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Watch(pub QueueGroupId);
+
+impl Call for Watch {
+    const OP: Op = Op::WatchQueues;
+    type Reply = u64;
+
+    fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<u64>) {
+        shard.with_lane(lane, responder, |lane, responder| {
+            let (own, lane) = (shard.clone(), lane.clone());
+            run_or_spawn(&*shard.host, async move {
+                responder.send(watch(&own, &lane, self.0).await);
+            });
+        });
+    }
+}
+
+async fn watch(shard: &Shard, lane: &Lane, group: QueueGroupId) -> Result<u64, Error> {
+    let end = shard.host.now() + WATCH_MAX.min(shard.options.request_timeout / 2);
+    loop {
+        lane.check_running()?;
+        let route = shard.queue_route(group)?;
+        route.group.is_ordered.ok_or(Error::NotReady)?;
+        let (now, now_ms) = (shard.host.now(), shard.host.wall_ms());
+        let (mut ready, mut deadline, mut wanted) = (0, end, Vec::new());
+        for source in route.sources(lane) {
+            let Some(offsets) = lane.deliverable(source.queue.partition) else {
+                continue;
+            };
+            wanted.push((source.queue.partition, offsets.end));
+            let outlook = lane.ahead().queues().outlook(source.queue, offsets, now_ms);
+            ready += outlook.ready;
+            if let Some(due_ms) = outlook.due_ms {
+                deadline = deadline.min(now + Duration::from_millis(due_ms.abs_diff(now_ms)));
+            }
+        }
+        if ready > 0 || now >= end {
+            return Ok(ready);
+        }
+        let (ticket, (responder, answer)) = (shard.ticket(), Responder::local());
+        lane.queue_watches.0.borrow_mut().insert((group, ticket));
+        lane.wait(ticket, wanted, deadline, responder);
+        drop(answer.await);
+        lane.queue_watches.0.borrow_mut().remove(&(group, ticket));
+    }
+}
+
+impl Lane {
+    /// Has the watches of `group` look again.
+    pub(crate) fn stir_queues(&self, group: QueueGroupId) {
+        let watches = self.queue_watches.0.borrow();
+        let from_group = watches.range((group, Ticket::default())..);
+        for &(_, ticket) in from_group.take_while(|watch| watch.0 == group) {
+            self.cancel(ticket);
+        }
+    }
+
+    pub(super) fn stir_all_queues(&self) {
+        for &(_, ticket) in self.queue_watches.0.borrow().iter() {
+            self.cancel(ticket);
+        }
+    }
+}

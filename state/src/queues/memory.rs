@@ -1,0 +1,111 @@
+//! What a lane remembers of messages that were settled in some unusual way. It is bounded: a queue
+//! forgets its lowest offsets first, and keeps only where its knowledge begins.
+
+use std::ops::Range;
+
+use imbl::OrdMap;
+use serde::{Deserialize, Serialize};
+
+use super::QueueId;
+
+const QUEUE_RUNS_MAX: usize = 16_384;
+const LANE_RUNS_MAX: usize = 65_536;
+/// A queue may keep this many however full the lane is.
+const QUEUE_RUNS_MIN: usize = 16;
+
+/// One checkpoint row.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Fate {
+    Floor(u64),
+    Run { first: u64, end: u64, turn: u32 },
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Runs {
+    /// Below this, an offset that is in no run may have been in one.
+    floor: u64,
+    /// The end and the turn of each run, by its first offset.
+    by_first: OrdMap<u64, (u64, u32)>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Memory {
+    by_queue: OrdMap<QueueId, Runs>,
+    runs: usize,
+}
+
+impl Memory {
+    pub fn floor(&self, queue: QueueId) -> u64 {
+        self.by_queue.get(&queue).map_or(0, |runs| runs.floor)
+    }
+
+    /// The turn that is remembered for `offset`.
+    pub fn turn_of(&self, queue: QueueId, offset: u64) -> Option<u32> {
+        let (_, &(end, turn)) = self.by_queue.get(&queue)?.by_first.get_prev(&offset)?;
+        (offset < end).then_some(turn)
+    }
+
+    pub fn note(&mut self, queue: QueueId, offsets: Range<u64>, turn: u32) {
+        let runs = self.by_queue.entry(queue).or_default();
+        let before = runs.by_first.len();
+        let is_full =
+            before >= QUEUE_RUNS_MAX || (before >= QUEUE_RUNS_MIN && self.runs >= LANE_RUNS_MAX);
+        let first = match runs.by_first.get_prev(&offsets.start) {
+            Some((&first, &run)) if run == (offsets.start, turn) => first,
+            _ => offsets.start,
+        };
+        if is_full && first == offsets.start {
+            runs.forget_first();
+        }
+        runs.by_first.insert(first, (offsets.end, turn));
+        self.runs = self.runs + runs.by_first.len() - before;
+    }
+
+    pub fn forget_below(&mut self, queue: QueueId, offset: u64) {
+        let runs = self.by_queue.entry(queue).or_default();
+        while (runs.by_first.get_min()).is_some_and(|(_, (end, _))| *end <= offset) {
+            runs.forget_first();
+            self.runs -= 1;
+        }
+    }
+
+    /// For messages whose fate is not worth a run.
+    pub fn raise_floor(&mut self, queue: QueueId, floor: u64) {
+        let runs = self.by_queue.entry(queue).or_default();
+        runs.floor = runs.floor.max(floor);
+    }
+
+    pub fn remove(&mut self, queue: QueueId) {
+        let removed = self.by_queue.remove(&queue);
+        self.runs -= removed.map_or(0, |runs| runs.by_first.len());
+    }
+
+    pub fn into_rows(self) -> impl Iterator<Item = (QueueId, Fate)> {
+        self.by_queue.into_iter().flat_map(|(queue, runs)| {
+            let run = |(first, (end, turn))| Fate::Run { first, end, turn };
+            let fates = runs.by_first.into_iter().map(run);
+            let fates = std::iter::once(Fate::Floor(runs.floor)).chain(fates);
+            fates.map(move |fate| (queue, fate))
+        })
+    }
+
+    pub fn restore(&mut self, queue: QueueId, fate: Fate) {
+        let runs = self.by_queue.entry(queue).or_default();
+        match fate {
+            Fate::Floor(floor) => runs.floor = floor,
+            Fate::Run { first, end, turn } => {
+                runs.by_first.insert(first, (end, turn));
+                self.runs += 1;
+            }
+        }
+    }
+}
+
+impl Runs {
+    fn forget_first(&mut self) {
+        if let Some(&(first, (end, _))) = self.by_first.get_min() {
+            self.by_first.remove(&first);
+            self.floor = self.floor.max(end);
+        }
+    }
+}

@@ -1,0 +1,418 @@
+//! The queues against a model that keeps every message by itself.
+
+use std::ops::Range;
+
+use millrace_wire::batch::{Batch, BatchBuilder, IndexedBatch, Record, TAG_HEADER};
+use millrace_wire::v2::extension::{LeaseId, MessageState, QueueCounts, Receipt};
+use proptest::prelude::*;
+
+use super::*;
+use crate::filter::Filter;
+use crate::partitions::{Partitions, Trim};
+use crate::settings::Settings;
+use crate::{Error, PartitionId, TopicId, codec};
+
+const QUEUE: QueueId = QueueId {
+    partition: PartitionId(1),
+    group: QueueGroupId(7),
+};
+const ATTEMPTS: u32 = 3;
+const PAUSE_MS: i64 = 5;
+const PRODUCER: i64 = 9;
+
+impl Shelf for Vec<(IndexedBatch, u64)> {
+    fn at(&self, offset: u64) -> Option<(impl Iterator<Item = Record<'_>>, u64)> {
+        let (batch, end) = self.iter().find(|(_, end)| offset < *end)?;
+        Some((batch.records_from(offset), *end))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum End {
+    #[default]
+    Open,
+    Acked,
+    Dead,
+    Skipped,
+    Expired,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Message {
+    key: u8,
+    end: End,
+    attempt: u32,
+    turn: u32,
+    until_ms: i64,
+    is_pledged: bool,
+}
+
+struct Rig {
+    group: QueueGroup,
+    queues: Queues,
+    partitions: Partitions,
+    shelf: Vec<(IndexedBatch, u64)>,
+    model: Vec<Message>,
+    receipts: Vec<Receipt>,
+    now_ms: i64,
+}
+
+impl Rig {
+    fn new(is_ordered: bool) -> Self {
+        let mut settings = QueueSettings::new("t", "g");
+        settings.set("attempts", "3").unwrap();
+        settings.set("backoff", "5ms").unwrap();
+        let mut partitions = Partitions::default();
+        partitions.define(QUEUE.partition, TopicId(1), Settings::default().rules());
+        Self {
+            group: QueueGroup {
+                id: QUEUE.group,
+                name: "g".into(),
+                topic: TopicId(1),
+                filter: Some(Filter::parse(Some("yes"), None).unwrap()),
+                is_ordered: Some(is_ordered),
+                settings,
+                secret: (1, 2),
+            },
+            queues: Queues::default(),
+            partitions,
+            shelf: Vec::new(),
+            model: Vec::new(),
+            receipts: Vec::new(),
+            now_ms: 0,
+        }
+    }
+
+    fn readable(&self) -> Range<u64> {
+        let extent = self.partitions.get(QUEUE.partition).unwrap().extent;
+        extent.start..extent.end
+    }
+
+    /// Key 0 is no key, and the filter skips key 1.
+    fn append(&mut self, keys: &[u8]) {
+        let (mut builder, base) = (BatchBuilder::new(), self.model.len() as u64);
+        for &key in keys {
+            let (tag, end) = match key {
+                1 => ("no", End::Skipped),
+                _ => ("yes", End::Open),
+            };
+            let headers = [(TAG_HEADER.as_bytes(), Some(tag.as_bytes()))];
+            builder.push(0, Some(&[key][..key.min(1).into()]), Some(b"v"), &headers);
+            self.model.push(Message {
+                key,
+                end,
+                ..Message::default()
+            });
+        }
+        let mut bytes = builder.finish();
+        millrace_wire::batch::set_base_offset(&mut bytes, base);
+        let batch = Batch::parse(&bytes).unwrap();
+        let indexed = IndexedBatch::new(&batch, batch.body().to_vec().into()).unwrap();
+        self.shelf.push((indexed, batch.next_offset()));
+        self.partitions
+            .extend(QUEUE.partition, batch.next_offset(), 0);
+    }
+
+    fn is_available(&self, at: usize) -> bool {
+        let message = &self.model[at];
+        let blocks = |earlier: &Message| earlier.key == message.key && earlier.end == End::Open;
+        let is_ordered = self.group.is_ordered == Some(true) && message.key != 0;
+        (message.end == End::Open && !message.is_pledged && message.attempt < ATTEMPTS)
+            && (message.attempt == 0 || message.until_ms + PAUSE_MS <= self.now_ms)
+            && !(is_ordered && self.model[..at].iter().any(blocks))
+    }
+
+    fn pick(&mut self, count: u32, invisible_ms: u32) -> Picked {
+        let mut demand = Demand {
+            count,
+            bytes: usize::MAX,
+            invisible_ms,
+            worker: "w".into(),
+        };
+        let (source, now) = (
+            (&self.group, QUEUE, self.readable()),
+            (self.now_ms, self.now_ms),
+        );
+        let picked = (self.queues).pick(source, &self.shelf, &mut demand, now, (0, u64::MAX));
+        if let Some(change) = &picked.change {
+            self.queues.apply(change, &self.partitions);
+        }
+        picked
+    }
+
+    fn pop(&mut self, count: u32, invisible_ms: u32) {
+        let available = (0..self.model.len()).filter(|&at| self.is_available(at));
+        let available = available.count();
+        let outlook = self.queues.outlook(QUEUE, self.readable(), self.now_ms);
+        assert!(
+            available == 0 || outlook.ready > 0,
+            "a waiter would sleep on"
+        );
+        let mut got = 0;
+        for grant in self.pick(count, invisible_ms).grants {
+            for at in grant.offsets.clone().map(|offset| offset as usize) {
+                assert!(self.is_available(at), "{at}: {:?}", self.model[at]);
+                let message = &mut self.model[at];
+                (message.attempt, message.turn) = (message.attempt + 1, message.turn + 1);
+                message.until_ms = self.now_ms + i64::from(invisible_ms);
+                assert_eq!((grant.attempt, grant.turn), (message.attempt, message.turn));
+                got += 1;
+            }
+            let lease = self.group.seal(LeaseId {
+                partition: QUEUE.partition.0,
+                first: grant.offsets.start,
+                count: grant.offsets.count() as u32,
+                turn: grant.turn,
+                ..LeaseId::default()
+            });
+            self.receipts.push(lease.receipt());
+        }
+        assert_eq!(got, available.min(count as usize));
+        let outlook = self.queues.outlook(QUEUE, self.readable(), self.now_ms);
+        assert!(
+            got == count as usize || outlook.ready == 0,
+            "a waiter would spin"
+        );
+    }
+
+    fn settle(&mut self, receipt: Receipt, verb: Verb) {
+        let offsets = receipt.offsets().unwrap();
+        let (now_ms, start) = (self.now_ms, self.readable().start);
+        let messages = &mut self.model[offsets.start as usize..offsets.end as usize];
+        let allows = |message: &Message| match message.end {
+            _ if message.turn != receipt.lease.turn => false,
+            End::Open if message.is_pledged => matches!(verb, Verb::Pledge { .. }),
+            End::Open => now_ms < message.until_ms,
+            end => end == End::Acked && verb == Verb::Ack,
+        };
+        let is_allowed = messages.iter().all(allows);
+        let Ok((change, renewed)) = self.queues.judge(&self.group, &receipt, verb, now_ms) else {
+            // What has been trimmed may be forgotten.
+            return assert!(!is_allowed || offsets.start < start, "{receipt:?} {verb:?}");
+        };
+        assert!(is_allowed, "{receipt:?} {verb:?} {messages:?}");
+        for message in messages {
+            match verb {
+                Verb::Ack => message.end = End::Acked,
+                Verb::Pledge { .. } => message.is_pledged = true,
+                Verb::Renew { invisible_ms, .. } => {
+                    message.turn += 1;
+                    message.until_ms = now_ms + i64::from(invisible_ms);
+                }
+            }
+        }
+        change.inspect(|change| self.queues.apply(change, &self.partitions));
+        self.receipts
+            .extend(renewed.map(|(lease, _)| lease.receipt()));
+    }
+
+    fn conclude(&mut self, commits: bool) {
+        self.queues.conclude(PRODUCER, commits);
+        for message in &mut self.model {
+            if std::mem::take(&mut message.is_pledged) && commits && message.end == End::Open {
+                message.end = End::Acked;
+            }
+        }
+    }
+
+    fn reap(&mut self) {
+        let due = self.queues.doomed(i64::MIN);
+        for Doomed { offsets, .. } in Vec::from_iter(due.filter(|it| it.until_ms <= self.now_ms)) {
+            self.queues.bury(Burial {
+                queue: QUEUE,
+                first: offsets.start,
+                count: offsets.count() as u32,
+            });
+        }
+        for message in self.model.iter_mut().filter(|it| it.end == End::Open) {
+            if message.attempt == ATTEMPTS && message.until_ms <= self.now_ms && !message.is_pledged
+            {
+                message.end = End::Dead;
+            }
+        }
+    }
+
+    fn trim(&mut self, start: u64) {
+        let cursor = self.queues.progress[&QUEUE].cursor as usize;
+        self.partitions.trim(&Trim {
+            partition: QUEUE.partition,
+            start,
+            start_bytes: 0,
+        });
+        self.queues.trim(QUEUE.partition, &self.partitions);
+        for (at, message) in self.model.iter_mut().enumerate().take(start as usize) {
+            if message.end == End::Open || at >= cursor {
+                message.end = End::Expired;
+            }
+        }
+    }
+
+    fn check(&self) {
+        let mut counts = QueueCounts::default();
+        (self.queues.counts(QUEUE, self.readable(), self.now_ms)).for_each(|more| counts += more);
+        let total = |end| self.model.iter().filter(|it| it.end == end).count() as u64;
+        assert_eq!(
+            [counts.acked, counts.dead, counts.expired],
+            [End::Acked, End::Dead, End::Expired].map(total)
+        );
+        assert_eq!(
+            counts.ready + counts.leased + counts.retrying + counts.held_back + counts.skipped,
+            total(End::Open) + total(End::Skipped)
+        );
+        for offset in self.readable() {
+            let record = self.shelf.at(offset).unwrap().0.next().unwrap();
+            let standing = (self.queues).standing((&self.group, QUEUE), &record, self.now_ms);
+            let message = &self.model[offset as usize];
+            let expected = match message.end {
+                End::Acked => MessageState::Acked,
+                End::Dead => MessageState::Dead,
+                End::Skipped => MessageState::Skipped,
+                _ if self.is_available(offset as usize) => MessageState::Ready,
+                _ if message.is_pledged || self.now_ms < message.until_ms => MessageState::Leased,
+                _ => continue,
+            };
+            assert_eq!(standing.state, expected, "{offset}: {message:?}");
+        }
+    }
+
+    fn restart(&mut self) {
+        let mut restored = Queues::default();
+        for chunk in codec::chunks(self.queues.clone().into_rows()) {
+            let rows = codec::rows(&chunk).unwrap();
+            rows.into_iter().for_each(|row| restored.restore(row));
+        }
+        assert_eq!(restored, self.queues);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig::with_cases(96))]
+
+    #[test]
+    fn queues_do_what_a_model_of_single_messages_does(
+        is_ordered: bool,
+        steps in prop::collection::vec((0..20_u8, any::<[u16; 3]>()), 1..150),
+    ) {
+        let mut rig = Rig::new(is_ordered);
+        rig.pop(1, 10);
+        for (kind, numbers) in steps {
+            let [a, b, c] = numbers.map(u32::from);
+            let recent = rig.receipts.iter().rev().nth(a as usize % 6).copied();
+            let receipt = recent.map(|whole| {
+                let skip = if b % 2 == 0 { 0 } else { b / 2 % whole.count };
+                let count = if c % 2 == 0 { whole.count - skip } else { 1 };
+                Receipt { skip, count, ..whole }
+            });
+            let renew = Verb::Renew { invisible_ms: c % 3 * 10, nonce: 0 };
+            match (kind, receipt) {
+                (0..3, _) => rig.append(&Vec::from_iter((0..=a % 7).map(|at| (b >> at) as u8 % 5))),
+                (3..8, _) => rig.pop(1 + a % 8, 10 + b % 10),
+                (8..11, Some(receipt)) => rig.settle(receipt, Verb::Ack),
+                (11..13, Some(receipt)) => rig.settle(receipt, renew),
+                (13, Some(receipt)) => rig.settle(receipt, Verb::Pledge { producer: PRODUCER }),
+                (14, _) => rig.conclude(a % 2 == 0),
+                (15, _) => rig.reap(),
+                (16, _) if a % 4 == 0 => rig.trim(u64::from(b) % (rig.readable().end + 1)),
+                (16, _) => rig.restart(),
+                _ => rig.now_ms += i64::from(a % 25),
+            }
+            rig.check();
+        }
+        rig.queues.retire(QUEUE.partition);
+        prop_assert_eq!(rig.queues, Queues::default());
+    }
+}
+
+#[test]
+fn a_batch_that_is_leased_and_acknowledged_whole_takes_one_row_and_then_none() {
+    let mut rig = Rig::new(false);
+    (0..10).for_each(|_| rig.append(&[0; 100]));
+    rig.pop(1000, 10);
+    assert_eq!((rig.queues.spans.len(), rig.receipts.len()), (1, 1));
+    rig.settle(rig.receipts[0], Verb::Ack);
+    assert_eq!(rig.queues.clone().into_rows().count(), 1);
+    rig.settle(rig.receipts[0], Verb::Ack);
+}
+
+#[test]
+fn a_receipt_with_any_field_altered_is_invalid() {
+    let mut rig = Rig::new(false);
+    rig.append(&[0; 4]);
+    rig.pop(2, 10);
+    rig.pop(2, 10);
+    let edits: [fn(&mut Receipt); 8] = [
+        |it| it.lease.first += 2,
+        |it| it.lease.count += 2,
+        |it| it.lease.turn += 1,
+        |it| it.lease.lane += 1,
+        |it| it.lease.partition += 1,
+        |it| it.lease.seal ^= 1,
+        |it| it.skip = u32::MAX,
+        |it| it.count += 1,
+    ];
+    for edit in edits {
+        let mut forged = rig.receipts[0];
+        edit(&mut forged);
+        let verdict = rig.queues.judge(&rig.group, &forged, Verb::Ack, 0);
+        assert_eq!(verdict, Err(QueueError::InvalidReceipt.into()));
+    }
+}
+
+#[test]
+fn only_a_retry_with_the_same_nonce_gets_an_extension_again() {
+    let mut rig = Rig::new(false);
+    rig.append(&[0]);
+    rig.pop(1, 10);
+    let extend = |rig: &Rig, nonce, now_ms| {
+        let invisible_ms = 50;
+        let verb = Verb::Renew {
+            invisible_ms,
+            nonce,
+        };
+        rig.queues.judge(&rig.group, &rig.receipts[0], verb, now_ms)
+    };
+    let (change, renewed) = extend(&rig, 5, 0).unwrap();
+    rig.queues.apply(&change.unwrap(), &rig.partitions);
+    assert_eq!(extend(&rig, 5, 20), Ok((None, renewed)));
+    assert_eq!(extend(&rig, 6, 20), Err(Staleness::Superseded.into()));
+}
+
+#[test]
+fn a_retry_that_compaction_removed_is_counted_and_frees_its_key() {
+    let mut rig = Rig::new(true);
+    rig.append(&[2]);
+    rig.append(&[2, 2]);
+    rig.pop(3, 10);
+    rig.shelf.remove(0);
+    rig.now_ms = 100;
+    assert_eq!(rig.pick(3, 10).grants, []);
+    assert_eq!(rig.pick(3, 10).grants[0].offsets, 1..2);
+    assert_eq!(rig.queues.progress[&QUEUE].expired, 1);
+}
+
+#[test]
+fn the_cap_on_leases_stops_new_messages_and_never_retries() {
+    let mut rig = Rig::new(false);
+    rig.group.settings.leases_max = 2;
+    rig.append(&[0; 5]);
+    for now_ms in [0, 100] {
+        rig.now_ms = now_ms;
+        let picked = rig.pick(5, 10);
+        assert_eq!(picked.grants[0].offsets, 0..2);
+        assert!(matches!(
+            picked.stop,
+            Stop::Capped(Error::LimitExceeded { .. })
+        ));
+    }
+}
+
+#[test]
+fn memory_is_bounded_and_what_it_forgets_is_below_its_floor() {
+    let mut memory = memory::Memory::default();
+    (0..20_000).for_each(|run| memory.note(QUEUE, 2 * run..2 * run + 1, 2));
+    assert!(memory.clone().into_rows().count() <= 16_385);
+    for offset in (0..40_000).step_by(2) {
+        let is_remembered = memory.turn_of(QUEUE, offset) == Some(2);
+        assert_ne!(is_remembered, offset < memory.floor(QUEUE));
+    }
+}
