@@ -169,6 +169,19 @@ pub(crate) mod tests {
     }
 
     #[test]
+    fn a_forced_recovery_goes_by_the_copies_that_exist_and_not_by_the_plans() {
+        let mut cluster = founded(&[2; 5]);
+        let is_planned = |plan: &crate::cluster::LanePlan| plan.nodes.contains(&NodeId(1));
+        let unplanned: Vec<bool> = cluster.lanes.iter().map(|plan| !is_planned(plan)).collect();
+        let lost = [2, 3, 4, 5].map(|node| info(node, 2).store());
+        cluster.write_off(&lost, |lane, _| unplanned[lane.0 as usize]);
+        assert_eq!(
+            Vec::from_iter(cluster.lanes.iter().map(is_planned)),
+            unplanned
+        );
+    }
+
+    #[test]
     fn a_forced_recovery_gives_up_only_the_lanes_that_no_survivor_has() {
         let mut cluster = founded(&[2; 5]);
         let had: Vec<bool> = cluster
