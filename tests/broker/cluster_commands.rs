@@ -169,7 +169,9 @@ fn a_forced_recovery_names_the_partitions_that_no_survivor_has_and_starts_them_e
     assert_eq!(report["lost_lanes"].as_array().unwrap().len(), 1);
     cluster.boot(1);
     cluster.wait_writable();
-    for partition in report["partitions"].as_array().unwrap() {
+    let partitions = report["partitions"].as_array().unwrap();
+    assert_eq!(partitions.len(), PARTITIONS as usize);
+    for partition in partitions {
         let texts = cluster.texts("t", partition["partition"].as_i64().unwrap() as i32);
         match partition["end"].as_u64() {
             Some(end) => assert!((end..=2).contains(&(texts.len() as u64)), "{partition}"),
