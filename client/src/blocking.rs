@@ -7,7 +7,7 @@ use async_io::block_on;
 use crate::{
     Cluster, ClusterChange, Config, ConsumedRecord, ConsumerConfig, Delivery, Error, Group,
     GroupConfig, Page, PartitionOffsets, ProducerConfig, Record, SendError, Start, Topic,
-    TopicOptions,
+    TopicOptions, TransactionConfig, TransactionDescription,
 };
 use crate::{Job, Message, PopOptions, QueueDescription, QueueOptions, QueueReceipt, WorkerConfig};
 
@@ -58,6 +58,15 @@ impl Client {
         block_on(self.0.group_consumer(group, topics, config)).map(GroupConsumer)
     }
 
+    /// See [`crate::Client::transactional_producer`].
+    pub fn transactional_producer(
+        &self,
+        id: &str,
+        config: TransactionConfig,
+    ) -> Result<TransactionalProducer, Error> {
+        block_on(self.0.transactional_producer(id, config)).map(TransactionalProducer)
+    }
+
     /// See [`crate::Client::subscribe`].
     pub fn subscribe(&self, topic: &str, partition: u32, group: &str, offset: u64) -> Subscription {
         Subscription(self.0.subscribe(topic, partition, group, offset))
@@ -77,6 +86,10 @@ blocking! { Client:
     fn describe_group(&Self, group: &str) -> Group;
     fn reset_group(&Self, group: &str, topic: &str, partition: Option<u32>, to: Start) -> Group;
     fn delete_group(&Self, group: &str) -> ();
+    fn list_transactions(&Self, includes_finished: bool) -> Vec<TransactionDescription>;
+    fn transactions_on(&Self, topic: &str) -> Vec<TransactionDescription>;
+    fn describe_transaction(&Self, id: &str) -> TransactionDescription;
+    fn abort_transaction(&Self, id: &str) -> TransactionDescription;
     fn describe_cluster(&Self) -> Cluster;
     fn change_cluster(&Self, change: ClusterChange) -> ();
     fn elect_leader(&Self, topic: &str, partition: u32, node: u32) -> u32;
@@ -183,6 +196,11 @@ impl GroupConsumer {
         self.0.skipped()
     }
 
+    /// See [`crate::GroupConsumer::rewind`].
+    pub fn rewind(&mut self) {
+        self.0.rewind();
+    }
+
     /// See [`crate::GroupConsumer::close`].
     pub fn close(self) -> Result<(), Error> {
         block_on(self.0.close())
@@ -193,6 +211,35 @@ blocking! { GroupConsumer:
     fn fetch(&mut Self) -> Vec<ConsumedRecord>;
     fn commit(&mut Self) -> ();
     fn commit_records(&mut Self, records: &[ConsumedRecord]) -> ();
+}
+
+/// See [`crate::TransactionalProducer`].
+#[derive(Debug)]
+pub struct TransactionalProducer(crate::TransactionalProducer);
+
+impl TransactionalProducer {
+    /// See [`crate::TransactionalProducer::begin`].
+    pub fn begin(&mut self) -> Result<Transaction, Error> {
+        block_on(self.0.begin()).map(Transaction)
+    }
+}
+
+/// See [`crate::Transaction`].
+#[derive(Debug)]
+pub struct Transaction(pub(crate) crate::Transaction);
+
+impl Transaction {
+    /// See [`crate::Transaction::send_offsets`].
+    pub fn send_offsets(&mut self, consumer: &mut GroupConsumer) -> Result<(), Error> {
+        block_on(self.0.send_offsets(&mut consumer.0))
+    }
+}
+
+blocking! { Transaction:
+    fn send(&mut Self, topic: &str, record: Record<'_>) -> ();
+    fn flush(&mut Self) -> ();
+    fn commit(&mut Self) -> ();
+    fn abort(&mut Self) -> ();
 }
 
 /// See [`crate::Subscription`].

@@ -99,7 +99,7 @@ impl Client {
     }
 
     /// Leaves in `route` the node that the last redirect named, unless that has failed since.
-    async fn call_at<const FRAMES: usize>(
+    pub(crate) async fn call_at<const FRAMES: usize>(
         &self,
         route: &mut Route,
         command: Command,

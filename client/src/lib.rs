@@ -41,6 +41,7 @@ mod queue;
 mod record;
 mod retry;
 mod subscription;
+mod transaction;
 
 pub use admin::{Page, Partition, PartitionOffsets, Setting, Topic, TopicOptions};
 pub use bytes::Bytes;
@@ -53,8 +54,10 @@ pub use filter::Filter;
 pub use group::{Group, GroupConfig, GroupConsumer, GroupMember, GroupPartition};
 pub use millrace_wire::compression::Codec;
 pub use millrace_wire::v2::extension::{QueueCounts, QueueDescription, dead_letter};
+pub use millrace_wire::v2::extension::{TransactionDescription, TransactionPartition};
 pub use millrace_wire::v2::{Acks, ErrorClass, Outcome, TypedError};
 pub use producer::{Delivery, Producer, ProducerConfig, Receipt};
 pub use queue::{Job, Message, PopOptions, QueueOptions, QueueReceipt, Worker, WorkerConfig};
 pub use record::{ConsumedRecord, Record};
 pub use subscription::Subscription;
+pub use transaction::{Transaction, TransactionConfig, TransactionalProducer};

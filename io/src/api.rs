@@ -57,6 +57,8 @@ pub struct Place {
 pub struct Compaction {
     /// How long after its append a tombstone must stay.
     pub tombstone_ms: u64,
+    /// Records from here on may yet be taken back, so they supersede nothing for now.
+    pub end_offset: u64,
 }
 
 /// What to keep of one stream.

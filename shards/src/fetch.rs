@@ -19,7 +19,7 @@ use crate::budget::Permit;
 use crate::cluster::{Call, Op};
 use crate::deferred::Ticket;
 use crate::inflate::STORED_BYTES_MAX;
-use crate::lane::{Allowance, Lane, Page, Want, damaged};
+use crate::lane::{Allowance, Isolation, Lane, Page, Want, damaged};
 use crate::mesh::{Answer, Responder};
 use crate::signal::join_all;
 
@@ -98,16 +98,27 @@ impl Drop for Parked {
 }
 
 impl Shard {
-    /// Reads once there is data, an error or a gap to report, at the deadline, or when
-    /// `interrupted` resolves.
+    /// Reads committed records once there is data, an error or a gap to report, at the deadline,
+    /// or when `interrupted` resolves.
     pub async fn fetch(
         self: &Rc<Self>,
         fetch: &Fetch,
         interrupted: impl Future<Output = ()>,
     ) -> Fetched {
+        self.fetch_as(Isolation::Committed, fetch, interrupted)
+            .await
+    }
+
+    /// As [`Shard::fetch`], at any isolation.
+    pub async fn fetch_as(
+        self: &Rc<Self>,
+        isolation: Isolation,
+        fetch: &Fetch,
+        interrupted: impl Future<Output = ()>,
+    ) -> Fetched {
         let mut interrupted = std::pin::pin!(interrupted);
         loop {
-            let mut fetched = self.read(fetch).await;
+            let mut fetched = self.read(fetch, isolation).await;
             let idle = |(want, page): (&Want, &Result<Page, Error>)| {
                 page.as_ref()
                     .is_ok_and(|page| page.next_offset == want.offset)
@@ -121,7 +132,7 @@ impl Shard {
             fetched.permit.resize(0);
             let wanted = fetch.wants.iter().map(|want| (want.place, want.offset));
             let woken = async {
-                self.wait_for(wanted, deadline).await;
+                self.wait_for(wanted, deadline, isolation).await;
                 true
             };
             let stopped = async {
@@ -139,6 +150,7 @@ impl Shard {
         self: &Rc<Self>,
         wanted: impl Iterator<Item = (Placement, u64)>,
         deadline: Duration,
+        isolation: Isolation,
     ) {
         let mut by_lane: BTreeMap<LaneId, Vec<(PartitionId, u64)>> = BTreeMap::new();
         for (place, offset) in wanted {
@@ -153,7 +165,7 @@ impl Shard {
         }
         let park = |(lane, wanted)| {
             self.park(lane, move |lane, ticket, responder| {
-                lane.wait(ticket, wanted, deadline, responder);
+                lane.wait(ticket, wanted, deadline, isolation, responder);
             })
         };
         let mut waits: Vec<Parked> = by_lane.into_iter().map(park).collect();
@@ -240,9 +252,9 @@ impl Shard {
         extents
     }
 
-    async fn read(self: &Rc<Self>, fetch: &Fetch) -> Fetched {
+    async fn read(self: &Rc<Self>, fetch: &Fetch, isolation: Isolation) -> Fetched {
         let wanted = fetch.bytes_max.min(REPLY_BYTES_MAX);
-        let lanes = self.lanes_in_turn(&fetch.wants).await;
+        let lanes = self.lanes_in_turn(&fetch.wants, isolation).await;
         let past_end_fails = fetch.past_end_fails;
         let mut reserved = wanted.max(RESERVE_BYTES_MIN);
         loop {
@@ -257,7 +269,7 @@ impl Shard {
             for (lane, positions) in &lanes {
                 let wants = positions.iter().map(|&at| fetch.wants[at]).collect();
                 let answer = self.on_lane(*lane, move |lane, responder| {
-                    lane.read(wants, allowance, past_end_fails, responder);
+                    lane.read(wants, allowance, past_end_fails, isolation, responder);
                 });
                 let read = answer.await.map(|(read, left)| {
                     allowance = left;
@@ -283,7 +295,11 @@ impl Shard {
 
     /// The positions of `wants` on each lane. The lane of the first that has records is read first:
     /// clients rotate their partitions to share a reply fairly, and an idle one stays at the front.
-    async fn lanes_in_turn(self: &Rc<Self>, wants: &[Want]) -> Vec<(LaneId, Vec<usize>)> {
+    async fn lanes_in_turn(
+        self: &Rc<Self>,
+        wants: &[Want],
+        isolation: Isolation,
+    ) -> Vec<(LaneId, Vec<usize>)> {
         let mut lanes = by_lane(wants.iter().map(|want| want.place));
         // Lanes that take turns in `wants` are the only ones that can be out of order.
         if !lanes
@@ -306,8 +322,9 @@ impl Shard {
                 scatter(&mut extents, positions, answer);
             }
             let has_records = |at: &usize| {
-                (extents[*at].as_ref())
-                    .is_ok_and(|extent| (extent.start..extent.end).contains(&wants[*at].offset))
+                (extents[*at].as_ref()).is_ok_and(|extent| {
+                    (extent.start..isolation.end(extent)).contains(&wants[*at].offset)
+                })
             };
             lanes.sort_by_cached_key(|(_, positions)| {
                 positions

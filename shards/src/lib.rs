@@ -8,6 +8,7 @@
 //! fetch, seek  ... and to read
 //! groups       consumer groups and their offsets, on the lanes that coordinate them
 //! queues       leases, retries and dead letters, on the lanes that hold the messages
+//! transactions their coordinators and participants
 //! shard, mesh  routing to the core that owns a lane
 //! controller   changes to topics and nodes, through the catalog
 //! cluster      statuses, routes, placement and repair between nodes
@@ -45,6 +46,7 @@ mod sift;
 mod signal;
 mod store;
 mod tallies;
+mod transactions;
 mod wire;
 
 pub use cluster::{
@@ -53,7 +55,7 @@ pub use cluster::{
 };
 pub use fetch::{Fetch, Fetched};
 pub use groups::{Claim, GroupView, MemberView, Position, Seat};
-pub use lane::{Append, Lane, NewBatch, Page, Stored, Want, Written};
+pub use lane::{Append, Isolation, Lane, NewBatch, Page, Stored, Want, Written};
 pub use lifecycle::{Health, StartError};
 pub use mesh::{Answer, Message, Outbox, Responder};
 pub use offline::{LogName, Meaning, OfflineError, RecoverError, StoppedStore, recover_stopped};
@@ -66,3 +68,4 @@ pub use runtime::{
 pub use shard::{Caller, Setup, Shard};
 pub use store::{IDENTITY_FILE, Identity, Layout, Root, Store, StoreError};
 pub use tallies::Tallies;
+pub use transactions::{Request as TxnRequest, Standing};

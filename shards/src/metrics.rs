@@ -81,6 +81,12 @@ pub(crate) fn sample(connections: &Connections) -> Vec<Sample> {
     labelled("shard", shard.index.to_string(), shard_figures(connections))
         .chain(lanes.flat_map(|lane| labelled("lane", lane.id.to_string(), lane_figures(&lane))))
         .chain(crate::queues::samples(shard))
+        .chain(
+            shard
+                .lanes()
+                .iter()
+                .flat_map(|lane| labelled("lane", lane.id.to_string(), lane.transaction_figures())),
+        )
         .chain(shard.counters.kafka.samples(shard.index))
         .chain(shard.lanes().iter().flat_map(|lane| lag_samples(lane)))
         .collect()

@@ -10,7 +10,7 @@ use millrace_state::{Error, Placement};
 use millrace_wire::compression::Codec;
 
 use crate::inflate::STORED_BYTES_MAX;
-use crate::lane::{Want, damaged};
+use crate::lane::{Isolation, Want, damaged};
 use crate::signal::run_or_spawn;
 use crate::{Fetch, Shard};
 
@@ -140,13 +140,17 @@ impl Shard {
             deadline: None,
             past_end_fails: false,
         };
-        let mut fetched = self.fetch(&fetch, pending()).await;
+        let mut fetched = self
+            .fetch_as(Isolation::Uncommitted, &fetch, pending())
+            .await;
         let page = match fetched.pages.remove(0) {
             Err(Error::OffsetOutOfRange { .. }) => return Ok(()),
             page => page?,
         };
         let batch = page.batches.first().map(|stored| stored.batch());
-        let Some(batch) = batch.filter(|batch| batch.base_offset() <= last_offset) else {
+        let Some(batch) =
+            batch.filter(|batch| batch.base_offset() <= last_offset && !batch.is_control())
+        else {
             return Ok(());
         };
         let inflated;

@@ -90,6 +90,7 @@ impl Shard {
         });
         shard.watch_groups();
         shard.mind_queues();
+        shard.watch_transactions();
         if shard.index == 0 {
             shard.open_catalog().await?;
         }

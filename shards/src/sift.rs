@@ -11,7 +11,7 @@ use millrace_wire::compression::{Codec, SLICE_BYTES};
 use crate::Shard;
 use crate::fetch::{Fetch, Fetched};
 use crate::inflate::STORED_BYTES_MAX;
-use crate::lane::{Page, damaged};
+use crate::lane::{Isolation, Page, damaged};
 
 /// One request reads about this much in vain, and then reports how far it got.
 const SCAN_BYTES_MAX: usize = 64 << 20;
@@ -21,20 +21,21 @@ const KEPT_BYTES_MAX: usize = 4 << 20;
 const SLICE_RECORDS: usize = 1024;
 
 impl Shard {
-    /// As [`Shard::fetch`], but it reads on past the records that `filter` refuses. A page's next
+    /// As [`Shard::fetch_as`], but it reads on past the records that `filter` refuses. A page's next
     /// offset passes those, even if it has no batches.
     pub async fn fetch_matching<F: Future<Output = ()>>(
         self: &Rc<Self>,
+        isolation: Isolation,
         mut fetch: Fetch,
         filter: &Filter,
         interrupted: impl Fn() -> F,
     ) -> Fetched {
         if filter.is_all() {
-            return self.fetch(&fetch, interrupted()).await;
+            return self.fetch_as(isolation, &fetch, interrupted()).await;
         }
         let mut scanned_bytes = 0;
         loop {
-            let mut fetched = self.fetch(&fetch, interrupted()).await;
+            let mut fetched = self.fetch_as(isolation, &fetch, interrupted()).await;
             let mut room = fetch.bytes_max.clamp(1, KEPT_BYTES_MAX);
             let (mut has_moved, mut has_news) = (false, false);
             for (want, result) in fetch.wants.iter_mut().zip(&mut fetched.pages) {

@@ -15,6 +15,7 @@ mod queue_group;
 mod recover;
 mod serve;
 mod topic;
+mod txn;
 
 use std::error::Error;
 
@@ -49,6 +50,8 @@ pub enum Command {
     Extend(queue::ExtendArgs),
     /// Inspect, set up and delete consumer groups and queue groups
     Group(group::Args),
+    /// List, inspect and abort transactions
+    Txn(txn::Args),
     /// Show a cluster, change its nodes, or recover it from a minority
     Cluster(cluster::Args),
     /// Check, dump or repair the files of a stopped broker
@@ -69,6 +72,7 @@ impl Command {
             Self::Nack(args) => queue::nack(args),
             Self::Extend(args) => queue::extend(args),
             Self::Group(args) => group::run(args),
+            Self::Txn(args) => txn::run(args),
             Self::Cluster(args) => cluster::run(args),
             Self::Log(args) => log::run(args),
             Self::Bench(args) => Ok(crate::bench::run(*args)?),

@@ -15,6 +15,7 @@ use crate::offsets::OffsetChange;
 use crate::partitions::{Order, Trim};
 use crate::producers::Producer;
 use crate::queues::{Burial, QueueChange};
+use crate::transactions::{CoordinatorStep, ParticipantStep};
 
 /// What one entry does to a lane.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -44,6 +45,17 @@ pub enum Change<'a> {
     Group { group: &'a str, state: Arc<Group> },
     /// Grants, renews or settles leases in one queue.
     Queue(QueueChange),
+    /// Changes a transactional id that this lane coordinates.
+    Coordinator {
+        id: &'a str,
+        wall_ms: i64,
+        step: CoordinatorStep,
+    },
+    /// Changes what a producer's transaction has pending on this lane.
+    Participant {
+        producer: i64,
+        step: ParticipantStep,
+    },
 }
 
 /// The place and origin of a record batch.

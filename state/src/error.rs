@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::LaneId;
 use crate::offsets::{GROUP_NAME_BYTES_MAX, METADATA_BYTES_MAX};
+use crate::transactions::TxnError;
 
 /// What a caller wants to do with a topic's records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,6 +103,8 @@ pub enum Error {
     InvalidFilter { reason: String },
     #[error(transparent)]
     Queue(#[from] crate::queues::QueueError),
+    #[error(transparent)]
+    Transaction(#[from] TxnError),
 }
 
 impl Error {

@@ -8,10 +8,11 @@ use crate::codec::{self, DecodeError};
 use crate::entry::{Change, Entry, Records};
 use crate::groups::{Group, Groups};
 use crate::kafka_groups;
-use crate::offsets::{self, Offsets};
+use crate::offsets::{self, OffsetChange, Offsets};
 use crate::partitions::{Order, Partition, Partitions};
 use crate::producers::{History, Pair, Producer, Producers, Verdict};
 use crate::queues::{self, Queues};
+use crate::transactions::{self, Coordinator, Decision, Fate, Open, Participants};
 use crate::{Error, PartitionId};
 
 /// The state of a lane after some prefix of its log.
@@ -25,6 +26,8 @@ pub struct LaneState {
     kafka_groups: kafka_groups::Records,
     groups: Groups,
     queues: Queues,
+    transactions: Coordinator,
+    participants: Participants,
 }
 
 /// Where an applied record batch lies in its partition.
@@ -49,6 +52,7 @@ enum Row {
     KafkaGroup(kafka_groups::Row),
     Group(String, Arc<Group>),
     Queue(queues::Row),
+    Transaction(transactions::Row),
 }
 
 impl LaneState {
@@ -88,7 +92,41 @@ impl LaneState {
         &self.kafka_groups
     }
 
-    /// Judges a batch of `count` records by its producer's sequence numbers.
+    /// The transactional ids that this lane coordinates.
+    pub fn transactions(&self) -> &Coordinator {
+        &self.transactions
+    }
+
+    /// The transactions that touch this lane.
+    pub fn participants(&self) -> &Participants {
+        &self.participants
+    }
+
+    /// What an applied batch is to a reader of committed records.
+    pub fn fate(&self, records: &Records<'_>) -> Fate {
+        match (records.producer, records.producer.transaction()) {
+            (
+                Producer::Marker {
+                    decision,
+                    first_offset,
+                    ..
+                },
+                _,
+            ) => Fate::Marker {
+                decision,
+                first_offset,
+            },
+            (_, Some(producer)) => self.fate_of(records.partition, producer, records.base_offset),
+            (_, None) => Fate::Visible,
+        }
+    }
+
+    /// The same, of a record that `producer` wrote in a transaction.
+    pub fn fate_of(&self, partition: PartitionId, producer: i64, offset: u64) -> Fate {
+        self.participants.fate(partition, producer, offset)
+    }
+
+    /// Judges a batch of `count` records by its transaction and its producer's sequence numbers.
     pub fn check_append(
         &self,
         partition: PartitionId,
@@ -96,6 +134,9 @@ impl LaneState {
         count: u32,
     ) -> Result<Verdict, Error> {
         let forgotten = self.partitions.get(partition)?.forgotten_producers;
+        if let Some(verdict) = self.participants.check_append(partition, producer, count)? {
+            return Ok(verdict);
+        }
         match producer.claim() {
             Some(claim) => self.producers.check(partition, forgotten, claim, count),
             None => Ok(Verdict::Append { duplicates: 0 }),
@@ -113,8 +154,22 @@ impl LaneState {
                     self.partitions.trim(trim);
                     self.queues.trim(trim.partition, &self.partitions);
                 }
+                self.participants.aborts.prune(&self.partitions);
             }
             Change::Queue(change) => self.queues.apply(change, &self.partitions),
+            Change::Coordinator { id, wall_ms, step } => {
+                self.transactions.apply(id, step, *wall_ms)
+            }
+            Change::Participant { producer, step } => {
+                let (time_ms, partitions) = (self.time_ms, &mut self.partitions);
+                if let Some((open, decision)) = self
+                    .participants
+                    .apply(*producer, step, time_ms, partitions)
+                {
+                    self.store_offsets(&open, decision);
+                    self.settle(*producer, decision);
+                }
+            }
             Change::ExpireProducers { before_ms } => {
                 for pair in self.producers.expire(*before_ms) {
                     self.note_forgotten(pair);
@@ -132,6 +187,16 @@ impl LaneState {
             }
         }
         None
+    }
+
+    /// Settles what else a producer's transaction has pending on this lane.
+    fn settle(&mut self, _producer: i64, _decision: Decision) {}
+
+    fn store_offsets(&mut self, open: &Open, decision: Decision) {
+        for (group, staged) in open.groups.iter().filter(|_| decision == Decision::Commit) {
+            let change = OffsetChange::Commit(staged.commits.values().cloned().collect());
+            self.offsets.apply(group, &change, self.time_ms);
+        }
     }
 
     fn append(&mut self, records: &Records<'_>, body_bytes: usize) -> Option<Appended> {
@@ -153,6 +218,10 @@ impl LaneState {
         {
             self.note_forgotten(dropped);
         }
+        if records.producer.transaction().is_some() {
+            self.participants
+                .append(records, body_bytes as u64, &mut self.partitions);
+        }
         Some(Appended {
             partition,
             last_offset,
@@ -166,6 +235,7 @@ impl LaneState {
         }
         self.order_sequence = order.sequence;
         self.partitions.obey(order);
+        self.participants.aborts.prune(&self.partitions);
         self.groups.obey(order, self.time_ms);
         self.offsets.retire(&order.retired);
         for &partition in &order.retired {
@@ -194,6 +264,8 @@ impl LaneState {
             std::iter::once(lane)
                 .chain(partitions.map(|(id, partition)| Row::Partition(id, partition)))
                 .chain(producers.map(|(pair, history)| Row::Producer(pair, history)))
+                .chain(self.transactions.into_rows().map(Row::Transaction))
+                .chain(self.participants.into_rows().map(Row::Transaction))
                 .chain(self.kafka_groups.into_rows().map(Row::KafkaGroup))
                 .chain(groups.map(|(name, group)| Row::Group(name.to_string(), group)))
                 .chain(self.queues.into_rows().map(Row::Queue))
@@ -221,6 +293,9 @@ impl LaneState {
                 Row::KafkaGroup(row) => self.kafka_groups.restore(row),
                 Row::Group(name, group) => self.groups.put(&name, group),
                 Row::Queue(row) => self.queues.restore(row),
+                Row::Transaction(row) => {
+                    row.restore(&mut self.transactions, &mut self.participants)
+                }
                 Row::Offsets(row) => self.offsets.restore(row),
             }
         }

@@ -25,6 +25,7 @@ pub mod producers;
 pub mod queues;
 pub mod settings;
 pub mod topics;
+pub mod transactions;
 
 pub use catalog::{Catalog, Placement, Topic};
 pub use error::{Error, GroupError, GroupProtocol, Operation, Outcome};

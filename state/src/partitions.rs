@@ -24,9 +24,16 @@ pub struct Extent {
     pub start_bytes: u64,
     /// Bytes ever appended.
     pub end_bytes: u64,
+    /// The first offset of the oldest open transaction.
+    pub held_from: Option<u64>,
 }
 
 impl Extent {
+    /// Every transaction with a record below this offset has ended.
+    pub fn stable_end(&self) -> u64 {
+        self.held_from.map_or(self.end, |held| held.max(self.start))
+    }
+
     /// The size of the retained batches as they were appended, before any compaction.
     pub fn bytes(&self) -> u64 {
         self.end_bytes.saturating_sub(self.start_bytes)

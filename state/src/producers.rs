@@ -7,6 +7,7 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 use siphasher::sip128::SipHasher13;
 
+use crate::transactions::Decision;
 use crate::{Error, PartitionId};
 
 /// The pairs of producer and partition that one lane remembers.
@@ -37,6 +38,27 @@ pub enum Producer<Name> {
         epoch: i16,
         sequence: u32,
     },
+    /// A Kafka producer inside a transaction.
+    Transactional {
+        id: i64,
+        epoch: i16,
+        sequence: u32,
+    },
+    /// A Wire v2 producer inside a transaction. `name` is its transactional id.
+    NamedTransactional {
+        name: Name,
+        id: i64,
+        epoch: i64,
+        sequence: u64,
+    },
+    /// The broker, ending the transaction whose first record here is at `first_offset`.
+    Marker {
+        name: Name,
+        id: i64,
+        epoch: i64,
+        decision: Decision,
+        first_offset: u64,
+    },
 }
 
 impl<Name: AsRef<str>> Producer<Name> {
@@ -64,6 +86,49 @@ impl<Name: AsRef<str>> Producer<Name> {
                 sequence,
                 idempotent,
             },
+            Self::Transactional {
+                id,
+                epoch,
+                sequence,
+            } => Producer::Transactional {
+                id,
+                epoch,
+                sequence,
+            },
+            Self::NamedTransactional {
+                ref name,
+                id,
+                epoch,
+                sequence,
+            } => Producer::NamedTransactional {
+                name: convert(name.as_ref()),
+                id,
+                epoch,
+                sequence,
+            },
+            Self::Marker {
+                ref name,
+                id,
+                epoch,
+                decision,
+                first_offset,
+            } => Producer::Marker {
+                name: convert(name.as_ref()),
+                id,
+                epoch,
+                decision,
+                first_offset,
+            },
+        }
+    }
+
+    /// The producer id of the transaction that the batch is part of, or ends.
+    pub fn transaction(&self) -> Option<i64> {
+        match *self {
+            Self::Transactional { id, .. }
+            | Self::NamedTransactional { id, .. }
+            | Self::Marker { id, .. } => Some(id),
+            _ => None,
         }
     }
 
@@ -80,6 +145,11 @@ impl<Name: AsRef<str>> Producer<Name> {
                 (ProducerKey::Named(hash.h1, hash.h2), epoch, sequence)
             }
             Self::Numbered {
+                id,
+                epoch,
+                sequence,
+            }
+            | Self::Transactional {
                 id,
                 epoch,
                 sequence,

@@ -9,13 +9,13 @@ use kafka_protocol::protocol::Decodable;
 use crate::support::kafka::{self, batch, text, values};
 use crate::support::{Broker, Setup, assert_mentions};
 
-/// The keys that we serve, and the last version of each that a Kafka 3.7 broker offers.
+/// The keys that we serve, and the last version of each that a Kafka 3.7 broker offers clients.
 #[rustfmt::skip]
-const KAFKA_3_7: [(i16, i16); 33] = [
+const KAFKA_3_7: [(i16, i16); 40] = [
     (0, 10), (1, 16), (2, 8), (3, 12), (8, 9), (9, 9), (10, 4), (11, 9), (12, 4), (13, 5), (14, 5),
-    (15, 5), (16, 4), (17, 1), (18, 3), (19, 7), (20, 6), (21, 2), (22, 4), (23, 4), (29, 3),
-    (30, 3), (31, 3), (32, 4), (33, 2), (35, 4), (36, 2), (37, 3), (42, 2), (44, 1), (47, 0),
-    (60, 1), (61, 0),
+    (15, 5), (16, 4), (17, 1), (18, 3), (19, 7), (20, 6), (21, 2), (22, 4), (23, 4), (24, 3),
+    (25, 3), (26, 3), (27, 1), (28, 3), (29, 3), (30, 3), (31, 3), (32, 4), (33, 2), (35, 4),
+    (36, 2), (37, 3), (42, 2), (44, 1), (47, 0), (60, 1), (61, 0), (65, 0), (66, 0),
 ];
 
 fn ranges(response: &ApiVersionsResponse) -> Vec<(i16, i16)> {
@@ -305,7 +305,7 @@ fn a_topic_is_created_on_first_use_only_if_client_and_broker_allow_it() {
 }
 
 #[test]
-fn sasl_acls_and_transactions_get_errors_that_clients_do_not_retry() {
+fn sasl_and_acls_get_errors_that_clients_do_not_retry() {
     let broker = Setup::new().start();
     let mut client = broker.kafka();
     for version in 0..=1 {
@@ -335,12 +335,4 @@ fn sasl_acls_and_transactions_get_errors_that_clients_do_not_retry() {
             54
         );
     }
-    let find = FindCoordinatorRequest::default()
-        .with_key(text("x"))
-        .with_key_type(1);
-    let found = client.call(3, &find);
-    assert_eq!(found.error_code, 53);
-    assert_mentions(&found.error_message.unwrap(), &["transactions"]);
-    let init = InitProducerIdRequest::default().with_transactional_id(Some(text("x").into()));
-    assert_eq!(client.call(4, &init).error_code, 53);
 }

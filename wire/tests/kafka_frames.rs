@@ -52,7 +52,9 @@ fn decode(api: &Api, version: i16, body: &mut Bytes) -> bool {
         CreateAclsRequest DeleteAclsRequest DescribeConfigsRequest AlterConfigsRequest
         DescribeLogDirsRequest SaslAuthenticateRequest CreatePartitionsRequest DeleteGroupsRequest
         IncrementalAlterConfigsRequest OffsetDeleteRequest DescribeClusterRequest
-        DescribeProducersRequest
+        DescribeProducersRequest AddPartitionsToTxnRequest AddOffsetsToTxnRequest EndTxnRequest
+        WriteTxnMarkersRequest TxnOffsetCommitRequest DescribeTransactionsRequest
+        ListTransactionsRequest
     );
     panic!("add {} to this list", api.name);
 }

@@ -80,6 +80,14 @@ impl Client {
         serde_json::from_slice(&reply.await?).map_err(Error::protocol)
     }
 
+    /// As [`Client::describe_group`], once no transaction that is ending can move a commit.
+    pub(super) async fn describe_stable_group(&self, group: &str) -> Result<Group, Error> {
+        let reply = self.call_group(group, Command::DESCRIBE_GROUP, Repeat::Always, |request| {
+            request.field("stable", true);
+        });
+        serde_json::from_slice(&reply.await?).map_err(Error::protocol)
+    }
+
     /// Sets a group's commits in `topic`, or in one partition of it, backwards or forwards.
     /// It creates the group if need be, and fails with `group_in_use` while that has members.
     pub async fn reset_group(

@@ -16,7 +16,9 @@ use millrace_wire::v2::Command;
 use super::membership::{Key, Membership, Seat, is_fencing};
 use crate::client::Repeat;
 use crate::retry::Retries;
-use crate::{Client, ConsumedRecord, Consumer, ConsumerConfig, Error, Start};
+use crate::{
+    Client, ConsumedRecord, Consumer, ConsumerConfig, Error, Start, Transaction, TypedError,
+};
 
 /// The most offsets that one BATCH_COMMIT carries.
 const COMMIT_PAIRS_MAX: usize = 1024;
@@ -55,6 +57,15 @@ struct Owned {
     resume_at: u64,
 }
 
+/// What has been returned since the positions last went into a transaction, or were rewound.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Returned {
+    Nothing,
+    Records,
+    /// Records that the positions may no longer cover exactly once.
+    Unsettled,
+}
+
 /// Reads the partitions that its group gives it, and follows rebalances.
 ///
 /// A thread of its own sends heartbeats, however long the caller takes between fetches.
@@ -69,6 +80,7 @@ pub struct GroupConsumer {
     /// Set until the current assignment has been taken up.
     is_stale: bool,
     skipped: u64,
+    returned: Returned,
 }
 
 impl Client {
@@ -89,6 +101,7 @@ impl Client {
             owned: BTreeMap::new(),
             is_stale: true,
             skipped: 0,
+            returned: Returned::Nothing,
         };
         consumer.catch_up().await?;
         Ok(consumer)
@@ -131,7 +144,12 @@ impl GroupConsumer {
                 Some(self.consumer.fetch_once().await)
             };
             let error = match or(fenced, fetched).await {
-                Some(Ok(records)) => return Ok(records),
+                Some(Ok(records)) => {
+                    if self.returned == Returned::Nothing && !records.is_empty() {
+                        self.returned = Returned::Records;
+                    }
+                    return Ok(records);
+                }
                 Some(Err(error)) => error,
                 None => {
                     self.is_stale = true;
@@ -143,9 +161,8 @@ impl GroupConsumer {
             }
             self.is_stale = true;
             if matches!(error, Error::Disconnected { .. } | Error::Timeout(_)) {
-                for ((topic, number), owned) in &self.owned {
-                    self.consumer.assign(topic, *number, owned.resume_at);
-                }
+                self.unsettle();
+                self.start_over();
             }
             let retries = retries.get_or_insert_with(|| Retries::new(self.client.config()));
             retries.pause_after(error).await?;
@@ -172,6 +189,65 @@ impl GroupConsumer {
             *next = record.offset.saturating_add(1).max(*next);
         }
         self.store(offsets).await
+    }
+
+    /// Goes back to the group's commits, as it must after a transaction has been aborted.
+    pub fn rewind(&mut self) {
+        self.start_over();
+        self.returned = Returned::Nothing;
+    }
+
+    /// Adds its positions to a transaction, under the generation in which it read up to them.
+    pub(crate) async fn send_positions(&mut self, transaction: &Transaction) -> Result<(), Error> {
+        let returned = std::mem::replace(&mut self.returned, Returned::Unsettled);
+        let Some(seat) = self
+            .seat
+            .as_ref()
+            .filter(|_| returned != Returned::Unsettled)
+        else {
+            let error = TypedError::new("GEN_MISMATCH");
+            return Err(error
+                .with_reason("the group rebalanced after the records were read")
+                .into());
+        };
+        let moved = |(key, owned): (&Key, &Owned)| {
+            let position = self
+                .position(&key.0, key.1)
+                .filter(|at| *at > owned.resume_at)?;
+            Some((key.0.clone(), format!("P{}:{position}", key.1)))
+        };
+        let moved: Vec<_> = self.owned.iter().filter_map(moved).collect();
+        let by_topic = moved.chunk_by(|one, other| one.0 == other.0);
+        for batch in by_topic.flat_map(|pairs| pairs.chunks(COMMIT_PAIRS_MAX)) {
+            let list = Vec::from_iter(batch.iter().map(|(_, entry)| entry.as_str()));
+            let sent = self
+                .client
+                .call(Command::SEND_OFFSETS_TO_TXN, Repeat::Always, |request| {
+                    transaction.write_fields(request);
+                    request.field("group", self.membership.group());
+                    request.field("topic", &batch[0].0);
+                    request.field("member", &seat.member);
+                    request.field("generation", seat.generation);
+                    request.field("offsets", list.join(","));
+                });
+            sent.await?;
+        }
+        self.returned = Returned::Nothing;
+        Ok(())
+    }
+
+    fn unsettle(&mut self) {
+        if self.returned == Returned::Records {
+            self.returned = Returned::Unsettled;
+        }
+    }
+
+    /// The next look-up moves it on to any later commit.
+    fn start_over(&mut self) {
+        for ((topic, number), owned) in &self.owned {
+            self.consumer.assign(topic, *number, owned.resume_at);
+        }
+        self.is_stale = true;
     }
 
     /// Leaves the group, so that others get its partitions at once. It commits nothing.
@@ -264,6 +340,14 @@ impl GroupConsumer {
         let (seat, keys) = self.membership.sync().await?;
         let current = self.look_up(keys).await?;
         let is_same_member = (self.seat.as_ref()).is_some_and(|old| old.member == seat.member);
+        if !is_same_member
+            || self
+                .seat
+                .as_ref()
+                .is_some_and(|old| old.generation != seat.generation)
+        {
+            self.unsettle();
+        }
         let mut before = std::mem::take(&mut self.owned);
         for (key, mut owned) in current {
             let (topic, number) = &key;
@@ -287,7 +371,10 @@ impl GroupConsumer {
 
     /// Where a new owner of each of these partitions would start.
     async fn look_up(&self, keys: Vec<Key>) -> Result<Vec<(Key, Owned)>, Error> {
-        let group = self.client.describe_group(self.membership.group()).await?;
+        let group = self
+            .client
+            .describe_stable_group(self.membership.group())
+            .await?;
         let by_key = group.partitions.iter();
         let by_key: BTreeMap<_, _> = by_key.map(|at| ((&*at.topic, at.partition), at)).collect();
         let mut found = Vec::new();

@@ -147,7 +147,7 @@ impl Producer {
 }
 
 /// Refuses here what would make the broker refuse the record's whole batch.
-fn check(record: &Record<'_>, bytes: usize) -> Result<(), String> {
+pub(crate) fn check(record: &Record<'_>, bytes: usize) -> Result<(), String> {
     let mut names = record.headers.iter().map(|(name, _)| name);
     if names.any(|name| name.starts_with(RESERVED_HEADER_PREFIX.as_bytes())) {
         return Err(format!(

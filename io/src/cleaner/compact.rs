@@ -136,7 +136,13 @@ impl Compactor {
             .filter(|rule| rule.compaction.is_some())
         {
             let done = progress.get(&rule.stream).copied().unwrap_or_default();
-            let dirty = ledger.dirty.get(&rule.stream).copied();
+            let end_offset = rule.compaction.map_or(0, |it| it.end_offset);
+            let dirty = (ledger.dirty.get(&rule.stream))
+                .filter(|_| done.clean_offset < end_offset)
+                .map(|dirty| Dirty {
+                    last_offset: dirty.last_offset.min(end_offset - 1),
+                    ..*dirty
+                });
             let has_expired = done
                 .tombstone_append_ms
                 .is_some_and(|at| Some(at) <= expired_ms(shared, rule));

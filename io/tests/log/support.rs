@@ -93,7 +93,10 @@ impl State {
                 retention_ms,
                 tombstone_ms,
             } => {
-                let compaction = tombstone_ms.map(|tombstone_ms| Compaction { tombstone_ms });
+                let compaction = tombstone_ms.map(|tombstone_ms| Compaction {
+                    tombstone_ms,
+                    end_offset: u64::MAX,
+                });
                 let rule = StreamRule {
                     stream,
                     start_offset: 0,

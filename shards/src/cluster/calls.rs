@@ -14,6 +14,7 @@ use crate::fetch::Extents;
 use crate::groups::{CommittedOffset, GroupNames, LiveGroupOn};
 use crate::mesh::{Answer, Responder};
 use crate::{Shard, queues, seat};
+use crate::transactions::{Coordinate, ListHolds, ListTransactions, Participate, StageOffsets};
 
 /// How long a request waits for its group to have a leader. It covers an election or two.
 const LEADER_PATIENCE: Duration = Duration::from_secs(3);
@@ -39,6 +40,11 @@ pub(crate) enum Op {
     SettleMessages,
     Redrive,
     CountQueues,
+    Coordinate,
+    Participate,
+    StageOffsets,
+    ListTransactions,
+    ListHolds,
 }
 
 /// A request that a group's leader serves, for this node or for another.
@@ -202,6 +208,11 @@ impl Incoming<'_> {
             Op::SettleMessages => self.serve::<queues::Settle>(request)?,
             Op::Redrive => self.serve::<queues::Redrive>(request)?,
             Op::CountQueues => self.serve::<queues::CountQueues>(request)?,
+            Op::Coordinate => self.serve::<Coordinate>(request)?,
+            Op::Participate => self.serve::<Participate>(request)?,
+            Op::StageOffsets => self.serve::<StageOffsets>(request)?,
+            Op::ListTransactions => self.serve::<ListTransactions>(request)?,
+            Op::ListHolds => self.serve::<ListHolds>(request)?,
         }
         Some(())
     }

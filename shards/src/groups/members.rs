@@ -74,10 +74,12 @@ impl Shard {
         commits: Vec<Commit>,
     ) -> Answer<()> {
         self.coordinate(group, move |coordinator| {
-            let Seat { group, place, .. } = coordinator.seat(&claim)?;
-            let Coordinator { lane, name, .. } = coordinator;
-            (commits.iter()).try_for_each(|commit| group.check_owner(place, commit))?;
-            lane.ahead().offsets().check_rising(name, &commits)?;
+            let Coordinator {
+                lane,
+                name,
+                catalog,
+            } = coordinator;
+            lane.check_member_commit(catalog, name, &claim, &commits)?;
             lane.commit_offsets(name, commits)
         })
     }
@@ -100,6 +102,24 @@ impl Shard {
 }
 
 impl Lane {
+    /// Whether the member owns each partition, and no offset falls. Call it within a step.
+    pub(crate) fn check_member_commit(
+        &self,
+        catalog: &Catalog,
+        name: &str,
+        claim: &Claim,
+        commits: &[Commit],
+    ) -> Result<(), Error> {
+        let coordinator = Coordinator {
+            lane: self,
+            name,
+            catalog,
+        };
+        let Seat { group, place, .. } = coordinator.seat(claim)?;
+        (commits.iter()).try_for_each(|commit| group.check_owner(place, commit))?;
+        self.ahead().offsets().check_rising(name, commits)
+    }
+
     pub(super) fn store_group(&self, group: &str, state: Group) -> Result<Arc<Group>, Error> {
         self.ahead().groups().check_room(group, &state)?;
         let stored = Arc::new(state);

@@ -82,7 +82,10 @@ impl Shard {
     }
 
     /// Has the leader of every lane serve `call`, wherever it is.
-    async fn ask_every_lane<C: Call>(self: &Rc<Self>, call: C) -> Result<Vec<C::Reply>, Error> {
+    pub(crate) async fn ask_every_lane<C: Call>(
+        self: &Rc<Self>,
+        call: C,
+    ) -> Result<Vec<C::Reply>, Error> {
         let catalog = self.current_catalog().await?;
         let asked = catalog.lanes().map(|lane| self.ask(lane, call.clone()));
         join_all(asked).await.into_iter().collect()
@@ -90,7 +93,7 @@ impl Shard {
 }
 
 impl Lane {
-    fn step<T: Send + 'static>(
+    pub(crate) fn step<T: Send + 'static>(
         &self,
         responder: Responder<T>,
         step: impl FnOnce() -> Result<T, Error>,

@@ -22,7 +22,7 @@ use millrace_wire::v2::is_valid_topic_name;
 
 use super::errors::{self, Code, Refusal};
 use super::routes::{Broker, Routes};
-use super::{Call, produce, text};
+use super::{Call, text};
 use crate::connection::{Reply, Step};
 
 /// One Metadata request creates no more topics. The client is told to ask again for the rest.
@@ -227,9 +227,8 @@ pub(super) async fn find_coordinator(
     let catalog = call.shard().catalog();
     let find = |key: StrBytes| {
         let found = match request.key_type {
-            GROUP => (call.routes().coordinator(catalog.coordinator(&key)))
+            GROUP | TRANSACTION => (call.routes().coordinator(catalog.coordinator(&key)))
                 .ok_or(Code::CoordinatorNotAvailable.into()),
-            TRANSACTION => Err(produce::no_transactions()),
             _ => Err(Refusal::new(Code::InvalidRequest, "unknown key type")),
         };
         let mut coordinator = Coordinator::default().with_key(key);

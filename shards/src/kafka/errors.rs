@@ -107,6 +107,7 @@ fn classify(error: &Error) -> Code {
         Error::NotReady => Code::LeaderNotAvailable,
         Error::TooFewInSync { .. } => Code::NotEnoughReplicas,
         Error::ClusterRejected { .. } | Error::Queue(_) => Code::InvalidRequest,
+        Error::Transaction(error) => super::transactions::classify(error),
         Error::Group(error) => match error {
             GroupError::InvalidName => Code::InvalidGroupId,
             GroupError::NotFound => Code::GroupIdNotFound,

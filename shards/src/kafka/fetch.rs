@@ -2,6 +2,7 @@
 //!
 //! Fetch sessions are declined, so every request names all its partitions.
 
+use std::collections::BTreeSet;
 use std::future::pending;
 use std::time::Duration;
 
@@ -9,6 +10,7 @@ use bytes::Bytes;
 use futures_lite::future::or;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use millrace_state::transactions::{Decision, Fate};
 use millrace_state::{Operation, Placement, Topic};
 use millrace_wire::batch;
 use millrace_wire::compression::Codec;
@@ -19,7 +21,7 @@ use super::Call;
 use super::errors::{Code, Refusal};
 use super::routes::Routes;
 use crate::connection::Reply;
-use crate::lane::{Page, Want};
+use crate::lane::{Isolation, Page, Want};
 use crate::{Fetch, Fetched};
 
 /// Older versions carry message sets, which we do not store.
@@ -30,12 +32,15 @@ const TOPIC_ID_VERSION_MIN: i16 = 13;
 const WAIT_LARGE_MAX: Duration = Duration::from_secs(1);
 /// No version's fields of the whole reply, of a topic or of a partition take more.
 const FIELDS_BYTES_MAX: usize = 48;
+const ABORTED_BYTES: usize = 17;
 
 /// What one partition of the reply holds.
 struct Part<'a> {
     page: &'a Page,
     /// Stands for offsets that compaction has emptied, so that the consumer moves past them.
     gap: Option<Bytes>,
+    /// The first offset and the producer of each aborted transaction with a batch here.
+    aborted: BTreeSet<(u64, i64)>,
 }
 
 impl Part<'_> {
@@ -46,6 +51,14 @@ impl Part<'_> {
 
     fn bytes(&self) -> usize {
         self.batches().map(Bytes::len).sum()
+    }
+}
+
+/// From the field `isolation_level`.
+pub(super) fn isolation(level: i8) -> Isolation {
+    match level {
+        0 => Isolation::Uncommitted,
+        _ => Isolation::Stable,
     }
 }
 
@@ -66,13 +79,15 @@ pub(super) async fn fetch(call: Call, request: FetchRequest) -> Reply {
         deadline: waits.then(|| call.shard().host.now() + wait),
         past_end_fails: true,
     };
-    let Fetched { pages, permit } = read(&call, &mut fetch, request.min_bytes as usize).await;
+    let isolation = isolation(request.isolation_level);
+    let Fetched { pages, permit } =
+        read(&call, &mut fetch, isolation, request.min_bytes as usize).await;
 
     let mut read = fetch.wants.iter().zip(&pages);
     let part = |refusal: Option<Code>| match refusal {
         Some(code) => Err(code),
         None => match read.next().expect("each want has a page") {
-            (want, Ok(page)) => part(&call, want, page),
+            (want, Ok(page)) => part(&call, want, page, isolation),
             (_, Err(error)) => Err(call.failed(error.clone()).code),
         },
     };
@@ -141,9 +156,11 @@ fn want(routes: &Routes, topic: &Topic, asked: &FetchPartition) -> Result<Want, 
 
 /// Reads once `bytes_min` are there or the deadline has come. Meanwhile it watches only the
 /// partitions' sizes, and holds no records.
-async fn read(call: &Call, fetch: &mut Fetch, bytes_min: usize) -> Fetched {
+async fn read(call: &Call, fetch: &mut Fetch, isolation: Isolation, bytes_min: usize) -> Fetched {
     let shard = call.shard();
-    let fetched = shard.fetch(fetch, call.session.hangup()).await;
+    let fetched = shard
+        .fetch_as(isolation, fetch, call.session.hangup())
+        .await;
     let may_wait = |deadline: &Duration| shard.host.now() < *deadline && !call.session.is_hung_up();
     let Some(deadline) = fetch.deadline.take().filter(may_wait) else {
         return fetched;
@@ -156,7 +173,7 @@ async fn read(call: &Call, fetch: &mut Fetch, bytes_min: usize) -> Fetched {
         missing = missing.saturating_sub(bytes as u64);
         let is_gap = bytes == 0 && page.next_offset > want.offset;
         // A reply that leaves records behind would not grow by waiting.
-        if missing == 0 || is_gap || page.next_offset < page.extent.end {
+        if missing == 0 || is_gap || page.next_offset < isolation.end(&page.extent) {
             return fetched;
         }
         extents.push(page.extent);
@@ -166,10 +183,17 @@ async fn read(call: &Call, fetch: &mut Fetch, bytes_min: usize) -> Fetched {
     let places: Vec<Placement> = fetch.wants.iter().map(|want| want.place).collect();
     while missing > 0 && may_wait(&deadline) {
         let ends = places.iter().zip(&extents);
-        let grown = shard.wait_for(ends.map(|(place, extent)| (*place, extent.end)), deadline);
+        let grown = shard.wait_for(
+            ends.map(|(place, extent)| (*place, isolation.end(extent))),
+            deadline,
+            isolation,
+        );
         or(call.session.hangup(), grown).await;
         for (known, now) in extents.iter_mut().zip(shard.extents(&places).await) {
             match now {
+                // What an open transaction holds back counts once it can be read.
+                Ok(now) if isolation.end(&now) == isolation.end(known) => {}
+                Ok(_) if isolation.end(known) < known.end => missing = 0,
                 Ok(now) => {
                     missing = missing.saturating_sub(now.end_bytes.saturating_sub(known.end_bytes));
                     *known = now;
@@ -178,10 +202,15 @@ async fn read(call: &Call, fetch: &mut Fetch, bytes_min: usize) -> Fetched {
             }
         }
     }
-    shard.fetch(fetch, pending()).await
+    shard.fetch_as(isolation, fetch, pending()).await
 }
 
-fn part<'a>(call: &Call, want: &Want, page: &'a Page) -> Result<Part<'a>, Code> {
+fn part<'a>(
+    call: &Call,
+    want: &Want,
+    page: &'a Page,
+    isolation: Isolation,
+) -> Result<Part<'a>, Code> {
     let mut codecs = page.batches.iter().map(|stored| stored.batch().codec());
     if call.version < ZSTD_VERSION_MIN && codecs.any(|codec| codec == Codec::Zstd) {
         return Err(call.failed(Code::UnsupportedCompressionType).code);
@@ -192,7 +221,23 @@ fn part<'a>(call: &Call, want: &Want, page: &'a Page) -> Result<Part<'a>, Code> 
         batch::set_leader_epoch(&mut gap, call.routes().leader_epoch(want.place.lane));
         gap.into()
     });
-    Ok(Part { page, gap })
+    let listed = page
+        .batches
+        .iter()
+        .filter(|_| isolation == Isolation::Stable);
+    let aborted = listed.filter_map(|stored| match stored.fate {
+        Fate::Aborted { first_offset }
+        | Fate::Marker {
+            decision: Decision::Abort,
+            first_offset,
+        } => Some((first_offset, stored.batch().producer_id())),
+        _ => None,
+    });
+    Ok(Part {
+        page,
+        gap,
+        aborted: aborted.collect(),
+    })
 }
 
 /// `parts` has an item for each partition of `topics`.
@@ -205,6 +250,12 @@ fn encode(
     let (version, mut splices) = (call.version, Splices::default());
     let batches = parts.iter().flatten().flat_map(Part::batches);
     let body_bytes = FIELDS_BYTES_MAX * (1 + topics.len() + parts.len())
+        + ABORTED_BYTES
+            * parts
+                .iter()
+                .flatten()
+                .map(|part| part.aborted.len())
+                .sum::<usize>()
         + topics.iter().map(|topic| topic.topic.len()).sum::<usize>()
         + batches
             .map(|batch| Splices::copied_bytes(batch))
@@ -249,7 +300,10 @@ fn encode_partition(
         Ok(Part { page, .. }) => (0, page.extent.start as i64, page.extent.end as i64),
         Err(code) => (code.code(), -1, -1),
     };
-    let (stable_end, aborted_transactions, preferred_replica) = (end, 0, -1);
+    let stable_end = part
+        .as_ref()
+        .map_or(-1, |part| part.page.extent.stable_end() as i64);
+    let preferred_replica = -1;
     out.i32(number).i16(code).i64(end);
     if version >= 4 {
         out.i64(stable_end);
@@ -258,7 +312,10 @@ fn encode_partition(
         out.i64(start);
     }
     if version >= 4 {
-        out.length(aborted_transactions);
+        out.length(part.as_ref().map_or(0, |part| part.aborted.len()));
+        for &(first_offset, producer) in part.iter().flat_map(|part| &part.aborted) {
+            out.i64(producer).i64(first_offset as i64).no_tags();
+        }
     }
     if version >= 11 {
         out.i32(preferred_replica);

@@ -19,6 +19,7 @@ mod produce;
 mod routes;
 mod security;
 mod topics;
+mod transactions;
 
 use std::rc::Rc;
 
@@ -73,6 +74,13 @@ fn dispatch(call: Call, body: Body) -> Result<Step, Violation> {
         key::LIST_GROUPS => call.query(body, group_admin::list),
         key::DESCRIBE_GROUPS => call.query(body, group_admin::describe),
         key::DELETE_GROUPS => call.query(body, group_admin::delete),
+        key::ADD_PARTITIONS_TO_TXN => call.query(body, transactions::add_partitions),
+        key::ADD_OFFSETS_TO_TXN => call.query(body, transactions::add_offsets),
+        key::TXN_OFFSET_COMMIT => call.query(body, transactions::commit_offsets),
+        key::END_TXN => call.barrier(body, transactions::end),
+        key::WRITE_TXN_MARKERS => call.query(body, transactions::write_markers),
+        key::DESCRIBE_TRANSACTIONS => call.query(body, transactions::describe),
+        key::LIST_TRANSACTIONS => call.query(body, transactions::list),
         key::SASL_HANDSHAKE => call.query(body, security::handshake),
         key::SASL_AUTHENTICATE => call.query(body, security::authenticate),
         key::DESCRIBE_ACLS => call.query(body, security::describe_acls),

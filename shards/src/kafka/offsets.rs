@@ -32,6 +32,8 @@ use crate::{Lane, Shard};
 
 /// A commit or none, by topic and partition. One that is asked for twice is listed once.
 type Positions = BTreeMap<TopicName, BTreeMap<i32, Option<Committed>>>;
+/// The partitions whose commit an open transaction may be about to move.
+type Unstable = BTreeSet<(TopicName, i32)>;
 
 pub(super) async fn commit(call: Call, request: OffsetCommitRequest) -> OffsetCommitResponse {
     let shard = &call.session.shard;
@@ -101,18 +103,23 @@ fn read_commit(
 
 /// From version 8 the same fields are in other types.
 macro_rules! write_positions {
-    ($positions:expr, $code:expr, $topic:ident, $partition:ident) => {{
-        let partition = |(number, held): (i32, Option<Committed>)| {
-            let (offset, leader_epoch, metadata) = position(held);
+    ($positions:expr, $unstable:expr, $code:expr, $topic:ident, $partition:ident) => {{
+        let partition = |name: &TopicName, (number, held): (i32, Option<Committed>)| {
+            let is_unstable = $code == 0 && $unstable.contains(&(name.clone(), number));
+            let (offset, leader_epoch, metadata) = position(held.filter(|_| !is_unstable));
             $partition::default()
                 .with_partition_index(number)
                 .with_committed_offset(offset)
                 .with_committed_leader_epoch(leader_epoch)
                 .with_metadata(Some(metadata))
-                .with_error_code($code)
+                .with_error_code(match is_unstable {
+                    true => Code::UnstableOffsetCommit.code(),
+                    false => $code,
+                })
         };
         let topic = |(name, partitions): (TopicName, BTreeMap<_, _>)| {
-            let partitions = partitions.into_iter().map(partition).collect();
+            let partitions = partitions.into_iter().map(|it| partition(&name, it));
+            let partitions = partitions.collect();
             $topic::default()
                 .with_name(name)
                 .with_partitions(partitions)
@@ -126,9 +133,11 @@ pub(super) async fn fetch(call: Call, request: OffsetFetchRequest) -> OffsetFetc
     if call.version < 8 {
         let topics = request.topics.map(|topics| topics.into_iter());
         let asked = topics.map(|topics| topics.map(|it| (it.name, it.partition_indexes)));
-        let (positions, code) = look_up(shard, &request.group_id, asked).await;
+        let (positions, unstable, code) =
+            look_up(shard, &request.group_id, asked, request.require_stable).await;
         let topics = write_positions!(
             positions,
+            unstable,
             code,
             OffsetFetchResponseTopic,
             OffsetFetchResponsePartition
@@ -149,9 +158,11 @@ pub(super) async fn fetch(call: Call, request: OffsetFetchRequest) -> OffsetFetc
     for (group, topics) in by_group {
         let topics = topics.map(|topics| topics.into_iter());
         let asked = topics.map(|topics| topics.map(|it| (it.name, it.partition_indexes)));
-        let (positions, code) = look_up(shard, &group, asked).await;
+        let (positions, unstable, code) =
+            look_up(shard, &group, asked, request.require_stable).await;
         let topics = write_positions!(
             positions,
+            unstable,
             code,
             OffsetFetchResponseTopics,
             OffsetFetchResponsePartitions
@@ -167,7 +178,8 @@ async fn look_up(
     shard: &Rc<Shard>,
     group: &str,
     asked: Option<impl Iterator<Item = (TopicName, Vec<i32>)>>,
-) -> (Positions, i16) {
+    requires_stable: bool,
+) -> (Positions, Unstable, i16) {
     let (mut positions, wants_all) = (Positions::new(), asked.is_none());
     let mut ids = BTreeSet::new();
     let catalog = shard.catalog();
@@ -176,6 +188,11 @@ async fn look_up(
         let unknown = numbers.into_iter().map(|number| (number, None));
         positions.entry(topic).or_default().extend(unknown);
     }
+    // Asked first, so that a transaction which ends in between is seen by one of the two.
+    let pending = match requires_stable {
+        true => shard.unstable_partitions(group).await,
+        false => Ok(Vec::new()),
+    };
     let held = match wants_all {
         true => shard.list_offsets(group).await,
         false => {
@@ -183,7 +200,7 @@ async fn look_up(
             held.map(|held| held.into_iter().flatten().collect())
         }
     };
-    let mut code = held.as_ref().err().map_or(0, group_code);
+    let mut code = (pending.as_ref().err().or(held.as_ref().err())).map_or(0, group_code);
     let mut is_whole = true;
     for committed in held.unwrap_or_default() {
         is_whole &= catalog.topic_by_id(committed.topic).is_some();
@@ -200,7 +217,21 @@ async fn look_up(
     if code == 0 && catalog.may_lag && !is_whole {
         code = Code::CoordinatorLoadInProgress.code();
     }
-    (positions, code)
+    let mut unstable = Unstable::new();
+    for (topic, number) in pending.unwrap_or_default() {
+        if let Some(topic) = catalog.topic_by_id(topic) {
+            let (name, number) = (TopicName(text(&*topic.name)), number as i32);
+            if wants_all {
+                positions
+                    .entry(name.clone())
+                    .or_default()
+                    .entry(number)
+                    .or_default();
+            }
+            unstable.insert((name, number));
+        }
+    }
+    (positions, unstable, code)
 }
 
 fn position(held: Option<Committed>) -> (i64, i32, StrBytes) {

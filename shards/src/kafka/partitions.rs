@@ -32,7 +32,8 @@ use super::call::topic_for;
 use super::errors::{Code, Refusal};
 use super::{Call, text};
 use crate::fetch::Authority;
-use crate::lane::leader_epoch;
+use crate::lane::{Isolation, leader_epoch};
+use crate::transactions::kafka_epoch;
 
 /// In one DescribeProducers reply.
 const PRODUCERS_MAX: usize = 65_536;
@@ -97,13 +98,14 @@ pub(super) async fn list_offsets(call: Call, request: ListOffsetsRequest) -> Lis
         })
     });
     let mut located = locate(&call, (None, Authority::Leader), asked).await;
+    let isolation = super::fetch::isolation(request.isolation_level);
     let mut topics = Vec::new();
     for topic in &request.topics {
         let mut partitions = Vec::new();
         for (asked, located) in topic.partitions.iter().zip(&mut located) {
             let mut partition =
                 ListOffsetsPartitionResponse::default().with_partition_index(asked.partition_index);
-            match offset_at(&call, located, asked.timestamp).await {
+            match offset_at(&call, located, asked.timestamp, isolation).await {
                 Ok(None) => {}
                 Ok(Some((_, offset, _))) if call.version == 0 => {
                     let wanted = asked.max_num_offsets > 0;
@@ -132,17 +134,21 @@ async fn offset_at(
     call: &Call,
     located: Located,
     timestamp_ms: i64,
+    isolation: Isolation,
 ) -> Result<Option<(i32, u64, i64)>, Refusal> {
     let ((place, extent, epoch), shard) = (located?, call.shard());
     let found = match timestamp_ms {
-        time::LATEST => return Ok(Some((epoch, extent.end, -1))),
+        time::LATEST => return Ok(Some((epoch, isolation.end(&extent), -1))),
         time::EARLIEST | time::EARLIEST_LOCAL => return Ok(Some((epoch, extent.start, -1))),
         time::GREATEST => shard.newest(place, extent.start).await,
         0.. => shard.first_since(place, extent.start, timestamp_ms).await,
         _ => return Err(Code::UnsupportedVersion.into()),
     };
     yield_now().await;
-    Ok(found?.map(|found| (epoch, found.offset, found.timestamp_ms)))
+    let is_readable = |offset| isolation == Isolation::Uncommitted || offset < extent.stable_end();
+    Ok(found?
+        .filter(|found| is_readable(found.offset))
+        .map(|found| (epoch, found.offset, found.timestamp_ms)))
 }
 
 /// Readers see only replicated records, which no election takes back. So no epoch ends before the
@@ -316,7 +322,23 @@ async fn producers_of(
     let found = call.shard().on_lane(place.lane, move |lane, responder| {
         let state = lane.state();
         let producers = state.producers().numbered(place.id).take(count_max);
-        responder.send(Ok(producers.map(describe).collect::<Vec<_>>()));
+        let mut producers = BTreeMap::from_iter(producers.map(|it| (it.0, describe(it))));
+        for (offset, id) in state.participants().holds(place.id) {
+            // Wire v2 producers are listed only while they hold the partition back.
+            let wire_producer = || {
+                let open = state.participants().get(id);
+                ProducerState::default()
+                    .with_producer_id(ProducerId(id))
+                    .with_producer_epoch(open.map_or(-1, |it| kafka_epoch(it.epoch).into()))
+                    .with_last_timestamp(open.map_or(-1, |it| it.since_ms))
+                    .with_coordinator_epoch(-1)
+            };
+            producers
+                .entry(id)
+                .or_insert_with(wire_producer)
+                .current_txn_start_offset = offset as i64;
+        }
+        responder.send(Ok(Vec::from_iter(producers.into_values().take(count_max))));
     });
     let found = found.await?;
     *room = room.saturating_sub(found.len());

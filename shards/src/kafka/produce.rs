@@ -51,7 +51,6 @@ impl Terms {
             return Err(Code::UnsupportedVersion.into());
         }
         match self.acks {
-            _ if self.is_transactional => Err(no_transactions()),
             -1..=1 => Ok(()),
             _ => Err(Code::InvalidRequiredAcks.into()),
         }
@@ -59,6 +58,8 @@ impl Terms {
 
     fn durability(&self, topic: &Topic) -> Durability {
         match self.acks {
+            // A commit must not outlive any of its records.
+            _ if self.is_transactional => Durability::Replicated,
             0 => Durability::Accepted,
             1 => topic.settings.durability,
             _ => Durability::Replicated,
@@ -104,9 +105,8 @@ pub(super) async fn serve(
             reader.skip_tags()?;
             let mut partition = PartitionProduceResponse::default().with_index(number);
             let accepted = match &topic {
-                Ok(topic) => {
-                    (accept(&call, topic, number, records).await).map(|accepted| (accepted, topic))
-                }
+                Ok(topic) => (accept(&call, &terms, topic, number, records).await)
+                    .map(|accepted| (accepted, topic)),
                 Err(refusal) => Err(refusal.clone()),
             };
             match accepted {
@@ -147,6 +147,7 @@ pub(super) async fn serve(
 
 async fn accept(
     call: &Call,
+    terms: &Terms,
     topic: &Topic,
     number: i32,
     records: &[u8],
@@ -168,7 +169,7 @@ async fn accept(
     }
     // The checksum first: damage must not be taken for a breach of the rules.
     let (mut batch, found) = shard.accept_batch(&sent, Producer::Anonymous).await?;
-    batch.producer = producer(&sent, topic)?;
+    batch.producer = producer(&sent, terms, topic)?;
     if found.has_keyless_record && settings.cleanup_policy != CleanupPolicy::Delete {
         let reason = "a compacted topic takes only records with keys";
         return Err(Refusal::new(Code::InvalidRecord, reason));
@@ -185,11 +186,26 @@ async fn accept(
     })
 }
 
-fn producer(batch: &Batch<'_>, topic: &Topic) -> Result<Producer<Box<str>>, Refusal> {
+fn producer(
+    batch: &Batch<'_>,
+    terms: &Terms,
+    topic: &Topic,
+) -> Result<Producer<Box<str>>, Refusal> {
     let invalid = |reason: &'static str| Err(Refusal::new(Code::InvalidRecord, reason));
     let (id, epoch) = (batch.producer_id(), batch.producer_epoch());
     match u32::try_from(batch.base_sequence()) {
-        _ if batch.is_transactional() => invalid(NO_TRANSACTIONS),
+        Ok(sequence)
+            if batch.is_transactional() && terms.is_transactional && id >= 0 && epoch >= 0 =>
+        {
+            Ok(Producer::Transactional {
+                id,
+                epoch,
+                sequence,
+            })
+        }
+        _ if batch.is_transactional() => {
+            invalid("transactions need a transactional id, a producer id, an epoch and a sequence")
+        }
         _ if id < 0 && topic.settings.idempotent => {
             invalid("this topic takes only idempotent producers; set enable.idempotence=true")
         }
@@ -273,30 +289,19 @@ pub(super) fn refuse_unread(start: &[u8]) -> Option<Reply> {
     encode(api, version, header.correlation_id, &response).ok()
 }
 
-const NO_TRANSACTIONS: &str = "this version of Millrace does not have transactions";
-
-/// The one code at which every client gives a transactional id up, instead of retrying.
-pub(super) fn no_transactions() -> Refusal {
-    Refusal::new(Code::TransactionalIdAuthorizationFailed, NO_TRANSACTIONS)
-}
-
 /// Ids are 62 random bits, so that no node or restart needs to remember which were given out.
 pub(super) async fn init_producer_id(
     call: Call,
     request: InitProducerIdRequest,
 ) -> InitProducerIdResponse {
-    let response = InitProducerIdResponse::default();
-    if request.transactional_id.is_some() {
-        let code = call.failed(no_transactions()).code;
-        return response
-            .with_error_code(code.code())
-            .with_producer_epoch(-1);
+    if let Some(id) = &request.transactional_id {
+        return super::transactions::init(&call, id, &request).await;
     }
     let (id, epoch) = match (request.producer_id.0, request.producer_epoch) {
         (id @ 0.., epoch @ 0..) if epoch < i16::MAX => (id, epoch + 1),
         _ => ((call.shard().host.random() >> 2) as i64, 0),
     };
-    response
+    InitProducerIdResponse::default()
         .with_producer_id(ProducerId(id))
         .with_producer_epoch(epoch)
 }

@@ -114,7 +114,7 @@ impl Lane {
         }
     }
 
-    fn check_and_propose(
+    pub(crate) fn check_and_propose(
         &self,
         partition: PartitionId,
         batches: Vec<NewBatch>,

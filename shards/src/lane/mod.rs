@@ -7,6 +7,7 @@
 //! - A reply that rests on `ahead`, a refusal too, waits for the entries proposed before it.
 
 mod append;
+mod isolation;
 mod read;
 mod retention;
 mod streams;
@@ -26,6 +27,7 @@ use millrace_state::{Error, LaneId, LaneState, PartitionId};
 
 pub(crate) use append::leader_epoch;
 pub use append::{Append, NewBatch, Written};
+pub use isolation::Isolation;
 pub(crate) use read::{Allowance, damaged};
 pub use read::{Page, Stored, Want};
 pub(crate) use retention::JUMP_MS;
@@ -40,6 +42,7 @@ use crate::metrics::LaneCounters;
 use crate::replica::{Observer, Replica, Stage};
 use crate::seat::Seat;
 use crate::signal::Signal;
+use crate::transactions::Watch;
 
 /// How long the long polls' timer sleeps when none is waiting.
 const TIMER_IDLE: Duration = Duration::from_secs(60);
@@ -54,6 +57,7 @@ pub struct Lane {
     pub(crate) heartbeats: RefCell<Heartbeats>,
     pub(crate) survey: RefCell<Survey>,
     pub(crate) queue_watches: crate::queues::Watches,
+    pub(crate) transaction_watch: Watch,
     pub(crate) replica: Rc<Replica<LaneState>>,
     ahead: RefCell<LaneState>,
     deferred: RefCell<Deferred>,
@@ -110,6 +114,7 @@ impl Lane {
             heartbeats: RefCell::default(),
             survey: RefCell::default(),
             queue_watches: Default::default(),
+            transaction_watch: Watch::default(),
             replica: replica.clone(),
             ahead: RefCell::default(),
             deferred: RefCell::default(),
@@ -232,12 +237,13 @@ impl Lane {
         ticket: Ticket,
         wanted: Vec<(PartitionId, u64)>,
         deadline: Duration,
+        isolation: Isolation,
         responder: Responder<()>,
     ) {
         let state = self.state();
         let lacks = |&(id, offset): &(PartitionId, u64)| {
             let partition = state.partitions().get(id);
-            partition.is_ok_and(|partition| partition.extent.end <= offset)
+            partition.is_ok_and(|partition| isolation.end(&partition.extent) <= offset)
         };
         if !wanted.iter().all(lacks) {
             return responder.send(Ok(()));

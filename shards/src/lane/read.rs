@@ -7,10 +7,11 @@ use millrace_state::entry::{Change, Entry};
 use millrace_state::partitions::Extent;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
-use millrace_state::{Error, Placement};
+use millrace_state::transactions::Fate;
+use millrace_state::{Error, LaneState, PartitionId, Placement};
 use millrace_wire::batch::Batch;
 
-use super::Lane;
+use super::{Isolation, Lane};
 use crate::mesh::Responder;
 use crate::signal::{join_all, run_or_spawn};
 
@@ -34,17 +35,20 @@ pub struct Stored {
     data: Bytes,
     pub(crate) batch: Bytes,
     pub(crate) unpacked_bytes: Option<u32>,
-    next_offset: u64,
+    pub(super) next_offset: u64,
+    pub fate: Fate,
 }
 
 impl Stored {
-    fn new(data: Bytes) -> Result<Self, Error> {
+    /// Without a `state`, its fate is not looked up.
+    pub(super) fn new(data: Bytes, state: Option<&LaneState>) -> Result<Self, Error> {
         let (entry, body) = Entry::decode(&data).map_err(damaged)?;
         let Change::Records(records) = entry.change else {
             return Err(damaged("the index names an entry that holds no records"));
         };
         Ok(Self {
             next_offset: Batch::parse_exact(body).map_err(damaged)?.next_offset(),
+            fate: state.map_or(Fate::Visible, |state| state.fate(&records)),
             unpacked_bytes: records.unpacked_bytes,
             batch: data.slice(..body.len()),
             data,
@@ -81,7 +85,8 @@ pub struct Page {
     pub extent: Extent,
     /// Whole batches. The first may begin before the offset asked for.
     pub batches: Vec<Stored>,
-    /// Where the next read starts. With no batches it still passes offsets that compaction emptied.
+    /// Where the next read starts. With no batches it still passes offsets that compaction emptied,
+    /// or that the reader's isolation hides.
     pub next_offset: u64,
 }
 
@@ -129,13 +134,15 @@ impl Lane {
         wants: Vec<Want>,
         mut allowance: Allowance,
         past_end_fails: bool,
+        isolation: Isolation,
         responder: Responder<Pages>,
     ) {
         let lane = self.clone();
         run_or_spawn(&*self.host, async move {
             let mut pages = Vec::with_capacity(wants.len());
             while pages.len() < wants.len() {
-                lane.read_wave(&wants, &mut pages, &mut allowance).await;
+                lane.read_wave(&wants, &mut pages, &mut allowance, isolation)
+                    .await;
             }
             let is_past_end = |(want, page): (&Want, &Result<Page, Error>)| {
                 page.as_ref()
@@ -156,13 +163,14 @@ impl Lane {
         wants: &[Want],
         pages: &mut Vec<Result<Page, Error>>,
         allowance: &mut Allowance,
+        isolation: Isolation,
     ) {
         let mut wave = Vec::new();
         let mut planned = 0;
         for want in &wants[pages.len()..] {
             let extent = self.extent_at(want);
             if let Ok(extent) = extent
-                && want.offset < extent.end
+                && want.offset < isolation.end(&extent)
                 && !allowance.is_spent()
             {
                 let left = allowance.wanted.saturating_sub(planned);
@@ -179,14 +187,11 @@ impl Lane {
                 next_offset: want.offset,
             }));
         }
-        let loads = wave.iter().map(|&(at, bytes)| self.load(&wants[at], bytes));
+        let loads = wave
+            .iter()
+            .map(|&(at, bytes)| self.load_page(&wants[at], bytes, isolation));
         for (&(at, _), loaded) in wave.iter().zip(join_all(loads).await) {
-            if let Ok(page) = &mut pages[at]
-                && let Err(error) =
-                    loaded.and_then(|data| self.fill(page, &wants[at], data, allowance))
-            {
-                pages[at] = Err(error);
-            }
+            pages[at] = loaded.map(|page| self.fit(page, &wants[at], allowance));
         }
         // Anything but a tiny rest is worth no further trip to the disk.
         if allowance.first_max.is_none() && allowance.wanted < allowance.taken / 8 {
@@ -202,41 +207,70 @@ impl Lane {
         Ok(extent)
     }
 
-    async fn load(&self, want: &Want, bytes_max: usize) -> Result<Vec<Bytes>, Error> {
-        let stream = want.place.id.0;
-        if let Some(entries) = self.log().read_tail(stream, want.offset, bytes_max) {
+    pub(super) async fn load(
+        &self,
+        partition: PartitionId,
+        offset: u64,
+        bytes_max: usize,
+    ) -> Result<Vec<Bytes>, Error> {
+        if let Some(entries) = self.log().read_tail(partition.0, offset, bytes_max) {
             return Ok(entries);
         }
         let _turn = self.disk_reads.reserve(1).await;
-        let read = self.log().read(stream, want.offset, bytes_max).await;
+        let read = self.log().read(partition.0, offset, bytes_max).await;
         read.map_err(damaged)
     }
 
-    fn fill(
+    /// The batches that a reader may see among the next `bytes_max`.
+    async fn load_page(
         &self,
-        page: &mut Page,
         want: &Want,
-        entries: Vec<Bytes>,
-        allowance: &mut Allowance,
-    ) -> Result<(), Error> {
-        if entries.is_empty() {
-            page.next_offset = page.extent.end;
-        }
-        // Retention may have passed the offset during the read, which must not look like a gap.
-        page.extent = self.extent_at(want)?;
-        let mut partition_left = want.bytes_max;
+        bytes_max: usize,
+        isolation: Isolation,
+    ) -> Result<Page, Error> {
+        let end = isolation.end(&self.extent_at(want)?);
+        let entries = self.load(want.place.id, want.offset, bytes_max).await?;
+        let mut page = Page {
+            // Retention may have passed the offset during the read, which must not look like a gap.
+            extent: self.extent_at(want)?,
+            next_offset: if entries.is_empty() { end } else { want.offset },
+            batches: Vec::with_capacity(entries.len()),
+        };
+        let end = isolation.end(&page.extent);
         for data in entries {
-            let stored = Stored::new(data)?;
+            let stored = Stored::new(data, Some(&self.state()))?;
+            page.next_offset = stored.next_offset.min(end);
+            if stored.next_offset > end {
+                break;
+            }
+            page.batches.push(stored);
+        }
+        if (page.batches.iter()).any(|stored| stored.fate == Fate::Forgotten) {
+            self.recall_fates(want.place.id, &mut page.batches).await?;
+        }
+        if isolation == Isolation::Committed {
+            page.batches.retain(|stored| stored.fate == Fate::Visible);
+        }
+        Ok(page)
+    }
+
+    /// Cuts a page down to what the reader has room for.
+    fn fit(&self, mut page: Page, want: &Want, allowance: &mut Allowance) -> Page {
+        let (mut partition_left, mut next_offset) = (want.bytes_max, want.offset);
+        for (at, stored) in page.batches.iter().enumerate() {
             let bytes = stored.served_bytes();
             if !allowance.take(bytes, partition_left) {
-                break;
+                page.batches.truncate(at);
+                return Page {
+                    next_offset,
+                    ..page
+                };
             }
             partition_left = partition_left.saturating_sub(bytes);
             self.counters.read_bytes.add(bytes as u64);
-            page.next_offset = stored.next_offset;
-            page.batches.push(stored);
+            next_offset = stored.next_offset;
         }
-        Ok(())
+        page
     }
 }
 

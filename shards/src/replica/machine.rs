@@ -7,7 +7,8 @@ use millrace_io::{
     Compaction, Frozen, KeyRow, Liveness, Owner, OwnerError, Place, RecordKey, Retained, StreamRule,
 };
 use millrace_state::catalog::CatalogEntry;
-use millrace_state::entry::{Change, Entry};
+use millrace_state::entry::{Change, Entry, Records};
+use millrace_state::transactions::{Decision, Fate};
 use millrace_state::{Catalog, LaneState};
 use millrace_wire::batch::{self, Batch, Record};
 
@@ -20,6 +21,10 @@ pub(crate) trait Machine: Clone + Default + 'static {
     fn apply(&mut self, data: &[u8], rows: &mut Vec<KeyRow>) -> Result<Option<Place>, OwnerError>;
     fn restore(&mut self, chunk: &[u8]) -> Result<(), OwnerError>;
     fn freeze(self) -> Frozen;
+
+    fn fate(&self, _: &Records<'_>) -> Fate {
+        Fate::Visible
+    }
 }
 
 impl Machine for LaneState {
@@ -41,6 +46,10 @@ impl Machine for LaneState {
         Ok(LaneState::restore(self, chunk)?)
     }
 
+    fn fate(&self, records: &Records<'_>) -> Fate {
+        LaneState::fate(self, records)
+    }
+
     fn freeze(self) -> Frozen {
         let partitions = self.partitions().clone();
         let liveness = move || Liveness {
@@ -50,8 +59,10 @@ impl Machine for LaneState {
                     stream: id.0,
                     start_offset: partition.extent.start,
                     retention_ms: partition.rules.retention.effective_ms(None),
-                    compaction: (partition.rules.tombstone_ms)
-                        .map(|tombstone_ms| Compaction { tombstone_ms }),
+                    compaction: (partition.rules.tombstone_ms).map(|tombstone_ms| Compaction {
+                        tombstone_ms,
+                        end_offset: partition.extent.stable_end(),
+                    }),
                 })
                 .collect(),
         };
@@ -134,7 +145,13 @@ impl<M: Machine> Owner for Owned<M> {
     }
 
     fn keys(&self, data: &[u8], visit: &mut dyn FnMut(RecordKey<'_>)) -> Result<(), OwnerError> {
-        let (_, body) = Entry::decode(data)?;
+        let (entry, body) = Entry::decode(data)?;
+        // Only what is known to be committed may supersede anything.
+        if let Change::Records(records) = &entry.change
+            && self.machine.borrow().fate(records) != Fate::Visible
+        {
+            return Ok(());
+        }
         for record in Batch::parse(body)?.records(STORED_BYTES_MAX)?.iter() {
             visit(key_of(&record?));
         }
@@ -147,9 +164,27 @@ impl<M: Machine> Owner for Owned<M> {
         keep: &mut dyn FnMut(RecordKey<'_>) -> bool,
     ) -> Result<Retained, OwnerError> {
         let (entry, body) = Entry::decode(data)?;
-        if !matches!(entry.change, Change::Records(_)) {
+        let Change::Records(records) = &entry.change else {
             return Ok(Retained::All);
-        }
+        };
+        let is_known = match self.machine.borrow().fate(records) {
+            Fate::Visible => true,
+            // It may be a tombstone whose key's older records are still there.
+            Fate::Forgotten => false,
+            Fate::Aborted { .. }
+            | Fate::Marker {
+                decision: Decision::Commit,
+                ..
+            } => return Ok(Retained::Nothing),
+            // Readers need an abort's marker for as long as any of its records is left.
+            Fate::Open | Fate::Marker { .. } => return Ok(Retained::All),
+        };
+        let mut keep = |key: RecordKey<'_>| {
+            keep(RecordKey {
+                is_tombstone: key.is_tombstone && is_known,
+                ..key
+            })
+        };
         let batch = Batch::parse(body)?;
         Ok(
             match batch.retain(STORED_BYTES_MAX, |record| keep(key_of(record)))? {

@@ -6,25 +6,25 @@ use std::time::Duration;
 use futures_lite::future::yield_now;
 use millrace_state::filter::Filter;
 use millrace_state::partitions::Extent;
-use millrace_state::producers::Producer;
 use millrace_state::{Error, Operation, Placement, Topic};
 use millrace_wire::compression::Codec;
 use millrace_wire::splice::Splices;
 use millrace_wire::v2::extension::{FetchRecords, FetchReplyWriter, LogRange};
 use millrace_wire::v2::frame::{self, Envelope, Status};
 use millrace_wire::v2::transcode::{Delivered, ReplyWriter, Window};
-use millrace_wire::v2::{self, Command, Fields, TypedError};
+use millrace_wire::v2::{Command, Fields, TypedError};
 use serde_json::json;
 
 use super::Call;
 use super::continuations::Reader;
 use super::errors::Refusal;
+use super::origin::Origin;
 use super::routes::no_coordinator;
 use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::fetch::{Fetch, Fetched};
 use crate::inflate::STORED_BYTES_MAX;
-use crate::lane::{Page, Want, damaged};
+use crate::lane::{Isolation, Page, Want, damaged};
 
 const BATCH_MAX: u32 = 8192;
 const WAIT_MS_MAX: u64 = 30_000;
@@ -41,6 +41,7 @@ pub(super) struct Cursor {
     partition: i32,
     pub window: Window,
     filter: Filter,
+    isolation: Isolation,
 }
 
 /// One CBV2 batch, framed.
@@ -63,6 +64,7 @@ impl Cursor {
             partition,
             window,
             filter: Filter::default(),
+            isolation: Isolation::Committed,
         })
     }
 
@@ -82,12 +84,18 @@ impl Cursor {
                 deadline,
                 past_end_fails: false,
             };
-            let fetched = (session.shard).fetch_matching(fetch, &self.filter, || session.hangup());
+            let fetched =
+                (session.shard)
+                    .fetch_matching(self.isolation, fetch, &self.filter, || session.hangup());
             let Fetched { mut pages, permit } = fetched.await;
             let page = pages.swap_remove(0)?;
             let (frame, delivered) = self.encode(&page).await?;
             let end = self.window.end_offset.unwrap_or(u64::MAX);
-            self.window.from_offset = match page.batches.is_empty() {
+            let last = page
+                .batches
+                .last()
+                .map(|stored| stored.batch().next_offset());
+            self.window.from_offset = match last.is_none_or(|last| last <= delivered.next_offset) {
                 true => page.next_offset.min(end).max(from),
                 false => delivered.next_offset,
             };
@@ -111,21 +119,12 @@ impl Cursor {
         let start = frame::begin(&mut out);
         let mut writer = ReplyWriter::new(&mut out, &self.topic.name, self.partition, self.window);
         for stored in &page.batches {
-            let producer = match stored.producer() {
-                Producer::Named {
-                    name: id,
-                    epoch,
-                    sequence,
-                    ..
-                } => v2::Producer {
-                    id,
-                    epoch,
-                    sequence,
-                },
-                _ => v2::Producer::default(),
-            };
+            let origin = Origin::of(stored);
             let batch = stored.batch();
-            if !writer.push(&batch, producer).map_err(damaged)? {
+            if !writer
+                .push_in(&batch, origin.producer(), origin.transaction())
+                .map_err(damaged)?
+            {
                 break;
             }
             if batch.codec() != Codec::None {
@@ -197,7 +196,10 @@ impl Subscription {
             Some(value) if choices.contains(&value) => Ok(value == choices[1]),
             Some(_) => Err(fields.invalid(name)),
         };
-        one_of("isolation", ["read_committed", "read_uncommitted"])?;
+        let isolation = match one_of("isolation", ["read_committed", "read_uncommitted"])? {
+            true => Isolation::Uncommitted,
+            false => Isolation::Committed,
+        };
         let from_latest = one_of("autoOffsetReset", ["earliest", "latest"])?;
         let records_max = bounded(fields, "batch", BATCH_MAX.into(), "fetch_batch_too_large")?;
         let window = window(
@@ -212,6 +214,7 @@ impl Subscription {
             Some(group) => group.to_owned(),
         };
         let cursor = Cursor {
+            isolation,
             filter: Filter::parse(fields.text("tags")?, fields.text("where")?)?,
             ..Cursor::new(call, topic, fields.required("partition")?, window)?
         };
@@ -262,10 +265,10 @@ impl Subscription {
             Some(offset) => offset,
             None if self.from_latest => {
                 let mut extents = cursor.call.session.shard.extents(&[cursor.place]).await;
-                extents
-                    .swap_remove(0)
-                    .map_err(|error| cursor.refusal(error))?
-                    .end
+                let extent = extents.swap_remove(0);
+                cursor
+                    .isolation
+                    .end(&extent.map_err(|error| cursor.refusal(error))?)
             }
             None => 0,
         };
@@ -370,8 +373,8 @@ pub(super) fn browse(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
             "partition": partition,
             "next_offset": next_offset,
             "earliest_offset": extent.start,
-            "readable_end_offset": extent.end,
-            "has_more": next_offset < extent.end.min(end_offset.unwrap_or(u64::MAX)),
+            "readable_end_offset": extent.stable_end(),
+            "has_more": next_offset < extent.stable_end().min(end_offset.unwrap_or(u64::MAX)),
         }));
         reply.bytes.extend_from_slice(&delivery.frame);
         reply.permit = Some(delivery.permit);
@@ -411,7 +414,8 @@ pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal
     };
     Ok(Step::Query(call.run(|call| async move {
         let (session, shard) = (&call.session, &call.session.shard);
-        let fetched = shard.fetch_matching(fetch, &filter, || session.hangup());
+        let fetched =
+            shard.fetch_matching(Isolation::Committed, fetch, &filter, || session.hangup());
         let Fetched { pages, permit } = fetched.await;
         let batches = pages.iter().flatten().flat_map(|page| &page.batches);
         let copied_bytes: usize = batches
@@ -473,7 +477,7 @@ async fn finish_spliced(
 fn range(page: &Page) -> LogRange {
     LogRange {
         earliest_offset: page.extent.start,
-        end_offset: page.extent.end,
+        end_offset: page.extent.stable_end(),
         next_offset: page.next_offset,
     }
 }

@@ -135,6 +135,7 @@ fn translate(error: &Error, command: Command) -> TypedError {
         }),
         Error::InvalidFilter { .. } => new("invalid_filter"),
         Error::Queue(error) => return super::queues::translate(error),
+        Error::Transaction(error) => return super::transactions::translate(error, command),
         Error::Group(error) => return translate_group(error, command),
     };
     typed.with_reason(error)

@@ -86,7 +86,13 @@ pub(super) fn rfc_3339(time_ms: i64) -> String {
 
 pub(super) fn describe(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let group = group_name(fields)?;
-    Ok(Step::Query(call.run(|call| description(call, group))))
+    let waits = fields.optional("stable")?.unwrap_or(false);
+    Ok(Step::Query(call.run(async move |call| {
+        if waits {
+            (call.session.shard.wait_for_stable_offsets(&group, None)).await?;
+        }
+        description(call, group).await
+    })))
 }
 
 async fn description(call: Call, name: String) -> Result<Reply, Refusal> {

@@ -242,7 +242,7 @@ pub(super) fn commit(call: &Call, request: &Request<'_>) -> Result<Step, Refusal
 }
 
 /// Reads `P0:5,P1:7`.
-fn parse_offsets(list: &str) -> Result<Vec<(i64, u64)>, TypedError> {
+pub(super) fn parse_offsets(list: &str) -> Result<Vec<(i64, u64)>, TypedError> {
     let invalid = |reason| TypedError::new("invalid_batch_commit_entry").with_reason(reason);
     let (mut pairs, mut seen) = (Vec::new(), BTreeSet::new());
     for entry in list.split(',') {
@@ -275,6 +275,11 @@ pub(super) fn fetch_offset(call: &Call, fields: Fields<'_, '_>) -> Result<Step, 
         .topic(name)?
         .partition(number)?;
     Ok(Step::Query(call.run(async move |call| {
+        (call
+            .session
+            .shard
+            .wait_for_stable_offsets(&group, Some(place.id)))
+        .await?;
         let found = call.session.shard.fetch_offsets(&group, vec![place.id]);
         let offset = found
             .await?

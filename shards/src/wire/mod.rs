@@ -7,11 +7,14 @@ mod continuations;
 mod errors;
 mod group_admin;
 mod groups;
+mod origin;
 mod publish;
 mod queues;
 mod routes;
 mod stream;
 mod topics;
+mod transaction_admin;
+mod transactions;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -75,6 +78,16 @@ const SERVED: &[Command] = &[
     Command::EXTEND,
     Command::CONFIGURE_QUEUE,
     Command::REDRIVE,
+    Command::INIT_PRODUCER_ID,
+    Command::BEGIN_TXN,
+    Command::TXN_PUBLISH,
+    Command::SEND_OFFSETS_TO_TXN,
+    Command::END_TXN,
+    Command::TXN_STATUS,
+    Command::TXN_PUBLISH_RECORDS,
+    Command::LIST_TRANSACTIONS,
+    Command::DESCRIBE_TRANSACTION,
+    Command::ABORT_TRANSACTION,
 ];
 
 /// One connection's Wire v2 state.
@@ -202,6 +215,15 @@ impl WireAdapter {
             Command::ACK | Command::NACK | Command::EXTEND => queues::settle(call, fields),
             Command::CONFIGURE_QUEUE => queues::configure(call, request),
             Command::REDRIVE => queues::redrive(call, fields),
+            Command::INIT_PRODUCER_ID => transactions::init(call, fields),
+            Command::BEGIN_TXN => transactions::begin(call, fields),
+            Command::SEND_OFFSETS_TO_TXN => transactions::send_offsets(call, fields),
+            Command::END_TXN => transactions::end(call, fields),
+            Command::TXN_STATUS => transactions::status(call, fields),
+            Command::LIST_TRANSACTIONS => transaction_admin::list(call, fields),
+            Command::DESCRIBE_TRANSACTION | Command::ABORT_TRANSACTION => {
+                transaction_admin::describe(call, fields)
+            }
             Command::HELP => {
                 let names: Vec<String> = SERVED.iter().map(Command::to_string).collect();
                 let reply = call.line(|line| _ = line.field("commands", names.join(",")));
@@ -298,6 +320,15 @@ impl Adapter for WireAdapter {
                 return publish::serve(call, payload, permit, &mut self.rotation).await;
             }
             Command::FETCH_RECORDS => consume::fetch_records(&call, payload),
+            Command::TXN_PUBLISH_RECORDS => {
+                transactions::publish_records(&call, payload, permit).await
+            }
+            Command::TXN_PUBLISH => {
+                let request = Request::decode(payload)?;
+                errors::check_credentials(&call, &request).and_then(|()| {
+                    transactions::publish(&call, request.fields(call.command), permit)
+                })
+            }
             command if command.name().is_none() => Err(TypedError::new("unknown_command")
                 .with("command", command)
                 .into()),

@@ -180,7 +180,7 @@ fn undecodable(error: TranscodeError) -> Refusal {
     TypedError::from(error).into()
 }
 
-fn limits(call: &Call) -> transcode::Options {
+pub(super) fn limits(call: &Call) -> transcode::Options {
     let shard = &call.session.shard;
     transcode::Options {
         now_ms: shard.host.wall_ms(),

@@ -35,7 +35,8 @@ fn change<F: Future<Output = Result<Reply, Refusal>> + 'static>(
     })))
 }
 
-/// Refuses to delete or truncate a topic that a group's members are reading. One that joins
+/// Refuses to delete or truncate a topic that a group's members are reading, or that a
+/// transaction has joined. One that joins
 /// between this check and the change is treated as after a Kafka deletion, which never waits.
 async fn check_unread(call: &Call, name: &str, change: &TopicChange) -> Result<(), Refusal> {
     let shard = &call.session.shard;
@@ -49,9 +50,20 @@ async fn check_unread(call: &Call, name: &str, change: &TopicChange) -> Result<(
         .current_catalog()
         .await?
         .plan(name, change, shard.options.partitions_max);
-    if plan.is_ok_and(|plan| plan.entry.is_some())
-        && let Some(group) = shard.live_group_on(name).await?
+    if !plan.is_ok_and(|plan| plan.entry.is_some()) {
+        return Ok(());
+    }
+    if let Ok(topic) = shard.catalog().topic(name)
+        && let Some(hold) = shard.holds_on(topic).await?.first()
     {
+        let error = TypedError::new(code)
+            .with("topic", name)
+            .with("transactional_id", &hold.id);
+        return Err(error
+            .with_reason("an unfinished transaction touches the topic")
+            .into());
+    }
+    if let Some(group) = shard.live_group_on(name).await? {
         let error = TypedError::new(code)
             .with("topic", name)
             .with("group", group);
@@ -210,8 +222,9 @@ pub(super) fn list_offsets(call: &Call, fields: Fields<'_, '_>) -> Result<Step, 
         let places = one
             .as_ref()
             .map_or(&topic.partitions[..], std::slice::from_ref);
-        let entry = |(number, Extent { start, end, .. })| {
-            format!("P{number}:earliest={start}:latest={end}:leo={end}:hwm={end}")
+        let entry = |(number, extent): (i64, Extent)| {
+            let (start, stable, end) = (extent.start, extent.stable_end(), extent.end);
+            format!("P{number}:earliest={start}:latest={stable}:leo={end}:hwm={end}")
         };
         let extents = extents(&call, &topic, places).await?;
         let offsets: Vec<String> = (only.unwrap_or(0)..).zip(extents).map(entry).collect();

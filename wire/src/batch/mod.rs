@@ -8,6 +8,7 @@
 
 mod builder;
 mod indexed;
+mod marker;
 mod record;
 mod rewrite;
 mod validate;
@@ -15,6 +16,7 @@ mod varint;
 
 pub use builder::{BatchBuilder, Header};
 pub use indexed::IndexedBatch;
+pub use marker::{marker, set_transactional};
 pub use record::{Headers, Record, RecordIter, Records};
 pub use rewrite::Retained;
 pub use validate::{Limits, Validated};

@@ -45,6 +45,7 @@ const UUID: Field = Field::new(Kind::Fixed(16));
 const STRING: Field = Field::new(Kind::String);
 const BYTES: Field = Field::new(Kind::Bytes);
 const I32S: Field = Field::new(Kind::Values(&Kind::Fixed(4)));
+const I64S: Field = Field::new(Kind::Values(&Kind::Fixed(8)));
 const STRINGS: Field = Field::new(Kind::Values(&Kind::String));
 const TOPIC_PARTITIONS: Field = each(&[STRING, I32S]);
 const ACL: &[Field] = &[I8, STRING, I8.since(1), STRING, STRING, I8, I8];
@@ -123,6 +124,17 @@ apis! {
         &[STRING, I32, I64.since(3), I16.since(3)];
     OFFSET_FOR_LEADER_EPOCH = 23, "OffsetForLeaderEpoch", to 4, flexible 4,
         &[I32.since(3), each(&[STRING, each(&[I32, I32.since(2), I32])])];
+    // Its version 4 is only for use between Kafka's own brokers.
+    ADD_PARTITIONS_TO_TXN = 24, "AddPartitionsToTxn", to 3, flexible 3,
+        &[STRING, I64, I16, TOPIC_PARTITIONS];
+    ADD_OFFSETS_TO_TXN = 25, "AddOffsetsToTxn", to 3, flexible 3, &[STRING, I64, I16, STRING];
+    END_TXN = 26, "EndTxn", to 3, flexible 3, &[STRING, I64, I16, BOOL];
+    WRITE_TXN_MARKERS = 27, "WriteTxnMarkers", to 1, flexible 1,
+        &[each(&[I64, I16, BOOL, TOPIC_PARTITIONS, I32])];
+    TXN_OFFSET_COMMIT = 28, "TxnOffsetCommit", to 3, flexible 3, &[
+        STRING, STRING, I64, I16, I32.since(3), STRING.since(3), STRING.since(3),
+        each(&[STRING, each(&[I32, I64, I32.since(2), STRING])]),
+    ];
     DESCRIBE_ACLS = 29, "DescribeAcls", to 3, flexible 2, ACL;
     CREATE_ACLS = 30, "CreateAcls", to 3, flexible 2, &[each(ACL)];
     DELETE_ACLS = 31, "DeleteAcls", to 3, flexible 2, &[each(ACL)];
@@ -141,4 +153,6 @@ apis! {
         &[STRING, each(&[STRING, each(&[I32])])];
     DESCRIBE_CLUSTER = 60, "DescribeCluster", to 1, flexible 0, &[BOOL, I8.since(1)];
     DESCRIBE_PRODUCERS = 61, "DescribeProducers", to 0, flexible 0, &[TOPIC_PARTITIONS];
+    DESCRIBE_TRANSACTIONS = 65, "DescribeTransactions", to 0, flexible 0, &[STRINGS];
+    LIST_TRANSACTIONS = 66, "ListTransactions", to 0, flexible 0, &[STRINGS, I64S];
 }

@@ -139,6 +139,10 @@ commands! {
     DELETE_GROUP = 0x4007 [Admin];
     LIST_NODES = 0x4008 [];
     CHANGE_CLUSTER = 0x4009 [Admin];
+    TXN_PUBLISH_RECORDS = 0x4100 [Transaction TopicWrite];
+    LIST_TRANSACTIONS = 0x4101 [Transaction];
+    DESCRIBE_TRANSACTION = 0x4102 [Transaction];
+    ABORT_TRANSACTION = 0x4103 [Admin];
     POP = 0x4300 [TopicRead Group];
     ACK = 0x4301 [Group];
     NACK = 0x4302 [Group];

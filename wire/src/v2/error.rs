@@ -86,6 +86,7 @@ pub const CODES: &[(ErrorClass, &[&str])] = &[
             "unstable_offset_commit",
             "transaction_commit_failed",
             "transaction_sync_failed",
+            "init_producer_failed",
             "storage_full",
             "shutting_down",
         ],

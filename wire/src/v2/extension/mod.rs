@@ -9,6 +9,7 @@ mod publish;
 mod queue;
 mod queue_group;
 mod topic;
+mod transaction;
 
 pub use fetch::{
     FETCH_PARTITIONS_MAX, FetchPosition, FetchRecords, FetchReplyWriter, FetchedData,
@@ -25,5 +26,6 @@ pub use topic::{
     DEFAULT_SETTING, PartitionDescription, SettingDescription, TopicChange, TopicDescription,
     invalid_topic_setting,
 };
+pub use transaction::{TransactionDescription, TransactionPartition};
 
 const LAYOUT_VERSION: u16 = 1;

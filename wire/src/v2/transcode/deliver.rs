@@ -6,7 +6,9 @@
 use super::header;
 use crate::batch::{self, Batch, BatchError};
 use crate::v2::Producer;
-use crate::v2::cbv2::{self, Record};
+use crate::v2::cbv2::{self, Record, Transaction};
+
+const MARKER_PAYLOAD: &[u8] = b"__cursus_txn_control_marker__";
 
 /// Which records a reply may hold.
 #[derive(Clone, Copy, Debug)]
@@ -66,17 +68,31 @@ impl<'o> ReplyWriter<'o> {
     /// Adds what fits of the next stored batch, given the producer stored
     /// beside it (or the default). Returns whether there is room for more.
     pub fn push(&mut self, batch: &Batch<'_>, producer: Producer<'_>) -> Result<bool, BatchError> {
+        self.push_in(batch, producer, None)
+    }
+
+    /// Like [`ReplyWriter::push`], and tells of the batch's transaction. A
+    /// marker is delivered only if `transaction` has its decision.
+    pub fn push_in(
+        &mut self,
+        batch: &Batch<'_>,
+        producer: Producer<'_>,
+        transaction: Option<Transaction<'_>>,
+    ) -> Result<bool, BatchError> {
+        let is_shown = !batch.is_control() || transaction.is_some_and(|it| !it.marker.is_empty());
         let end_offset = self.window.end_offset.unwrap_or(u64::MAX);
         if self.full || batch.next_offset() <= self.delivered.next_offset {
             return Ok(!self.full);
         }
-        if !batch.is_control() && batch.base_offset() < end_offset {
+        if is_shown && batch.base_offset() < end_offset {
             for stored in batch.records(self.window.decompressed_bytes_max)?.iter() {
                 let stored = stored?;
                 if stored.offset >= end_offset {
                     break;
                 }
-                if stored.offset >= self.delivered.next_offset && !self.add(stored, producer) {
+                if stored.offset >= self.delivered.next_offset
+                    && !self.add(stored, producer, &transaction)
+                {
                     self.full = true;
                     return Ok(false);
                 }
@@ -89,13 +105,26 @@ impl<'o> ReplyWriter<'o> {
     }
 
     #[inline]
-    fn add(&mut self, stored: batch::Record<'_>, producer: Producer<'_>) -> bool {
+    fn add(
+        &mut self,
+        stored: batch::Record<'_>,
+        producer: Producer<'_>,
+        transaction: &Option<Transaction<'_>>,
+    ) -> bool {
         let room = match self.delivered.count {
             count if count == self.window.records_max => return false,
             0 => usize::MAX,
             _ => self.window.bytes_max.saturating_sub(self.delivered.bytes),
         };
-        let record = convert(stored, producer);
+        let mut record = convert(stored, producer);
+        if let Some(mut transaction) = *transaction {
+            if !transaction.marker.is_empty() {
+                (transaction.control_type, transaction.control_version) = ("transaction", 2);
+                transaction.control_key = std::mem::take(&mut record.key);
+                transaction.control_value = std::mem::replace(&mut record.payload, MARKER_PAYLOAD);
+            }
+            record.transaction = Some(transaction);
+        }
         let bytes = self.writer.push_within(&record, room);
         if bytes > room {
             return false;

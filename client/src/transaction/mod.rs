@@ -1,0 +1,309 @@
+//! Records and a group's offsets that are committed together or not at all.
+//!
+//! - Each transaction has an epoch of its own, so a request that comes late cannot join the next.
+//! - Once a write has failed, or was dropped under way, the transaction can only be aborted.
+
+mod admin;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use futures_lite::future::try_zip;
+use millrace_wire::batch::BatchBuilder;
+use millrace_wire::v2::extension::PublishRecords;
+use millrace_wire::v2::{self, Command, OkLine, RequestWriter, partition_for_key};
+
+use crate::client::{Repeat, lock};
+use crate::nodes::Route;
+use crate::{Acks, Client, Error, GroupConsumer, Record, producer};
+
+/// A transaction sends what it has buffered before that passes this.
+const BUFFER_BYTES_MAX: usize = 1 << 20;
+/// After this a topic's partitions and leaders are looked up again.
+const LEADERS_LIFETIME: Duration = Duration::from_secs(30);
+const TOPICS_MAX: usize = 1024;
+
+/// How a [`TransactionalProducer`] runs its transactions.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TransactionConfig {
+    /// How long a transaction may stay open before the broker aborts it. At most 15 minutes.
+    /// Default: 60 s.
+    pub timeout: Duration,
+}
+
+impl Default for TransactionConfig {
+    fn default() -> Self {
+        Self {
+            timeout: Duration::from_secs(60),
+        }
+    }
+}
+
+/// When each topic was looked up, and its partitions' leaders.
+type Leaders = Arc<Mutex<BTreeMap<String, (Instant, Arc<[Route]>)>>>;
+
+#[derive(Clone, Debug)]
+struct Identity {
+    client: Client,
+    id: Arc<str>,
+    producer: i64,
+    epoch: i64,
+    leaders: Leaders,
+}
+
+/// The one holder of a transactional id. It runs one transaction at a time.
+#[derive(Debug)]
+pub struct TransactionalProducer {
+    identity: Identity,
+    config: TransactionConfig,
+}
+
+impl Client {
+    /// Takes a transactional id. Its previous holder is fenced, and its open transaction aborted.
+    pub async fn transactional_producer(
+        &self,
+        id: &str,
+        config: TransactionConfig,
+    ) -> Result<TransactionalProducer, Error> {
+        let identity = Identity {
+            client: self.clone(),
+            id: id.into(),
+            producer: -1,
+            epoch: -1,
+            leaders: Leaders::default(),
+        };
+        let mut producer = TransactionalProducer { identity, config };
+        producer.init(false).await?;
+        Ok(producer)
+    }
+}
+
+impl TransactionalProducer {
+    /// Begins a transaction, and aborts the one before if that is still open. It fails with
+    /// `producer_fenced` once another producer has taken the id.
+    pub async fn begin(&mut self) -> Result<Transaction, Error> {
+        self.init(true).await?;
+        Ok(Transaction {
+            identity: self.identity.clone(),
+            sequence: 1,
+            batches: BTreeMap::new(),
+            buffered_bytes: 0,
+            turn: fastrand::u32(..),
+            failure: None,
+        })
+    }
+
+    async fn init(&mut self, begins: bool) -> Result<(), Error> {
+        let own = &mut self.identity;
+        let reply = (own.client).call(Command::INIT_PRODUCER_ID, Repeat::Always, |request| {
+            request.field("transactional_id", &own.id);
+            request.field("timeout_ms", self.config.timeout.as_millis());
+            if begins {
+                request.field("held_producer_id", own.producer);
+                request.field("held_epoch", own.epoch).field("begin", true);
+            }
+        });
+        let reply = reply.await?;
+        let line = OkLine::decode(&reply)?;
+        (own.producer, own.epoch) = (line.parse("producerId")?, line.parse("epoch")?);
+        Ok(())
+    }
+}
+
+/// One transaction. If it is dropped while open, the next [`TransactionalProducer::begin`] or its
+/// timeout aborts it.
+#[derive(Debug)]
+pub struct Transaction {
+    identity: Identity,
+    sequence: u64,
+    /// By topic and partition, each with its leader.
+    batches: BTreeMap<(String, u32), (Route, BatchBuilder)>,
+    buffered_bytes: usize,
+    /// Picks the partition of records without a key, until the next flush.
+    turn: u32,
+    failure: Option<Error>,
+}
+
+impl Transaction {
+    /// Adds a record. It is buffered, and sent by [`Transaction::commit`] at the latest.
+    pub async fn send(&mut self, topic: &str, record: Record<'_>) -> Result<(), Error> {
+        let bytes = record.encoded_bytes_max();
+        if self.buffered_bytes + bytes > BUFFER_BYTES_MAX {
+            self.flush().await?;
+        }
+        self.begin_write()?;
+        let result = self.buffer(topic, &record, bytes).await;
+        self.end_write(result)
+    }
+
+    /// Sends what is buffered, and waits until it is stored.
+    pub async fn flush(&mut self) -> Result<(), Error> {
+        self.begin_write()?;
+        let result = self.send_buffered().await;
+        self.end_write(result)
+    }
+
+    /// Adds the positions that `consumer` has read up to. If the group rebalances between the
+    /// reading and the commit, one of the two calls fails. After an abort, call
+    /// [`GroupConsumer::rewind`].
+    pub async fn send_offsets(&mut self, consumer: &mut GroupConsumer) -> Result<(), Error> {
+        self.begin_write()?;
+        let result = consumer.send_positions(self).await;
+        self.end_write(result)
+    }
+
+    /// Commits. Once this succeeds, a reader that starts sees everything in the transaction.
+    ///
+    /// After an error for which [`Error::is_retryable`] holds, the outcome may be unknown: call it
+    /// again, or abort, which fails if the commit went through.
+    pub async fn commit(&mut self) -> Result<(), Error> {
+        self.flush().await?;
+        self.end("commit").await
+    }
+
+    /// Aborts.
+    pub async fn abort(&mut self) -> Result<(), Error> {
+        self.batches.clear();
+        self.end("abort").await
+    }
+
+    /// Adds the fields that name this transaction.
+    pub(crate) fn write_fields(&self, request: &mut RequestWriter<'_>) {
+        let own = &self.identity;
+        request.field("transactional_id", &own.id);
+        request.field("producerId", own.producer);
+        request.field("epoch", own.epoch);
+    }
+
+    /// Takes this many sequence numbers, and returns the first.
+    pub(crate) fn next_sequence(&mut self, count: u32) -> u64 {
+        self.sequence += u64::from(count);
+        self.sequence - u64::from(count)
+    }
+
+    /// Fails if an earlier write did. Until [`Transaction::end_write`], this one counts as failed.
+    pub(crate) fn begin_write(&mut self) -> Result<(), Error> {
+        if let Some(failure) = &self.failure {
+            return Err(failure.clone());
+        }
+        let dropped = "a write was dropped under way, so the transaction can only be aborted";
+        self.failure = Some(Error::Invalid(dropped.into()));
+        Ok(())
+    }
+
+    pub(crate) fn end_write<T>(&mut self, result: Result<T, Error>) -> Result<T, Error> {
+        self.failure = result.as_ref().err().map(|error| {
+            Error::Invalid(format!(
+                "the transaction can only be aborted, after: {error}"
+            ))
+        });
+        result
+    }
+
+    async fn end(&self, result: &str) -> Result<(), Error> {
+        let client = &self.identity.client;
+        let ended = client.call(Command::END_TXN, Repeat::Always, |request| {
+            self.write_fields(request);
+            request.field("result", result);
+        });
+        ended.await.map(drop)
+    }
+
+    async fn buffer(
+        &mut self,
+        topic: &str,
+        record: &Record<'_>,
+        bytes: usize,
+    ) -> Result<(), Error> {
+        producer::check(record, bytes).map_err(Error::Invalid)?;
+        let leaders = self.identity.leaders(topic).await?;
+        let partition = match (record.partition, record.key) {
+            (Some(partition), _) => partition,
+            (None, Some(key @ [_, ..])) => partition_for_key(key, leaders.len() as u32),
+            (None, _) => self.turn % leaders.len() as u32,
+        };
+        let start = || {
+            let mut batch = BatchBuilder::new();
+            let epoch = self.identity.epoch.try_into().unwrap_or(i16::MAX);
+            batch.set_producer(self.identity.producer, epoch, -1);
+            batch.set_transactional();
+            (leaders.get(partition as usize).cloned().flatten(), batch)
+        };
+        let entry = self.batches.entry((topic.to_owned(), partition));
+        let now = SystemTime::now().duration_since(UNIX_EPOCH);
+        let now_ms = now.map_or(0, |since| since.as_millis() as i64);
+        let timestamp_ms = record.timestamp_ms.unwrap_or(now_ms);
+        (entry.or_insert_with(start).1).push(
+            timestamp_ms,
+            record.key,
+            record.value,
+            &record.headers,
+        );
+        self.buffered_bytes += bytes;
+        Ok(())
+    }
+
+    async fn send_buffered(&mut self) -> Result<(), Error> {
+        (self.buffered_bytes, self.turn) = (0, self.turn.wrapping_add(1));
+        let batches = std::mem::take(&mut self.batches).into_iter();
+        let numbered = batches.map(|batch| (self.next_sequence(batch.1.1.count()), batch));
+        let queue = Mutex::new(Vec::from_iter(numbered));
+        let next = || lock(&queue).pop();
+        let work = || async {
+            while let Some((sequence, (to, batch))) = next() {
+                self.identity.publish(to, batch, sequence).await?;
+            }
+            Ok::<(), Error>(())
+        };
+        // As many at once as the client keeps connections to a node.
+        let all = try_zip(try_zip(work(), work()), try_zip(work(), work()));
+        all.await.map(drop)
+    }
+}
+
+impl Identity {
+    async fn leaders(&self, topic: &str) -> Result<Arc<[Route]>, Error> {
+        let known = lock(&self.leaders).get(topic).cloned();
+        if let Some((_, leaders)) = known.filter(|(at, _)| at.elapsed() < LEADERS_LIFETIME) {
+            return Ok(leaders);
+        }
+        let leaders: Arc<[Route]> = self.client.leaders(topic).await?.into();
+        let mut known = lock(&self.leaders);
+        if known.len() >= TOPICS_MAX {
+            known.pop_first();
+        }
+        known.insert(topic.to_owned(), (Instant::now(), leaders.clone()));
+        Ok(leaders)
+    }
+
+    async fn publish(
+        &self,
+        (topic, partition): (String, u32),
+        (leader, batch): (Route, BatchBuilder),
+        sequence: u64,
+    ) -> Result<(), Error> {
+        let (batch, mut payload, mut route) = (batch.finish(), Vec::new(), leader.clone());
+        let request = PublishRecords {
+            topic: &topic,
+            partition,
+            acks: Acks::All,
+            idempotent: true,
+            producer: v2::Producer {
+                id: &self.id,
+                epoch: self.epoch,
+                sequence,
+            },
+            batch: &batch,
+        };
+        request.encode(&mut payload);
+        let command = Command::TXN_PUBLISH_RECORDS;
+        let sent = (self.client).call_at::<1>(&mut route, command, Repeat::Always, &payload);
+        let result = sent.await.map(drop);
+        if result.is_err() || route != leader {
+            lock(&self.leaders).remove(&topic);
+        }
+        result
+    }
+}

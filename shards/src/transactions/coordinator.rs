@@ -1,0 +1,354 @@
+//! The coordinator's side of a transaction. Each step is judged and proposed on the id's lane with
+//! no await between, and nothing is told to a client before that step is replicated.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use millrace_state::entry::Change;
+use millrace_state::transactions::{
+    Coordinator, CoordinatorStep, Decision, Enlistment, Init, Participant, Phase, Revocation,
+    Tally, Transaction, Transactor, TxnError,
+};
+use millrace_state::{Error, LaneId};
+use serde::{Deserialize, Serialize};
+
+use super::Participate;
+use crate::cluster::{Call, Op};
+use crate::signal::{join_all, run_or_spawn};
+use crate::{Answer, Lane, Responder, Shard};
+
+/// How often a new producer ends the old one's transaction before it is told to retry.
+const TAKEOVERS_MAX: usize = 3;
+
+/// What a coordinator can be asked. Unless they say otherwise, these follow Wire v2's rules.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Starts a new epoch, and if the flag is set, its transaction.
+    Init(Init, bool),
+    Begin(Transactor),
+    Add(Transactor, Vec<Participant>),
+    End(Transactor, Decision),
+    /// Begins a transaction if none is open.
+    KafkaAdd(Transactor, Vec<Participant>),
+    /// Asks the participants nothing before it decides.
+    KafkaEnd(Transactor, Decision),
+    /// Fails unless the transaction is open, and says why.
+    Check(Transactor),
+    Describe,
+    /// For an operator.
+    Abort,
+    /// Aborts it if its time is up, and completes it if it is decided.
+    Tend,
+}
+
+/// A transactional id as a request left it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Standing {
+    pub enlistment: Enlistment,
+    pub phase: Phase,
+    pub revocation: Option<Revocation>,
+    pub timeout_ms: i64,
+    pub started_ms: i64,
+    pub participant_count: usize,
+    /// Empty unless it is ending, or was to be described.
+    pub participants: Vec<Participant>,
+    /// Zero until it has ended, unless it was to be described.
+    pub tally: Tally,
+}
+
+impl Standing {
+    pub(super) fn new(lane: LaneId, id: &Arc<str>, known: &Transaction, is_whole: bool) -> Self {
+        let who = Transactor {
+            id: id.clone(),
+            producer: known.producer,
+            epoch: known.epoch,
+        };
+        Self {
+            enlistment: Enlistment {
+                who,
+                number: known.number,
+                coordinator: lane,
+            },
+            phase: known.phase,
+            revocation: known.revocation,
+            timeout_ms: known.timeout_ms,
+            started_ms: known.started_ms,
+            participant_count: known.participant_count,
+            participants: match is_whole {
+                true => known.participants.iter().cloned().collect(),
+                false => Vec::new(),
+            },
+            tally: known.tally,
+        }
+    }
+
+    pub fn who(&self) -> &Transactor {
+        &self.enlistment.who
+    }
+
+    fn lanes(&self, wanted: impl Fn(&Participant) -> bool) -> BTreeSet<LaneId> {
+        let participants = self.participants.iter().filter(|one| wanted(one));
+        participants.map(Participant::lane).collect()
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Coordinate {
+    pub id: Arc<str>,
+    pub request: Request,
+}
+
+impl Call for Coordinate {
+    const OP: Op = Op::Coordinate;
+    const IS_REPEATABLE: bool = false;
+    type Reply = Standing;
+
+    /// In a task of its own, so that a decision is carried out though its caller has gone.
+    fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<Standing>) {
+        let desk = Desk {
+            shard: shard.clone(),
+            lane,
+            id: self.id,
+        };
+        run_or_spawn(&*shard.host, async move {
+            responder.send(desk.serve(self.request).await);
+        });
+    }
+}
+
+impl Shard {
+    /// As [`Shard::transact`], but only if this node is the coordinator. A Kafka request is never
+    /// passed on: a copy that came late could not be told from the next transaction's.
+    pub async fn transact_here(
+        self: &Rc<Self>,
+        id: &str,
+        request: Request,
+    ) -> Result<Standing, Error> {
+        let (lane, id) = (self.transaction_lane(id)?, id.into());
+        self.on_shard(self.owner(lane), move |shard, responder| {
+            Coordinate { id, request }.serve(shard, lane, responder);
+        })
+        .await
+    }
+}
+
+type Steps = Result<Vec<CoordinatorStep>, Error>;
+
+/// One request for one id, on the shard that owns the id's lane.
+struct Desk {
+    shard: Rc<Shard>,
+    lane: LaneId,
+    id: Arc<str>,
+}
+
+impl Desk {
+    async fn serve(&self, request: Request) -> Result<Standing, Error> {
+        let decided = match request {
+            Request::Init(init, begins) => return self.init(init, begins).await,
+            Request::Begin(who) => {
+                let begun = self.step(|lane, ids| ids.plan_begin(&who, lane.replica.term()));
+                return begun.await;
+            }
+            Request::Add(who, added) => {
+                // A lane that knows the transaction takes its records without asking, so the
+                // coordinator must never forget such a lane.
+                let standing = self.step(|_, ids| ids.plan_add(&who, &added, None)).await?;
+                self.enlist(&standing.enlistment, added).await?;
+                return Ok(standing);
+            }
+            Request::KafkaAdd(who, added) => return self.add_eagerly(&who, added).await,
+            Request::Check(who) => {
+                let checked = |ids: &Coordinator| ids.held_by(&who)?.check_open();
+                return self.step(|_, ids| checked(ids).map(|()| Vec::new())).await;
+            }
+            Request::Describe => return self.describe().await,
+            Request::End(who, decision) => {
+                if decision == Decision::Commit {
+                    self.prepare(&who).await?;
+                }
+                self.step(|_, ids| ids.plan_end(&who, decision))
+            }
+            Request::KafkaEnd(who, decision) => self.step(|_, ids| ids.plan_end(&who, decision)),
+            Request::Abort => self.step(|_, ids| ids.plan_abort(&self.id)),
+            Request::Tend => self.step(|lane, ids| {
+                let is_overdue = ids.get(&self.id)?.is_overdue(lane.host.wall_ms());
+                let abort = CoordinatorStep::Decide(Decision::Abort, Some(Revocation::Timeout));
+                Ok(Vec::from_iter(is_overdue.then_some(abort)))
+            }),
+        };
+        self.complete(decided.await?).await
+    }
+
+    /// Proposes what `plan` gives within this call, and answers once that is replicated.
+    fn step(&self, plan: impl FnOnce(&Lane, &Coordinator) -> Steps) -> Answer<Standing> {
+        self.on_lane(|lane| lane.coordinate_transaction(&self.id, plan))
+    }
+
+    fn on_lane(&self, step: impl FnOnce(&Lane) -> Result<Standing, Error>) -> Answer<Standing> {
+        let (responder, answer) = Responder::local();
+        (self.shard).with_lane(self.lane, responder, |lane, responder| {
+            lane.step(responder, || step(lane));
+        });
+        answer
+    }
+
+    /// The lane, if this node can propose to it now.
+    fn running(&self) -> Result<Rc<Lane>, Error> {
+        let lane = self.shard.seat(self.lane).and_then(|seat| seat.lane());
+        let lane = lane.ok_or(Error::not_leader(self.lane))?;
+        lane.check_running().map(|()| lane)
+    }
+
+    async fn init(&self, init: Init, begins: bool) -> Result<Standing, Error> {
+        for _ in 0..TAKEOVERS_MAX {
+            let standing = self.on_lane(|lane| {
+                let plan = |lane: &Lane, ids: &Coordinator| {
+                    ids.plan_init(&self.id, init, lane.host.random())
+                };
+                let standing = lane.coordinate_transaction(&self.id, plan)?;
+                if !begins || standing.phase != Phase::Ready {
+                    return Ok(standing);
+                }
+                lane.coordinate_transaction(&self.id, |lane, ids| {
+                    ids.plan_begin(standing.who(), lane.replica.term())
+                })
+            });
+            let standing = standing.await?;
+            if !matches!(standing.phase, Phase::Ending(_)) {
+                return Ok(standing);
+            }
+            self.complete(standing).await?;
+        }
+        Err(TxnError::Concurrent.into())
+    }
+
+    /// Tells the participants while its own entry is in flight. That is safe because a Kafka
+    /// producer writes nothing until it has this request's answer.
+    async fn add_eagerly(
+        &self,
+        who: &Transactor,
+        added: Vec<Participant>,
+    ) -> Result<Standing, Error> {
+        let mut planned = None;
+        let recorded = self.on_lane(|lane| {
+            let standing = lane.coordinate_transaction(&self.id, |lane, ids| {
+                ids.plan_add(who, &added, Some(lane.replica.term()))
+            })?;
+            planned = Some(standing.enlistment.clone());
+            Ok(standing)
+        });
+        let enlisted = match planned {
+            Some(enlistment) => self.enlist(&enlistment, added).await,
+            None => Ok(()),
+        };
+        let standing = recorded.await?;
+        match enlisted {
+            // It ended meanwhile. A retry is told why.
+            Err(Error::Transaction(_)) => Err(TxnError::Concurrent.into()),
+            enlisted => enlisted.map(|()| standing),
+        }
+    }
+
+    async fn enlist(&self, enlistment: &Enlistment, added: Vec<Participant>) -> Result<(), Error> {
+        let mut by_lane: BTreeMap<LaneId, Vec<Participant>> = BTreeMap::new();
+        for participant in added {
+            let lane = by_lane.entry(participant.lane()).or_default();
+            lane.push(participant);
+        }
+        let call = |(lane, added)| (lane, Participate::Enlist(enlistment.clone(), added));
+        self.ask_all(by_lane.into_iter().map(call)).await.map(drop)
+    }
+
+    /// Gives the lanes that hold more than records a last chance to refuse.
+    async fn prepare(&self, who: &Transactor) -> Result<(), Error> {
+        let lane = self.running()?;
+        let standing = match lane.ahead().transactions().held_by(who) {
+            Ok(open) if open.phase == Phase::Open => Standing::new(self.lane, &self.id, open, true),
+            _ => return Ok(()),
+        };
+        let lanes = standing.lanes(|one| !matches!(one, Participant::Partition { .. }));
+        let call = |lane| (lane, Participate::Prepare(who.clone()));
+        self.ask_all(lanes.into_iter().map(call)).await.map(drop)
+    }
+
+    /// Carries a replicated decision to every participant.
+    async fn complete(&self, mut standing: Standing) -> Result<Standing, Error> {
+        let Phase::Ending(decision) = standing.phase else {
+            return Ok(standing);
+        };
+        let close = Participate::Close {
+            enlistment: standing.enlistment.clone(),
+            decision,
+            is_revoked: standing.revocation.is_some(),
+        };
+        let lanes = standing.lanes(|_| true).into_iter();
+        let closed = self.ask_all(lanes.map(|lane| (lane, close.clone()))).await;
+        standing.tally = closed.map_err(Error::with_unknown_outcome)?;
+        standing.phase = Phase::Ended(decision);
+        // Nobody waits for this entry: without it, the markers are only sent again.
+        if let Ok(lane) = self.running() {
+            let finished = lane.coordinate_transaction(&self.id, |_, ids| {
+                let known = ids.get(&self.id)?;
+                let is_due = known.phase == Phase::Ending(decision)
+                    && known.number == standing.enlistment.number;
+                let finish = CoordinatorStep::Finish(standing.tally);
+                Ok(Vec::from_iter(is_due.then_some(finish)))
+            });
+            drop(finished);
+        }
+        Ok(standing)
+    }
+
+    async fn describe(&self) -> Result<Standing, Error> {
+        let described = self.on_lane(|lane| {
+            let ahead = lane.ahead();
+            let known = ahead.transactions().get(&self.id)?;
+            Ok(Standing::new(self.lane, &self.id, known, true))
+        });
+        let mut standing = described.await?;
+        if !standing.participants.is_empty() {
+            let count = Participate::Count(standing.enlistment.clone());
+            let lanes = standing.lanes(|_| true).into_iter();
+            let counted = self.ask_all(lanes.map(|lane| (lane, count.clone()))).await;
+            // A lane that is out of reach must not hide the state, which may be why someone asks.
+            standing.tally = counted.unwrap_or_default();
+        }
+        Ok(standing)
+    }
+
+    async fn ask_all(
+        &self,
+        calls: impl Iterator<Item = (LaneId, Participate)>,
+    ) -> Result<Tally, Error> {
+        let asked = calls.map(|(lane, call)| self.shard.ask(lane, call));
+        let tallies = join_all(asked).await.into_iter().sum();
+        match tallies {
+            // Or the caller would take it for the coordinator's own, and look elsewhere at once.
+            Err(Error::NotLeader { outcome, .. }) => Err(Error::Timeout { outcome }),
+            tallies => tallies,
+        }
+    }
+}
+
+impl Lane {
+    /// Proposes the steps that `plan` gives for `id`. The caller has checked that the lane runs.
+    pub(super) fn coordinate_transaction(
+        &self,
+        id: &Arc<str>,
+        plan: impl FnOnce(&Self, &Coordinator) -> Steps,
+    ) -> Result<Standing, Error> {
+        let steps = plan(self, self.ahead().transactions())?;
+        for step in steps {
+            if let CoordinatorStep::Decide(decision, revocation) = step {
+                self.transaction_watch.count(id, decision, revocation);
+            }
+            let wall_ms = self.host.wall_ms();
+            self.propose(Change::Coordinator { id, wall_ms, step }, Vec::new());
+        }
+        let ahead = self.ahead();
+        let known = ahead.transactions().get(id)?;
+        let is_ending = matches!(known.phase, Phase::Ending(_));
+        Ok(Standing::new(self.id, id, known, is_ending))
+    }
+}

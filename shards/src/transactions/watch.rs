@@ -1,0 +1,185 @@
+//! What a leader does for transactions unasked. As a coordinator it aborts those whose time is up,
+//! and completes those that are decided. As a participant it asks after those that stay open, and
+//! aborts any that their coordinator does not know, so that none can hang.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::time::Duration;
+
+use millrace_io::host::Host;
+use millrace_state::Error;
+use millrace_state::entry::Change;
+use millrace_state::transactions::{
+    CoordinatorStep, Decision, Open, Phase, Revocation, Transactor, TxnError,
+};
+use prometheus_client::metrics::MetricType::{Counter as Total, Gauge};
+
+use super::{Coordinate, Request};
+use crate::metrics::{Counter, Figure};
+use crate::{Lane, Shard};
+
+const SWEEP: Duration = Duration::from_millis(200);
+/// A participant asks after a transaction that it has seen open this many sweeps apart.
+const SWEEPS_PER_INQUIRY: u64 = 25;
+/// The transactions that one lane sees to at once.
+const ERRANDS_MAX: usize = 256;
+
+/// One lane's volatile part. Losing it only delays a sweep's work.
+#[derive(Default)]
+pub(crate) struct Watch {
+    /// The producers and numbers that were ending at the last sweep.
+    ending: RefCell<BTreeSet<(i64, u64)>>,
+    /// Those that were open on the lane at the last inquiry.
+    open: RefCell<BTreeSet<(i64, u64)>>,
+    /// The producers that a task is seeing to, as their coordinator or not.
+    errands: RefCell<BTreeSet<(i64, bool)>>,
+    committed: Counter,
+    aborted: Counter,
+    timed_out: Counter,
+    orphaned: Counter,
+}
+
+impl Watch {
+    pub(super) fn count(&self, id: &str, decision: Decision, revocation: Option<Revocation>) {
+        match decision {
+            Decision::Commit => self.committed.add(1),
+            Decision::Abort => self.aborted.add(1),
+        };
+        if let Some(cause) = revocation {
+            self.timed_out.add((cause == Revocation::Timeout).into());
+            tracing::info!(transaction = ?id, ?cause, "aborted a transaction");
+        }
+    }
+}
+
+impl Shard {
+    /// Starts the task that looks after transactions. It ends when the shard is dropped.
+    pub(crate) fn watch_transactions(self: &Rc<Self>) {
+        let task = run(Rc::downgrade(self), self.host.clone());
+        self.host.spawn(Box::pin(task));
+    }
+
+    fn tend(self: &Rc<Self>, lane: &Rc<Lane>) {
+        let (now_ms, ids) = (self.host.wall_ms(), lane.ahead().transactions().clone());
+        let (before, mut ending) = (lane.transaction_watch.ending.take(), BTreeSet::new());
+        for (id, known) in ids.unfinished() {
+            // Its own request is usually completing it, and gets a sweep's time for that.
+            let key = (known.producer, known.number);
+            let is_late = known.phase != Phase::Open && ending.insert(key) && before.contains(&key);
+            if is_late || known.is_overdue(now_ms) {
+                let (shard, id) = (self.clone(), id.clone());
+                lane.run_errand((known.producer, true), async move {
+                    _ = shard.transact_here(&id, Request::Tend).await;
+                });
+            }
+        }
+        lane.transaction_watch.ending.replace(ending);
+        for _ in 0..ERRANDS_MAX {
+            let Some(id) = lane.ahead().transactions().expired(now_ms) else {
+                break;
+            };
+            let forget = Change::Coordinator {
+                id: &id,
+                wall_ms: now_ms,
+                step: CoordinatorStep::Forget,
+            };
+            lane.propose(forget, Vec::new());
+        }
+    }
+
+    fn inquire(self: &Rc<Self>, lane: &Rc<Lane>) {
+        let participants = lane.ahead().participants().clone();
+        let keys = participants.iter().map(|(it, open)| (it, open.number));
+        let before = lane.transaction_watch.open.replace(keys.collect());
+        let mut due: Vec<_> = (participants.iter())
+            .filter(|(producer, open)| before.contains(&(*producer, open.number)))
+            .collect();
+        // With more than there are errands, each gets its turn in time.
+        let first = self.host.random() as usize % due.len().max(1);
+        due.rotate_left(first);
+        for (producer, open) in due {
+            let inquiry = (self.clone()).inquire_after(lane.clone(), producer, open.clone());
+            lane.run_errand((producer, false), inquiry);
+        }
+    }
+
+    async fn inquire_after(self: Rc<Self>, lane: Rc<Lane>, producer: i64, open: Arc<Open>) {
+        let (id, request) = (open.id.clone(), Request::Tend);
+        let is_known = match self.ask(open.coordinator, Coordinate { id, request }).await {
+            Ok(standing) => {
+                (standing.who().producer, standing.enlistment.number) == (producer, open.number)
+                    && standing.phase == Phase::Open
+            }
+            Err(Error::Transaction(TxnError::NotFound)) => false,
+            Err(_) => true,
+        };
+        // Had its coordinator known of this lane, it would have closed it here before answering.
+        if is_known
+            || lane.check_running().is_err()
+            || lane.ahead().participants().is_past(producer, open.number)
+            || lane.ahead().participants().get(producer).is_none()
+        {
+            return;
+        }
+        let who = Transactor {
+            id: open.id.clone(),
+            producer,
+            epoch: open.epoch,
+        };
+        lane.close_transaction(&who, open.number, Decision::Abort, false);
+        lane.transaction_watch.orphaned.add(1);
+        tracing::info!(transaction = ?who.id, "aborted a transaction that its coordinator lost");
+    }
+}
+
+impl Lane {
+    fn run_errand(self: &Rc<Self>, key: (i64, bool), errand: impl Future<Output = ()> + 'static) {
+        let is_new = {
+            let mut errands = self.transaction_watch.errands.borrow_mut();
+            errands.len() < ERRANDS_MAX && errands.insert(key)
+        };
+        if is_new {
+            let lane = self.clone();
+            self.host.spawn(Box::pin(async move {
+                errand.await;
+                lane.transaction_watch.errands.borrow_mut().remove(&key);
+            }));
+        }
+    }
+
+    #[rustfmt::skip]
+    pub(crate) fn transaction_figures(&self) -> Vec<Figure> {
+        let (watch, state) = (&self.transaction_watch, self.state());
+        let (ids, participants) = (state.transactions(), state.participants());
+        let oldest_ms = participants.iter().map(|(_, open)| open.since_ms).min();
+        let age_ms = oldest_ms.map_or(0, |since_ms| self.host.wall_ms().saturating_sub(since_ms).max(0));
+        vec![
+            ("transactional_ids", Gauge, "Transactional ids that the lane coordinates", ids.count() as u64),
+            ("transactions_unfinished", Gauge, "Those with a transaction that is open or ending", ids.unfinished().count() as u64),
+            ("transactions_committed", Total, "Transactions that the lane decided to commit", watch.committed.get()),
+            ("transactions_aborted", Total, "Transactions that the lane decided to abort, for any cause", watch.aborted.get()),
+            ("transactions_timed_out", Total, "Transactions aborted because their time was up", watch.timed_out.get()),
+            ("transactions_orphaned", Total, "Transactions aborted on the lane because their coordinator did not know them", watch.orphaned.get()),
+            ("transactions_joined", Gauge, "Open transactions that touch the lane", participants.iter().len() as u64),
+            ("transaction_oldest_age_milliseconds", Gauge, "How long the oldest of those has been open on the lane", age_ms as u64),
+            ("transaction_aborts_indexed", Gauge, "Pairs of aborted transaction and partition held in memory", participants.aborts().count() as u64),
+        ]
+    }
+}
+
+async fn run(shard: Weak<Shard>, host: Rc<dyn Host>) {
+    for sweep in 1_u64.. {
+        host.sleep(SWEEP).await;
+        let Some(shard) = shard.upgrade() else { return };
+        for lane in shard.lanes() {
+            if lane.check_running().is_ok() {
+                shard.tend(&lane);
+                if sweep % SWEEPS_PER_INQUIRY == 0 {
+                    shard.inquire(&lane);
+                }
+            }
+        }
+    }
+}

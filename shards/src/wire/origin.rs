@@ -1,0 +1,70 @@
+//! What a CBV2 record says of who wrote it, and in which transaction.
+
+use millrace_state::producers::Producer;
+use millrace_state::transactions::{Decision, Fate};
+use millrace_wire::v2::{self, cbv2};
+
+use crate::lane::Stored;
+
+pub(super) struct Origin<'a> {
+    producer: Producer<&'a str>,
+    fate: Fate,
+    /// A transaction's producer id, as INIT_PRODUCER_ID gave it.
+    number: Option<String>,
+}
+
+impl<'a> Origin<'a> {
+    pub fn of(stored: &'a Stored) -> Self {
+        let producer = stored.producer();
+        Self {
+            number: producer.transaction().map(|number| number.to_string()),
+            fate: stored.fate,
+            producer,
+        }
+    }
+
+    pub fn producer(&self) -> v2::Producer<'_> {
+        let number = self.number.as_deref().unwrap_or_default();
+        let (id, epoch, sequence) = match self.producer {
+            Producer::Named {
+                name,
+                epoch,
+                sequence,
+                ..
+            } => (name, epoch, sequence),
+            Producer::NamedTransactional {
+                epoch, sequence, ..
+            } => (number, epoch, sequence),
+            Producer::Marker { epoch, .. } => (number, epoch, 0),
+            _ => return v2::Producer::default(),
+        };
+        v2::Producer {
+            id,
+            epoch,
+            sequence,
+        }
+    }
+
+    pub fn transaction(&self) -> Option<cbv2::Transaction<'a>> {
+        let id = match self.producer {
+            Producer::NamedTransactional { name, .. } | Producer::Marker { name, .. } => name,
+            Producer::Transactional { .. } => "",
+            _ => return None,
+        };
+        let (state, marker) = match self.fate {
+            Fate::Visible => ("committed", ""),
+            Fate::Open | Fate::Forgotten => ("open", ""),
+            Fate::Aborted { .. } => ("aborted", ""),
+            Fate::Marker { decision, .. } => match decision {
+                Decision::Commit => ("committed", "commit"),
+                Decision::Abort => ("aborted", "abort"),
+            },
+        };
+        Some(cbv2::Transaction {
+            id,
+            state,
+            marker,
+            ..cbv2::Transaction::default()
+        })
+    }
+}

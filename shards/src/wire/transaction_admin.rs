@@ -1,0 +1,134 @@
+//! Listing, describing and aborting transactions, whichever protocol their producers speak.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use millrace_state::transactions::{Participant, Phase, Revocation};
+use millrace_state::{Error, Topic};
+use millrace_wire::v2::extension::{TransactionDescription, TransactionPartition};
+use millrace_wire::v2::{Command, Fields};
+use serde_json::json;
+
+use super::Call;
+use super::errors::Refusal;
+use super::transactions::{id, named, state};
+use crate::Shard;
+use crate::connection::Step;
+use crate::transactions::{Request, Standing};
+
+/// The transactions in an answer about one topic.
+const HOLDERS_MAX: usize = 256;
+
+fn summarize(shard: &Shard, standing: &Standing) -> TransactionDescription {
+    let is_unfinished = matches!(standing.phase, Phase::Open | Phase::Ending(_));
+    let cause = |revocation| match revocation {
+        Revocation::Timeout => "timeout",
+        Revocation::Operator => "operator",
+        Revocation::Replaced => "fenced",
+    };
+    let age_ms = shard.host.wall_ms().saturating_sub(standing.started_ms);
+    TransactionDescription {
+        id: standing.who().id.to_string(),
+        producer_id: standing.who().producer,
+        epoch: standing.who().epoch,
+        state: state(standing.phase).into(),
+        aborted_by: standing.revocation.map(|it| cause(it).into()),
+        timeout_ms: standing.timeout_ms,
+        age_ms: is_unfinished.then_some(age_ms.max(0)),
+        records: standing.tally.records,
+        offsets: standing.tally.offsets,
+        partitions: Vec::new(),
+        groups: Vec::new(),
+    }
+}
+
+pub(super) fn list(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let catalog = call.session.shard.catalog();
+    let topic = fields.text("topic")?.map(|name| catalog.topic(name));
+    let topic = topic.transpose()?.cloned();
+    let after = fields.text("after")?.unwrap_or_default();
+    let after: String = after.chars().take(256).collect();
+    let all = fields.optional("all")?.unwrap_or(false);
+    Ok(Step::Query(call.run(async move |call| {
+        let shard = &call.session.shard;
+        let transactions = match topic {
+            Some(topic) => holders(shard, &topic, &after).await?,
+            None => {
+                let page = shard.list_transactions(&after, !all).await?;
+                page.iter().map(|it| summarize(shard, it)).collect()
+            }
+        };
+        Ok(call.json(&json!({ "transactions": transactions })))
+    })))
+}
+
+/// The transactions that are open in a topic's partitions.
+async fn holders(
+    shard: &Rc<Shard>,
+    topic: &Topic,
+    after: &str,
+) -> Result<Vec<TransactionDescription>, Error> {
+    let numbers = BTreeMap::from_iter(topic.partitions.iter().map(|place| place.id).zip(0..));
+    let mut by_id: BTreeMap<Arc<str>, Vec<TransactionPartition>> = BTreeMap::new();
+    for hold in shard.holds_on(topic).await? {
+        if let Some(&partition) = numbers.get(&hold.partition).filter(|_| *hold.id > *after) {
+            by_id
+                .entry(hold.id)
+                .or_default()
+                .push(TransactionPartition {
+                    topic: topic.name.clone(),
+                    partition,
+                    first_offset: hold.first_offset,
+                });
+        }
+    }
+    let mut holders = Vec::new();
+    for (id, mut partitions) in by_id.into_iter().take(HOLDERS_MAX) {
+        partitions.sort_by_key(|it| it.partition);
+        match shard.transact(&id, Request::Describe).await {
+            Ok(standing) => holders.push(TransactionDescription {
+                partitions,
+                ..summarize(shard, &standing)
+            }),
+            // Its lane is about to find that out too.
+            Err(Error::Transaction(_)) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(holders)
+}
+
+/// DESCRIBE_TRANSACTION and ABORT_TRANSACTION.
+pub(super) fn describe(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let id = id(fields)?;
+    Ok(Step::Query(call.run(async move |call| {
+        let shard = &call.session.shard;
+        let request = match call.command {
+            Command::ABORT_TRANSACTION => Request::Abort,
+            _ => Request::Describe,
+        };
+        let standing = shard.transact(&id, request).await;
+        let standing = standing.map_err(|error| named(&call, &id, error))?;
+        let holds = shard.holds_of(&standing).await.into_iter();
+        let holds = BTreeMap::from_iter(holds.map(|hold| (hold.partition, hold.first_offset)));
+        let (catalog, mut description) = (shard.catalog(), summarize(shard, &standing));
+        for participant in &standing.participants {
+            match participant {
+                Participant::Partition {
+                    topic, number, id, ..
+                } => {
+                    let partition = |topic: &Arc<Topic>| TransactionPartition {
+                        topic: topic.name.clone(),
+                        partition: *number,
+                        first_offset: holds.get(id).copied().flatten(),
+                    };
+                    (description.partitions).extend(catalog.topic_by_id(*topic).map(partition));
+                }
+                Participant::Group { name, .. } => description.groups.push(name.to_string()),
+                Participant::Lane(_) => {}
+            }
+        }
+        Ok(call.json(&json!(description)))
+    })))
+}

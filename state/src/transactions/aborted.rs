@@ -1,0 +1,124 @@
+//! The aborted transactions of a lane's partitions.
+//!
+//! The table is only a short cut: an abort's marker says the same, and stays as long as its records.
+//! So the oldest rows make way for new ones, and a partition remembers only below which offset
+//! readers must look for markers, and how far ahead.
+
+use imbl::{OrdMap, Vector};
+use serde::{Deserialize, Serialize};
+
+use super::{Fate, Row};
+use crate::PartitionId;
+use crate::partitions::Partitions;
+
+/// The rows of each of two kinds. Long transactions have their own, so that a flood of short ones
+/// cannot make readers look far ahead.
+pub const ABORTS_MAX: usize = 32_768;
+const SHORT_BYTES_MAX: u64 = 1 << 20;
+
+/// One transaction's aborted records in one partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Abort {
+    pub partition: PartitionId,
+    pub producer: i64,
+    pub first_offset: u64,
+    pub marker_offset: u64,
+    /// Of all that the partition holds from the first record through the marker.
+    pub span_bytes: u64,
+}
+
+/// What a partition's dropped rows have in common.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Horizon {
+    /// No marker of theirs is past this.
+    pub offset: u64,
+    /// No marker of theirs is further from its records.
+    pub span_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Aborts {
+    /// From partition, producer and marker to the first offset.
+    by_marker: OrdMap<(PartitionId, i64, u64), u64>,
+    /// The short and the long, oldest first.
+    queues: [Vector<Abort>; 2],
+    horizons: OrdMap<PartitionId, Horizon>,
+}
+
+impl Aborts {
+    pub fn count(&self) -> usize {
+        self.by_marker.len()
+    }
+
+    pub fn horizon(&self, partition: PartitionId) -> Horizon {
+        self.horizons.get(&partition).copied().unwrap_or_default()
+    }
+
+    /// For a record whose transaction has ended.
+    pub(crate) fn fate(&self, partition: PartitionId, producer: i64, offset: u64) -> Fate {
+        let later = (partition, producer, offset)..=(partition, producer, u64::MAX);
+        match self.by_marker.range(later).next() {
+            Some((_, &first_offset)) if first_offset <= offset => Fate::Aborted { first_offset },
+            _ if offset < self.horizon(partition).offset => Fate::Forgotten,
+            _ => Fate::Visible,
+        }
+    }
+
+    pub(crate) fn add(&mut self, abort: Abort, partitions: &Partitions) {
+        let kind = usize::from(abort.span_bytes > SHORT_BYTES_MAX);
+        if self.queues[kind].len() >= ABORTS_MAX
+            && let Some(oldest) = self.pop(kind)
+            && oldest.is_retained(partitions)
+        {
+            let horizon = self.horizons.entry(oldest.partition).or_default();
+            horizon.offset = horizon.offset.max(oldest.marker_offset);
+            horizon.span_bytes = horizon.span_bytes.max(oldest.span_bytes);
+        }
+        self.restore(abort);
+    }
+
+    /// Drops the oldest rows for as long as their records are deleted too.
+    pub(crate) fn prune(&mut self, partitions: &Partitions) {
+        for kind in 0..self.queues.len() {
+            while (self.queues[kind].front()).is_some_and(|abort| !abort.is_retained(partitions)) {
+                self.pop(kind);
+            }
+        }
+        for (id, horizon) in &self.horizons.clone() {
+            if !(partitions.get(*id)).is_ok_and(|it| it.extent.start < horizon.offset) {
+                self.horizons.remove(id);
+            }
+        }
+    }
+
+    fn pop(&mut self, kind: usize) -> Option<Abort> {
+        let abort = self.queues[kind].pop_front()?;
+        self.by_marker.remove(&abort.key());
+        Some(abort)
+    }
+
+    pub(crate) fn restore(&mut self, abort: Abort) {
+        self.queues[usize::from(abort.span_bytes > SHORT_BYTES_MAX)].push_back(abort);
+        self.by_marker.insert(abort.key(), abort.first_offset);
+    }
+
+    pub(crate) fn restore_horizon(&mut self, partition: PartitionId, horizon: Horizon) {
+        self.horizons.insert(partition, horizon);
+    }
+
+    pub(crate) fn into_rows(self) -> impl Iterator<Item = Row> {
+        let horizons = self.horizons.into_iter();
+        (self.queues.into_iter().flatten().map(Row::Abort))
+            .chain(horizons.map(|(partition, horizon)| Row::Horizon(partition, horizon)))
+    }
+}
+
+impl Abort {
+    fn key(&self) -> (PartitionId, i64, u64) {
+        (self.partition, self.producer, self.marker_offset)
+    }
+
+    fn is_retained(&self, partitions: &Partitions) -> bool {
+        (partitions.get(self.partition)).is_ok_and(|it| it.extent.start < self.marker_offset)
+    }
+}

@@ -1,0 +1,466 @@
+//! The transactions that are open on one lane, by producer, and what each has pending there.
+//!
+//! A transaction ends on a lane with a marker in each partition that it wrote to, and then one
+//! [`ParticipantStep::Close`], which settles everything else.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use imbl::{OrdMap, OrdSet};
+use serde::{Deserialize, Serialize};
+
+use super::aborted::{Abort, Aborts};
+use super::{Decision, Fate, Participant, Row, Tally, Transactor, TxnError, check_limit};
+use crate::entry::Records;
+use crate::offsets::Commit;
+use crate::partitions::Partitions;
+use crate::producers::{Producer, Verdict};
+use crate::{Error, LaneId, PartitionId};
+
+/// The memory that a lane's open transactions may take.
+const OPEN_BYTES_MAX: usize = 16 << 20;
+/// What a transaction, a partition, a group or an offset takes beside its text.
+const ROW_BYTES: usize = 256;
+/// The producers whose last closed number is kept. A late enlistment of another opens a transaction
+/// that nobody writes to, until the lane asks its coordinator.
+const CLOSED_MAX: usize = 16_384;
+/// Past this, a share's two oldest runs of sequence numbers count as one.
+const RUNS_MAX: usize = 8;
+
+/// Names a transaction to a participant.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Enlistment {
+    pub who: Transactor,
+    pub number: u64,
+    pub coordinator: LaneId,
+}
+
+/// The Wire v2 group member that sent a transaction's offsets.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub topic: String,
+    pub id: String,
+    pub generation: u64,
+}
+
+/// An entry's change to one producer's transaction.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ParticipantStep {
+    Enlist(Enlistment, Vec<Participant>),
+    Stage {
+        group: Arc<str>,
+        member: Option<Member>,
+        commits: Vec<Commit>,
+    },
+    /// The member was checked for the last time.
+    Seal,
+    Close {
+        epoch: i64,
+        number: u64,
+        decision: Decision,
+        is_revoked: bool,
+    },
+}
+
+/// A transaction's part of one partition.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+struct Share {
+    first_offset: Option<u64>,
+    last_offset: u64,
+    /// The partition's size before the first record.
+    start_bytes: u64,
+    /// Wire v2's sequence numbers, as runs from first to last.
+    sequences: Vec<(u64, u64)>,
+}
+
+/// A transaction's offsets for one group.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Staged {
+    /// Set if the member is checked again before a commit.
+    pub member: Option<Member>,
+    pub commits: BTreeMap<PartitionId, Commit>,
+}
+
+/// A transaction that is open on this lane.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Open {
+    pub id: Arc<str>,
+    pub epoch: i64,
+    pub number: u64,
+    pub coordinator: LaneId,
+    pub since_ms: i64,
+    pub groups: BTreeMap<Arc<str>, Staged>,
+    pub is_sealed: bool,
+    shares: BTreeMap<PartitionId, Share>,
+    records: u64,
+    bytes: usize,
+}
+
+impl Open {
+    pub fn has(&self, participant: &Participant) -> bool {
+        match participant {
+            Participant::Partition { id, .. } => self.shares.contains_key(id),
+            Participant::Group { name, .. } => self.groups.contains_key(name),
+            Participant::Lane(_) => true,
+        }
+    }
+
+    /// The partitions that it has joined, each with its first record's offset if it has one.
+    pub fn partitions(&self) -> impl Iterator<Item = (PartitionId, Option<u64>)> {
+        (self.shares.iter()).map(|(id, share)| (*id, share.first_offset))
+    }
+
+    pub fn tally(&self) -> Tally {
+        let offsets = self.groups.values().map(|it| it.commits.len() as u64);
+        Tally {
+            records: self.records,
+            offsets: offsets.sum(),
+        }
+    }
+}
+
+/// The last transaction of a producer that ended on this lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Closed {
+    epoch: i64,
+    number: u64,
+    is_revoked: bool,
+    tally: Tally,
+    time_ms: i64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Participants {
+    open: OrdMap<i64, Arc<Open>>,
+    open_bytes: usize,
+    /// Each partition's first offsets of open transactions, with their producers.
+    holds: OrdMap<(PartitionId, u64), i64>,
+    closed: OrdMap<i64, Closed>,
+    closed_by_age: OrdSet<(i64, i64)>,
+    pub(crate) aborts: Aborts,
+}
+
+fn participant_bytes(participant: &Participant) -> usize {
+    match participant {
+        Participant::Group { name, .. } => ROW_BYTES + name.len(),
+        _ => ROW_BYTES,
+    }
+}
+
+fn commit_bytes(commit: &Commit) -> usize {
+    ROW_BYTES + commit.metadata.len()
+}
+
+impl Participants {
+    pub fn get(&self, producer: i64) -> Option<&Arc<Open>> {
+        self.open.get(&producer)
+    }
+
+    /// In the order of their producers.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (i64, &Arc<Open>)> {
+        self.open.iter().map(|(producer, open)| (*producer, open))
+    }
+
+    pub fn aborts(&self) -> &Aborts {
+        &self.aborts
+    }
+
+    /// The first offsets of the open transactions in a partition, in order, with their producers.
+    pub fn holds(&self, partition: PartitionId) -> impl Iterator<Item = (u64, i64)> {
+        let holds = self.holds.range((partition, 0)..=(partition, u64::MAX));
+        holds.map(|((_, offset), producer)| (*offset, *producer))
+    }
+
+    /// The transaction of `who`, if it takes changes here.
+    pub fn check_open(&self, who: &Transactor) -> Result<&Arc<Open>, Error> {
+        let open = self.in_epoch(who.producer, who.epoch)?;
+        Ok((open.id == who.id)
+            .then_some(open)
+            .ok_or(TxnError::NotEnlisted)?)
+    }
+
+    /// As [`Self::check_open`], for a caller that knows no transactional id.
+    pub fn in_epoch(&self, producer: i64, requested: i64) -> Result<&Arc<Open>, Error> {
+        let refusal = match (self.get(producer), self.closed.get(&producer)) {
+            (Some(open), _) if open.epoch == requested => return Ok(open),
+            (Some(open), _) if open.epoch > requested => TxnError::Fenced {
+                current: open.epoch,
+                requested,
+            },
+            (_, Some(closed)) if closed.epoch > requested => TxnError::Fenced {
+                current: closed.epoch,
+                requested,
+            },
+            (_, Some(closed)) if closed.epoch == requested && closed.is_revoked => {
+                TxnError::Revoked
+            }
+            _ => TxnError::NotEnlisted,
+        };
+        Err(refusal.into())
+    }
+
+    /// Whether this transaction, or a later one of its producer, has ended here or been replaced.
+    pub fn is_past(&self, producer: i64, number: u64) -> bool {
+        self.get(producer).is_some_and(|open| open.number > number)
+            || (self.closed.get(&producer)).is_some_and(|closed| closed.number >= number)
+    }
+
+    /// What a transaction has written here, while it is the producer's latest.
+    pub fn tally(&self, producer: i64, number: u64) -> Tally {
+        match (self.get(producer), self.closed.get(&producer)) {
+            (Some(open), _) if open.number == number => open.tally(),
+            (_, Some(closed)) if closed.number == number => closed.tally,
+            _ => Tally::default(),
+        }
+    }
+
+    /// Whether there is room for a transaction with these further participants and offsets.
+    pub fn check_room(&self, added: &[Participant], commits: &[Commit]) -> Result<(), Error> {
+        let bytes = (added.iter().map(participant_bytes)).chain(commits.iter().map(commit_bytes));
+        check_limit(
+            "the bytes of a lane's open transactions",
+            self.open_bytes + 2 * ROW_BYTES + bytes.sum::<usize>(),
+            OPEN_BYTES_MAX,
+        )
+    }
+
+    /// The producers and numbers of the transactions that may yet commit offsets of `group`, with
+    /// the partitions. Unless `counts_unsealed`, those are left out that a rebalance would refuse.
+    pub fn pending_offsets(
+        &self,
+        group: &str,
+        counts_unsealed: bool,
+    ) -> impl Iterator<Item = ((i64, u64), &BTreeMap<PartitionId, Commit>)> {
+        self.iter().filter_map(move |(producer, open)| {
+            let staged = open.groups.get(group)?;
+            let counts = counts_unsealed || open.is_sealed || staged.member.is_none();
+            counts.then_some(((producer, open.number), &staged.commits))
+        })
+    }
+
+    /// Judges a transactional batch. `None` leaves it to the rules of idempotence.
+    pub(crate) fn check_append(
+        &self,
+        partition: PartitionId,
+        producer: &Producer<&str>,
+        count: u32,
+    ) -> Result<Option<Verdict>, Error> {
+        let (open, first) = match *producer {
+            Producer::Transactional { id, epoch, .. } => (self.in_epoch(id, epoch.into())?, None),
+            Producer::NamedTransactional {
+                id,
+                epoch,
+                sequence,
+                ..
+            } => (self.in_epoch(id, epoch)?, Some(sequence)),
+            _ => return Ok(None),
+        };
+        let share = open.shares.get(&partition).ok_or(TxnError::NotEnlisted)?;
+        let Some(first) = first else { return Ok(None) };
+        let last = first.saturating_add(u64::from(count).saturating_sub(1));
+        let highest = share.sequences.last().map_or(0, |run| run.1);
+        if first > highest {
+            return Ok(Some(Verdict::Append { duplicates: 0 }));
+        }
+        let last_offset = share.last_offset;
+        match (share.sequences.iter()).any(|run| run.0 <= first && last <= run.1) {
+            true => Ok(Some(Verdict::Duplicate { last_offset })),
+            false => Err(Error::SequenceGap {
+                expected: highest.saturating_add(1),
+                got: first,
+            }),
+        }
+    }
+
+    pub(crate) fn fate(&self, partition: PartitionId, producer: i64, offset: u64) -> Fate {
+        let share = self.get(producer).and_then(|it| it.shares.get(&partition));
+        match share.and_then(|share| share.first_offset) {
+            Some(first_offset) if first_offset <= offset => Fate::Open,
+            _ => self.aborts.fate(partition, producer, offset),
+        }
+    }
+
+    /// Notes a transaction's batch or marker, which `partitions` already counts.
+    pub(crate) fn append(
+        &mut self,
+        records: &Records<'_>,
+        bytes: u64,
+        partitions: &mut Partitions,
+    ) {
+        let (partition, offset) = (records.partition, records.base_offset);
+        let Some((producer, extent)) = (records.producer.transaction())
+            .zip(partitions.get(partition).ok().map(|it| it.extent))
+        else {
+            return;
+        };
+        let open = self.open.get_mut(&producer).map(Arc::make_mut);
+        if let Producer::Marker {
+            decision,
+            first_offset,
+            ..
+        } = records.producer
+        {
+            let share = open.and_then(|open| open.shares.remove(&partition));
+            self.holds.remove(&(partition, first_offset));
+            if decision == Decision::Abort {
+                let start_bytes = share.map_or(0, |share| share.start_bytes);
+                let abort = Abort {
+                    partition,
+                    producer,
+                    first_offset,
+                    marker_offset: offset,
+                    span_bytes: extent.end_bytes.saturating_sub(start_bytes),
+                };
+                self.aborts.add(abort, partitions);
+            }
+            return self.restate(partition, partitions);
+        }
+        let Some(open) = open else { return };
+        open.records += u64::from(records.count);
+        let share = open.shares.entry(partition).or_default();
+        share.last_offset = extent.end.saturating_sub(1);
+        if let Producer::NamedTransactional { sequence, .. } = records.producer {
+            share.note_sequences(sequence, records.count);
+        }
+        if share.first_offset.is_none() {
+            share.first_offset = Some(offset);
+            share.start_bytes = extent.end_bytes.saturating_sub(bytes);
+            self.holds.insert((partition, offset), producer);
+            self.restate(partition, partitions);
+        }
+    }
+
+    fn restate(&self, id: PartitionId, partitions: &mut Partitions) {
+        if let Some(partition) = partitions.by_id.get_mut(&id) {
+            partition.extent.held_from = self.holds(id).next().map(|(offset, _)| offset);
+        }
+    }
+
+    /// Returns the transaction that the step ends, if any.
+    pub(crate) fn apply(
+        &mut self,
+        producer: i64,
+        step: &ParticipantStep,
+        time_ms: i64,
+        partitions: &mut Partitions,
+    ) -> Option<(Arc<Open>, Decision)> {
+        match step {
+            ParticipantStep::Enlist(enlistment, added) => {
+                self.enlist(producer, enlistment, added, time_ms);
+            }
+            ParticipantStep::Stage {
+                group,
+                member,
+                commits,
+            } => {
+                let open = Arc::make_mut(self.open.get_mut(&producer)?);
+                let (before, staged) = (open.bytes, open.groups.get_mut(group)?);
+                if let (None, Some(member)) = (&staged.member, member) {
+                    open.bytes += member.id.len() + member.topic.len();
+                    staged.member = Some(member.clone());
+                }
+                for commit in commits {
+                    let old = staged.commits.insert(commit.partition, commit.clone());
+                    open.bytes += commit_bytes(commit);
+                    open.bytes -= old.as_ref().map_or(0, commit_bytes);
+                }
+                self.open_bytes = self.open_bytes + open.bytes - before;
+            }
+            ParticipantStep::Seal => Arc::make_mut(self.open.get_mut(&producer)?).is_sealed = true,
+            &ParticipantStep::Close {
+                epoch,
+                number,
+                decision,
+                is_revoked,
+            } => {
+                let closed = Closed {
+                    epoch,
+                    number,
+                    is_revoked,
+                    tally: self.tally(producer, number),
+                    time_ms,
+                };
+                self.remember(producer, closed);
+                let open = self.open.remove(&producer)?;
+                self.open_bytes -= open.bytes;
+                // Only a deleted partition, or a repair that lost a marker, leaves any.
+                for (partition, first_offset) in open.partitions() {
+                    if let Some(offset) = first_offset {
+                        self.holds.remove(&(partition, offset));
+                        self.restate(partition, partitions);
+                    }
+                }
+                return Some((open, decision));
+            }
+        }
+        None
+    }
+
+    fn enlist(&mut self, producer: i64, new: &Enlistment, added: &[Participant], time_ms: i64) {
+        let open = Arc::make_mut(self.open.entry(producer).or_insert_with(|| {
+            Arc::new(Open {
+                id: new.who.id.clone(),
+                epoch: new.who.epoch,
+                number: new.number,
+                coordinator: new.coordinator,
+                since_ms: time_ms,
+                groups: BTreeMap::new(),
+                is_sealed: false,
+                shares: BTreeMap::new(),
+                records: 0,
+                bytes: 0,
+            })
+        }));
+        let mut bytes = if open.bytes == 0 { 2 * ROW_BYTES } else { 0 };
+        for participant in BTreeSet::from_iter(added.iter().filter(|one| !open.has(one))) {
+            bytes += participant_bytes(participant);
+            match participant {
+                Participant::Partition { id, .. } => _ = open.shares.entry(*id).or_default(),
+                Participant::Group { name, .. } => _ = open.groups.entry(name.clone()).or_default(),
+                Participant::Lane(_) => {}
+            }
+        }
+        open.bytes += bytes;
+        self.open_bytes += bytes;
+    }
+
+    pub(crate) fn remember(&mut self, producer: i64, closed: Closed) {
+        if let Some(old) = self.closed.insert(producer, closed) {
+            self.closed_by_age.remove(&(old.time_ms, producer));
+        } else if self.closed.len() > CLOSED_MAX
+            && let Some((_, oldest)) = self.closed_by_age.remove_min()
+        {
+            self.closed.remove(&oldest);
+        }
+        self.closed_by_age.insert((closed.time_ms, producer));
+    }
+
+    pub(crate) fn restore(&mut self, producer: i64, open: Arc<Open>) {
+        for (partition, first_offset) in open.partitions() {
+            let hold = first_offset.map(|offset| ((partition, offset), producer));
+            self.holds.extend(hold);
+        }
+        self.open_bytes += open.bytes;
+        self.open.insert(producer, open);
+    }
+
+    pub(crate) fn into_rows(self) -> impl Iterator<Item = Row> {
+        let (open, closed) = (self.open.into_iter(), self.closed.into_iter());
+        (open.map(|(producer, open)| Row::Open(producer, open)))
+            .chain(closed.map(|(producer, closed)| Row::Closed(producer, closed)))
+            .chain(self.aborts.into_rows())
+    }
+}
+
+impl Share {
+    fn note_sequences(&mut self, first: u64, count: u32) {
+        let last = first.saturating_add(u64::from(count).saturating_sub(1));
+        match self.sequences.last_mut() {
+            Some(run) if run.1.checked_add(1) == Some(first) => run.1 = last,
+            _ => self.sequences.push((first, last)),
+        }
+        if self.sequences.len() > RUNS_MAX {
+            self.sequences[0].1 = self.sequences.remove(1).1;
+        }
+    }
+}
