@@ -36,3 +36,4 @@ mod space;
 mod stock_clients;
 pub mod support;
 mod topics;
+mod transactions;

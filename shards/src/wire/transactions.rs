@@ -288,7 +288,7 @@ pub(super) fn publish(
     let count = topic.partitions.len() as u32;
     let partition = match fields.optional::<i32>("partition")? {
         Some(number @ 0..) => number as u32,
-        Some(..-1) => return Err(fields.invalid("partition").into()),
+        Some(..=-2) => return Err(fields.invalid("partition").into()),
         _ if !record.key.is_empty() && topic.settings.partitioner == Partitioner::HashKey => {
             v2::partition_for_key(record.key, count)
         }
