@@ -83,7 +83,7 @@ fn a_newer_api_versions_gets_a_version_0_refusal_and_the_connection_stays() {
         .unwrap();
     assert_eq!(
         client.try_receive_frame().unwrap()[..7],
-        [0, 0, 0, 7, 0, 0, 34]
+        [0, 0, 0, 7, 0, 0, 41]
     );
 }
 

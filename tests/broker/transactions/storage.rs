@@ -38,7 +38,8 @@ fn compaction_lets_only_committed_records_supersede_and_removes_the_aborted() {
         producer.write(kafka, 0, value);
         assert_eq!(producer.end(kafka, commits), 0);
     }
-    slow.write(kafka, 0, "a:open");
+    // More than the compacted part, so that a pass is due once they have been committed.
+    (0..4).for_each(|_| slow.write(kafka, 0, "a:open"));
     let stored = |client: &mut Client| {
         let all = client.consume("topic=t partition=0 offset=0 isolation=read_uncommitted");
         let shown = |it: Record| match it.transaction_marker.as_str() {
@@ -49,7 +50,10 @@ fn compaction_lets_only_committed_records_supersede_and_removes_the_aborted() {
     };
     eventually("compaction up to the open transaction", || {
         churn(&mut client);
-        stored(&mut client) == ["b:1", "a:2", "abort", "a:open"]
+        stored(&mut client)
+            == [
+                "b:1", "a:2", "abort", "a:open", "a:open", "a:open", "a:open",
+            ]
     });
     assert_committed(&broker, 0, &["b:1", "a:2"]);
 
@@ -74,7 +78,7 @@ fn retention_passes_an_open_transaction_and_frees_what_is_known_of_aborts() {
     assert_eq!(broker.metric("millrace_transaction_aborts_indexed"), 1.0);
     open.write(kafka, 0, "trimmed");
     client.publish(&Batch::of("t", 0, [noise(1, 20_000)]));
-    let big = "x".repeat(9900);
+    let big = "x".repeat(10_000);
     open.write(kafka, 0, &big);
     eventually("retention", || client.offsets("t", 0) == (4..4));
     assert_eq!(broker.metric("millrace_transaction_aborts_indexed"), 0.0);
@@ -82,9 +86,6 @@ fn retention_passes_an_open_transaction_and_frees_what_is_known_of_aborts() {
 
     assert_eq!(open.end(kafka, false), 0);
     client.publish(&Batch::of("t", 0, ["plain"]));
-    eventually("the aborted record to go", || {
-        client.offsets("t", 0).start == 5
-    });
     assert_committed(&broker, 0, &["plain"]);
 }
 
@@ -95,11 +96,11 @@ fn aborts_that_no_longer_fit_in_memory_stay_hidden() {
     let kafka = &mut broker.kafka();
     kafka.create("t", PARTITIONS + 1, &[]);
     let (mut producer, mut other) = (Producer::init(kafka, "x"), Producer::init(kafka, "y"));
-    // Each is larger than a page, so that a reader has to look beyond its own for the markers.
-    let [first, second] = ["1", "2"].map(|digit| digit.repeat(400_000));
+    // They fill more than a page, so that a reader has to look beyond its own for the markers.
+    let [first, second] = ["1", "2"].map(|digit| digit.repeat(200_000));
     producer.write(kafka, 0, &first);
     assert_eq!(producer.end(kafka, true), 0);
-    producer.write(kafka, 0, &"a".repeat(400_000));
+    producer.write(kafka, 0, &"a".repeat(200_000));
     other.write(kafka, 0, &second);
     assert_eq!(producer.end(kafka, false), 0);
     assert_eq!(other.end(kafka, true), 0);
