@@ -13,8 +13,8 @@ use crate::controller::{ChangeCluster, ChangeQueueGroup, ChangeTopic, DeleteQueu
 use crate::fetch::Extents;
 use crate::groups::{CommittedOffset, GroupNames, LiveGroupOn};
 use crate::mesh::{Answer, Responder};
-use crate::{Shard, queues, seat};
 use crate::transactions::{Coordinate, ListHolds, ListTransactions, Participate, StageOffsets};
+use crate::{Shard, queues, seat};
 
 /// How long a request waits for its group to have a leader. It covers an election or two.
 const LEADER_PATIENCE: Duration = Duration::from_secs(3);

@@ -16,7 +16,7 @@ use super::SLICE_PAUSE;
 use crate::budget::Budget;
 use crate::inflate::STORED_BYTES_MAX;
 use crate::lane::{Allowance, damaged};
-use crate::{Lane, Page, Responder, Shard, Want};
+use crate::{Isolation, Lane, Page, Responder, Shard, Want};
 
 const SHELF_BYTES_MAX: usize = 16 << 20;
 /// Of one read, unless its first batch is larger.
@@ -190,6 +190,12 @@ async fn read(lane: &Rc<Lane>, id: PartitionId, offset: u64, records: u32) -> Re
         taken: 0,
     };
     let (responder, answer) = Responder::local();
-    lane.read(vec![want], allowance, false, responder);
+    lane.read(
+        vec![want],
+        allowance,
+        false,
+        Isolation::Committed,
+        responder,
+    );
     answer.await?.0.remove(0)
 }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::cluster::{Call, Op};
 use crate::deferred::Ticket;
 use crate::signal::run_or_spawn;
-use crate::{Lane, Responder, Shard};
+use crate::{Isolation, Lane, Responder, Shard};
 
 /// A watch that nobody needs any more is gone by then.
 const WATCH_MAX: Duration = Duration::from_secs(10);
@@ -60,7 +60,7 @@ async fn watch(shard: &Shard, lane: &Lane, group: QueueGroupId) -> Result<u64, E
         }
         let (ticket, (responder, answer)) = (shard.ticket(), Responder::local());
         lane.queue_watches.0.borrow_mut().insert((group, ticket));
-        lane.wait(ticket, wanted, deadline, responder);
+        lane.wait(ticket, wanted, deadline, Isolation::Committed, responder);
         drop(answer.await);
         lane.queue_watches.0.borrow_mut().remove(&(group, ticket));
     }

@@ -128,7 +128,7 @@ impl Shard {
 
 impl Lane {
     /// Proposes to hold `commits` until the transaction ends. Call it within a step.
-    pub(crate) fn stage_offsets(
+    pub fn stage_offsets(
         &self,
         who: &Transactor,
         group: Arc<str>,

@@ -41,6 +41,7 @@ fn append(state: &mut LaneState, producer: Producer<&str>) -> u64 {
         base_offset,
         count: 1,
         unpacked_bytes: None,
+        buries: None,
         producer,
     };
     apply(state, Change::Records(records));
