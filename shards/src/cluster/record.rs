@@ -69,11 +69,9 @@ impl Record {
             opened => opened?,
         };
         // A killed process may have left a write in flight, or landed and not yet durable.
-        if file.size().await? > 0 {
-            match file.allocate(BLOCK_BYTES as u64).await {
-                Err(error) if error.kind() != io::ErrorKind::StorageFull => return Err(error),
-                _ => file.sync().await?,
-            }
+        match file.allocate(BLOCK_BYTES as u64).await {
+            Err(error) if error.kind() != io::ErrorKind::StorageFull => return Err(error),
+            _ => file.sync().await?,
         }
         disk.sync_dir(layout.root_and_name(group).0).await?;
         let block = file.read(0, BLOCK_BYTES).await?;
