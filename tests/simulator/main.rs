@@ -37,6 +37,9 @@ use std::time::Duration;
 use planted::Planted;
 use seeds::{Failure, Scope, run_seed};
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const QUICK_SEEDS: u64 = 60;
 
 #[test]
