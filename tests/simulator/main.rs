@@ -95,7 +95,32 @@ fn a_quick_set_of_clusters_breaks_no_promise_and_meets_every_kind_of_fault() {
     }
 }
 
-/// With `CLUSTER` set it runs clusters.
+#[test]
+fn a_quick_set_of_queues_breaks_no_promise_and_ends_messages_in_every_way() {
+    let tally = seeds::run_many(Scope::Queues, 0..20, Duration::MAX, 1);
+    for event in [
+        "queues: single nodes",
+        "fault: power lost on all nodes",
+        "queues: retries",
+        "queues: stale receipts",
+        "queues: receipts sent again",
+        "queues: messages acked",
+        "queues: messages expired",
+        "queues: messages skipped",
+        "queues: messages redriven",
+        "queues: dead letters",
+    ] {
+        assert!(tally.count(event) > 0, "no seed reached {event:?}");
+    }
+}
+
+#[test]
+fn leases_and_acks_that_are_never_synced_are_caught() {
+    let reasons = ["a lease is lost", "an ack is lost"];
+    assert_caught(Scope::Queues, Planted::FlushWithoutDsync, &reasons);
+}
+
+/// With `CLUSTER` set it runs clusters, and with `QUEUES` queues.
 /// `SEEDS` is one seed or a range, `DURATION` ends the run early, and `JOBS` is the thread count.
 #[test]
 #[ignore = "runs for as long as it is told to"]
@@ -116,13 +141,14 @@ fn soak() {
     let cores = || std::thread::available_parallelism().map_or(1, usize::from);
     let jobs = setting("JOBS").map_or_else(cores, |text| text.parse().expect("JOBS"));
     let scope = setting("CLUSTER").map_or(Scope::Node, |_| Scope::Cluster);
+    let scope = setting("QUEUES").map_or(scope, |_| Scope::Queues);
     seeds::run_many(scope, seeds, duration.unwrap_or(Duration::MAX), jobs);
 }
 
 #[test]
 fn a_seed_repeats_exactly() {
     for seed in 0..3 {
-        for scope in [Scope::Node, Scope::Cluster] {
+        for scope in [Scope::Node, Scope::Cluster, Scope::Queues] {
             let run = || run_seed(scope, seed, None).unwrap();
             assert_eq!(run(), run());
         }

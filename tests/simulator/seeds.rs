@@ -17,6 +17,7 @@ const FAILURES_MAX: u64 = 20;
 pub enum Scope {
     Node,
     Cluster,
+    Queues,
 }
 
 /// The payload with which `violation!` unwinds.
@@ -43,6 +44,7 @@ pub fn run_seed(scope: Scope, seed: u64, planted: Option<Planted>) -> Result<Tal
     let run = || match scope {
         Scope::Node => scenario::run(seed, planted),
         Scope::Cluster => cluster::run(seed, planted),
+        Scope::Queues => cluster::run_queues(seed, planted),
     };
     catch_unwind(AssertUnwindSafe(run)).map_err(|payload| {
         payload
@@ -100,6 +102,7 @@ fn report(scope: Scope, seed: u64, failure: Failure) {
     let prefix = match scope {
         Scope::Node => "",
         Scope::Cluster => "CLUSTER=1 ",
+        Scope::Queues => "QUEUES=1 ",
     };
     println!(
         "seed {seed} FAILED: {what}\n  repeat it with: \

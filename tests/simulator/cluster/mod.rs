@@ -7,6 +7,7 @@ mod clients;
 mod faults;
 mod machine;
 mod network;
+mod queues;
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -51,6 +52,19 @@ pub struct Cluster {
 }
 
 pub fn run(seed: u64, planted: Option<Planted>) -> Tally {
+    run_with(seed, planted, Cluster::live)
+}
+
+pub fn run_queues(seed: u64, planted: Option<Planted>) -> Tally {
+    run_with(seed, planted, Cluster::live_with_queues)
+}
+
+/// `live` gets a cluster that has not started, and a process for its clients.
+fn run_with(
+    seed: u64,
+    planted: Option<Planted>,
+    live: impl AsyncFnOnce(Rc<Cluster>, Process),
+) -> Tally {
     let sim = Sim::new(seed);
     let world = Rc::new(World::new(&sim, planted));
     let wires = Wires::new(&world, sim.process());
@@ -69,7 +83,7 @@ pub fn run(seed: u64, planted: Option<Planted>) -> Tally {
         has_flipped: Cell::new(false),
         is_weakened: Cell::new(false),
     });
-    sim.block_on(cluster.clone().live(sim.process()));
+    sim.block_on(live(cluster.clone(), sim.process()));
     for machine in &cluster.machines {
         machine.crash(Crash::Kill);
         world.tally.borrow_mut().add_disk(machine.disk.counters());

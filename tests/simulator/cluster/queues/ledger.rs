@@ -1,0 +1,192 @@
+//! What the workers of one group were told, and the promises that it must keep.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::time::Duration;
+
+use millrace_state::queues::Verb;
+use millrace_wire::batch::{self, TAG_HEADER};
+use millrace_wire::v2::extension::{LeaseId, Leased, QueueCounts, Receipt};
+
+use super::{ATTEMPTS, Kind};
+
+/// A partition's id and an offset.
+type Place = (u64, u64);
+
+struct Delivery {
+    /// From the POP to its reply.
+    times: Range<Duration>,
+    granted_ms: i64,
+    /// The turn of its latest receipt.
+    turn: u32,
+    /// When that receipt's lease ends, unless a request to change that is in doubt.
+    until_ms: Option<i64>,
+}
+
+#[derive(Default)]
+struct Message {
+    key: Option<Vec<u8>>,
+    by_attempt: BTreeMap<u32, Delivery>,
+    first_ack_sent: Option<Duration>,
+    /// Of the receipt whose ack was confirmed.
+    acked_turn: Option<u32>,
+}
+
+#[derive(Default)]
+pub struct Ledger(BTreeMap<Place, Message>);
+
+impl Ledger {
+    pub fn delivered(
+        &mut self,
+        leased: &Leased<'_>,
+        invisible_ms: u32,
+        times: Range<Duration>,
+        kind: Kind,
+    ) {
+        let Leased { lease, attempt, .. } = *leased;
+        let batches = batch::batches(leased.batches).map(Result::unwrap);
+        let mut offsets = lease.receipt().offsets().unwrap();
+        for mut record in
+            batches.flat_map(|batch| batch.records_in(batch.body()).map(Result::unwrap))
+        {
+            let place = (lease.partition, record.offset);
+            ensure!(
+                offsets.next() == Some(record.offset),
+                "{place:?} is not in its lease"
+            );
+            ensure!(attempt <= ATTEMPTS, "{place:?} has had {attempt} attempts");
+            let is_wanted = record
+                .headers
+                .any(|it| it == (TAG_HEADER.as_bytes(), Some(b"yes")));
+            ensure!(
+                is_wanted || kind != Kind::Picky,
+                "{place:?} has passed the filter"
+            );
+            let message = self.0.entry(place).or_default();
+            message.key = record.key.map(Vec::from);
+            let delivery = Delivery {
+                times: times.clone(),
+                granted_ms: leased.until_ms - i64::from(invisible_ms),
+                turn: lease.turn,
+                until_ms: Some(leased.until_ms),
+            };
+            let is_new = message.by_attempt.insert(attempt, delivery).is_none();
+            ensure!(
+                is_new,
+                "a lease is lost: {place:?} has had attempt {attempt} twice"
+            );
+        }
+        ensure!(offsets.is_empty(), "{lease:?} lacks messages");
+    }
+
+    fn messages(&mut self, receipt: &Receipt) -> impl Iterator<Item = (&Place, &mut Message)> {
+        let (partition, offsets) = (receipt.lease.partition, receipt.offsets().unwrap());
+        self.0
+            .range_mut((partition, offsets.start)..(partition, offsets.end))
+    }
+
+    pub fn sent(&mut self, receipt: &Receipt, verb: Verb, now: Duration) {
+        for (_, message) in self.messages(receipt) {
+            match (verb, message.holder(receipt)) {
+                (Verb::Renew { .. }, Some(delivery)) => delivery.until_ms = None,
+                (Verb::Renew { .. }, None) => {}
+                _ => _ = message.first_ack_sent.get_or_insert(now),
+            }
+        }
+    }
+
+    pub fn confirmed(&mut self, receipt: &Receipt, renewed: Option<(LeaseId, i64)>) {
+        for (place, message) in self.messages(receipt) {
+            let Some(delivery) = message.holder(receipt) else {
+                violation!("{place:?}: a receipt that was replaced is accepted");
+            };
+            if let Some((lease, until_ms)) = renewed {
+                (delivery.turn, delivery.until_ms) = (lease.turn, Some(until_ms));
+                continue;
+            }
+            let turn = *message.acked_turn.get_or_insert(receipt.lease.turn);
+            ensure!(
+                turn == receipt.lease.turn,
+                "{place:?} was acknowledged by two receipts"
+            );
+        }
+    }
+
+    /// `kept` has the offsets that each partition of the topic still holds.
+    pub fn verify(
+        &self,
+        kind: Kind,
+        kept: &[(u64, Range<u64>)],
+        dead: &BTreeSet<Place>,
+        counts: &QueueCounts,
+    ) {
+        let is_kept =
+            |&(id, offset): &Place| kept.iter().any(|it| it.0 == id && it.1.contains(&offset));
+        let mut last_of_key: BTreeMap<_, (&Place, &Message)> = BTreeMap::new();
+        for (place, message) in &self.0 {
+            message.verify(place, dead.contains(place));
+            let key = message.key.as_ref().filter(|_| kind == Kind::Ordered);
+            let before = key.and_then(|key| last_of_key.insert((place.0, key), (place, message)));
+            if let Some((earlier, before)) = before {
+                let seen = message
+                    .by_attempt
+                    .values()
+                    .map(|it| it.times.end)
+                    .min()
+                    .unwrap();
+                let is_settled = before.first_ack_sent.is_some_and(|sent| sent < seen)
+                    || dead.contains(earlier)
+                    || !is_kept(earlier);
+                ensure!(
+                    is_settled && before.by_attempt.values().all(|it| it.times.start <= seen),
+                    "{place:?} has overtaken {earlier:?}, which has its key"
+                );
+            }
+        }
+        for (id, offsets) in kept.iter().filter(|_| kind != Kind::Picky) {
+            for place in offsets.clone().map(|offset| (*id, offset)) {
+                let may_be_acked = self
+                    .0
+                    .get(&place)
+                    .is_some_and(|it| it.first_ack_sent.is_some());
+                ensure!(
+                    may_be_acked || dead.contains(&place),
+                    "{place:?} is neither acked nor dead"
+                );
+            }
+        }
+        let count = |is: fn(&Message) -> bool| self.0.values().filter(|it| is(it)).count() as u64;
+        let allowed = count(|it| it.acked_turn.is_some())..=count(|it| it.first_ack_sent.is_some());
+        ensure!(
+            allowed.contains(&counts.acked),
+            "an ack is lost, or made up: {counts:?}, {allowed:?}"
+        );
+    }
+}
+
+impl Message {
+    /// The delivery whose latest receipt this is.
+    fn holder(&mut self, receipt: &Receipt) -> Option<&mut Delivery> {
+        let mut deliveries = self.by_attempt.values_mut();
+        deliveries.find(|delivery| delivery.turn == receipt.lease.turn)
+    }
+
+    fn verify(&self, place: &Place, is_dead: bool) {
+        let deliveries = || self.by_attempt.values();
+        for (one, next) in deliveries().zip(deliveries().skip(1)) {
+            let has_ended = one
+                .until_ms
+                .is_none_or(|until_ms| until_ms <= next.granted_ms);
+            ensure!(
+                has_ended && one.turn < next.turn,
+                "{place:?} has had two live leases"
+            );
+        }
+        if let Some(turn) = self.acked_turn {
+            ensure!(
+                !is_dead && deliveries().all(|delivery| delivery.turn <= turn),
+                "an ack is lost: {place:?} came back, or died"
+            );
+        }
+    }
+}
