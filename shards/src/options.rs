@@ -41,7 +41,7 @@ pub struct Options {
     pub producer_expiry: Duration,
     /// How long a Wire v2 group member may go without a heartbeat.
     pub group_session_timeout: Duration,
-    /// Messages that are leased or wait for a retry, and runs that are held back, on each shard.
+    /// Messages that are leased or wait for a retry, on each shard.
     pub queue_leases_max: u32,
     /// POPs that wait, on each shard.
     pub queue_waiters_max: u32,

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use millrace_state::queues::{QueueError, QueueGroupId, Staleness, Verb};
+use millrace_state::queues::{QueueError, QueueGroupId, QueueId, Staleness, Verb};
 use millrace_state::settings::Durability;
-use millrace_state::{Error, LaneId};
+use millrace_state::{Error, LaneId, PartitionId};
 use millrace_wire::v2::extension::{Receipt, Settled};
 use serde::{Deserialize, Serialize};
 
@@ -37,10 +37,15 @@ impl Call for Settle {
 
 fn settle(shard: &Shard, lane: &Lane, receipt: &Receipt, verb: Verb) -> Settled<Error> {
     let (catalog, id) = (shard.catalog(), QueueGroupId(receipt.lease.group));
+    let queue = QueueId {
+        partition: PartitionId(receipt.lease.partition),
+        group: id,
+    };
     let group = match catalog.queue_groups().get(id) {
         Some(group) => group,
         None if catalog.queue_groups().is_deleted(id) => return Err(Staleness::Deleted.into()),
-        None if catalog.may_lag => return Err(Error::NotReady),
+        // The catalog of a new leader may be behind.
+        None if lane.ahead().queues().contains(queue) => return Err(Error::NotReady),
         None => return Err(QueueError::InvalidReceipt.into()),
     };
     let now_ms = shard.host.wall_ms();

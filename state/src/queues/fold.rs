@@ -45,7 +45,9 @@ pub(super) enum Act {
 /// One POP's work in one queue.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Take {
-    pub cursor: u64,
+    /// The offsets that it looked at for the first time.
+    pub seen: Range<u64>,
+    pub stalled_on: Option<u64>,
     pub skipped: u64,
     pub until_ms: i64,
     pub worker: Arc<str>,
@@ -91,7 +93,8 @@ impl QueueChange {
     /// Gives up messages that compaction has removed.
     pub fn lose(queue: QueueId, offsets: Range<u64>) -> Self {
         let act = Act::Take(Take {
-            cursor: 0,
+            seen: 0..0,
+            stalled_on: None,
             skipped: 0,
             until_ms: 0,
             worker: Arc::default(),
@@ -116,10 +119,19 @@ impl Queues {
         });
         match act {
             Act::Take(take) => {
-                progress.cursor = progress.cursor.max(take.cursor);
+                // After a repair, earlier entries may be lost: records that this one names, or
+                // leases on those before them. Neither may make the group pass over a message.
+                let kept = |offset: u64| offset.min(partition.extent.end);
+                let (first, end) = (progress.cursor, kept(take.seen.start));
+                progress.cursor = first.max(kept(take.seen.end));
+                progress.stalled_on = take.stalled_on;
                 progress.skipped += take.skipped;
+                if first < end {
+                    let (key, stand) = (None, Stand::Next);
+                    self.put(queue, first, Span { end, key, stand });
+                }
                 for (offsets, step) in &take.steps {
-                    self.take_step(queue, offsets.clone(), *step, take);
+                    self.take_step(queue, offsets.start..kept(offsets.end), *step, take);
                 }
             }
             Act::Ack(offsets) => self.ack(queue, offsets.clone()),
@@ -277,6 +289,7 @@ impl Queues {
             let progress = self.progress.entry(queue).or_default();
             let wanted_end = progress.limit.map_or(start, |limit| limit.min(start));
             progress.expired += wanted_end.saturating_sub(progress.cursor);
+            progress.stalled_on = progress.stalled_on.filter(|_| progress.cursor >= start);
             progress.cursor = progress.cursor.max(start);
         }
     }

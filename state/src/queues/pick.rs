@@ -8,14 +8,17 @@ use millrace_wire::batch::Record;
 use serde::{Deserialize, Serialize};
 
 use super::fold::{Act, FIRST_TURN, Step, Take};
-use super::table::{Load, Stand};
+use super::table::{Progress, Stand};
 use super::{QueueChange, QueueGroup, QueueId, Queues};
 use crate::Error;
 
 /// One pick looks at this many records and batches, so that a filter cannot stall its core.
 const LOOKS_MAX: usize = 4096;
-/// Runs of messages that one queue may hold back behind their keys.
-const HELD_SPANS_MAX: u64 = 100_000;
+/// What a span of its own costs to make, in looks.
+const SPAN_LOOKS: usize = 8;
+/// Runs of messages that one queue, and one lane, may hold back behind their keys.
+const QUEUE_HELD_MAX: u64 = 100_000;
+const LANE_HELD_MAX: u64 = 200_000;
 /// What a message may take in a reply beside its key, value and headers.
 const MESSAGE_OVERHEAD_BYTES: usize = 128;
 
@@ -79,8 +82,10 @@ struct Picker<'a> {
     demand: &'a mut Demand,
     take: Take,
     grants: Vec<Grant>,
-    /// The queue's, with the steps so far.
-    load: Load,
+    /// The queue's messages that are out, with the steps so far.
+    load: u64,
+    /// Those that this pick has added.
+    held_spans: u64,
     shard_load: u64,
     shard_load_max: u64,
     /// Those that this pick has begun.
@@ -107,7 +112,8 @@ impl Queues {
             group,
             queue,
             take: Take {
-                cursor: unseen.start,
+                seen: unseen.start..unseen.start,
+                stalled_on: None,
                 skipped: 0,
                 until_ms: now_ms.saturating_add(demand.invisible_ms.into()),
                 worker: demand.worker.clone(),
@@ -115,7 +121,8 @@ impl Queues {
             },
             demand,
             grants: Vec::new(),
-            load: progress.map(|progress| progress.load).unwrap_or_default(),
+            load: progress.map_or(0, |progress| progress.load.out),
+            held_spans: 0,
             shard_load: shard_load.0,
             shard_load_max: shard_load.1,
             keys: BTreeSet::new(),
@@ -125,7 +132,9 @@ impl Queues {
             .and_then(|()| picker.pick_new(shelf, unseen.end))
             .err();
         let Picker { take, grants, .. } = picker;
-        let is_change = progress.is_none() || take.cursor > unseen.start || !take.steps.is_empty();
+        let is_same = |progress: &Progress| progress.stalled_on == take.stalled_on;
+        let is_change =
+            !progress.is_some_and(is_same) || !take.seen.is_empty() || !take.steps.is_empty();
         let until_ms = take.until_ms;
         let act = Act::Take(take);
         Picked {
@@ -134,6 +143,13 @@ impl Queues {
             until_ms,
             stop: stop.unwrap_or(Stop::Done),
         }
+    }
+
+    /// Whether there is room to hold back another run, after `added` more.
+    pub(super) fn may_hold(&self, queue: QueueId, added: u64) -> bool {
+        let own = self.progress.get(&queue);
+        own.map_or(0, |own| own.load.held_spans) + added < QUEUE_HELD_MAX
+            && self.load.held_spans + added < LANE_HELD_MAX
     }
 
     /// The `readable` offsets that the group has yet to look at.
@@ -151,7 +167,9 @@ impl Picker<'_> {
         self.looks += 1;
         match self.demand.is_met() {
             true => Err(Stop::Done),
-            false if self.looks > LOOKS_MAX => Err(Stop::Paused),
+            false if self.looks + SPAN_LOOKS * self.take.steps.len() > LOOKS_MAX => {
+                Err(Stop::Paused)
+            }
             false => Ok(()),
         }
     }
@@ -184,16 +202,16 @@ impl Picker<'_> {
     }
 
     fn pick_new(&mut self, shelf: &impl Shelf, end: u64) -> Result<(), Stop> {
-        while self.take.cursor < end {
+        while self.take.seen.end < end {
             self.look()?;
-            let (offset, is_new) = (self.take.cursor, true);
+            let (offset, is_new) = (self.take.seen.end, true);
             let (records, next) = shelf.at(offset).ok_or(Stop::Missing { offset, is_new })?;
             for record in records.take_while(|record| record.offset < end) {
                 self.look()?;
                 self.admit(&record)?;
-                self.take.cursor = record.offset + 1;
+                self.take.seen.end = record.offset + 1;
             }
-            self.take.cursor = next.min(end);
+            self.take.seen.end = next.min(end);
         }
         Ok(())
     }
@@ -207,29 +225,28 @@ impl Picker<'_> {
             let limit = limit.into();
             Err(Stop::Capped(Error::LimitExceeded { limit, maximum }))
         };
-        if self.shard_load >= self.shard_load_max {
-            return capped("broker.max_queue_leases", self.shard_load_max);
-        }
         let key = self.group.order_key(record.key);
         let is_busy =
             |key: &u64| self.keys.contains(key) || self.queues.head_of(self.queue, *key).is_some();
         if let Some(key) = key.filter(is_busy) {
-            if self.load.held_spans >= HELD_SPANS_MAX {
-                return capped("messages held back by their keys", HELD_SPANS_MAX);
+            if !self.queues.may_hold(self.queue, self.held_spans) {
+                self.take.stalled_on = Some(key);
+                return Err(Stop::Done);
             }
             let steps = self.take.steps.len();
             self.step(record.offset..record.offset + 1, Step::Hold { key });
-            let added = (self.take.steps.len() - steps) as u64;
-            self.load.held_spans += added;
-            self.shard_load += added;
+            self.held_spans += (self.take.steps.len() - steps) as u64;
             return Ok(());
         }
+        if self.shard_load >= self.shard_load_max {
+            return capped("broker.max_queue_leases", self.shard_load_max);
+        }
         let leases_max = self.group.settings.leases_max.into();
-        if self.load.out >= leases_max {
+        if self.load >= leases_max {
             return capped("max_leases", leases_max);
         }
         self.keys.extend(key);
-        self.load.out += 1;
+        self.load += 1;
         self.shard_load += 1;
         self.lease(record, key, 1, FIRST_TURN);
         Ok(())

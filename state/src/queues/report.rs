@@ -45,6 +45,12 @@ impl Queues {
     pub fn outlook(&self, queue: QueueId, readable: Range<u64>, now_ms: i64) -> Outlook {
         let unseen = self.unseen(queue, readable);
         let (mut ready, mut due_ms) = (unseen.end - unseen.start, None);
+        if let Some(key) = self.progress.get(&queue).and_then(|own| own.stalled_on)
+            && self.head_of(queue, key).is_some()
+            && !self.may_hold(queue, 0)
+        {
+            ready = 0;
+        }
         let due = (queue, i64::MIN, 0)..=(queue, i64::MAX, u64::MAX);
         for &(_, at_ms, first) in self.due.range(due).take(OUTLOOK_SPANS_MAX) {
             if at_ms > now_ms {

@@ -29,6 +29,8 @@ pub(crate) struct Progress {
     pub cursor: u64,
     /// Set in a dead-letter partition, to the end of what was redriven.
     pub limit: Option<u64>,
+    /// The key of the message at the cursor, if there was no room to hold that back.
+    pub stalled_on: Option<u64>,
     pub acked: u64,
     pub dead: u64,
     pub skipped: u64,
@@ -131,9 +133,9 @@ impl Queues {
         self.progress.keys().copied()
     }
 
-    /// The messages that are leased or wait for a retry, and the runs that are held back.
+    /// The messages that are leased or wait for a retry.
     pub fn load(&self) -> u64 {
-        self.load.out + self.load.held_spans
+        self.load.out
     }
 
     pub(super) fn in_partition(&self, partition: PartitionId) -> Vec<QueueId> {

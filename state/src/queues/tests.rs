@@ -416,3 +416,37 @@ fn memory_is_bounded_and_what_it_forgets_is_below_its_floor() {
         assert_ne!(is_remembered, offset < memory.floor(QUEUE));
     }
 }
+
+#[test]
+fn with_no_room_to_hold_back_a_queue_waits_for_its_key_and_wakes_nobody() {
+    let mut rig = Rig::new(true);
+    rig.append(&[2, 2, 3]);
+    rig.queues.load.held_spans = 1 << 20;
+    let ready = |rig: &Rig| rig.queues.outlook(QUEUE, rig.readable(), 0).ready;
+    let picked = rig.pick(3, 10);
+    assert_eq!(
+        (&picked.grants[0].offsets, picked.stop),
+        (&(0..1), Stop::Done)
+    );
+    assert_eq!(ready(&rig), 0);
+    rig.queues.bury(Burial {
+        queue: QUEUE,
+        first: 0,
+        count: 1,
+    });
+    assert_eq!(ready(&rig), 2);
+    assert_eq!(rig.pick(3, 10).grants[0].offsets, 1..3);
+}
+
+#[test]
+fn entries_that_a_repair_has_lost_make_a_group_pass_over_nothing() {
+    let (mut whole, mut repaired) = (Rig::new(false), Rig::new(false));
+    whole.append(&[0; 6]);
+    repaired.append(&[0; 4]);
+    whole.pick(2, 10);
+    let surviving = whole.pick(4, 10).change.unwrap();
+    repaired.queues.apply(&surviving, &repaired.partitions);
+    repaired.append(&[0; 2]);
+    let grants = repaired.pick(9, 10).grants.into_iter();
+    assert_eq!(Vec::from_iter(grants.map(|it| it.offsets)), [0..2, 4..6]);
+}
