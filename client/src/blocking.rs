@@ -237,6 +237,7 @@ impl Transaction {
 
 blocking! { Transaction:
     fn send(&mut Self, topic: &str, record: Record<'_>) -> ();
+    fn ack(&mut Self, receipts: &[QueueReceipt]) -> ();
     fn flush(&mut Self) -> ();
     fn commit(&mut Self) -> ();
     fn abort(&mut Self) -> ();

@@ -190,7 +190,9 @@ impl LaneState {
     }
 
     /// Settles what else a producer's transaction has pending on this lane.
-    fn settle(&mut self, _producer: i64, _decision: Decision) {}
+    fn settle(&mut self, producer: i64, decision: Decision) {
+        self.queues.conclude(producer, decision == Decision::Commit);
+    }
 
     fn store_offsets(&mut self, open: &Open, decision: Decision) {
         for (group, staged) in open.groups.iter().filter(|_| decision == Decision::Commit) {

@@ -105,6 +105,7 @@ fn a_quick_set_of_queues_breaks_no_promise_and_ends_messages_in_every_way() {
         "queues: stale receipts",
         "queues: receipts sent again",
         "queues: messages acked",
+        "queues: acks committed",
         "queues: messages expired",
         "queues: messages skipped",
         "queues: messages redriven",
@@ -115,7 +116,7 @@ fn a_quick_set_of_queues_breaks_no_promise_and_ends_messages_in_every_way() {
 }
 
 #[test]
-fn leases_and_acks_that_are_never_synced_are_caught() {
+fn queue_leases_and_acks_that_are_never_synced_are_caught() {
     let reasons = ["a lease is lost", "an ack is lost"];
     assert_caught(Scope::Queues, Planted::FlushWithoutDsync, &reasons);
 }

@@ -12,7 +12,7 @@ use millrace_wire::v2::{Command, RequestWriter};
 use super::millis;
 use crate::client::Repeat;
 use crate::retry::Retries;
-use crate::{Client, Error};
+use crate::{Client, Error, Transaction};
 
 /// The right to settle one message. As text it is one word, which any client of the cluster can use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -136,8 +136,28 @@ impl Client {
     }
 }
 
+impl Transaction {
+    /// Acknowledges messages if this transaction commits. Until it ends, their leases do not. If a
+    /// receipt is refused, the broker aborts the transaction.
+    pub async fn ack(&mut self, receipts: &[QueueReceipt]) -> Result<(), Error> {
+        self.begin_write()?;
+        let result = self.send_receipts(receipts).await;
+        self.end_write(result)
+    }
+
+    async fn send_receipts(&self, receipts: &[QueueReceipt]) -> Result<(), Error> {
+        for sent in runs(receipts).chunks(QUEUE_BATCH_MAX as usize) {
+            let reply = (self.client()).call(Command::TXN_ACK, Repeat::Always, |request| {
+                self.write_fields(request.bytes("receipts", &encode(receipts, sent)));
+            });
+            reply.await?;
+        }
+        Ok(())
+    }
+}
+
 /// The positions of receipts that follow each other in one lease.
-pub(super) fn runs(receipts: &[QueueReceipt]) -> Vec<Range<usize>> {
+fn runs(receipts: &[QueueReceipt]) -> Vec<Range<usize>> {
     let follows = |QueueReceipt(one): &QueueReceipt, QueueReceipt(next): &QueueReceipt| {
         (one.lease, one.count, next.count) == (next.lease, 1, 1)
             && one.skip.checked_add(1) == Some(next.skip)
@@ -151,7 +171,7 @@ pub(super) fn runs(receipts: &[QueueReceipt]) -> Vec<Range<usize>> {
 }
 
 /// The value of a `receipts` field.
-pub(super) fn encode(receipts: &[QueueReceipt], runs: &[Range<usize>]) -> Vec<u8> {
+fn encode(receipts: &[QueueReceipt], runs: &[Range<usize>]) -> Vec<u8> {
     let mut value = Vec::new();
     for run in runs {
         let mut receipt = receipts[run.start].0;

@@ -169,6 +169,10 @@ impl Transaction {
         self.end("abort").await
     }
 
+    pub(crate) fn client(&self) -> &Client {
+        &self.identity.client
+    }
+
     /// Adds the fields that name this transaction.
     pub(crate) fn write_fields(&self, request: &mut RequestWriter<'_>) {
         let own = &self.identity;

@@ -90,8 +90,8 @@ impl Lane {
     /// The offsets of a partition that may be delivered, unless it is deleted.
     fn deliverable(&self, partition: PartitionId) -> Option<Range<u64>> {
         let start = self.ahead().partitions().get(partition).ok()?.extent.start;
-        let end = self.state().partitions().get(partition).ok()?.extent.end;
-        Some(start..end)
+        let extent = self.state().partitions().get(partition).ok()?.extent;
+        Some(start..extent.stable_end())
     }
 
     /// As [`Lane::propose`]. The group's waiters may now have something, or be due at another time.

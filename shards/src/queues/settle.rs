@@ -1,21 +1,26 @@
 //! Acks, nacks and extensions. A receipt names its lane, which alone judges it.
+//!
+//! An ack in a transaction is a pledge: the lease stands until the transaction ends on its lane.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use millrace_state::queues::{QueueError, QueueGroupId, QueueId, Staleness, Verb};
 use millrace_state::settings::Durability;
+use millrace_state::transactions::{Decision, Participant, Transactor};
 use millrace_state::{Error, LaneId, PartitionId};
 use millrace_wire::v2::extension::{Receipt, Settled};
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Call, Op};
 use crate::signal::join_all;
-use crate::{Lane, Responder, Shard};
+use crate::{Lane, Responder, Shard, TxnRequest};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Settle {
     verb: Verb,
+    /// Set for a pledge.
+    transactor: Option<Transactor>,
     receipts: Vec<Receipt>,
 }
 
@@ -28,7 +33,12 @@ impl Call for Settle {
             if let Err(error) = lane.check_running() {
                 return responder.send(Err(error));
             }
-            let settle = |receipt| settle(shard, lane, receipt, self.verb);
+            let is_open = |who| lane.ahead().participants().check_open(who).map(drop);
+            let open = self.transactor.as_ref().map_or(Ok(()), is_open);
+            let settle = |receipt| {
+                open.clone()
+                    .and_then(|()| settle(shard, lane, receipt, self.verb))
+            };
             let results = self.receipts.iter().map(settle).collect();
             lane.reply_when(Durability::Replicated, responder, Ok(results));
         });
@@ -60,6 +70,34 @@ fn settle(shard: &Shard, lane: &Lane, receipt: &Receipt, verb: Verb) -> Settled<
 impl Shard {
     /// Does `verb` with each receipt, and gives their results in order.
     pub async fn settle(self: &Rc<Self>, receipts: &[Receipt], verb: Verb) -> Vec<Settled<Error>> {
+        self.settle_for(None, receipts, verb).await
+    }
+
+    /// Acknowledges messages if the open transaction of `who` commits. A refused receipt aborts it,
+    /// since another worker may publish the same output.
+    pub async fn ack_in_transaction(
+        self: &Rc<Self>,
+        who: &Transactor,
+        receipts: &[Receipt],
+    ) -> Result<(), Error> {
+        let producer = who.producer;
+        let results = self.settle_for(Some(who), receipts, Verb::Pledge { producer });
+        let errors = results.await.into_iter().filter_map(Result::err);
+        match errors.max_by_key(|error| matches!(error, Error::Queue(_))) {
+            Some(error @ Error::Queue(_)) => {
+                let abort = TxnRequest::End(who.clone(), Decision::Abort);
+                self.transact(&who.id, abort).await.and(Err(error))
+            }
+            other => other.map_or(Ok(()), Err),
+        }
+    }
+
+    async fn settle_for(
+        self: &Rc<Self>,
+        who: Option<&Transactor>,
+        receipts: &[Receipt],
+        verb: Verb,
+    ) -> Vec<Settled<Error>> {
         let catalog = self.catalog();
         let unknown = match catalog.may_lag {
             true => Error::NotReady,
@@ -74,8 +112,17 @@ impl Shard {
             }
         }
         let ask = |(&lane, positions): (&LaneId, &Vec<usize>)| {
-            let receipts = positions.iter().map(|&at| receipts[at]).collect();
-            self.ask(lane, Settle { verb, receipts })
+            let call = Settle {
+                verb,
+                transactor: who.cloned(),
+                receipts: positions.iter().map(|&at| receipts[at]).collect(),
+            };
+            async move {
+                if let Some(who) = who {
+                    self.join_transaction(who, Participant::Lane(lane)).await?;
+                }
+                self.ask(lane, call).await
+            }
         };
         let answers = join_all(by_lane.iter().map(ask)).await;
         for (positions, answer) in by_lane.values().zip(answers) {

@@ -86,7 +86,7 @@ impl Lane {
             if source.is_dead_letters && !queues.contains(queue) {
                 continue;
             }
-            let offsets = partition.extent.start..partition.extent.end;
+            let offsets = partition.extent.start..partition.extent.stable_end();
             *rows += QUEUE_ROWS;
             for counts in queues.counts(queue, offsets.clone(), now_ms) {
                 total += counts;

@@ -76,6 +76,13 @@ impl Lane {
         }
     }
 
+    /// For a transaction that is about to end. Its acks free keys, and its abort lets leases end.
+    pub(crate) fn stir_pledged_queues(&self, producer: i64) {
+        for queue in self.ahead().queues().pledged_by(producer) {
+            self.stir_queues(queue.group);
+        }
+    }
+
     pub(super) fn stir_all_queues(&self) {
         for &(_, ticket) in self.queue_watches.0.borrow().iter() {
             self.cancel(ticket);

@@ -154,6 +154,7 @@ impl Lane {
             decision,
             is_revoked,
         };
+        self.stir_pledged_queues(producer);
         self.participate(producer, close);
     }
 }

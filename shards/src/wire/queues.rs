@@ -12,9 +12,9 @@ use millrace_wire::v2::extension::{
 use millrace_wire::v2::frame::{self, Status};
 use millrace_wire::v2::{Command, Fields, Request, TypedError};
 
-use super::Call;
 use super::errors::Refusal;
 use super::groups::{group_name, refusal};
+use super::{Call, transactions};
 use crate::connection::{Reply, Step};
 use crate::signal::run_or_spawn;
 use crate::{Pop, Responder};
@@ -114,7 +114,7 @@ pub(super) fn pop(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> 
     })))
 }
 
-pub(super) fn receipts(fields: Fields<'_, '_>) -> Result<Vec<Receipt>, TypedError> {
+fn receipts(fields: Fields<'_, '_>) -> Result<Vec<Receipt>, TypedError> {
     let receipts = Receipt::decode_all(fields.required_bytes("receipts")?);
     receipts.map_err(|error| TypedError::new("invalid_receipt").with_reason(error))
 }
@@ -147,6 +147,17 @@ pub(super) fn settle(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
         true => Step::Write(reply),
         false => Step::Barrier(reply),
     })
+}
+
+/// TXN_ACK. The END_TXN behind it must not start first.
+pub(super) fn ack_in_transaction(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let (who, receipts) = (transactions::transactor(fields)?, receipts(fields)?);
+    Ok(Step::Barrier(call.run(async move |call| {
+        match call.session.shard.ack_in_transaction(&who, &receipts).await {
+            Ok(()) => Ok(call.line(|line| _ = line.field("receipts", receipts.len()))),
+            Err(error) => Err(transactions::refusal(&call, &who, error).await),
+        }
+    })))
 }
 
 fn settled(call: &Call, results: Vec<Settled<Error>>) -> Reply {

@@ -263,7 +263,7 @@ impl Queues {
     }
 
     /// Ends the transaction of `producer`. An abort leaves each lease as it was before the pledge.
-    pub fn conclude(&mut self, producer: i64, commits: bool) {
+    pub(crate) fn conclude(&mut self, producer: i64, commits: bool) {
         while let Some(&(found, queue, first)) =
             self.pledged.get_next(&(producer, QueueId::default(), 0))
             && found == producer

@@ -3,7 +3,11 @@
 use super::*;
 
 /// Runs `act` once a POP waits, and returns what that POP gets.
-fn woken_by(broker: &Broker, pop: &PopOptions, act: impl FnOnce()) -> Result<Vec<Message>, Error> {
+pub(super) fn woken_by(
+    broker: &Broker,
+    pop: &PopOptions,
+    act: impl FnOnce(),
+) -> Result<Vec<Message>, Error> {
     std::thread::scope(|scope| {
         let waiter = scope.spawn(|| connect(broker).pop("t", "g", pop));
         await_waiters(broker, 1);

@@ -149,6 +149,7 @@ commands! {
     EXTEND = 0x4303 [Group];
     CONFIGURE_QUEUE = 0x4304 [Admin];
     REDRIVE = 0x4305 [Admin];
+    TXN_ACK = 0x4306 [Transaction Group];
 }
 
 impl Command {

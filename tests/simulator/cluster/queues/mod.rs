@@ -11,12 +11,13 @@ use std::time::Duration;
 
 use millrace_io::host::Host;
 use millrace_io::sim::{Crash, Process};
-use millrace_shards::{Append, NewBatch, Pop};
+use millrace_shards::{Append, NewBatch, Pop, TxnRequest};
 use millrace_state::entry::Entry;
 use millrace_state::filter::Filter;
 use millrace_state::producers::Producer;
 use millrace_state::queues::{GroupChange, QueueError, Verb};
 use millrace_state::settings::Durability;
+use millrace_state::transactions::{Decision, Init};
 use millrace_state::{Error, Topic};
 use millrace_wire::batch::{Batch, BatchBuilder, TAG_HEADER};
 use millrace_wire::v2::extension::{Leased, QueueCounts, Receipt, Settled, dead_letter};
@@ -281,6 +282,7 @@ impl Queue {
                             late = Some(receipt);
                             self.settle(receipt, renew(world.pick(&[10, 500]))).await
                         }
+                        7 => self.transact(receipt).await.err().and(Some(receipt)),
                         _ => Some(receipt),
                     };
                     if let Some(receipt) = next {
@@ -295,6 +297,45 @@ impl Queue {
                 );
             }
         }
+    }
+
+    /// Acknowledges in a transaction, which it commits, aborts, or leaves to time out.
+    async fn transact(&self, receipt: Receipt) -> Result<(), Error> {
+        let (cluster, world) = (&self.cluster, &self.cluster.world);
+        let id = format!("{}-{}", self.name, world.number(..3));
+        let init = Init {
+            timeout_ms: 1000,
+            held: None,
+            epoch_max: i64::MAX,
+        };
+        let pledged = cluster.on_any_node(move |shard| async move {
+            let begun = shard.transact(&id, TxnRequest::Init(init, true)).await?;
+            let who = begun.enlistment.who;
+            shard
+                .ack_in_transaction(&who, &[receipt])
+                .await
+                .map(|()| who)
+        });
+        let who = pledged.await?;
+        world.sleep_ms(0..world.pick(&[2, 100])).await;
+        let decision = match world.number(..5) {
+            0 => return Ok(()),
+            1 => Decision::Abort,
+            _ => Decision::Commit,
+        };
+        let commits = decision == Decision::Commit;
+        if commits {
+            (self.ledger.borrow_mut()).sent(&receipt, Verb::Ack, cluster.now());
+        }
+        let end = TxnRequest::End(who.clone(), decision);
+        let ended =
+            cluster.on_any_node(move |shard| async move { shard.transact(&who.id, end).await });
+        ended.await?;
+        if commits {
+            world.count("queues: acks committed", 1);
+            self.ledger.borrow_mut().confirmed(&receipt, None);
+        }
+        Ok(())
     }
 
     async fn redrive(&self) -> Result<u64, Error> {
@@ -332,11 +373,10 @@ impl Queue {
 
     async fn verify(&self) {
         let cluster = &self.cluster;
-        let drain = async || {
-            let counts = self.drain().await.map_err(|error| error.to_string())?;
-            cluster.compare_replicas().await.map(|()| counts)
-        };
+        let drain = async || self.drain().await.map_err(|error| error.to_string());
         let counts = cluster.eventually("draining a queue", drain).await;
+        let agree = async || cluster.compare_replicas().await;
+        cluster.eventually("agreeing", agree).await;
         let shards = cluster.serving().into_iter();
         let shards = Vec::from_iter(shards.flat_map(|(machine, _)| machine.shards()));
         let lanes = Vec::from_iter(shards.iter().flat_map(|shard| shard.lanes()));
