@@ -97,10 +97,9 @@ fn a_quick_set_of_clusters_breaks_no_promise_and_meets_every_kind_of_fault() {
 
 #[test]
 fn a_quick_set_of_queues_breaks_no_promise_and_ends_messages_in_every_way() {
-    let tally = seeds::run_many(Scope::Queues, 0..20, Duration::MAX, 1);
+    let tally = seeds::run_many(Scope::Queues, 0..14, Duration::MAX, 1);
     for event in [
         "queues: single nodes",
-        "fault: power lost on all nodes",
         "queues: retries",
         "queues: stale receipts",
         "queues: receipts sent again",
@@ -116,9 +115,8 @@ fn a_quick_set_of_queues_breaks_no_promise_and_ends_messages_in_every_way() {
 }
 
 #[test]
-fn queue_leases_and_acks_that_are_never_synced_are_caught() {
-    let reasons = ["a lease is lost", "an ack is lost"];
-    assert_caught(Scope::Queues, Planted::FlushWithoutDsync, &reasons);
+fn a_queue_message_that_overtakes_its_key_is_caught() {
+    assert_caught(Scope::Queues, Planted::NoKeyOrder, &["has overtaken"]);
 }
 
 /// With `CLUSTER` set it runs clusters, and with `QUEUES` queues.

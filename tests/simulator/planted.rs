@@ -22,6 +22,8 @@ pub enum Planted {
     NoDirectorySync,
     /// A write that failed is taken for done.
     IgnoredWriteError,
+    /// The lane is not told that a queue group is ordered.
+    NoKeyOrder,
 }
 
 pub struct LyingDisk(pub Rc<dyn Disk>, pub Planted);

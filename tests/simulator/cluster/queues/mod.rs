@@ -23,6 +23,7 @@ use millrace_wire::batch::{Batch, BatchBuilder, TAG_HEADER};
 use millrace_wire::v2::extension::{Leased, QueueCounts, Receipt, Settled, dead_letter};
 
 use super::{Cluster, faults};
+use crate::planted::Planted;
 use ledger::Ledger;
 
 const ATTEMPTS: u32 = 3;
@@ -169,7 +170,8 @@ impl Queue {
             topic: self.topic.name.clone(),
             group: self.name.into(),
             filter: Filter::parse(tags, None).unwrap(),
-            is_ordered: self.kind == Kind::Ordered,
+            is_ordered: self.kind == Kind::Ordered
+                && self.cluster.world.planted != Some(Planted::NoKeyOrder),
             count,
             invisible_ms,
             wait,
