@@ -180,3 +180,25 @@ fn a_forced_recovery_names_the_partitions_that_no_survivor_has_and_starts_them_e
     }
     cluster.any().cli(&["produce", "t"], b"more\n").success();
 }
+
+#[test]
+fn two_survivors_of_five_go_on_from_the_longer_log_once_both_are_up() {
+    let mut cluster = Cluster::start_with(5, |_, it| it.set("cluster.replication_factor", 5));
+    cluster.create("t", PARTITIONS, "");
+    write_rounds(&cluster, PARTITIONS, 0..1);
+    cluster.wait_settled();
+    // Node 1 misses the second round, and node 2 must have it.
+    [1, 5].into_iter().for_each(|id| cluster.kill(id));
+    write_rounds(&cluster, PARTITIONS, 1..2);
+    (2..=4).for_each(|id| cluster.kill(id));
+    for id in [1, 2] {
+        let said = recover(&cluster, id, "--force --survivors 1,2").success();
+        assert_mentions(&said, &["written off: 3,4,5", "This node is prepared"]);
+    }
+    cluster.boot(1);
+    assert_eq!(cluster.node(1).probe("/writable").0, 503);
+    cluster.boot(2);
+    write_rounds(&cluster, PARTITIONS, 2..3);
+    assert_rounds(&cluster, PARTITIONS, 3);
+    assert_eq!(cluster.wait_settled()["broker_count"], 2);
+}
