@@ -232,7 +232,7 @@ fn elections_and_reassignments_move_a_partitions_lane_or_are_refused_with_a_reas
     let moved = cluster.ask(REASSIGN_PARTITION, &reassign(&names));
     assert_eq!(field(&moved, "scope"), "lane");
     eventually("the move", || replicas(&cluster.wait_settled()) == wanted);
-    cluster.node(held[1]).wait_for_log("its files are removed");
+    cluster.node(held[1]).wait_for_log("files are removed");
     cluster.kill(held[1]);
     eventually("the new copy to serve", || {
         cluster.try_values(outsider, "t", 0, 0) == Some(vec![b"kept".to_vec()])

@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::os::unix::fs::FileExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 use super::{Client, Setup, eventually, http_get, metric_sum, wait_for};
 
@@ -290,7 +290,13 @@ impl Broker {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.process.child), signal).unwrap();
+        let pid = Pid::from_child(&self.process.child);
+        kill_process(pid, signal).unwrap();
+        // Its threads run on until the one that takes the signal is scheduled.
+        if signal == Signal::STOP {
+            let events = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+            waitid(WaitId::Pid(pid), events).unwrap();
+        }
     }
 
     /// Waits for the exit. The caller judges any fatal line.
