@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from .nodes import NODES, Cluster, Probe, librdkafka_probe, rust_probe
-from .rig import BULK, FLOOR, Rig, Row, Target, UnmeasuredError, column, percent, report
+from .rig import BULK, FLOOR, Broker, Rig, Row, Target, UnmeasuredError, column, percent, report
 
 KILLS = 20
 ROLLING_ROUNDS = 2
@@ -69,12 +69,15 @@ def rolling_restart(rig: Rig) -> Iterator[Row]:
 
 
 def cluster_latency(rig: Rig) -> Iterator[Row]:
-    cluster, flags = Cluster(rig), "--duration 700ms --no-floor"
+    cluster, single, flags = Cluster(rig), Broker(rig), "--duration 700ms"
+    # A new log zeroes its first segments, which holds up every write to the disk.
+    single.bench("--duration 2s")
+    cluster.bench("--duration 4s --partitions 3 --no-floor --keep")
     alone, replicated = [], []
     for number in range(2 * len(NODES)):
-        alone.append(rig.bench(flags))
+        alone.append(single.bench(flags))
         # Topics that are kept take the lanes, and so the leaders, in turn.
-        replicated.append(cluster.bench(f"{flags} --keep --topic t{number}"))
+        replicated.append(cluster.bench(f"{flags} --no-floor --keep --topic t{number}"))
     ours, theirs = (column(runs, "ack_latency_us", "p50") for runs in (replicated, alone))
     ratios = [one / two for one, two in zip(ours, theirs, strict=True)]
     note = f"{median(ours):.0f} against {median(theirs):.0f} us"
