@@ -82,6 +82,12 @@ blocking! { Client:
     fn delete_topic(&Self, topic: &str) -> ();
     fn list_offsets(&Self, topic: &str) -> Vec<PartitionOffsets>;
     fn browse(&Self, topic: &str, partition: u32, from_offset: u64, records_max: u32) -> Page;
+    fn recall(&Self, timer: &crate::TimerHandle) -> bool;
+    fn prepare_half(&Self, topic: &str, record: Record<'_>, config: &crate::HalfConfig) -> crate::HalfHandle;
+    fn commit_half(&Self, half: &crate::HalfHandle) -> u64;
+    fn roll_back_half(&Self, half: &crate::HalfHandle) -> ();
+    fn poll_checks(&Self, group: &str, wait: std::time::Duration) -> Vec<crate::Check>;
+    fn list_halves(&Self, group: Option<&str>, only_parked: bool) -> Vec<crate::Half>;
     fn list_groups(&Self) -> Vec<String>;
     fn describe_group(&Self, group: &str) -> Group;
     fn reset_group(&Self, group: &str, topic: &str, partition: Option<u32>, to: Start) -> Group;

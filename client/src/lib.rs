@@ -35,6 +35,7 @@ mod failover;
 mod feed;
 mod filter;
 mod group;
+mod held;
 mod nodes;
 mod producer;
 mod queue;
@@ -52,7 +53,11 @@ pub use consumer::{Consumer, ConsumerConfig, Start};
 pub use error::{Error, SendError};
 pub use filter::Filter;
 pub use group::{Group, GroupConfig, GroupConsumer, GroupMember, GroupPartition};
+pub use held::{Check, HalfConfig};
 pub use millrace_wire::compression::Codec;
+pub use millrace_wire::v2::extension::{
+    HalfDescription as Half, HalfHandle, InvalidHandle, TimerHandle,
+};
 pub use millrace_wire::v2::extension::{QueueCounts, QueueDescription, dead_letter};
 pub use millrace_wire::v2::extension::{TransactionDescription, TransactionPartition};
 pub use millrace_wire::v2::{Acks, ErrorClass, Outcome, TypedError};

@@ -1,13 +1,17 @@
 //! Records as they are sent, and as they are read back.
 
 use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
 use millrace_wire::batch::{self, Header};
 use millrace_wire::v2::cbv2;
+use millrace_wire::v2::extension::When;
 use millrace_wire::v2::transcode::header;
 
 use crate::Error;
+
+const TIMER_HEADER_BYTES_MAX: usize = 48;
 
 /// A record to send. It borrows its bytes, which `send` copies once.
 #[derive(Clone, Debug, Default)]
@@ -18,6 +22,7 @@ pub struct Record<'a> {
     pub(crate) headers: Vec<Header<'a>>,
     pub(crate) partition: Option<u32>,
     pub(crate) timestamp_ms: Option<i64>,
+    pub(crate) when: Option<When>,
 }
 
 impl<'a> Record<'a> {
@@ -69,12 +74,33 @@ impl<'a> Record<'a> {
         self
     }
 
+    /// Has the broker hold it for this long, at most 366 days. Its receipt then has a
+    /// [`timer`](crate::Receipt::timer) in place of an offset.
+    pub fn delay(mut self, delay: Duration) -> Self {
+        self.when = Some(When::After(millis_rounded_up(delay)));
+        self
+    }
+
+    /// Like [`Record::delay`], until this time by the broker's clock. A past time means now.
+    pub fn deliver_at(mut self, time: SystemTime) -> Self {
+        let at_ms = millis_rounded_up(time.duration_since(UNIX_EPOCH).unwrap_or_default());
+        self.when = Some(When::At(at_ms.try_into().unwrap_or(i64::MAX)));
+        self
+    }
+
+    /// Like [`Record::delay`], for one of RocketMQ's levels: 1 (1 s) to 18 (2 h).
+    pub fn delay_level(mut self, level: u32) -> Self {
+        self.when = Some(When::level(level.into()));
+        self
+    }
+
     /// At least what it adds to a batch.
     pub(crate) fn encoded_bytes_max(&self) -> usize {
         let field = |bytes: Option<&[u8]>| 5 + bytes.map_or(0, <[u8]>::len);
         let headers = self.headers.iter();
         let headers: usize = headers.map(|(n, v)| field(Some(n)) + field(*v)).sum();
-        22 + field(self.key) + field(self.value) + headers
+        let timer = self.when.map_or(0, |_| TIMER_HEADER_BYTES_MAX);
+        22 + timer + field(self.key) + field(self.value) + headers
     }
 }
 
@@ -162,6 +188,10 @@ impl ConsumedRecord {
         };
         batch.records().map(|record| Ok(convert(record?))).collect()
     }
+}
+
+fn millis_rounded_up(time: Duration) -> u64 {
+    (time.as_nanos().div_ceil(1_000_000).try_into()).unwrap_or(u64::MAX)
 }
 
 fn text(name: &[u8]) -> String {

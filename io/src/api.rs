@@ -79,6 +79,9 @@ pub struct Liveness {
     pub stream_max: u64,
     /// Sorted by stream.
     pub streams: Vec<StreamRule>,
+    /// Also live: the entries of unlisted, unordered streams from one stream and offset through
+    /// another. Sorted and disjoint.
+    pub ranges: Vec<((u64, u64), (u64, u64))>,
 }
 
 impl Liveness {
@@ -94,6 +97,9 @@ impl Liveness {
     pub fn is_dead(&self, stream: u64, last_offset: u64) -> bool {
         match self.rule(stream) {
             Some(rule) => last_offset < rule.start_offset,
+            None if stream >= UNORDERED_STREAMS => {
+                !self.has_range_in((stream, last_offset), (stream, last_offset))
+            }
             None => stream <= self.stream_max || stream >= SIDE_STREAMS,
         }
     }

@@ -18,6 +18,7 @@ use crate::error::{Failure, IoError, JobError, OpenError, ReadError};
 use crate::host::{Host, Task};
 use crate::index::keys::{self, KeyRow};
 use crate::index::{self, Item};
+use crate::ranges::{self, Scanned};
 use crate::recovery::Setting;
 use crate::shared::{Phase, Shared};
 use crate::snapshot::Export;
@@ -302,6 +303,18 @@ impl Log {
     pub async fn last_key_row(&self, stream: u64, key: u128) -> Result<Option<KeyRow>, ReadError> {
         let shared = self.shared();
         shared.noting_damage(keys::lookup::last(shared, stream, key).await)
+    }
+
+    /// Reads the entries of unordered streams that have one of `keys`, a stream and an offset, as
+    /// far as the key `through`. It reads at least one if it may, and more only within `bytes_max`.
+    pub async fn scan(
+        &self,
+        keys: RangeInclusive<(u64, u64)>,
+        through: (u64, u64),
+        bytes_max: usize,
+    ) -> Result<Scanned, ReadError> {
+        let shared = self.shared();
+        shared.noting_damage(ranges::scan(shared, keys, through, bytes_max).await)
     }
 
     /// Searches the entries of a stream that end at or after `from_offset`.

@@ -55,7 +55,10 @@ pub use cluster::{
 };
 pub use fetch::{Fetch, Fetched};
 pub use groups::{Claim, GroupView, MemberView, Position, Seat};
-pub use lane::{Append, Isolation, Lane, NewBatch, Page, Stored, Want, Written};
+pub use lane::{
+    Append, Checked, FoundHeld, HeldState, Holding, Isolation, Lane, Listed, NewBatch, NewHalf,
+    Page, Stored, Want, Written,
+};
 pub use lifecycle::{Health, StartError};
 pub use mesh::{Answer, Message, Outbox, Responder};
 pub use offline::{LogName, Meaning, OfflineError, RecoverError, StoppedStore, recover_stopped};

@@ -87,6 +87,7 @@ pub(crate) fn sample(connections: &Connections) -> Vec<Sample> {
                 .iter()
                 .flat_map(|lane| labelled("lane", lane.id.to_string(), lane.transaction_figures())),
         )
+        .chain(crate::lane::held::samples(shard))
         .chain(shard.counters.kafka.samples(shard.index))
         .chain(shard.lanes().iter().flat_map(|lane| lag_samples(lane)))
         .collect()

@@ -25,13 +25,17 @@ impl NewBatch {
             count,
             producer,
             unpacked_bytes: None,
+            holding: None,
         }
     }
 
     /// Compresses the batch if its topic says so, its producer did not, and it shrinks.
     pub async fn pack(&mut self, topic: &Topic) {
         let plain_bytes = self.bytes.len();
-        if topic.settings.compression != Compression::Zstd || plain_bytes < PACK_BYTES_MIN {
+        if topic.settings.compression != Compression::Zstd
+            || plain_bytes < PACK_BYTES_MIN
+            || self.holding.is_some()
+        {
             return;
         }
         if let Ok(batch) = Batch::parse(&self.bytes)

@@ -117,6 +117,9 @@ pub struct BenchArgs {
     /// Make the consumers workers of one queue group, which POP --batch messages and ACK them
     #[arg(long)]
     pub queue: bool,
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub timers: super::timers::TimerArgs,
     /// The topic. One that exists is used as it is, and is not removed
     #[arg(long)]
     pub topic: Option<String>,

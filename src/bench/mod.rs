@@ -15,6 +15,7 @@ mod machine;
 mod producer;
 mod protocol;
 mod report;
+mod timers;
 mod values;
 mod worker;
 mod workload;
@@ -171,6 +172,9 @@ pub fn run(args: Args) -> Result<(), BenchError> {
         watch.notice("this is a debug build, many times slower than a release".to_owned());
     }
 
+    if args.timers.delay.is_some() {
+        return timers::run(server, host, watch);
+    }
     let outcome = measure(server, &mut watch);
     watch.progress.finish_and_clear();
     let (measured, floor) = outcome?;
@@ -240,6 +244,21 @@ fn run_workload(
     broker_dir: Option<&Path>,
     watch: &mut Watch,
 ) -> Result<Measured, BenchError> {
+    let (plan, server) = (watch.plan.clone(), reach_broker(server, broker_dir, watch)?);
+    let protocol = protocol::for_plan(&plan, server, &watch.interrupted)?;
+    let measured = workload::run(&plan, &protocol, watch);
+    if plan.args.queue && watch.broker.is_none() && Queue::new(&plan, server).remove().is_err() {
+        watch.notice("the queue group and its dead-letter topic could not be removed".to_owned());
+    }
+    measured
+}
+
+/// The address to load: `server`, or that of a broker which it starts in `broker_dir`.
+fn reach_broker(
+    server: Option<SocketAddr>,
+    broker_dir: Option<&Path>,
+    watch: &mut Watch,
+) -> Result<SocketAddr, BenchError> {
     let plan = watch.plan.clone();
     if let Some(dir) = broker_dir {
         watch.show("starting a broker".to_owned());
@@ -247,19 +266,13 @@ fn run_workload(
     }
     // Only now, since a child inherits the cores of the thread that starts it.
     machine::pin(&plan.cores).map_err(BenchError::io("move to the load's cores"))?;
-    let server = loop {
+    loop {
         watch.check()?;
         match server.or_else(|| watch.broker.as_ref()?.address()) {
-            Some(server) => break server,
+            Some(server) => return Ok(server),
             None => std::thread::sleep(Duration::from_millis(10)),
         }
-    };
-    let protocol = protocol::for_plan(&plan, server, &watch.interrupted)?;
-    let measured = workload::run(&plan, &protocol, watch);
-    if plan.args.queue && watch.broker.is_none() && Queue::new(&plan, server).remove().is_err() {
-        watch.notice("the queue group and its dead-letter topic could not be removed".to_owned());
     }
-    measured
 }
 
 fn resolve(server: &str) -> Result<SocketAddr, BenchError> {

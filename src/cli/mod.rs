@@ -6,6 +6,7 @@ mod consume;
 mod consume_group;
 mod filter;
 mod group;
+mod half;
 mod lines;
 mod log;
 mod output;
@@ -14,6 +15,7 @@ mod queue;
 mod queue_group;
 mod recover;
 mod serve;
+mod timer;
 mod topic;
 mod txn;
 
@@ -38,6 +40,8 @@ pub enum Command {
     Topic(topic::Args),
     /// Write each line of standard input as one record
     Produce(produce::Args),
+    /// Withdraw delayed records before they are delivered
+    Recall(timer::Args),
     /// Print a topic's records, one a line
     Consume(consume::Args),
     /// Lease messages from a topic, as one of a group's workers
@@ -50,7 +54,7 @@ pub enum Command {
     Extend(queue::ExtendArgs),
     /// Inspect, set up and delete consumer groups and queue groups
     Group(group::Args),
-    /// List, inspect and abort transactions
+    /// List, inspect and abort transactions; list and settle half messages
     Txn(txn::Args),
     /// Show a cluster, change its nodes, or recover it from a minority
     Cluster(cluster::Args),
@@ -66,6 +70,7 @@ impl Command {
             Self::Serve(args) => serve::run(args),
             Self::Topic(args) => topic::run(args),
             Self::Produce(args) => produce::run(args),
+            Self::Recall(args) => timer::run(args),
             Self::Consume(args) => consume::run(args),
             Self::Pop(args) => queue::pop(args),
             Self::Ack(args) => queue::ack(args),

@@ -20,6 +20,7 @@ use super::Outcome;
 use super::connect::{ClientArgs, parse_pair};
 use super::lines::{self, InputError};
 use super::output::{self, Output, json_line, note};
+use super::timer::DelayArgs;
 
 /// Bounds the answers that wait behind one slow partition's.
 const UNREPORTED_MAX: usize = 1 << 20;
@@ -49,6 +50,8 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", default_value = "4MiB")]
     max_record_size: ByteSize,
     #[command(flatten)]
+    delay: DelayArgs,
+    #[command(flatten)]
     client: ClientArgs,
 }
 
@@ -70,7 +73,9 @@ impl Args {
             record = record.partition(partition);
         }
         self.headers()
-            .fold(record, |record, (name, value)| record.header(name, value))
+            .fold(self.delay.apply(record), |record, (name, value)| {
+                record.header(name, value)
+            })
     }
 
     fn line_bytes_max(&self) -> usize {
@@ -100,7 +105,10 @@ pub fn run(args: Args) -> Outcome {
     let producer = client.as_async().producer(config)?;
 
     let mut ledger = Ledger {
-        receipts: args.client.json.then(output::open).transpose()?,
+        receipts: (args.client.json || args.delay.is_given())
+            .then(output::open)
+            .transpose()?,
+        as_json: args.client.json,
         ..Ledger::default()
     };
     if let Err(cause) = future::block_on(send_input(&args, &producer, &mut ledger)) {
@@ -165,6 +173,8 @@ struct Ledger {
     /// The lowest line number that failed, and why.
     first_failure: Option<(u64, String)>,
     receipts: Option<Output>,
+    /// If not, the receipts are the handles of timers.
+    as_json: bool,
 }
 
 impl Ledger {
@@ -205,8 +215,23 @@ impl Ledger {
                 self.fail(line, &error.cause);
             }
         }
+        let as_json = self.as_json;
         self.print(|out| {
             let object = match result {
+                Ok(Receipt {
+                    timer: Some(timer), ..
+                }) if !as_json => return writeln!(out, "{timer}"),
+                _ if !as_json => return Ok(()),
+                Ok(Receipt {
+                    timer: Some(timer),
+                    partition,
+                    ..
+                }) => json!({
+                    "line": line,
+                    "partition": partition,
+                    "deliver_at": timer.due_ms,
+                    "handle": timer.to_string(),
+                }),
                 Ok(Receipt {
                     partition, offset, ..
                 }) => {

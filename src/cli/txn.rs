@@ -33,12 +33,15 @@ enum TxnCommand {
     Describe { id: String },
     /// Abort an open transaction, which frees its partitions
     Abort { id: String },
+    #[command(flatten)]
+    Half(super::half::HalfCommand),
 }
 
 pub fn run(args: Args) -> Outcome {
     let (client, as_json) = (args.client.connect()?, args.client.json);
     printing(|out| {
         let found = match &args.action {
+            TxnCommand::Half(command) => return command.run(&client, as_json, out),
             TxnCommand::List { all, topic: None } => client.list_transactions(*all)?,
             TxnCommand::List {
                 topic: Some(topic), ..
@@ -50,6 +53,7 @@ pub fn run(args: Args) -> Outcome {
             _ if as_json => found.iter().try_for_each(|one| json_line(out, one))?,
             TxnCommand::List { topic: None, .. } => list(out, &found)?,
             TxnCommand::List { .. } => holds(out, &found)?,
+            TxnCommand::Half(_) => {}
             TxnCommand::Describe { .. } => describe(out, &found[0])?,
             TxnCommand::Abort { id } => note(format_args!("aborted transaction {}", printable(id))),
         }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::PartitionId;
 use crate::codec::{self, DecodeError};
 use crate::groups::Group;
+use crate::held::{HeldChange, Step};
 use crate::kafka_groups;
 use crate::offsets::OffsetChange;
 use crate::partitions::{Order, Trim};
@@ -56,6 +57,9 @@ pub enum Change<'a> {
         producer: i64,
         step: ParticipantStep,
     },
+    /// Stores or settles a timer or a half message, without appending it.
+    #[serde(borrow)]
+    Held(HeldChange<'a>),
 }
 
 /// The place and origin of a record batch.
@@ -71,6 +75,8 @@ pub struct Records<'a> {
     pub producer: Producer<&'a str>,
     /// Set if the records are dead letters, to the messages that they were.
     pub buries: Option<Burial>,
+    /// Set if it settles held records.
+    pub held: Option<Step>,
 }
 
 /// A change and the lane's time when it was made.

@@ -105,6 +105,8 @@ pub enum Error {
     Queue(#[from] crate::queues::QueueError),
     #[error(transparent)]
     Transaction(#[from] TxnError),
+    #[error(transparent)]
+    Held(#[from] crate::held::HeldError),
 }
 
 impl Error {

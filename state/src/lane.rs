@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::codec::{self, DecodeError};
 use crate::entry::{Change, Entry, Records};
 use crate::groups::{Group, Groups};
+use crate::held::{self, Held, HeldChange};
 use crate::kafka_groups;
 use crate::offsets::{self, OffsetChange, Offsets};
 use crate::partitions::{Order, Partition, Partitions};
@@ -28,6 +29,7 @@ pub struct LaneState {
     queues: Queues,
     transactions: Coordinator,
     participants: Participants,
+    held: Held,
 }
 
 /// Where an applied record batch lies in its partition.
@@ -53,6 +55,7 @@ enum Row {
     Group(String, Arc<Group>),
     Queue(queues::Row),
     Transaction(transactions::Row),
+    Held(held::Row),
 }
 
 impl LaneState {
@@ -82,6 +85,11 @@ impl LaneState {
 
     pub fn queues(&self) -> &Queues {
         &self.queues
+    }
+
+    /// The timers and half messages.
+    pub fn held(&self) -> &Held {
+        &self.held
     }
 
     pub fn offsets(&self) -> &Offsets {
@@ -148,6 +156,7 @@ impl LaneState {
         self.time_ms = self.time_ms.max(entry.time_ms);
         match &entry.change {
             Change::Records(records) => return self.append(records, body_bytes),
+            Change::Held(change) => self.hold(change),
             Change::Order(order) => self.obey(order),
             Change::Trim(trims) => {
                 for trim in trims {
@@ -213,6 +222,9 @@ impl LaneState {
             self.queues.bury(burial);
         }
         let offsets = (records.base_offset, records.count);
+        if let Some(step) = records.held {
+            self.held.step(partition, step, offsets);
+        }
         if let Some(claim) = records.producer.claim()
             && let Some(dropped) = self
                 .producers
@@ -231,6 +243,22 @@ impl LaneState {
         })
     }
 
+    fn hold(&mut self, change: &HeldChange<'_>) {
+        self.held.apply(change, self.time_ms);
+        if let HeldChange::Accept {
+            partition,
+            first_id,
+            count,
+            producer,
+        } = *change
+            && let Some(claim) = producer.claim()
+            && let Some(dropped) =
+                (self.producers).record(partition, claim, (first_id, count), self.time_ms)
+        {
+            self.note_forgotten(dropped);
+        }
+    }
+
     fn obey(&mut self, order: &Order) {
         if order.sequence <= self.order_sequence {
             return;
@@ -243,6 +271,7 @@ impl LaneState {
         for &partition in &order.retired {
             self.producers.retire(partition);
             self.queues.retire(partition);
+            self.held.retire(partition);
         }
     }
 
@@ -268,6 +297,7 @@ impl LaneState {
                 .chain(producers.map(|(pair, history)| Row::Producer(pair, history)))
                 .chain(self.transactions.into_rows().map(Row::Transaction))
                 .chain(self.participants.into_rows().map(Row::Transaction))
+                .chain(self.held.into_rows().map(Row::Held))
                 .chain(self.kafka_groups.into_rows().map(Row::KafkaGroup))
                 .chain(groups.map(|(name, group)| Row::Group(name.to_string(), group)))
                 .chain(self.queues.into_rows().map(Row::Queue))
@@ -291,6 +321,7 @@ impl LaneState {
                 Row::Partition(id, partition) => {
                     self.partitions.by_id.insert(id, partition);
                 }
+                Row::Held(row) => self.held.restore(row),
                 Row::Producer(pair, history) => self.producers.insert(pair, history),
                 Row::KafkaGroup(row) => self.kafka_groups.restore(row),
                 Row::Group(name, group) => self.groups.put(&name, group),

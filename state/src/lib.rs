@@ -15,6 +15,7 @@ pub mod entry;
 mod error;
 pub mod filter;
 pub mod groups;
+pub mod held;
 mod ids;
 pub mod kafka_configs;
 pub mod kafka_groups;

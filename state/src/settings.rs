@@ -149,6 +149,8 @@ pub struct Settings {
     pub auth_policy: AuthPolicy,
     pub read_acl: Vec<String>,
     pub write_acl: Vec<String>,
+    /// Whether a record's headers can delay it, whatever client sent it.
+    pub delayed_delivery: bool,
     /// Whether records get the time of their arrival in place of their producer's.
     pub stamps_records: bool,
     /// For the batches of Kafka producers.
@@ -171,6 +173,7 @@ impl Default for Settings {
             auth_policy: AuthPolicy::Open,
             read_acl: Vec::new(),
             write_acl: Vec::new(),
+            delayed_delivery: false,
             stamps_records: false,
             batch_bytes_max: None,
         }
@@ -219,6 +222,7 @@ impl Settings {
             "compression" => self.compression.as_str().into(),
             "partitioner" => self.partitioner.as_str().into(),
             "idempotent" => self.idempotent.to_string(),
+            "delayed_delivery" => self.delayed_delivery.to_string(),
             "replication_factor" => self.replication_factor.to_string(),
             "min_in_sync_replicas" => self.min_in_sync_replicas.to_string(),
             "auth_policy" => self.auth_policy.as_str().into(),
@@ -250,12 +254,13 @@ impl Settings {
             "compression" => self.compression = Compression::parse(value)?,
             "partitioner" => self.partitioner = Partitioner::parse(value)?,
             "idempotent" => self.idempotent = boolean(value)?,
+            "delayed_delivery" => self.delayed_delivery = boolean(value)?,
             "replication_factor" => self.replication_factor = copies(value)?,
             "min_in_sync_replicas" => self.min_in_sync_replicas = copies(value)?,
             "auth_policy" => self.auth_policy = AuthPolicy::parse(value)?,
             "read_acl" => self.read_acl = principals(value)?,
             "write_acl" => self.write_acl = principals(value)?,
-            "event_sourcing" | "aggregate_replay" | "index_keys" | "delayed_delivery" => {
+            "event_sourcing" | "aggregate_replay" | "index_keys" => {
                 if boolean(value)? {
                     return Err("this version of Millrace does not have that feature".into());
                 }

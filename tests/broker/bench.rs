@@ -315,3 +315,14 @@ fn queue_workers_settle_every_record_once_and_leave_nothing_behind() {
         assert_eq!(topics(&broker), "");
     }
 }
+
+#[test]
+fn the_timer_workload_gets_every_record_back_and_none_early() {
+    let broker = Setup::new().start();
+    let flags = "--delay 20ms --delay-spread 50ms --rate 2000 --duration 200ms --consumers 1";
+    let timers = report(against(&broker, &format!("{flags} --partitions 3")));
+    assert_eq!(number(&timers, "/delivered"), 400.0);
+    assert_eq!(number(&timers, "/lateness_us/samples"), 400.0);
+    assert_eq!(broker.metric("millrace_timers_fired_total"), 400.0);
+    assert_eq!(topics(&broker), "");
+}

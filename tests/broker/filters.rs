@@ -79,10 +79,8 @@ fn consume_passes_records_that_do_not_match_and_waits_for_one_that_does() {
         "tags=a||",
         &format!("tags={}", "a".repeat(5000)),
     ] {
-        for command in [CONSUME, STREAM] {
-            let error = client.error(command, &at(0, &format!("{bad} member=m group=g")));
-            assert_eq!(error.code, "invalid_filter");
-        }
+        let error = client.error(CONSUME, &at(0, &format!("{bad} member=m")));
+        assert_eq!(error.code, "invalid_filter");
     }
 }
 
@@ -103,6 +101,12 @@ fn the_rust_client_filters_fetches_and_streams() {
     assert_eq!(sparse.position("t", 0), Some(100));
     let error = consumer(Filter::sql("(")).fetch().unwrap_err();
     assert_eq!(error.code(), Some("invalid_filter"));
+
+    let mut refused = (client.subscribe("t", 0, "g", 0)).filter(Filter::tags("||"));
+    assert_eq!(
+        refused.receive().unwrap_err().code(),
+        Some("invalid_filter")
+    );
 
     let mut stream = (client.subscribe("t", 0, "g", 55)).filter(Filter::tags("ten"));
     let mut offsets = Vec::new();

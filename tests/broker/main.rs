@@ -19,6 +19,7 @@ mod consume;
 mod filters;
 mod framing;
 mod groups;
+mod held;
 mod host;
 mod kafka_connections;
 mod kafka_fetch;

@@ -115,11 +115,35 @@ fn a_quick_set_of_queues_breaks_no_promise_and_ends_messages_in_every_way() {
 }
 
 #[test]
+fn held_records_fire_once_and_never_early_and_their_recalls_and_decisions_hold() {
+    for is_single in [true, false] {
+        let tally = seeds::run_many(Scope::Held { is_single }, 0..5, Duration::MAX, 1);
+        for event in [
+            "held: timers verified",
+            "held: batches sent again",
+            "held: recalls won",
+            "held: recalls lost",
+            "held: checks",
+            "held: decisions refused",
+            "log: KiB rewritten by the cleaner",
+        ] {
+            assert!(tally.count(event) > 0, "no seed reached {event:?}");
+        }
+    }
+}
+
+#[test]
 fn a_queue_message_that_overtakes_its_key_is_caught() {
     assert_caught(Scope::Queues, Planted::NoKeyOrder, &["has overtaken"]);
 }
 
-/// With `CLUSTER` set it runs clusters, and with `QUEUES` queues.
+#[test]
+fn a_retried_batch_of_timers_that_is_scheduled_twice_is_caught() {
+    let scope = Scope::Held { is_single: true };
+    assert_caught(scope, Planted::NoDeduplication, &["is stored twice"]);
+}
+
+/// With `CLUSTER` set it runs clusters, with `QUEUES` queues, and with `HELD` timers and half messages.
 /// `SEEDS` is one seed or a range, `DURATION` ends the run early, and `JOBS` is the thread count.
 #[test]
 #[ignore = "runs for as long as it is told to"]
@@ -141,6 +165,8 @@ fn soak() {
     let jobs = setting("JOBS").map_or_else(cores, |text| text.parse().expect("JOBS"));
     let scope = setting("CLUSTER").map_or(Scope::Node, |_| Scope::Cluster);
     let scope = setting("QUEUES").map_or(scope, |_| Scope::Queues);
+    let is_single = setting("CLUSTER").is_none();
+    let scope = setting("HELD").map_or(scope, |_| Scope::Held { is_single });
     seeds::run_many(scope, seeds, duration.unwrap_or(Duration::MAX), jobs);
 }
 

@@ -18,6 +18,10 @@ pub enum Scope {
     Node,
     Cluster,
     Queues,
+    /// Timers and half messages, on a single node or a cluster.
+    Held {
+        is_single: bool,
+    },
 }
 
 /// The payload with which `violation!` unwinds.
@@ -43,6 +47,7 @@ pub fn run_seed(scope: Scope, seed: u64, planted: Option<Planted>) -> Result<Tal
     });
     let run = || match scope {
         Scope::Node => scenario::run(seed, planted),
+        Scope::Held { is_single } => cluster::held::run(seed, planted, is_single),
         Scope::Cluster => cluster::run(seed, planted),
         Scope::Queues => cluster::run_queues(seed, planted),
     };
@@ -103,6 +108,8 @@ fn report(scope: Scope, seed: u64, failure: Failure) {
         Scope::Node => "",
         Scope::Cluster => "CLUSTER=1 ",
         Scope::Queues => "QUEUES=1 ",
+        Scope::Held { is_single: true } => "HELD=1 ",
+        Scope::Held { is_single: false } => "HELD=1 CLUSTER=1 ",
     };
     println!(
         "seed {seed} FAILED: {what}\n  repeat it with: \

@@ -114,7 +114,7 @@ impl Buffer {
             return Poll::Ready(None);
         };
         let queue = &mut self.queues[id];
-        let opens_batch = !queue.has_room(bytes, self.config.batch_bytes_max);
+        let opens_batch = !queue.takes(record, bytes, self.config.batch_bytes_max);
         if opens_batch {
             if queue.is_empty() {
                 self.active.push_back(id);
@@ -138,7 +138,7 @@ impl Buffer {
             (None, Some(key @ [_, ..])) => partition_for_key(key, count),
             (None, _) => {
                 if let Some(&id) = topic.queues.get(&topic.sticky_partition)
-                    && self.queues[id].has_room(bytes, self.config.batch_bytes_max)
+                    && self.queues[id].takes(record, bytes, self.config.batch_bytes_max)
                 {
                     return Some(id);
                 }
@@ -272,7 +272,7 @@ impl Buffer {
     }
 }
 
-fn now_ms() -> i64 {
+pub(crate) fn now_ms() -> i64 {
     let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH);
     since_epoch.map_or(0, |elapsed| elapsed.as_millis() as i64)
 }

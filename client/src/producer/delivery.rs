@@ -4,11 +4,13 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker};
 
-use crate::SendError;
+use millrace_wire::v2::extension::When;
+
 use crate::client::lock;
+use crate::{SendError, TimerHandle};
 
 /// Where an acknowledged record is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Receipt {
     /// Its partition.
@@ -16,6 +18,9 @@ pub struct Receipt {
     /// Its offset. `None` with `Acks::None`, and when a retry finds it stored
     /// so long ago that the broker no longer knows where.
     pub offset: Option<u64>,
+    /// For a delayed record, which has no offset yet: its due time, and the means to recall it.
+    /// `None` in the same cases.
+    pub timer: Option<TimerHandle>,
 }
 
 /// A future for a record's acknowledgement. Dropping it does not stop the record.
@@ -23,28 +28,31 @@ pub struct Receipt {
 pub struct Delivery {
     slot: Arc<Slot>,
     index: u32,
+    when: Option<When>,
 }
 
 #[derive(Debug)]
 pub(super) struct Slot {
+    topic: Arc<str>,
     partition: u32,
-    /// The offset of the batch's first record.
+    /// The offset of the batch's first record, or the id of its first timer.
     result: OnceLock<Result<Option<u64>, SendError>>,
     wakers: Mutex<Vec<Waker>>,
 }
 
 impl Slot {
-    pub fn new(partition: u32) -> Arc<Self> {
+    pub fn new(topic: Arc<str>, partition: u32) -> Arc<Self> {
         Arc::new(Self {
+            topic,
             partition,
             result: OnceLock::new(),
             wakers: Mutex::default(),
         })
     }
 
-    pub fn delivery(self: &Arc<Self>, index: u32) -> Delivery {
+    pub fn delivery(self: &Arc<Self>, index: u32, when: Option<When>) -> Delivery {
         let slot = self.clone();
-        Delivery { slot, index }
+        Delivery { slot, index, when }
     }
 
     pub fn resolve(&self, result: Result<Option<u64>, SendError>) {
@@ -64,9 +72,25 @@ pub(super) fn register(wakers: &mut Vec<Waker>, waker: &Waker) {
 impl Delivery {
     /// The result, if it is known already.
     pub fn result(&self) -> Option<Result<Receipt, SendError>> {
-        Some(self.slot.result.get()?.clone().map(|first| Receipt {
-            partition: self.slot.partition,
-            offset: first.map(|first| first + u64::from(self.index)),
+        let (
+            Slot {
+                topic, partition, ..
+            },
+            index,
+        ) = (&*self.slot, u64::from(self.index));
+        Some(self.slot.result.get()?.clone().map(|first| {
+            Receipt {
+                partition: *partition,
+                offset: first
+                    .filter(|_| self.when.is_none())
+                    .map(|first| first + index),
+                timer: first.zip(self.when).map(|(first, when)| TimerHandle {
+                    topic: topic.clone(),
+                    partition: *partition,
+                    due_ms: when.due_ms(first),
+                    id: first + index,
+                }),
+            }
         }))
     }
 

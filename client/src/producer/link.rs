@@ -221,7 +221,11 @@ impl Link {
                 },
                 batch: &attempt.batch,
             };
-            connection.enqueue(Command::PUBLISH_RECORDS, |out| request.encode(out))?;
+            let command = match attempt.is_delayed {
+                true => Command::SCHEDULE_RECORDS,
+                false => Command::PUBLISH_RECORDS,
+            };
+            connection.enqueue(command, |out| request.encode(out))?;
         }
         for topic in stale_topics {
             let id = connection.enqueue(Command::METADATA, |out| {

@@ -18,9 +18,11 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use millrace_wire::batch::RESERVED_HEADER_PREFIX;
+use millrace_wire::v2::extension::{When, WhenError};
 use millrace_wire::v2::frame::PAYLOAD_BYTES_MAX;
 
 use self::buffer::Buffer;
+pub(crate) use self::buffer::now_ms;
 pub use self::delivery::{Delivery, Receipt};
 use self::driver::Driver;
 use self::link::Shared;
@@ -119,6 +121,11 @@ impl Producer {
     pub async fn send(&self, topic: &str, record: Record<'_>) -> Result<Delivery, SendError> {
         let bytes = record.encoded_bytes_max();
         check(&record, bytes).map_err(|why| SendError::not_accepted(Error::Invalid(why)))?;
+        if let Some(Err(why)) = record.when.map(|when| check_timer(&record, when)) {
+            return Err(SendError::not_accepted(
+                TypedError::new("invalid_delay").with_reason(why),
+            ));
+        }
         let Handle { client, buffer } = &*self.0;
         let push = || poll_fn(|cx| lock(buffer).poll_push(cx, topic, &record, bytes));
         if let Some(delivery) = push().await {
@@ -158,6 +165,14 @@ pub(crate) fn check(record: &Record<'_>, bytes: usize) -> Result<(), String> {
         return Err(format!("a record of {bytes} bytes does not fit in a frame"));
     }
     Ok(())
+}
+
+/// The same for a timer. A header that also names a time would make its handle wrong.
+fn check_timer(record: &Record<'_>, when: When) -> Result<(), WhenError> {
+    match When::of(record.headers.iter().copied())? {
+        Some(_) => Err(WhenError::Ambiguous),
+        None => when.delay_ms(now_ms()).map(drop),
+    }
 }
 
 impl std::fmt::Debug for Producer {

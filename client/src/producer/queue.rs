@@ -46,6 +46,8 @@ struct Batch {
     stage: Stage,
     slot: Arc<Slot>,
     count: u32,
+    /// Either all of its records are timers, or none.
+    is_delayed: bool,
     /// What it holds of the producer's buffer.
     bytes: usize,
     deadline: Instant,
@@ -70,6 +72,7 @@ pub(super) struct Attempt {
     pub partition: u32,
     pub epoch: i64,
     pub sequence: u64,
+    pub is_delayed: bool,
     pub batch: Arc<Vec<u8>>,
 }
 
@@ -134,12 +137,19 @@ impl Queue {
             if builder.size() + bytes <= batch_bytes_max)
     }
 
+    /// As [`Queue::has_room`], for a record that must also be of the batch's kind.
+    pub fn takes(&self, record: &Record<'_>, bytes: usize, batch_bytes_max: usize) -> bool {
+        let is_alike = |batch: &Batch| batch.is_delayed == record.when.is_some();
+        self.has_room(bytes, batch_bytes_max) && self.batches.back().is_some_and(is_alike)
+    }
+
     /// Starts a batch, to be followed by a [`Queue::push`].
     pub fn open(&mut self, now: Instant, first_record_bytes: usize) {
         self.batches.push_back(Batch {
             body: Body::Open(BatchBuilder::with_capacity(first_record_bytes)),
             stage: Stage::Waiting,
-            slot: Slot::new(self.partition),
+            slot: Slot::new(self.topic.clone(), self.partition),
+            is_delayed: false,
             count: 0,
             bytes: 0,
             deadline: after(now, self.delivery_timeout),
@@ -154,15 +164,25 @@ impl Queue {
         let Body::Open(builder) = &mut batch.body else {
             unreachable!("only an open batch has room");
         };
-        builder.push(timestamp_ms, record.key, record.value, &record.headers);
+        if let Some(when) = record.when {
+            let (name, value) = when.header();
+            let timer = (name.as_bytes(), Some(value.as_bytes()));
+            let headers = record.headers.iter().copied().chain([timer]);
+            builder.push_with(timestamp_ms, record.key, record.value, headers);
+            batch.is_delayed = true;
+        } else {
+            builder.push(timestamp_ms, record.key, record.value, &record.headers);
+        }
         batch.bytes += bytes;
         batch.count += 1;
-        batch.slot.delivery(batch.count - 1)
+        batch.slot.delivery(batch.count - 1, record.when)
     }
 
     /// One delivery for each unresolved batch.
     pub fn pending(&self) -> impl Iterator<Item = Delivery> {
-        self.batches.iter().map(|batch| batch.slot.delivery(0))
+        self.batches
+            .iter()
+            .map(|batch| batch.slot.delivery(0, None))
     }
 
     /// The next batch that may be sent, which is then in flight as `request_id`.
@@ -198,6 +218,7 @@ impl Queue {
             partition: self.partition,
             epoch: self.epoch,
             sequence: batch.sequence.unwrap_or(0),
+            is_delayed: batch.is_delayed,
             batch: bytes,
         })
     }

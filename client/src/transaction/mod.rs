@@ -129,6 +129,11 @@ pub struct Transaction {
 impl Transaction {
     /// Adds a record. It is buffered, and sent by [`Transaction::commit`] at the latest.
     pub async fn send(&mut self, topic: &str, record: Record<'_>) -> Result<(), Error> {
+        if record.when.is_some() {
+            return Err(Error::Invalid(
+                "a transaction cannot hold a delayed record".into(),
+            ));
+        }
         let bytes = record.encoded_bytes_max();
         if self.buffered_bytes + bytes > BUFFER_BYTES_MAX {
             self.flush().await?;

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-use crate::api::Liveness;
+use crate::api::{Liveness, UNORDERED_STREAMS};
 use crate::error::{JobError, ReadError};
 use crate::index::cursor::{Cursor, Source};
 use crate::index::run::{Fence, Run};
@@ -123,7 +123,7 @@ async fn visit(
 
 /// Sorted, disjoint ranges that cover every key which is dead in `new` and not in `old`.
 fn newly_dead(old: &Liveness, new: &Liveness) -> Vec<(Key, Key)> {
-    let mut ranges = Vec::new();
+    let mut ranges = Vec::from_iter(old.ranges_lost(new));
     for rule in &old.streams {
         if new.rule(rule.stream).is_none() {
             ranges.push(((rule.stream, rule.start_offset), (rule.stream, u64::MAX)));
@@ -247,9 +247,11 @@ impl Ledger {
                     return;
                 }
                 account.live_bytes += item.stored_bytes();
-                if progress
-                    .get(&stream)
-                    .is_none_or(|progress| offset >= progress.clean_offset)
+                // Unordered streams are never compacted, and may be as many as their entries.
+                if stream < UNORDERED_STREAMS
+                    && progress
+                        .get(&stream)
+                        .is_none_or(|progress| offset >= progress.clean_offset)
                 {
                     let dirty = dirty.entry(stream).or_default();
                     *dirty = Dirty {

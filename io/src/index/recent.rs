@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 
@@ -139,6 +140,12 @@ impl Recent {
     pub fn all_from(&self, from: Key) -> impl Iterator<Item = &Item> {
         let unordered = self.unordered.range(from..=(from.0, u64::MAX));
         (self.items_from(from).iter()).chain(unordered.map(|(_, item)| item))
+    }
+
+    /// The items of unordered streams within a range of keys.
+    pub fn unordered_in(&self, keys: RangeInclusive<Key>) -> impl Iterator<Item = &Item> {
+        let from = self.unordered.range(*keys.start()..).map(|(_, item)| item);
+        from.take_while(move |item| item.key() <= *keys.end())
     }
 
     /// An ordered stream's items from an offset on.

@@ -55,6 +55,7 @@ impl Fence {
             .streams
             .partition_point(|rule| rule.stream < self.first.0);
         (self.last.stream > liveness.stream_max && self.first.0 < SIDE_STREAMS)
+            || liveness.has_range_in(self.first, self.last_key())
             || liveness
                 .streams
                 .get(first)

@@ -118,6 +118,7 @@ impl Import {
                     None,
                 ) if number == 0
                     && index < u64::MAX / 2
+                    && liveness.ranges.is_sorted_by(|a, b| a.1 < b.0)
                     && liveness.streams.is_sorted_by(|a, b| a.stream < b.stream) =>
                 {
                     let state = checkpoint::begin(&self.dir, CHECKPOINT_ID, &liveness).await?;

@@ -220,6 +220,7 @@ impl Owner for Machine {
         Frozen {
             chunks: Box::new(parts.map(encode)),
             liveness: Box::new(move || Liveness {
+                ranges: Vec::new(),
                 stream_max,
                 streams: rules,
             }),

@@ -12,6 +12,7 @@ use super::{Body, Channel, Traffic, decode, encode};
 use crate::controller::{ChangeCluster, ChangeQueueGroup, ChangeTopic, DeleteQueueGroups, Obey};
 use crate::fetch::Extents;
 use crate::groups::{CommittedOffset, GroupNames, LiveGroupOn};
+use crate::lane::held;
 use crate::mesh::{Answer, Responder};
 use crate::transactions::{Coordinate, ListHolds, ListTransactions, Participate, StageOffsets};
 use crate::{Shard, queues, seat};
@@ -45,6 +46,11 @@ pub(crate) enum Op {
     StageOffsets,
     ListTransactions,
     ListHolds,
+    Recall,
+    PrepareHalf,
+    SettleHalf,
+    TakeChecks,
+    ListHalves,
 }
 
 /// A request that a group's leader serves, for this node or for another.
@@ -196,6 +202,11 @@ impl Incoming<'_> {
             Op::ChangeTopic | Op::ChangeCluster if group != LaneId::CATALOG => return None,
             Op::ChangeTopic => self.serve::<ChangeTopic>(request)?,
             Op::ChangeCluster => self.serve::<ChangeCluster>(request)?,
+            Op::Recall => self.serve::<held::Recall>(request)?,
+            Op::PrepareHalf => self.serve::<held::PrepareHalf>(request)?,
+            Op::SettleHalf => self.serve::<held::SettleHalf>(request)?,
+            Op::TakeChecks => self.serve::<held::TakeChecks>(request)?,
+            Op::ListHalves => self.serve::<held::ListHalves>(request)?,
             Op::Obey => self.serve::<Obey>(request)?,
             Op::Extents => self.serve::<Extents>(request)?,
             Op::GroupNames => self.serve::<GroupNames>(request)?,

@@ -85,6 +85,7 @@ fn classify(error: &Error) -> Code {
         Error::InvalidSetting { .. } | Error::ImmutableSetting { .. } => Code::InvalidConfig,
         Error::TooFewPartitions { .. } => Code::InvalidPartitions,
         Error::RevisionConflict { .. } | Error::InvalidFilter { .. } => Code::InvalidRequest,
+        Error::Held(_) => Code::InvalidRecord,
         Error::Denied { .. } => Code::TopicAuthorizationFailed,
         Error::OffsetOutOfRange { .. } => Code::OffsetOutOfRange,
         Error::StaleProducerEpoch { .. } => Code::InvalidProducerEpoch,

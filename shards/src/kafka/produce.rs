@@ -18,7 +18,7 @@ use super::errors::{Code, Refusal};
 use super::{Call, text};
 use crate::budget::Permit;
 use crate::connection::{Reply, Step};
-use crate::lane::{NewBatch, Written};
+use crate::lane::{Holding, NewBatch, Written};
 use crate::mesh::Answer;
 
 /// Older versions carry message sets, which we do not store.
@@ -173,6 +173,9 @@ async fn accept(
     if found.has_keyless_record && settings.cleanup_policy != CleanupPolicy::Delete {
         let reason = "a compacted topic takes only records with keys";
         return Err(Refusal::new(Code::InvalidRecord, reason));
+    }
+    if settings.delayed_delivery {
+        shard.find_timers(&mut batch, Holding::Marked).await?;
     }
     let mut append_ms = shard.stamp(&mut batch, topic);
     if append_ms.is_none() && found.max_timestamp < 0 {

@@ -7,7 +7,7 @@ use millrace_state::{Error, LaneState, Outcome, PartitionId};
 use millrace_wire::batch::{self, Batch};
 use serde::{Deserialize, Serialize};
 
-use super::Lane;
+use super::{Holding, Lane};
 use crate::Caller;
 use crate::inflate::STORED_BYTES_MAX;
 use crate::mesh::Responder;
@@ -23,6 +23,8 @@ pub struct NewBatch {
     pub producer: Producer<Box<str>>,
     /// Set if the broker compressed it, to its size before that.
     pub unpacked_bytes: Option<u32>,
+    /// Set if it has timers. It is then uncompressed, and alone in its append.
+    pub holding: Option<Holding>,
 }
 
 /// Batches for one partition. All are appended, in order, or none.
@@ -142,6 +144,10 @@ impl Lane {
                         outcome: Outcome::Unknown,
                     })?,
             };
+            if let Some(holding) = new.holding {
+                written.last_offset = self.hold(holding, records, body)?;
+                continue;
+            }
             batch::set_base_offset(&mut body, records.base_offset);
             batch::set_leader_epoch(&mut body, leader_epoch(self.replica.term()));
             written.last_offset = records.base_offset + u64::from(records.count) - 1;
@@ -182,6 +188,7 @@ fn judge<'a>(
         base_offset: state.partitions().get(partition)?.extent.end,
         count,
         unpacked_bytes: None,
+        held: None,
         producer,
         buries: None,
     };

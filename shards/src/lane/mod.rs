@@ -7,6 +7,7 @@
 //! - A reply that rests on `ahead`, a refusal too, waits for the entries proposed before it.
 
 mod append;
+pub(crate) mod held;
 mod isolation;
 mod read;
 mod retention;
@@ -27,6 +28,7 @@ use millrace_state::{Error, LaneId, LaneState, PartitionId};
 
 pub(crate) use append::leader_epoch;
 pub use append::{Append, NewBatch, Written};
+pub use held::{Checked, FoundHeld, HeldState, Holding, Listed, NewHalf};
 pub use isolation::Isolation;
 pub(crate) use read::{Allowance, damaged};
 pub use read::{Page, Stored, Want};
@@ -62,6 +64,7 @@ pub struct Lane {
     ahead: RefCell<LaneState>,
     deferred: RefCell<Deferred>,
     streams: RefCell<streams::Streams>,
+    held: held::Holder,
     disk_reads: Rc<Budget>,
     timer_due: Cell<Duration>,
     timer_moved: Signal,
@@ -119,6 +122,7 @@ impl Lane {
             ahead: RefCell::default(),
             deferred: RefCell::default(),
             streams: RefCell::default(),
+            held: held::Holder::default(),
             disk_reads: Budget::new(disk_reads),
             timer_due: Cell::default(),
             timer_moved: Signal::default(),
@@ -130,6 +134,7 @@ impl Lane {
         };
         lane.host.spawn(Box::pin(replica.drive(progress)));
         lane.spawn(lane.clone().time_long_polls());
+        lane.spawn(lane.clone().fire_timers());
         lane.spawn(retention::run(lane.clone()));
         lane.spawn(lane.clone().time_kafka_groups());
         lane
@@ -153,6 +158,7 @@ impl Lane {
     fn forget_term(&self) {
         self.deferred.borrow_mut().expire(Duration::MAX);
         self.kafka_groups.reset();
+        self.reset_timers();
         self.heartbeats.borrow_mut().reset();
     }
 

@@ -6,6 +6,7 @@ use millrace_state::entry::{Change, Entry};
 use millrace_state::{Catalog, LaneId, LaneState, PartitionId};
 use millrace_wire::batch::Batch;
 
+use crate::lane::held;
 use crate::replica::Owned;
 
 impl Salvor for Owned<Catalog> {
@@ -86,7 +87,14 @@ pub(super) fn span_of(data: &[u8]) -> Option<Span> {
 
 impl Salvor for LaneSalvor<'_> {
     fn span(&self, entry: &millrace_io::Entry) -> Option<Span> {
-        span_of(&entry.data)
+        span_of(&entry.data).or_else(|| {
+            let place = held::keys::place_of(&Entry::decode(&entry.data).ok()?.0)?;
+            let first_offset = place.last_offset;
+            Some(Span {
+                first_offset,
+                place,
+            })
+        })
     }
 
     fn reach(&self, stream: u64) -> Option<Reach> {

@@ -179,6 +179,7 @@ impl Shard {
             count,
             unpacked_bytes: None,
             producer: Producer::Anonymous,
+            held: None,
             buries: Some(Burial {
                 queue,
                 first,

@@ -14,6 +14,7 @@ use millrace_wire::batch::{self, Batch, Record};
 
 use super::group::GroupState;
 use crate::inflate::STORED_BYTES_MAX;
+use crate::lane::held;
 
 /// A deterministic fold over entries, whose clones are cheap.
 pub(crate) trait Machine: Clone + Default + 'static {
@@ -31,7 +32,7 @@ impl Machine for LaneState {
     fn apply(&mut self, data: &[u8], _: &mut Vec<KeyRow>) -> Result<Option<Place>, OwnerError> {
         let (entry, body) = Entry::decode(data)?;
         let Some(appended) = LaneState::apply(self, &entry, body.len()) else {
-            return Ok(None);
+            return Ok(held::keys::place_of(&entry));
         };
         Ok(Some(Place {
             stream: appended.partition.0,
@@ -52,7 +53,9 @@ impl Machine for LaneState {
 
     fn freeze(self) -> Frozen {
         let partitions = self.partitions().clone();
+        let held = self.held().clone();
         let liveness = move || Liveness {
+            ranges: held::keys::live_ranges(&held),
             stream_max: partitions.id_max().0,
             streams: (partitions.iter())
                 .map(|(id, partition)| StreamRule {
@@ -86,10 +89,7 @@ impl Machine for Catalog {
     fn freeze(self) -> Frozen {
         Frozen {
             chunks: Box::new(self.into_chunks()),
-            liveness: Box::new(|| Liveness {
-                stream_max: 0,
-                streams: Vec::new(),
-            }),
+            liveness: Box::new(Liveness::default),
         }
     }
 }

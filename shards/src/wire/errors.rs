@@ -1,5 +1,6 @@
 //! The broker's errors as Wire v2's typed ones.
 
+use millrace_state::held::HeldError;
 use millrace_state::{Error, GroupError, Outcome};
 use millrace_wire::v2::extension::invalid_topic_setting;
 use millrace_wire::v2::{Command, Request, TypedError};
@@ -40,7 +41,10 @@ impl Refusal {
             Self::Typed(error) => (error, Outcome::NotAccepted),
             Self::Rule(error) => (translate(&error, command), error.outcome()),
         };
-        let publishes = matches!(command, Command::PUBLISH | Command::PUBLISH_RECORDS);
+        let publishes = matches!(
+            command,
+            Command::PUBLISH | Command::PUBLISH_RECORDS | Command::SCHEDULE_RECORDS
+        );
         match publishes || outcome == Outcome::Unknown {
             true => error.with_outcome(outcome),
             false => error,
@@ -133,6 +137,12 @@ fn translate(error: &Error, command: Command) -> TypedError {
             Command::REASSIGN_PARTITION => "replica_reassignment_rejected",
             _ => "cluster_change_rejected",
         }),
+        Error::Held(HeldError::InvalidDelay { .. }) => new("invalid_delay"),
+        Error::Held(HeldError::TimerNotFound) => new("timer_not_found"),
+        Error::Held(HeldError::HalfNotFound) => new("half_not_found"),
+        Error::Held(HeldError::AlreadySettled(made)) => {
+            new("half_already_settled").with("state", made.name())
+        }
         Error::InvalidFilter { .. } => new("invalid_filter"),
         Error::Queue(error) => return super::queues::translate(error),
         Error::Transaction(error) => return super::transactions::translate(error, command),

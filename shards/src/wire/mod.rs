@@ -7,6 +7,7 @@ mod continuations;
 mod errors;
 mod group_admin;
 mod groups;
+mod held;
 mod origin;
 mod publish;
 mod queues;
@@ -89,6 +90,12 @@ const SERVED: &[Command] = &[
     Command::LIST_TRANSACTIONS,
     Command::DESCRIBE_TRANSACTION,
     Command::ABORT_TRANSACTION,
+    Command::SCHEDULE_RECORDS,
+    Command::RECALL,
+    Command::PREPARE_HALF,
+    Command::SETTLE_HALF,
+    Command::POLL_CHECKS,
+    Command::LIST_HALVES,
 ];
 
 /// One connection's Wire v2 state.
@@ -226,6 +233,10 @@ impl WireAdapter {
             Command::DESCRIBE_TRANSACTION | Command::ABORT_TRANSACTION => {
                 transaction_admin::describe(call, fields)
             }
+            Command::RECALL
+            | Command::SETTLE_HALF
+            | Command::POLL_CHECKS
+            | Command::LIST_HALVES => held::serve(call, fields),
             Command::HELP => {
                 let names: Vec<String> = SERVED.iter().map(Command::to_string).collect();
                 let reply = call.line(|line| _ = line.field("commands", names.join(",")));
@@ -318,9 +329,10 @@ impl Adapter for WireAdapter {
                     call.ok(|out| negotiation::encode_choice(out, codec)),
                 )))
             }
-            Command::PUBLISH | Command::PUBLISH_RECORDS => {
+            Command::PUBLISH | Command::PUBLISH_RECORDS | Command::SCHEDULE_RECORDS => {
                 return publish::serve(call, payload, permit, &mut self.rotation).await;
             }
+            Command::PREPARE_HALF => held::prepare(&call, &Request::decode(payload)?, permit).await,
             Command::FETCH_RECORDS => consume::fetch_records(&call, payload),
             Command::TXN_PUBLISH_RECORDS => {
                 transactions::publish_records(&call, payload, permit).await

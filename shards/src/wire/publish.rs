@@ -1,4 +1,4 @@
-//! PUBLISH in both forms, and PUBLISH_RECORDS.
+//! PUBLISH in both forms, PUBLISH_RECORDS and SCHEDULE_RECORDS.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use super::errors::{Refusal, check_credentials};
 use super::{Call, ready};
 use crate::budget::Permit;
 use crate::connection::{Reply, Step, Violation};
-use crate::lane::NewBatch;
+use crate::lane::{Holding, NewBatch};
 
 /// A larger PUBLISH is stored as several batches, so that readers need not take it whole.
 const BATCH_BYTES_MAX: usize = 1 << 20;
@@ -45,7 +45,10 @@ pub(super) async fn serve(
     permit: &Rc<Permit>,
     rotation: &mut Option<u32>,
 ) -> Result<Step, Violation> {
-    let (silent, publish) = if call.command == Command::PUBLISH_RECORDS {
+    let (silent, publish) = if matches!(
+        call.command,
+        Command::PUBLISH_RECORDS | Command::SCHEDULE_RECORDS
+    ) {
         let request = PublishRecords::decode(payload);
         let silent = request.is_ok_and(|request| request.acks == Acks::None);
         match request {
@@ -108,7 +111,7 @@ pub(super) fn expects_no_reply(header: &FrameHeader, start: &[u8]) -> bool {
     match header.command {
         _ if header.codec != Codec::None => false,
         Command::PUBLISH => cbv2::has_magic(start) && asks_no_ack(start),
-        Command::PUBLISH_RECORDS => {
+        Command::PUBLISH_RECORDS | Command::SCHEDULE_RECORDS => {
             PublishRecords::decode(start).is_ok_and(|request| request.acks == Acks::None)
         }
         _ => false,
@@ -167,7 +170,14 @@ async fn of_records(call: &Call, request: &PublishRecords<'_>) -> Result<Publish
         .session
         .shard
         .accept_batch(&batch, target.producer(request.producer));
-    let (batch, _) = accepted.await.map_err(TypedError::from)?;
+    let (mut batch, _) = accepted.await.map_err(TypedError::from)?;
+    let holding = match call.command {
+        Command::SCHEDULE_RECORDS => Some(Holding::All),
+        _ => (target.topic.settings.delayed_delivery).then_some(Holding::Marked),
+    };
+    if let Some(holding) = holding {
+        call.session.shard.find_timers(&mut batch, holding).await?;
+    }
     Ok(Publish {
         target,
         place,
@@ -187,6 +197,11 @@ pub(super) fn limits(call: &Call) -> transcode::Options {
         record_bytes_max: shard.options.record_bytes_max,
         batch_bytes_max: BATCH_BYTES_MAX,
     }
+}
+
+/// The topic, if clients may publish to it.
+pub(super) fn writable(call: &Call, name: &str) -> Result<Arc<Topic>, Refusal> {
+    Ok(Target::new(call, name, Acks::All, false)?.topic)
 }
 
 impl Target {

@@ -346,6 +346,9 @@ pub(super) async fn publish_records(
         epoch: request.producer.epoch,
     };
     batch.join(&who, request.producer.sequence);
+    if topic.settings.delayed_delivery {
+        (shard.find_timers(&mut batch, crate::lane::Holding::Marked)).await?;
+    }
     let write = Write {
         who,
         topic,

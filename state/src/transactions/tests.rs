@@ -37,6 +37,7 @@ fn restored(state: &LaneState) -> LaneState {
 fn append(state: &mut LaneState, producer: Producer<&str>) -> u64 {
     let base_offset = state.partitions().get(PARTITION).unwrap().extent.end;
     let records = Records {
+        held: None,
         partition: PARTITION,
         base_offset,
         count: 1,

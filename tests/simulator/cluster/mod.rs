@@ -5,6 +5,7 @@
 
 mod clients;
 mod faults;
+pub mod held;
 mod machine;
 mod network;
 mod queues;

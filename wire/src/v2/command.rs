@@ -150,6 +150,12 @@ commands! {
     CONFIGURE_QUEUE = 0x4304 [Admin];
     REDRIVE = 0x4305 [Admin];
     TXN_ACK = 0x4306 [Transaction Group];
+    SCHEDULE_RECORDS = 0x4400 [TopicWrite];
+    RECALL = 0x4401 [TopicWrite];
+    PREPARE_HALF = 0x4402 [TopicWrite Transaction];
+    SETTLE_HALF = 0x4403 [TopicWrite Transaction];
+    POLL_CHECKS = 0x4404 [Transaction];
+    LIST_HALVES = 0x4405 [Transaction];
 }
 
 impl Command {

@@ -118,6 +118,7 @@ pub const CODES: &[(ErrorClass, &[&str])] = &[
             "group_in_use",
             "filter_conflict",
             "order_conflict",
+            "half_already_settled",
             "cluster_change_rejected",
         ],
     ),
@@ -137,6 +138,8 @@ pub const CODES: &[(ErrorClass, &[&str])] = &[
         &[
             "topic_not_found",
             "partition_not_found",
+            "timer_not_found",
+            "half_not_found",
             "group_not_found",
             "transaction_not_found",
         ],

@@ -5,9 +5,11 @@
 
 mod fetch;
 mod group;
+mod half;
 mod publish;
 mod queue;
 mod queue_group;
+mod timer;
 mod topic;
 mod transaction;
 
@@ -16,12 +18,17 @@ pub use fetch::{
     FetchedPartition, FilterText, LogRange, decode_fetch_reply,
 };
 pub use group::{GroupDescription, MemberDescription, PositionDescription, ResetTarget};
+pub use half::{HalfCheck, HalfDescription, HalfPage};
 pub use publish::{PublishRecords, decode_publish_reply, encode_publish_reply};
 pub use queue::{
     INVISIBLE_MS_MAX, INVISIBLE_MS_MIN, LeaseId, Leased, POP_WAIT_MS_MAX, QUEUE_BATCH_MAX, Receipt,
     Settled, decode_settled, encode_settled,
 };
 pub use queue_group::{MessageState, QueueCounts, QueueDescription, QueueStanding, dead_letter};
+pub use timer::{
+    DELAY_HEADER, DELAY_LEVEL_HEADER, DELAY_MS_MAX, DELIVER_AT_HEADER, HalfHandle, InvalidHandle,
+    TIMER_COUNT_BITS, TimerHandle, When, WhenError,
+};
 pub use topic::{
     DEFAULT_SETTING, PartitionDescription, SettingDescription, TopicChange, TopicDescription,
     invalid_topic_setting,

@@ -1,0 +1,116 @@
+//! Unordered streams as one sorted table: reading a range of keys across streams, and the ranges
+//! that are live.
+
+use std::ops::RangeInclusive;
+
+use bytes::Bytes;
+
+use crate::api::Liveness;
+use crate::error::ReadError;
+use crate::format::StoredEntry;
+use crate::index::cursor::{Cursor, Source};
+use crate::index::{Item, Key};
+use crate::read;
+use crate::shared::Shared;
+
+/// Bounds the work of one scan when entries are tiny.
+const ENTRIES_MAX: usize = 1024;
+
+/// What [`Log::scan`](crate::Log::scan) read.
+#[derive(Clone, Debug, Default)]
+pub struct Scanned {
+    /// Each with its stream and offset, in that order, and verified.
+    pub entries: Vec<((u64, u64), Bytes)>,
+    /// The first key of the range that is in use and was not read.
+    pub next: Option<(u64, u64)>,
+}
+
+impl Liveness {
+    /// Whether one of the live ranges has a key from `first` to `last`.
+    pub(crate) fn has_range_in(&self, first: Key, last: Key) -> bool {
+        let at = self.ranges.partition_point(|range| range.1 < first);
+        self.ranges.get(at).is_some_and(|range| range.0 <= last)
+    }
+
+    /// Ranges that cover every key which is in one of these ranges and in none of `new`'s.
+    pub(crate) fn ranges_lost(&self, new: &Self) -> impl Iterator<Item = (Key, Key)> {
+        self.ranges.iter().filter_map(|&(first, last)| {
+            let at = new.ranges.partition_point(|range| range.1 < last);
+            let kept_from = new.ranges.get(at).map(|range| range.0);
+            match kept_from.filter(|from| *from <= last) {
+                Some(from) => (first < from).then_some((first, from)),
+                None => Some((first, last)),
+            }
+        })
+    }
+}
+
+/// The first items of a range, up to and including the first that is not to be read.
+struct Choice {
+    items: Vec<Item>,
+    bytes: usize,
+    bytes_max: usize,
+    through: Key,
+    is_closed: bool,
+}
+
+impl Choice {
+    /// Takes the next item in order. Returns whether it wants more.
+    fn push(&mut self, item: &Item) -> bool {
+        let is_new = self.items.last().is_none_or(|last| last.key() < item.key());
+        if is_new && !self.is_closed {
+            self.bytes += item.data_bytes as usize;
+            self.is_closed = item.key() > self.through
+                || self.items.len() == ENTRIES_MAX
+                || (self.bytes > self.bytes_max && !self.items.is_empty());
+            self.items.push(*item);
+        }
+        !self.is_closed
+    }
+}
+
+pub(crate) async fn scan(
+    shared: &Shared,
+    keys: RangeInclusive<Key>,
+    through: Key,
+    bytes_max: usize,
+) -> Result<Scanned, ReadError> {
+    let new = || Choice {
+        items: Vec::new(),
+        bytes: 0,
+        bytes_max,
+        through,
+        is_closed: false,
+    };
+    // Taken with the version, before a checkpoint can move these items into a newer run.
+    let (version, mut recent, mut choice) = (shared.version(), new(), new());
+    let is_present = |item: &&Item| version.segment(item.position.segment).is_some();
+    (shared.recent.borrow().unordered_in(keys.clone()))
+        .filter(is_present)
+        .all(|item| recent.push(item));
+    let mut recent = recent.items.iter().peekable();
+    let mut cursor = Cursor::new(Source::Cache(shared), &version.runs, keys);
+    while !choice.is_closed
+        && let Some(items) = cursor.next(&|fence| version.may_hold(fence)).await?
+    {
+        items.iter().filter(is_present).all(|item| {
+            let earlier = || recent.next_if(|next| next.key() < item.key());
+            (std::iter::from_fn(earlier).chain([item])).all(|item| choice.push(item))
+        });
+    }
+    recent.all(|item| choice.push(item));
+
+    let wanted = &choice.items[..choice.items.len() - usize::from(choice.is_closed)];
+    let mut entries = Vec::with_capacity(wanted.len());
+    let mut take = |item: &Item, stored: StoredEntry<'_>| {
+        entries.push((item.key(), Bytes::copy_from_slice(stored.data)));
+    };
+    match read::fetch(shared, &version, wanted, &mut take).await {
+        Err(error) if entries.is_empty() => Err(error),
+        // The scan that starts at a fault reports it.
+        _ => Ok(Scanned {
+            next: choice.items.get(entries.len()).map(Item::key),
+            entries,
+        }),
+    }
+}

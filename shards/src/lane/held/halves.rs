@@ -1,0 +1,340 @@
+//! Half messages: preparing, settling, checking and listing them.
+//!
+//! Producers fetch their checks, from every lane, and a check is counted as it is handed out. So
+//! none is counted while no producer asks.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_lite::future::or;
+use millrace_state::entry::Change;
+use millrace_state::held::{Decision, Half, HeldChange, HeldId, Step};
+use millrace_state::{Error, LaneId, PartitionId, Placement, TopicId};
+use millrace_wire::batch::Batch;
+use serde::{Deserialize, Serialize};
+
+use super::{body_of, keys};
+use crate::Shard;
+use crate::cluster::{Call, Op};
+use crate::lane::{Lane, damaged};
+use crate::mesh::Responder;
+use crate::signal::join_all;
+
+/// From one lane for one poll.
+const CHECKS_AT_ONCE: usize = 32;
+const CHECK_BYTES: usize = 256 << 10;
+/// How soon a waiting poll notices a half message that is newer than its last look.
+const POLL_PAUSE: Duration = Duration::from_millis(500);
+const PAGE_MAX: usize = 1000;
+
+/// A half message to store.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NewHalf {
+    /// Chosen by its producer, so that a repeat is known.
+    pub id: u64,
+    pub group: Arc<str>,
+    pub first_check_ms: u32,
+    pub check_interval_ms: u32,
+    /// A validated batch of one record.
+    pub batch: Vec<u8>,
+}
+
+/// An undecided half message.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Listed {
+    pub topic: TopicId,
+    pub id: HeldId,
+    pub half: Half,
+    pub is_parked: bool,
+}
+
+/// A half message for a producer to decide, with its batch.
+pub type Checked = (Listed, Vec<u8>);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct PrepareHalf(PartitionId, Arc<NewHalf>);
+
+impl Call for PrepareHalf {
+    const OP: Op = Op::PrepareHalf;
+    type Reply = ();
+
+    fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<()>) {
+        shard.on_held(lane, responder, async move |lane| {
+            while lane.replica.is_busy() && lane.replica.has_unapplied() {
+                lane.caught_up().await?;
+            }
+            lane.prepare_half(self.0, &self.1)
+        });
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct SettleHalf {
+    id: HeldId,
+    commits: bool,
+}
+
+impl Call for SettleHalf {
+    const OP: Op = Op::SettleHalf;
+    type Reply = Decision;
+
+    fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<Decision>) {
+        shard.on_held(lane, responder, async move |lane| {
+            lane.settle_half(self.id, self.commits).await
+        });
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct TakeChecks(Arc<str>);
+
+impl Call for TakeChecks {
+    const OP: Op = Op::TakeChecks;
+    /// The checks that were due. If none was, how many milliseconds the next is away.
+    type Reply = (Vec<Checked>, Option<i64>);
+
+    fn serve(self, shard: &Rc<Shard>, id: LaneId, responder: Responder<Self::Reply>) {
+        shard.with_lane(id, responder, |lane, responder| {
+            let next = lane.ahead().held().halves.turns(&self.0).next();
+            match next.map(|(at_ms, _)| at_ms - lane.half_time_ms()) {
+                Some(..=0) => shard.on_held(id, responder, async move |lane| {
+                    Ok((lane.take_checks(&self.0).await?, None))
+                }),
+                away_ms => responder.send(Ok((Vec::new(), away_ms))),
+            }
+        });
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ListHalves {
+    first: HeldId,
+    group: Option<Arc<str>>,
+    only_parked: bool,
+}
+
+impl Call for ListHalves {
+    const OP: Op = Op::ListHalves;
+    type Reply = Vec<Listed>;
+
+    fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<Vec<Listed>>) {
+        shard.on_held(lane, responder, async move |lane| {
+            let (ahead, now_ms) = (lane.ahead(), lane.half_time_ms());
+            let wanted = ahead
+                .held()
+                .halves
+                .starting_at(self.first)
+                .filter(|(_, half)| {
+                    self.group.as_ref().is_none_or(|group| *group == half.group)
+                        && (!self.only_parked || half.is_parked(now_ms))
+                });
+            let listed = wanted.filter_map(|(id, _)| lane.listed(id));
+            Ok(listed.take(PAGE_MAX + 1).collect())
+        });
+    }
+}
+
+impl Shard {
+    /// Stores a half message. A repeat of its id changes nothing.
+    pub async fn prepare_half(
+        self: &Rc<Self>,
+        place: Placement,
+        new: NewHalf,
+    ) -> Result<(), Error> {
+        self.ask(place.lane, PrepareHalf(place.id, Arc::new(new)))
+            .await
+    }
+
+    /// Commits a half message or rolls it back. A repeat gets the same answer, and the opposite fails.
+    pub async fn settle_half(
+        self: &Rc<Self>,
+        place: Placement,
+        id: u64,
+        commits: bool,
+    ) -> Result<Decision, Error> {
+        let id = (place.id, id);
+        self.ask(place.lane, SettleHalf { id, commits }).await
+    }
+
+    /// A group's due checks. It waits for some until `deadline`, or until `interrupted` resolves.
+    pub async fn take_checks(
+        self: &Rc<Self>,
+        group: Arc<str>,
+        deadline: Duration,
+        interrupted: impl Future<Output = ()>,
+    ) -> Result<Vec<Checked>, Error> {
+        let mut interrupted = std::pin::pin!(interrupted);
+        loop {
+            let lanes = Vec::from_iter(self.catalog().lanes());
+            let asked = lanes
+                .iter()
+                .map(|lane| self.ask(*lane, TakeChecks(group.clone())));
+            let (mut checks, mut pause, mut failure) = (Vec::new(), POLL_PAUSE, None);
+            for answer in join_all(asked).await {
+                match answer {
+                    Ok((due, away_ms)) => {
+                        checks.extend(due);
+                        let away =
+                            away_ms.map(|away_ms| Duration::from_millis(away_ms.unsigned_abs()));
+                        pause = pause.min(away.unwrap_or(pause));
+                    }
+                    Err(error) => failure = Some(error),
+                }
+            }
+            let left = deadline.saturating_sub(self.host.now());
+            match failure {
+                Some(error) if checks.is_empty() => return Err(error),
+                _ if !checks.is_empty() || left.is_zero() => return Ok(checks),
+                _ => {}
+            }
+            let stopped = async {
+                interrupted.as_mut().await;
+                true
+            };
+            let rested = async {
+                self.host.sleep(pause.min(left)).await;
+                false
+            };
+            if or(stopped, rested).await {
+                return Ok(checks);
+            }
+        }
+    }
+
+    /// A page of the undecided half messages from `first` on, and where the next page starts.
+    pub async fn list_halves(
+        self: &Rc<Self>,
+        first: HeldId,
+        group: Option<Arc<str>>,
+        only_parked: bool,
+    ) -> Result<(Vec<Listed>, Option<HeldId>), Error> {
+        let call = ListHalves {
+            first,
+            group,
+            only_parked,
+        };
+        let mut page = Vec::new();
+        for lane in Vec::from_iter(self.catalog().lanes()) {
+            page.extend(self.ask(lane, call.clone()).await?);
+            page.sort_unstable_by_key(|listed: &Listed| listed.id);
+            page.truncate(PAGE_MAX + 1);
+        }
+        let next = page.get(PAGE_MAX).map(|listed| listed.id);
+        page.truncate(PAGE_MAX);
+        Ok((page, next))
+    }
+}
+
+impl Lane {
+    /// The time that an entry proposed now would get, from which checks are counted.
+    pub(super) fn half_time_ms(&self) -> i64 {
+        self.ahead().time_ms().max(self.host.wall_ms())
+    }
+
+    fn listed(&self, id: HeldId) -> Option<Listed> {
+        let ahead = self.ahead();
+        let half = ahead.held().halves.get(id)?.clone();
+        Some(Listed {
+            topic: ahead.partitions().get(id.0).ok()?.topic,
+            id,
+            is_parked: half.is_parked(self.half_time_ms()),
+            half,
+        })
+    }
+
+    fn prepare_half(&self, partition: PartitionId, new: &NewHalf) -> Result<(), Error> {
+        self.check_writable()?;
+        self.ahead().partitions().get(partition)?;
+        Batch::parse_exact(&new.batch).map_err(damaged)?;
+        let (id, prepared_ms) = ((partition, new.id), self.half_time_ms());
+        let Some(number) = self.ahead().held().halves.check_prepare(id)? else {
+            return Ok(());
+        };
+        let half = Half {
+            number,
+            group: new.group.clone(),
+            prepared_ms,
+            next_check_ms: prepared_ms + i64::from(new.first_check_ms),
+            check_interval_ms: new.check_interval_ms,
+            checks: 0,
+        };
+        self.propose(
+            Change::Held(HeldChange::Prepare { id, half }),
+            new.batch.clone(),
+        );
+        Ok(())
+    }
+
+    /// The batch of a half message, unless it has been settled or a repair has lost it.
+    pub(super) async fn half_body(&self, id: HeldId) -> Result<Option<Bytes>, Error> {
+        let number = || self.state().held().halves.get(id).map(|half| half.number);
+        if number().is_none() {
+            self.caught_up().await?;
+        }
+        let Some(key) = number().map(keys::of_half) else {
+            return Ok(None);
+        };
+        let _turn = self.disk_reads.reserve(1).await;
+        let mut scanned = self.log().scan(key..=key, key, 0).await.map_err(damaged)?;
+        scanned
+            .entries
+            .pop()
+            .map(|(_, data)| body_of(&data))
+            .transpose()
+    }
+
+    async fn settle_half(&self, id: HeldId, commits: bool) -> Result<Decision, Error> {
+        let made = || {
+            self.check_running()?;
+            self.ahead().partitions().get(id.0)?;
+            self.ahead().held().halves.check_settle(id, commits)
+        };
+        if let Some(decision) = made()? {
+            return Ok(decision);
+        }
+        if !commits {
+            self.propose(Change::Held(HeldChange::RollBack(id)), Vec::new());
+            return Ok(Decision::RolledBack);
+        }
+        let body = self.half_body(id).await?;
+        if let Some(decision) = made()? {
+            return Ok(decision);
+        }
+        self.check_writable()?;
+        let body = body.ok_or_else(|| damaged("the half message's record is lost"))?;
+        let count = Batch::parse(&body).map_err(damaged)?.count();
+        let offset = self.release(id.0, (body.into(), count), Step::Commits(id.1))?;
+        Ok(Decision::Committed { offset })
+    }
+
+    async fn take_checks(&self, group: &Arc<str>) -> Result<Vec<Checked>, Error> {
+        let now_ms = self.half_time_ms();
+        let turns = Vec::from_iter(self.ahead().held().halves.turns(group).take(CHECKS_AT_ONCE));
+        let (mut read, mut bytes) = (Vec::new(), 0);
+        for (_, id) in turns.into_iter().filter(|(at_ms, _)| *at_ms <= now_ms) {
+            if bytes >= CHECK_BYTES {
+                break;
+            }
+            // One that cannot be read uses up its checks, and is parked for an operator.
+            let body = match self.half_body(id).await {
+                Err(Error::StorageDamaged { .. }) => None,
+                other => other?,
+            };
+            bytes += body.as_ref().map_or(0, Bytes::len);
+            read.push((id, body));
+        }
+        self.check_running()?;
+        // Another producer may have taken some during the reads, or decided them.
+        let is_due = |half: &Half| half.is_due(now_ms);
+        read.retain(|(id, _)| self.ahead().held().halves.get(*id).is_some_and(is_due));
+        if !read.is_empty() {
+            self.held.checks.add(read.len() as u64);
+            let ids = read.iter().map(|(id, _)| *id).collect();
+            self.propose(Change::Held(HeldChange::Check(ids)), Vec::new());
+        }
+        let checked = |(id, body): (HeldId, Option<Bytes>)| Some((self.listed(id)?, body?.into()));
+        Ok(read.into_iter().filter_map(checked).collect())
+    }
+}

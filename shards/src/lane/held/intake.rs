@@ -1,0 +1,204 @@
+//! Taking timers in: checking a published batch's headers, and storing it as entries that each hold
+//! records with one due time.
+
+use millrace_state::entry::{Change, Records};
+use millrace_state::held::{HeldChange, Slot, Step};
+use millrace_state::{Error, PartitionId};
+use millrace_wire::batch::{self, Batch, BatchBuilder, Retained};
+use millrace_wire::compression::Codec;
+use millrace_wire::v2::extension::When;
+use serde::{Deserialize, Serialize};
+
+use super::agenda::Timers;
+use crate::Shard;
+use crate::lane::{Lane, NewBatch, leader_epoch};
+
+/// An entry's timers are read together, to fire them or to recall one.
+pub(super) const ENTRY_TIMERS_MAX: u32 = 256;
+const ENTRY_BYTES: usize = 32 << 10;
+/// A batch with timers is split on its lane's core in one go, so it may expand no further.
+const EXPANDED_BYTES_MAX: usize = 8 << 20;
+const BATCH_RECORDS_MAX: u32 = 65_536;
+
+/// Which records of a batch are timers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Holding {
+    /// Those whose headers name a time still to come. The batch takes an offset for each of its
+    /// records, since its producer works those out from the first, and the timers' stay empty.
+    Marked,
+    /// All of them. The batch takes no offsets, and is answered with ids in their place.
+    All,
+}
+
+impl Shard {
+    /// Checks the timers that an accepted batch asks for. If there are any, it is left expanded
+    /// and marked for its lane.
+    pub(crate) async fn find_timers(
+        &self,
+        new: &mut NewBatch,
+        holding: Holding,
+    ) -> Result<(), Error> {
+        let batch = Batch::parse(&new.bytes).map_err(Error::invalid_delay)?;
+        let frame_bytes = self.options.record_frame_bytes();
+        let expanded = match batch.codec() {
+            Codec::None => None,
+            _ => Some(self.inflate_batch(&batch, 4 * frame_bytes).await),
+        };
+        let expanded = expanded.transpose().map_err(Error::invalid_delay)?;
+        let plain = expanded.as_deref().unwrap_or(batch.body());
+        if !has_timers(&batch, plain, holding, self.host.wall_ms())? {
+            return Ok(());
+        }
+        if new.producer.transaction().is_some() {
+            return Err(Error::invalid_delay(
+                "a transaction cannot hold a delayed record",
+            ));
+        }
+        if new.count > BATCH_RECORDS_MAX {
+            return Err(Error::LimitExceeded {
+                limit: "the records of a batch with timers".into(),
+                maximum: BATCH_RECORDS_MAX.into(),
+            });
+        }
+        let bytes_max = EXPANDED_BYTES_MAX.max(frame_bytes);
+        if plain.len() > bytes_max {
+            return Err(Error::LimitExceeded {
+                limit: "the expanded bytes of a batch with timers".into(),
+                maximum: bytes_max as u64,
+            });
+        }
+        if let Some(plain) = &expanded {
+            new.bytes = batch.with_plain_body(plain);
+        }
+        new.holding = Some(holding);
+        Ok(())
+    }
+}
+
+/// What a record asks for, if it is to be held.
+fn when_of(
+    record: &batch::Record<'_>,
+    holding: Holding,
+    now_ms: i64,
+) -> Result<Option<When>, Error> {
+    let when = When::of(record.headers.clone())?;
+    match (holding, when.map(|when| when.delay_ms(now_ms)).transpose()?) {
+        (Holding::All, None) => Err(Error::invalid_delay("a record has no header with its time")),
+        (Holding::Marked, Some(0)) => Ok(None),
+        _ => Ok(when),
+    }
+}
+
+fn has_timers(
+    batch: &Batch<'_>,
+    plain: &[u8],
+    holding: Holding,
+    now_ms: i64,
+) -> Result<bool, Error> {
+    batch.records_in(plain).try_fold(false, |any, record| {
+        Ok(when_of(&record.map_err(Error::invalid_delay)?, holding, now_ms)?.is_some() || any)
+    })
+}
+
+/// A batch taken apart.
+struct Split {
+    /// In the order of their ids, each with its due time.
+    timers: Vec<(i64, BatchBuilder)>,
+    /// For each record, whether it is held.
+    is_held: Vec<bool>,
+}
+
+fn split(batch: &Batch<'_>, holding: Holding, first_id: u64, now_ms: i64) -> Result<Split, Error> {
+    let (mut timers, mut is_held) = (Vec::<(i64, BatchBuilder)>::new(), Vec::new());
+    for record in batch.records_in(batch.body()) {
+        let record = record.map_err(Error::invalid_delay)?;
+        let when = when_of(&record, holding, now_ms)?;
+        is_held.push(when.is_some());
+        let Some(due_ms) = when.map(|when| when.due_ms(first_id)) else {
+            continue;
+        };
+        let has_room = |(due, open): &(i64, BatchBuilder)| {
+            *due == due_ms && open.count() < ENTRY_TIMERS_MAX && open.size() < ENTRY_BYTES
+        };
+        if !timers.last().is_some_and(has_room) {
+            timers.push((due_ms, BatchBuilder::with_capacity(record.size() + 32)));
+        }
+        let last = timers.len() - 1;
+        (timers[last].1).push_with(record.timestamp, record.key, record.value, record.headers);
+    }
+    Ok(Split { timers, is_held })
+}
+
+impl Lane {
+    /// Stores a batch that has passed its producer's checks, as `records` says but for its timers.
+    /// Returns its last offset, or with [`Holding::All`] its last id.
+    pub(in crate::lane) fn hold(
+        &self,
+        holding: Holding,
+        records: Records<'_>,
+        body: Vec<u8>,
+    ) -> Result<u64, Error> {
+        let (partition, now_ms) = (records.partition, self.host.wall_ms());
+        let first_id = self.ahead().held().timers.first_id(partition, now_ms)?;
+        let batch = Batch::parse(&body).map_err(Error::invalid_delay)?;
+        let Split { timers, is_held } = split(&batch, holding, first_id, now_ms)?;
+        let last_delta = u64::from(records.count) - 1;
+        if holding == Holding::All {
+            self.store_timers(partition, first_id, timers, now_ms);
+            let accept = HeldChange::Accept {
+                partition,
+                first_id,
+                count: records.count,
+                producer: records.producer,
+            };
+            self.propose(Change::Held(accept), Vec::new());
+            return Ok(first_id + last_delta);
+        }
+        let mut is_held = is_held.into_iter();
+        let rest = batch.retain(body.len(), |_| is_held.next() == Some(false));
+        let mut rest = match rest.map_err(Error::invalid_delay)? {
+            Retained::All => body,
+            Retained::Some(rest) => rest,
+            Retained::Nothing => batch::empty(0..last_delta + 1),
+        };
+        batch::set_base_offset(&mut rest, records.base_offset);
+        batch::set_leader_epoch(&mut rest, leader_epoch(self.replica.term()));
+        let count = self.store_timers(partition, first_id, timers, now_ms);
+        let kept = u64::from(records.count).saturating_sub(count);
+        self.counters.appended_records.add(kept);
+        self.counters.appended_bytes.add(rest.len() as u64);
+        let held = (count > 0).then_some(Step::Accepts);
+        self.propose(Change::Records(Records { held, ..records }), rest);
+        Ok(records.base_offset + last_delta)
+    }
+
+    /// Proposes the entries of one batch's timers, and returns how many timers there are.
+    fn store_timers(
+        &self,
+        partition: PartitionId,
+        first_id: u64,
+        timers: Vec<(i64, BatchBuilder)>,
+        now_ms: i64,
+    ) -> u64 {
+        let mut next_id = first_id;
+        for (due_ms, builder) in timers {
+            let (count, body) = (builder.count(), builder.finish());
+            let slot = Slot::of_timers(due_ms, next_id + u64::from(count) - 1);
+            let copy = || Timers(body.clone().into());
+            let has_room = self.has_agenda_room();
+            (self.held.agenda.borrow_mut()).add(partition, slot, now_ms, has_room.then_some(copy));
+            let hold = HeldChange::Hold {
+                partition,
+                due_ms,
+                first_id: next_id,
+                count,
+                opens_batch: next_id == first_id,
+            };
+            self.propose(Change::Held(hold), body);
+            next_id += u64::from(count);
+        }
+        self.held.scheduled.add(next_id - first_id);
+        self.rouse_if_sooner();
+        next_id - first_id
+    }
+}

@@ -1,0 +1,122 @@
+//! Held records on a lane: timers and half messages.
+//!
+//! ```text
+//! keys      where their entries lie in the log's index, and which are live
+//! intake    splitting a published batch into timers
+//! agenda    the timers that are nearly due, in the leader's memory
+//! firing    the task that reads those ahead and appends them on time
+//! recall    withdrawing a timer
+//! halves    preparing, settling and checking half messages
+//! search    finding held records by key
+//! ```
+
+mod agenda;
+mod figures;
+mod firing;
+mod halves;
+mod intake;
+pub(crate) mod keys;
+mod recall;
+mod search;
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use bytes::Bytes;
+use millrace_state::entry::{Change, Entry, Records};
+use millrace_state::held::Step;
+use millrace_state::producers::Producer;
+use millrace_state::settings::Durability;
+use millrace_state::{Error, LaneId, PartitionId};
+use millrace_wire::batch;
+
+pub(crate) use figures::samples;
+pub use halves::{Checked, Listed, NewHalf};
+pub(crate) use halves::{ListHalves, PrepareHalf, SettleHalf, TakeChecks};
+pub use intake::Holding;
+pub(crate) use recall::Recall;
+pub use search::{FoundHeld, HeldState};
+
+use super::{Lane, damaged, leader_epoch};
+use crate::Shard;
+use crate::mesh::Responder;
+use crate::metrics::Counter;
+use crate::signal::{Signal, run_or_spawn};
+
+/// What a lane keeps of held records beside its replicated state.
+#[derive(Default)]
+pub(super) struct Holder {
+    agenda: RefCell<agenda::Agenda>,
+    /// Raised when the firing task may have work sooner than it planned.
+    roused: Signal,
+    /// When it plans to look again.
+    wake_ms: Cell<i64>,
+    loads: Cell<usize>,
+    /// Of timers that have been appended and are not applied yet.
+    firing_bytes: Cell<usize>,
+    scheduled: Counter,
+    fired: Counter,
+    recalled: Counter,
+    checks: Counter,
+}
+
+impl Shard {
+    /// Answers with what `work` makes of a lane that leads, once all that this rests on is replicated.
+    fn on_held<T: Send + 'static>(
+        &self,
+        lane: LaneId,
+        responder: Responder<T>,
+        work: impl AsyncFnOnce(&Lane) -> Result<T, Error> + 'static,
+    ) {
+        self.with_lane(lane, responder, |lane, responder| {
+            let lane: Rc<Lane> = lane.clone();
+            run_or_spawn(&*self.host, async move {
+                let result = work(&lane).await;
+                lane.reply_when(Durability::Replicated, responder, result);
+            });
+        });
+    }
+}
+
+impl Lane {
+    /// Resolves once the log's index has every entry proposed so far.
+    async fn caught_up(&self) -> Result<(), Error> {
+        if !self.replica.has_unapplied() {
+            return Ok(());
+        }
+        let (responder, answer) = Responder::local();
+        self.reply_when(Durability::Replicated, responder, Ok(()));
+        answer.await
+    }
+
+    /// Appends `count` records that were held, and returns the offset of the first.
+    fn release(
+        &self,
+        partition: PartitionId,
+        (mut body, count): (Vec<u8>, u32),
+        step: Step,
+    ) -> Result<u64, Error> {
+        let base_offset = self.ahead().partitions().get(partition)?.extent.end;
+        batch::set_base_offset(&mut body, base_offset);
+        batch::set_leader_epoch(&mut body, leader_epoch(self.replica.term()));
+        self.counters.appended_records.add(count.into());
+        self.counters.appended_bytes.add(body.len() as u64);
+        let records = Records {
+            partition,
+            base_offset,
+            count,
+            unpacked_bytes: None,
+            producer: Producer::Anonymous,
+            buries: None,
+            held: Some(step),
+        };
+        self.propose(Change::Records(records), body);
+        Ok(base_offset)
+    }
+}
+
+/// The body of a stored entry.
+fn body_of(data: &Bytes) -> Result<Bytes, Error> {
+    let (_, body) = Entry::decode(data).map_err(damaged)?;
+    Ok(data.slice(..body.len()))
+}

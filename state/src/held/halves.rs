@@ -1,0 +1,148 @@
+//! Half messages: records that wait for their producer's decision, and the checks made of them.
+
+use std::sync::Arc;
+
+use imbl::{OrdMap, OrdSet};
+use serde::{Deserialize, Serialize};
+
+use super::memory::Memory;
+use super::{HeldError, HeldId, limit};
+use crate::{Error, PartitionId};
+
+/// The undecided half messages of one lane, parked ones included.
+pub const HALVES_MAX: usize = 32_768;
+/// After this many checks and one more interval, a half message is parked.
+pub const CHECKS_MAX: u32 = 15;
+const DECISIONS_REMEMBERED: usize = 32_768;
+
+/// What became of a half message. It is final.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Decision {
+    Committed { offset: u64 },
+    RolledBack,
+}
+
+impl Decision {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Committed { .. } => "committed",
+            Self::RolledBack => "rolled_back",
+        }
+    }
+}
+
+/// An undecided half message.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Half {
+    /// Counts the lane's half messages, and finds its body in the log.
+    pub number: u64,
+    /// The producers that answer for it.
+    pub group: Arc<str>,
+    pub prepared_ms: i64,
+    pub next_check_ms: i64,
+    pub check_interval_ms: u32,
+    pub checks: u32,
+}
+
+impl Half {
+    pub fn is_due(&self, now_ms: i64) -> bool {
+        self.checks < CHECKS_MAX && self.next_check_ms <= now_ms
+    }
+
+    /// Whether its last check has gone unanswered too.
+    pub fn is_parked(&self, now_ms: i64) -> bool {
+        self.checks >= CHECKS_MAX && self.next_check_ms <= now_ms
+    }
+
+    fn turn(&self, id: HeldId) -> (Arc<str>, i64, HeldId) {
+        (self.group.clone(), self.next_check_ms, id)
+    }
+}
+
+/// The half messages of a lane.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Halves {
+    pub(super) pending: OrdMap<HeldId, Half>,
+    pub(super) decided: Memory<Decision, DECISIONS_REMEMBERED>,
+    pub(super) next_number: u64,
+    /// Those that have checks left, by group and by the time of the next.
+    turns: OrdSet<(Arc<str>, i64, HeldId)>,
+}
+
+impl Halves {
+    pub fn get(&self, id: HeldId) -> Option<&Half> {
+        self.pending.get(&id)
+    }
+
+    pub fn count(&self) -> usize {
+        self.pending.len()
+    }
+
+    /// The undecided ones from `first` on, in the order of their ids.
+    pub fn starting_at(&self, first: HeldId) -> impl Iterator<Item = (HeldId, &Half)> {
+        self.pending.range(first..).map(|(id, half)| (*id, half))
+    }
+
+    /// A group's coming checks and their times, soonest first.
+    pub fn turns(&self, group: &Arc<str>) -> impl Iterator<Item = (i64, HeldId)> {
+        let first = (group.clone(), i64::MIN, HeldId::default());
+        let last = (group.clone(), i64::MAX, (PartitionId(u64::MAX), u64::MAX));
+        self.turns.range(first..=last).map(|(_, at, id)| (*at, *id))
+    }
+
+    /// The number for a new half message, or `None` if this one is a repeat.
+    pub fn check_prepare(&self, id: HeldId) -> Result<Option<u64>, Error> {
+        if self.pending.contains_key(&id) || self.decided.get(id).is_some() {
+            return Ok(None);
+        }
+        match self.count() < HALVES_MAX {
+            true => Ok(Some(self.next_number)),
+            false => Err(limit("a lane's undecided half messages", HALVES_MAX)),
+        }
+    }
+
+    /// The same decision, if it has been made before, or `None` if it can be made now.
+    pub fn check_settle(&self, id: HeldId, commits: bool) -> Result<Option<Decision>, Error> {
+        match self.decided.get(id) {
+            Some(made) if commits == (made != Decision::RolledBack) => Ok(Some(made)),
+            Some(made) => Err(HeldError::AlreadySettled(made).into()),
+            None if self.pending.contains_key(&id) => Ok(None),
+            None => Err(HeldError::HalfNotFound.into()),
+        }
+    }
+
+    pub(super) fn insert(&mut self, id: HeldId, half: Half) {
+        self.next_number = self.next_number.max(half.number.saturating_add(1));
+        if half.checks < CHECKS_MAX {
+            self.turns.insert(half.turn(id));
+        }
+        self.pending.insert(id, half);
+    }
+
+    fn remove(&mut self, id: HeldId) -> Option<Half> {
+        let half = self.pending.remove(&id)?;
+        self.turns.remove(&half.turn(id));
+        Some(half)
+    }
+
+    pub(super) fn check(&mut self, id: HeldId, time_ms: i64) {
+        if let Some(mut half) = self.remove(id) {
+            half.checks += 1;
+            half.next_check_ms = time_ms.saturating_add(half.check_interval_ms.into());
+            self.insert(id, half);
+        }
+    }
+
+    pub(super) fn settle(&mut self, id: HeldId, decision: Decision) {
+        if self.remove(id).is_some() {
+            self.decided.note(id, decision);
+        }
+    }
+
+    pub(super) fn retire(&mut self, partition: PartitionId) {
+        let own = self.pending.range((partition, 0)..=(partition, u64::MAX));
+        for id in Vec::from_iter(own.map(|(id, _)| *id)) {
+            self.remove(id);
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! What became of the records settled last, so that a repeated request gets the same answer.
+
+use imbl::OrdMap;
+
+use super::HeldId;
+
+/// An outcome with its place in the order of all outcomes.
+pub(super) type Row<T> = (u64, HeldId, T);
+
+/// The last `MAX` outcomes.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Memory<T: Clone, const MAX: usize> {
+    outcomes: OrdMap<HeldId, T>,
+    order: OrdMap<u64, HeldId>,
+}
+
+impl<T: Clone, const MAX: usize> Default for Memory<T, MAX> {
+    fn default() -> Self {
+        Self {
+            outcomes: OrdMap::new(),
+            order: OrdMap::new(),
+        }
+    }
+}
+
+impl<T: Copy, const MAX: usize> Memory<T, MAX> {
+    pub fn get(&self, id: HeldId) -> Option<T> {
+        self.outcomes.get(&id).copied()
+    }
+
+    /// How many outcomes it has ever been told.
+    pub fn total(&self) -> u64 {
+        self.order.get_max().map_or(0, |(last, _)| last + 1)
+    }
+
+    pub fn note(&mut self, id: HeldId, outcome: T) {
+        self.restore((self.total(), id, outcome));
+        if self.order.len() > MAX
+            && let Some(&(first, oldest)) = self.order.get_min()
+        {
+            self.order.remove(&first);
+            self.outcomes.remove(&oldest);
+        }
+    }
+
+    pub fn restore(&mut self, (place, id, outcome): Row<T>) {
+        self.order.insert(place, id);
+        self.outcomes.insert(id, outcome);
+    }
+
+    pub fn into_rows(self) -> impl Iterator<Item = Row<T>> {
+        let Self { outcomes, order } = self;
+        (order.into_iter()).filter_map(move |(place, id)| Some((place, id, *outcomes.get(&id)?)))
+    }
+}

@@ -1,0 +1,184 @@
+//! Held records: timers and half messages. They are stored without an offset, and live until they
+//! are settled, whatever their topic's retention.
+//!
+//! The bodies stay in the log. A record is released by an ordinary append that carries its body and
+//! a [`Step`], so that it cannot be both appended and still held.
+
+mod halves;
+mod memory;
+#[cfg(test)]
+mod tests;
+mod timers;
+
+use std::sync::Arc;
+
+use millrace_wire::v2::extension::WhenError;
+use serde::{Deserialize, Serialize};
+
+use crate::producers::Producer;
+use crate::{Error, PartitionId};
+pub use halves::{CHECKS_MAX, Decision, HALVES_MAX, Half, Halves};
+pub use timers::{RECALLS_REMEMBERED, Schedule, Slot, Timers};
+
+/// A held record's partition, and its id there.
+pub type HeldId = (PartitionId, u64);
+
+/// What an entry that appends nothing does to held records.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum HeldChange<'a> {
+    /// Stores the entry's body: timers with consecutive ids that are due together. They count only
+    /// once their batch is accepted, so a crash between its entries leaves none of it.
+    Hold {
+        partition: PartitionId,
+        due_ms: i64,
+        first_id: u64,
+        count: u32,
+        opens_batch: bool,
+    },
+    /// Accepts the open batch, all of whose records are timers. Its producer is remembered with
+    /// their ids in place of offsets.
+    Accept {
+        partition: PartitionId,
+        first_id: u64,
+        count: u32,
+        #[serde(borrow)]
+        producer: Producer<&'a str>,
+    },
+    /// Withdraws a timer. The entry stays in the log as a mark, just before the timer's own.
+    Recall {
+        timer: HeldId,
+        due_ms: i64,
+    },
+    /// Moves past timers of which none is to be delivered.
+    Pass {
+        partition: PartitionId,
+        through: Slot,
+    },
+    /// Stores the entry's body as a half message.
+    Prepare {
+        id: HeldId,
+        half: Half,
+    },
+    /// Counts one check of each.
+    Check(Vec<HeldId>),
+    RollBack(HeldId),
+}
+
+/// What an append does to its partition's held records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Step {
+    /// It is what remains of the open batch of timers, and accepts that.
+    Accepts,
+    /// Its records are the timers up to here.
+    Fires(Slot),
+    /// Its record is this half message.
+    Commits(u64),
+}
+
+/// Why a request about a held record was refused.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum HeldError {
+    #[error("{reason}")]
+    InvalidDelay { reason: String },
+    #[error("the partition has no such timer")]
+    TimerNotFound,
+    #[error("there is no such half message, or it was settled long ago")]
+    HalfNotFound,
+    #[error("the half message is already {}", .0.name())]
+    AlreadySettled(Decision),
+}
+
+impl From<WhenError> for Error {
+    fn from(error: WhenError) -> Self {
+        Self::invalid_delay(error)
+    }
+}
+
+impl Error {
+    pub fn invalid_delay(reason: impl ToString) -> Self {
+        let reason = reason.to_string();
+        HeldError::InvalidDelay { reason }.into()
+    }
+}
+
+fn limit(limit: &'static str, maximum: usize) -> Error {
+    Error::LimitExceeded {
+        limit: limit.into(),
+        maximum: maximum as u64,
+    }
+}
+
+/// The held records of one lane.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Held {
+    pub timers: Timers,
+    pub halves: Halves,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Row {
+    Schedule(PartitionId, Arc<Schedule>),
+    Recalled(memory::Row<()>),
+    HalfCount(u64),
+    Half(HeldId, Half),
+    Decided(memory::Row<Decision>),
+}
+
+impl Held {
+    pub(crate) fn apply(&mut self, change: &HeldChange<'_>, time_ms: i64) {
+        match *change {
+            HeldChange::Hold {
+                partition,
+                due_ms,
+                first_id,
+                count,
+                opens_batch,
+            } => {
+                let ids = first_id..first_id.saturating_add(count.into());
+                self.timers.hold(partition, due_ms, ids, opens_batch);
+            }
+            HeldChange::Accept { partition, .. } => self.timers.accept(partition),
+            HeldChange::Recall { timer, .. } => self.timers.recall(timer),
+            HeldChange::Pass { partition, through } => self.timers.pass(partition, through, 0),
+            HeldChange::Prepare { id, ref half } => self.halves.insert(id, half.clone()),
+            HeldChange::Check(ref ids) => ids.iter().for_each(|id| self.halves.check(*id, time_ms)),
+            HeldChange::RollBack(id) => self.halves.settle(id, Decision::RolledBack),
+        }
+    }
+
+    /// Folds in the step of an append that took `offsets`, as its first and their count.
+    pub(crate) fn step(&mut self, partition: PartitionId, step: Step, (offset, count): (u64, u32)) {
+        match step {
+            Step::Accepts => self.timers.accept(partition),
+            Step::Fires(through) => self.timers.pass(partition, through, count),
+            Step::Commits(id) => {
+                (self.halves).settle((partition, id), Decision::Committed { offset })
+            }
+        }
+    }
+
+    pub(crate) fn retire(&mut self, partition: PartitionId) {
+        self.timers.schedules.remove(&partition);
+        self.halves.retire(partition);
+    }
+
+    pub(crate) fn into_rows(self) -> impl Iterator<Item = Row> {
+        let schedules = self.timers.schedules.into_iter();
+        let halves = self.halves.pending.into_iter();
+        (schedules.map(|(id, schedule)| Row::Schedule(id, schedule)))
+            .chain(self.timers.recalled.into_rows().map(Row::Recalled))
+            .chain([Row::HalfCount(self.halves.next_number)])
+            .chain(halves.map(|(id, half)| Row::Half(id, half)))
+            .chain(self.halves.decided.into_rows().map(Row::Decided))
+    }
+
+    pub(crate) fn restore(&mut self, row: Row) {
+        match row {
+            Row::Schedule(id, schedule) => _ = self.timers.schedules.insert(id, schedule),
+            Row::Recalled(row) => self.timers.recalled.restore(row),
+            Row::HalfCount(count) => self.halves.next_number = count,
+            Row::Half(id, half) => self.halves.insert(id, half),
+            Row::Decided(row) => self.halves.decided.restore(row),
+        }
+    }
+}

@@ -1,0 +1,121 @@
+use proptest::prelude::*;
+
+use super::*;
+
+const PARTITION: PartitionId = PartitionId(1);
+
+fn restored(held: &Held) -> Held {
+    let mut restored = Held::default();
+    for row in held.clone().into_rows() {
+        restored.restore(postcard::from_bytes(&postcard::to_stdvec(&row).unwrap()).unwrap());
+    }
+    restored
+}
+
+fn prepare(held: &mut Held, id: u64) -> Result<bool, Error> {
+    let id = (PARTITION, id);
+    let Some(number) = held.halves.check_prepare(id)? else {
+        return Ok(false);
+    };
+    let half = Half {
+        number,
+        group: "g".into(),
+        prepared_ms: 0,
+        next_check_ms: 5,
+        check_interval_ms: 10,
+        checks: 0,
+    };
+    held.apply(&HeldChange::Prepare { id, half }, 0);
+    Ok(true)
+}
+
+#[test]
+fn a_half_message_is_parked_one_interval_after_its_last_check() {
+    let (mut held, group) = (Held::default(), "g".into());
+    prepare(&mut held, 7).unwrap();
+    let mut times = Vec::new();
+    let next = |held: &Held| held.halves.turns(&group).next();
+    while let Some((at, id)) = next(&held) {
+        times.push(at);
+        held.apply(&HeldChange::Check(vec![id]), at);
+    }
+    assert_eq!(times, Vec::from_iter((5..150).step_by(10)));
+    let half = held.halves.get((PARTITION, 7)).unwrap();
+    assert!(!half.is_parked(154) && half.is_parked(155) && !half.is_due(155));
+}
+
+#[test]
+fn half_messages_are_refused_at_their_cap_and_never_evicted() {
+    let mut held = Held::default();
+    (0..HALVES_MAX as u64).for_each(|id| assert_eq!(prepare(&mut held, id), Ok(true)));
+    let refused = prepare(&mut held, u64::MAX);
+    assert!(matches!(refused, Err(Error::LimitExceeded { .. })));
+    assert_eq!(prepare(&mut held, 0), Ok(false));
+    held.retire(PARTITION);
+    assert_eq!(held.halves.count(), 0);
+}
+
+proptest! {
+    /// Each batch is its delays, how far the clock moved before it, and whether it was cut short.
+    #[test]
+    fn only_whole_batches_count_and_new_timers_come_after_all_that_fired(
+        batches in prop::collection::vec(
+            (prop::collection::vec(0..30i64, 1..5), -20..20i64, any::<bool>()),
+            1..30,
+        ),
+    ) {
+        let (mut held, mut now_ms, mut stored) = (Held::default(), 1000, Vec::new());
+        for (delays, step_ms, is_whole) in batches {
+            now_ms += step_ms;
+            let first = held.timers.first_id(PARTITION, now_ms).unwrap();
+            for (id, delay) in (first..).zip(delays) {
+                let due_ms = millrace_wire::v2::extension::When::After(delay as u64).due_ms(first);
+                let fired = held.timers.schedule(PARTITION).map(|own| own.fired);
+                prop_assert!(due_ms > now_ms + delay && Some(Slot::of_recall(due_ms, id)) > fired);
+                let (partition, opens_batch) = (PARTITION, id == first);
+                held.apply(&HeldChange::Hold { partition, due_ms, first_id: id, count: 1, opens_batch }, 0);
+                stored.push((Slot::of_timers(due_ms, id), id, is_whole));
+            }
+            if is_whole {
+                held.step(PARTITION, Step::Accepts, (0, 1));
+            }
+            stored.sort();
+            let due = stored.partition_point(|(slot, ..)| slot.due_ms() <= now_ms);
+            for (slot, _, is_whole) in stored.drain(..due) {
+                held.step(PARTITION, Step::Fires(slot), (0, is_whole.into()));
+            }
+            let schedule = held.timers.schedule(PARTITION).unwrap();
+            prop_assert!(stored.iter().all(|(_, id, is_whole)| schedule.is_accepted(*id) == *is_whole));
+            prop_assert_eq!(schedule.pending, stored.iter().filter(|timer| timer.2).count() as u64);
+            prop_assert_eq!(&restored(&held), &held);
+        }
+    }
+
+    #[test]
+    fn the_first_decision_is_final(
+        requests in prop::collection::vec((0..4u64, prop::option::of(any::<bool>())), 1..40),
+    ) {
+        let (mut held, mut known) = (Held::default(), std::collections::BTreeMap::new());
+        for (id, commits) in requests {
+            let Some(commits) = commits else {
+                prop_assert_eq!(prepare(&mut held, id), Ok(!known.contains_key(&id)));
+                known.entry(id).or_insert(None);
+                continue;
+            };
+            match (held.halves.check_settle((PARTITION, id), commits), known.get(&id)) {
+                (Ok(None), Some(None)) => {
+                    match commits {
+                        true => held.step(PARTITION, Step::Commits(id), (0, 1)),
+                        false => held.apply(&HeldChange::RollBack((PARTITION, id)), 0),
+                    }
+                    known.insert(id, Some(commits));
+                }
+                (Ok(Some(_)), Some(Some(made))) if *made == commits => {}
+                (Err(Error::Held(HeldError::AlreadySettled(_))), Some(Some(made))) if *made != commits => {}
+                (Err(Error::Held(HeldError::HalfNotFound)), None) => {}
+                other => prop_assert!(false, "{other:?}"),
+            }
+            prop_assert_eq!(&restored(&held), &held);
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! What a lane remembers of its timers: a few numbers for each partition, however many there are.
+//!
+//! A partition's timers lie in the log's index in the order of their [`Slot`]s, and fire in that
+//! order. So one slot says which have fired, and a new timer always gets a later one.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use imbl::OrdMap;
+use millrace_wire::v2::extension::{DELAY_MS_MAX, TIMER_COUNT_BITS};
+use serde::{Deserialize, Serialize};
+
+use super::memory::Memory;
+use super::{HeldId, limit};
+use crate::{Error, PartitionId};
+
+/// The latest recalls of a lane that are known without reading the log.
+pub const RECALLS_REMEMBERED: usize = 4096;
+/// For one partition. Each takes a crash or an election in the middle of a batch.
+const BROKEN_BATCHES_MAX: usize = 4096;
+/// Enough until the year 2109.
+const TIME_BITS: u32 = 42;
+const ID_BITS: u32 = TIME_BITS + TIMER_COUNT_BITS;
+
+/// A place in a partition's schedule: a due time, an id, and whether a recall or timers lie there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Slot(pub u128);
+
+impl Slot {
+    pub const BITS: u32 = TIME_BITS + ID_BITS + 1;
+    pub const END: Self = Self((1 << Self::BITS) - 1);
+    /// The partition ids that fit beside a slot in a key of the index.
+    pub const PARTITIONS_MAX: u64 = 1 << 28;
+
+    /// Where the mark of a recall goes: before its timer, so that no reader meets that first.
+    pub fn of_recall(due_ms: i64, id: u64) -> Self {
+        let due_ms = due_ms.clamp(0, (1 << TIME_BITS) - 1) as u128;
+        Self(due_ms << (ID_BITS + 1) | u128::from(id.min((1 << ID_BITS) - 1)) << 1)
+    }
+
+    /// Where the timers go that are due together, and whose last id is this.
+    pub fn of_timers(due_ms: i64, last_id: u64) -> Self {
+        Self(Self::of_recall(due_ms, last_id).0 | 1)
+    }
+
+    /// The last slot that is due at `due_ms`.
+    pub fn end_of(due_ms: i64) -> Self {
+        Self::of_timers(due_ms, u64::MAX)
+    }
+
+    pub fn due_ms(self) -> i64 {
+        (self.0 >> (ID_BITS + 1)) as i64
+    }
+
+    /// The ids of the `count` timers that lie here.
+    pub fn ids(self, count: u32) -> Range<u64> {
+        let end = ((self.0 >> 1) as u64 & ((1 << ID_BITS) - 1)) + 1;
+        end.saturating_sub(count.into())..end
+    }
+
+    pub fn is_recall(self) -> bool {
+        self.0 & 1 == 0
+    }
+
+    pub fn previous(self) -> Self {
+        Self(self.0.saturating_sub(1))
+    }
+
+    pub fn next(self) -> Self {
+        Self(self.0 + 1).min(Self::END)
+    }
+}
+
+/// The timers of a batch that has not been accepted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Unaccepted {
+    ids: Range<u64>,
+    last: Slot,
+}
+
+/// One partition's timers.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Schedule {
+    /// Everything up to here has fired or been passed.
+    pub fired: Slot,
+    /// The latest slot in use.
+    pub last: Slot,
+    /// How many timers are still to fire.
+    pub pending: u64,
+    next_id: u64,
+    /// In the order of their ids. All but the batch being written were cut short, and never fire.
+    unaccepted: Vec<Unaccepted>,
+}
+
+impl Schedule {
+    /// Whether the log has anything of it that has not been passed.
+    pub fn has_more(&self) -> bool {
+        self.fired < self.last
+    }
+
+    /// Whether this stored timer belongs to a whole batch.
+    pub fn is_accepted(&self, id: u64) -> bool {
+        let at = self.unaccepted.partition_point(|batch| batch.ids.end <= id);
+        !(self.unaccepted.get(at)).is_some_and(|batch| batch.ids.contains(&id))
+    }
+}
+
+/// The timers of a lane. The catalog's partition limit bounds it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Timers {
+    pub(super) schedules: OrdMap<PartitionId, Arc<Schedule>>,
+    pub(super) recalled: Memory<(), RECALLS_REMEMBERED>,
+}
+
+impl Timers {
+    pub fn schedule(&self, partition: PartitionId) -> Option<&Schedule> {
+        self.schedules.get(&partition).map(|schedule| &**schedule)
+    }
+
+    /// In the order of their partitions.
+    pub fn schedules(&self) -> impl Iterator<Item = (PartitionId, &Schedule)> {
+        self.schedules
+            .iter()
+            .map(|(id, schedule)| (*id, &**schedule))
+    }
+
+    /// Whether this is one of the last [`RECALLS_REMEMBERED`] timers recalled.
+    pub fn was_recalled(&self, timer: HeldId) -> bool {
+        self.recalled.get(timer).is_some()
+    }
+
+    /// How many timers have ever been recalled.
+    pub fn recall_count(&self) -> u64 {
+        self.recalled.total()
+    }
+
+    /// The id for the first timer of a new batch. The time in it is past the millisecond that has
+    /// begun, so that no delay is cut short, and past all that has fired.
+    pub fn first_id(&self, partition: PartitionId, now_ms: i64) -> Result<u64, Error> {
+        let unused = Schedule::default();
+        let schedule = self.schedule(partition).unwrap_or(&unused);
+        let taken_ms = now_ms.max(schedule.fired.due_ms()).saturating_add(1);
+        if taken_ms >= (1 << TIME_BITS) - 2 * DELAY_MS_MAX as i64 {
+            return Err(Error::invalid_delay(
+                "the broker's clock is past the year 2107",
+            ));
+        }
+        if partition.0 >= Slot::PARTITIONS_MAX {
+            let maximum = Slot::PARTITIONS_MAX as usize;
+            return Err(limit("the ids of partitions with timers", maximum));
+        }
+        if schedule.unaccepted.len() >= BROKEN_BATCHES_MAX {
+            return Err(limit("interrupted batches of timers", BROKEN_BATCHES_MAX));
+        }
+        Ok(schedule.next_id.max((taken_ms as u64) << TIMER_COUNT_BITS))
+    }
+
+    fn edit(&mut self, partition: PartitionId) -> Option<&mut Schedule> {
+        self.schedules.get_mut(&partition).map(Arc::make_mut)
+    }
+
+    pub(super) fn hold(&mut self, id: PartitionId, due_ms: i64, ids: Range<u64>, opens: bool) {
+        let schedule = Arc::make_mut(self.schedules.entry(id).or_default());
+        let last = Slot::of_timers(due_ms, ids.end.saturating_sub(1));
+        schedule.last = schedule.last.max(last);
+        schedule.next_id = schedule.next_id.max(ids.end);
+        match schedule.unaccepted.last_mut().filter(|_| !opens) {
+            Some(open) => (open.ids.end, open.last) = (ids.end, open.last.max(last)),
+            None => schedule.unaccepted.push(Unaccepted { ids, last }),
+        }
+    }
+
+    pub(super) fn accept(&mut self, partition: PartitionId) {
+        if let Some(schedule) = self.edit(partition)
+            && let Some(open) = schedule.unaccepted.pop()
+        {
+            schedule.pending += open.ids.end.saturating_sub(open.ids.start);
+        }
+    }
+
+    pub(super) fn recall(&mut self, timer: HeldId) {
+        if let Some(schedule) = self.edit(timer.0) {
+            schedule.pending = schedule.pending.saturating_sub(1);
+        }
+        self.recalled.note(timer, ());
+    }
+
+    pub(super) fn pass(&mut self, partition: PartitionId, through: Slot, fired: u32) {
+        let Some(schedule) = self.edit(partition) else {
+            return;
+        };
+        schedule.fired = schedule.fired.max(through);
+        schedule.unaccepted.retain(|batch| batch.last > through);
+        // The count is put right here if a repair has lost some.
+        schedule.pending = match schedule.has_more() {
+            true => schedule.pending.saturating_sub(fired.into()),
+            false => 0,
+        };
+    }
+}
