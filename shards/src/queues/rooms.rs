@@ -11,10 +11,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_lite::future::{or, pending};
 use millrace_state::queues::{QueueGroup, QueueGroupId};
 use millrace_state::{Error, LaneId};
 
 use super::routes::Route;
+use super::watch::CLUSTER_WATCH_MAX;
 use super::{Watch, is_passing};
 use crate::Shard;
 use crate::budget::{Budget, Permit};
@@ -92,13 +94,13 @@ impl Room {
         }
     }
 
-    fn wake(&mut self, lane: LaneId, mut ready: u64, pending: &Rc<Budget>) {
+    fn wake(&mut self, lane: LaneId, mut ready: u64, woken: &Rc<Budget>) {
         while ready > 0
-            && pending.used() < WOKEN_MAX
+            && woken.used() < WOKEN_MAX
             && let Some((_, bed)) = self.asleep.pop_first()
         {
             ready = ready.saturating_sub(bed.count.into());
-            let _pending = pending.charge(1);
+            let _pending = woken.charge(1);
             bed.hint.set(Some(Hint { lane, _pending }));
             bed.woken.raise();
         }
@@ -172,20 +174,34 @@ impl Shard {
     }
 
     async fn watch_lane(self: Rc<Self>, group: QueueGroupId, lane: LaneId) {
-        let pending = Budget::new(0);
         let goes_on = |room: &mut Room| !room.asleep.is_empty() || !room.watched.remove(&lane);
         while self.with_room(group, goes_on) == Some(true) {
-            let ready = match self.ask_once(lane, Watch(group)).await {
-                Ok(ready) => ready,
-                Err(error) if is_passing(&error) => {
+            let ready = match self.unless_lost(self.ask_once(lane, Watch(group))).await {
+                None => continue,
+                Some(Ok(ready)) => ready,
+                Some(Err(error)) if is_passing(&error) => {
                     self.host.sleep(RETRY_PAUSE).await;
                     continue;
                 }
                 // They get the error from the lane itself.
-                Err(_) => u64::MAX,
+                Some(Err(_)) => u64::MAX,
             };
-            self.with_room(group, |room| room.wake(lane, ready, &pending));
-            drop(pending.reserve(1).await);
+            let woken = Budget::new(0);
+            self.with_room(group, |room| room.wake(lane, ready, &woken));
+            self.unless_lost(woken.reserve(1)).await;
         }
+    }
+
+    /// Gives up on `work` once a message that it needs has probably been lost between nodes, so
+    /// that a room does not sleep until the request times out.
+    async fn unless_lost<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        let overdue = async {
+            match self.context.is_clustered() {
+                true => self.host.sleep(CLUSTER_WATCH_MAX * 3 / 2).await,
+                false => pending().await,
+            }
+            None
+        };
+        or(async { Some(work.await) }, overdue).await
     }
 }

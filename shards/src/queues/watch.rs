@@ -17,6 +17,8 @@ use crate::{Isolation, Lane, Responder, Shard};
 
 /// A watch that nobody needs any more is gone by then.
 const WATCH_MAX: Duration = Duration::from_secs(10);
+/// Between nodes a watch or its answer can be lost, which shows only when the answer is overdue.
+pub(super) const CLUSTER_WATCH_MAX: Duration = Duration::from_secs(1);
 
 /// Is answered with about how many messages are ready, or with 0 after a while.
 #[derive(Clone, Serialize, Deserialize)]
@@ -37,7 +39,11 @@ impl Call for Watch {
 }
 
 async fn watch(shard: &Shard, lane: &Lane, group: QueueGroupId) -> Result<u64, Error> {
-    let end = shard.host.now() + WATCH_MAX.min(shard.options.request_timeout / 2);
+    let longest = match shard.context.is_clustered() {
+        true => CLUSTER_WATCH_MAX,
+        false => WATCH_MAX,
+    };
+    let end = shard.host.now() + longest.min(shard.options.request_timeout / 2);
     loop {
         lane.check_running()?;
         let route = shard.queue_route(group)?;

@@ -246,7 +246,10 @@ impl Queue {
                     cluster.world.count("queues: stale receipts", 1);
                     return None;
                 }
-                Err(Error::Queue(error)) => violation!("a real receipt was refused: {error}"),
+                // A founder that was wiped may have begun a cluster of its own.
+                Err(Error::Queue(error)) if !cluster.is_weakened.get() => {
+                    violation!("a real receipt was refused: {error}")
+                }
                 Err(_) => cluster.world.count("queues: receipts sent again", 1),
             }
             cluster.world.sleep_ms(10..100).await;
