@@ -205,6 +205,10 @@ impl Lane {
         if let Err(error) = self.check_running() {
             return responder.send(Err(error));
         }
+        if matches!(change, Change::Trim(_)) {
+            // It may delete the message that holds a key back.
+            self.stir_all_queues();
+        }
         self.propose(change, Vec::new());
         self.reply_when(Durability::Replicated, responder, Ok(()));
     }

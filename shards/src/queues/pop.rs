@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_lite::future::{or, poll_once};
+use futures_lite::future::{or, pending, poll_once};
 use millrace_state::filter::Filter;
 use millrace_state::queues::{Demand, GroupChange, QueueGroupId};
 use millrace_state::{Error, LaneId, Operation};
@@ -15,6 +15,10 @@ use crate::Shard;
 
 /// A reply ends with the message that takes it past this.
 const REPLY_BYTES: usize = 4 << 20;
+/// How long a POP that has some messages goes on to other lanes, at most.
+const GATHER_MAX: Duration = Duration::from_secs(5);
+/// How much longer it waits for one of those. What that lane then grants costs an attempt.
+const SILENCE_MAX: Duration = Duration::from_secs(1);
 
 /// A request for messages.
 #[derive(Clone, Debug)]
@@ -51,6 +55,8 @@ impl Shard {
     ) -> Result<Vec<Vec<u8>>, Error> {
         let mut interrupted = std::pin::pin!(interrupted);
         let deadline = self.host.now() + pop.wait;
+        // A filter may have a backlog to pass over. The next POP goes on from where this one stops.
+        let search_end = deadline + self.options.request_timeout / 2;
         let group = self.subscribe(pop).await?;
         let (mut waiter, mut hint) = (None, None::<Hint>);
         loop {
@@ -71,7 +77,7 @@ impl Shard {
                 _ if !round.leased.is_empty() => return Ok(round.leased),
                 Some(error) if is_over || !is_passing(&error) => return Err(error),
                 _ if poll_once(interrupted.as_mut()).await.is_some() => return Ok(Vec::new()),
-                _ if round.is_unfinished => continue,
+                _ if round.is_unfinished && self.host.now() < search_end => continue,
                 _ if is_over => return Ok(Vec::new()),
                 _ => {}
             }
@@ -108,14 +114,16 @@ impl Shard {
             .await
     }
 
-    /// A lane that has no leader is passed over, since leases from the others are already running.
+    /// Once a lane has granted leases they are running, so the others get only a part of that
+    /// time, and one that has no leader is passed over.
     async fn take_from(
         self: &Rc<Self>,
         lanes: Vec<LaneId>,
         group: QueueGroupId,
         pop: &Pop,
     ) -> Round {
-        let mut round = Round::default();
+        let (mut round, mut leased_at) = (Round::default(), None);
+        let patience = (Duration::from_millis(pop.invisible_ms.into()) / 4).min(GATHER_MAX);
         let mut demand = Demand {
             count: pop.count,
             bytes: REPLY_BYTES,
@@ -123,26 +131,37 @@ impl Shard {
             worker: pop.worker.clone(),
         };
         for lane in lanes {
+            let spent = leased_at.map(|at| self.host.now() - at);
+            let time_left = spent.map_or(Duration::MAX, |spent| patience.saturating_sub(spent));
+            if demand.is_met() || time_left.is_zero() {
+                break;
+            }
             let call = Take {
                 group,
                 demand: demand.clone(),
+                time_left,
             };
-            let failure = match self.ask_once(lane, call).await {
+            let silent = async {
+                match leased_at.is_some() && self.context.is_clustered() {
+                    true => self.host.sleep(time_left + SILENCE_MAX).await,
+                    false => pending().await,
+                }
+                Err(Error::not_leader(lane))
+            };
+            let failure = match or(self.ask_once(lane, call), silent).await {
                 Ok(taken) => {
                     (demand.count, demand.bytes) = taken.left;
                     round.is_unfinished |= taken.is_unfinished;
-                    round
-                        .leased
-                        .extend(Some(taken.leased).filter(|it| !it.is_empty()));
+                    if !taken.leased.is_empty() {
+                        round.leased.push(taken.leased);
+                        leased_at.get_or_insert(self.host.now());
+                    }
                     taken.failure
                 }
                 Err(error) => Some(error),
             };
             if failure.is_some() && round.failure.as_ref().is_none_or(is_passing) {
                 round.failure = failure;
-            }
-            if demand.is_met() {
-                break;
             }
         }
         round

@@ -53,7 +53,10 @@ impl Route {
         let group = catalog.queue_groups().get(id)?;
         let topic = catalog.topic_by_id(group.topic)?;
         let mut lanes: BTreeMap<LaneId, Stop> = BTreeMap::new();
-        for read in std::iter::once(topic).chain(catalog.dead_letter_topic(group)) {
+        let former = group.former_dead_letter_topics.iter();
+        let former = former.filter_map(|id| catalog.topic_by_id(*id));
+        let dead_letters = catalog.dead_letter_topic(group).into_iter().chain(former);
+        for read in std::iter::once(topic).chain(dead_letters) {
             for (number, place) in (0..).zip(&read.partitions) {
                 let stop = lanes.entry(place.lane).or_default();
                 stop.rotation.set(rotation);

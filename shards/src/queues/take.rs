@@ -26,6 +26,8 @@ const TOP_UP_MAX: Duration = Duration::from_millis(250);
 pub(crate) struct Take {
     pub group: QueueGroupId,
     pub demand: Demand,
+    /// For looking, since the POP may have leases from other lanes.
+    pub time_left: Duration,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -82,6 +84,7 @@ struct Taker<'a> {
     permit: Permit,
     term: u64,
     deadline: Duration,
+    time_left: Duration,
     /// Retries are judged by when the POP began, so that it never meets its own leases.
     began_ms: i64,
     /// Of the shard's other lanes.
@@ -94,6 +97,7 @@ async fn take(shard: &Shard, lane: &Rc<Lane>, call: Take) -> Result<(Taken, Perm
     // This node's catalog may not have the group's subscription yet.
     route.group.is_ordered.ok_or(Error::NotReady)?;
     let others = shard.lanes().into_iter().filter(|it| it.id != lane.id);
+    let search = SEARCH_MAX.min(shard.options.request_timeout / 4);
     let mut taker = Taker {
         shard,
         lane,
@@ -102,7 +106,8 @@ async fn take(shard: &Shard, lane: &Rc<Lane>, call: Take) -> Result<(Taken, Perm
         taken: Taken::default(),
         permit,
         term: lane.replica.term(),
-        deadline: shard.host.now() + SEARCH_MAX.min(shard.options.request_timeout / 2),
+        deadline: shard.host.now() + search.min(call.time_left),
+        time_left: call.time_left,
         began_ms: shard.host.wall_ms(),
         others_load: others.map(|other| other.ahead().queues().load()).sum(),
     };
@@ -189,7 +194,7 @@ impl Taker<'_> {
         for grant in grants {
             if self.taken.leased.is_empty() {
                 let patience = Duration::from_millis(self.demand.invisible_ms.into()) / 4;
-                self.deadline = shard.host.now() + patience.min(TOP_UP_MAX);
+                self.deadline = shard.host.now() + patience.min(TOP_UP_MAX).min(self.time_left);
             }
             if grant.attempt >= group.settings.attempts {
                 shard.queues.reaper.expect(until_ms);

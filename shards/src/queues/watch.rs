@@ -89,7 +89,7 @@ impl Lane {
         }
     }
 
-    pub(super) fn stir_all_queues(&self) {
+    pub(crate) fn stir_all_queues(&self) {
         for &(_, ticket) in self.queue_watches.0.borrow().iter() {
             self.cancel(ticket);
         }

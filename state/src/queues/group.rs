@@ -40,6 +40,8 @@ pub struct QueueGroup {
     pub filter: Option<Filter>,
     pub is_ordered: Option<bool>,
     pub settings: QueueSettings,
+    /// Their dead letters can still be redriven, and some may have been.
+    pub former_dead_letter_topics: Vec<TopicId>,
     pub(super) secret: (u64, u64),
 }
 

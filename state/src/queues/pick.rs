@@ -19,6 +19,9 @@ const SPAN_LOOKS: usize = 8;
 /// Runs of messages that one queue, and one lane, may hold back behind their keys.
 const QUEUE_HELD_MAX: u64 = 100_000;
 const LANE_HELD_MAX: u64 = 200_000;
+/// On a shard that is at its cap, a queue may still have this share of it, up to twice the cap in
+/// all, so that the leases of a group that was abandoned do not stop the others.
+const FLOOR_SHARE: u64 = 2000;
 /// What a message may take in a reply beside its key, value and headers.
 const MESSAGE_OVERHEAD_BYTES: usize = 128;
 
@@ -198,7 +201,11 @@ impl Picker<'_> {
                 offset = next;
             }
         }
-        Ok(())
+        // The next messages of their keys come free only when this entry is applied.
+        match self.take.steps.iter().any(|(_, step)| *step == Step::Lose) {
+            true => Err(Stop::Paused),
+            false => Ok(()),
+        }
     }
 
     fn pick_new(&mut self, shelf: &impl Shelf, end: u64) -> Result<(), Stop> {
@@ -238,7 +245,8 @@ impl Picker<'_> {
             self.held_spans += (self.take.steps.len() - steps) as u64;
             return Ok(());
         }
-        if self.shard_load >= self.shard_load_max {
+        let has_floor = self.load < self.shard_load_max / FLOOR_SHARE;
+        if self.shard_load >= self.shard_load_max.saturating_mul(1 + u64::from(has_floor)) {
             return capped("broker.max_queue_leases", self.shard_load_max);
         }
         let leases_max = self.group.settings.leases_max.into();

@@ -150,6 +150,13 @@ impl Catalog {
             }
             GroupChange::Mend => {}
         }
+        let id_of = |group: &QueueGroup| Some(self.dead_letter_topic(group)?.id);
+        let (before, current) = (old.and_then(|old| id_of(old)), id_of(&group));
+        if before != current {
+            let former = &mut group.former_dead_letter_topics;
+            former.extend(before);
+            former.retain(|id| Some(*id) != current && self.topic_by_id(*id).is_some());
+        }
         let mut entries = Vec::from_iter(self.plan_dead_letters(topic, &group, partitions_max)?);
         let group = Arc::new(group);
         if old != Some(&group) {
@@ -178,6 +185,7 @@ impl Catalog {
             filter: None,
             is_ordered: None,
             settings: QueueSettings::new(&topic.name, name),
+            former_dead_letter_topics: Vec::new(),
             secret: (random[1], random[2]),
         })
     }

@@ -72,6 +72,7 @@ impl Rig {
                 filter: Some(Filter::parse(Some("yes"), None).unwrap()),
                 is_ordered: Some(is_ordered),
                 settings,
+                former_dead_letter_topics: Vec::new(),
                 secret: (1, 2),
             },
             queues: Queues::default(),
@@ -385,7 +386,7 @@ fn a_retry_that_compaction_removed_is_counted_and_frees_its_key() {
     rig.pop(3, 10);
     rig.shelf.remove(0);
     rig.now_ms = 100;
-    assert_eq!(rig.pick(3, 10).grants, []);
+    assert_eq!(rig.pick(3, 10).stop, Stop::Paused);
     assert_eq!(rig.pick(3, 10).grants[0].offsets, 1..2);
     assert_eq!(rig.queues.progress[&QUEUE].expired, 1);
 }
@@ -449,4 +450,21 @@ fn entries_that_a_repair_has_lost_make_a_group_pass_over_nothing() {
     repaired.append(&[0; 2]);
     let grants = repaired.pick(9, 10).grants.into_iter();
     assert_eq!(Vec::from_iter(grants.map(|it| it.offsets)), [0..2, 4..6]);
+}
+
+#[test]
+fn a_shard_at_its_cap_still_gives_each_queue_a_few_leases() {
+    let mut rig = Rig::new(false);
+    rig.append(&[0; 5]);
+    for (shard_load, granted) in [(4000, 2), (8000, 0)] {
+        let mut demand = Demand {
+            count: 5,
+            bytes: usize::MAX,
+            invisible_ms: 10,
+            worker: "w".into(),
+        };
+        let source = (&rig.group, QUEUE, rig.readable());
+        (rig.queues).pick(source, &rig.shelf, &mut demand, (0, 0), (shard_load, 4000));
+        assert_eq!(5 - demand.count, granted);
+    }
 }

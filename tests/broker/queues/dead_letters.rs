@@ -134,3 +134,23 @@ fn the_dead_letter_topic_follows_its_source_and_comes_back_if_deleted() {
         client.delete_topic("t.g.dlq").unwrap();
     }
 }
+
+#[test]
+fn messages_that_were_redriven_outlast_a_change_of_dead_letter_topic() {
+    let (_broker, client) = start(1);
+    configure(&client, |group| group.attempts = Some(1));
+    send_numbers(&client, 0..2, 1);
+    client.nack(&receipts(&gather(&client, 2, LONG))).unwrap();
+    letters(&client, "t.g.dlq", 2);
+    assert_eq!(client.redrive("g", None).unwrap(), 2);
+    let held = pop(&client, 1);
+    configure(&client, |group| {
+        group.dead_letter_topic = Some("other".into())
+    });
+    client.nack(&receipts(&held)).unwrap();
+    assert_eq!(values(&pop(&client, 9)), ["1"]);
+    assert_eq!(
+        header(&letters(&client, "other", 1)[0], dead_letter::OFFSET),
+        "0"
+    );
+}

@@ -124,3 +124,23 @@ fn waiters_are_capped_for_a_group_and_for_a_shard() {
         assert_eq!(error.broker().unwrap().field("limit"), Some(limit));
     }
 }
+
+#[test]
+fn a_waiter_gets_the_key_that_retention_frees() {
+    let (broker, client) = start(1);
+    let large = "1".repeat(5000);
+    for text in [&large, "2"] {
+        send(&client, [Record::new(text).key("k")]);
+    }
+    let mut ordered = waiting(9, LONG);
+    ordered.ordered = true;
+    assert_eq!(client.pop("t", "g", &ordered).unwrap().len(), 1);
+    send(
+        &client,
+        [Record::new(&large).key("k"), Record::new("3").key("k")],
+    );
+    let small = TopicOptions::new().set("retention_bytes", "1000");
+    let trim = || _ = client.alter_topic("t", small).unwrap();
+    assert_eq!(woken_by(&broker, &ordered, trim).unwrap().len(), 1);
+    assert!(counts(&client).expired > 0);
+}
