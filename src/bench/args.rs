@@ -108,6 +108,9 @@ pub struct BenchArgs {
     /// Have the broker check each producer's sequence
     #[arg(long)]
     pub idempotent: bool,
+    /// Commit a transaction after this many requests (kafka only)
+    #[arg(long, value_name = "REQUESTS", value_parser = value_parser!(u32).range(1..))]
+    pub transaction: Option<u32>,
     /// Compression of the connection (wire) or of each batch (kafka)
     #[arg(long, value_enum, default_value = "none")]
     pub compression: Compression,
@@ -178,6 +181,7 @@ pub(super) struct Plan {
 
 impl Plan {
     pub(super) fn new(mut args: BenchArgs, allowed_cores: &[usize]) -> Result<Self, BenchError> {
+        args.idempotent |= args.transaction.is_some();
         let acks = *args.acks.get_or_insert(if args.idempotent {
             Acks::All
         } else {
@@ -209,6 +213,10 @@ impl Plan {
             (
                 args.idempotent && acks != Acks::All,
                 "--idempotent needs --acks all",
+            ),
+            (
+                args.transaction.is_some() && args.protocol != ProtocolName::Kafka,
+                "--transaction needs --protocol kafka",
             ),
             (
                 args.queue

@@ -7,6 +7,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use futures_lite::future::poll_fn;
 use futures_lite::{AsyncRead, AsyncWrite, ready};
 use glommio::net::TcpStream;
 
@@ -113,6 +114,14 @@ impl Connection {
                 })
                 .map_err(BenchError::io("read from the broker"))?;
         }
+    }
+
+    /// One request and its reply, on a connection that has no other in flight.
+    pub(super) async fn call(&mut self, request: &[u8]) -> Result<&[u8], BenchError> {
+        let mut sent_bytes = 0;
+        poll_fn(|context| self.poll_send(context, request, &mut sent_bytes)).await?;
+        let frame_bytes = poll_fn(|context| self.poll_frame(context)).await?;
+        Ok(self.take(frame_bytes))
     }
 
     fn wake_at(&mut self, bytes: usize) -> Result<(), BenchError> {

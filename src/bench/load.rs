@@ -62,6 +62,9 @@ pub(super) struct Tally {
     pub(super) produced: Flow,
     pub(super) consumed: Flow,
     pub(super) acks: Latencies,
+    pub(super) commits: Latencies,
+    /// The least and the most offsets that transactions' markers have taken.
+    pub(super) markers: (u64, u64),
     pub(super) end_to_end: Latencies,
     pub(super) send_delays: Latencies,
     /// By producer tag, the records sent to each partition, the warm-up included.
@@ -82,6 +85,11 @@ impl Tally {
             other.consumed.last_ns,
         );
         self.acks.add(&other.acks);
+        self.commits.add(&other.commits);
+        self.markers = (
+            self.markers.0 + other.markers.0,
+            self.markers.1 + other.markers.1,
+        );
         self.end_to_end.add(&other.end_to_end);
         self.send_delays.add(&other.send_delays);
         self.sent.extend(other.sent);

@@ -19,7 +19,7 @@ use super::BenchError;
 use super::args::Acks;
 use super::connection::Connection;
 use super::load::{Core, Stop};
-use super::protocol::Publisher;
+use super::protocol::{Publisher, Transactor};
 use super::values::{Filler, Stamp, producer_tag};
 
 /// Smaller frames that are due together share one system call.
@@ -35,6 +35,9 @@ pub(super) struct Producer {
     /// Records sent to each partition.
     sequences: Vec<u64>,
     requests: u64,
+    /// Where the open transaction ends.
+    requests_max: u64,
+    coordinator: Option<(Connection, Box<dyn Transactor>)>,
     /// When each of the last requests was due, back to the oldest unanswered one.
     due_ns: VecDeque<Option<u64>>,
     unanswered: usize,
@@ -71,11 +74,18 @@ impl Producer {
                 sent_bytes: None,
             })
         };
+        let mut publisher = shared.protocol.publisher(number, &values)?;
+        let coordinator = match publisher.take_transactor() {
+            Some(transactor) => Some((link(&transactor.coordinator())?.connection, transactor)),
+            None => None,
+        };
         Ok(Self {
             core: core.clone(),
             number,
             links: shared.leaders.iter().map(link).collect::<Result<_, _>>()?,
-            publisher: shared.protocol.publisher(number, &values)?,
+            publisher,
+            coordinator,
+            requests_max: u64::MAX,
             sequences: vec![0; shared.start_offsets.len()],
             requests: 0,
             due_ns: VecDeque::new(),
@@ -86,9 +96,13 @@ impl Producer {
     }
 
     pub(super) async fn run(mut self) -> Result<(), BenchError> {
-        while !self.finished || self.unanswered > 0 || self.is_sending() {
-            poll_fn(|context| self.poll_step(context)).await?;
-            yield_now().await;
+        match self.coordinator.take() {
+            Some((mut connection, transactor)) => {
+                while !self.finished {
+                    self.transact(&mut connection, &*transactor).await?;
+                }
+            }
+            None => self.send_all().await?,
         }
         let (shared, mut tally) = (&self.core.shared, self.core.tally.borrow_mut());
         tally
@@ -96,6 +110,47 @@ impl Producer {
             .insert(producer_tag(shared.plan.run, self.number), self.sequences);
         shared.producers_running.fetch_sub(1, Relaxed);
         Ok(())
+    }
+
+    async fn send_all(&mut self) -> Result<(), BenchError> {
+        while (!self.finished && self.requests < self.requests_max)
+            || self.unanswered > 0
+            || self.is_sending()
+        {
+            poll_fn(|context| self.poll_step(context)).await?;
+            yield_now().await;
+        }
+        Ok(())
+    }
+
+    /// One transaction. Nothing overlaps its two requests to the coordinator.
+    async fn transact(
+        &mut self,
+        coordinator: &mut Connection,
+        transactor: &dyn Transactor,
+    ) -> Result<(), BenchError> {
+        let (core, first) = (self.core.clone(), self.requests);
+        self.requests_max = first + u64::from(core.shared.plan.args.transaction.unwrap_or(1));
+        let requests = (first..self.requests_max).take(self.sequences.len());
+        let partitions = Vec::from_iter(requests.map(|request| self.partition_of(request)));
+        let begin = transactor.begin(&partitions)?;
+        while !transactor.has_begun(coordinator.call(&begin).await?)? {}
+        self.send_all().await?;
+        let began_ns = core.shared.now_ns();
+        transactor.check_committed(coordinator.call(&transactor.commit()?).await?)?;
+        let (now_ns, mut tally) = (core.shared.now_ns(), core.tally.borrow_mut());
+        // Brokers differ on whether a partition that was never written to gets a marker.
+        tally.markers.0 += (self.requests - first).min(partitions.len() as u64);
+        tally.markers.1 += partitions.len() as u64;
+        if began_ns >= core.shared.warm_ns() && self.requests > first {
+            tally.commits.record(now_ns - began_ns);
+            tally.produced.count(0, 0, now_ns);
+        }
+        Ok(())
+    }
+
+    fn partition_of(&self, request: u64) -> usize {
+        ((request + u64::from(self.number)) % self.sequences.len() as u64) as usize
     }
 
     fn is_sending(&self) -> bool {
@@ -152,7 +207,10 @@ impl Producer {
         let core = self.core.clone();
         let (shared, plan) = (&core.shared, &core.shared.plan);
         let mut coalesced_bytes = 0;
-        while self.unanswered < plan.in_flight && coalesced_bytes < COALESCE_BYTES_MAX {
+        while self.requests < self.requests_max
+            && self.unanswered < plan.in_flight
+            && coalesced_bytes < COALESCE_BYTES_MAX
+        {
             let now_ns = shared.now_ns();
             let due_ns = self.scheduled_ns(self.requests).unwrap_or(now_ns);
             // A request that fell due in time still goes if it is only a little late.
@@ -205,8 +263,7 @@ impl Producer {
     /// Readies the next request, and says which partition it is for.
     fn prepare(&mut self, due_ns: u64, now_ns: u64) -> Result<usize, BenchError> {
         let plan = &self.core.shared.plan;
-        let partition =
-            ((self.requests + u64::from(self.number)) % self.sequences.len() as u64) as usize;
+        let partition = self.partition_of(self.requests);
         let first_sequence = self.sequences[partition];
         let producer_tag = producer_tag(plan.run, self.number);
         self.sequences[partition] += u64::from(plan.args.batch);

@@ -48,6 +48,7 @@ pub(super) struct Measured {
     pub(super) throughput: Throughput,
     pub(super) consumed: Option<Throughput>,
     pub(super) ack_latency_us: Option<Percentiles>,
+    pub(super) commit_latency_us: Option<Percentiles>,
     pub(super) end_to_end_latency_us: Option<Percentiles>,
     /// How far behind its schedule each request left. The two latencies include this.
     pub(super) send_delay_us: Option<Percentiles>,
@@ -168,6 +169,7 @@ impl Report {
         let floor = self.floor.as_ref();
         let rows = [
             ("ack", self.measured.ack_latency_us),
+            ("commit", self.measured.commit_latency_us),
             ("end to end", self.measured.end_to_end_latency_us),
             ("send delay", self.measured.send_delay_us),
             ("floor", floor.and_then(|floor| floor.pooled.latency_us)),

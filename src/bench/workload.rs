@@ -93,10 +93,10 @@ fn measure(
                 tally.sent.values().flatten().sum::<u64>(),
                 shared.gained(&ends),
             );
-            faults.lost = sent.saturating_sub(gained);
+            faults.lost = (sent + tally.markers.0).saturating_sub(gained);
             // Others may be writing to a topic that is not ours.
             faults.duplicated = if own_topic {
-                gained.saturating_sub(sent)
+                gained.saturating_sub(sent + tally.markers.1)
             } else {
                 0
             };
@@ -148,6 +148,7 @@ fn measure(
         throughput,
         consumed: (args.consumers > 0).then_some(consumed),
         ack_latency_us: tally.acks.percentiles(),
+        commit_latency_us: tally.commits.percentiles(),
         end_to_end_latency_us: tally.end_to_end.percentiles(),
         send_delay_us: tally.send_delays.percentiles(),
         faults,

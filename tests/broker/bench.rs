@@ -326,3 +326,23 @@ fn the_timer_workload_gets_every_record_back_and_none_early() {
     assert_eq!(broker.metric("millrace_timers_fired_total"), 400.0);
     assert_eq!(topics(&broker), "");
 }
+
+#[test]
+fn transactions_are_timed_and_their_markers_are_not_taken_for_records() {
+    let broker = Setup::new().start();
+    let server = broker.listener("kafka").unwrap();
+    for consumers in [0, 2] {
+        let flags = format!(
+            "--server {server} --protocol kafka --no-floor --json --partitions 3 --transaction 2 \
+             --in-flight 2 --max-bytes 2000 --duration 100s --consumers {consumers}"
+        );
+        let report = report(bench(broker.setup().dir(), &flags));
+        let counts = [
+            "/records",
+            "/commit_latency_us/samples",
+            "/lost",
+            "/duplicated",
+        ];
+        assert_eq!(counts.map(|it| number(&report, it)), [20.0, 10.0, 0.0, 0.0]);
+    }
+}

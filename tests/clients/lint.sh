@@ -15,8 +15,9 @@ unformatted=$(gofmt -d "$sources/franz-go")
 [ -z "$unformatted" ] || { echo "$unformatted" && exit 1; }
 go -C "$sources/franz-go" vet -buildvcs=false .
 
-# This compiles with -Xlint:all -Werror.
+# These compile with -Xlint:all -Werror.
 "$sources/install.sh" java java
+"$sources/install.sh" kafka-streams kafka-streams
 
 mkdir -p eslint
 cp "$sources"/kafkajs/* eslint

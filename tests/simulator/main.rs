@@ -18,6 +18,7 @@ macro_rules! ensure {
 }
 
 mod admin;
+mod bank;
 mod cluster;
 mod committer;
 mod faults;
@@ -167,6 +168,11 @@ fn soak() {
     let scope = setting("QUEUES").map_or(scope, |_| Scope::Queues);
     let is_single = setting("CLUSTER").is_none();
     let scope = setting("HELD").map_or(scope, |_| Scope::Held { is_single });
+    let scope = match (setting("BANK"), scope) {
+        (None, _) => scope,
+        (Some(_), Scope::Node) => Scope::NodeBank,
+        (Some(_), _) => Scope::ClusterBank,
+    };
     seeds::run_many(scope, seeds, duration.unwrap_or(Duration::MAX), jobs);
 }
 
@@ -189,6 +195,37 @@ fn assert_caught(scope: Scope, planted: Planted, reasons: &[&str]) {
     });
     let seed = caught.unwrap_or_else(|| panic!("500 seeds missed {planted:?}"));
     run_seed(scope, seed, None).unwrap();
+}
+
+#[test]
+fn a_bank_keeps_its_total_with_no_aborted_read_and_no_hanging_transaction() {
+    for (scope, seeds) in [(Scope::NodeBank, 0..15), (Scope::ClusterBank, 0..6)] {
+        let tally = seeds::run_many(scope, seeds, Duration::MAX, 1);
+        for event in [
+            "disk: power losses",
+            "bank: commits",
+            "bank: aborts",
+            "bank: tellers fenced",
+            "bank: transactions revoked",
+            "bank: transfers verified",
+            "bank: journal records compacted away",
+        ] {
+            assert!(
+                tally.count(event) > 0,
+                "no seed of {scope:?} reached {event:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn an_aborted_read_and_a_lost_commit_are_caught() {
+    assert_caught(Scope::NodeBank, Planted::DirtyRead, &["an aborted read"]);
+    assert_caught(
+        Scope::NodeBank,
+        Planted::FlushWithoutDsync,
+        &["the total has changed"],
+    );
 }
 
 const LOSS: &[&str] = &["records are lost", "has changed"];

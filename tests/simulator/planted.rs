@@ -24,6 +24,8 @@ pub enum Planted {
     IgnoredWriteError,
     /// The lane is not told that a queue group is ordered.
     NoKeyOrder,
+    /// A reader of committed records is given the aborted ones too.
+    DirtyRead,
 }
 
 pub struct LyingDisk(pub Rc<dyn Disk>, pub Planted);

@@ -49,7 +49,7 @@ pub fn run(seed: u64, planted: Option<Planted>) -> Tally {
     world.tally.take()
 }
 
-fn roomy_options(world: &World) -> Options {
+pub fn roomy_options(world: &World) -> Options {
     Options {
         store_bytes_max: None,
         ..node::random_options(world)
@@ -57,7 +57,7 @@ fn roomy_options(world: &World) -> Options {
 }
 
 /// Runs `work` on the node. `None` if the node crashed first.
-fn attempt<T>(node: &Node, work: impl Future<Output = T>) -> Option<T> {
+pub fn attempt<T>(node: &Node, work: impl Future<Output = T>) -> Option<T> {
     match node.process.run_within(PATIENCE, work) {
         Ok(value) => Some(value),
         Err(Halt::Killed) => None,
@@ -65,11 +65,11 @@ fn attempt<T>(node: &Node, work: impl Future<Output = T>) -> Option<T> {
     }
 }
 
-fn finish<T>(node: &Node, work: impl Future<Output = T>) -> T {
+pub fn finish<T>(node: &Node, work: impl Future<Output = T>) -> T {
     attempt(node, work).expect("no crash is due")
 }
 
-fn start(world: &Rc<World>, options: Options) -> Result<Rc<Node>, String> {
+pub fn start(world: &Rc<World>, options: Options) -> Result<Rc<Node>, String> {
     tracing::debug!(?options, "starting");
     world.forget_faults_of_the_last_life();
     world
@@ -95,7 +95,7 @@ fn start(world: &Rc<World>, options: Options) -> Result<Rc<Node>, String> {
 }
 
 /// Tries until a start succeeds. Only a fault of that very attempt may stop one.
-fn start_under_faults(world: &Rc<World>) -> Rc<Node> {
+pub fn start_under_faults(world: &Rc<World>) -> Rc<Node> {
     loop {
         let disk = &world.disk;
         let crashes = || disk.counters().power_losses + disk.counters().kills;

@@ -16,6 +16,8 @@ const FAILURES_MAX: u64 = 20;
 #[derive(Clone, Copy, Debug)]
 pub enum Scope {
     Node,
+    NodeBank,
+    ClusterBank,
     Cluster,
     Queues,
     /// Timers and half messages, on a single node or a cluster.
@@ -46,6 +48,8 @@ pub fn run_seed(scope: Scope, seed: u64, planted: Option<Planted>) -> Result<Tal
         )
     });
     let run = || match scope {
+        Scope::NodeBank => crate::bank::node::run(seed, planted),
+        Scope::ClusterBank => cluster::run_bank(seed, planted),
         Scope::Node => scenario::run(seed, planted),
         Scope::Held { is_single } => cluster::held::run(seed, planted, is_single),
         Scope::Cluster => cluster::run(seed, planted),
@@ -105,6 +109,8 @@ fn report(scope: Scope, seed: u64, failure: Failure) {
         Failure::Panic => "it panicked",
     };
     let prefix = match scope {
+        Scope::NodeBank => "BANK=1 ",
+        Scope::ClusterBank => "BANK=1 CLUSTER=1 ",
         Scope::Node => "",
         Scope::Cluster => "CLUSTER=1 ",
         Scope::Queues => "QUEUES=1 ",

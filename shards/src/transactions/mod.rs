@@ -35,7 +35,7 @@ use crate::{NewBatch, Shard};
 
 impl Shard {
     /// The lane that coordinates a transactional id.
-    pub(crate) fn transaction_lane(&self, id: &str) -> Result<LaneId, Error> {
+    pub fn transaction_lane(&self, id: &str) -> Result<LaneId, Error> {
         let catalog = self.catalog();
         let has_slots = catalog.lanes().next().is_some();
         has_slots

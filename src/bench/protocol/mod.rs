@@ -39,7 +39,21 @@ pub(super) trait Protocol: Send + Sync {
     fn fetcher(&self) -> Result<Box<dyn Fetcher>, BenchError>;
 }
 
+/// The frames that begin and commit one producer's transactions.
+pub(super) trait Transactor {
+    fn coordinator(&self) -> SocketAddr;
+    fn begin(&self, partitions: &[usize]) -> Result<Vec<u8>, BenchError>;
+    /// False if the request must be sent again.
+    fn has_begun(&self, reply: &[u8]) -> Result<bool, BenchError>;
+    fn commit(&self) -> Result<Vec<u8>, BenchError>;
+    fn check_committed(&self, reply: &[u8]) -> Result<(), BenchError>;
+}
+
 pub(super) trait Publisher {
+    /// Gives up its transactions' frames, if its records belong in transactions.
+    fn take_transactor(&mut self) -> Option<Box<dyn Transactor>> {
+        None
+    }
     /// Readies the next request. `first_sequence` counts from 0 in each partition, and `stamp`
     /// changes each value in place, given its slot in the batch.
     fn prepare(

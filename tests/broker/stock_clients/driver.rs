@@ -134,14 +134,18 @@ impl Driver {
         let status = wait_for(&what, || self.child.try_wait().unwrap());
         assert!(status.success(), "{}: {status}", self.title);
     }
-}
 
-impl Drop for Driver {
-    fn drop(&mut self) {
+    pub fn kill(&mut self) {
         if let Ok(None) = self.child.try_wait() {
             let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
             let _ = self.child.wait();
         }
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.kill();
         if std::thread::panicking() {
             let log = whole_lines(&self.stderr);
             let tail = &log[log.len().saturating_sub(LOG_LINES_SHOWN)..];

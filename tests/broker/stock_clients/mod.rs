@@ -2,6 +2,7 @@
 //! its default settings; `features` has those that need particular clients or settings.
 
 pub mod driver;
+mod exactly_once;
 mod features;
 mod stage;
 

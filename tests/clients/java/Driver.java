@@ -9,6 +9,7 @@ import java.util.Map;
 import java.util.Properties;
 import java.util.StringJoiner;
 import java.util.concurrent.ExecutionException;
+import java.util.function.BooleanSupplier;
 import org.apache.kafka.clients.admin.Admin;
 import org.apache.kafka.clients.admin.AlterConfigOp;
 import org.apache.kafka.clients.admin.ConfigEntry;
@@ -44,6 +45,7 @@ public final class Driver {
     switch (args[0]) {
       case "produce" -> produce(args[2], settings);
       case "consume" -> consume(args[2], args[3], settings);
+      case "transform" -> Transform.run(args[2], args[3], args[4], settings, inputIsOpen());
       case "admin" -> admin(settings);
       default -> throw new IllegalArgumentException(args[0]);
     }
@@ -100,16 +102,21 @@ public final class Driver {
     }
   }
 
-  private static void consume(String topic, String group, Properties settings) {
-    settings.put("group.id", group);
-    settings.putIfAbsent("auto.offset.reset", "earliest");
+  private static BooleanSupplier inputIsOpen() {
     var reader = new Thread(() -> INPUT.lines().forEach(line -> {}));
     reader.setDaemon(true);
     reader.start();
+    return reader::isAlive;
+  }
+
+  private static void consume(String topic, String group, Properties settings) {
+    settings.put("group.id", group);
+    settings.putIfAbsent("auto.offset.reset", "earliest");
+    var running = inputIsOpen();
     var strings = new StringDeserializer();
     try (var consumer = new KafkaConsumer<>(settings, strings, strings)) {
       consumer.subscribe(List.of(topic), new Listener());
-      while (reader.isAlive()) {
+      while (running.getAsBoolean()) {
         for (var it : consumer.poll(Duration.ofMillis(100))) {
           var headers = new StringJoiner(",");
           for (var header : it.headers()) {

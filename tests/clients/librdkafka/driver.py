@@ -5,7 +5,14 @@ import threading
 import time
 from functools import partial
 
-from confluent_kafka import Consumer, ConsumerGroupTopicPartitions, KafkaException, Producer
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    Consumer,
+    ConsumerGroupTopicPartitions,
+    KafkaException,
+    Producer,
+    TopicPartition,
+)
 from confluent_kafka.admin import (
     AdminClient,
     AlterConfigOpType,
@@ -16,6 +23,8 @@ from confluent_kafka.admin import (
 )
 
 import lines
+
+ABORT_EVERY = 4
 
 
 def produce(bootstrap, topic, settings):
@@ -77,6 +86,65 @@ def consume(bootstrap, topic, group, settings):
     consumer.close()
 
 
+def insist(call, *arguments):
+    while True:
+        try:
+            return call(*arguments)
+        except KafkaException as error:
+            if not error.args[0].retriable():
+                raise
+
+
+def copy(producer, generation, messages, output):
+    ends = {}
+    for message in messages:
+        producer.produce(output, key=message.value(), value=message.value())
+        ends[message.topic(), message.partition()] = message.offset() + 1
+    producer.flush()
+    offsets = [TopicPartition(*place, offset) for place, offset in ends.items()]
+    insist(producer.send_offsets_to_transaction, offsets, generation)
+
+
+def rewind(consumer):
+    for commit in insist(consumer.committed, consumer.assignment()):
+        if commit.offset < 0:
+            commit.offset = OFFSET_BEGINNING
+        consumer.seek(commit)
+
+
+def transform(bootstrap, source, output, group, settings):
+    common = {"bootstrap.servers": bootstrap}
+    producer = Producer({**common, "transactional.id": settings.pop("transactional.id")})
+    ours = {"group.id": group, "auto.offset.reset": "earliest", "enable.auto.commit": False}
+    consumer = Consumer({**common, **ours, **settings})
+    insist(producer.init_transactions)
+    consumer.subscribe([source])
+    running, count = lines.input_is_open(), 0
+    while running():
+        message = consumer.poll(0.1)
+        if message is None or message.error():
+            continue
+        # Taken now, so that a rebalance during the next polls gets the offsets refused.
+        generation = consumer.consumer_group_metadata()
+        messages = [message]
+        while len(messages) < 500 and (message := consumer.poll(0)) is not None:
+            if not message.error():
+                messages.append(message)
+        count += 1
+        producer.begin_transaction()
+        try:
+            copy(producer, generation, messages, output)
+            if count % ABORT_EVERY:
+                insist(producer.commit_transaction)
+                continue
+        except KafkaException as error:
+            print(error, file=sys.stderr)
+        # This raises if the error was fatal.
+        insist(producer.abort_transaction)
+        rewind(consumer)
+    consumer.close()
+
+
 def result(futures):
     (future,) = futures.values()
     return future.result()
@@ -123,4 +191,4 @@ def admin(bootstrap, settings):
             lines.say("refused", error.args[0].code())
 
 
-lines.main(produce, consume, admin)
+lines.main(produce, consume, transform, admin)

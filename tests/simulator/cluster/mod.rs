@@ -3,6 +3,7 @@
 //! No acknowledged write is lost, no reader sees a record that later vanishes or changes, a refused
 //! write never appears, the replicas agree, and the cluster recovers once the faults stop.
 
+mod bank;
 mod clients;
 mod faults;
 pub mod held;
@@ -91,6 +92,10 @@ fn run_with(
     }
     world.count("cluster: virtual seconds", sim.now().as_secs());
     world.tally.take()
+}
+
+pub fn run_bank(seed: u64, planted: Option<Planted>) -> Tally {
+    run_with(seed, planted, Cluster::live_as_bank)
 }
 
 impl Cluster {

@@ -6,6 +6,7 @@
 mod call;
 mod fetch;
 mod produce;
+mod transaction;
 
 use std::collections::BTreeMap;
 use std::net::{SocketAddr, TcpStream};
@@ -267,15 +268,23 @@ impl Protocol for Kafka {
         call::frame_bytes
     }
 
-    fn publisher(&self, _: u32, values: &[&[u8]]) -> Result<Box<dyn Publisher>, BenchError> {
+    fn publisher(&self, number: u32, values: &[&[u8]]) -> Result<Box<dyn Publisher>, BenchError> {
         let args = &self.plan.args;
         let oldest = match args.compression {
             Compression::Zstd => 7,
             _ => 3,
         };
         let version = self.versions.pick::<ProduceRequest>(oldest..=11)?;
-        let producer = args.idempotent.then(|| self.new_producer_id());
-        let template = produce::Template::new(&self.plan, version, producer.transpose()?, values)?;
+        let identity = args.transaction.map(|_| self.take_transactional_id(number));
+        let identity = identity.transpose()?;
+        let producer = match &identity {
+            Some(identity) => Some(identity.producer),
+            None => args
+                .idempotent
+                .then(|| self.new_producer_id())
+                .transpose()?,
+        };
+        let template = produce::Template::new(&self.plan, version, producer, identity, values)?;
         Ok(Box::new(template))
     }
 

@@ -10,10 +10,11 @@ use millrace_wire::compression::{self, Codec};
 use millrace_wire::kafka::LENGTH_BYTES;
 
 use super::call::{self, check};
+use super::transaction::Identity;
 use super::{TIMEOUT_MS, only, text};
 use crate::bench::BenchError;
 use crate::bench::args::{Acks, Plan};
-use crate::bench::protocol::{KEY_BYTES, Publisher, key, patch};
+use crate::bench::protocol::{KEY_BYTES, Publisher, Transactor, key, patch};
 
 /// The first version with variable-length sizes and tagged fields.
 const FLEXIBLE: i16 = 9;
@@ -27,6 +28,7 @@ pub(super) struct Template {
     version: i16,
     codec: Codec,
     idempotent: bool,
+    identity: Option<Identity>,
     plain: Vec<u8>,
     /// The frame and its batch, if there is a codec.
     compressed: Vec<u8>,
@@ -71,11 +73,15 @@ impl Template {
         plan: &Plan,
         version: i16,
         producer: Option<(i64, i16)>,
+        identity: Option<Identity>,
         values: &[&[u8]],
     ) -> Result<Self, BenchError> {
         let mut builder = BatchBuilder::new();
         if let Some((id, epoch)) = producer {
             builder.set_producer(id, epoch, 0);
+        }
+        if identity.is_some() {
+            builder.set_transactional();
         }
         let push = |value: &&[u8]| {
             let key = plan.args.keys.map(|_| &[0; KEY_BYTES][..]);
@@ -94,6 +100,7 @@ impl Template {
                 Acks::Leader => 1,
                 Acks::All => -1,
             })
+            .with_transactional_id(identity.as_ref().map(|it| it.id.clone()))
             .with_timeout_ms(TIMEOUT_MS)
             .with_topic_data(vec![topic]);
         let mut plain = call::encode(version, &request)?;
@@ -103,6 +110,7 @@ impl Template {
             version,
             codec: plan.args.compression.codec(),
             idempotent: producer.is_some(),
+            identity,
             partition_at: plain.len() - 4,
             batch: append_batch(&mut plain, version, &builder.finish()),
             plain,
@@ -140,6 +148,10 @@ impl Template {
 }
 
 impl Publisher for Template {
+    fn take_transactor(&mut self) -> Option<Box<dyn Transactor>> {
+        Some(Box::new(self.identity.take()?))
+    }
+
     fn prepare(
         &mut self,
         request: u64,
@@ -225,7 +237,7 @@ mod tests {
         }
         let line = ["bench", "--topic", topic, "--compression", codec.name()];
         let plan = Plan::new(Line::parse_from(line).args, &[0]).unwrap();
-        Template::new(&plan, version, Some((7, 1)), &[&[0; 100][..]; 70]).unwrap()
+        Template::new(&plan, version, Some((7, 1)), None, &[&[0; 100][..]; 70]).unwrap()
     }
 
     #[test]

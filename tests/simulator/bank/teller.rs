@@ -1,0 +1,233 @@
+//! The producers of the bank. One that meets any trouble starts a new epoch.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use millrace_shards::{Append, Isolation, NewBatch, Shard, TxnRequest as Request};
+use millrace_state::offsets::Commit;
+use millrace_state::producers::Producer;
+use millrace_state::settings::Durability;
+use millrace_state::transactions::{Decision, Fate, Init, Participant, Transactor, TxnError};
+use millrace_state::{Error, PartitionId, Placement, Topic};
+use millrace_wire::batch::BatchBuilder;
+
+use super::{Bank, IDS, Leg, Status, Venue};
+
+const TRIES_MAX: usize = 12;
+
+struct Teller<'a, V> {
+    bank: &'a Bank,
+    venue: &'a V,
+    id: &'static str,
+    /// A Kafka producer runs many transactions in one epoch, and must find each leader itself.
+    is_kafka: bool,
+    sequences: BTreeMap<PartitionId, u32>,
+}
+
+impl Bank {
+    pub async fn run_teller(&self, venue: &impl Venue, number: usize, transfers: u64) {
+        let world = &self.world;
+        let mut teller = Teller {
+            bank: self,
+            venue,
+            id: IDS[number % IDS.len()],
+            is_kafka: world.one_in(2),
+            sequences: BTreeMap::new(),
+        };
+        let mut held = None;
+        for _ in 0..transfers {
+            let who = match held.take().filter(|_| teller.is_kafka) {
+                Some(who) => Ok(who),
+                None => teller.init().await,
+            };
+            let result = match &who {
+                Ok(who) => teller.transfer(who).await,
+                Err(error) => Err(error.clone()),
+            };
+            match result {
+                Ok(()) => held = who.ok(),
+                Err(Error::Transaction(TxnError::Fenced { .. })) => {
+                    world.count("bank: tellers fenced", 1)
+                }
+                Err(Error::Transaction(TxnError::Revoked)) => {
+                    world.count("bank: transactions revoked", 1)
+                }
+                Err(_) => world.count("bank: transactions given up", 1),
+            }
+            world.sleep_ms(..world.pick(&[1, 1, 20, 200])).await;
+        }
+    }
+}
+
+impl<V: Venue> Teller<'_, V> {
+    /// Repeats a request whose failure says nothing about the transaction.
+    async fn retry<T: Send + 'static, F: Future<Output = Result<T, Error>> + 'static>(
+        &self,
+        work: impl FnOnce(Rc<Shard>) -> F + Clone,
+    ) -> Result<T, Error> {
+        for _ in 1..TRIES_MAX {
+            match self.venue.call(work.clone()).await {
+                Err(Error::Transaction(error)) if error != TxnError::Concurrent => {
+                    return Err(error.into());
+                }
+                Err(_) => self.bank.world.sleep_ms(..20).await,
+                done => return done,
+            }
+        }
+        self.venue.call(work).await
+    }
+
+    async fn ask(&self, request: Request) -> Result<Transactor, Error> {
+        let (id, is_kafka) = (self.id, self.is_kafka);
+        let asked = self.retry(move |shard| async move {
+            match is_kafka {
+                true => shard.transact_here(id, request).await,
+                false => shard.transact(id, request).await,
+            }
+        });
+        Ok(asked.await?.who().clone())
+    }
+
+    async fn init(&mut self) -> Result<Transactor, Error> {
+        self.sequences.clear();
+        let init = Init {
+            timeout_ms: self.bank.world.pick(&[300, 3000, 3000]),
+            held: None,
+            // Small, so that producer ids change too.
+            epoch_max: 20,
+        };
+        self.ask(Request::Init(init, !self.is_kafka)).await
+    }
+
+    async fn join(&self, who: &Transactor, participant: Participant) -> Result<(), Error> {
+        let who = who.clone();
+        match self.is_kafka {
+            true => self
+                .ask(Request::KafkaAdd(who, vec![participant]))
+                .await
+                .map(drop),
+            false => {
+                self.retry(
+                    move |shard| async move { shard.join_transaction(&who, participant).await },
+                )
+                .await
+            }
+        }
+    }
+
+    async fn transfer(&mut self, who: &Transactor) -> Result<(), Error> {
+        let (bank, world) = (self.bank, &self.bank.world);
+        let transfer = bank.transfers.borrow().len() as u64;
+        bank.transfers
+            .borrow_mut()
+            .push((self.id, Status::Uncommitted));
+        let amount = world.number(1..1000) as i64;
+        let mut written = Vec::new();
+        for (topic, amount) in [
+            (&bank.ledger, -amount),
+            (&bank.journal, 0),
+            (&bank.ledger, amount),
+        ] {
+            written.push(self.write(who, topic, Leg { transfer, amount }).await?);
+        }
+        self.send_offset(who, transfer).await?;
+        if world.one_in(25) {
+            world.sleep_ms(300..900).await;
+        }
+        let decision = if world.one_in(4) {
+            Decision::Abort
+        } else {
+            Decision::Commit
+        };
+        let status = || bank.transfers.borrow()[transfer as usize].1;
+        let set_status = |status| bank.transfers.borrow_mut()[transfer as usize].1 = status;
+        if decision == Decision::Commit {
+            set_status(Status::InDoubt);
+        }
+        let request = match self.is_kafka {
+            true => Request::KafkaEnd(who.clone(), decision),
+            false => Request::End(who.clone(), decision),
+        };
+        let ended = self.ask(request).await;
+        if let Err(Error::Transaction(TxnError::Revoked | TxnError::Aborted)) = ended {
+            ensure!(
+                status() != Status::Committed,
+                "an aborted read: transfer {transfer}"
+            );
+            set_status(Status::Uncommitted);
+        }
+        ended?;
+        if decision == Decision::Abort {
+            world.count("bank: aborts", 1);
+            return Ok(());
+        }
+        world.count("bank: commits", 1);
+        set_status(Status::Committed);
+        if let Ok(page) = bank
+            .read(self.venue, written[0], Isolation::Uncommitted)
+            .await
+        {
+            let fate = page.batches.first().map(|stored| stored.fate);
+            ensure!(
+                fate == Some(Fate::Visible),
+                "transfer {transfer} is committed, and is read as {fate:?}"
+            );
+        }
+        Ok(())
+    }
+
+    /// Returns where the record went.
+    async fn write(
+        &mut self,
+        who: &Transactor,
+        topic: &Topic,
+        leg: Leg,
+    ) -> Result<(Placement, u64), Error> {
+        let world = &self.bank.world;
+        let number = world.number(..topic.partitions.len() as u64) as i64;
+        let place = topic.partition(number)?;
+        self.join(who, Participant::partition(topic, number)?)
+            .await?;
+        let next = self.sequences.entry(place.id).or_default();
+        let (id, epoch, sequence) = (who.producer, who.epoch as i16, *next);
+        *next += 1;
+        let (mut builder, value) = (BatchBuilder::new(), leg.encode(world.pick(&[0, 200, 3000])));
+        builder.set_producer(id, epoch, sequence as i32);
+        builder.set_transactional();
+        builder.push(1, Some(self.id.as_bytes()), Some(&value), &[]);
+        let mut batch = NewBatch::new(
+            builder.finish(),
+            1,
+            Producer::Transactional {
+                id,
+                epoch,
+                sequence,
+            },
+        );
+        if !self.is_kafka {
+            batch.join(who, u64::from(sequence) + 1);
+        }
+        let (append, may_forward) = (
+            Append::new(place.id, vec![batch], Durability::Replicated),
+            !self.is_kafka,
+        );
+        let written = self
+            .retry(move |shard| async move { shard.append(place.lane, append, may_forward).await });
+        Ok((place, written.await?.last_offset))
+    }
+
+    async fn send_offset(&self, who: &Transactor, offset: u64) -> Result<(), Error> {
+        let (group, who) = (self.id, who.clone());
+        let locate = move |shard: Rc<Shard>| async move { shard.transaction_lane(group) };
+        let (name, lane) = (group.into(), self.retry(locate).await?);
+        self.join(&who, Participant::Group { name, lane }).await?;
+        let commits = vec![Commit::new(&self.bank.ledger, 0, offset)?];
+        self.retry(move |shard| async move {
+            let stage = move |lane: &Rc<millrace_shards::Lane>, group: &str| {
+                lane.stage_offsets(&who, group.into(), None, commits)
+            };
+            shard.on_group(group, stage).await
+        })
+        .await
+    }
+}

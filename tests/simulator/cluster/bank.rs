@@ -1,0 +1,77 @@
+//! The bank on a cluster, under all of its faults.
+
+use std::rc::Rc;
+
+use millrace_io::host::Host;
+use millrace_io::sim::Process;
+use millrace_shards::Shard;
+use millrace_state::Error;
+
+use super::Cluster;
+use crate::bank::{self, Bank, TELLERS, Venue};
+
+impl Venue for Cluster {
+    async fn call<T: Send + 'static, F: Future<Output = Result<T, Error>> + 'static>(
+        &self,
+        work: impl FnOnce(Rc<Shard>) -> F,
+    ) -> Result<T, Error> {
+        self.on_any_node(work).await
+    }
+}
+
+impl Cluster {
+    pub(super) async fn live_as_bank(self: Rc<Self>, clients: Process) {
+        let world = &self.world;
+        self.form().await;
+        let mut topics = Vec::new();
+        for (name, change) in bank::topics() {
+            let create = async || {
+                let change = change.clone();
+                let plan =
+                    self.on_any_node(|shard| async move { shard.change_topic(name, change).await });
+                plan.await.map_err(|error| error.to_string())
+            };
+            topics.push(self.eventually("creating a topic", create).await.topic);
+        }
+        let bank = Bank::open(world, topics.try_into().expect("there are two"));
+        for number in 0..=TELLERS {
+            let (bank, own) = (bank.clone(), self.clone());
+            clients.spawn(Box::pin(async move {
+                match number {
+                    TELLERS => bank.run_reader(&*own, u64::MAX).await,
+                    _ => bank.run_teller(&*own, number, u64::MAX).await,
+                }
+            }));
+        }
+        self.wires.fault_rarity.set(world.pick(&[0, 300, 50, 15]));
+        for _ in 0..world.number(3..9) {
+            world.sleep_ms(0..world.pick(&[50, 700, 1500])).await;
+            self.strike().await;
+        }
+        world.sleep_ms(0..700).await;
+        clients.kill();
+        self.wires.fault_rarity.set(0);
+        self.heal();
+        self.settle().await;
+        // A request that was still on its way may begin a transaction, or end one.
+        world.sleep_ms(4000..5000).await;
+        let audit = async || {
+            let shards = self
+                .serving()
+                .into_iter()
+                .flat_map(|(machine, _)| machine.shards());
+            for lane in shards.flat_map(|shard| shard.lanes()) {
+                if let Some((_, open)) = lane.state().participants().iter().next() {
+                    return Err(format!(
+                        "a transaction hangs on lane {}: {open:?}",
+                        lane.id()
+                    ));
+                }
+            }
+            bank.audit(&*self).await
+        };
+        self.eventually("the audit", audit).await;
+        self.eventually("agreeing", async || self.compare_replicas().await)
+            .await;
+    }
+}
