@@ -321,6 +321,7 @@ impl Desk {
         &self,
         calls: impl Iterator<Item = (LaneId, Participate)>,
     ) -> Result<Tally, Error> {
+        let calls = calls.filter(|(lane, _)| !self.shard.is_given_up(*lane));
         let asked = calls.map(|(lane, call)| self.shard.ask(lane, call));
         let tallies = join_all(asked).await.into_iter().sum();
         match tallies {

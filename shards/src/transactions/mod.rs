@@ -43,6 +43,13 @@ impl Shard {
             .ok_or(Error::NotReady)
     }
 
+    /// Whether a forced recovery gave the lane up, so that it will never answer.
+    fn is_given_up(&self, lane: LaneId) -> bool {
+        let catalog = self.catalog();
+        let cluster = catalog.cluster();
+        (lane.0 as usize) < cluster.lanes.len() && cluster.plan(lane).is_none()
+    }
+
     /// Has the coordinator of `id` serve `request`, on whichever node that is.
     pub async fn transact(self: &Rc<Self>, id: &str, request: Request) -> Result<Standing, Error> {
         let (lane, id) = (self.transaction_lane(id)?, id.into());

@@ -113,7 +113,7 @@ impl Shard {
                     && standing.phase == Phase::Open
             }
             Err(Error::Transaction(TxnError::NotFound)) => false,
-            Err(_) => true,
+            Err(_) => !self.is_given_up(open.coordinator),
         };
         // Had its coordinator known of this lane, it would have closed it here before answering.
         if is_known
