@@ -9,7 +9,7 @@ use crate::entry::{Change, Entry, Records};
 use crate::groups::{Group, Groups};
 use crate::held::{self, Held, HeldChange};
 use crate::kafka_groups;
-use crate::offsets::{self, OffsetChange, Offsets};
+use crate::offsets::{self, Commit, OffsetChange, Offsets};
 use crate::partitions::{Order, Partition, Partitions};
 use crate::producers::{History, Pair, Producer, Producers, Verdict};
 use crate::queues::{self, Queues};
@@ -205,7 +205,14 @@ impl LaneState {
 
     fn store_offsets(&mut self, open: &Open, decision: Decision) {
         for (group, staged) in open.groups.iter().filter(|_| decision == Decision::Commit) {
-            let change = OffsetChange::Commit(staged.commits.values().cloned().collect());
+            let mut commits = Vec::from_iter(staged.commits.values().cloned());
+            // A Wire v2 offset never falls, even behind a commit that came after the last check.
+            if staged.member.is_some() {
+                let rises =
+                    |it: &Commit| self.offsets.check_rising(group, std::slice::from_ref(it));
+                commits.retain(|commit| rises(commit).is_ok());
+            }
+            let change = OffsetChange::Commit(commits);
             self.offsets.apply(group, &change, self.time_ms);
         }
     }

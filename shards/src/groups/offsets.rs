@@ -4,10 +4,12 @@ use std::rc::Rc;
 
 use millrace_state::entry::Change;
 use millrace_state::offsets::{Commit, Committed, OffsetChange};
+use millrace_state::transactions::TxnError;
 use millrace_state::{Error, LaneId, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Call, Op};
+use crate::transactions::{STABLE_PATIENCE, STABLE_POLL};
 use crate::{Answer, Lane, Responder, Shard};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -24,6 +26,10 @@ impl Call for CommittedOffset {
         shard.with_lane(lane, responder, |lane, responder| {
             lane.step(responder, || {
                 let ahead = lane.ahead();
+                let mut pending = ahead.participants().pending_offsets(&self.group, false);
+                if pending.any(|(_, commits)| commits.contains_key(&self.partition)) {
+                    return Err(TxnError::UnstableOffsets.into());
+                }
                 let commit = ahead.offsets().get(&self.group, self.partition);
                 Ok(commit.map(|commit| commit.offset))
             });
@@ -32,14 +38,26 @@ impl Call for CommittedOffset {
 }
 
 impl Shard {
-    /// The group's commit for one partition, from whichever node coordinates the group.
+    /// The group's commit for one partition, from whichever node coordinates the group. It waits
+    /// for a transaction that may be about to move it.
     pub(crate) async fn committed_offset(
         self: &Rc<Self>,
         group: &str,
         partition: PartitionId,
     ) -> Result<Option<u64>, Error> {
         let (lane, group) = (self.catalog().coordinator(group), group.to_owned());
-        self.ask(lane, CommittedOffset { group, partition }).await
+        let (call, deadline) = (
+            CommittedOffset { group, partition },
+            self.host.now() + STABLE_PATIENCE,
+        );
+        loop {
+            match self.ask(lane, call.clone()).await {
+                Err(Error::Transaction(_)) if self.host.now() < deadline => {
+                    self.host.sleep(STABLE_POLL).await
+                }
+                result => return result,
+            }
+        }
     }
 
     /// Stores all of `commits` or none, if `check` allows it in the same step. An offset may fall.

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use kafka_protocol::protocol::{Decodable, Encodable, Request, StrBytes};
@@ -29,6 +30,8 @@ pub(super) struct Call {
     pub client_id: StrBytes,
     /// Whether the request is so large that others may be waiting for it to end.
     pub holds_budget: bool,
+    /// When the connection's first request came, on the clock that the node's shards share.
+    pub connected: Duration,
 }
 
 /// A request's body whose lengths are sound. It is decoded when its turn comes.

@@ -22,6 +22,7 @@ mod topics;
 mod transactions;
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::StrBytes;
@@ -41,7 +42,8 @@ const QUERY_BYTES_MAX: usize = 8 << 20;
 /// One connection's Kafka state.
 #[derive(Default)]
 pub(crate) struct KafkaAdapter {
-    has_served: bool,
+    /// When its first request came.
+    connected: Option<Duration>,
 }
 
 /// Requests that change topics or delete records are barriers, so that what follows sees the change.
@@ -77,7 +79,7 @@ fn dispatch(call: Call, body: Body) -> Result<Step, Violation> {
         key::ADD_PARTITIONS_TO_TXN => call.query(body, transactions::add_partitions),
         key::ADD_OFFSETS_TO_TXN => call.query(body, transactions::add_offsets),
         key::TXN_OFFSET_COMMIT => call.query(body, transactions::commit_offsets),
-        key::END_TXN => call.barrier(body, transactions::end),
+        key::END_TXN => Step::Barrier(call.start(body, transactions::end)),
         key::WRITE_TXN_MARKERS => call.query(body, transactions::write_markers),
         key::DESCRIBE_TRANSACTIONS => call.query(body, transactions::describe),
         key::LIST_TRANSACTIONS => call.query(body, transactions::list),
@@ -121,7 +123,7 @@ impl Adapter for KafkaAdapter {
         };
         let bytes = LENGTH_BYTES + u32::from_be_bytes(*start) as usize;
         if !(Header::BYTES..=FRAME_BYTES_MAX).contains(&bytes) {
-            return Err(Violation(match self.has_served || start[0] == 0 {
+            return Err(Violation(match self.connected.is_some() || start[0] == 0 {
                 true => format!("a Kafka frame cannot have {bytes} bytes"),
                 false => format!("the client speaks {}, not Kafka", guess_protocol(start)),
             }));
@@ -161,7 +163,7 @@ impl Adapter for KafkaAdapter {
             correlation_id,
         } = header(frame);
         let (position, api) = Api::find(key).ok_or_else(|| unserved(key, version))?;
-        self.has_served = true;
+        let connected = *(self.connected).get_or_insert_with(|| session.shard.host.now());
         session.shard.counters.kafka.requests[position].add(1);
         tracing::debug!(peer = %session.peer, api = api.name, version, id = correlation_id, "request");
         let mut call = Call {
@@ -171,6 +173,7 @@ impl Adapter for KafkaAdapter {
             correlation_id,
             client_id: StrBytes::default(),
             holds_budget: false,
+            connected,
         };
         if !api.has(version) {
             return match key {

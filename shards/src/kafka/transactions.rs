@@ -30,6 +30,7 @@ use super::call::topic_for;
 use super::errors::{self, Code, verdict_code};
 use super::groups::caller;
 use super::{Call, text};
+use crate::connection::Reply;
 use crate::transactions::{Request, kafka_epoch};
 
 /// The states that Kafka has and we never reach.
@@ -55,6 +56,7 @@ pub(super) fn classify(error: &TxnError) -> Code {
         TxnError::InvalidTimeout => Code::InvalidTransactionTimeout,
         TxnError::NotFound | TxnError::UnknownProducer => Code::InvalidProducerIdMapping,
         TxnError::Fenced { .. } | TxnError::Revoked => Code::InvalidProducerEpoch,
+        TxnError::LateEnd => Code::NotCoordinator,
         TxnError::Concurrent => Code::ConcurrentTransactions,
         TxnError::UnstableOffsets => Code::UnstableOffsetCommit,
         TxnError::NotOpen
@@ -180,15 +182,19 @@ pub(super) async fn add_offsets(
     AddOffsetsToTxnResponse::default().with_error_code(code)
 }
 
-pub(super) async fn end(call: Call, request: EndTxnRequest) -> EndTxnResponse {
+pub(super) async fn end(call: Call, request: EndTxnRequest) -> Reply {
     let id = &request.transactional_id;
     let who = transactor(id, request.producer_id, request.producer_epoch);
     let decision = match request.committed {
         true => Decision::Commit,
         false => Decision::Abort,
     };
-    let ended = (call.shard()).transact_here(id, Request::KafkaEnd(who, decision));
-    EndTxnResponse::default().with_error_code(code(&call, &ended.await))
+    let ended = (call.shard()).transact_here(id, Request::KafkaEnd(who, decision, call.connected));
+    match ended.await {
+        // If the producer is still there after all, it asks again on a new connection.
+        Err(error @ Error::Transaction(TxnError::LateEnd)) => call.close(&error.to_string()),
+        ended => call.reply(&EndTxnResponse::default().with_error_code(code(&call, &ended))),
+    }
 }
 
 fn read_commit(

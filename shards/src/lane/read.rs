@@ -247,6 +247,8 @@ impl Lane {
         }
         if (page.batches.iter()).any(|stored| stored.fate == Fate::Forgotten) {
             self.recall_fates(want.place.id, &mut page.batches).await?;
+            // Or a marker that retention took meanwhile would pass for a commit's.
+            self.extent_at(want)?;
         }
         if isolation == Isolation::Committed {
             page.batches.retain(|stored| stored.fate == Fate::Visible);

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use millrace_state::entry::Change;
 use millrace_state::transactions::{
@@ -31,14 +32,14 @@ pub enum Request {
     End(Transactor, Decision),
     /// Begins a transaction if none is open.
     KafkaAdd(Transactor, Vec<Participant>),
-    /// Asks the participants nothing before it decides.
-    KafkaEnd(Transactor, Decision),
+    /// Asks the participants nothing before it decides. The time is when its connection began.
+    KafkaEnd(Transactor, Decision, Duration),
     /// Fails unless the transaction is open, and says why.
     Check(Transactor),
     Describe,
     /// For an operator.
     Abort,
-    /// Aborts it if its time is up, and completes it if it is decided.
+    /// Completes it if it is decided.
     Tend,
 }
 
@@ -169,13 +170,13 @@ impl Desk {
                 }
                 self.step(|_, ids| ids.plan_end(&who, decision))
             }
-            Request::KafkaEnd(who, decision) => self.step(|_, ids| ids.plan_end(&who, decision)),
-            Request::Abort => self.step(|_, ids| ids.plan_abort(&self.id)),
-            Request::Tend => self.step(|lane, ids| {
-                let is_overdue = ids.get(&self.id)?.is_overdue(lane.host.wall_ms());
-                let abort = CoordinatorStep::Decide(Decision::Abort, Some(Revocation::Timeout));
-                Ok(Vec::from_iter(is_overdue.then_some(abort)))
+            Request::KafkaEnd(who, decision, connected) => self.step(|lane, ids| {
+                let steps = ids.plan_end(&who, decision)?;
+                lane.transaction_watch.note_end(who.producer, connected)?;
+                Ok(steps)
             }),
+            Request::Abort => self.step(|_, ids| ids.plan_abort(&self.id)),
+            Request::Tend => self.step(|_, _| Ok(Vec::new())),
         };
         self.complete(decided.await?).await
     }

@@ -26,7 +26,7 @@ use millrace_wire::batch;
 
 pub(crate) use coordinator::Coordinate;
 pub use coordinator::{Request, Standing};
-pub(crate) use offsets::StageOffsets;
+pub(crate) use offsets::{STABLE_PATIENCE, STABLE_POLL, StageOffsets};
 pub(crate) use participant::Participate;
 pub(crate) use survey::{ListHolds, ListTransactions};
 pub(crate) use watch::Watch;

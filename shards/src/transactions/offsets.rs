@@ -21,8 +21,8 @@ use crate::cluster::{Call, Op};
 use crate::{Answer, Claim, Lane, Responder, Shard};
 
 /// How long a Wire v2 reader of offsets waits for a transaction. SDKs give up after five seconds.
-const STABLE_PATIENCE: Duration = Duration::from_secs(3);
-const STABLE_POLL: Duration = Duration::from_millis(5);
+pub(crate) const STABLE_PATIENCE: Duration = Duration::from_secs(3);
+pub(crate) const STABLE_POLL: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct StageOffsets {

@@ -3,7 +3,7 @@
 //! aborts any that their coordinator does not know, so that none can hang.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,8 +25,9 @@ const SWEEP: Duration = Duration::from_millis(200);
 const SWEEPS_PER_INQUIRY: u64 = 25;
 /// The transactions that one lane sees to at once.
 const ERRANDS_MAX: usize = 256;
+const ENDS_MAX: usize = 32_768;
 
-/// One lane's volatile part. Losing it only delays a sweep's work.
+/// One lane's volatile part. Nothing that a client was promised rests on it.
 #[derive(Default)]
 pub(crate) struct Watch {
     /// The producers and numbers that were ending at the last sweep.
@@ -35,6 +36,8 @@ pub(crate) struct Watch {
     open: RefCell<BTreeSet<(i64, u64)>>,
     /// The producers that a task is seeing to, as their coordinator or not.
     errands: RefCell<BTreeSet<(i64, bool)>>,
+    /// For each Kafka producer, when the connection of its last EndTxn began.
+    ends: RefCell<BTreeMap<i64, Duration>>,
     committed: Counter,
     aborted: Counter,
     timed_out: Counter,
@@ -42,6 +45,22 @@ pub(crate) struct Watch {
 }
 
 impl Watch {
+    /// A Kafka producer keeps its epoch, but repeats an EndTxn only on a new connection. So one
+    /// that comes on an older connection than the last may be a copy that it has given up on.
+    pub(super) fn note_end(&self, producer: i64, connected: Duration) -> Result<(), Error> {
+        let mut ends = self.ends.borrow_mut();
+        if ends.get(&producer).is_some_and(|last| connected < *last) {
+            return Err(TxnError::LateEnd.into());
+        }
+        if ends.insert(producer, connected).is_none() && ends.len() > ENDS_MAX {
+            // Ids are random, so a neighbour's is as good a choice as any.
+            let other = ends.range(..producer).next_back().or(ends.last_key_value());
+            let other = other.map(|(other, _)| *other);
+            other.inspect(|other| _ = ends.remove(other));
+        }
+        Ok(())
+    }
+
     pub(super) fn count(&self, id: &str, decision: Decision, revocation: Option<Revocation>) {
         match decision {
             Decision::Commit => self.committed.add(1),
@@ -61,19 +80,35 @@ impl Shard {
         self.host.spawn(Box::pin(task));
     }
 
+    /// From a random start, so that errands which keep failing cannot hold the others up for good.
+    fn in_turn<T>(&self, mut due: Vec<T>) -> Vec<T> {
+        if due.len() > 1 {
+            let first = self.host.random() as usize % due.len();
+            due.rotate_left(first);
+        }
+        due
+    }
+
     fn tend(self: &Rc<Self>, lane: &Rc<Lane>) {
         let (now_ms, ids) = (self.host.wall_ms(), lane.ahead().transactions().clone());
         let (before, mut ending) = (lane.transaction_watch.ending.take(), BTreeSet::new());
+        let mut due = Vec::new();
         for (id, known) in ids.unfinished() {
-            // Its own request is usually completing it, and gets a sweep's time for that.
             let key = (known.producer, known.number);
-            let is_late = known.phase != Phase::Open && ending.insert(key) && before.contains(&key);
-            if is_late || known.is_overdue(now_ms) {
-                let (shard, id) = (self.clone(), id.clone());
-                lane.run_errand((known.producer, true), async move {
-                    _ = shard.transact_here(&id, Request::Tend).await;
-                });
+            if known.is_overdue(now_ms) {
+                let abort = CoordinatorStep::Decide(Decision::Abort, Some(Revocation::Timeout));
+                _ = lane.coordinate_transaction(id, |_, _| Ok(vec![abort]));
+                due.push((id.clone(), known.producer));
+            } else if known.phase != Phase::Open && ending.insert(key) && before.contains(&key) {
+                // Its own request is usually completing it, and has had a sweep's time for that.
+                due.push((id.clone(), known.producer));
             }
+        }
+        for (id, producer) in self.in_turn(due) {
+            let shard = self.clone();
+            lane.run_errand((producer, true), async move {
+                _ = shard.transact_here(&id, Request::Tend).await;
+            });
         }
         lane.transaction_watch.ending.replace(ending);
         for _ in 0..ERRANDS_MAX {
@@ -93,13 +128,10 @@ impl Shard {
         let participants = lane.ahead().participants().clone();
         let keys = participants.iter().map(|(it, open)| (it, open.number));
         let before = lane.transaction_watch.open.replace(keys.collect());
-        let mut due: Vec<_> = (participants.iter())
+        let due: Vec<_> = (participants.iter())
             .filter(|(producer, open)| before.contains(&(*producer, open.number)))
             .collect();
-        // With more than there are errands, each gets its turn in time.
-        let first = self.host.random() as usize % due.len().max(1);
-        due.rotate_left(first);
-        for (producer, open) in due {
+        for (producer, open) in self.in_turn(due) {
             let inquiry = (self.clone()).inquire_after(lane.clone(), producer, open.clone());
             lane.run_errand((producer, false), inquiry);
         }

@@ -247,6 +247,7 @@ impl Subscription {
         let partition = self.cursor.place.id;
         match session.shard.committed_offset(&self.group, partition).await {
             Ok(committed) => Ok(committed),
+            Err(error @ Error::Transaction(_)) => Err(error.into()),
             // Starting at the end for want of the commit would skip records.
             Err(error) if self.offset.is_none() && self.from_latest => Err(match error {
                 Error::NotLeader { .. } => no_coordinator().into(),

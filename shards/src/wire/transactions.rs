@@ -65,6 +65,7 @@ pub(super) fn translate(error: &TxnError, command: Command) -> TypedError {
         TxnError::UnknownProducer => "invalid_producer_id",
         TxnError::Revoked if ends => "transaction_aborted",
         TxnError::Revoked | TxnError::NotOpen | TxnError::NotEnlisted => "transaction_not_open",
+        TxnError::LateEnd => "request_cancelled",
         TxnError::Concurrent => "init_producer_failed",
         TxnError::Aborted => "transaction_aborted",
         TxnError::Committed => "transaction_already_committed",

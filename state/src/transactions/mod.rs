@@ -156,6 +156,9 @@ pub enum TxnError {
     /// Retry.
     #[error("a transaction that is ending holds offsets of the group")]
     UnstableOffsets,
+    /// Retry on a new connection.
+    #[error("the producer has since ended a transaction on a newer connection")]
+    LateEnd,
 }
 
 /// Refuses an id that no transaction may have.

@@ -24,7 +24,7 @@ const ROW_BYTES: usize = 256;
 /// The producers whose last closed number is kept. A late enlistment of another opens a transaction
 /// that nobody writes to, until the lane asks its coordinator.
 const CLOSED_MAX: usize = 16_384;
-/// Past this, a share's two oldest runs of sequence numbers count as one.
+/// The runs of sequence numbers that a share remembers. A repeat of an older one is refused.
 const RUNS_MAX: usize = 8;
 
 /// Names a transaction to a participant.
@@ -460,7 +460,7 @@ impl Share {
             _ => self.sequences.push((first, last)),
         }
         if self.sequences.len() > RUNS_MAX {
-            self.sequences[0].1 = self.sequences.remove(1).1;
+            self.sequences.remove(0);
         }
     }
 }

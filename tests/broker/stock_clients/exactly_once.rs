@@ -118,7 +118,6 @@ impl Job {
                 progress(&mut workers);
                 cluster.boot(node);
                 cluster.wait_writable();
-                progress(&mut workers);
             }
         });
 

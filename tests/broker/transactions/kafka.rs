@@ -267,6 +267,13 @@ fn offsets_are_unstable_until_their_transaction_ends_and_then_follow_it() {
         client.error(fetch_offset, line).code,
         "unstable_offset_commit"
     );
+    let consume = format!("{line} offset=0 member=m");
+    assert_eq!(
+        client
+            .error(crate::support::command::CONSUME, &consume)
+            .code,
+        "unstable_offset_commit"
+    );
     assert_eq!(producer.end(kafka, true), 0);
     client.ok(fetch_offset, line).assert_has("offset=7");
 }
@@ -356,4 +363,19 @@ fn a_transaction_outlasts_the_deletion_of_its_topic_and_has_a_limit_on_partition
     kafka.create("t", 1, &[]);
     assert_eq!(producer.end(kafka, true), 0);
     assert_eq!(ends(kafka), [0, 0]);
+}
+
+#[test]
+fn an_end_that_was_given_up_on_does_not_end_the_next_transaction() {
+    let (broker, _) = start();
+    let old = &mut broker.kafka();
+    let mut producer = Producer::init(old, "x");
+    producer.write(old, 0, "first");
+    let new = &mut broker.kafka();
+    assert_eq!(producer.end(new, true), 0);
+    producer.write(new, 0, "half");
+    _ = old.send(3, &producer.end_request(true));
+    old.assert_closed();
+    assert_eq!(producer.end(new, false), 0);
+    assert_committed(&broker, 0, &["first"]);
 }

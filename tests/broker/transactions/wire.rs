@@ -368,3 +368,19 @@ fn the_command_line_shows_what_holds_a_partition_back_and_frees_it() {
     );
     assert_eq!(run("txn list --json").success(), "");
 }
+
+#[test]
+fn a_sequence_that_was_skipped_is_never_taken_for_a_repeat() {
+    let (_broker, mut client) = start();
+    let txn = Txn::begin(&mut client, "x");
+    let record = |sequence| format!("topic=t partition=0 seqNum={sequence} message=m");
+    for sequence in (5..40).step_by(2) {
+        txn.ok(&mut client, TXN_PUBLISH, &record(sequence));
+        let skipped = txn.error(
+            &mut client,
+            TXN_PUBLISH,
+            &record(if sequence == 5 { 4 } else { 6 }),
+        );
+        skipped.assert_is(CONFLICT, "idempotency_gap");
+    }
+}

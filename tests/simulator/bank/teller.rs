@@ -145,7 +145,7 @@ impl<V: Venue> Teller<'_, V> {
             set_status(Status::InDoubt);
         }
         let request = match self.is_kafka {
-            true => Request::KafkaEnd(who.clone(), decision),
+            true => Request::KafkaEnd(who.clone(), decision, Default::default()),
             false => Request::End(who.clone(), decision),
         };
         let ended = self.ask(request).await;
