@@ -380,7 +380,8 @@ impl Gossip {
         let (old_catalog, old_view) = (shard.catalog(), shard.view());
         let heard = self.heard.borrow().clone().into_iter();
         let statuses = heard.map(|(node, (_, status))| (node, status));
-        let mut view: View = old_view.next(statuses.chain([(self.context.node, own)]).collect());
+        let statuses = statuses.chain([(self.context.node, own)]).collect();
+        let mut view: View = old_view.next(statuses, self.context.host.now());
         (view.addresses, view.lanes_founded) = (addresses, self.identity.get().lanes);
         self.slower_clocks
             .borrow_mut()

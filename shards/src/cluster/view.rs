@@ -2,10 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use millrace_state::cluster::NodeInfo;
 use millrace_state::{LaneId, NodeId, ReplicaId};
 use serde::{Deserialize, Serialize};
+
+/// How long a node counts as just lost. It is about as long as Kafka takes to notice a death.
+const JUST_LOST: Duration = Duration::from_secs(10);
 
 /// A leader's account of its group.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,11 +81,16 @@ pub struct View {
     /// This node's wall clock is far ahead of at least half of the live nodes'.
     pub(crate) is_clock_ahead: bool,
     routes: BTreeMap<LaneId, Route>,
+    /// When each node that was just lost was first missed.
+    lost: BTreeMap<NodeId, Duration>,
 }
 
 impl View {
     /// The view that follows this one, now that these nodes are live.
-    pub(super) fn next(&self, statuses: BTreeMap<NodeId, Arc<Status>>) -> Self {
+    pub(super) fn next(&self, statuses: BTreeMap<NodeId, Arc<Status>>, now: Duration) -> Self {
+        let mut lost = self.lost.clone();
+        lost.extend(self.statuses.keys().map(|node| (*node, now)));
+        lost.retain(|node, at| !statuses.contains_key(node) && now < *at + JUST_LOST);
         let mut routes = self.routes.clone();
         routes.values_mut().for_each(|route| route.leader = None);
         for (&node, status) in &statuses {
@@ -97,6 +106,7 @@ impl View {
         Self {
             statuses,
             routes,
+            lost,
             ..Self::default()
         }
     }
@@ -120,6 +130,11 @@ impl View {
     /// `None` unless the node is live.
     pub fn status(&self, node: NodeId) -> Option<&Status> {
         self.statuses.get(&node).map(|status| &**status)
+    }
+
+    /// Whether the node is not live, and was a few seconds ago.
+    pub fn is_just_lost(&self, node: NodeId) -> bool {
+        self.lost.contains_key(&node)
     }
 
     /// Of every live node.

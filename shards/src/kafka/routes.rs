@@ -61,10 +61,13 @@ impl Routes {
     }
 
     /// The live members. A node that is cut off lists them all, since clients forget the others.
+    /// One that was just lost stays too: librdkafka hangs in a transaction if its group's
+    /// coordinator is unlisted before it has looked for the next.
     pub fn brokers(&self) -> Vec<Broker> {
         let (atlas, is_cut_off) = (&self.0, self.0.is_cut_off());
         let members = atlas.members().into_iter();
-        let listed = members.filter(|info| is_cut_off || atlas.is_live(info.id));
+        let is_recent = |node| atlas.is_live(node) || atlas.view.is_just_lost(node);
+        let listed = members.filter(|info| is_cut_off || is_recent(info.id));
         listed.filter_map(Broker::of).collect()
     }
 
