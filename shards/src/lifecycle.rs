@@ -107,7 +107,9 @@ impl Shard {
     fn has_started(&self, info: &NodeInfo) -> bool {
         let (catalog, view) = (self.catalog(), self.view());
         let member = catalog.cluster().nodes.get(&info.id);
+        let replica = self.controller().berth.replica();
         !catalog.may_lag
+            && replica.is_some_and(|replica| replica.state().version() == catalog.version())
             && !catalog.has_intent()
             && member.is_some_and(|member| member.info == *info)
             && catalog.lanes().count() >= self.options.lanes(0) as usize

@@ -135,7 +135,9 @@ impl Cluster {
     /// Only a cluster at full strength can promise to lose nothing by it.
     async fn destroy_data(&self) -> &'static str {
         self.heal();
+        let rarity = self.wires.fault_rarity.replace(0);
         self.settle().await;
+        self.wires.fault_rarity.set(rarity);
         let (world, machine) = (&self.world, self.any_machine());
         if world.one_in(2) {
             machine.wipe();
