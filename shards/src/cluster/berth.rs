@@ -334,6 +334,9 @@ impl<M: Machine> Berth<M> {
             return self.change(self.clone().amend(|record| record.is_fenced = false));
         }
         let Some((leader, leading)) = leader.zip(view.leading(self.group)) else {
+            if let Some(leader) = replica.and_then(|replica| replica.ahead_leader()) {
+                self.change(self.clone().fetch_copy(leader));
+            }
             return;
         };
         let is_member = |replica: &Replica<M>| leading.members().any(|member| member == replica.id);

@@ -48,6 +48,8 @@ pub(crate) struct Gossip {
     /// The newest catalog that the store is ready for.
     prepared: RefCell<Catalog>,
     raised_version: Cell<Option<u64>>,
+    /// Some node has shown that a cluster exists, so this one must never found another.
+    has_heard_of_data: Cell<bool>,
     strangers: Cell<u64>,
     published_version: Cell<u64>,
     is_publishing: Cell<bool>,
@@ -66,6 +68,7 @@ impl Gossip {
             slower_clocks: RefCell::default(),
             prepared: RefCell::default(),
             raised_version: Cell::new(None),
+            has_heard_of_data: Cell::new(false),
             strangers: Cell::new(0),
             published_version: Cell::new(0),
             is_publishing: Cell::new(false),
@@ -89,6 +92,8 @@ impl Gossip {
             }
             return;
         }
+        self.has_heard_of_data
+            .update(|heard| heard || !status.is_empty);
         if known.is_none() {
             tracing::info!(%node, address = ?status.info.peer, "node is live");
         }
@@ -257,7 +262,7 @@ impl Gossip {
                 && founders
                     .clone()
                     .all(|other| other == node || heard.contains_key(&other))
-                && heard.values().all(|(_, status)| status.is_empty)
+                && !self.has_heard_of_data.get()
         });
         if is_founder && self.is_empty(shard) {
             let id = ReplicaId::new(node, self.context.host.random() as u32);

@@ -15,7 +15,7 @@ use millrace_state::{Error, LaneId, Outcome, ReplicaId};
 use raft::eraftpb::{self, ConfChange, ConfChangeType, ConfState, Message, MessageType};
 use raft::{RawNode, StateRole};
 
-use super::elections::{ELECTION_TICKS_MAX, ELECTION_TICKS_MIN, HEARTBEAT_TICKS};
+use super::elections::{ELECTION_TICKS_MAX, ELECTION_TICKS_MIN, HEARTBEAT_TICKS, Handover};
 use super::followers::Follower;
 use super::storage::Suffix;
 use super::{MEMBERSHIP_KIND, Machine, Membership, Observer, Replica, ReplicaError, Role, convert};
@@ -51,6 +51,7 @@ pub(super) struct Driver {
     pub hurry: Option<usize>,
     /// No handover begins before this, after one that failed.
     pub handover_from: Duration,
+    pub handover: Option<Handover>,
     pub founders: Vec<ReplicaId>,
     pub banned: Vec<ReplicaId>,
     durable: WriteId,
@@ -109,6 +110,7 @@ impl Driver {
             is_started: false,
             hurry: None,
             handover_from: Duration::ZERO,
+            handover: None,
             founders: record.founders.clone(),
             banned: record.banned.clone(),
             durable: WriteId(0),

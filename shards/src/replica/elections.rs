@@ -20,6 +20,17 @@ pub(super) const ELECTION_TIMEOUT: Duration = TICK.saturating_mul(ELECTION_TICKS
 /// A write that takes longer than this means that the disk is stuck.
 const STUCK: Duration = Duration::from_secs(3);
 const HANDOVER_PAUSE: Duration = Duration::from_secs(1);
+const HANDOVER_PAUSE_MAX: Duration = Duration::from_secs(8);
+
+/// The latest handover that a replica began.
+#[derive(Clone, Copy)]
+pub(super) struct Handover {
+    to: ReplicaId,
+    began: Duration,
+    /// Before the next to the same replica. One that keeps failing to take over, or to keep what it
+    /// took, must not leave the group in elections for most of the time.
+    pause: Duration,
+}
 
 impl<M: Machine> Replica<M> {
     /// Lets it take part in its group. A sole voter elects itself here.
@@ -126,11 +137,32 @@ impl<M: Machine> Replica<M> {
     /// Stops taking proposals, finishes those in flight, and has `to` take over.
     pub fn hand_over(&self, to: ReplicaId) {
         let now = self.context.host.now();
-        if self.role.get() == Role::Serving && now >= self.driver.borrow().handover_from {
-            tracing::info!(group = %self.group.describe(), to = %to.node(), "handing leadership over");
-            let deadline = now + ELECTION_TIMEOUT;
-            self.with_driver(|_| self.role.set(Role::HandingOver { to, deadline }));
+        let (last, from) = {
+            let driver = self.driver.borrow();
+            (driver.handover, driver.handover_from)
+        };
+        let repeated =
+            last.filter(|last| last.to == to && now < last.began + 2 * HANDOVER_PAUSE_MAX);
+        let is_early = repeated.is_some_and(|last| now < last.began + last.pause);
+        if self.role.get() != Role::Serving
+            || now < from
+            || (is_early && !self.context.is_stopping.get())
+        {
+            return;
         }
+        tracing::info!(group = %self.group.describe(), to = %to.node(), "handing leadership over");
+        let pause = repeated.map_or(HANDOVER_PAUSE, |last| {
+            (2 * last.pause).min(HANDOVER_PAUSE_MAX)
+        });
+        let deadline = now + ELECTION_TIMEOUT;
+        self.with_driver(|driver| {
+            driver.handover = Some(Handover {
+                to,
+                began: now,
+                pause,
+            });
+            self.role.set(Role::HandingOver { to, deadline });
+        });
     }
 
     pub(super) fn continue_handover(&self, driver: &mut Driver) {
@@ -192,6 +224,13 @@ impl<M: Machine> Replica<M> {
     /// Whether the leader has said that only a snapshot can bring it up to date.
     pub fn is_behind(&self) -> bool {
         self.driver.borrow().is_behind
+    }
+
+    /// The leader that said so, even if it cannot serve until this replica has caught up.
+    pub fn ahead_leader(&self) -> Option<NodeId> {
+        let leader = self.driver.borrow().node.raft.leader_id;
+        let is_known = self.is_behind() && !self.is_leader() && leader != raft::INVALID_ID;
+        is_known.then(|| ReplicaId(leader).node())
     }
 
     pub fn clear_behind(&self) {

@@ -429,8 +429,12 @@ impl Cluster {
     /// Loses all but a minority for good, and goes on from that. The survivors were in sync, so
     /// only the lanes that none of them had may lose anything.
     async fn recover_by_force(&self) {
+        // A copy that has moved away, and whose files are still there, would be a stale survivor.
+        if !self.stuck.take().is_empty() {
+            return;
+        }
+        self.world.sleep_ms(200..201).await;
         self.world.count("cluster: forced recoveries", 1);
-        self.stuck.take();
         let mut survivors: Vec<NodeId> = self
             .serving()
             .iter()
