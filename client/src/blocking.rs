@@ -138,6 +138,17 @@ blocking! { Worker:
     fn nack(&Self, jobs: Vec<Job>) -> ();
 }
 
+blocking! { Client:
+    fn append_event(&Self, topic: &str, key: &str, version: u64, event: crate::Event<'_>) -> crate::Appended;
+    fn stream_version(&Self, topic: &str, key: &str) -> u64;
+    fn read_stream(&Self, topic: &str, key: &str, from_version: u64) -> crate::StreamPage;
+    fn read_history(&Self, topic: &str, key: &str, from_version: u64, to_version: Option<u64>) -> crate::StreamPage;
+    fn save_snapshot(&Self, topic: &str, key: &str, version: u64, state: &str) -> ();
+    fn read_snapshot(&Self, topic: &str, key: &str) -> Option<crate::Snapshot>;
+    fn prove_stream(&Self, topic: &str, key: &str) -> crate::ReplayProof;
+    fn find(&Self, topic: &str, key: &[u8], options: &crate::FindOptions) -> crate::Matches;
+}
+
 /// See [`crate::Producer`].
 #[derive(Clone, Debug)]
 pub struct Producer(crate::Producer);
@@ -244,6 +255,7 @@ impl Transaction {
 blocking! { Transaction:
     fn send(&mut Self, topic: &str, record: Record<'_>) -> ();
     fn ack(&mut Self, receipts: &[QueueReceipt]) -> ();
+    fn append_event(&mut Self, topic: &str, key: &str, version: u64, event: crate::Event<'_>) -> ();
     fn flush(&mut Self) -> ();
     fn commit(&mut Self) -> ();
     fn abort(&mut Self) -> ();

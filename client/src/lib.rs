@@ -34,6 +34,7 @@ mod error;
 mod failover;
 mod feed;
 mod filter;
+mod find;
 mod group;
 mod held;
 mod nodes;
@@ -41,6 +42,7 @@ mod producer;
 mod queue;
 mod record;
 mod retry;
+mod streams;
 mod subscription;
 mod transaction;
 
@@ -52,17 +54,20 @@ pub use config::Config;
 pub use consumer::{Consumer, ConsumerConfig, Start};
 pub use error::{Error, SendError};
 pub use filter::Filter;
+pub use find::{FindOptions, Match, Matches};
 pub use group::{Group, GroupConfig, GroupConsumer, GroupMember, GroupPartition};
 pub use held::{Check, HalfConfig};
 pub use millrace_wire::compression::Codec;
 pub use millrace_wire::v2::extension::{
     HalfDescription as Half, HalfHandle, InvalidHandle, TimerHandle,
 };
+pub use millrace_wire::v2::extension::{HeldMatch, Standing};
 pub use millrace_wire::v2::extension::{QueueCounts, QueueDescription, dead_letter};
 pub use millrace_wire::v2::extension::{TransactionDescription, TransactionPartition};
 pub use millrace_wire::v2::{Acks, ErrorClass, Outcome, TypedError};
 pub use producer::{Delivery, Producer, ProducerConfig, Receipt};
 pub use queue::{Job, Message, PopOptions, QueueOptions, QueueReceipt, Worker, WorkerConfig};
 pub use record::{ConsumedRecord, Record};
+pub use streams::{Appended, Event, ReplayProof, Snapshot, StoredEvent, StreamPage};
 pub use subscription::Subscription;
 pub use transaction::{Transaction, TransactionConfig, TransactionalProducer};

@@ -362,6 +362,11 @@ impl Log {
         Export::new(self.0.0.clone())
     }
 
+    /// The memory that its options gave it.
+    pub fn memory_bytes(&self) -> usize {
+        self.shared().options.memory_bytes
+    }
+
     /// Counters and gauges for metrics.
     pub fn stats(&self) -> Stats {
         let (shared, version) = (self.shared(), self.shared().version());

@@ -6,6 +6,7 @@
 //! wire, kafka  the adapters of the two protocols
 //! produce      what every adapter calls to write ...
 //! fetch, seek  ... and to read
+//! events, find  event streams and searches by key, over the rows that `keys` makes
 //! groups       consumer groups and their offsets, on the lanes that coordinate them
 //! queues       leases, retries and dead letters, on the lanes that hold the messages
 //! transactions their coordinators and participants
@@ -25,10 +26,13 @@ mod cluster;
 mod connection;
 mod controller;
 mod deferred;
+mod events;
 mod fetch;
+mod find;
 mod groups;
 mod inflate;
 mod kafka;
+mod keys;
 mod lane;
 mod lifecycle;
 mod mesh;
@@ -53,6 +57,7 @@ pub use cluster::{
     Channel, Kept, Leading, MESSAGE_BYTES_MAX, Network, PROTOCOL_MAX, PROTOCOL_MIN, Peer, Record,
     Recovery, Report, Status, Traffic, View, recover,
 };
+pub use events::{EventPage, Proof, Selection, StoredSnapshot, Stream};
 pub use fetch::{Fetch, Fetched};
 pub use groups::{Claim, GroupView, MemberView, Position, Seat};
 pub use lane::{

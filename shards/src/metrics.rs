@@ -53,6 +53,8 @@ pub(crate) struct LaneCounters {
     pub refused_appends: Counter,
     pub read_bytes: Counter,
     pub trims: Counter,
+    pub key_searches: Counter,
+    pub key_scanned_bytes: Counter,
     pub expired_group_members: Counter,
     pub overtaken_group_positions: Counter,
     pub clock_jumped: Cell<bool>,
@@ -88,6 +90,11 @@ pub(crate) fn sample(connections: &Connections) -> Vec<Sample> {
                 .flat_map(|lane| labelled("lane", lane.id.to_string(), lane.transaction_figures())),
         )
         .chain(crate::lane::held::samples(shard))
+        .chain(
+            shard.lanes().iter().flat_map(|lane| {
+                labelled("lane", lane.id.to_string(), crate::events::figures(lane))
+            }),
+        )
         .chain(shard.counters.kafka.samples(shard.index))
         .chain(shard.lanes().iter().flat_map(|lane| lag_samples(lane)))
         .collect()

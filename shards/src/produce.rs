@@ -11,8 +11,9 @@ use millrace_wire::compression::{Codec, DecompressError};
 
 use crate::Shard;
 use crate::connection::Session;
+use crate::events::check_published;
 use crate::lane::{Append, NewBatch, Written};
-use crate::mesh::Answer;
+use crate::mesh::{Answer, Responder};
 
 /// Smaller batches seldom shrink by enough to pay for unpacking them at each read.
 const PACK_BYTES_MIN: usize = 256;
@@ -26,6 +27,7 @@ impl NewBatch {
             producer,
             unpacked_bytes: None,
             holding: None,
+            event: None,
         }
     }
 
@@ -111,7 +113,14 @@ impl Session {
         durability: Durability,
         may_forward: bool,
     ) -> Answer<Written> {
+        let is_event_sourced = topic.settings.event_sourcing;
+        if is_event_sourced && let Err(error) = check_published(topic, &batches) {
+            let (responder, answer) = Responder::local();
+            responder.send(Err(error));
+            return answer;
+        }
         let append = Append {
+            is_event_sourced,
             copies_min: topic.settings.min_in_sync_replicas,
             caller: self.caller(),
             ..Append::new(place.id, batches, durability)

@@ -123,6 +123,10 @@ pub struct BenchArgs {
     #[command(flatten)]
     #[serde(flatten)]
     pub timers: super::timers::TimerArgs,
+    /// In place of all that, fill a topic with this many event streams, and time appends and reads
+    #[arg(long, value_parser = value_parser!(u64).range(1..1 << 40))]
+    #[arg(conflicts_with_all = ["consumers", "producers", "rate", "in_flight", "keys", "acks"])]
+    pub streams: Option<u64>,
     /// The topic. One that exists is used as it is, and is not removed
     #[arg(long)]
     pub topic: Option<String>,

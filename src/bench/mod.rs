@@ -15,6 +15,7 @@ mod machine;
 mod producer;
 mod protocol;
 mod report;
+mod streams;
 mod timers;
 mod values;
 mod worker;
@@ -174,6 +175,9 @@ pub fn run(args: Args) -> Result<(), BenchError> {
 
     if args.timers.delay.is_some() {
         return timers::run(server, host, watch);
+    }
+    if let Some(streams) = args.streams {
+        return streams::run(server, streams, &mut watch);
     }
     let outcome = measure(server, &mut watch);
     watch.progress.finish_and_clear();

@@ -5,6 +5,7 @@ mod connect;
 mod consume;
 mod consume_group;
 mod filter;
+mod find;
 mod group;
 mod half;
 mod lines;
@@ -15,6 +16,7 @@ mod queue;
 mod queue_group;
 mod recover;
 mod serve;
+mod stream;
 mod timer;
 mod topic;
 mod txn;
@@ -52,6 +54,10 @@ pub enum Command {
     Nack(queue::SettleArgs),
     /// Change when a lease ends, and print its new receipt
     Extend(queue::ExtendArgs),
+    /// Print the records that have a key, and where each stands in each group
+    Find(find::Args),
+    /// Append to and read event streams
+    Stream(stream::Args),
     /// Inspect, set up and delete consumer groups and queue groups
     Group(group::Args),
     /// List, inspect and abort transactions; list and settle half messages
@@ -76,6 +82,8 @@ impl Command {
             Self::Ack(args) => queue::ack(args),
             Self::Nack(args) => queue::nack(args),
             Self::Extend(args) => queue::extend(args),
+            Self::Find(args) => find::run(args),
+            Self::Stream(args) => stream::run(args),
             Self::Group(args) => group::run(args),
             Self::Txn(args) => txn::run(args),
             Self::Cluster(args) => cluster::run(args),

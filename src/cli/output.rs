@@ -82,7 +82,7 @@ impl<'a> From<&'a ConsumedRecord> for JsonRecord<'a> {
 /// A string if the bytes are UTF-8, and otherwise `{"base64": "..."}`.
 #[derive(Serialize)]
 #[serde(untagged)]
-enum JsonBytes<'a> {
+pub enum JsonBytes<'a> {
     Text(&'a str),
     Binary { base64: String },
 }

@@ -16,6 +16,7 @@ use crate::offsets::OffsetChange;
 use crate::partitions::{Order, Trim};
 use crate::producers::Producer;
 use crate::queues::{Burial, QueueChange};
+use crate::streams::{Event, Snapshot};
 use crate::transactions::{CoordinatorStep, ParticipantStep};
 
 /// What one entry does to a lane.
@@ -60,6 +61,8 @@ pub enum Change<'a> {
     /// Stores or settles a timer or a half message, without appending it.
     #[serde(borrow)]
     Held(HeldChange<'a>),
+    /// Replaces an event stream's snapshot with the entry's body.
+    Snapshot(Snapshot),
 }
 
 /// The place and origin of a record batch.
@@ -77,6 +80,8 @@ pub struct Records<'a> {
     pub buries: Option<Burial>,
     /// Set if it settles held records.
     pub held: Option<Step>,
+    /// Set if the batch is one event of a stream.
+    pub event: Option<Event>,
 }
 
 /// A change and the lane's time when it was made.

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::LaneId;
 use crate::offsets::{GROUP_NAME_BYTES_MAX, METADATA_BYTES_MAX};
+use crate::streams::StreamError;
 use crate::transactions::TxnError;
 
 /// What a caller wants to do with a topic's records.
@@ -99,6 +100,8 @@ pub enum Error {
     TooFewInSync { in_sync: usize, needed: usize },
     #[error("{reason}")]
     ClusterRejected { reason: String },
+    #[error(transparent)]
+    Stream(#[from] StreamError),
     #[error("the filter is invalid: {reason}")]
     InvalidFilter { reason: String },
     #[error(transparent)]

@@ -13,6 +13,7 @@ use crate::offsets::{self, Commit, OffsetChange, Offsets};
 use crate::partitions::{Order, Partition, Partitions};
 use crate::producers::{History, Pair, Producer, Producers, Verdict};
 use crate::queues::{self, Queues};
+use crate::streams::{self, Placed, Streams};
 use crate::transactions::{self, Coordinator, Decision, Fate, Open, Participants};
 use crate::{Error, PartitionId};
 
@@ -30,6 +31,7 @@ pub struct LaneState {
     transactions: Coordinator,
     participants: Participants,
     held: Held,
+    streams: Streams,
 }
 
 /// Where an applied record batch lies in its partition.
@@ -39,6 +41,8 @@ pub struct Appended {
     pub last_offset: u64,
     /// The bytes ever appended to the partition, this batch included.
     pub end_bytes: u64,
+    /// Whether the partition's keys are indexed.
+    pub is_indexed: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -56,6 +60,7 @@ enum Row {
     Queue(queues::Row),
     Transaction(transactions::Row),
     Held(held::Row),
+    Streams(streams::Row),
 }
 
 impl LaneState {
@@ -134,6 +139,20 @@ impl LaneState {
         self.participants.fate(partition, producer, offset)
     }
 
+    pub fn streams(&self) -> &Streams {
+        &self.streams
+    }
+
+    /// As [`Self::salvage`].
+    pub fn salvage_streams(&mut self) -> &mut Streams {
+        &mut self.streams
+    }
+
+    /// The events that have taken effect. Whoever applies entries must take them after each.
+    pub fn take_final_events(&mut self) -> Vec<Placed> {
+        self.streams.take_final()
+    }
+
     /// Judges a batch of `count` records by its transaction and its producer's sequence numbers.
     pub fn check_append(
         &self,
@@ -191,6 +210,12 @@ impl LaneState {
                 self.offsets.delete_group(group);
                 self.kafka_groups.remove(group);
             }
+            Change::Snapshot(snapshot) => {
+                if self.partitions.get(snapshot.partition).is_ok() {
+                    self.streams
+                        .pass_snapshot(snapshot.partition, snapshot.number);
+                }
+            }
             Change::KafkaGroup { group, record } => {
                 self.kafka_groups.store(group, record, self.time_ms);
             }
@@ -201,6 +226,7 @@ impl LaneState {
     /// Settles what else a producer's transaction has pending on this lane.
     fn settle(&mut self, producer: i64, decision: Decision) {
         self.queues.conclude(producer, decision == Decision::Commit);
+        self.streams.settle(producer, decision == Decision::Commit);
     }
 
     fn store_offsets(&mut self, open: &Open, decision: Decision) {
@@ -219,7 +245,8 @@ impl LaneState {
 
     fn append(&mut self, records: &Records<'_>, body_bytes: usize) -> Option<Appended> {
         let partition = records.partition;
-        let extent = &mut self.partitions.by_id.get_mut(&partition)?.extent;
+        let held = self.partitions.by_id.get_mut(&partition)?;
+        let (is_indexed, extent) = (held.indexed_from.is_some(), &mut held.extent);
         let last_delta = records.count.checked_sub(1)?;
         let last_offset = records.base_offset.checked_add(last_delta.into())?;
         extent.end = extent.end.max(last_offset.saturating_add(1));
@@ -243,7 +270,19 @@ impl LaneState {
             self.participants
                 .append(records, body_bytes as u64, &mut self.partitions);
         }
+        if let Some(event) = records.event {
+            let offset = records.base_offset;
+            self.streams.append(
+                Placed {
+                    partition,
+                    offset,
+                    event,
+                },
+                records.producer.transaction(),
+            );
+        }
         Some(Appended {
+            is_indexed,
             partition,
             last_offset,
             end_bytes,
@@ -274,6 +313,7 @@ impl LaneState {
         self.partitions.obey(order);
         self.participants.aborts.prune(&self.partitions);
         self.groups.obey(order, self.time_ms);
+        self.streams.retire(&order.retired);
         self.offsets.retire(&order.retired);
         for &partition in &order.retired {
             self.producers.retire(partition);
@@ -308,6 +348,7 @@ impl LaneState {
                 .chain(self.kafka_groups.into_rows().map(Row::KafkaGroup))
                 .chain(groups.map(|(name, group)| Row::Group(name.to_string(), group)))
                 .chain(self.queues.into_rows().map(Row::Queue))
+                .chain(self.streams.into_rows().map(Row::Streams))
                 .chain(self.offsets.into_rows().map(Row::Offsets)),
         )
     }
@@ -336,6 +377,7 @@ impl LaneState {
                 Row::Transaction(row) => {
                     row.restore(&mut self.transactions, &mut self.participants)
                 }
+                Row::Streams(row) => self.streams.restore(row),
                 Row::Offsets(row) => self.offsets.restore(row),
             }
         }

@@ -25,6 +25,7 @@ pub mod partitions;
 pub mod producers;
 pub mod queues;
 pub mod settings;
+pub mod streams;
 pub mod topics;
 pub mod transactions;
 

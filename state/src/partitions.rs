@@ -13,6 +13,7 @@ pub struct Rules {
     pub retention_bytes: Option<u64>,
     /// Set for a compacted topic, to how long it keeps a tombstone.
     pub tombstone_ms: Option<u64>,
+    pub index_keys: bool,
 }
 
 /// The readable offsets of a partition, `start..end`, and the stored size of its batches.
@@ -55,6 +56,8 @@ pub struct Partition {
     pub topic: TopicId,
     pub rules: Rules,
     pub extent: Extent,
+    /// While it has `index_keys`: the offset from which the key index has all its records.
+    pub indexed_from: Option<u64>,
     /// A 64-bit Bloom filter of the producers whose state here was dropped.
     pub(crate) forgotten_producers: u64,
 }
@@ -118,9 +121,12 @@ impl Partitions {
             topic,
             rules,
             extent: Extent::default(),
+            indexed_from: None,
             forgotten_producers: 0,
         });
         partition.rules = rules;
+        let indexed_from = partition.indexed_from.unwrap_or(partition.extent.end);
+        partition.indexed_from = rules.index_keys.then_some(indexed_from);
         self.id_max = self.id_max.max(id);
     }
 

@@ -10,6 +10,7 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
 use crate::partitions::Rules;
+use crate::streams::StreamError;
 use crate::{Error, kafka_configs};
 
 /// The settings that were given for a topic, by name.
@@ -36,7 +37,12 @@ pub const NAMES: [&str; 17] = [
     "delayed_delivery",
 ];
 
-const IMMUTABLE: [&str; 2] = ["idempotent", "replication_factor"];
+const IMMUTABLE: [&str; 4] = [
+    "idempotent",
+    "replication_factor",
+    "event_sourcing",
+    "aggregate_replay",
+];
 /// For the value of any setting.
 pub const VALUE_BYTES_MAX: usize = 4096;
 const HOUR_MS: u64 = 3_600_000;
@@ -151,6 +157,9 @@ pub struct Settings {
     pub write_acl: Vec<String>,
     /// Whether a record's headers can delay it, whatever client sent it.
     pub delayed_delivery: bool,
+    pub event_sourcing: bool,
+    pub aggregate_replay: bool,
+    pub index_keys: bool,
     /// Whether records get the time of their arrival in place of their producer's.
     pub stamps_records: bool,
     /// For the batches of Kafka producers.
@@ -174,6 +183,9 @@ impl Default for Settings {
             read_acl: Vec::new(),
             write_acl: Vec::new(),
             delayed_delivery: false,
+            event_sourcing: false,
+            aggregate_replay: false,
+            index_keys: false,
             stamps_records: false,
             batch_bytes_max: None,
         }
@@ -187,7 +199,22 @@ impl Settings {
         for (name, value) in given {
             settings.set(name, value)?;
         }
+        if settings.event_sourcing && settings.retention == Retention::Inherited {
+            settings.retention = Retention::Forever;
+        }
         Ok(settings)
+    }
+
+    fn check_event_store(&self) -> Result<(), Error> {
+        let reason = if self.event_sourcing && self.cleanup_policy != CleanupPolicy::Delete {
+            "compaction would remove the events of a topic with event_sourcing"
+        } else if self.aggregate_replay && !(self.event_sourcing && self.idempotent) {
+            "aggregate_replay needs event_sourcing=true and idempotent=true"
+        } else {
+            return Ok(());
+        };
+        let reason = reason.into();
+        Err(StreamError::Policy { reason }.into())
     }
 
     /// The part that lanes act on.
@@ -202,6 +229,7 @@ impl Settings {
             },
             retention_bytes: self.retention_bytes.filter(|_| deletes),
             tombstone_ms: compacts.then_some(self.tombstone_retention_ms),
+            index_keys: self.index_keys,
         }
     }
 
@@ -228,6 +256,9 @@ impl Settings {
             "auth_policy" => self.auth_policy.as_str().into(),
             "read_acl" => self.read_acl.join(","),
             "write_acl" => self.write_acl.join(","),
+            "event_sourcing" => self.event_sourcing.to_string(),
+            "aggregate_replay" => self.aggregate_replay.to_string(),
+            "index_keys" => self.index_keys.to_string(),
             _ => "false".into(),
         }
     }
@@ -260,11 +291,9 @@ impl Settings {
             "auth_policy" => self.auth_policy = AuthPolicy::parse(value)?,
             "read_acl" => self.read_acl = principals(value)?,
             "write_acl" => self.write_acl = principals(value)?,
-            "event_sourcing" | "aggregate_replay" | "index_keys" => {
-                if boolean(value)? {
-                    return Err("this version of Millrace does not have that feature".into());
-                }
-            }
+            "event_sourcing" => self.event_sourcing = boolean(value)?,
+            "aggregate_replay" => self.aggregate_replay = boolean(value)?,
+            "index_keys" => self.index_keys = boolean(value)?,
             kafka_configs::TIMESTAMP_TYPE => {
                 self.stamps_records = match value {
                     "CreateTime" => false,
@@ -317,7 +346,7 @@ pub fn patch(given: &Given, changes: &[(String, String)], exists: bool) -> Resul
         Some(name) => Err(Error::ImmutableSetting {
             setting: name.into(),
         }),
-        None => Ok(patched),
+        None => new.check_event_store().map(|()| patched),
     }
 }
 

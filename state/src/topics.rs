@@ -126,6 +126,12 @@ impl Catalog {
             });
         }
         let added = wanted - held;
+        // A key's partition follows from the count, so its stream would start again elsewhere.
+        if added > 0 && old.is_some_and(|old| old.settings.event_sourcing) {
+            return Err(Error::ImmutableSetting {
+                setting: "partitions".into(),
+            });
+        }
         if added > partitions_max.saturating_sub(self.counters.loads.iter().sum()) {
             return Err(Error::LimitExceeded {
                 limit: "broker.max_partitions".into(),

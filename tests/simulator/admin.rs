@@ -13,11 +13,15 @@ const PARTITIONS_MAX: u32 = 4;
 const SETTINGS: [&[(&str, &str)]; 10] = [
     &[],
     &[("retention", "500ms")],
-    &[("retention", "3s")],
+    &[("retention", "3s"), ("index_keys", "true")],
     &[("retention", "forever")],
     &[("retention_bytes", "4000")],
     &[("retention_bytes", "30000"), ("compression", "zstd")],
-    &[("cleanup_policy", "compact"), ("tombstone_retention", "1s")],
+    &[
+        ("cleanup_policy", "compact"),
+        ("tombstone_retention", "1s"),
+        ("index_keys", "true"),
+    ],
     &[
         ("cleanup_policy", "compact"),
         ("tombstone_retention", "1s"),

@@ -89,6 +89,9 @@ fn a_quick_set_of_clusters_breaks_no_promise_and_meets_every_kind_of_fault() {
         "cluster: snapshots installed",
         "cluster: forced recoveries",
         "client: batches of unknown outcome",
+        "streams: races lost",
+        "streams: snapshots read",
+        "streams: events verified",
         "client: records verified",
         "client: commits verified",
     ] {

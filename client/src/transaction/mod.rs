@@ -178,6 +178,31 @@ impl Transaction {
         &self.identity.client
     }
 
+    /// As [`Client::append_event`], but the event counts only once this commits. Until it ends,
+    /// others who append to the stream get `stream_version_reserved`. The event's id is not used.
+    pub async fn append_event(
+        &mut self,
+        topic: &str,
+        key: &str,
+        version: u64,
+        event: crate::Event<'_>,
+    ) -> Result<(), Error> {
+        // Buffered records have lower sequence numbers, and may be for the same partition.
+        self.flush().await?;
+        self.begin_write()?;
+        let (sequence, client) = (self.next_sequence(1), &self.identity.client);
+        let reply = client.call(Command::TXN_APPEND_STREAM, Repeat::Always, |request| {
+            self.write_fields(request);
+            request.field("topic", topic).field("key", key);
+            request
+                .field("expected_version", version)
+                .field("seqNum", sequence);
+            event.write_fields(request);
+        });
+        let result = reply.await.map(drop);
+        self.end_write(result)
+    }
+
     /// Adds the fields that name this transaction.
     pub(crate) fn write_fields(&self, request: &mut RequestWriter<'_>) {
         let own = &self.identity;

@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Body, Channel, Traffic, decode, encode};
 use crate::controller::{ChangeCluster, ChangeQueueGroup, ChangeTopic, DeleteQueueGroups, Obey};
+use crate::events::{ProveStream, ReadStream, SaveSnapshot, StreamVersion};
 use crate::fetch::Extents;
+use crate::find::{GroupCommits, SearchPartition};
 use crate::groups::{CommittedOffset, GroupNames, LiveGroupOn};
 use crate::lane::held;
 use crate::mesh::{Answer, Responder};
@@ -51,6 +53,12 @@ pub(crate) enum Op {
     SettleHalf,
     TakeChecks,
     ListHalves,
+    StreamVersion,
+    ReadStream,
+    ProveStream,
+    SaveSnapshot,
+    SearchPartition,
+    GroupCommits,
 }
 
 /// A request that a group's leader serves, for this node or for another.
@@ -224,6 +232,12 @@ impl Incoming<'_> {
             Op::StageOffsets => self.serve::<StageOffsets>(request)?,
             Op::ListTransactions => self.serve::<ListTransactions>(request)?,
             Op::ListHolds => self.serve::<ListHolds>(request)?,
+            Op::StreamVersion => self.serve::<StreamVersion>(request)?,
+            Op::ReadStream => self.serve::<ReadStream>(request)?,
+            Op::ProveStream => self.serve::<ProveStream>(request)?,
+            Op::SaveSnapshot => self.serve::<SaveSnapshot>(request)?,
+            Op::SearchPartition => self.serve::<SearchPartition>(request)?,
+            Op::GroupCommits => self.serve::<GroupCommits>(request)?,
         }
         Some(())
     }

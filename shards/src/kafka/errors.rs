@@ -3,6 +3,7 @@
 pub(super) use kafka_protocol::ResponseError as Code;
 use kafka_protocol::protocol::StrBytes;
 use millrace_state::kafka_groups::Refusal as GroupRefusal;
+use millrace_state::streams::StreamError;
 use millrace_state::{Error, GroupError, Outcome};
 use millrace_wire::batch::{BatchError, ErrorKind};
 
@@ -109,6 +110,8 @@ fn classify(error: &Error) -> Code {
         Error::TooFewInSync { .. } => Code::NotEnoughReplicas,
         Error::ClusterRejected { .. } | Error::Queue(_) => Code::InvalidRequest,
         Error::Transaction(error) => super::transactions::classify(error),
+        Error::Stream(StreamError::Policy { .. }) => Code::InvalidConfig,
+        Error::Stream(_) => Code::InvalidRecord,
         Error::Group(error) => match error {
             GroupError::InvalidName => Code::InvalidGroupId,
             GroupError::NotFound => Code::GroupIdNotFound,

@@ -3,6 +3,7 @@
 use millrace_state::entry::{Change, Entry, Records};
 use millrace_state::producers::{Producer, Verdict};
 use millrace_state::settings::Durability;
+use millrace_state::streams::Event;
 use millrace_state::{Error, LaneState, Outcome, PartitionId};
 use millrace_wire::batch::{self, Batch};
 use serde::{Deserialize, Serialize};
@@ -25,6 +26,8 @@ pub struct NewBatch {
     pub unpacked_bytes: Option<u32>,
     /// Set if it has timers. It is then uncompressed, and alone in its append.
     pub holding: Option<Holding>,
+    /// Set if it is one event of a stream. Its append then has no other batch.
+    pub event: Option<Event>,
 }
 
 /// Batches for one partition. All are appended, in order, or none.
@@ -36,6 +39,8 @@ pub struct Append {
     /// The topic's `min_in_sync_replicas`.
     pub copies_min: u16,
     pub caller: Caller,
+    /// The topic's `event_sourcing`, until the event store has checked the append.
+    pub is_event_sourced: bool,
 }
 
 /// Where an append's records are.
@@ -51,6 +56,7 @@ impl Append {
     /// An anonymous append that needs no more copies than a majority.
     pub fn new(partition: PartitionId, batches: Vec<NewBatch>, durability: Durability) -> Self {
         Self {
+            is_event_sourced: batches.iter().any(|batch| batch.event.is_some()),
             partition,
             batches,
             durability,
@@ -74,6 +80,9 @@ impl Lane {
 
     /// Appends, and answers at the append's durability.
     pub(crate) fn write(&self, append: Append, responder: Responder<Written>) {
+        if append.is_event_sourced {
+            return self.write_event_sourced(append, responder);
+        }
         let is_replicated = append.durability == Durability::Replicated;
         let copies = usize::from(if is_replicated { append.copies_min } else { 1 });
         if let Err(error) = self
@@ -155,6 +164,7 @@ impl Lane {
             self.counters.appended_bytes.add(body.len() as u64);
             let records = Records {
                 unpacked_bytes: new.unpacked_bytes,
+                event: new.event,
                 ..records
             };
             self.propose(Change::Records(records), body);
@@ -189,6 +199,7 @@ fn judge<'a>(
         count,
         unpacked_bytes: None,
         held: None,
+        event: None,
         producer,
         buries: None,
     };

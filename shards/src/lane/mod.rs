@@ -9,6 +9,7 @@
 mod append;
 pub(crate) mod held;
 mod isolation;
+mod lookup;
 mod read;
 mod retention;
 mod streams;
@@ -38,6 +39,7 @@ use crate::Options;
 use crate::budget::Budget;
 use crate::cluster::Context;
 use crate::deferred::{Deferred, Ticket};
+use crate::events::Events;
 use crate::groups::{Heartbeats, KafkaGroups, Survey};
 use crate::mesh::Responder;
 use crate::metrics::LaneCounters;
@@ -55,6 +57,7 @@ pub struct Lane {
     pub(crate) host: Rc<dyn Host>,
     pub(crate) options: Arc<Options>,
     pub(crate) counters: LaneCounters,
+    pub(crate) events: Events,
     pub(crate) kafka_groups: KafkaGroups,
     pub(crate) heartbeats: RefCell<Heartbeats>,
     pub(crate) survey: RefCell<Survey>,
@@ -111,6 +114,7 @@ impl Lane {
         let lane = Rc::new(Self {
             id,
             host: context.host.clone(),
+            events: Events::new(replica.log().memory_bytes()),
             options,
             counters: LaneCounters::default(),
             kafka_groups: KafkaGroups::default(),
@@ -135,6 +139,7 @@ impl Lane {
         lane.host.spawn(Box::pin(replica.drive(progress)));
         lane.spawn(lane.clone().time_long_polls());
         lane.spawn(lane.clone().fire_timers());
+        lane.spawn(lane.clone().run_parked_appends());
         lane.spawn(retention::run(lane.clone()));
         lane.spawn(lane.clone().time_kafka_groups());
         lane
@@ -157,6 +162,7 @@ impl Lane {
     /// Drops all that only a leader keeps, and sends those who wait on it to look again.
     fn forget_term(&self) {
         self.deferred.borrow_mut().expire(Duration::MAX);
+        self.forget_heads();
         self.kafka_groups.reset();
         self.reset_timers();
         self.heartbeats.borrow_mut().reset();
@@ -198,6 +204,7 @@ impl Lane {
         let entry = Entry { time_ms, change };
         ahead.apply(&entry, body.len());
         self.replica.propose(entry.encode(body).into());
+        self.note_final_events(ahead.take_final_events());
     }
 
     /// Proposes an entry that has no body, and answers once it is replicated.

@@ -41,7 +41,7 @@ pub struct Stored {
 
 impl Stored {
     /// Without a `state`, its fate is not looked up.
-    pub(super) fn new(data: Bytes, state: Option<&LaneState>) -> Result<Self, Error> {
+    pub(crate) fn new(data: Bytes, state: Option<&LaneState>) -> Result<Self, Error> {
         let (entry, body) = Entry::decode(&data).map_err(damaged)?;
         let Change::Records(records) = entry.change else {
             return Err(damaged("the index names an entry that holds no records"));

@@ -217,7 +217,9 @@ impl LogName {
             _ if entry.kind != 0 => Ok("Membership".to_owned()),
             _ if entry.data.is_empty() => Ok("Empty".to_owned()),
             Self::Catalog => CatalogEntry::decode(&entry.data).map(|change| format!("{change:?}")),
-            Self::Lane(_) => match salvor::span_of(&entry.data) {
+            Self::Lane(_) => match salvor::span_of(&entry.data)
+                .filter(|span| span.place.stream < millrace_io::SIDE_STREAMS)
+            {
                 Some(span) => return Meaning::Records(span),
                 None => Entry::decode(&entry.data).map(|(entry, _)| format!("{:?}", entry.change)),
             },

@@ -6,6 +6,7 @@ use millrace_state::entry::{Change, Entry};
 use millrace_state::{Catalog, LaneId, LaneState, PartitionId};
 use millrace_wire::batch::Batch;
 
+use crate::keys;
 use crate::lane::held;
 use crate::replica::Owned;
 
@@ -65,6 +66,12 @@ impl Owner for LaneSalvor<'_> {
 /// The entry and its batch each give the offsets. Where they differ, one of them is damaged.
 pub(super) fn span_of(data: &[u8]) -> Option<Span> {
     let (entry, body) = Entry::decode(data).ok()?;
+    if let Change::Snapshot(snapshot) = &entry.change {
+        return Some(Span {
+            first_offset: snapshot.number,
+            place: keys::snapshot_place(snapshot, entry.time_ms),
+        });
+    }
     let Change::Records(records) = entry.change else {
         return None;
     };
@@ -97,6 +104,10 @@ impl Salvor for LaneSalvor<'_> {
         })
     }
 
+    fn rows(&self, entry: &millrace_io::Entry, rows: &mut Vec<KeyRow>) {
+        keys::index_again(&self.state.machine.borrow(), &entry.data, rows);
+    }
+
     fn reach(&self, stream: u64) -> Option<Reach> {
         let extent = self
             .state
@@ -114,6 +125,10 @@ impl Salvor for LaneSalvor<'_> {
     }
 
     fn pass(&self, place: &Place) {
+        if let Some(partition) = keys::snapshot_partition(place.stream) {
+            let mut state = self.state.machine.borrow_mut();
+            return (state.salvage_streams()).pass_snapshot(partition, place.last_offset);
+        }
         let (id, end) = (PartitionId(place.stream), place.last_offset + 1);
         self.state
             .machine

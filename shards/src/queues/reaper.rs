@@ -180,6 +180,7 @@ impl Shard {
             unpacked_bytes: None,
             producer: Producer::Anonymous,
             held: None,
+            event: None,
             buries: Some(Burial {
                 queue,
                 first,

@@ -14,6 +14,7 @@ use millrace_wire::batch::{self, Batch, Record};
 
 use super::group::GroupState;
 use crate::inflate::STORED_BYTES_MAX;
+use crate::keys;
 use crate::lane::held;
 
 /// A deterministic fold over entries, whose clones are cheap.
@@ -29,10 +30,12 @@ pub(crate) trait Machine: Clone + Default + 'static {
 }
 
 impl Machine for LaneState {
-    fn apply(&mut self, data: &[u8], _: &mut Vec<KeyRow>) -> Result<Option<Place>, OwnerError> {
+    fn apply(&mut self, data: &[u8], rows: &mut Vec<KeyRow>) -> Result<Option<Place>, OwnerError> {
         let (entry, body) = Entry::decode(data)?;
-        let Some(appended) = LaneState::apply(self, &entry, body.len()) else {
-            return Ok(held::keys::place_of(&entry));
+        let appended = LaneState::apply(self, &entry, body.len());
+        let side_place = keys::index_applied(self, (&entry, body), appended, rows);
+        let Some(appended) = appended else {
+            return Ok(side_place.or_else(|| held::keys::place_of(&entry)));
         };
         Ok(Some(Place {
             stream: appended.partition.0,
@@ -54,6 +57,7 @@ impl Machine for LaneState {
     fn freeze(self) -> Frozen {
         let partitions = self.partitions().clone();
         let held = self.held().clone();
+        let streams = self.streams().clone();
         let liveness = move || Liveness {
             ranges: held::keys::live_ranges(&held),
             stream_max: partitions.id_max().0,
@@ -67,6 +71,7 @@ impl Machine for LaneState {
                         end_offset: partition.extent.stable_end(),
                     }),
                 })
+                .chain(streams.snapshotted().map(keys::snapshot_rule))
                 .collect(),
         };
         Frozen {
@@ -164,10 +169,12 @@ impl<M: Machine> Owner for Owned<M> {
         keep: &mut dyn FnMut(RecordKey<'_>) -> bool,
     ) -> Result<Retained, OwnerError> {
         let (entry, body) = Entry::decode(data)?;
-        let Change::Records(records) = &entry.change else {
-            return Ok(Retained::All);
+        let fate = match &entry.change {
+            Change::Records(records) => self.machine.borrow().fate(records),
+            Change::Snapshot(_) => Fate::Visible,
+            _ => return Ok(Retained::All),
         };
-        let is_known = match self.machine.borrow().fate(records) {
+        let is_known = match fate {
             Fate::Visible => true,
             // It may be a tombstone whose key's older records are still there.
             Fate::Forgotten => false,

@@ -230,6 +230,11 @@ impl<M: Machine> Replica<M> {
         self.applied.get()
     }
 
+    /// The index of the last entry that this leader has proposed.
+    pub fn proposed(&self) -> u64 {
+        self.proposed.get()
+    }
+
     pub fn has_unapplied(&self) -> bool {
         self.applied() < self.proposed.get()
     }

@@ -77,9 +77,6 @@ fn translate(error: &Error, command: Command) -> TypedError {
                 (Command::CREATE_TOPIC | Command::ALTER_TOPIC, _) => {
                     invalid_topic_setting(setting, reason)
                 }
-                (_, "event_sourcing" | "aggregate_replay" | "index_keys" | "delayed_delivery") => {
-                    new("unsupported_topic_policy").with_reason(error)
-                }
                 _ => TypedError::new(format!("invalid_{setting}")).with_reason(reason),
             };
         }
@@ -146,6 +143,7 @@ fn translate(error: &Error, command: Command) -> TypedError {
         Error::InvalidFilter { .. } => new("invalid_filter"),
         Error::Queue(error) => return super::queues::translate(error),
         Error::Transaction(error) => return super::transactions::translate(error, command),
+        Error::Stream(error) => return super::events::translate(error, command),
         Error::Group(error) => return translate_group(error, command),
     };
     typed.with_reason(error)

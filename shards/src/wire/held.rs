@@ -92,6 +92,9 @@ pub(super) async fn prepare(
     if batch.holding.is_some() {
         return Err(Error::invalid_delay("a half message cannot be delayed").into());
     }
+    if topic.settings.event_sourcing {
+        crate::events::check_published(&topic, std::slice::from_ref(&batch))?;
+    }
     shard.stamp(&mut batch, &topic);
     let new = NewHalf {
         id,

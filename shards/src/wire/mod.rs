@@ -5,6 +5,8 @@ mod cluster;
 mod consume;
 mod continuations;
 mod errors;
+mod events;
+mod find;
 mod group_admin;
 mod groups;
 mod held;
@@ -57,6 +59,16 @@ const SERVED: &[Command] = &[
     Command::BATCH_COMMIT,
     Command::LIST_GROUPS,
     Command::GROUP_STATUS,
+    Command::APPEND_STREAM,
+    Command::TXN_APPEND_STREAM,
+    Command::READ_STREAM,
+    Command::READ_STREAM_HISTORY,
+    Command::STREAM_VERSION,
+    Command::SAVE_SNAPSHOT,
+    Command::READ_SNAPSHOT,
+    Command::AGGREGATE_REPLAY_PROOF,
+    Command::AGGREGATE_EVENT_RANGE_READ,
+    Command::FIND_RECORDS,
     Command::LIST_CLUSTER,
     Command::CLUSTER_STATUS,
     Command::ELECT_LEADER,
@@ -195,6 +207,7 @@ impl WireAdapter {
         match call.command {
             Command::CONSUME => consume::consume(call, fields),
             Command::BROWSE_MESSAGES => consume::browse(call, fields),
+            Command::FIND_RECORDS => find::find(call, fields),
             Command::STREAM => stream::open(call, fields),
             Command::CREATE => topics::create(call, request),
             Command::ALTER_TOPIC_CONFIG => topics::alter_config(call, request),
@@ -342,6 +355,9 @@ impl Adapter for WireAdapter {
                 errors::check_credentials(&call, &request).and_then(|()| {
                     transactions::publish(&call, request.fields(call.command), permit)
                 })
+            }
+            command if events::is_command(command) => {
+                events::serve(&call, &Request::decode(payload)?, permit).await
             }
             command if command.name().is_none() => Err(TypedError::new("unknown_command")
                 .with("command", command)

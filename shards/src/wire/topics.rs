@@ -302,7 +302,8 @@ pub(super) fn describe(
                 "partitions": topic.partitions.len(),
                 "replication_factor": settings.replication_factor,
                 "idempotent": settings.idempotent,
-                "event_sourcing": false,
+                "event_sourcing": settings.event_sourcing,
+                "aggregate_replay": settings.aggregate_replay,
                 "policy": {
                     "cleanup_policy": settings.cleanup_policy.as_str(),
                     "partitioner": settings.partitioner.as_str(),

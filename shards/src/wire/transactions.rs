@@ -25,7 +25,7 @@ use crate::transactions::{Request, Standing};
 use crate::{Claim, Shard};
 
 /// The first of `names` that is given, or else the first.
-fn alias<'a>(fields: Fields<'_, '_>, names: &[&'a str]) -> &'a str {
+pub(super) fn alias<'a>(fields: Fields<'_, '_>, names: &[&'a str]) -> &'a str {
     let given = names
         .iter()
         .find(|name| fields.required_bytes(name).is_ok());

@@ -43,6 +43,7 @@ fn append(state: &mut LaneState, producer: Producer<&str>) -> u64 {
         count: 1,
         unpacked_bytes: None,
         buries: None,
+        event: None,
         producer,
     };
     apply(state, Change::Records(records));

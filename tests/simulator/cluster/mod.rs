@@ -10,6 +10,7 @@ pub mod held;
 mod machine;
 mod network;
 mod queues;
+mod streams;
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -30,6 +31,7 @@ use crate::world::World;
 use clients::{History, define};
 use machine::Machine;
 use network::Wires;
+use streams::Streams;
 
 /// Far longer than an election, a catch-up and a change of members take together.
 const RECOVERY_MAX: Duration = Duration::from_secs(40);
@@ -54,7 +56,9 @@ pub struct Cluster {
 }
 
 pub fn run(seed: u64, planted: Option<Planted>) -> Tally {
-    run_with(seed, planted, Cluster::live)
+    run_with(seed, planted, async |cluster, clients| {
+        cluster.live(clients, seed % 3 == 2).await
+    })
 }
 
 pub fn run_queues(seed: u64, planted: Option<Planted>) -> Tally {
@@ -99,7 +103,7 @@ pub fn run_bank(seed: u64, planted: Option<Planted>) -> Tally {
 }
 
 impl Cluster {
-    async fn live(self: Rc<Self>, clients: Process) {
+    async fn live(self: Rc<Self>, clients: Process, has_streams: bool) {
         let world = &self.world;
         self.form().await;
         clients.spawn(Box::pin(self.clone().run_plain_producer()));
@@ -107,6 +111,11 @@ impl Cluster {
         clients.spawn(Box::pin(self.clone().run_reader()));
         clients.spawn(Box::pin(self.clone().run_committer()));
         clients.spawn(Box::pin(self.clone().run_administrator()));
+        let mut streams = None;
+        if has_streams {
+            let streams = streams.insert(Streams::create(&self).await);
+            (0..3).for_each(|_| clients.spawn(Box::pin(streams.clone().run_client())));
+        }
         self.wires.fault_rarity.set(world.pick(&[0, 300, 50, 15]));
         for _ in 0..world.number(3..9) {
             world.sleep_ms(0..world.pick(&[50, 700, 1500])).await;
@@ -118,6 +127,9 @@ impl Cluster {
         self.settle().await;
         clients.kill();
         self.verify().await;
+        if let Some(streams) = streams {
+            streams.verify().await;
+        }
         if !self.has_flipped.get() && world.one_in(8) {
             self.recover_by_force().await;
         }

@@ -143,6 +143,7 @@ commands! {
     LIST_TRANSACTIONS = 0x4101 [Transaction];
     DESCRIBE_TRANSACTION = 0x4102 [Transaction];
     ABORT_TRANSACTION = 0x4103 [Admin];
+    FIND_RECORDS = 0x4200 [TopicRead];
     POP = 0x4300 [TopicRead Group];
     ACK = 0x4301 [Group];
     NACK = 0x4302 [Group];

@@ -102,6 +102,7 @@ impl Lane {
         self.counters.appended_records.add(count.into());
         self.counters.appended_bytes.add(body.len() as u64);
         let records = Records {
+            event: None,
             partition,
             base_offset,
             count,

@@ -136,6 +136,11 @@ impl<'o> ReplyWriter<'o> {
         true
     }
 
+    /// The records so far.
+    pub fn count(&self) -> u32 {
+        self.delivered.count
+    }
+
     /// What the reply holds.
     pub fn finish(self) -> Delivered {
         self.delivered

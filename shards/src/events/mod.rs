@@ -1,0 +1,130 @@
+//! The event store: streams of versioned events, each in the partition that its key hashes to.
+//!
+//! An event is an ordinary record whose entry names its stream and version. The log's key index
+//! finds it again; the leader caches recent heads, and checks each append against them.
+
+mod append;
+mod heads;
+mod read;
+mod snapshots;
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+
+use millrace_state::streams::{Event, Identity, KeyHash, StreamError};
+use millrace_state::{Error, Placement, Topic};
+use millrace_wire::batch::Batch;
+use millrace_wire::v2::partition_for_key;
+use millrace_wire::v2::transcode::header;
+use prometheus_client::metrics::MetricType::{Counter as Total, Gauge};
+
+pub use self::read::{EventPage, Proof, Selection};
+pub(crate) use self::read::{ProveStream, ReadStream, StreamVersion};
+pub(crate) use self::snapshots::SaveSnapshot;
+pub use self::snapshots::StoredSnapshot;
+use crate::inflate::STORED_BYTES_MAX;
+use crate::keys;
+use crate::lane::{Append, Lane, NewBatch, Written, damaged};
+use crate::mesh::Responder;
+use crate::metrics::{Counter, Figure};
+use crate::signal::Signal;
+
+/// Where one stream lives.
+#[derive(Clone, Copy, Debug)]
+pub struct Stream {
+    pub place: Placement,
+    /// The partition's number in its topic.
+    pub number: u32,
+    key: KeyHash,
+}
+
+impl Stream {
+    /// The stream with this key, which need have no events yet.
+    pub fn of(topic: &Topic, key: &[u8]) -> Result<Self, Error> {
+        if !topic.settings.event_sourcing {
+            let topic = topic.name.clone();
+            return Err(StreamError::NotEnabled { topic }.into());
+        }
+        let number = partition_for_key(key, topic.partitions.len() as u32);
+        Ok(Self {
+            place: topic.partition(number.into())?,
+            number,
+            key: keys::stream_key(key),
+        })
+    }
+
+    /// For [`NewBatch::event`], on a batch of one record.
+    pub fn event(&self, version: u64, identity: Option<Identity>) -> Event {
+        Event {
+            stream: self.key,
+            version,
+            identity,
+        }
+    }
+}
+
+/// Refuses records that are not events, if `topic` takes no others or they pose as events.
+pub(crate) fn check_published(topic: &Topic, batches: &[NewBatch]) -> Result<(), Error> {
+    for new in batches.iter().filter(|new| new.event.is_none()) {
+        if topic.settings.aggregate_replay {
+            return Err(StreamError::AppendOnly.into());
+        }
+        let records = Batch::parse(&new.bytes).and_then(|batch| batch.records(STORED_BYTES_MAX));
+        let records = records.map_err(damaged)?;
+        let mut headers = records.iter().flatten().flat_map(|record| record.headers);
+        if headers.any(|(name, _)| name == header::AGGREGATE_VERSION) {
+            return Err(StreamError::ForgedVersion.into());
+        }
+    }
+    Ok(())
+}
+
+/// What a lane's leader keeps for its streams.
+pub(crate) struct Events {
+    heads: RefCell<heads::Heads>,
+    /// Appends that wait for a head to be loaded, or behind one that does. Admission counts them.
+    parked: RefCell<VecDeque<(Append, Responder<Written>)>>,
+    has_parked: Signal,
+    /// Rises whenever the cache is emptied, which voids the loads under way.
+    era: Cell<u64>,
+    appended: Counter,
+    conflicts: Counter,
+    head_loads: Counter,
+    reads: Counter,
+    snapshots: Counter,
+}
+
+impl Events {
+    /// For a lane whose log has this much memory.
+    pub fn new(log_bytes: usize) -> Self {
+        Self {
+            heads: RefCell::new(heads::Heads::new(log_bytes / 16)),
+            parked: RefCell::default(),
+            has_parked: Signal::default(),
+            era: Cell::new(0),
+            appended: Counter::default(),
+            conflicts: Counter::default(),
+            head_loads: Counter::default(),
+            reads: Counter::default(),
+            snapshots: Counter::default(),
+        }
+    }
+}
+
+#[rustfmt::skip]
+pub(crate) fn figures(lane: &Lane) -> Vec<Figure> {
+    let (events, log) = (&lane.events, lane.log().stats());
+    vec![
+        ("stream_appends", Total, "Events appended to streams", events.appended.get()),
+        ("stream_conflicts", Total, "Events refused for their version or identity", events.conflicts.get()),
+        ("stream_reads", Total, "Pages of events read from streams", events.reads.get()),
+        ("stream_snapshots", Total, "Snapshots of streams saved", events.snapshots.get()),
+        ("stream_head_loads", Total, "Heads and event ids that an append did not find in the cache", events.head_loads.get()),
+        ("stream_heads_cached", Gauge, "Heads and event ids in the cache", events.heads.borrow().len() as u64),
+        ("stream_reserved_events", Gauge, "Events of open transactions", lane.state().streams().reserved_count() as u64),
+        ("key_index_runs", Gauge, "Files of the key index", log.key_runs),
+        ("key_index_block_reads", Total, "Blocks of the key index read from disk for look-ups", log.key_block_reads),
+        ("key_searches", Total, "Partitions searched for a key", lane.counters.key_searches.get()),
+        ("key_scanned_bytes", Total, "Bytes that those searches read for want of an index", lane.counters.key_scanned_bytes.get()),
+    ]
+}

@@ -1,0 +1,127 @@
+//! Snapshots of streams. They lie in a compacted side stream of the log, where no consumer sees
+//! them and no retention removes them.
+
+use std::rc::Rc;
+
+use millrace_state::entry::{Change, Entry};
+use millrace_state::streams::{Snapshot, StreamError};
+use millrace_state::{Error, LaneId};
+use millrace_wire::batch::{self, Batch, BatchBuilder};
+use serde::{Deserialize, Serialize};
+
+use super::Stream;
+use super::read::Local;
+use crate::cluster::{Call, Op};
+use crate::lane::{Lane, damaged};
+use crate::mesh::Responder;
+use crate::{Shard, keys};
+
+/// A stream's state at one version, as its application wrote it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StoredSnapshot {
+    pub version: u64,
+    pub payload: String,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct SaveSnapshot(Local, StoredSnapshot);
+
+impl Call for SaveSnapshot {
+    const OP: Op = Op::SaveSnapshot;
+    type Reply = ();
+
+    fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<()>) {
+        shard.answer_confirmed(lane, responder, async move |lane| {
+            lane.save_snapshot(self.0, self.1).await
+        });
+    }
+}
+
+impl Shard {
+    /// Makes this the stream's snapshot, unless one of a later version was acknowledged before.
+    pub async fn save_snapshot(
+        self: &Rc<Self>,
+        stream: Stream,
+        snapshot: StoredSnapshot,
+    ) -> Result<(), Error> {
+        let call = SaveSnapshot(stream.local(), snapshot);
+        self.ask(stream.place.lane, call).await
+    }
+}
+
+impl Lane {
+    async fn save_snapshot(&self, stream: Local, new: StoredSnapshot) -> Result<(), Error> {
+        let (partition, version) = (stream.partition, new.version);
+        let current = self.head(stream).await?;
+        if version > current {
+            return Err(StreamError::SnapshotAhead { version, current }.into());
+        }
+        let side = keys::snapshot_stream(partition);
+        let last = self.log().last_key_row(side, stream.key).await;
+        if last
+            .map_err(damaged)?
+            .is_some_and(|row| row.value > version)
+        {
+            return Ok(());
+        }
+        self.await_room().await;
+        self.check_writable()?;
+        self.ahead().partitions().get(partition)?;
+        let number = self.ahead().streams().next_snapshot(partition);
+        let mut builder = BatchBuilder::with_capacity(new.payload.len() + 64);
+        let key = stream.key.to_le_bytes();
+        builder.push(
+            self.host.wall_ms(),
+            Some(&key),
+            Some(new.payload.as_bytes()),
+            &[],
+        );
+        let mut body = builder.finish();
+        batch::set_base_offset(&mut body, number);
+        let snapshot = Snapshot {
+            partition,
+            number,
+            stream: stream.key,
+            version,
+        };
+        self.propose(Change::Snapshot(snapshot), body);
+        self.events.snapshots.add(1);
+        Ok(())
+    }
+
+    /// The stream's snapshot, unless it has none or that is before `version_min`.
+    pub(super) async fn latest_snapshot(
+        &self,
+        stream: Local,
+        version_min: u64,
+    ) -> Result<Option<StoredSnapshot>, Error> {
+        let (side, mut tried) = (keys::snapshot_stream(stream.partition), None);
+        loop {
+            let row = self
+                .log()
+                .last_key_row(side, stream.key)
+                .await
+                .map_err(damaged)?;
+            // The same row again names a snapshot that a repair gave up.
+            let Some(row) = row.filter(|row| row.value >= version_min && Some(*row) != tried)
+            else {
+                return Ok(None);
+            };
+            let (found, _) = self.load_each(side, &[row.offset], 0).await?;
+            // It is missing if a newer one has let compaction remove it meanwhile.
+            if let Some(data) = found.first()
+                && let (entry, body) = Entry::decode(data).map_err(damaged)?
+                && matches!(entry.change, Change::Snapshot(own) if own.number == row.offset && own.stream == stream.key)
+            {
+                let records = Batch::parse(body).and_then(|batch| batch.records(0));
+                let records = records.map_err(damaged)?;
+                let value = records.iter().flatten().find_map(|record| record.value);
+                return Ok(Some(StoredSnapshot {
+                    version: row.value,
+                    payload: String::from_utf8_lossy(value.unwrap_or_default()).into_owned(),
+                }));
+            }
+            tried = Some(row);
+        }
+    }
+}

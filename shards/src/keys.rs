@@ -1,0 +1,176 @@
+//! What a lane puts in its log's key index.
+//!
+//! | Row | Key | Order | Value |
+//! |---|---|---|---|
+//! | A record of a topic with `index_keys` | [`record_key`] | offset | timestamp |
+//! | An event | [`stream_key`] | version | |
+//! | An event's id | [`event_id_key`] | version | digest of its content |
+//! | A snapshot, in the partition's side stream | [`stream_key`] | its number | version |
+
+use millrace_io::{Compaction, KeyRow, Place, RowKind, SIDE_STREAMS, StreamRule};
+use millrace_state::entry::{Change, Entry};
+use millrace_state::streams::{KeyHash, Placed, Snapshot};
+use millrace_state::transactions::Fate;
+use millrace_state::{Appended, LaneState, PartitionId};
+use millrace_wire::batch::Batch;
+use ring::digest::{Context, SHA256};
+use siphasher::sip128::SipHasher13;
+
+use crate::inflate::STORED_BYTES_MAX;
+
+/// A quick hash. Whoever finds a record by it compares the keys.
+pub(crate) fn record_key(key: &[u8]) -> KeyHash {
+    SipHasher13::new().hash(key).as_u128()
+}
+
+/// The first half of a SHA-256, so that nobody can choose two inputs that share it.
+pub(crate) fn digest(parts: &[&[u8]]) -> u128 {
+    let mut context = Context::new(&SHA256);
+    for part in parts {
+        context.update(&(part.len() as u32).to_le_bytes());
+        context.update(part);
+    }
+    let whole = context.finish();
+    u128::from_le_bytes(*whole.as_ref().first_chunk().expect("it has 32 bytes"))
+}
+
+pub(crate) fn stream_key(key: &[u8]) -> KeyHash {
+    digest(&[key])
+}
+
+pub(crate) fn event_id_key(key: &[u8], id: &[u8]) -> KeyHash {
+    digest(&[key, id])
+}
+
+/// The log's stream for a partition's snapshots.
+pub(crate) fn snapshot_stream(partition: PartitionId) -> u64 {
+    SIDE_STREAMS | partition.0
+}
+
+/// The partition whose snapshots a stream of the log holds, if it is such a stream.
+pub(crate) fn snapshot_partition(stream: u64) -> Option<PartitionId> {
+    let id = stream.checked_sub(SIDE_STREAMS)?;
+    (id < SIDE_STREAMS).then_some(PartitionId(id))
+}
+
+/// Compaction keeps each stream's latest snapshot, whatever the topic's retention.
+pub(crate) fn snapshot_rule(partition: PartitionId) -> StreamRule {
+    StreamRule {
+        stream: snapshot_stream(partition),
+        start_offset: 0,
+        retention_ms: None,
+        compaction: Some(Compaction {
+            tombstone_ms: 0,
+            end_offset: u64::MAX,
+        }),
+    }
+}
+
+pub(crate) fn snapshot_place(snapshot: &Snapshot, time_ms: i64) -> Place {
+    Place {
+        stream: snapshot_stream(snapshot.partition),
+        last_offset: snapshot.number,
+        append_ms: time_ms,
+        timestamp_max: time_ms,
+        stream_bytes: 0,
+    }
+}
+
+fn snapshot_row(snapshot: &Snapshot) -> KeyRow {
+    KeyRow {
+        stream: snapshot_stream(snapshot.partition),
+        key: snapshot.stream,
+        order: snapshot.number,
+        offset: snapshot.number,
+        value: snapshot.version,
+        kind: RowKind::Record,
+    }
+}
+
+pub(crate) fn event_rows(placed: Placed) -> impl Iterator<Item = KeyRow> {
+    let head = KeyRow {
+        stream: placed.partition.0,
+        key: placed.event.stream,
+        order: placed.event.version,
+        offset: placed.offset,
+        value: 0,
+        kind: RowKind::Head,
+    };
+    std::iter::once(head).chain(placed.event.identity.map(|identity| KeyRow {
+        key: identity.id,
+        value: identity.content,
+        kind: RowKind::Record,
+        ..head
+    }))
+}
+
+/// The rows of a batch, if its partition's keys are indexed.
+fn record_rows(partition: PartitionId, body: &[u8], rows: &mut Vec<KeyRow>) {
+    // The batch was checked before it was appended.
+    let batch = Batch::parse(body).ok().filter(|batch| !batch.is_control());
+    let Some((batch, Ok(records))) = batch.map(|batch| (batch, batch.records(STORED_BYTES_MAX)))
+    else {
+        return;
+    };
+    let kind = match batch.is_transactional() {
+        true => RowKind::Tentative,
+        false => RowKind::Record,
+    };
+    rows.extend(records.iter().flatten().filter_map(|record| {
+        Some(KeyRow {
+            stream: partition.0,
+            key: record_key(record.key?),
+            order: record.offset,
+            offset: record.offset,
+            value: record.timestamp as u64,
+            kind,
+        })
+    }));
+}
+
+/// Adds the rows of the entry that `state` has just applied. Returns its place if it is a snapshot.
+pub(crate) fn index_applied(
+    state: &mut LaneState,
+    (entry, body): (&Entry<'_>, &[u8]),
+    appended: Option<Appended>,
+    rows: &mut Vec<KeyRow>,
+) -> Option<Place> {
+    for placed in state.take_final_events() {
+        rows.extend(event_rows(placed));
+    }
+    if let Some(appended) = appended.filter(|appended| appended.is_indexed) {
+        record_rows(appended.partition, body, rows);
+    }
+    let Change::Snapshot(snapshot) = &entry.change else {
+        return None;
+    };
+    state.partitions().get(snapshot.partition).ok()?;
+    rows.push(snapshot_row(snapshot));
+    Some(snapshot_place(snapshot, state.time_ms()))
+}
+
+/// Adds the rows of an entry that `state` applied at any time in the past.
+pub(crate) fn index_again(state: &LaneState, data: &[u8], rows: &mut Vec<KeyRow>) {
+    let Ok((entry, body)) = Entry::decode(data) else {
+        return;
+    };
+    match entry.change {
+        Change::Snapshot(snapshot) => rows.push(snapshot_row(&snapshot)),
+        Change::Records(records) => {
+            let (partition, offset) = (records.partition, records.base_offset);
+            let held = state.partitions().get(partition);
+            if held.is_ok_and(|held| held.indexed_from.is_some()) {
+                record_rows(partition, body, rows);
+            }
+            let has_taken_effect = matches!(state.fate(&records), Fate::Visible | Fate::Forgotten);
+            if let Some(event) = records.event.filter(|_| has_taken_effect) {
+                rows.extend(event_rows(Placed {
+                    partition,
+                    offset,
+                    event,
+                }));
+            }
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,78 @@
+//! FIND_RECORDS.
+
+use millrace_state::Operation;
+use millrace_wire::v2::Fields;
+use millrace_wire::v2::extension::{FindCursor, FindReply};
+use millrace_wire::v2::frame::Status;
+
+use super::Call;
+use super::errors::Refusal;
+use crate::connection::Step;
+use crate::find::{PAGE_BYTES_MAX, Page, Query};
+
+const MATCHES_DEFAULT: usize = 32;
+const MATCHES_MAX: usize = 256;
+
+pub(super) fn find(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let (name, key) = (
+        fields.required_text("topic")?,
+        fields.required_bytes("key")?,
+    );
+    let topic = call.session.shard.catalog().topic(name)?.clone();
+    topic.authorize(Operation::Read)?;
+    let query = Query {
+        key: key.to_vec(),
+        from_ms: fields.optional("from_ms")?.unwrap_or(i64::MIN),
+        to_ms: fields.optional("to_ms")?.unwrap_or(i64::MAX),
+    };
+    if query.to_ms < query.from_ms {
+        return Err(fields.invalid("to_ms").into());
+    }
+    let matches_max = fields.optional("max_records")?.unwrap_or(MATCHES_DEFAULT);
+    if !(1..=MATCHES_MAX).contains(&matches_max) {
+        return Err(fields
+            .invalid("max_records")
+            .with("maximum", MATCHES_MAX)
+            .into());
+    }
+    let (first, last) = match fields.optional::<u32>("partition")? {
+        Some(only) => topic.partition(only.into()).map(|_| (only, only))?,
+        None => (0, topic.partitions.len() as u32 - 1),
+    };
+    let cursor = fields.optional("cursor")?.unwrap_or(FindCursor {
+        partition: first,
+        ..FindCursor::default()
+    });
+    if !(first..=last).contains(&cursor.partition) {
+        return Err(fields.invalid("cursor").into());
+    }
+    Ok(Step::Query(call.run(|call| async move {
+        let shard = &call.session.shard;
+        let permit = shard.replies.reserve(2 * PAGE_BYTES_MAX).await;
+        let found = shard
+            .find_by_key(&topic, query, (cursor, last), matches_max)
+            .await;
+        let Page {
+            hits,
+            cursor,
+            omits_held,
+        } = found.map_err(|error| Refusal::from_lane(shard, &topic.name, error))?;
+        let (matches, batches): (_, Vec<_>) = hits
+            .into_iter()
+            .map(|hit| (hit.description, hit.batch))
+            .unzip();
+        let cursor = cursor.map(|cursor| cursor.to_string());
+        let mut reply = call.json(&serde_json::json!(FindReply {
+            matches,
+            cursor,
+            omits_held
+        }));
+        call.frame(&mut reply.bytes, Status::Ok, |out| {
+            batches
+                .iter()
+                .for_each(|batch| out.extend_from_slice(batch));
+        });
+        reply.permit = Some(permit);
+        Ok(reply)
+    })))
+}

@@ -1,0 +1,238 @@
+//! Event streams, as far as a lane's state knows them. Their versions are in the log's key index,
+//! so this holds only the events of open transactions, and where each partition's snapshots end.
+
+use imbl::OrdMap;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, PartitionId};
+
+/// The events that a lane's open transactions may hold together.
+pub const RESERVED_EVENTS_MAX: usize = 32_768;
+
+/// The 128-bit hash that stands for a stream's key, or for an event id within a stream.
+pub type KeyHash = u128;
+
+/// What makes a record an event. A record whose entry lacks this has no version, whatever it says.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    pub stream: KeyHash,
+    pub version: u64,
+    pub identity: Option<Identity>,
+}
+
+/// What tells a retry from another event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub id: KeyHash,
+    /// A digest of all that a retry must repeat.
+    pub content: u64,
+}
+
+/// An event and its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Placed {
+    pub partition: PartitionId,
+    pub offset: u64,
+    pub event: Event,
+}
+
+/// A stream's state at one version. Its entry's body is a batch of one record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub partition: PartitionId,
+    /// Counts the partition's snapshots. They take none of its offsets.
+    pub number: u64,
+    pub stream: KeyHash,
+    pub version: u64,
+}
+
+/// Why a request to a stream was refused.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum StreamError {
+    #[error("topic {topic} was not created with event_sourcing=true")]
+    NotEnabled { topic: String },
+    #[error("{reason}")]
+    Policy { reason: String },
+    /// Read the stream again, and decide anew.
+    #[error("the stream is at version {current}, so it cannot take version {expected}")]
+    VersionConflict { current: u64, expected: u64 },
+    /// Try again once that transaction has ended.
+    #[error("the open transaction {transactional_id} has appended to the stream")]
+    Reserved { transactional_id: String },
+    #[error("the event id, version or sequence was used before, for a different event")]
+    IdentityConflict { current: u64, expected: u64 },
+    #[error("the stream is at version {current}, so it has no snapshot at {version}")]
+    SnapshotAhead { version: u64, current: u64 },
+    #[error("a topic with aggregate_replay takes records only through APPEND_STREAM")]
+    AppendOnly,
+    #[error("on an event-sourced topic only an append to a stream gives a record a version")]
+    ForgedVersion,
+}
+
+/// The open transaction that has appended to a stream, and the version that it has reached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Reservation {
+    pub producer: i64,
+    pub version: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Row {
+    Reserved(i64, Placed),
+    Snapshots(PartitionId, u64),
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Streams {
+    reserved: OrdMap<(i64, PartitionId, u64), Event>,
+    reservations: OrdMap<(PartitionId, KeyHash), Reservation>,
+    /// How many each partition has had, if any.
+    snapshots: OrdMap<PartitionId, u64>,
+    /// The events that have taken effect since [`Streams::take_final`].
+    finalized: Vec<Placed>,
+}
+
+impl Streams {
+    pub fn reservation(&self, partition: PartitionId, stream: KeyHash) -> Option<Reservation> {
+        self.reservations.get(&(partition, stream)).copied()
+    }
+
+    pub fn reserved_count(&self) -> usize {
+        self.reserved.len()
+    }
+
+    /// Refuses if no transaction may append another event.
+    pub fn check_room(&self) -> Result<(), Error> {
+        match self.reserved.len() < RESERVED_EVENTS_MAX {
+            true => Ok(()),
+            false => Err(Error::LimitExceeded {
+                limit: "events in a lane's open transactions".into(),
+                maximum: RESERVED_EVENTS_MAX as u64,
+            }),
+        }
+    }
+
+    pub fn next_snapshot(&self, partition: PartitionId) -> u64 {
+        self.snapshots.get(&partition).copied().unwrap_or(0)
+    }
+
+    /// The partitions that have snapshots, in order.
+    pub fn snapshotted(&self) -> impl Iterator<Item = PartitionId> {
+        self.snapshots.keys().copied()
+    }
+
+    /// Makes sure that the next snapshot is numbered after this one.
+    pub fn pass_snapshot(&mut self, partition: PartitionId, number: u64) {
+        let next = self.snapshots.entry(partition).or_default();
+        *next = number.saturating_add(1).max(*next);
+    }
+
+    /// Hands over the events that have taken effect. Whoever applies entries must, after each.
+    pub fn take_final(&mut self) -> Vec<Placed> {
+        std::mem::take(&mut self.finalized)
+    }
+
+    /// The event takes effect now, or if it is in a `transaction`, when that commits.
+    pub(crate) fn append(&mut self, placed: Placed, transaction: Option<i64>) {
+        let Some(producer) = transaction else {
+            return self.finalized.push(placed);
+        };
+        let Placed {
+            partition,
+            offset,
+            event,
+        } = placed;
+        let version = event.version;
+        self.reserved.insert((producer, partition, offset), event);
+        (self.reservations).insert((partition, event.stream), Reservation { producer, version });
+    }
+
+    /// Ends a producer's transaction.
+    pub(crate) fn settle(&mut self, producer: i64, commits: bool) {
+        let own = (producer, PartitionId(0), 0)..=(producer, PartitionId(u64::MAX), u64::MAX);
+        let ended: Vec<_> = self.reserved.range(own).map(|(at, _)| *at).collect();
+        for at in ended {
+            let placed = self.release(at);
+            self.finalized.extend(placed.filter(|_| commits));
+        }
+    }
+
+    fn release(&mut self, at: (i64, PartitionId, u64)) -> Option<Placed> {
+        let (event, (_, partition, offset)) = (self.reserved.remove(&at)?, at);
+        self.reservations.remove(&(partition, event.stream));
+        Some(Placed {
+            partition,
+            offset,
+            event,
+        })
+    }
+
+    pub(crate) fn retire(&mut self, partitions: &[PartitionId]) {
+        for partition in partitions {
+            self.snapshots.remove(partition);
+        }
+        let all = self.reserved.keys().copied();
+        let gone: Vec<_> = all.filter(|at| partitions.contains(&at.1)).collect();
+        gone.into_iter().for_each(|at| _ = self.release(at));
+    }
+
+    pub(crate) fn into_rows(self) -> impl Iterator<Item = Row> {
+        let reserved = |((producer, partition, offset), event)| {
+            let placed = Placed {
+                partition,
+                offset,
+                event,
+            };
+            Row::Reserved(producer, placed)
+        };
+        let snapshots = self.snapshots.into_iter();
+        (self.reserved.into_iter().map(reserved))
+            .chain(snapshots.map(|(partition, count)| Row::Snapshots(partition, count)))
+    }
+
+    pub(crate) fn restore(&mut self, row: Row) {
+        match row {
+            Row::Reserved(producer, placed) => self.append(placed, Some(producer)),
+            Row::Snapshots(partition, count) => _ = self.snapshots.insert(partition, count),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        /// A step is a producer, of which 0 is in no transaction, a stream, and what to do.
+        #[test]
+        fn final_versions_have_no_gap_or_repeat_through_aborts_and_checkpoints(
+            steps in prop::collection::vec((0..3_i64, 0..3_usize, 0..6), 0..80),
+        ) {
+            let (mut streams, mut heads, partition) = (Streams::default(), [0; 3], PartitionId(1));
+            for (offset, (producer, stream, action)) in (0..).zip(steps) {
+                let held = streams.reservation(partition, stream as u128);
+                match action {
+                    0 | 1 => streams.settle(producer, action == 0),
+                    _ if held.is_some_and(|held| held.producer != producer) => {}
+                    _ => {
+                        let version = held.map_or(heads[stream], |held| held.version) + 1;
+                        let event = Event { stream: stream as u128, version, identity: None };
+                        let transaction = Some(producer).filter(|producer| *producer > 0);
+                        streams.append(Placed { partition, offset, event }, transaction);
+                    }
+                }
+                for Placed { event, .. } in streams.take_final() {
+                    heads[event.stream as usize] += 1;
+                    prop_assert_eq!(event.version, heads[event.stream as usize]);
+                }
+                let mut restored = Streams::default();
+                streams.clone().into_rows().for_each(|row| restored.restore(row));
+                prop_assert_eq!(&restored, &streams);
+            }
+            streams.retire(&[partition]);
+            prop_assert_eq!(streams, Streams::default());
+        }
+    }
+}
