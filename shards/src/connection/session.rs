@@ -17,6 +17,10 @@ use crate::{Caller, Shard};
 
 /// One sweep serves every connection's timeouts, so that requests set no timers.
 const SWEEP: Duration = Duration::from_millis(500);
+/// Each connection costs a sweep some cache misses. So while nobody waits for budget, a shard skips
+/// one sweep for each so many connections, up to a few in a row.
+const CONNECTIONS_PER_SKIP: usize = 1250;
+const SKIPS_MAX: usize = 7;
 /// How long a connection may hold budget without moving a byte while others wait for it.
 const STALL_CONTENDED: Duration = Duration::from_secs(3);
 /// How long a client that does not read can hold up a shutdown.
@@ -42,6 +46,7 @@ pub(crate) struct Connections {
     sessions: RefCell<FxHashMap<u64, Rc<Watch>>>,
     /// The time of the last sweep.
     now: Cell<Duration>,
+    skipped_sweeps: Cell<usize>,
     stopping: Cell<bool>,
 }
 
@@ -162,6 +167,7 @@ impl Connections {
             spares: Spares::default(),
             sessions: RefCell::default(),
             now: Cell::new(shard.host.now()),
+            skipped_sweeps: Cell::new(0),
             stopping: Cell::new(false),
             shard,
         });
@@ -237,6 +243,11 @@ impl Connections {
         };
         let body = patience(self.requests.is_contended());
         let write = patience(self.shard.replies.is_contended() || self.listings.is_contended());
+        let is_calm = !self.is_stopping() && body.min(write) == options.request_timeout;
+        let skipped = self.skipped_sweeps.take();
+        if is_calm && skipped < (self.count() / CONNECTIONS_PER_SKIP).min(SKIPS_MAX) {
+            return self.skipped_sweeps.set(skipped + 1);
+        }
         for watch in self.sessions.borrow().values() {
             let limits = [
                 (&watch.idle_since, options.idle_timeout, "it was idle"),
