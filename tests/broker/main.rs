@@ -18,6 +18,7 @@ mod connections;
 mod consume;
 mod filters;
 mod find;
+mod fixture;
 mod framing;
 mod groups;
 mod held;
