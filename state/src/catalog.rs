@@ -219,11 +219,13 @@ impl Catalog {
         self.counters.order_sequence - u64::from(is_pending)
     }
 
-    /// The lane that coordinates the group with this name.
+    /// The lane that coordinates the group with this name. A node that has no catalog yet may lead
+    /// lanes, and must not take any of them for that one.
     pub fn coordinator(&self, name: &str) -> LaneId {
         let hash = siphasher::sip::SipHasher13::new().hash(name.as_bytes());
         let slot = (hash % SLOTS as u64) as usize;
-        self.cluster.slots.get(slot).copied().unwrap_or_default()
+        let lane = self.cluster.slots.get(slot);
+        lane.copied().unwrap_or(LaneId::UNKNOWN)
     }
 
     /// Whether a topic change is committed and not yet confirmed.
@@ -344,5 +346,28 @@ impl Catalog {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_catalog_names_no_real_lane_as_a_coordinator() {
+        assert_eq!(Catalog::default().coordinator("billing"), LaneId::UNKNOWN);
+    }
+
+    #[test]
+    fn a_forced_recovery_skips_the_ids_that_lanes_may_have_seen() {
+        let (mut catalog, mut cluster) = (Catalog::default(), Cluster::default());
+        cluster.written_off.insert(crate::ReplicaId(7));
+        for _ in 0..2 {
+            catalog
+                .apply(CatalogEntry::Cluster(cluster.clone()))
+                .unwrap();
+            assert_eq!(catalog.sequence(), RECOVERY_LEAP);
+            assert_eq!(catalog.counters.partition_id_max.0, RECOVERY_LEAP);
+        }
     }
 }

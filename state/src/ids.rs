@@ -49,6 +49,8 @@ identifier! {
 impl LaneId {
     /// Stands for the catalog where Raft groups are named.
     pub const CATALOG: Self = Self(u32::MAX);
+    /// A lane that no node has or leads.
+    pub const UNKNOWN: Self = Self(u32::MAX - 1);
 
     /// `lane 3`, or `the catalog`.
     pub fn describe(self) -> String {
