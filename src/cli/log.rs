@@ -121,6 +121,9 @@ fn partition_text(store: &StoppedStore, id: u64) -> String {
 }
 
 fn offsets_json(store: &StoppedStore, loss: &Loss) -> Value {
+    if loss.stream >= millrace_io::UNORDERED_STREAMS {
+        return json!({ "held": true });
+    }
     let (topic, partition) = store.partition(loss.stream).unzip();
     json!({
         "topic": topic,
@@ -177,6 +180,10 @@ fn print_report(
             last_offset,
         } in losses
         {
+            if *stream >= millrace_io::UNORDERED_STREAMS {
+                writeln!(out, "    lost: timers, a recall or a half message")?;
+                continue;
+            }
             writeln!(
                 out,
                 "    lost: {} offsets {first_offset} to {last_offset}",

@@ -9,7 +9,7 @@ use millrace_wire::v2::extension::{DELAY_HEADER, PublishRecords, decode_publish_
 use millrace_wire::v2::{Acks, Command, Producer};
 
 use super::*;
-use crate::support::{Batch, assert_mentions, eventually, noise};
+use crate::support::{Batch, assert_mentions, eventually, files_under, noise};
 
 fn pending(broker: &Broker) -> usize {
     broker.metric("millrace_timers_pending") as usize
@@ -225,4 +225,27 @@ fn a_repeated_batch_names_the_same_timers_and_a_bad_one_stores_none() {
     let broker = broker.kill().start();
     assert_eq!(send(&broker, 1, &[day, Some("90000000")]).unwrap(), last_id);
     assert_eq!(pending(&broker), 2);
+}
+
+#[test]
+fn a_repair_gives_up_a_damaged_timer_and_keeps_the_others() {
+    let (broker, client) = start(Setup::new(), one_partition());
+    let timer = |(value, days): (&str, u32)| (value.to_owned(), YEAR / 365 * days);
+    let handles = schedule(
+        &client,
+        [("before", 1), ("damaged", 2), ("after", 3)].map(timer),
+    );
+    let setup = broker.stop();
+    for path in files_under(&setup.data_dir()) {
+        let mut bytes = std::fs::read(&path).unwrap();
+        if let Some(at) = bytes.windows(7).position(|window| window == b"damaged") {
+            bytes[at] ^= 1;
+            std::fs::write(path, bytes).unwrap();
+        }
+    }
+    let report = setup.offline(&["log", "repair"]).success();
+    assert_mentions(&report, &["lost: timers"]);
+    let _broker = setup.start();
+    let recalls = handles.iter().map(|handle| client.recall(handle).ok());
+    assert_eq!(Vec::from_iter(recalls), [Some(true), None, Some(true)]);
 }
