@@ -63,6 +63,12 @@ pub(super) fn refuse_api_versions(mut call: Call) -> Step {
 }
 
 pub(super) async fn metadata(call: Call, request: MetadataRequest) -> Reply {
+    // Clients would believe in another cluster, and forget the nodes that this one has yet to meet.
+    if call.shard().catalog().cluster().id == 0
+        && let Err(error) = call.shard().current_catalog().await
+    {
+        return call.close(&format!("metadata was asked for, and {error}"));
+    }
     let mut topics = Vec::new();
     match request
         .topics
