@@ -22,7 +22,7 @@ struct Waiter {
 /// Bytes taken from a [`Budget`] until this is dropped.
 pub struct Permit {
     budget: Rc<Budget>,
-    bytes: usize,
+    bytes: Cell<usize>,
 }
 
 impl Budget {
@@ -48,9 +48,14 @@ impl Budget {
         waiters.iter().any(|waiter| waiter.strong_count() > 0)
     }
 
+    /// Whether `bytes` would be granted without a wait.
+    pub fn has_room(&self, bytes: usize) -> bool {
+        self.waiters.borrow().is_empty() && self.fits(bytes)
+    }
+
     /// Waits for `bytes`. More than the limit is granted when nothing else is in use.
     pub async fn reserve(self: &Rc<Self>, bytes: usize) -> Permit {
-        if self.waiters.borrow().is_empty() && self.fits(bytes) {
+        if self.has_room(bytes) {
             return self.charge(bytes);
         }
         let waiter = Rc::new(Waiter {
@@ -69,7 +74,7 @@ impl Budget {
         self.used.set(self.used() + bytes);
         Permit {
             budget: self.clone(),
-            bytes,
+            bytes: Cell::new(bytes),
         }
     }
 
@@ -94,14 +99,13 @@ impl Budget {
 
 impl Permit {
     pub fn bytes(&self) -> usize {
-        self.bytes
+        self.bytes.get()
     }
 
     /// Makes this stand for `bytes`, now that the real size is known.
-    pub fn resize(&mut self, bytes: usize) {
+    pub fn resize(&self, bytes: usize) {
         let budget = &self.budget;
-        budget.used.set(budget.used() - self.bytes + bytes);
-        self.bytes = bytes;
+        budget.used.set(budget.used() - self.bytes.replace(bytes) + bytes);
         budget.grant();
     }
 }

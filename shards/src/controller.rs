@@ -6,6 +6,7 @@
 //! a change of leader interrupts is carried out by whichever node leads next.
 
 mod queue_groups;
+mod users;
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -19,9 +20,11 @@ use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use queue_groups::{ChangeQueueGroup, DeleteQueueGroups};
+pub(crate) use users::ChangeUser;
 
 use crate::budget::Budget;
 use crate::cluster::{Berth, Call, Context, Gossip, Op, View};
+use crate::limits::TOPICS_KEY;
 use crate::mesh::{Answer, Responder};
 use crate::replica::{Observer, Replica, Stage};
 use crate::signal::{Signal, join_all};
@@ -85,7 +88,7 @@ impl Call for ChangeCluster {
         shard.host.spawn(Box::pin(async move {
             let controller = own.controller();
             let changed = controller
-                .edit_cluster(|cluster| cluster.change(&change))
+                .edit_cluster(|cluster| own.check_known(&caller).and_then(|()| cluster.change(&change)))
                 .await;
             if changed.is_ok() {
                 tracing::info!(?change, ?caller, "cluster changed");
@@ -263,12 +266,13 @@ impl Controller {
         if replica.state().lanes().next().is_none() {
             return Err(Error::NotReady);
         }
-        let plan = replica
-            .state()
-            .plan(name, change, shard.options.partitions_max)?;
+        shard.check_known(caller)?;
+        let plan = (replica.state()).plan(name, change, shard.options.partitions_max);
+        let plan = plan.inspect_err(|error| shard.context.limits.note_error(error))?;
         let Some(entry) = &plan.entry else {
             return Ok(plan);
         };
+        check_topic_room(shard, &replica.state(), entry)?;
         commit(&replica, entry).await?;
         if *change == TopicChange::Delete {
             // Clients that the deletion interrupts must then find the topic gone.
@@ -281,7 +285,7 @@ impl Controller {
         self.spread(shard).await;
         let (partitions, revision) = (plan.topic.partitions.len(), plan.topic.revision);
         let action = match change {
-            TopicChange::Define { .. } => "defined",
+            TopicChange::Define { .. } | TopicChange::Access { .. } => "defined",
             TopicChange::Truncate { .. } => "truncated",
             TopicChange::Delete => "deleted",
         };
@@ -333,6 +337,16 @@ impl Controller {
             }
             shard.host.sleep(SPREAD_POLL).await;
         }
+    }
+}
+
+fn check_topic_room(shard: &Shard, catalog: &Catalog, entry: &CatalogEntry) -> Result<(), Error> {
+    match entry {
+        CatalogEntry::Define(new) if catalog.topic(&new.name).is_err() => {
+            let count = catalog.topics().len();
+            (shard.context.limits).check(TOPICS_KEY, count, shard.options.topics_max)
+        }
+        _ => Ok(()),
     }
 }
 

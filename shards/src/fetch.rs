@@ -27,6 +27,8 @@ use crate::signal::join_all;
 const REPLY_BYTES_MAX: usize = 4 << 20;
 /// Reserved however little is asked for, so that a first batch seldom has to be read twice.
 const RESERVE_BYTES_MIN: usize = 256 << 10;
+/// Leaves room in a small reply for its other fields.
+const UNRESERVED_BYTES: usize = 6 << 10;
 
 /// A read of several partitions.
 #[derive(Clone, Debug)]
@@ -118,7 +120,7 @@ impl Shard {
     ) -> Fetched {
         let mut interrupted = std::pin::pin!(interrupted);
         loop {
-            let mut fetched = self.read(fetch, isolation).await;
+            let fetched = self.read(fetch, isolation).await;
             let idle = |(want, page): (&Want, &Result<Page, Error>)| {
                 page.as_ref()
                     .is_ok_and(|page| page.next_offset == want.offset)
@@ -257,12 +259,18 @@ impl Shard {
         let lanes = self.lanes_in_turn(&fetch.wants, isolation).await;
         let past_end_fails = fetch.past_end_fails;
         let mut reserved = wanted.max(RESERVE_BYTES_MIN);
+        // Readers that have stopped may hold the whole budget. A reply so small that a connection's
+        // own buffer takes it need not wait for them.
+        let mut tries_small = !self.replies.has_room(reserved);
         loop {
-            let permit = self.replies.reserve(reserved).await;
+            let (permit, first_max) = match std::mem::take(&mut tries_small) {
+                true => (self.replies.charge(0), UNRESERVED_BYTES),
+                false => (self.replies.reserve(reserved).await, reserved),
+            };
             let mut pages = vec![Err(Error::PartitionRetired); fetch.wants.len()];
             let mut allowance = Allowance {
-                wanted,
-                first_max: Some(reserved),
+                wanted: wanted.min(first_max),
+                first_max: Some(first_max),
                 needed: None,
                 taken: 0,
             };
@@ -278,7 +286,7 @@ impl Shard {
                 scatter(&mut pages, positions, read);
             }
             if let Some(needed) = allowance.needed {
-                reserved = needed;
+                reserved = reserved.max(needed);
                 continue;
             }
             for (want, result) in fetch.wants.iter().zip(&mut pages) {

@@ -2,7 +2,8 @@
 //!
 //! ```text
 //! runtime      pinned executors, acceptors, and the links between cores and nodes (all of glommio)
-//! connection   framing, admission and ordered replies, for any protocol
+//! security     certificates, TLS and tokens, with threads for their slow work
+//! connection   framing, authorization, admission and ordered replies, for any protocol
 //! wire, kafka  the adapters of the two protocols
 //! produce      what every adapter calls to write ...
 //! fetch, seek  ... and to read
@@ -35,15 +36,18 @@ mod kafka;
 mod keys;
 mod lane;
 mod lifecycle;
+mod limits;
 mod mesh;
 mod metrics;
 mod offline;
 mod options;
 mod produce;
 mod queues;
+mod quotas;
 mod replica;
 mod runtime;
 mod seat;
+mod security;
 mod seek;
 mod shard;
 mod sift;
@@ -73,6 +77,7 @@ pub use replica::{MEMBERSHIP_KIND, Membership, ReplicaError};
 pub use runtime::{
     ComponentReport, Credentials, CredentialsError, Endpoint, Handle, Listeners, Node, TlsFiles,
 };
+pub use security::{Certificates, Hash, Scram, Security, Tls, TlsError, TlsSettings, hash_token};
 pub use shard::{Caller, Setup, Shard};
 pub use store::{IDENTITY_FILE, Identity, Layout, Root, Store, StoreError};
 pub use tallies::Tallies;

@@ -41,6 +41,14 @@ pub(crate) struct ShardCounters {
     pub oversized_requests: Counter,
     pub received_bytes: Counter,
     pub sent_bytes: Counter,
+    pub logins: Counter,
+    pub failed_logins: Counter,
+    pub token_hashes: Counter,
+    pub denials: Counter,
+    pub tls_handshakes: Counter,
+    pub failed_tls_handshakes: Counter,
+    pub write_throttles: Counter,
+    pub read_throttles: Counter,
     pub kafka: crate::kafka::Counters,
 }
 
@@ -95,6 +103,7 @@ pub(crate) fn sample(connections: &Connections) -> Vec<Sample> {
                 labelled("lane", lane.id.to_string(), crate::events::figures(lane))
             }),
         )
+        .chain(shard.context.limits.samples(shard.index))
         .chain(shard.counters.kafka.samples(shard.index))
         .chain(shard.lanes().iter().flat_map(|lane| lag_samples(lane)))
         .collect()
@@ -115,7 +124,7 @@ fn shard_figures(connections: &Connections) -> Vec<Figure> {
     vec![
         ("connections", Gauge, "Open client connections", connections.count() as u64),
         ("connections_accepted", Total, "Connections accepted", counters.connections_accepted.get()),
-        ("connections_refused", Total, "Connections closed at broker.max_connections", counters.connections_refused.get()),
+        ("connections_refused", Total, "Connections closed at a limit on their number", counters.connections_refused.get()),
         ("connections_moved", Total, "Connections handed to the shard that owns their traffic", counters.connections_moved.get()),
         ("connections_timed_out", Total, "Connections closed for idling or stalling", counters.connections_timed_out.get()),
         ("protocol_violations", Total, "Connections closed for a malformed frame", counters.protocol_violations.get()),
@@ -126,6 +135,14 @@ fn shard_figures(connections: &Connections) -> Vec<Figure> {
         ("sent_bytes", Total, "Bytes sent to clients", counters.sent_bytes.get()),
         ("admitted_bytes", Gauge, "Request bytes held now", connections.admitted_bytes() as u64),
         ("reply_bytes", Gauge, "Bytes reserved for replies that carry records", shard.replies.used() as u64),
+        ("logins", Total, "Logins that succeeded", counters.logins.get()),
+        ("failed_logins", Total, "Logins that failed", counters.failed_logins.get()),
+        ("token_hashes", Total, "Logins that the cache could not answer", counters.token_hashes.get()),
+        ("denials", Total, "Refusals for want of a login, a permission or a place in a topic's policy", counters.denials.get()),
+        ("tls_handshakes", Total, "TLS handshakes with clients that succeeded", counters.tls_handshakes.get()),
+        ("failed_tls_handshakes", Total, "TLS handshakes with clients that failed", counters.failed_tls_handshakes.get()),
+        ("write_throttles", Total, "Times that a connection was paused for a write quota", counters.write_throttles.get()),
+        ("read_throttles", Total, "Times that a read was delayed for a read quota", counters.read_throttles.get()),
         ("mesh_requests", Total, "Requests sent to other shards", shard.mesh.calls()),
         ("peer_sent_bytes", Total, "Bytes queued for other nodes", shard.context.sent_bytes.get()),
         ("peer_bad_messages", Total, "Messages from other nodes that were malformed", shard.context.bad_messages.get()),

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use millrace_state::NodeId;
+use millrace_state::access::Users;
 
 const MIB: u64 = 1 << 20;
 /// Kept back for the program itself, the catalog, and threads that are not shards.
@@ -29,12 +30,25 @@ pub struct Options {
     pub flush_bytes_max: usize,
     /// On all listeners and shards together.
     pub connections_max: usize,
+    /// Of those, from one IP address.
+    pub address_connections_max: usize,
+    /// For TLS, the protocol's own handshake and authentication together.
+    pub handshake_timeout: Duration,
     pub idle_timeout: Duration,
     /// To receive a frame, to make a write durable, or to send a reply.
     pub request_timeout: Duration,
     /// Key, value and headers together.
     pub record_bytes_max: usize,
+    /// A shard's budget for requests may be less.
+    pub frame_bytes_max: usize,
+    /// For a frame or a batch. `None` leaves a batch four times the largest record.
+    pub decompressed_bytes_max: Option<usize>,
+    pub topics_max: usize,
     pub partitions_max: u32,
+    /// On each lane, as the next two are.
+    pub groups_max: usize,
+    pub producers_max: usize,
+    pub transactions_max: usize,
     /// For topics that set none.
     pub retention_default: Option<Duration>,
     /// How long an idempotent producer is remembered after its last write.
@@ -46,6 +60,8 @@ pub struct Options {
     /// POPs that wait, on each shard.
     pub queue_waiters_max: u32,
     pub kafka_auto_create_topics: bool,
+    /// Those in the configuration file.
+    pub users: Users,
     /// `None` on a single node.
     pub cluster: Option<ClusterOptions>,
 }
@@ -77,17 +93,26 @@ impl Default for Options {
             store_bytes_max: None,
             flushes_in_flight: 2,
             flush_bytes_max: MIB as usize,
-            connections_max: 10_000,
+            connections_max: 20_000,
+            address_connections_max: 15_000,
+            handshake_timeout: Duration::from_secs(15),
             idle_timeout: Duration::from_secs(600),
             request_timeout: Duration::from_secs(30),
             record_bytes_max: 4 * MIB as usize,
+            frame_bytes_max: 100 * MIB as usize,
+            decompressed_bytes_max: None,
+            topics_max: 50_000,
             partitions_max: 100_000,
+            groups_max: 20_000,
+            producers_max: 131_072,
+            transactions_max: 16_384,
             retention_default: None,
             producer_expiry: Duration::from_secs(24 * 3600),
             group_session_timeout: Duration::from_secs(10),
             queue_leases_max: 200_000,
             queue_waiters_max: 100_000,
             kafka_auto_create_topics: true,
+            users: Users::default(),
             cluster: None,
         }
     }
@@ -139,6 +164,11 @@ impl Options {
     /// A compressed frame counts at both its sizes.
     pub(crate) fn request_bytes(&self) -> usize {
         ((self.shard_bytes() / 5) as usize).max(2 * self.record_frame_bytes())
+    }
+
+    /// What a shard keeps for frames of an ordinary size while larger ones hold the rest.
+    pub(crate) fn ordinary_request_bytes(&self) -> usize {
+        (self.shard_bytes() / 32).max(2 * MIB) as usize
     }
 
     /// One shard's budget for replies that carry records.

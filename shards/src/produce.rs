@@ -5,14 +5,15 @@ use std::rc::Rc;
 use futures_lite::future::yield_now;
 use millrace_state::producers::Producer;
 use millrace_state::settings::{Compression, Durability};
-use millrace_state::{Error, LaneId, Placement, Topic};
-use millrace_wire::batch::{self, Batch, BatchError, SPARE_BYTES, Validated};
+use millrace_state::{Error, LaneId, Operation, Placement, Topic};
+use millrace_wire::batch::{self, Batch, BatchError, ErrorKind, SPARE_BYTES, Validated};
 use millrace_wire::compression::{Codec, DecompressError};
 
 use crate::Shard;
 use crate::connection::Session;
 use crate::events::check_published;
 use crate::lane::{Append, NewBatch, Written};
+use crate::limits::DECOMPRESSED_KEY;
 use crate::mesh::{Answer, Responder};
 
 /// Smaller batches seldom shrink by enough to pay for unpacking them at each read.
@@ -65,7 +66,13 @@ impl Shard {
         let found = if batch.codec() == Codec::None {
             batch.validate_records(batch.body(), record_bytes_max)?
         } else {
-            let plain = self.inflate_batch(batch, 4 * bytes_max).await?;
+            let plain_bytes_max = self.options.decompressed_bytes_max.unwrap_or(4 * bytes_max);
+            let plain = self.inflate_batch(batch, plain_bytes_max).await;
+            let plain = plain.inspect_err(|error| {
+                if error.kind() == ErrorKind::TooLarge {
+                    self.context.limits.note(DECOMPRESSED_KEY);
+                }
+            })?;
             batch.validate_records(&plain, record_bytes_max)?
         };
         if batch.bytes().len() > bytes_max {
@@ -125,6 +132,7 @@ impl Session {
             caller: self.caller(),
             ..Append::new(place.id, batches, durability)
         };
+        self.charge(topic, Operation::Write, append.bytes());
         self.touch(place.lane);
         self.shard.append(place.lane, append, may_forward)
     }

@@ -2,14 +2,15 @@
 //! On every node, lane `n` belongs to shard `n % shards`.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::collections::{BTreeMap, HashMap};
+use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_io::disk::Disk;
 use millrace_io::host::Host;
+use millrace_state::access::Users;
 use millrace_state::{Catalog, Error, LaneId, TopicId};
 use serde::{Deserialize, Serialize};
 
@@ -21,7 +22,9 @@ use crate::lane::Lane;
 use crate::mesh::{Answer, Mesh, Outbox, Responder};
 use crate::metrics::ShardCounters;
 use crate::queues::ShardQueues;
+use crate::quotas::Meters;
 use crate::replica::TICK;
+use crate::signal::Signal;
 use crate::seat::Seat;
 use crate::store::Layout;
 use crate::{Options, StartError, Tallies};
@@ -63,6 +66,12 @@ pub struct Shard {
     pub(crate) replies: Rc<Budget>,
     pub(crate) inflating: Rc<Budget>,
     pub(crate) queues: ShardQueues,
+    pub(crate) meters: Meters,
+    /// The node's open connections from each address whose home this shard is.
+    pub(crate) addresses: RefCell<HashMap<IpAddr, usize>>,
+    /// Raised when a right may have been taken away.
+    pub(crate) access_changed: Signal,
+    users: RefCell<Rc<Users>>,
     seats: RefCell<BTreeMap<LaneId, Rc<Seat>>>,
     controller: Option<Controller>,
     tickets: Cell<u64>,
@@ -80,6 +89,10 @@ impl Shard {
             replies: Budget::new(setup.options.reply_bytes()),
             inflating: Budget::new(1),
             queues: ShardQueues::default(),
+            meters: Meters::default(),
+            addresses: RefCell::default(),
+            access_changed: Signal::default(),
+            users: RefCell::new(Rc::new(setup.options.users.clone())),
             seats: RefCell::default(),
             controller: (setup.index == 0).then(|| Controller::new(&context)),
             tickets: Cell::new(0),
@@ -121,6 +134,11 @@ impl Shard {
     /// The topics and nodes as last published. It does not change while the caller holds it.
     pub fn catalog(&self) -> Arc<Catalog> {
         self.context.catalog()
+    }
+
+    /// Those of the catalog and of the configuration. Any at all turns authentication on.
+    pub(crate) fn users(&self) -> Rc<Users> {
+        self.users.borrow().clone()
     }
 
     /// Who is live and who leads, as last published.
@@ -204,8 +222,15 @@ impl Shard {
         {
             self.seat_or_new(lane);
         }
-        if catalog.version() != self.context.catalog.replace(catalog.clone()).version() {
+        let old = self.context.catalog.replace(catalog.clone());
+        if catalog.version() != old.version() {
             self.queues.catalog_changed.raise();
+        }
+        // A node that is copying the catalog anew keeps the users that it knew.
+        if catalog.access_version() != old.access_version() && catalog.version() > 0 {
+            let users = (catalog.users()).seen_from(self.context.node, &self.options.users);
+            self.users.replace(Rc::new(users));
+            self.access_changed.raise();
         }
         self.context.view.replace(view);
         self.nudge();

@@ -9,12 +9,13 @@ use std::sync::Arc;
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
+use crate::access::{UserEntry, Users};
 use crate::cluster::{Cluster, SLOTS};
 use crate::codec::{self, DecodeError};
 use crate::partitions::Order;
 use crate::queues::{QueueGroup, QueueGroupId, QueueGroups};
 use crate::settings::{AuthPolicy, Given, Settings};
-use crate::{Error, LaneId, Operation, PartitionId, TopicId};
+use crate::{Error, LaneId, PartitionId, TopicId};
 
 /// After a forced recovery, lanes may know ids and orders that the surviving catalog never saw.
 const RECOVERY_LEAP: u64 = 1 << 20;
@@ -89,19 +90,6 @@ impl Topic {
             .and_then(|index| self.partitions.get(index).copied())
             .ok_or(Error::PartitionNotFound { partition: number })
     }
-
-    /// Applies the topic's policy to an anonymous caller, who is on no access list.
-    pub fn authorize(&self, operation: Operation) -> Result<(), Error> {
-        match (self.settings.auth_policy, operation) {
-            (AuthPolicy::Open, _)
-            | (AuthPolicy::DenyWrite, Operation::Read)
-            | (AuthPolicy::DenyRead, Operation::Write) => Ok(()),
-            _ => Err(Error::Denied {
-                topic: self.name.clone(),
-                operation,
-            }),
-        }
-    }
 }
 
 /// One entry of the catalog's log.
@@ -119,6 +107,8 @@ pub enum CatalogEntry {
     QueueGroup(Arc<QueueGroup>),
     /// Deletes the queue groups of this name.
     DeleteQueueGroups(String),
+    /// Changes the users.
+    User(UserEntry),
 }
 
 impl CatalogEntry {
@@ -145,6 +135,7 @@ pub(crate) struct Counters {
     pub(crate) partition_id_max: PartitionId,
     order_sequence: u64,
     version: u64,
+    access_version: u64,
     /// How many partitions each lane holds.
     pub(crate) loads: Vec<u32>,
 }
@@ -157,6 +148,7 @@ enum Row {
     Cluster(Arc<Cluster>),
     QueueGroupIdMax(QueueGroupId),
     QueueGroup(Arc<QueueGroup>),
+    User(UserEntry),
 }
 
 /// Every topic of the store. The partition limit bounds it.
@@ -171,6 +163,7 @@ pub struct Catalog {
     by_name: OrdMap<String, Arc<Topic>>,
     by_id: OrdMap<TopicId, Arc<Topic>>,
     queue_groups: QueueGroups,
+    users: Users,
 }
 
 impl Catalog {
@@ -189,6 +182,15 @@ impl Catalog {
 
     pub fn queue_groups(&self) -> &QueueGroups {
         &self.queue_groups
+    }
+
+    pub fn users(&self) -> &Users {
+        &self.users
+    }
+
+    /// Rises whenever a right may have been taken away.
+    pub fn access_version(&self) -> u64 {
+        self.counters.access_version
     }
 
     /// Rises with every entry.
@@ -255,6 +257,8 @@ impl Catalog {
                     self.counters.order_sequence += RECOVERY_LEAP;
                 }
                 self.counters.loads.resize(cluster.lanes.len(), 0);
+                let is_member = |node| cluster.nodes.contains_key(&node);
+                self.counters.access_version += u64::from(self.users.adopt_from_departed(is_member));
                 self.cluster = Arc::new(cluster);
             }
             CatalogEntry::Define(definition) => {
@@ -263,6 +267,10 @@ impl Catalog {
                 self.intend(&Topic::new(definition.clone())?, old, Some(definition));
             }
             CatalogEntry::Delete { name } => {
+                let sealed = self.by_name.get(&name).map(|it| self.seal_dead_letters(it));
+                for definition in sealed.unwrap_or_default() {
+                    self.insert(definition)?;
+                }
                 if let Some(old) = self.remove(&name) {
                     self.intend(&old, &old.partitions, None);
                     self.queue_groups.remove_topic(old.id);
@@ -273,8 +281,13 @@ impl Catalog {
             CatalogEntry::Confirm => {
                 let intent = self.intent.take().map(Arc::unwrap_or_clone);
                 if let Some(definition) = intent.and_then(|intent| intent.definition) {
-                    self.insert(definition)?;
+                    let policy = self.insert(definition)?.settings.auth_policy;
+                    self.counters.access_version += u64::from(policy != AuthPolicy::Open);
                 }
+            }
+            CatalogEntry::User(entry) => {
+                self.users.apply(entry);
+                self.counters.access_version += 1;
             }
         }
         Ok(())
@@ -328,6 +341,7 @@ impl Catalog {
                 .into_iter()
                 .chain(self.intent.map(Row::Intent))
                 .chain([Row::QueueGroupIdMax(self.queue_groups.id_max)])
+                .chain(self.users.into_entries().map(Row::User))
                 .chain(groups.map(|(_, group)| Row::QueueGroup(group)))
                 .chain(topics.map(|(_, topic)| Row::Topic(topic.definition.clone()))),
         )
@@ -341,6 +355,7 @@ impl Catalog {
                 Row::Cluster(cluster) => self.cluster = cluster,
                 Row::QueueGroupIdMax(id) => self.queue_groups.id_max = id,
                 Row::QueueGroup(group) => self.queue_groups.put(group),
+                Row::User(entry) => self.users.apply(entry),
                 Row::Intent(intent) => self.intent = Some(intent),
                 Row::Topic(definition) => drop(self.insert(definition)?),
             }

@@ -63,6 +63,8 @@ pub enum Change<'a> {
     Held(HeldChange<'a>),
     /// Replaces an event stream's snapshot with the entry's body.
     Snapshot(Snapshot),
+    /// Forgets up to this many of the idlest producers.
+    ForgetProducers { count: u32 },
 }
 
 /// The place and origin of a record batch.

@@ -13,7 +13,7 @@ use crate::streams::StreamError;
 use crate::transactions::TxnError;
 
 /// What a caller wants to do with a topic's records.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Operation {
     Read,
     Write,
@@ -110,6 +110,8 @@ pub enum Error {
     Transaction(#[from] TxnError),
     #[error(transparent)]
     Held(#[from] crate::held::HeldError),
+    #[error(transparent)]
+    Access(#[from] crate::access::AccessError),
 }
 
 impl Error {

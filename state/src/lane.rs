@@ -203,6 +203,11 @@ impl LaneState {
                     self.note_forgotten(pair);
                 }
             }
+            Change::ForgetProducers { count } => {
+                for pair in self.producers.forget(*count) {
+                    self.note_forgotten(pair);
+                }
+            }
             Change::Offsets { group, change } => self.offsets.apply(group, change, self.time_ms),
             Change::Group { group, state } => self.groups.put(group, state.clone()),
             Change::DeleteGroup { group } => {

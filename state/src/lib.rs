@@ -7,6 +7,7 @@
 //! Entries and checkpoint rows are stored in postcard's encoding, which is positional. **Add
 //! variants at the end of a stored enum, and never change the fields of a released one.**
 
+pub mod access;
 mod balance;
 pub mod catalog;
 pub mod cluster;

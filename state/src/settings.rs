@@ -9,6 +9,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 
+use crate::access::Quotas;
 use crate::partitions::Rules;
 use crate::streams::StreamError;
 use crate::{Error, kafka_configs};
@@ -17,7 +18,7 @@ use crate::{Error, kafka_configs};
 pub type Given = BTreeMap<String, String>;
 
 /// Every setting, in the order in which they are shown.
-pub const NAMES: [&str; 17] = [
+pub const NAMES: [&str; 19] = [
     "durability",
     "retention",
     "retention_bytes",
@@ -35,6 +36,8 @@ pub const NAMES: [&str; 17] = [
     "aggregate_replay",
     "index_keys",
     "delayed_delivery",
+    "write_quota",
+    "read_quota",
 ];
 
 const IMMUTABLE: [&str; 4] = [
@@ -155,6 +158,7 @@ pub struct Settings {
     pub auth_policy: AuthPolicy,
     pub read_acl: Vec<String>,
     pub write_acl: Vec<String>,
+    pub quotas: Quotas,
     /// Whether a record's headers can delay it, whatever client sent it.
     pub delayed_delivery: bool,
     pub event_sourcing: bool,
@@ -182,6 +186,7 @@ impl Default for Settings {
             auth_policy: AuthPolicy::Open,
             read_acl: Vec::new(),
             write_acl: Vec::new(),
+            quotas: Quotas::default(),
             delayed_delivery: false,
             event_sourcing: false,
             aggregate_replay: false,
@@ -241,10 +246,9 @@ impl Settings {
                 let retention_ms = self.retention.effective_ms(inherited);
                 retention_ms.map_or("forever".into(), show_duration)
             }
-            "retention_bytes" => {
-                let bytes = self.retention_bytes;
-                bytes.map_or("unlimited".into(), |bytes| bytes.to_string())
-            }
+            "retention_bytes" => show_size(self.retention_bytes),
+            "write_quota" => show_size(self.quotas.write),
+            "read_quota" => show_size(self.quotas.read),
             "cleanup_policy" => self.cleanup_policy.as_str().into(),
             "tombstone_retention" => show_duration(self.tombstone_retention_ms),
             "compression" => self.compression.as_str().into(),
@@ -277,6 +281,8 @@ impl Settings {
                 retention_ms => self.retention = Retention::Millis(retention_ms),
             },
             "retention_bytes" => self.retention_bytes = size(value)?,
+            "write_quota" => self.quotas.write = rate(value)?,
+            "read_quota" => self.quotas.read = rate(value)?,
             "cleanup_policy" if value == "compact,delete" => {
                 self.cleanup_policy = CleanupPolicy::Both;
             }
@@ -410,6 +416,18 @@ fn size(value: &str) -> Result<Option<u64>, String> {
         Ok(size) if size.as_u64() > 0 => Ok(Some(size.as_u64().min(i64::MAX as u64))),
         _ => Err("expected a size such as 512MiB, or unlimited".into()),
     }
+}
+
+fn show_size(bytes: Option<u64>) -> String {
+    bytes.map_or("unlimited".into(), |bytes| bytes.to_string())
+}
+
+/// Bytes a second, such as `10MiB/s`, or `unlimited`.
+pub fn rate(value: &str) -> Result<Option<u64>, String> {
+    let bytes = size(value.strip_suffix("/s").unwrap_or(value)).ok();
+    // Someone who writes 0 may mean "nothing", and must not get "everything".
+    (bytes.filter(|_| !matches!(value, "0" | "0/s")))
+        .ok_or_else(|| "expected bytes a second, such as 10MiB/s, or unlimited".into())
 }
 
 fn boolean(value: &str) -> Result<bool, String> {

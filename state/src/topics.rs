@@ -7,6 +7,7 @@ use std::sync::Arc;
 use millrace_wire::v2::is_valid_topic_name;
 use serde::{Deserialize, Serialize};
 
+use crate::access::Rule;
 use crate::catalog::{CatalogEntry, Definition};
 use crate::settings::{self, Given};
 use crate::{Catalog, Error, LaneId, PartitionId, Placement, Topic, TopicId};
@@ -40,6 +41,8 @@ pub enum TopicChange {
         instance: Option<TopicId>,
     },
     Delete,
+    /// Adds one rule to the topic's policy, or takes it away.
+    Access { rule: Rule, holds: bool },
 }
 
 /// An allowed change.
@@ -98,6 +101,11 @@ impl Catalog {
             }
             TopicChange::Truncate { revision, instance } => {
                 self.plan_truncation(self.topic(name)?, *revision, *instance)
+            }
+            TopicChange::Access { rule, holds } => {
+                let old = self.topic(name)?;
+                let changes = old.settings.changes_for(rule, *holds)?;
+                self.plan_definition(name, Some(old), None, &changes, partitions_max)
             }
             TopicChange::Delete => Ok(Plan {
                 entry: Some(CatalogEntry::Delete { name: name.into() }),

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Body, Channel, Traffic, decode, encode};
-use crate::controller::{ChangeCluster, ChangeQueueGroup, ChangeTopic, DeleteQueueGroups, Obey};
+use crate::controller::{ChangeCluster, ChangeQueueGroup, ChangeTopic, ChangeUser, DeleteQueueGroups, Obey};
 use crate::events::{ProveStream, ReadStream, SaveSnapshot, StreamVersion};
 use crate::fetch::Extents;
 use crate::find::{GroupCommits, SearchPartition};
@@ -59,6 +59,7 @@ pub(crate) enum Op {
     SaveSnapshot,
     SearchPartition,
     GroupCommits,
+    ChangeUser,
 }
 
 /// A request that a group's leader serves, for this node or for another.
@@ -207,7 +208,16 @@ impl Incoming<'_> {
                     (_, None) => responder.send(Err(Error::not_leader(group))),
                 }
             }
-            Op::ChangeTopic | Op::ChangeCluster if group != LaneId::CATALOG => return None,
+            Op::ChangeTopic
+            | Op::ChangeCluster
+            | Op::ChangeUser
+            | Op::ChangeQueueGroup
+            | Op::DeleteQueueGroups
+                if group != LaneId::CATALOG =>
+            {
+                return None;
+            }
+            Op::ChangeUser => self.serve::<ChangeUser>(request)?,
             Op::ChangeTopic => self.serve::<ChangeTopic>(request)?,
             Op::ChangeCluster => self.serve::<ChangeCluster>(request)?,
             Op::Recall => self.serve::<held::Recall>(request)?,

@@ -15,6 +15,7 @@ use serde::de::DeserializeOwned;
 
 use super::{Body, Channel, Network, Op, Peer, Report, View, decode};
 use crate::budget::Budget;
+use crate::limits::Limits;
 use crate::mesh::{Answer, Responder};
 use crate::metrics::Counter;
 use crate::signal::Signal;
@@ -50,6 +51,7 @@ pub(crate) struct Context {
     pub forwarded_appends: Counter,
     pub snapshots_installed: Counter,
     pub bad_messages: Counter,
+    pub limits: Limits,
     network: Option<Rc<dyn Network>>,
     /// Each stands for a request that admission has counted, or for one background step.
     pending: RefCell<BTreeMap<u64, Pending>>,
@@ -76,6 +78,7 @@ impl Context {
             sent_bytes: Counter::default(),
             forwarded_appends: Counter::default(),
             snapshots_installed: Counter::default(),
+            limits: Limits::default(),
             bad_messages: Counter::default(),
             network: setup.network.clone(),
             pending: RefCell::default(),

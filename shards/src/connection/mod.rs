@@ -1,35 +1,40 @@
 //! One client connection, in any protocol: frames in, admission by bytes, replies out in order.
 //!
 //! - A frame's header is always read. A large frame reserves its whole size before its body is.
+//! - Until its client has logged in, a connection takes only small frames, under a deadline.
 //! - A full budget or pipeline stops the reading; nothing else grows.
 //! - A connection whose requests keep going to one other shard moves there, once it has nothing
 //!   outstanding.
 
+mod access;
 mod input;
 mod output;
 mod session;
+mod socket;
 
-use std::cell::RefCell;
-use std::future::poll_fn;
 use std::io;
-use std::pin::Pin;
 use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::future::{or, pending, yield_now};
-use futures_lite::{AsyncRead, AsyncWrite};
 use millrace_io::host::Task;
 
+pub(crate) use access::Entrance;
 pub(crate) use input::Input;
 use input::SMALL_BYTES;
 use output::{Pipeline, QUERY_WEIGHT};
 pub(crate) use output::{Reply, Then};
-pub(crate) use session::{Affinity, Connections, Session};
+pub(crate) use session::{Affinity, Connections, Passport, Session};
+pub(crate) use socket::Socket;
 
 use crate::budget::Permit;
+use crate::limits::{DECOMPRESSED_KEY, FRAME_KEY};
 
 /// Stands for a request's bookkeeping, which small frames would otherwise get for nothing.
 const REQUEST_OVERHEAD_BYTES: usize = 512;
+const SMALL_COST_MAX: usize = SMALL_BYTES + REQUEST_OVERHEAD_BYTES;
+/// Stock clients' requests stay within this on their default settings.
+const ORDINARY_BYTES: usize = (1 << 20) + (128 << 10);
 /// A connection that always has input gives way after this much, so that flushes are cut.
 const TURN_BYTES: usize = 256 * 1024;
 /// How long a closing connection discards input, so that no reset overtakes its last replies.
@@ -75,14 +80,25 @@ pub(crate) enum Step {
     Barrier(Task<Reply>),
 }
 
+/// Why a frame is not read.
+#[derive(Clone, Copy)]
+pub(crate) enum Unread {
+    /// It could never fit in this many bytes. The key names the limit.
+    TooLarge(&'static str, usize),
+    /// It is not small, and its client has yet to log in.
+    Anonymous,
+}
+
 /// One connection's protocol. It moves between cores with its connection.
 pub(crate) trait Adapter: Send + 'static {
     /// The size of the next frame, or `None` until `unread` holds enough of it to tell.
     fn measure(&self, unread: &[u8]) -> Result<Option<Frame>, Violation>;
 
-    /// The answer to a frame that could never fit in `bytes_max`, whose body is then discarded.
-    /// `unread` holds its first 8 KiB, or all of it.
-    fn refuse(&self, unread: &[u8], bytes_max: usize) -> Result<Reply, Violation>;
+    /// Whether the client owes no handshake of the protocol's own.
+    fn has_greeted(&self) -> bool;
+
+    /// The answer to a frame whose body is discarded. `unread` holds its first 8 KiB, or all of it.
+    fn refuse(&self, unread: &[u8], why: Unread) -> Result<Reply, Violation>;
 
     /// Starts on one whole frame. The next is not read until this returns.
     async fn serve(
@@ -91,28 +107,6 @@ pub(crate) trait Adapter: Send + 'static {
         frame: &[u8],
         permit: &Rc<Permit>,
     ) -> Result<Step, Violation>;
-}
-
-/// A stream of bytes to and from a client.
-pub(crate) trait Transport: AsyncRead + AsyncWrite + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Unpin> Transport for T {}
-
-/// Lets a connection's reader and writer share its transport.
-pub(crate) struct Socket(pub RefCell<Box<dyn Transport>>);
-
-impl Socket {
-    async fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        poll_fn(|cx| Pin::new(&mut **self.0.borrow_mut()).poll_read(cx, buffer)).await
-    }
-
-    async fn write(&self, bytes: &[u8]) -> io::Result<usize> {
-        poll_fn(|cx| Pin::new(&mut **self.0.borrow_mut()).poll_write(cx, bytes)).await
-    }
-
-    async fn close(&self) -> io::Result<()> {
-        poll_fn(|cx| Pin::new(&mut **self.0.borrow_mut()).poll_close(cx)).await
-    }
 }
 
 enum End {
@@ -188,6 +182,17 @@ pub(crate) async fn serve<A: Adapter>(
     moving
 }
 
+/// Holds a reply back for a quota, so that a new connection for each request gains nothing.
+fn delayed(session: &Rc<Session>, reply: Task<Reply>, until: Option<Duration>) -> Task<Reply> {
+    let Some(until) = until else { return reply };
+    let session = session.clone();
+    Box::pin(async move {
+        let reply = reply.await;
+        session.pause_until(until).await;
+        reply
+    })
+}
+
 struct Reader<'a> {
     session: &'a Rc<Session>,
     socket: &'a Socket,
@@ -213,6 +218,9 @@ impl Reader<'_> {
     /// Starts on the next request, and returns its size.
     async fn serve_one(&mut self, adapter: &mut impl Adapter) -> Result<usize, End> {
         let (session, connections) = (self.session, &self.session.connections);
+        let since = &session.watch.stranger_since;
+        let is_stranger = !adapter.has_greeted() || session.must_log_in();
+        since.set(since.get().or(session.now()).filter(|_| is_stranger));
         let frame = loop {
             match adapter.measure(self.input.unread())? {
                 Some(frame) => break frame,
@@ -227,12 +235,8 @@ impl Reader<'_> {
         }
         let cost = frame.bytes + frame.expanded_bytes;
         let is_small = cost <= SMALL_BYTES;
-        let budget = match is_small {
-            true => &connections.arrived,
-            false => &connections.requests,
-        };
-        if cost > budget.limit() {
-            return self.discard(adapter, frame).await;
+        if let Some(why) = self.judge(frame) {
+            return self.discard(adapter, frame, why).await;
         }
         while frame.bytes <= SMALL_BYTES && self.input.unread().len() < frame.bytes {
             self.fill_small().await?;
@@ -240,7 +244,13 @@ impl Reader<'_> {
         session.watch.frame_since.set(None);
         session.watch.idle_since.set(None);
         self.wait_for_pipeline(|pipeline| !pipeline.is_full()).await;
-        let permit = Rc::new(budget.reserve(cost + REQUEST_OVERHEAD_BYTES).await);
+        let reserved = cost + REQUEST_OVERHEAD_BYTES;
+        let budget = match cost {
+            ..=SMALL_BYTES => &connections.arrived,
+            ..=ORDINARY_BYTES if !connections.requests.has_room(reserved) => &connections.ordinary,
+            _ => &connections.requests,
+        };
+        let permit = Rc::new(budget.reserve(reserved).await);
         self.input.widen(frame.bytes, &connections.spares);
         while self.input.unread().len() < frame.bytes {
             session.watch.body_since.set(session.now());
@@ -257,25 +267,51 @@ impl Reader<'_> {
             .add(frame.bytes as u64);
         let bytes = &self.input.unread()[..frame.bytes];
         let step = adapter.serve(session, bytes, &permit).await?;
+        let throttle = session.take_throttle();
         self.input.consume(frame.bytes, &connections.spares);
         // The pipeline's length bounds small queries, so a long poll need hold no budget.
-        let permit = (!is_small).then_some(permit);
+        let permit = Some(permit).filter(|_| !is_small);
         let is_barrier = matches!(step, Step::Barrier(_));
         match step {
-            Step::Write(reply) => self.pipeline.push(reply, 1),
+            Step::Write(reply) => {
+                drop(permit);
+                self.pipeline.push(delayed(session, reply, throttle), 1);
+            }
             Step::Query(reply) | Step::Barrier(reply) => {
                 let reply = async move {
                     // Held while it queues. One running query is the connection's own allowance.
                     drop(permit);
                     reply.await
                 };
-                self.pipeline.push(Box::pin(reply), QUERY_WEIGHT);
+                self.pipeline.push(delayed(session, Box::pin(reply), throttle), QUERY_WEIGHT);
             }
+        }
+        if let Some(until) = throttle {
+            session.pause_until(until).await;
         }
         if is_barrier {
             self.wait_for_pipeline(Pipeline::is_empty).await;
         }
         Ok(frame.bytes)
+    }
+
+    fn judge(&self, frame: Frame) -> Option<Unread> {
+        let (session, options) = (self.session, &self.session.shard.options);
+        let cost = frame.bytes + frame.expanded_bytes;
+        if cost > SMALL_BYTES && session.must_log_in() {
+            session.shard.counters.denials.add(1);
+            return Some(Unread::Anonymous);
+        }
+        let expanded_bytes_max = options.decompressed_bytes_max.unwrap_or(usize::MAX);
+        let limits = [
+            (FRAME_KEY, frame.bytes, options.frame_bytes_max),
+            (DECOMPRESSED_KEY, frame.expanded_bytes, expanded_bytes_max),
+            ("broker.memory", cost, session.connections.requests.limit()),
+        ];
+        let (key, _, bytes_max) = limits.into_iter().find(|(_, bytes, most)| bytes > most)?;
+        session.shard.counters.oversized_requests.add(1);
+        session.shard.context.limits.note(key);
+        Some(Unread::TooLarge(key, bytes_max))
     }
 
     /// Reads on meanwhile, as far as the small buffer allows, to notice a client that leaves.
@@ -306,13 +342,12 @@ impl Reader<'_> {
         self.input.fill(self.socket).await
     }
 
-    async fn discard(&mut self, adapter: &impl Adapter, frame: Frame) -> Result<usize, End> {
+    async fn discard(&mut self, adapter: &impl Adapter, frame: Frame, why: Unread) -> Result<usize, End> {
         let connections = &self.session.connections;
         while self.input.unread().len() < frame.bytes.min(SMALL_BYTES) {
             self.fill().await?;
         }
-        self.session.shard.counters.oversized_requests.add(1);
-        let reply = adapter.refuse(self.input.unread(), connections.requests.limit())?;
+        let reply = adapter.refuse(self.input.unread(), why)?;
         let mut left = frame.bytes;
         loop {
             let bytes = left.min(self.input.unread().len());

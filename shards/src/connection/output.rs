@@ -156,7 +156,7 @@ impl Writer<'_> {
                 self.flush().await;
             }
             if bytes > SMALL_BYTES {
-                let mut permit = reply.permit.unwrap_or_else(|| listings.charge(0));
+                let permit = reply.permit.unwrap_or_else(|| listings.charge(0));
                 permit.resize(reply.bytes.capacity() + reply.splices.bytes());
                 let pieces = reply.splices.pieces(&reply.bytes, 0);
                 for slice in pieces.flat_map(|piece| piece.chunks(SEND_BYTES_MAX)) {

@@ -4,16 +4,22 @@
 use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
+use futures_lite::future::or;
 use millrace_state::LaneId;
+use millrace_state::access::User;
 use rustc_hash::FxHashMap;
 
+use super::Entrance;
 use super::input::Spares;
 use crate::budget::{Budget, Permit};
+use crate::limits::{HANDSHAKE_KEY, IDLE_KEY, REQUEST_KEY};
+use crate::security::{Certificates, Logins, Worker, Workers};
 use crate::signal::Signal;
 use crate::wire::Continuations;
-use crate::{Caller, Shard};
+use crate::Shard;
 
 /// One sweep serves every connection's timeouts, so that requests set no timers.
 const SWEEP: Duration = Duration::from_millis(500);
@@ -36,6 +42,8 @@ pub(crate) struct Connections {
     pub shard: Rc<Shard>,
     /// Frames that are large, or expand. Each reserves its whole size before its body is read.
     pub(super) requests: Rc<Budget>,
+    /// Frames of an ordinary size, when `requests` has no room. Giants that stall cannot take it.
+    pub(super) ordinary: Rc<Budget>,
     /// Small frames that have fully arrived. Partial frames cannot take from it.
     pub(super) arrived: Rc<Budget>,
     /// Large replies that carry no records, while they are sent.
@@ -43,6 +51,9 @@ pub(crate) struct Connections {
     /// Large queries in their decoded form, while they run.
     decoded: Rc<Budget>,
     pub(super) spares: Spares,
+    pub(super) logins: Logins,
+    /// `None` while TLS is off.
+    pub tls: Option<Worker<Certificates>>,
     sessions: RefCell<FxHashMap<u64, Rc<Watch>>>,
     /// The time of the last sweep.
     now: Cell<Duration>,
@@ -60,6 +71,10 @@ pub(super) struct Watch {
     /// Close at once.
     pub abort: Signal,
     pub abort_reason: Cell<&'static str>,
+    /// Look again at the rights that a waiting request rests on.
+    pub access_changed: Signal,
+    /// Since when the client has owed a handshake or a login.
+    pub stranger_since: Cell<Option<Duration>>,
     /// When the last request or reply was done with, unless one is under way.
     pub idle_since: Cell<Option<Duration>>,
     /// When the frame that is arriving began.
@@ -88,6 +103,15 @@ impl Default for Affinity {
     }
 }
 
+/// What is known of a connection's client. It moves between shards with the connection.
+#[derive(Clone)]
+pub(crate) struct Passport {
+    pub peer: SocketAddr,
+    pub entrance: Entrance,
+    pub user: Option<Arc<User>>,
+    pub affinity: Affinity,
+}
+
 /// One connection, as its adapter sees it. Dropping it frees its place.
 pub(crate) struct Session {
     pub shard: Rc<Shard>,
@@ -95,6 +119,10 @@ pub(crate) struct Session {
     pub continuations: RefCell<Continuations>,
     pub(super) connections: Rc<Connections>,
     pub(super) watch: Rc<Watch>,
+    pub(super) entrance: Entrance,
+    /// The user, and the catalog's access version at which it was last looked up.
+    pub(super) login: RefCell<Option<(Arc<User>, Option<u64>)>>,
+    pub(super) throttled_until: Cell<Option<Duration>>,
     id: u64,
     affinity: Cell<Affinity>,
 }
@@ -105,11 +133,14 @@ impl Session {
         self.watch.hangup.wait().await;
     }
 
-    pub fn caller(&self) -> Caller {
-        Caller {
-            principal: None,
-            address: Some(self.peer),
-        }
+    /// Runs `work` unless the connection is timed out or the broker stops first.
+    pub async fn before_serving<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        self.watch.stranger_since.set(self.now());
+        let ended = async {
+            or(self.watch.stop.wait(), self.watch.abort.wait()).await;
+            None
+        };
+        or(ended, async { Some(work.await) }).await
     }
 
     pub fn is_hung_up(&self) -> bool {
@@ -158,13 +189,16 @@ impl Drop for Session {
 }
 
 impl Connections {
-    pub fn start(shard: Rc<Shard>) -> Rc<Self> {
+    pub fn start(shard: Rc<Shard>, workers: Workers) -> Rc<Self> {
         let connections = Rc::new(Self {
             requests: Budget::new(shard.options.request_bytes()),
+            ordinary: Budget::new(shard.options.ordinary_request_bytes()),
             arrived: Budget::new(ARRIVED_BYTES),
             listings: Budget::new(LISTING_BYTES),
             decoded: Budget::new(DECODED_BYTES),
             spares: Spares::default(),
+            logins: Logins::new(shard.clone(), workers.hasher),
+            tls: workers.tls,
             sessions: RefCell::default(),
             now: Cell::new(shard.host.now()),
             skipped_sweeps: Cell::new(0),
@@ -178,6 +212,13 @@ impl Connections {
                 sweeper.sweep();
             }
         }));
+        let herald = connections.clone();
+        connections.shard.host.spawn(Box::pin(async move {
+            loop {
+                herald.shard.access_changed.take().await;
+                (herald.sessions.borrow().values()).for_each(|watch| watch.access_changed.raise());
+            }
+        }));
         connections
     }
 
@@ -187,7 +228,7 @@ impl Connections {
 
     /// Request bytes that are admitted and not yet done with.
     pub fn admitted_bytes(&self) -> usize {
-        self.requests.used() + self.arrived.used()
+        self.requests.used() + self.ordinary.used() + self.arrived.used()
     }
 
     /// Whether the broker may take one more connection.
@@ -199,7 +240,7 @@ impl Connections {
         self.stopping.get()
     }
 
-    pub fn register(self: &Rc<Self>, peer: SocketAddr, affinity: Affinity) -> Rc<Session> {
+    pub fn register(self: &Rc<Self>, passport: Passport) -> Rc<Session> {
         let id = self.shard.ticket().number;
         let watch = Rc::new(Watch::default());
         watch.idle_since.set(Some(self.now.get()));
@@ -210,12 +251,15 @@ impl Connections {
         self.tally();
         Rc::new(Session {
             shard: self.shard.clone(),
-            peer,
+            peer: passport.peer,
+            entrance: passport.entrance,
+            login: RefCell::new(passport.user.map(|user| (user, None))),
+            throttled_until: Cell::new(None),
             continuations: RefCell::default(),
             connections: self.clone(),
             watch,
             id,
-            affinity: Cell::new(affinity),
+            affinity: Cell::new(passport.affinity),
         })
     }
 
@@ -236,12 +280,14 @@ impl Connections {
     fn sweep(&self) {
         let (now, options) = (self.shard.host.now(), &self.shard.options);
         self.now.set(now);
+        self.logins.forgive(now);
+        self.shard.meters.drop_idle(now);
         let patience = |contended: bool| match contended {
             _ if self.is_stopping() => STALL_STOPPING,
             true => STALL_CONTENDED.min(options.request_timeout),
             false => options.request_timeout,
         };
-        let body = patience(self.requests.is_contended());
+        let body = patience(self.requests.is_contended() || self.ordinary.is_contended());
         let write = patience(self.shard.replies.is_contended() || self.listings.is_contended());
         let is_calm = !self.is_stopping() && body.min(write) == options.request_timeout;
         let skipped = self.skipped_sweeps.take();
@@ -249,19 +295,18 @@ impl Connections {
             return self.skipped_sweeps.set(skipped + 1);
         }
         for watch in self.sessions.borrow().values() {
+            #[rustfmt::skip]
             let limits = [
-                (&watch.idle_since, options.idle_timeout, "it was idle"),
-                (
-                    &watch.frame_since,
-                    options.request_timeout,
-                    "a frame came too slowly",
-                ),
-                (&watch.body_since, body, "a frame stalled"),
-                (&watch.write_since, write, "it did not read its replies"),
+                (&watch.stranger_since, options.handshake_timeout, HANDSHAKE_KEY, "it did not shake hands and log in"),
+                (&watch.idle_since, options.idle_timeout, IDLE_KEY, "it was idle"),
+                (&watch.frame_since, options.request_timeout, REQUEST_KEY, "a frame came too slowly"),
+                (&watch.body_since, body, REQUEST_KEY, "a frame stalled"),
+                (&watch.write_since, write, REQUEST_KEY, "it did not read its replies"),
             ];
-            for (since, limit, reason) in limits {
+            for (since, limit, key, reason) in limits {
                 if since.get().is_some_and(|since| now - since > limit + SWEEP) {
                     self.shard.counters.connections_timed_out.add(1);
+                    self.shard.context.limits.note(key);
                     watch.abort_reason.set(reason);
                     watch.abort.raise();
                     break;

@@ -7,7 +7,7 @@ use millrace_state::queues::{GroupChange, QueueGroupId};
 use millrace_state::{Error, LaneId};
 use serde::{Deserialize, Serialize};
 
-use super::{Controller, carry_out, commit};
+use super::{Controller, carry_out, check_topic_room, commit};
 use crate::Shard;
 use crate::cluster::{Call, Op};
 use crate::mesh::Responder;
@@ -68,6 +68,7 @@ impl Controller {
             if replica.term() != term {
                 return Err(Error::not_leader(LaneId::CATALOG));
             }
+            check_topic_room(shard, &replica.state(), entry)?;
             commit(&replica, entry).await?;
             if matches!(entry, CatalogEntry::Define(_)) {
                 let carried_out = carry_out(shard, &replica).await;

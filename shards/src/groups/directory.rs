@@ -8,6 +8,7 @@ use millrace_state::entry::Change;
 use millrace_state::{Error, GroupError, GroupProtocol, LaneId};
 use serde::{Deserialize, Serialize};
 
+use crate::limits::GROUPS_KEY;
 use crate::cluster::{Call, Op};
 use crate::{Answer, Lane, Responder, Shard};
 
@@ -125,6 +126,21 @@ impl Lane {
         let mut names = self.joined_group_names();
         names.extend(self.ahead().offsets().groups().map(str::to_owned));
         names
+    }
+
+    /// Refuses a group that is new to this lane, once it coordinates `broker.max_groups`.
+    pub(crate) fn check_group_room(&self, group: &str) -> Result<(), Error> {
+        let (ahead, maximum) = (self.ahead(), self.options.groups_max);
+        if ahead.offsets().has_group(group) || ahead.groups().get(group).is_ok() {
+            return Ok(());
+        }
+        // Counting names takes a walk, which the sizes of the tables mostly spare.
+        let at_most = ahead.offsets().count() + ahead.groups().names().len();
+        drop(ahead);
+        if at_most + self.kafka_groups_at_most() < maximum || self.kafka_description(group).is_some() {
+            return Ok(());
+        }
+        (self.context.limits).check(GROUPS_KEY, self.group_names().len(), maximum)
     }
 
     /// Those of them that some protocol's members have used.

@@ -109,7 +109,7 @@ impl Shard {
         let answer = self.on_lane(
             self.catalog().coordinator(&group),
             move |lane, responder| {
-                let running = lane.check_running();
+                let running = (lane.check_running()).and_then(|()| lane.check_group_room(&name));
                 match running.and_then(|()| lane.check_protocol(&name, GroupProtocol::Kafka)) {
                     Ok(()) => lane.coordinate(|live, now, records| {
                         hand_in(live, now, records, &name, (ticket, responder));
@@ -175,6 +175,10 @@ impl Lane {
             let own = |(name, phase, kind)| (Arc::clone(name), phase, Arc::clone(kind));
             live.list(records).map(own).collect()
         })
+    }
+
+    pub(super) fn kafka_groups_at_most(&self) -> usize {
+        self.coordinate(|live, _, records| live.count() + records.count())
     }
 
     pub fn kafka_group_names(&self) -> Vec<String> {

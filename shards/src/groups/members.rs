@@ -121,6 +121,7 @@ impl Lane {
     }
 
     pub(super) fn store_group(&self, group: &str, state: Group) -> Result<Arc<Group>, Error> {
+        self.check_group_room(group)?;
         self.ahead().groups().check_room(group, &state)?;
         let stored = Arc::new(state);
         let state = stored.clone();

@@ -113,6 +113,7 @@ impl Lane {
         self.check_running()?;
         self.ahead().offsets().check_commit(group, &commits)?;
         if !commits.is_empty() {
+            self.check_group_room(group)?;
             let change = OffsetChange::Commit(commits);
             self.propose(Change::Offsets { group, change }, Vec::new());
         }

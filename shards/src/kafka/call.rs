@@ -5,17 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use kafka_protocol::protocol::{Decodable, Encodable, Request, StrBytes};
+use kafka_protocol::protocol::{Encodable, StrBytes};
 use millrace_io::host::Task;
-use millrace_state::{Catalog, Error, Topic, TopicId};
+use millrace_state::{Catalog, Error, Operation, Topic, TopicId};
 use millrace_wire::kafka::{self, Api, ELEMENT_BYTES, Writer};
+use millrace_wire::v2::Permission;
 use uuid::Uuid;
 
 use super::errors::{Code, Refusal};
+use super::gate::{self, Guarded};
 use super::routes::Routes;
 use crate::Shard;
 use crate::budget::Permit;
 use crate::connection::{Reply, Session, Step, Then};
+use crate::limits::RECORD_KEY;
 
 /// A connection runs one query at a time, which may take this much without asking.
 const FREE_BYTES: usize = 32 << 10;
@@ -59,7 +62,7 @@ impl Call {
     }
 
     /// Runs `handler` once the requests before this one are answered.
-    pub fn query<R: Request + 'static>(
+    pub fn query<R: Guarded + 'static>(
         self,
         body: Body,
         handler: impl AsyncFnOnce(Self, R) -> R::Response + 'static,
@@ -68,7 +71,7 @@ impl Call {
     }
 
     /// Like [`Call::query`], and no later request starts before it is answered.
-    pub fn barrier<R: Request + 'static>(
+    pub fn barrier<R: Guarded + 'static>(
         self,
         body: Body,
         handler: impl AsyncFnOnce(Self, R) -> R::Response + 'static,
@@ -76,7 +79,7 @@ impl Call {
         Step::Barrier(self.answer(body, handler))
     }
 
-    fn answer<R: Request + 'static>(
+    fn answer<R: Guarded + 'static>(
         self,
         body: Body,
         handler: impl AsyncFnOnce(Self, R) -> R::Response + 'static,
@@ -89,7 +92,7 @@ impl Call {
 
     /// Like [`Call::query`], for a request that waits for other clients, whose own requests may
     /// need its budget. `handler` takes what it needs, and the budget is freed before the wait.
-    pub fn parked<R: Request + 'static, F: Future<Output = R::Response>>(
+    pub fn parked<R: Guarded + 'static, F: Future<Output = R::Response>>(
         mut self,
         body: Body,
         handler: impl FnOnce(Self, R) -> F + 'static,
@@ -104,7 +107,7 @@ impl Call {
     }
 
     /// Decodes `body` for a handler that frames its own reply.
-    pub fn start<R: Decodable + 'static>(
+    pub fn start<R: Guarded + 'static>(
         mut self,
         body: Body,
         handler: impl AsyncFnOnce(Self, R) -> Reply + 'static,
@@ -117,7 +120,8 @@ impl Call {
         })
     }
 
-    async fn decode<R: Decodable>(&mut self, mut body: Body) -> Result<(R, Option<Permit>), Reply> {
+    /// The error is the reply to a request that is malformed, or not the caller's to make.
+    async fn decode<R: Guarded>(&mut self, mut body: Body) -> Result<(R, Option<Permit>), Reply> {
         self.holds_budget = body.decoded_bytes > FREE_BYTES;
         let permit = match self.holds_budget {
             true => Some(self.session.reserve_decoded(body.decoded_bytes).await),
@@ -127,7 +131,33 @@ impl Call {
             self.shard().counters.protocol_violations.add(1);
             self.close(&super::malformed(self.api, self.version, error).0)
         })?;
-        Ok((request, permit))
+        match self.admit(request.needs()) {
+            Ok(()) => Ok((request, permit)),
+            Err(code) => Err(self.reply(&request.refused(self.version, code.code()))),
+        }
+    }
+
+    /// Kafka's code for the first of `needs` that the caller lacks.
+    pub fn admit(&self, needs: &[Permission]) -> Result<(), Code> {
+        let admit = |need: &Permission| (self.session.admit(&[*need])).map_err(|_| gate::code(*need));
+        needs.iter().try_for_each(admit)
+    }
+
+    /// The topic with this name, if its policy allows the caller `operation`.
+    pub fn topic<'a>(
+        &self,
+        catalog: &'a Catalog,
+        name: &str,
+        operation: Operation,
+    ) -> Result<&'a Arc<Topic>, Error> {
+        let topic = catalog.topic(name)?;
+        self.session.authorize(topic, operation).map(|()| topic)
+    }
+
+    /// The topic with this name, if the caller may know of it.
+    pub fn described<'a>(&self, catalog: &'a Catalog, name: &str) -> Result<&'a Arc<Topic>, Error> {
+        let topic = catalog.topic(name)?;
+        self.session.authorize_description(topic).map(|()| topic)
     }
 
     pub fn reply(&self, response: &impl Encodable) -> Reply {
@@ -178,6 +208,9 @@ impl Call {
     pub fn failed(&self, refusal: impl Into<Refusal>) -> Refusal {
         let refusal = refusal.into();
         self.shard().counters.kafka.errors.add(1);
+        if refusal.code == Code::MessageTooLarge {
+            self.shard().context.limits.note(RECORD_KEY);
+        }
         tracing::debug!(peer = %self.session.peer, api = self.api.name, ?refusal, "refused");
         refusal
     }
@@ -189,16 +222,6 @@ impl Call {
             Err(refusal) => self.failed(refusal).into_parts(),
         }
     }
-}
-
-/// The topic with this name, if its policy allows `operation`.
-pub(super) fn topic_for<'a>(
-    catalog: &'a Catalog,
-    name: &str,
-    operation: millrace_state::Operation,
-) -> Result<&'a Arc<Topic>, Error> {
-    let topic = catalog.topic(name)?;
-    topic.authorize(operation).map(|()| topic)
 }
 
 pub(super) fn encode(

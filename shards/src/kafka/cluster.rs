@@ -18,7 +18,7 @@ use kafka_protocol::protocol::StrBytes;
 use millrace_state::topics::{Expect, RESERVED_NAME, TopicChange};
 use millrace_state::{Error, Operation, Placement, Topic};
 use millrace_wire::kafka::APIS;
-use millrace_wire::v2::is_valid_topic_name;
+use millrace_wire::v2::{Permission, is_valid_topic_name};
 
 use super::errors::{self, Code, Refusal};
 use super::routes::{Broker, Routes};
@@ -39,6 +39,11 @@ mod operations {
     pub const ON_ANY_TOPIC: i32 = ADMINISTER | 1 << 6;
     /// With cluster actions and idempotent writes.
     pub const ON_CLUSTER: i32 = ADMINISTER | 1 << 9 | 1 << 12;
+    pub const DESCRIBE: i32 = 1 << 8 | 1 << 10;
+
+    pub fn if_admin(call: &super::Call, bits: i32) -> i32 {
+        bits * i32::from(call.session.has(super::Permission::Admin))
+    }
 }
 
 fn advertised() -> ApiVersionsResponse {
@@ -75,12 +80,15 @@ pub(super) async fn metadata(call: Call, request: MetadataRequest) -> Reply {
         .filter(|asked| call.version > 0 || !asked.is_empty())
     {
         None => match call.shard().current_catalog().await {
-            Ok(catalog) => topics.extend(catalog.topics().cloned().map(Ok)),
+            Ok(catalog) => {
+                let seen = catalog.topics().filter(|it| call.session.may_describe(it));
+                topics.extend(seen.cloned().map(Ok));
+            }
             // The reply has no field for an error, and clients would believe a shorter list.
             Err(error) => return call.close(&format!("all topics were asked for, and {error}")),
         },
         Some(asked) => {
-            let may_create =
+            let may_create = call.session.has(Permission::Admin) &&
                 request.allow_auto_topic_creation && call.shard().options.kafka_auto_create_topics;
             let mut creations_left = may_create.then_some(CREATIONS_MAX);
             // Each topic is described once, so no reply is much larger than the one for all.
@@ -94,6 +102,10 @@ pub(super) async fn metadata(call: Call, request: MetadataRequest) -> Reply {
                         .cloned()
                         .map_err(|refusal| refusal.code.code()),
                 };
+                let found = found.and_then(|topic| {
+                    let allowed = call.session.authorize_description(&topic);
+                    allowed.map(|()| topic).map_err(|error| errors::code(&error))
+                });
                 // Before version 12 a name cannot be null.
                 let name = asked.name.or((call.version < 12).then(TopicName::default));
                 match found {
@@ -125,7 +137,7 @@ pub(super) async fn metadata(call: Call, request: MetadataRequest) -> Reply {
         .with_controller_id(routes.controller())
         .with_topics(topics.into_iter().map(describe).collect());
     if request.include_cluster_authorized_operations {
-        response.cluster_authorized_operations = operations::ON_CLUSTER;
+        response.cluster_authorized_operations = operations::if_admin(&call, operations::ON_CLUSTER);
     }
     call.reply(&response)
 }
@@ -188,10 +200,13 @@ fn describe_topic(
         .with_topic_id(call.topic_id(topic))
         .with_partitions((0..).zip(&topic.partitions).map(partition).collect());
     if with_operations {
-        let allowed = |operation, bit| topic.authorize(operation).map_or(0, |()| bit);
-        described.topic_authorized_operations = operations::ON_ANY_TOPIC
-            | allowed(Operation::Read, operations::READ)
-            | allowed(Operation::Write, operations::WRITE);
+        let allowed = |permission, operation, bit| {
+            bit * i32::from(call.session.has(permission) && call.session.may(topic, operation))
+        };
+        described.topic_authorized_operations = operations::DESCRIBE
+            | operations::if_admin(call, operations::ON_ANY_TOPIC)
+            | allowed(Permission::TopicRead, Operation::Read, operations::READ)
+            | allowed(Permission::TopicWrite, Operation::Write, operations::WRITE);
     }
     described
 }
@@ -213,7 +228,7 @@ pub(super) async fn describe(
         return response;
     }
     if request.include_cluster_authorized_operations {
-        response.cluster_authorized_operations = operations::ON_CLUSTER;
+        response.cluster_authorized_operations = operations::if_admin(&call, operations::ON_CLUSTER);
     }
     let broker = |Broker { id, host, port }| {
         DescribeClusterBroker::default()

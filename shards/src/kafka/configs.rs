@@ -122,7 +122,7 @@ fn find(
     }
     let name = asked.resource_name.as_str();
     let mut configs = match asked.resource_type {
-        TOPIC => of_topic(call, call.shard().catalog().topic(name)?).collect(),
+        TOPIC => of_topic(call, call.described(&call.shard().catalog(), name)?).collect(),
         // The defaults that were set for the whole cluster while it ran.
         BROKER if name.is_empty() => Vec::new(),
         BROKER if name == call.routes().own().0.to_string() => of_broker(call),

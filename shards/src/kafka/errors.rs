@@ -2,6 +2,7 @@
 
 pub(super) use kafka_protocol::ResponseError as Code;
 use kafka_protocol::protocol::StrBytes;
+use millrace_state::access::AccessError;
 use millrace_state::kafka_groups::Refusal as GroupRefusal;
 use millrace_state::streams::StreamError;
 use millrace_state::{Error, GroupError, Outcome};
@@ -86,6 +87,10 @@ fn classify(error: &Error) -> Code {
         Error::InvalidSetting { .. } | Error::ImmutableSetting { .. } => Code::InvalidConfig,
         Error::TooFewPartitions { .. } => Code::InvalidPartitions,
         Error::RevisionConflict { .. } | Error::InvalidFilter { .. } => Code::InvalidRequest,
+        Error::Access(AccessError::LoginRequired | AccessError::Lacks { .. }) => {
+            Code::ClusterAuthorizationFailed
+        }
+        Error::Access(_) => Code::InvalidRequest,
         Error::Held(_) => Code::InvalidRecord,
         Error::Denied { .. } => Code::TopicAuthorizationFailed,
         Error::OffsetOutOfRange { .. } => Code::OffsetOutOfRange,

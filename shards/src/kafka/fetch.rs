@@ -4,6 +4,7 @@
 
 use std::collections::BTreeSet;
 use std::future::pending;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -11,7 +12,7 @@ use futures_lite::future::or;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use millrace_state::transactions::{Decision, Fate};
-use millrace_state::{Operation, Placement, Topic};
+use millrace_state::{Error, Operation, Placement, Topic};
 use millrace_wire::batch;
 use millrace_wire::compression::Codec;
 use millrace_wire::kafka::Writer;
@@ -19,6 +20,7 @@ use millrace_wire::splice::Splices;
 
 use super::Call;
 use super::errors::{Code, Refusal};
+use super::gate::Guarded;
 use super::routes::Routes;
 use crate::connection::Reply;
 use crate::lane::{Isolation, Page, Want};
@@ -63,11 +65,20 @@ pub(super) fn isolation(level: i8) -> Isolation {
 }
 
 pub(super) async fn fetch(call: Call, request: FetchRequest) -> Reply {
+    loop {
+        // A right that goes during the wait is refused by the next try, which does not wait.
+        if let Ok(reply) = try_fetch(&call, &request).await {
+            return reply;
+        }
+    }
+}
+
+async fn try_fetch(call: &Call, request: &FetchRequest) -> Result<Reply, Error> {
     if request.session_epoch > 0 {
         let code = Code::FetchSessionIdNotFound.code();
-        return encode(&call, code, &[], &[]);
+        return Ok(encode(call, code, &[], &[]));
     }
-    let (wants, refusals) = plan(&call, &request);
+    let (wants, topics, refusals) = plan(call, request);
     let mut wait = Duration::from_millis(request.max_wait_ms.max(0) as u64);
     if call.holds_budget {
         wait = wait.min(WAIT_LARGE_MAX);
@@ -80,23 +91,30 @@ pub(super) async fn fetch(call: Call, request: FetchRequest) -> Reply {
         past_end_fails: true,
     };
     let isolation = isolation(request.isolation_level);
-    let Fetched { pages, permit } =
-        read(&call, &mut fetch, isolation, request.min_bytes as usize).await;
+    let mut distinct = topics.clone();
+    distinct.dedup_by_key(|topic| topic.id);
+    let needs = if topics.is_empty() { &[] } else { request.needs() };
+    let work = read(call, &mut fetch, isolation, request.min_bytes as usize);
+    let Fetched { pages, permit } = call.session.read(needs, &distinct, work).await?;
+    for (topic, page) in topics.iter().zip(&pages) {
+        let batches = page.iter().flat_map(|page| &page.batches);
+        (call.session).charge(topic, Operation::Read, batches.map(|it| it.batch.len()).sum());
+    }
 
     let mut read = fetch.wants.iter().zip(&pages);
     let part = |refusal: Option<Code>| match refusal {
         Some(code) => Err(code),
         None => match read.next().expect("each want has a page") {
-            (want, Ok(page)) => part(&call, want, page, isolation),
+            (want, Ok(page)) => part(call, want, page, isolation),
             (_, Err(error)) => Err(call.failed(error.clone()).code),
         },
     };
     let parts = refusals.into_iter().map(part);
     let parts: Vec<_> = parts.map(|part| part.map_err(for_consumer)).collect();
-    Reply {
+    Ok(Reply {
         permit: Some(permit),
-        ..encode(&call, 0, &request.topics, &parts)
-    }
+        ..encode(call, 0, &request.topics, &parts)
+    })
 }
 
 /// Java's consumer fails on these codes in a Fetch, though they only mean "ask elsewhere".
@@ -107,19 +125,24 @@ fn for_consumer(code: Code) -> Code {
     }
 }
 
-/// What to read, and for each partition of the request the reason why not, if there is one.
-fn plan(call: &Call, request: &FetchRequest) -> (Vec<Want>, Vec<Option<Code>>) {
+/// What to read and of which topic, and for each partition of the request the reason why not, if there is one.
+fn plan(call: &Call, request: &FetchRequest) -> (Vec<Want>, Vec<Arc<Topic>>, Vec<Option<Code>>) {
     if call.version < VERSION_MIN {
         call.note_refused_version();
     }
     let (catalog, routes) = (call.shard().catalog(), call.routes());
-    let (mut wants, mut refusals) = (Vec::<Want>::new(), Vec::new());
+    let (mut wants, mut topics, mut refusals) = (Vec::<Want>::new(), Vec::new(), Vec::new());
     for asked in &request.topics {
         let topic = match call.version {
             ..VERSION_MIN => Err(Code::UnsupportedVersion.into()),
             TOPIC_ID_VERSION_MIN.. => call.topic_by_id(&catalog, asked.topic_id),
             _ => catalog.topic(&asked.topic).map_err(Refusal::from),
         };
+        let topic = topic.and_then(|topic| {
+            call.admit(request.needs())?;
+            call.session.authorize(topic, Operation::Read)?;
+            Ok(topic)
+        });
         for partition in &asked.partitions {
             match topic
                 .clone()
@@ -133,17 +156,17 @@ fn plan(call: &Call, request: &FetchRequest) -> (Vec<Want>, Vec<Option<Code>>) {
                         call.session.touch(want.place.lane);
                     }
                     wants.push(want);
+                    topics.extend(topic.iter().copied().cloned());
                     refusals.push(None);
                 }
                 Err(refusal) => refusals.push(Some(call.failed(refusal).code)),
             }
         }
     }
-    (wants, refusals)
+    (wants, topics, refusals)
 }
 
 fn want(routes: &Routes, topic: &Topic, asked: &FetchPartition) -> Result<Want, Refusal> {
-    topic.authorize(Operation::Read)?;
     let place = topic.partition(asked.partition.into())?;
     routes.check_epoch(place.lane, asked.current_leader_epoch)?;
     Ok(Want {

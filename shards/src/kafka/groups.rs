@@ -45,6 +45,7 @@ async fn await_generation(call: Call, group: Arc<str>, join: Join) -> JoinGroupR
     };
     let error_code = match verdict {
         Err(Error::Group(GroupError::InUse { .. })) => Code::InconsistentGroupProtocol.code(),
+        Err(Error::LimitExceeded { .. }) => Code::GroupMaxSizeReached.code(),
         other => verdict_code(&other),
     };
     JoinGroupResponse::default()

@@ -5,19 +5,21 @@
 //! - A request that cannot be understood closes the connection, as in Kafka, and is logged.
 //! - Only [`routes`] knows which nodes there are, and only [`errors`] which code an error has.
 
+mod acls;
 mod call;
 mod cluster;
 mod configs;
 mod counters;
 mod errors;
 mod fetch;
+mod gate;
 mod group_admin;
 mod groups;
 mod offsets;
 mod partitions;
 mod produce;
 mod routes;
-mod security;
+mod sasl;
 mod topics;
 mod transactions;
 
@@ -27,12 +29,13 @@ use std::time::Duration;
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::StrBytes;
 use millrace_wire::kafka::{Api, Header, LENGTH_BYTES, RELEASE, Request, key};
+use millrace_wire::v2::Permission;
 
 use call::{Body, Call};
 pub(crate) use counters::Counters;
 
 use crate::budget::Permit;
-use crate::connection::{Adapter, Frame, Reply, Session, Step, Violation, guess_protocol};
+use crate::connection::{Adapter, Frame, Reply, Session, Step, Unread, Violation, guess_protocol};
 
 /// Kafka's own limit. The first bytes of every other protocol read as more.
 const FRAME_BYTES_MAX: usize = 100 << 20;
@@ -44,6 +47,7 @@ const QUERY_BYTES_MAX: usize = 8 << 20;
 pub(crate) struct KafkaAdapter {
     /// When its first request came.
     connected: Option<Duration>,
+    sasl: sasl::Sasl,
 }
 
 /// Requests that change topics or delete records are barriers, so that what follows sees the change.
@@ -83,11 +87,9 @@ fn dispatch(call: Call, body: Body) -> Result<Step, Violation> {
         key::WRITE_TXN_MARKERS => call.query(body, transactions::write_markers),
         key::DESCRIBE_TRANSACTIONS => call.query(body, transactions::describe),
         key::LIST_TRANSACTIONS => call.query(body, transactions::list),
-        key::SASL_HANDSHAKE => call.query(body, security::handshake),
-        key::SASL_AUTHENTICATE => call.query(body, security::authenticate),
-        key::DESCRIBE_ACLS => call.query(body, security::describe_acls),
-        key::CREATE_ACLS => call.query(body, security::create_acls),
-        key::DELETE_ACLS => call.query(body, security::delete_acls),
+        key::DESCRIBE_ACLS => call.query(body, acls::describe),
+        key::CREATE_ACLS => call.barrier(body, acls::create),
+        key::DELETE_ACLS => call.barrier(body, acls::delete),
         key => return Err(unserved(key, call.version)),
     })
 }
@@ -122,6 +124,10 @@ impl Adapter for KafkaAdapter {
             return Ok(None);
         };
         let bytes = LENGTH_BYTES + u32::from_be_bytes(*start) as usize;
+        if self.sasl.expects_bare_frame() {
+            let expanded_bytes = 0;
+            return Ok(Some(Frame { bytes, expanded_bytes }));
+        }
         if !(Header::BYTES..=FRAME_BYTES_MAX).contains(&bytes) {
             return Err(Violation(match self.connected.is_some() || start[0] == 0 {
                 true => format!("a Kafka frame cannot have {bytes} bytes"),
@@ -142,12 +148,17 @@ impl Adapter for KafkaAdapter {
         }))
     }
 
-    fn refuse(&self, unread: &[u8], bytes_max: usize) -> Result<Reply, Violation> {
-        produce::refuse_unread(unread).ok_or_else(|| {
-            Violation(format!(
-                "a Kafka frame exceeds a shard's request budget of {bytes_max} bytes; send less at \
-                 once or raise broker.memory"
-            ))
+    fn has_greeted(&self) -> bool {
+        true
+    }
+
+    fn refuse(&self, unread: &[u8], why: Unread) -> Result<Reply, Violation> {
+        let Unread::TooLarge(key, bytes_max) = why else {
+            return Err(Violation("a frame over 8 KiB came before the login".into()));
+        };
+        let reply = (!self.sasl.expects_bare_frame()).then(|| produce::refuse_unread(unread));
+        reply.flatten().ok_or_else(|| {
+            Violation(format!("a Kafka frame exceeds {bytes_max} bytes; send less at once or raise {key}"))
         })
     }
 
@@ -157,6 +168,11 @@ impl Adapter for KafkaAdapter {
         frame: &[u8],
         permit: &Rc<Permit>,
     ) -> Result<Step, Violation> {
+        let ready = |reply| Step::Barrier(Box::pin(std::future::ready(reply)));
+        if self.sasl.expects_bare_frame() {
+            let message = &frame[LENGTH_BYTES..];
+            return Ok(ready(Box::pin(self.sasl.serve_bare(session, message, permit)).await));
+        }
         let Header {
             key,
             version,
@@ -183,6 +199,13 @@ impl Adapter for KafkaAdapter {
         }
         let malformed = |cause| malformed(api, version, cause);
         let request = Request::parse(api, version, frame).map_err(malformed)?;
+        if matches!(key, key::SASL_HANDSHAKE | key::SASL_AUTHENTICATE) {
+            // Boxed, or every connection would carry room for it.
+            return Box::pin(self.sasl.serve(&call, request.body, permit)).await.map(ready);
+        }
+        if key != key::API_VERSIONS && session.admit(&[Permission::Login]).is_err() {
+            return Err(Violation(format!("{} came without a SASL login", api.name)));
+        }
         if key == key::PRODUCE {
             return (produce::serve(call, request, permit).await).map_err(malformed);
         }

@@ -42,7 +42,7 @@ pub(super) async fn commit(call: Call, request: OffsetCommitRequest) -> OffsetCo
     for topic in request.topics {
         let mut partitions = Vec::new();
         for partition in &topic.partitions {
-            let commit = read_commit(&catalog, &topic.name, partition);
+            let commit = read_commit(&call, &catalog, &topic.name, partition);
             partitions.push(
                 OffsetCommitResponsePartition::default()
                     .with_partition_index(partition.partition_index)
@@ -82,12 +82,12 @@ pub(super) async fn commit(call: Call, request: OffsetCommitRequest) -> OffsetCo
 }
 
 fn read_commit(
+    call: &Call,
     catalog: &Catalog,
     topic: &str,
     partition: &OffsetCommitRequestPartition,
 ) -> Result<Commit, Error> {
-    let topic = catalog.topic(topic)?;
-    topic.authorize(Operation::Read)?;
+    let topic = call.topic(catalog, topic, Operation::Read)?;
     let offset = partition.committed_offset.try_into().unwrap_or(0);
     let commit = Commit::new(topic, partition.partition_index.into(), offset)?;
     let metadata = partition.committed_metadata.as_deref().unwrap_or_default();

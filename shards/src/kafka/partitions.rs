@@ -28,7 +28,6 @@ use millrace_state::producers::History;
 use millrace_state::settings::CleanupPolicy;
 use millrace_state::{Error, LaneId, Operation, Placement};
 
-use super::call::topic_for;
 use super::errors::{Code, Refusal};
 use super::{Call, text};
 use crate::fetch::Authority;
@@ -58,8 +57,8 @@ async fn locate<'a>(
     let (catalog, routes) = (call.shard().catalog(), call.routes());
     let place = |(name, number, epoch): (&TopicName, i32, i32)| -> Result<_, Refusal> {
         let topic = match operation {
-            Some(operation) => topic_for(&catalog, name, operation)?,
-            None => catalog.topic(name)?,
+            Some(operation) => call.topic(&catalog, name, operation)?,
+            None => call.described(&catalog, name)?,
         };
         let place = topic.partition(number.into())?;
         routes.check_epoch(place.lane, epoch)?;

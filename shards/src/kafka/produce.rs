@@ -12,8 +12,9 @@ use millrace_state::{Operation, Placement, Topic};
 use millrace_wire::batch::{self, Batch};
 use millrace_wire::compression::Codec;
 use millrace_wire::kafka::{Api, FrameError, Reader, Request, key};
+use millrace_wire::v2::Permission;
 
-use super::call::{encode, topic_for};
+use super::call::encode;
 use super::errors::{Code, Refusal};
 use super::{Call, text};
 use crate::budget::Permit;
@@ -50,6 +51,10 @@ impl Terms {
             call.note_refused_version();
             return Err(Code::UnsupportedVersion.into());
         }
+        call.admit(match self.is_transactional {
+            true => &[Permission::Transaction, Permission::TopicWrite],
+            false => &[Permission::TopicWrite],
+        })?;
         match self.acks {
             -1..=1 => Ok(()),
             _ => Err(Code::InvalidRequiredAcks.into()),
@@ -97,7 +102,7 @@ pub(super) async fn serve(
     for topic_position in 0..topic_count {
         let name = reader.text()?;
         let topic =
-            (allowed.clone()).and_then(|()| Ok(topic_for(&catalog, name, Operation::Write)?));
+            (allowed.clone()).and_then(|()| Ok(call.topic(&catalog, name, Operation::Write)?));
         let partition_count = reader.array()?;
         let mut partitions = Vec::with_capacity(partition_count);
         for position in 0..partition_count {

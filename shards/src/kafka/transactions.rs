@@ -26,7 +26,6 @@ use millrace_state::transactions::{Decision, Init, Participant, Phase, Transacto
 use millrace_state::{Catalog, Error, GroupError, GroupProtocol, Operation};
 use millrace_wire::kafka::key;
 
-use super::call::topic_for;
 use super::errors::{self, Code, verdict_code};
 use super::groups::caller;
 use super::{Call, text};
@@ -132,7 +131,7 @@ pub(super) async fn add_partitions(
     for asked in request.v3_and_below_topics {
         let mut partitions = Vec::new();
         for number in asked.partitions {
-            let found = topic_for(&catalog, &asked.name, Operation::Write)
+            let found = call.topic(&catalog, &asked.name, Operation::Write)
                 .and_then(|topic| Participant::partition(topic, number.into()));
             let code = match found.map(|participant| added.push(participant)) {
                 Ok(()) => 0,
@@ -198,12 +197,13 @@ pub(super) async fn end(call: Call, request: EndTxnRequest) -> Reply {
 }
 
 fn read_commit(
+    call: &Call,
     catalog: &Catalog,
     topic: &str,
     asked: &TxnOffsetCommitRequestPartition,
 ) -> Result<Commit, i16> {
     let refuse = |error| errors::group_code(&error);
-    let topic = topic_for(catalog, topic, Operation::Read).map_err(refuse)?;
+    let topic = call.topic(catalog, topic, Operation::Read).map_err(refuse)?;
     let offset = u64::try_from(asked.committed_offset);
     let offset = offset.map_err(|_| Code::OffsetOutOfRange.code())?;
     let metadata = asked.committed_metadata.as_deref().unwrap_or_default();
@@ -224,7 +224,7 @@ pub(super) async fn commit_offsets(
     let (catalog, mut commits, mut topics) = (call.shard().catalog(), Vec::new(), Vec::new());
     for topic in request.topics {
         let read = |asked: &TxnOffsetCommitRequestPartition| {
-            let read = read_commit(&catalog, &topic.name, asked).map(|it| commits.push(it));
+            let read = read_commit(&call, &catalog, &topic.name, asked).map(|it| commits.push(it));
             TxnOffsetCommitResponsePartition::default()
                 .with_partition_index(asked.partition_index)
                 .with_error_code(read.err().unwrap_or(0))
@@ -299,7 +299,7 @@ pub(super) async fn write_markers(
 
 async fn abort(call: &Call, holder: (i64, i16), topic: &str, number: i32) -> Result<(), Error> {
     let (shard, (producer, epoch)) = (call.shard(), holder);
-    let place = topic_for(&shard.catalog(), topic, Operation::Write)?.partition(number.into())?;
+    let place = call.topic(&shard.catalog(), topic, Operation::Write)?.partition(number.into())?;
     let id = shard.on_lane(place.lane, move |lane, responder| {
         let state = lane.state();
         responder.send(match state.participants().get(producer) {

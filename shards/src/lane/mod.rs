@@ -56,6 +56,7 @@ pub struct Lane {
     pub(crate) id: LaneId,
     pub(crate) host: Rc<dyn Host>,
     pub(crate) options: Arc<Options>,
+    pub(crate) context: Rc<Context>,
     pub(crate) counters: LaneCounters,
     pub(crate) events: Events,
     pub(crate) kafka_groups: KafkaGroups,
@@ -104,7 +105,7 @@ impl Observer for Progress {
 impl Lane {
     pub(crate) fn start(
         id: LaneId,
-        context: &Context,
+        context: &Rc<Context>,
         replica: Rc<Replica<LaneState>>,
         seat: Weak<Seat>,
     ) -> Rc<Self> {
@@ -116,6 +117,7 @@ impl Lane {
             host: context.host.clone(),
             events: Events::new(replica.log().memory_bytes()),
             options,
+            context: context.clone(),
             counters: LaneCounters::default(),
             kafka_groups: KafkaGroups::default(),
             heartbeats: RefCell::default(),

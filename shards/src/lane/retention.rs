@@ -10,6 +10,7 @@ use millrace_state::partitions::{Partition, Trim};
 use millrace_state::{Error, PartitionId};
 use rustc_hash::FxHashMap;
 
+use crate::limits::PRODUCERS_KEY;
 use super::Lane;
 use crate::mesh::Responder;
 
@@ -124,6 +125,11 @@ impl Housekeeper {
             while lane.state().producers().any_idle_since(before_ms) {
                 self.commit(Change::ExpireProducers { before_ms }).await?;
             }
+        }
+        let excess = || (lane.state().producers().count()).saturating_sub(lane.options.producers_max);
+        while let count @ 1.. = excess() as u32 {
+            self.commit(Change::ForgetProducers { count }).await?;
+            lane.context.limits.note(PRODUCERS_KEY);
         }
         Ok(())
     }

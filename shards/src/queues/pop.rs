@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_lite::future::{or, pending, poll_once};
 use millrace_state::filter::Filter;
 use millrace_state::queues::{Demand, GroupChange, QueueGroupId};
-use millrace_state::{Error, LaneId, Operation};
+use millrace_state::{Error, LaneId};
 
 use super::rooms::Hint;
 use super::{Take, is_passing};
@@ -64,7 +64,6 @@ impl Shard {
                 let topic = self.catalog().topic(&pop.topic).map(drop);
                 topic.err().unwrap_or(error)
             })?;
-            route.topic.authorize(Operation::Read)?;
             route.group.admits(&pop.filter, pop.is_ordered)?;
             let lanes = match &hint {
                 Some(hint) => vec![hint.lane],
@@ -100,7 +99,6 @@ impl Shard {
     async fn subscribe(self: &Rc<Self>, pop: &Pop) -> Result<QueueGroupId, Error> {
         let catalog = self.catalog();
         let topic = catalog.topic(&pop.topic)?;
-        topic.authorize(Operation::Read)?;
         if let Some(group) = catalog.queue_groups().find(topic.id, &pop.group)
             && group.admits(&pop.filter, pop.is_ordered)?
         {
@@ -156,7 +154,7 @@ impl Shard {
                         round.leased.push(taken.leased);
                         leased_at.get_or_insert(self.host.now());
                     }
-                    taken.failure
+                    taken.failure.inspect(|it| self.context.limits.note_error(it))
                 }
                 Err(error) => Some(error),
             };

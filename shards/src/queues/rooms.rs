@@ -124,6 +124,7 @@ impl Shard {
             ),
         ] {
             if waiters >= maximum as usize {
+                self.context.limits.note(limit);
                 let (limit, maximum) = (limit.into(), maximum.into());
                 return Err(Error::LimitExceeded { limit, maximum });
             }

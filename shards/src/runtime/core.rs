@@ -16,6 +16,7 @@ use super::listen::{self, CONNECTIONS};
 use super::peers::{Credentials, PEERS, Peers};
 use crate::connection::{Adapter, Connections};
 use crate::mesh::Message;
+use crate::security::Workers;
 use crate::signal::{Signal, join_all};
 use crate::store::{IDENTITY_FILE, Layout};
 use crate::{Options, Setup, Shard, StartError, Tallies};
@@ -51,6 +52,7 @@ pub(super) struct Plan {
     pub tallies: Arc<Tallies>,
     pub epoch: Instant,
     pub credentials: Option<Credentials>,
+    pub workers: Workers,
 }
 
 impl Plan {
@@ -123,7 +125,10 @@ impl Core {
         })
         .await?;
         peers.iter().for_each(|peers| peers.attach(&shard));
-        let connections = Connections::start(shard.clone());
+        let connections = Connections::start(shard.clone(), plan.workers);
+        if index == 0 && shard.context.is_clustered() {
+            shard.host.spawn(Box::pin(shard.clone().register_users()));
+        }
         CONNECTIONS.set(Some(connections.clone()));
         Ok(Rc::new(Self {
             shard,

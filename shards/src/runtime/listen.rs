@@ -1,17 +1,25 @@
-//! Accepting TCP connections, and handing one to another shard.
+//! Taking connections in, and handing one to another shard.
 
 use std::cell::RefCell;
-use std::net::SocketAddr;
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::rc::Rc;
 use std::time::Duration;
 
 use glommio::net::{TcpListener, TcpStream};
 
-use crate::connection::{self, Adapter, Affinity, Connections, Input, Socket};
+use crate::Shard;
+use crate::connection::{
+    self, Adapter, Affinity, Connections, Entrance, Input, Passport, Session, Socket,
+};
+use crate::limits::{ADDRESS_CONNECTIONS_KEY, CONNECTIONS_KEY};
+use crate::security::{self, Tls};
 
 /// After a failed accept, such as one with no descriptor to spare.
 pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
+/// Stands for the broker's own process. No packet comes from this address.
+const EMBEDDED_PEER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
 
 thread_local! {
     /// Lets a message from another shard find this one's connections.
@@ -20,10 +28,10 @@ thread_local! {
 
 /// All of a connection that is not its socket.
 struct Visitor<A> {
-    peer: SocketAddr,
+    passport: Passport,
     adapter: A,
     input: Input,
-    affinity: Affinity,
+    tls: Option<Box<RefCell<Tls>>>,
 }
 
 /// Accepts until it is dropped. Every shard does so on a duplicate of one non-blocking listener.
@@ -34,57 +42,136 @@ pub(super) async fn accept<A: Adapter>(
 ) {
     // SAFETY: the descriptor is a listening socket, and its ownership passes here.
     let listener = unsafe { TcpListener::from_raw_fd(listener.into_raw_fd()) };
-    let shard = &connections.shard;
+    let entrance = match connections.tls {
+        Some(_) => Entrance::Tls,
+        None => Entrance::Plain,
+    };
     loop {
-        let stream = match listener.accept().await {
-            Ok(stream) => stream,
+        match listener.accept().await {
+            Ok(stream) => {
+                if let (Ok(peer), Ok(())) = (stream.peer_addr(), stream.set_nodelay(true)) {
+                    admit(&connections, stream, (peer, entrance), adapter());
+                }
+                futures_lite::future::yield_now().await;
+            }
             Err(error) => {
                 tracing::debug!(%error, "accept failed");
-                shard.host.sleep(ACCEPT_PAUSE).await;
-                continue;
+                connections.shard.host.sleep(ACCEPT_PAUSE).await;
             }
-        };
-        if !connections.has_room() {
-            if shard.counters.connections_refused.add(1).is_power_of_two() {
-                let limit = shard.options.connections_max;
-                tracing::warn!(limit, "refusing connections at broker.max_connections");
-            }
-        } else if let (Ok(peer), Ok(())) = (stream.peer_addr(), stream.set_nodelay(true)) {
-            shard.counters.connections_accepted.add(1);
-            let visitor = Visitor {
-                peer,
-                adapter: adapter(),
-                input: Input::default(),
-                affinity: Affinity::default(),
-            };
-            host(&connections, stream, visitor);
         }
-        futures_lite::future::yield_now().await;
     }
 }
 
-fn host<A: Adapter>(connections: &Rc<Connections>, stream: TcpStream, mut visitor: Visitor<A>) {
-    let session = connections.register(visitor.peer, visitor.affinity);
-    let descriptor = stream.as_raw_fd();
-    let socket = Socket(RefCell::new(Box::new(stream)));
+/// Serves one end of a socket pair, whose other end is in this process.
+pub(super) fn accept_embedded(connections: &Rc<Connections>, end: OwnedFd, adapter: impl Adapter) {
+    admit(connections, adopt(end), (EMBEDDED_PEER, Entrance::Embedded), adapter);
+}
+
+fn admit(
+    connections: &Rc<Connections>,
+    mut stream: TcpStream,
+    (peer, entrance): (SocketAddr, Entrance),
+    adapter: impl Adapter,
+) {
+    let shard = connections.shard.clone();
+    if !connections.has_room() {
+        return refuse(&shard, peer, CONNECTIONS_KEY);
+    }
+    let passport = Passport {
+        peer,
+        entrance,
+        user: None,
+        affinity: Affinity::default(),
+    };
+    let session = connections.register(passport.clone());
+    let worker = connections.tls.clone().filter(|_| entrance == Entrance::Tls);
     connections.shard.host.spawn(Box::pin(async move {
+        if !count_address(&shard, peer, 1).await {
+            return refuse(&shard, peer, ADDRESS_CONNECTIONS_KEY);
+        }
+        shard.counters.connections_accepted.add(1);
+        let mut tls = None;
+        if let Some(worker) = worker {
+            let handshake = Box::pin(security::accept(&worker, &mut stream));
+            tls = note_handshake(&session, session.before_serving(handshake).await);
+            if tls.is_none() {
+                count_address(&shard, peer, -1).await;
+                return;
+            }
+        }
+        let visitor = Visitor {
+            passport,
+            adapter,
+            input: Input::default(),
+            tls,
+        };
+        host(session, stream, visitor);
+    }));
+}
+
+fn refuse(shard: &Shard, peer: SocketAddr, limit: &str) {
+    shard.counters.connections_refused.add(1);
+    if shard.context.limits.note(limit).is_power_of_two() {
+        tracing::warn!(%peer, "refusing connections at {limit}");
+    }
+}
+
+/// Changes the count of `peer`'s address on its home shard. False if it may not rise.
+async fn count_address(shard: &Rc<Shard>, peer: SocketAddr, change: isize) -> bool {
+    let (address, maximum) = (peer.ip().to_canonical(), shard.options.address_connections_max);
+    if maximum >= shard.options.connections_max {
+        return true;
+    }
+    let counted = shard.on_shard(shard.home_of(&address), move |home, responder| {
+        let mut addresses = home.addresses.borrow_mut();
+        let count = (addresses.get(&address).unwrap_or(&0)).saturating_add_signed(change);
+        match count {
+            0 => drop(addresses.remove(&address)),
+            _ if count <= maximum => drop(addresses.insert(address, count)),
+            _ => {}
+        }
+        responder.send(Ok(count <= maximum));
+    });
+    counted.await.unwrap_or(false)
+}
+
+fn note_handshake(session: &Session, ended: Option<io::Result<Tls>>) -> Option<Box<RefCell<Tls>>> {
+    let counters = &session.shard.counters;
+    match ended? {
+        Ok(tls) => {
+            counters.tls_handshakes.add(1);
+            return Some(Box::new(RefCell::new(tls)));
+        }
+        // Health checks connect and leave.
+        Err(error) if error.kind() == ErrorKind::UnexpectedEof => {}
+        Err(error) => {
+            let count = counters.failed_tls_handshakes.add(1);
+            if count <= 8 || count.is_power_of_two() {
+                tracing::warn!(peer = %session.peer, %error, count, "a TLS handshake failed");
+            }
+        }
+    }
+    None
+}
+
+fn host<A: Adapter>(session: Rc<Session>, stream: TcpStream, mut visitor: Visitor<A>) {
+    let descriptor = stream.as_raw_fd();
+    let socket = Socket::new(stream, visitor.tls.take());
+    session.shard.host.clone().spawn(Box::pin(async move {
         let Visitor { adapter, input, .. } = &mut visitor;
-        let Some((to, affinity)) = connection::serve(&session, &socket, adapter, input).await
-        else {
+        let moving = connection::serve(&session, &socket, adapter, input).await;
+        let moved = moving.and_then(|_| duplicate(&session, descriptor, &socket));
+        visitor.tls = socket.into_tls();
+        let Some(((to, affinity), moved)) = moving.zip(moved) else {
+            count_address(&session.shard, session.peer, -1).await;
             return;
         };
-        visitor.affinity = affinity;
-        let Some(moved) = duplicate(descriptor, &socket) else {
-            tracing::warn!(peer = %visitor.peer, "no descriptor to move a connection; closing it");
-            return;
-        };
-        drop(socket);
+        (visitor.passport.affinity, visitor.passport.user) = (affinity, session.user());
         session.shard.counters.connections_moved.add(1);
         let arrived = session.shard.on_shard(to, move |_, responder| {
             if let Some(connections) = CONNECTIONS.with_borrow(Clone::clone) {
-                // SAFETY: the descriptor is a connected socket, and its ownership passes here.
-                let stream = unsafe { TcpStream::from_raw_fd(moved.into_raw_fd()) };
-                host(&connections, stream, visitor);
+                let session = connections.register(visitor.passport.clone());
+                host(session, adopt(moved), visitor);
             }
             responder.send(Ok(()));
         });
@@ -93,9 +180,17 @@ fn host<A: Adapter>(connections: &Rc<Connections>, stream: TcpStream, mut visito
     }));
 }
 
+fn adopt(socket: OwnedFd) -> TcpStream {
+    // SAFETY: the descriptor is a connected stream socket, and its ownership passes here.
+    unsafe { TcpStream::from_raw_fd(socket.into_raw_fd()) }
+}
+
 /// glommio cannot give a stream's descriptor up.
-fn duplicate(descriptor: RawFd, _owner: &Socket) -> Option<OwnedFd> {
+fn duplicate(session: &Session, descriptor: RawFd, _owner: &Socket) -> Option<OwnedFd> {
     // SAFETY: `_owner` keeps the descriptor open for the whole call.
-    let borrowed = unsafe { BorrowedFd::borrow_raw(descriptor) };
-    borrowed.try_clone_to_owned().ok()
+    let duplicate = unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned();
+    if duplicate.is_err() {
+        tracing::warn!(peer = %session.peer, "no descriptor to move a connection; closing it");
+    }
+    duplicate.ok()
 }

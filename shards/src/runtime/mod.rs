@@ -6,8 +6,10 @@ mod listen;
 mod peers;
 mod shutdown;
 
+use std::io;
 use std::net::TcpListener;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -23,7 +25,7 @@ pub use shutdown::ComponentReport;
 use crate::kafka::KafkaAdapter;
 use crate::metrics::{self, Latest};
 use crate::wire::WireAdapter;
-use crate::{Health, Options, StartError, Store, Tallies};
+use crate::{Health, Options, Security, StartError, Store, Tallies};
 
 /// Batches of messages between two shards. A sender that finds it full waits.
 const CHANNEL_MAX: usize = 64;
@@ -48,8 +50,16 @@ impl Endpoint {
 /// The client listeners.
 #[derive(Debug)]
 pub struct Listeners {
-    pub wire: Endpoint,
+    /// Only a single node can do without.
+    pub wire: Option<Endpoint>,
     pub kafka: Option<Endpoint>,
+}
+
+impl Listeners {
+    fn wire_address(&self) -> Address {
+        let (host, port) = ("embedded".into(), 0);
+        (self.wire.as_ref()).map_or(Address { host, port }, Endpoint::address)
+    }
 }
 
 /// The running shards.
@@ -63,6 +73,8 @@ pub struct Node {
 pub struct Handle {
     inboxes: Arc<[async_channel::Sender<Job>]>,
     metrics: Latest,
+    /// What Wire v2 clients are told to dial.
+    advertised: Arc<Address>,
 }
 
 impl Node {
@@ -73,6 +85,7 @@ impl Node {
         store: &Store,
         listeners: Listeners,
         credentials: Option<Credentials>,
+        security: &Security,
         registry: &mut Registry,
     ) -> Result<Self, StartError> {
         let plan = Plan {
@@ -81,6 +94,7 @@ impl Node {
             layout: store.layout().clone(),
             epoch: Instant::now(),
             credentials,
+            workers: security.workers(),
         };
         let mut threads = Vec::new();
         let spawned = (0..plan.options.cores.len()).try_for_each(|index| {
@@ -91,6 +105,7 @@ impl Node {
             handle: Handle {
                 inboxes: threads.iter().map(|thread| thread.inbox.clone()).collect(),
                 metrics: Latest::default(),
+                advertised: Arc::new(listeners.wire_address()),
             },
             threads,
         };
@@ -141,7 +156,7 @@ impl Node {
             connected.recv().map_err(|_| lost(shard))?;
         }
         let (wire, kafka) = (
-            listeners.wire.address(),
+            listeners.wire_address(),
             listeners.kafka.as_ref().map(Endpoint::address),
         );
         let started = self
@@ -151,7 +166,7 @@ impl Node {
         if let Some(kafka) = listeners.kafka {
             self.listen(plan, kafka, |_| KafkaAdapter::default())?;
         }
-        self.listen(plan, listeners.wire, WireAdapter::new)
+        (listeners.wire).map_or(Ok(()), |wire| self.listen(plan, wire, WireAdapter::new))
     }
 
     fn listen<A: crate::connection::Adapter>(
@@ -214,8 +229,30 @@ fn links(shards: usize) -> Vec<Vec<Link>> {
 }
 
 impl Handle {
+    /// A Wire v2 connection from this process, which is authorized and admitted like any other.
+    /// Unlike the other calls, it never blocks the thread. It fails with `NotConnected` once the
+    /// shards have ended.
+    pub async fn connect(&self) -> io::Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair()?;
+        theirs.set_nonblocking(true)?;
+        // Descriptors are as good as turns, and a connection moves to its traffic's shard later.
+        let shard = theirs.as_raw_fd() as usize / 2 % self.inboxes.len();
+        let adapter = WireAdapter::new(self.advertised.clone());
+        let job: Job = Box::new(move |core| {
+            Box::pin(async move { listen::accept_embedded(&core.connections, theirs.into(), adapter) })
+        });
+        let sent = self.inboxes[shard].send(job).await;
+        sent.map(|()| ours).map_err(|_| io::ErrorKind::NotConnected.into())
+    }
+
+    /// Whether any user exists, in the configuration or in the catalog.
+    pub fn has_users(&self) -> bool {
+        let asked = self.ask(0, |core| async move { !core.shard.users().is_empty() });
+        asked.recv().unwrap_or(false)
+    }
+
     /// Takes connections from the other nodes on `listener`, until the shards shut down.
-    pub fn start_replication(&self, listener: TcpListener) -> std::io::Result<()> {
+    pub fn start_replication(&self, listener: TcpListener) -> io::Result<()> {
         listener.set_nonblocking(true)?;
         for shard in 0..self.inboxes.len() {
             let duplicate = OwnedFd::from(listener.try_clone()?);
@@ -224,7 +261,7 @@ impl Handle {
                     peers.listen(duplicate);
                 }
             });
-            listening.recv().map_err(std::io::Error::other)?;
+            listening.recv().map_err(io::Error::other)?;
         }
         Ok(())
     }

@@ -15,6 +15,7 @@ use millrace_state::{Error, LaneId};
 use serde::{Deserialize, Serialize};
 
 use super::Participate;
+use crate::limits::TRANSACTIONS_KEY;
 use crate::cluster::{Call, Op};
 use crate::signal::{join_all, run_or_spawn};
 use crate::{Answer, Lane, Responder, Shard};
@@ -341,6 +342,10 @@ impl Lane {
         plan: impl FnOnce(&Self, &Coordinator) -> Steps,
     ) -> Result<Standing, Error> {
         let steps = plan(self, self.ahead().transactions())?;
+        if (steps.iter()).any(|step| matches!(step, CoordinatorStep::Begin { .. })) {
+            let open = self.ahead().transactions().unfinished_count();
+            (self.context.limits).check(TRANSACTIONS_KEY, open, self.options.transactions_max)?;
+        }
         for step in steps {
             if let CoordinatorStep::Decide(decision, revocation) = step {
                 self.transaction_watch.count(id, decision, revocation);

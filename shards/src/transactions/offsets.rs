@@ -135,6 +135,7 @@ impl Lane {
         member: Option<Member>,
         commits: Vec<Commit>,
     ) -> Result<(), Error> {
+        self.check_group_room(&group)?;
         {
             let ahead = self.ahead();
             ahead.offsets().check_commit(&group, &commits)?;

@@ -54,7 +54,7 @@ pub(super) struct Delivery {
 
 impl Cursor {
     fn new(call: &Call, topic: &str, partition: i32, window: Window) -> Result<Self, Refusal> {
-        let topic = readable(call, topic)?;
+        let topic = call.session.topic(topic, Operation::Read)?;
         let place = topic.partition(partition.into())?;
         call.session.touch(place.lane);
         Ok(Self {
@@ -70,6 +70,16 @@ impl Cursor {
 
     /// Reads the next records, waiting for some until `deadline`, and moves past them.
     pub async fn next(&mut self, deadline: Option<Duration>) -> Result<Delivery, Error> {
+        let (call, topics) = (self.call.clone(), [self.topic.clone()]);
+        let read = call.session.read(call.command.permissions(), &topics, self.read(deadline));
+        let delivery = read.await??;
+        if delivery.delivered.count > 0 {
+            (call.session).charge(&self.topic, Operation::Read, delivery.delivered.bytes);
+        }
+        Ok(delivery)
+    }
+
+    async fn read(&mut self, deadline: Option<Duration>) -> Result<Delivery, Error> {
         let session = self.call.session.clone();
         loop {
             let from = self.window.from_offset;
@@ -149,12 +159,6 @@ impl Cursor {
     pub fn refusal(&self, error: Error) -> Refusal {
         Refusal::from_lane(&self.call.session.shard, &self.topic.name, error)
     }
-}
-
-fn readable(call: &Call, name: &str) -> Result<Arc<Topic>, Error> {
-    let topic = call.session.shard.catalog().topic(name)?.clone();
-    topic.authorize(Operation::Read)?;
-    Ok(topic)
 }
 
 fn window(from_offset: u64, records_max: u32, bytes_max: usize) -> Window {
@@ -391,7 +395,7 @@ pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal
     let bytes_max = request.bytes_max as usize;
     let (mut wants, mut names, mut refused) = (Vec::new(), Vec::new(), Vec::new());
     for position in &request.partitions {
-        let found = readable(call, position.topic)
+        let found = (call.session.topic(position.topic, Operation::Read))
             .and_then(|topic| Ok((topic.partition(position.partition.into())?, topic)));
         match found {
             Ok((place, topic)) => {
@@ -417,7 +421,10 @@ pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal
         let (session, shard) = (&call.session, &call.session.shard);
         let fetched =
             shard.fetch_matching(Isolation::Committed, fetch, &filter, || session.hangup());
-        let Fetched { pages, permit } = fetched.await;
+        let mut topics = Vec::from_iter(names.iter().map(|(topic, _)| topic.clone()));
+        topics.dedup_by_key(|topic| topic.id);
+        let needs = call.command.permissions();
+        let Fetched { pages, permit } = session.read(needs, &topics, fetched).await?;
         let batches = pages.iter().flatten().flat_map(|page| &page.batches);
         let copied_bytes: usize = batches
             .map(|stored| Splices::copied_bytes(&stored.batch))
@@ -433,6 +440,7 @@ pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal
             match page {
                 Ok(page) => {
                     let batches = page.batches.iter().map(|stored| &stored.batch);
+                    session.charge(topic, Operation::Read, batches.clone().map(|it| it.len()).sum());
                     writer.spliced_data(
                         &topic.name,
                         *partition,

@@ -1,11 +1,11 @@
 //! The broker's errors as Wire v2's typed ones.
 
+use millrace_state::access::AccessError;
 use millrace_state::held::HeldError;
 use millrace_state::{Error, GroupError, Outcome};
 use millrace_wire::v2::extension::invalid_topic_setting;
-use millrace_wire::v2::{Command, Request, TypedError};
+use millrace_wire::v2::{Command, TypedError};
 
-use super::Call;
 use crate::Shard;
 
 /// Why a request is refused: for its form, or by the rules.
@@ -141,6 +141,7 @@ fn translate(error: &Error, command: Command) -> TypedError {
             new("half_already_settled").with("state", made.name())
         }
         Error::InvalidFilter { .. } => new("invalid_filter"),
+        Error::Access(error) => return translate_access(error, command),
         Error::Queue(error) => return super::queues::translate(error),
         Error::Transaction(error) => return super::transactions::translate(error, command),
         Error::Stream(error) => return super::events::translate(error, command),
@@ -172,18 +173,18 @@ fn translate_group(error: &GroupError, command: Command) -> TypedError {
     }
 }
 
-/// With no users configured, any credentials fail.
-pub(super) fn no_such_user() -> TypedError {
-    TypedError::new("authentication_failed").with("mechanism", "PLAIN")
-}
-
-/// Refuses credentials that are given inline.
-pub(super) fn check_credentials(call: &Call, request: &Request<'_>) -> Result<(), Refusal> {
-    let given = |name| request.bytes(name).is_some_and(|value| !value.is_empty());
-    match (given("principal"), given("auth_token")) {
-        _ if call.command == Command::AUTH => Ok(()),
-        (false, false) => Ok(()),
-        (true, true) => Err(no_such_user().into()),
-        _ => Err(TypedError::new("invalid_auth").into()),
+fn translate_access(error: &AccessError, command: Command) -> TypedError {
+    let new = TypedError::new;
+    match error {
+        AccessError::LoginRequired => return new("authentication_required").with("command", command),
+        AccessError::Lacks { permission } => {
+            let typed = new("NOT_AUTHORIZED_FOR_OPERATION").with("command", command);
+            return typed.with("permission", permission);
+        }
+        AccessError::InvalidName => new("invalid_name"),
+        AccessError::UserExists => new("user_already_exists"),
+        AccessError::UserNotFound => new("user_not_found"),
+        AccessError::Configured | AccessError::NoAdmin => new("user_change_rejected"),
     }
+    .with_reason(error)
 }

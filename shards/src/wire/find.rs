@@ -18,8 +18,7 @@ pub(super) fn find(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
         fields.required_text("topic")?,
         fields.required_bytes("key")?,
     );
-    let topic = call.session.shard.catalog().topic(name)?.clone();
-    topic.authorize(Operation::Read)?;
+    let topic = call.session.topic(name, Operation::Read)?;
     let query = Query {
         key: key.to_vec(),
         from_ms: fields.optional("from_ms")?.unwrap_or(i64::MIN),
@@ -48,10 +47,13 @@ pub(super) fn find(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
     }
     Ok(Step::Query(call.run(|call| async move {
         let shard = &call.session.shard;
-        let permit = shard.replies.reserve(2 * PAGE_BYTES_MAX).await;
-        let found = shard
-            .find_by_key(&topic, query, (cursor, last), matches_max)
-            .await;
+        let search = async {
+            let permit = shard.replies.reserve(2 * PAGE_BYTES_MAX).await;
+            let found = shard.find_by_key(&topic, query, (cursor, last), matches_max);
+            (permit, found.await)
+        };
+        let (needs, topics) = (call.command.permissions(), std::slice::from_ref(&topic));
+        let (permit, found) = call.session.read(needs, topics, search).await?;
         let Page {
             hits,
             cursor,
@@ -72,6 +74,7 @@ pub(super) fn find(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
                 .iter()
                 .for_each(|batch| out.extend_from_slice(batch));
         });
+        (call.session).charge(&topic, Operation::Read, reply.bytes.len());
         reply.permit = Some(permit);
         Ok(reply)
     })))

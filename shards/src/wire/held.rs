@@ -10,17 +10,19 @@ use millrace_state::{Catalog, Error, Operation, PartitionId, Placement};
 use millrace_wire::batch::Batch;
 use millrace_wire::v2::extension::{HalfCheck, HalfDescription, HalfHandle, HalfPage, TimerHandle};
 use millrace_wire::v2::transcode::TranscodeError;
-use millrace_wire::v2::{Command, Fields, Request, TypedError};
+use millrace_wire::v2::{Command, Fields, Permission, Request, TypedError};
 use serde_json::json;
 
 use super::Call;
-use super::errors::{Refusal, check_credentials};
+use super::errors::Refusal;
 use super::publish::writable;
 use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::lane::{Holding, Listed, NewHalf};
 
 const GROUP_BYTES_MAX: usize = 255;
+/// Parts a stored group's name from that of its user.
+const OWNER_MARK: char = '\0';
 const FIRST_CHECK_MS: u32 = 6000;
 const CHECK_INTERVAL_MS: u32 = 30_000;
 const CHECK_MS_MAX: u32 = 24 * 3_600_000;
@@ -36,8 +38,7 @@ pub(super) fn serve(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal
 }
 
 fn place(call: &Call, topic: &str, partition: u32) -> Result<Placement, Error> {
-    let topic = call.session.shard.catalog().topic(topic)?.clone();
-    topic.authorize(Operation::Write)?;
+    let topic = call.session.topic(topic, Operation::Write)?;
     topic.partition(partition.into())
 }
 
@@ -52,10 +53,16 @@ fn recall(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     })))
 }
 
-fn group(fields: Fields<'_, '_>) -> Result<Arc<str>, TypedError> {
-    match fields.required_text("group")? {
-        group if group.len() > GROUP_BYTES_MAX => Err(fields.invalid("group")),
-        group => Ok(group.into()),
+/// Each user has producer groups of its own, since a check carries the record: a writer must not
+/// get those of others, nor use their checks up.
+fn group(call: &Call, fields: Fields<'_, '_>) -> Result<Arc<str>, TypedError> {
+    let group = fields.required_text("group")?;
+    match call.session.user() {
+        _ if group.len() > GROUP_BYTES_MAX || group.contains(OWNER_MARK) => {
+            Err(fields.invalid("group"))
+        }
+        Some(user) => Ok(format!("{group}{OWNER_MARK}{}", user.name).into()),
+        None => Ok(group.into()),
     }
 }
 
@@ -64,11 +71,10 @@ pub(super) async fn prepare(
     request: &Request<'_>,
     permit: &Rc<Permit>,
 ) -> Result<Step, Refusal> {
-    check_credentials(call, request)?;
     let (shard, fields) = (&call.session.shard, request.fields(call.command));
     let topic = writable(call, fields.required_text("topic")?)?;
     let (partition, id): (u32, u64) = (fields.required("partition")?, fields.required("id")?);
-    let (place, group) = (topic.partition(partition.into())?, group(fields)?);
+    let (place, group) = (topic.partition(partition.into())?, group(call, fields)?);
     let time = |name, default| match fields.optional(name)?.unwrap_or(default) {
         time_ms @ 1..=CHECK_MS_MAX => Ok(time_ms),
         _ => Err(fields.invalid(name)),
@@ -96,6 +102,7 @@ pub(super) async fn prepare(
         crate::events::check_published(&topic, std::slice::from_ref(&batch))?;
     }
     shard.stamp(&mut batch, &topic);
+    (call.session).charge(&topic, Operation::Write, batch.bytes.len());
     let new = NewHalf {
         id,
         group,
@@ -139,9 +146,13 @@ fn settle(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     })))
 }
 
-/// `None` if its topic has gone since.
-fn handle_of(catalog: &Catalog, listed: &Listed) -> Option<HalfHandle> {
+/// `None` if its topic has gone since, or is not the caller's to write.
+fn handle_of(call: &Call, catalog: &Catalog, listed: &Listed) -> Option<HalfHandle> {
     let (topic, (partition, id)) = (catalog.topic_by_id(listed.topic)?, listed.id);
+    let is_listed = call.command == Command::LIST_HALVES && call.session.has(Permission::Admin);
+    if !is_listed && !call.session.may(topic, Operation::Write) {
+        return None;
+    }
     let number = topic
         .partitions
         .iter()
@@ -154,19 +165,22 @@ fn handle_of(catalog: &Catalog, listed: &Listed) -> Option<HalfHandle> {
 }
 
 fn poll_checks(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    let (group, wait_ms) = (group(fields)?, fields.optional::<u64>("wait_ms")?);
+    let (group, wait_ms) = (group(call, fields)?, fields.optional::<u64>("wait_ms")?);
     let wait = Duration::from_millis(wait_ms.unwrap_or(0).min(WAIT_MS_MAX));
     let deadline = call.session.shard.host.now() + wait;
     Ok(Step::Query(call.run(async move |call| {
         let (session, shard) = (&call.session, &call.session.shard);
         let checks = match session.is_hung_up() {
             true => Vec::new(),
-            false => shard.take_checks(group, deadline, session.hangup()).await?,
+            false => {
+                let taken = shard.take_checks(group, deadline, session.hangup());
+                session.read(call.command.permissions(), &[], taken).await??
+            }
         };
         let catalog = shard.catalog();
         let reply = call.ok(|out| {
             for (listed, batch) in &checks {
-                let Some(handle) = handle_of(&catalog, listed) else {
+                let Some(handle) = handle_of(&call, &catalog, listed) else {
                     continue;
                 };
                 let (handle, checks) = (&handle.to_string(), listed.half.checks);
@@ -192,19 +206,26 @@ fn list(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     };
     let first = position(fields.text("after")?.unwrap_or("0.0"));
     let first = first.ok_or_else(|| fields.invalid("after"))?;
-    let group = fields.text("group")?.map(|_| group(fields)).transpose()?;
+    let wanted = fields.text("group")?.map(|_| group(call, fields)).transpose()?;
+    // With users, the name matches the groups of all of them, which the lanes cannot tell.
+    let group = wanted.clone().filter(|it| !it.contains(OWNER_MARK));
+    let name = |stored: &str| stored.split(OWNER_MARK).next().unwrap_or(stored).to_owned();
     let only_parked = fields.optional("parked")?.unwrap_or(false);
     Ok(Step::Query(call.run(async move |call| {
         let shard = &call.session.shard;
         let (page, next) = shard.list_halves(first, group, only_parked).await?;
         let catalog = shard.catalog();
         let describe = |listed: &Listed| {
-            let handle = handle_of(&catalog, listed)?;
+            let handle = handle_of(&call, &catalog, listed)?;
+            let group = name(&listed.half.group);
+            if wanted.as_ref().is_some_and(|wanted| name(wanted) != group) {
+                return None;
+            }
             Some(HalfDescription {
                 handle: handle.to_string(),
                 topic: handle.topic.to_string(),
                 partition: handle.partition,
-                group: listed.half.group.to_string(),
+                group,
                 prepared_at: listed.half.prepared_ms,
                 checks: listed.half.checks,
                 parked: listed.is_parked,

@@ -7,6 +7,7 @@ mod continuations;
 mod errors;
 mod events;
 mod find;
+mod gate;
 mod group_admin;
 mod groups;
 mod held;
@@ -18,6 +19,7 @@ mod stream;
 mod topics;
 mod transaction_admin;
 mod transactions;
+mod users;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -26,15 +28,17 @@ use millrace_io::host::Task;
 use millrace_state::cluster::Address;
 use millrace_wire::compression::{Codec, Decompressor};
 use millrace_wire::v2::frame::{self, Envelope, FrameHeader, HEADER_BYTES, MAGIC, Status};
-use millrace_wire::v2::{Command, OkWriter, Outcome, Request, TypedError, negotiation};
+use millrace_wire::v2::{Command, OkWriter, Outcome, Request, TypedError, cbv2, negotiation};
 
 use crate::budget::Permit;
-use crate::connection::{Adapter, Frame, Reply, Session, Step, Then, Violation, guess_protocol};
+use crate::connection::{Adapter, Frame, Reply, Session, Step, Then, Unread, Violation, guess_protocol};
 pub(crate) use continuations::Continuations;
+use crate::limits::RECORD_KEY;
 use errors::Refusal;
 
 /// What HELP lists: the commands that this broker carries out.
 const SERVED: &[Command] = &[
+    Command::AUTH,
     Command::CREATE,
     Command::ALTER_TOPIC_CONFIG,
     Command::DELETE,
@@ -108,6 +112,10 @@ const SERVED: &[Command] = &[
     Command::SETTLE_HALF,
     Command::POLL_CHECKS,
     Command::LIST_HALVES,
+    Command::LOCATE_TOPIC,
+    Command::LIST_USERS,
+    Command::CHANGE_USER,
+    Command::SET_TOKEN,
 ];
 
 /// One connection's Wire v2 state.
@@ -161,10 +169,17 @@ impl Call {
     fn refuse(&self, refusal: impl Into<Refusal>) -> Reply {
         let error = self.typed(refusal);
         self.session.shard.counters.failed_requests.add(1);
+        if error.code == "record_too_large" && self.command != Command::BROWSE_MESSAGES {
+            self.session.shard.context.limits.note(RECORD_KEY);
+        }
         tracing::debug!(peer = %self.session.peer, command = %self.command, %error, "refused");
         let mut out = Vec::new();
         self.frame(&mut out, Status::Error, |out| error.encode(out));
         out.into()
+    }
+
+    fn error(&self, code: &str) -> Refusal {
+        TypedError::new(code).with("command", self.command).into()
     }
 
     /// The reply that `work` gives, or its refusal.
@@ -203,7 +218,6 @@ impl WireAdapter {
 
     fn dispatch(&mut self, call: &Call, request: &Request<'_>) -> Result<Step, Refusal> {
         let fields = request.fields(call.command);
-        let refused = |code| Err(TypedError::new(code).with("command", call.command).into());
         match call.command {
             Command::CONSUME => consume::consume(call, fields),
             Command::BROWSE_MESSAGES => consume::browse(call, fields),
@@ -218,7 +232,7 @@ impl WireAdapter {
             Command::LIST_OFFSETS => topics::list_offsets(call, fields),
             Command::DESCRIBE => topics::describe(call, fields, &self.advertised),
             Command::DESCRIBE_TOPIC => topics::describe_fully(call, fields),
-            Command::METADATA => topics::metadata(call, fields, &self.advertised),
+            Command::METADATA | Command::LOCATE_TOPIC => topics::metadata(call, fields, &self.advertised),
             Command::FIND_COORDINATOR => routes::find_coordinator(call, fields),
             Command::REGISTER_GROUP => groups::register(call, fields),
             Command::JOIN_GROUP => groups::join(call, fields),
@@ -259,20 +273,16 @@ impl WireAdapter {
                 then: Then::Close,
                 ..Reply::default()
             }))),
-            Command::AUTH => {
-                let given = |name| fields.required_bytes(name).is_ok();
-                match given("principal") && given("token") {
-                    true => Err(errors::no_such_user().into()),
-                    false => refused("invalid_auth"),
-                }
-            }
+            Command::LIST_USERS => Ok(users::list(call)),
+            Command::CHANGE_USER => users::change(call, fields),
+            Command::SET_TOKEN => users::set_token(call, fields),
             Command::LIST_NODES => Ok(cluster::list_nodes(call)),
             Command::LIST_CLUSTER
             | Command::CLUSTER_STATUS
             | Command::ELECT_LEADER
             | Command::REASSIGN_PARTITION
             | Command::CHANGE_CLUSTER => cluster::serve(call, fields),
-            _ => refused("unknown_command"),
+            _ => Err(call.error("unknown_command")),
         }
     }
 }
@@ -294,17 +304,24 @@ impl Adapter for WireAdapter {
         }))
     }
 
-    fn refuse(&self, unread: &[u8], bytes_max: usize) -> Result<Reply, Violation> {
+    fn has_greeted(&self) -> bool {
+        self.codec.is_some()
+    }
+
+    fn refuse(&self, unread: &[u8], why: Unread) -> Result<Reply, Violation> {
         let header = self.header(unread)?.expect("the frame was measured");
         if publish::expects_no_reply(&header, &unread[HEADER_BYTES..]) {
             return Ok(Reply::default());
         }
-        let error = TypedError::new("request_too_large")
-            .with("maximum", bytes_max)
-            .with_outcome(Outcome::NotAccepted)
-            .with_reason(
-                "the frame exceeds a shard's request budget; split it or raise broker.memory",
-            );
+        let error = match why {
+            Unread::TooLarge(key, bytes_max) => TypedError::new("request_too_large")
+                .with("maximum", bytes_max)
+                .with_reason(format!("the frame is too large; split it or raise {key}")),
+            Unread::Anonymous => TypedError::new("authentication_required")
+                .with("command", header.command)
+                .with_reason("a frame over 8 KiB needs an earlier AUTH"),
+        };
+        let error = error.with_outcome(Outcome::NotAccepted);
         let mut out = Vec::new();
         let envelope = header.reply(Status::Error);
         frame::write(&mut out, envelope, header.codec, |out| error.encode(out))?;
@@ -334,45 +351,56 @@ impl Adapter for WireAdapter {
         };
         tracing::debug!(peer = %session.peer, command = %call.command, id = call.request_id, "request");
 
-        let step = match call.command {
-            Command::NEGOTIATE => {
+        let mut request = match is_crq2(call.command, payload) {
+            true => Some(Request::decode(payload)?),
+            false => None,
+        };
+        let admitted = match call.command {
+            command if command.is_internal() => Err(call.error("internal_command_unauthorized")),
+            _ => gate::admit(&call, request.as_mut(), permit).await,
+        };
+        let request = request.as_ref();
+        let step = match (call.command, request, admitted) {
+            (Command::PUBLISH | Command::PUBLISH_RECORDS | Command::SCHEDULE_RECORDS, _, admitted) => {
+                let asked = (payload, request);
+                return Ok(publish::serve(call, asked, admitted, permit, &mut self.rotation).await);
+            }
+            (.., Err(refusal)) => Err(refusal),
+            (Command::NEGOTIATE, ..) => {
                 let codec = negotiation::decode_offer(payload)?[0];
                 self.codec = Some(codec);
                 Ok(Step::Write(ready(
                     call.ok(|out| negotiation::encode_choice(out, codec)),
                 )))
             }
-            Command::PUBLISH | Command::PUBLISH_RECORDS | Command::SCHEDULE_RECORDS => {
-                return publish::serve(call, payload, permit, &mut self.rotation).await;
-            }
-            Command::PREPARE_HALF => held::prepare(&call, &Request::decode(payload)?, permit).await,
-            Command::FETCH_RECORDS => consume::fetch_records(&call, payload),
-            Command::TXN_PUBLISH_RECORDS => {
+            (Command::FETCH_RECORDS, ..) => consume::fetch_records(&call, payload),
+            (Command::TXN_PUBLISH_RECORDS, ..) => {
                 transactions::publish_records(&call, payload, permit).await
             }
-            Command::TXN_PUBLISH => {
-                let request = Request::decode(payload)?;
-                errors::check_credentials(&call, &request).and_then(|()| {
-                    transactions::publish(&call, request.fields(call.command), permit)
-                })
+            (_, None, _) => Err(call.error("unknown_command")),
+            (Command::AUTH, Some(request), _) => gate::authenticate(&call, request, permit).await,
+            (Command::PREPARE_HALF, Some(request), _) => held::prepare(&call, request, permit).await,
+            (Command::TXN_PUBLISH, Some(request), _) => {
+                transactions::publish(&call, request.fields(call.command), permit)
             }
-            command if events::is_command(command) => {
-                events::serve(&call, &Request::decode(payload)?, permit).await
+            (command, Some(request), _) if events::is_command(command) => {
+                events::serve(&call, request, permit).await
             }
-            command if command.name().is_none() => Err(TypedError::new("unknown_command")
-                .with("command", command)
-                .into()),
-            command if command.is_internal() => {
-                Err(TypedError::new("internal_command_unauthorized")
-                    .with("command", command)
-                    .into())
-            }
-            _ => {
-                let request = Request::decode(payload)?;
-                errors::check_credentials(&call, &request)
-                    .and_then(|()| self.dispatch(&call, &request))
-            }
+            (_, Some(request), _) => self.dispatch(&call, request),
         };
         Ok(step.unwrap_or_else(|refusal| Step::Write(ready(call.refuse(refusal)))))
+    }
+}
+
+/// Whether the payload is one that we read as CRQ2.
+fn is_crq2(command: Command, payload: &[u8]) -> bool {
+    match command {
+        Command::PUBLISH => !cbv2::has_magic(payload),
+        Command::NEGOTIATE
+        | Command::PUBLISH_RECORDS
+        | Command::SCHEDULE_RECORDS
+        | Command::TXN_PUBLISH_RECORDS
+        | Command::FETCH_RECORDS => false,
+        _ => command.name().is_some() && !command.is_internal(),
     }
 }

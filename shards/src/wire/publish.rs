@@ -14,10 +14,10 @@ use millrace_wire::v2::frame::FrameHeader;
 use millrace_wire::v2::transcode::{self, SinglePublish, TranscodeError, Transcoded};
 use millrace_wire::v2::{self, Acks, Command, PublishAck, Request, TypedError, cbv2};
 
-use super::errors::{Refusal, check_credentials};
+use super::errors::Refusal;
 use super::{Call, ready};
 use crate::budget::Permit;
-use crate::connection::{Reply, Step, Violation};
+use crate::connection::{Reply, Step};
 use crate::lane::{Holding, NewBatch};
 
 /// A larger PUBLISH is stored as several batches, so that readers need not take it whole.
@@ -39,28 +39,27 @@ struct Publish {
     ack: Option<PublishAck<'static>>,
 }
 
+/// `request` is the payload decoded, if it is CRQ2. A publish that was not `admitted` comes here only
+/// to learn whether it wants a reply.
 pub(super) async fn serve(
     call: Call,
-    payload: &[u8],
+    (payload, request): (&[u8], Option<&Request<'_>>),
+    admitted: Result<(), Refusal>,
     permit: &Rc<Permit>,
     rotation: &mut Option<u32>,
-) -> Result<Step, Violation> {
-    let (silent, publish) = if matches!(
-        call.command,
-        Command::PUBLISH_RECORDS | Command::SCHEDULE_RECORDS
-    ) {
+) -> Step {
+    let (silent, publish) = if let Some(request) = request {
+        let silent = request.bytes("acks") == Some(b"0");
+        (silent, admitted.and_then(|()| of_one_record(&call, request, rotation)))
+    } else if call.command == Command::PUBLISH {
+        (asks_no_ack(payload), admitted.and_then(|()| of_batch(&call, payload)))
+    } else {
         let request = PublishRecords::decode(payload);
         let silent = request.is_ok_and(|request| request.acks == Acks::None);
-        match request {
+        match admitted.and_then(|()| request.map_err(|error| undecodable(error.into()))) {
             Ok(request) => (silent, of_records(&call, &request).await),
-            Err(error) => (silent, Err(undecodable(error.into()))),
+            Err(refusal) => (silent, Err(refusal)),
         }
-    } else if cbv2::has_magic(payload) {
-        (asks_no_ack(payload), of_batch(&call, payload))
-    } else {
-        let request = Request::decode(payload)?;
-        let silent = request.bytes("acks") == Some(b"0");
-        (silent, of_one_record(&call, &request, rotation))
     };
     let refuse = move |call: &Call, refusal| {
         let reply = call.refuse(refusal);
@@ -68,7 +67,7 @@ pub(super) async fn serve(
     };
     let mut publish = match publish {
         Ok(publish) => publish,
-        Err(refusal) => return Ok(Step::Write(ready(refuse(&call, refusal)))),
+        Err(refusal) => return Step::Write(ready(refuse(&call, refusal))),
     };
 
     let Target { topic, acks, .. } = publish.target;
@@ -85,7 +84,7 @@ pub(super) async fn serve(
         .session
         .append((&topic, publish.place), publish.batches, durability, true);
     let (answer, ack) = (answer.holding(permit), publish.ack);
-    Ok(Step::Write(Box::pin(async move {
+    Step::Write(Box::pin(async move {
         match (answer.await, ack) {
             (Ok(_), _) if silent => Reply::default(),
             (Ok(written), None) => call.ok(|out| encode_publish_reply(out, written.last_offset)),
@@ -103,7 +102,7 @@ pub(super) async fn serve(
                 refuse(&call, refusal)
             }
         }
-    })))
+    }))
 }
 
 /// Whether the start of a frame that is too large to read shows `acks=0`.
@@ -141,7 +140,6 @@ fn of_one_record(
     request: &Request<'_>,
     rotation: &mut Option<u32>,
 ) -> Result<Publish, Refusal> {
-    check_credentials(call, request)?;
     let single = SinglePublish::decode(request)?;
     let target = Target::new(call, single.topic, single.acks, single.idempotent)?;
     let (key, partitions) = (single.record.key, target.topic.partitions.len() as u32);
@@ -209,8 +207,7 @@ impl Target {
         if name == RESERVED_NAME {
             return Err(Error::ReservedTopic { topic: name.into() }.into());
         }
-        let topic = call.session.shard.catalog().topic(name)?.clone();
-        topic.authorize(Operation::Write)?;
+        let topic = call.session.topic(name, Operation::Write)?;
         let idempotent = idempotent || topic.settings.idempotent;
         if idempotent && acks != Acks::All {
             let reason = "an idempotent publish needs acks=all";

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use millrace_state::filter::Filter;
-use millrace_state::queues::{GroupChange, QueueError, Verb};
+use millrace_state::queues::{GroupChange, QueueError, QueueGroupId, Verb};
 use millrace_state::{Error, Operation};
 use millrace_wire::v2::extension::{
     INVISIBLE_MS_MAX, INVISIBLE_MS_MIN, POP_WAIT_MS_MAX, QUEUE_BATCH_MAX, Receipt, Settled,
@@ -87,9 +87,9 @@ pub(super) fn pop(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> 
         None => call.session.peer.to_string().into(),
     };
     let wait_ms = bounded(fields, "wait_ms", (0, POP_WAIT_MS_MAX), Some(0))?;
-    let topic = fields.required_text("topic")?;
+    let topic = (call.session).topic(fields.required_text("topic")?, Operation::Read)?;
     let pop = Pop {
-        topic: call.session.shard.catalog().topic(topic)?.name.clone(),
+        topic: topic.name.clone(),
         group: group_name(fields)?,
         filter: filter(fields)?.unwrap_or_default(),
         is_ordered: fields.optional("ordered")?.unwrap_or(false),
@@ -100,9 +100,11 @@ pub(super) fn pop(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> 
     };
     Ok(Step::Query(call.run(async move |call| {
         let (session, shard) = (&call.session, &call.session.shard);
-        let popped = shard.pop(&pop, session.hangup()).await;
+        let (needs, topics) = (call.command.permissions(), std::slice::from_ref(&topic));
+        let popped = session.read(needs, topics, shard.pop(&pop, session.hangup())).await?;
         let parts = popped.map_err(|error| refusal(&call, &pop.group, None, error))?;
         let bytes: usize = parts.iter().map(Vec::len).sum();
+        session.charge(&topic, Operation::Read, bytes);
         let mut out = Vec::with_capacity(frame::HEADER_BYTES + bytes);
         call.frame(&mut out, Status::Ok, |out| {
             parts.iter().for_each(|part| out.extend_from_slice(part));
@@ -114,14 +116,26 @@ pub(super) fn pop(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> 
     })))
 }
 
-fn receipts(fields: Fields<'_, '_>) -> Result<Vec<Receipt>, TypedError> {
+/// A receipt is no right in itself: its holder must be one who may read its topic.
+fn receipts(call: &Call, fields: Fields<'_, '_>) -> Result<Vec<Receipt>, Refusal> {
     let receipts = Receipt::decode_all(fields.required_bytes("receipts")?);
-    receipts.map_err(|error| TypedError::new("invalid_receipt").with_reason(error))
+    let receipts = receipts.map_err(|error| TypedError::new("invalid_receipt").with_reason(error))?;
+    let catalog = call.session.shard.catalog();
+    for alike in receipts.chunk_by(|one, other| one.lease.group == other.lease.group) {
+        let id = QueueGroupId(alike[0].lease.group);
+        match catalog.queue_groups().get(id).and_then(|it| catalog.topic_by_id(it.topic)) {
+            Some(topic) => call.session.authorize(topic, Operation::Read)?,
+            // The group's lane may know what this node does not.
+            None if catalog.may_lag => return Err(Error::NotReady.into()),
+            None => {}
+        }
+    }
+    Ok(receipts)
 }
 
 /// ACK, NACK and EXTEND.
 pub(super) fn settle(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    let receipts = receipts(fields)?;
+    let receipts = receipts(call, fields)?;
     let verb = match call.command {
         Command::ACK => Verb::Ack,
         command => Verb::Renew {
@@ -151,7 +165,7 @@ pub(super) fn settle(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
 
 /// TXN_ACK. The END_TXN behind it must not start first.
 pub(super) fn ack_in_transaction(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    let (who, receipts) = (transactions::transactor(fields)?, receipts(fields)?);
+    let (who, receipts) = (transactions::transactor(fields)?, receipts(call, fields)?);
     Ok(Step::Barrier(call.run(async move |call| {
         match call.session.shard.ack_in_transaction(&who, &receipts).await {
             Ok(()) => Ok(call.line(|line| _ = line.field("receipts", receipts.len()))),
@@ -175,9 +189,8 @@ fn settled(call: &Call, results: Vec<Settled<Error>>) -> Reply {
 /// CONFIGURE_QUEUE. Every field that is not one of its own is a setting.
 pub(super) fn configure(call: &Call, request: &Request<'_>) -> Result<Step, Refusal> {
     let fields = request.fields(call.command);
-    let (group, catalog) = (group_name(fields)?, call.session.shard.catalog());
-    let topic = catalog.topic(fields.required_text("topic")?)?.clone();
-    topic.authorize(Operation::Read)?;
+    let group = group_name(fields)?;
+    let topic = (call.session).topic(fields.required_text("topic")?, Operation::Read)?;
     let mut settings = Vec::new();
     for &(name, _) in request.all() {
         if !["group", "topic", "tags", "where", "principal", "auth_token"].contains(&name) {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_lite::future::or;
 use millrace_io::host::Task;
-use millrace_state::{Error, Operation};
+use millrace_state::Error;
 use millrace_wire::v2::frame::Status;
 use millrace_wire::v2::{Fields, OkWriter};
 
@@ -47,11 +47,6 @@ impl Stream {
             let shard = &call.session.shard;
             if call.session.is_hung_up() {
                 return self.end("stopped", None);
-            }
-            // The topic's policy may have changed since the stream began.
-            let current = shard.catalog().topic_by_id(self.cursor.topic.id).cloned();
-            if current.is_some_and(|topic| topic.authorize(Operation::Read).is_err()) {
-                return self.end("error", None);
             }
             let replaced = async { (&mut self.claim.answer).await.err().map(Err) };
             let read = async { Some(self.cursor.next(Some(shard.host.now() + KEEPALIVE)).await) };

@@ -6,7 +6,7 @@ use millrace_state::cluster::Address;
 use millrace_state::partitions::Extent;
 use millrace_state::settings::{self, Retention};
 use millrace_state::topics::{Expect, Plan, TopicChange};
-use millrace_state::{Error, LaneId, NodeId, Placement, Topic, TopicId};
+use millrace_state::{Error, LaneId, NodeId, Operation, Placement, Topic, TopicId};
 use millrace_wire::v2::extension::{
     self, PartitionDescription, SettingDescription, TopicDescription,
 };
@@ -41,7 +41,7 @@ fn change<F: Future<Output = Result<Reply, Refusal>> + 'static>(
 async fn check_unread(call: &Call, name: &str, change: &TopicChange) -> Result<(), Refusal> {
     let shard = &call.session.shard;
     let code = match change {
-        TopicChange::Define { .. } => return Ok(()),
+        TopicChange::Define { .. } | TopicChange::Access { .. } => return Ok(()),
         TopicChange::Truncate { .. } => "topic_truncate_blocked",
         TopicChange::Delete => "topic_delete_blocked",
     };
@@ -86,6 +86,11 @@ fn query<F: Future<Output = Result<Reply, Refusal>> + 'static>(
         .catalog()
         .topic(fields.required_text("topic")?)?
         .clone();
+    match call.command {
+        Command::DESCRIBE_TOPIC | Command::LOCATE_TOPIC => call.session.authorize_description(&topic)?,
+        _ if call.session.has_authentication() => call.session.authorize(&topic, Operation::Read)?,
+        _ => {}
+    }
     Ok(Step::Query(
         call.run(|call| async move { answer(call, topic).await }),
     ))
@@ -206,7 +211,8 @@ pub(super) fn truncate(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refu
 pub(super) fn list(call: &Call) -> Step {
     Step::Query(call.run(async |call| {
         let catalog = call.session.shard.current_catalog().await?;
-        let names: Vec<&str> = catalog.topics().map(|topic| topic.name.as_str()).collect();
+        let seen = catalog.topics().filter(|it| call.session.may_describe(it));
+        let names: Vec<&str> = seen.map(|topic| topic.name.as_str()).collect();
         Ok(call.line(|line| {
             _ = line
                 .field("count", names.len())

@@ -47,6 +47,7 @@ pub(super) fn list(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
     let catalog = call.session.shard.catalog();
     let topic = fields.text("topic")?.map(|name| catalog.topic(name));
     let topic = topic.transpose()?.cloned();
+    (topic.iter()).try_for_each(|topic| call.session.authorize_description(topic))?;
     let after = fields.text("after")?.unwrap_or_default();
     let after: String = after.chars().take(256).collect();
     let all = fields.optional("all")?.unwrap_or(false);

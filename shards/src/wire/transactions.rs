@@ -22,7 +22,7 @@ use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::lane::{NewBatch, Written};
 use crate::transactions::{Request, Standing};
-use crate::{Claim, Shard};
+use crate::Claim;
 
 /// The first of `names` that is given, or else the first.
 pub(super) fn alias<'a>(fields: Fields<'_, '_>, names: &[&'a str]) -> &'a str {
@@ -191,9 +191,7 @@ pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
 
 pub(super) fn send_offsets(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let (who, group) = (transactor(fields)?, groups::group_name(fields)?);
-    let topic = (call.session.shard.catalog())
-        .topic(fields.required_text("topic")?)?
-        .clone();
+    let topic = (call.session).topic(fields.required_text("topic")?, Operation::Read)?;
     let member = Member {
         topic: topic.name.clone(),
         // Long enough to be no member's name, and short enough to queue.
@@ -260,12 +258,11 @@ impl Write {
     }
 }
 
-fn writable(shard: &Shard, name: &str) -> Result<Arc<Topic>, Error> {
+fn writable(call: &Call, name: &str) -> Result<Arc<Topic>, Error> {
     if name == RESERVED_NAME {
         return Err(Error::ReservedTopic { topic: name.into() });
     }
-    let topic = shard.catalog().topic(name)?.clone();
-    topic.authorize(Operation::Write).map(|()| topic)
+    call.session.topic(name, Operation::Write)
 }
 
 /// The `seqNum` field.
@@ -280,7 +277,7 @@ pub(super) fn publish(
     permit: &Rc<Permit>,
 ) -> Result<Step, Refusal> {
     let (who, sequence) = (transactor(fields)?, sequence(fields)?);
-    let topic = writable(&call.session.shard, fields.required_text("topic")?)?;
+    let topic = writable(call, fields.required_text("topic")?)?;
     let record = cbv2::Record {
         payload: fields.required_bytes("message")?,
         key: fields.required_bytes("key").unwrap_or_default(),
@@ -337,7 +334,7 @@ pub(super) async fn publish_records(
         return Err(TypedError::new("invalid_seq_num").into());
     }
     let shard = &call.session.shard;
-    let topic = writable(shard, request.topic)?;
+    let topic = writable(call, request.topic)?;
     let sent = Batch::parse_exact(request.batch).map_err(TypedError::from)?;
     let accepted = shard.accept_batch(&sent, Producer::Anonymous).await;
     let (mut batch, _) = accepted.map_err(TypedError::from)?;

@@ -197,6 +197,10 @@ impl<J, S> Coordinator<J, S> {
         self.actions.pop_front()
     }
 
+    pub fn count(&self) -> usize {
+        self.groups.len()
+    }
+
     pub fn has_members(&self, name: &str) -> bool {
         self.groups.contains_key(name)
     }

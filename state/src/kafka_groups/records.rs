@@ -72,6 +72,10 @@ pub struct Records {
 }
 
 impl Records {
+    pub fn count(&self) -> usize {
+        self.by_name.len()
+    }
+
     pub fn get(&self, group: &str) -> Option<&Arc<Record>> {
         self.by_name.get(group).map(|(_, record)| record)
     }

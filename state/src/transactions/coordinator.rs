@@ -139,6 +139,10 @@ impl Coordinator {
         Ok(self.by_id.get(id).ok_or(TxnError::NotFound)?)
     }
 
+    pub fn unfinished_count(&self) -> usize {
+        self.unfinished.len()
+    }
+
     pub fn count(&self) -> usize {
         self.by_id.len()
     }

@@ -13,6 +13,10 @@ pub enum Permission {
     Group,
     /// Transactions.
     Transaction,
+    /// Any of `Admin`, `TopicRead` and `TopicWrite`: enough to find out where a topic is.
+    TopicUse,
+    /// Held by every user, and by no anonymous caller while authentication is on.
+    Login,
     /// Held by no client: the command is for use between brokers.
     Internal,
 }
@@ -22,10 +26,11 @@ impl Permission {
     pub fn name(self) -> &'static str {
         match self {
             Self::Admin => "admin",
-            Self::TopicRead => "topic.read",
+            Self::TopicRead | Self::TopicUse => "topic.read",
             Self::TopicWrite => "topic.write",
             Self::Group => "group",
             Self::Transaction => "transaction",
+            Self::Login => "login",
             Self::Internal => "internal",
         }
     }
@@ -133,30 +138,34 @@ commands! {
     FETCH_RECORDS = 0x4001 [TopicRead];
     CREATE_TOPIC = 0x4002 [Admin];
     ALTER_TOPIC = 0x4003 [Admin];
-    DESCRIBE_TOPIC = 0x4004 [TopicRead];
+    DESCRIBE_TOPIC = 0x4004 [TopicUse];
     DESCRIBE_GROUP = 0x4005 [Group];
     RESET_GROUP = 0x4006 [Admin];
     DELETE_GROUP = 0x4007 [Admin];
-    LIST_NODES = 0x4008 [];
+    LIST_NODES = 0x4008 [Login];
     CHANGE_CLUSTER = 0x4009 [Admin];
+    LOCATE_TOPIC = 0x400a [TopicUse];
     TXN_PUBLISH_RECORDS = 0x4100 [Transaction TopicWrite];
     LIST_TRANSACTIONS = 0x4101 [Transaction];
     DESCRIBE_TRANSACTION = 0x4102 [Transaction];
     ABORT_TRANSACTION = 0x4103 [Admin];
     FIND_RECORDS = 0x4200 [TopicRead];
     POP = 0x4300 [TopicRead Group];
-    ACK = 0x4301 [Group];
-    NACK = 0x4302 [Group];
-    EXTEND = 0x4303 [Group];
+    ACK = 0x4301 [TopicRead Group];
+    NACK = 0x4302 [TopicRead Group];
+    EXTEND = 0x4303 [TopicRead Group];
     CONFIGURE_QUEUE = 0x4304 [Admin];
     REDRIVE = 0x4305 [Admin];
-    TXN_ACK = 0x4306 [Transaction Group];
+    TXN_ACK = 0x4306 [Transaction TopicRead Group];
     SCHEDULE_RECORDS = 0x4400 [TopicWrite];
     RECALL = 0x4401 [TopicWrite];
     PREPARE_HALF = 0x4402 [TopicWrite Transaction];
     SETTLE_HALF = 0x4403 [TopicWrite Transaction];
-    POLL_CHECKS = 0x4404 [Transaction];
+    POLL_CHECKS = 0x4404 [TopicWrite Transaction];
     LIST_HALVES = 0x4405 [Transaction];
+    LIST_USERS = 0x4500 [Admin];
+    CHANGE_USER = 0x4501 [Admin];
+    SET_TOKEN = 0x4502 [Login];
 }
 
 impl Command {

@@ -70,6 +70,13 @@ impl<'a> Request<'a> {
         found.ok().map(|index| self.fields[index].1)
     }
 
+    /// Shortens a field's value to at most `bytes`.
+    pub fn truncate(&mut self, name: &str, bytes: usize) {
+        if let Some((_, value)) = self.fields.iter_mut().find(|(known, _)| *known == name) {
+            *value = &value[..bytes.min(value.len())];
+        }
+    }
+
     /// Typed access, with errors that name `command`.
     pub fn fields(&self, command: Command) -> Fields<'_, 'a> {
         Fields {

@@ -126,6 +126,8 @@ pub const CODES: &[(ErrorClass, &[&str])] = &[
             "order_conflict",
             "half_already_settled",
             "cluster_change_rejected",
+            "user_already_exists",
+            "user_change_rejected",
         ],
     ),
     (
@@ -148,6 +150,7 @@ pub const CODES: &[(ErrorClass, &[&str])] = &[
             "half_not_found",
             "group_not_found",
             "transaction_not_found",
+            "user_not_found",
         ],
     ),
     (

@@ -5,14 +5,15 @@
 use std::fmt;
 use std::sync::Arc;
 
-use futures_rustls::pki_types::pem::PemObject;
-use futures_rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
+use futures_rustls::pki_types::{ServerName, UnixTime};
 use futures_rustls::rustls::client::danger::ServerCertVerifier;
 use futures_rustls::rustls::client::{Resumption, WebPkiServerVerifier};
 use futures_rustls::rustls::server::WebPkiClientVerifier;
-use futures_rustls::rustls::{self, ClientConfig, RootCertStore, ServerConfig};
+use futures_rustls::rustls::{self, ClientConfig, ServerConfig};
 use futures_rustls::{TlsAcceptor, TlsConnector};
 use ring::hmac;
+
+use crate::security::certificates::{parse_authorities, parse_certificates, parse_key, provider};
 
 const TOKEN_BYTES_MIN: usize = 16;
 
@@ -92,21 +93,10 @@ impl fmt::Display for Means {
 
 fn configure_tls(files: TlsFiles) -> Result<(TlsConnector, TlsAcceptor), CredentialsError> {
     use CredentialsError::{Authority, Certificate, Key};
-    #[allow(
-        deprecated,
-        reason = "ring lacks post-quantum key exchange, but is far lighter to build"
-    )]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let chain = certificates(files.certificate).map_err(Certificate)?;
-    let key = PrivateKeyDer::from_pem_slice(files.key)
-        .map_err(|_| Key("holds no unencrypted private key in PEM form".into()))?;
-    let mut roots = RootCertStore::empty();
-    for root in certificates(files.authority).map_err(Authority)? {
-        roots
-            .add(root)
-            .map_err(|error| Authority(error.to_string()))?;
-    }
-    let roots = Arc::new(roots);
+    let provider = provider();
+    let chain = parse_certificates(files.certificate).map_err(Certificate)?;
+    let key = parse_key(files.key).map_err(Key)?;
+    let roots = parse_authorities(files.authority).map_err(Authority)?;
     let servers = WebPkiServerVerifier::builder_with_provider(roots.clone(), provider.clone());
     let servers = servers
         .build()
@@ -147,11 +137,4 @@ fn configure_tls(files: TlsFiles) -> Result<(TlsConnector, TlsAcceptor), Credent
     client.resumption = Resumption::disabled();
     server.send_tls13_tickets = 0;
     Ok((Arc::new(client).into(), Arc::new(server).into()))
-}
-
-/// At least one.
-fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, String> {
-    let parsed: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem).collect();
-    let found = parsed.ok().filter(|found| !found.is_empty());
-    found.ok_or_else(|| "holds no certificate in PEM form".into())
 }

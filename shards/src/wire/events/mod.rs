@@ -13,7 +13,7 @@ use millrace_wire::v2::{Command, Fields, Request, TypedError};
 use serde_json::{Value, json};
 
 use super::Call;
-use super::errors::{Refusal, check_credentials};
+use super::errors::Refusal;
 use super::groups::escape;
 use crate::Shard;
 use crate::budget::Permit;
@@ -40,7 +40,6 @@ pub(super) async fn serve(
     request: &Request<'_>,
     permit: &Rc<Permit>,
 ) -> Result<Step, Refusal> {
-    check_credentials(call, request)?;
     let fields = request.fields(call.command);
     match call.command {
         Command::APPEND_STREAM => append::append(call, fields, permit).await,
@@ -73,8 +72,7 @@ impl Target {
             fields.required_text("topic")?,
             fields.required_bytes(key_field)?,
         );
-        let topic = call.session.shard.catalog().topic(name)?.clone();
-        topic.authorize(operation)?;
+        let topic = call.session.topic(name, operation)?;
         let stream = Stream::of(&topic, key)?;
         if operation == Operation::Read {
             call.session.touch(stream.place.lane);
@@ -88,6 +86,12 @@ impl Target {
 
     fn shard(&self) -> &Rc<Shard> {
         &self.call.session.shard
+    }
+
+    /// Runs a read of the stream under its quotas, for as long as the caller has the right.
+    async fn read<T>(&self, work: impl Future<Output = Result<T, Refusal>>) -> Result<T, Refusal> {
+        let (needs, topics) = (self.call.command.permissions(), std::slice::from_ref(&self.topic));
+        self.call.session.read(needs, topics, work).await?
     }
 
     fn refusal(&self, error: Error) -> Refusal {
@@ -135,6 +139,7 @@ fn save_snapshot(
         let error = TypedError::new("record_too_large").with("size", payload.len());
         return Err(error.with("maximum", maximum).into());
     }
+    (call.session).charge(&target.topic, Operation::Write, payload.len());
     let (payload, permit) = (payload.to_owned(), permit.clone());
     Ok(Step::Query(call.run(|call| async move {
         let snapshot = StoredSnapshot { version, payload };

@@ -13,6 +13,7 @@ mod queue_group;
 mod timer;
 mod topic;
 mod transaction;
+mod user;
 
 pub use fetch::{
     FETCH_PARTITIONS_MAX, FetchPosition, FetchRecords, FetchReplyWriter, FetchedData,
@@ -36,5 +37,6 @@ pub use topic::{
     invalid_topic_setting,
 };
 pub use transaction::{TransactionDescription, TransactionPartition};
+pub use user::{UserDescription, UserList};
 
 const LAYOUT_VERSION: u16 = 1;

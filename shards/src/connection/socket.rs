@@ -1,0 +1,70 @@
+//! A connection's stream of bytes, with or without TLS, which its reader and writer share.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::task::Poll;
+
+use futures_lite::{AsyncRead, AsyncWrite};
+
+use crate::security::Tls;
+
+pub(crate) trait Transport: AsyncRead + AsyncWrite + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin> Transport for T {}
+
+pub(crate) struct Socket {
+    stream: RefCell<Box<dyn Transport>>,
+    tls: Option<Box<RefCell<Tls>>>,
+}
+
+impl Socket {
+    pub fn new(stream: impl Transport + 'static, tls: Option<Box<RefCell<Tls>>>) -> Self {
+        let stream = RefCell::new(Box::new(stream) as _);
+        Self { stream, tls }
+    }
+
+    /// Closes this descriptor, and gives up what a duplicate of it needs to go on.
+    pub fn into_tls(self) -> Option<Box<RefCell<Tls>>> {
+        self.tls
+    }
+
+    pub(super) async fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        poll_fn(|cx| {
+            let stream = &mut **self.stream.borrow_mut();
+            match &self.tls {
+                Some(tls) => tls.borrow_mut().poll_read(cx, stream, buffer),
+                None => Pin::new(stream).poll_read(cx, buffer),
+            }
+        })
+        .await
+    }
+
+    /// Returns once the kernel has that many of `bytes`.
+    pub(super) async fn write(&self, bytes: &[u8]) -> io::Result<usize> {
+        let written = poll_fn(|cx| {
+            let stream = &mut **self.stream.borrow_mut();
+            match &self.tls {
+                Some(tls) => tls.borrow_mut().poll_write(cx, stream, bytes),
+                None => Pin::new(stream).poll_write(cx, bytes),
+            }
+        });
+        let written = written.await?;
+        self.flush().await.map(|()| written)
+    }
+
+    async fn flush(&self) -> io::Result<()> {
+        poll_fn(|cx| match &self.tls {
+            Some(tls) => (tls.borrow_mut()).poll_flush(cx, &mut **self.stream.borrow_mut()),
+            None => Poll::Ready(Ok(())),
+        })
+        .await
+    }
+
+    pub(super) async fn close(&self) -> io::Result<()> {
+        self.tls.iter().for_each(|tls| tls.borrow_mut().close());
+        self.flush().await?;
+        poll_fn(|cx| Pin::new(&mut **self.stream.borrow_mut()).poll_close(cx)).await
+    }
+}

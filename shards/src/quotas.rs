@@ -1,0 +1,149 @@
+//! Byte-rate quotas, which hold across a node's shards though they share nothing.
+//!
+//! Each quota has a home shard, which knows until when its bytes are paid for. The others buy bytes
+//! from it a little ahead, and learn with each purchase how long their clients must wait.
+
+use std::cell::RefCell;
+use std::hash::BuildHasher;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millrace_state::{Operation, TopicId};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::Shard;
+use crate::signal::run_or_spawn;
+
+/// A client that has been quiet may use this much of its rate at once.
+const BURST: Duration = Duration::from_secs(1);
+const PURCHASES_PER_SECOND: u64 = 200;
+/// A meter that is paid up and unused for this long is dropped, which bounds the table.
+const IDLE: Duration = Duration::from_secs(10);
+const DEBT_SECONDS_MAX: f64 = 3600.0;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Payer {
+    User(Arc<str>),
+    Topic(TopicId),
+}
+
+/// A changed rate is a new quota, with no debts.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Quota {
+    pub payer: Payer,
+    pub operation: Operation,
+    pub bytes_per_second: u64,
+}
+
+#[derive(Default)]
+struct Meter {
+    /// Bought and not yet used.
+    credit_bytes: u64,
+    /// Until when this shard's clients wait.
+    free_at: Duration,
+    /// On the home shard alone.
+    paid_until: Duration,
+    used_at: Duration,
+}
+
+#[derive(Default)]
+pub(crate) struct Meters(RefCell<FxHashMap<Quota, Meter>>);
+
+impl Meters {
+    /// Until when a client under `quota` must wait.
+    pub fn free_at(&self, quota: &Quota) -> Duration {
+        (self.0.borrow().get(quota)).map_or(Duration::ZERO, |meter| meter.free_at)
+    }
+
+    pub fn drop_idle(&self, now: Duration) {
+        let last = |meter: &Meter| meter.used_at.max(meter.free_at).max(meter.paid_until);
+        (self.0.borrow_mut()).retain(|_, meter| now < last(meter) + IDLE);
+    }
+
+    fn with<T>(&self, quota: &Quota, now: Duration, change: impl FnOnce(&mut Meter) -> T) -> T {
+        let mut meters = self.0.borrow_mut();
+        let meter = meters.entry(quota.clone()).or_default();
+        meter.used_at = now;
+        change(meter)
+    }
+
+    /// The bytes to buy, if the credit does not cover `bytes`.
+    fn spend(&self, quota: &Quota, now: Duration, bytes: u64) -> Option<u64> {
+        self.with(quota, now, |meter| {
+            let missing = bytes.saturating_sub(meter.credit_bytes);
+            meter.credit_bytes = match missing {
+                0 => meter.credit_bytes - bytes,
+                _ => quota.bytes_per_second / PURCHASES_PER_SECOND,
+            };
+            (missing > 0).then_some(missing + meter.credit_bytes)
+        })
+    }
+
+    /// Returns when the buyer may go on.
+    fn sell(&self, quota: &Quota, now: Duration, bytes: u64) -> Duration {
+        let seconds = bytes as f64 / quota.bytes_per_second.max(1) as f64;
+        self.with(quota, now, |meter| {
+            meter.paid_until =
+                meter.paid_until.max(now) + Duration::from_secs_f64(seconds.min(DEBT_SECONDS_MAX));
+            meter.paid_until.saturating_sub(BURST)
+        })
+    }
+}
+
+impl Shard {
+    /// Counts `bytes` against `quota`, and returns until when its clients must wait.
+    pub(crate) fn charge(self: &Rc<Self>, quota: Quota, bytes: usize) -> Duration {
+        if let Some(bought) = self.meters.spend(&quota, self.host.now(), bytes as u64) {
+            let (asked, known) = (quota.clone(), quota.clone());
+            let sold = self.on_shard(self.home_of(&quota), move |home, responder| {
+                responder.send(Ok(home.meters.sell(&asked, home.host.now(), bought)));
+            });
+            let shard = self.clone();
+            run_or_spawn(&*self.host, async move {
+                let free_at = sold.await.unwrap_or_default();
+                let note = |meter: &mut Meter| meter.free_at = meter.free_at.max(free_at);
+                shard.meters.with(&known, shard.host.now(), note);
+            });
+        }
+        self.meters.free_at(&quota)
+    }
+
+    /// The shard that keeps the node's one count for `key`.
+    pub(crate) fn home_of(&self, key: &impl std::hash::Hash) -> usize {
+        FxBuildHasher.hash_one(key) as usize % self.options.cores.len()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn clients_on_several_shards_get_the_rate_between_them_and_one_burst() {
+        let quota = Quota {
+            payer: Payer::Topic(TopicId(1)),
+            operation: Operation::Write,
+            bytes_per_second: 1_000_000,
+        };
+        for (shards, request_bytes) in [(1, 100), (4, 100), (4, 70_000), (16, 1000)] {
+            let meters = Vec::from_iter((0..shards).map(|_| Meters::default()));
+            let mut next = vec![Duration::ZERO; shards];
+            let mut total = 0;
+            loop {
+                let (shard, now) = (next.iter().copied().enumerate())
+                    .min_by_key(|(_, at)| *at)
+                    .unwrap();
+                if now >= Duration::from_secs(20) {
+                    break;
+                }
+                total += request_bytes;
+                if let Some(bought) = meters[shard].spend(&quota, now, request_bytes) {
+                    next[shard] = meters[0].sell(&quota, now, bought).max(now);
+                }
+                meters[shard].drop_idle(now);
+            }
+            assert!((20_900_000..21_400_000).contains(&total), "{total}");
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! One shard's checks of tokens: a cache of those that were right, and a delay for wrong ones.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millrace_state::access::{Secret, TOKEN_BYTES_MAX, USERS_MAX, User};
+use millrace_state::{Error, Outcome};
+use ring::hmac;
+
+use super::Worker;
+use super::secret::{hash_token, random, verify};
+use crate::Shard;
+use crate::budget::Budget;
+
+/// Longer than hashing takes, so that the wait does not tell a wrong name from a wrong token.
+const DELAY_FIRST: Duration = Duration::from_millis(100);
+const DELAY_MAX: Duration = Duration::from_secs(2);
+/// An address that has not failed for this long starts from the first delay again.
+const FORGIVEN_AFTER: Duration = Duration::from_secs(60);
+const ADDRESSES_MAX: usize = 4096;
+
+pub(crate) struct Logins {
+    shard: Rc<Shard>,
+    hasher: Worker<()>,
+    /// One login at a time is hashed, so that a crowd with one token is served by the cache.
+    turn: Rc<Budget>,
+    /// Known to this shard alone.
+    key: hmac::Key,
+    /// For each salt, a quick keyed hash of the token that matched.
+    proven: RefCell<HashMap<[u8; 16], hmac::Tag>>,
+    /// How often each address has failed, and when it last did.
+    failures: RefCell<HashMap<IpAddr, (u32, Duration)>>,
+    has_warned: Cell<bool>,
+}
+
+impl Logins {
+    pub fn new(shard: Rc<Shard>, hasher: Worker<()>) -> Self {
+        Self {
+            shard,
+            hasher,
+            turn: Budget::new(1),
+            key: hmac::Key::new(hmac::HMAC_SHA256, &random::<32>()),
+            proven: RefCell::default(),
+            failures: RefCell::default(),
+            has_warned: Cell::new(false),
+        }
+    }
+
+    /// Whether `token` is the user's.
+    pub async fn check(&self, user: &Arc<User>, token: &[u8]) -> bool {
+        if token.len() > TOKEN_BYTES_MAX {
+            return false;
+        }
+        if let Some(verdict) = self.recall(user, token) {
+            return verdict;
+        }
+        let _turn = self.turn.reserve(1).await;
+        if let Some(verdict) = self.recall(user, token) {
+            return verdict;
+        }
+        self.shard.counters.token_hashes.add(1);
+        let (claimed, given) = (user.clone(), token.to_vec());
+        let verdict = self.hasher.run(move |()| verify(&claimed.secret, &given));
+        let is_right = verdict.await == Some(true);
+        if is_right {
+            let mut proven = self.proven.borrow_mut();
+            if proven.len() >= 2 * USERS_MAX {
+                proven.clear();
+            }
+            proven.insert(user.secret.salt, hmac::sign(&self.key, token));
+        }
+        is_right
+    }
+
+    /// Only one token matches a secret, so the cache knows the wrong ones too.
+    fn recall(&self, user: &User, token: &[u8]) -> Option<bool> {
+        let proven = *self.proven.borrow().get(&user.secret.salt)?;
+        Some(hmac::verify(&self.key, token, proven.as_ref()).is_ok())
+    }
+
+    pub async fn hash(&self, token: Vec<u8>) -> Result<Secret, Error> {
+        let outcome = Outcome::NotAccepted;
+        let secret = self.hasher.run(move |()| hash_token(&token)).await;
+        secret.ok_or(Error::ShuttingDown { outcome })
+    }
+
+    /// The salt to show for a name that nobody has: the same on every shard, and not to be guessed.
+    pub fn false_salt(&self, name: &str) -> [u8; 16] {
+        let users = self.shard.users();
+        let key = users.any().map_or(&[][..], |user| &user.secret.sha512.server);
+        let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), name.as_bytes());
+        std::array::from_fn(|at| tag.as_ref()[at])
+    }
+
+    /// Counts and logs a login that `began` then and failed, and waits out its delay. A name that
+    /// nobody has is not logged, since it may be a token in the wrong field.
+    pub async fn fail(&self, peer: SocketAddr, claimed: Option<&User>, began: Duration) {
+        let (host, user) = (&self.shard.host, claimed.map(|user| &*user.name));
+        self.shard.counters.failed_logins.add(1);
+        let failures = self.count_failure(peer.ip(), host.now());
+        if failures <= 8 || failures.is_power_of_two() {
+            tracing::warn!(%peer, user, failures, "a login failed");
+        }
+        let delay = (DELAY_FIRST * (1 << (failures - 1).min(8))).min(DELAY_MAX);
+        host.sleep((began + delay).saturating_sub(host.now())).await;
+    }
+
+    fn count_failure(&self, address: IpAddr, now: Duration) -> u32 {
+        let mut failures = self.failures.borrow_mut();
+        if failures.len() >= ADDRESSES_MAX && !failures.contains_key(&address) {
+            // With so many failing at once, every newcomer gets the longest delay.
+            return u32::MAX;
+        }
+        let (count, at) = failures.entry(address).or_default();
+        (*count, *at) = (count.saturating_add(1), now);
+        *count
+    }
+
+    pub fn forgive(&self, now: Duration) {
+        (self.failures.borrow_mut()).retain(|_, (_, at)| now < *at + FORGIVEN_AFTER);
+    }
+
+    /// Notes that a token came without TLS.
+    pub fn note_clear_token(&self, peer: SocketAddr) {
+        if !peer.ip().to_canonical().is_loopback() && !self.has_warned.replace(true) {
+            tracing::warn!(%peer, "a token crossed the network in clear; set security.tls_cert");
+        }
+    }
+}

@@ -1,0 +1,259 @@
+//! The users of a cluster: those that commands made, and those in each node's configuration.
+
+use std::fmt;
+use std::sync::Arc;
+
+use imbl::OrdMap;
+use millrace_wire::v2::Permission;
+use serde::{Deserialize, Serialize};
+
+use super::{AccessError, Permissions};
+use crate::{Error, NodeId, Operation};
+
+/// Made by commands. A configuration file may have as many again.
+pub const USERS_MAX: usize = 10_000;
+pub const TOKEN_BYTES_MAX: usize = 1024;
+const NAME_BYTES_MAX: usize = 128;
+
+/// What SCRAM keeps of a token, for one hash function.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Keys {
+    pub stored: Vec<u8>,
+    pub server: Vec<u8>,
+}
+
+/// A token's salted hashes.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Secret {
+    pub salt: [u8; 16],
+    pub iterations: u32,
+    pub sha256: Keys,
+    pub sha512: Keys,
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("<secret>")
+    }
+}
+
+/// Bytes a second through each node. `None` is no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Quotas {
+    pub write: Option<u64>,
+    pub read: Option<u64>,
+}
+
+impl Quotas {
+    pub fn of(self, operation: Operation) -> Option<u64> {
+        match operation {
+            Operation::Write => self.write,
+            Operation::Read => self.read,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct User {
+    pub name: Arc<str>,
+    pub permissions: Permissions,
+    pub quotas: Quotas,
+    pub secret: Secret,
+    /// New with each token that a command sets. A login holds only while it stays the same.
+    pub generation: u64,
+}
+
+pub fn check_user_name(name: &str) -> Result<(), AccessError> {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-@+/".contains(&byte);
+    match (1..=NAME_BYTES_MAX).contains(&name.len()) && name.bytes().all(is_allowed) {
+        true => Ok(()),
+        false => Err(AccessError::InvalidName),
+    }
+}
+
+/// One change to an existing user.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Amendment {
+    Permissions(Permissions),
+    Grant(Permissions),
+    Revoke(Permissions),
+    Quota(Operation, Option<u64>),
+    Token { secret: Secret, generation: u64 },
+}
+
+/// A change that a client, or a node that has started, asks for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum UserChange {
+    Add(Arc<User>),
+    Amend(Arc<str>, Vec<Amendment>),
+    Remove(Arc<str>),
+    /// The users in this node's configuration are now these.
+    Configure(NodeId, Vec<Arc<User>>),
+}
+
+/// A change as the catalog's log and checkpoints hold it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum UserEntry {
+    Put(Arc<User>),
+    Remove(Arc<str>),
+    Configure(NodeId, Vec<Arc<User>>),
+}
+
+type ByName = OrdMap<Arc<str>, Arc<User>>;
+
+/// A configured user hides a stored one of the same name.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Users {
+    stored: ByName,
+    /// No node has an empty table.
+    configured: OrdMap<NodeId, ByName>,
+}
+
+impl Users {
+    pub fn is_empty(&self) -> bool {
+        self.stored.is_empty() && self.configured.is_empty()
+    }
+
+    pub fn find(&self, name: &str) -> Option<&Arc<User>> {
+        let mut tables = self.configured.values().chain([&self.stored]);
+        tables.find_map(|table| table.get(name))
+    }
+
+    /// One user, and the same wherever the users are.
+    pub fn any(&self) -> Option<&Arc<User>> {
+        let mut tables = [&self.stored].into_iter().chain(self.configured.values());
+        tables.find_map(|table| table.values().next())
+    }
+
+    pub fn is_configured(&self, name: &str) -> bool {
+        (self.configured.values()).any(|table| table.contains_key(name))
+    }
+
+    /// In the order of their names.
+    pub fn configured_on(&self, node: NodeId) -> impl Iterator<Item = &Arc<User>> {
+        self.configured.get(&node).into_iter().flat_map(ByName::values)
+    }
+
+    /// Each name once, in order.
+    pub fn list(&self) -> Vec<Arc<User>> {
+        let tables = self.configured.values().chain([&self.stored]);
+        let mut users = Vec::from_iter(tables.flat_map(ByName::values).cloned());
+        users.sort_by(|one, other| one.name.cmp(&other.name));
+        users.dedup_by(|later, first| later.name == first.name);
+        users
+    }
+
+    /// The users as `node` sees them: its file as it is now counts, and before any other node's.
+    pub fn seen_from(&self, node: NodeId, own: &Self) -> Self {
+        Self {
+            stored: self.stored.clone(),
+            configured: own.configured.clone().union(self.configured.without(&node)),
+        }
+    }
+
+    /// The users of this process's configuration, for [`Users::seen_from`].
+    pub fn own(users: impl IntoIterator<Item = Arc<User>>) -> Self {
+        let mut own = Self::default();
+        // No node has id 0, which sorts first.
+        own.apply(UserEntry::Configure(NodeId(0), Vec::from_iter(users)));
+        own
+    }
+
+    /// Checks `change`. No command may leave a broker that has users without an administrator.
+    pub fn plan(&self, change: UserChange) -> Result<UserEntry, Error> {
+        let changeable = |name: &str| match self.stored.get(name) {
+            _ if self.is_configured(name) => Err(AccessError::Configured),
+            found => found.ok_or(AccessError::UserNotFound),
+        };
+        let entry = match change {
+            UserChange::Configure(node, users) => return Ok(UserEntry::Configure(node, users)),
+            UserChange::Add(user) => {
+                check_user_name(&user.name)?;
+                if self.find(&user.name).is_some() {
+                    return Err(AccessError::UserExists.into());
+                }
+                if self.stored.len() >= USERS_MAX {
+                    let (limit, maximum) = ("users".into(), USERS_MAX as u64);
+                    return Err(Error::LimitExceeded { limit, maximum });
+                }
+                UserEntry::Put(user)
+            }
+            UserChange::Amend(name, amendments) => {
+                let mut user = User::clone(changeable(&name)?);
+                amendments.into_iter().for_each(|it| user.amend(it));
+                UserEntry::Put(Arc::new(user))
+            }
+            UserChange::Remove(name) => UserEntry::Remove(changeable(&name)?.name.clone()),
+        };
+        let mut after = self.clone();
+        after.apply(entry.clone());
+        match after.has_admin() || !(self.has_admin() || self.is_empty()) {
+            true => Ok(entry),
+            false => Err(AccessError::NoAdmin.into()),
+        }
+    }
+
+    fn has_admin(&self) -> bool {
+        let tables = self.configured.values().chain([&self.stored]);
+        tables.flat_map(ByName::values).any(|user| {
+            user.permissions.meets(Permission::Admin) && self.find(&user.name) == Some(user)
+        })
+    }
+
+    pub(crate) fn apply(&mut self, entry: UserEntry) {
+        match entry {
+            UserEntry::Put(user) => drop(self.stored.insert(user.name.clone(), user)),
+            UserEntry::Remove(name) => drop(self.stored.remove(&name)),
+            UserEntry::Configure(node, users) if users.is_empty() => {
+                self.configured.remove(&node);
+            }
+            UserEntry::Configure(node, users) => {
+                let named = users.into_iter().map(|user| (user.name.clone(), user));
+                self.configured.insert(node, named.collect());
+            }
+        }
+    }
+
+    /// Users whom only a departed node's file defined become stored ones: dropping them could turn
+    /// authentication off. Says whether anything changed.
+    pub(crate) fn adopt_from_departed(&mut self, is_member: impl Fn(NodeId) -> bool) -> bool {
+        let nodes = self.configured.keys().copied();
+        let departed = Vec::from_iter(nodes.filter(|node| !is_member(*node)));
+        for node in &departed {
+            for (name, user) in self.configured.remove(node).unwrap_or_default() {
+                if !self.is_configured(&name) {
+                    self.stored.insert(name, user);
+                }
+            }
+        }
+        !departed.is_empty()
+    }
+
+    /// The entries that make these users from none.
+    pub(crate) fn into_entries(self) -> impl Iterator<Item = UserEntry> {
+        let stored = self.stored.into_iter().map(|(_, it)| UserEntry::Put(it));
+        stored.chain(self.configured.into_iter().map(|(node, table)| {
+            UserEntry::Configure(node, table.values().cloned().collect())
+        }))
+    }
+}
+
+impl User {
+    fn amend(&mut self, amendment: Amendment) {
+        let held = self.permissions;
+        match amendment {
+            Amendment::Permissions(all) => self.permissions = all,
+            Amendment::Grant(more) => {
+                self.permissions = more.iter().fold(held, |set, it| set.with(it, true));
+            }
+            Amendment::Revoke(fewer) => {
+                self.permissions = fewer.iter().fold(held, |set, it| set.with(it, false));
+            }
+            Amendment::Quota(Operation::Write, rate) => self.quotas.write = rate,
+            Amendment::Quota(Operation::Read, rate) => self.quotas.read = rate,
+            Amendment::Token { secret, generation } => {
+                (self.secret, self.generation) = (secret, generation);
+            }
+        }
+    }
+}
