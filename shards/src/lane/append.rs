@@ -24,7 +24,7 @@ pub struct NewBatch {
     pub producer: Producer<Box<str>>,
     /// Set if the broker compressed it, to its size before that.
     pub unpacked_bytes: Option<u32>,
-    /// Set if it has timers. It is then uncompressed, and alone in its append.
+    /// Set if it has timers. It is then alone in its append.
     pub holding: Option<Holding>,
     /// Set if it is one event of a stream. Its append then has no other batch.
     pub event: Option<Event>,

@@ -4,13 +4,14 @@
 use millrace_state::entry::{Change, Records};
 use millrace_state::held::{HeldChange, Slot, Step};
 use millrace_state::{Error, PartitionId};
-use millrace_wire::batch::{self, Batch, BatchBuilder, Retained};
+use millrace_wire::batch::{self, Batch, BatchBuilder, BatchError, Retained};
 use millrace_wire::compression::Codec;
 use millrace_wire::v2::extension::When;
 use serde::{Deserialize, Serialize};
 
 use super::agenda::Timers;
 use crate::Shard;
+use crate::inflate::STORED_BYTES_MAX;
 use crate::lane::{Lane, NewBatch, leader_epoch};
 
 /// An entry's timers are read together, to fire them or to recall one.
@@ -31,8 +32,8 @@ pub enum Holding {
 }
 
 impl Shard {
-    /// Checks the timers that an accepted batch asks for. If there are any, it is left expanded
-    /// and marked for its lane.
+    /// Checks the timers that an accepted batch asks for. If there are any, it is marked for its
+    /// lane. It stays compressed while it waits, since admission has counted only those bytes.
     pub(crate) async fn find_timers(
         &self,
         new: &mut NewBatch,
@@ -67,9 +68,6 @@ impl Shard {
                 maximum: bytes_max as u64,
             });
         }
-        if let Some(plain) = &expanded {
-            new.bytes = batch.with_plain_body(plain);
-        }
         new.holding = Some(holding);
         Ok(())
     }
@@ -98,6 +96,15 @@ fn has_timers(
     batch.records_in(plain).try_fold(false, |any, record| {
         Ok(when_of(&record.map_err(Error::invalid_delay)?, holding, now_ms)?.is_some() || any)
     })
+}
+
+/// [`Shard::find_timers`] has bounded what it expands to.
+fn expand(bytes: Vec<u8>) -> Result<Vec<u8>, BatchError> {
+    let batch = Batch::parse(&bytes)?;
+    match batch.codec() {
+        Codec::None => Ok(bytes),
+        _ => batch.recompress(Codec::None, STORED_BYTES_MAX),
+    }
 }
 
 /// A batch taken apart.
@@ -140,6 +147,7 @@ impl Lane {
     ) -> Result<u64, Error> {
         let (partition, now_ms) = (records.partition, self.host.wall_ms());
         let first_id = self.ahead().held().timers.first_id(partition, now_ms)?;
+        let body = expand(body).map_err(Error::invalid_delay)?;
         let batch = Batch::parse(&body).map_err(Error::invalid_delay)?;
         let Split { timers, is_held } = split(&batch, holding, first_id, now_ms)?;
         let last_delta = u64::from(records.count) - 1;
