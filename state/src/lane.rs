@@ -295,7 +295,7 @@ impl LaneState {
     }
 
     fn hold(&mut self, change: &HeldChange<'_>) {
-        self.held.apply(change, self.time_ms);
+        self.held.apply(change);
         if let HeldChange::Accept {
             partition,
             first_id,

@@ -125,10 +125,10 @@ impl Halves {
         Some(half)
     }
 
-    pub(super) fn check(&mut self, id: HeldId, time_ms: i64) {
+    pub(super) fn check(&mut self, id: HeldId, wall_ms: i64) {
         if let Some(mut half) = self.remove(id) {
             half.checks += 1;
-            half.next_check_ms = time_ms.saturating_add(half.check_interval_ms.into());
+            half.next_check_ms = wall_ms.saturating_add(half.check_interval_ms.into());
             self.insert(id, half);
         }
     }

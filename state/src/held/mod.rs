@@ -59,8 +59,12 @@ pub enum HeldChange<'a> {
         id: HeldId,
         half: Half,
     },
-    /// Counts one check of each.
-    Check(Vec<HeldId>),
+    /// Counts one check of each, by the leader's clock. The lane's time would stand still after a
+    /// jump was undone.
+    Check {
+        ids: Vec<HeldId>,
+        wall_ms: i64,
+    },
     RollBack(HeldId),
 }
 
@@ -125,7 +129,7 @@ pub(crate) enum Row {
 }
 
 impl Held {
-    pub(crate) fn apply(&mut self, change: &HeldChange<'_>, time_ms: i64) {
+    pub(crate) fn apply(&mut self, change: &HeldChange<'_>) {
         match *change {
             HeldChange::Hold {
                 partition,
@@ -141,7 +145,9 @@ impl Held {
             HeldChange::Recall { timer, .. } => self.timers.recall(timer),
             HeldChange::Pass { partition, through } => self.timers.pass(partition, through, 0),
             HeldChange::Prepare { id, ref half } => self.halves.insert(id, half.clone()),
-            HeldChange::Check(ref ids) => ids.iter().for_each(|id| self.halves.check(*id, time_ms)),
+            HeldChange::Check { ref ids, wall_ms } => {
+                ids.iter().for_each(|id| self.halves.check(*id, wall_ms))
+            }
             HeldChange::RollBack(id) => self.halves.settle(id, Decision::RolledBack),
         }
     }

@@ -25,7 +25,7 @@ fn prepare(held: &mut Held, id: u64) -> Result<bool, Error> {
         check_interval_ms: 10,
         checks: 0,
     };
-    held.apply(&HeldChange::Prepare { id, half }, 0);
+    held.apply(&HeldChange::Prepare { id, half });
     Ok(true)
 }
 
@@ -37,7 +37,10 @@ fn a_half_message_is_parked_one_interval_after_its_last_check() {
     let next = |held: &Held| held.halves.turns(&group).next();
     while let Some((at, id)) = next(&held) {
         times.push(at);
-        held.apply(&HeldChange::Check(vec![id]), at);
+        held.apply(&HeldChange::Check {
+            ids: vec![id],
+            wall_ms: at,
+        });
     }
     assert_eq!(times, Vec::from_iter((5..150).step_by(10)));
     let half = held.halves.get((PARTITION, 7)).unwrap();
@@ -73,7 +76,7 @@ proptest! {
                 let fired = held.timers.schedule(PARTITION).map(|own| own.fired);
                 prop_assert!(due_ms > now_ms + delay && Some(Slot::of_recall(due_ms, id)) > fired);
                 let (partition, opens_batch) = (PARTITION, id == first);
-                held.apply(&HeldChange::Hold { partition, due_ms, first_id: id, count: 1, opens_batch }, 0);
+                held.apply(&HeldChange::Hold { partition, due_ms, first_id: id, count: 1, opens_batch });
                 stored.push((Slot::of_timers(due_ms, id), id, is_whole));
             }
             if is_whole {
@@ -106,7 +109,7 @@ proptest! {
                 (Ok(None), Some(None)) => {
                     match commits {
                         true => held.step(PARTITION, Step::Commits(id), (0, 1)),
-                        false => held.apply(&HeldChange::RollBack((PARTITION, id)), 0),
+                        false => held.apply(&HeldChange::RollBack((PARTITION, id))),
                     }
                     known.insert(id, Some(commits));
                 }

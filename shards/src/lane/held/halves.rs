@@ -98,7 +98,7 @@ impl Call for TakeChecks {
     fn serve(self, shard: &Rc<Shard>, id: LaneId, responder: Responder<Self::Reply>) {
         shard.with_lane(id, responder, |lane, responder| {
             let next = lane.ahead().held().halves.turns(&self.0).next();
-            match next.map(|(at_ms, _)| at_ms - lane.half_time_ms()) {
+            match next.map(|(at_ms, _)| at_ms - lane.host.wall_ms()) {
                 Some(..=0) => shard.on_held(id, responder, async move |lane| {
                     Ok((lane.take_checks(&self.0).await?, None))
                 }),
@@ -121,7 +121,7 @@ impl Call for ListHalves {
 
     fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<Vec<Listed>>) {
         shard.on_held(lane, responder, async move |lane| {
-            let (ahead, now_ms) = (lane.ahead(), lane.half_time_ms());
+            let (ahead, now_ms) = (lane.ahead(), lane.host.wall_ms());
             let wanted = ahead
                 .held()
                 .halves
@@ -228,18 +228,13 @@ impl Shard {
 }
 
 impl Lane {
-    /// The time that an entry proposed now would get, from which checks are counted.
-    pub(super) fn half_time_ms(&self) -> i64 {
-        self.ahead().time_ms().max(self.host.wall_ms())
-    }
-
     fn listed(&self, id: HeldId) -> Option<Listed> {
         let ahead = self.ahead();
         let half = ahead.held().halves.get(id)?.clone();
         Some(Listed {
             topic: ahead.partitions().get(id.0).ok()?.topic,
             id,
-            is_parked: half.is_parked(self.half_time_ms()),
+            is_parked: half.is_parked(self.host.wall_ms()),
             half,
         })
     }
@@ -248,7 +243,7 @@ impl Lane {
         self.check_writable()?;
         self.ahead().partitions().get(partition)?;
         Batch::parse_exact(&new.batch).map_err(damaged)?;
-        let (id, prepared_ms) = ((partition, new.id), self.half_time_ms());
+        let (id, prepared_ms) = ((partition, new.id), self.host.wall_ms());
         let Some(number) = self.ahead().held().halves.check_prepare(id)? else {
             return Ok(());
         };
@@ -310,7 +305,7 @@ impl Lane {
     }
 
     async fn take_checks(&self, group: &Arc<str>) -> Result<Vec<Checked>, Error> {
-        let now_ms = self.half_time_ms();
+        let now_ms = self.host.wall_ms();
         let turns = Vec::from_iter(self.ahead().held().halves.turns(group).take(CHECKS_AT_ONCE));
         let (mut read, mut bytes) = (Vec::new(), 0);
         for (_, id) in turns.into_iter().filter(|(at_ms, _)| *at_ms <= now_ms) {
@@ -332,7 +327,8 @@ impl Lane {
         if !read.is_empty() {
             self.held.checks.add(read.len() as u64);
             let ids = read.iter().map(|(id, _)| *id).collect();
-            self.propose(Change::Held(HeldChange::Check(ids)), Vec::new());
+            let wall_ms = self.host.wall_ms();
+            self.propose(Change::Held(HeldChange::Check { ids, wall_ms }), Vec::new());
         }
         let checked = |(id, body): (HeldId, Option<Bytes>)| Some((self.listed(id)?, body?.into()));
         Ok(read.into_iter().filter_map(checked).collect())

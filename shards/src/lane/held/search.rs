@@ -93,7 +93,7 @@ impl Lane {
         partition: PartitionId,
         search: &mut Search<'_>,
     ) -> Result<(), Error> {
-        let (halves, now_ms) = (self.state().held().halves.clone(), self.half_time_ms());
+        let (halves, now_ms) = (self.state().held().halves.clone(), self.host.wall_ms());
         let own = halves.starting_at((partition, 0));
         for (id, half) in own.take_while(|(id, _)| id.0 == partition) {
             if !search.goes_on() {

@@ -4,6 +4,7 @@
 //! recall holds, and a half message gets one decision.
 
 mod clients;
+mod clocks;
 mod ledger;
 
 use std::rc::Rc;
