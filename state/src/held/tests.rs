@@ -58,6 +58,23 @@ fn half_messages_are_refused_at_their_cap_and_never_evicted() {
     assert_eq!(held.halves.count(), 0);
 }
 
+#[test]
+fn a_new_schedule_starts_after_earlier_timers_and_before_one_whose_time_has_passed() {
+    let mut held = Held::default();
+    let first_id = held.timers.first_id(PARTITION, 5000).unwrap();
+    let due_ms = millrace_wire::v2::extension::When::At(7).due_ms(first_id);
+    held.apply(&HeldChange::Hold {
+        partition: PARTITION,
+        due_ms,
+        first_id,
+        count: 1,
+        opens_batch: true,
+    });
+    let schedule = held.timers.schedule(PARTITION).unwrap();
+    assert_eq!(schedule.fired, Slot::end_of(5000));
+    assert!(schedule.fired < Slot::of_recall(due_ms, first_id) && schedule.has_more());
+}
+
 proptest! {
     /// Each batch is its delays, how far the clock moved before it, and whether it was cut short.
     #[test]

@@ -160,7 +160,16 @@ impl Timers {
     }
 
     pub(super) fn hold(&mut self, id: PartitionId, due_ms: i64, ids: Range<u64>, opens: bool) {
-        let schedule = Arc::make_mut(self.schedules.entry(id).or_default());
+        // If a repair has lost the schedule, the log still has earlier timers that have fired.
+        // None of this batch is due before the time in its ids.
+        let new = || {
+            let taken_ms = (ids.start >> TIMER_COUNT_BITS) as i64;
+            Arc::new(Schedule {
+                fired: Slot::of_recall(taken_ms.min(due_ms), 0).previous(),
+                ..Schedule::default()
+            })
+        };
+        let schedule = Arc::make_mut(self.schedules.entry(id).or_insert_with(new));
         let last = Slot::of_timers(due_ms, ids.end.saturating_sub(1));
         schedule.last = schedule.last.max(last);
         schedule.next_id = schedule.next_id.max(ids.end);
