@@ -113,7 +113,7 @@ impl Lane {
         }
     }
 
-    fn check_in_sync(&self, needed: usize) -> Result<(), Error> {
+    pub(super) fn check_in_sync(&self, needed: usize) -> Result<(), Error> {
         let in_sync = if needed > 1 {
             self.replica.in_sync().len()
         } else {

@@ -108,6 +108,7 @@ pub(super) async fn prepare(
         group,
         first_check_ms,
         check_interval_ms,
+        copies_min: topic.settings.min_in_sync_replicas,
         batch: batch.bytes,
     };
     let permit = permit.clone();
@@ -133,9 +134,13 @@ fn settle(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
         _ => return Err(fields.invalid("decision").into()),
     };
     let place = place(call, &handle.topic, handle.partition)?;
+    let catalog = call.session.shard.catalog();
+    let copies_min = catalog.topic(&handle.topic)?.settings.min_in_sync_replicas;
     Ok(Step::Query(call.run(async move |call| {
         let shard = &call.session.shard;
-        let made = shard.settle_half(place, handle.id, commits).await;
+        let made = shard
+            .settle_half(place, handle.id, commits, copies_min)
+            .await;
         let made = made.map_err(|error| Refusal::from_lane(shard, &handle.topic, error))?;
         Ok(call.line(|line| {
             line.field("state", made.name());

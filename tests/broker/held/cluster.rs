@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 
 use millrace_client::{HalfConfig, Record};
+use millrace_wire::batch::BatchBuilder;
+use millrace_wire::v2::{Command, RequestWriter};
 
 use super::*;
 use crate::support::{Batch, Cluster, eventually};
@@ -52,4 +54,47 @@ fn timers_recalls_and_half_messages_hold_through_failovers() {
         });
     }
     assert_eq!(stored(&client), Vec::from_iter(expected));
+}
+
+#[test]
+fn a_half_message_is_neither_prepared_nor_committed_with_too_few_replicas_in_sync() {
+    let mut cluster = Cluster::start(3);
+    cluster.create("t", 1, "min_in_sync_replicas=3");
+    let lane = cluster.lane_of(&Batch::of("t", 0, ["first"]).idempotent("p", 0, 1));
+    let leader = cluster.leader(lane);
+    let client = connect([cluster.node(leader).address()]);
+    let prepare = |value| client.prepare_half("t", Record::new(value), &HalfConfig::new("g"));
+    let [kept, dropped] = ["kept", "dropped"].map(|value| prepare(value).unwrap());
+    let follower = leader % 3 + 1;
+    cluster.kill(follower);
+    cluster.wait_in_sync(lane, 2);
+
+    let (mut batch, mut prepare, mut commit) = (BatchBuilder::new(), Vec::new(), Vec::new());
+    batch.push(1, None, Some(b"refused"), &[]);
+    RequestWriter::new(&mut prepare)
+        .field("topic", "t")
+        .field("partition", 0)
+        .field("id", 1)
+        .field("group", "g")
+        .bytes("batch", &batch.finish());
+    RequestWriter::new(&mut commit)
+        .field("handle", &kept)
+        .field("decision", "commit");
+    for (command, payload) in [
+        (Command::PREPARE_HALF, prepare),
+        (Command::SETTLE_HALF, commit),
+    ] {
+        eventually("the refusal", || {
+            let reply = cluster
+                .node(leader)
+                .client()
+                .call(command.0, payload.clone());
+            reply.unwrap_err().code == "insufficient_in_sync_replicas"
+        });
+    }
+    client.roll_back_half(&dropped).unwrap();
+
+    cluster.boot(follower);
+    cluster.wait_in_sync(lane, 3);
+    assert_eq!(client.commit_half(&kept).unwrap(), 1);
 }

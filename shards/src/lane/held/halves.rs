@@ -37,6 +37,8 @@ pub struct NewHalf {
     pub group: Arc<str>,
     pub first_check_ms: u32,
     pub check_interval_ms: u32,
+    /// The topic's `min_in_sync_replicas`.
+    pub copies_min: u16,
     /// A validated batch of one record.
     pub batch: Vec<u8>,
 }
@@ -61,7 +63,8 @@ impl Call for PrepareHalf {
     type Reply = ();
 
     fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<()>) {
-        shard.on_held(lane, responder, async move |lane| {
+        let copies = self.1.copies_min.into();
+        shard.on_held_copied(lane, copies, responder, async move |lane| {
             while lane.replica.is_busy() && lane.replica.has_unapplied() {
                 lane.caught_up().await?;
             }
@@ -74,6 +77,7 @@ impl Call for PrepareHalf {
 pub(crate) struct SettleHalf {
     id: HeldId,
     commits: bool,
+    copies_min: u16,
 }
 
 impl Call for SettleHalf {
@@ -81,8 +85,10 @@ impl Call for SettleHalf {
     type Reply = Decision;
 
     fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<Decision>) {
-        shard.on_held(lane, responder, async move |lane| {
-            lane.settle_half(self.id, self.commits).await
+        // A rollback stores no record, so it needs only a majority.
+        let copies = usize::from(if self.commits { self.copies_min } else { 1 });
+        shard.on_held_copied(lane, copies, responder, async move |lane| {
+            lane.settle_half(self.id, self.commits, copies).await
         });
     }
 }
@@ -153,9 +159,15 @@ impl Shard {
         place: Placement,
         id: u64,
         commits: bool,
+        copies_min: u16,
     ) -> Result<Decision, Error> {
         let id = (place.id, id);
-        self.ask(place.lane, SettleHalf { id, commits }).await
+        let call = SettleHalf {
+            id,
+            commits,
+            copies_min,
+        };
+        self.ask(place.lane, call).await
     }
 
     /// A group's due checks. It waits for some until `deadline`, or until `interrupted` resolves.
@@ -241,6 +253,7 @@ impl Lane {
 
     fn prepare_half(&self, partition: PartitionId, new: &NewHalf) -> Result<(), Error> {
         self.check_writable()?;
+        self.check_in_sync(new.copies_min.into())?;
         self.ahead().partitions().get(partition)?;
         Batch::parse_exact(&new.batch).map_err(damaged)?;
         let (id, prepared_ms) = ((partition, new.id), self.host.wall_ms());
@@ -280,9 +293,15 @@ impl Lane {
             .transpose()
     }
 
-    async fn settle_half(&self, id: HeldId, commits: bool) -> Result<Decision, Error> {
+    async fn settle_half(
+        &self,
+        id: HeldId,
+        commits: bool,
+        copies: usize,
+    ) -> Result<Decision, Error> {
         let made = || {
             self.check_running()?;
+            self.check_in_sync(copies)?;
             self.ahead().partitions().get(id.0)?;
             self.ahead().held().halves.check_settle(id, commits)
         };

@@ -41,6 +41,7 @@ use super::{Lane, damaged, leader_epoch};
 use crate::Shard;
 use crate::mesh::Responder;
 use crate::metrics::Counter;
+use crate::replica::Stage;
 use crate::signal::{Signal, run_or_spawn};
 
 /// What a lane keeps of held records beside its replicated state.
@@ -68,11 +69,24 @@ impl Shard {
         responder: Responder<T>,
         work: impl AsyncFnOnce(&Lane) -> Result<T, Error> + 'static,
     ) {
+        self.on_held_copied(lane, 1, responder, work);
+    }
+
+    /// The same, but a success also waits until it is on `copies` disks.
+    fn on_held_copied<T: Send + 'static>(
+        &self,
+        lane: LaneId,
+        copies: usize,
+        responder: Responder<T>,
+        work: impl AsyncFnOnce(&Lane) -> Result<T, Error> + 'static,
+    ) {
         self.with_lane(lane, responder, |lane, responder| {
             let lane: Rc<Lane> = lane.clone();
             run_or_spawn(&*self.host, async move {
                 let result = work(&lane).await;
-                lane.reply_when(Durability::Replicated, responder, result);
+                let copies = if result.is_ok() { copies } else { 1 };
+                lane.replica
+                    .reply_when(Stage::Copied(copies), responder, result);
             });
         });
     }

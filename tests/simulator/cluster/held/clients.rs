@@ -203,6 +203,7 @@ impl Clients {
                 group: GROUP.into(),
                 first_check_ms: world.pick(&[1, 20, 500]),
                 check_interval_ms: world.pick(&[5, 300]),
+                copies_min: 1,
                 batch,
             };
             loop {
@@ -256,7 +257,7 @@ impl Clients {
     async fn decide(&self, number: usize, commits: bool) -> Result<(), Error> {
         let place = self.ledger.borrow().0[number].place;
         let settle = self.cluster.on_any_node(|shard| async move {
-            shard.settle_half(place, number as u64, commits).await
+            shard.settle_half(place, number as u64, commits, 1).await
         });
         let (event, decision) = match settle.await {
             Ok(decision) => ("held: decisions", decision),

@@ -45,6 +45,7 @@ fn half_messages_are_checked_on_time_after_a_clock_that_was_ahead_is_put_right()
                 group: "g".into(),
                 first_check_ms: 20,
                 check_interval_ms: 20,
+                copies_min: 1,
                 batch: batch.finish(),
             };
             let prepare =
