@@ -27,7 +27,7 @@ const FIRING_BYTES_BUSY: usize = 64 << 10;
 /// Bounds how long a step of the wall clock goes unnoticed.
 const SLEEP_MS_MAX: i64 = 1000;
 const IDLE_MS: i64 = 60_000;
-/// After a failed read, or while the lane takes no records.
+/// After a failed read, or while the lane takes no records or distrusts its clock.
 const RETRY_MS: i64 = 50;
 const DAMAGED_RETRY_MS: i64 = 5000;
 
@@ -55,7 +55,7 @@ impl Lane {
         loop {
             self.held.roused.lower();
             let now_ms = self.host.wall_ms();
-            let next_ms = match self.check_writable() {
+            let next_ms = match self.check_writable().and_then(|()| self.check_clock()) {
                 Ok(()) => [self.fire_next(now_ms), self.load_next(now_ms)]
                     .into_iter()
                     .flatten()

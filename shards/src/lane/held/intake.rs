@@ -145,6 +145,7 @@ impl Lane {
         records: Records<'_>,
         body: Vec<u8>,
     ) -> Result<u64, Error> {
+        self.check_clock()?;
         let (partition, now_ms) = (records.partition, self.host.wall_ms());
         let first_id = self.ahead().held().timers.first_id(partition, now_ms)?;
         let body = expand(body).map_err(Error::invalid_delay)?;

@@ -93,6 +93,14 @@ impl Shard {
 }
 
 impl Lane {
+    /// A clock that is ahead would fire timers early, and make a partition's new ones late.
+    fn check_clock(&self) -> Result<(), Error> {
+        match self.replica.is_clock_ahead() {
+            true => Err(Error::NotReady),
+            false => Ok(()),
+        }
+    }
+
     /// Resolves once the log's index has every entry proposed so far.
     async fn caught_up(&self) -> Result<(), Error> {
         if !self.replica.has_unapplied() {

@@ -4,15 +4,38 @@ use std::future::pending;
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_shards::NewHalf;
-use millrace_state::Placement;
+use millrace_io::host::Host;
+use millrace_shards::{Append, Holding, NewBatch, NewHalf};
+use millrace_state::producers::Producer;
+use millrace_state::settings::Durability;
+use millrace_state::{Error, Placement};
 use millrace_wire::batch::BatchBuilder;
+use millrace_wire::v2::extension::DELIVER_AT_HEADER;
 
 use super::DAY_MS;
 use crate::cluster::clients::define;
 use crate::cluster::{Cluster, faults, run_with};
 
 impl Cluster {
+    async fn schedule_at(&self, place: Placement, due_ms: i64) -> Result<(), Error> {
+        let (mut builder, due) = (BatchBuilder::new(), due_ms.to_string());
+        let header = (DELIVER_AT_HEADER.as_bytes(), Some(due.as_bytes()));
+        builder.push(1, None, Some(b"timer"), &[header]);
+        let mut batch = NewBatch::new(builder.finish(), 1, Producer::Anonymous);
+        batch.holding = Some(Holding::All);
+        let append = Append::new(place.id, vec![batch], Durability::Replicated);
+        let sent =
+            self.on_any_node(|shard| async move { shard.append(place.lane, append, true).await });
+        sent.await.map(drop)
+    }
+
+    fn fired_count(&self, place: Placement) -> u64 {
+        let lanes = self.replicas(place).into_iter();
+        let ends =
+            lanes.filter_map(|lane| Some(lane.state().partitions().get(place.id).ok()?.extent.end));
+        ends.max().unwrap()
+    }
+
     async fn create_partition(&self) -> Placement {
         let create = async || {
             let plan = self.on_any_node(|shard| async move {
@@ -63,5 +86,38 @@ fn half_messages_are_checked_on_time_after_a_clock_that_was_ahead_is_put_right()
             let due = Vec::from_iter(due.map(|(listed, _)| (listed.id.1, listed.half.checks)));
             assert_eq!(due, [(2, checks)]);
         }
+    });
+}
+
+#[test]
+fn a_leader_whose_clock_is_ahead_of_the_others_neither_fires_nor_takes_timers() {
+    run_with(0, None, async |cluster: Rc<Cluster>, _| {
+        cluster.form().await;
+        let (place, world) = (cluster.create_partition().await, &cluster.world);
+        let due_ms = cluster.process.wall_ms() + DAY_MS;
+        world.sleep_ms(3000..3001).await;
+        cluster.schedule_at(place, due_ms).await.unwrap();
+        let lives = Vec::from_iter(
+            cluster
+                .members()
+                .iter()
+                .filter_map(|machine| machine.life()),
+        );
+        let mut refusals = 0;
+        for life in &lives {
+            let by_ms = due_ms - 3000 - life.host.wall_ms();
+            life.host.process.jump_wall_ms(by_ms);
+            world.sleep_ms(5000..5001).await;
+            let later = cluster.schedule_at(place, due_ms + DAY_MS).await;
+            refusals += u32::from(later == Err(Error::NotReady));
+            life.host.process.jump_wall_ms(-by_ms);
+            world.sleep_ms(2000..2001).await;
+        }
+        assert!(refusals > 0);
+        assert_eq!(cluster.fired_count(place), 0);
+
+        (lives.iter()).for_each(|life| life.host.process.jump_wall_ms(DAY_MS));
+        world.sleep_ms(5000..5001).await;
+        assert_eq!(cluster.fired_count(place), 1);
     });
 }
