@@ -2,6 +2,8 @@
 
 use millrace_client::blocking::Client;
 use millrace_client::{Config, FindOptions, Start};
+use millrace_wire::batch::BatchBuilder;
+use millrace_wire::compression::Codec;
 use serde_json::{Value, json};
 
 use crate::support::payload::class::*;
@@ -265,4 +267,29 @@ fn timers_and_half_messages_are_found_with_their_handles_until_they_are_settled(
         ["paid", 2, null]
     ]);
     assert_eq!(Value::from_iter(facts), expected);
+}
+
+#[test]
+fn an_indexed_topic_limits_the_records_of_an_append_and_takes_full_ones_in_turn() {
+    const RECORDS_MAX: i64 = 131_072;
+    const POLICY_VIOLATION: i16 = 44;
+    let broker = Setup::new().shards(1).start();
+    broker.client().create_with("indexed", 1, "index_keys=true");
+    broker.client().create("plain", 1);
+    let [full, over] = [RECORDS_MAX, RECORDS_MAX + 1].map(|count| {
+        let mut batch = BatchBuilder::new();
+        (0..count).for_each(|_| batch.push(1, Some(b"k"), None, &[]));
+        batch.finish_compressed(Codec::Zstd)
+    });
+    let refused = broker.kafka().try_produce("indexed", 0, &over);
+    assert_eq!(refused.error_code, POLICY_VIOLATION);
+    assert_eq!(broker.kafka().produce("plain", 0, &over), 0);
+
+    let producers = [broker.kafka(), broker.kafka()].map(|mut kafka| {
+        let full = full.clone();
+        std::thread::spawn(move || kafka.produce("indexed", 0, &full))
+    });
+    let mut offsets = producers.map(|producer| producer.join().unwrap());
+    offsets.sort_unstable();
+    assert_eq!(offsets, [0, RECORDS_MAX]);
 }

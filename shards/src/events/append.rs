@@ -14,7 +14,7 @@ use millrace_state::{Error, PartitionId};
 
 use super::heads::{Head, Key};
 use crate::keys;
-use crate::lane::{Append, Lane, NewBatch, Written, damaged};
+use crate::lane::{Append, INDEXED_RECORDS_MAX, Lane, NewBatch, Written, count_records, damaged};
 use crate::mesh::Responder;
 use crate::signal::join_all;
 
@@ -26,6 +26,12 @@ fn keys_of(append: &Append) -> impl Iterator<Item = Key> {
     let events = append.batches.iter().filter_map(|batch| batch.event);
     let hashes = events.flat_map(|event| [Some(event.stream), event.identity.map(|own| own.id)]);
     hashes.flatten().map(|hash| (append.partition, hash))
+}
+
+/// Whether it may take far more memory than its bytes. A wave waits for room once, so it ends there.
+fn is_heavy(append: &Append) -> bool {
+    append.batches.iter().any(|batch| batch.holding.is_some())
+        || count_records(&append.batches) > INDEXED_RECORDS_MAX / WAVE_MAX as u64
 }
 
 impl Lane {
@@ -84,7 +90,14 @@ impl Lane {
 
     async fn run_wave(&self) {
         let (events, era) = (&self.events, self.events.era.get());
-        let count = events.parked.borrow().len().min(WAVE_MAX);
+        let count = {
+            let parked = events.parked.borrow();
+            let heavy = parked
+                .iter()
+                .take(WAVE_MAX)
+                .position(|(append, _)| is_heavy(append));
+            heavy.map_or(parked.len().min(WAVE_MAX), |at| at + 1)
+        };
         let mut cold: Vec<Key> = (events.parked.borrow().iter().take(count))
             .flat_map(|(append, _)| keys_of(append))
             .filter(|key| events.heads.borrow().get(*key).is_none())

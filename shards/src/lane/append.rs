@@ -1,5 +1,7 @@
 //! Appending records to a lane: the checks of room, copies and idempotence, and offsets.
 
+use std::collections::VecDeque;
+
 use millrace_state::entry::{Change, Entry, Records};
 use millrace_state::producers::{Producer, Verdict};
 use millrace_state::settings::Durability;
@@ -13,6 +15,33 @@ use crate::Caller;
 use crate::inflate::STORED_BYTES_MAX;
 use crate::mesh::Responder;
 use crate::replica::Stage;
+
+/// For one append to a partition whose keys are indexed, and for those in flight before it.
+/// Their rows are built in one go, and compressed bytes say little of how many there are.
+pub(crate) const INDEXED_RECORDS_MAX: u64 = 131_072;
+
+/// The indexed records that have been proposed and not applied.
+#[derive(Default)]
+pub(super) struct Indexing {
+    /// Each entry's index and count of records.
+    entries: VecDeque<(u64, u32)>,
+    records: u64,
+}
+
+impl Indexing {
+    pub fn add(&mut self, index: u64, count: u32) {
+        self.entries.push_back((index, count));
+        self.records += u64::from(count);
+    }
+
+    /// Forgets the entries up to `applied`, and counts the records of the rest.
+    pub fn after(&mut self, applied: u64) -> u64 {
+        while let Some((_, count)) = self.entries.pop_front_if(|entry| entry.0 <= applied) {
+            self.records -= u64::from(count);
+        }
+        self.records
+    }
+}
 
 /// A validated record batch that has no offsets yet.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -74,8 +103,9 @@ impl Lane {
     /// Whether [`Lane::write`] should be called now, if only to refuse.
     pub(crate) fn takes_append(&self) -> bool {
         let replica = &self.replica;
-        replica.is_stopped()
-            || (replica.check_running().is_ok() && (!replica.is_busy() || replica.is_full()))
+        let indexing = self.indexing.borrow_mut().after(self.applied());
+        let is_busy = replica.is_busy() || indexing >= INDEXED_RECORDS_MAX;
+        replica.is_stopped() || (replica.check_running().is_ok() && (!is_busy || replica.is_full()))
     }
 
     /// Appends, and answers at the append's durability.
@@ -130,6 +160,18 @@ impl Lane {
         partition: PartitionId,
         batches: Vec<NewBatch>,
     ) -> Result<Written, Error> {
+        let is_indexed = self
+            .ahead()
+            .partitions()
+            .get(partition)?
+            .indexed_from
+            .is_some();
+        if is_indexed && count_records(&batches) > INDEXED_RECORDS_MAX {
+            return Err(Error::LimitExceeded {
+                limit: "the records of one append to a topic with index_keys".into(),
+                maximum: INDEXED_RECORDS_MAX,
+            });
+        }
         if batches.len() > 1 {
             rehearse(self.ahead().clone(), partition, &batches)?;
         }
@@ -171,6 +213,10 @@ impl Lane {
         }
         Ok(written)
     }
+}
+
+pub(crate) fn count_records(batches: &[NewBatch]) -> u64 {
+    batches.iter().map(|batch| u64::from(batch.count)).sum()
 }
 
 /// A Raft term as Kafka's leader epoch.

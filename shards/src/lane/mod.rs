@@ -27,8 +27,8 @@ use millrace_state::partitions::Order;
 use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneId, LaneState, PartitionId};
 
-pub(crate) use append::leader_epoch;
 pub use append::{Append, NewBatch, Written};
+pub(crate) use append::{INDEXED_RECORDS_MAX, count_records, leader_epoch};
 pub use held::{Checked, FoundHeld, HeldState, Holding, Listed, NewHalf};
 pub use isolation::Isolation;
 pub(crate) use read::{Allowance, damaged};
@@ -69,6 +69,7 @@ pub struct Lane {
     deferred: RefCell<Deferred>,
     streams: RefCell<streams::Streams>,
     held: held::Holder,
+    indexing: RefCell<append::Indexing>,
     disk_reads: Rc<Budget>,
     timer_due: Cell<Duration>,
     timer_moved: Signal,
@@ -129,6 +130,7 @@ impl Lane {
             deferred: RefCell::default(),
             streams: RefCell::default(),
             held: held::Holder::default(),
+            indexing: RefCell::default(),
             disk_reads: Budget::new(disk_reads),
             timer_due: Cell::default(),
             timer_moved: Signal::default(),
@@ -164,6 +166,7 @@ impl Lane {
     /// Drops all that only a leader keeps, and sends those who wait on it to look again.
     fn forget_term(&self) {
         self.deferred.borrow_mut().expire(Duration::MAX);
+        self.indexing.take();
         self.forget_heads();
         self.kafka_groups.reset();
         self.reset_timers();
@@ -204,8 +207,15 @@ impl Lane {
         let mut ahead = self.ahead.borrow_mut();
         let time_ms = ahead.time_ms().max(self.host.wall_ms());
         let entry = Entry { time_ms, change };
-        ahead.apply(&entry, body.len());
+        let is_indexed = ahead
+            .apply(&entry, body.len())
+            .is_some_and(|it| it.is_indexed);
         self.replica.propose(entry.encode(body).into());
+        if is_indexed && let Change::Records(records) = &entry.change {
+            let mut indexing = self.indexing.borrow_mut();
+            indexing.after(self.applied());
+            indexing.add(self.replica.proposed(), records.count);
+        }
         self.note_final_events(ahead.take_final_events());
     }
 
