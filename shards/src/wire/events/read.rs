@@ -22,6 +22,8 @@ const BYTES_MAX: usize = 32 << 20;
 pub(super) const BYTES_DEFAULT: usize = 8 << 20;
 /// Reserved at first, since most streams are short. A longer one is read again.
 const SMALL_BYTES: usize = 256 << 10;
+/// Each reading reserves this many times the last, so none holds other readers up for nothing.
+const GROWTH: usize = 4;
 /// More than a batch's header takes.
 const BATCH_HEADER_BYTES: usize = 1024;
 
@@ -42,6 +44,11 @@ pub(super) struct Gathered {
 impl Gathered {
     pub fn batch(&self) -> Result<cbv2::Batch<'_>, Refusal> {
         Ok(cbv2::Batch::decode(&self.frame[frame::HEADER_BYTES..]).map_err(damaged)?)
+    }
+
+    fn bytes(&self) -> usize {
+        let snapshot = self.snapshot.as_ref();
+        self.frame.len() + snapshot.map_or(0, |found| found.payload.len())
     }
 
     /// Has `reply` hold this one's share of the budget.
@@ -74,21 +81,27 @@ impl Gathered {
 pub(super) async fn gather(target: &Target, selection: Selection) -> Result<Gathered, Refusal> {
     let replies = &target.shard().replies;
     let bytes_max = selection.bytes_max.min(replies.limit());
-    let small = Selection {
-        bytes_max: bytes_max.min(SMALL_BYTES),
-        ..selection
-    };
-    let gathered = gather_within(target, small, replies.reserve(SMALL_BYTES).await).await?;
-    let is_done = !gathered.has_more || gathered.count as usize >= selection.events_max;
-    if is_done || bytes_max <= SMALL_BYTES {
-        return Ok(gathered);
+    let mut reserved = SMALL_BYTES;
+    loop {
+        let step = Selection {
+            bytes_max: bytes_max.min(reserved),
+            ..selection
+        };
+        let gathered = gather_within(target, step, replies.reserve(reserved).await).await?;
+        let is_whole = !gathered.has_more || gathered.count as usize >= selection.events_max;
+        let wanted = if is_whole { 0 } else { bytes_max };
+        match next_reservation(reserved, gathered.bytes(), wanted) {
+            Some(more) => reserved = more,
+            None => return Ok(gathered),
+        }
     }
-    drop(gathered);
-    let whole = Selection {
-        bytes_max,
-        ..selection
-    };
-    gather_within(target, whole, replies.reserve(bytes_max).await).await
+}
+
+/// What to read again with, if `reserved` held the events back from `wanted` bytes or did not cover
+/// the result. A snapshot and the first event are `taken` whatever their size.
+fn next_reservation(reserved: usize, taken: usize, wanted: usize) -> Option<usize> {
+    let is_enough = wanted <= reserved && taken <= reserved + BATCH_HEADER_BYTES;
+    (!is_enough).then(|| wanted.min(GROWTH * reserved).max(taken))
 }
 
 async fn gather_within(
@@ -232,4 +245,25 @@ pub(super) fn history(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refus
         envelope["next_version"] = gathered.next_version.into();
         Ok(gathered.reply(&call, envelope))
     })))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: usize = 1 << 20;
+
+    #[test]
+    fn a_reservation_grows_in_steps_and_covers_what_was_read() {
+        let cut_short = |reserved: &usize| next_reservation(*reserved, *reserved, 10 * MIB);
+        let steps = Vec::from_iter(std::iter::successors(Some(SMALL_BYTES), cut_short));
+        assert_eq!(steps, [SMALL_BYTES, MIB, 4 * MIB, 10 * MIB]);
+        for wanted in [0, 1024, 10 * MIB] {
+            assert_eq!(
+                next_reservation(SMALL_BYTES, 3 * MIB, wanted),
+                Some(3 * MIB)
+            );
+        }
+        assert_eq!(next_reservation(3 * MIB, 3 * MIB, 0), None);
+    }
 }
