@@ -14,7 +14,7 @@ use crate::partitions::{Order, Partition, Partitions};
 use crate::producers::{History, Pair, Producer, Producers, Verdict};
 use crate::queues::{self, Queues};
 use crate::streams::{self, Placed, Streams};
-use crate::transactions::{self, Coordinator, Decision, Fate, Open, Participants};
+use crate::transactions::{self, Coordinator, Decision, Fate, Open, ParticipantStep, Participants};
 use crate::{Error, PartitionId};
 
 /// The state of a lane after some prefix of its log.
@@ -195,6 +195,9 @@ impl LaneState {
                     .apply(*producer, step, time_ms, partitions)
                 {
                     self.store_offsets(&open, decision);
+                }
+                // Even if it is not open here: a repair may have lost its enlistment alone.
+                if let ParticipantStep::Close { decision, .. } = *step {
                     self.settle(*producer, decision);
                 }
             }

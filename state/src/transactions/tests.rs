@@ -7,6 +7,7 @@ use crate::entry::{Change, Entry, Records};
 use crate::partitions::Order;
 use crate::producers::Producer;
 use crate::settings::Settings;
+use crate::streams::Event;
 use crate::{LaneState, PartitionId};
 
 const PARTITION: PartitionId = PartitionId(1);
@@ -35,6 +36,25 @@ fn restored(state: &LaneState) -> LaneState {
 }
 
 fn append(state: &mut LaneState, producer: Producer<&str>) -> u64 {
+    append_with(state, producer, None)
+}
+
+/// Appends the first event of `stream` in a transaction, without enlisting that.
+fn reserve(state: &mut LaneState, id: i64, stream: u128) -> u64 {
+    let producer = Producer::Transactional {
+        id,
+        epoch: 0,
+        sequence: 0,
+    };
+    let event = Event {
+        stream,
+        version: 1,
+        identity: None,
+    };
+    append_with(state, producer, Some(event))
+}
+
+fn append_with(state: &mut LaneState, producer: Producer<&str>, event: Option<Event>) -> u64 {
     let base_offset = state.partitions().get(PARTITION).unwrap().extent.end;
     let records = Records {
         held: None,
@@ -43,7 +63,7 @@ fn append(state: &mut LaneState, producer: Producer<&str>) -> u64 {
         count: 1,
         unpacked_bytes: None,
         buries: None,
-        event: None,
+        event,
         producer,
     };
     apply(state, Change::Records(records));
@@ -189,4 +209,16 @@ fn a_full_table_forgets_an_idle_id_and_never_an_open_one() {
         [false, true, true]
     );
     assert_eq!(restored(&state), state);
+}
+
+#[test]
+fn a_close_frees_the_streams_of_a_transaction_whose_enlistment_was_lost() {
+    for (decision, events) in [(Decision::Abort, 0), (Decision::Commit, 1)] {
+        let mut state = lane();
+        let offset = reserve(&mut state, 1, 7);
+        assert!(state.streams().reservation(PARTITION, 7).is_some());
+        close(&mut state, 1, 1, offset, decision);
+        assert_eq!(state.streams().reservation(PARTITION, 7), None);
+        assert_eq!(state.take_final_events().len(), events);
+    }
 }
