@@ -7,10 +7,12 @@
 //! | An event's id | [`event_id_key`] | version | digest of its content |
 //! | A snapshot, in the partition's side stream | [`stream_key`] | its number | version |
 
+use std::collections::BTreeMap;
+
 use millrace_io::{Compaction, KeyRow, Place, RowKind, SIDE_STREAMS, StreamRule};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::streams::{KeyHash, Placed, Snapshot};
-use millrace_state::transactions::Fate;
+use millrace_state::transactions::{Decision, Fate};
 use millrace_state::{Appended, LaneState, PartitionId};
 use millrace_wire::batch::Batch;
 use ring::digest::{Context, SHA256};
@@ -149,28 +151,146 @@ pub(crate) fn index_applied(
     Some(snapshot_place(snapshot, state.time_ms()))
 }
 
-/// Adds the rows of an entry that `state` applied at any time in the past.
-pub(crate) fn index_again(state: &LaneState, data: &[u8], rows: &mut Vec<KeyRow>) {
-    let Ok((entry, body)) = Entry::decode(data) else {
-        return;
-    };
-    match entry.change {
-        Change::Snapshot(snapshot) => rows.push(snapshot_row(&snapshot)),
-        Change::Records(records) => {
-            let (partition, offset) = (records.partition, records.base_offset);
-            let held = state.partitions().get(partition);
-            if held.is_ok_and(|held| held.indexed_from.is_some()) {
-                record_rows(partition, body, rows);
+/// Makes the key index again from a lane's live entries, which come in any order. Only a repair
+/// does, and it holds the events whose transactions the state has forgotten until it has seen all.
+#[derive(Default)]
+pub(crate) struct Reindex {
+    /// Each with its producer.
+    undecided: Vec<(i64, Placed)>,
+    /// The forgotten aborts: from partition, producer and marker to the first offset.
+    aborts: BTreeMap<(PartitionId, i64, u64), u64>,
+}
+
+impl Reindex {
+    /// Adds the rows of an entry that `state` applied at any time in the past.
+    pub fn add(&mut self, state: &LaneState, data: &[u8], rows: &mut Vec<KeyRow>) {
+        let Ok((entry, body)) = Entry::decode(data) else {
+            return;
+        };
+        let records = match entry.change {
+            Change::Snapshot(snapshot) => return rows.push(snapshot_row(&snapshot)),
+            Change::Records(records) => records,
+            _ => return,
+        };
+        let (partition, offset) = (records.partition, records.base_offset);
+        let held = state.partitions().get(partition);
+        if held.is_ok_and(|held| held.indexed_from.is_some()) {
+            record_rows(partition, body, rows);
+        }
+        let placed = records.event.map(|event| Placed {
+            partition,
+            offset,
+            event,
+        });
+        let horizon = state.participants().aborts().horizon(partition);
+        match (state.fate(&records), records.producer.transaction()) {
+            (Fate::Visible, _) => rows.extend(placed.into_iter().flat_map(event_rows)),
+            (Fate::Forgotten, Some(producer)) => {
+                self.undecided
+                    .extend(placed.map(|placed| (producer, placed)));
             }
-            let has_taken_effect = matches!(state.fate(&records), Fate::Visible | Fate::Forgotten);
-            if let Some(event) = records.event.filter(|_| has_taken_effect) {
-                rows.extend(event_rows(Placed {
-                    partition,
-                    offset,
-                    event,
-                }));
+            (
+                Fate::Marker {
+                    decision,
+                    first_offset,
+                },
+                Some(producer),
+            ) if decision == Decision::Abort && offset <= horizon.offset => {
+                self.aborts
+                    .insert((partition, producer, offset), first_offset);
+            }
+            _ => {}
+        }
+    }
+
+    /// Adds the rows of the forgotten events that no abort covers. An abort's marker stays as long
+    /// as its records, while a commit's may not.
+    pub fn finish(self, rows: &mut Vec<KeyRow>) {
+        for (producer, placed) in self.undecided {
+            let at = |offset| (placed.partition, producer, offset);
+            let next = self.aborts.range(at(placed.offset)..=at(u64::MAX)).next();
+            if next.is_none_or(|(_, first_offset)| *first_offset > placed.offset) {
+                rows.extend(event_rows(placed));
             }
         }
-        _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace_state::TopicId;
+    use millrace_state::entry::Records;
+    use millrace_state::partitions::Order;
+    use millrace_state::producers::Producer;
+    use millrace_state::settings::Settings;
+    use millrace_state::streams::Event;
+    use millrace_state::transactions::ABORTS_MAX;
+
+    use super::*;
+
+    #[test]
+    fn an_event_whose_abort_is_forgotten_is_not_indexed_again() {
+        let (mut state, partition) = (LaneState::default(), PartitionId(1));
+        let change = Change::Order(Order {
+            sequence: 1,
+            topic: TopicId(1),
+            rules: Settings::default().rules(),
+            partitions: vec![partition],
+            retired: Vec::new(),
+        });
+        state.apply(&Entry { time_ms: 0, change }, 0);
+        let (id, epoch, mut stored) = (7, 0, Vec::new());
+        // Each transaction is one event and its marker. Only the first commits.
+        for first_offset in (0..ABORTS_MAX as u64 + 2).map(|number| 2 * number) {
+            let decision = if first_offset == 0 {
+                Decision::Commit
+            } else {
+                Decision::Abort
+            };
+            let event = Event {
+                stream: first_offset.into(),
+                version: 1,
+                identity: None,
+            };
+            let writer = Producer::Transactional {
+                id,
+                epoch,
+                sequence: 0,
+            };
+            let marker = Producer::Marker {
+                name: "x",
+                id,
+                epoch: 0,
+                decision,
+                first_offset,
+            };
+            for (base_offset, producer, event) in [
+                (first_offset, writer, Some(event)),
+                (first_offset + 1, marker, None),
+            ] {
+                let change = Change::Records(Records {
+                    partition,
+                    base_offset,
+                    count: 1,
+                    unpacked_bytes: None,
+                    producer,
+                    buries: None,
+                    held: None,
+                    event,
+                });
+                let entry = Entry { time_ms: 0, change };
+                state.apply(&entry, 0);
+                stored.push(entry.encode(Vec::new()));
+            }
+        }
+        assert_eq!(
+            [0, 2].map(|offset| state.fate_of(partition, id, offset)),
+            [Fate::Forgotten; 2]
+        );
+
+        let (mut reindex, mut rows) = (Reindex::default(), Vec::new());
+        (stored.iter()).for_each(|data| reindex.add(&state, data, &mut rows));
+        reindex.finish(&mut rows);
+        assert_eq!(Vec::from_iter(rows.iter().map(|row| row.offset)), [0]);
     }
 }

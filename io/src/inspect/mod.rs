@@ -65,6 +65,8 @@ pub trait Salvor: Owner {
     fn span(&self, entry: &Entry) -> Option<Span>;
     /// The rows of a live entry, for a key index that must be made again. The state is the final one.
     fn rows(&self, _entry: &Entry, _rows: &mut Vec<KeyRow>) {}
+    /// The rows that had to wait until [`Self::rows`] had seen every live entry.
+    fn last_rows(&self, _rows: &mut Vec<KeyRow>) {}
     fn reach(&self, stream: u64) -> Option<Reach>;
     /// Makes sure that a stream goes on from after `place`.
     fn pass(&self, place: &Place);

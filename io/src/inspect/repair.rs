@@ -63,6 +63,9 @@ pub async fn repair(
             }
         }
     }
+    let mut last_rows = Vec::new();
+    salvor.last_rows(&mut last_rows);
+    builder.add_rows(dir, last_rows).await?;
     let report = survey.report().await?;
 
     let (run_id, checkpoint_id, segment_id) =

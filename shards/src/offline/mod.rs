@@ -169,6 +169,7 @@ impl StoppedStore {
                 state: Owned::default(),
                 lane,
                 catalog: &self.catalog,
+                reindex: Default::default(),
             }),
         }
     }

@@ -1,5 +1,7 @@
 //! The catalog and a lane as states that can carry on past lost entries.
 
+use std::cell::RefCell;
+
 use millrace_io::inspect::{Reach, Salvor, Span};
 use millrace_io::{Frozen, KeyRow, Owner, OwnerError, Place, RecordKey, Retained};
 use millrace_state::entry::{Change, Entry};
@@ -31,6 +33,7 @@ pub(super) struct LaneSalvor<'a> {
     pub state: Owned<LaneState>,
     pub lane: LaneId,
     pub catalog: &'a Catalog,
+    pub reindex: RefCell<keys::Reindex>,
 }
 
 impl Owner for LaneSalvor<'_> {
@@ -105,7 +108,12 @@ impl Salvor for LaneSalvor<'_> {
     }
 
     fn rows(&self, entry: &millrace_io::Entry, rows: &mut Vec<KeyRow>) {
-        keys::index_again(&self.state.machine.borrow(), &entry.data, rows);
+        let state = self.state.machine.borrow();
+        self.reindex.borrow_mut().add(&state, &entry.data, rows);
+    }
+
+    fn last_rows(&self, rows: &mut Vec<KeyRow>) {
+        self.reindex.take().finish(rows);
     }
 
     fn reach(&self, stream: u64) -> Option<Reach> {
