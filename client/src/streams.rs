@@ -58,6 +58,7 @@ impl<'a> Event<'a> {
     pub(crate) fn write_fields(&self, request: &mut RequestWriter<'_>) {
         request
             .bytes("message", self.payload)
+            .optional("event_id", self.id)
             .optional("event_type", self.event_type)
             .optional("schema_version", self.schema_version)
             .optional("metadata", self.metadata);
@@ -165,12 +166,9 @@ impl Client {
                 .field("key", key)
                 .field("version", version);
             event.write_fields(request);
-            if let Some(id) = event.id {
+            if event.id.is_some() {
                 // The id makes a retry safe, so there is no sequence to check.
-                request
-                    .field("event_id", id)
-                    .field("producerId", "millrace")
-                    .field("seqNum", 0);
+                request.field("producerId", "millrace").field("seqNum", 0);
             }
         });
         let reply = reply.await?;

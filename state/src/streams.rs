@@ -86,6 +86,8 @@ pub(crate) enum Row {
 pub struct Streams {
     reserved: OrdMap<(i64, PartitionId, u64), Event>,
     reservations: OrdMap<(PartitionId, KeyHash), Reservation>,
+    /// The reserved events that have ids, by those.
+    reserved_ids: OrdMap<(PartitionId, KeyHash), Placed>,
     /// How many each partition has had, if any.
     snapshots: OrdMap<PartitionId, u64>,
     /// The events that have taken effect since [`Streams::take_final`].
@@ -95,6 +97,11 @@ pub struct Streams {
 impl Streams {
     pub fn reservation(&self, partition: PartitionId, stream: KeyHash) -> Option<Reservation> {
         self.reservations.get(&(partition, stream)).copied()
+    }
+
+    /// The event of an open transaction that has this id.
+    pub fn reserved_with(&self, partition: PartitionId, id: KeyHash) -> Option<Placed> {
+        self.reserved_ids.get(&(partition, id)).copied()
     }
 
     pub fn reserved_count(&self) -> usize {
@@ -142,6 +149,9 @@ impl Streams {
             offset,
             event,
         } = placed;
+        if let Some(identity) = event.identity {
+            self.reserved_ids.insert((partition, identity.id), placed);
+        }
         let version = event.version;
         self.reserved.insert((producer, partition, offset), event);
         (self.reservations).insert((partition, event.stream), Reservation { producer, version });
@@ -160,6 +170,9 @@ impl Streams {
     fn release(&mut self, at: (i64, PartitionId, u64)) -> Option<Placed> {
         let (event, (_, partition, offset)) = (self.reserved.remove(&at)?, at);
         self.reservations.remove(&(partition, event.stream));
+        if let Some(identity) = event.identity {
+            self.reserved_ids.remove(&(partition, identity.id));
+        }
         Some(Placed {
             partition,
             offset,

@@ -179,7 +179,7 @@ impl Transaction {
     }
 
     /// As [`Client::append_event`], but the event counts only once this commits. Until it ends,
-    /// others who append to the stream get `stream_version_reserved`. The event's id is not used.
+    /// others who append to the stream get `stream_version_reserved`.
     pub async fn append_event(
         &mut self,
         topic: &str,

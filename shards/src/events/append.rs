@@ -189,6 +189,15 @@ impl Lane {
         let transaction = batch.producer.transaction();
         let reservation = ahead.streams().reservation(partition, event.stream);
         let own = reservation.filter(|held| Some(held.producer) == transaction);
+        // The ids of a transaction's events reach the index only when it commits.
+        if let Some(identity) = own.and(event.identity)
+            && let Some(first) = ahead.streams().reserved_with(partition, identity.id)
+        {
+            return match first.event == event {
+                true => repeat(first.offset),
+                false => reused(),
+            };
+        }
         if let Verdict::Duplicate { last_offset } = verdict {
             let is_repeat = own.is_some_and(|own| expected <= own.version);
             return if is_repeat {

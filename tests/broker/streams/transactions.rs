@@ -127,3 +127,39 @@ fn the_rust_client_commits_events_and_records_together() {
     assert_eq!(["a", "b"].map(|key| version(&mut wire, key)), [1, 1]);
     assert_eq!(wire.read_text("t", 0), ["plain", "moved"]);
 }
+
+#[test]
+fn an_event_id_is_checked_within_its_transaction_and_kept_only_by_a_commit() {
+    let (broker, mut wire) = start(1, "");
+    let client = blocking::Client::connect(Config::new([broker.address().to_string()])).unwrap();
+    let aborted = Txn::begin(&mut wire, "y");
+    let mut send = |sequence: u64, version: u64| {
+        let event = format!("topic=t key=a expected_version={version} event_id=e message=lost");
+        let line = format!("{} seqNum={sequence} {event}", aborted.0);
+        wire.call(TXN_APPEND_STREAM, request_line(&line))
+            .map(drop)
+            .map_err(|error| error.code)
+    };
+    let conflict = "aggregate_identity_conflict";
+    assert_eq!(
+        [send(1, 1), send(2, 1), send(3, 2)],
+        [Ok(()), Ok(()), Err(conflict.into())]
+    );
+    aborted.end(&mut wire, "abort");
+
+    let mut producer = client
+        .transactional_producer("x", TransactionConfig::default())
+        .unwrap();
+    let (mut txn, event) = (producer.begin().unwrap(), || Event::new("kept").id("e"));
+    txn.append_event("t", "a", 1, event()).unwrap();
+    txn.commit().unwrap();
+    assert_eq!(
+        client.append_event("t", "a", 1, event()).unwrap().version,
+        1
+    );
+    let reused = client.append_event("t", "a", 2, event()).unwrap_err();
+    assert_eq!(
+        (reused.code(), version(&mut wire, "a")),
+        (Some(conflict), 1)
+    );
+}

@@ -28,6 +28,7 @@ fn record<'a>(fields: Fields<'_, 'a>, version: u64) -> Result<Record<'a>, TypedE
         payload: fields.required_bytes("message")?,
         event_type: bytes("event_type"),
         metadata: bytes("metadata"),
+        event_id: fields.text("event_id")?.unwrap_or_default().as_bytes(),
         schema_version: fields.optional("schema_version")?.unwrap_or(1),
         aggregate_version: version,
         ..Record::default()
@@ -62,6 +63,11 @@ impl Target {
         record: &Record<'_>,
         producer: Producer<Box<str>>,
     ) -> Result<NewBatch, TypedError> {
+        let payload_digest = (!record.event_id.is_empty()).then(|| hex_digest(record.payload));
+        let record = &Record {
+            payload_digest: payload_digest.as_deref().unwrap_or_default().as_bytes(),
+            ..*record
+        };
         let options = publish::limits(&self.call);
         let stored = transcode::store_record(record, &options)?.batches.remove(0);
         let identity = (!record.event_id.is_empty()).then(|| identity(record));
@@ -103,9 +109,6 @@ pub(super) async fn append(
         epoch: fields.optional("epoch")?.unwrap_or(0),
         sequence: fields.optional("seqNum")?.unwrap_or(0),
     };
-    record.event_id = fields.text("event_id")?.unwrap_or_default().as_bytes();
-    let payload_digest = (!record.event_id.is_empty()).then(|| hex_digest(record.payload));
-    record.payload_digest = payload_digest.as_deref().unwrap_or_default().as_bytes();
     let producer = match record.producer {
         v2::Producer { id: "", .. } => Producer::Anonymous,
         named => Producer::Named {
@@ -153,7 +156,7 @@ pub(super) fn in_transaction(
         transactions::sequence(fields)?,
     );
     let target = Target::new(call, fields, "key", Operation::Write)?;
-    // Such an event would lack the id that a proof needs.
+    // Such an event would lack the producer's sequence that such a topic checks.
     if target.topic.settings.aggregate_replay {
         return Err(Error::from(StreamError::AppendOnly).into());
     }
