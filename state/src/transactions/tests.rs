@@ -7,7 +7,7 @@ use crate::entry::{Change, Entry, Records};
 use crate::partitions::Order;
 use crate::producers::Producer;
 use crate::settings::Settings;
-use crate::streams::Event;
+use crate::streams::{Event, RESERVED_EVENTS_MAX};
 use crate::{LaneState, PartitionId};
 
 const PARTITION: PartitionId = PartitionId(1);
@@ -221,4 +221,125 @@ fn a_close_frees_the_streams_of_a_transaction_whose_enlistment_was_lost() {
         assert_eq!(state.streams().reservation(PARTITION, 7), None);
         assert_eq!(state.take_final_events().len(), events);
     }
+}
+
+#[track_caller]
+fn assert_limited<T: std::fmt::Debug>(result: Result<T, Error>, expected: usize) {
+    let is_limited =
+        matches!(result, Err(Error::LimitExceeded { maximum, .. }) if maximum == expected as u64);
+    assert!(is_limited, "{result:?}");
+}
+
+fn initialised(state: &mut LaneState, number: u64) -> Transactor {
+    let id = format!("x{number}");
+    let (producer, epoch) = init(state, &id, number << 2);
+    Transactor {
+        id: id.into(),
+        producer,
+        epoch,
+    }
+}
+
+fn begun(state: &mut LaneState, number: u64) -> Transactor {
+    let who = initialised(state, number);
+    let steps = state.transactions().plan_begin(&who, 1);
+    coordinate(state, &who.id, steps);
+    who
+}
+
+fn finish(state: &mut LaneState, who: &Transactor) {
+    coordinate(
+        state,
+        &who.id,
+        Ok(vec![CoordinatorStep::Finish(Tally::default())]),
+    );
+}
+
+#[test]
+fn no_transaction_begins_at_the_limit_of_open_ones_until_another_has_finished() {
+    let mut state = lane();
+    let open = Vec::from_iter((0..16_384).map(|number| begun(&mut state, number)));
+    let late = initialised(&mut state, 16_384);
+    assert_limited(state.transactions().plan_begin(&late, 1), open.len());
+    let steps = state.transactions().plan_end(&open[0], Decision::Abort);
+    coordinate(&mut state, &open[0].id, steps);
+    assert_limited(
+        state.transactions().plan_add(&late, &[], Some(1)),
+        open.len(),
+    );
+    finish(&mut state, &open[0]);
+    assert!(state.transactions().plan_begin(&late, 1).is_ok());
+}
+
+#[test]
+fn a_lane_enlists_nothing_past_its_bytes_of_open_transactions_until_one_closes() {
+    let (mut state, name) = (lane(), Arc::<str>::from("g".repeat(256)));
+    let added = vec![Participant::Group {
+        name,
+        lane: LaneId(0),
+    }];
+    // Each takes 1 KiB.
+    for producer in 0..16_384 {
+        assert_eq!(state.participants().check_room(&added, &[]), Ok(()));
+        let enlistment = Enlistment {
+            who: who(producer, 0),
+            number: 1,
+            coordinator: LaneId(0),
+        };
+        let step = ParticipantStep::Enlist(enlistment, added.clone());
+        apply(&mut state, Change::Participant { producer, step });
+    }
+    let mut state = restored(&state);
+    assert_limited(state.participants().check_room(&added, &[]), 16 << 20);
+    close(&mut state, 0, 1, 0, Decision::Abort);
+    assert_eq!(state.participants().check_room(&added, &[]), Ok(()));
+}
+
+#[test]
+fn no_event_is_reserved_at_the_limit_until_a_transaction_closes() {
+    let mut state = lane();
+    for stream in 0..RESERVED_EVENTS_MAX as u128 {
+        assert_eq!(state.streams().check_room(), Ok(()));
+        reserve(&mut state, stream.min(1) as i64, stream);
+    }
+    assert_limited(state.streams().check_room(), RESERVED_EVENTS_MAX);
+    close(&mut state, 0, 1, 0, Decision::Abort);
+    assert_eq!(state.streams().check_room(), Ok(()));
+}
+
+#[test]
+fn a_commit_that_was_decided_before_a_restart_can_only_be_finished() {
+    let mut state = lane();
+    let who = begun(&mut state, 1);
+    let participants = [Participant::Lane(LaneId(0))];
+    let steps = state.transactions().plan_add(&who, &participants, None);
+    coordinate(&mut state, &who.id, steps);
+    let offset = write(&mut state, who.producer, 1);
+    let steps = state.transactions().plan_end(&who, Decision::Commit);
+    coordinate(&mut state, &who.id, steps);
+
+    let mut state = restored(&state);
+    let (id, found) = state.transactions().unfinished().next().unwrap();
+    assert_eq!(
+        (id, found.phase),
+        (&who.id, Phase::Ending(Decision::Commit))
+    );
+    assert!(found.participants.iter().eq(&participants) && !found.is_overdue(i64::MAX));
+    assert_eq!(
+        state.transactions().plan_abort(&who.id),
+        Err(TxnError::Committing.into())
+    );
+    assert_eq!(state.fate_of(PARTITION, who.producer, offset), Fate::Open);
+
+    close(&mut state, who.producer, 1, offset, Decision::Commit);
+    finish(&mut state, &who);
+    assert_eq!(
+        state.fate_of(PARTITION, who.producer, offset),
+        Fate::Visible
+    );
+    assert_eq!(state.transactions().unfinished().count(), 0);
+    assert_eq!(
+        state.transactions().plan_end(&who, Decision::Commit),
+        Ok(Vec::new())
+    );
 }

@@ -127,12 +127,12 @@ fn a_recall_in_a_crowded_millisecond_wins_or_loses_for_good() {
 }
 
 #[test]
-fn each_timer_fires_once_through_kills_and_on_fewer_cores() {
-    let (mut broker, client) = start(Setup::new(), TopicOptions::new().partitions(4));
+fn each_timer_fires_once_through_kills_and_on_fewer_and_more_shards() {
+    let (mut broker, client) = start(Setup::new().shards(2), TopicOptions::new().partitions(4));
     let far = schedule(&client, (0..8).map(|n| (format!("far{n}"), YEAR)));
     assert!(client.recall(&far[0]).unwrap());
     let mut expected = BTreeSet::new();
-    for (round, cores) in [(0, 2), (1, 1), (2, 2)] {
+    for (round, cores) in [(0, 1), (1, 3), (2, 2)] {
         let timer = |n: u64| (format!("{round}-{n}"), Duration::from_millis(n % 700));
         let (timers, before) = (Vec::from_iter((0..1500).map(timer)), stored_count(&client));
         let handles = schedule(&client, timers.clone());
@@ -248,4 +248,32 @@ fn a_repair_gives_up_a_damaged_timer_and_keeps_the_others() {
     let _broker = setup.start();
     let recalls = handles.iter().map(|handle| client.recall(handle).ok());
     assert_eq!(Vec::from_iter(recalls), [Some(true), None, Some(true)]);
+}
+
+#[test]
+fn a_timer_that_is_due_while_the_store_is_full_fires_once_space_is_freed() {
+    let setup = Setup::new().shards(1).set("store.max_size", "32MiB");
+    let (broker, client) = start(setup, one_partition());
+    let mut wire = broker.client();
+    wire.create("big", 1);
+    // Some come due after the store has filled, however long that takes.
+    let timer = |n: u64| (n.to_string(), Duration::from_millis(200 * n));
+    let handles = schedule(&client, (0..1000).map(timer));
+    let big = Batch::of("big", 0, [noise(0, 64 << 10)]);
+    let mut waiting = 0;
+    eventually("a timer to wait for space", || {
+        let refused = std::iter::repeat_with(|| wire.try_publish(&big)).find_map(Result::err);
+        assert_eq!(refused.unwrap().code, "storage_full");
+        let asked_ms = now_ms();
+        waiting = stored_count(&client);
+        handles[waiting].due_ms + 300 < asked_ms
+    });
+
+    client.delete_topic("big").unwrap();
+    let fired = receive(&client, waiting + 1);
+    let values = Vec::from_iter(fired.iter().map(|(record, _)| value(record)));
+    assert_eq!(
+        values,
+        Vec::from_iter((0..fired.len()).map(|n| n.to_string()))
+    );
 }

@@ -128,7 +128,8 @@ impl<V: Venue> Teller<'_, V> {
             (&bank.journal, 0),
             (&bank.ledger, amount),
         ] {
-            written.push(self.write(who, topic, Leg { transfer, amount }).await?);
+            let leg = Leg { transfer, amount };
+            written.push((leg, self.write(who, topic, leg).await?));
         }
         self.send_offset(who, transfer).await?;
         if world.one_in(25) {
@@ -163,17 +164,31 @@ impl<V: Venue> Teller<'_, V> {
         }
         world.count("bank: commits", 1);
         set_status(Status::Committed);
-        if let Ok(page) = bank
-            .read(self.venue, written[0], Isolation::Uncommitted)
-            .await
-        {
-            let fate = page.batches.first().map(|stored| stored.fate);
-            ensure!(
-                fate == Some(Fate::Visible),
-                "transfer {transfer} is committed, and is read as {fate:?}"
-            );
+        for (leg, at) in written {
+            self.check_stored(leg, at).await;
         }
         Ok(())
+    }
+
+    /// The offset that was acknowledged for a committed leg holds that leg.
+    async fn check_stored(&self, leg: Leg, at: (Placement, u64)) {
+        let bank = self.bank;
+        let Ok(page) = bank.read(self.venue, at, Isolation::Uncommitted).await else {
+            return;
+        };
+        let found = page.batches.first().and_then(|stored| {
+            let records = stored.batch().records(1 << 20).unwrap();
+            let record = records.iter().flatten().find(|it| it.offset == at.1)?;
+            Some((record.value.map(<[u8]>::to_vec), stored.fate))
+        });
+        let found = found.map(|(value, fate)| (value.as_deref().map(Leg::decode), fate));
+        let later = &bank.transfers.borrow()[leg.transfer as usize + 1..];
+        let may_be_compacted =
+            bank.journal.partitions.contains(&at.0) && later.iter().any(|(id, _)| *id == self.id);
+        ensure!(
+            found == Some((Some(leg), Fate::Visible)) || (found.is_none() && may_be_compacted),
+            "{leg:?} is committed at {at:?}, and is read as {found:?}"
+        );
     }
 
     /// Returns where the record went.
