@@ -45,7 +45,7 @@ pub struct Matches {
     pub matches: Vec<Match>,
     /// For [`FindOptions::cursor`], unless the search is over. Even an empty page may have one.
     pub cursor: Option<String>,
-    /// Whether a partition holds too many records back for all of them to be searched.
+    /// Always false: the cursor goes through every held record.
     pub omits_held: bool,
 }
 
@@ -89,7 +89,7 @@ impl Client {
         Ok(Matches {
             matches,
             cursor: reply.cursor,
-            omits_held: reply.omits_held,
+            omits_held: false,
         })
     }
 }

@@ -1,45 +1,20 @@
 //! The matches among a partition's timers and half messages, which no index finds by key.
 
 use millrace_state::Error;
-use millrace_wire::batch::Batch;
-use millrace_wire::v2::extension::{FindMatch, HalfHandle, HeldMatch, TimerHandle};
+use millrace_wire::v2::extension::{FindMatch, FindPosition, HalfHandle, HeldMatch, TimerHandle};
 
 use super::{Hit, SearchPartition};
-use crate::lane::{FoundHeld, HeldState, Lane, damaged};
-
-/// The most held matches of one partition. Each page searches again from the first.
-const MATCHES_MAX: usize = 1024;
-/// A held record counts as reading this much.
-const HELD_EFFORT_BYTES: usize = 1024;
+use crate::lane::{FoundHeld, HeldState, Lane};
 
 impl SearchPartition {
-    /// Moves the cursor on to the log, unless the page fills up first.
-    pub(super) async fn search_held(&mut self, lane: &Lane) -> Result<(), Error> {
-        let count = {
-            let state = lane.state();
-            let schedule = state.held().timers.schedule(self.partition);
-            let halves = state.held().halves.starting_at((self.partition, 0));
-            let halves = halves.take_while(|(id, _)| id.0 == self.partition).count();
-            halves + schedule.map_or(0, |schedule| schedule.pending as usize)
-        };
-        self.room.spend(count.saturating_mul(HELD_EFFORT_BYTES));
-        let (found, is_all) = lane
-            .find_held(self.partition, &self.query.key, MATCHES_MAX)
-            .await?;
-        for found in found.into_iter().skip(self.cursor.position as usize) {
-            if self.room.matches == 0 || self.room.bytes == 0 {
-                return Ok(());
-            }
-            self.cursor.position += 1;
-            let batch = Batch::parse(&found.batch).map_err(damaged)?;
-            if (batch.records_in(batch.body()).flatten()).any(|record| self.query.matches(&record))
-            {
-                self.take_held(found);
-            }
+    /// Moves the cursor on until the room is spent. Returns whether it has reached the log.
+    pub(super) async fn search_held(&mut self, lane: &Lane) -> Result<bool, Error> {
+        let position = &mut self.cursor.position;
+        let found = lane.find_held(self.partition, &self.query, position, &mut self.room);
+        for found in found.await? {
+            self.take_held(found);
         }
-        self.omits_held |= !is_all;
-        (self.cursor.is_in_log, self.cursor.position) = (true, 0);
-        Ok(())
+        Ok(matches!(self.cursor.position, FindPosition::Log(_)))
     }
 
     fn take_held(&mut self, FoundHeld { id, state, batch }: FoundHeld) {
@@ -67,8 +42,6 @@ impl SearchPartition {
                 .to_string(),
             },
         };
-        self.room.matches -= 1;
-        self.room.bytes = self.room.bytes.saturating_sub(batch.len());
         let description = FindMatch {
             partition,
             groups: Vec::new(),

@@ -33,19 +33,30 @@ pub(crate) struct Query {
 
 /// What a page still has room for.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-struct Room {
+pub(crate) struct Room {
     matches: usize,
     bytes: usize,
     effort_bytes: usize,
 }
 
 impl Room {
-    fn is_spent(&self) -> bool {
-        self.matches == 0 || self.bytes == 0 || self.effort_bytes == 0
+    /// Whether it takes no further match.
+    pub fn is_full(&self) -> bool {
+        self.matches == 0 || self.bytes == 0
     }
 
-    fn spend(&mut self, effort_bytes: usize) {
+    pub fn is_spent(&self) -> bool {
+        self.is_full() || self.effort_bytes == 0
+    }
+
+    pub fn spend(&mut self, effort_bytes: usize) {
         self.effort_bytes = self.effort_bytes.saturating_sub(effort_bytes);
+    }
+
+    /// Counts a match of this size.
+    pub fn take(&mut self, bytes: usize) {
+        self.matches = self.matches.saturating_sub(1);
+        self.bytes = self.bytes.saturating_sub(bytes);
     }
 }
 
@@ -63,7 +74,6 @@ pub(crate) struct Page {
     pub hits: Vec<Hit>,
     /// Where to go on, unless the end was reached.
     pub cursor: Option<FindCursor>,
-    pub omits_held: bool,
 }
 
 impl Shard {
@@ -80,7 +90,7 @@ impl Shard {
             bytes: PAGE_BYTES_MAX,
             effort_bytes: EFFORT_BYTES_MAX,
         };
-        let (mut hits, mut omits_held) = (Vec::new(), false);
+        let mut hits = Vec::new();
         while cursor.partition <= last && !room.is_spent() {
             let place = topic.partition(cursor.partition.into())?;
             let call = SearchPartition {
@@ -90,18 +100,16 @@ impl Shard {
                 cursor,
                 room,
                 hits: Vec::new(),
-                omits_held,
             };
             let searched = self.ask(place.lane, call).await?;
             hits.extend(searched.hits);
-            (cursor, room, omits_held) = (searched.cursor, searched.room, searched.omits_held);
+            (cursor, room) = (searched.cursor, searched.room);
             room.spend(PARTITION_EFFORT_BYTES);
         }
         self.add_consumer_groups(topic, &mut hits).await?;
         Ok(Page {
             hits,
             cursor: (cursor.partition <= last).then_some(cursor),
-            omits_held,
         })
     }
 }

@@ -9,7 +9,7 @@ use millrace_io::{Find, KeyRow};
 use millrace_state::entry::Entry;
 use millrace_state::{Error, LaneId, PartitionId};
 use millrace_wire::batch::{self, Batch, BatchBuilder, Record};
-use millrace_wire::v2::extension::{FindCursor, FindMatch};
+use millrace_wire::v2::extension::{FindCursor, FindMatch, FindPosition};
 use serde::{Deserialize, Serialize};
 
 use super::standing::add_queue_groups;
@@ -35,7 +35,6 @@ pub(crate) struct SearchPartition {
     pub(super) cursor: FindCursor,
     pub(super) room: Room,
     pub(super) hits: Vec<Hit>,
-    pub(super) omits_held: bool,
 }
 
 impl Call for SearchPartition {
@@ -46,10 +45,7 @@ impl Call for SearchPartition {
         let catalog = shard.catalog();
         shard.answer_confirmed(lane, responder, async move |lane| {
             lane.counters.key_searches.add(1);
-            if !self.cursor.is_in_log {
-                self.search_held(lane).await?;
-            }
-            if self.cursor.is_in_log && self.search_log(lane).await? {
+            if self.search_held(lane).await? && self.search_log(lane).await? {
                 self.cursor = FindCursor {
                     partition: self.cursor.partition.saturating_add(1),
                     ..FindCursor::default()
@@ -68,7 +64,7 @@ impl Query {
         (self.from_ms..=self.to_ms).contains(&timestamp_ms)
     }
 
-    pub(super) fn matches(&self, record: &Record<'_>) -> bool {
+    pub fn matches(&self, record: &Record<'_>) -> bool {
         record.key == Some(&self.key) && self.covers(record.timestamp)
     }
 }
@@ -80,11 +76,11 @@ impl SearchPartition {
         loop {
             let partition = *lane.state().partitions().get(self.partition)?;
             self.pass(partition.extent.start);
-            if self.cursor.position >= end || self.room.is_spent() {
-                return Ok(self.cursor.position >= end);
+            if self.offset() >= end || self.room.is_spent() {
+                return Ok(self.offset() >= end);
             }
             let indexed_from = partition.indexed_from.unwrap_or(u64::MAX);
-            let (entries, covered) = match self.cursor.position >= indexed_from {
+            let (entries, covered) = match self.offset() >= indexed_from {
                 true => self.look_up(lane, end).await?,
                 false => self.scan(lane, end).await?,
             };
@@ -99,8 +95,16 @@ impl SearchPartition {
         }
     }
 
+    /// The first offset that has not been searched.
+    fn offset(&self) -> u64 {
+        match self.cursor.position {
+            FindPosition::Log(offset) => offset,
+            _ => 0,
+        }
+    }
+
     fn pass(&mut self, offset: u64) {
-        self.cursor.position = self.cursor.position.max(offset);
+        self.cursor.position = FindPosition::Log(self.offset().max(offset));
     }
 
     /// The next entries that the index names, and the offset up to which no other has a match.
@@ -108,7 +112,7 @@ impl SearchPartition {
         let (stream, key) = (self.partition.0, keys::record_key(&self.query.key));
         let rows = lane
             .log()
-            .key_rows(stream, key, self.cursor.position..=end - 1, STEP_ROWS);
+            .key_rows(stream, key, self.offset()..=end - 1, STEP_ROWS);
         let rows = rows.await.map_err(damaged)?;
         self.room.spend(rows.len() * ROW_EFFORT_BYTES);
         let in_range = rows
@@ -124,7 +128,7 @@ impl SearchPartition {
 
     /// The same, by reading on from the first entry that is late enough.
     async fn scan(&mut self, lane: &Lane, end: u64) -> Result<(Vec<Bytes>, u64), Error> {
-        let (stream, mut from) = (self.partition.0, self.cursor.position);
+        let (stream, mut from) = (self.partition.0, self.offset());
         if self.query.from_ms > i64::MIN {
             let found = lane
                 .log()
@@ -148,12 +152,12 @@ impl SearchPartition {
             let mut is_committed = !batch.is_transactional();
             for record in records.iter() {
                 let record = record.map_err(damaged)?;
-                if record.offset >= self.cursor.position && self.query.matches(&record) {
+                if record.offset >= self.offset() && self.query.matches(&record) {
                     is_committed =
                         is_committed || lane.is_committed(self.partition, data.clone()).await?;
                     if !is_committed {
                         break;
-                    } else if self.room.matches == 0 || self.room.bytes == 0 {
+                    } else if self.room.is_full() {
                         return Ok(false);
                     }
                     self.take(&record);
@@ -177,8 +181,7 @@ impl SearchPartition {
         );
         let mut batch = builder.finish();
         batch::set_base_offset(&mut batch, record.offset);
-        self.room.matches -= 1;
-        self.room.bytes = self.room.bytes.saturating_sub(batch.len());
+        self.room.take(batch.len());
         self.hits.push(Hit {
             description: FindMatch {
                 partition: self.cursor.partition,

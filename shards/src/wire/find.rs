@@ -54,21 +54,14 @@ pub(super) fn find(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
         };
         let (needs, topics) = (call.command.permissions(), std::slice::from_ref(&topic));
         let (permit, found) = call.session.read(needs, topics, search).await?;
-        let Page {
-            hits,
-            cursor,
-            omits_held,
-        } = found.map_err(|error| Refusal::from_lane(shard, &topic.name, error))?;
+        let Page { hits, cursor } =
+            found.map_err(|error| Refusal::from_lane(shard, &topic.name, error))?;
         let (matches, batches): (_, Vec<_>) = hits
             .into_iter()
             .map(|hit| (hit.description, hit.batch))
             .unzip();
         let cursor = cursor.map(|cursor| cursor.to_string());
-        let mut reply = call.json(&serde_json::json!(FindReply {
-            matches,
-            cursor,
-            omits_held
-        }));
+        let mut reply = call.json(&serde_json::json!(FindReply { matches, cursor }));
         call.frame(&mut reply.bytes, Status::Ok, |out| {
             batches
                 .iter()

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, UNIX_EPOCH};
 
-use millrace_client::{ProducerConfig, Record, TimerHandle, TopicOptions};
+use millrace_client::{FindOptions, ProducerConfig, Record, TimerHandle, TopicOptions};
 use millrace_wire::batch::BatchBuilder;
 use millrace_wire::v2::extension::{DELAY_HEADER, PublishRecords, decode_publish_reply};
 use millrace_wire::v2::{Acks, Command, Producer};
@@ -276,4 +276,43 @@ fn a_timer_that_is_due_while_the_store_is_full_fires_once_space_is_freed() {
         values,
         Vec::from_iter((0..fired.len()).map(|n| n.to_string()))
     );
+}
+
+#[test]
+fn a_search_pages_through_every_timer_however_many_there_are() {
+    let (_broker, client) = start(Setup::new(), one_partition());
+    let producer = client.producer(ProducerConfig::default()).unwrap();
+    // Pairs share an entry, so that a page can end inside one.
+    let send = |n: u64| {
+        let key = match n {
+            ..1200 => "many",
+            19_999 => "last",
+            _ => "other",
+        };
+        let delay = YEAR + Duration::from_millis(n / 2);
+        producer
+            .send("t", Record::new("v").key(key).delay(delay))
+            .unwrap()
+    };
+    let deliveries = Vec::from_iter((0..20_000).map(send)).into_iter();
+    let handles = Vec::from_iter(deliveries.map(|one| one.wait().unwrap().timer.unwrap()));
+    let search = |key: &str, cursor: Option<&str>| {
+        let (mut options, mut found, mut pages) = (FindOptions::default(), Vec::new(), 0);
+        (options.records_max, options.cursor) = (Some(255), cursor.map(Into::into));
+        while pages == 0 || options.cursor.is_some() {
+            let page = client.find("t", key.as_bytes(), &options).unwrap();
+            let held = page.matches.into_iter().map(|one| one.held.unwrap());
+            found.extend(held.map(|held| held.handle.parse::<TimerHandle>().unwrap()));
+            (options.cursor, pages) = (page.cursor, pages + 1);
+        }
+        (found, pages)
+    };
+    let mut many = handles[..1200].to_vec();
+    for at in [511, 255] {
+        assert!(client.recall(&many.remove(at)).unwrap());
+    }
+    assert_eq!(search("many", None).0, many);
+    assert_eq!(search("last", None), (handles[19_999..].to_vec(), 2));
+    let beyond = format!("0t{}.{}", i64::MAX, u64::MAX);
+    assert_eq!(search("last", Some(&beyond)), (Vec::new(), 1));
 }

@@ -4,18 +4,17 @@ use futures_lite::future::yield_now;
 use millrace_state::held::Slot;
 use millrace_state::{Error, PartitionId};
 use millrace_wire::batch::{Batch, BatchBuilder, Record};
+use millrace_wire::v2::extension::FindPosition;
 use serde::{Deserialize, Serialize};
 
 use super::{body_of, keys};
+use crate::find::{Query, Room};
 use crate::inflate::STORED_BYTES_MAX;
 use crate::lane::{Lane, damaged};
 
-/// One search reads about this much.
-const SCAN_BYTES_MAX: usize = 64 << 20;
 /// What reading an entry costs however small it is, since timers lie scattered.
 const ENTRY_COST_BYTES: usize = 1024;
 const SLICE_BYTES: usize = 256 << 10;
-const FOUND_BYTES_MAX: usize = 1 << 20;
 
 /// Why a record has no offset yet.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,121 +34,124 @@ pub struct FoundHeld {
 }
 
 struct Search<'a> {
-    key: &'a [u8],
-    count_max: usize,
+    partition: PartitionId,
+    query: &'a Query,
+    room: &'a mut Room,
     found: Vec<FoundHeld>,
-    read_bytes: usize,
-    found_bytes: usize,
-    is_cut_short: bool,
 }
 
 impl Search<'_> {
-    /// Whether it may read more. Asking says that there is more to read.
-    fn goes_on(&mut self) -> bool {
-        self.is_cut_short |= self.read_bytes >= SCAN_BYTES_MAX;
-        !self.is_cut_short
-    }
-
-    fn offer(&mut self, record: Record<'_>, id: u64, state: HeldState) {
-        if record.key != Some(self.key) {
-            return;
-        }
-        self.is_cut_short |=
-            self.found.len() >= self.count_max || self.found_bytes >= FOUND_BYTES_MAX;
-        if !self.is_cut_short {
-            let mut batch = BatchBuilder::new();
-            batch.push_with(record.timestamp, record.key, record.value, record.headers);
-            let batch = batch.finish();
-            self.found_bytes += batch.len();
-            self.found.push(FoundHeld { id, state, batch });
-        }
+    fn take(&mut self, record: Record<'_>, id: u64, state: HeldState) {
+        let mut batch = BatchBuilder::new();
+        batch.push_with(record.timestamp, record.key, record.value, record.headers);
+        let batch = batch.finish();
+        self.room.take(batch.len());
+        self.found.push(FoundHeld { id, state, batch });
     }
 }
 
 impl Lane {
-    /// Up to `count_max` of a partition's held records that have `key`: its half messages, then
-    /// its timers, soonest first. Also returns whether that is all of them.
-    pub async fn find_held(
+    /// The matches among a partition's half messages, and then its timers, soonest first. It moves
+    /// `position` on until `room` is spent or the log is reached.
+    pub(crate) async fn find_held(
         &self,
         partition: PartitionId,
-        key: &[u8],
-        count_max: usize,
-    ) -> Result<(Vec<FoundHeld>, bool), Error> {
+        query: &Query,
+        position: &mut FindPosition,
+        room: &mut Room,
+    ) -> Result<Vec<FoundHeld>, Error> {
         let mut search = Search {
-            key,
-            count_max,
+            partition,
+            query,
+            room,
             found: Vec::new(),
-            read_bytes: 0,
-            found_bytes: 0,
-            is_cut_short: false,
         };
-        self.search_halves(partition, &mut search).await?;
-        self.search_timers(partition, &mut search).await?;
-        Ok((search.found, !search.is_cut_short))
+        if let FindPosition::Half(id) = *position {
+            *position = self.search_halves(&mut search, id).await?;
+        }
+        if let FindPosition::Timer(due_ms, id) = *position {
+            *position = self.search_timers(&mut search, (due_ms, id)).await?;
+        }
+        Ok(search.found)
     }
 
+    /// Returns where to go on.
     async fn search_halves(
         &self,
-        partition: PartitionId,
         search: &mut Search<'_>,
-    ) -> Result<(), Error> {
+        first: u64,
+    ) -> Result<FindPosition, Error> {
         let (halves, now_ms) = (self.state().held().halves.clone(), self.host.wall_ms());
-        let own = halves.starting_at((partition, 0));
+        let partition = search.partition;
+        let own = halves.starting_at((partition, first));
         for (id, half) in own.take_while(|(id, _)| id.0 == partition) {
-            if !search.goes_on() {
-                break;
+            if search.room.is_spent() {
+                return Ok(FindPosition::Half(id.1));
             }
+            search.room.spend(ENTRY_COST_BYTES);
             let Some(body) = self.half_body(id).await? else {
                 continue;
             };
             let records = Batch::parse(&body).and_then(|batch| batch.records(STORED_BYTES_MAX));
             let records = records.map_err(damaged)?;
-            search.read_bytes += records.plain().len() + ENTRY_COST_BYTES;
-            for record in records.iter().flatten() {
+            search.room.spend(records.plain().len());
+            if let Some(record) = records.iter().flatten().find(|it| search.query.matches(it)) {
                 let is_parked = half.is_parked(now_ms);
-                search.offer(record, id.1, HeldState::Half { is_parked });
+                search.take(record, id.1, HeldState::Half { is_parked });
             }
         }
-        Ok(())
+        Ok(FindPosition::Timer(0, 0))
     }
 
+    /// Returns where to go on, which is never between a timer and its recall.
     async fn search_timers(
         &self,
-        partition: PartitionId,
         search: &mut Search<'_>,
-    ) -> Result<(), Error> {
+        first: (i64, u64),
+    ) -> Result<FindPosition, Error> {
+        let partition = search.partition;
         let schedule = self.state().held().timers.schedule(partition).cloned();
         let Some(schedule) = schedule.filter(|schedule| schedule.has_more()) else {
-            return Ok(());
+            return Ok(FindPosition::Log(0));
         };
+        let start = Slot::of_recall(first.0, first.1).max(schedule.fired.next());
         let last = keys::of_slot(partition, schedule.last);
-        let mut next = Some(keys::of_slot(partition, schedule.fired.next()));
+        let mut next = (start <= schedule.last).then(|| keys::of_slot(partition, start));
         let mut recalls = Vec::new();
-        while let Some(from) = next.filter(|_| search.goes_on()) {
+        while let Some(from) = next {
             let turn = self.disk_reads.reserve(1).await;
             let scanned = self.log().scan(from..=last, last, SLICE_BYTES).await;
             drop(turn);
             let scanned = scanned.map_err(damaged)?;
             for (key, data) in &scanned.entries {
                 let (slot, body) = (keys::slot_at(*key), body_of(data)?);
-                search.read_bytes += data.len() + ENTRY_COST_BYTES;
+                search.room.spend(data.len() + ENTRY_COST_BYTES);
                 if slot.is_recall() {
                     recalls.push(slot);
                     continue;
                 }
                 let (batch, due_ms) = (Batch::parse(&body).map_err(damaged)?, slot.due_ms());
-                let records = batch.records_in(batch.body()).flatten();
-                for (record, id) in records.zip(slot.ids(batch.count())) {
-                    let recall = Slot::of_recall(due_ms, id);
-                    if schedule.is_accepted(id) && recalls.binary_search(&recall).is_err() {
-                        search.offer(record, id, HeldState::Scheduled { due_ms });
+                let (records, ids) = (batch.records_in(batch.body()), slot.ids(batch.count()));
+                for (record, id) in records.flatten().zip(ids.clone()) {
+                    if (due_ms, id) >= first
+                        && search.query.matches(&record)
+                        && schedule.is_accepted(id)
+                        && recalls.binary_search(&Slot::of_recall(due_ms, id)).is_err()
+                    {
+                        if search.room.is_full() {
+                            return Ok(FindPosition::Timer(due_ms, id));
+                        }
+                        search.take(record, id, HeldState::Scheduled { due_ms });
                     }
                 }
                 recalls.clear();
+                if search.room.is_spent() {
+                    return Ok(FindPosition::Timer(due_ms, ids.end));
+                }
             }
             next = scanned.next;
             yield_now().await;
         }
-        Ok(())
+        Ok(FindPosition::Log(0))
     }
 }

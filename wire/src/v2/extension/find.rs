@@ -12,17 +12,36 @@ use serde::{Deserialize, Serialize};
 pub struct FindCursor {
     /// The partition's number.
     pub partition: u32,
-    /// Whether its held records have been searched. They come first, so that one which is released
-    /// meanwhile is met twice rather than never.
-    pub is_in_log: bool,
-    /// The first offset that has not been searched, or before that the held matches so far.
-    pub position: u64,
+    /// The first of its records that has not been searched.
+    pub position: FindPosition,
+}
+
+/// A place among a partition's records. The held ones come first, so that one which is released
+/// meanwhile is met twice rather than never.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FindPosition {
+    /// A half message's id.
+    Half(u64),
+    /// A timer's due time and id.
+    Timer(i64, u64),
+    /// An offset.
+    Log(u64),
+}
+
+impl Default for FindPosition {
+    fn default() -> Self {
+        Self::Half(0)
+    }
 }
 
 impl fmt::Display for FindCursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mark = if self.is_in_log { 'o' } else { 'h' };
-        write!(f, "{}{mark}{}", self.partition, self.position)
+        let partition = self.partition;
+        match self.position {
+            FindPosition::Half(id) => write!(f, "{partition}h{id}"),
+            FindPosition::Timer(due_ms, id) => write!(f, "{partition}t{due_ms}.{id}"),
+            FindPosition::Log(offset) => write!(f, "{partition}o{offset}"),
+        }
     }
 }
 
@@ -30,11 +49,18 @@ impl FromStr for FindCursor {
     type Err = ();
 
     fn from_str(text: &str) -> Result<Self, ()> {
-        let (partition, position) = text.split_once(['h', 'o']).ok_or(())?;
+        let (partition, rest) = text.split_once(['h', 't', 'o']).ok_or(())?;
+        let position = match text.as_bytes()[partition.len()] {
+            b'h' => FindPosition::Half(rest.parse().map_err(drop)?),
+            b'o' => FindPosition::Log(rest.parse().map_err(drop)?),
+            _ => {
+                let (due_ms, id) = rest.split_once('.').ok_or(())?;
+                FindPosition::Timer(due_ms.parse().map_err(drop)?, id.parse().map_err(drop)?)
+            }
+        };
         Ok(Self {
             partition: partition.parse().map_err(drop)?,
-            is_in_log: text.contains('o'),
-            position: position.parse().map_err(drop)?,
+            position,
         })
     }
 }
@@ -46,8 +72,6 @@ pub struct FindReply {
     pub matches: Vec<FindMatch>,
     /// Set unless the search is over. A page may be empty and still have one.
     pub cursor: Option<String>,
-    /// Whether a partition holds too many records back for all of them to be searched.
-    pub omits_held: bool,
 }
 
 /// What is known of a match beside its record.

@@ -19,7 +19,7 @@ pub use fetch::{
     FETCH_PARTITIONS_MAX, FetchPosition, FetchRecords, FetchReplyWriter, FetchedData,
     FetchedPartition, FilterText, LogRange, decode_fetch_reply,
 };
-pub use find::{FindCursor, FindMatch, FindReply, HeldMatch, Standing};
+pub use find::{FindCursor, FindMatch, FindPosition, FindReply, HeldMatch, Standing};
 pub use group::{GroupDescription, MemberDescription, PositionDescription, ResetTarget};
 pub use half::{HalfCheck, HalfDescription, HalfPage};
 pub use publish::{PublishRecords, decode_publish_reply, encode_publish_reply};
