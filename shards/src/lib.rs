@@ -30,6 +30,8 @@ mod deferred;
 mod events;
 mod fetch;
 mod find;
+#[doc(hidden)]
+pub mod fuzzing;
 mod groups;
 mod inflate;
 mod kafka;

@@ -87,7 +87,7 @@ pub(super) fn to_peer(message: &Message) -> Option<(RaftHead, Vec<Bytes>)> {
 
 /// `None` for a message that no sound peer sends, on which raft-rs might panic.
 /// `Behind` becomes an append at index 0, to which a follower answers with its commit index.
-pub(super) fn from_peer(head: &RaftHead, mut data: Bytes, last_index: u64) -> Option<Message> {
+pub(crate) fn from_peer(head: &RaftHead, mut data: Bytes, last_index: u64) -> Option<Message> {
     let numbers = [head.term, head.index, head.commit, head.reject_hint];
     let is_sound = head.term > 0
         && head.from != head.to

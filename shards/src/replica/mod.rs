@@ -26,6 +26,7 @@ use millrace_io::{ImportError, Log, LogOptions, OpenError, Place, Room};
 use millrace_state::{Error, LaneId, Outcome, ReplicaId};
 use raft::eraftpb;
 
+pub(crate) use convert::from_peer;
 use driver::Driver;
 pub(crate) use elections::TICK;
 pub use group::Membership;

@@ -3,7 +3,7 @@
 
 mod core;
 mod listen;
-mod peers;
+pub(crate) mod peers;
 mod shutdown;
 
 use std::io;

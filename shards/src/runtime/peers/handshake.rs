@@ -17,7 +17,7 @@ use std::io;
 use std::ops::RangeInclusive;
 
 use bytes::{Buf, BufMut};
-use futures_lite::{AsyncReadExt, AsyncWriteExt};
+use futures_lite::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use futures_rustls::TlsStream;
 use futures_rustls::pki_types::ServerName;
 use futures_rustls::rustls::ConnectionCommon;
@@ -79,7 +79,7 @@ impl Greeting {
     }
 
     /// Reads no byte past the greeting.
-    pub async fn read(stream: &mut TcpStream) -> Result<Self, Fault> {
+    pub async fn read(stream: &mut (impl AsyncRead + Unpin)) -> Result<Self, Fault> {
         let mut magic = [0; MAGIC.len()];
         stream.read_exact(&mut magic).await?;
         match &magic {
@@ -153,7 +153,7 @@ pub(super) async fn introduce(
             let name = name.map_err(|error| Fault::Tls(io::Error::other(error)))?;
             let stream = connector.connect(name, stream).await?;
             let session = session_secret(stream.get_ref().1)?;
-            (Pipe::encrypted(TlsStream::Client(stream)), session)
+            (Pipe::layered(TlsStream::Client(stream)), session)
         }
     };
     let (key, signed) = (&peers.credentials.key, |role| {
@@ -181,7 +181,7 @@ pub(super) async fn admit(
         Some((_, acceptor)) => {
             let stream = acceptor.accept(stream).await?;
             let session = session_secret(stream.get_ref().1)?;
-            (Pipe::encrypted(TlsStream::Server(stream)), session)
+            (Pipe::layered(TlsStream::Server(stream)), session)
         }
     };
     let (key, signed) = (&peers.credentials.key, |role| {

@@ -15,6 +15,7 @@
 
 mod credentials;
 mod fault;
+pub(crate) mod fuzzing;
 mod handshake;
 mod incoming;
 mod outgoing;

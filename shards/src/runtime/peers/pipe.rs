@@ -14,7 +14,6 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use crc_fast::{CrcAlgorithm::Crc32Iscsi, Digest};
 use futures_lite::future::yield_now;
 use futures_lite::{AsyncRead, AsyncWrite};
-use futures_rustls::TlsStream;
 use glommio::net::TcpStream;
 use rustix::buffer::spare_capacity;
 use rustix::net::RecvFlags;
@@ -46,7 +45,7 @@ impl Pipe {
         }
     }
 
-    pub fn encrypted(stream: TlsStream<TcpStream>) -> Self {
+    pub fn layered(stream: impl AsyncRead + AsyncWrite + Unpin + 'static) -> Self {
         Self {
             plain: None,
             stream: RefCell::new(Box::new(stream)),
