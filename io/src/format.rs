@@ -17,6 +17,11 @@ pub(crate) const FILE_HEADER_BYTES: usize = 56;
 pub(crate) const FLUSH_HEADER_BYTES: usize = 96;
 pub(crate) const ENTRY_HEADER_BYTES: usize = 25;
 pub(crate) const FRAME_HEADER_BYTES: usize = 8;
+/// Stored ids, indexes and offsets are below this, so that counting on from one cannot overflow.
+pub(crate) const NUMBER_MAX: u64 = u64::MAX / 2;
+/// No file is this large, so sums of sizes cannot overflow.
+pub(crate) const FILE_BYTES_MAX: u64 = 1 << 44;
+
 const FILE_MAGIC: &[u8; 8] = b"MILLRACE";
 const FLUSH_MAGIC: &[u8; 4] = b"FLSH";
 
@@ -30,6 +35,11 @@ pub(crate) fn crc32c_append(checksum: u32, more: &[u8]) -> u32 {
 /// Rounds up to whole blocks.
 pub(crate) fn padded(bytes: usize) -> usize {
     bytes.next_multiple_of(BLOCK_BYTES)
+}
+
+/// Whether a stored size or position is one at which direct I/O can start.
+pub(crate) fn is_block_boundary(bytes: u64) -> bool {
+    bytes.is_multiple_of(BLOCK) && bytes < FILE_BYTES_MAX
 }
 
 /// A byte of a segment. The log's own segments are written in the order of their ids.

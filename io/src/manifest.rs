@@ -15,7 +15,10 @@ use crate::api::HardState;
 use crate::dir::{Dir, Handle, Name};
 use crate::disk::Access;
 use crate::error::{DamageKind, JobError, OpenError, ReadError};
-use crate::format::{BLOCK, FILE_HEADER_BYTES, Link, Position, frame_header, padded, take_frame};
+use crate::format::{
+    BLOCK, FILE_BYTES_MAX, FILE_HEADER_BYTES, Link, NUMBER_MAX, Position, frame_header,
+    is_block_boundary, padded, take_frame,
+};
 use crate::index::keys::run::KeyRun;
 use crate::index::run::{Fence, Run};
 
@@ -199,6 +202,26 @@ impl Version {
 }
 
 impl Manifest {
+    /// What the rest of the log takes for granted. A checksum does not show it.
+    fn is_sound(&self) -> bool {
+        let is_sound_checkpoint = |each: &Checkpoint| {
+            let replay = each.replay.position.offset;
+            each.id < self.next_id
+                && each.bytes < FILE_BYTES_MAX
+                && each.index < NUMBER_MAX
+                && replay >= BLOCK
+                && is_block_boundary(replay)
+        };
+        let segments = (self.segments.iter()).map(|it| (it.id.max(it.file), it.bytes.get()));
+        let mut files = segments.chain(self.runs.iter().chain(&self.key_runs).copied());
+        self.next_id.max(self.indexed_index) < NUMBER_MAX
+            && files.all(|(id, bytes)| id < self.next_id && is_block_boundary(bytes))
+            && self.segments.is_sorted_by(|a, b| a.id < b.id)
+            && !self.checkpoints.is_empty()
+            && self.checkpoints.iter().all(is_sound_checkpoint)
+            && (self.checkpoints).is_sorted_by_key(|each| each.replay.position.segment)
+    }
+
     /// Every file that it lists.
     pub fn names(&self) -> Vec<Name> {
         let segments = self.segments.iter().map(|segment| segment.name());
@@ -219,7 +242,7 @@ impl Manifest {
         let sequence = dir.check_header(name, None, &bytes)?.id;
         let manifest = take_frame(sequence, &mut &bytes[FILE_HEADER_BYTES..])
             .and_then(|payload| postcard::from_bytes::<Self>(payload).ok())
-            .filter(|manifest| !manifest.checkpoints.is_empty())
+            .filter(Self::is_sound)
             .ok_or_else(|| dir.damage(name, FILE_HEADER_BYTES as u64, DamageKind::Contents))?;
         Ok((sequence, manifest))
     }

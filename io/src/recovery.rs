@@ -13,7 +13,7 @@ use crate::checkpoint;
 use crate::dir::{Dir, Name};
 use crate::disk::{Access, BLOCK_BYTES};
 use crate::error::{DamageKind, OpenError};
-use crate::format::{BLOCK, FlushHeader, Link, Position};
+use crate::format::{BLOCK, FlushHeader, Link, NUMBER_MAX, Position};
 use crate::host::Host;
 use crate::index::Item;
 use crate::index::cursor::BlockCache;
@@ -357,6 +357,11 @@ impl<'a> Replay<'a> {
                 && header.start.previous == self.end.previous
                 && let Some(entries) = scanner.entries(&header).await?
             {
+                let indexes = entries.iter().map(|(_, entry)| entry.index);
+                if !indexes.chain([NUMBER_MAX]).is_sorted_by(|a, b| a < b) {
+                    let name = open.segment.name();
+                    return Err((self.setting.dir.damage(name, offset, DamageKind::Flush)).into());
+                }
                 self.take(&header, entries);
                 self.apply_through(header.hard_state.commit, segments)?;
                 offset = self.end.position.offset;
@@ -414,6 +419,10 @@ impl<'a> Replay<'a> {
                     cause,
                 })?;
             if let Some(place) = place.filter(|_| entry.index > self.indexed_index) {
+                if !self.recent.admits(&place) {
+                    let (dir, name) = (&self.setting.dir, open.segment.name());
+                    return Err(dir.damage(name, position.offset, DamageKind::Flush).into());
+                }
                 self.recent.insert(
                     Item {
                         place,

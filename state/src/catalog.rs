@@ -140,6 +140,15 @@ pub(crate) struct Counters {
     pub(crate) loads: Vec<u32>,
 }
 
+impl Counters {
+    /// Only bad bytes take one so high that counting on could overflow.
+    fn check(&self) -> Result<(), DecodeError> {
+        let ids = self.topic_id_max.0.max(self.partition_id_max.0);
+        let is_sound = ids.max(self.order_sequence).max(self.version) < u64::MAX / 2;
+        is_sound.then_some(()).ok_or(DecodeError::Contradiction)
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 enum Row {
     Counters(Counters),
@@ -248,6 +257,7 @@ impl Catalog {
 
     /// Folds in the next entry.
     pub fn apply(&mut self, entry: CatalogEntry) -> Result<(), DecodeError> {
+        self.counters.check()?;
         self.counters.version += 1;
         match entry {
             CatalogEntry::Cluster(cluster) => {

@@ -15,6 +15,9 @@ pub enum DecodeError {
     Unknown(#[from] postcard::Error),
     #[error("stored topic settings are not understood, perhaps from a newer Millrace: {0}")]
     Settings(#[from] crate::Error),
+    /// Each could be read, but no broker writes them together.
+    #[error("checkpoint rows contradict each other")]
+    Contradiction,
 }
 
 pub(crate) fn append(value: &impl Serialize, buffer: Vec<u8>) -> Vec<u8> {

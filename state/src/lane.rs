@@ -381,9 +381,9 @@ impl LaneState {
                 Row::Producer(pair, history) => self.producers.insert(pair, history),
                 Row::KafkaGroup(row) => self.kafka_groups.restore(row),
                 Row::Group(name, group) => self.groups.put(&name, group),
-                Row::Queue(row) => self.queues.restore(row),
+                Row::Queue(row) => self.queues.restore(row)?,
                 Row::Transaction(row) => {
-                    row.restore(&mut self.transactions, &mut self.participants)
+                    row.restore(&mut self.transactions, &mut self.participants)?;
                 }
                 Row::Streams(row) => self.streams.restore(row),
                 Row::Offsets(row) => self.offsets.restore(row),

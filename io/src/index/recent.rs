@@ -10,8 +10,8 @@ use std::ops::RangeInclusive;
 use bytes::Bytes;
 
 use super::{Item, Key};
-use crate::api::{Liveness, UNORDERED_STREAMS};
-use crate::format::Position;
+use crate::api::{Liveness, Place, UNORDERED_STREAMS};
+use crate::format::{NUMBER_MAX, Position};
 
 /// What caching an entry costs beyond its data.
 const CACHED_OVERHEAD_BYTES: usize = 128;
@@ -57,6 +57,14 @@ impl Recent {
             cache_bytes_max,
             unread_bytes: Cell::new(0),
         }
+    }
+
+    /// Whether an item at this place may be inserted next.
+    pub fn admits(&self, place: &Place) -> bool {
+        place.stream.max(place.last_offset) < NUMBER_MAX
+            && self
+                .items_from((place.stream, place.last_offset))
+                .is_empty()
     }
 
     /// Indexes an entry, and caches its data if given.

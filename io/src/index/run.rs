@@ -8,11 +8,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Item, Key};
-use crate::api::{Liveness, Place, SIDE_STREAMS};
+use crate::api::{ENTRY_BYTES_MAX, Liveness, Place, SIDE_STREAMS};
 use crate::dir::{Appender, Dir, Name};
 use crate::disk::{Access, BLOCK_BYTES};
 use crate::error::{Damage, DamageKind, JobError, OpenError};
-use crate::format::{BLOCK, Position, crc32c, crc32c_append, take_frame};
+use crate::format::{
+    BLOCK, FILE_BYTES_MAX, NUMBER_MAX, Position, crc32c, crc32c_append, take_frame,
+};
 
 const BLOCK_HEADER_BYTES: usize = 6;
 const FIELDS: usize = 8;
@@ -41,6 +43,24 @@ pub(crate) struct Fence {
 }
 
 impl Fence {
+    fn is_sound(&self) -> bool {
+        self.first <= self.last_key() && self.segment_min <= self.segment_max
+    }
+
+    /// Whether these items are in order, can be read, and are the ones that it summarises.
+    fn describes(&self, items: &[Item]) -> bool {
+        let is_sound = |item: &Item| {
+            (self.segment_min..=self.segment_max).contains(&item.position.segment)
+                && item.place.stream.max(item.place.last_offset) < NUMBER_MAX
+                && item.position.offset < FILE_BYTES_MAX
+                && item.data_bytes as usize <= ENTRY_BYTES_MAX
+        };
+        items.first().map(Item::key) == Some(self.first)
+            && items.last().map(Item::key) == Some(self.last_key())
+            && items.is_sorted_by(|a, b| a.key() < b.key())
+            && items.iter().all(is_sound)
+    }
+
     /// Whether the block could hold an item of one of `segments`.
     pub fn touches(&self, segments: &BTreeSet<u64>) -> bool {
         segments
@@ -87,6 +107,7 @@ impl Run {
             decode_frame(id, &footer).ok_or_else(|| damaged(footer_start))?;
         let read = async |kind| {
             let section = sections.iter().find(|section| section.kind == kind);
+            let section = section.filter(|it| it.start <= it.end && it.end <= bytes);
             let section = section.ok_or_else(|| damaged(footer_start))?;
             let aligned = section.start / BLOCK * BLOCK;
             let mut bytes = handle.read_range(aligned, section.end).await?;
@@ -94,9 +115,14 @@ impl Run {
             Ok::<_, OpenError>((section.start, bytes))
         };
         let (start, section) = read(FENCES_SECTION).await?;
-        let fences = decode_frame(id, &section).ok_or_else(|| damaged(start))?;
+        let fences = decode_frame::<Vec<Fence>>(id, &section)
+            .filter(|fences| fences.iter().all(Fence::is_sound))
+            .filter(|fences| fences.is_sorted_by(|a, b| a.last_key() < b.first))
+            .ok_or_else(|| damaged(start))?;
         let (start, section) = read(SEGMENTS_SECTION).await?;
-        let segments = decode_frame(id, &section).ok_or_else(|| damaged(start))?;
+        let segments = decode_frame::<BTreeMap<u64, u64>>(id, &section)
+            .filter(|segments| segments.values().all(|items| *items <= bytes))
+            .ok_or_else(|| damaged(start))?;
         Ok(Self {
             id,
             bytes,
@@ -116,7 +142,9 @@ impl Run {
 
     /// The items of a block, from the front of `bytes`.
     pub fn decode_block(&self, dir: &Dir, block: usize, bytes: &[u8]) -> Result<Vec<Item>, Damage> {
-        decode_block(self.id, block, bytes).ok_or_else(|| {
+        let items = decode_block(self.id, block, bytes);
+        let items = items.filter(|items| self.fences[block].describes(items));
+        items.ok_or_else(|| {
             dir.damage(
                 Name::Run(self.id),
                 Self::block_position(block),

@@ -13,7 +13,7 @@ use crate::checkpoint;
 use crate::dir::{Appender, Dir};
 use crate::disk::Disk;
 use crate::error::{IoError, JobError};
-use crate::format::take_frame;
+use crate::format::{NUMBER_MAX, take_frame};
 use crate::host::Host;
 use crate::manifest::{Checkpoint, ManifestFiles, Version};
 use crate::shared::Limits;
@@ -117,7 +117,7 @@ impl Import {
                     },
                     None,
                 ) if number == 0
-                    && index < u64::MAX / 2
+                    && index < NUMBER_MAX
                     && liveness.ranges.is_sorted_by(|a, b| a.1 < b.0)
                     && liveness.streams.is_sorted_by(|a, b| a.stream < b.stream) =>
                 {
@@ -150,7 +150,7 @@ impl Import {
                     },
                     Some(started),
                 ) if bytes as usize <= ENTRY_BYTES_MAX
-                    && place.stream.max(place.last_offset) < u64::MAX / 2 =>
+                    && place.stream.max(place.last_offset) < NUMBER_MAX =>
                 {
                     let entry = Entry {
                         index,

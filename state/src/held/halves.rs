@@ -127,7 +127,7 @@ impl Halves {
 
     pub(super) fn check(&mut self, id: HeldId, wall_ms: i64) {
         if let Some(mut half) = self.remove(id) {
-            half.checks += 1;
+            half.checks = half.checks.saturating_add(1);
             half.next_check_ms = wall_ms.saturating_add(half.check_interval_ms.into());
             self.insert(id, half);
         }

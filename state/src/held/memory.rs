@@ -30,7 +30,9 @@ impl<T: Copy, const MAX: usize> Memory<T, MAX> {
 
     /// How many outcomes it has ever been told.
     pub fn total(&self) -> u64 {
-        self.order.get_max().map_or(0, |(last, _)| last + 1)
+        self.order
+            .get_max()
+            .map_or(0, |(last, _)| last.saturating_add(1))
     }
 
     pub fn note(&mut self, id: HeldId, outcome: T) {

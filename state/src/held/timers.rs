@@ -183,7 +183,8 @@ impl Timers {
         if let Some(schedule) = self.edit(partition)
             && let Some(open) = schedule.unaccepted.pop()
         {
-            schedule.pending += open.ids.end.saturating_sub(open.ids.start);
+            let count = open.ids.end.saturating_sub(open.ids.start);
+            schedule.pending = schedule.pending.saturating_add(count);
         }
     }
 

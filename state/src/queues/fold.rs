@@ -125,9 +125,10 @@ impl Queues {
                 let (first, end) = (progress.cursor, kept(take.seen.start));
                 progress.cursor = first.max(kept(take.seen.end));
                 progress.stalled_on = take.stalled_on;
-                progress.skipped += take.skipped;
+                progress.skipped = progress.skipped.saturating_add(take.skipped);
                 if first < end {
                     let (key, stand) = (None, Stand::Next);
+                    self.carve(queue, first..end);
                     self.put(queue, first, Span { end, key, stand });
                 }
                 for (offsets, step) in &take.steps {
@@ -231,7 +232,8 @@ impl Queues {
     ) -> Vec<(Range<u64>, u32)> {
         let carved = self.carve(queue, offsets);
         let finish = |(first, span): (u64, Span)| {
-            *total(self.progress.entry(queue).or_default()) += span.end - first;
+            let total = total(self.progress.entry(queue).or_default());
+            *total = total.saturating_add(span.end - first);
             span.key
                 .into_iter()
                 .for_each(|key| self.promote(queue, key));
@@ -288,7 +290,8 @@ impl Queues {
             self.deaths.forget_below(queue, start);
             let progress = self.progress.entry(queue).or_default();
             let wanted_end = progress.limit.map_or(start, |limit| limit.min(start));
-            progress.expired += wanted_end.saturating_sub(progress.cursor);
+            let passed = wanted_end.saturating_sub(progress.cursor);
+            progress.expired = progress.expired.saturating_add(passed);
             progress.stalled_on = progress.stalled_on.filter(|_| progress.cursor >= start);
             progress.cursor = progress.cursor.max(start);
         }

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::QueueGroupId;
 use super::memory::{Fate, Memory};
 use crate::PartitionId;
+use crate::codec::DecodeError;
 
 /// One group's queue in one partition.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -236,9 +237,9 @@ impl Queues {
                 _ => (&mut load.out, span.end - first),
             };
             *total = if is_in {
-                *total + amount
+                total.wrapping_add(amount)
             } else {
-                *total - amount
+                total.wrapping_sub(amount)
             };
         }
     }
@@ -252,12 +253,24 @@ impl Queues {
             .chain(deaths.map(|(queue, fate)| Row::Deaths(queue, fate)))
     }
 
-    pub(crate) fn restore(&mut self, row: Row) {
+    pub(crate) fn restore(&mut self, row: Row) -> Result<(), DecodeError> {
+        // The indexes and the loads are right only if each row is new, and spans do not overlap.
+        let is_sound = match &row {
+            Row::Queue(queue, _) => !self.progress.contains_key(queue),
+            Row::Span(queue, first, span) => {
+                *first < span.end && self.overlapping(*queue, *first..span.end).next().is_none()
+            }
+            Row::Acks(..) | Row::Deaths(..) => true,
+        };
+        if !is_sound {
+            return Err(DecodeError::Contradiction);
+        }
         match row {
             Row::Queue(queue, progress) => _ = self.progress.insert(queue, progress),
             Row::Span(queue, first, span) => self.put(queue, first, span),
             Row::Acks(queue, fate) => self.acks.restore(queue, fate),
             Row::Deaths(queue, fate) => self.deaths.restore(queue, fate),
         }
+        Ok(())
     }
 }

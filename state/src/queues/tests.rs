@@ -280,7 +280,8 @@ impl Rig {
         let mut restored = Queues::default();
         for chunk in codec::chunks(self.queues.clone().into_rows()) {
             let rows = codec::rows(&chunk).unwrap();
-            rows.into_iter().for_each(|row| restored.restore(row));
+            rows.into_iter()
+                .for_each(|row| restored.restore(row).unwrap());
         }
         assert_eq!(restored, self.queues);
     }

@@ -190,13 +190,18 @@ pub(crate) enum Row {
 }
 
 impl Row {
-    pub(crate) fn restore(self, coordinator: &mut Coordinator, participants: &mut Participants) {
+    pub(crate) fn restore(
+        self,
+        coordinator: &mut Coordinator,
+        participants: &mut Participants,
+    ) -> Result<(), crate::codec::DecodeError> {
         match self {
             Self::Coordinated(id, transaction) => coordinator.restore(id, transaction),
-            Self::Open(producer, open) => participants.restore(producer, open),
+            Self::Open(producer, open) => participants.restore(producer, open)?,
             Self::Closed(producer, closed) => participants.remember(producer, closed),
             Self::Abort(abort) => participants.aborts.restore(abort),
             Self::Horizon(id, horizon) => participants.aborts.restore_horizon(id, horizon),
         }
+        Ok(())
     }
 }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::aborted::{Abort, Aborts};
 use super::{Decision, Fate, Participant, Row, Tally, Transactor, TxnError, check_limit};
+use crate::codec::DecodeError;
 use crate::entry::Records;
 use crate::offsets::Commit;
 use crate::partitions::Partitions;
@@ -316,7 +317,7 @@ impl Participants {
             return self.restate(partition, partitions);
         }
         let Some(open) = open else { return };
-        open.records += u64::from(records.count);
+        open.records = open.records.saturating_add(records.count.into());
         let share = open.shares.entry(partition).or_default();
         share.last_offset = extent.end.saturating_sub(1);
         if let Producer::NamedTransactional { sequence, .. } = records.producer {
@@ -435,13 +436,23 @@ impl Participants {
         self.closed_by_age.insert((closed.time_ms, producer));
     }
 
-    pub(crate) fn restore(&mut self, producer: i64, open: Arc<Open>) {
+    pub(crate) fn restore(&mut self, producer: i64, open: Arc<Open>) -> Result<(), DecodeError> {
+        // Later steps take what they replace off this count, and the count off the lane's.
+        let staged = open
+            .groups
+            .values()
+            .flat_map(|staged| staged.commits.values());
+        let possible = staged.map(commit_bytes).sum()..=u32::MAX as usize;
+        if !possible.contains(&open.bytes) || self.open.contains_key(&producer) {
+            return Err(DecodeError::Contradiction);
+        }
         for (partition, first_offset) in open.partitions() {
             let hold = first_offset.map(|offset| ((partition, offset), producer));
             self.holds.extend(hold);
         }
         self.open_bytes += open.bytes;
         self.open.insert(producer, open);
+        Ok(())
     }
 
     pub(crate) fn into_rows(self) -> impl Iterator<Item = Row> {

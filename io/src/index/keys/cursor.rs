@@ -57,6 +57,7 @@ impl RunReader {
             rows.push(row);
             true
         })?;
+        run.check_order(dir, block, &rows)?;
         Ok(Some(rows))
     }
 

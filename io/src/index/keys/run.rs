@@ -11,7 +11,7 @@ use super::{KeyRow, RowKey, RowKind};
 use crate::dir::{Appender, Dir, Name};
 use crate::disk::{Access, BLOCK_BYTES};
 use crate::error::{Damage, DamageKind, JobError, OpenError};
-use crate::format::{BLOCK, take_frame};
+use crate::format::{BLOCK, is_block_boundary, take_frame};
 use crate::index::run::{block_checksum, decode_frame, put_difference, take_difference};
 
 const CHECKSUM_BYTES: usize = 4;
@@ -68,7 +68,8 @@ impl KeyRun {
         let damaged = |position| dir.damage(name, position, DamageKind::Index);
         let end = bytes.saturating_sub(BLOCK);
         let footer = handle.read(end, BLOCK_BYTES).await?;
-        let start: u64 = decode_frame(id, &footer).ok_or_else(|| damaged(end))?;
+        let start = decode_frame(id, &footer).filter(|start| is_block_boundary(*start));
+        let start = start.ok_or_else(|| damaged(end))?;
         let frames = handle.read_range(start, end).await?;
         let decode = || {
             let mut rest = &frames[..];
@@ -86,7 +87,29 @@ impl KeyRun {
                 fences,
             })
         };
-        Ok(decode().ok_or_else(|| damaged(start))?)
+        Ok(decode()
+            .filter(Self::is_sound)
+            .ok_or_else(|| damaged(start))?)
+    }
+
+    fn is_sound(&self) -> bool {
+        let is_possible =
+            |share: &Share| share.mortal_rows <= share.rows && share.rows <= self.bytes;
+        self.summary.group_ends.is_sorted()
+            && self.summary.group_ends.last() == Some(&self.fences.len())
+            && self.summary.streams.values().all(is_possible)
+            && self.fences.is_sorted_by(|a, b| a < b)
+    }
+
+    /// Checks that a block's rows rise from its fence to below the next, as a merge needs.
+    pub fn check_order(&self, dir: &Dir, block: usize, rows: &[KeyRow]) -> Result<(), Damage> {
+        let keys = || rows.iter().map(|row| fence_of(row.sort_key()));
+        let next = self.fences.get(block + 1).copied();
+        let is_in_order = keys().next() == Some(self.fences[block])
+            && keys().chain(next).is_sorted_by(|a, b| a < b);
+        is_in_order
+            .then_some(())
+            .ok_or_else(|| self.damage(dir, self.slot_of(block)))
     }
 
     /// The count of blocks of rows.

@@ -63,7 +63,7 @@ pub(crate) fn live_ranges(held: &Held) -> Vec<(Key, Key)> {
     let halves = held.halves.starting_at(HeldId::default());
     let mut numbers = Vec::from_iter(halves.map(|(_, half)| half.number));
     numbers.sort_unstable();
-    let halves = (numbers.chunk_by(|one, next| one + 1 == *next))
+    let halves = (numbers.chunk_by(|one, next| next - one == 1))
         .map(|run| (of_half(run[0]), of_half(run[run.len() - 1])));
     let timers = (held.timers.schedules().filter(|(_, own)| own.has_more()))
         .map(|(id, own)| (of_slot(id, own.fired.next()), of_slot(id, own.last)));
