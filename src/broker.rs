@@ -1,8 +1,8 @@
 //! Starting and stopping a broker.
 //!
-//! The stages are: check the host and the configuration, bind every listener, serve HTTP, lock
-//! the store, start the shards, start replication. The store comes late so that a taken port
-//! leaves no files, and HTTP early so that `/live` answers during recovery.
+//! The stages are: check the host and the configuration, assemble security, bind every listener,
+//! serve HTTP, lock the store, start the shards, start replication. The store comes late so that a
+//! taken port leaves no files, and HTTP early so that `/live` answers during recovery.
 
 use std::error::Error;
 use std::fmt;
@@ -11,9 +11,10 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_shards::{Endpoint, Listeners, Node, Store};
+use millrace_shards::{Endpoint, Handle, Listeners, Node, Security, Store};
 use prometheus_client::registry::Registry;
-use tracing::info;
+use tempfile::TempDir;
+use tracing::{info, warn};
 
 use crate::config::{Advertised, Config};
 use crate::host::Host;
@@ -32,8 +33,11 @@ type Cause = Box<dyn Error + Send + Sync>;
 /// A running broker. Dropping it shuts it down, and discards the report.
 pub struct Broker {
     addresses: Addresses,
+    pub(crate) shards: Handle,
     journal: Journal,
     shutdown_deadline: Duration,
+    /// The files of a temporary broker. They go after the shutdown.
+    pub(crate) directory: Option<TempDir>,
 }
 
 /// Where a broker listens, with real ports in place of port 0. `None` is a listener that is off.
@@ -41,7 +45,7 @@ pub struct Broker {
 #[non_exhaustive]
 pub struct Addresses {
     /// Wire v2.
-    pub wire: SocketAddr,
+    pub wire: Option<SocketAddr>,
     /// The Kafka protocol.
     pub kafka: Option<SocketAddr>,
     /// `/live`, `/ready` and `/writable`.
@@ -82,8 +86,10 @@ impl Broker {
         let mut journal = Journal::default();
         let shutdown_deadline = config.shutdown_deadline();
         match run_stages(config, &mut journal, on_bound) {
-            Ok(addresses) => Ok(Self {
+            Ok((addresses, shards)) => Ok(Self {
                 addresses,
+                shards,
+                directory: None,
                 journal,
                 shutdown_deadline,
             }),
@@ -130,7 +136,7 @@ fn run_stages(
     config: &Config,
     journal: &mut Journal,
     on_bound: impl FnOnce(Addresses),
-) -> Result<Addresses, Cause> {
+) -> Result<(Addresses, Handle), Cause> {
     let began = Instant::now();
     let mut plan = Plan::new(config, &Host::prepare()?)?;
     info!(
@@ -142,9 +148,13 @@ fn run_stages(
         "starting"
     );
 
-    let wire = bind(config, plan.wire)?;
-    journal.record(Step::Listeners);
+    let (mut registry, has_tls) = (Registry::default(), plan.certificates.is_some());
+    let security = Security::start(plan.certificates, &plan.options.cores, &mut registry)?;
+    journal.record(Step::Security(security));
+
     let optional = |binding: Option<Binding>| binding.map(|b| bind(config, b)).transpose();
+    let wire = optional(plan.wire)?;
+    journal.record(Step::Listeners);
     let (kafka, health, metrics, internal) = (
         optional(plan.kafka)?,
         optional(plan.health)?,
@@ -154,7 +164,7 @@ fn run_stages(
     let address =
         |listener: &Option<TcpListener>| listener.as_ref().map(TcpListener::local_addr).transpose();
     let addresses = Addresses {
-        wire: wire.local_addr()?,
+        wire: address(&wire)?,
         kafka: address(&kafka)?,
         health: address(&health)?,
         metrics: address(&metrics)?,
@@ -163,7 +173,9 @@ fn run_stages(
     let cluster = plan.cluster.as_ref().zip(addresses.cluster);
     plan.options.cluster = cluster.map(|(cluster, bound)| cluster.options(bound.port()));
     let listeners = Listeners {
-        wire: endpoint(wire, &config.advertise)?,
+        wire: wire
+            .map(|wire| endpoint(wire, &config.advertise))
+            .transpose()?,
         kafka: kafka
             .map(|kafka| endpoint(kafka, &config.kafka_advertise))
             .transpose()?,
@@ -180,9 +192,16 @@ fn run_stages(
     on_bound(addresses);
 
     let store = Store::open(config.metadata_dir(), config.data_dir())?;
-    let mut registry = Registry::default();
+    let security = journal.security().expect("it was recorded first");
     let credentials = plan.cluster.map(|cluster| cluster.credentials);
-    let node = Node::start(plan.options, &store, listeners, credentials, &mut registry);
+    let node = Node::start(
+        plan.options,
+        &store,
+        listeners,
+        credentials,
+        security,
+        &mut registry,
+    );
     journal.record(Step::Store(store));
     let node = node?;
     let shards = node.handle();
@@ -193,9 +212,19 @@ fn run_stages(
         let started = shards.start_replication(listener);
         started.map_err(|error| format!("replication did not start: {error}"))?;
     }
-    journal.record(Step::Replication(shards, status));
+    journal.record(Step::Replication(shards.clone(), status));
+    if !has_tls && shards.has_users() {
+        warn_of_clear_tokens(addresses);
+    }
     info!(elapsed = ?began.elapsed(), "ready");
-    Ok(addresses)
+    Ok((addresses, shards))
+}
+
+fn warn_of_clear_tokens(addresses: Addresses) {
+    let exposed = [addresses.wire, addresses.kafka].into_iter().flatten();
+    for address in exposed.filter(|address| !address.ip().is_loopback()) {
+        warn!(%address, "tokens will cross the network in clear; set security.tls_cert and tls_key");
+    }
 }
 
 /// Binds without SO_REUSEPORT, so that a port held by another broker is an error.

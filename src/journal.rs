@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use millrace_shards::{Handle, Node, Store};
+use millrace_shards::{Handle, Node, Security, Store};
 
 use crate::http;
 use crate::report::{ComponentReport, ShutdownReport};
@@ -12,6 +12,7 @@ use crate::status::Status;
 
 /// Something that was started, and must be stopped.
 pub(crate) enum Step {
+    Security(Security),
     /// The bound sockets. Their users own and close them; this makes the report say so.
     Listeners,
     Http(http::Server),
@@ -31,6 +32,13 @@ impl Journal {
         self.steps.push(step);
     }
 
+    pub fn security(&self) -> Option<&Security> {
+        self.steps.iter().find_map(|step| match step {
+            Step::Security(security) => Some(security),
+            _ => None,
+        })
+    }
+
     /// Stops every recorded step. Returns by `deadline`, and leaves the journal empty.
     pub fn undo(&mut self, deadline: Instant) -> ShutdownReport {
         let began = Instant::now();
@@ -47,6 +55,10 @@ impl Journal {
                 Step::Shards(node, status) => {
                     status.set_stopping();
                     components.extend(node.shutdown(deadline).into_iter().map(convert));
+                    continue;
+                }
+                Step::Security(security) => {
+                    components.push(convert(security.stop(deadline)));
                     continue;
                 }
                 Step::Store(store) if shards_may_run => {

@@ -1,17 +1,20 @@
-//! The Millrace broker as a library: configuration, startup, shutdown, health and metrics.
+//! The Millrace broker as a library: configuration, startup, shutdown, and clients in its process.
 //!
-//! ```no_run
-//! use millrace::{Broker, Config};
+//! ```
+//! use millrace::Broker;
+//! use millrace::client::TopicOptions;
 //!
-//! let config: Config = "broker.listen = '127.0.0.1:0'".parse()?;
-//! let broker = Broker::start(&config)?;
-//! println!("clients connect to {}", broker.addresses().wire);
+//! let broker = Broker::temporary()?; // or Broker::start(&Config::from_file("millrace.toml")?)
+//! let client = broker.client()?;
+//! client.create_topic("orders", TopicOptions::new().partitions(4))?;
+//! assert_eq!(client.list_topics()?, ["orders"]);
 //! assert!(broker.shutdown().is_complete());
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
 mod broker;
 mod config;
+mod embedded;
 mod host;
 mod http;
 mod journal;
@@ -24,5 +27,6 @@ mod status;
 pub use broker::{Addresses, Broker, StartError};
 pub use config::{Config, ConfigError};
 pub use host::prepare_host;
+pub use millrace_client as client;
 pub use recover::recover;
 pub use report::{ComponentReport, ShutdownReport};

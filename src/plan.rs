@@ -5,7 +5,7 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Component, Path, PathBuf};
 
 use bytesize::ByteSize;
-use millrace_shards::Options;
+use millrace_shards::{Certificates, Options};
 use tracing::warn;
 
 use crate::config::{Cluster, Config, ConfigError, HostPort};
@@ -29,7 +29,8 @@ pub(crate) struct Binding {
 #[derive(Debug)]
 pub(crate) struct Plan {
     pub options: Options,
-    pub wire: Binding,
+    pub certificates: Option<Certificates>,
+    pub wire: Option<Binding>,
     pub kafka: Option<Binding>,
     pub health: Option<Binding>,
     pub metrics: Option<Binding>,
@@ -49,7 +50,8 @@ impl Plan {
         };
         let internal = optional("cluster.listen", &config.cluster_listen()?.cloned())?;
         let plan = Self {
-            wire: resolve(config, "broker.listen", &config.listen)?,
+            certificates: config.load_certificates()?,
+            wire: optional("broker.listen", &config.listen)?,
             kafka: optional("broker.kafka_listen", &config.kafka_listen)?,
             health: optional("observability.health_listen", &config.health_listen)?,
             metrics: optional("observability.metrics_listen", &config.metrics_listen)?,
@@ -65,7 +67,7 @@ impl Plan {
 
     fn check_listeners(&self, config: &Config) -> Result<(), ConfigError> {
         let all = [
-            Some(self.wire),
+            self.wire,
             self.kafka,
             self.health,
             self.metrics,
@@ -85,7 +87,7 @@ impl Plan {
             }
         }
         for (binding, advertised, key) in [
-            (Some(self.wire), &config.advertise, "broker.advertise"),
+            (self.wire, &config.advertise, "broker.advertise"),
             (
                 self.kafka,
                 &config.kafka_advertise,
@@ -129,6 +131,7 @@ fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
 
 fn fit_options(config: &Config, host: &Host) -> Result<Options, ConfigError> {
     let mut options = config.options.clone();
+    options.users = config.load_users()?;
     options.cores = config.cores.clone().unwrap_or_else(|| host.cores.clone());
     if let Some(core) = options.cores.iter().find(|core| !host.cores.contains(core)) {
         let problem = format!(

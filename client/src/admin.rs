@@ -248,11 +248,11 @@ impl Client {
 
     /// Where each of a topic's partitions is led. There is at least one.
     pub(crate) async fn leaders(&self, topic: &str) -> Result<Vec<Route>, Error> {
-        let reply = self.call(Command::METADATA, Repeat::Always, naming(topic));
+        let reply = self.call(Command::LOCATE_TOPIC, Repeat::Always, naming(topic));
         self.decode_leaders(&reply.await?)
     }
 
-    /// Reads a reply to METADATA.
+    /// Reads a reply to LOCATE_TOPIC.
     pub(crate) fn decode_leaders(&self, reply: &[u8]) -> Result<Vec<Route>, Error> {
         let line = OkLine::decode(reply)?;
         let leaders = line.get("leaders").filter(|leaders| !leaders.is_empty());

@@ -96,6 +96,12 @@ blocking! { Client:
     fn transactions_on(&Self, topic: &str) -> Vec<TransactionDescription>;
     fn describe_transaction(&Self, id: &str) -> TransactionDescription;
     fn abort_transaction(&Self, id: &str) -> TransactionDescription;
+    fn add_user(&Self, name: &str, token: &str, options: &crate::UserOptions) -> ();
+    fn alter_user(&Self, name: &str, options: &crate::UserOptions) -> ();
+    fn set_user_token(&Self, name: &str, token: &str) -> ();
+    fn remove_user(&Self, name: &str) -> ();
+    fn list_users(&Self) -> Vec<crate::User>;
+    fn register_subscriber(&Self, topic: &str, start: Start, handler: impl FnMut(ConsumedRecord) + Send + 'static) -> crate::Subscriber;
     fn describe_cluster(&Self) -> Cluster;
     fn change_cluster(&Self, change: ClusterChange) -> ();
     fn elect_leader(&Self, topic: &str, partition: u32, node: u32) -> u32;

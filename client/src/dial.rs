@@ -6,31 +6,76 @@ use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
 use async_io::Async;
+use futures_rustls::TlsConnector;
+use millrace_wire::v2::{Command, RequestWriter};
 
-use crate::connection::Connection;
+use crate::client::exchange;
+use crate::config::IN_PROCESS;
+use crate::connection::{Connection, Transport};
 use crate::nodes::Address;
 use crate::retry::within;
 use crate::{Config, Error};
 
-/// Connects to one broker and shakes hands, within `limit`.
+/// Connects to one broker, shakes hands and logs in, within `limit`.
 pub(crate) async fn dial(
     config: &Config,
     address: &Address,
     limit: Duration,
 ) -> Result<Connection, Error> {
-    let failed = |source: io::Error| Error::Connect {
-        address: address.to_string(),
-        source: source.into(),
-    };
     let attempt = async {
-        let stream = Box::new(open_socket(address).await.map_err(failed)?);
-        Connection::negotiate(address, stream, config.compression).await
+        let stream = open_transport(config, address).await?;
+        let mut connection = Connection::negotiate(address, stream, config.compression).await?;
+        if let Some(credentials) = &config.credentials {
+            let mut payload = Vec::new();
+            RequestWriter::new(&mut payload)
+                .field("principal", &credentials.user)
+                .field("token", &credentials.token);
+            exchange::<1>(&mut connection, Command::AUTH, &payload).await?;
+        }
+        Ok(connection)
     };
-    within(limit, attempt).await.map_err(|error| match error {
-        Error::Connect { .. } | Error::Broker(_) => error,
-        Error::Timeout(_) => failed(io::Error::new(io::ErrorKind::TimedOut, error)),
-        _ => failed(io::Error::other(format!("no Wire v2 handshake ({error})"))),
+    within(limit, attempt).await.map_err(|error| {
+        let cause = match error {
+            Error::Connect { .. } | Error::Broker(_) | Error::Invalid(_) => return error,
+            Error::Timeout(_) => io::Error::new(io::ErrorKind::TimedOut, error),
+            _ if config.tls.is_some() || **address == *IN_PROCESS => {
+                io::Error::other(format!("no Wire v2 handshake ({error})"))
+            }
+            _ => io::Error::other(format!("no Wire v2 handshake ({error}); does it need TLS?")),
+        };
+        failure(address, cause)
     })
+}
+
+fn failure(address: &str, source: io::Error) -> Error {
+    Error::Connect {
+        address: address.to_owned(),
+        source: source.into(),
+    }
+}
+
+async fn open_transport(config: &Config, address: &str) -> Result<Box<dyn Transport>, Error> {
+    if let Some(connector) = config.connector.as_ref().filter(|_| address == IN_PROCESS) {
+        return match (connector.0)().await.and_then(Async::new) {
+            Ok(stream) => Ok(Box::new(stream)),
+            Err(error) if error.kind() == io::ErrorKind::NotConnected => {
+                Err(Error::Invalid("the embedded broker has stopped".into()))
+            }
+            Err(error) => Err(failure(address, error)),
+        };
+    }
+    let socket = (open_socket(address).await).map_err(|error| failure(address, error))?;
+    let Some(tls) = &config.tls else {
+        return Ok(Box::new(socket));
+    };
+    let (settings, name) = tls.towards(address)?;
+    match TlsConnector::from(settings).connect(name, socket).await {
+        Ok(stream) => Ok(Box::new(stream)),
+        Err(error) => Err(failure(
+            address,
+            io::Error::other(format!("no TLS handshake ({error})")),
+        )),
+    }
 }
 
 async fn open_socket(address: &str) -> io::Result<Async<TcpStream>> {

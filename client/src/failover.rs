@@ -38,6 +38,8 @@ impl Client {
             }
             match dial(config, &address, limit).await {
                 Ok(connection) => return Ok(connection),
+                // Every node would refuse these credentials, and each try is slowed.
+                Err(error @ Error::Broker(_)) if !error.is_retryable() => return Err(error),
                 Err(error) => failure = error,
             }
             self.nodes().lose(&address);

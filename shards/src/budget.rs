@@ -105,7 +105,9 @@ impl Permit {
     /// Makes this stand for `bytes`, now that the real size is known.
     pub fn resize(&self, bytes: usize) {
         let budget = &self.budget;
-        budget.used.set(budget.used() - self.bytes.replace(bytes) + bytes);
+        budget
+            .used
+            .set(budget.used() - self.bytes.replace(bytes) + bytes);
         budget.grant();
     }
 }

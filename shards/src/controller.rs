@@ -88,7 +88,10 @@ impl Call for ChangeCluster {
         shard.host.spawn(Box::pin(async move {
             let controller = own.controller();
             let changed = controller
-                .edit_cluster(|cluster| own.check_known(&caller).and_then(|()| cluster.change(&change)))
+                .edit_cluster(|cluster| {
+                    own.check_known(&caller)
+                        .and_then(|()| cluster.change(&change))
+                })
                 .await;
             if changed.is_ok() {
                 tracing::info!(?change, ?caller, "cluster changed");

@@ -59,6 +59,7 @@ fn read_call(op: Op, tail: &Bytes) -> bool {
         Op::ExportOpen | Op::ExportNext => return round_trip::<u64>(tail).is_some(),
         Op::ChangeTopic => call::<controller::ChangeTopic>,
         Op::ChangeCluster => call::<controller::ChangeCluster>,
+        Op::ChangeUser => call::<controller::ChangeUser>,
         Op::Obey => call::<controller::Obey>,
         Op::ChangeQueueGroup => call::<controller::ChangeQueueGroup>,
         Op::DeleteQueueGroups => call::<controller::DeleteQueueGroups>,

@@ -24,8 +24,8 @@ use crate::metrics::ShardCounters;
 use crate::queues::ShardQueues;
 use crate::quotas::Meters;
 use crate::replica::TICK;
-use crate::signal::Signal;
 use crate::seat::Seat;
+use crate::signal::Signal;
 use crate::store::Layout;
 use crate::{Options, StartError, Tallies};
 

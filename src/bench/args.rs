@@ -165,6 +165,9 @@ pub struct BenchArgs {
     #[arg(long)]
     #[serde(skip)]
     pub json: bool,
+    #[command(flatten)]
+    #[serde(skip)]
+    pub security: crate::cli::SecurityArgs,
 }
 
 /// CPU numbers, never none.
@@ -181,6 +184,8 @@ pub(super) struct Plan {
     pub(super) acks: Acks,
     pub(super) cores: Vec<usize>,
     pub(super) broker_cores: Vec<usize>,
+    /// Has the TLS and the credentials, and no servers.
+    pub(super) access: millrace_client::Config,
 }
 
 impl Plan {
@@ -266,7 +271,9 @@ impl Plan {
             .topic
             .get_or_insert_with(|| format!("bench-{run:08x}"))
             .clone();
+        let access = args.security.config(&[""; 0]);
         Ok(Self {
+            access: access.map_err(|error| BenchError::Flags(error.to_string()))?,
             args,
             run,
             topic,

@@ -1,6 +1,6 @@
 //! A connection on a load core. Frames are read in place, in a buffer as large as the largest.
 
-use std::io::{ErrorKind, Read};
+use std::io::{self, ErrorKind, Read};
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::pin::Pin;
@@ -10,9 +10,11 @@ use std::time::Duration;
 use futures_lite::future::poll_fn;
 use futures_lite::{AsyncRead, AsyncWrite, ready};
 use glommio::net::TcpStream;
+use millrace_shards::Tls;
 
 use super::BenchError;
 use super::protocol::{FrameBytes, Protocol};
+use super::socket::Socket;
 
 const BUFFER_BYTES_MIN: usize = 64 << 10;
 /// How much of a large frame must have come before this side is woken. On loopback the sender
@@ -21,10 +23,29 @@ const WAKE_BYTES: usize = 512 << 10;
 /// After this a blocking read leaves the wait to the executor, which notices a stopped run.
 const BLOCKING_MAX: Duration = Duration::from_millis(100);
 
-pub(super) struct Connection {
+/// The bytes as they travel.
+struct Line {
     stream: TcpStream,
     /// The same socket, if waiting for a reply may block the core.
     blocking: Option<std::net::TcpStream>,
+}
+
+impl AsyncRead for Line {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        room: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        match self.blocking.as_mut().map(|stream| stream.read(room)) {
+            Some(Ok(bytes)) => Poll::Ready(Ok(bytes)),
+            _ => Pin::new(&mut self.stream).poll_read(context, room),
+        }
+    }
+}
+
+pub(super) struct Connection {
+    line: Line,
+    tls: Option<Tls>,
     frame_bytes: FrameBytes,
     buffer: Vec<u8>,
     /// `buffer[start..end]` has been received and not yet taken.
@@ -43,7 +64,7 @@ impl Connection {
         leader: SocketAddr,
         is_alone: bool,
     ) -> Result<Self, BenchError> {
-        let stream = protocol.connect(leader)?;
+        let Socket { tcp: stream, tls } = protocol.connect(leader)?;
         let blocking = (stream.set_nonblocking(!is_alone))
             .and_then(|()| stream.set_read_timeout(Some(BLOCKING_MAX)))
             .and_then(|()| is_alone.then(|| stream.try_clone()).transpose())
@@ -52,8 +73,8 @@ impl Connection {
         let stream = unsafe { TcpStream::from_raw_fd(stream.into_raw_fd()) };
         let buffer = vec![0; BUFFER_BYTES_MIN];
         Ok(Self {
-            stream,
-            blocking,
+            line: Line { stream, blocking },
+            tls: tls.map(Tls::new),
             frame_bytes: protocol.frame_bytes(),
             buffer,
             start: 0,
@@ -69,11 +90,20 @@ impl Connection {
         bytes: &[u8],
         sent: &mut usize,
     ) -> Poll<Result<(), BenchError>> {
+        let (stream, failed) = (&mut self.line.stream, || {
+            BenchError::io("send to the broker")
+        });
         while *sent < bytes.len() {
-            *sent += ready!(Pin::new(&mut self.stream).poll_write(context, &bytes[*sent..]))
-                .map_err(BenchError::io("send to the broker"))?;
+            let written = match &mut self.tls {
+                Some(tls) => tls.poll_write(context, stream, &bytes[*sent..]),
+                None => Pin::new(&mut *stream).poll_write(context, &bytes[*sent..]),
+            };
+            *sent += ready!(written).map_err(failed())?;
         }
-        Poll::Ready(Ok(()))
+        match &mut self.tls {
+            Some(tls) => tls.poll_flush(context, stream).map_err(failed()),
+            None => Poll::Ready(Ok(())),
+        }
     }
 
     /// Ready with the length of the next frame, once [`Self::take`] can have all of it.
@@ -88,8 +118,10 @@ impl Connection {
                 return Poll::Ready(Ok(frame_bytes));
             }
             let missing_bytes = frame_bytes - unread.len();
+            // With TLS, up to a record of what is missing may have left the socket already.
+            let held_bytes = self.tls.as_ref().map_or(0, |_| BUFFER_BYTES_MIN);
             self.wake_at(match missing_bytes > BUFFER_BYTES_MIN {
-                true => missing_bytes.min(WAKE_BYTES),
+                true => (missing_bytes - held_bytes).min(WAKE_BYTES),
                 false => 1,
             })?;
             if self.start > 0 {
@@ -100,10 +132,10 @@ impl Connection {
                 self.buffer.resize(frame_bytes, 0);
             }
             let room = &mut self.buffer[self.end..];
-            let read = match self.blocking.as_mut().map(|stream| stream.read(room)) {
-                Some(Ok(bytes)) => Ok(bytes),
-                _ => ready!(Pin::new(&mut self.stream).poll_read(context, room)),
-            };
+            let read = ready!(match &mut self.tls {
+                Some(tls) => tls.poll_read(context, &mut self.line, room),
+                None => Pin::new(&mut self.line).poll_read(context, room),
+            });
             self.end += read
                 .and_then(|bytes| {
                     if bytes == 0 {
@@ -132,7 +164,7 @@ impl Connection {
         // SAFETY: the socket is open, and the call only reads `value`, whose size it is given.
         let status = unsafe {
             libc::setsockopt(
-                self.stream.as_raw_fd(),
+                self.line.stream.as_raw_fd(),
                 libc::SOL_SOCKET,
                 libc::SO_RCVLOWAT,
                 (&raw const value).cast(),

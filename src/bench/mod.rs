@@ -15,6 +15,7 @@ mod machine;
 mod producer;
 mod protocol;
 mod report;
+mod socket;
 mod streams;
 mod timers;
 mod values;

@@ -2,7 +2,7 @@
 //! reads of streams that have not been read before. One connection does it all.
 
 use std::io::{self, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -14,6 +14,7 @@ use serde::Serialize;
 use super::args::{Compression, Plan, ProtocolName};
 use super::latency::{Latencies, Percentiles};
 use super::protocol::{self, Protocol};
+use super::socket::Socket;
 use super::{BenchError, Watch};
 
 /// So many of the streams get this many events, spread over the whole fill. The rest get one.
@@ -35,7 +36,7 @@ struct Report {
 
 struct Link<'a> {
     plan: &'a Plan,
-    stream: BufReader<TcpStream>,
+    stream: BufReader<Socket>,
     unsent: Vec<u8>,
     value: Vec<u8>,
 }

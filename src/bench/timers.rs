@@ -160,7 +160,9 @@ fn describe(measured: &Measured) -> String {
 
 fn measure(server: SocketAddr, watch: &mut Watch) -> Result<Measured, BenchError> {
     let plan = &*watch.plan.clone();
-    let client = Client::connect(Config::new([server])).map_err(refused)?;
+    let mut config = plan.access.clone();
+    config.servers = vec![plan.args.server.clone().unwrap_or(server.to_string())];
+    let client = Client::connect(config).map_err(refused)?;
     let options = TopicOptions::new().partitions(plan.args.partitions);
     let options =
         (plan.args.set.iter()).fold(options, |options, (name, value)| options.set(name, value));

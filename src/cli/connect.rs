@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use millrace_client::blocking::Client;
-use millrace_client::{Codec, Config, Error};
+use millrace_client::{Codec, Error};
+
+use super::SecurityArgs;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Client options")]
@@ -23,11 +25,13 @@ pub struct ClientArgs {
     #[arg(long, global = true, value_name = "CODEC")]
     #[arg(default_value = "none", value_parser = parse_codec)]
     compression: Codec,
+    #[command(flatten)]
+    security: SecurityArgs,
 }
 
 impl ClientArgs {
     pub fn connect(&self) -> Result<Client, Error> {
-        let mut config = Config::new(&self.server);
+        let mut config = self.security.config(&self.server)?;
         config.compression = self.compression;
         config.request_timeout = self.timeout;
         // One silent address must leave time for the others.

@@ -15,13 +15,17 @@ mod produce;
 mod queue;
 mod queue_group;
 mod recover;
+mod security;
 mod serve;
 mod stream;
 mod timer;
 mod topic;
 mod txn;
+mod user;
 
 use std::error::Error;
+
+pub use security::SecurityArgs;
 
 /// How a subcommand ends. An error is printed with its causes, and the exit status is 1.
 pub type Outcome = Result<(), Box<dyn Error + Send + Sync>>;
@@ -62,6 +66,8 @@ pub enum Command {
     Group(group::Args),
     /// List, inspect and abort transactions; list and settle half messages
     Txn(txn::Args),
+    /// Add, list, change and remove users
+    User(user::Args),
     /// Show a cluster, change its nodes, or recover it from a minority
     Cluster(cluster::Args),
     /// Check, dump or repair the files of a stopped broker
@@ -86,6 +92,7 @@ impl Command {
             Self::Stream(args) => stream::run(args),
             Self::Group(args) => group::run(args),
             Self::Txn(args) => txn::run(args),
+            Self::User(args) => user::run(args),
             Self::Cluster(args) => cluster::run(args),
             Self::Log(args) => log::run(args),
             Self::Bench(args) => Ok(crate::bench::run(*args)?),

@@ -53,7 +53,7 @@ fn serve(args: Args) -> Outcome {
 
 fn announce(addresses: Addresses) {
     for (name, address) in [
-        ("wire", Some(addresses.wire)),
+        ("wire", addresses.wire),
         ("kafka", addresses.kafka),
         ("cluster", addresses.cluster),
         ("health", addresses.health),

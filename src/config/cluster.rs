@@ -1,6 +1,5 @@
 //! The `[cluster]` section, and the checks that it must pass before anything is bound.
 
-use std::io::Read;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
@@ -10,7 +9,7 @@ use millrace_state::cluster::NODES_MAX;
 use toml::de::DeValue;
 
 use super::values::{self, Parsed, expected};
-use super::{Advertised, Config, ConfigError, FILE_BYTES_MAX, HostPort};
+use super::{Advertised, Config, ConfigError, HostPort};
 
 /// Kafka clients take a node's id as a signed number.
 const NODE_ID_MAX: u32 = i32::MAX as u32;
@@ -83,6 +82,11 @@ impl Config {
 
     /// Checks the section, given what `cluster.listen` resolves to.
     pub(crate) fn check_cluster(&self, listen: SocketAddr) -> Result<Cluster, ConfigError> {
+        if self.listen.is_none() {
+            let problem =
+                "cannot be \"off\" in a cluster, where clients are sent from node to node";
+            return Err(self.refuse("broker.listen", problem));
+        }
         let section = &self.cluster;
         let node_id = section.node_id.ok_or_else(|| {
             self.refuse(
@@ -175,21 +179,6 @@ impl Config {
             };
             self.refuse(key, error.to_string())
         })
-    }
-
-    /// Errors leave the path out, since a secret pasted in its place would reach the log.
-    fn read_file(&self, key: &str, path: &Option<PathBuf>) -> Result<Option<Vec<u8>>, ConfigError> {
-        let Some(path) = path else {
-            return Ok(None);
-        };
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)
-            .and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes))
-            .map_err(|error| self.refuse(key, format!("the file cannot be read: {error}")))?;
-        if bytes.len() as u64 > FILE_BYTES_MAX {
-            return Err(self.refuse(key, "the file is over 1MiB"));
-        }
-        Ok(Some(bytes))
     }
 }
 

@@ -6,7 +6,7 @@ use toml::de::DeValue;
 use tracing::level_filters::LevelFilter;
 
 use super::values::{self, Parsed};
-use super::{Config, LogFormat, cluster};
+use super::{Config, LogFormat, cluster, security};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -14,9 +14,6 @@ const GIB: u64 = 1 << 30;
 const MILLISECOND: Duration = Duration::from_millis(1);
 /// Long enough to mean "never", short enough to add to any instant.
 const CENTURY: Duration = Duration::from_secs(36_525 * 24 * 3600);
-
-/// Sections that this release knows by name only.
-const UNBUILT_SECTIONS: [&str; 1] = ["security"];
 
 pub(super) struct Key {
     pub name: &'static str,
@@ -36,7 +33,7 @@ macro_rules! keys {
 }
 
 pub(super) const KEYS: &[Key] = keys! { |v|
-    "broker.listen" => listen = values::address(v)?;
+    "broker.listen" => listen = values::unless("off", v, values::address)?;
     "broker.advertise" => advertise = Some(values::advertised(v)?);
     "broker.kafka_listen" => kafka_listen = values::unless("off", v, values::address)?;
     "broker.kafka_advertise" => kafka_advertise = Some(values::advertised(v)?);
@@ -46,11 +43,22 @@ pub(super) const KEYS: &[Key] = keys! { |v|
     "broker.shutdown_deadline" =>
         shutdown_deadline = values::duration(v, Duration::from_nanos(1)..=CENTURY)?;
     "broker.max_connections" => options.connections_max = values::integer(v, 1..=10_000_000)?;
+    "broker.max_connections_per_address" =>
+        options.address_connections_max = values::integer(v, 1..=10_000_000)?;
+    "broker.max_topics" => options.topics_max = values::integer(v, 1..=10_000_000)?;
+    "broker.max_groups" => options.groups_max = values::integer(v, 1..=10_000_000)?;
+    "broker.max_producers" => options.producers_max = values::integer(v, 1..=131_072)?;
+    "broker.max_transactions" => options.transactions_max = values::integer(v, 1..=16_384)?;
     "broker.max_partitions" => options.partitions_max = values::integer(v, 1..=10_000_000)?;
     "broker.max_queue_leases" => options.queue_leases_max = values::integer(v, 1..=100_000_000)?;
     "broker.max_queue_waiters" => options.queue_waiters_max = values::integer(v, 1..=10_000_000)?;
     "broker.max_record_size" =>
         options.record_bytes_max = values::size(v, KIB..=16 * MIB)? as usize;
+    "broker.max_frame_size" =>
+        options.frame_bytes_max = values::size(v, 64 * KIB..=100 * MIB)? as usize;
+    "broker.max_decompressed_size" =>
+        options.decompressed_bytes_max = Some(values::size(v, 64 * KIB..=64 * MIB)? as usize);
+    "broker.handshake_timeout" => options.handshake_timeout = period(v)?;
     "broker.idle_timeout" => options.idle_timeout = period(v)?;
     "broker.request_timeout" => options.request_timeout = period(v)?;
     "broker.producer_expiry" => options.producer_expiry = period(v)?;
@@ -77,6 +85,12 @@ pub(super) const KEYS: &[Key] = keys! { |v|
     "cluster.tls_ca" => cluster.tls_ca = Some(values::path(v)?);
     "cluster.replication_factor" => cluster.replication_factor = values::integer(v, 1..=5)?;
     "cluster.catch_up_size" => cluster.catch_up_bytes = values::size(v, MIB..=1 << 50)?;
+    "security.tls_cert" => security.tls_cert = Some(values::path(v)?);
+    "security.tls_key" => security.tls_key = Some(values::path(v)?);
+    "security.tls_client_ca" => security.tls_client_ca = Some(values::path(v)?);
+    "security.tls_client_auth" =>
+        security.is_client_certificate_optional = Some(values::choice(v, CLIENT_AUTH)?);
+    "security.users" => security.users = security::users(v)?;
     "logging.level" => log_level = values::choice(v, LEVELS)?;
     "logging.format" => log_format = values::choice(v, FORMATS)?;
     "observability.health_listen" => health_listen = values::unless("off", v, values::address)?;
@@ -91,6 +105,7 @@ const LEVELS: &[(&str, LevelFilter)] = &[
     ("debug", LevelFilter::DEBUG),
     ("trace", LevelFilter::TRACE),
 ];
+const CLIENT_AUTH: &[(&str, bool)] = &[("required", false), ("optional", true)];
 const FORMATS: &[(&str, LogFormat)] = &[("text", LogFormat::Text), ("json", LogFormat::Json)];
 
 fn period(value: &DeValue) -> Parsed<Duration> {
@@ -107,9 +122,6 @@ pub(super) fn is_section(name: &str) -> bool {
 
 /// Why `name` was not found, with the nearest name that would have been.
 pub(super) fn explain_unknown(name: &str, is_table: bool) -> String {
-    if UNBUILT_SECTIONS.contains(&name) {
-        return format!("[{name}] is not built yet; remove the section");
-    }
     if is_section(name) {
         return format!("is a section; write it once, as [{name}]");
     }

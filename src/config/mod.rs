@@ -1,10 +1,11 @@
 //! The broker's configuration, read from TOML.
 //!
-//! - Nothing is ignored: an unknown or unbuilt key is an error with its line.
+//! - Nothing is ignored: an unknown key is an error with its line.
 //! - Reading consults only the text. Checks against the host are in `plan`.
 
 mod cluster;
 mod keys;
+mod security;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -31,7 +32,7 @@ const FILE_BYTES_MAX: u64 = 1 << 20;
 /// Get one from [`Config::default`], [`Config::from_file`], or by parsing TOML text.
 #[derive(Clone, Debug)]
 pub struct Config {
-    pub(crate) listen: HostPort,
+    pub(crate) listen: Option<HostPort>,
     pub(crate) advertise: Option<Advertised>,
     pub(crate) kafka_listen: Option<HostPort>,
     pub(crate) kafka_advertise: Option<Advertised>,
@@ -47,8 +48,9 @@ pub struct Config {
     /// The shards' options, but for the cores and the memory.
     pub(crate) options: Options,
     cluster: cluster::Section,
-    metadata_dir: PathBuf,
-    data_dir: PathBuf,
+    security: security::Section,
+    pub(crate) metadata_dir: PathBuf,
+    pub(crate) data_dir: PathBuf,
     shutdown_deadline: Duration,
     file: Option<PathBuf>,
     /// The line of each key that was set, and of the `cluster` section.
@@ -64,7 +66,7 @@ pub(crate) enum LogFormat {
 impl Default for Config {
     fn default() -> Self {
         Self {
-            listen: HostPort::loopback(9000),
+            listen: Some(HostPort::loopback(9000)),
             advertise: None,
             kafka_listen: Some(HostPort::loopback(9092)),
             kafka_advertise: None,
@@ -77,6 +79,7 @@ impl Default for Config {
             flush_bytes_max: None,
             options: Options::default(),
             cluster: cluster::Section::default(),
+            security: security::Section::default(),
             metadata_dir: "millrace-data/metadata".into(),
             data_dir: "millrace-data/log".into(),
             shutdown_deadline: Duration::from_secs(30),
@@ -126,6 +129,21 @@ impl Config {
         self.refuse_at(self.lines.get(key).copied(), key, problem)
     }
 
+    /// Errors leave the path out, since a secret pasted in its place would reach the log.
+    fn read_file(&self, key: &str, path: &Option<PathBuf>) -> Result<Option<Vec<u8>>, ConfigError> {
+        let Some(path) = path else {
+            return Ok(None);
+        };
+        let mut bytes = Vec::new();
+        std::fs::File::open(path)
+            .and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes))
+            .map_err(|error| self.refuse(key, format!("the file cannot be read: {error}")))?;
+        if bytes.len() as u64 > FILE_BYTES_MAX {
+            return Err(self.refuse(key, "the file is over 1MiB"));
+        }
+        Ok(Some(bytes))
+    }
+
     fn refuse_at(&self, line: Option<usize>, key: &str, problem: impl Into<String>) -> ConfigError {
         ConfigError {
             key: Some(key.into()),
@@ -142,7 +160,7 @@ impl Config {
         }
     }
 
-    fn read(mut self, text: &str) -> Result<Self, ConfigError> {
+    pub(crate) fn read(mut self, text: &str) -> Result<Self, ConfigError> {
         let text = text.trim_start_matches('\u{feff}');
         if let Some(line) = java_properties_line(text) {
             return Err(self.error_at(
@@ -160,8 +178,7 @@ impl Config {
                 true => c.to_string(),
                 false => format!("<U+{:04X}>", u32::from(c)),
             };
-            let source: String = source
-                .unwrap_or("")
+            let source: String = without_secret(source.unwrap_or(""))
                 .trim_ascii()
                 .chars()
                 .take(80)
@@ -197,6 +214,10 @@ impl Config {
             };
             self.lines.insert(key.name, line);
             (key.set)(&mut self, value).map_err(|problem| self.refuse(key.name, problem))?;
+        }
+        if self.listen.is_none() && self.advertise.is_some() {
+            let problem = "has no use while broker.listen is \"off\"";
+            return Err(self.refuse("broker.advertise", problem));
         }
         if self.kafka_listen.is_none() && self.kafka_advertise.is_some() {
             let problem = "has no use while broker.kafka_listen is \"off\"";
@@ -263,6 +284,13 @@ fn decode(bytes: &[u8]) -> Result<String, Option<usize>> {
     char::decode_utf16(pairs.iter().copied().map(unit))
         .collect::<Result<_, _>>()
         .map_err(|_| None)
+}
+
+/// The line up to the first word after which somebody may have pasted a secret.
+fn without_secret(line: &str) -> &str {
+    let lower = line.to_ascii_lowercase();
+    let ends = ["token", "passw", "secret"].map(|word| lower.find(word).map(|at| at + word.len()));
+    &line[..ends.into_iter().flatten().min().unwrap_or(line.len())]
 }
 
 fn line_at(text: &[u8], position: usize) -> usize {

@@ -73,7 +73,8 @@ fn values_are_read_with_their_units() {
     "#
     .parse()
     .unwrap();
-    assert_eq!((&*config.listen.host, config.listen.port), ("::", 0));
+    let listen = config.listen.clone().unwrap();
+    assert_eq!((&*listen.host, listen.port), ("::", 0));
     assert_eq!(config.advertise.unwrap().port, None);
     assert_eq!(config.kafka_listen, None);
     assert_eq!(config.memory_bytes, Some(3 << 29));
@@ -111,7 +112,20 @@ fn an_unknown_name_is_refused_with_its_line_and_the_nearest_valid_one() {
             "line 2: storage: unknown section; the nearest is [store]",
         ),
         ("[[broker]]", "write it once, as [broker]"),
-        ("[security]", "[security] is not built yet"),
+        ("security.users = 'x'", "expected a list"),
+        ("security.users = [{ name = 'a b' }]", "a user's name is"),
+        (
+            "security.users = [{ name = 'a', token = 'x' }]",
+            "token_file",
+        ),
+        (
+            "security.users = [{ name = 'a', permissions = ['read'] }]",
+            "topic.read",
+        ),
+        (
+            "security.users = [{ name = 'a', token_file = 'x' }]",
+            "permissions is required",
+        ),
     ] {
         assert!(refusal(text).contains(message), "{}", refusal(text));
     }

@@ -268,7 +268,8 @@ impl Catalog {
                 }
                 self.counters.loads.resize(cluster.lanes.len(), 0);
                 let is_member = |node| cluster.nodes.contains_key(&node);
-                self.counters.access_version += u64::from(self.users.adopt_from_departed(is_member));
+                self.counters.access_version +=
+                    u64::from(self.users.adopt_from_departed(is_member));
                 self.cluster = Arc::new(cluster);
             }
             CatalogEntry::Define(definition) => {

@@ -398,7 +398,9 @@ impl Producers {
 
     pub(crate) fn forget(&mut self, count: u32) -> Vec<Pair> {
         let count = (count as usize).min(EXPIRIES_MAX);
-        std::iter::from_fn(|| self.drop_idlest()).take(count).collect()
+        std::iter::from_fn(|| self.drop_idlest())
+            .take(count)
+            .collect()
     }
 
     pub(crate) fn retire(&mut self, partition: PartitionId) {

@@ -42,7 +42,10 @@ pub enum TopicChange {
     },
     Delete,
     /// Adds one rule to the topic's policy, or takes it away.
-    Access { rule: Rule, holds: bool },
+    Access {
+        rule: Rule,
+        holds: bool,
+    },
 }
 
 /// An allowed change.

@@ -3,39 +3,11 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
-
 use crate::support::cluster::{TOKEN, as_node, internal_address};
 use crate::support::frame::{Codec, Frame};
 use crate::support::{
-    Batch, Broker, Client, Cluster, PATIENCE, Setup, assert_mentions, eventually, noise,
+    Authority, Batch, Broker, Client, Cluster, PATIENCE, Setup, assert_mentions, eventually, noise,
 };
-
-struct Authority(CertifiedIssuer<'static, KeyPair>);
-
-impl Authority {
-    fn new(name: &str) -> Self {
-        let mut params = CertificateParams::default();
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        params.distinguished_name.push(DnType::CommonName, name);
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
-    }
-
-    /// Gives a node a certificate for its host, and has it trust this authority.
-    fn certify(&self, setup: Setup) -> Setup {
-        let key = KeyPair::generate().unwrap();
-        let params = CertificateParams::new([setup.host()]).unwrap();
-        let certificate = params.signed_by(&key, &self.0).unwrap();
-        let setup = with_file(setup, "cluster.tls_cert", &certificate.pem());
-        let setup = with_file(setup, "cluster.tls_key", &key.serialize_pem());
-        with_file(setup, "cluster.tls_ca", &self.0.pem())
-    }
-}
-
-fn with_file(setup: Setup, key: &str, contents: &str) -> Setup {
-    std::fs::write(setup.dir().join(key), contents).unwrap();
-    setup.set(key, key)
-}
 
 /// A node that founds a cluster by itself.
 fn lone_node() -> Setup {
@@ -114,7 +86,7 @@ fn a_wrong_token_is_refused_with_or_without_tls_and_never_logged() {
     let (authority, other) = (Authority::new("ours"), "another-token-of-some-length");
     for has_tls in [false, true] {
         let cluster = never_link("token", "its cluster token differs", |id, setup| {
-            let setup = with_file(setup, "cluster.token_file", [TOKEN, other][id as usize - 1]);
+            let setup = setup.with_file("cluster.token_file", [TOKEN, other][id as usize - 1]);
             let setup = setup.set("logging.level", "trace");
             if has_tls {
                 authority.certify(setup)
@@ -136,7 +108,7 @@ fn a_certificate_from_another_authority_is_refused_in_both_directions() {
         _ => with_file(
             theirs.certify(setup),
             "cluster.tls_ca",
-            &(ours.0.pem() + &theirs.0.pem()),
+            &(ours.pem() + &theirs.pem()),
         ),
     });
 }
@@ -250,7 +222,7 @@ fn a_section_that_cannot_work_is_refused_by_key_before_anything_is_made() {
             .set("cluster.join", ["127.0.0.1:1"])
     };
     let peers = |peers: &[&str]| lone_node().set("cluster.peers", peers);
-    let token = |token| with_file(lone_node(), "cluster.token_file", token);
+    let token = |token| lone_node().with_file("cluster.token_file", token);
     let tls = |key, contents: &str| with_file(ours.certify(lone_node()), key, contents);
     let clash = lone_node();
     let clash = clash.clone().set("broker.listen", internal_address(&clash));
@@ -315,7 +287,7 @@ fn a_section_that_cannot_work_is_refused_by_key_before_anything_is_made() {
             "cluster.tls_ca: holds no certificate",
         ),
         (
-            tls("cluster.tls_ca", &theirs.0.pem()),
+            tls("cluster.tls_ca", &theirs.pem()),
             "cluster.tls_cert: other nodes would refuse it",
         ),
         (

@@ -72,7 +72,7 @@ fn fill_topics(shell: &Shell<'_>) {
     shell.feed("produce @-trimmed", &"x".repeat(2000));
     shell.feed("produce @-trimmed", "kept\n");
     eventually("the trim", || {
-        shell.json("topic describe @-trimmed")[0]["partitions"][0]["start"] == 1
+        shell.json("topic describe @-trimmed")[0]["partitions"][0]["earliest"] == 1
     });
 }
 

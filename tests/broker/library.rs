@@ -20,8 +20,8 @@ fn a_shutdown_or_a_drop_frees_the_store_and_the_port_for_the_next_broker() {
     for round in 0..3 {
         // Another test's child may hold copies of our locks between its fork and its exec.
         let broker = crate::support::wait_for("the store", || Broker::start(&config(&setup)).ok());
-        setup = setup.set("broker.listen", broker.addresses().wire);
-        let mut client = Client::connect(broker.addresses().wire);
+        setup = setup.set("broker.listen", broker.addresses().wire.unwrap());
+        let mut client = Client::connect(broker.addresses().wire.unwrap());
         client.create("t", 1);
         assert_eq!(client.publish(&Batch::of("t", 0, ["x"])), round);
         if round != 1 {
@@ -42,6 +42,9 @@ fn a_failed_start_gives_its_cause_and_releases_what_it_had_bound() {
     let cause: &ConfigError = error.cause.downcast_ref().unwrap();
     assert_eq!(cause.key.as_deref(), Some("observability.metrics_listen"));
     assert!(error.cleanup.is_complete());
-    assert_eq!(error.cleanup.to_string(), "listeners stopped");
+    assert_eq!(
+        error.cleanup.to_string(),
+        "listeners stopped, security stopped"
+    );
     setup.start().client().assert_usable();
 }

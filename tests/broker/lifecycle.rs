@@ -93,7 +93,11 @@ fn a_bad_configuration_is_refused_by_name_before_any_file_is_made() {
             &["line ", "broker.lisen", "nearest is broker.listen"][..],
         ),
         ("cluster.listen", "x", &["cluster.listen", "HOST:PORT"]),
-        ("security.tls_cert", "x", &["[security] is not built"]),
+        (
+            "security.tls_cert",
+            "x",
+            &["security.tls_key", "is required"],
+        ),
         (
             "broker.listen",
             "0.0.0.0:0",

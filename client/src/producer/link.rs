@@ -228,7 +228,7 @@ impl Link {
             connection.enqueue(command, |out| request.encode(out))?;
         }
         for topic in stale_topics {
-            let id = connection.enqueue(Command::METADATA, |out| {
+            let id = connection.enqueue(Command::LOCATE_TOPIC, |out| {
                 RequestWriter::new(out).field("topic", &topic);
             })?;
             self.requests.insert(id, Request::Leaders(topic));

@@ -9,7 +9,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Body, Channel, Traffic, decode, encode};
-use crate::controller::{ChangeCluster, ChangeQueueGroup, ChangeTopic, ChangeUser, DeleteQueueGroups, Obey};
+use crate::controller::{
+    ChangeCluster, ChangeQueueGroup, ChangeTopic, ChangeUser, DeleteQueueGroups, Obey,
+};
 use crate::events::{ProveStream, ReadStream, SaveSnapshot, StreamVersion};
 use crate::fetch::Extents;
 use crate::find::{GroupCommits, SearchPartition};

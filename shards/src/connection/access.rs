@@ -143,7 +143,9 @@ impl Session {
             }
         };
         let paced = async {
-            let quotas = topics.iter().flat_map(|it| self.quotas(it, Operation::Read));
+            let quotas = topics
+                .iter()
+                .flat_map(|it| self.quotas(it, Operation::Read));
             let free_at = quotas.map(|quota| self.shard.meters.free_at(&quota)).max();
             if let Some(free_at) = free_at.filter(|at| *at > self.shard.host.now()) {
                 self.shard.counters.read_throttles.add(1);
@@ -165,7 +167,8 @@ impl Session {
             let rate = user.quotas.of(operation)?;
             Some(quota(Payer::User(user.name.clone()), rate))
         });
-        let of_topic = (topic.settings.quotas.of(operation)).map(|it| quota(Payer::Topic(topic.id), it));
+        let of_topic =
+            (topic.settings.quotas.of(operation)).map(|it| quota(Payer::Topic(topic.id), it));
         of_user.into_iter().chain(of_topic)
     }
 
@@ -174,7 +177,8 @@ impl Session {
         for quota in self.quotas(topic, operation).filter(|_| bytes > 0) {
             let free_at = self.shard.charge(quota, bytes);
             if operation == Operation::Write {
-                self.throttled_until.set(self.throttled_until.get().max(Some(free_at)));
+                self.throttled_until
+                    .set(self.throttled_until.get().max(Some(free_at)));
             }
         }
     }
@@ -225,11 +229,16 @@ impl Session {
         began: Duration,
     ) -> Option<Arc<User>> {
         // The token may have changed during the check, which `user` then finds.
-        self.login.replace(claimed.clone().filter(|_| is_proven).map(|it| (it, None)));
+        self.login
+            .replace(claimed.clone().filter(|_| is_proven).map(|it| (it, None)));
         let user = self.user();
         match &user {
             Some(_) => _ = self.shard.counters.logins.add(1),
-            None => self.logins().fail(self.peer, claimed.as_deref(), began).await,
+            None => {
+                self.logins()
+                    .fail(self.peer, claimed.as_deref(), began)
+                    .await
+            }
         }
         user
     }

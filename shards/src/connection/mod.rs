@@ -283,7 +283,8 @@ impl Reader<'_> {
                     drop(permit);
                     reply.await
                 };
-                self.pipeline.push(delayed(session, Box::pin(reply), throttle), QUERY_WEIGHT);
+                self.pipeline
+                    .push(delayed(session, Box::pin(reply), throttle), QUERY_WEIGHT);
             }
         }
         if let Some(until) = throttle {
@@ -342,7 +343,12 @@ impl Reader<'_> {
         self.input.fill(self.socket).await
     }
 
-    async fn discard(&mut self, adapter: &impl Adapter, frame: Frame, why: Unread) -> Result<usize, End> {
+    async fn discard(
+        &mut self,
+        adapter: &impl Adapter,
+        frame: Frame,
+        why: Unread,
+    ) -> Result<usize, End> {
         let connections = &self.session.connections;
         while self.input.unread().len() < frame.bytes.min(SMALL_BYTES) {
             self.fill().await?;

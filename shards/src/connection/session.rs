@@ -14,12 +14,12 @@ use rustc_hash::FxHashMap;
 
 use super::Entrance;
 use super::input::Spares;
+use crate::Shard;
 use crate::budget::{Budget, Permit};
 use crate::limits::{HANDSHAKE_KEY, IDLE_KEY, REQUEST_KEY};
 use crate::security::{Certificates, Logins, Worker, Workers};
 use crate::signal::Signal;
 use crate::wire::Continuations;
-use crate::Shard;
 
 /// One sweep serves every connection's timeouts, so that requests set no timers.
 const SWEEP: Duration = Duration::from_millis(500);

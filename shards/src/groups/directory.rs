@@ -8,8 +8,8 @@ use millrace_state::entry::Change;
 use millrace_state::{Error, GroupError, GroupProtocol, LaneId};
 use serde::{Deserialize, Serialize};
 
-use crate::limits::GROUPS_KEY;
 use crate::cluster::{Call, Op};
+use crate::limits::GROUPS_KEY;
 use crate::{Answer, Lane, Responder, Shard};
 
 /// A group's membership, in terms that fit every protocol.
@@ -137,7 +137,9 @@ impl Lane {
         // Counting names takes a walk, which the sizes of the tables mostly spare.
         let at_most = ahead.offsets().count() + ahead.groups().names().len();
         drop(ahead);
-        if at_most + self.kafka_groups_at_most() < maximum || self.kafka_description(group).is_some() {
+        if at_most + self.kafka_groups_at_most() < maximum
+            || self.kafka_description(group).is_some()
+        {
             return Ok(());
         }
         (self.context.limits).check(GROUPS_KEY, self.group_names().len(), maximum)

@@ -70,9 +70,17 @@ struct Acl {
 
 impl Meaning {
     fn acl(&self) -> Acl {
-        let number = |wanted: &Operation| if *wanted == Operation::Read { READ } else { WRITE };
+        let number = |wanted: &Operation| {
+            if *wanted == Operation::Read {
+                READ
+            } else {
+                WRITE
+            }
+        };
         let (resource_type, resource, name, operation, effect) = match self {
-            Self::Rule(topic, Rule::Allow(it, name)) => (TOPIC, &**topic, &**name, number(it), ALLOW),
+            Self::Rule(topic, Rule::Allow(it, name)) => {
+                (TOPIC, &**topic, &**name, number(it), ALLOW)
+            }
             Self::Rule(topic, Rule::DenyAll(it)) => (TOPIC, &**topic, "*", number(it), DENY),
             Self::Permission(name, permission) => {
                 let row = PERMISSIONS.into_iter().find(|row| row.0 == *permission);
@@ -100,10 +108,17 @@ impl Meaning {
                 if known.is_some_and(|user| user.permissions.meets(permission) == holds) {
                     return Ok(());
                 }
-                let amend = if holds { Amendment::Grant } else { Amendment::Revoke };
+                let amend = if holds {
+                    Amendment::Grant
+                } else {
+                    Amendment::Revoke
+                };
                 let amendment = amend(Permissions::default().with(permission, true));
                 let change = UserChange::Amend(name, vec![amendment]);
-                Ok(call.shard().change_user(call.session.caller(), change).await?)
+                Ok(call
+                    .shard()
+                    .change_user(call.session.caller(), change)
+                    .await?)
             }
         }
     }
@@ -112,17 +127,22 @@ impl Meaning {
 fn check_enabled(call: &Call) -> Result<(), Refusal> {
     match call.session.has_authentication() {
         true => Ok(()),
-        false => Err(Refusal::new(Code::SecurityDisabled, "this broker has no users")),
+        false => Err(Refusal::new(
+            Code::SecurityDisabled,
+            "this broker has no users",
+        )),
     }
 }
 
 fn matches(filter: &DeleteAclsFilter, acl: &Acl) -> bool {
     let number = |wanted, actual| wanted == ANY || wanted == actual;
-    let name = |wanted: &Option<StrBytes>, actual: &str| wanted.as_ref().is_none_or(|it| **it == *actual);
+    let name =
+        |wanted: &Option<StrBytes>, actual: &str| wanted.as_ref().is_none_or(|it| **it == *actual);
     let pattern = filter.pattern_type_filter;
     number(filter.resource_type_filter, acl.resource_type)
         && matches!(pattern, ANY | MATCH | LITERAL)
-        && (name(&filter.resource_name_filter, &acl.resource) || (pattern == MATCH && acl.resource == "*"))
+        && (name(&filter.resource_name_filter, &acl.resource)
+            || (pattern == MATCH && &*acl.resource == "*"))
         && name(&filter.principal_filter, &acl.principal)
         && name(&filter.host_filter, "*")
         && number(filter.operation, acl.operation)
@@ -130,7 +150,11 @@ fn matches(filter: &DeleteAclsFilter, acl: &Acl) -> bool {
 }
 
 /// The ACLs that pass `filter`. They count against `room`.
-async fn find(call: &Call, filter: &DeleteAclsFilter, room: &mut usize) -> Result<Vec<Meaning>, Refusal> {
+async fn find(
+    call: &Call,
+    filter: &DeleteAclsFilter,
+    room: &mut usize,
+) -> Result<Vec<Meaning>, Refusal> {
     check_enabled(call)?;
     let catalog = call.shard().current_catalog().await?;
     let mut found = Vec::new();
@@ -148,7 +172,12 @@ async fn find(call: &Call, filter: &DeleteAclsFilter, room: &mut usize) -> Resul
         }
         yield_now().await;
     }
-    let too_many = || Refusal::new(Code::PolicyViolation, "too many ACLs match; narrow the filter");
+    let too_many = || {
+        Refusal::new(
+            Code::PolicyViolation,
+            "too many ACLs match; narrow the filter",
+        )
+    };
     *room = room.checked_sub(found.len()).ok_or_else(too_many)?;
     Ok(found)
 }
@@ -192,7 +221,7 @@ fn interpret(asked: &AclCreation, all: &[AclCreation]) -> Result<Vec<Meaning>, R
     let name = asked.principal.strip_prefix("User:");
     let name = name.filter(|name| *name == "*" || check_user_name(name).is_ok());
     let name = name.ok_or_else(|| invalid("a principal is User:NAME or User:*"))?;
-    if asked.resource_pattern_type != LITERAL || asked.host != "*" {
+    if asked.resource_pattern_type != LITERAL || &*asked.host != "*" {
         return Err(invalid("an ACL has a literal pattern and the host *"));
     }
     let (kind, resource) = (asked.resource_type, &*asked.resource_name);
@@ -200,7 +229,9 @@ fn interpret(asked: &AclCreation, all: &[AclCreation]) -> Result<Vec<Meaning>, R
     let operations = OPERATIONS.into_iter().filter(|it| covers(it.1));
     let of_topic = |rule| Meaning::Rule(resource.chars().take(256).collect(), rule);
     let meanings: Vec<Meaning> = match (kind == TOPIC && resource != "*", asked.permission_type) {
-        (true, ALLOW) => operations.map(|it| of_topic(Rule::Allow(it.0, name.into()))).collect(),
+        (true, ALLOW) => operations
+            .map(|it| of_topic(Rule::Allow(it.0, name.into())))
+            .collect(),
         (true, DENY) if name == "*" && asked.operation != ALL => {
             operations.map(|it| of_topic(Rule::DenyAll(it.0))).collect()
         }
@@ -258,7 +289,8 @@ pub(super) async fn delete(call: Call, request: DeleteAclsRequest) -> DeleteAcls
                 .with_host("*".into())
                 .with_operation(acl.operation)
                 .with_permission_type(acl.effect);
-            (deleted.error_code, deleted.error_message) = call.outcome(meaning.set(&call, false).await);
+            (deleted.error_code, deleted.error_message) =
+                call.outcome(meaning.set(&call, false).await);
             result.matching_acls.push(deleted);
         }
         results.push(result);

@@ -139,7 +139,8 @@ impl Call {
 
     /// Kafka's code for the first of `needs` that the caller lacks.
     pub fn admit(&self, needs: &[Permission]) -> Result<(), Code> {
-        let admit = |need: &Permission| (self.session.admit(&[*need])).map_err(|_| gate::code(*need));
+        let admit =
+            |need: &Permission| (self.session.admit(&[*need])).map_err(|_| gate::code(*need));
         needs.iter().try_for_each(admit)
     }
 

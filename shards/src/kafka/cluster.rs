@@ -88,8 +88,9 @@ pub(super) async fn metadata(call: Call, request: MetadataRequest) -> Reply {
             Err(error) => return call.close(&format!("all topics were asked for, and {error}")),
         },
         Some(asked) => {
-            let may_create = call.session.has(Permission::Admin) &&
-                request.allow_auto_topic_creation && call.shard().options.kafka_auto_create_topics;
+            let may_create = call.session.has(Permission::Admin)
+                && request.allow_auto_topic_creation
+                && call.shard().options.kafka_auto_create_topics;
             let mut creations_left = may_create.then_some(CREATIONS_MAX);
             // Each topic is described once, so no reply is much larger than the one for all.
             let mut described = BTreeSet::new();
@@ -104,7 +105,9 @@ pub(super) async fn metadata(call: Call, request: MetadataRequest) -> Reply {
                 };
                 let found = found.and_then(|topic| {
                     let allowed = call.session.authorize_description(&topic);
-                    allowed.map(|()| topic).map_err(|error| errors::code(&error))
+                    allowed
+                        .map(|()| topic)
+                        .map_err(|error| errors::code(&error))
                 });
                 // Before version 12 a name cannot be null.
                 let name = asked.name.or((call.version < 12).then(TopicName::default));
@@ -137,7 +140,8 @@ pub(super) async fn metadata(call: Call, request: MetadataRequest) -> Reply {
         .with_controller_id(routes.controller())
         .with_topics(topics.into_iter().map(describe).collect());
     if request.include_cluster_authorized_operations {
-        response.cluster_authorized_operations = operations::if_admin(&call, operations::ON_CLUSTER);
+        response.cluster_authorized_operations =
+            operations::if_admin(&call, operations::ON_CLUSTER);
     }
     call.reply(&response)
 }
@@ -228,7 +232,8 @@ pub(super) async fn describe(
         return response;
     }
     if request.include_cluster_authorized_operations {
-        response.cluster_authorized_operations = operations::if_admin(&call, operations::ON_CLUSTER);
+        response.cluster_authorized_operations =
+            operations::if_admin(&call, operations::ON_CLUSTER);
     }
     let broker = |Broker { id, host, port }| {
         DescribeClusterBroker::default()

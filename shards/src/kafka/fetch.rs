@@ -93,12 +93,20 @@ async fn try_fetch(call: &Call, request: &FetchRequest) -> Result<Reply, Error> 
     let isolation = isolation(request.isolation_level);
     let mut distinct = topics.clone();
     distinct.dedup_by_key(|topic| topic.id);
-    let needs = if topics.is_empty() { &[] } else { request.needs() };
+    let needs = if topics.is_empty() {
+        &[]
+    } else {
+        request.needs()
+    };
     let work = read(call, &mut fetch, isolation, request.min_bytes as usize);
     let Fetched { pages, permit } = call.session.read(needs, &distinct, work).await?;
     for (topic, page) in topics.iter().zip(&pages) {
         let batches = page.iter().flat_map(|page| &page.batches);
-        (call.session).charge(topic, Operation::Read, batches.map(|it| it.batch.len()).sum());
+        (call.session).charge(
+            topic,
+            Operation::Read,
+            batches.map(|it| it.batch.len()).sum(),
+        );
     }
 
     let mut read = fetch.wants.iter().zip(&pages);

@@ -126,7 +126,10 @@ impl Adapter for KafkaAdapter {
         let bytes = LENGTH_BYTES + u32::from_be_bytes(*start) as usize;
         if self.sasl.expects_bare_frame() {
             let expanded_bytes = 0;
-            return Ok(Some(Frame { bytes, expanded_bytes }));
+            return Ok(Some(Frame {
+                bytes,
+                expanded_bytes,
+            }));
         }
         if !(Header::BYTES..=FRAME_BYTES_MAX).contains(&bytes) {
             return Err(Violation(match self.connected.is_some() || start[0] == 0 {
@@ -158,7 +161,9 @@ impl Adapter for KafkaAdapter {
         };
         let reply = (!self.sasl.expects_bare_frame()).then(|| produce::refuse_unread(unread));
         reply.flatten().ok_or_else(|| {
-            Violation(format!("a Kafka frame exceeds {bytes_max} bytes; send less at once or raise {key}"))
+            Violation(format!(
+                "a Kafka frame exceeds {bytes_max} bytes; send less at once or raise {key}"
+            ))
         })
     }
 
@@ -171,7 +176,9 @@ impl Adapter for KafkaAdapter {
         let ready = |reply| Step::Barrier(Box::pin(std::future::ready(reply)));
         if self.sasl.expects_bare_frame() {
             let message = &frame[LENGTH_BYTES..];
-            return Ok(ready(Box::pin(self.sasl.serve_bare(session, message, permit)).await));
+            return Ok(ready(
+                Box::pin(self.sasl.serve_bare(session, message, permit)).await,
+            ));
         }
         let Header {
             key,
@@ -201,7 +208,9 @@ impl Adapter for KafkaAdapter {
         let request = Request::parse(api, version, frame).map_err(malformed)?;
         if matches!(key, key::SASL_HANDSHAKE | key::SASL_AUTHENTICATE) {
             // Boxed, or every connection would carry room for it.
-            return Box::pin(self.sasl.serve(&call, request.body, permit)).await.map(ready);
+            return Box::pin(self.sasl.serve(&call, request.body, permit))
+                .await
+                .map(ready);
         }
         if key != key::API_VERSIONS && session.admit(&[Permission::Login]).is_err() {
             return Err(Violation(format!("{} came without a SASL login", api.name)));

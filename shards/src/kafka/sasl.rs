@@ -50,7 +50,12 @@ impl Sasl {
         !matches!(self.stage, Stage::Unbegun | Stage::Over)
     }
 
-    pub async fn serve(&mut self, call: &Call, body: &[u8], permit: &Permit) -> Result<Reply, Violation> {
+    pub async fn serve(
+        &mut self,
+        call: &Call,
+        body: &[u8],
+        permit: &Permit,
+    ) -> Result<Reply, Violation> {
         let (mut body, version) = (Bytes::copy_from_slice(body), call.version);
         let malformed = |error| malformed(call.api, version, error);
         if call.api.key == key::SASL_HANDSHAKE {
@@ -63,27 +68,42 @@ impl Sasl {
             call.reply(&response.with_error_message(Some(message.into())))
         };
         if !self.is_under_way() {
-            return Ok(refusal(Code::IllegalSaslState, match call.session.has_authentication() {
-                true => "no SASL exchange is under way",
-                false => "this listener does not use SASL",
-            }));
+            return Ok(refusal(
+                Code::IllegalSaslState,
+                match call.session.has_authentication() {
+                    true => "no SASL exchange is under way",
+                    false => "this listener does not use SASL",
+                },
+            ));
         }
-        Ok(match self.step(&call.session, &request.auth_bytes, permit).await {
-            Some(message) => {
-                let response = SaslAuthenticateResponse::default().with_error_message(None);
-                call.reply(&response.with_auth_bytes(message.into()))
-            }
-            None => Reply {
-                then: Then::Close,
-                ..refusal(Code::SaslAuthenticationFailed, "the user name or the token is wrong")
+        Ok(
+            match self.step(&call.session, &request.auth_bytes, permit).await {
+                Some(message) => {
+                    let response = SaslAuthenticateResponse::default().with_error_message(None);
+                    call.reply(&response.with_auth_bytes(message.into()))
+                }
+                None => Reply {
+                    then: Then::Close,
+                    ..refusal(
+                        Code::SaslAuthenticationFailed,
+                        "the user name or the token is wrong",
+                    )
+                },
             },
-        })
+        )
     }
 
     /// A bare frame has no way to say that it failed, but to close.
-    pub async fn serve_bare(&mut self, session: &Session, message: &[u8], permit: &Permit) -> Reply {
+    pub async fn serve_bare(
+        &mut self,
+        session: &Session,
+        message: &[u8],
+        permit: &Permit,
+    ) -> Reply {
         match self.step(session, message, permit).await {
-            Some(reply) => [&(reply.len() as u32).to_be_bytes(), reply.as_bytes()].concat().into(),
+            Some(reply) => [&(reply.len() as u32).to_be_bytes(), reply.as_bytes()]
+                .concat()
+                .into(),
             None => Reply {
                 then: Then::Close,
                 ..Reply::default()
@@ -100,7 +120,10 @@ impl Sasl {
         let Some((_, hash)) = MECHANISMS.into_iter().find(|(name, _)| *name == asked) else {
             return response.with_error_code(Code::UnsupportedSaslMechanism.code());
         };
-        (self.stage, self.is_bare) = (hash.map_or(Stage::Plain, Stage::ScramFirst), call.version == 0);
+        (self.stage, self.is_bare) = (
+            hash.map_or(Stage::Plain, Stage::ScramFirst),
+            call.version == 0,
+        );
         response
     }
 
@@ -109,27 +132,36 @@ impl Sasl {
         let began = session.shard.host.now();
         // Nothing of the frame is kept, and a failure waits out its delay.
         permit.resize(0);
-        let (claimed, last): (Option<Arc<User>>, _) = match std::mem::replace(&mut self.stage, Stage::Over) {
-            Stage::Plain => match Vec::from_iter(message.splitn(4, |byte| *byte == 0))[..] {
-                [acting_as, name, token] if acting_as.is_empty() || acting_as == name => {
-                    return session.log_in(name, token, permit).await.map(|_| String::new());
+        let (claimed, last): (Option<Arc<User>>, _) =
+            match std::mem::replace(&mut self.stage, Stage::Over) {
+                Stage::Plain => match Vec::from_iter(message.splitn(4, |byte| *byte == 0))[..] {
+                    [acting_as, name, token] if acting_as.is_empty() || acting_as == name => {
+                        return session
+                            .log_in(name, token, permit)
+                            .await
+                            .map(|_| String::new());
+                    }
+                    _ => (None, None),
+                },
+                Stage::ScramFirst(hash) => {
+                    let find = |name: &str| {
+                        let user = session.shard.users().find(name).cloned();
+                        user.ok_or_else(|| session.logins().false_salt(name))
+                    };
+                    if let Some((exchange, reply)) = Scram::begin(hash, message, find) {
+                        self.stage = Stage::ScramLast(Box::new(exchange));
+                        return Some(reply);
+                    }
+                    (None, None)
                 }
-                _ => (None, None),
-            },
-            Stage::ScramFirst(hash) => {
-                let find = |name: &str| {
-                    let user = session.shard.users().find(name).cloned();
-                    user.ok_or_else(|| session.logins().false_salt(name))
-                };
-                if let Some((exchange, reply)) = Scram::begin(hash, message, find) {
-                    self.stage = Stage::ScramLast(Box::new(exchange));
-                    return Some(reply);
+                Stage::ScramLast(exchange) => {
+                    (exchange.claimed().cloned(), exchange.finish(message))
                 }
-                (None, None)
-            }
-            Stage::ScramLast(exchange) => (exchange.claimed().cloned(), exchange.finish(message)),
-            Stage::Unbegun | Stage::Over => (None, None),
-        };
-        session.settle_login(claimed, last.is_some(), began).await.and(last)
+                Stage::Unbegun | Stage::Over => (None, None),
+            };
+        session
+            .settle_login(claimed, last.is_some(), began)
+            .await
+            .and(last)
     }
 }

@@ -131,7 +131,8 @@ pub(super) async fn add_partitions(
     for asked in request.v3_and_below_topics {
         let mut partitions = Vec::new();
         for number in asked.partitions {
-            let found = call.topic(&catalog, &asked.name, Operation::Write)
+            let found = call
+                .topic(&catalog, &asked.name, Operation::Write)
                 .and_then(|topic| Participant::partition(topic, number.into()));
             let code = match found.map(|participant| added.push(participant)) {
                 Ok(()) => 0,
@@ -203,7 +204,9 @@ fn read_commit(
     asked: &TxnOffsetCommitRequestPartition,
 ) -> Result<Commit, i16> {
     let refuse = |error| errors::group_code(&error);
-    let topic = call.topic(catalog, topic, Operation::Read).map_err(refuse)?;
+    let topic = call
+        .topic(catalog, topic, Operation::Read)
+        .map_err(refuse)?;
     let offset = u64::try_from(asked.committed_offset);
     let offset = offset.map_err(|_| Code::OffsetOutOfRange.code())?;
     let metadata = asked.committed_metadata.as_deref().unwrap_or_default();
@@ -299,7 +302,9 @@ pub(super) async fn write_markers(
 
 async fn abort(call: &Call, holder: (i64, i16), topic: &str, number: i32) -> Result<(), Error> {
     let (shard, (producer, epoch)) = (call.shard(), holder);
-    let place = call.topic(&shard.catalog(), topic, Operation::Write)?.partition(number.into())?;
+    let place = call
+        .topic(&shard.catalog(), topic, Operation::Write)?
+        .partition(number.into())?;
     let id = shard.on_lane(place.lane, move |lane, responder| {
         let state = lane.state();
         responder.send(match state.participants().get(producer) {

@@ -10,8 +10,8 @@ use millrace_state::partitions::{Partition, Trim};
 use millrace_state::{Error, PartitionId};
 use rustc_hash::FxHashMap;
 
-use crate::limits::PRODUCERS_KEY;
 use super::Lane;
+use crate::limits::PRODUCERS_KEY;
 use crate::mesh::Responder;
 
 const PASS_IDLE: Duration = Duration::from_secs(1);
@@ -126,7 +126,8 @@ impl Housekeeper {
                 self.commit(Change::ExpireProducers { before_ms }).await?;
             }
         }
-        let excess = || (lane.state().producers().count()).saturating_sub(lane.options.producers_max);
+        let excess =
+            || (lane.state().producers().count()).saturating_sub(lane.options.producers_max);
         while let count @ 1.. = excess() as u32 {
             self.commit(Change::ForgetProducers { count }).await?;
             lane.context.limits.note(PRODUCERS_KEY);

@@ -154,7 +154,9 @@ impl Shard {
                         round.leased.push(taken.leased);
                         leased_at.get_or_insert(self.host.now());
                     }
-                    taken.failure.inspect(|it| self.context.limits.note_error(it))
+                    taken
+                        .failure
+                        .inspect(|it| self.context.limits.note_error(it))
                 }
                 Err(error) => Some(error),
             };

@@ -64,7 +64,12 @@ pub(super) async fn accept<A: Adapter>(
 
 /// Serves one end of a socket pair, whose other end is in this process.
 pub(super) fn accept_embedded(connections: &Rc<Connections>, end: OwnedFd, adapter: impl Adapter) {
-    admit(connections, adopt(end), (EMBEDDED_PEER, Entrance::Embedded), adapter);
+    admit(
+        connections,
+        adopt(end),
+        (EMBEDDED_PEER, Entrance::Embedded),
+        adapter,
+    );
 }
 
 fn admit(
@@ -84,7 +89,10 @@ fn admit(
         affinity: Affinity::default(),
     };
     let session = connections.register(passport.clone());
-    let worker = connections.tls.clone().filter(|_| entrance == Entrance::Tls);
+    let worker = connections
+        .tls
+        .clone()
+        .filter(|_| entrance == Entrance::Tls);
     connections.shard.host.spawn(Box::pin(async move {
         if !count_address(&shard, peer, 1).await {
             return refuse(&shard, peer, ADDRESS_CONNECTIONS_KEY);
@@ -118,7 +126,10 @@ fn refuse(shard: &Shard, peer: SocketAddr, limit: &str) {
 
 /// Changes the count of `peer`'s address on its home shard. False if it may not rise.
 async fn count_address(shard: &Rc<Shard>, peer: SocketAddr, change: isize) -> bool {
-    let (address, maximum) = (peer.ip().to_canonical(), shard.options.address_connections_max);
+    let (address, maximum) = (
+        peer.ip().to_canonical(),
+        shard.options.address_connections_max,
+    );
     if maximum >= shard.options.connections_max {
         return true;
     }

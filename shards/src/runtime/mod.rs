@@ -239,10 +239,13 @@ impl Handle {
         let shard = theirs.as_raw_fd() as usize / 2 % self.inboxes.len();
         let adapter = WireAdapter::new(self.advertised.clone());
         let job: Job = Box::new(move |core| {
-            Box::pin(async move { listen::accept_embedded(&core.connections, theirs.into(), adapter) })
+            Box::pin(
+                async move { listen::accept_embedded(&core.connections, theirs.into(), adapter) },
+            )
         });
         let sent = self.inboxes[shard].send(job).await;
-        sent.map(|()| ours).map_err(|_| io::ErrorKind::NotConnected.into())
+        sent.map(|()| ours)
+            .map_err(|_| io::ErrorKind::NotConnected.into())
     }
 
     /// Whether any user exists, in the configuration or in the catalog.

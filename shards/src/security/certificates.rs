@@ -79,7 +79,11 @@ impl Certificates {
         let help = "Times that changed certificate files were taken into use";
         registry.register("millrace_tls_reloads", help, self.reloads.clone());
         let help = "Times that changed certificate files were refused, and the old ones kept";
-        registry.register("millrace_tls_failed_reloads", help, self.failed_reloads.clone());
+        registry.register(
+            "millrace_tls_failed_reloads",
+            help,
+            self.failed_reloads.clone(),
+        );
     }
 
     pub(super) fn current(&mut self) -> Arc<ServerConfig> {
@@ -121,19 +125,25 @@ fn read_all(settings: &TlsSettings) -> Result<Contents, TlsError> {
         std::fs::File::open(path)
             .and_then(|file| file.take(FILE_BYTES_MAX).read_to_end(&mut bytes))
             .map_err(|error| refusal(key, format!("the file cannot be read: {error}")))?;
-        Ok(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes).to_vec())
+        Ok(bytes
+            .strip_prefix(b"\xef\xbb\xbf")
+            .unwrap_or(&bytes)
+            .to_vec())
     };
     let authority = settings.client_authority.as_deref();
     Ok(Contents {
         certificate: read(CERTIFICATE_KEY, &settings.certificate)?,
         key: read(PRIVATE_KEY, &settings.key)?,
-        client_authority: authority.map(|path| read(AUTHORITY_KEY, path)).transpose()?,
+        client_authority: authority
+            .map(|path| read(AUTHORITY_KEY, path))
+            .transpose()?,
     })
 }
 
 fn configure(settings: &TlsSettings, contents: &Contents) -> Result<Arc<ServerConfig>, TlsError> {
     let provider = provider();
-    let chain = parse_certificates(&contents.certificate).map_err(|it| refusal(CERTIFICATE_KEY, it))?;
+    let chain =
+        parse_certificates(&contents.certificate).map_err(|it| refusal(CERTIFICATE_KEY, it))?;
     let key = parse_key(&contents.key).map_err(|it| refusal(PRIVATE_KEY, it))?;
     let clients = match &contents.client_authority {
         None => WebPkiClientVerifier::no_client_auth(),
@@ -148,7 +158,10 @@ fn configure(settings: &TlsSettings, contents: &Contents) -> Result<Arc<ServerCo
     };
     let config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
-        .and_then(|it| it.with_client_cert_verifier(clients).with_single_cert(chain, key))
+        .and_then(|it| {
+            it.with_client_cert_verifier(clients)
+                .with_single_cert(chain, key)
+        })
         .map_err(|it| refusal(PRIVATE_KEY, format!("does not fit {CERTIFICATE_KEY}: {it}")))?;
     Ok(Arc::new(config))
 }

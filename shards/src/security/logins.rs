@@ -91,7 +91,9 @@ impl Logins {
     /// The salt to show for a name that nobody has: the same on every shard, and not to be guessed.
     pub fn false_salt(&self, name: &str) -> [u8; 16] {
         let users = self.shard.users();
-        let key = users.any().map_or(&[][..], |user| &user.secret.sha512.server);
+        let key = users
+            .any()
+            .map_or(&[][..], |user| &user.secret.sha512.server);
         let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), name.as_bytes());
         std::array::from_fn(|at| tag.as_ref()[at])
     }

@@ -54,7 +54,10 @@ impl Scram {
             Err(salt) => (*salt, ITERATIONS),
         };
         let nonce = format!("{their_nonce}{own_nonce}");
-        let reply = format!("r={nonce},s={},i={iterations}", BASE64_STANDARD.encode(salt));
+        let reply = format!(
+            "r={nonce},s={},i={iterations}",
+            BASE64_STANDARD.encode(salt)
+        );
         let exchange = Self {
             hash,
             user: found.ok(),

@@ -158,14 +158,18 @@ pub(crate) async fn accept(
             0 => return Err(ErrorKind::UnexpectedEof.into()),
             _ if begun.is_none() && received[0] != HANDSHAKE_RECORD => {
                 let protocol = guess_protocol(&std::array::from_fn(|at| received[at]));
-                return Err(io::Error::other(format!("the client speaks {protocol} without TLS")));
+                return Err(io::Error::other(format!(
+                    "the client speaks {protocol} without TLS"
+                )));
             }
             bytes => received.truncate(bytes),
         }
         let step = worker.run(move |certificates| {
             let mut tls = match begun {
                 Some(tls) => tls,
-                None => Tls::new(ServerConnection::new(certificates.current()).map_err(io::Error::other)?),
+                None => Tls::new(
+                    ServerConnection::new(certificates.current()).map_err(io::Error::other)?,
+                ),
             };
             let mut rest = &received[..];
             while tls.connection.is_handshaking() && !rest.is_empty() {

@@ -48,12 +48,14 @@ impl<State: Send + 'static> Thread<State> {
     pub fn spawn(name: &'static str, mut state: State, shard_cores: &[usize]) -> io::Result<Self> {
         let (sender, jobs) = async_channel::bounded::<Job<State>>(JOBS_MAX);
         let shard_cores = shard_cores.to_vec();
-        let handle = std::thread::Builder::new().name(name.into()).spawn(move || {
-            stand_aside(&shard_cores);
-            while let Ok(job) = jobs.recv_blocking() {
-                job(&mut state);
-            }
-        })?;
+        let handle = std::thread::Builder::new()
+            .name(name.into())
+            .spawn(move || {
+                stand_aside(&shard_cores);
+                while let Ok(job) = jobs.recv_blocking() {
+                    job(&mut state);
+                }
+            })?;
         Ok(Self {
             name,
             worker: Worker(sender),

@@ -15,8 +15,8 @@ use millrace_state::{Error, LaneId};
 use serde::{Deserialize, Serialize};
 
 use super::Participate;
-use crate::limits::TRANSACTIONS_KEY;
 use crate::cluster::{Call, Op};
+use crate::limits::TRANSACTIONS_KEY;
 use crate::signal::{join_all, run_or_spawn};
 use crate::{Answer, Lane, Responder, Shard};
 

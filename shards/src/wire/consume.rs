@@ -71,7 +71,9 @@ impl Cursor {
     /// Reads the next records, waiting for some until `deadline`, and moves past them.
     pub async fn next(&mut self, deadline: Option<Duration>) -> Result<Delivery, Error> {
         let (call, topics) = (self.call.clone(), [self.topic.clone()]);
-        let read = call.session.read(call.command.permissions(), &topics, self.read(deadline));
+        let read = call
+            .session
+            .read(call.command.permissions(), &topics, self.read(deadline));
         let delivery = read.await??;
         if delivery.delivered.count > 0 {
             (call.session).charge(&self.topic, Operation::Read, delivery.delivered.bytes);
@@ -440,7 +442,11 @@ pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal
             match page {
                 Ok(page) => {
                     let batches = page.batches.iter().map(|stored| &stored.batch);
-                    session.charge(topic, Operation::Read, batches.clone().map(|it| it.len()).sum());
+                    session.charge(
+                        topic,
+                        Operation::Read,
+                        batches.clone().map(|it| it.len()).sum(),
+                    );
                     writer.spliced_data(
                         &topic.name,
                         *partition,

@@ -176,7 +176,9 @@ fn translate_group(error: &GroupError, command: Command) -> TypedError {
 fn translate_access(error: &AccessError, command: Command) -> TypedError {
     let new = TypedError::new;
     match error {
-        AccessError::LoginRequired => return new("authentication_required").with("command", command),
+        AccessError::LoginRequired => {
+            return new("authentication_required").with("command", command);
+        }
         AccessError::Lacks { permission } => {
             let typed = new("NOT_AUTHORIZED_FOR_OPERATION").with("command", command);
             return typed.with("permission", permission);

@@ -71,7 +71,8 @@ fn strip_credentials(call: &Call, request: &mut Request<'_>) {
     let start = format!(" principal={} auth_token=", user.name);
     let longest = start.len() + millrace_state::access::TOKEN_BYTES_MAX;
     let tail = message.len().saturating_sub(longest);
-    if let Some(at) = (message[tail..].windows(start.len())).rposition(|it| it == start.as_bytes()) {
+    if let Some(at) = (message[tail..].windows(start.len())).rposition(|it| it == start.as_bytes())
+    {
         request.truncate("message", tail + at);
     }
 }

@@ -179,7 +179,9 @@ fn poll_checks(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
             true => Vec::new(),
             false => {
                 let taken = shard.take_checks(group, deadline, session.hangup());
-                session.read(call.command.permissions(), &[], taken).await??
+                session
+                    .read(call.command.permissions(), &[], taken)
+                    .await??
             }
         };
         let catalog = shard.catalog();
@@ -211,7 +213,10 @@ fn list(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     };
     let first = position(fields.text("after")?.unwrap_or("0.0"));
     let first = first.ok_or_else(|| fields.invalid("after"))?;
-    let wanted = fields.text("group")?.map(|_| group(call, fields)).transpose()?;
+    let wanted = fields
+        .text("group")?
+        .map(|_| group(call, fields))
+        .transpose()?;
     // With users, the name matches the groups of all of them, which the lanes cannot tell.
     let group = wanted.clone().filter(|it| !it.contains(OWNER_MARK));
     let name = |stored: &str| stored.split(OWNER_MARK).next().unwrap_or(stored).to_owned();

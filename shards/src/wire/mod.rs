@@ -31,9 +31,11 @@ use millrace_wire::v2::frame::{self, Envelope, FrameHeader, HEADER_BYTES, MAGIC,
 use millrace_wire::v2::{Command, OkWriter, Outcome, Request, TypedError, cbv2, negotiation};
 
 use crate::budget::Permit;
-use crate::connection::{Adapter, Frame, Reply, Session, Step, Then, Unread, Violation, guess_protocol};
-pub(crate) use continuations::Continuations;
+use crate::connection::{
+    Adapter, Frame, Reply, Session, Step, Then, Unread, Violation, guess_protocol,
+};
 use crate::limits::RECORD_KEY;
+pub(crate) use continuations::Continuations;
 use errors::Refusal;
 
 /// What HELP lists: the commands that this broker carries out.
@@ -232,7 +234,9 @@ impl WireAdapter {
             Command::LIST_OFFSETS => topics::list_offsets(call, fields),
             Command::DESCRIBE => topics::describe(call, fields, &self.advertised),
             Command::DESCRIBE_TOPIC => topics::describe_fully(call, fields),
-            Command::METADATA | Command::LOCATE_TOPIC => topics::metadata(call, fields, &self.advertised),
+            Command::METADATA | Command::LOCATE_TOPIC => {
+                topics::metadata(call, fields, &self.advertised)
+            }
             Command::FIND_COORDINATOR => routes::find_coordinator(call, fields),
             Command::REGISTER_GROUP => groups::register(call, fields),
             Command::JOIN_GROUP => groups::join(call, fields),
@@ -361,7 +365,11 @@ impl Adapter for WireAdapter {
         };
         let request = request.as_ref();
         let step = match (call.command, request, admitted) {
-            (Command::PUBLISH | Command::PUBLISH_RECORDS | Command::SCHEDULE_RECORDS, _, admitted) => {
+            (
+                Command::PUBLISH | Command::PUBLISH_RECORDS | Command::SCHEDULE_RECORDS,
+                _,
+                admitted,
+            ) => {
                 let asked = (payload, request);
                 return Ok(publish::serve(call, asked, admitted, permit, &mut self.rotation).await);
             }
@@ -379,7 +387,9 @@ impl Adapter for WireAdapter {
             }
             (_, None, _) => Err(call.error("unknown_command")),
             (Command::AUTH, Some(request), _) => gate::authenticate(&call, request, permit).await,
-            (Command::PREPARE_HALF, Some(request), _) => held::prepare(&call, request, permit).await,
+            (Command::PREPARE_HALF, Some(request), _) => {
+                held::prepare(&call, request, permit).await
+            }
             (Command::TXN_PUBLISH, Some(request), _) => {
                 transactions::publish(&call, request.fields(call.command), permit)
             }

@@ -50,9 +50,15 @@ pub(super) async fn serve(
 ) -> Step {
     let (silent, publish) = if let Some(request) = request {
         let silent = request.bytes("acks") == Some(b"0");
-        (silent, admitted.and_then(|()| of_one_record(&call, request, rotation)))
+        (
+            silent,
+            admitted.and_then(|()| of_one_record(&call, request, rotation)),
+        )
     } else if call.command == Command::PUBLISH {
-        (asks_no_ack(payload), admitted.and_then(|()| of_batch(&call, payload)))
+        (
+            asks_no_ack(payload),
+            admitted.and_then(|()| of_batch(&call, payload)),
+        )
     } else {
         let request = PublishRecords::decode(payload);
         let silent = request.is_ok_and(|request| request.acks == Acks::None);

@@ -101,7 +101,9 @@ pub(super) fn pop(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> 
     Ok(Step::Query(call.run(async move |call| {
         let (session, shard) = (&call.session, &call.session.shard);
         let (needs, topics) = (call.command.permissions(), std::slice::from_ref(&topic));
-        let popped = session.read(needs, topics, shard.pop(&pop, session.hangup())).await?;
+        let popped = session
+            .read(needs, topics, shard.pop(&pop, session.hangup()))
+            .await?;
         let parts = popped.map_err(|error| refusal(&call, &pop.group, None, error))?;
         let bytes: usize = parts.iter().map(Vec::len).sum();
         session.charge(&topic, Operation::Read, bytes);
@@ -119,11 +121,16 @@ pub(super) fn pop(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> 
 /// A receipt is no right in itself: its holder must be one who may read its topic.
 fn receipts(call: &Call, fields: Fields<'_, '_>) -> Result<Vec<Receipt>, Refusal> {
     let receipts = Receipt::decode_all(fields.required_bytes("receipts")?);
-    let receipts = receipts.map_err(|error| TypedError::new("invalid_receipt").with_reason(error))?;
+    let receipts =
+        receipts.map_err(|error| TypedError::new("invalid_receipt").with_reason(error))?;
     let catalog = call.session.shard.catalog();
     for alike in receipts.chunk_by(|one, other| one.lease.group == other.lease.group) {
         let id = QueueGroupId(alike[0].lease.group);
-        match catalog.queue_groups().get(id).and_then(|it| catalog.topic_by_id(it.topic)) {
+        match catalog
+            .queue_groups()
+            .get(id)
+            .and_then(|it| catalog.topic_by_id(it.topic))
+        {
             Some(topic) => call.session.authorize(topic, Operation::Read)?,
             // The group's lane may know what this node does not.
             None if catalog.may_lag => return Err(Error::NotReady.into()),

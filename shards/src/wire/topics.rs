@@ -87,8 +87,12 @@ fn query<F: Future<Output = Result<Reply, Refusal>> + 'static>(
         .topic(fields.required_text("topic")?)?
         .clone();
     match call.command {
-        Command::DESCRIBE_TOPIC | Command::LOCATE_TOPIC => call.session.authorize_description(&topic)?,
-        _ if call.session.has_authentication() => call.session.authorize(&topic, Operation::Read)?,
+        Command::DESCRIBE_TOPIC | Command::LOCATE_TOPIC => {
+            call.session.authorize_description(&topic)?
+        }
+        _ if call.session.has_authentication() => {
+            call.session.authorize(&topic, Operation::Read)?
+        }
         _ => {}
     }
     Ok(Step::Query(

@@ -18,11 +18,11 @@ use millrace_wire::v2::{self, Command, Fields, OkWriter, TypedError, cbv2, trans
 use super::errors::Refusal;
 use super::groups::{self, escape};
 use super::{Call, publish};
+use crate::Claim;
 use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::lane::{NewBatch, Written};
 use crate::transactions::{Request, Standing};
-use crate::Claim;
 
 /// The first of `names` that is given, or else the first.
 pub(super) fn alias<'a>(fields: Fields<'_, '_>, names: &[&'a str]) -> &'a str {

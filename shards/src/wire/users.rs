@@ -86,7 +86,9 @@ pub(super) fn change(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
         }
         _ => return Err(fields.invalid("action").into()),
     };
-    Ok(Step::Barrier(call.run(async move |call| make(&call, &name, change).await)))
+    Ok(Step::Barrier(
+        call.run(async move |call| make(&call, &name, change).await),
+    ))
 }
 
 fn add(call: &Call, name: Arc<str>, fields: Fields<'_, '_>) -> Result<Step, Refusal> {

@@ -6,7 +6,7 @@ pub(super) mod queue;
 mod wire;
 
 use std::fmt::Display;
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use super::BenchError;
 use super::args::{Plan, ProtocolName};
+use super::socket::Socket;
 
 /// How long a broker may keep the load generator waiting.
 pub(super) const PATIENCE: Duration = Duration::from_secs(60);
@@ -32,7 +33,7 @@ pub(super) trait Protocol: Send + Sync {
     /// The broker that serves each of the first `partitions`.
     fn leaders(&self, partitions: usize) -> Result<Vec<SocketAddr>, BenchError>;
     /// A connection that is ready for requests.
-    fn connect(&self, leader: SocketAddr) -> Result<TcpStream, BenchError>;
+    fn connect(&self, leader: SocketAddr) -> Result<Socket, BenchError>;
     fn frame_bytes(&self) -> FrameBytes;
     /// Every request of this publisher holds `values`.
     fn publisher(&self, producer: u32, values: &[&[u8]]) -> Result<Box<dyn Publisher>, BenchError>;
@@ -124,15 +125,4 @@ const KEY_BYTES: usize = 8;
 /// The key of a producer's record at `sequence`, if each partition has `keys`.
 fn key(keys: u64, sequence: u64) -> [u8; KEY_BYTES] {
     (sequence % keys).to_be_bytes()
-}
-
-fn dial(server: SocketAddr) -> Result<TcpStream, BenchError> {
-    let connect = || {
-        let stream = TcpStream::connect_timeout(&server, Duration::from_secs(10))?;
-        stream.set_nodelay(true)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        stream.set_write_timeout(Some(PATIENCE))?;
-        Ok(stream)
-    };
-    connect().map_err(BenchError::io(format!("connect to {server}")))
 }

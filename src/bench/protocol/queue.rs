@@ -84,7 +84,7 @@ impl Queue {
         let (wire, mut server) = (&self.wire, self.wire.server);
         let dead_letters = format!("{}.{}.dlq", wire.plan.topic, self.group);
         let call = |server, command, name, value: &str| {
-            wire.call(&wire.connect(server)?, command, |out| {
+            wire.call(&mut wire.connect(server)?, command, |out| {
                 RequestWriter::new(out).field(name, value);
             })
         };

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::fmt::Display;
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -22,9 +22,10 @@ use millrace_wire::v2::{Command, OkLine, Producer, RequestWriter, TypedError, cb
 
 use super::{
     Cursor, FETCH_BYTES_MAX, Fetcher, FrameBytes, KEY_BYTES, POLL_WAIT_MS, Protocol, Publisher,
-    bad_reply, dial, key, patch,
+    bad_reply, key, patch,
 };
 use crate::bench::args::{Acks, Plan};
+use crate::bench::socket::Socket;
 use crate::bench::{BenchError, resolve};
 
 #[derive(Clone)]
@@ -97,7 +98,7 @@ impl Wire {
 
     pub(super) fn call(
         &self,
-        mut stream: &TcpStream,
+        stream: &mut Socket,
         command: Command,
         payload: impl FnOnce(&mut Vec<u8>),
     ) -> Result<Vec<u8>, BenchError> {
@@ -115,7 +116,7 @@ impl Wire {
     }
 
     fn call_on_topic(&self, command: Command) -> Result<Vec<u8>, BenchError> {
-        self.call(&self.connect(self.server)?, command, |out| {
+        self.call(&mut self.connect(self.server)?, command, |out| {
             RequestWriter::new(out).field("topic", &self.plan.topic);
         })
     }
@@ -145,9 +146,11 @@ impl Protocol for Wire {
             partitions: Some(self.plan.args.partitions),
             settings: self.plan.args.set.iter().cloned().collect(),
         };
-        self.call(&self.connect(self.server)?, Command::CREATE_TOPIC, |out| {
-            change.encode(out)
-        })
+        self.call(
+            &mut self.connect(self.server)?,
+            Command::CREATE_TOPIC,
+            |out| change.encode(out),
+        )
         .map(drop)
     }
 
@@ -156,7 +159,7 @@ impl Protocol for Wire {
     }
 
     fn leaders(&self, partitions: usize) -> Result<Vec<SocketAddr>, BenchError> {
-        let reply = self.call_on_topic(Command::METADATA)?;
+        let reply = self.call_on_topic(Command::LOCATE_TOPIC)?;
         let line = OkLine::decode(&reply).map_err(bad_reply)?;
         // A single node is reached where it was, whatever it calls itself.
         if self.plan.args.one_node || line.get("nodes").is_none() {
@@ -176,17 +179,25 @@ impl Protocol for Wire {
         }
     }
 
-    fn connect(&self, leader: SocketAddr) -> Result<TcpStream, BenchError> {
-        let stream = dial(leader)?;
-        let choice = self.call(&stream, Command::NEGOTIATE, |out| {
+    fn connect(&self, leader: SocketAddr) -> Result<Socket, BenchError> {
+        let mut socket = Socket::dial(&self.plan, leader)?;
+        let choice = self.call(&mut socket, Command::NEGOTIATE, |out| {
             negotiation::encode_offer(out, &[self.codec()])
         })?;
-        match negotiation::decode_choice(&choice).map_err(bad_reply)? {
-            codec if codec == self.codec() => Ok(stream),
-            codec => Err(bad_reply(format!(
+        let codec = negotiation::decode_choice(&choice).map_err(bad_reply)?;
+        if codec != self.codec() {
+            return Err(bad_reply(format!(
                 "it chose compression {codec}, which was not offered"
-            ))),
+            )));
         }
+        if let Some(credentials) = &self.plan.access.credentials {
+            self.call(&mut socket, Command::AUTH, |out| {
+                RequestWriter::new(out)
+                    .field("principal", &credentials.user)
+                    .field("token", &credentials.token);
+            })?;
+        }
+        Ok(socket)
     }
 
     fn frame_bytes(&self) -> FrameBytes {

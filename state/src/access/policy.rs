@@ -77,7 +77,9 @@ impl Settings {
         let policy = |policy: AuthPolicy| ("auth_policy".to_owned(), policy.as_str().to_owned());
         Ok(match (rule, self.auth_policy) {
             (Rule::DenyAll(_), _) if !holds => vec![policy(AuthPolicy::Open)],
-            (Rule::DenyAll(Operation::Read), AuthPolicy::Open) => vec![policy(AuthPolicy::DenyRead)],
+            (Rule::DenyAll(Operation::Read), AuthPolicy::Open) => {
+                vec![policy(AuthPolicy::DenyRead)]
+            }
             (Rule::DenyAll(_), AuthPolicy::Open) => vec![policy(AuthPolicy::DenyWrite)],
             (Rule::Allow(operation, name), AuthPolicy::Open | AuthPolicy::Acl) => {
                 let others = self.list(*operation).iter().filter(|other| *other != name);

@@ -131,7 +131,10 @@ impl Users {
 
     /// In the order of their names.
     pub fn configured_on(&self, node: NodeId) -> impl Iterator<Item = &Arc<User>> {
-        self.configured.get(&node).into_iter().flat_map(ByName::values)
+        self.configured
+            .get(&node)
+            .into_iter()
+            .flat_map(ByName::values)
     }
 
     /// Each name once, in order.
@@ -232,9 +235,11 @@ impl Users {
     /// The entries that make these users from none.
     pub(crate) fn into_entries(self) -> impl Iterator<Item = UserEntry> {
         let stored = self.stored.into_iter().map(|(_, it)| UserEntry::Put(it));
-        stored.chain(self.configured.into_iter().map(|(node, table)| {
-            UserEntry::Configure(node, table.values().cloned().collect())
-        }))
+        stored.chain(
+            self.configured
+                .into_iter()
+                .map(|(node, table)| UserEntry::Configure(node, table.values().cloned().collect())),
+        )
     }
 }
 

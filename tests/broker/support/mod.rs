@@ -2,6 +2,7 @@
 //!
 //! Everything here panics on the unexpected, and waits long enough for a heavily loaded machine.
 
+mod authority;
 mod client;
 pub mod cluster;
 pub mod frame;
@@ -14,6 +15,7 @@ mod setup;
 
 use std::time::{Duration, Instant};
 
+pub use authority::Authority;
 pub use client::{Client, Fields, command};
 pub use cluster::Cluster;
 pub use http::{http_get, metric_sum};

@@ -53,6 +53,7 @@ impl Setup {
         .set("store.segment_size", "1MiB")
         .set("broker.shutdown_deadline", "100s")
         .set("broker.request_timeout", "100s")
+        .set("broker.handshake_timeout", "100s")
         .shards(2)
     }
 
@@ -62,6 +63,18 @@ impl Setup {
         self.settings
             .insert(key.into(), serde_json::to_string(&value).unwrap());
         self
+    }
+
+    /// Sets a dotted key to a value in TOML's own spelling.
+    pub fn set_toml(mut self, key: &str, value: &str) -> Self {
+        self.settings.insert(key.into(), value.into());
+        self
+    }
+
+    /// Sets a dotted key to a file that holds `contents`, and is named after the key.
+    pub fn with_file(self, key: &str, contents: &str) -> Self {
+        std::fs::write(self.dir().join(key), contents).unwrap();
+        self.set(key, key)
     }
 
     /// Moves every listener to a fixed port of `host`, which nothing else may use.

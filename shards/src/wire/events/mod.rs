@@ -90,7 +90,10 @@ impl Target {
 
     /// Runs a read of the stream under its quotas, for as long as the caller has the right.
     async fn read<T>(&self, work: impl Future<Output = Result<T, Refusal>>) -> Result<T, Refusal> {
-        let (needs, topics) = (self.call.command.permissions(), std::slice::from_ref(&self.topic));
+        let (needs, topics) = (
+            self.call.command.permissions(),
+            std::slice::from_ref(&self.topic),
+        );
         self.call.session.read(needs, topics, work).await?
     }
 

@@ -77,8 +77,14 @@ impl Gathered {
     }
 }
 
-/// Reads `selection`, whose `bytes_max` counts records as they are sent, within the reply budget.
+/// Reads `selection`, whose `bytes_max` counts records as they are sent.
 pub(super) async fn gather(target: &Target, selection: Selection) -> Result<Gathered, Refusal> {
+    let gathered = target.read(gather_in_budget(target, selection)).await?;
+    (target.call.session).charge(&target.topic, Operation::Read, gathered.bytes());
+    Ok(gathered)
+}
+
+async fn gather_in_budget(target: &Target, selection: Selection) -> Result<Gathered, Refusal> {
     let replies = &target.shard().replies;
     let bytes_max = selection.bytes_max.min(replies.limit());
     let mut reserved = SMALL_BYTES;

@@ -1,4 +1,4 @@
-//! Kafka's framing, version negotiation and error codes, and one blocking request.
+//! Kafka's framing, version negotiation, error codes, its login, and one blocking request.
 
 use std::io::{Read, Write};
 use std::net::SocketAddr;
@@ -6,12 +6,17 @@ use std::ops::RangeInclusive;
 
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::api_versions_response::ApiVersion;
-use kafka_protocol::messages::{ApiKey, ApiVersionsRequest, RequestHeader, ResponseHeader};
+use kafka_protocol::messages::{
+    ApiKey, ApiVersionsRequest, RequestHeader, ResponseHeader, SaslAuthenticateRequest,
+    SaslHandshakeRequest,
+};
 use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Request};
 use millrace_wire::kafka::LENGTH_BYTES;
 
 use crate::bench::BenchError;
-use crate::bench::protocol::{bad_reply, dial};
+use crate::bench::args::Plan;
+use crate::bench::protocol::bad_reply;
+use crate::bench::socket::Socket;
 
 const REPLY_BYTES_MAX: usize = 256 << 20;
 
@@ -54,8 +59,12 @@ pub(super) struct Versions(Vec<ApiVersion>);
 
 impl Versions {
     /// Asks in version 0, which every broker takes.
-    pub(super) fn ask(server: SocketAddr) -> Result<Self, BenchError> {
-        let reply = call(server, 0, &ApiVersionsRequest::default())?;
+    pub(super) fn ask(plan: &Plan, server: SocketAddr) -> Result<Self, BenchError> {
+        let reply = exchange(
+            &mut Socket::dial(plan, server)?,
+            0,
+            &ApiVersionsRequest::default(),
+        )?;
         check(reply.error_code, None)?;
         Ok(Self(reply.api_keys))
     }
@@ -110,14 +119,31 @@ pub(super) fn decode<R: Request>(version: i16, frame: &[u8]) -> Result<R::Respon
         .map_err(bad_reply)
 }
 
-/// One request, on a connection of its own.
-pub(super) fn call<R: Request>(
-    server: SocketAddr,
+/// A connection that has logged in with SASL PLAIN, if the plan has credentials.
+pub(super) fn connect(plan: &Plan, server: SocketAddr) -> Result<Socket, BenchError> {
+    let mut socket = Socket::dial(plan, server)?;
+    if let Some(credentials) = &plan.access.credentials {
+        let plain = SaslHandshakeRequest::default().with_mechanism("PLAIN".into());
+        check(exchange(&mut socket, 1, &plain)?.error_code, None)?;
+        let proof = format!("\0{}\0{}", credentials.user, credentials.token);
+        let login = SaslAuthenticateRequest::default().with_auth_bytes(proof.into());
+        let reply = exchange(&mut socket, 0, &login)?;
+        check(reply.error_code, reply.error_message.as_deref())?;
+    }
+    Ok(socket)
+}
+
+pub(super) fn exchange<R: Request>(
+    stream: &mut Socket,
     version: i16,
     request: &R,
 ) -> Result<R::Response, BenchError> {
-    let failed = || BenchError::io(format!("speak Kafka's protocol to {server}"));
-    let (mut stream, mut reply) = (dial(server)?, vec![0; LENGTH_BYTES]);
+    let peer = stream
+        .tcp
+        .peer_addr()
+        .map_or("the broker".into(), |it| it.to_string());
+    let failed = || BenchError::io(format!("speak Kafka's protocol to {peer}"));
+    let mut reply = vec![0; LENGTH_BYTES];
     (stream.write_all(&encode(version, request)?))
         .and_then(|()| stream.read_exact(&mut reply))
         .map_err(failed())?;

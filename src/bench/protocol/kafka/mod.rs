@@ -9,7 +9,7 @@ mod produce;
 mod transaction;
 
 use std::collections::BTreeMap;
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -23,11 +23,12 @@ use kafka_protocol::messages::{
     BrokerId, CreateTopicsRequest, DeleteTopicsRequest, FetchRequest, InitProducerIdRequest,
     ListOffsetsRequest, MetadataRequest, MetadataResponse, ProduceRequest, TopicName,
 };
-use kafka_protocol::protocol::StrBytes;
+use kafka_protocol::protocol::{Request, StrBytes};
 
-use self::call::{Failure, Versions, call, check};
-use super::{Fetcher, FrameBytes, PATIENCE, Protocol, Publisher, bad_reply, dial};
+use self::call::{Failure, Versions, check};
+use super::{Fetcher, FrameBytes, PATIENCE, Protocol, Publisher, bad_reply};
 use crate::bench::args::{Compression, Plan};
+use crate::bench::socket::Socket;
 use crate::bench::{BenchError, resolve};
 
 /// How long a broker may take over a request. It answers before the load generator gives up.
@@ -78,9 +79,19 @@ impl Kafka {
             plan: plan.clone(),
             server,
             topic: text(&plan.topic).into(),
-            versions: Versions::ask(server)?,
+            versions: Versions::ask(plan, server)?,
             interrupted: interrupted.clone(),
         })
+    }
+
+    /// One request, on a connection of its own.
+    fn call<R: Request>(
+        &self,
+        server: SocketAddr,
+        version: i16,
+        request: &R,
+    ) -> Result<R::Response, BenchError> {
+        call::exchange(&mut self.connect(server)?, version, request)
     }
 
     fn retry<T>(&self, attempt: impl Fn() -> Result<T, Failure>) -> Result<T, BenchError> {
@@ -104,7 +115,7 @@ impl Kafka {
             .with_allow_auto_topic_creation(false);
         // Before version 4, asking about a topic may create it.
         let version = self.versions.pick::<MetadataRequest>(4..=12)?;
-        call(self.server, version, &request)
+        self.call(self.server, version, &request)
     }
 
     fn controller(&self) -> Result<SocketAddr, Failure> {
@@ -156,7 +167,7 @@ impl Kafka {
             let request = ListOffsetsRequest::default()
                 .with_replica_id(BrokerId(-1))
                 .with_topics(vec![topic]);
-            for partition in &only(&call(leader, version, &request)?.topics)?.partitions {
+            for partition in &only(&self.call(leader, version, &request)?.topics)?.partitions {
                 check(partition.error_code, None)?;
                 if let Some(offset) = offsets.get_mut(partition.partition_index as usize) {
                     *offset = u64::try_from(partition.offset).ok();
@@ -197,7 +208,7 @@ impl Kafka {
             .with_transactional_id(None)
             .with_transaction_timeout_ms(TIMEOUT_MS);
         self.retry(|| {
-            let reply = call(self.server, version, &request)?;
+            let reply = self.call(self.server, version, &request)?;
             check(reply.error_code, None)?;
             Ok((reply.producer_id.0, reply.producer_epoch))
         })
@@ -225,7 +236,7 @@ impl Protocol for Kafka {
             .with_topics(vec![self.new_topic(version)?])
             .with_timeout_ms(TIMEOUT_MS);
         self.retry(|| {
-            let reply = call(self.controller()?, version, &request)?;
+            let reply = self.call(self.controller()?, version, &request)?;
             let topic = only(&reply.topics)?;
             check(topic.error_code, topic.error_message.as_deref())
         })?;
@@ -242,7 +253,7 @@ impl Protocol for Kafka {
             .with_topic_names(vec![self.topic.clone()])
             .with_timeout_ms(TIMEOUT_MS);
         self.retry(|| {
-            let reply = call(self.controller()?, version, &request)?;
+            let reply = self.call(self.controller()?, version, &request)?;
             let topic = only(&reply.responses)?;
             match check(topic.error_code, topic.error_message.as_deref()) {
                 Err(Failure::Refused(ResponseError::UnknownTopicOrPartition, _)) => Ok(()),
@@ -260,8 +271,8 @@ impl Protocol for Kafka {
         Ok(leaders)
     }
 
-    fn connect(&self, leader: SocketAddr) -> Result<TcpStream, BenchError> {
-        dial(leader)
+    fn connect(&self, leader: SocketAddr) -> Result<Socket, BenchError> {
+        call::connect(&self.plan, leader)
     }
 
     fn frame_bytes(&self) -> FrameBytes {

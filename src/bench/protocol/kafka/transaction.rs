@@ -37,11 +37,11 @@ impl Kafka {
         let find_version = self.versions.pick::<FindCoordinatorRequest>(1..=3)?;
         let init_version = self.versions.pick::<InitProducerIdRequest>(0..=4)?;
         let (coordinator, producer) = self.retry(|| {
-            let found = call(self.server, find_version, &find)?;
+            let found = self.call(self.server, find_version, &find)?;
             check(found.error_code, found.error_message.as_deref())?;
             let absent = Failure::Refused(ResponseError::CoordinatorNotAvailable, None);
             let coordinator = address_of(&self.metadata()?, found.node_id).ok_or(absent)??;
-            let reply = call(coordinator, init_version, &init)?;
+            let reply = self.call(coordinator, init_version, &init)?;
             check(reply.error_code, None)?;
             Ok((coordinator, (reply.producer_id.0, reply.producer_epoch)))
         })?;

@@ -1,0 +1,132 @@
+//! Who a client is, and whom it trusts.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use futures_rustls::pki_types::pem::PemObject;
+use futures_rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use futures_rustls::rustls::{self, ClientConfig, RootCertStore};
+
+use crate::Error;
+
+/// A user's name and token.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Credentials {
+    /// The user.
+    pub user: String,
+    /// Its secret. `Debug` leaves it out.
+    pub token: String,
+}
+
+impl Credentials {
+    /// This user with this token.
+    pub fn new(user: impl Into<String>, token: impl Into<String>) -> Self {
+        let (user, token) = (user.into(), token.into());
+        Self { user, token }
+    }
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Credentials").field(&self.user).finish()
+    }
+}
+
+/// What [`Tls::load`] reads. The files are in PEM form.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct TlsOptions {
+    /// The authorities that vouch for brokers. Default: the system's.
+    pub authority: Option<PathBuf>,
+    /// This client's certificate and its key, for a broker that asks.
+    pub identity: Option<(PathBuf, PathBuf)>,
+    /// The name that every broker's certificate must have. Default: the host that is dialed.
+    pub server_name: Option<String>,
+}
+
+/// TLS, ready for use. Clones are cheap, and resume each other's sessions.
+#[derive(Clone)]
+pub struct Tls {
+    config: Arc<ClientConfig>,
+    server_name: Option<ServerName<'static>>,
+}
+
+impl Tls {
+    /// Reads and checks the files.
+    pub fn load(options: &TlsOptions) -> Result<Self, Error> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(match &options.authority {
+            Some(path) => certificates(path)?,
+            None => rustls_native_certs::load_native_certs().certs,
+        });
+        if roots.is_empty() {
+            return Err(invalid("no usable certificate authority was found"));
+        }
+        #[allow(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but is far lighter to build"
+        )]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let builder = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .map_err(invalid)?
+            .with_root_certificates(roots);
+        let config = match &options.identity {
+            None => builder.with_no_client_auth(),
+            Some((certificate, key)) => {
+                let key = PrivateKeyDer::from_pem_slice(&read(key)?)
+                    .map_err(|_| invalid(format!("{key:?} holds no unencrypted PEM key")))?;
+                (builder.with_client_auth_cert(certificates(certificate)?, key)).map_err(invalid)?
+            }
+        };
+        Ok(Self {
+            config: Arc::new(config),
+            server_name: options.server_name.as_deref().map(name).transpose()?,
+        })
+    }
+
+    /// For the load generator too, which has sockets of its own.
+    #[doc(hidden)]
+    pub fn towards(
+        &self,
+        address: &str,
+    ) -> Result<(Arc<ClientConfig>, ServerName<'static>), Error> {
+        let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
+        let dialed = || name(host.trim_matches(['[', ']']));
+        Ok((
+            self.config.clone(),
+            self.server_name.clone().map_or_else(dialed, Ok)?,
+        ))
+    }
+}
+
+impl fmt::Debug for Tls {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Tls").field(&self.server_name).finish()
+    }
+}
+
+fn invalid(problem: impl fmt::Display) -> Error {
+    Error::Invalid(format!("TLS: {problem}"))
+}
+
+fn name(host: &str) -> Result<ServerName<'static>, Error> {
+    let name = ServerName::try_from(host.to_owned());
+    name.map_err(|_| invalid(format!("{host:?} is neither a host name nor an IP address")))
+}
+
+fn read(path: &Path) -> Result<Vec<u8>, Error> {
+    let bytes = std::fs::read(path).map_err(|it| invalid(format!("cannot read {path:?}: {it}")))?;
+    Ok(bytes
+        .strip_prefix(b"\xef\xbb\xbf")
+        .unwrap_or(&bytes)
+        .to_vec())
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
+    let parsed = Result::<Vec<_>, _>::from_iter(CertificateDer::pem_slice_iter(&read(path)?));
+    let found = parsed.ok().filter(|found| !found.is_empty());
+    found.ok_or_else(|| invalid(format!("{path:?} holds no PEM certificate")))
+}

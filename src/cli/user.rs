@@ -1,0 +1,161 @@
+//! `millrace user`.
+
+use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
+
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use bytesize::ByteSize;
+use millrace_client::{User, UserOptions};
+use rustix::rand::{GetRandomFlags, getrandom};
+use serde_json::json;
+
+use super::Outcome;
+use super::connect::ClientArgs;
+use super::output::{Output, json_line, printing};
+use super::security::{read_token, read_token_file};
+use super::topic::table;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Action {
+    /// Add a user. The first turns authentication on, and needs the permission admin
+    Add {
+        name: String,
+        #[command(flatten)]
+        rights: Rights,
+        #[command(flatten)]
+        token: NewToken,
+    },
+    /// List the users
+    List,
+    /// Change a user's permissions or quotas
+    Alter {
+        name: String,
+        #[command(flatten)]
+        rights: Rights,
+    },
+    /// Replace a user's token, and end the logins made with the old one
+    Passwd {
+        name: String,
+        #[command(flatten)]
+        token: NewToken,
+    },
+    /// Remove a user, and end its logins
+    Remove { name: String },
+}
+
+#[derive(Debug, clap::Args)]
+struct Rights {
+    /// Of admin, topic.read, topic.write, group and transaction, joined by commas; or *
+    #[arg(long, value_name = "LIST")]
+    permissions: Option<String>,
+    /// For writing through each node: 10MiB/s, say, or unlimited
+    #[arg(long, value_name = "RATE")]
+    write_quota: Option<String>,
+    /// For reading through each node
+    #[arg(long, value_name = "RATE")]
+    read_quota: Option<String>,
+}
+
+impl From<Rights> for UserOptions {
+    fn from(rights: Rights) -> Self {
+        let mut options = Self::default();
+        options.permissions = rights.permissions.map(|list| vec![list]);
+        (options.write_quota, options.read_quota) = (rights.write_quota, rights.read_quota);
+        options
+    }
+}
+
+#[derive(Debug, clap::Args)]
+#[group(multiple = false)]
+struct NewToken {
+    /// A file that holds the new token [default: standard input, if it is not a terminal]
+    #[arg(long, value_name = "FILE")]
+    new_token_file: Option<PathBuf>,
+    /// Make up the token, and print it
+    #[arg(long)]
+    generate: bool,
+}
+
+impl NewToken {
+    fn obtain(&self) -> Result<String, String> {
+        match &self.new_token_file {
+            Some(path) => read_token_file("--new-token-file", path),
+            None if self.generate => {
+                // The kernel fills a request this small whole.
+                let mut bytes = [0; 24];
+                getrandom(&mut bytes, GetRandomFlags::empty()).map_err(|it| it.to_string())?;
+                Ok(BASE64_URL_SAFE_NO_PAD.encode(bytes))
+            }
+            None if io::stdin().is_terminal() => {
+                Err("give --new-token-file or --generate, or pipe the token in".into())
+            }
+            None => read_token("standard input", io::stdin()),
+        }
+    }
+}
+
+pub fn run(args: Args) -> Outcome {
+    let (client, json) = (args.client.connect()?, args.client.json);
+    let (name, done, generated) = match args.action {
+        Action::List => {
+            let users = client.list_users()?;
+            return printing(|out| Ok(list(out, &users, json)?));
+        }
+        Action::Add {
+            name,
+            rights,
+            token,
+        } => {
+            let text = token.obtain()?;
+            client.add_user(&name, &text, &rights.into())?;
+            (name, "added", token.generate.then_some(text))
+        }
+        Action::Passwd { name, token } => {
+            let text = token.obtain()?;
+            client.set_user_token(&name, &text)?;
+            (name, "changed", token.generate.then_some(text))
+        }
+        Action::Alter { name, rights } => {
+            client.alter_user(&name, &rights.into())?;
+            (name, "changed", None)
+        }
+        Action::Remove { name } => {
+            client.remove_user(&name)?;
+            (name, "removed", None)
+        }
+    };
+    printing(|out| {
+        match (json, generated) {
+            (true, Some(token)) => json_line(out, &json!({ "user": name, "token": token }))?,
+            (true, None) => json_line(out, &json!({ "user": name }))?,
+            (false, Some(token)) => writeln!(out, "{token}")?,
+            (false, None) => writeln!(out, "{done} {name}")?,
+        }
+        Ok(())
+    })
+}
+
+fn list(out: &mut Output, users: &[User], json: bool) -> io::Result<()> {
+    if json {
+        return users.iter().try_for_each(|user| json_line(out, user));
+    }
+    let rate = |quota: Option<u64>| quota.map_or("-".into(), |it| format!("{}/s", ByteSize(it)));
+    let rows = users.iter().map(|user| {
+        [
+            user.name.clone(),
+            user.permissions.join(","),
+            rate(user.write_quota),
+            rate(user.read_quota),
+            if user.configured { "config" } else { "command" }.into(),
+        ]
+    });
+    table(out, ["USER", "PERMISSIONS", "WRITE", "READ", "FROM"], rows)
+}

@@ -1,0 +1,138 @@
+//! The `[security]` section. No error quotes a value that could be a token.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use millrace_shards::{Certificates, TlsSettings, hash_token};
+use millrace_state::access::{
+    Permissions, Quotas, TOKEN_BYTES_MAX, USERS_MAX, User, Users, check_user_name,
+};
+use millrace_state::settings;
+use toml::de::DeValue;
+
+use super::values::{self, Parsed};
+use super::{Config, ConfigError};
+
+const USERS_KEY: &str = "security.users";
+const USER_FORM: &str = r#"{ name = "admin", token_file = "admin.token", permissions = ["*"] }"#;
+
+/// The section as it was written.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Section {
+    pub tls_cert: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
+    pub tls_client_ca: Option<PathBuf>,
+    pub is_client_certificate_optional: Option<bool>,
+    pub users: Vec<Entry>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Entry {
+    name: Arc<str>,
+    token_file: Option<PathBuf>,
+    permissions: Permissions,
+    quotas: Quotas,
+}
+
+impl Config {
+    /// `None` while TLS is off.
+    pub(crate) fn load_certificates(&self) -> Result<Option<Certificates>, ConfigError> {
+        let section = &self.security;
+        let required = |key, by| Err(self.refuse(key, format!("is required with security.{by}")));
+        if section.is_client_certificate_optional.is_some() && section.tls_client_ca.is_none() {
+            return required("security.tls_client_ca", "tls_client_auth");
+        }
+        let (certificate, key) = match (&section.tls_cert, &section.tls_key) {
+            (Some(certificate), Some(key)) => (certificate.clone(), key.clone()),
+            (Some(_), None) => return required("security.tls_key", "tls_cert"),
+            (None, Some(_)) => return required("security.tls_cert", "tls_key"),
+            _ if section.tls_client_ca.is_some() => {
+                return required("security.tls_cert", "tls_client_ca");
+            }
+            _ => return Ok(None),
+        };
+        let loaded = Certificates::load(TlsSettings {
+            certificate,
+            key,
+            client_authority: section.tls_client_ca.clone(),
+            is_client_certificate_optional: section.is_client_certificate_optional == Some(true),
+        });
+        (loaded.map(Some)).map_err(|error| self.refuse(error.key, error.problem))
+    }
+
+    /// Reads each user's token, and keeps only its hashes.
+    pub(crate) fn load_users(&self) -> Result<Users, ConfigError> {
+        let load = |entry: &Entry| {
+            let refuse = |problem| self.refuse(USERS_KEY, format!("{}: {problem}", entry.name));
+            let bytes = self.read_file(USERS_KEY, &entry.token_file);
+            let bytes = bytes.map_err(|error| refuse(format!("token_file: {}", error.problem)))?;
+            let bytes = bytes.unwrap_or_default();
+            let token = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes);
+            let token = token.trim_ascii();
+            let is_allowed = |byte: &u8| !b"\0\r\n".contains(byte);
+            if !(1..=TOKEN_BYTES_MAX).contains(&token.len()) || !token.iter().all(is_allowed) {
+                let form = format!("one line of UTF-8 text, of 1 to {TOKEN_BYTES_MAX} bytes");
+                return Err(refuse(format!("token_file must hold {form}")));
+            }
+            Ok(Arc::new(User {
+                name: entry.name.clone(),
+                permissions: entry.permissions,
+                quotas: entry.quotas,
+                secret: hash_token(token),
+                generation: 0,
+            }))
+        };
+        let users = Result::<Vec<_>, _>::from_iter(self.security.users.iter().map(load));
+        users.map(Users::own)
+    }
+}
+
+pub(super) fn users(value: &DeValue) -> Parsed<Vec<Entry>> {
+    let items = value.as_array().filter(|items| items.len() <= USERS_MAX);
+    let items = items.ok_or(format!(
+        "expected a list of up to {USERS_MAX} of {USER_FORM}"
+    ))?;
+    let mut names = BTreeSet::new();
+    let numbered = (1..).zip(items.iter()).map(|(number, item)| {
+        let entry = user(item.get_ref()).map_err(|problem| format!("user {number}: {problem}"))?;
+        match names.insert(entry.name.clone()) {
+            true => Ok(entry),
+            false => Err(format!("lists {} twice", entry.name)),
+        }
+    });
+    numbered.collect()
+}
+
+fn user(value: &DeValue) -> Parsed<Entry> {
+    let table = value.as_table().ok_or(format!("expected {USER_FORM}"))?;
+    let (mut name, mut token_file, mut granted) = (None, None, None);
+    let mut quotas = Quotas::default();
+    for (field, value) in table {
+        let (field, value) = (&**field.get_ref(), value.get_ref());
+        let text = value.as_str().unwrap_or_default();
+        let parsed = match field {
+            "name" => (check_user_name(text).map_err(|error| error.to_string()))
+                .map(|()| name = Some(text.into())),
+            "token_file" if text.is_empty() => Err("expected a path".into()),
+            "token_file" => values::path(value).map(|path| token_file = Some(path)),
+            "permissions" => permissions(value).map(|set| granted = Some(set)),
+            "write_quota" => settings::rate(text).map(|rate| quotas.write = rate),
+            "read_quota" => settings::rate(text).map(|rate| quotas.read = rate),
+            "token" | "password" => Err("put the secret in a file, and set token_file".into()),
+            _ => Err("expected name, token_file, permissions, write_quota or read_quota".into()),
+        };
+        parsed.map_err(|problem| format!("{field:?}: {problem}"))?;
+    }
+    Ok(Entry {
+        name: name.ok_or("name is required")?,
+        token_file: Some(token_file.ok_or("token_file is required")?),
+        permissions: granted.ok_or("permissions is required")?,
+        quotas,
+    })
+}
+
+fn permissions(value: &DeValue) -> Parsed<Permissions> {
+    let names = (value.as_array()).ok_or(r#"expected a list, such as ["topic.read", "group"]"#)?;
+    Permissions::parse((names.iter()).map(|name| name.get_ref().as_str().unwrap_or_default()))
+}
