@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use millrace_client::blocking::Client;
 use millrace_client::{
-    Config, ConsumerConfig, Delivery, ProducerConfig, Record, Start, TopicOptions,
+    ConsumerConfig, Delivery, ProducerConfig, Record, Start, TopicOptions,
 };
 use serde::Serialize;
 

@@ -105,8 +105,7 @@ fn a_certificate_from_another_authority_is_refused_in_both_directions() {
     // Node 2 trusts both, so each refusal is node 1's: of a server, and of a client.
     never_link("tls", "TLS failed", |id, setup| match id {
         1 => ours.certify(setup),
-        _ => with_file(
-            theirs.certify(setup),
+        _ => theirs.certify(setup).with_file(
             "cluster.tls_ca",
             &(ours.pem() + &theirs.pem()),
         ),
@@ -223,10 +222,10 @@ fn a_section_that_cannot_work_is_refused_by_key_before_anything_is_made() {
     };
     let peers = |peers: &[&str]| lone_node().set("cluster.peers", peers);
     let token = |token| lone_node().with_file("cluster.token_file", token);
-    let tls = |key, contents: &str| with_file(ours.certify(lone_node()), key, contents);
+    let tls = |key, contents: &str| ours.certify(lone_node()).with_file(key, contents);
     let clash = lone_node();
     let clash = clash.clone().set("broker.listen", internal_address(&clash));
-    let other_key = KeyPair::generate().unwrap().serialize_pem();
+    let other_key = ours.issue("other").1;
     for (setup, said) in [
         (
             lone_node().unset("cluster.token_file"),

@@ -9,7 +9,7 @@ use kafka_protocol::messages::{
     TopicName, TransactionalId,
 };
 
-use super::call::{self, Failure, call, check};
+use super::call::{self, Failure, check};
 use super::{Kafka, TIMEOUT_MS, address_of, only, text};
 use crate::bench::BenchError;
 use crate::bench::protocol::Transactor;
