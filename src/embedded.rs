@@ -3,6 +3,8 @@
 //! Its clients are ordinary ones, over a socket pair in place of TCP. So they pass the same
 //! authentication, authorization and admission as any other, and need no listener.
 
+use std::io;
+use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use millrace_client::{Config as ClientConfig, Error, blocking};
@@ -57,6 +59,11 @@ impl Broker {
             let shards = shards.clone();
             Box::pin(async move { shards.connect().await })
         })
+    }
+
+    /// A connection for a program that speaks Wire v2 itself, handshake included.
+    pub fn connect(&self) -> io::Result<UnixStream> {
+        futures_lite::future::block_on(self.shards.connect())
     }
 
     /// A blocking client without credentials. [`blocking::Client::as_async`] has the async one.

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import resource
-import socket
-import struct
 import time
 from collections.abc import Iterator
 from statistics import median
 
+from .raw import HELLO, POP, allow_descriptors, dial, fields, frame
 from .rig import Broker, Rig, Row, Target, UnmeasuredError, column, wait_until
 
-NEGOTIATE, POP = 46, 0x4300
 WAITERS = 10_000
 
 
@@ -39,40 +36,14 @@ def waiting_worker(rig: Rig) -> Iterator[Row]:
     yield Row("Publish to a waiting worker: p50 to a plain ack's", ratios, "x", 3, note=note)
 
 
-def crc32c(data: bytes) -> int:
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
-    return crc ^ 0xFFFFFFFF
-
-
-def frame(command: int, payload: bytes) -> bytes:
-    kind, flags, request = (1, 0, 0) if command == NEGOTIATE else (3, 1, 1)
-    head = struct.pack(">4sHBBHHQ", b"CRS2", 2, kind, flags, command, 0, request)
-    return head + struct.pack(">III", len(payload), len(payload), crc32c(payload)) + payload
-
-
-def fields(**named: str) -> bytes:
-    texts = [text.encode() for pair in named.items() for text in pair]
-    head = struct.pack(">4sHHH", b"CRQ2", 2, 0, len(named))
-    return head + b"".join(struct.pack(">I", len(text)) + text for text in texts)
-
-
 def idle_waiters(rig: Rig) -> Iterator[Row]:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if most < WAITERS + 1000:
-        raise UnmeasuredError(f"the descriptor limit of {most} is too low")
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    broker = Broker(rig, f"broker.max_connections = {WAITERS + 100}")
+    allow_descriptors(WAITERS)
+    broker = Broker(rig)
     broker.cli("topic create t")
     broker.cli("pop t --group g")
-    hello = frame(NEGOTIATE, struct.pack(">HHHB", 2, 2, 1, 0))
-    hello += frame(POP, fields(topic="t", group="g", wait_ms="300000"))
-    host, port = broker.addresses["wire"].rsplit(":", 1)
+    hello = HELLO + frame(POP, fields(topic="t", group="g", wait_ms="300000"))
     for _ in range(WAITERS):
-        rig.enter_context(socket.create_connection((host, int(port)))).sendall(hello)
+        rig.enter_context(dial(broker)).sendall(hello)
     wait_until("they all wait", lambda: broker.metric("queue_waiters") == WAITERS)
     before, seconds = broker.cpu_seconds(), 12
     time.sleep(seconds)

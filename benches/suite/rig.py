@@ -160,8 +160,11 @@ class Broker:
             raise UnmeasuredError(f"the broker has ended: {output(self.process)}")
         return Path(f"/proc/{self.process.pid}")
 
+    def memory_kib(self, field: str = "VmRSS") -> int:
+        return int((self.proc() / "status").read_text().split(f"{field}:")[1].split()[0])
+
     def peak_memory_mib(self) -> float:
-        return int((self.proc() / "status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+        return self.memory_kib("VmHWM") / 1024
 
     def cpu_seconds(self) -> float:
         threads = self.proc().glob("task/*/schedstat")

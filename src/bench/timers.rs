@@ -9,9 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use millrace_client::blocking::Client;
-use millrace_client::{
-    ConsumerConfig, Delivery, ProducerConfig, Record, Start, TopicOptions,
-};
+use millrace_client::{ConsumerConfig, Delivery, ProducerConfig, Record, Start, TopicOptions};
 use serde::Serialize;
 
 use super::args::{BenchArgs, Plan};

@@ -147,7 +147,7 @@ fn a_bad_value_is_refused_with_what_was_expected() {
         ("broker.max_connections", "-1", "a whole number from 1"),
         ("broker.listen", "'9000'", "HOST:PORT"),
         ("broker.listen", "'a:65536'", "HOST:PORT"),
-        ("broker.listen", "'off'", "HOST:PORT"),
+        ("broker.listen", "'none'", "HOST:PORT"),
         ("broker.advertise", "'0.0.0.0:9000'", "clients can dial"),
         ("broker.advertise", "'a b'", "HOST"),
         (

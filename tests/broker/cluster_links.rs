@@ -105,10 +105,9 @@ fn a_certificate_from_another_authority_is_refused_in_both_directions() {
     // Node 2 trusts both, so each refusal is node 1's: of a server, and of a client.
     never_link("tls", "TLS failed", |id, setup| match id {
         1 => ours.certify(setup),
-        _ => theirs.certify(setup).with_file(
-            "cluster.tls_ca",
-            &(ours.pem() + &theirs.pem()),
-        ),
+        _ => theirs
+            .certify(setup)
+            .with_file("cluster.tls_ca", &(ours.pem() + &theirs.pem())),
     });
 }
 

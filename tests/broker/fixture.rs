@@ -6,10 +6,11 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use millrace_client::{Config, Record, TransactionConfig, blocking};
+use millrace_client::{Config, Record, TransactionConfig, UserOptions, blocking};
 use serde_json::Value;
 
 use crate::kafka_groups::member::Member;
+use crate::security::{connect, token_of, with_users};
 use crate::support::{Broker, Setup, eventually, files_under, run};
 
 const HALVES: [&str; 2] = ["checkpointed", "logged"];
@@ -199,6 +200,37 @@ fn check_queues(shell: &Shell<'_>) {
     assert_eq!(shell.run("consume @-held"), "settled\ntimer\nundecided\n");
 }
 
+/// Users are in a store of their own, since they shut anonymous callers out.
+fn secured(setup: &Setup) -> Setup {
+    (setup.clone().set("broker.metadata_dir", "secured/metadata"))
+        .set("store.data_dir", "secured/log")
+}
+
+fn fill_users(setup: &Setup) {
+    let broker = with_users(secured(setup), &[("root", "*")]).start();
+    let add = |broker: &Broker, name| {
+        let mut rights = UserOptions::permitting(["topic.read"]);
+        rights.read_quota = Some("1MB/s".into());
+        connect(broker, "root")
+            .add_user(name, &token_of(name), &rights)
+            .unwrap();
+    };
+    add(&broker, HALVES[0]);
+    let broker = broker.stop().start();
+    add(&broker, HALVES[1]);
+    broker.kill();
+}
+
+fn check_users(setup: &Setup) {
+    let broker = with_users(secured(setup), &[("root", "*")]).start();
+    let users = connect(&broker, "root").list_users().unwrap();
+    for (user, name) in users.iter().zip(HALVES) {
+        assert_eq!((&*user.name, user.read_quota), (name, Some(1_000_000)));
+        assert!(connect(&broker, name).list_topics().unwrap().is_empty());
+    }
+    assert_eq!(users.len(), 3);
+}
+
 #[test]
 #[ignore = "writes a new fixture"]
 fn write() {
@@ -216,9 +248,10 @@ fn write() {
             _ => broker.kill(),
         };
     }
+    fill_users(&setup);
     let archive = fixtures().join(format!("store-{}.tar.gz", env!("CARGO_PKG_VERSION")));
     assert!(!archive.exists(), "this version has its fixture");
-    let members = ["--numeric-owner", "--sparse", "metadata", "log"];
+    let members = ["--numeric-owner", "--sparse", "metadata", "log", "secured"];
     tar(&setup, "-czf", &archive, &members);
 }
 
@@ -230,6 +263,7 @@ fn every_stored_fixture_opens_whole() {
         let setup = Setup::new();
         tar(&setup, "-xzf", &archive, &[]);
         setup.offline(&["log", "check"]).success();
+        check_users(&setup);
         let broker = setup.start();
         for shell in HALVES.map(|half| Shell(&broker, half)) {
             check_topics(&shell);

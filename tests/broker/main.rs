@@ -35,6 +35,7 @@ mod publish;
 mod queues;
 mod recovery;
 mod rust_client;
+mod security;
 mod space;
 mod stock_clients;
 mod streams;

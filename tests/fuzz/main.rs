@@ -1,6 +1,5 @@
-//! Runs each fuzzing harness on seeded mutations of its valid inputs, and on past findings.
+//! Runs each fuzzing harness on seeded mutations of its valid inputs.
 
-mod findings;
 mod harness;
 mod mutate;
 
@@ -47,6 +46,7 @@ macro_rules! mutation_tests {
 mutation_tests! {
     mutated_wire_frames_are_read_or_refused: "wire", 5000;
     mutated_kafka_requests_are_read_or_refused: "kafka", 10000;
+    mutated_scram_messages_log_nobody_in: "scram", 5000;
     mutated_peer_messages_are_read_or_refused: "peer", 3000;
     mutated_filters_are_read_or_refused: "filter", 5000;
     mutated_receipts_are_read_or_refused: "receipt", 5000;

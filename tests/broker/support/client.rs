@@ -103,6 +103,10 @@ impl Client {
     pub fn raw(address: SocketAddr) -> io::Result<Self> {
         let stream = TcpStream::connect(address)?;
         stream.set_nodelay(true)?;
+        Self::unopened(stream)
+    }
+
+    fn unopened(stream: TcpStream) -> io::Result<Self> {
         stream.set_read_timeout(Some(PATIENCE))?;
         stream.set_write_timeout(Some(PATIENCE))?;
         Ok(Self {
@@ -119,7 +123,12 @@ impl Client {
 
     /// Connects and negotiates `codec`, which the broker must accept.
     pub fn try_connect(address: SocketAddr, codec: Codec) -> io::Result<Self> {
-        let mut client = Self::raw(address)?;
+        Self::over(Self::raw(address)?.stream, codec)
+    }
+
+    /// Negotiates `codec` on a new connection.
+    pub fn over(stream: TcpStream, codec: Codec) -> io::Result<Self> {
+        let mut client = Self::unopened(stream)?;
         client
             .stream
             .write_all(&Frame::negotiation(2, 2, &[codec.id()]).encode(Codec::None))?;

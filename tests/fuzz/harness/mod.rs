@@ -12,6 +12,7 @@ mod input;
 mod kafka;
 mod peer;
 mod receipt;
+mod scram;
 mod segment;
 mod state;
 mod store;
@@ -43,7 +44,7 @@ macro_rules! targets {
     };
 }
 
-const TARGETS: &[Target] = targets!(wire kafka peer filter receipt segment index checkpoint);
+const TARGETS: &[Target] = targets!(wire kafka scram peer filter receipt segment index checkpoint);
 
 pub fn find(name: &str) -> &'static Target {
     let target = TARGETS.iter().find(|target| target.name == name);
