@@ -79,7 +79,9 @@ pub use replica::{MEMBERSHIP_KIND, Membership, ReplicaError};
 pub use runtime::{
     ComponentReport, Credentials, CredentialsError, Endpoint, Handle, Listeners, Node, TlsFiles,
 };
-pub use security::{Certificates, Hash, Scram, Security, Tls, TlsError, TlsSettings, hash_token};
+pub use security::{
+    Certificates, Hash, Scram, Security, Tls, TlsError, TlsSettings, fingerprint, hash_token,
+};
 pub use shard::{Caller, Setup, Shard};
 pub use store::{IDENTITY_FILE, Identity, Layout, Root, Store, StoreError};
 pub use tallies::Tallies;

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use futures_lite::future::yield_now;
 use millrace_state::producers::Producer;
 use millrace_state::settings::{Compression, Durability};
-use millrace_state::{Error, LaneId, Operation, Placement, Topic};
+use millrace_state::{Error, LaneId, Placement, Topic};
 use millrace_wire::batch::{self, Batch, BatchError, ErrorKind, SPARE_BYTES, Validated};
 use millrace_wire::compression::{Codec, DecompressError};
 
@@ -120,11 +120,14 @@ impl Session {
         durability: Durability,
         may_forward: bool,
     ) -> Answer<Written> {
-        let is_event_sourced = topic.settings.event_sourcing;
-        if is_event_sourced && let Err(error) = check_published(topic, &batches) {
+        let refused = |error| {
             let (responder, answer) = Responder::local();
             responder.send(Err(error));
-            return answer;
+            answer
+        };
+        let is_event_sourced = topic.settings.event_sourcing;
+        if is_event_sourced && let Err(error) = check_published(topic, &batches) {
+            return refused(error);
         }
         let append = Append {
             is_event_sourced,
@@ -132,7 +135,9 @@ impl Session {
             caller: self.caller(),
             ..Append::new(place.id, batches, durability)
         };
-        self.charge(topic, Operation::Write, append.bytes());
+        if let Err(error) = self.charge_write(topic, append.bytes()) {
+            return refused(error);
+        }
         self.touch(place.lane);
         self.shard.append(place.lane, append, may_forward)
     }

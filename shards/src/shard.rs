@@ -71,6 +71,8 @@ pub struct Shard {
     pub(crate) addresses: RefCell<HashMap<IpAddr, usize>>,
     /// Raised when a right may have been taken away.
     pub(crate) access_changed: Signal,
+    /// Whether the catalog has been current since the start. Until then, who may do what is unknown.
+    pub(crate) knows_rights: Cell<bool>,
     users: RefCell<Rc<Users>>,
     seats: RefCell<BTreeMap<LaneId, Rc<Seat>>>,
     controller: Option<Controller>,
@@ -92,6 +94,7 @@ impl Shard {
             meters: Meters::default(),
             addresses: RefCell::default(),
             access_changed: Signal::default(),
+            knows_rights: Cell::new(false),
             users: RefCell::new(Rc::new(setup.options.users.clone())),
             seats: RefCell::default(),
             controller: (setup.index == 0).then(|| Controller::new(&context)),
@@ -232,6 +235,8 @@ impl Shard {
             self.users.replace(Rc::new(users));
             self.access_changed.raise();
         }
+        self.knows_rights
+            .set(self.knows_rights.get() || !catalog.may_lag);
         self.context.view.replace(view);
         self.nudge();
     }

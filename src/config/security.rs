@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use millrace_shards::{Certificates, TlsSettings, hash_token};
+use millrace_shards::{Certificates, TlsSettings, fingerprint, hash_token};
 use millrace_state::access::{
     Permissions, Quotas, TOKEN_BYTES_MAX, USERS_MAX, User, Users, check_user_name,
 };
@@ -80,7 +80,7 @@ impl Config {
                 permissions: entry.permissions,
                 quotas: entry.quotas,
                 secret: hash_token(token),
-                generation: 0,
+                generation: fingerprint(&entry.name, token).into(),
             }))
         };
         let users = Result::<Vec<_>, _>::from_iter(self.security.users.iter().map(load));

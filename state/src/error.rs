@@ -112,6 +112,9 @@ pub enum Error {
     Held(#[from] crate::held::HeldError),
     #[error(transparent)]
     Access(#[from] crate::access::AccessError),
+    /// Retry after a pause.
+    #[error("a quota is used up for some time ahead; slow down")]
+    OverQuota,
 }
 
 impl Error {

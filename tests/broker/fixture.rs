@@ -69,7 +69,7 @@ fn fill_topics(shell: &Shell<'_>) {
     shell.feed("produce @-truncated", "new\n");
     shell.create("@-deleted");
     shell.run("topic delete @-deleted");
-    shell.create("@-trimmed --set retention_bytes=1000");
+    shell.create("@-trimmed --set retention_bytes=60");
     shell.feed("produce @-trimmed", &"x".repeat(2000));
     shell.feed("produce @-trimmed", "kept\n");
     eventually("the trim", || {

@@ -266,7 +266,9 @@ fn an_acknowledgement_before_replication_is_caught() {
 
 #[test]
 fn replicas_that_never_sync_are_caught() {
-    assert_caught(Scope::Cluster, Planted::FlushWithoutDsync, CLUSTER_LOSS);
+    // Mostly every copy notices its own gap, and the cluster stays down rather than serve.
+    let reasons = [CLUSTER_LOSS, &["recovering never succeeded"]].concat();
+    assert_caught(Scope::Cluster, Planted::FlushWithoutDsync, &reasons);
 }
 
 #[test]

@@ -26,7 +26,20 @@ pub(crate) enum Entrance {
     Embedded,
 }
 
+/// Writes are refused while their quota is spent for longer than this. Pauses alone would not hold
+/// back a client that opens a new connection for each.
+const DEBT_MAX: Duration = Duration::from_secs(10);
+const REFUSAL_PAUSE: Duration = Duration::from_secs(1);
+
 impl Session {
+    /// Fails, after a moment, on a node whose users and policies may be as old as its last run.
+    pub async fn wait_for_rights(&self) -> Result<(), Error> {
+        match self.shard.knows_rights.get() {
+            true => Ok(()),
+            false => Box::pin(self.shard.current_catalog()).await.map(drop),
+        }
+    }
+
     /// The user as it is now. A login ends when its user is removed or gets a new token.
     pub fn user(&self) -> Option<Arc<User>> {
         let mut login = self.login.borrow_mut();
@@ -149,7 +162,10 @@ impl Session {
             let free_at = quotas.map(|quota| self.shard.meters.free_at(&quota)).max();
             if let Some(free_at) = free_at.filter(|at| *at > self.shard.host.now()) {
                 self.shard.counters.read_throttles.add(1);
-                self.pause_until(free_at).await;
+                or(self.pause_until(free_at), self.hangup()).await;
+                if self.is_hung_up() {
+                    return Err(Error::OverQuota);
+                }
             }
             let result = work.await;
             check().map(|()| result)
@@ -172,15 +188,28 @@ impl Session {
         of_user.into_iter().chain(of_topic)
     }
 
-    /// Counts records against the quotas of their topic and of the caller.
-    pub fn charge(&self, topic: &Topic, operation: Operation, bytes: usize) {
-        for quota in self.quotas(topic, operation).filter(|_| bytes > 0) {
-            let free_at = self.shard.charge(quota, bytes);
-            if operation == Operation::Write {
-                self.throttled_until
-                    .set(self.throttled_until.get().max(Some(free_at)));
+    /// Counts records that were read against the quotas of their topic and of the caller.
+    pub fn charge_read(&self, topic: &Topic, bytes: usize) {
+        for quota in self.quotas(topic, Operation::Read).filter(|_| bytes > 0) {
+            self.shard.charge(quota, bytes);
+        }
+    }
+
+    /// The same for records that are about to be written, unless a quota is deep in debt.
+    pub fn charge_write(&self, topic: &Topic, bytes: usize) -> Result<(), Error> {
+        let throttle =
+            |until| (self.throttled_until).set(self.throttled_until.get().max(Some(until)));
+        for quota in self.quotas(topic, Operation::Write) {
+            let now = self.shard.host.now();
+            if self.shard.meters.free_at(&quota) > now + DEBT_MAX {
+                throttle(now + REFUSAL_PAUSE);
+                return Err(Error::OverQuota);
             }
         }
+        for quota in self.quotas(topic, Operation::Write) {
+            throttle(self.shard.charge(quota, bytes));
+        }
+        Ok(())
     }
 
     /// Until when the connection must pause for what it has written since the last call.
@@ -213,7 +242,7 @@ impl Session {
             permit.resize(0);
         }
         let is_proven = match &claimed {
-            Some(user) => self.logins().check(user, token).await,
+            Some(user) => self.logins().check(self.peer, user, token).await,
             None => false,
         };
         let user = self.settle_login(claimed, is_proven, began).await;

@@ -267,6 +267,11 @@ impl Reader<'_> {
             .add(frame.bytes as u64);
         let bytes = &self.input.unread()[..frame.bytes];
         let step = adapter.serve(session, bytes, &permit).await?;
+        // The request may have logged in, and may be a stream that no other follows.
+        if is_stranger && adapter.has_greeted() && !session.must_log_in() {
+            since.set(None);
+        }
+        session.watch.idle_since.set(None);
         let throttle = session.take_throttle();
         self.input.consume(frame.bytes, &connections.spares);
         // The pipeline's length bounds small queries, so a long poll need hold no budget.

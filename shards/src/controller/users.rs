@@ -56,8 +56,8 @@ impl Shard {
         }
     }
 
-    /// A node that has no catalog yet knows of no users, and passes on anonymous requests. Changes
-    /// to the catalog are all that it can pass on, so their leader turns them away.
+    /// A node that has yet to hear of the first user passes on anonymous changes to the catalog,
+    /// so their leader turns them away.
     pub(super) fn check_known(&self, caller: &Caller) -> Result<(), Error> {
         match caller.principal.is_some() || self.users().is_empty() {
             true => Ok(()),

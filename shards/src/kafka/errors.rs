@@ -111,6 +111,8 @@ fn classify(error: &Error) -> Code {
         Error::Timeout { .. } | Error::ShuttingDown { .. } | Error::NotLeader { .. } => {
             Code::RequestTimedOut
         }
+        // Older clients do not know Kafka's own code for it, and would not retry.
+        Error::OverQuota => Code::RequestTimedOut,
         Error::NotReady => Code::LeaderNotAvailable,
         Error::TooFewInSync { .. } => Code::NotEnoughReplicas,
         Error::ClusterRejected { .. } | Error::Queue(_) => Code::InvalidRequest,

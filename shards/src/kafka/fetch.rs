@@ -102,11 +102,7 @@ async fn try_fetch(call: &Call, request: &FetchRequest) -> Result<Reply, Error> 
     let Fetched { pages, permit } = call.session.read(needs, &distinct, work).await?;
     for (topic, page) in topics.iter().zip(&pages) {
         let batches = page.iter().flat_map(|page| &page.batches);
-        (call.session).charge(
-            topic,
-            Operation::Read,
-            batches.map(|it| it.batch.len()).sum(),
-        );
+        (call.session).charge_read(topic, batches.map(|it| it.batch.len()).sum());
     }
 
     let mut read = fetch.wants.iter().zip(&pages);

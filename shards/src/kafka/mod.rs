@@ -35,7 +35,9 @@ use call::{Body, Call};
 pub(crate) use counters::Counters;
 
 use crate::budget::Permit;
-use crate::connection::{Adapter, Frame, Reply, Session, Step, Unread, Violation, guess_protocol};
+use crate::connection::{
+    Adapter, Frame, Reply, Session, Step, Then, Unread, Violation, guess_protocol,
+};
 
 /// Kafka's own limit. The first bytes of every other protocol read as more.
 const FRAME_BYTES_MAX: usize = 100 << 20;
@@ -206,6 +208,13 @@ impl Adapter for KafkaAdapter {
         }
         let malformed = |cause| malformed(api, version, cause);
         let request = Request::parse(api, version, frame).map_err(malformed)?;
+        // Closing sends every client to another node, which no error code would.
+        if key != key::API_VERSIONS && session.wait_for_rights().await.is_err() {
+            return Ok(ready(Reply {
+                then: Then::Close,
+                ..Reply::default()
+            }));
+        }
         if matches!(key, key::SASL_HANDSHAKE | key::SASL_AUTHENTICATE) {
             // Boxed, or every connection would carry room for it.
             return Box::pin(self.sasl.serve(&call, request.body, permit))

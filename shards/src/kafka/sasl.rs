@@ -155,6 +155,9 @@ impl Sasl {
                     (None, None)
                 }
                 Stage::ScramLast(exchange) => {
+                    if let Some(user) = exchange.claimed() {
+                        session.logins().wait_while_barred(session.peer, user).await;
+                    }
                     (exchange.claimed().cloned(), exchange.finish(message))
                 }
                 Stage::Unbegun | Stage::Over => (None, None),

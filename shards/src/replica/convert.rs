@@ -91,6 +91,7 @@ pub(crate) fn from_peer(head: &RaftHead, mut data: Bytes, last_index: u64) -> Op
     let numbers = [head.term, head.index, head.commit, head.reject_hint];
     let is_sound = head.term > 0
         && head.from != head.to
+        && (head.kind == RaftKind::Append || head.entries.is_empty())
         && head.from.0 != raft::INVALID_ID
         && numbers.iter().all(|number| *number < NUMBER_MAX)
         && match head.kind {

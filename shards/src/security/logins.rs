@@ -34,6 +34,9 @@ pub(crate) struct Logins {
     proven: RefCell<HashMap<[u8; 16], hmac::Tag>>,
     /// How often each address has failed, and when it last did.
     failures: RefCell<HashMap<IpAddr, (u32, Duration)>>,
+    /// Until when an address may not try a user, by its salt, again. Without this, a client could
+    /// take silence for a failure and guess on. Entries last as long as their delay.
+    barred: RefCell<HashMap<(IpAddr, [u8; 16]), Duration>>,
     has_warned: Cell<bool>,
 }
 
@@ -46,20 +49,33 @@ impl Logins {
             key: hmac::Key::new(hmac::HMAC_SHA256, &random::<32>()),
             proven: RefCell::default(),
             failures: RefCell::default(),
+            barred: RefCell::default(),
             has_warned: Cell::new(false),
         }
     }
 
+    /// Returns once no failure of `peer`'s address as `user` is still being waited out.
+    pub async fn wait_while_barred(&self, peer: SocketAddr, user: &User) {
+        let (host, key) = (&self.shard.host, (peer.ip(), user.secret.salt));
+        let rest = || self.barred.borrow().get(&key)?.checked_sub(host.now());
+        while let Some(rest) = rest().filter(|rest| !rest.is_zero()) {
+            host.sleep(rest).await;
+        }
+    }
+
     /// Whether `token` is the user's.
-    pub async fn check(&self, user: &Arc<User>, token: &[u8]) -> bool {
+    pub async fn check(&self, peer: SocketAddr, user: &Arc<User>, token: &[u8]) -> bool {
+        self.wait_while_barred(peer, user).await;
         if token.len() > TOKEN_BYTES_MAX {
             return false;
         }
         if let Some(verdict) = self.recall(user, token) {
             return verdict;
         }
-        let _turn = self.turn.reserve(1).await;
+        let turn = self.turn.reserve(1).await;
         if let Some(verdict) = self.recall(user, token) {
+            drop(turn);
+            self.wait_while_barred(peer, user).await;
             return verdict;
         }
         self.shard.counters.token_hashes.add(1);
@@ -108,6 +124,9 @@ impl Logins {
             tracing::warn!(%peer, user, failures, "a login failed");
         }
         let delay = (DELAY_FIRST * (1 << (failures - 1).min(8))).min(DELAY_MAX);
+        if let Some(user) = claimed {
+            (self.barred.borrow_mut()).insert((peer.ip(), user.secret.salt), host.now() + delay);
+        }
         host.sleep((began + delay).saturating_sub(host.now())).await;
     }
 
@@ -123,6 +142,7 @@ impl Logins {
     }
 
     pub fn forgive(&self, now: Duration) {
+        self.barred.borrow_mut().retain(|_, until| now < *until);
         (self.failures.borrow_mut()).retain(|_, (_, at)| now < *at + FORGIVEN_AFTER);
     }
 

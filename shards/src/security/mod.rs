@@ -18,7 +18,7 @@ use prometheus_client::registry::Registry;
 pub use certificates::{Certificates, TlsError, TlsSettings};
 pub(crate) use logins::Logins;
 pub use scram::Scram;
-pub use secret::{Hash, hash_token};
+pub use secret::{Hash, fingerprint, hash_token};
 pub use tls::Tls;
 pub(crate) use tls::accept;
 use worker::Thread;

@@ -64,6 +64,13 @@ pub fn hash_token(token: &[u8]) -> Secret {
     hash_salted(token, random(), ITERATIONS)
 }
 
+/// A number that changes with a configured user's token, and not with each start. It is too short
+/// to help anybody find the token. As slow as [`hash_token`].
+pub fn fingerprint(name: &str, token: &[u8]) -> u16 {
+    let keys = Hash::Sha256.derive(token, name.as_bytes(), ITERATIONS);
+    u16::from_be_bytes([keys.stored[0], keys.stored[1]])
+}
+
 pub(super) fn hash_salted(token: &[u8], salt: [u8; 16], iterations: u32) -> Secret {
     Secret {
         salt,

@@ -76,7 +76,7 @@ impl Cursor {
             .read(call.command.permissions(), &topics, self.read(deadline));
         let delivery = read.await??;
         if delivery.delivered.count > 0 {
-            (call.session).charge(&self.topic, Operation::Read, delivery.delivered.bytes);
+            (call.session).charge_read(&self.topic, delivery.delivered.bytes);
         }
         Ok(delivery)
     }
@@ -442,11 +442,7 @@ pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal
             match page {
                 Ok(page) => {
                     let batches = page.batches.iter().map(|stored| &stored.batch);
-                    session.charge(
-                        topic,
-                        Operation::Read,
-                        batches.clone().map(|it| it.len()).sum(),
-                    );
+                    session.charge_read(topic, batches.clone().map(|it| it.len()).sum());
                     writer.spliced_data(
                         &topic.name,
                         *partition,

@@ -112,6 +112,7 @@ fn translate(error: &Error, command: Command) -> TypedError {
         Error::LimitExceeded { limit, maximum } => new("limit_exceeded")
             .with("limit", limit)
             .with("maximum", maximum),
+        Error::OverQuota => new("quota_exceeded"),
         Error::StorageFull => new("storage_full"),
         Error::StorageFailed { .. } => new("storage_failed"),
         Error::StorageDamaged { .. } => new("storage_damaged"),

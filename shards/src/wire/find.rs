@@ -67,7 +67,7 @@ pub(super) fn find(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
                 .iter()
                 .for_each(|batch| out.extend_from_slice(batch));
         });
-        (call.session).charge(&topic, Operation::Read, reply.bytes.len());
+        (call.session).charge_read(&topic, reply.bytes.len());
         reply.permit = Some(permit);
         Ok(reply)
     })))

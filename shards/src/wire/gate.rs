@@ -1,20 +1,30 @@
 //! The check that every Wire v2 request passes before it is dispatched: inline credentials, then
 //! the command's permissions.
 
+use millrace_state::Error;
 use millrace_wire::v2::{Command, Permission, Request, TypedError};
 
 use super::errors::Refusal;
-use super::{Call, ready};
+use super::{Call, Task, ready};
 use crate::budget::Permit;
-use crate::connection::Step;
+use crate::connection::{Reply, Step};
 
-/// `request` is `None` for a binary payload, which has no room for credentials.
+/// Returns the permissions that it needed. `request` is `None` for a binary payload, which has no
+/// room for credentials.
 pub(super) async fn admit(
     call: &Call,
     mut request: Option<&mut Request<'_>>,
     permit: &Permit,
-) -> Result<(), Refusal> {
+) -> Result<&'static [Permission], Refusal> {
     let mut needs = call.command.permissions();
+    // A fenced node must still be able to say how it stands.
+    let is_status = matches!(
+        call.command,
+        Command::LIST_NODES | Command::LIST_CLUSTER | Command::CLUSTER_STATUS
+    );
+    if !needs.is_empty() && !is_status {
+        call.session.wait_for_rights().await?;
+    }
     if let Some(request) = request.as_mut().filter(|_| call.command != Command::AUTH) {
         match (given(request, "principal"), given(request, "auth_token")) {
             (None, None) => {}
@@ -29,7 +39,25 @@ pub(super) async fn admit(
             _ => {}
         }
     }
-    Ok(call.session.admit(needs)?)
+    call.session.admit(needs)?;
+    Ok(needs)
+}
+
+/// A query or a barrier starts only after the replies before it, and a right may go meanwhile.
+pub(super) fn check_again(call: Call, needs: &'static [Permission], step: Step) -> Step {
+    let guard = |task: Task<Reply>| -> Task<Reply> {
+        Box::pin(async move {
+            match call.session.admit(needs) {
+                Ok(()) => task.await,
+                Err(error) => call.refuse(error),
+            }
+        })
+    };
+    match step {
+        Step::Query(task) => Step::Query(guard(task)),
+        Step::Barrier(task) => Step::Barrier(guard(task)),
+        Step::Write(_) => step,
+    }
 }
 
 /// AUTH.
@@ -56,11 +84,16 @@ async fn log_in(
     name: &[u8],
     token: &[u8],
     permit: &Permit,
-) -> Result<std::sync::Arc<str>, TypedError> {
+) -> Result<std::sync::Arc<str>, Refusal> {
     // Boxed, or every connection would carry room for it.
     let user = Box::pin(call.session.log_in(name, token, permit)).await;
-    let failed = || TypedError::new("authentication_failed").with("mechanism", "PLAIN");
-    user.map(|user| user.name.clone()).ok_or_else(failed)
+    match user {
+        Some(user) => Ok(user.name.clone()),
+        None if !call.session.shard.knows_rights.get() => Err(Error::NotReady.into()),
+        None => Err(TypedError::new("authentication_failed")
+            .with("mechanism", "PLAIN")
+            .into()),
+    }
 }
 
 /// One SDK appends its credentials to a transaction's `message`, where they would be stored.

@@ -102,7 +102,7 @@ pub(super) async fn prepare(
         crate::events::check_published(&topic, std::slice::from_ref(&batch))?;
     }
     shard.stamp(&mut batch, &topic);
-    (call.session).charge(&topic, Operation::Write, batch.bytes.len());
+    (call.session).charge_write(&topic, batch.bytes.len())?;
     let new = NewHalf {
         id,
         group,

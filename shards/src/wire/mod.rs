@@ -363,7 +363,8 @@ impl Adapter for WireAdapter {
             command if command.is_internal() => Err(call.error("internal_command_unauthorized")),
             _ => gate::admit(&call, request.as_mut(), permit).await,
         };
-        let request = request.as_ref();
+        let (request, needs) = (request.as_ref(), *admitted.as_ref().unwrap_or(&&[][..]));
+        let admitted = admitted.map(drop);
         let step = match (call.command, request, admitted) {
             (
                 Command::PUBLISH | Command::PUBLISH_RECORDS | Command::SCHEDULE_RECORDS,
@@ -398,7 +399,10 @@ impl Adapter for WireAdapter {
             }
             (_, Some(request), _) => self.dispatch(&call, request),
         };
-        Ok(step.unwrap_or_else(|refusal| Step::Write(ready(call.refuse(refusal)))))
+        Ok(match step {
+            Ok(step) => gate::check_again(call, needs, step),
+            Err(refusal) => Step::Write(ready(call.refuse(refusal))),
+        })
     }
 }
 

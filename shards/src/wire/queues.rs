@@ -106,7 +106,7 @@ pub(super) fn pop(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> 
             .await?;
         let parts = popped.map_err(|error| refusal(&call, &pop.group, None, error))?;
         let bytes: usize = parts.iter().map(Vec::len).sum();
-        session.charge(&topic, Operation::Read, bytes);
+        session.charge_read(&topic, bytes);
         let mut out = Vec::with_capacity(frame::HEADER_BYTES + bytes);
         call.frame(&mut out, Status::Ok, |out| {
             parts.iter().for_each(|part| out.extend_from_slice(part));

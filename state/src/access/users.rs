@@ -59,7 +59,7 @@ pub struct User {
     pub permissions: Permissions,
     pub quotas: Quotas,
     pub secret: Secret,
-    /// New with each token that a command sets. A login holds only while it stays the same.
+    /// New with each token. A login holds only while it stays the same.
     pub generation: u64,
 }
 

@@ -38,11 +38,12 @@ const OUTSIDER: &str = "outsider";
 const LOCKED: &str = "locked";
 
 const GROUP: &str = "topic=absent group=g member=m generation=1 partition=0 offset=0";
-const TXN: &str = "transactional_id=x producerId=p epoch=0";
-const STREAM: &str = "topic=locked key=k version=1 from_version=1 to_version=1 message=m";
+const TXN: &str = "transactional_id=x producerId=1 epoch=0";
+const STREAM: &str =
+    "topic=locked key=k match_id=k version=1 from_version=1 to_version=1 message=m";
 const READ: &str = "topic=locked partition=0 offset=0 from_offset=0 group=g member=m key=k";
-const WRITE: &str = "topic=locked partition=0 message=m producerId=p seqNum=1 epoch=0 group=g";
-const TXN_WRITE: &str = "topic=locked partition=0 message=m producerId=p seqNum=1 epoch=0 \
+const WRITE: &str = "topic=locked partition=0 message=m producerId=1 seqNum=1 epoch=0 group=g";
+const TXN_WRITE: &str = "topic=locked partition=0 message=m producerId=1 seqNum=1 epoch=0 \
     transactional_id=x key=k version=1";
 
 /// Names, what they need, and their fields.
@@ -162,6 +163,10 @@ fn payload(command: Command, line: &str) -> Vec<u8> {
 /// The refusal for lack of a right, if that is the answer.
 fn wire_refusal(mut client: Client, command: Command, line: &str) -> Option<&'static str> {
     client.try_send(command.0, payload(command, line)).unwrap();
+    if command == Command::EXIT {
+        client.assert_closed("as it asked");
+        return None;
+    }
     // FETCH_RECORDS has a result for each partition, inside a success.
     let reply = String::from_utf8_lossy(&client.receive().payload).into_owned();
     AUTHORIZATION.into_iter().find(|code| reply.contains(code))
@@ -264,7 +269,7 @@ fn walk_kafka(broker: &Broker) {
     assert_eq!(broker.kafka().call(3, &ApiVersionsRequest::default()).error_code, 0);
     macro_rules! rows {
         ($r:ident; $($type:ident $needs:expr => $fill:expr;)*) => {
-            $(walk.row($needs, |$r: &mut $type| { let _ = &$r; $fill; });)*
+            $(walk.row($needs, |$r: &mut $type| { _ = &$r; _ = $fill; });)*
         };
     }
     macro_rules! topic {
@@ -365,7 +370,8 @@ fn on_each_node_of_a_cluster() {
     for node in cluster.ids().into_iter().map(|id| cluster.node(id)) {
         let root = &mut log_in(node.client(), "root");
         eventually("the topic to be known", || {
-            root.call(Command::METADATA.0, request_line(READ)).is_ok()
+            root.call(Command::LOCATE_TOPIC.0, request_line(READ))
+                .is_ok()
         });
         walk_wire(|| node.client());
         walk_kafka(node);

@@ -77,7 +77,7 @@ fn only_small_frames_come_before_a_login() {
         .stream
         .write_all(&[0, 1, 0, 0, 0, 0, 0, 9, 0, 0, 0, 1])
         .unwrap();
-    _ = kafka.stream.write_all(&[0; 2000]);
+    _ = kafka.stream.write_all(&[0; 9000]);
     kafka.assert_closed();
 }
 
@@ -105,16 +105,11 @@ fn the_sizes_of_frames_and_records() {
 }
 
 #[test]
-fn topics_partitions_groups_and_transactions() {
+fn topics_partitions_and_groups() {
     for (key, command, line) in [
         ("broker.max_topics", CREATE, "topic=# partitions=1"),
         ("broker.max_partitions", CREATE, "topic=# partitions=1"),
         ("broker.max_groups", JOIN_GROUP, "topic=t group=# member=m"),
-        (
-            "broker.max_transactions",
-            Command::INIT_PRODUCER_ID.0,
-            "transactional_id=#",
-        ),
     ] {
         let broker = limited(key, 2);
         let mut client = broker.client();
@@ -130,7 +125,7 @@ fn topics_partitions_groups_and_transactions() {
 }
 
 #[test]
-fn the_oldest_producers_are_forgotten_for_new_ones() {
+fn producers_are_forgotten_for_new_ones() {
     let key = "broker.max_producers";
     let broker = limited(key, 4);
     let mut client = broker.client();
@@ -138,7 +133,7 @@ fn the_oldest_producers_are_forgotten_for_new_ones() {
     let batch = |number: u64| Batch::of("t", 0, ["m"]).idempotent(&format!("p{number}"), 0, 1);
     (0..10).for_each(|number| assert_eq!(client.publish(&batch(number)), number));
     assert_reached(&broker, key);
-    assert_eq!(client.publish(&batch(9)), 9);
+    assert!((0..10).any(|number| client.publish(&batch(number)) != number));
 }
 
 /// A quota only ever slows, so these lower bounds hold on any machine.
@@ -173,4 +168,70 @@ fn quotas_pace_their_user_or_topic_and_nobody_else() {
         assert!(times.iter().all(|ms| *ms >= 1000), "{user}: {times:?}");
     }
     send(&root, "free", Record::new("m")).unwrap();
+}
+
+#[test]
+fn a_new_connection_for_each_write_gets_no_further_than_the_quota() {
+    let broker = Setup::new().shards(1).start();
+    let mut reader = broker.client();
+    reader.create_with("t", 1, "write_quota=1KB/s");
+    let (batch, mut first) = (Batch::of("t", 0, [noise(1, 500_000)]), broker.client());
+    first.send_batch(&batch);
+    eventually("the first write", || reader.offsets("t", 0).end == 1);
+    assert_eq!(
+        broker.client().try_publish(&batch).unwrap_err().code,
+        "quota_exceeded"
+    );
+    assert_eq!(reader.offsets("t", 0).end, 1);
+}
+
+#[test]
+fn a_stream_that_logged_in_by_itself_outlives_the_time_to_log_in() {
+    let setup = with_users(Setup::new(), &[("root", "*")]);
+    let broker = setup.start();
+    log_in(broker.client(), "root").create("t", 1);
+    let broker = broker.stop().set("broker.handshake_timeout", "5s").start();
+    let mut streamer = broker.client();
+    let credentials = format!("principal=root auth_token={}", token_of("root"));
+    streamer.open_stream(&format!(
+        "topic=t partition=0 offset=0 group=s {credentials}"
+    ));
+    for _ in 0..2 {
+        Client::raw(broker.address())
+            .unwrap()
+            .assert_closed("for its silence");
+    }
+    log_in(broker.client(), "root").publish(&Batch::of("t", 0, ["m"]));
+    assert_eq!(
+        Batch::decode(&streamer.stream_event().payload)
+            .records
+            .len(),
+        1
+    );
+}
+
+#[test]
+fn open_transactions() {
+    let key = "broker.max_transactions";
+    let broker = limited(key, 2);
+    let mut client = broker.client();
+    let [a, b, c] = ["a", "b", "c"].map(|id| {
+        let init = client.ok(
+            Command::INIT_PRODUCER_ID.0,
+            &format!("transactional_id={id}"),
+        );
+        format!(
+            "transactional_id={id} producerId={} epoch=0",
+            &init["producerId"]
+        )
+    });
+    client.ok(Command::BEGIN_TXN.0, &a);
+    client.ok(Command::BEGIN_TXN.0, &b);
+    assert_eq!(client.error(Command::BEGIN_TXN.0, &c).fields["limit"], key);
+    assert_reached(&broker, key);
+    client.ok(Command::END_TXN.0, &format!("{a} result=abort"));
+    let begin = crate::support::payload::request_line(&c);
+    eventually("room", || {
+        client.call(Command::BEGIN_TXN.0, begin.clone()).is_ok()
+    });
 }

@@ -135,8 +135,7 @@ fn a_lost_right_ends_streams_and_waiting_polls() {
         streamer.open_stream("topic=t partition=0 offset=0 group=s");
         let polls = [(Command::CONSUME, "c"), (Command::POP, "q")].map(|(command, group)| {
             let mut client = open();
-            let line =
-                format!("topic=t group={group} partition=0 offset=0 member=m wait_ms=300000");
+            let line = format!("topic=t group={group} partition=0 offset=0 member=m wait_ms=30000");
             client.send(command.0, &line);
             client
         });
@@ -147,9 +146,7 @@ fn a_lost_right_ends_streams_and_waiting_polls() {
         for mut poll in polls {
             assert_eq!(poll.receive().outcome().unwrap_err().code, code);
         }
-        let end = String::from_utf8_lossy(&streamer.stream_event().payload).into_owned();
-        assert!(end.contains(code), "{end}");
-        streamer.assert_closed("after the stream's end");
+        assert!(streamer.stream_end().contains("reason=error"));
     }
 }
 
@@ -177,4 +174,28 @@ fn credentials_that_an_sdk_appends_to_a_message_are_not_stored() {
     ann.ok(Command::END_TXN.0, &format!("{who} result=commit"));
     let page = root.browse("t", 0, 0, 1).unwrap();
     assert_eq!(page.records[0].value.as_deref(), Some(&b"paid"[..]));
+}
+
+#[test]
+fn a_request_that_waits_behind_a_poll_cannot_restore_a_lost_right() {
+    let (broker, [root, ..]) = stage();
+    root.alter_user("ann", &UserOptions::permitting(["*"]))
+        .unwrap();
+    let mut ann = log_in(broker.client(), "ann");
+    ann.send(Command::POP.0, "topic=t group=q wait_ms=300000");
+    ann.send(
+        Command::CHANGE_USER.0,
+        "action=alter name=ann permissions=*",
+    );
+    eventually("the POP to wait", || {
+        broker.metric("millrace_queue_waiters") == 1.0
+    });
+    root.alter_user("ann", &UserOptions::permitting(["group"]))
+        .unwrap();
+    for _ in 0..2 {
+        assert_eq!(
+            ann.receive().outcome().unwrap_err().code,
+            "NOT_AUTHORIZED_FOR_OPERATION"
+        );
+    }
 }

@@ -148,6 +148,6 @@ fn the_load_generator_takes_tls_and_credentials_in_both_protocols() {
         );
         let mut command = support::millrace(&Vec::from_iter(line.split(' ')));
         command.current_dir(setup.dir());
-        assert_mentions(&support::run(command, b"").success(), &["0 lost"]);
+        assert_mentions(&support::run(command, b"").success(), &["lost 0"]);
     }
 }

@@ -7,7 +7,7 @@ use super::{assert_refused, config, connect, log_in, start, token_of, with_users
 use crate::support::command::{AUTH, LIST};
 use crate::support::payload::request_line;
 use crate::support::{
-    Broker, Cluster, Exit, Setup, assert_mentions, eventually, files_under, millrace, run,
+    Batch, Broker, Cluster, Exit, Setup, assert_mentions, eventually, files_under, millrace, run,
 };
 
 fn cli(broker: &Broker, user: Option<(&str, &str)>, line: &str, input: &str) -> Exit {
@@ -196,11 +196,48 @@ fn users_are_replicated_and_outlive_the_node_that_made_them() {
         .add_user("ann", "new", &UserOptions::default())
         .unwrap();
     cluster.boot(1);
-    assert_eq!(
-        cluster.node(1).client().error(LIST, "").code,
-        "authentication_required"
-    );
     eventually("the later user", || {
         can_log_in(cluster.node(1), "ann", "new")
     });
+}
+
+#[test]
+fn a_node_that_missed_the_first_user_serves_nobody_until_it_has_caught_up() {
+    let mut cluster = Cluster::start(3);
+    cluster.create("t", 1, "");
+    cluster.stop(3);
+    let anonymous = Client::connect(config(cluster.node(1), None)).unwrap();
+    anonymous
+        .add_user("root", &token_of("root"), &UserOptions::permitting(["*"]))
+        .unwrap();
+    (1..=2).for_each(|id| cluster.kill(id));
+    cluster.boot(3);
+    let mut client = cluster.node(3).client();
+    let mut publish = || {
+        client
+            .try_publish(&Batch::of("t", 0, ["m"]))
+            .unwrap_err()
+            .code
+    };
+    assert_eq!(publish(), "cluster_not_available");
+    cluster.boot(1);
+    eventually("the user to be known", || {
+        publish() == "authentication_required"
+    });
+}
+
+#[test]
+fn guesses_on_many_connections_are_judged_one_at_a_time() {
+    let broker = with_users(Setup::new().shards(1), &[("root", "*")]).start();
+    assert!(can_log_in(&broker, "root", &token_of("root")));
+    let began = std::time::Instant::now();
+    let _guessers = [(); 4].map(|()| {
+        let mut client = broker.client();
+        client.send(AUTH, "principal=root token=wrong");
+        client
+    });
+    eventually("four failures", || {
+        broker.metric("millrace_failed_logins_total") == 4.0
+    });
+    assert!(began.elapsed().as_millis() >= 100 + 200 + 400);
 }

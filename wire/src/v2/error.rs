@@ -89,6 +89,7 @@ pub const CODES: &[(ErrorClass, &[&str])] = &[
             "transaction_commit_failed",
             "transaction_sync_failed",
             "init_producer_failed",
+            "quota_exceeded",
             "storage_full",
             "shutting_down",
         ],

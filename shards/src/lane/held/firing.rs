@@ -69,7 +69,8 @@ impl Lane {
                 }
             };
             let pause_ms = next_ms.map_or(IDLE_MS, |at_ms| (at_ms - now_ms).min(SLEEP_MS_MAX));
-            self.held.wake_ms.set(now_ms + pause_ms);
+            // Any timer ends an idle pause, which is too long to notice a step of the clock.
+            (self.held.wake_ms).set(next_ms.map_or(i64::MAX, |_| now_ms + pause_ms));
             match u64::try_from(pause_ms) {
                 Ok(pause_ms @ 1..) => {
                     let rest = self.host.sleep(Duration::from_millis(pause_ms));

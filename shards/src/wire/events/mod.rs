@@ -142,7 +142,7 @@ fn save_snapshot(
         let error = TypedError::new("record_too_large").with("size", payload.len());
         return Err(error.with("maximum", maximum).into());
     }
-    (call.session).charge(&target.topic, Operation::Write, payload.len());
+    (call.session).charge_write(&target.topic, payload.len())?;
     let (payload, permit) = (payload.to_owned(), permit.clone());
     Ok(Step::Query(call.run(|call| async move {
         let snapshot = StoredSnapshot { version, payload };

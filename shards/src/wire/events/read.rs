@@ -80,7 +80,7 @@ impl Gathered {
 /// Reads `selection`, whose `bytes_max` counts records as they are sent.
 pub(super) async fn gather(target: &Target, selection: Selection) -> Result<Gathered, Refusal> {
     let gathered = target.read(gather_in_budget(target, selection)).await?;
-    (target.call.session).charge(&target.topic, Operation::Read, gathered.bytes());
+    (target.call.session).charge_read(&target.topic, gathered.bytes());
     Ok(gathered)
 }
 
