@@ -2,6 +2,8 @@
 
 mod bench;
 mod cli;
+mod scrape;
+mod tune;
 
 use std::io::Write;
 use std::process::ExitCode;

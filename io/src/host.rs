@@ -19,5 +19,6 @@ pub trait Host {
     /// Resolves no sooner than `duration` after this call. The reactor polls I/O meanwhile.
     fn sleep(&self, duration: Duration) -> Task<()>;
     /// Queues `task` behind the tasks that are ready now. It never runs inside this call.
+    #[track_caller]
     fn spawn(&self, task: Task<()>);
 }

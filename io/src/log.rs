@@ -151,6 +151,11 @@ impl Log {
         }
     }
 
+    /// When the disk had the latest durable flush, by the host's clock.
+    pub fn durable_span(&self) -> std::ops::Range<std::time::Duration> {
+        self.shared().writer.borrow().durable_span.clone()
+    }
+
     /// Ready with the latest durable write once that is past `seen`. Only the last caller is woken,
     /// and it is also woken when [`Log::room`] may have changed.
     pub fn poll_durable(

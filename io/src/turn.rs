@@ -5,8 +5,9 @@
 //! wrong moment is enough. So its timer is set to [`PREEMPT_NEVER`], and tasks stand aside by
 //! themselves: once they have run for a turn, each waits for the reactor's next pass.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
+use std::panic::Location;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
@@ -22,13 +23,34 @@ pub const PREEMPT_NEVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
 const TURN: Duration = Duration::from_micros(250);
 
+/// A task that runs this long without a break has stalled its executor.
+const STALL: Duration = Duration::from_millis(20);
+
+/// What an executor's tasks have done since it started.
+#[derive(Clone, Copy, Debug)]
+pub struct Activity {
+    /// Time in tasks. Spinning, sleeping and the reactor's own work are not in it.
+    pub busy: Duration,
+    pub stalls: u64,
+    /// How long the last stall was, and where its task was spawned.
+    pub last_stall: Option<(Duration, &'static Location<'static>)>,
+}
+
 thread_local! {
     /// Time spent in this executor's tasks since one last waited for the reactor.
     static BUSY: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+    static ACTIVITY: RefCell<Activity> = const {
+        RefCell::new(Activity { busy: Duration::ZERO, stalls: 0, last_stall: None })
+    };
+}
+
+/// That of the calling thread's executor.
+pub fn activity() -> Activity {
+    ACTIVITY.with_borrow(|activity| *activity)
 }
 
 /// Runs `task`, pausing it between polls when the turn is over.
-pub(crate) async fn take_turns(mut task: Task<()>) {
+pub(crate) async fn take_turns(mut task: Task<()>, origin: &'static Location<'static>) {
     let mut pause = None;
     poll_fn(|cx| {
         // A task that has paused always runs next, so every task gets on.
@@ -38,7 +60,15 @@ pub(crate) async fn take_turns(mut task: Task<()>) {
         }
         let began = Instant::now();
         let progress = task.as_mut().poll(cx);
-        BUSY.set(BUSY.get() + began.elapsed());
+        let time = began.elapsed();
+        BUSY.set(BUSY.get() + time);
+        ACTIVITY.with_borrow_mut(|activity| {
+            activity.busy += time;
+            if time >= STALL {
+                activity.stalls += 1;
+                activity.last_stall = Some((time, origin));
+            }
+        });
         progress
     })
     .await;
@@ -84,6 +114,20 @@ mod tests {
     use super::*;
     use crate::host::Host;
     use crate::uring::UringHost;
+
+    #[test]
+    fn a_task_that_blocks_counts_as_busy_and_is_named_as_a_stall() {
+        let builder = glommio::LocalExecutorBuilder::default().preempt_timer(PREEMPT_NEVER);
+        builder.make().unwrap().run(async {
+            let host: Rc<dyn Host> = Rc::new(UringHost::new(Instant::now()));
+            host.spawn(Box::pin(async { std::thread::sleep(STALL) }));
+            while activity().stalls == 0 {
+                host.sleep(Duration::from_millis(1)).await;
+            }
+            assert!(activity().busy >= STALL);
+            assert_eq!(activity().last_stall.unwrap().1.file(), file!());
+        });
+    }
 
     #[test]
     fn tasks_that_only_yield_do_not_starve_a_timer() {

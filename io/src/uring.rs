@@ -12,7 +12,7 @@ use glommio::{GlommioError, timer::Timer};
 
 use crate::disk::{Access, Disk, File, ReadBuffer};
 use crate::host::{Host, Task};
-pub use crate::turn::PREEMPT_NEVER;
+pub use crate::turn::{Activity, PREEMPT_NEVER, activity};
 use crate::turn::{end_turn, take_turns};
 
 /// A write this large is a sign of load, under which the disk would wait for other tasks' turns.
@@ -55,7 +55,7 @@ impl Host for UringHost {
     fn spawn(&self, task: Task<()>) {
         // `spawn_local` would poll the task before it returns.
         let queue = glommio::executor().current_task_queue();
-        glommio::spawn_local_into(take_turns(task), queue)
+        glommio::spawn_local_into(take_turns(task, std::panic::Location::caller()), queue)
             .expect("the current task queue exists")
             .detach();
     }

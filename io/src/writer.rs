@@ -43,6 +43,7 @@ struct Batch {
 
 /// What becomes true when a flush is durable.
 struct Flight {
+    issued_at: Duration,
     handle: Handle,
     start: Position,
     end: Link,
@@ -80,6 +81,8 @@ pub(crate) struct Writer {
     pub durable: Link,
     pub durable_state: HardState,
     pub durable_write: WriteId,
+    /// From when the last durable flush was issued until it was seen to have landed.
+    pub durable_span: Range<Duration>,
     pub unapplied: Unapplied,
     /// Entry bytes that are queued or in flight.
     pub unflushed_bytes: usize,
@@ -122,6 +125,7 @@ impl Writer {
             durable: resume.head,
             durable_state: resume.hard_state,
             durable_write: WriteId(0),
+            durable_span: now..now,
             unapplied: resume.unapplied,
             unflushed_bytes: 0,
             stall: None,
@@ -331,6 +335,7 @@ impl Writer {
         self.flushed_at = shared.host.now();
         self.flush_bytes = end.offset - start.offset;
         let flight = Flight {
+            issued_at: self.flushed_at,
             handle: self.active.handle.clone(),
             start,
             end: self.head,
@@ -387,6 +392,7 @@ impl Writer {
             self.unapplied.void_durably(index, flight.start);
         }
         self.durable_write = flight.write;
+        self.durable_span = flight.issued_at..shared.host.now();
         shared.signals.owner.notify();
     }
 

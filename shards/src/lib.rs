@@ -54,6 +54,7 @@ mod seek;
 mod shard;
 mod sift;
 mod signal;
+mod stages;
 mod store;
 mod tallies;
 mod transactions;
@@ -83,6 +84,7 @@ pub use security::{
     Certificates, Hash, Scram, Security, Tls, TlsError, TlsSettings, fingerprint, hash_token,
 };
 pub use shard::{Caller, Setup, Shard};
+pub use stages::LaneTimes;
 pub use store::{IDENTITY_FILE, Identity, Layout, Root, Store, StoreError};
 pub use tallies::Tallies;
 pub use transactions::{Request as TxnRequest, Standing};

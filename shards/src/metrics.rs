@@ -4,14 +4,16 @@
 use std::cell::Cell;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use millrace_io::uring::activity;
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, NoLabelSet};
 use prometheus_client::metrics::MetricType::{self, Counter as Total, Gauge};
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 
 use crate::Lane;
 use crate::connection::Connections;
+use crate::stages::{Histogram, STAGES};
 
 /// A number that only rises.
 #[derive(Default)]
@@ -143,6 +145,9 @@ fn shard_figures(connections: &Connections) -> Vec<Figure> {
         ("failed_tls_handshakes", Total, "TLS handshakes with clients that failed", counters.failed_tls_handshakes.get()),
         ("write_throttles", Total, "Times that a connection was paused for a write quota", counters.write_throttles.get()),
         ("read_throttles", Total, "Times that a read was delayed for a read quota", counters.read_throttles.get()),
+        ("shard_busy_microseconds", Total, "Time in the shard's tasks, without spinning or sleeping", activity().busy.as_micros() as u64),
+        ("shard_stalls", Total, "Times that one task ran for 20 ms without a break", activity().stalls),
+        ("slow_writes", Total, "Writes that took longer than observability.slow_write", shard.stages.slow_writes.get()),
         ("mesh_requests", Total, "Requests sent to other shards", shard.mesh.calls()),
         ("peer_sent_bytes", Total, "Bytes queued for other nodes", shard.context.sent_bytes.get()),
         ("peer_bad_messages", Total, "Messages from other nodes that were malformed", shard.context.bad_messages.get()),
@@ -205,20 +210,51 @@ fn lane_figures(lane: &Lane) -> Vec<Figure> {
     ]
 }
 
-/// The samples of the last refresh. Only threads that are not shards touch it.
+/// One shard's answer to a scrape.
+pub(crate) struct Reading {
+    pub shard: usize,
+    pub samples: Vec<Sample>,
+    pub stages: [Histogram; STAGES.len()],
+}
+
+#[derive(Debug, Default)]
+struct Scrape {
+    /// In the order of their names.
+    samples: Vec<Sample>,
+    stages: Vec<(usize, [Histogram; STAGES.len()])>,
+}
+
+/// The readings of the last refresh. Only threads that are not shards touch it.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Latest(Arc<Mutex<Vec<Sample>>>);
+pub(crate) struct Latest(Arc<Mutex<Scrape>>);
 
 impl Latest {
-    pub fn set(&self, mut samples: Vec<Sample>) {
-        samples.sort_by_key(|sample| sample.figure.0);
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = samples;
+    pub fn set(&self, readings: impl Iterator<Item = Reading>) {
+        let mut scrape = Scrape::default();
+        for reading in readings {
+            scrape.samples.extend(reading.samples);
+            scrape.stages.push((reading.shard, reading.stages));
+        }
+        scrape.samples.sort_by_key(|sample| sample.figure.0);
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = scrape;
     }
 }
 
 impl Collector for Latest {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> std::fmt::Result {
-        let samples = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let Scrape { samples, stages } = &*self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (name, help) = (
+            "millrace_write_stage_seconds",
+            "Time of writes in each stage",
+        );
+        let mut metric = encoder.encode_descriptor(name, help, None, MetricType::Histogram)?;
+        for (shard, histograms) in stages {
+            for (stage, it) in STAGES.iter().zip(histograms) {
+                let labels = [("shard", shard.to_string()), ("stage", stage.to_string())];
+                let (sum, mut encoder) = (it.sum.as_secs_f64(), metric.encode_family(&labels)?);
+                encoder.encode_histogram::<NoLabelSet>(sum, it.count(), &it.buckets(), None)?;
+            }
+        }
         for family in samples.chunk_by(|one, other| one.figure.0 == other.figure.0) {
             let (name, kind, help, _) = family[0].figure;
             let name = format!("millrace_{name}");

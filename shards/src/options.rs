@@ -60,6 +60,8 @@ pub struct Options {
     /// POPs that wait, on each shard.
     pub queue_waiters_max: u32,
     pub kafka_auto_create_topics: bool,
+    /// A write that takes longer is counted and logged.
+    pub slow_write: Option<Duration>,
     /// Those in the configuration file.
     pub users: Users,
     /// `None` on a single node.
@@ -112,6 +114,7 @@ impl Default for Options {
             queue_leases_max: 200_000,
             queue_waiters_max: 100_000,
             kafka_auto_create_topics: true,
+            slow_write: Some(Duration::from_millis(250)),
             users: Users::default(),
             cluster: None,
         }

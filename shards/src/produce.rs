@@ -1,6 +1,9 @@
 //! Writing records, as every protocol does it: validate, pack, and route to the owning lane.
 
+use std::pin::Pin;
 use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use futures_lite::future::yield_now;
 use millrace_state::producers::Producer;
@@ -10,11 +13,13 @@ use millrace_wire::batch::{self, Batch, BatchError, ErrorKind, SPARE_BYTES, Vali
 use millrace_wire::compression::{Codec, DecompressError};
 
 use crate::Shard;
+use crate::budget::Permit;
 use crate::connection::Session;
 use crate::events::check_published;
 use crate::lane::{Append, NewBatch, Written};
 use crate::limits::DECOMPRESSED_KEY;
 use crate::mesh::{Answer, Responder};
+use crate::stages::{LaneTimes, Timeline};
 
 /// Smaller batches seldom shrink by enough to pay for unpacking them at each read.
 const PACK_BYTES_MIN: usize = 256;
@@ -99,10 +104,14 @@ impl Shard {
     pub fn append(
         self: &Rc<Self>,
         lane: LaneId,
-        append: Append,
+        mut append: Append,
         may_forward: bool,
     ) -> Answer<Written> {
+        let origin = self.index;
         self.on_shard(self.owner(lane), move |shard, responder| {
+            if shard.index != origin {
+                append.seated = append.seated.map(|_| shard.host.now());
+            }
             match shard.seat(lane) {
                 Some(seat) => seat.append(append, may_forward, responder),
                 None => responder.send(Err(Error::not_leader(lane))),
@@ -111,34 +120,83 @@ impl Shard {
     }
 }
 
+/// A connection's append that is under way. Dropping it does not stop the append.
+pub(crate) struct Appending {
+    answer: Answer<Written>,
+    session: Rc<Session>,
+    lane: LaneId,
+    arrived: Duration,
+    admitted: Duration,
+}
+
+impl Appending {
+    /// See [`Answer::holding`].
+    pub fn holding(self, permit: &Rc<Permit>) -> Self {
+        let answer = self.answer.holding(permit);
+        Self { answer, ..self }
+    }
+}
+
+impl Future for Appending {
+    type Output = Result<Written, Error>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let written = ready!(Pin::new(&mut self.answer).poll(cx))?;
+        // All the time that it took elsewhere counts as replication.
+        let elsewhere = || LaneTimes {
+            seated: self.admitted,
+            issued: self.admitted,
+            durable: self.admitted,
+            settled: self.session.shard.host.now(),
+        };
+        self.session.note_write(Timeline {
+            lane: self.lane,
+            arrived: self.arrived,
+            admitted: self.admitted,
+            on_lane: written.times.unwrap_or_else(elsewhere),
+        });
+        Poll::Ready(Ok(written))
+    }
+}
+
 impl Session {
     /// This connection's append to a partition of `topic`.
     pub fn append(
-        &self,
+        self: &Rc<Self>,
         (topic, place): (&Topic, Placement),
         batches: Vec<NewBatch>,
         durability: Durability,
         may_forward: bool,
-    ) -> Answer<Written> {
-        let refused = |error| {
-            let (responder, answer) = Responder::local();
-            responder.send(Err(error));
-            answer
-        };
-        let is_event_sourced = topic.settings.event_sourcing;
-        if is_event_sourced && let Err(error) = check_published(topic, &batches) {
-            return refused(error);
-        }
+    ) -> Appending {
+        let (is_event_sourced, admitted) = (topic.settings.event_sourcing, self.shard.host.now());
         let append = Append {
             is_event_sourced,
             copies_min: topic.settings.min_in_sync_replicas,
             caller: self.caller(),
+            seated: Some(admitted),
             ..Append::new(place.id, batches, durability)
         };
-        if let Err(error) = self.charge_write(topic, append.bytes()) {
-            return refused(error);
+        let checked = match is_event_sourced {
+            true => check_published(topic, &append.batches),
+            false => Ok(()),
+        };
+        let answer = match checked.and_then(|()| self.charge_write(topic, append.bytes())) {
+            Ok(()) => {
+                self.touch(place.lane);
+                self.shard.append(place.lane, append, may_forward)
+            }
+            Err(error) => {
+                let (responder, answer) = Responder::local();
+                responder.send(Err(error));
+                answer
+            }
+        };
+        Appending {
+            answer,
+            session: self.clone(),
+            lane: place.lane,
+            arrived: self.arrived.get(),
+            admitted,
         }
-        self.touch(place.lane);
-        self.shard.append(place.lane, append, may_forward)
     }
 }

@@ -62,6 +62,7 @@ pub struct Shard {
     pub(crate) context: Rc<Context>,
     pub(crate) mesh: Mesh,
     pub(crate) counters: ShardCounters,
+    pub(crate) stages: crate::stages::Stages,
     /// Records on their way to readers.
     pub(crate) replies: Rc<Budget>,
     pub(crate) inflating: Rc<Budget>,
@@ -88,6 +89,7 @@ impl Shard {
             index: setup.index,
             mesh: Mesh::new(shards),
             counters: ShardCounters::default(),
+            stages: Default::default(),
             replies: Budget::new(setup.options.reply_bytes()),
             inflating: Budget::new(1),
             queues: ShardQueues::default(),

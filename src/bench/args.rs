@@ -161,6 +161,14 @@ pub struct BenchArgs {
     #[arg(long, default_value = "1s", value_parser = humantime::parse_duration)]
     #[serde(skip)]
     pub floor_time: Duration,
+    /// The metrics listener of --server, from which to read where the broker's time went
+    #[arg(long, value_name = "HOST:PORT", requires = "server")]
+    #[serde(skip)]
+    pub metrics: Option<String>,
+    /// Also write the result, with plots, as one HTML page
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["streams", "delay"])]
+    #[serde(skip)]
+    pub report: Option<PathBuf>,
     /// Print the result as one JSON object
     #[arg(long)]
     #[serde(skip)]

@@ -28,6 +28,7 @@ pub(super) struct Broker {
     tail: Vec<String>,
     listener: &'static str,
     address: Option<SocketAddr>,
+    pub(super) metrics: Option<SocketAddr>,
     ready: bool,
     fatal: bool,
 }
@@ -66,6 +67,7 @@ impl Broker {
                 ProtocolName::Kafka => "millrace listening kafka ",
             },
             address: None,
+            metrics: None,
             ready: false,
             fatal: false,
         })
@@ -135,6 +137,12 @@ impl Broker {
             self.address = self
                 .address
                 .or_else(|| line.strip_prefix(self.listener)?.parse().ok());
+            let metrics = || {
+                line.strip_prefix("millrace listening metrics ")?
+                    .parse()
+                    .ok()
+            };
+            self.metrics = self.metrics.or_else(metrics);
             self.tail.push(line.to_owned());
         }
         self.partial_line.drain(..whole);

@@ -14,7 +14,6 @@ use millrace_io::disk::BLOCK_BYTES;
 use rustix::fs::{FallocateFlags, fallocate};
 use serde::Serialize;
 
-use super::args::Plan;
 use super::latency::{Latencies, Percentiles};
 use super::machine;
 
@@ -43,9 +42,19 @@ impl Transfer {
     }
 }
 
+/// Where the floor is measured, and what it may use.
+#[derive(Clone, Copy)]
+pub struct Bounds {
+    pub broker_core: usize,
+    pub load_core: usize,
+    /// For each measurement.
+    pub time: Duration,
+    pub min_free_bytes: u64,
+}
+
 /// The raw results of measuring the floor.
 #[derive(Clone)]
-pub(super) struct Samples {
+pub struct Samples {
     round_trips: Latencies,
     preallocated: Transfer,
     overwritten: Transfer,
@@ -53,25 +62,25 @@ pub(super) struct Samples {
 }
 
 #[derive(Debug, Serialize)]
-pub(super) struct Figures {
+pub struct Figures {
     /// A loopback round trip with a durable 4 KiB overwrite in the middle.
-    pub(super) latency_us: Option<Percentiles>,
-    pub(super) preallocated_megabytes_per_second: f64,
-    pub(super) overwritten_megabytes_per_second: f64,
-    pub(super) read_megabytes_per_second: f64,
+    pub latency_us: Option<Percentiles>,
+    pub preallocated_megabytes_per_second: f64,
+    pub overwritten_megabytes_per_second: f64,
+    pub read_megabytes_per_second: f64,
 }
 
 #[derive(Debug, Serialize)]
-pub(super) struct Floor {
+pub struct Floor {
     /// Percentiles of all the round trips together, and all the bytes over all the time.
     #[serde(flatten)]
-    pub(super) pooled: Figures,
-    pub(super) before: Figures,
-    pub(super) after: Figures,
+    pub pooled: Figures,
+    pub before: Figures,
+    pub after: Figures,
 }
 
 impl Floor {
-    pub(super) fn new(before: &Samples, after: &Samples) -> Self {
+    pub fn new(before: &Samples, after: &Samples) -> Self {
         let mut pooled = Samples {
             round_trips: before.round_trips.clone(),
             preallocated: before.preallocated.plus(after.preallocated),
@@ -89,15 +98,15 @@ impl Floor {
 
 impl Samples {
     /// Leaves its file at `path`, since freeing the blocks now could disturb the workload.
-    pub(super) fn measure(plan: &Plan, path: &Path, interrupted: &AtomicBool) -> io::Result<Self> {
+    pub fn measure(bounds: Bounds, path: &Path, interrupted: &AtomicBool) -> io::Result<Self> {
         let file = create_durable(path)?;
-        let room = machine::free_bytes(&plan.args.dir)?.saturating_sub(plan.args.min_free) / 4;
+        let room = machine::free_bytes(path)?.saturating_sub(bounds.min_free_bytes) / 4;
         let file_bytes = room.clamp(CHUNK_BYTES, FILE_BYTES_MAX) / CHUNK_BYTES * CHUNK_BYTES;
         fallocate(&file, FallocateFlags::empty(), 0, file_bytes)?;
         file.sync_all()?;
 
         let probe = Probe {
-            plan,
+            bounds,
             file,
             interrupted,
         };
@@ -119,7 +128,7 @@ impl Samples {
         })
     }
 
-    fn figures(&self) -> Figures {
+    pub fn figures(&self) -> Figures {
         Figures {
             latency_us: self.round_trips.percentiles(),
             preallocated_megabytes_per_second: self.preallocated.megabytes_per_second(),
@@ -130,14 +139,14 @@ impl Samples {
 }
 
 struct Probe<'a> {
-    plan: &'a Plan,
+    bounds: Bounds,
     file: File,
     interrupted: &'a AtomicBool,
 }
 
 impl Probe<'_> {
     fn is_over(&self, start: Instant) -> bool {
-        start.elapsed() >= self.plan.args.floor_time || self.interrupted.load(Ordering::Relaxed)
+        start.elapsed() >= self.bounds.time || self.interrupted.load(Ordering::Relaxed)
     }
 
     /// Moves through the file's first `bytes` in chunks, until they or the time run out.
@@ -149,7 +158,7 @@ impl Probe<'_> {
     ) -> io::Result<Transfer> {
         let next = AtomicU64::new(0);
         let work = |mut storage: Vec<u8>| {
-            machine::pin(&self.plan.broker_cores[..1])?;
+            machine::pin(&[self.bounds.broker_core])?;
             let (chunk, start) = (aligned(&mut storage), Instant::now());
             loop {
                 let position = next.fetch_add(CHUNK_BYTES, Ordering::Relaxed);
@@ -195,7 +204,7 @@ impl Probe<'_> {
     }
 
     fn serve(&self, mut stream: TcpStream, written_bytes: u64) -> io::Result<()> {
-        machine::pin(&self.plan.broker_cores[..1])?;
+        machine::pin(&[self.bounds.broker_core])?;
         stream.set_nodelay(true)?;
         let mut storage = random_storage(BLOCK_BYTES);
         let block = aligned(&mut storage);
@@ -210,7 +219,7 @@ impl Probe<'_> {
     }
 
     fn ask(&self, mut stream: TcpStream) -> io::Result<Latencies> {
-        machine::pin(&self.plan.cores[..1])?;
+        machine::pin(&[self.bounds.load_core])?;
         stream.set_nodelay(true)?;
         let (mut latencies, mut message) = (Latencies::default(), [1; MESSAGE_BYTES]);
         let start = Instant::now();

@@ -11,18 +11,18 @@ use serde::Serialize;
 const TICKS_PER_SECOND: f64 = 100.0;
 
 #[derive(Debug, Serialize)]
-pub(super) struct Machine {
-    pub(super) kernel: String,
-    pub(super) cpu: String,
-    pub(super) cores: usize,
+pub struct Machine {
+    pub kernel: String,
+    pub cpu: String,
+    pub cores: usize,
     memory_bytes: Option<u64>,
-    pub(super) file_system: String,
+    pub file_system: String,
     /// False when the directory is in memory, where a sync costs nothing and promises nothing.
-    pub(super) real_disk: bool,
+    pub real_disk: bool,
 }
 
 impl Machine {
-    pub(super) fn describe(dir: &Path, cores: usize) -> io::Result<Self> {
+    pub fn describe(dir: &Path, cores: usize) -> io::Result<Self> {
         let file_system = match rustix::fs::statfs(dir)?.f_type as u32 {
             0xEF53 => "ext4".to_owned(),
             0x5846_5342 => "xfs".to_owned(),
@@ -61,7 +61,7 @@ fn proc_field(path: &str, name: &str) -> Option<String> {
 }
 
 /// A `name: N kB` line of a file under `/proc`.
-pub(super) fn proc_bytes(path: &str, name: &str) -> Option<u64> {
+pub fn proc_bytes(path: &str, name: &str) -> Option<u64> {
     Some(
         proc_field(path, name)?
             .strip_suffix(" kB")?
@@ -72,19 +72,19 @@ pub(super) fn proc_bytes(path: &str, name: &str) -> Option<u64> {
 }
 
 /// The CPU time of all of a process's threads, the kernel's I/O workers included.
-pub(super) fn cpu_seconds(pid: u32) -> Option<f64> {
+pub fn cpu_seconds(pid: u32) -> Option<f64> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     let user_and_system = stat.rsplit_once(") ")?.1.split(' ').skip(11).take(2);
     let ticks: Option<u64> = user_and_system.map(|ticks| ticks.parse::<u64>().ok()).sum();
     Some(ticks? as f64 / TICKS_PER_SECOND)
 }
 
-pub(super) fn free_bytes(dir: &Path) -> io::Result<u64> {
+pub fn free_bytes(dir: &Path) -> io::Result<u64> {
     let stat = rustix::fs::statvfs(dir)?;
     Ok(stat.f_bavail.saturating_mul(stat.f_frsize))
 }
 
-pub(super) fn allowed_cores() -> io::Result<Vec<usize>> {
+pub fn allowed_cores() -> io::Result<Vec<usize>> {
     let set = sched_getaffinity(None)?;
     Ok((0..CpuSet::MAX_CPU)
         .filter(|core| set.is_set(*core))
@@ -92,7 +92,7 @@ pub(super) fn allowed_cores() -> io::Result<Vec<usize>> {
 }
 
 /// Confines the calling thread, and the threads and processes that it starts from now on.
-pub(super) fn pin(cores: &[usize]) -> io::Result<()> {
+pub fn pin(cores: &[usize]) -> io::Result<()> {
     let mut set = CpuSet::new();
     cores.iter().for_each(|core| set.set(*core));
     Ok(sched_setaffinity(None, &set)?)

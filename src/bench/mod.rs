@@ -8,10 +8,11 @@ mod broker;
 mod check;
 mod connection;
 mod consumer;
-mod floor;
-mod latency;
+pub mod floor;
+pub mod latency;
 mod load;
-mod machine;
+pub mod machine;
+mod page;
 mod producer;
 mod protocol;
 mod report;
@@ -36,10 +37,12 @@ pub use args::BenchArgs as Args;
 use args::Plan;
 use broker::Broker;
 use check::Faults;
-use floor::{Floor, Samples};
+use floor::{Bounds, Floor, Samples};
 use machine::Machine;
 use protocol::queue::Queue;
 use report::{Measured, Report};
+
+use crate::scrape::Scrape;
 
 /// Why a run failed.
 #[derive(Debug, thiserror::Error)]
@@ -120,7 +123,13 @@ impl Watch {
 
     fn measure_floor(&mut self, path: &Path) -> Result<Samples, BenchError> {
         self.show("measuring the host's floor".to_owned());
-        let samples = Samples::measure(&self.plan, path, &self.interrupted)
+        let bounds = Bounds {
+            broker_core: self.plan.broker_cores[0],
+            load_core: self.plan.cores[0],
+            time: self.plan.args.floor_time,
+            min_free_bytes: self.plan.args.min_free,
+        };
+        let samples = Samples::measure(bounds, path, &self.interrupted)
             .map_err(BenchError::io("measure the floor"))?;
         self.check().map(|()| samples)
     }
@@ -185,6 +194,10 @@ pub fn run(args: Args) -> Result<(), BenchError> {
     let (measured, floor) = outcome?;
     let faults = measured.faults;
     let report = Report::new(measured, floor, args.clone(), host, watch.notices);
+    if let Some(path) = &args.report {
+        std::fs::write(path, page::render(&report))
+            .map_err(BenchError::io(format!("write {path:?}")))?;
+    }
     let text = if args.json {
         serde_json::to_string(&report).expect("its keys are text")
     } else {
@@ -251,7 +264,24 @@ fn run_workload(
 ) -> Result<Measured, BenchError> {
     let (plan, server) = (watch.plan.clone(), reach_broker(server, broker_dir, watch)?);
     let protocol = protocol::for_plan(&plan, server, &watch.interrupted)?;
-    let measured = workload::run(&plan, &protocol, watch);
+    let metrics = plan.args.metrics.as_deref().map(resolve).transpose()?;
+    let metrics = metrics.or_else(|| watch.broker.as_ref()?.metrics);
+    let scrape = || {
+        metrics
+            .map(Scrape::take)
+            .transpose()
+            .map_err(BenchError::io("read the metrics"))
+    };
+    let before = scrape()?;
+    let measured = workload::run(&plan, &protocol, watch).and_then(|mut measured| {
+        if let Some((after, before)) = scrape()?.zip(before) {
+            measured.stages = after.stages(&before);
+            let busy = "shard_busy_microseconds_total";
+            let percent = |(shard, _)| report::round(after.rate(&before, busy, shard) / 1e4);
+            measured.shards_busy_percent = after.all(busy).map(percent).collect();
+        }
+        Ok(measured)
+    });
     if plan.args.queue && watch.broker.is_none() && Queue::new(&plan, server).remove().is_err() {
         watch.notice("the queue group and its dead-letter topic could not be removed".to_owned());
     }
@@ -280,7 +310,7 @@ fn reach_broker(
     }
 }
 
-fn resolve(server: &str) -> Result<SocketAddr, BenchError> {
+pub fn resolve(server: &str) -> Result<SocketAddr, BenchError> {
     // A broker listens on IPv4 unless told otherwise, whatever `localhost` resolves to first.
     let best = |addresses: std::vec::IntoIter<SocketAddr>| {
         addresses

@@ -10,6 +10,7 @@ use super::floor::{Figures, Floor};
 use super::latency::Percentiles;
 use super::load::{Flow, Stop};
 use super::machine::Machine;
+use crate::scrape::Stage;
 
 /// Megabytes are 10^6 bytes, of values only.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -57,6 +58,9 @@ pub(super) struct Measured {
     pub(super) stopped_by: Option<Stop>,
     pub(super) broker: Option<Usage>,
     pub(super) load: Option<Usage>,
+    /// From the broker's metrics, as the next is. They include the warm-up.
+    pub(super) stages: Vec<Stage>,
+    pub(super) shards_busy_percent: Vec<f64>,
     /// The topic's own count, which for an existing topic need not be that of `--partitions`.
     #[serde(skip)]
     pub(super) partitions: u32,
@@ -76,8 +80,8 @@ struct Ratios {
 #[derive(Debug, Serialize)]
 pub(super) struct Report {
     #[serde(flatten)]
-    measured: Measured,
-    floor: Option<Floor>,
+    pub(super) measured: Measured,
+    pub(super) floor: Option<Floor>,
     ratios: Ratios,
     parameters: BenchArgs,
     host: Machine,
@@ -207,6 +211,20 @@ impl Report {
         Ok(())
     }
 
+    fn write_stages(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        if !self.measured.stages.is_empty() {
+            writeln!(
+                out,
+                "\n{:<22}{:>12}{:>12}{:>12}",
+                "in the broker, us", "mean", "p50 <=", "p99 <="
+            )?;
+        }
+        self.measured.stages.iter().try_for_each(|it| {
+            let (mean, p50, p99) = (it.mean_us, it.p50_us_at_most, it.p99_us_at_most);
+            writeln!(out, "{:<22}{mean:>12.1}{p50:>12}{p99:>12}", it.stage)
+        })
+    }
+
     fn write_disk(&self, floor: &Floor, out: &mut Formatter<'_>) -> fmt::Result {
         writeln!(
             out,
@@ -265,6 +283,7 @@ impl Display for Report {
         writeln!(out, "{cpu}, {cores} cores, Linux {kernel}, {file_system}\n")?;
         self.write_flows(out)?;
         self.write_latencies(out)?;
+        self.write_stages(out)?;
         if let Some(floor) = &self.floor {
             self.write_disk(floor, out)?;
         }
@@ -284,6 +303,15 @@ impl Display for Report {
                     peak_rss_bytes >> 20
                 )?;
             }
+        }
+        let busy = Vec::from_iter(
+            self.measured
+                .shards_busy_percent
+                .iter()
+                .map(|it| format!("{it:.0}%")),
+        );
+        if !busy.is_empty() {
+            writeln!(out, "shards in their tasks: {}", busy.join(", "))?;
         }
         let Faults {
             lost,

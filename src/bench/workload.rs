@@ -145,6 +145,8 @@ fn measure(
         watch.notice(format!("the rate of {rate} was not reached, and the latencies leave out the records that were never sent"));
     }
     Ok(Measured {
+        stages: Vec::new(),
+        shards_busy_percent: Vec::new(),
         throughput,
         consumed: (args.consumers > 0).then_some(consumed),
         ack_latency_us: tally.acks.percentiles(),

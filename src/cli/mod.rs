@@ -10,7 +10,7 @@ mod group;
 mod half;
 mod lines;
 mod log;
-mod output;
+pub mod output;
 mod produce;
 mod queue;
 mod queue_group;
@@ -74,6 +74,8 @@ pub enum Command {
     Log(log::Args),
     /// Measure a broker, and compare it with the best that the host can do
     Bench(Box<crate::bench::Args>),
+    /// Explain what costs latency on this host, and write a configuration for it
+    Tune(crate::tune::Args),
 }
 
 impl Command {
@@ -94,6 +96,7 @@ impl Command {
             Self::Txn(args) => txn::run(args),
             Self::User(args) => user::run(args),
             Self::Cluster(args) => cluster::run(args),
+            Self::Tune(args) => crate::tune::run(args),
             Self::Log(args) => log::run(args),
             Self::Bench(args) => Ok(crate::bench::run(*args)?),
         }

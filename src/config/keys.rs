@@ -93,6 +93,7 @@ pub(super) const KEYS: &[Key] = keys! { |v|
     "security.users" => security.users = security::users(v)?;
     "logging.level" => log_level = values::choice(v, LEVELS)?;
     "logging.format" => log_format = values::choice(v, FORMATS)?;
+    "observability.slow_write" => options.slow_write = values::unless("off", v, period)?;
     "observability.health_listen" => health_listen = values::unless("off", v, values::address)?;
     "observability.metrics_listen" => metrics_listen = values::unless("off", v, values::address)?;
 };

@@ -233,6 +233,7 @@ impl Reader<'_> {
             self.pipeline.until(Pipeline::is_empty).await;
             return Err(End::Moving(shard, affinity));
         }
+        session.arrived.set(session.shard.host.now());
         let cost = frame.bytes + frame.expanded_bytes;
         let is_small = cost <= SMALL_BYTES;
         if let Some(why) = self.judge(frame) {

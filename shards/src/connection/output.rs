@@ -180,6 +180,7 @@ impl Writer<'_> {
     async fn flush(&mut self) {
         let gathered = std::mem::take(&mut self.gathered);
         self.write(&gathered).await;
+        self.session.note_sent();
     }
 
     async fn write(&mut self, mut bytes: &[u8]) {

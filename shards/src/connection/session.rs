@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
+use millrace_io::uring::{Activity, activity};
 use millrace_state::LaneId;
 use millrace_state::access::User;
 use rustc_hash::FxHashMap;
@@ -19,6 +20,7 @@ use crate::budget::{Budget, Permit};
 use crate::limits::{HANDSHAKE_KEY, IDLE_KEY, REQUEST_KEY};
 use crate::security::{Certificates, Logins, Worker, Workers};
 use crate::signal::Signal;
+use crate::stages::Timeline;
 use crate::wire::Continuations;
 
 /// One sweep serves every connection's timeouts, so that requests set no timers.
@@ -34,6 +36,8 @@ const STALL_STOPPING: Duration = Duration::from_secs(2);
 const ARRIVED_BYTES: usize = 2 << 20;
 const LISTING_BYTES: usize = 4 << 20;
 const DECODED_BYTES: usize = 16 << 20;
+/// Replies leave in groups about this large.
+const UNSENT_MAX: usize = 64;
 /// Requests in a row for one other shard, after which a connection first moves there.
 const STREAK_FIRST: u32 = 16;
 
@@ -58,6 +62,8 @@ pub(crate) struct Connections {
     /// The time of the last sweep.
     now: Cell<Duration>,
     skipped_sweeps: Cell<usize>,
+    /// As of the last sweep.
+    stalls: Cell<u64>,
     stopping: Cell<bool>,
 }
 
@@ -117,6 +123,10 @@ pub(crate) struct Session {
     pub shard: Rc<Shard>,
     pub peer: SocketAddr,
     pub continuations: RefCell<Continuations>,
+    /// When the header of the latest request was seen.
+    pub arrived: Cell<Duration>,
+    /// Writes whose replies are about to leave.
+    unsent: RefCell<Vec<Timeline>>,
     pub(super) connections: Rc<Connections>,
     pub(super) watch: Rc<Watch>,
     pub(super) entrance: Entrance,
@@ -141,6 +151,24 @@ impl Session {
             None
         };
         or(ended, async { Some(work.await) }).await
+    }
+
+    pub fn note_write(&self, write: Timeline) {
+        if self.unsent.borrow().len() == UNSENT_MAX {
+            self.note_sent();
+        }
+        self.unsent.borrow_mut().push(write);
+    }
+
+    /// Ends the timelines of the writes that have been answered.
+    pub(super) fn note_sent(&self) {
+        let unsent = self.unsent.take();
+        if !unsent.is_empty() {
+            let (now, slow) = (self.shard.host.now(), self.shard.options.slow_write);
+            unsent
+                .iter()
+                .for_each(|write| self.shard.stages.record(write, now, slow, self.peer));
+        }
     }
 
     pub fn is_hung_up(&self) -> bool {
@@ -202,6 +230,7 @@ impl Connections {
             sessions: RefCell::default(),
             now: Cell::new(shard.host.now()),
             skipped_sweeps: Cell::new(0),
+            stalls: Cell::new(0),
             stopping: Cell::new(false),
             shard,
         });
@@ -255,6 +284,8 @@ impl Connections {
             entrance: passport.entrance,
             login: RefCell::new(passport.user.map(|user| (user, None))),
             throttled_until: Cell::new(None),
+            arrived: Cell::default(),
+            unsent: RefCell::default(),
             continuations: RefCell::default(),
             connections: self.clone(),
             watch,
@@ -277,10 +308,20 @@ impl Connections {
             .set_connections(self.shard.index, self.count());
     }
 
+    fn report_stalls(&self) {
+        let Activity {
+            stalls, last_stall, ..
+        } = activity();
+        if let Some((time, task)) = last_stall.filter(|_| self.stalls.replace(stalls) != stalls) {
+            tracing::warn!(?time, %task, stalls, "the shard stalled: a task kept its core, or the host took it");
+        }
+    }
+
     fn sweep(&self) {
         let (now, options) = (self.shard.host.now(), &self.shard.options);
         self.now.set(now);
         self.logins.forgive(now);
+        self.report_stalls();
         self.shard.meters.drop_idle(now);
         let patience = |contended: bool| match contended {
             _ if self.is_stopping() => STALL_STOPPING,

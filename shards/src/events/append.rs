@@ -172,6 +172,7 @@ impl Lane {
             Ok(Some(Written {
                 last_offset,
                 start_offset,
+                times: None,
             }))
         };
         let head = |hash| heads.get((partition, hash)).expect("it was loaded");

@@ -19,8 +19,9 @@ use super::errors::{Code, Refusal};
 use super::{Call, text};
 use crate::budget::Permit;
 use crate::connection::{Reply, Step};
-use crate::lane::{Holding, NewBatch, Written};
-use crate::mesh::Answer;
+use crate::lane::{Holding, NewBatch};
+
+use crate::produce::Appending;
 
 /// Older versions carry message sets, which we do not store.
 const VERSION_MIN: i16 = 3;
@@ -77,7 +78,7 @@ struct Pending {
     /// Its topic's and its partition's position in the response.
     position: (usize, usize),
     count: u32,
-    answer: Answer<Written>,
+    answer: Appending,
 }
 
 struct Accepted {

@@ -1,6 +1,7 @@
 //! Appending records to a lane: the checks of room, copies and idempotence, and offsets.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use millrace_state::entry::{Change, Entry, Records};
 use millrace_state::producers::{Producer, Verdict};
@@ -11,10 +12,10 @@ use millrace_wire::batch::{self, Batch};
 use serde::{Deserialize, Serialize};
 
 use super::{Holding, Lane};
-use crate::Caller;
 use crate::inflate::STORED_BYTES_MAX;
 use crate::mesh::Responder;
 use crate::replica::Stage;
+use crate::{Caller, LaneTimes};
 
 /// For one append to a partition whose keys are indexed, and for those in flight before it.
 /// Their rows are built in one go, and compressed bytes say little of how many there are.
@@ -70,6 +71,9 @@ pub struct Append {
     pub caller: Caller,
     /// The topic's `event_sourcing`, until the event store has checked the append.
     pub is_event_sourced: bool,
+    /// When it reached its lane's shard, if its stages are timed.
+    #[serde(skip)]
+    pub seated: Option<Duration>,
 }
 
 /// Where an append's records are.
@@ -79,6 +83,9 @@ pub struct Written {
     pub last_offset: u64,
     /// The partition's first retained offset.
     pub start_offset: u64,
+    /// `None` if it was not timed, or another node stored it.
+    #[serde(skip)]
+    pub times: Option<LaneTimes>,
 }
 
 impl Append {
@@ -91,6 +98,7 @@ impl Append {
             durability,
             copies_min: 1,
             caller: Caller::default(),
+            seated: None,
         }
     }
 
@@ -126,6 +134,10 @@ impl Lane {
         if result.is_err() {
             self.counters.refused_appends.add(1);
         }
+        let responder = match append.seated {
+            Some(seated) => self.replica.timed(seated, responder),
+            None => responder,
+        };
         match copies {
             2.. => self
                 .replica
@@ -177,6 +189,7 @@ impl Lane {
         }
         let mut written = Written {
             last_offset: 0,
+            times: None,
             start_offset: self.ahead().partitions().get(partition)?.extent.start,
         };
         for new in batches {

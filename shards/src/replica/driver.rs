@@ -381,6 +381,7 @@ impl<M: Machine> Replica<M> {
                         .for_each(|message| self.send(driver, message));
                 }
                 self.persisted.set(driver.node.raft.raft_log.persisted);
+                (self.flushes.borrow_mut()).note(self.persisted.get(), self.log.durable_span());
             } else {
                 return Ok(());
             }

@@ -14,6 +14,7 @@ mod followers;
 mod group;
 mod machine;
 mod storage;
+mod timing;
 
 use std::cell::{Cell, Ref, RefCell};
 use std::collections::VecDeque;
@@ -142,6 +143,7 @@ pub(crate) struct Replica<M> {
     term: Cell<u64>,
     proposed: Cell<u64>,
     persisted: Cell<u64>,
+    flushes: RefCell<timing::Flushes>,
     applied: Cell<u64>,
     /// Until when a majority's last word lets it serve. `None` if it is the only voter.
     lease: Cell<Option<Duration>>,
@@ -199,6 +201,7 @@ impl<M: Machine> Replica<M> {
             term: Cell::new(driver.node.raft.term),
             proposed: Cell::new(applied),
             persisted: Cell::new(applied),
+            flushes: RefCell::default(),
             applied: Cell::new(applied),
             lease: Cell::new(None),
             is_throttled: Cell::new(false),

@@ -295,17 +295,21 @@ impl Handle {
 
     /// Fetches the shards' figures for the next scrape. Shards count in plain memory of their own.
     pub fn refresh_metrics(&self, timeout: Duration) {
-        let samples = self.gather_all(timeout, |core| {
+        let readings = self.gather_all(timeout, |core| {
             let mut samples = metrics::sample(&core.connections);
             samples.extend(
                 core.peers
                     .iter()
                     .flat_map(|peers| peers.samples(core.shard.index)),
             );
-            samples
+            let (shard, stages) = (core.shard.index, *core.shard.stages.histograms.borrow());
+            metrics::Reading {
+                shard,
+                samples,
+                stages,
+            }
         });
-        self.metrics
-            .set(samples.into_iter().flatten().flatten().collect());
+        self.metrics.set(readings.into_iter().flatten());
     }
 
     fn gather_all<T: Send + 'static>(

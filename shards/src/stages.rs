@@ -1,0 +1,171 @@
+//! Where the time of each write went: a histogram for each stage, and a log of the slow ones.
+
+use std::cell::{Cell, RefCell};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use millrace_state::LaneId;
+
+use crate::metrics::Counter;
+
+pub(crate) const STAGES: [&str; 6] = [
+    "admission",
+    "mesh",
+    "queueing",
+    "disk",
+    "replication",
+    "reply",
+];
+/// Bucket `n` holds times of up to 2^n microseconds, and the last one all the rest.
+const BUCKETS: usize = 26;
+/// A shard logs one slow write in this time, however many there are.
+const LOG_PERIOD: Duration = Duration::from_secs(1);
+
+/// When an append passed each point on its lane's shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LaneTimes {
+    pub(crate) seated: Duration,
+    pub(crate) issued: Duration,
+    pub(crate) durable: Duration,
+    pub(crate) settled: Duration,
+}
+
+/// A write that has succeeded, and whose reply has yet to leave.
+pub(crate) struct Timeline {
+    pub lane: LaneId,
+    pub arrived: Duration,
+    pub admitted: Duration,
+    pub on_lane: LaneTimes,
+}
+
+impl Timeline {
+    /// In the order of [`STAGES`]. They add up to the whole, even where two overlapped.
+    fn stages(&self, sent: Duration) -> [Duration; STAGES.len()] {
+        let lane = self.on_lane;
+        let ends = [
+            self.admitted,
+            lane.seated,
+            lane.issued,
+            lane.durable,
+            lane.settled,
+            sent,
+        ];
+        let mut reached = self.arrived;
+        ends.map(|end| {
+            let time = end.saturating_sub(reached);
+            reached += time;
+            time
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Histogram {
+    counts: [u64; BUCKETS],
+    pub sum: Duration,
+}
+
+impl Histogram {
+    fn record(&mut self, time: Duration) {
+        let micros = (time.as_nanos() as u64).div_ceil(1000);
+        let bucket = u64::BITS - micros.saturating_sub(1).leading_zeros();
+        self.counts[(bucket as usize).min(BUCKETS - 1)] += 1;
+        self.sum += time;
+    }
+
+    pub fn count(&self) -> u64 {
+        self.counts.iter().sum()
+    }
+
+    /// Each bucket's bound in seconds, and its own count.
+    pub fn buckets(&self) -> [(f64, u64); BUCKETS] {
+        std::array::from_fn(|at| match at + 1 {
+            BUCKETS => (f64::MAX, self.counts[at]),
+            _ => ((1_u64 << at) as f64 / 1e6, self.counts[at]),
+        })
+    }
+}
+
+/// One shard's record of the writes that its connections made.
+#[derive(Default)]
+pub(crate) struct Stages {
+    pub histograms: RefCell<[Histogram; STAGES.len()]>,
+    pub slow_writes: Counter,
+    logged_at: Cell<Option<Duration>>,
+}
+
+impl Stages {
+    /// Counts a write whose reply was `sent` then, and logs it if it took over `slow`.
+    pub fn record(
+        &self,
+        write: &Timeline,
+        sent: Duration,
+        slow: Option<Duration>,
+        peer: SocketAddr,
+    ) {
+        let stages = write.stages(sent);
+        for (histogram, time) in self.histograms.borrow_mut().iter_mut().zip(stages) {
+            histogram.record(time);
+        }
+        let total = sent.saturating_sub(write.arrived);
+        if slow.is_none_or(|slow| total <= slow) {
+            return;
+        }
+        let count = self.slow_writes.add(1);
+        if self
+            .logged_at
+            .get()
+            .is_none_or(|at| sent >= at + LOG_PERIOD)
+        {
+            self.logged_at.set(Some(sent));
+            let [admission, mesh, queueing, disk, replication, reply] = stages;
+            tracing::warn!(
+                %peer, lane = write.lane.0, count, ?total,
+                ?admission, ?mesh, ?queueing, ?disk, ?replication, ?reply,
+                "slow write"
+            );
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_falls_in_the_first_bucket_that_holds_it() {
+        for (nanos, bound) in [
+            (0, 1e-6),
+            (1000, 1e-6),
+            (1001, 2e-6),
+            (64_001, 128e-6),
+            (1 << 50, f64::MAX),
+        ] {
+            let mut histogram = Histogram::default();
+            histogram.record(Duration::from_nanos(nanos));
+            assert!(histogram.buckets().contains(&(bound, 1)), "{nanos}");
+        }
+    }
+
+    #[test]
+    fn stages_add_up_when_a_retry_is_answered_by_an_earlier_flush() {
+        let [arrived, admitted, seated, issued, durable, settled, sent] =
+            [10, 12, 15, 3, 5, 16, 20].map(Duration::from_micros);
+        let on_lane = LaneTimes {
+            seated,
+            issued,
+            durable,
+            settled,
+        };
+        let write = Timeline {
+            lane: LaneId(0),
+            arrived,
+            admitted,
+            on_lane,
+        };
+        assert_eq!(
+            write.stages(sent).map(|it| it.as_micros()),
+            [2, 3, 0, 0, 1, 4]
+        );
+    }
+}

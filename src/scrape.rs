@@ -1,0 +1,174 @@
+//! Reading a broker's `/metrics`, and what two readings say of the time between them.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+const BYTES_MAX: u64 = 64 << 20;
+const STAGES: [&str; 6] = [
+    "admission",
+    "mesh",
+    "queueing",
+    "disk",
+    "replication",
+    "reply",
+];
+
+/// Each series by its name, without `millrace_`, and its labels as they were written.
+pub struct Scrape {
+    at: Instant,
+    series: BTreeMap<String, BTreeMap<String, f64>>,
+}
+
+/// The writes' time in one stage.
+#[derive(Clone, Debug, Serialize)]
+pub struct Stage {
+    pub stage: &'static str,
+    pub mean_us: f64,
+    /// Bounds of buckets, so up to twice the true figures.
+    pub p50_us_at_most: f64,
+    pub p99_us_at_most: f64,
+}
+
+/// The value of one label, still escaped.
+pub fn label<'a>(labels: &'a str, name: &str) -> Option<&'a str> {
+    let opening = format!("{name}=\"");
+    let rest = match labels.strip_prefix(&opening) {
+        Some(rest) => rest,
+        None => labels.split_once(&format!("\",{opening}"))?.1,
+    };
+    let mut is_escaped = false;
+    let is_end = |letter| {
+        let was_escaped = std::mem::take(&mut is_escaped);
+        is_escaped = letter == '\\' && !was_escaped;
+        letter == '"' && !was_escaped
+    };
+    rest.split(is_end).next()
+}
+
+impl Scrape {
+    pub fn take(address: SocketAddr) -> io::Result<Self> {
+        let mut stream = TcpStream::connect_timeout(&address, PATIENCE)?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.write_all(
+            format!("GET /metrics HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n\r\n")
+                .as_bytes(),
+        )?;
+        let mut reply = Vec::new();
+        stream.take(BYTES_MAX).read_to_end(&mut reply)?;
+        let scrape = Self::parse(&String::from_utf8_lossy(&reply));
+        match scrape.series.contains_key("build_info") {
+            true => Ok(scrape),
+            false => Err(io::Error::other("it does not serve Millrace's metrics")),
+        }
+    }
+
+    fn parse(text: &str) -> Self {
+        let mut series = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for line in text.lines().filter(|line| !line.starts_with('#')) {
+            let line = line.strip_prefix("millrace_").unwrap_or(line);
+            if let Some((key, value)) = line.rsplit_once(' ')
+                && let Ok(value) = value.parse()
+            {
+                let (name, labels) = key.split_once('{').unwrap_or((key, ""));
+                let labels = labels.strip_suffix('}').unwrap_or(labels);
+                series
+                    .entry(name.to_owned())
+                    .or_default()
+                    .insert(labels.to_owned(), value);
+            }
+        }
+        let at = Instant::now();
+        Self { at, series }
+    }
+
+    /// The labels and the value of each series with this name.
+    pub fn all(&self, name: &str) -> impl Iterator<Item = (&str, f64)> {
+        let found = self.series.get(name).into_iter().flatten();
+        found.map(|(labels, value)| (labels.as_str(), *value))
+    }
+
+    /// Zero if there is no such series.
+    pub fn get(&self, name: &str, labels: &str) -> f64 {
+        let found = self.series.get(name).and_then(|all| all.get(labels));
+        found.copied().unwrap_or(0.0)
+    }
+
+    /// How much a counter has risen in each second since `earlier`. A restart counts from zero.
+    pub fn rate(&self, earlier: &Self, name: &str, labels: &str) -> f64 {
+        self.rise(earlier, name, labels) / (self.at - earlier.at).as_secs_f64()
+    }
+
+    fn rise(&self, earlier: &Self, name: &str, labels: &str) -> f64 {
+        let (now, then) = (self.get(name, labels), earlier.get(name, labels));
+        if now < then { now } else { now - then }
+    }
+
+    /// Over all shards, since `earlier`. Empty if there were no writes.
+    pub fn stages(&self, earlier: &Self) -> Vec<Stage> {
+        let summarize = |stage: &'static str| {
+            let rises = |suffix: &str| {
+                let name = format!("write_stage_seconds_{suffix}");
+                let own = self
+                    .all(&name)
+                    .filter(|it| label(it.0, "stage") == Some(stage));
+                Vec::from_iter(
+                    own.map(|(labels, _)| (labels.to_owned(), self.rise(earlier, &name, labels))),
+                )
+            };
+            let total = |suffix| rises(suffix).iter().map(|it| it.1).sum::<f64>();
+            let mut buckets = BTreeMap::<u64, f64>::new();
+            for (labels, rise) in rises("bucket") {
+                let seconds: f64 = label(&labels, "le")?.parse().ok()?;
+                *buckets.entry((seconds * 1e6).round() as u64).or_default() += rise;
+            }
+            let count = Some(total("count")).filter(|count| *count > 0.0)?;
+            let bound = |share| Some(*buckets.iter().find(|it| *it.1 >= share * count)?.0 as f64);
+            Some(Stage {
+                stage,
+                mean_us: (total("sum") / count * 1e7).round() / 10.0,
+                p50_us_at_most: bound(0.5)?,
+                p99_us_at_most: bound(0.99)?,
+            })
+        };
+        STAGES.into_iter().filter_map(summarize).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_is_found_whatever_the_others_hold() {
+        let labels = r#"group="a\",topic=\"b\\",topic="t""#;
+        assert_eq!(label(labels, "group"), Some(r#"a\",topic=\"b\\"#));
+        assert_eq!(
+            (label(labels, "topic"), label(labels, "opic")),
+            (Some("t"), None)
+        );
+    }
+
+    #[test]
+    fn stages_are_those_of_the_time_between_two_scrapes() {
+        let scrape = |fast: u32, all: u32, seconds: f64| {
+            let name = "millrace_write_stage_seconds";
+            Scrape::parse(&format!(
+                "{name}_sum{{stage=\"disk\"}} {seconds}\n{name}_count{{stage=\"disk\"}} {all}\n\
+                 {name}_bucket{{le=\"0.000128\",stage=\"disk\"}} {fast}\n\
+                 {name}_bucket{{le=\"0.000256\",stage=\"disk\"}} {all}\n"
+            ))
+        };
+        let [disk] = &scrape(90, 600, 1.0125).stages(&scrape(0, 500, 1.0))[..] else {
+            panic!("only one stage has writes");
+        };
+        assert_eq!(
+            (disk.mean_us, disk.p50_us_at_most, disk.p99_us_at_most),
+            (125.0, 128.0, 256.0)
+        );
+    }
+}
