@@ -50,12 +50,14 @@ class Row:
         def show(value: float) -> str:
             return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
-        bound = f">= {self.at_least:g}" if self.at_most is None else f"<= {self.at_most:g}"
+        bounds = ((">=", self.at_least), ("<=", self.at_most))
+        bound = "".join(f"{sign} {it:g}{self.unit}" for sign, it in bounds if it is not None)
+        verdict = "" if not bound else "met" if self.holds() else "MISSED"
         spread = f"{show(min(self.samples))}-{show(max(self.samples))} in {len(self.samples)} runs"
         notes = [spread if len(self.samples) > 1 else "", self.note]
         return (
-            f"{self.work:<54}{show(median(self.samples)) + self.unit:>10}{bound + self.unit:>13}  "
-            f"{'met' if self.holds() else 'MISSED':<8}{'; '.join(filter(None, notes))}"
+            f"{self.work:<54}{show(median(self.samples)) + self.unit:>10}{bound:>13}  "
+            f"{verdict:<8}{'; '.join(filter(None, notes))}"
         )
 
 
@@ -108,14 +110,14 @@ def wait_until(what: str, reached: Callable[[], bool]) -> None:
 class Broker:
     """`millrace serve` on one core, on its defaults but for `settings`."""
 
-    def __init__(self, rig: Rig, *settings: str) -> None:
+    def __init__(self, rig: Rig, *settings: str, cores: list[int] | None = None) -> None:
         self.rig, self.config, self.data = rig, rig.dir / "millrace.toml", rig.dir / "log"
         fixed = [
             'broker.listen = "127.0.0.1:0"',
             'broker.kafka_listen = "off"',
             f"broker.metadata_dir = {json.dumps(str(rig.dir / 'metadata'))}",
             f"store.data_dir = {json.dumps(str(self.data))}",
-            f"runtime.cores = [{rig.broker_core}]",
+            f"runtime.cores = {cores or [rig.broker_core]}",
             'logging.level = "error"',
             'observability.health_listen = "off"',
             'observability.metrics_listen = "127.0.0.1:0"',

@@ -9,7 +9,8 @@ import struct
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from statistics import median
 
 from .raw import BROWSE_MESSAGES, HELLO, PUBLISH, allow_descriptors, dial, fields, frame
@@ -19,6 +20,8 @@ IDLE = 10_000
 RUDE = 1_000
 MEMORY_MIB = 256
 MEMORY = f'broker.memory = "{MEMORY_MIB}MiB"'
+# The kernel's socket buffers are charged to the cgroup too.
+CAP_MIB = MEMORY_MIB * 4 // 3
 # What a shard with that memory takes: a fifth of its share.
 LARGEST_FRAME = 44 * MIB
 
@@ -32,6 +35,23 @@ def certify(rig: Rig) -> list[str]:
     )
     subprocess.run(["openssl", *words.split()], cwd=rig.dir, check=True, capture_output=True)
     return [f'security.tls_{name}="{rig.dir}/{name}.pem"' for name in ("cert", "key")]
+
+
+def capped_broker(rig: Rig, *settings: str) -> tuple[Broker, str]:
+    """A broker in a memory cgroup below ours, if one can be made, and a note that says which."""
+    lines = (line.split(":") for line in Path("/proc/self/cgroup").read_text().splitlines())
+    own = {kind: path for _, kind, path in lines}
+    kind, file = ("memory", "memory.limit_in_bytes") if "memory" in own else ("", "memory.max")
+    group = Path(f"/sys/fs/cgroup/{kind}/{own[kind]}/millrace-{os.getpid()}-{time.time_ns()}")
+    broker = None
+    with suppress(OSError):
+        group.mkdir()
+        rig.callback(group.rmdir)
+        broker = Broker(rig, MEMORY, *settings)
+        (group / file).write_text(str(CAP_MIB * MIB))
+        (group / "cgroup.procs").write_text(str(broker.process.pid))
+        return broker, f"in a cgroup of {CAP_MIB} MiB"
+    return broker or Broker(rig, MEMORY, *settings), "no cgroup could be made"
 
 
 def tls(rig: Rig) -> Iterator[Row]:
@@ -51,7 +71,7 @@ def idle_connections(rig: Rig) -> Iterator[Row]:
     context = ssl.create_default_context(cafile=rig.dir / "cert.pem")
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     for name, is_secure in ("in clear", False), ("with TLS", True):
-        broker = Broker(rig, MEMORY, *(settings if is_secure else []))
+        broker, cap = capped_broker(rig, *(settings if is_secure else []))
         before = broker.memory_kib()
         with ExitStack() as crowd:
             for _ in range(IDLE):
@@ -63,14 +83,14 @@ def idle_connections(rig: Rig) -> Iterator[Row]:
                 if not link.recv(100):
                     raise UnmeasuredError("a connection was refused")
             each = (broker.memory_kib() - before) / IDLE
-        yield Row(f"10,000 idle connections {name}: memory each", [each], " KiB", 16)
+        yield Row(f"10,000 idle connections {name}: memory each", [each], " KiB", 16, note=cap)
         broker.process.terminate()
         broker.process.wait()
 
 
 def rude_clients(rig: Rig) -> Iterator[Row]:
     allow_descriptors(RUDE)
-    broker = Broker(rig, MEMORY)
+    broker, cap = capped_broker(rig)
     broker.bench("--topic full --size 64KiB --batch 4 --max-bytes 64MiB")
     broker.cli("topic create flooded --set write_quota=1MiB/s")
     stalled = frame(PUBLISH, b"")[:20] + struct.pack(">III", LARGEST_FRAME, LARGEST_FRAME, 0)
@@ -102,7 +122,7 @@ def rude_clients(rig: Rig) -> Iterator[Row]:
     note = f"{median(loud):.0f} against {median(calm):.0f} us"
     ratios = [two / one for one, two in runs]
     yield Row("1,000 rude clients and a flood: p99 to undisturbed", ratios, "x", 3, note=note)
-    yield Row("The same: peak memory", [broker.peak_memory_mib()], " MiB", MEMORY_MIB)
+    yield Row("The same: peak memory", [broker.peak_memory_mib()], " MiB", MEMORY_MIB, note=cap)
 
 
 TARGETS: list[Target] = [tls, idle_connections, rude_clients]

@@ -1,0 +1,1 @@
+"""Millrace beside other brokers, on the same cores and disk."""

@@ -1,0 +1,125 @@
+"""The runs of a comparison, as a table and as plots."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from statistics import median
+
+from suite.rig import Report
+
+from .workloads import ALONE, BY_PARTITIONS, Workload
+
+OURS = "Millrace"
+# As `curve` in the load generator's latencies.
+PERCENTILES = (10, 50, 75, 90, 95, 99, 99.5, 99.9, 99.99)
+COLOURS = ("#0072b2", "#56b4e9", "#d55e00", "#e69f00", "#009e73", "#666666")
+WIDTH, HEIGHT = 520, 280
+
+Series = dict[str, list[tuple[float, float]]]
+
+
+@dataclass
+class Results:
+    # By workload, then by broker.
+    runs: dict[Workload, dict[str, list[Report]]] = field(default_factory=dict)
+    floors: list[Report] = field(default_factory=list)
+    # The peers whose acknowledgements mean on disk.
+    rivals: list[str] = field(default_factory=list)
+
+    def figures(self, workload: Workload, key: str, inner: str = "") -> dict[str, float]:
+        return {
+            name: median(run[key][inner] if inner else run[key] for run in runs)
+            for name, runs in self.runs[workload].items()
+        }
+
+    def floor(self, key: str, inner: str = "") -> float:
+        return float(median(it[key][inner] if inner else it[key] for it in self.floors))
+
+    def table(self) -> str:
+        names = list(self.runs[ALONE])
+        lines = [["Work", *names, "Host's limit", "To the best peer", "Target"]]
+        lines.append(["---"] * len(lines[0]))
+        for workload in self.runs:
+            kind = "end_to_end" if workload.rate else "ack"
+            points = ("p99", "p99_9") if workload.rate else ("p50", "p99")
+            for point in points if workload.is_latency else [""]:
+                key = f"{kind}_latency_us" if point else "megabytes_per_second"
+                figures = self.figures(workload, key, point)
+                theirs = [figures[name] for name in self.rivals if name in figures]
+                ratio = figures[OURS] / (min if point else max)(theirs)
+                limit = self.floor("overwritten_megabytes_per_second")
+                limit = self.floor("latency_us", point) if point else limit
+                label = f"{point.replace('_', '.')}, us" if point else "MB/s"
+                cells = [show(figures.get(name)) for name in names] + [show(limit)]
+                verdict = judge(ratio, workload)
+                lines.append([f"{workload.name}: {label}", *cells, f"{ratio:.2f}x", verdict])
+        return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+    def plots(self) -> dict[str, str]:
+        def nines(percent: float) -> float:
+            return 100 / (100 - percent)
+
+        by_percentile: Series = {}
+        for name, runs in self.runs[ALONE].items():
+            latencies = [run["ack_latency_us"] for run in runs]
+            curves = [it.get("curve", [it["p50"], it["p99"]]) for it in latencies]
+            points = PERCENTILES if "curve" in latencies[0] else (50, 99)
+            columns = zip(points, zip(*curves, strict=True), strict=True)
+            by_percentile[name] = [(nines(at), median(times)) for at, times in columns]
+        by_load: Series = {}
+        for workload in sorted((it for it in self.runs if it.rate), key=lambda it: it.rate or 0):
+            for name, p99 in self.figures(workload, "end_to_end_latency_us", "p99").items():
+                by_load.setdefault(name, []).append(((workload.rate or 0) * 1024 / 1e6, p99))
+        by_partitions: Series = {}
+        for workload in BY_PARTITIONS:
+            for name, rate in self.figures(workload, "megabytes_per_second").items():
+                by_partitions.setdefault(name, []).append((workload.partitions, rate))
+        ticks = {nines(at): f"p{at}" for at in (50, 90, 99, 99.9, 99.99)}
+        return {
+            "latency-by-percentile": plot("Ack latency in us, one in flight", by_percentile, ticks),
+            "latency-by-load": plot("End-to-end p99 in us, by MB/s offered", by_load),
+            "throughput-by-partitions": plot("MB/s in 4 KiB batches, by partitions", by_partitions),
+        }
+
+
+def show(figure: float | None) -> str:
+    return "-" if figure is None else f"{figure:,.0f}" if figure >= 100 else f"{figure:.3g}"
+
+
+def judge(ratio: float, workload: Workload) -> str:
+    if workload.target is None:
+        return ""
+    holds = ratio <= workload.target if workload.is_latency else ratio >= workload.target
+    return f"{workload.target:g}x: {'met' if holds else 'missed'}"
+
+
+def plot(title: str, series: Series, ticks: dict[float, str] | None = None) -> str:
+    """Both axes are logarithmic."""
+    xs, ys = zip(*(point for points in series.values() for point in points), strict=True)
+    low, high = math.floor(math.log10(min(ys))), math.floor(math.log10(max(ys))) + 1
+
+    def place(x: float, y: float) -> tuple[int, int]:
+        across = math.log(x / min(xs)) / (math.log(max(xs) / min(xs)) or 1)
+        return round(across * WIDTH), round((high - math.log10(y)) / (high - low) * HEIGHT)
+
+    def text(x: float, y: float, words: str, anchor: str, colour: str = "black") -> str:
+        return f'<text x="{x}" y="{y + 4}" text-anchor="{anchor}" fill="{colour}">{words}</text>'
+
+    parts = [text(WIDTH / 2, -20, title, "middle")]
+    for value in (10.0**power for power in range(low, high + 1)):
+        _, y = place(min(xs), value)
+        parts += [f'<path d="M0 {y}h{WIDTH}" stroke="#ddd"/>', text(-8, y, show(value), "end")]
+    for value, label in (ticks or {x: show(x) for x in xs}).items():
+        parts.append(text(place(value, 1)[0], HEIGHT + 16, label, "middle"))
+    for row, (name, points) in enumerate(series.items()):
+        line = " ".join("{},{}".format(*place(*point)) for point in points)
+        parts.append(f'<polyline points="{line}" fill="none" stroke="{COLOURS[row]}"/>')
+        parts.append(text(WIDTH + 16, 18 * row, name, "start", COLOURS[row]))
+    box = f'x="-70" y="-40" width="{WIDTH + 260}" height="{HEIGHT + 70}"'
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="-70 -40 {WIDTH + 260} {HEIGHT + 70}" '
+        f'font-family="sans-serif" font-size="12" stroke-width="2">\n<rect {box} fill="white"/>\n'
+        + "\n".join(parts)
+        + "\n</svg>\n"
+    )

@@ -1,0 +1,41 @@
+"""The fixed set of workloads, and what is asked of Millrace on each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+RETAINED_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    size: int = 100
+    batch: int = 1
+    in_flight: int = 1
+    producers: int = 1
+    partitions: int = 1
+    # Records a second, sent on a schedule and read by a consumer. Without it, as fast as answered.
+    rate: int | None = None
+    # Times the best syncing peer's throughput; or for a workload of latency, a share of its times.
+    target: float | None = None
+    is_latency: bool = False
+
+
+ALONE = Workload("100 B, one in flight", target=0.5, is_latency=True)
+CROWD = Workload("64 connections, one in flight on each", producers=64, target=3)
+SMALL = Workload("100 B, batched", batch=1000, in_flight=16, partitions=16, target=2)
+BULK = Workload("1 KiB, batched, 16 partitions", 1024, 256, 16, partitions=16, target=1)
+WIDE = Workload("1 KiB, small batches, 1,000 partitions", 1024, 4, 64, partitions=1000, target=5)
+BY_PARTITIONS = [
+    replace(WIDE, name=f"1 KiB, small batches, {count} partitions", partitions=count, target=None)
+    for count in (1, 32)
+] + [WIDE]
+CLOSED_LOOP = [ALONE, CROWD, SMALL, BULK, *BY_PARTITIONS]
+
+
+def fixed_load(share: float, peak: float) -> Workload:
+    """BULK's records, in smaller batches, at a share of the best peer's peak."""
+    name = f"Fixed load, {share:.0%} of the best peer's peak"
+    rate, target = round(share * peak), 0.5 if share == 0.5 else None
+    return Workload(name, 1024, 128, 1024, 1, 16, rate, target, is_latency=True)
