@@ -62,6 +62,8 @@ fn clients_that_stall_or_never_read_do_not_keep_a_probe_out() {
     let _stalled: Vec<_> = (0..CONNECTIONS_MAX + 20)
         .map(|_| send(health, "GET /li"))
         .collect();
+    // Once this is answered they have all been accepted, and none can displace a later one.
+    assert!(response(send(health, "GET /live HTTP/1.0\r\n\r\n")).starts_with("HTTP/1.1 200"));
     let deaf = send(metrics, "GET /metrics HTTP/1.1\r\n\r\n");
     deaf.peek(&mut [0]).unwrap();
     assert!(response(send(health, "GET /writable HTTP/1.0\r\n\r\n")).ends_with("writable\n"));

@@ -91,7 +91,7 @@ fn choose_cores(host: &Topology, profile: Profile) -> (Vec<usize>, String) {
     }
     if !uses_isolated {
         narrow(
-            "less one, for interrupts and everything else".into(),
+            "one core left for interrupts and everything else".into(),
             &|cpu, all| cpu != all[0],
         );
     }
