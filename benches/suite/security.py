@@ -14,7 +14,19 @@ from pathlib import Path
 from statistics import median
 
 from .raw import BROWSE_MESSAGES, HELLO, PUBLISH, allow_descriptors, dial, fields, frame
-from .rig import BULK, MIB, PAIRS, Broker, Rig, Row, Target, UnmeasuredError, pairs, wait_until
+from .rig import (
+    BULK,
+    MIB,
+    PAIRS,
+    Broker,
+    Rig,
+    Row,
+    Target,
+    UnmeasuredError,
+    output,
+    pairs,
+    wait_until,
+)
 
 IDLE = 10_000
 RUDE = 1_000
@@ -110,8 +122,11 @@ def rude_clients(rig: Rig) -> Iterator[Row]:
             wait_until("the quota bites", lambda: broker.metric("write_throttles") > throttles)
             time.sleep(0.5)
             figure = p99()
-            if flood.poll() is not None or broker.metric("connections{") < RUDE:
-                raise UnmeasuredError("the rude clients left too soon")
+            # The broker closes those that hold budget which others wait for, a few at a time.
+            if (left := broker.metric("connections{")) < 0.9 * RUDE:
+                raise UnmeasuredError(f"only {left:.0f} rude clients stayed to the end")
+            if flood.poll() is not None:
+                raise UnmeasuredError(f"the flood ended: {output(flood)}")
             flood.kill()
         wait_until("they have left", lambda: broker.metric("connections{") == 0)
         os.sync()

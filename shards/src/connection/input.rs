@@ -1,8 +1,10 @@
-//! A connection's unread bytes. It owns one small buffer, and borrows a large one for each large
-//! frame, after that frame's bytes are admitted.
+//! A connection's unread bytes. It has one small buffer while there are any, and borrows a large one
+//! for each large frame, after that frame's bytes are admitted.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
 use std::io;
+use std::task::{Context, Poll};
 
 use super::Socket;
 
@@ -10,6 +12,11 @@ use super::Socket;
 pub(super) const SMALL_BYTES: usize = 8 * 1024;
 const SPARES_MAX: usize = 4;
 const SPARE_BYTES_MAX: usize = 2 << 20;
+
+thread_local! {
+    /// The small buffer that a connection last gave up, for the next one that reads.
+    static UNUSED: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
 
 /// Large buffers between uses. Reusing them saves zeroing, and keeps them in the CPU's cache.
 #[derive(Default)]
@@ -51,7 +58,7 @@ pub(crate) struct Input {
 impl Default for Input {
     fn default() -> Self {
         Self {
-            buffer: vec![0; SMALL_BYTES],
+            buffer: Vec::new(),
             own: None,
             start: 0,
             end: 0,
@@ -98,7 +105,7 @@ impl Input {
         }
         let read = match self.ended {
             true => Ok(0),
-            false => socket.read(&mut self.buffer[self.end..self.limit]).await,
+            false => poll_fn(|cx| self.poll_read(cx, socket)).await,
         };
         self.ended = !matches!(read, Ok(1..));
         match read? {
@@ -108,6 +115,19 @@ impl Input {
                 Ok(())
             }
         }
+    }
+
+    /// An idle connection holds no buffer.
+    fn poll_read(&mut self, cx: &mut Context<'_>, socket: &Socket) -> Poll<io::Result<usize>> {
+        if self.buffer.is_empty() {
+            self.buffer = UNUSED.take();
+            self.buffer.resize(SMALL_BYTES, 0);
+        }
+        let read = socket.poll_read(cx, &mut self.buffer[self.end..self.limit]);
+        if read.is_pending() && self.end == 0 && self.own.is_none() {
+            UNUSED.set(std::mem::take(&mut self.buffer));
+        }
+        read
     }
 
     fn replace(&mut self, mut buffer: Vec<u8>, limit: usize) -> Vec<u8> {

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
-use std::task::Poll;
+use std::task::{Context, Poll};
 
 use futures_lite::{AsyncRead, AsyncWrite};
 
@@ -30,15 +30,16 @@ impl Socket {
         self.tls
     }
 
-    pub(super) async fn read(&self, buffer: &mut [u8]) -> io::Result<usize> {
-        poll_fn(|cx| {
-            let stream = &mut **self.stream.borrow_mut();
-            match &self.tls {
-                Some(tls) => tls.borrow_mut().poll_read(cx, stream, buffer),
-                None => Pin::new(stream).poll_read(cx, buffer),
-            }
-        })
-        .await
+    pub(super) fn poll_read(
+        &self,
+        cx: &mut Context<'_>,
+        buffer: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        let stream = &mut **self.stream.borrow_mut();
+        match &self.tls {
+            Some(tls) => tls.borrow_mut().poll_read(cx, stream, buffer),
+            None => Pin::new(stream).poll_read(cx, buffer),
+        }
     }
 
     /// Returns once the kernel has that many of `bytes`.

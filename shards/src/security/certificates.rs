@@ -156,13 +156,14 @@ fn configure(settings: &TlsSettings, contents: &Contents) -> Result<Arc<ServerCo
             clients.build().map_err(|it| refusal(AUTHORITY_KEY, it))?
         }
     };
-    let config = ServerConfig::builder_with_provider(provider)
+    let mut config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .and_then(|it| {
             it.with_client_cert_verifier(clients)
                 .with_single_cert(chain, key)
         })
         .map_err(|it| refusal(PRIVATE_KEY, format!("does not fit {CERTIFICATE_KEY}: {it}")))?;
+    config.ignore_client_order = true;
     Ok(Arc::new(config))
 }
 
@@ -171,7 +172,11 @@ pub(crate) fn provider() -> Arc<rustls::crypto::CryptoProvider> {
         deprecated,
         reason = "ring lacks post-quantum key exchange, but is far lighter to build"
     )]
-    Arc::new(rustls::crypto::ring::default_provider())
+    let mut provider = rustls::crypto::ring::default_provider();
+    // AES-128 has ten rounds to AES-256's fourteen, and a shard pays for each.
+    let first = rustls::CipherSuite::TLS13_AES_128_GCM_SHA256;
+    provider.cipher_suites.sort_by_key(|it| it.suite() != first);
+    Arc::new(provider)
 }
 
 /// At least one.

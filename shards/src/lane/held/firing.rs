@@ -26,6 +26,8 @@ const FIRING_BYTES_MAX: usize = 1 << 20;
 const FIRING_BYTES_BUSY: usize = 64 << 10;
 /// Bounds how long a step of the wall clock goes unnoticed.
 const SLEEP_MS_MAX: i64 = 1000;
+/// The wall clock is read in whole milliseconds, so the last one is crossed in steps of this.
+const LAST_STEP: Duration = Duration::from_micros(250);
 const IDLE_MS: i64 = 60_000;
 /// After a failed read, or while the lane takes no records or distrusts its clock.
 const RETRY_MS: i64 = 50;
@@ -73,7 +75,9 @@ impl Lane {
             (self.held.wake_ms).set(next_ms.map_or(i64::MAX, |_| now_ms + pause_ms));
             match u64::try_from(pause_ms) {
                 Ok(pause_ms @ 1..) => {
-                    let rest = self.host.sleep(Duration::from_millis(pause_ms));
+                    let rest = self
+                        .host
+                        .sleep(Duration::from_millis(pause_ms - 1).max(LAST_STEP));
                     or(self.held.roused.wait(), rest).await;
                 }
                 _ => yield_now().await,
