@@ -8,6 +8,7 @@ use std::error::Error;
 use std::fmt;
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -27,6 +28,8 @@ use crate::status::Status;
 /// The kernel takes a killed process's io_uring down in the background, and its pending accepts
 /// hold the port meanwhile. A restart must outwait that.
 const PORT_PATIENCE: Duration = Duration::from_secs(3);
+/// For each connection, beyond what is in flight.
+const UNSENT_BYTES_MAX: libc::c_int = 128 << 10;
 
 type Cause = Box<dyn Error + Send + Sync>;
 
@@ -247,7 +250,28 @@ fn bind(config: &Config, Binding { key, address }: Binding) -> Result<TcpListene
     Ok(listener)
 }
 
+/// Left alone, the kernel takes megabytes of replies for each client that does not read, which
+/// costs a shard time and is in no budget. Accepted sockets inherit the limit.
+fn limit_unsent(listener: &TcpListener) -> std::io::Result<()> {
+    let bytes = UNSENT_BYTES_MAX;
+    // SAFETY: the socket is open, and the call only reads `bytes`, whose size it is given.
+    let status = unsafe {
+        libc::setsockopt(
+            listener.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_NOTSENT_LOWAT,
+            (&raw const bytes).cast(),
+            size_of_val(&bytes) as libc::socklen_t,
+        )
+    };
+    match status {
+        0 => Ok(()),
+        _ => Err(std::io::Error::last_os_error()),
+    }
+}
+
 fn endpoint(listener: TcpListener, advertised: &Option<Advertised>) -> std::io::Result<Endpoint> {
+    limit_unsent(&listener)?;
     let bound = listener.local_addr()?;
     let (host, port) = match advertised {
         Some(advertised) => (

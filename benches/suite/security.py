@@ -17,7 +17,6 @@ from .raw import BROWSE_MESSAGES, HELLO, PUBLISH, allow_descriptors, dial, field
 from .rig import (
     BULK,
     MIB,
-    PAIRS,
     Broker,
     Rig,
     Row,
@@ -132,7 +131,7 @@ def rude_clients(rig: Rig) -> Iterator[Row]:
         os.sync()
         return figure
 
-    runs = [(p99(), disturbed()) for _ in range(PAIRS)]
+    runs = [(p99(), disturbed()) for _ in range(5)]
     calm, loud = zip(*runs, strict=True)
     note = f"{median(loud):.0f} against {median(calm):.0f} us"
     ratios = [two / one for one, two in runs]

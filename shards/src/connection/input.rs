@@ -86,7 +86,7 @@ impl Input {
     pub(super) fn widen(&mut self, bytes: usize, spares: &Spares) {
         if bytes > SMALL_BYTES {
             let limit = bytes + SMALL_BYTES;
-            self.own = Some(self.replace(spares.take(limit), limit));
+            self.own = Some(self.replace(spares.take(limit.min(SPARE_BYTES_MAX)), limit));
         }
     }
 
@@ -123,7 +123,14 @@ impl Input {
             self.buffer = UNUSED.take();
             self.buffer.resize(SMALL_BYTES, 0);
         }
-        let read = socket.poll_read(cx, &mut self.buffer[self.end..self.limit]);
+        // A huge frame's buffer grows as its bytes come, so that declaring one costs nothing.
+        if self.end == self.buffer.len() {
+            let bytes = self.limit.min(2 * self.end);
+            self.buffer.reserve_exact(bytes - self.end);
+            self.buffer.resize(bytes, 0);
+        }
+        let room = self.end..self.limit.min(self.buffer.len());
+        let read = socket.poll_read(cx, &mut self.buffer[room]);
         if read.is_pending() && self.end == 0 && self.own.is_none() {
             UNUSED.set(std::mem::take(&mut self.buffer));
         }

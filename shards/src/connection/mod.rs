@@ -16,7 +16,7 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures_lite::future::{or, pending, yield_now};
+use futures_lite::future::{or, pending, poll_fn, yield_now};
 use millrace_io::host::Task;
 
 pub(crate) use access::Entrance;
@@ -173,7 +173,10 @@ pub(crate) async fn serve<A: Adapter>(
             let mut unwanted = vec![0; SMALL_BYTES];
             let mut open = socket.close().await.is_ok();
             while open {
-                open = matches!(socket.read(&mut unwanted).await, Ok(1..));
+                open = matches!(
+                    poll_fn(|cx| socket.poll_read(cx, &mut unwanted)).await,
+                    Ok(1..)
+                );
                 yield_now().await;
             }
         };
