@@ -55,6 +55,8 @@ pub struct Counters {
     pub power_losses: u64,
     pub kills: u64,
     pub io_errors: u64,
+    /// As `io_errors`, with the operations in flight that are going to fail.
+    pub doomed_operations: u64,
     pub full_errors: u64,
     pub bits_flipped: u64,
     /// Writes that a fault caught before they were durable, by what became of them.

@@ -100,7 +100,7 @@ impl Cluster {
         for machine in self.members() {
             machine.disk.cancel_crash();
             machine.disk.stop_failing();
-            if self.has_io_errors.get() && machine.disk.counters().io_errors > 0 {
+            if self.has_io_errors.get() && machine.disk.counters().doomed_operations > 0 {
                 machine.crash(Crash::Kill);
             }
             machine.life().inspect(|life| {
