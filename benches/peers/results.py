@@ -52,8 +52,8 @@ class Results:
                 limit = self.floor("latency_us", point) if point else limit
                 label = f"{point.replace('_', '.')}, us" if point else "MB/s"
                 cells = [show(figures.get(name)) for name in names] + [show(limit)]
-                verdict = judge(ratio, workload)
-                lines.append([f"{workload.name}: {label}", *cells, f"{ratio:.2f}x", verdict])
+                cells += [f"{ratio:.3g}x", judge(ratio, workload)]
+                lines.append([f"{workload.name}: {label}", *cells])
         return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
     def plots(self) -> dict[str, str]:

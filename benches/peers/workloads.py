@@ -28,14 +28,14 @@ SMALL = Workload("100 B, batched", batch=1000, in_flight=16, partitions=16, targ
 BULK = Workload("1 KiB, batched, 16 partitions", 1024, 256, 16, partitions=16, target=1)
 WIDE = Workload("1 KiB, small batches, 1,000 partitions", 1024, 4, 64, partitions=1000, target=5)
 BY_PARTITIONS = [
-    replace(WIDE, name=f"1 KiB, small batches, {count} partitions", partitions=count, target=None)
-    for count in (1, 32)
+    replace(WIDE, name=f"1 KiB, small batches, {label}", partitions=count, target=None)
+    for count, label in ((1, "1 partition"), (32, "32 partitions"))
 ] + [WIDE]
 CLOSED_LOOP = [ALONE, CROWD, SMALL, BULK, *BY_PARTITIONS]
 
 
 def fixed_load(share: float, peak: float) -> Workload:
-    """BULK's records, in smaller batches, at a share of the best peer's peak."""
+    """BULK's batches, at a share of the best peer's peak."""
     name = f"Fixed load, {share:.0%} of the best peer's peak"
     rate, target = round(share * peak), 0.5 if share == 0.5 else None
-    return Workload(name, 1024, 128, 1024, 1, 16, rate, target, is_latency=True)
+    return replace(BULK, name=name, in_flight=1024, rate=rate, target=target, is_latency=True)

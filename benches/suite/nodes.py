@@ -190,7 +190,7 @@ def rust_probe(cluster: Cluster, burst: int = 1) -> Probe:
 
 
 def librdkafka_probe(cluster: Cluster) -> Probe:
-    """The tests' driver: an idempotent producer, otherwise on its defaults."""
+    """The tests' driver: an idempotent producer that reconnects promptly."""
     root = Path(__file__).resolve().parents[2]
     home = root / "target/tmp/clients/librdkafka"
     if subprocess.run([root / "tests/clients/install.sh", "librdkafka", home]).returncode:
@@ -202,5 +202,5 @@ def librdkafka_probe(cluster: Cluster) -> Probe:
         kind, number, *_ = answer.split("\t")
         return int(number) if kind == "ack" else None
 
-    command.append("enable.idempotence=true")
+    command += ["enable.idempotence=true", "reconnect.backoff.max.ms=500"]
     return Probe(cluster.rig, command, lambda number: f"1\t{number}\tvalue\t\n", acknowledged)
