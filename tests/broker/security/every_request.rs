@@ -269,7 +269,7 @@ fn walk_kafka(broker: &Broker) {
     assert_eq!(broker.kafka().call(3, &ApiVersionsRequest::default()).error_code, 0);
     macro_rules! rows {
         ($r:ident; $($type:ident $needs:expr => $fill:expr;)*) => {
-            $(walk.row($needs, |$r: &mut $type| { _ = &$r; _ = $fill; });)*
+            $(walk.row($needs, |$r: &mut $type| { _ = &$r; $fill; });)*
         };
     }
     macro_rules! topic {
@@ -287,7 +287,7 @@ fn walk_kafka(broker: &Broker) {
         OffsetForLeaderEpochRequest USE => topic!(r.topics, topic = LOCKED, partitions);
         MetadataRequest "" => r.topics = Some(Vec::new());
         MetadataRequest USE => *r = kafka::metadata(&[LOCKED]);
-        DescribeClusterRequest "" => ();
+        DescribeClusterRequest "" => {};
         DescribeProducersRequest "r" => topic!(r.topics, name = LOCKED, partition_indexes);
         DescribeConfigsRequest USE => {
             let resource = one(&mut r.resources);
@@ -297,21 +297,21 @@ fn walk_kafka(broker: &Broker) {
         DeleteTopicsRequest "a" => r.topic_names = vec![name("absent")];
         CreatePartitionsRequest "a" => one(&mut r.topics);
         DeleteRecordsRequest "a" => topic!(r.topics, name = "absent", partitions);
-        DescribeLogDirsRequest "a" => ();
+        DescribeLogDirsRequest "a" => {};
         AlterConfigsRequest "a" => one(&mut r.resources);
         IncrementalAlterConfigsRequest "a" => one(&mut r.resources);
-        DescribeAclsRequest "a" => ();
+        DescribeAclsRequest "a" => {};
         CreateAclsRequest "a" => one(&mut r.creations);
         DeleteAclsRequest "a" => one(&mut r.filters);
         DeleteGroupsRequest "a" => r.groups_names = vec![group()];
         OffsetDeleteRequest "a" => r.group_id = group();
         WriteTxnMarkersRequest "a" => topic!(one(&mut r.markers).topics, name = "absent", partition_indexes);
         FindCoordinatorRequest "g" => r.key = text("g");
-        JoinGroupRequest "g" => ();
+        JoinGroupRequest "g" => {};
         SyncGroupRequest "g" => r.group_id = group();
         HeartbeatRequest "g" => r.group_id = group();
         LeaveGroupRequest "g" => r.group_id = group();
-        ListGroupsRequest "g" => ();
+        ListGroupsRequest "g" => {};
         DescribeGroupsRequest "g" => r.groups = vec![group()];
         OffsetFetchRequest "g" => r.group_id = group();
         OffsetCommitRequest "rg" => { r.group_id = group(); topic!(r.topics, name = LOCKED, partitions) };
@@ -319,7 +319,7 @@ fn walk_kafka(broker: &Broker) {
         InitProducerIdRequest "t" => r.transactional_id = Some(id());
         FindCoordinatorRequest "t" => (r.key, r.key_type) = (text("x"), 1);
         EndTxnRequest "t" => r.transactional_id = id();
-        ListTransactionsRequest "t" => ();
+        ListTransactionsRequest "t" => {};
         DescribeTransactionsRequest "t" => r.transactional_ids = vec![id()];
         AddOffsetsToTxnRequest "gt" => (r.transactional_id, r.group_id) = (id(), group());
         AddPartitionsToTxnRequest "wt" => {
