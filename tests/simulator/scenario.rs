@@ -113,6 +113,7 @@ pub fn start_under_faults(world: &Rc<World>) -> Rc<Node> {
             options.cores.len() as u32,
             node::identity(world).map_or(0, |store| store.lanes),
         );
+        world.cores_max.set(world.cores_max.get().max(cores));
         let started = start(world, options);
         disk.cancel_crash();
         disk.stop_failing();
@@ -126,8 +127,7 @@ pub fn start_under_faults(world: &Rc<World>) -> Rc<Node> {
             continue;
         }
         // An earlier start may have planned more lanes, and crashed before it made them.
-        let adds_lanes =
-            cores > founded || (founded..3).any(|lane| reason.contains(&format!("lane-{lane}/")));
+        let adds_lanes = world.cores_max.get() > founded;
         if world.met_io_error() && !reason.contains("is damaged") {
             world.count("node: starts stopped by an I/O error", 1);
         } else if adds_lanes && world.is_cramped.get() && reason.contains("No space left") {

@@ -29,6 +29,8 @@ pub struct World {
     pub lost_reserves: Cell<bool>,
     /// A file was damaged on purpose.
     pub is_damaged: Cell<bool>,
+    /// The most that any start has been given.
+    pub cores_max: Cell<u32>,
     io_errors_at_start: Cell<u64>,
     /// The sum of the wall clock's jumps, whichever way they went.
     jumped: Cell<Duration>,
@@ -48,6 +50,7 @@ impl World {
             was_cramped: Cell::new(false),
             lost_reserves: Cell::new(false),
             is_damaged: Cell::new(false),
+            cores_max: Cell::new(0),
             io_errors_at_start: Cell::new(0),
             jumped: Cell::default(),
             clock: sim.process(),
