@@ -8,7 +8,6 @@ use std::error::Error;
 use std::fmt;
 use std::io::ErrorKind;
 use std::net::{SocketAddr, TcpListener};
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -253,21 +252,8 @@ fn bind(config: &Config, Binding { key, address }: Binding) -> Result<TcpListene
 /// Left alone, the kernel takes megabytes of replies for each client that does not read, which
 /// costs a shard time and is in no budget. Accepted sockets inherit the limit.
 fn limit_unsent(listener: &TcpListener) -> std::io::Result<()> {
-    let bytes = UNSENT_BYTES_MAX;
-    // SAFETY: the socket is open, and the call only reads `bytes`, whose size it is given.
-    let status = unsafe {
-        libc::setsockopt(
-            listener.as_raw_fd(),
-            libc::IPPROTO_TCP,
-            libc::TCP_NOTSENT_LOWAT,
-            (&raw const bytes).cast(),
-            size_of_val(&bytes) as libc::socklen_t,
-        )
-    };
-    match status {
-        0 => Ok(()),
-        _ => Err(std::io::Error::last_os_error()),
-    }
+    let option = (libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT);
+    millrace_io::uring::set_socket_option(listener, option, UNSENT_BYTES_MAX)
 }
 
 fn endpoint(listener: TcpListener, advertised: &Option<Advertised>) -> std::io::Result<Endpoint> {

@@ -5,7 +5,6 @@
 
 use std::io;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
 
 use millrace_client::{Config as ClientConfig, Error, blocking};
 
@@ -34,15 +33,11 @@ impl Broker {
             config.data_dir = directory.path().join("log");
             // The core that this thread is on is allowed, and spreads parallel tests.
             config.cores = Some(vec![rustix::thread::sched_getcpu()]);
-            Ok((config.read(settings)?, directory))
+            Ok((config.amended(settings)?, directory))
         };
         let (config, directory) = prepare().map_err(|cause| StartError {
             cause,
-            cleanup: ShutdownReport {
-                components: Vec::new(),
-                elapsed: Duration::ZERO,
-                deadline_exhausted: false,
-            },
+            cleanup: ShutdownReport::default(),
         })?;
         let mut broker = Self::start(&config)?;
         broker.directory = Some(directory);

@@ -12,6 +12,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+#![warn(missing_docs)]
+
 mod broker;
 mod config;
 mod embedded;
@@ -19,8 +21,8 @@ mod host;
 mod http;
 mod journal;
 pub mod logging;
+mod offline;
 mod plan;
-mod recover;
 mod report;
 mod status;
 
@@ -28,5 +30,5 @@ pub use broker::{Addresses, Broker, StartError};
 pub use config::{Config, ConfigError};
 pub use host::prepare_host;
 pub use millrace_client as client;
-pub use recover::recover;
+pub use offline::{recover, restore};
 pub use report::{ComponentReport, ShutdownReport};

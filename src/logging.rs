@@ -14,10 +14,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::layer::{Layer, SubscriberExt};
+use tracing::{Level, Metadata, Subscriber};
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
-use crate::config::{Config, LogFormat};
+use crate::config::{Config, LEVELS, LogFormat};
 
 /// Begins the line that reports a panic or a fatal error. The process then exits with status 1.
 pub const FATAL_PREFIX: &str = "millrace fatal: ";
@@ -27,6 +27,8 @@ const QUEUE_BYTES_MAX: usize = 1 << 20;
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 
 static QUEUE: OnceLock<Arc<Queue>> = OnceLock::new();
+/// A place in [`LEVELS`].
+static LEVEL: AtomicUsize = AtomicUsize::new(0);
 
 /// Writes out the queued log lines when dropped.
 #[derive(Debug)]
@@ -51,13 +53,35 @@ pub fn init(config: &Config) -> io::Result<FlushGuard> {
         LogFormat::Text => lines.boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
-    let filter = Targets::new()
-        .with_target("millrace", config.log_level)
-        .with_default(config.log_level.min(LevelFilter::WARN));
-    let subscriber = tracing_subscriber::registry().with(lines).with(filter);
+    set_level(config);
+    let subscriber = tracing_subscriber::registry().with(lines).with(ByLevel);
     tracing::subscriber::set_global_default(subscriber).map_err(io::Error::other)?;
     QUEUE.get_or_init(|| queue);
     Ok(FlushGuard(()))
+}
+
+/// Changes the level of the logs that [`init`] began to the `logging.level` of `config`.
+pub fn set_level(config: &Config) {
+    let at = LEVELS
+        .iter()
+        .position(|(_, level)| *level == config.log_level);
+    LEVEL.store(at.unwrap_or_default(), Relaxed);
+    tracing::callsite::rebuild_interest_cache();
+}
+
+/// Lets libraries through only from `warn` up. Unlike `tracing`'s own reloading, it takes no lock.
+struct ByLevel;
+
+impl<S: Subscriber> Layer<S> for ByLevel {
+    fn enabled(&self, event: &Metadata<'_>, _: Context<'_, S>) -> bool {
+        let level = *event.level();
+        level <= LEVELS[LEVEL.load(Relaxed)].1
+            && (level <= Level::WARN || event.target().starts_with("millrace"))
+    }
+
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        Some(LEVELS[LEVEL.load(Relaxed)].1)
+    }
 }
 
 /// Makes a panic on any thread [`fatal`]. A broker that has lost a shard must not go on.

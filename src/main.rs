@@ -3,23 +3,28 @@
 mod bench;
 mod cli;
 mod scrape;
+mod top;
 mod tune;
 
-use std::io::Write;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::FromArgMatches;
+
+use cli::output::note;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     millrace::logging::exit_on_panic();
-    match cli::Cli::parse().command.run() {
+    let parsed = cli::Cli::from_arg_matches(&cli::help::command().get_matches());
+    match parsed.unwrap_or_else(|error| error.exit()).command.run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            // A closed standard error must not turn a failure into a panic.
-            let _ = writeln!(std::io::stderr(), "error: {}", cli::describe(&*error));
+            note(format_args!("error: {}", cli::describe(&*error)));
+            if let Some(step) = cli::help::next_step(&*error) {
+                note(format_args!("next: {step}"));
+            }
             ExitCode::FAILURE
         }
     }

@@ -194,11 +194,13 @@ fn fit_options(config: &Config, host: &Host) -> Result<Options, ConfigError> {
         return Err(config.refuse("store.max_size", problem));
     }
 
-    let lanes = shards.max(options.lanes_min.into());
-    let mut reserved = DESCRIPTORS_RESERVED + lanes * DESCRIPTORS_RESERVED_PER_LANE;
+    let (mut lanes, mut reserved) = (shards.max(options.lanes_min.into()), DESCRIPTORS_RESERVED);
     if config.cluster_listen()?.is_some() {
+        // A node also holds copies of the lanes that others lead.
+        lanes = lanes.max(shards * u64::from(config.replication_factor()));
         reserved += shards * DESCRIPTORS_RESERVED_PER_CLUSTER_SHARD;
     }
+    reserved += lanes * DESCRIPTORS_RESERVED_PER_LANE;
     let room = host
         .descriptors
         .saturating_sub(reserved)

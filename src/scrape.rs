@@ -5,18 +5,11 @@ use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
+use millrace_shards::STAGES;
 use serde::Serialize;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const PATIENCE: Duration = Duration::from_secs(5);
 const BYTES_MAX: u64 = 64 << 20;
-const STAGES: [&str; 6] = [
-    "admission",
-    "mesh",
-    "queueing",
-    "disk",
-    "replication",
-    "reply",
-];
 
 /// Each series by its name, without `millrace_`, and its labels as they were written.
 pub struct Scrape {
@@ -100,7 +93,7 @@ impl Scrape {
 
     /// How much a counter has risen in each second since `earlier`. A restart counts from zero.
     pub fn rate(&self, earlier: &Self, name: &str, labels: &str) -> f64 {
-        self.rise(earlier, name, labels) / (self.at - earlier.at).as_secs_f64()
+        self.rise(earlier, name, labels) / (self.at - earlier.at).as_secs_f64().max(1e-9)
     }
 
     fn rise(&self, earlier: &Self, name: &str, labels: &str) -> f64 {

@@ -67,9 +67,25 @@ impl Client {
         block_on(self.0.transactional_producer(id, config)).map(TransactionalProducer)
     }
 
+    /// See [`crate::Client::backup`].
+    pub fn backup(&self) -> Result<Backup, Error> {
+        block_on(self.0.backup()).map(Backup)
+    }
+
     /// See [`crate::Client::subscribe`].
     pub fn subscribe(&self, topic: &str, partition: u32, group: &str, offset: u64) -> Subscription {
         Subscription(self.0.subscribe(topic, partition, group, offset))
+    }
+}
+
+/// See [`crate::Backup`].
+#[derive(Debug)]
+pub struct Backup(crate::Backup);
+
+impl Backup {
+    /// See [`crate::Backup::next_bytes`].
+    pub fn next_bytes(&mut self) -> Result<Option<crate::Bytes>, Error> {
+        block_on(self.0.next_bytes())
     }
 }
 

@@ -58,6 +58,9 @@ pub struct ClusterNode {
     pub internal_address: String,
     /// How many shards it runs.
     pub cores: u32,
+    /// The newest protocol between nodes that it speaks. The cluster uses the lowest of these.
+    #[serde(default)]
+    pub protocol: u16,
     /// How many lanes it leads.
     pub lanes_led: u32,
     /// How many lanes it has, or is getting, a copy of.

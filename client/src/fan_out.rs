@@ -6,6 +6,7 @@ use async_channel::{Receiver, Sender, bounded};
 use async_io::{Timer, block_on};
 use futures_lite::future::or;
 
+use crate::client::spawn;
 use crate::{Client, ConsumedRecord, Consumer, ConsumerConfig, Error, Start};
 
 /// How often a subscriber looks for partitions that were added to its topic.
@@ -45,10 +46,7 @@ impl Client {
             let work = deliver(&client, &topic, consumer, &mut handle);
             _ = end.try_send(block_on(or(asked, work)));
         };
-        let thread = std::thread::Builder::new().name("millrace-subscriber".into());
-        thread
-            .spawn(run)
-            .map_err(|error| Error::System(error.into()))?;
+        spawn("millrace-subscriber", run)?;
         Ok(Subscriber { stop, ended })
     }
 }

@@ -23,6 +23,7 @@
 #![warn(missing_docs)]
 
 mod admin;
+mod backup;
 pub mod blocking;
 mod client;
 mod cluster;
@@ -50,6 +51,7 @@ mod transaction;
 mod users;
 
 pub use admin::{Page, Partition, PartitionOffsets, Setting, Topic, TopicOptions};
+pub use backup::Backup;
 pub use bytes::Bytes;
 pub use client::Client;
 pub use cluster::{Cluster, ClusterChange, ClusterNode, Lane};

@@ -131,7 +131,8 @@ impl Nodes {
     }
 
     pub fn set_coordinator(&mut self, group: &str, route: Route) {
-        if self.coordinators.len() == COORDINATORS_MAX {
+        let is_new = route.is_some() && !self.coordinators.contains_key(group);
+        if is_new && self.coordinators.len() == COORDINATORS_MAX {
             self.coordinators.pop_first();
         }
         match route {

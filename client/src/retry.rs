@@ -34,7 +34,8 @@ pub(crate) async fn within<T>(
     future::or(work, expiry).await
 }
 
-/// Pauses that double, up to a quarter of the time already spent, each shortened at random so that clients spread out.
+/// Pauses that double, up to a quarter of the time already spent, each shortened at random so that
+/// clients spread out.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Backoff {
     min: Duration,

@@ -157,7 +157,9 @@ pub trait Owner {
 pub struct LogOptions {
     pub store_id: u128,
     pub lane: u32,
+    /// Rounded up to whole blocks, and to at least four.
     pub segment_bytes: u64,
+    /// How many writes the disk may have at once. Appends beyond that share the next flush.
     pub flushes_in_flight: usize,
     /// A flush is larger only when its one entry is.
     pub flush_bytes_max: usize,

@@ -5,13 +5,14 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::fmt;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
 use crate::disk::{Access, Disk, File, ReadBuffer};
 use crate::error::{Damage, DamageKind, IoError, JobError, OpenError, ReadError};
 use crate::format::{FORMAT_VERSION, FileHeader, frame_header, padded};
+use crate::host::Task;
 
 const READ_HANDLES_MAX: usize = 64;
 /// The size of one background read or write: small, so that a flush never queues long behind it.
@@ -181,9 +182,22 @@ impl Dir {
 
     /// Succeeds if the file is already gone.
     pub async fn remove(&self, name: Name) -> Result<(), IoError> {
+        self.remove_by(name, <dyn Disk>::remove).await
+    }
+
+    /// See [`Disk::remove_gently`].
+    pub async fn remove_gently(&self, name: Name) -> Result<(), IoError> {
+        self.remove_by(name, <dyn Disk>::remove_gently).await
+    }
+
+    async fn remove_by(
+        &self,
+        name: Name,
+        remove: impl FnOnce(&(dyn Disk + 'static), &Path) -> Task<io::Result<()>>,
+    ) -> Result<(), IoError> {
         self.forget(name);
         let path = self.path_of(name);
-        match self.disk.remove(&path).await {
+        match remove(&*self.disk, &path).await {
             Err(cause) if cause.kind() != io::ErrorKind::NotFound => {
                 Err(io_error("remove", path, cause))
             }

@@ -38,6 +38,11 @@ pub trait Disk {
     fn rename(&self, from: &Path, to: &Path) -> Task<io::Result<()>>;
     /// Handles that are open stay readable, and hold the space until they are dropped.
     fn remove(&self, path: &Path) -> Task<io::Result<()>>;
+    /// As [`Disk::remove`], for a file that nobody has open. It may take longer, so as to leave
+    /// the device to other work.
+    fn remove_gently(&self, path: &Path) -> Task<io::Result<()>> {
+        self.remove(path)
+    }
     /// The names in a directory, sorted.
     fn list(&self, dir: &Path) -> Task<io::Result<Vec<String>>>;
     /// Makes one directory. It succeeds if the directory is there already.

@@ -65,10 +65,10 @@ pub struct Failure(pub IoError);
 pub enum OpenError {
     /// Opening again may work.
     #[error(transparent)]
-    Io(IoError),
+    Io(#[from] IoError),
     /// The lane needs a repair, or a copy from a replica.
     #[error(transparent)]
-    Damaged(Damage),
+    Damaged(#[from] Damage),
     #[error(
         "{} has format version {version}, and this release reads up to {FORMAT_VERSION}",
         file.display()
@@ -95,9 +95,9 @@ pub enum OpenError {
 pub enum ReadError {
     /// Reading again may work.
     #[error(transparent)]
-    Io(IoError),
+    Io(#[from] IoError),
     #[error(transparent)]
-    Damaged(Damage),
+    Damaged(#[from] Damage),
 }
 
 /// Why a background job ended early.
@@ -105,7 +105,7 @@ pub enum ReadError {
 pub(crate) enum JobError {
     /// Nothing listed in the manifest changed, so the job can run again.
     #[error(transparent)]
-    Io(IoError),
+    Io(#[from] IoError),
     #[error(transparent)]
     Damaged(Damage),
     /// A sync failed: the log must stop.
@@ -113,18 +113,6 @@ pub(crate) enum JobError {
     Sync(IoError),
     #[error("the log is closing")]
     Halted,
-}
-
-impl From<IoError> for OpenError {
-    fn from(error: IoError) -> Self {
-        Self::Io(error)
-    }
-}
-
-impl From<Damage> for OpenError {
-    fn from(damage: Damage) -> Self {
-        Self::Damaged(damage)
-    }
 }
 
 impl From<ReadError> for OpenError {
@@ -143,24 +131,6 @@ impl From<JobError> for OpenError {
             JobError::Damaged(damage) => Self::Damaged(damage),
             JobError::Halted => unreachable!("nothing can close a log that is not open"),
         }
-    }
-}
-
-impl From<IoError> for ReadError {
-    fn from(error: IoError) -> Self {
-        Self::Io(error)
-    }
-}
-
-impl From<Damage> for ReadError {
-    fn from(damage: Damage) -> Self {
-        Self::Damaged(damage)
-    }
-}
-
-impl From<IoError> for JobError {
-    fn from(error: IoError) -> Self {
-        Self::Io(error)
     }
 }
 

@@ -151,7 +151,7 @@ impl Log {
         }
     }
 
-    /// When the disk had the latest durable flush, by the host's clock.
+    /// From the issue of the latest durable flush until it was seen to land, by the host's clock.
     pub fn durable_span(&self) -> std::ops::Range<std::time::Duration> {
         self.shared().writer.borrow().durable_span.clone()
     }
@@ -197,14 +197,8 @@ impl Log {
             replay_start,
         );
         if let Some(place) = place {
-            shared.recent.borrow_mut().insert(
-                Item {
-                    place,
-                    position,
-                    data_bytes: entry.data.len() as u32,
-                },
-                Some(&entry.data),
-            );
+            let item = Item::of(entry, place, position);
+            shared.recent.borrow_mut().insert(item, Some(&entry.data));
         }
         if (had_room && shared.unwritten() >= shared.limits.recent_items)
             || writer.replay_start().position.segment != replay_start.segment

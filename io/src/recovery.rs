@@ -16,7 +16,7 @@ use crate::error::{DamageKind, OpenError};
 use crate::format::{BLOCK, FlushHeader, Link, NUMBER_MAX, Position};
 use crate::host::Host;
 use crate::index::Item;
-use crate::index::cursor::BlockCache;
+use crate::index::block_cache::BlockCache;
 use crate::index::keys::pending::Pending;
 use crate::index::keys::run::KeyRun;
 use crate::index::recent::Recent;
@@ -79,6 +79,7 @@ impl Setting {
             signals: Default::default(),
             stats: Default::default(),
             in_debt: Default::default(),
+            cleaner_lag_bytes: Cell::new(0),
             suffix: Default::default(),
         }
     }
@@ -423,14 +424,7 @@ impl<'a> Replay<'a> {
                     let (dir, name) = (&self.setting.dir, open.segment.name());
                     return Err(dir.damage(name, position.offset, DamageKind::Flush).into());
                 }
-                self.recent.insert(
-                    Item {
-                        place,
-                        position,
-                        data_bytes: entry.data.len() as u32,
-                    },
-                    None,
-                );
+                self.recent.insert(Item::of(&entry, place, position), None);
             }
             self.setting.owner.take_rows(&mut |row| {
                 if entry.index > self.indexed_index {

@@ -11,7 +11,7 @@ use crate::error::{Failure, IoError, JobError, ReadError};
 use crate::format::BLOCK;
 use crate::host::Host;
 use crate::index::Item;
-use crate::index::cursor::BlockCache;
+use crate::index::block_cache::BlockCache;
 use crate::index::keys::pending::Pending;
 use crate::index::recent::Recent;
 use crate::manifest::{ManifestFiles, Version};
@@ -121,6 +121,8 @@ pub(crate) struct Shared {
     pub stats: RefCell<Stats>,
     /// The cleaner is so far behind that appends must wait.
     pub in_debt: Cell<bool>,
+    /// How much more was written than freed since the cleaner's debt passed its limit.
+    pub cleaner_lag_bytes: Cell<u64>,
     pub suffix: RefCell<Suffix>,
 }
 
@@ -229,9 +231,22 @@ impl Shared {
         self.space
             .borrow_mut()
             .retire(&previous, &self.version(), self.host.now());
+        self.forget_dropped_runs(&previous);
         self.signals.space.notify();
         self.signals.mergers.iter().for_each(Signal::notify);
         Ok(())
+    }
+
+    fn forget_dropped_runs(&self, previous: &Version) {
+        let version = self.version();
+        let has_run = |id| version.runs.iter().any(|run| run.id == id);
+        if !previous.runs.iter().all(|run| has_run(run.id)) {
+            self.blocks.borrow_mut().keep_runs(has_run);
+        }
+        let has_key_run = |id| version.key_runs.iter().any(|run| run.id == id);
+        if !previous.key_runs.iter().all(|run| has_key_run(run.id)) {
+            self.key_blocks.borrow_mut().keep_runs(has_key_run);
+        }
     }
 
     pub fn disk_bytes(&self) -> u64 {

@@ -7,6 +7,8 @@
 
 use std::any::Any;
 use std::cell::Cell;
+use std::collections::VecDeque;
+use std::ops::RangeInclusive;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
@@ -24,9 +26,13 @@ use crate::writer::{OpenSegment, Stall};
 
 pub(crate) const RESERVE: Name = Name::Reserve(0);
 const PROBE: Name = Name::Reserve(1);
-const POOL_SEGMENTS_MAX: usize = 4;
+/// Retention frees segments in bursts. Between these bounds, the pool keeps as many as the lane has
+/// used in the last [`POOL_HORIZON`], so that a busy lane neither removes files nor makes them.
+const POOL_SEGMENTS: RangeInclusive<usize> = 4..=32;
+const POOL_HORIZON: Duration = Duration::from_secs(4);
 /// The pool is given back when the lane has not started a segment for this long.
 const POOL_IDLE: Duration = Duration::from_secs(8);
+const REMOVAL_PATIENCE: Duration = Duration::from_secs(30);
 const SECOND: Duration = Duration::from_secs(1);
 /// The size of a lane's first segment, and of those that take control entries on a full disk.
 const SMALL_SEGMENT_BYTES: u64 = 1 << 20;
@@ -51,9 +57,13 @@ pub(crate) struct Space {
     pub copying_bytes: u64,
     /// The spare that is being prepared, until the manifest lists it.
     preparing_bytes: u64,
+    /// The file that is being removed.
+    removing_bytes: u64,
     /// Bounded by the files that the manifest listed.
     retired: Vec<Retired>,
     pool: Vec<Retired>,
+    /// When each spare of the last [`POOL_HORIZON`] was made.
+    spares_made: VecDeque<Duration>,
 }
 
 impl Space {
@@ -68,12 +78,19 @@ impl Space {
         self.reserve_bytes
             + self.copying_bytes
             + self.preparing_bytes
+            + self.removing_bytes
             + self
                 .retired
                 .iter()
                 .chain(&self.pool)
                 .map(|file| file.bytes)
                 .sum::<u64>()
+    }
+
+    /// Whether some file has waited so long for its removal that it is time to hurry.
+    fn is_backlogged(&self, now: Duration) -> bool {
+        let is_overdue = |file: &Retired| now > file.at + REMOVAL_PATIENCE;
+        (self.retired.iter()).any(|file| file.readers.strong_count() == 0 && is_overdue(file))
     }
 
     /// Takes over the files that `previous` lists and `next` does not.
@@ -127,12 +144,16 @@ impl Space {
     }
 
     /// Moves what can be recycled to the pool, and returns a file that should be removed.
-    fn sort_out(&mut self, segment_bytes: u64, keeps_pool: bool) -> Option<Retired> {
+    fn sort_out(&mut self, shared: &Shared, keeps_pool: bool) -> Option<Retired> {
+        let (segment_bytes, now) = (shared.limits.segment_bytes, shared.host.now());
+        self.spares_made.retain(|at| now < *at + POOL_HORIZON);
+        let pool_max = (self.spares_made.len()).clamp(*POOL_SEGMENTS.start(), *POOL_SEGMENTS.end());
         let is_free = |file: &Retired| file.readers.strong_count() == 0;
-        if !keeps_pool {
-            self.retired.append(&mut self.pool);
-        }
-        while keeps_pool && self.pool.len() < POOL_SEGMENTS_MAX {
+        let pool_max = if keeps_pool { pool_max } else { 0 };
+        let surplus = self.pool.drain(pool_max.min(self.pool.len())..);
+        // Its time in the pool was no wait for removal.
+        (self.retired).extend(surplus.map(|file| Retired { at: now, ..file }));
+        while self.pool.len() < pool_max {
             let fits = |file: &Retired| {
                 matches!(file.name, Name::Segment(_)) && file.bytes == segment_bytes
             };
@@ -272,6 +293,7 @@ impl Keeper<'_> {
                 .commit(|version| version.add_segment(spare.segment.clone()))
                 .await?;
             shared.writer.borrow_mut().spares.push_back(spare);
+            (shared.space.borrow_mut().spares_made).push_back(shared.host.now());
             shared.count(|stats| stats.recycled_segments += u64::from(file != id));
             shared.signals.writer.notify();
             shared.signals.zeroer.notify();
@@ -355,7 +377,7 @@ impl Keeper<'_> {
         } else {
             return Ok(false);
         };
-        if !provided && !self.give_back(false).await? {
+        if !provided && !self.give_back().await? {
             tracing::warn!(
                 lane = shared.options.lane,
                 "out of space: records are refused until some is freed"
@@ -385,7 +407,7 @@ impl Keeper<'_> {
             let writer = shared.writer.borrow();
             (writer.spares.len(), writer.stall)
         };
-        if self.give_back(false).await? {
+        if self.give_back().await? {
             return Ok(true);
         }
         if now >= self.probed_at + SECOND / 2 {
@@ -438,22 +460,60 @@ impl Keeper<'_> {
         Ok(fits? && (has_spare || self.add_whole_spare().await?))
     }
 
-    /// Removes one file that is no longer needed. Returns whether there was one.
-    async fn give_back(&self, keeps_pool: bool) -> Result<bool, JobError> {
-        let segment_bytes = self.shared.limits.segment_bytes;
-        let Some(file) = self
-            .shared
-            .space
-            .borrow_mut()
-            .sort_out(segment_bytes, keeps_pool)
-        else {
-            return Ok(false);
-        };
-        let removed = self.shared.dir.remove(file.name).await;
-        if removed.is_err() {
-            self.shared.space.borrow_mut().retired.push(file);
+    /// Removes one file that is no longer needed, or is in the pool. Returns whether there was one.
+    async fn give_back(&self) -> Result<bool, JobError> {
+        let file = self.shared.space.borrow_mut().sort_out(self.shared, false);
+        match file {
+            Some(file) => self.remove(file, false).await.map(|()| true),
+            None => Ok(false),
         }
-        Ok(removed.map(|()| true)?)
+    }
+
+    async fn remove(&self, file: Retired, is_gentle: bool) -> Result<(), JobError> {
+        self.shared.space.borrow_mut().removing_bytes = file.bytes;
+        let removed = match is_gentle {
+            true => self.shared.dir.remove_gently(file.name).await,
+            false => self.shared.dir.remove(file.name).await,
+        };
+        let mut space = self.shared.space.borrow_mut();
+        space.removing_bytes = 0;
+        if removed.is_err() {
+            space.retired.push(file);
+        }
+        Ok(removed?)
+    }
+
+    /// A removal can take seconds, and the writer must not run out of segments meanwhile.
+    async fn remove_while_supplying(&self, file: Retired) -> Result<(), JobError> {
+        let (shared, is_removing) = (self.shared, Cell::new(true));
+        let remove = async {
+            let is_gentle =
+                shared.is_active() && !shared.space.borrow().is_backlogged(shared.host.now());
+            let removed = self.remove(file, is_gentle).await;
+            is_removing.set(false);
+            shared.signals.space.notify();
+            removed
+        };
+        let supply = async {
+            while is_removing.get() && !shared.is_halted() {
+                self.fill_pool();
+                if !shared.writer.borrow().spares.is_empty() {
+                    shared.signals.space.wait().await;
+                } else if !self.add_whole_spare().await? {
+                    break;
+                }
+            }
+            Ok(())
+        };
+        let (removed, supplied) = future::zip(remove, supply).await;
+        // A failed sync is among the errors of the second, and must not be lost.
+        supplied.and(removed)
+    }
+
+    fn fill_pool(&self) {
+        let mut space = self.shared.space.borrow_mut();
+        let unwanted = space.sort_out(self.shared, true);
+        space.retired.extend(unwanted);
     }
 
     async fn step(&mut self) -> Result<bool, JobError> {
@@ -461,14 +521,17 @@ impl Keeper<'_> {
         if shared.space.borrow().is_full {
             return self.make_do().await;
         }
-        let keeps_pool = shared.host.now() < shared.writer.borrow().rolled_at + POOL_IDLE;
-        {
-            // Recycling comes before anything that could make a new file.
-            let mut space = shared.space.borrow_mut();
-            let unwanted = space.sort_out(shared.limits.segment_bytes, true);
-            space.retired.extend(unwanted);
+        // Recycling comes before anything that could make a new file.
+        self.fill_pool();
+        if self.provide().await? {
+            return Ok(true);
         }
-        Ok(self.provide().await? || self.give_back(keeps_pool).await?)
+        let keeps_pool = shared.host.now() < shared.writer.borrow().rolled_at + POOL_IDLE;
+        let file = shared.space.borrow_mut().sort_out(shared, keeps_pool);
+        match file {
+            Some(file) => self.remove_while_supplying(file).await.map(|()| true),
+            None => Ok(false),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 use std::future::Future;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
@@ -12,11 +13,14 @@ use glommio::{GlommioError, timer::Timer};
 
 use crate::disk::{Access, Disk, File, ReadBuffer};
 use crate::host::{Host, Task};
+pub use crate::linger::Lingering;
 pub use crate::turn::{Activity, PREEMPT_NEVER, activity};
 use crate::turn::{end_turn, take_turns};
 
 /// A write this large is a sign of load, under which the disk would wait for other tasks' turns.
 const URGENT_BYTES_MIN: usize = 64 << 10;
+const REMOVAL_STEP_BYTES: u64 = 4 << 20;
+const REMOVAL_REST_MAX: Duration = Duration::from_millis(10);
 
 /// The clocks and tasks of the executor that runs the calling thread.
 pub struct UringHost {
@@ -58,6 +62,20 @@ impl Host for UringHost {
         glommio::spawn_local_into(take_turns(task, std::panic::Location::caller()), queue)
             .expect("the current task queue exists")
             .detach();
+    }
+}
+
+/// Sets a socket option, named by its level and number, that neither std nor rustix has.
+pub fn set_socket_option(
+    socket: &impl AsRawFd,
+    (level, name): (libc::c_int, libc::c_int),
+    value: libc::c_int,
+) -> io::Result<()> {
+    let (pointer, bytes) = ((&raw const value).cast(), size_of_val(&value));
+    // SAFETY: the call only reads `value`, whose size it is given.
+    match unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, pointer, bytes as _) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
     }
 }
 
@@ -122,6 +140,31 @@ impl Disk for UringDisk {
     fn remove(&self, path: &Path) -> Task<io::Result<()>> {
         let path = path.to_owned();
         blocking(move || std::fs::remove_file(path))
+    }
+
+    /// A file system mounted with `discard` trims what a file frees there and then. For a whole
+    /// segment that can hold every write to the device up for seconds.
+    fn remove_gently(&self, path: &Path) -> Task<io::Result<()>> {
+        let path = path.to_owned();
+        Box::pin(async move {
+            let unlinked = blocking(move || {
+                let file = std::fs::File::options().write(true).open(&path)?;
+                std::fs::remove_file(path)?;
+                // Shortening a file that has another name would destroy somebody's copy.
+                let own = file.metadata().ok().filter(|it| it.nlink() == 0);
+                io::Result::Ok(own.map(|it| (file, it.len())))
+            });
+            let mut left = unlinked.await?;
+            while let Some((file, bytes)) = left {
+                let (began, bytes) = (Instant::now(), bytes.saturating_sub(REMOVAL_STEP_BYTES));
+                // After an error, closing the file frees the rest.
+                let shorten =
+                    move || (bytes > 0 && file.set_len(bytes).is_ok()).then_some((file, bytes));
+                left = blocking(shorten).await;
+                Timer::new(REMOVAL_REST_MAX.min(2 * began.elapsed())).await;
+            }
+            Ok(())
+        })
     }
 
     fn list(&self, dir: &Path) -> Task<io::Result<Vec<String>>> {
@@ -206,5 +249,30 @@ impl File for UringFile {
         let descriptor = unsafe { BorrowedFd::borrow_raw(self.0.as_raw_fd()) };
         let size = rustix::fs::fstat(descriptor).map(|stat| stat.st_size as u64);
         Box::pin(std::future::ready(size.map_err(io::Error::from)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gentle_removal_frees_a_file_and_spares_one_that_has_another_name() {
+        let dir = tempfile::tempdir().unwrap();
+        let [alone, linked, copy] = ["alone", "linked", "copy"].map(|name| dir.path().join(name));
+        let bytes = 3 * REMOVAL_STEP_BYTES;
+        for path in [&alone, &linked] {
+            std::fs::File::create(path).unwrap().set_len(bytes).unwrap();
+        }
+        std::fs::hard_link(&linked, &copy).unwrap();
+        let builder = glommio::LocalExecutorBuilder::default().preempt_timer(PREEMPT_NEVER);
+        builder.make().unwrap().run(async {
+            for path in [&alone, &linked] {
+                UringDisk(()).remove_gently(path).await.unwrap();
+                let again = UringDisk(()).remove_gently(path).await;
+                assert_eq!(again.unwrap_err().kind(), io::ErrorKind::NotFound);
+            }
+        });
+        assert_eq!(copy.metadata().unwrap().len(), bytes);
     }
 }

@@ -58,6 +58,8 @@ impl Budget {
         if self.has_room(bytes) {
             return self.charge(bytes);
         }
+        // Dropped after the waiter, whose cancellation may let those behind it through.
+        let _regrant = self.charge(0);
         let waiter = Rc::new(Waiter {
             bytes,
             permit: Cell::new(None),
@@ -123,6 +125,17 @@ mod tests {
     use futures_lite::future::{block_on, poll_once};
 
     use super::*;
+
+    #[test]
+    fn a_cancelled_waiter_lets_the_smaller_ones_behind_it_through() {
+        let budget = Budget::new(10);
+        let _held = budget.charge(5);
+        let (mut large, mut small) = (Box::pin(budget.reserve(9)), Box::pin(budget.reserve(1)));
+        assert!(block_on(poll_once(&mut large)).is_none());
+        assert!(block_on(poll_once(&mut small)).is_none());
+        drop(large);
+        assert!(block_on(poll_once(&mut small)).is_some());
+    }
 
     #[test]
     fn waiters_are_served_in_order_and_one_that_gives_up_holds_nothing() {

@@ -5,6 +5,7 @@
 //! wait until every live node has the new catalog, and only then answer. An intent that a crash or
 //! a change of leader interrupts is carried out by whichever node leads next.
 
+mod backups;
 mod queue_groups;
 mod users;
 
@@ -19,6 +20,7 @@ use millrace_state::topics::{Plan, TopicChange};
 use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use backups::NoteBackup;
 pub(crate) use queue_groups::{ChangeQueueGroup, DeleteQueueGroups};
 pub(crate) use users::ChangeUser;
 
@@ -355,6 +357,7 @@ fn check_topic_room(shard: &Shard, catalog: &Catalog, entry: &CatalogEntry) -> R
 
 async fn commit(replica: &Replica<Catalog>, entry: &CatalogEntry) -> Result<(), Error> {
     replica.check_running()?;
+    replica.state().cluster().check_protocol(entry.protocol())?;
     replica.propose(entry.encode().into());
     let (responder, answer) = Responder::local();
     replica.reply_when(Stage::Applied, responder, Ok(()));

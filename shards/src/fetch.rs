@@ -204,11 +204,7 @@ impl Shard {
                 Extents(positions.iter().map(|&at| places[at].id).collect()),
             )
         };
-        let mut extents = vec![Err(Error::PartitionRetired); places.len()];
-        for ((_, positions), answer) in lanes.iter().zip(join_all(lanes.iter().map(ask)).await) {
-            scatter(&mut extents, positions, answer);
-        }
-        extents
+        scatter_all(&lanes, join_all(lanes.iter().map(ask)).await)
     }
 
     /// As [`Shard::extents`], from this node's own copies, and each with its lane's term.
@@ -247,11 +243,7 @@ impl Shard {
                 }
             })
         };
-        let mut extents = vec![Err(Error::PartitionRetired); places.len()];
-        for ((_, positions), answer) in lanes.iter().zip(join_all(lanes.iter().map(ask)).await) {
-            scatter(&mut extents, positions, answer);
-        }
-        extents
+        scatter_all(&lanes, join_all(lanes.iter().map(ask)).await)
     }
 
     async fn read(self: &Rc<Self>, fetch: &Fetch, isolation: Isolation) -> Fetched {
@@ -324,11 +316,7 @@ impl Shard {
                     call.serve(shard, lane, responder)
                 })
             };
-            let mut extents = vec![Err(Error::PartitionRetired); wants.len()];
-            for ((_, positions), answer) in lanes.iter().zip(join_all(lanes.iter().map(ask)).await)
-            {
-                scatter(&mut extents, positions, answer);
-            }
+            let extents = scatter_all(&lanes, join_all(lanes.iter().map(ask)).await);
             let has_records = |at: &usize| {
                 (extents[*at].as_ref()).is_ok_and(|extent| {
                     (extent.start..isolation.end(extent)).contains(&wants[*at].offset)
@@ -374,6 +362,19 @@ fn by_lane(places: impl Iterator<Item = Placement>) -> Vec<(LaneId, Vec<usize>)>
         }
     }
     lanes
+}
+
+/// Puts the answers of the lanes that [`by_lane`] gave back in the order of its places.
+fn scatter_all<T: Clone>(
+    lanes: &[(LaneId, Vec<usize>)],
+    answers: Vec<Result<Vec<Result<T, Error>>, Error>>,
+) -> Vec<Result<T, Error>> {
+    let count: usize = lanes.iter().map(|(_, positions)| positions.len()).sum();
+    let mut all = vec![Err(Error::PartitionRetired); count];
+    for ((_, positions), answer) in lanes.iter().zip(answers) {
+        scatter(&mut all, positions, answer);
+    }
+    all
 }
 
 /// Puts one lane's results, or its one error, in their places.

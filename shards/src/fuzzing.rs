@@ -57,6 +57,8 @@ fn read_call(op: Op, tail: &Bytes) -> bool {
     let read = match op {
         Op::Append => return seat::decode_forwarded(tail).is_some(),
         Op::ExportOpen | Op::ExportNext => return round_trip::<u64>(tail).is_some(),
+        Op::Backup => return round_trip::<(u64, crate::backup::Step)>(tail).is_some(),
+        Op::NoteBackup => call::<controller::NoteBackup>,
         Op::ChangeTopic => call::<controller::ChangeTopic>,
         Op::ChangeCluster => call::<controller::ChangeCluster>,
         Op::ChangeUser => call::<controller::ChangeUser>,

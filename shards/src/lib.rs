@@ -14,6 +14,7 @@
 //! shard, mesh  routing to the core that owns a lane
 //! controller   changes to topics and nodes, through the catalog
 //! cluster      statuses, routes, placement and repair between nodes
+//! backup       a copy of every log, as of one moment
 //! seat         the queue into a lane, here or on the node that leads it
 //! lane         checks, appends and reads on one log
 //! replica      that log as a Raft group
@@ -22,6 +23,7 @@
 //! Everything from `produce` down takes its time, disk and mesh from the caller, so that the
 //! simulator drives the same code as a broker.
 
+mod backup;
 mod budget;
 mod cluster;
 mod connection;
@@ -60,6 +62,8 @@ mod tallies;
 mod transactions;
 mod wire;
 
+pub use backup::Backup;
+pub use backup::format::{Contents as BackupContents, FormatError as BackupError};
 pub use cluster::{
     Channel, Kept, Leading, MESSAGE_BYTES_MAX, Network, PROTOCOL_MAX, PROTOCOL_MIN, Peer, Record,
     Recovery, Report, Status, Traffic, View, recover,
@@ -73,7 +77,10 @@ pub use lane::{
 };
 pub use lifecycle::{Health, StartError};
 pub use mesh::{Answer, Message, Outbox, Responder};
-pub use offline::{LogName, Meaning, OfflineError, RecoverError, StoppedStore, recover_stopped};
+pub use offline::{
+    LogName, Meaning, OfflineError, RecoverError, RestoreError, StoppedStore, recover_stopped,
+    restore,
+};
 pub use options::{ClusterOptions, Options};
 pub use queues::Pop;
 pub use replica::{MEMBERSHIP_KIND, Membership, ReplicaError};
@@ -84,7 +91,7 @@ pub use security::{
     Certificates, Hash, Scram, Security, Tls, TlsError, TlsSettings, fingerprint, hash_token,
 };
 pub use shard::{Caller, Setup, Shard};
-pub use stages::LaneTimes;
+pub use stages::{LaneTimes, STAGES};
 pub use store::{IDENTITY_FILE, Identity, Layout, Root, Store, StoreError};
 pub use tallies::Tallies;
 pub use transactions::{Request as TxnRequest, Standing};

@@ -42,6 +42,11 @@ pub struct Health {
 }
 
 impl Shard {
+    fn protocol(&self) -> u16 {
+        let cluster = self.options.cluster.as_ref();
+        cluster.map_or(PROTOCOL_MAX, |cluster| cluster.protocol_max)
+    }
+
     pub(crate) async fn open_catalog(&self) -> Result<(), StartError> {
         let (berth, node) = (&self.controller().berth, self.context.node);
         let is_used = self.context.layout.identity.lanes > 0;
@@ -50,7 +55,13 @@ impl Shard {
             return Ok(());
         };
         let (cluster, own) = (replica.state().cluster().clone(), replica.id.node());
+        self.controller().gossip.remember(cluster.clone());
+        let (spoken, needed) = (self.protocol(), cluster.protocol());
         let mismatch = match &self.options.cluster {
+            _ if spoken < needed => format!(
+                "it has moved on to protocol {needed}, and this node speaks {spoken}; run a newer \
+                 Millrace, or unset cluster.max_protocol"
+            ),
             None if cluster.nodes.len() > 1 || own != node => {
                 format!("it is node {own} of a cluster, and there is no [cluster] section")
             }
@@ -83,7 +94,7 @@ impl Shard {
                 .unwrap_or_default(),
             wire,
             kafka,
-            protocol: PROTOCOL_MAX,
+            protocol: self.protocol(),
         };
         let (own, told) = (self.clone(), info.clone());
         self.host.spawn(Box::pin(async move {

@@ -68,6 +68,7 @@ impl<T> Answer<T> {
         self
     }
 
+    /// Whether the result has come. It stays true after the result is collected.
     pub fn is_ready(&self) -> bool {
         self.0.filled.is_raised()
     }
@@ -110,6 +111,7 @@ impl<T: Send + 'static> Responder<T> {
         Self(Some(Route::Calling(Box::new(callback))))
     }
 
+    /// Never waits. An answer for another shard goes to its outbox.
     pub fn send(mut self, result: Result<T, Error>) {
         self.deliver(result);
     }

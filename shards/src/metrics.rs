@@ -6,14 +6,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use millrace_io::uring::activity;
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, NoLabelSet};
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, MetricEncoder, NoLabelSet};
 use prometheus_client::metrics::MetricType::{self, Counter as Total, Gauge};
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 
-use crate::Lane;
 use crate::connection::Connections;
 use crate::stages::{Histogram, STAGES};
+use crate::{Lane, Shard};
 
 /// A number that only rises.
 #[derive(Default)]
@@ -51,6 +51,7 @@ pub(crate) struct ShardCounters {
     pub failed_tls_handshakes: Counter,
     pub write_throttles: Counter,
     pub read_throttles: Counter,
+    pub backup_bytes: Counter,
     pub kafka: crate::kafka::Counters,
 }
 
@@ -92,6 +93,10 @@ pub(crate) fn sample(connections: &Connections) -> Vec<Sample> {
     let lanes = shard.lanes().into_iter();
     labelled("shard", shard.index.to_string(), shard_figures(connections))
         .chain(lanes.flat_map(|lane| labelled("lane", lane.id.to_string(), lane_figures(&lane))))
+        .chain(node_figures(shard).into_iter().map(|figure| Sample {
+            figure,
+            labels: Vec::new(),
+        }))
         .chain(crate::queues::samples(shard))
         .chain(
             shard
@@ -118,6 +123,23 @@ fn lag_samples(lane: &Lane) -> Vec<Sample> {
         labels: vec![("group", group.clone()), ("topic", topic.clone())],
     };
     lane.survey.borrow().lags.iter().map(sample).collect()
+}
+
+/// Shard 0 reports these for all.
+#[rustfmt::skip]
+fn node_figures(shard: &Shard) -> Vec<Figure> {
+    if shard.index != 0 {
+        return Vec::new();
+    }
+    let (catalog, options) = (shard.catalog(), &shard.options);
+    let last_backup = catalog.last_backup_ms().map_or(0, |ms| ms.max(0) as u64 / 1000);
+    vec![
+        ("cluster_protocol", Gauge, "The newest protocol that every node speaks", catalog.cluster().protocol().into()),
+        ("last_backup_timestamp_seconds", Gauge, "The moment that the last whole backup shows, or 0", last_backup),
+        ("lane_replicas_wanted", Gauge, "The copies that each lane should have", catalog.cluster().copies() as u64),
+        ("memory_limit_bytes", Gauge, "broker.memory", options.memory_bytes),
+        ("store_limit_bytes", Gauge, "store.max_size, or 0", options.store_bytes_max.unwrap_or(0)),
+    ]
 }
 
 #[rustfmt::skip]
@@ -148,6 +170,7 @@ fn shard_figures(connections: &Connections) -> Vec<Figure> {
         ("shard_busy_microseconds", Total, "Time in the shard's tasks, without spinning or sleeping", activity().busy.as_micros() as u64),
         ("shard_stalls", Total, "Times that one task ran for 20 ms without a break", activity().stalls),
         ("slow_writes", Total, "Writes that took longer than observability.slow_write", shard.stages.slow_writes.get()),
+        ("backup_sent_bytes", Total, "Bytes of backups sent", counters.backup_bytes.get()),
         ("mesh_requests", Total, "Requests sent to other shards", shard.mesh.calls()),
         ("peer_sent_bytes", Total, "Bytes queued for other nodes", shard.context.sent_bytes.get()),
         ("peer_bad_messages", Total, "Messages from other nodes that were malformed", shard.context.bad_messages.get()),
@@ -193,7 +216,7 @@ fn lane_figures(lane: &Lane) -> Vec<Figure> {
         ("unflushed_bytes", Gauge, "Bytes appended and not yet durable", log.unflushed_bytes),
         ("cleaner_debt_bytes", Gauge, "Dead bytes in segments that wait to be rewritten", log.cleaner_debt_bytes),
         ("flushes", Total, "Writes to the log", log.flushes),
-        ("flushed_bytes", Total, "Bytes of those writes, with padding", log.written_bytes),
+        ("flushed_bytes", Total, "Bytes written to the log, with padding", log.written_bytes),
         ("zeroed_bytes", Total, "Bytes zeroed ahead of the log", log.zeroed_bytes),
         ("disk_read_bytes", Total, "Bytes read from segments for readers", log.read_bytes),
         ("tail_hits", Total, "Reads served from memory", log.tail_hits),
@@ -240,6 +263,13 @@ impl Latest {
     }
 }
 
+fn encode_value(kind: MetricType, value: u64, encoder: MetricEncoder<'_>) -> std::fmt::Result {
+    match kind {
+        Total => ConstCounter::new(value).encode(encoder),
+        _ => ConstGauge::new(value).encode(encoder),
+    }
+}
+
 impl Collector for Latest {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> std::fmt::Result {
         let Scrape { samples, stages } = &*self.0.lock().unwrap_or_else(PoisonError::into_inner);
@@ -259,12 +289,12 @@ impl Collector for Latest {
             let (name, kind, help, _) = family[0].figure;
             let name = format!("millrace_{name}");
             let mut metric = encoder.encode_descriptor(&name, help, None, kind)?;
+            if family[0].labels.is_empty() {
+                encode_value(kind, family[0].figure.3, metric)?;
+                continue;
+            }
             for Sample { figure, labels } in family {
-                let encoder = metric.encode_family(labels)?;
-                match kind {
-                    Total => ConstCounter::new(figure.3).encode(encoder)?,
-                    _ => ConstGauge::new(figure.3).encode(encoder)?,
-                }
+                encode_value(kind, figure.3, metric.encode_family(labels)?)?;
             }
         }
         Ok(())

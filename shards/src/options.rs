@@ -60,6 +60,8 @@ pub struct Options {
     /// POPs that wait, on each shard.
     pub queue_waiters_max: u32,
     pub kafka_auto_create_topics: bool,
+    /// Whether writes are timed at all, for their histograms and for `slow_write`.
+    pub times_writes: bool,
     /// A write that takes longer is counted and logged.
     pub slow_write: Option<Duration>,
     /// Those in the configuration file.
@@ -81,6 +83,8 @@ pub struct ClusterOptions {
     pub replication_factor: u8,
     /// The most log that a lane keeps back from the cleaner for a follower that is behind.
     pub catch_up_bytes: u64,
+    /// The newest protocol that this node admits to, which holds the whole cluster to it.
+    pub protocol_max: u16,
 }
 
 impl Default for Options {
@@ -114,6 +118,7 @@ impl Default for Options {
             queue_leases_max: 200_000,
             queue_waiters_max: 100_000,
             kafka_auto_create_topics: true,
+            times_writes: true,
             slow_write: Some(Duration::from_millis(250)),
             users: Users::default(),
             cluster: None,

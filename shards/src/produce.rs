@@ -19,7 +19,7 @@ use crate::events::check_published;
 use crate::lane::{Append, NewBatch, Written};
 use crate::limits::DECOMPRESSED_KEY;
 use crate::mesh::{Answer, Responder};
-use crate::stages::{LaneTimes, Timeline};
+use crate::stages::{Arrival, LaneTimes, Timeline};
 
 /// Smaller batches seldom shrink by enough to pay for unpacking them at each read.
 const PACK_BYTES_MIN: usize = 256;
@@ -125,8 +125,8 @@ pub(crate) struct Appending {
     answer: Answer<Written>,
     session: Rc<Session>,
     lane: LaneId,
-    arrived: Duration,
-    admitted: Duration,
+    /// When it arrived and was admitted, if it is timed.
+    times: Option<(Arrival, Duration)>,
 }
 
 impl Appending {
@@ -142,17 +142,20 @@ impl Future for Appending {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let written = ready!(Pin::new(&mut self.answer).poll(cx))?;
+        let Some((arrived, admitted)) = self.times else {
+            return Poll::Ready(Ok(written));
+        };
         // All the time that it took elsewhere counts as replication.
         let elsewhere = || LaneTimes {
-            seated: self.admitted,
-            issued: self.admitted,
-            durable: self.admitted,
+            seated: admitted,
+            issued: admitted,
+            durable: admitted,
             settled: self.session.shard.host.now(),
         };
         self.session.note_write(Timeline {
             lane: self.lane,
-            arrived: self.arrived,
-            admitted: self.admitted,
+            arrived,
+            admitted,
             on_lane: written.times.unwrap_or_else(elsewhere),
         });
         Poll::Ready(Ok(written))
@@ -168,12 +171,13 @@ impl Session {
         durability: Durability,
         may_forward: bool,
     ) -> Appending {
-        let (is_event_sourced, admitted) = (topic.settings.event_sourcing, self.shard.host.now());
+        let is_event_sourced = topic.settings.event_sourcing;
+        let times = (self.sampler.latest()).map(|arrived| (arrived, self.shard.host.now()));
         let append = Append {
             is_event_sourced,
             copies_min: topic.settings.min_in_sync_replicas,
             caller: self.caller(),
-            seated: Some(admitted),
+            seated: times.map(|(_, admitted)| admitted),
             ..Append::new(place.id, batches, durability)
         };
         let checked = match is_event_sourced {
@@ -195,8 +199,7 @@ impl Session {
             answer,
             session: self.clone(),
             lane: place.lane,
-            arrived: self.arrived.get(),
-            admitted,
+            times,
         }
     }
 }

@@ -68,6 +68,7 @@ pub struct Shard {
     pub(crate) inflating: Rc<Budget>,
     pub(crate) queues: ShardQueues,
     pub(crate) meters: Meters,
+    pub(crate) backups: crate::backup::Sources,
     /// The node's open connections from each address whose home this shard is.
     pub(crate) addresses: RefCell<HashMap<IpAddr, usize>>,
     /// Raised when a right may have been taken away.
@@ -94,6 +95,7 @@ impl Shard {
             inflating: Budget::new(1),
             queues: ShardQueues::default(),
             meters: Meters::default(),
+            backups: Default::default(),
             addresses: RefCell::default(),
             access_changed: Signal::default(),
             knows_rights: Cell::new(false),

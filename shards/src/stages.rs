@@ -8,7 +8,7 @@ use millrace_state::LaneId;
 
 use crate::metrics::Counter;
 
-pub(crate) const STAGES: [&str; 6] = [
+pub const STAGES: [&str; 6] = [
     "admission",
     "mesh",
     "queueing",
@@ -20,6 +20,45 @@ pub(crate) const STAGES: [&str; 6] = [
 const BUCKETS: usize = 26;
 /// A shard logs one slow write in this time, however many there are.
 const LOG_PERIOD: Duration = Duration::from_secs(1);
+/// A request behind this many unanswered ones shares their fate, so a sample tells as much.
+const SAMPLED_DEPTH: usize = 8;
+/// A prime, so that it does not keep in step with a client's window.
+const SAMPLE_PERIOD: u64 = 61;
+
+/// When a timed request's header was seen, and how many requests it stands for.
+#[derive(Clone, Copy)]
+pub(crate) struct Arrival {
+    at: Duration,
+    weight: u64,
+}
+
+/// Chooses which of a connection's requests are timed.
+#[derive(Default)]
+pub(crate) struct Sampler {
+    deep_requests: Cell<u64>,
+    latest: Cell<Option<Arrival>>,
+}
+
+impl Sampler {
+    /// Notes a request that has `depth` unanswered ones before it.
+    pub fn arrive(&self, depth: usize, now: impl FnOnce() -> Duration) {
+        let weight = match depth {
+            ..SAMPLED_DEPTH => Some(1),
+            _ => {
+                let count = self.deep_requests.get() + 1;
+                self.deep_requests.set(count);
+                count.is_multiple_of(SAMPLE_PERIOD).then_some(SAMPLE_PERIOD)
+            }
+        };
+        self.latest
+            .set(weight.map(|weight| Arrival { at: now(), weight }));
+    }
+
+    /// `None` if the latest request is not timed.
+    pub fn latest(&self) -> Option<Arrival> {
+        self.latest.get()
+    }
+}
 
 /// When an append passed each point on its lane's shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +72,7 @@ pub struct LaneTimes {
 /// A write that has succeeded, and whose reply has yet to leave.
 pub(crate) struct Timeline {
     pub lane: LaneId,
-    pub arrived: Duration,
+    pub arrived: Arrival,
     pub admitted: Duration,
     pub on_lane: LaneTimes,
 }
@@ -50,7 +89,7 @@ impl Timeline {
             lane.settled,
             sent,
         ];
-        let mut reached = self.arrived;
+        let mut reached = self.arrived.at;
         ends.map(|end| {
             let time = end.saturating_sub(reached);
             reached += time;
@@ -66,11 +105,11 @@ pub(crate) struct Histogram {
 }
 
 impl Histogram {
-    fn record(&mut self, time: Duration) {
+    fn record(&mut self, time: Duration, weight: u64) {
         let micros = (time.as_nanos() as u64).div_ceil(1000);
         let bucket = u64::BITS - micros.saturating_sub(1).leading_zeros();
-        self.counts[(bucket as usize).min(BUCKETS - 1)] += 1;
-        self.sum += time;
+        self.counts[(bucket as usize).min(BUCKETS - 1)] += weight;
+        self.sum += time * weight as u32;
     }
 
     pub fn count(&self) -> u64 {
@@ -103,15 +142,15 @@ impl Stages {
         slow: Option<Duration>,
         peer: SocketAddr,
     ) {
-        let stages = write.stages(sent);
+        let (stages, Arrival { at, weight }) = (write.stages(sent), write.arrived);
         for (histogram, time) in self.histograms.borrow_mut().iter_mut().zip(stages) {
-            histogram.record(time);
+            histogram.record(time, weight);
         }
-        let total = sent.saturating_sub(write.arrived);
+        let total = sent.saturating_sub(at);
         if slow.is_none_or(|slow| total <= slow) {
             return;
         }
-        let count = self.slow_writes.add(1);
+        let count = self.slow_writes.add(weight);
         if self
             .logged_at
             .get()
@@ -142,7 +181,7 @@ mod tests {
             (1 << 50, f64::MAX),
         ] {
             let mut histogram = Histogram::default();
-            histogram.record(Duration::from_nanos(nanos));
+            histogram.record(Duration::from_nanos(nanos), 1);
             assert!(histogram.buckets().contains(&(bound, 1)), "{nanos}");
         }
     }
@@ -159,7 +198,10 @@ mod tests {
         };
         let write = Timeline {
             lane: LaneId(0),
-            arrived,
+            arrived: Arrival {
+                at: arrived,
+                weight: 1,
+            },
             admitted,
             on_lane,
         };

@@ -15,6 +15,8 @@ use millrace_io::disk::{Access, BLOCK_BYTES, Disk};
 /// and needs no free space.
 pub const IDENTITY_FILE: &str = "millrace.store";
 const IDENTITY_DRAFT: &str = "millrace.store.new";
+/// In the metadata root while a restore fills the store.
+pub(crate) const RESTORING_FILE: &str = "millrace.restoring";
 const FORMAT: u64 = 1;
 
 /// Which of a store's two directories.
@@ -224,6 +226,15 @@ impl Store {
     pub fn open(metadata_dir: &Path, data_dir: &Path) -> Result<Self, StoreError> {
         let metadata = Directory::lock(metadata_dir, Root::Metadata)?;
         let data = Directory::lock(data_dir, Root::Data)?;
+        if metadata.path.join(RESTORING_FILE).exists() {
+            return Err(StoreError::Unusable {
+                key: Root::Metadata.key(),
+                dir: metadata.path,
+                problem:
+                    "holds a restore that did not finish; empty it and data_dir, and restore again"
+                        .into(),
+            });
+        }
         let mismatch = |problem: String| StoreError::Mismatch {
             metadata: metadata.path.clone(),
             data: data.path.clone(),

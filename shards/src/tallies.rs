@@ -21,6 +21,7 @@ fn sum(counts: &[AtomicU64]) -> u64 {
 }
 
 impl Tallies {
+    /// Make one for a node, and give it to each of its shards.
     pub fn new(options: &Options) -> Arc<Self> {
         let zeros = |count: usize| (0..count).map(|_| AtomicU64::new(0)).collect();
         Arc::new(Self {

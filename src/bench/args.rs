@@ -125,7 +125,7 @@ pub struct BenchArgs {
     pub timers: super::timers::TimerArgs,
     /// In place of all that, fill a topic with this many event streams, and time appends and reads
     #[arg(long, value_parser = value_parser!(u64).range(1..1 << 40))]
-    #[arg(conflicts_with_all = ["consumers", "producers", "rate", "in_flight", "keys", "acks"])]
+    #[arg(conflicts_with_all = ["consumers", "producers", "rate", "in_flight", "keys", "acks", "delay"])]
     pub streams: Option<u64>,
     /// The topic. One that exists is used as it is, and is not removed
     #[arg(long)]
@@ -163,6 +163,7 @@ pub struct BenchArgs {
     pub floor_time: Duration,
     /// The metrics listener of --server, from which to read where the broker's time went
     #[arg(long, value_name = "HOST:PORT", requires = "server")]
+    #[arg(conflicts_with_all = ["streams", "delay"])]
     #[serde(skip)]
     pub metrics: Option<String>,
     /// Also write the result, with plots, as one HTML page

@@ -52,6 +52,12 @@ impl Broker {
             .stdin(Stdio::null())
             .stdout(log.try_clone()?)
             .stderr(log);
+        // The settings of this host's real broker, its directories too, must not reach this one.
+        for (name, _) in std::env::vars_os() {
+            if name.as_encoded_bytes().starts_with(b"MILLRACE_") {
+                command.env_remove(name);
+            }
+        }
         // In a group of its own it misses the terminal's Ctrl-C, and is stopped in good order.
         command.process_group(0);
         // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.

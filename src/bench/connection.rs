@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind, Read};
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
+use std::os::fd::{FromRawFd, IntoRawFd};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -10,6 +10,7 @@ use std::time::Duration;
 use futures_lite::future::poll_fn;
 use futures_lite::{AsyncRead, AsyncWrite, ready};
 use glommio::net::TcpStream;
+use millrace_io::uring::{Lingering, set_socket_option};
 use millrace_shards::Tls;
 
 use super::BenchError;
@@ -25,7 +26,7 @@ const BLOCKING_MAX: Duration = Duration::from_millis(100);
 
 /// The bytes as they travel.
 struct Line {
-    stream: TcpStream,
+    stream: Lingering,
     /// The same socket, if waiting for a reply may block the core.
     blocking: Option<std::net::TcpStream>,
 }
@@ -70,7 +71,7 @@ impl Connection {
             .and_then(|()| is_alone.then(|| stream.try_clone()).transpose())
             .map_err(BenchError::io("set up a connection"))?;
         // SAFETY: `into_raw_fd` gives up an open socket, so the new stream is its only owner.
-        let stream = unsafe { TcpStream::from_raw_fd(stream.into_raw_fd()) };
+        let stream = unsafe { TcpStream::from_raw_fd(stream.into_raw_fd()) }.into();
         let buffer = vec![0; BUFFER_BYTES_MIN];
         Ok(Self {
             line: Line { stream, blocking },
@@ -160,23 +161,9 @@ impl Connection {
         if std::mem::replace(&mut self.wake_bytes, bytes) == bytes {
             return Ok(());
         }
-        let value = bytes as libc::c_int;
-        // SAFETY: the socket is open, and the call only reads `value`, whose size it is given.
-        let status = unsafe {
-            libc::setsockopt(
-                self.line.stream.as_raw_fd(),
-                libc::SOL_SOCKET,
-                libc::SO_RCVLOWAT,
-                (&raw const value).cast(),
-                size_of_val(&value) as libc::socklen_t,
-            )
-        };
-        match status {
-            0 => Ok(()),
-            _ => Err(BenchError::io("set up a connection")(
-                std::io::Error::last_os_error(),
-            )),
-        }
+        let option = (libc::SOL_SOCKET, libc::SO_RCVLOWAT);
+        set_socket_option(&self.line.stream, option, bytes as libc::c_int)
+            .map_err(BenchError::io("set up a connection"))
     }
 
     pub(super) fn take(&mut self, frame_bytes: usize) -> &[u8] {

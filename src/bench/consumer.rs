@@ -4,7 +4,7 @@
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use futures_lite::future::{poll_fn, yield_now};
+use futures_lite::future::yield_now;
 
 use super::BenchError;
 use super::check::Checker;
@@ -73,20 +73,14 @@ impl Consumer {
     }
 
     async fn fetch(&mut self) -> Result<(), BenchError> {
-        let (request, mut sent_bytes) = (self.fetcher.request(&self.cursors)?, 0);
-        poll_fn(|context| {
-            self.connection
-                .poll_send(context, &request, &mut sent_bytes)
-        })
-        .await?;
-        let frame_bytes = poll_fn(|context| self.connection.poll_frame(context)).await?;
+        let request = self.fetcher.request(&self.cursors)?;
+        let reply = self.connection.call(&request).await?;
 
         let (shared, tally) = (&self.core.shared, &mut *self.core.tally.borrow_mut());
         let (now_ns, live) = (shared.now_ns(), shared.plan.consumes_live());
         let warm_ns = if live { shared.warm_ns() } else { 0 };
         let first_tag = producer_tag(shared.plan.run, 0);
         let (mut records, mut bytes) = (0, 0);
-        let reply = self.connection.take(frame_bytes);
         self.fetcher
             .records(reply, &mut self.cursors, &mut |partition, value| {
                 records += 1;

@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use super::args::{Compression, Plan, ProtocolName};
 use super::latency::{Latencies, Percentiles};
-use super::protocol::{self, Protocol};
+use super::protocol::{self, Protocol, bad_reply};
 use super::socket::Socket;
 use super::{BenchError, Watch};
 
@@ -39,10 +39,6 @@ struct Link<'a> {
     stream: BufReader<Socket>,
     unsent: Vec<u8>,
     value: Vec<u8>,
-}
-
-fn bad_reply(error: impl ToString) -> BenchError {
-    BenchError::Reply(error.to_string())
 }
 
 impl Link<'_> {
@@ -259,6 +255,7 @@ pub(super) fn run(
     let made = || {
         tempfile::Builder::new()
             .prefix("millrace-bench-")
+            .disable_cleanup(args.keep)
             .tempdir_in(&args.dir)
     };
     let dir = server

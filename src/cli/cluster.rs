@@ -9,8 +9,7 @@ use serde_json::json;
 
 use super::Outcome;
 use super::connect::ClientArgs;
-use super::output::{Output, json_line, note, printing};
-use super::topic::table;
+use super::output::{Output, json_line, note, printing, table};
 
 const POLL: Duration = Duration::from_millis(100);
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
@@ -213,6 +212,7 @@ fn describe(out: &mut Output, cluster: &Cluster) -> io::Result<()> {
             if node.live { "live" } else { "down" }.into(),
             text(&node.standing),
             text(&node.address),
+            node.protocol.to_string(),
             node.cores.to_string(),
             node.lanes_led.to_string(),
             node.lanes_held.to_string(),
@@ -221,7 +221,7 @@ fn describe(out: &mut Output, cluster: &Cluster) -> io::Result<()> {
     table(
         out,
         [
-            "NODE", "STATE", "STANDING", "ADDRESS", "CORES", "LEADS", "HOLDS",
+            "NODE", "STATE", "STANDING", "ADDRESS", "PROTOCOL", "CORES", "LEADS", "HOLDS",
         ],
         nodes,
     )?;

@@ -12,7 +12,11 @@ use super::SecurityArgs;
 pub struct ClientArgs {
     /// The broker, or any node of a cluster; repeat it, or join with commas, to try several
     #[arg(long, global = true, value_name = "HOST:PORT")]
-    #[arg(value_delimiter = ',', default_value = "127.0.0.1:9000")]
+    #[arg(
+        value_delimiter = ',',
+        default_value = "127.0.0.1:9000",
+        env = "MILLRACE_SERVER"
+    )]
     server: Vec<String>,
     /// Print one JSON object a line
     #[arg(long, global = true)]

@@ -60,13 +60,7 @@ pub fn run(args: Args) -> Outcome {
     let mut wanted = args.count.unwrap_or(u64::MAX);
     printing(|out| {
         while wanted > 0 && !reader.ends.is_empty() && !reader_has_left(out) {
-            let records = match reader.next_records() {
-                Err(error) if args.follow && error.is_retryable() => {
-                    note(format_args!("still trying: {error}"));
-                    continue;
-                }
-                other => other?,
-            };
+            let records = persisting(&args, reader.next_records())?;
             for record in records.iter().take(wanted.try_into().unwrap_or(usize::MAX)) {
                 print_record(out, record, args.client.json)?;
                 wanted -= 1;
@@ -75,6 +69,17 @@ pub fn run(args: Args) -> Outcome {
         }
         Ok(())
     })
+}
+
+/// A follower outlasts any error that may pass.
+pub fn persisting<T: Default>(args: &Args, result: Result<T, Error>) -> Result<T, Error> {
+    match result {
+        Err(error) if args.follow && error.is_retryable() => {
+            note(format_args!("still trying: {error}"));
+            Ok(T::default())
+        }
+        other => other,
+    }
 }
 
 /// Without `as_json`, the value as it is; a null one is an empty line.

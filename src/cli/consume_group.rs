@@ -6,13 +6,13 @@ use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
+use millrace_client::GroupConfig;
 use millrace_client::blocking::GroupConsumer;
-use millrace_client::{Error, GroupConfig};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::{flag, low_level};
 
 use super::Outcome;
-use super::consume::{Args, WAIT, print_record};
+use super::consume::{Args, WAIT, persisting, print_record};
 use super::output::{Output, note, printing, reader_has_left};
 
 pub fn run(args: &Args, group: &str) -> Outcome {
@@ -81,15 +81,4 @@ fn print(
         persisting(args, committed)?;
     }
     Ok(())
-}
-
-/// A follower outlasts any error that may pass.
-fn persisting<T: Default>(args: &Args, result: Result<T, Error>) -> Result<T, Error> {
-    match result {
-        Err(error) if args.follow && error.is_retryable() => {
-            note(format_args!("still trying: {error}"));
-            Ok(T::default())
-        }
-        other => other,
-    }
 }

@@ -8,8 +8,7 @@ use serde_json::json;
 
 use super::Outcome;
 use super::connect::ClientArgs;
-use super::group::printable;
-use super::output::{JsonRecord, Output, json_line, note, printing};
+use super::output::{JsonRecord, Output, json_line, note, printable, printing};
 
 const PAGE_RECORDS: u64 = 256;
 

@@ -8,9 +8,8 @@ use serde_json::json;
 use super::Outcome;
 use super::connect::ClientArgs;
 use super::consume::parse_start;
-use super::output::{Output, json_line, note, printing};
+use super::output::{Output, json_line, note, printable, printing, table};
 use super::queue_group;
-use super::topic::table;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -94,15 +93,6 @@ pub fn run(args: Args) -> Outcome {
         }
         Ok(())
     })
-}
-
-/// Kafka clients choose the names of groups and members freely.
-pub fn printable(text: &str) -> String {
-    let escape = |letter: char| match letter.is_control() {
-        true => letter.escape_debug().to_string(),
-        false => letter.to_string(),
-    };
-    text.chars().map(escape).collect()
 }
 
 fn describe(out: &mut Output, group: &Group) -> io::Result<()> {

@@ -9,9 +9,7 @@ use serde_json::json;
 
 use super::Outcome;
 use super::connect::parse_pair;
-use super::group::printable;
-use super::output::{JsonRecord, Output, json_line};
-use super::topic::table;
+use super::output::{JsonRecord, Output, json_line, printable, table};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum HalfCommand {

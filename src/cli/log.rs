@@ -2,23 +2,21 @@
 
 use std::io::{self, Write};
 use std::ops::ControlFlow;
-use std::path::PathBuf;
 
-use millrace::Config;
 use millrace_io::inspect::{Dumped, Finding, Loss, Report};
 use millrace_shards::{LogName, Meaning, StoppedStore};
 use serde_json::{Value, json};
 
 use super::Outcome;
+use super::config::ConfigArgs;
 use super::output::{self, Output, json_line, note, printing};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(subcommand)]
     action: Action,
-    /// The broker's TOML configuration file; without one, the defaults apply
-    #[arg(long, value_name = "FILE", global = true)]
-    config: Option<PathBuf>,
+    #[command(flatten)]
+    config: ConfigArgs,
     /// Only this log: `catalog`, or a lane such as `lane-0`
     #[arg(long, value_name = "LOG", global = true)]
     only: Option<String>,
@@ -38,12 +36,7 @@ enum Action {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let config = args
-        .config
-        .as_ref()
-        .map(Config::from_file)
-        .transpose()?
-        .unwrap_or_default();
+    let config = args.config.load()?;
     millrace::prepare_host()?;
     let store = StoppedStore::open(config.metadata_dir(), config.data_dir())?;
     if args.action == Action::Repair && store.has_peers() {
@@ -102,6 +95,10 @@ pub fn run(args: Args) -> Outcome {
         (0, _) if args.action == Action::Repair => {
             Err("no lane can be repaired while the catalog is not whole".into())
         }
+        (0, _) if store.has_peers() => Err(format!(
+            "{damaged} of the logs are damaged; start this node, and its cluster rebuilds them"
+        )
+        .into()),
         (0, _) => Err(format!(
             "{damaged} of the logs are damaged; `millrace log repair` keeps what can be read"
         )

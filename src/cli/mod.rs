@@ -1,6 +1,8 @@
 //! The command line. Each subcommand is a module with an `Args` and a `run`.
 
+mod backup;
 mod cluster;
+mod config;
 mod connect;
 mod consume;
 mod consume_group;
@@ -8,6 +10,9 @@ mod filter;
 mod find;
 mod group;
 mod half;
+pub mod help;
+mod json_input;
+mod ledger;
 mod lines;
 mod log;
 pub mod output;
@@ -24,6 +29,7 @@ mod txn;
 mod user;
 
 use std::error::Error;
+use std::io::Write;
 
 pub use security::SecurityArgs;
 
@@ -42,6 +48,8 @@ pub struct Cli {
 pub enum Command {
     /// Run the broker
     Serve(serve::Args),
+    /// Check or print the broker's configuration
+    Config(config::Args),
     /// Create, inspect, change and delete topics
     Topic(topic::Args),
     /// Write each line of standard input as one record
@@ -70,18 +78,36 @@ pub enum Command {
     User(user::Args),
     /// Show a cluster, change its nodes, or recover it from a minority
     Cluster(cluster::Args),
+    /// Watch shards, lanes, rates, latency, lag and disk
+    Top(crate::top::Args),
+    /// Copy a running broker or cluster, as it is at one moment, to a file
+    Backup(backup::BackupArgs),
+    /// Make a new store of a backup
+    Restore(backup::RestoreArgs),
     /// Check, dump or repair the files of a stopped broker
     Log(log::Args),
     /// Measure a broker, and compare it with the best that the host can do
     Bench(Box<crate::bench::Args>),
     /// Explain what costs latency on this host, and write a configuration for it
     Tune(crate::tune::Args),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Command {
     pub fn run(self) -> Outcome {
         match self {
             Self::Serve(args) => serve::run(args),
+            Self::Config(args) => config::run(args),
+            Self::Top(args) => crate::top::run(args),
+            Self::Backup(args) => backup::backup(args),
+            Self::Restore(args) => backup::restore(args),
+            Self::Completions { shell } => {
+                // The generator panics if it cannot write.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut help::command(), "millrace", &mut script);
+                output::printing(|out| Ok(out.write_all(&script)?))
+            }
             Self::Topic(args) => topic::run(args),
             Self::Produce(args) => produce::run(args),
             Self::Recall(args) => timer::run(args),

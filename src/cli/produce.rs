@@ -3,27 +3,21 @@
 //! It stops reading at the first failure, waits for the records already on
 //! their way, and accounts for every one of them.
 
-use std::collections::VecDeque;
 use std::ffi::OsString;
-use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 
 use bytesize::ByteSize;
 use futures_lite::future;
-use millrace_client::{
-    self as client, Acks, Delivery, Producer, ProducerConfig, Receipt, Record, SendError,
-};
+use millrace_client::{Acks, Producer, ProducerConfig, Record, SendError};
 use millrace_wire::batch::TAG_HEADER;
-use serde_json::json;
 
 use super::Outcome;
 use super::connect::{ClientArgs, parse_pair};
+use super::json_input::JsonInput;
+use super::ledger::Ledger;
 use super::lines::{self, InputError};
-use super::output::{self, Output, json_line, note};
+use super::output;
 use super::timer::DelayArgs;
-
-/// Bounds the answers that wait behind one slow partition's.
-const UNREPORTED_MAX: usize = 1 << 20;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -43,6 +37,12 @@ pub struct Args {
     /// What to wait for: all, 1 or 0. Only `all` retries after a lost connection
     #[arg(long, default_value = "all", value_parser = parse_acks, allow_negative_numbers = true)]
     acks: Acks,
+    /// What a line is: the value itself, or an object as `consume --json` prints
+    #[arg(long, value_enum, default_value = "lines", conflicts_with = "null")]
+    input: Input,
+    /// With `--input json`, send each record to the partition that it names
+    #[arg(long, conflicts_with = "partition")]
+    keep_partitions: bool,
     /// Read nothing, and write one record with a null value
     #[arg(long)]
     null: bool,
@@ -53,6 +53,12 @@ pub struct Args {
     delay: DelayArgs,
     #[command(flatten)]
     client: ClientArgs,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum Input {
+    Lines,
+    Json,
 }
 
 fn parse_acks(text: &str) -> Result<Acks, &'static str> {
@@ -87,6 +93,29 @@ impl Args {
         (self.max_record_size.0 as usize).saturating_sub(key_bytes + header_bytes)
     }
 
+    /// The record of one line, which a blank line of JSON does not have.
+    fn record<'a>(
+        &'a self,
+        line: &'a [u8],
+        parsed: &'a mut Option<JsonInput>,
+    ) -> Result<Option<Record<'a>>, String> {
+        let (record, bytes) = match self.input {
+            Input::Lines => (Record::new(line), line.len()),
+            Input::Json => {
+                *parsed = JsonInput::parse(line)?;
+                let Some(input) = parsed else { return Ok(None) };
+                match input.partition.filter(|_| self.keep_partitions) {
+                    Some(partition) => (input.record().partition(partition), input.bytes()),
+                    None => (input.record(), input.bytes()),
+                }
+            }
+        };
+        match bytes > self.line_bytes_max() {
+            true => Err(self.too_long()),
+            false => Ok(Some(self.complete(record))),
+        }
+    }
+
     fn too_long(&self) -> String {
         let limit = self.max_record_size;
         format!(
@@ -96,6 +125,9 @@ impl Args {
 }
 
 pub fn run(args: Args) -> Outcome {
+    if args.keep_partitions && args.input != Input::Json {
+        return Err("--keep-partitions needs --input json".into());
+    }
     let client = args.client.connect()?;
     // A mistyped name should fail now, not once the first line has come.
     client.list_offsets(&args.topic)?;
@@ -104,20 +136,14 @@ pub fn run(args: Args) -> Outcome {
     config.delivery_timeout = args.client.timeout;
     let producer = client.as_async().producer(config)?;
 
-    let mut ledger = Ledger {
-        receipts: (args.client.json || args.delay.is_given())
-            .then(output::open)
-            .transpose()?,
-        as_json: args.client.json,
-        ..Ledger::default()
-    };
+    let has_receipts = args.client.json || args.delay.is_given();
+    let mut ledger = Ledger::new(
+        has_receipts.then(output::open).transpose()?,
+        args.client.json,
+    );
     if let Err(cause) = future::block_on(send_input(&args, &producer, &mut ledger)) {
-        ledger.fail(ledger.sent + 1, cause);
+        ledger.fail_next(cause);
     }
-    while let Some(delivery) = ledger.unreported.pop_front() {
-        ledger.report(delivery.wait());
-    }
-    ledger.flush();
     ledger.conclude(if args.acks == Acks::None {
         "sent"
     } else {
@@ -133,9 +159,13 @@ async fn send_input(args: &Args, producer: &Producer, ledger: &mut Ledger) -> Re
         ledger.add(sending.await.map_err(refused)?).await;
         return Ok(());
     }
-    let line_bytes_max = args.line_bytes_max();
+    let line_bytes_max = match args.input {
+        Input::Lines => args.line_bytes_max(),
+        // An escape takes up to six bytes for one.
+        Input::Json => args.line_bytes_max().saturating_mul(6).saturating_add(1024),
+    };
     let input = lines::read_stdin(line_bytes_max).map_err(|error| error.to_string())?;
-    while ledger.first_failure.is_none() {
+    while !ledger.has_failed() {
         ledger.flush();
         let answered = async {
             ledger.report_next().await;
@@ -149,148 +179,17 @@ async fn send_input(args: &Args, producer: &Producer, ledger: &mut Ledger) -> Re
             Some(Err(async_channel::RecvError)) => break,
         };
         for line in run.lines() {
-            if line.len() > line_bytes_max {
-                return Err(args.too_long());
-            }
-            let sending = producer.send(&args.topic, args.complete(Record::new(line)));
+            let mut parsed = None;
+            let Some(record) = args.record(line, &mut parsed)? else {
+                ledger.skip();
+                continue;
+            };
+            let sending = producer.send(&args.topic, record);
             ledger.add(sending.await.map_err(refused)?).await;
-            if ledger.first_failure.is_some() {
+            if ledger.has_failed() {
                 break;
             }
         }
     }
     Ok(())
-}
-
-/// What became of each line, reported in the order of the input.
-#[derive(Default)]
-struct Ledger {
-    unreported: VecDeque<Delivery>,
-    sent: u64,
-    acknowledged: u64,
-    not_accepted: u64,
-    unknown: u64,
-    /// The lowest line number that failed, and why.
-    first_failure: Option<(u64, String)>,
-    receipts: Option<Output>,
-    /// If not, the receipts are the handles of timers.
-    as_json: bool,
-}
-
-impl Ledger {
-    async fn add(&mut self, delivery: Delivery) {
-        self.sent += 1;
-        self.unreported.push_back(delivery);
-        self.report_known();
-        if self.unreported.len() >= UNREPORTED_MAX {
-            self.report_next().await;
-        }
-    }
-
-    /// Waits for the oldest line's answer; for ever if there is no such line.
-    async fn report_next(&mut self) {
-        match self.unreported.front_mut() {
-            Some(delivery) => _ = delivery.await,
-            None => future::pending().await,
-        }
-        self.report_known();
-    }
-
-    fn report_known(&mut self) {
-        while let Some(result) = self.unreported.front().and_then(Delivery::result) {
-            self.unreported.pop_front();
-            self.report(result);
-        }
-    }
-
-    fn report(&mut self, result: Result<Receipt, SendError>) {
-        let line = self.acknowledged + self.not_accepted + self.unknown + 1;
-        match &result {
-            Ok(_) => self.acknowledged += 1,
-            Err(error) => {
-                match error.outcome {
-                    client::Outcome::NotAccepted => self.not_accepted += 1,
-                    client::Outcome::Unknown => self.unknown += 1,
-                }
-                self.fail(line, &error.cause);
-            }
-        }
-        let as_json = self.as_json;
-        self.print(|out| {
-            let object = match result {
-                Ok(Receipt {
-                    timer: Some(timer), ..
-                }) if !as_json => return writeln!(out, "{timer}"),
-                _ if !as_json => return Ok(()),
-                Ok(Receipt {
-                    timer: Some(timer),
-                    partition,
-                    ..
-                }) => json!({
-                    "line": line,
-                    "partition": partition,
-                    "deliver_at": timer.due_ms,
-                    "handle": timer.to_string(),
-                }),
-                Ok(Receipt {
-                    partition, offset, ..
-                }) => {
-                    json!({ "line": line, "partition": partition, "offset": offset })
-                }
-                Err(SendError { outcome, cause, .. }) => {
-                    json!({ "line": line, "outcome": outcome.name(), "error": cause.to_string() })
-                }
-            };
-            json_line(out, &object)
-        });
-    }
-
-    fn flush(&mut self) {
-        self.print(Output::flush);
-    }
-
-    /// If nobody reads the receipts any more, the records still go out.
-    fn print(&mut self, write: impl FnOnce(&mut Output) -> io::Result<()>) {
-        if let Some(Err(error)) = self.receipts.as_mut().map(write) {
-            self.receipts = None;
-            if error.kind() != io::ErrorKind::BrokenPipe {
-                self.fail(
-                    self.sent + 1,
-                    format!("cannot write to standard output: {error}"),
-                );
-            }
-        }
-    }
-
-    fn fail(&mut self, line: u64, cause: impl ToString) {
-        if self
-            .first_failure
-            .as_ref()
-            .is_none_or(|first| line < first.0)
-        {
-            self.first_failure = Some((line, cause.to_string()));
-        }
-    }
-
-    fn conclude(self, verb: &str) -> Outcome {
-        let Self {
-            acknowledged,
-            not_accepted,
-            unknown,
-            ..
-        } = self;
-        let noun = if acknowledged == 1 {
-            "record"
-        } else {
-            "records"
-        };
-        let done = format!("{acknowledged} {noun} {verb}");
-        let Some((line, cause)) = self.first_failure else {
-            note(done);
-            return Ok(());
-        };
-        let rest = format!("{not_accepted} not accepted, {unknown} with an unknown outcome");
-        let sent = self.sent;
-        Err(format!("line {line}: {cause}\n{done}, {rest}; stopped after {sent} lines").into())
-    }
 }

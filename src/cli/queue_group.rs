@@ -10,9 +10,7 @@ use serde_json::json;
 
 use super::Outcome;
 use super::filter::FilterArgs;
-use super::group::printable;
-use super::output::{Output, json_line, note};
-use super::topic::table;
+use super::output::{Output, json_line, note, printable, table};
 
 #[derive(Debug, clap::Args)]
 pub struct ConfigureArgs {

@@ -2,35 +2,32 @@
 //! prepares a stopped survivor for it.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 
-use millrace::Config;
 use millrace_shards::{Kept, Recovery};
 use serde_json::{Value, json};
 
 use super::Outcome;
 use super::cluster::ids;
-use super::output::{Output, json_line, printing};
-use super::topic::table;
+use super::config::ConfigArgs;
+use super::output::{Output, json_line, printing, table};
 
 const WARNING: &str = "Writes and commits that only the lost nodes had are gone, even if they were \
     acknowledged, and their offsets will be used again.";
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The stopped node's TOML configuration file
-    #[arg(long, value_name = "FILE")]
-    config: PathBuf,
+    #[command(flatten)]
+    config: ConfigArgs,
     /// Every node that goes on, this one among them; default: this one alone
     #[arg(long, value_name = "NODES", value_delimiter = ',')]
     survivors: Vec<u32>,
-    /// Write the other nodes off for good. Without it, nothing is changed
+    /// Write the other nodes off for good. Without it, only say what that would cost
     #[arg(long)]
     force: bool,
 }
 
 pub fn run(args: Args, as_json: bool) -> Outcome {
-    let config = Config::from_file(&args.config)?;
+    let config = args.config.load()?;
     let recovery = millrace::recover(&config, &args.survivors, args.force)?;
     printing(|out| match as_json {
         true => Ok(json_line(out, &to_json(&recovery, args.force))?),
@@ -109,9 +106,7 @@ fn describe(out: &mut Output, recovery: &Recovery, is_forced: bool) -> io::Resul
             "This node is prepared. Run the same command on every other survivor, and only then \
              start them. A node that was written off can join again once its store is emptied."
         }
-        false => {
-            "Nothing was changed. If those nodes are lost for good, run this again with --force."
-        }
+        false => "This was a preview. If those nodes are lost for good, run it again with --force.",
     };
     writeln!(out, "{next}")
 }

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use millrace_client::{Config, Credentials, Error, Tls, TlsOptions};
+use millrace_state::access::token_in;
 
 /// No option takes a token itself, since anybody on the host can read a command line.
 const TOKEN_VARIABLE: &str = "MILLRACE_TOKEN";
@@ -90,12 +91,8 @@ pub fn read_token_file(option: &str, path: &Path) -> Result<String, String> {
 
 /// One line, without the white space around it.
 pub fn read_token(origin: &str, source: impl Read) -> Result<String, String> {
-    let mut text = String::new();
-    let read = source.take(FILE_BYTES_MAX).read_to_string(&mut text);
+    let mut bytes = Vec::new();
+    let read = source.take(FILE_BYTES_MAX).read_to_end(&mut bytes);
     read.map_err(|error| format!("{origin} cannot be read: {error}"))?;
-    match text.trim_start_matches('\u{feff}').trim_ascii() {
-        "" => Err(format!("{origin} holds no token")),
-        token if token.contains(['\r', '\n']) => Err(format!("{origin} holds several lines")),
-        token => Ok(token.to_owned()),
-    }
+    (token_in(&bytes).map(String::from)).map_err(|problem| format!("{origin} {problem}"))
 }

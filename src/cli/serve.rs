@@ -4,15 +4,16 @@
 //! Every failure ends in a fatal line.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use millrace::{Addresses, Broker, Config, logging};
-use signal_hook::consts::{SIGINT, SIGTERM};
+use sd_notify::NotifyState;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
+use super::config::ConfigArgs;
 use super::{Outcome, describe};
 
 /// The time, past the deadline, in which to print the report and the last logs.
@@ -22,9 +23,8 @@ const SIGNAL_ECHO: Duration = Duration::from_millis(250);
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A TOML configuration file; without one, the defaults apply
-    #[arg(long, value_name = "FILE")]
-    config: Option<PathBuf>,
+    #[command(flatten)]
+    config: ConfigArgs,
 }
 
 pub fn run(args: Args) -> Outcome {
@@ -32,17 +32,17 @@ pub fn run(args: Args) -> Outcome {
 }
 
 fn serve(args: Args) -> Outcome {
-    let config = args
-        .config
-        .map(Config::from_file)
-        .transpose()?
-        .unwrap_or_default();
+    let config = args.config.load()?;
     let _logs = logging::init(&config)?;
     let stop = watch_signals(config.shutdown_deadline())?;
+    watch_hangups(args.config, config.clone())?;
     let broker = Broker::start_with(&config, announce)?;
     say("ready");
+    notify(NotifyState::Ready);
 
-    let report = broker.shutdown_by(stop.recv()?);
+    let deadline = stop.recv()?;
+    notify(NotifyState::Stopping);
+    let report = broker.shutdown_by(deadline);
     say(&format!("stopped {}", report.to_json()));
     if !report.is_complete() {
         return Err(format!("incomplete shutdown: {report}").into());
@@ -69,6 +69,34 @@ fn announce(addresses: Addresses) {
 fn say(line: &str) {
     // The broker outlives whoever was reading.
     let _ = io::stdout().write_all(format!("millrace {line}\n").as_bytes());
+}
+
+/// Tells systemd, if that is who started the process.
+fn notify(state: NotifyState<'_>) {
+    if let Err(error) = sd_notify::notify(false, &[state]) {
+        tracing::warn!(%error, "the service manager cannot be notified");
+    }
+}
+
+/// At each SIGHUP, reads the configuration again for its log level.
+fn watch_hangups(source: ConfigArgs, started: Config) -> io::Result<()> {
+    let mut signals = Signals::new([SIGHUP])?;
+    let reload = move || match source.load() {
+        Ok(config) => {
+            logging::set_level(&config);
+            let mut keys = config.differences(&started);
+            keys.retain(|key| *key != "logging.level");
+            tracing::info!("logging.level was read again");
+            if !keys.is_empty() {
+                tracing::warn!(?keys, "these settings have changed, and take a restart");
+            }
+        }
+        Err(error) => tracing::error!(%error, "the configuration is refused; nothing has changed"),
+    };
+    let thread = thread::Builder::new().name("reload".into());
+    thread
+        .spawn(move || signals.forever().for_each(|_| reload()))
+        .map(drop)
 }
 
 /// Yields the shutdown's deadline at the first signal. From then on, that deadline or a second

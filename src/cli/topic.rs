@@ -9,7 +9,7 @@ use serde_json::json;
 use super::Outcome;
 use super::cluster::ids;
 use super::connect::{ClientArgs, parse_pair};
-use super::output::{Output, json_line, note, printing};
+use super::output::{Output, json_line, note, printing, table};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -170,25 +170,4 @@ fn describe(out: &mut Output, topic: &Topic) -> io::Result<()> {
         ["PARTITION", "LANE", "CORE", "EARLIEST", "END", "SIZE"],
         partitions,
     )
-}
-
-/// Prints left-aligned columns, each as wide as its widest cell.
-pub fn table<const N: usize>(
-    out: &mut Output,
-    titles: [&str; N],
-    rows: impl Iterator<Item = [String; N]>,
-) -> io::Result<()> {
-    let rows: Vec<_> = std::iter::once(titles.map(String::from))
-        .chain(rows)
-        .collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
-    for row in &rows {
-        let cells = row.iter().zip(widths);
-        let line: String = cells
-            .map(|(cell, width)| cell.clone() + &" ".repeat(width + 2 - cell.chars().count()))
-            .collect();
-        writeln!(out, "{}", line.trim_end())?;
-    }
-    Ok(())
 }

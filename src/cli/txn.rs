@@ -6,9 +6,7 @@ use millrace_client::TransactionDescription;
 
 use super::Outcome;
 use super::connect::ClientArgs;
-use super::group::printable;
-use super::output::{Output, json_line, note, printing};
-use super::topic::table;
+use super::output::{Output, json_line, note, printable, printing, table};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

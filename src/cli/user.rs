@@ -11,9 +11,8 @@ use serde_json::json;
 
 use super::Outcome;
 use super::connect::ClientArgs;
-use super::output::{Output, json_line, printing};
+use super::output::{Output, json_line, printing, table};
 use super::security::{read_token, read_token_file};
-use super::topic::table;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -132,15 +131,26 @@ pub fn run(args: Args) -> Outcome {
             (name, "removed", None)
         }
     };
-    printing(|out| {
-        match (json, generated) {
-            (true, Some(token)) => json_line(out, &json!({ "user": name, "token": token }))?,
-            (true, None) => json_line(out, &json!({ "user": name }))?,
-            (false, Some(token)) => writeln!(out, "{token}")?,
-            (false, None) => writeln!(out, "{done} {name}")?,
-        }
-        Ok(())
+    printing(|out| match (json, generated) {
+        (_, Some(token)) => show_token(out, &name, &token, json).map_err(|error| {
+            format!(
+                "{name} was {done}, but the token could not be shown: {error}; make another with \
+                 `millrace user passwd --generate`"
+            )
+            .into()
+        }),
+        (true, None) => Ok(json_line(out, &json!({ "user": name }))?),
+        (false, None) => Ok(writeln!(out, "{done} {name}")?),
     })
+}
+
+/// This is the token's only copy, so here a closed pipe is a failure.
+fn show_token(out: &mut Output, name: &str, token: &str, json: bool) -> io::Result<()> {
+    match json {
+        true => json_line(out, &json!({ "user": name, "token": token }))?,
+        false => writeln!(out, "{token}")?,
+    }
+    out.flush()
 }
 
 fn list(out: &mut Output, users: &[User], json: bool) -> io::Result<()> {

@@ -28,6 +28,7 @@ pub(super) struct Section {
     pub tls_ca: Option<PathBuf>,
     pub replication_factor: u8,
     pub catch_up_bytes: u64,
+    pub protocol_max: u16,
 }
 
 impl Default for Section {
@@ -44,6 +45,7 @@ impl Default for Section {
             tls_ca: None,
             replication_factor: 3,
             catch_up_bytes: 1 << 30,
+            protocol_max: millrace_shards::PROTOCOL_MAX,
         }
     }
 }
@@ -72,12 +74,16 @@ impl Config {
     /// `None` on a single node.
     pub(crate) fn cluster_listen(&self) -> Result<Option<&HostPort>, ConfigError> {
         match &self.cluster.listen {
-            None if self.lines.contains_key("cluster") => Err(self.refuse(
+            None if self.has_cluster_section => Err(self.refuse(
                 "cluster.listen",
                 "is required: the \"HOST:PORT\" on which to take connections from other nodes",
             )),
             listen => Ok(listen.as_ref()),
         }
+    }
+
+    pub(crate) fn replication_factor(&self) -> u8 {
+        self.cluster.replication_factor
     }
 
     /// Checks the section, given what `cluster.listen` resolves to.
@@ -142,6 +148,7 @@ impl Config {
                 join: section.join.iter().map(HostPort::to_string).collect(),
                 replication_factor: section.replication_factor,
                 catch_up_bytes: section.catch_up_bytes,
+                protocol_max: section.protocol_max,
             },
         })
     }

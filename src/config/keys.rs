@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use millrace_shards::{PROTOCOL_MAX, PROTOCOL_MIN};
 use toml::de::DeValue;
 use tracing::level_filters::LevelFilter;
 
@@ -85,6 +86,7 @@ pub(super) const KEYS: &[Key] = keys! { |v|
     "cluster.tls_ca" => cluster.tls_ca = Some(values::path(v)?);
     "cluster.replication_factor" => cluster.replication_factor = values::integer(v, 1..=5)?;
     "cluster.catch_up_size" => cluster.catch_up_bytes = values::size(v, MIB..=1 << 50)?;
+    "cluster.max_protocol" => cluster.protocol_max = values::integer(v, PROTOCOL_MIN..=PROTOCOL_MAX)?;
     "security.tls_cert" => security.tls_cert = Some(values::path(v)?);
     "security.tls_key" => security.tls_key = Some(values::path(v)?);
     "security.tls_client_ca" => security.tls_client_ca = Some(values::path(v)?);
@@ -93,12 +95,13 @@ pub(super) const KEYS: &[Key] = keys! { |v|
     "security.users" => security.users = security::users(v)?;
     "logging.level" => log_level = values::choice(v, LEVELS)?;
     "logging.format" => log_format = values::choice(v, FORMATS)?;
+    "observability.write_stages" => options.times_writes = values::boolean(v)?;
     "observability.slow_write" => options.slow_write = values::unless("off", v, period)?;
     "observability.health_listen" => health_listen = values::unless("off", v, values::address)?;
     "observability.metrics_listen" => metrics_listen = values::unless("off", v, values::address)?;
 };
 
-const LEVELS: &[(&str, LevelFilter)] = &[
+pub(crate) const LEVELS: &[(&str, LevelFilter)] = &[
     ("off", LevelFilter::OFF),
     ("error", LevelFilter::ERROR),
     ("warn", LevelFilter::WARN),
@@ -149,6 +152,6 @@ pub(super) fn explain_unknown(name: &str, is_table: bool) -> String {
     format!("unknown key; the nearest is {nearest}")
 }
 
-fn split(name: &str) -> (&str, &str) {
+pub(super) fn split(name: &str) -> (&str, &str) {
     name.split_once('.').unwrap_or(("", name))
 }

@@ -1,13 +1,16 @@
 //! The broker's configuration, read from TOML.
 //!
 //! - Nothing is ignored: an unknown key is an error with its line.
-//! - Reading consults only the text. Checks against the host are in `plan`.
+//! - Reading consults only the text and the environment. Checks against the host are in `plan`.
 
 mod cluster;
+mod environment;
 mod keys;
+mod print;
 mod security;
 #[cfg(test)]
 mod tests;
+mod text;
 mod values;
 
 use std::collections::BTreeMap;
@@ -19,17 +22,22 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use millrace_shards::Options;
-use toml::de::{DeTable, DeValue};
+use serde::Deserialize;
+use toml::Spanned;
+use toml::de::{DeTable, DeValue, ValueDeserializer};
 use tracing::level_filters::LevelFilter;
 
 pub(crate) use cluster::Cluster;
+use keys::Key;
+pub(crate) use keys::LEVELS;
+use text::{decode, java_properties_line, line_at, without_secret};
 pub(crate) use values::{Advertised, HostPort};
 
 const FILE_BYTES_MAX: u64 = 1 << 20;
 
 /// Everything a broker is told at its start. `docs/configuration.md` lists the keys.
 ///
-/// Get one from [`Config::default`], [`Config::from_file`], or by parsing TOML text.
+/// Get one from [`Config::default`], [`Config::from_file`], [`Config::load`], or by parsing TOML text.
 #[derive(Clone, Debug)]
 pub struct Config {
     pub(crate) listen: Option<HostPort>,
@@ -53,8 +61,17 @@ pub struct Config {
     pub(crate) data_dir: PathBuf,
     shutdown_deadline: Duration,
     file: Option<PathBuf>,
-    /// The line of each key that was set, and of the `cluster` section.
-    lines: BTreeMap<&'static str, usize>,
+    given: BTreeMap<&'static str, Given>,
+    has_cluster_section: bool,
+}
+
+/// A key that was set.
+#[derive(Clone, Debug)]
+struct Given {
+    /// As TOML.
+    value: String,
+    /// `None` if it came from the environment.
+    line: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,7 +101,8 @@ impl Default for Config {
             data_dir: "millrace-data/log".into(),
             shutdown_deadline: Duration::from_secs(30),
             file: None,
-            lines: BTreeMap::new(),
+            given: BTreeMap::new(),
+            has_cluster_section: false,
         }
     }
 }
@@ -92,8 +110,19 @@ impl Default for Config {
 impl Config {
     /// Reads a TOML file. Relative paths in it are relative to the working directory.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
+        Self::read_from(path.as_ref())?.checked()
+    }
+
+    /// As the `millrace` command does: the defaults, then the file if there is one, then the
+    /// environment's variables such as `MILLRACE_BROKER_LISTEN`.
+    pub fn load(path: Option<&Path>) -> Result<Self, ConfigError> {
+        let config = path.map(Self::read_from).transpose()?.unwrap_or_default();
+        config.overridden_by(std::env::vars_os())?.checked()
+    }
+
+    fn read_from(path: &Path) -> Result<Self, ConfigError> {
         let config = Self {
-            file: Some(path.as_ref().into()),
+            file: Some(path.into()),
             ..Self::default()
         };
         let mut bytes = Vec::new();
@@ -124,9 +153,39 @@ impl Config {
         self.shutdown_deadline
     }
 
-    /// An error about `key`, with its line if it was set.
+    /// The keys whose settings differ between the two, `logging.level` too.
+    pub fn differences(&self, other: &Self) -> Vec<&'static str> {
+        let names = keys::KEYS.iter().map(|key| key.name);
+        names
+            .filter(|name| self.value(name) != other.value(name))
+            .collect()
+    }
+
+    /// An error about `key`, with its line or its variable if it was set.
     pub(crate) fn refuse(&self, key: &str, problem: impl Into<String>) -> ConfigError {
-        self.refuse_at(self.lines.get(key).copied(), key, problem)
+        match self.given.get(key).map(|given| given.line) {
+            Some(None) => ConfigError {
+                variable: Some(environment::variable(key)),
+                ..self.refuse_at(None, key, problem)
+            },
+            line => self.refuse_at(line.flatten(), key, problem),
+        }
+    }
+
+    fn set(
+        &mut self,
+        key: &Key,
+        value: &Spanned<DeValue>,
+        line: Option<usize>,
+    ) -> Result<(), ConfigError> {
+        let typed = toml::Value::deserialize(ValueDeserializer::from(value.clone()));
+        let given = Given {
+            value: typed.map(|value| value.to_string()).unwrap_or_default(),
+            line,
+        };
+        self.given.insert(key.name, given);
+        self.has_cluster_section |= key.name.starts_with("cluster.");
+        (key.set)(self, value.get_ref()).map_err(|problem| self.refuse(key.name, problem))
     }
 
     /// Errors leave the path out, since a secret pasted in its place would reach the log.
@@ -155,12 +214,13 @@ impl Config {
         ConfigError {
             file: self.file.clone(),
             line,
+            variable: None,
             key: None,
             problem: problem.into(),
         }
     }
 
-    pub(crate) fn read(mut self, text: &str) -> Result<Self, ConfigError> {
+    fn read(mut self, text: &str) -> Result<Self, ConfigError> {
         let text = text.trim_start_matches('\u{feff}');
         if let Some(line) = java_properties_line(text) {
             return Err(self.error_at(
@@ -195,26 +255,32 @@ impl Config {
             let (line, section) = (line_of(section.span()), section.get_ref());
             match value.get_ref() {
                 DeValue::Table(table) if keys::is_section(section) => {
-                    if section == "cluster" {
-                        self.lines.insert("cluster", line);
-                    }
+                    self.has_cluster_section |= section == "cluster";
                     settings.extend(table.iter().map(|(name, value)| {
                         let key = format!("{section}.{}", name.get_ref());
-                        (line_of(name.span()), key, value.get_ref())
+                        (line_of(name.span()), key, value)
                     }));
                 }
-                other => settings.push((line, section.to_string(), other)),
+                _ => settings.push((line, section.to_string(), value)),
             }
         }
         settings.sort_by_key(|(line, ..)| *line);
         for (line, name, value) in settings {
             let Some(key) = keys::find(&name) else {
-                let problem = keys::explain_unknown(&name, value.is_table());
+                let problem = keys::explain_unknown(&name, value.get_ref().is_table());
                 return Err(self.refuse_at(Some(line), &name, problem));
             };
-            self.lines.insert(key.name, line);
-            (key.set)(&mut self, value).map_err(|problem| self.refuse(key.name, problem))?;
+            self.set(key, value, Some(line))?;
         }
+        Ok(self)
+    }
+
+    /// Reads TOML text over these settings.
+    pub(crate) fn amended(self, text: &str) -> Result<Self, ConfigError> {
+        self.read(text)?.checked()
+    }
+
+    fn checked(self) -> Result<Self, ConfigError> {
         if self.listen.is_none() && self.advertise.is_some() {
             let problem = "has no use while broker.listen is \"off\"";
             return Err(self.refuse("broker.advertise", problem));
@@ -231,7 +297,7 @@ impl FromStr for Config {
     type Err = ConfigError;
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
-        Self::default().read(text)
+        Self::default().amended(text)
     }
 }
 
@@ -243,6 +309,8 @@ pub struct ConfigError {
     pub file: Option<PathBuf>,
     /// The line, from 1. Absent when a default or the whole file is at fault.
     pub line: Option<usize>,
+    /// The environment variable at fault, if one is.
+    pub variable: Option<String>,
     /// The key at fault, with its section: `broker.listen`.
     pub key: Option<String>,
     /// What is wrong, and what would be right.
@@ -251,9 +319,10 @@ pub struct ConfigError {
 
 impl fmt::Display for ConfigError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.file {
-            Some(file) => write!(f, "{}", file.display())?,
-            None => f.write_str("configuration")?,
+        match (&self.variable, &self.file) {
+            (Some(variable), _) => write!(f, "environment variable {variable}")?,
+            (None, Some(file)) => write!(f, "{}", file.display())?,
+            (None, None) => f.write_str("configuration")?,
         }
         if let Some(line) = self.line {
             write!(f, ", line {line}")?;
@@ -266,57 +335,3 @@ impl fmt::Display for ConfigError {
 }
 
 impl std::error::Error for ConfigError {}
-
-/// Decodes UTF-8, or the marked UTF-16 that PowerShell writes. Fails with the line, if known.
-fn decode(bytes: &[u8]) -> Result<String, Option<usize>> {
-    let (unit, rest): (fn([u8; 2]) -> u16, _) = match bytes {
-        [0xff, 0xfe, rest @ ..] => (u16::from_le_bytes, rest),
-        [0xfe, 0xff, rest @ ..] => (u16::from_be_bytes, rest),
-        _ => {
-            return str::from_utf8(bytes)
-                .map(String::from)
-                .map_err(|error| Some(line_at(bytes, error.valid_up_to())));
-        }
-    };
-    let (pairs, []) = rest.as_chunks() else {
-        return Err(None);
-    };
-    char::decode_utf16(pairs.iter().copied().map(unit))
-        .collect::<Result<_, _>>()
-        .map_err(|_| None)
-}
-
-/// The line up to the first word after which somebody may have pasted a secret.
-fn without_secret(line: &str) -> &str {
-    let lower = line.to_ascii_lowercase();
-    let ends = ["token", "passw", "secret"].map(|word| lower.find(word).map(|at| at + word.len()));
-    &line[..ends.into_iter().flatten().min().unwrap_or(line.len())]
-}
-
-fn line_at(text: &[u8], position: usize) -> usize {
-    1 + text.iter().take(position).filter(|&&b| b == b'\n').count()
-}
-
-/// The first setting's line, if the text is all `name=value` lines, with no section, no quoted
-/// value and none of our keys: the configuration of a broker written in Java.
-fn java_properties_line(text: &str) -> Option<usize> {
-    let mut first = None;
-    let mut has_java_name = false;
-    for (index, line) in text.lines().map(str::trim).enumerate() {
-        let Some((name, value)) = line.split_once('=') else {
-            if line.starts_with('[') {
-                return None;
-            }
-            continue;
-        };
-        if line.starts_with(['#', '!']) {
-            continue;
-        }
-        if value.trim().starts_with(['"', '\'', '[', '{']) || keys::find(name.trim()).is_some() {
-            return None;
-        }
-        has_java_name |= name.contains(|c: char| c == '.' || c.is_ascii_uppercase());
-        first.get_or_insert(index + 1);
-    }
-    first.filter(|_| has_java_name)
-}

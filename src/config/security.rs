@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use millrace_shards::{Certificates, TlsSettings, fingerprint, hash_token};
 use millrace_state::access::{
-    Permissions, Quotas, TOKEN_BYTES_MAX, USERS_MAX, User, Users, check_user_name,
+    Permissions, Quotas, USERS_MAX, User, Users, check_user_name, token_in,
 };
 use millrace_state::settings;
 use toml::de::DeValue;
@@ -68,13 +68,9 @@ impl Config {
             let bytes = self.read_file(USERS_KEY, &entry.token_file);
             let bytes = bytes.map_err(|error| refuse(format!("token_file: {}", error.problem)))?;
             let bytes = bytes.unwrap_or_default();
-            let token = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes);
-            let token = token.trim_ascii();
-            let is_allowed = |byte: &u8| !b"\0\r\n".contains(byte);
-            if !(1..=TOKEN_BYTES_MAX).contains(&token.len()) || !token.iter().all(is_allowed) {
-                let form = format!("one line of UTF-8 text, of 1 to {TOKEN_BYTES_MAX} bytes");
-                return Err(refuse(format!("token_file must hold {form}")));
-            }
+            let token =
+                token_in(&bytes).map_err(|problem| refuse(format!("token_file {problem}")))?;
+            let token = token.as_bytes();
             Ok(Arc::new(User {
                 name: entry.name.clone(),
                 permissions: entry.permissions,

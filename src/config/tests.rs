@@ -34,25 +34,70 @@ fn the_manual_lists_every_key_and_its_examples_parse() {
 }
 
 #[test]
-fn the_defaults_in_the_manual_are_the_real_ones() {
-    let mut checked = 0;
+fn the_defaults_in_the_manual_and_in_print_are_the_real_ones() {
+    let mut printed: Config = print::DEFAULTS.parse().unwrap();
+    let mut documented = BTreeMap::new();
     for row in MANUAL.lines().filter(|line| line.starts_with("| `")) {
         let cells: Vec<_> = row.split('|').map(str::trim).collect();
         let (key, default) = (cells[1].trim_matches('`'), cells[2]);
-        if keys::find(key).is_some() && default.starts_with('`') {
-            let mut config: Config = format!("{key} = {}", default.trim_matches('`'))
-                .parse()
-                .unwrap();
-            config.lines.clear();
-            assert_eq!(
-                format!("{config:?}"),
-                format!("{:?}", Config::default()),
-                "{key}"
-            );
-            checked += 1;
+        assert!(!key.contains('.') || keys::find(key).is_some(), "{key}");
+        if key.contains('.') && default.starts_with('`') {
+            documented.insert(key, default.trim_matches('`').to_owned());
         }
     }
-    assert!(checked > 20);
+    let given = std::mem::take(&mut printed.given).into_iter();
+    assert_eq!(documented, given.map(|(key, it)| (key, it.value)).collect());
+    printed.has_cluster_section = false;
+    assert_eq!(format!("{printed:?}"), format!("{:?}", Config::default()));
+}
+
+#[test]
+fn the_environment_overrides_the_file_and_is_named_when_it_is_wrong() {
+    let load = |variables: &[(&str, &str)]| {
+        let config: Config = "store.lanes = 3\nstore.retention = '1d'".parse().unwrap();
+        config.overridden_by(
+            variables
+                .iter()
+                .map(|(name, value)| (name.into(), value.into())),
+        )
+    };
+    let config = load(&[
+        ("MILLRACE_STORE_LANES", "5"),
+        ("MILLRACE_STORE_DATA_DIR", "2024"),
+        ("MILLRACE_RUNTIME_CORES", "1"),
+        ("MILLRACE_CLUSTER_JOIN", r#"["a:1", "b:2"]"#),
+        ("MILLRACE_CLUSTER_SERVICE_HOST", "10.0.0.1"),
+        ("MILLRACE_TOKEN", "for a client"),
+    ])
+    .unwrap();
+    assert_eq!(
+        (config.options.lanes_min, config.data_dir()),
+        (5, Path::new("2024"))
+    );
+    assert_eq!(
+        (&config.cores, config.cluster.join.len()),
+        (&Some(vec![1]), 2)
+    );
+    assert!(config.has_cluster_section && config.options.retention_default.is_some());
+    for (variable, value, problem) in [
+        (
+            "MILLRACE_STORE_LANE",
+            "5",
+            "unknown key; the nearest is store.lanes",
+        ),
+        (
+            "MILLRACE_BROKER_MEMORY",
+            "lots",
+            "broker.memory: expected a size",
+        ),
+        ("MILLRACE_BROKER_LISTEN", "", "broker.listen: expected"),
+    ] {
+        let error = load(&[(variable, value)]).unwrap_err().to_string();
+        assert!(
+            error.starts_with(&format!("environment variable {variable}: {problem}")),
+            "{error}"
+        );
+    }
 }
 
 #[test]

@@ -2,7 +2,8 @@
 //!
 //! - One ordinary thread polls every socket and never waits on any one, so a slow client delays
 //!   nobody. A second asks the shards, so a stuck shard does not delay `/live`.
-//! - A connection carries one request. When all places are taken, the oldest connection goes.
+//! - A connection carries one request. When all places are taken, the oldest one that is not
+//!   waiting for the shards goes, or else the oldest of all.
 //! - An answer is gathered after its request arrived; requests that wait together share one.
 
 mod connection;

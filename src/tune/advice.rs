@@ -10,7 +10,7 @@ use super::topology::Topology;
 
 /// An idle state that takes longer to leave shows in the latency of a fast disk.
 const WAKE_US_MAX: u64 = 10;
-/// What a shard locks for its registered buffers.
+/// A shard locks 4 MiB for its registered buffers. The rest is a margin.
 const LOCKED_BYTES_PER_SHARD: u64 = 16 << 20;
 
 #[derive(Debug, Serialize)]
@@ -266,8 +266,21 @@ impl Review<'_> {
     }
 }
 
+/// Whether `mounts`, which is a `mountinfo`, has the device `major:minor` mounted with `discard`.
+pub fn discards(mounts: &str, device: &str) -> bool {
+    mounts.lines().any(|line| {
+        let options = line.rsplit(' ').next().unwrap_or_default();
+        line.split(' ').nth(2) == Some(device) && options.split(',').any(|it| it == "discard")
+    })
+}
+
 /// `file_system` is that of the data, if it is known.
-pub fn advise(host: &Topology, profile: Profile, file_system: Option<&str>) -> Advice {
+pub fn advise(
+    host: &Topology,
+    profile: Profile,
+    file_system: Option<&str>,
+    discards: bool,
+) -> Advice {
     let (cores, reason) = choose_cores(host, profile);
     let mut review = Review {
         host,
@@ -280,6 +293,10 @@ pub fn advise(host: &Topology, profile: Profile, file_system: Option<&str>) -> A
         Some(name @ ("tmpfs" | "ramfs")) => review.find(format!("The directory is on {name}: nothing there survives a power loss."), []),
         Some(name) => review.find(format!("The directory is on {name}. Only ext4 and XFS are known to overwrite a block in place, with one write."), []),
     }
+    if discards {
+        let problem = "The file system is mounted with discard, so writes wait while a removed file is trimmed. Mount it with nodiscard, and enable fstrim.timer.";
+        review.find(problem.into(), []);
+    }
     review.review_disks();
     review.review_cpus();
     review.review_devices();
@@ -288,5 +305,20 @@ pub fn advise(host: &Topology, profile: Profile, file_system: Option<&str>) -> A
         cores,
         reason,
         findings,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_mount_of_that_device_with_that_option_discards() {
+        let mounts = "29 1 254:0 / / rw - ext4 /dev/vda rw,discard\n\
+                      30 1 259:1 / /data rw - xfs /dev/nvme0n1p1 rw,nodiscard";
+        assert_eq!(
+            ["254:0", "259:1", "8:0"].map(|it| discards(mounts, it)),
+            [true, false, false]
+        );
     }
 }

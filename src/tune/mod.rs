@@ -44,7 +44,6 @@ impl Profile {
 }
 
 #[derive(Debug, clap::Args)]
-#[command(after_help = "Example:\n  millrace tune --dir /mnt/nvme --card eth0 --out /tmp")]
 pub struct Args {
     #[arg(long, value_enum, default_value = "latency")]
     profile: Profile,
@@ -104,7 +103,7 @@ pub fn run(args: Args) -> Outcome {
 
 fn survey(args: &Args) -> Result<Report, String> {
     let unusable = |error| format!("cannot use --dir {:?}: {error}", args.dir);
-    let (mut disk, mut file_system) = (args.disk.clone(), None);
+    let (mut disk, mut file_system, mut discards) = (args.disk.clone(), None, false);
     if args.root.is_none() {
         file_system = Some(
             Machine::describe(&args.dir, 0)
@@ -114,18 +113,21 @@ fn survey(args: &Args) -> Result<Report, String> {
         let device = rustix::fs::stat(&args.dir)
             .map_err(|it| unusable(it.into()))?
             .st_dev;
-        disk.get_or_insert(format!(
+        let device = format!(
             "{}:{}",
             rustix::fs::major(device),
             rustix::fs::minor(device)
-        ));
+        );
+        let mounts = std::fs::read_to_string("/proc/self/mountinfo").unwrap_or_default();
+        discards = advice::discards(&mounts, &device);
+        disk.get_or_insert(device);
     }
     let root = args.root.as_deref().unwrap_or(Path::new("/"));
     let host = Topology::read(root, disk.as_deref(), args.card.as_deref())?;
     if let Some(disk) = args.disk.as_ref().filter(|_| host.disks.is_empty()) {
         return Err(format!("there is no disk {disk:?}"));
     }
-    let advice = advise(&host, args.profile, file_system.as_deref());
+    let advice = advise(&host, args.profile, file_system.as_deref(), discards);
     let measure = || {
         let broker_core = advice.cores[0];
         let other = host.allowed.iter().find(|cpu| !advice.cores.contains(cpu));

@@ -109,9 +109,25 @@ pub enum CatalogEntry {
     DeleteQueueGroups(String),
     /// Changes the users.
     User(UserEntry),
+    /// A backup of the store as it was at this time has been sent whole.
+    Backup { taken_ms: i64 },
 }
 
 impl CatalogEntry {
+    /// What every node must speak before this is written: see [`Cluster::protocol`].
+    pub fn protocol(&self) -> u16 {
+        match self {
+            Self::Cluster(_)
+            | Self::Define(_)
+            | Self::Delete { .. }
+            | Self::Confirm
+            | Self::QueueGroup(_)
+            | Self::DeleteQueueGroups(_)
+            | Self::User(_) => 1,
+            Self::Backup { .. } => 2,
+        }
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         codec::append(self, Vec::new())
     }
@@ -158,6 +174,7 @@ enum Row {
     QueueGroupIdMax(QueueGroupId),
     QueueGroup(Arc<QueueGroup>),
     User(UserEntry),
+    LastBackup(i64),
 }
 
 /// Every topic of the store. The partition limit bounds it.
@@ -173,9 +190,11 @@ pub struct Catalog {
     by_id: OrdMap<TopicId, Arc<Topic>>,
     queue_groups: QueueGroups,
     users: Users,
+    last_backup_ms: Option<i64>,
 }
 
 impl Catalog {
+    /// While [`Self::may_lag`] is set, an absent topic is [`Error::NotReady`], for a retry.
     pub fn topic(&self, name: &str) -> Result<&Arc<Topic>, Error> {
         self.by_name.get(name).ok_or_else(|| match self.may_lag {
             true => Error::NotReady,
@@ -197,6 +216,11 @@ impl Catalog {
         &self.users
     }
 
+    /// The moment that the newest whole backup shows.
+    pub fn last_backup_ms(&self) -> Option<i64> {
+        self.last_backup_ms
+    }
+
     /// Rises whenever a right may have been taken away.
     pub fn access_version(&self) -> u64 {
         self.counters.access_version
@@ -216,6 +240,7 @@ impl Catalog {
         self.by_name.values()
     }
 
+    /// Without those that a forced recovery gave up.
     pub fn lanes(&self) -> impl Iterator<Item = LaneId> + '_ {
         self.cluster.lane_ids()
     }
@@ -230,8 +255,8 @@ impl Catalog {
         self.counters.order_sequence - u64::from(is_pending)
     }
 
-    /// The lane that coordinates the group with this name. A node that has no catalog yet may lead
-    /// lanes, and must not take any of them for that one.
+    /// The lane that coordinates the group or transactional id with this name. A node that has no
+    /// catalog yet may lead lanes, and must not take one for it, so it gets [`LaneId::UNKNOWN`].
     pub fn coordinator(&self, name: &str) -> LaneId {
         let hash = siphasher::sip::SipHasher13::new().hash(name.as_bytes());
         let slot = (hash % SLOTS as u64) as usize;
@@ -296,6 +321,7 @@ impl Catalog {
                     self.counters.access_version += u64::from(policy != AuthPolicy::Open);
                 }
             }
+            CatalogEntry::Backup { taken_ms } => self.last_backup_ms = Some(taken_ms),
             CatalogEntry::User(entry) => {
                 self.users.apply(entry);
                 self.counters.access_version += 1;
@@ -353,6 +379,7 @@ impl Catalog {
                 .chain(self.intent.map(Row::Intent))
                 .chain([Row::QueueGroupIdMax(self.queue_groups.id_max)])
                 .chain(self.users.into_entries().map(Row::User))
+                .chain(self.last_backup_ms.map(Row::LastBackup))
                 .chain(groups.map(|(_, group)| Row::QueueGroup(group)))
                 .chain(topics.map(|(_, topic)| Row::Topic(topic.definition.clone()))),
         )
@@ -367,6 +394,7 @@ impl Catalog {
                 Row::QueueGroupIdMax(id) => self.queue_groups.id_max = id,
                 Row::QueueGroup(group) => self.queue_groups.put(group),
                 Row::User(entry) => self.users.apply(entry),
+                Row::LastBackup(taken_ms) => self.last_backup_ms = Some(taken_ms),
                 Row::Intent(intent) => self.intent = Some(intent),
                 Row::Topic(definition) => drop(self.insert(definition)?),
             }

@@ -14,7 +14,7 @@ use crate::{Error, LaneId, NodeId, ReplicaId};
 pub const NODES_MAX: usize = 9;
 /// Cores beyond this many in a cluster share lanes.
 pub const LANES_MAX: usize = 1024;
-/// Groups hash to this many slots, and a slot's lane coordinates them.
+/// Groups and transactional ids hash to this many slots, and a slot's lane coordinates them.
 pub const SLOTS: usize = 64;
 const REMOVED_MAX: usize = 64;
 
@@ -138,6 +138,41 @@ impl Cluster {
         usize::from(self.replication_factor).min(staying).max(1)
     }
 
+    /// The newest protocol that every member speaks, which decides the kinds of entry that may be
+    /// written. It never falls, since no node that speaks less is registered.
+    pub fn protocol(&self) -> u16 {
+        let spoken = self.nodes.values().map(|member| member.info.protocol);
+        // Until there are lanes, founders are still registering.
+        spoken.min().filter(|_| !self.lanes.is_empty()).unwrap_or(1)
+    }
+
+    /// Refuses what needs a protocol that some member does not speak yet.
+    pub fn check_protocol(&self, needed: u16) -> Result<(), Error> {
+        let mut members = self.nodes.values().map(|member| &member.info);
+        match members.find(|info| info.protocol < needed) {
+            Some(NodeInfo { id, protocol, .. }) => Err(rejected(format!(
+                "this needs protocol {needed} on every node, and node {id} speaks {protocol}; \
+                 upgrade it, and unset its cluster.max_protocol"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// A new cluster with the same lanes, all on `node`, which has yet to register.
+    pub fn restored(&self, id: u128, node: NodeId) -> Self {
+        let plan = |old: &LanePlan| LanePlan {
+            founders: Vec::new(),
+            nodes: Vec::from_iter(old.nodes.first().map(|_| node)),
+            epoch: old.epoch.saturating_add(1),
+        };
+        Self {
+            id,
+            lanes: self.lanes.iter().map(plan).collect(),
+            slots: self.slots.clone(),
+            ..Self::default()
+        }
+    }
+
     /// The plan of a lane that exists and was not given up.
     pub fn plan(&self, lane: LaneId) -> Option<&LanePlan> {
         let plan = self.lanes.get(lane.0 as usize);
@@ -171,6 +206,9 @@ impl Cluster {
 
     /// Records what a node says about itself. A new one gets its share of the lanes.
     pub fn register(&mut self, info: &NodeInfo) {
+        if info.protocol < self.protocol() {
+            return;
+        }
         if let Some(member) = self.nodes.get_mut(&info.id) {
             member.info = info.clone();
         } else if !self.removed.contains(&info.id) && self.nodes.len() < NODES_MAX {

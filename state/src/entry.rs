@@ -67,6 +67,28 @@ pub enum Change<'a> {
     ForgetProducers { count: u32 },
 }
 
+impl Change<'_> {
+    /// What every node must speak before this is written: see [`crate::cluster::Cluster::protocol`].
+    pub fn protocol(&self) -> u16 {
+        match self {
+            Self::Records(_)
+            | Self::Order(_)
+            | Self::Trim(_)
+            | Self::ExpireProducers { .. }
+            | Self::Offsets { .. }
+            | Self::DeleteGroup { .. }
+            | Self::KafkaGroup { .. }
+            | Self::Group { .. }
+            | Self::Queue(_)
+            | Self::Coordinator { .. }
+            | Self::Participant { .. }
+            | Self::Held(_)
+            | Self::Snapshot(_)
+            | Self::ForgetProducers { .. } => 1,
+        }
+    }
+}
+
 /// The place and origin of a record batch.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Records<'a> {

@@ -124,6 +124,14 @@ impl Error {
         Self::NotLeader { lane, outcome }
     }
 
+    /// A refusal at the limit that `limit` describes to the user.
+    pub(crate) fn limit_exceeded(limit: &'static str, maximum: usize) -> Self {
+        Self::LimitExceeded {
+            limit: limit.into(),
+            maximum: maximum as u64,
+        }
+    }
+
     /// A failure of storage in the middle of a write.
     pub fn failed(reason: impl ToString) -> Self {
         Self::StorageFailed {

@@ -1,4 +1,4 @@
-//! Identifiers. None is ever reused within a store.
+//! Identifiers. None but a node's is ever reused within a store.
 
 use std::fmt;
 
@@ -62,6 +62,7 @@ impl LaneId {
 }
 
 impl ReplicaId {
+    /// The node is the high half, and the incarnation the low one.
     pub fn new(node: NodeId, incarnation: u32) -> Self {
         Self(u64::from(node.0) << 32 | u64::from(incarnation))
     }

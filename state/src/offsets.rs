@@ -158,10 +158,10 @@ impl Offsets {
             growth += commit.bytes(group).saturating_sub(replaced);
         }
         if growth > TABLE_BYTES_MAX.saturating_sub(self.bytes) {
-            return Err(Error::LimitExceeded {
-                limit: "the bytes of a lane's committed offsets".into(),
-                maximum: TABLE_BYTES_MAX as u64,
-            });
+            return Err(Error::limit_exceeded(
+                "the bytes of a lane's committed offsets",
+                TABLE_BYTES_MAX,
+            ));
         }
         Ok(())
     }

@@ -82,6 +82,7 @@ pub(crate) enum Row {
     Snapshots(PartitionId, u64),
 }
 
+/// A lane's events that await their transaction's end, and its count of each partition's snapshots.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Streams {
     reserved: OrdMap<(i64, PartitionId, u64), Event>,
@@ -95,6 +96,7 @@ pub struct Streams {
 }
 
 impl Streams {
+    /// Set while an open transaction has appended to the stream, which shuts other writers out.
     pub fn reservation(&self, partition: PartitionId, stream: KeyHash) -> Option<Reservation> {
         self.reservations.get(&(partition, stream)).copied()
     }
@@ -112,13 +114,14 @@ impl Streams {
     pub fn check_room(&self) -> Result<(), Error> {
         match self.reserved.len() < RESERVED_EVENTS_MAX {
             true => Ok(()),
-            false => Err(Error::LimitExceeded {
-                limit: "events in a lane's open transactions".into(),
-                maximum: RESERVED_EVENTS_MAX as u64,
-            }),
+            false => Err(Error::limit_exceeded(
+                "events in a lane's open transactions",
+                RESERVED_EVENTS_MAX,
+            )),
         }
     }
 
+    /// The [`Snapshot::number`] that the partition's next snapshot takes.
     pub fn next_snapshot(&self, partition: PartitionId) -> u64 {
         self.snapshots.get(&partition).copied().unwrap_or(0)
     }

@@ -143,12 +143,7 @@ impl Catalog {
                 setting: "partitions".into(),
             });
         }
-        if added > partitions_max.saturating_sub(self.counters.loads.iter().sum()) {
-            return Err(Error::LimitExceeded {
-                limit: "broker.max_partitions".into(),
-                maximum: partitions_max.into(),
-            });
-        }
+        self.check_room(added, partitions_max)?;
         let lanes = self.least_loaded_lanes().take(added as usize);
         definition.partitions.extend(self.place_on(lanes));
 
@@ -189,6 +184,15 @@ impl Catalog {
             partitions: self.place_on(lanes).collect(),
             ..topic.definition.clone()
         })
+    }
+
+    /// Refuses if `added` more partitions would take the store past `partitions_max`.
+    pub(crate) fn check_room(&self, added: u32, partitions_max: u32) -> Result<(), Error> {
+        if added > partitions_max.saturating_sub(self.counters.loads.iter().sum()) {
+            let maximum = partitions_max as usize;
+            return Err(Error::limit_exceeded("broker.max_partitions", maximum));
+        }
+        Ok(())
     }
 
     /// Refuses a new demand for more copies than the cluster keeps.

@@ -1,5 +1,7 @@
 //! `millrace cluster`.
 
+use std::path::Path;
+
 use serde_json::{Value, json};
 
 use crate::cluster_forming::{assert_rounds, write_rounds};
@@ -124,20 +126,34 @@ fn a_forced_recovery_goes_on_from_one_node_and_admits_the_others_only_emptied() 
     write_rounds(&cluster, PARTITIONS, 2..3);
     (1..=2).for_each(|id| cluster.kill(id));
 
-    let contents = |setup: &Setup| {
-        let files = files_under(&setup.metadata_dir()).into_iter();
+    // As if the kill had come between the two copies of a manifest.
+    let files = files_under(&cluster.setup(1).metadata_dir());
+    let has_ending = |file: &Path, ending: &str| file.extension().is_some_and(|it| it == ending);
+    let manifest = files.iter().rfind(|it| has_ending(it, "manifest")).unwrap();
+    std::fs::write(manifest, [0; 4096]).unwrap();
+
+    let contents = |endings: &[&str]| {
+        let roots = [cluster.setup(1).metadata_dir(), cluster.setup(1).data_dir()];
+        let files = roots.iter().flat_map(|root| files_under(root));
+        let files = files.filter(|file| endings.iter().any(|it| has_ending(file, it)));
         Vec::from_iter(files.map(|file| std::fs::read(file).unwrap()))
     };
-    let before = contents(cluster.setup(1));
-    let said = ["written off: 2,3", "acknowledged", "Nothing was changed"];
+    let (roles, logs) = (["store", "replica"], ["manifest", "segment", "checkpoint"]);
+    let before = contents(&roles);
+    let said = ["written off: 2,3", "acknowledged", "This was a preview"];
+    assert_mentions(&recover(&cluster, 1, "").success(), &said);
+    // The first preview tidies up after the kill. Nothing later may touch a log.
+    let tidied = contents(&logs);
     assert_mentions(&recover(&cluster, 1, "").success(), &said);
     for (survivors, said) in [("2,3", "include this node"), ("1,9", "not a member")] {
         let refusal = recover(&cluster, 1, &format!("--force --survivors {survivors}"));
         assert_mentions(refusal.failure(), &[said]);
     }
-    assert!(contents(cluster.setup(1)) == before);
+    assert!(contents(&roles) == before);
+    assert!(contents(&logs) == tidied);
 
     let report = json_of(recover(&cluster, 1, "--force --json"));
+    assert!(contents(&roles) != before);
     assert_eq!(report["written_off"], json!([2, 3]));
     assert_eq!(report["lost_lanes"], json!([]));
     cluster.boot(1);

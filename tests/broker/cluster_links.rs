@@ -126,7 +126,7 @@ fn nodes_with_no_common_protocol_version_are_refused_by_name_on_both_sides() {
     let later_release = TcpListener::bind(internal_address(cluster.setup(2))).unwrap();
     cluster.boot(1);
     let node = cluster.node(1);
-    let said = "a peer: no common protocol version: node 2 speaks 8..=9, and this node 1..=1";
+    let said = "a peer: no common protocol version: node 2 speaks 8..=9, and this node 1..=2";
 
     let mut stream = dial(node);
     stream.write_all(&greeting(8, 9)).unwrap();
@@ -134,7 +134,7 @@ fn nodes_with_no_common_protocol_version_are_refused_by_name_on_both_sides() {
     stream.read_to_end(&mut answer).unwrap();
     assert_eq!(
         (&answer[..12], answer.len()),
-        (&b"MLRC\0\x01\0\x01\0\0\0\x01"[..], 42)
+        (&b"MLRC\0\x01\0\x02\0\0\0\x01"[..], 42)
     );
     node.wait_for_log(&format!("from {said}"));
 

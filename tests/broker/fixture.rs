@@ -3,20 +3,27 @@
 //! Each is filled twice: once before a clean stop, which leaves the state in checkpoints, and once
 //! before a SIGKILL, which leaves it as entries. Never replace one; see `docs/testing.md`.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use millrace_client::{Config, Record, TransactionConfig, UserOptions, blocking};
+use millrace_state::catalog::CatalogEntry;
+use millrace_state::entry::Change;
+use serde::Deserialize;
+use serde::de::value::StrDeserializer;
 use serde_json::Value;
 
 use crate::kafka_groups::member::Member;
 use crate::security::{connect, token_of, with_users};
-use crate::support::{Broker, Setup, eventually, files_under, run};
+use crate::support::{
+    Broker, Cluster, Setup, assert_mentions, eventually, files_under, json_lines, project_file, run,
+};
 
 const HALVES: [&str; 2] = ["checkpointed", "logged"];
 
 fn fixtures() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures")
+    project_file("tests/fixtures")
 }
 
 fn tar(setup: &Setup, action: &str, archive: &Path, members: &[&str]) {
@@ -44,12 +51,7 @@ impl Shell<'_> {
 
     #[track_caller]
     fn json(&self, command: &str) -> Vec<Value> {
-        let output = self.run(&format!("{command} --json"));
-        Vec::from_iter(
-            output
-                .lines()
-                .map(|line| serde_json::from_str(line).unwrap()),
-        )
+        json_lines(&self.run(&format!("{command} --json")))
     }
 
     fn create(&self, topic_and_flags: &str) {
@@ -249,23 +251,141 @@ fn write() {
         };
     }
     fill_users(&setup);
-    let archive = fixtures().join(format!("store-{}.tar.gz", env!("CARGO_PKG_VERSION")));
+    pack(&setup, "store", &["metadata", "log", "secured"]);
+}
+
+/// The entries that take a cluster or a limit to bring about, and a backup.
+#[test]
+#[ignore = "writes a new fixture"]
+fn write_rare() {
+    let limited = |_, setup: Setup| {
+        setup
+            .set("broker.max_producers", 1)
+            .set("broker.producer_expiry", "2s")
+    };
+    let mut cluster = Cluster::start_with(1, limited);
+    cluster.join(2, |setup| setup);
+    cluster.wait_settled();
+    let shell = Shell(cluster.any(), "rare");
+    shell.run("cluster remove 2");
+    shell.create("@");
+    for value in ["one\n", "two\n"] {
+        shell.feed("produce @", value);
+    }
+    eventually("the expiry", || shell.0.metric("millrace_producers") == 0.0);
+    shell.run("group configure @ --topic @");
+    shell.run("group delete @");
+    let setup = cluster.setup(1).clone();
+    shell.run(&format!("backup {}", setup.dir().join("backup").display()));
+    cluster.stop(1);
+    pack(&setup, "rare", &["metadata", "log", "backup"]);
+}
+
+fn pack(setup: &Setup, kind: &str, members: &[&str]) {
+    let archive = fixtures().join(format!("{kind}-{}.tar.gz", env!("CARGO_PKG_VERSION")));
     assert!(!archive.exists(), "this version has its fixture");
-    let members = ["--numeric-owner", "--sparse", "metadata", "log", "secured"];
-    tar(&setup, "-czf", &archive, &members);
+    tar(
+        setup,
+        "-czf",
+        &archive,
+        &[&["--numeric-owner", "--sparse"], members].concat(),
+    );
+}
+
+/// Each archive of one kind.
+fn unpack(kind: &str) -> Vec<Setup> {
+    let mut archives = files_under(&fixtures());
+    archives.retain(|path| {
+        path.file_name()
+            .unwrap()
+            .to_str()
+            .unwrap()
+            .starts_with(kind)
+    });
+    assert!(!archives.is_empty());
+    Vec::from_iter(archives.iter().map(|archive| {
+        let setup = Setup::new();
+        tar(&setup, "-xzf", archive, &[]);
+        setup
+    }))
+}
+
+/// The names of an enum's variants, from serde's complaint about one that it lacks.
+fn variants<T: Deserialize<'static>>() -> Vec<String> {
+    let error = T::deserialize(StrDeserializer::<serde::de::value::Error>::new(""))
+        .err()
+        .unwrap()
+        .to_string();
+    Vec::from_iter(error.split('`').skip(3).step_by(2).map(String::from))
 }
 
 #[test]
-fn every_stored_fixture_opens_whole() {
-    let archives = files_under(&fixtures());
-    assert!(!archives.is_empty());
-    for archive in archives {
-        let setup = Setup::new();
-        tar(&setup, "-xzf", &archive, &[]);
+fn the_fixtures_hold_every_kind_of_entry() {
+    let stores = unpack("store");
+    let logs = stores
+        .iter()
+        .flat_map(|it| [secured(it), it.clone()])
+        .chain(unpack("rare"));
+    let dump = String::from_iter(logs.map(|it| it.offline(&["log", "dump"]).success()));
+    let words = BTreeSet::from_iter(dump.split(|it: char| !it.is_alphanumeric()));
+    let kinds = [
+        variants::<Change>(),
+        variants::<CatalogEntry>(),
+        vec!["Membership".into()],
+    ]
+    .concat();
+    assert!(kinds.len() > 20);
+    let missing = kinds
+        .iter()
+        .filter(|kind| *kind != "Records" && !words.contains(kind.as_str()));
+    assert_eq!(Vec::from_iter(missing), [""; 0]);
+}
+
+#[test]
+fn every_rare_store_opens_and_every_backup_is_restored() {
+    for setup in unpack("rare") {
+        let restored = (setup.clone().set("broker.metadata_dir", "m2")).set("store.data_dir", "d2");
+        restored.offline(&["restore", "backup"]).success();
+        for (setup, has_backup) in [(setup, true), (restored, false)] {
+            let broker = setup.start();
+            assert_eq!(Shell(&broker, "rare").run("consume @"), "one\ntwo\n");
+            assert_eq!(
+                broker.metric("millrace_last_backup_timestamp_seconds") > 0.0,
+                has_backup
+            );
+        }
+    }
+}
+
+#[test]
+fn a_store_of_a_newer_format_is_refused_by_name() {
+    let setup = unpack("store").remove(0);
+    let file = setup.metadata_dir().join("millrace.store");
+    let newer = std::fs::read_to_string(&file)
+        .unwrap()
+        .replace("format 1", "format 7");
+    std::fs::write(&file, &newer).unwrap();
+    assert_mentions(
+        &setup.refusal(),
+        &["metadata_dir", "store format 7", "only format 1"],
+    );
+    assert_eq!(std::fs::read_to_string(&file).unwrap(), newer);
+}
+
+#[test]
+fn every_stored_fixture_opens_whole_and_survives_a_backup() {
+    for setup in unpack("store") {
         setup.offline(&["log", "check"]).success();
         check_users(&setup);
-        let broker = setup.start();
-        for shell in HALVES.map(|half| Shell(&broker, half)) {
+        let (broker, copy) = (setup.start(), Setup::new());
+        let backup = copy.dir().join("backup");
+        Shell(&broker, "").run(&format!("backup {}", backup.display()));
+        copy.offline(&["restore", "backup"]).success();
+        let brokers = [broker, copy.start()];
+        for shell in brokers
+            .iter()
+            .flat_map(|it| HALVES.map(|half| Shell(it, half)))
+        {
             check_topics(&shell);
             check_groups(&shell);
             check_transactions(&shell);

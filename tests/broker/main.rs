@@ -2,6 +2,7 @@
 //!
 //! Every area is a module of this one test binary, so that it is linked once.
 
+mod backup;
 mod bench;
 mod cli_records;
 mod cli_topics;
@@ -14,6 +15,7 @@ mod cluster_links;
 mod cluster_partitions;
 mod cluster_repair;
 mod cluster_routes;
+mod cluster_upgrade;
 mod connections;
 mod consume;
 mod filters;
@@ -31,11 +33,13 @@ mod kafka_topics;
 mod library;
 mod lifecycle;
 mod log_tools;
+mod operator;
 mod publish;
 mod queues;
 mod recovery;
 mod rust_client;
 mod security;
+mod soak;
 mod space;
 mod stages;
 mod stock_clients;

@@ -44,6 +44,23 @@ fn every_write_of_both_protocols_counts_once_in_each_stage() {
 }
 
 #[test]
+fn a_sample_stands_for_the_writes_of_a_deep_pipeline() {
+    let broker = Setup::new().start();
+    let mut client = broker.client();
+    client.create("t", 1);
+    let batch = Batch::of("t", 0, ["m"]);
+    for _ in 0..5 {
+        (0..200).for_each(|_| _ = client.send_batch(&batch));
+        (0..200).for_each(|_| _ = client.receive());
+    }
+    // Up to 60 wait for the sample that will count them.
+    eventually("all but the last few", || {
+        let counts = of_stages(&broker, "count");
+        counts.iter().all(|it| (940.0..=1000.0).contains(it))
+    });
+}
+
+#[test]
 fn a_slow_write_is_logged_with_its_stages() {
     let broker = Setup::new()
         .set("observability.slow_write", "100ms")

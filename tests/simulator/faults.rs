@@ -1,6 +1,6 @@
 //! Chooses faults and their moments.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -96,15 +96,26 @@ pub fn fill_disk(world: &World) {
     world
         .disk
         .set_capacity(Some(world.disk.used_bytes() + free_bytes));
-    world.lost_reserves.set(world.is_cramped.replace(true));
+    let was_full = world.is_cramped.replace(true);
+    world.lacks_reserves.set(was_full || !holds_reserves(world));
     world.was_cramped.set(true);
+}
+
+/// A lane that is only just made has none yet.
+fn holds_reserves(world: &World) -> bool {
+    let files = world.disk.files();
+    let is_first_manifest = |path: &&PathBuf| path.ends_with("0000000000.manifest");
+    files.iter().filter(is_first_manifest).all(|manifest| {
+        let reserve = manifest.with_extension("reserve");
+        files.contains(&reserve) && !world.disk.read_file(&reserve).is_empty()
+    })
 }
 
 pub fn free_disk(world: &World) {
     tracing::debug!("the disk has space");
     world.disk.set_capacity(None);
     world.is_cramped.set(false);
-    world.lost_reserves.set(false);
+    world.lacks_reserves.set(false);
 }
 
 /// The faults that come and go while the node runs.

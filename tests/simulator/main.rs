@@ -22,6 +22,7 @@ mod bank;
 mod cluster;
 mod committer;
 mod faults;
+mod founding;
 mod node;
 mod partition;
 mod planted;
@@ -42,6 +43,7 @@ use seeds::{Failure, Scope, run_seed};
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 const QUICK_SEEDS: u64 = 60;
+const SLICE: Duration = Duration::from_secs(60);
 
 #[test]
 fn a_quick_set_of_seeds_breaks_no_promise_and_meets_every_kind_of_fault() {
@@ -155,6 +157,9 @@ fn soak() {
     let setting = |name| std::env::var(name).ok();
     let duration =
         setting("DURATION").map(|text| humantime::parse_duration(&text).expect("DURATION"));
+    if let Some(duration) = duration.filter(|it| *it > SLICE && setting("SEEDS").is_none()) {
+        return run_in_slices(duration);
+    }
     let number = |text: &str| text.parse::<u64>().expect("SEEDS is N or N..M");
     let seeds = match setting("SEEDS")
         .as_deref()
@@ -177,6 +182,20 @@ fn soak() {
         (Some(_), _) => Scope::ClusterBank,
     };
     seeds::run_many(scope, seeds, duration.unwrap_or(Duration::MAX), jobs);
+}
+
+/// A simulated kill leaks what its requests in flight held, about 100 KB a seed, so each slice of
+/// a long run has a process of its own.
+fn run_in_slices(mut left: Duration) {
+    while !left.is_zero() {
+        let slice = left.min(SLICE);
+        let status = std::process::Command::new(std::env::current_exe().unwrap())
+            .args(["soak", "--ignored", "--nocapture"])
+            .env("DURATION", humantime::format_duration(slice).to_string())
+            .status();
+        assert!(status.unwrap().success(), "some seeds failed");
+        left -= slice;
+    }
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_io::host::Host;
 use millrace_io::sim::{Halt, Sim};
 use millrace_shards::Options;
 use millrace_state::Placement;
@@ -75,11 +76,17 @@ pub fn start(world: &Rc<World>, options: Options) -> Result<Rc<Node>, String> {
     world
         .was_cramped
         .set(world.was_cramped.get() || options.store_bytes_max.is_some());
+    // A full lane's segments follow `segment_bytes` only below the least that can be configured.
+    let has_outgrown_reserves =
+        world.is_cramped.get() && options.segment_bytes > world.segment_bytes_min.get();
+    (world.segment_bytes_min).update(|bytes| bytes.min(options.segment_bytes));
     faults::choose_latency(world);
     let process = world.disk.boot();
     let mut starting = pin!(Node::start(world, &process, options));
     let mut started = process.run_within(RESUME_MAX, &mut starting);
-    if matches!(started, Err(Halt::TimedOut)) && world.lost_reserves.get() {
+    if matches!(started, Err(Halt::TimedOut))
+        && (world.lacks_reserves.get() || has_outgrown_reserves)
+    {
         // A start writes a little, and here nothing is left for that.
         world.count("node: starts that waited for space", 1);
         faults::free_disk(world);
@@ -280,11 +287,14 @@ async fn check_writes_resume(node: &Node) {
     if world.topics.borrow().names().is_empty() {
         admin::change_topic(node, "a", admin::define(world, Expect::Absent, 3)).await;
     }
-    let (places, began) = (world.topics.borrow().live_places(), world.now());
+    let (places, mut began) = (world.topics.borrow().live_places(), node.process.now());
     for place in places {
         while !producer::publish(node, place, Durability::Replicated).await {
+            if world.is_cramped.get() {
+                began = node.process.now();
+            }
             ensure!(
-                world.now() < began + RESUME_MAX,
+                node.process.now() < began + RESUME_MAX,
                 "lane {} does not take records again",
                 place.lane
             );

@@ -25,12 +25,14 @@ pub struct World {
     pub is_cramped: Cell<bool>,
     /// Space was limited at some time since the node started.
     pub was_cramped: Cell<bool>,
-    /// The disk filled up again while full, which took the reserves that the lanes had given up.
-    pub lost_reserves: Cell<bool>,
+    /// The disk filled up when some lane had yet to take its reserve, or had given it up.
+    pub lacks_reserves: Cell<bool>,
     /// A file was damaged on purpose.
     pub is_damaged: Cell<bool>,
     /// The most that any start has been given.
     pub cores_max: Cell<u32>,
+    /// The least that any start has been given, which some reserve may have been sized for.
+    pub segment_bytes_min: Cell<u64>,
     io_errors_at_start: Cell<u64>,
     /// The sum of the wall clock's jumps, whichever way they went.
     jumped: Cell<Duration>,
@@ -48,9 +50,10 @@ impl World {
             tally: RefCell::new(Tally::for_one_seed()),
             is_cramped: Cell::new(false),
             was_cramped: Cell::new(false),
-            lost_reserves: Cell::new(false),
+            lacks_reserves: Cell::new(false),
             is_damaged: Cell::new(false),
             cores_max: Cell::new(0),
+            segment_bytes_min: Cell::new(u64::MAX),
             io_errors_at_start: Cell::new(0),
             jumped: Cell::default(),
             clock: sim.process(),

@@ -36,27 +36,15 @@ static ALLOCATOR: Counting = Counting;
 /// Whether the crate can decode `body`, which is left at what it did not read.
 fn decode(api: &Api, version: i16, body: &mut Bytes) -> bool {
     macro_rules! try_each {
-        ($($request:ident)+) => {$(
+        ($($request:ident)+) => {{$(
             if api.key == $request::KEY {
                 assert_eq!(api.is_flexible(version), $request::header_version(version) == 2);
                 return $request::decode(body, version).is_ok();
             }
-        )+};
+        )+}};
     }
-    try_each!(
-        ProduceRequest FetchRequest ListOffsetsRequest MetadataRequest OffsetCommitRequest
-        OffsetFetchRequest FindCoordinatorRequest JoinGroupRequest HeartbeatRequest
-        LeaveGroupRequest SyncGroupRequest DescribeGroupsRequest ListGroupsRequest
-        SaslHandshakeRequest ApiVersionsRequest CreateTopicsRequest DeleteTopicsRequest
-        DeleteRecordsRequest InitProducerIdRequest OffsetForLeaderEpochRequest DescribeAclsRequest
-        CreateAclsRequest DeleteAclsRequest DescribeConfigsRequest AlterConfigsRequest
-        DescribeLogDirsRequest SaslAuthenticateRequest CreatePartitionsRequest DeleteGroupsRequest
-        IncrementalAlterConfigsRequest OffsetDeleteRequest DescribeClusterRequest
-        DescribeProducersRequest AddPartitionsToTxnRequest AddOffsetsToTxnRequest EndTxnRequest
-        WriteTxnMarkersRequest TxnOffsetCommitRequest DescribeTransactionsRequest
-        ListTransactionsRequest
-    );
-    panic!("add {} to this list", api.name);
+    include!("lists/kafka_requests.rs");
+    panic!("add {} to that list", api.name);
 }
 
 /// Makes a random request in the layout that the table gives.

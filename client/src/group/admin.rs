@@ -114,7 +114,8 @@ impl Client {
         serde_json::from_slice(&reply.await?).map_err(Error::protocol)
     }
 
-    /// Removes a group with its commits and queues, or fails with `group_in_use` while it has members.
+    /// Removes a group with its commits and queues, or fails with `group_in_use` while it has
+    /// members.
     pub async fn delete_group(&self, group: &str) -> Result<(), Error> {
         let reply = self.call_group(group, Command::DELETE_GROUP, Repeat::IfNotAccepted, |_| {});
         reply.await.map(drop)

@@ -12,7 +12,7 @@ use futures_lite::future::or;
 use millrace_wire::v2::{Command, OkLine, RequestWriter};
 
 use super::GroupConfig;
-use crate::client::{Repeat, lock};
+use crate::client::{Repeat, lock, spawn};
 use crate::retry::within;
 use crate::{Client, Error};
 
@@ -84,19 +84,14 @@ impl Membership {
             (async_channel::bounded(1), async_channel::bounded(1));
         let interval = config.heartbeat_interval.max(Duration::from_millis(1));
         let own = shared.clone();
-        std::thread::Builder::new()
-            .name("millrace-heartbeat".into())
-            .spawn(move || {
-                async_io::block_on(async {
-                    or(own.beat(interval, report), async {
-                        _ = dropped.recv().await
-                    })
-                    .await;
-                    // Should this fail, the broker's timeout removes the member.
-                    _ = within(HEARTBEAT_TIMEOUT, own.leave()).await;
-                });
-            })
-            .map_err(|error| Error::System(error.into()))?;
+        spawn("millrace-heartbeat", move || {
+            async_io::block_on(async {
+                let ended = async { _ = dropped.recv().await };
+                or(own.beat(interval, report), ended).await;
+                // Should this fail, the broker's timeout removes the member.
+                _ = within(HEARTBEAT_TIMEOUT, own.leave()).await;
+            });
+        })?;
         Ok(Self {
             shared,
             name: config.member.clone(),

@@ -72,26 +72,25 @@ pub(super) fn register(wakers: &mut Vec<Waker>, waker: &Waker) {
 impl Delivery {
     /// The result, if it is known already.
     pub fn result(&self) -> Option<Result<Receipt, SendError>> {
-        let (
-            Slot {
-                topic, partition, ..
+        let (partition, index) = (self.slot.partition, u64::from(self.index));
+        let receipt = |first: Option<u64>| match self.when {
+            None => Receipt {
+                partition,
+                offset: first.map(|first| first + index),
+                timer: None,
             },
-            index,
-        ) = (&*self.slot, u64::from(self.index));
-        Some(self.slot.result.get()?.clone().map(|first| {
-            Receipt {
-                partition: *partition,
-                offset: first
-                    .filter(|_| self.when.is_none())
-                    .map(|first| first + index),
-                timer: first.zip(self.when).map(|(first, when)| TimerHandle {
-                    topic: topic.clone(),
-                    partition: *partition,
+            Some(when) => Receipt {
+                partition,
+                offset: None,
+                timer: first.map(|first| TimerHandle {
+                    topic: self.slot.topic.clone(),
+                    partition,
                     due_ms: when.due_ms(first),
                     id: first + index,
                 }),
-            }
-        }))
+            },
+        };
+        Some(self.slot.result.get()?.clone().map(receipt))
     }
 
     /// Blocks the thread until the result is known.

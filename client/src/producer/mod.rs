@@ -26,7 +26,7 @@ pub(crate) use self::buffer::now_ms;
 pub use self::delivery::{Delivery, Receipt};
 use self::driver::Driver;
 use self::link::Shared;
-use crate::client::lock;
+use crate::client::{lock, spawn};
 use crate::retry::Backoff;
 use crate::{Acks, Client, Error, Record, SendError, TypedError};
 
@@ -104,10 +104,7 @@ impl Client {
             producer_id: id,
             buffer: buffer.clone(),
         });
-        std::thread::Builder::new()
-            .name("millrace-producer".into())
-            .spawn(|| driver.run())
-            .map_err(|error| Error::System(error.into()))?;
+        spawn("millrace-producer", || driver.run())?;
         let client = self.clone();
         Ok(Producer(Arc::new(Handle { client, buffer })))
     }

@@ -14,7 +14,7 @@ use async_io::Timer;
 use futures_lite::future::or;
 
 use super::{PopOptions, QueueReceipt};
-use crate::client::lock;
+use crate::client::{lock, spawn};
 use crate::retry::after;
 use crate::{Client, ConsumedRecord, Error};
 
@@ -107,10 +107,7 @@ impl Client {
         let run = async move {
             or(async { _ = ended.recv().await }, renewing.keep_renewing()).await;
         };
-        std::thread::Builder::new()
-            .name("millrace-worker".into())
-            .spawn(|| async_io::block_on(run))
-            .map_err(|error| Error::System(error.into()))?;
+        spawn("millrace-worker", || async_io::block_on(run))?;
         Ok(Worker { shared, alive })
     }
 }

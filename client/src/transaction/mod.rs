@@ -7,7 +7,7 @@ mod admin;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use futures_lite::future::try_zip;
 use millrace_wire::batch::BatchBuilder;
@@ -162,13 +162,14 @@ impl Transaction {
     /// Commits. Once this succeeds, a reader that starts sees everything in the transaction.
     ///
     /// After an error for which [`Error::is_retryable`] holds, the outcome may be unknown: call it
-    /// again, or abort, which fails if the commit went through.
+    /// again, or abort, which fails if the commit went through. If it was the last records that
+    /// failed, only an abort is left, and a second call says so.
     pub async fn commit(&mut self) -> Result<(), Error> {
         self.flush().await?;
         self.end("commit").await
     }
 
-    /// Aborts.
+    /// Drops what is buffered and undoes what was sent. It fails if a commit has gone through.
     pub async fn abort(&mut self) -> Result<(), Error> {
         self.batches.clear();
         self.end("abort").await
@@ -266,15 +267,9 @@ impl Transaction {
             (leaders.get(partition as usize).cloned().flatten(), batch)
         };
         let entry = self.batches.entry((topic.to_owned(), partition));
-        let now = SystemTime::now().duration_since(UNIX_EPOCH);
-        let now_ms = now.map_or(0, |since| since.as_millis() as i64);
-        let timestamp_ms = record.timestamp_ms.unwrap_or(now_ms);
-        (entry.or_insert_with(start).1).push(
-            timestamp_ms,
-            record.key,
-            record.value,
-            &record.headers,
-        );
+        let (_, batch) = entry.or_insert_with(start);
+        let timestamp_ms = record.timestamp_ms.unwrap_or_else(producer::now_ms);
+        batch.push(timestamp_ms, record.key, record.value, &record.headers);
         self.buffered_bytes += bytes;
         Ok(())
     }

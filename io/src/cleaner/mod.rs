@@ -146,9 +146,10 @@ impl Cleaner<'_> {
         stats.cleaner_debt_bytes = debt_bytes;
         let now = (stats.written_bytes, stats.cleaner_freed_bytes);
         self.overdrawn_at = (debt_bytes > limit_bytes).then(|| self.overdrawn_at.unwrap_or(now));
-        let is_losing = self
-            .overdrawn_at
-            .is_some_and(|then| now.0 - then.0 > now.1 - then.1 + limit_bytes / 2);
+        let lag = |then: (u64, u64)| (now.0 - then.0).saturating_sub(now.1 - then.1);
+        let lag_bytes = self.overdrawn_at.map_or(0, lag);
+        shared.cleaner_lag_bytes.set(lag_bytes);
+        let is_losing = lag_bytes > limit_bytes / 2;
         if shared.in_debt.replace(is_losing) && !is_losing {
             shared.signals.owner.notify();
         }

@@ -26,11 +26,13 @@ use crate::task::InOrder;
 const READS_IN_FLIGHT_MAX: usize = 8;
 const CHUNK_ITEMS_MAX: usize = 16 << 10;
 
-/// After I/O that began at `started`, leaves the disk to a busy writer for a while. The greater
-/// the debt, the shorter the while.
+/// After I/O that began at `started`, leaves the disk to a busy writer for a while. The further the
+/// cleaner has fallen behind that writer, the shorter the while.
 async fn share_disk(shared: &Shared, started: Duration) {
-    let debt_segments = shared.stats.borrow().cleaner_debt_bytes / shared.limits.segment_bytes;
-    let factor = 3u64.saturating_sub(debt_segments.saturating_sub(1)) as u32;
+    let factor = match shared.cleaner_lag_bytes.get() {
+        0 => 3,
+        lag_bytes => u32::from(lag_bytes < shared.limits.segment_bytes),
+    };
     if factor > 0 && shared.is_active() && !shared.space.borrow().is_full {
         let rest = (shared.host.now() - started) * factor;
         shared.host.sleep(rest.min(Duration::from_millis(5))).await;

@@ -1,6 +1,5 @@
 //! Walks several runs together in key order, reading only the blocks that the caller wants.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::ops::{Range, RangeInclusive};
 use std::rc::Rc;
 
@@ -13,55 +12,6 @@ use crate::shared::Shared;
 
 /// How many blocks a background walk reads at once.
 const READ_AHEAD_BLOCKS: usize = 16;
-
-/// A run's id, and the number of a block in it.
-type BlockId = (u64, usize);
-
-/// Blocks, for readers. The oldest goes first, unless it was used since its last turn.
-pub(crate) struct BlockCache<T> {
-    blocks: BTreeMap<BlockId, (Rc<Vec<T>>, bool)>,
-    order: VecDeque<BlockId>,
-    items: usize,
-    items_max: usize,
-}
-
-impl<T> BlockCache<T> {
-    pub fn new(bytes_max: usize) -> Self {
-        let items_max = bytes_max / size_of::<T>();
-        Self {
-            blocks: BTreeMap::new(),
-            order: VecDeque::new(),
-            items: 0,
-            items_max,
-        }
-    }
-
-    pub fn get(&mut self, key: BlockId) -> Option<Rc<Vec<T>>> {
-        let (items, used) = self.blocks.get_mut(&key)?;
-        *used = true;
-        Some(items.clone())
-    }
-
-    pub fn insert(&mut self, key: BlockId, items: Rc<Vec<T>>) {
-        if self.blocks.contains_key(&key) {
-            return;
-        }
-        self.items += items.len();
-        self.blocks.insert(key, (items, false));
-        self.order.push_back(key);
-        while self.items > self.items_max
-            && let Some(oldest) = self.order.pop_front()
-            && let Some((items, used)) = self.blocks.remove(&oldest)
-        {
-            if used {
-                self.blocks.insert(oldest, (items, false));
-                self.order.push_back(oldest);
-            } else {
-                self.items -= items.len();
-            }
-        }
-    }
-}
 
 /// One block of a run, through the cache.
 pub(crate) async fn cached_block(

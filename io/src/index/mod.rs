@@ -4,6 +4,7 @@
 //! run. An item whose segment has left the manifest is dead wherever it is met, so the cleaner
 //! never edits a run: it adds one for the entries it moved.
 
+pub(crate) mod block_cache;
 pub(crate) mod cursor;
 pub(crate) mod find;
 pub(crate) mod keys;
@@ -11,7 +12,7 @@ pub(crate) mod merge;
 pub(crate) mod recent;
 pub(crate) mod run;
 
-use crate::api::Place;
+use crate::api::{Entry, Place};
 use crate::format::{ENTRY_HEADER_BYTES, Position};
 
 /// A stream and an offset in it. Items sort by the offset of their last record.
@@ -26,6 +27,14 @@ pub(crate) struct Item {
 }
 
 impl Item {
+    pub fn of(entry: &Entry, place: Place, position: Position) -> Self {
+        Self {
+            place,
+            position,
+            data_bytes: entry.data.len() as u32,
+        }
+    }
+
     pub fn key(&self) -> Key {
         (self.place.stream, self.place.last_offset)
     }

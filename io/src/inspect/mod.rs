@@ -67,6 +67,7 @@ pub trait Salvor: Owner {
     fn rows(&self, _entry: &Entry, _rows: &mut Vec<KeyRow>) {}
     /// The rows that had to wait until [`Self::rows`] had seen every live entry.
     fn last_rows(&self, _rows: &mut Vec<KeyRow>) {}
+    /// `None` for a stream that the state does not have.
     fn reach(&self, stream: u64) -> Option<Reach>;
     /// Makes sure that a stream goes on from after `place`.
     fn pass(&self, place: &Place);

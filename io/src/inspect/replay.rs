@@ -245,11 +245,7 @@ impl Replay<'_, '_> {
                 .map_err(|cause| survey.refusal(entry.index, cause))?;
             salvor.take_rows(&mut |row| survey.replayed_rows.push(row));
             if let Some(place) = place {
-                let item = Item {
-                    place,
-                    position,
-                    data_bytes: entry.data.len() as u32,
-                };
+                let item = Item::of(&entry, place, position);
                 survey
                     .replayed
                     .entry(position.segment)

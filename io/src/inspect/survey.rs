@@ -275,11 +275,7 @@ impl<'a> Survey<'a> {
                     let remade = || {
                         let mut place = self.salvor.span(entry).filter(|_| may_be_unindexed)?.place;
                         place.stream_bytes |= OWN_BYTES;
-                        Some(Item {
-                            place,
-                            position,
-                            data_bytes: entry.data.len() as u32,
-                        })
+                        Some(Item::of(entry, place, position))
                     };
                     let item = expected.remove(&position).or_else(remade);
                     if let Some(item) = item.filter(|item| self.is_live(item)) {

@@ -274,6 +274,7 @@ impl SimDisk {
         self.state.borrow_mut().crash_rule = Some((crash, Box::new(rule)));
     }
 
+    /// Undoes [`Self::crash_after`] and [`Self::crash_when`]. Every crash does so too.
     pub fn cancel_crash(&self) {
         let mut state = self.state.borrow_mut();
         (state.crash, state.crash_rule) = (None, None);
@@ -298,6 +299,7 @@ impl SimDisk {
         self.fail_when(move |next, _| next == op && std::mem::take(&mut armed));
     }
 
+    /// Drops the rule for failures. Operations that it has already doomed still fail.
     pub fn stop_failing(&self) {
         self.state.borrow_mut().failure_rule = None;
     }
@@ -335,11 +337,6 @@ impl SimDisk {
         names.sync_ancestors(dir.as_ref());
     }
 
-    #[track_caller]
-    pub fn file_size(&self, path: impl AsRef<Path>) -> u64 {
-        self.state.borrow_mut().contents_at(path.as_ref()).size()
-    }
-
     /// The positions of a file's blocks that hold anything but zeros.
     #[track_caller]
     pub fn written_blocks(&self, path: impl AsRef<Path>) -> Vec<u64> {
@@ -349,6 +346,7 @@ impl SimDisk {
             .written_blocks()
     }
 
+    /// What a read would see now, unsynced writes included.
     #[track_caller]
     pub fn read_file(&self, path: impl AsRef<Path>) -> Vec<u8> {
         self.state
@@ -388,6 +386,7 @@ impl SimDisk {
         contents.patch(position, &[byte ^ (1 << bit)]);
     }
 
+    /// Cuts a file or pads it with zeros. Its unsynced writes become durable too.
     #[track_caller]
     pub fn truncate_file(&self, path: impl AsRef<Path>, size: u64) {
         self.state

@@ -43,6 +43,7 @@ pub struct Sim {
 }
 
 impl Sim {
+    /// A world with no tasks, at time zero. A panic prints the seed as the world is dropped.
     pub fn new(seed: u64) -> Self {
         let world = World {
             seed,
@@ -60,15 +61,12 @@ impl Sim {
         }
     }
 
-    pub fn seed(&self) -> u64 {
-        self.world.seed
-    }
-
     /// A generator for the test's own choices, derived from the seed.
     pub fn rng(&self) -> Rng {
         self.world.rng().fork()
     }
 
+    /// Virtual time since the world was made.
     pub fn now(&self) -> Duration {
         self.world.now()
     }

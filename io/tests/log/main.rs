@@ -7,5 +7,6 @@ mod model;
 mod reading;
 mod recovery;
 mod replication;
+mod slow_removals;
 mod space;
 mod support;

@@ -255,12 +255,16 @@ impl Owner for Machine {
 }
 
 /// A machine with a disk, and the options that its lane is opened with.
+type Wrapper = fn(Rc<dyn Host>, Rc<dyn disk::Disk>) -> Rc<dyn disk::Disk>;
+
 pub struct Rig {
     pub sim: Sim,
     pub disk: SimDisk,
     pub options: LogOptions,
     /// What `may_grow` allows.
     pub size_max: Rc<Cell<u64>>,
+    /// What a lane is given in place of the bare disk.
+    pub wrap: Wrapper,
 }
 
 impl Rig {
@@ -282,6 +286,7 @@ impl Rig {
             sim,
             options,
             size_max,
+            wrap: |_, disk| disk,
         }
     }
 
@@ -297,6 +302,7 @@ impl Rig {
 
     pub async fn start(&self, process: &Process, is_new: bool) -> Result<Lane, OpenError> {
         let (host, disk, options) = (process.host(), self.disk.disk(), self.options.clone());
+        let disk = (self.wrap)(host.clone(), disk);
         let machine = Rc::new(Machine::default());
         let (log, recovered) = if is_new {
             Log::create(host.clone(), disk, DIR.into(), options, machine.clone()).await?

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_lite::future::or;
-use millrace_io::{Log, LogOptions};
+use millrace_io::Log;
 use millrace_state::cluster::Standing;
 use millrace_state::{Catalog, LaneId, NodeId, ReplicaId};
 
@@ -28,8 +28,6 @@ const OPEN_TRIES: u32 = 5;
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 /// Each try fills the disk for a moment, which other lanes feel.
 const NO_ROOM_PAUSE: Duration = Duration::from_secs(20);
-const CATALOG_SEGMENT_BYTES: u64 = 1 << 20;
-const CATALOG_MEMORY_BYTES: usize = 2 << 20;
 
 /// Told of each replica that opens, which it must drive, and of each that goes.
 pub(crate) type Tenant<M> = Box<dyn Fn(Option<Rc<Replica<M>>>)>;
@@ -137,7 +135,7 @@ impl<M: Machine> Berth<M> {
 
     pub(super) async fn start(&self, record: &Record, exists: bool) -> Result<(), ReplicaError> {
         let (context, group) = (&self.context, self.group);
-        let (options, changed) = (self.log_options(), self.changed.clone());
+        let (options, changed) = (context.log_options(group), self.changed.clone());
         let replica =
             Replica::open(context.clone(), group, record, (options, exists), changed).await?;
         if !exists && let Err(error) = record.write(&*context.disk, &context.layout, group).await {
@@ -165,33 +163,6 @@ impl<M: Machine> Berth<M> {
         let dir = self.context.layout.log_dir(self.group, is_alternate);
         // What stays is removed at the next start.
         drop(Log::destroy(self.context.disk.clone(), dir).await);
-    }
-
-    pub(super) fn log_options(&self) -> LogOptions {
-        let (options, lane) = (&self.context.options, self.group);
-        let (tallies, bytes_max) = (self.context.tallies.clone(), options.store_bytes_max);
-        let lanes = self.context.catalog().cluster().lanes.len() as u32;
-        let lanes = options.lanes(lanes.max(self.context.layout.identity.lanes)) as usize;
-        let log = LogOptions {
-            store_id: self.context.layout.identity.store_id,
-            lane: lane.0,
-            segment_bytes: options.segment_bytes,
-            flushes_in_flight: options.flushes_in_flight,
-            flush_bytes_max: options.flush_bytes_max,
-            memory_bytes: options.lane_bytes(lanes.div_ceil(options.cores.len())),
-            zero_ahead: true,
-            may_grow: Rc::new(move |bytes| tallies.may_grow(lane, bytes, bytes_max)),
-        };
-        match lane {
-            LaneId::CATALOG => LogOptions {
-                segment_bytes: CATALOG_SEGMENT_BYTES.min(options.segment_bytes),
-                memory_bytes: CATALOG_MEMORY_BYTES,
-                zero_ahead: false,
-                may_grow: Rc::new(|_| true),
-                ..log
-            },
-            _ => log,
-        }
     }
 
     pub(super) fn name(&self) -> String {
@@ -499,7 +470,8 @@ impl<M: Machine> Berth<M> {
                 announced: report.map_or(is_own.then_some(replica.id), |report| report.replica),
                 is_damaged: report
                     .map_or(is_own && replica.is_damaged(), |report| report.is_damaged),
-                may_lead: !is_stopping && catalog.cluster().is_active(node),
+                is_running: !is_stopping,
+                is_active: catalog.cluster().is_active(node),
             }
         };
         judge(&Situation {

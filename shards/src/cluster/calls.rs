@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Body, Channel, Traffic, decode, encode};
 use crate::controller::{
-    ChangeCluster, ChangeQueueGroup, ChangeTopic, ChangeUser, DeleteQueueGroups, Obey,
+    ChangeCluster, ChangeQueueGroup, ChangeTopic, ChangeUser, DeleteQueueGroups, NoteBackup, Obey,
 };
 use crate::events::{ProveStream, ReadStream, SaveSnapshot, StreamVersion};
 use crate::fetch::Extents;
@@ -62,6 +62,8 @@ pub(crate) enum Op {
     SearchPartition,
     GroupCommits,
     ChangeUser,
+    Backup,
+    NoteBackup,
 }
 
 /// A request that a group's leader serves, for this node or for another.
@@ -210,7 +212,12 @@ impl Incoming<'_> {
                     (_, None) => responder.send(Err(Error::not_leader(group))),
                 }
             }
+            Op::Backup => {
+                let responder = self.responder_with(|bytes: Bytes| ((), Some(bytes)));
+                shard.serve_backup(group, decode(request)?.0, responder);
+            }
             Op::ChangeTopic
+            | Op::NoteBackup
             | Op::ChangeCluster
             | Op::ChangeUser
             | Op::ChangeQueueGroup
@@ -219,6 +226,7 @@ impl Incoming<'_> {
             {
                 return None;
             }
+            Op::NoteBackup => self.serve::<NoteBackup>(request)?,
             Op::ChangeUser => self.serve::<ChangeUser>(request)?,
             Op::ChangeTopic => self.serve::<ChangeTopic>(request)?,
             Op::ChangeCluster => self.serve::<ChangeCluster>(request)?,

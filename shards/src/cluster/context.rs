@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use millrace_io::LogOptions;
 use millrace_io::disk::Disk;
 use millrace_io::host::Host;
 use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome};
@@ -20,6 +21,9 @@ use crate::mesh::{Answer, Responder};
 use crate::metrics::Counter;
 use crate::signal::Signal;
 use crate::{Layout, Options, Setup, Tallies};
+
+const CATALOG_SEGMENT_BYTES: u64 = 1 << 20;
+const CATALOG_MEMORY_BYTES: usize = 2 << 20;
 
 /// Gets the reply's bytes, or `None` if none will come.
 type Done = Box<dyn FnOnce(Option<Bytes>)>;
@@ -98,6 +102,34 @@ impl Context {
     /// Whether this node has a `[cluster]` section.
     pub fn is_clustered(&self) -> bool {
         self.network.is_some()
+    }
+
+    /// For the log of a lane, or of the catalog.
+    pub fn log_options(&self, lane: LaneId) -> LogOptions {
+        let options = &self.options;
+        let (tallies, bytes_max) = (self.tallies.clone(), options.store_bytes_max);
+        let lanes = self.catalog().cluster().lanes.len() as u32;
+        let lanes = options.lanes(lanes.max(self.layout.identity.lanes)) as usize;
+        let log = LogOptions {
+            store_id: self.layout.identity.store_id,
+            lane: lane.0,
+            segment_bytes: options.segment_bytes,
+            flushes_in_flight: options.flushes_in_flight,
+            flush_bytes_max: options.flush_bytes_max,
+            memory_bytes: options.lane_bytes(lanes.div_ceil(options.cores.len())),
+            zero_ahead: true,
+            may_grow: Rc::new(move |bytes| tallies.may_grow(lane, bytes, bytes_max)),
+        };
+        match lane {
+            LaneId::CATALOG => LogOptions {
+                segment_bytes: CATALOG_SEGMENT_BYTES.min(options.segment_bytes),
+                memory_bytes: CATALOG_MEMORY_BYTES,
+                zero_ahead: false,
+                may_grow: Rc::new(|_| true),
+                ..log
+            },
+            _ => log,
+        }
     }
 
     /// Sends `body` and then `tail`. Says whether the node's address is known.

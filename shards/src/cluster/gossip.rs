@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
-use millrace_state::cluster::{NODES_MAX, NodeInfo};
+use millrace_state::cluster::{Cluster, NODES_MAX, NodeInfo};
 use millrace_state::{Catalog, Error, LaneId, NodeId, ReplicaId};
 
 use super::{Body, Channel, Context, Peer, Report, Status, Traffic, View};
@@ -47,6 +47,8 @@ pub(crate) struct Gossip {
     slower_clocks: RefCell<BTreeSet<NodeId>>,
     /// The newest catalog that the store is ready for.
     prepared: RefCell<Catalog>,
+    /// As the store had it at the start, for judging other nodes before a catalog is published.
+    stored: RefCell<Arc<Cluster>>,
     raised_version: Cell<Option<u64>>,
     /// Some node has shown that a cluster exists, so this one must never found another.
     has_heard_of_data: Cell<bool>,
@@ -67,6 +69,7 @@ impl Gossip {
             applied: Signal::default(),
             slower_clocks: RefCell::default(),
             prepared: RefCell::default(),
+            stored: RefCell::default(),
             raised_version: Cell::new(None),
             has_heard_of_data: Cell::new(false),
             strangers: Cell::new(0),
@@ -74,6 +77,10 @@ impl Gossip {
             is_publishing: Cell::new(false),
             context,
         }
+    }
+
+    pub fn remember(&self, stored: Arc<Cluster>) {
+        self.stored.replace(stored);
     }
 
     /// Takes the reports of one of this node's shards.
@@ -116,7 +123,12 @@ impl Gossip {
         live: usize,
     ) -> Option<&'static str> {
         let catalog = self.context.catalog();
-        let (cluster, info) = (catalog.cluster(), &status.info);
+        let (stored, info) = (self.stored.borrow(), &status.info);
+        let cluster = if catalog.version() == 0 {
+            &stored
+        } else {
+            catalog.cluster()
+        };
         let is_double = known.is_some_and(|known| known.info.incarnation != info.incarnation);
         if info.id == self.context.node || is_double {
             Some("another live node has its cluster.node_id")
@@ -124,6 +136,8 @@ impl Gossip {
             Some("its store belongs to another cluster; empty it to let it join this one")
         } else if cluster.written_off.contains(&info.store()) {
             Some("a forced recovery went on without it; empty its store to let it join again")
+        } else if info.protocol < cluster.protocol() {
+            Some("it speaks an older protocol than the cluster has moved on to; upgrade it")
         } else if known.is_none() && live >= 2 * NODES_MAX {
             Some("too many nodes are live")
         } else {
@@ -279,6 +293,10 @@ impl Gossip {
         own: ReplicaId,
     ) -> Result<(), Error> {
         let plans = &catalog.cluster().lanes;
+        if plans.len() > self.identity.get().lanes as usize {
+            // A killed broker's write may yet count these lanes, whose files are about to be remade.
+            self.raise_generation(0).await?;
+        }
         let mut founding = Vec::new();
         for (lane, plan) in (0..)
             .map(LaneId)

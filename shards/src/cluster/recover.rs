@@ -44,7 +44,7 @@ pub async fn recover(
     is_forced: bool,
 ) -> Result<Recovery, ReplicaError> {
     let context = Context::new(setup);
-    // With no tenant to drive it, a replica writes nothing.
+    // Opening tidies up after a crash. With no tenant to drive it, a replica writes no more.
     let catalog_berth = Berth::<Catalog>::new(context.clone(), LaneId::CATALOG, Box::new(|_| {}));
     catalog_berth.open(false).await?;
     let missing = || ReplicaError::Missing(context.layout.record_path(LaneId::CATALOG));

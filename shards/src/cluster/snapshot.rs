@@ -115,7 +115,7 @@ impl<M: Machine> Berth<M> {
         };
         let dir = context.layout.log_dir(self.group, is_alternate);
         let copied = async {
-            let (disk, options) = (context.disk.clone(), self.log_options());
+            let (disk, options) = (context.disk.clone(), context.log_options(self.group));
             let mut import = Import::begin(host.clone(), disk, dir, options).await?;
             loop {
                 let began = host.now();

@@ -15,8 +15,10 @@ pub(super) struct Candidate {
     /// The replica that the node says it has, if it is live.
     pub announced: Option<ReplicaId>,
     pub is_damaged: bool,
-    /// It is active, live, and not stopping.
-    pub may_lead: bool,
+    /// It is live, and not stopping.
+    pub is_running: bool,
+    /// It is neither drained nor leaving.
+    pub is_active: bool,
 }
 
 /// A group as its leader sees it.
@@ -34,12 +36,13 @@ pub(super) struct Situation<'a> {
 impl Situation<'_> {
     /// The voter that should lead instead, if any.
     pub fn successor(&self) -> Option<ReplicaId> {
-        let fit = |candidate: &Candidate| {
+        let able = |candidate: &Candidate| {
             let replica = candidate.announced?;
             let is_ready =
                 self.membership.voters.contains(&replica) && self.current.contains(&replica);
-            (is_ready && candidate.may_lead && !candidate.is_damaged).then_some(replica)
+            (is_ready && candidate.is_running && !candidate.is_damaged).then_some(replica)
         };
+        let fit = |candidate: &Candidate| able(candidate).filter(|_| candidate.is_active);
         let planned = || {
             self.candidates
                 .iter()
@@ -54,7 +57,11 @@ impl Situation<'_> {
             Some(_) => planned().find_map(fit),
             None => self.candidates.iter().find_map(fit),
         };
-        successor.filter(|successor| *successor != self.own)
+        // A damaged copy is rebuilt only once it follows, so then a drained node will do.
+        let is_damaged = self.candidate(self.own).is_some_and(|own| own.is_damaged);
+        successor
+            .or_else(|| planned().filter(|_| is_damaged).find_map(able))
+            .filter(|successor| *successor != self.own)
     }
 
     /// The membership after the next change, unless none is due.
@@ -170,7 +177,8 @@ mod tests {
             is_planned: true,
             announced: Some(replica),
             is_damaged: false,
-            may_lead: true,
+            is_running: true,
+            is_active: true,
         }
     }
 
@@ -217,6 +225,32 @@ mod tests {
         };
         assert_eq!(sizes(&all), [3, 4, 3]);
         assert_eq!(sizes(&all[..2]), [3], "it has not caught up");
+    }
+
+    #[test]
+    fn only_a_damaged_leader_hands_over_to_a_drained_node() {
+        let all = [id(1, 0), id(2, 0), id(3, 0)];
+        let membership = Membership {
+            voters: all.to_vec(),
+            learners: Vec::new(),
+        };
+        let successor = |own, is_damaged| {
+            let mut candidates = all.map(live);
+            candidates[0].is_damaged = is_damaged;
+            (candidates[1].is_active, candidates[2].is_active) = (false, false);
+            let situation = Situation {
+                own,
+                membership: &membership,
+                candidates: candidates.to_vec(),
+                current: all.to_vec(),
+                prefers_first: true,
+            };
+            situation.successor()
+        };
+        assert_eq!(successor(all[0], false), None);
+        assert_eq!(successor(all[0], true), Some(all[1]));
+        assert_eq!(successor(all[1], true), None, "it keeps the lead meanwhile");
+        assert_eq!(successor(all[1], false), Some(all[0]));
     }
 
     #[test]

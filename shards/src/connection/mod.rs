@@ -236,7 +236,10 @@ impl Reader<'_> {
             self.pipeline.until(Pipeline::is_empty).await;
             return Err(End::Moving(shard, affinity));
         }
-        session.arrived.set(session.shard.host.now());
+        if session.shard.options.times_writes {
+            let now = || session.shard.host.now();
+            session.sampler.arrive(self.pipeline.depth(), now);
+        }
         let cost = frame.bytes + frame.expanded_bytes;
         let is_small = cost <= SMALL_BYTES;
         if let Some(why) = self.judge(frame) {

@@ -82,6 +82,11 @@ impl Pipeline {
         self.weight.get() == 0
     }
 
+    /// The replies that wait behind the one being made.
+    pub fn depth(&self) -> usize {
+        self.replies.borrow().len()
+    }
+
     /// Whether any unanswered request may wait for long.
     pub fn has_queries(&self) -> bool {
         self.queries.get() > 0

@@ -20,7 +20,7 @@ use crate::budget::{Budget, Permit};
 use crate::limits::{HANDSHAKE_KEY, IDLE_KEY, REQUEST_KEY};
 use crate::security::{Certificates, Logins, Worker, Workers};
 use crate::signal::Signal;
-use crate::stages::Timeline;
+use crate::stages::{Sampler, Timeline};
 use crate::wire::Continuations;
 
 /// One sweep serves every connection's timeouts, so that requests set no timers.
@@ -123,8 +123,7 @@ pub(crate) struct Session {
     pub shard: Rc<Shard>,
     pub peer: SocketAddr,
     pub continuations: RefCell<Continuations>,
-    /// When the header of the latest request was seen.
-    pub arrived: Cell<Duration>,
+    pub sampler: Sampler,
     /// Writes whose replies are about to leave.
     unsent: RefCell<Vec<Timeline>>,
     pub(super) connections: Rc<Connections>,
@@ -284,7 +283,7 @@ impl Connections {
             entrance: passport.entrance,
             login: RefCell::new(passport.user.map(|user| (user, None))),
             throttled_until: Cell::new(None),
-            arrived: Cell::default(),
+            sampler: Sampler::default(),
             unsent: RefCell::default(),
             continuations: RefCell::default(),
             connections: self.clone(),

@@ -29,6 +29,9 @@ use crate::mesh::Responder;
 use crate::metrics::{Counter, Figure};
 use crate::signal::Signal;
 
+/// Saves of snapshots that a lane has in flight.
+const SAVES_MAX: usize = 64;
+
 /// Where one stream lives.
 #[derive(Clone, Copy, Debug)]
 pub struct Stream {
@@ -87,6 +90,7 @@ pub(crate) struct Events {
     has_parked: Signal,
     /// Rises whenever the cache is emptied, which voids the loads under way.
     era: Cell<u64>,
+    saving: [snapshots::Saving; SAVES_MAX],
     appended: Counter,
     conflicts: Counter,
     head_loads: Counter,
@@ -102,6 +106,7 @@ impl Events {
             parked: RefCell::default(),
             has_parked: Signal::default(),
             era: Cell::new(0),
+            saving: std::array::from_fn(|_| Default::default()),
             appended: Counter::default(),
             conflicts: Counter::default(),
             head_loads: Counter::default(),
@@ -125,6 +130,6 @@ pub(crate) fn figures(lane: &Lane) -> Vec<Figure> {
         ("key_index_runs", Gauge, "Files of the key index", log.key_runs),
         ("key_index_block_reads", Total, "Blocks of the key index read from disk for look-ups", log.key_block_reads),
         ("key_searches", Total, "Partitions searched for a key", lane.counters.key_searches.get()),
-        ("key_scanned_bytes", Total, "Bytes that those searches read for want of an index", lane.counters.key_scanned_bytes.get()),
+        ("key_scanned_bytes", Total, "Bytes that searches for a key read for want of an index", lane.counters.key_scanned_bytes.get()),
     ]
 }

@@ -28,6 +28,7 @@ const PROOF_ROWS: usize = 4096;
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Selection {
     pub from_version: u64,
+    /// Inclusive. It may lie past the head.
     pub to_version: u64,
     pub events_max: usize,
     pub bytes_max: usize,
@@ -48,7 +49,7 @@ pub struct EventPage {
 }
 
 impl EventPage {
-    /// The versions and their batches, of one record each.
+    /// Takes the versions and their batches, of one record each. A second call gives none.
     pub fn events(&mut self) -> impl Iterator<Item = Result<(u64, Stored), Error>> + use<> {
         let entries = std::mem::take(&mut self.entries).into_iter();
         entries.map(|(version, data)| Ok((version, Stored::new(data.into(), None)?)))
@@ -127,6 +128,7 @@ impl Shard {
         self.ask(stream.place.lane, call).await
     }
 
+    /// One page, which may hold less than `selection` allows. Go on from its `next_version`.
     pub async fn read_stream(
         self: &Rc<Self>,
         stream: Stream,
@@ -136,6 +138,7 @@ impl Shard {
         self.ask(stream.place.lane, call).await
     }
 
+    /// Counts a stream's kept events from the key index alone, without reading them.
     pub async fn prove_stream(self: &Rc<Self>, stream: Stream) -> Result<Proof, Error> {
         let call = ProveStream(stream.local());
         self.ask(stream.place.lane, call).await

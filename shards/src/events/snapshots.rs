@@ -1,16 +1,20 @@
 //! Snapshots of streams. They lie in a compacted side stream of the log, where no consumer sees
 //! them and no retention removes them.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
+use futures_lite::future::or;
 use millrace_state::entry::{Change, Entry};
+use millrace_state::settings::Durability;
 use millrace_state::streams::{Snapshot, StreamError};
-use millrace_state::{Error, LaneId};
+use millrace_state::{Error, LaneId, Outcome};
 use millrace_wire::batch::{self, Batch, BatchBuilder};
 use serde::{Deserialize, Serialize};
 
-use super::Stream;
 use super::read::Local;
+use super::{SAVES_MAX, Stream};
+use crate::budget::{Budget, Permit};
 use crate::cluster::{Call, Op};
 use crate::lane::{Lane, damaged};
 use crate::mesh::Responder;
@@ -21,6 +25,22 @@ use crate::{Shard, keys};
 pub struct StoredSnapshot {
     pub version: u64,
     pub payload: String,
+}
+
+/// Saves of some streams take turns here, or an older snapshot could land on a newer.
+pub(super) struct Saving {
+    turn: Rc<Budget>,
+    /// Of the last save's entry.
+    last_index: Cell<u64>,
+}
+
+impl Default for Saving {
+    fn default() -> Self {
+        Self {
+            turn: Budget::new(1),
+            last_index: Cell::new(0),
+        }
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,7 +58,7 @@ impl Call for SaveSnapshot {
 }
 
 impl Shard {
-    /// Makes this the stream's snapshot, unless one of a later version was acknowledged before.
+    /// Makes this the stream's snapshot, unless it has one of a later version.
     pub async fn save_snapshot(
         self: &Rc<Self>,
         stream: Stream,
@@ -56,6 +76,11 @@ impl Lane {
         if version > current {
             return Err(StreamError::SnapshotAhead { version, current }.into());
         }
+        let (saving, term) = (
+            &self.events.saving[stream.key as usize % SAVES_MAX],
+            self.replica.term(),
+        );
+        let _turn = self.await_turn(saving).await?;
         let side = keys::snapshot_stream(partition);
         let last = self.log().last_key_row(side, stream.key).await;
         if last
@@ -66,6 +91,10 @@ impl Lane {
         }
         self.await_room().await;
         self.check_writable()?;
+        // Another leader may have saved a later one meanwhile.
+        if self.replica.term() != term {
+            return Err(Error::not_leader(self.id));
+        }
         self.ahead().partitions().get(partition)?;
         let number = self.ahead().streams().next_snapshot(partition);
         let mut builder = BatchBuilder::with_capacity(new.payload.len() + 64);
@@ -86,7 +115,27 @@ impl Lane {
         };
         self.propose(Change::Snapshot(snapshot), body);
         self.events.snapshots.add(1);
+        saving.last_index.set(self.replica.proposed());
         Ok(())
+    }
+
+    /// Returns once the key index has every save that had the turn before.
+    async fn await_turn(&self, saving: &Saving) -> Result<Permit, Error> {
+        let take = async {
+            let turn = saving.turn.reserve(1).await;
+            if self.applied() < saving.last_index.get() {
+                let (responder, applied) = Responder::local();
+                self.reply_when(Durability::Replicated, responder, Ok(()));
+                applied.await?;
+            }
+            Ok(turn)
+        };
+        let give_up = async {
+            self.host.sleep(self.options.request_timeout).await;
+            let outcome = Outcome::NotAccepted;
+            Err(Error::Timeout { outcome })
+        };
+        or(take, give_up).await
     }
 
     /// The stream's snapshot, unless it has none or that is before `version_min`.

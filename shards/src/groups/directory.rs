@@ -78,9 +78,7 @@ impl Shard {
     pub fn delete_group(self: &Rc<Self>, group: &str) -> Answer<()> {
         self.on_group(group, |lane, group| {
             lane.check_idle(group)?;
-            if lane.group_view(group).is_none() && !lane.ahead().offsets().has_group(group) {
-                return Err(GroupError::NotFound.into());
-            }
+            lane.known_group(group)?;
             lane.propose(Change::DeleteGroup { group }, Vec::new());
             Ok(())
         })
@@ -121,6 +119,15 @@ impl Lane {
         }
     }
 
+    /// As [`Lane::group_view`], but refuses a group that is not known at all.
+    pub(crate) fn known_group(&self, group: &str) -> Result<Option<GroupView>, Error> {
+        let view = self.group_view(group);
+        if view.is_none() && !self.ahead().offsets().has_group(group) {
+            return Err(GroupError::NotFound.into());
+        }
+        Ok(view)
+    }
+
     /// The groups of every protocol that this lane coordinates.
     pub fn group_names(&self) -> BTreeSet<String> {
         let mut names = self.joined_group_names();
@@ -145,7 +152,7 @@ impl Lane {
         (self.context.limits).check(GROUPS_KEY, self.group_names().len(), maximum)
     }
 
-    /// Those of them that some protocol's members have used.
+    /// The groups that some protocol's members have used, without those known only by commits.
     pub(super) fn joined_group_names(&self) -> BTreeSet<String> {
         let mut names = BTreeSet::from_iter(self.kafka_group_names());
         names.extend(self.ahead().groups().names().map(str::to_owned));

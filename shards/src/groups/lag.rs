@@ -10,7 +10,7 @@ use std::time::Duration;
 use millrace_io::host::Host;
 use millrace_state::offsets::Committed;
 use millrace_state::partitions::Extent;
-use millrace_state::{Catalog, Error, GroupError, PartitionId, Placement, Topic};
+use millrace_state::{Catalog, Error, PartitionId, Placement, Topic};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::GroupView;
@@ -95,10 +95,7 @@ impl Shard {
     ) -> Result<(Option<GroupView>, Vec<Position>), Error> {
         let catalog = self.catalog();
         let found = self.on_group(group, move |lane, group| {
-            let (view, ahead) = (lane.group_view(group), lane.ahead());
-            if view.is_none() && !ahead.offsets().has_group(group) {
-                return Err(GroupError::NotFound.into());
-            }
+            let (view, ahead) = (lane.known_group(group)?, lane.ahead());
             let positions = positions(&catalog, view.as_ref(), ahead.offsets().of_group(group));
             Ok((view, positions))
         });

@@ -55,6 +55,7 @@ impl Shard {
         self.coordinate(group, move |coordinator| coordinator.seat(&claim))
     }
 
+    /// Checks the claim, and gives the member's partitions to the others.
     pub fn leave_group(self: &Rc<Self>, group: &str, claim: Claim) -> Answer<()> {
         self.coordinate(group, move |coordinator| {
             let mut group = Arc::unwrap_or_clone(coordinator.seat(&claim)?.group);

@@ -28,27 +28,10 @@ const ALL_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8;
 pub(super) async fn list(call: Call, request: ListGroupsRequest) -> ListGroupsResponse {
     let filter = request.states_filter.iter().map(|it| it.to_lowercase());
     let filter: BTreeSet<String> = filter.collect();
-    let mut response = ListGroupsResponse::default();
-    let shard = &call.session.shard;
-    let (ask_again, atlas) = (Code::CoordinatorLoadInProgress.code(), shard.atlas());
-    if atlas.catalog.lanes().next().is_none() {
-        response.error_code = ask_again;
-    }
-    let is_led_elsewhere = |lane| {
-        atlas
-            .view
-            .leader(lane)
-            .is_some_and(|node| node != atlas.own)
-    };
-    for answer in shard.on_every_lane(|lane| Ok(listing(lane))).await {
-        // Clients ask every broker, and join the lists.
-        match &answer {
-            Err(Error::NotLeader { lane, .. }) if is_led_elsewhere(*lane) => {}
-            Err(Error::NotLeader { .. }) => response.error_code = ask_again,
-            Err(error) => response.error_code = group_code(error),
-            Ok(_) => {}
-        }
-        for (name, (phase, protocol_type)) in answer.unwrap_or_default() {
+    let (listings, error_code) = on_own_lanes(&call, listing).await;
+    let mut response = ListGroupsResponse::default().with_error_code(error_code);
+    for listing in listings {
+        for (name, (phase, protocol_type)) in listing {
             if filter.is_empty() || filter.contains(&phase.name().to_lowercase()) {
                 let group = ListedGroup::default()
                     .with_group_id(text(&*name).into())
@@ -155,4 +138,25 @@ pub(super) async fn delete(call: Call, request: DeleteGroupsRequest) -> DeleteGr
         results.push(result.with_error_code(deleted.as_ref().err().map_or(0, group_code)));
     }
     DeleteGroupsResponse::default().with_results(results)
+}
+
+/// What the lanes that this node leads say, and an error code if one may be missing. Clients ask
+/// every broker, and join the lists.
+pub(super) async fn on_own_lanes<T: Send + 'static>(
+    call: &Call,
+    list: fn(&Lane) -> T,
+) -> (Vec<T>, i16) {
+    let (ask_again, atlas) = (Code::CoordinatorLoadInProgress.code(), call.shard().atlas());
+    let mut error_code = atlas.catalog.lanes().next().map_or(ask_again, |_| 0);
+    let is_led_elsewhere = |lane| (atlas.view.leader(lane)).is_some_and(|node| node != atlas.own);
+    let mut lists = Vec::new();
+    for answer in call.shard().on_every_lane(move |lane| Ok(list(lane))).await {
+        match answer {
+            Ok(list) => lists.push(list),
+            Err(Error::NotLeader { lane, .. }) if is_led_elsewhere(lane) => {}
+            Err(Error::NotLeader { .. }) => error_code = ask_again,
+            Err(error) => error_code = group_code(&error),
+        }
+    }
+    (lists, error_code)
 }

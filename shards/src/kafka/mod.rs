@@ -3,7 +3,7 @@
 //!
 //! - A frame's lengths are all checked before anything is allocated for it.
 //! - A request that cannot be understood closes the connection, as in Kafka, and is logged.
-//! - Only [`routes`] knows which nodes there are, and only [`errors`] which code an error has.
+//! - Only [`routes`] knows which nodes there are. [`errors`] gives each error its usual code.
 
 mod acls;
 mod call;
@@ -52,7 +52,8 @@ pub(crate) struct KafkaAdapter {
     sasl: sasl::Sasl,
 }
 
-/// Requests that change topics or delete records are barriers, so that what follows sees the change.
+/// Requests that change topics or ACLs, delete records or end a transaction are barriers, so that
+/// what follows sees the change.
 fn dispatch(call: Call, body: Body) -> Result<Step, Violation> {
     Ok(match call.api.key {
         key::FETCH => Step::Query(call.start(body, fetch::fetch)),

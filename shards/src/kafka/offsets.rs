@@ -288,10 +288,7 @@ fn delete_unsubscribed(
     mut wanted: BTreeMap<String, Vec<PartitionId>>,
 ) -> Result<BTreeSet<String>, Error> {
     check_group_name(group)?;
-    let view = lane.group_view(group);
-    if view.is_none() && !lane.ahead().offsets().has_group(group) {
-        return Err(GroupError::NotFound.into());
-    }
+    let view = lane.known_group(group)?;
     let live = view.filter(|view| !view.members.is_empty());
     let subscribed = BTreeSet::from_iter(live.into_iter().flat_map(|view| view.topics));
     let mut is_unclear = false;

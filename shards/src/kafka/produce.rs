@@ -20,7 +20,6 @@ use super::{Call, text};
 use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::lane::{Holding, NewBatch};
-
 use crate::produce::Appending;
 
 /// Older versions carry message sets, which we do not store.

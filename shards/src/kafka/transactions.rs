@@ -27,6 +27,7 @@ use millrace_state::{Catalog, Error, GroupError, GroupProtocol, Operation};
 use millrace_wire::kafka::key;
 
 use super::errors::{self, Code, verdict_code};
+use super::group_admin::on_own_lanes;
 use super::groups::caller;
 use super::{Call, text};
 use crate::connection::Reply;
@@ -372,8 +373,8 @@ pub(super) async fn describe(
 pub(super) async fn list(call: Call, request: ListTransactionsRequest) -> ListTransactionsResponse {
     let states = BTreeSet::from_iter(request.state_filters.iter().map(|state| state.as_str()));
     let producers = BTreeSet::from_iter(request.producer_id_filters.iter().map(|id| id.0));
-    let lanes = (call.shard()).on_every_lane(|lane| Ok(lane.listed_transactions()));
-    let found = (lanes.await.into_iter().flatten().flatten())
+    let (lists, error_code) = on_own_lanes(&call, crate::Lane::listed_transactions).await;
+    let found = (lists.into_iter().flatten())
         .filter(|(_, producer, _)| producers.is_empty() || producers.contains(producer))
         .filter(|(.., phase)| states.is_empty() || states.contains(state(*phase)))
         .map(|(id, producer, phase)| {
@@ -386,6 +387,7 @@ pub(super) async fn list(call: Call, request: ListTransactionsRequest) -> ListTr
         |name: &str| OTHER_STATES.contains(&name) || PHASES.iter().any(|it| it.1 == name);
     let unknown = states.iter().filter(|name| !is_known(name));
     ListTransactionsResponse::default()
+        .with_error_code(error_code)
         .with_unknown_state_filters(unknown.map(|name| text(*name)).collect())
         .with_transaction_states(found.collect())
 }

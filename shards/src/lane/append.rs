@@ -194,7 +194,7 @@ impl Lane {
         };
         for new in batches {
             let (verdict, records) = judge(&self.ahead(), partition, &new.producer, new.count)?;
-            let mut body = match verdict {
+            let body = match verdict {
                 Verdict::Duplicate { last_offset } => {
                     self.counters.duplicate_batches.add(1);
                     written.last_offset = last_offset;
@@ -212,19 +212,24 @@ impl Lane {
                 written.last_offset = self.hold(holding, records, body)?;
                 continue;
             }
-            batch::set_base_offset(&mut body, records.base_offset);
-            batch::set_leader_epoch(&mut body, leader_epoch(self.replica.term()));
             written.last_offset = records.base_offset + u64::from(records.count) - 1;
-            self.counters.appended_records.add(records.count.into());
-            self.counters.appended_bytes.add(body.len() as u64);
             let records = Records {
                 unpacked_bytes: new.unpacked_bytes,
                 event: new.event,
                 ..records
             };
-            self.propose(Change::Records(records), body);
+            self.propose_records(records, body);
         }
         Ok(written)
+    }
+
+    /// As [`Lane::propose`], for a batch. It gets its offsets and leader epoch, and is counted.
+    pub(crate) fn propose_records(&self, records: Records<'_>, mut body: Vec<u8>) {
+        batch::set_base_offset(&mut body, records.base_offset);
+        batch::set_leader_epoch(&mut body, leader_epoch(self.replica.term()));
+        self.counters.appended_records.add(records.count.into());
+        self.counters.appended_bytes.add(body.len() as u64);
+        self.propose(Change::Records(records), body);
     }
 }
 

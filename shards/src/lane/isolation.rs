@@ -12,6 +12,7 @@ use super::{Lane, Stored};
 /// How much is read at once in a search for markers.
 const SEARCH_BYTES: usize = 256 << 10;
 
+/// How far a read goes, and which batches it leaves out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Isolation {
     /// Up to the oldest open transaction, without markers and aborted batches.

@@ -204,6 +204,11 @@ impl Lane {
     /// Appends an entry. The caller has checked it against [`Lane::ahead`], and that the lane runs,
     /// with no await since.
     pub(crate) fn propose(&self, change: Change<'_>, body: Vec<u8>) {
+        assert!(
+            change.protocol() == 1
+                || change.protocol() <= self.context.catalog().cluster().protocol(),
+            "a request is refused before it needs an entry that some node could not apply"
+        );
         let mut ahead = self.ahead.borrow_mut();
         let time_ms = ahead.time_ms().max(self.host.wall_ms());
         let entry = Entry { time_ms, change };

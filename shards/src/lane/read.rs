@@ -59,6 +59,7 @@ impl Stored {
         Batch::parse(&self.batch).expect("it parsed when it was read")
     }
 
+    /// As the entry names it. A batch's header has no room for a Wire v2 producer.
     pub fn producer(&self) -> Producer<&str> {
         match Entry::decode(&self.data).map(|(entry, _)| entry.change) {
             Ok(Change::Records(records)) => records.producer,
@@ -216,9 +217,7 @@ impl Lane {
         if let Some(entries) = self.log().read_tail(partition.0, offset, bytes_max) {
             return Ok(entries);
         }
-        let _turn = self.disk_reads.reserve(1).await;
-        let read = self.log().read(partition.0, offset, bytes_max).await;
-        read.map_err(damaged)
+        self.load_from(partition.0, offset, bytes_max).await
     }
 
     /// The batches that a reader may see among the next `bytes_max`.

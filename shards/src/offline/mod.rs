@@ -1,6 +1,7 @@
-//! Checks, dumps and repairs a store that no broker is using, on the calling thread.
+//! Checks, dumps, repairs and restores a store that no broker is using, on the calling thread.
 
 mod recover;
+mod restore;
 mod salvor;
 
 use std::collections::BTreeMap;
@@ -8,6 +9,7 @@ use std::io;
 use std::ops::ControlFlow;
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Instant;
 
 use glommio::LocalExecutorBuilder;
@@ -20,10 +22,12 @@ use millrace_state::entry::Entry;
 use millrace_state::{Catalog, LaneId};
 
 pub use self::recover::{RecoverError, recover_stopped};
+pub use self::restore::{RestoreError, restore};
 use self::salvor::LaneSalvor;
 use crate::cluster::Record;
 use crate::replica::Owned;
-use crate::store::{IDENTITY_FILE, Store, StoreError};
+use crate::store::{IDENTITY_FILE, Layout, Store, StoreError};
+use crate::{Options, Setup, Tallies};
 
 /// The size of the segments that a repair writes, and its memory.
 const REPAIR_BYTES: usize = 128 << 20;
@@ -70,16 +74,11 @@ pub struct StoppedStore {
 impl StoppedStore {
     /// Locks the store, and reads its catalog. It makes nothing where there is no store.
     pub fn open(metadata_dir: &Path, data_dir: &Path) -> Result<Self, OfflineError> {
-        let probes = [metadata_dir, data_dir].map(|dir| dir.join(IDENTITY_FILE));
-        if !probes[0].exists() {
+        if !metadata_dir.join(IDENTITY_FILE).exists() {
             return Err(OfflineError::NoStore(metadata_dir.to_owned()));
         }
         let store = Store::open(metadata_dir, data_dir)?;
-        let executor = LocalExecutorBuilder::default()
-            .preempt_timer(PREEMPT_NEVER)
-            .make()
-            .map_err(io::Error::from)?;
-        let disk = Rc::new(executor.run(UringDisk::new(&[&probes[0], &probes[1]]))?);
+        let (executor, disk) = start_executor(store.layout())?;
         let mut stopped = Self {
             store,
             executor,
@@ -194,6 +193,28 @@ impl StoppedStore {
         visit: &mut dyn FnMut(Dumped<'_>) -> ControlFlow<()>,
     ) -> Result<(), OpenError> {
         self.executor.run(inspect::dump(&self.target(log), visit))
+    }
+}
+
+fn start_executor(layout: &Layout) -> io::Result<(glommio::LocalExecutor, Rc<dyn Disk>)> {
+    let builder = LocalExecutorBuilder::default().preempt_timer(PREEMPT_NEVER);
+    let executor = builder.make().map_err(io::Error::from)?;
+    let [metadata, data] =
+        [&layout.metadata_dir, &layout.data_dir].map(|it| it.join(IDENTITY_FILE));
+    let disk = executor.run(UringDisk::new(&[&metadata, &data]))?;
+    Ok((executor, Rc::new(disk)))
+}
+
+/// What a shard would be given, for code that opens logs as one does.
+fn lone_setup(options: Options, layout: &Layout, disk: Rc<dyn Disk>) -> Setup {
+    Setup {
+        index: 0,
+        host: Rc::new(UringHost::new(Instant::now())),
+        disk,
+        network: None,
+        tallies: Tallies::new(&options),
+        options: Arc::new(options),
+        layout: layout.clone(),
     }
 }
 

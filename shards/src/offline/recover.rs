@@ -1,15 +1,11 @@
 //! Runs a forced recovery on a store that no broker is using.
 
 use std::path::Path;
-use std::rc::Rc;
-use std::sync::Arc;
-use std::time::Instant;
 
-use millrace_io::uring::UringHost;
 use millrace_state::NodeId;
 
-use super::{OfflineError, StoppedStore};
-use crate::{Options, Recovery, ReplicaError, Setup, Tallies, recover};
+use super::{OfflineError, StoppedStore, lone_setup};
+use crate::{Options, Recovery, ReplicaError, recover};
 
 /// Why a forced recovery did not begin, or did not finish. It can be run again.
 #[derive(Debug, thiserror::Error)]
@@ -53,15 +49,7 @@ pub fn recover_stopped(
         return Err(RecoverError::Stranger(*stranger));
     }
     Ok(stopped.executor.run(async {
-        let setup = Setup {
-            index: 0,
-            host: Rc::new(UringHost::new(Instant::now())),
-            disk: stopped.disk.clone(),
-            network: None,
-            tallies: Tallies::new(&options),
-            options: Arc::new(options),
-            layout: stopped.store.layout().clone(),
-        };
+        let setup = lone_setup(options, stopped.store.layout(), stopped.disk.clone());
         recover(&setup, &survivors, is_forced).await
     })?)
 }

@@ -7,16 +7,15 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::future::or;
-use millrace_state::entry::{Change, Records};
+use millrace_state::entry::Records;
 use millrace_state::producers::Producer;
 use millrace_state::queues::{Burial, Doomed, GroupChange, QueueChange, QueueId, Shelf};
 use millrace_state::{Error, PartitionId};
-use millrace_wire::batch::{self, BatchBuilder, Record};
+use millrace_wire::batch::{BatchBuilder, Record};
 use millrace_wire::v2::extension::dead_letter;
 
 use super::SLICE_PAUSE;
 use super::routes::Route;
-use crate::lane::leader_epoch;
 use crate::signal::Signal;
 use crate::{Lane, Shard};
 
@@ -168,11 +167,7 @@ impl Shard {
             }
             origin.write(&mut letters, &record, doomed.attempts);
         }
-        let (count, mut body) = (letters.count(), letters.finish());
-        batch::set_base_offset(&mut body, base_offset);
-        batch::set_leader_epoch(&mut body, leader_epoch(lane.replica.term()));
-        lane.counters.appended_records.add(count.into());
-        lane.counters.appended_bytes.add(body.len() as u64);
+        let (count, body) = (letters.count(), letters.finish());
         let records = Records {
             partition: grave,
             base_offset,
@@ -187,7 +182,7 @@ impl Shard {
                 count,
             }),
         };
-        lane.propose(Change::Records(records), body);
+        lane.propose_records(records, body);
         Ok(true)
     }
 

@@ -1,5 +1,5 @@
 //! The batches that a shard's queues have read lately, unpacked and indexed, so that many small
-//! POPs cost one read and one decompression. The oldest go first.
+//! POPs cost one read and one decompression. Each new one pushes out the old and the stale.
 //!
 //! Only what a read-committed reader would get is here, which never changes.
 
@@ -7,6 +7,7 @@ use std::cell::{Ref, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::rc::Rc;
+use std::time::Duration;
 
 use millrace_state::{Error, PartitionId, Placement};
 use millrace_wire::batch::{HEADER_BYTES, IndexedBatch, Record};
@@ -19,6 +20,8 @@ use crate::lane::{Allowance, damaged};
 use crate::{Isolation, Lane, Page, Responder, Shard, Want};
 
 const SHELF_BYTES_MAX: usize = 16 << 20;
+/// By then a batch has been worked, as a rule. A late retry reads it again.
+const SHELF_LIFE: Duration = Duration::from_secs(30);
 /// Of one read, unless its first batch is larger.
 const READ_BYTES_MAX: usize = 512 << 10;
 /// What a slot takes beside its batch.
@@ -37,7 +40,8 @@ struct Slot {
 #[derive(Default)]
 struct Slots {
     by_end: BTreeMap<Key, Slot>,
-    by_age: VecDeque<(Key, usize)>,
+    /// With its size, and when it was read.
+    by_age: VecDeque<(Key, usize, Duration)>,
     bytes: usize,
 }
 
@@ -76,20 +80,30 @@ impl Slot {
 }
 
 impl Slots {
-    fn add(&mut self, partition: PartitionId, new: Vec<(u64, Slot)>, bytes_max: usize) {
+    fn add(
+        &mut self,
+        partition: PartitionId,
+        new: Vec<(u64, Slot)>,
+        bytes_max: usize,
+        now: Duration,
+    ) {
         self.bytes += new.iter().map(|(_, slot)| slot.bytes()).sum::<usize>();
-        while self.bytes > bytes_max
-            && let Some((key, bytes)) = self.by_age.pop_front()
-        {
-            self.by_end.remove(&key);
-            self.bytes -= bytes;
-        }
+        self.trim(bytes_max, now);
         for (end, slot) in new {
             // Compaction may have made one slot of what were several.
             let covered = (partition, slot.first + 1)..(partition, end);
             self.by_end.extract_if(covered, |_, _| true).for_each(drop);
-            self.by_age.push_back(((partition, end), slot.bytes()));
+            self.by_age.push_back(((partition, end), slot.bytes(), now));
             self.by_end.insert((partition, end), slot);
+        }
+    }
+
+    fn trim(&mut self, bytes_max: usize, now: Duration) {
+        while let Some((key, bytes, _)) = (self.by_age)
+            .pop_front_if(|(.., read_at)| self.bytes > bytes_max || now > *read_at + SHELF_LIFE)
+        {
+            self.by_end.remove(&key);
+            self.bytes -= bytes;
         }
     }
 }
@@ -171,7 +185,10 @@ impl Shard {
             return Err(damaged(format_args!("offset {offset} cannot be found")));
         }
         let bytes_max = (self.options.reply_bytes() / 4).min(SHELF_BYTES_MAX);
-        shelves.slots.borrow_mut().add(partition, new, bytes_max);
+        shelves
+            .slots
+            .borrow_mut()
+            .add(partition, new, bytes_max, self.host.now());
         Ok(())
     }
 }
@@ -198,4 +215,20 @@ async fn read(lane: &Rc<Lane>, id: PartitionId, offset: u64, records: u32) -> Re
         responder,
     );
     answer.await?.0.remove(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slot_goes_with_age_though_there_is_room() {
+        let mut slots = Slots::default();
+        for first in 0..4 {
+            let new = vec![(first + 1, Slot { first, batch: None })];
+            slots.add(PartitionId(1), new, usize::MAX, SHELF_LIFE * first as u32);
+        }
+        let ends = Vec::from_iter(slots.by_end.keys().map(|(_, end)| *end));
+        assert_eq!((ends, slots.bytes), (vec![3, 4], 2 * SLOT_BYTES));
+    }
 }

@@ -126,6 +126,7 @@ impl Shard {
         Ok(described)
     }
 
+    /// A group's settings, and its counts summed over its lanes. It fails if any lane does.
     pub async fn describe_queue(
         self: &Rc<Self>,
         id: QueueGroupId,

@@ -345,6 +345,9 @@ impl<M: Machine> Replica<M> {
     fn poll(&self, cx: &mut TaskContext<'_>, observer: &impl Observer) -> Result<(), ReplicaError> {
         let driver = &mut *self.driver.borrow_mut();
         self.step_proposals(driver);
+        if self.paused_for.get().is_some() {
+            return Ok(());
+        }
         let polled = self.handle_all(driver, cx, observer);
         let (persisted, applied) = (self.persisted.get(), self.applied());
         self.release(0, |held| held.index <= persisted, &Ok(()));

@@ -13,6 +13,7 @@ mod elections;
 mod followers;
 mod group;
 mod machine;
+mod pause;
 mod storage;
 mod timing;
 
@@ -154,6 +155,8 @@ pub(crate) struct Replica<M> {
     has_lost_entries: Cell<bool>,
     /// The time of the last tick, which is exact enough for timeouts.
     ticked: Cell<Duration>,
+    /// The ticket of the backup for which it stands still.
+    paused_for: Cell<Option<u64>>,
     /// Why it takes no writes, once it has failed or closed.
     stopped: RefCell<Option<Error>>,
     work: Signal,
@@ -209,6 +212,7 @@ impl<M: Machine> Replica<M> {
             is_damaged: Cell::new(false),
             has_lost_entries: Cell::new(record.has_lost_entries),
             ticked: Cell::new(context.host.now()),
+            paused_for: Cell::new(None),
             stopped: RefCell::default(),
             work: Signal::default(),
             driver: RefCell::new(driver),

@@ -8,6 +8,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use glommio::net::{TcpListener, TcpStream};
+use millrace_io::uring::Lingering;
 
 use crate::Shard;
 use crate::connection::{
@@ -167,7 +168,7 @@ fn note_handshake(session: &Session, ended: Option<io::Result<Tls>>) -> Option<B
 
 fn host<A: Adapter>(session: Rc<Session>, stream: TcpStream, mut visitor: Visitor<A>) {
     let descriptor = stream.as_raw_fd();
-    let socket = Socket::new(stream, visitor.tls.take());
+    let socket = Socket::new(Lingering::from(stream), visitor.tls.take());
     session.shard.host.clone().spawn(Box::pin(async move {
         let Visitor { adapter, input, .. } = &mut visitor;
         let moving = connection::serve(&session, &socket, adapter, input).await;

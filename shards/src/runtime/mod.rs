@@ -1,5 +1,5 @@
 //! The shards as real threads: one pinned glommio executor for each configured core.
-//! Outside this module and `millrace_io::uring`, nothing names glommio.
+//! In this crate only this module and `offline` name glommio.
 
 mod core;
 mod listen;

@@ -63,6 +63,7 @@ impl std::fmt::Debug for Certificates {
 }
 
 impl Certificates {
+    /// Reads the files, and checks that the key fits the certificate. It blocks.
     pub fn load(settings: TlsSettings) -> Result<Self, TlsError> {
         let contents = read_all(&settings)?;
         Ok(Self {

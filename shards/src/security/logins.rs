@@ -89,6 +89,8 @@ impl Logins {
             }
             proven.insert(user.secret.salt, hmac::sign(&self.key, token));
         }
+        drop(turn);
+        self.wait_while_barred(peer, user).await;
         is_right
     }
 
@@ -141,6 +143,7 @@ impl Logins {
         *count
     }
 
+    /// Forgets the bars that have ended, and the addresses that have not failed lately.
     pub fn forgive(&self, now: Duration) {
         self.barred.borrow_mut().retain(|_, until| now < *until);
         (self.failures.borrow_mut()).retain(|_, (_, at)| now < *at + FORGIVEN_AFTER);

@@ -34,6 +34,7 @@ pub struct Tls {
 }
 
 impl Tls {
+    /// Takes a client or a server connection. The socket is passed to each call.
     pub fn new(connection: impl Into<Connection>) -> Self {
         let mut connection = connection.into();
         connection.set_buffer_limit(None);
@@ -99,6 +100,7 @@ impl Tls {
         Poll::Ready(Ok(taken))
     }
 
+    /// Ready once the socket has taken every record. It does not flush the socket itself.
     pub fn poll_flush(
         &mut self,
         cx: &mut Context<'_>,

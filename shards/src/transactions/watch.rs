@@ -189,13 +189,13 @@ impl Lane {
         let age_ms = oldest_ms.map_or(0, |since_ms| self.host.wall_ms().saturating_sub(since_ms).max(0));
         vec![
             ("transactional_ids", Gauge, "Transactional ids that the lane coordinates", ids.count() as u64),
-            ("transactions_unfinished", Gauge, "Those with a transaction that is open or ending", ids.unfinished().count() as u64),
+            ("transactions_unfinished", Gauge, "Transactional ids with a transaction that is open or ending", ids.unfinished().count() as u64),
             ("transactions_committed", Total, "Transactions that the lane decided to commit", watch.committed.get()),
             ("transactions_aborted", Total, "Transactions that the lane decided to abort, for any cause", watch.aborted.get()),
             ("transactions_timed_out", Total, "Transactions aborted because their time was up", watch.timed_out.get()),
             ("transactions_orphaned", Total, "Transactions aborted on the lane because their coordinator did not know them", watch.orphaned.get()),
             ("transactions_joined", Gauge, "Open transactions that touch the lane", participants.iter().len() as u64),
-            ("transaction_oldest_age_milliseconds", Gauge, "How long the oldest of those has been open on the lane", age_ms as u64),
+            ("transaction_oldest_age_milliseconds", Gauge, "How long the oldest transaction has been open on the lane", age_ms as u64),
             ("transaction_aborts_indexed", Gauge, "Pairs of aborted transaction and partition held in memory", participants.aborts().count() as u64),
         ]
     }

@@ -61,6 +61,7 @@ fn brokers(call: &Call, atlas: &Atlas) -> Vec<Value> {
             "standing": standing.as_str(),
             "kafka_addr": info.kafka.as_ref().map(ToString::to_string),
             "cores": info.cores,
+            "protocol": info.protocol,
             "lanes_led": lanes().filter(|lane| atlas.view.leader(*lane) == Some(node)).count(),
             "lanes_held": lanes().filter(|lane| atlas.replicas(*lane).contains(&node)).count(),
         })

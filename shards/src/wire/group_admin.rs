@@ -39,10 +39,7 @@ pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
     let group = group_name(fields)?;
     Ok(Step::Query(call.run(async move |call| {
         let found = call.session.shard.on_group(&group, |lane, group| {
-            let view = lane.group_view(group);
-            if view.is_none() && !lane.ahead().offsets().has_group(group) {
-                return Err(GroupError::NotFound.into());
-            }
+            let view = lane.known_group(group)?;
             Ok((view, lane.group_times_ms(group)))
         });
         let (view, times) = (found.await).map_err(|error| refusal(&call, &group, None, error))?;

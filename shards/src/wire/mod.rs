@@ -1,6 +1,7 @@
 //! The Wire v2 adapter: it decodes each request, calls what every protocol shares, and encodes the
 //! reply. No rule lives here.
 
+mod backup;
 mod cluster;
 mod consume;
 mod continuations;
@@ -118,6 +119,7 @@ const SERVED: &[Command] = &[
     Command::LIST_USERS,
     Command::CHANGE_USER,
     Command::SET_TOKEN,
+    Command::BACKUP,
 ];
 
 /// One connection's Wire v2 state.
@@ -280,6 +282,7 @@ impl WireAdapter {
             Command::LIST_USERS => Ok(users::list(call)),
             Command::CHANGE_USER => users::change(call, fields),
             Command::SET_TOKEN => users::set_token(call, fields),
+            Command::BACKUP => Ok(backup::open(call)),
             Command::LIST_NODES => Ok(cluster::list_nodes(call)),
             Command::LIST_CLUSTER
             | Command::CLUSTER_STATUS

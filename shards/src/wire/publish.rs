@@ -204,16 +204,16 @@ pub(super) fn limits(call: &Call) -> transcode::Options {
 }
 
 /// The topic, if clients may publish to it.
-pub(super) fn writable(call: &Call, name: &str) -> Result<Arc<Topic>, Refusal> {
-    Ok(Target::new(call, name, Acks::All, false)?.topic)
+pub(super) fn writable(call: &Call, name: &str) -> Result<Arc<Topic>, Error> {
+    if name == RESERVED_NAME {
+        return Err(Error::ReservedTopic { topic: name.into() });
+    }
+    call.session.topic(name, Operation::Write)
 }
 
 impl Target {
     fn new(call: &Call, name: &str, acks: Acks, idempotent: bool) -> Result<Self, Refusal> {
-        if name == RESERVED_NAME {
-            return Err(Error::ReservedTopic { topic: name.into() }.into());
-        }
-        let topic = call.session.topic(name, Operation::Write)?;
+        let topic = writable(call, name)?;
         let idempotent = idempotent || topic.settings.idempotent;
         if idempotent && acks != Acks::All {
             let reason = "an idempotent publish needs acks=all";

@@ -36,8 +36,8 @@ fn change<F: Future<Output = Result<Reply, Refusal>> + 'static>(
 }
 
 /// Refuses to delete or truncate a topic that a group's members are reading, or that a
-/// transaction has joined. One that joins
-/// between this check and the change is treated as after a Kafka deletion, which never waits.
+/// transaction has joined. One that joins between this check and the change is treated as after a
+/// Kafka deletion, which never waits.
 async fn check_unread(call: &Call, name: &str, change: &TopicChange) -> Result<(), Refusal> {
     let shard = &call.session.shard;
     let code = match change {
@@ -74,7 +74,7 @@ async fn check_unread(call: &Call, name: &str, change: &TopicChange) -> Result<(
     Ok(())
 }
 
-/// Looks the topic up once the requests before this one are answered.
+/// Looks the topic up now, and runs `answer` once the requests before this one are answered.
 fn query<F: Future<Output = Result<Reply, Refusal>> + 'static>(
     call: &Call,
     fields: Fields<'_, '_>,

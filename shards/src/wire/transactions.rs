@@ -6,7 +6,6 @@ use std::sync::Arc;
 use millrace_state::offsets::Commit;
 use millrace_state::producers::Producer;
 use millrace_state::settings::{Durability, Partitioner};
-use millrace_state::topics::RESERVED_NAME;
 use millrace_state::transactions::{
     Decision, Init, Member, Participant, Phase, TIMEOUT_MS_DEFAULT, Transactor, TxnError, check_id,
 };
@@ -258,13 +257,6 @@ impl Write {
     }
 }
 
-fn writable(call: &Call, name: &str) -> Result<Arc<Topic>, Error> {
-    if name == RESERVED_NAME {
-        return Err(Error::ReservedTopic { topic: name.into() });
-    }
-    call.session.topic(name, Operation::Write)
-}
-
 /// The `seqNum` field.
 pub(super) fn sequence(fields: Fields<'_, '_>) -> Result<u64, TypedError> {
     let sequence: std::num::NonZero<i64> = fields.required("seqNum")?;
@@ -277,7 +269,7 @@ pub(super) fn publish(
     permit: &Rc<Permit>,
 ) -> Result<Step, Refusal> {
     let (who, sequence) = (transactor(fields)?, sequence(fields)?);
-    let topic = writable(call, fields.required_text("topic")?)?;
+    let topic = publish::writable(call, fields.required_text("topic")?)?;
     let record = cbv2::Record {
         payload: fields.required_bytes("message")?,
         key: fields.required_bytes("key").unwrap_or_default(),
@@ -334,7 +326,7 @@ pub(super) async fn publish_records(
         return Err(TypedError::new("invalid_seq_num").into());
     }
     let shard = &call.session.shard;
-    let topic = writable(call, request.topic)?;
+    let topic = publish::writable(call, request.topic)?;
     let sent = Batch::parse_exact(request.batch).map_err(TypedError::from)?;
     let accepted = shard.accept_batch(&sent, Producer::Anonymous).await;
     let (mut batch, _) = accepted.map_err(TypedError::from)?;

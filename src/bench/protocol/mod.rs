@@ -112,7 +112,7 @@ pub(super) fn for_plan(
     })
 }
 
-fn bad_reply(error: impl Display) -> BenchError {
+pub(super) fn bad_reply(error: impl Display) -> BenchError {
     BenchError::Reply(error.to_string())
 }
 

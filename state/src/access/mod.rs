@@ -16,7 +16,7 @@ pub use permissions::Permissions;
 pub use policy::Rule;
 pub use users::{
     Amendment, Keys, Quotas, Secret, TOKEN_BYTES_MAX, USERS_MAX, User, UserChange, UserEntry,
-    Users, check_user_name,
+    Users, check_user_name, token_in,
 };
 
 /// Why a caller was turned away, or a change to users refused.
@@ -26,7 +26,7 @@ pub enum AccessError {
     LoginRequired,
     #[error("the user lacks the permission {permission}")]
     Lacks { permission: Cow<'static, str> },
-    #[error("a user's name is 1 to 128 of A-Z a-z 0-9 . _ - @ + /")]
+    #[error("a user's name is 1 to 128 of A-Z a-z 0-9 . _ - @ + /, and is not `default`")]
     InvalidName,
     #[error("the user exists already")]
     UserExists,

@@ -12,6 +12,7 @@ use crate::{Error, NodeId, Operation};
 
 /// Made by commands. A configuration file may have as many again.
 pub const USERS_MAX: usize = 10_000;
+/// The longest token that can be set, or used to log in.
 pub const TOKEN_BYTES_MAX: usize = 1024;
 const NAME_BYTES_MAX: usize = 128;
 
@@ -53,6 +54,7 @@ impl Quotas {
     }
 }
 
+/// A principal that can log in. It holds no token, only what checks one.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct User {
     pub name: Arc<str>,
@@ -63,11 +65,28 @@ pub struct User {
     pub generation: u64,
 }
 
+/// Refuses a name that is not 1 to 128 of `A-Z a-z 0-9 . _ - @ + /`.
 pub fn check_user_name(name: &str) -> Result<(), AccessError> {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-@+/".contains(&byte);
-    match (1..=NAME_BYTES_MAX).contains(&name.len()) && name.bytes().all(is_allowed) {
+    // Alone on an access list, it would reset that setting.
+    let is_reserved = name == millrace_wire::v2::extension::DEFAULT_SETTING;
+    match (1..=NAME_BYTES_MAX).contains(&name.len()) && name.bytes().all(is_allowed) && !is_reserved
+    {
         true => Ok(()),
         false => Err(AccessError::InvalidName),
+    }
+}
+
+/// The token in a file's bytes, or what is wrong with that file.
+pub fn token_in(bytes: &[u8]) -> Result<&str, String> {
+    let text = str::from_utf8(bytes).unwrap_or("\0");
+    match text.trim_start_matches('\u{feff}').trim_ascii() {
+        "" => Err("holds no token".into()),
+        token if token.contains(['\r', '\n']) => Err("holds several lines".into()),
+        token if token.len() > TOKEN_BYTES_MAX || token.contains('\0') => Err(format!(
+            "must hold one line of UTF-8 text, of 1 to {TOKEN_BYTES_MAX} bytes"
+        )),
+        token => Ok(token),
     }
 }
 
@@ -114,6 +133,7 @@ impl Users {
         self.stored.is_empty() && self.configured.is_empty()
     }
 
+    /// The user in force under this name: the lowest node's configured one, or else the stored.
     pub fn find(&self, name: &str) -> Option<&Arc<User>> {
         let mut tables = self.configured.values().chain([&self.stored]);
         tables.find_map(|table| table.get(name))
@@ -125,6 +145,7 @@ impl Users {
         tables.find_map(|table| table.values().next())
     }
 
+    /// Whether some node's configuration defines the name, so that no command can change it.
     pub fn is_configured(&self, name: &str) -> bool {
         (self.configured.values()).any(|table| table.contains_key(name))
     }
@@ -176,8 +197,7 @@ impl Users {
                     return Err(AccessError::UserExists.into());
                 }
                 if self.stored.len() >= USERS_MAX {
-                    let (limit, maximum) = ("users".into(), USERS_MAX as u64);
-                    return Err(Error::LimitExceeded { limit, maximum });
+                    return Err(Error::limit_exceeded("users", USERS_MAX));
                 }
                 UserEntry::Put(user)
             }

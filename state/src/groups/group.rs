@@ -228,10 +228,7 @@ impl Group {
         let mut ids = suffixes.map(|suffix| format!("{name}-{suffix:04}"));
         let id = ids.find(|id| !self.members.contains(id));
         let Some(id) = id.filter(|_| self.members.len() < MEMBERS_MAX) else {
-            return Err(Error::LimitExceeded {
-                limit: "the members of a group".into(),
-                maximum: MEMBERS_MAX as u64,
-            });
+            return Err(Error::limit_exceeded("the members of a group", MEMBERS_MAX));
         };
         self.members.push(id);
         self.rebalance(time_ms);

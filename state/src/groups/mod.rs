@@ -52,10 +52,10 @@ impl Groups {
         let replaced = self.get(name).map_or(0, |old| name.len() + old.bytes());
         let growth = (name.len() + group.bytes()).saturating_sub(replaced);
         if growth > TABLE_BYTES_MAX.saturating_sub(self.bytes) {
-            return Err(Error::LimitExceeded {
-                limit: "the bytes of a lane's groups".into(),
-                maximum: TABLE_BYTES_MAX as u64,
-            });
+            return Err(Error::limit_exceeded(
+                "the bytes of a lane's groups",
+                TABLE_BYTES_MAX,
+            ));
         }
         Ok(())
     }

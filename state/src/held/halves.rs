@@ -6,7 +6,7 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use super::memory::Memory;
-use super::{HeldError, HeldId, limit};
+use super::{HeldError, HeldId};
 use crate::{Error, PartitionId};
 
 /// The undecided half messages of one lane, parked ones included.
@@ -45,6 +45,7 @@ pub struct Half {
 }
 
 impl Half {
+    /// Whether it has checks left, and the time of the next has come.
     pub fn is_due(&self, now_ms: i64) -> bool {
         self.checks < CHECKS_MAX && self.next_check_ms <= now_ms
     }
@@ -70,10 +71,12 @@ pub struct Halves {
 }
 
 impl Halves {
+    /// `None` once it is decided.
     pub fn get(&self, id: HeldId) -> Option<&Half> {
         self.pending.get(&id)
     }
 
+    /// The undecided ones, parked ones included.
     pub fn count(&self) -> usize {
         self.pending.len()
     }
@@ -97,7 +100,10 @@ impl Halves {
         }
         match self.count() < HALVES_MAX {
             true => Ok(Some(self.next_number)),
-            false => Err(limit("a lane's undecided half messages", HALVES_MAX)),
+            false => Err(Error::limit_exceeded(
+                "a lane's undecided half messages",
+                HALVES_MAX,
+            )),
         }
     }
 

@@ -105,13 +105,6 @@ impl Error {
     }
 }
 
-fn limit(limit: &'static str, maximum: usize) -> Error {
-    Error::LimitExceeded {
-        limit: limit.into(),
-        maximum: maximum as u64,
-    }
-}
-
 /// The held records of one lane.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Held {

@@ -10,8 +10,8 @@ use imbl::OrdMap;
 use millrace_wire::v2::extension::{DELAY_MS_MAX, TIMER_COUNT_BITS};
 use serde::{Deserialize, Serialize};
 
+use super::HeldId;
 use super::memory::Memory;
-use super::{HeldId, limit};
 use crate::{Error, PartitionId};
 
 /// The latest recalls of a lane that are known without reading the log.
@@ -27,7 +27,9 @@ const ID_BITS: u32 = TIME_BITS + TIMER_COUNT_BITS;
 pub struct Slot(pub u128);
 
 impl Slot {
+    /// How many low bits a slot takes. In a key of the index, the partition id is above them.
     pub const BITS: u32 = TIME_BITS + ID_BITS + 1;
+    /// The last slot of all, at which [`Slot::next`] stops.
     pub const END: Self = Self((1 << Self::BITS) - 1);
     /// The partition ids that fit beside a slot in a key of the index.
     pub const PARTITIONS_MAX: u64 = 1 << 28;
@@ -113,6 +115,7 @@ pub struct Timers {
 }
 
 impl Timers {
+    /// `None` for a partition that has had no timer.
     pub fn schedule(&self, partition: PartitionId) -> Option<&Schedule> {
         self.schedules.get(&partition).map(|schedule| &**schedule)
     }
@@ -147,10 +150,16 @@ impl Timers {
         }
         if partition.0 >= Slot::PARTITIONS_MAX {
             let maximum = Slot::PARTITIONS_MAX as usize;
-            return Err(limit("the ids of partitions with timers", maximum));
+            return Err(Error::limit_exceeded(
+                "the ids of partitions with timers",
+                maximum,
+            ));
         }
         if schedule.unaccepted.len() >= BROKEN_BATCHES_MAX {
-            return Err(limit("interrupted batches of timers", BROKEN_BATCHES_MAX));
+            return Err(Error::limit_exceeded(
+                "interrupted batches of timers",
+                BROKEN_BATCHES_MAX,
+            ));
         }
         Ok(schedule.next_id.max((taken_ms as u64) << TIMER_COUNT_BITS))
     }

@@ -108,6 +108,7 @@ impl<J, S> Coordinator<J, S> {
         self.pending.get(id).is_some_and(is_valid) && self.pending.remove(id).is_some()
     }
 
+    /// Unless it is refused, its [`Action::Synced`] waits until the leader has assigned.
     pub fn handle_sync(&mut self, now: Duration, name: &Arc<str>, sync: Sync, waiter: S) {
         self.step(now, name, None, |group, step| {
             group.sync(step, sync, waiter)
@@ -189,14 +190,17 @@ impl<J, S> Coordinator<J, S> {
         }
     }
 
+    /// When to call [`Self::handle_timeout`]. It may be early, but is never late.
     pub fn poll_deadline(&self) -> Option<Duration> {
         self.timers.first().map(|(due, _)| *due)
     }
 
+    /// Drain it after each `handle_` call, and carry the actions out in order.
     pub fn poll_action(&mut self) -> Option<Action<J, S>> {
         self.actions.pop_front()
     }
 
+    /// The groups that have members.
     pub fn count(&self) -> usize {
         self.groups.len()
     }
@@ -216,6 +220,7 @@ impl<J, S> Coordinator<J, S> {
         live.chain(empty.map(|(name, record)| (name, Phase::Empty, &record.protocol_type)))
     }
 
+    /// The live group, or else its stored record as an empty one.
     pub fn describe(&self, records: &Records, name: &str) -> Option<Description> {
         let (phase, record) = match self.groups.get(name) {
             Some(live) => (live.group.phase, live.group.record()),

@@ -4,6 +4,7 @@
 //! group      a queue group's subscription and settings, which the catalog keeps
 //! registry   those groups, and the rules for making them and their dead-letter topics
 //! table      a lane's queues: one for each group and partition
+//! memory     a bounded record of messages that were settled in some unusual way
 //! fold       the entries that change them
 //! pick       which messages a POP gets
 //! settle     what a receipt allows

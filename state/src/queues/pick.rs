@@ -69,6 +69,7 @@ pub enum Stop {
     Capped(Error),
 }
 
+/// What one pick leased, until when, and why it went no further.
 #[derive(Debug)]
 pub struct Picked {
     /// To propose, before any other pick.

@@ -173,10 +173,7 @@ impl Catalog {
     ) -> Result<QueueGroup, Error> {
         let groups = self.queue_groups();
         if groups.by_id.len() >= GROUPS_MAX {
-            return Err(Error::LimitExceeded {
-                limit: "queue groups".into(),
-                maximum: GROUPS_MAX as u64,
-            });
+            return Err(Error::limit_exceeded("queue groups", GROUPS_MAX));
         }
         Ok(QueueGroup {
             id: QueueGroupId(((groups.id_max.0 >> 32) + 1) << 32 | random[0] >> 32),
@@ -225,12 +222,7 @@ impl Catalog {
         if added.is_empty() {
             return Ok(None);
         }
-        if added.len() as u32 > partitions_max.saturating_sub(self.counters.loads.iter().sum()) {
-            return Err(Error::LimitExceeded {
-                limit: "broker.max_partitions".into(),
-                maximum: partitions_max.into(),
-            });
-        }
+        self.check_room(added.len() as u32, partitions_max)?;
         let places = self.place_on(added.into_iter());
         definition.partitions.extend(places);
         definition.revision += u64::from(held > 0);

@@ -42,6 +42,7 @@ impl Queues {
         readable.end.saturating_sub(from)
     }
 
+    /// A cheap estimate for waking workers, within the partition's `readable` offsets.
     pub fn outlook(&self, queue: QueueId, readable: Range<u64>, now_ms: i64) -> Outlook {
         let unseen = self.unseen(queue, readable);
         let (mut ready, mut due_ms) = (unseen.end - unseen.start, None);

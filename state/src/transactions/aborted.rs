@@ -36,6 +36,7 @@ pub struct Horizon {
     pub span_bytes: u64,
 }
 
+/// A lane's latest aborts, with a [`Horizon`] for each partition whose older ones were dropped.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Aborts {
     /// From partition, producer and marker to the first offset.
@@ -46,10 +47,12 @@ pub struct Aborts {
 }
 
 impl Aborts {
+    /// Pairs of transaction and partition.
     pub fn count(&self) -> usize {
         self.by_marker.len()
     }
 
+    /// Zero unless rows were dropped whose records the partition still keeps.
     pub fn horizon(&self, partition: PartitionId) -> Horizon {
         self.horizons.get(&partition).copied().unwrap_or_default()
     }

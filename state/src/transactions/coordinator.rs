@@ -26,6 +26,7 @@ const IDLE_MS_MAX: i64 = 7 * 24 * 3_600_000;
 /// otherwise stay open for as long as that step was.
 const SKEW_MS_MAX: i64 = 60_000;
 
+/// How far a transactional id's latest transaction has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
     /// The epoch has had no transaction.
@@ -268,6 +269,7 @@ impl Coordinator {
         Ok(steps)
     }
 
+    /// The producer's own decision. It is refused if the other one has been made.
     pub fn plan_end(&self, who: &Transactor, decision: Decision) -> Steps {
         let transaction = self.held_by(who)?;
         let refusal = match transaction.phase {
@@ -292,6 +294,22 @@ impl Coordinator {
             Phase::Ended(Decision::Commit) => Err(TxnError::Committed.into()),
             Phase::Ready => Err(TxnError::NotOpen.into()),
         }
+    }
+
+    /// For a store that is restored to an earlier moment. A producer may have gone on since, and
+    /// would commit a transaction whose beginning is gone, so every one of them is fenced.
+    pub fn plan_restore(&self) -> Vec<(Arc<str>, CoordinatorStep)> {
+        let revoke = |decision| CoordinatorStep::Decide(decision, Some(Revocation::Replaced));
+        let step = |known: &Transaction| match known.phase {
+            Phase::Open => revoke(Decision::Abort),
+            Phase::Ending(decision) => revoke(decision),
+            Phase::Ready | Phase::Ended(_) => CoordinatorStep::Forget,
+        };
+        Vec::from_iter(
+            self.by_id
+                .iter()
+                .map(|(id, known)| (id.clone(), step(known))),
+        )
     }
 
     /// `wall_ms` is the leader's clock. The lane's time would stand still after a jump was undone.

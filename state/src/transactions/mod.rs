@@ -31,6 +31,7 @@ use crate::{Error, LaneId, Placement, Topic, TopicId};
 pub const ID_BYTES_MAX: usize = millrace_wire::v2::PRODUCER_ID_BYTES_MAX;
 /// How long a Wire v2 transaction may stay open, unless its producer asks otherwise.
 pub const TIMEOUT_MS_DEFAULT: i64 = 60_000;
+/// The longest timeout that a producer may ask for, in any protocol.
 pub const TIMEOUT_MS_MAX: i64 = 15 * 60_000;
 /// The partitions and groups of one transaction.
 pub const PARTICIPANTS_MAX: usize = 8192;
@@ -44,6 +45,7 @@ pub struct Transactor {
     pub epoch: i64,
 }
 
+/// How a transaction ends. It is final once its coordinator has committed the entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Decision {
     Abort,
@@ -76,6 +78,7 @@ impl Participant {
         })
     }
 
+    /// The lane that holds what is pending, and must be told the decision.
     pub fn lane(&self) -> LaneId {
         match self {
             Self::Partition { lane, .. } | Self::Group { lane, .. } | Self::Lane(lane) => *lane,
@@ -171,10 +174,7 @@ pub fn check_id(id: &str) -> Result<(), Error> {
 
 fn check_limit(limit: &'static str, wanted: usize, maximum: usize) -> Result<(), Error> {
     match wanted > maximum {
-        true => Err(Error::LimitExceeded {
-            limit: limit.into(),
-            maximum: maximum as u64,
-        }),
+        true => Err(Error::limit_exceeded(limit, maximum)),
         false => Ok(()),
     }
 }

@@ -98,6 +98,7 @@ pub struct Open {
 }
 
 impl Open {
+    /// Whether `participant` is enlisted already. The lane itself always is.
     pub fn has(&self, participant: &Participant) -> bool {
         match participant {
             Participant::Partition { id, .. } => self.shares.contains_key(id),
@@ -130,6 +131,7 @@ pub(crate) struct Closed {
     time_ms: i64,
 }
 
+/// A lane's side of transactions: those open on it, each producer's last closed one, and aborts.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Participants {
     open: OrdMap<i64, Arc<Open>>,
@@ -181,7 +183,7 @@ impl Participants {
     }
 
     /// As [`Self::check_open`], for a caller that knows no transactional id.
-    pub fn in_epoch(&self, producer: i64, requested: i64) -> Result<&Arc<Open>, Error> {
+    fn in_epoch(&self, producer: i64, requested: i64) -> Result<&Arc<Open>, Error> {
         let refusal = match (self.get(producer), self.closed.get(&producer)) {
             (Some(open), _) if open.epoch == requested => return Ok(open),
             (Some(open), _) if open.epoch > requested => TxnError::Fenced {

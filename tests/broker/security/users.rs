@@ -228,16 +228,18 @@ fn a_node_that_missed_the_first_user_serves_nobody_until_it_has_caught_up() {
 
 #[test]
 fn guesses_on_many_connections_are_judged_one_at_a_time() {
-    let broker = with_users(Setup::new().shards(1), &[("root", "*")]).start();
-    assert!(can_log_in(&broker, "root", &token_of("root")));
-    let began = std::time::Instant::now();
-    let _guessers = [(); 4].map(|()| {
-        let mut client = broker.client();
-        client.send(AUTH, "principal=root token=wrong");
-        client
-    });
-    eventually("four failures", || {
-        broker.metric("millrace_failed_logins_total") == 4.0
-    });
-    assert!(began.elapsed().as_millis() >= 100 + 200 + 400);
+    for is_cached in [true, false] {
+        let broker = with_users(Setup::new().shards(1), &[("root", "*")]).start();
+        assert!(!is_cached || can_log_in(&broker, "root", &token_of("root")));
+        let began = std::time::Instant::now();
+        let _guessers = [(); 4].map(|()| {
+            let mut client = broker.client();
+            client.send(AUTH, "principal=root token=wrong");
+            client
+        });
+        eventually("four failures", || {
+            broker.metric("millrace_failed_logins_total") == 4.0
+        });
+        assert!(began.elapsed().as_millis() >= 100 + 200 + 400);
+    }
 }

@@ -20,7 +20,7 @@ pub use client::{Client, Fields, command};
 pub use cluster::Cluster;
 pub use http::{http_get, metric_sum};
 pub use payload::{Batch, Record, WireError};
-pub use process::{Broker, Exit, FATAL_PREFIX, millrace, run};
+pub use process::{Broker, Exit, FATAL_PREFIX, binary, millrace, run};
 pub use setup::{Setup, allowed_cores, files_under};
 
 /// How long anything that should happen may take.
@@ -68,6 +68,31 @@ pub fn skip(reason: impl std::fmt::Display) {
         "SKIPPED {}: {reason}",
         test.name().unwrap_or("?")
     );
+}
+
+/// Whether a program is installed. If it is not, the test is skipped, or in CI fails.
+pub fn has_tool(name: &str) -> bool {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let is_there = std::env::split_paths(&path).any(|dir| dir.join(name).is_file());
+    assert!(
+        is_there || std::env::var_os("CI").is_none(),
+        "{name} is not installed"
+    );
+    if !is_there {
+        skip(format_args!("{name} is not installed"));
+    }
+    is_there
+}
+
+/// A file of the project.
+pub fn project_file(name: &str) -> std::path::PathBuf {
+    std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(name)
+}
+
+/// The objects of JSON lines.
+#[track_caller]
+pub fn json_lines(text: &str) -> Vec<serde_json::Value> {
+    Vec::from_iter(text.lines().map(|line| serde_json::from_str(line).unwrap()))
 }
 
 /// Asserts that `text` holds each of `parts`.

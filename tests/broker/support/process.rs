@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io::{Seek, Write};
 use std::net::SocketAddr;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
@@ -22,9 +23,14 @@ pub(super) const LISTENERS: [(&str, &str); 4] = [
     ("metrics", "observability.metrics_listen"),
 ];
 
+/// The one that cargo built, unless `MILLRACE_BINARY` names another.
+pub fn binary() -> PathBuf {
+    std::env::var_os("MILLRACE_BINARY").map_or(env!("CARGO_BIN_EXE_millrace").into(), PathBuf::from)
+}
+
 /// The binary under test, with these arguments.
 pub fn millrace(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_millrace"));
+    let mut command = Command::new(binary());
     command.args(arguments);
     command
 }

@@ -33,26 +33,14 @@ fn read_request(frame: &[u8]) -> Option<()> {
 
 fn decode(api: &Api, version: i16, mut body: Bytes) {
     macro_rules! try_each {
-        ($($request:ident)+) => {$(
+        ($($request:ident)+) => {{$(
             if api.key == $request::KEY {
                 return drop($request::decode(&mut body, version));
             }
-        )+};
+        )+}};
     }
-    try_each!(
-        ProduceRequest FetchRequest ListOffsetsRequest MetadataRequest OffsetCommitRequest
-        OffsetFetchRequest FindCoordinatorRequest JoinGroupRequest HeartbeatRequest
-        LeaveGroupRequest SyncGroupRequest DescribeGroupsRequest ListGroupsRequest
-        SaslHandshakeRequest ApiVersionsRequest CreateTopicsRequest DeleteTopicsRequest
-        DeleteRecordsRequest InitProducerIdRequest OffsetForLeaderEpochRequest DescribeAclsRequest
-        CreateAclsRequest DeleteAclsRequest DescribeConfigsRequest AlterConfigsRequest
-        DescribeLogDirsRequest SaslAuthenticateRequest CreatePartitionsRequest DeleteGroupsRequest
-        IncrementalAlterConfigsRequest OffsetDeleteRequest DescribeClusterRequest
-        DescribeProducersRequest AddPartitionsToTxnRequest AddOffsetsToTxnRequest EndTxnRequest
-        WriteTxnMarkersRequest TxnOffsetCommitRequest DescribeTransactionsRequest
-        ListTransactionsRequest
-    );
-    panic!("add {} to this list", api.name);
+    include!("../../../wire/tests/lists/kafka_requests.rs");
+    panic!("add {} to that list", api.name);
 }
 
 /// Writes a request in which every string and array has one element.

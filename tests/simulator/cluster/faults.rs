@@ -141,8 +141,11 @@ impl Cluster {
         let (world, machine) = (&self.world, self.any_machine());
         if world.one_in(2) {
             machine.wipe();
+            // As the manual says: were it to hear nobody, it would found a cluster of its own.
+            if (machine.cluster.borrow().iter()).any(|cluster| cluster.peers.len() == 1) {
+                machine.configure(0);
+            }
             machine.boot();
-            // An empty founder that hears nobody would found a cluster of its own.
             world.sleep_ms(500..501).await;
             self.is_weakened.set(true);
             return "fault: node wiped";

@@ -108,6 +108,7 @@ impl Machine {
         let peers = (1..=founders).map(|id| (NodeId(id), id.to_string()));
         let is_founder = self.id.0 <= founders;
         self.cluster.replace(Some(ClusterOptions {
+            protocol_max: millrace_shards::PROTOCOL_MAX,
             node_id: self.id,
             advertise: self.id.to_string(),
             peers: peers.filter(|_| is_founder).collect(),

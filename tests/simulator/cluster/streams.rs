@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use futures_lite::future::zip;
 use millrace_shards::{Append, Lane, NewBatch, Selection, StoredSnapshot, Stream};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::producers::Producer;
@@ -159,19 +160,18 @@ impl Streams {
         }
     }
 
+    /// Saves one at the last version heard of, with an older one on its heels.
     async fn save_snapshot(&self, name: Name) {
         let (stream, version) = (self.stream(name), self.known(name, |known| known.head));
-        let payload = format!("{name:?} at {version}");
         let saved = self.cluster.on_any_node(move |shard| async move {
-            shard
-                .save_snapshot(stream, StoredSnapshot { version, payload })
-                .await
+            let save = |version| {
+                let payload = format!("{name:?} at {version}");
+                shard.save_snapshot(stream, StoredSnapshot { version, payload })
+            };
+            zip(save(version), save(version / 2)).await.0
         });
         match saved.await {
-            // Saves that race may land in either order, so only that there is one is certain.
-            Ok(()) => self.known(name, |known| {
-                known.snapshot = known.snapshot.max(version.min(1))
-            }),
+            Ok(()) => self.known(name, |known| known.snapshot = known.snapshot.max(version)),
             Err(error) => ensure!(
                 !matches!(error, Error::Stream(_)),
                 "events are lost: {error}"
@@ -199,6 +199,10 @@ impl Streams {
                 ensure!(
                     *payload == format!("{name:?} at {version}"),
                     "a snapshot has changed"
+                );
+                ensure!(
+                    *version >= snapshot_floor,
+                    "the snapshot of {name:?} fell from version {snapshot_floor} to {version}"
                 );
                 self.cluster.world.count("streams: snapshots read", 1);
                 from_version = version + 1;

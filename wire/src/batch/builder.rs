@@ -11,7 +11,6 @@ pub type Header<'a> = (&'a [u8], Option<&'a [u8]>);
 #[derive(Clone, Debug)]
 pub struct BatchBuilder {
     out: Vec<u8>,
-    start: usize,
     count: u32,
     attributes: u16,
     base_timestamp: i64,
@@ -25,28 +24,20 @@ impl Default for BatchBuilder {
 }
 
 impl BatchBuilder {
-    /// An empty batch in a buffer of its own.
+    /// An empty batch with no room reserved for records.
     pub fn new() -> Self {
         Self::with_capacity(0)
     }
 
     /// An empty batch with room for `record_bytes` of encoded records.
     pub fn with_capacity(record_bytes: usize) -> Self {
-        Self::append_to(Vec::with_capacity(
-            HEADER_BYTES + record_bytes + SPARE_BYTES,
-        ))
-    }
-
-    /// An empty batch behind whatever `out` already holds.
-    pub fn append_to(mut out: Vec<u8>) -> Self {
-        let start = out.len();
-        out.resize(start + HEADER_BYTES, 0);
-        out[start + at::MAGIC] = MAGIC;
-        put(&mut out, start + at::LEADER_EPOCH, (-1i32).to_be_bytes());
-        out[start + at::PRODUCER_ID..start + at::COUNT].fill(0xff);
+        let mut out: Vec<u8> = Vec::with_capacity(HEADER_BYTES + record_bytes + SPARE_BYTES);
+        out.resize(HEADER_BYTES, 0);
+        out[at::MAGIC] = MAGIC;
+        put(&mut out, at::LEADER_EPOCH, (-1i32).to_be_bytes());
+        out[at::PRODUCER_ID..at::COUNT].fill(0xff);
         Self {
             out,
-            start,
             count: 0,
             attributes: 0,
             base_timestamp: -1,
@@ -56,7 +47,7 @@ impl BatchBuilder {
 
     /// Sets Kafka's producer fields.
     pub fn set_producer(&mut self, id: i64, epoch: i16, base_sequence: i32) {
-        let batch = &mut self.out[self.start..];
+        let batch = &mut self.out[..];
         put(batch, at::PRODUCER_ID, id.to_be_bytes());
         put(batch, at::PRODUCER_EPOCH, epoch.to_be_bytes());
         put(batch, at::BASE_SEQUENCE, base_sequence.to_be_bytes());
@@ -127,7 +118,7 @@ impl BatchBuilder {
     /// The batch's size so far, header included.
     #[inline]
     pub fn size(&self) -> usize {
-        self.out.len() - self.start
+        self.out.len()
     }
 
     /// The latest record time so far, or -1 with no records.
@@ -143,10 +134,10 @@ impl BatchBuilder {
     /// Completes the batch with its records compressed.
     pub fn finish_compressed(mut self, codec: Codec) -> Vec<u8> {
         if codec != Codec::None {
-            let plain = self.out.split_off(self.start + HEADER_BYTES);
+            let plain = self.out.split_off(HEADER_BYTES);
             compression::compress(codec, &plain, &mut self.out);
         }
-        let batch = &mut self.out[self.start..];
+        let batch = &mut self.out[..];
         let attributes = self.attributes | u16::from(codec.id());
         let last_offset_delta = self.count.saturating_sub(1);
         put(batch, at::ATTRIBUTES, attributes.to_be_bytes());

@@ -202,11 +202,6 @@ impl<'a> Batch<'a> {
         self.last_offset().saturating_add(1)
     }
 
-    /// The epoch of the leader that stored it.
-    pub fn leader_epoch(&self) -> i32 {
-        i32::from_be_bytes(self.field(at::LEADER_EPOCH))
-    }
-
     /// How many records the header declares.
     pub fn count(&self) -> u32 {
         u32::from_be_bytes(self.field(at::COUNT))

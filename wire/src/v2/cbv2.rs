@@ -283,11 +283,6 @@ impl<'o> Writer<'o> {
         self.version_min = 3;
     }
 
-    /// The records added so far.
-    pub fn count(&self) -> u32 {
-        self.count
-    }
-
     /// Adds a record.
     #[inline]
     pub fn push(&mut self, record: &Record<'_>) {

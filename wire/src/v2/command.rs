@@ -166,6 +166,7 @@ commands! {
     LIST_USERS = 0x4500 [Admin];
     CHANGE_USER = 0x4501 [Admin];
     SET_TOKEN = 0x4502 [Login];
+    BACKUP = 0x4600 [Admin];
 }
 
 impl Command {

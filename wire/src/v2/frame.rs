@@ -366,9 +366,3 @@ pub fn write(
     payload(out);
     finish(out, start, envelope, codec)
 }
-
-/// Renumbers a finished request, which the checksum allows: a retry on a new
-/// connection needs no new encoding.
-pub fn set_request_id(frame: &mut [u8], request_id: u64) {
-    patch(frame, 12, request_id.to_be_bytes());
-}

@@ -64,7 +64,7 @@ impl Call for PrepareHalf {
 
     fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<()>) {
         let copies = self.1.copies_min.into();
-        shard.on_held_copied(lane, copies, responder, async move |lane| {
+        shard.answer_copied(lane, copies, responder, async move |lane| {
             while lane.replica.is_busy() && lane.replica.has_unapplied() {
                 lane.caught_up().await?;
             }
@@ -87,7 +87,7 @@ impl Call for SettleHalf {
     fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<Decision>) {
         // A rollback stores no record, so it needs only a majority.
         let copies = usize::from(if self.commits { self.copies_min } else { 1 });
-        shard.on_held_copied(lane, copies, responder, async move |lane| {
+        shard.answer_copied(lane, copies, responder, async move |lane| {
             lane.settle_half(self.id, self.commits, copies).await
         });
     }
@@ -105,7 +105,7 @@ impl Call for TakeChecks {
         shard.with_lane(id, responder, |lane, responder| {
             let next = lane.ahead().held().halves.turns(&self.0).next();
             match next.map(|(at_ms, _)| at_ms - lane.host.wall_ms()) {
-                Some(..=0) => shard.on_held(id, responder, async move |lane| {
+                Some(..=0) => shard.answer_confirmed(id, responder, async move |lane| {
                     Ok((lane.take_checks(&self.0).await?, None))
                 }),
                 away_ms => responder.send(Ok((Vec::new(), away_ms))),
@@ -126,7 +126,7 @@ impl Call for ListHalves {
     type Reply = Vec<Listed>;
 
     fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<Vec<Listed>>) {
-        shard.on_held(lane, responder, async move |lane| {
+        shard.answer_confirmed(lane, responder, async move |lane| {
             let (ahead, now_ms) = (lane.ahead(), lane.host.wall_ms());
             let wanted = ahead
                 .held()

@@ -8,6 +8,7 @@
 //! recall    withdrawing a timer
 //! halves    preparing, settling and checking half messages
 //! search    finding held records by key
+//! figures   their metrics
 //! ```
 
 mod agenda;
@@ -23,12 +24,11 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use bytes::Bytes;
-use millrace_state::entry::{Change, Entry, Records};
+use millrace_state::entry::{Entry, Records};
 use millrace_state::held::Step;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneId, PartitionId};
-use millrace_wire::batch;
 
 pub(crate) use figures::samples;
 pub use halves::{Checked, Listed, NewHalf};
@@ -37,7 +37,7 @@ pub use intake::Holding;
 pub(crate) use recall::Recall;
 pub use search::{FoundHeld, HeldState};
 
-use super::{Lane, damaged, leader_epoch};
+use super::{Lane, damaged};
 use crate::Shard;
 use crate::mesh::Responder;
 use crate::metrics::Counter;
@@ -62,18 +62,8 @@ pub(super) struct Holder {
 }
 
 impl Shard {
-    /// Answers with what `work` makes of a lane that leads, once all that this rests on is replicated.
-    fn on_held<T: Send + 'static>(
-        &self,
-        lane: LaneId,
-        responder: Responder<T>,
-        work: impl AsyncFnOnce(&Lane) -> Result<T, Error> + 'static,
-    ) {
-        self.on_held_copied(lane, 1, responder, work);
-    }
-
-    /// The same, but a success also waits until it is on `copies` disks.
-    fn on_held_copied<T: Send + 'static>(
+    /// As [`Shard::answer_confirmed`], but a success also waits until it is on `copies` disks.
+    fn answer_copied<T: Send + 'static>(
         &self,
         lane: LaneId,
         copies: usize,
@@ -115,14 +105,10 @@ impl Lane {
     fn release(
         &self,
         partition: PartitionId,
-        (mut body, count): (Vec<u8>, u32),
+        (body, count): (Vec<u8>, u32),
         step: Step,
     ) -> Result<u64, Error> {
         let base_offset = self.ahead().partitions().get(partition)?.extent.end;
-        batch::set_base_offset(&mut body, base_offset);
-        batch::set_leader_epoch(&mut body, leader_epoch(self.replica.term()));
-        self.counters.appended_records.add(count.into());
-        self.counters.appended_bytes.add(body.len() as u64);
         let records = Records {
             event: None,
             partition,
@@ -133,7 +119,7 @@ impl Lane {
             buries: None,
             held: Some(step),
         };
-        self.propose(Change::Records(records), body);
+        self.propose_records(records, body);
         Ok(base_offset)
     }
 }

@@ -26,7 +26,7 @@ impl Call for Recall {
     type Reply = bool;
 
     fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<bool>) {
-        shard.on_held(lane, responder, async move |lane| lane.recall(self).await);
+        shard.answer_confirmed(lane, responder, async move |lane| lane.recall(self).await);
     }
 }
 

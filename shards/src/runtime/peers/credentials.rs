@@ -36,10 +36,13 @@ pub enum CredentialsError {
         "the token has {0} bytes, and needs {TOKEN_BYTES_MIN}; make one with `head -c 32 /dev/urandom | base64`"
     )]
     ShortToken(usize),
+    /// What is wrong with `cluster.tls_cert`. The text does not say which file it is about.
     #[error("{0}")]
     Certificate(String),
+    /// The same for `cluster.tls_key`.
     #[error("{0}")]
     Key(String),
+    /// The same for `cluster.tls_ca`.
     #[error("{0}")]
     Authority(String),
 }

@@ -22,8 +22,7 @@ pub struct PublishRecords<'a> {
 }
 
 impl<'a> PublishRecords<'a> {
-    /// Appends the payload. With an empty `batch`, the caller may build the
-    /// batch in place behind it.
+    /// Appends the payload. The batch comes last, with no length before it.
     pub fn encode(&self, out: &mut Vec<u8>) {
         out.extend_from_slice(&LAYOUT_VERSION.to_be_bytes());
         out.extend_from_slice(&[self.acks as u8, u8::from(self.idempotent)]);
