@@ -5,8 +5,14 @@ set -euo pipefail
 sources=("$(dirname "$0")"/{suite,peers})
 tools=${1:?usage: lint.sh DIRECTORY}/ruff-0.17.5-mypy-1.18.2
 [ -d "$tools" ] || python3 -m pip install --quiet --target "$tools" ruff==0.17.5 mypy==1.18.2
-scripts=("$(dirname "$0")"/{targets,compare})
+scripts=("$(dirname "$0")"/{targets,compare,against})
 "$tools/bin/ruff" check --no-cache "${sources[@]}" "${scripts[@]}"
 "$tools/bin/ruff" format --no-cache --check "${sources[@]}" "${scripts[@]}"
 PYTHONPATH=$tools python3 -m mypy --strict --scripts-are-modules --cache-dir /dev/null \
     "${sources[@]}" "${scripts[@]}"
+
+jars=$(dirname "$tools")/rocketmq
+java=$(dirname "$0")/peers/java
+[ -d "$jars" ] || mvn --quiet --batch-mode --file "$java/rocketmq.xml" \
+    dependency:copy-dependencies -DoutputDirectory="$(realpath -m "$jars")"
+javac -Xlint:all,-path,-processing,-classfile -Werror -cp "$jars/*" -d "$jars.classes" "$java"/*.java

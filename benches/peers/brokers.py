@@ -25,10 +25,9 @@ from suite.rig import (
     wait_until,
 )
 
-from .workloads import ALONE, RETAINED_BYTES, Workload
+from .workloads import ALONE, BULK, CROWD, RETAINED_BYTES, Workload
 
 HERE = Path(__file__).resolve().parent
-KAFKA_LIBRARIES = HERE.parents[1] / "target/tmp/kafka"
 SYNC_SECONDS = 1
 
 
@@ -51,6 +50,16 @@ def run(core: int, *command: str) -> str:
     return done.stdout
 
 
+def fetch_libraries(name: str) -> Path:
+    """The directory of jars that `java/NAME.xml` asks for."""
+    jars = HERE.parents[1] / "target/tmp" / name
+    if not jars.is_dir():
+        goal = ["dependency:copy-dependencies", f"-DoutputDirectory={jars}"]
+        maven = ["mvn", "--quiet", "--batch-mode", "--file", str(HERE / f"java/{name}.xml")]
+        subprocess.run([*maven, *goal], check=True)
+    return jars
+
+
 class Peer:
     """A running broker. Between its turns it is stopped, so that it takes nothing from others."""
 
@@ -70,7 +79,19 @@ class Peer:
             )
         self.rig.enter_context(self.process)
         self.rig.callback(self.process.kill)
-        wait_until(f"{self.name} listens", lambda: is_listening(port))
+
+        def has_started() -> bool:
+            if self.process.poll() is not None:
+                raise UnmeasuredError(f"{self.name} has ended: {self.said()[-2000:]}")
+            return is_listening(port)
+
+        wait_until(f"{self.name} listens", has_started)
+
+    def said(self) -> str:
+        return (self.rig.dir / "log.txt").read_text()
+
+    def wait_for_line(self, words: str) -> None:
+        wait_until(f"{self.name} says {words}", lambda: words in self.said())
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -78,6 +99,9 @@ class Peer:
         yield
         self.process.send_signal(signal.SIGSTOP)
         os.sync()
+
+    def warm(self, seconds: float) -> None:
+        """Gets past what only a new broker does, in `seconds` at most."""
 
     def measure(self, workload: Workload, seconds: float, warms_up: bool = True) -> Report | None:
         """In the form of `millrace bench --json`. None if the peer cannot run the workload."""
@@ -120,7 +144,16 @@ class Millrace(Peer):
         self.broker = Broker(rig, *settings)
         self.process = self.broker.process
 
+    def warm(self, seconds: float) -> None:
+        self.measure(ALONE, seconds / 6, warms_up=False)
+
     def measure(self, workload: Workload, seconds: float, warms_up: bool = True) -> Report:
+        if workload.workers:
+            shape = f"--size {workload.size} --batch {workload.batch} --in-flight 64"
+            shape += f" --partitions {workload.partitions} --consumers {workload.workers}"
+            flags = f"--queue --backlog {shape} --max-bytes {seconds * 30:.0f}MB --no-floor"
+            flags += f" --server {self.broker.addresses['wire']}"
+            return dict(finish(self.rig.start_bench(flags), seconds)["consumed"])
         retention = f"--set retention_bytes={RETAINED_BYTES // workload.partitions}"
         flags = f"--server {self.broker.addresses['wire']} {retention}"
         flags += f" {bench_flags(workload, seconds, warms_up)}"
@@ -142,9 +175,7 @@ class Kafka(Peer):
         self.syncs, self.name = syncs, "Kafka" if syncs else "Kafka, not syncing"
         self.flush = "flush.messages=1" if syncs else ""
         self.settings = f"4.4.0, {self.flush or 'no flush'}, {self.CONFIG}, {self.JAVA}"
-        if not KAFKA_LIBRARIES.is_dir():
-            goal = ["dependency:copy-dependencies", f"-DoutputDirectory={KAFKA_LIBRARIES}"]
-            subprocess.run(["mvn", "--quiet", "--batch-mode", *goal], cwd=HERE, check=True)
+        self.libraries = fetch_libraries("kafka")
         self.port, control = free_port(), free_port()
         lines = (
             "process.roles=broker,controller node.id=1 controller.listener.names=CONTROLLER "
@@ -159,9 +190,16 @@ class Kafka(Peer):
         self.serve(self.port, *self.java(*self.JAVA.split(), "kafka.Kafka"), str(config))
 
     def java(self, *arguments: str) -> list[str]:
-        return ["java", "-cp", f"{KAFKA_LIBRARIES}/*", *arguments]
+        errors_only = "-Dorg.slf4j.simpleLogger.defaultLogLevel=error"
+        return ["java", "-cp", f"{self.libraries}/*", errors_only, *arguments]
 
-    def measure(self, workload: Workload, seconds: float, warms_up: bool = True) -> Report:
+    def warm(self, seconds: float) -> None:
+        for workload in CROWD, BULK, ALONE:
+            self.measure(workload, seconds / 3)
+
+    def measure(self, workload: Workload, seconds: float, warms_up: bool = True) -> Report | None:
+        if workload.workers:
+            return None
         retained = RETAINED_BYTES // workload.partitions
         segment = max(retained // 2, 1 << 20)
         topic = f"{self.flush} retention.bytes={retained} segment.bytes={segment}".split()
@@ -210,15 +248,18 @@ class Redis(Peer):
         return run(self.rig.load_core, tool, "-h", "127.0.0.1", "-p", str(self.port), *words)
 
     def load(self, workload: Workload, records: int) -> dict[str, str]:
+        pipeline = min(workload.batch * workload.in_flight, 4096)
+        # The tool may give up at its very end if the last pipeline overshoots the count.
+        records += -records % pipeline
         words = (
             f"--csv -n {records} -c {workload.producers} -r {workload.partitions} "
-            f"-P {min(workload.batch * workload.in_flight, 4096)} XADD s:__rand_int__ MAXLEN ~ "
+            f"-P {pipeline} XADD s:__rand_int__ MAXLEN ~ "
             f"{self.ENTRIES_MAX // workload.partitions} * v {'x' * workload.size}"
         )
         return next(csv.DictReader(self.call("redis-benchmark", *words.split()).splitlines()))
 
     def measure(self, workload: Workload, seconds: float, warms_up: bool = True) -> Report | None:
-        if workload.rate:
+        if workload.rate or workload.workers:
             return None
         records = 2000
         if warms_up:

@@ -8,12 +8,13 @@ from statistics import median
 
 from suite.rig import Report
 
-from .workloads import ALONE, BY_PARTITIONS, Workload
+from .workloads import ALONE, BULK, BY_PARTITIONS, Workload
 
-OURS = "Millrace"
+OURS, SPINNING = "Millrace", "Millrace, spinning"
+NEAR_FLOOR, NEAR_LIMIT = 1.15, 0.9
 # As `curve` in the load generator's latencies.
 PERCENTILES = (10, 50, 75, 90, 95, 99, 99.5, 99.9, 99.99)
-COLOURS = ("#0072b2", "#56b4e9", "#d55e00", "#e69f00", "#009e73", "#666666")
+COLOURS = ("#0072b2", "#56b4e9", "#d55e00", "#e69f00", "#009e73", "#cc79a7")
 WIDTH, HEIGHT = 520, 280
 
 Series = dict[str, list[tuple[float, float]]]
@@ -36,8 +37,18 @@ class Results:
     def floor(self, key: str, inner: str = "") -> float:
         return float(median(it[key][inner] if inner else it[key] for it in self.floors))
 
+    def limit(self, workload: Workload, point: str) -> float:
+        """The latency floor; or the disk's bandwidth, unless less would fill the load's core."""
+        if point:
+            return self.floor("latency_us", point)
+        runs = [it for it in self.runs[workload][OURS] if "load" in it]
+        full: list[float] = [
+            100 * it["megabytes_per_second"] / it["load"]["cpu_percent"] for it in runs
+        ]
+        return min(self.floor("overwritten_megabytes_per_second"), median(full or [math.inf]))
+
     def table(self) -> str:
-        names = list(self.runs[ALONE])
+        names = list({name: 0 for runs in self.runs.values() for name in runs})
         lines = [["Work", *names, "Host's limit", "To the best peer", "Target"]]
         lines.append(["---"] * len(lines[0]))
         for workload in self.runs:
@@ -45,16 +56,38 @@ class Results:
             points = ("p99", "p99_9") if workload.rate else ("p50", "p99")
             for point in points if workload.is_latency else [""]:
                 key = f"{kind}_latency_us" if point else "megabytes_per_second"
-                figures = self.figures(workload, key, point)
+                figures, limit = self.figures(workload, key, point), self.limit(workload, point)
                 theirs = [figures[name] for name in self.rivals if name in figures]
-                ratio = figures[OURS] / (min if point else max)(theirs)
-                limit = self.floor("overwritten_megabytes_per_second")
-                limit = self.floor("latency_us", point) if point else limit
                 label = f"{point.replace('_', '.')}, us" if point else "MB/s"
                 cells = [show(figures.get(name)) for name in names] + [show(limit)]
-                cells += [f"{ratio:.3g}x", judge(ratio, workload)]
+                best = (min if point else max)(theirs, default=None)
+                cells += judge(workload, figures[OURS], best, limit) if best else ["-", ""]
                 lines.append([f"{workload.name}: {label}", *cells])
         return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+    def further_targets(self) -> str:
+        p50, p99 = (self.figures(ALONE, "ack_latency_us", it) for it in ("p50", "p99"))
+        bulk = self.figures(BULK, "megabytes_per_second")[OURS]
+        rows = [
+            (
+                "Spinning: p50 to the floor",
+                p50[SPINNING] / self.limit(ALONE, "p50"),
+                "<=",
+                NEAR_FLOOR,
+            ),
+            (
+                "1 KiB, batched: to the disk",
+                bulk / self.floor("overwritten_megabytes_per_second"),
+                ">=",
+                NEAR_LIMIT,
+            ),
+            ("p99 to that of Kafka not syncing", p99[OURS] / p99["Kafka, not syncing"], "<=", 1),
+        ]
+        lines = ["| Work | Ratio | Target |", "|---|---|---|"]
+        for work, ratio, sign, bound in rows:
+            holds = ratio <= bound if sign == "<=" else ratio >= bound
+            lines.append(f"| {work} | {ratio:.3g}x | {bound:g}x: {'met' if holds else 'missed'} |")
+        return "\n".join(lines) + "\n"
 
     def plots(self) -> dict[str, str]:
         def nines(percent: float) -> float:
@@ -87,11 +120,19 @@ def show(figure: float | None) -> str:
     return "-" if figure is None else f"{figure:,.0f}" if figure >= 100 else f"{figure:.3g}"
 
 
-def judge(ratio: float, workload: Workload) -> str:
-    if workload.target is None:
-        return ""
-    holds = ratio <= workload.target if workload.is_latency else ratio >= workload.target
-    return f"{workload.target:g}x: {'met' if holds else 'missed'}"
+def judge(workload: Workload, ours: float, best: float, limit: float) -> list[str]:
+    """A target beyond the host's limit is met by being ahead of the peer, and at that limit."""
+    ratio, target = ours / best, workload.target
+    if target is None:
+        return [f"{ratio:.3g}x", ""]
+    if workload.is_latency:
+        holds, is_beyond = ratio <= target, target * best < limit
+        is_at_limit = ours < best and ours <= NEAR_FLOOR * limit
+    else:
+        holds, is_beyond = ratio >= target, target * best > limit
+        is_at_limit = ours > best and ours >= NEAR_LIMIT * limit
+    verdict = "met" if holds else "met at the limit" if is_beyond and is_at_limit else "missed"
+    return [f"{ratio:.3g}x", f"{target:g}x: {verdict}"]
 
 
 def plot(title: str, series: Series, ticks: dict[float, str] | None = None) -> str:

@@ -17,6 +17,8 @@ class Workload:
     partitions: int = 1
     # Records a second, sent on a schedule and read by a consumer. Without it, as fast as answered.
     rate: int | None = None
+    # If there are any, they POP and ACK a backlog, and it is their throughput that counts.
+    workers: int = 0
     # Times the best syncing peer's throughput; or for a workload of latency, a share of its times.
     target: float | None = None
     is_latency: bool = False
@@ -31,11 +33,13 @@ BY_PARTITIONS = [
     replace(WIDE, name=f"1 KiB, small batches, {label}", partitions=count, target=None)
     for count, label in ((1, "1 partition"), (32, "32 partitions"))
 ] + [WIDE]
-CLOSED_LOOP = [ALONE, CROWD, SMALL, BULK, *BY_PARTITIONS]
+# A POP of RocketMQ's takes 32 messages at most.
+QUEUE = Workload("Queue: POP and ACK, 100 B, 32 at a time", batch=32, partitions=16, workers=16)
+CLOSED_LOOP = [ALONE, CROWD, SMALL, BULK, *BY_PARTITIONS, QUEUE]
 
 
-def fixed_load(share: float, peak: float) -> Workload:
-    """BULK's batches, at a share of the best peer's peak."""
-    name = f"Fixed load, {share:.0%} of the best peer's peak"
+def fixed_load(share: float, peak: float, whose: str) -> Workload:
+    """BULK's batches, at a share of one peer's peak."""
+    name = f"Fixed load, {share:.0%} of {whose}'s peak"
     rate, target = round(share * peak), 0.5 if share == 0.5 else None
     return replace(BULK, name=name, in_flight=1024, rate=rate, target=target, is_latency=True)

@@ -106,7 +106,12 @@ def endurance(rig: Rig, seconds: int = ENDURANCE_SECONDS) -> Iterator[Row]:
     flags = f"--set retention_bytes=32MiB --duration {seconds}s --max-bytes 100TB --no-floor"
     load = cluster.start_bench(f"{BULK} {flags}")
     load.wait(2 * seconds)
-    elections, run = cluster.elections() - before, report(load)
+    elections = cluster.elections() - before
+    if load.returncode:
+        lines = [line for node in NODES for line in cluster.log(node).splitlines()]
+        news = sorted(it for it in lines if " INFO " in it or "stuck" in it or "silent" in it)
+        raise UnmeasuredError("\n".join([load.communicate()[1], *news[-20:]]))
+    run = report(load)
     if run["stopped_by"] != "duration":
         raise UnmeasuredError(f"the load was stopped by {run['stopped_by']}")
     rate, longest = run["megabytes_per_second"], run["ack_latency_us"]["max"] / 1000

@@ -11,6 +11,7 @@ from .rig import (
     BULK,
     FLOOR,
     MIB,
+    PAIRS,
     Broker,
     Rig,
     Row,
@@ -32,6 +33,17 @@ def latency(rig: Rig) -> Iterator[Row]:
         note = f"{median(column(runs, 'ack_latency_us', name)):.0f} against {floor:.0f} us"
         ratios = column(runs, "ratios", f"ack_{name}")
         yield Row(f"100 B, one in flight: ack {name} to the floor", ratios, "x", at_most, note=note)
+
+
+def spinning(rig: Rig) -> Iterator[Row]:
+    broker = Broker(rig, 'runtime.spin = "200us"')
+    broker.bench("--duration 2s")
+    flags = f"--server {broker.addresses['wire']} --duration 700ms --floor-time 300ms"
+    runs = [rig.bench(flags) for _ in range(PAIRS)]
+    floor = median(run["floor"]["latency_us"]["p50"] for run in runs)
+    note = f"{median(column(runs, 'ack_latency_us', 'p50')):.0f} against {floor:.0f} us"
+    ratios = column(runs, "ratios", "ack_p50")
+    yield Row("The latency profile: ack p50 to the floor", ratios, "x", 1.15, note=note)
 
 
 def bandwidth(rig: Rig) -> Iterator[Row]:
@@ -117,6 +129,7 @@ def kafka_latency(rig: Rig) -> Iterator[Row]:
 
 TARGETS: list[Target] = [
     latency,
+    spinning,
     bandwidth,
     partitions,
     small,
