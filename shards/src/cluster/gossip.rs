@@ -54,6 +54,8 @@ pub(crate) struct Gossip {
     has_heard_of_data: Cell<bool>,
     strangers: Cell<u64>,
     published_version: Cell<u64>,
+    /// The last term in which this node led the catalog, and the version that it began with.
+    inherited: Cell<(u64, u64)>,
     is_publishing: Cell<bool>,
 }
 
@@ -74,6 +76,7 @@ impl Gossip {
             has_heard_of_data: Cell::new(false),
             strangers: Cell::new(0),
             published_version: Cell::new(0),
+            inherited: Cell::default(),
             is_publishing: Cell::new(false),
             context,
         }
@@ -326,13 +329,26 @@ impl Gossip {
         self.identity.get().lanes == 0 && shard.controller().berth.is_untouched()
     }
 
+    /// Nodes take their catalog for current once it is as new as its leader has published. So a new
+    /// leader says that it leads only when that includes all that earlier ones committed.
+    fn has_published_inherited(&self, shard: &Shard, term: u64) -> bool {
+        if self.inherited.get().0 != term {
+            let Some(replica) = shard.controller().berth.replica() else {
+                return false;
+            };
+            self.inherited.set((term, replica.state().version()));
+        }
+        self.published_version.get() >= self.inherited.get().1
+    }
+
     fn status(&self, shard: &Shard, info: &NodeInfo, catalog: &Catalog) -> Status {
         let cluster = catalog.cluster();
         let members = cluster.nodes.values().map(|member| &member.info);
-        let reports = self.reports.borrow().clone();
-        let leads = reports
-            .get(&LaneId::CATALOG)
-            .is_some_and(|report| report.leading.is_some());
+        let mut reports = self.reports.borrow().clone();
+        let leads = reports.get_mut(&LaneId::CATALOG).is_some_and(|report| {
+            (report.leading).take_if(|(term, _)| !self.has_published_inherited(shard, *term));
+            report.leading.is_some()
+        });
         Status {
             info: info.clone(),
             cluster_id: cluster.id,

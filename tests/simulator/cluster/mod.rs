@@ -4,6 +4,7 @@
 //! write never appears, the replicas agree, and the cluster recovers once the faults stop.
 
 mod bank;
+mod catalog;
 mod clients;
 mod faults;
 pub mod held;
