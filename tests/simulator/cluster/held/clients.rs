@@ -124,6 +124,8 @@ impl Clients {
                         violation!("timers are lost: {error}")
                     }
                     Err(_) if is_idempotent => world.count("held: batches sent again", 1),
+                    // As if the answer were lost on its way.
+                    Ok(_) if is_idempotent && world.one_in(20) => {}
                     result => break result,
                 }
                 self.think().await;
