@@ -73,7 +73,8 @@ fn a_quick_set_of_seeds_breaks_no_promise_and_meets_every_kind_of_fault() {
 
 #[test]
 fn a_quick_set_of_clusters_breaks_no_promise_and_meets_every_kind_of_fault() {
-    let tally = seeds::run_many(Scope::Cluster, 0..QUICK_SEEDS, Duration::MAX, 1);
+    // The longest test by far, which on one thread would end alone.
+    let tally = seeds::run_many(Scope::Cluster, 0..QUICK_SEEDS, Duration::MAX, 2);
     for event in [
         "network: messages lost",
         "network: messages repeated",

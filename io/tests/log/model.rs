@@ -217,7 +217,9 @@ fn run(Seed(seed): &Seed, cases: &mut BTreeSet<RecoveryCase>) {
             _ => rig.disk.crash_after(rng.u64(..600), Crash::PowerLoss),
         }
         let process = rig.disk.boot();
-        let _ = process.run_within(Duration::from_secs(200), async {
+        // On a full disk a start may wait for ever, and each of its tries costs the simulator more.
+        let limit = Duration::from_secs(if fault == 1 { 60 } else { 200 });
+        let _ = process.run_within(limit, async {
             let mut lane = match rig.start(&process, false).await {
                 Err(OpenError::Io(_)) if fault < 2 => return,
                 opened => opened.unwrap(),
