@@ -35,9 +35,9 @@ def drain(rig: Rig) -> Iterator[Row]:
     yield Row("Draining a backlog: of the disk's reads", shares, "%", at_least=70, note=note)
 
 
-def fifth_of_peak(broker: Broker, peak: float) -> Callable[[], float]:
+def fifth_of_peak(broker: Broker, peak: float, duration: str) -> Callable[[], float]:
     flags = f"--size 1KiB --batch 256 --partitions 16 --topic paced --rate {peak / 5:.0f}"
-    return lambda: float(broker.bench(f"{flags} --duration 1500ms")["ack_latency_us"]["p99"])
+    return lambda: float(broker.bench(f"{flags} --duration {duration}")["ack_latency_us"]["p99"])
 
 
 def disturbance(work: str, calm: list[float], disturbed: list[float]) -> Row:
@@ -48,7 +48,7 @@ def disturbance(work: str, calm: list[float], disturbed: list[float]) -> Row:
 def draining(rig: Rig) -> Iterator[Row]:
     broker, calm, disturbed = Broker(rig), [], []
     fill = broker.bench(f"{BULK} --topic t --max-bytes 8GiB --duration 100s")
-    p99 = fifth_of_peak(broker, fill["records_per_second"])
+    p99 = fifth_of_peak(broker, fill["records_per_second"], "1500ms")
     for _ in range(5):
         calm.append(p99())
         before = broker.metric("disk_read_bytes")
@@ -67,10 +67,12 @@ def draining(rig: Rig) -> Iterator[Row]:
 def cleaning(rig: Rig) -> Iterator[Row]:
     broker, calm, disturbed = Broker(rig), [], []
     peak = broker.bench(f"{BULK} --topic peak --max-bytes 2GiB")["records_per_second"]
-    p99 = fifth_of_peak(broker, peak)
+    # A slow disk needs longer to leave the cleaner 1.5 GB, and the cleaner to finish an output.
+    duration = f"{2000 * max(1, 1_000_000 / peak):.0f}ms"
+    p99 = fifth_of_peak(broker, peak, duration)
     for _ in range(3):
         # Two thirds of each segment are deleted, so the cleaner must copy the rest.
-        paced = f"{BULK} --duration 2s --rate"
+        paced = f"{BULK} --duration {duration} --rate"
         kept = broker.start_bench(f"{paced} {peak / 4:.0f} --topic kept")
         broker.bench(f"{paced} {peak / 2:.0f} --topic doomed")
         report(kept)
