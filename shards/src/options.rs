@@ -51,7 +51,8 @@ pub struct Options {
     pub transactions_max: usize,
     /// For topics that set none.
     pub retention_default: Option<Duration>,
-    /// How long an idempotent producer is remembered after its last write.
+    /// How long an idempotent producer is remembered after its last write, and a decision on a
+    /// half message.
     pub producer_expiry: Duration,
     /// How long a Wire v2 group member may go without a heartbeat.
     pub group_session_timeout: Duration,

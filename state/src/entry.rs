@@ -29,7 +29,8 @@ pub enum Change<'a> {
     Order(Order),
     /// Moves the start of partitions forward.
     Trim(Vec<Trim>),
-    /// Forgets some of the producers that last wrote before this time.
+    /// Forgets some of the producers that last wrote before this time, and some of the decisions
+    /// on half messages that are as old.
     ExpireProducers { before_ms: i64 },
     /// Stores or deletes some of a group's commits.
     Offsets {

@@ -170,6 +170,11 @@ impl LaneState {
         }
     }
 
+    /// Whether `ExpireProducers { before_ms }` would forget anything.
+    pub fn has_expired(&self, before_ms: i64) -> bool {
+        self.producers.any_idle_since(before_ms) || self.held.halves.any_decided_before(before_ms)
+    }
+
     /// Folds in the next entry, whose body has `body_bytes` bytes. The leader made the checks.
     pub fn apply(&mut self, entry: &Entry<'_>, body_bytes: usize) -> Option<Appended> {
         self.time_ms = self.time_ms.max(entry.time_ms);
@@ -202,6 +207,7 @@ impl LaneState {
                 }
             }
             Change::ExpireProducers { before_ms } => {
+                self.held.halves.expire(*before_ms);
                 for pair in self.producers.expire(*before_ms) {
                     self.note_forgotten(pair);
                 }
@@ -265,7 +271,7 @@ impl LaneState {
         }
         let offsets = (records.base_offset, records.count);
         if let Some(step) = records.held {
-            self.held.step(partition, step, offsets);
+            self.held.step(partition, step, offsets, self.time_ms);
         }
         if let Some(claim) = records.producer.claim()
             && let Some(dropped) = self
@@ -298,7 +304,7 @@ impl LaneState {
     }
 
     fn hold(&mut self, change: &HeldChange<'_>) {
-        self.held.apply(change);
+        self.held.apply(change, self.time_ms);
         if let HeldChange::Accept {
             partition,
             first_id,
@@ -377,7 +383,7 @@ impl LaneState {
                 Row::Partition(id, partition) => {
                     self.partitions.by_id.insert(id, partition);
                 }
-                Row::Held(row) => self.held.restore(row),
+                Row::Held(row) => self.held.restore(row, self.time_ms),
                 Row::Producer(pair, history) => self.producers.insert(pair, history),
                 Row::KafkaGroup(row) => self.kafka_groups.restore(row),
                 Row::Group(name, group) => self.groups.put(&name, group),

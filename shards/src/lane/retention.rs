@@ -1,5 +1,6 @@
-//! The leader's housekeeping: it trims partitions by time and size, and forgets idle producers.
-//! Both are entries, so replicas agree; the log's cleaner frees the bytes afterwards.
+//! The leader's housekeeping: it trims partitions by time and size, and forgets idle producers
+//! and old decisions on half messages. All are entries, so replicas agree; the log's cleaner frees
+//! the bytes afterwards.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -122,7 +123,7 @@ impl Housekeeper {
 
         let expiry_ms = lane.options.producer_expiry.as_millis() as i64;
         if let Some(before_ms) = now_ms.map(|now_ms| now_ms.saturating_sub(expiry_ms)) {
-            while lane.state().producers().any_idle_since(before_ms) {
+            while lane.state().has_expired(before_ms) {
                 self.commit(Change::ExpireProducers { before_ms }).await?;
             }
         }

@@ -14,6 +14,8 @@ pub const HALVES_MAX: usize = 32_768;
 /// After this many checks and one more interval, a half message is parked.
 pub const CHECKS_MAX: u32 = 15;
 const DECISIONS_REMEMBERED: usize = 32_768;
+/// Bounds the work of one entry.
+const EXPIRIES_MAX: usize = 1024;
 
 /// What became of a half message. It is final.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -64,7 +66,8 @@ impl Half {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Halves {
     pub(super) pending: OrdMap<HeldId, Half>,
-    pub(super) decided: Memory<Decision, DECISIONS_REMEMBERED>,
+    /// Each with the lane's time when it was made.
+    pub(super) decided: Memory<(Decision, i64), DECISIONS_REMEMBERED>,
     pub(super) next_number: u64,
     /// Those that have checks left, by group and by the time of the next.
     turns: OrdSet<(Arc<str>, i64, HeldId)>,
@@ -109,11 +112,25 @@ impl Halves {
 
     /// The same decision, if it has been made before, or `None` if it can be made now.
     pub fn check_settle(&self, id: HeldId, commits: bool) -> Result<Option<Decision>, Error> {
-        match self.decided.get(id) {
+        match self.decided.get(id).map(|(made, _)| made) {
             Some(made) if commits == (made != Decision::RolledBack) => Ok(Some(made)),
             Some(made) => Err(HeldError::AlreadySettled(made).into()),
             None if self.pending.contains_key(&id) => Ok(None),
             None => Err(HeldError::HalfNotFound.into()),
+        }
+    }
+
+    /// Whether `ExpireProducers { before_ms }` would forget a decision.
+    pub fn any_decided_before(&self, before_ms: i64) -> bool {
+        (self.decided.oldest()).is_some_and(|(_, decided_ms)| decided_ms < before_ms)
+    }
+
+    pub(crate) fn expire(&mut self, before_ms: i64) {
+        for _ in 0..EXPIRIES_MAX {
+            if !self.any_decided_before(before_ms) {
+                return;
+            }
+            self.decided.forget_oldest();
         }
     }
 
@@ -139,9 +156,9 @@ impl Halves {
         }
     }
 
-    pub(super) fn settle(&mut self, id: HeldId, decision: Decision) {
+    pub(super) fn settle(&mut self, id: HeldId, decision: Decision, time_ms: i64) {
         if self.remove(id).is_some() {
-            self.decided.note(id, decision);
+            self.decided.note(id, (decision, time_ms));
         }
     }
 

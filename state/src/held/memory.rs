@@ -28,7 +28,7 @@ impl<T: Copy, const MAX: usize> Memory<T, MAX> {
         self.outcomes.get(&id).copied()
     }
 
-    /// How many outcomes it has ever been told.
+    /// How many outcomes it has been told since it was last empty.
     pub fn total(&self) -> u64 {
         self.order
             .get_max()
@@ -37,9 +37,17 @@ impl<T: Copy, const MAX: usize> Memory<T, MAX> {
 
     pub fn note(&mut self, id: HeldId, outcome: T) {
         self.restore((self.total(), id, outcome));
-        if self.order.len() > MAX
-            && let Some(&(first, oldest)) = self.order.get_min()
-        {
+        if self.order.len() > MAX {
+            self.forget_oldest();
+        }
+    }
+
+    pub fn oldest(&self) -> Option<T> {
+        self.get(self.order.get_min()?.1)
+    }
+
+    pub fn forget_oldest(&mut self) {
+        if let Some(&(first, oldest)) = self.order.get_min() {
             self.order.remove(&first);
             self.outcomes.remove(&oldest);
         }

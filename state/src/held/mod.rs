@@ -118,11 +118,13 @@ pub(crate) enum Row {
     Recalled(memory::Row<()>),
     HalfCount(u64),
     Half(HeldId, Half),
-    Decided(memory::Row<Decision>),
+    /// Only read. It counts as made at the time of its checkpoint.
+    DecidedUndated(memory::Row<Decision>),
+    Decided(memory::Row<(Decision, i64)>),
 }
 
 impl Held {
-    pub(crate) fn apply(&mut self, change: &HeldChange<'_>) {
+    pub(crate) fn apply(&mut self, change: &HeldChange<'_>, time_ms: i64) {
         match *change {
             HeldChange::Hold {
                 partition,
@@ -141,17 +143,23 @@ impl Held {
             HeldChange::Check { ref ids, wall_ms } => {
                 ids.iter().for_each(|id| self.halves.check(*id, wall_ms))
             }
-            HeldChange::RollBack(id) => self.halves.settle(id, Decision::RolledBack),
+            HeldChange::RollBack(id) => self.halves.settle(id, Decision::RolledBack, time_ms),
         }
     }
 
     /// Folds in the step of an append that took `offsets`, as its first and their count.
-    pub(crate) fn step(&mut self, partition: PartitionId, step: Step, (offset, count): (u64, u32)) {
+    pub(crate) fn step(
+        &mut self,
+        partition: PartitionId,
+        step: Step,
+        (offset, count): (u64, u32),
+        time_ms: i64,
+    ) {
         match step {
             Step::Accepts => self.timers.accept(partition),
             Step::Fires(through) => self.timers.pass(partition, through, count),
             Step::Commits(id) => {
-                (self.halves).settle((partition, id), Decision::Committed { offset })
+                (self.halves).settle((partition, id), Decision::Committed { offset }, time_ms)
             }
         }
     }
@@ -171,12 +179,17 @@ impl Held {
             .chain(self.halves.decided.into_rows().map(Row::Decided))
     }
 
-    pub(crate) fn restore(&mut self, row: Row) {
+    pub(crate) fn restore(&mut self, row: Row, time_ms: i64) {
         match row {
             Row::Schedule(id, schedule) => _ = self.timers.schedules.insert(id, schedule),
             Row::Recalled(row) => self.timers.recalled.restore(row),
             Row::HalfCount(count) => self.halves.next_number = count,
             Row::Half(id, half) => self.halves.insert(id, half),
+            Row::DecidedUndated((place, id, decision)) => {
+                self.halves
+                    .decided
+                    .restore((place, id, (decision, time_ms)))
+            }
             Row::Decided(row) => self.halves.decided.restore(row),
         }
     }

@@ -7,7 +7,10 @@ const PARTITION: PartitionId = PartitionId(1);
 fn restored(held: &Held) -> Held {
     let mut restored = Held::default();
     for row in held.clone().into_rows() {
-        restored.restore(postcard::from_bytes(&postcard::to_stdvec(&row).unwrap()).unwrap());
+        restored.restore(
+            postcard::from_bytes(&postcard::to_stdvec(&row).unwrap()).unwrap(),
+            0,
+        );
     }
     restored
 }
@@ -25,7 +28,7 @@ fn prepare(held: &mut Held, id: u64) -> Result<bool, Error> {
         check_interval_ms: 10,
         checks: 0,
     };
-    held.apply(&HeldChange::Prepare { id, half });
+    held.apply(&HeldChange::Prepare { id, half }, 0);
     Ok(true)
 }
 
@@ -37,10 +40,13 @@ fn a_half_message_is_parked_one_interval_after_its_last_check() {
     let next = |held: &Held| held.halves.turns(&group).next();
     while let Some((at, id)) = next(&held) {
         times.push(at);
-        held.apply(&HeldChange::Check {
-            ids: vec![id],
-            wall_ms: at,
-        });
+        held.apply(
+            &HeldChange::Check {
+                ids: vec![id],
+                wall_ms: at,
+            },
+            0,
+        );
     }
     assert_eq!(times, Vec::from_iter((5..150).step_by(10)));
     let half = held.halves.get((PARTITION, 7)).unwrap();
@@ -59,17 +65,49 @@ fn half_messages_are_refused_at_their_cap_and_never_evicted() {
 }
 
 #[test]
+fn decisions_expire_by_their_age_in_bounded_steps_and_undecided_messages_never() {
+    let mut held = Held::default();
+    (0..3000).for_each(|id| assert_eq!(prepare(&mut held, id), Ok(true)));
+    (1..3000).for_each(|id| held.apply(&HeldChange::RollBack((PARTITION, id)), id as i64));
+    let mut held = restored(&held);
+    let mut steps = 0;
+    while held.halves.any_decided_before(2500) {
+        held.halves.expire(2500);
+        steps += 1;
+    }
+    let answer = |id| held.halves.check_settle((PARTITION, id), false);
+    assert_eq!((steps, answer(0)), (3, Ok(None)));
+    assert_eq!(answer(2499), Err(HeldError::HalfNotFound.into()));
+    assert_eq!(answer(2500), Ok(Some(Decision::RolledBack)));
+}
+
+#[test]
+fn a_decision_stored_without_a_time_is_as_old_as_its_checkpoint() {
+    let (mut held, id) = (Held::default(), (PARTITION, 7));
+    held.restore(Row::DecidedUndated((0, id, Decision::RolledBack)), 900);
+    held.halves.expire(900);
+    assert_eq!(
+        held.halves.check_settle(id, false),
+        Ok(Some(Decision::RolledBack))
+    );
+    assert!(held.halves.any_decided_before(901));
+}
+
+#[test]
 fn a_new_schedule_starts_after_earlier_timers_and_before_one_whose_time_has_passed() {
     let mut held = Held::default();
     let first_id = held.timers.first_id(PARTITION, 5000).unwrap();
     let due_ms = millrace_wire::v2::extension::When::At(7).due_ms(first_id);
-    held.apply(&HeldChange::Hold {
-        partition: PARTITION,
-        due_ms,
-        first_id,
-        count: 1,
-        opens_batch: true,
-    });
+    held.apply(
+        &HeldChange::Hold {
+            partition: PARTITION,
+            due_ms,
+            first_id,
+            count: 1,
+            opens_batch: true,
+        },
+        0,
+    );
     let schedule = held.timers.schedule(PARTITION).unwrap();
     assert_eq!(schedule.fired, Slot::end_of(5000));
     assert!(schedule.fired < Slot::of_recall(due_ms, first_id) && schedule.has_more());
@@ -93,16 +131,16 @@ proptest! {
                 let fired = held.timers.schedule(PARTITION).map(|own| own.fired);
                 prop_assert!(due_ms > now_ms + delay && Some(Slot::of_recall(due_ms, id)) > fired);
                 let (partition, opens_batch) = (PARTITION, id == first);
-                held.apply(&HeldChange::Hold { partition, due_ms, first_id: id, count: 1, opens_batch });
+                held.apply(&HeldChange::Hold { partition, due_ms, first_id: id, count: 1, opens_batch }, 0);
                 stored.push((Slot::of_timers(due_ms, id), id, is_whole));
             }
             if is_whole {
-                held.step(PARTITION, Step::Accepts, (0, 1));
+                held.step(PARTITION, Step::Accepts, (0, 1), 0);
             }
             stored.sort();
             let due = stored.partition_point(|(slot, ..)| slot.due_ms() <= now_ms);
             for (slot, _, is_whole) in stored.drain(..due) {
-                held.step(PARTITION, Step::Fires(slot), (0, is_whole.into()));
+                held.step(PARTITION, Step::Fires(slot), (0, is_whole.into()), 0);
             }
             let schedule = held.timers.schedule(PARTITION).unwrap();
             prop_assert!(stored.iter().all(|(_, id, is_whole)| schedule.is_accepted(*id) == *is_whole));
@@ -125,8 +163,8 @@ proptest! {
             match (held.halves.check_settle((PARTITION, id), commits), known.get(&id)) {
                 (Ok(None), Some(None)) => {
                     match commits {
-                        true => held.step(PARTITION, Step::Commits(id), (0, 1)),
-                        false => held.apply(&HeldChange::RollBack((PARTITION, id))),
+                        true => held.step(PARTITION, Step::Commits(id), (0, 1), 0),
+                        false => held.apply(&HeldChange::RollBack((PARTITION, id)), 0),
                     }
                     known.insert(id, Some(commits));
                 }

@@ -143,3 +143,20 @@ fn only_checks_that_a_producer_takes_count_and_an_operator_settles_the_parked() 
     assert_eq!(stored(&client), ["unanswered"]);
     assert_eq!(broker.metric("millrace_halves_pending"), 0.0);
 }
+
+#[test]
+fn a_decision_is_forgotten_after_the_producer_expiry_and_never_made_twice() {
+    let setup = Setup::new().set("broker.producer_expiry", "1s");
+    let (broker, client) = start(setup, one_partition());
+    let prepare = |value| client.prepare_half("t", Record::new(value), &eager("g"));
+    let [open, kept] = ["open", "kept"].map(|value| prepare(value).unwrap());
+    assert_eq!(client.commit_half(&kept).unwrap(), 0);
+    let error = wait_for("the decision to expire", || client.commit_half(&kept).err());
+    assert_eq!(error.code(), Some("half_not_found"));
+
+    let _broker = broker.kill().start();
+    let error = client.commit_half(&kept).unwrap_err();
+    assert_eq!(error.code(), Some("half_not_found"));
+    assert_eq!(client.commit_half(&open).unwrap(), 1);
+    assert_eq!(stored(&client), ["kept", "open"]);
+}
