@@ -83,12 +83,22 @@ pub fn set_socket_option(
 pub struct UringDisk(());
 
 impl UringDisk {
-    /// `probes` names one file with a written block on each device that will be used. glommio
-    /// chooses a device's ring from the first file that a thread opens there, and after an empty
-    /// one chooses a ring on which reads fail.
+    /// `probes` names one file with a written block on each device that will be used.
+    ///
+    /// glommio puts a device on its polled ring if it can read the first file that a thread opens
+    /// there. On that ring an executor cannot sleep, some kernels refuse every read, and others,
+    /// such as 6.1, retry for ever a request that the device must split. So the probes are opened
+    /// for writing alone, unless the store is read-only.
     pub async fn new(probes: &[&Path]) -> io::Result<Self> {
+        use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
         for probe in probes {
-            let file = DmaFile::open(probe).await.map_err(os_error)?;
+            let unreadable = OpenOptions::new().write(true).dma_open(probe).await;
+            let file = match unreadable.map_err(os_error) {
+                Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => {
+                    DmaFile::open(probe).await.map_err(os_error)?
+                }
+                file => file?,
+            };
             file.close().await.map_err(os_error)?;
         }
         Ok(Self(()))
@@ -255,6 +265,24 @@ impl File for UringFile {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn files_stay_off_the_polled_ring() {
+        let dir = tempfile::tempdir().unwrap();
+        let [probe, log] = ["probe", "log"].map(|name| dir.path().join(name));
+        // On every kernel and device, reading an empty file would choose that ring.
+        std::fs::write(&probe, []).unwrap();
+        let builder = glommio::LocalExecutorBuilder::default().preempt_timer(PREEMPT_NEVER);
+        builder.make().unwrap().run(async {
+            let disk = UringDisk::new(&[&probe]).await.unwrap();
+            let file = disk.create(&log, Access::WriteDurably).await.unwrap();
+            let bytes = 8 << 20;
+            file.write(0, bytes, &mut |it| it.fill(7)).await.unwrap();
+            assert!(file.read(0, bytes).await.unwrap()[..] == vec![7; bytes]);
+            let polled = glommio::executor().io_stats().poll_ring;
+            assert_eq!((polled.file_reads().0, polled.file_writes().0), (0, 0));
+        });
+    }
 
     #[test]
     fn a_gentle_removal_frees_a_file_and_spares_one_that_has_another_name() {
