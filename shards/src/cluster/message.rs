@@ -11,8 +11,8 @@ use super::{Op, Status};
 
 /// The oldest protocol between nodes that this release speaks.
 pub const PROTOCOL_MIN: u16 = 1;
-/// The newest. Version 2 adds backups.
-pub const PROTOCOL_MAX: u16 = 2;
+/// The newest. `docs/cluster.md` lists what each adds.
+pub const PROTOCOL_MAX: u16 = 3;
 
 /// A message's head. On the wire the sender's [`NodeId`] comes before it.
 #[derive(Debug, Serialize, serde::Deserialize)]
