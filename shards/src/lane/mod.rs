@@ -10,6 +10,7 @@ mod append;
 pub(crate) mod held;
 mod isolation;
 mod lookup;
+mod producers;
 mod read;
 mod retention;
 mod streams;

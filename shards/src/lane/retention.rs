@@ -1,6 +1,5 @@
-//! The leader's housekeeping: it trims partitions by time and size, and forgets idle producers
-//! and old decisions on half messages. All are entries, so replicas agree; the log's cleaner frees
-//! the bytes afterwards.
+//! The leader's housekeeping: it trims partitions by time and size. Trims are entries, so replicas
+//! agree; the log's cleaner frees the bytes afterwards.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -12,7 +11,6 @@ use millrace_state::{Error, PartitionId};
 use rustc_hash::FxHashMap;
 
 use super::Lane;
-use crate::limits::PRODUCERS_KEY;
 use crate::mesh::Responder;
 
 const PASS_IDLE: Duration = Duration::from_secs(1);
@@ -120,20 +118,7 @@ impl Housekeeper {
             lane.counters.trims.add(count);
         }
         self.oldest_ms = oldest_ms;
-
-        let expiry_ms = lane.options.producer_expiry.as_millis() as i64;
-        if let Some(before_ms) = now_ms.map(|now_ms| now_ms.saturating_sub(expiry_ms)) {
-            while lane.state().has_expired(before_ms) {
-                self.commit(Change::ExpireProducers { before_ms }).await?;
-            }
-        }
-        let excess =
-            || (lane.state().producers().count()).saturating_sub(lane.options.producers_max);
-        while let count @ 1.. = excess() as u32 {
-            self.commit(Change::ForgetProducers { count }).await?;
-            lane.context.limits.note(PRODUCERS_KEY);
-        }
-        Ok(())
+        lane.forget_producers(now_ms).await
     }
 
     /// The look-up for the first batch to keep, unless none can be due.
