@@ -15,7 +15,7 @@ use crate::codec::{self, DecodeError};
 use crate::partitions::Order;
 use crate::queues::{QueueGroup, QueueGroupId, QueueGroups};
 use crate::settings::{AuthPolicy, Given, Settings};
-use crate::{Error, LaneId, PartitionId, TopicId};
+use crate::{Error, LaneId, PartitionId, TopicId, kafka_configs};
 
 /// After a forced recovery, lanes may know ids and orders that the surviving catalog never saw.
 const RECOVERY_LEAP: u64 = 1 << 20;
@@ -117,8 +117,8 @@ impl CatalogEntry {
     /// What every node must speak before this is written: see [`Cluster::protocol`].
     pub fn protocol(&self) -> u16 {
         match self {
+            Self::Define(definition) => kafka_configs::protocol(&definition.given),
             Self::Cluster(_)
-            | Self::Define(_)
             | Self::Delete { .. }
             | Self::Confirm
             | Self::QueueGroup(_)

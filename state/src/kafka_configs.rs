@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use crate::settings::{self, Compression, Settings, invalid};
+use crate::settings::{self, Compression, Given, Settings, invalid};
 use crate::{Error, Topic};
 
 /// Makes the broker stamp every record with the time of its arrival.
@@ -51,7 +51,7 @@ const CONFIGS: &[(&str, Type, Meaning)] = &[
     ("leader.replication.throttled.replicas", Type::List, Stored("")),
     ("local.retention.bytes", Type::Long, Stored("-2")),
     ("local.retention.ms", Type::Long, Stored("-2")),
-    ("max.compaction.lag.ms", Type::Long, Only(LONG_MAX)),
+    ("max.compaction.lag.ms", Type::Long, Stored(LONG_MAX)),
     (BATCH_BYTES_MAX, Type::Int, Stored("")),
     ("message.downconversion.enable", Type::Boolean, Stored("false")),
     ("message.format.version", Type::String, Stored("3.0-IV1")),
@@ -60,7 +60,7 @@ const CONFIGS: &[(&str, Type, Meaning)] = &[
     ("message.timestamp.difference.max.ms", Type::Long, Only(LONG_MAX)),
     (TIMESTAMP_TYPE, Type::String, Stored("CreateTime")),
     ("min.cleanable.dirty.ratio", Type::Double, Stored("0.5")),
-    ("min.compaction.lag.ms", Type::Long, Only("0")),
+    ("min.compaction.lag.ms", Type::Long, Stored("0")),
     ("min.insync.replicas", Type::Int, Alias("min_in_sync_replicas")),
     ("preallocate", Type::Boolean, Stored("false")),
     ("remote.storage.enable", Type::Boolean, Only("false")),
@@ -192,6 +192,21 @@ fn translate(ours: &str, value: String) -> Result<String, String> {
         }
         _ => value,
     })
+}
+
+/// The name of every config.
+pub fn names() -> impl Iterator<Item = &'static str> {
+    CONFIGS.iter().map(|config| config.0)
+}
+
+/// The protocol that every node must speak before a topic has these settings.
+pub(crate) fn protocol(given: &Given) -> u16 {
+    let is_new = |(name, value): (&String, &String)| match name.as_str() {
+        "min.compaction.lag.ms" => value != "0",
+        "max.compaction.lag.ms" => value != LONG_MAX,
+        _ => false,
+    };
+    if given.iter().any(is_new) { 3 } else { 1 }
 }
 
 /// Whether topics store a setting under this Kafka name.

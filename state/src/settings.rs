@@ -140,6 +140,33 @@ impl Retention {
     }
 }
 
+/// When records may be compacted, from Kafka's configs of these names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Compaction {
+    /// `segment.ms`
+    pub segment_ms: u64,
+    /// `segment.bytes`
+    pub segment_bytes: u64,
+    /// `min.cleanable.dirty.ratio`
+    pub dirty_ratio_millionths: u32,
+    /// `min.compaction.lag.ms`
+    pub lag_min_ms: u64,
+    /// `max.compaction.lag.ms`
+    pub lag_max_ms: u64,
+}
+
+impl Default for Compaction {
+    fn default() -> Self {
+        Self {
+            segment_ms: 7 * 24 * HOUR_MS,
+            segment_bytes: 1 << 30,
+            dirty_ratio_millionths: 500_000,
+            lag_min_ms: 0,
+            lag_max_ms: i64::MAX as u64,
+        }
+    }
+}
+
 /// A topic's settings, with defaults for those that were not given.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
@@ -149,6 +176,7 @@ pub struct Settings {
     pub retention_bytes: Option<u64>,
     pub cleanup_policy: CleanupPolicy,
     pub tombstone_retention_ms: u64,
+    pub compaction: Compaction,
     pub compression: Compression,
     pub partitioner: Partitioner,
     pub idempotent: bool,
@@ -178,6 +206,7 @@ impl Default for Settings {
             retention_bytes: None,
             cleanup_policy: CleanupPolicy::Delete,
             tombstone_retention_ms: 24 * HOUR_MS,
+            compaction: Compaction::default(),
             compression: Compression::None,
             partitioner: Partitioner::HashKey,
             idempotent: false,
@@ -311,6 +340,14 @@ impl Settings {
                 let bytes_max = value.parse().map_err(|_| "expected a number of bytes")?;
                 self.batch_bytes_max = Some(bytes_max);
             }
+            "segment.ms" => self.compaction.segment_ms = count(value)?,
+            "segment.bytes" => self.compaction.segment_bytes = count(value)?,
+            "min.compaction.lag.ms" => self.compaction.lag_min_ms = count(value)?,
+            "max.compaction.lag.ms" => self.compaction.lag_max_ms = count(value)?,
+            "min.cleanable.dirty.ratio" => {
+                let ratio: f64 = value.parse().map_err(|_| "expected a number")?;
+                self.compaction.dirty_ratio_millionths = (ratio * 1e6).round() as u32;
+            }
             _ if kafka_configs::is_stored(name) => drop(kafka_configs::check(name, value)?),
             _ => return Err(unknown(name, NAMES)),
         }
@@ -428,6 +465,12 @@ pub fn rate(value: &str) -> Result<Option<u64>, String> {
     // Someone who writes 0 may mean "nothing", and must not get "everything".
     (bytes.filter(|_| !matches!(value, "0" | "0/s")))
         .ok_or_else(|| "expected bytes a second, such as 10MiB/s, or unlimited".into())
+}
+
+/// Release 0.1.0 stored negative numbers too, which count as 0.
+fn count(value: &str) -> Result<u64, String> {
+    let count: i64 = value.parse().map_err(|_| "expected a whole number")?;
+    Ok(count.max(0) as u64)
 }
 
 fn boolean(value: &str) -> Result<bool, String> {

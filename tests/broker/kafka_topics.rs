@@ -137,7 +137,6 @@ fn a_topic_that_is_refused_or_only_validated_is_not_created() {
         (with("segment.bytes", "big"), 40, "whole number"),
         (with("cleanup.policy", "never"), 40, "compact"),
         (with("compression.type", "lz4"), 40, "producer or zstd"),
-        (with("min.compaction.lag.ms", "1000"), 40, "only 0"),
         (
             with("unclean.leader.election.enable", "true"),
             40,

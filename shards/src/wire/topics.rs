@@ -6,7 +6,7 @@ use millrace_state::cluster::Address;
 use millrace_state::partitions::Extent;
 use millrace_state::settings::{self, Retention};
 use millrace_state::topics::{Expect, Plan, TopicChange};
-use millrace_state::{Error, LaneId, NodeId, Operation, Placement, Topic, TopicId};
+use millrace_state::{Error, LaneId, NodeId, Operation, Placement, Topic, TopicId, kafka_configs};
 use millrace_wire::v2::extension::{
     self, PartitionDescription, SettingDescription, TopicDescription,
 };
@@ -103,7 +103,8 @@ fn query<F: Future<Output = Result<Reply, Refusal>> + 'static>(
 /// The settings among a request's fields. Other fields are ignored, as the protocol says.
 fn given_settings(call: &Call, request: &Request<'_>) -> Result<Vec<(String, String)>, Refusal> {
     let mut given = Vec::new();
-    for name in ["retention_hours"].into_iter().chain(settings::NAMES) {
+    let ours = ["retention_hours"].into_iter().chain(settings::NAMES);
+    for name in ours.chain(kafka_configs::names()) {
         match request.fields(call.command).text(name)? {
             Some("") if !name.ends_with("_acl") => {}
             Some(value) => given.push((name.to_owned(), value.to_owned())),
