@@ -7,6 +7,7 @@
 //! - A reply that rests on `ahead`, a refusal too, waits for the entries proposed before it.
 
 mod append;
+mod clock;
 pub(crate) mod held;
 mod isolation;
 mod lookup;
@@ -30,11 +31,11 @@ use millrace_state::{Error, LaneId, LaneState, PartitionId};
 
 pub use append::{Append, NewBatch, Written};
 pub(crate) use append::{INDEXED_RECORDS_MAX, count_records, leader_epoch};
+pub(crate) use clock::JUMP_MS;
 pub use held::{Checked, FoundHeld, HeldState, Holding, Listed, NewHalf};
 pub use isolation::Isolation;
 pub(crate) use read::{Allowance, damaged};
 pub use read::{Page, Stored, Want};
-pub(crate) use retention::JUMP_MS;
 
 use crate::Options;
 use crate::budget::Budget;
@@ -67,6 +68,7 @@ pub struct Lane {
     pub(crate) transaction_watch: Watch,
     pub(crate) replica: Rc<Replica<LaneState>>,
     ahead: RefCell<LaneState>,
+    clock: Cell<clock::ClockWatch>,
     deferred: RefCell<Deferred>,
     streams: RefCell<streams::Streams>,
     held: held::Holder,
@@ -128,6 +130,10 @@ impl Lane {
             transaction_watch: Watch::default(),
             replica: replica.clone(),
             ahead: RefCell::default(),
+            clock: Cell::new(clock::ClockWatch::new(
+                context.host.now(),
+                context.host.wall_ms(),
+            )),
             deferred: RefCell::default(),
             streams: RefCell::default(),
             held: held::Holder::default(),
@@ -210,8 +216,8 @@ impl Lane {
                 || change.protocol() <= self.context.catalog().cluster().protocol(),
             "a request is refused before it needs an entry that some node could not apply"
         );
+        let time_ms = self.stamp_ms();
         let mut ahead = self.ahead.borrow_mut();
-        let time_ms = ahead.time_ms().max(self.host.wall_ms());
         let entry = Entry { time_ms, change };
         let is_indexed = ahead
             .apply(&entry, body.len())

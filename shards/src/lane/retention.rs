@@ -20,48 +20,15 @@ const BUSY_BYTES: u64 = 1 << 20;
 const PARTITIONS_PER_SLICE: usize = 1024;
 const LOOKUPS_PER_SLICE: usize = 8;
 const SLICE_PAUSE: Duration = Duration::from_micros(20);
-/// A step of the wall clock beyond this is taken for a mistake.
-pub(crate) const JUMP_MS: i64 = 5 * 60 * 1000;
-/// Time for an operator to put the clock right before it deletes anything.
-const JUMP_PAUSE: Duration = Duration::from_secs(3600);
-
-/// Tells whether the wall clock can be trusted, by comparing it with the monotonic one.
-struct ClockWatch {
-    skew_ms: i64,
-    jumped_at: Option<Duration>,
-}
-
-impl ClockWatch {
-    fn new(now: Duration, wall_ms: i64) -> Self {
-        Self {
-            skew_ms: wall_ms - now.as_millis() as i64,
-            jumped_at: None,
-        }
-    }
-
-    /// False from a forward jump until it is undone or [`JUMP_PAUSE`] has passed.
-    fn trusts(&mut self, now: Duration, wall_ms: i64) -> bool {
-        let current = Self::new(now, wall_ms);
-        if current.skew_ms - self.skew_ms > JUMP_MS
-            && now < *self.jumped_at.get_or_insert(now) + JUMP_PAUSE
-        {
-            return false;
-        }
-        *self = current;
-        true
-    }
-}
 
 struct Housekeeper {
     lane: Rc<Lane>,
-    clock: ClockWatch,
     /// The append time of each partition's oldest batch, where known, to save a look-up each pass.
     oldest_ms: FxHashMap<PartitionId, i64>,
 }
 
 pub(super) async fn run(lane: Rc<Lane>) {
     let mut housekeeper = Housekeeper {
-        clock: ClockWatch::new(lane.host.now(), lane.host.wall_ms()),
         oldest_ms: FxHashMap::default(),
         lane: lane.clone(),
     };
@@ -80,7 +47,7 @@ pub(super) async fn run(lane: Rc<Lane>) {
 impl Housekeeper {
     async fn pass(&mut self) -> Result<(), Error> {
         let lane = self.lane.clone();
-        let now_ms = self.trusted_time_ms();
+        let now_ms = lane.expiry_ms();
         lane.check_running()?;
         let partitions = lane.state().partitions().clone();
         let mut oldest_ms = FxHashMap::default();
@@ -92,7 +59,7 @@ impl Housekeeper {
                 lookups += 1;
                 // The log reports damage itself, and one bad partition must not keep the rest.
                 if let Ok(found) = lane.log().find(id.0, partition.extent.start, query).await {
-                    oldest = found.at.map(|place| place.append_ms).or(now_ms);
+                    oldest = found.at.map(|place| place.append_ms).or(Some(now_ms));
                     trims.extend(found.before.map(|place| Trim {
                         partition: id,
                         start: place.last_offset + 1,
@@ -118,7 +85,7 @@ impl Housekeeper {
             lane.counters.trims.add(count);
         }
         self.oldest_ms = oldest_ms;
-        lane.forget_producers(now_ms).await
+        lane.forget_producers(Some(now_ms)).await
     }
 
     /// The look-up for the first batch to keep, unless none can be due.
@@ -126,13 +93,12 @@ impl Housekeeper {
         &self,
         Partition { rules, extent, .. }: &Partition,
         oldest_ms: Option<i64>,
-        now_ms: Option<i64>,
+        now_ms: i64,
     ) -> Option<Find> {
         let inherited = self.lane.options.retention_default;
         let retention_ms = rules.retention.effective_ms(inherited);
-        let cutoff_ms = now_ms
-            .zip(retention_ms)
-            .map(|(now_ms, retention_ms)| now_ms.saturating_sub_unsigned(retention_ms));
+        let cutoff_ms =
+            retention_ms.map(|retention_ms| now_ms.saturating_sub_unsigned(retention_ms));
         let too_old =
             cutoff_ms.is_some_and(|cutoff| oldest_ms.is_none_or(|oldest| oldest < cutoff));
         let bytes_max = rules.retention_bytes.unwrap_or(u64::MAX);
@@ -143,47 +109,9 @@ impl Housekeeper {
         })
     }
 
-    fn trusted_time_ms(&mut self) -> Option<i64> {
-        let lane = &self.lane;
-        let wall_ms = lane.host.wall_ms();
-        let trusted = self.clock.trusts(lane.host.now(), wall_ms) && !lane.replica.is_clock_ahead();
-        if lane.counters.clock_jumped.replace(!trusted) == trusted {
-            let lane = lane.id.0;
-            if trusted {
-                tracing::info!(lane, "retention by time has resumed");
-            } else {
-                tracing::warn!(
-                    lane,
-                    "retention by time is paused: the wall clock jumped forward within the last \
-                     hour, or is ahead of the other nodes' clocks"
-                );
-            }
-        }
-        trusted.then_some(wall_ms)
-    }
-
     async fn commit(&self, change: Change<'_>) -> Result<(), Error> {
         let (responder, answer) = Responder::local();
         self.lane.commit(change, responder);
         answer.await
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_forward_jump_is_distrusted_until_it_is_undone_or_an_hour_passes() {
-        let at = Duration::from_secs;
-        let day_ms = 86_400_000;
-        let mut clock = ClockWatch::new(at(0), 0);
-        assert!(clock.trusts(at(1), 1000));
-        assert!(!clock.trusts(at(2), day_ms));
-        assert!(clock.trusts(at(3), 3000));
-        assert!(!clock.trusts(at(4), day_ms));
-        assert!(!clock.trusts(at(3603), day_ms + 3_599_000));
-        assert!(clock.trusts(at(3604), day_ms + 3_600_000));
-        assert!(clock.trusts(at(3605), 0), "going back deletes nothing");
     }
 }
