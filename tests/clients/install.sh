@@ -18,8 +18,8 @@ need() {
 case $name in
     librdkafka | kafka-python) toolchain=$(need python3 -m pip --version) ;;
     kcat) toolchain=$(need kcat -V) ;;
-    java | kafka-streams) toolchain=$(need javac -version && need command -v mvn) ;;
-    franz-go) toolchain=$(need go version) ;;
+    java | kafka-streams | kafka-configs) toolchain=$(need javac -version && need command -v mvn) ;;
+    franz-go | kafka-go) toolchain=$(need go version) ;;
     kafkajs) toolchain=$(need node --version && need command -v npm) ;;
     *) echo "no such client: $name" >&2 && exit 2 ;;
 esac
@@ -39,7 +39,7 @@ case $name in
         run=("$(python3 -c 'import sys; print(sys.executable)')" "$PWD/driver.py")
         ;;
     kcat) run=(bash "$PWD/driver.sh") ;;
-    java | kafka-streams)
+    java | kafka-streams | kafka-configs)
         mvn --quiet --batch-mode dependency:copy-dependencies
         javac -Xlint:all -Werror -cp 'lib/*' -d classes ./*.java
         run=(java -Xmx256m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 "-Djava.io.tmpdir=$PWD"
@@ -47,9 +47,9 @@ case $name in
             -Dorg.slf4j.simpleLogger.log.org.apache.kafka.clients.consumer.internals=info
             -cp "$PWD/classes:$PWD/lib/*" Driver)
         ;;
-    franz-go)
-        go build -buildvcs=false -o franz-go .
-        run=("$PWD/franz-go")
+    franz-go | kafka-go)
+        go build -buildvcs=false -o "$name" .
+        run=("$PWD/$name")
         ;;
     kafkajs)
         npm ci --silent --omit=dev --ignore-scripts --no-audit

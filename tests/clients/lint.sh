@@ -11,13 +11,16 @@ ruff=ruff==0.17.5
 "$ruff/bin/ruff" check --no-cache "$sources"
 "$ruff/bin/ruff" format --no-cache --check "$sources"
 
-unformatted=$(gofmt -d "$sources/franz-go")
-[ -z "$unformatted" ] || { echo "$unformatted" && exit 1; }
-go -C "$sources/franz-go" vet -buildvcs=false .
+for name in franz-go kafka-go; do
+    unformatted=$(gofmt -d "$sources/$name")
+    [ -z "$unformatted" ] || { echo "$unformatted" && exit 1; }
+    go -C "$sources/$name" vet -buildvcs=false .
+done
 
 # These compile with -Xlint:all -Werror.
 "$sources/install.sh" java java
 "$sources/install.sh" kafka-streams kafka-streams
+"$sources/install.sh" kafka-configs kafka-configs
 
 mkdir -p eslint
 cp "$sources"/kafkajs/* eslint

@@ -41,6 +41,7 @@ for_each_client!(
     kcat: "kcat",
     java: "java",
     franz_go: "franz-go",
+    kafka_go: "kafka-go",
     kafka_python: "kafka-python",
     kafkajs: "kafkajs"
 );

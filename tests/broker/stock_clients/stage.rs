@@ -31,6 +31,8 @@ pub struct Stage {
 pub struct Producer {
     pub driver: Driver,
     is_kcat: bool,
+    /// Some libraries read an empty value as a null one, so their producers are given none.
+    knows_empty: bool,
     pending: BTreeMap<usize, String>,
 }
 
@@ -62,6 +64,7 @@ impl Stage {
         Producer {
             driver: library.start(&["produce", &self.bootstrap, TOPIC], settings),
             is_kcat: library.name == "kcat",
+            knows_empty: !matches!(library.name, "kcat" | "kafka-go"),
             pending: BTreeMap::new(),
         }
     }
@@ -85,7 +88,7 @@ impl Stage {
             };
             let value = match number % 5 {
                 1 => "NULL".to_owned(),
-                2 if !producer.is_kcat => String::new(),
+                2 if producer.knows_empty => String::new(),
                 _ => format!("välue-{number} ").repeat(40),
             };
             let headers = match number % 3 {
