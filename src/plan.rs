@@ -155,6 +155,9 @@ fn fit_options(config: &Config, host: &Host) -> Result<Options, ConfigError> {
         }
     }
 
+    if let Some(bytes) = config.record_bytes_max {
+        (options.record_bytes_max, options.topic_record_bytes_max) = (bytes, bytes);
+    }
     let shards = options.cores.len() as u64;
     // A quarter is left for the kernel's socket buffers, which a cgroup counts too.
     options.memory_bytes = config.memory_bytes.unwrap_or_else(|| {

@@ -18,8 +18,11 @@ pub struct Cluster {
     pub fenced: bool,
     /// The node that leads the catalog, if one does.
     pub catalog_leader: Option<u32>,
-    /// The copies that a lane has when there are enough nodes.
+    /// The copies that each lane has.
     pub replication_factor: u32,
+    /// The copies that a lane has when there are enough nodes. A node of 0.1.0 gives 0.
+    #[serde(default)]
+    pub replication_factor_wanted: u32,
     /// Whether every copy and leader is where it should be.
     pub settled: bool,
     /// In words, what is not.

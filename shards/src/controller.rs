@@ -7,6 +7,7 @@
 
 mod backups;
 mod queue_groups;
+mod replication_factor;
 mod users;
 
 use std::rc::Rc;
@@ -15,6 +16,7 @@ use std::time::Duration;
 use futures_lite::future::or;
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::cluster::{Cluster, ClusterChange, Standing};
+use millrace_state::kafka_configs::BATCH_BYTES_MAX;
 use millrace_state::partitions::Order;
 use millrace_state::topics::{Plan, TopicChange};
 use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome};
@@ -22,6 +24,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use backups::NoteBackup;
 pub(crate) use queue_groups::{ChangeQueueGroup, DeleteQueueGroups};
+pub(crate) use replication_factor::ConfiguredFactor;
 pub(crate) use users::ChangeUser;
 
 use crate::budget::Budget;
@@ -30,7 +33,7 @@ use crate::limits::TOPICS_KEY;
 use crate::mesh::{Answer, Responder};
 use crate::replica::{Observer, Replica, Stage};
 use crate::signal::{Signal, join_all};
-use crate::{Caller, Shard};
+use crate::{Caller, ClusterOptions, Shard};
 
 /// A node that has not caught up by then learns of the change late, and clients there retry.
 const SPREAD_MAX: Duration = Duration::from_secs(2);
@@ -119,6 +122,31 @@ impl Call for Obey {
 }
 
 impl Shard {
+    /// Checks a topic change against `catalog` and this node's limits.
+    pub(crate) fn plan_topic(
+        &self,
+        catalog: &Catalog,
+        name: &str,
+        change: &TopicChange,
+    ) -> Result<Plan, Error> {
+        let plan = catalog.plan(name, change, self.options.partitions_max)?;
+        let (asked, most) = (
+            plan.topic.settings.batch_bytes_max,
+            self.options.topic_frame_bytes(),
+        );
+        let had = (catalog.topic(name).ok()).and_then(|old| old.settings.batch_bytes_max);
+        if asked != had && asked.is_some_and(|bytes| bytes > most) {
+            return Err(Error::InvalidSetting {
+                setting: BATCH_BYTES_MAX.into(),
+                reason: format!(
+                    "the most is {most}: a record has at most 16 MiB, and less if \
+                     broker.max_record_size is set or broker.memory is small"
+                ),
+            });
+        }
+        Ok(plan)
+    }
+
     /// Makes a topic change. Every live node has the new catalog by the time it is answered.
     pub fn change_topic(self: &Rc<Self>, name: &str, change: TopicChange) -> Answer<Plan> {
         self.change_topic_for(Caller::default(), name, change)
@@ -272,7 +300,7 @@ impl Controller {
             return Err(Error::NotReady);
         }
         shard.check_known(caller)?;
-        let plan = (replica.state()).plan(name, change, shard.options.partitions_max);
+        let plan = shard.plan_topic(&replica.state(), name, change);
         let plan = plan.inspect_err(|error| shard.context.limits.note_error(error))?;
         let Some(entry) = &plan.entry else {
             return Ok(plan);
@@ -391,7 +419,8 @@ fn evolve(cluster: &mut Cluster, shard: &Shard, view: &View) {
         .as_ref()
         .filter(|_| cluster.replication_factor == 0)
     {
-        cluster.replication_factor = own.replication_factor;
+        cluster.replication_factor =
+            (own.replication_factor).unwrap_or(ClusterOptions::REPLICATION_FACTOR_DEFAULT);
     }
     for status in view.statuses() {
         if !cluster.written_off.contains(&status.info.store()) {

@@ -59,6 +59,7 @@ fn read_call(op: Op, tail: &Bytes) -> bool {
         Op::ExportOpen | Op::ExportNext => return round_trip::<u64>(tail).is_some(),
         Op::Backup => return round_trip::<(u64, crate::backup::Step)>(tail).is_some(),
         Op::NoteBackup => call::<controller::NoteBackup>,
+        Op::ConfiguredFactor => call::<controller::ConfiguredFactor>,
         Op::ChangeTopic => call::<controller::ChangeTopic>,
         Op::ChangeCluster => call::<controller::ChangeCluster>,
         Op::ChangeUser => call::<controller::ChangeUser>,

@@ -23,6 +23,7 @@
 //! Everything from `produce` down takes its time, disk and mesh from the caller, so that the
 //! simulator drives the same code as a broker.
 
+mod accept;
 mod backup;
 mod budget;
 mod cluster;

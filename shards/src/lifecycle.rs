@@ -104,6 +104,9 @@ impl Shard {
         self.host.spawn(Box::pin(async move {
             own.controller().mind_cluster(&own).await
         }));
+        if cluster.is_some_and(|cluster| cluster.replication_factor.is_some()) {
+            (self.host).spawn(Box::pin(self.clone().apply_replication_factor()));
+        }
 
         while cluster.is_none() && !self.has_started(&info) {
             if let Some(problem) = self.problems().next() {

@@ -4,11 +4,15 @@ use std::time::Duration;
 
 use millrace_state::NodeId;
 use millrace_state::access::Users;
+use millrace_state::settings::Settings;
+use millrace_wire::batch::BatchError;
 
 const MIB: u64 = 1 << 20;
 /// Kept back for the program itself, the catalog, and threads that are not shards.
 const PROCESS_BYTES: u64 = 32 * MIB;
 const SHARD_BYTES_MIN: u64 = 32 * MIB;
+/// Room beside a record for the other fields of its batch and its frame.
+const FRAMING_BYTES: usize = 128 * 1024;
 
 /// Everything that the configuration tells the shards. The caller has validated it.
 #[derive(Clone, Debug)]
@@ -37,8 +41,10 @@ pub struct Options {
     pub idle_timeout: Duration,
     /// To receive a frame, to make a write durable, or to send a reply.
     pub request_timeout: Duration,
-    /// Key, value and headers together.
+    /// Key, value and headers together, for a topic that sets no limit.
     pub record_bytes_max: usize,
+    /// How far a topic may raise that, if there is the memory.
+    pub topic_record_bytes_max: usize,
     /// A shard's budget for requests may be less.
     pub frame_bytes_max: usize,
     /// For a frame or a batch. `None` leaves a batch four times the largest record.
@@ -49,6 +55,8 @@ pub struct Options {
     pub groups_max: usize,
     pub producers_max: usize,
     pub transactions_max: usize,
+    /// The longest timeout that a producer may ask for.
+    pub transaction_timeout_max: Duration,
     /// For topics that set none.
     pub retention_default: Option<Duration>,
     /// How long an idempotent producer is remembered after its last write, and a decision on a
@@ -81,11 +89,36 @@ pub struct ClusterOptions {
     pub peers: Vec<(NodeId, String)>,
     /// Nodes to ask for a place in their cluster.
     pub join: Vec<String>,
-    pub replication_factor: u8,
+    /// `None` keeps the cluster's.
+    pub replication_factor: Option<u8>,
     /// The most log that a lane keeps back from the cleaner for a follower that is behind.
     pub catch_up_bytes: u64,
     /// The newest protocol that this node admits to, which holds the whole cluster to it.
     pub protocol_max: u16,
+}
+
+impl ClusterOptions {
+    /// The replication factor of a cluster whose founders name none.
+    pub const REPLICATION_FACTOR_DEFAULT: u8 = 3;
+}
+
+/// The largest writes that one topic takes.
+#[derive(Clone, Copy)]
+pub(crate) struct Sizes {
+    /// Key, value and headers together, uncompressed.
+    pub record_bytes_max: usize,
+    /// As it is sent, and as it is stored.
+    pub batch_bytes_max: usize,
+}
+
+impl Sizes {
+    pub fn check_batch(self, batch: &[u8]) -> Result<(), BatchError> {
+        let (bytes, bytes_max) = (batch.len(), self.batch_bytes_max);
+        match bytes > bytes_max {
+            true => Err(BatchError::TooLarge { bytes, bytes_max }),
+            false => Ok(()),
+        }
+    }
 }
 
 impl Default for Options {
@@ -106,6 +139,7 @@ impl Default for Options {
             idle_timeout: Duration::from_secs(600),
             request_timeout: Duration::from_secs(30),
             record_bytes_max: 4 * MIB as usize,
+            topic_record_bytes_max: 16 * MIB as usize,
             frame_bytes_max: 100 * MIB as usize,
             decompressed_bytes_max: None,
             topics_max: 50_000,
@@ -113,6 +147,7 @@ impl Default for Options {
             groups_max: 20_000,
             producers_max: 131_072,
             transactions_max: 16_384,
+            transaction_timeout_max: Duration::from_secs(3600),
             retention_default: None,
             producer_expiry: Duration::from_secs(24 * 3600),
             group_session_timeout: Duration::from_secs(10),
@@ -166,7 +201,34 @@ impl Options {
 
     /// A frame that holds the largest record, with room for its other fields.
     pub(crate) fn record_frame_bytes(&self) -> usize {
-        self.record_bytes_max + 128 * 1024
+        self.record_bytes_max + FRAMING_BYTES
+    }
+
+    /// The most that a topic's `max.message.bytes` can be. Such a frame is admitted even if it
+    /// comes compressed.
+    pub(crate) fn topic_frame_bytes(&self) -> usize {
+        let allowed = self.topic_record_bytes_max.max(self.record_bytes_max) + FRAMING_BYTES;
+        allowed.min(self.request_bytes() / 2)
+    }
+
+    /// Kafka's producers size their batches to the topic's limit, which counts compressed bytes.
+    pub(crate) fn kafka_sizes(&self, topic: &Settings) -> Sizes {
+        let wire = self.wire_sizes(topic);
+        let asked = topic.batch_bytes_max.unwrap_or(usize::MAX);
+        Sizes {
+            record_bytes_max: wire.record_bytes_max.max(self.record_bytes_max),
+            batch_bytes_max: wire.batch_bytes_max.min(asked),
+        }
+    }
+
+    /// Wire v2's producers do not, so for them the topic's limit is on each record.
+    pub(crate) fn wire_sizes(&self, topic: &Settings) -> Sizes {
+        let asked = |bytes: usize| bytes.min(self.topic_frame_bytes() - FRAMING_BYTES);
+        let record_bytes_max = topic.batch_bytes_max.map_or(self.record_bytes_max, asked);
+        Sizes {
+            record_bytes_max,
+            batch_bytes_max: record_bytes_max.max(self.record_bytes_max) + FRAMING_BYTES,
+        }
     }
 
     /// One shard's budget for requests: a fifth of its memory, since each is copied once.

@@ -1,28 +1,21 @@
-//! Writing records, as every protocol does it: validate, pack, and route to the owning lane.
+//! Writing records, as every protocol does it: route an accepted batch to the owning lane.
 
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use futures_lite::future::yield_now;
 use millrace_state::producers::Producer;
-use millrace_state::settings::{Compression, Durability};
+use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneId, Placement, Topic};
-use millrace_wire::batch::{self, Batch, BatchError, ErrorKind, SPARE_BYTES, Validated};
-use millrace_wire::compression::{Codec, DecompressError};
 
 use crate::Shard;
 use crate::budget::Permit;
 use crate::connection::Session;
 use crate::events::check_published;
 use crate::lane::{Append, NewBatch, Written};
-use crate::limits::DECOMPRESSED_KEY;
 use crate::mesh::{Answer, Responder};
 use crate::stages::{Arrival, LaneTimes, Timeline};
-
-/// Smaller batches seldom shrink by enough to pay for unpacking them at each read.
-const PACK_BYTES_MIN: usize = 256;
 
 impl NewBatch {
     /// A batch of `count` records, as its producer sent it.
@@ -36,67 +29,15 @@ impl NewBatch {
             event: None,
         }
     }
-
-    /// Compresses the batch if its topic says so, its producer did not, and it shrinks.
-    pub async fn pack(&mut self, topic: &Topic) {
-        let plain_bytes = self.bytes.len();
-        if topic.settings.compression != Compression::Zstd
-            || plain_bytes < PACK_BYTES_MIN
-            || self.holding.is_some()
-        {
-            return;
-        }
-        if let Ok(batch) = Batch::parse(&self.bytes)
-            && batch.codec() == Codec::None
-            && let Ok(packed) = batch.recompress(Codec::Zstd, plain_bytes)
-            && packed.len() < plain_bytes
-        {
-            self.bytes = packed;
-            self.unpacked_bytes = Some(plain_bytes as u32);
-        }
-        yield_now().await;
-    }
 }
 
 impl Shard {
-    /// Checks a batch that a client built, and copies it for storing.
-    pub(crate) async fn accept_batch(
-        &self,
-        batch: &Batch<'_>,
-        producer: Producer<Box<str>>,
-    ) -> Result<(NewBatch, Validated), BatchError> {
-        let record_bytes_max = self.options.record_bytes_max;
-        let bytes_max = self.options.record_frame_bytes();
-        batch.validate_header()?;
-        let found = if batch.codec() == Codec::None {
-            batch.validate_records(batch.body(), record_bytes_max)?
-        } else {
-            let plain_bytes_max = self.options.decompressed_bytes_max.unwrap_or(4 * bytes_max);
-            let plain = self.inflate_batch(batch, plain_bytes_max).await;
-            let plain = plain.inspect_err(|error| {
-                if error.kind() == ErrorKind::TooLarge {
-                    self.context.limits.note(DECOMPRESSED_KEY);
-                }
-            })?;
-            batch.validate_records(&plain, record_bytes_max)?
-        };
-        if batch.bytes().len() > bytes_max {
-            return Err(DecompressError::TooLarge { bytes_max }.into());
+    /// The copies that a replicated write to `topic` waits for, if that is more than a majority.
+    pub(crate) fn copies_min(&self, topic: &Topic) -> u16 {
+        match topic.settings.min_in_sync_replicas {
+            1 => 1,
+            _ => self.catalog().copies_min(topic),
         }
-        let mut bytes = Vec::with_capacity(batch.bytes().len() + SPARE_BYTES);
-        bytes.extend_from_slice(batch.bytes());
-        // The time index trusts this field.
-        if found.max_timestamp != batch.max_timestamp() {
-            batch::set_max_timestamp(&mut bytes, found.max_timestamp);
-        }
-        Ok((NewBatch::new(bytes, batch.count(), producer), found))
-    }
-
-    /// Gives the records the broker's time if their topic says so, and returns that time.
-    pub(crate) fn stamp(&self, batch: &mut NewBatch, topic: &Topic) -> Option<i64> {
-        let now_ms = topic.settings.stamps_records.then(|| self.host.wall_ms())?;
-        batch::set_log_append_time(&mut batch.bytes, now_ms);
-        Some(now_ms)
     }
 
     /// Hands an append to `lane`. Calls from one shard keep their order there. If another node
@@ -175,7 +116,7 @@ impl Session {
         let times = (self.sampler.latest()).map(|arrived| (arrived, self.shard.host.now()));
         let append = Append {
             is_event_sourced,
-            copies_min: topic.settings.min_in_sync_replicas,
+            copies_min: self.shard.copies_min(topic),
             caller: self.caller(),
             seated: times.map(|(_, admitted)| admitted),
             ..Append::new(place.id, batches, durability)

@@ -66,6 +66,12 @@ pub struct Shard {
     /// Records on their way to readers.
     pub(crate) replies: Rc<Budget>,
     pub(crate) inflating: Rc<Budget>,
+    /// One batch at a time changes its codec, and one is packed, which bounds the compressors'
+    /// memory. The first may wait for `regrown`, whose holders may wait for the second.
+    pub(crate) recoding: Rc<Budget>,
+    pub(crate) packing: Rc<Budget>,
+    /// Batches that grew as they changed their codec, on their way to their lanes.
+    pub(crate) regrown: Rc<Budget>,
     pub(crate) queues: ShardQueues,
     pub(crate) meters: Meters,
     pub(crate) backups: crate::backup::Sources,
@@ -93,6 +99,9 @@ impl Shard {
             stages: Default::default(),
             replies: Budget::new(setup.options.reply_bytes()),
             inflating: Budget::new(1),
+            recoding: Budget::new(1),
+            packing: Budget::new(1),
+            regrown: Budget::new(setup.options.record_frame_bytes()),
             queues: ShardQueues::default(),
             meters: Meters::default(),
             backups: Default::default(),

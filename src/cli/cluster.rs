@@ -201,7 +201,13 @@ fn describe(out: &mut Output, cluster: &Cluster) -> io::Result<()> {
         } else {
             "not settled"
         },
-        cluster.replication_factor,
+        match (
+            cluster.replication_factor,
+            cluster.replication_factor_wanted
+        ) {
+            (copies, wanted) if copies < wanted => format!("{copies} ({wanted} with more nodes)"),
+            (copies, _) => copies.to_string(),
+        },
         ids(&cluster.catalog_leader),
         cluster.leaderless_partitions,
         cluster.under_replicated_partitions,

@@ -26,7 +26,7 @@ pub(super) struct Section {
     pub tls_cert: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
     pub tls_ca: Option<PathBuf>,
-    pub replication_factor: u8,
+    pub replication_factor: Option<u8>,
     pub catch_up_bytes: u64,
     pub protocol_max: u16,
 }
@@ -43,7 +43,7 @@ impl Default for Section {
             tls_cert: None,
             tls_key: None,
             tls_ca: None,
-            replication_factor: 3,
+            replication_factor: None,
             catch_up_bytes: 1 << 30,
             protocol_max: millrace_shards::PROTOCOL_MAX,
         }
@@ -83,7 +83,7 @@ impl Config {
     }
 
     pub(crate) fn replication_factor(&self) -> u8 {
-        self.cluster.replication_factor
+        (self.cluster.replication_factor).unwrap_or(ClusterOptions::REPLICATION_FACTOR_DEFAULT)
     }
 
     /// Checks the section, given what `cluster.listen` resolves to.

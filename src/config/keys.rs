@@ -15,6 +15,8 @@ const GIB: u64 = 1 << 30;
 const MILLISECOND: Duration = Duration::from_millis(1);
 /// Long enough to mean "never", short enough to add to any instant.
 const CENTURY: Duration = Duration::from_secs(36_525 * 24 * 3600);
+/// Kafka's protocol counts it in 31 bits of milliseconds.
+const TRANSACTION_TIMEOUT_MAX: Duration = Duration::from_secs(24 * 24 * 3600);
 
 pub(super) struct Key {
     pub name: &'static str,
@@ -50,11 +52,13 @@ pub(super) const KEYS: &[Key] = keys! { |v|
     "broker.max_groups" => options.groups_max = values::integer(v, 1..=10_000_000)?;
     "broker.max_producers" => options.producers_max = values::integer(v, 1..=131_072)?;
     "broker.max_transactions" => options.transactions_max = values::integer(v, 1..=16_384)?;
+    "broker.max_transaction_timeout" =>
+        options.transaction_timeout_max = values::duration(v, MILLISECOND..=TRANSACTION_TIMEOUT_MAX)?;
     "broker.max_partitions" => options.partitions_max = values::integer(v, 1..=10_000_000)?;
     "broker.max_queue_leases" => options.queue_leases_max = values::integer(v, 1..=100_000_000)?;
     "broker.max_queue_waiters" => options.queue_waiters_max = values::integer(v, 1..=10_000_000)?;
     "broker.max_record_size" =>
-        options.record_bytes_max = values::size(v, KIB..=16 * MIB)? as usize;
+        record_bytes_max = Some(values::size(v, KIB..=16 * MIB)? as usize);
     "broker.max_frame_size" =>
         options.frame_bytes_max = values::size(v, 64 * KIB..=100 * MIB)? as usize;
     "broker.max_decompressed_size" =>
@@ -84,7 +88,7 @@ pub(super) const KEYS: &[Key] = keys! { |v|
     "cluster.tls_cert" => cluster.tls_cert = Some(values::path(v)?);
     "cluster.tls_key" => cluster.tls_key = Some(values::path(v)?);
     "cluster.tls_ca" => cluster.tls_ca = Some(values::path(v)?);
-    "cluster.replication_factor" => cluster.replication_factor = values::integer(v, 1..=5)?;
+    "cluster.replication_factor" => cluster.replication_factor = Some(values::integer(v, 1..=5)?);
     "cluster.catch_up_size" => cluster.catch_up_bytes = values::size(v, MIB..=1 << 50)?;
     "cluster.max_protocol" => cluster.protocol_max = values::integer(v, PROTOCOL_MIN..=PROTOCOL_MAX)?;
     "security.tls_cert" => security.tls_cert = Some(values::path(v)?);

@@ -53,6 +53,8 @@ pub struct Config {
     pub(crate) memory_bytes: Option<u64>,
     /// `None` leaves it to the sizes of memory and of a segment.
     pub(crate) flush_bytes_max: Option<usize>,
+    /// `None` lets each topic raise the default.
+    pub(crate) record_bytes_max: Option<usize>,
     /// The shards' options, but for the cores and the memory.
     pub(crate) options: Options,
     cluster: cluster::Section,
@@ -94,6 +96,7 @@ impl Default for Config {
             cores: None,
             memory_bytes: None,
             flush_bytes_max: None,
+            record_bytes_max: None,
             options: Options::default(),
             cluster: cluster::Section::default(),
             security: security::Section::default(),

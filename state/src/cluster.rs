@@ -110,6 +110,8 @@ pub enum ClusterChange {
         lane: LaneId,
         nodes: Vec<NodeId>,
     },
+    /// Gives every lane this many copies.
+    ReplicationFactor(u8),
 }
 
 /// The nodes and lanes of a store.
@@ -295,6 +297,7 @@ impl Cluster {
             ClusterChange::Remove(node) if self.removed.contains(node) => return Ok(()),
             ClusterChange::Remove(node) => self.set_standing(*node, Standing::Leaving)?,
             ClusterChange::Rebalance => {}
+            ClusterChange::ReplicationFactor(factor) => self.replication_factor = (*factor).max(1),
             ClusterChange::Elect { lane, node } => {
                 let mut nodes = self.known_plan(*lane)?.nodes.clone();
                 match nodes.iter().position(|held| held == node) {

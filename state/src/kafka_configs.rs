@@ -1,18 +1,22 @@
-//! Kafka's names for topic settings.
+//! Kafka's names for topic settings: every topic config of Kafka 4.4, and three that 4.0 dropped.
 //!
 //! A Kafka config is one of four things: another name for a setting of ours, a rule that is stored
 //! under Kafka's name, a knob for machinery that we lack (stored and reported back), or a promise
 //! that we cannot keep (refused unless it has its default value).
+//!
+//! Ranges are checked when a value is given, never when it is loaded: 0.1.0 stored any number.
 
 use std::time::Duration;
 
-use crate::settings::{self, Compression, Given, Settings, invalid};
+use millrace_wire::compression::Codec;
+
+use crate::settings::{self, CleanupPolicy, Given, Settings, invalid};
 use crate::{Error, Topic};
 
-/// Makes the broker stamp every record with the time of its arrival.
-pub(crate) const TIMESTAMP_TYPE: &str = "message.timestamp.type";
-/// Limits the batches of Kafka producers.
+/// A topic's own limit on the size of batches and records.
 pub const BATCH_BYTES_MAX: &str = "max.message.bytes";
+/// What every node must speak before a topic has a setting that 0.1.0 cannot parse or obey.
+pub const PROTOCOL: u16 = 3;
 const LONG_MAX: &str = "9223372036854775807";
 
 /// The type of a config's value, numbered as in Kafka's protocol.
@@ -26,51 +30,86 @@ pub enum Type {
     List = 7,
 }
 
+/// The values that a config takes. The numbers are the least and the most.
+#[derive(Clone, Copy)]
+enum Values {
+    Boolean,
+    Text,
+    Int(i32, i32),
+    Long(i64),
+    Ratio,
+    List,
+}
+
 #[derive(Clone, Copy)]
 enum Meaning {
     /// Another name for this setting.
     Alias(&'static str),
     /// Stored under its own name, with this default.
     Stored(&'static str),
+    /// The same, but before [`PROTOCOL`] only the default could be stored.
+    Widened(&'static str),
+    /// The same, but before [`PROTOCOL`] the name could not be stored.
+    Added(&'static str),
     /// Only this value is true of us.
     Only(&'static str),
 }
 
-use Meaning::{Alias, Only, Stored};
+use Meaning::{Added, Alias, Only, Stored, Widened};
+use Values::{Boolean, Int, List, Long, Ratio, Text};
+
+const MAX: i32 = i32::MAX;
 
 #[rustfmt::skip]
-const CONFIGS: &[(&str, Type, Meaning)] = &[
-    ("cleanup.policy", Type::List, Alias("cleanup_policy")),
-    ("compression.type", Type::String, Alias("compression")),
-    ("delete.retention.ms", Type::Long, Alias("tombstone_retention")),
-    ("file.delete.delay.ms", Type::Long, Stored("60000")),
-    ("flush.messages", Type::Long, Stored("1")),
-    ("flush.ms", Type::Long, Stored("0")),
-    ("follower.replication.throttled.replicas", Type::List, Stored("")),
-    ("index.interval.bytes", Type::Int, Stored("4096")),
-    ("leader.replication.throttled.replicas", Type::List, Stored("")),
-    ("local.retention.bytes", Type::Long, Stored("-2")),
-    ("local.retention.ms", Type::Long, Stored("-2")),
-    ("max.compaction.lag.ms", Type::Long, Stored(LONG_MAX)),
-    (BATCH_BYTES_MAX, Type::Int, Stored("")),
-    ("message.downconversion.enable", Type::Boolean, Stored("false")),
-    ("message.format.version", Type::String, Stored("3.0-IV1")),
-    ("message.timestamp.after.max.ms", Type::Long, Only(LONG_MAX)),
-    ("message.timestamp.before.max.ms", Type::Long, Only(LONG_MAX)),
-    ("message.timestamp.difference.max.ms", Type::Long, Only(LONG_MAX)),
-    (TIMESTAMP_TYPE, Type::String, Stored("CreateTime")),
-    ("min.cleanable.dirty.ratio", Type::Double, Stored("0.5")),
-    ("min.compaction.lag.ms", Type::Long, Stored("0")),
-    ("min.insync.replicas", Type::Int, Alias("min_in_sync_replicas")),
-    ("preallocate", Type::Boolean, Stored("false")),
-    ("remote.storage.enable", Type::Boolean, Only("false")),
-    ("retention.bytes", Type::Long, Alias("retention_bytes")),
-    ("retention.ms", Type::Long, Alias("retention")),
-    ("segment.bytes", Type::Int, Stored("1073741824")),
-    ("segment.index.bytes", Type::Int, Stored("10485760")),
-    ("segment.jitter.ms", Type::Long, Stored("0")),
-    ("segment.ms", Type::Long, Stored("604800000")),
-    ("unclean.leader.election.enable", Type::Boolean, Only("false")),
+const CONFIGS: &[(&str, Values, Meaning)] = &[
+    ("cleanup.policy", List, Alias("cleanup_policy")),
+    ("compression.gzip.level", Int(-1, 9), Added("-1")),
+    ("compression.lz4.level", Int(1, 17), Added("9")),
+    ("compression.type", Text, Added("producer")),
+    ("compression.zstd.level", Int(-131_072, 22), Added("3")),
+    ("delete.retention.ms", Long(0), Alias("tombstone_retention")),
+    ("errors.deadletterqueue.group.enable", Boolean, Added("false")),
+    ("file.delete.delay.ms", Long(0), Stored("60000")),
+    ("flush.messages", Long(1), Stored("1")),
+    ("flush.ms", Long(0), Stored("0")),
+    ("follower.replication.throttled.replicas", List, Stored("")),
+    ("index.interval.bytes", Int(0, MAX), Stored("4096")),
+    ("leader.replication.throttled.replicas", List, Stored("")),
+    ("local.retention.bytes", Long(-2), Stored("-2")),
+    ("local.retention.ms", Long(-2), Stored("-2")),
+    ("max.compaction.lag.ms", Long(1), Widened(LONG_MAX)),
+    ("max.decompressed.message.bytes", Int(1, MAX - 8), Added("2147483639")),
+    (BATCH_BYTES_MAX, Int(0, MAX), Stored("")),
+    ("message.downconversion.enable", Boolean, Stored("false")),
+    ("message.format.version", Text, Stored("3.0-IV1")),
+    ("message.timestamp.after.max.ms", Long(0), Widened(LONG_MAX)),
+    ("message.timestamp.before.max.ms", Long(0), Widened(LONG_MAX)),
+    ("message.timestamp.difference.max.ms", Long(0), Widened(LONG_MAX)),
+    ("message.timestamp.type", Text, Stored("CreateTime")),
+    ("min.cleanable.dirty.ratio", Ratio, Stored("0.5")),
+    ("min.compaction.lag.ms", Long(0), Widened("0")),
+    ("min.insync.replicas", Int(1, MAX), Alias("min_in_sync_replicas")),
+    ("preallocate", Boolean, Stored("false")),
+    ("remote.copy.lag.bytes", Long(-1), Added("-1")),
+    ("remote.copy.lag.ms", Long(-1), Added("0")),
+    ("remote.log.copy.disable", Boolean, Added("false")),
+    ("remote.log.delete.on.disable", Boolean, Added("false")),
+    ("remote.storage.enable", Boolean, Only("false")),
+    ("retention.bytes", Long(i64::MIN), Alias("retention_bytes")),
+    ("retention.ms", Long(-1), Alias("retention")),
+    // Kafka 3's least, so that its topics can be copied. Kafka 4's is 1 MiB.
+    ("segment.bytes", Int(14, MAX), Stored("1073741824")),
+    ("segment.index.bytes", Int(4, MAX), Stored("10485760")),
+    ("segment.jitter.ms", Long(0), Stored("0")),
+    ("segment.ms", Long(1), Stored("604800000")),
+    ("unclean.leader.election.enable", Boolean, Only("false")),
+];
+
+/// Kafka 4 refuses these, so they are described only where they were given.
+const DROPPED: [&str; 3] = [
+    "message.downconversion.enable",
+    "message.format.version",
+    "message.timestamp.difference.max.ms",
 ];
 
 /// One config of a topic, as Kafka clients see it.
@@ -83,10 +122,11 @@ pub struct Config {
     pub is_given: bool,
 }
 
-/// What a topic has from the broker's configuration.
+/// What the broker's configuration decides for a topic.
 #[derive(Clone, Copy, Debug)]
 pub struct Inherited {
     pub retention: Option<Duration>,
+    /// The limit that is in effect for the topic.
     pub batch_bytes_max: usize,
 }
 
@@ -94,21 +134,18 @@ pub struct Inherited {
 /// Kafka name.
 pub fn describe(topic: &Topic, inherited: Inherited) -> impl Iterator<Item = Config> {
     let (settings, given) = (&topic.settings, &topic.given);
-    let kafka = CONFIGS.iter().map(move |&(name, kind, meaning)| {
+    let kafka = CONFIGS.iter().map(move |&(name, values, meaning)| {
         let (stored_as, value) = match meaning {
             Alias(ours) => (ours, show_alias(settings, ours, inherited)),
-            _ if name == BATCH_BYTES_MAX => {
-                let bytes_max = settings.batch_bytes_max.unwrap_or(usize::MAX);
-                (name, bytes_max.min(inherited.batch_bytes_max).to_string())
-            }
-            Stored(default) | Only(default) => {
+            _ if name == BATCH_BYTES_MAX => (name, inherited.batch_bytes_max.to_string()),
+            Stored(default) | Widened(default) | Added(default) | Only(default) => {
                 (name, given.get(name).map_or(default, |value| value).into())
             }
         };
         Config {
             name,
             value,
-            kind,
+            kind: values.kind(),
             is_given: given.contains_key(stored_as),
         }
     });
@@ -122,19 +159,17 @@ pub fn describe(topic: &Topic, inherited: Inherited) -> impl Iterator<Item = Con
             is_given: true,
         })
     });
-    kafka.chain(ours)
+    (kafka.filter(|config| config.is_given || !DROPPED.contains(&config.name))).chain(ours)
 }
 
 fn show_alias(settings: &Settings, ours: &str, inherited: Inherited) -> String {
     let limit = |limit: Option<u64>| limit.map_or("-1".into(), |limit| limit.to_string());
-    match ours {
-        "retention" => limit(settings.retention.effective_ms(inherited.retention)),
-        "retention_bytes" => limit(settings.retention_bytes),
-        "tombstone_retention" => settings.tombstone_retention_ms.to_string(),
-        "compression" if settings.compression == Compression::None => "producer".into(),
-        "cleanup_policy" if settings.cleanup_policy == settings::CleanupPolicy::Both => {
-            "compact,delete".into()
-        }
+    match (ours, settings.cleanup_policy) {
+        ("retention", _) => limit(settings.retention.effective_ms(inherited.retention)),
+        ("retention_bytes", _) => limit(settings.retention_bytes),
+        ("tombstone_retention", _) => settings.tombstone_retention_ms.to_string(),
+        ("cleanup_policy", CleanupPolicy::Both) => "compact,delete".into(),
+        ("cleanup_policy", CleanupPolicy::None) => String::new(),
         _ => settings.show(ours, inherited.retention),
     }
 }
@@ -142,56 +177,49 @@ fn show_alias(settings: &Settings, ours: &str, inherited: Inherited) -> String {
 /// The change of settings that gives config `name` a value, or with `None` its default.
 /// Our own names pass through.
 pub fn change(name: &str, value: Option<&str>) -> Result<(String, String), Error> {
-    let Some(&(_, kind, meaning)) = find(name) else {
+    let Some(&(_, values, meaning)) = find(name) else {
         if !settings::NAMES.contains(&name) {
-            let known = CONFIGS.iter().map(|config| config.0).chain(settings::NAMES);
+            let known = names().chain(settings::NAMES);
             return Err(invalid(name, settings::unknown(name, known)));
         }
         return Ok((name.into(), value.unwrap_or("default").into()));
     };
-    let canonical = |value| canonical(kind, value);
-    let value = value.map(canonical).transpose();
-    let (stored_as, value) = match meaning {
-        Alias(ours) => {
-            let translate = |value: String| translate(ours, value);
-            (
-                ours,
-                value.and_then(|value| value.map(translate).transpose()),
-            )
-        }
-        Stored(_) | Only(_) => (name, value),
+    let stored_as = match meaning {
+        Alias(ours) => ours,
+        _ => name,
     };
+    let stored = |value| match (values.canonical(value)?, meaning) {
+        (value, Alias("cleanup_policy")) if value == CleanupPolicy::None.as_str() => {
+            Err("expected delete, compact, both, or an empty list".into())
+        }
+        (value, Alias(ours)) => Ok(translate(ours, value)),
+        (value, Only(only)) if value != only => Err(format!(
+            "Millrace does not have that feature, so it can be only {only}"
+        )),
+        (value, _) => apply(&mut Settings::default(), name, &value).map(|()| value),
+    };
+    let value = value.map_or(Ok("default".into()), stored);
     let value = value.map_err(|reason| invalid(name, reason))?;
-    Ok((stored_as.into(), value.unwrap_or_else(|| "default".into())))
+    Ok((stored_as.into(), value))
 }
 
 /// The changes that give every Kafka config its default. Settings with no Kafka name are not among
 /// them, so a tool that replaces a topic's configs cannot open a closed topic by accident.
 pub fn resets() -> impl Iterator<Item = (String, String)> {
-    CONFIGS
-        .iter()
-        .filter_map(|config| change(config.0, None).ok())
+    names().filter_map(|name| change(name, None).ok())
 }
 
-fn translate(ours: &str, value: String) -> Result<String, String> {
-    let is_negative = value.starts_with('-');
-    Ok(match (ours, value.as_str()) {
+fn translate(ours: &str, value: String) -> String {
+    match (ours, value.as_str()) {
         ("retention", "-1") => "forever".into(),
-        ("retention_bytes", _) if is_negative => "unlimited".into(),
+        ("retention_bytes", _) if value.starts_with('-') => "unlimited".into(),
         // To us 0 means no limit, and to Kafka the tightest.
         ("retention", "0") => "1ms".into(),
         ("retention_bytes", "0") => "1".into(),
-        ("retention" | "tombstone_retention", _) if is_negative => {
-            return Err("it cannot be this negative number".into());
-        }
         ("retention" | "tombstone_retention", _) => format!("{value}ms"),
-        ("compression", "producer") => "none".into(),
-        ("compression", "zstd") => value,
-        ("compression", _) => {
-            return Err("expected producer or zstd; Millrace does not re-encode batches".into());
-        }
+        ("cleanup_policy", "") => "none".into(),
         _ => value,
-    })
+    }
 }
 
 /// The name of every config.
@@ -201,60 +229,126 @@ pub fn names() -> impl Iterator<Item = &'static str> {
 
 /// The protocol that every node must speak before a topic has these settings.
 pub(crate) fn protocol(given: &Given) -> u16 {
-    let is_new = |(name, value): (&String, &String)| match name.as_str() {
-        "min.compaction.lag.ms" => value != "0",
-        "max.compaction.lag.ms" => value != LONG_MAX,
-        _ => false,
+    let is_new = |(name, value): (&String, &String)| match find(name) {
+        Some((_, _, Added(_))) => true,
+        Some((_, _, Widened(default))) => value != default,
+        _ => name == "cleanup_policy" && value == CleanupPolicy::None.as_str(),
     };
-    if given.iter().any(is_new) { 3 } else { 1 }
+    if given.iter().any(is_new) {
+        PROTOCOL
+    } else {
+        1
+    }
+}
+
+/// Whether a change names a config that came with [`PROTOCOL`], and only asks for its default.
+/// Until then no topic has another value, and the catalog's leader may not know the name.
+pub fn is_new_default((name, value): &(String, String)) -> bool {
+    matches!(find(name), Some((_, _, Added(default))) if value == default || value == "default")
 }
 
 /// Whether topics store a setting under this Kafka name.
 pub(crate) fn is_stored(name: &str) -> bool {
-    matches!(find(name), Some((_, _, Stored(_) | Only(_))))
+    find(name).is_some_and(|config| !matches!(config.2, Alias(_)))
 }
 
-/// Checks the value of a config that [`is_stored`], and returns its canonical text.
-pub(crate) fn check(name: &str, value: &str) -> Result<String, String> {
-    let Some(&(_, kind, meaning)) = find(name) else {
-        return Err("unknown setting".into());
-    };
-    let value = canonical(kind, value)?;
-    match meaning {
-        Only(only) if value != only => Err(format!(
-            "Millrace does not have that feature, so it can be only {only}"
-        )),
-        _ => Ok(value),
+/// Does to `settings` what a config that [`is_stored`] means, given its canonical text.
+pub(crate) fn apply(settings: &mut Settings, name: &str, value: &str) -> Result<(), String> {
+    let number = || value.parse::<i64>().map_err(|_| "expected a whole number");
+    let count = || number().map(|number| number.max(0) as u64);
+    let bound = || number().map(|bound| Some(bound).filter(|bound| *bound < i64::MAX));
+    let (compaction, times) = (&mut settings.compaction, &mut settings.time_bounds);
+    match name {
+        "segment.ms" => compaction.segment_ms = count()?,
+        "segment.bytes" => compaction.segment_bytes = count()?,
+        "min.compaction.lag.ms" => compaction.lag_min_ms = count()?,
+        "max.compaction.lag.ms" => compaction.lag_max_ms = count()?,
+        "min.cleanable.dirty.ratio" => {
+            let ratio: f64 = value.parse().map_err(|_| "expected a number")?;
+            compaction.dirty_ratio_millionths = (ratio * 1e6).round() as u32;
+        }
+        "message.timestamp.before.max.ms" => times.before_ms = bound()?.or(times.before_ms),
+        "message.timestamp.after.max.ms" => times.after_ms = bound()?.or(times.after_ms),
+        // As in Kafka 3, it stands in for whichever of those two has its default.
+        "message.timestamp.difference.max.ms" => {
+            times.before_ms = times.before_ms.or(bound()?);
+            times.after_ms = times.after_ms.or(bound()?);
+        }
+        "message.timestamp.type" => {
+            settings.stamps_records = match value {
+                "CreateTime" => false,
+                "LogAppendTime" => true,
+                _ => return Err("expected CreateTime or LogAppendTime".into()),
+            };
+        }
+        "compression.type" => {
+            settings.codec = match (value, Codec::from_name(value)) {
+                ("producer", _) => None,
+                ("uncompressed", _) => Some(Codec::None),
+                (_, Some(codec)) if codec != Codec::None => Some(codec),
+                _ => {
+                    return Err("expected producer, uncompressed, gzip, snappy, lz4 or zstd".into());
+                }
+            };
+        }
+        "compression.gzip.level" => match number()? {
+            0 => return Err("expected 1 to 9, or -1".into()),
+            -1 => {}
+            level => settings.levels.gzip = level.clamp(1, 9) as u32,
+        },
+        "compression.zstd.level" => settings.levels.zstd = number()? as i32,
+        BATCH_BYTES_MAX => settings.batch_bytes_max = Some(count()? as usize),
+        "max.decompressed.message.bytes" => {
+            settings.expanded_record_bytes_max = Some(count()? as usize);
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+impl Values {
+    fn kind(self) -> Type {
+        match self {
+            Boolean => Type::Boolean,
+            Text => Type::String,
+            Int(..) => Type::Int,
+            Long(_) => Type::Long,
+            Ratio => Type::Double,
+            List => Type::List,
+        }
+    }
+
+    fn canonical(self, value: &str) -> Result<String, String> {
+        let value = value.trim();
+        let whole = |least: i64, most: i64| match value.parse::<i64>() {
+            Ok(number) if number < least => Err(format!("expected at least {least}")),
+            Ok(number) if number > most => Err(format!("expected at most {most}")),
+            Ok(number) => Ok(number.to_string()),
+            Err(_) => Err("expected a whole number".into()),
+        };
+        match self {
+            Text => Ok(value.into()),
+            Int(least, most) => whole(least.into(), most.into()),
+            Long(least) => whole(least, i64::MAX),
+            List => {
+                let mut items: Vec<&str> = value.split(',').map(str::trim).collect();
+                items.sort_unstable();
+                items.dedup();
+                Ok(items.join(","))
+            }
+            Boolean => match value.to_lowercase().parse::<bool>() {
+                Ok(value) => Ok(value.to_string()),
+                Err(_) => Err("expected true or false".into()),
+            },
+            Ratio => match value.parse::<f64>() {
+                Ok(0.0..=1.0) => Ok(value.into()),
+                _ => Err("expected a number from 0 to 1".into()),
+            },
+        }
     }
 }
 
-fn canonical(kind: Type, value: &str) -> Result<String, String> {
-    let value = value.trim();
-    let (parsed, expected) = match kind {
-        Type::String => return Ok(value.into()),
-        Type::List => {
-            let mut items: Vec<&str> = value.split(',').map(str::trim).collect();
-            items.dedup();
-            return Ok(items.join(","));
-        }
-        Type::Boolean => (reprint::<bool>(&value.to_lowercase()), "true or false"),
-        Type::Int => (reprint::<i32>(value), "a whole number of 32 bits"),
-        Type::Long => (reprint::<i64>(value), "a whole number"),
-        Type::Double => {
-            let is_ratio = value
-                .parse()
-                .is_ok_and(|ratio: f64| (0.0..=1.0).contains(&ratio));
-            (is_ratio.then(|| value.into()), "a number from 0 to 1")
-        }
-    };
-    parsed.ok_or_else(|| format!("expected {expected}"))
-}
-
-fn reprint<T: std::str::FromStr + ToString>(value: &str) -> Option<String> {
-    value.parse::<T>().ok().map(|value| value.to_string())
-}
-
-fn find(name: &str) -> Option<&'static (&'static str, Type, Meaning)> {
+fn find(name: &str) -> Option<&'static (&'static str, Values, Meaning)> {
     CONFIGS.iter().find(|config| config.0 == name)
 }
 

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use millrace_wire::compression::{Codec, Levels};
 use serde::{Deserialize, Serialize};
 
 use crate::access::Quotas;
@@ -91,11 +92,23 @@ choice! {
         Delete = "delete",
         Compact = "compact",
         Both = "delete,compact",
+        /// They stay, whatever the retention.
+        None = "none",
+    }
+}
+
+impl CleanupPolicy {
+    pub fn compacts(self) -> bool {
+        matches!(self, Self::Compact | Self::Both)
+    }
+
+    pub fn deletes(self) -> bool {
+        matches!(self, Self::Delete | Self::Both)
     }
 }
 
 choice! {
-    /// How the broker compresses batches that arrive uncompressed.
+    /// How the broker stores batches that readers get uncompressed.
     Compression {
         None = "none",
         Zstd = "zstd",
@@ -167,6 +180,13 @@ impl Default for Compaction {
     }
 }
 
+/// How far a record's own time may be from the broker's. `None` is any distance.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TimeBounds {
+    pub before_ms: Option<i64>,
+    pub after_ms: Option<i64>,
+}
+
 /// A topic's settings, with defaults for those that were not given.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
@@ -178,10 +198,15 @@ pub struct Settings {
     pub tombstone_retention_ms: u64,
     pub compaction: Compaction,
     pub compression: Compression,
+    /// The codec in which readers get every batch. `None` leaves it to the producer.
+    pub codec: Option<Codec>,
+    pub levels: Levels,
     pub partitioner: Partitioner,
     pub idempotent: bool,
+    /// As it was asked for. Every topic has the cluster's: see [`Catalog::show`](crate::Catalog::show).
     pub replication_factor: u16,
-    /// A write that waits for replication needs this many copies, and a majority in any case.
+    /// A write that waits for replication needs this many copies, or all if there are fewer, and a
+    /// majority in any case.
     pub min_in_sync_replicas: u16,
     pub auth_policy: AuthPolicy,
     pub read_acl: Vec<String>,
@@ -194,8 +219,11 @@ pub struct Settings {
     pub index_keys: bool,
     /// Whether records get the time of their arrival in place of their producer's.
     pub stamps_records: bool,
-    /// For the batches of Kafka producers.
+    pub time_bounds: TimeBounds,
+    /// Kafka's `max.message.bytes`.
     pub batch_bytes_max: Option<usize>,
+    /// For one record of a compressed batch.
+    pub expanded_record_bytes_max: Option<usize>,
 }
 
 impl Default for Settings {
@@ -208,6 +236,8 @@ impl Default for Settings {
             tombstone_retention_ms: 24 * HOUR_MS,
             compaction: Compaction::default(),
             compression: Compression::None,
+            codec: None,
+            levels: Levels::default(),
             partitioner: Partitioner::HashKey,
             idempotent: false,
             replication_factor: 3,
@@ -221,7 +251,9 @@ impl Default for Settings {
             aggregate_replay: false,
             index_keys: false,
             stamps_records: false,
+            time_bounds: TimeBounds::default(),
             batch_bytes_max: None,
+            expanded_record_bytes_max: None,
         }
     }
 }
@@ -240,7 +272,7 @@ impl Settings {
     }
 
     fn check_event_store(&self) -> Result<(), Error> {
-        let reason = if self.event_sourcing && self.cleanup_policy != CleanupPolicy::Delete {
+        let reason = if self.event_sourcing && self.cleanup_policy.compacts() {
             "compaction would remove the events of a topic with event_sourcing"
         } else if self.aggregate_replay && !(self.event_sourcing && self.idempotent) {
             "aggregate_replay needs event_sourcing=true and idempotent=true"
@@ -253,8 +285,8 @@ impl Settings {
 
     /// The part that lanes act on.
     pub fn rules(&self) -> Rules {
-        let deletes = self.cleanup_policy != CleanupPolicy::Compact;
-        let compacts = self.cleanup_policy != CleanupPolicy::Delete;
+        let deletes = self.cleanup_policy.deletes();
+        let compacts = self.cleanup_policy.compacts();
         Rules {
             retention: if deletes {
                 self.retention
@@ -329,33 +361,15 @@ impl Settings {
             "event_sourcing" => self.event_sourcing = boolean(value)?,
             "aggregate_replay" => self.aggregate_replay = boolean(value)?,
             "index_keys" => self.index_keys = boolean(value)?,
-            kafka_configs::TIMESTAMP_TYPE => {
-                self.stamps_records = match value {
-                    "CreateTime" => false,
-                    "LogAppendTime" => true,
-                    _ => return Err("expected CreateTime or LogAppendTime".into()),
-                };
-            }
-            kafka_configs::BATCH_BYTES_MAX => {
-                let bytes_max = value.parse().map_err(|_| "expected a number of bytes")?;
-                self.batch_bytes_max = Some(bytes_max);
-            }
-            "segment.ms" => self.compaction.segment_ms = count(value)?,
-            "segment.bytes" => self.compaction.segment_bytes = count(value)?,
-            "min.compaction.lag.ms" => self.compaction.lag_min_ms = count(value)?,
-            "max.compaction.lag.ms" => self.compaction.lag_max_ms = count(value)?,
-            "min.cleanable.dirty.ratio" => {
-                let ratio: f64 = value.parse().map_err(|_| "expected a number")?;
-                self.compaction.dirty_ratio_millionths = (ratio * 1e6).round() as u32;
-            }
-            _ if kafka_configs::is_stored(name) => drop(kafka_configs::check(name, value)?),
+            _ if kafka_configs::is_stored(name) => kafka_configs::apply(self, name, value)?,
             _ => return Err(unknown(name, NAMES)),
         }
         Ok(())
     }
 }
 
-/// `given` after `changes`, in which the value `default` takes a setting back.
+/// `given` after `changes`, in which the value `default` takes a setting back. A change may use
+/// Kafka's name and its form of the value.
 /// `exists` says that the topic is not new, which fixes some settings.
 pub fn patch(given: &Given, changes: &[(String, String)], exists: bool) -> Result<Given, Error> {
     let mut patched = given.clone();
@@ -365,25 +379,29 @@ pub fn patch(given: &Given, changes: &[(String, String)], exists: bool) -> Resul
             return Err(invalid(name, reason));
         }
         let (name, value) = match name.as_str() {
-            "retention_hours" => ("retention", hours(value)?),
-            name => (name, value.clone()),
+            "retention_hours" => ("retention".into(), hours(value)?),
+            name => {
+                kafka_configs::change(name, Some(value.as_str()).filter(|it| *it != "default"))?
+            }
         };
-        let is_kafkas = kafka_configs::is_stored(name);
-        if value == "default" && (is_kafkas || NAMES.contains(&name)) {
-            patched.remove(name);
-        } else if is_kafkas {
-            let value = kafka_configs::check(name, &value);
-            patched.insert(name.into(), value.map_err(|reason| invalid(name, reason))?);
+        if value == "default" {
+            patched.remove(&name);
+        } else if kafka_configs::is_stored(&name) {
+            patched.insert(name, value);
         } else {
             let mut parsed = Settings::default();
-            parsed.set(name, &value)?;
-            patched.insert(name.into(), parsed.show(name, None));
+            parsed.set(&name, &value)?;
+            patched.insert(name.clone(), parsed.show(&name, None));
         }
     }
     let (old, new) = (
         Settings::from_given(given)?,
         Settings::from_given(&patched)?,
     );
+    if new.compaction.lag_min_ms > new.compaction.lag_max_ms {
+        let reason = "it cannot be more than max.compaction.lag.ms".into();
+        return Err(invalid("min.compaction.lag.ms", reason));
+    }
     let changed = |name: &&str| exists && old.show(name, None) != new.show(name, None);
     match IMMUTABLE.into_iter().find(changed) {
         Some(name) => Err(Error::ImmutableSetting {
@@ -467,18 +485,13 @@ pub fn rate(value: &str) -> Result<Option<u64>, String> {
         .ok_or_else(|| "expected bytes a second, such as 10MiB/s, or unlimited".into())
 }
 
-/// Release 0.1.0 stored negative numbers too, which count as 0.
-fn count(value: &str) -> Result<u64, String> {
-    let count: i64 = value.parse().map_err(|_| "expected a whole number")?;
-    Ok(count.max(0) as u64)
-}
-
 fn boolean(value: &str) -> Result<bool, String> {
     value.parse().map_err(|_| "expected true or false".into())
 }
 
 fn copies(value: &str) -> Result<u16, String> {
-    let copies = value.parse().ok().filter(|copies| *copies > 0);
+    let copies = value.parse::<u32>().ok().filter(|copies| *copies > 0);
+    let copies = copies.map(|copies| copies.try_into().unwrap_or(u16::MAX));
     copies.ok_or_else(|| "expected a whole number from 1".into())
 }
 

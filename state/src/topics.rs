@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use millrace_wire::v2::is_valid_topic_name;
 use serde::{Deserialize, Serialize};
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::access::Rule;
 use crate::catalog::{CatalogEntry, Definition};
 use crate::settings::{self, Given};
-use crate::{Catalog, Error, LaneId, PartitionId, Placement, Topic, TopicId};
+use crate::{Catalog, Error, LaneId, PartitionId, Placement, Topic, TopicId, kafka_configs};
 
 /// The partition count of a topic that was created without one.
 pub const PARTITIONS_DEFAULT: u32 = 4;
@@ -126,7 +127,15 @@ impl Catalog {
         partitions_max: u32,
     ) -> Result<Plan, Error> {
         let mut definition = old.map_or_else(|| self.blank(name), |old| old.definition.clone());
-        definition.given = settings::patch(&definition.given, changes, old.is_some())?;
+        // The factor that a topic shows can be given back, whichever it was made with.
+        let shown = (
+            "replication_factor".into(),
+            self.cluster().copies().to_string(),
+        );
+        let changes = changes.iter().filter(|it| old.is_none() || **it != shown);
+        let changes = Vec::from_iter(changes.cloned());
+        definition.given = settings::patch(&definition.given, &changes, old.is_some())?;
+        (self.cluster()).check_protocol(kafka_configs::protocol(&definition.given))?;
         self.check_copies(&definition.given, old.map(|old| &old.given))?;
 
         let held = definition.partitions.len() as u32;
@@ -195,29 +204,40 @@ impl Catalog {
         Ok(())
     }
 
-    /// Refuses a new demand for more copies than the cluster keeps.
+    /// Checks new demands for more copies than the cluster keeps.
     fn check_copies(&self, given: &Given, old: Option<&Given>) -> Result<(), Error> {
         let cluster = self.cluster();
-        // A single node takes any replication factor, so that scripts for clusters run on it.
-        let factor = match cluster.replication_factor {
-            0 => usize::MAX,
-            factor => factor.into(),
+        let exceeds = |name: &str, kept: usize| {
+            let is_new = |asked: &&String| old.and_then(|old| old.get(name)) != Some(*asked);
+            let asked = given.get(name).filter(is_new);
+            asked.is_some_and(|asked| asked.parse().is_ok_and(|copies: usize| copies > kept))
         };
-        for (name, kept) in [
-            ("replication_factor", factor),
-            ("min_in_sync_replicas", cluster.copies()),
-        ] {
-            let asked = given
-                .get(name)
-                .filter(|asked| old.and_then(|old| old.get(name)) != Some(asked));
-            if asked.is_some_and(|asked| asked.parse().is_ok_and(|copies: usize| copies > kept)) {
-                return Err(Error::InvalidSetting {
-                    setting: name.into(),
-                    reason: format!("it can be at most {kept}, the copies that are kept here"),
-                });
-            }
+        // A single node takes any replication factor, so that scripts for clusters run on it.
+        let factor = cluster.replication_factor;
+        if factor > 0 && exceeds("replication_factor", factor.into()) {
+            let reason = format!("it can be at most {factor}, the copies that are kept here");
+            return Err(settings::invalid("replication_factor", reason));
         }
-        Ok(())
+        // An older node would wait for copies that there are not.
+        match exceeds("min_in_sync_replicas", cluster.copies()) {
+            true => cluster.check_protocol(kafka_configs::PROTOCOL),
+            false => Ok(()),
+        }
+    }
+
+    /// The copies that a replicated write to `topic` waits for, if that is more than a majority.
+    pub fn copies_min(&self, topic: &Topic) -> u16 {
+        let copies = self.cluster().copies() as u16;
+        topic.settings.min_in_sync_replicas.min(copies)
+    }
+
+    /// The value in effect of one of [`settings::NAMES`]. `inherited` is the broker's retention.
+    pub fn show(&self, topic: &Topic, name: &str, inherited: Option<Duration>) -> String {
+        match name {
+            "replication_factor" => self.cluster().copies().to_string(),
+            "min_in_sync_replicas" => self.copies_min(topic).to_string(),
+            _ => topic.settings.show(name, inherited),
+        }
     }
 
     /// Gives a topic empty partitions in place of those on lanes that a forced recovery gave up.

@@ -95,7 +95,6 @@ fn a_mistake_fails_and_names_its_cause() {
         ("topic delete absent", "topic_not_found"),
         ("produce absent", "topic_not_found"),
         ("produce t --partition 2", "partition_not_found"),
-        ("produce t --header millrace.v2.metadata=x", "reserved"),
         ("produce t --acks 2", "expected all"),
         ("consume absent", "topic_not_found"),
         ("consume t --partition 2", "partition_not_found"),

@@ -145,14 +145,12 @@ fn any_node_changes_topics_and_describes_the_cluster_and_none_takes_internal_com
         let refused = call(&cluster, id, RAFT_APPLY, "").unwrap_err();
         assert_eq!(refused.class, class::AUTHORIZATION, "{refused:?}");
     }
-    for setting in ["replication_factor", "min_in_sync_replicas"] {
-        let line = format!("topic=big settings={{\"{setting}\":\"4\"}}");
-        let refused = final_answer(&cluster, CREATE_TOPIC, &line).unwrap_err();
-        refused.assert_is(
-            class::VALIDATION,
-            &format!("invalid_topic_setting setting={setting}"),
-        );
-    }
+    let line = r#"topic=big settings={"replication_factor":"4"}"#;
+    let refused = final_answer(&cluster, CREATE_TOPIC, line).unwrap_err();
+    refused.assert_is(
+        class::VALIDATION,
+        "invalid_topic_setting setting=replication_factor",
+    );
     cluster.publish(&Batch::of("t1", 0, ["a", "b"]).idempotent("p", 0, 1));
     let counts = |status: &Value| {
         let keys = ["partition_count", "under_replicated_partitions"];

@@ -215,8 +215,6 @@ fn a_bad_batch_gets_kafkas_error_and_nothing_of_it_is_stored() {
         &[0x7f, 0, 0, 1],
     );
     let bomb = builder(&vec![vec![0; 1 << 20]; 64]).finish_compressed(Codec::Zstd);
-    let mut reserved = BatchBuilder::new();
-    reserved.push(1, None, None, &[(b"millrace.v2.event_id", None)]);
     let mut transactional = builder(&["v"]);
     transactional.set_producer(1, 0, 0);
     transactional.set_transactional();
@@ -230,7 +228,6 @@ fn a_bad_batch_gets_kafkas_error_and_nothing_of_it_is_stored() {
         (edited(good.clone(), 16, &[1]), 87, "magic"),
         (edited(good.clone(), 22, &[0x20]), 87, "control"),
         (good.repeat(2), 87, "follow"),
-        (reserved.finish(), 87, "millrace.v2."),
         (transactional.finish(), 87, "transactions"),
         (numbered(1, 0, -1, 1), 87, "sequence"),
         (bomb, 10, ""),
@@ -273,7 +270,7 @@ fn a_topics_rules_apply_to_kafka_clients() {
     assert_eq!(client.produce("idempotent", 0, &numbered(1, 0, 0, 1)), 0);
     assert_eq!(client.fetch("secret", 0, 0).error_code, 29);
 
-    client.create("packed", 1, &[("compression.type", "zstd")]);
+    client.create("packed", 1, &[("compression", "zstd")]);
     let value = "v".repeat(10_000);
     client.produce("packed", 0, &batch(&[&value]));
     assert_eq!(values(&client.fetch("packed", 0, 0)), [value]);

@@ -10,10 +10,10 @@ use crate::support::command::METADATA;
 use crate::support::kafka::{Kafka, name, new_topic, text};
 use crate::support::{Setup, assert_mentions};
 
-const TOPIC: i8 = 2;
+pub const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
 
-fn describe(kind: i8, name: &str) -> DescribeConfigsRequest {
+pub fn describe(kind: i8, name: &str) -> DescribeConfigsRequest {
     let resource = DescribeConfigsResource::default()
         .with_resource_type(kind)
         .with_resource_name(text(name))
@@ -22,7 +22,7 @@ fn describe(kind: i8, name: &str) -> DescribeConfigsRequest {
 }
 
 /// The configs that were set for a topic, as `name=value` in the order of their names.
-fn given(client: &mut Kafka, topic: &str) -> Vec<String> {
+pub fn given(client: &mut Kafka, topic: &str) -> Vec<String> {
     let configs = client
         .call(4, &describe(TOPIC, topic))
         .results
@@ -38,7 +38,12 @@ fn given(client: &mut Kafka, topic: &str) -> Vec<String> {
     given
 }
 
-fn amend(topic: &str, config: &str, operation: i8, value: &str) -> IncrementalAlterConfigsRequest {
+pub fn amend(
+    topic: &str,
+    config: &str,
+    operation: i8,
+    value: &str,
+) -> IncrementalAlterConfigsRequest {
     let config = incremental_alter_configs_request::AlterableConfig::default()
         .with_name(text(config))
         .with_config_operation(operation)
@@ -48,6 +53,17 @@ fn amend(topic: &str, config: &str, operation: i8, value: &str) -> IncrementalAl
         .with_resource_name(text(topic))
         .with_configs(vec![config]);
     IncrementalAlterConfigsRequest::default().with_resources(vec![resource])
+}
+
+pub fn replace(topic: &str, config: &str, value: &str) -> AlterConfigsRequest {
+    let config = alter_configs_request::AlterableConfig::default()
+        .with_name(text(config))
+        .with_value(Some(text(value)));
+    let resource = alter_configs_request::AlterConfigsResource::default()
+        .with_resource_type(TOPIC)
+        .with_resource_name(text(topic))
+        .with_configs(vec![config]);
+    AlterConfigsRequest::default().with_resources(vec![resource])
 }
 
 #[test]
@@ -133,10 +149,22 @@ fn a_topic_that_is_refused_or_only_validated_is_not_created() {
             "the nearest is retention.ms",
         ),
         (with("retention.ms", "soon"), 40, "whole number"),
-        (with("retention.ms", "-2"), 40, "negative"),
+        (with("retention.ms", "-2"), 40, "at least -1"),
         (with("segment.bytes", "big"), 40, "whole number"),
         (with("cleanup.policy", "never"), 40, "compact"),
-        (with("compression.type", "lz4"), 40, "producer or zstd"),
+        (with("compression.type", "brotli"), 40, "lz4 or zstd"),
+        (
+            new_topic(
+                "t",
+                1,
+                &[
+                    ("min.compaction.lag.ms", "2"),
+                    ("max.compaction.lag.ms", "1"),
+                ],
+            ),
+            40,
+            "more than max.compaction.lag.ms",
+        ),
         (
             with("unclean.leader.election.enable", "true"),
             40,
@@ -148,7 +176,7 @@ fn a_topic_that_is_refused_or_only_validated_is_not_created() {
             40,
             "broker.max_record_size",
         ),
-        (with("max.message.bytes", "-1"), 40, "bytes"),
+        (with("max.message.bytes", "-1"), 40, "at least 0"),
         (
             new_topic("t", 1, &[("segment.ms", "1"); 300]),
             42,
@@ -318,13 +346,7 @@ fn configs_are_amended_one_by_one_or_replaced_together() {
     );
 
     for (version, config) in (0..).zip(["segment.ms", "retention.ms", "flush.ms"]) {
-        let given_now = alter_configs_request::AlterableConfig::default()
-            .with_name(text(config))
-            .with_value(Some(text("7")));
-        let resource = alter_configs_request::AlterConfigsResource::default()
-            .with_resource_type(TOPIC)
-            .with_resource_name(text("t"))
-            .with_configs(vec![given_now]);
+        let resource = replace("t", config, "7").resources.remove(0);
         let resources = vec![resource.clone(), resource.with_resource_type(BROKER)];
         let results = client.call(
             version,

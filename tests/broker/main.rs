@@ -45,6 +45,7 @@ mod stages;
 mod stock_clients;
 mod streams;
 pub mod support;
+mod topic_configs;
 mod topics;
 mod transactions;
 mod tune;

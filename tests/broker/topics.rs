@@ -6,7 +6,7 @@ use crate::support::command::*;
 use crate::support::payload::{class, request};
 use crate::support::{Batch, Setup};
 
-const DEFAULTS: &str = "revision=1 replication_factor=3 idempotent=false event_sourcing=false \
+const DEFAULTS: &str = "revision=1 replication_factor=1 idempotent=false event_sourcing=false \
     cleanup_policy=delete partitioner=hash_key auth_policy=open read_acl= write_acl= \
     retention_hours=0 retention_bytes=0 lifecycle_epoch=1";
 
@@ -74,7 +74,7 @@ fn create_on_an_existing_topic_is_a_patch_that_survives_a_kill() {
         .ok(CREATE, &format!("topic=t {patched}"))
         .assert_has("revision=2");
     client.publish(&Batch::of("t", 4, ["new"]));
-    for forbidden in ["partitions=4", "idempotent=true", "replication_factor=1"] {
+    for forbidden in ["partitions=4", "idempotent=true", "replication_factor=2"] {
         assert!(
             !client
                 .error(CREATE, &format!("topic=t {forbidden}"))
@@ -218,7 +218,7 @@ fn list_offsets_and_describe_report_each_partition() {
         ("/definition/name", json!("t")),
         ("/definition/revision", json!(1)),
         ("/definition/partitions", json!(2)),
-        ("/definition/replication_factor", json!(3)),
+        ("/definition/replication_factor", json!(1)),
         ("/definition/idempotent", json!(false)),
         ("/definition/event_sourcing", json!(false)),
         ("/definition/policy/cleanup_policy", json!("delete")),
@@ -240,12 +240,12 @@ fn min_in_sync_replicas_can_be_set_and_returned_to_its_default() {
     let broker = Setup::new().start();
     let mut client = broker.client();
     client.create("t", 1);
-    for value in ["1", "default"] {
+    for value in ["1", "9", "default"] {
         let change = format!("topic=t min_in_sync_replicas={value}");
         let reply = client.ok(ALTER_TOPIC_CONFIG, &change);
         reply.assert_has(&format!("{change} effective_min_in_sync_replicas=1"));
     }
-    for value in ["0", "9", "some"] {
+    for value in ["0", "some"] {
         let error = client.error(
             ALTER_TOPIC_CONFIG,
             &format!("topic=t min_in_sync_replicas={value}"),

@@ -95,7 +95,7 @@ async fn pack(shard: &Shard, place: Placement, outgoing: &mut Outgoing) {
         .find(|topic| topic.partitions.contains(&place))
         .cloned();
     if let Some(topic) = topic {
-        outgoing.batch.pack(&topic).await;
+        shard.pack(&mut outgoing.batch, &topic).await;
     }
 }
 

@@ -17,7 +17,6 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use millrace_wire::batch::RESERVED_HEADER_PREFIX;
 use millrace_wire::v2::extension::{When, WhenError};
 use millrace_wire::v2::frame::PAYLOAD_BYTES_MAX;
 
@@ -117,7 +116,7 @@ impl Producer {
     /// If this future is dropped before it resolves, the record is not sent.
     pub async fn send(&self, topic: &str, record: Record<'_>) -> Result<Delivery, SendError> {
         let bytes = record.encoded_bytes_max();
-        check(&record, bytes).map_err(|why| SendError::not_accepted(Error::Invalid(why)))?;
+        check(bytes).map_err(|why| SendError::not_accepted(Error::Invalid(why)))?;
         if let Some(Err(why)) = record.when.map(|when| check_timer(&record, when)) {
             return Err(SendError::not_accepted(
                 TypedError::new("invalid_delay").with_reason(why),
@@ -151,13 +150,7 @@ impl Producer {
 }
 
 /// Refuses here what would make the broker refuse the record's whole batch.
-pub(crate) fn check(record: &Record<'_>, bytes: usize) -> Result<(), String> {
-    let mut names = record.headers.iter().map(|(name, _)| name);
-    if names.any(|name| name.starts_with(RESERVED_HEADER_PREFIX.as_bytes())) {
-        return Err(format!(
-            "header names that start with {RESERVED_HEADER_PREFIX} are reserved"
-        ));
-    }
+pub(crate) fn check(bytes: usize) -> Result<(), String> {
     if bytes > BATCH_BYTES_LIMIT {
         return Err(format!("a record of {bytes} bytes does not fit in a frame"));
     }

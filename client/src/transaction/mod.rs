@@ -28,7 +28,8 @@ const TOPICS_MAX: usize = 1024;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TransactionConfig {
-    /// How long a transaction may stay open before the broker aborts it. At most 15 minutes.
+    /// How long a transaction may stay open before the broker aborts it. At most the broker's
+    /// `max_transaction_timeout`, an hour by default.
     /// Default: 60 s.
     pub timeout: Duration,
 }
@@ -252,7 +253,7 @@ impl Transaction {
         record: &Record<'_>,
         bytes: usize,
     ) -> Result<(), Error> {
-        producer::check(record, bytes).map_err(Error::Invalid)?;
+        producer::check(bytes).map_err(Error::Invalid)?;
         let leaders = self.identity.leaders(topic).await?;
         let partition = match (record.partition, record.key) {
             (Some(partition), _) => partition,

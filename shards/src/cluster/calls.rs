@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Body, Channel, Traffic, decode, encode};
 use crate::controller::{
-    ChangeCluster, ChangeQueueGroup, ChangeTopic, ChangeUser, DeleteQueueGroups, NoteBackup, Obey,
+    ChangeCluster, ChangeQueueGroup, ChangeTopic, ChangeUser, ConfiguredFactor, DeleteQueueGroups,
+    NoteBackup, Obey,
 };
 use crate::events::{ProveStream, ReadStream, SaveSnapshot, StreamVersion};
 use crate::fetch::Extents;
@@ -64,6 +65,7 @@ pub(crate) enum Op {
     ChangeUser,
     Backup,
     NoteBackup,
+    ConfiguredFactor,
 }
 
 /// A request that a group's leader serves, for this node or for another.
@@ -227,6 +229,7 @@ impl Incoming<'_> {
                 return None;
             }
             Op::NoteBackup => self.serve::<NoteBackup>(request)?,
+            Op::ConfiguredFactor => self.serve::<ConfiguredFactor>(request)?,
             Op::ChangeUser => self.serve::<ChangeUser>(request)?,
             Op::ChangeTopic => self.serve::<ChangeTopic>(request)?,
             Op::ChangeCluster => self.serve::<ChangeCluster>(request)?,

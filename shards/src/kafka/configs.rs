@@ -15,7 +15,7 @@ use kafka_protocol::messages::{
     incremental_alter_configs_response,
 };
 use millrace_state::Topic;
-use millrace_state::kafka_configs::{self, BATCH_BYTES_MAX, Config, Inherited, Type};
+use millrace_state::kafka_configs::{self, Config, Inherited, Type};
 use millrace_state::settings::VALUE_BYTES_MAX;
 use millrace_state::topics::{Expect, PARTITIONS_DEFAULT, TopicChange};
 
@@ -23,7 +23,7 @@ use super::errors::{Code, Refusal};
 use super::{Call, text, topics};
 
 /// The configs in one reply: all those of about 2,000 topics.
-pub(super) const DESCRIBED_MAX: usize = 65_536;
+pub(super) const DESCRIBED_MAX: usize = 80_000;
 /// A value counts as one more config for each so many bytes.
 const VALUE_STEP_BYTES: usize = 64;
 /// Changes to one topic at once: far more than it has configs.
@@ -41,7 +41,7 @@ pub(super) fn of_topic<'a>(
     let options = &call.shard().options;
     let inherited = Inherited {
         retention: options.retention_default,
-        batch_bytes_max: options.record_frame_bytes(),
+        batch_bytes_max: options.kafka_sizes(&topic.settings).batch_bytes_max,
     };
     kafka_configs::describe(topic, inherited)
 }
@@ -62,6 +62,7 @@ fn of_broker(call: &Call) -> Vec<Config> {
         ("broker.id", Type::Int, node.0.to_string()),
         ("compression.type", Type::String, "producer".into()),
         ("connections.max.idle.ms", Type::Long, options.idle_timeout.as_millis().to_string()),
+        ("default.replication.factor", Type::Int, call.shard().catalog().cluster().copies().to_string()),
         ("delete.topic.enable", Type::Boolean, "true".into()),
         ("log.cleanup.policy", Type::List, "delete".into()),
         ("log.message.timestamp.type", Type::String, "CreateTime".into()),
@@ -71,6 +72,7 @@ fn of_broker(call: &Call) -> Vec<Config> {
         ("node.id", Type::Int, node.0.to_string()),
         ("num.partitions", Type::Int, PARTITIONS_DEFAULT.to_string()),
         ("producer.id.expiration.ms", Type::Long, options.producer_expiry.as_millis().to_string()),
+        ("transaction.max.timeout.ms", Type::Int, options.transaction_timeout_max.as_millis().to_string()),
     ];
     configs.map(|(name, kind, value)| Config { name, value, kind, is_given: false }).into()
 }
@@ -144,32 +146,24 @@ fn find(
 }
 
 /// The change of settings that gives a config `value`, or with `None` its default.
-pub(super) fn setting(call: &Call, name: &str, value: Option<&str>) -> Result<Setting, Refusal> {
-    let setting = kafka_configs::change(name, value)?;
-    let bytes_max = call.shard().options.record_frame_bytes();
-    if name == BATCH_BYTES_MAX
-        && setting
-            .1
-            .parse()
-            .is_ok_and(|bytes: usize| bytes > bytes_max)
-    {
-        let reason =
-            format!("{name}: the most is {bytes_max}; raise broker.max_record_size for more");
-        return Err(Refusal::new(Code::InvalidConfig, reason));
-    }
-    Ok(setting)
+pub(super) fn setting(name: &str, value: Option<&str>) -> Result<Setting, Refusal> {
+    Ok(kafka_configs::change(name, value)?)
 }
 
 /// The changes for one topic, or the first reason why not.
 pub(super) fn gather(
+    call: &Call,
     settings: impl Iterator<Item = Result<Setting, Refusal>>,
 ) -> Result<Vec<Setting>, Refusal> {
-    let settings: Vec<Setting> = settings.take(CHANGES_MAX + 1).collect::<Result<_, _>>()?;
+    let mut settings: Vec<Setting> = settings.take(CHANGES_MAX + 1).collect::<Result<_, _>>()?;
     if settings.len() > CHANGES_MAX {
         return Err(Refusal::new(
             Code::InvalidRequest,
             "too many configs for one topic",
         ));
+    }
+    if call.shard().catalog().cluster().protocol() < kafka_configs::PROTOCOL {
+        settings.retain(|setting| !kafka_configs::is_new_default(setting));
     }
     Ok(settings)
 }
@@ -185,10 +179,14 @@ async fn alter(
             "only topics can be altered; a broker's settings are in its configuration file";
         return Err(Refusal::new(Code::InvalidRequest, reason));
     }
+    let settings = match gather(call, settings) {
+        Ok(settings) => settings,
+        Err(refusal) => return Err(topics::refuse(call, name, Expect::Present, refusal).await),
+    };
     let define = TopicChange::Define {
         expect: Expect::Present,
         partitions: None,
-        settings: gather(settings)?,
+        settings,
     };
     topics::change(call, name, define, validate_only)
         .await
@@ -201,7 +199,7 @@ pub(super) async fn replace(call: Call, request: AlterConfigsRequest) -> AlterCo
     for asked in request.resources {
         yield_now().await;
         let given = asked.configs.iter();
-        let given = given.map(|config| setting(&call, &config.name, config.value.as_deref()));
+        let given = given.map(|config| setting(&config.name, config.value.as_deref()));
         let settings = kafka_configs::resets().map(Ok).chain(given);
         let resource = (asked.resource_type, asked.resource_name.as_str());
         let altered = alter(&call, resource, settings, request.validate_only).await;
@@ -251,8 +249,8 @@ fn amendment(call: &Call, topic: &str, config: &AlterableConfig) -> Result<Setti
     const SUBTRACT: i8 = 3;
     let (name, operation) = (config.name.as_str(), config.config_operation);
     let value = match (operation, config.value.as_deref()) {
-        (DELETE, _) => return setting(call, name, None),
-        (SET, Some(value)) => return setting(call, name, Some(value)),
+        (DELETE, _) => return setting(name, None),
+        (SET, Some(value)) => return setting(name, Some(value)),
         (APPEND | SUBTRACT, Some(value)) => value,
         _ => {
             let reason = "an operation is unknown or lacks its value";
@@ -275,5 +273,5 @@ fn amendment(call: &Call, topic: &str, config: &AlterableConfig) -> Result<Setti
     let kept = list.value.split(',').filter(|item| !named.contains(item));
     let added = named.iter().copied().filter(|_| operation == APPEND);
     let items: Vec<&str> = kept.chain(added).filter(|item| !item.is_empty()).collect();
-    setting(call, name, Some(&items.join(",")))
+    setting(name, Some(&items.join(",")))
 }

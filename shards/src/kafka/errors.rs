@@ -6,7 +6,7 @@ use millrace_state::access::AccessError;
 use millrace_state::kafka_groups::Refusal as GroupRefusal;
 use millrace_state::streams::StreamError;
 use millrace_state::{Error, GroupError, Outcome};
-use millrace_wire::batch::{BatchError, ErrorKind};
+use millrace_wire::batch::{BatchError, Breach, ErrorKind, Rule};
 
 /// Why one topic or partition of a request failed. Clones share the message.
 #[derive(Clone, Debug)]
@@ -152,7 +152,13 @@ impl From<Error> for Refusal {
 
 impl From<BatchError> for Refusal {
     fn from(error: BatchError) -> Self {
+        let is_of_time = |it: &Breach| matches!(it.rule, Rule::TooEarly(_) | Rule::TooLate(_));
+        let is_of_time = match &error {
+            BatchError::Breaches(breaches) => breaches.iter().any(is_of_time),
+            error => *error == BatchError::LogAppendTime,
+        };
         let code = match error.kind() {
+            _ if is_of_time => Code::InvalidTimestamp,
             ErrorKind::Corrupt => Code::CorruptMessage,
             ErrorKind::Invalid => Code::InvalidRecord,
             ErrorKind::TooLarge => Code::MessageTooLarge,

@@ -2,14 +2,16 @@
 
 use std::rc::Rc;
 
-use kafka_protocol::messages::produce_response::{PartitionProduceResponse, TopicProduceResponse};
+use kafka_protocol::messages::produce_response::{
+    BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
+};
 use kafka_protocol::messages::{
     InitProducerIdRequest, InitProducerIdResponse, ProduceResponse, ProducerId, TopicName,
 };
 use millrace_state::producers::Producer;
-use millrace_state::settings::{CleanupPolicy, Durability};
+use millrace_state::settings::Durability;
 use millrace_state::{Operation, Placement, Topic};
-use millrace_wire::batch::{self, Batch};
+use millrace_wire::batch::{self, Batch, BatchError, Breach};
 use millrace_wire::compression::Codec;
 use millrace_wire::kafka::{Api, FrameError, Reader, Request, key};
 use millrace_wire::v2::Permission;
@@ -17,6 +19,7 @@ use millrace_wire::v2::Permission;
 use super::call::encode;
 use super::errors::{Code, Refusal};
 use super::{Call, text};
+use crate::accept::Protocol;
 use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::lane::{Holding, NewBatch};
@@ -29,6 +32,8 @@ const ZSTD_VERSION_MIN: i16 = 7;
 /// those that name more than this, and only one of those that name more than the next.
 const ELEMENTS_LIGHT: usize = 16;
 const ELEMENTS_HEAVY: usize = 2048;
+/// The bad records that one reply names. Clients fail the others as part of a bad batch.
+const RECORD_ERRORS_MAX: usize = 4096;
 
 /// The fields that precede the topics.
 struct Terms {
@@ -85,6 +90,25 @@ struct Accepted {
     batch: NewBatch,
     /// The time that the broker gave the records, if it did.
     append_ms: Option<i64>,
+    permit: Rc<Permit>,
+}
+
+/// Why a batch was not accepted, with the records that are to blame, if only some are.
+struct Rejected(Refusal, Vec<Breach>);
+
+impl From<Refusal> for Rejected {
+    fn from(refusal: Refusal) -> Self {
+        Self(refusal, Vec::new())
+    }
+}
+
+impl From<BatchError> for Rejected {
+    fn from(error: BatchError) -> Self {
+        match &error {
+            BatchError::Breaches(breaches) => Self(error.clone().into(), breaches.clone()),
+            _ => Self(error.into(), Vec::new()),
+        }
+    }
 }
 
 pub(super) async fn serve(
@@ -99,6 +123,7 @@ pub(super) async fn serve(
     let topic_count = reader.array()?;
     let mut topics = Vec::with_capacity(topic_count);
     let mut pending = Vec::with_capacity(1);
+    let mut errors_left = RECORD_ERRORS_MAX;
     for topic_position in 0..topic_count {
         let name = reader.text()?;
         let topic =
@@ -110,9 +135,9 @@ pub(super) async fn serve(
             reader.skip_tags()?;
             let mut partition = PartitionProduceResponse::default().with_index(number);
             let accepted = match &topic {
-                Ok(topic) => (accept(&call, &terms, topic, number, records).await)
+                Ok(topic) => (accept(&call, &terms, topic, number, records, permit).await)
                     .map(|accepted| (accepted, topic)),
-                Err(refusal) => Err(refusal.clone()),
+                Err(refusal) => Err(refusal.clone().into()),
             };
             match accepted {
                 Ok((
@@ -120,6 +145,7 @@ pub(super) async fn serve(
                         place,
                         batch,
                         append_ms,
+                        permit,
                     },
                     topic,
                 )) => {
@@ -132,10 +158,15 @@ pub(super) async fn serve(
                     pending.push(Pending {
                         position: (topic_position, position),
                         count,
-                        answer: answer.holding(permit),
+                        answer: answer.holding(&permit),
                     });
                 }
-                Err(refusal) => fail(&mut partition, call.failed(refusal)),
+                Err(Rejected(refusal, breaches)) => {
+                    fail(&mut partition, call.failed(refusal));
+                    let named = breaches.iter().take(errors_left);
+                    partition.record_errors = named.map(record_error).collect();
+                    errors_left -= partition.record_errors.len();
+                }
             }
             partitions.push(partition);
         }
@@ -156,42 +187,39 @@ async fn accept(
     topic: &Topic,
     number: i32,
     records: &[u8],
-) -> Result<Accepted, Refusal> {
-    let (shard, settings) = (call.shard(), &topic.settings);
-    let place = topic.partition(number.into())?;
-    let bytes_max = settings.batch_bytes_max.unwrap_or(usize::MAX);
-    let bytes_max = bytes_max.min(shard.options.record_frame_bytes());
-    if records.len() > bytes_max {
-        let reason = format!(
-            "the batch has {} bytes; the limit is {bytes_max}",
-            records.len()
-        );
-        return Err(Refusal::new(Code::MessageTooLarge, reason));
-    }
+    permit: &Rc<Permit>,
+) -> Result<Accepted, Rejected> {
+    let shard = call.shard();
+    let place = topic.partition(number.into()).map_err(Refusal::from)?;
     let sent = Batch::parse_exact(records)?;
     if sent.codec() == Codec::Zstd && call.version < ZSTD_VERSION_MIN {
-        return Err(Code::UnsupportedCompressionType.into());
+        return Err(Refusal::from(Code::UnsupportedCompressionType).into());
     }
     // The checksum first: damage must not be taken for a breach of the rules.
-    let (mut batch, found) = shard.accept_batch(&sent, Producer::Anonymous).await?;
+    let accepted = (shard.accept_batch(&sent, topic, Protocol::Kafka, permit)).await?;
+    let mut batch = accepted.batch;
     batch.producer = producer(&sent, terms, topic)?;
-    if found.has_keyless_record && settings.cleanup_policy != CleanupPolicy::Delete {
-        let reason = "a compacted topic takes only records with keys";
-        return Err(Refusal::new(Code::InvalidRecord, reason));
-    }
-    if settings.delayed_delivery {
-        shard.find_timers(&mut batch, Holding::Marked).await?;
+    if topic.settings.delayed_delivery {
+        let found = shard.find_timers(&mut batch, topic, Holding::Marked).await;
+        found.map_err(Refusal::from)?;
     }
     let mut append_ms = shard.stamp(&mut batch, topic);
-    if append_ms.is_none() && found.max_timestamp < 0 {
+    if append_ms.is_none() && accepted.max_timestamp < 0 {
         batch::set_log_append_time(&mut batch.bytes, *append_ms.insert(shard.host.wall_ms()));
     }
-    batch.pack(topic).await;
+    shard.pack(&mut batch, topic).await;
     Ok(Accepted {
         place,
         batch,
         append_ms,
+        permit: accepted.permit,
     })
+}
+
+fn record_error(breach: &Breach) -> BatchIndexAndErrorMessage {
+    BatchIndexAndErrorMessage::default()
+        .with_batch_index(breach.index as i32)
+        .with_batch_index_error_message(Some(text(breach.to_string())))
 }
 
 fn producer(

@@ -34,7 +34,7 @@ pub(super) async fn change(
     let shard = call.shard();
     let plan = match validate_only {
         true => (shard.current_catalog().await)
-            .and_then(|catalog| catalog.plan(name, &change, shard.options.partitions_max)),
+            .and_then(|catalog| shard.plan_topic(&catalog, name, &change)),
         false => {
             shard
                 .change_topic_for(call.session.caller(), name, change)
@@ -50,6 +50,19 @@ pub(super) async fn change(
         } => Refusal::new(Code::NotController, error.to_string()),
         error => error.into(),
     })
+}
+
+/// The answer to a definition that is wrong in itself. As in Kafka, it comes first that the topic's
+/// name is bad, or that the topic is or is not there.
+pub(super) async fn refuse(call: &Call, name: &str, expect: Expect, refusal: Refusal) -> Refusal {
+    let bare = TopicChange::Define {
+        expect,
+        partitions: None,
+        settings: Vec::new(),
+    };
+    let checked = change(call, name, bare, true).await;
+    // A definition with fewer partitions than the default may have room.
+    (checked.err().filter(|it| it.code != Code::PolicyViolation)).unwrap_or(refusal)
 }
 
 /// Refuses the names that a request has more than once, as Kafka does.
@@ -89,8 +102,9 @@ pub(super) async fn create(call: Call, request: CreateTopicsRequest) -> CreateTo
     let mut results = Vec::new();
     for asked in &request.topics {
         yield_now().await;
-        let created = match check_once(&asked.name).and_then(|()| definition(&call, asked)) {
-            Ok(define) => change(&call, &asked.name, define, request.validate_only).await,
+        let created = match check_once(&asked.name).map(|()| definition(&call, asked)) {
+            Ok(Ok(define)) => change(&call, &asked.name, define, request.validate_only).await,
+            Ok(Err(refusal)) => Err(refuse(&call, &asked.name, Expect::Absent, refusal).await),
             Err(refusal) => Err(refusal),
         };
         let mut result = CreatableTopicResult::default().with_name(asked.name.clone());
@@ -138,7 +152,8 @@ fn definition(call: &Call, asked: &CreatableTopic) -> Result<TopicChange, Refusa
     }
     let given = asked.configs.iter();
     let mut settings = configs::gather(
-        given.map(|config| configs::setting(call, &config.name, config.value.as_deref())),
+        call,
+        given.map(|config| configs::setting(&config.name, config.value.as_deref())),
     )?;
     if asked.replication_factor != -1 {
         let copies = asked.replication_factor.to_string();

@@ -203,6 +203,9 @@ impl Desk {
     }
 
     async fn init(&self, init: Init, begins: bool) -> Result<Standing, Error> {
+        if init.timeout_ms > self.shard.options.transaction_timeout_max.as_millis() as i64 {
+            return Err(TxnError::InvalidTimeout.into());
+        }
         for _ in 0..TAKEOVERS_MAX {
             let standing = self.on_lane(|lane| {
                 let plan = |lane: &Lane, ids: &Coordinator| {

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_state::held::Decision;
-use millrace_state::producers::Producer;
 use millrace_state::{Catalog, Error, Operation, PartitionId, Placement};
 use millrace_wire::batch::Batch;
 use millrace_wire::v2::extension::{HalfCheck, HalfDescription, HalfHandle, HalfPage, TimerHandle};
@@ -16,6 +15,7 @@ use serde_json::json;
 use super::Call;
 use super::errors::Refusal;
 use super::publish::writable;
+use crate::accept::{Accepted, Protocol};
 use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::lane::{Holding, Listed, NewHalf};
@@ -90,10 +90,14 @@ pub(super) async fn prepare(
         let error = fields.invalid("batch");
         return Err(error.with_reason("a half message is one record").into());
     }
-    let accepted = shard.accept_batch(&sent, Producer::Anonymous).await;
-    let (mut batch, _) = accepted.map_err(TypedError::from)?;
+    let accepted = shard.accept_batch(&sent, &topic, Protocol::Wire, permit);
+    let Accepted {
+        mut batch, permit, ..
+    } = accepted.await.map_err(TypedError::from)?;
     if topic.settings.delayed_delivery {
-        shard.find_timers(&mut batch, Holding::Marked).await?;
+        shard
+            .find_timers(&mut batch, &topic, Holding::Marked)
+            .await?;
     }
     if batch.holding.is_some() {
         return Err(Error::invalid_delay("a half message cannot be delayed").into());
@@ -108,10 +112,9 @@ pub(super) async fn prepare(
         group,
         first_check_ms,
         check_interval_ms,
-        copies_min: topic.settings.min_in_sync_replicas,
+        copies_min: shard.copies_min(&topic),
         batch: batch.bytes,
     };
-    let permit = permit.clone();
     Ok(Step::Query(call.run(async move |call| {
         let shard = &call.session.shard;
         let prepared = shard.prepare_half(place, new).await;
@@ -135,7 +138,7 @@ fn settle(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     };
     let place = place(call, &handle.topic, handle.partition)?;
     let catalog = call.session.shard.catalog();
-    let copies_min = catalog.topic(&handle.topic)?.settings.min_in_sync_replicas;
+    let copies_min = catalog.copies_min(catalog.topic(&handle.topic)?);
     Ok(Step::Query(call.run(async move |call| {
         let shard = &call.session.shard;
         let made = shard

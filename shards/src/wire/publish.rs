@@ -7,7 +7,7 @@ use millrace_state::producers::Producer;
 use millrace_state::settings::{Durability, Partitioner};
 use millrace_state::topics::RESERVED_NAME;
 use millrace_state::{Error, Operation, Placement, Topic};
-use millrace_wire::batch::Batch;
+use millrace_wire::batch::{Batch, BatchError, RecordRules, Validated};
 use millrace_wire::compression::Codec;
 use millrace_wire::v2::extension::{PublishRecords, encode_publish_reply};
 use millrace_wire::v2::frame::FrameHeader;
@@ -16,6 +16,7 @@ use millrace_wire::v2::{self, Acks, Command, PublishAck, Request, TypedError, cb
 
 use super::errors::Refusal;
 use super::{Call, ready};
+use crate::accept::Protocol;
 use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::lane::{Holding, NewBatch};
@@ -37,6 +38,8 @@ struct Publish {
     batches: Vec<NewBatch>,
     /// `None` for PUBLISH_RECORDS, whose reply is binary.
     ack: Option<PublishAck<'static>>,
+    /// Held in place of the request's, if there is one.
+    permit: Option<Rc<Permit>>,
 }
 
 /// `request` is the payload decoded, if it is CRQ2. A publish that was not `admitted` comes here only
@@ -63,7 +66,7 @@ pub(super) async fn serve(
         let request = PublishRecords::decode(payload);
         let silent = request.is_ok_and(|request| request.acks == Acks::None);
         match admitted.and_then(|()| request.map_err(|error| undecodable(error.into()))) {
-            Ok(request) => (silent, of_records(&call, &request).await),
+            Ok(request) => (silent, of_records(&call, &request, permit).await),
             Err(refusal) => (silent, Err(refusal)),
         }
     };
@@ -79,7 +82,7 @@ pub(super) async fn serve(
     let Target { topic, acks, .. } = publish.target;
     for batch in &mut publish.batches {
         call.session.shard.stamp(batch, &topic);
-        batch.pack(&topic).await;
+        call.session.shard.pack(batch, &topic).await;
     }
     let durability = match acks {
         Acks::None => Durability::Accepted,
@@ -89,6 +92,7 @@ pub(super) async fn serve(
     let answer = call
         .session
         .append((&topic, publish.place), publish.batches, durability, true);
+    let permit = publish.permit.as_ref().unwrap_or(permit);
     let (answer, ack) = (answer.holding(permit), publish.ack);
     Step::Write(Box::pin(async move {
         match (answer.await, ack) {
@@ -137,8 +141,25 @@ fn of_batch(call: &Call, payload: &[u8]) -> Result<Publish, Refusal> {
     let acks = Acks::parse(batch.acks).ok_or_else(|| TypedError::new("invalid_acks"))?;
     let target = Target::new(call, batch.topic, acks, batch.idempotent)?;
     let place = target.topic.partition(batch.partition.into())?;
-    let stored = transcode::store_batch(&batch, &limits(call)).map_err(undecodable)?;
+    let stored =
+        transcode::store_batch(&batch, &limits(call, &target.topic)).map_err(undecodable)?;
+    let rules = call.session.shard.time_rules(&target.topic);
+    check_rules(&stored, &rules).map_err(TypedError::from)?;
     Ok(target.publish(place, stored))
+}
+
+fn check_rules(stored: &Transcoded<'_>, rules: &RecordRules) -> Result<(), BatchError> {
+    if *rules == RecordRules::default() {
+        return Ok(());
+    }
+    stored.batches.iter().try_for_each(|stored| {
+        let found = Validated {
+            max_timestamp: stored.max_timestamp,
+            has_keyless_record: stored.has_keyless_record,
+        };
+        let batch = Batch::parse(&stored.bytes)?;
+        batch.check_rules(batch.body(), &found, rules)
+    })
 }
 
 fn of_one_record(
@@ -159,34 +180,40 @@ fn of_one_record(
         *turn % partitions
     });
     let place = target.topic.partition(partition.into())?;
-    let stored = transcode::store_record(&single.record, &limits(call)).map_err(undecodable)?;
+    let stored = transcode::store_record(&single.record, &limits(call, &target.topic))
+        .map_err(undecodable)?;
     Ok(target.publish(place, stored))
 }
 
-async fn of_records(call: &Call, request: &PublishRecords<'_>) -> Result<Publish, Refusal> {
+async fn of_records(
+    call: &Call,
+    request: &PublishRecords<'_>,
+    permit: &Rc<Permit>,
+) -> Result<Publish, Refusal> {
     let target = Target::new(call, request.topic, request.acks, request.idempotent)?;
     let place = target.topic.partition(request.partition.into())?;
     let batch = Batch::parse_exact(request.batch).map_err(TypedError::from)?;
     if batch.is_transactional() || batch.producer_id() >= 0 {
         return Err(undecodable(TranscodeError::TransactionFields));
     }
-    let accepted = call
-        .session
-        .shard
-        .accept_batch(&batch, target.producer(request.producer));
-    let (mut batch, _) = accepted.await.map_err(TypedError::from)?;
+    let (shard, topic) = (&call.session.shard, &*target.topic);
+    let accepted = shard.accept_batch(&batch, topic, Protocol::Wire, permit);
+    let accepted = accepted.await.map_err(TypedError::from)?;
+    let mut batch = accepted.batch;
+    batch.producer = target.producer(request.producer);
     let holding = match call.command {
         Command::SCHEDULE_RECORDS => Some(Holding::All),
         _ => (target.topic.settings.delayed_delivery).then_some(Holding::Marked),
     };
     if let Some(holding) = holding {
-        call.session.shard.find_timers(&mut batch, holding).await?;
+        shard.find_timers(&mut batch, topic, holding).await?;
     }
     Ok(Publish {
         target,
         place,
         batches: vec![batch],
         ack: None,
+        permit: Some(accepted.permit),
     })
 }
 
@@ -194,11 +221,11 @@ fn undecodable(error: TranscodeError) -> Refusal {
     TypedError::from(error).into()
 }
 
-pub(super) fn limits(call: &Call) -> transcode::Options {
+pub(super) fn limits(call: &Call, topic: &Topic) -> transcode::Options {
     let shard = &call.session.shard;
     transcode::Options {
         now_ms: shard.host.wall_ms(),
-        record_bytes_max: shard.options.record_bytes_max,
+        record_bytes_max: shard.options.wire_sizes(&topic.settings).record_bytes_max,
         batch_bytes_max: BATCH_BYTES_MAX,
     }
 }
@@ -245,6 +272,7 @@ impl Target {
                 .map(|batch| NewBatch::new(batch.bytes, batch.count, self.producer(batch.producer)))
                 .collect(),
             ack: Some(stored.ack.into_owned()),
+            permit: None,
             target: self,
             place,
         }

@@ -131,8 +131,8 @@ pub(super) fn create(call: &Call, request: &Request<'_>) -> Result<Step, Refusal
         Ok(call.line(|line| {
             line.field("topic", &topic.name)
                 .field("partitions", topic.partitions.len());
-            write_definition(line, &topic);
-            write_in_sync(line, &topic);
+            write_definition(&call, line, &topic);
+            write_in_sync(&call, line, &topic);
             line.field("instance_id", instance_id(&call, topic.id));
         }))
     })
@@ -149,7 +149,7 @@ pub(super) fn alter_config(call: &Call, request: &Request<'_>) -> Result<Step, R
     };
     change(call, name, define, async |call, made| {
         let topic = made?.topic;
-        Ok(call.line(|line| write_in_sync(line.field("topic", &topic.name), &topic)))
+        Ok(call.line(|line| write_in_sync(&call, line.field("topic", &topic.name), &topic)))
     })
 }
 
@@ -270,7 +270,7 @@ pub(super) fn metadata(
                 each(&|lane| routes::address(&atlas, lane, &own).to_string()),
             );
             line.field("epochs", each(&epoch));
-            write_definition(line, &topic);
+            write_definition(&call, line, &topic);
             line.field("instance_id", instance_id(&call, topic.id));
             if shard.context.is_clustered() {
                 routes::write_nodes(line, shard, &atlas);
@@ -311,7 +311,7 @@ pub(super) fn describe(
                 "revision": topic.revision,
                 "lifecycle_epoch": topic.lifecycle_epoch,
                 "partitions": topic.partitions.len(),
-                "replication_factor": settings.replication_factor,
+                "replication_factor": shard.catalog().cluster().copies(),
                 "idempotent": settings.idempotent,
                 "event_sourcing": settings.event_sourcing,
                 "aggregate_replay": settings.aggregate_replay,
@@ -334,14 +334,18 @@ async fn full_description(call: Call, topic: Arc<Topic>) -> Result<Reply, Refusa
     let shard = &call.session.shard;
     let setting = |name: &str| SettingDescription {
         name: name.into(),
-        value: topic.settings.show(name, shard.options.retention_default),
-        is_default: !topic.given.contains_key(name),
+        value: (shard.catalog()).show(&topic, name, shard.options.retention_default),
+        is_default: name == "replication_factor" || !topic.given.contains_key(name),
     };
     let kafka_configs =
         (topic.given.iter()).filter(|(name, _)| !settings::NAMES.contains(&name.as_str()));
+    let sizes = shard.options.kafka_sizes(&topic.settings);
     let kafka_config = |(name, value): (&String, &String)| SettingDescription {
         name: name.clone(),
-        value: value.clone(),
+        value: match name.as_str() {
+            kafka_configs::BATCH_BYTES_MAX => sizes.batch_bytes_max.to_string(),
+            _ => value.clone(),
+        },
         is_default: false,
     };
     let extents = extents(&call, &topic, &topic.partitions).await?;
@@ -388,7 +392,8 @@ fn instance_id(call: &Call, topic: TopicId) -> String {
     format!("{:032x}", call.session.shard.topic_uuid(topic))
 }
 
-fn write_definition(line: &mut OkWriter<'_>, topic: &Topic) {
+fn write_definition(call: &Call, line: &mut OkWriter<'_>, topic: &Topic) {
+    let catalog = call.session.shard.catalog();
     line.field("revision", topic.revision);
     for name in [
         "replication_factor",
@@ -400,7 +405,7 @@ fn write_definition(line: &mut OkWriter<'_>, topic: &Topic) {
         "read_acl",
         "write_acl",
     ] {
-        line.field(name, topic.settings.show(name, None));
+        line.field(name, catalog.show(topic, name, None));
     }
     let hours = match topic.settings.retention {
         Retention::Millis(retention_ms) => retention_ms.div_ceil(3_600_000),
@@ -414,7 +419,7 @@ fn write_definition(line: &mut OkWriter<'_>, topic: &Topic) {
     line.field("lifecycle_epoch", topic.lifecycle_epoch);
 }
 
-fn write_in_sync(line: &mut OkWriter<'_>, topic: &Topic) {
+fn write_in_sync(call: &Call, line: &mut OkWriter<'_>, topic: &Topic) {
     let given = topic.given.get("min_in_sync_replicas");
     line.field(
         "min_in_sync_replicas",
@@ -422,6 +427,6 @@ fn write_in_sync(line: &mut OkWriter<'_>, topic: &Topic) {
     );
     line.field(
         "effective_min_in_sync_replicas",
-        topic.settings.min_in_sync_replicas,
+        call.session.shard.copies_min(topic),
     );
 }

@@ -18,6 +18,7 @@ use super::errors::Refusal;
 use super::groups::{self, escape};
 use super::{Call, publish};
 use crate::Claim;
+use crate::accept::{Accepted, Protocol};
 use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::lane::{NewBatch, Written};
@@ -250,7 +251,7 @@ impl Write {
         let nothing = NewBatch::new(Vec::new(), 0, Producer::Anonymous);
         let mut batch = std::mem::replace(&mut self.batch, nothing);
         session.shard.stamp(&mut batch, topic);
-        batch.pack(topic).await;
+        session.shard.pack(&mut batch, topic).await;
         let target = (topic, topic.partition(self.partition.into())?);
         let answer = session.append(target, vec![batch], Durability::Replicated, true);
         answer.holding(&self.permit).await
@@ -288,7 +289,7 @@ pub(super) fn publish(
             (start.wrapping_add(sequence) % u64::from(count)) as u32
         }
     };
-    let stored = transcode::store_record(&record, &publish::limits(call));
+    let stored = transcode::store_record(&record, &publish::limits(call, &topic));
     let bytes = stored
         .map_err(TypedError::from)?
         .batches
@@ -328,8 +329,10 @@ pub(super) async fn publish_records(
     let shard = &call.session.shard;
     let topic = publish::writable(call, request.topic)?;
     let sent = Batch::parse_exact(request.batch).map_err(TypedError::from)?;
-    let accepted = shard.accept_batch(&sent, Producer::Anonymous).await;
-    let (mut batch, _) = accepted.map_err(TypedError::from)?;
+    let accepted = shard.accept_batch(&sent, &topic, Protocol::Wire, permit);
+    let Accepted {
+        mut batch, permit, ..
+    } = accepted.await.map_err(TypedError::from)?;
     let who = Transactor {
         id: request.producer.id.into(),
         producer: sent.producer_id(),
@@ -337,14 +340,14 @@ pub(super) async fn publish_records(
     };
     batch.join(&who, request.producer.sequence);
     if topic.settings.delayed_delivery {
-        (shard.find_timers(&mut batch, crate::lane::Holding::Marked)).await?;
+        (shard.find_timers(&mut batch, &topic, crate::lane::Holding::Marked)).await?;
     }
     let write = Write {
         who,
         topic,
         partition: request.partition,
         batch,
-        permit: permit.clone(),
+        permit,
     };
     Ok(write.run(call, |call, _, written| {
         call.ok(|out| encode_publish_reply(out, written.last_offset))

@@ -9,8 +9,8 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Decision, PARTICIPANTS_MAX, Participant, Row, TIMEOUT_MS_MAX, Tally, Transactor, TxnError,
-    check_id, check_limit,
+    Decision, PARTICIPANTS_MAX, Participant, Row, Tally, Transactor, TxnError, check_id,
+    check_limit,
 };
 use crate::Error;
 
@@ -183,7 +183,7 @@ impl Coordinator {
     /// If these steps leave a transaction ending, complete it and plan again.
     pub fn plan_init(&self, id: &str, init: Init, random: u64) -> Steps {
         check_id(id)?;
-        if !(1..=TIMEOUT_MS_MAX).contains(&init.timeout_ms) {
+        if init.timeout_ms < 1 {
             return Err(TxnError::InvalidTimeout.into());
         }
         let mut next = ((random >> 2) as i64, 0);

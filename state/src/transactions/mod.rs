@@ -31,8 +31,6 @@ use crate::{Error, LaneId, Placement, Topic, TopicId};
 pub const ID_BYTES_MAX: usize = millrace_wire::v2::PRODUCER_ID_BYTES_MAX;
 /// How long a Wire v2 transaction may stay open, unless its producer asks otherwise.
 pub const TIMEOUT_MS_DEFAULT: i64 = 60_000;
-/// The longest timeout that a producer may ask for, in any protocol.
-pub const TIMEOUT_MS_MAX: i64 = 15 * 60_000;
 /// The partitions and groups of one transaction.
 pub const PARTICIPANTS_MAX: usize = 8192;
 
@@ -126,7 +124,7 @@ pub enum Fate {
 pub enum TxnError {
     #[error("a transactional id is 1 to {ID_BYTES_MAX} bytes")]
     InvalidId,
-    #[error("a transaction's timeout is 1 to {TIMEOUT_MS_MAX} ms")]
+    #[error("a transaction's timeout is at least 1 ms, and at most broker.max_transaction_timeout")]
     InvalidTimeout,
     #[error("the transactional id is not known")]
     NotFound,

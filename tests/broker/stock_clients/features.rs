@@ -3,7 +3,7 @@
 use millrace_wire::compression::Codec;
 
 use super::driver::{Driver, Library};
-use super::stage::{PARTITIONS, Stage};
+use super::stage::{PARTITIONS, Stage, TOPIC};
 use crate::support::{Broker, eventually};
 
 fn install<const N: usize>(names: [&'static str; N]) -> Option<[Library; N]> {
@@ -156,4 +156,33 @@ fn a_static_java_member_returns_without_a_rebalance() {
 #[test]
 fn a_static_librdkafka_member_returns_without_a_rebalance() {
     Library::install("librdkafka").inspect(static_member_returns_without_a_rebalance);
+}
+
+/// What the broker compresses must be read by decoders other than its own.
+fn read_each_codec_of_the_broker(library: &Library) {
+    let mut stage = Stage::new();
+    let consumer = &mut stage.consumer(library, &[]);
+    let producer = &mut stage.producer(library, &[]);
+    for codec in [Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd] {
+        let setting = format!("compression.type={codec}");
+        let alter = ["topic", "alter", TOPIC, "--set", &setting];
+        stage.broker.cli(&alter, b"").success();
+        // Enough for batches of several slices.
+        stage.send(producer, 1500);
+        stage.settle(producer);
+        assert!(stage.stored().1.contains(&codec), "{codec}");
+    }
+    eventually("every record to be read", || {
+        stage.read_by(consumer).len() == stage.acknowledged.len()
+    });
+}
+
+#[test]
+fn librdkafka_reads_each_codec_of_the_broker() {
+    Library::install("librdkafka").inspect(read_each_codec_of_the_broker);
+}
+
+#[test]
+fn java_reads_each_codec_of_the_broker() {
+    Library::install("java").inspect(read_each_codec_of_the_broker);
 }

@@ -1,10 +1,12 @@
 //! Stock Kafka clients against the real binary. Here are the scenarios that every client runs, on
 //! its default settings; `features` has those that need particular clients or settings.
 
+mod configs;
 pub mod driver;
 mod exactly_once;
 mod features;
 mod stage;
+mod streams;
 
 use self::driver::{Driver, Library};
 use self::stage::{GROUP, PARTITIONS, Stage, TOPIC};

@@ -379,3 +379,29 @@ fn an_end_that_was_given_up_on_does_not_end_the_next_transaction() {
     assert_eq!(producer.end(new, false), 0);
     assert_committed(&broker, 0, &["first"]);
 }
+
+#[test]
+fn the_longest_timeout_is_an_hour_unless_the_operator_says_otherwise() {
+    for (configured, most_ms) in [
+        (None, 3_600_000),
+        (Some("2h"), 7_200_000),
+        (Some("5s"), 5000),
+    ] {
+        let set = |setup: Setup, value| setup.set("broker.max_transaction_timeout", value);
+        let broker = configured.into_iter().fold(Setup::new(), set).start();
+        for (timeout_ms, code) in [(most_ms, 0), (most_ms + 1, INVALID_TRANSACTION_TIMEOUT)] {
+            let reply = broker.kafka().call(4, &init_request("x", timeout_ms));
+            assert_eq!(reply.error_code, code, "{timeout_ms}");
+            let line = format!("transactional_id=y timeout_ms={timeout_ms}");
+            let reply = broker.client().call(
+                INIT_PRODUCER_ID,
+                crate::support::payload::request_line(&line),
+            );
+            let refusal = reply.err().map(|it| it.code);
+            assert_eq!(
+                refusal.as_deref(),
+                (code != 0).then_some("invalid_timeout_ms")
+            );
+        }
+    }
+}

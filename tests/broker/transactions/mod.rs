@@ -22,7 +22,7 @@ const END_TXN: u16 = 30;
 const TXN_STATUS: u16 = 31;
 
 /// No transaction times out by itself, however slow the machine.
-const TIMEOUT_MS: i32 = 900_000;
+const TIMEOUT_MS: i32 = 3_600_000;
 const NOTHING: [&str; 0] = [];
 
 /// A broker with the topic `t`, whose two partitions are on different lanes.

@@ -186,7 +186,7 @@ fn wrong_states_and_fields_get_typed_errors_and_change_nothing() {
             format!("txn={}", "x".repeat(256)),
             "invalid_transactional_id",
         ),
-        ("txn=x timeout_ms=900001".into(), "invalid_timeout_ms"),
+        ("txn=x timeout_ms=3600001".into(), "invalid_timeout_ms"),
         ("txn=x timeout_ms=0".into(), "invalid_timeout_ms"),
     ] {
         client

@@ -116,7 +116,7 @@ impl Machine {
                 .filter(|id| !is_founder && *id != self.id.0)
                 .map(|id| id.to_string())
                 .collect(),
-            replication_factor: 3,
+            replication_factor: None,
             catch_up_bytes: self.world.pick(&[0, 0, 64 << 10, 1 << 30]),
         }));
     }

@@ -19,7 +19,7 @@ pub use indexed::IndexedBatch;
 pub use marker::{marker, set_transactional};
 pub use record::{Headers, Record, RecordIter, Records};
 pub use rewrite::Retained;
-pub use validate::{Limits, Validated};
+pub use validate::{Breach, Limits, RecordRules, Rule, Validated};
 
 use crate::compression::{Codec, DecompressError};
 
@@ -27,8 +27,6 @@ use crate::compression::{Codec, DecompressError};
 pub const HEADER_BYTES: usize = 61;
 /// Capacity left free behind a finished batch, for the broker's trailer.
 pub const SPARE_BYTES: usize = 128;
-/// Header names that start with this carry Wire v2's own record fields.
-pub const RESERVED_HEADER_PREFIX: &str = "millrace.v2.";
 /// The header that holds a record's tag.
 pub const TAG_HEADER: &str = "millrace-tag";
 
@@ -87,8 +85,13 @@ pub enum BatchError {
     },
     #[error("clients may not write control batches")]
     Control,
-    #[error("record {index} has a header name that starts with {RESERVED_HEADER_PREFIX}")]
-    ReservedHeader { index: u32 },
+    #[error("only the broker may set a batch's timestamp type to LogAppendTime")]
+    LogAppendTime,
+    #[error("the batch has {bytes} bytes; the limit is {bytes_max}")]
+    TooLarge { bytes: usize, bytes_max: usize },
+    /// At least one, in order.
+    #[error("{}", .0.first().map(Breach::to_string).unwrap_or_default())]
+    Breaches(Vec<Breach>),
     #[error("record {index} has a header name that is not UTF-8")]
     HeaderName { index: u32 },
     #[error("{0} bytes follow the batch")]
@@ -110,9 +113,9 @@ impl BatchError {
     /// Which refusal this cause calls for.
     pub fn kind(&self) -> ErrorKind {
         match self {
-            Self::RecordTooLarge { .. } | Self::Decompress(DecompressError::TooLarge { .. }) => {
-                ErrorKind::TooLarge
-            }
+            Self::TooLarge { .. }
+            | Self::RecordTooLarge { .. }
+            | Self::Decompress(DecompressError::TooLarge { .. }) => ErrorKind::TooLarge,
             Self::Truncated { .. }
             | Self::Field(_)
             | Self::Codec(_)

@@ -56,6 +56,14 @@ impl Batch<'_> {
         self.rebuild(Codec::None, plain, |_| {})
     }
 
+    /// The same batch with this body, for a caller that compressed its records in slices.
+    pub fn with_body(&self, codec: Codec, body: &[u8]) -> Vec<u8> {
+        let attributes = self.attributes() & !CODEC_MASK | u16::from(codec.id());
+        self.rebuild(Codec::None, body, |header| {
+            put(header, at::ATTRIBUTES, attributes.to_be_bytes());
+        })
+    }
+
     /// A validated batch without its first `dropped` records, as if the
     /// producer had sent only the rest: deltas restart at 0, and Kafka's base
     /// sequence moves on. Dropping them all is [`BatchError::Empty`].

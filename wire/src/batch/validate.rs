@@ -1,6 +1,12 @@
 //! The checks that a client's batch passes before it is stored.
 
-use super::{Batch, BatchError, RESERVED_HEADER_PREFIX};
+use super::{Batch, BatchError, Record};
+use crate::compression::Codec;
+
+/// The records that one refusal names.
+const BREACHES_MAX: usize = 4096;
+/// Kafka's mark of a record that has no time.
+const NO_TIMESTAMP: i64 = -1;
 
 /// What a client's batch may hold.
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +26,88 @@ pub struct Validated {
     pub has_keyless_record: bool,
 }
 
+/// What a topic asks of each record. The default is nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RecordRules {
+    /// Whether it must have a key.
+    pub needs_key: bool,
+    /// The earliest time that it may have.
+    pub earliest_ms: Option<i64>,
+    /// The latest time that it may have.
+    pub latest_ms: Option<i64>,
+    /// For a record of a compressed batch.
+    pub expanded_bytes_max: Option<usize>,
+}
+
+/// A record that its topic does not take.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("record {index} {rule}")]
+pub struct Breach {
+    /// Its place in its batch.
+    pub index: u32,
+    /// The first of the rules that it breaks.
+    pub rule: Rule,
+}
+
+/// Which of the [`RecordRules`] a record breaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Rule {
+    #[error("has no key, and a compacted topic takes only records with keys")]
+    Key,
+    #[error("has the timestamp {0}, which message.timestamp.before.max.ms does not allow")]
+    TooEarly(i64),
+    #[error("has the timestamp {0}, which message.timestamp.after.max.ms does not allow")]
+    TooLate(i64),
+    #[error("expands to {0} bytes, which max.decompressed.message.bytes does not allow")]
+    Expanded(usize),
+}
+
+impl RecordRules {
+    fn broken_by(&self, record: &Record<'_>) -> Option<Rule> {
+        match record.timestamp {
+            _ if self.needs_key && record.key.is_none() => Some(Rule::Key),
+            _ if (self.expanded_bytes_max).is_some_and(|most| record.size() > most) => {
+                Some(Rule::Expanded(record.size()))
+            }
+            NO_TIMESTAMP => None,
+            time if time < self.earliest_ms.unwrap_or(i64::MIN) => Some(Rule::TooEarly(time)),
+            time if time > self.latest_ms.unwrap_or(i64::MAX) => Some(Rule::TooLate(time)),
+            _ => None,
+        }
+    }
+}
+
 impl Batch<'_> {
+    /// Holds the validated records `plain` to a topic's rules. It reads them again only if what
+    /// was `found` leaves a doubt.
+    pub fn check_rules(
+        &self,
+        plain: &[u8],
+        found: &Validated,
+        rules: &RecordRules,
+    ) -> Result<(), BatchError> {
+        let is_doubtful = |most: &usize| self.codec() != Codec::None && plain.len() > *most;
+        let rules = RecordRules {
+            needs_key: rules.needs_key && found.has_keyless_record,
+            earliest_ms: rules.earliest_ms,
+            latest_ms: (rules.latest_ms).filter(|latest| found.max_timestamp > *latest),
+            expanded_bytes_max: rules.expanded_bytes_max.filter(is_doubtful),
+        };
+        if rules == RecordRules::default() {
+            return Ok(());
+        }
+        let breach = |(record, index)| {
+            let rule = rules.broken_by(&record)?;
+            Some(Breach { index, rule })
+        };
+        let records = self.records_in(plain).map_while(Result::ok).zip(0..);
+        let breaches = Vec::from_iter(records.filter_map(breach).take(BREACHES_MAX));
+        match breaches.is_empty() {
+            true => Ok(()),
+            false => Err(BatchError::Breaches(breaches)),
+        }
+    }
+
     /// Checks everything about a batch from a client.
     pub fn validate(&self, limits: &Limits) -> Result<Validated, BatchError> {
         self.validate_header()?;
@@ -34,6 +121,7 @@ impl Batch<'_> {
         self.verify_checksum()?;
         match self.count() {
             _ if self.is_control() => Err(BatchError::Control),
+            _ if self.has_log_append_time() => Err(BatchError::LogAppendTime),
             0 => Err(BatchError::Empty),
             declared if declared - 1 != self.last_offset_delta() => {
                 Err(BatchError::Count { declared })
@@ -66,9 +154,6 @@ impl Batch<'_> {
                 });
             }
             for (name, _) in record.headers {
-                if name.starts_with(RESERVED_HEADER_PREFIX.as_bytes()) {
-                    return Err(BatchError::ReservedHeader { index });
-                }
                 str::from_utf8(name).map_err(|_| BatchError::HeaderName { index })?;
             }
             found.max_timestamp = found.max_timestamp.max(record.timestamp);

@@ -5,7 +5,10 @@
 //! - A [`Decompressor`] works in slices, so that a core can do other work
 //!   between them.
 
+mod compressor;
 mod snappy;
+
+pub use compressor::{Compressor, Levels};
 
 use std::cell::RefCell;
 use std::io::{self, BufRead, Read, Write};

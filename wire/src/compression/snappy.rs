@@ -5,7 +5,7 @@
 
 use super::{Codec, DecompressError, SLICE_BYTES, grow, invalid};
 
-const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
+pub(super) const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_HEADER_BYTES: usize = 16;
 
 pub(super) struct Decoder {

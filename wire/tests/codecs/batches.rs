@@ -153,11 +153,7 @@ fn each_fault_in_a_clients_batch_has_its_own_error() {
             ErrorKind::Invalid,
             "no records",
         ),
-        (
-            made(1, b"millrace.v2.x", Codec::None),
-            ErrorKind::Invalid,
-            "starts with",
-        ),
+        (edited(&[(22, 0x08)]), ErrorKind::Invalid, "LogAppendTime"),
         (made(1, b"\xff", Codec::None), ErrorKind::Invalid, "UTF-8"),
         (
             made(1000, b"h", Codec::None),

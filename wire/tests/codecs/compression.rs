@@ -43,6 +43,25 @@ fn a_large_input_is_decoded_in_many_steps() {
 }
 
 #[test]
+fn a_large_input_is_compressed_in_many_steps_and_a_higher_level_gives_less() {
+    let plain = mixed(1 << 20);
+    for codec in Codec::ALL {
+        let [low, high] = [(1, -5), (9, 19)].map(|(gzip, zstd)| {
+            let mut compressor = Compressor::new(codec, Levels { gzip, zstd }, &plain);
+            assert!((1..).find(|_| compressor.step()).unwrap() >= 8, "{codec}");
+            let output = compressor.finish();
+            assert!(
+                decompress(codec, &output, NO_LIMIT).unwrap() == plain,
+                "{codec}"
+            );
+            output.len()
+        });
+        let has_levels = matches!(codec, Codec::Gzip | Codec::Zstd);
+        assert_eq!(high < low, has_levels, "{codec}: {low} and {high}");
+    }
+}
+
+#[test]
 fn input_that_decodes_to_nothing_still_pauses() {
     for codec in [Codec::Gzip, Codec::Zstd] {
         let input = compressed(codec, b"").repeat(500);

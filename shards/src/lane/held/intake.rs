@@ -37,10 +37,11 @@ impl Shard {
     pub(crate) async fn find_timers(
         &self,
         new: &mut NewBatch,
+        topic: &millrace_state::Topic,
         holding: Holding,
     ) -> Result<(), Error> {
         let batch = Batch::parse(&new.bytes).map_err(Error::invalid_delay)?;
-        let frame_bytes = self.options.record_frame_bytes();
+        let frame_bytes = self.options.wire_sizes(&topic.settings).batch_bytes_max;
         let expanded = match batch.codec() {
             Codec::None => None,
             _ => Some(self.inflate_batch(&batch, 4 * frame_bytes).await),

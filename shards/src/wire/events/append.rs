@@ -68,7 +68,7 @@ impl Target {
             payload_digest: payload_digest.as_deref().unwrap_or_default().as_bytes(),
             ..*record
         };
-        let options = publish::limits(&self.call);
+        let options = publish::limits(&self.call, &self.topic);
         let stored = transcode::store_record(record, &options)?.batches.remove(0);
         let identity = (!record.event_id.is_empty()).then(|| identity(record));
         let mut batch = NewBatch::new(stored.bytes, 1, producer);
@@ -119,7 +119,7 @@ pub(super) async fn append(
         },
     };
     let mut batch = target.batch(&record, producer)?;
-    batch.pack(&target.topic).await;
+    target.shard().pack(&mut batch, &target.topic).await;
     let to = (&*target.topic, target.stream.place);
     let answer = call
         .session
@@ -171,7 +171,7 @@ pub(super) fn in_transaction(
         let appended = async {
             let participant = Participant::partition(topic, stream.number.into())?;
             target.shard().join_transaction(&who, participant).await?;
-            batch.pack(topic).await;
+            target.shard().pack(&mut batch, topic).await;
             let to = (topic, stream.place);
             let answer = call
                 .session

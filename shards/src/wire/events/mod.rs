@@ -137,7 +137,8 @@ fn save_snapshot(
         required_version(fields, "version")?,
         fields.required_text("message")?,
     );
-    let maximum = target.shard().options.record_bytes_max;
+    let sizes = target.shard().options.kafka_sizes(&target.topic.settings);
+    let maximum = sizes.record_bytes_max;
     if payload.len() > maximum {
         let error = TypedError::new("record_too_large").with("size", payload.len());
         return Err(error.with("maximum", maximum).into());

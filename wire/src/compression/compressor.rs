@@ -1,0 +1,120 @@
+//! Compression at a chosen level that can be paused, for a topic that names its codec.
+
+use std::io::{self, Write};
+
+use flate2::write::GzEncoder;
+use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
+
+use super::Codec;
+use super::snappy::XERIAL_MAGIC;
+
+/// Bounds zstd's tables, which at the highest levels would otherwise take hundreds of MiB.
+const ZSTD_WINDOW_LOG: u32 = 19;
+const INFALLIBLE: &str = "compressing into memory cannot fail";
+
+/// How hard the codecs that have levels try. The defaults are Kafka's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Levels {
+    /// 1 to 9.
+    pub gzip: u32,
+    /// Up to 22.
+    pub zstd: i32,
+}
+
+impl Default for Levels {
+    fn default() -> Self {
+        Self { gzip: 6, zstd: 3 }
+    }
+}
+
+/// Compresses its input a slice at a time.
+pub struct Compressor<'a> {
+    slices: std::slice::Chunks<'a, u8>,
+    engine: Engine,
+}
+
+enum Engine {
+    Plain(Vec<u8>),
+    Gzip(GzEncoder<Vec<u8>>),
+    /// With xerial's framing, since a raw block cannot be written in parts.
+    Snappy(Vec<u8>, Box<snap::raw::Encoder>),
+    Lz4(Box<FrameEncoder<Vec<u8>>>),
+    Zstd(zstd::stream::write::Encoder<'static, Vec<u8>>),
+}
+
+impl<'a> Compressor<'a> {
+    /// Nothing is compressed yet.
+    pub fn new(codec: Codec, levels: Levels, input: &'a [u8]) -> Self {
+        // Each takes a few milliseconds at most.
+        let slice_bytes = match (codec, levels.zstd) {
+            (Codec::Zstd, 13..) => 8 << 10,
+            (Codec::Gzip | Codec::Snappy, _) | (Codec::Zstd, 6..) => 32 << 10,
+            _ => 128 << 10,
+        };
+        Self {
+            slices: input.chunks(slice_bytes),
+            engine: Engine::new(codec, levels, input.len()).expect(INFALLIBLE),
+        }
+    }
+
+    /// Compresses one more slice, and says whether the input is finished.
+    pub fn step(&mut self) -> bool {
+        if let Some(slice) = self.slices.next() {
+            self.engine.write(slice).expect(INFALLIBLE);
+        }
+        self.slices.len() == 0
+    }
+
+    /// Compresses whatever is left and returns the whole output.
+    pub fn finish(mut self) -> Vec<u8> {
+        while !self.step() {}
+        match self.engine {
+            Engine::Plain(out) | Engine::Snappy(out, _) => out,
+            Engine::Gzip(encoder) => encoder.finish().expect(INFALLIBLE),
+            Engine::Lz4(encoder) => encoder.finish().expect(INFALLIBLE),
+            Engine::Zstd(encoder) => encoder.finish().expect(INFALLIBLE),
+        }
+    }
+}
+
+impl Engine {
+    fn new(codec: Codec, levels: Levels, input_bytes: usize) -> io::Result<Self> {
+        Ok(match codec {
+            Codec::None => Self::Plain(Vec::with_capacity(input_bytes)),
+            Codec::Gzip => {
+                let level = flate2::Compression::new(levels.gzip);
+                Self::Gzip(GzEncoder::new(Vec::new(), level))
+            }
+            Codec::Snappy => {
+                let version = 1u32.to_be_bytes();
+                let header = [XERIAL_MAGIC, &version, &version].concat();
+                Self::Snappy(header, Box::new(snap::raw::Encoder::new()))
+            }
+            Codec::Lz4 => {
+                let info = FrameInfo::new().block_size(BlockSize::Max64KB);
+                Self::Lz4(Box::new(FrameEncoder::with_frame_info(info, Vec::new())))
+            }
+            Codec::Zstd => {
+                let mut encoder = zstd::stream::write::Encoder::new(Vec::new(), levels.zstd)?;
+                encoder.set_pledged_src_size(Some(input_bytes as u64))?;
+                encoder.window_log(ZSTD_WINDOW_LOG)?;
+                Self::Zstd(encoder)
+            }
+        })
+    }
+
+    fn write(&mut self, slice: &[u8]) -> io::Result<()> {
+        match self {
+            Self::Plain(out) => out.write_all(slice),
+            Self::Gzip(encoder) => encoder.write_all(slice),
+            Self::Lz4(encoder) => encoder.write_all(slice),
+            Self::Snappy(out, encoder) => {
+                let block = encoder.compress_vec(slice)?;
+                out.write_all(&(block.len() as u32).to_be_bytes())?;
+                out.write_all(&block)
+            }
+            // Unless it is flushed, it saves its work up for 128 KiB.
+            Self::Zstd(encoder) => encoder.write_all(slice).and_then(|()| encoder.flush()),
+        }
+    }
+}
