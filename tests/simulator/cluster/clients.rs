@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use futures_lite::future::poll_once;
 use millrace_shards::{Append, Fetch, NewBatch, Want};
 use millrace_state::offsets::Commit;
 use millrace_state::producers::Producer;
@@ -240,6 +241,26 @@ impl Cluster {
                 Err(_) => {}
             }
             self.think().await;
+        }
+    }
+
+    /// No two nodes may serve reads of a lane at once: one could miss what the other acknowledges.
+    pub async fn watch_leases(self: Rc<Self>) {
+        loop {
+            let mut readable = BTreeMap::new();
+            for machine in self.members() {
+                for shard in machine.shards() {
+                    for lane in shard.lanes().iter().map(|lane| lane.id()) {
+                        let read = shard.on_lane(lane, |_, responder| responder.send(Ok(())));
+                        if poll_once(read).await == Some(Ok(()))
+                            && let Some(other) = readable.insert(lane, machine.id)
+                        {
+                            violation!("nodes {other} and {} both serve lane {lane}", machine.id);
+                        }
+                    }
+                }
+            }
+            self.world.sleep_ms(1..20).await;
         }
     }
 

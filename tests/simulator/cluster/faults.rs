@@ -126,6 +126,10 @@ impl Cluster {
             cuts.extend(outwards.then_some((machine.id, other.id)));
             cuts.extend(inwards.then_some((other.id, machine.id)));
         }
+        if outwards && world.one_in(3) {
+            self.wires.reset_links_from(machine.id);
+            world.count("fault: links reset", 1);
+        }
         match outwards && inwards {
             true => "fault: partition",
             false => "fault: one-way partition",

@@ -85,6 +85,8 @@ pub struct Machine {
     pub id: NodeId,
     pub disk: SimDisk,
     pub cluster: RefCell<Option<ClusterOptions>>,
+    /// The replication factor that it is configured with.
+    pub copies: Cell<u8>,
     life: RefCell<Option<Rc<Life>>>,
     world: Rc<World>,
     wires: Rc<Wires>,
@@ -97,6 +99,7 @@ impl Machine {
             id,
             disk,
             cluster: RefCell::default(),
+            copies: Cell::new(3),
             life: RefCell::default(),
             world: world.clone(),
             wires: wires.clone(),
@@ -116,7 +119,7 @@ impl Machine {
                 .filter(|id| !is_founder && *id != self.id.0)
                 .map(|id| id.to_string())
                 .collect(),
-            replication_factor: None,
+            replication_factor: Some(self.copies.get()),
             catch_up_bytes: self.world.pick(&[0, 0, 64 << 10, 1 << 30]),
         }));
     }

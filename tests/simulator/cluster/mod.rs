@@ -12,6 +12,7 @@ mod machine;
 mod network;
 mod queues;
 mod streams;
+mod tails;
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -112,10 +113,16 @@ impl Cluster {
         clients.spawn(Box::pin(self.clone().run_reader()));
         clients.spawn(Box::pin(self.clone().run_committer()));
         clients.spawn(Box::pin(self.clone().run_administrator()));
+        clients.spawn(Box::pin(self.clone().watch_leases()));
         let mut streams = None;
         if has_streams {
             let streams = streams.insert(Streams::create(&self).await);
             (0..3).for_each(|_| clients.spawn(Box::pin(streams.clone().run_client())));
+        }
+        match world.number(..8) {
+            0..2 => self.damage_a_last_flush().await,
+            2 => self.restart_a_bare_majority().await,
+            _ => {}
         }
         self.wires.fault_rarity.set(world.pick(&[0, 300, 50, 15]));
         for _ in 0..world.number(3..9) {
@@ -156,9 +163,11 @@ impl Cluster {
             );
             self.machines[0].stop().await;
         }
-        self.machines
-            .iter()
-            .for_each(|machine| machine.configure(founders));
+        let copies = self.world.pick(&[3, founders.max(3) as u8]);
+        for machine in &self.machines {
+            machine.copies.set(copies);
+            machine.configure(founders);
+        }
         self.member_count.set(members);
         self.heal();
         self.settle().await;

@@ -80,6 +80,14 @@ impl Wires {
         }
     }
 
+    /// Breaks a node's links so that only their receivers notice, as a firewall's resets do.
+    pub fn reset_links_from(&self, node: NodeId) {
+        let used = self.used.borrow();
+        for (_, to, channel) in used.iter().filter(|(from, ..)| *from == node) {
+            self.tell(*to, Event::LinkLost(node, *channel));
+        }
+    }
+
     fn send(self: &Rc<Self>, link: Link, message: Bytes) {
         self.world.count("network: messages", 1);
         self.used.borrow_mut().insert(link);
