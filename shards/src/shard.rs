@@ -238,6 +238,7 @@ impl Shard {
         {
             self.seat_or_new(lane);
         }
+        (self.context.protocol).update(|known| known.max(catalog.cluster().protocol()));
         let old = self.context.catalog.replace(catalog.clone());
         if catalog.version() != old.version() {
             self.queues.catalog_changed.raise();

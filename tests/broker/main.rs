@@ -26,6 +26,7 @@ mod groups;
 mod held;
 mod host;
 mod kafka_connections;
+mod kafka_epochs;
 mod kafka_fetch;
 mod kafka_groups;
 mod kafka_produce;

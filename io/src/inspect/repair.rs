@@ -23,6 +23,9 @@ use crate::manifest::{Checkpoint, ManifestFiles, Origin, Segment, Version};
 use crate::shared::Limits;
 use crate::{checkpoint, space};
 
+/// Far more terms than the lost part of a log can have held, so that none is used twice.
+const TERM_LEAP: u64 = 1000;
+
 /// Makes the lane sound, and reports what was wrong with it and what is gone. The damaged files are
 /// removed. It needs room for a copy of their live entries and of the index.
 pub async fn repair(
@@ -88,7 +91,7 @@ pub async fn repair(
     let terms = old.checkpoints.iter().map(|each| each.hard_state.term);
     let term = terms.fold(checkpoint.hard_state.term.max(checkpoint.term), u64::max);
     checkpoint.hard_state = HardState {
-        term,
+        term: term.saturating_add(TERM_LEAP),
         commit: checkpoint.index,
         ..checkpoint.hard_state
     };

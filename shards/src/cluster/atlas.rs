@@ -18,6 +18,7 @@ const CATALOG_POLL: Duration = Duration::from_millis(5);
 /// The cluster as one shard knew it at one moment.
 pub(crate) struct Atlas {
     pub own: NodeId,
+    pub protocol: u16,
     pub catalog: Arc<Catalog>,
     pub view: Arc<View>,
 }
@@ -26,6 +27,7 @@ impl Shard {
     pub(crate) fn atlas(&self) -> Atlas {
         Atlas {
             own: self.context.node,
+            protocol: self.context.protocol.get(),
             catalog: self.catalog(),
             view: self.view(),
         }

@@ -121,13 +121,19 @@ impl<M: Machine> Berth<M> {
     }
 
     /// Makes an empty log for a founder, in place of one that never took part in its group.
-    pub async fn found(&self, id: ReplicaId, founders: Vec<ReplicaId>) -> Result<(), ReplicaError> {
+    pub async fn found(
+        &self,
+        id: ReplicaId,
+        founders: Vec<ReplicaId>,
+        term_min: u64,
+    ) -> Result<(), ReplicaError> {
         if self.replica().is_some() {
             return Ok(());
         }
         let record = Record {
             replica: Some(id),
             founders,
+            term_min,
             ..Record::default()
         };
         self.start(&record, false).await

@@ -44,6 +44,8 @@ pub(crate) struct Context {
     pub node: NodeId,
     pub catalog: RefCell<Arc<Catalog>>,
     pub view: RefCell<Arc<View>>,
+    /// The cluster's. It stays while the catalog is being copied anew.
+    pub protocol: Cell<u16>,
     /// The node is handing over all that it leads.
     pub is_stopping: Cell<bool>,
     /// A shard copies one log at a time.
@@ -75,6 +77,7 @@ impl Context {
             node: setup.options.node_id(),
             catalog: RefCell::new(Arc::new(catalog)),
             view: RefCell::default(),
+            protocol: Cell::new(0),
             is_stopping: Cell::new(false),
             copying: Budget::new(1),
             reports: RefCell::default(),

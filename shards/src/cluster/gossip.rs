@@ -283,7 +283,7 @@ impl Gossip {
         });
         if is_founder && self.is_empty(shard) {
             let id = ReplicaId::new(node, self.context.host.random() as u32);
-            berth.found(id, vec![id]).await.map_err(Error::failed)?;
+            berth.found(id, vec![id], 0).await.map_err(Error::failed)?;
         }
         Ok(())
     }
@@ -300,6 +300,10 @@ impl Gossip {
             // A killed broker's write may yet count these lanes, whose files are about to be remade.
             self.raise_generation(0).await?;
         }
+        // After a forced recovery a new lane may take the partitions of a lost one, whose leader
+        // epochs must go on rising.
+        let record = shard.controller().berth.record.borrow().clone();
+        let term_min = record.map_or(0, |record| record.term_min);
         let mut founding = Vec::new();
         for (lane, plan) in (0..)
             .map(LaneId)
@@ -311,8 +315,8 @@ impl Gossip {
                 founding.push(shard.on_shard(shard.owner(lane), move |shard, responder| {
                     let seat = shard.seat_or_new(lane);
                     shard.host.spawn(Box::pin(async move {
-                        responder
-                            .send(seat.berth.found(own, founders).await.map_err(Error::failed));
+                        let founded = seat.berth.found(own, founders, term_min).await;
+                        responder.send(founded.map_err(Error::failed));
                     }));
                 }));
             }

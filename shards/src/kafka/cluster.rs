@@ -194,7 +194,7 @@ fn describe_topic(
             )
             .with_partition_index(number)
             .with_leader_id(replicas.leader.unwrap_or(NO_NODE))
-            .with_leader_epoch(routes.leader_epoch(place.lane))
+            .with_leader_epoch(routes.leader_epoch(*place))
             .with_replica_nodes(replicas.all)
             .with_isr_nodes(replicas.in_sync)
             .with_offline_replicas(replicas.offline)

@@ -172,7 +172,7 @@ fn plan(call: &Call, request: &FetchRequest) -> (Vec<Want>, Vec<Arc<Topic>>, Vec
 
 fn want(routes: &Routes, topic: &Topic, asked: &FetchPartition) -> Result<Want, Refusal> {
     let place = topic.partition(asked.partition.into())?;
-    routes.check_epoch(place.lane, asked.current_leader_epoch)?;
+    routes.check_epoch(place, asked.current_leader_epoch)?;
     Ok(Want {
         place,
         offset: u64::try_from(asked.fetch_offset).map_err(|_| Code::OffsetOutOfRange)?,
@@ -245,7 +245,7 @@ fn part<'a>(
     let is_gap = page.batches.is_empty() && page.next_offset > want.offset;
     let gap = is_gap.then(|| {
         let mut gap = batch::empty(want.offset..page.next_offset);
-        batch::set_leader_epoch(&mut gap, call.routes().leader_epoch(want.place.lane));
+        batch::set_leader_epoch(&mut gap, call.routes().leader_epoch(want.place));
         gap.into()
     });
     let listed = page

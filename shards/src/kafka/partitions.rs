@@ -31,7 +31,7 @@ use millrace_state::{Error, LaneId, Operation, Placement};
 use super::errors::{Code, Refusal};
 use super::{Call, text};
 use crate::fetch::Authority;
-use crate::lane::{Isolation, leader_epoch};
+use crate::lane::Isolation;
 use crate::transactions::kafka_epoch;
 
 /// In one DescribeProducers reply.
@@ -61,7 +61,7 @@ async fn locate<'a>(
             None => call.described(&catalog, name)?,
         };
         let place = topic.partition(number.into())?;
-        routes.check_epoch(place.lane, epoch)?;
+        routes.check_epoch(place, epoch)?;
         Ok(place)
     };
     // Without their messages, which would repeat a topic's name for each of its partitions.
@@ -77,7 +77,7 @@ async fn locate<'a>(
     places.into_iter().map(move |place| {
         let place = place?;
         match extents.next().expect("each place has an extent") {
-            Ok((extent, term)) => Ok((place, extent, leader_epoch(term))),
+            Ok((extent, term)) => Ok((place, extent, routes.epoch_in(term, place))),
             // Nothing was written, whenever the leadership went.
             Err(Error::NotLeader { lane, .. }) => Err(Error::not_leader(lane).into()),
             Err(error) => Err(error.into()),
@@ -150,8 +150,6 @@ async fn offset_at(
         .map(|found| (epoch, found.offset, found.timestamp_ms)))
 }
 
-/// Readers see only replicated records, which no election takes back. So no epoch ends before the
-/// partition does, as far as a consumer can tell.
 pub(super) async fn epoch_ends(
     call: Call,
     request: OffsetForLeaderEpochRequest,
@@ -166,12 +164,10 @@ pub(super) async fn epoch_ends(
         let mut partitions = Vec::new();
         for (asked, located) in topic.partitions.iter().zip(&mut located) {
             let mut end = EpochEndOffset::default().with_partition(asked.partition);
-            match located {
-                Ok((_, extent, epoch)) => {
-                    if (0..=epoch).contains(&asked.leader_epoch) {
-                        (end.leader_epoch, end.end_offset) =
-                            (asked.leader_epoch, extent.end as i64);
-                    }
+            match epoch_end(&call, located, asked.leader_epoch).await {
+                Ok(None) => {}
+                Ok(Some(offset)) => {
+                    (end.leader_epoch, end.end_offset) = (asked.leader_epoch, offset as i64);
                 }
                 Err(refusal) => end.error_code = call.failed(refusal).code.code(),
             }
@@ -181,6 +177,16 @@ pub(super) async fn epoch_ends(
         topics.push(result.with_partitions(partitions));
     }
     OffsetForLeaderEpochResponse::default().with_topics(topics)
+}
+
+/// `None` for an epoch that has not begun.
+async fn epoch_end(call: &Call, located: Located, epoch: i32) -> Result<Option<u64>, Refusal> {
+    let (place, extent, current) = located?;
+    if !(0..current).contains(&epoch) {
+        return Ok((epoch == current).then_some(extent.end));
+    }
+    yield_now().await;
+    Ok(Some(call.shard().epoch_end(place, extent, epoch).await?))
 }
 
 pub(super) async fn delete_records(

@@ -1,12 +1,12 @@
 //! Everything that the Kafka adapter says about nodes: which there are, and which serves a lane.
-//! A broker's id is its node's, and a partition's leader epoch is its lane's term.
+//! A broker's id is its node's.
 
 use std::collections::BTreeSet;
 
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::StrBytes;
 use millrace_state::cluster::NodeInfo;
-use millrace_state::{LaneId, NodeId};
+use millrace_state::{LaneId, NodeId, Placement};
 
 use super::errors::Code;
 use super::text;
@@ -96,11 +96,15 @@ impl Routes {
     }
 
     /// It never falls. It is -1 until this node has heard of a leader.
-    pub fn leader_epoch(&self, lane: LaneId) -> i32 {
-        match self.0.view.term(lane) {
+    pub fn leader_epoch(&self, place: Placement) -> i32 {
+        match self.0.view.term(place.lane) {
             0 => NO_EPOCH,
-            term => leader_epoch(term),
+            term => self.epoch_in(term, place),
         }
+    }
+
+    pub fn epoch_in(&self, term: u64, place: Placement) -> i32 {
+        leader_epoch(term, place.id, self.0.protocol)
     }
 
     /// Whether a new partition is sure to be placed on just these nodes.
@@ -110,13 +114,13 @@ impl Routes {
         nodes.len() == cluster.copies() && members == BTreeSet::from_iter(nodes.iter().copied())
     }
 
-    /// Compares the epoch that a client believes in, or -1 for none, with the lane's. A client may
+    /// Compares the epoch that a client believes in, or -1 for none, with the partition's. A client may
     /// learn that this node leads before the view says so; the lane itself then decides.
-    pub fn check_epoch(&self, lane: LaneId, believed: i32) -> Result<(), Code> {
-        let known = self.leader_epoch(lane);
+    pub fn check_epoch(&self, place: Placement, believed: i32) -> Result<(), Code> {
+        let known = self.leader_epoch(place);
         if (0..known).contains(&believed) {
             Err(Code::FencedLeaderEpoch)
-        } else if believed > known && self.0.view.leader(lane) == Some(self.0.own) {
+        } else if believed > known && self.0.view.leader(place.lane) == Some(self.0.own) {
             Err(Code::UnknownLeaderEpoch)
         } else {
             Ok(())

@@ -226,7 +226,7 @@ impl Lane {
     /// As [`Lane::propose`], for a batch. It gets its offsets and leader epoch, and is counted.
     pub(crate) fn propose_records(&self, records: Records<'_>, mut body: Vec<u8>) {
         batch::set_base_offset(&mut body, records.base_offset);
-        batch::set_leader_epoch(&mut body, leader_epoch(self.replica.term()));
+        batch::set_leader_epoch(&mut body, self.leader_epoch(records.partition));
         self.counters.appended_records.add(records.count.into());
         self.counters.appended_bytes.add(body.len() as u64);
         self.propose(Change::Records(records), body);
@@ -235,11 +235,6 @@ impl Lane {
 
 pub(crate) fn count_records(batches: &[NewBatch]) -> u64 {
     batches.iter().map(|batch| u64::from(batch.count)).sum()
-}
-
-/// A Raft term as Kafka's leader epoch.
-pub(crate) fn leader_epoch(term: u64) -> i32 {
-    term.try_into().unwrap_or(i32::MAX)
 }
 
 /// The verdict on a batch, and the entry for the part of it that is new.

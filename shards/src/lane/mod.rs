@@ -8,6 +8,7 @@
 
 mod append;
 mod clock;
+mod epochs;
 pub(crate) mod held;
 mod isolation;
 mod lookup;
@@ -30,8 +31,9 @@ use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneId, LaneState, PartitionId};
 
 pub use append::{Append, NewBatch, Written};
-pub(crate) use append::{INDEXED_RECORDS_MAX, count_records, leader_epoch};
+pub(crate) use append::{INDEXED_RECORDS_MAX, count_records};
 pub(crate) use clock::JUMP_MS;
+pub(crate) use epochs::leader_epoch;
 pub use held::{Checked, FoundHeld, HeldState, Holding, Listed, NewHalf};
 pub use isolation::Isolation;
 pub(crate) use read::{Allowance, damaged};

@@ -235,6 +235,11 @@ impl<'a> Batch<'a> {
         i32::from_be_bytes(self.field(at::BASE_SEQUENCE))
     }
 
+    /// The partition's leader epoch when the batch was stored.
+    pub fn leader_epoch(&self) -> i32 {
+        i32::from_be_bytes(self.field(at::LEADER_EPOCH))
+    }
+
     /// The raw attribute bits.
     pub fn attributes(&self) -> u16 {
         u16::from_be_bytes(self.field(at::ATTRIBUTES))

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::agenda::Timers;
 use crate::Shard;
 use crate::inflate::STORED_BYTES_MAX;
-use crate::lane::{Lane, NewBatch, leader_epoch};
+use crate::lane::{Lane, NewBatch};
 
 /// An entry's timers are read together, to fire them or to recall one.
 pub(super) const ENTRY_TIMERS_MAX: u32 = 256;
@@ -172,7 +172,7 @@ impl Lane {
             Retained::Nothing => batch::empty(0..last_delta + 1),
         };
         batch::set_base_offset(&mut rest, records.base_offset);
-        batch::set_leader_epoch(&mut rest, leader_epoch(self.replica.term()));
+        batch::set_leader_epoch(&mut rest, self.leader_epoch(partition));
         let count = self.store_timers(partition, first_id, timers, now_ms);
         let kept = u64::from(records.count).saturating_sub(count);
         self.counters.appended_records.add(kept);

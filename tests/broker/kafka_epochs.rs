@@ -1,0 +1,154 @@
+//! A Kafka consumer learns from leader epochs that offsets which it has read were cut off.
+
+use std::os::unix::fs::FileExt;
+
+use kafka_protocol::messages::OffsetForLeaderEpochRequest;
+use kafka_protocol::messages::offset_for_leader_epoch_request::{
+    OffsetForLeaderPartition, OffsetForLeaderTopic,
+};
+
+use crate::support::command::TRUNCATE;
+use crate::support::kafka::{self, name};
+use crate::support::{Batch, Broker, Cluster, Setup, eventually, files_under, wait_for};
+
+const FENCED_LEADER_EPOCH: i16 = 74;
+
+fn write(broker: &Broker, partition: i32, count: usize) {
+    for _ in 0..count {
+        let batch = Batch::of("t", partition, ["a", "b"]);
+        eventually("a write", || broker.client().try_publish(&batch).is_ok());
+    }
+}
+
+fn epoch(broker: &Broker, partition: i32) -> i32 {
+    broker.kafka().topic("t").partitions[partition as usize].leader_epoch
+}
+
+/// Where the epoch in which a consumer has read ends, as it asks when the epoch has risen.
+#[track_caller]
+fn end_of(broker: &Broker, partition: i32, read_in: i32) -> i64 {
+    assert!(epoch(broker, partition) > read_in, "it would not ask");
+    wait_for("the end of an epoch", || {
+        let asked = OffsetForLeaderPartition::default()
+            .with_partition(partition)
+            .with_current_leader_epoch(epoch(broker, partition))
+            .with_leader_epoch(read_in);
+        let topic = OffsetForLeaderTopic::default()
+            .with_topic(name("t"))
+            .with_partitions(vec![asked]);
+        let request = OffsetForLeaderEpochRequest::default().with_topics(vec![topic]);
+        let mut response = broker.kafka().call(4, &request);
+        let end = response.topics[0].partitions.remove(0);
+        (end.error_code == 0).then_some(end.end_offset)
+    })
+}
+
+fn start() -> Broker {
+    let broker = Setup::new().shards(1).start();
+    broker.client().create("t", 1);
+    broker
+}
+
+#[test]
+fn each_epoch_ends_where_the_next_began() {
+    let (mut broker, mut ends, mut end) = (start(), Vec::new(), 0);
+    for batches in [0, 1, 9, 0, 40, 2, 0] {
+        write(&broker, 0, batches);
+        end += 2 * batches as i64;
+        ends.push((epoch(&broker, 0), end));
+        broker = broker.kill().start();
+    }
+    for (epoch, end) in ends {
+        assert_eq!(end_of(&broker, 0, epoch), end, "epoch {epoch}");
+    }
+}
+
+#[test]
+fn a_truncation_fences_readers_and_ends_their_epoch_at_the_start() {
+    let broker = start();
+    write(&broker, 0, 2);
+    let read_in = kafka::records(&broker.kafka().fetch("t", 0, 0))[3].partition_leader_epoch;
+    broker.client().ok(TRUNCATE, "topic=t expected_revision=1");
+    write(&broker, 0, 5);
+
+    let mut fetch = kafka::fetch("t", &[(0, 4)]);
+    fetch.topics[0].partitions[0].current_leader_epoch = read_in;
+    let fetched = broker.kafka().call(12, &fetch);
+    let code = fetched.responses[0].partitions[0].error_code;
+    assert_eq!(code, FENCED_LEADER_EPOCH);
+    assert_eq!(end_of(&broker, 0, read_in), 0);
+}
+
+#[test]
+fn after_a_restore_a_later_epoch_ends_where_the_backup_did() {
+    let broker = start();
+    write(&broker, 0, 2);
+    let file = broker.setup().dir().join("backup");
+    let file = file.to_str().unwrap();
+    broker.cli(&["backup", file], b"").success();
+    let broker = broker.stop().start();
+    write(&broker, 0, 2);
+
+    let setup = Setup::new().shards(1);
+    setup.offline(&["restore", file]).success();
+    let restored = setup.start();
+    write(&restored, 0, 5);
+    assert_eq!(end_of(&restored, 0, epoch(&broker, 0)), 4);
+}
+
+#[test]
+fn after_a_repair_an_epoch_that_was_lost_whole_ends_where_the_rest_does() {
+    let broker = start();
+    write(&broker, 0, 2);
+    let setup = broker.stop();
+    let contents = |file| (std::fs::read(&file).unwrap(), file);
+    let before = Vec::from_iter(files_under(&setup.data_dir().join("lane-0")));
+    let before = Vec::from_iter(before.into_iter().map(contents));
+    let broker = setup.start();
+    write(&broker, 0, 2);
+    let read_in = epoch(&broker, 0);
+    broker.kill();
+
+    // Nothing is left of the second run, and a repair is called for.
+    for (bytes, file) in &before {
+        std::fs::write(file, bytes).unwrap();
+        if file.extension().is_some_and(|it| it == "run") {
+            let file = std::fs::File::options().write(true).open(file).unwrap();
+            file.write_all_at(&[0; 8], 0).unwrap();
+        }
+    }
+    assert!(
+        setup
+            .offline(&["log", "repair"])
+            .success()
+            .contains("repaired")
+    );
+    let broker = setup.start();
+    write(&broker, 0, 5);
+    assert_eq!(end_of(&broker, 0, read_in), 4);
+}
+
+#[test]
+fn after_a_forced_recovery_an_epoch_ends_with_what_the_survivor_had() {
+    let mut cluster = Cluster::start(4);
+    cluster.create("t", 4, "");
+    cluster.wait_settled();
+    (0..4).for_each(|partition| write(cluster.node(2), partition, 1));
+    cluster.stop(1);
+    (0..4).for_each(|partition| write(cluster.node(2), partition, 2));
+    let read_in = [0, 1, 2, 3].map(|partition| epoch(cluster.node(2), partition));
+    (2..=4).for_each(|id| cluster.kill(id));
+
+    // With more cores than lanes are left, a new lane takes the partition that it has no copy of.
+    cluster.configure(1, cluster.setup(1).clone().shards(4));
+    let recovery = ["cluster", "recover", "--force"];
+    cluster.setup(1).offline(&recovery).success();
+    cluster.boot(1);
+    cluster.wait_writable();
+    for (partition, read_in) in (0..).zip(read_in) {
+        let kept = cluster.values("t", partition, 0).len() as i64;
+        assert!(kept <= 2);
+        write(cluster.node(1), partition, 5);
+        assert_eq!(end_of(cluster.node(1), partition, read_in), kept);
+    }
+}
