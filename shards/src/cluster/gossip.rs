@@ -347,7 +347,15 @@ impl Gossip {
 
     fn status(&self, shard: &Shard, info: &NodeInfo, catalog: &Catalog) -> Status {
         let cluster = catalog.cluster();
-        let members = cluster.nodes.values().map(|member| &member.info);
+        let heard = self.heard.borrow();
+        // The catalog has a node's old address until a majority has found each other again.
+        let members = cluster
+            .nodes
+            .iter()
+            .map(|(node, member)| match heard.get(node) {
+                Some((_, status)) => &status.info,
+                None => &member.info,
+            });
         let mut reports = self.reports.borrow().clone();
         let leads = reports.get_mut(&LaneId::CATALOG).is_some_and(|report| {
             (report.leading).take_if(|(term, _)| !self.has_published_inherited(shard, *term));
@@ -394,22 +402,34 @@ impl Gossip {
         let Some(cluster) = &self.context.options.cluster else {
             return;
         };
-        let known: BTreeSet<&str> = addresses.values().map(|address| &**address).collect();
-        let is_alone = status.cluster_id == 0 || self.heard.borrow().is_empty();
-        let seeds = cluster
-            .join
-            .iter()
-            .filter(|seed| is_alone && !known.contains(seed.as_str()));
-        let seeds = seeds.map(|seed| (None, seed.as_str().into()));
+        let (own, heard) = (self.context.node, self.heard.borrow());
+        let is_missing = |node: &NodeId| *node != own && !heard.contains_key(node);
+        let peer = |node, address: &str| Peer {
+            node,
+            address: address.into(),
+        };
+        let known = addresses.iter().map(|(node, at)| peer(Some(*node), at));
+        // A node that is missing may have moved, so it is tried wherever anyone says that it is.
+        let statuses = || heard.values().map(|(_, status)| status);
+        let hearsay = statuses().flat_map(|status| status.contacts.iter().take(NODES_MAX));
+        let guessed = (cluster.peers.iter().chain(hearsay))
+            .filter(|(node, address)| is_missing(node) && !address.is_empty())
+            .map(|(node, address)| peer(Some(*node), address));
+        let is_seeking = status.cluster_id == 0
+            || heard.is_empty()
+            || status.contacts.iter().any(|(node, _)| is_missing(node));
+        let is_found = |seed: &String| {
+            *seed == status.info.peer || statuses().any(|other| other.info.peer == *seed)
+        };
+        let seeds = (cluster.join.iter())
+            .filter(|seed| is_seeking && !is_found(seed))
+            .map(|seed| peer(None, seed));
+        let peers = BTreeSet::from_iter(known.chain(guessed).chain(seeds));
+
         let (status, wall_ms) = (status.clone(), self.context.host.wall_ms());
-        let message = Body::Status { status, wall_ms }.encode(self.context.node);
-        for (node, address) in addresses
-            .iter()
-            .map(|(node, address)| (Some(*node), address.clone()))
-            .chain(seeds)
-        {
-            self.context
-                .send_parts(&Peer { node, address }, CHANNEL, vec![message.clone()]);
+        let message = Body::Status { status, wall_ms }.encode(own);
+        for peer in peers {
+            (self.context).send_parts(&peer, CHANNEL, vec![message.clone()]);
         }
     }
 
