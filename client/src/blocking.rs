@@ -119,6 +119,7 @@ blocking! { Client:
     fn list_users(&Self) -> Vec<crate::User>;
     fn register_subscriber(&Self, topic: &str, start: Start, handler: impl FnMut(ConsumedRecord) + Send + 'static) -> crate::Subscriber;
     fn describe_cluster(&Self) -> Cluster;
+    fn wait_until_settled(&Self, limit: Duration) -> Cluster;
     fn change_cluster(&Self, change: ClusterChange) -> ();
     fn elect_leader(&Self, topic: &str, partition: u32, node: u32) -> u32;
     fn reassign_partition(&Self, topic: &str, partition: u32, nodes: &[u32]) -> u32;

@@ -1,10 +1,15 @@
 //! Inspecting and changing a cluster. A single node refuses all of these.
 
+use std::time::{Duration, Instant};
+
+use async_io::Timer;
 use millrace_wire::v2::{Command, OkLine};
 use serde::{Deserialize, Serialize};
 
 use crate::client::Repeat;
 use crate::{Client, Error};
+
+const SETTLE_POLL: Duration = Duration::from_millis(100);
 
 /// A cluster as one of its nodes sees it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,10 +28,13 @@ pub struct Cluster {
     /// The copies that a lane has when there are enough nodes. A node of 0.1.0 gives 0.
     #[serde(default)]
     pub replication_factor_wanted: u32,
-    /// Whether every copy and leader is where it should be.
+    /// Whether any one node can stop now: nothing is pending, and there is no risk.
     pub settled: bool,
-    /// In words, what is not.
+    /// In words, the copies and leaders that are not yet where they should be.
     pub pending: Vec<String>,
+    /// In words, the nodes that are down or unwell, and the lanes that cannot spare a copy.
+    #[serde(default)]
+    pub risks: Vec<String>,
     /// The partitions whose lane has no leader.
     pub leaderless_partitions: u64,
     /// The partitions with fewer copies in sync than they should have.
@@ -86,11 +94,11 @@ pub struct Lane {
     pub in_sync: Vec<u32>,
     /// How many partitions it holds.
     pub partitions: u64,
-    /// Whether its copies and its leader are where they should be.
+    /// Whether its copies and its leader are where they should be, and it can spare a copy.
     pub settled: bool,
 }
 
-/// A change to a cluster's plan. [`Cluster::settled`] tells when the lanes have followed it.
+/// A change to a cluster's plan. The lanes have followed it once nothing is [`Cluster::pending`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ClusterChange {
@@ -114,7 +122,9 @@ impl Client {
             });
             let reply = reply.await?;
             let json = reply.strip_prefix(b"OK cluster=").unwrap_or_default();
-            let cluster: Cluster = serde_json::from_slice(json).map_err(Error::protocol)?;
+            let mut cluster: Cluster = serde_json::from_slice(json).map_err(Error::protocol)?;
+            // During an upgrade a node of 0.1.0 may answer, which overlooks nodes that are down.
+            cluster.settled &= cluster.nodes.iter().all(|node| node.live);
             tries_left = tries_left.saturating_sub(1);
             if !cluster.fenced || tries_left == 0 {
                 return Ok(cluster);
@@ -123,6 +133,23 @@ impl Client {
             if let Some(answered) = nodes.in_order().first() {
                 nodes.shun(answered);
             }
+        }
+    }
+
+    /// Waits until the cluster is [`Cluster::settled`], or `limit` has passed, and returns it as it
+    /// then is. It rides out the restart of the node that it asks.
+    pub async fn wait_until_settled(&self, limit: Duration) -> Result<Cluster, Error> {
+        let began = Instant::now();
+        loop {
+            let described = self.describe_cluster().await;
+            let is_final = match &described {
+                Ok(cluster) => cluster.settled,
+                Err(error) => !error.is_retryable(),
+            };
+            if is_final || began.elapsed() >= limit {
+                return described;
+            }
+            Timer::after(SETTLE_POLL).await;
         }
     }
 

@@ -24,8 +24,12 @@ pub struct Args {
 
 #[derive(Debug, clap::Subcommand)]
 enum Action {
-    /// Print the nodes, the lanes, and what is still moving
-    Status,
+    /// Print the nodes and the lanes; fails unless any one node can stop now
+    Status {
+        /// How long to wait for the cluster to be settled
+        #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = humantime::parse_duration)]
+        wait: Duration,
+    },
     /// Put a drained node back to work, or let a removed one join again
     Add(OfNode),
     /// Move all leadership off a node, and every copy that another can take
@@ -57,13 +61,7 @@ pub fn run(args: Args) -> Outcome {
     let as_json = args.client.json;
     let (change, wait) = match args.action {
         Action::Recover(recover) => return super::recover::run(recover, as_json),
-        Action::Status => {
-            let cluster = args.client.connect()?.describe_cluster()?;
-            return printing(|out| match as_json {
-                true => Ok(json_line(out, &cluster)?),
-                false => Ok(describe(out, &cluster)?),
-            });
-        }
+        Action::Status { wait } => return status(&args.client, wait),
         Action::Add(OfNode { node, wait }) => (ClusterChange::Add(node), wait),
         Action::Drain(OfNode { node, wait }) => (ClusterChange::Drain(node), wait),
         Action::Remove(OfNode { node, wait }) => (ClusterChange::Remove(node), wait),
@@ -77,11 +75,35 @@ pub fn run(args: Args) -> Outcome {
     match pending.is_empty() || wait.wait.is_zero() {
         true => Ok(()),
         false => Err(format!(
-            "the change is committed and goes on, but has not settled in {}: {}",
+            "the change is committed and goes on, but has not finished in {}: {}",
             humantime::format_duration(wait.wait),
             summary(&pending),
         )
         .into()),
+    }
+}
+
+fn status(args: &ClientArgs, wait: Duration) -> Outcome {
+    let began = Instant::now();
+    // The node that is named may be the one that is restarting.
+    let client = loop {
+        match args.connect() {
+            Err(error) if error.is_retryable() && began.elapsed() < wait => {
+                std::thread::sleep(POLL);
+            }
+            connected => break connected?,
+        }
+    };
+    let cluster = client.wait_until_settled(wait.saturating_sub(began.elapsed()))?;
+    printing(|out| match args.json {
+        true => Ok(json_line(out, &cluster)?),
+        false => Ok(describe(out, &cluster)?),
+    })?;
+    let reasons = [cluster.risks, cluster.pending].concat();
+    match (cluster.settled, reasons.is_empty()) {
+        (true, _) => Ok(()),
+        (false, true) => Err("the cluster is not settled".into()),
+        (false, false) => Err(format!("the cluster is not settled: {}", summary(&reasons)).into()),
     }
 }
 
@@ -163,7 +185,7 @@ fn report(
         let line = json!({
             "action": action,
             "node": node,
-            "settled": pending.is_empty(),
+            "settled": after.settled && pending.is_empty(),
             "pending": pending,
             "leaders_moved": leaders_moved,
             "copies_moved": copies_added,
@@ -254,8 +276,9 @@ fn describe(out: &mut Output, cluster: &Cluster) -> io::Result<()> {
         ],
         lanes,
     )?;
-    if !cluster.pending.is_empty() {
+    if !cluster.pending.is_empty() || !cluster.risks.is_empty() {
         writeln!(out)?;
     }
+    (cluster.risks.iter()).try_for_each(|risk| writeln!(out, "risk: {}", text(risk)))?;
     (cluster.pending.iter()).try_for_each(|pending| writeln!(out, "pending: {}", text(pending)))
 }

@@ -6,7 +6,9 @@ use serde_json::{Value, json};
 
 use crate::cluster_forming::{assert_rounds, write_rounds};
 use crate::support::command::ELECT_LEADER;
-use crate::support::{Cluster, Exit, Setup, assert_mentions, eventually, files_under, wait_for};
+use crate::support::{
+    Cluster, Exit, Setup, assert_mentions, eventually, files_under, millrace, wait_for,
+};
 
 const PARTITIONS: i32 = 4;
 
@@ -27,16 +29,17 @@ fn json_of(exit: Exit) -> Value {
     serde_json::from_str(&exit.success()).unwrap()
 }
 
-/// Makes a change, which must have settled when the command ends.
+/// Makes a change, which the lanes must have followed when the command ends.
 fn change(cluster: &Cluster, line: &str) {
     let report = json_of(run(cluster, &format!("{line} --wait 100s --json")));
-    assert_eq!(report["settled"], true, "{report}");
+    assert_eq!(report["pending"], json!([]), "{report}");
 }
 
 /// One value for each member, once the cluster is at rest.
 fn each_node(cluster: &Cluster, key: &str) -> Value {
-    let status = wait_for("a settled status", || {
-        Some(json_of(run(cluster, "status --json"))).filter(|status| status["settled"] == true)
+    let status = wait_for("nothing to be pending", || {
+        let status = serde_json::from_slice::<Value>(&run(cluster, "status --json").stdout);
+        Some(status.unwrap()).filter(|status| status["pending"] == json!([]))
     });
     let nodes = status["nodes"].as_array().unwrap().iter();
     nodes.map(|node| node[key].clone()).collect()
@@ -59,10 +62,35 @@ fn a_single_node_refuses_them() {
 }
 
 #[test]
+fn the_status_is_settled_and_succeeds_only_while_any_one_node_can_stop() {
+    let mut cluster = start(3);
+    cluster.stop(3);
+    let status = cluster.wait_settled();
+    assert_eq!(status["settled"], false);
+    assert_eq!(status["lanes"][0]["settled"], false);
+    for line in ["status", "status --wait 300ms --json"] {
+        let exit = run(&cluster, line);
+        assert_mentions(exit.failure(), &["node 3 is down", "cannot spare a copy"]);
+        assert_mentions(&String::from_utf8_lossy(&exit.stdout), &["node 3 is down"]);
+    }
+
+    // It is asked of the node that is down, before that starts.
+    let server = status["brokers"][2]["client_addr"].as_str().unwrap();
+    let wait = millrace(&["cluster", "status", "--wait", "100s", "--server", server]);
+    let waiting = std::thread::spawn(|| crate::support::run(wait, b""));
+    write_rounds(&cluster, PARTITIONS, 2..3);
+    cluster.boot(3);
+    assert_mentions(&waiting.join().unwrap().success(), &["sees it: settled"]);
+    cluster.kill(1);
+    write_rounds(&cluster, PARTITIONS, 3..4);
+    assert_rounds(&cluster, PARTITIONS, 4);
+}
+
+#[test]
 fn drain_empties_a_node_and_add_and_rebalance_even_things_out_again() {
     let cluster = start(4);
     let address = cluster.node(4).address().to_string();
-    let table = run(&cluster, "status").success();
+    let table = run(&cluster, "status --wait 100s").success();
     assert_mentions(&table, &["replication factor 3", "IN SYNC", &address]);
     assert_mentions(run(&cluster, "drain 9").failure(), &["node 9 is not in"]);
 
@@ -106,6 +134,7 @@ fn a_removed_node_is_fenced_until_it_is_added_again() {
     });
     cluster.stop(1);
     assert_eq!(each_node(&cluster, "node"), json!([2, 3]));
+    assert_mentions(run(&cluster, "status").failure(), &["cannot spare a copy"]);
     write_rounds(&cluster, PARTITIONS, 2..3);
     let waited = run(&cluster, "add 1 --wait 1ms");
     assert_mentions(waited.failure(), &["is committed", "node 1 has not joined"]);

@@ -150,6 +150,43 @@ impl Atlas {
         }
     }
 
+    /// Whether a group would still have a majority in sync without any one of its copies.
+    pub fn can_spare_a_copy(&self, group: LaneId) -> bool {
+        self.view.leading(group).is_some_and(|leading| {
+            let in_sync = leading.in_sync.iter().filter(|node| self.is_live(**node));
+            2 * in_sync.count().saturating_sub(1) > leading.voters.len()
+        })
+    }
+
+    /// In words, why no further node should stop, apart from what is [`Atlas::pending`].
+    pub fn risks(&self) -> Vec<String> {
+        let risk = |node: &NodeId| {
+            let Some(status) = self.view.status(*node) else {
+                return Some(format!("node {node} is down"));
+            };
+            if status.is_stopping {
+                return Some(format!("node {node} is stopping"));
+            }
+            status.reports.iter().find_map(|(group, report)| {
+                let damage = || format!("its copy of {} is damaged", group.describe());
+                let problem = report.problem.clone();
+                let problem = problem.or_else(|| report.is_damaged.then(damage))?;
+                Some(format!("node {node}: {problem}"))
+            })
+        };
+        let mut risks = Vec::from_iter(self.catalog.cluster().nodes.keys().filter_map(risk));
+        let groups = [LaneId::CATALOG].into_iter().chain(self.catalog.lanes());
+        let mut frail = groups.filter(|group| !self.can_spare_a_copy(*group));
+        if let Some(first) = frail.next().map(LaneId::describe) {
+            let named = match frail.count() {
+                0 => first,
+                more => format!("{first} and {more} more"),
+            };
+            risks.push(format!("{named} cannot spare a copy"));
+        }
+        risks
+    }
+
     /// In words, all that stands between the cluster and its plan.
     pub fn pending(&self) -> Vec<String> {
         let mut pending = Vec::new();

@@ -100,10 +100,10 @@ fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
                 "replicas": atlas.replicas(lane),
                 "in_sync": atlas.in_sync(lane),
                 "partitions": partitions,
-                "settled": atlas.unsettled(lane).is_none(),
+                "settled": atlas.unsettled(lane).is_none() && atlas.can_spare_a_copy(lane),
             })
         };
-        let (members, pending) = (&catalog.cluster().nodes, atlas.pending());
+        let (members, pending, risks) = (&catalog.cluster().nodes, atlas.pending(), atlas.risks());
         let live = members.keys().filter(|node| atlas.is_live(**node)).count();
         let (leader, total) = (view.leader(LaneId::CATALOG), partitions_where(&|_| true));
         let summary = json!({
@@ -124,8 +124,9 @@ fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
             "replication_factor": catalog.cluster().copies(),
             "replication_factor_wanted": catalog.cluster().replication_factor,
             "removed": catalog.cluster().removed,
-            "settled": pending.is_empty(),
+            "settled": pending.is_empty() && risks.is_empty(),
             "pending": pending,
+            "risks": risks,
             "lanes": Vec::from_iter(loads.iter().map(lane)),
         });
         // The list is written as text in slices, and takes the place of the closing brace.

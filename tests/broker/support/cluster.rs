@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::payload::request_line;
 use super::{Batch, Broker, Setup, command, eventually, metric_sum, wait_for};
@@ -230,7 +230,7 @@ impl Cluster {
         wait_for("the cluster to settle", || {
             said.0 = Vec::from_iter(self.running.keys().map(|id| (*id, self.status(*id))));
             let is_settled = |(_, status): &(u32, Value)| {
-                status["settled"] == true && status["active_brokers"] == self.running.len()
+                status["pending"] == json!([]) && status["active_brokers"] == self.running.len()
             };
             let (_, last) = said.0.last()?;
             said.0.iter().all(is_settled).then(|| last.clone())
