@@ -213,10 +213,22 @@ pub enum RecoveryCase {
     Proven,
     /// The last flush was whole but nothing vouched for it. It was kept and synced.
     Unproven,
-    /// The last flush had a header but not all of its entries. It was cut.
+    /// The last flush was there in part. It was cut.
     TornEntries,
     /// A flush was missing, and a later one had landed without vouching for it. Both were cut.
     TornOutOfOrder,
+}
+
+/// The most that the flushes which an open cuts off can have held. They look torn, but so does a
+/// last flush that was durable and then damaged.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cut {
+    pub term: u64,
+    pub vote: u64,
+    /// No entry of theirs had a greater term and index. Zeros if they had no entries.
+    pub log_end: (u64, u64),
+    /// False if the last one's header cannot be read, so that it may have held anything.
+    pub is_legible: bool,
 }
 
 /// What an open found.

@@ -180,10 +180,38 @@ impl FlushHeader {
         self.checksum = crc32c(&out[8..FLUSH_HEADER_BYTES]);
         out[..4].copy_from_slice(FLUSH_MAGIC);
         out[4..8].copy_from_slice(&self.checksum.to_le_bytes());
+        // A copy at the end of the padding shows the flush even if its first sector is lost.
+        let copy_at = out.len() - FLUSH_HEADER_BYTES;
+        if at <= copy_at {
+            out.copy_within(..FLUSH_HEADER_BYTES, copy_at);
+        }
     }
 
     /// The header at the front of `bytes`, if it was written at `position` under `nonce`.
     pub fn decode(bytes: &[u8], nonce: u64, position: Position) -> Option<Self> {
+        Self::decode_anywhere(bytes, nonce).filter(|header| header.start.position == position)
+    }
+
+    /// The copy of a header at the end of `block`, if that flush ends with the block at `position`.
+    pub fn decode_copy(block: &[u8], nonce: u64, position: Position) -> Option<Self> {
+        let header = Self::decode_anywhere(block.last_chunk::<FLUSH_HEADER_BYTES>()?, nonce)?;
+        let (start, bytes) = (header.start.position, padded(header.bytes as usize) as u64);
+        let is_here = (position.offset + BLOCK).checked_sub(bytes) == Some(start.offset);
+        (is_here && start.segment == position.segment).then_some(header)
+    }
+
+    /// Whether `block`, which has no valid header, starts with one of this segment that is damaged.
+    /// A torn write does not leave that, since a header lies within one sector.
+    pub fn is_damaged(block: &[u8], nonce: u64) -> bool {
+        let Some(mut header) = block.first_chunk::<FLUSH_HEADER_BYTES>().copied() else {
+            return false;
+        };
+        let has_nonce = header[8..16] == nonce.to_le_bytes();
+        header[8..16].copy_from_slice(&nonce.to_le_bytes());
+        has_nonce || Self::decode_anywhere(&header, nonce).is_some()
+    }
+
+    fn decode_anywhere(bytes: &[u8], nonce: u64) -> Option<Self> {
         let mut fields = bytes.get(..FLUSH_HEADER_BYTES)?.strip_prefix(FLUSH_MAGIC)?;
         let checksum = fields.get_u32_le();
         if crc32c(fields) != checksum {
@@ -213,8 +241,7 @@ impl FlushHeader {
             entries: fields.get_u32_le(),
             entries_checksum: fields.get_u32_le(),
         };
-        let belongs = header.nonce == nonce && header.start.position == position;
-        (belongs && header.bytes as usize >= FLUSH_HEADER_BYTES).then_some(header)
+        (header.nonce == nonce && header.bytes as usize >= FLUSH_HEADER_BYTES).then_some(header)
     }
 
     /// Where the next flush goes, if it fits in this segment.

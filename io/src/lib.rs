@@ -39,7 +39,7 @@ mod writer;
 mod zeroer;
 
 pub use api::{
-    Compaction, ENTRY_BYTES_MAX, Entry, Find, Found, Frozen, HardState, Liveness, LogOptions,
+    Compaction, Cut, ENTRY_BYTES_MAX, Entry, Find, Found, Frozen, HardState, Liveness, LogOptions,
     Owner, OwnerError, Place, RecordKey, Recovered, RecoveryCase, Retained, Room, SIDE_STREAMS,
     Stats, StreamRule, UNORDERED_STREAMS, WriteId,
 };

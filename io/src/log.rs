@@ -10,7 +10,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use crate::api::{
-    Entry, Find, Found, HardState, LogOptions, Owner, Place, Recovered, Room, Stats, WriteId,
+    Cut, Entry, Find, Found, HardState, LogOptions, Owner, Place, Recovered, Room, Stats, WriteId,
 };
 use crate::dir::Dir;
 use crate::disk::Disk;
@@ -68,6 +68,18 @@ impl Log {
         options: LogOptions,
         owner: Rc<dyn Owner>,
     ) -> Result<(Self, Recovered), OpenError> {
+        Self::open_noting_cut(host, disk, dir, options, owner, async |_| Ok(())).await
+    }
+
+    /// As [`Log::open`]. A tail is cut only after `note` has succeeded, since nothing shows it then.
+    pub async fn open_noting_cut(
+        host: Rc<dyn Host>,
+        disk: Rc<dyn Disk>,
+        dir: PathBuf,
+        options: LogOptions,
+        owner: Rc<dyn Owner>,
+        note: impl AsyncFnOnce(Cut) -> Result<(), IoError>,
+    ) -> Result<(Self, Recovered), OpenError> {
         let dir = Dir::new(disk, dir, options.store_id, options.lane);
         let (shared, recovered) = Setting {
             host,
@@ -75,7 +87,7 @@ impl Log {
             options,
             owner,
         }
-        .open()
+        .open(note)
         .await?;
         shared.count(|stats| {
             stats.recovery = recovered.case;

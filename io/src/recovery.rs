@@ -8,11 +8,11 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use crate::api::{Entry, HardState, Liveness, LogOptions, Owner, Recovered, RecoveryCase};
+use crate::api::{Cut, Entry, HardState, Liveness, LogOptions, Owner, Recovered, RecoveryCase};
 use crate::checkpoint;
 use crate::dir::{Dir, Name};
 use crate::disk::{Access, BLOCK_BYTES};
-use crate::error::{DamageKind, OpenError};
+use crate::error::{DamageKind, IoError, OpenError};
 use crate::format::{BLOCK, FlushHeader, Link, NUMBER_MAX, Position};
 use crate::host::Host;
 use crate::index::Item;
@@ -118,7 +118,10 @@ impl Setting {
         Ok((self.assemble(parts), Recovered::default()))
     }
 
-    pub async fn open(self) -> Result<(Shared, Recovered), OpenError> {
+    pub async fn open(
+        self,
+        note: impl AsyncFnOnce(Cut) -> Result<(), IoError>,
+    ) -> Result<(Shared, Recovered), OpenError> {
         let dir = &self.dir;
         let present = dir.list().await?;
         let (files, mut manifest, mended_manifest) = ManifestFiles::open(dir).await?;
@@ -156,14 +159,17 @@ impl Setting {
             &replayed,
         )?;
         let needs_proof = replay.matters_to > newest.durable.max(replay.vouched_to);
-        let case = match beyond.headers.first() {
+        let case = match beyond.is_in_order(end) {
             None if needs_proof => RecoveryCase::Unproven,
             None => RecoveryCase::Proven,
-            Some(header) if header.start.previous == end.previous => RecoveryCase::TornEntries,
-            Some(_) => RecoveryCase::TornOutOfOrder,
+            Some(true) => RecoveryCase::TornEntries,
+            Some(false) => RecoveryCase::TornOutOfOrder,
         };
+        let last_index =
+            (replay.waiting.back()).map_or(replay.located.applied_index, |it| it.index);
         let mut next_id = manifest.next_id;
-        if !beyond.headers.is_empty() {
+        if case >= RecoveryCase::TornEntries {
+            note(beyond.bound(segments, end, last_index).await?).await?;
             let after_torn = present
                 .iter()
                 .map(|name| if let Name::Torn(id) = name { id + 1 } else { 0 });
@@ -190,10 +196,7 @@ impl Setting {
             segments: segments.iter().cloned().collect(),
             head: end,
             hard_state: recovered.hard_state,
-            last_index: recovered
-                .unapplied
-                .last()
-                .map_or(recovered.applied_index, |entry| entry.index),
+            last_index,
             unapplied: replay.located,
             needs_proof,
         };

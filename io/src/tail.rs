@@ -3,14 +3,21 @@
 //! | Past the end of the chain                                  | Verdict                      |
 //! |------------------------------------------------------------|------------------------------|
 //! | a header or a checkpoint says that more was durable        | damage: refuse to open       |
-//! | no header of this log                                      | the log ends here            |
+//! | no trace of a flush                                        | the log ends here            |
 //! | the next flush's header, without all its entries           | torn: cut                    |
-//! | only later headers, none of which says that more was durable | torn out of order: cut     |
+//! | only the copy of its header, or a header that is damaged   | torn: cut                    |
+//! | only later flushes, none of which says that more was durable | torn out of order: cut     |
+//!
+//! A last flush that was durable and then damaged looks torn too. So the owner is told, before the
+//! cut, the most that it can have held.
 
+use std::collections::BTreeMap;
+
+use crate::api::Cut;
 use crate::dir::{Appender, Dir, Name};
 use crate::disk::BLOCK_BYTES;
 use crate::error::{Damage, DamageKind, IoError, JobError};
-use crate::format::{BLOCK, FlushHeader, Link, Position};
+use crate::format::{BLOCK, ENTRY_HEADER_BYTES, FlushHeader, Link, Position};
 use crate::scan::Scanner;
 use crate::writer::OpenSegment;
 
@@ -22,9 +29,11 @@ const UNUSED_BYTES: u64 = 8 << 20;
 /// What lies past the end of the chain.
 pub(crate) struct Beyond {
     /// The flush headers there, in order, up to the first that proves damage.
-    pub headers: Vec<FlushHeader>,
+    headers: Vec<FlushHeader>,
+    /// Every flush that has left a trace, by its start. `None` if it cannot be read.
+    flushes: BTreeMap<Position, Option<FlushHeader>>,
     /// The furthest position that anything says was durable.
-    pub durable: Position,
+    durable: Position,
 }
 
 /// Searches `segments`, of which the first holds `end`.
@@ -35,6 +44,7 @@ pub(crate) async fn search(
 ) -> Result<Beyond, IoError> {
     let mut beyond = Beyond {
         headers: Vec::new(),
+        flushes: BTreeMap::new(),
         durable,
     };
     for open in segments {
@@ -52,12 +62,22 @@ pub(crate) async fn search(
                     segment: open.segment.id,
                     offset,
                 };
-                if let Some(header) = FlushHeader::decode(block, open.segment.nonce, position) {
+                let nonce = open.segment.nonce;
+                if let Some(header) = FlushHeader::decode(block, nonce, position) {
                     beyond.durable = beyond.durable.max(header.durable);
                     beyond.headers.push(header);
+                    beyond.flushes.insert(position, Some(header));
                     if header.durable > end {
                         return Ok(beyond);
                     }
+                } else if FlushHeader::is_damaged(block, nonce) {
+                    beyond.flushes.insert(position, None);
+                }
+                // A cut by 0.1.0 leaves copies, and the log may have gone on over their flushes.
+                let copy = FlushHeader::decode_copy(block, nonce, position);
+                if let Some(copy) = copy.filter(|copy| copy.start.position >= end) {
+                    let known = beyond.flushes.entry(copy.start.position).or_default();
+                    known.get_or_insert(copy);
                 }
                 offset += BLOCK;
             }
@@ -92,15 +112,56 @@ impl Beyond {
         })
     }
 
+    /// Whether the first flush to cut is the next of the chain. `None` if there is none.
+    pub fn is_in_order(&self, end: Link) -> Option<bool> {
+        let (position, header) = self.flushes.first_key_value()?;
+        Some(header.map_or(*position == end.position, |it| {
+            it.start.previous == end.previous
+        }))
+    }
+
+    /// The most that the flushes to cut can have held, after a chain that reaches `index`.
+    pub async fn bound(
+        &self,
+        segments: &[OpenSegment],
+        mut end: Link,
+        mut index: u64,
+    ) -> Result<Cut, IoError> {
+        let mut cut = Cut {
+            is_legible: self
+                .flushes
+                .values()
+                .next_back()
+                .is_none_or(Option::is_some),
+            ..Cut::default()
+        };
+        for header in self.flushes.values().flatten() {
+            let (start, state) = (header.start.position, header.hard_state);
+            let mut count = u64::from(header.entries);
+            if header.start.previous != end.previous {
+                count += bytes_between(segments, end.position, start) / ENTRY_HEADER_BYTES as u64;
+            }
+            let open = holder(segments, start);
+            let mut scanner = Scanner::gentle(open.handle.clone(), &open.segment);
+            let entries = scanner.entries(header).await?.unwrap_or_default();
+            let last = entries.last().map(|(_, entry)| (entry.term, entry.index));
+            let log_end = last.unwrap_or((state.term, index.saturating_add(count)));
+            if count > 0 {
+                cut.log_end = cut.log_end.max(log_end);
+            }
+            (cut.term, cut.vote) = (cut.term, cut.vote).max((state.term, state.vote));
+            (end, index) = (header.end(), log_end.1);
+        }
+        Ok(cut)
+    }
+
     /// Saves the torn flushes as file `id` if there is room, then erases their headers.
     pub async fn cut(&self, dir: &Dir, segments: &[OpenSegment], id: u64) -> Result<(), JobError> {
-        let holder = |header: &FlushHeader| {
-            let id = header.start.position.segment;
-            segments
-                .iter()
-                .find(|open| open.segment.id == id)
-                .expect("it was found there")
-        };
+        let spans = self.flushes.iter().map(|(start, header)| {
+            let (open, offset) = (holder(segments, *start), start.offset);
+            let end = header.map_or(offset + BLOCK, |header| header.end().position.offset);
+            (open, offset, end.min(open.segment.bytes.get()))
+        });
         let saved = async {
             let names = dir.list().await?;
             let torn = names.iter().filter(|name| matches!(name, Name::Torn(_)));
@@ -109,12 +170,10 @@ impl Beyond {
             }
             let mut file = Appender::create(dir, Name::Torn(id), id, 0).await?;
             file.pad_to_block();
-            for header in &self.headers {
-                let start = header.start.position.offset;
+            for (open, start, end) in spans.clone() {
                 let room = TORN_BYTES_MAX.saturating_sub(file.position());
-                let end = header.end().position.offset.min(start + room);
-                file.put(&holder(header).handle.read_range(start, end).await?)
-                    .await?;
+                let bytes = open.handle.read_range(start, end.min(start + room)).await?;
+                file.put(&bytes).await?;
             }
             file.finish().await?;
             dir.sync().await
@@ -124,12 +183,27 @@ impl Beyond {
             Err(JobError::Io(error)) => format!("nowhere ({error})"),
             Err(error) => return Err(error),
         };
-        for header in &self.headers {
-            let (open, position) = (holder(header), header.start.position.offset);
+        for (open, position, end) in spans {
             let file = dir.path_of(open.segment.name());
-            tracing::warn!(file = %file.display(), position, saved_to, "cut a flush that was never durable");
+            tracing::warn!(file = %file.display(), position, saved_to, "cut a flush that is not whole");
             open.handle.zero(position, BLOCK_BYTES).await?;
+            if end - BLOCK > position {
+                open.handle.zero(end - BLOCK, BLOCK_BYTES).await?;
+            }
         }
         Ok(())
     }
+}
+
+fn holder(segments: &[OpenSegment], position: Position) -> &OpenSegment {
+    let mut all = segments.iter();
+    let found = all.find(|open| open.segment.id == position.segment);
+    found.expect("it was found there")
+}
+
+fn bytes_between(segments: &[OpenSegment], from: Position, to: Position) -> u64 {
+    let passed = segments.iter().map(|open| &open.segment);
+    let passed = passed.filter(|segment| (from.segment..to.segment).contains(&segment.id));
+    let bytes: u64 = passed.map(|segment| segment.bytes.get()).sum();
+    (bytes + to.offset).saturating_sub(from.offset)
 }

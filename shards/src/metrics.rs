@@ -191,6 +191,7 @@ fn lane_figures(lane: &Lane) -> Vec<Figure> {
         ("lane_writable", Gauge, "1 if the lane takes records", writable.is_ok().into()),
         ("lane_full", Gauge, "1 if the lane refuses records for lack of space", lane.replica.is_full().into()),
         ("lane_leading", Gauge, "1 if this node leads the lane", lane.replica.has_served().into()),
+        ("lane_in_doubt", Gauge, "1 while this copy votes as if it still had a flush that its start cut off", lane.replica.awaited().is_some().into()),
         ("lane_term", Gauge, "The lane's Raft term, which every election raises", lane.replica.term()),
         ("lane_terms_led", Total, "Terms in which this node has led the lane", lane.replica.terms_led.get()),
         ("lane_applied_index", Gauge, "The last entry that this replica has applied", lane.applied()),

@@ -13,7 +13,7 @@ use rustix::process::Signal;
 use crate::stock_clients::driver::{Driver, Library};
 use crate::support::cluster::INTERNAL_PORT;
 use crate::support::namespaces::Namespaces;
-use crate::support::{Batch, Cluster, Setup, eventually};
+use crate::support::{Batch, Cluster, Setup, eventually, kafka};
 
 const PARTITIONS: i32 = 6;
 /// Longer than an election, and than a link's patience.
@@ -111,6 +111,32 @@ impl Stage {
             ended.elapsed()
         );
     }
+}
+
+#[test]
+fn a_leader_that_is_cut_off_gives_no_end_offset_once_its_successor_has_acknowledged_a_write() {
+    let Some(network) = Namespaces::new(3) else {
+        return;
+    };
+    let stage = Stage::start(network);
+    let cluster = &stage.cluster;
+    let status = cluster.wait_settled();
+    let mut partitions = status["partitions"].as_array().unwrap().iter();
+    let partition = partitions.find(|it| it["key"] == "t-0").unwrap();
+    let old: u32 = partition["leader"].as_str().unwrap().parse().unwrap();
+    let others = [old % 3 + 1, (old + 1) % 3 + 1];
+    let mut reader = cluster.node(old).kafka();
+    let mut writers = others.map(|id| cluster.node(id).kafka());
+    for other in others {
+        stage.network.block(old, other, "");
+    }
+    let batch = kafka::batch(&["new"]);
+    eventually("a successor", || {
+        (writers.iter_mut()).any(|it| it.try_produce("t", 0, &batch).error_code == 0)
+    });
+    let mut answer = reader.call(7, &kafka::list_offsets("t", 0, -1));
+    let end = answer.topics[0].partitions.remove(0);
+    assert_ne!(end.error_code, 0, "it says that the end is {}", end.offset);
 }
 
 fn setting(name: &str) -> Option<u64> {

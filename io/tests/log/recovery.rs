@@ -57,12 +57,42 @@ fn a_last_record_cut_at_any_byte_is_all_that_goes() {
         rig.disk.patch(&file, cut, &vec![0; (end - cut) as usize]);
         let mut lane = rig.open().unwrap();
         lane.assert_holds(1, 0..2, 100);
-        let was_cut = lane.recovered.case == RecoveryCase::TornEntries;
-        assert_eq!(was_cut, cut >= start + 96, "a whole header shows the flush");
-        assert_eq!(rig.files("torn").len(), usize::from(was_cut));
+        assert_eq!(lane.recovered.case, RecoveryCase::TornEntries);
+        assert_eq!(rig.files("torn").len(), 1);
         lane.put(1, 100);
         rig.disk.power_loss();
         rig.open().unwrap().assert_holds(1, 0..3, 100);
+    }
+}
+
+#[test]
+fn any_damage_to_a_last_flush_is_noted_once_with_its_term_vote_and_end() {
+    for bytes in [100, 9000] {
+        let original = Rig::new(1, 64 * KIB);
+        let mut lane = original.create();
+        lane.define(1, None, None);
+        (lane.hard_state.term, lane.hard_state.vote) = (7, 9);
+        assert!(lane.put(1, bytes));
+        original.disk.power_loss();
+        let (file, start) = block_of(&original, "<1:0>");
+        let copy = start + (bytes as u64).next_multiple_of(4096) - 1;
+        for (at, loses_copy) in (0..130).flat_map(|at| [(at, false), (at, true)]) {
+            let rig = original.fork(at);
+            rig.disk.flip_bit(&file, start + at, (at % 8) as u8);
+            if loses_copy {
+                rig.disk.flip_bit(&file, copy, 0);
+            }
+            let cut = rig.open().unwrap().cut.expect("it left a trace");
+            match loses_copy && at < 96 {
+                true => assert!(!cut.is_legible),
+                false => assert_eq!(
+                    (cut.is_legible, cut.term, cut.vote, cut.log_end),
+                    (true, 7, 9, (7, 2))
+                ),
+            }
+            rig.disk.kill();
+            assert_eq!(rig.open().unwrap().cut, None);
+        }
     }
 }
 
@@ -142,6 +172,7 @@ fn a_flush_that_landed_after_a_lost_one_never_comes_back() {
 
     let mut lane = rig.open().unwrap();
     assert_eq!(lane.recovered.case, RecoveryCase::TornOutOfOrder);
+    assert_eq!(lane.cut.unwrap().log_end, (1, 3));
     lane.hard_state.term = 1;
     lane.commit(first);
     rig.disk.power_loss();

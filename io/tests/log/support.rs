@@ -304,10 +304,23 @@ impl Rig {
         let (host, disk, options) = (process.host(), self.disk.disk(), self.options.clone());
         let disk = (self.wrap)(host.clone(), disk);
         let machine = Rc::new(Machine::default());
+        let mut cut = None;
         let (log, recovered) = if is_new {
             Log::create(host.clone(), disk, DIR.into(), options, machine.clone()).await?
         } else {
-            Log::open(host.clone(), disk, DIR.into(), options, machine.clone()).await?
+            let note = async |noted| {
+                cut = Some(noted);
+                Ok(())
+            };
+            Log::open_noting_cut(
+                host.clone(),
+                disk,
+                DIR.into(),
+                options,
+                machine.clone(),
+                note,
+            )
+            .await?
         };
         let index = std::mem::replace(&mut machine.0.borrow_mut().index, recovered.applied_index);
         assert!(index == recovered.applied_index || index == REPAIRED);
@@ -324,6 +337,7 @@ impl Rig {
             host,
             machine,
             recovered,
+            cut,
         };
         lane.void_from(u64::MAX);
         Ok(lane)
@@ -378,6 +392,7 @@ pub struct Lane {
     pub log: Log,
     pub machine: Rc<Machine>,
     pub recovered: Recovered,
+    pub cut: Option<Cut>,
     /// The state once everything proposed is applied.
     pub planned: State,
     pub waiting: VecDeque<Entry>,

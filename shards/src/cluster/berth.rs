@@ -98,7 +98,7 @@ impl<M: Machine> Berth<M> {
             let record = Record::read(&*context.disk, &context.layout, self.group).await?;
             self.record.replace(record.clone());
             match record {
-                Some(record) if record.replica.is_some() => self.start(&record, true).await,
+                Some(record) if record.replica.is_some() => self.start(record, true).await,
                 _ if must_exist => Err(ReplicaError::Missing(
                     context.layout.record_path(self.group),
                 )),
@@ -136,14 +136,20 @@ impl<M: Machine> Berth<M> {
             term_min,
             ..Record::default()
         };
-        self.start(&record, false).await
+        self.start(record, false).await
     }
 
-    pub(super) async fn start(&self, record: &Record, exists: bool) -> Result<(), ReplicaError> {
+    pub(super) async fn start(&self, mut record: Record, exists: bool) -> Result<(), ReplicaError> {
         let (context, group) = (&self.context, self.group);
         let (options, changed) = (context.log_options(group), self.changed.clone());
-        let replica =
-            Replica::open(context.clone(), group, record, (options, exists), changed).await?;
+        let replica = Replica::open(
+            context.clone(),
+            group,
+            &mut record,
+            (options, exists),
+            changed,
+        )
+        .await?;
         if !exists && let Err(error) = record.write(&*context.disk, &context.layout, group).await {
             replica.abandon().await;
             return Err(error.into());
@@ -151,7 +157,7 @@ impl<M: Machine> Berth<M> {
         // Whatever is there is an older copy, or a snapshot that was never installed.
         self.destroy(!record.is_alternate).await;
         tracing::info!(group = %self.name(), replica = replica.id.0, "replica is open");
-        self.record.replace(Some(record.clone()));
+        self.record.replace(Some(record));
         self.problem.take();
         self.is_cramped.set(false);
         self.set_replica(Some(replica));
@@ -185,12 +191,17 @@ impl<M: Machine> Berth<M> {
         }
     }
 
-    /// Notes that the link to `node` broke, which is the first sign of a dead leader.
-    pub fn lose(&self, node: NodeId) {
-        if let Some(replica) = self.replica() {
+    /// Notes that a link to or from `node` broke. That `node` closed it is the first sign of a dead
+    /// leader.
+    pub fn lose(&self, node: NodeId, is_closed: bool) {
+        let Some(replica) = self.replica() else {
+            return;
+        };
+        replica.lose(node);
+        if is_closed {
             let goal = self.goal(&self.context.catalog());
             let others = goal.nodes.iter().filter(|other| **other != node);
-            replica.lose(
+            replica.note_closed(
                 node,
                 others
                     .take_while(|other| **other != self.context.node)
@@ -252,6 +263,7 @@ impl<M: Machine> Berth<M> {
         if self.is_fenced() {
             report = self.first_report();
         } else if let Some(replica) = &replica {
+            replica.inquire(|voter| view.is_copy_gone(voter, self.group));
             replica.start();
             if ticks {
                 let rank = goal.nodes.iter().position(|other| *other == node);
@@ -271,6 +283,9 @@ impl<M: Machine> Berth<M> {
                             .to_string(),
                     }
                 }));
+        }
+        if replica.is_none() && self.failed_opens.get() > 0 && !self.is_fenced() {
+            report.idle_end = Some((u64::MAX, u64::MAX));
         }
         if !self.is_changing.get() {
             self.mend(&catalog, &view, (is_wanted, goal.epoch));
@@ -306,6 +321,16 @@ impl<M: Machine> Berth<M> {
                 .is_some_and(|replica| replica.has_lost_entries())
         {
             return self.change(self.clone().amend(|record| record.has_lost_entries = true));
+        }
+        let noted = self
+            .record
+            .borrow()
+            .as_ref()
+            .and_then(|record| record.doubt);
+        if let Some(doubt) = replica.as_ref().and_then(|replica| replica.doubt())
+            && noted != Some(doubt)
+        {
+            return self.change(self.clone().amend(move |record| record.doubt = Some(doubt)));
         }
         if self.is_heir(view) {
             return self.change(self.clone().amend(|record| record.is_fenced = false));
@@ -410,11 +435,20 @@ impl<M: Machine> Berth<M> {
     /// On a leader, takes the next step towards the plan. Gives the replica's report.
     fn steer(&self, replica: &Replica<M>, catalog: &Catalog, view: &View) -> Report {
         let failure = replica.failure();
+        let doubt = replica.awaited().map(|nodes| {
+            let nodes = Vec::from_iter(nodes.iter().map(NodeId::to_string)).join(", ");
+            format!(
+                "{}: a flush that was cut at the start may have been acknowledged; this copy \
+                 waits for a leader that has it, or to hear from node {nodes}",
+                self.name()
+            )
+        });
         let mut report = Report {
+            idle_end: failure.is_some().then(|| replica.log_end()),
             replica: failure.is_none().then_some(replica.id),
             is_damaged: replica.is_damaged(),
             is_full: replica.is_full(),
-            problem: failure.map(|error| error.to_string()),
+            problem: failure.map(|error| error.to_string()).or(doubt),
             ..Report::default()
         };
         if !replica.has_served() {

@@ -164,14 +164,24 @@ impl Shard {
 
     /// Notes that messages to or from `node` on `channel` may have been lost.
     pub fn link_lost(&self, node: NodeId, channel: Channel) {
+        self.end_link(node, channel, false);
+    }
+
+    /// As [`Shard::link_lost`], when `node` itself has closed the link on which it sends. A reset or
+    /// a timeout is not that: `node` may not know of it.
+    pub fn link_closed(&self, node: NodeId, channel: Channel) {
+        self.end_link(node, channel, true);
+    }
+
+    fn end_link(&self, node: NodeId, channel: Channel, is_closed: bool) {
         self.context.abandon_calls(node, channel);
         match (channel.group, channel.traffic) {
             (LaneId::CATALOG, Traffic::Calls) => self.controller().gossip.lose(node),
-            (LaneId::CATALOG, Traffic::Raft) => self.controller().berth.lose(node),
+            (LaneId::CATALOG, Traffic::Raft) => self.controller().berth.lose(node, is_closed),
             (lane, Traffic::Raft) => self
                 .seat(lane)
                 .iter()
-                .for_each(|seat| seat.berth.lose(node)),
+                .for_each(|seat| seat.berth.lose(node, is_closed)),
             _ => {}
         }
     }

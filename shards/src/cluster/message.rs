@@ -53,10 +53,12 @@ pub(crate) struct RaftHead {
     pub to: ReplicaId,
     pub term: u64,
     pub log_term: u64,
+    /// In a heartbeat, the leader's last.
     pub index: u64,
     pub commit: u64,
     pub commit_term: u64,
     pub reject: bool,
+    /// Raft needs it only in an `AppendReply`. In others it is the [`RaftHead::stamp`].
     pub reject_hint: u64,
     /// A vote that the old leader asked for, which its lease must not hold up.
     pub is_handover: bool,
@@ -66,6 +68,17 @@ pub(crate) struct RaftHead {
     pub is_full: bool,
     /// The term, kind and size of each entry after `index`.
     pub entries: Vec<(u64, u8, u32)>,
+}
+
+impl RaftHead {
+    /// A time on the leader's clock, for its lease. A node of 0.1.0 neither sends nor reads one.
+    pub fn stamp(&self) -> Option<u64> {
+        Some(self.reject_hint).filter(|stamp| *stamp > 0)
+    }
+
+    pub fn set_stamp(&mut self, stamp: u64) {
+        self.reject_hint = stamp;
+    }
 }
 
 impl Body {

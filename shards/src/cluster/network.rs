@@ -53,7 +53,8 @@ pub struct Peer {
 /// A message arrives whole, through [`Shard::receive`](crate::Shard::receive) on its channel's
 /// shard. Except on [`Traffic::Raft`], a channel's messages arrive in order and at most once, and
 /// any that are lost go with a call of [`Shard::link_lost`](crate::Shard::link_lost) on the sender.
-/// The receiver gets that call too when it sees the channel break.
+/// The receiver gets that call too when it sees the channel break, or
+/// [`Shard::link_closed`](crate::Shard::link_closed) if the sender is dead or has had its own call.
 pub trait Network {
     /// Queues the message that is `parts` joined. It never waits, and never calls back into the
     /// shard from within this call.

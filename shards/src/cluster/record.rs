@@ -10,6 +10,7 @@ use millrace_state::{LaneId, NodeId, ReplicaId};
 use serde::{Deserialize, Serialize};
 
 use crate::Layout;
+use crate::replica::Doubt;
 
 const MAGIC: &[u8; 16] = b"millrace replica";
 const FORMAT: u8 = 1;
@@ -38,6 +39,9 @@ pub struct Record {
     pub is_fenced: bool,
     /// It lacks entries that it once acknowledged, so it must not vote.
     pub has_lost_entries: bool,
+    /// What a start cut from its log. It is last, so the padding of a record from 0.1.0 reads as
+    /// `None`, and 0.1.0 takes it for padding.
+    pub doubt: Option<Doubt>,
 }
 
 impl Layout {

@@ -110,7 +110,7 @@ impl<M: Machine> Berth<M> {
     pub fn first_report(&self) -> Report {
         match self.replica() {
             Some(replica) if self.is_fenced() => Report {
-                fenced_end: Some(replica.log_end()),
+                idle_end: Some(replica.log_end()),
                 problem: Some(format!(
                     "{}: after a forced recovery, it waits for every survivor",
                     self.name()
@@ -132,7 +132,7 @@ impl<M: Machine> Berth<M> {
         let own = self.context.node;
         let yields = |node: &NodeId| {
             let report = view.report(*node, self.group).cloned().unwrap_or_default();
-            let is_shorter = (report.fenced_end, *node) < (Some(replica.log_end()), own);
+            let is_shorter = (report.idle_end, *node) < (Some(replica.log_end()), own);
             view.status(*node).is_some() && report.replica.is_none() && is_shorter
         };
         record.is_fenced
@@ -159,7 +159,7 @@ impl Berth<Catalog> {
         if are_live {
             cluster.write_off(&record.lost_stores, |lane, node| {
                 let report = view.report(node, lane);
-                report.is_some_and(|report| report.replica.is_some() || report.fenced_end.is_some())
+                report.is_some_and(|report| report.replica.is_some() || report.idle_end.is_some())
             });
         }
         are_live
@@ -191,6 +191,7 @@ async fn finish<M: Machine>(
     record.term_min = term + TERM_LEAP;
     record.survivors = survivors.to_vec();
     (record.is_fenced, record.has_lost_entries) = (true, false);
+    record.doubt = None;
     Ok(record
         .write(&*berth.context.disk, &berth.context.layout, berth.group)
         .await?)

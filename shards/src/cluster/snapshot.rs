@@ -141,6 +141,7 @@ impl<M: Machine> Berth<M> {
             replica: Some(ReplicaId::new(context.node, host.random() as u32)),
             is_alternate,
             has_lost_entries: false,
+            doubt: None,
             is_fenced: false,
             // The survivor that a fenced replica defers to is among those that it banned.
             banned: if known.is_fenced {
@@ -164,7 +165,7 @@ impl<M: Machine> Berth<M> {
                     self.destroy(is_alternate).await;
                     return Ok(());
                 }
-                record.replica = Some(old.id);
+                (record.replica, record.doubt) = (Some(old.id), old.doubt());
                 if old.term() >= term {
                     (hard_state.term, hard_state.vote) = (old.term(), old.vote());
                 }

@@ -42,8 +42,9 @@ pub struct Report {
     pub leading: Option<(u64, Leading)>,
     /// Why it lacks a working copy that it should have.
     pub problem: Option<String>,
-    /// The last term and index of a copy that a forced recovery has fenced.
-    pub fenced_end: Option<(u64, u64)>,
+    /// The last term and index of a copy that is there, but takes no part: a forced recovery has
+    /// fenced it, or its disk has failed. The greatest if it cannot be read for now.
+    pub idle_end: Option<(u64, u64)>,
 }
 
 /// What a node tells all the others: when it changes, and ten times a second.
@@ -140,6 +141,13 @@ impl View {
     /// Of every live node.
     pub fn statuses(&self) -> impl Iterator<Item = &Status> {
         self.statuses.values().map(|status| &**status)
+    }
+
+    /// Whether a live node says that it no longer has this copy, or that the copy is damaged.
+    pub(super) fn is_copy_gone(&self, copy: ReplicaId, group: LaneId) -> bool {
+        self.report(copy.node(), group).is_some_and(|report| {
+            report.is_damaged || (report.replica != Some(copy) && report.idle_end.is_none())
+        })
     }
 
     pub fn report(&self, node: NodeId, group: LaneId) -> Option<&Report> {

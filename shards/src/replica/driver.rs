@@ -15,8 +15,10 @@ use millrace_state::{Error, LaneId, Outcome, ReplicaId};
 use raft::eraftpb::{self, ConfChange, ConfChangeType, ConfState, Message, MessageType};
 use raft::{RawNode, StateRole};
 
+use super::doubt::{Doubt, Inquiry};
 use super::elections::{ELECTION_TICKS_MAX, ELECTION_TICKS_MIN, HEARTBEAT_TICKS, Handover};
 use super::followers::Follower;
+use super::lease::{Lease, Promise};
 use super::storage::Suffix;
 use super::{MEMBERSHIP_KIND, Machine, Membership, Observer, Replica, ReplicaError, Role, convert};
 use crate::cluster::{Body, Channel, Context, RaftHead, RaftKind, Record, Traffic};
@@ -52,6 +54,10 @@ pub(super) struct Driver {
     /// No handover begins before this, after one that failed.
     pub handover_from: Duration,
     pub handover: Option<Handover>,
+    pub lease: Lease,
+    pub promise: Promise,
+    pub doubt: Option<Doubt>,
+    pub inquiry: Inquiry,
     pub founders: Vec<ReplicaId>,
     pub banned: Vec<ReplicaId>,
     durable: WriteId,
@@ -100,7 +106,7 @@ impl Driver {
             node.raft.become_follower(record.term_min, raft::INVALID_ID);
         }
         let flush_bytes = context.options.flush_bytes_max;
-        Ok(Self {
+        let mut driver = Self {
             node,
             writes: VecDeque::new(),
             followers: BTreeMap::new(),
@@ -111,11 +117,17 @@ impl Driver {
             hurry: None,
             handover_from: Duration::ZERO,
             handover: None,
+            lease: Lease::default(),
+            promise: Promise::inherited(term, context.host.now()),
+            doubt: record.doubt,
+            inquiry: Inquiry::default(),
             founders: record.founders.clone(),
             banned: record.banned.clone(),
             durable: WriteId(0),
             durable_term: term,
-        })
+        };
+        driver.recall_vote();
+        Ok(driver)
     }
 
     /// As the applied entries have it, banned replicas included.
@@ -269,14 +281,26 @@ impl<M: Machine> Replica<M> {
             if driver.node.store().bytes_after(raft.raft_log.persisted) > UNFLUSHED_BYTES_MAX {
                 message.entries.clear();
             }
-            let is_current = head.term >= raft.term;
+            let (is_current, now) = (head.term >= raft.term, || self.context.host.now());
+            let would_elect = matches!(
+                head.kind,
+                RaftKind::PreVote | RaftKind::Vote | RaftKind::TimeoutNow
+            );
+            if (driver.is_in_doubt() && !driver.admits_in_doubt(&head, now()))
+                || (would_elect && !driver.promise.admits(&head, now()))
+            {
+                return;
+            }
             // It refuses only replies from replicas that are no longer members.
             drop(driver.node.step(message));
             match head.kind {
                 _ if !is_current => {}
                 RaftKind::Behind => driver.is_behind = committed + 1 < head.index,
                 RaftKind::Append if head.index >= committed => driver.is_behind = false,
-                RaftKind::Heartbeat => driver.keep_from = head.keep_from,
+                RaftKind::Heartbeat => {
+                    driver.keep_from = head.keep_from;
+                    driver.promise.renew(&head, now());
+                }
                 RaftKind::AppendReply | RaftKind::HeartbeatReply => {
                     self.hear_follower(driver, &head)
                 }
@@ -338,7 +362,10 @@ impl<M: Machine> Replica<M> {
             self.role.set(Role::Elected);
             driver.followers.clear();
             driver.is_behind = false;
+            driver.lease = Lease::new(self.context.host.now());
             self.renew_lease(driver);
+            // Only heartbeats bring a lease.
+            driver.node.ping();
         }
     }
 
@@ -488,6 +515,10 @@ impl<M: Machine> Replica<M> {
 
     pub(super) fn send_head(&self, driver: &Driver, mut head: RaftHead, data: Vec<Bytes>) {
         (head.keep_from, head.is_full) = (driver.keep_from, self.log.room() == Room::Full);
+        if head.kind == RaftKind::Heartbeat {
+            head.index = driver.node.raft.raft_log.last_index();
+        }
+        driver.stamp(&mut head);
         let channel = Channel {
             group: self.group,
             traffic: Traffic::Raft,

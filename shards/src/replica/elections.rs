@@ -70,6 +70,10 @@ impl<M: Machine> Replica<M> {
                     .raft
                     .become_follower(self.term(), raft::INVALID_ID);
             } else {
+                // A promise with a later stamp would make its follower refuse the handover.
+                if driver.node.raft.lead_transferee.is_none() {
+                    driver.lease.advance(now);
+                }
                 driver.node.tick();
                 self.tick_followers(driver, hold);
             }
@@ -103,6 +107,12 @@ impl<M: Machine> Replica<M> {
             raft.election_elapsed = (raft.election_elapsed + 1).min(ELECTION_TICKS_MIN);
             return;
         }
+        if driver.promise.holds(self.ticked.get()) {
+            // Its own campaign would break the promise too.
+            raft.set_randomized_election_timeout(ELECTION_TICKS_MAX - 1);
+            driver.node.tick();
+            return;
+        }
         // The first founder of a new group need not wait to find that it has no leader.
         let is_first = raft.term == 0 && rank == 0;
         if raft.promotable() && raft.state != StateRole::Candidate && (hurry == Some(0) || is_first)
@@ -116,18 +126,27 @@ impl<M: Machine> Replica<M> {
         driver.node.tick();
     }
 
-    /// If `node` leads, stops waiting for it: the `rank`th of the others campaigns early. A pre-vote
-    /// comes first, so a link that broke for another reason deposes nobody.
-    pub fn lose(&self, node: NodeId, rank: usize) {
+    /// Notes that a link to or from `node` broke. If this end closed it, `node` will take back its
+    /// promise.
+    pub fn lose(&self, node: NodeId) {
+        if self.is_leader() {
+            self.with_driver(|driver| {
+                for id in self.followers_on(driver, node) {
+                    driver.node.report_unreachable(id);
+                    driver.lease.break_link(id);
+                }
+                self.renew_lease(driver);
+            });
+        }
+    }
+
+    /// Notes that `node` closed its link. If it leads, the `rank`th of the others campaigns early. A
+    /// pre-vote comes first, so a leader that is alive and has the others stays.
+    pub fn note_closed(&self, node: NodeId, rank: usize) {
         self.with_driver(|driver| {
+            driver.promise.release(node);
             let raft = &mut driver.node.raft;
-            if self.is_leader() {
-                let members = self.followers_on(driver, node);
-                members
-                    .into_iter()
-                    .for_each(|id| driver.node.report_unreachable(id));
-            } else if raft.leader_id != raft::INVALID_ID && ReplicaId(raft.leader_id).node() == node
-            {
+            if raft.leader_id != raft::INVALID_ID && ReplicaId(raft.leader_id).node() == node {
                 raft.leader_id = raft::INVALID_ID;
                 driver.hurry = Some(2 * rank);
             }
@@ -170,6 +189,8 @@ impl<M: Machine> Replica<M> {
             && driver.node.raft.lead_transferee.is_none()
             && self.applied() == self.proposed.get()
         {
+            driver.lease.hand_over();
+            self.renew_lease(driver);
             driver.node.transfer_leader(to.0);
         }
     }
@@ -244,7 +265,6 @@ impl<M: Machine> Replica<M> {
 
     /// The term and index of its last entry.
     pub fn log_end(&self) -> (u64, u64) {
-        let log = &self.driver.borrow().node.raft.raft_log;
-        (log.last_term(), log.last_index())
+        self.driver.borrow().log_end()
     }
 }

@@ -9,7 +9,7 @@ use raft::ProgressState;
 use raft::eraftpb::{Message, MessageType};
 
 use super::driver::{APPEND_BYTES_MAX, Driver};
-use super::elections::{ELECTION_TICKS_MAX, ELECTION_TIMEOUT, TICK};
+use super::elections::ELECTION_TIMEOUT;
 use super::{Machine, Replica, convert};
 use crate::cluster::{RaftHead, RaftKind};
 
@@ -22,7 +22,6 @@ const PROGRESS: Duration = Duration::from_millis(100);
 /// Messages of entries from the disk that may be on their way to one follower.
 const CATCH_UP_MESSAGES_MAX: usize = 4;
 const CATCH_UP_PAUSE: Duration = Duration::from_millis(1);
-const LEASE: Duration = TICK.saturating_mul(ELECTION_TICKS_MAX as u32);
 
 /// What a leader has seen of a follower in its term.
 #[derive(Clone, Copy, Default)]
@@ -47,7 +46,7 @@ impl Driver {
         voters.filter(|(_, voter)| voter.matched >= index).count()
     }
 
-    fn is_voter(&self, id: u64) -> bool {
+    pub fn is_voter(&self, id: u64) -> bool {
         self.node.raft.prs().conf().voters().contains(id)
     }
 
@@ -79,31 +78,8 @@ impl<M: Machine> Replica<M> {
         if progress.matched >= follower.target && follower.reached.replace(now).is_none() {
             self.changed.raise();
         }
+        driver.lease.hear(head, now);
         self.renew_lease(driver);
-    }
-
-    pub(super) fn renew_lease(&self, driver: &Driver) {
-        if driver.is_sole_voter() {
-            return self.lease.set(None);
-        }
-        let voters = driver
-            .followers
-            .iter()
-            .filter(|(id, _)| driver.is_voter(**id));
-        let heard = voters.map(|(_, follower)| follower.heard);
-        let needed = driver
-            .node
-            .raft
-            .prs()
-            .iter()
-            .filter(|(id, _)| driver.is_voter(**id))
-            .count()
-            / 2;
-        let is_majority =
-            |at: &Duration| heard.clone().filter(|other| other >= at).count() >= needed;
-        let latest = heard.clone().filter(is_majority).max();
-        self.lease
-            .set(Some(latest.map_or(Duration::ZERO, |at| at + LEASE)));
     }
 
     /// After each turn of the driver: frees the entries that nobody lacks, and sets the throttle.
@@ -176,10 +152,8 @@ impl<M: Machine> Replica<M> {
     }
 
     pub(super) fn followers_on(&self, driver: &Driver, node: NodeId) -> Vec<u64> {
-        let followers = driver.followers.keys().copied();
-        followers
-            .filter(|id| ReplicaId(*id).node() == node)
-            .collect()
+        let members = driver.node.raft.prs().iter().map(|(id, _)| *id);
+        members.filter(|id| ReplicaId(*id).node() == node).collect()
     }
 
     /// On a leader: the members that have caught up, itself among them.

@@ -3,15 +3,17 @@
 //!
 //! - An entry is applied once it is committed and on this node's disk.
 //! - A replica starts fenced. It serves only while it leads, has applied an entry of its own term,
-//!   and has heard from a majority within the election timeout.
+//!   and has lately heard from a majority. It serves reads only while no other can be elected.
 //! - A reply is held until its entry gets as far as it asks. If leadership goes first, its outcome
 //!   is unknown.
 
 mod convert;
+mod doubt;
 mod driver;
 mod elections;
 mod followers;
 mod group;
+mod lease;
 mod machine;
 mod pause;
 mod storage;
@@ -24,11 +26,12 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use millrace_io::{ImportError, Log, LogOptions, OpenError, Place, Room};
+use millrace_io::{ImportError, IoError, Log, LogOptions, OpenError, Place, Room};
 use millrace_state::{Error, LaneId, Outcome, ReplicaId};
 use raft::eraftpb;
 
 pub(crate) use convert::from_peer;
+pub use doubt::Doubt;
 use driver::Driver;
 pub(crate) use elections::TICK;
 pub use group::Membership;
@@ -147,7 +150,7 @@ pub(crate) struct Replica<M> {
     flushes: RefCell<timing::Flushes>,
     applied: Cell<u64>,
     /// Until when a majority's last word lets it serve. `None` if it is the only voter.
-    lease: Cell<Option<Duration>>,
+    expiry: Cell<Option<lease::Expiry>>,
     is_throttled: Cell<bool>,
     has_full_voter: Cell<bool>,
     /// Whether its log had met damage at the last tick, in a cluster that can rebuild it.
@@ -165,11 +168,12 @@ pub(crate) struct Replica<M> {
 }
 
 impl<M: Machine> Replica<M> {
-    /// Recovers the log that `record` names, or makes it. Nothing is written until it is driven.
+    /// Recovers the log that `record` names, or makes it. A tail that is cut is noted in the record.
+    /// Nothing else is written until it is driven.
     pub async fn open(
         context: Rc<Context>,
         group: LaneId,
-        record: &Record,
+        record: &mut Record,
         (options, exists): (LogOptions, bool),
         changed: Rc<Signal>,
     ) -> Result<Rc<Self>, ReplicaError> {
@@ -177,8 +181,20 @@ impl<M: Machine> Replica<M> {
         let (host, disk) = (context.host.clone(), context.disk.clone());
         let dir = context.layout.log_dir(group, record.is_alternate);
         let memory_bytes = options.memory_bytes;
+        let note = async |cut| {
+            if context.options.cluster.is_none() {
+                return Ok(());
+            }
+            record.doubt = Some(record.doubt.unwrap_or_default().with(cut));
+            let written = record.write(&*context.disk, &context.layout, group).await;
+            written.map_err(|cause| IoError {
+                operation: "write",
+                file: context.layout.record_path(group),
+                cause: cause.into(),
+            })
+        };
         let (log, recovered) = match exists {
-            true => Log::open(host, disk, dir, options, state.clone()).await?,
+            true => Log::open_noting_cut(host, disk, dir, options, state.clone(), note).await?,
             false => Log::create(host, disk, dir, options, state.clone()).await?,
         };
         let applied = recovered.applied_index;
@@ -206,7 +222,7 @@ impl<M: Machine> Replica<M> {
             persisted: Cell::new(applied),
             flushes: RefCell::default(),
             applied: Cell::new(applied),
-            lease: Cell::new(None),
+            expiry: Cell::new(None),
             is_throttled: Cell::new(false),
             has_full_voter: Cell::new(false),
             is_damaged: Cell::new(false),
@@ -259,8 +275,12 @@ impl<M: Machine> Replica<M> {
 
     /// Whether its applied state may be read as the group's.
     pub fn check_leading(&self) -> Result<(), Error> {
-        let is_leased = |until| self.context.host.now() < until;
-        match self.has_served() && self.lease.get().is_none_or(is_leased) {
+        self.check_until(|expiry| expiry.reads)
+    }
+
+    fn check_until(&self, until: impl FnOnce(lease::Expiry) -> Duration) -> Result<(), Error> {
+        let holds = |expiry| self.context.host.now() < until(expiry);
+        match self.has_served() && self.expiry.get().is_none_or(holds) {
             true => Ok(()),
             false => Err(Error::not_leader(self.group)),
         }
@@ -268,7 +288,7 @@ impl<M: Machine> Replica<M> {
 
     /// Whether entries can be proposed.
     pub fn check_running(&self) -> Result<(), Error> {
-        self.check_leading()?;
+        self.check_until(|expiry| expiry.proposals)?;
         match (&*self.stopped.borrow(), self.role.get()) {
             (Some(error), _) => Err(error.clone()),
             (None, Role::Serving) => Ok(()),
@@ -292,7 +312,7 @@ impl<M: Machine> Replica<M> {
     }
 
     pub fn is_damaged(&self) -> bool {
-        self.is_damaged.get() || self.has_lost_entries()
+        self.is_damaged.get() || self.has_lost_entries() || self.driver.borrow().has_lost_term()
     }
 
     /// Asks to be taken out of its group and rebuilt.
@@ -348,7 +368,7 @@ impl<M: Machine> Replica<M> {
         responder: Responder<T>,
         result: Result<T, Error>,
     ) {
-        let is_alone = self.lease.get().is_none();
+        let is_alone = self.expiry.get().is_none();
         let (queue, reached, copies) = match stage {
             Stage::Persisted => (0, self.persisted.get(), 0),
             Stage::Applied | Stage::Copied(..=1) => (1, self.applied.get(), 0),
@@ -396,7 +416,7 @@ impl<M: Machine> Replica<M> {
     fn stop(&self, error: impl Fn(Outcome) -> Error) {
         self.stopped.replace(Some(error(Outcome::NotAccepted)));
         // The only voter goes on serving reads. Any other makes way.
-        if self.lease.get().is_some() {
+        if self.expiry.get().is_some() {
             self.role.set(Role::Following);
         }
         self.proposals.take();

@@ -272,6 +272,9 @@ async fn serve(
             Event::LinkLost(node, channel) => {
                 shards[channel.shard(shards.len())].link_lost(node, channel)
             }
+            Event::LinkClosed(node, channel) => {
+                shards[channel.shard(shards.len())].link_closed(node, channel)
+            }
         }
     }
     Ok(())

@@ -18,6 +18,7 @@ use crate::world::World;
 pub enum Event {
     Message(Channel, Bytes),
     LinkLost(NodeId, Channel),
+    LinkClosed(NodeId, Channel),
 }
 
 /// A channel from one node to another.
@@ -75,7 +76,7 @@ impl Wires {
         let mut used = self.used.borrow_mut();
         for (_, to, channel) in used.extract_if(.., |(from, ..)| *from == node) {
             if is_seen {
-                self.tell(to, Event::LinkLost(node, channel));
+                self.tell(to, Event::LinkClosed(node, channel));
             }
         }
     }

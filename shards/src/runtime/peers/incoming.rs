@@ -197,8 +197,10 @@ impl Peers {
             Ok(())
         };
         let outcome = or(ended, deliver(shard, pipe, &arrival.greeting)).await;
-        if self.arrivals.leave(&arrival) && outcome.is_err() {
-            shard.link_lost(node, channel);
+        match (self.arrivals.leave(&arrival), &outcome) {
+            (true, Err(Fault::Ended)) => shard.link_closed(node, channel),
+            (true, Err(_)) => shard.link_lost(node, channel),
+            _ => {}
         }
         outcome
     }
