@@ -87,8 +87,8 @@ class Cluster:
 
     def settle(self) -> None:
         def is_settled() -> bool:
-            status = self.cli("cluster status")
-            return bool(status["settled"]) and all(it["lanes_led"] == 1 for it in status["nodes"])
+            status = self.cli("cluster status --wait 1m")
+            return all(it["lanes_led"] == 1 for it in status["nodes"])
 
         wait_until("the nodes are writable", lambda: all(map(self.is_writable, NODES)))
         wait_until("each node leads a lane", is_settled)
