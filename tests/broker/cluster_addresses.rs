@@ -7,9 +7,8 @@ use crate::support::{Cluster, Setup};
 /// Stops every node, and starts it on its host of `hosts`, with `find` saying where the others are.
 fn relocate(cluster: &mut Cluster, hosts: &[String], find: impl Fn(Setup, &[String]) -> Setup) {
     let addresses = Vec::from_iter(hosts.iter().map(|host| format!("{host}:{INTERNAL_PORT}")));
-    let ids = cluster.ids();
-    ids.iter().for_each(|id| cluster.kill(*id));
-    for (id, host) in ids.into_iter().zip(hosts) {
+    cluster.ids().into_iter().for_each(|id| cluster.kill(id));
+    for (id, host) in (1..).zip(hosts) {
         let setup = cluster.setup(id).clone().on_host(host);
         let listen = internal_address(&setup);
         let setup = setup.set("cluster.listen", listen).unset("cluster.peers");
@@ -51,6 +50,9 @@ fn nodes_that_all_move_or_swap_addresses_or_move_in_part_find_each_other_by_peer
 #[test]
 fn nodes_that_all_move_find_each_other_through_one_address_to_join() {
     let mut cluster = Cluster::start(4);
+    cluster.wait_settled();
+    // The node that they join through misses a change, so it cannot lead the catalog.
+    cluster.stop(4);
     cluster.create("t", 4, "");
     write_rounds(&cluster, 4, 0..1);
     relocate(&mut cluster, &new_hosts(4), |setup, addresses| {

@@ -127,9 +127,10 @@ fn a_leader_that_is_cut_off_gives_no_end_offset_once_its_successor_has_acknowled
     let others = [old % 3 + 1, (old + 1) % 3 + 1];
     let mut reader = cluster.node(old).kafka();
     let mut writers = others.map(|id| cluster.node(id).kafka());
-    for other in others {
-        stage.network.block(old, other, "");
-    }
+    // The followers see their connections break, and the leader sees nothing.
+    let to_node = format!("tcp dport {INTERNAL_PORT}");
+    (others.iter()).for_each(|id| stage.network.reset(*id, old, &to_node));
+    (others.iter()).for_each(|id| stage.network.block(old, *id, &to_node));
     let batch = kafka::batch(&["new"]);
     eventually("a successor", || {
         (writers.iter_mut()).any(|it| it.try_produce("t", 0, &batch).error_code == 0)

@@ -74,10 +74,19 @@ impl Namespaces {
 
     /// Has node `to` drop the packets from node `from` that match an nftables `condition`.
     pub fn block(&self, from: u32, to: u32, condition: &str) {
+        self.filter(from, to, &format!("{condition} drop"));
+    }
+
+    /// As [`Namespaces::block`], but node `to` answers each such TCP packet with a reset.
+    pub fn reset(&self, from: u32, to: u32, condition: &str) {
+        self.filter(from, to, &format!("{condition} reject with tcp reset"));
+    }
+
+    fn filter(&self, from: u32, to: u32, rule: &str) {
         let rules = format!(
             "add table ip faults\n\
              add chain ip faults input {{ type filter hook input priority 0; }}\n\
-             add rule ip faults input ip saddr {} {condition} drop\n",
+             add rule ip faults input ip saddr {} {rule}\n",
             Self::host(from)
         );
         self.inside(to, || nft(&rules));
