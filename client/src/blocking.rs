@@ -5,7 +5,7 @@ use std::time::Duration;
 use async_io::block_on;
 
 use crate::{
-    Cluster, ClusterChange, Config, ConsumedRecord, ConsumerConfig, Delivery, Error, Group,
+    Cluster, ClusterChange, Config, ConsumedRecord, ConsumerConfig, Delivery, Error, Filter, Group,
     GroupConfig, Page, PartitionOffsets, ProducerConfig, Record, SendError, Start, Topic,
     TopicOptions, TransactionConfig, TransactionDescription,
 };
@@ -106,6 +106,7 @@ blocking! { Client:
     fn list_halves(&Self, group: Option<&str>, only_parked: bool) -> Vec<crate::Half>;
     fn list_groups(&Self) -> Vec<String>;
     fn describe_group(&Self, group: &str) -> Group;
+    fn set_group_filter(&Self, group: &str, filter: &Filter) -> Group;
     fn reset_group(&Self, group: &str, topic: &str, partition: Option<u32>, to: Start) -> Group;
     fn delete_group(&Self, group: &str) -> ();
     fn list_transactions(&Self, includes_finished: bool) -> Vec<TransactionDescription>;

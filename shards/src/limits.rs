@@ -36,6 +36,14 @@ const KEYS: [&str; 15] = [
     "broker.max_queue_waiters",
 ];
 
+/// Counts a refusal at a limit, and logs ever fewer: some Kafka replies have no field to name it.
+pub(crate) fn log_refusal(refusals: &Counter, subject: &str, error: &Error) {
+    let count = refusals.add(1);
+    if count.is_power_of_two() {
+        tracing::warn!(count, "refusing {subject}: {error}");
+    }
+}
+
 /// A counter for each of [`KEYS`].
 #[derive(Default)]
 pub(crate) struct Limits([Counter; KEYS.len()]);

@@ -247,6 +247,11 @@ impl Options {
         ((self.shard_bytes() / 8) as usize).max(self.record_frame_bytes())
     }
 
+    /// The pairs of idempotent producer and partition that a lane may remember.
+    pub(crate) fn producer_pairs_max(&self) -> usize {
+        (self.shard_bytes() / 1024).max(262_144) as usize
+    }
+
     /// The log memory of each of a shard's `lanes`. What is left of the shard's share covers lane
     /// state, connections and the allocator's slack.
     pub(crate) fn lane_bytes(&self, lanes: usize) -> usize {

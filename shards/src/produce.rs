@@ -27,6 +27,7 @@ impl NewBatch {
             unpacked_bytes: None,
             holding: None,
             event: None,
+            follows_first: false,
         }
     }
 }
@@ -125,17 +126,18 @@ impl Session {
             true => check_published(topic, &append.batches),
             false => Ok(()),
         };
-        let answer = match checked.and_then(|()| self.charge_write(topic, append.bytes())) {
-            Ok(()) => {
-                self.touch(place.lane);
-                self.shard.append(place.lane, append, may_forward)
-            }
-            Err(error) => {
-                let (responder, answer) = Responder::local();
-                responder.send(Err(error));
-                answer
-            }
-        };
+        let answer =
+            match checked.and_then(|()| self.charge_write(topic, append.bytes(), durability)) {
+                Ok(()) => {
+                    self.touch(place.lane);
+                    self.shard.append(place.lane, append, may_forward)
+                }
+                Err(error) => {
+                    let (responder, answer) = Responder::local();
+                    responder.send(Err(error));
+                    answer
+                }
+            };
         Appending {
             answer,
             session: self.clone(),

@@ -36,12 +36,19 @@ pub(crate) struct Quota {
     pub bytes_per_second: u64,
 }
 
+impl Quota {
+    fn time_for(&self, bytes: u64) -> Duration {
+        let seconds = bytes as f64 / self.bytes_per_second.max(1) as f64;
+        Duration::from_secs_f64(seconds.min(DEBT_SECONDS_MAX))
+    }
+}
+
 #[derive(Default)]
 struct Meter {
     /// Bought and not yet used.
     credit_bytes: u64,
-    /// Until when this shard's clients wait.
-    free_at: Duration,
+    /// What this shard knows of `paid_until`: the home's last word, and its own purchases since.
+    known_until: Duration,
     /// On the home shard alone.
     paid_until: Duration,
     used_at: Duration,
@@ -53,11 +60,12 @@ pub(crate) struct Meters(RefCell<FxHashMap<Quota, Meter>>);
 impl Meters {
     /// Until when a client under `quota` must wait.
     pub fn free_at(&self, quota: &Quota) -> Duration {
-        (self.0.borrow().get(quota)).map_or(Duration::ZERO, |meter| meter.free_at)
+        let known_until = self.0.borrow().get(quota).map(|meter| meter.known_until);
+        known_until.unwrap_or_default().saturating_sub(BURST)
     }
 
     pub fn drop_idle(&self, now: Duration) {
-        let last = |meter: &Meter| meter.used_at.max(meter.free_at).max(meter.paid_until);
+        let last = |meter: &Meter| meter.used_at.max(meter.known_until).max(meter.paid_until);
         (self.0.borrow_mut()).retain(|_, meter| now < last(meter) + IDLE);
     }
 
@@ -76,17 +84,18 @@ impl Meters {
                 0 => meter.credit_bytes - bytes,
                 _ => quota.bytes_per_second / PURCHASES_PER_SECOND,
             };
-            (missing > 0).then_some(missing + meter.credit_bytes)
+            let bought = (missing > 0).then_some(missing + meter.credit_bytes)?;
+            // So that the reply to this very request can say how long its client must wait.
+            meter.known_until = meter.known_until.max(now) + quota.time_for(bought);
+            Some(bought)
         })
     }
 
-    /// Returns when the buyer may go on.
+    /// Returns until when the quota is paid for.
     fn sell(&self, quota: &Quota, now: Duration, bytes: u64) -> Duration {
-        let seconds = bytes as f64 / quota.bytes_per_second.max(1) as f64;
         self.with(quota, now, |meter| {
-            meter.paid_until =
-                meter.paid_until.max(now) + Duration::from_secs_f64(seconds.min(DEBT_SECONDS_MAX));
-            meter.paid_until.saturating_sub(BURST)
+            meter.paid_until = meter.paid_until.max(now) + quota.time_for(bytes);
+            meter.paid_until
         })
     }
 }
@@ -101,8 +110,8 @@ impl Shard {
             });
             let shard = self.clone();
             run_or_spawn(&*self.host, async move {
-                let free_at = sold.await.unwrap_or_default();
-                let note = |meter: &mut Meter| meter.free_at = meter.free_at.max(free_at);
+                let until = sold.await.unwrap_or_default();
+                let note = |meter: &mut Meter| meter.known_until = meter.known_until.max(until);
                 shard.meters.with(&known, shard.host.now(), note);
             });
         }
@@ -139,7 +148,9 @@ mod tests {
                 }
                 total += request_bytes;
                 if let Some(bought) = meters[shard].spend(&quota, now, request_bytes) {
-                    next[shard] = meters[0].sell(&quota, now, bought).max(now);
+                    let paid_until = meters[0].sell(&quota, now, bought);
+                    next[shard] = paid_until.saturating_sub(BURST).max(now);
+                    assert!(meters[shard].free_at(&quota) <= next[shard]);
                 }
                 meters[shard].drop_idle(now);
             }

@@ -1,5 +1,6 @@
 //! `millrace group`: the consumer groups of both protocols, and their lag.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 
 use millrace_client::{Group, Start};
@@ -8,6 +9,7 @@ use serde_json::json;
 use super::Outcome;
 use super::connect::ClientArgs;
 use super::consume::parse_start;
+use super::filter::FilterArgs;
 use super::output::{Output, json_line, note, printable, printing, table};
 use super::queue_group;
 
@@ -25,7 +27,7 @@ enum Action {
     List,
     /// Print a group's members, commits, lag and queues
     Describe { name: String },
-    /// Move the commits of a group that has no members
+    /// Move the commits of a group that has no members, or the place of a queue group
     Reset {
         name: String,
         /// Only this topic; default: each that the group reads
@@ -37,6 +39,12 @@ enum Action {
         /// earliest, latest or an offset
         #[arg(long, value_name = "POSITION", value_parser = parse_start)]
         to: Start,
+    },
+    /// Replace the filter of a consumer group that has no members; with no option, remove it
+    Filter {
+        name: String,
+        #[command(flatten)]
+        filter: FilterArgs,
     },
     /// Set a queue group's attempts, back-off, dead-letter topic, caps or filter
     Configure(Box<queue_group::ConfigureArgs>),
@@ -69,17 +77,25 @@ pub fn run(args: Args) -> Outcome {
                 partition,
                 to,
             } => {
-                let mut topics = Vec::from_iter(topic.clone());
+                let mut topics = BTreeSet::from_iter(topic.clone());
                 if topics.is_empty() {
-                    let partitions = client.describe_group(name)?.partitions;
-                    topics.extend(partitions.into_iter().map(|partition| partition.topic));
-                    topics.dedup();
+                    let group = client.describe_group(name)?;
+                    topics.extend(
+                        group
+                            .partitions
+                            .into_iter()
+                            .map(|partition| partition.topic),
+                    );
+                    topics.extend(group.queues.into_iter().map(|queue| queue.topic));
                 }
                 let mut group = None;
                 for topic in topics {
                     group = Some(client.reset_group(name, &topic, *partition, *to)?);
                 }
                 show(out, group.ok_or("the group reads no topic: give --topic")?)?;
+            }
+            Action::Filter { name, filter } => {
+                show(out, client.set_group_filter(name, &filter.filter())?)?;
             }
             Action::Configure(args) => queue_group::configure(out, &client, args, as_json)?,
             Action::Redrive(args) => queue_group::redrive(out, &client, args, as_json)?,
@@ -104,9 +120,9 @@ fn describe(out: &mut Output, group: &Group) -> io::Result<()> {
         writeln!(out)?;
     }
     let number = |value: Option<u64>| value.map_or("-".into(), |value| value.to_string());
-    writeln!(
+    write!(
         out,
-        "group {}: {}, protocol {}, generation {}, members {}, lag {}\n",
+        "group {}: {}, protocol {}, generation {}, members {}, lag {}",
         printable(&group.name),
         group.state,
         group.protocol.as_deref().unwrap_or("-"),
@@ -114,6 +130,8 @@ fn describe(out: &mut Output, group: &Group) -> io::Result<()> {
         group.members.len(),
         number(group.lag),
     )?;
+    queue_group::describe_filter(out, &group.tags, &group.sql)?;
+    writeln!(out, "\n")?;
     let rows = group.partitions.iter().map(|at| {
         [
             at.topic.clone(),

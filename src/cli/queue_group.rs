@@ -79,6 +79,20 @@ fn duration(ms: impl Into<u64>) -> Duration {
     Duration::from_millis(ms.into())
 }
 
+/// Continues a line with a filter's parts.
+pub fn describe_filter(
+    out: &mut Output,
+    tags: &Option<String>,
+    sql: &Option<String>,
+) -> io::Result<()> {
+    for (word, text) in [("tags", tags), ("where", sql)] {
+        if let Some(text) = text {
+            write!(out, ", {word} {}", printable(text))?;
+        }
+    }
+    Ok(())
+}
+
 pub fn describe(out: &mut Output, name: &str, queues: &[QueueDescription]) -> io::Result<()> {
     let show = |ms: u64| humantime::format_duration(duration(ms)).to_string();
     for queue in queues {
@@ -99,11 +113,7 @@ pub fn describe(out: &mut Output, name: &str, queues: &[QueueDescription]) -> io
         if queue.ordered == Some(true) {
             write!(out, ", ordered")?;
         }
-        for (word, text) in [("tags", &queue.tags), ("where", &queue.sql)] {
-            if let Some(text) = text {
-                write!(out, ", {word} {}", printable(text))?;
-            }
-        }
+        describe_filter(out, &queue.tags, &queue.sql)?;
         writeln!(out)?;
     }
     writeln!(out)?;

@@ -9,13 +9,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::PartitionId;
 use crate::codec::{self, DecodeError};
+use crate::filter::Filter;
 use crate::groups::Group;
 use crate::held::{HeldChange, Step};
 use crate::kafka_groups;
 use crate::offsets::OffsetChange;
 use crate::partitions::{Order, Trim};
 use crate::producers::Producer;
-use crate::queues::{Burial, QueueChange};
+use crate::queues::{Burial, QueueChange, QueueId};
 use crate::streams::{Event, Snapshot};
 use crate::transactions::{CoordinatorStep, ParticipantStep};
 
@@ -66,6 +67,14 @@ pub enum Change<'a> {
     Snapshot(Snapshot),
     /// Forgets up to this many of the idlest producers.
     ForgetProducers { count: u32 },
+    /// Changes how later entries apply, in ways that protocol 2 lacks: a new producer evicts none,
+    /// Kafka's batches are remembered one by one, and so are its forgotten producers and the time
+    /// at which a group lost its members.
+    Upgrade,
+    /// Sets the filter that a Wire v2 group's members must read through.
+    GroupFilter { group: &'a str, filter: Filter },
+    /// Makes a queue go on from `offset`, with nothing leased, and voids its receipts.
+    ResetQueue { queue: QueueId, offset: u64 },
 }
 
 impl Change<'_> {
@@ -86,6 +95,7 @@ impl Change<'_> {
             | Self::Held(_)
             | Self::Snapshot(_)
             | Self::ForgetProducers { .. } => 1,
+            Self::Upgrade | Self::GroupFilter { .. } | Self::ResetQueue { .. } => 3,
         }
     }
 }

@@ -115,6 +115,12 @@ pub enum Error {
     /// Retry after a pause.
     #[error("a quota is used up for some time ahead; slow down")]
     OverQuota,
+    /// Of a Kafka producer. Begin again with a new epoch.
+    #[error(
+        "the partition does not know the producer, whose batch has sequence {sequence} and not 0; \
+         its topic may have been truncated or made again"
+    )]
+    UnknownProducer { sequence: u64 },
 }
 
 impl Error {
@@ -125,7 +131,7 @@ impl Error {
     }
 
     /// A refusal at the limit that `limit` describes to the user.
-    pub(crate) fn limit_exceeded(limit: &'static str, maximum: usize) -> Self {
+    pub fn limit_exceeded(limit: &'static str, maximum: usize) -> Self {
         Self::LimitExceeded {
             limit: limit.into(),
             maximum: maximum as u64,

@@ -1,11 +1,13 @@
 //! The whole durable state of one lane, and the fold that builds it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use crate::codec::{self, DecodeError};
 use crate::entry::{Change, Entry, Records};
+use crate::filter::Filter;
 use crate::groups::{Group, Groups};
 use crate::held::{self, Held, HeldChange};
 use crate::kafka_groups;
@@ -61,6 +63,9 @@ enum Row {
     Transaction(transactions::Row),
     Held(held::Row),
     Streams(streams::Row),
+    /// The newest partition at the upgrade.
+    Upgraded(PartitionId),
+    GroupFilter(String, Filter),
 }
 
 impl LaneState {
@@ -160,19 +165,47 @@ impl LaneState {
         producer: &Producer<&str>,
         count: u32,
     ) -> Result<Verdict, Error> {
-        let forgotten = self.partitions.get(partition)?.forgotten_producers;
+        let place = (partition, self.partitions.get(partition)?);
         if let Some(verdict) = self.participants.check_append(partition, producer, count)? {
             return Ok(verdict);
         }
         match producer.claim() {
-            Some(claim) => self.producers.check(partition, forgotten, claim, count),
+            Some(claim) => (self.producers).check(place, claim, count, self.offsets.has_retired()),
             None => Ok(Verdict::Append { duplicates: 0 }),
         }
     }
 
+    /// When the group last committed, or gained or lost a member. `None` if it is not stored.
+    pub fn group_used_ms(&self, group: &str) -> Option<i64> {
+        let commits = self.offsets.of_group(group).map(|commit| commit.time_ms);
+        let wire = self.groups.get(group).map(|group| group.rebalanced_ms());
+        (commits
+            .chain(wire)
+            .chain(self.kafka_groups.stored_ms(group)))
+        .max()
+    }
+
+    /// [`Self::group_used_ms`] of every group.
+    pub fn groups_used_ms(&self) -> BTreeMap<&str, i64> {
+        let commits = (self.offsets.iter()).map(|(group, commit)| (&**group, commit.time_ms));
+        let wire = (self.groups.by_name.iter()).map(|(name, it)| (&**name, it.rebalanced_ms()));
+        let mut latest = BTreeMap::new();
+        for (group, time_ms) in commits.chain(wire).chain(self.kafka_groups.times()) {
+            let known = latest.entry(group).or_insert(time_ms);
+            *known = time_ms.max(*known);
+        }
+        latest
+    }
+
+    /// Whether [`Change::Upgrade`] has been applied.
+    pub fn is_upgraded(&self) -> bool {
+        self.producers.upgraded_after.is_some()
+    }
+
     /// Whether `ExpireProducers { before_ms }` would forget anything.
     pub fn has_expired(&self, before_ms: i64) -> bool {
-        self.producers.any_idle_since(before_ms) || self.held.halves.any_decided_before(before_ms)
+        self.producers.idle_since(before_ms, 1) > 0
+            || self.held.halves.any_decided_before(before_ms)
     }
 
     /// Folds in the next entry, whose body has `body_bytes` bytes. The leader made the checks.
@@ -208,17 +241,20 @@ impl LaneState {
             }
             Change::ExpireProducers { before_ms } => {
                 self.held.halves.expire(*before_ms);
-                for pair in self.producers.expire(*before_ms) {
-                    self.note_forgotten(pair);
-                }
+                self.producers.expire(*before_ms, &mut self.partitions);
             }
             Change::ForgetProducers { count } => {
-                for pair in self.producers.forget(*count) {
-                    self.note_forgotten(pair);
-                }
+                (self.producers).forget(*count as usize, &mut self.partitions);
+            }
+            Change::Upgrade => {
+                (self.producers.upgraded_after).get_or_insert(self.partitions.id_max);
             }
             Change::Offsets { group, change } => self.offsets.apply(group, change, self.time_ms),
             Change::Group { group, state } => self.groups.put(group, state.clone()),
+            Change::GroupFilter { group, filter } => self.groups.put_filter(group, filter.clone()),
+            Change::ResetQueue { queue, offset } => {
+                self.queues.reset(*queue, *offset, &self.partitions)
+            }
             Change::DeleteGroup { group } => {
                 self.groups.remove(group);
                 self.offsets.delete_group(group);
@@ -231,7 +267,10 @@ impl LaneState {
                 }
             }
             Change::KafkaGroup { group, record } => {
-                self.kafka_groups.store(group, record, self.time_ms);
+                let dropped = self.kafka_groups.store(group, record, self.time_ms);
+                if let Some((emptied_ms, group)) = dropped.filter(|_| self.is_upgraded()) {
+                    self.offsets.note_use(&group, emptied_ms);
+                }
             }
         }
         None
@@ -273,12 +312,13 @@ impl LaneState {
         if let Some(step) = records.held {
             self.held.step(partition, step, offsets, self.time_ms);
         }
-        if let Some(claim) = records.producer.claim()
-            && let Some(dropped) = self
-                .producers
-                .record(partition, claim, offsets, self.time_ms)
-        {
-            self.note_forgotten(dropped);
+        if let Some(claim) = records.producer.claim() {
+            (self.producers).record(
+                (partition, claim),
+                offsets,
+                self.time_ms,
+                &mut self.partitions,
+            );
         }
         if records.producer.transaction().is_some() {
             self.participants
@@ -312,10 +352,9 @@ impl LaneState {
             producer,
         } = *change
             && let Some(claim) = producer.claim()
-            && let Some(dropped) =
-                (self.producers).record(partition, claim, (first_id, count), self.time_ms)
         {
-            self.note_forgotten(dropped);
+            let ids = (first_id, count);
+            (self.producers).record((partition, claim), ids, self.time_ms, &mut self.partitions);
         }
     }
 
@@ -336,12 +375,6 @@ impl LaneState {
         }
     }
 
-    fn note_forgotten(&mut self, (partition, key): Pair) {
-        if let Some(partition) = self.partitions.by_id.get_mut(&partition) {
-            partition.forgotten_producers |= key.filter_bits();
-        }
-    }
-
     /// This state as checkpoint chunks, encoded as they are taken.
     pub fn into_chunks(self) -> impl Iterator<Item = Vec<u8>> {
         let lane = Row::Lane {
@@ -352,8 +385,10 @@ impl LaneState {
         let partitions = self.partitions.by_id.into_iter();
         let producers = self.producers.by_pair.into_iter();
         let groups = self.groups.by_name.into_iter();
+        let filters = self.groups.filters.into_iter();
         codec::chunks(
             std::iter::once(lane)
+                .chain(self.producers.upgraded_after.map(Row::Upgraded))
                 .chain(partitions.map(|(id, partition)| Row::Partition(id, partition)))
                 .chain(producers.map(|(pair, history)| Row::Producer(pair, history)))
                 .chain(self.transactions.into_rows().map(Row::Transaction))
@@ -361,6 +396,7 @@ impl LaneState {
                 .chain(self.held.into_rows().map(Row::Held))
                 .chain(self.kafka_groups.into_rows().map(Row::KafkaGroup))
                 .chain(groups.map(|(name, group)| Row::Group(name.to_string(), group)))
+                .chain(filters.map(|(name, filter)| Row::GroupFilter(name.to_string(), filter)))
                 .chain(self.queues.into_rows().map(Row::Queue))
                 .chain(self.streams.into_rows().map(Row::Streams))
                 .chain(self.offsets.into_rows().map(Row::Offsets)),
@@ -387,11 +423,13 @@ impl LaneState {
                 Row::Producer(pair, history) => self.producers.insert(pair, history),
                 Row::KafkaGroup(row) => self.kafka_groups.restore(row),
                 Row::Group(name, group) => self.groups.put(&name, group),
+                Row::GroupFilter(name, filter) => self.groups.put_filter(&name, filter),
                 Row::Queue(row) => self.queues.restore(row)?,
                 Row::Transaction(row) => {
                     row.restore(&mut self.transactions, &mut self.participants)?;
                 }
                 Row::Streams(row) => self.streams.restore(row),
+                Row::Upgraded(id) => self.producers.upgraded_after = Some(id),
                 Row::Offsets(row) => self.offsets.restore(row),
             }
         }

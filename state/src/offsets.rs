@@ -1,7 +1,7 @@
 //! The manager of committed offsets, which the groups of every protocol share.
 //!
-//! - A commit is kept until its group, or its partition, is deleted. At the cap new ones are
-//!   refused, and none is evicted.
+//! - A commit is kept until its group, or its partition, is deleted. At the cap the leader
+//!   deletes long-idle groups, or refuses new commits.
 //! - No commit names a deleted partition, even one that was on its way during the deletion.
 
 use std::ops::Bound;
@@ -57,7 +57,7 @@ impl Commit {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Committed {
     pub commit: Commit,
-    /// The lane's time when it was made.
+    /// The lane's time when it was made, or a later one at which its group had members.
     pub time_ms: i64,
 }
 
@@ -137,6 +137,11 @@ impl Offsets {
         self.commits.len()
     }
 
+    /// Whether any partition of the store was ever deleted.
+    pub(crate) fn has_retired(&self) -> bool {
+        !self.retired.is_empty()
+    }
+
     /// Whether this partition, of any lane, was deleted.
     pub fn is_retired(&self, PartitionId(id): PartitionId) -> bool {
         (self.retired.get_prev(&id)).is_some_and(|(_, &last)| id <= last)
@@ -198,6 +203,14 @@ impl Offsets {
                     self.remove(&(group.clone(), partition));
                 }
             }
+        }
+    }
+
+    /// Keeps, in one of its commits, that the group was in use until `time_ms`.
+    pub(crate) fn note_use(&mut self, group: &Arc<str>, time_ms: i64) {
+        let first = self.of_group(group).next().map(|held| held.partition);
+        if let Some(held) = first.and_then(|id| self.commits.get_mut(&(group.clone(), id))) {
+            held.time_ms = held.time_ms.max(time_ms);
         }
     }
 

@@ -258,11 +258,7 @@ fn write() {
 #[test]
 #[ignore = "writes a new fixture"]
 fn write_rare() {
-    let limited = |_, setup: Setup| {
-        setup
-            .set("broker.max_producers", 1)
-            .set("broker.producer_expiry", "2s")
-    };
+    let limited = |_, setup: Setup| setup.set("broker.producer_expiry", "2s");
     let mut cluster = Cluster::start_with(1, limited);
     cluster.join(2, |setup| setup);
     cluster.wait_settled();
@@ -274,6 +270,7 @@ fn write_rare() {
     }
     eventually("the expiry", || shell.0.metric("millrace_producers") == 0.0);
     shell.run("group configure @ --topic @");
+    shell.run("group reset @ --to latest");
     shell.run("group delete @");
     let setup = cluster.setup(1).clone();
     shell.run(&format!("backup {}", setup.dir().join("backup").display()));

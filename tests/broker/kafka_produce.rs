@@ -371,13 +371,20 @@ fn five_batches_retried_after_a_kill_get_their_first_offsets() {
 
 #[test]
 fn a_sequence_wraps_to_zero_between_batches_and_inside_one() {
-    let (_broker, mut client) = start();
+    // Only a producer that was forgotten can begin near the wrap.
+    let broker = Setup::new().set("broker.producer_expiry", "1s").start();
+    let mut client = broker.kafka();
+    client.create("t", 2, &[]);
+    (0..2).for_each(|partition| _ = client.produce("t", partition, &numbered(7, 0, 0, 1)));
+    eventually("expiry", || broker.metric("millrace_producers") == 0.0);
+    let broker = broker.stop().unset("broker.producer_expiry").start();
+    let mut client = broker.kafka();
     for (partition, first, next) in [(0, i32::MAX - 2, 0), (1, i32::MAX - 1, 1)] {
         for _ in 0..2 {
-            assert_eq!(client.produce("t", partition, &numbered(7, 0, first, 3)), 0);
-            assert_eq!(client.produce("t", partition, &numbered(7, 0, next, 1)), 3);
+            assert_eq!(client.produce("t", partition, &numbered(7, 0, first, 3)), 1);
+            assert_eq!(client.produce("t", partition, &numbered(7, 0, next, 1)), 4);
         }
-        assert_eq!(client.list_offset("t", partition, -1).offset, 4);
+        assert_eq!(client.list_offset("t", partition, -1).offset, 5);
     }
 }
 

@@ -23,6 +23,7 @@ mod cluster;
 mod committer;
 mod faults;
 mod founding;
+mod limits;
 mod node;
 mod partition;
 mod planted;

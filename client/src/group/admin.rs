@@ -5,7 +5,7 @@ use millrace_wire::v2::extension::ResetTarget;
 use serde::{Deserialize, Serialize};
 
 use crate::client::Repeat;
-use crate::{Client, Error, QueueDescription, Start};
+use crate::{Client, Error, Filter, QueueDescription, Start};
 
 /// A consumer group as the broker describes it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +25,12 @@ pub struct Group {
     pub members: Vec<GroupMember>,
     /// Those that it subscribes to or has committed in, by topic and number.
     pub partitions: Vec<GroupPartition>,
+    /// The tags of the filter that its members read through.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tags: Option<String>,
+    /// The condition of that filter.
+    #[serde(default, rename = "where", skip_serializing_if = "Option::is_none")]
+    pub sql: Option<String>,
     /// The topics that it reads as queues.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub queues: Vec<QueueDescription>,
@@ -90,6 +96,7 @@ impl Client {
 
     /// Sets a group's commits in `topic`, or in one partition of it, backwards or forwards.
     /// It creates the group if need be, and fails with `group_in_use` while that has members.
+    /// A queue group on `topic` goes on from there too, and its receipts become stale.
     pub async fn reset_group(
         &self,
         group: &str,
@@ -109,6 +116,20 @@ impl Client {
             |request| {
                 request.field("topic", topic);
                 request.optional("partition", partition).field("to", to);
+            },
+        );
+        serde_json::from_slice(&reply.await?).map_err(Error::protocol)
+    }
+
+    /// Replaces the filter that a group's members must have, from its commits on. It fails with
+    /// `group_in_use` while the group has members.
+    pub async fn set_group_filter(&self, group: &str, filter: &Filter) -> Result<Group, Error> {
+        let reply = self.call_group(
+            group,
+            Command::SET_GROUP_FILTER,
+            Repeat::Always,
+            |request| {
+                filter.write_fields(request);
             },
         );
         serde_json::from_slice(&reply.await?).map_err(Error::protocol)

@@ -85,7 +85,8 @@ pub struct GroupConsumer {
 
 impl Client {
     /// Joins `group`, which reads `topics`. A single topic that holds `*` or `?` is a pattern.
-    /// All members must name the same topics.
+    /// All members must name the same topics. The first fixes the group's filter, and one with
+    /// another gets `filter_conflict`.
     pub async fn group_consumer(
         &self,
         group: &str,

@@ -14,7 +14,7 @@ use millrace_wire::v2::{Command, OkLine, RequestWriter};
 use super::GroupConfig;
 use crate::client::{Repeat, lock, spawn};
 use crate::retry::within;
-use crate::{Client, Error};
+use crate::{Client, Error, Filter};
 
 /// A connection that has gone silent must not hold up the next heartbeat for long.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -42,6 +42,7 @@ struct Shared {
 pub(super) struct Membership {
     shared: Arc<Shared>,
     name: String,
+    filter: Filter,
     fenced: Receiver<()>,
     _alive: Sender<()>,
 }
@@ -95,6 +96,7 @@ impl Membership {
         Ok(Self {
             shared,
             name: config.member.clone(),
+            filter: config.fetch.filter.clone(),
             fenced,
             _alive: alive,
         })
@@ -161,6 +163,7 @@ impl Membership {
         // A member whose reply was lost sends no heartbeats, and so times out.
         let join = client.call_group(group, Command::JOIN_GROUP, Repeat::Always, |request| {
             self.shared.name_member(request, &self.name);
+            self.filter.write_fields(request);
         });
         join.await
     }

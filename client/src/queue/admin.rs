@@ -47,9 +47,8 @@ impl Client {
                 .optional("dead_letter_topic", options.dead_letter_topic.as_ref())
                 .optional("max_leases", options.max_leases)
                 .optional("max_waiters", options.max_waiters);
-            if let Some(Filter { tags, sql }) = &options.filter {
-                request.field("tags", tags.as_deref().unwrap_or_default());
-                request.field("where", sql.as_deref().unwrap_or_default());
+            if let Some(filter) = &options.filter {
+                filter.write_fields(request);
             }
         });
         serde_json::from_slice(&reply.await?).map_err(Error::protocol)

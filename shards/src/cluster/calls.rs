@@ -16,7 +16,7 @@ use crate::controller::{
 use crate::events::{ProveStream, ReadStream, SaveSnapshot, StreamVersion};
 use crate::fetch::Extents;
 use crate::find::{GroupCommits, SearchPartition};
-use crate::groups::{CommittedOffset, GroupNames, LiveGroupOn};
+use crate::groups::{CommittedOffset, GroupNames, LiveGroupOn, StartReading};
 use crate::lane::held;
 use crate::mesh::{Answer, Responder};
 use crate::transactions::{Coordinate, ListHolds, ListTransactions, Participate, StageOffsets};
@@ -66,6 +66,8 @@ pub(crate) enum Op {
     Backup,
     NoteBackup,
     ConfiguredFactor,
+    StartReading,
+    ResetQueues,
 }
 
 /// A request that a group's leader serves, for this node or for another.
@@ -253,6 +255,8 @@ impl Incoming<'_> {
             Op::GroupNames => self.serve::<GroupNames>(request)?,
             Op::LiveGroupOn => self.serve::<LiveGroupOn>(request)?,
             Op::CommittedOffset => self.serve::<CommittedOffset>(request)?,
+            Op::StartReading => self.serve::<StartReading>(request)?,
+            Op::ResetQueues => self.serve::<queues::Reset>(request)?,
             Op::ChangeQueueGroup => self.serve::<ChangeQueueGroup>(request)?,
             Op::DeleteQueueGroups => self.serve::<DeleteQueueGroups>(request)?,
             Op::TakeMessages => self.serve::<queues::Take>(request)?,

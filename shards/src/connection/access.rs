@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use futures_lite::future::or;
 use millrace_state::access::{AccessError, User};
+use millrace_state::settings::Durability;
 use millrace_state::{Error, Operation, Topic};
 use millrace_wire::v2::Permission;
 
@@ -196,7 +197,16 @@ impl Session {
     }
 
     /// The same for records that are about to be written, unless a quota is deep in debt.
-    pub fn charge_write(&self, topic: &Topic, bytes: usize) -> Result<(), Error> {
+    pub fn charge_write(
+        &self,
+        topic: &Topic,
+        bytes: usize,
+        durability: Durability,
+    ) -> Result<(), Error> {
+        // A client that stopped waiting for the answer sends the records again elsewhere.
+        if self.has_given_up.get() && durability != Durability::Accepted {
+            return Err(Error::OverQuota);
+        }
         let throttle =
             |until| (self.throttled_until).set(self.throttled_until.get().max(Some(until)));
         for quota in self.quotas(topic, Operation::Write) {
@@ -210,6 +220,12 @@ impl Session {
             throttle(self.shard.charge(quota, bytes));
         }
         Ok(())
+    }
+
+    /// How long the connection will pause for the request that is being served.
+    pub fn throttle(&self) -> Duration {
+        let rest = |until: Duration| until.saturating_sub(self.shard.host.now());
+        self.throttled_until.get().map_or(Duration::ZERO, rest)
     }
 
     /// Until when the connection must pause for what it has written since the last call.

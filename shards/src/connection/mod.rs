@@ -2,7 +2,7 @@
 //!
 //! - A frame's header is always read. A large frame reserves its whole size before its body is.
 //! - Until its client has logged in, a connection takes only small frames, under a deadline.
-//! - A full budget or pipeline stops the reading; nothing else grows.
+//! - A full budget or pipeline, or a spent write quota, stops the reading; nothing else grows.
 //! - A connection whose requests keep going to one other shard moves there, once it has nothing
 //!   outstanding.
 
@@ -140,6 +140,7 @@ pub(crate) async fn serve<A: Adapter>(
         socket,
         pipeline: &pipeline,
         input,
+        was_paused: false,
     };
     let mut moving = None;
     let read = async {
@@ -185,22 +186,13 @@ pub(crate) async fn serve<A: Adapter>(
     moving
 }
 
-/// Holds a reply back for a quota, so that a new connection for each request gains nothing.
-fn delayed(session: &Rc<Session>, reply: Task<Reply>, until: Option<Duration>) -> Task<Reply> {
-    let Some(until) = until else { return reply };
-    let session = session.clone();
-    Box::pin(async move {
-        let reply = reply.await;
-        session.pause_until(until).await;
-        reply
-    })
-}
-
 struct Reader<'a> {
     session: &'a Rc<Session>,
     socket: &'a Socket,
     pipeline: &'a Pipeline,
     input: &'a mut Input,
+    /// Whether a write quota has kept the next request waiting.
+    was_paused: bool,
 }
 
 impl Reader<'_> {
@@ -272,6 +264,9 @@ impl Reader<'_> {
             .counters
             .received_bytes
             .add(frame.bytes as u64);
+        if std::mem::take(&mut self.was_paused) && self.socket.is_closed_by_peer() {
+            session.has_given_up.set(true);
+        }
         let bytes = &self.input.unread()[..frame.bytes];
         let step = adapter.serve(session, bytes, &permit).await?;
         // The request may have logged in, and may be a stream that no other follows.
@@ -287,7 +282,7 @@ impl Reader<'_> {
         match step {
             Step::Write(reply) => {
                 drop(permit);
-                self.pipeline.push(delayed(session, reply, throttle), 1);
+                self.pipeline.push(reply, 1);
             }
             Step::Query(reply) | Step::Barrier(reply) => {
                 let reply = async move {
@@ -295,17 +290,32 @@ impl Reader<'_> {
                     drop(permit);
                     reply.await
                 };
-                self.pipeline
-                    .push(delayed(session, Box::pin(reply), throttle), QUERY_WEIGHT);
+                self.pipeline.push(Box::pin(reply), QUERY_WEIGHT);
             }
         }
         if let Some(until) = throttle {
-            session.pause_until(until).await;
+            self.pause_until(until).await;
         }
         if is_barrier {
             self.wait_for_pipeline(Pipeline::is_empty).await;
         }
         Ok(frame.bytes)
+    }
+
+    /// Reads nothing meanwhile, for a write quota. Replies leave as usual: one that was held back
+    /// would make its client time out, and send again what is stored.
+    async fn pause_until(&mut self, until: Duration) {
+        let session = self.session;
+        let stay_busy = async {
+            self.pipeline.until(Pipeline::is_empty).await;
+            session.watch.idle_since.set(None);
+            pending().await
+        };
+        or(session.pause_until(until), stay_busy).await;
+        if self.pipeline.is_empty() {
+            session.watch.idle_since.set(session.now());
+        }
+        self.was_paused = true;
     }
 
     fn judge(&self, frame: Frame) -> Option<Unread> {

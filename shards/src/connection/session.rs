@@ -17,6 +17,7 @@ use super::Entrance;
 use super::input::Spares;
 use crate::Shard;
 use crate::budget::{Budget, Permit};
+use crate::kafka::FirstBatches;
 use crate::limits::{HANDSHAKE_KEY, IDLE_KEY, REQUEST_KEY};
 use crate::security::{Certificates, Logins, Worker, Workers};
 use crate::signal::Signal;
@@ -116,6 +117,7 @@ pub(crate) struct Passport {
     pub entrance: Entrance,
     pub user: Option<Arc<User>>,
     pub affinity: Affinity,
+    pub first_batches: FirstBatches,
 }
 
 /// One connection, as its adapter sees it. Dropping it frees its place.
@@ -123,6 +125,7 @@ pub(crate) struct Session {
     pub shard: Rc<Shard>,
     pub peer: SocketAddr,
     pub continuations: RefCell<Continuations>,
+    pub first_batches: RefCell<FirstBatches>,
     pub sampler: Sampler,
     /// Writes whose replies are about to leave.
     unsent: RefCell<Vec<Timeline>>,
@@ -132,6 +135,8 @@ pub(crate) struct Session {
     /// The user, and the catalog's access version at which it was last looked up.
     pub(super) login: RefCell<Option<(Arc<User>, Option<u64>)>>,
     pub(super) throttled_until: Cell<Option<Duration>>,
+    /// The client closed its end while a write quota kept its requests unread.
+    pub(super) has_given_up: Cell<bool>,
     id: u64,
     affinity: Cell<Affinity>,
 }
@@ -283,9 +288,11 @@ impl Connections {
             entrance: passport.entrance,
             login: RefCell::new(passport.user.map(|user| (user, None))),
             throttled_until: Cell::new(None),
+            has_given_up: Cell::new(false),
             sampler: Sampler::default(),
             unsent: RefCell::default(),
             continuations: RefCell::default(),
+            first_batches: RefCell::new(passport.first_batches),
             connections: self.clone(),
             watch,
             id,

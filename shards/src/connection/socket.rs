@@ -3,10 +3,14 @@
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use futures_lite::{AsyncRead, AsyncWrite};
+use glommio::net::TcpStream;
+use millrace_io::uring::Lingering;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::security::Tls;
 
@@ -16,13 +20,31 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Transport for T {}
 
 pub(crate) struct Socket {
     stream: RefCell<Box<dyn Transport>>,
+    descriptor: RawFd,
     tls: Option<Box<RefCell<Tls>>>,
 }
 
 impl Socket {
-    pub fn new(stream: impl Transport + 'static, tls: Option<Box<RefCell<Tls>>>) -> Self {
-        let stream = RefCell::new(Box::new(stream) as _);
-        Self { stream, tls }
+    pub fn new(stream: TcpStream, tls: Option<Box<RefCell<Tls>>>) -> Self {
+        Self {
+            descriptor: stream.as_raw_fd(),
+            stream: RefCell::new(Box::new(Lingering::from(stream))),
+            tls,
+        }
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: `stream` keeps the descriptor open for as long as it is borrowed.
+        unsafe { BorrowedFd::borrow_raw(self.descriptor) }
+    }
+
+    /// Whether the client has closed its end, even behind bytes that are still unread.
+    pub(super) fn is_closed_by_peer(&self) -> bool {
+        let mut watched = [PollFd::from_borrowed_fd(
+            self.descriptor(),
+            PollFlags::RDHUP,
+        )];
+        poll(&mut watched, Some(&Timespec::default())) == Ok(1)
     }
 
     /// Closes this descriptor, and gives up what a duplicate of it needs to go on.

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use millrace_state::entry::Change;
-use millrace_state::{Error, GroupError, GroupProtocol, LaneId};
+use millrace_state::filter::Filter;
+use millrace_state::{Error, GroupError, GroupProtocol, LaneId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Call, Op};
-use crate::limits::GROUPS_KEY;
 use crate::{Answer, Lane, Responder, Shard};
 
 /// A group's membership, in terms that fit every protocol.
@@ -22,6 +22,8 @@ pub struct GroupView {
     /// The topics that it subscribes to, as far as the broker can tell.
     pub topics: Vec<String>,
     pub members: Vec<MemberView>,
+    /// Of a Wire v2 group, once it is fixed.
+    pub filter: Option<Filter>,
 }
 
 /// One member of a [`GroupView`].
@@ -128,28 +130,18 @@ impl Lane {
         Ok(view)
     }
 
+    /// Whether the group subscribes to the topic with this id and name, or has a commit in it.
+    pub(crate) fn consumes(&self, group: &str, topic: TopicId, name: &str) -> bool {
+        let view = self.group_view(group);
+        view.is_some_and(|view| view.topics.iter().any(|read| read == name))
+            || (self.ahead().offsets().of_group(group)).any(|commit| commit.topic == topic)
+    }
+
     /// The groups of every protocol that this lane coordinates.
     pub fn group_names(&self) -> BTreeSet<String> {
         let mut names = self.joined_group_names();
         names.extend(self.ahead().offsets().groups().map(str::to_owned));
         names
-    }
-
-    /// Refuses a group that is new to this lane, once it coordinates `broker.max_groups`.
-    pub(crate) fn check_group_room(&self, group: &str) -> Result<(), Error> {
-        let (ahead, maximum) = (self.ahead(), self.options.groups_max);
-        if ahead.offsets().has_group(group) || ahead.groups().get(group).is_ok() {
-            return Ok(());
-        }
-        // Counting names takes a walk, which the sizes of the tables mostly spare.
-        let at_most = ahead.offsets().count() + ahead.groups().names().len();
-        drop(ahead);
-        if at_most + self.kafka_groups_at_most() < maximum
-            || self.kafka_description(group).is_some()
-        {
-            return Ok(());
-        }
-        (self.context.limits).check(GROUPS_KEY, self.group_names().len(), maximum)
     }
 
     /// The groups that some protocol's members have used, without those known only by commits.
@@ -168,6 +160,7 @@ impl Lane {
     }
 
     fn wire_group(&self, group: &str) -> Option<GroupView> {
+        let filter = self.ahead().groups().filter(group).cloned();
         let group = self.ahead().groups().get(group).ok()?.clone();
         let member = |(id, owned): (&String, Vec<(&str, u32)>)| MemberView {
             id: id.clone(),
@@ -180,6 +173,7 @@ impl Lane {
             rebalancing: false,
             topics: group.sources().iter().map(|one| one.name.clone()).collect(),
             members: members.map(member).collect(),
+            filter,
         })
     }
 }

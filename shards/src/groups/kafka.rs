@@ -109,7 +109,7 @@ impl Shard {
         let answer = self.on_lane(
             self.catalog().coordinator(&group),
             move |lane, responder| {
-                let running = (lane.check_running()).and_then(|()| lane.check_group_room(&name));
+                let running = (lane.check_running()).and_then(|()| lane.make_group_room(&name));
                 match running.and_then(|()| lane.check_protocol(&name, GroupProtocol::Kafka)) {
                     Ok(()) => lane.coordinate(|live, now, records| {
                         hand_in(live, now, records, &name, (ticket, responder));
@@ -218,6 +218,7 @@ impl Lane {
             rebalancing: matches!(description.phase, Phase::Joining | Phase::Assigning),
             topics: topics.into_iter().map(str::to_owned).collect(),
             members: members.iter().map(view).collect(),
+            filter: None,
         })
     }
 

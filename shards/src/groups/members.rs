@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_state::entry::Change;
+use millrace_state::filter::Filter;
 use millrace_state::groups::{Group, Subscription};
 use millrace_state::offsets::{Commit, check_group_name};
 use millrace_state::{Catalog, Error, GroupError, GroupProtocol, Topic};
@@ -45,9 +46,23 @@ impl Shard {
         self.coordinate(group, |coordinator| coordinator.register(subscription))
     }
 
-    /// Adds a member, unless the claim has a generation or names a live member.
-    pub fn join_group(self: &Rc<Self>, group: &str, claim: Claim) -> Answer<Seat> {
-        self.coordinate(group, move |coordinator| coordinator.join(&claim))
+    /// Adds a member, unless the claim has a generation or names a live member. With a `filter`,
+    /// that must be the group's, or becomes it.
+    pub fn join_group(
+        self: &Rc<Self>,
+        group: &str,
+        claim: Claim,
+        filter: Option<Filter>,
+    ) -> Answer<Seat> {
+        self.coordinate(group, move |coordinator| {
+            let Coordinator { lane, name, .. } = coordinator;
+            let Some(filter) = &filter else {
+                return coordinator.join(&claim);
+            };
+            lane.check_group_filter(name, filter)?;
+            let seat = coordinator.join(&claim)?;
+            lane.store_group_filter(name, filter).map(|()| seat)
+        })
     }
 
     /// Checks the claim, and counts as a heartbeat.
@@ -122,8 +137,8 @@ impl Lane {
     }
 
     pub(super) fn store_group(&self, group: &str, state: Group) -> Result<Arc<Group>, Error> {
-        self.check_group_room(group)?;
-        self.ahead().groups().check_room(group, &state)?;
+        self.make_group_room(group)?;
+        self.make_room(group, |ahead| ahead.groups().check_room(group, &state))?;
         let stored = Arc::new(state);
         let state = stored.clone();
         self.propose(Change::Group { group, state }, Vec::new());

@@ -6,7 +6,9 @@
 //! directory   the one namespace that those groups share
 //! members     the requests of Wire v2 members ...
 //! heartbeats  ... and their timeouts
+//! filters     the one filter that those members read through
 //! lag         how far groups are behind
+//! limits      room for new groups and commits
 //! ```
 //!
 //! Every request is one step on the group's lane: it is checked against the entries in flight and
@@ -14,9 +16,11 @@
 //! rests on is replicated. None of them needs room for records, so all work on a full disk.
 
 mod directory;
+mod filters;
 mod heartbeats;
 mod kafka;
 mod lag;
+mod limits;
 mod members;
 mod offsets;
 
@@ -27,10 +31,12 @@ use millrace_state::settings::Durability;
 
 pub(crate) use directory::{GroupNames, LiveGroupOn};
 pub use directory::{GroupView, MemberView};
+pub(crate) use filters::StartReading;
 pub(crate) use heartbeats::Heartbeats;
 pub(crate) use kafka::KafkaGroups;
 pub use lag::Position;
 pub(crate) use lag::Survey;
+pub(crate) use limits::IdleGroups;
 pub use members::{Claim, Seat};
 pub(crate) use offsets::CommittedOffset;
 

@@ -8,6 +8,7 @@ use millrace_state::transactions::TxnError;
 use millrace_state::{Error, LaneId, PartitionId};
 use serde::{Deserialize, Serialize};
 
+use super::filters::{FILTERS_PROTOCOL, StartReading};
 use crate::cluster::{Call, Op};
 use crate::transactions::{STABLE_PATIENCE, STABLE_POLL};
 use crate::{Answer, Lane, Responder, Shard};
@@ -25,13 +26,7 @@ impl Call for CommittedOffset {
     fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<Self::Reply>) {
         shard.with_lane(lane, responder, |lane, responder| {
             lane.step(responder, || {
-                let ahead = lane.ahead();
-                let mut pending = ahead.participants().pending_offsets(&self.group, false);
-                if pending.any(|(_, commits)| commits.contains_key(&self.partition)) {
-                    return Err(TxnError::UnstableOffsets.into());
-                }
-                let commit = ahead.offsets().get(&self.group, self.partition);
-                Ok(commit.map(|commit| commit.offset))
+                lane.stable_offset(&self.group, self.partition)
             });
         });
     }
@@ -46,10 +41,28 @@ impl Shard {
         partition: PartitionId,
     ) -> Result<Option<u64>, Error> {
         let (lane, group) = (self.catalog().coordinator(group), group.to_owned());
-        let (call, deadline) = (
-            CommittedOffset { group, partition },
-            self.host.now() + STABLE_PATIENCE,
-        );
+        self.ask_until_stable(lane, CommittedOffset { group, partition })
+            .await
+    }
+
+    /// As [`Shard::committed_offset`], and refuses a member whose filter is not its group's.
+    pub(crate) async fn start_reading(
+        self: &Rc<Self>,
+        call: StartReading,
+    ) -> Result<Option<u64>, Error> {
+        if self.catalog().cluster().protocol() < FILTERS_PROTOCOL {
+            return self.committed_offset(&call.group, call.partition).await;
+        }
+        let lane = self.catalog().coordinator(&call.group);
+        self.ask_until_stable(lane, call).await
+    }
+
+    async fn ask_until_stable<C: Call>(
+        self: &Rc<Self>,
+        lane: LaneId,
+        call: C,
+    ) -> Result<C::Reply, Error> {
+        let deadline = self.host.now() + STABLE_PATIENCE;
         loop {
             match self.ask(lane, call.clone()).await {
                 Err(Error::Transaction(_)) if self.host.now() < deadline => {
@@ -108,12 +121,27 @@ impl Shard {
 }
 
 impl Lane {
+    /// The group's commit, unless a transaction may be about to move it.
+    pub(super) fn stable_offset(
+        &self,
+        group: &str,
+        partition: PartitionId,
+    ) -> Result<Option<u64>, Error> {
+        let ahead = self.ahead();
+        let mut pending = ahead.participants().pending_offsets(group, false);
+        if pending.any(|(_, commits)| commits.contains_key(&partition)) {
+            return Err(TxnError::UnstableOffsets.into());
+        }
+        let commit = ahead.offsets().get(group, partition);
+        Ok(commit.map(|commit| commit.offset))
+    }
+
     /// Proposes all of `commits` or none. Call it within [`Shard::on_group`], which waits for it.
     pub fn commit_offsets(&self, group: &str, commits: Vec<Commit>) -> Result<(), Error> {
         self.check_running()?;
-        self.ahead().offsets().check_commit(group, &commits)?;
+        self.make_room(group, |ahead| ahead.offsets().check_commit(group, &commits))?;
         if !commits.is_empty() {
-            self.check_group_room(group)?;
+            self.make_group_room(group)?;
             let change = OffsetChange::Commit(commits);
             self.propose(Change::Offsets { group, change }, Vec::new());
         }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_lite::future::or;
+use futures_lite::future::{or, yield_now};
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use millrace_state::transactions::{Decision, Fate};
@@ -66,9 +66,12 @@ pub(super) fn isolation(level: i8) -> Isolation {
 
 pub(super) async fn fetch(call: Call, request: FetchRequest) -> Reply {
     loop {
-        // A right that goes during the wait is refused by the next try, which does not wait.
-        if let Ok(reply) = try_fetch(&call, &request).await {
-            return reply;
+        match try_fetch(&call, &request).await {
+            Ok(reply) => return reply,
+            // A right went during the wait. The next try refuses its partitions, and does not wait.
+            Err(Error::Access(_) | Error::Denied { .. }) => yield_now().await,
+            // The client went, or the broker began to stop, while a quota held the read back.
+            Err(_) => return encode(&call, 0, &[], &[]),
         }
     }
 }

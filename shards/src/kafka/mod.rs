@@ -12,6 +12,7 @@ mod configs;
 mod counters;
 mod errors;
 mod fetch;
+mod first_batches;
 mod gate;
 mod group_admin;
 mod groups;
@@ -33,6 +34,7 @@ use millrace_wire::v2::Permission;
 
 use call::{Body, Call};
 pub(crate) use counters::Counters;
+pub(crate) use first_batches::FirstBatches;
 
 use crate::budget::Permit;
 use crate::connection::{

@@ -18,6 +18,7 @@ use millrace_wire::v2::Permission;
 
 use super::call::encode;
 use super::errors::{Code, Refusal};
+use super::first_batches::Opening;
 use super::{Call, text};
 use crate::accept::Protocol;
 use crate::budget::Permit;
@@ -82,6 +83,7 @@ struct Pending {
     /// Its topic's and its partition's position in the response.
     position: (usize, usize),
     count: u32,
+    opening: Option<Opening>,
     answer: Appending,
 }
 
@@ -134,6 +136,7 @@ pub(super) async fn serve(
             let (number, records) = (reader.i32()?, reader.bytes()?.unwrap_or_default());
             reader.skip_tags()?;
             let mut partition = PartitionProduceResponse::default().with_index(number);
+            let opening = (call.session.first_batches.borrow_mut()).arrive(name, number, records);
             let accepted = match &topic {
                 Ok(topic) => (accept(&call, &terms, topic, number, records, permit).await)
                     .map(|accepted| (accepted, topic)),
@@ -143,7 +146,7 @@ pub(super) async fn serve(
                 Ok((
                     Accepted {
                         place,
-                        batch,
+                        mut batch,
                         append_ms,
                         permit,
                     },
@@ -151,6 +154,7 @@ pub(super) async fn serve(
                 )) => {
                     partition.log_append_time_ms = append_ms.unwrap_or(-1);
                     let count = batch.count;
+                    batch.follows_first = opening.is_some_and(|it| it.follows_first);
                     let (batches, durability) = (vec![batch], terms.durability(topic));
                     let answer = call
                         .session
@@ -158,6 +162,7 @@ pub(super) async fn serve(
                     pending.push(Pending {
                         position: (topic_position, position),
                         count,
+                        opening,
                         answer: answer.holding(&permit),
                     });
                 }
@@ -173,7 +178,13 @@ pub(super) async fn serve(
         reader.skip_tags()?;
         topics.push(topic_response(name, partitions));
     }
-    let reply = Box::pin(finish(call, terms.acks, topics, pending));
+    let throttle_ms = call
+        .session
+        .throttle()
+        .as_millis()
+        .try_into()
+        .unwrap_or(i32::MAX);
+    let reply = Box::pin(finish(call, terms.acks, throttle_ms, topics, pending));
     Ok(match request.elements {
         elements if elements <= ELEMENTS_LIGHT => Step::Write(reply),
         elements if elements <= ELEMENTS_HEAVY => Step::Query(reply),
@@ -258,12 +269,14 @@ fn producer(
 async fn finish(
     call: Call,
     acks: i16,
+    throttle_ms: i32,
     mut topics: Vec<TopicProduceResponse>,
     pending: Vec<Pending>,
 ) -> Reply {
     for Pending {
         position,
         count,
+        opening,
         answer,
     } in pending
     {
@@ -274,12 +287,16 @@ async fn finish(
                 partition.base_offset =
                     (written.last_offset + 1).saturating_sub(count.into()) as i64;
                 partition.log_start_offset = written.start_offset as i64;
+                if let Some(Opening { key, .. }) = opening {
+                    call.session.first_batches.borrow_mut().stored(key);
+                }
             }
             Err(error) => fail(partition, call.failed(error)),
         }
     }
     if acks != 0 {
-        return call.reply(&ProduceResponse::default().with_responses(topics));
+        let response = ProduceResponse::default().with_responses(topics);
+        return call.reply(&response.with_throttle_time_ms(throttle_ms));
     }
     // Closing is the only way to tell such a producer to look its topics up again.
     let mut partitions = topics.iter().flat_map(|topic| &topic.partition_responses);
@@ -294,6 +311,10 @@ async fn finish(
 }
 
 fn fail(partition: &mut PartitionProduceResponse, refusal: Refusal) {
+    // Without a start offset, Java's producer repeats the batch and never takes a new epoch.
+    if refusal.code == Code::UnknownProducerId {
+        partition.log_start_offset = 0;
+    }
     (partition.error_code, partition.error_message) = refusal.into_parts();
     (partition.base_offset, partition.log_append_time_ms) = (-1, -1);
 }

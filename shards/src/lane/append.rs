@@ -58,6 +58,10 @@ pub struct NewBatch {
     pub holding: Option<Holding>,
     /// Set if it is one event of a stream. Its append then has no other batch.
     pub event: Option<Event>,
+    /// Set if its producer's first batch for the partition was sent and is not known to be stored.
+    /// Only for Kafka's batches, which are never forwarded.
+    #[serde(skip)]
+    pub follows_first: bool,
 }
 
 /// Batches for one partition. All are appended, in order, or none.
@@ -184,6 +188,7 @@ impl Lane {
                 maximum: INDEXED_RECORDS_MAX,
             });
         }
+        self.admit_producers(partition, &batches)?;
         if batches.len() > 1 {
             rehearse(self.ahead().clone(), partition, &batches)?;
         }

@@ -44,7 +44,7 @@ use crate::budget::Budget;
 use crate::cluster::Context;
 use crate::deferred::{Deferred, Ticket};
 use crate::events::Events;
-use crate::groups::{Heartbeats, KafkaGroups, Survey};
+use crate::groups::{Heartbeats, IdleGroups, KafkaGroups, Survey};
 use crate::mesh::Responder;
 use crate::metrics::LaneCounters;
 use crate::replica::{Observer, Replica, Stage};
@@ -65,6 +65,7 @@ pub struct Lane {
     pub(crate) events: Events,
     pub(crate) kafka_groups: KafkaGroups,
     pub(crate) heartbeats: RefCell<Heartbeats>,
+    pub(crate) idle_groups: RefCell<IdleGroups>,
     pub(crate) survey: RefCell<Survey>,
     pub(crate) queue_watches: crate::queues::Watches,
     pub(crate) transaction_watch: Watch,
@@ -127,6 +128,7 @@ impl Lane {
             counters: LaneCounters::default(),
             kafka_groups: KafkaGroups::default(),
             heartbeats: RefCell::default(),
+            idle_groups: RefCell::default(),
             survey: RefCell::default(),
             queue_watches: Default::default(),
             transaction_watch: Watch::default(),
@@ -270,6 +272,7 @@ impl Lane {
             }
             responder.send(result);
         });
+        self.upgrade();
         self.commit(Change::Order(order), obeyed);
     }
 

@@ -1,34 +1,93 @@
-//! The leader's upkeep of the producer table: it forgets idle producers, and old decisions on half
-//! messages. Both are entries, so replicas agree.
+//! The leader's upkeep of the producer table: it makes room for new producers or refuses them, and
+//! forgets idle ones and old decisions on half messages. All are entries, so replicas agree.
 
-use millrace_state::Error;
 use millrace_state::entry::Change;
+use millrace_state::producers::{ACTIVE_MS, FORGOTTEN_AT_ONCE, PAIRS_MAX_BEFORE_UPGRADE};
+use millrace_state::{Error, PartitionId};
 
-use super::Lane;
-use crate::limits::PRODUCERS_KEY;
+use super::{Lane, NewBatch};
+use crate::limits::{PRODUCERS_KEY, log_refusal};
 use crate::mesh::Responder;
 
+const PAIRS_LIMIT: &str = "a lane's pairs of producer and partition (raise broker.memory)";
+
 impl Lane {
-    /// One pass. Nothing expires by age unless `now_ms` is given.
-    pub(super) async fn forget_producers(&self, now_ms: Option<i64>) -> Result<(), Error> {
-        let expiry_ms = self.options.producer_expiry.as_millis() as i64;
-        if let Some(before_ms) = now_ms.map(|now_ms| now_ms.saturating_sub(expiry_ms)) {
-            while self.state().has_expired(before_ms) {
-                self.forget(Change::ExpireProducers { before_ms }).await?;
-            }
+    /// Proposes [`Change::Upgrade`], once, as soon as every node can apply it.
+    pub(super) fn upgrade(&self) {
+        if self.check_running().is_ok()
+            && !self.ahead().is_upgraded()
+            && self.context.catalog().cluster().protocol() >= Change::Upgrade.protocol()
+        {
+            self.propose(Change::Upgrade, Vec::new());
         }
-        let excess =
-            || (self.state().producers().count()).saturating_sub(self.options.producers_max);
-        while let count @ 1.. = excess() as u32 {
-            self.forget(Change::ForgetProducers { count }).await?;
-            self.context.limits.note(PRODUCERS_KEY);
+    }
+
+    /// Refuses `batches` if one would overtake its producer's first, or if their producers could be
+    /// remembered only by forgetting an active one. The caller has checked that the lane runs.
+    pub(super) fn admit_producers(
+        &self,
+        partition: PartitionId,
+        batches: &[NewBatch],
+    ) -> Result<(), Error> {
+        for new in batches.iter().filter(|new| new.follows_first) {
+            (self.ahead().producers()).check_begun(partition, &new.producer)?;
+        }
+        // A producer frees its place only with its last pair, so each try forgets twice as many.
+        let mut most = 1;
+        while let Err(error) = self.check_producer_room(partition, batches) {
+            let before_ms = self.expiry_ms().saturating_sub(ACTIVE_MS);
+            let count = self.ahead().producers().idle_since(before_ms, most) as u32;
+            if count == 0 || most > FORGOTTEN_AT_ONCE {
+                self.context.limits.note_error(&error);
+                log_refusal(&self.counters.refused_producers, "a producer", &error);
+                return Err(error);
+            }
+            self.propose(Change::ForgetProducers { count }, Vec::new());
+            most *= 2;
         }
         Ok(())
     }
 
-    async fn forget(&self, change: Change<'_>) -> Result<(), Error> {
-        let (responder, answer) = Responder::local();
-        self.commit(change, responder);
-        answer.await
+    fn check_producer_room(
+        &self,
+        partition: PartitionId,
+        batches: &[NewBatch],
+    ) -> Result<(), Error> {
+        let ahead = self.ahead();
+        let (table, producers_max) = (ahead.producers(), self.options.producers_max);
+        if table.count() + batches.len() <= producers_max.min(PAIRS_MAX_BEFORE_UPGRADE) {
+            return Ok(());
+        }
+        let pairs_max = match ahead.is_upgraded() {
+            true => self.options.producer_pairs_max(),
+            false => PAIRS_MAX_BEFORE_UPGRADE,
+        };
+        if table.count() + batches.len() <= pairs_max
+            && table.distinct_count() + batches.len() <= producers_max
+        {
+            return Ok(());
+        }
+        let (producers, pairs) = table.growth(partition, batches.iter().map(|new| &new.producer));
+        if producers > 0 && table.distinct_count() + producers > producers_max {
+            return Err(Error::limit_exceeded(PRODUCERS_KEY, producers_max));
+        }
+        if pairs > 0 && table.count() + pairs > pairs_max {
+            return Err(Error::limit_exceeded(PAIRS_LIMIT, pairs_max));
+        }
+        Ok(())
+    }
+
+    /// One pass. Nothing expires by age unless `now_ms` is given.
+    pub(super) async fn forget_producers(&self, now_ms: Option<i64>) -> Result<(), Error> {
+        self.upgrade();
+        let expiry_ms = self.options.producer_expiry.as_millis() as i64;
+        if let Some(before_ms) = now_ms.map(|now_ms| now_ms.saturating_sub(expiry_ms)) {
+            while self.state().has_expired(before_ms) {
+                let (responder, answer) = Responder::local();
+                self.commit(Change::ExpireProducers { before_ms }, responder);
+                answer.await?;
+            }
+        }
+        Ok(())
     }
 }

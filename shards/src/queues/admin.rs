@@ -1,16 +1,22 @@
-//! What operators do to queue groups: set them up, redrive their dead letters, and delete them.
+//! What operators do to queue groups: set them up, reset them, redrive their dead letters, and
+//! delete them.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use millrace_state::queues::{GroupChange, QueueChange, QueueGroupId};
+use millrace_state::entry::Change;
+use millrace_state::queues::{GroupChange, QueueChange, QueueGroupId, QueueId};
 use millrace_state::settings::Durability;
-use millrace_state::{Error, GroupError, LaneId};
+use millrace_state::{Error, GroupError, LaneId, Placement, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Call, Op};
 use crate::controller::{ChangeQueueGroup, DeleteQueueGroups};
 use crate::signal::join_all;
 use crate::{Lane, Responder, Shard};
+
+/// The first protocol in which queues can be reset.
+const RESET_PROTOCOL: u16 = 3;
 
 /// Is answered with how many dead letters it has made ready.
 #[derive(Clone, Serialize, Deserialize)]
@@ -46,7 +52,76 @@ fn redrive(shard: &Shard, lane: &Lane, group: QueueGroupId) -> Result<u64, Error
     Ok(total)
 }
 
+/// Holds some of a lane's queues, each with the offset to go on from.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Reset(Vec<(QueueId, u64)>);
+
+impl Call for Reset {
+    const OP: Op = Op::ResetQueues;
+    const IS_REPEATABLE: bool = false;
+    type Reply = ();
+
+    fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<()>) {
+        shard.with_lane(lane, responder, |lane, responder| {
+            lane.step(responder, || {
+                // This node's catalog may be behind its caller's.
+                if shard.catalog().cluster().protocol() < RESET_PROTOCOL {
+                    return Err(Error::NotReady);
+                }
+                for (queue, offset) in self.0 {
+                    lane.propose(Change::ResetQueue { queue, offset }, Vec::new());
+                    lane.stir_queues(queue.group);
+                }
+                Ok(())
+            });
+        });
+    }
+}
+
 impl Shard {
+    /// The queue group of this name on `topic`, if there is one. It refuses while that cannot be
+    /// reset.
+    pub async fn resettable_queue_group(
+        self: &Rc<Self>,
+        topic: TopicId,
+        name: &str,
+    ) -> Result<Option<QueueGroupId>, Error> {
+        let catalog = self.current_catalog().await?;
+        let Some(group) = catalog.queue_groups().find(topic, name) else {
+            return Ok(None);
+        };
+        catalog.cluster().check_protocol(RESET_PROTOCOL)?;
+        Ok(Some(group.id))
+    }
+
+    /// Makes the group go on from these offsets, whatever it has leased or settled.
+    pub async fn reset_queues(
+        self: &Rc<Self>,
+        group: QueueGroupId,
+        offsets: impl Iterator<Item = (Placement, u64)>,
+    ) -> Result<(), Error> {
+        let mut by_lane: BTreeMap<LaneId, Vec<(QueueId, u64)>> = BTreeMap::new();
+        for (
+            Placement {
+                id: partition,
+                lane,
+            },
+            offset,
+        ) in offsets
+        {
+            by_lane
+                .entry(lane)
+                .or_default()
+                .push((QueueId { partition, group }, offset));
+        }
+        let asked = (by_lane.into_iter()).map(|(lane, queues)| self.ask(lane, Reset(queues)));
+        let answers = join_all(asked).await.into_iter();
+        // Some lanes may have been reset.
+        answers
+            .collect::<Result<(), _>>()
+            .map_err(Error::with_unknown_outcome)
+    }
+
     /// Makes or changes a queue group. Every live node knows of it by the time it is answered.
     pub async fn change_queue_group(
         self: &Rc<Self>,

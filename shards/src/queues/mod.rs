@@ -9,7 +9,7 @@
 //! shelf    ... from the batches that a shard has at hand
 //! settle   acks and extensions
 //! reaper   the move to the dead-letter topic
-//! admin    settings, redrive and deletion
+//! admin    settings, reset, redrive and deletion
 //! survey   counts, for descriptions and metrics
 //! ```
 //!
@@ -37,7 +37,7 @@ use millrace_state::entry::Change;
 use millrace_state::queues::{QueueChange, QueueGroupId};
 use millrace_state::{Error, PartitionId};
 
-pub(crate) use admin::Redrive;
+pub(crate) use admin::{Redrive, Reset};
 pub use pop::Pop;
 pub(crate) use settle::Settle;
 pub(crate) use survey::{CountQueues, samples};

@@ -9,7 +9,7 @@ use millrace_state::filter::Filter;
 use millrace_state::queues::{Demand, GroupChange, QueueGroupId};
 use millrace_state::{Error, LaneId};
 
-use super::rooms::Hint;
+use super::rooms::{Hint, RETRY_PAUSE};
 use super::{Take, is_passing};
 use crate::Shard;
 
@@ -78,7 +78,9 @@ impl Shard {
                 _ if poll_once(interrupted.as_mut()).await.is_some() => return Ok(Vec::new()),
                 _ if round.is_unfinished && self.host.now() < search_end => continue,
                 _ if is_over => return Ok(Vec::new()),
-                _ => {}
+                // The lane may hint again at once, and fail again.
+                Some(_) => self.host.sleep(RETRY_PAUSE).await,
+                None => {}
             }
             let waiter = match &waiter {
                 Some(waiter) => waiter,

@@ -22,7 +22,7 @@ use crate::Shard;
 use crate::budget::{Budget, Permit};
 use crate::signal::Signal;
 
-const RETRY_PAUSE: Duration = Duration::from_millis(20);
+pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// A hint counts messages that a filter may yet skip, so it never wakes everyone.
 const WOKEN_MAX: usize = 256;
 

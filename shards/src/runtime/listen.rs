@@ -3,12 +3,11 @@
 use std::cell::RefCell;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::rc::Rc;
 use std::time::Duration;
 
 use glommio::net::{TcpListener, TcpStream};
-use millrace_io::uring::Lingering;
 
 use crate::Shard;
 use crate::connection::{
@@ -88,6 +87,7 @@ fn admit(
         entrance,
         user: None,
         affinity: Affinity::default(),
+        first_batches: Default::default(),
     };
     let session = connections.register(passport.clone());
     let worker = connections
@@ -167,18 +167,18 @@ fn note_handshake(session: &Session, ended: Option<io::Result<Tls>>) -> Option<B
 }
 
 fn host<A: Adapter>(session: Rc<Session>, stream: TcpStream, mut visitor: Visitor<A>) {
-    let descriptor = stream.as_raw_fd();
-    let socket = Socket::new(Lingering::from(stream), visitor.tls.take());
+    let socket = Socket::new(stream, visitor.tls.take());
     session.shard.host.clone().spawn(Box::pin(async move {
         let Visitor { adapter, input, .. } = &mut visitor;
         let moving = connection::serve(&session, &socket, adapter, input).await;
-        let moved = moving.and_then(|_| duplicate(&session, descriptor, &socket));
+        let moved = moving.and_then(|_| duplicate(&session, &socket));
         visitor.tls = socket.into_tls();
         let Some(((to, affinity), moved)) = moving.zip(moved) else {
             count_address(&session.shard, session.peer, -1).await;
             return;
         };
         (visitor.passport.affinity, visitor.passport.user) = (affinity, session.user());
+        visitor.passport.first_batches = session.first_batches.take();
         session.shard.counters.connections_moved.add(1);
         let arrived = session.shard.on_shard(to, move |_, responder| {
             if let Some(connections) = CONNECTIONS.with_borrow(Clone::clone) {
@@ -198,9 +198,8 @@ fn adopt(socket: OwnedFd) -> TcpStream {
 }
 
 /// glommio cannot give a stream's descriptor up.
-fn duplicate(session: &Session, descriptor: RawFd, _owner: &Socket) -> Option<OwnedFd> {
-    // SAFETY: `_owner` keeps the descriptor open for the whole call.
-    let duplicate = unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned();
+fn duplicate(session: &Session, socket: &Socket) -> Option<OwnedFd> {
+    let duplicate = socket.descriptor().try_clone_to_owned();
     if duplicate.is_err() {
         tracing::warn!(peer = %session.peer, "no descriptor to move a connection; closing it");
     }

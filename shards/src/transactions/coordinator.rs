@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Participate;
 use crate::cluster::{Call, Op};
-use crate::limits::TRANSACTIONS_KEY;
+use crate::limits::{TRANSACTIONS_KEY, log_refusal};
 use crate::signal::{join_all, run_or_spawn};
 use crate::{Answer, Lane, Responder, Shard};
 
@@ -173,7 +173,7 @@ impl Desk {
             }
             Request::KafkaEnd(who, decision, connected) => self.step(|lane, ids| {
                 let steps = ids.plan_end(&who, decision)?;
-                lane.transaction_watch.note_end(who.producer, connected)?;
+                lane.transaction_watch.note_end(&who, connected, ids)?;
                 Ok(steps)
             }),
             Request::Abort => self.step(|_, ids| ids.plan_abort(&self.id)),
@@ -348,6 +348,14 @@ impl Lane {
         if (steps.iter()).any(|step| matches!(step, CoordinatorStep::Begin { .. })) {
             let open = self.ahead().transactions().unfinished_count();
             (self.context.limits).check(TRANSACTIONS_KEY, open, self.options.transactions_max)?;
+        }
+        if matches!(steps[..], [CoordinatorStep::Init { .. }]) {
+            let now_ms = self.expiry_ms();
+            let idlest = self.ahead().transactions().plan_room(id, now_ms);
+            let refusals = &self.counters.refused_transactional_ids;
+            let idlest =
+                idlest.inspect_err(|it| log_refusal(refusals, "a transactional id", it))?;
+            idlest.inspect(|id| self.forget_transactional_id(id));
         }
         for step in steps {
             if let CoordinatorStep::Decide(decision, revocation) = step {

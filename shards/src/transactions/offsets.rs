@@ -135,10 +135,12 @@ impl Lane {
         member: Option<Member>,
         commits: Vec<Commit>,
     ) -> Result<(), Error> {
-        self.check_group_room(&group)?;
+        self.make_group_room(&group)?;
+        self.make_room(&group, |ahead| {
+            ahead.offsets().check_commit(&group, &commits)
+        })?;
         {
             let ahead = self.ahead();
-            ahead.offsets().check_commit(&group, &commits)?;
             let open = ahead.participants().check_open(who)?;
             let staged = open.groups.get(&group).ok_or(TxnError::NotEnlisted)?;
             if let (Some(old), Some(new)) = (&staged.member, &member)

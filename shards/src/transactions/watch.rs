@@ -12,7 +12,7 @@ use millrace_io::host::Host;
 use millrace_state::Error;
 use millrace_state::entry::Change;
 use millrace_state::transactions::{
-    CoordinatorStep, Decision, Open, Phase, Revocation, Transactor, TxnError,
+    Coordinator, CoordinatorStep, Decision, IDS_MAX, Open, Phase, Revocation, Transactor, TxnError,
 };
 use prometheus_client::metrics::MetricType::{Counter as Total, Gauge};
 
@@ -25,7 +25,6 @@ const SWEEP: Duration = Duration::from_millis(200);
 const SWEEPS_PER_INQUIRY: u64 = 25;
 /// The transactions that one lane sees to at once.
 const ERRANDS_MAX: usize = 256;
-const ENDS_MAX: usize = 32_768;
 
 /// One lane's volatile part. Nothing that a client was promised rests on it.
 #[derive(Default)]
@@ -36,8 +35,8 @@ pub(crate) struct Watch {
     open: RefCell<BTreeSet<(i64, u64)>>,
     /// The producers that a task is seeing to, as their coordinator or not.
     errands: RefCell<BTreeSet<(i64, bool)>>,
-    /// For each Kafka producer, when the connection of its last EndTxn began.
-    ends: RefCell<BTreeMap<i64, Duration>>,
+    /// For each id, the Kafka producer of its last EndTxn, and when that connection began.
+    ends: RefCell<BTreeMap<Arc<str>, (i64, Duration)>>,
     committed: Counter,
     aborted: Counter,
     timed_out: Counter,
@@ -47,16 +46,20 @@ pub(crate) struct Watch {
 impl Watch {
     /// A Kafka producer keeps its epoch, but repeats an EndTxn only on a new connection. So one
     /// that comes on an older connection than the last may be a copy that it has given up on.
-    pub(super) fn note_end(&self, producer: i64, connected: Duration) -> Result<(), Error> {
+    pub(super) fn note_end(
+        &self,
+        who: &Transactor,
+        connected: Duration,
+        ids: &Coordinator,
+    ) -> Result<(), Error> {
         let mut ends = self.ends.borrow_mut();
-        if ends.get(&producer).is_some_and(|last| connected < *last) {
+        if (ends.get(&who.id)).is_some_and(|last| last.0 == who.producer && connected < last.1) {
             return Err(TxnError::LateEnd.into());
         }
-        if ends.insert(producer, connected).is_none() && ends.len() > ENDS_MAX {
-            // Ids are random, so a neighbour's is as good a choice as any.
-            let other = ends.range(..producer).next_back().or(ends.last_key_value());
-            let other = other.map(|(other, _)| *other);
-            other.inspect(|other| _ = ends.remove(other));
+        ends.insert(who.id.clone(), (who.producer, connected));
+        // Only ids that were forgotten while another node led can take it past the bound.
+        if ends.len() > IDS_MAX {
+            ends.retain(|id, _| ids.get(id).is_ok());
         }
         Ok(())
     }
@@ -115,12 +118,7 @@ impl Shard {
             let Some(id) = lane.ahead().transactions().expired(now_ms) else {
                 break;
             };
-            let forget = Change::Coordinator {
-                id: &id,
-                wall_ms: now_ms,
-                step: CoordinatorStep::Forget,
-            };
-            lane.propose(forget, Vec::new());
+            lane.forget_transactional_id(&id);
         }
     }
 
@@ -167,6 +165,12 @@ impl Shard {
 }
 
 impl Lane {
+    pub(super) fn forget_transactional_id(&self, id: &str) {
+        self.transaction_watch.ends.borrow_mut().remove(id);
+        let (wall_ms, step) = (self.stamp_ms(), CoordinatorStep::Forget);
+        self.propose(Change::Coordinator { id, wall_ms, step }, Vec::new());
+    }
+
     fn run_errand(self: &Rc<Self>, key: (i64, bool), errand: impl Future<Output = ()> + 'static) {
         let is_new = {
             let mut errands = self.transaction_watch.errands.borrow_mut();

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures_lite::future::yield_now;
 use millrace_state::filter::Filter;
+use millrace_state::groups::MemberHash;
 use millrace_state::partitions::Extent;
 use millrace_state::{Error, Operation, Placement, Topic};
 use millrace_wire::compression::Codec;
@@ -16,13 +17,14 @@ use millrace_wire::v2::{Command, Fields, TypedError};
 use serde_json::json;
 
 use super::Call;
-use super::continuations::Reader;
+use super::continuations::{self, Reader};
 use super::errors::Refusal;
 use super::origin::Origin;
 use super::routes::no_coordinator;
 use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::fetch::{Fetch, Fetched};
+use crate::groups::StartReading;
 use crate::inflate::STORED_BYTES_MAX;
 use crate::lane::{Isolation, Page, Want, damaged};
 
@@ -177,6 +179,8 @@ fn window(from_offset: u64, records_max: u32, bytes_max: usize) -> Window {
 pub(super) struct Subscription {
     cursor: Cursor,
     pub group: String,
+    member: Option<MemberHash>,
+    terms: u64,
     offset: Option<u64>,
     from_latest: bool,
 }
@@ -224,7 +228,10 @@ impl Subscription {
             filter: Filter::parse(fields.text("tags")?, fields.text("where")?)?,
             ..Cursor::new(call, topic, fields.required("partition")?, window)?
         };
+        let member = fields.text("member")?.map(MemberHash::of);
         Ok(Self {
+            terms: continuations::terms(member, &cursor.filter),
+            member,
             cursor,
             group,
             offset,
@@ -243,19 +250,27 @@ impl Subscription {
             session
                 .continuations
                 .borrow()
-                .continues(self.reader(), offset)
+                .continues(self.reader(), offset, self.terms)
         };
         if self.offset.is_some_and(continues) {
             return Ok(None);
         }
         // A reader that is on the wrong node need not wait for its group's.
         self.cursor.check_served().await?;
-        let partition = self.cursor.place.id;
-        match session.shard.committed_offset(&self.group, partition).await {
+        let filter = &self.cursor.filter;
+        let call = StartReading {
+            group: self.group.clone(),
+            partition: self.cursor.place.id,
+            member: self.member,
+            filter: filter.clone(),
+        };
+        // By starting at the end for want of the commit, or by a filter that is not its group's.
+        let may_skip = (self.offset.is_none() && self.from_latest)
+            || (!filter.is_all() && self.member.is_some());
+        match session.shard.start_reading(call).await {
             Ok(committed) => Ok(committed),
-            Err(error @ Error::Transaction(_)) => Err(error.into()),
-            // Starting at the end for want of the commit would skip records.
-            Err(error) if self.offset.is_none() && self.from_latest => Err(match error {
+            Err(error @ (Error::Transaction(_) | Error::Queue(_))) => Err(error.into()),
+            Err(error) if may_skip => Err(match error {
                 Error::NotLeader { .. } => no_coordinator().into(),
                 error => error.into(),
             }),
@@ -310,7 +325,7 @@ pub(super) fn consume(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refus
         bounded(fields, "wait_ms", WAIT_MS_MAX, "fetch_wait_too_large")?,
     );
     Ok(Step::Query(call.run(|call| async move {
-        let reader = subscription.reader();
+        let (reader, terms) = (subscription.reader(), subscription.terms);
         let mut cursor = subscription.start().await?;
         let start = cursor.window.from_offset;
         let continuations = &call.session.continuations;
@@ -323,7 +338,7 @@ pub(super) fn consume(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refus
             0 => start,
             _ => delivery.delivered.next_offset,
         };
-        continuations.borrow_mut().ended_at(reader, end);
+        continuations.borrow_mut().ended_at(reader, end, terms);
         let refused = end..cursor.window.from_offset;
         (continuations.borrow_mut()).note_refused(reader, cursor.filter, refused);
         Ok(Reply {

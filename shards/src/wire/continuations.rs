@@ -10,6 +10,7 @@ use std::ops::Range;
 
 use millrace_state::PartitionId;
 use millrace_state::filter::Filter;
+use millrace_state::groups::MemberHash;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 /// Reads of further partitions look the commit up each time.
@@ -28,21 +29,27 @@ impl Reader {
     }
 }
 
+/// A hash of who reads, and through what.
+pub(super) fn terms(member: Option<MemberHash>, filter: &Filter) -> u64 {
+    FxBuildHasher.hash_one((member, filter.tags(), filter.sql()))
+}
+
 #[derive(Default)]
 pub(crate) struct Continuations {
-    ends: FxHashMap<Reader, u64>,
+    /// With the offset, a hash of the member and the filter that were checked with the commit.
+    ends: FxHashMap<Reader, (u64, u64)>,
     /// For each reader with a filter, offsets that hold no match.
     refused: Vec<(Reader, Filter, Range<u64>)>,
 }
 
 impl Continuations {
-    pub(super) fn continues(&self, reader: Reader, offset: u64) -> bool {
-        self.ends.get(&reader) == Some(&offset)
+    pub(super) fn continues(&self, reader: Reader, offset: u64, terms: u64) -> bool {
+        self.ends.get(&reader) == Some(&(offset, terms))
     }
 
-    pub(super) fn ended_at(&mut self, reader: Reader, offset: u64) {
+    pub(super) fn ended_at(&mut self, reader: Reader, offset: u64, terms: u64) {
         if self.ends.len() < READERS_MAX || self.ends.contains_key(&reader) {
-            self.ends.insert(reader, offset);
+            self.ends.insert(reader, (offset, terms));
         }
     }
 
@@ -79,7 +86,7 @@ impl Continuations {
 
     /// The connection itself has committed `offset`, which may be past its last reply.
     pub(super) fn committed(&mut self, reader: Reader, offset: u64) {
-        if self.ends.get(&reader).is_some_and(|&end| end < offset) {
+        if self.ends.get(&reader).is_some_and(|&(end, _)| end < offset) {
             self.ends.remove(&reader);
         }
     }

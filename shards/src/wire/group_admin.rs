@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
+use millrace_state::filter::Filter;
 use millrace_state::offsets::Commit;
 use millrace_state::{Error, GroupError, Placement};
 use millrace_wire::v2::Fields;
@@ -132,6 +133,7 @@ async fn description(call: Call, name: String) -> Result<Reply, Refusal> {
         }) => "rebalancing",
         _ => "stable",
     };
+    let filter = view.as_ref().and_then(|view| view.filter.as_ref());
     let description = GroupDescription {
         name,
         protocol: view.as_ref().map(|view| view.protocol.to_string()),
@@ -140,6 +142,8 @@ async fn description(call: Call, name: String) -> Result<Reply, Refusal> {
         lag: positions.iter().map(Position::lag).sum(),
         members: members.iter().map(member).collect(),
         partitions: positions.iter().map(position).collect(),
+        tags: filter.and_then(Filter::tags).map(str::to_owned),
+        sql: filter.and_then(Filter::sql).map(str::to_owned),
         queues,
     };
     Ok(call.ok(|out| description.encode(out)))
@@ -159,6 +163,7 @@ pub(super) fn reset(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal
     Ok(Step::Barrier(call.run(async move |call| {
         let shard = &call.session.shard;
         let reset = async {
+            let queue_group = shard.resettable_queue_group(topic.id, &group).await?;
             let mut commits = Vec::new();
             for (number, extent) in numbers.into_iter().zip(shard.extents(&places).await) {
                 let extent = extent?;
@@ -172,15 +177,40 @@ pub(super) fn reset(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal
                 }
                 commits.push(Commit::new(&topic, number, offset)?);
             }
-            let stored =
-                shard.commit_offsets(&group, commits, |lane, group, _| lane.check_idle(group));
-            stored.await.map(|()| None::<(i64, Error)>)
+            let offsets = Vec::from_iter(commits.iter().map(|commit| commit.offset));
+            let (id, name) = (topic.id, topic.name.clone());
+            let stored = shard.on_group(&group, move |lane, group| {
+                // A queue group's reset makes no consumer group, and spares one on other topics.
+                if queue_group.is_some() && !lane.consumes(group, id, &name) {
+                    return Ok(());
+                }
+                lane.check_idle(group)?;
+                lane.commit_offsets(group, commits)
+            });
+            stored.await?;
+            if let Some(id) = queue_group {
+                shard
+                    .reset_queues(id, places.iter().copied().zip(offsets))
+                    .await?;
+            }
+            Ok(None::<(i64, Error)>)
         };
         if let Some((number, error)) = (reset.await).map_err(|e| refusal(&call, &group, None, e))? {
             let typed = Refusal::from(error).typed(call.command);
             return Err(typed.with("partition", number).into());
         }
         tracing::info!(?group, topic = topic.name, to = %target, "a group's offsets were reset");
+        description(call, group).await
+    })))
+}
+
+pub(super) fn set_filter(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let group = group_name(fields)?;
+    let filter = Filter::parse(fields.text("tags")?, fields.text("where")?)?;
+    Ok(Step::Barrier(call.run(async move |call| {
+        let set = call.session.shard.set_group_filter(&group, filter.clone());
+        (set.await).map_err(|error| refusal(&call, &group, None, error))?;
+        tracing::info!(?group, filter = ?filter.to_string(), "a group's filter was set");
         description(call, group).await
     })))
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::rc::Rc;
 
+use millrace_state::filter::Filter;
 use millrace_state::groups::Subscription;
 use millrace_state::offsets::{Commit, check_group_name};
 use millrace_state::{Error, GroupError};
@@ -168,7 +169,12 @@ pub(super) fn register(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refu
 }
 
 pub(super) fn join(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    Membership::parse(call, fields)?.ask(call, Shard::join_group, |line, asked, seat| {
+    let filter = match (fields.text("tags")?, fields.text("where")?) {
+        (None, None) => None,
+        (tags, sql) => Some(Filter::parse(tags, sql)?),
+    };
+    let join = |shard: &Rc<Shard>, group: &str, claim| shard.join_group(group, claim, filter);
+    Membership::parse(call, fields)?.ask(call, join, |line, asked, seat| {
         write_assignment(line, &asked.claim, &seat);
         if seat.resumed {
             line.field("resumed", true);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_state::held::Decision;
+use millrace_state::settings::Durability;
 use millrace_state::{Catalog, Error, Operation, PartitionId, Placement};
 use millrace_wire::batch::Batch;
 use millrace_wire::v2::extension::{HalfCheck, HalfDescription, HalfHandle, HalfPage, TimerHandle};
@@ -106,7 +107,7 @@ pub(super) async fn prepare(
         crate::events::check_published(&topic, std::slice::from_ref(&batch))?;
     }
     shard.stamp(&mut batch, &topic);
-    (call.session).charge_write(&topic, batch.bytes.len())?;
+    (call.session).charge_write(&topic, batch.bytes.len(), Durability::Replicated)?;
     let new = NewHalf {
         id,
         group,

@@ -99,6 +99,7 @@ fn redirect(atlas: &Atlas, command: Command, lane: LaneId, outcome: Outcome) -> 
         | Command::COMMIT_OFFSET
         | Command::BATCH_COMMIT
         | Command::RESET_GROUP
+        | Command::SET_GROUP_FILTER
         | Command::DELETE_GROUP => (outcome == Outcome::NotAccepted).then(to_coordinator),
         _ => None,
     }

@@ -129,6 +129,17 @@ fn invalid(reason: String) -> Error {
     Error::InvalidFilter { reason }
 }
 
+impl std::fmt::Display for Filter {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match (self.tags(), self.sql()) {
+            (Some(tags), Some(sql)) => write!(formatter, "tags {tags} where {sql}"),
+            (Some(tags), None) => write!(formatter, "tags {tags}"),
+            (None, Some(sql)) => write!(formatter, "where {sql}"),
+            (None, None) => formatter.write_str("none"),
+        }
+    }
+}
+
 impl TryFrom<Text> for Filter {
     type Error = Error;
 

@@ -4,6 +4,7 @@
 //! - Whatever changes members or owners raises the generation.
 
 use serde::{Deserialize, Serialize};
+use siphasher::sip::SipHasher13;
 use wildmatch::WildMatch;
 
 use super::assign::balance;
@@ -17,6 +18,16 @@ const NAME_BYTES_MAX: usize = 200;
 const SUFFIXES: u64 = 10_000;
 /// What a group, a member or a topic takes in memory beside its name.
 const ITEM_BYTES: usize = 96;
+
+/// Stands for a member's id in a read, which then need not copy it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct MemberHash(u64);
+
+impl MemberHash {
+    pub fn of(id: &str) -> Self {
+        Self(SipHasher13::new().hash(id.as_bytes()))
+    }
+}
 
 /// The topics that a group reads, by name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -130,6 +141,10 @@ impl Group {
     /// When the generation last rose.
     pub fn rebalanced_ms(&self) -> i64 {
         self.rebalanced_ms
+    }
+
+    pub fn has_member(&self, member: MemberHash) -> bool {
+        self.members.iter().any(|id| MemberHash::of(id) == member)
     }
 
     /// The place of `member` among the members.

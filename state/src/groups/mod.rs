@@ -12,19 +12,28 @@ use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
 
-pub use group::{Group, MEMBERS_MAX, Source, Subscription};
+pub use group::{Group, MEMBERS_MAX, MemberHash, Source, Subscription};
 
+use crate::filter::Filter;
 use crate::partitions::Order;
 use crate::{Error, GroupError};
 
 /// The memory that one lane's groups may take: some 25,000 small ones.
 pub const TABLE_BYTES_MAX: usize = 16 << 20;
 
+/// About the memory that a filter takes, parsed.
+fn filter_bytes(filter: &Filter) -> usize {
+    let texts = [filter.tags(), filter.sql()].into_iter().flatten();
+    64 + texts.map(|text| 256 + 8 * text.len()).sum::<usize>()
+}
+
 /// The Wire v2 groups that one lane coordinates.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Groups {
     pub(crate) by_name: OrdMap<Arc<str>, Arc<Group>>,
     with_members: OrdSet<Arc<str>>,
+    /// Of the groups whose filter a member or an operator has fixed.
+    pub(crate) filters: OrdMap<Arc<str>, Filter>,
     bytes: usize,
 }
 
@@ -50,7 +59,21 @@ impl Groups {
     /// Whether there is room for `group` to take this name. There always is for one that shrinks.
     pub fn check_room(&self, name: &str, group: &Group) -> Result<(), Error> {
         let replaced = self.get(name).map_or(0, |old| name.len() + old.bytes());
-        let growth = (name.len() + group.bytes()).saturating_sub(replaced);
+        self.check_growth((name.len() + group.bytes()).saturating_sub(replaced))
+    }
+
+    /// The filter that all the group's members read through, once it is fixed.
+    pub fn filter(&self, name: &str) -> Option<&Filter> {
+        self.filters.get(name)
+    }
+
+    /// As [`Self::check_room`], for the group's filter.
+    pub fn check_filter_room(&self, name: &str, filter: &Filter) -> Result<(), Error> {
+        let replaced = self.filter(name).map_or(0, filter_bytes);
+        self.check_growth(filter_bytes(filter).saturating_sub(replaced))
+    }
+
+    fn check_growth(&self, growth: usize) -> Result<(), Error> {
         if growth > TABLE_BYTES_MAX.saturating_sub(self.bytes) {
             return Err(Error::limit_exceeded(
                 "the bytes of a lane's groups",
@@ -61,6 +84,7 @@ impl Groups {
     }
 
     pub(crate) fn put(&mut self, name: &str, group: Arc<Group>) {
+        let filter = self.filter(name).cloned();
         self.remove(name);
         if group.is_obsolete() {
             return;
@@ -70,12 +94,24 @@ impl Groups {
         if !group.members().is_empty() {
             self.with_members.insert(name.clone());
         }
-        self.by_name.insert(name, group);
+        self.by_name.insert(name.clone(), group);
+        if let Some(filter) = filter {
+            self.put_filter(&name, filter);
+        }
+    }
+
+    pub(crate) fn put_filter(&mut self, name: &str, filter: Filter) {
+        if let Some((name, _)) = self.by_name.get_key_value(name) {
+            self.bytes += filter_bytes(&filter);
+            let old = self.filters.insert(name.clone(), filter);
+            self.bytes -= old.as_ref().map_or(0, filter_bytes);
+        }
     }
 
     pub(crate) fn remove(&mut self, name: &str) {
         if let Some(old) = self.by_name.remove(name) {
             self.bytes -= name.len() + old.bytes();
+            self.bytes -= self.filters.remove(name).as_ref().map_or(0, filter_bytes);
             self.with_members.remove(name);
         }
     }

@@ -85,19 +85,33 @@ impl Records {
         (self.by_name.iter()).map(|(group, (_, record))| (group, record))
     }
 
-    /// Replaces a group's record. Past the limit, the group that has been empty longest goes.
-    pub(crate) fn store(&mut self, group: &Arc<str>, record: &Arc<Record>, time_ms: i64) {
+    /// Each group, with the time at which its latest generation was stored.
+    pub(crate) fn times(&self) -> impl Iterator<Item = (&str, i64)> {
+        (self.by_name.iter()).map(|(group, (stored_ms, _))| (&**group, *stored_ms))
+    }
+
+    pub(crate) fn stored_ms(&self, group: &str) -> Option<i64> {
+        self.by_name.get(group).map(|(stored_ms, _)| *stored_ms)
+    }
+
+    /// Replaces a group's record. Past the limit, that of the group that has been empty longest
+    /// goes, and its time and name are returned.
+    pub(crate) fn store(
+        &mut self,
+        group: &Arc<str>,
+        record: &Arc<Record>,
+        time_ms: i64,
+    ) -> Option<(i64, Arc<str>)> {
         self.remove(group);
         self.by_name
             .insert(group.clone(), (time_ms, record.clone()));
         if record.members.is_empty() {
             self.empty_since.insert((time_ms, group.clone()));
         }
-        if self.empty_since.len() > EMPTY_GROUPS_MAX
-            && let Some((_, oldest)) = self.empty_since.remove_min()
-        {
-            self.by_name.remove(&oldest);
-        }
+        let is_over = self.empty_since.len() > EMPTY_GROUPS_MAX;
+        let oldest = is_over.then(|| self.empty_since.remove_min())??;
+        self.by_name.remove(&oldest.1);
+        Some(oldest)
     }
 
     pub(crate) fn remove(&mut self, group: &str) {

@@ -10,8 +10,8 @@ use super::{QueueId, Queues};
 use crate::PartitionId;
 use crate::partitions::Partitions;
 
-/// The turn of a message's first lease, by which most are acknowledged.
-pub(super) const FIRST_TURN: u32 = 1;
+/// A reset moves a queue's turns on by this many, so that no old receipt fits a new lease.
+const TURNS_PER_RESET: u32 = 1 << 16;
 /// Remembered of a message that was deleted. No receipt has it.
 const NO_TURN: u32 = 0;
 
@@ -211,10 +211,39 @@ impl Queues {
 
     fn ack(&mut self, queue: QueueId, offsets: Range<u64>) {
         for (offsets, turn) in self.settle(queue, offsets, |progress| &mut progress.acked) {
-            if turn != FIRST_TURN || offsets.start < self.floor(queue) {
+            if turn != self.first_turn(queue) || offsets.start < self.floor(queue) {
                 self.acks.note(queue, offsets, turn);
             }
         }
+    }
+
+    /// The turn of a message's first lease, by which most are acknowledged.
+    pub(super) fn first_turn(&self, queue: QueueId) -> u32 {
+        1 + TURNS_PER_RESET * u32::from(self.resets.get(&queue).copied().unwrap_or(0))
+    }
+
+    /// Makes every message from `offset` on new again, and counts as skipped the unsettled ones
+    /// before it.
+    pub(crate) fn reset(&mut self, queue: QueueId, offset: u64, of: &Partitions) {
+        let Ok(extent) = of.get(queue.partition).map(|found| found.extent) else {
+            return;
+        };
+        let offset = offset.min(extent.end).max(extent.start);
+        let spans = self.carve(queue, 0..u64::MAX).into_iter();
+        let passed = spans.map(|(first, span)| span.end.min(offset).saturating_sub(first));
+        let progress = self.progress.entry(queue).or_insert(Progress {
+            cursor: extent.start,
+            ..Progress::default()
+        });
+        let skipped = passed.fold(offset.saturating_sub(progress.cursor), u64::saturating_add);
+        progress.skipped = progress.skipped.saturating_add(skipped);
+        (progress.cursor, progress.stalled_on) = (offset, None);
+        for memory in [&mut self.acks, &mut self.deaths] {
+            memory.remove(queue);
+            memory.raise_floor(queue, offset);
+        }
+        let resets = self.resets.entry(queue).or_default();
+        *resets = resets.wrapping_add(1);
     }
 
     /// From this offset on, a settled message of which nothing is remembered had only one lease.
@@ -307,6 +336,7 @@ impl Queues {
         self.carve(queue, 0..u64::MAX);
         self.acks.remove(queue);
         self.deaths.remove(queue);
+        self.resets.remove(&queue);
         self.progress.remove(&queue);
     }
 }

@@ -63,12 +63,7 @@ impl QueueGroup {
     /// take it as its own.
     pub fn admits(&self, filter: &Filter, is_ordered: bool) -> Result<bool, Error> {
         if let Some(own) = self.filter.as_ref().filter(|own| *own != filter) {
-            let filter = match (own.tags(), own.sql()) {
-                (Some(tags), Some(sql)) => format!("tags {tags} where {sql}"),
-                (Some(tags), None) => format!("tags {tags}"),
-                (None, Some(sql)) => format!("where {sql}"),
-                (None, None) => "none".into(),
-            };
+            let filter = own.to_string();
             return Err(QueueError::FilterConflict { filter }.into());
         }
         match self.is_ordered {

@@ -73,6 +73,8 @@ pub enum Staleness {
     Pledged,
     #[error("the group or the partition was deleted")]
     Deleted,
+    #[error("the group was reset")]
+    Reset,
 }
 
 impl From<Staleness> for crate::Error {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use millrace_wire::batch::Record;
 use serde::{Deserialize, Serialize};
 
-use super::fold::{Act, FIRST_TURN, Step, Take};
+use super::fold::{Act, Step, Take};
 use super::table::{Progress, Stand};
 use super::{QueueChange, QueueGroup, QueueId, Queues};
 use crate::Error;
@@ -83,6 +83,7 @@ struct Picker<'a> {
     queues: &'a Queues,
     group: &'a QueueGroup,
     queue: QueueId,
+    first_turn: u32,
     demand: &'a mut Demand,
     take: Take,
     grants: Vec<Grant>,
@@ -115,6 +116,7 @@ impl Queues {
             queues: self,
             group,
             queue,
+            first_turn: self.first_turn(queue),
             take: Take {
                 seen: unseen.start..unseen.start,
                 stalled_on: None,
@@ -185,7 +187,7 @@ impl Picker<'_> {
             let span = &queues.spans[&(queue, first)];
             let (attempt, turn) = match &span.stand {
                 Stand::Out(lease) => (lease.attempt + 1, lease.turn.saturating_add(1)),
-                _ => (1, FIRST_TURN),
+                _ => (1, self.first_turn),
             };
             let mut offset = first;
             while offset < span.end {
@@ -257,7 +259,7 @@ impl Picker<'_> {
         self.keys.extend(key);
         self.load += 1;
         self.shard_load += 1;
-        self.lease(record, key, 1, FIRST_TURN);
+        self.lease(record, key, 1, self.first_turn);
         Ok(())
     }
 

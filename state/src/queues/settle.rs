@@ -5,7 +5,7 @@ use std::ops::Range;
 use millrace_wire::v2::extension::{LeaseId, Receipt};
 use serde::{Deserialize, Serialize};
 
-use super::fold::{Act, FIRST_TURN};
+use super::fold::Act;
 use super::table::Stand;
 use super::{QueueChange, QueueError, QueueGroup, QueueId, Queues, Staleness};
 use crate::{Error, PartitionId};
@@ -47,6 +47,9 @@ impl Queues {
         };
         if !self.progress.contains_key(&queue) {
             return Err(Staleness::Deleted.into());
+        }
+        if id.turn < self.first_turn(queue) {
+            return Err(Staleness::Reset.into());
         }
         let renewed = group.seal(LeaseId {
             first: offsets.start,
@@ -113,12 +116,12 @@ impl Queues {
         if offsets.is_empty() {
             return Ok(());
         }
-        let floor = self.floor(queue);
+        let (floor, first_turn) = (self.floor(queue), self.first_turn(queue));
         let settled_it = |offset| match self.acks.turn_of(queue, offset) {
             Some(acked) => acked == turn,
             None => {
                 let is_dead = self.deaths.turn_of(queue, offset).is_some();
-                turn == FIRST_TURN && offset >= floor && !is_dead
+                turn == first_turn && offset >= floor && !is_dead
             }
         };
         match verb == Verb::Ack && offsets.all(settled_it) {

@@ -99,6 +99,7 @@ pub(crate) enum Row {
     Span(QueueId, u64, Span),
     Acks(QueueId, Fate),
     Deaths(QueueId, Fate),
+    Resets(QueueId, u16),
 }
 
 /// Every queue of a lane. The catalog bounds the queues, and the caps on leases the spans.
@@ -118,6 +119,8 @@ pub struct Queues {
     pub(super) acks: Memory,
     /// Dead messages.
     pub(super) deaths: Memory,
+    /// How often each queue was reset, if it ever was.
+    pub(super) resets: OrdMap<QueueId, u16>,
     pub(super) load: Load,
 }
 
@@ -251,6 +254,7 @@ impl Queues {
             .chain(spans.map(|((queue, first), span)| Row::Span(queue, first, span)))
             .chain(acks.map(|(queue, fate)| Row::Acks(queue, fate)))
             .chain(deaths.map(|(queue, fate)| Row::Deaths(queue, fate)))
+            .chain((self.resets.into_iter()).map(|(queue, count)| Row::Resets(queue, count)))
     }
 
     pub(crate) fn restore(&mut self, row: Row) -> Result<(), DecodeError> {
@@ -260,7 +264,7 @@ impl Queues {
             Row::Span(queue, first, span) => {
                 *first < span.end && self.overlapping(*queue, *first..span.end).next().is_none()
             }
-            Row::Acks(..) | Row::Deaths(..) => true,
+            Row::Acks(..) | Row::Deaths(..) | Row::Resets(..) => true,
         };
         if !is_sound {
             return Err(DecodeError::Contradiction);
@@ -270,6 +274,7 @@ impl Queues {
             Row::Span(queue, first, span) => self.put(queue, first, span),
             Row::Acks(queue, fate) => self.acks.restore(queue, fate),
             Row::Deaths(queue, fate) => self.deaths.restore(queue, fate),
+            Row::Resets(queue, count) => _ = self.resets.insert(queue, count),
         }
         Ok(())
     }

@@ -469,3 +469,38 @@ fn a_shard_at_its_cap_still_gives_each_queue_a_few_leases() {
         assert_eq!(5 - demand.count, granted);
     }
 }
+
+#[test]
+fn a_reset_makes_messages_new_and_no_earlier_receipt_fits_them() {
+    for is_ordered in [false, true] {
+        let mut rig = Rig::new(is_ordered);
+        rig.append(&[2, 2, 0, 3, 3, 0]);
+        rig.pop(6, 10);
+        rig.settle(rig.receipts[0], Verb::Ack);
+        let mut old = rig.receipts.clone();
+        for offset in [1, 4, 0] {
+            rig.queues.reset(QUEUE, offset, &rig.partitions);
+            rig.restart();
+            assert_eq!(rig.queues.load(), 0);
+            let grant = rig.pick(1, 10).grants.remove(0);
+            assert_eq!((grant.offsets.start, grant.attempt), (offset, 1));
+            let judge = |receipt| rig.queues.judge(&rig.group, receipt, Verb::Ack, 0);
+            assert!(
+                old.iter()
+                    .all(|it| judge(it) == Err(Staleness::Reset.into()))
+            );
+            let lease = rig.group.seal(LeaseId {
+                partition: QUEUE.partition.0,
+                first: offset,
+                count: 1,
+                turn: grant.turn,
+                ..LeaseId::default()
+            });
+            let receipt = lease.receipt();
+            assert!(judge(&receipt).is_ok());
+            old.push(receipt);
+        }
+        rig.queues.retire(QUEUE.partition);
+        assert_eq!(rig.queues, Queues::default());
+    }
+}

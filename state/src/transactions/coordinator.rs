@@ -13,9 +13,10 @@ use super::{
     check_limit,
 };
 use crate::Error;
+use crate::producers::ACTIVE_MS;
 
-/// Past this the id that has been idle longest is forgotten.
-const IDS_MAX: usize = 32_768;
+/// The ids of one lane. The leader makes room for a new one, or refuses it.
+pub const IDS_MAX: usize = 32_768;
 const UNFINISHED_MAX: usize = IDS_MAX / 2;
 const PARTICIPANT_BYTES_MAX: usize = 8 << 20;
 /// What a participant takes beside its name.
@@ -162,6 +163,19 @@ impl Coordinator {
     pub fn expired(&self, now_ms: i64) -> Option<Arc<str>> {
         let (since_ms, id) = self.idle.get_min()?;
         (now_ms.saturating_sub(*since_ms) > IDLE_MS_MAX).then(|| id.clone())
+    }
+
+    /// The id to forget so that there is room for `id`, if any must be. It is never an active one.
+    pub fn plan_room(&self, id: &str, now_ms: i64) -> Result<Option<Arc<str>>, Error> {
+        if self.by_id.len() < IDS_MAX || self.by_id.contains_key(id) {
+            return Ok(None);
+        }
+        match self.idle.get_min() {
+            Some((since_ms, idlest)) if now_ms.saturating_sub(*since_ms) > ACTIVE_MS => {
+                Ok(Some(idlest.clone()))
+            }
+            _ => Err(Error::limit_exceeded("a lane's transactional ids", IDS_MAX)),
+        }
     }
 
     /// The id's transaction, if `who` still holds it.
@@ -322,6 +336,7 @@ impl Coordinator {
             timeout_ms,
         } = *step
         {
+            // Leaders before protocol 3 leave it to this step to make room.
             if self.by_id.len() >= IDS_MAX
                 && let Some((_, idlest)) = self.idle.get_min().cloned()
             {

@@ -22,7 +22,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use aborted::{ABORTS_MAX, Aborts, Horizon};
-pub use coordinator::{Coordinator, CoordinatorStep, Init, Phase, Revocation, Transaction};
+pub use coordinator::{
+    Coordinator, CoordinatorStep, IDS_MAX, Init, Phase, Revocation, Transaction,
+};
 pub use participants::{Enlistment, Member, Open, ParticipantStep, Participants, Staged};
 
 use crate::{Error, LaneId, Placement, Topic, TopicId};

@@ -343,3 +343,22 @@ fn a_commit_that_was_decided_before_a_restart_can_only_be_finished() {
         Ok(Vec::new())
     );
 }
+
+#[test]
+fn a_full_table_gives_up_only_an_id_that_was_idle_for_five_minutes() {
+    let mut ids = Coordinator::default();
+    let init = CoordinatorStep::Init {
+        producer: 1,
+        epoch: 0,
+        previous: None,
+        timeout_ms: 1000,
+    };
+    (0..IDS_MAX as i64).for_each(|id| ids.apply(&id.to_string(), &init, id));
+    ids.apply("0", &CoordinatorStep::Begin { number: 1 }, 0);
+    assert!(matches!(
+        ids.plan_room("new", 300_000),
+        Err(Error::LimitExceeded { .. })
+    ));
+    assert_eq!(ids.plan_room("7", 300_000), Ok(None));
+    assert_eq!(ids.plan_room("new", 300_002), Ok(Some("1".into())));
+}

@@ -2,6 +2,7 @@
 
 mod cli;
 mod durability;
+mod filters;
 mod lag;
 mod offsets;
 mod protocol;

@@ -4,6 +4,7 @@ mod cli;
 mod cluster;
 mod dead_letters;
 mod leases;
+mod reset;
 mod transactions;
 mod waits;
 

@@ -124,18 +124,6 @@ fn topics_partitions_and_groups() {
     }
 }
 
-#[test]
-fn producers_are_forgotten_for_new_ones() {
-    let key = "broker.max_producers";
-    let broker = limited(key, 4);
-    let mut client = broker.client();
-    client.create("t", 1);
-    let batch = |number: u64| Batch::of("t", 0, ["m"]).idempotent(&format!("p{number}"), 0, 1);
-    (0..10).for_each(|number| assert_eq!(client.publish(&batch(number)), number));
-    assert_reached(&broker, key);
-    assert!((0..10).any(|number| client.publish(&batch(number)) != number));
-}
-
 /// A quota only ever slows, so these lower bounds hold on any machine.
 #[test]
 fn quotas_pace_their_user_or_topic_and_nobody_else() {

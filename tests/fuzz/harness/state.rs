@@ -17,7 +17,7 @@ use super::batch;
 use super::input::guess;
 
 /// More than any enum of entries has.
-const VARIANTS_MAX: u8 = 20;
+const VARIANTS_MAX: u8 = 24;
 
 pub struct Machine {
     new: fn() -> Rc<dyn Owner>,

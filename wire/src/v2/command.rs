@@ -145,6 +145,7 @@ commands! {
     LIST_NODES = 0x4008 [Login];
     CHANGE_CLUSTER = 0x4009 [Admin];
     LOCATE_TOPIC = 0x400a [TopicUse];
+    SET_GROUP_FILTER = 0x400b [Admin];
     TXN_PUBLISH_RECORDS = 0x4100 [Transaction TopicWrite];
     LIST_TRANSACTIONS = 0x4101 [Transaction];
     DESCRIBE_TRANSACTION = 0x4102 [Transaction];

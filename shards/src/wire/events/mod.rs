@@ -7,6 +7,7 @@ mod read;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use millrace_state::settings::Durability;
 use millrace_state::streams::StreamError;
 use millrace_state::{Error, Operation, Topic};
 use millrace_wire::v2::{Command, Fields, Request, TypedError};
@@ -143,7 +144,7 @@ fn save_snapshot(
         let error = TypedError::new("record_too_large").with("size", payload.len());
         return Err(error.with("maximum", maximum).into());
     }
-    (call.session).charge_write(&target.topic, payload.len())?;
+    (call.session).charge_write(&target.topic, payload.len(), Durability::Replicated)?;
     let (payload, permit) = (payload.to_owned(), permit.clone());
     Ok(Step::Query(call.run(|call| async move {
         let snapshot = StoredSnapshot { version, payload };

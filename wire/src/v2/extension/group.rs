@@ -58,6 +58,12 @@ pub struct GroupDescription {
     pub members: Vec<MemberDescription>,
     /// The partitions that it subscribes to or has committed in.
     pub partitions: Vec<PositionDescription>,
+    /// The tags of the filter that its members read through.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tags: Option<String>,
+    /// The condition of that filter.
+    #[serde(rename = "where", skip_serializing_if = "Option::is_none")]
+    pub sql: Option<String>,
     /// The topics that it reads as queues.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub queues: Vec<QueueDescription>,

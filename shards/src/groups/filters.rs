@@ -1,0 +1,84 @@
+//! A Wire v2 group's filter. Its commits pass the records that the filter skips, so all its members
+//! must have the same: the first to name one, as it joins or reads, fixes it.
+
+use std::rc::Rc;
+
+use millrace_state::entry::Change;
+use millrace_state::filter::Filter;
+use millrace_state::groups::MemberHash;
+use millrace_state::queues::QueueError;
+use millrace_state::{Error, LaneId, PartitionId};
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::{Call, Op};
+use crate::{Answer, Lane, Responder, Shard};
+
+/// The first protocol in which groups have filters.
+pub(super) const FILTERS_PROTOCOL: u16 = 3;
+
+/// Checks the filter of a reader that may be a member, and gives the group's commit.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct StartReading {
+    pub group: String,
+    pub partition: PartitionId,
+    pub member: Option<MemberHash>,
+    pub filter: Filter,
+}
+
+impl Call for StartReading {
+    const OP: Op = Op::StartReading;
+    type Reply = Option<u64>;
+
+    fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<Self::Reply>) {
+        shard.with_lane(lane, responder, |lane, responder| {
+            lane.step(responder, || {
+                let group = lane.ahead().groups().get(&self.group).cloned();
+                // Nobody else can commit.
+                if group.is_ok_and(|group| self.member.is_some_and(|it| group.has_member(it))) {
+                    lane.check_group_filter(&self.group, &self.filter)?;
+                    lane.store_group_filter(&self.group, &self.filter)?;
+                }
+                lane.stable_offset(&self.group, self.partition)
+            });
+        });
+    }
+}
+
+impl Shard {
+    /// Replaces the filter of a Wire v2 group that has no members.
+    pub fn set_group_filter(self: &Rc<Self>, group: &str, filter: Filter) -> Answer<()> {
+        self.on_group(group, move |lane, group| {
+            (lane.context.catalog().cluster()).check_protocol(FILTERS_PROTOCOL)?;
+            lane.check_idle(group)?;
+            lane.ahead().groups().get(group)?;
+            lane.store_group_filter(group, &filter)
+        })
+    }
+}
+
+impl Lane {
+    /// Refuses any filter but the group's, once that is fixed.
+    pub(super) fn check_group_filter(&self, group: &str, filter: &Filter) -> Result<(), Error> {
+        match self.ahead().groups().filter(group) {
+            Some(own) if own != filter => {
+                let filter = own.to_string();
+                Err(QueueError::FilterConflict { filter }.into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Proposes the filter of a stored group, unless it has it or some node could not apply that.
+    pub(super) fn store_group_filter(&self, group: &str, filter: &Filter) -> Result<(), Error> {
+        if self.ahead().groups().filter(group) != Some(filter)
+            && self.context.catalog().cluster().protocol() >= FILTERS_PROTOCOL
+        {
+            self.make_room(group, |ahead| {
+                ahead.groups().check_filter_room(group, filter)
+            })?;
+            let filter = filter.clone();
+            self.propose(Change::GroupFilter { group, filter }, Vec::new());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,131 @@
+//! One producer's latest writes to one partition, by which its retries are recognised.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Claim, KAFKA_SEQUENCES, ProducerKey, Verdict};
+use crate::Error;
+
+/// Batches that follow each other in both sequence and offset count as one run.
+const RUNS_MAX: usize = 16;
+/// As in Kafka, whose producers have no more in flight.
+const KAFKA_BATCHES_MAX: usize = 5;
+/// Set in the sequence of a run that is exactly one Kafka batch. Kafka's sequences leave it free.
+/// Runs from before the lane's upgrade lack it, since they may join several batches.
+const ONE_BATCH: u64 = 1 << 63;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Run {
+    sequence: u64,
+    offset: u64,
+    count: u32,
+}
+
+impl Run {
+    /// The offset of `sequence`, and how many records of the run precede it.
+    fn find(&self, key: ProducerKey, sequence: u64) -> Option<(u64, u64)> {
+        let position = match key.is_kafka() {
+            true => key.wrap(sequence.wrapping_sub(self.sequence)),
+            false => sequence.checked_sub(self.sequence)?,
+        };
+        (position < self.count.into()).then(|| (self.offset.saturating_add(position), position))
+    }
+}
+
+/// One producer's recent writes to one partition. Its runs leave no sequence out.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct History {
+    pub epoch: i64,
+    /// When it last wrote, rounded down to a second.
+    pub written_ms: i64,
+    /// The sequence that its next batch must start with.
+    pub next_sequence: u64,
+    runs: Vec<Run>,
+}
+
+impl History {
+    /// To be extended with the batch of `claim`.
+    pub(super) fn new(claim: Claim, written_ms: i64) -> Self {
+        Self {
+            epoch: claim.epoch,
+            written_ms,
+            next_sequence: claim.sequence,
+            runs: Vec::with_capacity(1),
+        }
+    }
+
+    /// Judges a batch of this epoch. If the producer may have been forgotten, it may have been
+    /// taken up again at any sequence, and nothing is known of those before its runs.
+    pub(super) fn judge(
+        &self,
+        Claim { key, sequence, .. }: Claim,
+        count: u32,
+        may_be_forgotten: impl FnOnce() -> bool,
+    ) -> Result<Verdict, Error> {
+        if sequence == self.next_sequence {
+            return Ok(Verdict::Append { duplicates: 0 });
+        }
+        let gap = Error::SequenceGap {
+            expected: self.next_sequence,
+            got: sequence,
+        };
+        let last_delta = u64::from(count).saturating_sub(1);
+        let last = key.wrap(sequence.saturating_add(last_delta));
+        let mut runs = self.runs.iter().rev();
+        let found = runs.find_map(|run| Some((run, run.find(key, last)?)));
+        // A Kafka batch is a repeat as a whole; Wire v2 judges record by record.
+        if key.is_kafka() {
+            let (run, (last_offset, position)) = found.ok_or_else(|| gap.clone())?;
+            let is_repeat = match run.sequence & ONE_BATCH {
+                0 => position >= last_delta,
+                _ => position == last_delta && run.count == count,
+            };
+            return (is_repeat.then_some(Verdict::Duplicate { last_offset })).ok_or(gap);
+        }
+        let is_in_runs = (self.runs.first()).is_some_and(|run| run.sequence <= sequence);
+        if sequence > self.next_sequence || (!is_in_runs && may_be_forgotten()) {
+            return Err(gap);
+        }
+        match found {
+            Some((_, (last_offset, _))) => Ok(Verdict::Duplicate { last_offset }),
+            None if last < self.next_sequence => {
+                Err(Error::DuplicateOffsetUnknown { sequence: last })
+            }
+            None => Ok(Verdict::Append {
+                duplicates: (self.next_sequence - sequence) as u32,
+            }),
+        }
+    }
+
+    pub(super) fn extend(&mut self, claim: Claim, (offset, count): (u64, u32), is_upgraded: bool) {
+        if claim.epoch != self.epoch {
+            self.epoch = claim.epoch;
+            self.runs.clear();
+        }
+        let stands_alone = is_upgraded && claim.key.is_kafka();
+        match self.runs.last_mut() {
+            // A run stays well short of a wrap, or one sequence would name two of its records.
+            Some(run)
+                if !stands_alone
+                    && claim.sequence == self.next_sequence
+                    && run.offset.checked_add(run.count.into()) == Some(offset)
+                    && u64::from(run.count) + u64::from(count) < KAFKA_SEQUENCES / 4 =>
+            {
+                run.count += count;
+            }
+            _ => {
+                let (runs_max, sequence) = match stands_alone {
+                    true => (KAFKA_BATCHES_MAX, claim.sequence | ONE_BATCH),
+                    false => (RUNS_MAX, claim.sequence),
+                };
+                let excess = (self.runs.len() + 1).saturating_sub(runs_max);
+                self.runs.drain(..excess);
+                self.runs.push(Run {
+                    sequence,
+                    offset,
+                    count,
+                });
+            }
+        }
+        self.next_sequence = claim.key.wrap(claim.sequence.saturating_add(count.into()));
+    }
+}
