@@ -121,7 +121,8 @@ pub fn free_disk(world: &World) {
 /// The faults that come and go while the node runs.
 pub fn start_weather(world: &Rc<World>, process: &Process) {
     let (world, own_process) = (world.clone(), process.clone());
-    let (fills, jumps) = (world.one_in(5), world.one_in(8));
+    let fill_rarity = if world.disk.is_copy_on_write() { 2 } else { 5 };
+    let (fills, jumps) = (world.one_in(fill_rarity), world.one_in(8));
     process.spawn(Box::pin(async move {
         world.sleep_ms(..world.pick(&[5, 50, 1000])).await;
         if jumps {

@@ -56,6 +56,8 @@ fn a_quick_set_of_seeds_breaks_no_promise_and_meets_every_kind_of_fault() {
         "disk: writes dropped",
         "disk: I/O errors",
         "disk: refusals for lack of space",
+        "disk: overwrites refused",
+        "disk: short transfers",
         "disk: bits flipped",
         "crash: during a start",
         "log: checkpoints",
@@ -103,6 +105,19 @@ fn a_quick_set_of_clusters_breaks_no_promise_and_meets_every_kind_of_fault() {
         "streams: events verified",
         "client: records verified",
         "client: commits verified",
+    ] {
+        assert!(tally.count(event) > 0, "no seed reached {event:?}");
+    }
+}
+
+#[test]
+fn a_full_node_keeps_its_limit_holds_nobody_up_and_catches_up() {
+    let tally = seeds::run_many(Scope::Limits, 0..4, Duration::MAX, 1);
+    for event in [
+        "limits: outgrown while away",
+        "limits: every node full",
+        "limits: caught up after a deletion",
+        "limits: caught up under a higher limit",
     ] {
         assert!(tally.count(event) > 0, "no seed reached {event:?}");
     }
@@ -157,6 +172,7 @@ fn a_retried_batch_of_timers_that_is_scheduled_twice_is_caught() {
 }
 
 /// With `CLUSTER` set it runs clusters, with `QUEUES` queues, and with `HELD` timers and half messages.
+/// `LIMITS` runs clusters with size limits.
 /// `SEEDS` is one seed or a range, `DURATION` ends the run early, and `JOBS` is the thread count.
 #[test]
 #[ignore = "runs for as long as it is told to"]
@@ -181,6 +197,7 @@ fn soak() {
     let jobs = setting("JOBS").map_or_else(cores, |text| text.parse().expect("JOBS"));
     let scope = setting("CLUSTER").map_or(Scope::Node, |_| Scope::Cluster);
     let scope = setting("QUEUES").map_or(scope, |_| Scope::Queues);
+    let scope = setting("LIMITS").map_or(scope, |_| Scope::Limits);
     let is_single = setting("CLUSTER").is_none();
     let scope = setting("HELD").map_or(scope, |_| Scope::Held { is_single });
     let scope = match (setting("BANK"), scope) {

@@ -27,6 +27,8 @@ const CLIENTS_MAX: u8 = 4;
 pub fn run(seed: u64, planted: Option<Planted>) -> Tally {
     let sim = Sim::new(seed);
     let world = Rc::new(World::new(&sim, planted));
+    world.disk.set_copy_on_write(seed % 4 == 3);
+    world.disk.set_short_transfers(seed % 5 == 4);
     node::format(&world, &world.disk);
     for _ in 0..world.number(1..=4) {
         let node = start_under_faults(&world);
@@ -139,6 +141,12 @@ pub fn start_under_faults(world: &Rc<World>) -> Rc<Node> {
             world.count("node: starts stopped by an I/O error", 1);
         } else if adds_lanes && world.is_cramped.get() && reason.contains("No space left") {
             world.count("node: no space for more lanes", 1);
+            faults::free_disk(world);
+        } else if disk.is_copy_on_write()
+            && world.is_cramped.get()
+            && reason.contains("No space left")
+        {
+            world.count("node: no space for a start's own writes", 1);
             faults::free_disk(world);
         } else {
             violation!("it refused to start: {reason}");

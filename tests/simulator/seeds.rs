@@ -19,6 +19,8 @@ pub enum Scope {
     NodeBank,
     ClusterBank,
     Cluster,
+    /// A cluster whose nodes have size limits.
+    Limits,
     Queues,
     /// Timers and half messages, on a single node or a cluster.
     Held {
@@ -53,6 +55,7 @@ pub fn run_seed(scope: Scope, seed: u64, planted: Option<Planted>) -> Result<Tal
         Scope::Node => scenario::run(seed, planted),
         Scope::Held { is_single } => cluster::held::run(seed, planted, is_single),
         Scope::Cluster => cluster::run(seed, planted),
+        Scope::Limits => cluster::run_limits(seed, planted),
         Scope::Queues => cluster::run_queues(seed, planted),
     };
     catch_unwind(AssertUnwindSafe(run)).map_err(|payload| {
@@ -113,6 +116,7 @@ fn report(scope: Scope, seed: u64, failure: Failure) {
         Scope::ClusterBank => "BANK=1 CLUSTER=1 ",
         Scope::Node => "",
         Scope::Cluster => "CLUSTER=1 ",
+        Scope::Limits => "LIMITS=1 ",
         Scope::Queues => "QUEUES=1 ",
         Scope::Held { is_single: true } => "HELD=1 ",
         Scope::Held { is_single: false } => "HELD=1 CLUSTER=1 ",

@@ -45,6 +45,8 @@ impl Tally {
         self.add("disk: kills", disk.kills);
         self.add("disk: I/O errors", disk.io_errors);
         self.add("disk: refusals for lack of space", disk.full_errors);
+        self.add("disk: overwrites refused", disk.overwrites_refused);
+        self.add("disk: short transfers", disk.short_transfers);
         self.add("disk: bits flipped", disk.bits_flipped);
         self.add("disk: writes dropped", disk.writes_dropped);
         self.add("disk: writes torn", disk.writes_torn);

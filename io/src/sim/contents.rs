@@ -38,6 +38,15 @@ impl Write {
         self.0.last().map_or(0, |(number, _)| (number + 1) * BLOCK)
     }
 
+    pub(super) fn blocks(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Keeps the first `blocks`, and returns the rest.
+    pub(super) fn split_off(&mut self, blocks: usize) -> Self {
+        Self(self.0.split_off(blocks))
+    }
+
     /// What is left when only some sectors reach `base`: none, all, a prefix, all but one, whole
     /// blocks, or any subset.
     fn interrupted(&self, base: &Image, rng: &mut Rng, counters: &mut Counters) -> Write {
@@ -202,6 +211,10 @@ impl Contents {
         self.unsynced.clear();
         self.changes += 1;
         self.emptied_at = self.changes;
+    }
+
+    pub(super) fn has_unsynced(&self) -> bool {
+        !self.unsynced.is_empty()
     }
 
     pub(super) fn sync_point(&self) -> SyncPoint {

@@ -58,6 +58,9 @@ pub struct Counters {
     /// As `io_errors`, with the operations in flight that are going to fail.
     pub doomed_operations: u64,
     pub full_errors: u64,
+    /// Those of `full_errors` that only copy-on-write explains.
+    pub overwrites_refused: u64,
+    pub short_transfers: u64,
     pub bits_flipped: u64,
     /// Writes that a fault caught before they were durable, by what became of them.
     pub writes_kept: u64,
@@ -91,6 +94,8 @@ pub(super) struct State {
     /// By the number of the operation.
     pub(super) writes_in_flight: BTreeMap<u64, WriteInFlight>,
     pub(super) capacity_bytes: Option<u64>,
+    pub(super) is_copy_on_write: bool,
+    pub(super) has_short_transfers: bool,
     pub(super) latency: Range<Duration>,
     pub(super) crash: Option<(u64, Crash)>,
     pub(super) crash_rule: Option<(Crash, Rule)>,
@@ -178,6 +183,8 @@ impl SimDisk {
             inodes_made: 0,
             writes_in_flight: BTreeMap::new(),
             capacity_bytes: None,
+            is_copy_on_write: false,
+            has_short_transfers: false,
             latency: Duration::from_micros(20)..Duration::from_micros(300),
             crash: None,
             crash_rule: None,
@@ -309,6 +316,21 @@ impl SimDisk {
         self.state.borrow_mut().capacity_bytes = bytes;
     }
 
+    /// As on btrfs: an overwrite needs free space too, and on a full disk a sync can fail and lose
+    /// the writes that it should have covered.
+    pub fn set_copy_on_write(&self, is_on: bool) {
+        self.state.borrow_mut().is_copy_on_write = is_on;
+    }
+
+    pub fn is_copy_on_write(&self) -> bool {
+        self.state.borrow().is_copy_on_write
+    }
+
+    /// Whether some reads and writes stop after only a part of their blocks.
+    pub fn set_short_transfers(&self, is_on: bool) {
+        self.state.borrow_mut().has_short_transfers = is_on;
+    }
+
     /// The usual time of an operation. A few take thirty times as long.
     pub fn set_latency(&self, latency: Range<Duration>) {
         self.state.borrow_mut().latency = latency;
@@ -317,6 +339,13 @@ impl SimDisk {
     /// The sizes of all files that have a name or a handle.
     pub fn used_bytes(&self) -> u64 {
         self.state.borrow().used_bytes()
+    }
+
+    /// The sizes of the files below `dir`.
+    pub fn bytes_under(&self, dir: impl AsRef<Path>) -> u64 {
+        let (files, mut state) = (self.files(), self.state.borrow_mut());
+        let below = files.iter().filter(|file| file.starts_with(&dir));
+        below.map(|file| state.contents_at(file).size()).sum()
     }
 
     pub fn counters(&self) -> Counters {

@@ -73,6 +73,15 @@ fn full_error(state: &mut State) -> io::Error {
     io::Error::from_raw_os_error(libc::ENOSPC)
 }
 
+/// How many of a transfer's blocks are done. It is at least one.
+fn transferred(state: &mut State, rng: &mut Rng, blocks: usize) -> usize {
+    if !state.has_short_transfers || blocks < 2 || rng.u8(..4) > 0 {
+        return blocks;
+    }
+    state.counters.short_transfers += 1;
+    rng.usize(1..blocks)
+}
+
 impl SimDisk {
     async fn begin(&self, op: Op, path: &Path, span: Range<u64>) -> Begun {
         let bytes = span.end - span.start;
@@ -293,7 +302,7 @@ impl Handle {
 
     fn land_write(&self, begun: &Begun) -> io::Result<()> {
         let state = &mut *self.disk.state.borrow_mut();
-        let write = state
+        let mut write = state
             .writes_in_flight
             .remove(&begun.number)
             .ok_or_else(lost_power)?
@@ -305,6 +314,22 @@ impl Handle {
         if growth > 0 && growth > state.free_bytes() {
             return Err(full_error(state));
         }
+        let mut blocks = transferred(state, &mut self.disk.world.rng(), write.blocks());
+        if state.is_copy_on_write {
+            blocks = blocks.min((state.free_bytes() / BLOCK_BYTES as u64) as usize);
+            if blocks == 0 {
+                // The refusal may come from the sync, after the bytes have gone somewhere.
+                let mut counters = state.counters;
+                if growth == 0 {
+                    let rng = &mut self.disk.world.rng();
+                    (state.contents(self.inode)).write_partly(&write, rng, &mut counters);
+                }
+                state.counters = counters;
+                state.counters.overwrites_refused += 1;
+                return Err(full_error(state));
+            }
+        }
+        let rest = write.split_off(blocks);
         let contents = &mut state
             .files
             .get_mut(&self.inode)
@@ -320,7 +345,10 @@ impl Handle {
         } else {
             contents.write(write);
         }
-        Ok(())
+        match rest.blocks() {
+            0 => Ok(()),
+            _ => Err(ErrorKind::WriteZero.into()),
+        }
     }
 
     fn has_orphaned_writes(&self) -> bool {
@@ -375,7 +403,8 @@ impl File for SimFile {
                 .begin(Op::Read, position..position + bytes as u64)
                 .await?;
             let disk = file.disk.clone();
-            disk.complete(begun, move |state, _| {
+            disk.complete(begun, move |state, rng| {
+                let bytes = transferred(state, rng, bytes / BLOCK_BYTES) * BLOCK_BYTES;
                 Ok(Box::new(file.contents(state).read(position, bytes)) as ReadBuffer)
             })
             .await
@@ -389,14 +418,20 @@ impl File for SimFile {
             let (disk, fails) = (file.disk.clone(), begun.fails);
             let point = file.contents(&mut disk.state.borrow_mut()).sync_point();
             disk.complete(begun, move |state, rng| {
-                if !fails {
+                let is_refused = state.is_copy_on_write
+                    && state.free_bytes() < 4 * BLOCK_BYTES as u64
+                    && file.contents(state).has_unsynced();
+                if !fails && !is_refused {
                     file.contents(state).sync(point);
                 } else if rng.u8(..4) > 0 {
                     let mut counters = state.counters;
                     file.contents(state).lose_unsynced(rng, &mut counters);
                     state.counters = counters;
                 }
-                Ok(())
+                match is_refused {
+                    true => Err(full_error(state)),
+                    false => Ok(()),
+                }
             })
             .await
         })

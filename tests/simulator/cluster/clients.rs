@@ -93,7 +93,7 @@ impl Cluster {
     }
 
     /// Sends the batches back to back through one shard, and returns each one's last offset.
-    async fn send(
+    pub async fn send(
         &self,
         place: Placement,
         batches: Vec<NewBatch>,

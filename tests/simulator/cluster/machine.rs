@@ -87,6 +87,8 @@ pub struct Machine {
     pub cluster: RefCell<Option<ClusterOptions>>,
     /// The replication factor that it is configured with.
     pub copies: Cell<u8>,
+    /// Its `store.max_size` from the next start on.
+    pub store_bytes_max: Cell<Option<u64>>,
     life: RefCell<Option<Rc<Life>>>,
     world: Rc<World>,
     wires: Rc<Wires>,
@@ -100,6 +102,7 @@ impl Machine {
             disk,
             cluster: RefCell::default(),
             copies: Cell::new(3),
+            store_bytes_max: Cell::new(None),
             life: RefCell::default(),
             world: world.clone(),
             wires: wires.clone(),
@@ -140,11 +143,17 @@ impl Machine {
 
     /// What each shard of a new life is given.
     pub fn setups(&self, host: &Pausable) -> Vec<Setup> {
-        let options = Arc::new(Options {
+        let mut options = Options {
             cores: (0..self.world.pick(&[1, 1, 1, 1, 2])).collect(),
             cluster: self.cluster.borrow().clone(),
+            store_bytes_max: self.store_bytes_max.get(),
             ..node::small_options(&self.world)
-        });
+        };
+        if options.store_bytes_max.is_some() {
+            // So that a small limit leaves room for records, beside each lane's reserve.
+            (options.segment_bytes, options.flush_bytes_max) = (16 << 10, 8 << 10);
+        }
+        let options = Arc::new(options);
         let layout = node::layout(&self.disk)
             .unwrap_or_else(|error| violation!("node {}: {error}", self.id));
         let disk: Rc<dyn Disk> = match self.world.planted {

@@ -8,6 +8,7 @@ mod catalog;
 mod clients;
 mod faults;
 pub mod held;
+mod limits;
 mod machine;
 mod network;
 mod queues;
@@ -60,6 +61,12 @@ pub struct Cluster {
 pub fn run(seed: u64, planted: Option<Planted>) -> Tally {
     run_with(seed, planted, async |cluster, clients| {
         cluster.live(clients, seed % 3 == 2).await
+    })
+}
+
+pub fn run_limits(seed: u64, planted: Option<Planted>) -> Tally {
+    run_with(seed, planted, async |cluster, clients| {
+        cluster.live_with_limits(clients, seed).await
     })
 }
 
