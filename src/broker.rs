@@ -17,7 +17,7 @@ use tempfile::TempDir;
 use tracing::{info, warn};
 
 use crate::config::{Advertised, Config};
-use crate::host::Host;
+use crate::host::{Host, is_in_memory};
 use crate::http;
 use crate::journal::{Journal, Step};
 use crate::plan::{Binding, Plan};
@@ -194,6 +194,17 @@ fn run_stages(
     on_bound(addresses);
 
     let store = Store::open(config.metadata_dir(), config.data_dir())?;
+    for (key, dir) in [
+        ("broker.metadata_dir", config.metadata_dir()),
+        ("store.data_dir", config.data_dir()),
+    ] {
+        if is_in_memory(dir) {
+            warn!(
+                ?dir,
+                "{key} is in memory: acknowledged writes will not survive a reboot"
+            );
+        }
+    }
     let security = journal.security().expect("it was recorded first");
     let credentials = plan.cluster.map(|cluster| cluster.credentials);
     let node = Node::start(

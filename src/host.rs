@@ -4,10 +4,10 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use rustix::thread::{CpuSet, sched_getaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu};
 
 const MEMLOCK_BYTES_MIN: u64 = 512 << 10;
 const KERNEL_MIN: (u32, u32) = (5, 8);
@@ -51,6 +51,10 @@ pub(crate) enum HostError {
 pub(crate) struct Host {
     /// In rising order.
     pub cores: Vec<usize>,
+    /// How many cores' time the cgroup allows, rounded down, and at least one.
+    pub cpu_quota: Option<usize>,
+    /// Where the scheduler has put this process.
+    pub current_core: usize,
     /// The smaller of RAM and the cgroup's limit.
     pub memory_bytes: u64,
     pub descriptors: u64,
@@ -87,15 +91,34 @@ impl Host {
         let system = rustix::system::sysinfo();
         let ram_bytes = system.totalram.saturating_mul(system.mem_unit.into());
         let membership = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-        let cgroup_bytes = cgroup_memory_bytes(Path::new("/sys/fs/cgroup"), &membership);
+        let root = Path::new("/sys/fs/cgroup");
+        let cgroup_bytes = cgroup_memory_bytes(root, &membership);
         Ok(Self {
             cores: (0..CpuSet::MAX_CPU)
                 .filter(|&core| allowed.is_set(core))
                 .collect(),
+            cpu_quota: cgroup_cpu_quota(root, &membership),
+            current_core: sched_getcpu(),
             memory_bytes: ram_bytes.min(cgroup_bytes.unwrap_or(u64::MAX)),
             descriptors,
         })
     }
+
+    /// As many cores as the quota pays for. They start at the current one, so that the containers
+    /// of one host do not all choose the same.
+    pub fn default_cores(&self) -> Vec<usize> {
+        let mut cores = self.cores.clone();
+        cores.rotate_left(self.cores.partition_point(|core| *core < self.current_core));
+        cores.truncate(self.cpu_quota.unwrap_or(usize::MAX));
+        cores.sort_unstable();
+        cores
+    }
+}
+
+/// Whether `dir` is on tmpfs or ramfs.
+pub(crate) fn is_in_memory(dir: &Path) -> bool {
+    const MAGIC_NUMBERS: [u32; 2] = [0x0102_1994, 0x8584_58f6];
+    rustix::fs::statfs(dir).is_ok_and(|found| MAGIC_NUMBERS.contains(&(found.f_type as u32)))
 }
 
 /// Raises this process's soft limits, and checks that the host can run io_uring executors.
@@ -148,25 +171,53 @@ fn probe_uring() -> Result<(), (&'static str, io::Error)> {
     checked("io_uring_enter", result).map(drop)
 }
 
-/// The tightest memory limit on the cgroups in `membership` and their ancestors, v1 or v2.
-///
-/// A container may see only the top of its own hierarchy, so missing levels are passed over.
-fn cgroup_memory_bytes(root: &Path, membership: &str) -> Option<u64> {
-    let mut limits = Vec::new();
+/// The directories of the cgroups in `membership` and of their ancestors: in v2, and in v1 under
+/// `controller`. A container may see only the top of its own hierarchy, so some may not exist.
+fn cgroup_dirs(root: &Path, membership: &str, controller: &str) -> Vec<PathBuf> {
+    let mut dirs = Vec::new();
     for line in membership.lines() {
-        let (mount, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => (root.to_owned(), "memory.max", group),
-            [_, controllers, group] if controllers.split(',').any(|name| name == "memory") => {
-                (root.join("memory"), "memory.limit_in_bytes", group)
+        let (mount, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", group] => (root.to_owned(), group),
+            [_, controllers, group] if controllers.split(',').any(|name| name == controller) => {
+                (root.join(controller), group)
             }
             _ => continue,
         };
-        for level in Path::new(group.trim_start_matches('/')).ancestors() {
-            let text = std::fs::read_to_string(mount.join(level).join(file)).unwrap_or_default();
-            limits.extend(text.trim().parse::<u64>());
-        }
+        let levels = Path::new(group.trim_start_matches('/')).ancestors();
+        dirs.extend(levels.map(|level| mount.join(level)));
     }
-    limits.into_iter().min()
+    dirs
+}
+
+/// The numbers in a file. None if it is missing, or says `max` or -1 for no limit.
+fn numbers(file: PathBuf) -> Option<Vec<u64>> {
+    let text = std::fs::read_to_string(file).ok()?;
+    text.split_whitespace()
+        .map(|word| word.parse().ok())
+        .collect()
+}
+
+/// The tightest limit.
+fn cgroup_memory_bytes(root: &Path, membership: &str) -> Option<u64> {
+    let limit = |dir: PathBuf| {
+        numbers(dir.join("memory.max")).or_else(|| numbers(dir.join("memory.limit_in_bytes")))
+    };
+    let dirs = cgroup_dirs(root, membership, "memory");
+    dirs.into_iter().filter_map(limit).flatten().min()
+}
+
+/// The tightest quota. A shard that is throttled stalls, so a part of a core does not count.
+fn cgroup_cpu_quota(root: &Path, membership: &str) -> Option<usize> {
+    let quota = |dir: PathBuf| {
+        let file = |name| numbers(dir.join(name));
+        let v1 = || Some([file("cpu.cfs_quota_us")?, file("cpu.cfs_period_us")?].concat());
+        match file("cpu.max").or_else(v1)?[..] {
+            [quota, period] => Some(quota.checked_div(period)?.max(1) as usize),
+            _ => None,
+        }
+    };
+    let dirs = cgroup_dirs(root, membership, "cpu");
+    dirs.into_iter().filter_map(quota).min()
 }
 
 #[cfg(test)]
@@ -181,6 +232,13 @@ mod tests {
             ("a/b/memory.max", "max\n"),
             ("a/b/c/memory.max", "3000\n"),
             ("memory/memory.limit_in_bytes", "1000\n"),
+            ("a/cpu.max", "250000 100000\n"),
+            ("a/b/cpu.max", "max 100000\n"),
+            ("a/b/c/cpu.max", "400000 100000\n"),
+            ("cpu/cpu.cfs_quota_us", "-1\n"),
+            ("cpu/cpu.cfs_period_us", "100000\n"),
+            ("cpu/half/cpu.cfs_quota_us", "50000\n"),
+            ("cpu/half/cpu.cfs_period_us", "100000\n"),
         ] {
             let path = root.path().join(file);
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -193,6 +251,28 @@ mod tests {
             Some(1000)
         );
         assert_eq!(limit("0::/elsewhere\n"), None);
+        let quota = |membership| cgroup_cpu_quota(root.path(), membership);
+        assert_eq!(quota("0::/a/b/c\n"), Some(2));
+        assert_eq!(quota("3:cpu,cpuacct:/half\n0::/\n"), Some(1));
+        assert_eq!(quota("3:cpu,cpuacct:/\n2:cpuset:/half\n0::/\n"), None);
+    }
+
+    #[test]
+    fn a_quota_takes_its_cores_from_the_current_one_on() {
+        let cores = |cpu_quota, current_core| {
+            let host = Host {
+                cores: (0..64).collect(),
+                cpu_quota,
+                current_core,
+                memory_bytes: 0,
+                descriptors: 0,
+            };
+            host.default_cores()
+        };
+        assert_eq!(cores(Some(2), 17), [17, 18]);
+        assert_eq!(cores(Some(2), 63), [0, 63]);
+        assert_eq!(cores(Some(100), 17), Vec::from_iter(0..64));
+        assert_eq!(cores(None, 17), Vec::from_iter(0..64));
     }
 
     #[test]

@@ -132,7 +132,7 @@ fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
 fn fit_options(config: &Config, host: &Host) -> Result<Options, ConfigError> {
     let mut options = config.options.clone();
     options.users = config.load_users()?;
-    options.cores = config.cores.clone().unwrap_or_else(|| host.cores.clone());
+    options.cores = config.cores.clone().unwrap_or_else(|| host.default_cores());
     if let Some(core) = options.cores.iter().find(|core| !host.cores.contains(core)) {
         let problem = format!(
             "core {core} is not among the cores this process may use, {:?}; choose from those, \
@@ -158,6 +158,14 @@ fn fit_options(config: &Config, host: &Host) -> Result<Options, ConfigError> {
     if let Some(bytes) = config.record_bytes_max {
         (options.record_bytes_max, options.topic_record_bytes_max) = (bytes, bytes);
     }
+
+    if let Some(quota) = host.cpu_quota.filter(|quota| *quota < options.cores.len()) {
+        warn!(
+            quota,
+            "runtime.cores has more shards than the CPU quota has cores; they will stall"
+        );
+    }
+
     let shards = options.cores.len() as u64;
     // A quarter is left for the kernel's socket buffers, which a cgroup counts too.
     options.memory_bytes = config.memory_bytes.unwrap_or_else(|| {
@@ -262,6 +270,8 @@ mod tests {
     fn plan(text: &str, cores: &[usize], memory_bytes: u64) -> Result<Plan, String> {
         let host = Host {
             cores: cores.to_vec(),
+            cpu_quota: None,
+            current_core: 0,
             memory_bytes,
             descriptors: 1024,
         };

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use crate::disk::{Access, Disk, File, ReadBuffer};
+use crate::disk::{Access, Disk, File, ReadBuffer, finish_read, finish_write};
 use crate::error::{Damage, DamageKind, IoError, JobError, OpenError, ReadError};
 use crate::format::{FORMAT_VERSION, FileHeader, frame_header, padded};
 use crate::host::Task;
@@ -293,10 +293,19 @@ impl Handle {
     }
 
     pub async fn read(&self, position: u64, bytes: usize) -> Result<ReadBuffer, IoError> {
-        self.file
-            .read(position, bytes)
-            .await
-            .map_err(|cause| self.error("read", cause))
+        let first = self.file.read(position, bytes).await;
+        self.finish_read(position, bytes, first).await
+    }
+
+    /// Completes a read that the caller began on `file` itself.
+    pub async fn finish_read(
+        &self,
+        position: u64,
+        bytes: usize,
+        first: io::Result<ReadBuffer>,
+    ) -> Result<ReadBuffer, IoError> {
+        let read = async { finish_read(&*self.file, position, bytes, first?).await };
+        read.await.map_err(|cause| self.error("read", cause))
     }
 
     /// Reads from `position`, a block boundary, up to `end` or the end of the file.
@@ -321,12 +330,14 @@ impl Handle {
             out[..bytes.len()].copy_from_slice(bytes);
             out[bytes.len()..].fill(0);
         });
-        write.await.map_err(|cause| self.error("write", cause))
+        let written = finish_write(&*self.file, write).await;
+        written.map_err(|cause| self.error("write", cause))
     }
 
     pub async fn zero(&self, position: u64, bytes: usize) -> Result<(), IoError> {
         let write = self.file.write(position, bytes, &mut |out| out.fill(0));
-        write.await.map_err(|cause| self.error("write", cause))
+        let written = finish_write(&*self.file, write).await;
+        written.map_err(|cause| self.error("write", cause))
     }
 
     pub async fn allocate(&self, bytes: u64) -> Result<(), IoError> {
@@ -348,6 +359,15 @@ impl Handle {
             .sync()
             .await
             .map_err(|cause| JobError::Sync(self.error("sync", cause)))
+    }
+
+    /// For a new file, which the caller must give up after an error. Nothing then rests on a sync
+    /// that failed, so a lack of space need not stop the log.
+    pub async fn sync_new(&self) -> Result<(), JobError> {
+        self.sync().await.map_err(|error| match error {
+            JobError::Sync(error) if error.is_full() => JobError::Io(error),
+            other => other,
+        })
     }
 }
 
@@ -400,7 +420,7 @@ impl Appender {
         if !self.buffer.is_empty() {
             self.handle.write(self.written_bytes, &self.buffer).await?;
         }
-        self.handle.sync().await?;
+        self.handle.sync_new().await?;
         Ok(self.position())
     }
 }

@@ -19,10 +19,7 @@ pub struct IoError {
 impl IoError {
     /// Whether the disk or a quota had no room.
     pub fn is_full(&self) -> bool {
-        matches!(
-            self.cause.kind(),
-            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded
-        )
+        crate::disk::is_full(&self.cause)
     }
 }
 

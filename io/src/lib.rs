@@ -15,6 +15,7 @@ mod api;
 mod builder;
 mod checkpoint;
 mod cleaner;
+mod device;
 mod dir;
 mod error;
 mod format;

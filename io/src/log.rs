@@ -236,6 +236,12 @@ impl Log {
         }
     }
 
+    /// Whether it can take entries with `bytes` of data that could be refused, and still keep its
+    /// size limit and enough of its reserve for those that cannot.
+    pub fn can_spare(&self, bytes: usize) -> bool {
+        space::can_spare(self.shared(), bytes as u64)
+    }
+
     /// As [`Log::read`], but only from memory: `None` if the first entry needed may not be there.
     pub fn read_tail(&self, stream: u64, from_offset: u64, bytes_max: usize) -> Option<Vec<Bytes>> {
         let found = self
@@ -401,6 +407,7 @@ impl Log {
             while !shared.is_halted() && !shared.writer.borrow().is_settled() {
                 shared.signals.closer.wait().await;
             }
+            let is_settled = !shared.is_halted();
             self.stop_tasks().await;
             shared.phase.set(Phase::Closing);
             if !shared.is_halted() && checkpoint::is_behind(shared) {
@@ -411,6 +418,8 @@ impl Log {
                 }
             }
             shared.phase.set(Phase::Closed);
+            // Every entry is durable, so a manifest that found no space has lost nothing.
+            (shared.failure.borrow_mut()).take_if(|failure| is_settled && failure.0.is_full());
         }
         shared.failure.borrow().clone().map_or(Ok(()), Err)
     }

@@ -1,7 +1,7 @@
 //! The list of a lane's files, in memory and on disk.
 //!
 //! - There are two copies, overwritten one after the other, so a crash tears at most one, a
-//!   flipped bit loses nothing, and a commit needs no free space.
+//!   flipped bit loses nothing, and a commit needs no free space unless overwrites do.
 //! - A file is synced, and its name too, before it is listed. It is removed or reused only after
 //!   both copies have dropped it and no reader holds a [`Version`] that has it.
 
@@ -19,6 +19,7 @@ use crate::format::{
     BLOCK, FILE_BYTES_MAX, FILE_HEADER_BYTES, Link, NUMBER_MAX, Position, frame_header,
     is_block_boundary, padded, take_frame,
 };
+use crate::host::Task;
 use crate::index::keys::run::KeyRun;
 use crate::index::run::{Fence, Run};
 
@@ -332,6 +333,17 @@ impl ManifestFiles {
 
     /// After [`JobError::Sync`] either the old or the new manifest may be the one on disk.
     pub async fn write(&self, dir: &Dir, manifest: &Manifest) -> Result<(), JobError> {
+        self.write_or_wait(dir, manifest, || None).await
+    }
+
+    /// As [`Self::write`]. A copy that finds no space is written whole again after each pause that
+    /// `wait` gives. It may be torn meanwhile, so the other must not be touched.
+    pub async fn write_or_wait(
+        &self,
+        dir: &Dir,
+        manifest: &Manifest,
+        wait: impl Fn() -> Option<Task<()>>,
+    ) -> Result<(), JobError> {
         self.sequence.set(self.sequence.get() + 1);
         let bytes = encode(dir, self.sequence.get(), manifest);
         if padded(bytes.len()) as u64 > self.allocated_bytes.get() {
@@ -342,7 +354,10 @@ impl ManifestFiles {
             self.allocated_bytes.set(wanted_bytes);
         }
         for copy in &self.copies {
-            copy.write(0, &bytes).await.map_err(JobError::Sync)?;
+            while let Err(error) = copy.write(0, &bytes).await {
+                let pause = error.is_full().then(&wait).flatten();
+                pause.ok_or(JobError::Sync(error))?.await;
+            }
         }
         Ok(())
     }

@@ -231,7 +231,8 @@ pub(crate) async fn fetch(
         let Some(((extent, handle), result)) = reads.next().await else {
             return Ok(());
         };
-        let buffer = result.map_err(|cause| handle.error("read", cause))?;
+        let read = handle.finish_read(extent.bytes.start, extent.len() as usize, result);
+        let buffer = read.await?;
         bytes_in_flight -= extent.len();
         shared.count(|stats| stats.read_bytes += extent.len());
         for item in &items[extent.items.clone()] {

@@ -73,7 +73,8 @@ impl Scanner {
                 return Ok(&[]);
             };
             (self.current, self.start, self.end) = (None, self.end, self.end + bytes);
-            self.current = Some(result.map_err(|cause| self.handle.error("read", cause))?);
+            self.current =
+                Some((self.handle.finish_read(self.start, bytes as usize, result)).await?);
         }
         let at = (offset - self.start) as usize;
         Ok(self

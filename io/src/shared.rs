@@ -9,7 +9,7 @@ use crate::api::{Liveness, LogOptions, Owner, Stats};
 use crate::dir::{Dir, Name};
 use crate::error::{Failure, IoError, JobError, ReadError};
 use crate::format::BLOCK;
-use crate::host::Host;
+use crate::host::{Host, Task};
 use crate::index::Item;
 use crate::index::block_cache::BlockCache;
 use crate::index::keys::pending::Pending;
@@ -19,6 +19,8 @@ use crate::space::Space;
 use crate::suffix::Suffix;
 use crate::task::{Signal, Turnstile};
 use crate::writer::Writer;
+
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// The bounds that follow from a log's options.
 #[derive(Clone, Copy)]
@@ -173,10 +175,7 @@ impl Shared {
         match error {
             JobError::Halted => return,
             JobError::Sync(error) => return self.fail(error),
-            JobError::Io(error) if error.is_full() => {
-                self.space.borrow_mut().starved = true;
-                self.signals.space.notify();
-            }
+            JobError::Io(error) if error.is_full() => return self.ask_for_space().await,
             error => {
                 self.count(|stats| {
                     stats.background_errors += 1;
@@ -188,7 +187,14 @@ impl Shared {
                 }
             }
         }
-        self.host.sleep(Duration::from_millis(100)).await;
+        self.host.sleep(RETRY_PAUSE).await;
+    }
+
+    /// Says that the disk is full, so that space is given back. Returns the pause before a retry.
+    pub fn ask_for_space(&self) -> Task<()> {
+        self.space.borrow_mut().starved = true;
+        self.signals.space.notify();
+        self.host.sleep(RETRY_PAUSE)
     }
 
     /// Counts and logs the damage that a reader met.
@@ -219,10 +225,10 @@ impl Shared {
         self.check_running()?;
         let mut next = Version::clone(&self.version());
         edit(&mut next);
-        let written = self
-            .manifest
-            .write(&self.dir, &next.to_manifest(self.next_id.get()))
-            .await;
+        let manifest = next.to_manifest(self.next_id.get());
+        let may_wait = || matches!(self.phase.get(), Phase::Running | Phase::Draining);
+        let wait = || (may_wait() && !self.is_halted()).then(|| self.ask_for_space());
+        let written = (self.manifest.write_or_wait(&self.dir, &manifest, wait)).await;
         if let Err(JobError::Sync(error)) = &written {
             self.fail(error.clone());
         }

@@ -3,6 +3,7 @@
 //! - Only this task makes the log's own segments, so their ids rise in the order of use.
 //! - While the lane takes records it holds a reserve file. When space runs out it turns full and
 //!   gives up the reserve, which then pays for control entries, checkpoints and cleaning.
+//! - Where overwrites need space too, a refused one waits, and turns the lane full in the same way.
 //! - It stops being full when a reserve and a whole spare fit again.
 
 use std::any::Any;
@@ -50,11 +51,15 @@ struct Retired {
 #[derive(Default)]
 pub(crate) struct Space {
     pub is_full: bool,
-    /// A background job found the disk full.
+    /// A flush or a background job found the disk full.
     pub starved: bool,
+    /// While full, the size that the lane's files may reach for the sake of control entries.
+    ceiling_bytes: u64,
     pub reserve_bytes: u64,
     /// What the cleaner expects its unfinished outputs to reach.
     pub copying_bytes: u64,
+    /// The same, for the merges of the indexes.
+    merging_bytes: u64,
     /// The spare that is being prepared, until the manifest lists it.
     preparing_bytes: u64,
     /// The file that is being removed.
@@ -77,6 +82,7 @@ impl Space {
     pub fn unlisted_bytes(&self) -> u64 {
         self.reserve_bytes
             + self.copying_bytes
+            + self.merging_bytes
             + self.preparing_bytes
             + self.removing_bytes
             + self
@@ -183,6 +189,54 @@ fn reserve_bytes(limits: &Limits, checkpoint_bytes: u64) -> u64 {
     (control_bytes(limits) + limits.segment_bytes + checkpoints).next_multiple_of(BLOCK)
 }
 
+/// Counts a merge's output toward the size limit, until it is dropped.
+pub(crate) struct MergeClaim<'a>(&'a Shared, u64);
+
+impl<'a> MergeClaim<'a> {
+    /// `None` if the merge must wait for room.
+    pub fn new(shared: &'a Shared, bytes: u64) -> Option<Self> {
+        let is_paid_by_reserve =
+            shared.space.borrow().is_full && bytes <= shared.limits.segment_bytes;
+        let fits = bytes == 0
+            || is_paid_by_reserve
+            || (shared.options.may_grow)(shared.disk_bytes() + bytes);
+        fits.then(|| {
+            shared.space.borrow_mut().merging_bytes += bytes;
+            Self(shared, bytes)
+        })
+    }
+}
+
+impl Drop for MergeClaim<'_> {
+    fn drop(&mut self) {
+        self.0.space.borrow_mut().merging_bytes -= self.1;
+    }
+}
+
+/// See [`crate::Log::can_spare`]. Such entries may use half of what the reserve has for control entries.
+pub(crate) fn can_spare(shared: &Shared, bytes: u64) -> bool {
+    let (limits, writer) = (&shared.limits, shared.writer.borrow());
+    let (is_full, ceiling_bytes) = {
+        let space = shared.space.borrow();
+        (space.is_full, space.ceiling_bytes)
+    };
+    let (needed, allowance) = (
+        writer.unflushed_bytes as u64 + bytes,
+        control_bytes(limits) / 2,
+    );
+    if !is_full && (needed <= allowance || writer.unflushed_bytes == 0) {
+        return true;
+    }
+    let unused = writer.unused_bytes();
+    let may_add = |more| (shared.options.may_grow)(shared.disk_bytes() + more);
+    if !is_full {
+        return needed <= unused + allowance || may_add(needed - unused);
+    }
+    let segment_bytes = limits.segment_bytes.min(SMALL_SEGMENT_BYTES);
+    shared.disk_bytes() + needed + allowance <= ceiling_bytes + unused
+        && (needed <= unused || may_add(needed - unused + segment_bytes))
+}
+
 impl LogOptions {
     /// The least that `may_grow` must allow for the lane to keep taking records: the active
     /// segment, a spare, the reserve, and a margin for the small files.
@@ -206,7 +260,7 @@ async fn prepare(dir: &Dir, segment: Segment) -> Result<OpenSegment, JobError> {
         .write(0, &dir.header(segment.name(), segment.id, segment.nonce))
         .await?;
     if is_new {
-        handle.sync().await?;
+        handle.sync_new().await?;
         dir.sync().await?;
     }
     Ok(OpenSegment {
@@ -242,9 +296,7 @@ pub(crate) async fn first_segment(
 
 struct Keeper<'a> {
     shared: &'a Shared,
-    /// While full, the size that the lane's files may reach for the sake of control entries.
-    ceiling_bytes: u64,
-    probed_at: Duration,
+    probed_at: Cell<Duration>,
     stalled_at: Option<Duration>,
 }
 
@@ -289,9 +341,7 @@ impl Keeper<'_> {
         };
         let added = async {
             let spare = prepare(&shared.dir, segment).await?;
-            shared
-                .commit(|version| version.add_segment(spare.segment.clone()))
-                .await?;
+            self.list_spare(&spare).await?;
             shared.writer.borrow_mut().spares.push_back(spare);
             (shared.space.borrow_mut().spares_made).push_back(shared.host.now());
             shared.count(|stats| stats.recycled_segments += u64::from(file != id));
@@ -305,6 +355,51 @@ impl Keeper<'_> {
         }
         shared.space.borrow_mut().preparing_bytes = 0;
         fitted(added)
+    }
+
+    /// A commit may wait for space, which only this task can give back.
+    async fn list_spare(&self, spare: &OpenSegment) -> Result<(), JobError> {
+        let (shared, is_committing) = (self.shared, Cell::new(true));
+        let commit = async {
+            let add = |version: &mut Version| version.add_segment(spare.segment.clone());
+            let committed = shared.commit(add).await;
+            is_committing.set(false);
+            shared.signals.space.notify();
+            committed
+        };
+        let relieve = async {
+            while is_committing.get() {
+                if std::mem::take(&mut shared.space.borrow_mut().starved) {
+                    // A file that cannot be removed now is tried again by a later step.
+                    drop(self.run_short().await);
+                } else {
+                    shared.signals.space.wait().await;
+                }
+            }
+        };
+        future::zip(commit, relieve).await.0
+    }
+
+    /// Gives back a file that is not needed, or else turns the lane full.
+    async fn run_short(&self) -> Result<(), JobError> {
+        if self.give_back().await? {
+            return Ok(());
+        }
+        let shared = self.shared;
+        if !shared.space.borrow().is_full {
+            tracing::warn!(
+                lane = shared.options.lane,
+                "out of space: this node takes no records until some is freed"
+            );
+            let bytes = shared.disk_bytes() + control_bytes(&shared.limits);
+            let space = &mut *shared.space.borrow_mut();
+            (space.is_full, space.ceiling_bytes) = (true, bytes - space.reserve_bytes);
+            shared.signals.owner.notify();
+        }
+        let released = self.release_reserve().await;
+        self.probed_at.set(shared.host.now());
+        shared.signals.notify_background();
+        released
     }
 
     async fn add_whole_spare(&self) -> Result<bool, JobError> {
@@ -357,7 +452,7 @@ impl Keeper<'_> {
     }
 
     /// The next job of a lane that takes records. Returns whether there was one.
-    async fn provide(&mut self) -> Result<bool, JobError> {
+    async fn provide(&self) -> Result<bool, JobError> {
         let shared = self.shared;
         let (spares, stall, is_hurried) = {
             let writer = shared.writer.borrow();
@@ -377,18 +472,8 @@ impl Keeper<'_> {
         } else {
             return Ok(false);
         };
-        if !provided && !self.give_back().await? {
-            tracing::warn!(
-                lane = shared.options.lane,
-                "out of space: records are refused until some is freed"
-            );
-            shared.space.borrow_mut().is_full = true;
-            shared.signals.owner.notify();
-            let released = self.release_reserve().await;
-            self.ceiling_bytes = shared.disk_bytes() + control_bytes(&shared.limits);
-            self.probed_at = shared.host.now();
-            shared.signals.notify_background();
-            released?;
+        if !provided {
+            self.run_short().await?;
         }
         Ok(true)
     }
@@ -410,8 +495,9 @@ impl Keeper<'_> {
         if self.give_back().await? {
             return Ok(true);
         }
-        if now >= self.probed_at + SECOND / 2 {
-            self.probed_at = now;
+        if now >= self.probed_at.get() + SECOND / 2 {
+            self.probed_at.set(now);
+            shared.space.borrow_mut().starved = false;
             let recovered = self.try_to_recover().await;
             if matches!(recovered, Ok(true)) {
                 tracing::info!(
@@ -434,8 +520,10 @@ impl Keeper<'_> {
         self.stalled_at = stall.map(|_| self.stalled_at.unwrap_or(now));
         let bytes = shared.limits.segment_bytes.min(SMALL_SEGMENT_BYTES);
         let is_overdue = self.stalled_at.is_some_and(|since| now >= since + SECOND);
-        let may = is_overdue || shared.disk_bytes() + bytes <= self.ceiling_bytes;
-        Ok(spares == 0 && may && self.add_spare(bytes).await?)
+        let is_allowed = shared.disk_bytes() + bytes <= shared.space.borrow().ceiling_bytes;
+        // Other lanes may have taken the reserve's place under the size limit.
+        let may = || is_overdue || (is_allowed && (stall.is_some() || self.may_add(bytes)));
+        Ok(spares == 0 && may() && self.add_spare(bytes).await?)
     }
 
     async fn try_to_recover(&self) -> Result<bool, JobError> {
@@ -538,8 +626,7 @@ impl Keeper<'_> {
 pub(crate) async fn run(shared: Rc<Shared>) {
     let mut keeper = Keeper {
         shared: &shared,
-        ceiling_bytes: 0,
-        probed_at: Duration::ZERO,
+        probed_at: Cell::default(),
         stalled_at: None,
     };
     while !shared.is_halted() {

@@ -97,6 +97,11 @@ impl<Tag, T> InOrder<Tag, T> {
         self.0.push_back((tag, Slot::Running(task)));
     }
 
+    /// Puts an operation in the place of the one that was yielded last.
+    pub fn push_front(&mut self, tag: Tag, task: Task<T>) {
+        self.0.push_front((tag, Slot::Running(task)));
+    }
+
     /// Advances every operation. `None` means that there are none.
     pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<(Tag, T)>> {
         for (_, slot) in &mut self.0 {

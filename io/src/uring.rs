@@ -11,7 +11,8 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 use glommio::io::{Directory, DmaFile, OpenOptions};
 use glommio::{GlommioError, timer::Timer};
 
-use crate::disk::{Access, Disk, File, ReadBuffer};
+use crate::device;
+use crate::disk::{Access, BLOCK_BYTES, Disk, File, ReadBuffer, Unwritten, is_full};
 use crate::host::{Host, Task};
 pub use crate::linger::Lingering;
 pub use crate::turn::{Activity, PREEMPT_NEVER, activity};
@@ -80,7 +81,10 @@ pub fn set_socket_option(
 }
 
 /// Files through io_uring, with direct I/O.
-pub struct UringDisk(());
+pub struct UringDisk {
+    /// Whether glommio can look up every device in use. See `device.rs`.
+    is_described: bool,
+}
 
 impl UringDisk {
     /// `probes` names one file with a written block on each device that will be used.
@@ -92,6 +96,13 @@ impl UringDisk {
     pub async fn new(probes: &[&Path]) -> io::Result<Self> {
         use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
         for probe in probes {
+            if !device::is_described(probe)? {
+                return Ok(Self {
+                    is_described: false,
+                });
+            }
+        }
+        for probe in probes {
             let unreadable = OpenOptions::new().write(true).dma_open(probe).await;
             let file = match unreadable.map_err(os_error) {
                 Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => {
@@ -101,7 +112,29 @@ impl UringDisk {
             };
             file.close().await.map_err(os_error)?;
         }
-        Ok(Self(()))
+        Ok(Self { is_described: true })
+    }
+
+    fn open_file(
+        &self,
+        path: &Path,
+        access: Access,
+        create: bool,
+    ) -> Task<io::Result<Rc<dyn File>>> {
+        let mut options = OpenOptions::new();
+        options.read(true).write(access != Access::Read);
+        options.create(create).truncate(create);
+        if access == Access::WriteDurably {
+            options.custom_flags(libc::O_DSYNC);
+        }
+        let (path, is_described) = (path.to_owned(), self.is_described);
+        operation(async move {
+            let file = match is_described {
+                true => options.dma_open(path).await?,
+                false => device::open_undescribed(&options, &path).await?,
+            };
+            Ok(Rc::new(UringFile(Rc::new(file))) as Rc<dyn File>)
+        })
     }
 }
 
@@ -119,27 +152,13 @@ fn operation<T>(
     Box::pin(async move { future.await.map_err(os_error) })
 }
 
-fn open(path: &Path, access: Access, create: bool) -> Task<io::Result<Rc<dyn File>>> {
-    let mut options = OpenOptions::new();
-    options.read(true).write(access != Access::Read);
-    options.create(create).truncate(create);
-    if access == Access::WriteDurably {
-        options.custom_flags(libc::O_DSYNC);
-    }
-    let path = path.to_owned();
-    operation(async move {
-        let file = options.dma_open(path).await?;
-        Ok(Rc::new(UringFile(Rc::new(file))) as Rc<dyn File>)
-    })
-}
-
 impl Disk for UringDisk {
     fn create(&self, path: &Path, access: Access) -> Task<io::Result<Rc<dyn File>>> {
-        open(path, access, true)
+        self.open_file(path, access, true)
     }
 
     fn open(&self, path: &Path, access: Access) -> Task<io::Result<Rc<dyn File>>> {
-        open(path, access, false)
+        self.open_file(path, access, false)
     }
 
     fn rename(&self, from: &Path, to: &Path) -> Task<io::Result<()>> {
@@ -222,16 +241,27 @@ impl File for UringFile {
         let file = self.0.clone();
         let mut buffer = file.alloc_dma_buffer(bytes);
         fill(buffer.as_bytes_mut());
+        let buffer = Rc::new(buffer);
         Box::pin(async move {
             if bytes >= URGENT_BYTES_MIN {
                 end_turn();
             }
-            match file.write_at(buffer, position).await.map_err(os_error)? {
-                written if written == bytes => Ok(()),
-                written => Err(io::Error::new(
-                    io::ErrorKind::WriteZero,
-                    format!("only {written} of {bytes} bytes were written"),
+            let written = file.write_rc_at(buffer.clone(), position).await;
+            let rest = |done: usize| buffer.as_bytes()[done..].to_vec();
+            match written.map_err(os_error) {
+                Ok(written) if written == bytes => Ok(()),
+                Ok(written @ BLOCK_BYTES..) => {
+                    let done = written - written % BLOCK_BYTES;
+                    Err(Unwritten::short(position + done as u64, rest(done)))
+                }
+                // Not even a block fitted.
+                Ok(_) => Err(Unwritten::because(
+                    io::ErrorKind::StorageFull.into(),
+                    position,
+                    rest(0),
                 )),
+                Err(error) if is_full(&error) => Err(Unwritten::because(error, position, rest(0))),
+                Err(error) => Err(error),
             }
         })
     }
@@ -295,9 +325,10 @@ mod tests {
         std::fs::hard_link(&linked, &copy).unwrap();
         let builder = glommio::LocalExecutorBuilder::default().preempt_timer(PREEMPT_NEVER);
         builder.make().unwrap().run(async {
+            let disk = UringDisk::new(&[]).await.unwrap();
             for path in [&alone, &linked] {
-                UringDisk(()).remove_gently(path).await.unwrap();
-                let again = UringDisk(()).remove_gently(path).await;
+                disk.remove_gently(path).await.unwrap();
+                let again = disk.remove_gently(path).await;
                 assert_eq!(again.unwrap_err().kind(), io::ErrorKind::NotFound);
             }
         });

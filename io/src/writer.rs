@@ -3,7 +3,8 @@
 //! - `durable <= head`, and `durable` moves only in the order that flushes were issued.
 //! - A flush is whole blocks, so no write touches a block that holds durable data.
 //! - A flush's commit index never passes the entries written up to and including it.
-//! - One task polls the writes. It never drops one, and never retries one that failed.
+//! - One task polls the writes. It never drops one. One that stops short or finds no space is
+//!   written again from its own bytes, and any other failure stops the log.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -15,6 +16,7 @@ use std::time::Duration;
 
 use crate::api::{ENTRY_BYTES_MAX, Entry, HardState, WriteId};
 use crate::dir::Handle;
+use crate::disk::Unwritten;
 use crate::format::{
     BLOCK, ENTRY_HEADER_BYTES, FLUSH_HEADER_BYTES, FlushHeader, Link, Position, padded,
 };
@@ -110,6 +112,8 @@ pub(crate) struct Writer {
     commit: u64,
     /// Something was written that no later flush vouches for.
     needs_proof: bool,
+    /// The oldest flush in flight has been refused for lack of space.
+    is_refused: bool,
     salt: u64,
 }
 
@@ -144,6 +148,7 @@ impl Writer {
             cut_index: resume.last_index,
             commit: resume.hard_state.commit,
             needs_proof: resume.needs_proof,
+            is_refused: false,
             salt,
         }
     }
@@ -204,7 +209,15 @@ impl Writer {
 
     /// Whether everything is durable, and vouched for unless there is nowhere to write that.
     pub fn is_settled(&self) -> bool {
-        self.is_drained() && (!self.owes_idle_flush() || self.stall.is_some())
+        (self.is_drained() && (!self.owes_idle_flush() || self.stall.is_some()))
+            || (self.is_refused && self.durable_write == self.appended_write)
+    }
+
+    /// The space ahead of the head, in the files that are there already.
+    pub fn unused_bytes(&self) -> u64 {
+        let segments = [&self.active].into_iter().chain(&self.spares);
+        let bytes: u64 = segments.map(|open| open.segment.bytes.get()).sum();
+        bytes.saturating_sub(self.head.position.offset)
     }
 
     /// Where recovery would have to start for a checkpoint taken now.
@@ -385,6 +398,7 @@ impl Writer {
         if flight.end.position.segment != self.durable.position.segment {
             shared.signals.checkpointer.notify();
         }
+        self.is_refused = false;
         self.durable = flight.end;
         self.durable_state = flight.hard_state;
         self.unflushed_bytes -= flight.entry_bytes;
@@ -394,6 +408,21 @@ impl Writer {
         self.durable_write = flight.write;
         self.durable_span = flight.issued_at..shared.host.now();
         shared.signals.owner.notify();
+    }
+
+    /// The flush keeps its place, so nothing after it counts as durable meanwhile.
+    fn write_rest(&mut self, shared: &Shared, flight: Flight, rest: Unwritten) {
+        self.is_refused = rest.lacked_space();
+        let pause = self.is_refused.then(|| shared.ask_for_space());
+        shared.signals.closer.notify();
+        let file = flight.handle.file.clone();
+        let write = async move {
+            if let Some(pause) = pause {
+                pause.await;
+            }
+            rest.write(&*file).await
+        };
+        self.flights.push_front(flight, Box::pin(write));
     }
 
     fn poll(
@@ -410,9 +439,10 @@ impl Writer {
             self.pump(shared);
             match self.flights.poll_next(cx) {
                 Poll::Ready(Some((flight, Ok(())))) => self.land(shared, flight),
-                Poll::Ready(Some((flight, Err(cause)))) => {
-                    shared.fail(flight.handle.error("write", cause))
-                }
+                Poll::Ready(Some((flight, Err(cause)))) => match cause.downcast() {
+                    Ok(rest) => self.write_rest(shared, flight, rest),
+                    Err(cause) => shared.fail(flight.handle.error("write", cause)),
+                },
                 Poll::Pending => return Poll::Pending,
                 Poll::Ready(None) => {
                     let due = self.is_drained()

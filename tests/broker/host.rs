@@ -184,7 +184,90 @@ fn the_default_memory_fits_the_cgroup() {
 }
 
 #[test]
+fn the_default_cores_fit_the_cgroups_cpu_quota() {
+    let setup = Setup::new().unset("runtime.cores");
+    std::fs::create_dir_all(setup.dir().join("cgroup/cpu")).unwrap();
+    for (file, text) in [
+        ("cgroup/cpu.max", "50000 50000\n"),
+        ("cgroup/cpu/cpu.cfs_quota_us", "50000\n"),
+        ("cgroup/cpu/cpu.cfs_period_us", "50000\n"),
+    ] {
+        std::fs::write(setup.dir().join(file), text).unwrap();
+    }
+    let script = "mount --bind cgroup /sys/fs/cgroup";
+    let Some(broker) = start_after_mounting(&setup, script) else {
+        return;
+    };
+    assert_eq!(broker.metric("millrace_lane_leading"), 1.0);
+    broker.stop();
+    let chosen = start_after_mounting(&setup.shards(2), script).unwrap();
+    assert_eq!(chosen.metric("millrace_lane_leading"), 2.0);
+    chosen.wait_for_log("more shards than the CPU quota");
+}
+
+#[test]
+fn a_store_in_memory_is_warned_of() {
+    const WARNING: &str = "is in memory";
+    let setup = Setup::new().shards(1).set("store.data_dir", "memory/log");
+    let script = "mkdir -p memory; mount -t tmpfs -o size=64m none memory";
+    if let Some(mut broker) = start_after_mounting(&setup, script) {
+        broker.signal(rustix::process::Signal::TERM);
+        let logs = broker.exit().stderr;
+        let warnings = Vec::from_iter(logs.lines().filter(|line| line.contains(WARNING)));
+        assert_eq!(warnings.len(), 1, "{logs}");
+        assert_mentions(warnings[0], &["WARN", "store.data_dir"]);
+    }
+}
+
+/// NVMe disks and their partitions share a major number, and take minor ones as they appear.
+#[test]
+fn it_runs_where_the_first_device_of_its_disks_major_number_is_a_partition() {
+    let setup = Setup::new().shards(1);
+    let major = rustix::fs::major(rustix::fs::stat(setup.dir()).unwrap().st_dev);
+    let partition = setup.dir().join(format!("block/{major}:0"));
+    std::fs::create_dir_all(&partition).unwrap();
+    std::fs::write(partition.join("partition"), "1\n").unwrap();
+    let script = "mount --bind block /sys/dev/block";
+    let Some(broker) = start_after_mounting(&setup, script) else {
+        return;
+    };
+    let mut client = broker.client();
+    client.create("t", 1);
+    let values = Vec::from_iter((0..8).map(|seed| noise(seed, 300 << 10)));
+    for value in &values {
+        client.publish(&Batch::of("t", 0, [value.clone()]));
+    }
+
+    // The log is still written directly and durably.
+    let process = PathBuf::from(format!("/proc/{}", broker.pid()));
+    let flags_of_segment = |entry: std::fs::DirEntry| {
+        (entry.path().read_link().ok()?.extension()? == "segment").then_some(())?;
+        let info = std::fs::read_to_string(process.join("fdinfo").join(entry.file_name())).ok()?;
+        let flags = info.lines().find_map(|line| line.strip_prefix("flags:"))?;
+        i32::from_str_radix(flags.trim(), 8).ok()
+    };
+    let open = process.join("fd").read_dir().unwrap().flatten();
+    let wanted = libc::O_DIRECT | libc::O_DSYNC | libc::O_CLOEXEC;
+    assert!((open.filter_map(flags_of_segment)).any(|flags| flags & wanted == wanted));
+
+    broker.kill();
+    let broker = start_after_mounting(&setup, script).unwrap();
+    let records = broker.client().read_all("t", 0).into_iter();
+    assert!(records.map(|record| record.value).eq(values));
+}
+
+#[test]
 fn a_disk_filled_by_someone_else_refuses_publishes_serves_the_rest_and_resumes() {
+    fill_and_free("mkfs.ext4 -qF -b 4096 -m 0");
+}
+
+/// There even an overwrite needs free space.
+#[test]
+fn so_does_a_copy_on_write_disk() {
+    fill_and_free("mkfs.btrfs -q -m single");
+}
+
+fn fill_and_free(format: &str) {
     const IMAGE_BYTES: u64 = 128 << 20;
     let setup = Setup::new()
         .shards(1)
@@ -194,7 +277,14 @@ fn a_disk_filled_by_someone_else_refuses_publishes_serves_the_rest_and_resumes()
         .unwrap()
         .set_len(IMAGE_BYTES)
         .unwrap();
-    let script = "mkfs.ext4 -qF -b 4096 -m 0 image; mkdir -p disk; mount -o loop image disk";
+    let made = Command::new("sh")
+        .args(["-c", &format!("{format} image")])
+        .current_dir(setup.dir())
+        .output();
+    if !made.as_ref().is_ok_and(|output| output.status.success()) {
+        return skip(format_args!("cannot make the file system: {made:?}"));
+    }
+    let script = "mkdir -p disk; mount -o loop image disk";
     let Some(broker) = start_after_mounting(&setup, script) else {
         return;
     };
@@ -206,8 +296,12 @@ fn a_disk_filled_by_someone_else_refuses_publishes_serves_the_rest_and_resumes()
     let ballast = PathBuf::from(format!("/proc/{}/cwd/disk/ballast", broker.pid()));
     let mut file = std::fs::File::create(&ballast).unwrap();
     let block = [1; 4096];
-    let filled = (0..IMAGE_BYTES / 4096).find_map(|_| file.write_all(&block).err());
-    assert_eq!(filled.unwrap().kind(), io::ErrorKind::StorageFull);
+    // A sync frees what the file system had only set aside.
+    for _ in 0..3 {
+        let filled = (0..IMAGE_BYTES / 4096).find_map(|_| file.write_all(&block).err());
+        assert_eq!(filled.unwrap().kind(), io::ErrorKind::StorageFull);
+        rustix::fs::syncfs(&file).unwrap();
+    }
 
     let (stored, error) = (1..2000)
         .find_map(|n| Some((n, client.try_publish(&batch(n)).err()?)))
@@ -215,6 +309,7 @@ fn a_disk_filled_by_someone_else_refuses_publishes_serves_the_rest_and_resumes()
     error.assert_is(error.class, "storage_full outcome=not_accepted");
     eventually("/writable to say so", || broker.probe("/writable").0 == 503);
     assert_eq!(client.read_all("t", 0).len() as u64, stored);
+    client.create("other", 1);
 
     drop(file);
     std::fs::remove_file(ballast).unwrap();

@@ -114,7 +114,8 @@ async fn read_some(
     }
     while let Some(((extent, handle), result)) = reads.next().await {
         *segment = extent.segment.id;
-        let buffer = result.map_err(|cause| handle.error("read", cause))?;
+        let read = handle.finish_read(extent.bytes.start, extent.len() as usize, result);
+        let buffer = read.await?;
         for item in &items[extent.items.clone()] {
             let stored = extent.entry(&shared.dir, &buffer, item)?;
             found.push((*item, stored.with_data(Bytes::copy_from_slice(stored.data))));

@@ -13,6 +13,7 @@ use crate::dir::Name;
 use crate::error::JobError;
 use crate::manifest::Version;
 use crate::shared::{Pacer, Shared};
+use crate::space::MergeClaim;
 
 const FAN_IN: usize = 8;
 const FAN_IN_MAX: usize = 32;
@@ -95,12 +96,16 @@ pub(crate) async fn run(shared: Rc<Shared>, takes_large: bool) {
         };
         let may_write = !(takes_large && shared.space.borrow().is_full);
         let inputs = choose(&shared.version(), is_mine, may_write);
-        if inputs.is_empty() {
+        let is_live = |run: &&Rc<Run>| {
+            (run.segments.keys()).any(|id| shared.version.borrow().segment(*id).is_some())
+        };
+        let bytes = inputs.iter().filter(is_live).map(|run| run.bytes).sum();
+        let Some(_claim) = MergeClaim::new(&shared, bytes).filter(|_| !inputs.is_empty()) else {
             shared.signals.mergers[usize::from(takes_large)]
                 .wait()
                 .await;
             continue;
-        }
+        };
         let id = shared.new_id();
         if let Err(error) = merge(&shared, &inputs, id).await {
             if let JobError::Damaged(damage) = &error {

@@ -42,6 +42,13 @@ impl Write {
         self.0.len()
     }
 
+    /// Its position and its bytes.
+    pub(super) fn into_parts(self) -> (u64, Vec<u8>) {
+        let blocks = (self.0.iter()).map(|(_, block)| block.as_deref().unwrap_or(&ZEROS));
+        let position = self.0.first().map_or(0, |(number, _)| number * BLOCK);
+        (position, Vec::from_iter(blocks).concat())
+    }
+
     /// Keeps the first `blocks`, and returns the rest.
     pub(super) fn split_off(&mut self, blocks: usize) -> Self {
         Self(self.0.split_off(blocks))

@@ -18,7 +18,7 @@ use super::contents::{Contents, Write};
 use super::disk::{Op, SimDisk, State, WriteInFlight};
 use super::names::Inode;
 use super::world::Life;
-use crate::disk::{Access, BLOCK_BYTES, Disk, File, ReadBuffer};
+use crate::disk::{Access, BLOCK_BYTES, Disk, File, ReadBuffer, Unwritten};
 use crate::host::Task;
 
 /// The longest that a dead process's write lingers.
@@ -71,6 +71,11 @@ fn io_error(state: &mut State) -> io::Error {
 fn full_error(state: &mut State) -> io::Error {
     state.counters.full_errors += 1;
     io::Error::from_raw_os_error(libc::ENOSPC)
+}
+
+fn refuse_write(state: &mut State, write: Write) -> io::Error {
+    let (position, bytes) = write.into_parts();
+    Unwritten::because(full_error(state), position, bytes)
 }
 
 /// How many of a transfer's blocks are done. It is at least one.
@@ -312,7 +317,7 @@ impl Handle {
             .end()
             .saturating_sub(state.contents(self.inode).size());
         if growth > 0 && growth > state.free_bytes() {
-            return Err(full_error(state));
+            return Err(refuse_write(state, write));
         }
         let mut blocks = transferred(state, &mut self.disk.world.rng(), write.blocks());
         if state.is_copy_on_write {
@@ -326,7 +331,7 @@ impl Handle {
                 }
                 state.counters = counters;
                 state.counters.overwrites_refused += 1;
-                return Err(full_error(state));
+                return Err(refuse_write(state, write));
             }
         }
         let rest = write.split_off(blocks);
@@ -345,9 +350,9 @@ impl Handle {
         } else {
             contents.write(write);
         }
-        match rest.blocks() {
-            0 => Ok(()),
-            _ => Err(ErrorKind::WriteZero.into()),
+        match rest.into_parts() {
+            (_, bytes) if bytes.is_empty() => Ok(()),
+            (position, bytes) => Err(Unwritten::short(position, bytes)),
         }
     }
 

@@ -20,6 +20,8 @@ use crate::shared::Limits;
 use crate::space;
 
 const CHECKPOINT_ID: u64 = 1;
+/// About what the index takes for an entry.
+const ITEM_BYTES: u64 = 16;
 
 /// Why an import must be begun again.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -152,6 +154,7 @@ impl Import {
                 ) if bytes as usize <= ENTRY_BYTES_MAX
                     && place.stream.max(place.last_offset) < NUMBER_MAX =>
                 {
+                    self.bytes += ITEM_BYTES;
                     let entry = Entry {
                         index,
                         term,

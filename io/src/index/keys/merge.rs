@@ -12,6 +12,7 @@ use crate::dir::Name;
 use crate::error::JobError;
 use crate::manifest::{Progress, Version};
 use crate::shared::{Pacer, Shared};
+use crate::space::MergeClaim;
 
 /// Low, since a look-up asks every run.
 const FAN_IN: usize = 4;
@@ -154,7 +155,12 @@ pub(crate) async fn run(shared: Rc<Shared>, takes_large: bool) {
                 .collect();
             (judge.choose(&mine, may_write), judge)
         });
-        let Some((inputs, judge)) = work.filter(|(inputs, _)| !inputs.is_empty()) else {
+        let work = work.filter(|(inputs, _)| !inputs.is_empty());
+        let claim = work.as_ref().and_then(|(inputs, judge)| {
+            let live = inputs.iter().filter(|run| !judge.is_dead(run));
+            MergeClaim::new(&shared, live.map(|run| run.bytes).sum())
+        });
+        let Some(((inputs, judge), _claim)) = work.zip(claim) else {
             let signal = &shared.signals.mergers[2 + usize::from(takes_large)];
             signal.wait().await;
             continue;
