@@ -215,9 +215,34 @@ impl Client {
         reply.await.map(drop)
     }
 
-    /// The readable range of each of a topic's partitions.
+    /// How many partitions a topic has. It needs none of them to have a leader.
+    pub async fn partition_count(&self, topic: &str) -> Result<u32, Error> {
+        Ok(self.leaders(topic).await?.len() as u32)
+    }
+
+    /// The readable range of each of a topic's partitions, which must all have a leader.
     pub async fn list_offsets(&self, topic: &str) -> Result<Vec<PartitionOffsets>, Error> {
-        let reply = self.call(Command::LIST_OFFSETS, Repeat::Always, naming(topic));
+        self.offsets(topic, None).await
+    }
+
+    /// The readable range of one partition, whatever has become of the others.
+    pub async fn partition_offsets(
+        &self,
+        topic: &str,
+        partition: u32,
+    ) -> Result<PartitionOffsets, Error> {
+        let only = self.offsets(topic, Some(partition)).await?.pop();
+        only.ok_or_else(|| Error::protocol("invalid offsets"))
+    }
+
+    async fn offsets(
+        &self,
+        topic: &str,
+        only: Option<u32>,
+    ) -> Result<Vec<PartitionOffsets>, Error> {
+        let reply = self.call(Command::LIST_OFFSETS, Repeat::Always, |request| {
+            request.field("topic", topic).optional("partition", only);
+        });
         let entries: String = OkLine::decode(&reply.await?)?.parse("offsets")?;
         let offsets: Option<_> = entries.split(',').map(PartitionOffsets::parse).collect();
         offsets.ok_or_else(|| Error::protocol("invalid offsets"))
@@ -246,7 +271,8 @@ impl Client {
         })
     }
 
-    /// Where each of a topic's partitions is led. There is at least one.
+    /// Where each of a topic's partitions is led. There is at least one. Those without a leader
+    /// have no route, as have all on a single node.
     pub(crate) async fn leaders(&self, topic: &str) -> Result<Vec<Route>, Error> {
         let reply = self.call(Command::LOCATE_TOPIC, Repeat::Always, naming(topic));
         self.decode_leaders(&reply.await?)
@@ -260,8 +286,25 @@ impl Client {
         let (members, mut nodes) = (line.get("nodes"), self.nodes());
         nodes.replace(members.unwrap_or_default());
         let route = |leader| members.map(|_| nodes.learn(leader));
-        Ok(leaders.split(',').map(route).collect())
+        let mut routes: Vec<Route> = leaders.split(',').map(route).collect();
+        for number in line
+            .get("leaderless")
+            .unwrap_or_default()
+            .split_terminator(',')
+        {
+            let route = number.parse().ok().and_then(|at: usize| routes.get_mut(at));
+            *route.ok_or_else(|| Error::protocol("invalid leaderless partitions"))? = None;
+        }
+        Ok(routes)
     }
+}
+
+/// For a record that may go anywhere: the first partition from `turn` on that has a leader, if any has.
+pub(crate) fn next_led(leaders: &[Route], turn: u32) -> u32 {
+    let count = leaders.len() as u32;
+    let first = turn % count;
+    let is_led = |partition: &u32| leaders[*partition as usize].is_some();
+    (first..count).chain(0..first).find(is_led).unwrap_or(first)
 }
 
 fn naming(topic: &str) -> impl FnOnce(&mut RequestWriter<'_>) {

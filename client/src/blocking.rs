@@ -96,6 +96,8 @@ blocking! { Client:
     fn list_topics(&Self) -> Vec<String>;
     fn truncate_topic(&Self, topic: &str) -> ();
     fn delete_topic(&Self, topic: &str) -> ();
+    fn partition_count(&Self, topic: &str) -> u32;
+    fn partition_offsets(&Self, topic: &str, partition: u32) -> PartitionOffsets;
     fn list_offsets(&Self, topic: &str) -> Vec<PartitionOffsets>;
     fn browse(&Self, topic: &str, partition: u32, from_offset: u64, records_max: u32) -> Page;
     fn recall(&Self, timer: &crate::TimerHandle) -> bool;

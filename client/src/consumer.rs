@@ -120,11 +120,15 @@ impl Consumer {
 
     /// Assigns every partition that `topic` has now.
     pub async fn assign_topic(&mut self, topic: &str, start: Start) -> Result<(), Error> {
+        if let Start::Offset(offset) = start {
+            let count = self.client.partition_count(topic).await?;
+            (0..count).for_each(|partition| self.assign(topic, partition, offset));
+            return Ok(());
+        }
         for range in self.client.list_offsets(topic).await? {
             let offset = match start {
-                Start::Earliest => range.earliest,
                 Start::Latest => range.end,
-                Start::Offset(offset) => offset,
+                _ => range.earliest,
             };
             self.assign(topic, range.partition, offset);
         }

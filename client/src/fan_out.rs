@@ -61,9 +61,10 @@ async fn deliver(
     loop {
         let round = async {
             if looked_at.elapsed() >= LOOK_PERIOD {
-                for range in client.list_offsets(topic).await? {
-                    if consumer.position(topic, range.partition).is_none() {
-                        consumer.assign(topic, range.partition, range.earliest);
+                for partition in 0..client.partition_count(topic).await? {
+                    if consumer.position(topic, partition).is_none() {
+                        let range = client.partition_offsets(topic, partition).await?;
+                        consumer.assign(topic, partition, range.earliest);
                     }
                 }
                 looked_at = Instant::now();

@@ -47,6 +47,8 @@ pub struct Matches {
     pub cursor: Option<String>,
     /// Always false: the cursor goes through every held record.
     pub omits_held: bool,
+    /// Some lane has no leader, so the groups that it coordinates are not listed.
+    pub omits_groups: bool,
 }
 
 impl Client {
@@ -90,6 +92,7 @@ impl Client {
             matches,
             cursor: reply.cursor,
             omits_held: false,
+            omits_groups: reply.omits_groups,
         })
     }
 }

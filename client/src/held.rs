@@ -8,6 +8,7 @@ use millrace_wire::batch::{Batch, BatchBuilder};
 use millrace_wire::v2::extension::{HalfCheck, HalfPage};
 use millrace_wire::v2::{Command, OkLine, partition_for_key};
 
+use crate::admin::next_led;
 use crate::client::Repeat;
 use crate::producer::now_ms;
 use crate::{Client, ConsumedRecord, Error, Half, HalfHandle, Record, TimerHandle};
@@ -75,9 +76,11 @@ impl Client {
         let partition = match (record.partition, record.key) {
             (Some(partition), _) => partition,
             (None, key) => {
-                let count = self.leaders(topic).await?.len() as u32;
+                let leaders = self.leaders(topic).await?;
                 let key = key.filter(|key| !key.is_empty());
-                key.map_or(id as u32 % count, |key| partition_for_key(key, count))
+                key.map_or(next_led(&leaders, id as u32), |key| {
+                    partition_for_key(key, leaders.len() as u32)
+                })
             }
         };
         let (mut batch, timestamp_ms) = (BatchBuilder::new(), record.timestamp_ms);

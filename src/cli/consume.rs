@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use millrace_client::blocking::{Client, Consumer};
-use millrace_client::{ConsumedRecord, ConsumerConfig, Error, Start, TypedError};
+use millrace_client::{ConsumedRecord, ConsumerConfig, Error, PartitionOffsets, Start, TypedError};
 
 use super::Outcome;
 use super::connect::ClientArgs;
@@ -103,13 +103,9 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     fn start(args: &'a Args) -> Result<Self, Error> {
         let client = args.client.connect()?;
-        let ranges = client.list_offsets(&args.topic)?;
-        if let Some(absent) = args
-            .partitions
-            .iter()
-            .find(|p| **p as usize >= ranges.len())
-        {
-            let reason = format!("topic {} has {} partitions", args.topic, ranges.len());
+        let count = client.partition_count(&args.topic)?;
+        if let Some(absent) = args.partitions.iter().find(|number| **number >= count) {
+            let reason = format!("topic {} has {count} partitions", args.topic);
             let error = TypedError::new("partition_not_found").with("partition", absent);
             return Err(error.with_reason(reason).into());
         }
@@ -122,7 +118,7 @@ impl<'a> Reader<'a> {
             ends: BTreeMap::new(),
             refreshed_at: Instant::now(),
         };
-        for range in ranges {
+        for range in this.ranges(&args.partitions)? {
             let offset = match args.from {
                 Start::Latest => range.end,
                 Start::Offset(offset) => offset,
@@ -133,10 +129,21 @@ impl<'a> Reader<'a> {
         Ok(this)
     }
 
+    /// Of these partitions, or of all if none is named. Only they need a leader.
+    fn ranges(&self, partitions: &[u32]) -> Result<Vec<PartitionOffsets>, Error> {
+        let (client, topic) = (&self.client, &self.args.topic);
+        match partitions {
+            [] => client.list_offsets(topic),
+            _ => (partitions
+                .iter()
+                .map(|number| client.partition_offsets(topic, *number)))
+            .collect(),
+        }
+    }
+
     fn assign(&mut self, partition: u32, offset: u64, end: u64) {
         let end = if self.args.follow { u64::MAX } else { end };
-        let chosen = &self.args.partitions;
-        if offset < end && (chosen.is_empty() || chosen.contains(&partition)) {
+        if offset < end {
             self.consumer.assign(&self.args.topic, partition, offset);
             self.ends.insert(partition, end);
         }
@@ -161,11 +168,23 @@ impl<'a> Reader<'a> {
     /// A follower takes up added partitions. Any other reader must not wait
     /// for an end that a truncation has taken away.
     fn refresh(&mut self) -> Result<(), Error> {
-        for range in self.client.list_offsets(&self.args.topic)? {
-            match (self.ends.get_mut(&range.partition), self.args.follow) {
-                (None, true) => self.assign(range.partition, range.earliest, range.end),
-                (Some(end), false) => *end = range.end.min(*end),
-                _ => {}
+        let (
+            client,
+            Args {
+                topic, partitions, ..
+            },
+        ) = (self.client.clone(), self.args);
+        if !self.args.follow {
+            for range in self.ranges(partitions)? {
+                (self.ends.entry(range.partition)).and_modify(|end| *end = range.end.min(*end));
+            }
+        } else {
+            let count = client.partition_count(topic)?;
+            for partition in (0..count).filter(|_| partitions.is_empty()) {
+                if !self.ends.contains_key(&partition) {
+                    let range = client.partition_offsets(topic, partition)?;
+                    self.assign(partition, range.earliest, range.end);
+                }
             }
         }
         self.refreshed_at = Instant::now();

@@ -17,7 +17,11 @@ use super::output::{Output, note, printing, reader_has_left};
 
 pub fn run(args: &Args, group: &str) -> Outcome {
     let client = args.client.connect()?;
-    let ranges = client.list_offsets(&args.topic)?;
+    // A follower has no use for the ends, but a mistyped name should still fail now.
+    let ranges = match args.follow {
+        true => client.partition_count(&args.topic).map(|_| Vec::new())?,
+        false => client.list_offsets(&args.topic)?,
+    };
     let ends: Vec<u64> = ranges.iter().map(|range| range.end).collect();
 
     // A member that just vanished would keep its partitions until it timed out.

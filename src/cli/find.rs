@@ -77,6 +77,9 @@ pub fn run(args: Args) -> Outcome {
             if page.omits_held {
                 note("a partition has too many timers or half messages to search them all");
             }
+            if page.omits_groups {
+                note("some groups may be missing: a lane has no leader");
+            }
             options.cursor = page.cursor;
             match &options.cursor {
                 Some(_) if count < wanted => continue,

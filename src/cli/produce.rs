@@ -130,7 +130,7 @@ pub fn run(args: Args) -> Outcome {
     }
     let client = args.client.connect()?;
     // A mistyped name should fail now, not once the first line has come.
-    client.list_offsets(&args.topic)?;
+    client.partition_count(&args.topic)?;
     let mut config = ProducerConfig::default();
     (config.acks, config.idempotent) = (args.acks, args.acks == Acks::All);
     config.delivery_timeout = args.client.timeout;

@@ -184,3 +184,54 @@ fn produce_and_consume_go_on_when_the_node_that_they_were_given_dies() {
     assert_eq!(read, Vec::from_iter((0..301).map(|it| it.to_string())));
     assert!(consumer.exit().0);
 }
+
+#[test]
+fn a_partition_without_a_leader_holds_up_only_those_that_use_it() {
+    let mut cluster = Cluster::start(5);
+    cluster.create("t", 5, "");
+    cluster.wait_settled();
+    let connect = |cluster: &Cluster| Client::connect(Config::new([cluster.any().address()]));
+    let topic = connect(&cluster).unwrap().describe_topic("t").unwrap();
+    let lost = &topic.partitions[0].replicas[..2];
+    let is_healthy = |replicas: &[u32]| !lost.iter().all(|id| replicas.contains(id));
+    let healthy = (topic.partitions.iter()).filter(|partition| is_healthy(&partition.replicas));
+    let healthy = Vec::from_iter(healthy.map(|partition| partition.partition));
+    lost.iter().for_each(|id| cluster.kill(*id));
+    eventually("the rest to have leaders", || {
+        let status = cluster.status(cluster.ids()[0]);
+        status["active_brokers"] == 3
+            && status["fenced"] == false
+            && status["leaderless_partitions"] == 5 - healthy.len()
+    });
+
+    let run = |words: &str, input: &str| {
+        let words = Vec::from_iter(words.split(' '));
+        cluster.any().cli(&words, input.as_bytes()).success()
+    };
+    let chosen = format!("--partition {}", healthy[0]);
+    run(&format!("produce t {chosen} --key k"), "first\n");
+    assert_eq!(run(&format!("consume t {chosen}"), ""), "first\n");
+    let follow = format!("consume t {chosen} --follow --count 1");
+    assert_eq!(run(&follow, ""), "first\n");
+    let find = format!("find t {chosen} --key k");
+    let found = cluster.any().cli(&Vec::from_iter(find.split(' ')), b"");
+    assert!(found.success().contains("first") && found.stderr.contains("groups may be missing"));
+
+    // Records without a key go where they can be stored.
+    let client = connect(&cluster).unwrap();
+    let mut config = ProducerConfig::default();
+    config.delivery_timeout = PATIENCE;
+    let producer = client.producer(config).unwrap();
+    let send = |_| {
+        producer
+            .send("t", Record::new("x"))
+            .unwrap()
+            .wait()
+            .unwrap()
+    };
+    let used = BTreeSet::from_iter((0..10).map(send).map(|receipt| receipt.partition));
+    assert!(used.iter().all(|partition| healthy.contains(partition)));
+    assert_eq!(client.partition_count("t").unwrap(), 5);
+    let end = |number: &u32| client.partition_offsets("t", *number).unwrap().end;
+    assert_eq!(healthy.iter().map(end).sum::<u64>(), 11);
+}

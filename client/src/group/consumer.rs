@@ -391,8 +391,7 @@ impl GroupConsumer {
                 (None, Start::Earliest, _) => partition.earliest.unwrap_or(0),
                 (None, Start::Latest, Some(end)) => end,
                 (None, Start::Latest, None) => {
-                    let ranges = self.client.list_offsets(&key.0).await?;
-                    ranges.get(key.1 as usize).map_or(0, |range| range.end)
+                    self.client.partition_offsets(&key.0, key.1).await?.end
                 }
             };
             let committed = partition.committed;

@@ -11,6 +11,7 @@ use millrace_wire::v2::partition_for_key;
 use super::ProducerConfig;
 use super::delivery::{Delivery, register};
 use super::queue::{Answer, Attempt, Queue, Settled};
+use crate::admin::next_led;
 use crate::nodes::Route;
 use crate::retry::Backoff;
 use crate::{Error, Record, SendError};
@@ -29,6 +30,8 @@ struct Topic {
     name: Arc<str>,
     /// Of each partition. There is at least one.
     leaders: Vec<Route>,
+    /// Whether a partition has ever had a route, which on a single node none has.
+    is_clustered: bool,
     refresh_at: Instant,
     queues: BTreeMap<u32, QueueId>,
     /// Takes the keyless records until its batch is sent or full.
@@ -37,9 +40,9 @@ struct Topic {
 
 impl Topic {
     fn lifetime(&self) -> Duration {
-        match self.leaders[0] {
-            Some(_) => LEADERS_LIFETIME,
-            None => PARTITION_COUNT_LIFETIME,
+        match self.is_clustered {
+            true => LEADERS_LIFETIME,
+            false => PARTITION_COUNT_LIFETIME,
         }
     }
 
@@ -84,13 +87,15 @@ impl Buffer {
         let topic = entry.or_insert_with_key(|name| Topic {
             name: name.clone(),
             leaders: Vec::new(),
+            is_clustered: false,
             refresh_at: now,
             queues: BTreeMap::new(),
             sticky_partition: fastrand::u32(..count),
         });
+        topic.is_clustered |= leaders.iter().any(Option::is_some);
         topic.leaders = leaders;
         topic.refresh_at = now + topic.lifetime();
-        topic.sticky_partition %= count;
+        topic.sticky_partition = next_led(&topic.leaders, topic.sticky_partition);
         for &id in topic.queues.values() {
             self.queues[id].leader = topic.leader(self.queues[id].partition);
         }
@@ -142,7 +147,10 @@ impl Buffer {
                 {
                     return Some(id);
                 }
-                topic.sticky_partition = (topic.sticky_partition + 1) % count;
+                topic.sticky_partition = match topic.is_clustered {
+                    true => next_led(&topic.leaders, topic.sticky_partition + 1),
+                    false => (topic.sticky_partition + 1) % count,
+                };
                 topic.sticky_partition
             }
         };
@@ -205,8 +213,11 @@ impl Buffer {
         let is_stale = matches!(
             code,
             Some("topic_not_found" | "partition_not_found" | "idempotency_gap")
-        ) || (queue.leader.is_some()
-            && answer.as_ref().is_err_and(Error::is_retryable));
+        ) || (answer.as_ref().is_err_and(Error::is_retryable)
+            && self
+                .topics
+                .get(&queue.topic)
+                .is_some_and(|topic| topic.is_clustered));
         if is_stale && let Some(topic) = self.topics.get_mut(&queue.topic) {
             topic.refresh_at = Instant::now();
         }

@@ -14,6 +14,7 @@ use millrace_wire::batch::BatchBuilder;
 use millrace_wire::v2::extension::PublishRecords;
 use millrace_wire::v2::{self, Command, OkLine, RequestWriter, partition_for_key};
 
+use crate::admin::next_led;
 use crate::client::{Repeat, lock};
 use crate::nodes::Route;
 use crate::{Acks, Client, Error, GroupConsumer, Record, producer};
@@ -258,7 +259,7 @@ impl Transaction {
         let partition = match (record.partition, record.key) {
             (Some(partition), _) => partition,
             (None, Some(key @ [_, ..])) => partition_for_key(key, leaders.len() as u32),
-            (None, _) => self.turn % leaders.len() as u32,
+            (None, _) => next_led(&leaders, self.turn),
         };
         let start = || {
             let mut batch = BatchBuilder::new();

@@ -74,6 +74,7 @@ pub(crate) struct Page {
     pub hits: Vec<Hit>,
     /// Where to go on, unless the end was reached.
     pub cursor: Option<FindCursor>,
+    pub omits_groups: bool,
 }
 
 impl Shard {
@@ -106,8 +107,8 @@ impl Shard {
             (cursor, room) = (searched.cursor, searched.room);
             room.spend(PARTITION_EFFORT_BYTES);
         }
-        self.add_consumer_groups(topic, &mut hits).await?;
         Ok(Page {
+            omits_groups: self.add_consumer_groups(topic, &mut hits).await?,
             hits,
             cursor: (cursor.partition <= last).then_some(cursor),
         })

@@ -13,6 +13,7 @@ use crate::Shard;
 use crate::cluster::{Call, Op};
 use crate::lane::Lane;
 use crate::mesh::Responder;
+use crate::signal::join_all;
 
 /// A match lists no more groups than this, the first by name.
 const GROUPS_MAX: usize = 100;
@@ -87,22 +88,30 @@ pub(super) fn add_queue_groups(
 }
 
 impl Shard {
+    /// Says whether groups may be missing, because a lane that coordinates some has no leader.
     pub(super) async fn add_consumer_groups(
         self: &Rc<Self>,
         topic: &Topic,
         hits: &mut [Hit],
-    ) -> Result<(), Error> {
+    ) -> Result<bool, Error> {
         let id_of = |hit: &Hit| topic.partitions[hit.description.partition as usize].id;
         let mut partitions: Vec<_> = hits.iter().map(id_of).collect();
         partitions.dedup();
         if partitions.is_empty() {
-            return Ok(());
+            return Ok(false);
         }
         let call = GroupCommits {
             topic: topic.name.clone(),
             partitions: partitions.clone(),
         };
-        let mut groups = self.ask_every_lane(call).await?.concat();
+        let catalog = self.current_catalog().await?;
+        let (mut groups, mut omits_groups) = (Vec::new(), false);
+        for answer in join_all(catalog.lanes().map(|lane| self.ask(lane, call.clone()))).await {
+            match answer {
+                Err(Error::NotLeader { .. }) => omits_groups = true,
+                answer => groups.extend(answer?),
+            }
+        }
         groups.sort_unstable();
         groups.truncate(GROUPS_MAX);
         for hit in hits.iter_mut().filter(|hit| hit.description.held.is_none()) {
@@ -124,6 +133,6 @@ impl Shard {
             standings.sort_by(|one, other| one.group.cmp(&other.group));
             standings.truncate(GROUPS_MAX);
         }
-        Ok(())
+        Ok(omits_groups)
     }
 }

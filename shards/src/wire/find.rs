@@ -54,14 +54,22 @@ pub(super) fn find(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
         };
         let (needs, topics) = (call.command.permissions(), std::slice::from_ref(&topic));
         let (permit, found) = call.session.read(needs, topics, search).await?;
-        let Page { hits, cursor } =
-            found.map_err(|error| Refusal::from_lane(shard, &topic.name, error))?;
+        let Page {
+            hits,
+            cursor,
+            omits_groups,
+        } = found.map_err(|error| Refusal::from_lane(shard, &topic.name, error))?;
         let (matches, batches): (_, Vec<_>) = hits
             .into_iter()
             .map(|hit| (hit.description, hit.batch))
             .unzip();
         let cursor = cursor.map(|cursor| cursor.to_string());
-        let mut reply = call.json(&serde_json::json!(FindReply { matches, cursor }));
+        let page = FindReply {
+            matches,
+            cursor,
+            omits_groups,
+        };
+        let mut reply = call.json(&serde_json::json!(page));
         call.frame(&mut reply.bytes, Status::Ok, |out| {
             batches
                 .iter()

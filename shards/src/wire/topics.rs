@@ -275,6 +275,12 @@ pub(super) fn metadata(
             if shard.context.is_clustered() {
                 routes::write_nodes(line, shard, &atlas);
             }
+            if shard.context.is_clustered() && call.command == Command::LOCATE_TOPIC {
+                let places = topic.partitions.iter().enumerate();
+                let leaderless = places.filter(|(_, place)| atlas.leader(place.lane).is_none());
+                let numbers = Vec::from_iter(leaderless.map(|(number, _)| number.to_string()));
+                line.field("leaderless", numbers.join(","));
+            }
         }))
     })
 }

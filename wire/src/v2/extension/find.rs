@@ -72,6 +72,9 @@ pub struct FindReply {
     pub matches: Vec<FindMatch>,
     /// Set unless the search is over. A page may be empty and still have one.
     pub cursor: Option<String>,
+    /// Some lane has no leader, so the groups that it coordinates are not listed.
+    #[serde(default)]
+    pub omits_groups: bool,
 }
 
 /// What is known of a match beside its record.
