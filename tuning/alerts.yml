@@ -21,11 +21,11 @@ groups:
         annotations:
           summary: "Lane {{ $labels.lane }} has failed on {{ $labels.instance }}. See its log."
       - alert: MillraceDiskFull
-        expr: millrace_lane_full == 1
+        expr: millrace_store_full == 1
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: "Lane {{ $labels.lane }} refuses records. Delete data or add space."
+          summary: "{{ $labels.instance }} is out of space. Delete data or add space."
       - alert: MillraceDamage
         expr: increase(millrace_damaged_reads_total[15m]) + increase(millrace_background_errors_total[15m]) > 0
         labels: { severity: critical }

@@ -56,6 +56,9 @@ pub struct ClusterNode {
     pub node: u32,
     /// Whether the node that answered hears from it.
     pub live: bool,
+    /// Whether its disk or `store.max_size` has no room for some lane's records.
+    #[serde(default)]
+    pub full: bool,
     /// `active`, `draining` or `leaving`.
     pub standing: String,
     /// Where Wire v2 clients reach it.

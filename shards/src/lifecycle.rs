@@ -37,7 +37,7 @@ pub enum StartError {
 pub struct Health {
     /// A ready node is a member, has the current catalog, and has every copy that it should.
     pub not_ready: Vec<String>,
-    /// On a writable node, every lane has a leader with room for records.
+    /// On a writable node, every lane has a leader and a majority with room for records.
     pub not_writable: Vec<String>,
 }
 
@@ -182,7 +182,7 @@ impl Shard {
                 .and_then(|leader| view.report(leader, lane))
             {
                 None => "it has no leader".into(),
-                Some(report) if report.is_full => Error::StorageFull.to_string(),
+                Some(_) if view.lacks_room(lane) => Error::StorageFull.to_string(),
                 Some(report) => return report.problem.clone(),
             };
             Some(format!("lane {lane}: {reason}"))

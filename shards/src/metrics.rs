@@ -142,6 +142,7 @@ fn node_figures(shard: &Shard) -> Vec<Figure> {
         ("last_backup_timestamp_seconds", Gauge, "The moment that the last whole backup shows, or 0", last_backup),
         ("lane_replicas_wanted", Gauge, "The copies that each lane should have", catalog.cluster().copies() as u64),
         ("memory_limit_bytes", Gauge, "broker.memory", options.memory_bytes),
+        ("store_full", Gauge, "1 if this node has no room for some lane's records, or for a copy of it", shard.view().is_full(shard.context.node).into()),
         ("store_limit_bytes", Gauge, "store.max_size, or 0", options.store_bytes_max.unwrap_or(0)),
     ]
 }
@@ -193,7 +194,7 @@ fn lane_figures(lane: &Lane) -> Vec<Figure> {
         ("long_polls", Gauge, "Reads waiting for records", lane.waiters() as u64),
         ("streams", Gauge, "Open STREAM subscriptions", lane.stream_count() as u64),
         ("lane_writable", Gauge, "1 if the lane takes records", writable.is_ok().into()),
-        ("lane_full", Gauge, "1 if the lane refuses records for lack of space", lane.replica.is_full().into()),
+        ("lane_full", Gauge, "1 if this copy has no room for records, or on the leader, if too few copies have", lane.replica.is_full().into()),
         ("lane_leading", Gauge, "1 if this node leads the lane", lane.replica.has_served().into()),
         ("lane_in_doubt", Gauge, "1 while this copy votes as if it still had a flush that its start cut off", lane.replica.awaited().is_some().into()),
         ("lane_term", Gauge, "The lane's Raft term, which every election raises", lane.replica.term()),

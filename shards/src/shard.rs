@@ -11,7 +11,7 @@ use std::time::Duration;
 use millrace_io::disk::Disk;
 use millrace_io::host::Host;
 use millrace_state::access::Users;
-use millrace_state::{Catalog, Error, LaneId, TopicId};
+use millrace_state::{Catalog, Error, LaneId, NodeId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::budget::Budget;
@@ -291,6 +291,18 @@ impl Shard {
         }
     }
 
+    /// Names each other node that has run out of space since `known` was last brought up to date.
+    fn log_full_nodes(&self, known: &mut Vec<NodeId>) {
+        let view = self.view();
+        let others = view.statuses().map(|status| status.info.id);
+        let full =
+            Vec::from_iter(others.filter(|id| *id != self.context.node && view.is_full(*id)));
+        for node in full.iter().filter(|node| !known.contains(node)) {
+            tracing::warn!(%node, "node is out of space");
+        }
+        *known = full;
+    }
+
     /// Times out what waits for a lane or a peer, and lets other lanes use the space that these
     /// have freed.
     async fn keep_time(self: Rc<Self>) {
@@ -299,14 +311,19 @@ impl Shard {
         } else {
             Duration::from_secs(1)
         };
+        let mut full_nodes = Vec::new();
         loop {
             self.context.expire_calls();
             for (&id, seat) in self.seats.borrow().iter() {
                 seat.review();
-                if self.options.store_bytes_max.is_some() {
-                    let bytes = seat.lane().map_or(0, |lane| lane.log().stats().disk_bytes);
-                    self.tallies.set_lane_bytes(id, bytes);
+                if self.options.store_bytes_max.is_some()
+                    && let Some(lane) = seat.lane()
+                {
+                    (self.tallies).set_lane_bytes(id, lane.log().stats().disk_bytes);
                 }
+            }
+            if self.index == 0 {
+                self.log_full_nodes(&mut full_nodes);
             }
             self.host.sleep(period).await;
         }

@@ -214,6 +214,13 @@ impl Layout {
     }
 }
 
+/// The size of the files in `dir`, which need not exist. It blocks.
+pub(crate) fn dir_bytes(dir: &Path) -> u64 {
+    let files = fs::read_dir(dir).into_iter().flatten().flatten();
+    let sizes = files.filter_map(|file| Some(file.metadata().ok()?.len()));
+    sizes.sum()
+}
+
 /// A store that this process has locked, until this is dropped.
 #[derive(Debug)]
 pub struct Store {

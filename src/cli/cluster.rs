@@ -237,7 +237,11 @@ fn describe(out: &mut Output, cluster: &Cluster) -> io::Result<()> {
     let nodes = cluster.nodes.iter().map(|node| {
         [
             node.node.to_string(),
-            if node.live { "live" } else { "down" }.into(),
+            match (node.live, node.full) {
+                (false, _) => "down".into(),
+                (true, false) => "live".into(),
+                (true, true) => "full".into(),
+            },
             text(&node.standing),
             text(&node.address),
             node.protocol.to_string(),

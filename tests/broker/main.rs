@@ -16,6 +16,7 @@ mod cluster_links;
 mod cluster_partitions;
 mod cluster_repair;
 mod cluster_routes;
+mod cluster_space;
 mod cluster_tails;
 mod cluster_upgrade;
 mod connections;

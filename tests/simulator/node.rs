@@ -134,6 +134,7 @@ impl Node {
             None => world.disk.disk(),
         };
         let (tallies, options) = (Tallies::new(&options), Arc::new(options));
+        tallies.measure(&layout, |dir| world.disk.bytes_under(dir));
         let opened = Rc::new(RefCell::new(vec![None; options.cores.len()]));
         let open = |index| {
             let setup = Setup {

@@ -198,6 +198,8 @@ impl Atlas {
         } else if self.catalog.lanes().next().is_none() {
             pending.push("the cluster is waiting for its founding peers".into());
         }
+        let full = (self.catalog.cluster().nodes.keys()).filter(|node| self.view.is_full(**node));
+        pending.extend(full.map(|node| format!("node {node} is out of space")));
         for group in [LaneId::CATALOG].into_iter().chain(self.catalog.lanes()) {
             pending.extend(
                 self.unsettled(group)

@@ -15,6 +15,7 @@ use millrace_io::Log;
 use millrace_state::cluster::Standing;
 use millrace_state::{Catalog, LaneId, NodeId, ReplicaId};
 
+use super::fit::Purpose;
 use super::snapshot::Outgoing;
 use super::steer::{Candidate, Situation};
 use super::{Context, Leading, RaftHead, Record, Report, View};
@@ -26,8 +27,6 @@ const TICK_ALONE: Duration = Duration::from_secs(1);
 /// A log that the host fails to open this often is given up for a copy, if there is a leader.
 const OPEN_TRIES: u32 = 5;
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
-/// Each try fills the disk for a moment, which other lanes feel.
-const NO_ROOM_PAUSE: Duration = Duration::from_secs(20);
 
 /// Told of each replica that opens, which it must drive, and of each that goes.
 pub(crate) type Tenant<M> = Box<dyn Fn(Option<Rc<Replica<M>>>)>;
@@ -49,7 +48,11 @@ pub(crate) struct Berth<M> {
     /// Opens in a row that failed for a reason which may pass.
     failed_opens: Cell<u32>,
     /// A new copy did not fit beside the old one.
-    is_cramped: Cell<bool>,
+    pub(super) is_cramped: Cell<bool>,
+    /// It needs a copy, and is waiting for the space.
+    pub(super) lacks_room: Cell<bool>,
+    /// No copy is asked for before this.
+    pub(super) copy_from: Cell<Duration>,
     tenant: Tenant<M>,
     reported: RefCell<Option<Report>>,
 }
@@ -74,6 +77,8 @@ impl<M: Machine> Berth<M> {
             changed: Rc::default(),
             failed_opens: Cell::new(0),
             is_cramped: Cell::new(false),
+            lacks_room: Cell::new(false),
+            copy_from: Cell::default(),
             tenant,
             reported: RefCell::default(),
         });
@@ -160,6 +165,7 @@ impl<M: Machine> Berth<M> {
         self.record.replace(Some(record));
         self.problem.take();
         self.is_cramped.set(false);
+        self.lacks_room.set(false);
         self.set_replica(Some(replica));
         Ok(())
     }
@@ -278,6 +284,9 @@ impl<M: Machine> Berth<M> {
             report.problem =
                 Some(problem.unwrap_or_else(|| {
                     match self.context.is_clustered() {
+                        true if self.lacks_room.get() => {
+                            format!("{}: this node has no room for a copy", self.name())
+                        }
                         true => format!("{}: this node has no copy yet", self.name()),
                         false => ReplicaError::Missing(self.context.layout.record_path(self.group))
                             .to_string(),
@@ -287,6 +296,7 @@ impl<M: Machine> Berth<M> {
         if replica.is_none() && self.failed_opens.get() > 0 && !self.is_fenced() {
             report.idle_end = Some((u64::MAX, u64::MAX));
         }
+        report.is_full |= self.lacks_room.get();
         if !self.is_changing.get() {
             self.mend(&catalog, &view, (is_wanted, goal.epoch));
         }
@@ -337,7 +347,7 @@ impl<M: Machine> Berth<M> {
         }
         let Some((leader, leading)) = leader.zip(view.leading(self.group)) else {
             if let Some(leader) = replica.and_then(|replica| replica.ahead_leader()) {
-                self.change(self.clone().fetch_copy(leader));
+                self.ask_for_copy(leader, Purpose::Rebuild);
             }
             return;
         };
@@ -347,6 +357,7 @@ impl<M: Machine> Berth<M> {
         });
         // A leaving node gets no more of the catalog's entries, and may still lead lanes.
         let is_left_out = self.group == LaneId::CATALOG && catalog.may_lag;
+        let is_starved = (replica.as_ref()).is_some_and(|it| it.is_starved() && !it.is_damaged());
         let needs_copy = is_dismissed
             || replica.is_some_and(|replica| {
                 replica.is_behind() || (is_left_out && !is_member(&replica))
@@ -357,7 +368,17 @@ impl<M: Machine> Berth<M> {
         if self.holds_files() && (is_in_the_way || (!is_wanted && is_moved)) {
             self.change(self.clone().drop_copy());
         } else if is_wanted && needs_copy && !is_removed {
-            self.change(self.clone().fetch_copy(leader));
+            self.ask_for_copy(leader, Purpose::Rebuild);
+        } else if is_wanted && is_starved && !is_removed {
+            self.ask_for_copy(leader, Purpose::Shrink);
+        } else {
+            self.lacks_room.set(false);
+        }
+    }
+
+    fn ask_for_copy(self: &Rc<Self>, leader: NodeId, purpose: Purpose) {
+        if self.context.host.now() >= self.copy_from.get() {
+            self.change(self.clone().fetch_copy(leader, purpose));
         }
     }
 
@@ -387,14 +408,10 @@ impl<M: Machine> Berth<M> {
         self.context.host.spawn(Box::pin(async move {
             if let Err(error) = work.await {
                 tracing::warn!(group = %berth.name(), %error, "a replica could not be changed; trying again");
-                let mut pause = RETRY_PAUSE;
                 if error.is_copy_too_large() {
-                    // Its leader lets it go only if the others are sound. Then its files can.
-                    berth.replica().inspect(|replica| replica.give_up());
-                    berth.is_cramped.set(true);
-                    pause = NO_ROOM_PAUSE;
+                    berth.note_copy_too_large();
                 }
-                berth.context.host.sleep(pause).await;
+                berth.context.host.sleep(RETRY_PAUSE).await;
             }
             berth.is_changing.set(false);
         }));
@@ -412,6 +429,8 @@ impl<M: Machine> Berth<M> {
         self.problem.take();
         self.destroy(false).await;
         self.destroy(true).await;
+        self.context.tallies.set_lane_bytes(self.group, 0);
+        self.copy_from.take();
         tracing::info!(group = %self.name(), "the replica's files are removed");
         Ok(())
     }
@@ -447,7 +466,7 @@ impl<M: Machine> Berth<M> {
             idle_end: failure.is_some().then(|| replica.log_end()),
             replica: failure.is_none().then_some(replica.id),
             is_damaged: replica.is_damaged(),
-            is_full: replica.is_full(),
+            is_full: replica.is_out_of_space(),
             problem: failure.map(|error| error.to_string()).or(doubt),
             ..Report::default()
         };
@@ -510,6 +529,8 @@ impl<M: Machine> Berth<M> {
                 announced: report.map_or(is_own.then_some(replica.id), |report| report.replica),
                 is_damaged: report
                     .map_or(is_own && replica.is_damaged(), |report| report.is_damaged),
+                is_full: report
+                    .map_or(is_own && replica.is_out_of_space(), |report| report.is_full),
                 is_running: !is_stopping,
                 is_active: catalog.cluster().is_active(node),
             }

@@ -42,6 +42,7 @@ pub(crate) struct Context {
     pub layout: Layout,
     pub tallies: Arc<Tallies>,
     pub node: NodeId,
+    pub shard: usize,
     pub catalog: RefCell<Arc<Catalog>>,
     pub view: RefCell<Arc<View>>,
     /// The cluster's. It stays while the catalog is being copied anew.
@@ -75,6 +76,7 @@ impl Context {
             layout: setup.layout.clone(),
             tallies: setup.tallies.clone(),
             node: setup.options.node_id(),
+            shard: setup.index,
             catalog: RefCell::new(Arc::new(catalog)),
             view: RefCell::default(),
             protocol: Cell::new(0),

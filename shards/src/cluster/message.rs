@@ -64,7 +64,7 @@ pub(crate) struct RaftHead {
     pub is_handover: bool,
     /// From a leader: the first index that some replica still lacks.
     pub keep_from: u64,
-    /// Whether the sender's disk is full.
+    /// From a follower: it is out of space. From a leader: the lane refuses records for lack of it.
     pub is_full: bool,
     /// The term, kind and size of each entry after `index`.
     pub entries: Vec<(u64, u8, u32)>,

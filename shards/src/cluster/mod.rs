@@ -11,6 +11,7 @@
 //! berth      this node's place in one Raft group: opens, rebuilds and drops its replica
 //! steer      a leader's next step towards the catalog's plan for its group
 //! snapshot   copying a whole log to a node that needs one
+//! fit        whether this node has room for such a copy
 //! record     the file that names a replica and its directory
 //! recover    going on without a lost majority
 //! ```
@@ -22,6 +23,7 @@ mod atlas;
 mod berth;
 mod calls;
 mod context;
+mod fit;
 mod gossip;
 mod message;
 mod network;

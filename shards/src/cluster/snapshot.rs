@@ -11,6 +11,7 @@ use bytes::Bytes;
 use millrace_io::{Export, HardState, Import};
 use millrace_state::{Error, NodeId, ReplicaId};
 
+use super::fit::Purpose;
 use super::{Berth, Channel, Op, Record, Traffic, decode, encode};
 use crate::lane::damaged;
 use crate::mesh::Responder;
@@ -36,7 +37,7 @@ impl<M: Machine> Berth<M> {
         exports.values().map(|outgoing| outgoing.index + 1).min()
     }
 
-    /// Opens a copy and answers with its index and term, or answers with its next piece.
+    /// Opens a copy and answers with its index, term and size, or answers with its next piece.
     /// The flag is set once there are no more.
     pub fn export(
         self: &Rc<Self>,
@@ -65,7 +66,7 @@ impl<M: Machine> Berth<M> {
             let export = replica.log().export();
             let hold = self.export_hold().unwrap_or(u64::MAX);
             replica.log().hold_from(Some(hold.min(export.index() + 1)));
-            let position = encode(&(export.index(), export.term()));
+            let position = encode(&(export.index(), export.term(), replica.size()));
             (export, Some(position))
         } else {
             let taken = self
@@ -88,9 +89,19 @@ impl<M: Machine> Berth<M> {
     }
 
     /// Fetches a copy from `leader`, and makes it this node's replica.
-    pub(super) async fn fetch_copy(self: Rc<Self>, leader: NodeId) -> Result<(), ReplicaError> {
+    pub(super) async fn fetch_copy(
+        self: Rc<Self>,
+        leader: NodeId,
+        purpose: Purpose,
+    ) -> Result<(), ReplicaError> {
+        let _turn = self.context.copying.reserve(1).await;
+        let fetched = self.fetch_in_turn(leader, purpose).await;
+        self.context.tallies.end_copy(self.context.shard);
+        fetched
+    }
+
+    async fn fetch_in_turn(&self, leader: NodeId, purpose: Purpose) -> Result<(), ReplicaError> {
         let (context, host) = (&self.context, &self.context.host);
-        let _turn = context.copying.reserve(1).await;
         let channel = Channel {
             group: self.group,
             traffic: Traffic::Bulk,
@@ -98,7 +109,10 @@ impl<M: Machine> Berth<M> {
         let session = encode(&host.random());
         let ask = |op| context.call::<bool>((leader, channel), op, vec![session.clone()], HOLD);
         let (_, position) = ask(Op::ExportOpen).await?;
-        let ((index, term), _) = decode(&position).ok_or(Error::not_leader(self.group))?;
+        let ((index, term), size) = decode(&position).ok_or(Error::not_leader(self.group))?;
+        if !self.make_room(purpose, decode(&size).map(|(size, _)| size)) {
+            return Ok(());
+        }
         tracing::info!(group = %self.name(), %leader, index, "copying the log from its leader");
 
         let known = self.record.borrow().clone();
@@ -115,7 +129,7 @@ impl<M: Machine> Berth<M> {
         };
         let dir = context.layout.log_dir(self.group, is_alternate);
         let copied = async {
-            let (disk, options) = (context.disk.clone(), context.log_options(self.group));
+            let (disk, options) = (context.disk.clone(), self.copy_options());
             let mut import = Import::begin(host.clone(), disk, dir, options).await?;
             loop {
                 let began = host.now();
@@ -173,6 +187,7 @@ impl<M: Machine> Berth<M> {
             self.set_replica(None);
             old.abandon().await;
         }
+        context.tallies.install_copy(context.shard, self.group);
         let installed = async {
             import.finish(hard_state).await?;
             Ok::<_, ReplicaError>(

@@ -15,6 +15,7 @@ pub(super) struct Candidate {
     /// The replica that the node says it has, if it is live.
     pub announced: Option<ReplicaId>,
     pub is_damaged: bool,
+    pub is_full: bool,
     /// It is live, and not stopping.
     pub is_running: bool,
     /// It is neither drained nor leaving.
@@ -49,13 +50,21 @@ impl Situation<'_> {
                 .filter(|candidate| candidate.is_planned)
         };
         let own = self.candidate(self.own).filter(|own| fit(own).is_some());
+        let roomy = |candidate: &Candidate| fit(candidate).filter(|_| !candidate.is_full);
+        let with_room = self
+            .candidates
+            .iter()
+            .filter(|candidate| !candidate.is_full);
+        let may_go_on = 2 * with_room.filter_map(able).count() > self.membership.voters.len();
         let successor = match own {
+            Some(own) if own.is_full && may_go_on => self.candidates.iter().find_map(roomy),
             Some(own) if own.is_planned => planned()
                 .next()
                 .filter(|_| self.prefers_first)
-                .and_then(fit),
-            Some(_) => planned().find_map(fit),
-            None => self.candidates.iter().find_map(fit),
+                .and_then(roomy),
+            Some(_) => (planned().find_map(roomy)).or_else(|| planned().find_map(fit)),
+            None => (self.candidates.iter().find_map(roomy))
+                .or_else(|| self.candidates.iter().find_map(fit)),
         };
         // A damaged copy is rebuilt only once it follows, so then a drained node will do.
         let is_damaged = self.candidate(self.own).is_some_and(|own| own.is_damaged);
@@ -177,6 +186,7 @@ mod tests {
             is_planned: true,
             announced: Some(replica),
             is_damaged: false,
+            is_full: false,
             is_running: true,
             is_active: true,
         }
@@ -251,6 +261,30 @@ mod tests {
         assert_eq!(successor(all[0], true), Some(all[1]));
         assert_eq!(successor(all[1], true), None, "it keeps the lead meanwhile");
         assert_eq!(successor(all[1], false), Some(all[0]));
+    }
+
+    #[test]
+    fn a_full_leader_hands_over_only_to_a_majority_with_room() {
+        let all = [id(1, 0), id(2, 0), id(3, 0)];
+        let membership = Membership {
+            voters: all.to_vec(),
+            learners: Vec::new(),
+        };
+        let successor = |own, full: &[usize]| {
+            let mut candidates = all.map(live);
+            full.iter().for_each(|at| candidates[*at].is_full = true);
+            let situation = Situation {
+                own,
+                membership: &membership,
+                candidates: candidates.to_vec(),
+                current: all.to_vec(),
+                prefers_first: true,
+            };
+            situation.successor()
+        };
+        assert_eq!(successor(all[0], &[0]), Some(all[1]));
+        assert_eq!(successor(all[1], &[0]), None, "it is not handed back");
+        assert_eq!(successor(all[0], &[0, 1]), None);
     }
 
     #[test]

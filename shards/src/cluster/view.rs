@@ -36,7 +36,7 @@ pub struct Report {
     pub replica: Option<ReplicaId>,
     /// Its copy has unreadable blocks, and wants to be rebuilt.
     pub is_damaged: bool,
-    /// It or a voter that it leads has no room for records.
+    /// It has no room for records, or for a copy.
     pub is_full: bool,
     /// Set on the leader, with its term.
     pub leading: Option<(u64, Leading)>,
@@ -148,6 +148,23 @@ impl View {
         self.report(copy.node(), group).is_some_and(|report| {
             report.is_damaged || (report.replica != Some(copy) && report.idle_end.is_none())
         })
+    }
+
+    /// Whether the node is live, and out of space for some group.
+    pub fn is_full(&self, node: NodeId) -> bool {
+        let status = self.status(node);
+        status.is_some_and(|status| status.reports.values().any(|report| report.is_full))
+    }
+
+    /// Whether the group's leader is out of space, or so many voters that the rest are no majority.
+    pub fn lacks_room(&self, group: LaneId) -> bool {
+        let (Some(leader), Some(leading)) = (self.leader(group), self.leading(group)) else {
+            return false;
+        };
+        let is_full = |node| Some(self.report(node, group)?.is_full);
+        let voters = (leading.voters.iter()).filter_map(|voter| is_full(voter.node()));
+        let (live, full) = (voters.clone().count(), voters.filter(|is| *is).count());
+        is_full(leader) == Some(true) || (full > 0 && 2 * (live - full) <= leading.voters.len())
     }
 
     pub fn report(&self, node: NodeId, group: LaneId) -> Option<&Report> {

@@ -10,7 +10,7 @@ use std::task::{Context as TaskContext, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use millrace_io::{HardState, Owner, Recovered, Room, WriteId};
+use millrace_io::{HardState, Owner, Recovered, WriteId};
 use millrace_state::{Error, LaneId, Outcome, ReplicaId};
 use raft::eraftpb::{self, ConfChange, ConfChangeType, ConfState, Message, MessageType};
 use raft::{RawNode, StateRole};
@@ -274,11 +274,14 @@ impl<M: Machine> Replica<M> {
             if is_election && self.has_lost_entries() {
                 return;
             }
+            let bytes = data.len();
             let Some(mut message) = convert::from_peer(&head, data, bound) else {
                 self.context.bad_messages.add(1);
                 return;
             };
-            if driver.node.store().bytes_after(raft.raft_log.persisted) > UNFLUSHED_BYTES_MAX {
+            if driver.node.store().bytes_after(raft.raft_log.persisted) > UNFLUSHED_BYTES_MAX
+                || (!message.entries.is_empty() && !self.takes_entries(&head, bytes))
+            {
                 message.entries.clear();
             }
             let (is_current, now) = (head.term >= raft.term, || self.context.host.now());
@@ -351,7 +354,7 @@ impl<M: Machine> Replica<M> {
         self.proposed.set(raft.raft_log.last_index());
         if self.is_leader() && (!leads || term != self.term()) {
             self.role.set(Role::Following);
-            self.has_full_voter.set(false);
+            self.room.stop_leading();
             self.changed.raise();
             let (lane, outcome) = (self.group, Outcome::Unknown);
             self.fail_held(Duration::MAX, &Error::NotLeader { lane, outcome });
@@ -514,7 +517,7 @@ impl<M: Machine> Replica<M> {
     }
 
     pub(super) fn send_head(&self, driver: &Driver, mut head: RaftHead, data: Vec<Bytes>) {
-        (head.keep_from, head.is_full) = (driver.keep_from, self.log.room() == Room::Full);
+        (head.keep_from, head.is_full) = (driver.keep_from, self.is_full());
         if head.kind == RaftKind::Heartbeat {
             head.index = driver.node.raft.raft_log.last_index();
         }

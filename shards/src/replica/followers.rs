@@ -10,6 +10,7 @@ use raft::eraftpb::{Message, MessageType};
 
 use super::driver::{APPEND_BYTES_MAX, Driver};
 use super::elections::ELECTION_TIMEOUT;
+use super::room::Voters;
 use super::{Machine, Replica, convert};
 use crate::cluster::{RaftHead, RaftKind};
 
@@ -22,6 +23,8 @@ const PROGRESS: Duration = Duration::from_millis(100);
 /// Messages of entries from the disk that may be on their way to one follower.
 const CATCH_UP_MESSAGES_MAX: usize = 4;
 const CATCH_UP_PAUSE: Duration = Duration::from_millis(1);
+/// How often a follower that is out of space is offered entries.
+const FULL_PAUSE: Duration = Duration::from_secs(1);
 
 /// What a leader has seen of a follower in its term.
 #[derive(Clone, Copy, Default)]
@@ -90,7 +93,10 @@ impl<M: Machine> Replica<M> {
         if self.is_leader() && !driver.followers.is_empty() {
             let now = self.context.host.now();
             for (_, seen, progress) in driver.answering(now) {
-                unwanted = unwanted.min(progress.matched);
+                // From memory, what it has no room for would be sent again at each heartbeat.
+                if !seen.is_full || now < seen.progressed.0 + FULL_PAUSE {
+                    unwanted = unwanted.min(progress.matched);
+                }
                 // Letting it fall out of memory would cost the disk a read for each write.
                 is_throttled |= progress.state == ProgressState::Replicate
                     && progress.next_idx >= suffix.first_in_memory()
@@ -115,10 +121,17 @@ impl<M: Machine> Replica<M> {
             follower.target = committed;
         }
         let now = self.ticked.get();
-        let is_full = driver
-            .answering(now)
-            .any(|(id, seen, _)| seen.is_full && driver.is_voter(id));
-        self.has_full_voter.set(is_full);
+        let voters = || {
+            driver
+                .answering(now)
+                .filter(|(id, ..)| driver.is_voter(*id))
+        };
+        let members = driver.node.raft.prs().iter();
+        self.count_room(Voters {
+            with_room: voters().filter(|(_, seen, _)| !seen.is_full).count(),
+            full: voters().filter(|(_, seen, _)| seen.is_full).count(),
+            all: members.filter(|(id, _)| driver.is_voter(**id)).count(),
+        });
 
         let suffix = driver.node.store();
         for to in suffix.too_far_behind.take() {
@@ -261,7 +274,10 @@ impl<M: Machine> Replica<M> {
                     driver.node.store().fetched.take();
                 }
             });
-            host.sleep(if is_stalled {
+            let is_full = (self.driver.borrow().followers.get(&id)).is_some_and(|it| it.is_full);
+            host.sleep(if is_full {
+                FULL_PAUSE
+            } else if is_stalled {
                 PROGRESS
             } else {
                 (host.now() - began) / 2

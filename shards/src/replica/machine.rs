@@ -11,11 +11,21 @@ use millrace_state::entry::{Change, Entry, Records};
 use millrace_state::transactions::{Decision, Fate};
 use millrace_state::{Catalog, LaneState};
 use millrace_wire::batch::{self, Batch, Record};
+use serde::{Deserialize, Serialize};
 
 use super::group::GroupState;
 use crate::inflate::STORED_BYTES_MAX;
 use crate::keys;
 use crate::lane::held;
+
+/// How much of its log a state keeps alive. A leader sends it ahead of a copy.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Size {
+    /// A copy takes at least this.
+    pub bytes_min: u64,
+    /// For comparing two copies of one log. It also counts what has no known size on disk.
+    pub weight: u64,
+}
 
 /// A deterministic fold over entries, whose clones are cheap.
 pub(crate) trait Machine: Clone + Default + 'static {
@@ -23,6 +33,10 @@ pub(crate) trait Machine: Clone + Default + 'static {
     fn apply(&mut self, data: &[u8], rows: &mut Vec<KeyRow>) -> Result<Option<Place>, OwnerError>;
     fn restore(&mut self, chunk: &[u8]) -> Result<(), OwnerError>;
     fn freeze(self) -> Frozen;
+
+    fn size(&self) -> Size {
+        Size::default()
+    }
 
     fn fate(&self, _: &Records<'_>) -> Fate {
         Fate::Visible
@@ -48,6 +62,23 @@ impl Machine for LaneState {
 
     fn restore(&mut self, chunk: &[u8]) -> Result<(), OwnerError> {
         Ok(LaneState::restore(self, chunk)?)
+    }
+
+    fn size(&self) -> Size {
+        const HELD_RECORD_WEIGHT: u64 = 256;
+        let timers = (self.held().timers.schedules()).map(|(_, schedule)| schedule.pending);
+        let held = timers.sum::<u64>() + self.held().halves.count() as u64;
+        let mut size = Size {
+            bytes_min: 0,
+            weight: held * HELD_RECORD_WEIGHT,
+        };
+        for (_, partition) in self.partitions().iter() {
+            size.weight += partition.extent.bytes();
+            if partition.rules.tombstone_ms.is_none() {
+                size.bytes_min += partition.extent.bytes();
+            }
+        }
+        size
     }
 
     fn fate(&self, records: &Records<'_>) -> Fate {

@@ -16,6 +16,7 @@ mod group;
 mod lease;
 mod machine;
 mod pause;
+mod room;
 mod storage;
 mod timing;
 
@@ -26,7 +27,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use millrace_io::{ImportError, IoError, Log, LogOptions, OpenError, Place, Room};
+use millrace_io::{ImportError, IoError, Log, LogOptions, OpenError, Place};
 use millrace_state::{Error, LaneId, Outcome, ReplicaId};
 use raft::eraftpb;
 
@@ -36,7 +37,7 @@ use driver::Driver;
 pub(crate) use elections::TICK;
 pub use group::Membership;
 pub use machine::MEMBERSHIP_KIND;
-pub(crate) use machine::{Machine, Owned};
+pub(crate) use machine::{Machine, Owned, Size};
 
 use crate::cluster::{Context, Record};
 use crate::mesh::Responder;
@@ -152,7 +153,7 @@ pub(crate) struct Replica<M> {
     /// Until when a majority's last word lets it serve. `None` if it is the only voter.
     expiry: Cell<Option<lease::Expiry>>,
     is_throttled: Cell<bool>,
-    has_full_voter: Cell<bool>,
+    room: room::GroupRoom,
     /// Whether its log had met damage at the last tick, in a cluster that can rebuild it.
     is_damaged: Cell<bool>,
     has_lost_entries: Cell<bool>,
@@ -224,7 +225,7 @@ impl<M: Machine> Replica<M> {
             applied: Cell::new(applied),
             expiry: Cell::new(None),
             is_throttled: Cell::new(false),
-            has_full_voter: Cell::new(false),
+            room: room::GroupRoom::default(),
             is_damaged: Cell::new(false),
             has_lost_entries: Cell::new(record.has_lost_entries),
             ticked: Cell::new(context.host.now()),
@@ -325,16 +326,11 @@ impl<M: Machine> Replica<M> {
         self.has_lost_entries.get()
     }
 
-    /// Whether this disk, or that of a voter which it leads, has no room for records.
-    pub fn is_full(&self) -> bool {
-        self.has_full_voter.get() || self.log.room() == Room::Full
-    }
-
     /// Whether records should wait: for this disk, for a majority, or for a follower that is close.
     pub fn is_busy(&self) -> bool {
         self.proposal_bytes.get() >= self.context.options.flush_bytes_max
             || self.is_throttled.get()
-            || self.log.room() == Room::Busy
+            || self.waits_for_room()
     }
 
     /// Queues an entry at the next index, after [`Replica::check_running`] has passed. The driver

@@ -96,6 +96,7 @@ impl Node {
             credentials,
             workers: security.workers(),
         };
+        plan.tallies.measure(&plan.layout, crate::store::dir_bytes);
         let mut threads = Vec::new();
         let spawned = (0..plan.options.cores.len()).try_for_each(|index| {
             threads.push(core::spawn(index, &plan)?);

@@ -58,6 +58,7 @@ fn brokers(call: &Call, atlas: &Atlas) -> Vec<Value> {
             "last_seen": is_live.then(|| rfc_3339(now_ms)),
             "node": node.0,
             "live": is_live,
+            "full": atlas.view.is_full(node),
             "standing": standing.as_str(),
             "kafka_addr": info.kafka.as_ref().map(ToString::to_string),
             "cores": info.cores,

@@ -166,6 +166,7 @@ impl Machine {
             process: host.process.clone(),
         });
         let tallies = Tallies::new(&options);
+        tallies.measure(&layout, |dir| self.disk.bytes_under(dir));
         let setup = |index| Setup {
             index,
             host: Rc::new(host.clone()),
