@@ -3,6 +3,8 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
+use millrace_shards::PROTOCOL_MAX;
+
 use crate::support::cluster::{TOKEN, as_node, internal_address};
 use crate::support::frame::{Codec, Frame};
 use crate::support::{
@@ -126,16 +128,21 @@ fn nodes_with_no_common_protocol_version_are_refused_by_name_on_both_sides() {
     let later_release = TcpListener::bind(internal_address(cluster.setup(2))).unwrap();
     cluster.boot(1);
     let node = cluster.node(1);
-    let said = "a peer: no common protocol version: node 2 speaks 8..=9, and this node 1..=2";
+    let said = format!(
+        "a peer: no common protocol version: node 2 speaks 8..=9, and this node 1..={PROTOCOL_MAX}"
+    );
+    let range = [
+        &b"MLRC\0\x01"[..],
+        &PROTOCOL_MAX.to_be_bytes(),
+        b"\0\0\0\x01",
+    ]
+    .concat();
 
     let mut stream = dial(node);
     stream.write_all(&greeting(8, 9)).unwrap();
     let mut answer = Vec::new();
     stream.read_to_end(&mut answer).unwrap();
-    assert_eq!(
-        (&answer[..12], answer.len()),
-        (&b"MLRC\0\x01\0\x02\0\0\0\x01"[..], 42)
-    );
+    assert_eq!((&answer[..12], answer.len()), (&range[..], 42));
     node.wait_for_log(&format!("from {said}"));
 
     eventually("the dialler to say so too", || {
