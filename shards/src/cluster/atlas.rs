@@ -128,7 +128,10 @@ impl Atlas {
                 (staying, is_placed, None)
             }
         };
-        let may_lead = |node: &NodeId| self.is_live(*node) && cluster.is_active(*node);
+        let may_lead = |node: &NodeId| {
+            let has_room = (self.view.report(*node, lane)).is_none_or(|report| !report.is_full);
+            self.is_live(*node) && cluster.is_active(*node) && has_room
+        };
         let lags = |node: &NodeId| {
             let copy = self
                 .view
@@ -167,6 +170,9 @@ impl Atlas {
             if status.is_stopping {
                 return Some(format!("node {node} is stopping"));
             }
+            if self.view.is_full(*node) {
+                return Some(format!("node {node} is out of space"));
+            }
             status.reports.iter().find_map(|(group, report)| {
                 let damage = || format!("its copy of {} is damaged", group.describe());
                 let problem = report.problem.clone();
@@ -198,8 +204,6 @@ impl Atlas {
         } else if self.catalog.lanes().next().is_none() {
             pending.push("the cluster is waiting for its founding peers".into());
         }
-        let full = (self.catalog.cluster().nodes.keys()).filter(|node| self.view.is_full(**node));
-        pending.extend(full.map(|node| format!("node {node} is out of space")));
         for group in [LaneId::CATALOG].into_iter().chain(self.catalog.lanes()) {
             pending.extend(
                 self.unsettled(group)
