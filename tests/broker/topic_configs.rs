@@ -2,7 +2,6 @@
 
 use kafka_protocol::messages::produce_response::PartitionProduceResponse;
 use millrace_client::{Config, PopOptions, TransactionConfig, blocking};
-use millrace_shards::PROTOCOL_MAX;
 use millrace_wire::batch::{self, BatchBuilder};
 use millrace_wire::compression::Codec;
 use serde_json::Value;
@@ -447,7 +446,7 @@ fn a_changed_replication_factor_takes_effect_once_every_node_has_it() {
 
 #[test]
 fn a_setting_that_an_older_node_cannot_obey_waits_for_the_upgrade() {
-    let held_back = |_, setup: Setup| setup.set("cluster.max_protocol", PROTOCOL_MAX.min(3) - 1);
+    let held_back = |_, setup: Setup| setup.set("cluster.max_protocol", 2);
     let cluster = Cluster::start_with(1, held_back);
     let mut client = cluster.any().kafka();
     let defaults = [

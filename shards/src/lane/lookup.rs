@@ -10,8 +10,16 @@ use millrace_state::{Error, LaneId, PartitionId};
 
 use super::{Lane, Stored, damaged};
 use crate::Shard;
+use crate::budget::Permit;
 use crate::mesh::Responder;
 use crate::signal::run_or_spawn;
+
+/// How many turns one read of the disk takes, as of a version of the catalog.
+#[derive(Clone, Copy, Default)]
+pub(super) struct ReadWeight {
+    catalog_version: Option<u64>,
+    turns: usize,
+}
 
 impl Shard {
     /// Answers with what `work` makes of a lane, once all that the lane had proposed by then is
@@ -33,6 +41,26 @@ impl Shard {
 }
 
 impl Lane {
+    /// Waits for a turn to read the disk. A read can bring one entry more than it allowed for, so
+    /// fewer run at once while some topic takes larger records than the default.
+    pub(super) async fn disk_turn(&self) -> Permit {
+        self.disk_reads.reserve(self.read_turns()).await
+    }
+
+    fn read_turns(&self) -> usize {
+        let (catalog, mut weight) = (self.context.catalog(), self.read_weight.get());
+        if weight.catalog_version != Some(catalog.version()) {
+            let sizes = catalog
+                .topics()
+                .map(|it| self.options.kafka_sizes(&it.settings));
+            let largest = sizes.map(|it| it.batch_bytes_max).max().unwrap_or(0);
+            weight.turns = largest.div_ceil(self.options.record_frame_bytes()).max(1);
+            weight.catalog_version = Some(catalog.version());
+            self.read_weight.set(weight);
+        }
+        weight.turns
+    }
+
     pub(crate) fn extent(&self, partition: PartitionId) -> Result<Extent, Error> {
         Ok(self.state().partitions().get(partition)?.extent)
     }
@@ -58,7 +86,7 @@ impl Lane {
         let (mut found, mut bytes, mut done) = (Vec::<Bytes>::new(), 0, 0);
         for &offset in offsets {
             let Some(mut cached) = self.log().read_tail(stream, offset, 0) else {
-                let _turn = self.disk_reads.reserve(1).await;
+                let _turn = self.disk_turn().await;
                 let read = self.log().read_each(stream, offsets, bytes_max).await;
                 return read.map_err(damaged);
             };
@@ -86,7 +114,7 @@ impl Lane {
         offset: u64,
         bytes_max: usize,
     ) -> Result<Vec<Bytes>, Error> {
-        let _turn = self.disk_reads.reserve(1).await;
+        let _turn = self.disk_turn().await;
         let read = self.log().read(stream, offset, bytes_max).await;
         read.map_err(damaged)
     }

@@ -77,6 +77,7 @@ pub struct Lane {
     held: held::Holder,
     indexing: RefCell<append::Indexing>,
     disk_reads: Rc<Budget>,
+    read_weight: Cell<lookup::ReadWeight>,
     timer_due: Cell<Duration>,
     timer_moved: Signal,
     /// One for each background task, raised to end it.
@@ -143,6 +144,7 @@ impl Lane {
             held: held::Holder::default(),
             indexing: RefCell::default(),
             disk_reads: Budget::new(disk_reads),
+            read_weight: Cell::default(),
             timer_due: Cell::default(),
             timer_moved: Signal::default(),
             tasks: RefCell::default(),

@@ -284,7 +284,7 @@ impl Lane {
         let Some(key) = number().map(keys::of_half) else {
             return Ok(None);
         };
-        let _turn = self.disk_reads.reserve(1).await;
+        let _turn = self.disk_turn().await;
         let mut scanned = self.log().scan(key..=key, key, 0).await.map_err(damaged)?;
         scanned
             .entries

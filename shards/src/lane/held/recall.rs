@@ -102,7 +102,7 @@ impl Lane {
     async fn look_up(&self, (partition, id): HeldId, slot: Slot) -> Result<Stored, Error> {
         let key = |slot| keys::of_slot(partition, slot);
         let last = Slot::of_timers(slot.due_ms(), id.saturating_add(ENTRY_TIMERS_MAX.into()));
-        let _turn = self.disk_reads.reserve(1).await;
+        let _turn = self.disk_turn().await;
         let (mut from, last) = (key(slot), key(last));
         loop {
             // A scan that may read nothing finds the next key from the index alone.

@@ -119,7 +119,7 @@ impl Lane {
         let mut next = (start <= schedule.last).then(|| keys::of_slot(partition, start));
         let mut recalls = Vec::new();
         while let Some(from) = next {
-            let turn = self.disk_reads.reserve(1).await;
+            let turn = self.disk_turn().await;
             let scanned = self.log().scan(from..=last, last, SLICE_BYTES).await;
             drop(turn);
             let scanned = scanned.map_err(damaged)?;
