@@ -161,6 +161,25 @@ fn held_records_fire_once_and_never_early_and_their_recalls_and_decisions_hold()
 }
 
 #[test]
+fn wrong_clocks_end_nothing_early_and_right_ones_end_everything_on_time() {
+    for (is_single, seeds) in [(true, 0..12), (false, 0..3)] {
+        let tally = seeds::run_many(Scope::Clocks { is_single }, seeds, Duration::MAX, 1);
+        for event in [
+            "clocks: steps",
+            "clocks: changed across a restart",
+            "clocks: restarts while wrong",
+            "clocks: records expired",
+            "clocks: timers fired",
+            "clocks: transactions timed out",
+            "clocks: leases ended",
+            "clocks: downtimes counted",
+        ] {
+            assert!(tally.count(event) > 0, "no seed reached {event:?}");
+        }
+    }
+}
+
+#[test]
 fn a_queue_message_that_overtakes_its_key_is_caught() {
     assert_caught(Scope::Queues, Planted::NoKeyOrder, &["has overtaken"]);
 }
@@ -171,8 +190,8 @@ fn a_retried_batch_of_timers_that_is_scheduled_twice_is_caught() {
     assert_caught(scope, Planted::NoDeduplication, &["is stored twice"]);
 }
 
-/// With `CLUSTER` set it runs clusters, with `QUEUES` queues, and with `HELD` timers and half messages.
-/// `LIMITS` runs clusters with size limits.
+/// With `CLUSTER` set it runs clusters, with `QUEUES` queues, with `CLOCKS` wrong clocks, and with
+/// `HELD` timers and half messages. `LIMITS` runs clusters with size limits.
 /// `SEEDS` is one seed or a range, `DURATION` ends the run early, and `JOBS` is the thread count.
 #[test]
 #[ignore = "runs for as long as it is told to"]
@@ -200,6 +219,7 @@ fn soak() {
     let scope = setting("LIMITS").map_or(scope, |_| Scope::Limits);
     let is_single = setting("CLUSTER").is_none();
     let scope = setting("HELD").map_or(scope, |_| Scope::Held { is_single });
+    let scope = setting("CLOCKS").map_or(scope, |_| Scope::Clocks { is_single });
     let scope = match (setting("BANK"), scope) {
         (None, _) => scope,
         (Some(_), Scope::Node) => Scope::NodeBank,

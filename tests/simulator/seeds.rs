@@ -26,6 +26,10 @@ pub enum Scope {
     Held {
         is_single: bool,
     },
+    /// Wall clocks that are wrong, likewise.
+    Clocks {
+        is_single: bool,
+    },
 }
 
 /// The payload with which `violation!` unwinds.
@@ -54,6 +58,7 @@ pub fn run_seed(scope: Scope, seed: u64, planted: Option<Planted>) -> Result<Tal
         Scope::ClusterBank => cluster::run_bank(seed, planted),
         Scope::Node => scenario::run(seed, planted),
         Scope::Held { is_single } => cluster::held::run(seed, planted, is_single),
+        Scope::Clocks { is_single } => cluster::clocks::run(seed, is_single),
         Scope::Cluster => cluster::run(seed, planted),
         Scope::Limits => cluster::run_limits(seed, planted),
         Scope::Queues => cluster::run_queues(seed, planted),
@@ -120,6 +125,8 @@ fn report(scope: Scope, seed: u64, failure: Failure) {
         Scope::Queues => "QUEUES=1 ",
         Scope::Held { is_single: true } => "HELD=1 ",
         Scope::Held { is_single: false } => "HELD=1 CLUSTER=1 ",
+        Scope::Clocks { is_single: true } => "CLOCKS=1 ",
+        Scope::Clocks { is_single: false } => "CLOCKS=1 CLUSTER=1 ",
     };
     println!(
         "seed {seed} FAILED: {what}\n  repeat it with: \

@@ -49,6 +49,7 @@ impl Sim {
             seed,
             rng: RefCell::new(Rng::with_seed(seed)),
             now_ns: Cell::new(0),
+            skipped_ns: Cell::new(0),
             events: RefCell::default(),
             events_made: Cell::new(0),
             tasks: RefCell::default(),
@@ -146,6 +147,13 @@ impl Process {
         self.wall_skew_ms.set(self.wall_skew_ms.get() + by_ms);
     }
 
+    /// Lets `duration` pass for the whole world, with no task running meanwhile.
+    pub fn skip(&self, duration: Duration) {
+        let world = &self.world;
+        let before_ns = world.now_ns.replace(world.after(duration));
+        (world.skipped_ns).update(|skipped_ns| skipped_ns + (world.now_ns.get() - before_ns));
+    }
+
     /// Like [`Self::run`], but a [`Halt`] panics.
     #[track_caller]
     pub fn block_on<T>(&self, future: impl Future<Output = T>) -> T {
@@ -168,7 +176,7 @@ impl Process {
     ) -> Result<T, Halt> {
         let world = &self.world;
         assert!(world.running.borrow().is_none(), "a task may not block");
-        let deadline_ns = world.after(limit);
+        let unskipped_deadline_ns = world.after(limit) - world.skipped_ns.get();
         let mut future = pin!(future);
         let signal = world.signal(CALLER);
         let waker = Waker::from(signal.clone());
@@ -179,6 +187,7 @@ impl Process {
             if !self.is_alive() {
                 return Err(Halt::Killed);
             }
+            let deadline_ns = unskipped_deadline_ns.saturating_add(world.skipped_ns.get());
             if world.now_ns.get() > deadline_ns {
                 return Err(Halt::TimedOut);
             }
@@ -266,6 +275,8 @@ pub(super) struct World {
     seed: u64,
     rng: RefCell<Rng>,
     now_ns: Cell<u64>,
+    /// Does not count towards the limit of a run.
+    skipped_ns: Cell<u64>,
     events: RefCell<BTreeMap<EventKey, Event>>,
     events_made: Cell<u64>,
     tasks: RefCell<Vec<Option<Slot>>>,

@@ -6,6 +6,7 @@
 mod bank;
 mod catalog;
 mod clients;
+pub mod clocks;
 mod faults;
 pub mod held;
 mod limits;
