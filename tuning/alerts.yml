@@ -105,7 +105,7 @@ groups:
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: "The clock of {{ $labels.instance }} jumped, and retention by time is paused."
+          summary: "The wall clock of {{ $labels.instance }} is not trusted. If it is wrong, correct it within the hour."
       - alert: MillraceBackupOverdue
         expr: time() - max by (job) (millrace_last_backup_timestamp_seconds > 0) > 26 * 3600
         for: 10m

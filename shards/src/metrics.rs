@@ -73,6 +73,7 @@ pub(crate) struct LaneCounters {
     pub expired_group_members: Counter,
     pub overtaken_group_positions: Counter,
     pub clock_jumped: Cell<bool>,
+    pub clock_doubts: Counter,
 }
 
 /// A metric's name after `millrace_`, its type, its help text, and its value.
@@ -202,7 +203,8 @@ fn lane_figures(lane: &Lane) -> Vec<Figure> {
         ("lane_applied_index", Gauge, "The last entry that this replica has applied", lane.applied()),
         ("lane_in_sync_replicas", Gauge, "On the leader, the voters that keep up", if lane.replica.has_served() { lane.replica.in_sync().len() as u64 } else { 0 }),
         ("lane_follower_lag_entries", Gauge, "On the leader, the committed entries that the slowest replica lacks", lane.replica.lag()),
-        ("clock_jumped", Gauge, "1 while a jump of the wall clock pauses retention", counters.clock_jumped.get().into()),
+        ("clock_jumped", Gauge, "On the leader, 1 while the wall clock is not trusted", counters.clock_jumped.get().into()),
+        ("clock_doubts", Total, "Times that the leader has stopped trusting the wall clock", counters.clock_doubts.get()),
         ("appended_records", Total, "Records appended", counters.appended_records.get()),
         ("appended_bytes", Total, "Bytes of batches appended", counters.appended_bytes.get()),
         ("duplicate_batches", Total, "Idempotent batches recognised as retries", counters.duplicate_batches.get()),

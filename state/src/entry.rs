@@ -8,6 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::PartitionId;
+use crate::clock::Clock;
 use crate::codec::{self, DecodeError};
 use crate::filter::Filter;
 use crate::groups::Group;
@@ -52,6 +53,7 @@ pub enum Change<'a> {
     /// Changes a transactional id that this lane coordinates.
     Coordinator {
         id: &'a str,
+        /// In lane time.
         wall_ms: i64,
         step: CoordinatorStep,
     },
@@ -75,6 +77,8 @@ pub enum Change<'a> {
     GroupFilter { group: &'a str, filter: Filter },
     /// Makes a queue go on from `offset`, with nothing leased, and voids its receipts.
     ResetQueue { queue: QueueId, offset: u64 },
+    /// Replaces what the lane knows of the true time.
+    Clock(Arc<Clock>),
 }
 
 impl Change<'_> {
@@ -96,6 +100,7 @@ impl Change<'_> {
             | Self::Snapshot(_)
             | Self::ForgetProducers { .. } => 1,
             Self::Upgrade | Self::GroupFilter { .. } | Self::ResetQueue { .. } => 3,
+            Self::Clock(_) => 3,
         }
     }
 }

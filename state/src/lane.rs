@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::clock::Clock;
 use crate::codec::{self, DecodeError};
 use crate::entry::{Change, Entry, Records};
 use crate::filter::Filter;
@@ -23,6 +24,7 @@ use crate::{Error, PartitionId};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LaneState {
     time_ms: i64,
+    clock: Option<Arc<Clock>>,
     order_sequence: u64,
     partitions: Partitions,
     producers: Producers,
@@ -66,12 +68,18 @@ enum Row {
     /// The newest partition at the upgrade.
     Upgraded(PartitionId),
     GroupFilter(String, Filter),
+    Clock(Arc<Clock>),
 }
 
 impl LaneState {
     /// The time of the latest entry. It never falls.
     pub fn time_ms(&self) -> i64 {
         self.time_ms
+    }
+
+    /// `None` until every node speaks protocol 3.
+    pub fn clock(&self) -> Option<&Clock> {
+        self.clock.as_deref()
     }
 
     pub fn partitions(&self) -> &Partitions {
@@ -214,6 +222,10 @@ impl LaneState {
         match &entry.change {
             Change::Records(records) => return self.append(records, body_bytes),
             Change::Held(change) => self.hold(change),
+            Change::Clock(clock) => {
+                self.clock = Some(clock.clone());
+                self.held.timers.track_forgotten_recalls();
+            }
             Change::Order(order) => self.obey(order),
             Change::Trim(trims) => {
                 for trim in trims {
@@ -389,6 +401,7 @@ impl LaneState {
         codec::chunks(
             std::iter::once(lane)
                 .chain(self.producers.upgraded_after.map(Row::Upgraded))
+                .chain(self.clock.map(Row::Clock))
                 .chain(partitions.map(|(id, partition)| Row::Partition(id, partition)))
                 .chain(producers.map(|(pair, history)| Row::Producer(pair, history)))
                 .chain(self.transactions.into_rows().map(Row::Transaction))
@@ -419,6 +432,7 @@ impl LaneState {
                 Row::Partition(id, partition) => {
                     self.partitions.by_id.insert(id, partition);
                 }
+                Row::Clock(clock) => self.clock = Some(clock),
                 Row::Held(row) => self.held.restore(row, self.time_ms),
                 Row::Producer(pair, history) => self.producers.insert(pair, history),
                 Row::KafkaGroup(row) => self.kafka_groups.restore(row),

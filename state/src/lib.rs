@@ -10,6 +10,7 @@
 pub mod access;
 mod balance;
 pub mod catalog;
+pub mod clock;
 pub mod cluster;
 pub mod codec;
 pub mod entry;

@@ -14,10 +14,10 @@ use futures_lite::future::or;
 use millrace_state::cluster::{Cluster, NODES_MAX, NodeInfo};
 use millrace_state::{Catalog, Error, LaneId, NodeId, ReplicaId};
 
+use super::clocks::Clocks;
 use super::{Body, Channel, Context, Peer, Report, Status, Traffic, View};
 use crate::Shard;
 use crate::budget::Budget;
-use crate::lane::JUMP_MS;
 use crate::signal::Signal;
 use crate::store::Identity;
 
@@ -43,8 +43,7 @@ pub(crate) struct Gossip {
     raising: Rc<Budget>,
     reports: RefCell<BTreeMap<LaneId, Report>>,
     heard: RefCell<BTreeMap<NodeId, (Duration, Arc<Status>)>>,
-    /// The nodes whose wall clocks were far behind this one's when they last spoke.
-    slower_clocks: RefCell<BTreeSet<NodeId>>,
+    clocks: RefCell<Clocks>,
     /// The newest catalog that the store is ready for.
     prepared: RefCell<Catalog>,
     /// As the store had it at the start, for judging other nodes before a catalog is published.
@@ -69,7 +68,7 @@ impl Gossip {
             reports: RefCell::default(),
             heard: RefCell::default(),
             applied: Signal::default(),
-            slower_clocks: RefCell::default(),
+            clocks: RefCell::default(),
             prepared: RefCell::default(),
             stored: RefCell::default(),
             raised_version: Cell::new(None),
@@ -107,10 +106,8 @@ impl Gossip {
         if known.is_none() {
             tracing::info!(%node, address = ?status.info.peer, "node is live");
         }
-        match self.context.host.wall_ms().saturating_sub(wall_ms) > JUMP_MS {
-            true => self.slower_clocks.borrow_mut().insert(node),
-            false => self.slower_clocks.borrow_mut().remove(&node),
-        };
+        let ahead_ms = self.context.host.wall_ms().saturating_sub(wall_ms);
+        self.clocks.borrow_mut().hear(node, ahead_ms);
         let unchanged = known.filter(|known| **known == status);
         if unchanged.is_none() {
             self.changed.raise();
@@ -446,10 +443,8 @@ impl Gossip {
         let statuses = statuses.chain([(self.context.node, own)]).collect();
         let mut view: View = old_view.next(statuses, self.context.host.now());
         (view.addresses, view.lanes_founded) = (addresses, self.identity.get().lanes);
-        self.slower_clocks
-            .borrow_mut()
-            .retain(|node| view.status(*node).is_some());
-        view.is_clock_ahead = 2 * self.slower_clocks.borrow().len() >= view.statuses.len();
+        let is_live = |node| view.status(node).is_some();
+        view.clocks = (self.clocks.borrow_mut()).judge(is_live, catalog.cluster().nodes.len());
 
         let leader = view
             .leader(LaneId::CATALOG)

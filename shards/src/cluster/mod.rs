@@ -22,6 +22,7 @@
 mod atlas;
 mod berth;
 mod calls;
+mod clocks;
 mod context;
 mod fit;
 mod gossip;

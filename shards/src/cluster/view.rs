@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_state::clock::Peers;
 use millrace_state::cluster::NodeInfo;
 use millrace_state::{LaneId, NodeId, ReplicaId};
 use serde::{Deserialize, Serialize};
@@ -79,8 +80,8 @@ pub struct View {
     pub(super) addresses: BTreeMap<NodeId, Arc<str>>,
     /// This node's replicas of lower lanes may take part in their groups.
     pub(super) lanes_founded: u32,
-    /// This node's wall clock is far ahead of at least half of the live nodes'.
-    pub(crate) is_clock_ahead: bool,
+    /// What the live nodes' wall clocks say of this one's.
+    pub(crate) clocks: Peers,
     routes: BTreeMap<LaneId, Route>,
     /// When each node that was just lost was first missed.
     lost: BTreeMap<NodeId, Duration>,

@@ -82,7 +82,7 @@ pub(super) fn add_queue_groups(
                 state: standing.state.name().into(),
                 attempt: Some(standing.attempt).filter(|attempt| *attempt > 0),
                 worker: standing.worker,
-                until_ms: standing.until_ms,
+                until_ms: standing.until_ms.map(|until_ms| lane.wall_ms_of(until_ms)),
             }));
     }
 }

@@ -92,7 +92,8 @@ impl Lane {
             wall_ms - now.saturating_sub(heard.unwrap_or(now)).as_millis() as i64
         };
         let members = group.members().iter();
-        Some((group.rebalanced_ms(), members.map(heard_ms).collect()))
+        let rebalanced_ms = self.wall_ms_of(group.rebalanced_ms());
+        Some((rebalanced_ms, members.map(heard_ms).collect()))
     }
 
     fn expire_members(&self) {
@@ -106,7 +107,7 @@ impl Lane {
                 continue;
             }
             let mut group = Group::clone(group);
-            group.leave(|id| silent.iter().any(|one| one == id), self.host.wall_ms());
+            group.leave(|id| silent.iter().any(|one| one == id), self.stamp_ms());
             if self.store_group(name, group).is_ok() {
                 let count = silent.len() as u64;
                 self.counters.expired_group_members.add(count);

@@ -10,7 +10,7 @@ use crate::Lane;
 use crate::limits::{GROUPS_KEY, log_refusal};
 
 /// Kafka keeps an empty group's commits this long.
-const IDLE_MS: i64 = 7 * 24 * 3_600_000;
+const IDLE_MS: u64 = 7 * 24 * 3_600_000;
 /// For one request.
 const DELETIONS_MAX: usize = 256;
 const LISTED_MAX: usize = 1024;
@@ -74,7 +74,7 @@ impl Lane {
     }
 
     fn take_idlest_group(&self, spared: &str) -> Option<String> {
-        let (now, before_ms) = (self.host.now(), self.expiry_ms().saturating_sub(IDLE_MS));
+        let (now, before_ms) = (self.host.now(), self.cutoff_ms(IDLE_MS));
         let may_go = |group: &str| {
             let is_empty = group != spared && self.group_holder(group).is_none();
             let ahead = self.ahead();

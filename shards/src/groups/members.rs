@@ -75,7 +75,7 @@ impl Shard {
         self.coordinate(group, move |coordinator| {
             let mut group = Arc::unwrap_or_clone(coordinator.seat(&claim)?.group);
             let Coordinator { lane, name, .. } = coordinator;
-            group.leave(|id| id == claim.member, lane.host.wall_ms());
+            group.leave(|id| id == claim.member, lane.stamp_ms());
             lane.store_group(name, group)?;
             tracing::info!(group = ?name, member = ?claim.member, "a member left");
             Ok(())
@@ -162,7 +162,7 @@ impl<'a> Coordinator<'a> {
         let known = self.known().ok();
         let mut group = match &known {
             Some(known) => Group::clone(known),
-            None => Group::new(subscription.clone(), self.lane.host.wall_ms()),
+            None => Group::new(subscription.clone(), self.lane.stamp_ms()),
         };
         group.resubscribe(subscription)?;
         self.follow(&mut group);
@@ -182,7 +182,7 @@ impl<'a> Coordinator<'a> {
         check_group_name(name)?;
         self.check_topics(claim.topic.as_slice())?;
         lane.check_protocol(name, GroupProtocol::Wire)?;
-        let time_ms = lane.host.wall_ms();
+        let time_ms = lane.stamp_ms();
         let mut group = match (known, &claim.topic) {
             (Some(known), _) => Arc::unwrap_or_clone(known),
             (None, Some(topic)) => Group::new(Subscription::Topic(topic.clone()), time_ms),
@@ -250,7 +250,7 @@ impl<'a> Coordinator<'a> {
 
     fn follow(self, group: &mut Group) {
         let topics = self.topics(group.subscription());
-        group.follow(&topics, self.catalog.sequence(), self.lane.host.wall_ms());
+        group.follow(&topics, self.catalog.sequence(), self.lane.stamp_ms());
     }
 
     /// The topics that `subscription` covers, in the order of their names.

@@ -31,7 +31,7 @@ use millrace_state::{Error, LaneId, Operation, Placement};
 use super::errors::{Code, Refusal};
 use super::{Call, text};
 use crate::fetch::Authority;
-use crate::lane::Isolation;
+use crate::lane::{Isolation, Lane};
 use crate::transactions::kafka_epoch;
 
 /// In one DescribeProducers reply.
@@ -316,18 +316,18 @@ async fn producers_of(
     room: &mut usize,
 ) -> Result<Vec<ProducerState>, Refusal> {
     let ((place, ..), count_max) = (located?, *room + 1);
-    let describe = |(id, history): (i64, &History)| {
+    let describe = |lane: &Lane, (id, history): (i64, &History)| {
         ProducerState::default()
             .with_producer_id(ProducerId(id))
             .with_producer_epoch(history.epoch as i32)
             .with_last_sequence(history.next_sequence.wrapping_sub(1) as i32 & i32::MAX)
-            .with_last_timestamp(history.written_ms)
+            .with_last_timestamp(lane.wall_ms_of(history.written_ms))
             .with_coordinator_epoch(-1)
     };
     let found = call.shard().on_lane(place.lane, move |lane, responder| {
         let state = lane.state();
         let producers = state.producers().numbered(place.id).take(count_max);
-        let mut producers = BTreeMap::from_iter(producers.map(|it| (it.0, describe(it))));
+        let mut producers = BTreeMap::from_iter(producers.map(|it| (it.0, describe(lane, it))));
         for (offset, id) in state.participants().holds(place.id) {
             // Wire v2 producers are listed only while they hold the partition back.
             let wire_producer = || {
@@ -335,7 +335,7 @@ async fn producers_of(
                 ProducerState::default()
                     .with_producer_id(ProducerId(id))
                     .with_producer_epoch(open.map_or(-1, |it| kafka_epoch(it.epoch).into()))
-                    .with_last_timestamp(open.map_or(-1, |it| it.since_ms))
+                    .with_last_timestamp(open.map_or(-1, |it| lane.wall_ms_of(it.since_ms)))
                     .with_coordinator_epoch(-1)
             };
             producers

@@ -32,7 +32,6 @@ use millrace_state::{Error, LaneId, LaneState, PartitionId};
 
 pub use append::{Append, NewBatch, Written};
 pub(crate) use append::{INDEXED_RECORDS_MAX, count_records};
-pub(crate) use clock::JUMP_MS;
 pub(crate) use epochs::leader_epoch;
 pub use held::{Checked, FoundHeld, HeldState, Holding, Listed, NewHalf};
 pub use isolation::Isolation;
@@ -71,7 +70,7 @@ pub struct Lane {
     pub(crate) transaction_watch: Watch,
     pub(crate) replica: Rc<Replica<LaneState>>,
     ahead: RefCell<LaneState>,
-    clock: Cell<clock::ClockWatch>,
+    time: clock::Timekeeper,
     deferred: RefCell<Deferred>,
     streams: RefCell<streams::Streams>,
     held: held::Holder,
@@ -101,11 +100,13 @@ impl Observer for Progress {
             true => lane.state().clone(),
             false => LaneState::default(),
         });
+        lane.reset_clock(is_leading);
         lane.forget_term();
         self.seat.upgrade().inspect(|seat| seat.review());
     }
 
     fn progressed(&self) {
+        self.lane.note_applied_time();
         self.seat.upgrade().inspect(|seat| seat.pump());
     }
 }
@@ -135,10 +136,7 @@ impl Lane {
             transaction_watch: Watch::default(),
             replica: replica.clone(),
             ahead: RefCell::default(),
-            clock: Cell::new(clock::ClockWatch::new(
-                context.host.now(),
-                context.host.wall_ms(),
-            )),
+            time: clock::Timekeeper::default(),
             deferred: RefCell::default(),
             streams: RefCell::default(),
             held: held::Holder::default(),
@@ -153,7 +151,9 @@ impl Lane {
             lane: lane.clone(),
             seat,
         };
+        lane.note_applied_time();
         lane.host.spawn(Box::pin(replica.drive(progress)));
+        lane.spawn(lane.clone().read_clock());
         lane.spawn(lane.clone().time_long_polls());
         lane.spawn(lane.clone().fire_timers());
         lane.spawn(lane.clone().run_parked_appends());
@@ -222,6 +222,11 @@ impl Lane {
                 || change.protocol() <= self.context.catalog().cluster().protocol(),
             "a request is refused before it needs an entry that some node could not apply"
         );
+        self.store_clock_if_changed();
+        self.propose_entry(change, body);
+    }
+
+    fn propose_entry(&self, change: Change<'_>, body: Vec<u8>) {
         let time_ms = self.stamp_ms();
         let mut ahead = self.ahead.borrow_mut();
         let entry = Entry { time_ms, change };

@@ -35,7 +35,7 @@ impl Lane {
         // A producer frees its place only with its last pair, so each try forgets twice as many.
         let mut most = 1;
         while let Err(error) = self.check_producer_room(partition, batches) {
-            let before_ms = self.expiry_ms().saturating_sub(ACTIVE_MS);
+            let before_ms = self.cutoff_ms(ACTIVE_MS as u64);
             let count = self.ahead().producers().idle_since(before_ms, most) as u32;
             if count == 0 || most > FORGOTTEN_AT_ONCE {
                 self.context.limits.note_error(&error);
@@ -77,16 +77,14 @@ impl Lane {
         Ok(())
     }
 
-    /// One pass. Nothing expires by age unless `now_ms` is given.
-    pub(super) async fn forget_producers(&self, now_ms: Option<i64>) -> Result<(), Error> {
+    /// One pass.
+    pub(super) async fn forget_producers(&self) -> Result<(), Error> {
         self.upgrade();
-        let expiry_ms = self.options.producer_expiry.as_millis() as i64;
-        if let Some(before_ms) = now_ms.map(|now_ms| now_ms.saturating_sub(expiry_ms)) {
-            while self.state().has_expired(before_ms) {
-                let (responder, answer) = Responder::local();
-                self.commit(Change::ExpireProducers { before_ms }, responder);
-                answer.await?;
-            }
+        let before_ms = self.cutoff_ms(self.options.producer_expiry.as_millis() as u64);
+        while self.state().has_expired(before_ms) {
+            let (responder, answer) = Responder::local();
+            self.commit(Change::ExpireProducers { before_ms }, responder);
+            answer.await?;
         }
         Ok(())
     }

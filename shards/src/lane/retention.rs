@@ -47,7 +47,7 @@ pub(super) async fn run(lane: Rc<Lane>) {
 impl Housekeeper {
     async fn pass(&mut self) -> Result<(), Error> {
         let lane = self.lane.clone();
-        let now_ms = lane.expiry_ms();
+        let now_ms = lane.stamp_ms();
         lane.check_running()?;
         let partitions = lane.state().partitions().clone();
         let mut oldest_ms = FxHashMap::default();
@@ -55,7 +55,7 @@ impl Housekeeper {
         let mut lookups = 0;
         for (visited, (id, partition)) in (1..).zip(partitions.iter()) {
             let mut oldest = self.oldest_ms.get(&id).copied();
-            if let Some(query) = self.query(partition, oldest, now_ms) {
+            if let Some(query) = self.query(partition, oldest) {
                 lookups += 1;
                 // The log reports damage itself, and one bad partition must not keep the rest.
                 if let Ok(found) = lane.log().find(id.0, partition.extent.start, query).await {
@@ -85,7 +85,7 @@ impl Housekeeper {
             lane.counters.trims.add(count);
         }
         self.oldest_ms = oldest_ms;
-        lane.forget_producers(Some(now_ms)).await
+        lane.forget_producers().await
     }
 
     /// The look-up for the first batch to keep, unless none can be due.
@@ -93,12 +93,10 @@ impl Housekeeper {
         &self,
         Partition { rules, extent, .. }: &Partition,
         oldest_ms: Option<i64>,
-        now_ms: i64,
     ) -> Option<Find> {
         let inherited = self.lane.options.retention_default;
         let retention_ms = rules.retention.effective_ms(inherited);
-        let cutoff_ms =
-            retention_ms.map(|retention_ms| now_ms.saturating_sub_unsigned(retention_ms));
+        let cutoff_ms = retention_ms.map(|retention_ms| self.lane.cutoff_ms(retention_ms));
         let too_old =
             cutoff_ms.is_some_and(|cutoff| oldest_ms.is_none_or(|oldest| oldest < cutoff));
         let bytes_max = rules.retention_bytes.unwrap_or(u64::MAX);

@@ -148,8 +148,7 @@ async fn fill(
         return Err(FormatError::Damaged.into());
     }
     for lane in catalog.lanes() {
-        let fence = |state: &LaneState| fence_producers(state, context.host.wall_ms());
-        restore_log(context, lane, backup, fence).await?;
+        restore_log(context, lane, backup, fence_producers).await?;
     }
     if backup.read(&mut [0]).map_err(FormatError::Io)? > 0 {
         return Err(FormatError::Damaged.into());
@@ -165,11 +164,15 @@ async fn fill(
     })
 }
 
-fn fence_producers(state: &LaneState, wall_ms: i64) -> Vec<Vec<u8>> {
+fn fence_producers(state: &LaneState) -> Vec<Vec<u8>> {
     let (steps, time_ms) = (state.transactions().plan_restore(), state.time_ms());
     Vec::from_iter(steps.into_iter().map(|(id, step)| {
         let id = &id;
-        let change = Change::Coordinator { id, wall_ms, step };
+        let change = Change::Coordinator {
+            id,
+            wall_ms: time_ms,
+            step,
+        };
         entry::Entry { time_ms, change }.encode(Vec::new())
     }))
 }

@@ -81,7 +81,7 @@ impl Shard {
             self.queues.catalog_changed.take().await;
             self.review_rooms();
             self.lanes().iter().for_each(|lane| lane.stir_all_queues());
-            self.queues.reaper.expect(i64::MIN);
+            self.queues.reaper.wake_by(Duration::ZERO);
         }
     }
 }

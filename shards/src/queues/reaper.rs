@@ -20,7 +20,7 @@ use crate::signal::Signal;
 use crate::{Lane, Shard};
 
 /// How soon it notices the leases of an earlier leader, and tries again what failed.
-const PASS_IDLE_MS: i64 = 250;
+const PASS_IDLE: Duration = Duration::from_millis(250);
 const BUSY_PAUSE: Duration = Duration::from_millis(1);
 const MEND_PAUSE: Duration = Duration::from_secs(5);
 const STEPS_PER_SLICE: usize = 16;
@@ -30,16 +30,21 @@ const BATCH_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
 pub(super) struct Reaper {
-    due_ms: Cell<i64>,
+    due: Cell<Duration>,
     moved: Signal,
     is_mending: Cell<bool>,
 }
 
 impl Reaper {
-    /// Notes that a last attempt ends at this time.
-    pub fn expect(&self, at_ms: i64) {
-        if at_ms < self.due_ms.get() {
-            self.due_ms.set(at_ms);
+    /// Notes that a last attempt ends at this time of `lane`.
+    pub fn expect(&self, lane: &Lane, at_ms: i64) {
+        let left_ms = at_ms.saturating_sub(lane.stamp_ms()).max(0);
+        self.wake_by((lane.host.now()).saturating_add(Duration::from_millis(left_ms as u64)));
+    }
+
+    pub fn wake_by(&self, due: Duration) {
+        if due < self.due.get() {
+            self.due.set(due);
             self.moved.raise();
         }
     }
@@ -57,26 +62,27 @@ impl Shard {
     pub(super) async fn reap(self: Rc<Self>) {
         let reaper = &self.queues.reaper;
         loop {
-            reaper.due_ms.set(i64::MAX);
+            reaper.due.set(Duration::MAX);
             for lane in self.lanes() {
                 let next_ms = self.reap_lane(&lane).await;
-                next_ms.into_iter().for_each(|at_ms| reaper.expect(at_ms));
+                next_ms
+                    .into_iter()
+                    .for_each(|at_ms| reaper.expect(&lane, at_ms));
             }
-            let idle_ms = match self.catalog().queue_groups().iter().next() {
-                Some(_) => PASS_IDLE_MS,
-                None => i64::from(i32::MAX),
+            let idle = match self.catalog().queue_groups().iter().next() {
+                Some(_) => PASS_IDLE,
+                None => Duration::from_millis(i32::MAX as u64),
             };
-            reaper.expect(self.host.wall_ms() + idle_ms);
-            while self.sleep_until_reaping(idle_ms).await {}
+            reaper.wake_by(self.host.now() + idle);
+            while self.sleep_until_reaping().await {}
         }
     }
 
     /// Says whether the sleep was cut short by an earlier time to wake.
-    async fn sleep_until_reaping(&self, idle_ms: i64) -> bool {
+    async fn sleep_until_reaping(&self) -> bool {
         let reaper = &self.queues.reaper;
         reaper.moved.lower();
-        let rest_ms = reaper.due_ms.get().saturating_sub(self.host.wall_ms());
-        let rest = Duration::from_millis(rest_ms.clamp(0, idle_ms) as u64);
+        let rest = reaper.due.get().saturating_sub(self.host.now());
         let slept = async {
             self.host.sleep(rest.max(SLICE_PAUSE)).await;
             false
@@ -96,7 +102,7 @@ impl Shard {
             lane.check_writable().ok()?;
             let is_free = |doomed: &Doomed| !stuck.contains(&doomed.queue);
             let doomed = lane.ahead().queues().doomed(from_ms).find(is_free)?;
-            if doomed.until_ms > self.host.wall_ms() || steps == STEPS_PER_PASS {
+            if doomed.until_ms > lane.stamp_ms() || steps == STEPS_PER_PASS {
                 return Some(doomed.until_ms);
             }
             from_ms = doomed.until_ms;

@@ -58,13 +58,21 @@ fn settle(shard: &Shard, lane: &Lane, receipt: &Receipt, verb: Verb) -> Settled<
         None if lane.ahead().queues().contains(queue) => return Err(Error::NotReady),
         None => return Err(QueueError::InvalidReceipt.into()),
     };
-    let now_ms = shard.host.wall_ms();
-    let (change, renewed) = lane.ahead().queues().judge(group, receipt, verb, now_ms)?;
+    let now_ms = lane.stamp_ms();
+    let judged = lane.ahead().queues().judge(group, receipt, verb, now_ms);
+    let (change, renewed) = judged.map_err(|error| {
+        let is_too_new = error == Staleness::Forgotten.into() && catalog.cluster().protocol() < 3;
+        if is_too_new {
+            Staleness::Settled.into()
+        } else {
+            error
+        }
+    })?;
     change.into_iter().for_each(|it| lane.change_queue(it));
     if let Some(soonest) = renewed.and_then(|_| lane.ahead().queues().doomed(now_ms).next()) {
-        shard.queues.reaper.expect(soonest.until_ms);
+        shard.queues.reaper.expect(lane, soonest.until_ms);
     }
-    Ok(renewed)
+    Ok(renewed.map(|(lease, until_ms)| (lease, lane.wall_ms_of(until_ms))))
 }
 
 impl Shard {

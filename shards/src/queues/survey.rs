@@ -63,7 +63,7 @@ impl Lane {
         partition: PartitionId,
         record: &Record<'_>,
     ) -> Vec<QueueStanding> {
-        let (state, now_ms) = (self.state(), self.host.wall_ms());
+        let (state, now_ms) = (self.state(), self.stamp_ms());
         let groups = catalog.queue_groups().on_topic(topic.id);
         Vec::from_iter(groups.map(|group| {
             let queue = QueueId {
@@ -76,7 +76,7 @@ impl Lane {
 
     /// `rows` counts the work since the last pause.
     async fn count_queues(&self, route: &Route, rows: &mut usize) -> QueueCounts {
-        let (state, now_ms) = (self.state().clone(), self.host.wall_ms());
+        let (state, now_ms) = (self.state().clone(), self.stamp_ms());
         let mut total = QueueCounts::default();
         for source in route.all_sources(self.id) {
             let (queue, queues) = (source.queue, state.queues());
@@ -104,7 +104,10 @@ impl Lane {
                 && let Ok(found) = self.log().find(queue.partition.0, oldest, first).await
                 && let Some(place) = found.at
             {
-                let age_ms = now_ms.saturating_sub(place.append_ms).max(0) as u64;
+                let age_ms = (self
+                    .wall_ms_of(now_ms)
+                    .saturating_sub(self.wall_ms_of(place.append_ms)))
+                .max(0) as u64;
                 total.oldest_age_ms = total.oldest_age_ms.max(age_ms);
             }
         }

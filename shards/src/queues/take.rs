@@ -108,7 +108,7 @@ async fn take(shard: &Shard, lane: &Rc<Lane>, call: Take) -> Result<(Taken, Perm
         term: lane.replica.term(),
         deadline: shard.host.now() + search.min(call.time_left),
         time_left: call.time_left,
-        began_ms: shard.host.wall_ms(),
+        began_ms: lane.stamp_ms(),
         others_load: others.map(|other| other.ahead().queues().load()).sum(),
     };
     for source in route.sources_in_turn(lane) {
@@ -176,7 +176,7 @@ impl Taker<'_> {
             return Stop::Done;
         };
         let shelf = shard.queues.shelves.of(partition);
-        let now_ms = shard.host.wall_ms();
+        let now_ms = lane.stamp_ms();
         let load = self.others_load + lane.ahead().queues().load();
         let Picked {
             change,
@@ -197,7 +197,7 @@ impl Taker<'_> {
                 self.deadline = shard.host.now() + patience.min(TOP_UP_MAX).min(self.time_left);
             }
             if grant.attempt >= group.settings.attempts {
-                shard.queues.reaper.expect(until_ms);
+                shard.queues.reaper.expect(lane, until_ms);
             }
             let leased = Leased {
                 topic: &source.topic.name,
@@ -211,7 +211,7 @@ impl Taker<'_> {
                     ..LeaseId::default()
                 }),
                 attempt: grant.attempt,
-                until_ms,
+                until_ms: lane.wall_ms_of(until_ms),
                 batches: &[],
             };
             leased.encode_with(&mut self.taken.leased, |out| {

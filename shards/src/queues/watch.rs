@@ -48,7 +48,7 @@ async fn watch(shard: &Shard, lane: &Lane, group: QueueGroupId) -> Result<u64, E
         lane.check_running()?;
         let route = shard.queue_route(group)?;
         route.group.is_ordered.ok_or(Error::NotReady)?;
-        let (now, now_ms) = (shard.host.now(), shard.host.wall_ms());
+        let (now, now_ms) = (shard.host.now(), lane.stamp_ms());
         let (mut ready, mut deadline, mut wanted) = (0, end, Vec::new());
         for source in route.sources(lane) {
             let Some(offsets) = lane.deliverable(source.queue.partition) else {

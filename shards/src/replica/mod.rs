@@ -297,11 +297,6 @@ impl<M: Machine> Replica<M> {
         }
     }
 
-    /// Whether the other nodes' clocks say that this one's is wrong.
-    pub fn is_clock_ahead(&self) -> bool {
-        self.context.view.borrow().is_clock_ahead
-    }
-
     pub fn is_stopped(&self) -> bool {
         self.stopped.borrow().is_some()
     }

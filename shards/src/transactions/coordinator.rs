@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_state::entry::Change;
+use millrace_state::producers::ACTIVE_MS;
 use millrace_state::transactions::{
     Coordinator, CoordinatorStep, Decision, Enlistment, Init, Participant, Phase, Revocation,
     Tally, Transaction, Transactor, TxnError,
@@ -51,6 +52,7 @@ pub struct Standing {
     pub phase: Phase,
     pub revocation: Option<Revocation>,
     pub timeout_ms: i64,
+    /// Since 1970.
     pub started_ms: i64,
     pub participant_count: usize,
     /// Empty unless it is ending, or was to be described.
@@ -60,7 +62,7 @@ pub struct Standing {
 }
 
 impl Standing {
-    pub(super) fn new(lane: LaneId, id: &Arc<str>, known: &Transaction, is_whole: bool) -> Self {
+    pub(super) fn new(lane: &Lane, id: &Arc<str>, known: &Transaction, is_whole: bool) -> Self {
         let who = Transactor {
             id: id.clone(),
             producer: known.producer,
@@ -70,12 +72,12 @@ impl Standing {
             enlistment: Enlistment {
                 who,
                 number: known.number,
-                coordinator: lane,
+                coordinator: lane.id,
             },
             phase: known.phase,
             revocation: known.revocation,
             timeout_ms: known.timeout_ms,
-            started_ms: known.started_ms,
+            started_ms: lane.wall_ms_of(known.started_ms),
             participant_count: known.participant_count,
             participants: match is_whole {
                 true => known.participants.iter().cloned().collect(),
@@ -269,7 +271,7 @@ impl Desk {
     async fn prepare(&self, who: &Transactor) -> Result<(), Error> {
         let lane = self.running()?;
         let standing = match lane.ahead().transactions().held_by(who) {
-            Ok(open) if open.phase == Phase::Open => Standing::new(self.lane, &self.id, open, true),
+            Ok(open) if open.phase == Phase::Open => Standing::new(&lane, &self.id, open, true),
             _ => return Ok(()),
         };
         let lanes = standing.lanes(|one| !matches!(one, Participant::Partition { .. }));
@@ -309,7 +311,7 @@ impl Desk {
         let described = self.on_lane(|lane| {
             let ahead = lane.ahead();
             let known = ahead.transactions().get(&self.id)?;
-            Ok(Standing::new(self.lane, &self.id, known, true))
+            Ok(Standing::new(lane, &self.id, known, true))
         });
         let mut standing = described.await?;
         if !standing.participants.is_empty() {
@@ -350,8 +352,8 @@ impl Lane {
             (self.context.limits).check(TRANSACTIONS_KEY, open, self.options.transactions_max)?;
         }
         if matches!(steps[..], [CoordinatorStep::Init { .. }]) {
-            let now_ms = self.expiry_ms();
-            let idlest = self.ahead().transactions().plan_room(id, now_ms);
+            let before_ms = self.cutoff_ms(ACTIVE_MS as u64);
+            let idlest = self.ahead().transactions().plan_room(id, before_ms);
             let refusals = &self.counters.refused_transactional_ids;
             let idlest =
                 idlest.inspect_err(|it| log_refusal(refusals, "a transactional id", it))?;
@@ -361,12 +363,12 @@ impl Lane {
             if let CoordinatorStep::Decide(decision, revocation) = step {
                 self.transaction_watch.count(id, decision, revocation);
             }
-            let wall_ms = self.host.wall_ms();
+            let wall_ms = self.stamp_ms();
             self.propose(Change::Coordinator { id, wall_ms, step }, Vec::new());
         }
         let ahead = self.ahead();
         let known = ahead.transactions().get(id)?;
         let is_ending = matches!(known.phase, Phase::Ending(_));
-        Ok(Standing::new(self.id, id, known, is_ending))
+        Ok(Standing::new(self, id, known, is_ending))
     }
 }

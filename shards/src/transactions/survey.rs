@@ -39,7 +39,7 @@ impl Call for ListTransactions {
                 let ahead = lane.ahead();
                 let page = (ahead.transactions().after(&self.after))
                     .filter(|(_, known)| !self.only_unfinished || known.is_unfinished())
-                    .map(|(id, known)| Standing::new(lane.id, id, known, false));
+                    .map(|(id, known)| Standing::new(lane, id, known, false));
                 Ok(page.take(PAGE_MAX).collect())
             });
         });

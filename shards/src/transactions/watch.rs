@@ -93,7 +93,7 @@ impl Shard {
     }
 
     fn tend(self: &Rc<Self>, lane: &Rc<Lane>) {
-        let (now_ms, ids) = (self.host.wall_ms(), lane.ahead().transactions().clone());
+        let (now_ms, ids) = (lane.stamp_ms(), lane.ahead().transactions().clone());
         let (before, mut ending) = (lane.transaction_watch.ending.take(), BTreeSet::new());
         let mut due = Vec::new();
         for (id, known) in ids.unfinished() {
@@ -115,7 +115,11 @@ impl Shard {
         }
         lane.transaction_watch.ending.replace(ending);
         for _ in 0..ERRANDS_MAX {
-            let Some(id) = lane.ahead().transactions().expired(now_ms) else {
+            let Some(id) = lane
+                .ahead()
+                .transactions()
+                .expired(|age_ms| lane.cutoff_ms(age_ms))
+            else {
                 break;
             };
             lane.forget_transactional_id(&id);
@@ -190,7 +194,7 @@ impl Lane {
         let (watch, state) = (&self.transaction_watch, self.state());
         let (ids, participants) = (state.transactions(), state.participants());
         let oldest_ms = participants.iter().map(|(_, open)| open.since_ms).min();
-        let age_ms = oldest_ms.map_or(0, |since_ms| self.host.wall_ms().saturating_sub(since_ms).max(0));
+        let age_ms = oldest_ms.map_or(0, |since_ms| self.stamp_ms().saturating_sub(since_ms).max(0));
         vec![
             ("transactional_ids", Gauge, "Transactional ids that the lane coordinates", ids.count() as u64),
             ("transactions_unfinished", Gauge, "Transactional ids with a transaction that is open or ending", ids.unfinished().count() as u64),

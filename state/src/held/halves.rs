@@ -40,7 +40,9 @@ pub struct Half {
     pub number: u64,
     /// The producers that answer for it.
     pub group: Arc<str>,
+    /// By the wall clock, for people.
     pub prepared_ms: i64,
+    /// In lane time.
     pub next_check_ms: i64,
     pub check_interval_ms: u32,
     pub checks: u32,

@@ -35,22 +35,21 @@ impl<T: Copy, const MAX: usize> Memory<T, MAX> {
             .map_or(0, |(last, _)| last.saturating_add(1))
     }
 
-    pub fn note(&mut self, id: HeldId, outcome: T) {
+    /// Returns the record that was forgotten to make room, if any.
+    pub fn note(&mut self, id: HeldId, outcome: T) -> Option<HeldId> {
         self.restore((self.total(), id, outcome));
-        if self.order.len() > MAX {
-            self.forget_oldest();
-        }
+        (self.order.len() > MAX).then(|| self.forget_oldest())?
     }
 
     pub fn oldest(&self) -> Option<T> {
         self.get(self.order.get_min()?.1)
     }
 
-    pub fn forget_oldest(&mut self) {
-        if let Some(&(first, oldest)) = self.order.get_min() {
-            self.order.remove(&first);
-            self.outcomes.remove(&oldest);
-        }
+    pub fn forget_oldest(&mut self) -> Option<HeldId> {
+        let &(first, oldest) = self.order.get_min()?;
+        self.order.remove(&first);
+        self.outcomes.remove(&oldest);
+        Some(oldest)
     }
 
     pub fn restore(&mut self, (place, id, outcome): Row<T>) {

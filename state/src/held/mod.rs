@@ -59,8 +59,7 @@ pub enum HeldChange<'a> {
         id: HeldId,
         half: Half,
     },
-    /// Counts one check of each, by the leader's clock. The lane's time would stand still after a
-    /// jump was undone.
+    /// Counts one check of each, at a lane time.
     Check {
         ids: Vec<HeldId>,
         wall_ms: i64,
@@ -84,7 +83,7 @@ pub enum Step {
 pub enum HeldError {
     #[error("{reason}")]
     InvalidDelay { reason: String },
-    #[error("the partition has no such timer")]
+    #[error("there is no such timer, or it is no longer known whether it fired or was recalled")]
     TimerNotFound,
     #[error("there is no such half message, or it was settled long ago")]
     HalfNotFound,
@@ -121,6 +120,7 @@ pub(crate) enum Row {
     /// Only read. It counts as made at the time of its checkpoint.
     DecidedUndated(memory::Row<Decision>),
     Decided(memory::Row<(Decision, i64)>),
+    RecallsKnownFrom(u64),
 }
 
 impl Held {
@@ -174,6 +174,7 @@ impl Held {
         let halves = self.halves.pending.into_iter();
         (schedules.map(|(id, schedule)| Row::Schedule(id, schedule)))
             .chain(self.timers.recalled.into_rows().map(Row::Recalled))
+            .chain(self.timers.recalls_known_from.map(Row::RecallsKnownFrom))
             .chain([Row::HalfCount(self.halves.next_number)])
             .chain(halves.map(|(id, half)| Row::Half(id, half)))
             .chain(self.halves.decided.into_rows().map(Row::Decided))
@@ -183,6 +184,7 @@ impl Held {
         match row {
             Row::Schedule(id, schedule) => _ = self.timers.schedules.insert(id, schedule),
             Row::Recalled(row) => self.timers.recalled.restore(row),
+            Row::RecallsKnownFrom(first) => self.timers.recalls_known_from = Some(first),
             Row::HalfCount(count) => self.halves.next_number = count,
             Row::Half(id, half) => self.halves.insert(id, half),
             Row::DecidedUndated((place, id, decision)) => {

@@ -112,6 +112,8 @@ impl Schedule {
 pub struct Timers {
     pub(super) schedules: OrdMap<PartitionId, Arc<Schedule>>,
     pub(super) recalled: Memory<(), RECALLS_REMEMBERED>,
+    /// No forgotten recall has an id from here on. Kept only once every node can store it.
+    pub(super) recalls_known_from: Option<u64>,
 }
 
 impl Timers {
@@ -130,6 +132,22 @@ impl Timers {
     /// Whether this is one of the last [`RECALLS_REMEMBERED`] timers recalled.
     pub fn was_recalled(&self, timer: HeldId) -> bool {
         self.recalled.get(timer).is_some()
+    }
+
+    /// Whether this timer may have been recalled, though [`Self::was_recalled`] denies it.
+    pub fn may_have_forgotten(&self, id: u64) -> bool {
+        match self.recalls_known_from {
+            Some(first) => id < first,
+            None => self.recall_count() > RECALLS_REMEMBERED as u64,
+        }
+    }
+
+    pub(crate) fn track_forgotten_recalls(&mut self) {
+        if self.recalls_known_from.is_none() {
+            let ends = self.schedules.values().map(|schedule| schedule.next_id);
+            let end = ends.max().filter(|_| self.may_have_forgotten(0));
+            self.recalls_known_from = Some(end.unwrap_or(0));
+        }
     }
 
     /// How many timers have ever been recalled.
@@ -201,7 +219,11 @@ impl Timers {
         if let Some(schedule) = self.edit(timer.0) {
             schedule.pending = schedule.pending.saturating_sub(1);
         }
-        self.recalled.note(timer, ());
+        if let Some((_, forgotten)) = self.recalled.note(timer, ())
+            && let Some(first) = &mut self.recalls_known_from
+        {
+            *first = forgotten.saturating_add(1).max(*first);
+        }
     }
 
     pub(super) fn pass(&mut self, partition: PartitionId, through: Slot, fired: u32) {

@@ -75,6 +75,11 @@ pub enum Staleness {
     Deleted,
     #[error("the group was reset")]
     Reset,
+    /// Needs protocol 3 between nodes.
+    #[error(
+        "the message is settled or deleted, and it is no longer known whether this receipt settled it"
+    )]
+    Forgotten,
 }
 
 impl From<Staleness> for crate::Error {

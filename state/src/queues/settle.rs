@@ -117,16 +117,14 @@ impl Queues {
             return Ok(());
         }
         let (floor, first_turn) = (self.floor(queue), self.first_turn(queue));
-        let settled_it = |offset| match self.acks.turn_of(queue, offset) {
-            Some(acked) => acked == turn,
-            None => {
-                let is_dead = self.deaths.turn_of(queue, offset).is_some();
-                turn == first_turn && offset >= floor && !is_dead
-            }
-        };
-        match verb == Verb::Ack && offsets.all(settled_it) {
-            true => Ok(()),
-            false => Err(Staleness::Settled),
-        }
+        offsets.try_for_each(|offset| match self.acks.turn_of(queue, offset) {
+            _ if verb != Verb::Ack => Err(Staleness::Settled),
+            Some(acked) if acked == turn => Ok(()),
+            Some(_) => Err(Staleness::Settled),
+            None if self.deaths.turn_of(queue, offset).is_some() => Err(Staleness::Settled),
+            None if offset < floor => Err(Staleness::Forgotten),
+            None if turn == first_turn => Ok(()),
+            None => Err(Staleness::Settled),
+        })
     }
 }

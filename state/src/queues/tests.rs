@@ -420,6 +420,19 @@ fn memory_is_bounded_and_what_it_forgets_is_below_its_floor() {
 }
 
 #[test]
+fn a_repeated_ack_that_is_no_longer_remembered_is_answered_as_unknown() {
+    let mut rig = Rig::new(false);
+    rig.append(&[0]);
+    rig.pop(1, 10);
+    let ack = |rig: &Rig| (rig.queues).judge(&rig.group, &rig.receipts[0], Verb::Ack, 0);
+    let change = ack(&rig).unwrap().0.unwrap();
+    rig.queues.apply(&change, &rig.partitions);
+    assert_eq!(ack(&rig), Ok((None, None)));
+    (1..20_000).for_each(|run| rig.queues.acks.note(QUEUE, 2 * run..2 * run + 1, 2));
+    assert_eq!(ack(&rig), Err(Staleness::Forgotten.into()));
+}
+
+#[test]
 fn with_no_room_to_hold_back_a_queue_waits_for_its_key_and_wakes_nobody() {
     let mut rig = Rig::new(true);
     rig.append(&[2, 2, 3]);

@@ -13,7 +13,6 @@ use super::{
     check_limit,
 };
 use crate::Error;
-use crate::producers::ACTIVE_MS;
 
 /// The ids of one lane. The leader makes room for a new one, or refuses it.
 pub const IDS_MAX: usize = 32_768;
@@ -159,21 +158,19 @@ impl Coordinator {
         (self.unfinished.iter()).filter_map(|id| Some((id, self.by_id.get(id)?)))
     }
 
-    /// An id that is due to be forgotten.
-    pub fn expired(&self, now_ms: i64) -> Option<Arc<str>> {
+    /// An id that is due to be forgotten. `cutoff_ms` gives the stamp before which all have an age.
+    pub fn expired(&self, cutoff_ms: impl FnOnce(u64) -> i64) -> Option<Arc<str>> {
         let (since_ms, id) = self.idle.get_min()?;
-        (now_ms.saturating_sub(*since_ms) > IDLE_MS_MAX).then(|| id.clone())
+        (*since_ms < cutoff_ms(IDLE_MS_MAX as u64)).then(|| id.clone())
     }
 
-    /// The id to forget so that there is room for `id`, if any must be. It is never an active one.
-    pub fn plan_room(&self, id: &str, now_ms: i64) -> Result<Option<Arc<str>>, Error> {
+    /// The id to forget so that there is room for `id`, if any must be. It was idle before `before_ms`.
+    pub fn plan_room(&self, id: &str, before_ms: i64) -> Result<Option<Arc<str>>, Error> {
         if self.by_id.len() < IDS_MAX || self.by_id.contains_key(id) {
             return Ok(None);
         }
         match self.idle.get_min() {
-            Some((since_ms, idlest)) if now_ms.saturating_sub(*since_ms) > ACTIVE_MS => {
-                Ok(Some(idlest.clone()))
-            }
+            Some((since_ms, idlest)) if *since_ms < before_ms => Ok(Some(idlest.clone())),
             _ => Err(Error::limit_exceeded("a lane's transactional ids", IDS_MAX)),
         }
     }
@@ -326,7 +323,7 @@ impl Coordinator {
         )
     }
 
-    /// `wall_ms` is the leader's clock. The lane's time would stand still after a jump was undone.
+    /// `wall_ms` is a lane time. Release 0.1.0 gave its wall clock, which could be behind that.
     pub(crate) fn apply(&mut self, id: &str, step: &CoordinatorStep, wall_ms: i64) {
         let known = self.take(id);
         if let CoordinatorStep::Init {

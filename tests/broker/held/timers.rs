@@ -9,7 +9,7 @@ use millrace_wire::v2::extension::{DELAY_HEADER, PublishRecords, decode_publish_
 use millrace_wire::v2::{Acks, Command, Producer};
 
 use super::*;
-use crate::support::{Batch, assert_mentions, eventually, files_under, noise};
+use crate::support::{Batch, assert_mentions, eventually, files_under, noise, wait_for};
 
 fn pending(broker: &Broker) -> usize {
     broker.metric("millrace_timers_pending") as usize
@@ -123,6 +123,33 @@ fn a_recall_in_a_crowded_millisecond_wins_or_loses_for_good() {
     assert_eq!(stored(&client), Vec::from_iter(expected));
     for n in recalled.into_iter().take(20) {
         assert!(client.recall(handles[n].as_ref().unwrap()).unwrap());
+    }
+}
+
+#[test]
+fn a_repeat_of_a_recall_that_is_forgotten_is_not_told_that_the_timer_fired() {
+    let (mut broker, client) = start(Setup::new().shards(1), one_partition());
+    let soon = |value: &str, delay_ms| {
+        let timer = (value.to_owned(), Duration::from_millis(delay_ms));
+        schedule(&client, [timer]).remove(0)
+    };
+    let won = wait_for("a recall to win", || {
+        Some(soon("won", 500)).filter(|handle| client.recall(handle).unwrap())
+    });
+    let far = schedule(&client, (0..4096).map(|n| (n.to_string(), YEAR)));
+    let recall = |handles: &[TimerHandle]| handles.iter().all(|it| client.recall(it).unwrap());
+    std::thread::scope(|scope| {
+        for handles in far.chunks(256) {
+            scope.spawn(|| assert!(recall(handles)));
+        }
+    });
+    let lost = soon("lost", 500);
+    eventually("the last to fire", || pending(&broker) == 0);
+    for _ in 0..2 {
+        let unknown = client.recall(&won).unwrap_err();
+        assert_eq!(unknown.code(), Some("timer_not_found"));
+        assert!(!client.recall(&lost).unwrap() && client.recall(&far[0]).unwrap());
+        broker = broker.stop().start();
     }
 }
 

@@ -28,9 +28,9 @@ pub(crate) fn samples(shard: &Shard) -> Vec<Sample> {
 
 #[rustfmt::skip]
 fn figures(lane: &Lane) -> Vec<Figure> {
-    let (state, holder, now_ms) = (lane.state(), &lane.held, lane.host.wall_ms());
+    let (state, holder, now_ms) = (lane.state(), &lane.held, lane.stamp_ms());
     let (held, agenda) = (state.held(), holder.agenda.borrow());
-    let since = |time_ms: Option<i64>| time_ms.map_or(0, |time_ms| (now_ms - time_ms).max(0) as u64);
+    let since = |time_ms: Option<i64>| time_ms.map_or(0, |time_ms| (lane.host.wall_ms() - time_ms).max(0) as u64);
     let unread_ms = agenda.next_load().map(|(at_ms, _)| at_ms + LOOKAHEAD_MS);
     let next_ms = agenda.next_fire().map(|(due_ms, _)| due_ms).into_iter().chain(unread_ms).min();
     let halves = || held.halves.starting_at(HeldId::default()).map(|(_, half)| half);

@@ -56,7 +56,7 @@ impl Lane {
     pub(in crate::lane) async fn fire_timers(self: Rc<Self>) {
         loop {
             self.held.roused.lower();
-            let now_ms = self.host.wall_ms();
+            let now_ms = self.firing_ms();
             let next_ms = match self.check_writable().and_then(|()| self.check_clock()) {
                 Ok(()) => [self.fire_next(now_ms), self.load_next(now_ms)]
                     .into_iter()
@@ -184,10 +184,10 @@ impl Lane {
 
     fn retry_time(&self, partition: PartitionId, error: &Error) -> i64 {
         let Error::StorageDamaged { .. } = error else {
-            return self.host.wall_ms() + RETRY_MS;
+            return self.firing_ms() + RETRY_MS;
         };
         tracing::error!(lane = self.id.0, partition = partition.0, %error, "timers cannot be read");
-        self.host.wall_ms() + DAMAGED_RETRY_MS
+        self.firing_ms() + DAMAGED_RETRY_MS
     }
 
     async fn load_timers(&self, partition: PartitionId, from: Slot) -> Result<Loaded, Error> {
@@ -200,7 +200,7 @@ impl Lane {
             return Ok(loaded);
         }
         let key = |slot| keys::of_slot(partition, slot);
-        let horizon = Slot::end_of(self.host.wall_ms() + 2 * LOOKAHEAD_MS);
+        let horizon = Slot::end_of(self.firing_ms() + 2 * LOOKAHEAD_MS);
         let scan = self
             .log()
             .scan(key(from)..=key(Slot::END), key(horizon), LOAD_BYTES);

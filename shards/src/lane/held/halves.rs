@@ -104,7 +104,7 @@ impl Call for TakeChecks {
     fn serve(self, shard: &Rc<Shard>, id: LaneId, responder: Responder<Self::Reply>) {
         shard.with_lane(id, responder, |lane, responder| {
             let next = lane.ahead().held().halves.turns(&self.0).next();
-            match next.map(|(at_ms, _)| at_ms - lane.host.wall_ms()) {
+            match next.map(|(at_ms, _)| at_ms - lane.stamp_ms()) {
                 Some(..=0) => shard.answer_confirmed(id, responder, async move |lane| {
                     Ok((lane.take_checks(&self.0).await?, None))
                 }),
@@ -127,7 +127,7 @@ impl Call for ListHalves {
 
     fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<Vec<Listed>>) {
         shard.answer_confirmed(lane, responder, async move |lane| {
-            let (ahead, now_ms) = (lane.ahead(), lane.host.wall_ms());
+            let (ahead, now_ms) = (lane.ahead(), lane.stamp_ms());
             let wanted = ahead
                 .held()
                 .halves
@@ -246,7 +246,7 @@ impl Lane {
         Some(Listed {
             topic: ahead.partitions().get(id.0).ok()?.topic,
             id,
-            is_parked: half.is_parked(self.host.wall_ms()),
+            is_parked: half.is_parked(self.stamp_ms()),
             half,
         })
     }
@@ -264,7 +264,7 @@ impl Lane {
             number,
             group: new.group.clone(),
             prepared_ms,
-            next_check_ms: prepared_ms + i64::from(new.first_check_ms),
+            next_check_ms: self.stamp_ms() + i64::from(new.first_check_ms),
             check_interval_ms: new.check_interval_ms,
             checks: 0,
         };
@@ -324,7 +324,7 @@ impl Lane {
     }
 
     async fn take_checks(&self, group: &Arc<str>) -> Result<Vec<Checked>, Error> {
-        let now_ms = self.host.wall_ms();
+        let now_ms = self.stamp_ms();
         let turns = Vec::from_iter(self.ahead().held().halves.turns(group).take(CHECKS_AT_ONCE));
         let (mut read, mut bytes) = (Vec::new(), 0);
         for (_, id) in turns.into_iter().filter(|(at_ms, _)| *at_ms <= now_ms) {
@@ -346,7 +346,7 @@ impl Lane {
         if !read.is_empty() {
             self.held.checks.add(read.len() as u64);
             let ids = read.iter().map(|(id, _)| *id).collect();
-            let wall_ms = self.host.wall_ms();
+            let wall_ms = self.stamp_ms();
             self.propose(Change::Held(HeldChange::Check { ids, wall_ms }), Vec::new());
         }
         let checked = |(id, body): (HeldId, Option<Bytes>)| Some((self.listed(id)?, body?.into()));

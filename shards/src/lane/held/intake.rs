@@ -1,6 +1,7 @@
 //! Taking timers in: checking a published batch's headers, and storing it as entries that each hold
 //! records with one due time.
 
+use millrace_state::clock::NewTimers;
 use millrace_state::entry::{Change, Records};
 use millrace_state::held::{HeldChange, Slot, Step};
 use millrace_state::{Error, PartitionId};
@@ -48,55 +49,64 @@ impl Shard {
         };
         let expanded = expanded.transpose().map_err(Error::invalid_delay)?;
         let plain = expanded.as_deref().unwrap_or(batch.body());
-        if !has_timers(&batch, plain, holding, self.host.wall_ms())? {
-            return Ok(());
+        let now_ms = self.host.wall_ms();
+        let asked = survey(&batch, plain, holding, now_ms)?;
+        let has_timers =
+            holding == Holding::All || asked.delay_ms_max > 0 || asked.date_ms_max > Some(now_ms);
+        // This node's clock may be ahead, so the lane judges a time that seems to have passed.
+        if has_timers || asked.date_ms_max.is_some() {
+            match check_holdable(new, plain.len(), EXPANDED_BYTES_MAX.max(frame_bytes)) {
+                Ok(()) => new.holding = Some(holding),
+                Err(error) if has_timers => return Err(error),
+                Err(_) => {}
+            }
         }
-        if new.producer.transaction().is_some() {
-            return Err(Error::invalid_delay(
-                "a transaction cannot hold a delayed record",
-            ));
-        }
-        if new.count > BATCH_RECORDS_MAX {
-            return Err(Error::LimitExceeded {
-                limit: "the records of a batch with timers".into(),
-                maximum: BATCH_RECORDS_MAX.into(),
-            });
-        }
-        let bytes_max = EXPANDED_BYTES_MAX.max(frame_bytes);
-        if plain.len() > bytes_max {
-            return Err(Error::LimitExceeded {
-                limit: "the expanded bytes of a batch with timers".into(),
-                maximum: bytes_max as u64,
-            });
-        }
-        new.holding = Some(holding);
         Ok(())
     }
 }
 
-/// What a record asks for, if it is to be held.
-fn when_of(
-    record: &batch::Record<'_>,
-    holding: Holding,
-    now_ms: i64,
-) -> Result<Option<When>, Error> {
-    let when = When::of(record.headers.clone())?;
-    match (holding, when.map(|when| when.delay_ms(now_ms)).transpose()?) {
-        (Holding::All, None) => Err(Error::invalid_delay("a record has no header with its time")),
-        (Holding::Marked, Some(0)) => Ok(None),
-        _ => Ok(when),
+fn check_holdable(new: &NewBatch, expanded_bytes: usize, bytes_max: usize) -> Result<(), Error> {
+    if new.producer.transaction().is_some() {
+        return Err(Error::invalid_delay(
+            "a transaction cannot hold a delayed record",
+        ));
     }
+    if new.count > BATCH_RECORDS_MAX {
+        return Err(Error::LimitExceeded {
+            limit: "the records of a batch with timers".into(),
+            maximum: BATCH_RECORDS_MAX.into(),
+        });
+    }
+    if expanded_bytes > bytes_max {
+        return Err(Error::LimitExceeded {
+            limit: "the expanded bytes of a batch with timers".into(),
+            maximum: bytes_max as u64,
+        });
+    }
+    Ok(())
 }
 
-fn has_timers(
+/// Checks each record's headers, with delays from `now_ms`, and sums up what they ask for.
+fn survey(
     batch: &Batch<'_>,
     plain: &[u8],
     holding: Holding,
     now_ms: i64,
-) -> Result<bool, Error> {
-    batch.records_in(plain).try_fold(false, |any, record| {
-        Ok(when_of(&record.map_err(Error::invalid_delay)?, holding, now_ms)?.is_some() || any)
-    })
+) -> Result<NewTimers, Error> {
+    let mut asked = NewTimers::default();
+    for record in batch.records_in(plain) {
+        let when = When::of(record.map_err(Error::invalid_delay)?.headers)?;
+        when.map(|when| when.delay_ms(now_ms)).transpose()?;
+        match when {
+            Some(When::After(delay_ms)) => asked.delay_ms_max = asked.delay_ms_max.max(delay_ms),
+            Some(When::At(at_ms)) => asked.date_ms_max = asked.date_ms_max.max(Some(at_ms)),
+            None if holding == Holding::All => {
+                return Err(Error::invalid_delay("a record has no header with its time"));
+            }
+            None => {}
+        }
+    }
+    Ok(asked)
 }
 
 /// [`Shard::find_timers`] has bounded what it expands to.
@@ -120,7 +130,8 @@ fn split(batch: &Batch<'_>, holding: Holding, first_id: u64, now_ms: i64) -> Res
     let (mut timers, mut is_held) = (Vec::<(i64, BatchBuilder)>::new(), Vec::new());
     for record in batch.records_in(batch.body()) {
         let record = record.map_err(Error::invalid_delay)?;
-        let when = when_of(&record, holding, now_ms)?;
+        let is_timer = |when: &When| holding == Holding::All || when.delay_ms(now_ms) != Ok(0);
+        let when = When::of(record.headers.clone())?.filter(is_timer);
         is_held.push(when.is_some());
         let Some(due_ms) = when.map(|when| when.due_ms(first_id)) else {
             continue;
@@ -147,10 +158,12 @@ impl Lane {
         body: Vec<u8>,
     ) -> Result<u64, Error> {
         self.check_clock()?;
-        let (partition, now_ms) = (records.partition, self.host.wall_ms());
-        let first_id = self.ahead().held().timers.first_id(partition, now_ms)?;
         let body = expand(body).map_err(Error::invalid_delay)?;
         let batch = Batch::parse(&body).map_err(Error::invalid_delay)?;
+        let latest_ms = self.host.wall_ms().max(self.firing_ms());
+        let taken_ms = self.take_timers_ms(survey(&batch, batch.body(), holding, latest_ms)?);
+        let (partition, now_ms) = (records.partition, self.firing_ms());
+        let first_id = self.ahead().held().timers.first_id(partition, taken_ms)?;
         let Split { timers, is_held } = split(&batch, holding, first_id, now_ms)?;
         let last_delta = u64::from(records.count) - 1;
         if holding == Holding::All {

@@ -85,7 +85,7 @@ impl Shard {
 impl Lane {
     /// A clock that is ahead would fire timers early, and make a partition's new ones late.
     fn check_clock(&self) -> Result<(), Error> {
-        match self.replica.is_clock_ahead() {
+        match self.is_clock_outvoted() {
             true => Err(Error::NotReady),
             false => Ok(()),
         }

@@ -32,7 +32,7 @@ impl Call for Recall {
 
 impl Shard {
     /// Withdraws a timer. True means that it never fires, and is also the answer to a repeat.
-    /// False means that its time has passed.
+    /// False means that it has fired. If the lane no longer knows which, it fails.
     pub async fn recall(
         self: &Rc<Self>,
         place: Placement,
@@ -77,6 +77,9 @@ impl Lane {
                     }
                     Stored::Nothing if !has_passed => true,
                     _ if timers.was_recalled(timer) => return Ok(true),
+                    _ if has_passed && timers.may_have_forgotten(id) => {
+                        return Err(HeldError::TimerNotFound.into());
+                    }
                     _ if has_passed => return Ok(false),
                     _ if !schedule.is_accepted(id) => return Err(HeldError::TimerNotFound.into()),
                     // A recall that the look-up missed must still be among those remembered.

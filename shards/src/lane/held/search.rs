@@ -81,7 +81,7 @@ impl Lane {
         search: &mut Search<'_>,
         first: u64,
     ) -> Result<FindPosition, Error> {
-        let (halves, now_ms) = (self.state().held().halves.clone(), self.host.wall_ms());
+        let (halves, now_ms) = (self.state().held().halves.clone(), self.stamp_ms());
         let partition = search.partition;
         let own = halves.starting_at((partition, first));
         for (id, half) in own.take_while(|(id, _)| id.0 == partition) {
