@@ -53,10 +53,9 @@ impl Rig {
             .block_on(self.node.process.host().sleep(time));
     }
 
-    /// Steps the clock, and waits until the node believes it.
-    fn skip_days(&self, days: i64) {
-        self.node.process.jump_wall_ms(days * 86_400_000);
-        (0..7).for_each(|_| self.sleep(10 * MINUTE));
+    fn skip_days(&self, days: u32) {
+        self.node.process.skip(days * 24 * HOUR);
+        self.sleep(MINUTE);
     }
 
     fn publish(&self, name: &str, partition: usize, sequence: u64) -> Result<u64, Error> {

@@ -84,13 +84,13 @@ fn half_messages_are_checked_on_time_after_a_clock_that_was_ahead_is_put_right()
             });
             let due = poll.await.unwrap().into_iter();
             let due = Vec::from_iter(due.map(|(listed, _)| (listed.id.1, listed.half.checks)));
-            assert_eq!(due, [(2, checks)]);
+            assert_eq!(due, [(1, checks), (2, checks)]);
         }
     });
 }
 
 #[test]
-fn a_leader_whose_clock_is_ahead_of_the_others_neither_fires_nor_takes_timers() {
+fn a_leader_whose_clock_steps_ahead_of_the_others_takes_timers_and_fires_none_early() {
     run_with(0, None, async |cluster: Rc<Cluster>, _| {
         cluster.form().await;
         let (place, world) = (cluster.create_partition().await, &cluster.world);
@@ -103,21 +103,39 @@ fn a_leader_whose_clock_is_ahead_of_the_others_neither_fires_nor_takes_timers() 
                 .iter()
                 .filter_map(|machine| machine.life()),
         );
-        let mut refusals = 0;
         for life in &lives {
             let by_ms = due_ms - 3000 - life.host.wall_ms();
             life.host.process.jump_wall_ms(by_ms);
             world.sleep_ms(5000..5001).await;
-            let later = cluster.schedule_at(place, due_ms + DAY_MS).await;
-            refusals += u32::from(later == Err(Error::NotReady));
+            cluster.schedule_at(place, due_ms + DAY_MS).await.unwrap();
             life.host.process.jump_wall_ms(-by_ms);
             world.sleep_ms(2000..2001).await;
         }
-        assert!(refusals > 0);
         assert_eq!(cluster.fired_count(place), 0);
 
-        (lives.iter()).for_each(|life| life.host.process.jump_wall_ms(DAY_MS));
+        cluster.process.skip(Duration::from_millis(DAY_MS as u64));
         world.sleep_ms(5000..5001).await;
         assert_eq!(cluster.fired_count(place), 1);
     });
+}
+
+#[test]
+fn a_leader_that_began_with_a_clock_far_ahead_of_the_others_takes_no_timers() {
+    let mut refusals = 0;
+    for wrong in 0..3 {
+        run_with(0, None, async |cluster: Rc<Cluster>, _| {
+            cluster.machines[wrong]
+                .process()
+                .process
+                .jump_wall_ms(DAY_MS);
+            cluster.form().await;
+            let place = cluster.create_partition().await;
+            let due_ms = cluster.process.wall_ms() + DAY_MS / 2;
+            let scheduled = cluster.schedule_at(place, due_ms).await;
+            refusals += u32::from(scheduled == Err(Error::NotReady));
+            cluster.world.sleep_ms(2000..2001).await;
+            assert_eq!(cluster.fired_count(place), 0);
+        });
+    }
+    assert!(refusals > 0);
 }

@@ -7,7 +7,10 @@ mod clients;
 mod clocks;
 mod ledger;
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use millrace_io::host::Host;
 use millrace_io::sim::{Crash, Process};
@@ -23,6 +26,9 @@ use crate::tally::Tally;
 use clients::Clients;
 
 const DAY_MS: i64 = 24 * 3_600_000;
+
+/// By partition and offset: the furthest that any clock had got when the offset was first in use.
+type Arrivals = RefCell<BTreeMap<(u64, u64), i64>>;
 
 pub fn run(seed: u64, planted: Option<Planted>, is_single: bool) -> Tally {
     super::run_with(seed, planted, async move |cluster: Rc<Cluster>, process| {
@@ -50,6 +56,9 @@ impl Cluster {
         let topic = self.eventually("creating a topic", create).await.topic;
         let clients = Clients::new(self.clone(), topic.partitions.clone());
         clients.spawn(&process);
+        let arrivals = Rc::new(Arrivals::default());
+        let watch = (self.clone()).watch_arrivals(topic.partitions.clone(), arrivals.clone());
+        self.process.spawn(Box::pin(watch));
         // Its records expire, so that the cleaner has to move the held ones.
         process.spawn(Box::pin(self.clone().run_plain_producer()));
         self.wires.fault_rarity.set(world.pick(&[0, 300, 50]));
@@ -70,7 +79,27 @@ impl Cluster {
             true => self.publish_everywhere().await,
             false => self.verify().await,
         }
-        self.verify_held(&clients).await;
+        self.verify_held(&clients, &arrivals).await;
+    }
+
+    /// An entry's own time is lane time, which says nothing of the wall clock.
+    async fn watch_arrivals(self: Rc<Self>, places: Vec<Placement>, arrivals: Rc<Arrivals>) {
+        let (mut ends, mut latest_ms) = (vec![0; places.len()], 0);
+        loop {
+            let lives = self.members().iter().filter_map(|machine| machine.life());
+            let clocks = lives.map(|life| life.host.wall_ms());
+            latest_ms = clocks.fold(latest_ms.max(self.process.wall_ms()), i64::max);
+            for (place, end) in places.iter().zip(&mut ends) {
+                for lane in self.replicas(*place) {
+                    let partition = lane.state().partitions().get(place.id).copied();
+                    for offset in *end..partition.map_or(0, |it| it.extent.end) {
+                        (arrivals.borrow_mut()).insert((place.id.0, offset), latest_ms);
+                        *end = offset + 1;
+                    }
+                }
+            }
+            self.process.sleep(Duration::from_millis(1)).await;
+        }
     }
 
     async fn strike_single(&self) {
@@ -103,7 +132,7 @@ impl Cluster {
     }
 
     /// Settles all that is still held, by commits and by letting a year pass, and reads the result.
-    async fn verify_held(&self, clients: &Clients) {
+    async fn verify_held(&self, clients: &Clients, arrivals: &Arrivals) {
         let count = |place: &Placement| {
             let lane = self
                 .replicas(*place)
@@ -121,14 +150,10 @@ impl Cluster {
         self.eventually("committing the rest", async || clients.commit_rest().await)
             .await;
 
-        let next_year_ms = self.process.wall_ms() + 400 * DAY_MS;
+        self.process
+            .skip(Duration::from_millis(400 * DAY_MS as u64));
         for (place, count) in clients.places.iter().zip(counts) {
-            let read = async || {
-                for life in self.members().iter().filter_map(|machine| machine.life()) {
-                    (life.host.process).jump_wall_ms((next_year_ms - life.host.wall_ms()).max(0));
-                }
-                self.read_settled(*place).await
-            };
+            let read = async || self.read_settled(*place, arrivals).await;
             let found = self.eventually("firing the rest", read).await;
             let has_true_clock = self.world.tally.borrow().count("fault: clock jumped") == 0;
             let ledger = clients.ledger.borrow();
@@ -147,7 +172,11 @@ impl Cluster {
     }
 
     /// A partition's records from one replica's disk, once it has no timers left.
-    async fn read_settled(&self, place: Placement) -> Result<Vec<ledger::Found>, String> {
+    async fn read_settled(
+        &self,
+        place: Placement,
+        arrivals: &Arrivals,
+    ) -> Result<Vec<ledger::Found>, String> {
         let replicas = self.replicas(place).into_iter();
         let lane = replicas
             .max_by_key(|lane| lane.applied())
@@ -163,6 +192,9 @@ impl Cluster {
             .map_err(|error| error.to_string())?
             .extent
             .end;
+        if end > 0 && !arrivals.borrow().contains_key(&(place.id.0, end - 1)) {
+            return Err("the last arrival is not noted yet".into());
+        }
         let (mut found, mut offset) = (Vec::new(), 0);
         while offset < end {
             let entries = lane.log().read(place.id.0, offset, 1 << 20).await;
@@ -172,13 +204,13 @@ impl Cluster {
                 "records are lost: {place:?} has none from {offset}"
             );
             for data in &entries {
-                let (entry, body) = Entry::decode(data).unwrap();
+                let (_, body) = Entry::decode(data).unwrap();
                 let batch = Batch::parse(body).unwrap();
                 found.extend(batch.records_in(batch.body()).flatten().map(|record| {
                     ledger::Found {
                         number: ledger::number_in(record.value),
                         offset: record.offset,
-                        appended_ms: entry.time_ms,
+                        appended_ms: arrivals.borrow()[&(place.id.0, record.offset)],
                     }
                 }));
                 offset = batch.next_offset();

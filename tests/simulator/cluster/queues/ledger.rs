@@ -21,6 +21,8 @@ struct Delivery {
     turn: u32,
     /// When that receipt's lease ends, unless a request to change that is in doubt.
     until_ms: Option<i64>,
+    /// The true time before which it cannot end, unless it was extended or given back.
+    earliest_end: Option<Duration>,
 }
 
 #[derive(Default)]
@@ -69,6 +71,7 @@ impl Ledger {
                 granted_ms: leased.until_ms - i64::from(invisible_ms),
                 turn: lease.turn,
                 until_ms: Some(leased.until_ms),
+                earliest_end: Some(times.start + Duration::from_millis(invisible_ms.into())),
             };
             let is_new = message.by_attempt.insert(attempt, delivery).is_none();
             ensure!(
@@ -88,7 +91,9 @@ impl Ledger {
     pub fn sent(&mut self, receipt: &Receipt, verb: Verb, now: Duration) {
         for (_, message) in self.messages(receipt) {
             match (verb, message.holder(receipt)) {
-                (Verb::Renew { .. }, Some(delivery)) => delivery.until_ms = None,
+                (Verb::Renew { .. }, Some(delivery)) => {
+                    (delivery.until_ms, delivery.earliest_end) = (None, None)
+                }
                 (Verb::Renew { .. }, None) => {}
                 _ => _ = message.first_ack_sent.get_or_insert(now),
             }
@@ -109,6 +114,24 @@ impl Ledger {
                 turn == receipt.lease.turn,
                 "{place:?} was acknowledged by two receipts"
             );
+        }
+    }
+
+    /// The times that workers are told are those of the leader's wall clock.
+    pub fn verify_leases(&self, has_true_clock: bool) {
+        for (place, message) in &self.0 {
+            let deliveries = || message.by_attempt.values();
+            for (one, next) in deliveries().zip(deliveries().skip(1)) {
+                // The broker counts whole milliseconds.
+                let received = next.times.end + Duration::from_millis(1);
+                let told_ms = one.until_ms.filter(|_| has_true_clock);
+                ensure!(
+                    one.earliest_end.is_none_or(|end| end <= received)
+                        && told_ms.is_none_or(|until_ms| until_ms <= next.granted_ms)
+                        && one.turn < next.turn,
+                    "{place:?} has had two live leases"
+                );
+            }
         }
     }
 
@@ -173,15 +196,6 @@ impl Message {
 
     fn verify(&self, place: &Place, is_dead: bool) {
         let deliveries = || self.by_attempt.values();
-        for (one, next) in deliveries().zip(deliveries().skip(1)) {
-            let has_ended = one
-                .until_ms
-                .is_none_or(|until_ms| until_ms <= next.granted_ms);
-            ensure!(
-                has_ended && one.turn < next.turn,
-                "{place:?} has had two live leases"
-            );
-        }
         if let Some(turn) = self.acked_turn {
             ensure!(
                 !is_dead && deliveries().all(|delivery| delivery.turn <= turn),

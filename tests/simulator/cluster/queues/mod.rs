@@ -27,8 +27,6 @@ use crate::planted::Planted;
 use ledger::Ledger;
 
 const ATTEMPTS: u32 = 3;
-/// Past any lease that a clock which had jumped may have granted.
-const DRAIN_SKEW_MS: i64 = 3 * 86_400_000;
 const WAKE_MAX: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -151,14 +149,6 @@ impl Cluster {
             self.world
                 .sleep_ms(0..self.world.pick(&[5, 100, 300]))
                 .await;
-        }
-    }
-
-    /// Sets every running node's clock to the same time, far ahead.
-    fn outrun_leases(&self) {
-        for life in self.members().iter().filter_map(|machine| machine.life()) {
-            let process = &life.host.process;
-            process.jump_wall_ms(self.process.wall_ms() + DRAIN_SKEW_MS - process.wall_ms());
         }
     }
 }
@@ -352,7 +342,6 @@ impl Queue {
 
     /// Acknowledges what is left, and gives the counts once nothing is.
     async fn drain(&self) -> Result<QueueCounts, Error> {
-        self.cluster.outrun_leases();
         if self.kind == Kind::Picky {
             self.redrive().await?;
         }
@@ -425,6 +414,8 @@ impl Queue {
         self.ledger
             .borrow()
             .verify(self.kind, &kept, &dead, &counts);
+        let has_true_clock = cluster.world.tally.borrow().count("fault: clock jumped") == 0;
+        self.ledger.borrow().verify_leases(has_true_clock);
         cluster.world.count("queues: messages acked", counts.acked);
         cluster.world.count("queues: dead letters", counts.dead);
         cluster
