@@ -20,16 +20,19 @@ const SETTINGS: [&[(&str, &str)]; 10] = [
     &[
         ("cleanup_policy", "compact"),
         ("tombstone_retention", "1s"),
+        ("segment.ms", "100"),
         ("index_keys", "true"),
     ],
     &[
         ("cleanup_policy", "compact"),
         ("tombstone_retention", "1s"),
+        ("segment.ms", "100"),
         ("compression", "zstd"),
     ],
     &[
         ("cleanup_policy", "delete,compact"),
         ("tombstone_retention", "1s"),
+        ("segment.ms", "100"),
         ("retention", "5s"),
     ],
     &[("compression", "zstd")],

@@ -180,6 +180,22 @@ fn wrong_clocks_end_nothing_early_and_right_ones_end_everything_on_time() {
 }
 
 #[test]
+fn a_table_is_rebuilt_right_while_it_is_compacted_and_its_limit_counts_what_is_stored() {
+    for (is_single, seeds) in [(true, 0..12), (false, 0..6)] {
+        let tally = seeds::run_many(Scope::Tables { is_single }, seeds, Duration::MAX, 1);
+        for event in [
+            "tables: rebuilt",
+            "tables: records compacted away",
+            "tables: large values compacted away",
+            "tables: replicas compared",
+            "tables: limits reached",
+        ] {
+            assert!(tally.count(event) > 0, "no seed reached {event:?}");
+        }
+    }
+}
+
+#[test]
 fn a_queue_message_that_overtakes_its_key_is_caught() {
     assert_caught(Scope::Queues, Planted::NoKeyOrder, &["has overtaken"]);
 }
@@ -190,8 +206,7 @@ fn a_retried_batch_of_timers_that_is_scheduled_twice_is_caught() {
     assert_caught(scope, Planted::NoDeduplication, &["is stored twice"]);
 }
 
-/// With `CLUSTER` set it runs clusters, with `QUEUES` queues, with `CLOCKS` wrong clocks, and with
-/// `HELD` timers and half messages. `LIMITS` runs clusters with size limits.
+/// `docs/testing.md` has the variables that choose what it simulates.
 /// `SEEDS` is one seed or a range, `DURATION` ends the run early, and `JOBS` is the thread count.
 #[test]
 #[ignore = "runs for as long as it is told to"]
@@ -220,6 +235,7 @@ fn soak() {
     let is_single = setting("CLUSTER").is_none();
     let scope = setting("HELD").map_or(scope, |_| Scope::Held { is_single });
     let scope = setting("CLOCKS").map_or(scope, |_| Scope::Clocks { is_single });
+    let scope = setting("TABLES").map_or(scope, |_| Scope::Tables { is_single });
     let scope = match (setting("BANK"), scope) {
         (None, _) => scope,
         (Some(_), Scope::Node) => Scope::NodeBank,

@@ -34,17 +34,21 @@ pub trait Venue {
 }
 
 pub fn topics() -> [(&'static str, TopicChange); 2] {
-    let define = |partitions, policy: Option<&str>| TopicChange::Define {
+    let define = |partitions, settings: &[(&str, &str)]| TopicChange::Define {
         expect: Expect::Either,
         partitions: Some(partitions),
-        settings: (policy
-            .iter()
-            .map(|it| ("cleanup_policy".into(), it.to_string())))
-        .collect(),
+        settings: (settings.iter())
+            .map(|(name, value)| (name.to_string(), value.to_string()))
+            .collect(),
     };
+    let compacted = [
+        ("cleanup_policy", "compact"),
+        ("segment.ms", "100"),
+        ("tombstone_retention", "1s"),
+    ];
     [
-        ("ledger", define(3, None)),
-        ("journal", define(1, Some("compact"))),
+        ("ledger", define(3, &[])),
+        ("journal", define(1, &compacted)),
     ]
 }
 

@@ -15,6 +15,7 @@ mod network;
 mod queues;
 mod streams;
 mod tails;
+pub mod tables;
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;

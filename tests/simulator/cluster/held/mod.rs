@@ -102,7 +102,7 @@ impl Cluster {
         }
     }
 
-    async fn strike_single(&self) {
+    pub(super) async fn strike_single(&self) {
         let (world, machine) = (&self.world, &self.machines[0]);
         let crash = world.pick(&[Crash::Kill, Crash::PowerLoss]);
         match world.number(..10) {
@@ -123,7 +123,7 @@ impl Cluster {
         self.heal();
     }
 
-    fn replicas(&self, place: Placement) -> Vec<Rc<Lane>> {
+    pub(super) fn replicas(&self, place: Placement) -> Vec<Rc<Lane>> {
         let machines = self.serving().into_iter();
         let lanes = machines
             .flat_map(|(machine, _)| machine.shards())
