@@ -145,7 +145,8 @@ def compaction(rig: Rig) -> Iterator[Row]:
     flags = (
         f"--size 16 --batch 1000 --in-flight 16 --keys {keys} --max-bytes {(keys + repeats) * 16}"
     )
-    broker.bench(f"{flags} --set cleanup_policy=compact --duration 100s")
+    eager = "--set segment.ms=1000 --set min.cleanable.dirty.ratio=0"
+    broker.bench(f"{flags} --set cleanup_policy=compact {eager} --duration 100s")
     wait_until("each key has one record", lambda: broker.metric("compacted_records") >= repeats)
     note = f"11 million records to 10 million in {time.monotonic() - began:.0f} s"
     peak = [broker.peak_memory_mib()]

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use crate::compaction::Compactable;
 use crate::index::keys::KeyRow;
 
 /// The most data one entry can hold.
@@ -52,7 +53,8 @@ pub struct Place {
     pub stream_bytes: u64,
 }
 
-/// Asks that a stream keep only the latest record of each key.
+/// Marks a stream as compacted. The cleaner goes by [`Bounds`](crate::Bounds); release 0.1.0, which
+/// may read this checkpoint during an upgrade, goes by these fields.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Compaction {
     /// How long after its append a tombstone must stay.
@@ -112,23 +114,6 @@ pub struct Frozen {
     pub liveness: Box<dyn FnOnce() -> Liveness>,
 }
 
-/// What compaction needs to know of one record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct RecordKey<'a> {
-    pub offset: u64,
-    pub key: Option<&'a [u8]>,
-    pub is_tombstone: bool,
-}
-
-/// What is left of an entry after compaction.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Retained {
-    All,
-    Nothing,
-    /// New data for the entry. Its [`Place`] does not change.
-    Part(Bytes),
-}
-
 /// Why the owner could not use some bytes.
 pub type OwnerError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -142,14 +127,7 @@ pub trait Owner {
     fn take_rows(&self, _take: &mut dyn FnMut(KeyRow)) {}
     /// The state as of the last call of [`Log::applied`](crate::Log::applied), or of `replay`.
     fn freeze(&self) -> Frozen;
-    /// Visits the records in an entry's data, in order.
-    fn keys(&self, data: &[u8], visit: &mut dyn FnMut(RecordKey<'_>)) -> Result<(), OwnerError>;
-    /// Drops the records of an entry that `keep` refuses.
-    fn retain(
-        &self,
-        data: &[u8],
-        keep: &mut dyn FnMut(RecordKey<'_>) -> bool,
-    ) -> Result<Retained, OwnerError>;
+    fn compactable(&self) -> &dyn Compactable;
 }
 
 /// A log's identity and bounds. All but the identity may change between opens.
@@ -269,6 +247,8 @@ pub struct Stats {
     pub cleaner_freed_bytes: u64,
     pub cleaner_rewritten_bytes: u64,
     pub compaction_passes: u64,
+    /// Rewrites that compacted, each of which may change what a read gives.
+    pub compaction_rewrites: u64,
     pub compacted_records: u64,
     /// Damage met by readers.
     pub damaged_reads: u64,

@@ -15,6 +15,7 @@ mod api;
 mod builder;
 mod checkpoint;
 mod cleaner;
+mod compaction;
 mod device;
 mod dir;
 mod error;
@@ -41,9 +42,10 @@ mod zeroer;
 
 pub use api::{
     Compaction, Cut, ENTRY_BYTES_MAX, Entry, Find, Found, Frozen, HardState, Liveness, LogOptions,
-    Owner, OwnerError, Place, RecordKey, Recovered, RecoveryCase, Retained, Room, SIDE_STREAMS,
-    Stats, StreamRule, UNORDERED_STREAMS, WriteId,
+    Owner, OwnerError, Place, Recovered, RecoveryCase, Room, SIDE_STREAMS, Stats, StreamRule,
+    UNORDERED_STREAMS, WriteId,
 };
+pub use compaction::{Abort, Aborts, Bounds, Compactable, Progress, RecordKey, Retained, Role};
 pub use error::{Damage, DamageKind, Failure, IoError, OpenError, ReadError};
 pub use format::FORMAT_VERSION;
 pub use index::keys::{KeyRow, RowKind};

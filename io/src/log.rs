@@ -12,6 +12,7 @@ use bytes::Bytes;
 use crate::api::{
     Cut, Entry, Find, Found, HardState, LogOptions, Owner, Place, Recovered, Room, Stats, WriteId,
 };
+use crate::compaction::Progress;
 use crate::dir::Dir;
 use crate::disk::Disk;
 use crate::error::{Failure, IoError, JobError, OpenError, ReadError};
@@ -285,8 +286,31 @@ impl Log {
         from_offset: u64,
         count: usize,
     ) -> Result<Vec<Place>, ReadError> {
+        let sized = self.sized_places(stream, from_offset, count).await?;
+        Ok(sized.into_iter().map(|(place, _)| place).collect())
+    }
+
+    /// As [`Log::places`], each with the length of its entry's data as it is stored now.
+    pub async fn sized_places(
+        &self,
+        stream: u64,
+        from_offset: u64,
+        count: usize,
+    ) -> Result<Vec<(Place, u32)>, ReadError> {
         let shared = self.shared();
-        shared.noting_damage(read::places(shared, (stream, from_offset), count).await)
+        let items =
+            shared.noting_damage(read::items(shared, (stream, from_offset), count).await)?;
+        Ok(items.iter().map(|it| (it.place, it.data_bytes)).collect())
+    }
+
+    /// How far this log has compacted a stream.
+    pub fn progress(&self, stream: u64) -> Progress {
+        self.shared().progress(stream)
+    }
+
+    /// It rises whenever compaction may have removed something that an earlier read gave.
+    pub fn compaction_rewrites(&self) -> u64 {
+        self.shared().stats.borrow().compaction_rewrites
     }
 
     /// The entries of a stream that hold `offsets`, which rise, each once and in order. There is at

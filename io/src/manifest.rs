@@ -12,6 +12,7 @@ use std::rc::Rc;
 use serde::{Deserialize, Serialize};
 
 use crate::api::HardState;
+use crate::compaction::Progress;
 use crate::dir::{Dir, Handle, Name};
 use crate::disk::Access;
 use crate::error::{DamageKind, JobError, OpenError, ReadError};
@@ -89,16 +90,6 @@ pub(crate) struct Checkpoint {
     pub hard_state: HardState,
 }
 
-/// How far one stream has been compacted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Progress {
-    /// Below this offset each key occurs once.
-    pub clean_offset: u64,
-    pub clean_bytes: u64,
-    /// When the oldest tombstone below `clean_offset` was appended.
-    pub tombstone_append_ms: Option<i64>,
-}
-
 /// The manifest as it is stored.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Manifest {
@@ -110,6 +101,10 @@ pub(crate) struct Manifest {
     pub runs: Vec<(u64, u64)>,
     pub key_runs: Vec<(u64, u64)>,
     pub checkpoints: Vec<Checkpoint>,
+    /// Release 0.1.0's progress, which may have passed aborted records. It is never trusted.
+    old_progress: BTreeMap<u64, (u64, u64, Option<i64>)>,
+    /// It follows the other fields, where 0.1.0 neither reads nor keeps it.
+    #[serde(skip)]
     pub progress: Rc<BTreeMap<u64, Progress>>,
 }
 
@@ -197,12 +192,21 @@ impl Version {
                 .map(|run| (run.id, run.bytes))
                 .collect(),
             checkpoints: self.checkpoints.clone(),
+            old_progress: BTreeMap::new(),
             progress: self.progress.clone(),
         }
     }
 }
 
 impl Manifest {
+    fn decode(payload: &[u8]) -> Option<Self> {
+        let (mut manifest, rest) = postcard::take_from_bytes::<Self>(payload).ok()?;
+        if !rest.is_empty() {
+            manifest.progress = postcard::from_bytes(rest).ok()?;
+        }
+        Some(manifest)
+    }
+
     /// What the rest of the log takes for granted. A checksum does not show it.
     fn is_sound(&self) -> bool {
         let is_sound_checkpoint = |each: &Checkpoint| {
@@ -242,7 +246,7 @@ impl Manifest {
         let bytes = handle.read_range(0, handle.size().await?).await?;
         let sequence = dir.check_header(name, None, &bytes)?.id;
         let manifest = take_frame(sequence, &mut &bytes[FILE_HEADER_BYTES..])
-            .and_then(|payload| postcard::from_bytes::<Self>(payload).ok())
+            .and_then(Self::decode)
             .filter(Self::is_sound)
             .ok_or_else(|| dir.damage(name, FILE_HEADER_BYTES as u64, DamageKind::Contents))?;
         Ok((sequence, manifest))
@@ -364,7 +368,8 @@ impl ManifestFiles {
 }
 
 fn encode(dir: &Dir, sequence: u64, manifest: &Manifest) -> Vec<u8> {
-    let payload = postcard::to_stdvec(manifest).expect("a manifest is plain data");
+    let payload =
+        postcard::to_stdvec(&(manifest, &manifest.progress)).expect("a manifest is plain data");
     let mut bytes = dir.header(Name::Manifest(0), sequence, 0);
     bytes.extend_from_slice(&frame_header(sequence, &payload));
     bytes.extend_from_slice(&payload);

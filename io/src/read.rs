@@ -6,7 +6,6 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use crate::api::Place;
 use crate::dir::Dir;
 use crate::error::{DamageKind, ReadError};
 use crate::format::{BLOCK, StoredEntry};
@@ -162,15 +161,15 @@ async fn select(
     Ok(selection.items)
 }
 
-pub(crate) async fn places(
+/// The first `count` items of a stream from an offset on, or a few thousand if `count` is more.
+pub(crate) async fn items(
     shared: &Shared,
     from: Key,
     count: usize,
-) -> Result<Vec<Place>, ReadError> {
+) -> Result<Vec<Item>, ReadError> {
     let (version, selection) = (shared.version(), Selection::new(count, usize::MAX));
     let unwritten = unwritten(shared, &version, from, &selection);
-    let items = select(shared, &version, from, &unwritten, selection).await?;
-    Ok(items.iter().map(|item| item.place).collect())
+    select(shared, &version, from, &unwritten, selection).await
 }
 
 pub(crate) async fn read_each(

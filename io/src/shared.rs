@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use crate::api::{Liveness, LogOptions, Owner, Stats};
+use crate::compaction::Progress;
 use crate::dir::{Dir, Name};
 use crate::error::{Failure, IoError, JobError, ReadError};
 use crate::format::BLOCK;
@@ -131,6 +132,11 @@ pub(crate) struct Shared {
 impl Shared {
     pub fn version(&self) -> Rc<Version> {
         self.version.borrow().clone()
+    }
+
+    pub fn progress(&self, stream: u64) -> Progress {
+        let version = self.version.borrow();
+        version.progress.get(&stream).copied().unwrap_or_default()
     }
 
     /// How many items and rows wait for a checkpoint.

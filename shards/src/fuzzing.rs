@@ -63,6 +63,7 @@ fn read_call(op: Op, tail: &Bytes) -> bool {
         Op::ChangeTopic => call::<controller::ChangeTopic>,
         Op::ChangeCluster => call::<controller::ChangeCluster>,
         Op::ChangeUser => call::<controller::ChangeUser>,
+        Op::CleanOffsets => call::<crate::lane::CleanOffsets>,
         Op::Obey => call::<controller::Obey>,
         Op::ChangeQueueGroup => call::<controller::ChangeQueueGroup>,
         Op::DeleteQueueGroups => call::<controller::DeleteQueueGroups>,

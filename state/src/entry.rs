@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::PartitionId;
 use crate::clock::Clock;
 use crate::codec::{self, DecodeError};
+use crate::compaction::Compacted;
 use crate::filter::Filter;
 use crate::groups::Group;
 use crate::held::{HeldChange, Step};
@@ -79,6 +80,8 @@ pub enum Change<'a> {
     ResetQueue { queue: QueueId, offset: u64 },
     /// Replaces what the lane knows of the true time.
     Clock(Arc<Clock>),
+    /// Replaces what has been decided of these partitions' compaction.
+    Compact(Vec<(PartitionId, Compacted)>),
 }
 
 impl Change<'_> {
@@ -99,8 +102,11 @@ impl Change<'_> {
             | Self::Held(_)
             | Self::Snapshot(_)
             | Self::ForgetProducers { .. } => 1,
-            Self::Upgrade | Self::GroupFilter { .. } | Self::ResetQueue { .. } => 3,
-            Self::Clock(_) => 3,
+            Self::Upgrade
+            | Self::GroupFilter { .. }
+            | Self::ResetQueue { .. }
+            | Self::Clock(_)
+            | Self::Compact(_) => 3,
         }
     }
 }

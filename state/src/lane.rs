@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::clock::Clock;
 use crate::codec::{self, DecodeError};
+use crate::compaction::{Compacted, Compactions};
 use crate::entry::{Change, Entry, Records};
 use crate::filter::Filter;
 use crate::groups::{Group, Groups};
@@ -27,6 +28,7 @@ pub struct LaneState {
     clock: Option<Arc<Clock>>,
     order_sequence: u64,
     partitions: Partitions,
+    compactions: Compactions,
     producers: Producers,
     offsets: Offsets,
     kafka_groups: kafka_groups::Records,
@@ -69,6 +71,7 @@ enum Row {
     Upgraded(PartitionId),
     GroupFilter(String, Filter),
     Clock(Arc<Clock>),
+    Compacted(PartitionId, Compacted),
 }
 
 impl LaneState {
@@ -84,6 +87,15 @@ impl LaneState {
 
     pub fn partitions(&self) -> &Partitions {
         &self.partitions
+    }
+
+    pub fn compactions(&self) -> &Compactions {
+        &self.compactions
+    }
+
+    /// Of the last topic change that reached this lane.
+    pub fn order_sequence(&self) -> u64 {
+        self.order_sequence
     }
 
     /// For a repair, which stands in for entries that were lost. Nothing else may go round
@@ -234,6 +246,7 @@ impl LaneState {
                 }
                 self.participants.aborts.prune(&self.partitions);
             }
+            Change::Compact(changes) => self.compactions.apply(changes, &self.partitions),
             Change::Queue(change) => self.queues.apply(change, &self.partitions),
             Change::Coordinator { id, wall_ms, step } => {
                 self.transactions.apply(id, step, *wall_ms)
@@ -382,6 +395,7 @@ impl LaneState {
         self.offsets.retire(&order.retired);
         for &partition in &order.retired {
             self.producers.retire(partition);
+            self.compactions.by_partition.remove(&partition);
             self.queues.retire(partition);
             self.held.retire(partition);
         }
@@ -396,6 +410,7 @@ impl LaneState {
         };
         let partitions = self.partitions.by_id.into_iter();
         let producers = self.producers.by_pair.into_iter();
+        let compactions = self.compactions.by_partition.into_iter();
         let groups = self.groups.by_name.into_iter();
         let filters = self.groups.filters.into_iter();
         codec::chunks(
@@ -404,6 +419,7 @@ impl LaneState {
                 .chain(self.clock.map(Row::Clock))
                 .chain(partitions.map(|(id, partition)| Row::Partition(id, partition)))
                 .chain(producers.map(|(pair, history)| Row::Producer(pair, history)))
+                .chain(compactions.map(|(id, compacted)| Row::Compacted(id, compacted)))
                 .chain(self.transactions.into_rows().map(Row::Transaction))
                 .chain(self.participants.into_rows().map(Row::Transaction))
                 .chain(self.held.into_rows().map(Row::Held))
@@ -433,6 +449,9 @@ impl LaneState {
                     self.partitions.by_id.insert(id, partition);
                 }
                 Row::Clock(clock) => self.clock = Some(clock),
+                Row::Compacted(id, compacted) => {
+                    self.compactions.by_partition.insert(id, compacted);
+                }
                 Row::Held(row) => self.held.restore(row, self.time_ms),
                 Row::Producer(pair, history) => self.producers.insert(pair, history),
                 Row::KafkaGroup(row) => self.kafka_groups.restore(row),

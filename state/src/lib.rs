@@ -13,6 +13,7 @@ pub mod catalog;
 pub mod clock;
 pub mod cluster;
 pub mod codec;
+pub mod compaction;
 pub mod entry;
 mod error;
 pub mod filter;

@@ -21,7 +21,7 @@ pub struct Rules {
 pub struct Extent {
     pub start: u64,
     pub end: u64,
-    /// Bytes ever appended below `start`.
+    /// How many of `end_bytes` are gone: those below `start`, and those known to be compacted away.
     pub start_bytes: u64,
     /// Bytes ever appended.
     pub end_bytes: u64,
@@ -35,7 +35,7 @@ impl Extent {
         self.held_from.map_or(self.end, |held| held.max(self.start))
     }
 
-    /// The size of the retained batches as they were appended, before any compaction.
+    /// The size of the batches that are still stored.
     pub fn bytes(&self) -> u64 {
         self.end_bytes.saturating_sub(self.start_bytes)
     }

@@ -122,6 +122,7 @@ fn a_scan_is_bounded_and_records_that_have_gone_are_not_found() {
     assert_eq!(find("scanned"), (vec![(0, 0), (0, 39)], 2));
     alter(&broker, "scanned", "retention_bytes=1MiB");
     eventually("retention", || find("scanned").0 == [(0, 39)]);
+    alter(&broker, "compacted", "segment.ms=100");
     eventually("compaction", || find("compacted").0 == [(0, 11)]);
 }
 

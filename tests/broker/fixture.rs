@@ -14,6 +14,7 @@ use serde::Deserialize;
 use serde::de::value::StrDeserializer;
 use serde_json::Value;
 
+use crate::compaction::{EAGER, keyed, try_stored};
 use crate::kafka_groups::member::Member;
 use crate::security::{connect, token_of, with_users};
 use crate::support::{
@@ -278,6 +279,43 @@ fn write_rare() {
     pack(&setup, "rare", &["metadata", "log", "backup"]);
 }
 
+/// A partition that compaction has left gaps in, with a tombstone that has yet to expire.
+#[test]
+#[ignore = "writes a new fixture"]
+fn write_compacted() {
+    let broker = Setup::new().shards(1).start();
+    let (kafka, large) = (&mut broker.kafka(), vec![b'x'; 100_000]);
+    let for_ever = [("delete.retention.ms", "9000000000000")];
+    kafka.create("t", 1, &[&EAGER[..], &for_ever].concat());
+    for (key, value) in [("a", &large[..]), ("b", &large), ("a", b"new")] {
+        kafka.produce("t", 0, &keyed(&[(key, Some(value))]));
+    }
+    kafka.produce("t", 0, &keyed(&[("b", None)]));
+    eventually("compaction", || {
+        try_stored(kafka, "t", 0) == Some(vec![2, 3])
+    });
+    // For the end of the pass to be recorded too.
+    std::thread::sleep(std::time::Duration::from_secs(3));
+    pack(&broker.stop(), "compacted", &["metadata", "log"]);
+}
+
+#[test]
+fn every_compacted_store_shows_its_true_size_and_goes_on_being_compacted() {
+    for setup in unpack("compacted") {
+        setup.offline(&["log", "check"]).success();
+        let broker = setup.shards(1).start();
+        let (shell, kafka) = (Shell(&broker, ""), &mut broker.kafka());
+        assert_eq!(try_stored(kafka, "t", 0), Some(vec![2, 3]));
+        eventually("the size", || {
+            let described = shell.json("topic describe t");
+            described[0]["partitions"][0]["bytes"].as_u64().unwrap() < 1000
+        });
+        kafka.produce("t", 0, &keyed(&[("a", Some(b"newer"))]));
+        shell.run("topic alter t --set tombstone_retention=0s");
+        eventually("compaction", || try_stored(kafka, "t", 0) == Some(vec![4]));
+    }
+}
+
 fn pack(setup: &Setup, kind: &str, members: &[&str]) {
     let archive = fixtures().join(format!("{kind}-{}.tar.gz", env!("CARGO_PKG_VERSION")));
     assert!(!archive.exists(), "this version has its fixture");
@@ -322,7 +360,8 @@ fn the_fixtures_hold_every_kind_of_entry() {
     let logs = stores
         .iter()
         .flat_map(|it| [secured(it), it.clone()])
-        .chain(unpack("rare"));
+        .chain(unpack("rare"))
+        .chain(unpack("compacted"));
     let dump = String::from_iter(logs.map(|it| it.offline(&["log", "dump"]).success()));
     let words = BTreeSet::from_iter(dump.split(|it: char| !it.is_alphanumeric()));
     let kinds = [

@@ -13,8 +13,9 @@ use kafka_protocol::messages::*;
 use millrace_wire::batch::{Batch as Stored, BatchBuilder};
 use millrace_wire::compression::Codec;
 
+use crate::compaction::{EAGER, keyed, try_stored};
 use crate::support::kafka::{self, Kafka, batch, name, values};
-use crate::support::{Broker, Setup, eventually, noise, wait_for};
+use crate::support::{Broker, Setup, eventually, noise};
 
 fn start() -> (Broker, Kafka) {
     let broker = Setup::new().start();
@@ -353,34 +354,30 @@ fn delete_records_moves_the_start_and_the_size_for_both_protocols() {
 }
 
 #[test]
-fn offsets_that_compaction_emptied_up_to_the_end_come_as_an_empty_batch() {
+fn offsets_that_compaction_emptied_up_to_the_end_come_as_a_marker() {
     let broker = Setup::new().shards(1).start();
     let mut client = broker.kafka();
-    let compacted = [("cleanup.policy", "compact"), ("delete.retention.ms", "0")];
-    client.create("t", 1, &compacted);
-    // A busy neighbour must not keep the tombstone from going.
-    client.create("filler", 1, &compacted);
-    let keyed = |value: Option<&[u8]>| {
-        let mut builder = BatchBuilder::new();
-        builder.push(1, Some(b"k"), value, &[]);
-        builder.finish()
-    };
-    let large = keyed(Some(&noise(1, 256 << 10)));
-    for _ in 0..9 {
-        client.produce("t", 0, &large);
-    }
-    client.produce("t", 0, &keyed(None));
-    let gap = wait_for("compaction", || {
-        client.produce("filler", 0, &large);
-        let served = partitions(client.call(12, &waiting(&[(0, 2)], 1)))
-            .remove(0)
-            .records
-            .unwrap();
-        (Stored::parse(&served).unwrap().count() == 0).then_some(served)
-    });
-    let gap = Stored::parse_exact(&gap).unwrap();
-    assert_eq!(
-        (gap.base_offset(), gap.next_offset(), gap.verify_checksum()),
-        (2, 10, Ok(()))
+    client.create(
+        "t",
+        1,
+        &[&EAGER[..], &[("delete.retention.ms", "0")]].concat(),
     );
+    for _ in 0..9 {
+        client.produce("t", 0, &keyed(&[("k", Some(&noise(1, 256 << 10)))]));
+    }
+    client.produce("t", 0, &keyed(&[("k", None)]));
+    eventually("compaction", || {
+        try_stored(&mut client, "t", 0) == Some(vec![])
+    });
+    for (version, offset) in [(10, 1), (11, 9)] {
+        let page = partitions(client.call(version, &waiting(&[(0, 2)], 1))).remove(0);
+        let gap = Stored::parse_exact(page.records.as_ref().unwrap()).unwrap();
+        assert_eq!((gap.base_offset(), gap.next_offset()), (2, 10));
+        let records = kafka::records(&page).into_iter();
+        assert!(
+            records
+                .map(|it| (it.offset, it.control))
+                .eq([(offset, true)])
+        );
+    }
 }

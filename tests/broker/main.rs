@@ -20,6 +20,7 @@ mod cluster_routes;
 mod cluster_space;
 mod cluster_tails;
 mod cluster_upgrade;
+mod compaction;
 mod connections;
 mod consume;
 mod filters;

@@ -141,7 +141,7 @@ fn compaction_drops_overwritten_values_and_keeps_each_keys_last_at_its_offset() 
     let setup = Setup::new().shards(1);
     let broker = setup.start();
     let mut client = broker.client();
-    client.ok(CREATE, "topic=t partitions=1 cleanup_policy=compact");
+    broker.kafka().create("t", 1, &crate::compaction::EAGER);
     let mut last = BTreeMap::new();
     for first in (0..3000).step_by(10) {
         // Every hundredth key is written only once, so it must outlive its neighbours.

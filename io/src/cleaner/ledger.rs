@@ -57,6 +57,7 @@ pub(super) struct Dirty {
 pub(super) struct Holdings {
     pub live_bytes: u64,
     pub dead_bytes: u64,
+    /// It holds some of a stream that is compacted to its very end.
     pub needs_compaction: bool,
 }
 
@@ -282,10 +283,8 @@ impl Ledger {
                 found.dead_bytes += item.stored_bytes();
             } else {
                 found.live_bytes += item.stored_bytes();
-                found.needs_compaction |= self
-                    .liveness
-                    .rule(stream)
-                    .is_some_and(|rule| rule.compaction.is_some());
+                let compaction = self.liveness.rule(stream).and_then(|rule| rule.compaction);
+                found.needs_compaction |= compaction.is_some_and(|it| it.end_offset == u64::MAX);
             }
         })
         .await?;

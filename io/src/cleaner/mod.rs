@@ -5,17 +5,21 @@
 //! - It only ever replaces whole segments, by [`rewrite`]. The [`ledger`] chooses which, but what is
 //!   copied is decided afresh from the index, so a wrong count can waste work and never lose data.
 
+mod aborted;
 mod compact;
 mod key_map;
 mod ledger;
+mod pass;
 mod rewrite;
+mod walk;
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
-use self::compact::{Compactor, Pass};
+use self::compact::Compactor;
 use self::ledger::{Account, Ledger};
+use self::pass::Pass;
 use crate::error::JobError;
 use crate::format::{BLOCK, Position};
 use crate::manifest::Origin;
@@ -25,6 +29,8 @@ use crate::shared::Shared;
 const QUIET: Duration = Duration::from_secs(3);
 /// A segment that lost entries this lately may be about to lose the rest.
 const DRAINING: Duration = Duration::from_secs(8);
+/// A new segment has a cost, so a trickle of small gains gets one no more often than this.
+const ROLL_PAUSE: Duration = Duration::from_secs(10);
 const DRAINING_SEGMENTS_MAX: usize = 3;
 const DEBT_SEGMENTS_MAX: u64 = 4;
 const TINY_SEGMENTS_MIN: usize = 8;
@@ -155,7 +161,8 @@ impl Cleaner<'_> {
         }
     }
 
-    /// Ends the active segment of a quiet or full lane if much of it is dead or needs compacting.
+    /// Ends the active segment if compaction waits for it, or if the lane is quiet or full and much
+    /// of the segment is dead.
     async fn consider_roll(&mut self) -> Result<(), JobError> {
         let shared = self.shared;
         let (active, rolled_at) = {
@@ -163,17 +170,19 @@ impl Cleaner<'_> {
             (writer.active.segment.id, writer.rolled_at)
         };
         let is_full = shared.space.borrow().is_full;
-        if !(self.is_quiet() || is_full) || self.ledger.judge.replay.position.segment != active {
+        if self.compactor.awaited_segment == Some(active) {
+            self.roll = Some((active, rolled_at + ROLL_PAUSE));
+        } else if !(self.is_quiet() || is_full)
+            || self.ledger.judge.replay.position.segment != active
+        {
             return Ok(());
-        }
-        if self.examined != self.ledger.judge.id {
+        } else if self.examined != self.ledger.judge.id {
             let found = self.ledger.examine(shared, active).await?;
             self.examined = self.ledger.judge.id;
             let is_mostly_dead = found.dead_bytes >= found.live_bytes.max(1);
-            // A new segment has a cost, so a trickle of small gains does not get one each time.
             let is_urgent = is_mostly_dead
                 && (is_full || found.dead_bytes >= shared.limits.segment_bytes / 128);
-            let not_before = rolled_at + Duration::from_secs(if is_urgent { 0 } else { 10 });
+            let not_before = rolled_at + ROLL_PAUSE * u32::from(!is_urgent);
             self.roll = (is_mostly_dead || found.needs_compaction).then_some((active, not_before));
         }
         let is_due = |(segment, not_before): &mut (u64, Duration)| {

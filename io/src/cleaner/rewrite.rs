@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::compact::Pass;
 use super::ledger::{Account, Ledger, runs_of};
+use super::pass::Pass;
 use crate::api::Entry;
 use crate::dir::{BACKGROUND_IO_BYTES, Name};
 use crate::error::{JobError, ReadError};
@@ -252,7 +252,7 @@ pub(super) async fn rewrite(
         return Err(shared.dir.over_limit().into());
     }
     shared.space.borrow_mut().copying_bytes = live_bytes;
-    let mut made = Vec::new();
+    let (mut made, compacts) = (Vec::new(), pass.is_some());
     let replaced = async {
         let (outputs, run) = copy_live(shared, ledger, victims, pass, &mut made).await?;
         shared
@@ -290,6 +290,7 @@ pub(super) async fn rewrite(
     shared.count(|stats| {
         stats.cleaner_freed_bytes += input_bytes.saturating_sub(output_bytes);
         stats.cleaner_rewritten_bytes += output_bytes;
+        stats.compaction_rewrites += u64::from(compacts);
     });
     Ok(())
 }

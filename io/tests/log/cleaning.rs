@@ -143,14 +143,18 @@ fn compaction_keeps_the_latest_of_each_key_with_a_map_smaller_than_one_entry() {
     assert_eq!(lane.records(1), expected, "tombstones stay for their time");
 
     lane.close();
-    let lane = rig.open().unwrap();
+    let mut lane = rig.open().unwrap();
     rig.idle(40);
     assert_eq!(
         lane.log.stats().compaction_passes,
         0,
         "progress is remembered"
     );
-    lane.process.jump_wall_ms(3_600_000);
+    lane.commit(Command::Compact {
+        stream: 1,
+        end_offset: u64::MAX,
+        tombstone_end: u64::MAX,
+    });
     rig.idle(10);
     expected.retain(|record| record.key.is_none() || record.value.is_some());
     assert_eq!(lane.records(1), expected);

@@ -32,16 +32,8 @@ impl Owner for Mender {
         self.0.freeze()
     }
 
-    fn keys(&self, data: &[u8], visit: &mut dyn FnMut(RecordKey<'_>)) -> Result<(), OwnerError> {
-        self.0.keys(data, visit)
-    }
-
-    fn retain(
-        &self,
-        data: &[u8],
-        keep: &mut dyn FnMut(RecordKey<'_>) -> bool,
-    ) -> Result<Retained, OwnerError> {
-        self.0.retain(data, keep)
+    fn compactable(&self) -> &dyn Compactable {
+        &self.0
     }
 }
 
@@ -109,6 +101,8 @@ impl Salvor for Mender {
                     rule,
                     next_offset: 0,
                     bytes: 0,
+                    tombstone_end: 0,
+                    last_abort: None,
                 });
         }
         Ok(())

@@ -1,6 +1,7 @@
 //! The log through its public interface, on the simulated disk.
 
 mod cleaning;
+mod compaction;
 mod inspect;
 mod keys;
 mod model;

@@ -135,7 +135,7 @@ impl Model {
             _ => Command::Define {
                 stream: lane.planned.stream_max + 1,
                 retention_ms: rng.bool().then(|| rng.u64(..1_000_000)),
-                tombstone_ms: rng.bool().then(|| rng.u64(..5000)),
+                tombstone_ms: rng.bool().then(|| rng.u64(..2)),
             },
         };
         lane.propose(&[command]);

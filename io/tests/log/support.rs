@@ -47,6 +47,11 @@ pub enum Command {
     Delete {
         stream: u64,
     },
+    Compact {
+        stream: u64,
+        end_offset: u64,
+        tombstone_end: u64,
+    },
 }
 
 impl Command {
@@ -56,6 +61,23 @@ impl Command {
 
     pub fn decode(data: &[u8]) -> Self {
         postcard::from_bytes(data).unwrap()
+    }
+
+    /// A first record's value of `producer` or `producer first_offset is_abort`, after a `#`, makes
+    /// an append part of a transaction or its marker.
+    pub fn role(self) -> Role {
+        let first = self.records().into_iter().next().and_then(|it| it.value);
+        let words = first.as_ref().and_then(|it| it.strip_prefix('#'));
+        let numbers = words.map(|it| Vec::from_iter(it.split(' ').map(|it| it.parse().unwrap())));
+        match numbers.as_deref() {
+            Some(&[producer]) => Role::Transactional { producer },
+            Some(&[producer, first_offset, is_abort]) => Role::Marker {
+                producer,
+                first_offset: first_offset as u64,
+                is_abort: is_abort == 1,
+            },
+            _ => Role::Plain,
+        }
     }
 
     pub fn records(self) -> Vec<Record> {
@@ -71,6 +93,8 @@ pub struct Stream {
     pub rule: StreamRule,
     pub next_offset: u64,
     pub bytes: u64,
+    pub tombstone_end: u64,
+    pub last_abort: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -109,6 +133,8 @@ impl State {
                         rule,
                         next_offset: 0,
                         bytes: 0,
+                        tombstone_end: if tombstone_ms == Some(0) { u64::MAX } else { 0 },
+                        last_abort: None,
                     },
                 );
                 if stream < SIDE_STREAMS {
@@ -123,6 +149,9 @@ impl State {
             } => {
                 let (state, last_offset) = (self.streams.get_mut(&stream)?, records.last()?.offset);
                 state.next_offset = last_offset + 1;
+                if let Role::Marker { is_abort: true, .. } = Command::decode(&entry.data).role() {
+                    state.last_abort = Some(last_offset);
+                }
                 state.bytes += entry.data.len() as u64;
                 let (timestamp_max, stream_bytes) = (timestamp, state.bytes);
                 return Some(Place {
@@ -137,6 +166,18 @@ impl State {
                 stream,
                 start_offset,
             } => self.streams.get_mut(&stream)?.rule.start_offset = start_offset,
+            Command::Compact {
+                stream,
+                end_offset,
+                tombstone_end,
+            } => {
+                let state = self.streams.get_mut(&stream)?;
+                state.tombstone_end = tombstone_end;
+                state.rule.compaction = Some(Compaction {
+                    tombstone_ms: 0,
+                    end_offset,
+                });
+            }
             Command::Delete { stream } => drop(self.streams.remove(&stream)),
         }
         None
@@ -225,6 +266,45 @@ impl Owner for Machine {
                 streams: rules,
             }),
         }
+    }
+
+    fn compactable(&self) -> &dyn Compactable {
+        self
+    }
+}
+
+impl Compactable for Machine {
+    fn bounds(&self) -> Vec<Bounds> {
+        let bounds = |stream: &Stream| {
+            Some(Bounds {
+                stream: stream.rule.stream,
+                end_offset: stream.rule.compaction?.end_offset,
+                tombstone_end: stream.tombstone_end,
+            })
+        };
+        self.0
+            .borrow()
+            .streams
+            .values()
+            .filter_map(bounds)
+            .collect()
+    }
+
+    /// It remembers none, so the cleaner has to find every marker.
+    fn aborts(&self, stream: u64) -> Aborts {
+        Aborts {
+            known: Vec::new(),
+            forgotten_through: self
+                .0
+                .borrow()
+                .streams
+                .get(&stream)
+                .and_then(|it| it.last_abort),
+        }
+    }
+
+    fn role(&self, data: &[u8]) -> Role {
+        Command::decode(data).role()
     }
 
     fn keys(&self, data: &[u8], visit: &mut dyn FnMut(RecordKey<'_>)) -> Result<(), OwnerError> {

@@ -17,7 +17,7 @@ use crate::events::{ProveStream, ReadStream, SaveSnapshot, StreamVersion};
 use crate::fetch::Extents;
 use crate::find::{GroupCommits, SearchPartition};
 use crate::groups::{CommittedOffset, GroupNames, LiveGroupOn, StartReading};
-use crate::lane::held;
+use crate::lane::{CleanOffsets, held};
 use crate::mesh::{Answer, Responder};
 use crate::transactions::{Coordinate, ListHolds, ListTransactions, Participate, StageOffsets};
 use crate::{Shard, queues, seat};
@@ -68,6 +68,7 @@ pub(crate) enum Op {
     ConfiguredFactor,
     StartReading,
     ResetQueues,
+    CleanOffsets,
 }
 
 /// A request that a group's leader serves, for this node or for another.
@@ -250,6 +251,7 @@ impl Incoming<'_> {
             Op::SettleHalf => self.serve::<held::SettleHalf>(request)?,
             Op::TakeChecks => self.serve::<held::TakeChecks>(request)?,
             Op::ListHalves => self.serve::<held::ListHalves>(request)?,
+            Op::CleanOffsets => self.serve::<CleanOffsets>(request)?,
             Op::Obey => self.serve::<Obey>(request)?,
             Op::Extents => self.serve::<Extents>(request)?,
             Op::GroupNames => self.serve::<GroupNames>(request)?,

@@ -2,7 +2,7 @@
 //!
 //! Fetch sessions are declined, so every request names all its partitions.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,15 +13,14 @@ use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use millrace_state::transactions::{Decision, Fate};
 use millrace_state::{Error, Operation, Placement, Topic};
-use millrace_wire::batch;
 use millrace_wire::compression::Codec;
 use millrace_wire::kafka::Writer;
 use millrace_wire::splice::Splices;
 
-use super::Call;
 use super::errors::{Code, Refusal};
 use super::gate::Guarded;
 use super::routes::Routes;
+use super::{Call, gaps};
 use crate::connection::Reply;
 use crate::lane::{Isolation, Page, Want};
 use crate::{Fetch, Fetched};
@@ -39,7 +38,7 @@ const ABORTED_BYTES: usize = 17;
 /// What one partition of the reply holds.
 struct Part<'a> {
     page: &'a Page,
-    /// Stands for offsets that compaction has emptied, so that the consumer moves past them.
+    /// Stands for offsets that hold no record, so that the consumer moves past them.
     gap: Option<Bytes>,
     /// The first offset and the producer of each aborted transaction with a batch here.
     aborted: BTreeSet<(u64, i64)>,
@@ -102,7 +101,14 @@ async fn try_fetch(call: &Call, request: &FetchRequest) -> Result<Reply, Error> 
         request.needs()
     };
     let work = read(call, &mut fetch, isolation, request.min_bytes as usize);
-    let Fetched { pages, permit } = call.session.read(needs, &distinct, work).await?;
+    let Fetched { mut pages, permit } = call.session.read(needs, &distinct, work).await?;
+    for (want, result) in fetch.wants.iter().zip(&mut pages) {
+        if let Ok(page) = result
+            && let Err(error) = gaps::drop_spent(call.shard(), page, want.offset).await
+        {
+            *result = Err(error);
+        }
+    }
     for (topic, page) in topics.iter().zip(&pages) {
         let batches = page.iter().flat_map(|page| &page.batches);
         (call.session).charge_read(topic, batches.map(|it| it.batch.len()).sum());
@@ -245,29 +251,40 @@ fn part<'a>(
     if call.version < ZSTD_VERSION_MIN && codecs.any(|codec| codec == Codec::Zstd) {
         return Err(call.failed(Code::UnsupportedCompressionType).code);
     }
-    let is_gap = page.batches.is_empty() && page.next_offset > want.offset;
-    let gap = is_gap.then(|| {
-        let mut gap = batch::empty(want.offset..page.next_offset);
-        batch::set_leader_epoch(&mut gap, call.routes().leader_epoch(want.place));
-        gap.into()
-    });
-    let listed = page
-        .batches
-        .iter()
-        .filter(|_| isolation == Isolation::Stable);
-    let aborted = listed.filter_map(|stored| match stored.fate {
-        Fate::Aborted { first_offset }
-        | Fate::Marker {
-            decision: Decision::Abort,
-            first_offset,
-        } => Some((first_offset, stored.batch().producer_id())),
-        _ => None,
-    });
+    let leader_epoch = || call.routes().leader_epoch(want.place);
+    let gap = gaps::marker(page, want.offset, call.version, leader_epoch);
     Ok(Part {
         page,
         gap,
-        aborted: aborted.collect(),
+        aborted: match isolation {
+            Isolation::Stable => aborted(page),
+            _ => BTreeSet::new(),
+        },
     })
+}
+
+/// KafkaJS takes up one abort at each record, and so gets them wrong unless each begins at a batch
+/// of its own. All but that of the first batch are therefore listed from their first batch here,
+/// which after compaction may be their marker.
+fn aborted(page: &Page) -> BTreeSet<(u64, i64)> {
+    let mut by_first = BTreeMap::new();
+    for (at, stored) in page.batches.iter().enumerate() {
+        if let Fate::Aborted { first_offset }
+        | Fate::Marker {
+            decision: Decision::Abort,
+            first_offset,
+        } = stored.fate
+        {
+            let batch = stored.batch();
+            let listed = if at == 0 {
+                first_offset
+            } else {
+                batch.base_offset()
+            };
+            (by_first.entry(first_offset)).or_insert((listed, batch.producer_id()));
+        }
+    }
+    by_first.into_values().collect()
 }
 
 /// `parts` has an item for each partition of `topics`.

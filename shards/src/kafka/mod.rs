@@ -13,6 +13,7 @@ mod counters;
 mod errors;
 mod fetch;
 mod first_batches;
+mod gaps;
 mod gate;
 mod group_admin;
 mod groups;

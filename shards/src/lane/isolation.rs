@@ -34,6 +34,19 @@ impl Isolation {
 }
 
 impl Lane {
+    /// Whether compaction can have removed a marker from `offset` on, since the log had made this
+    /// many rewrites.
+    pub(super) fn may_have_lost_markers(
+        &self,
+        id: PartitionId,
+        offset: u64,
+        rewrites: u64,
+    ) -> bool {
+        let state = self.state();
+        self.log().compaction_rewrites() != rewrites
+            && (state.compactions().get(id)).is_some_and(|it| offset < it.tombstone_end)
+    }
+
     /// Finds out from their markers what became of the `Forgotten` ones among consecutive batches.
     pub(super) async fn recall_fates(
         &self,

@@ -8,6 +8,7 @@
 
 mod append;
 mod clock;
+mod compaction;
 mod epochs;
 pub(crate) mod held;
 mod isolation;
@@ -32,6 +33,7 @@ use millrace_state::{Error, LaneId, LaneState, PartitionId};
 
 pub use append::{Append, NewBatch, Written};
 pub(crate) use append::{INDEXED_RECORDS_MAX, count_records};
+pub(crate) use compaction::CleanOffsets;
 pub(crate) use epochs::leader_epoch;
 pub use held::{Checked, FoundHeld, HeldState, Holding, Listed, NewHalf};
 pub use isolation::Isolation;
@@ -158,6 +160,7 @@ impl Lane {
         lane.spawn(lane.clone().fire_timers());
         lane.spawn(lane.clone().run_parked_appends());
         lane.spawn(retention::run(lane.clone()));
+        lane.spawn(compaction::run(lane.clone()));
         lane.spawn(lane.clone().time_kafka_groups());
         lane
     }

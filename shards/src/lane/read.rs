@@ -227,6 +227,7 @@ impl Lane {
         bytes_max: usize,
         isolation: Isolation,
     ) -> Result<Page, Error> {
+        let rewrites = self.log().compaction_rewrites();
         let end = isolation.end(&self.extent_at(want)?);
         let entries = self.load(want.place.id, want.offset, bytes_max).await?;
         let mut page = Page {
@@ -248,6 +249,10 @@ impl Lane {
             self.recall_fates(want.place.id, &mut page.batches).await?;
             // Or a marker that retention took meanwhile would pass for a commit's.
             self.extent_at(want)?;
+            // So would one that compaction took.
+            if self.may_have_lost_markers(want.place.id, want.offset, rewrites) {
+                return Box::pin(self.load_page(want, bytes_max, isolation)).await;
+            }
         }
         if isolation == Isolation::Committed {
             page.batches.retain(|stored| stored.fate == Fate::Visible);
@@ -277,7 +282,9 @@ impl Lane {
 
 /// The most worth reading for `want`, and how much that is likely to give.
 fn estimate(want: &Want, extent: &Extent, left: usize) -> (usize, usize) {
-    let record_bytes = extent.bytes().div_ceil(extent.end - extent.start) as usize;
+    // The first is too low where compaction has left gaps.
+    let record_bytes = (extent.bytes().div_ceil(extent.end - extent.start))
+        .max(extent.end_bytes / extent.end) as usize;
     let bytes_of = |records: u64| record_bytes.saturating_mul(records as usize);
     // Twice the average, and room for the entries' own fields, so that the hint seldom cuts short.
     let hinted = |records: u32| bytes_of(2 * u64::from(records)).saturating_add(64 * 1024);

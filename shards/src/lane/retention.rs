@@ -11,6 +11,7 @@ use millrace_state::{Error, PartitionId};
 use rustc_hash::FxHashMap;
 
 use super::Lane;
+use super::compaction::may_have_gaps;
 use crate::mesh::Responder;
 
 const PASS_IDLE: Duration = Duration::from_secs(1);
@@ -55,7 +56,10 @@ impl Housekeeper {
         let mut lookups = 0;
         for (visited, (id, partition)) in (1..).zip(partitions.iter()) {
             let mut oldest = self.oldest_ms.get(&id).copied();
-            if let Some(query) = self.query(partition, oldest) {
+            // Compaction's own task counts what is stored of such a partition.
+            let bytes_max = (partition.rules.retention_bytes)
+                .filter(|_| !may_have_gaps(&lane.state(), id, partition));
+            if let Some(query) = self.query(partition, bytes_max, oldest) {
                 lookups += 1;
                 // The log reports damage itself, and one bad partition must not keep the rest.
                 if let Ok(found) = lane.log().find(id.0, partition.extent.start, query).await {
@@ -92,6 +96,7 @@ impl Housekeeper {
     fn query(
         &self,
         Partition { rules, extent, .. }: &Partition,
+        bytes_max: Option<u64>,
         oldest_ms: Option<i64>,
     ) -> Option<Find> {
         let inherited = self.lane.options.retention_default;
@@ -99,7 +104,7 @@ impl Housekeeper {
         let cutoff_ms = retention_ms.map(|retention_ms| self.lane.cutoff_ms(retention_ms));
         let too_old =
             cutoff_ms.is_some_and(|cutoff| oldest_ms.is_none_or(|oldest| oldest < cutoff));
-        let bytes_max = rules.retention_bytes.unwrap_or(u64::MAX);
+        let bytes_max = bytes_max.unwrap_or(u64::MAX);
         let due = extent.start < extent.end && (too_old || extent.bytes() > bytes_max);
         due.then(|| Find::Retained {
             append_ms_min: cutoff_ms.unwrap_or(i64::MIN),

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 
 use millrace_io::inspect::{Reach, Salvor, Span};
-use millrace_io::{Frozen, KeyRow, Owner, OwnerError, Place, RecordKey, Retained};
+use millrace_io::{Compactable, Frozen, KeyRow, Owner, OwnerError, Place};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::{Catalog, LaneId, LaneState, PartitionId};
 use millrace_wire::batch::Batch;
@@ -53,16 +53,8 @@ impl Owner for LaneSalvor<'_> {
         self.state.freeze()
     }
 
-    fn keys(&self, data: &[u8], visit: &mut dyn FnMut(RecordKey<'_>)) -> Result<(), OwnerError> {
-        self.state.keys(data, visit)
-    }
-
-    fn retain(
-        &self,
-        data: &[u8],
-        keep: &mut dyn FnMut(RecordKey<'_>) -> bool,
-    ) -> Result<Retained, OwnerError> {
-        self.state.retain(data, keep)
+    fn compactable(&self) -> &dyn Compactable {
+        &self.state
     }
 }
 

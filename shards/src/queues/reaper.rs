@@ -156,7 +156,7 @@ impl Shard {
     ) -> Result<bool, Error> {
         let (queue, first, end) = (doomed.queue, doomed.offsets.start, doomed.offsets.end);
         let base_offset = lane.ahead().partitions().get(grave)?.extent.end;
-        let shelf = self.queues.shelves.of(queue.partition);
+        let shelf = self.queues.shelves.of(lane, queue.partition);
         let Some((records, next)) = shelf.at(first) else {
             return Ok(false);
         };

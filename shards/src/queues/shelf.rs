@@ -1,7 +1,7 @@
 //! The batches that a shard's queues have read lately, unpacked and indexed, so that many small
 //! POPs cost one read and one decompression. Each new one pushes out the old and the stale.
 //!
-//! Only what a read-committed reader would get is here, which never changes.
+//! Only what a read-committed reader would get is here, which only compaction changes.
 
 use std::cell::{Ref, RefCell};
 use std::collections::{BTreeMap, VecDeque};
@@ -35,6 +35,14 @@ type Key = (PartitionId, u64);
 struct Slot {
     first: u64,
     batch: Option<IndexedBatch>,
+    /// See [`rewrites`].
+    rewrites: u64,
+}
+
+/// A slot is out of date unless this is as it was before the slot was read.
+fn rewrites(lane: &Lane, partition: PartitionId) -> u64 {
+    let is_compacted = lane.state().compactions().get(partition).is_some();
+    u64::from(is_compacted) * lane.log().compaction_rewrites()
 }
 
 #[derive(Default)]
@@ -55,6 +63,7 @@ pub(super) struct Shelves {
 pub(super) struct Shelf<'a> {
     slots: Ref<'a, Slots>,
     partition: PartitionId,
+    rewrites: u64,
 }
 
 impl Default for Shelves {
@@ -67,9 +76,12 @@ impl Default for Shelves {
 }
 
 impl Shelves {
-    pub fn of(&self, partition: PartitionId) -> Shelf<'_> {
-        let slots = self.slots.borrow();
-        Shelf { slots, partition }
+    pub fn of(&self, lane: &Lane, partition: PartitionId) -> Shelf<'_> {
+        Shelf {
+            slots: self.slots.borrow(),
+            partition,
+            rewrites: rewrites(lane, partition),
+        }
     }
 }
 
@@ -112,7 +124,8 @@ impl Shelf<'_> {
     fn slot(&self, offset: u64) -> Option<(Option<&IndexedBatch>, u64)> {
         let after = (self.partition, offset + 1)..=(self.partition, u64::MAX);
         let (&(_, end), slot) = self.slots.by_end.range(after).next()?;
-        (slot.first <= offset).then_some((slot.batch.as_ref(), end))
+        (slot.first <= offset && slot.rewrites == self.rewrites)
+            .then_some((slot.batch.as_ref(), end))
     }
 
     /// Appends the messages at `offsets` as batches. They have just been picked from here.
@@ -134,8 +147,8 @@ impl millrace_state::queues::Shelf for Shelf<'_> {
 }
 
 impl Shard {
-    /// Puts `offset` on the shelf, with about `records` more, unless it has just been deleted. It
-    /// stays there until the caller's next await.
+    /// Puts `offset` on the shelf, with about `records` more, unless it has just been deleted or
+    /// compacted. It stays there until the caller's next await.
     pub(super) async fn shelve(
         &self,
         lane: &Rc<Lane>,
@@ -145,9 +158,10 @@ impl Shard {
         let shelves = &self.queues.shelves;
         let reading = &shelves.reading[partition.0 as usize % READS_MAX];
         let _turn = reading.reserve(1).await;
-        if shelves.of(partition).slot(offset).is_some() {
+        if shelves.of(lane, partition).slot(offset).is_some() {
             return Ok(());
         }
+        let rewrites = rewrites(lane, partition);
         let page = match read(lane, partition, offset, records).await {
             Err(Error::OffsetOutOfRange { .. } | Error::PartitionRetired) => {
                 self.host.sleep(SLICE_PAUSE).await;
@@ -173,13 +187,21 @@ impl Shard {
             let slot = Slot {
                 first: first.min(batch.base_offset()),
                 batch: Some(IndexedBatch::new(&batch, plain).map_err(damaged)?),
+                rewrites,
             };
             bytes += slot.bytes();
             first = batch.next_offset();
             new.extend((slot.first < first).then_some((first, slot)));
         }
         if first < end {
-            new.push((end, Slot { first, batch: None }));
+            new.push((
+                end,
+                Slot {
+                    first,
+                    batch: None,
+                    rewrites,
+                },
+            ));
         }
         if end <= offset {
             return Err(damaged(format_args!("offset {offset} cannot be found")));
@@ -225,7 +247,14 @@ mod tests {
     fn a_slot_goes_with_age_though_there_is_room() {
         let mut slots = Slots::default();
         for first in 0..4 {
-            let new = vec![(first + 1, Slot { first, batch: None })];
+            let new = vec![(
+                first + 1,
+                Slot {
+                    first,
+                    batch: None,
+                    rewrites: 0,
+                },
+            )];
             slots.add(PartitionId(1), new, usize::MAX, SHELF_LIFE * first as u32);
         }
         let ends = Vec::from_iter(slots.by_end.keys().map(|(_, end)| *end));

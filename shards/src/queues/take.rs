@@ -175,7 +175,7 @@ impl Taker<'_> {
         let Some(offsets) = lane.deliverable(partition) else {
             return Stop::Done;
         };
-        let shelf = shard.queues.shelves.of(partition);
+        let shelf = shard.queues.shelves.of(lane, partition);
         let now_ms = lane.stamp_ms();
         let load = self.others_load + lane.ahead().queues().load();
         let Picked {

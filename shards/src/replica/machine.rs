@@ -4,17 +4,15 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use millrace_io::{
-    Compaction, Frozen, KeyRow, Liveness, Owner, OwnerError, Place, RecordKey, Retained, StreamRule,
+    Compactable, Compaction, Frozen, KeyRow, Liveness, Owner, OwnerError, Place, StreamRule,
 };
 use millrace_state::catalog::CatalogEntry;
-use millrace_state::entry::{Change, Entry, Records};
-use millrace_state::transactions::{Decision, Fate};
+use millrace_state::entry::Entry;
 use millrace_state::{Catalog, LaneState};
-use millrace_wire::batch::{self, Batch, Record};
+use millrace_wire::batch::Batch;
 use serde::{Deserialize, Serialize};
 
 use super::group::GroupState;
-use crate::inflate::STORED_BYTES_MAX;
 use crate::keys;
 use crate::lane::held;
 
@@ -38,8 +36,9 @@ pub(crate) trait Machine: Clone + Default + 'static {
         Size::default()
     }
 
-    fn fate(&self, _: &Records<'_>) -> Fate {
-        Fate::Visible
+    /// Only a lane has anything to compact.
+    fn as_lane(&self) -> Option<&LaneState> {
+        None
     }
 }
 
@@ -81,8 +80,8 @@ impl Machine for LaneState {
         size
     }
 
-    fn fate(&self, records: &Records<'_>) -> Fate {
-        LaneState::fate(self, records)
+    fn as_lane(&self) -> Option<&LaneState> {
+        Some(self)
     }
 
     fn freeze(self) -> Frozen {
@@ -180,64 +179,7 @@ impl<M: Machine> Owner for Owned<M> {
         }
     }
 
-    fn keys(&self, data: &[u8], visit: &mut dyn FnMut(RecordKey<'_>)) -> Result<(), OwnerError> {
-        let (entry, body) = Entry::decode(data)?;
-        // Only what is known to be committed may supersede anything.
-        if let Change::Records(records) = &entry.change
-            && self.machine.borrow().fate(records) != Fate::Visible
-        {
-            return Ok(());
-        }
-        for record in Batch::parse(body)?.records(STORED_BYTES_MAX)?.iter() {
-            visit(key_of(&record?));
-        }
-        Ok(())
-    }
-
-    fn retain(
-        &self,
-        data: &[u8],
-        keep: &mut dyn FnMut(RecordKey<'_>) -> bool,
-    ) -> Result<Retained, OwnerError> {
-        let (entry, body) = Entry::decode(data)?;
-        let fate = match &entry.change {
-            Change::Records(records) => self.machine.borrow().fate(records),
-            Change::Snapshot(_) => Fate::Visible,
-            _ => return Ok(Retained::All),
-        };
-        let is_known = match fate {
-            Fate::Visible => true,
-            // It may be a tombstone whose key's older records are still there.
-            Fate::Forgotten => false,
-            Fate::Aborted { .. }
-            | Fate::Marker {
-                decision: Decision::Commit,
-                ..
-            } => return Ok(Retained::Nothing),
-            // Readers need an abort's marker for as long as any of its records is left.
-            Fate::Open | Fate::Marker { .. } => return Ok(Retained::All),
-        };
-        let mut keep = |key: RecordKey<'_>| {
-            keep(RecordKey {
-                is_tombstone: key.is_tombstone && is_known,
-                ..key
-            })
-        };
-        let batch = Batch::parse(body)?;
-        Ok(
-            match batch.retain(STORED_BYTES_MAX, |record| keep(key_of(record)))? {
-                batch::Retained::All => Retained::All,
-                batch::Retained::Nothing => Retained::Nothing,
-                batch::Retained::Some(body) => Retained::Part(entry.encode(body).into()),
-            },
-        )
-    }
-}
-
-fn key_of<'a>(record: &Record<'a>) -> RecordKey<'a> {
-    RecordKey {
-        offset: record.offset,
-        key: record.key,
-        is_tombstone: record.value.is_none(),
+    fn compactable(&self) -> &dyn Compactable {
+        self
     }
 }

@@ -7,6 +7,7 @@
 //! - A reply is held until its entry gets as far as it asks. If leadership goes first, its outcome
 //!   is unknown.
 
+mod compactable;
 mod convert;
 mod doubt;
 mod driver;

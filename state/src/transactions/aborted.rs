@@ -4,6 +4,8 @@
 //! So the oldest rows make way for new ones, and a partition remembers only below which offset
 //! readers must look for markers, and how far ahead.
 
+use std::ops::RangeInclusive;
+
 use imbl::{OrdMap, Vector};
 use serde::{Deserialize, Serialize};
 
@@ -55,6 +57,13 @@ impl Aborts {
     /// Zero unless rows were dropped whose records the partition still keeps.
     pub fn horizon(&self, partition: PartitionId) -> Horizon {
         self.horizons.get(&partition).copied().unwrap_or_default()
+    }
+
+    /// The producer and the offsets, from the first through the marker, of each row of a partition.
+    pub fn of(&self, partition: PartitionId) -> impl Iterator<Item = (i64, RangeInclusive<u64>)> {
+        let keys = (partition, i64::MIN, 0)..=(partition, i64::MAX, u64::MAX);
+        let rows = self.by_marker.range(keys);
+        rows.map(|((_, producer, marker), first)| (*producer, *first..=*marker))
     }
 
     /// For a record whose transaction has ended.

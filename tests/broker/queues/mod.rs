@@ -2,6 +2,7 @@
 
 mod cli;
 mod cluster;
+mod compaction;
 mod dead_letters;
 mod leases;
 mod reset;

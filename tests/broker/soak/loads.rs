@@ -35,7 +35,8 @@ pub(super) fn create_topics(client: &Client) {
             "prices",
             TopicOptions::new()
                 .partitions(PARTITIONS)
-                .set("cleanup_policy", "compact"),
+                .set("cleanup_policy", "compact")
+                .set("segment.ms", "1000"),
         ),
         ("ledger", kept()),
         ("accounts", kept().set("event_sourcing", "true")),

@@ -5,6 +5,7 @@ mod configs;
 pub mod driver;
 mod exactly_once;
 mod features;
+mod gaps;
 mod stage;
 mod streams;
 
@@ -23,6 +24,11 @@ macro_rules! for_each_client {
             #[test]
             fn loses_nothing_in_a_group_through_rebalances_and_a_crash() {
                 Library::install($name).inspect(super::group_through_rebalances_and_a_crash);
+            }
+
+            #[test]
+            fn gets_past_gaps_and_rests_at_the_end() {
+                Library::install($name).inspect(super::gaps::pass_gaps_and_rest);
             }
 
             #[test]

@@ -88,7 +88,7 @@ impl Txn {
 
 /// A Kafka producer of the topic `t`. Its methods return error codes.
 #[derive(Clone)]
-struct Producer {
+pub struct Producer {
     id: TransactionalId,
     number: ProducerId,
     epoch: i16,
@@ -103,7 +103,7 @@ fn init_request(id: &str, timeout_ms: i32) -> InitProducerIdRequest {
 
 impl Producer {
     #[track_caller]
-    fn init(kafka: &mut Kafka, id: &str) -> Self {
+    pub fn init(kafka: &mut Kafka, id: &str) -> Self {
         Self::init_with(kafka, id, TIMEOUT_MS)
     }
 
@@ -156,7 +156,7 @@ impl Producer {
 
     /// Adds the partition and writes to it, which must succeed.
     #[track_caller]
-    fn write(&mut self, kafka: &mut Kafka, partition: i32, value: &str) {
+    pub fn write(&mut self, kafka: &mut Kafka, partition: i32, value: &str) {
         assert_eq!(self.add(kafka, partition), 0);
         assert_eq!(self.produce(kafka, partition, value), 0);
     }
@@ -169,7 +169,7 @@ impl Producer {
             .with_committed(commits)
     }
 
-    fn end(&self, kafka: &mut Kafka, commits: bool) -> i16 {
+    pub fn end(&self, kafka: &mut Kafka, commits: bool) -> i16 {
         kafka.call(3, &self.end_request(commits)).error_code
     }
 }

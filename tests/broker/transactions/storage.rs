@@ -4,30 +4,28 @@ use kafka_protocol::messages::produce_request::TopicProduceData;
 use millrace_state::transactions::ABORTS_MAX;
 
 use super::*;
+use crate::compaction::{EAGER, try_stored};
 use crate::support::{Batch, Record, eventually, noise};
 
-/// Seals segments and takes checkpoints, without which the cleaner touches nothing.
-fn churn(client: &mut Client) {
-    client.publish(&Batch::new(
-        "filler",
-        0,
-        [Record::keyed("k", noise(1, 256 << 10))],
-    ));
+/// Every record and marker of partition 0 of `t`.
+fn stored(broker: &Broker) -> Vec<String> {
+    let line = "topic=t partition=0 offset=0 isolation=read_uncommitted";
+    let shown = |it: Record| match it.transaction_marker.as_str() {
+        "" => String::from_utf8(it.value).unwrap(),
+        marker => marker.into(),
+    };
+    Vec::from_iter(broker.client().consume(line).into_iter().map(shown))
 }
 
-fn start_compacted() -> (Broker, Client) {
-    let broker = Setup::new().shards(1).start();
-    let mut client = broker.client();
-    for topic in ["t", "filler"] {
-        client.create_with(topic, 1, "cleanup_policy=compact");
-    }
-    (broker, client)
+fn alter(broker: &Broker, setting: &str) {
+    (broker.cli(&["topic", "alter", "t", "--set", setting], b"")).success();
 }
 
 #[test]
-fn compaction_lets_only_committed_records_supersede_and_removes_the_aborted() {
-    let (broker, mut client) = start_compacted();
+fn compaction_lets_only_committed_records_supersede_and_keeps_a_marker_with_its_records() {
+    let broker = Setup::new().shards(1).start();
     let kafka = &mut broker.kafka();
+    kafka.create("t", 1, &EAGER);
     let (mut producer, mut slow) = (Producer::init(kafka, "x"), Producer::init(kafka, "slow"));
     for (value, commits) in [
         ("a:1", true),
@@ -38,31 +36,20 @@ fn compaction_lets_only_committed_records_supersede_and_removes_the_aborted() {
         producer.write(kafka, 0, value);
         assert_eq!(producer.end(kafka, commits), 0);
     }
-    // More than the compacted part, so that a pass is due once they have been committed.
-    (0..4).for_each(|_| slow.write(kafka, 0, "a:open"));
-    let stored = |client: &mut Client| {
-        let all = client.consume("topic=t partition=0 offset=0 isolation=read_uncommitted");
-        let shown = |it: Record| match it.transaction_marker.as_str() {
-            "" => String::from_utf8(it.value).unwrap(),
-            marker => marker.into(),
-        };
-        Vec::from_iter(all.into_iter().map(shown))
-    };
+    slow.write(kafka, 0, "a:open");
     eventually("compaction up to the open transaction", || {
-        churn(&mut client);
-        stored(&mut client)
+        stored(&broker)
             == [
-                "b:1", "a:2", "abort", "a:open", "a:open", "a:open", "a:open",
+                "commit", "b:1", "commit", "a:2", "commit", "abort", "a:open",
             ]
     });
     assert_committed(&broker, 0, &["b:1", "a:2"]);
 
     assert_eq!(slow.end(kafka, true), 0);
     let broker = broker.kill().start();
-    let mut client = broker.client();
+    alter(&broker, "tombstone_retention=0s");
     eventually("compaction past it", || {
-        churn(&mut client);
-        stored(&mut client) == ["b:1", "abort", "a:open"]
+        stored(&broker) == ["b:1", "commit", "a:open", "commit"]
     });
     assert_committed(&broker, 0, &["b:1", "a:open"]);
 }
@@ -90,7 +77,7 @@ fn retention_passes_an_open_transaction_and_frees_what_is_known_of_aborts() {
 }
 
 #[test]
-fn aborts_that_no_longer_fit_in_memory_stay_hidden() {
+fn aborts_that_no_longer_fit_in_memory_stay_hidden_and_do_not_change_compaction() {
     const PARTITIONS: i32 = 2048;
     let broker = Setup::new().shards(1).start();
     let kafka = &mut broker.kafka();
@@ -104,6 +91,10 @@ fn aborts_that_no_longer_fit_in_memory_stay_hidden() {
     other.write(kafka, 0, &second);
     assert_eq!(producer.end(kafka, false), 0);
     assert_eq!(other.end(kafka, true), 0);
+    for (value, commits) in [("k:old", true), ("k:new", true), ("k:aborted", false)] {
+        producer.write(kafka, 0, value);
+        assert_eq!(producer.end(kafka, commits), 0);
+    }
 
     let rest = Vec::from_iter(1..=PARTITIONS);
     for _ in 0..ABORTS_MAX as i32 / PARTITIONS {
@@ -129,7 +120,7 @@ fn aborts_that_no_longer_fit_in_memory_stay_hidden() {
             broker.metric("millrace_transaction_aborts_indexed"),
             ABORTS_MAX as f64
         );
-        assert_committed(broker, 0, &[&first, &second]);
+        assert_committed(broker, 0, &[&first, &second, "k:old", "k:new"]);
         let mut alone = fetch("t", &[(0, 2)]).with_isolation_level(1);
         alone.topics[0].partitions[0].partition_max_bytes = 1;
         let page = broker.kafka().call(12, &alone).responses[0]
@@ -140,5 +131,15 @@ fn aborts_that_no_longer_fit_in_memory_stay_hidden() {
         assert_committed(broker, PARTITIONS, &NOTHING);
     };
     check(&broker);
-    check(&broker.stop().start());
+    let broker = broker.stop().start();
+    check(&broker);
+
+    for setting in ["segment.ms=100", "cleanup_policy=compact"] {
+        alter(&broker, setting);
+    }
+    let kafka = &mut broker.kafka();
+    eventually("compaction", || {
+        try_stored(kafka, "t", 0) == Some(vec![0, 3, 8])
+    });
+    assert_committed(&broker, 0, &[&first, &second, "k:new"]);
 }

@@ -14,8 +14,8 @@ mod machine;
 mod network;
 mod queues;
 mod streams;
-mod tails;
 pub mod tables;
+mod tails;
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;

@@ -1,6 +1,8 @@
-//! The batches of transactions, and the markers that end them.
+//! The batches of transactions, the markers that end them, and the marker that stands for a gap.
 
-use super::{Batch, BatchBuilder, TRANSACTIONAL, at, put, seal};
+use std::ops::Range;
+
+use super::{Batch, BatchBuilder, TRANSACTIONAL, at, put, seal, varint};
 
 /// The key of a marker's one record is a version, 0, and then the decision.
 const ABORT_KEY: [u8; 4] = [0, 0, 0, 0];
@@ -16,6 +18,35 @@ pub fn marker(producer: i64, epoch: i16, commits: bool, now_ms: i64) -> Vec<u8> 
     let key = if commits { COMMIT_KEY } else { ABORT_KEY };
     builder.push(now_ms, Some(&key), Some(&VALUE), &[]);
     builder.finish()
+}
+
+/// Where the one record of a [`gap`] lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GapRecord {
+    /// At the last offset, for a reader that moves by records and hides markers.
+    Last,
+    /// Just before the first, for a reader that moves by batches and would show a marker.
+    Before,
+}
+
+/// A marker of no producer that covers `offsets`, or as many of them as one batch can.
+pub fn gap(offsets: Range<u64>, record: GapRecord) -> Vec<u8> {
+    let mut batch = super::empty(offsets);
+    let offset_delta = match record {
+        GapRecord::Last => Batch::parse(&batch).map_or(0, |it| it.last_offset_delta().into()),
+        GapRecord::Before => -1,
+    };
+    // Its attributes and the delta of its time.
+    let mut fields = vec![0, 0];
+    varint::put(&mut fields, offset_delta);
+    varint::put_bytes(&mut fields, Some(&COMMIT_KEY));
+    varint::put_bytes(&mut fields, Some(&VALUE));
+    varint::put(&mut fields, 0);
+    varint::put_bytes(&mut batch, Some(&fields));
+    put(&mut batch, at::ATTRIBUTES, super::CONTROL.to_be_bytes());
+    put(&mut batch, at::COUNT, 1u32.to_be_bytes());
+    seal(&mut batch);
+    batch
 }
 
 /// Makes exactly one batch part of a producer's transaction, and renews the checksum if need be.

@@ -16,7 +16,7 @@ mod varint;
 
 pub use builder::{BatchBuilder, Header};
 pub use indexed::IndexedBatch;
-pub use marker::{marker, set_transactional};
+pub use marker::{GapRecord, gap, marker, set_transactional};
 pub use record::{Headers, Record, RecordIter, Records};
 pub use rewrite::Retained;
 pub use validate::{Breach, Limits, RecordRules, Rule, Validated};

@@ -8,9 +8,10 @@ use super::cursor::KeyCursor;
 use super::run::{KeyRun, KeyRunWriter, Share};
 use super::{KeyRow, RowKind};
 use crate::api::Liveness;
+use crate::compaction::Progress;
 use crate::dir::Name;
 use crate::error::JobError;
-use crate::manifest::{Progress, Version};
+use crate::manifest::Version;
 use crate::shared::{Pacer, Shared};
 use crate::space::MergeClaim;
 
