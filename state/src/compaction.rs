@@ -12,7 +12,7 @@ use crate::partitions::{Extent, Partitions};
 
 /// A tombstone may stay this fraction of its time longer, since passes that are so close share one.
 const SLACK_DIVISOR: u64 = 8;
-const PASSES_MAX: usize = 16;
+const PASSES_MAX: usize = 2 * SLACK_DIVISOR as usize + 4;
 const MILLION: u128 = 1_000_000;
 
 /// A place between two batches of a partition.
@@ -21,6 +21,15 @@ pub struct Boundary {
     pub offset: u64,
     /// Bytes ever appended below it.
     pub bytes: u64,
+}
+
+impl Boundary {
+    pub fn end_of(extent: &Extent) -> Self {
+        Self {
+            offset: extent.end,
+            bytes: extent.end_bytes,
+        }
+    }
 }
 
 /// Every replica had compacted below `end` by this time.
@@ -39,9 +48,24 @@ pub struct Compacted {
     pub tombstone_end: u64,
     /// The passes beyond `tombstone_end`, oldest first.
     passes: Vec<Finished>,
+    /// The partition's end before any decision. Release 0.1.0 compacted without saying how far.
+    first_end: Boundary,
 }
 
 impl Compacted {
+    /// For a partition of which nothing has been decided yet.
+    pub fn new(extent: &Extent) -> Self {
+        Self {
+            first_end: Boundary::end_of(extent),
+            ..Self::default()
+        }
+    }
+
+    /// Compaction has removed nothing from here on.
+    pub fn gaps_end(&self) -> Boundary {
+        self.end.max(self.first_end)
+    }
+
     /// Every replica is known to have compacted below this.
     pub fn finished_end(&self) -> u64 {
         self.passes.last().map_or(self.tombstone_end, |it| it.end)
@@ -54,8 +78,8 @@ impl Compacted {
             return;
         }
         // Merging the last pass into this one only makes its tombstones stay longer.
-        let is_close = |[before, last]: &[Finished; 2]| {
-            last.time_ms.abs_diff(before.time_ms) < tombstone_ms / SLACK_DIVISOR
+        let is_close = |[before, _]: &[Finished; 2]| {
+            now_ms.abs_diff(before.time_ms) < tombstone_ms / SLACK_DIVISOR
         };
         if self.passes.len() >= PASSES_MAX || self.passes.last_chunk().is_some_and(is_close) {
             self.passes.pop();
@@ -136,7 +160,7 @@ mod tests {
                 compacted.expire(now_ms - tombstone_ms as i64);
                 prop_assert!(compacted.passes.len() <= PASSES_MAX);
                 prop_assert_eq!(compacted.finished_end(), compacted.end.offset);
-                let longest_ms = tombstone_ms + tombstone_ms / SLACK_DIVISOR + 400;
+                let longest_ms = tombstone_ms + tombstone_ms / SLACK_DIVISOR;
                 for (offset, at) in (0..).zip(&finished_ms) {
                     match offset < compacted.tombstone_end {
                         true => prop_assert!(now_ms - at >= tombstone_ms as i64),

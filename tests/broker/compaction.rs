@@ -55,7 +55,7 @@ fn alter(broker: &Broker, topic: &str, setting: &str) {
 }
 
 /// Returns once a broker of one shard has compacted all that was due before this call.
-fn await_compaction(kafka: &mut Kafka) {
+pub fn await_compaction(kafka: &mut Kafka) {
     let topic = format!("control-{}", fastrand::u64(..));
     kafka.create(&topic, 1, &EAGER);
     (0..2).for_each(|_| put(kafka, &topic, "k", Some(b"v")));

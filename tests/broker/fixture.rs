@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde::de::value::StrDeserializer;
 use serde_json::Value;
 
-use crate::compaction::{EAGER, keyed, try_stored};
+use crate::compaction::{EAGER, await_compaction, keyed, try_stored};
 use crate::kafka_groups::member::Member;
 use crate::security::{connect, token_of, with_users};
 use crate::support::{
@@ -287,12 +287,13 @@ fn write_compacted() {
     let (kafka, large) = (&mut broker.kafka(), vec![b'x'; 100_000]);
     let for_ever = [("delete.retention.ms", "9000000000000")];
     kafka.create("t", 1, &[&EAGER[..], &for_ever].concat());
-    for (key, value) in [("a", &large[..]), ("b", &large), ("a", b"new")] {
+    let cold = ("cold", &large[..10_000]);
+    for (key, value) in [cold, ("a", &large), ("b", &large), ("a", b"new")] {
         kafka.produce("t", 0, &keyed(&[(key, Some(value))]));
     }
     kafka.produce("t", 0, &keyed(&[("b", None)]));
     eventually("compaction", || {
-        try_stored(kafka, "t", 0) == Some(vec![2, 3])
+        try_stored(kafka, "t", 0) == Some(vec![0, 3, 4])
     });
     // For the end of the pass to be recorded too.
     std::thread::sleep(std::time::Duration::from_secs(3));
@@ -305,14 +306,20 @@ fn every_compacted_store_shows_its_true_size_and_goes_on_being_compacted() {
         setup.offline(&["log", "check"]).success();
         let broker = setup.shards(1).start();
         let (shell, kafka) = (Shell(&broker, ""), &mut broker.kafka());
-        assert_eq!(try_stored(kafka, "t", 0), Some(vec![2, 3]));
+        assert_eq!(try_stored(kafka, "t", 0), Some(vec![0, 3, 4]));
         eventually("the size", || {
             let described = shell.json("topic describe t");
-            described[0]["partitions"][0]["bytes"].as_u64().unwrap() < 1000
+            described[0]["partitions"][0]["bytes"].as_u64().unwrap() < 11_000
         });
-        kafka.produce("t", 0, &keyed(&[("a", Some(b"newer"))]));
-        shell.run("topic alter t --set tombstone_retention=0s");
-        eventually("compaction", || try_stored(kafka, "t", 0) == Some(vec![4]));
+        // Its gaps count for nothing, whatever its policy is now.
+        shell.run("topic alter t --set cleanup_policy=delete --set retention_bytes=55000");
+        kafka.produce("t", 0, &keyed(&[("a", Some(&[b'x'; 50_000]))]));
+        await_compaction(kafka);
+        assert_eq!(try_stored(kafka, "t", 0), Some(vec![0, 3, 4, 5]));
+        shell.run("topic alter t --set cleanup_policy=compact --set tombstone_retention=0s");
+        eventually("compaction", || {
+            try_stored(kafka, "t", 0) == Some(vec![0, 5])
+        });
     }
 }
 

@@ -43,7 +43,7 @@ impl Review {
     }
 
     fn compacted(&self) -> Compacted {
-        self.decided.clone().unwrap_or_default()
+        (self.decided.clone()).unwrap_or_else(|| Compacted::new(self.extent()))
     }
 
     fn trim(&mut self, start: u64, start_bytes: u64) {
@@ -66,7 +66,7 @@ struct Compactor {
 
 /// Whether a partition's size can differ from the bytes that were appended to it.
 pub(super) fn may_have_gaps(state: &LaneState, id: PartitionId, partition: &Partition) -> bool {
-    let has_gaps = |compacted: &Compacted| partition.extent.start < compacted.end.offset;
+    let has_gaps = |compacted: &Compacted| partition.extent.start < compacted.gaps_end().offset;
     partition.rules.tombstone_ms.is_some() || state.compactions().get(id).is_some_and(has_gaps)
 }
 
@@ -151,8 +151,12 @@ impl Compactor {
             compacted.finish(everywhere, lane.stamp_ms(), tombstone_ms);
             compacted.expire(lane.cutoff_ms(tombstone_ms));
         }
-        if replicas::clean_offset(lane, review.id) >= compacted.end.offset {
-            self.sizes.review(lane, review).await?;
+        let is_idle = replicas::clean_offset(lane, review.id) >= compacted.end.offset;
+        // Damage can stop a pass for good, until retention has deleted it.
+        if is_idle || lane.replica.is_damaged() {
+            self.sizes.review(lane, review, is_idle).await?;
+        }
+        if is_idle {
             let next = window::next_end(lane, review, &mut self.times).await?;
             compacted.end = next.unwrap_or(compacted.end);
         }

@@ -12,8 +12,7 @@ use millrace_state::compaction::Boundary;
 use millrace_state::{Error, PartitionId};
 use rustc_hash::FxHashMap;
 
-use super::window::{self, Reach};
-use super::{Review, SLICE_PAUSE};
+use super::{Review, SLICE_PAUSE, window};
 use crate::lane::{Lane, damaged};
 
 const BATCHES_PER_SLICE: usize = 1024;
@@ -36,9 +35,14 @@ impl Sizes {
         self.0.retain(|id, _| ids.binary_search(id).is_ok());
     }
 
-    /// Corrects the size in `review`, and holds it to its limit. The leader has no pass of the
-    /// partition under way.
-    pub async fn review(&mut self, lane: &Lane, review: &mut Review) -> Result<(), Error> {
+    /// Corrects the size in `review`, and holds it to its limit. Unless compaction `goes_on`, all
+    /// that is before the window counts.
+    pub async fn review(
+        &mut self,
+        lane: &Lane,
+        review: &mut Review,
+        goes_on: bool,
+    ) -> Result<(), Error> {
         let (measured, began) = (self.0.entry(review.id).or_default(), lane.host.now());
         let progress = lane.log().progress(review.id.0);
         let is_after_pass = measured.at.is_none_or(|(last, _)| last != progress);
@@ -47,13 +51,12 @@ impl Sizes {
         }
         let now = Some((progress, review.extent().start));
         if measured.at != now {
-            // Release 0.1.0 compacted without saying how far.
-            let end = review.decided.as_ref().map_or(end_of(review), |it| it.end);
+            let end = review.compacted().gaps_end();
             let stored = stored_bytes(lane, review.id, review.extent().start..end.offset).await?;
             review.trim(review.extent().start, end.bytes.saturating_sub(stored));
             measured.at = now;
         }
-        if let Some(last) = excess(lane, review).await? {
+        if let Some(last) = excess(lane, review, goes_on).await? {
             review.trim(last.last_offset + 1, last.stream_bytes);
         }
         measured.rests_until = began + (lane.host.now() - began) * REST_FACTOR;
@@ -98,34 +101,26 @@ async fn stored_bytes(lane: &Lane, id: PartitionId, offsets: Range<u64>) -> Resu
     visit(lane, id, offsets, add).await.map(|()| total)
 }
 
-fn end_of(review: &Review) -> Boundary {
-    Boundary {
-        offset: review.extent().end,
-        bytes: review.extent().end_bytes,
-    }
-}
-
 /// The last batch that the size limit deletes, if it deletes any.
-async fn excess(lane: &Lane, review: &Review) -> Result<Option<Place>, Error> {
+async fn excess(lane: &Lane, review: &Review, goes_on: bool) -> Result<Option<Place>, Error> {
     let (id, extent, clean) = (review.id, review.extent(), review.compacted().end);
     let limit = review.partition.rules.retention_bytes;
     let Some(limit) = limit.filter(|limit| extent.bytes() > *limit) else {
         return Ok(None);
     };
-    let Reach {
-        window,
-        compactable,
-    } = match &review.policy {
+    let (window, old_enough) = match &review.policy {
         Some(policy) => window::reach(lane, review, policy).await?,
-        None => Reach {
-            window: end_of(review),
-            compactable: clean,
-        },
+        None => (Boundary::end_of(extent), clean),
     };
-    // What a lag or an open transaction keeps from being compacted counts as it is.
-    let kept_back = compactable.max(clean).offset.max(extent.start)..window.offset;
+    // What the least lag keeps from being compacted counts as it is.
+    let young = if goes_on {
+        old_enough.max(clean)
+    } else {
+        clean
+    };
+    let kept_back = young.offset.max(extent.start)..window.offset;
     let mut counted = clean.bytes.saturating_sub(extent.start_bytes);
-    counted += (window.bytes).saturating_sub(compactable.max(clean).bytes.max(extent.start_bytes));
+    counted += (window.bytes).saturating_sub(young.bytes.max(extent.start_bytes));
     if counted <= limit {
         return Ok(None);
     }

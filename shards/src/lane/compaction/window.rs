@@ -87,38 +87,34 @@ fn window_from(review: &Review, policy: &Compaction) -> u64 {
     (review.extent().end_bytes).saturating_sub(policy.segment_bytes.min(limit))
 }
 
-/// Where a partition's window begins, and how much before it may be compacted now.
-pub(super) struct Reach {
-    pub window: Boundary,
-    pub compactable: Boundary,
-}
-
+/// Where a partition's window begins, and how much before that is older than the least lag.
 pub(super) async fn reach(
     lane: &Lane,
     review: &Review,
     policy: &Compaction,
-) -> Result<Reach, Error> {
-    let (cutoff_ms, bytes) = (
-        lane.cutoff_ms(window_ms(policy)),
-        window_from(review, policy),
-    );
-    let window = before(first_kept(lane, review, cutoff_ms, bytes).await?);
-    let mut compactable = window;
-    if policy.lag_min_ms > 0 {
-        let cutoff_ms = lane.cutoff_ms(policy.lag_min_ms);
-        compactable = compactable.min(before(first_kept(lane, review, cutoff_ms, 0).await?));
+) -> Result<(Boundary, Boundary), Error> {
+    let cutoff_ms = lane.cutoff_ms(window_ms(policy));
+    let window = before(first_kept(lane, review, cutoff_ms, window_from(review, policy)).await?);
+    if policy.lag_min_ms == 0 {
+        return Ok((window, window));
     }
+    let cutoff_ms = lane.cutoff_ms(policy.lag_min_ms);
+    let old_enough = before(first_kept(lane, review, cutoff_ms, 0).await?);
+    Ok((window, old_enough.min(window)))
+}
+
+/// How far a partition may be compacted now.
+async fn compactable(lane: &Lane, review: &Review, policy: &Compaction) -> Result<Boundary, Error> {
+    let (_, old_enough) = reach(lane, review, policy).await?;
     // Records that came during the search may be in an open transaction too.
     let stable_end = review.extent().stable_end();
-    if compactable.offset > stable_end {
-        let open = lane.log().places(review.id.0, stable_end, 1).await;
-        let bytes = (open.map_err(damaged)?.first()).map_or(0, |place| place.stream_bytes);
-        compactable = before(first_kept(lane, review, i64::MIN, bytes.saturating_sub(1)).await?);
+    if old_enough.offset <= stable_end {
+        return Ok(old_enough);
     }
-    Ok(Reach {
-        window,
-        compactable,
-    })
+    let open = lane.log().places(review.id.0, stable_end, 1).await;
+    let bytes = (open.map_err(damaged)?.first()).map_or(0, |place| place.stream_bytes);
+    let found = first_kept(lane, review, i64::MIN, bytes.saturating_sub(1)).await?;
+    Ok(before(found))
 }
 
 /// Where the partition's next pass should end, if one is due.
@@ -139,14 +135,18 @@ pub(super) async fn next_end(
         compacted.due_at(extent, ratio),
     );
     let is_overdue = times.is_old(lane, review, first, policy.lag_max_ms).await?;
-    let age_ms = match due_at <= window_from(review, policy) {
-        true => policy.lag_min_ms,
-        false => policy.lag_min_ms.max(window_ms(policy)),
+    let is_old = match (due_at <= window_from(review, policy), policy.lag_min_ms) {
+        (true, 0) => true,
+        (true, lag_ms) => times.is_old(lane, review, due_at, lag_ms).await?,
+        (false, lag_ms) => {
+            let age_ms = lag_ms.max(window_ms(policy));
+            times.is_old(lane, review, due_at, age_ms).await?
+        }
     };
-    if !is_overdue && !times.is_old(lane, review, due_at, age_ms).await? {
+    if !is_overdue && !is_old {
         return Ok(None);
     }
-    let end = reach(lane, review, policy).await?.compactable;
+    let end = compactable(lane, review, policy).await?;
     let is_due = is_overdue || end.bytes >= due_at;
     Ok((is_due && end.offset > compacted.end.offset).then_some(end))
 }

@@ -178,13 +178,8 @@ impl Table {
         let world = &self.cluster.world;
         // A key that is never written again.
         self.write(&[(u8::MAX, Some(10))]).await;
-        while self.kind == Kind::Limited {
-            self.write(&[(0, Some(LARGE_BYTES))]).await;
-            self.write(&[(0, Some(10))]).await;
-            while self.served_bytes().await > BYTES_MAX / 4 {
-                world.sleep_ms(300..600).await;
-            }
-            world.count("tables: large values compacted away", 1);
+        if self.kind == Kind::Limited {
+            self.replace_large_values().await
         }
         for round in 0.. {
             // Keys go out of use, so that some end as tombstones.
@@ -196,6 +191,19 @@ impl Table {
             let records = Vec::from_iter((0..world.pick(&[1, 1, 3])).map(record));
             self.write(&records).await;
             world.sleep_ms(0..world.pick(&[10, 1000, 4000])).await;
+        }
+    }
+
+    /// Stores far more than the limit, but never at once.
+    async fn replace_large_values(&self) -> ! {
+        let world = &self.cluster.world;
+        loop {
+            self.write(&[(0, Some(LARGE_BYTES))]).await;
+            self.write(&[(0, Some(10))]).await;
+            while self.served_bytes().await > BYTES_MAX / 4 {
+                world.sleep_ms(300..600).await;
+            }
+            world.count("tables: large values compacted away", 1);
         }
     }
 
