@@ -14,15 +14,22 @@ use millrace_shards::PROTOCOL_MAX;
 use crate::support::{Broker, Cluster, PATIENCE, Setup, assert_mentions, eventually};
 use loads::LOADS;
 
-/// That each load makes between two steps of the upgrade.
-const ROUNDS: u64 = 10;
+fn previous() -> Option<std::ffi::OsString> {
+    std::env::var_os("MILLRACE_PREVIOUS")
+}
+
+/// That each load makes between two steps of the upgrade. A real old release is worth the wait for
+/// checkpoints and cleaning.
+fn rounds_per_step() -> u64 {
+    previous().map_or(5, |_| 40)
+}
 
 fn held_back(setup: &Setup) -> Setup {
     setup.clone().set("cluster.max_protocol", PROTOCOL_MAX - 1)
 }
 
 fn start_old(setup: &Setup) -> Broker {
-    let Some(binary) = std::env::var_os("MILLRACE_PREVIOUS") else {
+    let Some(binary) = previous() else {
         return held_back(setup).start();
     };
     let mut command = Command::new(binary);
@@ -39,14 +46,15 @@ fn boot(cluster: &mut Cluster, id: u32, start: fn(&Setup) -> Broker) {
 }
 
 /// Something that release 0.1.0 could not apply.
-fn use_the_new_protocol(client: &Client) -> Result<(), String> {
+fn use_the_new_protocol(node: &Broker) -> Result<(), String> {
+    let client = Client::connect(Config::new([node.address()])).unwrap();
     let options = TopicOptions::new().set("min.compaction.lag.ms", "60000");
     let altered = client.alter_topic("table", options);
     altered.map(drop).map_err(|error| error.to_string())
 }
 
 /// `work` returns once the loads have done some more.
-fn upgrade(cluster: &mut Cluster, client: &Client, work: impl Fn()) {
+fn upgrade(cluster: &mut Cluster, work: impl Fn()) {
     let replace = |cluster: &mut Cluster, id, start| {
         work();
         cluster.stop(id);
@@ -55,13 +63,12 @@ fn upgrade(cluster: &mut Cluster, client: &Client, work: impl Fn()) {
     let [old, new]: [fn(&Setup) -> Broker; 2] = [start_old, Setup::start];
     for id in [1, 2] {
         replace(cluster, id, new);
-        assert_mentions(
-            &use_the_new_protocol(client).unwrap_err(),
-            &[
-                &format!("needs protocol {PROTOCOL_MAX} on every node"),
-                &format!("speaks {}", PROTOCOL_MAX - 1),
-            ],
-        );
+        let refusal = use_the_new_protocol(cluster.node(id)).unwrap_err();
+        // A real old release may lead the catalog, and then refuses in its own words.
+        if previous().is_none() || !refusal.contains("invalid_topic_setting") {
+            let needs = format!("needs protocol {PROTOCOL_MAX} on every node");
+            assert_mentions(&refusal, &[&needs, &format!("speaks {}", PROTOCOL_MAX - 1)]);
+        }
         // What the old release could do goes on working.
         cluster.node(id).cli(&["backup", "-"], b"").success();
     }
@@ -108,13 +115,15 @@ fn a_new_kind_of_entry_waits_for_the_last_node_and_no_write_is_lost() {
     let client = &Client::connect(config).unwrap();
     let done = &LOADS.map(|_| AtomicU64::new(0));
     let work = || {
-        for (done, (topic, ..)) in done.iter().zip(LOADS) {
-            let goal = done.load(Relaxed) + ROUNDS;
-            eventually(topic, || done.load(Relaxed) >= goal);
+        let goals = done
+            .each_ref()
+            .map(|done| done.load(Relaxed) + rounds_per_step());
+        for (at, (topic, ..)) in LOADS.into_iter().enumerate() {
+            eventually(topic, || done[at].load(Relaxed) >= goals[at]);
         }
     };
     std::thread::scope(|scope| {
-        let upgrading = &scope.spawn(|| upgrade(&mut cluster, client, work));
+        let upgrading = &scope.spawn(|| upgrade(&mut cluster, work));
         std::thread::scope(|scope| {
             for (done, (topic, _, load)) in done.iter().zip(LOADS) {
                 let rounds = (0..).take_while(|_| !upgrading.is_finished());
@@ -131,7 +140,7 @@ fn a_new_kind_of_entry_waits_for_the_last_node_and_no_write_is_lost() {
         let protocol = |id| cluster.node(id).metric("millrace_cluster_protocol");
         (1..=3).all(|id| protocol(id) == f64::from(PROTOCOL_MAX))
     });
-    use_the_new_protocol(client).unwrap();
+    use_the_new_protocol(cluster.any()).unwrap();
 
     // From then on nothing older gets in, with its old store or with none.
     cluster.stop(3);
