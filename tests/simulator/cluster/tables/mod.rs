@@ -32,8 +32,6 @@ const BYTES_MAX: u64 = 20_000;
 const LARGE_BYTES: usize = 12_000;
 /// More than a stored batch takes beside its values.
 const BATCH_BYTES: u64 = 250;
-/// The steps of a wall clock that are too small to be taken for a mistake.
-const STEP_MAX: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
@@ -128,12 +126,6 @@ impl Table {
             kind,
             model: RefCell::new(Model::new(Duration::from_millis(segment_ms))),
         })
-    }
-
-    /// The most that any node can think the time is.
-    fn latest(&self) -> Duration {
-        let tally = self.cluster.world.tally.borrow();
-        self.cluster.now() + STEP_MAX * tally.count("fault: clock jumped") as u32
     }
 
     /// Sends the model's last batch until it is acknowledged.
@@ -259,10 +251,11 @@ impl Table {
                 };
                 let model = self.model.borrow().clone();
                 let offsets = page.batches.iter().flat_map(|it| offsets(&it.batch()));
-                let passed = rebuild.read(&model, offsets, page.next_offset, began..self.latest());
+                let passed =
+                    rebuild.read(&model, offsets, page.next_offset, began..self.cluster.now());
                 world.count("tables: records compacted away", passed);
                 if rebuild.position >= page.extent.end {
-                    let is_judged = rebuild.check(&model, self.latest(), TOMBSTONE_RETENTION);
+                    let is_judged = rebuild.check(&model, self.cluster.now(), TOMBSTONE_RETENTION);
                     world.count("tables: rebuilt", is_judged.into());
                     break;
                 }
@@ -308,10 +301,6 @@ impl Table {
             .await;
         if cluster.member_count.get() > 1 {
             cluster.settle().await;
-        }
-        // No time is promised while a clock is in doubt.
-        if world.tally.borrow().count("fault: clock jumped") > 0 {
-            return;
         }
         let expected = self.model.borrow().live_offsets();
         let batches = expected.len() as u64;
