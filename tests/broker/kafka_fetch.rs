@@ -12,6 +12,7 @@ use kafka_protocol::messages::offset_for_leader_epoch_request::{
 use kafka_protocol::messages::*;
 use millrace_wire::batch::{Batch as Stored, BatchBuilder};
 use millrace_wire::compression::Codec;
+use millrace_wire::v2::extension::DELAY_HEADER;
 
 use crate::compaction::{EAGER, keyed, try_stored};
 use crate::support::kafka::{self, Kafka, batch, name, values};
@@ -351,6 +352,34 @@ fn delete_records_moves_the_start_and_the_size_for_both_protocols() {
     assert_eq!(delete_before(&mut client, 2, "missing", 0), (3, -1));
     client.create("compacted", 1, &[("cleanup.policy", "compact")]);
     assert_eq!(delete_before(&mut client, 2, "compacted", 0), (44, -1));
+}
+
+#[test]
+fn a_marker_for_a_gap_names_a_leader_epoch_only_at_the_end() {
+    let broker = Setup::new().start();
+    let mut client = broker.kafka();
+    client.create("t", 1, &[("delayed_delivery", "true")]);
+    let mut delayed = BatchBuilder::new();
+    delayed.push(
+        1,
+        None,
+        Some(b"v"),
+        &[(DELAY_HEADER.as_bytes(), Some(b"86400000"))],
+    );
+    client.produce("t", 0, &delayed.finish());
+    let mut first = kafka::fetch("t", &[(0, 0)]);
+    first.topics[0].partitions[0].partition_max_bytes = 1;
+    let epoch = |client: &mut Kafka| {
+        let marker = kafka::records(&partitions(client.call(12, &first))[0]).remove(0);
+        assert!(marker.control);
+        marker.partition_leader_epoch
+    };
+    assert_eq!(
+        epoch(&mut client),
+        client.topic("t").partitions[0].leader_epoch
+    );
+    client.produce("t", 0, &batch(&["v"]));
+    assert_eq!(epoch(&mut client), -1);
 }
 
 #[test]

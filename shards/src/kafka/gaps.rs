@@ -56,7 +56,10 @@ pub(super) fn marker(
             _ => GapRecord::Before,
         };
         let mut marker = batch::gap(offset..page.next_offset, record);
-        batch::set_leader_epoch(&mut marker, leader_epoch());
+        // Batches of older epochs may follow, and librdkafka commits no position whose epoch fell.
+        if page.next_offset == page.extent.end {
+            batch::set_leader_epoch(&mut marker, leader_epoch());
+        }
         marker.into()
     })
 }
