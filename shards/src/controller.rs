@@ -285,6 +285,8 @@ impl Controller {
                 .await
                 .map_err(|_| Error::not_leader(LaneId::CATALOG))?;
         }
+        // A change that is refused, or has nothing to do, is answered from this state alone.
+        replica.check_leading()?;
         Ok(replica)
     }
 
