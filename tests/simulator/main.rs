@@ -95,6 +95,7 @@ fn a_quick_set_of_clusters_breaks_no_promise_and_meets_every_kind_of_fault() {
         "fault: last flush damaged in its header",
         "fault: last flush lost its first sector",
         "fault: a bare majority killed",
+        "fault: power lost on all nodes during writes",
         "change: node joined",
         "cluster: grown from a single node",
         "cluster: snapshots installed",

@@ -131,6 +131,7 @@ impl Cluster {
         match world.number(..8) {
             0..2 => self.damage_a_last_flush().await,
             2 => self.restart_a_bare_majority().await,
+            3 => self.cut_power_during_writes().await,
             _ => {}
         }
         self.wires.fault_rarity.set(world.pick(&[0, 300, 50, 15]));

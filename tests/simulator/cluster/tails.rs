@@ -1,7 +1,9 @@
 //! Crashes right after a bare majority has acknowledged a write: with damage to one copy's last
-//! flush, which must lose nothing, and without, which must not stop the majority.
+//! flush, which must lose nothing, and without, which must not stop the majority. And a power cut
+//! that tears every copy, which must not stop the cluster.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use millrace_io::disk::BLOCK_BYTES;
 use millrace_io::sim::Crash;
@@ -9,6 +11,7 @@ use millrace_state::LaneId;
 
 use super::Cluster;
 use super::clients::define;
+use super::faults::DISK_LATENCY;
 use super::machine::Machine;
 
 const HEADER_BYTES: u64 = 96;
@@ -135,6 +138,25 @@ impl Cluster {
         }
         world.sleep_ms(1000..4000).await;
         self.heal();
+        self.settle().await;
+    }
+
+    /// On slow disks it catches entries in flight, or the terms and votes of an election.
+    pub async fn cut_power_during_writes(&self) {
+        let (world, members) = (&self.world, self.members());
+        let slow = Duration::from_millis(30)..Duration::from_millis(80);
+        (members.iter()).for_each(|it| it.disk.set_latency(slow.clone()));
+        for _ in 0..world.number(1..3) {
+            if world.one_in(2) {
+                self.any_machine().crash(Crash::Kill);
+            }
+            world.sleep_ms(10..300).await;
+            members.iter().for_each(|it| it.crash(Crash::PowerLoss));
+            (members.iter()).for_each(|it| it.disk.set_latency(DISK_LATENCY));
+            self.heal();
+            world.sleep_ms(0..2000).await;
+        }
+        world.count("fault: power lost on all nodes during writes", 1);
         self.settle().await;
     }
 
