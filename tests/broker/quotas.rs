@@ -34,7 +34,7 @@ fn librdkafka_stores_a_record_far_over_the_quota_once() {
     let Some(library) = Library::install("librdkafka") else {
         return;
     };
-    let broker = Setup::new().start();
+    let broker = Setup::new().shards(1).start();
     let (bootstrap, mut client) = (broker.listener("kafka").unwrap(), broker.client());
     client.create_with("t", 1, "write_quota=10KB/s");
     let mut producer = library.start(&["produce", &bootstrap.to_string(), "t"], &[]);

@@ -200,3 +200,20 @@ fn a_full_group_has_distinct_ids_and_refuses_one_more() {
     let refused = group.join("m", 0, 0);
     assert!(matches!(refused, Err(Error::LimitExceeded { .. })));
 }
+
+#[test]
+fn a_kafka_group_whose_record_is_dropped_keeps_the_time_at_which_it_was_left() {
+    let mut world = World::new();
+    world.apply(Change::Upgrade);
+    world.define("t", 1);
+    let commit = Commit::new(world.catalog.topic("t").unwrap(), 0, 0).unwrap();
+    world.commit("0", commit).unwrap();
+    let left_ms = world.lane.time_ms() + 1;
+    for number in 0..=crate::kafka_groups::EMPTY_GROUPS_MAX {
+        let (group, record) = (number.to_string().into(), Arc::default());
+        world.apply(Change::KafkaGroup { group, record });
+    }
+    assert!(world.lane.kafka_groups().get("0").is_none());
+    assert_eq!(world.restored().group_used_ms("0"), Some(left_ms));
+    assert_eq!(world.lane.groups_used_ms()["0"], left_ms);
+}

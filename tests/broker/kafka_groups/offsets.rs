@@ -130,3 +130,16 @@ fn commits_go_with_the_records_that_they_point_at() {
     assert_eq!(member.committed(), -1);
     assert_eq!(member.fetch(None), []);
 }
+
+#[test]
+fn at_the_limit_on_groups_a_new_one_is_refused_and_the_log_names_the_limit() {
+    let setup = crate::support::Setup::new().shards(1);
+    let broker = setup.set("broker.max_groups", 1).start();
+    broker.client().create("t", 1);
+    assert_eq!(Member::new(&broker, "old").commit(5), 0);
+    assert_eq!(Member::new(&broker, "new").commit(5), 28);
+    assert_eq!(Member::new(&broker, "new").join_once().error_code, 81);
+    broker.wait_for_log("refusing a group: the limit of 1 on broker.max_groups");
+    assert_eq!(broker.metric("millrace_refused_groups_total"), 2.0);
+    assert_eq!(Member::new(&broker, "old").committed(), 5);
+}

@@ -107,3 +107,17 @@ fn a_proof_holds_until_retention_takes_the_first_event() {
         0
     );
 }
+
+#[test]
+fn an_event_whose_sequence_was_passed_over_is_not_called_stored() {
+    let broker = Setup::new().set("broker.producer_expiry", "1s").start();
+    let mut client = broker.client();
+    client.create_with("t", 1, &format!("event_sourcing=true {SETTINGS}"));
+    client.ok(APPEND_STREAM, &line(1));
+    crate::support::eventually("the expiry", || broker.metric("millrace_producers") == 0.0);
+    let broker = broker.stop().unset("broker.producer_expiry").start();
+    let mut client = broker.client();
+    client.ok(APPEND_STREAM, &line(2).replace("seqNum=2", "seqNum=3"));
+    let late = line(3).replace("seqNum=3", "seqNum=2");
+    (client.error(APPEND_STREAM, &late)).assert_is(CONFLICT, "idempotency_gap");
+}
