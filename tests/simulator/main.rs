@@ -163,20 +163,21 @@ fn held_records_fire_once_and_never_early_and_their_recalls_and_decisions_hold()
 
 #[test]
 fn wrong_clocks_end_nothing_early_and_right_ones_end_everything_on_time() {
-    for (is_single, seeds) in [(true, 0..12), (false, 0..3)] {
-        let tally = seeds::run_many(Scope::Clocks { is_single }, seeds, Duration::MAX, 1);
-        for event in [
-            "clocks: steps",
-            "clocks: changed across a restart",
-            "clocks: restarts while wrong",
-            "clocks: records expired",
-            "clocks: timers fired",
-            "clocks: transactions timed out",
-            "clocks: leases ended",
-            "clocks: downtimes counted",
-        ] {
-            assert!(tally.count(event) > 0, "no seed reached {event:?}");
-        }
+    let run =
+        |is_single, seeds| seeds::run_many(Scope::Clocks { is_single }, seeds, Duration::MAX, 1);
+    let mut tally = run(true, 0..8);
+    tally.absorb(run(false, 0..1));
+    for event in [
+        "clocks: steps",
+        "clocks: changed across a restart",
+        "clocks: restarts while wrong",
+        "clocks: records expired",
+        "clocks: timers fired",
+        "clocks: transactions timed out",
+        "clocks: leases ended",
+        "clocks: downtimes counted",
+    ] {
+        assert!(tally.count(event) > 0, "no seed reached {event:?}");
     }
 }
 

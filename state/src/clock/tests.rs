@@ -245,6 +245,7 @@ fn timers_make_up_for_a_short_downtime_at_once_and_for_a_long_one_in_an_hour() {
     node.restart(MINUTE);
     assert_eq!(node.lag_ms(), MINUTE);
     node.error_ms = 0;
+    assert_eq!(node.schedule(1000), node.true_ms + 1000);
     node.run(0);
     assert_eq!(node.lag_ms(), 0);
 

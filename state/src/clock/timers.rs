@@ -19,10 +19,13 @@ pub struct NewTimers {
 
 impl Clock {
     pub(super) fn resume_timers(&mut self, reading: Reading) {
-        let is_short = (-NOISE_MS..=RESTART_MS_MAX).contains(&self.error_ms(reading));
-        if self.is_resuming && reading.peers == Peers::Agree && is_short {
+        if self.may_resume(reading) && reading.peers == Peers::Agree {
             (self.timer_offset_ms, self.is_resuming) = (reading.offset_ms(), false);
         }
+    }
+
+    fn may_resume(&self, reading: Reading) -> bool {
+        self.is_resuming && (-NOISE_MS..=RESTART_MS_MAX).contains(&self.error_ms(reading))
     }
 
     /// How far the wall clock is ahead of the time that timers go by.
@@ -57,6 +60,10 @@ impl Clock {
         new: NewTimers,
         has_timers: impl FnOnce() -> bool,
     ) -> i64 {
+        if self.may_resume(reading) {
+            // The next reading may accept it.
+            return reading.wall_ms;
+        }
         let timer_ms = self.timer_ms(reading);
         let is_far = self.error_ms(reading).unsigned_abs() > RESTART_MS_MAX as u64;
         let is_wall_wrong = matches!(reading.peers, Peers::Ahead | Peers::Behind)
