@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::clock::Clock;
+use crate::clock::{Clock, Peers, Reading};
 use crate::codec::{self, DecodeError};
 use crate::compaction::{Compacted, Compactions};
 use crate::entry::{Change, Entry, Records};
@@ -102,6 +102,20 @@ impl LaneState {
     /// [`Self::apply`].
     pub fn salvage(&mut self) -> &mut Partitions {
         &mut self.partitions
+    }
+
+    /// For a repair, which has found this stamp. If the lane's clock is lost, one that knows of no
+    /// downtime keeps its stamps from being taken for times since 1970.
+    pub fn salvage_time(&mut self, stamp_ms: i64, had_clock: bool) {
+        self.time_ms = self.time_ms.max(stamp_ms);
+        if had_clock && stamp_ms > 0 && self.clock.is_none() {
+            let reading = Reading {
+                lane_ms: stamp_ms,
+                wall_ms: stamp_ms,
+                peers: Peers::Unsure,
+            };
+            self.clock = Some(Arc::new(Clock::begin(0, reading)));
+        }
     }
 
     pub fn producers(&self) -> &Producers {

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use millrace_client::blocking::Client;
 use millrace_client::{Config, PopOptions, ProducerConfig, Record};
 
+use crate::compaction::{EAGER, keyed, try_stored};
 use crate::support::cluster::{as_node, internal_address};
 use crate::support::{Broker, PATIENCE, Setup, eventually, skip};
 
@@ -173,6 +174,33 @@ fn a_store_that_an_older_release_left_a_year_ahead_recovers() {
     node.wait_for_retention("new");
     eventually("records to expire", || node.count("ahead") == 0);
     assert_eq!(node.count("old"), 100);
+}
+
+#[test]
+fn a_step_or_a_wrong_start_drops_no_fresh_tombstone() {
+    let Some(mut node) = Node::first("+0") else {
+        return;
+    };
+    let mut kafka = node.broker.kafka();
+    let for_a_day = [("delete.retention.ms", "86400000")];
+    kafka.create("t", 1, &[&EAGER[..], &for_a_day].concat());
+    for value in [Some(&b"value"[..]), None] {
+        kafka.produce("t", 0, &keyed(&[("gone", value)]));
+    }
+    for round in 0..3 {
+        match round {
+            0 => {}
+            1 => node.set_clock("+30d"),
+            _ => node = node.restart("+30d"),
+        }
+        let mut kafka = node.broker.kafka();
+        for _ in 0..2 {
+            kafka.produce("t", 0, &keyed(&[("other", Some(b"value"))]));
+        }
+        eventually("compaction", || {
+            try_stored(&mut kafka, "t", 0) == Some(vec![1, 3 + 2 * round])
+        });
+    }
 }
 
 #[test]

@@ -192,6 +192,8 @@ fn a_partition_without_a_leader_holds_up_only_those_that_use_it() {
     cluster.wait_settled();
     let connect = |cluster: &Cluster| Client::connect(Config::new([cluster.any().address()]));
     let topic = connect(&cluster).unwrap().describe_topic("t").unwrap();
+    let pop = ["pop", "t", "--group", "workers"];
+    cluster.any().cli(&pop, b"").success();
     let lost = &topic.partitions[0].replicas[..2];
     let is_healthy = |replicas: &[u32]| !lost.iter().all(|id| replicas.contains(id));
     let healthy = (topic.partitions.iter()).filter(|partition| is_healthy(&partition.replicas));

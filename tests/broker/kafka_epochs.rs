@@ -94,6 +94,14 @@ fn after_a_restore_a_later_epoch_ends_where_the_backup_did() {
     let restored = setup.start();
     write(&restored, 0, 5);
     assert_eq!(end_of(&restored, 0, epoch(&broker, 0)), 4);
+
+    // Each second of the backup's age is an epoch.
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    let setup = Setup::new().shards(1);
+    setup.offline(&["restore", file]).success();
+    let again = setup.start();
+    write(&again, 0, 9);
+    assert_eq!(end_of(&again, 0, epoch(&restored, 0)), 4);
 }
 
 #[test]

@@ -65,7 +65,16 @@ fn nor_a_first_that_was_refused_where_its_producer_may_have_been_forgotten() {
 
 #[test]
 fn librdkafka_goes_on_in_a_topic_that_was_made_again() {
-    let Some(library) = Library::install("librdkafka") else {
+    goes_on_in_a_topic_that_was_made_again("librdkafka");
+}
+
+#[test]
+fn so_does_javas_producer() {
+    goes_on_in_a_topic_that_was_made_again("java");
+}
+
+fn goes_on_in_a_topic_that_was_made_again(library: &'static str) {
+    let Some(library) = Library::install(library) else {
         return;
     };
     let broker = Setup::new().start();
@@ -226,6 +235,10 @@ fn a_new_transactional_id_is_refused_at_the_limit_and_the_active_ones_are_kept()
         POLICY_VIOLATION
     );
     broker.wait_for_log("the limit of 32768 on a lane's transactional ids");
+    assert_eq!(
+        broker.metric("millrace_refused_transactional_ids_total"),
+        1.0
+    );
     let again = clients[0].call(4, &init("0"));
     assert_eq!(
         (again.producer_id, again.producer_epoch),

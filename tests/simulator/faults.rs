@@ -127,10 +127,7 @@ pub fn start_weather(world: &Rc<World>, process: &Process) {
         world.sleep_ms(..world.pick(&[5, 50, 1000])).await;
         if jumps {
             world.count("clock: jumps", 1);
-            world.jump_wall_clock(
-                &own_process,
-                world.pick(&[-86_400_000, -2_000, 2_000, 86_400_000]),
-            );
+            own_process.jump_wall_ms(world.pick(&[-86_400_000, -2_000, 2_000, 86_400_000]));
         }
         if fills {
             fill_disk(&world);

@@ -35,7 +35,6 @@ pub struct World {
     pub segment_bytes_min: Cell<u64>,
     io_errors_at_start: Cell<u64>,
     /// The sum of the wall clock's jumps, whichever way they went.
-    jumped: Cell<Duration>,
     clock: Process,
     rng: RefCell<Rng>,
 }
@@ -55,7 +54,6 @@ impl World {
             cores_max: Cell::new(0),
             segment_bytes_min: Cell::new(u64::MAX),
             io_errors_at_start: Cell::new(0),
-            jumped: Cell::default(),
             clock: sim.process(),
             rng: RefCell::new(sim.rng()),
         }
@@ -81,15 +79,9 @@ impl World {
         RefMut::map(self.topics.borrow_mut(), |topics| topics.partition(id))
     }
 
-    /// A clock that never falls, and by which nothing is younger than by the node's wall clock.
+    /// The true time, which no jump of a wall clock moves.
     pub fn now(&self) -> Duration {
-        self.clock.now() + self.jumped.get()
-    }
-
-    pub fn jump_wall_clock(&self, process: &Process, by_ms: i64) {
-        self.jumped
-            .set(self.jumped.get() + Duration::from_millis(by_ms.unsigned_abs()));
-        process.jump_wall_ms(by_ms);
+        self.clock.now()
     }
 
     pub async fn sleep_ms(&self, range: impl RangeBounds<u64>) {

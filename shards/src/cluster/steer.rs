@@ -161,9 +161,17 @@ impl Situation<'_> {
             .filter(|candidate| candidate.is_planned)
         {
             // It still holds most of the data, so it goes only from a group at full strength whose
-            // leader can rebuild it.
+            // leader can rebuild it. Voters that need their own space back would wait for each
+            // other, so they count, as long as the rest are a majority.
             Some(Candidate { announced, .. }) if *announced == Some(voter) => {
-                self.is_wanted(self.own) && current + 1 >= planned
+                let lacks_space = |it: &Candidate| it.is_damaged && it.is_full;
+                let waiting = rest()
+                    .filter(|other| !self.current.contains(other))
+                    .filter(|other| self.candidate(**other).is_some_and(lacks_space))
+                    .count();
+                self.is_wanted(self.own)
+                    && current + waiting + 1 >= planned
+                    && (waiting == 0 || 2 * current > planned)
             }
             Some(_) => true,
             None => self.has_planned_voters(),
@@ -261,6 +269,32 @@ mod tests {
         assert_eq!(successor(all[0], true), Some(all[1]));
         assert_eq!(successor(all[1], true), None, "it keeps the lead meanwhile");
         assert_eq!(successor(all[1], false), Some(all[0]));
+    }
+
+    #[test]
+    fn two_of_five_that_need_their_space_back_are_dropped_one_at_a_time() {
+        let all = [1, 2, 3, 4, 5].map(|node| id(node, 0));
+        let membership = Membership {
+            voters: all.to_vec(),
+            learners: Vec::new(),
+        };
+        let voters_left = |sound: usize, is_full| {
+            let mut candidates = all.map(live);
+            for candidate in &mut candidates[sound..] {
+                (candidate.is_damaged, candidate.is_full) = (true, is_full);
+            }
+            let situation = Situation {
+                own: all[0],
+                membership: &membership,
+                candidates: candidates.to_vec(),
+                current: all[..sound].to_vec(),
+                prefers_first: true,
+            };
+            situation.next_membership().map(|next| next.voters.len())
+        };
+        assert_eq!(voters_left(3, true), Some(4));
+        assert_eq!(voters_left(3, false), None);
+        assert_eq!(voters_left(2, true), None);
     }
 
     #[test]

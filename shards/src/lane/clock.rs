@@ -55,12 +55,6 @@ impl Lane {
         cutoff_ms.unwrap_or(i64::MIN)
     }
 
-    /// Whatever was stamped `t` is surely at least `expiry_ms() - t` old. Unlike
-    /// [`Lane::cutoff_ms`] it counts no downtime, and stays behind a lane time that was ahead.
-    pub fn expiry_ms(&self) -> i64 {
-        (self.with_clock(|clock| clock.expiry_ms(self.stamp_ms()))).unwrap_or(0)
-    }
-
     /// A stamp or a deadline as a time since 1970, to show to clients.
     pub fn wall_ms_of(&self, lane_ms: i64) -> i64 {
         (self.with_clock(|clock| clock.wall_ms(lane_ms))).unwrap_or(lane_ms)
@@ -81,7 +75,7 @@ impl Lane {
     /// On the leader: the time since 1970 that new timers count from.
     pub(super) fn take_timers_ms(&self, new: NewTimers) -> i64 {
         let (reading, ahead) = (self.reading(), self.ahead());
-        let has_timers = || (ahead.held().timers.schedules()).any(|(_, own)| own.pending > 0);
+        let has_timers = || ahead.held().timers.any_pending();
         let mut clock = self.time.clock.borrow_mut();
         clock.as_mut().map_or(reading.wall_ms, |clock| {
             let error_ms = clock.error_ms(reading);
@@ -154,7 +148,14 @@ impl Lane {
                 clock.resume(last_ms, reading);
                 clock
             }
-            None => Clock::begin(last_ms, reading),
+            None => {
+                let mut clock = Clock::begin(last_ms, reading);
+                // In a cluster the other nodes check the clock.
+                if !self.context.is_clustered() && self.state().held().timers.any_pending() {
+                    clock.resume_timers_from(last_ms, reading);
+                }
+                clock
+            }
         };
         time.clock.replace(Some(clock));
         (time.leader_base_ms).set(Some(lane_ms.saturating_sub(monotonic_ms)));

@@ -28,6 +28,9 @@ const POLL: Duration = Duration::from_millis(10);
 const NODE: NodeId = NodeId(1);
 /// Far more elections than can have followed the backup, so that no client sees an epoch fall.
 const TERM_LEAP: u64 = 1 << 16;
+/// The leap grows by one for each second of the backup's age, up to this, so that a second restore
+/// does not repeat the epochs of the first.
+const AGE_LEAP_MAX: i64 = 1 << 24;
 
 /// Why a backup was not restored. No store is left behind.
 #[derive(Debug, thiserror::Error)]
@@ -139,16 +142,24 @@ async fn fill(
     backup: &mut dyn Read,
 ) -> Result<Layout, RestoreError> {
     let layout = &context.layout;
-    let catalog = restore_log(context, LaneId::CATALOG, backup, |catalog: &Catalog| {
-        let cluster = catalog.cluster().restored(layout.identity.store_id, NODE);
-        vec![CatalogEntry::Cluster(cluster).encode()]
-    });
+    let age_s = context.host.wall_ms().saturating_sub(contents.taken_ms) / 1000;
+    let leap = TERM_LEAP + age_s.clamp(0, AGE_LEAP_MAX) as u64;
+    let catalog = restore_log(
+        context,
+        LaneId::CATALOG,
+        leap,
+        backup,
+        |catalog: &Catalog| {
+            let cluster = catalog.cluster().restored(layout.identity.store_id, NODE);
+            vec![CatalogEntry::Cluster(cluster).encode()]
+        },
+    );
     let catalog = catalog.await?;
     if !catalog.lanes().eq(contents.lanes.iter().copied()) {
         return Err(FormatError::Damaged.into());
     }
     for lane in catalog.lanes() {
-        restore_log(context, lane, backup, fence_producers).await?;
+        restore_log(context, lane, leap, backup, fence_producers).await?;
     }
     if backup.read(&mut [0]).map_err(FormatError::Io)? > 0 {
         return Err(FormatError::Damaged.into());
@@ -181,6 +192,7 @@ fn fence_producers(state: &LaneState) -> Vec<Vec<u8>> {
 async fn restore_log<M: Machine>(
     context: &Context,
     group: LaneId,
+    term_leap: u64,
     backup: &mut dyn Read,
     amend: impl FnOnce(&M) -> Vec<Vec<u8>>,
 ) -> Result<M, RestoreError> {
@@ -209,7 +221,7 @@ async fn restore_log<M: Machine>(
     let changes = amend(&state.machine.borrow())
         .into_iter()
         .map(|data| (0, data.into()));
-    let term = recovered.applied_term.saturating_add(TERM_LEAP);
+    let term = recovered.applied_term.saturating_add(term_leap);
     let entries = [(MEMBERSHIP_KIND, encode(&members))]
         .into_iter()
         .chain(changes);

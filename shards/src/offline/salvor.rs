@@ -125,16 +125,13 @@ impl Salvor for LaneSalvor<'_> {
     }
 
     fn pass(&self, place: &Place) {
+        let mut state = self.state.machine.borrow_mut();
+        state.salvage_time(place.append_ms, self.catalog.cluster().protocol() >= 3);
         if let Some(partition) = keys::snapshot_partition(place.stream) {
-            let mut state = self.state.machine.borrow_mut();
             return (state.salvage_streams()).pass_snapshot(partition, place.last_offset);
         }
         let (id, end) = (PartitionId(place.stream), place.last_offset + 1);
-        self.state
-            .machine
-            .borrow_mut()
-            .salvage()
-            .extend(id, end, place.stream_bytes);
+        state.salvage().extend(id, end, place.stream_bytes);
     }
 
     /// The lost entries may have made or altered partitions, which the catalog knows too.

@@ -8,7 +8,7 @@ use millrace_state::offsets::Commit;
 use millrace_state::{Error, GroupError, Placement};
 use millrace_wire::v2::Fields;
 use millrace_wire::v2::extension::{
-    GroupDescription, MemberDescription, PositionDescription, ResetTarget,
+    GroupDescription, MemberDescription, PositionDescription, QueueDescription, ResetTarget,
 };
 use serde_json::json;
 
@@ -105,7 +105,24 @@ async fn description(call: Call, name: String) -> Result<Reply, Refusal> {
     if found.is_none() && queues.is_empty() {
         return Err(refusal(&call, &name, None, GroupError::NotFound.into()));
     }
-    let (view, positions) = found.unwrap_or_default();
+    Ok(described(&call, name, found.unwrap_or_default(), queues))
+}
+
+/// The reply to a change that has been made. A refusal would have the client make it again, so
+/// what cannot be described now is left out.
+async fn description_after_change(call: Call, name: String) -> Result<Reply, Refusal> {
+    let shard = &call.session.shard;
+    let found = shard.describe_group(&name).await.unwrap_or_default();
+    let queues = shard.describe_queues(&name).await.unwrap_or_default();
+    Ok(described(&call, name, found, queues))
+}
+
+fn described(
+    call: &Call,
+    name: String,
+    (view, positions): (Option<GroupView>, Vec<Position>),
+    queues: Vec<QueueDescription>,
+) -> Reply {
     let members = view.as_ref().map_or(&[][..], |view| &view.members);
     let mut owners = BTreeMap::new();
     for member in members {
@@ -146,7 +163,7 @@ async fn description(call: Call, name: String) -> Result<Reply, Refusal> {
         sql: filter.and_then(Filter::sql).map(str::to_owned),
         queues,
     };
-    Ok(call.ok(|out| description.encode(out)))
+    call.ok(|out| description.encode(out))
 }
 
 pub(super) fn reset(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
@@ -200,7 +217,7 @@ pub(super) fn reset(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal
             return Err(typed.with("partition", number).into());
         }
         tracing::info!(?group, topic = topic.name, to = %target, "a group's offsets were reset");
-        description(call, group).await
+        description_after_change(call, group).await
     })))
 }
 
@@ -211,7 +228,7 @@ pub(super) fn set_filter(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Re
         let set = call.session.shard.set_group_filter(&group, filter.clone());
         (set.await).map_err(|error| refusal(&call, &group, None, error))?;
         tracing::info!(?group, filter = ?filter.to_string(), "a group's filter was set");
-        description(call, group).await
+        description_after_change(call, group).await
     })))
 }
 

@@ -111,6 +111,9 @@ pub struct Clock {
     began_ms: i64,
     /// The true offset is at least this now.
     offset_ms_min: i64,
+    /// What the stamps before `began_ms` say of that. This node's own wrong clock may have made
+    /// them, so it counts only once the other nodes agree with it.
+    stamped_offset_ms: Option<i64>,
     /// Covers the last [`WINDOW_MS`], oldest first.
     spans: Vec<Span>,
     term: Term,
@@ -134,7 +137,8 @@ impl Clock {
             } else {
                 i64::MIN
             },
-            offset_ms_min: last_ms.min(reading.wall_ms).saturating_sub(reading.lane_ms),
+            offset_ms_min: 0_i64.saturating_sub(reading.lane_ms),
+            stamped_offset_ms: Some(last_ms.min(reading.wall_ms).saturating_sub(reading.lane_ms)),
             spans: Vec::new(),
             term: Term::new(reading),
             ended: Vec::new(),
@@ -171,6 +175,11 @@ impl Clock {
         self.add_span(Span::new(lane_ms, (!is_outvoted).then_some(offset_ms)));
         if !is_near(offset_ms, self.term.read_offset_ms) {
             self.term.read_offset_ms = offset_ms;
+        }
+        if let Some(stamped_ms) =
+            (self.stamped_offset_ms).take_if(|_| reading.peers == Peers::Agree)
+        {
+            self.offset_ms_min = self.offset_ms_min.max(stamped_ms.min(offset_ms));
         }
         self.resume_timers(reading);
 
@@ -253,14 +262,6 @@ impl Clock {
         {
             cutoff_ms if cutoff_ms >= self.began_ms => cutoff_ms,
             _ => (by_uptime_ms.saturating_add(self.offset_ms_min)).min(self.began_ms),
-        }
-    }
-
-    /// At lane time `now_ms`, whatever was stamped `t` is at least the result less `t` old.
-    pub fn expiry_ms(&self, now_ms: i64) -> i64 {
-        match self.began_ms {
-            i64::MIN => now_ms,
-            _ => now_ms.saturating_add(self.offset_ms_min.min(0)),
         }
     }
 

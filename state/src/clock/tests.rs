@@ -117,7 +117,6 @@ proptest! {
             stamps.push((node.lane_ms, node.true_ms));
             for &(stamp_ms, true_ms) in &stamps {
                 prop_assert!(!node.is_older(stamp_ms, node.true_ms - true_ms));
-                prop_assert!(node.clock.expiry_ms(node.lane_ms) - stamp_ms <= node.true_ms - true_ms);
                 prop_assert!(stamp_ms == node.lane_ms || node.is_older(stamp_ms, node.lane_ms - stamp_ms - 1));
             }
             prop_assert!(node.clock.spans.len() <= SPANS_MAX && node.clock.ended.len() <= TERMS_MAX);
@@ -269,6 +268,21 @@ fn a_lane_with_no_timers_believes_a_long_downtime_that_a_new_timers_date_bears_o
         node.lag_ms()
     };
     assert_eq!(lag_after(1000, true), DAY);
-    assert_eq!(lag_after(-1000, false), DAY);
-    assert_eq!(lag_after(1000, false), 0);
+    assert_eq!(lag_after(-HOUR, false), DAY);
+    assert_eq!(lag_after(-1000, false), 0);
+}
+
+#[test]
+fn old_stamps_from_a_leaders_own_wrong_clock_age_nothing() {
+    let (old_ms, wall_ms) = (START_MS - DAY, START_MS + 30 * DAY);
+    for peers in [Peers::Unsure, Peers::Ahead] {
+        let mut node = Node::start(0, 30 * DAY);
+        node.peers = peers;
+        node.clock = Clock::begin(wall_ms - 1000, node.reading());
+        node.run(HOUR - 1);
+        assert!(!node.is_older(old_ms, DAY + HOUR));
+        (node.error_ms, node.peers) = (0, Peers::Agree);
+        node.run(1);
+        assert!(node.is_older(old_ms, DAY + HOUR - 1) && !node.is_older(old_ms, DAY + HOUR));
+    }
 }

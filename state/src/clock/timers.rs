@@ -8,6 +8,8 @@ use super::{Clock, NOISE_MS, Peers, Reading, WINDOW_MS, is_near};
 
 /// A new leader takes a clock that has moved on by no more than this for downtime.
 const RESTART_MS_MAX: i64 = 15 * 60_000;
+/// A producer that asks for a timer at once names a time that has passed by this much at most.
+const SENDING_MS_MAX: i64 = 60_000;
 
 /// What a batch of timers asks for.
 #[derive(Clone, Copy, Debug, Default)]
@@ -18,6 +20,13 @@ pub struct NewTimers {
 }
 
 impl Clock {
+    /// After [`Clock::begin`]: takes the time since the last stamp for a downtime, as a restart does.
+    pub fn resume_timers_from(&mut self, last_ms: i64, reading: Reading) {
+        self.timer_offset_ms = last_ms.min(reading.wall_ms).saturating_sub(reading.lane_ms);
+        self.is_resuming = true;
+        self.resume_timers(reading);
+    }
+
     pub(super) fn resume_timers(&mut self, reading: Reading) {
         if self.may_resume(reading) && reading.peers == Peers::Agree {
             (self.timer_offset_ms, self.is_resuming) = (reading.offset_ms(), false);
@@ -60,13 +69,14 @@ impl Clock {
         new: NewTimers,
         has_timers: impl FnOnce() -> bool,
     ) -> i64 {
-        if self.may_resume(reading) {
+        let is_outvoted = matches!(reading.peers, Peers::Ahead | Peers::Behind);
+        if self.may_resume(reading) && !is_outvoted {
             // The next reading may accept it.
             return reading.wall_ms;
         }
         let timer_ms = self.timer_ms(reading);
         let is_far = self.error_ms(reading).unsigned_abs() > RESTART_MS_MAX as u64;
-        let is_wall_wrong = matches!(reading.peers, Peers::Ahead | Peers::Behind)
+        let is_wall_wrong = is_outvoted
             || reading.offset_ms() < self.offset_ms_min.saturating_sub(NOISE_MS)
             || self.is_confirmed()
             || (is_far && self.is_timer_offset_firm && !self.is_resuming);
@@ -77,7 +87,7 @@ impl Clock {
         // count from that, or it would be cut short.
         let end_ms = reading.lane_ms.saturating_add_unsigned(new.delay_ms_max);
         let is_long = end_ms >= self.doubted_until_ms(reading.lane_ms);
-        let has_date = new.date_ms_max >= Some(reading.wall_ms);
+        let has_date = new.date_ms_max >= Some(reading.wall_ms.saturating_sub(SENDING_MS_MAX));
         if reading.wall_ms < timer_ms || ((is_long || has_date) && !has_timers()) {
             (self.timer_offset_ms, self.is_timer_offset_firm) = (reading.offset_ms(), false);
             return reading.wall_ms;

@@ -129,6 +129,11 @@ impl Timers {
             .map(|(id, schedule)| (*id, &**schedule))
     }
 
+    /// Whether any timer is still to fire.
+    pub fn any_pending(&self) -> bool {
+        self.schedules.values().any(|schedule| schedule.pending > 0)
+    }
+
     /// Whether this is one of the last [`RECALLS_REMEMBERED`] timers recalled.
     pub fn was_recalled(&self, timer: HeldId) -> bool {
         self.recalled.get(timer).is_some()

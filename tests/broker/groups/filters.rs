@@ -1,7 +1,7 @@
 //! A group has one filter, so that no member commits past another's records.
 
 use super::*;
-use crate::support::{Exit, assert_mentions};
+use crate::support::{Cluster, Exit, assert_mentions, eventually};
 
 fn run(broker: &Broker, line: &str) -> Exit {
     broker.cli(&Vec::from_iter(line.split(' ')), b"")
@@ -39,6 +39,11 @@ fn the_first_member_fixes_the_filter_until_an_operator_replaces_it() {
         &run(&broker, "group filter g --tags b").success(),
         &["tags b"],
     );
+    let broker = broker.kill().start();
+    assert_mentions(
+        run(&broker, "consume t --group g --tags a").failure(),
+        &["filter_conflict", "tags b"],
+    );
     produce(&broker, "b", "b1");
     assert_eq!(
         run(&broker, "consume t --group g --tags b").success(),
@@ -55,6 +60,29 @@ fn the_first_member_fixes_the_filter_until_an_operator_replaces_it() {
         run(&broker, "consume t --group g --tags a").success(),
         "a1\na2\n"
     );
+}
+
+#[test]
+fn a_cluster_stores_a_filter_once_all_its_nodes_can_and_keeps_it_through_a_failover() {
+    let mut cluster = Cluster::start_with(3, |id, setup| match id {
+        3 => setup.set("cluster.max_protocol", 2),
+        _ => setup,
+    });
+    cluster.create("t", 1, "");
+    run(cluster.any(), "consume t --group g").success();
+    let set = "group filter g --tags a";
+    assert_mentions(run(cluster.any(), set).failure(), &["needs protocol 3"]);
+    cluster.stop(3);
+    cluster.configure(3, cluster.setup(3).clone().unset("cluster.max_protocol"));
+    cluster.boot(3);
+    eventually("the filter", || run(cluster.any(), set).status.success());
+    for id in 1..=3 {
+        cluster.wait_settled();
+        cluster.kill(id);
+        let refused = run(cluster.any(), "consume t --group g --tags b");
+        assert_mentions(refused.failure(), &["filter_conflict", "tags a"]);
+        cluster.boot(id);
+    }
 }
 
 #[test]

@@ -173,7 +173,12 @@ impl Peers {
     }
 
     fn tell_lost(&self, node: Option<NodeId>, channel: Channel) {
-        if let (Some(shard), Some(node)) = (self.shard(), node) {
+        // A node that has moved is also tried at addresses where it no longer is.
+        let is_reached =
+            self.links.borrow().iter().any(|((peer, own), link)| {
+                (peer.node, *own) == (node, channel) && link.is_connected()
+            });
+        if let (Some(shard), Some(node), false) = (self.shard(), node, is_reached) {
             shard.link_lost(node, channel);
         }
     }
