@@ -4,6 +4,8 @@
 //!   `fetch` can be dropped at any point and a lost connection repeats nothing.
 //! - Each node has at most one request outstanding. A change of its positions abandons it.
 //! - A partition is first asked of any node, which names its leader; so it is after a failure.
+//! - A reply that begins in another epoch than the last batch waits until the leader has confirmed
+//!   that the offsets in between were not cut off.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -17,7 +19,9 @@ use millrace_wire::compression::decompress;
 use millrace_wire::v2::extension::{
     FETCH_PARTITIONS_MAX, FetchPosition, FetchRecords, FetchedData, FilterText, decode_fetch_reply,
 };
+use millrace_wire::v2::{Command, RequestWriter};
 
+use crate::client::Repeat;
 use crate::feed::Feed;
 use crate::nodes::Route;
 use crate::retry::{HOPS_MAX, Retries};
@@ -70,6 +74,15 @@ type Key = (Arc<str>, u32);
 struct Position {
     next_offset: u64,
     route: Route,
+    last_batch: Option<LastBatch>,
+}
+
+#[derive(Clone, Copy)]
+struct LastBatch {
+    epoch: i32,
+    next_offset: u64,
+    /// Another epoch, in which a reply began that was not taken.
+    unchecked: Option<i32>,
 }
 
 /// Reads the partitions assigned to it, each in order. It commits nothing.
@@ -81,6 +94,8 @@ pub struct Consumer {
     feeds: BTreeMap<Route, Feed>,
     /// A partition's error that came in the same reply as others' records.
     held_error: Option<Error>,
+    /// Some position's last batch may have an unchecked epoch.
+    has_unchecked: bool,
     /// Rotates which node is heard first.
     turn: usize,
 }
@@ -94,6 +109,7 @@ impl Client {
             positions: BTreeMap::new(),
             feeds: BTreeMap::new(),
             held_error: None,
+            has_unchecked: false,
             turn: 0,
         }
     }
@@ -105,12 +121,13 @@ impl Consumer {
         let new = Position {
             next_offset: offset,
             route: None,
+            last_batch: None,
         };
         let position = self
             .positions
             .entry((topic.into(), partition))
             .or_insert(new);
-        position.next_offset = offset;
+        (position.next_offset, position.last_batch) = (offset, None);
         self.feeds
             .entry(position.route.clone())
             .or_default()
@@ -153,7 +170,7 @@ impl Consumer {
     ///
     /// It reconnects and retries for up to the request timeout, and may be
     /// called again after any error. `OFFSET_OUT_OF_RANGE` names a partition
-    /// whose position is gone, and repeats until that is assigned anew.
+    /// whose position is gone or was cut off, and repeats until that is assigned anew.
     /// `topic_lifecycle_pending` says that a topic was truncated during the wait.
     pub async fn fetch(&mut self) -> Result<Vec<ConsumedRecord>, Error> {
         let mut retries = None;
@@ -182,6 +199,9 @@ impl Consumer {
             .for_each(|feed| feed.is_quiet = false);
         let mut hops = 0;
         loop {
+            if self.has_unchecked {
+                self.check_epochs().await?;
+            }
             self.ask();
             let (route, reply) = self.next_reply().await;
             let accepted = match reply {
@@ -193,11 +213,12 @@ impl Consumer {
             };
             match accepted {
                 Ok(records) if !records.is_empty() => {
-                    if self.held_error.is_none() {
+                    if self.held_error.is_none() && !self.has_unchecked {
                         self.ask();
                     }
                     return Ok(records);
                 }
+                Ok(_) if self.has_unchecked => {}
                 Ok(none) => {
                     self.feeds.entry(route).or_default().is_quiet = true;
                     if self.feeds.values().all(|feed| feed.is_quiet) {
@@ -208,6 +229,35 @@ impl Consumer {
                 Err(error) => return Err(error),
             }
         }
+    }
+
+    async fn check_epochs(&mut self) -> Result<(), Error> {
+        for ((topic, partition), position) in &mut self.positions {
+            let Some(last) = &mut position.last_batch else {
+                continue;
+            };
+            let Some(unchecked) = last.unchecked else {
+                continue;
+            };
+            let mut payload = Vec::new();
+            RequestWriter::new(&mut payload)
+                .field("topic", topic)
+                .field("partition", partition)
+                .field("epoch", last.epoch)
+                .field("offset", last.next_offset);
+            let route = &mut position.route.clone();
+            let checked =
+                (self.client).call_at(route, Command::CHECK_EPOCH, Repeat::Always, &payload);
+            match checked.await {
+                Ok([_]) => {}
+                // A node of 0.1.0 cannot say.
+                Err(error) if error.code() == Some("unknown_command") => {}
+                Err(error) => return Err(naming(error, topic, *partition)),
+            }
+            (last.epoch, last.unchecked) = (unchecked, None);
+        }
+        self.has_unchecked = false;
+        Ok(())
     }
 
     pub(crate) fn wait(&self) -> Duration {
@@ -288,8 +338,10 @@ impl Consumer {
             else {
                 continue;
             };
-            let unpack = |data| unpacker.unpack(&key, &mut position.next_offset, data);
+            let unpack = |data| unpacker.unpack(&key, position, data);
             let Err(error) = part.result.map_err(Error::from).and_then(unpack) else {
+                let last = position.last_batch;
+                self.has_unchecked |= last.is_some_and(|last| last.unchecked.is_some());
                 continue;
             };
             if error.redirect().is_some() || error.is_of_one_node() {
@@ -305,10 +357,7 @@ impl Consumer {
                 .as_ref()
                 .is_none_or(|first| first.is_retryable() && !error.is_retryable())
             {
-                failure = Some(match error {
-                    Error::Broker(e) => e.with("topic", key.0).with("partition", key.1).into(),
-                    other => other,
-                });
+                failure = Some(naming(error, &key.0, key.1));
             }
         }
         if let Some(address) = answered_by.filter(|_| is_node_in_doubt)
@@ -323,6 +372,13 @@ impl Consumer {
             _ => {}
         }
         Ok(unpacker.records)
+    }
+}
+
+fn naming(error: Error, topic: &str, partition: u32) -> Error {
+    match error {
+        Error::Broker(e) => e.with("topic", topic).with("partition", partition).into(),
+        other => other,
     }
 }
 
@@ -343,15 +399,34 @@ impl Unpacker<'_> {
     fn unpack(
         &mut self,
         (topic, partition): &Key,
-        position: &mut u64,
+        Position {
+            next_offset: position,
+            last_batch,
+            ..
+        }: &mut Position,
         FetchedData { range, batches }: FetchedData<'_>,
     ) -> Result<(), Error> {
+        let mut is_first = true;
         for batch in batch::batches(batches) {
             if self.expanded_bytes >= EXPANDED_REPLY_BYTES {
                 return Ok(());
             }
             let batch = batch.map_err(Error::protocol)?;
             batch.verify_checksum().map_err(Error::protocol)?;
+            // A batch that only stands for a gap may name no epoch.
+            if let epoch @ 1.. = batch.leader_epoch() {
+                if std::mem::take(&mut is_first)
+                    && let Some(last) = last_batch.as_mut().filter(|last| last.epoch != epoch)
+                {
+                    last.unchecked = Some(epoch);
+                    return Ok(());
+                }
+                *last_batch = Some(LastBatch {
+                    epoch,
+                    next_offset: batch.next_offset(),
+                    unchecked: None,
+                });
+            }
             if batch.is_control() {
                 continue;
             }

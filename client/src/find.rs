@@ -47,7 +47,7 @@ pub struct Matches {
     pub cursor: Option<String>,
     /// Always false: the cursor goes through every held record.
     pub omits_held: bool,
-    /// Some lane has no leader, so the groups that it coordinates are not listed.
+    /// Some groups may not be listed: a match has over 100, or a lane has no leader.
     pub omits_groups: bool,
 }
 

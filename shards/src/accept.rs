@@ -4,6 +4,7 @@
 use std::rc::Rc;
 
 use futures_lite::future::yield_now;
+use millrace_io::host::Task;
 use millrace_state::Topic;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Compression;
@@ -12,6 +13,7 @@ use millrace_wire::compression::{Codec, Compressor, Levels};
 
 use crate::Shard;
 use crate::budget::Permit;
+use crate::connection::{Reply, Step};
 use crate::lane::NewBatch;
 use crate::limits::DECOMPRESSED_KEY;
 use crate::options::Sizes;
@@ -36,6 +38,17 @@ pub(crate) struct Accepted {
     pub max_timestamp: i64,
     /// To hold until it is stored: its request's, unless it has outgrown that.
     pub permit: Rc<Permit>,
+}
+
+impl Accepted {
+    /// For a batch that is stored only after its connection's earlier replies. The budget for
+    /// grown batches is shared, and must not wait for those, so such a batch is a barrier instead.
+    pub fn for_query(self, request: &Rc<Permit>) -> (NewBatch, fn(Task<Reply>) -> Step) {
+        match Rc::ptr_eq(&self.permit, request) {
+            true => (self.batch, Step::Query),
+            false => (self.batch, Step::Barrier),
+        }
+    }
 }
 
 impl Shard {

@@ -16,7 +16,7 @@ use std::time::Duration;
 use futures_lite::future::or;
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::cluster::{Cluster, ClusterChange, Standing};
-use millrace_state::kafka_configs::BATCH_BYTES_MAX;
+use millrace_state::kafka_configs::{self, BATCH_BYTES_MAX};
 use millrace_state::partitions::Order;
 use millrace_state::topics::{Plan, TopicChange};
 use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome};
@@ -143,6 +143,10 @@ impl Shard {
                      broker.max_record_size is set or broker.memory is small"
                 ),
             });
+        }
+        // An older node would refuse what the others store.
+        if asked != had && asked.is_some_and(|bytes| bytes > self.options.record_frame_bytes()) {
+            catalog.cluster().check_protocol(kafka_configs::PROTOCOL)?;
         }
         Ok(plan)
     }

@@ -78,7 +78,7 @@ pub fn run(args: Args) -> Outcome {
                 note("a partition has too many timers or half messages to search them all");
             }
             if page.omits_groups {
-                note("some groups may be missing: a lane has no leader");
+                note("some groups may be missing: there are over 100, or a lane has no leader");
             }
             options.cursor = page.cursor;
             match &options.cursor {

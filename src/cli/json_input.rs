@@ -1,10 +1,11 @@
 //! A record from a line of JSON, in the form that `consume --json` prints.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use indexmap::IndexMap;
 use millrace_client::Record;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 /// A mistyped name would silently make a null key or value, so unknown ones are refused.
 #[derive(Deserialize)]
@@ -14,7 +15,7 @@ struct Line {
     key: Value,
     #[serde(deserialize_with = "Value::deserialize")]
     value: Value,
-    headers: Option<Map<String, Value>>,
+    headers: Option<IndexMap<String, Value>>,
     timestamp: Option<i64>,
     partition: Option<u32>,
     #[serde(default, rename = "offset")]

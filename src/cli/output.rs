@@ -1,11 +1,11 @@
 //! Standard output of the client commands, and records as JSON.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::os::fd::AsFd;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use indexmap::IndexMap;
 use millrace_client::{Bytes, ConsumedRecord};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Serialize, Serializer};
@@ -88,13 +88,13 @@ pub struct JsonRecord<'a> {
     timestamp: i64,
     key: Option<JsonBytes<'a>>,
     value: Option<JsonBytes<'a>>,
-    headers: BTreeMap<&'a str, HeaderValues<'a>>,
+    headers: IndexMap<&'a str, HeaderValues<'a>>,
 }
 
 impl<'a> From<&'a ConsumedRecord> for JsonRecord<'a> {
     fn from(record: &'a ConsumedRecord) -> Self {
         let json = |bytes: &'a Option<Bytes>| bytes.as_deref().map(JsonBytes::from);
-        let mut headers = BTreeMap::<_, HeaderValues<'_>>::new();
+        let mut headers = IndexMap::<_, HeaderValues<'_>>::new();
         for (name, value) in &record.headers {
             headers.entry(&**name).or_default().0.push(json(value));
         }

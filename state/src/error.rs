@@ -115,12 +115,6 @@ pub enum Error {
     /// Retry after a pause.
     #[error("a quota is used up for some time ahead; slow down")]
     OverQuota,
-    /// Of a Kafka producer. Begin again with a new epoch.
-    #[error(
-        "the partition does not know the producer, whose batch has sequence {sequence} and not 0; \
-         its topic may have been truncated or made again"
-    )]
-    UnknownProducer { sequence: u64 },
 }
 
 impl Error {

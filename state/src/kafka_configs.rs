@@ -241,10 +241,15 @@ pub(crate) fn protocol(given: &Given) -> u16 {
     }
 }
 
-/// Whether a change names a config that came with [`PROTOCOL`], and only asks for its default.
-/// Until then no topic has another value, and the catalog's leader may not know the name.
-pub fn is_new_default((name, value): &(String, String)) -> bool {
-    matches!(find(name), Some((_, _, Added(default))) if value == default || value == "default")
+/// A change as it is made before [`PROTOCOL`], when the catalog's leader may not know the configs
+/// that came with it. `None` if it only asks for the default of one, which every topic then has.
+pub fn before_protocol((name, value): (String, String)) -> Option<(String, String)> {
+    match (name.as_str(), value.as_str(), find(&name)) {
+        ("compression.type", "zstd", _) => Some(("compression".into(), value)),
+        ("compression.type", "producer", _) => Some(("compression".into(), "default".into())),
+        (_, given, Some((_, _, Added(default)))) if [default, "default"].contains(&given) => None,
+        _ => Some((name, value)),
+    }
 }
 
 /// Whether topics store a setting under this Kafka name.

@@ -204,7 +204,12 @@ impl LaneState {
             return Ok(verdict);
         }
         match producer.claim() {
-            Some(claim) => (self.producers).check(place, claim, count, self.offsets.has_retired()),
+            Some(claim) => (self.producers).check(
+                place,
+                claim,
+                count,
+                self.offsets.has_retired_before(partition),
+            ),
             None => Ok(Verdict::Append { duplicates: 0 }),
         }
     }

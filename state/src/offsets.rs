@@ -137,9 +137,9 @@ impl Offsets {
         self.commits.len()
     }
 
-    /// Whether any partition of the store was ever deleted.
-    pub(crate) fn has_retired(&self) -> bool {
-        !self.retired.is_empty()
+    /// Whether any partition of the store that is older than this one was deleted.
+    pub(crate) fn has_retired_before(&self, PartitionId(id): PartitionId) -> bool {
+        self.retired.get_min().is_some_and(|(first, _)| *first < id)
     }
 
     /// Whether this partition, of any lane, was deleted.

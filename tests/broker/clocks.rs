@@ -177,6 +177,16 @@ fn a_store_that_an_older_release_left_a_year_ahead_recovers() {
 }
 
 #[test]
+fn the_first_start_on_an_older_store_fires_no_timer_by_a_wrong_clock() {
+    let setup = crate::fixture::unpack("store-0.1.0").remove(0);
+    let Some(node) = Node::start(setup, "+3650d") else {
+        return;
+    };
+    node.broker.wait_for_log("the wall clock is not trusted");
+    assert_eq!(node.broker.metric("millrace_timers_pending"), 2.0);
+}
+
+#[test]
 fn a_step_or_a_wrong_start_drops_no_fresh_tombstone() {
     let Some(mut node) = Node::first("+0") else {
         return;

@@ -192,8 +192,13 @@ fn a_partition_without_a_leader_holds_up_only_those_that_use_it() {
     cluster.wait_settled();
     let connect = |cluster: &Cluster| Client::connect(Config::new([cluster.any().address()]));
     let topic = connect(&cluster).unwrap().describe_topic("t").unwrap();
-    let pop = ["pop", "t", "--group", "workers"];
-    cluster.any().cli(&pop, b"").success();
+    let groups = Vec::from_iter((0..20).map(|number| format!("workers-{number}")));
+    for group in &groups {
+        cluster
+            .any()
+            .cli(&["pop", "t", "--group", group], b"")
+            .success();
+    }
     let lost = &topic.partitions[0].replicas[..2];
     let is_healthy = |replicas: &[u32]| !lost.iter().all(|id| replicas.contains(id));
     let healthy = (topic.partitions.iter()).filter(|partition| is_healthy(&partition.replicas));
@@ -236,4 +241,17 @@ fn a_partition_without_a_leader_holds_up_only_those_that_use_it() {
     assert_eq!(client.partition_count("t").unwrap(), 5);
     let end = |number: &u32| client.partition_offsets("t", *number).unwrap().end;
     assert_eq!(healthy.iter().map(end).sum::<u64>(), 11);
+
+    // A reset that was made is not refused for what cannot be described. Some group's coordinator
+    // is up.
+    let reset = |group: &String| {
+        let partition = Some(healthy[0]);
+        let mut config = Config::new([cluster.any().address()]);
+        config.request_timeout = std::time::Duration::from_secs(5);
+        let client = Client::connect(config).unwrap();
+        client
+            .reset_group(group, "t", partition, Start::Earliest)
+            .is_ok()
+    };
+    assert!(groups.iter().any(reset));
 }

@@ -195,6 +195,25 @@ fn the_command_says_which_groups_have_consumed_each_match() {
 }
 
 #[test]
+fn the_command_says_when_a_match_has_more_groups_than_it_lists() {
+    let broker = Setup::new().shards(1).start();
+    broker.client().create("t", 1);
+    broker.cli(&["produce", "t", "--key", "k"], b"v").success();
+    let client = connect(&broker);
+    for count in 1..=101 {
+        let group = format!("g{count}");
+        client
+            .reset_group(&group, "t", None, Start::Earliest)
+            .unwrap();
+        if count >= 100 {
+            let found = broker.cli(&["find", "t", "--key", "k"], b"");
+            assert_eq!(found.success().matches(": ready").count(), 100);
+            assert_eq!(found.stderr.contains("may be missing"), count > 100);
+        }
+    }
+}
+
+#[test]
 fn the_command_follows_a_message_through_a_queue() {
     let broker = Setup::new().start();
     let run = |line: &str| {

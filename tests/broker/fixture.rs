@@ -335,7 +335,7 @@ fn pack(setup: &Setup, kind: &str, members: &[&str]) {
 }
 
 /// Each archive of one kind.
-fn unpack(kind: &str) -> Vec<Setup> {
+pub fn unpack(kind: &str) -> Vec<Setup> {
     let mut archives = files_under(&fixtures());
     archives.retain(|path| {
         path.file_name()
@@ -417,6 +417,8 @@ fn a_store_of_a_newer_format_is_refused_by_name() {
 
 #[test]
 fn every_stored_fixture_opens_whole_and_survives_a_backup() {
+    // All start first, since their timers and leases run on from where they stopped.
+    let mut brokers = Vec::new();
     for setup in unpack("store") {
         setup.offline(&["log", "check"]).success();
         check_users(&setup);
@@ -424,15 +426,15 @@ fn every_stored_fixture_opens_whole_and_survives_a_backup() {
         let backup = copy.dir().join("backup");
         Shell(&broker, "").run(&format!("backup {}", backup.display()));
         copy.offline(&["restore", "backup"]).success();
-        let brokers = [broker, copy.start()];
-        for shell in brokers
-            .iter()
-            .flat_map(|it| HALVES.map(|half| Shell(it, half)))
-        {
-            check_topics(&shell);
-            check_groups(&shell);
-            check_transactions(&shell);
-            check_queues(&shell);
-        }
+        brokers.extend([broker, copy.start()]);
+    }
+    for shell in brokers
+        .iter()
+        .flat_map(|it| HALVES.map(|half| Shell(it, half)))
+    {
+        check_topics(&shell);
+        check_groups(&shell);
+        check_transactions(&shell);
+        check_queues(&shell);
     }
 }

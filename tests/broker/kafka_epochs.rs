@@ -1,13 +1,17 @@
-//! A Kafka consumer learns from leader epochs that offsets which it has read were cut off.
+//! A consumer learns from leader epochs that offsets which it has read were cut off.
 
 use std::os::unix::fs::FileExt;
+use std::time::Duration;
 
 use kafka_protocol::messages::OffsetForLeaderEpochRequest;
 use kafka_protocol::messages::offset_for_leader_epoch_request::{
     OffsetForLeaderPartition, OffsetForLeaderTopic,
 };
 
-use crate::support::command::TRUNCATE;
+use millrace_client::blocking::{Client, Consumer};
+use millrace_client::{Config, ConsumerConfig};
+
+use crate::support::command::{DELETE, TRUNCATE};
 use crate::support::kafka::{self, name};
 use crate::support::{Batch, Broker, Cluster, Setup, eventually, files_under, wait_for};
 
@@ -80,6 +84,45 @@ fn a_truncation_fences_readers_and_ends_their_epoch_at_the_start() {
 }
 
 #[test]
+fn the_rust_consumer_reads_across_restarts_but_not_across_a_truncation_or_a_new_topic() {
+    let mut broker = start();
+    let client = Client::connect(Config::new([broker.address()])).unwrap();
+    let mut config = ConsumerConfig::default();
+    // So that its fetch ahead has been answered before each change.
+    config.wait = Duration::ZERO;
+    let mut consumer = client.consumer(config);
+    consumer.assign("t", 0, 0);
+    let read = |consumer: &mut Consumer| {
+        wait_for("a fetch", || match consumer.fetch() {
+            Ok(records) => records.first().map(|record| Ok(record.offset)),
+            Err(error) if error.code() == Some("OFFSET_OUT_OF_RANGE") => {
+                let cut_at = error.broker().unwrap().field("cut_at");
+                cut_at.map(|offset| Err(offset.to_owned()))
+            }
+            Err(_) => None,
+        })
+    };
+    write(&broker, 0, 1);
+    assert_eq!(read(&mut consumer), Ok(0));
+    broker = broker.kill().start();
+    write(&broker, 0, 1);
+    assert_eq!(read(&mut consumer), Ok(2));
+
+    for (round, batches) in [3, 4].into_iter().enumerate() {
+        if round == 0 {
+            broker.client().ok(TRUNCATE, "topic=t expected_revision=1");
+        } else {
+            broker.client().ok(DELETE, "topic=t");
+            broker.client().create("t", 1);
+        }
+        write(&broker, 0, batches);
+        (0..2).for_each(|_| assert_eq!(read(&mut consumer), Err("0".into())));
+        consumer.assign("t", 0, 0);
+        assert_eq!(read(&mut consumer), Ok(0));
+    }
+}
+
+#[test]
 fn after_a_restore_a_later_epoch_ends_where_the_backup_did() {
     let broker = start();
     write(&broker, 0, 2);
@@ -96,7 +139,7 @@ fn after_a_restore_a_later_epoch_ends_where_the_backup_did() {
     assert_eq!(end_of(&restored, 0, epoch(&broker, 0)), 4);
 
     // Each second of the backup's age is an epoch.
-    std::thread::sleep(std::time::Duration::from_secs(2));
+    std::thread::sleep(Duration::from_secs(2));
     let setup = Setup::new().shards(1);
     setup.offline(&["restore", file]).success();
     let again = setup.start();

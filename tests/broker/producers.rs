@@ -64,6 +64,19 @@ fn nor_a_first_that_was_refused_where_its_producer_may_have_been_forgotten() {
 }
 
 #[test]
+fn a_producer_that_outlives_its_topic_goes_on_at_its_sequence_but_none_overtakes_a_first_batch() {
+    let broker = Setup::new().shards(1).start();
+    let (mut client, mut wire) = (broker.kafka(), broker.client());
+    client.create("t", 1, &[]);
+    client.produce("t", 0, &numbered(7, 0..2));
+    wire.ok(DELETE, "topic=t");
+    assert_eq!(code(&mut client, &numbered(8, 0..1)), 3);
+    client.create("t", 1, &[]);
+    assert_eq!(client.produce("t", 0, &numbered(7, 2..3)), 0);
+    assert_eq!(code(&mut client, &numbered(8, 1..2)), OUT_OF_ORDER);
+}
+
+#[test]
 fn librdkafka_goes_on_in_a_topic_that_was_made_again() {
     goes_on_in_a_topic_that_was_made_again("librdkafka");
 }

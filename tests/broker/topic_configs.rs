@@ -4,6 +4,7 @@ use kafka_protocol::messages::produce_response::PartitionProduceResponse;
 use millrace_client::{Config, PopOptions, TransactionConfig, blocking};
 use millrace_wire::batch::{self, BatchBuilder};
 use millrace_wire::compression::Codec;
+use millrace_wire::v2::{Command, RequestWriter};
 use serde_json::Value;
 
 use crate::kafka_topics::{amend, given, replace};
@@ -183,6 +184,26 @@ fn served(client: &mut Kafka, topic: &str) -> Vec<(Codec, Vec<Vec<u8>>)> {
         (batch.codec(), values.collect())
     };
     batches.filter(|it| !it.is_control()).map(read).collect()
+}
+
+#[test]
+fn a_batch_that_grows_and_waits_behind_a_long_poll_holds_up_no_other_connection() {
+    let broker = Setup::new().shards(1).start();
+    let (mut client, mut waiting) = (broker.kafka(), broker.client());
+    client.create("t", 1, &[("compression.type", "uncompressed")]);
+    client.create("idle", 1, &[]);
+    let large = builder(&["x".repeat(3 << 20)]).finish_compressed(Codec::Zstd);
+    let mut prepare = Vec::new();
+    RequestWriter::new(&mut prepare)
+        .field("topic", "t")
+        .field("partition", 0)
+        .field("id", 1)
+        .field("group", "g")
+        .bytes("batch", &large);
+    waiting.send(Command::POP.0, "topic=idle group=g wait_ms=300000");
+    waiting.try_send(Command::PREPARE_HALF.0, prepare).unwrap();
+    eventually("the POP", || broker.metric("millrace_queue_waiters") == 1.0);
+    (0..3).for_each(|offset| assert_eq!(client.produce("t", 0, &large), offset));
 }
 
 #[test]
@@ -456,6 +477,8 @@ fn a_setting_that_an_older_node_cannot_obey_waits_for_the_upgrade() {
     ];
     client.create("t", 1, &defaults);
     assert_eq!(given(&mut client, "t"), ["min.compaction.lag.ms=0"]);
+    client.create("packed", 1, &[("compression.type", "zstd")]);
+    assert_eq!(given(&mut client, "packed"), ["compression=zstd"]);
     let replaced = client.call(2, &replace("t", "segment.ms", "5"));
     assert_eq!(replaced.responses[0].error_code, 0);
     for (name, value) in [
@@ -463,6 +486,7 @@ fn a_setting_that_an_older_node_cannot_obey_waits_for_the_upgrade() {
         ("compression.type", "gzip"),
         ("compression.zstd.level", "9"),
         ("max.compaction.lag.ms", "1000"),
+        ("max.message.bytes", "10485760"),
         ("message.timestamp.after.max.ms", "3600000"),
         ("min.insync.replicas", "2"),
     ] {

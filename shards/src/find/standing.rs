@@ -15,7 +15,8 @@ use crate::lane::Lane;
 use crate::mesh::Responder;
 use crate::signal::join_all;
 
-/// A match lists no more groups than this, the first by name.
+/// A match lists no more groups than this, the first by name. One more is gathered, to tell
+/// whether some are left out.
 const GROUPS_MAX: usize = 100;
 
 /// Asks for the groups that subscribe to a topic or have committed in it, each with its commit in
@@ -54,7 +55,7 @@ impl Call for GroupCommits {
                     let commits = self.partitions.iter().map(commit).collect();
                     found.push((group, commits));
                 }
-                if found.len() == GROUPS_MAX {
+                if found.len() > GROUPS_MAX {
                     break;
                 } else if at % 256 == 0 {
                     futures_lite::future::yield_now().await;
@@ -77,7 +78,7 @@ pub(super) fn add_queue_groups(
         let standings =
             records.flat_map(|record| lane.queue_standings(catalog, topic, partition, &record));
         hit.description.groups =
-            Vec::from_iter(standings.take(GROUPS_MAX).map(|standing| Standing {
+            Vec::from_iter(standings.take(GROUPS_MAX + 1).map(|standing| Standing {
                 group: standing.group,
                 state: standing.state.name().into(),
                 attempt: Some(standing.attempt).filter(|attempt| *attempt > 0),
@@ -88,7 +89,7 @@ pub(super) fn add_queue_groups(
 }
 
 impl Shard {
-    /// Says whether groups may be missing, because a lane that coordinates some has no leader.
+    /// Says whether groups may be missing: there are too many, or a lane has no leader.
     pub(super) async fn add_consumer_groups(
         self: &Rc<Self>,
         topic: &Topic,
@@ -113,7 +114,7 @@ impl Shard {
             }
         }
         groups.sort_unstable();
-        groups.truncate(GROUPS_MAX);
+        groups.truncate(GROUPS_MAX + 1);
         for hit in hits.iter_mut().filter(|hit| hit.description.held.is_none()) {
             let at = partitions.iter().position(|id| *id == id_of(hit));
             let standings = &mut hit.description.groups;
@@ -131,6 +132,7 @@ impl Shard {
                 }
             }));
             standings.sort_by(|one, other| one.group.cmp(&other.group));
+            omits_groups |= standings.len() > GROUPS_MAX;
             standings.truncate(GROUPS_MAX);
         }
         Ok(omits_groups)

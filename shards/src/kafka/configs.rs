@@ -163,7 +163,11 @@ pub(super) fn gather(
         ));
     }
     if call.shard().catalog().cluster().protocol() < kafka_configs::PROTOCOL {
-        settings.retain(|setting| !kafka_configs::is_new_default(setting));
+        settings = Vec::from_iter(
+            settings
+                .into_iter()
+                .filter_map(kafka_configs::before_protocol),
+        );
     }
     Ok(settings)
 }

@@ -96,7 +96,6 @@ fn classify(error: &Error) -> Code {
         Error::OffsetOutOfRange { .. } => Code::OffsetOutOfRange,
         Error::StaleProducerEpoch { .. } => Code::InvalidProducerEpoch,
         Error::SequenceGap { .. } => Code::OutOfOrderSequenceNumber,
-        Error::UnknownProducer { .. } => Code::UnknownProducerId,
         Error::DuplicateOffsetUnknown { .. } => Code::DuplicateSequenceNumber,
         Error::LimitExceeded { .. } => Code::PolicyViolation,
         Error::StorageFull | Error::StorageFailed { .. } => Code::KafkaStorageError,

@@ -4,9 +4,11 @@
 //! refused and its second is already on the way, only the connection can tell that it must not.
 
 use std::hash::BuildHasher;
+use std::time::Duration;
 
+use millrace_state::producers::ACTIVE_MS;
 use millrace_wire::batch::Batch;
-use rustc_hash::{FxBuildHasher, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 /// At this many, all are dropped, since some may belong to producers that have given up.
 const PENDING_MAX: usize = 4096;
@@ -15,8 +17,10 @@ const PENDING_MAX: usize = 4096;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Key(u64);
 
+/// Each with the time until which it counts. One may be stored through another connection, and its
+/// producer then forgotten.
 #[derive(Clone, Default)]
-pub(crate) struct FirstBatches(FxHashSet<Key>);
+pub(crate) struct FirstBatches(FxHashMap<Key, Duration>);
 
 /// A batch that is a pending first one, or follows one.
 #[derive(Clone, Copy)]
@@ -27,7 +31,13 @@ pub(super) struct Opening {
 
 impl FirstBatches {
     /// Notes a batch that has arrived, whatever becomes of it.
-    pub(super) fn arrive(&mut self, topic: &str, number: i32, records: &[u8]) -> Option<Opening> {
+    pub(super) fn arrive(
+        &mut self,
+        topic: &str,
+        number: i32,
+        records: &[u8],
+        now: impl Fn() -> Duration,
+    ) -> Option<Opening> {
         let batch = Batch::parse(records).ok()?;
         let (id, follows_first) = (batch.producer_id(), batch.base_sequence() != 0);
         if id < 0 || (follows_first && self.0.is_empty()) {
@@ -38,9 +48,11 @@ impl FirstBatches {
             if self.0.len() == PENDING_MAX {
                 self.0.clear();
             }
-            self.0.insert(key);
+            self.0
+                .insert(key, now() + Duration::from_millis(ACTIVE_MS as u64));
         }
-        (self.0.contains(&key)).then_some(Opening { key, follows_first })
+        let is_pending = self.0.get(&key).is_some_and(|until| now() < *until);
+        is_pending.then_some(Opening { key, follows_first })
     }
 
     /// The partition has stored a batch of the producer, and so knows which comes next.

@@ -136,7 +136,9 @@ pub(super) async fn serve(
             let (number, records) = (reader.i32()?, reader.bytes()?.unwrap_or_default());
             reader.skip_tags()?;
             let mut partition = PartitionProduceResponse::default().with_index(number);
-            let opening = (call.session.first_batches.borrow_mut()).arrive(name, number, records);
+            let opening =
+                (call.session.first_batches.borrow_mut())
+                    .arrive(name, number, records, || call.shard().host.now());
             let accepted = match &topic {
                 Ok(topic) => (accept(&call, &terms, topic, number, records, permit).await)
                     .map(|accepted| (accepted, topic)),
@@ -311,10 +313,6 @@ async fn finish(
 }
 
 fn fail(partition: &mut PartitionProduceResponse, refusal: Refusal) {
-    // Without a start offset, Java's producer repeats the batch and never takes a new epoch.
-    if refusal.code == Code::UnknownProducerId {
-        partition.log_start_offset = 0;
-    }
     (partition.error_code, partition.error_message) = refusal.into_parts();
     (partition.base_offset, partition.log_append_time_ms) = (-1, -1);
 }

@@ -37,7 +37,11 @@ impl Lane {
         while let Err(error) = self.check_producer_room(partition, batches) {
             let before_ms = self.cutoff_ms(ACTIVE_MS as u64);
             let count = self.ahead().producers().idle_since(before_ms, most) as u32;
-            if count == 0 || most > FORGOTTEN_AT_ONCE {
+            if count > 0 && most > FORGOTTEN_AT_ONCE {
+                // More can be forgotten at the client's next try.
+                return Err(Error::OverQuota);
+            }
+            if count == 0 {
                 self.context.limits.note_error(&error);
                 log_refusal(&self.counters.refused_producers, "a producer", &error);
                 return Err(error);

@@ -108,7 +108,6 @@ fn translate(error: &Error, command: Command) -> TypedError {
         Error::SequenceGap { expected, got } => new("idempotency_gap")
             .with("expected", expected)
             .with("got", got),
-        Error::UnknownProducer { .. } => new("idempotency_gap"),
         Error::DuplicateOffsetUnknown { .. } => new("duplicate_offset_unknown"),
         Error::LimitExceeded { limit, maximum } => new("limit_exceeded")
             .with("limit", limit)

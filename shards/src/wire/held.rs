@@ -16,7 +16,7 @@ use serde_json::json;
 use super::Call;
 use super::errors::Refusal;
 use super::publish::writable;
-use crate::accept::{Accepted, Protocol};
+use crate::accept::Protocol;
 use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::lane::{Holding, Listed, NewHalf};
@@ -92,9 +92,8 @@ pub(super) async fn prepare(
         return Err(error.with_reason("a half message is one record").into());
     }
     let accepted = shard.accept_batch(&sent, &topic, Protocol::Wire, permit);
-    let Accepted {
-        mut batch, permit, ..
-    } = accepted.await.map_err(TypedError::from)?;
+    let (mut batch, step) = accepted.await.map_err(TypedError::from)?.for_query(permit);
+    let permit = permit.clone();
     if topic.settings.delayed_delivery {
         shard
             .find_timers(&mut batch, &topic, Holding::Marked)
@@ -116,7 +115,7 @@ pub(super) async fn prepare(
         copies_min: shard.copies_min(&topic),
         batch: batch.bytes,
     };
-    Ok(Step::Query(call.run(async move |call| {
+    Ok(step(call.run(async move |call| {
         let shard = &call.session.shard;
         let prepared = shard.prepare_half(place, new).await;
         drop(permit);

@@ -5,6 +5,7 @@ mod backup;
 mod cluster;
 mod consume;
 mod continuations;
+mod epochs;
 mod errors;
 mod events;
 mod find;
@@ -84,6 +85,7 @@ const SERVED: &[Command] = &[
     Command::EXIT,
     Command::PUBLISH_RECORDS,
     Command::FETCH_RECORDS,
+    Command::CHECK_EPOCH,
     Command::CREATE_TOPIC,
     Command::ALTER_TOPIC,
     Command::DESCRIBE_TOPIC,
@@ -226,6 +228,7 @@ impl WireAdapter {
         match call.command {
             Command::CONSUME => consume::consume(call, fields),
             Command::BROWSE_MESSAGES => consume::browse(call, fields),
+            Command::CHECK_EPOCH => epochs::check(call, fields),
             Command::FIND_RECORDS => find::find(call, fields),
             Command::STREAM => stream::open(call, fields),
             Command::CREATE => topics::create(call, request),

@@ -81,12 +81,14 @@ fn redirect(atlas: &Atlas, command: Command, lane: LaneId, outcome: Outcome) -> 
         })
     };
     match command {
-        Command::CONSUME | Command::STREAM | Command::BROWSE_MESSAGES | Command::FETCH_RECORDS => {
-            Some(leader.map_or_else(
-                || TypedError::new("leader_not_found"),
-                |info| TypedError::new("NOT_LEADER").with("leader", &info.wire),
-            ))
-        }
+        Command::CONSUME
+        | Command::STREAM
+        | Command::BROWSE_MESSAGES
+        | Command::FETCH_RECORDS
+        | Command::CHECK_EPOCH => Some(leader.map_or_else(
+            || TypedError::new("leader_not_found"),
+            |info| TypedError::new("NOT_LEADER").with("leader", &info.wire),
+        )),
         Command::SYNC_GROUP
         | Command::HEARTBEAT
         | Command::FETCH_OFFSET

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use millrace_io::host::Task;
 use millrace_state::offsets::Commit;
 use millrace_state::producers::Producer;
 use millrace_state::settings::{Durability, Partitioner};
@@ -18,7 +19,7 @@ use super::errors::Refusal;
 use super::groups::{self, escape};
 use super::{Call, publish};
 use crate::Claim;
-use crate::accept::{Accepted, Protocol};
+use crate::accept::Protocol;
 use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::lane::{NewBatch, Written};
@@ -234,14 +235,14 @@ struct Write {
 }
 
 impl Write {
-    fn run(self, call: &Call, reply: fn(&Call, &Self, Written) -> Reply) -> Step {
-        Step::Query(call.run(async move |call| {
+    fn run(self, call: &Call, reply: fn(&Call, &Self, Written) -> Reply) -> Task<Reply> {
+        call.run(async move |call| {
             let mut write = self;
             match write.append(&call).await {
                 Ok(written) => Ok(reply(&call, &write, written)),
                 Err(error) => Err(refusal(&call, &write.who, error).await),
             }
-        }))
+        })
     }
 
     async fn append(&mut self, call: &Call) -> Result<Written, Error> {
@@ -304,14 +305,14 @@ pub(super) fn publish(
         batch,
         permit: permit.clone(),
     };
-    Ok(write.run(call, |call, write, _| {
+    Ok(Step::Query(write.run(call, |call, write, _| {
         line(call, &write.who.id, |line| {
             line.field("appended", true);
             line.field("topic", &write.topic.name);
             line.field("partition", write.partition);
             line.field("state", "open");
         })
-    }))
+    })))
 }
 
 /// TXN_PUBLISH_RECORDS. The layout's producer is the transactional id, and the batch has its number.
@@ -330,9 +331,7 @@ pub(super) async fn publish_records(
     let topic = publish::writable(call, request.topic)?;
     let sent = Batch::parse_exact(request.batch).map_err(TypedError::from)?;
     let accepted = shard.accept_batch(&sent, &topic, Protocol::Wire, permit);
-    let Accepted {
-        mut batch, permit, ..
-    } = accepted.await.map_err(TypedError::from)?;
+    let (mut batch, step) = accepted.await.map_err(TypedError::from)?.for_query(permit);
     let who = Transactor {
         id: request.producer.id.into(),
         producer: sent.producer_id(),
@@ -347,9 +346,9 @@ pub(super) async fn publish_records(
         topic,
         partition: request.partition,
         batch,
-        permit,
+        permit: permit.clone(),
     };
-    Ok(write.run(call, |call, _, written| {
+    Ok(step(write.run(call, |call, _, written| {
         call.ok(|out| encode_publish_reply(out, written.last_offset))
-    }))
+    })))
 }

@@ -273,6 +273,20 @@ fn a_lane_with_no_timers_believes_a_long_downtime_that_a_new_timers_date_bears_o
 }
 
 #[test]
+fn a_repair_that_has_lost_the_clock_makes_no_stamp_older_than_it_is() {
+    // The lane had been down for 30 days before it made this stamp.
+    let stamp_ms = START_MS - 30 * DAY;
+    let mut state = crate::LaneState::default();
+    state.salvage_time(stamp_ms, true);
+    let mut node = Node::start(0, 0);
+    (node.clock, node.lane_ms) = (state.clock().unwrap().clone(), state.time_ms());
+    node.restart(0);
+    node.run(DAY);
+    assert!(node.is_older(stamp_ms, DAY) && !node.is_older(stamp_ms, DAY + 1));
+    assert_eq!(node.lag_ms(), 0);
+}
+
+#[test]
 fn old_stamps_from_a_leaders_own_wrong_clock_age_nothing() {
     let (old_ms, wall_ms) = (START_MS - DAY, START_MS + 30 * DAY);
     for peers in [Peers::Unsure, Peers::Ahead] {

@@ -127,9 +127,8 @@ impl Producers {
             }),
             _ if got == expected => Ok(Verdict::Append { duplicates: 0 }),
             None if may_be_forgotten() => Ok(Verdict::Append { duplicates: 0 }),
-            None if has_deletions && claim.key.is_kafka() => {
-                Err(Error::UnknownProducer { sequence: got })
-            }
+            // As in Kafka, whose clients do not all recover from a refusal.
+            None if has_deletions && claim.key.is_kafka() => Ok(Verdict::Append { duplicates: 0 }),
             _ => Err(Error::SequenceGap { expected, got }),
         }
     }

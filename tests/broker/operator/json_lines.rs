@@ -18,6 +18,20 @@ fn produce(broker: &Broker, words: &str, input: &[u8]) -> Exit {
 }
 
 #[test]
+fn headers_keep_their_order() {
+    let broker = start(1);
+    let headers = r#""headers":{"z":"1","a":["2","3"],"m":null}"#;
+    produce(
+        &broker,
+        "t",
+        format!(r#"{{"value":"v",{headers}}}"#).as_bytes(),
+    )
+    .success();
+    let printed = broker.cli(&["consume", "t", "--json"], b"").success();
+    assert_mentions(&printed, &[headers]);
+}
+
+#[test]
 fn keys_headers_and_binary_values_survive_a_round_trip() {
     let broker = start(3);
     let records = [

@@ -32,6 +32,7 @@ impl Cluster {
         let small = self.any_machine();
         for machine in self.members() {
             machine.disk.set_latency(DISK_LATENCY);
+            machine.disk.set_short_transfers(seed % 4 == 2);
             machine.configure(3);
             let is_limited = limits_all || machine.id == small.id;
             (machine.store_bytes_max).set(is_limited.then_some(LIMIT_BYTES));

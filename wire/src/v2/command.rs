@@ -146,6 +146,7 @@ commands! {
     CHANGE_CLUSTER = 0x4009 [Admin];
     LOCATE_TOPIC = 0x400a [TopicUse];
     SET_GROUP_FILTER = 0x400b [Admin];
+    CHECK_EPOCH = 0x400c [TopicRead];
     TXN_PUBLISH_RECORDS = 0x4100 [Transaction TopicWrite];
     LIST_TRANSACTIONS = 0x4101 [Transaction];
     DESCRIBE_TRANSACTION = 0x4102 [Transaction];

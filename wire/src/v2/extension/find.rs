@@ -72,7 +72,7 @@ pub struct FindReply {
     pub matches: Vec<FindMatch>,
     /// Set unless the search is over. A page may be empty and still have one.
     pub cursor: Option<String>,
-    /// Some lane has no leader, so the groups that it coordinates are not listed.
+    /// Some groups may not be listed: a match has over 100, or a lane has no leader.
     #[serde(default)]
     pub omits_groups: bool,
 }

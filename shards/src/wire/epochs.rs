@@ -1,0 +1,34 @@
+//! CHECK_EPOCH: whether the offsets that a reader has passed were cut off and used again.
+
+use millrace_state::{Error, Operation};
+use millrace_wire::v2::Fields;
+
+use super::Call;
+use super::errors::Refusal;
+use crate::connection::Step;
+use crate::fetch::Authority;
+use crate::lane::leader_epoch;
+
+/// The reader's last batch had `epoch`, and ended before `offset`.
+pub(super) fn check(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let topic = (call.session).topic(fields.required_text("topic")?, Operation::Read)?;
+    let place = topic.partition(fields.required("partition")?)?;
+    let (epoch, offset): (i32, u64) = (fields.required("epoch")?, fields.required("offset")?);
+    Ok(Step::Query(call.run(async move |call| {
+        let shard = &call.session.shard;
+        let refusal = |error: Error| Refusal::from_lane(shard, &topic.name, error);
+        let places = [place];
+        let mut found = (shard.local_extents(&places, Authority::ConfirmedLeader)).await;
+        let (extent, term) = found.remove(0).map_err(refusal)?;
+        // An epoch that has not begun is from a topic that had the same name.
+        let end = match epoch > leader_epoch(term, place.id, shard.context.protocol.get()) {
+            true => extent.start,
+            false => (shard.epoch_end(place, extent, epoch).await).map_err(refusal)?,
+        };
+        if end < offset {
+            let error = call.typed(extent.out_of_range(offset));
+            return Err(error.with("cut_at", end).into());
+        }
+        Ok(call.line(|line| _ = line.field("end", end)))
+    })))
+}
