@@ -19,12 +19,11 @@ use millrace_wire::compression::decompress;
 use millrace_wire::v2::extension::{
     FETCH_PARTITIONS_MAX, FetchPosition, FetchRecords, FetchedData, FilterText, decode_fetch_reply,
 };
-use millrace_wire::v2::{Command, RequestWriter};
+use millrace_wire::v2::{Command, OkLine, RequestWriter};
 
-use crate::client::Repeat;
 use crate::feed::Feed;
 use crate::nodes::Route;
-use crate::retry::{HOPS_MAX, Retries};
+use crate::retry::{HOPS_MAX, Retries, within};
 use crate::{Client, Codec, ConsumedRecord, Error, Filter};
 
 /// The longest wait that a broker accepts.
@@ -111,6 +110,35 @@ impl Client {
             held_error: None,
             has_unchecked: false,
             turn: 0,
+        }
+    }
+
+    /// Where the epoch of `last` ends, unless that batch was cut off.
+    async fn check_epoch(
+        &self,
+        (topic, partition): &Key,
+        last: &LastBatch,
+        mut route: Route,
+    ) -> Result<u64, Error> {
+        let mut payload = Vec::new();
+        RequestWriter::new(&mut payload)
+            .field("topic", topic)
+            .field("partition", partition)
+            .field("epoch", last.epoch)
+            .field("offset", last.next_offset);
+        let mut hops = 0;
+        loop {
+            let attempt = self.attempt(&route, Command::CHECK_EPOCH, &payload);
+            let error = match within(self.config().request_timeout, attempt).await {
+                Ok([reply]) => return Ok(OkLine::decode(&reply)?.parse("end")?),
+                // A node of 0.1.0 cannot say.
+                Err(error) if error.code() == Some("unknown_command") => return Ok(u64::MAX),
+                Err(error) => error,
+            };
+            (route, hops) = (self.follow(&error), hops + 1);
+            if route.is_none() || hops > HOPS_MAX {
+                return Err(error);
+            }
         }
     }
 }
@@ -231,30 +259,20 @@ impl Consumer {
         }
     }
 
+    /// A check that fails is made again at its partition's next reply, so the others go on.
     async fn check_epochs(&mut self) -> Result<(), Error> {
-        for ((topic, partition), position) in &mut self.positions {
+        for (key, position) in &mut self.positions {
             let Some(last) = &mut position.last_batch else {
                 continue;
             };
-            let Some(unchecked) = last.unchecked else {
+            let Some(epoch) = last.unchecked.take() else {
                 continue;
             };
-            let mut payload = Vec::new();
-            RequestWriter::new(&mut payload)
-                .field("topic", topic)
-                .field("partition", partition)
-                .field("epoch", last.epoch)
-                .field("offset", last.next_offset);
-            let route = &mut position.route.clone();
-            let checked =
-                (self.client).call_at(route, Command::CHECK_EPOCH, Repeat::Always, &payload);
-            match checked.await {
-                Ok([_]) => {}
-                // A node of 0.1.0 cannot say.
-                Err(error) if error.code() == Some("unknown_command") => {}
-                Err(error) => return Err(naming(error, topic, *partition)),
-            }
-            (last.epoch, last.unchecked) = (unchecked, None);
+            let end = (self.client).check_epoch(key, last, position.route.clone());
+            let end = end.await.map_err(|error| naming(error, &key.0, key.1))?;
+            // What a filter has passed since that batch may have been cut off too.
+            position.next_offset = position.next_offset.min(end);
+            last.epoch = epoch;
         }
         self.has_unchecked = false;
         Ok(())

@@ -214,6 +214,11 @@ pub(crate) async fn run(shared: Rc<Shared>) {
             shared.signals.checkpointer.wait().await;
             continue;
         }
+        // Once the lane is full, its reserve pays.
+        if !shared.space.borrow().is_full && !crate::space::may_add(&shared, 0) {
+            shared.ask_for_space().await;
+            continue;
+        }
         match write(&shared).await {
             Ok(()) => written_at = shared.host.now(),
             Err(error) => shared.put_off("write a checkpoint", error).await,

@@ -243,6 +243,12 @@ impl Log {
         space::can_spare(self.shared(), bytes as u64)
     }
 
+    /// What it takes of a size limit: its files, and room for those that it writes without asking.
+    /// That is its next checkpoint or, while it is full, what is left of its reserve.
+    pub fn claimed_bytes(&self) -> u64 {
+        space::claimed_bytes(self.shared(), 0)
+    }
+
     /// As [`Log::read`], but only from memory: `None` if the first entry needed may not be there.
     pub fn read_tail(&self, stream: u64, from_offset: u64, bytes_max: usize) -> Option<Vec<Bytes>> {
         let found = self

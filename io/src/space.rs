@@ -55,6 +55,8 @@ pub(crate) struct Space {
     pub starved: bool,
     /// While full, the size that the lane's files may reach for the sake of control entries.
     ceiling_bytes: u64,
+    /// The size of its files, with the reserve, when it turned full.
+    bytes_when_full: u64,
     pub reserve_bytes: u64,
     /// What the cleaner expects its unfinished outputs to reach.
     pub copying_bytes: u64,
@@ -145,7 +147,8 @@ impl Space {
             .iter()
             .filter(|old| !next.checkpoints.contains(old))
         {
-            push(Name::Checkpoint(old.id), old.bytes, 0, Weak::<()>::new());
+            let bytes = old.bytes.next_multiple_of(BLOCK);
+            push(Name::Checkpoint(old.id), bytes, 0, Weak::<()>::new());
         }
     }
 
@@ -184,9 +187,31 @@ fn control_bytes(limits: &Limits) -> u64 {
 
 /// That, one output of the cleaner, and two checkpoints with their runs.
 fn reserve_bytes(limits: &Limits, checkpoint_bytes: u64) -> u64 {
-    let run_bytes = (limits.recent_items as u64 * 32).min(limits.segment_bytes);
-    let checkpoints = 2 * (checkpoint_bytes.next_power_of_two() + run_bytes + 8 * BLOCK);
+    let checkpoints = 2 * next_checkpoint_bytes(limits, checkpoint_bytes);
     (control_bytes(limits) + limits.segment_bytes + checkpoints).next_multiple_of(BLOCK)
+}
+
+/// What the checkpoint after one of `checkpoint_bytes` may take, with its runs.
+fn next_checkpoint_bytes(limits: &Limits, checkpoint_bytes: u64) -> u64 {
+    let run_bytes = (limits.recent_items as u64 * 32).min(limits.segment_bytes);
+    checkpoint_bytes.next_power_of_two() + run_bytes + 8 * BLOCK
+}
+
+/// See [`crate::Log::claimed_bytes`].
+pub(crate) fn claimed_bytes(shared: &Shared, more_bytes: u64) -> u64 {
+    let (bytes, space) = (shared.disk_bytes(), shared.space.borrow());
+    let checkpoint_bytes = shared.version().newer().bytes.max(BLOCK);
+    if space.is_full {
+        let with_reserve = bytes + reserve_bytes(&shared.limits, checkpoint_bytes);
+        (bytes + more_bytes).max(with_reserve.min(space.bytes_when_full))
+    } else {
+        bytes + more_bytes + next_checkpoint_bytes(&shared.limits, checkpoint_bytes)
+    }
+}
+
+/// Claims room under the size limit for `bytes` more.
+pub(crate) fn may_add(shared: &Shared, bytes: u64) -> bool {
+    (shared.options.may_grow)(claimed_bytes(shared, bytes))
 }
 
 /// Counts a merge's output toward the size limit, until it is dropped.
@@ -197,9 +222,7 @@ impl<'a> MergeClaim<'a> {
     pub fn new(shared: &'a Shared, bytes: u64) -> Option<Self> {
         let is_paid_by_reserve =
             shared.space.borrow().is_full && bytes <= shared.limits.segment_bytes;
-        let fits = bytes == 0
-            || is_paid_by_reserve
-            || (shared.options.may_grow)(shared.disk_bytes() + bytes);
+        let fits = bytes == 0 || is_paid_by_reserve || may_add(shared, bytes);
         fits.then(|| {
             shared.space.borrow_mut().merging_bytes += bytes;
             Self(shared, bytes)
@@ -228,7 +251,7 @@ pub(crate) fn can_spare(shared: &Shared, bytes: u64) -> bool {
         return true;
     }
     let unused = writer.unused_bytes();
-    let may_add = |more| (shared.options.may_grow)(shared.disk_bytes() + more);
+    let may_add = |more| may_add(shared, more);
     if !is_full {
         return needed <= unused + allowance || may_add(needed - unused);
     }
@@ -239,10 +262,11 @@ pub(crate) fn can_spare(shared: &Shared, bytes: u64) -> bool {
 
 impl LogOptions {
     /// The least that `may_grow` must allow for the lane to keep taking records: the active
-    /// segment, a spare, the reserve, and a margin for the small files.
+    /// segment, a spare, the reserve, a checkpoint, and a margin for the small files.
     pub fn disk_bytes_min(&self) -> u64 {
         let limits = Limits::new(self);
-        2 * limits.segment_bytes + reserve_bytes(&limits, BLOCK) + 2 * control_bytes(&limits)
+        let claims = reserve_bytes(&limits, BLOCK) + next_checkpoint_bytes(&limits, BLOCK);
+        2 * limits.segment_bytes + claims + 2 * control_bytes(&limits)
     }
 }
 
@@ -310,7 +334,7 @@ fn fitted(result: Result<(), JobError>) -> Result<bool, JobError> {
 
 impl Keeper<'_> {
     fn may_add(&self, bytes: u64) -> bool {
-        (self.shared.options.may_grow)(self.shared.disk_bytes() + bytes)
+        may_add(self.shared, bytes)
     }
 
     fn reserve_wanted(&self) -> u64 {
@@ -391,9 +415,10 @@ impl Keeper<'_> {
                 lane = shared.options.lane,
                 "out of space: this node takes no records until some is freed"
             );
-            let bytes = shared.disk_bytes() + control_bytes(&shared.limits);
+            let bytes = shared.disk_bytes();
             let space = &mut *shared.space.borrow_mut();
-            (space.is_full, space.ceiling_bytes) = (true, bytes - space.reserve_bytes);
+            (space.is_full, space.bytes_when_full) = (true, bytes);
+            space.ceiling_bytes = bytes + control_bytes(&shared.limits) - space.reserve_bytes;
             shared.signals.owner.notify();
         }
         let released = self.release_reserve().await;
@@ -521,7 +546,7 @@ impl Keeper<'_> {
         let bytes = shared.limits.segment_bytes.min(SMALL_SEGMENT_BYTES);
         let is_overdue = self.stalled_at.is_some_and(|since| now >= since + SECOND);
         let is_allowed = shared.disk_bytes() + bytes <= shared.space.borrow().ceiling_bytes;
-        // Other lanes may have taken the reserve's place under the size limit.
+        // A lane that started over the size limit has no reserve's place under it.
         let may = || is_overdue || (is_allowed && (stall.is_some() || self.may_add(bytes)));
         Ok(spares == 0 && may() && self.add_spare(bytes).await?)
     }
@@ -538,7 +563,9 @@ impl Keeper<'_> {
         let spare_bytes = if has_spare { 0 } else { limits.segment_bytes };
         // The margin is for other full lanes, whose released reserves are part of the free space.
         let margin_bytes = control_bytes(limits).next_multiple_of(BLOCK);
-        if !self.may_add(self.reserve_wanted() + spare_bytes + margin_bytes)
+        let last_bytes = self.shared.version().newer().bytes.max(BLOCK);
+        let checkpoint_bytes = next_checkpoint_bytes(limits, last_bytes);
+        if !self.may_add(self.reserve_wanted() + spare_bytes + margin_bytes + checkpoint_bytes)
             || !self.top_up_reserve().await?
         {
             return Ok(false);

@@ -319,7 +319,7 @@ impl Shard {
                 if self.options.store_bytes_max.is_some()
                     && let Some(lane) = seat.lane()
                 {
-                    (self.tallies).set_lane_bytes(id, lane.log().stats().disk_bytes);
+                    (self.tallies).set_lane_bytes(id, lane.log().claimed_bytes());
                 }
             }
             if self.index == 0 {

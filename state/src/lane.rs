@@ -112,7 +112,8 @@ impl LaneState {
             let reading = Reading {
                 lane_ms: stamp_ms,
                 wall_ms: stamp_ms,
-                peers: Peers::Unsure,
+                // No clock was read, so this must not count as a reading.
+                peers: Peers::Behind,
             };
             self.clock = Some(Arc::new(Clock::begin(0, reading)));
         }

@@ -208,7 +208,8 @@ fn a_partition_without_a_leader_holds_up_only_those_that_use_it() {
         let status = cluster.status(cluster.ids()[0]);
         status["active_brokers"] == 3
             && status["fenced"] == false
-            && status["leaderless_partitions"] == 5 - healthy.len()
+            // Each group has a dead-letter topic on the same lanes.
+            && status["leaderless_partitions"] == (5 - healthy.len()) * (1 + groups.len())
     });
 
     let run = |words: &str, input: &str| {

@@ -3,13 +3,13 @@
 use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
-use kafka_protocol::messages::OffsetForLeaderEpochRequest;
 use kafka_protocol::messages::offset_for_leader_epoch_request::{
     OffsetForLeaderPartition, OffsetForLeaderTopic,
 };
+use kafka_protocol::messages::{DeleteTopicsRequest, OffsetForLeaderEpochRequest};
 
 use millrace_client::blocking::{Client, Consumer};
-use millrace_client::{Config, ConsumerConfig};
+use millrace_client::{Config, ConsumerConfig, Filter, GroupConfig};
 
 use crate::support::command::{DELETE, TRUNCATE};
 use crate::support::kafka::{self, name};
@@ -120,6 +120,52 @@ fn the_rust_consumer_reads_across_restarts_but_not_across_a_truncation_or_a_new_
         consumer.assign("t", 0, 0);
         assert_eq!(read(&mut consumer), Ok(0));
     }
+}
+
+#[test]
+fn a_filtered_consumer_goes_back_for_matches_among_the_offsets_that_it_passed_before_a_restore() {
+    let broker = start();
+    let produce = |broker: &Broker, tag: &str, lines: &str| {
+        (broker.cli(&["produce", "t", "--tag", tag], lines.as_bytes())).success();
+    };
+    let file = broker.setup().dir().join("backup");
+    let file = file.to_str().unwrap();
+    produce(&broker, "wanted", "old\n");
+    broker.cli(&["backup", file], b"").success();
+    produce(&broker, "other", "1\n2\n");
+    let client = Client::connect(Config::new([broker.address()])).unwrap();
+    let mut config = ConsumerConfig::default();
+    (config.wait, config.filter) = (Duration::ZERO, Filter::tags("wanted"));
+    let mut consumer = client.consumer(config);
+    consumer.assign("t", 0, 0);
+    eventually("the end", || {
+        consumer.fetch().unwrap();
+        consumer.position("t", 0) == Some(3)
+    });
+
+    let setup = (broker.stop().set("broker.metadata_dir", "m2")).set("store.data_dir", "d2");
+    setup.offline(&["restore", file]).success();
+    let restored = setup.start();
+    produce(&restored, "wanted", "a\nb\nc\n");
+    let first = wait_for("a record", || consumer.fetch().ok()?.into_iter().next());
+    assert_eq!(first.offset, 1);
+}
+
+#[test]
+fn a_group_consumer_reads_a_topic_that_was_made_again_from_its_start() {
+    let broker = start();
+    let client = Client::connect(Config::new([broker.address()])).unwrap();
+    let mut config = GroupConfig::default();
+    config.fetch.wait = Duration::ZERO;
+    let mut consumer = client.group_consumer("g", &["t"], config).unwrap();
+    write(&broker, 0, 1);
+    eventually("the records", || consumer.fetch().unwrap().len() == 2);
+    let deletion = DeleteTopicsRequest::default().with_topic_names(vec![name("t")]);
+    assert_eq!(broker.kafka().call(4, &deletion).responses[0].error_code, 0);
+    broker.client().create("t", 1);
+    write(&broker, 0, 3);
+    let first = wait_for("a record", || consumer.fetch().ok()?.into_iter().next());
+    assert_eq!(first.offset, 0);
 }
 
 #[test]

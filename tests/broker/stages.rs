@@ -1,5 +1,6 @@
 //! Where the time of a write went: histograms, the log of slow ones, and the benchmark's report.
 
+use millrace_wire::v2::Command;
 use serde_json::Value;
 
 use crate::support::kafka::batch;
@@ -66,10 +67,13 @@ fn a_slow_write_is_logged_with_its_stages() {
         .set("observability.slow_write", "100ms")
         .start();
     let mut client = broker.client();
-    // The quota holds the reply back for about half a second.
-    client.create_with("t", 1, "write_quota=10KB/s");
-    eventually("a paced write", || {
-        client.publish(&Batch::of("t", 0, [[7; 5000]]));
+    client.create("t", 1);
+    client.create("idle", 1);
+    eventually("a slow write", || {
+        // Its reply waits for that of the long poll.
+        client.send(Command::POP.0, "topic=idle group=g wait_ms=500");
+        client.send_batch(&Batch::of("t", 0, ["m"]));
+        (0..2).for_each(|_| _ = client.receive());
         broker.metric("millrace_slow_writes_total") > 0.0
     });
     broker.wait_for_log("slow write");

@@ -486,7 +486,7 @@ fn a_setting_that_an_older_node_cannot_obey_waits_for_the_upgrade() {
         ("compression.type", "gzip"),
         ("compression.zstd.level", "9"),
         ("max.compaction.lag.ms", "1000"),
-        ("max.message.bytes", "10485760"),
+        ("max.message.bytes", "8388608"),
         ("message.timestamp.after.max.ms", "3600000"),
         ("min.insync.replicas", "2"),
     ] {

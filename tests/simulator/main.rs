@@ -283,7 +283,7 @@ fn assert_caught(scope: Scope, planted: Planted, reasons: &[&str]) {
 
 #[test]
 fn a_bank_keeps_its_total_with_no_aborted_read_and_no_hanging_transaction() {
-    for (scope, seeds) in [(Scope::NodeBank, 0..8), (Scope::ClusterBank, 0..3)] {
+    for (scope, seeds) in [(Scope::NodeBank, 0..8), (Scope::ClusterBank, 0..6)] {
         let tally = seeds::run_many(scope, seeds, Duration::MAX, 1);
         for event in [
             "disk: power losses",

@@ -6,7 +6,6 @@
 //! - Positions change only between awaits, so any call can be dropped.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use async_io::Timer;
@@ -160,6 +159,7 @@ impl GroupConsumer {
             if self.skip_deleted(&error) {
                 continue;
             }
+            self.go_back_to_cut(&error);
             self.is_stale = true;
             if matches!(error, Error::Disconnected { .. } | Error::Timeout(_)) {
                 self.unsettle();
@@ -315,10 +315,8 @@ impl GroupConsumer {
     /// Moves on to the earliest record if `error` says that a position lies before it.
     fn skip_deleted(&mut self, error: &Error) -> bool {
         let gap = || {
-            let topic = error.broker()?.field("topic")?;
-            let key = (Arc::<str>::from(topic), error.number("partition")? as u32);
             let (from, earliest) = (error.number("requested")?, error.number("earliest")?);
-            (from < earliest).then_some((key, from, earliest))
+            (from < earliest).then_some((partition_of(error)?, from, earliest))
         };
         let Some((key, from, earliest)) = gap() else {
             return false;
@@ -330,6 +328,16 @@ impl GroupConsumer {
         self.skipped += earliest - from;
         self.consumer.assign(&key.0, key.1, earliest);
         true
+    }
+
+    /// If `error` says that offsets were used again, the next fetch reads them again.
+    fn go_back_to_cut(&mut self, error: &Error) {
+        if let Some((key, cut_at)) = partition_of(error).zip(error.number("cut_at"))
+            && let Some(owned) = self.owned.get_mut(&key)
+        {
+            owned.resume_at = owned.resume_at.min(cut_at);
+            self.consumer.assign(&key.0, key.1, cut_at);
+        }
     }
 
     /// Takes up the group's current assignment, if the one in hand may be out of date.
@@ -405,6 +413,11 @@ impl GroupConsumer {
         }
         Ok(found)
     }
+}
+
+fn partition_of(error: &Error) -> Option<Key> {
+    let topic = error.broker()?.field("topic")?;
+    Some((topic.into(), error.number("partition")? as u32))
 }
 
 impl std::fmt::Debug for GroupConsumer {

@@ -245,10 +245,7 @@ pub(super) async fn rewrite(
         .map(|id| ledger.accounts[id].live_bytes)
         .sum();
     let is_paid_by_reserve = shared.space.borrow().is_full;
-    if live_bytes > 0
-        && !is_paid_by_reserve
-        && !(shared.options.may_grow)(shared.disk_bytes() + live_bytes)
-    {
+    if live_bytes > 0 && !is_paid_by_reserve && !crate::space::may_add(shared, live_bytes) {
         return Err(shared.dir.over_limit().into());
     }
     shared.space.borrow_mut().copying_bytes = live_bytes;

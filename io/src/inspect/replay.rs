@@ -220,6 +220,8 @@ impl Replay<'_, '_> {
                     .zip(site)
                 {
                     span.place.stream_bytes += reach.end_bytes;
+                    // Nothing bears out its time.
+                    span.place.append_ms = 0;
                     salvor.pass(&span.place);
                     survey.lose(
                         site,

@@ -24,11 +24,20 @@ pub(crate) fn leader_epoch(term: u64, partition: PartitionId, protocol: u16) -> 
 
 impl Lane {
     pub(super) fn leader_epoch(&self, partition: PartitionId) -> i32 {
-        leader_epoch(self.replica.term(), partition, self.context.protocol.get())
+        // A starting node's catalog may be behind its lanes.
+        let protocol = match self.context.protocol.get() {
+            ..PARTITION_ID_PROTOCOL if self.state().clock().is_some() => PARTITION_ID_PROTOCOL,
+            protocol => protocol,
+        };
+        leader_epoch(self.replica.term(), partition, protocol)
     }
 
     /// Searches back from the end in growing steps, since after a failover the answer is near it.
     async fn epoch_end(&self, id: PartitionId, extent: Extent, epoch: i32) -> Result<u64, Error> {
+        if epoch > self.leader_epoch(id) {
+            // It is from a deleted topic that had the same name.
+            return Ok(extent.start);
+        }
         let (mut low, mut high, mut end) = (extent.start, extent.end, extent.end);
         let mut step = 1_u64;
         while low < high {

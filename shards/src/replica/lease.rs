@@ -230,7 +230,13 @@ mod tests {
             for _ in 0..400 {
                 now += Duration::from_millis(random.u64(1..40));
                 match random.u8(..40) {
-                    0 => promise = Promise::inherited(1, now),
+                    0 => {
+                        // A link keeps its order, so it gets no older heartbeat than it had.
+                        under_way.retain(|head: &RaftHead| {
+                            head.kind != RaftKind::Heartbeat || head.stamp() >= Some(promise.stamp)
+                        });
+                        promise = Promise::inherited(1, now);
+                    }
                     1 => {
                         lease.break_link(follower);
                         promise.release(NodeId(1));

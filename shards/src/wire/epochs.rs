@@ -7,7 +7,6 @@ use super::Call;
 use super::errors::Refusal;
 use crate::connection::Step;
 use crate::fetch::Authority;
-use crate::lane::leader_epoch;
 
 /// The reader's last batch had `epoch`, and ended before `offset`.
 pub(super) fn check(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
@@ -19,12 +18,8 @@ pub(super) fn check(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal
         let refusal = |error: Error| Refusal::from_lane(shard, &topic.name, error);
         let places = [place];
         let mut found = (shard.local_extents(&places, Authority::ConfirmedLeader)).await;
-        let (extent, term) = found.remove(0).map_err(refusal)?;
-        // An epoch that has not begun is from a topic that had the same name.
-        let end = match epoch > leader_epoch(term, place.id, shard.context.protocol.get()) {
-            true => extent.start,
-            false => (shard.epoch_end(place, extent, epoch).await).map_err(refusal)?,
-        };
+        let (extent, _) = found.remove(0).map_err(refusal)?;
+        let end = (shard.epoch_end(place, extent, epoch).await).map_err(refusal)?;
         if end < offset {
             let error = call.typed(extent.out_of_range(offset));
             return Err(error.with("cut_at", end).into());

@@ -18,7 +18,7 @@ use super::faults::DISK_LATENCY;
 use super::machine::Machine;
 
 const LIMIT_BYTES: u64 = 4 << 20;
-/// For the files that are too small or too brief to be counted, such as a checkpoint being written.
+/// For the files that are not counted, such as the replicas' records.
 const UNCOUNTED_BYTES: u64 = LIMIT_BYTES / 32;
 const VALUE_BYTES: usize = 8000;
 const BATCHES_AT_ONCE: usize = 4;
@@ -56,7 +56,7 @@ impl Cluster {
         } else {
             world.count("limits: caught up under a higher limit", 1);
             small.stop().await;
-            small.store_bytes_max.set(Some(4 * LIMIT_BYTES));
+            small.store_bytes_max.set(Some(6 * LIMIT_BYTES));
             small.boot();
         }
         self.settle().await;

@@ -173,14 +173,15 @@ impl Peers {
     }
 
     fn tell_lost(&self, node: Option<NodeId>, channel: Channel) {
-        // A node that has moved is also tried at addresses where it no longer is.
-        let is_reached =
-            self.links.borrow().iter().any(|((peer, own), link)| {
-                (peer.node, *own) == (node, channel) && link.is_connected()
-            });
-        if let (Some(shard), Some(node), false) = (self.shard(), node, is_reached) {
+        if let (Some(shard), Some(node)) = (self.shard(), node) {
             shard.link_lost(node, channel);
         }
+    }
+
+    fn is_connected(&self, node: Option<NodeId>, channel: Channel) -> bool {
+        let links = self.links.borrow();
+        (links.iter())
+            .any(|((peer, own), link)| (peer.node, *own) == (node, channel) && link.is_connected())
     }
 }
 

@@ -164,7 +164,8 @@ impl Link {
                 Fault::Overflow
             };
             let fault = or(overflow, self.connect_and_send(peers, &mut lookup)).await;
-            if self.pipe.take().is_some() {
+            let was_connected = self.pipe.take().is_some();
+            if was_connected {
                 pause = PAUSE_MIN;
             }
             self.is_writing.set(false);
@@ -174,7 +175,10 @@ impl Link {
             peers
                 .faults
                 .note(peers.host.now(), "to", &self.peer.address, &fault);
-            peers.tell_lost(self.peer.node, self.channel);
+            // A node that has moved is also tried at addresses where it no longer is.
+            if was_connected || !peers.is_connected(self.peer.node, self.channel) {
+                peers.tell_lost(self.peer.node, self.channel);
+            }
             or(self.heard.wait(), peers.host.sleep(pause)).await;
             pause = PAUSE_MAX.min(2 * pause);
         }
