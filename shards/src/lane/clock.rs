@@ -18,6 +18,8 @@ use super::Lane;
 const READ_PERIOD: Duration = Duration::from_secs(1);
 /// A wall clock that is off by less is not worth a warning.
 const ERROR_MS_MIN: u64 = 1000;
+/// For this long after a step, what the other nodes say may be of the clock before it.
+const JUDGING_MS: i64 = 500;
 
 /// A *base* is lane time less the host's monotonic time.
 #[derive(Default)]
@@ -31,6 +33,9 @@ pub(super) struct Timekeeper {
     is_unstored: Cell<bool>,
     stored_ms: Cell<i64>,
     read_ms: Cell<i64>,
+    /// The wall clock less the monotonic one, as last seen.
+    wall_base_ms: Cell<Option<i64>>,
+    unjudged_until_ms: Cell<i64>,
 }
 
 impl Lane {
@@ -97,9 +102,18 @@ impl Lane {
     }
 
     fn peers(&self) -> Peers {
-        match self.context.is_clustered() {
-            true => self.context.view.borrow().clocks,
-            false => Peers::Agree,
+        if !self.context.is_clustered() {
+            return Peers::Agree;
+        }
+        let (time, now_ms) = (&self.time, self.monotonic_ms());
+        let base_ms = self.host.wall_ms().saturating_sub(now_ms);
+        let before_ms = time.wall_base_ms.replace(Some(base_ms));
+        if before_ms.is_some_and(|before_ms| before_ms.abs_diff(base_ms) >= ERROR_MS_MIN) {
+            time.unjudged_until_ms.set(now_ms + JUDGING_MS);
+        }
+        match now_ms < time.unjudged_until_ms.get() {
+            true => Peers::Unsure,
+            false => self.context.view.borrow().clocks,
         }
     }
 

@@ -69,14 +69,13 @@ impl Clock {
         new: NewTimers,
         has_timers: impl FnOnce() -> bool,
     ) -> i64 {
-        let is_outvoted = matches!(reading.peers, Peers::Ahead | Peers::Behind);
-        if self.may_resume(reading) && !is_outvoted {
+        if self.may_resume(reading) {
             // The next reading may accept it.
             return reading.wall_ms;
         }
         let timer_ms = self.timer_ms(reading);
         let is_far = self.error_ms(reading).unsigned_abs() > RESTART_MS_MAX as u64;
-        let is_wall_wrong = is_outvoted
+        let is_wall_wrong = matches!(reading.peers, Peers::Ahead | Peers::Behind)
             || reading.offset_ms() < self.offset_ms_min.saturating_sub(NOISE_MS)
             || self.is_confirmed()
             || (is_far && self.is_timer_offset_firm && !self.is_resuming);

@@ -195,6 +195,7 @@ impl Run {
             true => std::slice::from_ref(cluster.any_machine()),
             false => cluster.members(),
         };
+        tracing::info!(error_ms, count = machines.len(), now = ?cluster.now(), "setting clocks");
         let change = || (machines.iter()).for_each(|it| cluster.set_clock(it, error_ms));
         if world.one_in(2) {
             world.count("clocks: steps", 1);
@@ -233,6 +234,7 @@ impl Run {
         let (cluster, world) = (&self.cluster, &self.cluster.world);
         self.check_early();
         let began = cluster.now();
+        tracing::info!(?downtime, count = machines.len(), now = ?began, "restarting");
         for machine in machines {
             match world.one_in(2) {
                 true => machine.stop().await,
@@ -329,6 +331,7 @@ impl Run {
         let (asked, delay) = (cluster.now(), world.pick(&[GRACE, 20 * MINUTE, DAY]));
         let (delay_ms, wall_ms) = (delay.as_millis() as u64, cluster.process.wall_ms());
         let when = world.pick(&[When::After(delay_ms), When::At(wall_ms + delay_ms as i64)]);
+        tracing::info!(?place, ?when, ?delay, now = ?asked, "sending a timer");
         if cluster.append_one(place, Some(when)).await.is_ok() {
             self.promise(Thing::Timer(place), asked, delay);
             // While a restart's downtime is in doubt, a timer may wait for that to end.
@@ -366,7 +369,8 @@ impl Run {
             let (event, excused) = match promise.thing {
                 Thing::Record { .. } => ("clocks: records expired", Duration::ZERO),
                 Thing::Timer(_) if self.had_small_error.get() && !self.is_confirmed.get() => {
-                    ("clocks: timers fired", RESTART_MAX)
+                    // Once as it was taken, and once at a start.
+                    ("clocks: timers fired", 2 * RESTART_MAX)
                 }
                 Thing::Timer(_) => ("clocks: timers fired", Duration::ZERO),
                 Thing::Transaction(_) => ("clocks: transactions timed out", Duration::ZERO),
