@@ -215,7 +215,7 @@ async fn stop(node: &Node) -> bool {
     tracing::debug!("stopping");
     let closed = node.close().await;
     closed
-        .inspect_err(|error| node.world.excuse("the shutdown", error))
+        .inspect_err(|error| node.world.excuse(crate::world::SHUTDOWN, error))
         .is_ok()
 }
 

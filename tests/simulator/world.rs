@@ -15,6 +15,8 @@ use crate::planted::Planted;
 use crate::tally::Tally;
 use crate::topics::Topics;
 
+pub const SHUTDOWN: &str = "the shutdown";
+
 pub struct World {
     pub disk: SimDisk,
     pub planted: Option<Planted>,
@@ -120,6 +122,10 @@ impl World {
         );
         let (event, excused) = match error {
             Error::StorageFull => ("refused: storage full", cramped),
+            // On a full copy-on-write disk, a stop cannot overwrite the store's identity.
+            Error::StorageFailed { .. } if request == SHUTDOWN && self.disk.is_copy_on_write() => {
+                ("refused: storage failed", cramped || self.met_io_error())
+            }
             Error::StorageFailed { .. } => ("refused: storage failed", self.met_io_error()),
             Error::StorageDamaged { .. } => ("refused: data unreadable", broken),
             Error::Timeout { .. } => ("refused: timed out", broken || cramped),

@@ -74,8 +74,10 @@ impl Ledger {
             );
             let earliest_ms = has_true_clock.then_some(sent.earliest_ms);
             let due_ms = sent.handle.map(|(due_ms, _)| due_ms).max(earliest_ms);
+            // Clocks are watched each millisecond, and one that is ahead may stop in between.
+            let seen_ms = appended_ms + i64::from(!has_true_clock);
             ensure!(
-                sent.place == place && Some(*appended_ms) >= due_ms,
+                sent.place == place && Some(seen_ms) >= due_ms,
                 "record {number} came early, at {appended_ms}, or to the wrong partition: {sent:?}"
             );
             world.count("held: timers verified", sent.is_timer.into());

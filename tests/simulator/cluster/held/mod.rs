@@ -152,6 +152,15 @@ impl Cluster {
 
         self.process
             .skip(Duration::from_millis(400 * DAY_MS as u64));
+        // A new leader may take that for downtime, which counts after an hour.
+        for _ in 0..40 {
+            self.process.sleep(Duration::from_millis(1100)).await;
+            let mut lanes = clients.places.iter().flat_map(|it| self.replicas(*it));
+            if !lanes.any(|lane| lane.state().held().timers.any_pending()) {
+                break;
+            }
+            self.process.skip(Duration::from_secs(110));
+        }
         for (place, count) in clients.places.iter().zip(counts) {
             let read = async || self.read_settled(*place, arrivals).await;
             let found = self.eventually("firing the rest", read).await;

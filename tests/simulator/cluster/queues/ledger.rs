@@ -32,6 +32,8 @@ struct Message {
     first_ack_sent: Option<Duration>,
     /// Of the receipt whose ack was confirmed.
     acked_turn: Option<u32>,
+    /// Its ack waited for a commit, so retention may have counted it first.
+    was_transacted: bool,
 }
 
 #[derive(Default)]
@@ -117,6 +119,11 @@ impl Ledger {
         }
     }
 
+    pub fn committed(&mut self, receipt: &Receipt) {
+        self.confirmed(receipt, None);
+        (self.messages(receipt)).for_each(|(_, message)| message.was_transacted = true);
+    }
+
     /// The times that workers are told are those of the leader's wall clock.
     pub fn verify_leases(&self, has_true_clock: bool) {
         for (place, message) in &self.0 {
@@ -178,8 +185,11 @@ impl Ledger {
                 );
             }
         }
-        let count = |is: fn(&Message) -> bool| self.0.values().filter(|it| is(it)).count() as u64;
-        let allowed = count(|it| it.acked_turn.is_some())..=count(|it| it.first_ack_sent.is_some());
+        let counted = (self.0.iter()).filter(|(place, it)| {
+            it.acked_turn.is_some() && (is_kept(place) || !it.was_transacted)
+        });
+        let sent = self.0.values().filter(|it| it.first_ack_sent.is_some());
+        let allowed = counted.count() as u64..=sent.count() as u64;
         ensure!(
             allowed.contains(&counts.acked),
             "an ack is lost, or made up: {counts:?}, {allowed:?}"

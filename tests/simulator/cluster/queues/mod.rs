@@ -328,7 +328,7 @@ impl Queue {
         ended.await?;
         if commits {
             world.count("queues: acks committed", 1);
-            self.ledger.borrow_mut().confirmed(&receipt, None);
+            self.ledger.borrow_mut().committed(&receipt);
         }
         Ok(())
     }
@@ -368,8 +368,10 @@ impl Queue {
     async fn verify(&self) {
         let cluster = &self.cluster;
         let drain = async || self.drain().await.map_err(|error| error.to_string());
-        let counts = cluster.eventually("draining a queue", drain).await;
         let agree = async || cluster.compare_replicas().await;
+        // A leader whose disk is stuck may yet apply an append that nobody was told of.
+        cluster.eventually("agreeing", agree).await;
+        let counts = cluster.eventually("draining a queue", drain).await;
         cluster.eventually("agreeing", agree).await;
         let shards = cluster.serving().into_iter();
         let shards = Vec::from_iter(shards.flat_map(|(machine, _)| machine.shards()));
