@@ -82,7 +82,8 @@ pub(crate) fn can_spare(shared: &Shared, bytes: u64) -> bool {
     }
     let segment_bytes = limits.segment_bytes.min(SMALL_SEGMENT_BYTES);
     shared.disk_bytes() + needed + allowance <= ceiling_bytes + unused
-        && (needed <= unused || may_add(needed - unused + segment_bytes))
+        // With padding, even what seems to fit can take another segment.
+        && may_add(needed.saturating_sub(unused) + segment_bytes)
 }
 
 impl LogOptions {

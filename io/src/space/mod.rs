@@ -66,7 +66,7 @@ pub(crate) struct Space {
     pub copying_bytes: u64,
     /// The same, for the merges of the indexes.
     merging_bytes: u64,
-    /// The spare that is being prepared, until the manifest lists it.
+    /// The spare that is being prepared, until the manifest lists it, or what the reserve is growing by.
     preparing_bytes: u64,
     /// The file that is being removed.
     removing_bytes: u64,
@@ -376,7 +376,13 @@ impl Keeper<'_> {
             self.shared.space.borrow().reserve_bytes,
         );
         if held < wanted {
-            if !self.may_add(wanted - held) || !self.hold(RESERVE, wanted).await? {
+            if !self.may_add(wanted - held) {
+                return Ok(false);
+            }
+            self.shared.space.borrow_mut().preparing_bytes = wanted - held;
+            let fits = self.hold(RESERVE, wanted).await;
+            self.shared.space.borrow_mut().preparing_bytes = 0;
+            if !fits? {
                 return Ok(false);
             }
             self.shared.space.borrow_mut().reserve_bytes = wanted;

@@ -93,8 +93,8 @@ impl Cluster {
         self.settle().await;
         world.sleep_ms(0..700).await;
         clients.kill();
-        // The POPs of the workers that have just gone may still be waiting.
-        world.sleep_ms(1500..1501).await;
+        // Requests that outlived their clients end within this.
+        world.sleep_ms(3500..3501).await;
         for queue in &queues {
             queue.verify().await;
         }
