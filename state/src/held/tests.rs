@@ -177,3 +177,16 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn only_a_recall_that_was_dropped_counts_as_forgotten() {
+    let (mut timers, partition) = (super::timers::Timers::default(), crate::PartitionId(1));
+    timers.track_forgotten_recalls();
+    for id in 0..super::timers::RECALLS_REMEMBERED as u64 {
+        timers.recall((partition, id));
+    }
+    assert!(timers.was_recalled((partition, 0)) && !timers.may_have_forgotten(0));
+    timers.recall((partition, 1 << 20));
+    assert!(!timers.was_recalled((partition, 0)) && timers.may_have_forgotten(0));
+    assert!(timers.was_recalled((partition, 1)) && !timers.may_have_forgotten(1));
+}
