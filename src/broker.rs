@@ -264,7 +264,7 @@ fn bind(config: &Config, Binding { key, address }: Binding) -> Result<TcpListene
 /// costs a shard time and is in no budget. Accepted sockets inherit the limit.
 fn limit_unsent(listener: &TcpListener) -> std::io::Result<()> {
     let option = (libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT);
-    millrace_io::uring::set_socket_option(listener, option, UNSENT_BYTES_MAX)
+    millrace_runtime::uring::set_socket_option(listener, option, UNSENT_BYTES_MAX)
 }
 
 fn endpoint(listener: TcpListener, advertised: &Option<Advertised>) -> std::io::Result<Endpoint> {

@@ -2,10 +2,11 @@
 
 use std::rc::Rc;
 
+use millrace_runtime::Host;
+
 use crate::api::{Entry, Liveness, Place};
 use crate::dir::Dir;
 use crate::error::JobError;
-use crate::host::Host;
 use crate::index::Item;
 use crate::index::keys::run::{KeyRun, KeyRunWriter};
 use crate::index::keys::{self, KeyRow};

@@ -4,9 +4,10 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_runtime::disk::Access;
+
 use crate::api::{Frozen, Liveness};
 use crate::dir::{Appender, Dir, Name};
-use crate::disk::Access;
 use crate::error::{DamageKind, JobError, OpenError};
 use crate::format::{FILE_HEADER_BYTES, Position, take_frame};
 use crate::index::keys::pending;
@@ -156,7 +157,7 @@ pub(crate) async fn write(shared: &Shared) -> Result<(), JobError> {
         .retain(|(id, _)| *id == older_id);
     shared.liveness.borrow_mut().push((id, liveness.clone()));
     shared.count(|stats| stats.checkpoints += 1);
-    shared.signals.cleaner.notify();
+    shared.signals.cleaner.raise();
 
     // Until this is done, readers meet these items twice, and skip the second.
     let (mut pacer, mut next) = (Pacer::new(shared), Some(0));
@@ -175,7 +176,7 @@ pub(crate) async fn write(shared: &Shared) -> Result<(), JobError> {
             .prune_unordered(key, through, 512);
         pacer.items(next.map_or(0, |_| 1024)).await?;
     }
-    shared.signals.owner.notify();
+    shared.signals.owner.raise();
     Ok(())
 }
 
@@ -211,7 +212,7 @@ pub(crate) async fn run(shared: Rc<Shared>) {
     let mut written_at = shared.host.now();
     while !shared.is_halted() {
         if !is_due(&shared, shared.host.now() - written_at) {
-            shared.signals.checkpointer.wait().await;
+            shared.signals.checkpointer.take().await;
             continue;
         }
         // Once the lane is full, its reserve pays.

@@ -3,16 +3,16 @@
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::fmt;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::{fmt, io};
 
-use crate::disk::{Access, Disk, File, ReadBuffer, finish_read, finish_write};
+use millrace_runtime::Task;
+use millrace_runtime::disk::{Access, Disk, File, ReadBuffer, finish_read, finish_write};
+
 use crate::error::{Damage, DamageKind, IoError, JobError, OpenError, ReadError};
 use crate::format::{FORMAT_VERSION, FileHeader, frame_header, padded};
-use crate::host::Task;
 
 const READ_HANDLES_MAX: usize = 64;
 /// The size of one background read or write: small, so that a flush never queues long behind it.

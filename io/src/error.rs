@@ -19,7 +19,7 @@ pub struct IoError {
 impl IoError {
     /// Whether the disk or a quota had no room.
     pub fn is_full(&self) -> bool {
-        crate::disk::is_full(&self.cause)
+        millrace_runtime::disk::is_full(&self.cause)
     }
 }
 

@@ -2,12 +2,12 @@
 //! No I/O. Numbers are little-endian and checksums are CRC32C.
 
 use bytes::{Buf, BufMut, Bytes};
-pub(crate) use crc_fast::crc32_iscsi as crc32c;
 use crc_fast::{CrcAlgorithm, Digest};
+use millrace_runtime::disk::BLOCK_BYTES;
 use serde::{Deserialize, Serialize};
 
 use crate::api::{Entry, HardState};
-use crate::disk::BLOCK_BYTES;
+pub(crate) use crc_fast::crc32_iscsi as crc32c;
 
 /// The version of every file that this release writes.
 pub const FORMAT_VERSION: u32 = 1;

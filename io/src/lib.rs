@@ -2,26 +2,21 @@
 //!
 //! A [`Log`] is one lane's Raft log and the store of its records at once: entries are written a
 //! single time, in flushes that many streams share, and found again through a sorted index. It runs
-//! on one core, over a [`host::Host`] and a [`disk::Disk`], which [`uring`] supplies for real and
-//! [`sim`] from a seed. `docs/storage-format.md` describes its files.
+//! on one core, over the host and the disk of `millrace-runtime`.
+//! `docs/storage-format.md` describes its files.
 
-pub mod disk;
-pub mod host;
 pub mod inspect;
-pub mod sim;
-pub mod uring;
 
 mod api;
 mod builder;
 mod checkpoint;
 mod cleaner;
 mod compaction;
-mod device;
 mod dir;
 mod error;
 mod format;
+mod in_order;
 mod index;
-mod linger;
 mod log;
 mod manifest;
 mod output;
@@ -34,8 +29,6 @@ mod snapshot;
 mod space;
 mod suffix;
 mod tail;
-mod task;
-mod turn;
 mod unapplied;
 mod writer;
 mod zeroer;

@@ -8,15 +8,15 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
+use millrace_runtime::disk::Disk;
+use millrace_runtime::{Host, Task};
 
 use crate::api::{
     Cut, Entry, Find, Found, HardState, LogOptions, Owner, Place, Recovered, Room, Stats, WriteId,
 };
 use crate::compaction::Progress;
 use crate::dir::Dir;
-use crate::disk::Disk;
 use crate::error::{Failure, IoError, JobError, OpenError, ReadError};
-use crate::host::{Host, Task};
 use crate::index::keys::{self, KeyRow};
 use crate::index::{self, Item};
 use crate::ranges::{self, Scanned};
@@ -107,7 +107,7 @@ impl Log {
             shared.host.spawn(Box::pin(async move {
                 task.await;
                 own.tasks_running.set(own.tasks_running.get() - 1);
-                own.signals.closer.notify();
+                own.signals.closer.raise();
             }));
         };
         spawn(Box::pin(writer::run(shared.clone())));
@@ -152,7 +152,7 @@ impl Log {
         let mut writer = shared.writer.borrow_mut();
         let id = writer.append(entries.into_iter(), hard_state);
         if !shared.is_halted() && writer.pump(shared) {
-            shared.signals.writer.notify();
+            shared.signals.writer.raise();
         }
         id
     }
@@ -160,7 +160,7 @@ impl Log {
     /// Records the commit index with the next flush. The entries up to it must have been appended.
     pub fn set_commit(&self, commit: u64) {
         if self.shared().writer.borrow_mut().set_commit(commit) {
-            self.shared().signals.writer.notify();
+            self.shared().signals.writer.raise();
         }
     }
 
@@ -184,7 +184,7 @@ impl Log {
         if let Some(failure) = &*shared.failure.borrow() {
             return Poll::Ready(Err(failure.clone()));
         }
-        shared.signals.owner.register(cx);
+        shared.signals.owner.watch(cx);
         Poll::Pending
     }
 
@@ -216,7 +216,7 @@ impl Log {
         if (had_room && shared.unwritten() >= shared.limits.recent_items)
             || writer.replay_start().position.segment != replay_start.segment
         {
-            shared.signals.checkpointer.notify();
+            shared.signals.checkpointer.raise();
         }
     }
 
@@ -433,9 +433,9 @@ impl Log {
         let shared = self.shared();
         if shared.phase.get() == Phase::Running {
             shared.phase.set(Phase::Draining);
-            shared.signals.writer.notify();
+            shared.signals.writer.raise();
             while !shared.is_halted() && !shared.writer.borrow().is_settled() {
-                shared.signals.closer.wait().await;
+                shared.signals.closer.take().await;
             }
             let is_settled = !shared.is_halted();
             self.stop_tasks().await;
@@ -466,7 +466,7 @@ impl Log {
         shared.phase.set(Phase::Stopping);
         shared.signals.notify_background();
         while shared.tasks_running.get() > 0 {
-            shared.signals.closer.wait().await;
+            shared.signals.closer.take().await;
         }
     }
 

@@ -9,18 +9,18 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
+use millrace_runtime::Task;
+use millrace_runtime::disk::Access;
 use serde::{Deserialize, Serialize};
 
 use crate::api::HardState;
 use crate::compaction::Progress;
 use crate::dir::{Dir, Handle, Name};
-use crate::disk::Access;
 use crate::error::{DamageKind, JobError, OpenError, ReadError};
 use crate::format::{
     BLOCK, FILE_BYTES_MAX, FILE_HEADER_BYTES, Link, NUMBER_MAX, Position, frame_header,
     is_block_boundary, padded, take_frame,
 };
-use crate::host::Task;
 use crate::index::keys::run::KeyRun;
 use crate::index::run::{Fence, Run};
 

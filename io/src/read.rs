@@ -9,11 +9,11 @@ use bytes::Bytes;
 use crate::dir::Dir;
 use crate::error::{DamageKind, ReadError};
 use crate::format::{BLOCK, StoredEntry};
+use crate::in_order::InOrder;
 use crate::index::cursor::{Cursor, Source};
 use crate::index::{Item, Key};
 use crate::manifest::{Segment, Version};
 use crate::shared::Shared;
-use crate::task::InOrder;
 
 /// Reading over a gap this small is cheaper than a second read.
 const GAP_BYTES_MAX: u64 = 8 << 10;

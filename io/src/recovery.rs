@@ -8,13 +8,13 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
+use millrace_runtime::Host;
+use millrace_runtime::disk::{Access, BLOCK_BYTES};
+
 use crate::api::{Cut, Entry, HardState, Liveness, LogOptions, Owner, Recovered, RecoveryCase};
-use crate::checkpoint;
 use crate::dir::{Dir, Name};
-use crate::disk::{Access, BLOCK_BYTES};
 use crate::error::{DamageKind, IoError, OpenError};
 use crate::format::{BLOCK, FlushHeader, Link, NUMBER_MAX, Position};
-use crate::host::Host;
 use crate::index::Item;
 use crate::index::block_cache::BlockCache;
 use crate::index::keys::pending::Pending;
@@ -25,9 +25,9 @@ use crate::manifest::{Checkpoint, Manifest, ManifestFiles, Origin, Version, sett
 use crate::scan::Scanner;
 use crate::shared::{Limits, Phase, Shared};
 use crate::space::{self, RESERVE, Space};
-use crate::tail;
 use crate::unapplied::Unapplied;
 use crate::writer::{OpenSegment, Resume, Writer};
+use crate::{checkpoint, tail};
 
 /// What the caller gives to create or open a log.
 pub(crate) struct Setting {

@@ -3,14 +3,14 @@
 use std::io;
 
 use bytes::Bytes;
+use millrace_runtime::disk::ReadBuffer;
 
 use crate::api::Entry;
 use crate::dir::{BACKGROUND_IO_BYTES, Handle};
-use crate::disk::ReadBuffer;
 use crate::error::IoError;
 use crate::format::{FlushHeader, Position};
+use crate::in_order::InOrder;
 use crate::manifest::Segment;
-use crate::task::InOrder;
 
 pub(crate) struct Scanner {
     handle: Handle,

@@ -5,12 +5,13 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_runtime::{Host, Mutex, Signal, Task};
+
 use crate::api::{Liveness, LogOptions, Owner, Stats};
 use crate::compaction::Progress;
 use crate::dir::{Dir, Name};
 use crate::error::{Failure, IoError, JobError, ReadError};
 use crate::format::BLOCK;
-use crate::host::{Host, Task};
 use crate::index::Item;
 use crate::index::block_cache::BlockCache;
 use crate::index::keys::pending::Pending;
@@ -18,7 +19,6 @@ use crate::index::recent::Recent;
 use crate::manifest::{ManifestFiles, Version};
 use crate::space::Space;
 use crate::suffix::Suffix;
-use crate::task::{Signal, Turnstile};
 use crate::writer::Writer;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -95,7 +95,7 @@ impl Signals {
         tasks
             .into_iter()
             .chain(&self.mergers)
-            .for_each(Signal::notify);
+            .for_each(Signal::raise);
     }
 }
 
@@ -115,7 +115,7 @@ pub(crate) struct Shared {
     /// What each of the version's checkpoints holds live, by checkpoint id, where that is known.
     pub liveness: RefCell<Vec<(u64, Rc<Liveness>)>>,
     pub manifest: ManifestFiles,
-    pub committing: Turnstile,
+    pub committing: Mutex,
     pub next_id: Cell<u64>,
     pub phase: Cell<Phase>,
     pub failure: RefCell<Option<Failure>>,
@@ -172,8 +172,8 @@ impl Shared {
             self.failure.replace(Some(Failure(error)));
         }
         self.signals.notify_background();
-        self.signals.owner.notify();
-        self.signals.closer.notify();
+        self.signals.owner.raise();
+        self.signals.closer.raise();
     }
 
     /// Deals with a job that ended early, and waits a little so that its retry cannot spin.
@@ -199,7 +199,7 @@ impl Shared {
     /// Says that the disk is full, so that space is given back. Returns the pause before a retry.
     pub fn ask_for_space(&self) -> Task<()> {
         self.space.borrow_mut().starved = true;
-        self.signals.space.notify();
+        self.signals.space.raise();
         self.host.sleep(RETRY_PAUSE)
     }
 
@@ -227,7 +227,7 @@ impl Shared {
 
     /// Makes an edit of the manifest durable, then visible, and retires the files that it drops.
     pub async fn commit(&self, edit: impl FnOnce(&mut Version)) -> Result<(), JobError> {
-        let _turn = self.committing.enter().await;
+        let _turn = self.committing.lock().await;
         self.check_running()?;
         let mut next = Version::clone(&self.version());
         edit(&mut next);
@@ -244,8 +244,8 @@ impl Shared {
             .borrow_mut()
             .retire(&previous, &self.version(), self.host.now());
         self.forget_dropped_runs(&previous);
-        self.signals.space.notify();
-        self.signals.mergers.iter().for_each(Signal::notify);
+        self.signals.space.raise();
+        self.signals.mergers.iter().for_each(Signal::raise);
         Ok(())
     }
 

@@ -13,9 +13,10 @@
 
 use std::collections::BTreeMap;
 
+use millrace_runtime::disk::BLOCK_BYTES;
+
 use crate::api::Cut;
 use crate::dir::{Appender, Dir, Name};
-use crate::disk::BLOCK_BYTES;
 use crate::error::{Damage, DamageKind, IoError, JobError};
 use crate::format::{BLOCK, ENTRY_HEADER_BYTES, FlushHeader, Link, Position};
 use crate::scan::Scanner;

@@ -14,16 +14,17 @@ use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use millrace_runtime::Task;
+use millrace_runtime::disk::Unwritten;
+
 use crate::api::{ENTRY_BYTES_MAX, Entry, HardState, WriteId};
 use crate::dir::Handle;
-use crate::disk::Unwritten;
 use crate::format::{
     BLOCK, ENTRY_HEADER_BYTES, FLUSH_HEADER_BYTES, FlushHeader, Link, Position, padded,
 };
-use crate::host::Task;
+use crate::in_order::InOrder;
 use crate::manifest::Segment;
 use crate::shared::{Phase, Shared};
-use crate::task::InOrder;
 use crate::unapplied::Unapplied;
 
 /// How long a lane is idle before it writes the empty flush that vouches for the others.
@@ -254,7 +255,7 @@ impl Writer {
                     offset: BLOCK,
                 };
                 self.active = spare;
-                shared.signals.space.notify();
+                shared.signals.space.raise();
             } else if !fits {
                 return Err(Stall::NoSpare);
             }
@@ -279,8 +280,8 @@ impl Writer {
         let room = self.make_room(shared, least as u64);
         let stalled_before = std::mem::replace(&mut self.stall, room.err());
         if stalled_before != self.stall {
-            shared.signals.space.notify();
-            shared.signals.owner.notify();
+            shared.signals.space.raise();
+            shared.signals.owner.raise();
         }
         let Ok(room) = room else { return false };
         let limit = room.min(shared.limits.flush_bytes as u64) as usize;
@@ -362,7 +363,7 @@ impl Writer {
         let warm_bytes = &self.active.segment.warm_bytes;
         warm_bytes.set(warm_bytes.get().max(end.offset));
         if start.offset >> 20 != end.offset >> 20 {
-            shared.signals.zeroer.notify();
+            shared.signals.zeroer.raise();
         }
         shared.count(|stats| {
             stats.flushes += 1;
@@ -396,7 +397,7 @@ impl Writer {
 
     fn land(&mut self, shared: &Shared, flight: Flight) {
         if flight.end.position.segment != self.durable.position.segment {
-            shared.signals.checkpointer.notify();
+            shared.signals.checkpointer.raise();
         }
         self.is_refused = false;
         self.durable = flight.end;
@@ -407,14 +408,14 @@ impl Writer {
         }
         self.durable_write = flight.write;
         self.durable_span = flight.issued_at..shared.host.now();
-        shared.signals.owner.notify();
+        shared.signals.owner.raise();
     }
 
     /// The flush keeps its place, so nothing after it counts as durable meanwhile.
     fn write_rest(&mut self, shared: &Shared, flight: Flight, rest: Unwritten) {
         self.is_refused = rest.lacked_space();
         let pause = self.is_refused.then(|| shared.ask_for_space());
-        shared.signals.closer.notify();
+        shared.signals.closer.raise();
         let file = flight.handle.file.clone();
         let write = async move {
             if let Some(pause) = pause {
@@ -431,7 +432,7 @@ impl Writer {
         timer: &mut Option<Task<()>>,
         cx: &mut Context<'_>,
     ) -> Poll<()> {
-        shared.signals.writer.register(cx);
+        shared.signals.writer.watch(cx);
         loop {
             if shared.is_halted() {
                 return Poll::Ready(());
@@ -449,7 +450,7 @@ impl Writer {
                         && self.owes_idle_flush()
                         && self.poll_idle(shared, timer, cx).is_ready();
                     if !(due && self.cut(shared)) {
-                        shared.signals.closer.notify();
+                        shared.signals.closer.raise();
                         return Poll::Pending;
                     }
                 }

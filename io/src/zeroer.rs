@@ -61,7 +61,7 @@ async fn zero(shared: &Shared, open: OpenSegment, range: Range<u64>) -> Result<(
         Err(error) if !error.is_full() => return Err(JobError::Sync(error)),
         _ => shared.writer.borrow_mut().zeroing = None,
     }
-    shared.signals.writer.notify();
+    shared.signals.writer.raise();
     open.segment
         .warm_bytes
         .set(open.segment.warm_bytes.get().max(range.end));
@@ -89,7 +89,7 @@ pub(crate) async fn run(shared: Rc<Shared>) {
                 shared.put_off("zero a segment", error).await;
             }
         } else {
-            shared.signals.zeroer.wait().await;
+            shared.signals.zeroer.take().await;
         }
     }
 }

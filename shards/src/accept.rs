@@ -4,7 +4,7 @@
 use std::rc::Rc;
 
 use futures_lite::future::yield_now;
-use millrace_io::host::Task;
+use millrace_runtime::{Permit, Task};
 use millrace_state::Topic;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Compression;
@@ -12,7 +12,6 @@ use millrace_wire::batch::{self, Batch, BatchError, ErrorKind, RecordRules, SPAR
 use millrace_wire::compression::{Codec, Compressor, Levels};
 
 use crate::Shard;
-use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::lane::NewBatch;
 use crate::limits::DECOMPRESSED_KEY;
@@ -70,7 +69,7 @@ impl Shard {
         let codec = settings.codec.filter(|codec| *codec != sent.codec());
         // Taken first, so that no batch waits for it expanded.
         let _turn = match codec {
-            Some(_) => Some(self.recoding.reserve(1).await),
+            Some(_) => Some(self.recoding.lock().await),
             None => None,
         };
         let expanded = match sent.codec() {
@@ -161,7 +160,7 @@ impl Shard {
         let packed = if served.is_none() && plain_bytes <= PACK_AT_ONCE_BYTES_MAX {
             batch.recompress(Codec::Zstd, plain_bytes).ok()
         } else {
-            let _turn = self.packing.reserve(1).await;
+            let _turn = self.packing.lock().await;
             let codec = served.unwrap_or(Codec::Zstd);
             Some(Box::pin(encode(&batch, batch.body(), codec, settings.levels)).await)
         };

@@ -14,6 +14,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::future::or;
+use millrace_runtime::{Mutex, Signal, join_all};
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::cluster::{Cluster, ClusterChange, Standing};
 use millrace_state::kafka_configs::{self, BATCH_BYTES_MAX};
@@ -22,18 +23,16 @@ use millrace_state::topics::{Plan, TopicChange};
 use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use backups::NoteBackup;
-pub(crate) use queue_groups::{ChangeQueueGroup, DeleteQueueGroups};
-pub(crate) use replication_factor::ConfiguredFactor;
-pub(crate) use users::ChangeUser;
-
-use crate::budget::Budget;
 use crate::cluster::{Berth, Call, Context, Gossip, Op, View};
 use crate::limits::TOPICS_KEY;
 use crate::mesh::{Answer, Responder};
 use crate::replica::{Observer, Replica, Stage};
-use crate::signal::{Signal, join_all};
 use crate::{Caller, ClusterOptions, Shard};
+
+pub(crate) use backups::NoteBackup;
+pub(crate) use queue_groups::{ChangeQueueGroup, DeleteQueueGroups};
+pub(crate) use replication_factor::ConfiguredFactor;
+pub(crate) use users::ChangeUser;
 
 /// A node that has not caught up by then learns of the change late, and clients there retry.
 const SPREAD_MAX: Duration = Duration::from_secs(2);
@@ -47,8 +46,8 @@ pub(crate) struct Controller {
     pub changed: Signal,
     /// A connection has one change waiting at a time, which bounds these two queues. Nodes and
     /// placement have their own turn, since a topic change can wait for them.
-    topics_turn: Rc<Budget>,
-    cluster_turn: Rc<Budget>,
+    topics_turn: Mutex,
+    cluster_turn: Mutex,
 }
 
 struct Watcher(Rc<Gossip>);
@@ -200,8 +199,8 @@ impl Controller {
             berth: Berth::new(context.clone(), LaneId::CATALOG, tenant),
             gossip,
             changed: Signal::default(),
-            topics_turn: Budget::new(1),
-            cluster_turn: Budget::new(1),
+            topics_turn: Mutex::default(),
+            cluster_turn: Mutex::default(),
         }
     }
 
@@ -218,8 +217,10 @@ impl Controller {
                     Ok(())
                 });
                 is_done = edited.await.is_ok();
-                if self.has_unfinished_change() && self.topics_turn.used() == 0 {
-                    let (own, turn) = (shard.clone(), self.topics_turn.charge(1));
+                if self.has_unfinished_change()
+                    && let Some(turn) = self.topics_turn.try_lock()
+                {
+                    let own = shard.clone();
                     shard.host.spawn(Box::pin(async move {
                         if own.controller().finish_changes(&own).await.is_err() {
                             own.host.sleep(RETRY_PAUSE).await;
@@ -239,7 +240,7 @@ impl Controller {
 
     /// Waits for the change under way, then closes the catalog's log.
     pub async fn close(&self) -> Result<(), Error> {
-        let _turn = self.topics_turn.reserve(1).await;
+        let _turn = self.topics_turn.lock().await;
         let Some(replica) = self.berth.close() else {
             return Ok(());
         };
@@ -268,7 +269,7 @@ impl Controller {
         &self,
         edit: impl FnOnce(&mut Cluster) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let _turn = self.cluster_turn.reserve(1).await;
+        let _turn = self.cluster_turn.lock().await;
         let replica = self.settled().await?;
         let before = replica.state().cluster().clone();
         let mut cluster = Cluster::clone(&before);
@@ -300,7 +301,7 @@ impl Controller {
             change,
             caller,
         } = asked;
-        let _turn = self.topics_turn.reserve(1).await;
+        let _turn = self.topics_turn.lock().await;
         let replica = self.finish_changes(shard).await?;
         if replica.state().lanes().next().is_none() {
             return Err(Error::NotReady);

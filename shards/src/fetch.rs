@@ -8,6 +8,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use futures_lite::future::{or, yield_now};
+use millrace_runtime::{Permit, join_all};
 use millrace_state::partitions::Extent;
 use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneId, PartitionId, Placement};
@@ -15,13 +16,11 @@ use millrace_wire::compression::SLICE_BYTES;
 use serde::{Deserialize, Serialize};
 
 use crate::Shard;
-use crate::budget::Permit;
 use crate::cluster::{Call, Op};
 use crate::deferred::Ticket;
 use crate::inflate::STORED_BYTES_MAX;
 use crate::lane::{Allowance, Isolation, Lane, Page, Want, damaged};
 use crate::mesh::{Answer, Responder};
-use crate::signal::join_all;
 
 /// The most bytes of batches in one reply, unless its first batch alone is larger.
 const REPLY_BYTES_MAX: usize = 4 << 20;

@@ -17,13 +17,12 @@ impl Shard {
     ) -> Result<Vec<u8>, DecompressError> {
         let mut decompressor = start()?;
         if !decompressor.step(SLICE_BYTES)? {
-            if self.inflating.used() > 0 {
-                // A waiter keeps no window, and starts again in its turn.
+            let Some(_guard) = self.inflating.try_lock() else {
+                // A waiter keeps no window, and starts again once it has the lock.
                 drop(decompressor);
-                let _turn = self.inflating.reserve(1).await;
+                let _guard = self.inflating.lock().await;
                 return finish(start()?).await;
-            }
-            let _turn = self.inflating.charge(1);
+            };
             return finish(decompressor).await;
         }
         decompressor.finish()

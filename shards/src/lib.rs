@@ -25,7 +25,6 @@
 
 mod accept;
 mod backup;
-mod budget;
 mod cluster;
 mod connection;
 mod controller;
@@ -56,7 +55,6 @@ mod security;
 mod seek;
 mod shard;
 mod sift;
-mod signal;
 mod stages;
 mod store;
 mod tallies;

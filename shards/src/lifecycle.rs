@@ -3,13 +3,13 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_runtime::join_all;
 use millrace_state::cluster::{Address, NodeInfo};
 use millrace_state::{Error, LaneId};
 
 use crate::Shard;
 use crate::cluster::PROTOCOL_MAX;
 use crate::replica::ReplicaError;
-use crate::signal::join_all;
 
 const POLL: Duration = Duration::from_millis(1);
 

@@ -1,9 +1,7 @@
 //! The limits that have a configuration key, and how often a shard has met each.
 
+use millrace_runtime::{Counter, Metric};
 use millrace_state::Error;
-use prometheus_client::metrics::MetricType::Counter as Total;
-
-use crate::metrics::{Counter, Sample};
 
 pub(crate) const ADDRESS_CONNECTIONS_KEY: &str = "broker.max_connections_per_address";
 pub(crate) const CONNECTIONS_KEY: &str = "broker.max_connections";
@@ -72,11 +70,12 @@ impl Limits {
         Err(Error::LimitExceeded { limit, maximum })
     }
 
-    pub fn samples(&self, shard: usize) -> impl Iterator<Item = Sample> {
+    pub fn samples(&self, shard: usize) -> impl Iterator<Item = Metric> {
         let help = "Times that the limit with this configuration key was enforced";
-        KEYS.iter().zip(&self.0).map(move |(key, counter)| Sample {
-            figure: ("limit_reached", Total, help, counter.get()),
-            labels: vec![("shard", shard.to_string()), ("limit", key.to_string())],
+        KEYS.iter().zip(&self.0).map(move |(key, counter)| {
+            Metric::counter("limit_reached", help, counter.get())
+                .label("shard", shard)
+                .label("limit", key)
         })
     }
 }

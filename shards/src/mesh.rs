@@ -12,12 +12,11 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
+use millrace_runtime::{Permit, Signal};
 use millrace_state::{Error, Outcome};
 use rustc_hash::FxHashMap;
 
 use crate::Shard;
-use crate::budget::Permit;
-use crate::signal::Signal;
 
 /// Work for another shard. Calling it there delivers it.
 pub type Message = Box<dyn FnOnce(&Rc<Shard>) + Send>;

@@ -5,12 +5,12 @@ use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use millrace_runtime::Permit;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneId, Placement, Topic};
 
 use crate::Shard;
-use crate::budget::Permit;
 use crate::connection::Session;
 use crate::events::check_published;
 use crate::lane::{Append, NewBatch, Written};

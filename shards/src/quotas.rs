@@ -9,11 +9,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_runtime::run_or_spawn;
 use millrace_state::{Operation, TopicId};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::Shard;
-use crate::signal::run_or_spawn;
 
 /// A client that has been quiet may use this much of its rate at once.
 const BURST: Duration = Duration::from_secs(1);

@@ -14,13 +14,13 @@ use std::task::{Context as TaskContext, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
+use millrace_runtime::Signal;
 use millrace_state::{Error, LaneId, LaneState, NodeId, Outcome};
 use millrace_wire::batch::{Batch, SPARE_BYTES};
 
 use crate::cluster::{Berth, Channel, Context, Op, Traffic, decode, encode};
 use crate::lane::{Append, Lane, Written};
 use crate::mesh::{Answer, Responder};
-use crate::signal::Signal;
 
 /// The most that is forwarded and unanswered, beyond one append.
 const FORWARDED_BYTES_MAX: usize = 4 << 20;

@@ -4,6 +4,7 @@ use std::future::pending;
 use std::rc::Rc;
 
 use millrace_io::{Find, Found};
+use millrace_runtime::run_or_spawn;
 use millrace_state::entry::Change;
 use millrace_state::partitions::{Extent, Trim};
 use millrace_state::{Error, Placement};
@@ -11,7 +12,6 @@ use millrace_wire::compression::Codec;
 
 use crate::inflate::STORED_BYTES_MAX;
 use crate::lane::{Isolation, Want, damaged};
-use crate::signal::run_or_spawn;
 use crate::{Fetch, Shard};
 
 /// A record that a search by time found.

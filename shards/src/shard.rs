@@ -8,13 +8,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_io::disk::Disk;
-use millrace_io::host::Host;
+use millrace_runtime::disk::Disk;
+use millrace_runtime::{Budget, Host, Mutex, Signal};
 use millrace_state::access::Users;
 use millrace_state::{Catalog, Error, LaneId, NodeId, TopicId};
 use serde::{Deserialize, Serialize};
 
-use crate::budget::Budget;
 use crate::cluster::{Channel, Context, Network, Traffic, View};
 use crate::controller::Controller;
 use crate::deferred::Ticket;
@@ -25,7 +24,6 @@ use crate::queues::ShardQueues;
 use crate::quotas::Meters;
 use crate::replica::TICK;
 use crate::seat::Seat;
-use crate::signal::Signal;
 use crate::store::Layout;
 use crate::{Options, StartError, Tallies};
 
@@ -65,11 +63,11 @@ pub struct Shard {
     pub(crate) stages: crate::stages::Stages,
     /// Records on their way to readers.
     pub(crate) replies: Rc<Budget>,
-    pub(crate) inflating: Rc<Budget>,
+    pub(crate) inflating: Mutex,
     /// One batch at a time changes its codec, and one is packed, which bounds the compressors'
     /// memory. The first may wait for `regrown`, whose holders may wait for the second.
-    pub(crate) recoding: Rc<Budget>,
-    pub(crate) packing: Rc<Budget>,
+    pub(crate) recoding: Mutex,
+    pub(crate) packing: Mutex,
     /// Batches that grew as they changed their codec, on their way to their lanes.
     pub(crate) regrown: Rc<Budget>,
     pub(crate) queues: ShardQueues,
@@ -98,9 +96,9 @@ impl Shard {
             counters: ShardCounters::default(),
             stages: Default::default(),
             replies: Budget::new(setup.options.reply_bytes()),
-            inflating: Budget::new(1),
-            recoding: Budget::new(1),
-            packing: Budget::new(1),
+            inflating: Mutex::default(),
+            recoding: Mutex::default(),
+            packing: Mutex::default(),
             regrown: Budget::new(setup.options.record_frame_bytes()),
             queues: ShardQueues::default(),
             meters: Meters::default(),

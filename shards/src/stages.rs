@@ -4,9 +4,8 @@ use std::cell::{Cell, RefCell};
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use millrace_runtime::Counter;
 use millrace_state::LaneId;
-
-use crate::metrics::Counter;
 
 pub const STAGES: [&str; 6] = [
     "admission",

@@ -9,7 +9,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
-use millrace_io::disk::{Access, BLOCK_BYTES, Disk};
+use millrace_runtime::disk::{Access, BLOCK_BYTES, Disk};
 
 /// One block in each root. Its text fits the first sector, so overwriting it in place is atomic
 /// and needs no free space.
@@ -361,7 +361,7 @@ impl Directory {
 
 #[cfg(test)]
 mod tests {
-    use millrace_io::sim::{Crash, Sim, SimDisk};
+    use millrace_runtime::sim::{Crash, Sim, SimDisk};
 
     use super::*;
 

@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures_lite::future::poll_fn;
 use futures_lite::{AsyncRead, AsyncWrite, ready};
 use glommio::net::TcpStream;
-use millrace_io::uring::{Lingering, set_socket_option};
+use millrace_runtime::uring::{Lingering, set_socket_option};
 use millrace_shards::Tls;
 
 use super::BenchError;

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::{self, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
-use millrace_io::disk::BLOCK_BYTES;
+use millrace_runtime::disk::BLOCK_BYTES;
 use rustix::fs::{FallocateFlags, fallocate};
 use serde::Serialize;
 

@@ -15,8 +15,8 @@ use std::time::{Duration, Instant};
 
 use futures_lite::future::or;
 use glommio::{LocalExecutorBuilder, Placement};
-use millrace_io::host::{Host, Task};
-use millrace_io::uring::{PREEMPT_NEVER, UringHost};
+use millrace_runtime::uring::{PREEMPT_NEVER, UringHost};
+use millrace_runtime::{Host, Task};
 use serde::Serialize;
 
 use super::args::Plan;

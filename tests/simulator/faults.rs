@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_io::disk::BLOCK_BYTES;
-use millrace_io::host::Host;
-use millrace_io::sim::{Crash, Op, Process};
+use millrace_runtime::Host;
+use millrace_runtime::disk::BLOCK_BYTES;
+use millrace_runtime::sim::{Crash, Op, Process};
 
 use crate::world::World;
 

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use millrace_io::sim::{Crash, Op, Sim};
+use millrace_runtime::sim::{Crash, Op, Sim};
 
 use crate::node;
 use crate::scenario::start;

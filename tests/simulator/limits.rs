@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_io::sim::Sim;
+use millrace_runtime::sim::Sim;
 use millrace_shards::{Append, Claim, NewBatch, Options, Shard};
 use millrace_state::offsets::Commit;
 use millrace_state::producers::Producer;

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_io::LogOptions;
-use millrace_io::disk::Disk;
-use millrace_io::host::Host;
-use millrace_io::sim::{Process, SimDisk};
+use millrace_runtime::Host;
+use millrace_runtime::disk::Disk;
+use millrace_runtime::sim::{Process, SimDisk};
 use millrace_shards::{
     Answer, IDENTITY_FILE, Identity, Layout, Options, Responder, Root, Setup, Shard, Tallies,
 };

@@ -5,8 +5,8 @@ use std::io;
 use std::path::Path;
 use std::rc::Rc;
 
-use millrace_io::disk::{Access, Disk, File, ReadBuffer};
-use millrace_io::host::Task;
+use millrace_runtime::Task;
+use millrace_runtime::disk::{Access, Disk, File, ReadBuffer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Planted {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_lite::future::pending;
-use millrace_io::host::Host;
+use millrace_runtime::Host;
 use millrace_shards::{Fetch, Page, Want};
 use millrace_state::{Error, Placement};
 

@@ -5,8 +5,8 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_io::host::Host;
-use millrace_io::sim::{Halt, Sim};
+use millrace_runtime::Host;
+use millrace_runtime::sim::{Halt, Sim};
 use millrace_shards::Options;
 use millrace_state::Placement;
 use millrace_state::settings::Durability;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use millrace_io::sim::Counters;
 use millrace_io::{RecoveryCase, Stats};
+use millrace_runtime::sim::Counters;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Tally {

@@ -5,8 +5,8 @@ use std::ops::RangeBounds;
 use std::time::Duration;
 
 use fastrand::Rng;
-use millrace_io::host::Host;
-use millrace_io::sim::{Process, Sim, SimDisk};
+use millrace_runtime::Host;
+use millrace_runtime::sim::{Process, Sim, SimDisk};
 use millrace_state::{Error, PartitionId};
 
 use crate::committer::Groups;

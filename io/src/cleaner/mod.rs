@@ -157,7 +157,7 @@ impl Cleaner<'_> {
         shared.cleaner_lag_bytes.set(lag_bytes);
         let is_losing = lag_bytes > limit_bytes / 2;
         if shared.in_debt.replace(is_losing) && !is_losing {
-            shared.signals.owner.notify();
+            shared.signals.owner.raise();
         }
     }
 
@@ -190,7 +190,7 @@ impl Cleaner<'_> {
         };
         if self.roll.take_if(is_due).is_some() {
             shared.writer.borrow_mut().request_roll(active);
-            shared.signals.writer.notify();
+            shared.signals.writer.raise();
         }
         Ok(())
     }
@@ -263,7 +263,7 @@ pub(crate) async fn run(shared: Rc<Shared>) {
     while !shared.is_halted() {
         match cleaner.step().await {
             Ok(true) => {}
-            Ok(false) => shared.signals.cleaner.wait().await,
+            Ok(false) => shared.signals.cleaner.take().await,
             Err(error) => {
                 cleaner.set_debt(&[]);
                 shared.put_off("clean segments", error).await;

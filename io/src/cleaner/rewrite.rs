@@ -15,13 +15,13 @@ use super::pass::Pass;
 use crate::api::Entry;
 use crate::dir::{BACKGROUND_IO_BYTES, Name};
 use crate::error::{JobError, ReadError};
+use crate::in_order::InOrder;
 use crate::index::Item;
 use crate::index::cursor::{Cursor, Source};
 use crate::index::run::{Fence, Run, RunWriter};
 use crate::output::{Finished, Outputs};
 use crate::read::Extent;
 use crate::shared::{Pacer, Shared};
-use crate::task::InOrder;
 
 const READS_IN_FLIGHT_MAX: usize = 8;
 const CHUNK_ITEMS_MAX: usize = 16 << 10;

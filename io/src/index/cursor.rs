@@ -3,10 +3,11 @@
 use std::ops::{Range, RangeInclusive};
 use std::rc::Rc;
 
+use millrace_runtime::disk::{BLOCK_BYTES, ReadBuffer};
+
 use super::run::{Fence, Run};
 use super::{Item, Key};
 use crate::dir::{Dir, Name};
-use crate::disk::{BLOCK_BYTES, ReadBuffer};
 use crate::error::ReadError;
 use crate::shared::Shared;
 

@@ -102,7 +102,7 @@ pub(crate) async fn run(shared: Rc<Shared>, takes_large: bool) {
         let bytes = inputs.iter().filter(is_live).map(|run| run.bytes).sum();
         let Some(_claim) = MergeClaim::new(&shared, bytes).filter(|_| !inputs.is_empty()) else {
             shared.signals.mergers[usize::from(takes_large)]
-                .wait()
+                .take()
                 .await;
             continue;
         };

@@ -4,13 +4,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Buf;
+use millrace_runtime::disk::{Access, BLOCK_BYTES};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Item, Key};
 use crate::api::{ENTRY_BYTES_MAX, Liveness, Place, SIDE_STREAMS};
 use crate::dir::{Appender, Dir, Name};
-use crate::disk::{Access, BLOCK_BYTES};
 use crate::error::{Damage, DamageKind, JobError, OpenError};
 use crate::format::{
     BLOCK, FILE_BYTES_MAX, NUMBER_MAX, Position, crc32c, crc32c_append, take_frame,

@@ -12,15 +12,17 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-pub use self::repair::repair;
+use millrace_runtime::disk::Disk;
+
 use self::salvage::Salvager;
 use self::survey::Survey;
 use crate::api::{Entry, LogOptions, Owner, OwnerError, Place};
 use crate::dir::Dir;
-use crate::disk::Disk;
 use crate::error::{Damage, OpenError, ReadError};
 use crate::index::keys::KeyRow;
 use crate::manifest::Manifest;
+
+pub use self::repair::repair;
 
 /// A lane to inspect.
 #[derive(Clone)]

@@ -6,6 +6,8 @@
 
 use std::rc::Rc;
 
+use millrace_runtime::Host;
+
 use super::salvage::Salvager;
 use super::survey::{OWN_BYTES, Survey};
 use super::{Report, Salvor, Target};
@@ -13,7 +15,6 @@ use crate::api::{HardState, Liveness, Place};
 use crate::builder::Builder;
 use crate::dir::{Dir, Name};
 use crate::error::{DamageKind, OpenError, ReadError};
-use crate::host::Host;
 use crate::index::Item;
 use crate::index::cursor::{Cursor, Source};
 use crate::index::keys::cursor::RunReader;

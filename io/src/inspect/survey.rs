@@ -4,12 +4,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
+use millrace_runtime::disk::BLOCK_BYTES;
+
 use super::salvage::Salvager;
 use super::{Finding, Loss, Report, Salvor, replay};
 use crate::api::{Liveness, OwnerError};
 use crate::checkpoint;
 use crate::dir::{Dir, Name};
-use crate::disk::BLOCK_BYTES;
 use crate::error::{DamageKind, OpenError, ReadError};
 use crate::format::{BLOCK, Position};
 use crate::index::cursor::{Cursor, Source};

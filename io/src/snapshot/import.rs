@@ -5,19 +5,18 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use millrace_runtime::Host;
+use millrace_runtime::disk::Disk;
 
 use super::Part;
 use crate::api::{ENTRY_BYTES_MAX, Entry, HardState, Liveness, LogOptions};
 use crate::builder::Builder;
-use crate::checkpoint;
 use crate::dir::{Appender, Dir};
-use crate::disk::Disk;
 use crate::error::{IoError, JobError};
 use crate::format::{NUMBER_MAX, take_frame};
-use crate::host::Host;
 use crate::manifest::{Checkpoint, ManifestFiles, Version};
 use crate::shared::Limits;
-use crate::space;
+use crate::{checkpoint, space};
 
 const CHECKPOINT_ID: u64 = 1;
 /// About what the index takes for an entry.

@@ -16,18 +16,19 @@ use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use futures_lite::future;
+use millrace_runtime::Host;
+use millrace_runtime::disk::Access;
 
 use crate::api::LogOptions;
 use crate::dir::{Dir, Name};
-use crate::disk::Access;
 use crate::error::JobError;
 use crate::format::{BLOCK, Link, Position};
-use crate::host::Host;
 use crate::manifest::{Origin, Segment, Version};
 use crate::shared::{Limits, Shared};
 use crate::writer::{OpenSegment, Stall};
-pub(crate) use claims::{MergeClaim, can_spare, claimed_bytes, may_add};
 use claims::{control_bytes, next_checkpoint_bytes, reserve_bytes};
+
+pub(crate) use claims::{MergeClaim, can_spare, claimed_bytes, may_add};
 
 pub(crate) const RESERVE: Name = Name::Reserve(0);
 const PROBE: Name = Name::Reserve(1);
@@ -283,8 +284,8 @@ impl Keeper<'_> {
             shared.writer.borrow_mut().spares.push_back(spare);
             (shared.space.borrow_mut().spares_made).push_back(shared.host.now());
             shared.count(|stats| stats.recycled_segments += u64::from(file != id));
-            shared.signals.writer.notify();
-            shared.signals.zeroer.notify();
+            shared.signals.writer.raise();
+            shared.signals.zeroer.raise();
             Ok(())
         }
         .await;
@@ -302,7 +303,7 @@ impl Keeper<'_> {
             let add = |version: &mut Version| version.add_segment(spare.segment.clone());
             let committed = shared.commit(add).await;
             is_committing.set(false);
-            shared.signals.space.notify();
+            shared.signals.space.raise();
             committed
         };
         let relieve = async {
@@ -311,7 +312,7 @@ impl Keeper<'_> {
                     // A file that cannot be removed now is tried again by a later step.
                     drop(self.run_short().await);
                 } else {
-                    shared.signals.space.wait().await;
+                    shared.signals.space.take().await;
                 }
             }
         };
@@ -333,7 +334,7 @@ impl Keeper<'_> {
             let space = &mut *shared.space.borrow_mut();
             (space.is_full, space.bytes_when_full) = (true, bytes);
             space.ceiling_bytes = bytes + control_bytes(&shared.limits) - space.reserve_bytes;
-            shared.signals.owner.notify();
+            shared.signals.owner.raise();
         }
         let released = self.release_reserve().await;
         self.probed_at.set(shared.host.now());
@@ -354,7 +355,7 @@ impl Keeper<'_> {
         }
         active.handle.sync().await?;
         active.segment.bytes.set(bytes);
-        self.shared.signals.writer.notify();
+        self.shared.signals.writer.raise();
         Ok(true)
     }
 
@@ -451,7 +452,7 @@ impl Keeper<'_> {
                 );
                 let mut space = shared.space.borrow_mut();
                 (space.is_full, space.starved) = (false, false);
-                shared.signals.owner.notify();
+                shared.signals.owner.raise();
                 return Ok(true);
             }
             self.release_reserve().await?;
@@ -526,14 +527,14 @@ impl Keeper<'_> {
                 shared.is_active() && !shared.space.borrow().is_backlogged(shared.host.now());
             let removed = self.remove(file, is_gentle).await;
             is_removing.set(false);
-            shared.signals.space.notify();
+            shared.signals.space.raise();
             removed
         };
         let supply = async {
             while is_removing.get() && !shared.is_halted() {
                 self.fill_pool();
                 if !shared.writer.borrow().spares.is_empty() {
-                    shared.signals.space.wait().await;
+                    shared.signals.space.take().await;
                 } else if !self.add_whole_spare().await? {
                     break;
                 }
@@ -589,9 +590,9 @@ pub(crate) async fn run(shared: Rc<Shared>) {
                     .iter()
                     .any(|file| now < file.at + SECOND)
                 {
-                    future::or(shared.signals.space.wait(), shared.host.sleep(SECOND / 200)).await;
+                    future::or(shared.signals.space.take(), shared.host.sleep(SECOND / 200)).await;
                 } else {
-                    shared.signals.space.wait().await;
+                    shared.signals.space.take().await;
                 }
             }
             Err(error) => shared.put_off("prepare a segment", error).await,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use millrace_io::sim::Crash;
+use millrace_runtime::sim::Crash;
 
 use crate::support::*;
 

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use millrace_io::inspect::*;
-use millrace_io::sim::Crash;
 use millrace_io::*;
+use millrace_runtime::sim::Crash;
 
 use crate::support::*;
 

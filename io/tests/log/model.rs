@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fastrand::Rng;
-use millrace_io::sim::Crash;
 use millrace_io::*;
+use millrace_runtime::sim::Crash;
 
 use crate::inspect::checked;
 use crate::keys::check_key_index;

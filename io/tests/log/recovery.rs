@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use millrace_io::sim::{Crash, Op};
 use millrace_io::*;
+use millrace_runtime::sim::{Crash, Op};
 
 use crate::support::*;
 

@@ -5,8 +5,8 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_io::disk::{Access, Disk, File};
-use millrace_io::host::{Host, Task};
+use millrace_runtime::disk::{Access, Disk, File};
+use millrace_runtime::{Host, Task};
 
 use crate::support::*;
 

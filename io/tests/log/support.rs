@@ -8,9 +8,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use millrace_io::host::Host;
-use millrace_io::sim::{Process, Sim, SimDisk};
 use millrace_io::*;
+use millrace_runtime::sim::{Process, Sim, SimDisk};
+use millrace_runtime::{Host, disk};
 use serde::{Deserialize, Serialize};
 
 pub const DIR: &str = "/lane";

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use millrace_runtime::join_all;
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::{Error, LaneId, NodeId};
 
@@ -15,7 +16,6 @@ use crate::Shard;
 use crate::cluster::{Channel, Op, Traffic, decode, encode};
 use crate::controller::NoteBackup;
 use crate::mesh::Answer;
-use crate::signal::join_all;
 
 /// A cut fails if a leader changes or is slow. These tries outlast an election or two.
 const CUT_TRIES: u32 = 10;

@@ -12,6 +12,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_lite::future::or;
 use millrace_io::Log;
+use millrace_runtime::Signal;
 use millrace_state::cluster::Standing;
 use millrace_state::{Catalog, LaneId, NodeId, ReplicaId};
 
@@ -20,7 +21,6 @@ use super::snapshot::Outgoing;
 use super::steer::{Candidate, Situation};
 use super::{Context, Leading, RaftHead, Record, Report, View};
 use crate::replica::{Machine, Replica, ReplicaError, TICK};
-use crate::signal::Signal;
 
 /// A single node holds no elections, and only has timeouts to look for.
 const TICK_ALONE: Duration = Duration::from_secs(1);

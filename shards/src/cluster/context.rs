@@ -9,17 +9,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use millrace_io::LogOptions;
-use millrace_io::disk::Disk;
-use millrace_io::host::Host;
+use millrace_runtime::disk::Disk;
+use millrace_runtime::{Counter, Host, Mutex, Signal};
 use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome};
 use serde::de::DeserializeOwned;
 
 use super::{Body, Channel, Network, Op, Peer, Report, View, decode};
-use crate::budget::Budget;
 use crate::limits::Limits;
 use crate::mesh::{Answer, Responder};
-use crate::metrics::Counter;
-use crate::signal::Signal;
 use crate::{Layout, Options, Setup, Tallies};
 
 const CATALOG_SEGMENT_BYTES: u64 = 1 << 20;
@@ -50,7 +47,7 @@ pub(crate) struct Context {
     /// The node is handing over all that it leads.
     pub is_stopping: Cell<bool>,
     /// A shard copies one log at a time.
-    pub copying: Rc<Budget>,
+    pub copying: Mutex,
     /// The reports that changed since they last went to shard 0.
     pub reports: RefCell<BTreeMap<LaneId, Report>>,
     pub reported: Signal,
@@ -81,7 +78,7 @@ impl Context {
             view: RefCell::default(),
             protocol: Cell::new(0),
             is_stopping: Cell::new(false),
-            copying: Budget::new(1),
+            copying: Mutex::default(),
             reports: RefCell::default(),
             reported: Signal::default(),
             sent_bytes: Counter::default(),

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use millrace_io::LogOptions;
-use millrace_io::disk::BLOCK_BYTES;
+use millrace_runtime::disk::BLOCK_BYTES;
 use millrace_state::LaneId;
 
 use super::Berth;

@@ -11,14 +11,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
+use millrace_runtime::{Mutex, Signal};
 use millrace_state::cluster::{Cluster, NODES_MAX, NodeInfo};
 use millrace_state::{Catalog, Error, LaneId, NodeId, ReplicaId};
 
 use super::clocks::Clocks;
 use super::{Body, Channel, Context, Peer, Report, Status, Traffic, View};
 use crate::Shard;
-use crate::budget::Budget;
-use crate::signal::Signal;
 use crate::store::Identity;
 
 const PERIOD: Duration = Duration::from_millis(100);
@@ -40,7 +39,7 @@ pub(crate) struct Gossip {
     /// Why this node cannot go on, until a later round succeeds.
     pub problem: RefCell<Option<String>>,
     identity: Cell<Identity>,
-    raising: Rc<Budget>,
+    raising: Mutex,
     reports: RefCell<BTreeMap<LaneId, Report>>,
     heard: RefCell<BTreeMap<NodeId, (Duration, Arc<Status>)>>,
     clocks: RefCell<Clocks>,
@@ -64,7 +63,7 @@ impl Gossip {
             changed: Signal::default(),
             problem: RefCell::default(),
             identity: Cell::new(context.layout.identity),
-            raising: Budget::new(1),
+            raising: Mutex::default(),
             reports: RefCell::default(),
             heard: RefCell::default(),
             applied: Signal::default(),
@@ -248,7 +247,7 @@ impl Gossip {
 
     /// Moves the store to its next generation.
     pub async fn raise_generation(&self, lanes: u32) -> Result<(), Error> {
-        let _turn = self.raising.reserve(1).await;
+        let _turn = self.raising.lock().await;
         let before = self.identity.get();
         let mut identity = Identity {
             lanes: before.lanes.max(lanes),

@@ -5,7 +5,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use millrace_io::disk::{Access, BLOCK_BYTES, Disk};
+use millrace_runtime::disk::{Access, BLOCK_BYTES, Disk};
 use millrace_state::{LaneId, NodeId, ReplicaId};
 use serde::{Deserialize, Serialize};
 

@@ -94,7 +94,7 @@ impl<M: Machine> Berth<M> {
         leader: NodeId,
         purpose: Purpose,
     ) -> Result<(), ReplicaError> {
-        let _turn = self.context.copying.reserve(1).await;
+        let _turn = self.context.copying.lock().await;
         let fetched = self.fetch_in_turn(leader, purpose).await;
         self.context.tallies.end_copy(self.context.shard);
         fetched

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
+use millrace_runtime::Permit;
 use millrace_state::access::{AccessError, User};
 use millrace_state::settings::Durability;
 use millrace_state::{Error, Operation, Topic};
@@ -14,7 +15,6 @@ use millrace_wire::v2::Permission;
 
 use super::Session;
 use crate::Caller;
-use crate::budget::Permit;
 use crate::quotas::{Payer, Quota};
 use crate::security::Logins;
 

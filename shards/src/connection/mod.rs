@@ -17,18 +17,17 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::future::{or, pending, poll_fn, yield_now};
-use millrace_io::host::Task;
+use millrace_runtime::{Permit, Task};
+
+use crate::limits::{DECOMPRESSED_KEY, FRAME_KEY};
+use input::SMALL_BYTES;
+use output::{Pipeline, QUERY_WEIGHT};
 
 pub(crate) use access::Entrance;
 pub(crate) use input::Input;
-use input::SMALL_BYTES;
-use output::{Pipeline, QUERY_WEIGHT};
 pub(crate) use output::{Reply, Then};
 pub(crate) use session::{Affinity, Connections, Passport, Session};
 pub(crate) use socket::Socket;
-
-use crate::budget::Permit;
-use crate::limits::{DECOMPRESSED_KEY, FRAME_KEY};
 
 /// Stands for a request's bookkeeping, which small frames would otherwise get for nothing.
 const REQUEST_OVERHEAD_BYTES: usize = 512;

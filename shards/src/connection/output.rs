@@ -6,13 +6,11 @@ use std::future::poll_fn;
 use std::task::Poll;
 
 use futures_lite::future::{poll_once, yield_now};
-use millrace_io::host::Task;
+use millrace_runtime::{Permit, Signal, Task};
 use millrace_wire::splice::Splices;
 
 use super::input::SMALL_BYTES;
 use super::{Session, Socket};
-use crate::budget::Permit;
-use crate::signal::Signal;
 
 /// What a connection may have unanswered: this many writes, or a sixty-fourth as many queries.
 const PIPELINE_MAX: usize = 1024;

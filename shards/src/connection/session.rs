@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
-use millrace_io::uring::{Activity, activity};
+use millrace_runtime::uring::{Activity, activity};
+use millrace_runtime::{Budget, Permit, Signal};
 use millrace_state::LaneId;
 use millrace_state::access::User;
 use rustc_hash::FxHashMap;
@@ -16,11 +17,9 @@ use rustc_hash::FxHashMap;
 use super::Entrance;
 use super::input::Spares;
 use crate::Shard;
-use crate::budget::{Budget, Permit};
 use crate::kafka::FirstBatches;
 use crate::limits::{HANDSHAKE_KEY, IDLE_KEY, REQUEST_KEY};
 use crate::security::{Certificates, Logins, Worker, Workers};
-use crate::signal::Signal;
 use crate::stages::{Sampler, Timeline};
 use crate::wire::Continuations;
 

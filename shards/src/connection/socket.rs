@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 
 use futures_lite::{AsyncRead, AsyncWrite};
 use glommio::net::TcpStream;
-use millrace_io::uring::Lingering;
+use millrace_runtime::uring::Lingering;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::security::Tls;

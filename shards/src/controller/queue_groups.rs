@@ -54,7 +54,7 @@ impl Controller {
         shard: &Rc<Shard>,
         asked: &ChangeQueueGroup,
     ) -> Result<QueueGroupId, Error> {
-        let _turn = self.topics_turn.reserve(1).await;
+        let _turn = self.topics_turn.lock().await;
         let replica = self.finish_changes(shard).await?;
         let plan = replica.state().plan_queue_group(
             (&asked.topic, &asked.group),
@@ -85,7 +85,7 @@ impl Controller {
     }
 
     async fn delete_queue_groups(&self, shard: &Rc<Shard>, name: String) -> Result<bool, Error> {
-        let _turn = self.topics_turn.reserve(1).await;
+        let _turn = self.topics_turn.lock().await;
         let replica = self.finish_changes(shard).await?;
         if replica.state().queue_groups().named(&name).next().is_none() {
             return Ok(false);

@@ -69,7 +69,7 @@ impl Shard {
 impl Controller {
     async fn change_user(&self, shard: &Rc<Shard>, asked: ChangeUser) -> Result<(), Error> {
         let ChangeUser(change, caller) = asked;
-        let _turn = self.cluster_turn.reserve(1).await;
+        let _turn = self.cluster_turn.lock().await;
         let replica = self.settled().await?;
         if !matches!(change, UserChange::Configure(..)) {
             shard.check_known(&caller)?;

@@ -7,6 +7,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_runtime::join_all;
 use millrace_state::producers::Verdict;
 use millrace_state::settings::Durability;
 use millrace_state::streams::{Event, Placed, StreamError};
@@ -16,7 +17,6 @@ use super::heads::{Head, Key};
 use crate::keys;
 use crate::lane::{Append, INDEXED_RECORDS_MAX, Lane, NewBatch, Written, count_records, damaged};
 use crate::mesh::Responder;
-use crate::signal::join_all;
 
 const WAVE_MAX: usize = 64;
 const BUSY_PAUSE: Duration = Duration::from_millis(1);

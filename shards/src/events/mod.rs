@@ -11,23 +11,22 @@ mod snapshots;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 
+use millrace_runtime::{Counter, Metric, Signal};
 use millrace_state::streams::{Event, Identity, KeyHash, StreamError};
 use millrace_state::{Error, Placement, Topic};
 use millrace_wire::batch::Batch;
 use millrace_wire::v2::partition_for_key;
 use millrace_wire::v2::transcode::header;
-use prometheus_client::metrics::MetricType::{Counter as Total, Gauge};
+
+use crate::inflate::STORED_BYTES_MAX;
+use crate::keys;
+use crate::lane::{Append, Lane, NewBatch, Written, damaged};
+use crate::mesh::Responder;
 
 pub use self::read::{EventPage, Proof, Selection};
 pub(crate) use self::read::{ProveStream, ReadStream, StreamVersion};
 pub(crate) use self::snapshots::SaveSnapshot;
 pub use self::snapshots::StoredSnapshot;
-use crate::inflate::STORED_BYTES_MAX;
-use crate::keys;
-use crate::lane::{Append, Lane, NewBatch, Written, damaged};
-use crate::mesh::Responder;
-use crate::metrics::{Counter, Figure};
-use crate::signal::Signal;
 
 /// Saves of snapshots that a lane has in flight.
 const SAVES_MAX: usize = 64;
@@ -117,19 +116,19 @@ impl Events {
 }
 
 #[rustfmt::skip]
-pub(crate) fn figures(lane: &Lane) -> Vec<Figure> {
+pub(crate) fn figures(lane: &Lane) -> Vec<Metric> {
     let (events, log) = (&lane.events, lane.log().stats());
     vec![
-        ("stream_appends", Total, "Events appended to streams", events.appended.get()),
-        ("stream_conflicts", Total, "Events refused for their version or identity", events.conflicts.get()),
-        ("stream_reads", Total, "Pages of events read from streams", events.reads.get()),
-        ("stream_snapshots", Total, "Snapshots of streams saved", events.snapshots.get()),
-        ("stream_head_loads", Total, "Heads and event ids that an append did not find in the cache", events.head_loads.get()),
-        ("stream_heads_cached", Gauge, "Heads and event ids in the cache", events.heads.borrow().len() as u64),
-        ("stream_reserved_events", Gauge, "Events of open transactions", lane.state().streams().reserved_count() as u64),
-        ("key_index_runs", Gauge, "Files of the key index", log.key_runs),
-        ("key_index_block_reads", Total, "Blocks of the key index read from disk for look-ups", log.key_block_reads),
-        ("key_searches", Total, "Partitions searched for a key", lane.counters.key_searches.get()),
-        ("key_scanned_bytes", Total, "Bytes that searches for a key read for want of an index", lane.counters.key_scanned_bytes.get()),
+        Metric::counter("stream_appends", "Events appended to streams", events.appended.get()),
+        Metric::counter("stream_conflicts", "Events refused for their version or identity", events.conflicts.get()),
+        Metric::counter("stream_reads", "Pages of events read from streams", events.reads.get()),
+        Metric::counter("stream_snapshots", "Snapshots of streams saved", events.snapshots.get()),
+        Metric::counter("stream_head_loads", "Heads and event ids that an append did not find in the cache", events.head_loads.get()),
+        Metric::gauge("stream_heads_cached", "Heads and event ids in the cache", events.heads.borrow().len() as u64),
+        Metric::gauge("stream_reserved_events", "Events of open transactions", lane.state().streams().reserved_count() as u64),
+        Metric::gauge("key_index_runs", "Files of the key index", log.key_runs),
+        Metric::counter("key_index_block_reads", "Blocks of the key index read from disk for look-ups", log.key_block_reads),
+        Metric::counter("key_searches", "Partitions searched for a key", lane.counters.key_searches.get()),
+        Metric::counter("key_scanned_bytes", "Bytes that searches for a key read for want of an index", lane.counters.key_scanned_bytes.get()),
     ]
 }

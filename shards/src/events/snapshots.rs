@@ -5,6 +5,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 
 use futures_lite::future::or;
+use millrace_runtime::{Mutex, MutexGuard};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::settings::Durability;
 use millrace_state::streams::{Snapshot, StreamError};
@@ -14,7 +15,6 @@ use serde::{Deserialize, Serialize};
 
 use super::read::Local;
 use super::{SAVES_MAX, Stream};
-use crate::budget::{Budget, Permit};
 use crate::cluster::{Call, Op};
 use crate::lane::{Lane, damaged};
 use crate::mesh::Responder;
@@ -29,7 +29,7 @@ pub struct StoredSnapshot {
 
 /// Saves of some streams take turns here, or an older snapshot could land on a newer.
 pub(super) struct Saving {
-    turn: Rc<Budget>,
+    turn: Mutex,
     /// Of the last save's entry.
     last_index: Cell<u64>,
 }
@@ -37,7 +37,7 @@ pub(super) struct Saving {
 impl Default for Saving {
     fn default() -> Self {
         Self {
-            turn: Budget::new(1),
+            turn: Mutex::default(),
             last_index: Cell::new(0),
         }
     }
@@ -120,9 +120,9 @@ impl Lane {
     }
 
     /// Returns once the key index has every save that had the turn before.
-    async fn await_turn(&self, saving: &Saving) -> Result<Permit, Error> {
+    async fn await_turn(&self, saving: &Saving) -> Result<MutexGuard, Error> {
         let take = async {
-            let turn = saving.turn.reserve(1).await;
+            let turn = saving.turn.lock().await;
             if self.applied() < saving.last_index.get() {
                 let (responder, applied) = Responder::local();
                 self.reply_when(Durability::Replicated, responder, Ok(()));

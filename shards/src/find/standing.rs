@@ -3,6 +3,7 @@
 
 use std::rc::Rc;
 
+use millrace_runtime::join_all;
 use millrace_state::{Catalog, Error, LaneId, PartitionId, Topic};
 use millrace_wire::batch::Batch;
 use millrace_wire::v2::extension::Standing;
@@ -13,7 +14,6 @@ use crate::Shard;
 use crate::cluster::{Call, Op};
 use crate::lane::Lane;
 use crate::mesh::Responder;
-use crate::signal::join_all;
 
 /// A match lists no more groups than this, the first by name. One more is gathered, to tell
 /// whether some are left out.

@@ -6,7 +6,7 @@
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use millrace_io::host::Host;
+use millrace_runtime::Host;
 use millrace_state::GroupProtocol;
 use millrace_state::groups::Group;
 use rustc_hash::FxHashMap;

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::{or, yield_now};
+use millrace_runtime::Signal;
 use millrace_state::entry::Change;
 use millrace_state::kafka_groups::{
     Action, Caller, Coordinator, Description, Join, Joined, Member, Phase, Records, Refusal, Sync,
@@ -21,7 +22,6 @@ use millrace_state::{Error, GroupProtocol, Outcome};
 
 use super::{GroupView, MemberView};
 use crate::deferred::Ticket;
-use crate::signal::Signal;
 use crate::{Answer, Lane, Responder, Shard};
 
 /// How soon the timers of stored groups start on a lane that has begun to run.

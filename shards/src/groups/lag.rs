@@ -7,7 +7,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_io::host::Host;
+use millrace_runtime::Host;
 use millrace_state::offsets::Committed;
 use millrace_state::partitions::Extent;
 use millrace_state::{Catalog, Error, PartitionId, Placement, Topic};

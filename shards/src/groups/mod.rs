@@ -26,8 +26,12 @@ mod offsets;
 
 use std::rc::Rc;
 
+use millrace_runtime::join_all;
 use millrace_state::Error;
 use millrace_state::settings::Durability;
+
+use crate::cluster::Call;
+use crate::{Answer, Lane, Responder, Shard};
 
 pub(crate) use directory::{GroupNames, LiveGroupOn};
 pub use directory::{GroupView, MemberView};
@@ -39,10 +43,6 @@ pub(crate) use lag::Survey;
 pub(crate) use limits::IdleGroups;
 pub use members::{Claim, Seat};
 pub(crate) use offsets::CommittedOffset;
-
-use crate::cluster::Call;
-use crate::signal::join_all;
-use crate::{Answer, Lane, Responder, Shard};
 
 impl Shard {
     /// Starts the tasks that look after groups. They end when the shard is dropped.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use kafka_protocol::protocol::{Encodable, StrBytes};
-use millrace_io::host::Task;
+use millrace_runtime::{Permit, Task};
 use millrace_state::{Catalog, Error, Operation, Topic, TopicId};
 use millrace_wire::kafka::{self, Api, ELEMENT_BYTES, Writer};
 use millrace_wire::v2::Permission;
@@ -16,7 +16,6 @@ use super::errors::{Code, Refusal};
 use super::gate::{self, Guarded};
 use super::routes::Routes;
 use crate::Shard;
-use crate::budget::Permit;
 use crate::connection::{Reply, Session, Step, Then};
 use crate::limits::RECORD_KEY;
 

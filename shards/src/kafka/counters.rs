@@ -1,9 +1,7 @@
 //! What a shard counts of its Kafka requests.
 
+use millrace_runtime::{Counter, Metric};
 use millrace_wire::kafka::APIS;
-use prometheus_client::metrics::MetricType::Counter as Total;
-
-use crate::metrics::{Counter, Sample};
 
 /// The arrays follow [`APIS`].
 pub(crate) struct Counters {
@@ -25,21 +23,15 @@ impl Default for Counters {
 impl Counters {
     /// An API has a series once it has been used.
     #[rustfmt::skip]
-    pub fn samples(&self, shard: usize) -> Vec<Sample> {
-        let shard = ("shard", shard.to_string());
-        let mut samples = vec![Sample {
-            figure: ("kafka_errors", Total, "Topics and partitions of Kafka requests that got an error", self.errors.get()),
-            labels: vec![shard.clone()],
-        }];
+    pub fn samples(&self, shard: usize) -> Vec<Metric> {
+        let help = "Topics and partitions of Kafka requests that got an error";
+        let mut samples = vec![Metric::counter("kafka_errors", help, self.errors.get()).label("shard", shard)];
         for (name, help, counters) in [
             ("kafka_requests", "Kafka requests", &self.requests),
             ("kafka_refused_versions", "Kafka requests answered with UNSUPPORTED_VERSION", &self.refused_versions),
         ] {
             let used = APIS.iter().zip(counters).filter(|(_, counter)| counter.get() > 0);
-            samples.extend(used.map(|(api, counter)| Sample {
-                figure: (name, Total, help, counter.get()),
-                labels: vec![shard.clone(), ("api", api.name.into())],
-            }));
+            samples.extend(used.map(|(api, counter)| Metric::counter(name, help, counter.get()).label("shard", shard).label("api", api.name)));
         }
         samples
     }

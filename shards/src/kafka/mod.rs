@@ -30,17 +30,17 @@ use std::time::Duration;
 
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::StrBytes;
+use millrace_runtime::Permit;
 use millrace_wire::kafka::{Api, Header, LENGTH_BYTES, RELEASE, Request, key};
 use millrace_wire::v2::Permission;
 
-use call::{Body, Call};
-pub(crate) use counters::Counters;
-pub(crate) use first_batches::FirstBatches;
-
-use crate::budget::Permit;
 use crate::connection::{
     Adapter, Frame, Reply, Session, Step, Then, Unread, Violation, guess_protocol,
 };
+use call::{Body, Call};
+
+pub(crate) use counters::Counters;
+pub(crate) use first_batches::FirstBatches;
 
 /// Kafka's own limit. The first bytes of every other protocol read as more.
 const FRAME_BYTES_MAX: usize = 100 << 20;

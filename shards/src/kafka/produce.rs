@@ -8,6 +8,7 @@ use kafka_protocol::messages::produce_response::{
 use kafka_protocol::messages::{
     InitProducerIdRequest, InitProducerIdResponse, ProduceResponse, ProducerId, TopicName,
 };
+use millrace_runtime::Permit;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
 use millrace_state::{Operation, Placement, Topic};
@@ -21,7 +22,6 @@ use super::errors::{Code, Refusal};
 use super::first_batches::Opening;
 use super::{Call, text};
 use crate::accept::Protocol;
-use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::lane::{Holding, NewBatch};
 use crate::produce::Appending;

@@ -9,12 +9,12 @@ use kafka_protocol::messages::{
     SaslAuthenticateRequest, SaslAuthenticateResponse, SaslHandshakeRequest, SaslHandshakeResponse,
 };
 use kafka_protocol::protocol::Decodable;
+use millrace_runtime::Permit;
 use millrace_state::access::User;
 use millrace_wire::kafka::key;
 
 use super::errors::Code;
 use super::{Call, malformed};
-use crate::budget::Permit;
 use crate::connection::{Reply, Session, Then, Violation};
 use crate::security::{Hash, Scram};
 

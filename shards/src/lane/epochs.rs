@@ -5,12 +5,12 @@
 
 use std::rc::Rc;
 
+use millrace_runtime::run_or_spawn;
 use millrace_state::partitions::Extent;
 use millrace_state::{Error, PartitionId, Placement};
 
 use super::{Lane, Stored, damaged};
 use crate::Shard;
-use crate::signal::run_or_spawn;
 
 /// The protocol from which partition ids count. Every node must name the same epoch.
 const PARTITION_ID_PROTOCOL: u16 = 3;

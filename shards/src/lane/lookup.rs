@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use bytes::Bytes;
+use millrace_runtime::{Permit, run_or_spawn};
 use millrace_state::partitions::Extent;
 use millrace_state::settings::Durability;
 use millrace_state::transactions::Fate;
@@ -10,9 +11,7 @@ use millrace_state::{Error, LaneId, PartitionId};
 
 use super::{Lane, Stored, damaged};
 use crate::Shard;
-use crate::budget::Permit;
 use crate::mesh::Responder;
-use crate::signal::run_or_spawn;
 
 /// How many turns one read of the disk takes, as of a version of the catalog.
 #[derive(Clone, Copy, Default)]

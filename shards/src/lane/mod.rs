@@ -24,12 +24,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
-use millrace_io::host::Host;
 use millrace_io::{Log, Place};
+use millrace_runtime::{Budget, Host, Signal};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::partitions::Order;
 use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneId, LaneState, PartitionId};
+
+use crate::Options;
+use crate::cluster::Context;
+use crate::deferred::{Deferred, Ticket};
+use crate::events::Events;
+use crate::groups::{Heartbeats, IdleGroups, KafkaGroups, Survey};
+use crate::mesh::Responder;
+use crate::metrics::LaneCounters;
+use crate::replica::{Observer, Replica, Stage};
+use crate::seat::Seat;
+use crate::transactions::Watch;
 
 pub use append::{Append, NewBatch, Written};
 pub(crate) use append::{INDEXED_RECORDS_MAX, count_records};
@@ -39,19 +50,6 @@ pub use held::{Checked, FoundHeld, HeldState, Holding, Listed, NewHalf};
 pub use isolation::Isolation;
 pub(crate) use read::{Allowance, damaged};
 pub use read::{Page, Stored, Want};
-
-use crate::Options;
-use crate::budget::Budget;
-use crate::cluster::Context;
-use crate::deferred::{Deferred, Ticket};
-use crate::events::Events;
-use crate::groups::{Heartbeats, IdleGroups, KafkaGroups, Survey};
-use crate::mesh::Responder;
-use crate::metrics::LaneCounters;
-use crate::replica::{Observer, Replica, Stage};
-use crate::seat::Seat;
-use crate::signal::Signal;
-use crate::transactions::Watch;
 
 /// How long the long polls' timer sleeps when none is waiting.
 const TIMER_IDLE: Duration = Duration::from_secs(60);

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use bytes::Bytes;
+use millrace_runtime::{join_all, run_or_spawn};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::partitions::Extent;
 use millrace_state::producers::Producer;
@@ -13,7 +14,6 @@ use millrace_wire::batch::Batch;
 
 use super::{Isolation, Lane};
 use crate::mesh::Responder;
-use crate::signal::{join_all, run_or_spawn};
 
 /// Partitions of one request that are read from disk at once.
 const WAVE_MAX: usize = 16;

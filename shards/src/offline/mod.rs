@@ -13,21 +13,22 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use glommio::LocalExecutorBuilder;
-use millrace_io::disk::Disk;
 use millrace_io::inspect::{self, Dumped, Report, Salvor, Span, Target};
-use millrace_io::uring::{PREEMPT_NEVER, UringDisk, UringHost};
 use millrace_io::{LogOptions, OpenError};
+use millrace_runtime::disk::Disk;
+use millrace_runtime::uring::{PREEMPT_NEVER, UringDisk, UringHost};
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::entry::Entry;
 use millrace_state::{Catalog, LaneId};
 
-pub use self::recover::{RecoverError, recover_stopped};
-pub use self::restore::{RestoreError, restore};
 use self::salvor::LaneSalvor;
 use crate::cluster::Record;
 use crate::replica::Owned;
 use crate::store::{IDENTITY_FILE, Layout, Store, StoreError};
 use crate::{Options, Setup, Tallies};
+
+pub use self::recover::{RecoverError, recover_stopped};
+pub use self::restore::{RestoreError, restore};
 
 /// The size of the segments that a repair writes, and its memory.
 const REPAIR_BYTES: usize = 128 << 20;

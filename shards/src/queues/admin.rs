@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use millrace_runtime::join_all;
 use millrace_state::entry::Change;
 use millrace_state::queues::{GroupChange, QueueChange, QueueGroupId, QueueId};
 use millrace_state::settings::Durability;
@@ -12,7 +13,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Call, Op};
 use crate::controller::{ChangeQueueGroup, DeleteQueueGroups};
-use crate::signal::join_all;
 use crate::{Lane, Responder, Shard};
 
 /// The first protocol in which queues can be reset.

@@ -33,9 +33,13 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_runtime::Signal;
 use millrace_state::entry::Change;
 use millrace_state::queues::{QueueChange, QueueGroupId};
 use millrace_state::{Error, PartitionId};
+
+use crate::deferred::Ticket;
+use crate::{Lane, Shard};
 
 pub(crate) use admin::{Redrive, Reset};
 pub use pop::Pop;
@@ -43,10 +47,6 @@ pub(crate) use settle::Settle;
 pub(crate) use survey::{CountQueues, samples};
 pub(crate) use take::Take;
 pub(crate) use watch::Watch;
-
-use crate::deferred::Ticket;
-use crate::signal::Signal;
-use crate::{Lane, Shard};
 
 /// Between the slices of a long job. Unlike a yield, it lets the reactor poll.
 const SLICE_PAUSE: Duration = Duration::from_micros(20);

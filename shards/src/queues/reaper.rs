@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::future::or;
+use millrace_runtime::Signal;
 use millrace_state::entry::Records;
 use millrace_state::producers::Producer;
 use millrace_state::queues::{Burial, Doomed, GroupChange, QueueChange, QueueId, Shelf};
@@ -16,7 +17,6 @@ use millrace_wire::v2::extension::dead_letter;
 
 use super::SLICE_PAUSE;
 use super::routes::Route;
-use crate::signal::Signal;
 use crate::{Lane, Shard};
 
 /// How soon it notices the leases of an earlier leader, and tries again what failed.

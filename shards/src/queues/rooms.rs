@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::{or, pending};
+use millrace_runtime::{Budget, Permit, Signal};
 use millrace_state::queues::{QueueGroup, QueueGroupId};
 use millrace_state::{Error, LaneId};
 
@@ -19,8 +20,6 @@ use super::routes::Route;
 use super::watch::CLUSTER_WATCH_MAX;
 use super::{Watch, is_passing};
 use crate::Shard;
-use crate::budget::{Budget, Permit};
-use crate::signal::Signal;
 
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(20);
 /// A hint counts messages that a filter may yet skip, so it never wakes everyone.

@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use millrace_runtime::join_all;
 use millrace_state::queues::{QueueError, QueueGroupId, QueueId, Staleness, Verb};
 use millrace_state::settings::Durability;
 use millrace_state::transactions::{Decision, Participant, Transactor};
@@ -13,7 +14,6 @@ use millrace_wire::v2::extension::{Receipt, Settled};
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Call, Op};
-use crate::signal::join_all;
 use crate::{Lane, Responder, Shard, TxnRequest};
 
 #[derive(Clone, Serialize, Deserialize)]

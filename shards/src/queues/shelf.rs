@@ -9,12 +9,12 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_runtime::Mutex;
 use millrace_state::{Error, PartitionId, Placement};
 use millrace_wire::batch::{HEADER_BYTES, IndexedBatch, Record};
 use millrace_wire::compression::Codec;
 
 use super::SLICE_PAUSE;
-use crate::budget::Budget;
 use crate::inflate::STORED_BYTES_MAX;
 use crate::lane::{Allowance, damaged};
 use crate::{Isolation, Lane, Page, Responder, Shard, Want};
@@ -56,7 +56,7 @@ struct Slots {
 pub(super) struct Shelves {
     slots: RefCell<Slots>,
     /// POPs that miss the same batch wait for one read of it.
-    reading: [Rc<Budget>; READS_MAX],
+    reading: [Mutex; READS_MAX],
 }
 
 /// One partition's part.
@@ -70,7 +70,7 @@ impl Default for Shelves {
     fn default() -> Self {
         Self {
             slots: RefCell::default(),
-            reading: std::array::from_fn(|_| Budget::new(1)),
+            reading: std::array::from_fn(|_| Mutex::default()),
         }
     }
 }
@@ -157,7 +157,7 @@ impl Shard {
     ) -> Result<(), Error> {
         let shelves = &self.queues.shelves;
         let reading = &shelves.reading[partition.0 as usize % READS_MAX];
-        let _turn = reading.reserve(1).await;
+        let _turn = reading.lock().await;
         if shelves.of(lane, partition).slot(offset).is_some() {
             return Ok(());
         }

@@ -5,18 +5,16 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use millrace_io::Find;
+use millrace_runtime::{Metric, join_all, run_or_spawn};
 use millrace_state::queues::{QueueChange, QueueGroupId, QueueId};
 use millrace_state::{Catalog, Error, LaneId, PartitionId, Topic};
 use millrace_wire::batch::Record;
 use millrace_wire::v2::extension::{QueueCounts, QueueDescription, QueueStanding};
-use prometheus_client::metrics::MetricType::{Counter as Total, Gauge};
 use serde::{Deserialize, Serialize};
 
 use super::SLICE_PAUSE;
 use super::routes::Route;
 use crate::cluster::{Call, Op};
-use crate::metrics::Sample;
-use crate::signal::{join_all, run_or_spawn};
 use crate::{Lane, Responder, Shard};
 
 /// The most triples of group, topic and lane for which one shard reports. The longest queues win.
@@ -201,25 +199,22 @@ impl Shard {
 
 /// The figures of the shard's last survey.
 #[rustfmt::skip]
-pub(crate) fn samples(shard: &Shard) -> Vec<Sample> {
+pub(crate) fn samples(shard: &Shard) -> Vec<Metric> {
     let waiters = shard.queues.rooms.borrow().waiters as u64;
-    let mut samples = vec![Sample {
-        figure: ("queue_waiters", Gauge, "POPs waiting for messages", waiters),
-        labels: vec![("shard", shard.index.to_string())],
-    }];
+    let mut samples = vec![Metric::gauge("queue_waiters", "POPs waiting for messages", waiters).label("shard", shard.index)];
     for Series { labels, counts } in shard.queues.survey.borrow().iter() {
         let figures = [
-            ("queue_ready", Gauge, "Messages that a POP may take", counts.ready),
-            ("queue_leased", Gauge, "Messages that workers hold", counts.leased),
-            ("queue_retrying", Gauge, "Messages in their back-off, or on their way to the dead-letter topic", counts.retrying),
-            ("queue_held_back", Gauge, "Messages behind an earlier one with their key", counts.held_back),
-            ("queue_oldest_age_ms", Gauge, "Age of the oldest message that is not settled", counts.oldest_age_ms),
-            ("queue_acked", Total, "Messages acknowledged", counts.acked),
-            ("queue_dead", Total, "Messages moved to the dead-letter topic", counts.dead),
-            ("queue_skipped", Total, "Messages that the group's filter passed over", counts.skipped),
-            ("queue_expired", Total, "Messages deleted by retention before they were settled", counts.expired),
+            Metric::gauge("queue_ready", "Messages that a POP may take", counts.ready),
+            Metric::gauge("queue_leased", "Messages that workers hold", counts.leased),
+            Metric::gauge("queue_retrying", "Messages in their back-off, or on their way to the dead-letter topic", counts.retrying),
+            Metric::gauge("queue_held_back", "Messages behind an earlier one with their key", counts.held_back),
+            Metric::gauge("queue_oldest_age_ms", "Age of the oldest message that is not settled", counts.oldest_age_ms),
+            Metric::counter("queue_acked", "Messages acknowledged", counts.acked),
+            Metric::counter("queue_dead", "Messages moved to the dead-letter topic", counts.dead),
+            Metric::counter("queue_skipped", "Messages that the group's filter passed over", counts.skipped),
+            Metric::counter("queue_expired", "Messages deleted by retention before they were settled", counts.expired),
         ];
-        samples.extend(figures.map(|figure| Sample { figure, labels: labels.clone() }));
+        samples.extend(figures.map(|figure| Metric { labels: labels.clone(), ..figure }));
     }
     samples
 }

@@ -4,6 +4,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_runtime::{Permit, run_or_spawn};
 use millrace_state::queues::{Demand, Picked, QueueGroupId, Stop};
 use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneId, Outcome};
@@ -12,9 +13,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::SLICE_PAUSE;
 use super::routes::{Route, Source};
-use crate::budget::Permit;
 use crate::cluster::{Call, Op};
-use crate::signal::run_or_spawn;
 use crate::{Lane, Responder, Shard};
 
 /// How long a lane looks for a first message before it reports back.

@@ -6,13 +6,13 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_runtime::run_or_spawn;
 use millrace_state::queues::QueueGroupId;
 use millrace_state::{Error, LaneId};
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Call, Op};
 use crate::deferred::Ticket;
-use crate::signal::run_or_spawn;
 use crate::{Isolation, Lane, Responder, Shard};
 
 /// A watch that nobody needs any more is gone by then.

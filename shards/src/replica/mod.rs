@@ -29,21 +29,20 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use millrace_io::{ImportError, IoError, Log, LogOptions, OpenError, Place};
+use millrace_runtime::{Counter, Signal};
 use millrace_state::{Error, LaneId, Outcome, ReplicaId};
 use raft::eraftpb;
 
+use crate::cluster::{Context, Record};
+use crate::mesh::Responder;
+use driver::Driver;
+
 pub(crate) use convert::from_peer;
 pub use doubt::Doubt;
-use driver::Driver;
 pub(crate) use elections::TICK;
 pub use group::Membership;
 pub use machine::MEMBERSHIP_KIND;
 pub(crate) use machine::{Machine, Owned, Size};
-
-use crate::cluster::{Context, Record};
-use crate::mesh::Responder;
-use crate::metrics::Counter;
-use crate::signal::Signal;
 
 /// Why a replica cannot open, or takes no more writes.
 #[derive(Debug, thiserror::Error)]

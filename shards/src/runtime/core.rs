@@ -9,15 +9,14 @@ use std::time::{Duration, Instant};
 use futures_lite::future::or;
 use glommio::channels::shared_channel::{SharedReceiver, SharedSender};
 use glommio::{ExecutorJoinHandle, LocalExecutorBuilder, Placement};
-use millrace_io::host::Task;
-use millrace_io::uring::{PREEMPT_NEVER, UringDisk, UringHost};
+use millrace_runtime::uring::{PREEMPT_NEVER, UringDisk, UringHost};
+use millrace_runtime::{Signal, Task, join_all};
 
 use super::listen::{self, CONNECTIONS};
 use super::peers::{Credentials, PEERS, Peers};
 use crate::connection::{Adapter, Connections};
 use crate::mesh::Message;
 use crate::security::Workers;
-use crate::signal::{Signal, join_all};
 use crate::store::{IDENTITY_FILE, Layout};
 use crate::{Options, Setup, Shard, StartError, Tallies};
 

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_runtime::Mutex;
 use millrace_state::access::{Secret, TOKEN_BYTES_MAX, USERS_MAX, User};
 use millrace_state::{Error, Outcome};
 use ring::hmac;
@@ -14,7 +15,6 @@ use ring::hmac;
 use super::Worker;
 use super::secret::{hash_token, random, verify};
 use crate::Shard;
-use crate::budget::Budget;
 
 /// Longer than hashing takes, so that the wait does not tell a wrong name from a wrong token.
 const DELAY_FIRST: Duration = Duration::from_millis(100);
@@ -27,7 +27,7 @@ pub(crate) struct Logins {
     shard: Rc<Shard>,
     hasher: Worker<()>,
     /// One login at a time is hashed, so that a crowd with one token is served by the cache.
-    turn: Rc<Budget>,
+    turn: Mutex,
     /// Known to this shard alone.
     key: hmac::Key,
     /// For each salt, a quick keyed hash of the token that matched.
@@ -45,7 +45,7 @@ impl Logins {
         Self {
             shard,
             hasher,
-            turn: Budget::new(1),
+            turn: Mutex::default(),
             key: hmac::Key::new(hmac::HMAC_SHA256, &random::<32>()),
             proven: RefCell::default(),
             failures: RefCell::default(),
@@ -72,7 +72,7 @@ impl Logins {
         if let Some(verdict) = self.recall(user, token) {
             return verdict;
         }
-        let turn = self.turn.reserve(1).await;
+        let turn = self.turn.lock().await;
         if let Some(verdict) = self.recall(user, token) {
             drop(turn);
             self.wait_while_barred(peer, user).await;

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_runtime::{join_all, run_or_spawn};
 use millrace_state::entry::Change;
 use millrace_state::producers::ACTIVE_MS;
 use millrace_state::transactions::{
@@ -18,7 +19,6 @@ use serde::{Deserialize, Serialize};
 use super::Participate;
 use crate::cluster::{Call, Op};
 use crate::limits::{TRANSACTIONS_KEY, log_refusal};
-use crate::signal::{join_all, run_or_spawn};
 use crate::{Answer, Lane, Responder, Shard};
 
 /// How often a new producer ends the old one's transaction before it is told to retry.

@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use millrace_runtime::join_all;
 use millrace_state::transactions::Phase;
 use millrace_state::{Error, LaneId, PartitionId, Topic};
 use serde::{Deserialize, Serialize};
 
 use super::Standing;
 use crate::cluster::{Call, Op};
-use crate::signal::join_all;
 use crate::{Lane, Responder, Shard};
 
 /// The ids in one answer between nodes.

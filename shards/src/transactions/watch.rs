@@ -8,16 +8,14 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_io::host::Host;
+use millrace_runtime::{Counter, Host, Metric};
 use millrace_state::Error;
 use millrace_state::entry::Change;
 use millrace_state::transactions::{
     Coordinator, CoordinatorStep, Decision, IDS_MAX, Open, Phase, Revocation, Transactor, TxnError,
 };
-use prometheus_client::metrics::MetricType::{Counter as Total, Gauge};
 
 use super::{Coordinate, Request};
-use crate::metrics::{Counter, Figure};
 use crate::{Lane, Shard};
 
 const SWEEP: Duration = Duration::from_millis(200);
@@ -190,21 +188,21 @@ impl Lane {
     }
 
     #[rustfmt::skip]
-    pub(crate) fn transaction_figures(&self) -> Vec<Figure> {
+    pub(crate) fn transaction_figures(&self) -> Vec<Metric> {
         let (watch, state) = (&self.transaction_watch, self.state());
         let (ids, participants) = (state.transactions(), state.participants());
         let oldest_ms = participants.iter().map(|(_, open)| open.since_ms).min();
         let age_ms = oldest_ms.map_or(0, |since_ms| self.stamp_ms().saturating_sub(since_ms).max(0));
         vec![
-            ("transactional_ids", Gauge, "Transactional ids that the lane coordinates", ids.count() as u64),
-            ("transactions_unfinished", Gauge, "Transactional ids with a transaction that is open or ending", ids.unfinished().count() as u64),
-            ("transactions_committed", Total, "Transactions that the lane decided to commit", watch.committed.get()),
-            ("transactions_aborted", Total, "Transactions that the lane decided to abort, for any cause", watch.aborted.get()),
-            ("transactions_timed_out", Total, "Transactions aborted because their time was up", watch.timed_out.get()),
-            ("transactions_orphaned", Total, "Transactions aborted on the lane because their coordinator did not know them", watch.orphaned.get()),
-            ("transactions_joined", Gauge, "Open transactions that touch the lane", participants.iter().len() as u64),
-            ("transaction_oldest_age_milliseconds", Gauge, "How long the oldest transaction has been open on the lane", age_ms as u64),
-            ("transaction_aborts_indexed", Gauge, "Pairs of aborted transaction and partition held in memory", participants.aborts().count() as u64),
+            Metric::gauge("transactional_ids", "Transactional ids that the lane coordinates", ids.count() as u64),
+            Metric::gauge("transactions_unfinished", "Transactional ids with a transaction that is open or ending", ids.unfinished().count() as u64),
+            Metric::counter("transactions_committed", "Transactions that the lane decided to commit", watch.committed.get()),
+            Metric::counter("transactions_aborted", "Transactions that the lane decided to abort, for any cause", watch.aborted.get()),
+            Metric::counter("transactions_timed_out", "Transactions aborted because their time was up", watch.timed_out.get()),
+            Metric::counter("transactions_orphaned", "Transactions aborted on the lane because their coordinator did not know them", watch.orphaned.get()),
+            Metric::gauge("transactions_joined", "Open transactions that touch the lane", participants.iter().len() as u64),
+            Metric::gauge("transaction_oldest_age_milliseconds", "How long the oldest transaction has been open on the lane", age_ms as u64),
+            Metric::gauge("transaction_aborts_indexed", "Pairs of aborted transaction and partition held in memory", participants.aborts().count() as u64),
         ]
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::yield_now;
+use millrace_runtime::Permit;
 use millrace_state::filter::Filter;
 use millrace_state::groups::MemberHash;
 use millrace_state::partitions::Extent;
@@ -21,7 +22,6 @@ use super::continuations::{self, Reader};
 use super::errors::Refusal;
 use super::origin::Origin;
 use super::routes::no_coordinator;
-use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::fetch::{Fetch, Fetched};
 use crate::groups::StartReading;

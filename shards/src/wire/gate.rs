@@ -1,12 +1,12 @@
 //! The check that every Wire v2 request passes before it is dispatched: inline credentials, then
 //! the command's permissions.
 
+use millrace_runtime::Permit;
 use millrace_state::Error;
 use millrace_wire::v2::{Command, Permission, Request, TypedError};
 
 use super::errors::Refusal;
 use super::{Call, Task, ready};
-use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 
 /// Returns the permissions that it needed. `request` is `None` for a binary payload, which has no

@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_runtime::Permit;
 use millrace_state::held::Decision;
 use millrace_state::settings::Durability;
 use millrace_state::{Catalog, Error, Operation, PartitionId, Placement};
@@ -17,7 +18,6 @@ use super::Call;
 use super::errors::Refusal;
 use super::publish::writable;
 use crate::accept::Protocol;
-use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::lane::{Holding, Listed, NewHalf};
 

@@ -26,19 +26,19 @@ mod users;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use millrace_io::host::Task;
+use millrace_runtime::{Permit, Task};
 use millrace_state::cluster::Address;
 use millrace_wire::compression::{Codec, Decompressor};
 use millrace_wire::v2::frame::{self, Envelope, FrameHeader, HEADER_BYTES, MAGIC, Status};
 use millrace_wire::v2::{Command, OkWriter, Outcome, Request, TypedError, cbv2, negotiation};
 
-use crate::budget::Permit;
 use crate::connection::{
     Adapter, Frame, Reply, Session, Step, Then, Unread, Violation, guess_protocol,
 };
 use crate::limits::RECORD_KEY;
-pub(crate) use continuations::Continuations;
 use errors::Refusal;
+
+pub(crate) use continuations::Continuations;
 
 /// What HELP lists: the commands that this broker carries out.
 const SERVED: &[Command] = &[

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use millrace_runtime::Permit;
 use millrace_state::producers::Producer;
 use millrace_state::settings::{Durability, Partitioner};
 use millrace_state::topics::RESERVED_NAME;
@@ -17,7 +18,6 @@ use millrace_wire::v2::{self, Acks, Command, PublishAck, Request, TypedError, cb
 use super::errors::Refusal;
 use super::{Call, ready};
 use crate::accept::Protocol;
-use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::lane::{Holding, NewBatch};
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use millrace_runtime::run_or_spawn;
 use millrace_state::filter::Filter;
 use millrace_state::queues::{GroupChange, QueueError, QueueGroupId, Verb};
 use millrace_state::{Error, Operation};
@@ -16,7 +17,6 @@ use super::errors::Refusal;
 use super::groups::{group_name, refusal};
 use super::{Call, transactions};
 use crate::connection::{Reply, Step};
-use crate::signal::run_or_spawn;
 use crate::{Pop, Responder};
 
 const INVISIBLE_MS_DEFAULT: u32 = 30_000;

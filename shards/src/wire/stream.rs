@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_lite::future::or;
-use millrace_io::host::Task;
+use millrace_runtime::Task;
 use millrace_state::Error;
 use millrace_wire::v2::frame::Status;
 use millrace_wire::v2::{Fields, OkWriter};

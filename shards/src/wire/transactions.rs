@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use millrace_io::host::Task;
+use millrace_runtime::{Permit, Task};
 use millrace_state::offsets::Commit;
 use millrace_state::producers::Producer;
 use millrace_state::settings::{Durability, Partitioner};
@@ -20,7 +20,6 @@ use super::groups::{self, escape};
 use super::{Call, publish};
 use crate::Claim;
 use crate::accept::Protocol;
-use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::lane::{NewBatch, Written};
 use crate::transactions::{Request, Standing};

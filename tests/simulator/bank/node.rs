@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_io::sim::Sim;
+use millrace_runtime::sim::Sim;
 use millrace_shards::Shard;
 use millrace_state::Error;
 

@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
-use millrace_io::host::Host;
-use millrace_io::sim::Process;
+use millrace_runtime::Host;
+use millrace_runtime::sim::Process;
 use millrace_shards::Shard;
 use millrace_state::Error;
 

@@ -3,8 +3,8 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_io::host::Host;
-use millrace_io::sim::Crash;
+use millrace_runtime::Host;
+use millrace_runtime::sim::Crash;
 
 use super::machine::Machine;
 use super::{Cluster, RECOVERY_MAX, run_with};

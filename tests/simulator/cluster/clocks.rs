@@ -8,8 +8,8 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_io::host::Host;
-use millrace_io::sim::Crash;
+use millrace_runtime::Host;
+use millrace_runtime::sim::Crash;
 use millrace_shards::{Append, Holding, Lane, NewBatch, Pop, Shard, TxnRequest};
 use millrace_state::filter::Filter;
 use millrace_state::producers::Producer;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use millrace_io::host::Host;
-use millrace_io::sim::Crash;
+use millrace_runtime::Host;
+use millrace_runtime::sim::Crash;
 use millrace_shards::{Caller, IDENTITY_FILE};
 use millrace_state::NodeId;
 use millrace_state::cluster::{ClusterChange, Standing};

@@ -4,8 +4,8 @@
 
 use std::rc::Rc;
 
-use millrace_io::host::Host;
-use millrace_io::sim::{Crash, Process};
+use millrace_runtime::Host;
+use millrace_runtime::sim::{Crash, Process};
 use millrace_shards::NewBatch;
 use millrace_state::producers::Producer;
 use millrace_state::topics::TopicChange;

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use millrace_io::disk::Disk;
-use millrace_io::host::{Host, Task};
-use millrace_io::sim::{Crash, Process, SimDisk};
+use millrace_runtime::disk::Disk;
+use millrace_runtime::sim::{Crash, Process, SimDisk};
+use millrace_runtime::{Host, Task};
 use millrace_shards::{ClusterOptions, Network, Options, Responder, Setup, Shard, Tallies};
 use millrace_state::{Error, NodeId};
 

@@ -22,8 +22,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_io::host::Host;
-use millrace_io::sim::{Crash, Process, Sim, SimDisk};
+use millrace_runtime::Host;
+use millrace_runtime::sim::{Crash, Process, Sim, SimDisk};
 use millrace_shards::{Lane, Shard};
 use millrace_state::cluster::Standing;
 use millrace_state::entry::Entry;

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use async_channel::Sender;
 use bytes::Bytes;
-use millrace_io::host::Host;
-use millrace_io::sim::Process;
+use millrace_runtime::Host;
+use millrace_runtime::sim::Process;
 use millrace_shards::{Channel, Network, Peer, Traffic};
 use millrace_state::NodeId;
 

@@ -5,8 +5,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use millrace_io::disk::BLOCK_BYTES;
-use millrace_io::sim::Crash;
+use millrace_runtime::disk::BLOCK_BYTES;
+use millrace_runtime::sim::Crash;
 use millrace_state::LaneId;
 
 use super::Cluster;

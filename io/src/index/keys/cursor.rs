@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 use std::rc::Rc;
 
+use millrace_runtime::disk::{BLOCK_BYTES, ReadBuffer};
+
 use super::KeyRow;
 use super::run::KeyRun;
 use crate::dir::{Dir, Name};
-use crate::disk::{BLOCK_BYTES, ReadBuffer};
 use crate::error::ReadError;
 use crate::format::BLOCK;
 

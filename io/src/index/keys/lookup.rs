@@ -4,10 +4,11 @@
 use std::ops::{Range, RangeInclusive};
 use std::rc::Rc;
 
+use millrace_runtime::disk::BLOCK_BYTES;
+
 use super::run::{KeyRun, may_hold};
 use super::{KeyRow, RowKey, sort};
 use crate::dir::Name;
-use crate::disk::BLOCK_BYTES;
 use crate::error::ReadError;
 use crate::format::BLOCK;
 use crate::shared::Shared;

@@ -163,7 +163,7 @@ pub(crate) async fn run(shared: Rc<Shared>, takes_large: bool) {
         });
         let Some(((inputs, judge), _claim)) = work.zip(claim) else {
             let signal = &shared.signals.mergers[2 + usize::from(takes_large)];
-            signal.wait().await;
+            signal.take().await;
             continue;
         };
         let id = shared.new_id();

@@ -5,11 +5,11 @@
 use std::collections::BTreeMap;
 
 use bytes::Buf;
+use millrace_runtime::disk::{Access, BLOCK_BYTES};
 use serde::{Deserialize, Serialize};
 
 use super::{KeyRow, RowKey, RowKind};
 use crate::dir::{Appender, Dir, Name};
-use crate::disk::{Access, BLOCK_BYTES};
 use crate::error::{Damage, DamageKind, JobError, OpenError};
 use crate::format::{BLOCK, is_block_boundary, take_frame};
 use crate::index::run::{block_checksum, decode_frame, put_difference, take_difference};

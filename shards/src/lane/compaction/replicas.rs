@@ -4,6 +4,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_runtime::join_all;
 use millrace_state::{Error, LaneId, PartitionId, ReplicaId};
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +13,6 @@ use crate::Shard;
 use crate::cluster::{Call, Channel, Op, Traffic, encode};
 use crate::lane::Lane;
 use crate::mesh::Responder;
-use crate::signal::join_all;
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 

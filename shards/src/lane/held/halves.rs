@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_lite::future::or;
+use millrace_runtime::join_all;
 use millrace_state::entry::Change;
 use millrace_state::held::{Decision, Half, HeldChange, HeldId, Step};
 use millrace_state::{Error, LaneId, PartitionId, Placement, TopicId};
@@ -20,7 +21,6 @@ use crate::Shard;
 use crate::cluster::{Call, Op};
 use crate::lane::{Lane, damaged};
 use crate::mesh::Responder;
-use crate::signal::join_all;
 
 /// From one lane for one poll.
 const CHECKS_AT_ONCE: usize = 32;

@@ -24,11 +24,17 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use bytes::Bytes;
+use millrace_runtime::{Counter, Signal, run_or_spawn};
 use millrace_state::entry::{Entry, Records};
 use millrace_state::held::Step;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneId, PartitionId};
+
+use super::{Lane, damaged};
+use crate::Shard;
+use crate::mesh::Responder;
+use crate::replica::Stage;
 
 pub(crate) use figures::samples;
 pub use halves::{Checked, Listed, NewHalf};
@@ -36,13 +42,6 @@ pub(crate) use halves::{ListHalves, PrepareHalf, SettleHalf, TakeChecks};
 pub use intake::Holding;
 pub(crate) use recall::Recall;
 pub use search::{FoundHeld, HeldState};
-
-use super::{Lane, damaged};
-use crate::Shard;
-use crate::mesh::Responder;
-use crate::metrics::Counter;
-use crate::replica::Stage;
-use crate::signal::{Signal, run_or_spawn};
 
 /// What a lane keeps of held records beside its replicated state.
 #[derive(Default)]

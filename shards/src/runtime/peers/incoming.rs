@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use futures_lite::future::{or, yield_now};
 use glommio::net::{TcpListener, TcpStream};
+use millrace_runtime::Signal;
 
 use super::fault::Fault;
 use super::handshake::{self, Greeting};
@@ -19,7 +20,6 @@ use super::pipe::{Pipe, Reader};
 use super::{PEERS, Peers, socket};
 use crate::Shard;
 use crate::runtime::listen::ACCEPT_PAUSE;
-use crate::signal::Signal;
 
 /// For each shard.
 const STRANGERS_MAX: usize = 64;

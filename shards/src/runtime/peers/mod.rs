@@ -30,19 +30,16 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_lite::future::or;
-use millrace_io::host::Host;
+use millrace_runtime::{Host, Metric, Signal};
 use millrace_state::NodeId;
-use prometheus_client::metrics::MetricType;
 use rustc_hash::FxHashMap;
-
-pub use credentials::{Credentials, CredentialsError, TlsFiles};
 
 use self::fault::{Fault, Faults};
 use self::incoming::Arrivals;
 use self::outgoing::Link;
-use crate::metrics::Sample;
-use crate::signal::Signal;
 use crate::{Channel, Network, Peer, Shard};
+
+pub use credentials::{Credentials, CredentialsError, TlsFiles};
 
 thread_local! {
     /// Lets a socket from another shard find this one's links.
@@ -108,7 +105,7 @@ impl Peers {
         self.tasks.get()
     }
 
-    pub fn samples(&self, shard: usize) -> Vec<Sample> {
+    pub fn samples(&self, shard: usize) -> Vec<Metric> {
         let links = self.links.borrow();
         let connected = links.values().filter(|link| link.is_connected()).count();
         let queued = links.values().map(|link| link.queued_bytes()).sum();
@@ -130,17 +127,16 @@ impl Peers {
                 queued,
             ),
         ];
-        let shard = ("shard", shard.to_string());
-        let gauges = gauges.map(|(name, help, value)| Sample {
-            figure: (name, MetricType::Gauge, help, value as u64),
-            labels: vec![shard.clone()],
+        let gauges = gauges.map(|(name, help, value)| {
+            Metric::gauge(name, help, value as u64).label("shard", shard)
         });
         let help = "Links with other nodes that failed or were refused";
         let mut counts = BTreeMap::from(Fault::REASONS.map(|reason| (reason, 0)));
         counts.extend(self.faults.counts());
-        let failures = counts.into_iter().map(|(reason, count)| Sample {
-            figure: ("peer_link_failures", MetricType::Counter, help, count),
-            labels: vec![shard.clone(), ("reason", reason.into())],
+        let failures = counts.into_iter().map(|(reason, count)| {
+            Metric::counter("peer_link_failures", help, count)
+                .label("shard", shard)
+                .label("reason", reason)
         });
         gauges.into_iter().chain(failures).collect()
     }

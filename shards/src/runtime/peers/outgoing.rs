@@ -11,13 +11,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_lite::AsyncWriteExt;
 use futures_lite::future::{or, yield_now};
+use millrace_runtime::Signal;
 
 use super::Peers;
 use super::fault::Fault;
 use super::handshake::{self, Greeting};
 use super::pipe::{Pipe, Writer};
 use super::socket::{self, Lookup};
-use crate::signal::Signal;
 use crate::{Channel, MESSAGE_BYTES_MAX, Peer};
 
 /// Not counting the largest message, which may be larger than this by itself.

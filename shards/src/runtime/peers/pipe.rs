@@ -229,7 +229,7 @@ mod tests {
     use std::net::TcpListener;
 
     use futures_lite::future::zip;
-    use millrace_io::uring::PREEMPT_NEVER;
+    use millrace_runtime::uring::PREEMPT_NEVER;
 
     use super::super::socket;
     use super::*;

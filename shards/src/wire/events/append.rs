@@ -3,6 +3,7 @@
 use std::fmt::Write;
 use std::rc::Rc;
 
+use millrace_runtime::Permit;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
 use millrace_state::streams::{Identity, StreamError};
@@ -13,7 +14,6 @@ use millrace_wire::v2::{self, Fields, TypedError, transcode};
 use ring::digest::{SHA256, digest};
 
 use super::{Call, Refusal, Target, required_version};
-use crate::budget::Permit;
 use crate::connection::Step;
 use crate::keys;
 use crate::lane::NewBatch;

@@ -7,6 +7,7 @@ mod read;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use millrace_runtime::Permit;
 use millrace_state::settings::Durability;
 use millrace_state::streams::StreamError;
 use millrace_state::{Error, Operation, Topic};
@@ -17,7 +18,6 @@ use super::Call;
 use super::errors::Refusal;
 use super::groups::escape;
 use crate::Shard;
-use crate::budget::Permit;
 use crate::connection::Step;
 use crate::events::{Selection, StoredSnapshot, Stream};
 

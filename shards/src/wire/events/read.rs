@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 
+use millrace_runtime::Permit;
 use millrace_state::Operation;
 use millrace_wire::v2::frame::{self, PAYLOAD_BYTES_MAX, Status};
 use millrace_wire::v2::transcode::{ReplyWriter, Window};
@@ -9,7 +10,6 @@ use millrace_wire::v2::{Fields, TypedError, cbv2};
 use serde_json::{Value, json};
 
 use super::{Call, Refusal, Target, required_version, snapshot_json, version_field};
-use crate::budget::Permit;
 use crate::connection::{Reply, Step};
 use crate::events::{Selection, StoredSnapshot};
 use crate::inflate::STORED_BYTES_MAX;

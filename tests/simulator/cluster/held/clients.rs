@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use millrace_io::host::Host;
-use millrace_io::sim::Process;
+use millrace_runtime::Host;
+use millrace_runtime::sim::Process;
 use millrace_shards::{Append, Holding, NewBatch, NewHalf};
 use millrace_state::held::{Decision, HeldError, HeldId};
 use millrace_state::producers::Producer;

@@ -4,7 +4,7 @@ use std::future::pending;
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_io::host::Host;
+use millrace_runtime::Host;
 use millrace_shards::{Append, Holding, NewBatch, NewHalf};
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;

@@ -12,8 +12,8 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_io::host::Host;
-use millrace_io::sim::{Crash, Process};
+use millrace_runtime::Host;
+use millrace_runtime::sim::{Crash, Process};
 use millrace_shards::Lane;
 use millrace_state::Placement;
 use millrace_state::entry::Entry;

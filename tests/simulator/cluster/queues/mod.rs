@@ -9,8 +9,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_io::host::Host;
-use millrace_io::sim::{Crash, Process};
+use millrace_runtime::Host;
+use millrace_runtime::sim::{Crash, Process};
 use millrace_shards::{Append, NewBatch, Pop, TxnRequest};
 use millrace_state::entry::Entry;
 use millrace_state::filter::Filter;

@@ -11,8 +11,8 @@ use std::future::pending;
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_io::host::Host;
-use millrace_io::sim::Process;
+use millrace_runtime::Host;
+use millrace_runtime::sim::Process;
 use millrace_shards::{Append, Fetch, Lane, NewBatch, Page, Want};
 use millrace_state::entry::Entry;
 use millrace_state::producers::Producer;

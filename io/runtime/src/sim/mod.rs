@@ -4,8 +4,8 @@
 //! [`Disk`](crate::disk::Disk) contracts leave open, so a seed that fails once fails every time.
 //!
 //! ```
-//! use millrace_io::disk::{Access, Disk};
-//! use millrace_io::sim::{Sim, SimDisk};
+//! use millrace_runtime::disk::{Access, Disk};
+//! use millrace_runtime::sim::{Sim, SimDisk};
 //!
 //! let sim = Sim::new(7);
 //! let disk = SimDisk::new(&sim);

@@ -1,0 +1,26 @@
+//! What Millrace's code runs on: an executor, a clock, a disk and sockets, real or simulated, and
+//! the tools for tasks that share one core.
+//!
+//! Code above this crate sees only [`Host`] and [`disk::Disk`]. [`uring`] supplies them for real,
+//! and [`sim`] from a seed.
+
+pub mod disk;
+pub mod sim;
+pub mod uring;
+
+mod budget;
+mod device;
+mod host;
+mod linger;
+mod metrics;
+mod mutex;
+mod signal;
+mod task;
+mod turn;
+
+pub use budget::{Budget, Permit};
+pub use host::{Host, Task};
+pub use metrics::{Counter, Metric, MetricKind};
+pub use mutex::{Mutex, MutexGuard};
+pub use signal::Signal;
+pub use task::{join_all, run_or_spawn};
