@@ -18,12 +18,12 @@ use millrace_runtime::{Mutex, Signal, join_all};
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::cluster::{Cluster, ClusterChange, Standing};
 use millrace_state::kafka_configs::{self, BATCH_BYTES_MAX};
-use millrace_state::partitions::Order;
+use millrace_state::partitions::PartitionChange;
 use millrace_state::topics::{Plan, TopicChange};
 use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome};
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Berth, Call, Context, Gossip, Op, View};
+use crate::cluster::{Call, ClusterStatus, Context, Gossip, Op, ReplicaSupervisor};
 use crate::limits::TOPICS_KEY;
 use crate::mesh::{Answer, Responder};
 use crate::replica::{Observer, Replica, Stage};
@@ -40,7 +40,7 @@ const SPREAD_POLL: Duration = Duration::from_micros(500);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 pub(crate) struct Controller {
-    pub berth: Rc<Berth<Catalog>>,
+    pub supervisor: Rc<ReplicaSupervisor<Catalog>>,
     pub gossip: Rc<Gossip>,
     /// Raised when the catalog or the view has changed.
     pub changed: Signal,
@@ -107,15 +107,15 @@ impl Call for ChangeCluster {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Obey(Order);
+pub(crate) struct ChangePartitions(PartitionChange);
 
-impl Call for Obey {
-    const OP: Op = Op::Obey;
+impl Call for ChangePartitions {
+    const OP: Op = Op::ChangePartitions;
     type Reply = ();
 
     fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<()>) {
         shard.with_lane(lane, responder, |lane, responder| {
-            lane.obey(self.0, responder)
+            lane.change_partitions(self.0, responder)
         });
     }
 }
@@ -190,13 +190,13 @@ impl Controller {
     pub fn new(context: &Rc<Context>) -> Self {
         let gossip = Rc::new(Gossip::new(context.clone()));
         let (host, watched) = (context.host.clone(), gossip.clone());
-        let tenant = Box::new(move |replica: Option<Rc<Replica<Catalog>>>| {
+        let on_replica = Box::new(move |replica: Option<Rc<Replica<Catalog>>>| {
             if let Some(replica) = replica {
                 host.spawn(Box::pin(replica.drive(Watcher(watched.clone()))));
             }
         });
         Self {
-            berth: Berth::new(context.clone(), LaneId::CATALOG, tenant),
+            supervisor: ReplicaSupervisor::new(context.clone(), LaneId::CATALOG, on_replica),
             gossip,
             changed: Signal::default(),
             topics_turn: Mutex::default(),
@@ -205,14 +205,14 @@ impl Controller {
     }
 
     /// Keeps the catalog's nodes and lanes in step with the nodes that are there.
-    pub async fn mind_cluster(&self, shard: &Rc<Shard>) {
+    pub async fn manage_cluster(&self, shard: &Rc<Shard>) {
         loop {
             let mut is_done = true;
             if self.leader().is_ok() {
                 let edited = self.edit_cluster(|cluster| {
-                    let view = shard.view();
-                    if self.berth.write_off(cluster, &view) {
-                        evolve(cluster, shard, &view);
+                    let cluster_status = shard.cluster_status();
+                    if self.supervisor.write_off(cluster, &cluster_status) {
+                        evolve(cluster, shard, &cluster_status);
                     }
                     Ok(())
                 });
@@ -241,7 +241,7 @@ impl Controller {
     /// Waits for the change under way, then closes the catalog's log.
     pub async fn close(&self) -> Result<(), Error> {
         let _turn = self.topics_turn.lock().await;
-        let Some(replica) = self.berth.close() else {
+        let Some(replica) = self.supervisor.close() else {
             return Ok(());
         };
         replica.close().await?;
@@ -250,7 +250,7 @@ impl Controller {
 
     fn leader(&self) -> Result<Rc<Replica<Catalog>>, Error> {
         let replica = self
-            .berth
+            .supervisor
             .replica()
             .ok_or(Error::not_leader(LaneId::CATALOG))?;
         replica.check_running()?;
@@ -356,7 +356,7 @@ impl Controller {
     /// Waits until every live node has published the catalog as it is now.
     async fn spread(&self, shard: &Shard) {
         let Some(version) = self
-            .berth
+            .supervisor
             .replica()
             .map(|replica| replica.state().version())
         else {
@@ -364,8 +364,8 @@ impl Controller {
         };
         let deadline = shard.host.now() + SPREAD_MAX;
         loop {
-            let (view, catalog) = (shard.view(), shard.catalog());
-            let mut lagging = view
+            let (cluster_status, catalog) = (shard.cluster_status(), shard.catalog());
+            let mut lagging = cluster_status
                 .statuses()
                 .filter(|status| status.catalog_version < version);
             let is_awaited = |node: NodeId| {
@@ -402,7 +402,7 @@ async fn commit(replica: &Replica<Catalog>, entry: &CatalogEntry) -> Result<(), 
 /// Has every lane obey the catalog's intent, and confirms it.
 async fn carry_out(shard: &Rc<Shard>, replica: &Replica<Catalog>) -> Result<(), Error> {
     let (catalog, term) = (replica.state().clone(), replica.term());
-    let order = |lane| Some(shard.ask(lane, Obey(catalog.order_for(lane)?)));
+    let order = |lane| Some(shard.ask(lane, ChangePartitions(catalog.partition_change_for(lane)?)));
     join_all(catalog.lanes().filter_map(order))
         .await
         .into_iter()
@@ -416,7 +416,7 @@ async fn carry_out(shard: &Rc<Shard>, replica: &Replica<Catalog>) -> Result<(), 
 }
 
 /// Registers the live nodes, makes the lanes that they call for, and forgets those that have left.
-fn evolve(cluster: &mut Cluster, shard: &Shard, view: &View) {
+fn evolve(cluster: &mut Cluster, shard: &Shard, cluster_status: &ClusterStatus) {
     let options = &shard.options;
     if cluster.id == 0 {
         cluster.id = shard.context.layout.identity.store_id;
@@ -429,14 +429,14 @@ fn evolve(cluster: &mut Cluster, shard: &Shard, view: &View) {
         cluster.replication_factor =
             (own.replication_factor).unwrap_or(ClusterOptions::REPLICATION_FACTOR_DEFAULT);
     }
-    for status in view.statuses() {
+    for status in cluster_status.statuses() {
         if !cluster.written_off.contains(&status.info.store()) {
             cluster.register(&status.info);
         }
     }
     // Until every founder votes on the catalog, the loss of one node could lose topics.
     let votes = |node: NodeId| {
-        let leading = view.leading(LaneId::CATALOG);
+        let leading = cluster_status.leading(LaneId::CATALOG);
         leading.is_some_and(|leading| leading.voters.iter().any(|voter| voter.node() == node))
     };
     let mut founders = options.cluster.iter().flat_map(|own| &own.peers);
@@ -444,7 +444,7 @@ fn evolve(cluster: &mut Cluster, shard: &Shard, view: &View) {
     // A lane whose founders are down could not elect a leader, and would hold up topic changes.
     let are_live = cluster
         .members(|standing| standing == Standing::Active)
-        .all(|node| view.status(node).is_some());
+        .all(|node| cluster_status.status(node).is_some());
     if is_formed && are_live {
         cluster.grow(options.lanes_min);
     }
@@ -454,7 +454,8 @@ fn evolve(cluster: &mut Cluster, shard: &Shard, view: &View) {
         .collect();
     let is_settled = |lane: LaneId| {
         let epoch = cluster.plan(lane).map(|plan| plan.epoch);
-        view.leading(lane)
+        cluster_status
+            .leading(lane)
             .is_some_and(|leading| leading.settled_epoch == epoch)
     };
     if !leaving.is_empty() && cluster.lane_ids().all(is_settled) {

@@ -49,7 +49,7 @@ pub fn read_message(message: &Bytes) -> bool {
             .inspect(|message| assert_eq!(message.entries.len(), head.entries.len()))
             .is_some(),
         Body::Call { op, .. } => read_call(op, &tail),
-        Body::Status { .. } | Body::Reply { .. } => true,
+        Body::NodeStatus { .. } | Body::Reply { .. } => true,
     }
 }
 
@@ -64,7 +64,7 @@ fn read_call(op: Op, tail: &Bytes) -> bool {
         Op::ChangeCluster => call::<controller::ChangeCluster>,
         Op::ChangeUser => call::<controller::ChangeUser>,
         Op::CleanOffsets => call::<crate::lane::CleanOffsets>,
-        Op::Obey => call::<controller::Obey>,
+        Op::ChangePartitions => call::<controller::ChangePartitions>,
         Op::ChangeQueueGroup => call::<controller::ChangeQueueGroup>,
         Op::DeleteQueueGroups => call::<controller::DeleteQueueGroups>,
         Op::Extents => call::<fetch::Extents>,

@@ -12,7 +12,7 @@ use std::collections::BTreeMap;
 use millrace_io::{Compaction, KeyRow, Place, RowKind, SIDE_STREAMS, StreamRule};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::streams::{KeyHash, Placed, Snapshot};
-use millrace_state::transactions::{Decision, Fate};
+use millrace_state::transactions::{Decision, Visibility};
 use millrace_state::{Appended, LaneState, PartitionId};
 use millrace_wire::batch::Batch;
 use ring::digest::{Context, SHA256};
@@ -183,14 +183,14 @@ impl Reindex {
             event,
         });
         let horizon = state.participants().aborts().horizon(partition);
-        match (state.fate(&records), records.producer.transaction()) {
-            (Fate::Visible, _) => rows.extend(placed.into_iter().flat_map(event_rows)),
-            (Fate::Forgotten, Some(producer)) => {
+        match (state.visibility(&records), records.producer.transaction()) {
+            (Visibility::Visible, _) => rows.extend(placed.into_iter().flat_map(event_rows)),
+            (Visibility::Forgotten, Some(producer)) => {
                 self.undecided
                     .extend(placed.map(|placed| (producer, placed)));
             }
             (
-                Fate::Marker {
+                Visibility::Marker {
                     decision,
                     first_offset,
                 },
@@ -220,7 +220,7 @@ impl Reindex {
 mod tests {
     use millrace_state::TopicId;
     use millrace_state::entry::Records;
-    use millrace_state::partitions::Order;
+    use millrace_state::partitions::PartitionChange;
     use millrace_state::producers::Producer;
     use millrace_state::settings::Settings;
     use millrace_state::streams::Event;
@@ -231,7 +231,7 @@ mod tests {
     #[test]
     fn an_event_whose_abort_is_forgotten_is_not_indexed_again() {
         let (mut state, partition) = (LaneState::default(), PartitionId(1));
-        let change = Change::Order(Order {
+        let change = Change::PartitionChange(PartitionChange {
             sequence: 1,
             topic: TopicId(1),
             rules: Settings::default().rules(),
@@ -274,7 +274,7 @@ mod tests {
                     count: 1,
                     unpacked_bytes: None,
                     producer,
-                    buries: None,
+                    dead_letters: None,
                     held: None,
                     event,
                 });
@@ -284,8 +284,8 @@ mod tests {
             }
         }
         assert_eq!(
-            [0, 2].map(|offset| state.fate_of(partition, id, offset)),
-            [Fate::Forgotten; 2]
+            [0, 2].map(|offset| state.visibility_of(partition, id, offset)),
+            [Visibility::Forgotten; 2]
         );
 
         let (mut reindex, mut rows) = (Reindex::default(), Vec::new());

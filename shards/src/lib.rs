@@ -57,19 +57,19 @@ mod shard;
 mod sift;
 mod stages;
 mod store;
-mod tallies;
 mod transactions;
+mod usage;
 mod wire;
 
 pub use backup::Backup;
 pub use backup::format::{Contents as BackupContents, FormatError as BackupError};
 pub use cluster::{
-    Channel, Kept, Leading, MESSAGE_BYTES_MAX, Network, PROTOCOL_MAX, PROTOCOL_MIN, Peer, Record,
-    Recovery, Report, Status, Traffic, View, recover,
+    Channel, ClusterStatus, Kept, Leading, MESSAGE_BYTES_MAX, Network, NodeStatus, PROTOCOL_MAX,
+    PROTOCOL_MIN, Peer, Record, Recovery, Report, Traffic, recover,
 };
 pub use events::{EventPage, Proof, Selection, StoredSnapshot, Stream};
 pub use fetch::{Fetch, Fetched};
-pub use groups::{Claim, GroupView, MemberView, Position, Seat};
+pub use groups::{Claim, GroupView, MemberStatus, MemberView, Position};
 pub use lane::{
     Append, Checked, FoundHeld, HeldState, Holding, Isolation, Lane, Listed, NewBatch, NewHalf,
     Page, Stored, Want, Written,
@@ -92,5 +92,5 @@ pub use security::{
 pub use shard::{Caller, Setup, Shard};
 pub use stages::{LaneTimes, STAGES};
 pub use store::{IDENTITY_FILE, Identity, Layout, Root, Store, StoreError};
-pub use tallies::Tallies;
 pub use transactions::{Request as TxnRequest, Standing};
+pub use usage::Usage;

@@ -48,10 +48,13 @@ impl Shard {
     }
 
     pub(crate) async fn open_catalog(&self) -> Result<(), StartError> {
-        let (berth, node) = (&self.controller().berth, self.context.node);
+        let (supervisor, node) = (&self.controller().supervisor, self.context.node);
         let is_used = self.context.layout.identity.lanes > 0;
-        berth.open(is_used).await.map_err(StartError::Catalog)?;
-        let Some(replica) = berth.replica() else {
+        supervisor
+            .open(is_used)
+            .await
+            .map_err(StartError::Catalog)?;
+        let Some(replica) = supervisor.replica() else {
             return Ok(());
         };
         let (cluster, own) = (replica.state().cluster().clone(), replica.id.node());
@@ -102,7 +105,7 @@ impl Shard {
         }));
         let own = self.clone();
         self.host.spawn(Box::pin(async move {
-            own.controller().mind_cluster(&own).await
+            own.controller().manage_cluster(&own).await
         }));
         if cluster.is_some_and(|cluster| cluster.replication_factor.is_some()) {
             (self.host).spawn(Box::pin(self.clone().apply_replication_factor()));
@@ -119,22 +122,24 @@ impl Shard {
 
     /// Whether every shard has a catalog that is up to date with this start, and every lane leads.
     fn has_started(&self, info: &NodeInfo) -> bool {
-        let (catalog, view) = (self.catalog(), self.view());
+        let (catalog, cluster_status) = (self.catalog(), self.cluster_status());
         let member = catalog.cluster().nodes.get(&info.id);
-        let replica = self.controller().berth.replica();
+        let replica = self.controller().supervisor.replica();
         !catalog.may_lag
             && replica.is_some_and(|replica| replica.state().version() == catalog.version())
             && !catalog.has_intent()
             && member.is_some_and(|member| member.info == *info)
             && catalog.lanes().count() >= self.options.lanes(0) as usize
-            && catalog.lanes().all(|lane| view.leader(lane).is_some())
+            && catalog
+                .lanes()
+                .all(|lane| cluster_status.leader(lane).is_some())
             && self.controller().gossip.is_published()
     }
 
     /// What is wrong with this node's own replicas.
     fn problems(&self) -> impl Iterator<Item = String> {
-        let (view, node) = (self.view(), self.context.node);
-        let reports = view
+        let (cluster_status, node) = (self.cluster_status(), self.context.node);
+        let reports = cluster_status
             .status(node)
             .into_iter()
             .flat_map(|status| &status.reports);
@@ -147,9 +152,12 @@ impl Shard {
 
     /// On shard 0: the node's health as it was last published.
     pub fn health(&self) -> Health {
-        let (catalog, view, node) = (self.catalog(), self.view(), self.context.node);
+        let (catalog, cluster_status, node) =
+            (self.catalog(), self.cluster_status(), self.context.node);
         let cluster = catalog.cluster();
-        let is_removed = view.statuses().any(|status| status.removed.contains(&node));
+        let is_removed = cluster_status
+            .statuses()
+            .any(|status| status.removed.contains(&node));
         let fence = [
             (self.context.is_stopping.get(), "shutting down"),
             (
@@ -157,7 +165,7 @@ impl Shard {
                 "this node was removed; run `millrace cluster add` to let it join again",
             ),
             (
-                view.leader(LaneId::CATALOG).is_none(),
+                cluster_status.leader(LaneId::CATALOG).is_none(),
                 "the catalog has no leader: this node cannot reach a majority",
             ),
             (catalog.may_lag, "this node's catalog is catching up"),
@@ -177,12 +185,12 @@ impl Shard {
         let not_ready: Vec<String> = fence.iter().cloned().chain(self.problems()).collect();
 
         let unwritable = |lane: LaneId| {
-            let reason = match view
+            let reason = match cluster_status
                 .leader(lane)
-                .and_then(|leader| view.report(leader, lane))
+                .and_then(|leader| cluster_status.report(leader, lane))
             {
                 None => "it has no leader".into(),
-                Some(_) if view.lacks_room(lane) => Error::StorageFull.to_string(),
+                Some(_) if cluster_status.lacks_room(lane) => Error::StorageFull.to_string(),
                 Some(report) => return report.problem.clone(),
             };
             Some(format!("lane {lane}: {reason}"))
@@ -199,7 +207,7 @@ impl Shard {
     /// Begins to pass on everything that this shard leads. [`Shard::handovers_left`] tells when it has.
     pub fn begin_stopping(&self) {
         self.context.is_stopping.set(true);
-        self.nudge();
+        self.wake_supervisors();
         if self.index == 0 {
             self.controller().gossip.changed.raise();
         }
@@ -210,8 +218,8 @@ impl Shard {
         let lanes = self
             .seats()
             .into_iter()
-            .filter(|seat| seat.berth.can_hand_over());
-        lanes.count() + usize::from(self.index == 0 && self.controller().berth.can_hand_over())
+            .filter(|seat| seat.supervisor.can_hand_over());
+        lanes.count() + usize::from(self.index == 0 && self.controller().supervisor.can_hand_over())
     }
 
     /// Makes every accepted write durable, and closes each lane with a checkpoint.
@@ -222,9 +230,9 @@ impl Shard {
             while seat.backlog() > 0 {
                 self.host.sleep(POLL).await;
             }
-            let closed = seat.berth.close()?.close().await;
+            let closed = seat.supervisor.close()?.close().await;
             seat.lane().inspect(|lane| lane.retire());
-            Some((seat.berth.group, closed.err()?))
+            Some((seat.supervisor.group, closed.err()?))
         };
         join_all(self.seats().into_iter().map(close))
             .await

@@ -65,26 +65,26 @@ pub(crate) struct LaneCounters {
 /// The figures of one shard and its lanes.
 pub(crate) fn sample(connections: &Connections) -> Vec<Metric> {
     let shard = &connections.shard;
-    let labelled = |label: &'static str, value: String, figures: Vec<Metric>| {
-        figures
+    let labelled = |label: &'static str, value: String, metrics: Vec<Metric>| {
+        metrics
             .into_iter()
-            .map(move |figure| figure.label(label, &value))
+            .map(move |metric| metric.label(label, &value))
     };
     let lanes = shard.lanes().into_iter();
-    labelled("shard", shard.index.to_string(), shard_figures(connections))
-        .chain(lanes.flat_map(|lane| labelled("lane", lane.id.to_string(), lane_figures(&lane))))
-        .chain(node_figures(shard))
+    labelled("shard", shard.index.to_string(), shard_metrics(connections))
+        .chain(lanes.flat_map(|lane| labelled("lane", lane.id.to_string(), lane_metrics(&lane))))
+        .chain(node_metrics(shard))
         .chain(crate::queues::samples(shard))
         .chain(
             shard
                 .lanes()
                 .iter()
-                .flat_map(|lane| labelled("lane", lane.id.to_string(), lane.transaction_figures())),
+                .flat_map(|lane| labelled("lane", lane.id.to_string(), lane.transaction_metrics())),
         )
         .chain(crate::lane::held::samples(shard))
         .chain(
             shard.lanes().iter().flat_map(|lane| {
-                labelled("lane", lane.id.to_string(), crate::events::figures(lane))
+                labelled("lane", lane.id.to_string(), crate::events::metrics(lane))
             }),
         )
         .chain(shard.context.limits.samples(shard.index))
@@ -105,7 +105,7 @@ fn lag_samples(lane: &Lane) -> Vec<Metric> {
 
 /// Shard 0 reports these for all.
 #[rustfmt::skip]
-fn node_figures(shard: &Shard) -> Vec<Metric> {
+fn node_metrics(shard: &Shard) -> Vec<Metric> {
     if shard.index != 0 {
         return Vec::new();
     }
@@ -116,13 +116,13 @@ fn node_figures(shard: &Shard) -> Vec<Metric> {
         Metric::gauge("last_backup_timestamp_seconds", "The moment that the last whole backup shows, or 0", last_backup),
         Metric::gauge("lane_replicas_wanted", "The copies that each lane should have", catalog.cluster().copies() as u64),
         Metric::gauge("memory_limit_bytes", "broker.memory", options.memory_bytes),
-        Metric::gauge("store_full", "1 if this node has no room for some lane's records, or for a copy of it", shard.view().is_full(shard.context.node).into()),
+        Metric::gauge("store_full", "1 if this node has no room for some lane's records, or for a copy of it", shard.cluster_status().is_full(shard.context.node).into()),
         Metric::gauge("store_limit_bytes", "store.max_size, or 0", options.store_bytes_max.unwrap_or(0)),
     ]
 }
 
 #[rustfmt::skip]
-fn shard_figures(connections: &Connections) -> Vec<Metric> {
+fn shard_metrics(connections: &Connections) -> Vec<Metric> {
     let (shard, counters) = (&connections.shard, &connections.shard.counters);
     vec![
         Metric::gauge("connections", "Open client connections", connections.count() as u64),
@@ -159,7 +159,7 @@ fn shard_figures(connections: &Connections) -> Vec<Metric> {
 }
 
 #[rustfmt::skip]
-fn lane_figures(lane: &Lane) -> Vec<Metric> {
+fn lane_metrics(lane: &Lane) -> Vec<Metric> {
     let (counters, state, log) = (&lane.counters, lane.state(), lane.log().stats());
     let writable = lane.check_writable();
     vec![

@@ -52,7 +52,7 @@ impl Shard {
         let origin = self.index;
         self.on_shard(self.owner(lane), move |shard, responder| {
             if shard.index != origin {
-                append.seated = append.seated.map(|_| shard.host.now());
+                append.queued_at = append.queued_at.map(|_| shard.host.now());
             }
             match shard.seat(lane) {
                 Some(seat) => seat.append(append, may_forward, responder),
@@ -89,7 +89,7 @@ impl Future for Appending {
         };
         // All the time that it took elsewhere counts as replication.
         let elsewhere = || LaneTimes {
-            seated: admitted,
+            queued_at: admitted,
             issued: admitted,
             durable: admitted,
             settled: self.session.shard.host.now(),
@@ -119,7 +119,7 @@ impl Session {
             is_event_sourced,
             copies_min: self.shard.copies_min(topic),
             caller: self.caller(),
-            seated: times.map(|(_, admitted)| admitted),
+            queued_at: times.map(|(_, admitted)| admitted),
             ..Append::new(place.id, batches, durability)
         };
         let checked = match is_event_sourced {

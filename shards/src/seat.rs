@@ -18,7 +18,7 @@ use millrace_runtime::Signal;
 use millrace_state::{Error, LaneId, LaneState, NodeId, Outcome};
 use millrace_wire::batch::{Batch, SPARE_BYTES};
 
-use crate::cluster::{Berth, Channel, Context, Op, Traffic, decode, encode};
+use crate::cluster::{Channel, Context, Op, ReplicaSupervisor, Traffic, decode, encode};
 use crate::lane::{Append, Lane, Written};
 use crate::mesh::{Answer, Responder};
 
@@ -62,7 +62,7 @@ struct Forwarded {
 }
 
 pub(crate) struct Seat {
-    pub berth: Rc<Berth<LaneState>>,
+    pub supervisor: Rc<ReplicaSupervisor<LaneState>>,
     id: LaneId,
     context: Rc<Context>,
     lane: RefCell<Option<Rc<Lane>>>,
@@ -77,7 +77,7 @@ impl Seat {
     pub fn new(context: Rc<Context>, id: LaneId) -> Rc<Self> {
         let seat = Rc::new_cyclic(|seat: &Weak<Self>| {
             let weak = seat.clone();
-            let tenant = Box::new(move |replica: Option<_>| {
+            let on_replica = Box::new(move |replica: Option<_>| {
                 if let Some(seat) = weak.upgrade() {
                     let start = |replica| Lane::start(id, &seat.context, replica, weak.clone());
                     seat.lane
@@ -86,7 +86,7 @@ impl Seat {
                 }
             });
             Self {
-                berth: Berth::new(context.clone(), id, tenant),
+                supervisor: ReplicaSupervisor::new(context.clone(), id, on_replica),
                 id,
                 context,
                 lane: RefCell::default(),
@@ -162,11 +162,11 @@ impl Seat {
     }
 
     fn route(&self) -> Option<Route> {
-        let view = self.context.view.borrow();
-        let leader = view
+        let cluster_status = self.context.cluster_status.borrow();
+        let leader = cluster_status
             .leader(self.id)
             .filter(|leader| *leader != self.context.node);
-        leader.map(|leader| (leader, view.term(self.id)))
+        leader.map(|leader| (leader, cluster_status.term(self.id)))
     }
 
     /// Moves the queue on as far as it can go now.

@@ -14,7 +14,7 @@ use millrace_state::access::Users;
 use millrace_state::{Catalog, Error, LaneId, NodeId, TopicId};
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Channel, Context, Network, Traffic, View};
+use crate::cluster::{Channel, ClusterStatus, Context, Network, Traffic};
 use crate::controller::Controller;
 use crate::deferred::Ticket;
 use crate::lane::Lane;
@@ -25,7 +25,7 @@ use crate::quotas::Meters;
 use crate::replica::TICK;
 use crate::seat::Seat;
 use crate::store::Layout;
-use crate::{Options, StartError, Tallies};
+use crate::{Options, StartError, Usage};
 
 /// All that a shard takes from the world.
 pub struct Setup {
@@ -36,7 +36,7 @@ pub struct Setup {
     pub network: Option<Rc<dyn Network>>,
     pub options: Arc<Options>,
     pub layout: Layout,
-    pub tallies: Arc<Tallies>,
+    pub usage: Arc<Usage>,
 }
 
 /// Who a request is from, as the listener that took it established. It stays with a request that
@@ -56,7 +56,7 @@ pub struct Shard {
     pub(crate) index: usize,
     pub(crate) host: Rc<dyn Host>,
     pub(crate) options: Arc<Options>,
-    pub(crate) tallies: Arc<Tallies>,
+    pub(crate) usage: Arc<Usage>,
     pub(crate) context: Rc<Context>,
     pub(crate) mesh: Mesh,
     pub(crate) counters: ShardCounters,
@@ -112,17 +112,17 @@ impl Shard {
             tickets: Cell::new(0),
             host: setup.host,
             options: setup.options,
-            tallies: setup.tallies,
+            usage: setup.usage,
             context,
         });
         shard.watch_groups();
-        shard.mind_queues();
+        shard.spawn_queue_tasks();
         shard.watch_transactions();
         if shard.index == 0 {
             shard.open_catalog().await?;
         }
         for lane in (shard.index as u32..lanes).step_by(shards).map(LaneId) {
-            let opened = shard.seat_or_new(lane).berth.open(false).await;
+            let opened = shard.seat_or_new(lane).supervisor.open(false).await;
             opened.map_err(|error| StartError::Lane { lane, error })?;
         }
         shard.host.spawn(Box::pin(shard.clone().pass_reports_on()));
@@ -156,8 +156,8 @@ impl Shard {
     }
 
     /// Who is live and who leads, as last published.
-    pub fn view(&self) -> Arc<View> {
-        self.context.view()
+    pub fn cluster_status(&self) -> Arc<ClusterStatus> {
+        self.context.cluster_status()
     }
 
     /// Runs `serve` on the shard that owns `lane`: within this call if that is this one. It fails
@@ -229,7 +229,7 @@ impl Shard {
     }
 
     /// Takes what shard 0 has published.
-    pub(crate) fn learn(&self, catalog: Arc<Catalog>, view: Arc<View>) {
+    pub(crate) fn learn(&self, catalog: Arc<Catalog>, cluster_status: Arc<ClusterStatus>) {
         for lane in catalog
             .lanes()
             .filter(|lane| self.owner(*lane) == self.index)
@@ -249,18 +249,18 @@ impl Shard {
         }
         self.knows_rights
             .set(self.knows_rights.get() || !catalog.may_lag);
-        self.context.view.replace(view);
-        self.nudge();
+        self.context.cluster_status.replace(cluster_status);
+        self.wake_supervisors();
     }
 
     /// Has every part that follows the plan look at it again.
-    pub(crate) fn nudge(&self) {
+    pub(crate) fn wake_supervisors(&self) {
         for seat in self.seats() {
-            seat.berth.changed.raise();
+            seat.supervisor.changed.raise();
             seat.review();
         }
         if let Some(controller) = &self.controller {
-            controller.berth.changed.raise();
+            controller.supervisor.changed.raise();
             controller.changed.raise();
         }
     }
@@ -291,10 +291,11 @@ impl Shard {
 
     /// Names each other node that has run out of space since `known` was last brought up to date.
     fn log_full_nodes(&self, known: &mut Vec<NodeId>) {
-        let view = self.view();
-        let others = view.statuses().map(|status| status.info.id);
-        let full =
-            Vec::from_iter(others.filter(|id| *id != self.context.node && view.is_full(*id)));
+        let cluster_status = self.cluster_status();
+        let others = cluster_status.statuses().map(|status| status.info.id);
+        let full = Vec::from_iter(
+            others.filter(|id| *id != self.context.node && cluster_status.is_full(*id)),
+        );
         for node in full.iter().filter(|node| !known.contains(node)) {
             tracing::warn!(%node, "node is out of space");
         }
@@ -317,7 +318,7 @@ impl Shard {
                 if self.options.store_bytes_max.is_some()
                     && let Some(lane) = seat.lane()
                 {
-                    (self.tallies).set_lane_bytes(id, lane.log().claimed_bytes());
+                    (self.usage).set_lane_bytes(id, lane.log().claimed_bytes());
                 }
             }
             if self.index == 0 {

@@ -62,7 +62,7 @@ impl Sampler {
 /// When an append passed each point on its lane's shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LaneTimes {
-    pub(crate) seated: Duration,
+    pub(crate) queued_at: Duration,
     pub(crate) issued: Duration,
     pub(crate) durable: Duration,
     pub(crate) settled: Duration,
@@ -82,7 +82,7 @@ impl Timeline {
         let lane = self.on_lane;
         let ends = [
             self.admitted,
-            lane.seated,
+            lane.queued_at,
             lane.issued,
             lane.durable,
             lane.settled,
@@ -187,10 +187,10 @@ mod tests {
 
     #[test]
     fn stages_add_up_when_a_retry_is_answered_by_an_earlier_flush() {
-        let [arrived, admitted, seated, issued, durable, settled, sent] =
+        let [arrived, admitted, queued_at, issued, durable, settled, sent] =
             [10, 12, 15, 3, 5, 16, 20].map(Duration::from_micros);
         let on_lane = LaneTimes {
-            seated,
+            queued_at,
             issued,
             durable,
             settled,

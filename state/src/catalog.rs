@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::access::{UserEntry, Users};
 use crate::cluster::{Cluster, SLOTS};
 use crate::codec::{self, DecodeError};
-use crate::partitions::Order;
+use crate::partitions::PartitionChange;
 use crate::queues::{QueueGroup, QueueGroupId, QueueGroups};
 use crate::settings::{AuthPolicy, Given, Settings};
 use crate::{Error, LaneId, PartitionId, TopicId, kafka_configs};
@@ -140,7 +140,7 @@ impl CatalogEntry {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Intent {
     /// With no partitions filled in.
-    order: Order,
+    order: PartitionChange,
     /// What the topic becomes once every lane is ready for it. `None` for a deletion.
     definition: Option<Definition>,
 }
@@ -149,7 +149,7 @@ struct Intent {
 pub(crate) struct Counters {
     pub(crate) topic_id_max: TopicId,
     pub(crate) partition_id_max: PartitionId,
-    order_sequence: u64,
+    partition_change_sequence: u64,
     version: u64,
     access_version: u64,
     /// How many partitions each lane holds.
@@ -160,7 +160,7 @@ impl Counters {
     /// Only bad bytes take one so high that counting on could overflow.
     fn check(&self) -> Result<(), DecodeError> {
         let ids = self.topic_id_max.0.max(self.partition_id_max.0);
-        let is_sound = ids.max(self.order_sequence).max(self.version) < u64::MAX / 2;
+        let is_sound = ids.max(self.partition_change_sequence).max(self.version) < u64::MAX / 2;
         is_sound.then_some(()).ok_or(DecodeError::Contradiction)
     }
 }
@@ -252,7 +252,7 @@ impl Catalog {
             .intent
             .as_ref()
             .is_some_and(|intent| intent.definition.is_some());
-        self.counters.order_sequence - u64::from(is_pending)
+        self.counters.partition_change_sequence - u64::from(is_pending)
     }
 
     /// The lane that coordinates the group or transactional id with this name. A node that has no
@@ -270,11 +270,11 @@ impl Catalog {
     }
 
     /// What `lane` must do before the intent is confirmed, if there is one.
-    pub fn order_for(&self, lane: LaneId) -> Option<Order> {
+    pub fn partition_change_for(&self, lane: LaneId) -> Option<PartitionChange> {
         let intent = self.intent.as_ref()?;
         let places = intent.definition.iter().flat_map(|new| &new.partitions);
         let here = places.filter(|place| place.lane == lane);
-        Some(Order {
+        Some(PartitionChange {
             partitions: here.map(|place| place.id).collect(),
             ..intent.order.clone()
         })
@@ -289,7 +289,7 @@ impl Catalog {
                 if cluster.written_off.len() > self.cluster.written_off.len() {
                     self.counters.topic_id_max.0 += RECOVERY_LEAP;
                     self.counters.partition_id_max.0 += RECOVERY_LEAP;
-                    self.counters.order_sequence += RECOVERY_LEAP;
+                    self.counters.partition_change_sequence += RECOVERY_LEAP;
                 }
                 self.counters.loads.resize(cluster.lanes.len(), 0);
                 let is_member = |node| cluster.nodes.contains_key(&node);
@@ -342,12 +342,12 @@ impl Catalog {
             }
         }
         counters.topic_id_max = counters.topic_id_max.max(topic.id);
-        counters.order_sequence += 1;
+        counters.partition_change_sequence += 1;
         let replaced = |(number, place): &(usize, &Placement)| new.get(*number) != Some(place);
         let retired = old.iter().enumerate().filter(replaced);
         self.intent = Some(Arc::new(Intent {
-            order: Order {
-                sequence: counters.order_sequence,
+            order: PartitionChange {
+                sequence: counters.partition_change_sequence,
                 topic: topic.id,
                 rules: topic.settings.rules(),
                 partitions: Vec::new(),

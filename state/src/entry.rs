@@ -16,9 +16,9 @@ use crate::groups::Group;
 use crate::held::{HeldChange, Step};
 use crate::kafka_groups;
 use crate::offsets::OffsetChange;
-use crate::partitions::{Order, Trim};
+use crate::partitions::{PartitionChange, Trim};
 use crate::producers::Producer;
-use crate::queues::{Burial, QueueChange, QueueId};
+use crate::queues::{DeadLettering, QueueChange, QueueId};
 use crate::streams::{Event, Snapshot};
 use crate::transactions::{CoordinatorStep, ParticipantStep};
 
@@ -29,7 +29,7 @@ pub enum Change<'a> {
     #[serde(borrow)]
     Records(Records<'a>),
     /// Carries out this lane's part of a topic change.
-    Order(Order),
+    PartitionChange(PartitionChange),
     /// Moves the start of partitions forward.
     Trim(Vec<Trim>),
     /// Forgets some of the producers that last wrote before this time, and some of the decisions
@@ -89,7 +89,7 @@ impl Change<'_> {
     pub fn protocol(&self) -> u16 {
         match self {
             Self::Records(_)
-            | Self::Order(_)
+            | Self::PartitionChange(_)
             | Self::Trim(_)
             | Self::ExpireProducers { .. }
             | Self::Offsets { .. }
@@ -123,7 +123,7 @@ pub struct Records<'a> {
     #[serde(borrow)]
     pub producer: Producer<&'a str>,
     /// Set if the records are dead letters, to the messages that they were.
-    pub buries: Option<Burial>,
+    pub dead_letters: Option<DeadLettering>,
     /// Set if it settles held records.
     pub held: Option<Step>,
     /// Set if the batch is one event of a stream.

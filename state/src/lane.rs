@@ -14,11 +14,13 @@ use crate::groups::{Group, Groups};
 use crate::held::{self, Held, HeldChange};
 use crate::kafka_groups;
 use crate::offsets::{self, Commit, OffsetChange, Offsets};
-use crate::partitions::{Order, Partition, Partitions};
+use crate::partitions::{Partition, PartitionChange, Partitions};
 use crate::producers::{History, Pair, Producer, Producers, Verdict};
 use crate::queues::{self, Queues};
 use crate::streams::{self, Placed, Streams};
-use crate::transactions::{self, Coordinator, Decision, Fate, Open, ParticipantStep, Participants};
+use crate::transactions::{
+    self, Coordinator, Decision, Open, ParticipantStep, Participants, Visibility,
+};
 use crate::{Error, PartitionId};
 
 /// The state of a lane after some prefix of its log.
@@ -26,7 +28,7 @@ use crate::{Error, PartitionId};
 pub struct LaneState {
     time_ms: i64,
     clock: Option<Arc<Clock>>,
-    order_sequence: u64,
+    partition_change_sequence: u64,
     partitions: Partitions,
     compactions: Compactions,
     producers: Producers,
@@ -55,7 +57,7 @@ pub struct Appended {
 enum Row {
     Lane {
         time_ms: i64,
-        order_sequence: u64,
+        partition_change_sequence: u64,
         partition_id_max: PartitionId,
     },
     Partition(PartitionId, Partition),
@@ -94,8 +96,8 @@ impl LaneState {
     }
 
     /// Of the last topic change that reached this lane.
-    pub fn order_sequence(&self) -> u64 {
-        self.order_sequence
+    pub fn partition_change_sequence(&self) -> u64 {
+        self.partition_change_sequence
     }
 
     /// For a repair, which stands in for entries that were lost. Nothing else may go round
@@ -156,7 +158,7 @@ impl LaneState {
     }
 
     /// What an applied batch is to a reader of committed records.
-    pub fn fate(&self, records: &Records<'_>) -> Fate {
+    pub fn visibility(&self, records: &Records<'_>) -> Visibility {
         match (records.producer, records.producer.transaction()) {
             (
                 Producer::Marker {
@@ -165,18 +167,20 @@ impl LaneState {
                     ..
                 },
                 _,
-            ) => Fate::Marker {
+            ) => Visibility::Marker {
                 decision,
                 first_offset,
             },
-            (_, Some(producer)) => self.fate_of(records.partition, producer, records.base_offset),
-            (_, None) => Fate::Visible,
+            (_, Some(producer)) => {
+                self.visibility_of(records.partition, producer, records.base_offset)
+            }
+            (_, None) => Visibility::Visible,
         }
     }
 
     /// The same, of a record that `producer` wrote in a transaction.
-    pub fn fate_of(&self, partition: PartitionId, producer: i64, offset: u64) -> Fate {
-        self.participants.fate(partition, producer, offset)
+    pub fn visibility_of(&self, partition: PartitionId, producer: i64, offset: u64) -> Visibility {
+        self.participants.visibility(partition, producer, offset)
     }
 
     pub fn streams(&self) -> &Streams {
@@ -258,7 +262,7 @@ impl LaneState {
                 self.clock = Some(clock.clone());
                 self.held.timers.track_forgotten_recalls();
             }
-            Change::Order(order) => self.obey(order),
+            Change::PartitionChange(order) => self.change_partitions(order),
             Change::Trim(trims) => {
                 for trim in trims {
                     self.partitions.trim(trim);
@@ -350,8 +354,8 @@ impl LaneState {
         extent.end = extent.end.max(last_offset.saturating_add(1));
         extent.end_bytes = extent.end_bytes.saturating_add(body_bytes as u64);
         let end_bytes = extent.end_bytes;
-        if let Some(burial) = records.buries {
-            self.queues.bury(burial);
+        if let Some(dead_lettering) = records.dead_letters {
+            self.queues.dead_letter(dead_lettering);
         }
         let offsets = (records.base_offset, records.count);
         if let Some(step) = records.held {
@@ -403,14 +407,14 @@ impl LaneState {
         }
     }
 
-    fn obey(&mut self, order: &Order) {
-        if order.sequence <= self.order_sequence {
+    fn change_partitions(&mut self, order: &PartitionChange) {
+        if order.sequence <= self.partition_change_sequence {
             return;
         }
-        self.order_sequence = order.sequence;
-        self.partitions.obey(order);
+        self.partition_change_sequence = order.sequence;
+        self.partitions.change_partitions(order);
         self.participants.aborts.prune(&self.partitions);
-        self.groups.obey(order, self.time_ms);
+        self.groups.change_partitions(order, self.time_ms);
         self.streams.retire(&order.retired);
         self.offsets.retire(&order.retired);
         for &partition in &order.retired {
@@ -425,7 +429,7 @@ impl LaneState {
     pub fn into_chunks(self) -> impl Iterator<Item = Vec<u8>> {
         let lane = Row::Lane {
             time_ms: self.time_ms,
-            order_sequence: self.order_sequence,
+            partition_change_sequence: self.partition_change_sequence,
             partition_id_max: self.partitions.id_max,
         };
         let partitions = self.partitions.by_id.into_iter();
@@ -458,11 +462,11 @@ impl LaneState {
             match row {
                 Row::Lane {
                     time_ms,
-                    order_sequence,
+                    partition_change_sequence,
                     partition_id_max,
                 } => {
                     self.time_ms = time_ms;
-                    self.order_sequence = order_sequence;
+                    self.partition_change_sequence = partition_change_sequence;
                     self.partitions.id_max = partition_id_max;
                 }
                 Row::Partition(id, partition) => {

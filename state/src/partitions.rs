@@ -64,7 +64,7 @@ pub struct Partition {
 
 /// One lane's part of a topic change. The catalog repeats it until the lane confirms it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Order {
+pub struct PartitionChange {
     /// Rises with each topic change, so that a repeated or late order does nothing.
     pub sequence: u64,
     pub topic: TopicId,
@@ -106,7 +106,7 @@ impl Partitions {
         self.id_max
     }
 
-    pub(crate) fn obey(&mut self, order: &Order) {
+    pub(crate) fn change_partitions(&mut self, order: &PartitionChange) {
         for id in &order.retired {
             self.by_id.remove(id);
         }

@@ -12,7 +12,7 @@ use millrace_runtime::Host;
 use millrace_runtime::disk::Disk;
 use millrace_runtime::sim::{Process, SimDisk};
 use millrace_shards::{
-    Answer, IDENTITY_FILE, Identity, Layout, Options, Responder, Root, Setup, Shard, Tallies,
+    Answer, IDENTITY_FILE, Identity, Layout, Options, Responder, Root, Setup, Shard, Usage,
 };
 use millrace_state::Error;
 
@@ -133,8 +133,8 @@ impl Node {
             Some(planted) => Rc::new(LyingDisk(world.disk.disk(), planted)),
             None => world.disk.disk(),
         };
-        let (tallies, options) = (Tallies::new(&options), Arc::new(options));
-        tallies.measure(&layout, |dir| world.disk.bytes_under(dir));
+        let (usage, options) = (Usage::new(&options), Arc::new(options));
+        usage.measure(&layout, |dir| world.disk.bytes_under(dir));
         let opened = Rc::new(RefCell::new(vec![None; options.cores.len()]));
         let open = |index| {
             let setup = Setup {
@@ -144,7 +144,7 @@ impl Node {
                 network: None,
                 options: options.clone(),
                 layout: layout.clone(),
-                tallies: tallies.clone(),
+                usage: usage.clone(),
             };
             let opened = opened.clone();
             spawn(process, async move {

@@ -43,7 +43,7 @@ pub enum Fate {
 pub enum Status {
     Live,
     /// A deletion or truncation was asked for, and its outcome is not known.
-    Doomed,
+    Exhausted,
     Retired,
 }
 

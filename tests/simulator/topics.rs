@@ -77,7 +77,7 @@ impl Topics {
             let partition = self.partition(place.id);
             partition.leave = leave;
             if !matches!(change, TopicChange::Define { .. }) {
-                partition.status = Status::Doomed;
+                partition.status = Status::Exhausted;
             }
         }
         self.in_doubt = Some((name.to_owned(), change.clone()));

@@ -62,7 +62,7 @@ pub struct Reach {
 }
 
 /// An owner that can carry on past entries which are lost. Each call of a tool needs a new one.
-pub trait Salvor: Owner {
+pub trait Repairer: Owner {
     /// The entry's place, if it has one. Its data may be damaged.
     fn span(&self, entry: &Entry) -> Option<Span>;
     /// The rows of a live entry, for a key index that must be made again. The state is the final one.
@@ -108,13 +108,13 @@ pub struct Report {
     pub live_bytes: u64,
 }
 
-/// Verifies every file, and changes none. `salvor` is left with the state that a repair would keep.
+/// Verifies every file, and changes none. `repairer` is left with the state that a repair would keep.
 ///
 /// # Errors
 /// Damage is an error only if both copies of the manifest have it.
-pub async fn check(target: &Target, salvor: &dyn Salvor) -> Result<Report, OpenError> {
+pub async fn check(target: &Target, repairer: &dyn Repairer) -> Result<Report, OpenError> {
     let dir = target.open_dir();
-    let mut survey = Survey::begin(&dir, salvor).await?;
+    let mut survey = Survey::begin(&dir, repairer).await?;
     for segment in survey.manifest.segments.clone() {
         survey.examine(&segment).await?;
     }

@@ -10,7 +10,7 @@ use millrace_runtime::Host;
 
 use super::salvage::Salvager;
 use super::survey::{OWN_BYTES, Survey};
-use super::{Report, Salvor, Target};
+use super::{Repairer, Report, Target};
 use crate::api::{HardState, Liveness, Place};
 use crate::builder::Builder;
 use crate::dir::{Dir, Name};
@@ -32,10 +32,10 @@ const TERM_LEAP: u64 = 1000;
 pub async fn repair(
     target: &Target,
     host: Rc<dyn Host>,
-    salvor: &dyn Salvor,
+    repairer: &dyn Repairer,
 ) -> Result<Report, OpenError> {
     let dir = &target.open_dir();
-    let mut survey = Survey::begin(dir, salvor).await?;
+    let mut survey = Survey::begin(dir, repairer).await?;
     let (old, mut checkpoint) = (survey.manifest.clone(), survey.checkpoint);
     let mut builder = Builder::new(host.clone(), Limits::new(&target.options), old.next_id);
     let mut version = Version {
@@ -68,7 +68,7 @@ pub async fn repair(
         }
     }
     let mut last_rows = Vec::new();
-    salvor.last_rows(&mut last_rows);
+    repairer.last_rows(&mut last_rows);
     builder.add_rows(dir, last_rows).await?;
     let report = survey.report().await?;
 
@@ -76,11 +76,11 @@ pub async fn repair(
         (builder.new_id(), builder.new_id(), builder.new_id());
     let next_id = builder.finish(dir, &mut version).await?;
     version.runs = Vec::from_iter(
-        join_runs(dir, &version.runs, run_id, salvor)
+        join_runs(dir, &version.runs, run_id, repairer)
             .await?
             .map(Rc::new),
     );
-    let frozen = salvor.freeze();
+    let frozen = repairer.freeze();
     let mut state = checkpoint::begin(dir, checkpoint_id, &(frozen.liveness)()).await?;
     for chunk in frozen.chunks {
         state.put_frame(checkpoint_id, &chunk).await?;
@@ -173,7 +173,7 @@ async fn join_runs(
     dir: &Dir,
     runs: &[Rc<Run>],
     id: u64,
-    salvor: &dyn Salvor,
+    repairer: &dyn Repairer,
 ) -> Result<Option<Run>, OpenError> {
     let (mut output, mut before) = (RunWriter::new(dir, id), None::<Place>);
     let mut cursor = Cursor::new(Source::Disk(dir), runs, Cursor::ALL);
@@ -182,7 +182,7 @@ async fn join_runs(
             let place = &mut item.place;
             let floor_bytes = match before.filter(|before| before.stream == place.stream) {
                 Some(before) => before.stream_bytes,
-                None => salvor
+                None => repairer
                     .reach(place.stream)
                     .map_or(0, |reach| reach.start_bytes),
             };
@@ -190,7 +190,7 @@ async fn join_runs(
                 Some(own_bytes) => floor_bytes + own_bytes,
                 None => place.stream_bytes.max(floor_bytes),
             };
-            salvor.pass(place);
+            repairer.pass(place);
             before = Some(*place);
             output.extend(&[item]).await?;
         }

@@ -201,13 +201,13 @@ impl Replay<'_, '_> {
                 entry,
                 is_sound,
             } = salvaged;
-            let (salvor, survey) = (self.survey.salvor, &mut *self.survey);
+            let (repairer, survey) = (self.survey.repairer, &mut *self.survey);
             if entry.index > survey.checkpoint.index + 1 && site.is_some() {
                 survey.bridge()?;
             }
-            let span = salvor
+            let span = repairer
                 .span(&entry)
-                .and_then(|span| Some((span, salvor.reach(span.place.stream)?)));
+                .and_then(|span| Some((span, repairer.reach(span.place.stream)?)));
             let loss = |stream, first_offset, last_offset| Loss {
                 stream,
                 first_offset,
@@ -222,7 +222,7 @@ impl Replay<'_, '_> {
                     span.place.stream_bytes += reach.end_bytes;
                     // Nothing bears out its time.
                     span.place.append_ms = 0;
-                    salvor.pass(&span.place);
+                    repairer.pass(&span.place);
                     survey.lose(
                         site,
                         loss(span.place.stream, span.first_offset, span.place.last_offset),
@@ -242,10 +242,10 @@ impl Replay<'_, '_> {
                     loss(span.place.stream, reach.next_offset, span.first_offset - 1),
                 );
             }
-            let place = salvor
+            let place = repairer
                 .replay(&entry)
                 .map_err(|cause| survey.refusal(entry.index, cause))?;
-            salvor.take_rows(&mut |row| survey.replayed_rows.push(row));
+            repairer.take_rows(&mut |row| survey.replayed_rows.push(row));
             if let Some(place) = place {
                 let item = Item::of(&entry, place, position);
                 survey

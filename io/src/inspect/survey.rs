@@ -7,7 +7,7 @@ use std::rc::Rc;
 use millrace_runtime::disk::BLOCK_BYTES;
 
 use super::salvage::Salvager;
-use super::{Finding, Loss, Report, Salvor, replay};
+use super::{Finding, Loss, Repairer, Report, replay};
 use crate::api::{Liveness, OwnerError};
 use crate::checkpoint;
 use crate::dir::{Dir, Name};
@@ -29,7 +29,7 @@ pub(super) type Site = (Name, u64);
 
 pub(super) struct Survey<'a> {
     pub dir: &'a Dir,
-    pub salvor: &'a dyn Salvor,
+    pub repairer: &'a dyn Repairer,
     pub manifest: Manifest,
     /// Its index, term and hard state follow the replay. Its replay position is where that began.
     pub checkpoint: Checkpoint,
@@ -55,10 +55,10 @@ pub(super) struct Survey<'a> {
 
 impl<'a> Survey<'a> {
     /// Reads everything but the sealed segments.
-    pub async fn begin(dir: &'a Dir, salvor: &'a dyn Salvor) -> Result<Self, OpenError> {
+    pub async fn begin(dir: &'a Dir, repairer: &'a dyn Repairer) -> Result<Self, OpenError> {
         let mut survey = Self {
             dir,
-            salvor,
+            repairer,
             manifest: Manifest::read_newest(dir).await?.1,
             checkpoint: Checkpoint::default(),
             end: Position::default(),
@@ -92,7 +92,7 @@ impl<'a> Survey<'a> {
             .map(|each| each.durable)
             .max();
         replay::run(&mut survey, durable.unwrap_or_default()).await?;
-        survey.liveness = (salvor.freeze().liveness)();
+        survey.liveness = (repairer.freeze().liveness)();
         Ok(survey)
     }
 
@@ -120,7 +120,7 @@ impl<'a> Survey<'a> {
     /// Carries on past entries of unknown content.
     pub fn bridge(&mut self) -> Result<(), OpenError> {
         self.report.has_unknown_losses = true;
-        self.salvor
+        self.repairer
             .bridge()
             .map_err(|cause| self.refusal(self.checkpoint.index + 1, cause))
     }
@@ -186,7 +186,7 @@ impl<'a> Survey<'a> {
             )?;
             if let Some(contents) = loaded.filter(|_| !is_restored) {
                 for chunk in contents.chunks {
-                    self.salvor
+                    self.repairer
                         .restore(&chunk)
                         .map_err(|cause| self.refusal(each.index, cause))?;
                 }
@@ -274,7 +274,11 @@ impl<'a> Survey<'a> {
                 for (position, entry) in stretch.sound() {
                     let may_be_unindexed = self.is_index_damaged && !stretch.is_trailing;
                     let remade = || {
-                        let mut place = self.salvor.span(entry).filter(|_| may_be_unindexed)?.place;
+                        let mut place = self
+                            .repairer
+                            .span(entry)
+                            .filter(|_| may_be_unindexed)?
+                            .place;
                         place.stream_bytes |= OWN_BYTES;
                         Some(Item::of(entry, place, position))
                     };
@@ -282,7 +286,7 @@ impl<'a> Survey<'a> {
                     if let Some(item) = item.filter(|item| self.is_live(item)) {
                         kept.push(item);
                         if self.is_key_index_damaged {
-                            self.salvor.rows(entry, &mut self.remade_rows);
+                            self.repairer.rows(entry, &mut self.remade_rows);
                         }
                     }
                 }
@@ -297,7 +301,7 @@ impl<'a> Survey<'a> {
                 None => self.note((name, offset), DamageKind::Entry),
             };
             if self.is_live(&item) {
-                self.salvor.pass(&item.place);
+                self.repairer.pass(&item.place);
                 self.lost.insert(item.key(), site);
             }
         }

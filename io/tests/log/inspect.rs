@@ -37,7 +37,7 @@ impl Owner for Mender {
     }
 }
 
-impl Salvor for Mender {
+impl Repairer for Mender {
     fn span(&self, entry: &Entry) -> Option<Span> {
         let Ok(Command::Append {
             stream,

@@ -86,13 +86,13 @@ impl Shard {
                 }));
             }
             _ if group == LaneId::CATALOG => {
-                let replica = self.controller().berth.replica();
+                let replica = self.controller().supervisor.replica();
                 let lanes = (replica.as_ref()).map(|it| Vec::from_iter(it.state().lanes()));
                 let reply = encode(&lanes.unwrap_or_default());
                 self.cut(replica, key, step, reply, responder);
             }
             _ => {
-                let replica = self.seat(group).and_then(|seat| seat.berth.replica());
+                let replica = self.seat(group).and_then(|seat| seat.supervisor.replica());
                 self.cut(replica, key, step, Bytes::new(), responder);
             }
         }

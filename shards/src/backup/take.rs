@@ -54,9 +54,16 @@ impl Shard {
     }
 
     async fn cut_logs(self: &Rc<Self>) -> Result<Backup, Error> {
-        let (catalog, view) = (self.catalog(), self.view());
+        let (catalog, cluster_status) = (self.catalog(), self.cluster_status());
         let lanes = Vec::from_iter(catalog.lanes());
-        let source = |group| Ok((group, view.leader(group).ok_or(Error::not_leader(group))?));
+        let source = |group| {
+            Ok((
+                group,
+                cluster_status
+                    .leader(group)
+                    .ok_or(Error::not_leader(group))?,
+            ))
+        };
         let groups = [LaneId::CATALOG].into_iter().chain(catalog.lanes());
         let mut backup = Backup {
             shard: self.clone(),

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Body, Channel, Traffic, decode, encode};
 use crate::controller::{
-    ChangeCluster, ChangeQueueGroup, ChangeTopic, ChangeUser, ConfiguredFactor, DeleteQueueGroups,
-    NoteBackup, Obey,
+    ChangeCluster, ChangePartitions, ChangeQueueGroup, ChangeTopic, ChangeUser, ConfiguredFactor,
+    DeleteQueueGroups, NoteBackup,
 };
 use crate::events::{ProveStream, ReadStream, SaveSnapshot, StreamVersion};
 use crate::fetch::Extents;
@@ -34,7 +34,7 @@ pub(crate) enum Op {
     ExportNext,
     ChangeTopic,
     ChangeCluster,
-    Obey,
+    ChangePartitions,
     Extents,
     GroupNames,
     LiveGroupOn,
@@ -112,7 +112,7 @@ impl Shard {
     }
 
     fn pass_on<C: Call>(self: &Rc<Self>, group: LaneId, call: C, responder: Responder<C::Reply>) {
-        let leader = self.view().leader(group);
+        let leader = self.cluster_status().leader(group);
         let Some(node) = leader.filter(|node| *node != self.context.node) else {
             return call.serve(self, group, responder);
         };
@@ -139,17 +139,17 @@ impl Shard {
         };
         match body {
             Body::Raft(head) if channel.group == LaneId::CATALOG => {
-                self.controller().berth.step(head, tail);
+                self.controller().supervisor.step(head, tail);
             }
             Body::Raft(head) => {
                 if let Some(seat) = self.seat(channel.group) {
-                    seat.berth.step(head, tail);
+                    seat.supervisor.step(head, tail);
                 }
             }
-            Body::Status { status, wall_ms } if channel.group == LaneId::CATALOG => {
+            Body::NodeStatus { status, wall_ms } if channel.group == LaneId::CATALOG => {
                 self.controller().gossip.hear(status, wall_ms);
             }
-            Body::Status { .. } => _ = self.context.bad_messages.add(1),
+            Body::NodeStatus { .. } => _ = self.context.bad_messages.add(1),
             Body::Reply { token } => self.context.complete(token, tail),
             Body::Call { token, op } => {
                 let caller = Incoming {
@@ -180,11 +180,11 @@ impl Shard {
         self.context.abandon_calls(node, channel);
         match (channel.group, channel.traffic) {
             (LaneId::CATALOG, Traffic::Calls) => self.controller().gossip.lose(node),
-            (LaneId::CATALOG, Traffic::Raft) => self.controller().berth.lose(node, is_closed),
+            (LaneId::CATALOG, Traffic::Raft) => self.controller().supervisor.lose(node, is_closed),
             (lane, Traffic::Raft) => self
                 .seat(lane)
                 .iter()
-                .for_each(|seat| seat.berth.lose(node, is_closed)),
+                .for_each(|seat| seat.supervisor.lose(node, is_closed)),
             _ => {}
         }
     }
@@ -218,12 +218,16 @@ impl Incoming<'_> {
                 let opens = op == Op::ExportOpen;
                 match (group, shard.seat(group)) {
                     (LaneId::CATALOG, _) => {
-                        shard
-                            .controller()
-                            .berth
-                            .export((self.from, session), opens, responder);
+                        shard.controller().supervisor.export(
+                            (self.from, session),
+                            opens,
+                            responder,
+                        );
                     }
-                    (_, Some(seat)) => seat.berth.export((self.from, session), opens, responder),
+                    (_, Some(seat)) => {
+                        seat.supervisor
+                            .export((self.from, session), opens, responder)
+                    }
                     (_, None) => responder.send(Err(Error::not_leader(group))),
                 }
             }
@@ -252,7 +256,7 @@ impl Incoming<'_> {
             Op::TakeChecks => self.serve::<held::TakeChecks>(request)?,
             Op::ListHalves => self.serve::<held::ListHalves>(request)?,
             Op::CleanOffsets => self.serve::<CleanOffsets>(request)?,
-            Op::Obey => self.serve::<Obey>(request)?,
+            Op::ChangePartitions => self.serve::<ChangePartitions>(request)?,
             Op::Extents => self.serve::<Extents>(request)?,
             Op::GroupNames => self.serve::<GroupNames>(request)?,
             Op::LiveGroupOn => self.serve::<LiveGroupOn>(request)?,

@@ -14,10 +14,10 @@ use millrace_runtime::{Counter, Host, Mutex, Signal};
 use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome};
 use serde::de::DeserializeOwned;
 
-use super::{Body, Channel, Network, Op, Peer, Report, View, decode};
+use super::{Body, Channel, ClusterStatus, Network, Op, Peer, Report, decode};
 use crate::limits::Limits;
 use crate::mesh::{Answer, Responder};
-use crate::{Layout, Options, Setup, Tallies};
+use crate::{Layout, Options, Setup, Usage};
 
 const CATALOG_SEGMENT_BYTES: u64 = 1 << 20;
 const CATALOG_MEMORY_BYTES: usize = 2 << 20;
@@ -37,11 +37,11 @@ pub(crate) struct Context {
     pub disk: Rc<dyn Disk>,
     pub options: Arc<Options>,
     pub layout: Layout,
-    pub tallies: Arc<Tallies>,
+    pub usage: Arc<Usage>,
     pub node: NodeId,
     pub shard: usize,
     pub catalog: RefCell<Arc<Catalog>>,
-    pub view: RefCell<Arc<View>>,
+    pub cluster_status: RefCell<Arc<ClusterStatus>>,
     /// The cluster's. It stays while the catalog is being copied anew.
     pub protocol: Cell<u16>,
     /// The node is handing over all that it leads.
@@ -71,11 +71,11 @@ impl Context {
             disk: setup.disk.clone(),
             options: setup.options.clone(),
             layout: setup.layout.clone(),
-            tallies: setup.tallies.clone(),
+            usage: setup.usage.clone(),
             node: setup.options.node_id(),
             shard: setup.index,
             catalog: RefCell::new(Arc::new(catalog)),
-            view: RefCell::default(),
+            cluster_status: RefCell::default(),
             protocol: Cell::new(0),
             is_stopping: Cell::new(false),
             copying: Mutex::default(),
@@ -97,8 +97,8 @@ impl Context {
         self.catalog.borrow().clone()
     }
 
-    pub fn view(&self) -> Arc<View> {
-        self.view.borrow().clone()
+    pub fn cluster_status(&self) -> Arc<ClusterStatus> {
+        self.cluster_status.borrow().clone()
     }
 
     /// Whether this node has a `[cluster]` section.
@@ -109,7 +109,7 @@ impl Context {
     /// For the log of a lane, or of the catalog.
     pub fn log_options(&self, lane: LaneId) -> LogOptions {
         let options = &self.options;
-        let (tallies, bytes_max) = (self.tallies.clone(), options.store_bytes_max);
+        let (usage, bytes_max) = (self.usage.clone(), options.store_bytes_max);
         let lanes = self.catalog().cluster().lanes.len() as u32;
         let lanes = options.lanes(lanes.max(self.layout.identity.lanes)) as usize;
         let log = LogOptions {
@@ -120,7 +120,7 @@ impl Context {
             flush_bytes_max: options.flush_bytes_max,
             memory_bytes: options.lane_bytes(lanes.div_ceil(options.cores.len())),
             zero_ahead: true,
-            may_grow: Rc::new(move |bytes| tallies.may_grow(lane, bytes, bytes_max)),
+            may_grow: Rc::new(move |bytes| usage.may_grow(lane, bytes, bytes_max)),
         };
         match lane {
             LaneId::CATALOG => LogOptions {
@@ -142,7 +142,7 @@ impl Context {
         body: &Body,
         tail: impl IntoIterator<Item = Bytes>,
     ) -> bool {
-        let Some(address) = self.view.borrow().addresses.get(&to).cloned() else {
+        let Some(address) = self.cluster_status.borrow().addresses.get(&to).cloned() else {
             return false;
         };
         let peer = Peer {
@@ -208,8 +208,8 @@ impl Context {
 
     /// Fails the calls that are past their deadline, or whose node has gone silent.
     pub fn expire_calls(&self) {
-        let (now, view) = (self.host.now(), self.view());
-        self.fail_calls(|call| call.deadline <= now || view.status(call.node).is_none());
+        let (now, cluster_status) = (self.host.now(), self.cluster_status());
+        self.fail_calls(|call| call.deadline <= now || cluster_status.status(call.node).is_none());
     }
 
     fn fail_calls(&self, fails: impl Fn(&Pending) -> bool) {

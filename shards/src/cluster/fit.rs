@@ -10,7 +10,7 @@ use millrace_io::LogOptions;
 use millrace_runtime::disk::BLOCK_BYTES;
 use millrace_state::LaneId;
 
-use super::Berth;
+use super::ReplicaSupervisor;
 use crate::replica::{Machine, Size};
 
 /// How often a node without room asks how large the leader's log is.
@@ -29,7 +29,7 @@ pub(super) enum Purpose {
     Shrink,
 }
 
-impl<M: Machine> Berth<M> {
+impl<M: Machine> ReplicaSupervisor<M> {
     /// Whether to fetch a copy of this size now. If so, its space is claimed. Release 0.1.0 does not
     /// say the size.
     pub(super) fn make_room(&self, purpose: Purpose, size: Option<Size>) -> bool {
@@ -38,12 +38,12 @@ impl<M: Machine> Berth<M> {
         let is_smaller = |(size, own): (Size, Size)| size.weight < own.weight - own.weight / 16;
         let is_smaller = size.zip(own).is_some_and(is_smaller);
         let bytes = files_bytes(size.map_or(0, |size| size.bytes_min), self.segment_bytes());
-        let (tallies, limit) = (&context.tallies, self.limit());
+        let (usage, limit) = (&context.usage, self.limit());
         let is_futile = match purpose {
-            Purpose::Rebuild => !is_smaller && !tallies.would_fit(self.group, bytes, limit),
+            Purpose::Rebuild => !is_smaller && !usage.would_fit(self.group, bytes, limit),
             Purpose::Shrink => !is_smaller,
         };
-        if !is_futile && tallies.may_copy(context.shard, bytes, limit) {
+        if !is_futile && usage.may_copy(context.shard, bytes, limit) {
             self.lacks_room.set(false);
             return true;
         }
@@ -57,10 +57,10 @@ impl<M: Machine> Berth<M> {
     /// For a copy that is built beside the old one.
     pub(super) fn copy_options(&self) -> LogOptions {
         let (context, limit, segment_bytes) = (&self.context, self.limit(), self.segment_bytes());
-        let (tallies, shard) = (context.tallies.clone(), context.shard);
+        let (usage, shard) = (context.usage.clone(), context.shard);
         LogOptions {
             may_grow: Rc::new(move |bytes| {
-                tallies.may_copy(shard, files_bytes(bytes, segment_bytes), limit)
+                usage.may_copy(shard, files_bytes(bytes, segment_bytes), limit)
             }),
             ..context.log_options(self.group)
         }

@@ -16,7 +16,7 @@ use millrace_state::cluster::{Cluster, NODES_MAX, NodeInfo};
 use millrace_state::{Catalog, Error, LaneId, NodeId, ReplicaId};
 
 use super::clocks::Clocks;
-use super::{Body, Channel, Context, Peer, Report, Status, Traffic, View};
+use super::{Body, Channel, ClusterStatus, Context, NodeStatus, Peer, Report, Traffic};
 use crate::Shard;
 use crate::store::Identity;
 
@@ -41,7 +41,7 @@ pub(crate) struct Gossip {
     identity: Cell<Identity>,
     raising: Mutex,
     reports: RefCell<BTreeMap<LaneId, Report>>,
-    heard: RefCell<BTreeMap<NodeId, (Duration, Arc<Status>)>>,
+    heard: RefCell<BTreeMap<NodeId, (Duration, Arc<NodeStatus>)>>,
     clocks: RefCell<Clocks>,
     /// The newest catalog that the store is ready for.
     prepared: RefCell<Catalog>,
@@ -90,7 +90,7 @@ impl Gossip {
         self.changed.raise();
     }
 
-    pub fn hear(&self, status: Status, wall_ms: i64) {
+    pub fn hear(&self, status: NodeStatus, wall_ms: i64) {
         let (node, mut heard) = (status.info.id, self.heard.borrow_mut());
         let known = heard.get(&node).map(|(_, known)| known.clone());
         if let Some(objection) = self.objection(&status, known.as_deref(), heard.len()) {
@@ -117,8 +117,8 @@ impl Gossip {
 
     fn objection(
         &self,
-        status: &Status,
-        known: Option<&Status>,
+        status: &NodeStatus,
+        known: Option<&NodeStatus>,
         live: usize,
     ) -> Option<&'static str> {
         let catalog = self.context.catalog();
@@ -173,12 +173,19 @@ impl Gossip {
     }
 
     async fn survey(&self, shard: &Rc<Shard>) {
-        let catalog = (LaneId::CATALOG, shard.controller().berth.first_report());
+        let catalog = (
+            LaneId::CATALOG,
+            shard.controller().supervisor.first_report(),
+        );
         let mut reports = BTreeMap::from([catalog]);
         for index in 0..self.context.options.cores.len() {
             let answer = shard.on_shard(index, |shard, responder| {
-                let berths = shard.seats().into_iter().map(|seat| seat.berth.clone());
-                let reports = berths.map(|berth| (berth.group, berth.first_report()));
+                let supervisors = shard
+                    .seats()
+                    .into_iter()
+                    .map(|seat| seat.supervisor.clone());
+                let reports =
+                    supervisors.map(|supervisor| (supervisor.group, supervisor.first_report()));
                 responder.send(Ok(Vec::from_iter(reports)));
             });
             reports.extend(answer.await.into_iter().flatten());
@@ -198,7 +205,7 @@ impl Gossip {
 
     /// Readies the store for the applied catalog, which may then be published.
     async fn prepare(&self, shard: &Rc<Shard>, own: ReplicaId, began: Duration) {
-        let replica = shard.controller().berth.replica();
+        let replica = shard.controller().supervisor.replica();
         let applied = replica.map(|replica| replica.state().clone());
         let known = self.prepared.borrow().clone();
         let catalog = applied
@@ -230,7 +237,7 @@ impl Gossip {
     async fn exchange(&self, shard: &Rc<Shard>, info: &NodeInfo) {
         let host = &self.context.host;
         let mut due = host.now();
-        let mut told: Option<Arc<Status>> = None;
+        let mut told: Option<Arc<NodeStatus>> = None;
         loop {
             let catalog = self.prepared.borrow().clone();
             let status = Arc::new(self.status(shard, info, &catalog));
@@ -268,7 +275,7 @@ impl Gossip {
     }
 
     async fn found_cluster(&self, shard: &Rc<Shard>) -> Result<(), Error> {
-        let (berth, node) = (&shard.controller().berth, self.context.node);
+        let (supervisor, node) = (&shard.controller().supervisor, self.context.node);
         let is_founder = self.context.options.cluster.as_ref().is_none_or(|cluster| {
             let (heard, founders) = (self.heard.borrow(), cluster.peers.iter().map(|(id, _)| *id));
             founders.clone().min() == Some(node)
@@ -279,7 +286,10 @@ impl Gossip {
         });
         if is_founder && self.is_empty(shard) {
             let id = ReplicaId::new(node, self.context.host.random() as u32);
-            berth.found(id, vec![id], 0).await.map_err(Error::failed)?;
+            supervisor
+                .found(id, vec![id], 0)
+                .await
+                .map_err(Error::failed)?;
         }
         Ok(())
     }
@@ -298,7 +308,7 @@ impl Gossip {
         }
         // After a forced recovery a new lane may take the partitions of a lost one, whose leader
         // epochs must go on rising.
-        let record = shard.controller().berth.record.borrow().clone();
+        let record = shard.controller().supervisor.record.borrow().clone();
         let term_min = record.map_or(0, |record| record.term_min);
         let mut founding = Vec::new();
         for (lane, plan) in (0..)
@@ -311,7 +321,7 @@ impl Gossip {
                 founding.push(shard.on_shard(shard.owner(lane), move |shard, responder| {
                     let seat = shard.seat_or_new(lane);
                     shard.host.spawn(Box::pin(async move {
-                        let founded = seat.berth.found(own, founders, term_min).await;
+                        let founded = seat.supervisor.found(own, founders, term_min).await;
                         responder.send(founded.map_err(Error::failed));
                     }));
                 }));
@@ -326,14 +336,14 @@ impl Gossip {
     }
 
     fn is_empty(&self, shard: &Shard) -> bool {
-        self.identity.get().lanes == 0 && shard.controller().berth.is_untouched()
+        self.identity.get().lanes == 0 && shard.controller().supervisor.is_untouched()
     }
 
     /// Nodes take their catalog for current once it is as new as its leader has published. So a new
     /// leader says that it leads only when that includes all that earlier ones committed.
     fn has_published_inherited(&self, shard: &Shard, term: u64) -> bool {
         if self.inherited.get().0 != term {
-            let Some(replica) = shard.controller().berth.replica() else {
+            let Some(replica) = shard.controller().supervisor.replica() else {
                 return false;
             };
             self.inherited.set((term, replica.state().version()));
@@ -341,7 +351,7 @@ impl Gossip {
         self.published_version.get() >= self.inherited.get().1
     }
 
-    fn status(&self, shard: &Shard, info: &NodeInfo, catalog: &Catalog) -> Status {
+    fn status(&self, shard: &Shard, info: &NodeInfo, catalog: &Catalog) -> NodeStatus {
         let cluster = catalog.cluster();
         let heard = self.heard.borrow();
         // The catalog has a node's old address until a majority has found each other again.
@@ -357,7 +367,7 @@ impl Gossip {
             (report.leading).take_if(|(term, _)| !self.has_published_inherited(shard, *term));
             report.leading.is_some()
         });
-        Status {
+        NodeStatus {
             info: info.clone(),
             cluster_id: cluster.id,
             is_empty: self.is_empty(shard),
@@ -394,7 +404,7 @@ impl Gossip {
             .collect()
     }
 
-    fn tell(&self, status: &Status, addresses: &BTreeMap<NodeId, Arc<str>>) {
+    fn tell(&self, status: &NodeStatus, addresses: &BTreeMap<NodeId, Arc<str>>) {
         let Some(cluster) = &self.context.options.cluster else {
             return;
         };
@@ -423,7 +433,7 @@ impl Gossip {
         let peers = BTreeSet::from_iter(known.chain(guessed).chain(seeds));
 
         let (status, wall_ms) = (status.clone(), self.context.host.wall_ms());
-        let message = Body::Status { status, wall_ms }.encode(own);
+        let message = Body::NodeStatus { status, wall_ms }.encode(own);
         for peer in peers {
             (self.context).send_parts(&peer, CHANNEL, vec![message.clone()]);
         }
@@ -433,33 +443,35 @@ impl Gossip {
         &self,
         shard: &Rc<Shard>,
         mut catalog: Catalog,
-        own: Arc<Status>,
+        own: Arc<NodeStatus>,
         addresses: BTreeMap<NodeId, Arc<str>>,
     ) {
-        let (old_catalog, old_view) = (shard.catalog(), shard.view());
+        let (old_catalog, old_status) = (shard.catalog(), shard.cluster_status());
         let heard = self.heard.borrow().clone().into_iter();
         let statuses = heard.map(|(node, (_, status))| (node, status));
         let statuses = statuses.chain([(self.context.node, own)]).collect();
-        let mut view: View = old_view.next(statuses, self.context.host.now());
-        (view.addresses, view.lanes_founded) = (addresses, self.identity.get().lanes);
-        let is_live = |node| view.status(node).is_some();
-        view.clocks = (self.clocks.borrow_mut()).judge(is_live, catalog.cluster().nodes.len());
+        let mut cluster_status: ClusterStatus = old_status.next(statuses, self.context.host.now());
+        (cluster_status.addresses, cluster_status.lanes_founded) =
+            (addresses, self.identity.get().lanes);
+        let is_live = |node| cluster_status.status(node).is_some();
+        cluster_status.clocks =
+            (self.clocks.borrow_mut()).judge(is_live, catalog.cluster().nodes.len());
 
-        let leader = view
+        let leader = cluster_status
             .leader(LaneId::CATALOG)
-            .and_then(|leader| view.status(leader));
+            .and_then(|leader| cluster_status.status(leader));
         let version = catalog.version();
         catalog.may_lag = leader.is_none_or(|leader| version < leader.catalog_version);
         if (version, catalog.may_lag) == (old_catalog.version(), old_catalog.may_lag)
-            && view == *old_view
+            && cluster_status == *old_status
         {
             return;
         }
-        let (catalog, view) = (Arc::new(catalog), Arc::new(view));
+        let (catalog, cluster_status) = (Arc::new(catalog), Arc::new(cluster_status));
         let send = |index| {
-            let (catalog, view) = (catalog.clone(), view.clone());
+            let (catalog, cluster_status) = (catalog.clone(), cluster_status.clone());
             shard.on_shard(index, move |shard, responder| {
-                shard.learn(catalog, view);
+                shard.learn(catalog, cluster_status);
                 responder.send(Ok(()));
             })
         };

@@ -7,7 +7,7 @@ use millrace_state::{NodeId, ReplicaId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Op, Status};
+use super::{NodeStatus, Op};
 
 /// The oldest protocol between nodes that this release speaks.
 pub const PROTOCOL_MIN: u16 = 1;
@@ -19,8 +19,8 @@ pub const PROTOCOL_MAX: u16 = 3;
 pub(crate) enum Body {
     /// The data of its entries follows.
     Raft(RaftHead),
-    Status {
-        status: Status,
+    NodeStatus {
+        status: NodeStatus,
         /// The sender's wall clock.
         wall_ms: i64,
     },

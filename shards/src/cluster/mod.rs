@@ -19,10 +19,9 @@
 //! Nothing here is a one-off command. The catalog says what should be, statuses say what is, and
 //! each part keeps taking the next step between the two, so any step can be lost or repeated.
 
-mod atlas;
-mod berth;
 mod calls;
 mod clocks;
+mod cluster_status;
 mod context;
 mod fit;
 mod gossip;
@@ -30,13 +29,13 @@ mod message;
 mod network;
 mod record;
 mod recover;
+mod routes;
 mod snapshot;
 mod steer;
-mod view;
+mod supervisor;
 
-pub(crate) use atlas::Atlas;
-pub(crate) use berth::Berth;
 pub(crate) use calls::{Call, Op};
+pub use cluster_status::{ClusterStatus, Leading, NodeStatus, Report};
 pub(crate) use context::Context;
 pub(crate) use gossip::Gossip;
 pub(crate) use message::{Body, RaftHead, RaftKind, decode, encode};
@@ -44,4 +43,5 @@ pub use message::{PROTOCOL_MAX, PROTOCOL_MIN};
 pub use network::{Channel, MESSAGE_BYTES_MAX, Network, Peer, Traffic};
 pub use record::Record;
 pub use recover::{Kept, Recovery, recover};
-pub use view::{Leading, Report, Status, View};
+pub(crate) use routes::Routes;
+pub(crate) use supervisor::ReplicaSupervisor;

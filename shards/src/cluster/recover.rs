@@ -8,7 +8,7 @@ use millrace_state::cluster::Cluster;
 use millrace_state::{Catalog, LaneId, LaneState, NodeId, ReplicaId};
 
 use super::record::LIST_MAX;
-use super::{Berth, Context, Report, View};
+use super::{ClusterStatus, Context, ReplicaSupervisor, Report};
 use crate::Setup;
 use crate::replica::{Machine, ReplicaError};
 
@@ -45,10 +45,15 @@ pub async fn recover(
 ) -> Result<Recovery, ReplicaError> {
     let context = Context::new(setup);
     // Opening tidies up after a crash. With no tenant to drive it, a replica writes no more.
-    let catalog_berth = Berth::<Catalog>::new(context.clone(), LaneId::CATALOG, Box::new(|_| {}));
-    catalog_berth.open(false).await?;
+    let catalog_supervisor =
+        ReplicaSupervisor::<Catalog>::new(context.clone(), LaneId::CATALOG, Box::new(|_| {}));
+    catalog_supervisor.open(false).await?;
     let missing = || ReplicaError::Missing(context.layout.record_path(LaneId::CATALOG));
-    let catalog = catalog_berth.replica().ok_or_else(missing)?.state().clone();
+    let catalog = catalog_supervisor
+        .replica()
+        .ok_or_else(missing)?
+        .state()
+        .clone();
     let members = catalog.cluster().nodes.values();
     let lost = members.filter(|member| !survivors.contains(&member.info.id));
     let lost: Vec<ReplicaId> = lost.map(|member| member.info.store()).collect();
@@ -56,13 +61,14 @@ pub async fn recover(
     let mut lanes = Vec::new();
     let known = catalog.cluster().lanes.len() as u32;
     for lane in (0..known.max(context.layout.identity.lanes)).map(LaneId) {
-        let berth = Berth::<LaneState>::new(context.clone(), lane, Box::new(|_| {}));
-        match berth.open(false).await {
+        let supervisor =
+            ReplicaSupervisor::<LaneState>::new(context.clone(), lane, Box::new(|_| {}));
+        match supervisor.open(false).await {
             Err(error) if error.may_pass() || error.is_from_newer_release() => return Err(error),
             Err(error) => tracing::warn!(%lane, %error, "this node's copy is of no use"),
             Ok(()) => {}
         }
-        let state = berth.replica().map(|replica| replica.state().clone());
+        let state = supervisor.replica().map(|replica| replica.state().clone());
         let mut partitions = Vec::new();
         for topic in catalog.topics() {
             for (number, place) in (0..)
@@ -90,9 +96,9 @@ pub async fn recover(
                 partitions,
             });
         }
-        finish(&berth, is_forced.then_some(survivors), &[]).await?;
+        finish(&supervisor, is_forced.then_some(survivors), &[]).await?;
     }
-    finish(&catalog_berth, is_forced.then_some(survivors), &lost).await?;
+    finish(&catalog_supervisor, is_forced.then_some(survivors), &lost).await?;
     Ok(Recovery {
         survivors: survivors.to_vec(),
         lost: lost.iter().map(|store| store.node()).collect(),
@@ -100,7 +106,7 @@ pub async fn recover(
     })
 }
 
-impl<M: Machine> Berth<M> {
+impl<M: Machine> ReplicaSupervisor<M> {
     pub(super) fn is_fenced(&self) -> bool {
         self.record.borrow().iter().any(|record| record.is_fenced)
     }
@@ -125,15 +131,18 @@ impl<M: Machine> Berth<M> {
     }
 
     /// Whether this fenced replica has the longest log left, and none has gone on already.
-    pub(super) fn is_heir(&self, view: &View) -> bool {
+    pub(super) fn is_heir(&self, cluster_status: &ClusterStatus) -> bool {
         let (Some(record), Some(replica)) = (&*self.record.borrow(), self.replica()) else {
             return false;
         };
         let own = self.context.node;
         let yields = |node: &NodeId| {
-            let report = view.report(*node, self.group).cloned().unwrap_or_default();
+            let report = cluster_status
+                .report(*node, self.group)
+                .cloned()
+                .unwrap_or_default();
             let is_shorter = (report.idle_end, *node) < (Some(replica.log_end()), own);
-            view.status(*node).is_some() && report.replica.is_none() && is_shorter
+            cluster_status.status(*node).is_some() && report.replica.is_none() && is_shorter
         };
         record.is_fenced
             && record
@@ -144,9 +153,9 @@ impl<M: Machine> Berth<M> {
     }
 }
 
-impl Berth<Catalog> {
+impl ReplicaSupervisor<Catalog> {
     /// Carries a forced recovery into the catalog. False while that waits for a survivor.
-    pub fn write_off(&self, cluster: &mut Cluster, view: &View) -> bool {
+    pub fn write_off(&self, cluster: &mut Cluster, cluster_status: &ClusterStatus) -> bool {
         let Some(record) = &*self.record.borrow() else {
             return true;
         };
@@ -155,10 +164,10 @@ impl Berth<Catalog> {
             return true;
         }
         let survivors = || record.survivors.iter().copied();
-        let are_live = survivors().all(|node| view.status(node).is_some());
+        let are_live = survivors().all(|node| cluster_status.status(node).is_some());
         if are_live {
             cluster.write_off(&record.lost_stores, |lane, node| {
-                let report = view.report(node, lane);
+                let report = cluster_status.report(node, lane);
                 report.is_some_and(|report| report.replica.is_some() || report.idle_end.is_some())
             });
         }
@@ -168,11 +177,11 @@ impl Berth<Catalog> {
 
 /// Closes the replica, and if there are `survivors`, fences it and bans its fellows.
 async fn finish<M: Machine>(
-    berth: &Berth<M>,
+    supervisor: &ReplicaSupervisor<M>,
     survivors: Option<&[NodeId]>,
     lost_stores: &[ReplicaId],
 ) -> Result<(), ReplicaError> {
-    let (Some(replica), Some(mut record)) = (berth.close(), berth.record.take()) else {
+    let (Some(replica), Some(mut record)) = (supervisor.close(), supervisor.record.take()) else {
         return Ok(());
     };
     let (fellows, term) = (replica.known_members(), replica.term());
@@ -193,6 +202,10 @@ async fn finish<M: Machine>(
     (record.is_fenced, record.has_lost_entries) = (true, false);
     record.doubt = None;
     Ok(record
-        .write(&*berth.context.disk, &berth.context.layout, berth.group)
+        .write(
+            &*supervisor.context.disk,
+            &supervisor.context.layout,
+            supervisor.group,
+        )
         .await?)
 }

@@ -12,7 +12,7 @@ use millrace_io::{Export, HardState, Import};
 use millrace_state::{Error, NodeId, ReplicaId};
 
 use super::fit::Purpose;
-use super::{Berth, Channel, Op, Record, Traffic, decode, encode};
+use super::{Channel, Op, Record, ReplicaSupervisor, Traffic, decode, encode};
 use crate::lane::damaged;
 use crate::mesh::Responder;
 use crate::replica::{Machine, ReplicaError};
@@ -29,7 +29,7 @@ pub(super) struct Outgoing {
     used: Duration,
 }
 
-impl<M: Machine> Berth<M> {
+impl<M: Machine> ReplicaSupervisor<M> {
     /// The first index that the receivers of copies will need, after dropping stale copies.
     pub(super) fn export_hold(&self) -> Option<u64> {
         let (now, mut exports) = (self.context.host.now(), self.exports.borrow_mut());
@@ -45,9 +45,9 @@ impl<M: Machine> Berth<M> {
         opens: bool,
         responder: Responder<(bool, Bytes)>,
     ) {
-        let berth = self.clone();
+        let supervisor = self.clone();
         self.context.host.spawn(Box::pin(async move {
-            responder.send(berth.read_piece(node, session, opens).await);
+            responder.send(supervisor.read_piece(node, session, opens).await);
         }));
     }
 
@@ -96,7 +96,7 @@ impl<M: Machine> Berth<M> {
     ) -> Result<(), ReplicaError> {
         let _turn = self.context.copying.lock().await;
         let fetched = self.fetch_in_turn(leader, purpose).await;
-        self.context.tallies.end_copy(self.context.shard);
+        self.context.usage.end_copy(self.context.shard);
         fetched
     }
 
@@ -187,7 +187,7 @@ impl<M: Machine> Berth<M> {
             self.set_replica(None);
             old.abandon().await;
         }
-        context.tallies.install_copy(context.shard, self.group);
+        context.usage.install_copy(context.shard, self.group);
         let installed = async {
             import.finish(hard_state).await?;
             Ok::<_, ReplicaError>(

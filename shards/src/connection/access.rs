@@ -20,7 +20,7 @@ use crate::security::Logins;
 
 /// How a connection came in, as its listener established.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Entrance {
+pub(crate) enum Transport {
     Plain,
     Tls,
     /// From the broker's own process.
@@ -59,7 +59,7 @@ impl Session {
     pub fn caller(&self) -> Caller {
         Caller {
             principal: self.user().map(|user| user.name.clone()),
-            address: (self.entrance != Entrance::Embedded).then_some(self.peer),
+            address: (self.transport != Transport::Embedded).then_some(self.peer),
         }
     }
 
@@ -248,7 +248,7 @@ impl Session {
     /// Logs in with a token, or leaves the caller anonymous. The request's `permit` is lent back
     /// meanwhile, so that a crowd of failing logins holds no budget.
     pub async fn log_in(&self, name: &[u8], token: &[u8], permit: &Permit) -> Option<Arc<User>> {
-        if self.entrance == Entrance::Plain {
+        if self.transport == Transport::Plain {
             self.logins().note_clear_token(self.peer);
         }
         let (began, held_bytes) = (self.shard.host.now(), permit.bytes());

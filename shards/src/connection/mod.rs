@@ -23,10 +23,10 @@ use crate::limits::{DECOMPRESSED_KEY, FRAME_KEY};
 use input::SMALL_BYTES;
 use output::{Pipeline, QUERY_WEIGHT};
 
-pub(crate) use access::Entrance;
+pub(crate) use access::Transport;
 pub(crate) use input::Input;
 pub(crate) use output::{Reply, Then};
-pub(crate) use session::{Affinity, Connections, Passport, Session};
+pub(crate) use session::{Affinity, ClientInfo, Connections, Session};
 pub(crate) use socket::Socket;
 
 /// Stands for a request's bookkeeping, which small frames would otherwise get for nothing.

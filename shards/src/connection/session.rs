@@ -14,7 +14,7 @@ use millrace_state::LaneId;
 use millrace_state::access::User;
 use rustc_hash::FxHashMap;
 
-use super::Entrance;
+use super::Transport;
 use super::input::Spares;
 use crate::Shard;
 use crate::kafka::FirstBatches;
@@ -111,9 +111,9 @@ impl Default for Affinity {
 
 /// What is known of a connection's client. It moves between shards with the connection.
 #[derive(Clone)]
-pub(crate) struct Passport {
+pub(crate) struct ClientInfo {
     pub peer: SocketAddr,
-    pub entrance: Entrance,
+    pub transport: Transport,
     pub user: Option<Arc<User>>,
     pub affinity: Affinity,
     pub first_batches: FirstBatches,
@@ -130,7 +130,7 @@ pub(crate) struct Session {
     unsent: RefCell<Vec<Timeline>>,
     pub(super) connections: Rc<Connections>,
     pub(super) watch: Rc<Watch>,
-    pub(super) entrance: Entrance,
+    pub(super) transport: Transport,
     /// The user, and the catalog's access version at which it was last looked up.
     pub(super) login: RefCell<Option<(Arc<User>, Option<u64>)>>,
     pub(super) throttled_until: Cell<Option<Duration>>,
@@ -265,14 +265,14 @@ impl Connections {
 
     /// Whether the broker may take one more connection.
     pub fn has_room(&self) -> bool {
-        self.shard.tallies.connections() < self.shard.options.connections_max
+        self.shard.usage.connections() < self.shard.options.connections_max
     }
 
     pub fn is_stopping(&self) -> bool {
         self.stopping.get()
     }
 
-    pub fn register(self: &Rc<Self>, passport: Passport) -> Rc<Session> {
+    pub fn register(self: &Rc<Self>, client: ClientInfo) -> Rc<Session> {
         let id = self.shard.ticket().number;
         let watch = Rc::new(Watch::default());
         watch.idle_since.set(Some(self.now.get()));
@@ -283,19 +283,19 @@ impl Connections {
         self.tally();
         Rc::new(Session {
             shard: self.shard.clone(),
-            peer: passport.peer,
-            entrance: passport.entrance,
-            login: RefCell::new(passport.user.map(|user| (user, None))),
+            peer: client.peer,
+            transport: client.transport,
+            login: RefCell::new(client.user.map(|user| (user, None))),
             throttled_until: Cell::new(None),
             has_given_up: Cell::new(false),
             sampler: Sampler::default(),
             unsent: RefCell::default(),
             continuations: RefCell::default(),
-            first_batches: RefCell::new(passport.first_batches),
+            first_batches: RefCell::new(client.first_batches),
             connections: self.clone(),
             watch,
             id,
-            affinity: Cell::new(passport.affinity),
+            affinity: Cell::new(client.affinity),
         })
     }
 
@@ -309,7 +309,7 @@ impl Connections {
 
     fn tally(&self) {
         self.shard
-            .tallies
+            .usage
             .set_connections(self.shard.index, self.count());
     }
 

@@ -14,12 +14,12 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::security::Tls;
 
-pub(crate) trait Transport: AsyncRead + AsyncWrite + Unpin {}
+pub(crate) trait ByteStream: AsyncRead + AsyncWrite + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Unpin> Transport for T {}
+impl<T: AsyncRead + AsyncWrite + Unpin> ByteStream for T {}
 
 pub(crate) struct Socket {
-    stream: RefCell<Box<dyn Transport>>,
+    stream: RefCell<Box<dyn ByteStream>>,
     descriptor: RawFd,
     tls: Option<Box<RefCell<Tls>>>,
 }

@@ -57,7 +57,7 @@ impl Lane {
                 (PartitionId(row.stream), row.key),
                 self.events.heads.borrow_mut(),
             );
-            heads.set(key, row.into(), self.replica.proposed());
+            heads.set(key, row.into(), self.replica.proposed_index());
         }
     }
 
@@ -145,10 +145,11 @@ impl Lane {
         };
         match verdict.transpose() {
             None => {
-                let (before, has_event) = (self.replica.proposed(), keys_of(&append).count() > 0);
+                let (before, has_event) =
+                    (self.replica.proposed_index(), keys_of(&append).count() > 0);
                 append.is_event_sourced = false;
                 self.write(append, responder);
-                let is_appended = has_event && self.replica.proposed() > before;
+                let is_appended = has_event && self.replica.proposed_index() > before;
                 self.events.appended.add(is_appended.into());
             }
             Some(result) => {
@@ -166,8 +167,8 @@ impl Lane {
         batch: &NewBatch,
         event: Event,
     ) -> Result<Option<Written>, Error> {
-        let (ahead, heads) = (self.ahead(), self.events.heads.borrow());
-        let start_offset = ahead.partitions().get(partition)?.extent.start;
+        let (proposed, heads) = (self.proposed_state(), self.events.heads.borrow());
+        let start_offset = proposed.partitions().get(partition)?.extent.start;
         let repeat = |last_offset| {
             Ok(Some(Written {
                 last_offset,
@@ -186,13 +187,13 @@ impl Lane {
                 return reused();
             }
         }
-        let verdict = ahead.check_append(partition, &batch.producer.map(|name| name), 1)?;
+        let verdict = proposed.check_append(partition, &batch.producer.map(|name| name), 1)?;
         let transaction = batch.producer.transaction();
-        let reservation = ahead.streams().reservation(partition, event.stream);
+        let reservation = proposed.streams().reservation(partition, event.stream);
         let own = reservation.filter(|held| Some(held.producer) == transaction);
         // The ids of a transaction's events reach the index only when it commits.
         if let Some(identity) = own.and(event.identity)
-            && let Some(first) = ahead.streams().reserved_with(partition, identity.id)
+            && let Some(first) = proposed.streams().reserved_with(partition, identity.id)
         {
             return match first.event == event {
                 true => repeat(first.offset),
@@ -208,12 +209,12 @@ impl Lane {
             };
         }
         if let Some(other) = reservation.filter(|_| own.is_none()) {
-            let open = ahead.participants().get(other.producer);
+            let open = proposed.participants().get(other.producer);
             let transactional_id = open.map(|open| open.id.to_string()).unwrap_or_default();
             return Err(StreamError::Reserved { transactional_id }.into());
         }
         if transaction.is_some() {
-            ahead.streams().check_room()?;
+            proposed.streams().check_room()?;
         }
         let current = own.map_or(current, |own| own.version);
         match current.checked_add(1) == Some(expected) {

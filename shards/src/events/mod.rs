@@ -116,7 +116,7 @@ impl Events {
 }
 
 #[rustfmt::skip]
-pub(crate) fn figures(lane: &Lane) -> Vec<Metric> {
+pub(crate) fn metrics(lane: &Lane) -> Vec<Metric> {
     let (events, log) = (&lane.events, lane.log().stats());
     vec![
         Metric::counter("stream_appends", "Events appended to streams", events.appended.get()),

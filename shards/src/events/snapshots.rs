@@ -95,8 +95,8 @@ impl Lane {
         if self.replica.term() != term {
             return Err(Error::not_leader(self.id));
         }
-        self.ahead().partitions().get(partition)?;
-        let number = self.ahead().streams().next_snapshot(partition);
+        self.proposed_state().partitions().get(partition)?;
+        let number = self.proposed_state().streams().next_snapshot(partition);
         let mut builder = BatchBuilder::with_capacity(new.payload.len() + 64);
         let key = stream.key.to_le_bytes();
         builder.push(
@@ -115,7 +115,7 @@ impl Lane {
         };
         self.propose(Change::Snapshot(snapshot), body);
         self.events.snapshots.add(1);
-        saving.last_index.set(self.replica.proposed());
+        saving.last_index.set(self.replica.proposed_index());
         Ok(())
     }
 

@@ -38,7 +38,7 @@ impl Call for GroupCommits {
             .map(|topic| topic.id)
             .ok();
         shard.answer_confirmed(lane, responder, async move |lane| {
-            let (state, mut found) = (lane.ahead().clone(), Vec::new());
+            let (state, mut found) = (lane.proposed_state().clone(), Vec::new());
             for (at, group) in (1..).zip(lane.group_names()) {
                 let subscribes = || {
                     (lane.group_view(&group)).is_some_and(|view| view.topics.contains(&self.topic))

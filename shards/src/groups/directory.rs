@@ -90,7 +90,7 @@ impl Shard {
 impl Lane {
     /// The protocol whose members use this name now.
     pub fn group_holder(&self, group: &str) -> Option<GroupProtocol> {
-        if self.ahead().groups().has_members(group) {
+        if self.proposed_state().groups().has_members(group) {
             return Some(GroupProtocol::Wire);
         }
         self.kafka_has_members(group)
@@ -124,7 +124,7 @@ impl Lane {
     /// As [`Lane::group_view`], but refuses a group that is not known at all.
     pub(crate) fn known_group(&self, group: &str) -> Result<Option<GroupView>, Error> {
         let view = self.group_view(group);
-        if view.is_none() && !self.ahead().offsets().has_group(group) {
+        if view.is_none() && !self.proposed_state().offsets().has_group(group) {
             return Err(GroupError::NotFound.into());
         }
         Ok(view)
@@ -134,20 +134,20 @@ impl Lane {
     pub(crate) fn consumes(&self, group: &str, topic: TopicId, name: &str) -> bool {
         let view = self.group_view(group);
         view.is_some_and(|view| view.topics.iter().any(|read| read == name))
-            || (self.ahead().offsets().of_group(group)).any(|commit| commit.topic == topic)
+            || (self.proposed_state().offsets().of_group(group)).any(|commit| commit.topic == topic)
     }
 
     /// The groups of every protocol that this lane coordinates.
     pub fn group_names(&self) -> BTreeSet<String> {
         let mut names = self.joined_group_names();
-        names.extend(self.ahead().offsets().groups().map(str::to_owned));
+        names.extend(self.proposed_state().offsets().groups().map(str::to_owned));
         names
     }
 
     /// The groups that some protocol's members have used, without those known only by commits.
     pub(super) fn joined_group_names(&self) -> BTreeSet<String> {
         let mut names = BTreeSet::from_iter(self.kafka_group_names());
-        names.extend(self.ahead().groups().names().map(str::to_owned));
+        names.extend(self.proposed_state().groups().names().map(str::to_owned));
         names
     }
 
@@ -160,8 +160,8 @@ impl Lane {
     }
 
     fn wire_group(&self, group: &str) -> Option<GroupView> {
-        let filter = self.ahead().groups().filter(group).cloned();
-        let group = self.ahead().groups().get(group).ok()?.clone();
+        let filter = self.proposed_state().groups().filter(group).cloned();
+        let group = self.proposed_state().groups().get(group).ok()?.clone();
         let member = |(id, owned): (&String, Vec<(&str, u32)>)| MemberView {
             id: id.clone(),
             assignment: Vec::from_iter(owned.into_iter().map(|(topic, at)| (topic.into(), at))),

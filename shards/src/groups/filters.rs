@@ -32,7 +32,7 @@ impl Call for StartReading {
     fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<Self::Reply>) {
         shard.with_lane(lane, responder, |lane, responder| {
             lane.step(responder, || {
-                let group = lane.ahead().groups().get(&self.group).cloned();
+                let group = lane.proposed_state().groups().get(&self.group).cloned();
                 // Nobody else can commit.
                 if group.is_ok_and(|group| self.member.is_some_and(|it| group.has_member(it))) {
                     lane.check_group_filter(&self.group, &self.filter)?;
@@ -50,7 +50,7 @@ impl Shard {
         self.on_group(group, move |lane, group| {
             (lane.context.catalog().cluster()).check_protocol(FILTERS_PROTOCOL)?;
             lane.check_idle(group)?;
-            lane.ahead().groups().get(group)?;
+            lane.proposed_state().groups().get(group)?;
             lane.store_group_filter(group, &filter)
         })
     }
@@ -59,7 +59,7 @@ impl Shard {
 impl Lane {
     /// Refuses any filter but the group's, once that is fixed.
     pub(super) fn check_group_filter(&self, group: &str, filter: &Filter) -> Result<(), Error> {
-        match self.ahead().groups().filter(group) {
+        match self.proposed_state().groups().filter(group) {
             Some(own) if own != filter => {
                 let filter = own.to_string();
                 Err(QueueError::FilterConflict { filter }.into())
@@ -70,11 +70,11 @@ impl Lane {
 
     /// Proposes the filter of a stored group, unless it has it or some node could not apply that.
     pub(super) fn store_group_filter(&self, group: &str, filter: &Filter) -> Result<(), Error> {
-        if self.ahead().groups().filter(group) != Some(filter)
+        if self.proposed_state().groups().filter(group) != Some(filter)
             && self.context.catalog().cluster().protocol() >= FILTERS_PROTOCOL
         {
-            self.make_room(group, |ahead| {
-                ahead.groups().check_filter_room(group, filter)
+            self.make_room(group, |proposed| {
+                proposed.groups().check_filter_room(group, filter)
             })?;
             let filter = filter.clone();
             self.propose(Change::GroupFilter { group, filter }, Vec::new());

@@ -85,7 +85,7 @@ impl Lane {
     /// For a Wire v2 group, on the wall clock: its last rebalance, and each member's last heartbeat.
     pub(crate) fn group_times_ms(&self, name: &str) -> Option<(i64, Vec<i64>)> {
         self.check_protocol(name, GroupProtocol::Wire).ok()?;
-        let group = self.ahead().groups().get(name).ok()?.clone();
+        let group = self.proposed_state().groups().get(name).ok()?.clone();
         let (now, wall_ms) = (self.host.now(), self.host.wall_ms());
         let heard_ms = |member: &String| {
             let heard = self.heartbeats.borrow().last_heard(name, member);
@@ -97,7 +97,7 @@ impl Lane {
     }
 
     fn expire_members(&self) {
-        let (now, groups) = (self.host.now(), self.ahead().groups().clone());
+        let (now, groups) = (self.host.now(), self.proposed_state().groups().clone());
         let cutoff = now.saturating_sub(self.options.group_session_timeout);
         let mut heartbeats = self.heartbeats.take();
         heartbeats.0.retain(|name, _| groups.has_members(name));

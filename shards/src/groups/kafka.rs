@@ -248,9 +248,9 @@ impl Lane {
     /// One step of the coordinator, with all that follows from it.
     fn coordinate<T>(&self, step: impl FnOnce(&mut Live, Duration, &Records) -> T) -> T {
         let (groups, now) = (&self.kafka_groups, self.host.now());
-        let load = || Live::load(now, self.ahead().kafka_groups());
+        let load = || Live::load(now, self.proposed_state().kafka_groups());
         let mut live = groups.live.take().unwrap_or_else(load);
-        let result = step(&mut live, now, self.ahead().kafka_groups());
+        let result = step(&mut live, now, self.proposed_state().kafka_groups());
         if self.check_running().is_err() {
             return result;
         }

@@ -95,8 +95,8 @@ impl Shard {
     ) -> Result<(Option<GroupView>, Vec<Position>), Error> {
         let catalog = self.catalog();
         let found = self.on_group(group, move |lane, group| {
-            let (view, ahead) = (lane.known_group(group)?, lane.ahead());
-            let positions = positions(&catalog, view.as_ref(), ahead.offsets().of_group(group));
+            let (view, proposed) = (lane.known_group(group)?, lane.proposed_state());
+            let positions = positions(&catalog, view.as_ref(), proposed.offsets().of_group(group));
             Ok((view, positions))
         });
         let (view, mut positions) = found.await?;
@@ -177,7 +177,8 @@ impl Lane {
                 continue;
             }
             // The group may have moved on since the survey began.
-            let current = (self.ahead().offsets().get(group, key.1)).map(|commit| commit.offset);
+            let current =
+                (self.proposed_state().offsets().get(group, key.1)).map(|commit| commit.offset);
             if let Some(committed) = current.filter(|&offset| offset < start) {
                 news.extend((!was_overtaken).then_some((position, committed, start)));
                 survey.overtaken.insert(key);

@@ -29,13 +29,13 @@ impl Lane {
     /// Makes room for a group that is new to this lane, within `broker.max_groups`. Call it within
     /// a step.
     pub(crate) fn make_group_room(&self, group: &str) -> Result<(), Error> {
-        let (ahead, maximum) = (self.ahead(), self.options.groups_max);
-        if ahead.offsets().has_group(group) || ahead.groups().get(group).is_ok() {
+        let (proposed, maximum) = (self.proposed_state(), self.options.groups_max);
+        if proposed.offsets().has_group(group) || proposed.groups().get(group).is_ok() {
             return Ok(());
         }
         // Counting names takes a walk, which the sizes of the tables mostly spare.
-        let at_most = ahead.offsets().count() + ahead.groups().names().len();
-        drop(ahead);
+        let at_most = proposed.offsets().count() + proposed.groups().names().len();
+        drop(proposed);
         if at_most + self.kafka_groups_at_most() < maximum
             || self.kafka_description(group).is_some()
         {
@@ -56,7 +56,7 @@ impl Lane {
     ) -> Result<(), Error> {
         let mut deleted = 0;
         loop {
-            let checked = check(&self.ahead());
+            let checked = check(&self.proposed_state());
             let Err(error @ Error::LimitExceeded { .. }) = &checked else {
                 return checked;
             };
@@ -77,10 +77,10 @@ impl Lane {
         let (now, before_ms) = (self.host.now(), self.cutoff_ms(IDLE_MS));
         let may_go = |group: &str| {
             let is_empty = group != spared && self.group_holder(group).is_none();
-            let ahead = self.ahead();
+            let proposed = self.proposed_state();
             is_empty
-                && (ahead.group_used_ms(group)).is_some_and(|used_ms| used_ms <= before_ms)
-                && (ahead.participants().pending_offsets(group, true).next()).is_none()
+                && (proposed.group_used_ms(group)).is_some_and(|used_ms| used_ms <= before_ms)
+                && (proposed.participants().pending_offsets(group, true).next()).is_none()
         };
         let mut idle = self.idle_groups.borrow_mut();
         if let Some(name) = std::iter::from_fn(|| idle.names.pop()).find(|name| may_go(name)) {
@@ -89,7 +89,7 @@ impl Lane {
         if now < idle.listed_until {
             return None;
         }
-        let state = self.ahead().clone();
+        let state = self.proposed_state().clone();
         let used = state.groups_used_ms().into_iter();
         let mut old = Vec::from_iter(used.filter(|(_, used_ms)| *used_ms <= before_ms));
         old.sort_by_key(|(_, used_ms)| *used_ms);

@@ -26,7 +26,7 @@ pub struct Claim {
 
 /// A member's standing in its group.
 #[derive(Clone, Debug)]
-pub struct Seat {
+pub struct MemberStatus {
     pub group: Arc<Group>,
     /// Among the group's members.
     pub place: usize,
@@ -34,7 +34,7 @@ pub struct Seat {
     pub resumed: bool,
 }
 
-impl Seat {
+impl MemberStatus {
     pub fn member(&self) -> &str {
         &self.group.members()[self.place]
     }
@@ -53,27 +53,28 @@ impl Shard {
         group: &str,
         claim: Claim,
         filter: Option<Filter>,
-    ) -> Answer<Seat> {
+    ) -> Answer<MemberStatus> {
         self.coordinate(group, move |coordinator| {
             let Coordinator { lane, name, .. } = coordinator;
             let Some(filter) = &filter else {
                 return coordinator.join(&claim);
             };
             lane.check_group_filter(name, filter)?;
-            let seat = coordinator.join(&claim)?;
-            lane.store_group_filter(name, filter).map(|()| seat)
+            let member_status = coordinator.join(&claim)?;
+            lane.store_group_filter(name, filter)
+                .map(|()| member_status)
         })
     }
 
     /// Checks the claim, and counts as a heartbeat.
-    pub fn sync_group(self: &Rc<Self>, group: &str, claim: Claim) -> Answer<Seat> {
-        self.coordinate(group, move |coordinator| coordinator.seat(&claim))
+    pub fn sync_group(self: &Rc<Self>, group: &str, claim: Claim) -> Answer<MemberStatus> {
+        self.coordinate(group, move |coordinator| coordinator.member_status(&claim))
     }
 
     /// Checks the claim, and gives the member's partitions to the others.
     pub fn leave_group(self: &Rc<Self>, group: &str, claim: Claim) -> Answer<()> {
         self.coordinate(group, move |coordinator| {
-            let mut group = Arc::unwrap_or_clone(coordinator.seat(&claim)?.group);
+            let mut group = Arc::unwrap_or_clone(coordinator.member_status(&claim)?.group);
             let Coordinator { lane, name, .. } = coordinator;
             group.leave(|id| id == claim.member, lane.stamp_ms());
             lane.store_group(name, group)?;
@@ -131,14 +132,16 @@ impl Lane {
             name,
             catalog,
         };
-        let Seat { group, place, .. } = coordinator.seat(claim)?;
+        let MemberStatus { group, place, .. } = coordinator.member_status(claim)?;
         (commits.iter()).try_for_each(|commit| group.check_owner(place, commit))?;
-        self.ahead().offsets().check_rising(name, commits)
+        self.proposed_state().offsets().check_rising(name, commits)
     }
 
     pub(super) fn store_group(&self, group: &str, state: Group) -> Result<Arc<Group>, Error> {
         self.make_group_room(group)?;
-        self.make_room(group, |ahead| ahead.groups().check_room(group, &state))?;
+        self.make_room(group, |proposed| {
+            proposed.groups().check_room(group, &state)
+        })?;
         let stored = Arc::new(state);
         let state = stored.clone();
         self.propose(Change::Group { group, state }, Vec::new());
@@ -172,12 +175,12 @@ impl<'a> Coordinator<'a> {
         Ok(())
     }
 
-    fn join(self, claim: &Claim) -> Result<Seat, Error> {
+    fn join(self, claim: &Claim) -> Result<MemberStatus, Error> {
         let Self { lane, name, .. } = self;
         let known = self.known().ok();
         let is_live = (known.as_ref()).is_some_and(|group| group.place(&claim.member).is_ok());
         if is_live || claim.generation.is_some() {
-            return self.seat(claim);
+            return self.member_status(claim);
         }
         check_group_name(name)?;
         self.check_topics(claim.topic.as_slice())?;
@@ -197,19 +200,19 @@ impl<'a> Coordinator<'a> {
         }
         self.follow(&mut group);
         let place = group.join(&claim.member, lane.host.random(), time_ms)?;
-        let seat = Seat {
+        let member_status = MemberStatus {
             group: lane.store_group(name, group)?,
             place,
             resumed: false,
         };
-        lane.heard(name, seat.member());
-        let generation = seat.group.generation();
-        tracing::info!(group = ?name, member = ?seat.member(), generation, "a member joined");
-        Ok(seat)
+        lane.heard(name, member_status.member());
+        let generation = member_status.group.generation();
+        tracing::info!(group = ?name, member = ?member_status.member(), generation, "a member joined");
+        Ok(member_status)
     }
 
     /// Checks a claim, in the order that the protocol lays down.
-    fn seat(self, claim: &Claim) -> Result<Seat, Error> {
+    fn member_status(self, claim: &Claim) -> Result<MemberStatus, Error> {
         let group = self.known()?;
         group.check_topic(claim.topic.as_deref())?;
         let place = group.place(&claim.member)?;
@@ -219,7 +222,7 @@ impl<'a> Coordinator<'a> {
         if let Some(generation) = claim.generation {
             group.check_generation(generation)?;
         }
-        Ok(Seat {
+        Ok(MemberStatus {
             group,
             place,
             resumed: true,
@@ -227,7 +230,7 @@ impl<'a> Coordinator<'a> {
     }
 
     fn known(self) -> Result<Arc<Group>, Error> {
-        self.lane.ahead().groups().get(self.name).cloned()
+        self.lane.proposed_state().groups().get(self.name).cloned()
     }
 
     /// Proposes a new assignment if the catalog calls for one.
@@ -279,6 +282,6 @@ impl<'a> Coordinator<'a> {
     /// Whether the lane knows of a deletion that the request's catalog does not.
     fn is_retired(self, topic: &Topic) -> bool {
         let first = topic.partitions.first();
-        first.is_some_and(|place| self.lane.ahead().offsets().is_retired(place.id))
+        first.is_some_and(|place| self.lane.proposed_state().offsets().is_retired(place.id))
     }
 }

@@ -41,7 +41,7 @@ pub(crate) use kafka::KafkaGroups;
 pub use lag::Position;
 pub(crate) use lag::Survey;
 pub(crate) use limits::IdleGroups;
-pub use members::{Claim, Seat};
+pub use members::{Claim, MemberStatus};
 pub(crate) use offsets::CommittedOffset;
 
 impl Shard {

@@ -93,8 +93,8 @@ impl Shard {
         partitions: Vec<PartitionId>,
     ) -> Answer<Vec<Option<Committed>>> {
         self.on_group(group, |lane, group| {
-            let ahead = lane.ahead();
-            let get = |partition| ahead.offsets().get(group, partition).cloned();
+            let proposed = lane.proposed_state();
+            let get = |partition| proposed.offsets().get(group, partition).cloned();
             Ok(partitions.into_iter().map(get).collect())
         })
     }
@@ -102,7 +102,12 @@ impl Shard {
     /// All of the group's commits.
     pub fn list_offsets(self: &Rc<Self>, group: &str) -> Answer<Vec<Committed>> {
         self.on_group(group, |lane, group| {
-            Ok(lane.ahead().offsets().of_group(group).cloned().collect())
+            Ok(lane
+                .proposed_state()
+                .offsets()
+                .of_group(group)
+                .cloned()
+                .collect())
         })
     }
 
@@ -127,19 +132,21 @@ impl Lane {
         group: &str,
         partition: PartitionId,
     ) -> Result<Option<u64>, Error> {
-        let ahead = self.ahead();
-        let mut pending = ahead.participants().pending_offsets(group, false);
+        let proposed = self.proposed_state();
+        let mut pending = proposed.participants().pending_offsets(group, false);
         if pending.any(|(_, commits)| commits.contains_key(&partition)) {
             return Err(TxnError::UnstableOffsets.into());
         }
-        let commit = ahead.offsets().get(group, partition);
+        let commit = proposed.offsets().get(group, partition);
         Ok(commit.map(|commit| commit.offset))
     }
 
     /// Proposes all of `commits` or none. Call it within [`Shard::on_group`], which waits for it.
     pub fn commit_offsets(&self, group: &str, commits: Vec<Commit>) -> Result<(), Error> {
         self.check_running()?;
-        self.make_room(group, |ahead| ahead.offsets().check_commit(group, &commits))?;
+        self.make_room(group, |proposed| {
+            proposed.offsets().check_commit(group, &commits)
+        })?;
         if !commits.is_empty() {
             self.make_group_room(group)?;
             let change = OffsetChange::Commit(commits);
@@ -155,7 +162,12 @@ impl Lane {
         mut partitions: Vec<PartitionId>,
     ) -> Result<(), Error> {
         self.check_running()?;
-        partitions.retain(|&partition| self.ahead().offsets().get(group, partition).is_some());
+        partitions.retain(|&partition| {
+            self.proposed_state()
+                .offsets()
+                .get(group, partition)
+                .is_some()
+        });
         if !partitions.is_empty() {
             let change = OffsetChange::Delete(partitions);
             self.propose(Change::Offsets { group, change }, Vec::new());

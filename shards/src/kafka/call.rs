@@ -12,9 +12,9 @@ use millrace_wire::kafka::{self, Api, ELEMENT_BYTES, Writer};
 use millrace_wire::v2::Permission;
 use uuid::Uuid;
 
+use super::brokers::Brokers;
 use super::errors::{Code, Refusal};
 use super::gate::{self, Guarded};
-use super::routes::Routes;
 use crate::Shard;
 use crate::connection::{Reply, Session, Step, Then};
 use crate::limits::RECORD_KEY;
@@ -56,8 +56,8 @@ impl Call {
         &self.session.shard
     }
 
-    pub fn routes(&self) -> Routes {
-        Routes(self.shard().atlas())
+    pub fn brokers(&self) -> Brokers {
+        Brokers(self.shard().routes())
     }
 
     /// Runs `handler` once the requests before this one are answered.

@@ -20,8 +20,8 @@ use millrace_state::{Error, Operation, Placement, Topic};
 use millrace_wire::kafka::APIS;
 use millrace_wire::v2::{Permission, is_valid_topic_name};
 
+use super::brokers::{Broker, Brokers};
 use super::errors::{self, Code, Refusal};
-use super::routes::{Broker, Routes};
 use super::{Call, text};
 use crate::connection::{Reply, Step};
 
@@ -123,9 +123,9 @@ pub(super) async fn metadata(call: Call, request: MetadataRequest) -> Reply {
         }
     }
     // One moment's routes, so that every leader is among the brokers.
-    let (routes, with_operations) = (call.routes(), request.include_topic_authorized_operations);
+    let (brokers, with_operations) = (call.brokers(), request.include_topic_authorized_operations);
     let describe = |found: Result<Arc<Topic>, _>| match found {
-        Ok(topic) => describe_topic(&call, &routes, &topic, with_operations),
+        Ok(topic) => describe_topic(&call, &brokers, &topic, with_operations),
         Err(refused) => refused,
     };
     let broker = |Broker { id, host, port }| {
@@ -135,9 +135,9 @@ pub(super) async fn metadata(call: Call, request: MetadataRequest) -> Reply {
             .with_port(port)
     };
     let mut response = MetadataResponse::default()
-        .with_brokers(routes.brokers().into_iter().map(broker).collect())
-        .with_cluster_id(Some(routes.cluster_id()))
-        .with_controller_id(routes.controller())
+        .with_brokers(brokers.brokers().into_iter().map(broker).collect())
+        .with_cluster_id(Some(brokers.cluster_id()))
+        .with_controller_id(brokers.controller())
         .with_topics(topics.into_iter().map(describe).collect());
     if request.include_cluster_authorized_operations {
         response.cluster_authorized_operations =
@@ -180,12 +180,12 @@ async fn find_or_create(
 
 fn describe_topic(
     call: &Call,
-    routes: &Routes,
+    brokers: &Brokers,
     topic: &Topic,
     with_operations: bool,
 ) -> MetadataResponseTopic {
     let partition = |(number, place): (i32, &Placement)| {
-        let replicas = routes.replicas(place.lane);
+        let replicas = brokers.replicas(place.lane);
         MetadataResponsePartition::default()
             .with_error_code(
                 replicas
@@ -194,7 +194,7 @@ fn describe_topic(
             )
             .with_partition_index(number)
             .with_leader_id(replicas.leader.unwrap_or(NO_NODE))
-            .with_leader_epoch(routes.leader_epoch(*place))
+            .with_leader_epoch(brokers.leader_epoch(*place))
             .with_replica_nodes(replicas.all)
             .with_isr_nodes(replicas.in_sync)
             .with_offline_replicas(replicas.offline)
@@ -221,10 +221,10 @@ pub(super) async fn describe(
 ) -> DescribeClusterResponse {
     const BROKERS: i8 = 1;
     const MISMATCHED_ENDPOINT_TYPE: Code = Code::Unknown(114);
-    let routes = call.routes();
+    let brokers = call.brokers();
     let mut response = DescribeClusterResponse::default()
-        .with_cluster_id(routes.cluster_id())
-        .with_controller_id(routes.controller());
+        .with_cluster_id(brokers.cluster_id())
+        .with_controller_id(brokers.controller());
     if request.endpoint_type != BROKERS {
         let reason = "Millrace has only broker endpoints";
         (response.error_code, response.error_message) =
@@ -241,7 +241,7 @@ pub(super) async fn describe(
             .with_host(host)
             .with_port(port)
     };
-    response.with_brokers(routes.brokers().into_iter().map(broker).collect())
+    response.with_brokers(brokers.brokers().into_iter().map(broker).collect())
 }
 
 pub(super) async fn find_coordinator(
@@ -253,7 +253,7 @@ pub(super) async fn find_coordinator(
     let catalog = call.shard().catalog();
     let find = |key: StrBytes| {
         let found = match request.key_type {
-            GROUP | TRANSACTION => (call.routes().coordinator(catalog.coordinator(&key)))
+            GROUP | TRANSACTION => (call.brokers().coordinator(catalog.coordinator(&key)))
                 .ok_or(Code::CoordinatorNotAvailable.into()),
             _ => Err(Refusal::new(Code::InvalidRequest, "unknown key type")),
         };

@@ -55,7 +55,7 @@ pub(super) fn source(config: &Config) -> i8 {
 /// The broker configs that clients and tools look for.
 #[rustfmt::skip]
 fn of_broker(call: &Call) -> Vec<Config> {
-    let (options, node) = (&call.shard().options, call.routes().own());
+    let (options, node) = (&call.shard().options, call.brokers().own());
     let retention_ms = options.retention_default.map_or(-1, |retention| retention.as_millis() as i64);
     let configs = [
         ("auto.create.topics.enable", Type::Boolean, options.kafka_auto_create_topics.to_string()),
@@ -127,7 +127,7 @@ fn find(
         TOPIC => of_topic(call, call.described(&call.shard().catalog(), name)?).collect(),
         // The defaults that were set for the whole cluster while it ran.
         BROKER if name.is_empty() => Vec::new(),
-        BROKER if name == call.routes().own().0.to_string() => of_broker(call),
+        BROKER if name == call.brokers().own().0.to_string() => of_broker(call),
         _ => {
             let reason = "only topics and the broker that is asked have configs";
             return Err(Refusal::new(Code::InvalidRequest, reason));

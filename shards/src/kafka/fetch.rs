@@ -11,15 +11,15 @@ use bytes::Bytes;
 use futures_lite::future::{or, yield_now};
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
-use millrace_state::transactions::{Decision, Fate};
+use millrace_state::transactions::{Decision, Visibility};
 use millrace_state::{Error, Operation, Placement, Topic};
 use millrace_wire::compression::Codec;
 use millrace_wire::kafka::Writer;
 use millrace_wire::splice::Splices;
 
+use super::brokers::Brokers;
 use super::errors::{Code, Refusal};
 use super::gate::Guarded;
-use super::routes::Routes;
 use super::{Call, gaps};
 use crate::connection::Reply;
 use crate::lane::{Isolation, Page, Want};
@@ -143,7 +143,7 @@ fn plan(call: &Call, request: &FetchRequest) -> (Vec<Want>, Vec<Arc<Topic>>, Vec
     if call.version < VERSION_MIN {
         call.note_refused_version();
     }
-    let (catalog, routes) = (call.shard().catalog(), call.routes());
+    let (catalog, brokers) = (call.shard().catalog(), call.brokers());
     let (mut wants, mut topics, mut refusals) = (Vec::<Want>::new(), Vec::new(), Vec::new());
     for asked in &request.topics {
         let topic = match call.version {
@@ -159,7 +159,7 @@ fn plan(call: &Call, request: &FetchRequest) -> (Vec<Want>, Vec<Arc<Topic>>, Vec
         for partition in &asked.partitions {
             match topic
                 .clone()
-                .and_then(|topic| want(&routes, topic, partition))
+                .and_then(|topic| want(&brokers, topic, partition))
             {
                 Ok(want) => {
                     if wants
@@ -179,9 +179,9 @@ fn plan(call: &Call, request: &FetchRequest) -> (Vec<Want>, Vec<Arc<Topic>>, Vec
     (wants, topics, refusals)
 }
 
-fn want(routes: &Routes, topic: &Topic, asked: &FetchPartition) -> Result<Want, Refusal> {
+fn want(brokers: &Brokers, topic: &Topic, asked: &FetchPartition) -> Result<Want, Refusal> {
     let place = topic.partition(asked.partition.into())?;
-    routes.check_epoch(place, asked.current_leader_epoch)?;
+    brokers.check_epoch(place, asked.current_leader_epoch)?;
     Ok(Want {
         place,
         offset: u64::try_from(asked.fetch_offset).map_err(|_| Code::OffsetOutOfRange)?,
@@ -251,7 +251,7 @@ fn part<'a>(
     if call.version < ZSTD_VERSION_MIN && codecs.any(|codec| codec == Codec::Zstd) {
         return Err(call.failed(Code::UnsupportedCompressionType).code);
     }
-    let leader_epoch = || call.routes().leader_epoch(want.place);
+    let leader_epoch = || call.brokers().leader_epoch(want.place);
     let gap = gaps::marker(page, want.offset, call.version, leader_epoch);
     Ok(Part {
         page,
@@ -269,11 +269,11 @@ fn part<'a>(
 fn aborted(page: &Page) -> BTreeSet<(u64, i64)> {
     let mut by_first = BTreeMap::new();
     for (at, stored) in page.batches.iter().enumerate() {
-        if let Fate::Aborted { first_offset }
-        | Fate::Marker {
+        if let Visibility::Aborted { first_offset }
+        | Visibility::Marker {
             decision: Decision::Abort,
             first_offset,
-        } = stored.fate
+        } = stored.visibility
         {
             let batch = stored.batch();
             let listed = if at == 0 {

@@ -78,7 +78,7 @@ pub(super) async fn describe(call: Call, request: DescribeGroupsRequest) -> Desc
 
 fn description(lane: &Lane, name: &str) -> Option<Description> {
     let Some(view) = wire_group(lane, name) else {
-        let has_commits = || lane.ahead().offsets().has_group(name);
+        let has_commits = || lane.proposed_state().offsets().has_group(name);
         let kafka = lane.kafka_description(name);
         return kafka.or_else(|| has_commits().then(Description::default));
     };
@@ -146,9 +146,13 @@ pub(super) async fn on_own_lanes<T: Send + 'static>(
     call: &Call,
     list: fn(&Lane) -> T,
 ) -> (Vec<T>, i16) {
-    let (ask_again, atlas) = (Code::CoordinatorLoadInProgress.code(), call.shard().atlas());
-    let mut error_code = atlas.catalog.lanes().next().map_or(ask_again, |_| 0);
-    let is_led_elsewhere = |lane| (atlas.view.leader(lane)).is_some_and(|node| node != atlas.own);
+    let (ask_again, routes) = (
+        Code::CoordinatorLoadInProgress.code(),
+        call.shard().routes(),
+    );
+    let mut error_code = routes.catalog.lanes().next().map_or(ask_again, |_| 0);
+    let is_led_elsewhere =
+        |lane| (routes.cluster_status.leader(lane)).is_some_and(|node| node != routes.own);
     let mut lists = Vec::new();
     for answer in call.shard().on_every_lane(move |lane| Ok(list(lane))).await {
         match answer {

@@ -3,9 +3,10 @@
 //!
 //! - A frame's lengths are all checked before anything is allocated for it.
 //! - A request that cannot be understood closes the connection, as in Kafka, and is logged.
-//! - Only [`routes`] knows which nodes there are. [`errors`] gives each error its usual code.
+//! - Only [`brokers`] knows which nodes there are. [`errors`] gives each error its usual code.
 
 mod acls;
+mod brokers;
 mod call;
 mod cluster;
 mod configs;
@@ -20,7 +21,6 @@ mod groups;
 mod offsets;
 mod partitions;
 mod produce;
-mod routes;
 mod sasl;
 mod topics;
 mod transactions;

@@ -54,14 +54,14 @@ async fn locate<'a>(
     (operation, authority): (Option<Operation>, Authority),
     asked: impl Iterator<Item = (&'a TopicName, i32, i32)>,
 ) -> impl Iterator<Item = Located> {
-    let (catalog, routes) = (call.shard().catalog(), call.routes());
+    let (catalog, brokers) = (call.shard().catalog(), call.brokers());
     let place = |(name, number, epoch): (&TopicName, i32, i32)| -> Result<_, Refusal> {
         let topic = match operation {
             Some(operation) => call.topic(&catalog, name, operation)?,
             None => call.described(&catalog, name)?,
         };
         let place = topic.partition(number.into())?;
-        routes.check_epoch(place, epoch)?;
+        brokers.check_epoch(place, epoch)?;
         Ok(place)
     };
     // Without their messages, which would repeat a topic's name for each of its partitions.
@@ -77,7 +77,7 @@ async fn locate<'a>(
     places.into_iter().map(move |place| {
         let place = place?;
         match extents.next().expect("each place has an extent") {
-            Ok((extent, term)) => Ok((place, extent, routes.epoch_in(term, place))),
+            Ok((extent, term)) => Ok((place, extent, brokers.epoch_in(term, place))),
             // Nothing was written, whenever the leadership went.
             Err(Error::NotLeader { lane, .. }) => Err(Error::not_leader(lane).into()),
             Err(error) => Err(error.into()),
@@ -255,11 +255,11 @@ pub(super) async fn log_dirs(
     };
     let (names, places): (Vec<_>, Vec<_>) = wanted.into_iter().filter_map(find).unzip();
     let extents = call.shard().local_extents(&places, Authority::Holder).await;
-    let atlas = call.shard().atlas();
+    let routes = call.shard().routes();
 
     let mut lanes: BTreeMap<LaneId, Vec<DescribeLogDirsTopic>> = catalog
         .lanes()
-        .filter(|lane| atlas.holds(*lane))
+        .filter(|lane| routes.holds(*lane))
         .map(|lane| (lane, Vec::new()))
         .collect();
     for (((name, number), place), extent) in names.into_iter().zip(places).zip(extents) {

@@ -89,7 +89,7 @@ fn check_placement<'a>(
     call: &Call,
     mut assigned: impl Iterator<Item = &'a [BrokerId]>,
 ) -> Result<(), Refusal> {
-    if assigned.all(|nodes| call.routes().would_place_on(nodes)) {
+    if assigned.all(|nodes| call.brokers().would_place_on(nodes)) {
         return Ok(());
     }
     let reason = "Millrace places partitions itself; give only their count";
@@ -113,7 +113,7 @@ pub(super) async fn create(call: Call, request: CreateTopicsRequest) -> CreateTo
                 result.topic_id = call.topic_id(topic);
             }
             result.num_partitions = topic.partitions.len() as i32;
-            let copies = call.routes().replicas(topic.partitions[0].lane).all.len();
+            let copies = call.brokers().replicas(topic.partitions[0].lane).all.len();
             result.replication_factor = copies as i16;
             let described = configs::of_topic(&call, topic).take(room).map(|config| {
                 CreatableTopicConfigs::default()

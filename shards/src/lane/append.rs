@@ -77,7 +77,7 @@ pub struct Append {
     pub is_event_sourced: bool,
     /// When it reached its lane's shard, if its stages are timed.
     #[serde(skip)]
-    pub seated: Option<Duration>,
+    pub queued_at: Option<Duration>,
 }
 
 /// Where an append's records are.
@@ -102,7 +102,7 @@ impl Append {
             durability,
             copies_min: 1,
             caller: Caller::default(),
-            seated: None,
+            queued_at: None,
         }
     }
 
@@ -138,8 +138,8 @@ impl Lane {
         if result.is_err() {
             self.counters.refused_appends.add(1);
         }
-        let responder = match append.seated {
-            Some(seated) => self.replica.timed(seated, responder),
+        let responder = match append.queued_at {
+            Some(queued_at) => self.replica.timed(queued_at, responder),
             None => responder,
         };
         match copies {
@@ -177,7 +177,7 @@ impl Lane {
         batches: Vec<NewBatch>,
     ) -> Result<Written, Error> {
         let is_indexed = self
-            .ahead()
+            .proposed_state()
             .partitions()
             .get(partition)?
             .indexed_from
@@ -190,15 +190,21 @@ impl Lane {
         }
         self.admit_producers(partition, &batches)?;
         if batches.len() > 1 {
-            rehearse(self.ahead().clone(), partition, &batches)?;
+            dry_run(self.proposed_state().clone(), partition, &batches)?;
         }
         let mut written = Written {
             last_offset: 0,
             times: None,
-            start_offset: self.ahead().partitions().get(partition)?.extent.start,
+            start_offset: self
+                .proposed_state()
+                .partitions()
+                .get(partition)?
+                .extent
+                .start,
         };
         for new in batches {
-            let (verdict, records) = judge(&self.ahead(), partition, &new.producer, new.count)?;
+            let (verdict, records) =
+                judge(&self.proposed_state(), partition, &new.producer, new.count)?;
             let body = match verdict {
                 Verdict::Duplicate { last_offset } => {
                     self.counters.duplicate_batches.add(1);
@@ -265,13 +271,13 @@ fn judge<'a>(
         held: None,
         event: None,
         producer,
-        buries: None,
+        dead_letters: None,
     };
     Ok((verdict, records))
 }
 
 /// Tries `batches` on a copy of the state, so that a late refusal leaves nothing appended.
-fn rehearse(
+fn dry_run(
     mut state: LaneState,
     partition: PartitionId,
     batches: &[NewBatch],

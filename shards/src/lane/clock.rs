@@ -79,8 +79,8 @@ impl Lane {
 
     /// On the leader: the time since 1970 that new timers count from.
     pub(super) fn take_timers_ms(&self, new: NewTimers) -> i64 {
-        let (reading, ahead) = (self.reading(), self.ahead());
-        let has_timers = || ahead.held().timers.any_pending();
+        let (reading, proposed) = (self.reading(), self.proposed_state());
+        let has_timers = || proposed.held().timers.any_pending();
         let mut clock = self.time.clock.borrow_mut();
         clock.as_mut().map_or(reading.wall_ms, |clock| {
             let error_ms = clock.error_ms(reading);
@@ -113,7 +113,7 @@ impl Lane {
         }
         match now_ms < time.unjudged_until_ms.get() {
             true => Peers::Unsure,
-            false => self.context.view.borrow().clocks,
+            false => self.context.cluster_status.borrow().clocks,
         }
     }
 
@@ -188,8 +188,8 @@ impl Lane {
     #[cold]
     fn store_clock(&self) {
         // A starting node's catalog may be behind its lanes.
-        let may_store =
-            self.ahead().clock().is_some() || self.context.catalog().cluster().protocol() >= 3;
+        let may_store = self.proposed_state().clock().is_some()
+            || self.context.catalog().cluster().protocol() >= 3;
         if may_store && let Some(clock) = self.with_clock(Clock::clone) {
             self.time.is_unstored.set(false);
             self.time.stored_ms.set(self.stamp_ms());

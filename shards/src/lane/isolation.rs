@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use millrace_state::partitions::Extent;
 use millrace_state::producers::Producer;
-use millrace_state::transactions::{Decision, Fate};
+use millrace_state::transactions::{Decision, Visibility};
 use millrace_state::{Error, PartitionId};
 
 use super::{Lane, Stored};
@@ -48,7 +48,7 @@ impl Lane {
     }
 
     /// Finds out from their markers what became of the `Forgotten` ones among consecutive batches.
-    pub(super) async fn recall_fates(
+    pub(super) async fn resolve_visibility(
         &self,
         partition: PartitionId,
         batches: &mut [Stored],
@@ -72,8 +72,8 @@ impl Lane {
             }
         };
         for (at, stored) in batches.iter().enumerate() {
-            match (stored.fate, stored.producer().transaction()) {
-                (Fate::Forgotten, Some(producer)) => {
+            match (stored.visibility, stored.producer().transaction()) {
+                (Visibility::Forgotten, Some(producer)) => {
                     let offset = stored.batch().base_offset();
                     unsettled.entry(producer).or_default().push((at, offset));
                 }
@@ -96,10 +96,13 @@ impl Lane {
             }
         }
         for (at, first_offset) in aborted {
-            batches[at].fate = Fate::Aborted { first_offset };
+            batches[at].visibility = Visibility::Aborted { first_offset };
         }
-        for stored in batches.iter_mut().filter(|it| it.fate == Fate::Forgotten) {
-            stored.fate = Fate::Visible;
+        for stored in batches
+            .iter_mut()
+            .filter(|it| it.visibility == Visibility::Forgotten)
+        {
+            stored.visibility = Visibility::Visible;
         }
         Ok(())
     }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use millrace_runtime::{Permit, run_or_spawn};
 use millrace_state::partitions::Extent;
 use millrace_state::settings::Durability;
-use millrace_state::transactions::Fate;
+use millrace_state::transactions::Visibility;
 use millrace_state::{Error, LaneId, PartitionId};
 
 use super::{Lane, Stored, damaged};
@@ -71,16 +71,16 @@ impl Lane {
         data: Bytes,
     ) -> Result<bool, Error> {
         let mut stored = [Stored::new(data, Some(&self.state()))?];
-        if stored[0].fate != Fate::Forgotten {
-            return Ok(stored[0].fate == Fate::Visible);
+        if stored[0].visibility != Visibility::Forgotten {
+            return Ok(stored[0].visibility == Visibility::Visible);
         }
-        self.recall_fates(partition, &mut stored).await?;
+        self.resolve_visibility(partition, &mut stored).await?;
         // Compaction may have taken an abort's marker meanwhile, but only after its records.
         let last_offset = stored[0].next_offset - 1;
         let found = self.log().places(partition.0, last_offset, 1).await;
         let is_left =
             (found.map_err(damaged)?.pop()).is_some_and(|it| it.last_offset == last_offset);
-        Ok(is_left && stored[0].fate == Fate::Visible)
+        Ok(is_left && stored[0].visibility == Visibility::Visible)
     }
 
     /// As [`millrace_io::Log::read_each`], from memory if they are all there.

@@ -1,10 +1,10 @@
 //! This node's replica of a lane: its log, the state built from it, and the requests that wait on
 //! it while it leads. Only its shard's core touches it.
 //!
-//! - Requests are checked against `ahead`, the state after every proposed entry. Readers see only
-//!   the applied state. `ahead` is thrown away when the lane stops leading.
+//! - Requests are checked against `proposed`, the state after every proposed entry. Readers see only
+//!   the applied state. `proposed` is thrown away when the lane stops leading.
 //! - Check and propose are one step, with no await between.
-//! - A reply that rests on `ahead`, a refusal too, waits for the entries proposed before it.
+//! - A reply that rests on `proposed`, a refusal too, waits for the entries proposed before it.
 
 mod append;
 mod clock;
@@ -27,7 +27,7 @@ use futures_lite::future::or;
 use millrace_io::{Log, Place};
 use millrace_runtime::{Budget, Host, Signal};
 use millrace_state::entry::{Change, Entry};
-use millrace_state::partitions::Order;
+use millrace_state::partitions::PartitionChange;
 use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneId, LaneState, PartitionId};
 
@@ -69,7 +69,7 @@ pub struct Lane {
     pub(crate) queue_watches: crate::queues::Watches,
     pub(crate) transaction_watch: Watch,
     pub(crate) replica: Rc<Replica<LaneState>>,
-    ahead: RefCell<LaneState>,
+    proposed: RefCell<LaneState>,
     time: clock::Timekeeper,
     deferred: RefCell<Deferred>,
     streams: RefCell<streams::Streams>,
@@ -96,7 +96,7 @@ impl Observer for Progress {
 
     fn led(&self, is_leading: bool) {
         let lane = &self.lane;
-        lane.ahead.replace(match is_leading {
+        lane.proposed.replace(match is_leading {
             true => lane.state().clone(),
             false => LaneState::default(),
         });
@@ -135,7 +135,7 @@ impl Lane {
             queue_watches: Default::default(),
             transaction_watch: Watch::default(),
             replica: replica.clone(),
-            ahead: RefCell::default(),
+            proposed: RefCell::default(),
             time: clock::Timekeeper::default(),
             deferred: RefCell::default(),
             streams: RefCell::default(),
@@ -206,8 +206,8 @@ impl Lane {
     }
 
     /// On the leader: the state that writes are checked against, with the entries still in flight.
-    pub(crate) fn ahead(&self) -> Ref<'_, LaneState> {
-        self.ahead.borrow()
+    pub(crate) fn proposed_state(&self) -> Ref<'_, LaneState> {
+        self.proposed.borrow()
     }
 
     /// Whether entries can be proposed at all.
@@ -215,7 +215,7 @@ impl Lane {
         self.replica.check_running()
     }
 
-    /// Appends an entry. The caller has checked it against [`Lane::ahead`], and that the lane runs,
+    /// Appends an entry. The caller has checked it against [`Lane::proposed_state`], and that the lane runs,
     /// with no await since.
     pub(crate) fn propose(&self, change: Change<'_>, body: Vec<u8>) {
         assert!(
@@ -229,18 +229,18 @@ impl Lane {
 
     fn propose_entry(&self, change: Change<'_>, body: Vec<u8>) {
         let time_ms = self.stamp_ms();
-        let mut ahead = self.ahead.borrow_mut();
+        let mut proposed = self.proposed.borrow_mut();
         let entry = Entry { time_ms, change };
-        let is_indexed = ahead
+        let is_indexed = proposed
             .apply(&entry, body.len())
             .is_some_and(|it| it.is_indexed);
         self.replica.propose(entry.encode(body).into());
         if is_indexed && let Change::Records(records) = &entry.change {
             let mut indexing = self.indexing.borrow_mut();
             indexing.after(self.applied());
-            indexing.add(self.replica.proposed(), records.count);
+            indexing.add(self.replica.proposed_index(), records.count);
         }
-        self.note_final_events(ahead.take_final_events());
+        self.note_final_events(proposed.take_final_events());
     }
 
     /// Proposes an entry that has no body, and answers once it is replicated.
@@ -250,7 +250,7 @@ impl Lane {
         }
         if matches!(change, Change::Trim(_)) {
             // It may delete the message that holds a key back.
-            self.stir_all_queues();
+            self.wake_all_queue_watches();
         }
         self.propose(change, Vec::new());
         self.reply_when(Durability::Replicated, responder, Ok(()));
@@ -272,16 +272,20 @@ impl Lane {
     }
 
     /// Carries out this lane's part of a topic change.
-    pub(crate) fn obey(self: &Rc<Self>, order: Order, responder: Responder<()>) {
+    pub(crate) fn change_partitions(
+        self: &Rc<Self>,
+        order: PartitionChange,
+        responder: Responder<()>,
+    ) {
         let (lane, retired) = (self.clone(), order.retired.clone());
-        let obeyed = Responder::calling(move |result| {
+        let changed = Responder::calling(move |result| {
             for partition in retired {
                 lane.deferred.borrow_mut().wake_through(partition, u64::MAX);
             }
             responder.send(result);
         });
         self.upgrade();
-        self.commit(Change::Order(order), obeyed);
+        self.commit(Change::PartitionChange(order), changed);
     }
 
     /// Answers once any of `wanted` has its offset or is deleted, at `deadline`, or when the lane

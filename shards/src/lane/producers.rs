@@ -15,7 +15,7 @@ impl Lane {
     /// Proposes [`Change::Upgrade`], once, as soon as every node can apply it.
     pub(super) fn upgrade(&self) {
         if self.check_running().is_ok()
-            && !self.ahead().is_upgraded()
+            && !self.proposed_state().is_upgraded()
             && self.context.catalog().cluster().protocol() >= Change::Upgrade.protocol()
         {
             self.propose(Change::Upgrade, Vec::new());
@@ -30,13 +30,16 @@ impl Lane {
         batches: &[NewBatch],
     ) -> Result<(), Error> {
         for new in batches.iter().filter(|new| new.follows_first) {
-            (self.ahead().producers()).check_begun(partition, &new.producer)?;
+            (self.proposed_state().producers()).check_begun(partition, &new.producer)?;
         }
         // A producer frees its place only with its last pair, so each try forgets twice as many.
         let mut most = 1;
         while let Err(error) = self.check_producer_room(partition, batches) {
             let before_ms = self.cutoff_ms(ACTIVE_MS as u64);
-            let count = self.ahead().producers().idle_since(before_ms, most) as u32;
+            let count = self
+                .proposed_state()
+                .producers()
+                .idle_since(before_ms, most) as u32;
             if count > 0 && most > FORGOTTEN_AT_ONCE {
                 // More can be forgotten at the client's next try.
                 return Err(Error::OverQuota);
@@ -57,12 +60,12 @@ impl Lane {
         partition: PartitionId,
         batches: &[NewBatch],
     ) -> Result<(), Error> {
-        let ahead = self.ahead();
-        let (table, producers_max) = (ahead.producers(), self.options.producers_max);
+        let proposed = self.proposed_state();
+        let (table, producers_max) = (proposed.producers(), self.options.producers_max);
         if table.count() + batches.len() <= producers_max.min(PAIRS_MAX_BEFORE_UPGRADE) {
             return Ok(());
         }
-        let pairs_max = match ahead.is_upgraded() {
+        let pairs_max = match proposed.is_upgraded() {
             true => self.options.producer_pairs_max(),
             false => PAIRS_MAX_BEFORE_UPGRADE,
         };

@@ -8,7 +8,7 @@ use millrace_state::entry::{Change, Entry};
 use millrace_state::partitions::Extent;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
-use millrace_state::transactions::Fate;
+use millrace_state::transactions::Visibility;
 use millrace_state::{Error, LaneState, PartitionId, Placement};
 use millrace_wire::batch::Batch;
 
@@ -36,7 +36,7 @@ pub struct Stored {
     pub(crate) batch: Bytes,
     pub(crate) unpacked_bytes: Option<u32>,
     pub(super) next_offset: u64,
-    pub fate: Fate,
+    pub visibility: Visibility,
 }
 
 impl Stored {
@@ -48,7 +48,7 @@ impl Stored {
         };
         Ok(Self {
             next_offset: Batch::parse_exact(body).map_err(damaged)?.next_offset(),
-            fate: state.map_or(Fate::Visible, |state| state.fate(&records)),
+            visibility: state.map_or(Visibility::Visible, |state| state.visibility(&records)),
             unpacked_bytes: records.unpacked_bytes,
             batch: data.slice(..body.len()),
             data,
@@ -245,8 +245,9 @@ impl Lane {
             }
             page.batches.push(stored);
         }
-        if (page.batches.iter()).any(|stored| stored.fate == Fate::Forgotten) {
-            self.recall_fates(want.place.id, &mut page.batches).await?;
+        if (page.batches.iter()).any(|stored| stored.visibility == Visibility::Forgotten) {
+            self.resolve_visibility(want.place.id, &mut page.batches)
+                .await?;
             // Or a marker that retention took meanwhile would pass for a commit's.
             self.extent_at(want)?;
             // So would one that compaction took.
@@ -255,7 +256,8 @@ impl Lane {
             }
         }
         if isolation == Isolation::Committed {
-            page.batches.retain(|stored| stored.fate == Fate::Visible);
+            page.batches
+                .retain(|stored| stored.visibility == Visibility::Visible);
         }
         Ok(page)
     }

@@ -80,7 +80,11 @@ impl Housekeeper {
         // A topic whose retention was raised during the pass keeps its records.
         trims.retain(|trim| {
             let rules = |partition: &Partition| partition.rules;
-            let current = lane.ahead().partitions().get(trim.partition).map(rules);
+            let current = lane
+                .proposed_state()
+                .partitions()
+                .get(trim.partition)
+                .map(rules);
             current == partitions.get(trim.partition).map(rules)
         });
         if !trims.is_empty() {

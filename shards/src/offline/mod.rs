@@ -1,8 +1,8 @@
 //! Checks, dumps, repairs and restores a store that no broker is using, on the calling thread.
 
 mod recover;
+mod repair;
 mod restore;
-mod salvor;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use glommio::LocalExecutorBuilder;
-use millrace_io::inspect::{self, Dumped, Report, Salvor, Span, Target};
+use millrace_io::inspect::{self, Dumped, Repairer, Report, Span, Target};
 use millrace_io::{LogOptions, OpenError};
 use millrace_runtime::disk::Disk;
 use millrace_runtime::uring::{PREEMPT_NEVER, UringDisk, UringHost};
@@ -21,11 +21,11 @@ use millrace_state::catalog::CatalogEntry;
 use millrace_state::entry::Entry;
 use millrace_state::{Catalog, LaneId};
 
-use self::salvor::LaneSalvor;
+use self::repair::LaneRepairer;
 use crate::cluster::Record;
 use crate::replica::Owned;
 use crate::store::{IDENTITY_FILE, Layout, Store, StoreError};
-use crate::{Options, Setup, Tallies};
+use crate::{Options, Setup, Usage};
 
 pub use self::recover::{RecoverError, recover_stopped};
 pub use self::restore::{RestoreError, restore};
@@ -162,10 +162,10 @@ impl StoppedStore {
         }
     }
 
-    fn salvor(&self, log: LogName) -> Box<dyn Salvor + '_> {
+    fn repairer(&self, log: LogName) -> Box<dyn Repairer + '_> {
         match log {
             LogName::Catalog => Box::new(Owned::<Catalog>::default()),
-            LogName::Lane(lane) => Box::new(LaneSalvor {
+            LogName::Lane(lane) => Box::new(LaneRepairer {
                 state: Owned::default(),
                 lane,
                 catalog: &self.catalog,
@@ -177,14 +177,17 @@ impl StoppedStore {
     /// Verifies every file of one log, and changes none.
     pub fn check(&self, log: LogName) -> Result<Report, OpenError> {
         self.executor
-            .run(inspect::check(&self.target(log), &*self.salvor(log)))
+            .run(inspect::check(&self.target(log), &*self.repairer(log)))
     }
 
     /// Rebuilds one log around what can be read, and reports what is gone.
     pub fn repair(&self, log: LogName) -> Result<Report, OpenError> {
         let host = Rc::new(UringHost::new(Instant::now()));
-        self.executor
-            .run(inspect::repair(&self.target(log), host, &*self.salvor(log)))
+        self.executor.run(inspect::repair(
+            &self.target(log),
+            host,
+            &*self.repairer(log),
+        ))
     }
 
     /// Visits what one log's segments hold.
@@ -213,7 +216,7 @@ fn lone_setup(options: Options, layout: &Layout, disk: Rc<dyn Disk>) -> Setup {
         host: Rc::new(UringHost::new(Instant::now())),
         disk,
         network: None,
-        tallies: Tallies::new(&options),
+        usage: Usage::new(&options),
         options: Arc::new(options),
         layout: layout.clone(),
     }
@@ -240,7 +243,7 @@ impl LogName {
             _ if entry.kind != 0 => Ok("Membership".to_owned()),
             _ if entry.data.is_empty() => Ok("Empty".to_owned()),
             Self::Catalog => CatalogEntry::decode(&entry.data).map(|change| format!("{change:?}")),
-            Self::Lane(_) => match salvor::span_of(&entry.data)
+            Self::Lane(_) => match repair::span_of(&entry.data)
                 .filter(|span| span.place.stream < millrace_io::SIDE_STREAMS)
             {
                 Some(span) => return Meaning::Records(span),

@@ -43,7 +43,7 @@ fn redrive(shard: &Shard, lane: &Lane, group: QueueGroupId) -> Result<u64, Error
     let sources = route.all_sources(lane.id).iter();
     for source in sources.filter(|source| source.is_dead_letters) {
         let offsets = lane.deliverable(source.queue.partition).unwrap_or(0..0);
-        let count = (lane.ahead().queues()).not_redriven(source.queue, offsets.clone());
+        let count = (lane.proposed_state().queues()).not_redriven(source.queue, offsets.clone());
         if count > 0 {
             lane.change_queue(QueueChange::redrive(source.queue, offsets.end));
             total += count;
@@ -70,7 +70,7 @@ impl Call for Reset {
                 }
                 for (queue, offset) in self.0 {
                     lane.propose(Change::ResetQueue { queue, offset }, Vec::new());
-                    lane.stir_queues(queue.group);
+                    lane.wake_queue_watches(queue.group);
                 }
                 Ok(())
             });

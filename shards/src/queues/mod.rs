@@ -56,7 +56,7 @@ const SLICE_PAUSE: Duration = Duration::from_micros(20);
 pub(crate) struct ShardQueues {
     /// Raised when the shard has a new catalog.
     pub catalog_changed: Signal,
-    routes: RefCell<routes::Routes>,
+    routes: RefCell<routes::QueueRoutes>,
     rooms: RefCell<rooms::Rooms>,
     shelves: shelf::Shelves,
     reaper: reaper::Reaper,
@@ -69,7 +69,7 @@ pub(crate) struct Watches(RefCell<BTreeSet<(QueueGroupId, Ticket)>>);
 
 impl Shard {
     /// Starts the tasks that look after queues.
-    pub(crate) fn mind_queues(self: &Rc<Self>) {
+    pub(crate) fn spawn_queue_tasks(self: &Rc<Self>) {
         self.host.spawn(Box::pin(self.clone().follow_catalog()));
         self.host.spawn(Box::pin(self.clone().reap()));
         self.host.spawn(Box::pin(self.clone().survey_queues()));
@@ -80,7 +80,9 @@ impl Shard {
         loop {
             self.queues.catalog_changed.take().await;
             self.review_rooms();
-            self.lanes().iter().for_each(|lane| lane.stir_all_queues());
+            self.lanes()
+                .iter()
+                .for_each(|lane| lane.wake_all_queue_watches());
             self.queues.reaper.wake_by(Duration::ZERO);
         }
     }
@@ -89,7 +91,13 @@ impl Shard {
 impl Lane {
     /// The offsets of a partition that may be delivered, unless it is deleted.
     fn deliverable(&self, partition: PartitionId) -> Option<Range<u64>> {
-        let start = self.ahead().partitions().get(partition).ok()?.extent.start;
+        let start = self
+            .proposed_state()
+            .partitions()
+            .get(partition)
+            .ok()?
+            .extent
+            .start;
         let extent = self.state().partitions().get(partition).ok()?.extent;
         Some(start..extent.stable_end())
     }
@@ -98,7 +106,7 @@ impl Lane {
     fn change_queue(&self, change: QueueChange) {
         let group = change.queue().group;
         self.propose(Change::Queue(change), Vec::new());
-        self.stir_queues(group);
+        self.wake_queue_watches(group);
     }
 }
 

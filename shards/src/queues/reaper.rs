@@ -10,13 +10,13 @@ use futures_lite::future::or;
 use millrace_runtime::Signal;
 use millrace_state::entry::Records;
 use millrace_state::producers::Producer;
-use millrace_state::queues::{Burial, Doomed, GroupChange, QueueChange, QueueId, Shelf};
+use millrace_state::queues::{DeadLettering, Exhausted, GroupChange, QueueChange, QueueId, Shelf};
 use millrace_state::{Error, PartitionId};
 use millrace_wire::batch::{BatchBuilder, Record};
 use millrace_wire::v2::extension::dead_letter;
 
 use super::SLICE_PAUSE;
-use super::routes::Route;
+use super::routes::QueueRoute;
 use crate::{Lane, Shard};
 
 /// How soon it notices the leases of an earlier leader, and tries again what failed.
@@ -52,7 +52,7 @@ impl Reaper {
 
 /// Where some messages of one partition come from, as their dead letters will say.
 struct Origin<'a> {
-    route: &'a Route,
+    route: &'a QueueRoute,
     number: u32,
     /// They are dead letters already, and have said so once.
     is_redriven: bool,
@@ -100,17 +100,21 @@ impl Shard {
         let mut steps = 0;
         loop {
             lane.check_writable().ok()?;
-            let is_free = |doomed: &Doomed| !stuck.contains(&doomed.queue);
-            let doomed = lane.ahead().queues().doomed(from_ms).find(is_free)?;
-            if doomed.until_ms > lane.stamp_ms() || steps == STEPS_PER_PASS {
-                return Some(doomed.until_ms);
+            let is_free = |exhausted: &Exhausted| !stuck.contains(&exhausted.queue);
+            let exhausted = lane
+                .proposed_state()
+                .queues()
+                .exhausted(from_ms)
+                .find(is_free)?;
+            if exhausted.until_ms > lane.stamp_ms() || steps == STEPS_PER_PASS {
+                return Some(exhausted.until_ms);
             }
-            from_ms = doomed.until_ms;
+            from_ms = exhausted.until_ms;
             if lane.replica.is_busy() {
                 self.host.sleep(BUSY_PAUSE).await;
-            } else if let Err(error) = self.bury(lane, &doomed).await {
+            } else if let Err(error) = self.dead_letter(lane, &exhausted).await {
                 tracing::debug!(lane = lane.id.0, %error, "dead letters must wait");
-                stuck.insert(doomed.queue);
+                stuck.insert(exhausted.queue);
                 continue;
             }
             steps += 1;
@@ -120,11 +124,15 @@ impl Shard {
         }
     }
 
-    /// Moves the first of `doomed`, or else reads them for the next call.
-    async fn bury(self: &Rc<Self>, lane: &Rc<Lane>, doomed: &Doomed) -> Result<(), Error> {
-        let (partition, first) = (doomed.queue.partition, doomed.offsets.start);
-        let (route, catalog) = (self.queue_route(doomed.queue.group)?, self.catalog());
-        let topic = lane.ahead().partitions().get(partition)?.topic;
+    /// Moves the first of `exhausted`, or else reads them for the next call.
+    async fn dead_letter(
+        self: &Rc<Self>,
+        lane: &Rc<Lane>,
+        exhausted: &Exhausted,
+    ) -> Result<(), Error> {
+        let (partition, first) = (exhausted.queue.partition, exhausted.offsets.start);
+        let (route, catalog) = (self.queue_route(exhausted.queue.group)?, self.catalog());
+        let topic = lane.proposed_state().partitions().get(partition)?.topic;
         let places = catalog
             .topic_by_id(topic)
             .map_or(&[][..], |it| &it.partitions);
@@ -134,28 +142,39 @@ impl Shard {
             number: number.ok_or(Error::PartitionRetired)? as u32,
             is_redriven: topic != route.topic.id,
         };
-        let Some(grave) = catalog.grave(&route.group, origin.number, lane.id) else {
+        let Some(dead_letter_partition) =
+            catalog.dead_letter_partition(&route.group, origin.number, lane.id)
+        else {
             self.mend_dead_letter_topic(&route);
             return Err(Error::NotReady);
         };
-        if self.move_shelved(lane, doomed, &origin, grave.id)? {
-            lane.stir_queues(doomed.queue.group);
+        if self.move_shelved(lane, exhausted, &origin, dead_letter_partition.id)? {
+            lane.wake_queue_watches(exhausted.queue.group);
             return Ok(());
         }
-        let count = (doomed.offsets.end - first) as u32;
+        let count = (exhausted.offsets.end - first) as u32;
         self.shelve(lane, (partition, first), count).await
     }
 
-    /// Says whether the first of `doomed` was on the shelf.
+    /// Says whether the first of `exhausted` was on the shelf.
     fn move_shelved(
         &self,
         lane: &Lane,
-        doomed: &Doomed,
+        exhausted: &Exhausted,
         origin: &Origin<'_>,
-        grave: PartitionId,
+        dead_letter_partition: PartitionId,
     ) -> Result<bool, Error> {
-        let (queue, first, end) = (doomed.queue, doomed.offsets.start, doomed.offsets.end);
-        let base_offset = lane.ahead().partitions().get(grave)?.extent.end;
+        let (queue, first, end) = (
+            exhausted.queue,
+            exhausted.offsets.start,
+            exhausted.offsets.end,
+        );
+        let base_offset = lane
+            .proposed_state()
+            .partitions()
+            .get(dead_letter_partition)?
+            .extent
+            .end;
         let shelf = self.queues.shelves.of(lane, queue.partition);
         let Some((records, next)) = shelf.at(first) else {
             return Ok(false);
@@ -171,18 +190,18 @@ impl Shard {
             if record.offset != offset || letters.size() >= BATCH_BYTES {
                 break;
             }
-            origin.write(&mut letters, &record, doomed.attempts);
+            origin.write(&mut letters, &record, exhausted.attempts);
         }
         let (count, body) = (letters.count(), letters.finish());
         let records = Records {
-            partition: grave,
+            partition: dead_letter_partition,
             base_offset,
             count,
             unpacked_bytes: None,
             producer: Producer::Anonymous,
             held: None,
             event: None,
-            buries: Some(Burial {
+            dead_letters: Some(DeadLettering {
                 queue,
                 first,
                 count,
@@ -193,7 +212,7 @@ impl Shard {
     }
 
     /// Someone has deleted the dead-letter topic, or has grown the group's topic.
-    fn mend_dead_letter_topic(self: &Rc<Self>, route: &Rc<Route>) {
+    fn mend_dead_letter_topic(self: &Rc<Self>, route: &Rc<QueueRoute>) {
         if self.queues.reaper.is_mending.replace(true) {
             return;
         }

@@ -16,7 +16,7 @@ use millrace_runtime::{Budget, Permit, Signal};
 use millrace_state::queues::{QueueGroup, QueueGroupId};
 use millrace_state::{Error, LaneId};
 
-use super::routes::Route;
+use super::routes::QueueRoute;
 use super::watch::CLUSTER_WATCH_MAX;
 use super::{Watch, is_passing};
 use crate::Shard;
@@ -63,7 +63,7 @@ pub(super) struct Waiter {
 
 impl Waiter {
     /// Resolves with a hint, or with none when the group has changed since `route`.
-    pub async fn wait(&self, route: &Route) -> Option<Hint> {
+    pub async fn wait(&self, route: &QueueRoute) -> Option<Hint> {
         let current = self.shard.queue_route(self.group).ok();
         let current = current.filter(|current| Arc::ptr_eq(&current.group, &route.group))?;
         self.shard.with_room(self.group, |room| {
@@ -86,7 +86,7 @@ impl Drop for Waiter {
 }
 
 impl Room {
-    fn watch(&mut self, shard: &Rc<Shard>, route: &Route) {
+    fn watch(&mut self, shard: &Rc<Shard>, route: &QueueRoute) {
         for lane in route.lanes().filter(|lane| self.watched.insert(*lane)) {
             let watching = shard.clone().watch_lane(self.group.id, lane);
             shard.host.spawn(Box::pin(watching));

@@ -13,12 +13,12 @@ use rustc_hash::FxHashMap;
 use crate::{Lane, Shard};
 
 #[derive(Default)]
-pub(super) struct Routes {
+pub(super) struct QueueRoutes {
     catalog_version: u64,
-    by_group: FxHashMap<QueueGroupId, Rc<Route>>,
+    by_group: FxHashMap<QueueGroupId, Rc<QueueRoute>>,
 }
 
-pub(super) struct Route {
+pub(super) struct QueueRoute {
     pub group: Arc<QueueGroup>,
     pub topic: Arc<Topic>,
     lanes: BTreeMap<LaneId, Stop>,
@@ -48,7 +48,7 @@ fn rotated<T>(
     items.clone().skip(first).chain(items.take(first))
 }
 
-impl Route {
+impl QueueRoute {
     fn new(catalog: &Catalog, id: QueueGroupId, rotation: usize) -> Option<Self> {
         let group = catalog.queue_groups().get(id)?;
         let topic = catalog.topic_by_id(group.topic)?;
@@ -108,12 +108,12 @@ impl Route {
 impl Source {
     /// A dead-letter partition is read only once it has been redriven.
     fn is_read_on(&self, lane: &Lane) -> bool {
-        !self.is_dead_letters || lane.ahead().queues().contains(self.queue)
+        !self.is_dead_letters || lane.proposed_state().queues().contains(self.queue)
     }
 }
 
 impl Shard {
-    pub(super) fn queue_route(&self, id: QueueGroupId) -> Result<Rc<Route>, Error> {
+    pub(super) fn queue_route(&self, id: QueueGroupId) -> Result<Rc<QueueRoute>, Error> {
         let (catalog, mut routes) = (
             self.context.catalog.borrow(),
             self.queues.routes.borrow_mut(),
@@ -125,7 +125,7 @@ impl Shard {
         if let Some(route) = routes.by_group.get(&id) {
             return Ok(route.clone());
         }
-        let route = match Route::new(&catalog, id, self.host.random() as usize) {
+        let route = match QueueRoute::new(&catalog, id, self.host.random() as usize) {
             Some(route) => Rc::new(route),
             None if catalog.queue_groups().is_deleted(id) => {
                 return Err(GroupError::NotFound.into());

@@ -33,7 +33,12 @@ impl Call for Settle {
             if let Err(error) = lane.check_running() {
                 return responder.send(Err(error));
             }
-            let is_open = |who| lane.ahead().participants().check_open(who).map(drop);
+            let is_open = |who| {
+                lane.proposed_state()
+                    .participants()
+                    .check_open(who)
+                    .map(drop)
+            };
             let open = self.transactor.as_ref().map_or(Ok(()), is_open);
             let settle = |receipt| {
                 open.clone()
@@ -55,11 +60,14 @@ fn settle(shard: &Shard, lane: &Lane, receipt: &Receipt, verb: Verb) -> Settled<
         Some(group) => group,
         None if catalog.queue_groups().is_deleted(id) => return Err(Staleness::Deleted.into()),
         // The catalog of a new leader may be behind.
-        None if lane.ahead().queues().contains(queue) => return Err(Error::NotReady),
+        None if lane.proposed_state().queues().contains(queue) => return Err(Error::NotReady),
         None => return Err(QueueError::InvalidReceipt.into()),
     };
     let now_ms = lane.stamp_ms();
-    let judged = lane.ahead().queues().judge(group, receipt, verb, now_ms);
+    let judged = lane
+        .proposed_state()
+        .queues()
+        .judge(group, receipt, verb, now_ms);
     let (change, renewed) = judged.map_err(|error| {
         let is_too_new = error == Staleness::Forgotten.into() && catalog.cluster().protocol() < 3;
         if is_too_new {
@@ -69,7 +77,9 @@ fn settle(shard: &Shard, lane: &Lane, receipt: &Receipt, verb: Verb) -> Settled<
         }
     })?;
     change.into_iter().for_each(|it| lane.change_queue(it));
-    if let Some(soonest) = renewed.and_then(|_| lane.ahead().queues().doomed(now_ms).next()) {
+    if let Some(soonest) =
+        renewed.and_then(|_| lane.proposed_state().queues().exhausted(now_ms).next())
+    {
         shard.queues.reaper.expect(lane, soonest.until_ms);
     }
     Ok(renewed.map(|(lease, until_ms)| (lease, lane.wall_ms_of(until_ms))))
@@ -89,7 +99,7 @@ impl Shard {
         receipts: &[Receipt],
     ) -> Result<(), Error> {
         let producer = who.producer;
-        let results = self.settle_for(Some(who), receipts, Verb::Pledge { producer });
+        let results = self.settle_for(Some(who), receipts, Verb::TransactionalAck { producer });
         let errors = results.await.into_iter().filter_map(Result::err);
         match errors.max_by_key(|error| matches!(error, Error::Queue(_))) {
             Some(error @ Error::Queue(_)) => {

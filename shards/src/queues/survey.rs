@@ -13,7 +13,7 @@ use millrace_wire::v2::extension::{QueueCounts, QueueDescription, QueueStanding}
 use serde::{Deserialize, Serialize};
 
 use super::SLICE_PAUSE;
-use super::routes::Route;
+use super::routes::QueueRoute;
 use crate::cluster::{Call, Op};
 use crate::{Lane, Responder, Shard};
 
@@ -73,7 +73,7 @@ impl Lane {
     }
 
     /// `rows` counts the work since the last pause.
-    async fn count_queues(&self, route: &Route, rows: &mut usize) -> QueueCounts {
+    async fn count_queues(&self, route: &QueueRoute, rows: &mut usize) -> QueueCounts {
         let (state, now_ms) = (self.state().clone(), self.stamp_ms());
         let mut total = QueueCounts::default();
         for source in route.all_sources(self.id) {
@@ -184,7 +184,7 @@ impl Shard {
     }
 
     async fn sweep_queues(&self, lane: &Lane, catalog: &Catalog) {
-        let queues = lane.ahead().queues().clone();
+        let queues = lane.proposed_state().queues().clone();
         for (visited, queue) in (1..).zip(queues.ids()) {
             let is_deleted = catalog.queue_groups().is_deleted(queue.group);
             if is_deleted && lane.check_running().is_ok() {
@@ -203,7 +203,7 @@ pub(crate) fn samples(shard: &Shard) -> Vec<Metric> {
     let waiters = shard.queues.rooms.borrow().waiters as u64;
     let mut samples = vec![Metric::gauge("queue_waiters", "POPs waiting for messages", waiters).label("shard", shard.index)];
     for Series { labels, counts } in shard.queues.survey.borrow().iter() {
-        let figures = [
+        let metrics = [
             Metric::gauge("queue_ready", "Messages that a POP may take", counts.ready),
             Metric::gauge("queue_leased", "Messages that workers hold", counts.leased),
             Metric::gauge("queue_retrying", "Messages in their back-off, or on their way to the dead-letter topic", counts.retrying),
@@ -214,7 +214,7 @@ pub(crate) fn samples(shard: &Shard) -> Vec<Metric> {
             Metric::counter("queue_skipped", "Messages that the group's filter passed over", counts.skipped),
             Metric::counter("queue_expired", "Messages deleted by retention before they were settled", counts.expired),
         ];
-        samples.extend(figures.map(|figure| Metric { labels: labels.clone(), ..figure }));
+        samples.extend(metrics.map(|metric| Metric { labels: labels.clone(), ..metric }));
     }
     samples
 }

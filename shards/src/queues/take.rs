@@ -12,7 +12,7 @@ use millrace_wire::v2::extension::{LeaseId, Leased};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::SLICE_PAUSE;
-use super::routes::{Route, Source};
+use super::routes::{QueueRoute, Source};
 use crate::cluster::{Call, Op};
 use crate::{Lane, Responder, Shard};
 
@@ -76,7 +76,7 @@ impl Call for Take {
 struct Taker<'a> {
     shard: &'a Shard,
     lane: &'a Rc<Lane>,
-    route: &'a Route,
+    route: &'a QueueRoute,
     demand: Demand,
     taken: Taken,
     /// Covers the messages until they leave the lane.
@@ -108,7 +108,9 @@ async fn take(shard: &Shard, lane: &Rc<Lane>, call: Take) -> Result<(Taken, Perm
         deadline: shard.host.now() + search.min(call.time_left),
         time_left: call.time_left,
         began_ms: lane.stamp_ms(),
-        others_load: others.map(|other| other.ahead().queues().load()).sum(),
+        others_load: others
+            .map(|other| other.proposed_state().queues().load())
+            .sum(),
     };
     for source in route.sources_in_turn(lane) {
         taker.take_from(source).await?;
@@ -176,13 +178,13 @@ impl Taker<'_> {
         };
         let shelf = shard.queues.shelves.of(lane, partition);
         let now_ms = lane.stamp_ms();
-        let load = self.others_load + lane.ahead().queues().load();
+        let load = self.others_load + lane.proposed_state().queues().load();
         let Picked {
             change,
             grants,
             until_ms,
             stop,
-        } = lane.ahead().queues().pick(
+        } = lane.proposed_state().queues().pick(
             (group, source.queue, offsets),
             &shelf,
             &mut self.demand,

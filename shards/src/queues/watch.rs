@@ -55,7 +55,10 @@ async fn watch(shard: &Shard, lane: &Lane, group: QueueGroupId) -> Result<u64, E
                 continue;
             };
             wanted.push((source.queue.partition, offsets.end));
-            let outlook = lane.ahead().queues().outlook(source.queue, offsets, now_ms);
+            let outlook = lane
+                .proposed_state()
+                .queues()
+                .outlook(source.queue, offsets, now_ms);
             ready += outlook.ready;
             if let Some(due_ms) = outlook.due_ms {
                 deadline = deadline.min(now + Duration::from_millis(due_ms.abs_diff(now_ms)));
@@ -74,7 +77,7 @@ async fn watch(shard: &Shard, lane: &Lane, group: QueueGroupId) -> Result<u64, E
 
 impl Lane {
     /// Has the watches of `group` look again.
-    pub(crate) fn stir_queues(&self, group: QueueGroupId) {
+    pub(crate) fn wake_queue_watches(&self, group: QueueGroupId) {
         let watches = self.queue_watches.0.borrow();
         let from_group = watches.range((group, Ticket::default())..);
         for &(_, ticket) in from_group.take_while(|watch| watch.0 == group) {
@@ -83,13 +86,17 @@ impl Lane {
     }
 
     /// For a transaction that is about to end. Its acks free keys, and its abort lets leases end.
-    pub(crate) fn stir_pledged_queues(&self, producer: i64) {
-        for queue in self.ahead().queues().pledged_by(producer) {
-            self.stir_queues(queue.group);
+    pub(crate) fn wake_acked_queues(&self, producer: i64) {
+        for queue in self
+            .proposed_state()
+            .queues()
+            .acked_in_transaction(producer)
+        {
+            self.wake_queue_watches(queue.group);
         }
     }
 
-    pub(crate) fn stir_all_queues(&self) {
+    pub(crate) fn wake_all_queue_watches(&self) {
         for &(_, ticket) in self.queue_watches.0.borrow().iter() {
             self.cancel(ticket);
         }

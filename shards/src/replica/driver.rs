@@ -388,7 +388,7 @@ impl<M: Machine> Replica<M> {
             &Ok(()),
         );
         polled?;
-        self.mind_followers(driver);
+        self.check_followers(driver);
         Ok(())
     }
 

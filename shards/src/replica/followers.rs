@@ -86,7 +86,7 @@ impl<M: Machine> Replica<M> {
     }
 
     /// After each turn of the driver: frees the entries that nobody lacks, and sets the throttle.
-    pub(super) fn mind_followers(&self, driver: &mut Driver) {
+    pub(super) fn check_followers(&self, driver: &mut Driver) {
         let (suffix, window) = (driver.node.store(), driver.window_bytes);
         let mut unwanted = u64::MAX;
         let mut is_throttled = suffix.bytes_after(suffix.applied) > window;

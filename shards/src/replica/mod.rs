@@ -256,7 +256,7 @@ impl<M: Machine> Replica<M> {
     }
 
     /// The index of the last entry that this leader has proposed.
-    pub fn proposed(&self) -> u64 {
+    pub fn proposed_index(&self) -> u64 {
         self.proposed.get()
     }
 

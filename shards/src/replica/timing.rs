@@ -35,7 +35,7 @@ impl<M: Machine> Replica<M> {
     /// Has the answer to what was just proposed carry its times.
     pub fn timed(
         self: &Rc<Self>,
-        seated: Duration,
+        queued_at: Duration,
         responder: Responder<Written>,
     ) -> Responder<Written> {
         let (replica, index) = (self.clone(), self.proposed.get());
@@ -47,9 +47,9 @@ impl<M: Machine> Replica<M> {
                 let Range {
                     start: issued,
                     end: durable,
-                } = span.unwrap_or(seated..seated);
+                } = span.unwrap_or(queued_at..queued_at);
                 written.times = Some(LaneTimes {
-                    seated,
+                    queued_at,
                     issued,
                     durable,
                     settled,

@@ -18,7 +18,7 @@ use crate::connection::{Adapter, Connections};
 use crate::mesh::Message;
 use crate::security::Workers;
 use crate::store::{IDENTITY_FILE, Layout};
-use crate::{Options, Setup, Shard, StartError, Tallies};
+use crate::{Options, Setup, Shard, StartError, Usage};
 
 /// Registered buffers for flushes. Larger needs fall back to the allocator.
 const IO_MEMORY_BYTES: usize = 4 << 20;
@@ -48,7 +48,7 @@ pub(super) struct Core {
 pub(super) struct Plan {
     pub options: Arc<Options>,
     pub layout: Layout,
-    pub tallies: Arc<Tallies>,
+    pub usage: Arc<Usage>,
     pub epoch: Instant,
     pub credentials: Option<Credentials>,
     pub workers: Workers,
@@ -120,7 +120,7 @@ impl Core {
             network: peers.clone().map(|peers| peers as _),
             options: plan.options,
             layout: plan.layout,
-            tallies: plan.tallies,
+            usage: plan.usage,
         })
         .await?;
         peers.iter().for_each(|peers| peers.attach(&shard));

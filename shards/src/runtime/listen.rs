@@ -11,7 +11,7 @@ use glommio::net::{TcpListener, TcpStream};
 
 use crate::Shard;
 use crate::connection::{
-    self, Adapter, Affinity, Connections, Entrance, Input, Passport, Session, Socket,
+    self, Adapter, Affinity, ClientInfo, Connections, Input, Session, Socket, Transport,
 };
 use crate::limits::{ADDRESS_CONNECTIONS_KEY, CONNECTIONS_KEY};
 use crate::security::{self, Tls};
@@ -27,8 +27,8 @@ thread_local! {
 }
 
 /// All of a connection that is not its socket.
-struct Visitor<A> {
-    passport: Passport,
+struct MovableConnection<A> {
+    client: ClientInfo,
     adapter: A,
     input: Input,
     tls: Option<Box<RefCell<Tls>>>,
@@ -42,15 +42,15 @@ pub(super) async fn accept<A: Adapter>(
 ) {
     // SAFETY: the descriptor is a listening socket, and its ownership passes here.
     let listener = unsafe { TcpListener::from_raw_fd(listener.into_raw_fd()) };
-    let entrance = match connections.tls {
-        Some(_) => Entrance::Tls,
-        None => Entrance::Plain,
+    let transport = match connections.tls {
+        Some(_) => Transport::Tls,
+        None => Transport::Plain,
     };
     loop {
         match listener.accept().await {
             Ok(stream) => {
                 if let (Ok(peer), Ok(())) = (stream.peer_addr(), stream.set_nodelay(true)) {
-                    admit(&connections, stream, (peer, entrance), adapter());
+                    admit(&connections, stream, (peer, transport), adapter());
                 }
                 futures_lite::future::yield_now().await;
             }
@@ -67,7 +67,7 @@ pub(super) fn accept_embedded(connections: &Rc<Connections>, end: OwnedFd, adapt
     admit(
         connections,
         adopt(end),
-        (EMBEDDED_PEER, Entrance::Embedded),
+        (EMBEDDED_PEER, Transport::Embedded),
         adapter,
     );
 }
@@ -75,25 +75,25 @@ pub(super) fn accept_embedded(connections: &Rc<Connections>, end: OwnedFd, adapt
 fn admit(
     connections: &Rc<Connections>,
     mut stream: TcpStream,
-    (peer, entrance): (SocketAddr, Entrance),
+    (peer, transport): (SocketAddr, Transport),
     adapter: impl Adapter,
 ) {
     let shard = connections.shard.clone();
     if !connections.has_room() {
         return refuse(&shard, peer, CONNECTIONS_KEY);
     }
-    let passport = Passport {
+    let client = ClientInfo {
         peer,
-        entrance,
+        transport,
         user: None,
         affinity: Affinity::default(),
         first_batches: Default::default(),
     };
-    let session = connections.register(passport.clone());
+    let session = connections.register(client.clone());
     let worker = connections
         .tls
         .clone()
-        .filter(|_| entrance == Entrance::Tls);
+        .filter(|_| transport == Transport::Tls);
     connections.shard.host.spawn(Box::pin(async move {
         if !count_address(&shard, peer, 1).await {
             return refuse(&shard, peer, ADDRESS_CONNECTIONS_KEY);
@@ -108,13 +108,13 @@ fn admit(
                 return;
             }
         }
-        let visitor = Visitor {
-            passport,
+        let moving_connection = MovableConnection {
+            client,
             adapter,
             input: Input::default(),
             tls,
         };
-        host(session, stream, visitor);
+        host(session, stream, moving_connection);
     }));
 }
 
@@ -166,24 +166,31 @@ fn note_handshake(session: &Session, ended: Option<io::Result<Tls>>) -> Option<B
     None
 }
 
-fn host<A: Adapter>(session: Rc<Session>, stream: TcpStream, mut visitor: Visitor<A>) {
-    let socket = Socket::new(stream, visitor.tls.take());
+fn host<A: Adapter>(
+    session: Rc<Session>,
+    stream: TcpStream,
+    mut moving_connection: MovableConnection<A>,
+) {
+    let socket = Socket::new(stream, moving_connection.tls.take());
     session.shard.host.clone().spawn(Box::pin(async move {
-        let Visitor { adapter, input, .. } = &mut visitor;
+        let MovableConnection { adapter, input, .. } = &mut moving_connection;
         let moving = connection::serve(&session, &socket, adapter, input).await;
         let moved = moving.and_then(|_| duplicate(&session, &socket));
-        visitor.tls = socket.into_tls();
+        moving_connection.tls = socket.into_tls();
         let Some(((to, affinity), moved)) = moving.zip(moved) else {
             count_address(&session.shard, session.peer, -1).await;
             return;
         };
-        (visitor.passport.affinity, visitor.passport.user) = (affinity, session.user());
-        visitor.passport.first_batches = session.first_batches.take();
+        (
+            moving_connection.client.affinity,
+            moving_connection.client.user,
+        ) = (affinity, session.user());
+        moving_connection.client.first_batches = session.first_batches.take();
         session.shard.counters.connections_moved.add(1);
         let arrived = session.shard.on_shard(to, move |_, responder| {
             if let Some(connections) = CONNECTIONS.with_borrow(Clone::clone) {
-                let session = connections.register(visitor.passport.clone());
-                host(session, adopt(moved), visitor);
+                let session = connections.register(moving_connection.client.clone());
+                host(session, adopt(moved), moving_connection);
             }
             responder.send(Ok(()));
         });

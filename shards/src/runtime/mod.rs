@@ -25,7 +25,7 @@ pub use shutdown::ComponentReport;
 use crate::kafka::KafkaAdapter;
 use crate::metrics::{self, Latest};
 use crate::wire::WireAdapter;
-use crate::{Health, Options, Security, StartError, Store, Tallies};
+use crate::{Health, Options, Security, StartError, Store, Usage};
 
 /// Batches of messages between two shards. A sender that finds it full waits.
 const CHANNEL_MAX: usize = 64;
@@ -89,14 +89,14 @@ impl Node {
         registry: &mut Registry,
     ) -> Result<Self, StartError> {
         let plan = Plan {
-            tallies: Tallies::new(&options),
+            usage: Usage::new(&options),
             options: Arc::new(options),
             layout: store.layout().clone(),
             epoch: Instant::now(),
             credentials,
             workers: security.workers(),
         };
-        plan.tallies.measure(&plan.layout, crate::store::dir_bytes);
+        plan.usage.measure(&plan.layout, crate::store::dir_bytes);
         let mut threads = Vec::new();
         let spawned = (0..plan.options.cores.len()).try_for_each(|index| {
             threads.push(core::spawn(index, &plan)?);

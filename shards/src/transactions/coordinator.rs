@@ -270,7 +270,7 @@ impl Desk {
     /// Gives the lanes that hold more than records a last chance to refuse.
     async fn prepare(&self, who: &Transactor) -> Result<(), Error> {
         let lane = self.running()?;
-        let standing = match lane.ahead().transactions().held_by(who) {
+        let standing = match lane.proposed_state().transactions().held_by(who) {
             Ok(open) if open.phase == Phase::Open => Standing::new(&lane, &self.id, open, true),
             _ => return Ok(()),
         };
@@ -309,8 +309,8 @@ impl Desk {
 
     async fn describe(&self) -> Result<Standing, Error> {
         let described = self.on_lane(|lane| {
-            let ahead = lane.ahead();
-            let known = ahead.transactions().get(&self.id)?;
+            let proposed = lane.proposed_state();
+            let known = proposed.transactions().get(&self.id)?;
             Ok(Standing::new(lane, &self.id, known, true))
         });
         let mut standing = described.await?;
@@ -330,11 +330,11 @@ impl Desk {
     ) -> Result<Tally, Error> {
         let calls = calls.filter(|(lane, _)| !self.shard.is_given_up(*lane));
         let asked = calls.map(|(lane, call)| self.shard.ask(lane, call));
-        let tallies = join_all(asked).await.into_iter().sum();
-        match tallies {
+        let usage = join_all(asked).await.into_iter().sum();
+        match usage {
             // Or the caller would take it for the coordinator's own, and look elsewhere at once.
             Err(Error::NotLeader { outcome, .. }) => Err(Error::Timeout { outcome }),
-            tallies => tallies,
+            usage => usage,
         }
     }
 }
@@ -346,14 +346,17 @@ impl Lane {
         id: &Arc<str>,
         plan: impl FnOnce(&Self, &Coordinator) -> Steps,
     ) -> Result<Standing, Error> {
-        let steps = plan(self, self.ahead().transactions())?;
+        let steps = plan(self, self.proposed_state().transactions())?;
         if (steps.iter()).any(|step| matches!(step, CoordinatorStep::Begin { .. })) {
-            let open = self.ahead().transactions().unfinished_count();
+            let open = self.proposed_state().transactions().unfinished_count();
             (self.context.limits).check(TRANSACTIONS_KEY, open, self.options.transactions_max)?;
         }
         if matches!(steps[..], [CoordinatorStep::Init { .. }]) {
             let before_ms = self.cutoff_ms(ACTIVE_MS as u64);
-            let idlest = self.ahead().transactions().plan_room(id, before_ms);
+            let idlest = self
+                .proposed_state()
+                .transactions()
+                .plan_room(id, before_ms);
             let refusals = &self.counters.refused_transactional_ids;
             let idlest =
                 idlest.inspect_err(|it| log_refusal(refusals, "a transactional id", it))?;
@@ -366,8 +369,8 @@ impl Lane {
             let wall_ms = self.stamp_ms();
             self.propose(Change::Coordinator { id, wall_ms, step }, Vec::new());
         }
-        let ahead = self.ahead();
-        let known = ahead.transactions().get(id)?;
+        let proposed = self.proposed_state();
+        let known = proposed.transactions().get(id)?;
         let is_ending = matches!(known.phase, Phase::Ending(_));
         Ok(Standing::new(self, id, known, is_ending))
     }

@@ -84,8 +84,8 @@ impl Shard {
     /// The partitions for which any open transaction holds an offset of `group`.
     pub(crate) fn unstable_partitions(self: &Rc<Self>, group: &str) -> Answer<Vec<(TopicId, u32)>> {
         self.on_group(group, |lane, group| {
-            let ahead = lane.ahead();
-            let pending = ahead.participants().pending_offsets(group, true);
+            let proposed = lane.proposed_state();
+            let pending = proposed.participants().pending_offsets(group, true);
             let commits = pending.flat_map(|(_, commits)| commits.values());
             Ok(commits
                 .map(|commit| (commit.topic, commit.number))
@@ -108,8 +108,8 @@ impl Shard {
         loop {
             let group = group.to_owned();
             let pending = self.on_lane(lane, move |lane, responder| {
-                let ahead = lane.ahead();
-                let pending = (ahead.participants().pending_offsets(&group, false))
+                let proposed = lane.proposed_state();
+                let pending = (proposed.participants().pending_offsets(&group, false))
                     .filter(|(_, it)| partition.is_none_or(|id| it.contains_key(&id)));
                 responder.send(Ok(BTreeSet::from_iter(pending.map(|(key, _)| key))));
             });
@@ -136,19 +136,19 @@ impl Lane {
         commits: Vec<Commit>,
     ) -> Result<(), Error> {
         self.make_group_room(&group)?;
-        self.make_room(&group, |ahead| {
-            ahead.offsets().check_commit(&group, &commits)
+        self.make_room(&group, |proposed| {
+            proposed.offsets().check_commit(&group, &commits)
         })?;
         {
-            let ahead = self.ahead();
-            let open = ahead.participants().check_open(who)?;
+            let proposed = self.proposed_state();
+            let open = proposed.participants().check_open(who)?;
             let staged = open.groups.get(&group).ok_or(TxnError::NotEnlisted)?;
             if let (Some(old), Some(new)) = (&staged.member, &member)
                 && (&old.id, old.generation) != (&new.id, new.generation)
             {
                 return Err(TxnError::MixedOffsets.into());
             }
-            ahead.participants().check_room(&[], &commits)?;
+            proposed.participants().check_room(&[], &commits)?;
         }
         let step = ParticipantStep::Stage {
             group,

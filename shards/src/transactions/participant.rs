@@ -58,7 +58,10 @@ impl Call for Participate {
                 is_revoked,
             } => lane.step(responder, || {
                 lane.close_transaction(&who, number, decision, is_revoked);
-                Ok(lane.ahead().participants().tally(who.producer, number))
+                Ok(lane
+                    .proposed_state()
+                    .participants()
+                    .tally(who.producer, number))
             }),
         });
     }
@@ -66,7 +69,12 @@ impl Call for Participate {
 
 impl Lane {
     pub(super) fn check_enlisted(&self, who: &Transactor, one: &Participant) -> Result<(), Error> {
-        match self.ahead().participants().check_open(who)?.has(one) {
+        match self
+            .proposed_state()
+            .participants()
+            .check_open(who)?
+            .has(one)
+        {
             true => Ok(()),
             false => Err(TxnError::NotEnlisted.into()),
         }
@@ -78,15 +86,21 @@ impl Lane {
 
     fn enlist(&self, enlistment: Enlistment, mut added: Vec<Participant>) -> Result<(), Error> {
         let (producer, number) = (enlistment.who.producer, enlistment.number);
-        if self.ahead().participants().is_past(producer, number) {
+        if self
+            .proposed_state()
+            .participants()
+            .is_past(producer, number)
+        {
             return Err(TxnError::NotOpen.into());
         }
         self.abort_older(producer, number);
-        if let Some(open) = self.ahead().participants().get(producer) {
+        if let Some(open) = self.proposed_state().participants().get(producer) {
             added.retain(|participant| !open.has(participant));
         }
         if !added.is_empty() {
-            self.ahead().participants().check_room(&added, &[])?;
+            self.proposed_state()
+                .participants()
+                .check_room(&added, &[])?;
             self.participate(producer, ParticipantStep::Enlist(enlistment, added));
         }
         Ok(())
@@ -95,7 +109,12 @@ impl Lane {
     /// The last chance to refuse a Wire v2 commit.
     fn prepare_transaction(&self, catalog: &Catalog, who: &Transactor) -> Result<(), Error> {
         // If it never opened here, nothing is pending. If it has ended, the coordinator says how.
-        let Ok(open) = self.ahead().participants().check_open(who).cloned() else {
+        let Ok(open) = self
+            .proposed_state()
+            .participants()
+            .check_open(who)
+            .cloned()
+        else {
             return Ok(());
         };
         self.seal_offsets(catalog, who, &open)
@@ -104,7 +123,7 @@ impl Lane {
     /// A coordinator begins a transaction only once the last has ended on every lane that it knows
     /// of. So an older one that is open here was never recorded, and cannot have committed.
     fn abort_older(&self, producer: i64, number: u64) {
-        let open = self.ahead().participants().get(producer).cloned();
+        let open = self.proposed_state().participants().get(producer).cloned();
         if let Some(open) = open.filter(|open| open.number < number) {
             let (id, epoch) = (open.id.clone(), open.epoch);
             let who = Transactor {
@@ -127,14 +146,22 @@ impl Lane {
         let Transactor {
             producer, epoch, ..
         } = *who;
-        if self.ahead().participants().is_past(producer, number) {
+        if self
+            .proposed_state()
+            .participants()
+            .is_past(producer, number)
+        {
             return;
         }
         self.abort_older(producer, number);
-        let written: Vec<_> = (self.ahead().participants().get(producer).into_iter())
-            .flat_map(|open| open.partitions())
-            .filter_map(|(partition, first_offset)| Some((partition, first_offset?)))
-            .collect();
+        let written: Vec<_> = (self
+            .proposed_state()
+            .participants()
+            .get(producer)
+            .into_iter())
+        .flat_map(|open| open.partitions())
+        .filter_map(|(partition, first_offset)| Some((partition, first_offset?)))
+        .collect();
         let commits = decision == Decision::Commit;
         for (partition, first_offset) in written {
             let bytes = batch::marker(producer, kafka_epoch(epoch), commits, self.host.wall_ms());
@@ -154,7 +181,7 @@ impl Lane {
             decision,
             is_revoked,
         };
-        self.stir_pledged_queues(producer);
+        self.wake_acked_queues(producer);
         self.participate(producer, close);
     }
 }

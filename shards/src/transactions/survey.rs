@@ -36,8 +36,8 @@ impl Call for ListTransactions {
     fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<Self::Reply>) {
         shard.with_lane(lane, responder, |lane, responder| {
             lane.step(responder, || {
-                let ahead = lane.ahead();
-                let page = (ahead.transactions().after(&self.after))
+                let proposed = lane.proposed_state();
+                let page = (proposed.transactions().after(&self.after))
                     .filter(|(_, known)| !self.only_unfinished || known.is_unfinished())
                     .map(|(id, known)| Standing::new(lane, id, known, false));
                 Ok(page.take(PAGE_MAX).collect())
@@ -127,8 +127,8 @@ impl Shard {
 
 impl Lane {
     pub(crate) fn listed_transactions(&self) -> Vec<Listed> {
-        let ahead = self.ahead();
-        let all = ahead.transactions().after("");
+        let proposed = self.proposed_state();
+        let all = proposed.transactions().after("");
         all.map(|(id, known)| (id.clone(), known.producer, known.phase))
             .collect()
     }

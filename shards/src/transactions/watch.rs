@@ -91,7 +91,10 @@ impl Shard {
     }
 
     fn tend(self: &Rc<Self>, lane: &Rc<Lane>) {
-        let (now_ms, ids) = (lane.stamp_ms(), lane.ahead().transactions().clone());
+        let (now_ms, ids) = (
+            lane.stamp_ms(),
+            lane.proposed_state().transactions().clone(),
+        );
         let (before, mut ending) = (lane.transaction_watch.ending.take(), BTreeSet::new());
         let mut due = Vec::new();
         for (id, known) in ids.unfinished() {
@@ -114,7 +117,7 @@ impl Shard {
         lane.transaction_watch.ending.replace(ending);
         for _ in 0..ERRANDS_MAX {
             let Some(id) = lane
-                .ahead()
+                .proposed_state()
                 .transactions()
                 .expired(|age_ms| lane.cutoff_ms(age_ms))
             else {
@@ -125,7 +128,7 @@ impl Shard {
     }
 
     fn inquire(self: &Rc<Self>, lane: &Rc<Lane>) {
-        let participants = lane.ahead().participants().clone();
+        let participants = lane.proposed_state().participants().clone();
         let keys = participants.iter().map(|(it, open)| (it, open.number));
         let before = lane.transaction_watch.open.replace(keys.collect());
         let due: Vec<_> = (participants.iter())
@@ -150,8 +153,11 @@ impl Shard {
         // Had its coordinator known of this lane, it would have closed it here before answering.
         if is_known
             || lane.check_running().is_err()
-            || lane.ahead().participants().is_past(producer, open.number)
-            || lane.ahead().participants().get(producer).is_none()
+            || lane
+                .proposed_state()
+                .participants()
+                .is_past(producer, open.number)
+            || lane.proposed_state().participants().get(producer).is_none()
         {
             return;
         }
@@ -188,7 +194,7 @@ impl Lane {
     }
 
     #[rustfmt::skip]
-    pub(crate) fn transaction_figures(&self) -> Vec<Metric> {
+    pub(crate) fn transaction_metrics(&self) -> Vec<Metric> {
         let (watch, state) = (&self.transaction_watch, self.state());
         let (ids, participants) = (state.transactions(), state.participants());
         let oldest_ms = participants.iter().map(|(_, open)| open.since_ms).min();

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::errors::Refusal;
 use super::group_admin::rfc_3339;
 use super::{Call, ready, routes};
-use crate::cluster::Atlas;
+use crate::cluster::Routes;
 use crate::connection::Step;
 
 /// CLUSTER_STATUS lists no more, and counts the rest.
@@ -39,17 +39,17 @@ pub(super) fn serve(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal
 pub(super) fn list_nodes(call: &Call) -> Step {
     let shard = &call.session.shard;
     Step::Query(ready(call.line(|line| {
-        let atlas = shard.atlas();
-        routes::write_nodes(line, shard, &atlas);
-        line.field("cut_off", atlas.is_cut_off());
+        let routes = shard.routes();
+        routes::write_nodes(line, shard, &routes);
+        line.field("cut_off", routes.is_cut_off());
     })))
 }
 
-fn brokers(call: &Call, atlas: &Atlas) -> Vec<Value> {
-    let (cluster, now_ms) = (atlas.catalog.cluster(), call.session.shard.host.wall_ms());
+fn brokers(call: &Call, routes: &Routes) -> Vec<Value> {
+    let (cluster, now_ms) = (routes.catalog.cluster(), call.session.shard.host.wall_ms());
     let broker = |(&node, Member { info, standing }): (&NodeId, &Member)| {
-        let (info, is_live) = (atlas.info(node).unwrap_or(info), atlas.is_live(node));
-        let lanes = || atlas.catalog.lanes();
+        let (info, is_live) = (routes.info(node).unwrap_or(info), routes.is_live(node));
+        let lanes = || routes.catalog.lanes();
         json!({
             "id": node.to_string(),
             "addr": info.peer,
@@ -58,13 +58,13 @@ fn brokers(call: &Call, atlas: &Atlas) -> Vec<Value> {
             "last_seen": is_live.then(|| rfc_3339(now_ms)),
             "node": node.0,
             "live": is_live,
-            "full": atlas.view.is_full(node),
+            "full": routes.cluster_status.is_full(node),
             "standing": standing.as_str(),
             "kafka_addr": info.kafka.as_ref().map(ToString::to_string),
             "cores": info.cores,
             "protocol": info.protocol,
-            "lanes_led": lanes().filter(|lane| atlas.view.leader(*lane) == Some(node)).count(),
-            "lanes_held": lanes().filter(|lane| atlas.replicas(*lane).contains(&node)).count(),
+            "lanes_led": lanes().filter(|lane| routes.cluster_status.leader(*lane) == Some(node)).count(),
+            "lanes_held": lanes().filter(|lane| routes.replicas(*lane).contains(&node)).count(),
         })
     };
     cluster.nodes.iter().map(broker).collect()
@@ -73,7 +73,7 @@ fn brokers(call: &Call, atlas: &Atlas) -> Vec<Value> {
 fn list(call: &Call) -> Step {
     Step::Query(call.run(async |call| {
         call.session.shard.current_catalog().await?;
-        let brokers = Value::from(brokers(&call, &call.session.shard.atlas()));
+        let brokers = Value::from(brokers(&call, &call.session.shard.routes()));
         Ok(call.line(|line| _ = line.field("brokers", brokers)))
     }))
 }
@@ -83,8 +83,8 @@ fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let lists_partitions = fields.optional("partitions")?.unwrap_or(true);
     let listed_max = usize::from(lists_partitions) * PARTITIONS_LISTED_MAX;
     Ok(Step::Query(call.run(async move |call| {
-        let atlas = call.session.shard.atlas();
-        let (catalog, view) = (&atlas.catalog, &atlas.view);
+        let routes = call.session.shard.routes();
+        let (catalog, cluster_status) = (&routes.catalog, &routes.cluster_status);
         let mut loads: BTreeMap<LaneId, usize> = catalog.lanes().map(|lane| (lane, 0)).collect();
         for place in catalog.topics().flat_map(|topic| &topic.partitions) {
             *loads.entry(place.lane).or_default() += 1;
@@ -96,30 +96,30 @@ fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
         let lane = |(&lane, partitions): (&LaneId, &usize)| {
             json!({
                 "lane": lane.0,
-                "leader": view.leader(lane),
-                "leader_epoch": view.term(lane),
-                "replicas": atlas.replicas(lane),
-                "in_sync": atlas.in_sync(lane),
+                "leader": cluster_status.leader(lane),
+                "leader_epoch": cluster_status.term(lane),
+                "replicas": routes.replicas(lane),
+                "in_sync": routes.in_sync(lane),
                 "partitions": partitions,
-                "settled": atlas.unsettled(lane).is_none() && atlas.can_spare_a_copy(lane),
+                "settled": routes.unsettled(lane).is_none() && routes.can_spare_a_copy(lane),
             })
         };
-        let (members, pending, risks) = (&catalog.cluster().nodes, atlas.pending(), atlas.risks());
-        let live = members.keys().filter(|node| atlas.is_live(**node)).count();
-        let (leader, total) = (view.leader(LaneId::CATALOG), partitions_where(&|_| true));
+        let (members, pending, risks) = (&catalog.cluster().nodes, routes.pending(), routes.risks());
+        let live = members.keys().filter(|node| routes.is_live(**node)).count();
+        let (leader, total) = (cluster_status.leader(LaneId::CATALOG), partitions_where(&|_| true));
         let summary = json!({
-            "raft_leader": atlas.leader(LaneId::CATALOG).map_or("", |info| &info.peer),
-            "raft_state": if leader == Some(atlas.own) { "Leader" } else { "Follower" },
+            "raft_leader": routes.leader(LaneId::CATALOG).map_or("", |info| &info.peer),
+            "raft_state": if leader == Some(routes.own) { "Leader" } else { "Follower" },
             "broker_count": members.len(),
             "active_brokers": live,
             "inactive_brokers": members.len() - live,
             "partition_count": total,
-            "leaderless_partitions": partitions_where(&|lane| view.leader(lane).is_none()),
-            "under_replicated_partitions": partitions_where(&|lane| lacks_copies(&atlas, lane)),
-            "brokers": brokers(&call, &atlas),
+            "leaderless_partitions": partitions_where(&|lane| cluster_status.leader(lane).is_none()),
+            "under_replicated_partitions": partitions_where(&|lane| lacks_copies(&routes, lane)),
+            "brokers": brokers(&call, &routes),
             "partitions_omitted": total.saturating_sub(listed_max),
             "cluster_id": format!("{:032x}", catalog.cluster().id),
-            "node": atlas.own,
+            "node": routes.own,
             "fenced": catalog.may_lag,
             "catalog_leader": leader,
             "replication_factor": catalog.cluster().copies(),
@@ -133,7 +133,7 @@ fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
         // The list is written as text in slices, and takes the place of the closing brace.
         let mut text = summary.to_string();
         text.pop();
-        let partitions = partitions(&call, &atlas, listed_max).await.join(",");
+        let partitions = partitions(&call, &routes, listed_max).await.join(",");
         Ok(call.line(|line| {
             line.field(
                 "cluster",
@@ -143,24 +143,24 @@ fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     })))
 }
 
-fn lacks_copies(atlas: &Atlas, lane: LaneId) -> bool {
-    atlas.in_sync(lane).len() < atlas.catalog.cluster().copies()
+fn lacks_copies(routes: &Routes, lane: LaneId) -> bool {
+    routes.in_sync(lane).len() < routes.catalog.cluster().copies()
 }
 
 /// The JSON of each of the first `count` partitions.
-async fn partitions(call: &Call, atlas: &Atlas, count: usize) -> Vec<String> {
-    let all = atlas.catalog.topics().flat_map(|topic| {
+async fn partitions(call: &Call, routes: &Routes, count: usize) -> Vec<String> {
+    let all = routes.catalog.topics().flat_map(|topic| {
         let numbered = topic.partitions.iter().enumerate();
         numbered.map(|(number, place)| (&topic.name, number, *place))
     });
     let listed: Vec<_> = all.take(count).collect();
-    let is_led = |place: &Placement| atlas.view.leader(place.lane).is_some();
+    let is_led = |place: &Placement| routes.cluster_status.leader(place.lane).is_some();
     let led: Vec<Placement> = listed.iter().map(|it| it.2).filter(is_led).collect();
     let mut extents = call.session.shard.extents(&led).await.into_iter();
     let names = |nodes: Vec<NodeId>| Vec::from_iter(nodes.iter().map(NodeId::to_string));
     let mut described = Vec::new();
     for (topic, number, place) in listed {
-        let (lane, leader) = (place.lane, atlas.view.leader(place.lane));
+        let (lane, leader) = (place.lane, routes.cluster_status.leader(place.lane));
         let extent = leader.and_then(|_| extents.next()?.ok());
         let partition = json!({
             "key": format!("{topic}-{number}"),
@@ -168,12 +168,12 @@ async fn partitions(call: &Call, atlas: &Atlas, count: usize) -> Vec<String> {
             "partition": number,
             "lane": lane.0,
             "leader": leader.map_or(String::new(), |node| node.to_string()),
-            "leader_epoch": atlas.view.term(lane),
-            "replicas": names(atlas.replicas(lane)),
-            "isr": names(atlas.in_sync(lane)),
+            "leader_epoch": routes.cluster_status.term(lane),
+            "replicas": names(routes.replicas(lane)),
+            "isr": names(routes.in_sync(lane)),
             "committed_hwm": extent.map(|extent| extent.end),
             "leader_available": leader.is_some(),
-            "under_replicated": lacks_copies(atlas, lane),
+            "under_replicated": lacks_copies(routes, lane),
         });
         described.push(partition.to_string());
         if described.len() % PARTITIONS_PER_SLICE == 0 {
@@ -221,14 +221,17 @@ fn elect(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let subject = Subject::parse(call, fields)?;
     Ok(Step::Barrier(call.run(async move |call| {
         let (shard, lane) = (&call.session.shard, subject.lane);
-        let previous = shard.view().leader(lane).ok_or(Error::not_leader(lane))?;
-        if !shard.atlas().in_sync(lane).contains(&node) {
+        let previous = shard
+            .cluster_status()
+            .leader(lane)
+            .ok_or(Error::not_leader(lane))?;
+        if !shard.routes().in_sync(lane).contains(&node) {
             let reason = format!("node {node} has no copy of lane {lane} that is in sync");
             return Err(Error::ClusterRejected { reason }.into());
         }
         make(&call, ClusterChange::Elect { lane, node }).await?;
         let deadline = shard.host.now() + ELECTION_PATIENCE;
-        while shard.view().leader(lane) != Some(node) {
+        while shard.cluster_status().leader(lane) != Some(node) {
             if shard.host.now() >= deadline || call.session.is_hung_up() {
                 let error = TypedError::new("request_timeout").with_outcome(Outcome::Unknown);
                 let reason = format!("node {node} will lead lane {lane} once it can");
@@ -240,7 +243,7 @@ fn elect(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
             subject.write(line);
             line.field("previous_leader", previous)
                 .field("leader", node);
-            line.field("leader_epoch", shard.view().term(lane));
+            line.field("leader_epoch", shard.cluster_status().term(lane));
             line.field("changed", previous != node);
         }))
     })))

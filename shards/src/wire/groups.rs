@@ -14,7 +14,7 @@ use super::Call;
 use super::continuations::Reader;
 use super::errors::Refusal;
 use crate::connection::Step;
-use crate::groups::{Claim, Seat};
+use crate::groups::{Claim, MemberStatus};
 use crate::{Answer, Shard};
 
 const MEMBER_BYTES_MAX: usize = 1024;
@@ -174,40 +174,43 @@ pub(super) fn join(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
         (tags, sql) => Some(Filter::parse(tags, sql)?),
     };
     let join = |shard: &Rc<Shard>, group: &str, claim| shard.join_group(group, claim, filter);
-    Membership::parse(call, fields)?.ask(call, join, |line, asked, seat| {
-        write_assignment(line, &asked.claim, &seat);
-        if seat.resumed {
+    Membership::parse(call, fields)?.ask(call, join, |line, asked, member_status| {
+        write_assignment(line, &asked.claim, &member_status);
+        if member_status.resumed {
             line.field("resumed", true);
         }
     })
 }
 
 pub(super) fn sync(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    Membership::parse(call, fields)?.ask(call, Shard::sync_group, |line, asked, seat| {
-        write_assignment(line, &asked.claim, &seat);
+    Membership::parse(call, fields)?.ask(call, Shard::sync_group, |line, asked, member_status| {
+        write_assignment(line, &asked.claim, &member_status);
     })
 }
 
 /// The order of the keys, and the spaces between partitions, are what SDKs match.
-fn write_assignment(line: &mut OkWriter<'_>, claim: &Claim, seat: &Seat) {
-    line.field("generation", seat.group.generation());
-    line.field("member", seat.member());
-    let owned = seat.group.assignments().swap_remove(seat.place);
+fn write_assignment(line: &mut OkWriter<'_>, claim: &Claim, member_status: &MemberStatus) {
+    line.field("generation", member_status.group.generation());
+    line.field("member", member_status.member());
+    let owned = member_status
+        .group
+        .assignments()
+        .swap_remove(member_status.place);
     if let Some(topic) = &claim.topic {
         let here = owned.iter().filter(|(name, _)| name == topic);
         let numbers: Vec<String> = here.map(|(_, number)| number.to_string()).collect();
         line.field("assignments", format_args!("[{}]", numbers.join(" ")));
     }
-    if !matches!(seat.group.subscription(), Subscription::Topic(_)) {
+    if !matches!(member_status.group.subscription(), Subscription::Topic(_)) {
         let pairs = owned.iter().map(|(name, at)| format!("{name}:P{at}"));
         line.field("topic_assignments", Vec::from_iter(pairs).join(","));
     }
 }
 
 pub(super) fn heartbeat(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    Membership::parse(call, fields)?.ask(call, Shard::sync_group, |line, _, seat| {
-        line.field("member", seat.member());
-        line.field("generation", seat.group.generation());
+    Membership::parse(call, fields)?.ask(call, Shard::sync_group, |line, _, member_status| {
+        line.field("member", member_status.member());
+        line.field("generation", member_status.group.generation());
     })
 }
 

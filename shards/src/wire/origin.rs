@@ -1,14 +1,14 @@
 //! What a CBV2 record says of who wrote it, and in which transaction.
 
 use millrace_state::producers::Producer;
-use millrace_state::transactions::{Decision, Fate};
+use millrace_state::transactions::{Decision, Visibility};
 use millrace_wire::v2::{self, cbv2};
 
 use crate::lane::Stored;
 
 pub(super) struct Origin<'a> {
     producer: Producer<&'a str>,
-    fate: Fate,
+    visibility: Visibility,
     /// A transaction's producer id, as INIT_PRODUCER_ID gave it.
     number: Option<String>,
 }
@@ -18,7 +18,7 @@ impl<'a> Origin<'a> {
         let producer = stored.producer();
         Self {
             number: producer.transaction().map(|number| number.to_string()),
-            fate: stored.fate,
+            visibility: stored.visibility,
             producer,
         }
     }
@@ -51,11 +51,11 @@ impl<'a> Origin<'a> {
             Producer::Transactional { .. } => "",
             _ => return None,
         };
-        let (state, marker) = match self.fate {
-            Fate::Visible => ("committed", ""),
-            Fate::Open | Fate::Forgotten => ("open", ""),
-            Fate::Aborted { .. } => ("aborted", ""),
-            Fate::Marker { decision, .. } => match decision {
+        let (state, marker) = match self.visibility {
+            Visibility::Visible => ("committed", ""),
+            Visibility::Open | Visibility::Forgotten => ("open", ""),
+            Visibility::Aborted { .. } => ("aborted", ""),
+            Visibility::Marker { decision, .. } => match decision {
                 Decision::Commit => ("committed", "commit"),
                 Decision::Abort => ("aborted", "abort"),
             },

@@ -7,7 +7,7 @@ use millrace_wire::v2::{Command, Fields, OkWriter, TypedError};
 use super::errors::Refusal;
 use super::{Call, ready};
 use crate::Shard;
-use crate::cluster::Atlas;
+use crate::cluster::Routes;
 use crate::connection::Step;
 
 /// What clients call a node.
@@ -19,15 +19,15 @@ pub(super) fn name(shard: &Shard, node: NodeId) -> String {
 }
 
 /// The leader's address. A lane without one gets this node's, which holds writes until there is.
-pub(super) fn address<'a>(atlas: &'a Atlas, lane: LaneId, own: &'a Address) -> &'a Address {
-    atlas.leader(lane).map_or(own, |info| &info.wire)
+pub(super) fn address<'a>(routes: &'a Routes, lane: LaneId, own: &'a Address) -> &'a Address {
+    routes.leader(lane).map_or(own, |info| &info.wire)
 }
 
 /// Adds the members' addresses, the live ones first. A single node lists none.
-pub(super) fn write_nodes(line: &mut OkWriter<'_>, shard: &Shard, atlas: &Atlas) {
-    let mut members = atlas.members();
+pub(super) fn write_nodes(line: &mut OkWriter<'_>, shard: &Shard, routes: &Routes) {
+    let mut members = routes.members();
     members.retain(|_| shard.context.is_clustered());
-    members.sort_by_key(|info| !atlas.is_live(info.id));
+    members.sort_by_key(|info| !routes.is_live(info.id));
     let addresses = members.iter().map(|info| info.wire.to_string());
     line.field("nodes", Vec::from_iter(addresses).join(","));
 }
@@ -37,9 +37,9 @@ pub(super) fn find_coordinator(call: &Call, fields: Fields<'_, '_>) -> Result<St
         Ok(id) => ("transaction", id),
         Err(_) => ("group", fields.required_bytes("group")?),
     };
-    let (shard, atlas) = (&call.session.shard, call.session.shard.atlas());
-    let lane = atlas.catalog.coordinator(&String::from_utf8_lossy(key));
-    let leader = atlas.catalog.cluster().plan(lane).and(atlas.leader(lane));
+    let (shard, routes) = (&call.session.shard, call.session.shard.routes());
+    let lane = routes.catalog.coordinator(&String::from_utf8_lossy(key));
+    let leader = routes.catalog.cluster().plan(lane).and(routes.leader(lane));
     let leader = leader.ok_or_else(no_coordinator)?;
     Ok(Step::Query(ready(call.line(|line| {
         line.field("coordinator_id", name(shard, leader.id));
@@ -59,7 +59,7 @@ impl Call {
         let shard = &self.session.shard;
         match refusal.into() {
             Refusal::Rule(error @ Error::NotLeader { lane, outcome }) => {
-                redirect(&shard.atlas(), self.command, lane, outcome)
+                redirect(&shard.routes(), self.command, lane, outcome)
                     .unwrap_or_else(|| Refusal::from(error).typed(self.command))
             }
             // It may have been added since this node's catalog.
@@ -71,9 +71,14 @@ impl Call {
     }
 }
 
-fn redirect(atlas: &Atlas, command: Command, lane: LaneId, outcome: Outcome) -> Option<TypedError> {
+fn redirect(
+    routes: &Routes,
+    command: Command,
+    lane: LaneId,
+    outcome: Outcome,
+) -> Option<TypedError> {
     // The view may still name this node, which must not send the client to itself.
-    let leader = atlas.leader(lane).filter(|info| info.id != atlas.own);
+    let leader = routes.leader(lane).filter(|info| info.id != routes.own);
     let to_coordinator = || {
         leader.map_or_else(no_coordinator, |info| {
             let error = TypedError::new("NOT_COORDINATOR").with("host", &info.wire.host);

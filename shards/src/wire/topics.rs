@@ -254,12 +254,12 @@ pub(super) fn metadata(
 ) -> Result<Step, Refusal> {
     let own = advertised.clone();
     query(call, fields, async move |call, topic| {
-        let (shard, atlas) = (&call.session.shard, call.session.shard.atlas());
+        let (shard, routes) = (&call.session.shard, call.session.shard.routes());
         let each = |value: &dyn Fn(LaneId) -> String| {
             Vec::from_iter(topic.partitions.iter().map(|place| value(place.lane))).join(",")
         };
         let epoch = |lane| match shard.context.is_clustered() {
-            true => atlas.view.term(lane).to_string(),
+            true => routes.cluster_status.term(lane).to_string(),
             false => "0".into(),
         };
         Ok(call.line(|line| {
@@ -267,17 +267,17 @@ pub(super) fn metadata(
                 .field("partitions", topic.partitions.len());
             line.field(
                 "leaders",
-                each(&|lane| routes::address(&atlas, lane, &own).to_string()),
+                each(&|lane| routes::address(&routes, lane, &own).to_string()),
             );
             line.field("epochs", each(&epoch));
             write_definition(&call, line, &topic);
             line.field("instance_id", instance_id(&call, topic.id));
             if shard.context.is_clustered() {
-                routes::write_nodes(line, shard, &atlas);
+                routes::write_nodes(line, shard, &routes);
             }
             if shard.context.is_clustered() && call.command == Command::LOCATE_TOPIC {
                 let places = topic.partitions.iter().enumerate();
-                let leaderless = places.filter(|(_, place)| atlas.leader(place.lane).is_none());
+                let leaderless = places.filter(|(_, place)| routes.leader(place.lane).is_none());
                 let numbers = Vec::from_iter(leaderless.map(|(number, _)| number.to_string()));
                 line.field("leaderless", numbers.join(","));
             }
@@ -293,7 +293,7 @@ pub(super) fn describe(
     let own = advertised.clone();
     query(call, fields, async move |call, topic| {
         let extents = extents(&call, &topic, &topic.partitions).await?;
-        let (shard, atlas) = (&call.session.shard, call.session.shard.atlas());
+        let (shard, routes) = (&call.session.shard, call.session.shard.routes());
         let names = |nodes: Vec<NodeId>| {
             Vec::from_iter(nodes.into_iter().map(|node| routes::name(shard, node)))
         };
@@ -301,9 +301,9 @@ pub(super) fn describe(
             let lane = topic.partitions[id].lane;
             json!({
                 "id": id,
-                "leader": routes::address(&atlas, lane, &own).to_string(),
-                "replicas": names(atlas.replicas(lane)),
-                "isr": names(atlas.in_sync(lane)),
+                "leader": routes::address(&routes, lane, &own).to_string(),
+                "replicas": names(routes.replicas(lane)),
+                "isr": names(routes.in_sync(lane)),
                 "leo": extent.end,
                 "hwm": extent.end,
             })
@@ -355,18 +355,18 @@ async fn full_description(call: Call, topic: Arc<Topic>) -> Result<Reply, Refusa
         is_default: false,
     };
     let extents = extents(&call, &topic, &topic.partitions).await?;
-    let atlas = shard.atlas();
+    let routes = shard.routes();
     let numbers = |nodes: Vec<NodeId>| nodes.into_iter().map(|node| node.0).collect();
     let partition = |(partition, (place, extent)): (u32, (&Placement, Extent))| {
-        let (lane, leader) = (place.lane, atlas.view.leader(place.lane));
+        let (lane, leader) = (place.lane, routes.cluster_status.leader(place.lane));
         let core = shard.options.cores[shard.owner(lane)] as u32;
         PartitionDescription {
             partition,
             lane: lane.0,
-            core: (leader == Some(atlas.own)).then_some(core),
+            core: (leader == Some(routes.own)).then_some(core),
             leader: leader.map(|node| node.0),
-            replicas: numbers(atlas.replicas(lane)),
-            in_sync: numbers(atlas.in_sync(lane)),
+            replicas: numbers(routes.replicas(lane)),
+            in_sync: numbers(routes.in_sync(lane)),
             earliest: extent.start,
             end: extent.end,
             bytes: extent.bytes(),

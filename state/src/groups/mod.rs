@@ -15,7 +15,7 @@ use imbl::{OrdMap, OrdSet};
 pub use group::{Group, MEMBERS_MAX, MemberHash, Source, Subscription};
 
 use crate::filter::Filter;
-use crate::partitions::Order;
+use crate::partitions::PartitionChange;
 use crate::{Error, GroupError};
 
 /// The memory that one lane's groups may take: some 25,000 small ones.
@@ -117,7 +117,7 @@ impl Groups {
     }
 
     /// Takes a deleted or truncated topic from its groups. Idle ones that read no other go with it.
-    pub(crate) fn obey(&mut self, order: &Order, time_ms: i64) {
+    pub(crate) fn change_partitions(&mut self, order: &PartitionChange, time_ms: i64) {
         if order.retired.is_empty() {
             return;
         }

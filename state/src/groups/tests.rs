@@ -40,7 +40,9 @@ impl World {
         let plan = self.catalog.plan(name, &change, 100_000);
         if let Some(entry) = plan.ok().and_then(|plan| plan.entry) {
             self.catalog.apply(entry).unwrap();
-            self.apply(Change::Order(self.catalog.order_for(LaneId(0)).unwrap()));
+            self.apply(Change::PartitionChange(
+                self.catalog.partition_change_for(LaneId(0)).unwrap(),
+            ));
             self.catalog.apply(CatalogEntry::Confirm).unwrap();
         }
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::*;
 use crate::entry::{Change, Entry, Records};
 use crate::held::HeldChange;
-use crate::partitions::Order;
+use crate::partitions::PartitionChange;
 use crate::settings::Settings;
 use crate::{Error, LaneState, PartitionId, TopicId};
 
@@ -72,7 +72,7 @@ impl Rig {
     }
 
     fn create(&mut self, partition: u64) {
-        self.apply(Change::Order(Order {
+        self.apply(Change::PartitionChange(PartitionChange {
             sequence: partition,
             topic: TopicId(partition),
             rules: Settings::default().rules(),
@@ -105,7 +105,7 @@ impl Rig {
                 count,
                 unpacked_bytes: None,
                 producer,
-                buries: None,
+                dead_letters: None,
                 held: None,
                 event: None,
             })

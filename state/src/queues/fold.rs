@@ -33,7 +33,7 @@ pub(super) enum Act {
         nonce: u64,
     },
     /// Acknowledges messages if this producer's open transaction commits.
-    Pledge {
+    TransactionalAck {
         offsets: Range<u64>,
         producer: i64,
     },
@@ -71,7 +71,7 @@ pub(super) enum Step {
 
 /// Rides on the entry that appends dead letters, so that they leave their queue in the same step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Burial {
+pub struct DeadLettering {
     pub queue: QueueId,
     pub first: u64,
     pub count: u32,
@@ -144,7 +144,7 @@ impl Queues {
                 lease.turn = lease.turn.saturating_add(1);
                 (lease.until_ms, lease.nonce) = (*until_ms, *nonce);
             }),
-            Act::Pledge { offsets, producer } => {
+            Act::TransactionalAck { offsets, producer } => {
                 self.amend(queue, offsets.clone(), |lease| {
                     lease.pledge = Some(*producer);
                 });
@@ -285,9 +285,9 @@ impl Queues {
         }
     }
 
-    pub(crate) fn bury(&mut self, burial: Burial) {
-        let Burial { queue, first, .. } = burial;
-        let offsets = first..first.saturating_add(burial.count.into());
+    pub(crate) fn dead_letter(&mut self, dead_lettering: DeadLettering) {
+        let DeadLettering { queue, first, .. } = dead_lettering;
+        let offsets = first..first.saturating_add(dead_lettering.count.into());
         for (offsets, _) in self.settle(queue, offsets, |progress| &mut progress.dead) {
             self.deaths.note(queue, offsets, NO_TURN);
         }

@@ -15,7 +15,7 @@ const QUEUE_RUNS_MIN: usize = 16;
 
 /// One checkpoint row.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Fate {
+pub(crate) enum Visibility {
     Floor(u64),
     Run { first: u64, end: u64, turn: u32 },
 }
@@ -80,20 +80,20 @@ impl Memory {
         self.runs -= removed.map_or(0, |runs| runs.by_first.len());
     }
 
-    pub fn into_rows(self) -> impl Iterator<Item = (QueueId, Fate)> {
+    pub fn into_rows(self) -> impl Iterator<Item = (QueueId, Visibility)> {
         self.by_queue.into_iter().flat_map(|(queue, runs)| {
-            let run = |(first, (end, turn))| Fate::Run { first, end, turn };
-            let fates = runs.by_first.into_iter().map(run);
-            let fates = std::iter::once(Fate::Floor(runs.floor)).chain(fates);
-            fates.map(move |fate| (queue, fate))
+            let run = |(first, (end, turn))| Visibility::Run { first, end, turn };
+            let visibilities = runs.by_first.into_iter().map(run);
+            let visibilities = std::iter::once(Visibility::Floor(runs.floor)).chain(visibilities);
+            visibilities.map(move |visibility| (queue, visibility))
         })
     }
 
-    pub fn restore(&mut self, queue: QueueId, fate: Fate) {
+    pub fn restore(&mut self, queue: QueueId, visibility: Visibility) {
         let runs = self.by_queue.entry(queue).or_default();
-        match fate {
-            Fate::Floor(floor) => runs.floor = floor,
-            Fate::Run { first, end, turn } => {
+        match visibility {
+            Visibility::Floor(floor) => runs.floor = floor,
+            Visibility::Run { first, end, turn } => {
                 runs.by_first.insert(first, (end, turn));
                 self.runs += 1;
             }

@@ -28,11 +28,11 @@ mod tests;
 
 use serde::{Deserialize, Serialize};
 
-pub use fold::{Burial, QueueChange};
+pub use fold::{DeadLettering, QueueChange};
 pub use group::{QueueGroup, QueueGroupId, QueueSettings, parse_backoff};
 pub use pick::{Demand, Grant, Picked, Shelf, Stop};
 pub use registry::{GroupChange, QueueGroups, QueuePlan};
-pub use report::{Doomed, Outlook};
+pub use report::{Exhausted, Outlook};
 pub use settle::Verb;
 pub(crate) use table::Row;
 pub use table::{QueueId, Queues};

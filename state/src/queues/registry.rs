@@ -113,7 +113,12 @@ impl Catalog {
 
     /// Where dead letters go from partition `number` on `lane`: to the partition of that number
     /// or, if someone has put that elsewhere, to another on the lane.
-    pub fn grave(&self, group: &QueueGroup, number: u32, lane: LaneId) -> Option<Placement> {
+    pub fn dead_letter_partition(
+        &self,
+        group: &QueueGroup,
+        number: u32,
+        lane: LaneId,
+    ) -> Option<Placement> {
         let places = &self.dead_letter_topic(group)?.partitions;
         let mut choices = places.get(number as usize).into_iter().chain(places);
         choices.find(|place| place.lane == lane).copied()

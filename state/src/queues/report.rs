@@ -22,7 +22,7 @@ pub struct Outlook {
 
 /// Messages whose last attempt has ended, or will.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Doomed {
+pub struct Exhausted {
     pub queue: QueueId,
     pub offsets: Range<u64>,
     pub attempts: u32,
@@ -64,14 +64,14 @@ impl Queues {
     }
 
     /// The messages on their last attempt, in the order in which those end, from `from_ms` on.
-    pub fn doomed(&self, from_ms: i64) -> impl Iterator<Item = Doomed> {
-        let rows = self.doomed.range((from_ms, QueueId::default(), 0)..);
+    pub fn exhausted(&self, from_ms: i64) -> impl Iterator<Item = Exhausted> {
+        let rows = self.exhausted.range((from_ms, QueueId::default(), 0)..);
         rows.filter_map(|&(until_ms, queue, first)| {
             let span = &self.spans[&(queue, first)];
             let Stand::Out(lease) = &span.stand else {
                 return None;
             };
-            Some(Doomed {
+            Some(Exhausted {
                 queue,
                 offsets: first..span.end,
                 attempts: lease.attempt,
@@ -81,7 +81,7 @@ impl Queues {
     }
 
     /// The queues in which this producer's open transaction has acknowledged messages.
-    pub fn pledged_by(&self, producer: i64) -> impl Iterator<Item = QueueId> {
+    pub fn acked_in_transaction(&self, producer: i64) -> impl Iterator<Item = QueueId> {
         let rows = self.pledged.range((producer, QueueId::default(), 0)..);
         rows.map_while(move |&(found, queue, _)| (found == producer).then_some(queue))
     }

@@ -21,7 +21,7 @@ pub enum Verb {
         nonce: u64,
     },
     /// Acknowledges as part of this producer's open transaction.
-    Pledge {
+    TransactionalAck {
         producer: i64,
     },
 }
@@ -72,7 +72,7 @@ impl Queues {
                     repeated_ms = Some(lease.until_ms);
                 }
                 _ if lease.turn != id.turn => return Err(Staleness::Superseded.into()),
-                Verb::Pledge { producer } if lease.pledge == Some(producer) => {}
+                Verb::TransactionalAck { producer } if lease.pledge == Some(producer) => {}
                 _ if lease.pledge.is_some() => return Err(Staleness::Pledged.into()),
                 _ if !lease.is_live(now_ms) => return Err(Staleness::Expired.into()),
                 _ => is_change = true,
@@ -84,7 +84,9 @@ impl Queues {
             (_, Some(_)) if is_change => return Err(Staleness::Superseded.into()),
             (_, Some(until_ms)) => return Ok((None, Some((renewed, until_ms)))),
             (Verb::Ack, _) => (Act::Ack(offsets), None),
-            (Verb::Pledge { producer }, _) => (Act::Pledge { offsets, producer }, None),
+            (Verb::TransactionalAck { producer }, _) => {
+                (Act::TransactionalAck { offsets, producer }, None)
+            }
             (
                 Verb::Renew {
                     invisible_ms,

@@ -12,7 +12,7 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use super::QueueGroupId;
-use super::memory::{Fate, Memory};
+use super::memory::{Memory, Visibility};
 use crate::PartitionId;
 use crate::codec::DecodeError;
 
@@ -97,8 +97,8 @@ impl Lease {
 pub(crate) enum Row {
     Queue(QueueId, Progress),
     Span(QueueId, u64, Span),
-    Acks(QueueId, Fate),
-    Deaths(QueueId, Fate),
+    Acks(QueueId, Visibility),
+    Deaths(QueueId, Visibility),
     Resets(QueueId, u16),
 }
 
@@ -110,7 +110,7 @@ pub struct Queues {
     /// The spans that will be delivered, by when.
     pub(super) due: OrdSet<(QueueId, i64, u64)>,
     /// The spans on their last attempt, by when it ends.
-    pub(super) doomed: OrdSet<(i64, QueueId, u64)>,
+    pub(super) exhausted: OrdSet<(i64, QueueId, u64)>,
     /// The spans of each key, in order.
     pub(super) chains: OrdSet<(QueueId, u64, u64)>,
     /// The spans of each open transaction.
@@ -230,7 +230,7 @@ impl Queues {
             Stand::Out(lease) => match (lease.pledge, lease.due_ms()) {
                 (Some(producer), _) => mark(&mut self.pledged, (producer, queue, first), is_in),
                 (None, Some(due_ms)) => mark(&mut self.due, (queue, due_ms, first), is_in),
-                (None, None) => mark(&mut self.doomed, (lease.until_ms, queue, first), is_in),
+                (None, None) => mark(&mut self.exhausted, (lease.until_ms, queue, first), is_in),
             },
         }
         let own = &mut self.progress.entry(queue).or_default().load;
@@ -252,8 +252,8 @@ impl Queues {
         let (acks, deaths) = (self.acks.into_rows(), self.deaths.into_rows());
         (queues.map(|(queue, progress)| Row::Queue(queue, progress)))
             .chain(spans.map(|((queue, first), span)| Row::Span(queue, first, span)))
-            .chain(acks.map(|(queue, fate)| Row::Acks(queue, fate)))
-            .chain(deaths.map(|(queue, fate)| Row::Deaths(queue, fate)))
+            .chain(acks.map(|(queue, visibility)| Row::Acks(queue, visibility)))
+            .chain(deaths.map(|(queue, visibility)| Row::Deaths(queue, visibility)))
             .chain((self.resets.into_iter()).map(|(queue, count)| Row::Resets(queue, count)))
     }
 
@@ -272,8 +272,8 @@ impl Queues {
         match row {
             Row::Queue(queue, progress) => _ = self.progress.insert(queue, progress),
             Row::Span(queue, first, span) => self.put(queue, first, span),
-            Row::Acks(queue, fate) => self.acks.restore(queue, fate),
-            Row::Deaths(queue, fate) => self.deaths.restore(queue, fate),
+            Row::Acks(queue, visibility) => self.acks.restore(queue, visibility),
+            Row::Deaths(queue, visibility) => self.deaths.restore(queue, visibility),
             Row::Resets(queue, count) => _ = self.resets.insert(queue, count),
         }
         Ok(())

@@ -44,7 +44,7 @@ struct Message {
     attempt: u32,
     turn: u32,
     until_ms: i64,
-    is_pledged: bool,
+    is_acked_in_transaction: bool,
 }
 
 struct Rig {
@@ -118,7 +118,7 @@ impl Rig {
         let message = &self.model[at];
         let blocks = |earlier: &Message| earlier.key == message.key && earlier.end == End::Open;
         let is_ordered = self.group.is_ordered == Some(true) && message.key != 0;
-        (message.end == End::Open && !message.is_pledged && message.attempt < ATTEMPTS)
+        (message.end == End::Open && !message.is_acked_in_transaction && message.attempt < ATTEMPTS)
             && (message.attempt == 0 || message.until_ms + PAUSE_MS <= self.now_ms)
             && !(is_ordered && self.model[..at].iter().any(blocks))
     }
@@ -182,7 +182,9 @@ impl Rig {
         let messages = &mut self.model[offsets.start as usize..offsets.end as usize];
         let allows = |message: &Message| match message.end {
             _ if message.turn != receipt.lease.turn => false,
-            End::Open if message.is_pledged => matches!(verb, Verb::Pledge { .. }),
+            End::Open if message.is_acked_in_transaction => {
+                matches!(verb, Verb::TransactionalAck { .. })
+            }
             End::Open => now_ms < message.until_ms,
             end => end == End::Acked && verb == Verb::Ack,
         };
@@ -195,7 +197,7 @@ impl Rig {
         for message in messages {
             match verb {
                 Verb::Ack => message.end = End::Acked,
-                Verb::Pledge { .. } => message.is_pledged = true,
+                Verb::TransactionalAck { .. } => message.is_acked_in_transaction = true,
                 Verb::Renew { invisible_ms, .. } => {
                     message.turn += 1;
                     message.until_ms = now_ms + i64::from(invisible_ms);
@@ -210,23 +212,29 @@ impl Rig {
     fn conclude(&mut self, commits: bool) {
         self.queues.conclude(PRODUCER, commits);
         for message in &mut self.model {
-            if std::mem::take(&mut message.is_pledged) && commits && message.end == End::Open {
+            if std::mem::take(&mut message.is_acked_in_transaction)
+                && commits
+                && message.end == End::Open
+            {
                 message.end = End::Acked;
             }
         }
     }
 
     fn reap(&mut self) {
-        let due = self.queues.doomed(i64::MIN);
-        for Doomed { offsets, .. } in Vec::from_iter(due.filter(|it| it.until_ms <= self.now_ms)) {
-            self.queues.bury(Burial {
+        let due = self.queues.exhausted(i64::MIN);
+        for Exhausted { offsets, .. } in Vec::from_iter(due.filter(|it| it.until_ms <= self.now_ms))
+        {
+            self.queues.dead_letter(DeadLettering {
                 queue: QUEUE,
                 first: offsets.start,
                 count: offsets.count() as u32,
             });
         }
         for message in self.model.iter_mut().filter(|it| it.end == End::Open) {
-            if message.attempt == ATTEMPTS && message.until_ms <= self.now_ms && !message.is_pledged
+            if message.attempt == ATTEMPTS
+                && message.until_ms <= self.now_ms
+                && !message.is_acked_in_transaction
             {
                 message.end = End::Dead;
             }
@@ -269,7 +277,9 @@ impl Rig {
                 End::Dead => MessageState::Dead,
                 End::Skipped => MessageState::Skipped,
                 _ if self.is_available(offset as usize) => MessageState::Ready,
-                _ if message.is_pledged || self.now_ms < message.until_ms => MessageState::Leased,
+                _ if message.is_acked_in_transaction || self.now_ms < message.until_ms => {
+                    MessageState::Leased
+                }
                 _ => continue,
             };
             assert_eq!(standing.state, expected, "{offset}: {message:?}");
@@ -311,7 +321,7 @@ proptest! {
                 (3..8, _) => rig.pop(1 + a % 8, 10 + b % 10),
                 (8..11, Some(receipt)) => rig.settle(receipt, Verb::Ack),
                 (11..13, Some(receipt)) => rig.settle(receipt, renew),
-                (13, Some(receipt)) => rig.settle(receipt, Verb::Pledge { producer: PRODUCER }),
+                (13, Some(receipt)) => rig.settle(receipt, Verb::TransactionalAck { producer: PRODUCER }),
                 (14, _) => rig.conclude(a % 2 == 0),
                 (15, _) => rig.reap(),
                 (16, _) if a % 4 == 0 => rig.trim(u64::from(b) % (rig.readable().end + 1)),
@@ -444,7 +454,7 @@ fn with_no_room_to_hold_back_a_queue_waits_for_its_key_and_wakes_nobody() {
         (&(0..1), Stop::Done)
     );
     assert_eq!(ready(&rig), 0);
-    rig.queues.bury(Burial {
+    rig.queues.dead_letter(DeadLettering {
         queue: QUEUE,
         first: 0,
         count: 1,

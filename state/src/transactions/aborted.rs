@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 use imbl::{OrdMap, Vector};
 use serde::{Deserialize, Serialize};
 
-use super::{Fate, Row};
+use super::{Row, Visibility};
 use crate::PartitionId;
 use crate::partitions::Partitions;
 
@@ -67,12 +67,19 @@ impl Aborts {
     }
 
     /// For a record whose transaction has ended.
-    pub(crate) fn fate(&self, partition: PartitionId, producer: i64, offset: u64) -> Fate {
+    pub(crate) fn visibility(
+        &self,
+        partition: PartitionId,
+        producer: i64,
+        offset: u64,
+    ) -> Visibility {
         let later = (partition, producer, offset)..=(partition, producer, u64::MAX);
         match self.by_marker.range(later).next() {
-            Some((_, &first_offset)) if first_offset <= offset => Fate::Aborted { first_offset },
-            _ if offset < self.horizon(partition).offset => Fate::Forgotten,
-            _ => Fate::Visible,
+            Some((_, &first_offset)) if first_offset <= offset => {
+                Visibility::Aborted { first_offset }
+            }
+            _ if offset < self.horizon(partition).offset => Visibility::Forgotten,
+            _ => Visibility::Visible,
         }
     }
 

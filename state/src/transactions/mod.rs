@@ -94,8 +94,8 @@ pub struct Tally {
 }
 
 impl std::iter::Sum for Tally {
-    fn sum<I: Iterator<Item = Self>>(tallies: I) -> Self {
-        tallies.fold(Self::default(), |sum, one| Self {
+    fn sum<I: Iterator<Item = Self>>(usage: I) -> Self {
+        usage.fold(Self::default(), |sum, one| Self {
             records: sum.records.saturating_add(one.records),
             offsets: sum.offsets.saturating_add(one.offsets),
         })
@@ -104,7 +104,7 @@ impl std::iter::Sum for Tally {
 
 /// What a stored batch is to a reader of committed records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum Visibility {
     Visible,
     /// Its transaction has not ended on this partition.
     Open,

@@ -10,7 +10,7 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use super::aborted::{Abort, Aborts};
-use super::{Decision, Fate, Participant, Row, Tally, Transactor, TxnError, check_limit};
+use super::{Decision, Participant, Row, Tally, Transactor, TxnError, Visibility, check_limit};
 use crate::codec::DecodeError;
 use crate::entry::Records;
 use crate::offsets::Commit;
@@ -275,11 +275,16 @@ impl Participants {
         }
     }
 
-    pub(crate) fn fate(&self, partition: PartitionId, producer: i64, offset: u64) -> Fate {
+    pub(crate) fn visibility(
+        &self,
+        partition: PartitionId,
+        producer: i64,
+        offset: u64,
+    ) -> Visibility {
         let share = self.get(producer).and_then(|it| it.shares.get(&partition));
         match share.and_then(|share| share.first_offset) {
-            Some(first_offset) if first_offset <= offset => Fate::Open,
-            _ => self.aborts.fate(partition, producer, offset),
+            Some(first_offset) if first_offset <= offset => Visibility::Open,
+            _ => self.aborts.visibility(partition, producer, offset),
         }
     }
 

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::entry::{Change, Entry, Records};
-use crate::partitions::Order;
+use crate::partitions::PartitionChange;
 use crate::producers::Producer;
 use crate::settings::Settings;
 use crate::streams::{Event, RESERVED_EVENTS_MAX};
@@ -18,14 +18,14 @@ fn apply(state: &mut LaneState, change: Change<'_>) {
 
 fn lane() -> LaneState {
     let mut state = LaneState::default();
-    let order = Order {
+    let order = PartitionChange {
         sequence: 1,
         topic: TopicId(1),
         rules: Settings::default().rules(),
         partitions: vec![PARTITION],
         retired: Vec::new(),
     };
-    apply(&mut state, Change::Order(order));
+    apply(&mut state, Change::PartitionChange(order));
     state
 }
 
@@ -62,7 +62,7 @@ fn append_with(state: &mut LaneState, producer: Producer<&str>, event: Option<Ev
         base_offset,
         count: 1,
         unpacked_bytes: None,
-        buries: None,
+        dead_letters: None,
         event,
         producer,
     };
@@ -129,33 +129,33 @@ proptest! {
         steps in prop::collection::vec((0..4_i64, 0..4_u8), 0..80),
     ) {
         let (mut state, mut numbers) = (lane(), [1; 4]);
-        let mut batches: Vec<(i64, u64, Fate)> = Vec::new();
+        let mut batches: Vec<(i64, u64, Visibility)> = Vec::new();
         for (producer, action) in steps {
             let number = &mut numbers[producer as usize];
             let mut open = (batches.iter_mut())
-                .filter(|it| it.0 == producer && it.2 == Fate::Open)
+                .filter(|it| it.0 == producer && it.2 == Visibility::Open)
                 .peekable();
             match (action, open.peek().map(|it| it.1)) {
                 (0, Some(first_offset)) => {
-                    open.for_each(|it| it.2 = Fate::Aborted { first_offset });
+                    open.for_each(|it| it.2 = Visibility::Aborted { first_offset });
                     close(&mut state, producer, *number, first_offset, Decision::Abort);
                     *number += 1;
                 }
                 (1, Some(first_offset)) => {
-                    open.for_each(|it| it.2 = Fate::Visible);
+                    open.for_each(|it| it.2 = Visibility::Visible);
                     close(&mut state, producer, *number, first_offset, Decision::Commit);
                     *number += 1;
                 }
-                _ => batches.push((producer, write(&mut state, producer, *number), Fate::Open)),
+                _ => batches.push((producer, write(&mut state, producer, *number), Visibility::Open)),
             }
             let extent = state.partitions().get(PARTITION).unwrap().extent;
-            let held = batches.iter().find(|it| it.2 == Fate::Open);
+            let held = batches.iter().find(|it| it.2 == Visibility::Open);
             prop_assert_eq!(extent.stable_end(), held.map_or(extent.end, |it| it.1));
             prop_assert!(state.participants().is_past(producer, *number - 1) || *number == 1);
             prop_assert!(!state.participants().is_past(producer, *number));
         }
-        for &(producer, offset, fate) in &batches {
-            prop_assert_eq!(state.fate_of(PARTITION, producer, offset), fate);
+        for &(producer, offset, visibility) in &batches {
+            prop_assert_eq!(state.visibility_of(PARTITION, producer, offset), visibility);
         }
         prop_assert_eq!(restored(&state), state);
     }
@@ -329,13 +329,16 @@ fn a_commit_that_was_decided_before_a_restart_can_only_be_finished() {
         state.transactions().plan_abort(&who.id),
         Err(TxnError::Committing.into())
     );
-    assert_eq!(state.fate_of(PARTITION, who.producer, offset), Fate::Open);
+    assert_eq!(
+        state.visibility_of(PARTITION, who.producer, offset),
+        Visibility::Open
+    );
 
     close(&mut state, who.producer, 1, offset, Decision::Commit);
     finish(&mut state, &who);
     assert_eq!(
-        state.fate_of(PARTITION, who.producer, offset),
-        Fate::Visible
+        state.visibility_of(PARTITION, who.producer, offset),
+        Visibility::Visible
     );
     assert_eq!(state.transactions().unfinished().count(), 0);
     assert_eq!(

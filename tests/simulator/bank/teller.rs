@@ -7,7 +7,7 @@ use millrace_shards::{Append, Isolation, NewBatch, Shard, TxnRequest as Request}
 use millrace_state::offsets::Commit;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
-use millrace_state::transactions::{Decision, Fate, Init, Participant, Transactor, TxnError};
+use millrace_state::transactions::{Decision, Init, Participant, Transactor, TxnError};
 use millrace_state::{Error, PartitionId, Placement, Topic};
 use millrace_wire::batch::BatchBuilder;
 

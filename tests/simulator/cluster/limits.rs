@@ -123,7 +123,7 @@ impl Cluster {
         }
         small.boot();
         let is_named = async || {
-            let view = self.on_any_node(|shard| async move { Ok(shard.view()) });
+            let view = self.on_any_node(|shard| async move { Ok(shard.cluster_status()) });
             let view = view.await.map_err(|error| error.to_string())?;
             let reports = &view.status(small.id).ok_or("it is down")?.reports;
             let is_full = reports.values().any(|report| report.is_full);

@@ -10,7 +10,7 @@ use std::time::Duration;
 use millrace_runtime::disk::Disk;
 use millrace_runtime::sim::{Crash, Process, SimDisk};
 use millrace_runtime::{Host, Task};
-use millrace_shards::{ClusterOptions, Network, Options, Responder, Setup, Shard, Tallies};
+use millrace_shards::{ClusterOptions, Network, Options, Responder, Setup, Shard, Usage};
 use millrace_state::{Error, NodeId};
 
 use super::network::{Event, Port, Wires};
@@ -165,8 +165,8 @@ impl Machine {
             node: self.id,
             process: host.process.clone(),
         });
-        let tallies = Tallies::new(&options);
-        tallies.measure(&layout, |dir| self.disk.bytes_under(dir));
+        let usage = Usage::new(&options);
+        usage.measure(&layout, |dir| self.disk.bytes_under(dir));
         let setup = |index| Setup {
             index,
             host: Rc::new(host.clone()),
@@ -174,7 +174,7 @@ impl Machine {
             network: options.cluster.as_ref().map(|_| port.clone()),
             options: options.clone(),
             layout: layout.clone(),
-            tallies: tallies.clone(),
+            usage: usage.clone(),
         };
         (0..options.cores.len()).map(setup).collect()
     }

@@ -280,7 +280,7 @@ impl Cluster {
             ));
         }
         self.serving().into_iter().find_map(|(machine, shard)| {
-            let (health, view, catalog) = (shard.health(), shard.view(), shard.catalog());
+            let (health, view, catalog) = (shard.health(), shard.cluster_status(), shard.catalog());
             let cluster = catalog.cluster();
             let is_placed = |group: LaneId| {
                 let (epoch, copies) = cluster

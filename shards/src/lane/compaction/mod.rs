@@ -135,7 +135,7 @@ impl Compactor {
             self.lane.context.catalog(),
         );
         let settings = &catalog.topic_by_id(partition.topic)?.settings;
-        let is_current = catalog.sequence() >= state.order_sequence();
+        let is_current = catalog.sequence() >= state.partition_change_sequence();
         (is_current && settings.rules() == partition.rules).then(|| Review {
             id,
             partition,
@@ -172,7 +172,7 @@ impl Compactor {
         let (mut trims, mut changes) = (Vec::new(), Vec::new());
         for (review, compacted) in decisions {
             // A topic whose settings changed meanwhile keeps its records.
-            let current = self.begin(&lane.ahead(), review.id);
+            let current = self.begin(&lane.proposed_state(), review.id);
             let Some(current) = current.filter(|it| it.settings() == review.settings()) else {
                 continue;
             };

@@ -72,7 +72,7 @@ pub(super) async fn clean_everywhere(lane: &Lane, reviews: &[Review]) -> Vec<u64
 }
 
 async fn ask(lane: &Lane, member: ReplicaId, call: &CleanOffsets) -> Option<Vec<u64>> {
-    lane.context.view().status(member.node())?;
+    lane.context.cluster_status().status(member.node())?;
     let channel = Channel {
         group: lane.id,
         traffic: Traffic::Calls,

@@ -10,12 +10,12 @@ use millrace_state::settings::Durability;
 use millrace_state::{Error, PartitionId};
 use millrace_wire::batch::{Batch, BatchBuilder};
 
-use super::agenda::{LOOKAHEAD_MS, Loaded, Timers};
+use super::due_timers::{LOOKAHEAD_MS, Loaded, Timers};
 use super::{body_of, keys};
 use crate::lane::{Lane, damaged};
 use crate::mesh::Responder;
 
-const AGENDA_BYTES_MAX: usize = 8 << 20;
+const DUE_TIMERS_BYTES_MAX: usize = 8 << 20;
 const LOADS_MAX: usize = 4;
 const LOAD_BYTES: usize = 256 << 10;
 /// Timers of one partition that are due together join it in batches of about this size.
@@ -36,18 +36,22 @@ const DAMAGED_RETRY_MS: i64 = 5000;
 impl Lane {
     /// Called when the lane begins or ceases to lead.
     pub(in crate::lane) fn reset_timers(&self) {
-        let ahead = self.ahead();
-        (self.held.agenda.borrow_mut()).reset(ahead.held().timers.schedules());
+        let proposed = self.proposed_state();
+        (self.held.due_timers.borrow_mut()).reset(proposed.held().timers.schedules());
         self.held.roused.raise();
     }
 
-    pub(super) fn has_agenda_room(&self) -> bool {
-        self.held.agenda.borrow().bytes < (self.options.lane_bytes(1) / 16).min(AGENDA_BYTES_MAX)
+    pub(super) fn has_room_for_due_timers(&self) -> bool {
+        self.held.due_timers.borrow().bytes
+            < (self.options.lane_bytes(1) / 16).min(DUE_TIMERS_BYTES_MAX)
     }
 
     pub(super) fn rouse_if_sooner(&self) {
-        let agenda = self.held.agenda.borrow();
-        let mut times = agenda.next_fire().into_iter().chain(agenda.next_load());
+        let due_timers = self.held.due_timers.borrow();
+        let mut times = due_timers
+            .next_fire()
+            .into_iter()
+            .chain(due_timers.next_load());
         if times.any(|(at_ms, _)| at_ms < self.held.wake_ms.get()) {
             self.held.roused.raise();
         }
@@ -63,10 +67,10 @@ impl Lane {
                     .flatten()
                     .min(),
                 Err(_) => {
-                    let agenda = self.held.agenda.borrow();
-                    agenda
+                    let due_timers = self.held.due_timers.borrow();
+                    due_timers
                         .next_fire()
-                        .or(agenda.next_load())
+                        .or(due_timers.next_load())
                         .map(|_| now_ms + RETRY_MS)
                 }
             };
@@ -95,7 +99,7 @@ impl Lane {
 
     /// Fires a slice of what is due. Returns when to go on, unless the task will be roused for that.
     fn fire_next(self: &Rc<Self>, now_ms: i64) -> Option<i64> {
-        let next = || self.held.agenda.borrow().next_fire();
+        let next = || self.held.due_timers.borrow().next_fire();
         let mut bytes = 0;
         while bytes < BATCH_BYTES
             && self.may_fire()
@@ -120,14 +124,14 @@ impl Lane {
 
     /// Appends one batch of a partition's due timers. Returns the bytes that it dealt with.
     fn fire(&self, partition: PartitionId, now_ms: i64) -> usize {
-        let (mut agenda, ahead) = (self.held.agenda.borrow_mut(), self.ahead());
-        let Some(schedule) = ahead.held().timers.schedule(partition) else {
-            agenda.forget(partition);
+        let (mut due_timers, proposed) = (self.held.due_timers.borrow_mut(), self.proposed_state());
+        let Some(schedule) = proposed.held().timers.schedule(partition) else {
+            due_timers.forget(partition);
             return 0;
         };
         let (mut fired, mut through, mut bytes) = (BatchBuilder::new(), schedule.fired, 0);
         while bytes < BATCH_BYTES
-            && let Some((slot, Timers(stored), recalls)) = agenda.pop_due(partition, now_ms)
+            && let Some((slot, Timers(stored), recalls)) = due_timers.pop_due(partition, now_ms)
         {
             (through, bytes) = (slot, bytes + stored.len());
             // The leader made this batch, and the log has verified it.
@@ -142,7 +146,7 @@ impl Lane {
                 }
             }
         }
-        drop((agenda, ahead));
+        drop((due_timers, proposed));
         match fired.count() {
             0 => self.propose(
                 Change::Held(HeldChange::Pass { partition, through }),
@@ -159,21 +163,21 @@ impl Lane {
 
     /// Starts the loads that are due. Returns when to go on, unless a load or a firing must end first.
     fn load_next(self: &Rc<Self>, now_ms: i64) -> Option<i64> {
-        while self.held.loads.get() < LOADS_MAX && self.has_agenda_room() {
-            let mut agenda = self.held.agenda.borrow_mut();
-            let (at_ms, partition) = agenda.next_load()?;
+        while self.held.loads.get() < LOADS_MAX && self.has_room_for_due_timers() {
+            let mut due_timers = self.held.due_timers.borrow_mut();
+            let (at_ms, partition) = due_timers.next_load()?;
             if at_ms > now_ms {
                 return Some(at_ms);
             }
-            let (from, generation) = (agenda.begin_load(partition), agenda.generation);
+            let (from, generation) = (due_timers.begin_load(partition), due_timers.generation);
             self.held.loads.update(|loads| loads + 1);
             let lane = self.clone();
             self.host.spawn(Box::pin(async move {
                 let loaded = lane.load_timers(partition, from).await;
                 let loaded = loaded.map_err(|error| lane.retry_time(partition, &error));
-                let mut agenda = lane.held.agenda.borrow_mut();
-                if agenda.generation == generation {
-                    agenda.end_load(partition, loaded);
+                let mut due_timers = lane.held.due_timers.borrow_mut();
+                if due_timers.generation == generation {
+                    due_timers.end_load(partition, loaded);
                 }
                 lane.held.loads.update(|loads| loads - 1);
                 lane.held.roused.raise();

@@ -103,7 +103,7 @@ impl Call for TakeChecks {
 
     fn serve(self, shard: &Rc<Shard>, id: LaneId, responder: Responder<Self::Reply>) {
         shard.with_lane(id, responder, |lane, responder| {
-            let next = lane.ahead().held().halves.turns(&self.0).next();
+            let next = lane.proposed_state().held().halves.turns(&self.0).next();
             match next.map(|(at_ms, _)| at_ms - lane.stamp_ms()) {
                 Some(..=0) => shard.answer_confirmed(id, responder, async move |lane| {
                     Ok((lane.take_checks(&self.0).await?, None))
@@ -127,8 +127,8 @@ impl Call for ListHalves {
 
     fn serve(self, shard: &Rc<Shard>, lane: LaneId, responder: Responder<Vec<Listed>>) {
         shard.answer_confirmed(lane, responder, async move |lane| {
-            let (ahead, now_ms) = (lane.ahead(), lane.stamp_ms());
-            let wanted = ahead
+            let (proposed, now_ms) = (lane.proposed_state(), lane.stamp_ms());
+            let wanted = proposed
                 .held()
                 .halves
                 .starting_at(self.first)
@@ -241,10 +241,10 @@ impl Shard {
 
 impl Lane {
     fn listed(&self, id: HeldId) -> Option<Listed> {
-        let ahead = self.ahead();
-        let half = ahead.held().halves.get(id)?.clone();
+        let proposed = self.proposed_state();
+        let half = proposed.held().halves.get(id)?.clone();
         Some(Listed {
-            topic: ahead.partitions().get(id.0).ok()?.topic,
+            topic: proposed.partitions().get(id.0).ok()?.topic,
             id,
             is_parked: half.is_parked(self.stamp_ms()),
             half,
@@ -254,10 +254,10 @@ impl Lane {
     fn prepare_half(&self, partition: PartitionId, new: &NewHalf) -> Result<(), Error> {
         self.check_writable()?;
         self.check_in_sync(new.copies_min.into())?;
-        self.ahead().partitions().get(partition)?;
+        self.proposed_state().partitions().get(partition)?;
         Batch::parse_exact(&new.batch).map_err(damaged)?;
         let (id, prepared_ms) = ((partition, new.id), self.host.wall_ms());
-        let Some(number) = self.ahead().held().halves.check_prepare(id)? else {
+        let Some(number) = self.proposed_state().held().halves.check_prepare(id)? else {
             return Ok(());
         };
         let half = Half {
@@ -302,8 +302,11 @@ impl Lane {
         let made = || {
             self.check_running()?;
             self.check_in_sync(copies)?;
-            self.ahead().partitions().get(id.0)?;
-            self.ahead().held().halves.check_settle(id, commits)
+            self.proposed_state().partitions().get(id.0)?;
+            self.proposed_state()
+                .held()
+                .halves
+                .check_settle(id, commits)
         };
         if let Some(decision) = made()? {
             return Ok(decision);
@@ -325,7 +328,13 @@ impl Lane {
 
     async fn take_checks(&self, group: &Arc<str>) -> Result<Vec<Checked>, Error> {
         let now_ms = self.stamp_ms();
-        let turns = Vec::from_iter(self.ahead().held().halves.turns(group).take(CHECKS_AT_ONCE));
+        let turns = Vec::from_iter(
+            self.proposed_state()
+                .held()
+                .halves
+                .turns(group)
+                .take(CHECKS_AT_ONCE),
+        );
         let (mut read, mut bytes) = (Vec::new(), 0);
         for (_, id) in turns.into_iter().filter(|(at_ms, _)| *at_ms <= now_ms) {
             if bytes >= CHECK_BYTES {
@@ -342,7 +351,13 @@ impl Lane {
         self.check_running()?;
         // Another producer may have taken some during the reads, or decided them.
         let is_due = |half: &Half| half.is_due(now_ms);
-        read.retain(|(id, _)| self.ahead().held().halves.get(*id).is_some_and(is_due));
+        read.retain(|(id, _)| {
+            self.proposed_state()
+                .held()
+                .halves
+                .get(*id)
+                .is_some_and(is_due)
+        });
         if !read.is_empty() {
             self.held.checks.add(read.len() as u64);
             let ids = read.iter().map(|(id, _)| *id).collect();

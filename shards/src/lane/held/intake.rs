@@ -10,7 +10,7 @@ use millrace_wire::compression::Codec;
 use millrace_wire::v2::extension::When;
 use serde::{Deserialize, Serialize};
 
-use super::agenda::Timers;
+use super::due_timers::Timers;
 use crate::Shard;
 use crate::inflate::STORED_BYTES_MAX;
 use crate::lane::{Lane, NewBatch};
@@ -163,7 +163,11 @@ impl Lane {
         let latest_ms = self.host.wall_ms().max(self.firing_ms());
         let taken_ms = self.take_timers_ms(survey(&batch, batch.body(), holding, latest_ms)?);
         let (partition, now_ms) = (records.partition, self.firing_ms());
-        let first_id = self.ahead().held().timers.first_id(partition, taken_ms)?;
+        let first_id = self
+            .proposed_state()
+            .held()
+            .timers
+            .first_id(partition, taken_ms)?;
         let Split { timers, is_held } = split(&batch, holding, first_id, now_ms)?;
         let last_delta = u64::from(records.count) - 1;
         if holding == Holding::All {
@@ -208,8 +212,13 @@ impl Lane {
             let (count, body) = (builder.count(), builder.finish());
             let slot = Slot::of_timers(due_ms, next_id + u64::from(count) - 1);
             let copy = || Timers(body.clone().into());
-            let has_room = self.has_agenda_room();
-            (self.held.agenda.borrow_mut()).add(partition, slot, now_ms, has_room.then_some(copy));
+            let has_room = self.has_room_for_due_timers();
+            (self.held.due_timers.borrow_mut()).add(
+                partition,
+                slot,
+                now_ms,
+                has_room.then_some(copy),
+            );
             let hold = HeldChange::Hold {
                 partition,
                 due_ms,

@@ -11,12 +11,12 @@
 //! figures   their metrics
 //! ```
 
-mod agenda;
-mod figures;
+mod due_timers;
 mod firing;
 mod halves;
 mod intake;
 pub(crate) mod keys;
+mod metrics;
 mod recall;
 mod search;
 
@@ -36,17 +36,17 @@ use crate::Shard;
 use crate::mesh::Responder;
 use crate::replica::Stage;
 
-pub(crate) use figures::samples;
 pub use halves::{Checked, Listed, NewHalf};
 pub(crate) use halves::{ListHalves, PrepareHalf, SettleHalf, TakeChecks};
 pub use intake::Holding;
+pub(crate) use metrics::samples;
 pub(crate) use recall::Recall;
 pub use search::{FoundHeld, HeldState};
 
 /// What a lane keeps of held records beside its replicated state.
 #[derive(Default)]
 pub(super) struct Holder {
-    agenda: RefCell<agenda::Agenda>,
+    due_timers: RefCell<due_timers::DueTimers>,
     /// Raised when the firing task may have work sooner than it planned.
     roused: Signal,
     /// When it plans to look again.
@@ -107,7 +107,12 @@ impl Lane {
         (body, count): (Vec<u8>, u32),
         step: Step,
     ) -> Result<u64, Error> {
-        let base_offset = self.ahead().partitions().get(partition)?.extent.end;
+        let base_offset = self
+            .proposed_state()
+            .partitions()
+            .get(partition)?
+            .extent
+            .end;
         let records = Records {
             event: None,
             partition,
@@ -115,7 +120,7 @@ impl Lane {
             count,
             unpacked_bytes: None,
             producer: Producer::Anonymous,
-            buries: None,
+            dead_letters: None,
             held: Some(step),
         };
         self.propose_records(records, body);

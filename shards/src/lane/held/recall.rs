@@ -66,8 +66,8 @@ impl Lane {
             };
             self.check_running()?;
             let may_be_stale = {
-                let ahead = self.ahead();
-                let timers = &ahead.held().timers;
+                let proposed = self.proposed_state();
+                let timers = &proposed.held().timers;
                 let schedule = timers.schedule(partition).ok_or(HeldError::TimerNotFound)?;
                 let has_passed = slot <= schedule.fired;
                 match stored {
@@ -92,7 +92,10 @@ impl Lane {
             self.caught_up().await?;
             is_caught_up = true;
         }
-        self.held.agenda.borrow_mut().add_recall(partition, slot);
+        self.held
+            .due_timers
+            .borrow_mut()
+            .add_recall(partition, slot);
         self.held.recalled.add(1);
         self.propose(
             Change::Held(HeldChange::Recall { timer, due_ms }),

@@ -377,19 +377,28 @@ impl Queue {
         let shards = Vec::from_iter(shards.flat_map(|(machine, _)| machine.shards()));
         let lanes = Vec::from_iter(shards.iter().flat_map(|shard| shard.lanes()));
         let name = format!("{}.{}.dlq", self.topic.name, self.name);
-        let graves = shards[0].catalog().topic(&name).unwrap().clone();
+        let dead_letter_partitions = shards[0].catalog().topic(&name).unwrap().clone();
 
         let (mut total, mut letters, mut dead) = (0, 0, BTreeSet::new());
         let mut kept = Vec::new();
-        for (place, grave) in self.topic.partitions.iter().zip(&graves.partitions) {
+        for (place, dead_letter_partition) in self
+            .topic
+            .partitions
+            .iter()
+            .zip(&dead_letter_partitions.partitions)
+        {
             let lane = lanes.iter().find(|lane| lane.id() == place.lane).unwrap();
             let extent = |id| lane.state().partitions().get(id).unwrap().extent;
             total += extent(place.id).end;
-            letters += extent(grave.id).end;
+            letters += extent(dead_letter_partition.id).end;
             kept.push((place.id.0, extent(place.id).start..extent(place.id).end));
             let mut offset = 0;
-            while offset < extent(grave.id).end {
-                let Ok(entries) = lane.log().read(grave.id.0, offset, 1 << 20).await else {
+            while offset < extent(dead_letter_partition.id).end {
+                let Ok(entries) = lane
+                    .log()
+                    .read(dead_letter_partition.id.0, offset, 1 << 20)
+                    .await
+                else {
                     return ensure!(cluster.has_flipped.get(), "dead letters are unreadable");
                 };
                 ensure!(!entries.is_empty(), "dead letters are lost");

@@ -83,7 +83,7 @@ impl Window {
 }
 
 #[derive(Default)]
-pub(super) struct Agenda {
+pub(super) struct DueTimers {
     /// A partition that has none has no timers.
     windows: BTreeMap<PartitionId, Window>,
     fires: BTreeSet<(i64, PartitionId)>,
@@ -93,7 +93,7 @@ pub(super) struct Agenda {
     pub generation: u64,
 }
 
-impl Agenda {
+impl DueTimers {
     /// Starts afresh, knowing only how far each partition has fired.
     pub fn reset<'a>(&mut self, schedules: impl Iterator<Item = (PartitionId, &'a Schedule)>) {
         *self = Self {

@@ -6,7 +6,7 @@ use millrace_runtime::Metric;
 use millrace_state::Catalog;
 use millrace_state::held::HeldId;
 
-use super::agenda::LOOKAHEAD_MS;
+use super::due_timers::LOOKAHEAD_MS;
 use crate::Shard;
 use crate::lane::Lane;
 
@@ -17,9 +17,9 @@ pub(crate) fn samples(shard: &Shard) -> Vec<Metric> {
     let mut samples = Vec::new();
     for lane in shard.lanes() {
         samples.extend(
-            figures(&lane)
+            metrics(&lane)
                 .into_iter()
-                .map(|figure| figure.label("lane", lane.id)),
+                .map(|metric| metric.label("lane", lane.id)),
         );
         samples.extend(topic_samples(&lane, &shard.catalog()));
     }
@@ -27,12 +27,12 @@ pub(crate) fn samples(shard: &Shard) -> Vec<Metric> {
 }
 
 #[rustfmt::skip]
-fn figures(lane: &Lane) -> Vec<Metric> {
+fn metrics(lane: &Lane) -> Vec<Metric> {
     let (state, holder, now_ms) = (lane.state(), &lane.held, lane.stamp_ms());
-    let (held, agenda) = (state.held(), holder.agenda.borrow());
+    let (held, due_timers) = (state.held(), holder.due_timers.borrow());
     let since = |time_ms: Option<i64>| time_ms.map_or(0, |time_ms| (lane.host.wall_ms() - time_ms).max(0) as u64);
-    let unread_ms = agenda.next_load().map(|(at_ms, _)| at_ms + LOOKAHEAD_MS);
-    let next_ms = agenda.next_fire().map(|(due_ms, _)| due_ms).into_iter().chain(unread_ms).min();
+    let unread_ms = due_timers.next_load().map(|(at_ms, _)| at_ms + LOOKAHEAD_MS);
+    let next_ms = due_timers.next_fire().map(|(due_ms, _)| due_ms).into_iter().chain(unread_ms).min();
     let halves = || held.halves.starting_at(HeldId::default()).map(|(_, half)| half);
     vec![
         Metric::gauge("timers_pending", "Scheduled records that have yet to fire", held.timers.schedules().map(|(_, own)| own.pending).sum()),

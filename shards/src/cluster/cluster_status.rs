@@ -50,7 +50,7 @@ pub struct Report {
 
 /// What a node tells all the others: when it changes, and ten times a second.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Status {
+pub struct NodeStatus {
     pub info: NodeInfo,
     /// Zero until it has a catalog.
     pub cluster_id: u128,
@@ -74,9 +74,9 @@ struct Route {
 
 /// The cluster as this node last heard of it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct View {
+pub struct ClusterStatus {
     /// Of the nodes that are live, this one among them.
-    pub(super) statuses: BTreeMap<NodeId, Arc<Status>>,
+    pub(super) statuses: BTreeMap<NodeId, Arc<NodeStatus>>,
     pub(super) addresses: BTreeMap<NodeId, Arc<str>>,
     /// This node's replicas of lower lanes may take part in their groups.
     pub(super) lanes_founded: u32,
@@ -87,9 +87,9 @@ pub struct View {
     lost: BTreeMap<NodeId, Duration>,
 }
 
-impl View {
+impl ClusterStatus {
     /// The view that follows this one, now that these nodes are live.
-    pub(super) fn next(&self, statuses: BTreeMap<NodeId, Arc<Status>>, now: Duration) -> Self {
+    pub(super) fn next(&self, statuses: BTreeMap<NodeId, Arc<NodeStatus>>, now: Duration) -> Self {
         let mut lost = self.lost.clone();
         lost.extend(self.statuses.keys().map(|node| (*node, now)));
         lost.retain(|node, at| !statuses.contains_key(node) && now < *at + JUST_LOST);
@@ -130,7 +130,7 @@ impl View {
     }
 
     /// `None` unless the node is live.
-    pub fn status(&self, node: NodeId) -> Option<&Status> {
+    pub fn status(&self, node: NodeId) -> Option<&NodeStatus> {
         self.statuses.get(&node).map(|status| &**status)
     }
 
@@ -140,7 +140,7 @@ impl View {
     }
 
     /// Of every live node.
-    pub fn statuses(&self) -> impl Iterator<Item = &Status> {
+    pub fn statuses(&self) -> impl Iterator<Item = &NodeStatus> {
         self.statuses.values().map(|status| &**status)
     }
 

@@ -12,7 +12,7 @@ use crate::{Layout, Options};
 
 /// One broker's tallies.
 #[derive(Debug)]
-pub struct Tallies {
+pub struct Usage {
     connections: Vec<AtomicU64>,
     lane_bytes: Vec<AtomicU64>,
     /// For each shard, the copy that it is fetching from a leader.
@@ -23,7 +23,7 @@ fn sum(counts: &[AtomicU64]) -> u64 {
     counts.iter().map(|count| count.load(Relaxed)).sum()
 }
 
-impl Tallies {
+impl Usage {
     /// Make one for a node, and give it to each of its shards.
     pub fn new(options: &Options) -> Arc<Self> {
         let zeros = |count: usize| (0..count).map(|_| AtomicU64::new(0)).collect();

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use millrace_io::inspect::{Reach, Salvor, Span};
+use millrace_io::inspect::{Reach, Repairer, Span};
 use millrace_io::{Compactable, Frozen, KeyRow, Owner, OwnerError, Place};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::{Catalog, LaneId, LaneState, PartitionId};
@@ -12,7 +12,7 @@ use crate::keys;
 use crate::lane::held;
 use crate::replica::Owned;
 
-impl Salvor for Owned<Catalog> {
+impl Repairer for Owned<Catalog> {
     fn span(&self, _: &millrace_io::Entry) -> Option<Span> {
         None
     }
@@ -29,14 +29,14 @@ impl Salvor for Owned<Catalog> {
     }
 }
 
-pub(super) struct LaneSalvor<'a> {
+pub(super) struct LaneRepairer<'a> {
     pub state: Owned<LaneState>,
     pub lane: LaneId,
     pub catalog: &'a Catalog,
     pub reindex: RefCell<keys::Reindex>,
 }
 
-impl Owner for LaneSalvor<'_> {
+impl Owner for LaneRepairer<'_> {
     fn restore(&self, chunk: &[u8]) -> Result<(), OwnerError> {
         self.state.restore(chunk)
     }
@@ -87,7 +87,7 @@ pub(super) fn span_of(data: &[u8]) -> Option<Span> {
     })
 }
 
-impl Salvor for LaneSalvor<'_> {
+impl Repairer for LaneRepairer<'_> {
     fn span(&self, entry: &millrace_io::Entry) -> Option<Span> {
         span_of(&entry.data).or_else(|| {
             let place = held::keys::place_of(&Entry::decode(&entry.data).ok()?.0)?;

@@ -19,7 +19,7 @@ use millrace_state::{Catalog, LaneId, NodeId, ReplicaId};
 use super::fit::Purpose;
 use super::snapshot::Outgoing;
 use super::steer::{Candidate, Situation};
-use super::{Context, Leading, RaftHead, Record, Report, View};
+use super::{ClusterStatus, Context, Leading, RaftHead, Record, Report};
 use crate::replica::{Machine, Replica, ReplicaError, TICK};
 
 /// A single node holds no elections, and only has timeouts to look for.
@@ -29,9 +29,9 @@ const OPEN_TRIES: u32 = 5;
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// Told of each replica that opens, which it must drive, and of each that goes.
-pub(crate) type Tenant<M> = Box<dyn Fn(Option<Rc<Replica<M>>>)>;
+pub(crate) type OnReplica<M> = Box<dyn Fn(Option<Rc<Replica<M>>>)>;
 
-pub(crate) struct Berth<M> {
+pub(crate) struct ReplicaSupervisor<M> {
     pub group: LaneId,
     pub(super) context: Rc<Context>,
     pub(super) record: RefCell<Option<Record>>,
@@ -53,7 +53,7 @@ pub(crate) struct Berth<M> {
     pub(super) lacks_room: Cell<bool>,
     /// No copy is asked for before this.
     pub(super) copy_from: Cell<Duration>,
-    tenant: Tenant<M>,
+    on_replica: OnReplica<M>,
     reported: RefCell<Option<Report>>,
 }
 
@@ -63,9 +63,9 @@ struct Goal {
     epoch: u64,
 }
 
-impl<M: Machine> Berth<M> {
-    pub fn new(context: Rc<Context>, group: LaneId, tenant: Tenant<M>) -> Rc<Self> {
-        let berth = Rc::new(Self {
+impl<M: Machine> ReplicaSupervisor<M> {
+    pub fn new(context: Rc<Context>, group: LaneId, on_replica: OnReplica<M>) -> Rc<Self> {
+        let supervisor = Rc::new(Self {
             group,
             context,
             record: RefCell::default(),
@@ -79,11 +79,14 @@ impl<M: Machine> Berth<M> {
             is_cramped: Cell::new(false),
             lacks_room: Cell::new(false),
             copy_from: Cell::default(),
-            tenant,
+            on_replica,
             reported: RefCell::default(),
         });
-        berth.context.host.spawn(Box::pin(berth.clone().run()));
-        berth
+        supervisor
+            .context
+            .host
+            .spawn(Box::pin(supervisor.clone().run()));
+        supervisor
     }
 
     pub fn replica(&self) -> Option<Rc<Replica<M>>> {
@@ -173,7 +176,7 @@ impl<M: Machine> Berth<M> {
     pub(super) fn set_replica(&self, replica: Option<Rc<Replica<M>>>) {
         self.replica.replace(replica.clone());
         self.exports.take();
-        (self.tenant)(replica);
+        (self.on_replica)(replica);
         self.changed.raise();
     }
 
@@ -221,8 +224,9 @@ impl<M: Machine> Berth<M> {
         self.replica()
             .filter(|replica| replica.is_leader())
             .is_some_and(|replica| {
-                let (catalog, view) = (self.context.catalog(), self.context.view());
-                self.judge(&replica, &catalog, &view, |situation| {
+                let (catalog, cluster_status) =
+                    (self.context.catalog(), self.context.cluster_status());
+                self.judge(&replica, &catalog, &cluster_status, |situation| {
                     situation.successor().is_some()
                 })
             })
@@ -237,7 +241,8 @@ impl<M: Machine> Berth<M> {
     /// A founder must not speak before the store counts its lane: until then a restart would make
     /// its log afresh, under the same id.
     fn is_enabled(&self) -> bool {
-        self.group == LaneId::CATALOG || self.group.0 < self.context.view.borrow().lanes_founded
+        self.group == LaneId::CATALOG
+            || self.group.0 < self.context.cluster_status.borrow().lanes_founded
     }
 
     async fn run(self: Rc<Self>) {
@@ -262,20 +267,20 @@ impl<M: Machine> Berth<M> {
     }
 
     fn take_step(self: &Rc<Self>, ticks: bool) {
-        let (catalog, view) = (self.context.catalog(), self.context.view());
+        let (catalog, cluster_status) = (self.context.catalog(), self.context.cluster_status());
         let (goal, node) = (self.goal(&catalog), self.context.node);
         let replica = self.replica();
         let mut report = Report::default();
         if self.is_fenced() {
             report = self.first_report();
         } else if let Some(replica) = &replica {
-            replica.inquire(|voter| view.is_copy_gone(voter, self.group));
+            replica.inquire(|voter| cluster_status.is_copy_gone(voter, self.group));
             replica.start();
             if ticks {
                 let rank = goal.nodes.iter().position(|other| *other == node);
                 replica.tick(rank.unwrap_or(goal.nodes.len()), self.export_hold());
             }
-            report = self.steer(replica, &catalog, &view);
+            report = self.steer(replica, &catalog, &cluster_status);
         }
         // A node whose catalog is missing or old cannot know that it is wanted, and a copy does no harm.
         let is_wanted = goal.nodes.contains(&node) || self.group == LaneId::CATALOG;
@@ -298,7 +303,7 @@ impl<M: Machine> Berth<M> {
         }
         report.is_full |= self.lacks_room.get();
         if !self.is_changing.get() {
-            self.mend(&catalog, &view, (is_wanted, goal.epoch));
+            self.mend(&catalog, &cluster_status, (is_wanted, goal.epoch));
         }
         if self.reported.borrow().as_ref() != Some(&report) {
             self.reported.replace(Some(report.clone()));
@@ -308,16 +313,23 @@ impl<M: Machine> Berth<M> {
     }
 
     /// Begins the change to this node's files that is due, if any.
-    fn mend(self: &Rc<Self>, catalog: &Catalog, view: &View, (is_wanted, epoch): (bool, u64)) {
+    fn mend(
+        self: &Rc<Self>,
+        catalog: &Catalog,
+        cluster_status: &ClusterStatus,
+        (is_wanted, epoch): (bool, u64),
+    ) {
         let (replica, node) = (self.replica(), self.context.node);
-        let leader = view.leader(self.group).filter(|leader| *leader != node);
+        let leader = cluster_status
+            .leader(self.group)
+            .filter(|leader| *leader != node);
         let failed_opens = self.failed_opens.get();
         if replica.is_none() && failed_opens > 0 && (failed_opens < OPEN_TRIES || leader.is_none())
         {
-            let berth = self.clone();
+            let supervisor = self.clone();
             return self.change(async move {
-                berth.context.host.sleep(RETRY_PAUSE).await;
-                berth.open(false).await
+                supervisor.context.host.sleep(RETRY_PAUSE).await;
+                supervisor.open(false).await
             });
         }
         let is_noted = self
@@ -342,10 +354,10 @@ impl<M: Machine> Berth<M> {
         {
             return self.change(self.clone().amend(move |record| record.doubt = Some(doubt)));
         }
-        if self.is_heir(view) {
+        if self.is_heir(cluster_status) {
             return self.change(self.clone().amend(|record| record.is_fenced = false));
         }
-        let Some((leader, leading)) = leader.zip(view.leading(self.group)) else {
+        let Some((leader, leading)) = leader.zip(cluster_status.leading(self.group)) else {
             if let Some(leader) = replica.and_then(|replica| replica.ahead_leader()) {
                 self.ask_for_copy(leader, Purpose::Rebuild);
             }
@@ -363,7 +375,9 @@ impl<M: Machine> Berth<M> {
                 replica.is_behind() || (is_left_out && !is_member(&replica))
             });
         let is_moved = leading.settled_epoch == Some(epoch) && !catalog.may_lag;
-        let is_removed = view.statuses().any(|status| status.removed.contains(&node));
+        let is_removed = cluster_status
+            .statuses()
+            .any(|status| status.removed.contains(&node));
         let is_in_the_way = self.is_cramped.get() && is_dismissed && self.group != LaneId::CATALOG;
         if self.holds_files() && (is_in_the_way || (!is_wanted && is_moved)) {
             self.change(self.clone().drop_copy());
@@ -404,16 +418,16 @@ impl<M: Machine> Berth<M> {
 
     fn change(self: &Rc<Self>, work: impl Future<Output = Result<(), ReplicaError>> + 'static) {
         self.is_changing.set(true);
-        let berth = self.clone();
+        let supervisor = self.clone();
         self.context.host.spawn(Box::pin(async move {
             if let Err(error) = work.await {
-                tracing::warn!(group = %berth.name(), %error, "a replica could not be changed; trying again");
+                tracing::warn!(group = %supervisor.name(), %error, "a replica could not be changed; trying again");
                 if error.is_copy_too_large() {
-                    berth.note_copy_too_large();
+                    supervisor.note_copy_too_large();
                 }
-                berth.context.host.sleep(RETRY_PAUSE).await;
+                supervisor.context.host.sleep(RETRY_PAUSE).await;
             }
-            berth.is_changing.set(false);
+            supervisor.is_changing.set(false);
         }));
     }
 
@@ -429,7 +443,7 @@ impl<M: Machine> Berth<M> {
         self.problem.take();
         self.destroy(false).await;
         self.destroy(true).await;
-        self.context.tallies.set_lane_bytes(self.group, 0);
+        self.context.usage.set_lane_bytes(self.group, 0);
         self.copy_from.take();
         tracing::info!(group = %self.name(), "the replica's files are removed");
         Ok(())
@@ -452,7 +466,12 @@ impl<M: Machine> Berth<M> {
     }
 
     /// On a leader, takes the next step towards the plan. Gives the replica's report.
-    fn steer(&self, replica: &Replica<M>, catalog: &Catalog, view: &View) -> Report {
+    fn steer(
+        &self,
+        replica: &Replica<M>,
+        catalog: &Catalog,
+        cluster_status: &ClusterStatus,
+    ) -> Report {
         let failure = replica.failure();
         let doubt = replica.awaited().map(|nodes| {
             let nodes = Vec::from_iter(nodes.iter().map(NodeId::to_string)).join(", ");
@@ -475,13 +494,14 @@ impl<M: Machine> Berth<M> {
         }
         let goal = self.goal(catalog);
         let is_planned = !catalog.may_lag && !goal.nodes.is_empty();
-        let (successor, next, is_settled) = self.judge(replica, catalog, view, |situation| {
-            (
-                situation.successor(),
-                situation.next_membership(),
-                situation.is_settled(),
-            )
-        });
+        let (successor, next, is_settled) =
+            self.judge(replica, catalog, cluster_status, |situation| {
+                (
+                    situation.successor(),
+                    situation.next_membership(),
+                    situation.is_settled(),
+                )
+            });
         let member = catalog.cluster().nodes.get(&self.context.node);
         let is_retiring = self.context.is_stopping.get()
             || member.is_some_and(|member| member.standing == Standing::Leaving);
@@ -508,7 +528,7 @@ impl<M: Machine> Berth<M> {
         &self,
         replica: &Replica<M>,
         catalog: &Catalog,
-        view: &View,
+        cluster_status: &ClusterStatus,
         judge: impl FnOnce(&Situation<'_>) -> T,
     ) -> T {
         let (membership, goal) = (replica.membership(), self.goal(catalog));
@@ -518,10 +538,12 @@ impl<M: Machine> Berth<M> {
             .filter(|node| !goal.nodes.contains(node));
         let candidate = |node: NodeId| {
             let is_own = node == self.context.node;
-            let report = view.report(node, self.group).filter(|_| !is_own);
+            let report = cluster_status.report(node, self.group).filter(|_| !is_own);
             let is_stopping = match is_own {
                 true => self.context.is_stopping.get(),
-                false => view.status(node).is_none_or(|status| status.is_stopping),
+                false => cluster_status
+                    .status(node)
+                    .is_none_or(|status| status.is_stopping),
             };
             Candidate {
                 node,

@@ -8,7 +8,7 @@ use std::time::Duration;
 use millrace_state::cluster::{NodeInfo, Standing};
 use millrace_state::{Catalog, Error, LaneId, NodeId};
 
-use super::View;
+use super::ClusterStatus;
 use crate::Shard;
 
 /// A follower lags for a moment after each change, and every node during an election.
@@ -16,20 +16,20 @@ const CATALOG_PATIENCE: Duration = Duration::from_secs(1);
 const CATALOG_POLL: Duration = Duration::from_millis(5);
 
 /// The cluster as one shard knew it at one moment.
-pub(crate) struct Atlas {
+pub(crate) struct Routes {
     pub own: NodeId,
     pub protocol: u16,
     pub catalog: Arc<Catalog>,
-    pub view: Arc<View>,
+    pub cluster_status: Arc<ClusterStatus>,
 }
 
 impl Shard {
-    pub(crate) fn atlas(&self) -> Atlas {
-        Atlas {
+    pub(crate) fn routes(&self) -> Routes {
+        Routes {
             own: self.context.node,
             protocol: self.context.protocol.get(),
             catalog: self.catalog(),
-            view: self.view(),
+            cluster_status: self.cluster_status(),
         }
     }
 
@@ -46,27 +46,31 @@ impl Shard {
     }
 }
 
-impl Atlas {
+impl Routes {
     /// What a node says of itself now, or else what it last registered.
     pub fn info(&self, node: NodeId) -> Option<&NodeInfo> {
         let registered = || Some(&self.catalog.cluster().nodes.get(&node)?.info);
-        let live = self.view.status(node).map(|status| &status.info);
+        let live = self.cluster_status.status(node).map(|status| &status.info);
         live.or_else(registered)
     }
 
     pub fn is_live(&self, node: NodeId) -> bool {
-        self.view.status(node).is_some()
+        self.cluster_status.status(node).is_some()
     }
 
     pub fn leader(&self, group: LaneId) -> Option<&NodeInfo> {
-        self.info(self.view.leader(group)?)
+        self.info(self.cluster_status.leader(group)?)
     }
 
     /// The members, live or not. Without a catalog, the nodes that have been heard from.
     pub fn members(&self) -> Vec<&NodeInfo> {
         let nodes = self.catalog.cluster().nodes.keys();
         match nodes.len() {
-            0 => self.view.statuses().map(|status| &status.info).collect(),
+            0 => self
+                .cluster_status
+                .statuses()
+                .map(|status| &status.info)
+                .collect(),
             _ => nodes.filter_map(|node| self.info(*node)).collect(),
         }
     }
@@ -81,7 +85,12 @@ impl Atlas {
     pub fn replicas(&self, lane: LaneId) -> Vec<NodeId> {
         let plan = self.catalog.cluster().plan(lane);
         let mut nodes = plan.map(|plan| plan.nodes.clone()).unwrap_or_default();
-        for voter in self.view.leading(lane).iter().flat_map(|it| &it.voters) {
+        for voter in self
+            .cluster_status
+            .leading(lane)
+            .iter()
+            .flat_map(|it| &it.voters)
+        {
             if !nodes.contains(&voter.node()) {
                 nodes.push(voter.node());
             }
@@ -89,9 +98,9 @@ impl Atlas {
         nodes
     }
 
-    /// Those of [`Atlas::replicas`] that keep up. None while the lane has no leader.
+    /// Those of [`Routes::replicas`] that keep up. None while the lane has no leader.
     pub fn in_sync(&self, lane: LaneId) -> Vec<NodeId> {
-        let (leading, mut nodes) = (self.view.leading(lane), self.replicas(lane));
+        let (leading, mut nodes) = (self.cluster_status.leading(lane), self.replicas(lane));
         nodes.retain(|node| {
             self.is_live(*node) && leading.is_some_and(|it| it.in_sync.contains(node))
         });
@@ -100,7 +109,7 @@ impl Atlas {
 
     /// Whether this node has a working copy of `lane`.
     pub fn holds(&self, lane: LaneId) -> bool {
-        let report = self.view.report(self.own, lane);
+        let report = self.cluster_status.report(self.own, lane);
         report.is_some_and(|report| report.replica.is_some())
     }
 
@@ -108,8 +117,10 @@ impl Atlas {
     /// what needs that node.
     pub fn unsettled(&self, lane: LaneId) -> Option<&'static str> {
         let cluster = self.catalog.cluster();
-        let (Some(leader), Some(leading)) = (self.view.leader(lane), self.view.leading(lane))
-        else {
+        let (Some(leader), Some(leading)) = (
+            self.cluster_status.leader(lane),
+            self.cluster_status.leading(lane),
+        ) else {
             return Some("has no leader");
         };
         let (nodes, is_placed, preferred) = match cluster.plan(lane) {
@@ -129,12 +140,13 @@ impl Atlas {
             }
         };
         let may_lead = |node: &NodeId| {
-            let has_room = (self.view.report(*node, lane)).is_none_or(|report| !report.is_full);
+            let has_room =
+                (self.cluster_status.report(*node, lane)).is_none_or(|report| !report.is_full);
             self.is_live(*node) && cluster.is_active(*node) && has_room
         };
         let lags = |node: &NodeId| {
             let copy = self
-                .view
+                .cluster_status
                 .report(*node, lane)
                 .and_then(|report| report.replica);
             let votes = copy.is_some_and(|copy| leading.voters.contains(&copy));
@@ -155,22 +167,22 @@ impl Atlas {
 
     /// Whether a group would still have a majority in sync without any one of its copies.
     pub fn can_spare_a_copy(&self, group: LaneId) -> bool {
-        self.view.leading(group).is_some_and(|leading| {
+        self.cluster_status.leading(group).is_some_and(|leading| {
             let in_sync = leading.in_sync.iter().filter(|node| self.is_live(**node));
             2 * in_sync.count().saturating_sub(1) > leading.voters.len()
         })
     }
 
-    /// In words, why no further node should stop, apart from what is [`Atlas::pending`].
+    /// In words, why no further node should stop, apart from what is [`Routes::pending`].
     pub fn risks(&self) -> Vec<String> {
         let risk = |node: &NodeId| {
-            let Some(status) = self.view.status(*node) else {
+            let Some(status) = self.cluster_status.status(*node) else {
                 return Some(format!("node {node} is down"));
             };
             if status.is_stopping {
                 return Some(format!("node {node} is stopping"));
             }
-            if self.view.is_full(*node) {
+            if self.cluster_status.is_full(*node) {
                 return Some(format!("node {node} is out of space"));
             }
             status.reports.iter().find_map(|(group, report)| {

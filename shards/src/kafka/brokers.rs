@@ -10,7 +10,7 @@ use millrace_state::{LaneId, NodeId, Placement};
 
 use super::errors::Code;
 use super::text;
-use crate::cluster::Atlas;
+use crate::cluster::Routes;
 use crate::lane::leader_epoch;
 
 const NO_EPOCH: i32 = -1;
@@ -48,9 +48,9 @@ pub(super) struct Replicas {
 }
 
 /// The cluster as one shard knew it at one moment.
-pub(super) struct Routes(pub Atlas);
+pub(super) struct Brokers(pub Routes);
 
-impl Routes {
+impl Brokers {
     pub fn cluster_id(&self) -> StrBytes {
         text(format!("{:032x}", self.0.catalog.cluster().id))
     }
@@ -64,9 +64,9 @@ impl Routes {
     /// One that was just lost stays too: librdkafka hangs in a transaction if its group's
     /// coordinator is unlisted before it has looked for the next.
     pub fn brokers(&self) -> Vec<Broker> {
-        let (atlas, is_cut_off) = (&self.0, self.0.is_cut_off());
-        let members = atlas.members().into_iter();
-        let is_recent = |node| atlas.is_live(node) || atlas.view.is_just_lost(node);
+        let (routes, is_cut_off) = (&self.0, self.0.is_cut_off());
+        let members = routes.members().into_iter();
+        let is_recent = |node| routes.is_live(node) || routes.cluster_status.is_just_lost(node);
         let listed = members.filter(|info| is_cut_off || is_recent(info.id));
         listed.filter_map(Broker::of).collect()
     }
@@ -84,20 +84,20 @@ impl Routes {
     }
 
     pub fn replicas(&self, lane: LaneId) -> Replicas {
-        let (atlas, all) = (&self.0, self.0.replicas(lane));
-        let leader = atlas.leader(lane).filter(|info| info.kafka.is_some());
-        let offline = all.iter().copied().filter(|node| !atlas.is_live(*node));
+        let (routes, all) = (&self.0, self.0.replicas(lane));
+        let leader = routes.leader(lane).filter(|info| info.kafka.is_some());
+        let offline = all.iter().copied().filter(|node| !routes.is_live(*node));
         Replicas {
             leader: leader.map(|info| broker_id(info.id)),
             offline: offline.map(broker_id).collect(),
-            in_sync: atlas.in_sync(lane).into_iter().map(broker_id).collect(),
+            in_sync: routes.in_sync(lane).into_iter().map(broker_id).collect(),
             all: all.into_iter().map(broker_id).collect(),
         }
     }
 
     /// It never falls. It is -1 until this node has heard of a leader.
     pub fn leader_epoch(&self, place: Placement) -> i32 {
-        match self.0.view.term(place.lane) {
+        match self.0.cluster_status.term(place.lane) {
             0 => NO_EPOCH,
             term => self.epoch_in(term, place),
         }
@@ -120,7 +120,7 @@ impl Routes {
         let known = self.leader_epoch(place);
         if (0..known).contains(&believed) {
             Err(Code::FencedLeaderEpoch)
-        } else if believed > known && self.0.view.leader(place.lane) == Some(self.0.own) {
+        } else if believed > known && self.0.cluster_status.leader(place.lane) == Some(self.0.own) {
             Err(Code::UnknownLeaderEpoch)
         } else {
             Ok(())
