@@ -7,7 +7,7 @@ use millrace_shards::{Append, Isolation, NewBatch, Shard, TxnRequest as Request}
 use millrace_state::offsets::Commit;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
-use millrace_state::transactions::{Decision, Init, Participant, Transactor, TxnError};
+use millrace_state::transactions::{Decision, Init, Participant, Transactor, TxnError, Visibility};
 use millrace_state::{Error, PartitionId, Placement, Topic};
 use millrace_wire::batch::BatchBuilder;
 
@@ -179,14 +179,15 @@ impl<V: Venue> Teller<'_, V> {
         let found = page.batches.first().and_then(|stored| {
             let records = stored.batch().records(1 << 20).unwrap();
             let record = records.iter().flatten().find(|it| it.offset == at.1)?;
-            Some((record.value.map(<[u8]>::to_vec), stored.fate))
+            Some((record.value.map(<[u8]>::to_vec), stored.visibility))
         });
         let found = found.map(|(value, fate)| (value.as_deref().map(Leg::decode), fate));
         let later = &bank.transfers.borrow()[leg.transfer as usize + 1..];
         let may_be_compacted =
             bank.journal.partitions.contains(&at.0) && later.iter().any(|(id, _)| *id == self.id);
         ensure!(
-            found == Some((Some(leg), Fate::Visible)) || (found.is_none() && may_be_compacted),
+            found == Some((Some(leg), Visibility::Visible))
+                || (found.is_none() && may_be_compacted),
             "{leg:?} is committed at {at:?}, and is read as {found:?}"
         );
     }

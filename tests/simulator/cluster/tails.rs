@@ -59,7 +59,7 @@ impl Cluster {
     async fn settled_voters(&self, group: LaneId) -> Vec<&Machine> {
         self.heal();
         self.settle().await;
-        let view = self.serving()[0].1.view();
+        let view = self.serving()[0].1.cluster_status();
         let voters = view.leading(group).unwrap().voters.iter();
         let mut voters = Vec::from_iter(voters.map(|it| &self.machines[it.node().0 as usize - 1]));
         voters.sort_by_cached_key(|_| self.world.number(..));
