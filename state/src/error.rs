@@ -4,7 +4,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
-pub use millrace_wire::v2::Outcome;
+pub use millrace_model::Outcome;
 use serde::{Deserialize, Serialize};
 
 use crate::LaneId;

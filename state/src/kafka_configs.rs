@@ -8,7 +8,7 @@
 
 use std::time::Duration;
 
-use millrace_wire::compression::Codec;
+use millrace_model::compression::Codec;
 
 use crate::settings::{self, CleanupPolicy, Given, Settings, invalid};
 use crate::{Error, Topic};

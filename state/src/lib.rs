@@ -19,7 +19,7 @@ mod error;
 pub mod filter;
 pub mod groups;
 pub mod held;
-mod ids;
+
 pub mod kafka_configs;
 pub mod kafka_groups;
 mod lane;
@@ -34,5 +34,5 @@ pub mod transactions;
 
 pub use catalog::{Catalog, Placement, Topic};
 pub use error::{Error, GroupError, GroupProtocol, Operation, Outcome};
-pub use ids::{LaneId, NodeId, PartitionId, ReplicaId, TopicId};
 pub use lane::{Appended, LaneState};
+pub use millrace_model::{LaneId, NodeId, PartitionId, ReplicaId, TopicId};

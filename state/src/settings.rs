@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use millrace_wire::compression::{Codec, Levels};
+use millrace_model::compression::{Codec, Levels};
 use serde::{Deserialize, Serialize};
 
 use crate::access::Quotas;

@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_wire::v2::is_valid_topic_name;
+use millrace_model::topic::is_valid_topic_name;
 use serde::{Deserialize, Serialize};
 
 use crate::access::Rule;

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use millrace_wire::v2::extension::{QUEUE_BATCH_MAX, Receipt, decode_settled};
-use millrace_wire::v2::{Command, RequestWriter};
+use millrace_wire::v2::{Command, RequestWriter, TypedError};
 
 use super::millis;
 use crate::client::Repeat;
@@ -28,7 +28,7 @@ impl FromStr for QueueReceipt {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        Ok(Self(text.parse()?))
+        Ok(Self(text.parse().map_err(TypedError::from)?))
     }
 }
 

@@ -1,6 +1,6 @@
 //! The set of coarse permissions that a user has.
 
-use millrace_wire::v2::Permission;
+use millrace_model::Permission;
 use serde::{Deserialize, Serialize};
 
 /// Their positions are stored, so new ones go at the end.

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use imbl::OrdMap;
-use millrace_wire::v2::Permission;
+use millrace_model::Permission;
 use serde::{Deserialize, Serialize};
 
 use super::{AccessError, Permissions};
@@ -69,7 +69,7 @@ pub struct User {
 pub fn check_user_name(name: &str) -> Result<(), AccessError> {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-@+/".contains(&byte);
     // Alone on an access list, it would reset that setting.
-    let is_reserved = name == millrace_wire::v2::extension::DEFAULT_SETTING;
+    let is_reserved = name == millrace_model::topic::DEFAULT_SETTING;
     match (1..=NAME_BYTES_MAX).contains(&name.len()) && name.bytes().all(is_allowed) && !is_reserved
     {
         true => Ok(()),

@@ -12,7 +12,7 @@ mod tests;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use millrace_wire::batch::{Header, TAG_HEADER};
+use millrace_model::batch::{Header, TAG_HEADER};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;

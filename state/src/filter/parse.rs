@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 
-use millrace_wire::batch::TAG_HEADER;
+use millrace_model::batch::TAG_HEADER;
 use winnow::ascii::{digit1, multispace0};
 use winnow::combinator::{
     alt, cut_err, delimited, eof, opt, preceded, repeat, separated, terminated,

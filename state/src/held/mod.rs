@@ -12,7 +12,7 @@ mod timers;
 
 use std::sync::Arc;
 
-use millrace_wire::v2::extension::WhenError;
+use millrace_model::timer::WhenError;
 use serde::{Deserialize, Serialize};
 
 use crate::producers::Producer;

@@ -97,7 +97,7 @@ fn a_decision_stored_without_a_time_is_as_old_as_its_checkpoint() {
 fn a_new_schedule_starts_after_earlier_timers_and_before_one_whose_time_has_passed() {
     let mut held = Held::default();
     let first_id = held.timers.first_id(PARTITION, 5000).unwrap();
-    let due_ms = millrace_wire::v2::extension::When::At(7).due_ms(first_id);
+    let due_ms = millrace_model::timer::When::At(7).due_ms(first_id);
     held.apply(
         &HeldChange::Hold {
             partition: PARTITION,
@@ -127,7 +127,7 @@ proptest! {
             now_ms += step_ms;
             let first = held.timers.first_id(PARTITION, now_ms).unwrap();
             for (id, delay) in (first..).zip(delays) {
-                let due_ms = millrace_wire::v2::extension::When::After(delay as u64).due_ms(first);
+                let due_ms = millrace_model::timer::When::After(delay as u64).due_ms(first);
                 let fired = held.timers.schedule(PARTITION).map(|own| own.fired);
                 prop_assert!(due_ms > now_ms + delay && Some(Slot::of_recall(due_ms, id)) > fired);
                 let (partition, opens_batch) = (PARTITION, id == first);

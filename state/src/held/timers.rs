@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use imbl::OrdMap;
-use millrace_wire::v2::extension::{DELAY_MS_MAX, TIMER_COUNT_BITS};
+use millrace_model::timer::{DELAY_MS_MAX, TIMER_COUNT_BITS};
 use serde::{Deserialize, Serialize};
 
 use super::HeldId;

@@ -2,7 +2,8 @@
 
 use std::hash::Hasher;
 
-use millrace_wire::v2::extension::{INVISIBLE_MS_MAX, LeaseId};
+use millrace_model::queue::INVISIBLE_MS_MAX;
+use millrace_model::receipt::LeaseId;
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
 

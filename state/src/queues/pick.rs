@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use millrace_wire::batch::Record;
+use millrace_model::batch::Record;
 use serde::{Deserialize, Serialize};
 
 use super::fold::{Act, Step, Take};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use imbl::OrdMap;
-use millrace_wire::v2::is_valid_topic_name;
+use millrace_model::topic::is_valid_topic_name;
 use serde::{Deserialize, Serialize};
 
 use super::{QueueError, QueueGroup, QueueGroupId, QueueSettings};

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use millrace_wire::batch::Record;
-use millrace_wire::v2::extension::{MessageState, QueueCounts, QueueStanding};
+use millrace_model::batch::Record;
+use millrace_model::queue::{MessageState, QueueCounts, QueueStanding};
 
 use super::table::Stand;
 use super::{QueueGroup, QueueId, Queues};

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use millrace_wire::v2::extension::{LeaseId, Receipt};
+use millrace_model::receipt::{LeaseId, Receipt};
 use serde::{Deserialize, Serialize};
 
 use super::fold::Act;

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use millrace_wire::batch::{Batch, BatchBuilder, IndexedBatch, Record, TAG_HEADER};
-use millrace_wire::v2::extension::{LeaseId, MessageState, QueueCounts, Receipt};
+use millrace_model::batch::{Batch, BatchBuilder, IndexedBatch, Record, TAG_HEADER};
+use millrace_model::queue::{MessageState, QueueCounts};
+use millrace_model::receipt::{LeaseId, Receipt};
 use proptest::prelude::*;
 
 use super::*;
@@ -106,7 +107,7 @@ impl Rig {
             });
         }
         let mut bytes = builder.finish();
-        millrace_wire::batch::set_base_offset(&mut bytes, base);
+        millrace_model::batch::set_base_offset(&mut bytes, base);
         let batch = Batch::parse(&bytes).unwrap();
         let indexed = IndexedBatch::new(&batch, batch.body().to_vec().into()).unwrap();
         self.shelf.push((indexed, batch.next_offset()));

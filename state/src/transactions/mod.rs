@@ -30,7 +30,7 @@ pub use participants::{Enlistment, Member, Open, ParticipantStep, Participants, 
 use crate::{Error, LaneId, Placement, Topic, TopicId};
 
 /// The longest transactional id, in bytes.
-pub const ID_BYTES_MAX: usize = millrace_wire::v2::PRODUCER_ID_BYTES_MAX;
+pub const ID_BYTES_MAX: usize = millrace_model::PRODUCER_ID_BYTES_MAX;
 /// How long a Wire v2 transaction may stay open, unless its producer asks otherwise.
 pub const TIMEOUT_MS_DEFAULT: i64 = 60_000;
 /// The partitions and groups of one transaction.

@@ -3,7 +3,7 @@
 //! Nothing is stored in this form: see [`transcode`](super::transcode).
 
 use super::Producer;
-use super::reader::{DecodeError, Decoded, Reader, patch, put_bytes, put_with, require};
+use millrace_model::binary::{DecodeError, Decoded, Reader, patch, put_bytes, put_with, require};
 
 const MAGIC: [u8; 4] = *b"CBV2";
 const VERSION: u16 = 2;

@@ -3,8 +3,10 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
-use super::reader::{DecodeError, Reader, patch, put_bytes, put_display, put_with, require};
 use super::{Command, TypedError};
+use millrace_model::binary::{
+    DecodeError, Reader, patch, put_bytes, put_display, put_with, require,
+};
 
 const MAGIC: [u8; 4] = *b"CRQ2";
 const VERSION: u16 = 2;

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::reader::{DecodeError, Reader, put_bytes, require};
-use crate::batch::{BatchError, ErrorKind};
+use millrace_model::Outcome;
+use millrace_model::batch::{BatchError, ErrorKind};
+use millrace_model::binary::{DecodeError, Reader, put_bytes, require};
 
 const FIELDS_MAX: usize = 256;
 /// Errors echo what clients sent, so [`TypedError::with`] cuts values here.
@@ -183,31 +184,6 @@ impl ErrorClass {
     fn from_id(id: u8) -> Option<Self> {
         let mut classes = CODES.iter().map(|(class, _)| *class);
         classes.find(|class| *class as u8 == id)
-    }
-}
-
-/// What became of a write that failed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub enum Outcome {
-    /// Nothing was stored.
-    NotAccepted,
-    /// It may have been stored.
-    Unknown,
-}
-
-impl Outcome {
-    /// The value of the `outcome` field.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::NotAccepted => "not_accepted",
-            Self::Unknown => "unknown",
-        }
-    }
-}
-
-impl fmt::Display for Outcome {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
     }
 }
 

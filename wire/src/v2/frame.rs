@@ -4,9 +4,9 @@
 //! unknown command is not one, so that it can get a typed error.
 
 use super::Command;
-use super::reader::{Reader, patch};
-use crate::compression::{self, Codec, DecompressError, Decompressor};
 use crate::splice::Splices;
+use millrace_model::binary::{Reader, patch};
+use millrace_model::compression::{self, Codec, DecompressError, Decompressor};
 
 /// The size of a frame's header.
 pub const HEADER_BYTES: usize = 32;

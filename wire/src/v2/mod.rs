@@ -11,14 +11,17 @@ pub mod frame;
 pub mod negotiation;
 mod ok_line;
 mod publish;
-mod reader;
-mod topic;
+
 pub mod transcode;
 
-pub use command::{Command, Permission};
+pub use command::Command;
 pub use crq2::{Fields, Request, RequestWriter};
-pub use error::{CODES, ErrorClass, Outcome, TypedError};
+pub use error::{CODES, ErrorClass, TypedError};
 pub use ok_line::{OkLine, OkWriter};
-pub use publish::{Acks, PRODUCER_ID_BYTES_MAX, Producer, PublishAck};
-pub use reader::DecodeError;
-pub use topic::{TOPIC_NAME_BYTES_MAX, fnv1a_64, is_valid_topic_name, partition_for_key};
+pub use publish::{Acks, Producer, PublishAck};
+
+pub use millrace_model::binary::DecodeError;
+pub use millrace_model::topic::{
+    TOPIC_NAME_BYTES_MAX, fnv1a_64, is_valid_topic_name, partition_for_key,
+};
+pub use millrace_model::{Outcome, PRODUCER_ID_BYTES_MAX, Permission};

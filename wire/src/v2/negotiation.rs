@@ -1,8 +1,8 @@
 //! The handshake's payloads, which settle a version and a codec.
 
 use super::frame::VERSION;
-use super::reader::{DecodeError, Reader, require};
-use crate::compression::Codec;
+use millrace_model::binary::{DecodeError, Reader, require};
+use millrace_model::compression::Codec;
 
 /// The longest valid offer. A server need not read a longer first frame.
 pub const OFFER_BYTES_MAX: usize = 6 + Codec::ALL.len();

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
-use super::reader::{DecodeError, put_display, require};
+use millrace_model::binary::{DecodeError, put_display, require};
 
 const STREAM_END: &str = "STREAM_CONTROL type=CLOSE";
 

@@ -2,10 +2,7 @@
 
 use std::borrow::Cow;
 
-use super::reader::DecodeError;
-
-/// The longest producer id. The broker keeps one per producer and partition.
-pub const PRODUCER_ID_BYTES_MAX: usize = 255;
+use millrace_model::binary::DecodeError;
 
 /// What a producer waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

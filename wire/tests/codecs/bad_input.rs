@@ -12,10 +12,11 @@ use millrace_wire::v2::*;
 use proptest::prelude::*;
 use proptest::sample::Index;
 
-use crate::batches::{LIMITS, build, records};
-use crate::compression::{compressed, mixed};
+use crate::hex;
+use crate::samples::{
+    LIMITS, NO_LIMIT, build, bytes, codec, compressed, mixed, records, reseal, seeded, written,
+};
 use crate::transcode::{EVERYTHING, OPTIONS, publish};
-use crate::{NO_LIMIT, bytes, codec, hex, reseal, seeded, written};
 
 thread_local! {
     static ALLOCATED_BYTES: Cell<usize> = const { Cell::new(0) };

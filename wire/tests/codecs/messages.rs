@@ -6,7 +6,8 @@ use millrace_wire::v2::frame::{self, Envelope, FrameError, FrameHeader, Status};
 use millrace_wire::v2::*;
 use proptest::prelude::*;
 
-use crate::{bytes, codec, hex, seeded, written};
+use crate::hex;
+use crate::samples::{bytes, codec, seeded, written};
 
 fn framed(envelope: Envelope, codec: Codec, payload: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
     written(|out| frame::write(out, envelope, codec, payload).unwrap())

@@ -6,7 +6,7 @@ use millrace_wire::v2::transcode::*;
 use millrace_wire::v2::{Acks, Producer, Request, RequestWriter, TypedError};
 use proptest::prelude::*;
 
-use crate::{NO_LIMIT, bytes, seeded, written};
+use crate::samples::{NO_LIMIT, bytes, seeded, written};
 
 pub const OPTIONS: Options = Options {
     now_ms: 777,

@@ -6,7 +6,8 @@ use millrace_wire::v2::frame::{self, Envelope, FrameHeader};
 use millrace_wire::v2::{Command, ErrorClass, Request, TypedError, cbv2, negotiation};
 use serde_json::Value;
 
-use crate::{hex, written};
+use crate::hex;
+use crate::samples::written;
 
 fn published() -> Option<Value> {
     let path = concat!(

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use super::LAYOUT_VERSION;
 use crate::splice::Splices;
 use crate::v2::TypedError;
-use crate::v2::reader::{DecodeError, Reader, patch, put_bytes, put_with, require};
+use millrace_model::binary::{DecodeError, Reader, patch, put_bytes, put_with, require};
 
 /// The most partitions in one request.
 pub const FETCH_PARTITIONS_MAX: usize = 16_384;

@@ -4,9 +4,8 @@ use std::fmt;
 use std::num::ParseIntError;
 use std::str::FromStr;
 
+use millrace_model::queue::QueueDescription;
 use serde::Serialize;
-
-use super::QueueDescription;
 
 /// The `to` field of RESET_GROUP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::v2::reader::{DecodeError, Reader, put_bytes};
+use millrace_model::binary::{DecodeError, Reader, put_bytes};
 
 /// The broker's question to a producer: should this half message be delivered?
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

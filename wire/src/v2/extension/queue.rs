@@ -1,198 +1,16 @@
-//! The binary parts of the queue commands: receipts, and the replies to POP, ACK, NACK and EXTEND.
+//! The reply to ACK, NACK and EXTEND.
 
-use std::fmt;
-use std::ops::Range;
-use std::str::FromStr;
-
-use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use serde::{Deserialize, Serialize};
+use millrace_model::binary::{DecodeError, Reader, put_with};
+use millrace_model::receipt::{InvalidReceipt, LeaseId};
 
 use crate::v2::TypedError;
-use crate::v2::reader::{DecodeError, Reader, put_bytes, put_with, require};
-
-/// The most messages in one POP, and the most receipts in one request.
-pub const QUEUE_BATCH_MAX: u32 = 1000;
-/// The shortest lease.
-pub const INVISIBLE_MS_MIN: u32 = 10;
-/// The longest lease, counted from the request that grants or extends it.
-pub const INVISIBLE_MS_MAX: u32 = 12 * 3_600_000;
-/// The longest wait of one POP.
-pub const POP_WAIT_MS_MAX: u32 = 300_000;
 
 const DONE: u8 = 0;
 const REFUSED: u8 = 1;
 const RENEWED: u8 = 2;
-/// Makes the text of a receipt start with a letter, so that it never looks like an option.
-const TEXT_VERSION: u8 = 1;
 
-/// Names one lease on consecutive messages. Clients treat it as opaque.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct LeaseId {
-    /// The lane that granted it.
-    pub lane: u32,
-    /// The queue group's id.
-    pub group: u64,
-    /// The partition's id.
-    pub partition: u64,
-    /// The offset of its first message.
-    pub first: u64,
-    /// How many messages it covers.
-    pub count: u32,
-    /// How many leases each of them has had, this one included.
-    pub turn: u32,
-    /// Proves that the broker made it.
-    pub seal: u64,
-}
-
-/// The right to settle some consecutive messages of a lease.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Receipt {
-    /// The lease.
-    pub lease: LeaseId,
-    /// How many of its messages come before these.
-    pub skip: u32,
-    /// How many these are.
-    pub count: u32,
-}
-
-impl LeaseId {
-    /// The receipt for all of its messages.
-    pub fn receipt(self) -> Receipt {
-        Receipt {
-            lease: self,
-            skip: 0,
-            count: self.count,
-        }
-    }
-
-    fn encode(&self, out: &mut Vec<u8>) {
-        for number in [self.group, self.partition, self.first, self.seal] {
-            out.extend_from_slice(&number.to_be_bytes());
-        }
-        for number in [self.lane, self.count, self.turn] {
-            out.extend_from_slice(&number.to_be_bytes());
-        }
-    }
-
-    fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
-        Ok(Self {
-            group: reader.u64("lease")?,
-            partition: reader.u64("lease")?,
-            first: reader.u64("lease")?,
-            seal: reader.u64("lease")?,
-            lane: reader.u32("lease")?,
-            count: reader.u32("lease")?,
-            turn: reader.u32("lease")?,
-        })
-    }
-}
-
-impl Receipt {
-    /// Its offsets, unless it names none, or some outside its lease.
-    pub fn offsets(&self) -> Option<Range<u64>> {
-        let end = self.skip.checked_add(self.count)?;
-        let last = self.lease.first.checked_add(end.into())?;
-        (self.count > 0 && end <= self.lease.count).then(|| last - u64::from(self.count)..last)
-    }
-
-    /// Appends it to the value of a `receipts` field.
-    pub fn encode(&self, out: &mut Vec<u8>) {
-        self.lease.encode(out);
-        out.extend_from_slice(&self.skip.to_be_bytes());
-        out.extend_from_slice(&self.count.to_be_bytes());
-    }
-
-    /// Reads the value of a `receipts` field.
-    pub fn decode_all(bytes: &[u8]) -> Result<Vec<Self>, DecodeError> {
-        let (mut reader, mut receipts) = (Reader(bytes), Vec::new());
-        while !reader.0.is_empty() {
-            require(receipts.len() < QUEUE_BATCH_MAX as usize, "receipt count")?;
-            receipts.push(Self {
-                lease: LeaseId::decode(&mut reader)?,
-                skip: reader.u32("receipt")?,
-                count: reader.u32("receipt")?,
-            });
-        }
-        Ok(receipts)
-    }
-}
-
-/// One word with a checksum, so that a receipt that was mistyped never names another message.
-impl fmt::Display for Receipt {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut bytes = vec![TEXT_VERSION];
-        self.encode(&mut bytes);
-        bytes.extend_from_slice(&crc_fast::crc32_iscsi(&bytes).to_be_bytes());
-        f.write_str(&BASE64_URL_SAFE_NO_PAD.encode(bytes))
-    }
-}
-
-impl FromStr for Receipt {
-    type Err = TypedError;
-
-    fn from_str(text: &str) -> Result<Self, TypedError> {
-        let decode = || {
-            let bytes = BASE64_URL_SAFE_NO_PAD.decode(text).ok()?;
-            let (checked, checksum) = bytes.split_last_chunk()?;
-            let fields = checked.strip_prefix(&[TEXT_VERSION])?;
-            let [receipt] = Self::decode_all(fields).ok()?[..] else {
-                return None;
-            };
-            (crc_fast::crc32_iscsi(checked) == u32::from_be_bytes(*checksum)).then_some(receipt)
-        };
-        let invalid = || TypedError::new("invalid_receipt").with_reason("this is not a receipt");
-        decode().ok_or_else(invalid)
-    }
-}
-
-/// The messages of one lease, in the reply to POP. The reply is these, back to back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Leased<'a> {
-    /// The topic that holds them: the dead-letter topic, for messages that were redriven.
-    pub topic: &'a str,
-    /// The partition's number.
-    pub partition: u32,
-    /// The lease.
-    pub lease: LeaseId,
-    /// Which delivery of them this is, from 1.
-    pub attempt: u32,
-    /// When the lease ends, by the broker's clock.
-    pub until_ms: i64,
-    /// Uncompressed record batches that hold exactly the lease's messages, in order.
-    pub batches: &'a [u8],
-}
-
-impl<'a> Leased<'a> {
-    /// Appends it, with the batches that `batches` appends in place of its own.
-    pub fn encode_with(&self, out: &mut Vec<u8>, batches: impl FnOnce(&mut Vec<u8>)) {
-        put_bytes(out, self.topic);
-        out.extend_from_slice(&self.partition.to_be_bytes());
-        self.lease.encode(out);
-        out.extend_from_slice(&self.attempt.to_be_bytes());
-        out.extend_from_slice(&self.until_ms.to_be_bytes());
-        put_with(out, batches);
-    }
-
-    /// Reads a whole reply.
-    pub fn decode_all(payload: &'a [u8]) -> Result<Vec<Self>, DecodeError> {
-        let (mut reader, mut all) = (Reader(payload), Vec::new());
-        while !reader.0.is_empty() {
-            let (topic, partition) = (reader.text("topic")?, reader.u32("partition")?);
-            all.push(Self {
-                topic,
-                partition,
-                lease: LeaseId::decode(&mut reader)?,
-                attempt: reader.u32("attempt")?,
-                until_ms: reader.i64("end of the lease")?,
-                batches: reader.bytes("batches")?,
-            });
-        }
-        Ok(all)
-    }
-}
-
-/// What became of one receipt: for EXTEND, the lease that replaces it and when that ends.
-pub type Settled<E = TypedError> = Result<Option<(LeaseId, i64)>, E>;
+/// What became of one receipt, with a refusal as Wire v2 sends it.
+pub type Settled<E = TypedError> = millrace_model::receipt::Settled<E>;
 
 /// Appends the result for one receipt. A reply has one for each, in their order.
 pub fn encode_settled(out: &mut Vec<u8>, settled: &Settled) {
@@ -226,4 +44,10 @@ pub fn decode_settled(payload: &[u8], receipts: usize) -> Result<Vec<Settled>, D
     };
     let all = (0..receipts).map(one).collect::<Result<_, _>>()?;
     reader.end("the last result").map(|()| all)
+}
+
+impl From<InvalidReceipt> for TypedError {
+    fn from(error: InvalidReceipt) -> Self {
+        Self::new("invalid_receipt").with_reason(error)
+    }
 }

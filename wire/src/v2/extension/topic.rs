@@ -6,9 +6,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::v2::{Command, DecodeError, Request, RequestWriter, TypedError};
 
-/// The value that returns a setting to its default.
-pub const DEFAULT_SETTING: &str = "default";
-
 const SETTINGS_BYTES_MAX: usize = 64 * 1024;
 
 /// The request of CREATE_TOPIC and ALTER_TOPIC. DESCRIBE_TOPIC has only `topic`.

@@ -4,9 +4,9 @@
 //! other than the reserved ones are left out. Keys pass through as bytes.
 
 use super::header;
-use crate::batch::{self, Batch, BatchError};
 use crate::v2::Producer;
 use crate::v2::cbv2::{self, Record, Transaction};
+use millrace_model::batch::{self, Batch, BatchError};
 
 const MARKER_PAYLOAD: &[u8] = b"__cursus_txn_control_marker__";
 

@@ -3,12 +3,12 @@
 use std::io::Write;
 
 use super::header;
-use crate::batch::{BatchBuilder, Header, SPARE_BYTES};
 use crate::v2::cbv2::{self, Record};
 use crate::v2::{
     Acks, Command, DecodeError, Outcome, PRODUCER_ID_BYTES_MAX, Producer, PublishAck, Request,
     TypedError,
 };
+use millrace_model::batch::{BatchBuilder, Header, SPARE_BYTES};
 
 /// The most that framing adds to a stored record that has no headers and
 /// takes the broker's time.

@@ -1,6 +1,15 @@
-//! How queue groups, and the messages in them, are described.
+//! The limits of queue groups, and how groups and their messages are described.
 
 use serde::{Deserialize, Serialize};
+
+/// The most messages in one POP, and the most receipts in one request.
+pub const QUEUE_BATCH_MAX: u32 = 1000;
+/// The shortest lease.
+pub const INVISIBLE_MS_MIN: u32 = 10;
+/// The longest lease, counted from the request that grants or extends it.
+pub const INVISIBLE_MS_MAX: u32 = 12 * 3_600_000;
+/// The longest wait of one POP.
+pub const POP_WAIT_MS_MAX: u32 = 300_000;
 
 /// The headers that a dead letter gains. Numbers are decimal text.
 pub mod dead_letter {

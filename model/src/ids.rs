@@ -71,3 +71,6 @@ impl ReplicaId {
         NodeId((self.0 >> 32) as u32)
     }
 }
+
+/// The longest producer id. The broker keeps one per producer and partition.
+pub const PRODUCER_ID_BYTES_MAX: usize = 255;

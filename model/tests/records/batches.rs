@@ -1,54 +1,11 @@
 //! The stored form: building, reading, validating and rewriting.
 
 use kafka_protocol::records::RecordBatchDecoder;
-use millrace_wire::batch::{self, *};
-use millrace_wire::compression::Codec;
+use millrace_model::batch::{self, *};
+use millrace_model::compression::Codec;
 use proptest::prelude::*;
 
-use crate::{NO_LIMIT, bytes, codec, reseal, seeded};
-
-pub const LIMITS: Limits = Limits {
-    record_bytes_max: 1000,
-    decompressed_bytes_max: 1 << 16,
-};
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Plain {
-    timestamp: i64,
-    key: Option<Vec<u8>>,
-    value: Option<Vec<u8>>,
-    headers: Vec<(Vec<u8>, Option<Vec<u8>>)>,
-}
-
-pub fn records() -> impl Strategy<Value = Vec<Plain>> {
-    let nullable = |len_max| prop::option::of(bytes(len_max));
-    let name = "[a-z]{0,5}".prop_map(String::into_bytes);
-    let headers = prop::collection::vec((name, nullable(9)), 0..3);
-    let record = (any::<i64>(), nullable(9), nullable(200), headers).prop_map(
-        |(timestamp, key, value, headers)| Plain {
-            timestamp,
-            key,
-            value,
-            headers,
-        },
-    );
-    prop::collection::vec(record, 1..12)
-}
-
-pub fn build(records: &[Plain], codec: Codec) -> Vec<u8> {
-    let mut builder = BatchBuilder::new();
-    builder.set_producer(7, 3, i32::MAX);
-    for record in records {
-        let headers = record.headers.iter().map(|(n, v)| (&n[..], v.as_deref()));
-        builder.push_with(
-            record.timestamp,
-            record.key.as_deref(),
-            record.value.as_deref(),
-            headers,
-        );
-    }
-    builder.finish_compressed(codec)
-}
+use crate::samples::*;
 
 fn read(bytes: &[u8]) -> Vec<(u64, Plain)> {
     let batch = Batch::parse_exact(bytes).unwrap();

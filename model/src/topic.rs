@@ -1,4 +1,4 @@
-//! Topic names, and the partition that a key belongs to.
+//! Topic names and settings, and the partition that a key belongs to.
 
 /// The longest topic name.
 pub const TOPIC_NAME_BYTES_MAX: usize = 249;
@@ -22,3 +22,6 @@ pub fn fnv1a_64(bytes: &[u8]) -> u64 {
 pub fn partition_for_key(key: &[u8], partitions: u32) -> u32 {
     (fnv1a_64(key) % u64::from(partitions.max(1))) as u32
 }
+
+/// The value that returns a setting to its default.
+pub const DEFAULT_SETTING: &str = "default";

@@ -3,32 +3,10 @@
 use std::io::Write;
 
 use lz4_flex::frame::{BlockMode, FrameEncoder, FrameInfo};
-use millrace_wire::compression::*;
+use millrace_model::compression::*;
 use proptest::prelude::*;
 
-use crate::{NO_LIMIT, bytes, codec, seeded, written};
-
-pub fn compressed(codec: Codec, plain: &[u8]) -> Vec<u8> {
-    written(|out| compress(codec, plain, out))
-}
-
-/// Text with runs, near and far repeats, and stretches that do not repeat.
-pub fn mixed(bytes: usize) -> Vec<u8> {
-    let mut out = Vec::new();
-    for n in 0u64.. {
-        match n % 50 {
-            0 => out.extend([n as u8; 300]),
-            1 => out.extend(
-                (n..n + 60).flat_map(|m| m.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes()),
-            ),
-            _ => write!(out, "record {} of many;", n * n % 977).unwrap(),
-        }
-        if out.len() >= bytes {
-            break;
-        }
-    }
-    out
-}
+use crate::samples::*;
 
 #[test]
 fn a_large_input_is_decoded_in_many_steps() {

@@ -1,4 +1,4 @@
-//! Bounds-checked reading, and writing, of the protocol's basic types.
+//! Bounds-checked reading and writing of big-endian integers and length-prefixed strings.
 
 /// Why a payload could not be decoded. Each cause names the field.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -14,17 +14,17 @@ pub enum DecodeError {
     Trailing(&'static str),
 }
 
-pub(super) type Decoded<T> = Result<T, DecodeError>;
+pub type Decoded<T> = Result<T, DecodeError>;
 
 /// Refuses `what` unless it is `valid`.
 #[inline]
-pub(super) fn require(valid: bool, what: &'static str) -> Decoded<()> {
+pub fn require(valid: bool, what: &'static str) -> Decoded<()> {
     valid.then_some(()).ok_or(DecodeError::Invalid(what))
 }
 
 /// The part of a payload that is still unread.
 #[derive(Clone, Debug)]
-pub(super) struct Reader<'a>(pub &'a [u8]);
+pub struct Reader<'a>(pub &'a [u8]);
 
 macro_rules! integers {
     ($($int:ident)*) => {$(
@@ -61,7 +61,7 @@ impl<'a> Reader<'a> {
 
 /// Appends a length-prefixed string.
 #[inline]
-pub(super) fn put_bytes(out: &mut Vec<u8>, bytes: impl AsRef<[u8]>) {
+pub fn put_bytes(out: &mut Vec<u8>, bytes: impl AsRef<[u8]>) {
     let bytes = bytes.as_ref();
     out.extend_from_slice(&(bytes.len() as u32).to_be_bytes());
     out.extend_from_slice(bytes);
@@ -69,7 +69,7 @@ pub(super) fn put_bytes(out: &mut Vec<u8>, bytes: impl AsRef<[u8]>) {
 
 /// Appends a length-prefixed string whose content `write` appends.
 #[inline]
-pub(super) fn put_with(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
+pub fn put_with(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
     let at = out.len();
     out.extend_from_slice(&[0; 4]);
     write(out);
@@ -79,12 +79,12 @@ pub(super) fn put_with(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
 
 /// Fills in a field that was left open.
 #[inline]
-pub(super) fn patch<const N: usize>(out: &mut [u8], at: usize, value: [u8; N]) {
+pub fn patch<const N: usize>(out: &mut [u8], at: usize, value: [u8; N]) {
     out[at..at + N].copy_from_slice(&value);
 }
 
 /// Appends `value` as text.
-pub(super) fn put_display(out: &mut Vec<u8>, value: impl std::fmt::Display) {
+pub fn put_display(out: &mut Vec<u8>, value: impl std::fmt::Display) {
     use std::io::Write;
     write!(out, "{value}").expect("writing to memory cannot fail");
 }

@@ -1,0 +1,5 @@
+//! Record batches and their compression.
+
+mod batches;
+mod compression;
+mod samples;
