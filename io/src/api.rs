@@ -5,18 +5,8 @@ use std::rc::Rc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::compaction::Compactable;
-use crate::index::keys::KeyRow;
-
 /// The most data one entry can hold.
 pub const ENTRY_BYTES_MAX: usize = 64 << 20;
-
-/// A stream with this id or a higher one is live only while a [`Liveness`] lists it.
-pub const SIDE_STREAMS: u64 = 1 << 60;
-
-/// A stream with this id or a higher one may have its offsets applied in any order, each once, and
-/// is read in the order of its offsets. It has no tail in memory, and no [`Find`].
-pub const UNORDERED_STREAMS: u64 = 1 << 61;
 
 /// One item of the log.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -51,83 +41,6 @@ pub struct Place {
     pub timestamp_max: i64,
     /// The stream's size from its beginning through this entry.
     pub stream_bytes: u64,
-}
-
-/// Marks a stream as compacted. The cleaner goes by [`Bounds`](crate::Bounds); release 0.1.0, which
-/// may read this checkpoint during an upgrade, goes by these fields.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Compaction {
-    /// How long after its append a tombstone must stay.
-    pub tombstone_ms: u64,
-    /// Records from here on may yet be taken back, so they supersede nothing for now.
-    pub end_offset: u64,
-}
-
-/// What to keep of one stream.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct StreamRule {
-    pub stream: u64,
-    pub start_offset: u64,
-    /// Only groups rewritten entries by expiry. Nothing is deleted because of it.
-    pub retention_ms: Option<u64>,
-    pub compaction: Option<Compaction>,
-}
-
-/// Which entries are still wanted. An entry is dead if it has no [`Place`], if its stream is not
-/// listed and is a side stream or at most `stream_max`, or if it ends before its stream's
-/// `start_offset`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Liveness {
-    pub stream_max: u64,
-    /// Sorted by stream.
-    pub streams: Vec<StreamRule>,
-    /// Also live: the entries of unlisted, unordered streams from one stream and offset through
-    /// another. Sorted and disjoint.
-    pub ranges: Vec<((u64, u64), (u64, u64))>,
-}
-
-impl Liveness {
-    /// The rule of a stream, if it is listed.
-    pub fn rule(&self, stream: u64) -> Option<&StreamRule> {
-        let at = self
-            .streams
-            .binary_search_by_key(&stream, |rule| rule.stream);
-        at.ok().map(|at| &self.streams[at])
-    }
-
-    /// Whether the entry of `stream` that ends at `last_offset` may be dropped.
-    pub fn is_dead(&self, stream: u64, last_offset: u64) -> bool {
-        match self.rule(stream) {
-            Some(rule) => last_offset < rule.start_offset,
-            None if stream >= UNORDERED_STREAMS => {
-                !self.has_range_in((stream, last_offset), (stream, last_offset))
-            }
-            None => stream <= self.stream_max || stream >= SIDE_STREAMS,
-        }
-    }
-}
-
-/// The owner's state at one index.
-pub struct Frozen {
-    /// The state, encoded on demand in pieces of about 64 KiB.
-    pub chunks: Box<dyn Iterator<Item = Vec<u8>>>,
-    pub liveness: Box<dyn FnOnce() -> Liveness>,
-}
-
-/// Why the owner could not use some bytes.
-pub type OwnerError = Box<dyn std::error::Error + Send + Sync>;
-
-/// The state machine above a log. The log holds no borrow while it calls these.
-pub trait Owner {
-    /// Takes the chunks of a checkpoint in order, after all of them were verified.
-    fn restore(&self, chunk: &[u8]) -> Result<(), OwnerError>;
-    /// Applies the committed entries that follow the checkpoint, in order.
-    fn replay(&self, entry: &Entry) -> Result<Option<Place>, OwnerError>;
-    /// Hands over the rows that the entry applied last adds to the key index.
-    fn take_rows(&self, _take: &mut dyn FnMut(KeyRow)) {}
-    /// The state as of the last call of [`Log::applied`](crate::Log::applied), or of `replay`.
-    fn freeze(&self) -> Frozen;
-    fn compactable(&self) -> &dyn Compactable;
 }
 
 /// A log's identity and bounds. All but the identity may change between opens.

@@ -4,16 +4,17 @@ use std::rc::Rc;
 
 use millrace_runtime::Host;
 
-use crate::api::{Entry, Liveness, Place};
+use crate::api::{Entry, Place};
 use crate::dir::Dir;
 use crate::error::JobError;
-use crate::index::Item;
+use crate::index::item::Item;
+use crate::index::keys::row::{self, KeyRow};
 use crate::index::keys::run::{KeyRun, KeyRunWriter};
-use crate::index::keys::{self, KeyRow};
 use crate::index::run::{Run, RunWriter};
+use crate::limits::Limits;
+use crate::liveness::Liveness;
 use crate::manifest::Version;
 use crate::output::Outputs;
-use crate::shared::Limits;
 
 pub(crate) struct Builder {
     host: Rc<dyn Host>,
@@ -112,7 +113,7 @@ impl Builder {
 
     async fn write_rows(&mut self, dir: &Dir) -> Result<(), JobError> {
         let mut rows = std::mem::take(&mut self.rows);
-        keys::sort(&mut rows);
+        row::sort(&mut rows);
         let Some(first) = rows.first().map(KeyRow::sort_key) else {
             return Ok(());
         };

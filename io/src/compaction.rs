@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::api::OwnerError;
+use crate::error::OwnerError;
 
 /// How far one stream is to be compacted. Logs that hold the same entries and have carried out the
 /// same bounds keep the same records.

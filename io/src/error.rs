@@ -4,7 +4,6 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::api::OwnerError;
 use crate::format::FORMAT_VERSION;
 
 /// The disk refused an operation.
@@ -139,3 +138,6 @@ impl From<ReadError> for JobError {
         }
     }
 }
+
+/// Why the owner could not use some bytes.
+pub type OwnerError = Box<dyn std::error::Error + Send + Sync>;

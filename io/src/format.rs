@@ -7,6 +7,7 @@ use millrace_runtime::disk::BLOCK_BYTES;
 use serde::{Deserialize, Serialize};
 
 use crate::api::{Entry, HardState};
+
 pub(crate) use crc_fast::crc32_iscsi as crc32c;
 
 /// The version of every file that this release writes.

@@ -10,38 +10,44 @@ pub mod inspect;
 mod api;
 mod builder;
 mod checkpoint;
-mod cleaner;
+mod claims;
 mod compaction;
 mod dir;
 mod error;
 mod format;
 mod in_order;
 mod index;
+mod limits;
+mod liveness;
 mod log;
 mod manifest;
+mod open_segment;
 mod output;
-mod ranges;
+mod owner;
+mod pacer;
 mod read;
 mod recovery;
 mod scan;
 mod shared;
+mod signals;
 mod snapshot;
 mod space;
 mod suffix;
 mod tail;
+mod tasks;
 mod unapplied;
 mod writer;
-mod zeroer;
 
 pub use api::{
-    Compaction, Cut, ENTRY_BYTES_MAX, Entry, Find, Found, Frozen, HardState, Liveness, LogOptions,
-    Owner, OwnerError, Place, Recovered, RecoveryCase, Room, SIDE_STREAMS, Stats, StreamRule,
-    UNORDERED_STREAMS, WriteId,
+    Cut, ENTRY_BYTES_MAX, Entry, Find, Found, HardState, LogOptions, Place, Recovered,
+    RecoveryCase, Room, Stats, WriteId,
 };
 pub use compaction::{Abort, Aborts, Bounds, Compactable, Progress, RecordKey, Retained, Role};
-pub use error::{Damage, DamageKind, Failure, IoError, OpenError, ReadError};
+pub use error::{Damage, DamageKind, Failure, IoError, OpenError, OwnerError, ReadError};
 pub use format::FORMAT_VERSION;
-pub use index::keys::{KeyRow, RowKind};
+pub use index::keys::row::{KeyRow, RowKind};
+pub use liveness::{Compaction, Liveness, SIDE_STREAMS, StreamRule, UNORDERED_STREAMS};
 pub use log::Log;
-pub use ranges::Scanned;
+pub use owner::{Frozen, Owner};
+pub use read::ranges::Scanned;
 pub use snapshot::{Export, Import, ImportError};

@@ -12,18 +12,24 @@ use millrace_runtime::disk::Disk;
 use millrace_runtime::{Host, Task};
 
 use crate::api::{
-    Cut, Entry, Find, Found, HardState, LogOptions, Owner, Place, Recovered, Room, Stats, WriteId,
+    Cut, Entry, Find, Found, HardState, LogOptions, Place, Recovered, Room, Stats, WriteId,
 };
+use crate::claims;
 use crate::compaction::Progress;
 use crate::dir::Dir;
 use crate::error::{Failure, IoError, JobError, OpenError, ReadError};
-use crate::index::keys::{self, KeyRow};
-use crate::index::{self, Item};
-use crate::ranges::{self, Scanned};
+use crate::index::item::Item;
+use crate::index::keys::row::KeyRow;
+use crate::owner::Owner;
+use crate::read::ranges::{self, Scanned};
+use crate::read::{by_index, entries, find, keys};
 use crate::recovery::Setting;
 use crate::shared::{Phase, Shared};
 use crate::snapshot::Export;
-use crate::{checkpoint, cleaner, read, space, suffix, writer, zeroer};
+use crate::suffix::Keep;
+use crate::tasks::{
+    checkpointer, cleaner, flusher, index_merger, key_merger, space_manager, zeroer,
+};
 
 /// A commit log with its index and background tasks. Clones are handles to the same log.
 ///
@@ -110,14 +116,14 @@ impl Log {
                 own.signals.closer.raise();
             }));
         };
-        spawn(Box::pin(writer::run(shared.clone())));
-        spawn(Box::pin(space::run(shared.clone())));
-        spawn(Box::pin(checkpoint::run(shared.clone())));
+        spawn(Box::pin(flusher::run(shared.clone())));
+        spawn(Box::pin(space_manager::run(shared.clone())));
+        spawn(Box::pin(checkpointer::run(shared.clone())));
         spawn(Box::pin(cleaner::run(shared.clone())));
-        spawn(Box::pin(index::merge::run(shared.clone(), false)));
-        spawn(Box::pin(index::merge::run(shared.clone(), true)));
-        spawn(Box::pin(keys::merge::run(shared.clone(), false)));
-        spawn(Box::pin(keys::merge::run(shared.clone(), true)));
+        spawn(Box::pin(index_merger::run(shared.clone(), false)));
+        spawn(Box::pin(index_merger::run(shared.clone(), true)));
+        spawn(Box::pin(key_merger::run(shared.clone(), false)));
+        spawn(Box::pin(key_merger::run(shared.clone(), true)));
         if shared.options.zero_ahead {
             spawn(Box::pin(zeroer::run(shared.clone())));
         }
@@ -151,7 +157,7 @@ impl Log {
         let shared = self.shared();
         let mut writer = shared.writer.borrow_mut();
         let id = writer.append(entries.into_iter(), hard_state);
-        if !shared.is_halted() && writer.pump(shared) {
+        if !shared.is_halted() && writer.pump() {
             shared.signals.writer.raise();
         }
         id
@@ -240,13 +246,13 @@ impl Log {
     /// Whether it can take entries with `bytes` of data that could be refused, and still keep its
     /// size limit and enough of its reserve for those that cannot.
     pub fn can_spare(&self, bytes: usize) -> bool {
-        space::can_spare(self.shared(), bytes as u64)
+        claims::can_spare(self.shared(), bytes as u64)
     }
 
     /// What it takes of a size limit: its files, and room for those that it writes without asking.
     /// That is its next checkpoint or, while it is full, what is left of its reserve.
     pub fn claimed_bytes(&self) -> u64 {
-        space::claimed_bytes(self.shared(), 0)
+        claims::claimed_bytes(self.shared(), 0)
     }
 
     /// As [`Log::read`], but only from memory: `None` if the first entry needed may not be there.
@@ -278,9 +284,9 @@ impl Log {
             .read_cached(stream, from_offset, bytes_max);
         match cached {
             Some(found) => Ok(found),
-            None => self
-                .shared()
-                .noting_damage(read::read(self.shared(), (stream, from_offset), bytes_max).await),
+            None => self.shared().noting_damage(
+                entries::read(self.shared(), (stream, from_offset), bytes_max).await,
+            ),
         }
     }
 
@@ -305,7 +311,7 @@ impl Log {
     ) -> Result<Vec<(Place, u32)>, ReadError> {
         let shared = self.shared();
         let items =
-            shared.noting_damage(read::items(shared, (stream, from_offset), count).await)?;
+            shared.noting_damage(entries::items(shared, (stream, from_offset), count).await)?;
         Ok(items.iter().map(|it| (it.place, it.data_bytes)).collect())
     }
 
@@ -329,7 +335,7 @@ impl Log {
         bytes_max: usize,
     ) -> Result<(Vec<Bytes>, usize), ReadError> {
         let shared = self.shared();
-        shared.noting_damage(read::read_each(shared, stream, offsets, bytes_max).await)
+        shared.noting_damage(entries::read_each(shared, stream, offsets, bytes_max).await)
     }
 
     /// The first `count` rows of a key that have one of `orders`, in order. Their records may have
@@ -343,13 +349,13 @@ impl Log {
     ) -> Result<Vec<KeyRow>, ReadError> {
         let shared = self.shared();
         let keys = (stream, key, *orders.start())..=(stream, key, *orders.end());
-        shared.noting_damage(keys::lookup::first(shared, keys, count).await)
+        shared.noting_damage(keys::first(shared, keys, count).await)
     }
 
     /// The row of a key that has the greatest order, as of the first poll.
     pub async fn last_key_row(&self, stream: u64, key: u128) -> Result<Option<KeyRow>, ReadError> {
         let shared = self.shared();
-        shared.noting_damage(keys::lookup::last(shared, stream, key).await)
+        shared.noting_damage(keys::last(shared, stream, key).await)
     }
 
     /// Reads the entries of unordered streams that have one of `keys`, a stream and an offset, as
@@ -372,12 +378,12 @@ impl Log {
         query: Find,
     ) -> Result<Found, ReadError> {
         self.shared()
-            .noting_damage(index::find::find(self.shared(), (stream, from_offset), query).await)
+            .noting_damage(find::find(self.shared(), (stream, from_offset), query).await)
     }
 
     /// The lowest index from which every applied entry can still be had from [`Log::entries`].
     pub fn first_index(&self) -> u64 {
-        suffix::first_index(self.shared())
+        by_index::first_index(self.shared())
     }
 
     /// Consecutive applied entries from `from_index` on: at least one, and more only within
@@ -390,13 +396,13 @@ impl Log {
         is_current: &dyn Fn(u64, u64) -> bool,
     ) -> Result<Vec<Entry>, ReadError> {
         let shared = self.shared();
-        shared.noting_damage(suffix::entries(shared, from_index, bytes_max, is_current).await)
+        shared.noting_damage(by_index::entries(shared, from_index, bytes_max, is_current).await)
     }
 
     /// Asks the cleaner to leave the entries from `index` on readable by index. It holds back only
     /// the newest `bytes_max` of segments for that, and none while the lane is full.
     pub fn keep_from(&self, index: u64, bytes_max: u64) {
-        self.shared().suffix.borrow_mut().keep = Some((index, bytes_max));
+        self.shared().suffix.borrow_mut().keep = Some(Keep { index, bytes_max });
     }
 
     /// As [`Log::keep_from`] and beside it, with no limit in bytes.
@@ -417,12 +423,15 @@ impl Log {
     /// Counters and gauges for metrics.
     pub fn stats(&self) -> Stats {
         let (shared, version) = (self.shared(), self.shared().version());
+        let writer = shared.writer.borrow();
         Stats {
+            flushes: writer.flushes,
+            written_bytes: writer.written_bytes,
             disk_bytes: shared.disk_bytes(),
             segments: version.segments.len() as u64,
             runs: version.runs.len() as u64,
             key_runs: version.key_runs.len() as u64,
-            unflushed_bytes: shared.writer.borrow().unflushed_bytes as u64,
+            unflushed_bytes: writer.unflushed_bytes as u64,
             ..*shared.stats.borrow()
         }
     }
@@ -440,8 +449,8 @@ impl Log {
             let is_settled = !shared.is_halted();
             self.stop_tasks().await;
             shared.phase.set(Phase::Closing);
-            if !shared.is_halted() && checkpoint::is_behind(shared) {
-                match checkpoint::write(shared).await {
+            if !shared.is_halted() && checkpointer::is_behind(shared) {
+                match checkpointer::write(shared).await {
                     Err(JobError::Sync(error)) => shared.fail(error),
                     Err(error) => tracing::warn!(%error, "closing without a last checkpoint"),
                     Ok(()) => {}

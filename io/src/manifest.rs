@@ -143,6 +143,8 @@ impl Version {
 
     pub fn add_segment(&mut self, segment: Rc<Segment>) {
         let at = self.segments.partition_point(|other| other.id < segment.id);
+        let is_listed = self.segment(segment.id).is_some();
+        assert!(!is_listed, "segment {} is listed twice", segment.id);
         self.segments.insert(at, segment);
     }
 
@@ -152,6 +154,11 @@ impl Version {
             .extract_if(.., |segment| ids.contains(&segment.id))
         {
             if segment.origin == Origin::Log {
+                assert!(
+                    segment.id < self.checkpoints[0].replay.position.segment,
+                    "recovery from the older checkpoint needs segment {}",
+                    segment.id
+                );
                 self.unbroken_from = self.unbroken_from.max(segment.id + 1);
             }
         }

@@ -8,12 +8,13 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry as Slot;
 use std::rc::Rc;
 
-use crate::api::{Entry, StreamRule};
+use crate::api::Entry;
 use crate::dir::{Appender, BACKGROUND_IO_BYTES, Dir, Name};
 use crate::error::{IoError, JobError};
 use crate::format::{
     BLOCK, ENTRY_HEADER_BYTES, FLUSH_HEADER_BYTES, FlushHeader, Link, Position, padded,
 };
+use crate::liveness::StreamRule;
 use crate::manifest::{Origin, Segment};
 
 /// Streams of one class lose their entries at about the same age.

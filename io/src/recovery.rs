@@ -11,22 +11,27 @@ use std::rc::Rc;
 use millrace_runtime::Host;
 use millrace_runtime::disk::{Access, BLOCK_BYTES};
 
-use crate::api::{Cut, Entry, HardState, Liveness, LogOptions, Owner, Recovered, RecoveryCase};
+use crate::api::{Cut, Entry, HardState, LogOptions, Recovered, RecoveryCase};
 use crate::dir::{Dir, Name};
 use crate::error::{DamageKind, IoError, OpenError};
 use crate::format::{BLOCK, FlushHeader, Link, NUMBER_MAX, Position};
-use crate::index::Item;
 use crate::index::block_cache::BlockCache;
+use crate::index::item::Item;
 use crate::index::keys::pending::Pending;
 use crate::index::keys::run::KeyRun;
 use crate::index::recent::Recent;
 use crate::index::run::Run;
+use crate::limits::Limits;
+use crate::liveness::Liveness;
 use crate::manifest::{Checkpoint, Manifest, ManifestFiles, Origin, Version, settle};
+use crate::open_segment::{OpenSegment, first_segment};
+use crate::owner::Owner;
 use crate::scan::Scanner;
-use crate::shared::{Limits, Phase, Shared};
-use crate::space::{self, RESERVE, Space};
+use crate::shared::{Phase, Shared};
+use crate::signals::Signals;
+use crate::space::{RESERVE, Space};
 use crate::unapplied::Unapplied;
-use crate::writer::{OpenSegment, Resume, Writer};
+use crate::writer::{Resume, Writer};
 use crate::{checkpoint, tail};
 
 /// What the caller gives to create or open a log.
@@ -52,12 +57,10 @@ struct Parts {
 impl Setting {
     fn assemble(self, parts: Parts) -> Shared {
         let limits = Limits::new(&self.options);
+        let signals = Rc::new(Signals::default());
+        let writer = Writer::new(parts.resume, self.host.clone(), limits, signals.clone());
         Shared {
-            writer: RefCell::new(Writer::new(
-                parts.resume,
-                self.host.random(),
-                self.host.now(),
-            )),
+            writer: RefCell::new(writer),
             host: self.host,
             dir: self.dir,
             options: self.options,
@@ -76,7 +79,7 @@ impl Setting {
             phase: Cell::new(Phase::Running),
             failure: Default::default(),
             tasks_running: Default::default(),
-            signals: Default::default(),
+            signals,
             stats: Default::default(),
             in_debt: Default::default(),
             cleaner_lag_bytes: Cell::new(0),
@@ -88,7 +91,7 @@ impl Setting {
         let (dir, limits) = (&self.dir, Limits::new(&self.options));
         dir.make().await?;
         dir.wipe().await?;
-        let (first, head) = space::first_segment(&*self.host, dir, &self.options, 1).await?;
+        let (first, head) = first_segment(&*self.host, dir, &self.options, 1).await?;
         let version = Version {
             segments: vec![first.segment.clone()],
             checkpoints: vec![Checkpoint {

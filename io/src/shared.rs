@@ -5,56 +5,27 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_runtime::{Host, Mutex, Signal, Task};
+use millrace_runtime::{Host, Mutex, Task};
 
-use crate::api::{Liveness, LogOptions, Owner, Stats};
+use crate::api::{LogOptions, Stats};
 use crate::compaction::Progress;
 use crate::dir::{Dir, Name};
 use crate::error::{Failure, IoError, JobError, ReadError};
-use crate::format::BLOCK;
-use crate::index::Item;
 use crate::index::block_cache::BlockCache;
+use crate::index::cursor::CachedReader;
+use crate::index::item::Item;
 use crate::index::keys::pending::Pending;
 use crate::index::recent::Recent;
+use crate::limits::Limits;
+use crate::liveness::Liveness;
 use crate::manifest::{ManifestFiles, Version};
+use crate::owner::Owner;
+use crate::signals::Signals;
 use crate::space::Space;
 use crate::suffix::Suffix;
 use crate::writer::Writer;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
-
-/// The bounds that follow from a log's options.
-#[derive(Clone, Copy)]
-pub(crate) struct Limits {
-    pub segment_bytes: u64,
-    pub flushes_in_flight: usize,
-    pub flush_bytes: usize,
-    pub unflushed_bytes: usize,
-    pub tail_bytes: usize,
-    /// A checkpoint is due at this many unwritten items and rows, and the log is busy at twice that.
-    pub recent_items: usize,
-    /// For each of the two indexes.
-    pub block_cache_bytes: usize,
-}
-
-impl Limits {
-    pub fn new(options: &LogOptions) -> Self {
-        let flushes_in_flight = options.flushes_in_flight.max(1);
-        let flush_bytes = options
-            .flush_bytes_max
-            .clamp(BLOCK as usize, crate::ENTRY_BYTES_MAX);
-        Self {
-            segment_bytes: options.segment_bytes.max(4 * BLOCK).next_multiple_of(BLOCK),
-            flushes_in_flight,
-            flush_bytes,
-            unflushed_bytes: flush_bytes * (flushes_in_flight + 2),
-            tail_bytes: (options.memory_bytes / 8).min(16 << 20),
-            // An item takes 64 bytes, in vectors that may be half empty.
-            recent_items: (options.memory_bytes / 1024).clamp(16, 1 << 19),
-            block_cache_bytes: options.memory_bytes / 8,
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
@@ -66,37 +37,6 @@ pub(crate) enum Phase {
     /// They have ended, and the last checkpoint is being written.
     Closing,
     Closed,
-}
-
-/// One for each task that waits.
-#[derive(Default)]
-pub(crate) struct Signals {
-    /// The caller of `poll_durable`.
-    pub owner: Signal,
-    pub closer: Signal,
-    pub writer: Signal,
-    pub space: Signal,
-    pub zeroer: Signal,
-    pub checkpointer: Signal,
-    pub cleaner: Signal,
-    /// Two for the index of offsets, then two for the key index.
-    pub mergers: [Signal; 4],
-}
-
-impl Signals {
-    pub fn notify_background(&self) {
-        let tasks = [
-            &self.writer,
-            &self.space,
-            &self.zeroer,
-            &self.checkpointer,
-            &self.cleaner,
-        ];
-        tasks
-            .into_iter()
-            .chain(&self.mergers)
-            .for_each(Signal::raise);
-    }
 }
 
 pub(crate) struct Shared {
@@ -120,7 +60,7 @@ pub(crate) struct Shared {
     pub phase: Cell<Phase>,
     pub failure: RefCell<Option<Failure>>,
     pub tasks_running: Cell<usize>,
-    pub signals: Signals,
+    pub signals: Rc<Signals>,
     pub stats: RefCell<Stats>,
     /// The cleaner is so far behind that appends must wait.
     pub in_debt: Cell<bool>,
@@ -132,6 +72,13 @@ pub(crate) struct Shared {
 impl Shared {
     pub fn version(&self) -> Rc<Version> {
         self.version.borrow().clone()
+    }
+
+    pub fn index_reader(&self) -> CachedReader<'_> {
+        CachedReader {
+            dir: &self.dir,
+            cache: &self.blocks,
+        }
     }
 
     pub fn progress(&self, stream: u64) -> Progress {
@@ -245,7 +192,7 @@ impl Shared {
             .retire(&previous, &self.version(), self.host.now());
         self.forget_dropped_runs(&previous);
         self.signals.space.raise();
-        self.signals.mergers.iter().for_each(Signal::raise);
+        self.signals.notify_mergers();
         Ok(())
     }
 
@@ -268,40 +215,5 @@ impl Shared {
     /// Whether a flush was issued so lately that another is likely to follow.
     pub fn is_active(&self) -> bool {
         self.host.now() < self.writer.borrow().flushed_at + Duration::from_millis(50)
-    }
-}
-
-/// Cuts background work into slices, between which the reactor polls for I/O.
-pub(crate) struct Pacer<'a> {
-    shared: &'a Shared,
-    spent_ns: usize,
-}
-
-impl<'a> Pacer<'a> {
-    const SLICE_NS: usize = 60_000;
-
-    pub fn new(shared: &'a Shared) -> Self {
-        Self {
-            shared,
-            spent_ns: 0,
-        }
-    }
-
-    /// Accounts for handling this many index items.
-    pub async fn items(&mut self, items: usize) -> Result<(), JobError> {
-        self.spend(items * 40).await
-    }
-
-    /// Accounts for an estimate of CPU time. Estimates keep a simulated run repeatable.
-    pub async fn spend(&mut self, ns: usize) -> Result<(), JobError> {
-        self.spent_ns += ns;
-        if self.spent_ns >= Self::SLICE_NS {
-            self.spent_ns = 0;
-            if self.shared.phase.get() == Phase::Running {
-                self.shared.host.sleep(Duration::from_micros(20)).await;
-            }
-            self.shared.check_running()?;
-        }
-        Ok(())
     }
 }

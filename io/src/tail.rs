@@ -19,8 +19,8 @@ use crate::api::Cut;
 use crate::dir::{Appender, Dir, Name};
 use crate::error::{Damage, DamageKind, IoError, JobError};
 use crate::format::{BLOCK, ENTRY_HEADER_BYTES, FlushHeader, Link, Position};
+use crate::open_segment::OpenSegment;
 use crate::scan::Scanner;
-use crate::writer::OpenSegment;
 
 const TORN_FILES_MAX: usize = 4;
 const TORN_BYTES_MAX: u64 = 8 << 20;

@@ -1,21 +1,20 @@
-//! The write path: cuts appended entries into flushes and follows them to the disk.
+//! The write path: groups appended entries into flushes, and tracks which are durable.
 //!
-//! - `durable <= head`, and `durable` moves only in the order that flushes were issued.
+//! - `durable <= issued <= appended`. Flushes become durable in the order that they were issued.
 //! - A flush is whole blocks, so no write touches a block that holds durable data.
 //! - A flush's commit index never passes the entries written up to and including it.
-//! - One task polls the writes. It never drops one. One that stops short or finds no space is
-//!   written again from its own bytes, and any other failure stops the log.
+//! - A flush's header records how far the log was durable. It *vouches* for the flushes before
+//!   that point: recovery treats a fault in them as damage, not as a torn write.
 
 use std::collections::VecDeque;
-use std::future::poll_fn;
 use std::io;
 use std::ops::Range;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use millrace_runtime::Task;
 use millrace_runtime::disk::Unwritten;
+use millrace_runtime::{Host, Task};
 
 use crate::api::{ENTRY_BYTES_MAX, Entry, HardState, WriteId};
 use crate::dir::Handle;
@@ -23,19 +22,10 @@ use crate::format::{
     BLOCK, ENTRY_HEADER_BYTES, FLUSH_HEADER_BYTES, FlushHeader, Link, Position, padded,
 };
 use crate::in_order::InOrder;
-use crate::manifest::Segment;
-use crate::shared::{Phase, Shared};
+use crate::limits::Limits;
+use crate::open_segment::OpenSegment;
+use crate::signals::Signals;
 use crate::unapplied::Unapplied;
-
-/// How long a lane is idle before it writes the empty flush that vouches for the others.
-const PROOF_DELAY: Duration = Duration::from_millis(10);
-
-/// A segment that is being written, or will be.
-#[derive(Clone)]
-pub(crate) struct OpenSegment {
-    pub segment: Rc<Segment>,
-    pub handle: Handle,
-}
 
 /// One call of `append`, until its last entry is cut.
 struct Batch {
@@ -45,9 +35,9 @@ struct Batch {
 }
 
 /// What becomes true when a flush is durable.
-struct Flight {
+pub(crate) struct Flight {
     issued_at: Duration,
-    handle: Handle,
+    pub handle: Handle,
     start: Position,
     end: Link,
     hard_state: HardState,
@@ -76,6 +66,9 @@ pub(crate) struct Resume {
 }
 
 pub(crate) struct Writer {
+    host: Rc<dyn Host>,
+    limits: Limits,
+    signals: Rc<Signals>,
     pub active: OpenSegment,
     /// Listed in the manifest, empty, and in the order of their ids.
     pub spares: VecDeque<OpenSegment>,
@@ -92,6 +85,10 @@ pub(crate) struct Writer {
     pub stall: Option<Stall>,
     /// Blocks ahead of `head` that a write of zeros is in flight to.
     pub zeroing: Option<Range<Position>>,
+    /// Counted since the log was opened.
+    pub flushes: u64,
+    /// The bytes of those flushes, with their padding.
+    pub written_bytes: u64,
     pub flushed_at: Duration,
     /// The size of the last flush.
     pub flush_bytes: u64,
@@ -119,8 +116,17 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub fn new(mut resume: Resume, salt: u64, now: Duration) -> Self {
+    pub fn new(
+        mut resume: Resume,
+        host: Rc<dyn Host>,
+        limits: Limits,
+        signals: Rc<Signals>,
+    ) -> Self {
+        let (salt, now) = (host.random(), host.now());
         Self {
+            host,
+            limits,
+            signals,
             active: resume
                 .segments
                 .pop_front()
@@ -135,6 +141,8 @@ impl Writer {
             unflushed_bytes: 0,
             stall: None,
             zeroing: None,
+            flushes: 0,
+            written_bytes: 0,
             flushed_at: now,
             flush_bytes: BLOCK,
             rolled_at: now,
@@ -198,11 +206,11 @@ impl Writer {
             self.head.position.segment == segment && self.head.position.offset > BLOCK;
     }
 
-    fn is_drained(&self) -> bool {
+    pub fn is_drained(&self) -> bool {
         self.batches.is_empty() && self.flights.len() == 0
     }
 
-    fn owes_idle_flush(&self) -> bool {
+    pub fn owes_idle_flush(&self) -> bool {
         self.needs_proof
             || self.commit.min(self.cut_index) > self.cut_state.commit
             || (self.wants_roll && !self.spares.is_empty())
@@ -229,11 +237,11 @@ impl Writer {
     }
 
     /// Issues as many flushes as may be in flight. Returns whether the task has new work.
-    pub fn pump(&mut self, shared: &Shared) -> bool {
+    pub fn pump(&mut self) -> bool {
         let mut issued = false;
         while !self.batches.is_empty()
-            && self.flights.len() < shared.limits.flushes_in_flight
-            && self.cut(shared)
+            && self.flights.len() < self.limits.flushes_in_flight
+            && self.issue_flush()
         {
             issued = true;
         }
@@ -241,12 +249,12 @@ impl Writer {
     }
 
     /// Makes room for at least `bytes` at the head, and returns how much there is.
-    fn make_room(&mut self, shared: &Shared, bytes: u64) -> Result<u64, Stall> {
+    fn make_room(&mut self, bytes: u64) -> Result<u64, Stall> {
         let fits = self.head.position.offset + bytes <= self.active.segment.bytes.get();
         if self.head.position.offset > BLOCK && (!fits || self.wants_roll) {
             if let Some(spare) = self.spares.pop_front() {
-                let now = shared.host.now();
-                self.is_hurried = self.active.segment.bytes.get() >= shared.limits.segment_bytes
+                let now = self.host.now();
+                self.is_hurried = self.active.segment.bytes.get() >= self.limits.segment_bytes
                     && now < self.rolled_at + Duration::from_millis(500);
                 self.rolled_at = now;
                 self.wants_roll = false;
@@ -255,7 +263,7 @@ impl Writer {
                     offset: BLOCK,
                 };
                 self.active = spare;
-                shared.signals.space.raise();
+                self.signals.space.raise();
             } else if !fits {
                 return Err(Stall::NoSpare);
             }
@@ -274,17 +282,17 @@ impl Writer {
     }
 
     /// Issues one flush of what is queued, which may be nothing. Returns whether it could.
-    fn cut(&mut self, shared: &Shared) -> bool {
+    pub fn issue_flush(&mut self) -> bool {
         let stored = |entry: &Entry| ENTRY_HEADER_BYTES + entry.data.len();
         let least = padded(FLUSH_HEADER_BYTES + self.entries.front().map_or(0, stored));
-        let room = self.make_room(shared, least as u64);
+        let room = self.make_room(least as u64);
         let stalled_before = std::mem::replace(&mut self.stall, room.err());
         if stalled_before != self.stall {
-            shared.signals.space.raise();
-            shared.signals.owner.raise();
+            self.signals.space.raise();
+            self.signals.owner.raise();
         }
         let Ok(room) = room else { return false };
-        let limit = room.min(shared.limits.flush_bytes as u64) as usize;
+        let limit = room.min(self.limits.flush_bytes as u64) as usize;
 
         let (mut count, mut bytes, mut last_index) = (0, FLUSH_HEADER_BYTES, self.cut_index);
         for entry in &self.entries {
@@ -346,7 +354,7 @@ impl Writer {
             position: end,
             previous: header.checksum,
         };
-        self.flushed_at = shared.host.now();
+        self.flushed_at = self.host.now();
         self.flush_bytes = end.offset - start.offset;
         let flight = Flight {
             issued_at: self.flushed_at,
@@ -363,12 +371,11 @@ impl Writer {
         let warm_bytes = &self.active.segment.warm_bytes;
         warm_bytes.set(warm_bytes.get().max(end.offset));
         if start.offset >> 20 != end.offset >> 20 {
-            shared.signals.zeroer.raise();
+            self.signals.zeroer.raise();
         }
-        shared.count(|stats| {
-            stats.flushes += 1;
-            stats.written_bytes += end.offset - start.offset;
-        });
+        self.flushes += 1;
+        self.written_bytes += self.flush_bytes;
+        self.assert_invariants();
         true
     }
 
@@ -395,9 +402,27 @@ impl Writer {
         self.cut_state = state;
     }
 
-    fn land(&mut self, shared: &Shared, flight: Flight) {
+    /// Advances every write, and yields the oldest once it is done. `None` if there are none.
+    pub fn poll_oldest(&mut self, cx: &mut Context<'_>) -> Poll<Option<(Flight, io::Result<()>)>> {
+        self.flights.poll_next(cx)
+    }
+
+    fn assert_invariants(&self) {
+        assert!(self.durable.position <= self.head.position);
+        assert!(self.durable_write <= self.cut_write);
+        assert!(self.cut_write <= self.appended_write);
+        assert_eq!(self.head.position.segment, self.active.segment.id);
+        assert!(self.head.position.offset.is_multiple_of(BLOCK));
+    }
+
+    /// Records that the oldest flush is durable.
+    pub fn land(&mut self, flight: Flight) {
+        assert!(
+            self.durable.position <= flight.start && self.durable_write <= flight.write,
+            "flushes become durable in order"
+        );
         if flight.end.position.segment != self.durable.position.segment {
-            shared.signals.checkpointer.raise();
+            self.signals.checkpointer.raise();
         }
         self.is_refused = false;
         self.durable = flight.end;
@@ -407,15 +432,17 @@ impl Writer {
             self.unapplied.void_durably(index, flight.start);
         }
         self.durable_write = flight.write;
-        self.durable_span = flight.issued_at..shared.host.now();
-        shared.signals.owner.raise();
+        self.durable_span = flight.issued_at..self.host.now();
+        self.assert_invariants();
+        self.signals.owner.raise();
     }
 
-    /// The flush keeps its place, so nothing after it counts as durable meanwhile.
-    fn write_rest(&mut self, shared: &Shared, flight: Flight, rest: Unwritten) {
+    /// Retries the end of a flush after `pause`. It stays the oldest in flight, so no later flush
+    /// counts as durable meanwhile.
+    pub fn write_rest(&mut self, flight: Flight, rest: Unwritten, pause: Option<Task<()>>) {
         self.is_refused = rest.lacked_space();
-        let pause = self.is_refused.then(|| shared.ask_for_space());
-        shared.signals.closer.raise();
+
+        self.signals.closer.raise();
         let file = flight.handle.file.clone();
         let write = async move {
             if let Some(pause) = pause {
@@ -425,64 +452,4 @@ impl Writer {
         };
         self.flights.push_front(flight, Box::pin(write));
     }
-
-    fn poll(
-        &mut self,
-        shared: &Shared,
-        timer: &mut Option<Task<()>>,
-        cx: &mut Context<'_>,
-    ) -> Poll<()> {
-        shared.signals.writer.watch(cx);
-        loop {
-            if shared.is_halted() {
-                return Poll::Ready(());
-            }
-            self.pump(shared);
-            match self.flights.poll_next(cx) {
-                Poll::Ready(Some((flight, Ok(())))) => self.land(shared, flight),
-                Poll::Ready(Some((flight, Err(cause)))) => match cause.downcast() {
-                    Ok(rest) => self.write_rest(shared, flight, rest),
-                    Err(cause) => shared.fail(flight.handle.error("write", cause)),
-                },
-                Poll::Pending => return Poll::Pending,
-                Poll::Ready(None) => {
-                    let due = self.is_drained()
-                        && self.owes_idle_flush()
-                        && self.poll_idle(shared, timer, cx).is_ready();
-                    if !(due && self.cut(shared)) {
-                        shared.signals.closer.raise();
-                        return Poll::Pending;
-                    }
-                }
-            }
-        }
-    }
-
-    /// Ready once the lane has been idle long enough. One timer serves many flushes: it is set
-    /// again only when it has run out.
-    fn poll_idle(
-        &self,
-        shared: &Shared,
-        timer: &mut Option<Task<()>>,
-        cx: &mut Context<'_>,
-    ) -> Poll<()> {
-        while shared.phase.get() != Phase::Draining {
-            if let Some(sleep) = timer {
-                std::task::ready!(sleep.as_mut().poll(cx));
-            }
-            let left = (self.flushed_at + PROOF_DELAY).saturating_sub(shared.host.now());
-            if left.is_zero() {
-                break;
-            }
-            *timer = Some(shared.host.sleep(left));
-        }
-        *timer = None;
-        Poll::Ready(())
-    }
-}
-
-/// The task that follows flushes to the disk.
-pub(crate) async fn run(shared: Rc<Shared>) {
-    let mut timer = None;
-    poll_fn(|cx| shared.writer.borrow_mut().poll(&shared, &mut timer, cx)).await;
 }

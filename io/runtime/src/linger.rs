@@ -222,7 +222,7 @@ mod tests {
     use futures_lite::future::poll_once;
 
     use super::*;
-    use crate::uring::PREEMPT_NEVER;
+    use crate::turn::PREEMPT_NEVER;
 
     #[test]
     fn only_many_connections_that_wait_often_make_a_crowd() {

@@ -1,42 +1,45 @@
 //! Walks several runs together in key order, reading only the blocks that the caller wants.
 
+use std::cell::RefCell;
 use std::ops::{Range, RangeInclusive};
 use std::rc::Rc;
 
 use millrace_runtime::disk::{BLOCK_BYTES, ReadBuffer};
 
+use super::block_cache::BlockCache;
+use super::item::{Item, Key};
 use super::run::{Fence, Run};
-use super::{Item, Key};
 use crate::dir::{Dir, Name};
 use crate::error::ReadError;
-use crate::shared::Shared;
 
 /// How many blocks a background walk reads at once.
 const READ_AHEAD_BLOCKS: usize = 16;
 
-/// One block of a run, through the cache.
-pub(crate) async fn cached_block(
-    shared: &Shared,
-    run: &Run,
-    block: usize,
-) -> Result<Rc<Vec<Item>>, ReadError> {
-    if let Some(items) = shared.blocks.borrow_mut().get((run.id, block)) {
-        return Ok(items);
+/// Reads the blocks of runs through the cache.
+#[derive(Clone, Copy)]
+pub(crate) struct CachedReader<'a> {
+    pub dir: &'a Dir,
+    pub cache: &'a RefCell<BlockCache<Item>>,
+}
+
+impl CachedReader<'_> {
+    pub async fn block(self, run: &Run, block: usize) -> Result<Rc<Vec<Item>>, ReadError> {
+        if let Some(items) = self.cache.borrow_mut().get((run.id, block)) {
+            return Ok(items);
+        }
+        let handle = self.dir.reader(Name::Run(run.id)).await?;
+        let bytes = handle.read(Run::block_position(block), BLOCK_BYTES).await?;
+        let items = Rc::new(run.decode_block(self.dir, block, &bytes)?);
+        let mut cache = self.cache.borrow_mut();
+        cache.insert((run.id, block), items.clone());
+        Ok(items)
     }
-    let handle = shared.dir.reader(Name::Run(run.id)).await?;
-    let bytes = handle.read(Run::block_position(block), BLOCK_BYTES).await?;
-    let items = Rc::new(run.decode_block(&shared.dir, block, &bytes)?);
-    shared
-        .blocks
-        .borrow_mut()
-        .insert((run.id, block), items.clone());
-    Ok(items)
 }
 
 /// How a walk gets its blocks.
 #[derive(Clone, Copy)]
 pub(crate) enum Source<'a> {
-    Cache(&'a Shared),
+    Cache(CachedReader<'a>),
     /// Several at a time, leaving the cache to readers.
     Disk(&'a Dir),
 }
@@ -160,7 +163,7 @@ impl<'a> Cursor<'a> {
             cursor.blocks.start += 1;
             self.failed = Some(cursor.run.fences[block]);
             cursor.items = match self.source {
-                Source::Cache(shared) => cached_block(shared, &cursor.run, block).await?,
+                Source::Cache(reader) => reader.block(&cursor.run, block).await?,
                 Source::Disk(dir) => Rc::new(cursor.read(dir, block, wanted).await?),
             };
             self.failed = None;

@@ -9,9 +9,10 @@ use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 
-use super::{Item, Key};
-use crate::api::{Liveness, Place, UNORDERED_STREAMS};
+use super::item::{Item, Key};
+use crate::api::Place;
 use crate::format::{NUMBER_MAX, Position};
+use crate::liveness::{Liveness, UNORDERED_STREAMS};
 
 /// What caching an entry costs beyond its data.
 const CACHED_OVERHEAD_BYTES: usize = 128;

@@ -8,13 +8,14 @@ use millrace_runtime::disk::{Access, BLOCK_BYTES};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Item, Key};
-use crate::api::{ENTRY_BYTES_MAX, Liveness, Place, SIDE_STREAMS};
+use super::item::{Item, Key};
+use crate::api::{ENTRY_BYTES_MAX, Place};
 use crate::dir::{Appender, Dir, Name};
 use crate::error::{Damage, DamageKind, JobError, OpenError};
 use crate::format::{
     BLOCK, FILE_BYTES_MAX, NUMBER_MAX, Position, crc32c, crc32c_append, take_frame,
 };
+use crate::liveness::{Liveness, SIDE_STREAMS};
 
 const BLOCK_HEADER_BYTES: usize = 6;
 const FIELDS: usize = 8;

@@ -8,21 +8,26 @@ use std::rc::Rc;
 
 use millrace_runtime::Host;
 
+use super::inspection::OWN_BYTES;
+use super::repairer::Repairer;
+use super::replay::load_and_replay;
+use super::report::Report;
 use super::salvage::Salvager;
-use super::survey::{OWN_BYTES, Survey};
-use super::{Repairer, Report, Target};
-use crate::api::{HardState, Liveness, Place};
+use super::target::Target;
+use crate::api::{HardState, Place};
 use crate::builder::Builder;
+use crate::checkpoint;
 use crate::dir::{Dir, Name};
 use crate::error::{DamageKind, OpenError, ReadError};
-use crate::index::Item;
 use crate::index::cursor::{Cursor, Source};
+use crate::index::item::Item;
 use crate::index::keys::cursor::RunReader;
 use crate::index::keys::run::KeyRun;
 use crate::index::run::{Run, RunWriter};
+use crate::limits::Limits;
+use crate::liveness::Liveness;
 use crate::manifest::{Checkpoint, ManifestFiles, Origin, Segment, Version};
-use crate::shared::Limits;
-use crate::{checkpoint, space};
+use crate::open_segment::first_segment;
 
 /// Far more terms than the lost part of a log can have held, so that none is used twice.
 const TERM_LEAP: u64 = 1000;
@@ -35,7 +40,7 @@ pub async fn repair(
     repairer: &dyn Repairer,
 ) -> Result<Report, OpenError> {
     let dir = &target.open_dir();
-    let mut survey = Survey::begin(dir, repairer).await?;
+    let mut survey = load_and_replay(dir, repairer).await?;
     let (old, mut checkpoint) = (survey.manifest.clone(), survey.checkpoint);
     let mut builder = Builder::new(host.clone(), Limits::new(&target.options), old.next_id);
     let mut version = Version {
@@ -86,7 +91,7 @@ pub async fn repair(
         state.put_frame(checkpoint_id, &chunk).await?;
     }
     let bytes = state.finish().await?;
-    let (first, replay) = space::first_segment(&*host, dir, &target.options, segment_id).await?;
+    let (first, replay) = first_segment(&*host, dir, &target.options, segment_id).await?;
     version.add_segment(first.segment);
     version.unbroken_from = segment_id;
     let terms = old.checkpoints.iter().map(|each| each.hard_state.term);

@@ -6,13 +6,14 @@
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use super::Loss;
+use super::inspection::{Site, Survey};
+use super::repairer::Repairer;
+use super::report::Loss;
 use super::salvage::{Salvaged, Salvager, Stretch};
-use super::survey::{Site, Survey};
-use crate::dir::Name;
+use crate::dir::{Dir, Name};
 use crate::error::{DamageKind, OpenError, ReadError};
 use crate::format::Position;
-use crate::index::Item;
+use crate::index::item::Item;
 use crate::manifest::{Origin, Segment};
 
 struct Replay<'a, 'b> {
@@ -43,8 +44,21 @@ async fn open(
     }
 }
 
-/// Brings the salvor from `survey.checkpoint` to the end of the log, and that checkpoint with it.
-pub(super) async fn run(survey: &mut Survey<'_>, mut durable: Position) -> Result<(), OpenError> {
+/// Reads everything but the sealed segments, and brings `repairer` to the end of the log.
+pub(super) async fn load_and_replay<'a>(
+    dir: &'a Dir,
+    repairer: &'a dyn Repairer,
+) -> Result<Survey<'a>, OpenError> {
+    let mut survey = Survey::load(dir, repairer).await?;
+    let checkpoints = survey.manifest.checkpoints.iter();
+    let durable = checkpoints.map(|each| each.durable).max();
+    run(&mut survey, durable.unwrap_or_default()).await?;
+    survey.liveness = (repairer.freeze().liveness)();
+    Ok(survey)
+}
+
+/// Brings the repairer from `survey.checkpoint` to the end of the log, and that checkpoint with it.
+async fn run(survey: &mut Survey<'_>, mut durable: Position) -> Result<(), OpenError> {
     let start = survey.checkpoint.replay;
     let is_replayed = |segment: &&Rc<Segment>| {
         segment.origin == Origin::Log && segment.id >= start.position.segment

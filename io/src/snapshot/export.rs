@@ -3,17 +3,17 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
 
-use super::Part;
-use crate::api::Liveness;
+use super::part::Part;
 use crate::error::ReadError;
 use crate::format::{FRAME_HEADER_BYTES, StoredEntry, frame_header};
 use crate::index::cursor::{Cursor, Source};
-use crate::index::keys::KeyRow;
+use crate::index::item::{Item, Key};
 use crate::index::keys::cursor::KeyCursor;
+use crate::index::keys::row::KeyRow;
 use crate::index::run::Fence;
-use crate::index::{Item, Key};
+use crate::liveness::Liveness;
 use crate::manifest::Version;
-use crate::read;
+use crate::read::entries;
 use crate::shared::Shared;
 
 const PIECE_BYTES: usize = 1 << 20;
@@ -186,7 +186,7 @@ impl Export {
                 data,
             );
         };
-        read::fetch(&self.shared, &self.version, &items, &mut take).await
+        entries::fetch(&self.shared, &self.version, &items, &mut take).await
     }
 
     /// The next neighbouring segments, as many as have `items_max` items together.

@@ -8,15 +8,17 @@ use bytes::Bytes;
 use millrace_runtime::Host;
 use millrace_runtime::disk::Disk;
 
-use super::Part;
-use crate::api::{ENTRY_BYTES_MAX, Entry, HardState, Liveness, LogOptions};
+use super::part::Part;
+use crate::api::{ENTRY_BYTES_MAX, Entry, HardState, LogOptions};
 use crate::builder::Builder;
+use crate::checkpoint;
 use crate::dir::{Appender, Dir};
 use crate::error::{IoError, JobError};
 use crate::format::{NUMBER_MAX, take_frame};
+use crate::limits::Limits;
+use crate::liveness::Liveness;
 use crate::manifest::{Checkpoint, ManifestFiles, Version};
-use crate::shared::Limits;
-use crate::{checkpoint, space};
+use crate::open_segment::first_segment;
 
 const CHECKPOINT_ID: u64 = 1;
 /// About what the index takes for an entry.
@@ -187,8 +189,7 @@ impl Import {
             });
         };
         let (first, head) =
-            space::first_segment(&*self.host, &self.dir, &self.options, self.builder.new_id())
-                .await?;
+            first_segment(&*self.host, &self.dir, &self.options, self.builder.new_id()).await?;
         checkpoint.bytes = state.finish().await?;
         (checkpoint.replay, checkpoint.durable) = (head, head.position);
         checkpoint.hard_state = HardState {

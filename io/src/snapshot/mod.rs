@@ -6,32 +6,7 @@
 
 mod export;
 mod import;
-
-use serde::{Deserialize, Serialize};
+mod part;
 
 pub use self::export::Export;
 pub use self::import::{Import, ImportError};
-use crate::api::{Liveness, Place};
-use crate::index::keys::KeyRow;
-
-/// In the order that they come in.
-#[derive(Serialize, Deserialize)]
-enum Part {
-    Start {
-        index: u64,
-        term: u64,
-        liveness: Liveness,
-    },
-    Chunk {
-        bytes: u32,
-    },
-    Rows(Vec<KeyRow>),
-    Entry {
-        place: Place,
-        index: u64,
-        term: u64,
-        kind: u8,
-        bytes: u32,
-    },
-    End,
-}

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use fastrand::Rng;
 
-use super::disk::Counters;
+use super::counters::Counters;
 use crate::disk::BLOCK_BYTES;
 
 const BLOCK: u64 = BLOCK_BYTES as u64;

@@ -22,6 +22,7 @@
 //! ```
 
 mod contents;
+mod counters;
 mod disk;
 mod names;
 mod operations;
@@ -29,5 +30,6 @@ mod operations;
 mod tests;
 mod world;
 
-pub use disk::{Counters, Crash, Op, SimDisk};
+pub use counters::Counters;
+pub use disk::{Crash, Op, SimDisk};
 pub use world::{Halt, Process, Sim};

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use fastrand::Rng;
 
-use super::disk::Counters;
+use super::counters::Counters;
 
 pub(super) type Inode = u64;
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use millrace_runtime::disk::{BLOCK_BYTES, ReadBuffer};
 
-use super::KeyRow;
+use super::row::KeyRow;
 use super::run::KeyRun;
 use crate::dir::{Dir, Name};
 use crate::error::ReadError;

@@ -3,10 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::{Bound, RangeInclusive};
 
-use super::run::{KeyRun, KeyRunWriter};
-use super::{KeyRow, RowKey, RowKind};
-use crate::error::JobError;
-use crate::shared::{Pacer, Shared};
+use super::row::{KeyRow, RowKey, RowKind};
 
 /// The rest of each row: its offset, value and kind.
 type Table = BTreeMap<RowKey, (u64, u64, RowKind)>;
@@ -48,7 +45,7 @@ impl Pending {
         put(&mut self.open, row);
     }
 
-    /// Sets the rows so far apart for [`write_sealed`].
+    /// Sets the rows so far aside for a checkpoint.
     pub fn seal(&mut self) {
         if self.sealed.is_empty() {
             std::mem::swap(&mut self.open, &mut self.sealed);
@@ -56,6 +53,13 @@ impl Pending {
         for row in std::mem::take(&mut self.open).iter().map(whole) {
             put(&mut self.sealed, row);
         }
+    }
+
+    /// The first `count` sealed rows after `last`.
+    pub fn sealed_after(&self, last: Option<RowKey>, count: usize) -> Vec<KeyRow> {
+        let from = last.map_or(Bound::Unbounded, Bound::Excluded);
+        let rest = self.sealed.range((from, Bound::Unbounded));
+        rest.take(count).map(whole).collect()
     }
 
     pub fn forget_sealed(&mut self) {
@@ -77,23 +81,5 @@ impl Pending {
 
     pub fn all(&self) -> Vec<KeyRow> {
         self.sealed.iter().chain(&self.open).map(whole).collect()
-    }
-}
-
-/// Writes the sealed rows as a run, if there are any.
-pub(crate) async fn write_sealed(shared: &Shared, id: u64) -> Result<Option<KeyRun>, JobError> {
-    let (mut pacer, mut run) = (Pacer::new(shared), KeyRunWriter::new(id));
-    loop {
-        let from = run.last().map_or(Bound::Unbounded, Bound::Excluded);
-        let rows: Vec<_> = {
-            let sealed = &shared.key_rows.borrow().sealed;
-            let rest = sealed.range((from, Bound::Unbounded));
-            rest.take(512).map(whole).collect()
-        };
-        if rows.is_empty() {
-            return run.finish(&shared.dir).await;
-        }
-        run.extend(&shared.dir, &rows).await?;
-        pacer.items(2 * rows.len()).await?;
     }
 }

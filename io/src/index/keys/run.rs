@@ -8,7 +8,7 @@ use bytes::Buf;
 use millrace_runtime::disk::{Access, BLOCK_BYTES};
 use serde::{Deserialize, Serialize};
 
-use super::{KeyRow, RowKey, RowKind};
+use super::row::{KeyRow, RowKey, RowKind};
 use crate::dir::{Appender, Dir, Name};
 use crate::error::{Damage, DamageKind, JobError, OpenError};
 use crate::format::{BLOCK, is_block_boundary, take_frame};

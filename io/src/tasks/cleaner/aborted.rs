@@ -8,7 +8,8 @@ use super::ledger::Ledger;
 use super::walk::Walk;
 use crate::compaction::{Abort, Role};
 use crate::error::JobError;
-use crate::shared::{Pacer, Shared};
+use crate::pacer::Pacer;
+use crate::shared::Shared;
 
 #[derive(Default)]
 pub(super) struct Aborted {

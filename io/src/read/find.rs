@@ -4,11 +4,10 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::cursor::cached_block;
-use super::run::{Fence, Run};
-use super::{Item, Key};
 use crate::api::{Find, Found, Place};
 use crate::error::ReadError;
+use crate::index::item::{Item, Key};
+use crate::index::run::{Fence, Run};
 use crate::manifest::Version;
 use crate::shared::Shared;
 
@@ -47,7 +46,7 @@ impl Search<'_> {
                 && item.key() >= self.from
                 && self.version.segment(item.position.segment).is_some()
         };
-        let items = cached_block(self.shared, run, block).await?;
+        let items = self.shared.index_reader().block(run, block).await?;
         Ok(items
             .iter()
             .filter(is_wanted)

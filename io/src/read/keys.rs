@@ -6,11 +6,11 @@ use std::rc::Rc;
 
 use millrace_runtime::disk::BLOCK_BYTES;
 
-use super::run::{KeyRun, may_hold};
-use super::{KeyRow, RowKey, sort};
 use crate::dir::Name;
 use crate::error::ReadError;
 use crate::format::BLOCK;
+use crate::index::keys::row::{KeyRow, RowKey, sort};
+use crate::index::keys::run::{KeyRun, may_hold};
 use crate::shared::Shared;
 
 /// One verified block of a run, through the cache.

@@ -15,8 +15,9 @@ use super::walk::Walk;
 use crate::api::Entry;
 use crate::compaction::{Progress, RecordKey, Retained, Role};
 use crate::error::JobError;
-use crate::index::Item;
-use crate::shared::{Pacer, Shared};
+use crate::index::item::Item;
+use crate::pacer::Pacer;
+use crate::shared::Shared;
 
 /// Bounds the search for spent markers. Only a stream whose commits have no markers, as release
 /// 0.1.0 left them, has more producers without one than can be open at once.

@@ -1,16 +1,14 @@
-//! Unordered streams as one sorted table: reading a range of keys across streams, and the ranges
-//! that are live.
+//! Reads a range of keys across unordered streams, as if they were one sorted table.
 
 use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 
-use crate::api::Liveness;
+use super::entries;
 use crate::error::ReadError;
 use crate::format::StoredEntry;
 use crate::index::cursor::{Cursor, Source};
-use crate::index::{Item, Key};
-use crate::read;
+use crate::index::item::{Item, Key};
 use crate::shared::Shared;
 
 /// Bounds the work of one scan when entries are tiny.
@@ -23,26 +21,6 @@ pub struct Scanned {
     pub entries: Vec<((u64, u64), Bytes)>,
     /// The first key of the range that is in use and was not read.
     pub next: Option<(u64, u64)>,
-}
-
-impl Liveness {
-    /// Whether one of the live ranges has a key from `first` to `last`.
-    pub(crate) fn has_range_in(&self, first: Key, last: Key) -> bool {
-        let at = self.ranges.partition_point(|range| range.1 < first);
-        self.ranges.get(at).is_some_and(|range| range.0 <= last)
-    }
-
-    /// Ranges that cover every key which is in one of these ranges and in none of `new`'s.
-    pub(crate) fn ranges_lost(&self, new: &Self) -> impl Iterator<Item = (Key, Key)> {
-        self.ranges.iter().filter_map(|&(first, last)| {
-            let at = new.ranges.partition_point(|range| range.1 < last);
-            let kept_from = new.ranges.get(at).map(|range| range.0);
-            match kept_from.filter(|from| *from <= last) {
-                Some(from) => (first < from).then_some((first, from)),
-                None => Some((first, last)),
-            }
-        })
-    }
 }
 
 /// The first items of a range, up to and including the first that is not to be read.
@@ -89,7 +67,7 @@ pub(crate) async fn scan(
         .filter(is_present)
         .all(|item| recent.push(item));
     let mut recent = recent.items.iter().peekable();
-    let mut cursor = Cursor::new(Source::Cache(shared), &version.runs, keys);
+    let mut cursor = Cursor::new(Source::Cache(shared.index_reader()), &version.runs, keys);
     while !choice.is_closed
         && let Some(items) = cursor.next(&|fence| version.may_hold(fence)).await?
     {
@@ -105,7 +83,7 @@ pub(crate) async fn scan(
     let mut take = |item: &Item, stored: StoredEntry<'_>| {
         entries.push((item.key(), Bytes::copy_from_slice(stored.data)));
     };
-    match read::fetch(shared, &version, wanted, &mut take).await {
+    match entries::fetch(shared, &version, wanted, &mut take).await {
         Err(error) if entries.is_empty() => Err(error),
         // The scan that starts at a fault reports it.
         _ => Ok(Scanned {

@@ -2,13 +2,14 @@
 
 use std::ops::Range;
 
+use super::chunk::Chunk;
 use super::ledger::Ledger;
-use super::rewrite::Chunk;
 use crate::api::Entry;
 use crate::error::JobError;
-use crate::index::Item;
-use crate::read;
-use crate::shared::{Pacer, Shared};
+use crate::index::item::Item;
+use crate::pacer::Pacer;
+use crate::read::entries;
+use crate::shared::Shared;
 
 const ITEMS_PER_STEP: usize = 1024;
 
@@ -36,7 +37,7 @@ impl<'a> Walk<'a> {
             return Ok(None);
         }
         let from = (self.stream, self.offsets.start);
-        let mut items = read::items(self.shared, from, ITEMS_PER_STEP).await?;
+        let mut items = entries::items(self.shared, from, ITEMS_PER_STEP).await?;
         items.retain(|item| item.place.last_offset < self.offsets.end);
         self.pacer.items(2 * items.len() + 4).await?;
         let Some(last) = items.last() else {

@@ -11,7 +11,7 @@ use crate::error::{DamageKind, ReadError};
 use crate::format::{BLOCK, StoredEntry};
 use crate::in_order::InOrder;
 use crate::index::cursor::{Cursor, Source};
-use crate::index::{Item, Key};
+use crate::index::item::{Item, Key};
 use crate::manifest::{Segment, Version};
 use crate::shared::Shared;
 
@@ -135,7 +135,7 @@ async fn select(
 ) -> Result<Vec<Item>, ReadError> {
     let mut unwritten = unwritten.iter().peekable();
     let mut cursor = Cursor::new(
-        Source::Cache(shared),
+        Source::Cache(shared.index_reader()),
         &version.runs,
         from..=(from.0, u64::MAX),
     );

@@ -1,237 +1,34 @@
-//! The task that keeps the writer in segments, gives back files, and foresees a full disk.
+//! The task that prepares segments for the writer, removes files, and handles a full disk.
 //!
 //! - Only this task makes the log's own segments, so their ids rise in the order of use.
-//! - While the lane takes records it holds a reserve file. When space runs out it turns full and
-//!   gives up the reserve, which then pays for control entries, checkpoints and cleaning.
-//! - Where overwrites need space too, a refused one waits, and turns the lane full in the same way.
-//! - It stops being full when a reserve and a whole spare fit again.
+//! - While the lane takes records it holds a reserve file. When space runs out the lane becomes
+//!   full and deletes that file, which leaves space for control entries, checkpoints and cleaning.
+//! - On a copy-on-write file system, a refused overwrite waits and makes the lane full too.
+//! - The lane stops being full when a reserve and a whole spare segment fit again.
 
-mod claims;
-
-use std::any::Any;
 use std::cell::Cell;
-use std::collections::VecDeque;
-use std::ops::RangeInclusive;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::future;
-use millrace_runtime::Host;
 use millrace_runtime::disk::Access;
 
-use crate::api::LogOptions;
-use crate::dir::{Dir, Name};
+use crate::claims::{claimed_unless_full, may_add, reserve_wanted};
+use crate::dir::Name;
 use crate::error::JobError;
-use crate::format::{BLOCK, Link, Position};
+use crate::format::BLOCK;
 use crate::manifest::{Origin, Segment, Version};
-use crate::shared::{Limits, Shared};
-use crate::writer::{OpenSegment, Stall};
-use claims::{control_bytes, next_checkpoint_bytes, reserve_bytes};
+use crate::open_segment::{OpenSegment, prepare};
+use crate::shared::Shared;
+use crate::space::{RESERVE, Retired};
+use crate::writer::Stall;
 
-pub(crate) use claims::{MergeClaim, can_spare, claimed_bytes, may_add};
-
-pub(crate) const RESERVE: Name = Name::Reserve(0);
 const PROBE: Name = Name::Reserve(1);
-/// Retention frees segments in bursts. Between these bounds, the pool keeps as many as the lane has
-/// used in the last [`POOL_HORIZON`], so that a busy lane neither removes files nor makes them.
-const POOL_SEGMENTS: RangeInclusive<usize> = 4..=32;
-const POOL_HORIZON: Duration = Duration::from_secs(4);
+
 /// The pool is given back when the lane has not started a segment for this long.
 const POOL_IDLE: Duration = Duration::from_secs(8);
-const REMOVAL_PATIENCE: Duration = Duration::from_secs(30);
+
 const SECOND: Duration = Duration::from_secs(1);
-/// The size of a lane's first segment, and of those that take control entries on a full disk.
-const SMALL_SEGMENT_BYTES: u64 = 1 << 20;
-
-/// A file that the manifest has dropped.
-struct Retired {
-    name: Name,
-    bytes: u64,
-    warm_bytes: u64,
-    /// Alive while a reader may still use the file.
-    readers: Weak<dyn Any>,
-    at: Duration,
-}
-
-#[derive(Default)]
-pub(crate) struct Space {
-    pub is_full: bool,
-    /// A flush or a background job found the disk full.
-    pub starved: bool,
-    /// While full, the size that the lane's files may reach for the sake of control entries.
-    ceiling_bytes: u64,
-    /// The size of its files, with the reserve, when it turned full.
-    bytes_when_full: u64,
-    pub reserve_bytes: u64,
-    /// What the cleaner expects its unfinished outputs to reach.
-    pub copying_bytes: u64,
-    /// The same, for the merges of the indexes.
-    merging_bytes: u64,
-    /// The spare that is being prepared, until the manifest lists it, or what the reserve is growing by.
-    preparing_bytes: u64,
-    /// The file that is being removed.
-    removing_bytes: u64,
-    /// Bounded by the files that the manifest listed.
-    retired: Vec<Retired>,
-    pool: Vec<Retired>,
-    /// When each spare of the last [`POOL_HORIZON`] was made.
-    spares_made: VecDeque<Duration>,
-}
-
-impl Space {
-    pub fn with_reserve(reserve_bytes: u64) -> Self {
-        Self {
-            reserve_bytes,
-            ..Self::default()
-        }
-    }
-
-    pub fn unlisted_bytes(&self) -> u64 {
-        self.reserve_bytes
-            + self.copying_bytes
-            + self.merging_bytes
-            + self.preparing_bytes
-            + self.removing_bytes
-            + self
-                .retired
-                .iter()
-                .chain(&self.pool)
-                .map(|file| file.bytes)
-                .sum::<u64>()
-    }
-
-    /// Whether some file has waited so long for its removal that it is time to hurry.
-    fn is_backlogged(&self, now: Duration) -> bool {
-        let is_overdue = |file: &Retired| now > file.at + REMOVAL_PATIENCE;
-        (self.retired.iter()).any(|file| file.readers.strong_count() == 0 && is_overdue(file))
-    }
-
-    /// Takes over the files that `previous` lists and `next` does not.
-    pub fn retire(&mut self, previous: &Version, next: &Version, at: Duration) {
-        let mut push = |name, bytes, warm_bytes, readers: Weak<dyn Any>| {
-            self.retired.push(Retired {
-                name,
-                bytes,
-                warm_bytes,
-                readers,
-                at,
-            });
-        };
-        for old in previous
-            .segments
-            .iter()
-            .filter(|old| next.segment(old.id).is_none())
-        {
-            push(
-                old.name(),
-                old.bytes.get(),
-                old.warm_bytes.get(),
-                Rc::<Segment>::downgrade(old),
-            );
-        }
-        for old in previous
-            .runs
-            .iter()
-            .filter(|old| next.runs.iter().all(|run| run.id != old.id))
-        {
-            push(
-                Name::Run(old.id),
-                old.bytes,
-                0,
-                Rc::downgrade(&(old.clone() as Rc<dyn Any>)),
-            );
-        }
-        for old in &previous.key_runs {
-            if next.key_runs.iter().all(|run| run.id != old.id) {
-                let readers = Rc::downgrade(&(old.clone() as Rc<dyn Any>));
-                push(Name::Keys(old.id), old.bytes, 0, readers);
-            }
-        }
-        for old in previous
-            .checkpoints
-            .iter()
-            .filter(|old| !next.checkpoints.contains(old))
-        {
-            let bytes = old.bytes.next_multiple_of(BLOCK);
-            push(Name::Checkpoint(old.id), bytes, 0, Weak::<()>::new());
-        }
-    }
-
-    /// Moves what can be recycled to the pool, and returns a file that should be removed.
-    fn sort_out(&mut self, shared: &Shared, keeps_pool: bool) -> Option<Retired> {
-        let (segment_bytes, now) = (shared.limits.segment_bytes, shared.host.now());
-        self.spares_made.retain(|at| now < *at + POOL_HORIZON);
-        let pool_max = (self.spares_made.len()).clamp(*POOL_SEGMENTS.start(), *POOL_SEGMENTS.end());
-        let is_free = |file: &Retired| file.readers.strong_count() == 0;
-        let pool_max = if keeps_pool { pool_max } else { 0 };
-        let surplus = self.pool.drain(pool_max.min(self.pool.len())..);
-        // Its time in the pool was no wait for removal.
-        (self.retired).extend(surplus.map(|file| Retired { at: now, ..file }));
-        while self.pool.len() < pool_max {
-            let fits = |file: &Retired| {
-                matches!(file.name, Name::Segment(_)) && file.bytes == segment_bytes
-            };
-            let Some(at) = self
-                .retired
-                .iter()
-                .position(|file| is_free(file) && fits(file))
-            else {
-                break;
-            };
-            self.pool.push(self.retired.swap_remove(at));
-        }
-        let at = self.retired.iter().position(is_free)?;
-        Some(self.retired.swap_remove(at))
-    }
-}
-
-/// Makes the file of an empty segment, new or recycled, durable under its name.
-async fn prepare(dir: &Dir, segment: Segment) -> Result<OpenSegment, JobError> {
-    let is_new = segment.file == segment.id;
-    let handle = if is_new {
-        let handle = dir.create(segment.name(), Access::WriteDurably).await?;
-        handle.allocate(segment.bytes.get()).await?;
-        handle
-    } else {
-        dir.open(segment.name(), Access::WriteDurably).await?
-    };
-    handle
-        .write(0, &dir.header(segment.name(), segment.id, segment.nonce))
-        .await?;
-    if is_new {
-        handle.sync_new().await?;
-        dir.sync().await?;
-    }
-    Ok(OpenSegment {
-        segment: Rc::new(segment),
-        handle,
-    })
-}
-
-/// Makes the small segment that a log starts in, and returns it with the place of its first flush.
-pub(crate) async fn first_segment(
-    host: &dyn Host,
-    dir: &Dir,
-    options: &LogOptions,
-    id: u64,
-) -> Result<(OpenSegment, Link), JobError> {
-    let bytes = Limits::new(options).segment_bytes.min(SMALL_SEGMENT_BYTES);
-    let first = prepare(dir, Segment::new(id, host.random(), Origin::Log, bytes)).await?;
-    if options.zero_ahead {
-        first.handle.zero(BLOCK, (bytes - BLOCK) as usize).await?;
-        first.segment.warm_bytes.set(bytes);
-    }
-    Ok((
-        first,
-        Link {
-            position: Position {
-                segment: id,
-                offset: BLOCK,
-            },
-            previous: 0,
-        },
-    ))
-}
 
 struct Keeper<'a> {
     shared: &'a Shared,
@@ -250,13 +47,6 @@ fn fitted(result: Result<(), JobError>) -> Result<bool, JobError> {
 impl Keeper<'_> {
     fn may_add(&self, bytes: u64) -> bool {
         may_add(self.shared, bytes)
-    }
-
-    fn reserve_wanted(&self) -> u64 {
-        reserve_bytes(
-            &self.shared.limits,
-            self.shared.version().newer().bytes.max(BLOCK),
-        )
     }
 
     async fn add_spare(&self, bytes: u64) -> Result<bool, JobError> {
@@ -333,7 +123,7 @@ impl Keeper<'_> {
             let bytes = shared.disk_bytes();
             let space = &mut *shared.space.borrow_mut();
             (space.is_full, space.bytes_when_full) = (true, bytes);
-            space.ceiling_bytes = bytes + control_bytes(&shared.limits) - space.reserve_bytes;
+            space.ceiling_bytes = bytes + shared.limits.control_bytes() - space.reserve_bytes;
             shared.signals.owner.raise();
         }
         let released = self.release_reserve().await;
@@ -373,7 +163,7 @@ impl Keeper<'_> {
 
     async fn top_up_reserve(&self) -> Result<bool, JobError> {
         let (wanted, held) = (
-            self.reserve_wanted(),
+            reserve_wanted(self.shared),
             self.shared.space.borrow().reserve_bytes,
         );
         if held < wanted {
@@ -464,7 +254,7 @@ impl Keeper<'_> {
         // The ceiling leaves room for the checkpoints that will free these segments. It yields in
         // the end, since the entry that is waiting may be the order to delete something.
         self.stalled_at = stall.map(|_| self.stalled_at.unwrap_or(now));
-        let bytes = shared.limits.segment_bytes.min(SMALL_SEGMENT_BYTES);
+        let bytes = shared.limits.small_segment_bytes();
         let is_overdue = self.stalled_at.is_some_and(|since| now >= since + SECOND);
         let is_allowed = shared.disk_bytes() + bytes <= shared.space.borrow().ceiling_bytes;
         // A lane that started over the size limit has no reserve's place under it.
@@ -483,10 +273,9 @@ impl Keeper<'_> {
         };
         let spare_bytes = if has_spare { 0 } else { limits.segment_bytes };
         // The margin is for other full lanes, whose released reserves are part of the free space.
-        let margin_bytes = control_bytes(limits).next_multiple_of(BLOCK);
-        let last_bytes = self.shared.version().newer().bytes.max(BLOCK);
-        let checkpoint_bytes = next_checkpoint_bytes(limits, last_bytes);
-        if !self.may_add(self.reserve_wanted() + spare_bytes + margin_bytes + checkpoint_bytes)
+        let margin_bytes = limits.control_bytes().next_multiple_of(BLOCK);
+        let more_bytes = reserve_wanted(self.shared) + spare_bytes + margin_bytes;
+        if !(self.shared.options.may_grow)(claimed_unless_full(self.shared, more_bytes))
             || !self.top_up_reserve().await?
         {
             return Ok(false);
@@ -498,7 +287,7 @@ impl Keeper<'_> {
 
     /// Removes one file that is no longer needed, or is in the pool. Returns whether there was one.
     async fn give_back(&self) -> Result<bool, JobError> {
-        let file = self.shared.space.borrow_mut().sort_out(self.shared, false);
+        let file = self.sort_out(false);
         match file {
             Some(file) => self.remove(file, false).await.map(|()| true),
             None => Ok(false),
@@ -546,10 +335,16 @@ impl Keeper<'_> {
         supplied.and(removed)
     }
 
-    fn fill_pool(&self) {
+    /// See [`Space::recycle`](crate::space::Space::recycle).
+    fn sort_out(&self, keeps_pool: bool) -> Option<Retired> {
+        let (segment_bytes, now) = (self.shared.limits.segment_bytes, self.shared.host.now());
         let mut space = self.shared.space.borrow_mut();
-        let unwanted = space.sort_out(self.shared, true);
-        space.retired.extend(unwanted);
+        space.sort_out(segment_bytes, now, keeps_pool)
+    }
+
+    fn fill_pool(&self) {
+        let unwanted = self.sort_out(true);
+        self.shared.space.borrow_mut().retired.extend(unwanted);
     }
 
     async fn step(&mut self) -> Result<bool, JobError> {
@@ -563,7 +358,7 @@ impl Keeper<'_> {
             return Ok(true);
         }
         let keeps_pool = shared.host.now() < shared.writer.borrow().rolled_at + POOL_IDLE;
-        let file = shared.space.borrow_mut().sort_out(shared, keeps_pool);
+        let file = self.sort_out(keeps_pool);
         match file {
             Some(file) => self.remove_while_supplying(file).await.map(|()| true),
             None => Ok(false),

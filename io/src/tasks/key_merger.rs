@@ -4,16 +4,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use super::cursor::KeyCursor;
-use super::run::{KeyRun, KeyRunWriter, Share};
-use super::{KeyRow, RowKind};
-use crate::api::Liveness;
+use crate::claims::MergeClaim;
 use crate::compaction::Progress;
 use crate::dir::Name;
 use crate::error::JobError;
+use crate::index::keys::cursor::KeyCursor;
+use crate::index::keys::row::{KeyRow, RowKind};
+use crate::index::keys::run::{KeyRun, KeyRunWriter, Share};
+use crate::liveness::Liveness;
 use crate::manifest::Version;
-use crate::shared::{Pacer, Shared};
-use crate::space::MergeClaim;
+use crate::pacer::Pacer;
+use crate::shared::Shared;
 
 /// Low, since a look-up asks every run.
 const FAN_IN: usize = 4;
@@ -162,7 +163,7 @@ pub(crate) async fn run(shared: Rc<Shared>, takes_large: bool) {
             MergeClaim::new(&shared, live.map(|run| run.bytes).sum())
         });
         let Some(((inputs, judge), _claim)) = work.zip(claim) else {
-            let signal = &shared.signals.mergers[2 + usize::from(takes_large)];
+            let signal = &shared.signals.key_mergers[usize::from(takes_large)];
             signal.take().await;
             continue;
         };

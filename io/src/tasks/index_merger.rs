@@ -7,13 +7,14 @@
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use super::cursor::{Cursor, Source};
-use super::run::{Fence, Run, RunWriter};
+use crate::claims::MergeClaim;
 use crate::dir::Name;
 use crate::error::JobError;
+use crate::index::cursor::{Cursor, Source};
+use crate::index::run::{Fence, Run, RunWriter};
 use crate::manifest::Version;
-use crate::shared::{Pacer, Shared};
-use crate::space::MergeClaim;
+use crate::pacer::Pacer;
+use crate::shared::Shared;
 
 const FAN_IN: usize = 8;
 const FAN_IN_MAX: usize = 32;
@@ -101,7 +102,7 @@ pub(crate) async fn run(shared: Rc<Shared>, takes_large: bool) {
         };
         let bytes = inputs.iter().filter(is_live).map(|run| run.bytes).sum();
         let Some(_claim) = MergeClaim::new(&shared, bytes).filter(|_| !inputs.is_empty()) else {
-            shared.signals.mergers[usize::from(takes_large)]
+            shared.signals.index_mergers[usize::from(takes_large)]
                 .take()
                 .await;
             continue;

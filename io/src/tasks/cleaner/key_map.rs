@@ -8,7 +8,8 @@ use std::hash::Hasher;
 use siphasher::sip128::{Hasher128, SipHasher13};
 
 use crate::error::JobError;
-use crate::shared::{Pacer, Shared};
+use crate::pacer::Pacer;
+use crate::shared::Shared;
 
 #[derive(Clone, Copy, Default)]
 struct Slot {

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use crate::error::JobError;
 use crate::format::{BLOCK, Position};
+use crate::open_segment::OpenSegment;
 use crate::shared::Shared;
-use crate::writer::OpenSegment;
 
 const STEP_BYTES_MAX: u64 = 1 << 20;
 /// An acknowledgement waits behind a step, so a lane in use takes steps of this many of its flushes:
@@ -73,7 +73,7 @@ async fn zero(shared: &Shared, open: OpenSegment, range: Range<u64>) -> Result<(
 }
 
 pub(crate) async fn run(shared: Rc<Shared>) {
-    let written = || shared.stats.borrow().written_bytes;
+    let written = || shared.writer.borrow().written_bytes;
     let (mut window_start, mut window_bytes) = (shared.host.now(), 0);
     while !shared.is_halted() {
         let now = shared.host.now();

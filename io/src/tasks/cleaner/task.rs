@@ -1,27 +1,15 @@
-//! The task that gives back the space of dead entries.
-//!
-//! - It judges only by the older checkpoint, and touches only segments that lie wholly before that
-//!   checkpoint's replay position. Recovery from either checkpoint therefore misses nothing.
-//! - It only ever replaces whole segments, by [`rewrite`]. The [`ledger`] chooses which, but what is
-//!   copied is decided afresh from the index, so a wrong count can waste work and never lose data.
-
-mod aborted;
-mod compact;
-mod key_map;
-mod ledger;
-mod pass;
-mod rewrite;
-mod walk;
+//! The cleaner's loop, which chooses its next job.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
-use self::compact::Compactor;
-use self::ledger::{Account, Ledger};
-use self::pass::Pass;
+use super::compact::Compactor;
+use super::ledger::Ledger;
+use super::pass::Pass;
+use super::rewrite;
 use crate::error::JobError;
-use crate::format::{BLOCK, Position};
+use crate::format::Position;
 use crate::manifest::Origin;
 use crate::shared::Shared;
 
@@ -48,14 +36,6 @@ struct Cleaner<'a> {
     roll: Option<(u64, Duration)>,
     /// Bytes written and bytes freed when the debt passed its limit.
     overdrawn_at: Option<(u64, u64)>,
-}
-
-impl Account {
-    /// Whether copying out what is live would give back nearly half of the segment.
-    fn is_sparse(&self) -> bool {
-        let copy_bytes = self.live_bytes + self.live_bytes / 32 + 2 * BLOCK;
-        copy_bytes * 100 < self.bytes * 55
-    }
 }
 
 impl Cleaner<'_> {
@@ -150,7 +130,10 @@ impl Cleaner<'_> {
         let limit_bytes = DEBT_SEGMENTS_MAX * shared.limits.segment_bytes;
         let mut stats = shared.stats.borrow_mut();
         stats.cleaner_debt_bytes = debt_bytes;
-        let now = (stats.written_bytes, stats.cleaner_freed_bytes);
+        let now = (
+            shared.writer.borrow().written_bytes,
+            stats.cleaner_freed_bytes,
+        );
         self.overdrawn_at = (debt_bytes > limit_bytes).then(|| self.overdrawn_at.unwrap_or(now));
         let lag = |then: (u64, u64)| (now.0 - then.0).saturating_sub(now.1 - then.1);
         let lag_bytes = self.overdrawn_at.map_or(0, lag);

@@ -7,14 +7,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-use crate::api::{Liveness, UNORDERED_STREAMS};
+use super::followers;
 use crate::error::{JobError, ReadError};
+use crate::format::BLOCK;
 use crate::index::cursor::{Cursor, Source};
+use crate::index::item::{Item, Key};
 use crate::index::run::{Fence, Run};
-use crate::index::{Item, Key};
+use crate::liveness::{Liveness, UNORDERED_STREAMS};
 use crate::manifest::{Checkpoint, Origin, Segment};
-use crate::shared::{Pacer, Shared};
-use crate::suffix;
+use crate::pacer::Pacer;
+use crate::shared::Shared;
 
 pub(super) struct Account {
     pub origin: Origin,
@@ -36,6 +38,12 @@ impl Account {
             drained_at: None,
             damaged_at: None,
         }
+    }
+
+    /// Whether copying out what is live would give back nearly half of the segment.
+    pub fn is_sparse(&self) -> bool {
+        let copy_bytes = self.live_bytes + self.live_bytes / 32 + 2 * BLOCK;
+        copy_bytes * 100 < self.bytes * 55
     }
 
     /// A damaged segment is tried again seldom, or soon if none of it needs to be read.
@@ -171,7 +179,7 @@ impl Ledger {
         let Some((_, liveness)) = known else {
             return Ok(());
         };
-        self.kept_from = suffix::kept_from(shared);
+        self.kept_from = followers::kept_from(shared);
         if older.id != self.judge.id {
             self.sweep(shared, liveness).await?;
             self.judge = older;

@@ -6,19 +6,20 @@ use std::rc::Rc;
 
 use millrace_runtime::disk::BLOCK_BYTES;
 
+use super::repairer::Repairer;
+use super::report::{Finding, Loss, Report};
 use super::salvage::Salvager;
-use super::{Finding, Loss, Repairer, Report, replay};
-use crate::api::{Liveness, OwnerError};
 use crate::checkpoint;
 use crate::dir::{Dir, Name};
-use crate::error::{DamageKind, OpenError, ReadError};
+use crate::error::{DamageKind, OpenError, OwnerError, ReadError};
 use crate::format::{BLOCK, Position};
 use crate::index::cursor::{Cursor, Source};
-use crate::index::keys::KeyRow;
+use crate::index::item::{Item, Key};
 use crate::index::keys::cursor::RunReader;
+use crate::index::keys::row::KeyRow;
 use crate::index::keys::run::KeyRun;
 use crate::index::run::{Fence, Run};
-use crate::index::{Item, Key};
+use crate::liveness::Liveness;
 use crate::manifest::{Checkpoint, Manifest, Origin, Segment};
 
 /// Marks the `stream_bytes` of an item that was made again from its entry, and counts that alone.
@@ -54,8 +55,8 @@ pub(super) struct Survey<'a> {
 }
 
 impl<'a> Survey<'a> {
-    /// Reads everything but the sealed segments.
-    pub async fn begin(dir: &'a Dir, repairer: &'a dyn Repairer) -> Result<Self, OpenError> {
+    /// Reads the manifest, the indexes and the checkpoints. The log is still to be replayed.
+    pub async fn load(dir: &'a Dir, repairer: &'a dyn Repairer) -> Result<Self, OpenError> {
         let mut survey = Self {
             dir,
             repairer,
@@ -85,14 +86,7 @@ impl<'a> Survey<'a> {
             survey.load_key_run(id, bytes).await?;
         }
         survey.restore().await?;
-        let durable = survey
-            .manifest
-            .checkpoints
-            .iter()
-            .map(|each| each.durable)
-            .max();
-        replay::run(&mut survey, durable.unwrap_or_default()).await?;
-        survey.liveness = (repairer.freeze().liveness)();
+
         Ok(survey)
     }
 

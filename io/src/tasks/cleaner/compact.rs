@@ -8,8 +8,9 @@ use super::ledger::Ledger;
 use super::pass::{Job, Pass};
 use crate::compaction::Bounds;
 use crate::error::JobError;
-use crate::read;
-use crate::shared::{Pacer, Shared};
+use crate::pacer::Pacer;
+use crate::read::entries;
+use crate::shared::Shared;
 
 /// How long a stream is left alone after damage stopped its compaction.
 const DAMAGED_REST: Duration = Duration::from_secs(600);
@@ -94,7 +95,7 @@ impl Compactor {
         let reachable = dirty.map_or(0, |dirty| dirty.last_offset + 1);
         let mut end_offset = reachable.min(bounds.end_offset).max(first);
         if end_offset < bounds.end_offset && bounds.end_offset != u64::MAX {
-            let next = read::items(shared, (stream, end_offset), 1).await?.pop();
+            let next = entries::items(shared, (stream, end_offset), 1).await?.pop();
             match next.filter(|next| next.place.last_offset < bounds.end_offset) {
                 Some(next) => {
                     self.awaited_segment = self.awaited_segment.max(Some(next.position.segment));

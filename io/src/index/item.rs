@@ -1,0 +1,33 @@
+//! One row of the offset index.
+
+use crate::api::{Entry, Place};
+use crate::format::{ENTRY_HEADER_BYTES, Position};
+
+/// A stream and an offset in it. Items sort by the offset of their last record.
+pub(crate) type Key = (u64, u64);
+
+/// One entry of a stream, and where it lies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Item {
+    pub place: Place,
+    pub position: Position,
+    pub data_bytes: u32,
+}
+
+impl Item {
+    pub fn of(entry: &Entry, place: Place, position: Position) -> Self {
+        Self {
+            place,
+            position,
+            data_bytes: entry.data.len() as u32,
+        }
+    }
+
+    pub fn key(&self) -> Key {
+        (self.place.stream, self.place.last_offset)
+    }
+
+    pub fn stored_bytes(&self) -> u64 {
+        ENTRY_HEADER_BYTES as u64 + u64::from(self.data_bytes)
+    }
+}
