@@ -8,7 +8,10 @@ use serde::{Deserialize, Serialize};
 /// The most data one entry can hold.
 pub const ENTRY_BYTES_MAX: usize = 64 << 20;
 
-/// One item of the log.
+/// A stream and an offset in it. An entry is found by the offset of its last record.
+pub(crate) type Key = (u64, u64);
+
+/// One entry of the Raft log.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Entry {
     pub index: u64,
@@ -27,7 +30,7 @@ pub struct HardState {
     pub commit: u64,
 }
 
-/// Names one call of [`Log::append`](crate::Log::append). Ids rise from 1 at each open.
+/// Identifies one call of [`Log::append`](crate::Log::append). Ids rise from 1 at each open.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WriteId(pub u64);
 
@@ -100,18 +103,19 @@ pub enum RecoveryCase {
     /// The log is new.
     #[default]
     Created,
-    /// Every flush was whole, and a later one or a checkpoint vouched for all that mattered.
+    /// Every flush was whole, and a later flush or a checkpoint recorded that all entries and votes
+    /// were durable.
     Proven,
-    /// The last flush was whole but nothing vouched for it. It was kept and synced.
+    /// The last flush was whole but nothing recorded that it was durable. It was kept and synced.
     Unproven,
-    /// The last flush was there in part. It was cut.
+    /// The last flush was incomplete, and was truncated.
     TornEntries,
-    /// A flush was missing, and a later one had landed without vouching for it. Both were cut.
+    /// A flush was missing, and a later one had reached the disk first. Both were truncated.
     TornOutOfOrder,
 }
 
-/// The most that the flushes which an open cuts off can have held. They look torn, but so does a
-/// last flush that was durable and then damaged.
+/// An upper bound on what the flushes that recovery truncates contained. They look torn, but so
+/// does a last flush that was durable and later damaged.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cut {
     pub term: u64,
@@ -167,7 +171,7 @@ pub struct Stats {
     pub damaged_reads: u64,
     /// Damage met by the cleaner or by a merge.
     pub damaged_in_background: u64,
-    /// Background jobs that met damage or an error, and were put off.
+    /// Background jobs that met damage or an error, and will be retried.
     pub background_errors: u64,
     pub tail_hits: u64,
     pub tail_misses: u64,

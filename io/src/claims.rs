@@ -1,4 +1,4 @@
-//! How much room a lane needs, and what it claims under the store's size limit.
+//! How much of the store's size limit a lane claims, and whether it may grow.
 
 use crate::shared::Shared;
 
@@ -24,7 +24,7 @@ pub(crate) fn claimed_bytes(shared: &Shared, more_bytes: u64) -> u64 {
     (bytes + more_bytes).max(with_reserve.min(space.bytes_when_full))
 }
 
-/// Claims room under the size limit for `bytes` more.
+/// Claims space under the size limit for `bytes` more.
 pub(crate) fn may_add(shared: &Shared, bytes: u64) -> bool {
     (shared.options.may_grow)(claimed_bytes(shared, bytes))
 }
@@ -36,7 +36,7 @@ pub(crate) struct MergeClaim<'a> {
 }
 
 impl<'a> MergeClaim<'a> {
-    /// `None` if the merge must wait for room.
+    /// `None` if the merge must wait for space.
     pub fn new(shared: &'a Shared, bytes: u64) -> Option<Self> {
         let is_paid_by_reserve =
             shared.space.borrow().is_full && bytes <= shared.limits.segment_bytes;
@@ -54,7 +54,7 @@ impl Drop for MergeClaim<'_> {
     }
 }
 
-/// See [`crate::Log::can_spare`]. Such entries may use half of what the reserve has for control entries.
+/// See [`crate::Log::can_spare`]. Such entries may use half of the reserve's control part.
 pub(crate) fn can_spare(shared: &Shared, bytes: u64) -> bool {
     let (limits, writer) = (&shared.limits, shared.writer.borrow());
     let (is_full, ceiling_bytes) = {

@@ -28,7 +28,7 @@ pub(crate) enum Name {
     /// A run of the key index.
     Keys(u64),
     Checkpoint(u64),
-    /// Number 0 is held; number 1 only tests for free space.
+    /// Number 0 is the reserve; number 1 only tests for free space.
     Reserve(u64),
     Torn(u64),
 }
@@ -361,8 +361,8 @@ impl Handle {
             .map_err(|cause| JobError::Sync(self.error("sync", cause)))
     }
 
-    /// For a new file, which the caller must give up after an error. Nothing then rests on a sync
-    /// that failed, so a lack of space need not stop the log.
+    /// For a new file, which the caller must give up after an error. Nothing then depends on a
+    /// failed sync, so a lack of space need not stop the log.
     pub async fn sync_new(&self) -> Result<(), JobError> {
         self.sync().await.map_err(|error| match error {
             JobError::Sync(error) if error.is_full() => JobError::Io(error),

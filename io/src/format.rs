@@ -26,7 +26,7 @@ pub(crate) const FILE_BYTES_MAX: u64 = 1 << 44;
 const FILE_MAGIC: &[u8; 8] = b"MILLRACE";
 const FLUSH_MAGIC: &[u8; 4] = b"FLSH";
 
-/// The checksum of some bytes, whose own is `checksum`, followed by `more`.
+/// Extends `checksum` over `more`.
 pub(crate) fn crc32c_append(checksum: u32, more: &[u8]) -> u32 {
     let mut digest = Digest::new_with_init_state(CrcAlgorithm::Crc32Iscsi, (!checksum).into());
     digest.update(more);

@@ -4,6 +4,14 @@
 //! single time, in flushes that many streams share, and found again through a sorted index. It runs
 //! on one core, over the host and the disk of `millrace-runtime`.
 //! `docs/storage-format.md` describes its files.
+//!
+//! From the top down:
+//!
+//! - `log` is the handle, and `recovery` creates or opens one. `snapshot` and [`inspect`] copy,
+//!   check and repair a lane.
+//! - `read` holds the read paths, and `tasks` the background tasks. Both work on `shared`.
+//! - `shared` is the state of an open log: the `writer`, the `index`, the `manifest` and `space`.
+//! - `dir` reaches the files, and `format` defines their bytes.
 
 pub mod inspect;
 

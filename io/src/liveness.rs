@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::index::item::Key;
+use crate::api::Key;
 
 /// A stream with this id or a higher one is live only while a [`Liveness`] lists it.
 pub const SIDE_STREAMS: u64 = 1 << 60;

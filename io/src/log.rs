@@ -23,7 +23,7 @@ use crate::index::keys::row::KeyRow;
 use crate::owner::Owner;
 use crate::read::ranges::{self, Scanned};
 use crate::read::{by_index, entries, find, keys};
-use crate::recovery::Setting;
+use crate::recovery::OpenArgs;
 use crate::shared::{Phase, Shared};
 use crate::snapshot::Export;
 use crate::suffix::Keep;
@@ -55,7 +55,7 @@ impl Log {
         owner: Rc<dyn Owner>,
     ) -> Result<(Self, Recovered), OpenError> {
         let dir = Dir::new(disk, dir, options.store_id, options.lane);
-        let (shared, recovered) = Setting {
+        let (shared, recovered) = OpenArgs {
             host,
             dir,
             options,
@@ -78,7 +78,8 @@ impl Log {
         Self::open_noting_cut(host, disk, dir, options, owner, async |_| Ok(())).await
     }
 
-    /// As [`Log::open`]. A tail is cut only after `note` has succeeded, since nothing shows it then.
+    /// As [`Log::open`]. A torn tail is truncated only after `note` has succeeded, since the
+    /// truncation leaves no trace.
     pub async fn open_noting_cut(
         host: Rc<dyn Host>,
         disk: Rc<dyn Disk>,
@@ -88,7 +89,7 @@ impl Log {
         note: impl AsyncFnOnce(Cut) -> Result<(), IoError>,
     ) -> Result<(Self, Recovered), OpenError> {
         let dir = Dir::new(disk, dir, options.store_id, options.lane);
-        let (shared, recovered) = Setting {
+        let (shared, recovered) = OpenArgs {
             host,
             dir,
             options,
@@ -157,7 +158,7 @@ impl Log {
         let shared = self.shared();
         let mut writer = shared.writer.borrow_mut();
         let id = writer.append(entries.into_iter(), hard_state);
-        if !shared.is_halted() && writer.pump() {
+        if !shared.is_halted() && writer.issue_flushes() {
             shared.signals.writer.raise();
         }
         id
@@ -170,7 +171,7 @@ impl Log {
         }
     }
 
-    /// From the issue of the latest durable flush until it was seen to land, by the host's clock.
+    /// When the latest durable flush was issued and when it completed, by the host's clock.
     pub fn durable_span(&self) -> std::ops::Range<std::time::Duration> {
         self.shared().writer.borrow().durable_span.clone()
     }
@@ -235,7 +236,7 @@ impl Log {
         } else if writer.unflushed_bytes >= limits.unflushed_bytes
             || writer.stall.is_some()
             || shared.unwritten() >= 2 * limits.recent_items
-            || shared.in_debt.get()
+            || shared.is_cleaner_behind.get()
         {
             Room::Busy
         } else {
@@ -243,14 +244,14 @@ impl Log {
         }
     }
 
-    /// Whether it can take entries with `bytes` of data that could be refused, and still keep its
-    /// size limit and enough of its reserve for those that cannot.
+    /// Whether the log can take `bytes` of optional entries, and still keep within its size limit
+    /// and leave enough of its reserve for mandatory ones.
     pub fn can_spare(&self, bytes: usize) -> bool {
         claims::can_spare(self.shared(), bytes as u64)
     }
 
-    /// What it takes of a size limit: its files, and room for those that it writes without asking.
-    /// That is its next checkpoint or, while it is full, what is left of its reserve.
+    /// The bytes that count toward the size limit: the log's files, plus its next checkpoint or,
+    /// while it is full, what is left of its reserve.
     pub fn claimed_bytes(&self) -> u64 {
         claims::claimed_bytes(self.shared(), 0)
     }
@@ -284,7 +285,7 @@ impl Log {
             .read_cached(stream, from_offset, bytes_max);
         match cached {
             Some(found) => Ok(found),
-            None => self.shared().noting_damage(
+            None => self.shared().record_damage(
                 entries::read(self.shared(), (stream, from_offset), bytes_max).await,
             ),
         }
@@ -311,7 +312,7 @@ impl Log {
     ) -> Result<Vec<(Place, u32)>, ReadError> {
         let shared = self.shared();
         let items =
-            shared.noting_damage(entries::items(shared, (stream, from_offset), count).await)?;
+            shared.record_damage(entries::items(shared, (stream, from_offset), count).await)?;
         Ok(items.iter().map(|it| (it.place, it.data_bytes)).collect())
     }
 
@@ -320,14 +321,15 @@ impl Log {
         self.shared().progress(stream)
     }
 
-    /// It rises whenever compaction may have removed something that an earlier read gave.
+    /// A counter that rises whenever compaction may have removed something that an earlier read
+    /// gave.
     pub fn compaction_rewrites(&self) -> u64 {
         self.shared().stats.borrow().compaction_rewrites
     }
 
     /// The entries of a stream that hold `offsets`, which rise, each once and in order. There is at
-    /// least one if any exists, and more only within `bytes_max`. In place of an entry that has gone
-    /// comes the next. Also returns how many of the offsets were dealt with.
+    /// least one if any exists, and more only within `bytes_max`. If an entry was deleted, the next
+    /// one is returned instead. Also returns how many of the offsets were dealt with.
     pub async fn read_each(
         &self,
         stream: u64,
@@ -335,7 +337,7 @@ impl Log {
         bytes_max: usize,
     ) -> Result<(Vec<Bytes>, usize), ReadError> {
         let shared = self.shared();
-        shared.noting_damage(entries::read_each(shared, stream, offsets, bytes_max).await)
+        shared.record_damage(entries::read_each(shared, stream, offsets, bytes_max).await)
     }
 
     /// The first `count` rows of a key that have one of `orders`, in order. Their records may have
@@ -349,13 +351,13 @@ impl Log {
     ) -> Result<Vec<KeyRow>, ReadError> {
         let shared = self.shared();
         let keys = (stream, key, *orders.start())..=(stream, key, *orders.end());
-        shared.noting_damage(keys::first(shared, keys, count).await)
+        shared.record_damage(keys::first(shared, keys, count).await)
     }
 
     /// The row of a key that has the greatest order, as of the first poll.
     pub async fn last_key_row(&self, stream: u64, key: u128) -> Result<Option<KeyRow>, ReadError> {
         let shared = self.shared();
-        shared.noting_damage(keys::last(shared, stream, key).await)
+        shared.record_damage(keys::last(shared, stream, key).await)
     }
 
     /// Reads the entries of unordered streams that have one of `keys`, a stream and an offset, as
@@ -367,7 +369,7 @@ impl Log {
         bytes_max: usize,
     ) -> Result<Scanned, ReadError> {
         let shared = self.shared();
-        shared.noting_damage(ranges::scan(shared, keys, through, bytes_max).await)
+        shared.record_damage(ranges::scan(shared, keys, through, bytes_max).await)
     }
 
     /// Searches the entries of a stream that end at or after `from_offset`.
@@ -378,7 +380,7 @@ impl Log {
         query: Find,
     ) -> Result<Found, ReadError> {
         self.shared()
-            .noting_damage(find::find(self.shared(), (stream, from_offset), query).await)
+            .record_damage(find::find(self.shared(), (stream, from_offset), query).await)
     }
 
     /// The lowest index from which every applied entry can still be had from [`Log::entries`].
@@ -396,7 +398,7 @@ impl Log {
         is_current: &dyn Fn(u64, u64) -> bool,
     ) -> Result<Vec<Entry>, ReadError> {
         let shared = self.shared();
-        shared.noting_damage(by_index::entries(shared, from_index, bytes_max, is_current).await)
+        shared.record_damage(by_index::entries(shared, from_index, bytes_max, is_current).await)
     }
 
     /// Asks the cleaner to leave the entries from `index` on readable by index. It holds back only
@@ -405,7 +407,7 @@ impl Log {
         self.shared().suffix.borrow_mut().keep = Some(Keep { index, bytes_max });
     }
 
-    /// As [`Log::keep_from`] and beside it, with no limit in bytes.
+    /// As [`Log::keep_from`], but independent of it and with no limit in bytes.
     pub fn hold_from(&self, index: Option<u64>) {
         self.shared().suffix.borrow_mut().hold = index;
     }
@@ -415,7 +417,7 @@ impl Log {
         Export::new(self.0.0.clone())
     }
 
-    /// The memory that its options gave it.
+    /// See [`LogOptions::memory_bytes`].
     pub fn memory_bytes(&self) -> usize {
         self.shared().options.memory_bytes
     }

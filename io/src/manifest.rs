@@ -47,13 +47,14 @@ pub(crate) struct Segment {
     pub first_applied: Cell<u64>,
     /// The file's blocks are known to have been written up to here, so overwriting them is quick.
     #[serde(skip)]
-    pub warm_bytes: Cell<u64>,
+    pub initialized_bytes: Cell<u64>,
 }
 
 impl Segment {
     /// A segment in a new file.
     pub fn new(id: u64, nonce: u64, origin: Origin, bytes: u64) -> Self {
-        let (bytes, first_applied, warm_bytes) = (Cell::new(bytes), Cell::new(0), Cell::new(0));
+        let (bytes, first_applied, initialized_bytes) =
+            (Cell::new(bytes), Cell::new(0), Cell::new(0));
         Self {
             id,
             file: id,
@@ -61,7 +62,7 @@ impl Segment {
             origin,
             bytes,
             first_applied,
-            warm_bytes,
+            initialized_bytes,
         }
     }
 
@@ -214,7 +215,7 @@ impl Manifest {
         Some(manifest)
     }
 
-    /// What the rest of the log takes for granted. A checksum does not show it.
+    /// Checks the invariants that the log relies on, which a valid checksum does not prove.
     fn is_sound(&self) -> bool {
         let is_sound_checkpoint = |each: &Checkpoint| {
             let replay = each.replay.position.offset;
@@ -305,7 +306,7 @@ impl ManifestFiles {
     pub async fn open(dir: &Dir) -> Result<(Self, Manifest, bool), OpenError> {
         for copy in 0..2 {
             match dir.open(Name::Manifest(copy), Access::Write).await {
-                Ok(handle) => drop(settle(&handle, 0).await?),
+                Ok(handle) => drop(sync_existing(&handle, 0).await?),
                 Err(ReadError::Damaged(_)) => {}
                 Err(error) => return Err(error.into()),
             }
@@ -385,7 +386,7 @@ fn encode(dir: &Dir, sequence: u64, manifest: &Manifest) -> Vec<u8> {
 
 /// Waits for any writes that a killed process left in flight, makes what can be read durable, and
 /// returns the file's size, which is at least `bytes_min`.
-pub(crate) async fn settle(handle: &Handle, bytes_min: u64) -> Result<u64, JobError> {
+pub(crate) async fn sync_existing(handle: &Handle, bytes_min: u64) -> Result<u64, JobError> {
     let bytes = padded(handle.size().await?.max(bytes_min).max(1) as usize) as u64;
     match handle.allocate(bytes).await {
         Err(error) if !error.is_full() => return Err(error.into()),

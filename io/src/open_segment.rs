@@ -53,7 +53,7 @@ pub(crate) async fn first_segment(
     let first = prepare(dir, Segment::new(id, host.random(), Origin::Log, bytes)).await?;
     if options.zero_ahead {
         first.handle.zero(BLOCK, (bytes - BLOCK) as usize).await?;
-        first.segment.warm_bytes.set(bytes);
+        first.segment.initialized_bytes.set(bytes);
     }
     Ok((
         first,

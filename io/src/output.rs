@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry as Slot;
+use std::collections::btree_map::Entry as MapEntry;
 use std::rc::Rc;
 
 use crate::api::Entry;
@@ -84,7 +84,7 @@ impl Output {
         let bytes = Cell::new(self.file.finish().await?);
         Ok((
             Rc::new(Segment {
-                warm_bytes: bytes.clone(),
+                initialized_bytes: bytes.clone(),
                 bytes,
                 ..self.segment
             }),
@@ -118,14 +118,14 @@ impl Outputs {
         entry: Entry,
         identify: impl FnOnce() -> (u64, u64),
     ) -> Result<(Position, bool), JobError> {
-        let mut slot = match self.open.entry(class_of(rule)) {
-            Slot::Occupied(slot) => slot,
-            Slot::Vacant(slot) => {
-                let output = Output::create(dir, identify(), *slot.key()).await?;
-                slot.insert_entry(output)
+        let mut open = match self.open.entry(class_of(rule)) {
+            MapEntry::Occupied(open) => open,
+            MapEntry::Vacant(open) => {
+                let output = Output::create(dir, identify(), *open.key()).await?;
+                open.insert_entry(output)
             }
         };
-        let output = slot.get_mut();
+        let output = open.get_mut();
         let mut position = output.head.position;
         position.offset += output.flush_bytes as u64;
         let bytes = ENTRY_HEADER_BYTES + entry.data.len();
@@ -133,7 +133,7 @@ impl Outputs {
         output.entry_bytes += bytes as u64;
         output.entries.push(entry);
         if position.offset + bytes as u64 >= self.segment_bytes {
-            self.finished.push(slot.remove().finish().await?);
+            self.finished.push(open.remove().finish().await?);
         } else if output.flush_bytes >= BACKGROUND_IO_BYTES {
             output.flush().await?;
         } else {

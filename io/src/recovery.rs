@@ -1,5 +1,5 @@
 //! Makes a new log, or rebuilds one from its files: load a checkpoint, replay the checksum chain
-//! from there, and let [`crate::tail`] judge where it ends.
+//! from there, and let [`crate::tail`] decide where it ends.
 //!
 //! Nothing is removed or cut until the whole lane has been found sound, and each step that writes
 //! can be repeated after a crash.
@@ -23,7 +23,7 @@ use crate::index::recent::Recent;
 use crate::index::run::Run;
 use crate::limits::Limits;
 use crate::liveness::Liveness;
-use crate::manifest::{Checkpoint, Manifest, ManifestFiles, Origin, Version, settle};
+use crate::manifest::{Checkpoint, Manifest, ManifestFiles, Origin, Version, sync_existing};
 use crate::open_segment::{OpenSegment, first_segment};
 use crate::owner::Owner;
 use crate::scan::Scanner;
@@ -35,14 +35,14 @@ use crate::writer::{Resume, Writer};
 use crate::{checkpoint, tail};
 
 /// What the caller gives to create or open a log.
-pub(crate) struct Setting {
+pub(crate) struct OpenArgs {
     pub host: Rc<dyn Host>,
     pub dir: Dir,
     pub options: LogOptions,
     pub owner: Rc<dyn Owner>,
 }
 
-/// What creating or opening finds.
+/// The state that `create` or `open` produces.
 struct Parts {
     files: ManifestFiles,
     version: Version,
@@ -54,7 +54,7 @@ struct Parts {
     reserve_bytes: u64,
 }
 
-impl Setting {
+impl OpenArgs {
     fn assemble(self, parts: Parts) -> Shared {
         let limits = Limits::new(&self.options);
         let signals = Rc::new(Signals::default());
@@ -81,7 +81,7 @@ impl Setting {
             tasks_running: Default::default(),
             signals,
             stats: Default::default(),
-            in_debt: Default::default(),
+            is_cleaner_behind: Default::default(),
             cleaner_lag_bytes: Cell::new(0),
             suffix: Default::default(),
         }
@@ -152,8 +152,8 @@ impl Setting {
         let at = replay.follow(&replayed).await?;
         let (segments, end) = (&replayed[at..], replay.end);
 
-        let beyond = tail::search(segments, end.position, newest.durable).await?;
-        if let Some(damage) = beyond.damage(dir, segments, end) {
+        let tail = tail::search(segments, end.position, newest.durable).await?;
+        if let Some(damage) = tail.damage(dir, segments, end) {
             return Err(damage.into());
         }
         // Only now is it known that no later flush voids the entries that these cover.
@@ -161,8 +161,8 @@ impl Setting {
             newest.hard_state.commit.max(manifest.indexed_index),
             &replayed,
         )?;
-        let needs_proof = replay.matters_to > newest.durable.max(replay.vouched_to);
-        let case = match beyond.is_in_order(end) {
+        let needs_proof = replay.needs_proof_to > newest.durable.max(replay.vouched_to);
+        let case = match tail.is_in_order(end) {
             None if needs_proof => RecoveryCase::Unproven,
             None => RecoveryCase::Proven,
             Some(true) => RecoveryCase::TornEntries,
@@ -172,17 +172,17 @@ impl Setting {
             (replay.waiting.back()).map_or(replay.located.applied_index, |it| it.index);
         let mut next_id = manifest.next_id;
         if case >= RecoveryCase::TornEntries {
-            note(beyond.bound(segments, end, last_index).await?).await?;
+            note(tail.bound(segments, end, last_index).await?).await?;
             let after_torn = present
                 .iter()
                 .map(|name| if let Name::Torn(id) = name { id + 1 } else { 0 });
             next_id = after_torn.fold(next_id, u64::max);
-            beyond.cut(dir, segments, next_id).await?;
+            tail.cut(dir, segments, next_id).await?;
         }
         if manifest.checkpoints.len() != listed_checkpoints {
             files.write(dir, &manifest).await?;
         }
-        let (leftovers_removed, reserve_bytes) = self.tidy(&manifest, &present).await?;
+        let (leftovers_removed, reserve_bytes) = self.remove_leftovers(&manifest, &present).await?;
 
         let recovered = Recovered {
             hard_state: replay.hard_state,
@@ -206,7 +206,7 @@ impl Setting {
         for segment in &manifest.segments {
             let is_filled = segment.origin != Origin::Log || segment.id < end.position.segment;
             segment
-                .warm_bytes
+                .initialized_bytes
                 .set(if is_filled { segment.bytes.get() } else { 0 });
         }
         let Manifest {
@@ -282,7 +282,7 @@ impl Setting {
                     .check_header(segment.name(), Some(segment.id), &first_block)?;
                 segment
                     .bytes
-                    .set(settle(&handle, segment.bytes.get()).await? / BLOCK * BLOCK);
+                    .set(sync_existing(&handle, segment.bytes.get()).await? / BLOCK * BLOCK);
                 segments.push(OpenSegment {
                     segment: segment.clone(),
                     handle,
@@ -302,7 +302,11 @@ impl Setting {
     }
 
     /// Removes the files that nothing lists. Returns how many, and the size of the reserve.
-    async fn tidy(&self, manifest: &Manifest, present: &[Name]) -> Result<(u64, u64), OpenError> {
+    async fn remove_leftovers(
+        &self,
+        manifest: &Manifest,
+        present: &[Name],
+    ) -> Result<(u64, u64), OpenError> {
         let (listed, mut removed, mut reserve_bytes) = (manifest.names(), 0, 0);
         for &name in present {
             if name == RESERVE {
@@ -320,12 +324,12 @@ impl Setting {
 
 /// Follows the checksum chain, and applies entries as the flushes say that they are committed.
 struct Replay<'a> {
-    setting: &'a Setting,
+    args: &'a OpenArgs,
     indexed_index: u64,
     end: Link,
     hard_state: HardState,
     /// The end of the last flush that had entries, or a new term or vote.
-    matters_to: Position,
+    needs_proof_to: Position,
     vouched_to: Position,
     waiting: VecDeque<Entry>,
     located: Unapplied,
@@ -335,17 +339,17 @@ struct Replay<'a> {
 }
 
 impl<'a> Replay<'a> {
-    fn new(setting: &'a Setting, start: &Checkpoint, indexed_index: u64) -> Self {
+    fn new(args: &'a OpenArgs, start: &Checkpoint, indexed_index: u64) -> Self {
         Self {
-            setting,
+            args,
             indexed_index,
             end: start.replay,
             hard_state: start.hard_state,
-            matters_to: Position::default(),
+            needs_proof_to: Position::default(),
             vouched_to: Position::default(),
             waiting: VecDeque::new(),
             located: Unapplied::after(start.index, start.term),
-            recent: Recent::new(Limits::new(&setting.options).tail_bytes),
+            recent: Recent::new(Limits::new(&args.options).tail_bytes),
             key_rows: Pending::default(),
             applied_entries: 0,
         }
@@ -367,7 +371,7 @@ impl<'a> Replay<'a> {
                 let indexes = entries.iter().map(|(_, entry)| entry.index);
                 if !indexes.chain([NUMBER_MAX]).is_sorted_by(|a, b| a < b) {
                     let name = open.segment.name();
-                    return Err((self.setting.dir.damage(name, offset, DamageKind::Flush)).into());
+                    return Err((self.args.dir.damage(name, offset, DamageKind::Flush)).into());
                 }
                 self.take(&header, entries);
                 self.apply_through(header.hard_state.commit, segments)?;
@@ -385,7 +389,7 @@ impl<'a> Replay<'a> {
         self.end = header.end();
         self.vouched_to = header.durable;
         if !entries.is_empty() || (term, vote) != (self.hard_state.term, self.hard_state.vote) {
-            self.matters_to = self.end.position;
+            self.needs_proof_to = self.end.position;
         }
         (self.hard_state.term, self.hard_state.vote) = (term, vote);
         let (Some((_, first)), Some((_, last))) = (entries.first(), entries.last()) else {
@@ -417,22 +421,22 @@ impl<'a> Replay<'a> {
                 &segments[segments.partition_point(|open| open.segment.id < position.segment)];
             open.segment.note_applied(entry.index);
             let place = self
-                .setting
+                .args
                 .owner
                 .replay(&entry)
                 .map_err(|cause| OpenError::Owner {
-                    file: self.setting.dir.path_of(open.segment.name()),
+                    file: self.args.dir.path_of(open.segment.name()),
                     index: entry.index,
                     cause,
                 })?;
             if let Some(place) = place.filter(|_| entry.index > self.indexed_index) {
                 if !self.recent.admits(&place) {
-                    let (dir, name) = (&self.setting.dir, open.segment.name());
+                    let (dir, name) = (&self.args.dir, open.segment.name());
                     return Err(dir.damage(name, position.offset, DamageKind::Flush).into());
                 }
                 self.recent.insert(Item::of(&entry, place, position), None);
             }
-            self.setting.owner.take_rows(&mut |row| {
+            self.args.owner.take_rows(&mut |row| {
                 if entry.index > self.indexed_index {
                     self.key_rows.insert(row);
                 }

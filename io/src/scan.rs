@@ -44,7 +44,7 @@ impl Scanner {
         }
     }
 
-    /// One that reads little ahead, for a lane that is serving.
+    /// A scanner with little read-ahead, for a lane that is serving.
     pub fn gentle(handle: Handle, segment: &Segment) -> Self {
         Self {
             read_bytes: BACKGROUND_IO_BYTES as u64,

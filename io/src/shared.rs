@@ -1,5 +1,5 @@
-//! What a log's handle and its background tasks share. One core owns all of it, and no borrow is
-//! held across an await or a call to the owner.
+//! The state that a log's handle, its readers and its background tasks share. One core owns all of
+//! it, and no borrow is held across an await or a call to the owner.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -30,7 +30,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
     Running,
-    /// What was appended is being flushed and vouched for.
+    /// The last appends are being flushed and vouched for.
     Draining,
     /// Background tasks are ending.
     Stopping,
@@ -63,7 +63,7 @@ pub(crate) struct Shared {
     pub signals: Rc<Signals>,
     pub stats: RefCell<Stats>,
     /// The cleaner is so far behind that appends must wait.
-    pub in_debt: Cell<bool>,
+    pub is_cleaner_behind: Cell<bool>,
     /// How much more was written than freed since the cleaner's debt passed its limit.
     pub cleaner_lag_bytes: Cell<u64>,
     pub suffix: RefCell<Suffix>,
@@ -123,8 +123,8 @@ impl Shared {
         self.signals.closer.raise();
     }
 
-    /// Deals with a job that ended early, and waits a little so that its retry cannot spin.
-    pub async fn put_off(&self, job: &'static str, error: JobError) {
+    /// Handles the error of a background job, and waits a little so that its retry cannot spin.
+    pub async fn back_off(&self, job: &'static str, error: JobError) {
         match error {
             JobError::Halted => return,
             JobError::Sync(error) => return self.fail(error),
@@ -136,22 +136,22 @@ impl Shared {
                 });
                 // Powers of two keep a lasting fault from flooding the log.
                 if self.stats.borrow().background_errors.is_power_of_two() {
-                    tracing::warn!(lane = self.options.lane, job, %error, "background work put off");
+                    tracing::warn!(lane = self.options.lane, job, %error, "a background job failed and will be retried");
                 }
             }
         }
         self.host.sleep(RETRY_PAUSE).await;
     }
 
-    /// Says that the disk is full, so that space is given back. Returns the pause before a retry.
+    /// Tells the space manager that the disk is full. Returns the pause before a retry.
     pub fn ask_for_space(&self) -> Task<()> {
-        self.space.borrow_mut().starved = true;
+        self.space.borrow_mut().needs_space = true;
         self.signals.space.raise();
         self.host.sleep(RETRY_PAUSE)
     }
 
     /// Counts and logs the damage that a reader met.
-    pub fn noting_damage<T>(&self, result: Result<T, ReadError>) -> Result<T, ReadError> {
+    pub fn record_damage<T>(&self, result: Result<T, ReadError>) -> Result<T, ReadError> {
         if let Err(ReadError::Damaged(damage)) = &result {
             let mut stats = self.stats.borrow_mut();
             stats.damaged_reads += 1;
@@ -163,7 +163,7 @@ impl Shared {
         result
     }
 
-    /// Gives up a file that no manifest lists.
+    /// Removes a file that no manifest lists.
     pub async fn discard(&self, name: Name) {
         // After a failed commit the manifest on disk may list it after all.
         if self.failure.borrow().is_none() && self.phase.get() != Phase::Closed {

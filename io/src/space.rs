@@ -16,13 +16,13 @@ pub(crate) const RESERVE: Name = Name::Reserve(0);
 /// used in the last [`POOL_HORIZON`], so that a busy lane neither removes files nor makes them.
 const POOL_SEGMENTS: RangeInclusive<usize> = 4..=32;
 const POOL_HORIZON: Duration = Duration::from_secs(4);
-const REMOVAL_PATIENCE: Duration = Duration::from_secs(30);
+const REMOVAL_WAIT_MAX: Duration = Duration::from_secs(30);
 
 /// A file that the manifest has dropped.
 pub(crate) struct Retired {
     pub name: Name,
     pub bytes: u64,
-    pub warm_bytes: u64,
+    pub initialized_bytes: u64,
     /// Alive while a reader may still use the file.
     pub readers: Weak<dyn Any>,
     pub at: Duration,
@@ -32,7 +32,7 @@ pub(crate) struct Retired {
 pub(crate) struct Space {
     pub is_full: bool,
     /// A flush or a background job found the disk full.
-    pub starved: bool,
+    pub needs_space: bool,
     /// While full, the size that the lane's files may reach for the sake of control entries.
     pub ceiling_bytes: u64,
     /// The size of its files, with the reserve, when it turned full.
@@ -75,19 +75,19 @@ impl Space {
                 .sum::<u64>()
     }
 
-    /// Whether some file has waited so long for its removal that it is time to hurry.
+    /// Whether some file has waited so long that removals should go at full speed.
     pub fn is_backlogged(&self, now: Duration) -> bool {
-        let is_overdue = |file: &Retired| now > file.at + REMOVAL_PATIENCE;
+        let is_overdue = |file: &Retired| now > file.at + REMOVAL_WAIT_MAX;
         (self.retired.iter()).any(|file| file.readers.strong_count() == 0 && is_overdue(file))
     }
 
-    /// Takes over the files that `previous` lists and `next` does not.
+    /// Queues for removal the files that `previous` lists and `next` does not.
     pub fn retire(&mut self, previous: &Version, next: &Version, at: Duration) {
-        let mut push = |name, bytes, warm_bytes, readers: Weak<dyn Any>| {
+        let mut push = |name, bytes, initialized_bytes, readers: Weak<dyn Any>| {
             self.retired.push(Retired {
                 name,
                 bytes,
-                warm_bytes,
+                initialized_bytes,
                 readers,
                 at,
             });
@@ -100,7 +100,7 @@ impl Space {
             push(
                 old.name(),
                 old.bytes.get(),
-                old.warm_bytes.get(),
+                old.initialized_bytes.get(),
                 Rc::<Segment>::downgrade(old),
             );
         }
@@ -133,7 +133,7 @@ impl Space {
     }
 
     /// Moves what can be recycled to the pool, and returns a file that should be removed.
-    pub fn sort_out(
+    pub fn recycle(
         &mut self,
         segment_bytes: u64,
         now: Duration,
@@ -144,7 +144,7 @@ impl Space {
         let is_free = |file: &Retired| file.readers.strong_count() == 0;
         let pool_max = if keeps_pool { pool_max } else { 0 };
         let surplus = self.pool.drain(pool_max.min(self.pool.len())..);
-        // Its time in the pool was no wait for removal.
+        // Time in the pool does not count as waiting for removal.
         (self.retired).extend(surplus.map(|file| Retired { at: now, ..file }));
         while self.pool.len() < pool_max {
             let fits = |file: &Retired| {

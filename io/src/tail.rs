@@ -8,8 +8,8 @@
 //! | only the copy of its header, or a header that is damaged   | torn: cut                    |
 //! | only later flushes, none of which says that more was durable | torn out of order: cut     |
 //!
-//! A last flush that was durable and then damaged looks torn too. So the owner is told, before the
-//! cut, the most that it can have held.
+//! A last flush that was durable and then damaged looks torn too. So before the cut, the owner is
+//! given an upper bound on its contents.
 
 use std::collections::BTreeMap;
 
@@ -28,7 +28,7 @@ const TORN_BYTES_MAX: u64 = 8 << 20;
 const UNUSED_BYTES: u64 = 8 << 20;
 
 /// What lies past the end of the chain.
-pub(crate) struct Beyond {
+pub(crate) struct Tail {
     /// The flush headers there, in order, up to the first that proves damage.
     headers: Vec<FlushHeader>,
     /// Every flush that has left a trace, by its start. `None` if it cannot be read.
@@ -42,8 +42,8 @@ pub(crate) async fn search(
     segments: &[OpenSegment],
     end: Position,
     durable: Position,
-) -> Result<Beyond, IoError> {
-    let mut beyond = Beyond {
+) -> Result<Tail, IoError> {
+    let mut tail = Tail {
         headers: Vec::new(),
         flushes: BTreeMap::new(),
         durable,
@@ -65,29 +65,29 @@ pub(crate) async fn search(
                 };
                 let nonce = open.segment.nonce;
                 if let Some(header) = FlushHeader::decode(block, nonce, position) {
-                    beyond.durable = beyond.durable.max(header.durable);
-                    beyond.headers.push(header);
-                    beyond.flushes.insert(position, Some(header));
+                    tail.durable = tail.durable.max(header.durable);
+                    tail.headers.push(header);
+                    tail.flushes.insert(position, Some(header));
                     if header.durable > end {
-                        return Ok(beyond);
+                        return Ok(tail);
                     }
                 } else if FlushHeader::is_damaged(block, nonce) {
-                    beyond.flushes.insert(position, None);
+                    tail.flushes.insert(position, None);
                 }
                 // A cut by 0.1.0 leaves copies, and the log may have gone on over their flushes.
                 let copy = FlushHeader::decode_copy(block, nonce, position);
                 if let Some(copy) = copy.filter(|copy| copy.start.position >= end) {
-                    let known = beyond.flushes.entry(copy.start.position).or_default();
+                    let known = tail.flushes.entry(copy.start.position).or_default();
                     known.get_or_insert(copy);
                 }
                 offset += BLOCK;
             }
         }
     }
-    Ok(beyond)
+    Ok(tail)
 }
 
-impl Beyond {
+impl Tail {
     /// The damage, if more was durable than the chain reaches.
     pub fn damage(&self, dir: &Dir, segments: &[OpenSegment], end: Link) -> Option<Damage> {
         if self.durable <= end.position {

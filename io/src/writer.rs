@@ -27,15 +27,15 @@ use crate::open_segment::OpenSegment;
 use crate::signals::Signals;
 use crate::unapplied::Unapplied;
 
-/// One call of `append`, until its last entry is cut.
-struct Batch {
+/// One call of `append`, until its last entry is in a flush.
+struct Append {
     id: WriteId,
     hard_state: HardState,
     entries: usize,
 }
 
-/// What becomes true when a flush is durable.
-pub(crate) struct Flight {
+/// A flush in flight, and the state that it will make durable.
+pub(crate) struct Flush {
     issued_at: Duration,
     pub handle: Handle,
     start: Position,
@@ -77,7 +77,7 @@ pub(crate) struct Writer {
     pub durable: Link,
     pub durable_state: HardState,
     pub durable_write: WriteId,
-    /// From when the last durable flush was issued until it was seen to have landed.
+    /// When the last durable flush was issued, and when it completed.
     pub durable_span: Range<Duration>,
     pub unapplied: Unapplied,
     /// Entry bytes that are queued or in flight.
@@ -94,18 +94,18 @@ pub(crate) struct Writer {
     pub flush_bytes: u64,
     pub rolled_at: Duration,
     /// The last segment filled so quickly that one spare may not be enough.
-    pub is_hurried: bool,
+    pub is_rolling_fast: bool,
     /// The next flush starts a new segment.
     wants_roll: bool,
     /// Bounded by the owner, which stops appending while the log is busy.
     entries: VecDeque<Entry>,
-    batches: VecDeque<Batch>,
-    flights: InOrder<Flight, io::Result<()>>,
+    appends: VecDeque<Append>,
+    in_flight: InOrder<Flush, io::Result<()>>,
     appended_write: WriteId,
-    /// As of the last flush that was cut.
-    cut_write: WriteId,
-    cut_state: HardState,
-    cut_index: u64,
+    /// As of the last flush that was issued.
+    issued_write: WriteId,
+    issued_state: HardState,
+    issued_index: u64,
     /// The highest commit index heard of.
     commit: u64,
     /// Something was written that no later flush vouches for.
@@ -146,15 +146,15 @@ impl Writer {
             flushed_at: now,
             flush_bytes: BLOCK,
             rolled_at: now,
-            is_hurried: false,
+            is_rolling_fast: false,
             wants_roll: false,
             entries: VecDeque::new(),
-            batches: VecDeque::new(),
-            flights: InOrder::new(),
+            appends: VecDeque::new(),
+            in_flight: InOrder::new(),
             appended_write: WriteId(0),
-            cut_write: WriteId(0),
-            cut_state: resume.hard_state,
-            cut_index: resume.last_index,
+            issued_write: WriteId(0),
+            issued_state: resume.hard_state,
+            issued_index: resume.last_index,
             commit: resume.hard_state.commit,
             needs_proof: resume.needs_proof,
             is_refused: false,
@@ -181,7 +181,7 @@ impl Writer {
         hard_state.commit = self.commit;
         self.appended_write.0 += 1;
         let entries = self.entries.len() - queued;
-        self.batches.push_back(Batch {
+        self.appends.push_back(Append {
             id: self.appended_write,
             hard_state,
             entries,
@@ -189,36 +189,36 @@ impl Writer {
         self.appended_write
     }
 
-    /// Returns whether the task must wake, to time an idle flush that was not owed before.
+    /// Returns whether the task must wake, to time an idle flush that was not needed before.
     pub fn set_commit(&mut self, commit: u64) -> bool {
-        let owed = self.owes_idle_flush();
+        let was_needed = self.needs_idle_flush();
         self.commit = self.commit.max(commit);
-        // Earlier batches may hold entries that a later one voids, so they keep their own index.
-        if let Some(batch) = self.batches.back_mut() {
-            batch.hard_state.commit = self.commit;
+        // Earlier appends may hold entries that a later one voids, so they keep their own index.
+        if let Some(append) = self.appends.back_mut() {
+            append.hard_state.commit = self.commit;
         }
-        !owed && self.owes_idle_flush()
+        !was_needed && self.needs_idle_flush()
     }
 
-    /// Ends the active segment early, so that the cleaner can have it.
+    /// Ends the active segment early, so that the cleaner can rewrite it.
     pub fn request_roll(&mut self, segment: u64) {
         self.wants_roll =
             self.head.position.segment == segment && self.head.position.offset > BLOCK;
     }
 
     pub fn is_drained(&self) -> bool {
-        self.batches.is_empty() && self.flights.len() == 0
+        self.appends.is_empty() && self.in_flight.len() == 0
     }
 
-    pub fn owes_idle_flush(&self) -> bool {
+    pub fn needs_idle_flush(&self) -> bool {
         self.needs_proof
-            || self.commit.min(self.cut_index) > self.cut_state.commit
+            || self.commit.min(self.issued_index) > self.issued_state.commit
             || (self.wants_roll && !self.spares.is_empty())
     }
 
     /// Whether everything is durable, and vouched for unless there is nowhere to write that.
     pub fn is_settled(&self) -> bool {
-        (self.is_drained() && (!self.owes_idle_flush() || self.stall.is_some()))
+        (self.is_drained() && (!self.needs_idle_flush() || self.stall.is_some()))
             || (self.is_refused && self.durable_write == self.appended_write)
     }
 
@@ -237,10 +237,10 @@ impl Writer {
     }
 
     /// Issues as many flushes as may be in flight. Returns whether the task has new work.
-    pub fn pump(&mut self) -> bool {
+    pub fn issue_flushes(&mut self) -> bool {
         let mut issued = false;
-        while !self.batches.is_empty()
-            && self.flights.len() < self.limits.flushes_in_flight
+        while !self.appends.is_empty()
+            && self.in_flight.len() < self.limits.flushes_in_flight
             && self.issue_flush()
         {
             issued = true;
@@ -248,13 +248,14 @@ impl Writer {
         issued
     }
 
-    /// Makes room for at least `bytes` at the head, and returns how much there is.
-    fn make_room(&mut self, bytes: u64) -> Result<u64, Stall> {
+    /// Moves to a spare if `bytes` do not fit or a roll was requested. Returns the bytes that are
+    /// free in the active segment.
+    fn roll_if_needed(&mut self, bytes: u64) -> Result<u64, Stall> {
         let fits = self.head.position.offset + bytes <= self.active.segment.bytes.get();
         if self.head.position.offset > BLOCK && (!fits || self.wants_roll) {
             if let Some(spare) = self.spares.pop_front() {
                 let now = self.host.now();
-                self.is_hurried = self.active.segment.bytes.get() >= self.limits.segment_bytes
+                self.is_rolling_fast = self.active.segment.bytes.get() >= self.limits.segment_bytes
                     && now < self.rolled_at + Duration::from_millis(500);
                 self.rolled_at = now;
                 self.wants_roll = false;
@@ -268,16 +269,16 @@ impl Writer {
                 return Err(Stall::NoSpare);
             }
         }
-        let room = self
+        let free_bytes = self
             .active
             .segment
             .bytes
             .get()
             .saturating_sub(self.head.position.offset);
-        if room < bytes {
+        if free_bytes < bytes {
             Err(Stall::TooSmall(BLOCK + bytes))
         } else {
-            Ok(room)
+            Ok(free_bytes)
         }
     }
 
@@ -285,16 +286,18 @@ impl Writer {
     pub fn issue_flush(&mut self) -> bool {
         let stored = |entry: &Entry| ENTRY_HEADER_BYTES + entry.data.len();
         let least = padded(FLUSH_HEADER_BYTES + self.entries.front().map_or(0, stored));
-        let room = self.make_room(least as u64);
-        let stalled_before = std::mem::replace(&mut self.stall, room.err());
+        let free_bytes = self.roll_if_needed(least as u64);
+        let stalled_before = std::mem::replace(&mut self.stall, free_bytes.err());
         if stalled_before != self.stall {
             self.signals.space.raise();
             self.signals.owner.raise();
         }
-        let Ok(room) = room else { return false };
-        let limit = room.min(self.limits.flush_bytes as u64) as usize;
+        let Ok(free_bytes) = free_bytes else {
+            return false;
+        };
+        let limit = free_bytes.min(self.limits.flush_bytes as u64) as usize;
 
-        let (mut count, mut bytes, mut last_index) = (0, FLUSH_HEADER_BYTES, self.cut_index);
+        let (mut count, mut bytes, mut last_index) = (0, FLUSH_HEADER_BYTES, self.issued_index);
         for entry in &self.entries {
             if count > 0 && (entry.index <= last_index || bytes + stored(entry) > limit) {
                 break;
@@ -314,13 +317,13 @@ impl Writer {
             return false;
         }
 
-        let previous_state = self.cut_state;
-        self.take_batches(count, last_index);
+        let previous_state = self.issued_state;
+        self.take_appends(count, last_index);
         let mut header = FlushHeader {
             nonce: self.active.segment.nonce,
             start: self.head,
             durable: self.durable.position,
-            hard_state: self.cut_state,
+            hard_state: self.issued_state,
             salt: self.salt,
             ..FlushHeader::default()
         };
@@ -333,7 +336,7 @@ impl Writer {
             });
 
         let first_index = self.entries.front().map(|entry| entry.index);
-        let voids_from = first_index.filter(|first| *first <= self.cut_index);
+        let voids_from = first_index.filter(|first| *first <= self.issued_index);
         let mut position = Position {
             offset: start.offset + FLUSH_HEADER_BYTES as u64,
             ..start
@@ -345,31 +348,31 @@ impl Writer {
         if count > 0 {
             self.unapplied.push_flush(self.head, last_index);
         }
-        let matters = count > 0
+        let must_be_vouched = count > 0
             || (previous_state.term, previous_state.vote)
-                != (self.cut_state.term, self.cut_state.vote);
-        self.needs_proof = matters || (self.needs_proof && self.flights.len() > 0);
-        self.cut_index = last_index;
+                != (self.issued_state.term, self.issued_state.vote);
+        self.needs_proof = must_be_vouched || (self.needs_proof && self.in_flight.len() > 0);
+        self.issued_index = last_index;
         self.head = Link {
             position: end,
             previous: header.checksum,
         };
         self.flushed_at = self.host.now();
         self.flush_bytes = end.offset - start.offset;
-        let flight = Flight {
+        let flush = Flush {
             issued_at: self.flushed_at,
             handle: self.active.handle.clone(),
             start,
             end: self.head,
-            hard_state: self.cut_state,
-            write: self.cut_write,
+            hard_state: self.issued_state,
+            write: self.issued_write,
             entry_bytes: bytes - FLUSH_HEADER_BYTES,
             voids_from,
         };
-        self.flights.push(flight, write);
+        self.in_flight.push(flush, write);
 
-        let warm_bytes = &self.active.segment.warm_bytes;
-        warm_bytes.set(warm_bytes.get().max(end.offset));
+        let initialized_bytes = &self.active.segment.initialized_bytes;
+        initialized_bytes.set(initialized_bytes.get().max(end.offset));
         if start.offset >> 20 != end.offset >> 20 {
             self.signals.zeroer.raise();
         }
@@ -379,77 +382,76 @@ impl Writer {
         true
     }
 
-    /// Moves the cut past `count` entries, and past the empty batches among and after them.
-    fn take_batches(&mut self, mut count: usize, last_index: u64) {
+    /// Marks `count` entries as issued, with the empty appends among and after them.
+    fn take_appends(&mut self, mut count: usize, last_index: u64) {
         let mut state = HardState {
             commit: self.commit,
-            ..self.cut_state
+            ..self.issued_state
         };
-        while let Some(batch) = self.batches.front_mut() {
-            if count == 0 && batch.entries > 0 {
+        while let Some(append) = self.appends.front_mut() {
+            if count == 0 && append.entries > 0 {
                 break;
             }
-            state = batch.hard_state;
-            let taken = batch.entries.min(count);
-            batch.entries -= taken;
+            state = append.hard_state;
+            let taken = append.entries.min(count);
+            append.entries -= taken;
             count -= taken;
-            if batch.entries == 0 {
-                self.cut_write = batch.id;
-                self.batches.pop_front();
+            if append.entries == 0 {
+                self.issued_write = append.id;
+                self.appends.pop_front();
             }
         }
-        state.commit = state.commit.min(last_index).max(self.cut_state.commit);
-        self.cut_state = state;
+        state.commit = state.commit.min(last_index).max(self.issued_state.commit);
+        self.issued_state = state;
     }
 
     /// Advances every write, and yields the oldest once it is done. `None` if there are none.
-    pub fn poll_oldest(&mut self, cx: &mut Context<'_>) -> Poll<Option<(Flight, io::Result<()>)>> {
-        self.flights.poll_next(cx)
+    pub fn poll_oldest(&mut self, cx: &mut Context<'_>) -> Poll<Option<(Flush, io::Result<()>)>> {
+        self.in_flight.poll_next(cx)
     }
 
     fn assert_invariants(&self) {
         assert!(self.durable.position <= self.head.position);
-        assert!(self.durable_write <= self.cut_write);
-        assert!(self.cut_write <= self.appended_write);
+        assert!(self.durable_write <= self.issued_write);
+        assert!(self.issued_write <= self.appended_write);
         assert_eq!(self.head.position.segment, self.active.segment.id);
         assert!(self.head.position.offset.is_multiple_of(BLOCK));
     }
 
     /// Records that the oldest flush is durable.
-    pub fn land(&mut self, flight: Flight) {
+    pub fn mark_durable(&mut self, flush: Flush) {
         assert!(
-            self.durable.position <= flight.start && self.durable_write <= flight.write,
+            self.durable.position <= flush.start && self.durable_write <= flush.write,
             "flushes become durable in order"
         );
-        if flight.end.position.segment != self.durable.position.segment {
+        if flush.end.position.segment != self.durable.position.segment {
             self.signals.checkpointer.raise();
         }
         self.is_refused = false;
-        self.durable = flight.end;
-        self.durable_state = flight.hard_state;
-        self.unflushed_bytes -= flight.entry_bytes;
-        if let Some(index) = flight.voids_from {
-            self.unapplied.void_durably(index, flight.start);
+        self.durable = flush.end;
+        self.durable_state = flush.hard_state;
+        self.unflushed_bytes -= flush.entry_bytes;
+        if let Some(index) = flush.voids_from {
+            self.unapplied.void_durably(index, flush.start);
         }
-        self.durable_write = flight.write;
-        self.durable_span = flight.issued_at..self.host.now();
+        self.durable_write = flush.write;
+        self.durable_span = flush.issued_at..self.host.now();
         self.assert_invariants();
         self.signals.owner.raise();
     }
 
     /// Retries the end of a flush after `pause`. It stays the oldest in flight, so no later flush
     /// counts as durable meanwhile.
-    pub fn write_rest(&mut self, flight: Flight, rest: Unwritten, pause: Option<Task<()>>) {
+    pub fn write_rest(&mut self, flush: Flush, rest: Unwritten, pause: Option<Task<()>>) {
         self.is_refused = rest.lacked_space();
-
         self.signals.closer.raise();
-        let file = flight.handle.file.clone();
+        let file = flush.handle.file.clone();
         let write = async move {
             if let Some(pause) = pause {
                 pause.await;
             }
             rest.write(&*file).await
         };
-        self.flights.push_front(flight, Box::pin(write));
+        self.in_flight.push_front(flush, Box::pin(write));
     }
 }

@@ -104,7 +104,7 @@ impl Permit {
         self.bytes.get()
     }
 
-    /// Makes this stand for `bytes`, now that the real size is known.
+    /// Changes the permit to `bytes`, now that the real size is known.
     pub fn resize(&self, bytes: usize) {
         let budget = &self.budget;
         budget

@@ -1,9 +1,10 @@
-//! Sockets that a busy executor watches by itself.
+//! Sockets that a busy executor polls directly, in place of io_uring.
 //!
 //! Waiting for a socket through io_uring costs a request each time, and whoever makes it readable
-//! must interrupt this core, even while it is running. With many brisk connections that is about
-//! half of all their cost. So while there is such a crowd, a socket that has run dry *lingers*: one
-//! `poll` looks at all of them every few tens of microseconds. After [`LINGER`] it goes to io_uring.
+//! must interrupt this core, even while it is running. For many busy connections that is about half
+//! of their cost. So while 12 or more connections are sending requests back to back, a socket with
+//! nothing to read *lingers*: one `poll` call checks all such sockets every [`POLL_INTERVAL`].
+//! After [`LINGER`] a socket goes back to io_uring.
 
 use std::cell::{Cell, RefCell};
 use std::io;
@@ -19,86 +20,90 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
-/// A connection is brisk if its last wait was shorter. Crowds are counted over the same time.
+/// A connection is busy if its last wait was shorter than this. Busy connections are counted over
+/// periods of the same length.
 const LINGER: Duration = Duration::from_millis(10);
-const SWEEP: Duration = Duration::from_micros(30);
-/// With fewer brisk connections, or fewer waits of theirs, sweeping would cost more than it saves.
-const CROWD_CONNECTIONS_MIN: u32 = 12;
-const CROWD_WAITS_MIN: u32 = 100;
+const POLL_INTERVAL: Duration = Duration::from_micros(30);
+/// With fewer busy connections or waits in a period, polling would cost more than it saves.
+const BUSY_CONNECTIONS_MIN: u32 = 12;
+const BUSY_WAITS_MIN: u32 = 100;
 const LINGERING_MAX: usize = 256;
 
 thread_local! {
-    static CROWD: RefCell<Crowd> = RefCell::default();
+    static POLLER: RefCell<Poller> = RefCell::default();
 }
 
 /// Set while its socket lingers. It lives no longer than that socket is open.
-type Slot = Cell<Option<Waker>>;
+type WakerCell = Cell<Option<Waker>>;
 
 struct Waiter {
     descriptor: RawFd,
-    slot: Weak<Slot>,
+    waker: Weak<WakerCell>,
     until: Instant,
 }
 
 #[derive(Default)]
-struct Crowd {
-    /// The end of the period being counted, which also names it.
+struct Poller {
+    /// The end of the period being counted, which also identifies it.
     period_end: Option<Instant>,
     connections: u32,
     waits: u32,
-    /// Whether the last period had a crowd.
-    is_there: bool,
+    /// Whether the last period had enough busy connections and waits.
+    is_enabled: bool,
     waiters: Vec<Waiter>,
-    is_swept: bool,
+    is_running: bool,
 }
 
-impl Crowd {
-    /// Counts one wait of a brisk connection, which was last counted in the period `counted`.
-    fn has_room(&mut self, now: Instant, counted: &mut Option<Instant>) -> bool {
+impl Poller {
+    /// Counts one wait of a busy connection, which was last counted in the period `counted`.
+    /// Returns whether its socket may linger.
+    fn admits(&mut self, now: Instant, counted: &mut Option<Instant>) -> bool {
         if self.period_end.is_none_or(|end| now >= end) {
-            self.is_there = self.period_end.is_some_and(|end| now < end + LINGER)
-                && self.connections >= CROWD_CONNECTIONS_MIN
-                && self.waits >= CROWD_WAITS_MIN;
+            self.is_enabled = self.period_end.is_some_and(|end| now < end + LINGER)
+                && self.connections >= BUSY_CONNECTIONS_MIN
+                && self.waits >= BUSY_WAITS_MIN;
             (self.period_end, self.connections, self.waits) = (Some(now + LINGER), 0, 0);
         }
         self.connections +=
             u32::from(std::mem::replace(counted, self.period_end) != self.period_end);
         self.waits += 1;
-        self.is_there && self.waiters.len() < LINGERING_MAX
+        self.is_enabled && self.waiters.len() < LINGERING_MAX
     }
 
     /// Wakes those that can read, or whose time is up. Returns whether any are left.
-    fn sweep(&mut self) -> bool {
-        self.waiters.retain(|it| it.slot.strong_count() > 0);
+    fn poll_all(&mut self) -> bool {
+        self.waiters.retain(|it| it.waker.strong_count() > 0);
         let watch = |waiter: &Waiter| {
-            // SAFETY: its slot is alive, so its socket is open, and nothing else runs meanwhile.
+            // SAFETY: its waker cell is alive, so its socket is open, and nothing else runs
+            // meanwhile.
             PollFd::from_borrowed_fd(
                 unsafe { BorrowedFd::borrow_raw(waiter.descriptor) },
                 PollFlags::IN,
             )
         };
         let mut sockets = Vec::from_iter(self.waiters.iter().map(watch));
-        // After a failure, each waits out its time.
+        // If the call fails, each socket waits until its deadline.
         _ = poll(&mut sockets, Some(&Timespec::default()));
         let (now, mut sockets) = (Instant::now(), sockets.iter());
         self.waiters.retain(|waiter| {
             let is_quiet = sockets.next().is_some_and(|it| it.revents().is_empty());
             let stays = is_quiet && now < waiter.until;
-            let slot = waiter.slot.upgrade().filter(|_| !stays);
-            slot.and_then(|slot| slot.take())
+            let waker = waiter.waker.upgrade().filter(|_| !stays);
+            waker
+                .and_then(|waker| waker.take())
                 .into_iter()
                 .for_each(Waker::wake);
             stays
         });
-        self.is_swept = !self.waiters.is_empty();
-        self.is_swept
+        self.is_running = !self.waiters.is_empty();
+        self.is_running
     }
 }
 
-async fn keep_sweeping() {
+async fn keep_polling() {
     loop {
-        glommio::timer::sleep(SWEEP).await;
-        if !CROWD.with_borrow_mut(Crowd::sweep) {
+        glommio::timer::sleep(POLL_INTERVAL).await;
+        if !POLLER.with_borrow_mut(Poller::poll_all) {
             return;
         }
     }
@@ -106,32 +111,32 @@ async fn keep_sweeping() {
 
 /// A glommio stream that is cheaper to wait for while its executor has many busy ones.
 pub struct Lingering {
-    slot: Rc<Slot>,
+    waker: Rc<WakerCell>,
     stream: TcpStream,
     /// The last read took all that there was.
-    is_dry: bool,
+    is_drained: bool,
     has_lingered: bool,
     waiting_since: Option<Instant>,
-    is_brisk: bool,
+    is_busy: bool,
     counted: Option<Instant>,
 }
 
 impl From<TcpStream> for Lingering {
     fn from(stream: TcpStream) -> Self {
         Self {
-            slot: Rc::default(),
+            waker: Rc::default(),
             stream,
-            is_dry: false,
+            is_drained: false,
             has_lingered: false,
             waiting_since: None,
-            is_brisk: false,
+            is_busy: false,
             counted: None,
         }
     }
 }
 
 impl Lingering {
-    /// Goes past glommio, which asks io_uring to watch a socket after every short read.
+    /// Bypasses glommio, which asks io_uring to watch a socket after every short read.
     fn read_after_lingering(&mut self, buffer: &mut [u8]) -> Result<usize, Errno> {
         if !std::mem::take(&mut self.has_lingered) {
             return Err(Errno::AGAIN);
@@ -145,22 +150,22 @@ impl Lingering {
     fn begin_waiting(&mut self) -> bool {
         let now = Instant::now();
         self.waiting_since = Some(now);
-        if !self.is_brisk || !CROWD.with_borrow_mut(|it| it.has_room(now, &mut self.counted)) {
+        if !self.is_busy || !POLLER.with_borrow_mut(|it| it.admits(now, &mut self.counted)) {
             return false;
         }
-        let was_swept = CROWD.with_borrow_mut(|crowd| {
-            crowd.waiters.push(Waiter {
+        let was_running = POLLER.with_borrow_mut(|poller| {
+            poller.waiters.push(Waiter {
                 descriptor: self.as_raw_fd(),
-                slot: Rc::downgrade(&self.slot),
+                waker: Rc::downgrade(&self.waker),
                 until: now + LINGER,
             });
-            std::mem::replace(&mut crowd.is_swept, true)
+            std::mem::replace(&mut poller.is_running, true)
         });
-        if !was_swept {
-            // `spawn_local` could sweep before this socket has its waker.
+        if !was_running {
+            // `spawn_local` could poll before this socket has its waker.
             let queue = glommio::executor().current_task_queue();
-            let sweeper = glommio::spawn_local_into(keep_sweeping(), queue);
-            sweeper.expect("the current task queue exists").detach();
+            let task = glommio::spawn_local_into(keep_polling(), queue);
+            task.expect("the current task queue exists").detach();
         }
         true
     }
@@ -178,9 +183,10 @@ impl AsyncRead for Lingering {
         cx: &mut Context<'_>,
         buffer: &mut [u8],
     ) -> Poll<io::Result<usize>> {
-        if self.slot.take().is_some() || (std::mem::take(&mut self.is_dry) && self.begin_waiting())
+        if self.waker.take().is_some()
+            || (std::mem::take(&mut self.is_drained) && self.begin_waiting())
         {
-            self.slot.set(Some(cx.waker().clone()));
+            self.waker.set(Some(cx.waker().clone()));
             self.has_lingered = true;
             return Poll::Pending;
         }
@@ -189,9 +195,9 @@ impl AsyncRead for Lingering {
             read => read?,
         };
         if let Some(since) = self.waiting_since.take() {
-            self.is_brisk = since.elapsed() < LINGER;
+            self.is_busy = since.elapsed() < LINGER;
         }
-        self.is_dry = (1..buffer.len()).contains(&bytes);
+        self.is_drained = (1..buffer.len()).contains(&bytes);
         Poll::Ready(Ok(bytes))
     }
 }
@@ -225,16 +231,15 @@ mod tests {
     use crate::turn::PREEMPT_NEVER;
 
     #[test]
-    fn only_many_connections_that_wait_often_make_a_crowd() {
-        for (connections, waits, is_crowd) in [(12, 108, true), (11, 1100, false), (50, 50, false)]
+    fn polling_starts_only_when_many_connections_wait_often() {
+        for (connections, waits, is_enabled) in
+            [(12, 108, true), (11, 1100, false), (50, 50, false)]
         {
-            let (mut crowd, began) = (Crowd::default(), Instant::now());
+            let (mut poller, began) = (Poller::default(), Instant::now());
             let mut counted = vec![None; connections];
-            assert!(
-                !(0..waits).any(|wait| crowd.has_room(began, &mut counted[wait % connections]))
-            );
-            assert_eq!(crowd.has_room(began + LINGER, &mut None), is_crowd);
-            assert!(!crowd.has_room(began + 2 * LINGER, &mut None));
+            assert!(!(0..waits).any(|wait| poller.admits(began, &mut counted[wait % connections])));
+            assert_eq!(poller.admits(began + LINGER, &mut None), is_enabled);
+            assert!(!poller.admits(began + 2 * LINGER, &mut None));
         }
     }
 
@@ -246,13 +251,15 @@ mod tests {
             let mut sender = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
             let mut socket = Lingering::from(listener.accept().await.unwrap());
             let period_end = Some(Instant::now() + PREEMPT_NEVER);
-            CROWD.with_borrow_mut(|crowd| (crowd.period_end, crowd.is_there) = (period_end, true));
+            POLLER.with_borrow_mut(|poller| {
+                (poller.period_end, poller.is_enabled) = (period_end, true)
+            });
             let mut buffer = [0; 8];
             for (is_late, bytes) in [(false, &b"early"[..]), (true, b"late"), (false, b"")] {
-                (socket.is_dry, socket.is_brisk) = (true, true);
+                (socket.is_drained, socket.is_busy) = (true, true);
                 assert!(poll_once(socket.read(&mut buffer)).await.is_none());
-                assert_eq!(CROWD.with_borrow(|crowd| crowd.waiters.len()), 1);
-                while is_late && CROWD.with_borrow(|crowd| crowd.is_swept) {
+                assert_eq!(POLLER.with_borrow(|poller| poller.waiters.len()), 1);
+                while is_late && POLLER.with_borrow(|poller| poller.is_running) {
                     glommio::timer::sleep(LINGER).await;
                 }
                 match bytes {

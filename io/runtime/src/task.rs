@@ -17,10 +17,10 @@ pub fn run_or_spawn(host: &dyn Host, future: impl Future<Output = ()> + 'static)
 /// Runs a few futures at once, and returns their outputs in order.
 pub async fn join_all<F: Future>(futures: impl IntoIterator<Item = F>) -> Vec<F::Output> {
     let pin = |future: F| (Box::pin(future), None);
-    let mut slots: Vec<_> = futures.into_iter().map(pin).collect();
+    let mut running: Vec<_> = futures.into_iter().map(pin).collect();
     poll_fn(|cx| {
         let mut progress = Poll::Ready(());
-        for (future, output) in slots.iter_mut().filter(|(_, output)| output.is_none()) {
+        for (future, output) in running.iter_mut().filter(|(_, output)| output.is_none()) {
             match future.as_mut().poll(cx) {
                 Poll::Ready(value) => *output = Some(value),
                 Poll::Pending => progress = Poll::Pending,
@@ -29,5 +29,8 @@ pub async fn join_all<F: Future>(futures: impl IntoIterator<Item = F>) -> Vec<F:
         progress
     })
     .await;
-    slots.into_iter().filter_map(|(_, output)| output).collect()
+    running
+        .into_iter()
+        .filter_map(|(_, output)| output)
+        .collect()
 }

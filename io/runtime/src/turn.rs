@@ -2,8 +2,8 @@
 //!
 //! glommio 0.9 takes "that timer fired before any task ran" for "no task is runnable", and goes to
 //! sleep on its runnable tasks, maybe for ever. A thread that loses its CPU for one period at the
-//! wrong moment is enough. So its timer is set to [`PREEMPT_NEVER`], and tasks stand aside by
-//! themselves: once they have run for a turn, each waits for the reactor's next pass.
+//! wrong moment is enough. So its timer is set to [`PREEMPT_NEVER`], and tasks yield by themselves:
+//! once they have run for a turn, each waits for the reactor's next pass.
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -44,7 +44,7 @@ thread_local! {
     };
 }
 
-/// That of the calling thread's executor.
+/// The activity of the calling thread's executor.
 pub fn activity() -> Activity {
     ACTIVITY.with_borrow(|activity| *activity)
 }
@@ -53,7 +53,7 @@ pub fn activity() -> Activity {
 pub(crate) async fn take_turns(mut task: Task<()>, origin: &'static Location<'static>) {
     let mut pause = None;
     poll_fn(|cx| {
-        // A task that has paused always runs next, so every task gets on.
+        // A task that has paused always runs next, so every task makes progress.
         if pause.take().is_none() && BUSY.get() > TURN {
             pause = Some(wake_on_next_pass(cx.waker()));
             return Poll::Pending;
@@ -135,10 +135,10 @@ mod tests {
         builder.make().unwrap().run(async {
             let began = Instant::now();
             let host = UringHost::new(began);
-            let (spins, patience) = (Rc::new(Cell::new(0_u64)), Duration::from_secs(60));
+            let (spins, timeout) = (Rc::new(Cell::new(0_u64)), Duration::from_secs(60));
             for spins in [spins.clone(), spins.clone()] {
                 host.spawn(Box::pin(async move {
-                    while began.elapsed() < patience {
+                    while began.elapsed() < timeout {
                         spins.set(spins.get() + 1);
                         yield_now().await;
                     }
@@ -147,7 +147,7 @@ mod tests {
             while spins.get() < 10_000 {
                 host.sleep(Duration::from_millis(1)).await;
             }
-            assert!(began.elapsed() < patience);
+            assert!(began.elapsed() < timeout);
         });
     }
 }

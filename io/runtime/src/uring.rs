@@ -18,7 +18,7 @@ pub use crate::linger::Lingering;
 pub use crate::turn::{Activity, PREEMPT_NEVER, activity};
 use crate::turn::{end_turn, take_turns};
 
-/// A write this large is a sign of load, under which the disk would wait for other tasks' turns.
+/// A write this large ends the turn, so that it is submitted without waiting for other tasks.
 const URGENT_BYTES_MIN: usize = 64 << 10;
 const REMOVAL_STEP_BYTES: u64 = 4 << 20;
 const REMOVAL_REST_MAX: Duration = Duration::from_millis(10);

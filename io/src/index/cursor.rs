@@ -7,8 +7,9 @@ use std::rc::Rc;
 use millrace_runtime::disk::{BLOCK_BYTES, ReadBuffer};
 
 use super::block_cache::BlockCache;
-use super::item::{Item, Key};
+use super::item::Item;
 use super::run::{Fence, Run};
+use crate::api::Key;
 use crate::dir::{Dir, Name};
 use crate::error::ReadError;
 

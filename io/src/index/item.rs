@@ -1,10 +1,7 @@
 //! One row of the offset index.
 
-use crate::api::{Entry, Place};
+use crate::api::{Entry, Key, Place};
 use crate::format::{ENTRY_HEADER_BYTES, Position};
-
-/// A stream and an offset in it. Items sort by the offset of their last record.
-pub(crate) type Key = (u64, u64);
 
 /// One entry of a stream, and where it lies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -9,18 +9,19 @@ use std::ops::RangeInclusive;
 
 use bytes::Bytes;
 
-use super::item::{Item, Key};
-use crate::api::Place;
+use super::item::Item;
+use crate::api::{Key, Place};
 use crate::format::{NUMBER_MAX, Position};
 use crate::liveness::{Liveness, UNORDERED_STREAMS};
 
 /// What caching an entry costs beyond its data.
 const CACHED_OVERHEAD_BYTES: usize = 128;
-/// All that is cached while nobody reads. The writer then reuses memory that the CPU still holds.
+/// The cache's limit while nobody reads, so that the writer reuses memory that is still in the
+/// CPU's cache.
 const UNREAD_BYTES_MAX: usize = 1 << 20;
 
 #[derive(Default)]
-struct Stream {
+struct StreamTail {
     items: Vec<Item>,
     /// By last offset.
     cached: VecDeque<(u64, Bytes)>,
@@ -29,7 +30,7 @@ struct Stream {
 }
 
 pub(crate) struct Recent {
-    streams: BTreeMap<u64, Stream>,
+    streams: BTreeMap<u64, StreamTail>,
     /// The items of the streams whose offsets come in any order.
     unordered: BTreeMap<Key, Item>,
     pub items: usize,
@@ -76,10 +77,11 @@ impl Recent {
             self.items += usize::from(self.unordered.insert(item.key(), item).is_none());
             return;
         }
-        // Where a stream's first entry here begins is unknown, so only its end is claimed.
-        let new = || Stream {
+        // Where a stream's first entry here begins is unknown, so the cache covers only its last
+        // offset.
+        let new = || StreamTail {
             cached_from: last_offset,
-            ..Stream::default()
+            ..StreamTail::default()
         };
         let stream = self.streams.entry(id).or_insert_with(new);
         assert!(

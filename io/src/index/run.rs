@@ -8,8 +8,8 @@ use millrace_runtime::disk::{Access, BLOCK_BYTES};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::item::{Item, Key};
-use crate::api::{ENTRY_BYTES_MAX, Place};
+use super::item::Item;
+use crate::api::{ENTRY_BYTES_MAX, Key, Place};
 use crate::dir::{Appender, Dir, Name};
 use crate::error::{Damage, DamageKind, JobError, OpenError};
 use crate::format::{

@@ -12,9 +12,9 @@ use crate::error::OpenError;
 /// Damage is an error only if both copies of the manifest have it.
 pub async fn check(target: &Target, repairer: &dyn Repairer) -> Result<Report, OpenError> {
     let dir = target.open_dir();
-    let mut survey = load_and_replay(&dir, repairer).await?;
-    for segment in survey.manifest.segments.clone() {
-        survey.examine(&segment).await?;
+    let mut inspection = load_and_replay(&dir, repairer).await?;
+    for segment in inspection.manifest.segments.clone() {
+        inspection.examine(&segment).await?;
     }
-    survey.report().await
+    inspection.report().await
 }

@@ -36,15 +36,11 @@ pub async fn dump(
             },
             Err(error) => return Err(error.into()),
         };
-        while let Some(stretch) = salvager
-            .next()
-            .await?
-            .filter(|stretch| !stretch.is_trailing)
-        {
-            let invalid = stretch
+        while let Some(region) = salvager.next().await?.filter(|region| !region.is_trailing) {
+            let invalid = region
                 .fault
                 .map(|(at, kind)| Dumped::Invalid(dir.damage(segment.name(), at, kind)));
-            let entries = stretch.sound().map(|(at, entry)| Dumped::Entry {
+            let entries = region.sound().map(|(at, entry)| Dumped::Entry {
                 file: &file,
                 position: at.offset,
                 entry,

@@ -9,12 +9,13 @@ use millrace_runtime::disk::BLOCK_BYTES;
 use super::repairer::Repairer;
 use super::report::{Finding, Loss, Report};
 use super::salvage::Salvager;
+use crate::api::Key;
 use crate::checkpoint;
 use crate::dir::{Dir, Name};
 use crate::error::{DamageKind, OpenError, OwnerError, ReadError};
 use crate::format::{BLOCK, Position};
 use crate::index::cursor::{Cursor, Source};
-use crate::index::item::{Item, Key};
+use crate::index::item::Item;
 use crate::index::keys::cursor::RunReader;
 use crate::index::keys::row::KeyRow;
 use crate::index::keys::run::KeyRun;
@@ -26,9 +27,9 @@ use crate::manifest::{Checkpoint, Manifest, Origin, Segment};
 pub(super) const OWN_BYTES: u64 = 1 << 63;
 
 /// A byte of a file.
-pub(super) type Site = (Name, u64);
+pub(super) type FileOffset = (Name, u64);
 
-pub(super) struct Survey<'a> {
+pub(super) struct Inspection<'a> {
     pub dir: &'a Dir,
     pub repairer: &'a dyn Repairer,
     pub manifest: Manifest,
@@ -48,16 +49,16 @@ pub(super) struct Survey<'a> {
     pub has_lost_state: bool,
     runs: Vec<Rc<Run>>,
     is_index_damaged: bool,
-    findings: BTreeMap<Site, (DamageKind, Vec<Loss>)>,
+    findings: BTreeMap<FileOffset, (DamageKind, Vec<Loss>)>,
     /// Live items whose entries cannot be read.
-    lost: BTreeMap<Key, Site>,
+    lost: BTreeMap<Key, FileOffset>,
     report: Report,
 }
 
-impl<'a> Survey<'a> {
+impl<'a> Inspection<'a> {
     /// Reads the manifest, the indexes and the checkpoints. The log is still to be replayed.
     pub async fn load(dir: &'a Dir, repairer: &'a dyn Repairer) -> Result<Self, OpenError> {
-        let mut survey = Self {
+        let mut inspection = Self {
             dir,
             repairer,
             manifest: Manifest::read_newest(dir).await?.1,
@@ -77,25 +78,25 @@ impl<'a> Survey<'a> {
             report: Report::default(),
         };
         for copy in 0..2 {
-            survey.tolerate(Name::Manifest(copy), Manifest::read(dir, copy).await)?;
+            inspection.note_if_damaged(Name::Manifest(copy), Manifest::read(dir, copy).await)?;
         }
-        for (id, bytes) in survey.manifest.runs.clone() {
-            survey.load_run(id, bytes).await?;
+        for (id, bytes) in inspection.manifest.runs.clone() {
+            inspection.load_run(id, bytes).await?;
         }
-        for (id, bytes) in survey.manifest.key_runs.clone() {
-            survey.load_key_run(id, bytes).await?;
+        for (id, bytes) in inspection.manifest.key_runs.clone() {
+            inspection.load_key_run(id, bytes).await?;
         }
-        survey.restore().await?;
+        inspection.restore().await?;
 
-        Ok(survey)
+        Ok(inspection)
     }
 
-    pub fn note(&mut self, site: Site, kind: DamageKind) -> Site {
+    pub fn note(&mut self, site: FileOffset, kind: DamageKind) -> FileOffset {
         self.findings.entry(site).or_insert((kind, Vec::new()));
         site
     }
 
-    pub fn lose(&mut self, site: Site, loss: Loss) {
+    pub fn note_loss(&mut self, site: FileOffset, loss: Loss) {
         self.findings
             .get_mut(&site)
             .expect("it was noted")
@@ -103,7 +104,7 @@ impl<'a> Survey<'a> {
             .push(loss);
     }
 
-    pub fn refusal(&self, index: u64, cause: OwnerError) -> OpenError {
+    pub fn owner_error(&self, index: u64, cause: OwnerError) -> OpenError {
         OpenError::Owner {
             file: self.dir.path.clone(),
             index,
@@ -116,11 +117,11 @@ impl<'a> Survey<'a> {
         self.report.has_unknown_losses = true;
         self.repairer
             .bridge()
-            .map_err(|cause| self.refusal(self.checkpoint.index + 1, cause))
+            .map_err(|cause| self.owner_error(self.checkpoint.index + 1, cause))
     }
 
     /// Turns damage to the file `name` into a finding.
-    fn tolerate<T>(
+    fn note_if_damaged<T>(
         &mut self,
         name: Name,
         result: Result<T, impl Into<OpenError>>,
@@ -137,7 +138,9 @@ impl<'a> Survey<'a> {
     }
 
     async fn load_run(&mut self, id: u64, bytes: u64) -> Result<(), OpenError> {
-        let Some(run) = self.tolerate(Name::Run(id), Run::load(self.dir, id, bytes).await)? else {
+        let Some(run) =
+            self.note_if_damaged(Name::Run(id), Run::load(self.dir, id, bytes).await)?
+        else {
             return Ok(());
         };
         let run = Rc::new(run);
@@ -147,7 +150,7 @@ impl<'a> Survey<'a> {
             Cursor::ALL,
         );
         while !matches!(
-            self.tolerate(Name::Run(id), cursor.next(&|_| true).await)?,
+            self.note_if_damaged(Name::Run(id), cursor.next(&|_| true).await)?,
             Some(None)
         ) {}
         self.runs.push(run);
@@ -156,16 +159,16 @@ impl<'a> Survey<'a> {
 
     async fn load_key_run(&mut self, id: u64, bytes: u64) -> Result<(), OpenError> {
         let (name, findings) = (Name::Keys(id), self.findings.len());
-        let Some(run) = self.tolerate(name, KeyRun::load(self.dir, id, bytes).await)? else {
+        let Some(run) = self.note_if_damaged(name, KeyRun::load(self.dir, id, bytes).await)? else {
             return Ok(());
         };
         let run = Rc::new(run);
         let mut reader = RunReader::new(run.clone());
         while !matches!(
-            self.tolerate(name, reader.next(self.dir).await)?,
+            self.note_if_damaged(name, reader.next(self.dir).await)?,
             Some(None)
         ) {
-            self.tolerate(name, reader.check_filter(self.dir).await)?;
+            self.note_if_damaged(name, reader.check_filter(self.dir).await)?;
         }
         self.key_runs.push((run, self.findings.len() == findings));
         Ok(())
@@ -174,7 +177,7 @@ impl<'a> Survey<'a> {
     async fn restore(&mut self) -> Result<(), OpenError> {
         let mut is_restored = false;
         for each in self.manifest.checkpoints.clone().into_iter().rev() {
-            let loaded = self.tolerate(
+            let loaded = self.note_if_damaged(
                 Name::Checkpoint(each.id),
                 checkpoint::load(self.dir, &each).await,
             )?;
@@ -182,7 +185,7 @@ impl<'a> Survey<'a> {
                 for chunk in contents.chunks {
                     self.repairer
                         .restore(&chunk)
-                        .map_err(|cause| self.refusal(each.index, cause))?;
+                        .map_err(|cause| self.owner_error(each.index, cause))?;
                 }
                 (self.checkpoint, is_restored) = (each, true);
             }
@@ -245,28 +248,28 @@ impl<'a> Survey<'a> {
         let mut kept = Vec::new();
         self.remade_rows.clear();
         if let Some(mut salvager) =
-            self.tolerate(name, Salvager::open(self.dir, segment, 0).await)?
+            self.note_if_damaged(name, Salvager::open(self.dir, segment, 0).await)?
         {
             let first_block = salvager.handle.read(0, BLOCK_BYTES).await?;
-            self.tolerate(
+            self.note_if_damaged(
                 name,
                 self.dir.check_header(name, Some(segment.id), &first_block),
             )?;
             let is_logged = segment.origin == Origin::Log;
-            while let Some(stretch) = salvager
+            while let Some(region) = salvager
                 .next()
                 .await?
-                .filter(|stretch| !is_logged || stretch.start < self.end)
+                .filter(|region| !is_logged || region.start < self.end)
             {
                 let is_used =
-                    !stretch.is_trailing || expected.range(stretch.start..).next().is_some();
-                if let Some((offset, kind)) = stretch.fault.filter(|_| is_used) {
+                    !region.is_trailing || expected.range(region.start..).next().is_some();
+                if let Some((offset, kind)) = region.fault.filter(|_| is_used) {
                     self.note((name, offset), kind);
                     // The index could have said what was here.
                     self.report.has_unknown_losses |= self.is_index_damaged;
                 }
-                for (position, entry) in stretch.sound() {
-                    let may_be_unindexed = self.is_index_damaged && !stretch.is_trailing;
+                for (position, entry) in region.sound() {
+                    let may_be_unindexed = self.is_index_damaged && !region.is_trailing;
                     let remade = || {
                         let mut place = self
                             .repairer
@@ -345,12 +348,12 @@ impl<'a> Survey<'a> {
         })
         .await?;
         for (site, loss) in losses {
-            self.lose(site, loss);
+            self.note_loss(site, loss);
         }
         for ((name, position), (kind, losses)) in self.findings {
             let (damage, losses) = (
                 self.dir.damage(name, position, kind),
-                tidy(losses, &self.liveness),
+                merge_losses(losses, &self.liveness),
             );
             self.report.findings.push(Finding { damage, losses });
         }
@@ -362,7 +365,7 @@ impl<'a> Survey<'a> {
 }
 
 /// Leaves out what was dead anyway, and joins neighbours.
-fn tidy(mut losses: Vec<Loss>, liveness: &Liveness) -> Vec<Loss> {
+fn merge_losses(mut losses: Vec<Loss>, liveness: &Liveness) -> Vec<Loss> {
     losses.retain(|loss| !liveness.is_dead(loss.stream, loss.last_offset));
     for loss in &mut losses {
         loss.first_offset = loss.first_offset.max(

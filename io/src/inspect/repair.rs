@@ -40,31 +40,31 @@ pub async fn repair(
     repairer: &dyn Repairer,
 ) -> Result<Report, OpenError> {
     let dir = &target.open_dir();
-    let mut survey = load_and_replay(dir, repairer).await?;
-    let (old, mut checkpoint) = (survey.manifest.clone(), survey.checkpoint);
+    let mut inspection = load_and_replay(dir, repairer).await?;
+    let (old, mut checkpoint) = (inspection.manifest.clone(), inspection.checkpoint);
     let mut builder = Builder::new(host.clone(), Limits::new(&target.options), old.next_id);
     let mut version = Version {
         indexed_index: checkpoint.index,
         progress: old.progress.clone(),
         ..Version::default()
     };
-    for (run, is_sound) in std::mem::take(&mut survey.key_runs) {
+    for (run, is_sound) in std::mem::take(&mut inspection.key_runs) {
         if is_sound {
             version.key_runs.push(run);
         } else {
             copy_rows(dir, run, &mut builder).await?;
         }
     }
-    let replayed_rows = std::mem::take(&mut survey.replayed_rows);
+    let replayed_rows = std::mem::take(&mut inspection.replayed_rows);
     builder.add_rows(dir, replayed_rows).await?;
     for segment in &old.segments {
-        let (items, is_damaged) = survey.examine(segment).await?;
-        let remade_rows = std::mem::take(&mut survey.remade_rows);
+        let (items, is_damaged) = inspection.examine(segment).await?;
+        let remade_rows = std::mem::take(&mut inspection.remade_rows);
         builder.add_rows(dir, remade_rows).await?;
         let is_unsealed =
             segment.origin == Origin::Log && segment.id >= checkpoint.replay.position.segment;
         if is_damaged || is_unsealed {
-            copy(dir, segment, &items, &survey.liveness, &mut builder).await?;
+            copy(dir, segment, &items, &inspection.liveness, &mut builder).await?;
         } else {
             version.segments.push(segment.clone());
             for item in items {
@@ -75,7 +75,7 @@ pub async fn repair(
     let mut last_rows = Vec::new();
     repairer.last_rows(&mut last_rows);
     builder.add_rows(dir, last_rows).await?;
-    let report = survey.report().await?;
+    let report = inspection.report().await?;
 
     let (run_id, checkpoint_id, segment_id) =
         (builder.new_id(), builder.new_id(), builder.new_id());
@@ -152,9 +152,9 @@ async fn copy(
     if items.peek().is_some() {
         let mut salvager = Salvager::open(dir, segment, 0).await?;
         while items.peek().is_some()
-            && let Some(stretch) = salvager.next().await?
+            && let Some(region) = salvager.next().await?
         {
-            for (position, entry) in stretch.sound() {
+            for (position, entry) in region.sound() {
                 if let Some(item) = items.next_if(|item| item.position == position) {
                     builder
                         .add(dir, liveness, item.place, entry.clone())
@@ -163,7 +163,7 @@ async fn copy(
             }
         }
     }
-    // It was readable a moment ago. Stop, rather than lose it without a word.
+    // It was readable a moment ago. Stop, rather than lose it silently.
     match items.next() {
         Some(item) => Err(dir
             .damage(segment.name(), item.position.offset, DamageKind::Entry)
@@ -172,8 +172,8 @@ async fn copy(
     }
 }
 
-/// Makes one run of many. On the way it works out each stream's sizes where they were lost, and has
-/// the salvor pass every entry.
+/// Makes one run of many. On the way it works out each stream's sizes where they were lost, and
+/// advances the repairer past every entry.
 async fn join_runs(
     dir: &Dir,
     runs: &[Rc<Run>],

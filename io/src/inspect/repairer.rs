@@ -5,7 +5,7 @@ use crate::error::OwnerError;
 use crate::index::keys::row::KeyRow;
 use crate::owner::Owner;
 
-/// What an entry says of its own place.
+/// The offsets that an entry's own data gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     pub first_offset: u64,

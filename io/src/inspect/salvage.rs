@@ -1,7 +1,7 @@
 //! Reads what can be read of a segment, whatever is wrong with it.
 //!
-//! An entry's checksum is tied to its position, so after a bad stretch the next entry can be found
-//! by trying each byte.
+//! An entry's checksum is tied to its position, so after a damaged region the next entry can be
+//! found by trying each byte.
 
 use bytes::{Buf, Bytes};
 
@@ -25,7 +25,7 @@ pub(super) struct Salvaged {
 }
 
 /// One flush, or the bytes between two.
-pub(super) struct Stretch {
+pub(super) struct Region {
     pub start: Position,
     pub end: Position,
     pub header: Option<FlushHeader>,
@@ -36,7 +36,7 @@ pub(super) struct Stretch {
     pub is_trailing: bool,
 }
 
-impl Stretch {
+impl Region {
     pub fn sound(&self) -> impl Iterator<Item = (Position, &Entry)> {
         self.entries
             .iter()
@@ -70,7 +70,7 @@ impl Salvager {
         })
     }
 
-    pub async fn next(&mut self) -> Result<Option<Stretch>, IoError> {
+    pub async fn next(&mut self) -> Result<Option<Region>, IoError> {
         let start = self.next;
         if start.offset >= self.scanner.bytes {
             return Ok(None);
@@ -81,7 +81,7 @@ impl Salvager {
             None => (self.gap().await?, Some((start.offset, DamageKind::Flush))),
         };
         let is_trailing = header.is_none() && self.next.offset >= self.scanner.bytes;
-        Ok(Some(Stretch {
+        Ok(Some(Region {
             start,
             end: self.next,
             header,

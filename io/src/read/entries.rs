@@ -6,12 +6,13 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
+use crate::api::Key;
 use crate::dir::Dir;
 use crate::error::{DamageKind, ReadError};
 use crate::format::{BLOCK, StoredEntry};
 use crate::in_order::InOrder;
 use crate::index::cursor::{Cursor, Source};
-use crate::index::item::{Item, Key};
+use crate::index::item::Item;
 use crate::manifest::{Segment, Version};
 use crate::shared::Shared;
 

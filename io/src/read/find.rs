@@ -4,9 +4,9 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use crate::api::{Find, Found, Place};
+use crate::api::{Find, Found, Key, Place};
 use crate::error::ReadError;
-use crate::index::item::{Item, Key};
+use crate::index::item::Item;
 use crate::index::run::{Fence, Run};
 use crate::manifest::Version;
 use crate::shared::Shared;

@@ -14,16 +14,20 @@ use crate::index::keys::run::{KeyRun, may_hold};
 use crate::shared::Shared;
 
 /// One verified block of a run, through the cache.
-async fn cached(shared: &Shared, run: &KeyRun, slot: usize) -> Result<Rc<Vec<u8>>, ReadError> {
-    if let Some(block) = shared.key_blocks.borrow_mut().get((run.id, slot)) {
+async fn cached(
+    shared: &Shared,
+    run: &KeyRun,
+    file_block: usize,
+) -> Result<Rc<Vec<u8>>, ReadError> {
+    if let Some(block) = shared.key_blocks.borrow_mut().get((run.id, file_block)) {
         return Ok(block);
     }
     let handle = shared.dir.reader(Name::Keys(run.id)).await?;
-    let bytes = handle.read(slot as u64 * BLOCK, BLOCK_BYTES).await?;
-    let block = Rc::new(run.verify(&shared.dir, slot, &bytes)?.to_vec());
+    let bytes = handle.read(file_block as u64 * BLOCK, BLOCK_BYTES).await?;
+    let block = Rc::new(run.verify(&shared.dir, file_block, &bytes)?.to_vec());
     shared.count(|stats| stats.key_block_reads += 1);
     let mut cache = shared.key_blocks.borrow_mut();
-    cache.insert((run.id, slot), block.clone());
+    cache.insert((run.id, file_block), block.clone());
     Ok(block)
 }
 
@@ -40,7 +44,7 @@ async fn blocks(
     let blocks =
         run.blocks_through(*keys.start()).saturating_sub(1)..run.blocks_through(*keys.end());
     if blocks.len() == 1 {
-        let filter = cached(shared, run, run.filter_slot_of(blocks.start)).await?;
+        let filter = cached(shared, run, run.filter_block_of(blocks.start)).await?;
         if !may_hold(&filter, stream, key) {
             return Ok(0..0);
         }
@@ -54,9 +58,9 @@ async fn visit(
     keys: &RangeInclusive<RowKey>,
     mut visitor: impl FnMut(KeyRow),
 ) -> Result<(), ReadError> {
-    let slot = run.slot_of(block);
-    let bytes = cached(shared, run, slot).await?;
-    Ok(run.decode(&shared.dir, slot, &bytes, |row| {
+    let file_block = run.file_block_of(block);
+    let bytes = cached(shared, run, file_block).await?;
+    Ok(run.decode(&shared.dir, file_block, &bytes, |row| {
         if keys.contains(&row.sort_key()) {
             visitor(row);
         }

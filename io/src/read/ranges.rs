@@ -5,10 +5,11 @@ use std::ops::RangeInclusive;
 use bytes::Bytes;
 
 use super::entries;
+use crate::api::Key;
 use crate::error::ReadError;
 use crate::format::StoredEntry;
 use crate::index::cursor::{Cursor, Source};
-use crate::index::item::{Item, Key};
+use crate::index::item::Item;
 use crate::shared::Shared;
 
 /// Bounds the work of one scan when entries are tiny.
@@ -24,7 +25,7 @@ pub struct Scanned {
 }
 
 /// The first items of a range, up to and including the first that is not to be read.
-struct Choice {
+struct Selection {
     items: Vec<Item>,
     bytes: usize,
     bytes_max: usize,
@@ -32,7 +33,7 @@ struct Choice {
     is_closed: bool,
 }
 
-impl Choice {
+impl Selection {
     /// Takes the next item in order. Returns whether it wants more.
     fn push(&mut self, item: &Item) -> bool {
         let is_new = self.items.last().is_none_or(|last| last.key() < item.key());
@@ -53,7 +54,7 @@ pub(crate) async fn scan(
     through: Key,
     bytes_max: usize,
 ) -> Result<Scanned, ReadError> {
-    let new = || Choice {
+    let new = || Selection {
         items: Vec::new(),
         bytes: 0,
         bytes_max,
@@ -61,24 +62,24 @@ pub(crate) async fn scan(
         is_closed: false,
     };
     // Taken with the version, before a checkpoint can move these items into a newer run.
-    let (version, mut recent, mut choice) = (shared.version(), new(), new());
+    let (version, mut recent, mut selection) = (shared.version(), new(), new());
     let is_present = |item: &&Item| version.segment(item.position.segment).is_some();
     (shared.recent.borrow().unordered_in(keys.clone()))
         .filter(is_present)
         .all(|item| recent.push(item));
     let mut recent = recent.items.iter().peekable();
     let mut cursor = Cursor::new(Source::Cache(shared.index_reader()), &version.runs, keys);
-    while !choice.is_closed
+    while !selection.is_closed
         && let Some(items) = cursor.next(&|fence| version.may_hold(fence)).await?
     {
         items.iter().filter(is_present).all(|item| {
             let earlier = || recent.next_if(|next| next.key() < item.key());
-            (std::iter::from_fn(earlier).chain([item])).all(|item| choice.push(item))
+            (std::iter::from_fn(earlier).chain([item])).all(|item| selection.push(item))
         });
     }
-    recent.all(|item| choice.push(item));
+    recent.all(|item| selection.push(item));
 
-    let wanted = &choice.items[..choice.items.len() - usize::from(choice.is_closed)];
+    let wanted = &selection.items[..selection.items.len() - usize::from(selection.is_closed)];
     let mut entries = Vec::with_capacity(wanted.len());
     let mut take = |item: &Item, stored: StoredEntry<'_>| {
         entries.push((item.key(), Bytes::copy_from_slice(stored.data)));
@@ -87,7 +88,7 @@ pub(crate) async fn scan(
         Err(error) if entries.is_empty() => Err(error),
         // The scan that starts at a fault reports it.
         _ => Ok(Scanned {
-            next: choice.items.get(entries.len()).map(Item::key),
+            next: selection.items.get(entries.len()).map(Item::key),
             entries,
         }),
     }

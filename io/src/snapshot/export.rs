@@ -4,10 +4,11 @@ use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
 
 use super::part::Part;
+use crate::api::Key;
 use crate::error::ReadError;
 use crate::format::{FRAME_HEADER_BYTES, StoredEntry, frame_header};
 use crate::index::cursor::{Cursor, Source};
-use crate::index::item::{Item, Key};
+use crate::index::item::Item;
 use crate::index::keys::cursor::KeyCursor;
 use crate::index::keys::row::KeyRow;
 use crate::index::run::Fence;
@@ -17,7 +18,7 @@ use crate::read::entries;
 use crate::shared::Shared;
 
 const PIECE_BYTES: usize = 1 << 20;
-/// More than a part takes beside its bytes.
+/// An upper bound on a part's size without its payload.
 const PART_BYTES: usize = 96;
 /// About as many rows go in one piece, since each is sorted and encoded in one slice.
 const PIECE_ROWS: usize = 4096;
@@ -105,7 +106,7 @@ impl Export {
                 &[],
             );
         } else if let Some(chunk) = self.chunks.as_mut().and_then(Iterator::next) {
-            // One at a time, since encoding one is already a long slice.
+            // One at a time, since encoding one already uses up a time slice.
             put(
                 &mut piece,
                 &Part::Chunk {
@@ -116,7 +117,7 @@ impl Export {
         } else {
             self.chunks = None;
             let added = self.put_rows_or_entries(&mut piece).await;
-            self.shared.noting_damage(added)?;
+            self.shared.record_damage(added)?;
         }
         let header = frame_header(self.pieces, &piece[FRAME_HEADER_BYTES..]);
         piece[..FRAME_HEADER_BYTES].copy_from_slice(&header);

@@ -19,7 +19,7 @@ use crate::{checkpoint, claims};
 /// How long a change may wait for a checkpoint, plus a second for every 4 MiB of state.
 const INTERVAL: Duration = Duration::from_secs(2);
 
-/// What a checkpoint taken now would record, but for its file.
+/// What a checkpoint taken now would record, without an id or a size.
 fn describe(shared: &Shared) -> Checkpoint {
     let writer = shared.writer.borrow();
     Checkpoint {
@@ -165,7 +165,7 @@ fn is_due(shared: &Shared, since_last: Duration) -> bool {
             .filter(|each| passed.contains(&each.id));
         passed.map(|each| each.bytes.get()).sum::<u64>() >= 2 * newer.bytes
     };
-    // The cleaner goes by the older checkpoint, so a change needs two to reach it.
+    // The cleaner uses the older checkpoint, so a change needs two to reach it.
     let older_segment_differs = older.replay.position.segment != segment;
     let interval = INTERVAL + Duration::from_millis(newer.bytes >> 12);
     shared.unwritten() >= shared.limits.recent_items
@@ -181,14 +181,14 @@ pub(crate) async fn run(shared: Rc<Shared>) {
             shared.signals.checkpointer.take().await;
             continue;
         }
-        // Once the lane is full, its reserve pays.
+        // A full lane uses the space of its released reserve.
         if !shared.space.borrow().is_full && !claims::may_add(&shared, 0) {
             shared.ask_for_space().await;
             continue;
         }
         match write(&shared).await {
             Ok(()) => written_at = shared.host.now(),
-            Err(error) => shared.put_off("write a checkpoint", error).await,
+            Err(error) => shared.back_off("write a checkpoint", error).await,
         }
     }
 }

@@ -28,9 +28,9 @@ fn poll(shared: &Shared, timer: &mut Option<Task<()>>, cx: &mut Context<'_>) -> 
         if shared.is_halted() {
             return Poll::Ready(());
         }
-        writer.pump();
+        writer.issue_flushes();
         match writer.poll_oldest(cx) {
-            Poll::Ready(Some((flush, Ok(())))) => writer.land(flush),
+            Poll::Ready(Some((flush, Ok(())))) => writer.mark_durable(flush),
             Poll::Ready(Some((flush, Err(cause)))) => match cause.downcast::<Unwritten>() {
                 Ok(rest) => {
                     let pause = rest.lacked_space().then(|| shared.ask_for_space());
@@ -41,7 +41,7 @@ fn poll(shared: &Shared, timer: &mut Option<Task<()>>, cx: &mut Context<'_>) -> 
             Poll::Pending => return Poll::Pending,
             Poll::Ready(None) => {
                 let due = writer.is_drained()
-                    && writer.owes_idle_flush()
+                    && writer.needs_idle_flush()
                     && poll_idle(shared, writer.flushed_at, timer, cx).is_ready();
                 if !(due && writer.issue_flush()) {
                     shared.signals.closer.raise();

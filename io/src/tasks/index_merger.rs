@@ -21,8 +21,8 @@ const FAN_IN_MAX: usize = 32;
 const LARGE_BLOCKS: usize = 512;
 
 /// The runs to replace next, if any.
-fn choose(version: &Version, is_mine: impl Fn(&Run) -> bool, may_write: bool) -> Vec<Rc<Run>> {
-    let mine = || version.runs.iter().filter(|run| is_mine(run));
+fn choose(version: &Version, is_eligible: impl Fn(&Run) -> bool, may_write: bool) -> Vec<Rc<Run>> {
+    let eligible = || version.runs.iter().filter(|run| is_eligible(run));
     let live_items = |run: &Run| -> u64 {
         run.segments
             .iter()
@@ -30,13 +30,16 @@ fn choose(version: &Version, is_mine: impl Fn(&Run) -> bool, may_write: bool) ->
             .map(|(_, items)| items)
             .sum()
     };
-    let dead: Vec<_> = mine().filter(|run| live_items(run) == 0).cloned().collect();
+    let dead: Vec<_> = eligible()
+        .filter(|run| live_items(run) == 0)
+        .cloned()
+        .collect();
     if !dead.is_empty() || !may_write {
         return dead;
     }
     let tier = |run: &Run| run.fences.len().max(1).ilog(FAN_IN);
-    for level in 0..=mine().map(|run| tier(run)).max().unwrap_or(0) {
-        let peers: Vec<_> = mine()
+    for level in 0..=eligible().map(|run| tier(run)).max().unwrap_or(0) {
+        let peers: Vec<_> = eligible()
             .filter(|run| tier(run) == level)
             .take(FAN_IN_MAX)
             .cloned()
@@ -47,7 +50,7 @@ fn choose(version: &Version, is_mine: impl Fn(&Run) -> bool, may_write: bool) ->
     }
     let is_sparse =
         |run: &&Rc<Run>| tier(run) > 0 && 2 * live_items(run) < run.segments.values().sum();
-    mine().find(is_sparse).into_iter().cloned().collect()
+    eligible().find(is_sparse).into_iter().cloned().collect()
 }
 
 async fn merge(shared: &Shared, inputs: &[Rc<Run>], id: u64) -> Result<(), JobError> {
@@ -89,14 +92,14 @@ async fn merge(shared: &Shared, inputs: &[Rc<Run>], id: u64) -> Result<(), JobEr
 }
 
 pub(crate) async fn run(shared: Rc<Shared>, takes_large: bool) {
-    // Left as they are until the next open. There are no more of them than runs.
+    // Damaged runs are skipped until the next open. Bounded by the number of runs.
     let mut damaged = BTreeSet::new();
     while !shared.is_halted() {
-        let is_mine = |run: &Run| {
+        let is_eligible = |run: &Run| {
             (run.fences.len() >= LARGE_BLOCKS) == takes_large && !damaged.contains(&run.id)
         };
         let may_write = !(takes_large && shared.space.borrow().is_full);
-        let inputs = choose(&shared.version(), is_mine, may_write);
+        let inputs = choose(&shared.version(), is_eligible, may_write);
         let is_live = |run: &&Rc<Run>| {
             (run.segments.keys()).any(|id| shared.version.borrow().segment(*id).is_some())
         };
@@ -114,7 +117,7 @@ pub(crate) async fn run(shared: Rc<Shared>, takes_large: bool) {
                 damaged.extend(ids.filter(|id| shared.dir.path_of(Name::Run(*id)) == damage.file));
             }
             shared.discard(Name::Run(id)).await;
-            shared.put_off("merge index runs", error).await;
+            shared.back_off("merge index runs", error).await;
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::dir::Name;
 use crate::error::JobError;
 use crate::index::keys::cursor::KeyCursor;
 use crate::index::keys::row::{KeyRow, RowKind};
-use crate::index::keys::run::{KeyRun, KeyRunWriter, Share};
+use crate::index::keys::run::{KeyRun, KeyRunWriter, StreamRows};
 use crate::liveness::Liveness;
 use crate::manifest::Version;
 use crate::pacer::Pacer;
@@ -22,13 +22,13 @@ const FAN_IN_MAX: usize = 16;
 /// Where a tier begins, so that no tier is split between the tasks.
 const LARGE_BLOCKS: usize = FAN_IN.pow(6);
 
-/// Tells which rows are wanted, by a checkpoint that is as new as every run.
-struct Judge {
+/// Decides which rows to keep, from a checkpoint that is at least as new as every run.
+struct RowFilter {
     liveness: Rc<Liveness>,
     progress: Rc<BTreeMap<u64, Progress>>,
 }
 
-impl Judge {
+impl RowFilter {
     fn new(shared: &Shared, version: &Version) -> Option<Self> {
         let newer = Some(version.newer()).filter(|newer| newer.index >= version.indexed_index)?;
         let known = shared.liveness.borrow();
@@ -60,13 +60,13 @@ impl Judge {
     /// About how many of a run's rows have died, taking their offsets to be evenly spread. It is
     /// all of them only if that is certain.
     fn dead_rows(&self, run: &KeyRun) -> u64 {
-        let of_stream = |(stream, share): (&u64, &Share)| match self.liveness.rule(*stream) {
-            None if self.liveness.is_dead(*stream, 0) => share.rows,
+        let of_stream = |(stream, counts): (&u64, &StreamRows)| match self.liveness.rule(*stream) {
+            None if self.liveness.is_dead(*stream, 0) => counts.rows,
             None => 0,
             Some(rule) => {
-                let span = u128::from(share.offset_max.saturating_sub(share.offset_min)) + 1;
-                let passed = u128::from(rule.start_offset.saturating_sub(share.offset_min));
-                (u128::from(share.mortal_rows) * passed.min(span) / span) as u64
+                let span = u128::from(counts.offset_max.saturating_sub(counts.offset_min)) + 1;
+                let passed = u128::from(rule.start_offset.saturating_sub(counts.offset_min));
+                (u128::from(counts.trimmable_rows) * passed.min(span) / span) as u64
             }
         };
         run.summary.streams.iter().map(of_stream).sum()
@@ -97,20 +97,20 @@ impl Judge {
 }
 
 fn rows_of(run: &KeyRun) -> u64 {
-    run.summary.streams.values().map(|share| share.rows).sum()
+    run.summary.streams.values().map(|counts| counts.rows).sum()
 }
 
 async fn merge(
     shared: &Shared,
-    judge: &Judge,
+    filter: &RowFilter,
     inputs: &[Rc<KeyRun>],
     id: u64,
 ) -> Result<(), JobError> {
     let (dir, mut pacer, mut output) = (&shared.dir, Pacer::new(shared), KeyRunWriter::new(id));
-    let live = inputs.iter().filter(|run| !judge.is_dead(run));
+    let live = inputs.iter().filter(|run| !filter.is_dead(run));
     let mut cursor = KeyCursor::new(&live.cloned().collect::<Vec<_>>());
     // A row is judged once the next is known.
-    let (mut held, mut kept) = (None::<KeyRow>, Vec::new());
+    let (mut previous, mut kept) = (None::<KeyRow>, Vec::new());
     loop {
         let rows = cursor.next(dir).await?;
         if rows.is_empty() {
@@ -119,14 +119,15 @@ async fn merge(
         kept.clear();
         for row in &rows {
             kept.extend(
-                held.replace(*row)
-                    .filter(|held| judge.keeps(held, Some(row))),
+                previous
+                    .replace(*row)
+                    .filter(|previous| filter.keeps(previous, Some(row))),
             );
         }
         output.extend(dir, &kept).await?;
         pacer.items(2 * rows.len() + 4).await?;
     }
-    let last = held.filter(|held| judge.keeps(held, None));
+    let last = previous.filter(|previous| filter.keeps(previous, None));
     output.extend(dir, last.as_slice()).await?;
     let run = output.finish(dir).await?;
     if run.is_some() {
@@ -144,37 +145,37 @@ async fn merge(
 }
 
 pub(crate) async fn run(shared: Rc<Shared>, takes_large: bool) {
-    // Left as they are until the next open. There are no more of them than runs.
+    // Damaged runs are skipped until the next open. Bounded by the number of runs.
     let mut damaged = BTreeSet::new();
     while !shared.is_halted() {
-        let is_mine = |run: &&Rc<KeyRun>| {
+        let is_eligible = |run: &&Rc<KeyRun>| {
             (run.blocks() >= LARGE_BLOCKS) == takes_large && !damaged.contains(&run.id)
         };
         let may_write = !(takes_large && shared.space.borrow().is_full);
-        let work = Judge::new(&shared, &shared.version()).map(|judge| {
-            let mine: Vec<_> = (shared.version().key_runs.iter().filter(is_mine))
+        let work = RowFilter::new(&shared, &shared.version()).map(|filter| {
+            let eligible: Vec<_> = (shared.version().key_runs.iter().filter(is_eligible))
                 .cloned()
                 .collect();
-            (judge.choose(&mine, may_write), judge)
+            (filter.choose(&eligible, may_write), filter)
         });
         let work = work.filter(|(inputs, _)| !inputs.is_empty());
-        let claim = work.as_ref().and_then(|(inputs, judge)| {
-            let live = inputs.iter().filter(|run| !judge.is_dead(run));
+        let claim = work.as_ref().and_then(|(inputs, filter)| {
+            let live = inputs.iter().filter(|run| !filter.is_dead(run));
             MergeClaim::new(&shared, live.map(|run| run.bytes).sum())
         });
-        let Some(((inputs, judge), _claim)) = work.zip(claim) else {
+        let Some(((inputs, filter), _claim)) = work.zip(claim) else {
             let signal = &shared.signals.key_mergers[usize::from(takes_large)];
             signal.take().await;
             continue;
         };
         let id = shared.new_id();
-        if let Err(error) = merge(&shared, &judge, &inputs, id).await {
+        if let Err(error) = merge(&shared, &filter, &inputs, id).await {
             if let JobError::Damaged(damage) = &error {
                 let ids = inputs.iter().map(|run| run.id);
                 damaged.extend(ids.filter(|id| shared.dir.path_of(Name::Keys(*id)) == damage.file));
             }
             shared.discard(Name::Keys(id)).await;
-            shared.put_off("merge runs of the key index", error).await;
+            shared.back_off("merge runs of the key index", error).await;
         }
     }
 }

@@ -30,21 +30,21 @@ const POOL_IDLE: Duration = Duration::from_secs(8);
 
 const SECOND: Duration = Duration::from_secs(1);
 
-struct Keeper<'a> {
+struct SpaceManager<'a> {
     shared: &'a Shared,
     probed_at: Cell<Duration>,
     stalled_at: Option<Duration>,
 }
 
-/// Whether space could be had. A full disk is an answer here, not an error.
-fn fitted(result: Result<(), JobError>) -> Result<bool, JobError> {
+/// Maps success to `true` and a full disk to `false`.
+fn found_space(result: Result<(), JobError>) -> Result<bool, JobError> {
     match result {
         Err(JobError::Io(error)) if error.is_full() => Ok(false),
         other => other.map(|()| true),
     }
 }
 
-impl Keeper<'_> {
+impl SpaceManager<'_> {
     fn may_add(&self, bytes: u64) -> bool {
         may_add(self.shared, bytes)
     }
@@ -53,19 +53,19 @@ impl Keeper<'_> {
         let shared = self.shared;
         let id = shared.new_id();
         let recycled = shared.space.borrow_mut().pool.pop();
-        let (file, bytes, warm_bytes) = match recycled {
+        let (file, bytes, initialized_bytes) = match recycled {
             Some(Retired {
                 name: Name::Segment(file),
                 bytes,
-                warm_bytes,
+                initialized_bytes,
                 ..
-            }) => (file, bytes, warm_bytes),
+            }) => (file, bytes, initialized_bytes),
             _ => (id, bytes, 0),
         };
         shared.space.borrow_mut().preparing_bytes = bytes;
         let segment = Segment {
             file,
-            warm_bytes: Cell::new(warm_bytes),
+            initialized_bytes: Cell::new(initialized_bytes),
             ..Segment::new(id, shared.host.random(), Origin::Log, bytes)
         };
         let added = async {
@@ -83,10 +83,10 @@ impl Keeper<'_> {
             shared.discard(Name::Segment(file)).await;
         }
         shared.space.borrow_mut().preparing_bytes = 0;
-        fitted(added)
+        found_space(added)
     }
 
-    /// A commit may wait for space, which only this task can give back.
+    /// A commit may wait for space, which only this task can free.
     async fn list_spare(&self, spare: &OpenSegment) -> Result<(), JobError> {
         let (shared, is_committing) = (self.shared, Cell::new(true));
         let commit = async {
@@ -96,22 +96,22 @@ impl Keeper<'_> {
             shared.signals.space.raise();
             committed
         };
-        let relieve = async {
+        let free_space = async {
             while is_committing.get() {
-                if std::mem::take(&mut shared.space.borrow_mut().starved) {
+                if std::mem::take(&mut shared.space.borrow_mut().needs_space) {
                     // A file that cannot be removed now is tried again by a later step.
-                    drop(self.run_short().await);
+                    drop(self.handle_out_of_space().await);
                 } else {
                     shared.signals.space.take().await;
                 }
             }
         };
-        future::zip(commit, relieve).await.0
+        future::zip(commit, free_space).await.0
     }
 
-    /// Gives back a file that is not needed, or else turns the lane full.
-    async fn run_short(&self) -> Result<(), JobError> {
-        if self.give_back().await? {
+    /// Removes a file that is not needed, or else marks the lane full.
+    async fn handle_out_of_space(&self) -> Result<(), JobError> {
+        if self.remove_one_file().await? {
             return Ok(());
         }
         let shared = self.shared;
@@ -140,7 +140,7 @@ impl Keeper<'_> {
 
     async fn grow_active(&self, bytes: u64) -> Result<bool, JobError> {
         let active = self.shared.writer.borrow().active.clone();
-        if !fitted(active.handle.allocate(bytes).await.map_err(JobError::Io))? {
+        if !found_space(active.handle.allocate(bytes).await.map_err(JobError::Io))? {
             return Ok(false);
         }
         active.handle.sync().await?;
@@ -149,29 +149,29 @@ impl Keeper<'_> {
         Ok(true)
     }
 
-    async fn hold(&self, name: Name, bytes: u64) -> Result<bool, JobError> {
+    async fn preallocate(&self, name: Name, bytes: u64) -> Result<bool, JobError> {
         let dir = &self.shared.dir;
-        let held = async {
+        let allocated = async {
             let handle = match dir.open(name, Access::Write).await {
                 Ok(handle) => handle,
                 Err(_) => dir.create(name, Access::Write).await?,
             };
             Ok(handle.allocate(bytes).await?)
         };
-        fitted(held.await)
+        found_space(allocated.await)
     }
 
     async fn top_up_reserve(&self) -> Result<bool, JobError> {
-        let (wanted, held) = (
+        let (wanted, allocated) = (
             reserve_wanted(self.shared),
             self.shared.space.borrow().reserve_bytes,
         );
-        if held < wanted {
-            if !self.may_add(wanted - held) {
+        if allocated < wanted {
+            if !self.may_add(wanted - allocated) {
                 return Ok(false);
             }
-            self.shared.space.borrow_mut().preparing_bytes = wanted - held;
-            let fits = self.hold(RESERVE, wanted).await;
+            self.shared.space.borrow_mut().preparing_bytes = wanted - allocated;
+            let fits = self.preallocate(RESERVE, wanted).await;
             self.shared.space.borrow_mut().preparing_bytes = 0;
             if !fits? {
                 return Ok(false);
@@ -188,28 +188,28 @@ impl Keeper<'_> {
     }
 
     /// The next job of a lane that takes records. Returns whether there was one.
-    async fn provide(&self) -> Result<bool, JobError> {
+    async fn supply_writer(&self) -> Result<bool, JobError> {
         let shared = self.shared;
-        let (spares, stall, is_hurried) = {
+        let (spares, stall, is_rolling_fast) = {
             let writer = shared.writer.borrow();
-            (writer.spares.len(), writer.stall, writer.is_hurried)
+            (writer.spares.len(), writer.stall, writer.is_rolling_fast)
         };
-        let starved = std::mem::take(&mut shared.space.borrow_mut().starved);
-        let provided = if starved || !self.top_up_reserve().await? {
+        let needs_space = std::mem::take(&mut shared.space.borrow_mut().needs_space);
+        let had_space = if needs_space || !self.top_up_reserve().await? {
             false
         } else if let Some(bytes) = self.growth_wanted(stall) {
             let more_bytes = bytes - shared.writer.borrow().active.segment.bytes.get();
             self.may_add(more_bytes) && self.grow_active(bytes).await?
         } else if spares == 0 {
             self.add_whole_spare().await?
-        } else if spares == 1 && is_hurried {
-            shared.writer.borrow_mut().is_hurried = false;
+        } else if spares == 1 && is_rolling_fast {
+            shared.writer.borrow_mut().is_rolling_fast = false;
             return self.add_whole_spare().await;
         } else {
             return Ok(false);
         };
-        if !provided {
-            self.run_short().await?;
+        if !had_space {
+            self.handle_out_of_space().await?;
         }
         Ok(true)
     }
@@ -222,18 +222,18 @@ impl Keeper<'_> {
     }
 
     /// The next job of a full lane. Returns whether there was one.
-    async fn make_do(&mut self) -> Result<bool, JobError> {
+    async fn step_while_full(&mut self) -> Result<bool, JobError> {
         let (shared, now) = (self.shared, self.shared.host.now());
         let (spares, stall) = {
             let writer = shared.writer.borrow();
             (writer.spares.len(), writer.stall)
         };
-        if self.give_back().await? {
+        if self.remove_one_file().await? {
             return Ok(true);
         }
         if now >= self.probed_at.get() + SECOND / 2 {
             self.probed_at.set(now);
-            shared.space.borrow_mut().starved = false;
+            shared.space.borrow_mut().needs_space = false;
             let recovered = self.try_to_recover().await;
             if matches!(recovered, Ok(true)) {
                 tracing::info!(
@@ -241,7 +241,7 @@ impl Keeper<'_> {
                     "there is space again: records are accepted"
                 );
                 let mut space = shared.space.borrow_mut();
-                (space.is_full, space.starved) = (false, false);
+                (space.is_full, space.needs_space) = (false, false);
                 shared.signals.owner.raise();
                 return Ok(true);
             }
@@ -251,13 +251,13 @@ impl Keeper<'_> {
         if let Some(bytes) = self.growth_wanted(stall) {
             return self.grow_active(bytes).await;
         }
-        // The ceiling leaves room for the checkpoints that will free these segments. It yields in
-        // the end, since the entry that is waiting may be the order to delete something.
+        // The ceiling leaves space for the checkpoints that will free these segments. It is ignored
+        // after a stall of a second, since the waiting entry may be an order to delete data.
         self.stalled_at = stall.map(|_| self.stalled_at.unwrap_or(now));
         let bytes = shared.limits.small_segment_bytes();
         let is_overdue = self.stalled_at.is_some_and(|since| now >= since + SECOND);
         let is_allowed = shared.disk_bytes() + bytes <= shared.space.borrow().ceiling_bytes;
-        // A lane that started over the size limit has no reserve's place under it.
+        // A lane that started over the size limit never had a reserve counted under that limit.
         let may = || is_overdue || (is_allowed && (stall.is_some() || self.may_add(bytes)));
         Ok(spares == 0 && may() && self.add_spare(bytes).await?)
     }
@@ -280,14 +280,14 @@ impl Keeper<'_> {
         {
             return Ok(false);
         }
-        let fits = self.hold(PROBE, spare_bytes + margin_bytes).await;
+        let fits = self.preallocate(PROBE, spare_bytes + margin_bytes).await;
         self.shared.dir.remove(PROBE).await?;
         Ok(fits? && (has_spare || self.add_whole_spare().await?))
     }
 
     /// Removes one file that is no longer needed, or is in the pool. Returns whether there was one.
-    async fn give_back(&self) -> Result<bool, JobError> {
-        let file = self.sort_out(false);
+    async fn remove_one_file(&self) -> Result<bool, JobError> {
+        let file = self.recycle(false);
         match file {
             Some(file) => self.remove(file, false).await.map(|()| true),
             None => Ok(false),
@@ -336,29 +336,29 @@ impl Keeper<'_> {
     }
 
     /// See [`Space::recycle`](crate::space::Space::recycle).
-    fn sort_out(&self, keeps_pool: bool) -> Option<Retired> {
+    fn recycle(&self, keeps_pool: bool) -> Option<Retired> {
         let (segment_bytes, now) = (self.shared.limits.segment_bytes, self.shared.host.now());
         let mut space = self.shared.space.borrow_mut();
-        space.sort_out(segment_bytes, now, keeps_pool)
+        space.recycle(segment_bytes, now, keeps_pool)
     }
 
     fn fill_pool(&self) {
-        let unwanted = self.sort_out(true);
+        let unwanted = self.recycle(true);
         self.shared.space.borrow_mut().retired.extend(unwanted);
     }
 
     async fn step(&mut self) -> Result<bool, JobError> {
         let shared = self.shared;
         if shared.space.borrow().is_full {
-            return self.make_do().await;
+            return self.step_while_full().await;
         }
         // Recycling comes before anything that could make a new file.
         self.fill_pool();
-        if self.provide().await? {
+        if self.supply_writer().await? {
             return Ok(true);
         }
         let keeps_pool = shared.host.now() < shared.writer.borrow().rolled_at + POOL_IDLE;
-        let file = self.sort_out(keeps_pool);
+        let file = self.recycle(keeps_pool);
         match file {
             Some(file) => self.remove_while_supplying(file).await.map(|()| true),
             None => Ok(false),
@@ -367,16 +367,16 @@ impl Keeper<'_> {
 }
 
 pub(crate) async fn run(shared: Rc<Shared>) {
-    let mut keeper = Keeper {
+    let mut manager = SpaceManager {
         shared: &shared,
         probed_at: Cell::default(),
         stalled_at: None,
     };
     while !shared.is_halted() {
-        match keeper.step().await {
+        match manager.step().await {
             Ok(true) => {}
             Ok(false) => {
-                // Readers let go without a word, and nearly always at once.
+                // Nothing signals that a reader has released a file, so poll briefly.
                 let now = shared.host.now();
                 if shared
                     .space
@@ -390,7 +390,7 @@ pub(crate) async fn run(shared: Rc<Shared>) {
                     shared.signals.space.take().await;
                 }
             }
-            Err(error) => shared.put_off("prepare a segment", error).await,
+            Err(error) => shared.back_off("prepare a segment", error).await,
         }
     }
 }

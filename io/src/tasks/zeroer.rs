@@ -1,7 +1,7 @@
 //! The task that writes zeros ahead of the log, because a durable write to a block that was
 //! written before changes no file metadata and takes half as long.
 //!
-//! It keeps well ahead of the head and rests under heavy load. The writer never issues a flush to
+//! It keeps well ahead of the head and pauses under heavy load. The writer never issues a flush to
 //! blocks with zeros in flight, so the two cannot land in the wrong order.
 
 use std::ops::Range;
@@ -38,7 +38,7 @@ fn next_step(shared: &Shared) -> Option<(OpenSegment, Range<u64>)> {
     );
     for open in [&writer.active].into_iter().chain(&writer.spares) {
         let bytes = open.segment.bytes.get();
-        let start = open.segment.warm_bytes.get().max(floor);
+        let start = open.segment.initialized_bytes.get().max(floor);
         if start < bytes.min(from + horizon) {
             return Some((open.clone(), start..bytes.min(start + step)));
         }
@@ -63,10 +63,10 @@ async fn zero(shared: &Shared, open: OpenSegment, range: Range<u64>) -> Result<(
     }
     shared.signals.writer.raise();
     open.segment
-        .warm_bytes
-        .set(open.segment.warm_bytes.get().max(range.end));
+        .initialized_bytes
+        .set(open.segment.initialized_bytes.get().max(range.end));
     shared.count(|stats| stats.zeroed_bytes += bytes);
-    // Other lanes share the disk, so even an idle one leaves it half of the time.
+    // Other lanes share the disk, so even an idle lane zeroes for only half of the time.
     let rest = (shared.host.now() - started) * if shared.is_active() { 6 } else { 1 };
     shared.host.sleep(rest.min(Duration::from_millis(12))).await;
     Ok(())
@@ -86,7 +86,7 @@ pub(crate) async fn run(shared: Rc<Shared>) {
             shared.host.sleep(5 * LOAD_WINDOW).await;
         } else if let Some((open, range)) = next_step(&shared) {
             if let Err(error) = zero(&shared, open, range).await {
-                shared.put_off("zero a segment", error).await;
+                shared.back_off("zero a segment", error).await;
             }
         } else {
             shared.signals.zeroer.take().await;

@@ -275,7 +275,7 @@ impl SimDisk {
         self.fail_when(move |next, _| next == op && std::mem::take(&mut armed));
     }
 
-    /// Drops the rule for failures. Operations that it has already doomed still fail.
+    /// Drops the rule for failures. Operations that it has already matched still fail.
     pub fn stop_failing(&self) {
         self.state.borrow_mut().failure_rule = None;
     }

@@ -21,7 +21,7 @@ use super::world::Life;
 use crate::disk::{Access, BLOCK_BYTES, Disk, File, ReadBuffer, Unwritten};
 use crate::host::Task;
 
-/// The longest that a dead process's write lingers.
+/// The longest single delay of a write whose process has died.
 const ORPHAN_DELAY_MAX_US: u64 = 50_000;
 
 /// An operation that has begun.
@@ -194,7 +194,7 @@ impl SimDisk {
             path: path.into(),
             access,
             power_losses: state.counters.power_losses,
-            _held: state.files[&inode].handles.clone(),
+            _open_count: state.files[&inode].handles.clone(),
         })))
     }
 }
@@ -267,7 +267,7 @@ struct Handle {
     path: Box<Path>,
     access: Access,
     power_losses: u64,
-    _held: Rc<()>,
+    _open_count: Rc<()>,
 }
 
 impl Handle {

@@ -22,7 +22,7 @@ use crate::host::{Host, Task};
 
 const POLL_NS: u64 = 500;
 const WALL_START_MS: i64 = 1_800_000_000_000;
-const PATIENCE: Duration = Duration::from_secs(3600);
+const RUN_TIME_MAX: Duration = Duration::from_secs(3600);
 /// The task number of the future that [`Process::run`] drives from the caller's stack.
 const CALLER: usize = usize::MAX;
 
@@ -139,7 +139,7 @@ impl Process {
     /// later, perhaps much later.
     pub fn kill(&self) {
         self.alive.set(false);
-        self.world.drop_tasks(|slot| !slot.life.get());
+        self.world.drop_tasks(|spawned| !spawned.life.get());
     }
 
     /// Moves the wall clock of this process's machine.
@@ -165,7 +165,7 @@ impl Process {
 
     /// Drives the whole world until `future`, a part of this process, finishes. It gets an hour.
     pub fn run<T>(&self, future: impl Future<Output = T>) -> Result<T, Halt> {
-        self.run_within(PATIENCE, future)
+        self.run_within(RUN_TIME_MAX, future)
     }
 
     /// Like [`Self::run`], with the caller's limit on virtual time.
@@ -178,8 +178,8 @@ impl Process {
         assert!(world.running.borrow().is_none(), "a task may not block");
         let unskipped_deadline_ns = world.after(limit) - world.skipped_ns.get();
         let mut future = pin!(future);
-        let signal = world.signal(CALLER);
-        let waker = Waker::from(signal.clone());
+        let task_waker = world.task_waker(CALLER);
+        let waker = Waker::from(task_waker.clone());
         waker.wake_by_ref();
         let mut round = Vec::new();
         loop {
@@ -203,7 +203,7 @@ impl Process {
                     world.poll_task(task);
                 } else if self.is_alive()
                     && let Poll::Ready(value) =
-                        world.poll(&self.alive, &signal, &waker, future.as_mut())
+                        world.poll(&self.alive, &task_waker, &waker, future.as_mut())
                 {
                     world.ready.lock().unwrap().append(&mut round);
                     return Ok(value);
@@ -244,13 +244,13 @@ impl Host for Process {
             tasks.push(None);
             tasks.len() - 1
         });
-        let signal = self.world.signal(number);
-        let waker = Waker::from(signal.clone());
+        let task_waker = self.world.task_waker(number);
+        let waker = Waker::from(task_waker.clone());
         waker.wake_by_ref();
-        tasks[number] = Some(Slot {
+        tasks[number] = Some(Spawned {
             task,
             life: self.alive.clone(),
-            signal,
+            task_waker,
             waker,
         });
     }
@@ -264,10 +264,10 @@ enum Event {
     Call(Box<dyn FnOnce()>),
 }
 
-struct Slot {
+struct Spawned {
     task: Task<()>,
     life: Life,
-    signal: Arc<Signal>,
+    task_waker: Arc<TaskWaker>,
     waker: Waker,
 }
 
@@ -279,7 +279,7 @@ pub(super) struct World {
     skipped_ns: Cell<u64>,
     events: RefCell<BTreeMap<EventKey, Event>>,
     events_made: Cell<u64>,
-    tasks: RefCell<Vec<Option<Slot>>>,
+    tasks: RefCell<Vec<Option<Spawned>>>,
     vacant: RefCell<Vec<usize>>,
     /// Behind a lock only because a `Waker` must be `Send`.
     ready: Arc<Mutex<Vec<usize>>>,
@@ -319,8 +319,8 @@ impl World {
         )
     }
 
-    fn signal(&self, task: usize) -> Arc<Signal> {
-        Arc::new(Signal {
+    fn task_waker(&self, task: usize) -> Arc<TaskWaker> {
+        Arc::new(TaskWaker {
             task,
             queued: AtomicBool::new(false),
             ready: self.ready.clone(),
@@ -343,11 +343,11 @@ impl World {
     fn poll<F: Future + ?Sized>(
         &self,
         life: &Life,
-        signal: &Signal,
+        task_waker: &TaskWaker,
         waker: &Waker,
         future: Pin<&mut F>,
     ) -> Poll<F::Output> {
-        signal.queued.store(false, Ordering::Relaxed);
+        task_waker.queued.store(false, Ordering::Relaxed);
         self.now_ns.set(self.now_ns.get().saturating_add(POLL_NS));
         self.running.replace(Some(life.clone()));
         let poll = future.poll(&mut Context::from_waker(waker));
@@ -356,43 +356,48 @@ impl World {
     }
 
     fn poll_task(&self, number: usize) {
-        let Some(mut slot) = self.tasks.borrow_mut()[number].take() else {
+        let Some(mut spawned) = self.tasks.borrow_mut()[number].take() else {
             return;
         };
-        let poll = self.poll(&slot.life, &slot.signal, &slot.waker, slot.task.as_mut());
-        if poll.is_pending() && slot.life.get() {
-            self.tasks.borrow_mut()[number] = Some(slot);
+        let poll = self.poll(
+            &spawned.life,
+            &spawned.task_waker,
+            &spawned.waker,
+            spawned.task.as_mut(),
+        );
+        if poll.is_pending() && spawned.life.get() {
+            self.tasks.borrow_mut()[number] = Some(spawned);
         } else {
-            self.retire(slot);
+            self.retire(spawned);
         }
     }
 
     /// Makes sure that no wake-up meant for this task reaches the next one with its number.
-    fn retire(&self, slot: Slot) {
-        if slot.signal.queued.swap(true, Ordering::Relaxed) {
+    fn retire(&self, spawned: Spawned) {
+        if spawned.task_waker.queued.swap(true, Ordering::Relaxed) {
             return;
         }
-        self.vacant.borrow_mut().push(slot.signal.task);
+        self.vacant.borrow_mut().push(spawned.task_waker.task);
     }
 
-    /// Returns whether there were any.
-    fn drop_tasks(&self, doomed: impl Fn(&Slot) -> bool) -> bool {
-        let slots: Vec<Slot> = (self.tasks.borrow_mut().iter_mut())
-            .filter_map(|slot| slot.take_if(|slot| doomed(slot)))
+    /// Drops the matching tasks. Returns whether there were any.
+    fn drop_tasks(&self, should_drop: impl Fn(&Spawned) -> bool) -> bool {
+        let dropped: Vec<Spawned> = (self.tasks.borrow_mut().iter_mut())
+            .filter_map(|spawned| spawned.take_if(|spawned| should_drop(spawned)))
             .collect();
-        let any = !slots.is_empty();
-        slots.into_iter().for_each(|slot| self.retire(slot));
+        let any = !dropped.is_empty();
+        dropped.into_iter().for_each(|spawned| self.retire(spawned));
         any
     }
 }
 
-struct Signal {
+struct TaskWaker {
     task: usize,
     queued: AtomicBool,
     ready: Arc<Mutex<Vec<usize>>>,
 }
 
-impl Wake for Signal {
+impl Wake for TaskWaker {
     fn wake(self: Arc<Self>) {
         self.wake_by_ref();
     }

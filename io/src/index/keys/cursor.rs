@@ -17,7 +17,7 @@ const READ_AHEAD_BLOCKS: usize = 32;
 pub(crate) struct RunReader {
     run: Rc<KeyRun>,
     next_block: usize,
-    /// The last read, and the slot that it starts at.
+    /// The last read, and the block of the file that it starts at.
     ahead: Option<(usize, ReadBuffer)>,
 }
 
@@ -30,20 +30,22 @@ impl RunReader {
         }
     }
 
-    async fn block(&mut self, dir: &Dir, slot: usize) -> Result<&[u8], ReadError> {
+    async fn block(&mut self, dir: &Dir, file_block: usize) -> Result<&[u8], ReadError> {
         let ahead = match self.ahead.take() {
-            Some(ahead) if (ahead.0..ahead.0 + READ_AHEAD_BLOCKS).contains(&slot) => ahead,
+            Some(ahead) if (ahead.0..ahead.0 + READ_AHEAD_BLOCKS).contains(&file_block) => ahead,
             _ => {
-                let start = slot as u64 * BLOCK;
+                let start = file_block as u64 * BLOCK;
                 let left = self.run.bytes.saturating_sub(start) as usize;
                 let bytes = left.clamp(BLOCK_BYTES, READ_AHEAD_BLOCKS * BLOCK_BYTES);
                 let handle = dir.reader(Name::Keys(self.run.id)).await?;
-                (slot, handle.read(start, bytes).await?)
+                (file_block, handle.read(start, bytes).await?)
             }
         };
         let (first, buffer) = self.ahead.insert(ahead);
-        let bytes = buffer.get((slot - *first) * BLOCK_BYTES..);
-        Ok(self.run.verify(dir, slot, bytes.unwrap_or_default())?)
+        let bytes = buffer.get((file_block - *first) * BLOCK_BYTES..);
+        Ok(self
+            .run
+            .verify(dir, file_block, bytes.unwrap_or_default())?)
     }
 
     /// The rows of the next block. After an error the walk can go on without that block.
@@ -53,8 +55,8 @@ impl RunReader {
             return Ok(None);
         }
         self.next_block += 1;
-        let (slot, mut rows) = (run.slot_of(block), Vec::new());
-        run.decode(dir, slot, self.block(dir, slot).await?, |row| {
+        let (file_block, mut rows) = (run.file_block_of(block), Vec::new());
+        run.decode(dir, file_block, self.block(dir, file_block).await?, |row| {
             rows.push(row);
             true
         })?;
@@ -65,15 +67,15 @@ impl RunReader {
     /// Verifies the filter that follows the block just read, if one does.
     pub async fn check_filter(&mut self, dir: &Dir) -> Result<(), ReadError> {
         let block = self.next_block - 1;
-        let slot = self.run.filter_slot_of(block);
-        if slot == self.run.slot_of(block) + 1 {
-            self.block(dir, slot).await?;
+        let file_block = self.run.filter_block_of(block);
+        if file_block == self.run.file_block_of(block) + 1 {
+            self.block(dir, file_block).await?;
         }
         Ok(())
     }
 }
 
-/// The rows of several runs. Those that are alike come together, the one that counts last.
+/// The rows of several runs. Rows with the same sort key are adjacent, by rising offset.
 pub(crate) struct KeyCursor(Vec<(RunReader, VecDeque<KeyRow>)>);
 
 impl KeyCursor {

@@ -15,7 +15,7 @@ pub(crate) struct Pending {
     sealed: Table,
 }
 
-fn whole(
+fn to_row(
     (&(stream, key, order), &(offset, value, kind)): (&RowKey, &(u64, u64, RowKind)),
 ) -> KeyRow {
     KeyRow {
@@ -30,9 +30,9 @@ fn whole(
 
 fn put(table: &mut Table, row: KeyRow) {
     let rest = (row.offset, row.value, row.kind);
-    let held = table.entry(row.sort_key()).or_insert(rest);
-    if held.0 < row.offset {
-        *held = rest;
+    let stored = table.entry(row.sort_key()).or_insert(rest);
+    if stored.0 < row.offset {
+        *stored = rest;
     }
 }
 
@@ -50,7 +50,7 @@ impl Pending {
         if self.sealed.is_empty() {
             std::mem::swap(&mut self.open, &mut self.sealed);
         }
-        for row in std::mem::take(&mut self.open).iter().map(whole) {
+        for row in std::mem::take(&mut self.open).iter().map(to_row) {
             put(&mut self.sealed, row);
         }
     }
@@ -59,7 +59,7 @@ impl Pending {
     pub fn sealed_after(&self, last: Option<RowKey>, count: usize) -> Vec<KeyRow> {
         let from = last.map_or(Bound::Unbounded, Bound::Excluded);
         let rest = self.sealed.range((from, Bound::Unbounded));
-        rest.take(count).map(whole).collect()
+        rest.take(count).map(to_row).collect()
     }
 
     pub fn forget_sealed(&mut self) {
@@ -70,16 +70,16 @@ impl Pending {
     pub fn first(&self, keys: RangeInclusive<RowKey>, count: usize) -> Vec<KeyRow> {
         let tables = [&self.sealed, &self.open].into_iter();
         let rows = tables.flat_map(|table| table.range(keys.clone()).take(count));
-        rows.map(whole).collect()
+        rows.map(to_row).collect()
     }
 
     pub fn last(&self, keys: RangeInclusive<RowKey>) -> Option<KeyRow> {
         let tables = [&self.sealed, &self.open].into_iter();
         let rows = tables.filter_map(|table| table.range(keys.clone()).next_back());
-        rows.map(whole).max_by_key(|row| (row.order, row.offset))
+        rows.map(to_row).max_by_key(|row| (row.order, row.offset))
     }
 
     pub fn all(&self) -> Vec<KeyRow> {
-        self.sealed.iter().chain(&self.open).map(whole).collect()
+        self.sealed.iter().chain(&self.open).map(to_row).collect()
     }
 }

@@ -39,7 +39,7 @@ impl KeyRow {
     }
 }
 
-/// Sorts rows, and keeps the one that counts of any that are alike.
+/// Sorts rows, and of those with the same sort key keeps the one with the greatest offset.
 pub(crate) fn sort(rows: &mut Vec<KeyRow>) {
     rows.sort_by_key(|row| (row.sort_key(), std::cmp::Reverse(row.offset)));
     rows.dedup_by_key(|row| row.sort_key());

@@ -36,10 +36,10 @@ fn fence_of((stream, key, order): RowKey) -> Fence {
 
 /// What a run holds of one stream.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Share {
+pub(crate) struct StreamRows {
     pub rows: u64,
     /// The rows that go once their offsets are trimmed, and the range of those offsets.
-    pub mortal_rows: u64,
+    pub trimmable_rows: u64,
     pub offset_min: u64,
     pub offset_max: u64,
 }
@@ -49,7 +49,7 @@ pub(crate) struct Summary {
     /// For each group, the count of the blocks of rows up to its end.
     group_ends: Vec<usize>,
     last: Option<RowKey>,
-    pub streams: BTreeMap<u64, Share>,
+    pub streams: BTreeMap<u64, StreamRows>,
 }
 
 pub(crate) struct KeyRun {
@@ -94,7 +94,7 @@ impl KeyRun {
 
     fn is_sound(&self) -> bool {
         let is_possible =
-            |share: &Share| share.mortal_rows <= share.rows && share.rows <= self.bytes;
+            |counts: &StreamRows| counts.trimmable_rows <= counts.rows && counts.rows <= self.bytes;
         self.summary.group_ends.is_sorted()
             && self.summary.group_ends.last() == Some(&self.fences.len())
             && self.summary.streams.values().all(is_possible)
@@ -109,7 +109,7 @@ impl KeyRun {
             && keys().chain(next).is_sorted_by(|a, b| a < b);
         is_in_order
             .then_some(())
-            .ok_or_else(|| self.damage(dir, self.slot_of(block)))
+            .ok_or_else(|| self.damage(dir, self.file_block_of(block)))
     }
 
     /// The count of blocks of rows.
@@ -132,37 +132,46 @@ impl KeyRun {
     }
 
     /// Where a block of rows lies, in blocks from the start of the file.
-    pub fn slot_of(&self, block: usize) -> usize {
+    pub fn file_block_of(&self, block: usize) -> usize {
         1 + block + self.group_of(block)
     }
 
     /// Where the filter lies that covers a block of rows. It follows the last block of its group.
-    pub fn filter_slot_of(&self, block: usize) -> usize {
+    pub fn filter_block_of(&self, block: usize) -> usize {
         let group = self.group_of(block);
         1 + self.summary.group_ends[group] + group
     }
 
-    fn damage(&self, dir: &Dir, slot: usize) -> Damage {
-        dir.damage(Name::Keys(self.id), slot as u64 * BLOCK, DamageKind::Index)
+    fn damage(&self, dir: &Dir, file_block: usize) -> Damage {
+        dir.damage(
+            Name::Keys(self.id),
+            file_block as u64 * BLOCK,
+            DamageKind::Index,
+        )
     }
 
-    /// The block at the front of `bytes`, if it is what was written to `slot`.
-    pub fn verify<'a>(&self, dir: &Dir, slot: usize, bytes: &'a [u8]) -> Result<&'a [u8], Damage> {
+    /// The block at the front of `bytes`, if it is what was written to `file_block`.
+    pub fn verify<'a>(
+        &self,
+        dir: &Dir,
+        file_block: usize,
+        bytes: &'a [u8],
+    ) -> Result<&'a [u8], Damage> {
         let is_sound =
-            |block: &&[u8]| block_checksum(self.id, slot, block) == (&block[..]).get_u32_le();
+            |block: &&[u8]| block_checksum(self.id, file_block, block) == (&block[..]).get_u32_le();
         let block = bytes.get(..BLOCK_BYTES).filter(is_sound);
-        block.ok_or_else(|| self.damage(dir, slot))
+        block.ok_or_else(|| self.damage(dir, file_block))
     }
 
     /// Visits the rows of a verified block for as long as `visit` asks for more.
     pub fn decode(
         &self,
         dir: &Dir,
-        slot: usize,
+        file_block: usize,
         block: &[u8],
         visit: impl FnMut(KeyRow) -> bool,
     ) -> Result<(), Damage> {
-        decode_rows(block, visit).ok_or_else(|| self.damage(dir, slot))
+        decode_rows(block, visit).ok_or_else(|| self.damage(dir, file_block))
     }
 }
 
@@ -301,14 +310,14 @@ impl KeyRunWriter {
     /// Enters the last row in the summary, now that it is known whether it ends its key.
     fn count_last(&mut self, ends_key: bool) {
         let Some(row) = self.last else { return };
-        let share = self.run.summary.streams.entry(row.stream).or_default();
-        share.rows += 1;
+        let counts = self.run.summary.streams.entry(row.stream).or_default();
+        counts.rows += 1;
         if !(ends_key && row.kind == RowKind::Head) {
-            if share.mortal_rows == 0 || row.offset < share.offset_min {
-                share.offset_min = row.offset;
+            if counts.trimmable_rows == 0 || row.offset < counts.offset_min {
+                counts.offset_min = row.offset;
             }
-            share.offset_max = share.offset_max.max(row.offset);
-            share.mortal_rows += 1;
+            counts.offset_max = counts.offset_max.max(row.offset);
+            counts.trimmable_rows += 1;
         }
     }
 

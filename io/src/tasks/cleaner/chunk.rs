@@ -18,8 +18,8 @@ const READS_IN_FLIGHT_MAX: usize = 8;
 
 const CHUNK_ITEMS_MAX: usize = 16 << 10;
 
-/// After I/O that began at `started`, leaves the disk to a busy writer for a while. The further the
-/// cleaner has fallen behind that writer, the shorter the while.
+/// After I/O that began at `started`, pauses if the writer is busy. The further the cleaner has
+/// fallen behind, the shorter the pause.
 pub(super) async fn share_disk(shared: &Shared, started: Duration) {
     let factor = match shared.cleaner_lag_bytes.get() {
         0 => 3,

@@ -41,7 +41,7 @@ impl Compactor {
         for bounds in shared.owner.compactable().bounds() {
             if !self.damaged_at.contains_key(&bounds.stream) {
                 let job = self.job(shared, ledger, bounds, is_quiet).await;
-                due.extend(self.noting_damage(bounds.stream, now, job)?);
+                due.extend(self.record_damage(bounds.stream, now, job)?);
             }
             pacer.items(4).await?;
         }
@@ -55,7 +55,7 @@ impl Compactor {
         let mut pass = Pass::new(shared, keys.fold(0, u64::saturating_add)).await?;
         for job in due {
             let added = pass.add(shared, ledger, job).await;
-            if !self.noting_damage(job.stream, now, added)? {
+            if !self.record_damage(job.stream, now, added)? {
                 self.damaged_at.insert(job.stream, now);
             }
             if pass.is_full {
@@ -66,7 +66,7 @@ impl Compactor {
         Ok(Some(pass).filter(|pass| !pass.streams.is_empty()))
     }
 
-    fn noting_damage<T>(
+    fn record_damage<T>(
         &mut self,
         stream: u64,
         now: Duration,
@@ -147,7 +147,8 @@ impl Compactor {
         self.rests_until = if pass.is_full {
             now
         } else if pass.started < self.rests_until {
-            // Or a stream that is always due would keep every other's tombstones for ever.
+            // Otherwise a stream that is always due would keep postponing the removal of other
+            // streams' tombstones.
             self.rests_until
         } else {
             now + Duration::from_secs(1) + 4 * (now - pass.started)

@@ -12,7 +12,7 @@ use crate::pacer::Pacer;
 use crate::shared::Shared;
 
 #[derive(Clone, Copy, Default)]
-struct Slot {
+struct Bucket {
     hash: [u64; 2],
     /// One past the offset, so that zero means empty.
     end: u64,
@@ -20,37 +20,37 @@ struct Slot {
 
 pub(super) struct KeyMap {
     hasher: SipHasher13,
-    slots: Vec<Slot>,
+    buckets: Vec<Bucket>,
     keys_left: usize,
 }
 
 impl KeyMap {
     /// A table for `keys`, or for as many as three eighths of the log's memory hold.
     pub async fn new(shared: &Shared, keys: u64) -> Result<Self, JobError> {
-        let slots_max = shared.options.memory_bytes / 8 * 3 / size_of::<Slot>();
-        let count = (keys.saturating_mul(2).min(slots_max as u64) as usize).max(16);
-        let (mut slots, mut pacer) = (Vec::with_capacity(count), Pacer::new(shared));
-        while slots.len() < count {
-            slots.resize(count.min(slots.len() + 2048), Slot::default());
+        let buckets_max = shared.options.memory_bytes / 8 * 3 / size_of::<Bucket>();
+        let count = (keys.saturating_mul(2).min(buckets_max as u64) as usize).max(16);
+        let (mut buckets, mut pacer) = (Vec::with_capacity(count), Pacer::new(shared));
+        while buckets.len() < count {
+            buckets.resize(count.min(buckets.len() + 2048), Bucket::default());
             pacer.items(1024).await?;
         }
         let hasher = SipHasher13::new_with_keys(shared.host.random(), shared.host.random());
         Ok(Self {
             hasher,
-            slots,
+            buckets,
             keys_left: count * 5 / 6,
         })
     }
 
-    /// The key's hash, and its slot or the empty one where it belongs.
+    /// The key's hash, and its bucket or the empty one where it belongs.
     fn locate(&self, stream: u64, key: &[u8]) -> ([u64; 2], usize) {
         let mut hasher = self.hasher;
         hasher.write_u64(stream);
         hasher.write(key);
         let hash: [u64; 2] = hasher.finish128().as_u64().into();
-        let mut at = ((u128::from(hash[0]) * self.slots.len() as u128) >> 64) as usize;
-        while self.slots[at].end != 0 && self.slots[at].hash != hash {
-            at = if at + 1 == self.slots.len() {
+        let mut at = ((u128::from(hash[0]) * self.buckets.len() as u128) >> 64) as usize;
+        while self.buckets[at].end != 0 && self.buckets[at].hash != hash {
+            at = if at + 1 == self.buckets.len() {
                 0
             } else {
                 at + 1
@@ -62,13 +62,13 @@ impl KeyMap {
     /// Returns false, and changes nothing, if the key is new and the table is full.
     pub fn insert(&mut self, stream: u64, key: &[u8], offset: u64) -> bool {
         let (hash, at) = self.locate(stream, key);
-        if self.slots[at].end == 0 {
+        if self.buckets[at].end == 0 {
             let Some(keys_left) = self.keys_left.checked_sub(1) else {
                 return false;
             };
             self.keys_left = keys_left;
         }
-        self.slots[at] = Slot {
+        self.buckets[at] = Bucket {
             hash,
             end: offset + 1,
         };
@@ -76,6 +76,6 @@ impl KeyMap {
     }
 
     pub fn has_later(&self, stream: u64, key: &[u8], offset: u64) -> bool {
-        self.slots[self.locate(stream, key).1].end > offset + 1
+        self.buckets[self.locate(stream, key).1].end > offset + 1
     }
 }

@@ -8,10 +8,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::followers;
+use crate::api::Key;
 use crate::error::{JobError, ReadError};
 use crate::format::BLOCK;
 use crate::index::cursor::{Cursor, Source};
-use crate::index::item::{Item, Key};
+use crate::index::item::Item;
 use crate::index::run::{Fence, Run};
 use crate::liveness::{Liveness, UNORDERED_STREAMS};
 use crate::manifest::{Checkpoint, Origin, Segment};
@@ -40,7 +41,7 @@ impl Account {
         }
     }
 
-    /// Whether copying out what is live would give back nearly half of the segment.
+    /// Whether copying out what is live would free nearly half of the segment.
     pub fn is_sparse(&self) -> bool {
         let copy_bytes = self.live_bytes + self.live_bytes / 32 + 2 * BLOCK;
         copy_bytes * 100 < self.bytes * 55
@@ -62,7 +63,7 @@ pub(super) struct Dirty {
 
 /// What one segment holds.
 #[derive(Default)]
-pub(super) struct Holdings {
+pub(super) struct SegmentUsage {
     pub live_bytes: u64,
     pub dead_bytes: u64,
     /// It holds some of a stream that is compacted to its very end.
@@ -72,7 +73,7 @@ pub(super) struct Holdings {
 #[derive(Default)]
 pub(super) struct Ledger {
     /// The older checkpoint, and what it holds live.
-    pub judge: Checkpoint,
+    pub checkpoint: Checkpoint,
     pub liveness: Rc<Liveness>,
     /// The log's own segments before this one have accounts.
     opened_to: u64,
@@ -97,7 +98,7 @@ pub(super) fn runs_of(shared: &Shared, segments: &BTreeSet<u64>) -> Vec<Rc<Run>>
 }
 
 /// Visits the items of `segments`, in no order. Damaged blocks are passed over: a rewrite that
-/// needs one finds out for itself.
+/// needs one reports the damage.
 async fn visit(
     shared: &Shared,
     segments: &BTreeSet<u64>,
@@ -167,7 +168,7 @@ impl Ledger {
             .map(|(id, account)| (*id, account))
     }
 
-    /// Moves on to the present older checkpoint.
+    /// Advances to the current older checkpoint.
     pub async fn update(&mut self, shared: &Shared) -> Result<(), JobError> {
         let older = *shared.version().older();
         let known = shared
@@ -180,9 +181,9 @@ impl Ledger {
             return Ok(());
         };
         self.kept_from = followers::kept_from(shared);
-        if older.id != self.judge.id {
+        if older.id != self.checkpoint.id {
             self.sweep(shared, liveness).await?;
-            self.judge = older;
+            self.checkpoint = older;
         }
         let end = older.replay.position.segment.min(self.kept_from);
         if end > self.opened_to {
@@ -283,8 +284,8 @@ impl Ledger {
     }
 
     /// Counts what the runs have of a segment that the cleaner may not touch yet.
-    pub async fn examine(&self, shared: &Shared, segment: u64) -> Result<Holdings, JobError> {
-        let mut found = Holdings::default();
+    pub async fn examine(&self, shared: &Shared, segment: u64) -> Result<SegmentUsage, JobError> {
+        let mut found = SegmentUsage::default();
         visit(shared, &BTreeSet::from([segment]), &|_| true, |item| {
             let (stream, offset) = item.key();
             if self.liveness.is_dead(stream, offset) {

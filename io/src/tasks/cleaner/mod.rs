@@ -1,7 +1,8 @@
-//! The task that gives back the space of dead entries.
+//! The task that frees the space of dead entries.
 //!
-//! - It judges only by the older checkpoint, and touches only segments that lie wholly before that
-//!   checkpoint's replay position. Recovery from either checkpoint therefore misses nothing.
+//! - It takes liveness only from the older checkpoint, and touches only segments that lie wholly
+//!   before that checkpoint's replay position. Recovery from either checkpoint therefore misses
+//!   nothing.
 //! - It only ever replaces whole segments, by [`rewrite`]. The [`ledger`] chooses which, but what is
 //!   copied is decided afresh from the index, so a wrong count can waste work and never lose data.
 

@@ -42,7 +42,7 @@ impl Job {
 }
 
 /// One stream's part in a pass.
-pub(super) struct Work {
+pub(super) struct StreamPass {
     /// Tombstones and markers below this offset may go.
     expired_end: u64,
     /// The pass looks into the entries that end below this.
@@ -57,8 +57,8 @@ pub(super) struct Work {
 
 pub(super) struct Pass {
     /// The segments still to be rewritten.
-    pub victims: BTreeSet<u64>,
-    pub streams: BTreeMap<u64, Work>,
+    pub inputs: BTreeSet<u64>,
+    pub streams: BTreeMap<u64, StreamPass>,
     /// It ran out of memory, so another pass must follow.
     pub is_full: bool,
     pub started: Duration,
@@ -67,7 +67,7 @@ pub(super) struct Pass {
     transactions_left: usize,
 }
 
-impl Work {
+impl StreamPass {
     fn drops(&self, map: &KeyMap, stream: u64, record: RecordKey<'_>) -> bool {
         let has_expired = record.is_tombstone && record.offset < self.expired_end;
         (record.key).is_some_and(|key| has_expired || map.has_later(stream, key, record.offset))
@@ -85,7 +85,7 @@ impl Work {
 impl Pass {
     pub async fn new(shared: &Shared, keys: u64) -> Result<Self, JobError> {
         Ok(Self {
-            victims: BTreeSet::new(),
+            inputs: BTreeSet::new(),
             streams: BTreeMap::new(),
             is_full: false,
             started: shared.host.now(),
@@ -110,7 +110,7 @@ impl Pass {
         let (aborted, end_offset) =
             Aborted::find(shared, ledger, job.stream, dirty, count_max).await?;
         self.transactions_left = self.transactions_left.saturating_sub(aborted.len());
-        let mut work = Work {
+        let mut work = StreamPass {
             expired_end: job.tombstone_end.min(job.done.clean_offset),
             end_offset,
             aborted,
@@ -134,7 +134,7 @@ impl Pass {
             let mut recent = shared.recent.borrow_mut();
             recent.evict_through((job.stream, last_offset));
         }
-        self.victims.extend(segments);
+        self.inputs.extend(segments);
         self.streams.insert(job.stream, work);
         Ok(true)
     }
@@ -144,7 +144,7 @@ impl Pass {
         shared: &Shared,
         ledger: &mut Ledger,
         job: &Job,
-        work: &mut Work,
+        work: &mut StreamPass,
     ) -> Result<(), JobError> {
         let (owner, mut pacer) = (shared.owner.compactable(), Pacer::new(shared));
         let mut walk = Walk::new(shared, job.stream, job.first_offset()..work.end_offset);
@@ -186,7 +186,7 @@ impl Pass {
         shared: &Shared,
         ledger: &mut Ledger,
         job: &Job,
-        work: &mut Work,
+        work: &mut StreamPass,
     ) -> Result<(), JobError> {
         let (owner, mut pacer) = (shared.owner.compactable(), Pacer::new(shared));
         // For each producer, its last entry with a record that stays.
@@ -232,7 +232,8 @@ impl Pass {
         Ok(())
     }
 
-    /// Drops what goes of an entry. Returns whether anything is left, and how many records it had.
+    /// Removes the compacted records from an entry. Returns whether anything is left, and how many
+    /// records it had.
     pub fn filter(&mut self, shared: &Shared, item: &Item, entry: &mut Entry) -> (bool, usize) {
         let (stream, offset) = item.key();
         let Some(work) = (self.streams.get_mut(&stream)).filter(|work| offset < work.end_offset)

@@ -72,7 +72,7 @@ type Copied = (Vec<Finished>, Option<Run>);
 async fn copy_live(
     shared: &Shared,
     ledger: &mut Ledger,
-    victims: &BTreeSet<u64>,
+    inputs: &BTreeSet<u64>,
     mut pass: Option<&mut Pass>,
     made: &mut Vec<Name>,
 ) -> Result<Copied, JobError> {
@@ -89,10 +89,10 @@ async fn copy_live(
         Pacer::new(shared),
         Chunk::default(),
     );
-    let wanted = |fence: &Fence| fence.touches(victims) && fence.may_be_live(&liveness);
+    let wanted = |fence: &Fence| fence.touches(inputs) && fence.may_be_live(&liveness);
     let mut cursor = Cursor::new(
         Source::Disk(&shared.dir),
-        &runs_of(shared, victims),
+        &runs_of(shared, inputs),
         Cursor::ALL,
     );
     loop {
@@ -101,10 +101,10 @@ async fn copy_live(
             Ok(None) => break,
             Err(error) => {
                 if let (ReadError::Damaged(_), Some(fence)) = (&error, cursor.failed) {
-                    let blind = ledger
+                    let affected = ledger
                         .accounts
                         .range_mut(fence.segment_min..=fence.segment_max);
-                    for (_, account) in blind.filter(|(id, _)| victims.contains(id)) {
+                    for (_, account) in affected.filter(|(id, _)| inputs.contains(id)) {
                         account.damaged_at = Some(shared.host.now());
                     }
                 }
@@ -113,7 +113,7 @@ async fn copy_live(
         };
         for item in items {
             let is_live = !liveness.is_dead(item.place.stream, item.place.last_offset);
-            if is_live && victims.contains(&item.position.segment) && chunk.push(shared, item) {
+            if is_live && inputs.contains(&item.position.segment) && chunk.push(shared, item) {
                 copier.copy(&mut chunk, ledger, &mut pass).await?;
             }
         }
@@ -129,17 +129,14 @@ async fn copy_live(
     Ok((segments, run))
 }
 
-/// Replaces `victims`, compacting the streams of `pass` on the way.
+/// Replaces `inputs`, compacting the streams of `pass` on the way.
 pub(super) async fn rewrite(
     shared: &Shared,
     ledger: &mut Ledger,
-    victims: &BTreeSet<u64>,
+    inputs: &BTreeSet<u64>,
     pass: Option<&mut Pass>,
 ) -> Result<(), JobError> {
-    let live_bytes: u64 = victims
-        .iter()
-        .map(|id| ledger.accounts[id].live_bytes)
-        .sum();
+    let live_bytes: u64 = inputs.iter().map(|id| ledger.accounts[id].live_bytes).sum();
     let is_paid_by_reserve = shared.space.borrow().is_full;
     if live_bytes > 0 && !is_paid_by_reserve && !claims::may_add(shared, live_bytes) {
         return Err(shared.dir.over_limit().into());
@@ -147,10 +144,10 @@ pub(super) async fn rewrite(
     shared.space.borrow_mut().copying_bytes = live_bytes;
     let (mut made, compacts) = (Vec::new(), pass.is_some());
     let replaced = async {
-        let (outputs, run) = copy_live(shared, ledger, victims, pass, &mut made).await?;
+        let (outputs, run) = copy_live(shared, ledger, inputs, pass, &mut made).await?;
         shared
             .commit(|version| {
-                version.drop_segments(victims);
+                version.drop_segments(inputs);
                 outputs
                     .iter()
                     .for_each(|(segment, _)| version.add_segment(segment.clone()));
@@ -170,7 +167,7 @@ pub(super) async fn rewrite(
             return Err(error);
         }
     };
-    let input_bytes: u64 = victims
+    let input_bytes: u64 = inputs
         .iter()
         .filter_map(|id| ledger.accounts.remove(id))
         .map(|old| old.bytes)

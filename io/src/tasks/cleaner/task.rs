@@ -15,9 +15,9 @@ use crate::shared::Shared;
 
 /// A lane is quiet when no stream has grown for this long.
 const QUIET: Duration = Duration::from_secs(3);
-/// A segment that lost entries this lately may be about to lose the rest.
+/// A segment that lost entries within this time may soon lose the rest, so its rewrite waits.
 const DRAINING: Duration = Duration::from_secs(8);
-/// A new segment has a cost, so a trickle of small gains gets one no more often than this.
+/// The least time between early rolls that free little space.
 const ROLL_PAUSE: Duration = Duration::from_secs(10);
 const DRAINING_SEGMENTS_MAX: usize = 3;
 const DEBT_SEGMENTS_MAX: u64 = 4;
@@ -29,18 +29,18 @@ struct Cleaner<'a> {
     ledger: Ledger,
     compactor: Compactor,
     /// The last entry of any stream, and when it was first seen.
-    grown: (Position, Duration),
+    last_growth: (Position, Duration),
     /// The checkpoint by which the active segment was last examined.
     examined: u64,
     /// An active segment that is worth ending, and from when.
     roll: Option<(u64, Duration)>,
     /// Bytes written and bytes freed when the debt passed its limit.
-    overdrawn_at: Option<(u64, u64)>,
+    over_limit_at: Option<(u64, u64)>,
 }
 
 impl Cleaner<'_> {
     fn is_quiet(&self) -> bool {
-        self.shared.host.now() >= self.grown.1 + QUIET
+        self.shared.host.now() >= self.last_growth.1 + QUIET
     }
 
     /// As many of `candidates`, from the front, as one rewrite should take.
@@ -60,10 +60,10 @@ impl Cleaner<'_> {
 
     async fn rewrite(
         &mut self,
-        victims: &BTreeSet<u64>,
+        inputs: &BTreeSet<u64>,
         pass: Option<&mut Pass>,
     ) -> Result<(), JobError> {
-        rewrite::rewrite(self.shared, &mut self.ledger, victims, pass).await
+        rewrite::rewrite(self.shared, &mut self.ledger, inputs, pass).await
     }
 
     /// Brings the ledger up to date, and frees the segments that hold nothing live.
@@ -119,8 +119,9 @@ impl Cleaner<'_> {
             .collect()
     }
 
-    /// Past its limit, debt holds the writer to the cleaner's pace. It does not stop the writer
-    /// until the debt is paid, which could take long after one large deletion.
+    /// Debt is the dead bytes in segments that await a rewrite. Past its limit, the writer is
+    /// slowed to the cleaner's pace. It is not stopped, since clearing the debt of one large
+    /// deletion could take long.
     fn set_debt(&mut self, sparse: &[u64]) {
         let (shared, accounts) = (self.shared, &self.ledger.accounts);
         let debt_bytes = sparse
@@ -134,12 +135,12 @@ impl Cleaner<'_> {
             shared.writer.borrow().written_bytes,
             stats.cleaner_freed_bytes,
         );
-        self.overdrawn_at = (debt_bytes > limit_bytes).then(|| self.overdrawn_at.unwrap_or(now));
+        self.over_limit_at = (debt_bytes > limit_bytes).then(|| self.over_limit_at.unwrap_or(now));
         let lag = |then: (u64, u64)| (now.0 - then.0).saturating_sub(now.1 - then.1);
-        let lag_bytes = self.overdrawn_at.map_or(0, lag);
+        let lag_bytes = self.over_limit_at.map_or(0, lag);
         shared.cleaner_lag_bytes.set(lag_bytes);
-        let is_losing = lag_bytes > limit_bytes / 2;
-        if shared.in_debt.replace(is_losing) && !is_losing {
+        let is_behind = lag_bytes > limit_bytes / 2;
+        if shared.is_cleaner_behind.replace(is_behind) && !is_behind {
             shared.signals.owner.raise();
         }
     }
@@ -156,12 +157,12 @@ impl Cleaner<'_> {
         if self.compactor.awaited_segment == Some(active) {
             self.roll = Some((active, rolled_at + ROLL_PAUSE));
         } else if !(self.is_quiet() || is_full)
-            || self.ledger.judge.replay.position.segment != active
+            || self.ledger.checkpoint.replay.position.segment != active
         {
             return Ok(());
-        } else if self.examined != self.ledger.judge.id {
+        } else if self.examined != self.ledger.checkpoint.id {
             let found = self.ledger.examine(shared, active).await?;
-            self.examined = self.ledger.judge.id;
+            self.examined = self.ledger.checkpoint.id;
             let is_mostly_dead = found.dead_bytes >= found.live_bytes.max(1);
             let is_urgent = is_mostly_dead
                 && (is_full || found.dead_bytes >= shared.limits.segment_bytes / 128);
@@ -182,31 +183,31 @@ impl Cleaner<'_> {
         loop {
             // A pass can be long, and retention must not wait for it.
             self.free_dead().await?;
-            pass.victims
+            pass.inputs
                 .retain(|id| self.ledger.accounts.contains_key(id));
-            let victims = self.batch(pass.victims.iter().copied());
-            if victims.is_empty() {
+            let inputs = self.batch(pass.inputs.iter().copied());
+            if inputs.is_empty() {
                 return self
                     .compactor
                     .finish(self.shared, &mut self.ledger, pass)
                     .await;
             }
-            self.rewrite(&victims, Some(&mut pass)).await?;
+            self.rewrite(&inputs, Some(&mut pass)).await?;
         }
     }
 
     /// Does the most pressing job. Returns whether there was one.
     async fn step(&mut self) -> Result<bool, JobError> {
         let last_position = self.shared.recent.borrow().last_position;
-        if last_position != self.grown.0 {
-            self.grown = (last_position, self.shared.host.now());
+        if last_position != self.last_growth.0 {
+            self.last_growth = (last_position, self.shared.host.now());
         }
         self.free_dead().await?;
         let sparse = self.sparse();
         self.set_debt(&sparse);
-        // Compaction copies segments anyway, but frees less for certain and needs more room.
-        let is_pressed = self.overdrawn_at.is_some() || self.shared.space.borrow().is_full;
-        if sparse.is_empty() || !is_pressed {
+        // Compaction copies segments anyway, but may free less and needs more space.
+        let needs_space = self.over_limit_at.is_some() || self.shared.space.borrow().is_full;
+        if sparse.is_empty() || !needs_space {
             let is_quiet = self.is_quiet();
             if let Some(pass) = self
                 .compactor
@@ -219,16 +220,16 @@ impl Cleaner<'_> {
                 return Ok(true);
             }
         }
-        let victims = self.batch(if sparse.is_empty() {
+        let inputs = self.batch(if sparse.is_empty() {
             self.tiny()
         } else {
             sparse
         });
-        if victims.is_empty() {
+        if inputs.is_empty() {
             self.consider_roll().await?;
             return Ok(false);
         }
-        self.rewrite(&victims, None).await?;
+        self.rewrite(&inputs, None).await?;
         Ok(true)
     }
 }
@@ -238,10 +239,10 @@ pub(crate) async fn run(shared: Rc<Shared>) {
         shared: &shared,
         ledger: Ledger::default(),
         compactor: Compactor::default(),
-        grown: (Position::default(), shared.host.now()),
+        last_growth: (Position::default(), shared.host.now()),
         examined: 0,
         roll: None,
-        overdrawn_at: None,
+        over_limit_at: None,
     };
     while !shared.is_halted() {
         match cleaner.step().await {
@@ -249,7 +250,7 @@ pub(crate) async fn run(shared: Rc<Shared>) {
             Ok(false) => shared.signals.cleaner.take().await,
             Err(error) => {
                 cleaner.set_debt(&[]);
-                shared.put_off("clean segments", error).await;
+                shared.back_off("clean segments", error).await;
             }
         }
     }
