@@ -8,7 +8,7 @@ use crate::api::Key;
 pub const SIDE_STREAMS: u64 = 1 << 60;
 
 /// A stream with this id or a higher one may have its offsets applied in any order, each once, and
-/// is read in the order of its offsets. It has no tail in memory, and no [`Find`].
+/// is read in the order of its offsets. It has no tail in memory, and no `Find`.
 pub const UNORDERED_STREAMS: u64 = 1 << 61;
 
 /// Marks a stream as compacted. The cleaner goes by [`Bounds`](crate::Bounds); release 0.1.0, which
@@ -31,7 +31,7 @@ pub struct StreamRule {
     pub compaction: Option<Compaction>,
 }
 
-/// Which entries are still wanted. An entry is dead if it has no [`Place`], if its stream is not
+/// Which entries are still wanted. An entry is dead if it has no `Place`, if its stream is not
 /// listed and is a side stream or at most `stream_max`, or if it ends before its stream's
 /// `start_offset`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

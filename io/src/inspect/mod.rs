@@ -1,5 +1,5 @@
-//! Tools for a lane that is not open: [`check`] it, [`dump`] it, or [`repair`] it. The caller keeps
-//! everyone else out of the directory.
+//! Tools for a lane that is not open: [`check()`] it, [`dump()`] it, or [`repair()`] it. The caller
+//! keeps everyone else out of the directory.
 //!
 //! They take no account of other replicas: every entry that was written whole counts as committed.
 

@@ -1,4 +1,4 @@
-//! The key index: a sorted table of the [`KeyRow`]s that the owner makes as it applies entries.
+//! The key index: a sorted table of the rows that the owner makes as it applies entries.
 //!
 //! - A row names an offset, never a position, so the cleaner can move entries without updating the
 //!   index.
