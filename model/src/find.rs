@@ -14,8 +14,8 @@ pub struct FindCursor {
     pub position: FindPosition,
 }
 
-/// A place among a partition's records. The held ones come first, so that one which is released
-/// meanwhile is met twice rather than never.
+/// A position among a partition's records. Held records come first, so one that is released during
+/// a search may be found twice but is never missed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FindPosition {
     /// A half message's id.

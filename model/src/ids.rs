@@ -26,12 +26,12 @@ identifier! {
 }
 
 identifier! {
-    /// One life of a partition, counted from 1. Truncating or re-creating its topic makes a new one.
+    /// A partition, counted from 1. Truncating or re-creating its topic gives it a new id.
     PartitionId(u64)
 }
 
 identifier! {
-    /// One life of a topic, counted from 1. Re-creating it makes a new one.
+    /// A topic, counted from 1. Re-creating it gives it a new id.
     TopicId(u64)
 }
 
@@ -41,13 +41,13 @@ identifier! {
 }
 
 identifier! {
-    /// One life of one node's copy of a log: its id in Raft. A copy that is lost or damaged comes
-    /// back under a new one, so that nobody counts on what the old one had promised.
+    /// One node's replica of a log: its id in Raft. A replica that is lost or damaged comes back
+    /// under a new id, so that nothing relies on the old one's votes and acknowledgements.
     ReplicaId(u64)
 }
 
 impl LaneId {
-    /// Stands for the catalog where Raft groups are named.
+    /// Names the catalog's Raft group.
     pub const CATALOG: Self = Self(u32::MAX);
     /// A lane that no node has or leads.
     pub const UNKNOWN: Self = Self(u32::MAX - 1);

@@ -135,7 +135,7 @@ pub struct HalfHandle {
 #[error("this is not the handle of a {0}")]
 pub struct InvalidHandle(&'static str);
 
-/// Adds a checksum, since a slip of one digit would name a neighbour.
+/// Adds a checksum, because one mistyped digit would name another record.
 fn seal(f: &mut fmt::Formatter<'_>, text: &str) -> fmt::Result {
     write!(f, "{text}:{:08x}", crc_fast::crc32_iscsi(text.as_bytes()))
 }

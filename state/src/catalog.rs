@@ -1,96 +1,31 @@
 //! Topics and their placement, as a fold over the catalog's own log.
 //!
-//! A topic change is first committed here as the intent, then ordered on every lane, then
-//! confirmed. There is one intent at a time, so lanes see changes in order. A deleted topic is gone
-//! from the intent on; a new definition shows only from the confirmation.
+//! A topic change is first committed here as the intent, then applied on every lane, then
+//! confirmed. There is one intent at a time, so lanes see changes in order. A deleted topic
+//! disappears with the intent; a new definition appears only with the confirmation.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use imbl::OrdMap;
+use millrace_model::{LaneId, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::access::{UserEntry, Users};
 use crate::cluster::{Cluster, SLOTS};
 use crate::codec::{self, DecodeError};
+use crate::error::{Error, Operation};
 use crate::partitions::PartitionChange;
 use crate::queues::{QueueGroup, QueueGroupId, QueueGroups};
-use crate::settings::{AuthPolicy, Given, Settings};
-use crate::{Error, LaneId, PartitionId, TopicId, kafka_configs};
+use crate::settings::{ANY_USER, AuthPolicy, kafka, list_name};
 
-/// After a forced recovery, lanes may know ids and orders that the surviving catalog never saw.
-const RECOVERY_LEAP: u64 = 1 << 20;
+pub use crate::definition::{Definition, Placement, Topic};
 
-/// Where a partition lives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Placement {
-    pub id: PartitionId,
-    pub lane: LaneId,
-}
-
-/// The stored form of a topic.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Definition {
-    pub id: TopicId,
-    pub name: String,
-    /// Rises with every real change.
-    pub revision: u64,
-    /// Rises with every truncation.
-    pub lifecycle_epoch: u64,
-    /// The revision that the last truncation replaced, by which a retry of it is known.
-    pub truncated_revision: Option<u64>,
-    pub partitions: Vec<Placement>,
-    pub given: Given,
-    /// Set for a dead-letter topic, to the names of the topic and the group that it serves.
-    pub dead_letters_of: Option<(String, String)>,
-}
-
-/// A topic's definition, with its settings parsed.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "Definition", into = "Definition")]
-pub struct Topic {
-    pub definition: Definition,
-    pub settings: Settings,
-}
-
-impl std::ops::Deref for Topic {
-    type Target = Definition;
-
-    fn deref(&self) -> &Definition {
-        &self.definition
-    }
-}
-
-impl TryFrom<Definition> for Topic {
-    type Error = Error;
-
-    fn try_from(definition: Definition) -> Result<Self, Error> {
-        Self::new(definition)
-    }
-}
-
-impl From<Topic> for Definition {
-    fn from(topic: Topic) -> Self {
-        topic.definition
-    }
-}
-
-impl Topic {
-    /// Parses the definition's settings.
-    pub fn new(definition: Definition) -> Result<Self, Error> {
-        Ok(Self {
-            settings: Settings::from_given(&definition.given)?,
-            definition,
-        })
-    }
-
-    /// The partition that clients know by `number`.
-    pub fn partition(&self, number: i64) -> Result<Placement, Error> {
-        usize::try_from(number)
-            .ok()
-            .and_then(|index| self.partitions.get(index).copied())
-            .ok_or(Error::PartitionNotFound { partition: number })
-    }
-}
+/// Counters jump by this much after a forced recovery, because lanes may know ids and partition
+/// changes that the surviving catalog never saw.
+const RECOVERY_ID_GAP: u64 = 1 << 20;
+/// The longest chain of dead-letter topics that is followed. Reused names can form a cycle.
+const SOURCE_CHAIN_MAX: usize = 16;
 
 /// One entry of the catalog's log.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -117,7 +52,7 @@ impl CatalogEntry {
     /// What every node must speak before this is written: see [`Cluster::protocol`].
     pub fn protocol(&self) -> u16 {
         match self {
-            Self::Define(definition) => kafka_configs::protocol(&definition.given),
+            Self::Define(definition) => kafka::protocol(&definition.given),
             Self::Cluster(_)
             | Self::Delete { .. }
             | Self::Confirm
@@ -139,8 +74,8 @@ impl CatalogEntry {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Intent {
-    /// With no partitions filled in.
-    order: PartitionChange,
+    /// Its `partitions` are empty here, and are filled in for each lane.
+    change: PartitionChange,
     /// What the topic becomes once every lane is ready for it. `None` for a deletion.
     definition: Option<Definition>,
 }
@@ -157,7 +92,7 @@ pub(crate) struct Counters {
 }
 
 impl Counters {
-    /// Only bad bytes take one so high that counting on could overflow.
+    /// Refuses counters that could overflow. Only a corrupt checkpoint has such values.
     fn check(&self) -> Result<(), DecodeError> {
         let ids = self.topic_id_max.0.max(self.partition_id_max.0);
         let is_sound = ids.max(self.partition_change_sequence).max(self.version) < u64::MAX / 2;
@@ -221,7 +156,7 @@ impl Catalog {
         self.last_backup_ms
     }
 
-    /// Rises whenever a right may have been taken away.
+    /// Rises whenever a permission may have been revoked.
     pub fn access_version(&self) -> u64 {
         self.counters.access_version
     }
@@ -240,12 +175,12 @@ impl Catalog {
         self.by_name.values()
     }
 
-    /// Without those that a forced recovery gave up.
+    /// The lanes, except those that a forced recovery gave up.
     pub fn lanes(&self) -> impl Iterator<Item = LaneId> + '_ {
         self.cluster.lane_ids()
     }
 
-    /// Rises with each topic change, so that of two catalogs the later has the higher.
+    /// Rises with each topic change, so it tells which of two catalogs is newer.
     pub fn sequence(&self) -> u64 {
         // A definition shows only once it is confirmed.
         let is_pending = self
@@ -255,8 +190,9 @@ impl Catalog {
         self.counters.partition_change_sequence - u64::from(is_pending)
     }
 
-    /// The lane that coordinates the group or transactional id with this name. A node that has no
-    /// catalog yet may lead lanes, and must not take one for it, so it gets [`LaneId::UNKNOWN`].
+    /// The lane that coordinates the group or transactional id with this name. A node may lead
+    /// lanes before it has a catalog; it then gets [`LaneId::UNKNOWN`], so that it cannot mistake
+    /// one of them for the coordinator.
     pub fn coordinator(&self, name: &str) -> LaneId {
         let hash = siphasher::sip::SipHasher13::new().hash(name.as_bytes());
         let slot = (hash % SLOTS as u64) as usize;
@@ -276,7 +212,7 @@ impl Catalog {
         let here = places.filter(|place| place.lane == lane);
         Some(PartitionChange {
             partitions: here.map(|place| place.id).collect(),
-            ..intent.order.clone()
+            ..intent.change.clone()
         })
     }
 
@@ -287,9 +223,9 @@ impl Catalog {
         match entry {
             CatalogEntry::Cluster(cluster) => {
                 if cluster.written_off.len() > self.cluster.written_off.len() {
-                    self.counters.topic_id_max.0 += RECOVERY_LEAP;
-                    self.counters.partition_id_max.0 += RECOVERY_LEAP;
-                    self.counters.partition_change_sequence += RECOVERY_LEAP;
+                    self.counters.topic_id_max.0 += RECOVERY_ID_GAP;
+                    self.counters.partition_id_max.0 += RECOVERY_ID_GAP;
+                    self.counters.partition_change_sequence += RECOVERY_ID_GAP;
                 }
                 self.counters.loads.resize(cluster.lanes.len(), 0);
                 let is_member = |node| cluster.nodes.contains_key(&node);
@@ -300,15 +236,18 @@ impl Catalog {
             CatalogEntry::Define(definition) => {
                 let old = self.by_name.get(&definition.name).cloned();
                 let old = old.as_ref().map_or(&[][..], |old| &old.partitions);
-                self.intend(&Topic::new(definition.clone())?, old, Some(definition));
+                self.begin_change(&Topic::new(definition.clone())?, old, Some(definition));
             }
             CatalogEntry::Delete { name } => {
-                let sealed = self.by_name.get(&name).map(|it| self.seal_dead_letters(it));
-                for definition in sealed.unwrap_or_default() {
+                let restricted = self
+                    .by_name
+                    .get(&name)
+                    .map(|it| self.restrict_dead_letter_topics(it));
+                for definition in restricted.unwrap_or_default() {
                     self.insert(definition)?;
                 }
                 if let Some(old) = self.remove(&name) {
-                    self.intend(&old, &old.partitions, None);
+                    self.begin_change(&old, &old.partitions, None);
                     self.queue_groups.remove_topic(old.id);
                 }
             }
@@ -330,7 +269,7 @@ impl Catalog {
         Ok(())
     }
 
-    fn intend(&mut self, topic: &Topic, old: &[Placement], definition: Option<Definition>) {
+    fn begin_change(&mut self, topic: &Topic, old: &[Placement], definition: Option<Definition>) {
         let counters = &mut self.counters;
         let new = definition.as_ref().map_or(&[][..], |new| &new.partitions);
         for (places, change) in [(old, -1), (new, 1)] {
@@ -346,7 +285,7 @@ impl Catalog {
         let replaced = |(number, place): &(usize, &Placement)| new.get(*number) != Some(place);
         let retired = old.iter().enumerate().filter(replaced);
         self.intent = Some(Arc::new(Intent {
-            order: PartitionChange {
+            change: PartitionChange {
                 sequence: counters.partition_change_sequence,
                 topic: topic.id,
                 rules: topic.settings.rules(),
@@ -401,6 +340,60 @@ impl Catalog {
         }
         Ok(())
     }
+
+    /// Checks the policy of `topic` for a caller. `None` is anonymous, and is on no list.
+    ///
+    /// A dead-letter topic holds its source's records, and a redrive feeds them back. So a caller
+    /// must pass the source's policy too.
+    pub fn authorize(
+        &self,
+        topic: &Topic,
+        operation: Operation,
+        principal: Option<&str>,
+    ) -> Result<(), Error> {
+        match (self.source_chain(topic)).all(|it| it.settings.allows(operation, principal)) {
+            true => Ok(()),
+            false => Err(Error::Denied {
+                topic: topic.name.clone(),
+                operation,
+            }),
+        }
+    }
+
+    /// `topic`, then its source if it is a dead-letter topic, and so on.
+    fn source_chain<'a>(&'a self, topic: &'a Topic) -> impl Iterator<Item = &'a Topic> {
+        let source = |topic: &&'a Topic| {
+            let (name, _) = topic.dead_letters_of.as_ref()?;
+            self.topic(name).ok().map(Arc::as_ref)
+        };
+        std::iter::successors(Some(topic), source).take(SOURCE_CHAIN_MAX)
+    }
+
+    /// The dead-letter topics of `source`, with access lists that allow exactly the users who are
+    /// allowed now. They outlive `source`, and must not become open when it is deleted.
+    fn restrict_dead_letter_topics(&self, source: &Topic) -> Vec<Definition> {
+        let is_open = |topic: &Topic| topic.settings.auth_policy == AuthPolicy::Open;
+        if self.source_chain(source).all(is_open) {
+            return Vec::new();
+        }
+        let restrict = |topic: &Arc<Topic>| {
+            let mut restricted = topic.definition.clone();
+            restricted.revision += 1;
+            (restricted.given).insert("auth_policy".into(), AuthPolicy::Acl.as_str().into());
+            for operation in [Operation::Read, Operation::Write] {
+                let named = (self.source_chain(topic)).flat_map(|it| it.settings.list(operation));
+                let mut names = BTreeSet::from_iter(named.map(String::as_str).chain([ANY_USER]));
+                names.retain(|name| self.authorize(topic, operation, Some(*name)).is_ok());
+                (restricted.given)
+                    .insert(list_name(operation).into(), Vec::from_iter(names).join(","));
+            }
+            restricted
+        };
+        let serves_source = |topic: &&Arc<Topic>| {
+            (topic.dead_letters_of.as_ref()).is_some_and(|(name, _)| *name == source.name)
+        };
+        self.topics().filter(serves_source).map(restrict).collect()
+    }
 }
 
 #[cfg(test)]
@@ -420,8 +413,8 @@ mod tests {
             catalog
                 .apply(CatalogEntry::Cluster(cluster.clone()))
                 .unwrap();
-            assert_eq!(catalog.sequence(), RECOVERY_LEAP);
-            assert_eq!(catalog.counters.partition_id_max.0, RECOVERY_LEAP);
+            assert_eq!(catalog.sequence(), RECOVERY_ID_GAP);
+            assert_eq!(catalog.counters.partition_id_max.0, RECOVERY_ID_GAP);
         }
     }
 }

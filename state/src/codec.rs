@@ -3,10 +3,12 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::error::Error;
+
 /// A checkpoint is encoded this much at a time, so that writing one never stalls a core.
 const CHUNK_BYTES: usize = 32 * 1024;
 
-/// Stored bytes that passed their checksum, yet are not something this version wrote.
+/// Stored bytes whose checksum is right, but that this version cannot have written.
 #[derive(Debug, thiserror::Error)]
 pub enum DecodeError {
     #[error("an entry is shorter than its trailer says")]
@@ -14,8 +16,8 @@ pub enum DecodeError {
     #[error("an entry or checkpoint row is of an unknown kind, perhaps from a newer Millrace: {0}")]
     Unknown(#[from] postcard::Error),
     #[error("stored topic settings are not understood, perhaps from a newer Millrace: {0}")]
-    Settings(#[from] crate::Error),
-    /// Each could be read, but no broker writes them together.
+    Settings(#[from] Error),
+    /// Each row is valid alone, but no broker writes them together.
     #[error("checkpoint rows contradict each other")]
     Contradiction,
 }

@@ -5,12 +5,13 @@
 //! one of them, on any replica, then has the whole of `tombstone_retention` to reach the tombstone.
 
 use imbl::OrdMap;
+use millrace_model::PartitionId;
 use serde::{Deserialize, Serialize};
 
-use crate::PartitionId;
 use crate::partitions::{Extent, Partitions};
 
-/// A tombstone may stay this fraction of its time longer, since passes that are so close share one.
+/// Passes closer together than `tombstone_retention` divided by this are merged, so a tombstone may
+/// stay that much longer.
 const SLACK_DIVISOR: u64 = 8;
 const PASSES_MAX: usize = 2 * SLACK_DIVISOR as usize + 4;
 const MILLION: u128 = 1_000_000;
@@ -90,7 +91,7 @@ impl Compacted {
         });
     }
 
-    /// Lets go of the tombstones of the passes that had finished by `cutoff_ms`.
+    /// Allows the removal of the tombstones of passes that had finished by `cutoff_ms`.
     pub fn expire(&mut self, cutoff_ms: i64) {
         // Values that were gone at an earlier pass were gone at a later one too.
         if let Some(last) = self.passes.iter().rposition(|it| it.time_ms <= cutoff_ms) {
@@ -99,12 +100,12 @@ impl Compacted {
         }
     }
 
-    /// Where the bytes begin that no pass has been asked for.
+    /// The byte position where the uncompacted part begins.
     pub fn dirty_from(&self, extent: &Extent) -> u64 {
         self.end.bytes.max(extent.start_bytes)
     }
 
-    /// How far the bytes that may be compacted must reach for them to be this share of all below.
+    /// The byte position at which the uncompacted part reaches this share of the partition.
     pub fn due_at(&self, extent: &Extent, dirty_millionths: u32) -> u64 {
         let clean_bytes = u128::from(self.end.bytes.saturating_sub(extent.start_bytes));
         let dirty = u128::from(dirty_millionths).min(MILLION);

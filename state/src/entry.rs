@@ -5,9 +5,9 @@
 
 use std::sync::Arc;
 
+use millrace_model::PartitionId;
 use serde::{Deserialize, Serialize};
 
-use crate::PartitionId;
 use crate::clock::Clock;
 use crate::codec::{self, DecodeError};
 use crate::compaction::Compacted;

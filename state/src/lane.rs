@@ -3,25 +3,26 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use millrace_model::PartitionId;
 use serde::{Deserialize, Serialize};
 
 use crate::clock::{Clock, Peers, Reading};
 use crate::codec::{self, DecodeError};
 use crate::compaction::{Compacted, Compactions};
 use crate::entry::{Change, Entry, Records};
+use crate::error::Error;
 use crate::filter::Filter;
 use crate::groups::{Group, Groups};
 use crate::held::{self, Held, HeldChange};
 use crate::kafka_groups;
 use crate::offsets::{self, Commit, OffsetChange, Offsets};
 use crate::partitions::{Partition, PartitionChange, Partitions};
-use crate::producers::{History, Pair, Producer, Producers, Verdict};
+use crate::producers::{Decision, History, Pair, Producer, Producers, Verdict, Write};
 use crate::queues::{self, Queues};
 use crate::streams::{self, Placed, Streams};
 use crate::transactions::{
-    self, Coordinator, Decision, Open, ParticipantStep, Participants, Visibility,
+    self, AppendedBatch, Coordinator, Open, ParticipantStep, Participants, Visibility,
 };
-use crate::{Error, PartitionId};
 
 /// The state of a lane after some prefix of its log.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -95,19 +96,18 @@ impl LaneState {
         &self.compactions
     }
 
-    /// Of the last topic change that reached this lane.
+    /// The sequence of the last topic change that reached this lane.
     pub fn partition_change_sequence(&self) -> u64 {
         self.partition_change_sequence
     }
 
-    /// For a repair, which stands in for entries that were lost. Nothing else may go round
-    /// [`Self::apply`].
+    /// Lets a repair make up for lost entries. Everything else must use [`Self::apply`].
     pub fn salvage(&mut self) -> &mut Partitions {
         &mut self.partitions
     }
 
-    /// For a repair, which has found this stamp. If the lane's clock is lost, one that knows of no
-    /// downtime keeps its stamps from being taken for times since 1970.
+    /// Tells the lane of a stamp that a repair found. If the lane's clock was lost, it gets a new
+    /// one with no downtime, so that its stamps are not read as times since 1970.
     pub fn salvage_time(&mut self, stamp_ms: i64, had_clock: bool) {
         self.time_ms = self.time_ms.max(stamp_ms);
         if had_clock && stamp_ms > 0 && self.clock.is_none() {
@@ -157,7 +157,7 @@ impl LaneState {
         &self.participants
     }
 
-    /// What an applied batch is to a reader of committed records.
+    /// How a read-committed consumer must treat an applied batch.
     pub fn visibility(&self, records: &Records<'_>) -> Visibility {
         match (records.producer, records.producer.transaction()) {
             (
@@ -197,21 +197,23 @@ impl LaneState {
         self.streams.take_final()
     }
 
-    /// Judges a batch of `count` records by its transaction and its producer's sequence numbers.
+    /// Checks a batch of `count` records against its transaction and its producer's sequence
+    /// numbers.
     pub fn check_append(
         &self,
         partition: PartitionId,
         producer: &Producer<&str>,
         count: u32,
     ) -> Result<Verdict, Error> {
-        let place = (partition, self.partitions.get(partition)?);
+        let state = self.partitions.get(partition)?;
         if let Some(verdict) = self.participants.check_append(partition, producer, count)? {
             return Ok(verdict);
         }
-        match producer.claim() {
-            Some(claim) => (self.producers).check(
-                place,
-                claim,
+        match producer.batch_sequence() {
+            Some(batch_sequence) => self.producers.check(
+                partition,
+                state,
+                batch_sequence,
                 count,
                 self.offsets.has_retired_before(partition),
             ),
@@ -257,12 +259,12 @@ impl LaneState {
         self.time_ms = self.time_ms.max(entry.time_ms);
         match &entry.change {
             Change::Records(records) => return self.append(records, body_bytes),
-            Change::Held(change) => self.hold(change),
+            Change::Held(change) => self.apply_held(change),
             Change::Clock(clock) => {
                 self.clock = Some(clock.clone());
                 self.held.timers.track_forgotten_recalls();
             }
-            Change::PartitionChange(order) => self.change_partitions(order),
+            Change::PartitionChange(change) => self.change_partitions(change),
             Change::Trim(trims) => {
                 for trim in trims {
                     self.partitions.trim(trim);
@@ -283,9 +285,9 @@ impl LaneState {
                 {
                     self.store_offsets(&open, decision);
                 }
-                // Even if it is not open here: a repair may have lost its enlistment alone.
+                // Do this even if it is not open here: a repair may have lost only its enlistment.
                 if let ParticipantStep::Close { decision, .. } = *step {
-                    self.settle(*producer, decision);
+                    self.end_transaction(*producer, decision);
                 }
             }
             Change::ExpireProducers { before_ms } => {
@@ -325,10 +327,12 @@ impl LaneState {
         None
     }
 
-    /// Settles what else a producer's transaction has pending on this lane.
-    fn settle(&mut self, producer: i64, decision: Decision) {
-        self.queues.conclude(producer, decision == Decision::Commit);
-        self.streams.settle(producer, decision == Decision::Commit);
+    /// Commits or aborts the queue acks and the events of a producer's transaction.
+    fn end_transaction(&mut self, producer: i64, decision: Decision) {
+        self.queues
+            .end_transaction(producer, decision == Decision::Commit);
+        self.streams
+            .end_transaction(producer, decision == Decision::Commit);
     }
 
     fn store_offsets(&mut self, open: &Open, decision: Decision) {
@@ -347,8 +351,8 @@ impl LaneState {
 
     fn append(&mut self, records: &Records<'_>, body_bytes: usize) -> Option<Appended> {
         let partition = records.partition;
-        let held = self.partitions.by_id.get_mut(&partition)?;
-        let (is_indexed, extent) = (held.indexed_from.is_some(), &mut held.extent);
+        let state = self.partitions.by_id.get_mut(&partition)?;
+        let (is_indexed, extent) = (state.indexed_from.is_some(), &mut state.extent);
         let last_delta = records.count.checked_sub(1)?;
         let last_offset = records.base_offset.checked_add(last_delta.into())?;
         extent.end = extent.end.max(last_offset.saturating_add(1));
@@ -357,21 +361,35 @@ impl LaneState {
         if let Some(dead_lettering) = records.dead_letters {
             self.queues.dead_letter(dead_lettering);
         }
-        let offsets = (records.base_offset, records.count);
+
         if let Some(step) = records.held {
-            self.held.step(partition, step, offsets, self.time_ms);
-        }
-        if let Some(claim) = records.producer.claim() {
-            (self.producers).record(
-                (partition, claim),
-                offsets,
+            self.held.step(
+                partition,
+                step,
+                records.base_offset,
+                records.count,
                 self.time_ms,
-                &mut self.partitions,
             );
         }
+        if let Some(batch_sequence) = records.producer.batch_sequence() {
+            let write = Write {
+                partition,
+                batch_sequence,
+                offset: records.base_offset,
+                count: records.count,
+            };
+            self.producers
+                .record(write, self.time_ms, &mut self.partitions);
+        }
         if records.producer.transaction().is_some() {
-            self.participants
-                .append(records, body_bytes as u64, &mut self.partitions);
+            let batch = AppendedBatch {
+                partition,
+                producer: records.producer,
+                base_offset: records.base_offset,
+                count: records.count,
+                bytes: body_bytes as u64,
+            };
+            self.participants.append(&batch, &mut self.partitions);
         }
         if let Some(event) = records.event {
             let offset = records.base_offset;
@@ -392,7 +410,7 @@ impl LaneState {
         })
     }
 
-    fn hold(&mut self, change: &HeldChange<'_>) {
+    fn apply_held(&mut self, change: &HeldChange<'_>) {
         self.held.apply(change, self.time_ms);
         if let HeldChange::Accept {
             partition,
@@ -400,24 +418,30 @@ impl LaneState {
             count,
             producer,
         } = *change
-            && let Some(claim) = producer.claim()
+            && let Some(batch_sequence) = producer.batch_sequence()
         {
-            let ids = (first_id, count);
-            (self.producers).record((partition, claim), ids, self.time_ms, &mut self.partitions);
+            let write = Write {
+                partition,
+                batch_sequence,
+                offset: first_id,
+                count,
+            };
+            self.producers
+                .record(write, self.time_ms, &mut self.partitions);
         }
     }
 
-    fn change_partitions(&mut self, order: &PartitionChange) {
-        if order.sequence <= self.partition_change_sequence {
+    fn change_partitions(&mut self, change: &PartitionChange) {
+        if change.sequence <= self.partition_change_sequence {
             return;
         }
-        self.partition_change_sequence = order.sequence;
-        self.partitions.change_partitions(order);
+        self.partition_change_sequence = change.sequence;
+        self.partitions.change_partitions(change);
         self.participants.aborts.prune(&self.partitions);
-        self.groups.change_partitions(order, self.time_ms);
-        self.streams.retire(&order.retired);
-        self.offsets.retire(&order.retired);
-        for &partition in &order.retired {
+        self.groups.change_partitions(change, self.time_ms);
+        self.streams.retire(&change.retired);
+        self.offsets.retire(&change.retired);
+        for &partition in &change.retired {
             self.producers.retire(partition);
             self.compactions.by_partition.remove(&partition);
             self.queues.retire(partition);
@@ -437,6 +461,7 @@ impl LaneState {
         let compactions = self.compactions.by_partition.into_iter();
         let groups = self.groups.by_name.into_iter();
         let filters = self.groups.filters.into_iter();
+        let transactions = transactions::into_rows(self.transactions, self.participants);
         codec::chunks(
             std::iter::once(lane)
                 .chain(self.producers.upgraded_after.map(Row::Upgraded))
@@ -444,8 +469,7 @@ impl LaneState {
                 .chain(partitions.map(|(id, partition)| Row::Partition(id, partition)))
                 .chain(producers.map(|(pair, history)| Row::Producer(pair, history)))
                 .chain(compactions.map(|(id, compacted)| Row::Compacted(id, compacted)))
-                .chain(self.transactions.into_rows().map(Row::Transaction))
-                .chain(self.participants.into_rows().map(Row::Transaction))
+                .chain(transactions.map(Row::Transaction))
                 .chain(self.held.into_rows().map(Row::Held))
                 .chain(self.kafka_groups.into_rows().map(Row::KafkaGroup))
                 .chain(groups.map(|(name, group)| Row::Group(name.to_string(), group)))

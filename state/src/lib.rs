@@ -8,24 +8,25 @@
 //! variants at the end of a stored enum, and never change the fields of a released one.**
 
 pub mod access;
-mod balance;
 pub mod catalog;
 pub mod clock;
 pub mod cluster;
 pub mod codec;
 pub mod compaction;
+mod definition;
 pub mod entry;
 mod error;
 pub mod filter;
 pub mod groups;
 pub mod held;
-
 pub mod kafka_configs;
 pub mod kafka_groups;
 mod lane;
+mod limits;
 pub mod offsets;
 pub mod partitions;
 pub mod producers;
+mod queue_plan;
 pub mod queues;
 pub mod settings;
 pub mod streams;
@@ -33,6 +34,7 @@ pub mod topics;
 pub mod transactions;
 
 pub use catalog::{Catalog, Placement, Topic};
-pub use error::{Error, GroupError, GroupProtocol, Operation, Outcome};
+pub use error::{Error, GroupError, GroupProtocol, Operation};
 pub use lane::{Appended, LaneState};
-pub use millrace_model::{LaneId, NodeId, PartitionId, ReplicaId, TopicId};
+pub use millrace_model::{LaneId, NodeId, Outcome, PartitionId, ReplicaId, TopicId};
+pub use queue_plan::QueuePlan;

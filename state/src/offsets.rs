@@ -8,14 +8,14 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use imbl::OrdMap;
+use millrace_model::{PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, GroupError, PartitionId, Topic, TopicId};
+use crate::definition::Topic;
+use crate::error::{Error, GroupError};
 
-/// The longest name of a group, in bytes.
-pub const GROUP_NAME_BYTES_MAX: usize = 1024;
-/// The longest text that a client may keep beside an offset.
-pub const METADATA_BYTES_MAX: usize = 4096;
+pub use crate::limits::{GROUP_NAME_BYTES_MAX, METADATA_BYTES_MAX};
+
 /// The memory that one lane's commits may take: about 250,000 of them, with short names.
 pub const TABLE_BYTES_MAX: usize = 32 << 20;
 /// What a commit takes beside its group's name and its metadata.
@@ -96,8 +96,8 @@ pub fn check_group_name(group: &str) -> Result<(), Error> {
 pub struct Offsets {
     commits: OrdMap<(Arc<str>, PartitionId), Committed>,
     bytes: usize,
-    /// The ids of the store's deleted partitions, as runs from first to last. Ids are dense, so
-    /// a live partition lies between any two runs, and the partition limit bounds them.
+    /// The ids of the store's deleted partitions, as inclusive ranges. A live partition lies
+    /// between any two ranges, so the partition limit bounds their number.
     retired: OrdMap<u64, u64>,
 }
 
@@ -206,16 +206,19 @@ impl Offsets {
         }
     }
 
-    /// Keeps, in one of its commits, that the group was in use until `time_ms`.
+    /// Records in one of the group's commits that the group was in use until `time_ms`.
     pub(crate) fn note_use(&mut self, group: &Arc<str>, time_ms: i64) {
-        let first = self.of_group(group).next().map(|held| held.partition);
-        if let Some(held) = first.and_then(|id| self.commits.get_mut(&(group.clone(), id))) {
-            held.time_ms = held.time_ms.max(time_ms);
+        let first = self.of_group(group).next().map(|stored| stored.partition);
+        if let Some(stored) = first.and_then(|id| self.commits.get_mut(&(group.clone(), id))) {
+            stored.time_ms = stored.time_ms.max(time_ms);
         }
     }
 
     pub(crate) fn delete_group(&mut self, group: &str) {
-        let partitions = self.of_group(group).map(|held| held.partition).collect();
+        let partitions = self
+            .of_group(group)
+            .map(|stored| stored.partition)
+            .collect();
         self.apply(group, &OffsetChange::Delete(partitions), 0);
     }
 
@@ -251,12 +254,13 @@ impl Offsets {
         if let Some(old) = self.commits.remove(key) {
             self.bytes -= old.bytes(&key.0);
         }
+        assert_eq!(self.commits.is_empty(), self.bytes == 0);
     }
 
     pub(crate) fn into_rows(self) -> impl Iterator<Item = Row> {
         let (retired, commits) = (self.retired.into_iter(), self.commits.into_iter());
         (retired.map(|(first, last)| Row::Retired { first, last }))
-            .chain(commits.map(|((group, _), held)| Row::Commit(group.to_string(), held)))
+            .chain(commits.map(|((group, _), stored)| Row::Commit(group.to_string(), stored)))
     }
 
     pub(crate) fn restore(&mut self, row: Row) {

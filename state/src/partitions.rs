@@ -1,20 +1,12 @@
 //! The partitions of one lane: which exist, which offsets each holds, and how long it keeps them.
 
 use imbl::OrdMap;
+use millrace_model::{PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
-use crate::settings::Retention;
-use crate::{Error, PartitionId, TopicId};
+use crate::error::Error;
 
-/// What a lane needs to know of a topic's settings.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Rules {
-    pub retention: Retention,
-    pub retention_bytes: Option<u64>,
-    /// Set for a compacted topic, to how long it keeps a tombstone.
-    pub tombstone_ms: Option<u64>,
-    pub index_keys: bool,
-}
+pub use crate::settings::Rules;
 
 /// The readable offsets of a partition, `start..end`, and the stored size of its batches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,7 +57,7 @@ pub struct Partition {
 /// One lane's part of a topic change. The catalog repeats it until the lane confirms it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PartitionChange {
-    /// Rises with each topic change, so that a repeated or late order does nothing.
+    /// Rises with each topic change, so that a repeated or late change is ignored.
     pub sequence: u64,
     pub topic: TopicId,
     pub rules: Rules,
@@ -106,12 +98,12 @@ impl Partitions {
         self.id_max
     }
 
-    pub(crate) fn change_partitions(&mut self, order: &PartitionChange) {
-        for id in &order.retired {
+    pub(crate) fn change_partitions(&mut self, change: &PartitionChange) {
+        for id in &change.retired {
             self.by_id.remove(id);
         }
-        for &id in &order.partitions {
-            self.define(id, order.topic, order.rules);
+        for &id in &change.partitions {
+            self.define(id, change.topic, change.rules);
         }
     }
 

@@ -2,9 +2,12 @@
 //! so this holds only the events of open transactions, and where each partition's snapshots end.
 
 use imbl::OrdMap;
+use millrace_model::PartitionId;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, PartitionId};
+use crate::error::Error;
+
+pub use crate::error::StreamError;
 
 /// The events that a lane's open transactions may hold together.
 pub const RESERVED_EVENTS_MAX: usize = 32_768;
@@ -12,7 +15,8 @@ pub const RESERVED_EVENTS_MAX: usize = 32_768;
 /// The 128-bit hash that stands for a stream's key, or for an event id within a stream.
 pub type KeyHash = u128;
 
-/// What makes a record an event. A record whose entry lacks this has no version, whatever it says.
+/// The stream and version of an event. A record whose entry lacks this has no version, whatever its
+/// headers say.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Event {
     pub stream: KeyHash,
@@ -20,7 +24,7 @@ pub struct Event {
     pub identity: Option<Identity>,
 }
 
-/// What tells a retry from another event.
+/// Distinguishes a retry from a different event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
     pub id: KeyHash,
@@ -44,29 +48,6 @@ pub struct Snapshot {
     pub number: u64,
     pub stream: KeyHash,
     pub version: u64,
-}
-
-/// Why a request to a stream was refused.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum StreamError {
-    #[error("topic {topic} was not created with event_sourcing=true")]
-    NotEnabled { topic: String },
-    #[error("{reason}")]
-    Policy { reason: String },
-    /// Read the stream again, and decide anew.
-    #[error("the stream is at version {current}, so it cannot take version {expected}")]
-    VersionConflict { current: u64, expected: u64 },
-    /// Try again once that transaction has ended.
-    #[error("the open transaction {transactional_id} has appended to the stream")]
-    Reserved { transactional_id: String },
-    #[error("the event id, version or sequence was used before, for a different event")]
-    IdentityConflict { current: u64, expected: u64 },
-    #[error("the stream is at version {current}, so it has no snapshot at {version}")]
-    SnapshotAhead { version: u64, current: u64 },
-    #[error("a topic with aggregate_replay takes records only through APPEND_STREAM")]
-    AppendOnly,
-    #[error("on an event-sourced topic only an append to a stream gives a record a version")]
-    ForgedVersion,
 }
 
 /// The open transaction that has appended to a stream, and the version that it has reached.
@@ -137,7 +118,8 @@ impl Streams {
         *next = number.saturating_add(1).max(*next);
     }
 
-    /// Hands over the events that have taken effect. Whoever applies entries must, after each.
+    /// Returns the events that have taken effect. The caller must take them after applying each
+    /// entry.
     pub fn take_final(&mut self) -> Vec<Placed> {
         std::mem::take(&mut self.finalized)
     }
@@ -161,7 +143,7 @@ impl Streams {
     }
 
     /// Ends a producer's transaction.
-    pub(crate) fn settle(&mut self, producer: i64, commits: bool) {
+    pub(crate) fn end_transaction(&mut self, producer: i64, commits: bool) {
         let own = (producer, PartitionId(0), 0)..=(producer, PartitionId(u64::MAX), u64::MAX);
         let ended: Vec<_> = self.reserved.range(own).map(|(at, _)| *at).collect();
         for at in ended {
@@ -230,7 +212,7 @@ mod tests {
             for (offset, (producer, stream, action)) in (0..).zip(steps) {
                 let held = streams.reservation(partition, stream as u128);
                 match action {
-                    0 | 1 => streams.settle(producer, action == 0),
+                    0 | 1 => streams.end_transaction(producer, action == 0),
                     _ if held.is_some_and(|held| held.producer != producer) => {}
                     _ => {
                         let version = held.map_or(heads[stream], |held| held.version) + 1;

@@ -6,16 +6,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_model::topic::is_valid_topic_name;
+use millrace_model::{LaneId, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::access::Rule;
-use crate::catalog::{CatalogEntry, Definition};
-use crate::settings::{self, Given};
-use crate::{Catalog, Error, LaneId, PartitionId, Placement, Topic, TopicId, kafka_configs};
+use crate::catalog::{Catalog, CatalogEntry};
+use crate::definition::{Definition, Placement, Topic};
+use crate::error::Error;
+use crate::settings::{self, Given, kafka};
 
 /// The partition count of a topic that was created without one.
 pub const PARTITIONS_DEFAULT: u32 = 4;
-/// Clients of both protocols take this name for the broker's own.
+/// Clients of both protocols treat this topic as the broker's own.
 pub const RESERVED_NAME: &str = "__consumer_offsets";
 
 /// Whether a definition may find its topic there already.
@@ -38,7 +40,7 @@ pub enum TopicChange {
     /// Replaces every partition with an empty one.
     Truncate {
         revision: Option<u64>,
-        /// Names the topic's life as well, which makes a retry safe.
+        /// The topic's id. With it, a retry cannot truncate a re-created topic.
         instance: Option<TopicId>,
     },
     Delete,
@@ -126,8 +128,10 @@ impl Catalog {
         changes: &[(String, String)],
         partitions_max: u32,
     ) -> Result<Plan, Error> {
-        let mut definition = old.map_or_else(|| self.blank(name), |old| old.definition.clone());
-        // The factor that a topic shows can be given back, whichever it was made with.
+        let mut definition =
+            old.map_or_else(|| self.new_definition(name), |old| old.definition.clone());
+        // Setting the replication factor that the topic already shows is no change, whatever it was
+        // created with.
         let shown = (
             "replication_factor".into(),
             self.cluster().copies().to_string(),
@@ -135,24 +139,28 @@ impl Catalog {
         let changes = changes.iter().filter(|it| old.is_none() || **it != shown);
         let changes = Vec::from_iter(changes.cloned());
         definition.given = settings::patch(&definition.given, &changes, old.is_some())?;
-        (self.cluster()).check_protocol(kafka_configs::protocol(&definition.given))?;
+        (self.cluster()).check_protocol(kafka::protocol(&definition.given))?;
         self.check_copies(&definition.given, old.map(|old| &old.given))?;
 
-        let held = definition.partitions.len() as u32;
-        let wanted = partitions.unwrap_or(if held == 0 { PARTITIONS_DEFAULT } else { held });
-        if wanted < held.max(1) {
+        let existing = definition.partitions.len() as u32;
+        let wanted = partitions.unwrap_or(if existing == 0 {
+            PARTITIONS_DEFAULT
+        } else {
+            existing
+        });
+        if wanted < existing.max(1) {
             return Err(Error::TooFewPartitions {
-                minimum: held.max(1),
+                minimum: existing.max(1),
             });
         }
-        let added = wanted - held;
+        let added = wanted - existing;
         // A key's partition follows from the count, so its stream would start again elsewhere.
         if added > 0 && old.is_some_and(|old| old.settings.event_sourcing) {
             return Err(Error::ImmutableSetting {
                 setting: "partitions".into(),
             });
         }
-        self.check_room(added, partitions_max)?;
+        self.check_partition_limit(added, partitions_max)?;
         let lanes = self.least_loaded_lanes().take(added as usize);
         definition.partitions.extend(self.place_on(lanes));
 
@@ -162,7 +170,7 @@ impl Catalog {
         if definition == old.definition {
             return Plan::keep(old);
         }
-        // Spelling out a default is stored, but is no change that a revision should count.
+        // A setting given with its default value is stored, but does not raise the revision.
         if added > 0 || settings::Settings::from_given(&definition.given)? != old.settings {
             definition.revision += 1;
         }
@@ -196,7 +204,11 @@ impl Catalog {
     }
 
     /// Refuses if `added` more partitions would take the store past `partitions_max`.
-    pub(crate) fn check_room(&self, added: u32, partitions_max: u32) -> Result<(), Error> {
+    pub(crate) fn check_partition_limit(
+        &self,
+        added: u32,
+        partitions_max: u32,
+    ) -> Result<(), Error> {
         if added > partitions_max.saturating_sub(self.counters.loads.iter().sum()) {
             let maximum = partitions_max as usize;
             return Err(Error::limit_exceeded("broker.max_partitions", maximum));
@@ -218,9 +230,9 @@ impl Catalog {
             let reason = format!("it can be at most {factor}, the copies that are kept here");
             return Err(settings::invalid("replication_factor", reason));
         }
-        // An older node would wait for copies that there are not.
+        // An older node would wait forever for more replicas than exist.
         match exceeds("min_in_sync_replicas", cluster.copies()) {
-            true => cluster.check_protocol(kafka_configs::PROTOCOL),
+            true => cluster.check_protocol(kafka::PROTOCOL),
             false => Ok(()),
         }
     }
@@ -257,7 +269,7 @@ impl Catalog {
         Some(CatalogEntry::Define(definition))
     }
 
-    pub(crate) fn blank(&self, name: &str) -> Definition {
+    pub(crate) fn new_definition(&self, name: &str) -> Definition {
         Definition {
             id: TopicId(self.counters.topic_id_max.0 + 1),
             name: name.into(),

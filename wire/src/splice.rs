@@ -1,4 +1,4 @@
-//! Large batches that belong in a frame, and are sent from where they lie instead of being copied.
+//! Large batches that are sent as part of a frame without being copied into its buffer.
 
 use bytes::Bytes;
 

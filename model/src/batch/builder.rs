@@ -1,10 +1,9 @@
 //! Writing a batch record by record, with one copy of each.
 
-use super::{CONTROL, HEADER_BYTES, MAGIC, SPARE_BYTES, TRANSACTIONAL, at, put, seal, varint};
+use super::layout::{CONTROL, HEADER_BYTES, MAGIC, SPARE_BYTES, TRANSACTIONAL, at, put, seal};
+use super::record::Header;
+use super::varint;
 use crate::compression::{self, Codec};
-
-/// A header's name and value. The value may be null.
-pub type Header<'a> = (&'a [u8], Option<&'a [u8]>);
 
 /// A batch in the making. Its base offset is 0 and it names no producer
 /// until told otherwise. The caller keeps it under 2 GiB.

@@ -4,7 +4,10 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::{Batch, BatchError, CODEC_MASK, HEADER_BYTES, Record, TRANSACTIONAL, at, put, seal};
+use super::error::BatchError;
+use super::layout::{CODEC_MASK, HEADER_BYTES, TRANSACTIONAL, at, put, seal};
+use super::record::Record;
+use super::view::Batch;
 use crate::compression::Codec;
 
 /// The records of one batch, uncompressed, and where each of them lies.

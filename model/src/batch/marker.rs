@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Batch, BatchBuilder, TRANSACTIONAL, at, put, seal, varint};
+use super::builder::BatchBuilder;
+use super::layout::{CONTROL, TRANSACTIONAL, at, put, seal, set_base_offset};
+use super::varint;
+use super::view::Batch;
 
 /// The key of a marker's one record is a version, 0, and then the decision.
 const ABORT_KEY: [u8; 4] = [0, 0, 0, 0];
@@ -31,7 +34,7 @@ pub enum GapRecord {
 
 /// A marker of no producer that covers `offsets`, or as many of them as one batch can.
 pub fn gap(offsets: Range<u64>, record: GapRecord) -> Vec<u8> {
-    let mut batch = super::empty(offsets);
+    let mut batch = empty(offsets);
     let offset_delta = match record {
         GapRecord::Last => Batch::parse(&batch).map_or(0, |it| it.last_offset_delta().into()),
         GapRecord::Before => -1,
@@ -43,7 +46,7 @@ pub fn gap(offsets: Range<u64>, record: GapRecord) -> Vec<u8> {
     varint::put_bytes(&mut fields, Some(&VALUE));
     varint::put(&mut fields, 0);
     varint::put_bytes(&mut batch, Some(&fields));
-    put(&mut batch, at::ATTRIBUTES, super::CONTROL.to_be_bytes());
+    put(&mut batch, at::ATTRIBUTES, CONTROL.to_be_bytes());
     put(&mut batch, at::COUNT, 1u32.to_be_bytes());
     seal(&mut batch);
     batch
@@ -58,4 +61,15 @@ pub fn set_transactional(batch: &mut [u8], producer: i64, epoch: i16) {
         put(batch, at::PRODUCER_EPOCH, epoch.to_be_bytes());
         seal(batch);
     }
+}
+
+/// A batch with no records that covers `offsets`, or as many of them as one batch can.
+pub fn empty(offsets: std::ops::Range<u64>) -> Vec<u8> {
+    let last_delta = offsets.end.saturating_sub(offsets.start).saturating_sub(1);
+    let last_delta = i32::try_from(last_delta).unwrap_or(i32::MAX);
+    let mut batch = BatchBuilder::new().finish();
+    set_base_offset(&mut batch, offsets.start);
+    put(&mut batch, at::LAST_OFFSET_DELTA, last_delta.to_be_bytes());
+    seal(&mut batch);
+    batch
 }

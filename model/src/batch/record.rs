@@ -1,9 +1,13 @@
 //! Reading the records of a batch. Each is checked as it is reached.
 
-use std::borrow::Cow;
+use super::error::BatchError;
+use super::varint;
 
-use super::{Batch, BatchError, Header, varint};
-use crate::compression::{self, Codec};
+/// The header that holds a record's tag.
+pub const TAG_HEADER: &str = "millrace-tag";
+
+/// A header's name and value. The value may be null.
+pub type Header<'a> = (&'a [u8], Option<&'a [u8]>);
 
 /// One record, borrowed from its batch.
 #[derive(Clone, Debug)]
@@ -60,61 +64,15 @@ impl<'a> Iterator for Headers<'a> {
 
 impl ExactSizeIterator for Headers<'_> {}
 
-/// A batch's records, decompressed if they had to be.
-#[derive(Debug)]
-pub struct Records<'a> {
-    batch: Batch<'a>,
-    plain: Cow<'a, [u8]>,
-}
-
-impl Records<'_> {
-    /// The records in order. An error is the last item.
-    pub fn iter(&self) -> RecordIter<'_> {
-        self.batch.records_in(&self.plain)
-    }
-
-    /// The encoded records, uncompressed.
-    pub fn plain(&self) -> &[u8] {
-        &self.plain
-    }
-}
-
-impl<'a> Batch<'a> {
-    /// The records. Compressed ones may expand to `decompressed_bytes_max`;
-    /// others are borrowed, whatever their size.
-    pub fn records(&self, decompressed_bytes_max: usize) -> Result<Records<'a>, BatchError> {
-        let plain = match self.codec() {
-            Codec::None => Cow::Borrowed(self.body()),
-            codec => compression::decompress(codec, self.body(), decompressed_bytes_max)?.into(),
-        };
-        Ok(Records {
-            batch: *self,
-            plain,
-        })
-    }
-
-    /// The records in `plain`, the body as the caller has decompressed it.
-    pub fn records_in<'b>(&self, plain: &'b [u8]) -> RecordIter<'b> {
-        RecordIter {
-            rest: plain,
-            index: 0,
-            count: self.count(),
-            base_offset: self.base_offset(),
-            base_timestamp: self.base_timestamp(),
-            append_time: self.has_log_append_time().then(|| self.max_timestamp()),
-        }
-    }
-}
-
 /// Yields exactly the declared number of records, or ends with an error.
 #[derive(Clone, Debug)]
 pub struct RecordIter<'a> {
-    rest: &'a [u8],
-    index: u32,
-    count: u32,
-    base_offset: u64,
-    base_timestamp: i64,
-    append_time: Option<i64>,
+    pub(super) rest: &'a [u8],
+    pub(super) index: u32,
+    pub(super) count: u32,
+    pub(super) base_offset: u64,
+    pub(super) base_timestamp: i64,
+    pub(super) append_time: Option<i64>,
 }
 
 impl<'a> RecordIter<'a> {

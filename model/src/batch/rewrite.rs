@@ -2,7 +2,10 @@
 //! retries that overlap what is already stored.
 
 use super::builder::begin_record;
-use super::{Batch, BatchError, CODEC_MASK, HEADER_BYTES, Record, SPARE_BYTES, at, put, seal};
+use super::error::BatchError;
+use super::layout::{CODEC_MASK, HEADER_BYTES, SPARE_BYTES, at, put, seal};
+use super::record::Record;
+use super::view::Batch;
 use crate::compression::{self, Codec};
 
 /// What is left of a batch after [`Batch::retain`].

@@ -1,6 +1,8 @@
 //! The checks that a client's batch passes before it is stored.
 
-use super::{Batch, BatchError, Record};
+use super::error::{BatchError, Breach, Rule};
+use super::record::Record;
+use super::view::Batch;
 use crate::compression::Codec;
 
 /// The records that one refusal names.
@@ -39,29 +41,6 @@ pub struct RecordRules {
     pub expanded_bytes_max: Option<usize>,
 }
 
-/// A record that its topic does not take.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("record {index} {rule}")]
-pub struct Breach {
-    /// Its place in its batch.
-    pub index: u32,
-    /// The first of the rules that it breaks.
-    pub rule: Rule,
-}
-
-/// Which of the [`RecordRules`] a record breaks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Rule {
-    #[error("has no key, and a compacted topic takes only records with keys")]
-    Key,
-    #[error("has the timestamp {0}, which message.timestamp.before.max.ms does not allow")]
-    TooEarly(i64),
-    #[error("has the timestamp {0}, which message.timestamp.after.max.ms does not allow")]
-    TooLate(i64),
-    #[error("expands to {0} bytes, which max.decompressed.message.bytes does not allow")]
-    Expanded(usize),
-}
-
 impl RecordRules {
     fn broken_by(&self, record: &Record<'_>) -> Option<Rule> {
         match record.timestamp {
@@ -78,8 +57,8 @@ impl RecordRules {
 }
 
 impl Batch<'_> {
-    /// Holds the validated records `plain` to a topic's rules. It reads them again only if what
-    /// was `found` leaves a doubt.
+    /// Checks the validated records `plain` against a topic's rules. It reads them again only if
+    /// `found` does not settle it.
     pub fn check_rules(
         &self,
         plain: &[u8],

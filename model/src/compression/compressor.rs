@@ -1,11 +1,12 @@
-//! Compression at a chosen level that can be paused, for a topic that names its codec.
+//! Compression: fast and in one go, or in slices at the level that a topic asks for.
 
+use std::cell::RefCell;
 use std::io::{self, Write};
 
 use flate2::write::GzEncoder;
 use lz4_flex::frame::{BlockSize, FrameEncoder, FrameInfo};
 
-use super::Codec;
+use super::codec::Codec;
 use super::snappy::XERIAL_MAGIC;
 
 /// Bounds zstd's tables, which at the highest levels would otherwise take hundreds of MiB.
@@ -117,4 +118,47 @@ impl Engine {
             Self::Zstd(encoder) => encoder.write_all(slice).and_then(|()| encoder.flush()),
         }
     }
+}
+
+/// Appends `input`, compressed at a fast level, to `out`.
+///
+/// # Panics
+/// If `input` is over 2 GiB, which no frame or batch can be.
+pub fn compress(codec: Codec, input: &[u8], out: &mut Vec<u8>) {
+    try_compress(codec, input, out).expect("compressing into memory cannot fail");
+}
+
+fn try_compress(codec: Codec, input: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
+    thread_local! {
+        // Setting a context up costs more than compressing a small input.
+        static ZSTD: RefCell<zstd::bulk::Compressor<'static>> =
+            RefCell::new(zstd::bulk::Compressor::new(1).expect("level 1 is valid"));
+    }
+    let start = out.len();
+    match codec {
+        Codec::None => out.extend_from_slice(input),
+        Codec::Gzip => {
+            let mut encoder = flate2::write::GzEncoder::new(out, flate2::Compression::fast());
+            encoder.write_all(input)?;
+            encoder.finish()?;
+        }
+        Codec::Snappy => {
+            out.resize(start + snap::raw::max_compress_len(input.len()), 0);
+            let written = snap::raw::Encoder::new().compress(input, &mut out[start..])?;
+            out.truncate(start + written);
+        }
+        Codec::Lz4 => {
+            let info = FrameInfo::new().block_size(BlockSize::Max64KB);
+            let mut encoder = FrameEncoder::with_frame_info(info, out);
+            encoder.write_all(input)?;
+            encoder.finish()?;
+        }
+        Codec::Zstd => {
+            out.resize(start + zstd::zstd_safe::compress_bound(input.len()), 0);
+            let written =
+                ZSTD.with_borrow_mut(|zstd| zstd.compress_to_buffer(input, &mut out[start..]))?;
+            out.truncate(start + written);
+        }
+    }
+    Ok(())
 }

@@ -3,7 +3,7 @@
 //! A block that fits in a step goes to the library. It cannot pause, so a
 //! larger block is decoded here, element by element.
 
-use super::{Codec, DecompressError, SLICE_BYTES, grow, invalid};
+use super::codec::{Codec, DecompressError, SLICE_BYTES, grow, invalid};
 
 pub(super) const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_HEADER_BYTES: usize = 16;

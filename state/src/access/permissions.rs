@@ -3,7 +3,7 @@
 use millrace_model::Permission;
 use serde::{Deserialize, Serialize};
 
-/// Their positions are stored, so new ones go at the end.
+/// Each one's position is its stored bit, so new ones go at the end.
 const GRANTABLE: [Permission; 5] = [
     Permission::Admin,
     Permission::TopicRead,
@@ -22,7 +22,7 @@ fn bit(permission: Permission) -> u32 {
 }
 
 impl Permissions {
-    /// From their names, among which `*` stands for all.
+    /// Parses permission names. `*` means all.
     pub fn parse<'a>(names: impl IntoIterator<Item = &'a str>) -> Result<Self, String> {
         let mut set = Self::default();
         for name in names.into_iter().map(str::trim) {

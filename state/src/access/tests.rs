@@ -25,7 +25,7 @@ fn user(name: &str, permissions: &str) -> Arc<User> {
 }
 
 fn define(catalog: &mut Catalog, name: &str, source: Option<&str>, readers: Option<&str>) {
-    let mut definition = catalog.blank(name);
+    let mut definition = catalog.new_definition(name);
     definition.dead_letters_of = source.map(|source| (source.into(), "group".into()));
     if let Some(readers) = readers {
         definition.given.insert("auth_policy".into(), "acl".into());

@@ -4,13 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use imbl::OrdMap;
-use millrace_model::Permission;
+use millrace_model::{NodeId, Permission};
 use serde::{Deserialize, Serialize};
 
-use super::{AccessError, Permissions};
-use crate::{Error, NodeId, Operation};
+use super::permissions::Permissions;
+use crate::error::{AccessError, Error, Operation};
 
-/// Made by commands. A configuration file may have as many again.
+/// The most users that commands may create. A configuration file may define as many again.
 pub const USERS_MAX: usize = 10_000;
 /// The longest token that can be set, or used to log in.
 pub const TOKEN_BYTES_MAX: usize = 1024;
@@ -54,21 +54,21 @@ impl Quotas {
     }
 }
 
-/// A principal that can log in. It holds no token, only what checks one.
+/// A principal that can log in. Only hashes of its token are kept.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct User {
     pub name: Arc<str>,
     pub permissions: Permissions,
     pub quotas: Quotas,
     pub secret: Secret,
-    /// New with each token. A login holds only while it stays the same.
+    /// Changes with each new token, which ends the logins made with the old one.
     pub generation: u64,
 }
 
 /// Refuses a name that is not 1 to 128 of `A-Z a-z 0-9 . _ - @ + /`.
 pub fn check_user_name(name: &str) -> Result<(), AccessError> {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-@+/".contains(&byte);
-    // Alone on an access list, it would reset that setting.
+    // As the value of an access list, it would reset that setting.
     let is_reserved = name == millrace_model::topic::DEFAULT_SETTING;
     match (1..=NAME_BYTES_MAX).contains(&name.len()) && name.bytes().all(is_allowed) && !is_reserved
     {
@@ -139,7 +139,7 @@ impl Users {
         tables.find_map(|table| table.get(name))
     }
 
-    /// One user, and the same wherever the users are.
+    /// An arbitrary user. Nodes that have the same users return the same one.
     pub fn any(&self) -> Option<&Arc<User>> {
         let mut tables = [&self.stored].into_iter().chain(self.configured.values());
         tables.find_map(|table| table.values().next())
@@ -167,7 +167,8 @@ impl Users {
         users
     }
 
-    /// The users as `node` sees them: its file as it is now counts, and before any other node's.
+    /// The users as `node` sees them. `own`, from its current configuration file, replaces what it
+    /// registered earlier and overrides other nodes' files.
     pub fn seen_from(&self, node: NodeId, own: &Self) -> Self {
         Self {
             stored: self.stored.clone(),
@@ -237,8 +238,8 @@ impl Users {
         }
     }
 
-    /// Users whom only a departed node's file defined become stored ones: dropping them could turn
-    /// authentication off. Says whether anything changed.
+    /// Stores the users that only a removed node's file defined, because dropping them could turn
+    /// authentication off. Returns whether anything changed.
     pub(crate) fn adopt_from_departed(&mut self, is_member: impl Fn(NodeId) -> bool) -> bool {
         let nodes = self.configured.keys().copied();
         let departed = Vec::from_iter(nodes.filter(|node| !is_member(*node)));
@@ -252,7 +253,7 @@ impl Users {
         !departed.is_empty()
     }
 
-    /// The entries that make these users from none.
+    /// The entries that rebuild this table.
     pub(crate) fn into_entries(self) -> impl Iterator<Item = UserEntry> {
         let stored = self.stored.into_iter().map(|(_, it)| UserEntry::Put(it));
         stored.chain(
@@ -265,14 +266,14 @@ impl Users {
 
 impl User {
     fn amend(&mut self, amendment: Amendment) {
-        let held = self.permissions;
+        let old = self.permissions;
         match amendment {
             Amendment::Permissions(all) => self.permissions = all,
             Amendment::Grant(more) => {
-                self.permissions = more.iter().fold(held, |set, it| set.with(it, true));
+                self.permissions = more.iter().fold(old, |set, it| set.with(it, true));
             }
             Amendment::Revoke(fewer) => {
-                self.permissions = fewer.iter().fold(held, |set, it| set.with(it, false));
+                self.permissions = fewer.iter().fold(old, |set, it| set.with(it, false));
             }
             Amendment::Quota(Operation::Write, rate) => self.quotas.write = rate,
             Amendment::Quota(Operation::Read, rate) => self.quotas.read = rate,

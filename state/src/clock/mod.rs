@@ -9,23 +9,28 @@
 //! No clock is taken to be wrong for a whole hour. So the lowest offset read in the last hour is
 //! not above the true one now, and the highest is not below that of any term which began before
 //! that hour. Their difference is downtime that has surely passed.
+//!
+//! Timers are due at times since 1970, so they cannot use lane time, and they cannot wait an hour
+//! after every restart as deletion does. They use lane time plus an offset of their own, which
+//! follows a short downtime at once, and any other step of the wall clock after an hour.
 
 #[cfg(test)]
 mod tests;
-mod timers;
 
 use serde::{Deserialize, Serialize};
 
-pub use timers::NewTimers;
-
 /// A leader stores its clock at least this often, or an idle lane's time would be lost at a restart.
 pub const STORE_PERIOD_MS: i64 = 60_000;
-/// A reading stands for the time until the next, if that comes within this.
+/// A reading covers the time until the next one, if the gap is at most this.
 const READING_MS_MAX: i64 = 2 * STORE_PERIOD_MS;
-/// Any stretch of this length has a right reading.
+/// Any period of this length includes a correct reading.
 const WINDOW_MS: i64 = 3_600_000 + READING_MS_MAX;
 /// Two readings of an unchanged clock may differ by this, since the two clocks are read in turn.
 const NOISE_MS: i64 = 50;
+/// A new leader treats a forward step of the clock of up to this much as downtime.
+const RESTART_MS_MAX: i64 = 15 * 60_000;
+/// A timer that is meant to fire at once may name a time up to this far in the past.
+const SENDING_MS_MAX: i64 = 60_000;
 const SPANS_MAX: usize = 32;
 const TERMS_MAX: usize = 64;
 
@@ -57,6 +62,14 @@ impl Reading {
     }
 }
 
+/// What a batch of timers asks for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct NewTimers {
+    pub delay_ms_max: u64,
+    /// The latest of the times since 1970 that it names.
+    pub date_ms_max: Option<i64>,
+}
+
 /// The range of the offsets that were read from one lane time until the next span begins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Span {
@@ -66,7 +79,7 @@ struct Span {
 }
 
 impl Span {
-    /// Without an offset it stands for time in which nothing is known of the clock.
+    /// A span without an offset means that nothing is known of the clock in that time.
     fn new(from_ms: i64, offset_ms: Option<i64>) -> Self {
         Self {
             from_ms,
@@ -111,8 +124,8 @@ pub struct Clock {
     began_ms: i64,
     /// The true offset is at least this now.
     offset_ms_min: i64,
-    /// What the stamps before `began_ms` say of that. This node's own wrong clock may have made
-    /// them, so it counts only once the other nodes agree with it.
+    /// The lower bound that stamps before `began_ms` imply. This node's clock may have been wrong
+    /// when it made them, so it is used only once the other nodes agree with that clock.
     stamped_offset_ms: Option<i64>,
     /// Covers the last [`WINDOW_MS`], oldest first.
     spans: Vec<Span>,
@@ -121,9 +134,9 @@ pub struct Clock {
     ended: Vec<(i64, Term)>,
     /// The offset that timers go by.
     timer_offset_ms: i64,
-    /// Timers have yet to make up for the downtime before this term.
+    /// The timers' offset does not yet include the downtime before this term.
     is_resuming: bool,
-    /// Their offset has been confirmed, and has since only made up for short downtimes.
+    /// The timers' offset was confirmed, and has since changed only by short downtimes.
     is_timer_offset_firm: bool,
 }
 
@@ -155,7 +168,7 @@ impl Clock {
         let ended = std::mem::replace(&mut self.term, Term::new(reading));
         self.ended.push((last_ms, ended));
         if self.ended.len() > TERMS_MAX {
-            // The one whose stamps lose least by it, and of equals the latest.
+            // Drop the term followed by the least downtime; on a tie, the latest.
             let least = (0..TERMS_MAX)
                 .rev()
                 .min_by_key(|at| self.downtime_after(*at));
@@ -211,7 +224,7 @@ impl Clock {
         }
     }
 
-    /// Draws the conclusions from the readings since `start_ms`, one of which was right.
+    /// Narrows the bounds on the offset, given that one reading since `start_ms` was correct.
     fn confirm(&mut self, start_ms: i64, window: &Span) {
         let (low_ms, high_ms) = (window.offset_ms_min, window.offset_ms_max);
         // A step that lasts, with no restart, hides no downtime: the clock before it was behind.
@@ -235,7 +248,7 @@ impl Clock {
         }
     }
 
-    /// What is known to lie between two ended terms.
+    /// The known downtime between ended term `at` and the next.
     fn downtime_after(&self, at: usize) -> i64 {
         let offset_ms = |at: usize| self.ended[at].1.offset_ms_max;
         offset_ms(at + 1).saturating_sub(offset_ms(at))
@@ -273,6 +286,91 @@ impl Clock {
             true => lane_ms,
             false => lane_ms.saturating_add(term.read_offset_ms),
         }
+    }
+}
+
+/// The time that timers go by.
+impl Clock {
+    /// After [`Clock::begin`]: takes the time since the last stamp for a downtime, as a restart does.
+    pub fn resume_timers_from(&mut self, last_ms: i64, reading: Reading) {
+        self.timer_offset_ms = last_ms.min(reading.wall_ms).saturating_sub(reading.lane_ms);
+        self.is_resuming = true;
+        self.resume_timers(reading);
+    }
+
+    fn resume_timers(&mut self, reading: Reading) {
+        if self.may_resume(reading) && reading.peers == Peers::Agree {
+            (self.timer_offset_ms, self.is_resuming) = (reading.offset_ms(), false);
+        }
+    }
+
+    fn may_resume(&self, reading: Reading) -> bool {
+        self.is_resuming && (-NOISE_MS..=RESTART_MS_MAX).contains(&self.error_ms(reading))
+    }
+
+    /// How far the wall clock is ahead of the time that timers go by.
+    pub fn error_ms(&self, reading: Reading) -> i64 {
+        reading.offset_ms().saturating_sub(self.timer_offset_ms)
+    }
+
+    fn timer_ms(&self, reading: Reading) -> i64 {
+        match is_near(self.error_ms(reading), 0) {
+            true => reading.wall_ms,
+            false => reading.lane_ms.saturating_add(self.timer_offset_ms),
+        }
+    }
+
+    /// Whether timers use an unconfirmed clock that the other nodes say is ahead.
+    pub fn is_outvoted(&self, reading: Reading) -> bool {
+        reading.peers == Peers::Ahead && !self.is_confirmed() && self.error_ms(reading) <= NOISE_MS
+    }
+
+    /// Timers that are due by this time may fire.
+    pub fn firing_ms(&self, reading: Reading) -> i64 {
+        match reading.peers {
+            Peers::Behind => self.timer_ms(reading),
+            _ => self.timer_ms(reading).min(reading.wall_ms),
+        }
+    }
+
+    /// The time that new timers count from. `has_timers` says whether the lane has any pending.
+    pub fn take_timers(
+        &mut self,
+        reading: Reading,
+        new: NewTimers,
+        has_timers: impl FnOnce() -> bool,
+    ) -> i64 {
+        if self.may_resume(reading) {
+            // The next reading may accept it.
+            return reading.wall_ms;
+        }
+        let timer_ms = self.timer_ms(reading);
+        let is_far = self.error_ms(reading).unsigned_abs() > RESTART_MS_MAX as u64;
+        let is_wall_wrong = matches!(reading.peers, Peers::Ahead | Peers::Behind)
+            || reading.offset_ms() < self.offset_ms_min.saturating_sub(NOISE_MS)
+            || self.is_confirmed()
+            || (is_far && self.is_timer_offset_firm && !self.is_resuming);
+        if is_wall_wrong || timer_ms == reading.wall_ms {
+            return timer_ms;
+        }
+        // Either may be right. A delay that is still running when the later time is accepted must
+        // count from that, or it would be cut short.
+        let end_ms = reading.lane_ms.saturating_add_unsigned(new.delay_ms_max);
+        let is_long = end_ms >= self.doubted_until_ms(reading.lane_ms);
+        let has_date = new.date_ms_max >= Some(reading.wall_ms.saturating_sub(SENDING_MS_MAX));
+        if reading.wall_ms < timer_ms || ((is_long || has_date) && !has_timers()) {
+            (self.timer_offset_ms, self.is_timer_offset_firm) = (reading.offset_ms(), false);
+            return reading.wall_ms;
+        }
+        if is_long { reading.wall_ms } else { timer_ms }
+    }
+
+    /// The lane time before which no window can raise the timers' offset.
+    fn doubted_until_ms(&self, now_ms: i64) -> i64 {
+        let limit_ms = self.timer_offset_ms.saturating_add(NOISE_MS);
+        let higher = (self.spans.iter().rev()).take_while(|span| span.offset_ms_min > limit_ms);
+        let since_ms = higher.last().map_or(now_ms, |span| span.from_ms);
+        since_ms.saturating_add(WINDOW_MS)
     }
 }
 

@@ -15,17 +15,13 @@ use std::sync::Arc;
 use millrace_model::batch::{Header, TAG_HEADER};
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::error::Error;
 use condition::Condition;
+
+pub use parse::{COMPARISONS_MAX, DEPTH_MAX, NAMES_MAX};
 
 /// For the text of the tags, and of the condition.
 pub const TEXT_BYTES_MAX: usize = 4096;
-/// For parentheses and `NOT` within each other.
-pub const DEPTH_MAX: usize = 32;
-/// For the comparisons of one condition. A whole `IN` list is one.
-pub const COMPARISONS_MAX: usize = 128;
-/// For the different headers that one condition names.
-pub const NAMES_MAX: usize = 32;
 
 /// A test of a record's headers. The default passes every record. Clones are cheap.
 ///

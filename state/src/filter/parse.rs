@@ -14,7 +14,13 @@ use winnow::token::{none_of, one_of, take_while};
 
 use super::condition::{Condition, Operand};
 use super::number::Number;
-use super::{COMPARISONS_MAX, DEPTH_MAX, NAMES_MAX};
+
+/// For parentheses and `NOT` within each other.
+pub const DEPTH_MAX: usize = 32;
+/// For the comparisons of one condition. A whole `IN` list is one.
+pub const COMPARISONS_MAX: usize = 128;
+/// For the different headers that one condition names.
+pub const NAMES_MAX: usize = 32;
 
 const KEYWORDS: [&str; 6] = ["AND", "OR", "NOT", "IS", "IN", "BETWEEN"];
 

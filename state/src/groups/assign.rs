@@ -7,29 +7,30 @@ use std::cmp::Reverse;
 /// `owners` holds the present owner of each partition, if it has one. Members keep those that come
 /// first.
 pub(super) fn balance(owners: &mut [Option<u16>], members: usize) {
-    let mut held = vec![0; members];
+    let mut owned = vec![0; members];
     for &owner in owners.iter().flatten() {
-        held[usize::from(owner)] += 1;
+        owned[usize::from(owner)] += 1;
     }
-    // The larger shares go to those who hold most, since each of them saves a move.
-    let mut by_holding: Vec<usize> = (0..members).collect();
-    by_holding.sort_by_key(|&member| Reverse(held[member]));
-    let mut room = vec![owners.len() / members; members];
-    for &member in &by_holding[..owners.len() % members] {
-        room[member] += 1;
+    // Members that own most get the larger shares, which minimises moves.
+    let mut by_owned: Vec<usize> = (0..members).collect();
+    by_owned.sort_by_key(|&member| Reverse(owned[member]));
+    let mut shares = vec![owners.len() / members; members];
+    for &member in &by_owned[..owners.len() % members] {
+        shares[member] += 1;
     }
     for owner in owners.iter_mut() {
-        match owner.map(|member| &mut room[usize::from(member)]) {
+        match owner.map(|member| &mut shares[usize::from(member)]) {
             Some(0) | None => *owner = None,
             Some(left) => *left -= 1,
         }
     }
     let mut takers = (0..)
-        .zip(room)
+        .zip(shares)
         .flat_map(|(member, left)| std::iter::repeat_n(member, left));
     for owner in owners.iter_mut().filter(|owner| owner.is_none()) {
         *owner = takers.next();
     }
+    assert!(owners.iter().all(Option::is_some) && takers.next().is_none());
 }
 
 #[cfg(test)]

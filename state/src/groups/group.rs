@@ -3,13 +3,15 @@
 //! - While it has members, each of its partitions has exactly one owner.
 //! - Whatever changes members or owners raises the generation.
 
+use millrace_model::TopicId;
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
 use wildmatch::WildMatch;
 
 use super::assign::balance;
+use crate::definition::Topic;
+use crate::error::{Error, GroupError};
 use crate::offsets::Commit;
-use crate::{Error, GroupError, Topic, TopicId};
 
 /// The most members of one group.
 pub const MEMBERS_MAX: usize = 1000;
@@ -19,7 +21,7 @@ const SUFFIXES: u64 = 10_000;
 /// What a group, a member or a topic takes in memory beside its name.
 const ITEM_BYTES: usize = 96;
 
-/// Stands for a member's id in a read, which then need not copy it.
+/// A hash of a member's id, so that a fetch need not copy the id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct MemberHash(u64);
 
@@ -84,7 +86,7 @@ impl std::fmt::Display for Subscription {
 pub struct Source {
     pub topic: TopicId,
     pub name: String,
-    /// For each partition, its owner's place among the members.
+    /// For each partition, its owner's index in the members.
     owners: Vec<Option<u16>>,
 }
 
@@ -100,7 +102,7 @@ pub struct Group {
     subscription: Subscription,
     /// In the order of their names.
     sources: Vec<Source>,
-    /// That of the catalog which the sources came from. An older one must not undo them.
+    /// The sequence of the catalog that `sources` came from. Older catalogs are ignored.
     catalog_sequence: u64,
     /// In the order in which they joined.
     members: Vec<String>,
@@ -147,7 +149,7 @@ impl Group {
         self.members.iter().any(|id| MemberHash::of(id) == member)
     }
 
-    /// The place of `member` among the members.
+    /// The index of `member` in the members.
     pub fn place(&self, member: &str) -> Result<usize, Error> {
         let place = self.members.iter().position(|id| id == member);
         Ok(place.ok_or(GroupError::MemberNotFound)?)
@@ -207,14 +209,15 @@ impl Group {
         Ok(())
     }
 
-    /// Whether `topics`, which the subscription covers in the catalog of this sequence, are news.
+    /// Whether `topics`, the subscribed topics in the catalog of this sequence, are newer than the
+    /// group's sources.
     pub fn is_behind(&self, topics: &[&Topic], catalog_sequence: u64) -> bool {
         let known = self.sources.iter().map(|one| (one.topic, one.partitions()));
         let given = topics.iter().map(|one| (one.id, one.partitions.len()));
         catalog_sequence >= self.catalog_sequence && !known.eq(given)
     }
 
-    /// Takes up `topics`, in the order of their names, if they are news.
+    /// Replaces the sources with `topics`, which are sorted by name, if they are newer.
     pub fn follow(&mut self, topics: &[&Topic], catalog_sequence: u64, time_ms: i64) {
         if !self.is_behind(topics, catalog_sequence) {
             return;
@@ -264,8 +267,8 @@ impl Group {
         }
     }
 
-    /// Lets go of a topic that the order of this sequence deleted or truncated. It moves no other
-    /// partition, so that replaying the order does not depend on the assignor.
+    /// Drops a topic that the partition change of this sequence deleted or truncated. No other
+    /// partition moves, so replay does not depend on the assignor.
     pub(super) fn retire(&mut self, topic: TopicId, sequence: u64, time_ms: i64) {
         self.sources.retain(|source| source.topic != topic);
         self.catalog_sequence = self.catalog_sequence.max(sequence);

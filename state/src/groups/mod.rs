@@ -12,11 +12,11 @@ use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
 
-pub use group::{Group, MEMBERS_MAX, MemberHash, Source, Subscription};
-
+use crate::error::{Error, GroupError};
 use crate::filter::Filter;
 use crate::partitions::PartitionChange;
-use crate::{Error, GroupError};
+
+pub use group::{Group, MEMBERS_MAX, MemberHash, Source, Subscription};
 
 /// The memory that one lane's groups may take: some 25,000 small ones.
 pub const TABLE_BYTES_MAX: usize = 16 << 20;
@@ -114,17 +114,19 @@ impl Groups {
             self.bytes -= self.filters.remove(name).as_ref().map_or(0, filter_bytes);
             self.with_members.remove(name);
         }
+        assert_eq!(self.by_name.is_empty(), self.bytes == 0);
     }
 
-    /// Takes a deleted or truncated topic from its groups. Idle ones that read no other go with it.
-    pub(crate) fn change_partitions(&mut self, order: &PartitionChange, time_ms: i64) {
-        if order.retired.is_empty() {
+    /// Removes a deleted or truncated topic from its groups, and deletes empty groups that read no
+    /// other.
+    pub(crate) fn change_partitions(&mut self, change: &PartitionChange, time_ms: i64) {
+        if change.retired.is_empty() {
             return;
         }
         for (name, group) in &self.by_name.clone() {
-            if group.sources().iter().any(|one| one.topic == order.topic) {
+            if group.sources().iter().any(|one| one.topic == change.topic) {
                 let mut group = Group::clone(group);
-                group.retire(order.topic, order.sequence, time_ms);
+                group.retire(change.topic, change.sequence, time_ms);
                 self.put(name, group.into());
             }
         }

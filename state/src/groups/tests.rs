@@ -22,7 +22,7 @@ impl World {
     fn new() -> Self {
         let mut catalog = Catalog::default();
         catalog
-            .apply(CatalogEntry::Cluster(crate::balance::tests::founded(&[1])))
+            .apply(CatalogEntry::Cluster(crate::cluster::tests::founded(&[1])))
             .unwrap();
         Self {
             catalog,

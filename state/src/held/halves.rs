@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
+use millrace_model::PartitionId;
 use serde::{Deserialize, Serialize};
 
-use super::memory::Memory;
-use super::{HeldError, HeldId};
-use crate::{Error, PartitionId};
+use super::recent::{HeldId, RecentOutcomes};
+use crate::error::{Decision, Error, HeldError};
 
 /// The undecided half messages of one lane, parked ones included.
 pub const HALVES_MAX: usize = 32_768;
@@ -17,30 +17,14 @@ const DECISIONS_REMEMBERED: usize = 32_768;
 /// Bounds the work of one entry.
 const EXPIRIES_MAX: usize = 1024;
 
-/// What became of a half message. It is final.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Decision {
-    Committed { offset: u64 },
-    RolledBack,
-}
-
-impl Decision {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Committed { .. } => "committed",
-            Self::RolledBack => "rolled_back",
-        }
-    }
-}
-
 /// An undecided half message.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Half {
     /// Counts the lane's half messages, and finds its body in the log.
     pub number: u64,
-    /// The producers that answer for it.
+    /// The producer group that is asked to decide it.
     pub group: Arc<str>,
-    /// By the wall clock, for people.
+    /// By the wall clock. Only for display.
     pub prepared_ms: i64,
     /// In lane time.
     pub next_check_ms: i64,
@@ -59,7 +43,7 @@ impl Half {
         self.checks >= CHECKS_MAX && self.next_check_ms <= now_ms
     }
 
-    fn turn(&self, id: HeldId) -> (Arc<str>, i64, HeldId) {
+    fn check_key(&self, id: HeldId) -> (Arc<str>, i64, HeldId) {
         (self.group.clone(), self.next_check_ms, id)
     }
 }
@@ -69,10 +53,10 @@ impl Half {
 pub struct Halves {
     pub(super) pending: OrdMap<HeldId, Half>,
     /// Each with the lane's time when it was made.
-    pub(super) decided: Memory<(Decision, i64), DECISIONS_REMEMBERED>,
+    pub(super) decided: RecentOutcomes<(Decision, i64), DECISIONS_REMEMBERED>,
     pub(super) next_number: u64,
-    /// Those that have checks left, by group and by the time of the next.
-    turns: OrdSet<(Arc<str>, i64, HeldId)>,
+    /// The half messages that have checks left, by group and by the time of the next check.
+    by_next_check: OrdSet<(Arc<str>, i64, HeldId)>,
 }
 
 impl Halves {
@@ -95,7 +79,9 @@ impl Halves {
     pub fn turns(&self, group: &Arc<str>) -> impl Iterator<Item = (i64, HeldId)> {
         let first = (group.clone(), i64::MIN, HeldId::default());
         let last = (group.clone(), i64::MAX, (PartitionId(u64::MAX), u64::MAX));
-        self.turns.range(first..=last).map(|(_, at, id)| (*at, *id))
+        self.by_next_check
+            .range(first..=last)
+            .map(|(_, at, id)| (*at, *id))
     }
 
     /// The number for a new half message, or `None` if this one is a repeat.
@@ -112,7 +98,7 @@ impl Halves {
         }
     }
 
-    /// The same decision, if it has been made before, or `None` if it can be made now.
+    /// The earlier decision if this request repeats it, or `None` if the message is undecided.
     pub fn check_settle(&self, id: HeldId, commits: bool) -> Result<Option<Decision>, Error> {
         match self.decided.get(id).map(|(made, _)| made) {
             Some(made) if commits == (made != Decision::RolledBack) => Ok(Some(made)),
@@ -139,14 +125,14 @@ impl Halves {
     pub(super) fn insert(&mut self, id: HeldId, half: Half) {
         self.next_number = self.next_number.max(half.number.saturating_add(1));
         if half.checks < CHECKS_MAX {
-            self.turns.insert(half.turn(id));
+            self.by_next_check.insert(half.check_key(id));
         }
         self.pending.insert(id, half);
     }
 
     fn remove(&mut self, id: HeldId) -> Option<Half> {
         let half = self.pending.remove(&id)?;
-        self.turns.remove(&half.turn(id));
+        self.by_next_check.remove(&half.check_key(id));
         Some(half)
     }
 

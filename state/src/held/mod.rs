@@ -5,23 +5,23 @@
 //! a [`Step`], so that it cannot be both appended and still held.
 
 mod halves;
-mod memory;
+mod recent;
 #[cfg(test)]
 mod tests;
 mod timers;
 
 use std::sync::Arc;
 
-use millrace_model::timer::WhenError;
+use millrace_model::PartitionId;
 use serde::{Deserialize, Serialize};
 
 use crate::producers::Producer;
-use crate::{Error, PartitionId};
-pub use halves::{CHECKS_MAX, Decision, HALVES_MAX, Half, Halves};
+
+pub use halves::{CHECKS_MAX, HALVES_MAX, Half, Halves};
+pub use recent::HeldId;
 pub use timers::{RECALLS_REMEMBERED, Schedule, Slot, Timers};
 
-/// A held record's partition, and its id there.
-pub type HeldId = (PartitionId, u64);
+pub use crate::error::{Decision, HeldError};
 
 /// What an entry that appends nothing does to held records.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -70,38 +70,12 @@ pub enum HeldChange<'a> {
 /// What an append does to its partition's held records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Step {
-    /// It is what remains of the open batch of timers, and accepts that.
+    /// It holds the undelayed records of the open batch of timers, and accepts that batch.
     Accepts,
     /// Its records are the timers up to here.
     Fires(Slot),
     /// Its record is this half message.
     Commits(u64),
-}
-
-/// Why a request about a held record was refused.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum HeldError {
-    #[error("{reason}")]
-    InvalidDelay { reason: String },
-    #[error("there is no such timer, or it is no longer known whether it fired or was recalled")]
-    TimerNotFound,
-    #[error("there is no such half message, or it was settled long ago")]
-    HalfNotFound,
-    #[error("the half message is already {}", .0.name())]
-    AlreadySettled(Decision),
-}
-
-impl From<WhenError> for Error {
-    fn from(error: WhenError) -> Self {
-        Self::invalid_delay(error)
-    }
-}
-
-impl Error {
-    pub fn invalid_delay(reason: impl ToString) -> Self {
-        let reason = reason.to_string();
-        HeldError::InvalidDelay { reason }.into()
-    }
 }
 
 /// The held records of one lane.
@@ -114,12 +88,12 @@ pub struct Held {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Row {
     Schedule(PartitionId, Arc<Schedule>),
-    Recalled(memory::Row<()>),
+    Recalled(recent::Row<()>),
     HalfCount(u64),
     Half(HeldId, Half),
-    /// Only read. It counts as made at the time of its checkpoint.
-    DecidedUndated(memory::Row<Decision>),
-    Decided(memory::Row<(Decision, i64)>),
+    /// No longer written. The decision gets the time of its checkpoint.
+    DecidedUndated(recent::Row<Decision>),
+    Decided(recent::Row<(Decision, i64)>),
     RecallsKnownFrom(u64),
 }
 
@@ -147,12 +121,13 @@ impl Held {
         }
     }
 
-    /// Folds in the step of an append that took `offsets`, as its first and their count.
+    /// Applies the step of an append of `count` records at `offset`.
     pub(crate) fn step(
         &mut self,
         partition: PartitionId,
         step: Step,
-        (offset, count): (u64, u32),
+        offset: u64,
+        count: u32,
         time_ms: i64,
     ) {
         match step {

@@ -7,17 +7,18 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use imbl::OrdMap;
+use millrace_model::PartitionId;
 use millrace_model::timer::{DELAY_MS_MAX, TIMER_COUNT_BITS};
 use serde::{Deserialize, Serialize};
 
-use super::HeldId;
-use super::memory::Memory;
-use crate::{Error, PartitionId};
+use super::recent::{HeldId, RecentOutcomes};
+use crate::error::Error;
 
 /// The latest recalls of a lane that are known without reading the log.
 pub const RECALLS_REMEMBERED: usize = 4096;
-/// For one partition. Each takes a crash or an election in the middle of a batch.
-const BROKEN_BATCHES_MAX: usize = 4096;
+/// The most interrupted batches in one partition. Only a crash or an election in the middle of a
+/// batch adds one.
+const INTERRUPTED_BATCHES_MAX: usize = 4096;
 /// Enough until the year 2109.
 const TIME_BITS: u32 = 42;
 const ID_BITS: u32 = TIME_BITS + TIMER_COUNT_BITS;
@@ -111,7 +112,7 @@ impl Schedule {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Timers {
     pub(super) schedules: OrdMap<PartitionId, Arc<Schedule>>,
-    pub(super) recalled: Memory<(), RECALLS_REMEMBERED>,
+    pub(super) recalled: RecentOutcomes<(), RECALLS_REMEMBERED>,
     /// No forgotten recall has an id from here on. Kept only once every node can store it.
     pub(super) recalls_known_from: Option<u64>,
 }
@@ -139,7 +140,7 @@ impl Timers {
         self.recalled.get(timer).is_some()
     }
 
-    /// Whether this timer may have been recalled, though [`Self::was_recalled`] denies it.
+    /// Whether this timer may have been recalled too long ago for [`Self::was_recalled`] to know.
     pub fn may_have_forgotten(&self, id: u64) -> bool {
         match self.recalls_known_from {
             Some(first) => id < first,
@@ -160,8 +161,8 @@ impl Timers {
         self.recalled.total()
     }
 
-    /// The id for the first timer of a new batch. The time in it is past the millisecond that has
-    /// begun, so that no delay is cut short, and past all that has fired.
+    /// The id for the first timer of a new batch. Its time part is after the current millisecond,
+    /// so that no delay is cut short, and after every timer that has fired.
     pub fn first_id(&self, partition: PartitionId, now_ms: i64) -> Result<u64, Error> {
         let unused = Schedule::default();
         let schedule = self.schedule(partition).unwrap_or(&unused);
@@ -178,10 +179,10 @@ impl Timers {
                 maximum,
             ));
         }
-        if schedule.unaccepted.len() >= BROKEN_BATCHES_MAX {
+        if schedule.unaccepted.len() >= INTERRUPTED_BATCHES_MAX {
             return Err(Error::limit_exceeded(
                 "interrupted batches of timers",
-                BROKEN_BATCHES_MAX,
+                INTERRUPTED_BATCHES_MAX,
             ));
         }
         Ok(schedule.next_id.max((taken_ms as u64) << TIMER_COUNT_BITS))
@@ -237,7 +238,7 @@ impl Timers {
         };
         schedule.fired = schedule.fired.max(through);
         schedule.unaccepted.retain(|batch| batch.last > through);
-        // The count is put right here if a repair has lost some.
+        // This corrects the count if a repair has lost timers.
         schedule.pending = match schedule.has_more() {
             true => schedule.pending.saturating_sub(fired.into()),
             false => 0,

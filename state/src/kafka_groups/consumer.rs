@@ -1,11 +1,12 @@
-//! What consumers put in their metadata and assignments, for those who look at a group from
-//! outside. Rebalancing never depends on these bytes making sense.
+//! Consumers' metadata and assignments, parsed for describing a group. A rebalance works even if
+//! they are malformed.
 
 use std::sync::Arc;
 
 use bytes::BufMut;
 
-use super::{Member, NAME_BYTES_MAX, Protocol};
+use super::limits::NAME_BYTES_MAX;
+use super::records::{Member, Protocol};
 
 /// The protocol type of groups that share out partitions.
 pub const CONSUMER: &str = "consumer";

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::group::{Group, Step};
-use super::{
-    Action, Caller, Description, GROUPS_MAX, Join, LANE_BYTES_MAX, Member, NAME_BYTES_MAX,
-    PENDING_IDS_MAX, PROTOCOLS_MAX, Phase, Record, Records, Refusal, SESSION_TIMEOUT_MS, Sync,
+use super::limits::{
+    GROUPS_MAX, LANE_BYTES_MAX, NAME_BYTES_MAX, PENDING_IDS_MAX, PROTOCOLS_MAX, SESSION_TIMEOUT_MS,
 };
+use super::messages::{Action, Caller, Description, Join, Phase, Refusal, Sync};
+use super::records::{Member, Record, Records};
 
 /// A member id begins with its instance id, or this much of its client id.
 const ID_PREFIX_CHARS: usize = 200;
@@ -27,14 +28,15 @@ pub struct Coordinator<J, S> {
     groups: BTreeMap<Arc<str>, Live<J, S>>,
     timers: BTreeSet<(Duration, Arc<str>)>,
     bytes: usize,
-    /// Ids that are given out, each with its group and its deadline. No rebalance waits for them.
+    /// Member ids that were issued and not yet used, each with its group and deadline. No rebalance
+    /// waits for them.
     pending: BTreeMap<Arc<str>, (Arc<str>, Duration)>,
     pending_order: VecDeque<Arc<str>>,
     actions: VecDeque<Action<J, S>>,
 }
 
 impl<J, S> Coordinator<J, S> {
-    /// Takes over the stored groups. Every member gets a whole session timeout from `now`.
+    /// Loads the stored groups. Every member gets a full session timeout from `now`.
     pub fn load(now: Duration, records: &Records) -> Self {
         let mut coordinator = Self {
             groups: BTreeMap::new(),
@@ -67,7 +69,7 @@ impl<J, S> Coordinator<J, S> {
         }
     }
 
-    /// Gives the joiner an id if it has none, and says whether its id has yet to be used.
+    /// Gives the joining member an id if it has none. Returns whether the id is new to the group.
     fn admit(&mut self, now: Duration, name: &Arc<str>, join: &mut Join) -> Result<bool, Refusal> {
         let member = &mut join.member;
         if !SESSION_TIMEOUT_MS.contains(&member.session_timeout_ms) {
@@ -100,6 +102,7 @@ impl<J, S> Coordinator<J, S> {
         let deadline = now + Duration::from_millis(member.session_timeout_ms.into());
         self.pending.insert(id.clone(), (name.clone(), deadline));
         self.pending_order.push_back(id.clone());
+        assert!(self.pending.len() <= PENDING_IDS_MAX);
         Err(Refusal::MemberIdRequired { id })
     }
 
@@ -122,11 +125,12 @@ impl<J, S> Coordinator<J, S> {
         name: &str,
         caller: &Caller,
     ) -> Result<(), Refusal> {
-        self.hear(now, name, caller, Phase::Joining)
+        self.renew_session(now, name, caller, Phase::Joining)
     }
 
-    /// Whether the caller may commit offsets. One that is no member may while there are none.
-    /// Members may until the next generation opens, to save their work before giving it up.
+    /// Checks that the caller may commit offsets. A non-member may while the group is empty.
+    /// Members may until the next generation opens, so that they can commit before losing
+    /// partitions.
     pub fn handle_commit(
         &mut self,
         now: Duration,
@@ -135,11 +139,11 @@ impl<J, S> Coordinator<J, S> {
     ) -> Result<(), Refusal> {
         match caller.generation < 0 && !self.has_members(name) {
             true => Ok(()),
-            false => self.hear(now, name, caller, Phase::Assigning),
+            false => self.renew_session(now, name, caller, Phase::Assigning),
         }
     }
 
-    fn hear(
+    fn renew_session(
         &mut self,
         now: Duration,
         name: &str,
@@ -147,7 +151,7 @@ impl<J, S> Coordinator<J, S> {
         refused_in: Phase,
     ) -> Result<(), Refusal> {
         let live = self.groups.get_mut(name).ok_or(Refusal::UnknownMember)?;
-        live.group.hear(now, caller)?;
+        live.group.renew_session(now, caller)?;
         match live.group.phase == refused_in {
             true => Err(Refusal::Rebalancing),
             false => Ok(()),
@@ -170,7 +174,7 @@ impl<J, S> Coordinator<J, S> {
         results
     }
 
-    /// Answers at once the waiter that matches, whose client has gone.
+    /// Cancels the waiting join or sync of a client that has disconnected.
     pub fn handle_hangup(
         &mut self,
         now: Duration,
@@ -179,11 +183,12 @@ impl<J, S> Coordinator<J, S> {
         is_sync: impl Fn(&S) -> bool,
     ) {
         self.step(now, name, None, |group, step| {
-            group.abandon(step, is_join, is_sync);
+            group.cancel_waiting(step, is_join, is_sync);
         });
     }
 
-    /// Serves one group whose deadline has come. Call it until [`Self::poll_deadline`] is ahead.
+    /// Handles one group whose deadline has passed. Call it until [`Self::poll_deadline`] is in the
+    /// future.
     pub fn handle_timeout(&mut self, now: Duration) {
         if let Some((_, name)) = self.timers.first().filter(|(due, _)| *due <= now).cloned() {
             self.step(now, &name, None, |group, step| group.expire(step));
@@ -229,7 +234,7 @@ impl<J, S> Coordinator<J, S> {
         Some(Description { phase, record })
     }
 
-    /// Runs `act` on the live group, or else on an empty one that goes on from `record`.
+    /// Runs `act` on the live group, or else on an empty one loaded from `record`.
     fn step<T>(
         &mut self,
         now: Duration,
@@ -265,6 +270,7 @@ impl<J, S> Coordinator<J, S> {
         self.bytes += bytes;
         self.timers.extend(due.map(|due| (due, name.clone())));
         self.groups.insert(name.clone(), Live { group, due, bytes });
+        assert!(self.timers.len() <= self.groups.len());
     }
 }
 

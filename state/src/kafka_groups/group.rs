@@ -8,10 +8,14 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{
-    Action, Caller, GATHER, GATHER_MAX, GROUP_BYTES_MAX, Join, Joined, MEMBERS_MAX, Member, Phase,
-    Record, Refusal, Sync, Synced,
-};
+use super::limits::{GROUP_BYTES_MAX, MEMBERS_MAX};
+use super::messages::{Action, Caller, Join, Joined, Phase, Refusal, Sync, Synced};
+use super::records::{Member, Protocol, Record};
+
+/// After a member joins an empty group, the rebalance waits this long for each further member.
+const INITIAL_DELAY: Duration = Duration::from_millis(100);
+/// The limit on the whole of that wait.
+const INITIAL_DELAY_MAX: Duration = Duration::from_secs(1);
 
 /// What one step of a group works with.
 pub(super) struct Step<'a, J, S> {
@@ -39,31 +43,31 @@ impl<J, S> Step<'_, J, S> {
     }
 }
 
-/// A member and what it is doing.
-struct Seat<J, S> {
+/// A member, its session, and the request that it is waiting on.
+struct Session<J, S> {
     member: Member,
-    /// Orders the members by when they came.
+    /// Orders the members by when they first joined.
     arrival: u64,
     /// Not yet in any generation.
     is_new: bool,
-    owes_sync: bool,
-    heard: Duration,
+    needs_sync: bool,
+    renewed_at: Duration,
     join: Option<J>,
     sync: Option<S>,
 }
 
-impl<J, S> Seat<J, S> {
+impl<J, S> Session<J, S> {
     fn expiry(&self) -> Option<Duration> {
         let timeout = Duration::from_millis(self.member.session_timeout_ms.into());
-        (self.join.is_none() && self.sync.is_none()).then(|| self.heard + timeout)
+        (self.join.is_none() && self.sync.is_none()).then(|| self.renewed_at + timeout)
     }
 
-    fn turn_away(&mut self, step: &mut Step<'_, J, S>, refusal: Refusal) {
+    fn refuse_waiting(&mut self, step: &mut Step<'_, J, S>, refusal: Refusal) {
         if let Some(waiter) = self.join.take() {
             step.joined(waiter, Err(refusal.clone()));
         }
         if let Some(waiter) = self.sync.take() {
-            self.heard = step.now;
+            self.renewed_at = step.now;
             step.synced(waiter, Err(refusal));
         }
     }
@@ -76,19 +80,19 @@ pub(super) struct Group<J, S> {
     pub protocol_type: Arc<str>,
     protocol: Arc<str>,
     leader: Arc<str>,
-    seats: BTreeMap<Arc<str>, Seat<J, S>>,
+    sessions: BTreeMap<Arc<str>, Session<J, S>>,
     /// The member id that holds each instance id.
     instances: BTreeMap<Arc<str>, Arc<str>>,
     arrivals: u64,
-    /// When the members that have yet to join, or after that to sync, are given up on.
+    /// When members that have not joined, or later not synced, are removed.
     deadline: Option<Duration>,
-    /// Whether `deadline` is a short wait for more members, and how far it may be put off.
-    gathering_until: Option<Duration>,
+    /// Set during the initial rebalance delay, to the latest that `deadline` may be extended to.
+    initial_delay_end: Option<Duration>,
     stored_bytes: usize,
 }
 
 impl<J, S> Group<J, S> {
-    /// Takes up where `record` left off, with a whole session timeout for every member.
+    /// Resumes from `record`, with a full session timeout for every member.
     pub fn load(now: Duration, name: Arc<str>, record: &Record) -> Self {
         let mut group = Self {
             name,
@@ -101,19 +105,19 @@ impl<J, S> Group<J, S> {
             protocol_type: record.protocol_type.clone(),
             protocol: record.protocol.clone(),
             leader: record.leader.clone(),
-            seats: BTreeMap::new(),
+            sessions: BTreeMap::new(),
             instances: BTreeMap::new(),
             arrivals: 0,
             deadline: None,
-            gathering_until: None,
+            initial_delay_end: None,
             stored_bytes: record.members.iter().map(Member::bytes).sum(),
         };
         for member in &record.members {
-            let seat = group.new_seat(now, member.clone());
-            group.seat(Seat {
+            let session = group.new_session(now, member.clone());
+            group.insert(Session {
                 is_new: false,
-                owes_sync: !record.assigned,
-                ..seat
+                needs_sync: !record.assigned,
+                ..session
             });
         }
         if group.phase == Phase::Assigning {
@@ -123,7 +127,7 @@ impl<J, S> Group<J, S> {
     }
 
     pub fn members(&self) -> impl Iterator<Item = &Member> {
-        self.seats.values().map(|seat| &seat.member)
+        self.sessions.values().map(|session| &session.member)
     }
 
     pub fn record(&self) -> Record {
@@ -137,13 +141,13 @@ impl<J, S> Group<J, S> {
         }
     }
 
-    /// Covers its stored record too, which may be larger than what is left of it.
+    /// The larger of its size in memory and the size of its stored record.
     pub fn bytes_held(&self) -> usize {
         self.stored_bytes.max(self.bytes())
     }
 
     pub fn next_deadline(&self) -> Option<Duration> {
-        let expiries = self.seats.values().filter_map(Seat::expiry);
+        let expiries = self.sessions.values().filter_map(Session::expiry);
         expiries.chain(self.deadline).min()
     }
 
@@ -156,29 +160,29 @@ impl<J, S> Group<J, S> {
         let id = join.member.id.clone();
         let same_type = self.protocol_type == join.protocol_type;
         self.protocol_type = join.protocol_type;
-        let Some(mut seat) = old_id.and_then(|old_id| self.seats.remove(&old_id)) else {
-            let seat = self.new_seat(step.now, join.member);
-            self.seat(seat);
-            if let Some(limit) = self.gathering_until {
-                self.deadline = Some(limit.min(step.now + GATHER));
+        let Some(mut session) = old_id.and_then(|old_id| self.sessions.remove(&old_id)) else {
+            let session = self.new_session(step.now, join.member);
+            self.insert(session);
+            if let Some(limit) = self.initial_delay_end {
+                self.deadline = Some(limit.min(step.now + INITIAL_DELAY));
             }
             return self.await_generation(step, &id, waiter);
         };
 
         let member = Member {
-            instance: seat.member.instance.clone(),
-            assignment: seat.member.assignment.clone(),
+            instance: session.member.instance.clone(),
+            assignment: session.member.assignment.clone(),
             ..join.member
         };
-        let old = std::mem::replace(&mut seat.member, member);
-        let same_protocols = same_type && old.protocols == seat.member.protocols;
-        let same_topics = same_type && old.topics() == seat.member.topics();
-        seat.heard = step.now;
+        let old = std::mem::replace(&mut session.member, member);
+        let same_protocols = same_type && old.protocols == session.member.protocols;
+        let same_topics = same_type && old.topics() == session.member.topics();
+        session.renewed_at = step.now;
         match is_fresh {
-            true => seat.turn_away(step, Refusal::FencedInstance),
-            false => seat.turn_away(step, Refusal::Rebalancing),
+            true => session.refuse_waiting(step, Refusal::FencedInstance),
+            false => session.refuse_waiting(step, Refusal::Rebalancing),
         }
-        self.seat(seat);
+        self.insert(session);
         let leads = self.leader == old.id;
         if leads {
             self.leader = id.clone();
@@ -191,12 +195,13 @@ impl<J, S> Group<J, S> {
                 let mut joined = self.joined(&id);
                 joined.skip_assignment = leads && join.can_skip_assignment;
                 if leads && !join.can_skip_assignment {
-                    // It would assign in vain if it knew that it leads.
+                    // If told that it leads, it would compute an assignment that is then ignored.
                     (joined.leader, joined.members) = (old.id, Vec::new());
                 }
                 step.joined(waiter, Ok(joined));
             }
-            // A repeat. A stable group's leader, though, joins to ask for a rebalance.
+            // A repeated join. The leader of a stable group is excluded: its join asks for a
+            // rebalance.
             Phase::Stable | Phase::Assigning
                 if !is_fresh && same_protocols && !(leads && self.phase == Phase::Stable) =>
             {
@@ -206,7 +211,8 @@ impl<J, S> Group<J, S> {
         }
     }
 
-    /// Returns the id of the member whose seat the joiner takes, which may be its own.
+    /// Returns the id of the existing member that this join replaces, which may be the joiner's
+    /// own.
     fn check_join(
         &self,
         step: &Step<'_, J, S>,
@@ -227,14 +233,14 @@ impl<J, S> Group<J, S> {
         if others().count() >= MEMBERS_MAX {
             return Err(Refusal::GroupFull);
         }
-        let kept = old_id.map_or(0, |id| self.seats[id].member.assignment.len());
+        let kept = old_id.map_or(0, |id| self.sessions[id].member.assignment.len());
         step.check_bytes(others().map(Member::bytes).sum::<usize>() + join.member.bytes() + kept)?;
         Ok(old_id.cloned())
     }
 
     pub fn sync(&mut self, step: &mut Step<'_, J, S>, sync: Sync, waiter: S) {
         let differs = |asked: &Option<Arc<str>>, own| asked.as_ref().is_some_and(|it| it != own);
-        let checked = self.hear(step.now, &sync.caller).and_then(|()| {
+        let checked = self.renew_session(step.now, &sync.caller).and_then(|()| {
             if self.phase == Phase::Joining {
                 return Err(Refusal::Rebalancing);
             }
@@ -255,19 +261,19 @@ impl<J, S> Group<J, S> {
             step.synced(waiter, Err(refusal));
             return self.rebalance(step);
         }
-        let seat = self.seats.get_mut(id).expect("the caller was found");
-        seat.turn_away(step, Refusal::Rebalancing);
-        (seat.owes_sync, seat.sync) = (false, Some(waiter));
+        let session = self.sessions.get_mut(id).expect("the caller was found");
+        session.refuse_waiting(step, Refusal::Rebalancing);
+        (session.needs_sync, session.sync) = (false, Some(waiter));
         if self.phase == Phase::Stable {
-            for seat in self.seats.values_mut() {
-                let Some(waiter) = seat.sync.take() else {
+            for session in self.sessions.values_mut() {
+                let Some(waiter) = session.sync.take() else {
                     continue;
                 };
-                seat.heard = step.now;
+                session.renewed_at = step.now;
                 let synced = Synced {
                     protocol_type: self.protocol_type.clone(),
                     protocol: self.protocol.clone(),
-                    assignment: seat.member.assignment.clone(),
+                    assignment: session.member.assignment.clone(),
                 };
                 step.synced(waiter, Ok(synced));
             }
@@ -279,11 +285,12 @@ impl<J, S> Group<J, S> {
         step: &mut Step<'_, J, S>,
         assignments: Vec<(Arc<str>, Arc<[u8]>)>,
     ) -> Result<(), Refusal> {
-        let known = |(id, _): &(Arc<str>, _)| self.seats.contains_key(id);
+        assert_eq!(self.phase, Phase::Assigning);
+        let known = |(id, _): &(Arc<str>, _)| self.sessions.contains_key(id);
         let mut by_member: BTreeMap<_, _> = assignments.into_iter().filter(known).collect();
         step.check_bytes(self.bytes() + by_member.values().map(|it| it.len()).sum::<usize>())?;
-        for (id, seat) in &mut self.seats {
-            seat.member.assignment = by_member.remove(id).unwrap_or_default();
+        for (id, session) in &mut self.sessions {
+            session.member.assignment = by_member.remove(id).unwrap_or_default();
         }
         self.phase = Phase::Stable;
         self.store(step);
@@ -291,13 +298,13 @@ impl<J, S> Group<J, S> {
     }
 
     /// Checks that the caller is a member of this generation, and renews its session.
-    pub fn hear(&mut self, now: Duration, caller: &Caller) -> Result<(), Refusal> {
+    pub fn renew_session(&mut self, now: Duration, caller: &Caller) -> Result<(), Refusal> {
         self.find(&caller.member, caller.instance.as_deref())?;
         if caller.generation != self.generation {
             return Err(Refusal::IllegalGeneration);
         }
-        if let Some(seat) = self.seats.get_mut(&caller.member) {
-            seat.heard = now;
+        if let Some(session) = self.sessions.get_mut(&caller.member) {
+            session.renewed_at = now;
         }
         Ok(())
     }
@@ -324,24 +331,25 @@ impl<J, S> Group<J, S> {
         results
     }
 
-    /// Takes back the waiting request whose client has gone. A new member goes with it, so that
-    /// it is not given work.
-    pub fn abandon(
+    /// Cancels the waiting request of a client that has disconnected. A new member is removed too,
+    /// so that it is assigned nothing.
+    pub fn cancel_waiting(
         &mut self,
         step: &mut Step<'_, J, S>,
         is_join: impl Fn(&J) -> bool,
         is_sync: impl Fn(&S) -> bool,
     ) {
-        let waits = |seat: &&mut Seat<J, S>| {
-            seat.join.as_ref().is_some_and(&is_join) || seat.sync.as_ref().is_some_and(&is_sync)
+        let waits = |session: &&mut Session<J, S>| {
+            session.join.as_ref().is_some_and(&is_join)
+                || session.sync.as_ref().is_some_and(&is_sync)
         };
-        let Some(seat) = self.seats.values_mut().find(waits) else {
+        let Some(session) = self.sessions.values_mut().find(waits) else {
             return;
         };
-        seat.turn_away(step, Refusal::Rebalancing);
-        seat.heard = step.now;
-        if seat.is_new {
-            let id = seat.member.id.clone();
+        session.refuse_waiting(step, Refusal::Rebalancing);
+        session.renewed_at = step.now;
+        if session.is_new {
+            let id = session.member.id.clone();
             self.remove(step, &id);
             self.rebalance(step);
         }
@@ -351,15 +359,15 @@ impl<J, S> Group<J, S> {
     pub fn expire(&mut self, step: &mut Step<'_, J, S>) {
         let now = step.now;
         let is_due = self.deadline.take_if(|due| *due <= now).is_some();
-        let is_late = |seat: &Seat<J, S>| match self.phase {
-            Phase::Joining => seat.join.is_none() && seat.member.instance.is_none(),
-            _ => seat.owes_sync,
+        let is_late = |session: &Session<J, S>| match self.phase {
+            Phase::Joining => session.join.is_none() && session.member.instance.is_none(),
+            _ => session.needs_sync,
         };
-        let is_gone = |seat: &&Seat<J, S>| {
-            seat.expiry().is_some_and(|expiry| expiry <= now) || (is_due && is_late(seat))
+        let is_gone = |session: &&Session<J, S>| {
+            session.expiry().is_some_and(|expiry| expiry <= now) || (is_due && is_late(session))
         };
-        let gone = self.seats.values().filter(is_gone);
-        let gone: Vec<_> = gone.map(|seat| seat.member.id.clone()).collect();
+        let gone = self.sessions.values().filter(is_gone);
+        let gone: Vec<_> = gone.map(|session| session.member.id.clone()).collect();
         gone.iter().for_each(|id| self.remove(step, id));
         if is_due && self.phase == Phase::Joining {
             self.open_generation(step);
@@ -369,46 +377,59 @@ impl<J, S> Group<J, S> {
     }
 
     fn await_generation(&mut self, step: &mut Step<'_, J, S>, id: &str, waiter: J) {
-        self.seats.get_mut(id).expect("it was just seated").join = Some(waiter);
+        self.sessions
+            .get_mut(id)
+            .expect("the member was just inserted")
+            .join = Some(waiter);
         self.rebalance(step);
     }
 
     /// Starts a rebalance unless one is under way, and ends its first phase if all have joined.
     fn rebalance(&mut self, step: &mut Step<'_, J, S>) {
         if self.phase == Phase::Empty {
-            self.gathering_until = Some(step.now + GATHER_MAX);
-            self.deadline = Some(step.now + GATHER);
+            self.initial_delay_end = Some(step.now + INITIAL_DELAY_MAX);
+            self.deadline = Some(step.now + INITIAL_DELAY);
         } else if self.phase != Phase::Joining {
             self.deadline = Some(step.now + self.rebalance_timeout());
-            for seat in self.seats.values_mut().filter(|seat| seat.sync.is_some()) {
-                seat.turn_away(step, Refusal::Rebalancing);
+            for session in self
+                .sessions
+                .values_mut()
+                .filter(|session| session.sync.is_some())
+            {
+                session.refuse_waiting(step, Refusal::Rebalancing);
             }
         }
         self.phase = Phase::Joining;
-        let all_joined = self.seats.values().all(|seat| seat.join.is_some());
-        if self.seats.is_empty() || (all_joined && self.gathering_until.is_none()) {
+        let all_joined = self.sessions.values().all(|session| session.join.is_some());
+        if self.sessions.is_empty() || (all_joined && self.initial_delay_end.is_none()) {
             self.open_generation(step);
         }
     }
 
     fn open_generation(&mut self, step: &mut Step<'_, J, S>) {
-        self.gathering_until = None;
+        assert_eq!(self.phase, Phase::Joining);
+        self.initial_delay_end = None;
         self.deadline = Some(step.now + self.rebalance_timeout());
-        let joined = self.seats.values().filter(|seat| seat.join.is_some());
-        match joined.min_by_key(|seat| (seat.member.id != self.leader, seat.arrival)) {
-            Some(seat) => (self.phase, self.leader) = (Phase::Assigning, seat.member.id.clone()),
-            None if self.seats.is_empty() => (self.phase, self.leader) = Default::default(),
+        let joined = self
+            .sessions
+            .values()
+            .filter(|session| session.join.is_some());
+        match joined.min_by_key(|session| (session.member.id != self.leader, session.arrival)) {
+            Some(session) => {
+                (self.phase, self.leader) = (Phase::Assigning, session.member.id.clone())
+            }
+            None if self.sessions.is_empty() => (self.phase, self.leader) = Default::default(),
             // Only absent static members are left. Their sessions will run out.
             None => return,
         }
         self.generation = self.generation.checked_add(1).unwrap_or(1);
         self.protocol = self.vote();
         let mut waiters = Vec::new();
-        for (id, seat) in &mut self.seats {
-            seat.member.assignment = Arc::default();
-            (seat.is_new, seat.owes_sync) = (false, true);
-            if let Some(waiter) = seat.join.take() {
-                seat.heard = step.now;
+        for (id, session) in &mut self.sessions {
+            session.member.assignment = Arc::default();
+            (session.is_new, session.needs_sync) = (false, true);
+            if let Some(waiter) = session.join.take() {
+                session.renewed_at = step.now;
                 waiters.push((id.clone(), waiter));
             }
         }
@@ -420,14 +441,14 @@ impl<J, S> Group<J, S> {
 
     /// Each member votes for its favourite of the protocols that all offer. The leader breaks ties.
     fn vote(&self) -> Arc<str> {
-        let Some(leader) = self.seats.get(&self.leader) else {
+        let Some(leader) = self.sessions.get(&self.leader) else {
             return Arc::default();
         };
         let names = leader.member.protocols.iter().map(|it| &it.name);
         let shared = |name: &&Arc<str>| self.members().all(|it| it.metadata(name).is_some());
         let mut votes: Vec<_> = names.filter(shared).map(|name| (name, 0)).collect();
         for member in self.members() {
-            let place = |it: &super::Protocol| votes.iter().position(|(name, _)| **name == it.name);
+            let place = |it: &Protocol| votes.iter().position(|(name, _)| **name == it.name);
             if let Some(favourite) = member.protocols.iter().find_map(place) {
                 votes[favourite].1 += 1;
             }
@@ -457,39 +478,39 @@ impl<J, S> Group<J, S> {
         step.actions.push_back(action);
     }
 
-    fn find(&self, id: &str, instance: Option<&str>) -> Result<&Seat<J, S>, Refusal> {
+    fn find(&self, id: &str, instance: Option<&str>) -> Result<&Session<J, S>, Refusal> {
         match instance.map(|instance| self.instances.get(instance)) {
             Some(None) => Err(Refusal::UnknownMember),
             Some(Some(holder)) if **holder != *id => Err(Refusal::FencedInstance),
-            _ => self.seats.get(id).ok_or(Refusal::UnknownMember),
+            _ => self.sessions.get(id).ok_or(Refusal::UnknownMember),
         }
     }
 
-    fn new_seat(&mut self, now: Duration, member: Member) -> Seat<J, S> {
+    fn new_session(&mut self, now: Duration, member: Member) -> Session<J, S> {
         self.arrivals += 1;
-        Seat {
+        Session {
             member,
             arrival: self.arrivals,
             is_new: true,
-            owes_sync: false,
-            heard: now,
+            needs_sync: false,
+            renewed_at: now,
             join: None,
             sync: None,
         }
     }
 
-    fn seat(&mut self, seat: Seat<J, S>) {
-        let Member { id, instance, .. } = &seat.member;
+    fn insert(&mut self, session: Session<J, S>) {
+        let Member { id, instance, .. } = &session.member;
         if let Some(instance) = instance {
             self.instances.insert(instance.clone(), id.clone());
         }
-        self.seats.insert(id.clone(), seat);
+        self.sessions.insert(id.clone(), session);
     }
 
     fn remove(&mut self, step: &mut Step<'_, J, S>, id: &str) {
-        if let Some(mut seat) = self.seats.remove(id) {
-            seat.turn_away(step, Refusal::UnknownMember);
-            if let Some(instance) = &seat.member.instance {
+        if let Some(mut session) = self.sessions.remove(id) {
+            session.refuse_waiting(step, Refusal::UnknownMember);
+            if let Some(instance) = &session.member.instance {
                 self.instances.remove(instance);
             }
         }

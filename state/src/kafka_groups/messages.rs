@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{CONSUMER, Member, Record};
+use super::consumer::CONSUMER;
+use super::records::{Member, Record};
 
-/// Why a group turns a request down. It changed nothing.
+/// Why a group refused a request. Nothing changed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error("join again with the member id {id}")]
@@ -48,7 +49,7 @@ pub struct Join {
     /// Its id is empty if it has none yet.
     pub member: Member,
     pub protocol_type: Arc<str>,
-    /// Whether the client can be sent away to come back with an id.
+    /// Whether the client understands `MEMBER_ID_REQUIRED`.
     pub takes_id_first: bool,
     /// Whether the client can lead a generation without assigning it again.
     pub can_skip_assignment: bool,
@@ -64,7 +65,7 @@ pub struct Joined {
     pub protocol_type: Arc<str>,
     pub protocol: Arc<str>,
     pub leader: Arc<str>,
-    /// The assignments stand, and the leader need not make them.
+    /// The assignments are unchanged, and the leader need not compute them.
     pub skip_assignment: bool,
     /// Empty for all but the leader.
     pub members: Vec<Member>,

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
-use super::EMPTY_GROUPS_MAX;
+use super::limits::EMPTY_GROUPS_MAX;
 
-/// Stands for the bookkeeping around a member and around each of its protocols.
+/// The memory counted for a member, and for each of its protocols, beside their text.
 const OVERHEAD_BYTES: usize = 128;
 
 /// One way of assigning work that a member offers.
@@ -27,7 +27,7 @@ pub struct Member {
     pub host: Arc<str>,
     pub session_timeout_ms: u32,
     pub rebalance_timeout_ms: u32,
-    /// The one it likes best comes first.
+    /// In order of preference.
     pub protocols: Arc<[Protocol]>,
     pub assignment: Arc<[u8]>,
 }
@@ -108,6 +108,7 @@ impl Records {
         if record.members.is_empty() {
             self.empty_since.insert((time_ms, group.clone()));
         }
+        assert!(self.empty_since.len() <= self.by_name.len());
         let is_over = self.empty_since.len() > EMPTY_GROUPS_MAX;
         let oldest = is_over.then(|| self.empty_since.remove_min())??;
         self.by_name.remove(&oldest.1);

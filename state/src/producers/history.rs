@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Claim, KAFKA_SEQUENCES, ProducerKey, Verdict};
-use crate::Error;
+use super::producer::{BatchSequence, KAFKA_SEQUENCES, ProducerKey, Verdict, Write};
+use crate::error::Error;
 
 /// Batches that follow each other in both sequence and offset count as one run.
 const RUNS_MAX: usize = 16;
@@ -43,21 +43,21 @@ pub struct History {
 }
 
 impl History {
-    /// To be extended with the batch of `claim`.
-    pub(super) fn new(claim: Claim, written_ms: i64) -> Self {
+    /// To be extended with the batch of `batch_sequence`.
+    pub(super) fn new(batch_sequence: BatchSequence, written_ms: i64) -> Self {
         Self {
-            epoch: claim.epoch,
+            epoch: batch_sequence.epoch,
             written_ms,
-            next_sequence: claim.sequence,
+            next_sequence: batch_sequence.sequence,
             runs: Vec::with_capacity(1),
         }
     }
 
-    /// Judges a batch of this epoch. If the producer may have been forgotten, it may have been
-    /// taken up again at any sequence, and nothing is known of those before its runs.
-    pub(super) fn judge(
+    /// Checks the sequence of a batch of this epoch. A producer that was forgotten may have resumed
+    /// at any sequence, so nothing is then known of sequences before its first run.
+    pub(super) fn check(
         &self,
-        Claim { key, sequence, .. }: Claim,
+        BatchSequence { key, sequence, .. }: BatchSequence,
         count: u32,
         may_be_forgotten: impl FnOnce() -> bool,
     ) -> Result<Verdict, Error> {
@@ -72,7 +72,7 @@ impl History {
         let last = key.wrap(sequence.saturating_add(last_delta));
         let mut runs = self.runs.iter().rev();
         let found = runs.find_map(|run| Some((run, run.find(key, last)?)));
-        // A Kafka batch is a repeat as a whole; Wire v2 judges record by record.
+        // A Kafka batch is a duplicate only as a whole. Wire v2 checks record by record.
         if key.is_kafka() {
             let (run, (last_offset, position)) = found.ok_or_else(|| gap.clone())?;
             let is_repeat = match run.sequence & ONE_BATCH {
@@ -96,17 +96,23 @@ impl History {
         }
     }
 
-    pub(super) fn extend(&mut self, claim: Claim, (offset, count): (u64, u32), is_upgraded: bool) {
-        if claim.epoch != self.epoch {
-            self.epoch = claim.epoch;
+    pub(super) fn extend(&mut self, write: Write, is_upgraded: bool) {
+        let Write {
+            batch_sequence,
+            offset,
+            count,
+            ..
+        } = write;
+        if batch_sequence.epoch != self.epoch {
+            self.epoch = batch_sequence.epoch;
             self.runs.clear();
         }
-        let stands_alone = is_upgraded && claim.key.is_kafka();
+        let stands_alone = is_upgraded && batch_sequence.key.is_kafka();
         match self.runs.last_mut() {
             // A run stays well short of a wrap, or one sequence would name two of its records.
             Some(run)
                 if !stands_alone
-                    && claim.sequence == self.next_sequence
+                    && batch_sequence.sequence == self.next_sequence
                     && run.offset.checked_add(run.count.into()) == Some(offset)
                     && u64::from(run.count) + u64::from(count) < KAFKA_SEQUENCES / 4 =>
             {
@@ -114,8 +120,8 @@ impl History {
             }
             _ => {
                 let (runs_max, sequence) = match stands_alone {
-                    true => (KAFKA_BATCHES_MAX, claim.sequence | ONE_BATCH),
-                    false => (RUNS_MAX, claim.sequence),
+                    true => (KAFKA_BATCHES_MAX, batch_sequence.sequence | ONE_BATCH),
+                    false => (RUNS_MAX, batch_sequence.sequence),
                 };
                 let excess = (self.runs.len() + 1).saturating_sub(runs_max);
                 self.runs.drain(..excess);
@@ -126,6 +132,8 @@ impl History {
                 });
             }
         }
-        self.next_sequence = claim.key.wrap(claim.sequence.saturating_add(count.into()));
+        self.next_sequence = batch_sequence
+            .key
+            .wrap(batch_sequence.sequence.saturating_add(count.into()));
     }
 }

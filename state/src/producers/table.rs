@@ -1,18 +1,20 @@
 //! The histories of a lane's producers, by partition and by age.
 
 use imbl::{OrdMap, OrdSet};
+use millrace_model::PartitionId;
 
-use super::{Claim, History, Producer, ProducerKey, Verdict};
+use super::history::History;
+use super::producer::{BatchSequence, Producer, ProducerKey, Verdict, Write};
+use crate::error::Error;
 use crate::partitions::{Partition, Partitions};
-use crate::{Error, PartitionId};
 
-/// No limit makes a lane forget a producer or a transactional id that was used this lately.
+/// A producer or a transactional id that was used within this time is never evicted.
 pub const ACTIVE_MS: i64 = 5 * 60 * 1000;
 /// Until its upgrade, a lane with this many pairs drops the idlest for each new one.
 pub const PAIRS_MAX_BEFORE_UPGRADE: usize = 131_072;
 /// One entry forgets no more pairs than this, to keep applying it short.
 pub const FORGOTTEN_AT_ONCE: usize = 256;
-/// Ages are kept this coarsely, so that most appends leave the order by age alone.
+/// Write times are rounded to this, so that most appends need not update the index by age.
 const AGE_STEP_MS: i64 = 1000;
 
 pub(crate) type Pair = (PartitionId, ProducerKey);
@@ -46,7 +48,7 @@ impl Producers {
         partition: PartitionId,
         producers: impl Iterator<Item = &'a Producer<Name>>,
     ) -> (usize, usize) {
-        let keys = producers.filter_map(|producer| Some(producer.claim()?.key));
+        let keys = producers.filter_map(|producer| Some(producer.batch_sequence()?.key));
         let mut new = Vec::from_iter(keys.filter(|key| !self.has((partition, *key))));
         new.sort_unstable();
         new.dedup();
@@ -62,8 +64,8 @@ impl Producers {
         partition: PartitionId,
         producer: &Producer<impl AsRef<str>>,
     ) -> Result<(), Error> {
-        match producer.claim() {
-            Some(Claim { key, sequence, .. }) if !self.has((partition, key)) => {
+        match producer.batch_sequence() {
+            Some(BatchSequence { key, sequence, .. }) if !self.has((partition, key)) => {
                 Err(Error::SequenceGap {
                     expected: key.first_sequence(),
                     got: sequence,
@@ -99,7 +101,7 @@ impl Producers {
         self.by_pair.range(first..=last)
     }
 
-    /// Never false of a producer that the partition has forgotten.
+    /// True for every producer that the partition has forgotten, and for some others.
     fn may_have_forgotten(&self, (id, key): Pair, partition: &Partition) -> bool {
         let bits = key.filter_bits();
         let is_unfiltered = key.is_kafka() && self.upgraded_after.is_none_or(|last| id <= last);
@@ -109,42 +111,44 @@ impl Producers {
     /// `has_deletions` says whether the partition may have replaced one that knew the producer.
     pub(crate) fn check(
         &self,
-        (id, partition): (PartitionId, &Partition),
-        claim: Claim,
+        id: PartitionId,
+        partition: &Partition,
+        batch_sequence: BatchSequence,
         count: u32,
         has_deletions: bool,
     ) -> Result<Verdict, Error> {
-        let (pair, got) = ((id, claim.key), claim.sequence);
-        let expected = claim.key.first_sequence();
+        let (pair, got) = ((id, batch_sequence.key), batch_sequence.sequence);
+        let expected = batch_sequence.key.first_sequence();
         let may_be_forgotten = || self.may_have_forgotten(pair, partition);
         match self.by_pair.get(&pair) {
-            Some(history) if claim.epoch == history.epoch => {
-                history.judge(claim, count, may_be_forgotten)
+            Some(history) if batch_sequence.epoch == history.epoch => {
+                history.check(batch_sequence, count, may_be_forgotten)
             }
-            Some(history) if claim.epoch < history.epoch => Err(Error::StaleProducerEpoch {
-                current: history.epoch,
-                got: claim.epoch,
-            }),
+            Some(history) if batch_sequence.epoch < history.epoch => {
+                Err(Error::StaleProducerEpoch {
+                    current: history.epoch,
+                    got: batch_sequence.epoch,
+                })
+            }
             _ if got == expected => Ok(Verdict::Append { duplicates: 0 }),
             None if may_be_forgotten() => Ok(Verdict::Append { duplicates: 0 }),
             // As in Kafka, whose clients do not all recover from a refusal.
-            None if has_deletions && claim.key.is_kafka() => Ok(Verdict::Append { duplicates: 0 }),
+            None if has_deletions && batch_sequence.key.is_kafka() => {
+                Ok(Verdict::Append { duplicates: 0 })
+            }
             _ => Err(Error::SequenceGap { expected, got }),
         }
     }
 
-    /// Notes an appended batch, by its first offset and its count.
-    pub(crate) fn record(
-        &mut self,
-        (partition, claim): (PartitionId, Claim),
-        offsets: (u64, u32),
-        time_ms: i64,
-        partitions: &mut Partitions,
-    ) {
-        let (pair, is_upgraded) = ((partition, claim.key), self.upgraded_after.is_some());
+    /// Adds a stored batch to its producer's history.
+    pub(crate) fn record(&mut self, write: Write, time_ms: i64, partitions: &mut Partitions) {
+        let (pair, is_upgraded) = (
+            (write.partition, write.batch_sequence.key),
+            self.upgraded_after.is_some(),
+        );
         let written_ms = time_ms - time_ms % AGE_STEP_MS;
         if let Some(history) = self.by_pair.get_mut(&pair) {
-            history.extend(claim, offsets, is_upgraded);
+            history.extend(write, is_upgraded);
             if history.written_ms != written_ms {
                 self.by_age.remove(&(history.written_ms, pair));
                 self.by_age.insert((written_ms, pair));
@@ -155,8 +159,8 @@ impl Producers {
         if !is_upgraded && self.count() >= PAIRS_MAX_BEFORE_UPGRADE {
             self.forget(1, partitions);
         }
-        let mut history = History::new(claim, written_ms);
-        history.extend(claim, offsets, is_upgraded);
+        let mut history = History::new(write.batch_sequence, written_ms);
+        history.extend(write, is_upgraded);
         self.insert(pair, history);
     }
 
@@ -165,6 +169,7 @@ impl Producers {
         *self.pair_counts.entry(pair.1).or_default() += 1;
         self.by_age.insert((history.written_ms, pair));
         self.by_pair.insert(pair, history);
+        assert_eq!(self.by_pair.len(), self.by_age.len());
     }
 
     pub(crate) fn expire(&mut self, before_ms: i64, partitions: &mut Partitions) {

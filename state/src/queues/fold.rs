@@ -3,28 +3,26 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use millrace_model::PartitionId;
 use serde::{Deserialize, Serialize};
 
-use super::table::{Lease, Progress, Span, Stand};
-use super::{QueueId, Queues};
-use crate::PartitionId;
+use super::group::QueueId;
+use super::table::{Lease, Progress, Queues, Span, SpanState};
 use crate::partitions::Partitions;
 
-/// A reset moves a queue's turns on by this many, so that no old receipt fits a new lease.
-const TURNS_PER_RESET: u32 = 1 << 16;
-/// Remembered of a message that was deleted. No receipt has it.
-const NO_TURN: u32 = 0;
+/// The lease version recorded for a deleted message. No receipt has it.
+const NO_VERSION: u32 = 0;
 
 /// What one entry does to one queue. A queue begins at its partition's start with its first entry.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueueChange {
     pub(super) queue: QueueId,
-    pub(super) act: Act,
+    pub(super) action: Action,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Act {
-    Take(Take),
+pub(super) enum Action {
+    Pop(Pop),
     Ack(Range<u64>),
     /// Replaces leases with ones that end at another time.
     Renew {
@@ -44,9 +42,9 @@ pub(super) enum Act {
 
 /// One POP's work in one queue.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Take {
+pub(super) struct Pop {
     /// The offsets that it looked at for the first time.
-    pub seen: Range<u64>,
+    pub read: Range<u64>,
     pub stalled_on: Option<u64>,
     pub skipped: u64,
     pub until_ms: i64,
@@ -59,17 +57,18 @@ pub(super) enum Step {
     Lease {
         key: Option<u64>,
         attempt: u32,
-        turn: u32,
+        version: u32,
         pause_ms: Option<u32>,
     },
     Hold {
         key: u64,
     },
     /// Compaction has removed them.
-    Lose,
+    Compacted,
 }
 
-/// Rides on the entry that appends dead letters, so that they leave their queue in the same step.
+/// Part of the entry that appends dead letters, so that the same entry removes them from their
+/// queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeadLettering {
     pub queue: QueueId,
@@ -80,27 +79,27 @@ pub struct DeadLettering {
 impl QueueChange {
     /// Makes the dead letters of `queue`'s partition, as far as `end`, ready for its group again.
     pub fn redrive(queue: QueueId, end: u64) -> Self {
-        let act = Act::Redrive(end);
-        Self { queue, act }
+        let action = Action::Redrive(end);
+        Self { queue, action }
     }
 
     /// Forgets a queue whose group is deleted.
     pub fn delete(queue: QueueId) -> Self {
-        let act = Act::Delete;
-        Self { queue, act }
+        let action = Action::Delete;
+        Self { queue, action }
     }
 
     /// Gives up messages that compaction has removed.
     pub fn lose(queue: QueueId, offsets: Range<u64>) -> Self {
-        let act = Act::Take(Take {
-            seen: 0..0,
+        let action = Action::Pop(Pop {
+            read: 0..0,
             stalled_on: None,
             skipped: 0,
             until_ms: 0,
             worker: Arc::default(),
-            steps: vec![(offsets, Step::Lose)],
+            steps: vec![(offsets, Step::Compacted)],
         });
-        Self { queue, act }
+        Self { queue, action }
     }
 
     pub fn queue(&self) -> QueueId {
@@ -109,7 +108,7 @@ impl QueueChange {
 }
 
 impl Queues {
-    pub(crate) fn apply(&mut self, QueueChange { queue, act }: &QueueChange, of: &Partitions) {
+    pub(crate) fn apply(&mut self, QueueChange { queue, action }: &QueueChange, of: &Partitions) {
         let (queue, Ok(partition)) = (*queue, of.get(queue.partition)) else {
             return;
         };
@@ -117,92 +116,92 @@ impl Queues {
             cursor: partition.extent.start,
             ..Progress::default()
         });
-        match act {
-            Act::Take(take) => {
-                // After a repair, earlier entries may be lost: records that this one names, or
-                // leases on those before them. Neither may make the group pass over a message.
+        match action {
+            Action::Pop(pop) => {
+                // A repair may have lost earlier entries: the records that this one names, or the
+                // leases on records before them. In neither case may the group skip a message.
                 let kept = |offset: u64| offset.min(partition.extent.end);
-                let (first, end) = (progress.cursor, kept(take.seen.start));
-                progress.cursor = first.max(kept(take.seen.end));
-                progress.stalled_on = take.stalled_on;
-                progress.skipped = progress.skipped.saturating_add(take.skipped);
+                let (first, end) = (progress.cursor, kept(pop.read.start));
+                progress.cursor = first.max(kept(pop.read.end));
+                progress.stalled_on = pop.stalled_on;
+                progress.skipped = progress.skipped.saturating_add(pop.skipped);
                 if first < end {
-                    let (key, stand) = (None, Stand::Next);
-                    self.carve(queue, first..end);
-                    self.put(queue, first, Span { end, key, stand });
+                    let (key, state) = (None, SpanState::Ready);
+                    self.split_out(queue, first..end);
+                    self.put(queue, first, Span { end, key, state });
                 }
-                for (offsets, step) in &take.steps {
-                    self.take_step(queue, offsets.start..kept(offsets.end), *step, take);
+                for (offsets, step) in &pop.steps {
+                    self.apply_step(queue, offsets.start..kept(offsets.end), *step, pop);
                 }
             }
-            Act::Ack(offsets) => self.ack(queue, offsets.clone()),
-            Act::Renew {
+            Action::Ack(offsets) => self.ack(queue, offsets.clone()),
+            Action::Renew {
                 offsets,
                 until_ms,
                 nonce,
-            } => self.amend(queue, offsets.clone(), |lease| {
-                lease.turn = lease.turn.saturating_add(1);
+            } => self.edit_leases(queue, offsets.clone(), |lease| {
+                lease.version = lease.version.saturating_add(1);
                 (lease.until_ms, lease.nonce) = (*until_ms, *nonce);
             }),
-            Act::TransactionalAck { offsets, producer } => {
-                self.amend(queue, offsets.clone(), |lease| {
-                    lease.pledge = Some(*producer);
+            Action::TransactionalAck { offsets, producer } => {
+                self.edit_leases(queue, offsets.clone(), |lease| {
+                    lease.ack_transaction = Some(*producer);
                 });
             }
-            Act::Redrive(end) => progress.limit = progress.limit.max(Some(*end)),
-            Act::Delete => self.delete(queue),
+            Action::Redrive(end) => progress.limit = progress.limit.max(Some(*end)),
+            Action::Delete => self.delete(queue),
         }
     }
 
-    fn take_step(&mut self, queue: QueueId, mut offsets: Range<u64>, step: Step, take: &Take) {
-        let (key, stand) = match step {
+    fn apply_step(&mut self, queue: QueueId, mut offsets: Range<u64>, step: Step, pop: &Pop) {
+        let (key, state) = match step {
             Step::Lease {
                 key,
                 attempt,
-                turn,
+                version,
                 pause_ms,
             } => {
                 let lease = Lease {
                     attempt,
-                    turn,
-                    until_ms: take.until_ms,
+                    version,
+                    until_ms: pop.until_ms,
                     pause_ms,
-                    worker: take.worker.clone(),
+                    worker: pop.worker.clone(),
                     nonce: 0,
-                    pledge: None,
+                    ack_transaction: None,
                 };
-                (key, Stand::Out(lease))
+                (key, SpanState::Leased(lease))
             }
             Step::Hold { key } => {
                 if let Some((&(id, first), before)) = self.spans.get_prev(&(queue, offsets.start))
                     && (id, before.end, before.key) == (queue, offsets.start, Some(key))
-                    && before.stand == Stand::HeldBack
+                    && before.state == SpanState::HeldBack
                 {
                     offsets.start = first;
                 }
-                (Some(key), Stand::HeldBack)
+                (Some(key), SpanState::HeldBack)
             }
-            Step::Lose => {
+            Step::Compacted => {
                 for (offsets, _) in self.settle(queue, offsets, |progress| &mut progress.expired) {
-                    self.acks.note(queue, offsets, NO_TURN);
+                    self.acks.record(queue, offsets, NO_VERSION);
                 }
                 return;
             }
         };
         let (first, end) = (offsets.start, offsets.end);
-        self.carve(queue, offsets);
+        self.split_out(queue, offsets);
         if first < end {
-            self.put(queue, first, Span { end, key, stand });
+            self.put(queue, first, Span { end, key, state });
         }
         // The message before it may have been lost in this same entry.
         if let Step::Hold { key } = step {
-            self.promote(queue, key);
+            self.release_next(queue, key);
         }
     }
 
-    fn amend(&mut self, queue: QueueId, offsets: Range<u64>, edit: impl Fn(&mut Lease)) {
-        for (first, mut span) in self.carve(queue, offsets) {
-            if let Stand::Out(lease) = &mut span.stand {
+    fn edit_leases(&mut self, queue: QueueId, offsets: Range<u64>, edit: impl Fn(&mut Lease)) {
+        for (first, mut span) in self.split_out(queue, offsets) {
+            if let SpanState::Leased(lease) = &mut span.state {
                 edit(lease);
             }
             self.put(queue, first, span);
@@ -210,16 +209,11 @@ impl Queues {
     }
 
     fn ack(&mut self, queue: QueueId, offsets: Range<u64>) {
-        for (offsets, turn) in self.settle(queue, offsets, |progress| &mut progress.acked) {
-            if turn != self.first_turn(queue) || offsets.start < self.floor(queue) {
-                self.acks.note(queue, offsets, turn);
+        for (offsets, version) in self.settle(queue, offsets, |progress| &mut progress.acked) {
+            if version != self.first_version(queue) || offsets.start < self.floor(queue) {
+                self.acks.record(queue, offsets, version);
             }
         }
-    }
-
-    /// The turn of a message's first lease, by which most are acknowledged.
-    pub(super) fn first_turn(&self, queue: QueueId) -> u32 {
-        1 + TURNS_PER_RESET * u32::from(self.resets.get(&queue).copied().unwrap_or(0))
     }
 
     /// Makes every message from `offset` on new again, and counts as skipped the unsettled ones
@@ -229,7 +223,7 @@ impl Queues {
             return;
         };
         let offset = offset.min(extent.end).max(extent.start);
-        let spans = self.carve(queue, 0..u64::MAX).into_iter();
+        let spans = self.split_out(queue, 0..u64::MAX).into_iter();
         let passed = spans.map(|(first, span)| span.end.min(offset).saturating_sub(first));
         let progress = self.progress.entry(queue).or_insert(Progress {
             cursor: extent.start,
@@ -238,49 +232,44 @@ impl Queues {
         let skipped = passed.fold(offset.saturating_sub(progress.cursor), u64::saturating_add);
         progress.skipped = progress.skipped.saturating_add(skipped);
         (progress.cursor, progress.stalled_on) = (offset, None);
-        for memory in [&mut self.acks, &mut self.deaths] {
-            memory.remove(queue);
-            memory.raise_floor(queue, offset);
+        for history in [&mut self.acks, &mut self.dead_letters] {
+            history.remove(queue);
+            history.raise_floor(queue, offset);
         }
         let resets = self.resets.entry(queue).or_default();
         *resets = resets.wrapping_add(1);
     }
 
-    /// From this offset on, a settled message of which nothing is remembered had only one lease.
-    pub(super) fn floor(&self, queue: QueueId) -> u64 {
-        self.acks.floor(queue).max(self.deaths.floor(queue))
-    }
-
-    /// Removes the unsettled messages among `offsets`, counts them in `total`, and lets the next of
-    /// each key go. Returns them with their turns.
+    /// Removes the unsettled messages among `offsets`, counts them in `total`, and releases the
+    /// next message of each key. Returns them with their lease versions.
     fn settle(
         &mut self,
         queue: QueueId,
         offsets: Range<u64>,
         total: fn(&mut Progress) -> &mut u64,
     ) -> Vec<(Range<u64>, u32)> {
-        let carved = self.carve(queue, offsets);
+        let carved = self.split_out(queue, offsets);
         let finish = |(first, span): (u64, Span)| {
             let total = total(self.progress.entry(queue).or_default());
             *total = total.saturating_add(span.end - first);
             span.key
                 .into_iter()
-                .for_each(|key| self.promote(queue, key));
-            match span.stand {
-                Stand::Out(lease) => (first..span.end, lease.turn),
-                _ => (first..span.end, NO_TURN),
+                .for_each(|key| self.release_next(queue, key));
+            match span.state {
+                SpanState::Leased(lease) => (first..span.end, lease.version),
+                _ => (first..span.end, NO_VERSION),
             }
         };
         carved.into_iter().map(finish).collect()
     }
 
-    fn promote(&mut self, queue: QueueId, key: u64) {
-        if let Some(first) = self.head_of(queue, key)
-            && self.spans[&(queue, first)].stand == Stand::HeldBack
+    fn release_next(&mut self, queue: QueueId, key: u64) {
+        if let Some(first) = self.first_of_key(queue, key)
+            && self.spans[&(queue, first)].state == SpanState::HeldBack
         {
-            for (first, span) in self.carve(queue, first..first + 1) {
-                let stand = Stand::Next;
-                self.put(queue, first, Span { stand, ..span });
+            for (first, span) in self.split_out(queue, first..first + 1) {
+                let state = SpanState::Ready;
+                self.put(queue, first, Span { state, ..span });
             }
         }
     }
@@ -289,20 +278,22 @@ impl Queues {
         let DeadLettering { queue, first, .. } = dead_lettering;
         let offsets = first..first.saturating_add(dead_lettering.count.into());
         for (offsets, _) in self.settle(queue, offsets, |progress| &mut progress.dead) {
-            self.deaths.note(queue, offsets, NO_TURN);
+            self.dead_letters.record(queue, offsets, NO_VERSION);
         }
     }
 
-    /// Ends the transaction of `producer`. An abort leaves each lease as it was before the pledge.
-    pub(crate) fn conclude(&mut self, producer: i64, commits: bool) {
+    /// Ends the transaction of `producer`. A commit applies its acks; an abort leaves each lease as
+    /// it was before the ack.
+    pub(crate) fn end_transaction(&mut self, producer: i64, commits: bool) {
         while let Some(&(found, queue, first)) =
-            self.pledged.get_next(&(producer, QueueId::default(), 0))
+            self.by_transaction
+                .get_next(&(producer, QueueId::default(), 0))
             && found == producer
         {
             let offsets = first..self.spans[&(queue, first)].end;
             match commits {
                 true => self.ack(queue, offsets),
-                false => self.amend(queue, offsets, |lease| lease.pledge = None),
+                false => self.edit_leases(queue, offsets, |lease| lease.ack_transaction = None),
             }
         }
     }
@@ -316,7 +307,7 @@ impl Queues {
                 self.acks.raise_floor(queue, offsets.end);
             }
             self.acks.forget_below(queue, start);
-            self.deaths.forget_below(queue, start);
+            self.dead_letters.forget_below(queue, start);
             let progress = self.progress.entry(queue).or_default();
             let wanted_end = progress.limit.map_or(start, |limit| limit.min(start));
             let passed = wanted_end.saturating_sub(progress.cursor);
@@ -333,9 +324,9 @@ impl Queues {
     }
 
     fn delete(&mut self, queue: QueueId) {
-        self.carve(queue, 0..u64::MAX);
+        self.split_out(queue, 0..u64::MAX);
         self.acks.remove(queue);
-        self.deaths.remove(queue);
+        self.dead_letters.remove(queue);
         self.resets.remove(&queue);
         self.progress.remove(&queue);
     }

@@ -2,14 +2,16 @@
 
 use std::hash::Hasher;
 
+use millrace_model::batch::Record;
 use millrace_model::queue::INVISIBLE_MS_MAX;
 use millrace_model::receipt::LeaseId;
+use millrace_model::{PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
 
-use super::QueueError;
+use crate::error::{Error, QueueError};
 use crate::filter::Filter;
-use crate::{Error, TopicId, settings};
+use crate::settings;
 
 /// Every setting of a queue group.
 const SETTING_NAMES: [&str; 5] = [
@@ -24,12 +26,19 @@ const LADDER: &str = "10s,30s,1m,2m,3m,4m,5m,6m,7m,8m,9m,10m,20m,30m,1h,2h";
 const BACKOFF_STEPS_MAX: usize = 32;
 const COUNT_MAX: u32 = 1_000_000;
 
-/// One life of a queue group on one topic. The high half counts up. The low half is random, so
-/// that a catalog which was recovered from an older copy never gives out an id again.
+/// A queue group on one topic. The high half counts up. The low half is random, so that a catalog
+/// recovered from an older copy never reuses an id.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
 pub struct QueueGroupId(pub u64);
+
+/// One group's queue in one partition.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct QueueId {
+    pub partition: PartitionId,
+    pub group: QueueGroupId,
+}
 
 /// The workers that share one topic's messages under one name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,13 +46,13 @@ pub struct QueueGroup {
     pub id: QueueGroupId,
     pub name: String,
     pub topic: TopicId,
-    /// The first POP fixes this and the next, unless they are set.
+    /// Unless configured, this and `is_ordered` are set by the first POP.
     pub filter: Option<Filter>,
     pub is_ordered: Option<bool>,
     pub settings: QueueSettings,
-    /// Their dead letters can still be redriven, and some may have been.
+    /// Earlier dead-letter topics, from which messages can still be redriven.
     pub former_dead_letter_topics: Vec<TopicId>,
-    pub(super) secret: (u64, u64),
+    pub(crate) secret: (u64, u64),
 }
 
 /// A change applies to each message from its next delivery.
@@ -60,8 +69,8 @@ pub struct QueueSettings {
 }
 
 impl QueueGroup {
-    /// Whether a POP with this subscription belongs in the group. `false` if the group must first
-    /// take it as its own.
+    /// Refuses a POP whose subscription conflicts with the group's. Returns `false` if the group
+    /// has yet to adopt that subscription.
     pub fn admits(&self, filter: &Filter, is_ordered: bool) -> Result<bool, Error> {
         if let Some(own) = self.filter.as_ref().filter(|own| *own != filter) {
             let filter = own.to_string();
@@ -75,7 +84,7 @@ impl QueueGroup {
         }
     }
 
-    /// `lease` with the seal that only this group can give it.
+    /// `lease` with the group's keyed hash, which proves that the broker granted it.
     pub fn seal(&self, lease: LeaseId) -> LeaseId {
         let mut hasher = self.hasher();
         let small = [lease.lane, lease.count, lease.turn].map(u64::from);
@@ -89,7 +98,7 @@ impl QueueGroup {
         }
     }
 
-    /// Stands for a key in an ordered group. Keys that collide only wait for each other.
+    /// The hash of a key in an ordered group. A collision only makes two keys wait for each other.
     pub(super) fn order_key(&self, key: Option<&[u8]>) -> Option<u64> {
         let key = key.filter(|key| self.is_ordered == Some(true) && !key.is_empty())?;
         Some(self.hasher().hash(key))
@@ -98,10 +107,16 @@ impl QueueGroup {
     fn hasher(&self) -> SipHasher13 {
         SipHasher13::new_with_keys(self.secret.0, self.secret.1)
     }
+
+    /// Whether the record passes the filter.
+    pub(super) fn passes(&self, record: &Record<'_>) -> bool {
+        let filter = self.filter.as_ref();
+        filter.is_none_or(|filter| filter.is_all() || filter.matches(record.headers.clone()))
+    }
 }
 
 impl QueueSettings {
-    pub(super) fn new(topic: &str, group: &str) -> Self {
+    pub(crate) fn new(topic: &str, group: &str) -> Self {
         Self {
             attempts: 17,
             backoff_ms: Vec::new(),
@@ -118,7 +133,7 @@ impl QueueSettings {
         (attempt < self.attempts).then_some(pause_ms)
     }
 
-    pub(super) fn set(&mut self, name: &str, value: &str) -> Result<(), QueueError> {
+    pub(crate) fn set(&mut self, name: &str, value: &str) -> Result<(), QueueError> {
         let set = match name {
             "attempts" => count(value).map(|count| self.attempts = count),
             "backoff" => parse_backoff(value).map(|pauses| self.backoff_ms = pauses),

@@ -7,20 +7,17 @@ use std::sync::Arc;
 use millrace_model::batch::Record;
 use serde::{Deserialize, Serialize};
 
-use super::fold::{Act, Step, Take};
-use super::table::{Progress, Stand};
-use super::{QueueChange, QueueGroup, QueueId, Queues};
-use crate::Error;
+use super::fold::{Action, Pop, QueueChange, Step};
+use super::group::{QueueGroup, QueueId};
+use super::table::{Progress, Queues, SpanState};
+use crate::error::Error;
 
-/// One pick looks at this many records and batches, so that a filter cannot stall its core.
-const LOOKS_MAX: usize = 4096;
-/// What a span of its own costs to make, in looks.
-const SPAN_LOOKS: usize = 8;
-/// Runs of messages that one queue, and one lane, may hold back behind their keys.
-const QUEUE_HELD_MAX: u64 = 100_000;
-const LANE_HELD_MAX: u64 = 200_000;
-/// On a shard that is at its cap, a queue may still have this share of it, up to twice the cap in
-/// all, so that the leases of a group that was abandoned do not stop the others.
+/// One pick examines at most this many records and batches, so that a filter cannot stall its core.
+const WORK_MAX: usize = 4096;
+/// Making a span costs as much as examining this many records.
+const SPAN_WORK: usize = 8;
+/// When a shard is at its lease cap, each queue may still hold the cap divided by this, up to twice
+/// the cap in total. An abandoned group's leases then cannot block the other groups.
 const FLOOR_SHARE: u64 = 2000;
 /// What a message may take in a reply beside its key, value and headers.
 const MESSAGE_OVERHEAD_BYTES: usize = 128;
@@ -36,7 +33,7 @@ pub trait Shelf {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Demand {
     pub count: u32,
-    /// The message that uses these up is the last.
+    /// The message that reaches this size is the last one delivered.
     pub bytes: usize,
     pub invisible_ms: u32,
     pub worker: Arc<str>,
@@ -53,6 +50,7 @@ impl Demand {
 pub struct Grant {
     pub offsets: Range<u64>,
     pub attempt: u32,
+    /// The lease's version.
     pub turn: u32,
 }
 
@@ -63,7 +61,8 @@ pub enum Stop {
     Done,
     /// Pick again, once other work has had its turn.
     Paused,
-    /// Pick again, with this offset on the shelf. Its neighbours are wanted too if it `is_new`.
+    /// Read the batch at this offset, and pick again. If it `is_new`, the following batches are
+    /// needed too.
     Missing { offset: u64, is_new: bool },
     /// There are more messages, and a cap holds them back.
     Capped(Error),
@@ -79,156 +78,154 @@ pub struct Picked {
     pub stop: Stop,
 }
 
+/// Where and when a pick happens.
+pub(super) struct Scope<'a> {
+    pub group: &'a QueueGroup,
+    pub queue: QueueId,
+    pub readable: Range<u64>,
+    /// Retries that are due by this time are delivered.
+    pub due_ms: i64,
+    /// New leases run from this time.
+    pub now_ms: i64,
+    pub shard_load: u64,
+    pub shard_load_max: u64,
+}
+
 struct Picker<'a> {
     queues: &'a Queues,
     group: &'a QueueGroup,
     queue: QueueId,
-    first_turn: u32,
+    first_version: u32,
     demand: &'a mut Demand,
-    take: Take,
+    pop: Pop,
     grants: Vec<Grant>,
-    /// The queue's messages that are out, with the steps so far.
+    /// The queue's leased and retrying messages, including those of this pick.
     load: u64,
-    /// Those that this pick has added.
+    /// The held-back spans that this pick has added.
     held_spans: u64,
     shard_load: u64,
     shard_load_max: u64,
-    /// Those that this pick has begun.
+    /// The keys that this pick has leased a message of.
     keys: BTreeSet<u64>,
-    looks: usize,
+    work: usize,
 }
 
-impl Queues {
-    /// Picks from `queue` within its partition's `readable` offsets, and lowers `demand` by what it
-    /// got. Retries count as due by `due_ms`, and leases run from `now_ms`. `shard_load` is the sum
-    /// of [`Queues::load`] over the shard, and its cap.
-    pub fn pick(
-        &self,
-        (group, queue, readable): (&QueueGroup, QueueId, Range<u64>),
-        shelf: &impl Shelf,
-        demand: &mut Demand,
-        (due_ms, now_ms): (i64, i64),
-        shard_load: (u64, u64),
-    ) -> Picked {
-        let progress = self.progress.get(&queue);
-        let unseen = self.unseen(queue, readable);
-        let mut picker = Picker {
-            queues: self,
-            group,
-            queue,
-            first_turn: self.first_turn(queue),
-            take: Take {
-                seen: unseen.start..unseen.start,
-                stalled_on: None,
-                skipped: 0,
-                until_ms: now_ms.saturating_add(demand.invisible_ms.into()),
-                worker: demand.worker.clone(),
-                steps: Vec::new(),
-            },
-            demand,
-            grants: Vec::new(),
-            load: progress.map_or(0, |progress| progress.load.out),
-            held_spans: 0,
-            shard_load: shard_load.0,
-            shard_load_max: shard_load.1,
-            keys: BTreeSet::new(),
-            looks: 0,
-        };
-        let stop = (picker.pick_due(shelf, due_ms))
-            .and_then(|()| picker.pick_new(shelf, unseen.end))
-            .err();
-        let Picker { take, grants, .. } = picker;
-        let is_same = |progress: &Progress| progress.stalled_on == take.stalled_on;
-        let is_change =
-            !progress.is_some_and(is_same) || !take.seen.is_empty() || !take.steps.is_empty();
-        let until_ms = take.until_ms;
-        let act = Act::Take(take);
-        Picked {
-            change: is_change.then_some(QueueChange { queue, act }),
-            grants,
-            until_ms,
-            stop: stop.unwrap_or(Stop::Done),
-        }
-    }
-
-    /// Whether there is room to hold back another run, after `added` more.
-    pub(super) fn may_hold(&self, queue: QueueId, added: u64) -> bool {
-        let own = self.progress.get(&queue);
-        own.map_or(0, |own| own.load.held_spans) + added < QUEUE_HELD_MAX
-            && self.load.held_spans + added < LANE_HELD_MAX
-    }
-
-    /// The `readable` offsets that the group has yet to look at.
-    pub(super) fn unseen(&self, queue: QueueId, readable: Range<u64>) -> Range<u64> {
-        let Some(progress) = self.progress.get(&queue) else {
-            return readable.start..readable.end.max(readable.start);
-        };
-        let end = readable.end.min(progress.limit.unwrap_or(u64::MAX));
-        progress.cursor..end.max(progress.cursor)
+/// Picks from one queue, and lowers `demand` by what it got.
+pub(super) fn pick(
+    queues: &Queues,
+    scope: Scope<'_>,
+    batches: &impl Shelf,
+    demand: &mut Demand,
+) -> Picked {
+    let Scope {
+        group,
+        queue,
+        readable,
+        due_ms,
+        now_ms,
+        shard_load,
+        shard_load_max,
+    } = scope;
+    let progress = queues.progress.get(&queue);
+    let unread = queues.unread(queue, readable);
+    let mut picker = Picker {
+        queues,
+        group,
+        queue,
+        first_version: queues.first_version(queue),
+        pop: Pop {
+            read: unread.start..unread.start,
+            stalled_on: None,
+            skipped: 0,
+            until_ms: now_ms.saturating_add(demand.invisible_ms.into()),
+            worker: demand.worker.clone(),
+            steps: Vec::new(),
+        },
+        demand,
+        grants: Vec::new(),
+        load: progress.map_or(0, |progress| progress.load.out),
+        held_spans: 0,
+        shard_load,
+        shard_load_max,
+        keys: BTreeSet::new(),
+        work: 0,
+    };
+    let stop = (picker.pick_due(batches, due_ms))
+        .and_then(|()| picker.pick_new(batches, unread.end))
+        .err();
+    let Picker { pop, grants, .. } = picker;
+    let is_same = |progress: &Progress| progress.stalled_on == pop.stalled_on;
+    let is_change = !progress.is_some_and(is_same) || !pop.read.is_empty() || !pop.steps.is_empty();
+    let until_ms = pop.until_ms;
+    let action = Action::Pop(pop);
+    Picked {
+        change: is_change.then_some(QueueChange { queue, action }),
+        grants,
+        until_ms,
+        stop: stop.unwrap_or(Stop::Done),
     }
 }
 
 impl Picker<'_> {
-    fn look(&mut self) -> Result<(), Stop> {
-        self.looks += 1;
+    fn spend_work(&mut self) -> Result<(), Stop> {
+        self.work += 1;
         match self.demand.is_met() {
             true => Err(Stop::Done),
-            false if self.looks + SPAN_LOOKS * self.take.steps.len() > LOOKS_MAX => {
-                Err(Stop::Paused)
-            }
+            false if self.work + SPAN_WORK * self.pop.steps.len() > WORK_MAX => Err(Stop::Paused),
             false => Ok(()),
         }
     }
 
-    fn pick_due(&mut self, shelf: &impl Shelf, due_ms: i64) -> Result<(), Stop> {
+    fn pick_due(&mut self, batches: &impl Shelf, due_ms: i64) -> Result<(), Stop> {
         let (queues, queue) = (self.queues, self.queue);
         let due = (queue, i64::MIN, 0)..=(queue, due_ms, u64::MAX);
         for &(_, _, first) in queues.due.range(due) {
             let span = &queues.spans[&(queue, first)];
-            let (attempt, turn) = match &span.stand {
-                Stand::Out(lease) => (lease.attempt + 1, lease.turn.saturating_add(1)),
-                _ => (1, self.first_turn),
+            let (attempt, version) = match &span.state {
+                SpanState::Leased(lease) => (lease.attempt + 1, lease.version.saturating_add(1)),
+                _ => (1, self.first_version),
             };
             let mut offset = first;
             while offset < span.end {
-                self.look()?;
+                self.spend_work()?;
                 let is_new = false;
-                let (records, next) = shelf.at(offset).ok_or(Stop::Missing { offset, is_new })?;
+                let (records, next) = batches.at(offset).ok_or(Stop::Missing { offset, is_new })?;
                 for record in records.take_while(|record| record.offset < span.end) {
-                    self.step(offset..record.offset, Step::Lose);
-                    self.look()?;
-                    self.lease(&record, span.key, attempt, turn);
+                    self.step(offset..record.offset, Step::Compacted);
+                    self.spend_work()?;
+                    self.lease(&record, span.key, attempt, version);
                     offset = record.offset + 1;
                 }
-                self.step(offset..next.min(span.end), Step::Lose);
+                self.step(offset..next.min(span.end), Step::Compacted);
                 offset = next;
             }
         }
         // The next messages of their keys come free only when this entry is applied.
-        match self.take.steps.iter().any(|(_, step)| *step == Step::Lose) {
+        let steps = &self.pop.steps;
+        match steps.iter().any(|(_, step)| *step == Step::Compacted) {
             true => Err(Stop::Paused),
             false => Ok(()),
         }
     }
 
-    fn pick_new(&mut self, shelf: &impl Shelf, end: u64) -> Result<(), Stop> {
-        while self.take.seen.end < end {
-            self.look()?;
-            let (offset, is_new) = (self.take.seen.end, true);
-            let (records, next) = shelf.at(offset).ok_or(Stop::Missing { offset, is_new })?;
+    fn pick_new(&mut self, batches: &impl Shelf, end: u64) -> Result<(), Stop> {
+        while self.pop.read.end < end {
+            self.spend_work()?;
+            let (offset, is_new) = (self.pop.read.end, true);
+            let (records, next) = batches.at(offset).ok_or(Stop::Missing { offset, is_new })?;
             for record in records.take_while(|record| record.offset < end) {
-                self.look()?;
+                self.spend_work()?;
                 self.admit(&record)?;
-                self.take.seen.end = record.offset + 1;
+                self.pop.read.end = record.offset + 1;
             }
-            self.take.seen.end = next.min(end);
+            self.pop.read.end = next.min(end);
         }
         Ok(())
     }
 
     fn admit(&mut self, record: &Record<'_>) -> Result<(), Stop> {
         if !self.group.passes(record) {
-            self.take.skipped += 1;
+            self.pop.skipped += 1;
             return Ok(());
         }
         let capped = |limit: &'static str, maximum| {
@@ -236,16 +233,17 @@ impl Picker<'_> {
             Err(Stop::Capped(Error::LimitExceeded { limit, maximum }))
         };
         let key = self.group.order_key(record.key);
-        let is_busy =
-            |key: &u64| self.keys.contains(key) || self.queues.head_of(self.queue, *key).is_some();
+        let is_busy = |key: &u64| {
+            self.keys.contains(key) || self.queues.first_of_key(self.queue, *key).is_some()
+        };
         if let Some(key) = key.filter(is_busy) {
             if !self.queues.may_hold(self.queue, self.held_spans) {
-                self.take.stalled_on = Some(key);
+                self.pop.stalled_on = Some(key);
                 return Err(Stop::Done);
             }
-            let steps = self.take.steps.len();
+            let steps = self.pop.steps.len();
             self.step(record.offset..record.offset + 1, Step::Hold { key });
-            self.held_spans += (self.take.steps.len() - steps) as u64;
+            self.held_spans += (self.pop.steps.len() - steps) as u64;
             return Ok(());
         }
         let has_floor = self.load < self.shard_load_max / FLOOR_SHARE;
@@ -259,30 +257,30 @@ impl Picker<'_> {
         self.keys.extend(key);
         self.load += 1;
         self.shard_load += 1;
-        self.lease(record, key, 1, self.first_turn);
+        self.lease(record, key, 1, self.first_version);
         Ok(())
     }
 
-    fn lease(&mut self, record: &Record<'_>, key: Option<u64>, attempt: u32, turn: u32) {
+    fn lease(&mut self, record: &Record<'_>, key: Option<u64>, attempt: u32, version: u32) {
         let offsets = record.offset..record.offset + 1;
         let step = Step::Lease {
             key,
             attempt,
-            turn,
+            version,
             pause_ms: self.group.settings.pause_ms(attempt),
         };
         self.step(offsets.clone(), step);
         match self.grants.last_mut() {
             Some(last)
                 if (last.offsets.end, last.attempt, last.turn)
-                    == (offsets.start, attempt, turn) =>
+                    == (offsets.start, attempt, version) =>
             {
                 last.offsets.end = offsets.end;
             }
             _ => self.grants.push(Grant {
                 offsets,
                 attempt,
-                turn,
+                turn: version,
             }),
         }
         self.demand.count -= 1;
@@ -291,19 +289,12 @@ impl Picker<'_> {
     }
 
     fn step(&mut self, offsets: Range<u64>, step: Step) {
-        match self.take.steps.last_mut() {
+        match self.pop.steps.last_mut() {
             _ if offsets.is_empty() => {}
             Some((last, same)) if (last.end, *same) == (offsets.start, step) => {
                 last.end = offsets.end;
             }
-            _ => self.take.steps.push((offsets, step)),
+            _ => self.pop.steps.push((offsets, step)),
         }
-    }
-}
-
-impl QueueGroup {
-    pub(super) fn passes(&self, record: &Record<'_>) -> bool {
-        let filter = self.filter.as_ref();
-        filter.is_none_or(|filter| filter.is_all() || filter.matches(record.headers.clone()))
     }
 }

@@ -1,21 +1,13 @@
-//! The catalog's queue groups, and the entries that make them and their dead-letter topics.
+//! The catalog's table of queue groups.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use imbl::OrdMap;
-use millrace_model::topic::is_valid_topic_name;
+use millrace_model::TopicId;
 use serde::{Deserialize, Serialize};
 
-use super::{QueueError, QueueGroup, QueueGroupId, QueueSettings};
-use crate::catalog::CatalogEntry;
+use super::group::{QueueGroup, QueueGroupId};
 use crate::filter::Filter;
-use crate::offsets::check_group_name;
-use crate::topics::RESERVED_NAME;
-use crate::{Catalog, Error, GroupError, LaneId, Placement, Topic, TopicId};
-
-/// Pairs of group and topic, in the whole store.
-const GROUPS_MAX: usize = 10_000;
 
 /// Every queue group. One goes when its topic does.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -28,23 +20,16 @@ pub struct QueueGroups {
 /// A change to one group on one topic.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum GroupChange {
-    /// A POP's: makes the group if need be, and fixes what is still open of its subscription.
+    /// From a POP: creates the group if needed, and sets the parts of its subscription that are
+    /// unset.
     Subscribe { filter: Filter, is_ordered: bool },
-    /// An operator's: makes the group if need be, and changes what is named.
+    /// From an operator: creates the group if needed, and changes the named settings.
     Configure {
         filter: Option<Filter>,
         settings: Vec<(String, String)>,
     },
     /// Makes the dead-letter topic again, or grows it, after a topic change.
     Mend,
-}
-
-/// An allowed change.
-#[derive(Clone, Debug)]
-pub struct QueuePlan {
-    /// To commit in order, each once the one before it is confirmed.
-    pub entries: Vec<CatalogEntry>,
-    pub group: Arc<QueueGroup>,
 }
 
 impl QueueGroups {
@@ -99,138 +84,5 @@ impl QueueGroups {
         for (_, group) in self.by_topic.remove(&topic).unwrap_or_default() {
             self.by_id.remove(&group.id);
         }
-    }
-}
-
-impl Catalog {
-    /// The group's dead-letter topic, unless that was deleted.
-    pub fn dead_letter_topic(&self, group: &QueueGroup) -> Option<&Arc<Topic>> {
-        let source = self.topic_by_id(group.topic)?;
-        let topic = self.topic(&group.settings.dead_letter_topic).ok()?;
-        let (of_topic, of_group) = topic.dead_letters_of.as_ref()?;
-        (*of_topic == source.name && *of_group == group.name).then_some(topic)
-    }
-
-    /// Where dead letters go from partition `number` on `lane`: to the partition of that number
-    /// or, if someone has put that elsewhere, to another on the lane.
-    pub fn dead_letter_partition(
-        &self,
-        group: &QueueGroup,
-        number: u32,
-        lane: LaneId,
-    ) -> Option<Placement> {
-        let places = &self.dead_letter_topic(group)?.partitions;
-        let mut choices = places.get(number as usize).into_iter().chain(places);
-        choices.find(|place| place.lane == lane).copied()
-    }
-
-    /// Checks `change` to the group `name` on `topic`. A new group takes its id and its secret
-    /// from `random`.
-    pub fn plan_queue_group(
-        &self,
-        (topic, name): (&str, &str),
-        change: &GroupChange,
-        partitions_max: u32,
-        random: [u64; 3],
-    ) -> Result<QueuePlan, Error> {
-        check_group_name(name)?;
-        let topic = self.topic(topic)?;
-        let old = self.queue_groups().find(topic.id, name);
-        let mut group = match (old, change) {
-            (Some(old), _) => QueueGroup::clone(old),
-            (None, GroupChange::Mend) => return Err(GroupError::NotFound.into()),
-            (None, _) => self.new_queue_group(topic, name, random)?,
-        };
-        match change {
-            GroupChange::Subscribe { filter, is_ordered } => {
-                group.admits(filter, *is_ordered)?;
-                group.filter.get_or_insert_with(|| filter.clone());
-                group.is_ordered = Some(*is_ordered);
-            }
-            GroupChange::Configure { filter, settings } => {
-                group.filter = filter.clone().or(group.filter);
-                for (name, value) in settings {
-                    group.settings.set(name, value)?;
-                }
-            }
-            GroupChange::Mend => {}
-        }
-        let id_of = |group: &QueueGroup| Some(self.dead_letter_topic(group)?.id);
-        let (before, current) = (old.and_then(|old| id_of(old)), id_of(&group));
-        if before != current {
-            let former = &mut group.former_dead_letter_topics;
-            former.extend(before);
-            former.retain(|id| Some(*id) != current && self.topic_by_id(*id).is_some());
-        }
-        let mut entries = Vec::from_iter(self.plan_dead_letters(topic, &group, partitions_max)?);
-        let group = Arc::new(group);
-        if old != Some(&group) {
-            entries.push(CatalogEntry::QueueGroup(group.clone()));
-        }
-        Ok(QueuePlan { entries, group })
-    }
-
-    fn new_queue_group(
-        &self,
-        topic: &Topic,
-        name: &str,
-        random: [u64; 3],
-    ) -> Result<QueueGroup, Error> {
-        let groups = self.queue_groups();
-        if groups.by_id.len() >= GROUPS_MAX {
-            return Err(Error::limit_exceeded("queue groups", GROUPS_MAX));
-        }
-        Ok(QueueGroup {
-            id: QueueGroupId(((groups.id_max.0 >> 32) + 1) << 32 | random[0] >> 32),
-            name: name.into(),
-            topic: topic.id,
-            filter: None,
-            is_ordered: None,
-            settings: QueueSettings::new(&topic.name, name),
-            former_dead_letter_topics: Vec::new(),
-            secret: (random[1], random[2]),
-        })
-    }
-
-    /// Gives the group a dead-letter partition beside each of `source`'s, unless it has them.
-    fn plan_dead_letters(
-        &self,
-        source: &Topic,
-        group: &QueueGroup,
-        partitions_max: u32,
-    ) -> Result<Option<CatalogEntry>, Error> {
-        let name = &group.settings.dead_letter_topic;
-        let is_taken = self.topic(name).is_ok() || name == RESERVED_NAME;
-        let mut definition = match self.dead_letter_topic(group) {
-            Some(topic) => topic.definition.clone(),
-            None if is_taken || !is_valid_topic_name(name) => {
-                let topic = name.chars().take(256).collect();
-                return Err(QueueError::DeadLetterTopic { topic, is_taken }.into());
-            }
-            None => {
-                let mut new = self.blank(name);
-                new.dead_letters_of = Some((source.name.clone(), group.name.clone()));
-                // Whoever may not read a message may not read its dead letter.
-                new.given = source.given.clone();
-                new.given
-                    .retain(|name, _| matches!(&**name, "auth_policy" | "read_acl" | "write_acl"));
-                new.given.insert("retention".into(), "forever".into());
-                new
-            }
-        };
-        let held = definition.partitions.len();
-        let lanes = || source.partitions.iter().map(|place| place.lane);
-        let mut added = Vec::from_iter(lanes().skip(held));
-        let mut covered = BTreeSet::from_iter(definition.partitions.iter().map(|at| at.lane));
-        covered.extend(&added);
-        added.extend(lanes().filter(|lane| covered.insert(*lane)));
-        if added.is_empty() {
-            return Ok(None);
-        }
-        self.check_room(added.len() as u32, partitions_max)?;
-        let places = self.place_on(added.into_iter());
-        definition.partitions.extend(places);
-        definition.revision += u64::from(held > 0);
-        Ok(Some(CatalogEntry::Define(definition)))
     }
 }

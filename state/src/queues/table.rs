@@ -9,19 +9,19 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
+use millrace_model::PartitionId;
+use millrace_model::queue::MessageState;
 use serde::{Deserialize, Serialize};
 
-use super::QueueGroupId;
-use super::memory::{Memory, Visibility};
-use crate::PartitionId;
+use super::group::{QueueGroupId, QueueId};
+use super::history::{History, HistoryRow};
 use crate::codec::DecodeError;
 
-/// One group's queue in one partition.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct QueueId {
-    pub partition: PartitionId,
-    pub group: QueueGroupId,
-}
+/// Runs of messages that one queue, and one lane, may hold back behind their keys.
+const QUEUE_HELD_MAX: u64 = 100_000;
+const LANE_HELD_MAX: u64 = 200_000;
+/// A reset adds this to a queue's lease versions, so that no old receipt matches a new lease.
+const VERSIONS_PER_RESET: u32 = 1 << 16;
 
 /// How far a queue has got.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,43 +49,59 @@ pub(crate) struct Load {
     pub held_spans: u64,
 }
 
-/// Consecutive messages that are not settled, and are alike.
+/// Consecutive unsettled messages with the same key and state.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Span {
     pub end: u64,
     /// Set in an ordered group, for messages that have a key.
     pub key: Option<u64>,
-    pub stand: Stand,
+    pub state: SpanState,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Stand {
+pub(crate) enum SpanState {
     HeldBack,
-    /// It was held back, and its turn has come.
-    Next,
+    /// No longer held back, and not yet delivered.
+    Ready,
     /// Delivered. The lease may have ended.
-    Out(Lease),
+    Leased(Lease),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Lease {
     pub attempt: u32,
-    /// Rises with each delivery and each extension, so it tells a message's receipts apart.
-    pub turn: u32,
+    /// The lease's version. It rises with each delivery and each extension, so it tells a message's
+    /// receipts apart.
+    pub version: u32,
     pub until_ms: i64,
     /// The back-off after it. `None` on the last attempt.
     pub pause_ms: Option<u32>,
     pub worker: Arc<str>,
-    /// Of the extension that made it, by which a retry of that is known. Otherwise 0.
+    /// The nonce of the extension that made this lease, to recognise a retry. Otherwise 0.
     pub nonce: u64,
     /// The producer id of the open transaction that has acknowledged it. Until that is over, the
     /// lease does not end.
-    pub pledge: Option<i64>,
+    pub ack_transaction: Option<i64>,
+}
+
+impl SpanState {
+    pub fn at(&self, now_ms: i64) -> MessageState {
+        match self {
+            Self::HeldBack => MessageState::HeldBack,
+            Self::Ready => MessageState::Ready,
+            Self::Leased(lease) if lease.is_live(now_ms) => MessageState::Leased,
+            Self::Leased(lease) => match lease.due_ms() {
+                Some(due_ms) if due_ms <= now_ms => MessageState::Ready,
+                Some(_) => MessageState::Retrying,
+                None => MessageState::Dead,
+            },
+        }
+    }
 }
 
 impl Lease {
     pub fn is_live(&self, now_ms: i64) -> bool {
-        now_ms < self.until_ms || self.pledge.is_some()
+        now_ms < self.until_ms || self.ack_transaction.is_some()
     }
 
     pub fn due_ms(&self) -> Option<i64> {
@@ -97,8 +113,8 @@ impl Lease {
 pub(crate) enum Row {
     Queue(QueueId, Progress),
     Span(QueueId, u64, Span),
-    Acks(QueueId, Visibility),
-    Deaths(QueueId, Visibility),
+    Acks(QueueId, HistoryRow),
+    DeadLetters(QueueId, HistoryRow),
     Resets(QueueId, u16),
 }
 
@@ -112,18 +128,20 @@ pub struct Queues {
     /// The spans on their last attempt, by when it ends.
     pub(super) exhausted: OrdSet<(i64, QueueId, u64)>,
     /// The spans of each key, in order.
-    pub(super) chains: OrdSet<(QueueId, u64, u64)>,
+    pub(super) by_key: OrdSet<(QueueId, u64, u64)>,
     /// The spans of each open transaction.
-    pub(super) pledged: OrdSet<(i64, QueueId, u64)>,
-    /// Messages settled by anything but a death or their first lease, with the turn that did it.
-    pub(super) acks: Memory,
-    /// Dead messages.
-    pub(super) deaths: Memory,
+    pub(super) by_transaction: OrdSet<(i64, QueueId, u64)>,
+    /// Messages that were neither dead-lettered nor acknowledged under their first lease, with the
+    /// lease version that settled them.
+    pub(super) acks: History,
+    /// Dead-lettered messages.
+    pub(super) dead_letters: History,
     /// How often each queue was reset, if it ever was.
     pub(super) resets: OrdMap<QueueId, u16>,
     pub(super) load: Load,
 }
 
+/// Adds `row` to `index`, or removes it.
 fn mark<T: Ord + Clone>(index: &mut OrdSet<T>, row: T, is_in: bool) {
     match is_in {
         true => index.insert(row),
@@ -179,14 +197,16 @@ impl Queues {
     }
 
     /// The first offset of the first span with this key.
-    pub(super) fn head_of(&self, queue: QueueId, key: u64) -> Option<u64> {
-        let &(id, found, first) = self.chains.get_next(&(queue, key, 0))?;
+    pub(super) fn first_of_key(&self, queue: QueueId, key: u64) -> Option<u64> {
+        let &(id, found, first) = self.by_key.get_next(&(queue, key, 0))?;
         ((id, found) == (queue, key)).then_some(first)
     }
 
     pub(super) fn put(&mut self, queue: QueueId, first: u64, span: Span) {
+        assert!(first < span.end, "a span is not empty");
         self.index(queue, first, &span, true);
-        self.spans.insert((queue, first), span);
+        let replaced = self.spans.insert((queue, first), span);
+        assert!(replaced.is_none(), "spans do not overlap");
     }
 
     pub(super) fn remove(&mut self, queue: QueueId, first: u64) -> Option<Span> {
@@ -196,7 +216,7 @@ impl Queues {
     }
 
     /// Takes `offsets` out of the spans that hold them, and returns those parts.
-    pub(super) fn carve(&mut self, queue: QueueId, offsets: Range<u64>) -> Vec<(u64, Span)> {
+    pub(super) fn split_out(&mut self, queue: QueueId, offsets: Range<u64>) -> Vec<(u64, Span)> {
         let firsts = Vec::from_iter(self.overlapping(queue, offsets.clone()).map(|row| row.0));
         let cut = |first: u64| {
             let mut span = self.remove(queue, first)?;
@@ -222,21 +242,23 @@ impl Queues {
 
     fn index(&mut self, queue: QueueId, first: u64, span: &Span, is_in: bool) {
         if let Some(key) = span.key {
-            mark(&mut self.chains, (queue, key, first), is_in);
+            mark(&mut self.by_key, (queue, key, first), is_in);
         }
-        match &span.stand {
-            Stand::HeldBack => {}
-            Stand::Next => mark(&mut self.due, (queue, i64::MIN, first), is_in),
-            Stand::Out(lease) => match (lease.pledge, lease.due_ms()) {
-                (Some(producer), _) => mark(&mut self.pledged, (producer, queue, first), is_in),
+        match &span.state {
+            SpanState::HeldBack => {}
+            SpanState::Ready => mark(&mut self.due, (queue, i64::MIN, first), is_in),
+            SpanState::Leased(lease) => match (lease.ack_transaction, lease.due_ms()) {
+                (Some(producer), _) => {
+                    mark(&mut self.by_transaction, (producer, queue, first), is_in)
+                }
                 (None, Some(due_ms)) => mark(&mut self.due, (queue, due_ms, first), is_in),
                 (None, None) => mark(&mut self.exhausted, (lease.until_ms, queue, first), is_in),
             },
         }
         let own = &mut self.progress.entry(queue).or_default().load;
         for load in [own, &mut self.load] {
-            let (total, amount) = match span.stand {
-                Stand::HeldBack => (&mut load.held_spans, 1),
+            let (total, amount) = match span.state {
+                SpanState::HeldBack => (&mut load.held_spans, 1),
                 _ => (&mut load.out, span.end - first),
             };
             *total = if is_in {
@@ -249,11 +271,11 @@ impl Queues {
 
     pub(crate) fn into_rows(self) -> impl Iterator<Item = Row> {
         let (queues, spans) = (self.progress.into_iter(), self.spans.into_iter());
-        let (acks, deaths) = (self.acks.into_rows(), self.deaths.into_rows());
+        let (acks, dead_letters) = (self.acks.into_rows(), self.dead_letters.into_rows());
         (queues.map(|(queue, progress)| Row::Queue(queue, progress)))
             .chain(spans.map(|((queue, first), span)| Row::Span(queue, first, span)))
-            .chain(acks.map(|(queue, visibility)| Row::Acks(queue, visibility)))
-            .chain(deaths.map(|(queue, visibility)| Row::Deaths(queue, visibility)))
+            .chain(acks.map(|(queue, row)| Row::Acks(queue, row)))
+            .chain(dead_letters.map(|(queue, row)| Row::DeadLetters(queue, row)))
             .chain((self.resets.into_iter()).map(|(queue, count)| Row::Resets(queue, count)))
     }
 
@@ -264,7 +286,7 @@ impl Queues {
             Row::Span(queue, first, span) => {
                 *first < span.end && self.overlapping(*queue, *first..span.end).next().is_none()
             }
-            Row::Acks(..) | Row::Deaths(..) | Row::Resets(..) => true,
+            Row::Acks(..) | Row::DeadLetters(..) | Row::Resets(..) => true,
         };
         if !is_sound {
             return Err(DecodeError::Contradiction);
@@ -272,10 +294,36 @@ impl Queues {
         match row {
             Row::Queue(queue, progress) => _ = self.progress.insert(queue, progress),
             Row::Span(queue, first, span) => self.put(queue, first, span),
-            Row::Acks(queue, visibility) => self.acks.restore(queue, visibility),
-            Row::Deaths(queue, visibility) => self.deaths.restore(queue, visibility),
+            Row::Acks(queue, row) => self.acks.restore(queue, row),
+            Row::DeadLetters(queue, row) => self.dead_letters.restore(queue, row),
             Row::Resets(queue, count) => _ = self.resets.insert(queue, count),
         }
         Ok(())
+    }
+
+    /// Whether there is room to hold back another run, after `added` more.
+    pub(super) fn may_hold(&self, queue: QueueId, added: u64) -> bool {
+        let own = self.progress.get(&queue);
+        own.map_or(0, |own| own.load.held_spans) + added < QUEUE_HELD_MAX
+            && self.load.held_spans + added < LANE_HELD_MAX
+    }
+
+    /// The `readable` offsets that the group has yet to look at.
+    pub(super) fn unread(&self, queue: QueueId, readable: Range<u64>) -> Range<u64> {
+        let Some(progress) = self.progress.get(&queue) else {
+            return readable.start..readable.end.max(readable.start);
+        };
+        let end = readable.end.min(progress.limit.unwrap_or(u64::MAX));
+        progress.cursor..end.max(progress.cursor)
+    }
+
+    /// The version of a message's first lease. Most messages are acknowledged under it.
+    pub(super) fn first_version(&self, queue: QueueId) -> u32 {
+        1 + VERSIONS_PER_RESET * u32::from(self.resets.get(&queue).copied().unwrap_or(0))
+    }
+
+    /// From this offset on, a settled message of which nothing is remembered had only one lease.
+    pub(super) fn floor(&self, queue: QueueId) -> u64 {
+        self.acks.floor(queue).max(self.dead_letters.floor(queue))
     }
 }

@@ -52,7 +52,7 @@ struct Rig {
     group: QueueGroup,
     queues: Queues,
     partitions: Partitions,
-    shelf: Vec<(IndexedBatch, u64)>,
+    batches: Vec<(IndexedBatch, u64)>,
     model: Vec<Message>,
     receipts: Vec<Receipt>,
     now_ms: i64,
@@ -78,7 +78,7 @@ impl Rig {
             },
             queues: Queues::default(),
             partitions,
-            shelf: Vec::new(),
+            batches: Vec::new(),
             model: Vec::new(),
             receipts: Vec::new(),
             now_ms: 0,
@@ -110,7 +110,7 @@ impl Rig {
         millrace_model::batch::set_base_offset(&mut bytes, base);
         let batch = Batch::parse(&bytes).unwrap();
         let indexed = IndexedBatch::new(&batch, batch.body().to_vec().into()).unwrap();
-        self.shelf.push((indexed, batch.next_offset()));
+        self.batches.push((indexed, batch.next_offset()));
         self.partitions
             .extend(QUEUE.partition, batch.next_offset(), 0);
     }
@@ -135,7 +135,7 @@ impl Rig {
             (&self.group, QUEUE, self.readable()),
             (self.now_ms, self.now_ms),
         );
-        let picked = (self.queues).pick(source, &self.shelf, &mut demand, now, (0, u64::MAX));
+        let picked = (self.queues).pick(source, &self.batches, &mut demand, now, (0, u64::MAX));
         if let Some(change) = &picked.change {
             self.queues.apply(change, &self.partitions);
         }
@@ -210,8 +210,8 @@ impl Rig {
             .extend(renewed.map(|(lease, _)| lease.receipt()));
     }
 
-    fn conclude(&mut self, commits: bool) {
-        self.queues.conclude(PRODUCER, commits);
+    fn end_transaction(&mut self, commits: bool) {
+        self.queues.end_transaction(PRODUCER, commits);
         for message in &mut self.model {
             if std::mem::take(&mut message.is_acked_in_transaction)
                 && commits
@@ -270,7 +270,7 @@ impl Rig {
             total(End::Open) + total(End::Skipped)
         );
         for offset in self.readable() {
-            let record = self.shelf.at(offset).unwrap().0.next().unwrap();
+            let record = self.batches.at(offset).unwrap().0.next().unwrap();
             let standing = (self.queues).standing((&self.group, QUEUE), &record, self.now_ms);
             let message = &self.model[offset as usize];
             let expected = match message.end {
@@ -323,7 +323,7 @@ proptest! {
                 (8..11, Some(receipt)) => rig.settle(receipt, Verb::Ack),
                 (11..13, Some(receipt)) => rig.settle(receipt, renew),
                 (13, Some(receipt)) => rig.settle(receipt, Verb::TransactionalAck { producer: PRODUCER }),
-                (14, _) => rig.conclude(a % 2 == 0),
+                (14, _) => rig.end_transaction(a % 2 == 0),
                 (15, _) => rig.reap(),
                 (16, _) if a % 4 == 0 => rig.trim(u64::from(b) % (rig.readable().end + 1)),
                 (16, _) => rig.restart(),
@@ -396,7 +396,7 @@ fn a_retry_that_compaction_removed_is_counted_and_frees_its_key() {
     rig.append(&[2]);
     rig.append(&[2, 2]);
     rig.pop(3, 10);
-    rig.shelf.remove(0);
+    rig.batches.remove(0);
     rig.now_ms = 100;
     assert_eq!(rig.pick(3, 10).stop, Stop::Paused);
     assert_eq!(rig.pick(3, 10).grants[0].offsets, 1..2);
@@ -421,12 +421,12 @@ fn the_cap_on_leases_stops_new_messages_and_never_retries() {
 
 #[test]
 fn memory_is_bounded_and_what_it_forgets_is_below_its_floor() {
-    let mut memory = memory::Memory::default();
-    (0..20_000).for_each(|run| memory.note(QUEUE, 2 * run..2 * run + 1, 2));
-    assert!(memory.clone().into_rows().count() <= 16_385);
+    let mut history = history::History::default();
+    (0..20_000).for_each(|run| history.record(QUEUE, 2 * run..2 * run + 1, 2));
+    assert!(history.clone().into_rows().count() <= 16_385);
     for offset in (0..40_000).step_by(2) {
-        let is_remembered = memory.turn_of(QUEUE, offset) == Some(2);
-        assert_ne!(is_remembered, offset < memory.floor(QUEUE));
+        let is_remembered = history.version_of(QUEUE, offset) == Some(2);
+        assert_ne!(is_remembered, offset < history.floor(QUEUE));
     }
 }
 
@@ -439,7 +439,7 @@ fn a_repeated_ack_that_is_no_longer_remembered_is_answered_as_unknown() {
     let change = ack(&rig).unwrap().0.unwrap();
     rig.queues.apply(&change, &rig.partitions);
     assert_eq!(ack(&rig), Ok((None, None)));
-    (1..20_000).for_each(|run| rig.queues.acks.note(QUEUE, 2 * run..2 * run + 1, 2));
+    (1..20_000).for_each(|run| rig.queues.acks.record(QUEUE, 2 * run..2 * run + 1, 2));
     assert_eq!(ack(&rig), Err(Staleness::Forgotten.into()));
 }
 
@@ -489,7 +489,13 @@ fn a_shard_at_its_cap_still_gives_each_queue_a_few_leases() {
             worker: "w".into(),
         };
         let source = (&rig.group, QUEUE, rig.readable());
-        (rig.queues).pick(source, &rig.shelf, &mut demand, (0, 0), (shard_load, 4000));
+        (rig.queues).pick(
+            source,
+            &rig.batches,
+            &mut demand,
+            (0, 0),
+            (shard_load, 4000),
+        );
         assert_eq!(5 - demand.count, granted);
     }
 }

@@ -1,20 +1,20 @@
 //! The aborted transactions of a lane's partitions.
 //!
-//! The table is only a short cut: an abort's marker says the same, and stays as long as its records.
-//! So the oldest rows make way for new ones, and a partition remembers only below which offset
-//! readers must look for markers, and how far ahead.
+//! The table is a cache: an abort's marker holds the same facts, and stays as long as its records.
+//! So the oldest rows are evicted, and a partition keeps only the offset below which readers must
+//! look for markers, and how far ahead.
 
 use std::ops::RangeInclusive;
 
 use imbl::{OrdMap, Vector};
+use millrace_model::PartitionId;
 use serde::{Deserialize, Serialize};
 
-use super::{Row, Visibility};
-use crate::PartitionId;
+use super::types::Visibility;
 use crate::partitions::Partitions;
 
-/// The rows of each of two kinds. Long transactions have their own, so that a flood of short ones
-/// cannot make readers look far ahead.
+/// The most rows for short transactions, and again for long ones. They are separate so that many
+/// short ones cannot evict a long one and force readers to scan far ahead.
 pub const ABORTS_MAX: usize = 32_768;
 const SHORT_BYTES_MAX: u64 = 1 << 20;
 
@@ -25,16 +25,16 @@ pub(crate) struct Abort {
     pub producer: i64,
     pub first_offset: u64,
     pub marker_offset: u64,
-    /// Of all that the partition holds from the first record through the marker.
+    /// The partition's bytes from the first record through the marker.
     pub span_bytes: u64,
 }
 
-/// What a partition's dropped rows have in common.
+/// Bounds on the aborts of a partition that were evicted from the table.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Horizon {
-    /// No marker of theirs is past this.
+    /// The offset of their last marker.
     pub offset: u64,
-    /// No marker of theirs is further from its records.
+    /// The longest distance from a first record to its marker.
     pub span_bytes: u64,
 }
 
@@ -44,8 +44,8 @@ pub struct Aborts {
     /// From partition, producer and marker to the first offset.
     by_marker: OrdMap<(PartitionId, i64, u64), u64>,
     /// The short and the long, oldest first.
-    queues: [Vector<Abort>; 2],
-    horizons: OrdMap<PartitionId, Horizon>,
+    pub(super) queues: [Vector<Abort>; 2],
+    pub(super) horizons: OrdMap<PartitionId, Horizon>,
 }
 
 impl Aborts {
@@ -123,12 +123,6 @@ impl Aborts {
 
     pub(crate) fn restore_horizon(&mut self, partition: PartitionId, horizon: Horizon) {
         self.horizons.insert(partition, horizon);
-    }
-
-    pub(crate) fn into_rows(self) -> impl Iterator<Item = Row> {
-        let horizons = self.horizons.into_iter();
-        (self.queues.into_iter().flatten().map(Row::Abort))
-            .chain(horizons.map(|(partition, horizon)| Row::Horizon(partition, horizon)))
     }
 }
 

@@ -1,5 +1,5 @@
-//! The transactional ids of one lane's slots. Each `plan_` method judges a request, and gives the
-//! steps that carry it out: none for a repeat.
+//! The transactional ids that one lane coordinates. Each `plan_` method checks a request, and
+//! returns the steps that carry it out: none for a repeat.
 
 use std::collections::BTreeSet;
 use std::ops::Bound;
@@ -8,11 +8,9 @@ use std::sync::Arc;
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Decision, PARTICIPANTS_MAX, Participant, Row, Tally, Transactor, TxnError, check_id,
-    check_limit,
-};
-use crate::Error;
+use super::types::{PARTICIPANTS_MAX, Participant, Tally, Transactor, check_id, check_limit};
+use crate::error::{Error, TxnError};
+use crate::producers::Decision;
 
 /// The ids of one lane. The leader makes room for a new one, or refuses it.
 pub const IDS_MAX: usize = 32_768;
@@ -22,8 +20,8 @@ const PARTICIPANT_BYTES_MAX: usize = 8 << 20;
 const PARTICIPANT_BYTES: usize = 64;
 /// An id with no transaction is forgotten after this.
 const IDLE_MS_MAX: i64 = 7 * 24 * 3_600_000;
-/// A transaction that seems to start this far ahead has seen the clock set back, and might
-/// otherwise stay open for as long as that step was.
+/// A transaction whose start is this far in the future is overdue: the clock was set back, and it
+/// would otherwise stay open for the length of that step.
 const SKEW_MS_MAX: i64 = 60_000;
 
 /// How far a transactional id's latest transaction has got.
@@ -37,7 +35,8 @@ pub enum Phase {
     Ended(Decision),
 }
 
-/// Why a transaction was aborted behind its producer's back. Its epoch can begin no other.
+/// Why the broker aborted a transaction that its producer had not ended. Its epoch can begin no
+/// other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Revocation {
     Timeout,
@@ -121,7 +120,7 @@ type Steps = Result<Vec<CoordinatorStep>, Error>;
 /// The transactional ids that one lane coordinates.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Coordinator {
-    by_id: OrdMap<Arc<str>, Arc<Transaction>>,
+    pub(super) by_id: OrdMap<Arc<str>, Arc<Transaction>>,
     unfinished: OrdSet<Arc<str>>,
     idle: OrdSet<(i64, Arc<str>)>,
     participant_bytes: usize,
@@ -405,10 +404,6 @@ impl Coordinator {
             false => drop(self.idle.insert((transaction.changed_ms, id.clone()))),
         }
         self.by_id.insert(id, transaction);
-    }
-
-    pub(crate) fn into_rows(self) -> impl Iterator<Item = Row> {
-        (self.by_id.into_iter()).map(|(id, transaction)| Row::Coordinated(id, transaction))
     }
 
     pub(crate) fn restore(&mut self, id: Arc<str>, transaction: Arc<Transaction>) {

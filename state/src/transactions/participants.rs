@@ -7,25 +7,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
+use millrace_model::{LaneId, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use super::aborted::{Abort, Aborts};
-use super::{Decision, Participant, Row, Tally, Transactor, TxnError, Visibility, check_limit};
+use super::types::{Participant, Tally, Transactor, Visibility, check_limit};
 use crate::codec::DecodeError;
-use crate::entry::Records;
+use crate::error::{Error, TxnError};
 use crate::offsets::Commit;
 use crate::partitions::Partitions;
-use crate::producers::{Producer, Verdict};
-use crate::{Error, LaneId, PartitionId};
+use crate::producers::{Decision, Producer, Verdict};
 
 /// The memory that a lane's open transactions may take.
 const OPEN_BYTES_MAX: usize = 16 << 20;
 /// What a transaction, a partition, a group or an offset takes beside its text.
 const ROW_BYTES: usize = 256;
-/// The producers whose last closed number is kept. A late enlistment of another opens a transaction
-/// that nobody writes to, until the lane asks its coordinator.
+/// The most producers whose last closed transaction is remembered. For any other, a late enlistment
+/// opens an empty transaction, which stays until the lane asks its coordinator.
 const CLOSED_MAX: usize = 16_384;
-/// The runs of sequence numbers that a share remembers. A repeat of an older one is refused.
+/// The most runs of sequence numbers kept for one partition. A repeat of an older run is refused.
 const RUNS_MAX: usize = 8;
 
 /// Names a transaction to a participant.
@@ -65,7 +65,7 @@ pub enum ParticipantStep {
 
 /// A transaction's part of one partition.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-struct Share {
+struct PartitionWrites {
     first_offset: Option<u64>,
     last_offset: u64,
     /// The partition's size before the first record.
@@ -92,7 +92,7 @@ pub struct Open {
     pub since_ms: i64,
     pub groups: BTreeMap<Arc<str>, Staged>,
     pub is_sealed: bool,
-    shares: BTreeMap<PartitionId, Share>,
+    writes_by_partition: BTreeMap<PartitionId, PartitionWrites>,
     records: u64,
     bytes: usize,
 }
@@ -101,7 +101,7 @@ impl Open {
     /// Whether `participant` is enlisted already. The lane itself always is.
     pub fn has(&self, participant: &Participant) -> bool {
         match participant {
-            Participant::Partition { id, .. } => self.shares.contains_key(id),
+            Participant::Partition { id, .. } => self.writes_by_partition.contains_key(id),
             Participant::Group { name, .. } => self.groups.contains_key(name),
             Participant::Lane(_) => true,
         }
@@ -109,7 +109,7 @@ impl Open {
 
     /// The partitions that it has joined, each with its first record's offset if it has one.
     pub fn partitions(&self) -> impl Iterator<Item = (PartitionId, Option<u64>)> {
-        (self.shares.iter()).map(|(id, share)| (*id, share.first_offset))
+        (self.writes_by_partition.iter()).map(|(id, writes)| (*id, writes.first_offset))
     }
 
     pub fn tally(&self) -> Tally {
@@ -119,6 +119,15 @@ impl Open {
             offsets: offsets.sum(),
         }
     }
+}
+
+/// A batch or a marker that a transaction has appended to a partition.
+pub(crate) struct AppendedBatch<'a> {
+    pub partition: PartitionId,
+    pub producer: Producer<&'a str>,
+    pub base_offset: u64,
+    pub count: u32,
+    pub bytes: u64,
 }
 
 /// The last transaction of a producer that ended on this lane.
@@ -134,11 +143,11 @@ pub(crate) struct Closed {
 /// A lane's side of transactions: those open on it, each producer's last closed one, and aborts.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Participants {
-    open: OrdMap<i64, Arc<Open>>,
+    pub(super) open: OrdMap<i64, Arc<Open>>,
     open_bytes: usize,
     /// Each partition's first offsets of open transactions, with their producers.
     holds: OrdMap<(PartitionId, u64), i64>,
-    closed: OrdMap<i64, Closed>,
+    pub(super) closed: OrdMap<i64, Closed>,
     closed_by_age: OrdSet<(i64, i64)>,
     pub(crate) aborts: Aborts,
 }
@@ -241,7 +250,7 @@ impl Participants {
         })
     }
 
-    /// Judges a transactional batch. `None` leaves it to the rules of idempotence.
+    /// Checks a transactional batch. `None` leaves it to the rules of idempotence.
     pub(crate) fn check_append(
         &self,
         partition: PartitionId,
@@ -258,15 +267,18 @@ impl Participants {
             } => (self.in_epoch(id, epoch)?, Some(sequence)),
             _ => return Ok(None),
         };
-        let share = open.shares.get(&partition).ok_or(TxnError::NotEnlisted)?;
+        let writes = open
+            .writes_by_partition
+            .get(&partition)
+            .ok_or(TxnError::NotEnlisted)?;
         let Some(first) = first else { return Ok(None) };
         let last = first.saturating_add(u64::from(count).saturating_sub(1));
-        let highest = share.sequences.last().map_or(0, |run| run.1);
+        let highest = writes.sequences.last().map_or(0, |run| run.1);
         if first > highest {
             return Ok(Some(Verdict::Append { duplicates: 0 }));
         }
-        let last_offset = share.last_offset;
-        match (share.sequences.iter()).any(|run| run.0 <= first && last <= run.1) {
+        let last_offset = writes.last_offset;
+        match (writes.sequences.iter()).any(|run| run.0 <= first && last <= run.1) {
             true => Ok(Some(Verdict::Duplicate { last_offset })),
             false => Err(Error::SequenceGap {
                 expected: highest.saturating_add(1),
@@ -281,23 +293,20 @@ impl Participants {
         producer: i64,
         offset: u64,
     ) -> Visibility {
-        let share = self.get(producer).and_then(|it| it.shares.get(&partition));
-        match share.and_then(|share| share.first_offset) {
+        let writes = self
+            .get(producer)
+            .and_then(|it| it.writes_by_partition.get(&partition));
+        match writes.and_then(|writes| writes.first_offset) {
             Some(first_offset) if first_offset <= offset => Visibility::Open,
             _ => self.aborts.visibility(partition, producer, offset),
         }
     }
 
     /// Notes a transaction's batch or marker, which `partitions` already counts.
-    pub(crate) fn append(
-        &mut self,
-        records: &Records<'_>,
-        bytes: u64,
-        partitions: &mut Partitions,
-    ) {
-        let (partition, offset) = (records.partition, records.base_offset);
-        let Some((producer, extent)) = (records.producer.transaction())
-            .zip(partitions.get(partition).ok().map(|it| it.extent))
+    pub(crate) fn append(&mut self, batch: &AppendedBatch<'_>, partitions: &mut Partitions) {
+        let (partition, offset) = (batch.partition, batch.base_offset);
+        let Some((producer, extent)) =
+            (batch.producer.transaction()).zip(partitions.get(partition).ok().map(|it| it.extent))
         else {
             return;
         };
@@ -306,12 +315,12 @@ impl Participants {
             decision,
             first_offset,
             ..
-        } = records.producer
+        } = batch.producer
         {
-            let share = open.and_then(|open| open.shares.remove(&partition));
+            let writes = open.and_then(|open| open.writes_by_partition.remove(&partition));
             self.holds.remove(&(partition, first_offset));
             if decision == Decision::Abort {
-                let start_bytes = share.map_or(0, |share| share.start_bytes);
+                let start_bytes = writes.map_or(0, |writes| writes.start_bytes);
                 let abort = Abort {
                     partition,
                     producer,
@@ -321,24 +330,24 @@ impl Participants {
                 };
                 self.aborts.add(abort, partitions);
             }
-            return self.restate(partition, partitions);
+            return self.update_stable_end(partition, partitions);
         }
         let Some(open) = open else { return };
-        open.records = open.records.saturating_add(records.count.into());
-        let share = open.shares.entry(partition).or_default();
-        share.last_offset = extent.end.saturating_sub(1);
-        if let Producer::NamedTransactional { sequence, .. } = records.producer {
-            share.note_sequences(sequence, records.count);
+        open.records = open.records.saturating_add(batch.count.into());
+        let writes = open.writes_by_partition.entry(partition).or_default();
+        writes.last_offset = extent.end.saturating_sub(1);
+        if let Producer::NamedTransactional { sequence, .. } = batch.producer {
+            writes.note_sequences(sequence, batch.count);
         }
-        if share.first_offset.is_none() {
-            share.first_offset = Some(offset);
-            share.start_bytes = extent.end_bytes.saturating_sub(bytes);
+        if writes.first_offset.is_none() {
+            writes.first_offset = Some(offset);
+            writes.start_bytes = extent.end_bytes.saturating_sub(batch.bytes);
             self.holds.insert((partition, offset), producer);
-            self.restate(partition, partitions);
+            self.update_stable_end(partition, partitions);
         }
     }
 
-    fn restate(&self, id: PartitionId, partitions: &mut Partitions) {
+    fn update_stable_end(&self, id: PartitionId, partitions: &mut Partitions) {
         if let Some(partition) = partitions.by_id.get_mut(&id) {
             partition.extent.held_from = self.holds(id).next().map(|(offset, _)| offset);
         }
@@ -391,11 +400,11 @@ impl Participants {
                 self.remember(producer, closed);
                 let open = self.open.remove(&producer)?;
                 self.open_bytes -= open.bytes;
-                // Only a deleted partition, or a repair that lost a marker, leaves any.
+                // Entries remain here only if a partition was deleted, or a repair lost a marker.
                 for (partition, first_offset) in open.partitions() {
                     if let Some(offset) = first_offset {
                         self.holds.remove(&(partition, offset));
-                        self.restate(partition, partitions);
+                        self.update_stable_end(partition, partitions);
                     }
                 }
                 return Some((open, decision));
@@ -414,7 +423,7 @@ impl Participants {
                 since_ms: time_ms,
                 groups: BTreeMap::new(),
                 is_sealed: false,
-                shares: BTreeMap::new(),
+                writes_by_partition: BTreeMap::new(),
                 records: 0,
                 bytes: 0,
             })
@@ -423,7 +432,9 @@ impl Participants {
         for participant in BTreeSet::from_iter(added.iter().filter(|one| !open.has(one))) {
             bytes += participant_bytes(participant);
             match participant {
-                Participant::Partition { id, .. } => _ = open.shares.entry(*id).or_default(),
+                Participant::Partition { id, .. } => {
+                    _ = open.writes_by_partition.entry(*id).or_default()
+                }
                 Participant::Group { name, .. } => _ = open.groups.entry(name.clone()).or_default(),
                 Participant::Lane(_) => {}
             }
@@ -441,10 +452,13 @@ impl Participants {
             self.closed.remove(&oldest);
         }
         self.closed_by_age.insert((closed.time_ms, producer));
+        assert_eq!(self.closed.len(), self.closed_by_age.len());
+        assert!(self.closed.len() <= CLOSED_MAX);
     }
 
     pub(crate) fn restore(&mut self, producer: i64, open: Arc<Open>) -> Result<(), DecodeError> {
-        // Later steps take what they replace off this count, and the count off the lane's.
+        // Later steps subtract from this count and from the lane's total, so it must not be too
+        // small.
         let staged = open
             .groups
             .values()
@@ -461,16 +475,9 @@ impl Participants {
         self.open.insert(producer, open);
         Ok(())
     }
-
-    pub(crate) fn into_rows(self) -> impl Iterator<Item = Row> {
-        let (open, closed) = (self.open.into_iter(), self.closed.into_iter());
-        (open.map(|(producer, open)| Row::Open(producer, open)))
-            .chain(closed.map(|(producer, closed)| Row::Closed(producer, closed)))
-            .chain(self.aborts.into_rows())
-    }
 }
 
-impl Share {
+impl PartitionWrites {
     fn note_sequences(&mut self, first: u64, count: u32) {
         let last = first.saturating_add(u64::from(count).saturating_sub(1));
         match self.sequences.last_mut() {

@@ -1,9 +1,13 @@
 //! Random histories of one partition against a plain list of its batches.
 
+use std::sync::Arc;
+
+use millrace_model::{LaneId, TopicId};
 use proptest::prelude::*;
 
 use super::*;
 use crate::entry::{Change, Entry, Records};
+use crate::error::Error;
 use crate::partitions::PartitionChange;
 use crate::producers::Producer;
 use crate::settings::Settings;

@@ -1,6 +1,23 @@
 //! Reading Kafka's primitive values from borrowed bytes.
 
-use super::FrameError;
+/// The most elements in all the arrays of one request: enough to name every partition of a store.
+pub const ELEMENTS_MAX: usize = 128 * 1024;
+
+/// Why a frame is no request that we serve.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum FrameError {
+    #[error("a field runs past the end of the frame")]
+    Truncated,
+    #[error("a length is negative or malformed")]
+    Length,
+    #[error("an array of {claimed} elements cannot fit in the {available} bytes that remain")]
+    ArrayBeyondFrame { claimed: usize, available: usize },
+    #[error("the request has more than {ELEMENTS_MAX} array elements")]
+    TooManyElements,
+    #[error("a name is not UTF-8")]
+    Text,
+}
 
 /// A position in a message. Flexible versions have compact lengths and tagged fields.
 #[derive(Clone, Debug)]

@@ -1,9 +1,7 @@
 //! Just enough of a message's layout to find every length in it, and the walk that checks them.
 
-use super::{FrameError, Reader};
+use super::reader::{ELEMENTS_MAX, FrameError, Reader};
 
-/// The most elements in all the arrays of one request: enough to name every partition of a store.
-pub const ELEMENTS_MAX: usize = 128 * 1024;
 /// No element of a request takes more memory once decoded.
 pub const ELEMENT_BYTES: usize = 128;
 /// A tagged field can be two bytes long, and cost a node of a B-tree.

@@ -1,9 +1,10 @@
 //! Writing a response frame value by value, so that stored batches are copied only once.
 
-use super::{Api, LENGTH_BYTES, key};
+use super::apis::{Api, key};
+use super::request::LENGTH_BYTES;
 use crate::splice::Splices;
 
-/// A response in the making. The caller keeps it under 2 GiB, and its strings under 32 KiB.
+/// A response being written. The caller keeps it under 2 GiB, and its strings under 32 KiB.
 #[derive(Debug)]
 pub struct Writer {
     out: Vec<u8>,

@@ -2,8 +2,9 @@
 //!
 //! Nothing is stored in this form: see [`transcode`](super::transcode).
 
-use super::Producer;
 use millrace_model::binary::{DecodeError, Decoded, Reader, patch, put_bytes, put_with, require};
+
+use super::publish::Producer;
 
 const MAGIC: [u8; 4] = *b"CBV2";
 const VERSION: u16 = 2;

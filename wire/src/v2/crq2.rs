@@ -3,10 +3,12 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
-use super::{Command, TypedError};
 use millrace_model::binary::{
     DecodeError, Reader, patch, put_bytes, put_display, put_with, require,
 };
+
+use super::command::Command;
+use super::error::TypedError;
 
 const MAGIC: [u8; 4] = *b"CRQ2";
 const VERSION: u16 = 2;

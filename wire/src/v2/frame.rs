@@ -3,10 +3,11 @@
 //! Every [`FrameError`] is a protocol violation: close the connection. An
 //! unknown command is not one, so that it can get a typed error.
 
-use super::Command;
-use crate::splice::Splices;
 use millrace_model::binary::{Reader, patch};
 use millrace_model::compression::{self, Codec, DecompressError, Decompressor};
+
+use super::command::Command;
+use crate::splice::Splices;
 
 /// The size of a frame's header.
 pub const HEADER_BYTES: usize = 32;

@@ -32,7 +32,7 @@ impl Acks {
     }
 }
 
-/// Who wrote a record or a batch. The default, with an empty id, is nobody.
+/// Who wrote a record or a batch. The default, with an empty id, is anonymous.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Producer<'a> {
     /// Chosen by the client.

@@ -1,11 +1,13 @@
 //! FETCH_RECORDS: stored batches from several partitions, with a long poll.
 
 use bytes::Bytes;
-
-use super::LAYOUT_VERSION;
-use crate::splice::Splices;
-use crate::v2::TypedError;
 use millrace_model::binary::{DecodeError, Reader, patch, put_bytes, put_with, require};
+
+use crate::splice::Splices;
+use crate::v2::error::TypedError;
+
+/// The first field of the request.
+const LAYOUT_VERSION: u16 = 1;
 
 /// The most partitions in one request.
 pub const FETCH_PARTITIONS_MAX: usize = 16_384;
@@ -29,9 +31,9 @@ pub struct FetchPosition<'a> {
 pub struct FetchRecords<'a> {
     /// How long to wait for that; 0 answers at once.
     pub wait_ms: u32,
-    /// For all partitions together. The first batch comes whatever its size.
+    /// The limit for all partitions together. The first batch is returned whatever its size.
     pub bytes_max: u32,
-    /// At least one. Earlier ones have first call on `bytes_max`.
+    /// At least one. `bytes_max` is spent on them in order.
     pub partitions: Vec<FetchPosition<'a>>,
     /// Which of their records are wanted.
     pub filter: FilterText<'a>,

@@ -46,7 +46,7 @@ pub struct HalfDescription {
     pub topic: String,
     /// The partition.
     pub partition: u32,
-    /// The producers that answer for it.
+    /// The producer group that is asked to decide it.
     pub group: String,
     /// When the broker took it, in milliseconds since the Unix epoch.
     pub prepared_at: i64,
@@ -59,7 +59,7 @@ pub struct HalfDescription {
 /// One page of half messages.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct HalfPage {
-    /// In no order that means anything.
+    /// In no particular order.
     pub halves: Vec<HalfDescription>,
     /// The `after` field of the next request, unless this is the last page.
     pub next: Option<String>,

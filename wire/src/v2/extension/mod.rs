@@ -40,5 +40,3 @@ pub use millrace_model::timer::{
     TIMER_COUNT_BITS, TimerHandle, When, WhenError,
 };
 pub use millrace_model::topic::DEFAULT_SETTING;
-
-const LAYOUT_VERSION: u16 = 1;

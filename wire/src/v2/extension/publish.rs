@@ -1,8 +1,12 @@
 //! PUBLISH_RECORDS: one record batch, in the form in which it is stored.
 
-use super::LAYOUT_VERSION;
-use crate::v2::{Acks, PRODUCER_ID_BYTES_MAX, Producer};
+use millrace_model::PRODUCER_ID_BYTES_MAX;
 use millrace_model::binary::{DecodeError, Reader, put_bytes, require};
+
+use crate::v2::publish::{Acks, Producer};
+
+/// The first field of the request.
+const LAYOUT_VERSION: u16 = 1;
 
 /// The request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

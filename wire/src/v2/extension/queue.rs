@@ -3,7 +3,7 @@
 use millrace_model::binary::{DecodeError, Reader, put_with};
 use millrace_model::receipt::{InvalidReceipt, LeaseId};
 
-use crate::v2::TypedError;
+use crate::v2::error::TypedError;
 
 const DONE: u8 = 0;
 const REFUSED: u8 = 1;

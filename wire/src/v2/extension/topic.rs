@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use millrace_model::binary::DecodeError;
 use serde::{Deserialize, Serialize};
 
-use crate::v2::{Command, DecodeError, Request, RequestWriter, TypedError};
+use crate::v2::command::Command;
+use crate::v2::crq2::{Request, RequestWriter};
+use crate::v2::error::TypedError;
 
 const SETTINGS_BYTES_MAX: usize = 64 * 1024;
 

@@ -21,7 +21,7 @@ pub struct TransactionDescription {
     pub age_ms: Option<i64>,
     /// How many records it has written. A list has this only once it has ended.
     pub records: u64,
-    /// The same, of group offsets.
+    /// How many group offsets it has written, likewise.
     pub offsets: u64,
     /// The partitions that it has joined, while it is unfinished. A list has only those asked about.
     pub partitions: Vec<TransactionPartition>,

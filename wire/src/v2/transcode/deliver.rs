@@ -3,10 +3,11 @@
 //! CBV2 has no nulls and no headers: a null value arrives empty, and headers
 //! other than the reserved ones are left out. Keys pass through as bytes.
 
-use super::header;
-use crate::v2::Producer;
-use crate::v2::cbv2::{self, Record, Transaction};
 use millrace_model::batch::{self, Batch, BatchError};
+use millrace_model::event::header;
+
+use crate::v2::cbv2::{self, Record, Transaction};
+use crate::v2::publish::Producer;
 
 const MARKER_PAYLOAD: &[u8] = b"__cursus_txn_control_marker__";
 

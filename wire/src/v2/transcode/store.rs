@@ -2,13 +2,16 @@
 
 use std::io::Write;
 
-use super::header;
-use crate::v2::cbv2::{self, Record};
-use crate::v2::{
-    Acks, Command, DecodeError, Outcome, PRODUCER_ID_BYTES_MAX, Producer, PublishAck, Request,
-    TypedError,
-};
 use millrace_model::batch::{BatchBuilder, Header, SPARE_BYTES};
+use millrace_model::binary::DecodeError;
+use millrace_model::event::header;
+use millrace_model::{Outcome, PRODUCER_ID_BYTES_MAX};
+
+use crate::v2::cbv2::{self, Record};
+use crate::v2::command::Command;
+use crate::v2::crq2::Request;
+use crate::v2::error::TypedError;
+use crate::v2::publish::{Acks, Producer, PublishAck};
 
 /// The most that framing adds to a stored record that has no headers and
 /// takes the broker's time.

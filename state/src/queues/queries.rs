@@ -1,14 +1,19 @@
-//! Questions about a lane's queues that change nothing.
+//! Read-only queries on a lane's queues. A change that one returns takes effect when its entry is
+//! applied.
 
 use std::ops::Range;
 
 use millrace_model::batch::Record;
 use millrace_model::queue::{MessageState, QueueCounts, QueueStanding};
+use millrace_model::receipt::Receipt;
 
-use super::table::Stand;
-use super::{QueueGroup, QueueId, Queues};
+use super::group::{QueueGroup, QueueId};
+use super::pick::{self, Demand, Picked, Scope, Shelf};
+use super::settle::{self, Verb, Verdict};
+use super::table::{Queues, SpanState};
+use crate::error::Error;
 
-/// Enough due spans to wake as many workers as one hint should.
+/// The most due spans that one estimate counts. It bounds how many workers are woken at once.
 const OUTLOOK_SPANS_MAX: usize = 256;
 
 /// What a POP would find in a queue.
@@ -30,6 +35,40 @@ pub struct Exhausted {
 }
 
 impl Queues {
+    /// Picks from `queue` within its partition's `readable` offsets, and lowers `demand` by what it
+    /// got. Retries count as due by `due_ms`, and leases run from `now_ms`. `shard_load` is the sum
+    /// of [`Queues::load`] over the shard, and its cap.
+    pub fn pick(
+        &self,
+        (group, queue, readable): (&QueueGroup, QueueId, Range<u64>),
+        batches: &impl Shelf,
+        demand: &mut Demand,
+        (due_ms, now_ms): (i64, i64),
+        (shard_load, shard_load_max): (u64, u64),
+    ) -> Picked {
+        let scope = Scope {
+            group,
+            queue,
+            readable,
+            due_ms,
+            now_ms,
+            shard_load,
+            shard_load_max,
+        };
+        pick::pick(self, scope, batches, demand)
+    }
+
+    /// Checks a request about the messages of `receipt`, which names `group`.
+    pub fn judge(
+        &self,
+        group: &QueueGroup,
+        receipt: &Receipt,
+        verb: Verb,
+        now_ms: i64,
+    ) -> Result<Verdict, Error> {
+        settle::judge(self, group, receipt, verb, now_ms)
+    }
+
     /// Whether the queue has had an entry.
     pub fn contains(&self, queue: QueueId) -> bool {
         self.progress.contains_key(&queue)
@@ -44,10 +83,10 @@ impl Queues {
 
     /// A cheap estimate for waking workers, within the partition's `readable` offsets.
     pub fn outlook(&self, queue: QueueId, readable: Range<u64>, now_ms: i64) -> Outlook {
-        let unseen = self.unseen(queue, readable);
-        let (mut ready, mut due_ms) = (unseen.end - unseen.start, None);
+        let unread = self.unread(queue, readable);
+        let (mut ready, mut due_ms) = (unread.end - unread.start, None);
         if let Some(key) = self.progress.get(&queue).and_then(|own| own.stalled_on)
-            && self.head_of(queue, key).is_some()
+            && self.first_of_key(queue, key).is_some()
             && !self.may_hold(queue, 0)
         {
             ready = 0;
@@ -68,7 +107,7 @@ impl Queues {
         let rows = self.exhausted.range((from_ms, QueueId::default(), 0)..);
         rows.filter_map(|&(until_ms, queue, first)| {
             let span = &self.spans[&(queue, first)];
-            let Stand::Out(lease) = &span.stand else {
+            let SpanState::Leased(lease) = &span.state else {
                 return None;
             };
             Some(Exhausted {
@@ -82,14 +121,16 @@ impl Queues {
 
     /// The queues in which this producer's open transaction has acknowledged messages.
     pub fn acked_in_transaction(&self, producer: i64) -> impl Iterator<Item = QueueId> {
-        let rows = self.pledged.range((producer, QueueId::default(), 0)..);
+        let rows = self
+            .by_transaction
+            .range((producer, QueueId::default(), 0)..);
         rows.map_while(move |&(found, queue, _)| (found == producer).then_some(queue))
     }
 
     /// The lowest of the `readable` offsets that is not settled.
     pub fn oldest(&self, queue: QueueId, readable: Range<u64>) -> Option<u64> {
         let first = self.within(queue, 0..u64::MAX).next();
-        (first.map(|(offsets, _)| offsets.start)).or(self.unseen(queue, readable).next())
+        (first.map(|(offsets, _)| offsets.start)).or(self.unread(queue, readable).next())
     }
 
     /// Counts that add up to the queue's. There is one for each span, so that the caller can pause.
@@ -100,9 +141,9 @@ impl Queues {
         now_ms: i64,
     ) -> impl Iterator<Item = QueueCounts> {
         let progress = self.progress.get(&queue).copied().unwrap_or_default();
-        let unseen = self.unseen(queue, readable);
+        let unread = self.unread(queue, readable);
         let totals = QueueCounts {
-            ready: unseen.end - unseen.start,
+            ready: unread.end - unread.start,
             acked: progress.acked,
             dead: progress.dead,
             skipped: progress.skipped,
@@ -111,7 +152,7 @@ impl Queues {
         };
         let spans = self.within(queue, 0..u64::MAX).map(move |(offsets, span)| {
             let mut counts = QueueCounts::default();
-            let count = match span.stand.state(now_ms) {
+            let count = match span.state.at(now_ms) {
                 MessageState::Ready => &mut counts.ready,
                 MessageState::Leased => &mut counts.leased,
                 MessageState::HeldBack => &mut counts.held_back,
@@ -132,23 +173,23 @@ impl Queues {
     ) -> QueueStanding {
         let offset = record.offset;
         let found = self.within(queue, offset..offset.saturating_add(1)).next();
-        let stand = found.map(|(_, span)| &span.stand);
+        let unsettled = found.map(|(_, span)| &span.state);
         let cursor = self.progress.get(&queue).map_or(0, |own| own.cursor);
-        let is_behind = |key| self.head_of(queue, key).is_some();
-        let state = match stand {
-            Some(stand) => stand.state(now_ms),
-            None if self.deaths.turn_of(queue, offset).is_some() => MessageState::Dead,
-            None if self.acks.turn_of(queue, offset).is_some() => MessageState::Acked,
+        let is_behind = |key| self.first_of_key(queue, key).is_some();
+        let state = match unsettled {
+            Some(span_state) => span_state.at(now_ms),
+            None if self.dead_letters.version_of(queue, offset).is_some() => MessageState::Dead,
+            None if self.acks.version_of(queue, offset).is_some() => MessageState::Acked,
             None if !group.passes(record) => MessageState::Skipped,
             None if offset >= cursor => match group.order_key(record.key).is_some_and(is_behind) {
                 true => MessageState::HeldBack,
                 false => MessageState::Ready,
             },
-            None if offset < self.deaths.floor(queue) => MessageState::Settled,
+            None if offset < self.dead_letters.floor(queue) => MessageState::Settled,
             None => MessageState::Acked,
         };
-        let lease = match stand {
-            Some(Stand::Out(lease)) => Some(lease),
+        let lease = match unsettled {
+            Some(SpanState::Leased(lease)) => Some(lease),
             _ => None,
         };
         let live = lease.filter(|_| state == MessageState::Leased);
@@ -159,21 +200,6 @@ impl Queues {
             attempt: lease.map_or(0, |lease| lease.attempt),
             worker: live.map(|lease| lease.worker.to_string()),
             until_ms: (live.map(|lease| lease.until_ms)).or(paused.and_then(|it| it.due_ms())),
-        }
-    }
-}
-
-impl Stand {
-    fn state(&self, now_ms: i64) -> MessageState {
-        match self {
-            Self::HeldBack => MessageState::HeldBack,
-            Self::Next => MessageState::Ready,
-            Self::Out(lease) if lease.is_live(now_ms) => MessageState::Leased,
-            Self::Out(lease) => match lease.due_ms() {
-                Some(due_ms) if due_ms <= now_ms => MessageState::Ready,
-                Some(_) => MessageState::Retrying,
-                None => MessageState::Dead,
-            },
         }
     }
 }

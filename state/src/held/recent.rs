@@ -1,20 +1,24 @@
-//! What became of the records settled last, so that a repeated request gets the same answer.
+//! The outcomes of the most recently settled records, so that a repeated request gets the same
+//! answer.
 
 use imbl::OrdMap;
 
-use super::HeldId;
+use millrace_model::PartitionId;
+
+/// A held record's partition, and its id there.
+pub type HeldId = (PartitionId, u64);
 
 /// An outcome with its place in the order of all outcomes.
 pub(super) type Row<T> = (u64, HeldId, T);
 
 /// The last `MAX` outcomes.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct Memory<T: Clone, const MAX: usize> {
+pub(super) struct RecentOutcomes<T: Clone, const MAX: usize> {
     outcomes: OrdMap<HeldId, T>,
     order: OrdMap<u64, HeldId>,
 }
 
-impl<T: Clone, const MAX: usize> Default for Memory<T, MAX> {
+impl<T: Clone, const MAX: usize> Default for RecentOutcomes<T, MAX> {
     fn default() -> Self {
         Self {
             outcomes: OrdMap::new(),
@@ -23,12 +27,12 @@ impl<T: Clone, const MAX: usize> Default for Memory<T, MAX> {
     }
 }
 
-impl<T: Copy, const MAX: usize> Memory<T, MAX> {
+impl<T: Copy, const MAX: usize> RecentOutcomes<T, MAX> {
     pub fn get(&self, id: HeldId) -> Option<T> {
         self.outcomes.get(&id).copied()
     }
 
-    /// How many outcomes it has been told since it was last empty.
+    /// How many outcomes were recorded since it was last empty.
     pub fn total(&self) -> u64 {
         self.order
             .get_max()

@@ -1,14 +1,20 @@
 //! The nodes of a cluster and the placement of its lanes, as the catalog records them.
 //! A single node is a cluster of one.
 //!
-//! This is what should be. Each lane's leader then moves its own Raft group towards it.
+//! This is the desired placement. Each lane's leader changes its Raft group to match.
+
+mod balance;
+#[cfg(test)]
+pub(crate) mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use millrace_model::{LaneId, NodeId, ReplicaId};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, LaneId, NodeId, ReplicaId};
+use self::balance::Targets;
+use crate::error::Error;
 
 /// The most nodes in one cluster.
 pub const NODES_MAX: usize = 9;
@@ -38,7 +44,7 @@ impl fmt::Display for Address {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeInfo {
     pub id: NodeId,
-    /// Of its store. An emptied node comes back with another.
+    /// Identifies the node's store. It changes when the node's data is wiped.
     pub incarnation: u32,
     pub cores: u32,
     /// Its internal listener. Empty on a single node.
@@ -50,19 +56,19 @@ pub struct NodeInfo {
 }
 
 impl NodeInfo {
-    /// Names the node's store, and is the id of each replica that the node founds.
+    /// Identifies the node's store. It is also the id of each replica that the node founds.
     pub fn store(&self) -> ReplicaId {
         ReplicaId::new(self.id, self.incarnation)
     }
 }
 
-/// What a node is there for.
+/// Whether a node takes lanes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Standing {
     Active,
     /// It leads nothing, and keeps only the copies that no other node can take.
     Draining,
-    /// It keeps nothing, and is forgotten once no Raft group counts on it.
+    /// It keeps no replicas, and is removed once no Raft group includes it.
     Leaving,
 }
 
@@ -189,7 +195,7 @@ impl Cluster {
 
     /// How many slots a lane coordinates.
     pub fn slots_of(&self, lane: LaneId) -> usize {
-        self.slots.iter().filter(|held| **held == lane).count()
+        self.slots.iter().filter(|own| **own == lane).count()
     }
 
     /// The nodes whose standing passes `test`.
@@ -243,10 +249,10 @@ impl Cluster {
                 plan.founders = plan.nodes.iter().map(founder).collect();
             }
         }
-        self.deal_slots();
+        self.assign_slots();
     }
 
-    /// Forgets a leaving node that nothing counts on any more.
+    /// Removes a leaving node once no Raft group includes it.
     pub fn forget(&mut self, node: NodeId) {
         self.nodes.remove(&node);
         if self.removed.len() == REMOVED_MAX {
@@ -300,7 +306,7 @@ impl Cluster {
             ClusterChange::ReplicationFactor(factor) => self.replication_factor = (*factor).max(1),
             ClusterChange::Elect { lane, node } => {
                 let mut nodes = self.known_plan(*lane)?.nodes.clone();
-                match nodes.iter().position(|held| held == node) {
+                match nodes.iter().position(|own| own == node) {
                     Some(at) if self.is_active(*node) => nodes.swap(0, at),
                     _ => {
                         return Err(rejected(format!(
@@ -350,7 +356,30 @@ impl Cluster {
         self.place(self.lanes.len());
     }
 
-    pub(crate) fn assign(&mut self, lane: usize, nodes: Vec<NodeId>) {
+    /// Places every lane that has nodes, and the new ones from `first_new` on.
+    fn place(&mut self, first_new: usize) {
+        let active = self.members(|standing| standing == Standing::Active);
+        let cores = |node: NodeId| (node, self.nodes[&node].info.cores.max(1) as usize);
+        let targets = Targets {
+            cores: active.map(cores).collect(),
+            draining: self
+                .members(|standing| standing == Standing::Draining)
+                .collect(),
+            copies: self.copies(),
+        };
+        if targets.cores.is_empty() {
+            return;
+        }
+        let is_placed = |lane: &usize| *lane >= first_new || !self.lanes[*lane].nodes.is_empty();
+        let ids = Vec::from_iter((0..self.lanes.len()).filter(is_placed));
+        let mut lanes = Vec::from_iter(ids.iter().map(|&id| self.lanes[id].nodes.clone()));
+        balance::spread(&mut lanes, &targets);
+        for (id, nodes) in ids.into_iter().zip(lanes) {
+            self.assign(id, nodes);
+        }
+    }
+
+    fn assign(&mut self, lane: usize, nodes: Vec<NodeId>) {
         let plan = &mut self.lanes[lane];
         if BTreeSet::from_iter(&plan.nodes) != BTreeSet::from_iter(&nodes) {
             plan.epoch += 1;
@@ -358,17 +387,18 @@ impl Cluster {
         plan.nodes = nodes;
     }
 
-    /// A slot stays on its lane for as long as that exists, since its groups' state is there.
-    fn deal_slots(&mut self) {
+    /// Assigns coordinator slots to lanes. A slot never moves while its lane exists, because its
+    /// groups' state is there.
+    fn assign_slots(&mut self) {
         let lanes: Vec<LaneId> = self.lane_ids().collect();
         if lanes.is_empty() {
             return;
         }
-        let deal = |slot: usize| {
+        let lane_of = |slot: usize| {
             let kept = self.slots.get(slot).filter(|lane| lanes.contains(lane));
             *kept.unwrap_or(&lanes[slot % lanes.len()])
         };
-        self.slots = (0..SLOTS).map(deal).collect();
+        self.slots = (0..SLOTS).map(lane_of).collect();
     }
 }
 

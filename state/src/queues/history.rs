@@ -1,12 +1,12 @@
-//! What a lane remembers of messages that were settled in some unusual way. It is bounded: a queue
-//! forgets its lowest offsets first, and keeps only where its knowledge begins.
+//! Settled messages that were not simply acknowledged under their first lease. It is bounded: a
+//! queue forgets its lowest offsets first, and records below which offset it has forgotten.
 
 use std::ops::Range;
 
 use imbl::OrdMap;
 use serde::{Deserialize, Serialize};
 
-use super::QueueId;
+use super::group::QueueId;
 
 const QUEUE_RUNS_MAX: usize = 16_384;
 const LANE_RUNS_MAX: usize = 65_536;
@@ -15,49 +15,49 @@ const QUEUE_RUNS_MIN: usize = 16;
 
 /// One checkpoint row.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Visibility {
+pub(crate) enum HistoryRow {
     Floor(u64),
-    Run { first: u64, end: u64, turn: u32 },
+    Run { first: u64, end: u64, version: u32 },
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Runs {
     /// Below this, an offset that is in no run may have been in one.
     floor: u64,
-    /// The end and the turn of each run, by its first offset.
+    /// The end and the lease version of each run, by its first offset.
     by_first: OrdMap<u64, (u64, u32)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Memory {
+pub(super) struct History {
     by_queue: OrdMap<QueueId, Runs>,
     runs: usize,
 }
 
-impl Memory {
+impl History {
     pub fn floor(&self, queue: QueueId) -> u64 {
         self.by_queue.get(&queue).map_or(0, |runs| runs.floor)
     }
 
-    /// The turn that is remembered for `offset`.
-    pub fn turn_of(&self, queue: QueueId, offset: u64) -> Option<u32> {
-        let (_, &(end, turn)) = self.by_queue.get(&queue)?.by_first.get_prev(&offset)?;
-        (offset < end).then_some(turn)
+    /// The lease version recorded for `offset`.
+    pub fn version_of(&self, queue: QueueId, offset: u64) -> Option<u32> {
+        let (_, &(end, version)) = self.by_queue.get(&queue)?.by_first.get_prev(&offset)?;
+        (offset < end).then_some(version)
     }
 
-    pub fn note(&mut self, queue: QueueId, offsets: Range<u64>, turn: u32) {
+    pub fn record(&mut self, queue: QueueId, offsets: Range<u64>, version: u32) {
         let runs = self.by_queue.entry(queue).or_default();
         let before = runs.by_first.len();
         let is_full =
             before >= QUEUE_RUNS_MAX || (before >= QUEUE_RUNS_MIN && self.runs >= LANE_RUNS_MAX);
         let first = match runs.by_first.get_prev(&offsets.start) {
-            Some((&first, &run)) if run == (offsets.start, turn) => first,
+            Some((&first, &run)) if run == (offsets.start, version) => first,
             _ => offsets.start,
         };
         if is_full && first == offsets.start {
             runs.forget_first();
         }
-        runs.by_first.insert(first, (offsets.end, turn));
+        runs.by_first.insert(first, (offsets.end, version));
         self.runs = self.runs + runs.by_first.len() - before;
     }
 
@@ -69,7 +69,7 @@ impl Memory {
         }
     }
 
-    /// For messages whose fate is not worth a run.
+    /// Marks everything below `floor` as forgotten.
     pub fn raise_floor(&mut self, queue: QueueId, floor: u64) {
         let runs = self.by_queue.entry(queue).or_default();
         runs.floor = runs.floor.max(floor);
@@ -80,21 +80,29 @@ impl Memory {
         self.runs -= removed.map_or(0, |runs| runs.by_first.len());
     }
 
-    pub fn into_rows(self) -> impl Iterator<Item = (QueueId, Visibility)> {
+    pub fn into_rows(self) -> impl Iterator<Item = (QueueId, HistoryRow)> {
         self.by_queue.into_iter().flat_map(|(queue, runs)| {
-            let run = |(first, (end, turn))| Visibility::Run { first, end, turn };
-            let visibilities = runs.by_first.into_iter().map(run);
-            let visibilities = std::iter::once(Visibility::Floor(runs.floor)).chain(visibilities);
-            visibilities.map(move |visibility| (queue, visibility))
+            let run = |(first, (end, version))| HistoryRow::Run {
+                first,
+                end,
+                version,
+            };
+            let rows = runs.by_first.into_iter().map(run);
+            let rows = std::iter::once(HistoryRow::Floor(runs.floor)).chain(rows);
+            rows.map(move |row| (queue, row))
         })
     }
 
-    pub fn restore(&mut self, queue: QueueId, visibility: Visibility) {
+    pub fn restore(&mut self, queue: QueueId, row: HistoryRow) {
         let runs = self.by_queue.entry(queue).or_default();
-        match visibility {
-            Visibility::Floor(floor) => runs.floor = floor,
-            Visibility::Run { first, end, turn } => {
-                runs.by_first.insert(first, (end, turn));
+        match row {
+            HistoryRow::Floor(floor) => runs.floor = floor,
+            HistoryRow::Run {
+                first,
+                end,
+                version,
+            } => {
+                runs.by_first.insert(first, (end, version));
                 self.runs += 1;
             }
         }

@@ -1,32 +1,25 @@
 //! The one error that every request can fail with. Each protocol maps it to its own codes.
 //! It travels between nodes in postcard's encoding, so new variants go at the end.
 
-use std::borrow::Cow;
-use std::fmt;
+mod access;
+mod group;
+mod held;
+mod queue;
+mod stream;
+mod transaction;
 
-pub use millrace_model::Outcome;
+use std::borrow::Cow;
+
+use millrace_model::timer::WhenError;
+use millrace_model::{LaneId, Outcome};
 use serde::{Deserialize, Serialize};
 
-use crate::LaneId;
-use crate::offsets::{GROUP_NAME_BYTES_MAX, METADATA_BYTES_MAX};
-use crate::streams::StreamError;
-use crate::transactions::TxnError;
-
-/// What a caller wants to do with a topic's records.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Operation {
-    Read,
-    Write,
-}
-
-impl fmt::Display for Operation {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Read => "read",
-            Self::Write => "write",
-        })
-    }
-}
+pub use access::{AccessError, Operation};
+pub use group::{GroupError, GroupProtocol};
+pub use held::{Decision, HeldError};
+pub use queue::{QueueError, Staleness};
+pub use stream::StreamError;
+pub use transaction::TxnError;
 
 /// Why a request failed. Unless [`Error::outcome`] says otherwise, it changed nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -93,7 +86,7 @@ pub enum Error {
     #[error("this node does not lead {}", lane.describe())]
     NotLeader { lane: LaneId, outcome: Outcome },
     /// Retry, here or on another node.
-    #[error("this node is not in touch with its cluster's catalog")]
+    #[error("this node has no up-to-date catalog from its cluster; retry, or ask another node")]
     NotReady,
     /// Retry once more replicas are back.
     #[error("{in_sync} replicas are in sync, and the topic needs {needed}")]
@@ -105,15 +98,15 @@ pub enum Error {
     #[error("the filter is invalid: {reason}")]
     InvalidFilter { reason: String },
     #[error(transparent)]
-    Queue(#[from] crate::queues::QueueError),
+    Queue(#[from] QueueError),
     #[error(transparent)]
     Transaction(#[from] TxnError),
     #[error(transparent)]
-    Held(#[from] crate::held::HeldError),
+    Held(#[from] HeldError),
     #[error(transparent)]
-    Access(#[from] crate::access::AccessError),
+    Access(#[from] AccessError),
     /// Retry after a pause.
-    #[error("a quota is used up for some time ahead; slow down")]
+    #[error("the topic's or the user's quota is exceeded; send less, and retry after a pause")]
     OverQuota,
 }
 
@@ -161,52 +154,22 @@ impl Error {
             _ => Outcome::NotAccepted,
         }
     }
-}
 
-/// The membership rules that a group's members follow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum GroupProtocol {
-    Wire,
-    Kafka,
-}
-
-impl fmt::Display for GroupProtocol {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Wire => "wire",
-            Self::Kafka => "kafka",
-        })
+    /// A refusal of a timer.
+    pub fn invalid_delay(reason: impl ToString) -> Self {
+        let reason = reason.to_string();
+        HeldError::InvalidDelay { reason }.into()
     }
 }
 
-/// Why a request to a consumer group was refused.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
-pub enum GroupError {
-    #[error("a group name is 1 to {GROUP_NAME_BYTES_MAX} bytes")]
-    InvalidName,
-    #[error("the group does not exist")]
-    NotFound,
-    /// Stop its members first.
-    #[error("the group has live {protocol} members")]
-    InUse { protocol: GroupProtocol },
-    #[error("the metadata of a commit is at most {METADATA_BYTES_MAX} bytes")]
-    MetadataTooLarge,
-    #[error("the request must name the group's topic")]
-    TopicRequired,
-    #[error("the group reads {expected}, not {actual}")]
-    TopicNotAssigned { expected: String, actual: String },
-    /// Join again, as a new member.
-    #[error("the member has left or timed out")]
-    MemberNotFound,
-    /// Ask for the assignment of the current generation.
-    #[error("generation {requested} is not the current one, {current}")]
-    GenerationMismatch { current: u64, requested: u64 },
-    #[error("partition {partition} is not assigned to the member")]
-    NotOwner { partition: u32 },
-    #[error("offset {requested} of partition {partition} is below the committed {committed}")]
-    OffsetRegression {
-        partition: u32,
-        committed: u64,
-        requested: u64,
-    },
+impl From<WhenError> for Error {
+    fn from(error: WhenError) -> Self {
+        Self::invalid_delay(error)
+    }
+}
+
+impl From<Staleness> for Error {
+    fn from(staleness: Staleness) -> Self {
+        QueueError::StaleReceipt(staleness).into()
+    }
 }

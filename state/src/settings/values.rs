@@ -1,19 +1,13 @@
-//! Topic settings: their names, their values and their defaults.
-//!
-//! A topic stores only the settings that were given, as canonical text. [`Settings`] is what that
-//! text means. Some are stored under Kafka's names: see [`kafka_configs`].
+//! The settings that a topic has, their defaults, and their canonical text.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use bytesize::ByteSize;
 use millrace_model::compression::{Codec, Levels};
 use serde::{Deserialize, Serialize};
 
 use crate::access::Quotas;
-use crate::partitions::Rules;
-use crate::streams::StreamError;
-use crate::{Error, kafka_configs};
+use crate::error::Error;
 
 /// The settings that were given for a topic, by name.
 pub type Given = BTreeMap<String, String>;
@@ -41,14 +35,6 @@ pub const NAMES: [&str; 19] = [
     "read_quota",
 ];
 
-const IMMUTABLE: [&str; 4] = [
-    "idempotent",
-    "replication_factor",
-    "event_sourcing",
-    "aggregate_replay",
-];
-/// For the value of any setting.
-pub const VALUE_BYTES_MAX: usize = 4096;
 const HOUR_MS: u64 = 3_600_000;
 
 /// Declares an enum whose values are written as the given words.
@@ -64,7 +50,7 @@ macro_rules! choice {
                 match self { $(Self::$variant => $word,)+ }
             }
 
-            fn parse(text: &str) -> Result<Self, String> {
+            pub(super) fn parse(text: &str) -> Result<Self, String> {
                 match text {
                     $($word => Ok(Self::$variant),)+
                     _ => Err(format!("expected one of: {}", [$($word),+].join(" | "))),
@@ -87,7 +73,7 @@ choice! {
 }
 
 choice! {
-    /// How old records go.
+    /// How old records are removed.
     CleanupPolicy {
         Delete = "delete",
         Compact = "compact",
@@ -151,6 +137,16 @@ impl Retention {
             Self::Millis(retention_ms) => Some(retention_ms),
         }
     }
+}
+
+/// What a lane needs to know of a topic's settings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rules {
+    pub retention: Retention,
+    pub retention_bytes: Option<u64>,
+    /// Set for a compacted topic, to how long it keeps a tombstone.
+    pub tombstone_ms: Option<u64>,
+    pub index_keys: bool,
 }
 
 /// When records may be compacted, from Kafka's configs of these names.
@@ -259,30 +255,6 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// What `given` means.
-    pub fn from_given(given: &Given) -> Result<Self, Error> {
-        let mut settings = Self::default();
-        for (name, value) in given {
-            settings.set(name, value)?;
-        }
-        if settings.event_sourcing && settings.retention == Retention::Inherited {
-            settings.retention = Retention::Forever;
-        }
-        Ok(settings)
-    }
-
-    fn check_event_store(&self) -> Result<(), Error> {
-        let reason = if self.event_sourcing && self.cleanup_policy.compacts() {
-            "compaction would remove the events of a topic with event_sourcing"
-        } else if self.aggregate_replay && !(self.event_sourcing && self.idempotent) {
-            "aggregate_replay needs event_sourcing=true and idempotent=true"
-        } else {
-            return Ok(());
-        };
-        let reason = reason.into();
-        Err(StreamError::Policy { reason }.into())
-    }
-
     /// The part that lanes act on.
     pub fn rules(&self) -> Rules {
         let deletes = self.cleanup_policy.deletes();
@@ -327,88 +299,6 @@ impl Settings {
             _ => "false".into(),
         }
     }
-
-    fn set(&mut self, name: &str, value: &str) -> Result<(), Error> {
-        self.parse(name, value)
-            .map_err(|reason| invalid(name, reason))
-    }
-
-    fn parse(&mut self, name: &str, value: &str) -> Result<(), String> {
-        match name {
-            "durability" => self.durability = Durability::parse(value)?,
-            "retention" if value == "forever" => self.retention = Retention::Forever,
-            "retention" => match duration_ms(value)? {
-                0 => return Err("expected at least 1ms, or forever".into()),
-                retention_ms => self.retention = Retention::Millis(retention_ms),
-            },
-            "retention_bytes" => self.retention_bytes = size(value)?,
-            "write_quota" => self.quotas.write = rate(value)?,
-            "read_quota" => self.quotas.read = rate(value)?,
-            "cleanup_policy" if value == "compact,delete" => {
-                self.cleanup_policy = CleanupPolicy::Both;
-            }
-            "cleanup_policy" => self.cleanup_policy = CleanupPolicy::parse(value)?,
-            "tombstone_retention" => self.tombstone_retention_ms = duration_ms(value)?,
-            "compression" => self.compression = Compression::parse(value)?,
-            "partitioner" => self.partitioner = Partitioner::parse(value)?,
-            "idempotent" => self.idempotent = boolean(value)?,
-            "delayed_delivery" => self.delayed_delivery = boolean(value)?,
-            "replication_factor" => self.replication_factor = copies(value)?,
-            "min_in_sync_replicas" => self.min_in_sync_replicas = copies(value)?,
-            "auth_policy" => self.auth_policy = AuthPolicy::parse(value)?,
-            "read_acl" => self.read_acl = principals(value)?,
-            "write_acl" => self.write_acl = principals(value)?,
-            "event_sourcing" => self.event_sourcing = boolean(value)?,
-            "aggregate_replay" => self.aggregate_replay = boolean(value)?,
-            "index_keys" => self.index_keys = boolean(value)?,
-            _ if kafka_configs::is_stored(name) => kafka_configs::apply(self, name, value)?,
-            _ => return Err(unknown(name, NAMES)),
-        }
-        Ok(())
-    }
-}
-
-/// `given` after `changes`, in which the value `default` takes a setting back. A change may use
-/// Kafka's name and its form of the value.
-/// `exists` says that the topic is not new, which fixes some settings.
-pub fn patch(given: &Given, changes: &[(String, String)], exists: bool) -> Result<Given, Error> {
-    let mut patched = given.clone();
-    for (name, value) in changes {
-        if value.len() > VALUE_BYTES_MAX {
-            let reason = format!("a value has at most {VALUE_BYTES_MAX} bytes");
-            return Err(invalid(name, reason));
-        }
-        let (name, value) = match name.as_str() {
-            "retention_hours" => ("retention".into(), hours(value)?),
-            name => {
-                kafka_configs::change(name, Some(value.as_str()).filter(|it| *it != "default"))?
-            }
-        };
-        if value == "default" {
-            patched.remove(&name);
-        } else if kafka_configs::is_stored(&name) {
-            patched.insert(name, value);
-        } else {
-            let mut parsed = Settings::default();
-            parsed.set(&name, &value)?;
-            patched.insert(name.clone(), parsed.show(&name, None));
-        }
-    }
-    let (old, new) = (
-        Settings::from_given(given)?,
-        Settings::from_given(&patched)?,
-    );
-    if new.compaction.lag_min_ms > new.compaction.lag_max_ms {
-        let reason = "it cannot be more than max.compaction.lag.ms".into();
-        return Err(invalid("min.compaction.lag.ms", reason));
-    }
-    let changed = |name: &&str| exists && old.show(name, None) != new.show(name, None);
-    match IMMUTABLE.into_iter().find(changed) {
-        Some(name) => Err(Error::ImmutableSetting {
-            setting: name.into(),
-        }),
-        None => new.check_event_store().map(|()| patched),
-    }
 }
 
 pub(crate) fn invalid(name: &str, reason: String) -> Error {
@@ -425,28 +315,8 @@ pub(crate) fn unknown(name: &str, names: impl IntoIterator<Item = &'static str>)
     format!("unknown setting; the nearest is {nearest}")
 }
 
-/// Wire v2's `retention_hours` as a value of `retention`.
-fn hours(value: &str) -> Result<String, Error> {
-    match value.parse::<u32>() {
-        Ok(0) => Ok("default".into()),
-        Ok(hours) => Ok(format!("{hours}h")),
-        Err(_) if value == "default" => Ok(value.into()),
-        Err(_) => Err(invalid("retention_hours", "expected whole hours".into())),
-    }
-}
-
-fn millis(duration: Duration) -> u64 {
+pub(super) fn millis(duration: Duration) -> u64 {
     duration.as_millis().min(i64::MAX as u128) as u64
-}
-
-fn duration_ms(value: &str) -> Result<u64, String> {
-    // Kafka clients write "for ever" as more milliseconds than humantime can take.
-    if let Some(Ok(duration_ms)) = value.strip_suffix("ms").map(str::parse) {
-        return Ok(millis(Duration::from_millis(duration_ms)));
-    }
-    humantime::parse_duration(value)
-        .map(millis)
-        .map_err(|_| "expected a duration with a unit, such as 90s, 12h or 7d".into())
 }
 
 /// In the largest unit that is exact.
@@ -463,48 +333,6 @@ fn show_duration(duration_ms: u64) -> String {
     format!("{}{unit}", duration_ms / unit_ms)
 }
 
-fn size(value: &str) -> Result<Option<u64>, String> {
-    if value == "unlimited" || value == "0" {
-        return Ok(None);
-    }
-    match value.parse::<ByteSize>() {
-        Ok(size) if size.as_u64() > 0 => Ok(Some(size.as_u64().min(i64::MAX as u64))),
-        _ => Err("expected a size such as 512MiB, or unlimited".into()),
-    }
-}
-
 fn show_size(bytes: Option<u64>) -> String {
     bytes.map_or("unlimited".into(), |bytes| bytes.to_string())
-}
-
-/// Bytes a second, such as `10MiB/s`, or `unlimited`.
-pub fn rate(value: &str) -> Result<Option<u64>, String> {
-    let bytes = size(value.strip_suffix("/s").unwrap_or(value)).ok();
-    // Someone who writes 0 may mean "nothing", and must not get "everything".
-    (bytes.filter(|_| !matches!(value, "0" | "0/s")))
-        .ok_or_else(|| "expected bytes a second, such as 10MiB/s, or unlimited".into())
-}
-
-fn boolean(value: &str) -> Result<bool, String> {
-    value.parse().map_err(|_| "expected true or false".into())
-}
-
-fn copies(value: &str) -> Result<u16, String> {
-    let copies = value.parse::<u32>().ok().filter(|copies| *copies > 0);
-    let copies = copies.map(|copies| copies.try_into().unwrap_or(u16::MAX));
-    copies.ok_or_else(|| "expected a whole number from 1".into())
-}
-
-/// Principals appear unquoted in Wire v2's `k=v` replies, so they hold no spaces.
-fn principals(value: &str) -> Result<Vec<String>, String> {
-    let names = value.split(',').map(str::trim);
-    let names: Vec<String> = names
-        .filter(|name| !name.is_empty())
-        .map(String::from)
-        .collect();
-    let unprintable = |character: char| character.is_whitespace() || character.is_control();
-    if names.iter().any(|name| name.contains(unprintable)) {
-        return Err("expected names without spaces, joined by commas".into());
-    }
-    Ok(names)
 }

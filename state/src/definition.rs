@@ -1,0 +1,79 @@
+//! One topic: its stored definition, its parsed settings, and where its partitions are.
+
+use millrace_model::{LaneId, PartitionId, TopicId};
+use serde::{Deserialize, Serialize};
+
+use crate::error::Error;
+use crate::settings::{Given, Settings};
+
+/// Where a partition lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Placement {
+    pub id: PartitionId,
+    pub lane: LaneId,
+}
+
+/// The stored form of a topic.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Definition {
+    pub id: TopicId,
+    pub name: String,
+    /// Rises with every change to the partitions or to a setting's value.
+    pub revision: u64,
+    /// Rises with every truncation.
+    pub lifecycle_epoch: u64,
+    /// The revision that the last truncation replaced. It identifies a retry of that truncation.
+    pub truncated_revision: Option<u64>,
+    pub partitions: Vec<Placement>,
+    pub given: Given,
+    /// Set for a dead-letter topic, to the names of the topic and the group that it serves.
+    pub dead_letters_of: Option<(String, String)>,
+}
+
+/// A topic's definition, with its settings parsed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Definition", into = "Definition")]
+pub struct Topic {
+    pub definition: Definition,
+    pub settings: Settings,
+}
+
+impl std::ops::Deref for Topic {
+    type Target = Definition;
+
+    fn deref(&self) -> &Definition {
+        &self.definition
+    }
+}
+
+impl TryFrom<Definition> for Topic {
+    type Error = Error;
+
+    fn try_from(definition: Definition) -> Result<Self, Error> {
+        Self::new(definition)
+    }
+}
+
+impl From<Topic> for Definition {
+    fn from(topic: Topic) -> Self {
+        topic.definition
+    }
+}
+
+impl Topic {
+    /// Parses the definition's settings.
+    pub fn new(definition: Definition) -> Result<Self, Error> {
+        Ok(Self {
+            settings: Settings::from_given(&definition.given)?,
+            definition,
+        })
+    }
+
+    /// The partition that clients know by `number`.
+    pub fn partition(&self, number: i64) -> Result<Placement, Error> {
+        usize::try_from(number)
+            .ok()
+            .and_then(|index| self.partitions.get(index).copied())
+            .ok_or(Error::PartitionNotFound { partition: number })
+    }
+}

@@ -1,0 +1,41 @@
+//! Errors of logins, permissions and changes to users.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// What a caller wants to do with a topic's records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Operation {
+    Read,
+    Write,
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Read => "read",
+            Self::Write => "write",
+        })
+    }
+}
+
+/// Why a caller, or a change to users, was refused.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum AccessError {
+    #[error("this broker has users; give a name and its token")]
+    LoginRequired,
+    #[error("the user lacks the permission {permission}")]
+    Lacks { permission: Cow<'static, str> },
+    #[error("a user's name is 1 to 128 of A-Z a-z 0-9 . _ - @ + /, and is not `default`")]
+    InvalidName,
+    #[error("the user exists already")]
+    UserExists,
+    #[error("the user does not exist")]
+    UserNotFound,
+    #[error("a node's configuration file defines the user; change it there")]
+    Configured,
+    #[error("no user would have the permission admin; add one that has it first")]
+    NoAdmin,
+}
