@@ -19,14 +19,14 @@ use tracing::{info, warn};
 use crate::config::{Advertised, Config};
 use crate::host::{Host, is_in_memory};
 use crate::http;
-use crate::journal::{Journal, Step};
 use crate::plan::{Binding, Plan};
 use crate::report::ShutdownReport;
+use crate::shutdown::{Component, ShutdownStack};
 use crate::status::Status;
 
 /// The kernel takes a killed process's io_uring down in the background, and its pending accepts
 /// hold the port meanwhile. A restart must outwait that.
-const PORT_PATIENCE: Duration = Duration::from_secs(3);
+const BIND_TIMEOUT: Duration = Duration::from_secs(3);
 /// For each connection, beyond what is in flight.
 const UNSENT_BYTES_MAX: libc::c_int = 128 << 10;
 
@@ -36,7 +36,7 @@ type Cause = Box<dyn Error + Send + Sync>;
 pub struct Broker {
     addresses: Addresses,
     pub(crate) shards: Handle,
-    journal: Journal,
+    started: ShutdownStack,
     shutdown_deadline: Duration,
     /// The files of a temporary broker. They go after the shutdown.
     pub(crate) directory: Option<TempDir>,
@@ -85,18 +85,18 @@ impl Broker {
         config: &Config,
         on_bound: impl FnOnce(Addresses),
     ) -> Result<Self, StartError> {
-        let mut journal = Journal::default();
+        let mut started = ShutdownStack::default();
         let shutdown_deadline = config.shutdown_deadline();
-        match run_stages(config, &mut journal, on_bound) {
+        match run_stages(config, &mut started, on_bound) {
             Ok((addresses, shards)) => Ok(Self {
                 addresses,
                 shards,
                 directory: None,
-                journal,
+                started,
                 shutdown_deadline,
             }),
             Err(cause) => {
-                let cleanup = journal.undo(Instant::now() + shutdown_deadline);
+                let cleanup = started.stop_all(Instant::now() + shutdown_deadline);
                 Err(StartError { cause, cleanup })
             }
         }
@@ -116,13 +116,15 @@ impl Broker {
 
     /// Like [`Broker::shutdown`], with the caller's deadline.
     pub fn shutdown_by(mut self, deadline: Instant) -> ShutdownReport {
-        self.journal.undo(deadline)
+        self.started.stop_all(deadline)
     }
 }
 
 impl Drop for Broker {
     fn drop(&mut self) {
-        let _ = self.journal.undo(Instant::now() + self.shutdown_deadline);
+        let _ = self
+            .started
+            .stop_all(Instant::now() + self.shutdown_deadline);
     }
 }
 
@@ -136,7 +138,7 @@ impl fmt::Debug for Broker {
 
 fn run_stages(
     config: &Config,
-    journal: &mut Journal,
+    started: &mut ShutdownStack,
     on_bound: impl FnOnce(Addresses),
 ) -> Result<(Addresses, Handle), Cause> {
     let began = Instant::now();
@@ -152,11 +154,11 @@ fn run_stages(
 
     let (mut registry, has_tls) = (Registry::default(), plan.certificates.is_some());
     let security = Security::start(plan.certificates, &plan.options.cores, &mut registry)?;
-    journal.record(Step::Security(security));
+    started.push(Component::Security(security));
 
     let optional = |binding: Option<Binding>| binding.map(|b| bind(config, b)).transpose();
     let wire = optional(plan.wire)?;
-    journal.record(Step::Listeners);
+    started.push(Component::Listeners);
     let (kafka, health, metrics, internal) = (
         optional(plan.kafka)?,
         optional(plan.health)?,
@@ -185,7 +187,7 @@ fn run_stages(
 
     let status = Arc::new(Status::new());
     if health.is_some() || metrics.is_some() {
-        journal.record(Step::Http(http::Server::start(
+        started.push(Component::Http(http::Server::start(
             health,
             metrics,
             status.clone(),
@@ -205,7 +207,7 @@ fn run_stages(
             );
         }
     }
-    let security = journal.security().expect("it was recorded first");
+    let security = started.security().expect("it was recorded first");
     let credentials = plan.cluster.map(|cluster| cluster.credentials);
     let node = Node::start(
         plan.options,
@@ -215,17 +217,17 @@ fn run_stages(
         security,
         &mut registry,
     );
-    journal.record(Step::Store(store));
+    started.push(Component::Store(store));
     let node = node?;
     let shards = node.handle();
     status.set_running(shards.clone(), registry);
-    journal.record(Step::Shards(node, status.clone()));
+    started.push(Component::Shards(node, status.clone()));
 
     if let Some(listener) = internal {
         let started = shards.start_replication(listener);
         started.map_err(|error| format!("replication did not start: {error}"))?;
     }
-    journal.record(Step::Replication(shards.clone(), status));
+    started.push(Component::Replication(shards.clone(), status));
     if !has_tls && shards.has_users() {
         warn_of_clear_tokens(addresses);
     }
@@ -242,7 +244,7 @@ fn warn_of_clear_tokens(addresses: Addresses) {
 
 /// Binds without SO_REUSEPORT, so that a port held by another broker is an error.
 fn bind(config: &Config, Binding { key, address }: Binding) -> Result<TcpListener, Cause> {
-    let give_up = Instant::now() + PORT_PATIENCE;
+    let give_up = Instant::now() + BIND_TIMEOUT;
     let listener = loop {
         match TcpListener::bind(address) {
             Ok(listener) => break listener,

@@ -8,7 +8,9 @@ use std::os::unix::net::UnixStream;
 
 use millrace_client::{Config as ClientConfig, Error, blocking};
 
-use crate::{Broker, Config, ShutdownReport, StartError};
+use crate::broker::{Broker, StartError};
+use crate::config::Config;
+use crate::report::ShutdownReport;
 
 /// What [`Broker::temporary_with`] starts from.
 const TEMPORARY: &str = r#"

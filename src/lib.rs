@@ -16,18 +16,22 @@
 
 mod broker;
 mod config;
+mod effective;
 mod embedded;
+mod encoding;
 mod host;
 mod http;
-mod journal;
 pub mod logging;
 mod offline;
 mod plan;
 mod report;
+mod shutdown;
 mod status;
 
 pub use broker::{Addresses, Broker, StartError};
 pub use config::{Config, ConfigError};
+#[doc(hidden)]
+pub use encoding::{EncodingError, decode_text};
 pub use host::prepare_host;
 pub use millrace_client as client;
 pub use offline::{recover, restore};

@@ -24,7 +24,7 @@ pub const FATAL_PREFIX: &str = "millrace fatal: ";
 
 const QUEUE_BYTES_MAX: usize = 1 << 20;
 /// How long an exit waits for a reader of standard error that may be stuck.
-const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+const EXIT_FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 static QUEUE: OnceLock<Arc<Queue>> = OnceLock::new();
 /// A place in [`LEVELS`].
@@ -125,7 +125,7 @@ fn exit_with(text: String) -> ! {
     let exit = || signal_hook::low_level::exit(1);
     // Ends the process even if the write below never returns.
     let _ = thread::Builder::new().spawn(move || {
-        thread::sleep(2 * EXIT_PATIENCE);
+        thread::sleep(2 * EXIT_FLUSH_TIMEOUT);
         exit()
     });
     flush();
@@ -135,7 +135,7 @@ fn exit_with(text: String) -> ! {
 
 fn flush() {
     if let Some(queue) = QUEUE.get() {
-        queue.flush(Instant::now() + EXIT_PATIENCE);
+        queue.flush(Instant::now() + EXIT_FLUSH_TIMEOUT);
     }
 }
 

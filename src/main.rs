@@ -1,27 +1,24 @@
 //! The `millrace` command. Data goes to standard output, errors to standard error.
 
-mod bench;
 mod cli;
-mod scrape;
-mod top;
-mod tune;
 
 use std::process::ExitCode;
 
 use clap::FromArgMatches;
 
-use cli::output::note;
+use cli::command::{Cli, command};
+use cli::output::{describe, note};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     millrace::logging::exit_on_panic();
-    let parsed = cli::Cli::from_arg_matches(&cli::help::command().get_matches());
+    let parsed = Cli::from_arg_matches(&command().get_matches());
     match parsed.unwrap_or_else(|error| error.exit()).command.run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            note(format_args!("error: {}", cli::describe(&*error)));
+            note(format_args!("error: {}", describe(&*error)));
             if let Some(step) = cli::help::next_step(&*error) {
                 note(format_args!("next: {step}"));
             }

@@ -5,7 +5,7 @@ use std::io::Read;
 
 use millrace_shards::{BackupContents, Options, Recovery};
 
-use crate::Config;
+use crate::config::Config;
 use crate::host::Host;
 use crate::plan::Plan;
 

@@ -50,7 +50,7 @@ impl Plan {
         };
         let internal = optional("cluster.listen", &config.cluster_listen()?.cloned())?;
         let plan = Self {
-            certificates: config.load_certificates()?,
+            certificates: config.security.load_certificates(&config.origins)?,
             wire: optional("broker.listen", &config.listen)?,
             kafka: optional("broker.kafka_listen", &config.kafka_listen)?,
             health: optional("observability.health_listen", &config.health_listen)?,
@@ -131,7 +131,7 @@ fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
 
 fn fit_options(config: &Config, host: &Host) -> Result<Options, ConfigError> {
     let mut options = config.options.clone();
-    options.users = config.load_users()?;
+    options.users = config.security.load_users(&config.origins)?;
     options.cores = config.cores.clone().unwrap_or_else(|| host.default_cores());
     if let Some(core) = options.cores.iter().find(|core| !host.cores.contains(core)) {
         let problem = format!(
@@ -208,7 +208,7 @@ fn fit_options(config: &Config, host: &Host) -> Result<Options, ConfigError> {
     let (mut lanes, mut reserved) = (shards.max(options.lanes_min.into()), DESCRIPTORS_RESERVED);
     if config.cluster_listen()?.is_some() {
         // A node also holds copies of the lanes that others lead.
-        lanes = lanes.max(shards * u64::from(config.replication_factor()));
+        lanes = lanes.max(shards * u64::from(config.cluster.replication_factor()));
         reserved += shards * DESCRIPTORS_RESERVED_PER_CLUSTER_SHARD;
     }
     reserved += lanes * DESCRIPTORS_RESERVED_PER_LANE;

@@ -14,8 +14,6 @@ OURS, SPINNING = "Millrace", "Millrace, spinning"
 NEAR_FLOOR, NEAR_LIMIT = 1.15, 0.9
 # As `curve` in the load generator's latencies.
 PERCENTILES = (10, 50, 75, 90, 95, 99, 99.5, 99.9, 99.99)
-COLOURS = ("#0072b2", "#56b4e9", "#d55e00", "#e69f00", "#009e73", "#cc79a7")
-WIDTH, HEIGHT = 520, 280
 
 Series = dict[str, list[tuple[float, float]]]
 
@@ -89,7 +87,7 @@ class Results:
             lines.append(f"| {work} | {ratio:.3g}x | {bound:g}x: {'met' if holds else 'missed'} |")
         return "\n".join(lines) + "\n"
 
-    def plots(self) -> dict[str, str]:
+    def charts(self) -> dict[str, Report]:
         def nines(percent: float) -> float:
             return 100 / (100 - percent)
 
@@ -108,11 +106,15 @@ class Results:
         for workload in BY_PARTITIONS:
             for name, rate in self.figures(workload, "megabytes_per_second").items():
                 by_partitions.setdefault(name, []).append((workload.partitions, rate))
-        ticks = {nines(at): f"p{at}" for at in (50, 90, 99, 99.9, 99.99)}
+        ticks = {f"p{at}": nines(at) for at in (50, 90, 99, 99.9, 99.99)}
         return {
-            "latency-by-percentile": plot("Ack latency in us, one in flight", by_percentile, ticks),
-            "latency-by-load": plot("End-to-end p99 in us, by MB/s offered", by_load),
-            "throughput-by-partitions": plot("MB/s in 4 KiB batches, by partitions", by_partitions),
+            "latency-by-percentile": chart(
+                "Ack latency in us, one in flight", by_percentile, ticks
+            ),
+            "latency-by-load": chart("End-to-end p99 in us, by MB/s offered", by_load),
+            "throughput-by-partitions": chart(
+                "MB/s in 4 KiB batches, by partitions", by_partitions
+            ),
         }
 
 
@@ -135,32 +137,7 @@ def judge(workload: Workload, ours: float, best: float, limit: float) -> list[st
     return [f"{ratio:.3g}x", f"{target:g}x: {verdict}"]
 
 
-def plot(title: str, series: Series, ticks: dict[float, str] | None = None) -> str:
-    """Both axes are logarithmic."""
-    xs, ys = zip(*(point for points in series.values() for point in points), strict=True)
-    low, high = math.floor(math.log10(min(ys))), math.floor(math.log10(max(ys))) + 1
-
-    def place(x: float, y: float) -> tuple[int, int]:
-        across = math.log(x / min(xs)) / (math.log(max(xs) / min(xs)) or 1)
-        return round(across * WIDTH), round((high - math.log10(y)) / (high - low) * HEIGHT)
-
-    def text(x: float, y: float, words: str, anchor: str, colour: str = "black") -> str:
-        return f'<text x="{x}" y="{y + 4}" text-anchor="{anchor}" fill="{colour}">{words}</text>'
-
-    parts = [text(WIDTH / 2, -20, title, "middle")]
-    for value in (10.0**power for power in range(low, high + 1)):
-        _, y = place(min(xs), value)
-        parts += [f'<path d="M0 {y}h{WIDTH}" stroke="#ddd"/>', text(-8, y, show(value), "end")]
-    for value, label in (ticks or {x: show(x) for x in xs}).items():
-        parts.append(text(place(value, 1)[0], HEIGHT + 16, label, "middle"))
-    for row, (name, points) in enumerate(series.items()):
-        line = " ".join("{},{}".format(*place(*point)) for point in points)
-        parts.append(f'<polyline points="{line}" fill="none" stroke="{COLOURS[row]}"/>')
-        parts.append(text(WIDTH + 16, 18 * row, name, "start", COLOURS[row]))
-    box = f'x="-70" y="-40" width="{WIDTH + 260}" height="{HEIGHT + 70}"'
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="-70 -40 {WIDTH + 260} {HEIGHT + 70}" '
-        f'font-family="sans-serif" font-size="12" stroke-width="2">\n<rect {box} fill="white"/>\n'
-        + "\n".join(parts)
-        + "\n</svg>\n"
-    )
+def chart(title: str, series: Series, ticks: dict[str, float] | None = None) -> Report:
+    """What `millrace bench --plot` draws. By default each point has a tick."""
+    ticks = ticks or {show(x): x for points in series.values() for x, _ in points}
+    return {"title": title, "series": series, "ticks": ticks}

@@ -3,13 +3,33 @@
 use std::time::Duration;
 
 use async_io::block_on;
-
-use crate::{
-    Cluster, ClusterChange, Config, ConsumedRecord, ConsumerConfig, Delivery, Error, Filter, Group,
-    GroupConfig, Page, PartitionOffsets, ProducerConfig, Record, SendError, Start, Topic,
-    TopicOptions, TransactionConfig, TransactionDescription,
+use bytes::Bytes;
+use millrace_wire::v2::extension::{
+    HalfDescription as Half, HalfHandle, QueueDescription, TimerHandle, TransactionDescription,
+    UserDescription as User,
 };
-use crate::{Job, Message, PopOptions, QueueDescription, QueueOptions, QueueReceipt, WorkerConfig};
+
+use crate::cluster::{Cluster, ClusterChange};
+use crate::config::Config;
+use crate::consumer::{ConsumerConfig, Start};
+use crate::error::{Error, SendError};
+use crate::filter::Filter;
+use crate::find::{FindOptions, Matches};
+use crate::group::admin::Group;
+use crate::group::membership::GroupConfig;
+use crate::half::{Check, HalfConfig};
+use crate::producer::config::ProducerConfig;
+use crate::producer::delivery::Delivery;
+use crate::queue::admin::QueueOptions;
+use crate::queue::pop::{Message, PopOptions};
+use crate::queue::settle::QueueReceipt;
+use crate::queue::worker::{Job, WorkerConfig};
+use crate::record::{ConsumedRecord, Record};
+use crate::streams::{Appended, Event, ReplayProof, Snapshot, StreamPage};
+use crate::subscriber::Subscriber;
+use crate::topics::{Page, PartitionOffsets, Topic, TopicOptions};
+use crate::transaction::producer::TransactionConfig;
+use crate::users::UserOptions;
 
 /// Blocking twins of the wrapped type's async methods.
 macro_rules! blocking {
@@ -25,16 +45,16 @@ macro_rules! blocking {
 
 /// See [`crate::Client`].
 #[derive(Clone, Debug)]
-pub struct Client(crate::Client);
+pub struct Client(crate::api::client::Client);
 
 impl Client {
     /// See [`crate::Client::connect`].
     pub fn connect(config: Config) -> Result<Self, Error> {
-        block_on(crate::Client::connect(config)).map(Self)
+        block_on(crate::api::client::Client::connect(config)).map(Self)
     }
 
     /// The async client inside.
-    pub fn as_async(&self) -> &crate::Client {
+    pub fn as_async(&self) -> &crate::api::client::Client {
         &self.0
     }
 
@@ -80,11 +100,11 @@ impl Client {
 
 /// See [`crate::Backup`].
 #[derive(Debug)]
-pub struct Backup(crate::Backup);
+pub struct Backup(crate::backup::Backup);
 
 impl Backup {
     /// See [`crate::Backup::next_bytes`].
-    pub fn next_bytes(&mut self) -> Result<Option<crate::Bytes>, Error> {
+    pub fn next_bytes(&mut self) -> Result<Option<Bytes>, Error> {
         block_on(self.0.next_bytes())
     }
 }
@@ -100,12 +120,12 @@ blocking! { Client:
     fn partition_offsets(&Self, topic: &str, partition: u32) -> PartitionOffsets;
     fn list_offsets(&Self, topic: &str) -> Vec<PartitionOffsets>;
     fn browse(&Self, topic: &str, partition: u32, from_offset: u64, records_max: u32) -> Page;
-    fn recall(&Self, timer: &crate::TimerHandle) -> bool;
-    fn prepare_half(&Self, topic: &str, record: Record<'_>, config: &crate::HalfConfig) -> crate::HalfHandle;
-    fn commit_half(&Self, half: &crate::HalfHandle) -> u64;
-    fn roll_back_half(&Self, half: &crate::HalfHandle) -> ();
-    fn poll_checks(&Self, group: &str, wait: std::time::Duration) -> Vec<crate::Check>;
-    fn list_halves(&Self, group: Option<&str>, only_parked: bool) -> Vec<crate::Half>;
+    fn recall(&Self, timer: &TimerHandle) -> bool;
+    fn prepare_half(&Self, topic: &str, record: Record<'_>, config: &HalfConfig) -> HalfHandle;
+    fn commit_half(&Self, half: &HalfHandle) -> u64;
+    fn roll_back_half(&Self, half: &HalfHandle) -> ();
+    fn poll_checks(&Self, group: &str, wait: std::time::Duration) -> Vec<Check>;
+    fn list_halves(&Self, group: Option<&str>, only_parked: bool) -> Vec<Half>;
     fn list_groups(&Self) -> Vec<String>;
     fn describe_group(&Self, group: &str) -> Group;
     fn set_group_filter(&Self, group: &str, filter: &Filter) -> Group;
@@ -115,12 +135,12 @@ blocking! { Client:
     fn transactions_on(&Self, topic: &str) -> Vec<TransactionDescription>;
     fn describe_transaction(&Self, id: &str) -> TransactionDescription;
     fn abort_transaction(&Self, id: &str) -> TransactionDescription;
-    fn add_user(&Self, name: &str, token: &str, options: &crate::UserOptions) -> ();
-    fn alter_user(&Self, name: &str, options: &crate::UserOptions) -> ();
+    fn add_user(&Self, name: &str, token: &str, options: &UserOptions) -> ();
+    fn alter_user(&Self, name: &str, options: &UserOptions) -> ();
     fn set_user_token(&Self, name: &str, token: &str) -> ();
     fn remove_user(&Self, name: &str) -> ();
-    fn list_users(&Self) -> Vec<crate::User>;
-    fn register_subscriber(&Self, topic: &str, start: Start, handler: impl FnMut(ConsumedRecord) + Send + 'static) -> crate::Subscriber;
+    fn list_users(&Self) -> Vec<User>;
+    fn register_subscriber(&Self, topic: &str, start: Start, handler: impl FnMut(ConsumedRecord) + Send + 'static) -> Subscriber;
     fn describe_cluster(&Self) -> Cluster;
     fn wait_until_settled(&Self, limit: Duration) -> Cluster;
     fn change_cluster(&Self, change: ClusterChange) -> ();
@@ -142,7 +162,7 @@ blocking! { Client:
 
 /// See [`crate::Worker`].
 #[derive(Clone, Debug)]
-pub struct Worker(crate::Worker);
+pub struct Worker(crate::queue::worker::Worker);
 
 impl Client {
     /// See [`crate::Client::worker`].
@@ -165,19 +185,19 @@ blocking! { Worker:
 }
 
 blocking! { Client:
-    fn append_event(&Self, topic: &str, key: &str, version: u64, event: crate::Event<'_>) -> crate::Appended;
+    fn append_event(&Self, topic: &str, key: &str, version: u64, event: Event<'_>) -> Appended;
     fn stream_version(&Self, topic: &str, key: &str) -> u64;
-    fn read_stream(&Self, topic: &str, key: &str, from_version: u64) -> crate::StreamPage;
-    fn read_history(&Self, topic: &str, key: &str, from_version: u64, to_version: Option<u64>) -> crate::StreamPage;
+    fn read_stream(&Self, topic: &str, key: &str, from_version: u64) -> StreamPage;
+    fn read_history(&Self, topic: &str, key: &str, from_version: u64, to_version: Option<u64>) -> StreamPage;
     fn save_snapshot(&Self, topic: &str, key: &str, version: u64, state: &str) -> ();
-    fn read_snapshot(&Self, topic: &str, key: &str) -> Option<crate::Snapshot>;
-    fn prove_stream(&Self, topic: &str, key: &str) -> crate::ReplayProof;
-    fn find(&Self, topic: &str, key: &[u8], options: &crate::FindOptions) -> crate::Matches;
+    fn read_snapshot(&Self, topic: &str, key: &str) -> Option<Snapshot>;
+    fn prove_stream(&Self, topic: &str, key: &str) -> ReplayProof;
+    fn find(&Self, topic: &str, key: &[u8], options: &FindOptions) -> Matches;
 }
 
 /// See [`crate::Producer`].
 #[derive(Clone, Debug)]
-pub struct Producer(crate::Producer);
+pub struct Producer(crate::producer::handle::Producer);
 
 // These wait for the producer's thread rather than for a socket, so they take
 // the cheaper executor.
@@ -195,7 +215,7 @@ impl Producer {
 
 /// See [`crate::Consumer`].
 #[derive(Debug)]
-pub struct Consumer(crate::Consumer);
+pub struct Consumer(crate::consumer::Consumer);
 
 impl Consumer {
     /// See [`crate::Consumer::assign`].
@@ -221,7 +241,7 @@ blocking! { Consumer:
 
 /// See [`crate::GroupConsumer`].
 #[derive(Debug)]
-pub struct GroupConsumer(crate::GroupConsumer);
+pub struct GroupConsumer(crate::group::consumer::GroupConsumer);
 
 impl GroupConsumer {
     /// See [`crate::GroupConsumer::assignment`].
@@ -258,7 +278,7 @@ blocking! { GroupConsumer:
 
 /// See [`crate::TransactionalProducer`].
 #[derive(Debug)]
-pub struct TransactionalProducer(crate::TransactionalProducer);
+pub struct TransactionalProducer(crate::transaction::producer::TransactionalProducer);
 
 impl TransactionalProducer {
     /// See [`crate::TransactionalProducer::begin`].
@@ -269,7 +289,7 @@ impl TransactionalProducer {
 
 /// See [`crate::Transaction`].
 #[derive(Debug)]
-pub struct Transaction(pub(crate) crate::Transaction);
+pub struct Transaction(pub(crate) crate::transaction::producer::Transaction);
 
 impl Transaction {
     /// See [`crate::Transaction::send_offsets`].
@@ -281,7 +301,7 @@ impl Transaction {
 blocking! { Transaction:
     fn send(&mut Self, topic: &str, record: Record<'_>) -> ();
     fn ack(&mut Self, receipts: &[QueueReceipt]) -> ();
-    fn append_event(&mut Self, topic: &str, key: &str, version: u64, event: crate::Event<'_>) -> ();
+    fn append_event(&mut Self, topic: &str, key: &str, version: u64, event: Event<'_>) -> ();
     fn flush(&mut Self) -> ();
     fn commit(&mut Self) -> ();
     fn abort(&mut Self) -> ();
@@ -289,12 +309,12 @@ blocking! { Transaction:
 
 /// See [`crate::Subscription`].
 #[derive(Debug)]
-pub struct Subscription(crate::Subscription);
+pub struct Subscription(crate::subscription::Subscription);
 
 impl Subscription {
     /// See [`crate::Subscription::filter`].
     #[must_use]
-    pub fn filter(self, filter: crate::Filter) -> Self {
+    pub fn filter(self, filter: Filter) -> Self {
         Self(self.0.filter(filter))
     }
 

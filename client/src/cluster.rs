@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use async_io::Timer;
-use millrace_wire::v2::{Command, OkLine};
+use millrace_wire::v2::Command;
 use serde::{Deserialize, Serialize};
 
-use crate::client::Repeat;
-use crate::{Client, Error};
+use crate::error::Error;
+use crate::pool::{Pool, Repeat};
 
 const SETTLE_POLL: Duration = Duration::from_millis(100);
 
@@ -115,84 +115,52 @@ pub enum ClusterChange {
     Rebalance,
 }
 
-impl Client {
-    /// The nodes and lanes, from a node that has the current catalog if one can be reached.
-    pub async fn describe_cluster(&self) -> Result<Cluster, Error> {
-        let mut tries_left = self.nodes().in_order().len();
-        loop {
-            let reply = self.call(Command::CLUSTER_STATUS, Repeat::Always, |request| {
-                request.field("partitions", false);
-            });
-            let reply = reply.await?;
-            let json = reply.strip_prefix(b"OK cluster=").unwrap_or_default();
-            let mut cluster: Cluster = serde_json::from_slice(json).map_err(Error::protocol)?;
-            // During an upgrade a node of 0.1.0 may answer, which overlooks nodes that are down.
-            cluster.settled &= cluster.nodes.iter().all(|node| node.live);
-            tries_left = tries_left.saturating_sub(1);
-            if !cluster.fenced || tries_left == 0 {
-                return Ok(cluster);
-            }
-            let mut nodes = self.nodes();
-            if let Some(answered) = nodes.in_order().first() {
-                nodes.shun(answered);
-            }
+pub(crate) async fn describe_cluster(pool: &Pool) -> Result<Cluster, Error> {
+    let mut tries_left = pool.nodes().in_order().len();
+    loop {
+        let reply = pool.call(Command::CLUSTER_STATUS, Repeat::Always, |request| {
+            request.field("partitions", false);
+        });
+        let reply = reply.await?;
+        let json = reply.strip_prefix(b"OK cluster=").unwrap_or_default();
+        let mut cluster: Cluster = serde_json::from_slice(json).map_err(Error::protocol)?;
+        // During an upgrade a node of 0.1.0 may answer, which overlooks nodes that are down.
+        cluster.settled &= cluster.nodes.iter().all(|node| node.live);
+        tries_left = tries_left.saturating_sub(1);
+        if !cluster.fenced || tries_left == 0 {
+            return Ok(cluster);
+        }
+        let mut nodes = pool.nodes();
+        if let Some(answered) = nodes.in_order().first() {
+            nodes.deprioritize(answered);
         }
     }
+}
 
-    /// Waits until the cluster is [`Cluster::settled`], or `limit` has passed, and returns it as it
-    /// then is. It rides out the restart of the node that it asks.
-    pub async fn wait_until_settled(&self, limit: Duration) -> Result<Cluster, Error> {
-        let began = Instant::now();
-        loop {
-            let described = self.describe_cluster().await;
-            let is_final = match &described {
-                Ok(cluster) => cluster.settled,
-                Err(error) => !error.is_retryable(),
-            };
-            if is_final || began.elapsed() >= limit {
-                return described;
-            }
-            Timer::after(SETTLE_POLL).await;
-        }
-    }
-
-    /// Commits a change to the plan. It does not wait for the lanes to follow.
-    pub async fn change_cluster(&self, change: ClusterChange) -> Result<(), Error> {
-        let (action, node) = match change {
-            ClusterChange::Add(node) => ("add", Some(node)),
-            ClusterChange::Drain(node) => ("drain", Some(node)),
-            ClusterChange::Remove(node) => ("remove", Some(node)),
-            ClusterChange::Rebalance => ("rebalance", None),
+pub(crate) async fn wait_until_settled(pool: &Pool, limit: Duration) -> Result<Cluster, Error> {
+    let began = Instant::now();
+    loop {
+        let described = describe_cluster(pool).await;
+        let is_final = match &described {
+            Ok(cluster) => cluster.settled,
+            Err(error) => !error.is_retryable(),
         };
-        let reply = self.call(Command::CHANGE_CLUSTER, Repeat::Always, |request| {
-            request.field("action", action).optional("node", node);
-        });
-        reply.await.map(drop)
+        if is_final || began.elapsed() >= limit {
+            return described;
+        }
+        Timer::after(SETTLE_POLL).await;
     }
+}
 
-    /// Makes `node`, which must be in sync, lead a partition's lane, and so **every** partition on
-    /// that lane. Returns the lane once it does.
-    pub async fn elect_leader(&self, topic: &str, partition: u32, node: u32) -> Result<u32, Error> {
-        let reply = self.call(Command::ELECT_LEADER, Repeat::Always, |request| {
-            request.field("topic", topic).field("partition", partition);
-            request.field("broker", node);
-        });
-        Ok(OkLine::decode(&reply.await?)?.parse("lane")?)
-    }
-
-    /// Begins to move a partition's lane, with **every** partition on it, to `nodes`. The first will
-    /// lead. Returns the lane.
-    pub async fn reassign_partition(
-        &self,
-        topic: &str,
-        partition: u32,
-        nodes: &[u32],
-    ) -> Result<u32, Error> {
-        let replicas = Vec::from_iter(nodes.iter().map(u32::to_string)).join(",");
-        let reply = self.call(Command::REASSIGN_PARTITION, Repeat::Always, |request| {
-            request.field("topic", topic).field("partition", partition);
-            request.field("replicas", replicas);
-        });
-        Ok(OkLine::decode(&reply.await?)?.parse("lane")?)
-    }
+pub(crate) async fn change_cluster(pool: &Pool, change: ClusterChange) -> Result<(), Error> {
+    let (action, node) = match change {
+        ClusterChange::Add(node) => ("add", Some(node)),
+        ClusterChange::Drain(node) => ("drain", Some(node)),
+        ClusterChange::Remove(node) => ("remove", Some(node)),
+        ClusterChange::Rebalance => ("rebalance", None),
+    };
+    let reply = pool.call(Command::CHANGE_CLUSTER, Repeat::Always, |request| {
+        request.field("action", action).optional("node", node);
+    });
+    reply.await.map(drop)
 }

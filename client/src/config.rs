@@ -6,8 +6,9 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use futures_lite::future::Boxed;
+use millrace_wire::compression::Codec;
 
-use crate::{Codec, Credentials, Tls};
+use crate::security::{Credentials, Tls};
 
 /// The entry of [`Config::servers`] that stands for a broker in this process.
 pub(crate) const IN_PROCESS: &str = "embedded";

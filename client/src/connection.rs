@@ -6,15 +6,16 @@
 use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
 use futures_lite::io::{AsyncRead, AsyncWrite, BufReader};
+use millrace_wire::compression::Codec;
 use millrace_wire::v2::frame::{self, Envelope, FrameHeader, HEADER_BYTES, Status};
-use millrace_wire::v2::{Command, negotiation};
+use millrace_wire::v2::{Command, TypedError, negotiation};
 
-use crate::nodes::Address;
-use crate::{Codec, Error, TypedError};
+use crate::error::Error;
 
 /// A byte stream to a broker.
 pub(crate) trait Transport: AsyncRead + AsyncWrite + Send + Sync + Unpin {}
@@ -198,3 +199,20 @@ impl Connection {
         }
     }
 }
+
+/// One request and its reply, on a connection that has no other outstanding.
+pub(crate) async fn exchange<const FRAMES: usize>(
+    connection: &mut Connection,
+    command: Command,
+    payload: &[u8],
+) -> Result<[Bytes; FRAMES], Error> {
+    let id = connection.enqueue(command, |out| out.extend_from_slice(payload))?;
+    let mut frames = [const { Bytes::new() }; FRAMES];
+    for frame in &mut frames {
+        *frame = connection.receive(id).await?.into_result()?;
+    }
+    Ok(frames)
+}
+
+/// A node's `host:port`.
+pub(crate) type Address = Arc<str>;

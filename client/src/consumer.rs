@@ -15,16 +15,20 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use millrace_wire::batch;
-use millrace_wire::compression::decompress;
+use millrace_wire::compression::{Codec, decompress};
 use millrace_wire::v2::extension::{
     FETCH_PARTITIONS_MAX, FetchPosition, FetchRecords, FetchedData, FilterText, decode_fetch_reply,
 };
 use millrace_wire::v2::{Command, OkLine, RequestWriter};
 
-use crate::feed::Feed;
+use crate::error::Error;
+use crate::fetcher::Fetcher;
+use crate::filter::Filter;
 use crate::nodes::Route;
-use crate::retry::{HOPS_MAX, Retries, within};
-use crate::{Client, Codec, ConsumedRecord, Error, Filter};
+use crate::pool::{Pool, Repeat};
+use crate::record::ConsumedRecord;
+use crate::retry::{REDIRECTS_MAX, Retries};
+use crate::topics;
 
 /// The longest wait that a broker accepts.
 const WAIT_MAX: Duration = Duration::from_secs(30);
@@ -68,7 +72,7 @@ pub enum Start {
 }
 
 /// A topic and a partition number.
-type Key = (Arc<str>, u32);
+pub(crate) type TopicPartition = (Arc<str>, u32);
 
 struct Position {
     next_offset: u64,
@@ -86,64 +90,54 @@ struct LastBatch {
 
 /// Reads the partitions assigned to it, each in order. It commits nothing.
 pub struct Consumer {
-    client: Client,
+    pool: Pool,
     config: ConsumerConfig,
-    positions: BTreeMap<Key, Position>,
+    positions: BTreeMap<TopicPartition, Position>,
     /// One for each route that a position has.
-    feeds: BTreeMap<Route, Feed>,
+    fetchers: BTreeMap<Route, Fetcher>,
     /// A partition's error that came in the same reply as others' records.
-    held_error: Option<Error>,
+    deferred_error: Option<Error>,
     /// Some position's last batch may have an unchecked epoch.
     has_unchecked: bool,
     /// Rotates which node is heard first.
     turn: usize,
 }
 
-impl Client {
-    /// A consumer with no partitions yet.
-    pub fn consumer(&self, config: ConsumerConfig) -> Consumer {
+/// Where the epoch of `last` ends, unless that batch was cut off.
+async fn check_epoch(
+    pool: &Pool,
+    (topic, partition): &TopicPartition,
+    last: &LastBatch,
+    mut route: Route,
+) -> Result<u64, Error> {
+    let mut payload = Vec::new();
+    RequestWriter::new(&mut payload)
+        .field("topic", topic)
+        .field("partition", partition)
+        .field("epoch", last.epoch)
+        .field("offset", last.next_offset);
+    let (command, repeat) = (Command::CHECK_EPOCH, Repeat::IfRedirected);
+    match pool.call_at(&mut route, command, repeat, &payload).await {
+        Ok([reply]) => Ok(OkLine::decode(&reply)?.parse("end")?),
+        // During an upgrade the leader may still run 0.1.0, which lacks this command.
+        Err(error) if error.code() == Some("unknown_command") => Ok(u64::MAX),
+        Err(error) => Err(error),
+    }
+}
+
+impl Consumer {
+    pub(crate) fn new(pool: &Pool, config: ConsumerConfig) -> Self {
         Consumer {
-            client: self.clone(),
+            pool: pool.clone(),
             config,
             positions: BTreeMap::new(),
-            feeds: BTreeMap::new(),
-            held_error: None,
+            fetchers: BTreeMap::new(),
+            deferred_error: None,
             has_unchecked: false,
             turn: 0,
         }
     }
 
-    /// Where the epoch of `last` ends, unless that batch was cut off.
-    async fn check_epoch(
-        &self,
-        (topic, partition): &Key,
-        last: &LastBatch,
-        mut route: Route,
-    ) -> Result<u64, Error> {
-        let mut payload = Vec::new();
-        RequestWriter::new(&mut payload)
-            .field("topic", topic)
-            .field("partition", partition)
-            .field("epoch", last.epoch)
-            .field("offset", last.next_offset);
-        let mut hops = 0;
-        loop {
-            let attempt = self.attempt(&route, Command::CHECK_EPOCH, &payload);
-            let error = match within(self.config().request_timeout, attempt).await {
-                Ok([reply]) => return Ok(OkLine::decode(&reply)?.parse("end")?),
-                // A node of 0.1.0 cannot say.
-                Err(error) if error.code() == Some("unknown_command") => return Ok(u64::MAX),
-                Err(error) => error,
-            };
-            (route, hops) = (self.follow(&error), hops + 1);
-            if route.is_none() || hops > HOPS_MAX {
-                return Err(error);
-            }
-        }
-    }
-}
-
-impl Consumer {
     /// Reads a partition from `offset`. If it is assigned already, this seeks.
     pub fn assign(&mut self, topic: &str, partition: u32, offset: u64) {
         let new = Position {
@@ -156,21 +150,21 @@ impl Consumer {
             .entry((topic.into(), partition))
             .or_insert(new);
         (position.next_offset, position.last_batch) = (offset, None);
-        self.feeds
+        self.fetchers
             .entry(position.route.clone())
             .or_default()
             .abandon();
-        self.held_error = None;
+        self.deferred_error = None;
     }
 
     /// Assigns every partition that `topic` has now.
     pub async fn assign_topic(&mut self, topic: &str, start: Start) -> Result<(), Error> {
         if let Start::Offset(offset) = start {
-            let count = self.client.partition_count(topic).await?;
+            let count = topics::partition_count(&self.pool, topic).await?;
             (0..count).for_each(|partition| self.assign(topic, partition, offset));
             return Ok(());
         }
-        for range in self.client.list_offsets(topic).await? {
+        for range in topics::list_offsets(&self.pool, topic).await? {
             let offset = match start {
                 Start::Latest => range.end,
                 _ => range.earliest,
@@ -183,8 +177,8 @@ impl Consumer {
     /// Stops reading a partition.
     pub fn unassign(&mut self, topic: &str, partition: u32) {
         if let Some(position) = self.positions.remove(&(topic.into(), partition)) {
-            self.feeds.entry(position.route).or_default().abandon();
-            self.held_error = None;
+            self.fetchers.entry(position.route).or_default().abandon();
+            self.deferred_error = None;
         }
     }
 
@@ -206,7 +200,7 @@ impl Consumer {
             match self.fetch_once().await {
                 Ok(records) => return Ok(records),
                 Err(error) => {
-                    let retries = retries.get_or_insert_with(|| Retries::new(self.client.config()));
+                    let retries = retries.get_or_insert_with(|| Retries::new(self.pool.config()));
                     retries.pause_after(error).await?;
                 }
             }
@@ -219,18 +213,18 @@ impl Consumer {
             let why = format!("a consumer needs 1 to {FETCH_PARTITIONS_MAX} partitions");
             return Err(Error::Invalid(why));
         }
-        if let Some(error) = self.held_error.take() {
+        if let Some(error) = self.deferred_error.take() {
             return Err(error);
         }
-        self.feeds
+        self.fetchers
             .values_mut()
-            .for_each(|feed| feed.is_quiet = false);
-        let mut hops = 0;
+            .for_each(|fetcher| fetcher.is_quiet = false);
+        let mut redirects = 0;
         loop {
             if self.has_unchecked {
                 self.check_epochs().await?;
             }
-            self.ask();
+            self.send_fetch();
             let (route, reply) = self.next_reply().await;
             let accepted = match reply {
                 Ok(reply) => self.accept(&route, &reply),
@@ -241,19 +235,21 @@ impl Consumer {
             };
             match accepted {
                 Ok(records) if !records.is_empty() => {
-                    if self.held_error.is_none() && !self.has_unchecked {
-                        self.ask();
+                    if self.deferred_error.is_none() && !self.has_unchecked {
+                        self.send_fetch();
                     }
                     return Ok(records);
                 }
                 Ok(_) if self.has_unchecked => {}
                 Ok(none) => {
-                    self.feeds.entry(route).or_default().is_quiet = true;
-                    if self.feeds.values().all(|feed| feed.is_quiet) {
+                    self.fetchers.entry(route).or_default().is_quiet = true;
+                    if self.fetchers.values().all(|fetcher| fetcher.is_quiet) {
                         return Ok(none);
                     }
                 }
-                Err(error) if hops < HOPS_MAX && self.client.follow(&error).is_some() => hops += 1,
+                Err(error) if redirects < REDIRECTS_MAX && self.pool.follow(&error).is_some() => {
+                    redirects += 1
+                }
                 Err(error) => return Err(error),
             }
         }
@@ -268,8 +264,10 @@ impl Consumer {
             let Some(epoch) = last.unchecked.take() else {
                 continue;
             };
-            let end = (self.client).check_epoch(key, last, position.route.clone());
-            let end = end.await.map_err(|error| naming(error, &key.0, key.1))?;
+            let end = check_epoch(&self.pool, key, last, position.route.clone());
+            let end = end
+                .await
+                .map_err(|error| with_partition(error, &key.0, key.1))?;
             // What a filter has passed since that batch may have been cut off too.
             position.next_offset = position.next_offset.min(end);
             last.epoch = epoch;
@@ -283,11 +281,11 @@ impl Consumer {
     }
 
     /// Sends a fetch to each node that has none outstanding.
-    fn ask(&mut self) {
+    fn send_fetch(&mut self) {
         let wait = self.wait();
-        let limit = self.client.config().request_timeout.saturating_add(wait);
-        self.feeds.retain(|route, feed| {
-            if feed.is_asking() {
+        let limit = self.pool.config().request_timeout.saturating_add(wait);
+        self.fetchers.retain(|route, fetcher| {
+            if fetcher.is_fetching() {
                 return true;
             }
             let here = self.positions.iter().filter(|(_, at)| at.route == *route);
@@ -297,7 +295,7 @@ impl Consumer {
                     partition: *partition,
                     offset: at.next_offset,
                 }));
-            let Some(first) = feed.next_turn().checked_rem(partitions.len()) else {
+            let Some(first) = fetcher.next_turn().checked_rem(partitions.len()) else {
                 return false;
             };
             partitions.rotate_left(first);
@@ -312,18 +310,18 @@ impl Consumer {
             };
             let mut payload = Vec::new();
             request.encode(&mut payload);
-            feed.ask(&self.client, route, payload, limit);
+            fetcher.send_fetch(&self.pool, route, payload, limit);
             true
         });
     }
 
     async fn next_reply(&mut self) -> (Route, Result<Bytes, Error>) {
         self.turn = self.turn.wrapping_add(1);
-        let first = self.turn % self.feeds.len();
+        let first = self.turn % self.fetchers.len();
         poll_fn(|cx| {
             for skipped in [first, 0] {
-                for (route, feed) in self.feeds.iter_mut().skip(skipped) {
-                    if let Poll::Ready(reply) = feed.poll_reply(cx) {
+                for (route, fetcher) in self.fetchers.iter_mut().skip(skipped) {
+                    if let Poll::Ready(reply) = fetcher.poll_reply(cx) {
                         return Poll::Ready((route.clone(), reply));
                     }
                 }
@@ -333,12 +331,12 @@ impl Consumer {
         .await
     }
 
-    /// Asks any node about the partitions of one that has failed.
+    /// Reroutes a failed node's partitions to any node, which names their new leaders.
     fn abandon_route(&mut self, route: &Route) {
         for position in self.positions.values_mut().filter(|at| at.route == *route) {
             position.route = None;
         }
-        self.feeds.entry(None).or_default().abandon();
+        self.fetchers.entry(None).or_default().abandon();
     }
 
     /// Moves the positions past a reply's records, and their routes to where it says.
@@ -348,8 +346,8 @@ impl Consumer {
             records: Vec::new(),
             expanded_bytes: 0,
         };
-        let answered_by = self.feeds.get(route).and_then(Feed::address).cloned();
-        let (mut failure, mut is_node_in_doubt) = (None::<Error>, false);
+        let answered_by = self.fetchers.get(route).and_then(Fetcher::address).cloned();
+        let (mut failure, mut is_node_failing) = (None::<Error>, false);
         for part in decode_fetch_reply(reply)? {
             let key = (Arc::from(part.topic), part.partition);
             let Some(position) = self.positions.get_mut(&key).filter(|at| at.route == *route)
@@ -362,38 +360,38 @@ impl Consumer {
                 self.has_unchecked |= last.is_some_and(|last| last.unchecked.is_some());
                 continue;
             };
-            if error.redirect().is_some() || error.is_of_one_node() {
-                is_node_in_doubt |= error.is_of_one_node();
-                position.route = self.client.follow(&error);
-                self.feeds
+            if error.redirect().is_some() || error.is_node_local() {
+                is_node_failing |= error.is_node_local();
+                position.route = self.pool.follow(&error);
+                self.fetchers
                     .entry(position.route.clone())
                     .or_default()
                     .abandon();
             }
-            // One that will not pass must not hide behind one that will.
+            // Report a permanent error in preference to a retryable one.
             if failure
                 .as_ref()
                 .is_none_or(|first| first.is_retryable() && !error.is_retryable())
             {
-                failure = Some(naming(error, &key.0, key.1));
+                failure = Some(with_partition(error, &key.0, key.1));
             }
         }
-        if let Some(address) = answered_by.filter(|_| is_node_in_doubt)
-            && self.client.nodes().shun(&address)
-            && let Some(connection) = self.feeds.get_mut(&None).and_then(Feed::release)
+        if let Some(address) = answered_by.filter(|_| is_node_failing)
+            && self.pool.nodes().deprioritize(&address)
+            && let Some(connection) = self.fetchers.get_mut(&None).and_then(Fetcher::release)
         {
-            self.client.nodes().keep(connection);
+            self.pool.nodes().keep(connection);
         }
         match failure {
             Some(error) if unpacker.records.is_empty() => return Err(error),
-            Some(error) if !error.is_retryable() => self.held_error = Some(error),
+            Some(error) if !error.is_retryable() => self.deferred_error = Some(error),
             _ => {}
         }
         Ok(unpacker.records)
     }
 }
 
-fn naming(error: Error, topic: &str, partition: u32) -> Error {
+fn with_partition(error: Error, topic: &str, partition: u32) -> Error {
     match error {
         Error::Broker(e) => e.with("topic", topic).with("partition", partition).into(),
         other => other,
@@ -416,7 +414,7 @@ impl Unpacker<'_> {
     /// Even on an error, `position` matches the records that were taken.
     fn unpack(
         &mut self,
-        (topic, partition): &Key,
+        (topic, partition): &TopicPartition,
         Position {
             next_offset: position,
             last_batch,

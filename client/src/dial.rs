@@ -9,12 +9,10 @@ use async_io::Async;
 use futures_rustls::TlsConnector;
 use millrace_wire::v2::{Command, RequestWriter};
 
-use crate::client::exchange;
-use crate::config::IN_PROCESS;
-use crate::connection::{Connection, Transport};
-use crate::nodes::Address;
+use crate::config::{Config, IN_PROCESS};
+use crate::connection::{Address, Connection, Transport, exchange};
+use crate::error::Error;
 use crate::retry::within;
-use crate::{Config, Error};
 
 /// Connects to one broker, shakes hands and logs in, within `limit`.
 pub(crate) async fn dial(

@@ -4,9 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_wire::v2::DecodeError;
-
-use crate::{ErrorClass, Outcome, TypedError};
+use millrace_wire::v2::{DecodeError, ErrorClass, Outcome, TypedError};
 
 /// Why a call failed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -94,7 +92,7 @@ impl Error {
     }
 
     /// Whether the broker refused for a reason that another node may not have.
-    pub(crate) fn is_of_one_node(&self) -> bool {
+    pub(crate) fn is_node_local(&self) -> bool {
         const CODES: [&str; 4] = [
             "leader_not_found",
             "coordinator_not_available",

@@ -6,8 +6,9 @@ use millrace_wire::batch;
 use millrace_wire::v2::extension::{FindReply, HeldMatch, Standing};
 use millrace_wire::v2::{Command, RequestWriter};
 
-use crate::client::Repeat;
-use crate::{Client, ConsumedRecord, Error};
+use crate::error::Error;
+use crate::pool::{Pool, Repeat};
+use crate::record::ConsumedRecord;
 
 /// Narrows a search, or carries it on.
 #[derive(Clone, Debug, Default)]
@@ -45,54 +46,50 @@ pub struct Matches {
     pub matches: Vec<Match>,
     /// For [`FindOptions::cursor`], unless the search is over. Even an empty page may have one.
     pub cursor: Option<String>,
-    /// Always false: the cursor goes through every held record.
-    pub omits_held: bool,
+
     /// Some groups may not be listed: a match has over 100, or a lane has no leader.
     pub omits_groups: bool,
 }
 
-impl Client {
-    /// A page of the records whose key is exactly `key`. It consumes nothing.
-    pub async fn find(
-        &self,
-        topic: &str,
-        key: &[u8],
-        options: &FindOptions,
-    ) -> Result<Matches, Error> {
-        let mut payload = Vec::new();
-        RequestWriter::new(&mut payload)
-            .field("topic", topic)
-            .bytes("key", key)
-            .optional("partition", options.partition)
-            .optional("from_ms", options.from_ms)
-            .optional("to_ms", options.to_ms)
-            .optional("max_records", options.records_max)
-            .optional("cursor", options.cursor.as_ref());
-        let [reply, records] = self
-            .call_raw(Command::FIND_RECORDS, Repeat::Always, &payload)
-            .await?;
-        let reply: FindReply = serde_json::from_slice(&reply).map_err(Error::protocol)?;
-        let (topic, mut batches) = (Arc::from(topic), batch::batches(&records));
-        let mut matches = Vec::new();
-        for found in reply.matches {
-            let missing = || Error::protocol("a match lacks its record");
-            let batch = batches
-                .next()
-                .ok_or_else(missing)?
-                .map_err(Error::protocol)?;
-            let record = batch.records_in(batch.body()).next().ok_or_else(missing)?;
-            let record = record.map_err(Error::protocol)?;
-            matches.push(Match {
-                record: ConsumedRecord::from_stored(&topic, found.partition, &records, record),
-                groups: found.groups,
-                held: found.held,
-            });
-        }
-        Ok(Matches {
-            matches,
-            cursor: reply.cursor,
-            omits_held: false,
-            omits_groups: reply.omits_groups,
-        })
+pub(crate) async fn find(
+    pool: &Pool,
+    topic: &str,
+    key: &[u8],
+    options: &FindOptions,
+) -> Result<Matches, Error> {
+    let mut payload = Vec::new();
+    RequestWriter::new(&mut payload)
+        .field("topic", topic)
+        .bytes("key", key)
+        .optional("partition", options.partition)
+        .optional("from_ms", options.from_ms)
+        .optional("to_ms", options.to_ms)
+        .optional("max_records", options.records_max)
+        .optional("cursor", options.cursor.as_ref());
+    let [reply, records] = pool
+        .call_raw(Command::FIND_RECORDS, Repeat::Always, &payload)
+        .await?;
+    let reply: FindReply = serde_json::from_slice(&reply).map_err(Error::protocol)?;
+    let (topic, mut batches) = (Arc::from(topic), batch::batches(&records));
+    let mut matches = Vec::new();
+    for found in reply.matches {
+        let missing = || Error::protocol("a match lacks its record");
+        let batch = batches
+            .next()
+            .ok_or_else(missing)?
+            .map_err(Error::protocol)?;
+        let record = batch.records_in(batch.body()).next().ok_or_else(missing)?;
+        let record = record.map_err(Error::protocol)?;
+        matches.push(Match {
+            record: ConsumedRecord::from_stored(&topic, found.partition, &records, record),
+            groups: found.groups,
+            held: found.held,
+        });
     }
+    Ok(Matches {
+        matches,
+        cursor: reply.cursor,
+
+        omits_groups: reply.omits_groups,
+    })
 }

@@ -22,61 +22,67 @@
 
 #![warn(missing_docs)]
 
-mod admin;
+mod api;
 mod backup;
 pub mod blocking;
-mod client;
 mod cluster;
 mod config;
 mod connection;
 mod consumer;
 mod dial;
 mod error;
-mod failover;
-mod fan_out;
-mod feed;
+mod fetcher;
 mod filter;
 mod find;
 mod group;
-mod held;
+mod half;
 mod nodes;
+mod pool;
 mod producer;
 mod queue;
 mod record;
 mod retry;
 mod security;
 mod streams;
+mod subscriber;
 mod subscription;
+mod sync;
+mod topics;
 mod transaction;
 mod users;
 
-pub use admin::{Page, Partition, PartitionOffsets, Setting, Topic, TopicOptions};
+pub use api::client::Client;
 pub use backup::Backup;
 pub use bytes::Bytes;
-pub use client::Client;
 pub use cluster::{Cluster, ClusterChange, ClusterNode, Lane};
 pub use config::Config;
 pub use consumer::{Consumer, ConsumerConfig, Start};
 pub use error::{Error, SendError};
-pub use fan_out::Subscriber;
 pub use filter::Filter;
 pub use find::{FindOptions, Match, Matches};
-pub use group::{Group, GroupConfig, GroupConsumer, GroupMember, GroupPartition};
-pub use held::{Check, HalfConfig};
+pub use group::admin::{Group, GroupMember, GroupPartition};
+pub use group::consumer::GroupConsumer;
+pub use group::membership::GroupConfig;
+pub use half::{Check, HalfConfig};
 pub use millrace_wire::compression::Codec;
-pub use millrace_wire::v2::extension::UserDescription as User;
 pub use millrace_wire::v2::extension::{
-    HalfDescription as Half, HalfHandle, InvalidHandle, TimerHandle,
+    HalfDescription as Half, HalfHandle, HeldMatch, InvalidHandle, QueueCounts, QueueDescription,
+    Standing, TimerHandle, TransactionDescription, TransactionPartition, UserDescription as User,
+    dead_letter,
 };
-pub use millrace_wire::v2::extension::{HeldMatch, Standing};
-pub use millrace_wire::v2::extension::{QueueCounts, QueueDescription, dead_letter};
-pub use millrace_wire::v2::extension::{TransactionDescription, TransactionPartition};
 pub use millrace_wire::v2::{Acks, ErrorClass, Outcome, TypedError};
-pub use producer::{Delivery, Producer, ProducerConfig, Receipt};
-pub use queue::{Job, Message, PopOptions, QueueOptions, QueueReceipt, Worker, WorkerConfig};
+pub use producer::config::ProducerConfig;
+pub use producer::delivery::{Delivery, Receipt};
+pub use producer::handle::Producer;
+pub use queue::admin::QueueOptions;
+pub use queue::pop::{Message, PopOptions};
+pub use queue::settle::QueueReceipt;
+pub use queue::worker::{Job, Worker, WorkerConfig};
 pub use record::{ConsumedRecord, Record};
 pub use security::{Credentials, Tls, TlsOptions};
 pub use streams::{Appended, Event, ReplayProof, Snapshot, StoredEvent, StreamPage};
+pub use subscriber::Subscriber;
 pub use subscription::Subscription;
-pub use transaction::{Transaction, TransactionConfig, TransactionalProducer};
+pub use topics::{Page, Partition, PartitionOffsets, Setting, Topic, TopicOptions};
+pub use transaction::producer::{Transaction, TransactionConfig, TransactionalProducer};
 pub use users::UserOptions;

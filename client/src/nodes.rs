@@ -2,21 +2,18 @@
 //! connections to them. It does no I/O and is kept under one lock.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::connection::Connection;
+use crate::connection::{Address, Connection};
 
 /// Far more than a cluster has.
 const LEARNED_MAX: usize = 32;
 const IDLE_PER_NODE_MAX: usize = 4;
 const COORDINATORS_MAX: usize = 1024;
 /// For about this long after a node fails, the others may still name it as a leader.
-const SUSPICION: Duration = Duration::from_millis(250);
+const SUSPECT_TIME: Duration = Duration::from_millis(250);
 const LIST_LIFETIME: Duration = Duration::from_secs(5);
 
-/// A node's `host:port`.
-pub(crate) type Address = Arc<str>;
 /// Where a request should go. `None` is any node.
 pub(crate) type Route = Option<Address>;
 
@@ -90,7 +87,7 @@ impl Nodes {
     }
 
     /// Has other nodes tried before this one. Says whether there are any.
-    pub fn shun(&mut self, address: &str) -> bool {
+    pub fn deprioritize(&mut self, address: &str) -> bool {
         if let Some(at) = self.known.iter().position(|node| &*node.address == address) {
             self.known[at..].rotate_left(1);
         }
@@ -98,8 +95,8 @@ impl Nodes {
     }
 
     /// Notes that a node could not be reached, or has stopped answering.
-    pub fn lose(&mut self, address: &str) {
-        self.shun(address);
+    pub fn mark_lost(&mut self, address: &str) {
+        self.deprioritize(address);
         self.coordinators.retain(|_, known| &**known != address);
         if let Some(node) = self.find(address) {
             node.lost_at = Some(Instant::now());
@@ -110,7 +107,7 @@ impl Nodes {
     /// Whether a node was lost so lately that a redirect to it is probably out of date.
     pub fn is_suspect(&mut self, address: &str) -> bool {
         let lost_at = self.find(address).and_then(|node| node.lost_at);
-        lost_at.is_some_and(|at| at.elapsed() < SUSPICION)
+        lost_at.is_some_and(|at| at.elapsed() < SUSPECT_TIME)
     }
 
     pub fn take_idle(&mut self, address: &str) -> Option<Connection> {

@@ -9,7 +9,7 @@ use millrace_wire::v2::cbv2;
 use millrace_wire::v2::extension::When;
 use millrace_wire::v2::transcode::header;
 
-use crate::Error;
+use crate::error::Error;
 
 const TIMER_HEADER_BYTES_MAX: usize = 48;
 
@@ -196,4 +196,9 @@ fn millis_rounded_up(time: Duration) -> u64 {
 
 fn text(name: &[u8]) -> String {
     String::from_utf8_lossy(name).into_owned()
+}
+
+pub(crate) fn now_ms() -> i64 {
+    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH);
+    since_epoch.map_or(0, |elapsed| elapsed.as_millis() as i64)
 }

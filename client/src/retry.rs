@@ -5,13 +5,14 @@ use std::time::{Duration, Instant};
 use async_io::Timer;
 use futures_lite::future;
 
+use crate::config::Config;
+use crate::error::Error;
 use crate::nodes::Route;
-use crate::{Config, Error};
 
-/// The longest pause early in an outage, so that the end of an election is not slept through.
+/// The longest pause early in an outage, so that a new leader is noticed promptly.
 const PAUSE_EARLY_MAX: Duration = Duration::from_millis(80);
 /// Redirects that are followed with no pause. Nodes that name each other need time to agree.
-pub(crate) const HOPS_MAX: u32 = 2;
+pub(crate) const REDIRECTS_MAX: u32 = 2;
 const TIMEOUT_STEPS: u32 = 4;
 
 /// `from + wait`, where a wait too long to represent means practically never.
@@ -74,7 +75,7 @@ impl Backoff {
 pub(crate) struct Retries {
     backoff: Backoff,
     deadline: Instant,
-    hops: u32,
+    redirects: u32,
 }
 
 impl Retries {
@@ -82,7 +83,7 @@ impl Retries {
         Self {
             backoff: Backoff::new(config),
             deadline: after(Instant::now(), config.request_timeout),
-            hops: 0,
+            redirects: 0,
         }
     }
 
@@ -90,13 +91,18 @@ impl Retries {
         self.deadline.saturating_duration_since(Instant::now())
     }
 
-    /// As [`Retries::pause_after`], but goes straight on to a node that `error` has named.
-    pub async fn go_on(&mut self, error: Error, named: &Route) -> Result<(), Error> {
-        if error.is_retryable() && named.is_some() && self.hops < HOPS_MAX {
-            self.hops += 1;
+    /// Whether the next attempt may go at once to the node that `error` has `named`.
+    pub fn can_redirect(&self, error: &Error, named: &Route) -> bool {
+        error.is_retryable() && named.is_some() && self.redirects < REDIRECTS_MAX
+    }
+
+    /// As [`Retries::pause_after`], but follows a redirect with no pause.
+    pub async fn before_retry(&mut self, error: Error, named: &Route) -> Result<(), Error> {
+        if self.can_redirect(&error, named) {
+            self.redirects += 1;
             return Ok(());
         }
-        self.hops = 0;
+        self.redirects = 0;
         self.pause_after(error).await
     }
 
@@ -109,4 +115,9 @@ impl Retries {
         Timer::after(pause).await;
         Ok(())
     }
+}
+
+/// Whole milliseconds, rounded up. The broker refuses what is out of its range.
+pub(crate) fn millis(duration: Duration) -> u128 {
+    duration.as_nanos().div_ceil(1_000_000)
 }

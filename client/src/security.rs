@@ -8,7 +8,7 @@ use futures_rustls::pki_types::pem::PemObject;
 use futures_rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use futures_rustls::rustls::{self, ClientConfig, RootCertStore};
 
-use crate::Error;
+use crate::error::Error;
 
 /// A user's name and token.
 #[derive(Clone)]
@@ -117,12 +117,11 @@ fn name(host: &str) -> Result<ServerName<'static>, Error> {
     name.map_err(|_| invalid(format!("{host:?} is neither a host name nor an IP address")))
 }
 
+/// PEM ignores the text outside its blocks, so bytes that do not decode are not an error here.
 fn read(path: &Path) -> Result<Vec<u8>, Error> {
     let bytes = std::fs::read(path).map_err(|it| invalid(format!("cannot read {path:?}: {it}")))?;
-    Ok(bytes
-        .strip_prefix(b"\xef\xbb\xbf")
-        .unwrap_or(&bytes)
-        .to_vec())
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    Ok(text.into_owned().into_bytes())
 }
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {

@@ -4,8 +4,8 @@ use bytes::Bytes;
 use millrace_wire::v2::{Command, OkLine, RequestWriter, cbv2};
 use serde::{Deserialize, Serialize};
 
-use crate::client::Repeat;
-use crate::{Client, Error};
+use crate::error::Error;
+use crate::pool::{Pool, Repeat};
 
 const PAGE_EVENTS: u32 = 4096;
 const PAGE_BYTES: u32 = 4 << 20;
@@ -149,149 +149,125 @@ fn json_field<T: serde::de::DeserializeOwned>(reply: &[u8], name: &str) -> Resul
     serde_json::from_slice(json.unwrap_or_default()).map_err(Error::protocol)
 }
 
-impl Client {
-    /// Appends `event` as `version` of the stream `key`, whose version must be one less. If it is
-    /// not, the error is `version_conflict`, and its field `current` says what it is.
-    pub async fn append_event(
-        &self,
-        topic: &str,
-        key: &str,
-        version: u64,
-        event: Event<'_>,
-    ) -> Result<Appended, Error> {
-        let repeat = event.id.map_or(Repeat::IfNotAccepted, |_| Repeat::Always);
-        let reply = self.call(Command::APPEND_STREAM, repeat, |request| {
-            request
-                .field("topic", topic)
-                .field("key", key)
-                .field("version", version);
-            event.write_fields(request);
-            if event.id.is_some() {
-                // The id makes a retry safe, so there is no sequence to check.
-                request.field("producerId", "millrace").field("seqNum", 0);
-            }
-        });
-        let reply = reply.await?;
-        let line = OkLine::decode(&reply)?;
-        Ok(Appended {
-            version: line.parse("version")?,
-            partition: line.parse("partition")?,
-            offset: line.parse("offset")?,
-        })
-    }
-
-    /// The version of a stream's last event, or 0 if it has had none.
-    pub async fn stream_version(&self, topic: &str, key: &str) -> Result<u64, Error> {
-        let reply = self.call(Command::STREAM_VERSION, Repeat::Always, |request| {
-            request.field("topic", topic).field("key", key);
-        });
-        Ok(OkLine::decode(&reply.await?)?.parse("version")?)
-    }
-
-    /// A page of events from `from_version` on, or from after the stream's snapshot if that is later.
-    pub async fn read_stream(
-        &self,
-        topic: &str,
-        key: &str,
-        from_version: u64,
-    ) -> Result<StreamPage, Error> {
-        self.read_events(Command::READ_STREAM, |request| {
-            request.field("topic", topic).field("key", key);
-            request
-                .field("from_version", from_version)
-                .field("max_events", PAGE_EVENTS);
-        })
-        .await
-    }
-
-    /// A page of the events `from_version..=to_version`, whatever snapshot there is.
-    pub async fn read_history(
-        &self,
-        topic: &str,
-        key: &str,
-        from_version: u64,
-        to_version: Option<u64>,
-    ) -> Result<StreamPage, Error> {
-        self.read_events(Command::READ_STREAM_HISTORY, |request| {
-            request.field("topic", topic).field("key", key);
-            request
-                .field("from_version", from_version)
-                .optional("to_version", to_version);
-            request.field("max_records", PAGE_EVENTS);
-        })
-        .await
-    }
-
-    async fn read_events(
-        &self,
-        command: Command,
-        fields: impl FnOnce(&mut RequestWriter<'_>),
-    ) -> Result<StreamPage, Error> {
-        #[derive(Deserialize)]
-        struct Envelope {
-            snapshot: Option<Snapshot>,
-            head_version: u64,
-            has_more: bool,
-            next_version: Option<u64>,
-            completeness: String,
+pub(crate) async fn append_event(
+    pool: &Pool,
+    topic: &str,
+    key: &str,
+    version: u64,
+    event: Event<'_>,
+) -> Result<Appended, Error> {
+    let repeat = event.id.map_or(Repeat::IfNotAccepted, |_| Repeat::Always);
+    let reply = pool.call(Command::APPEND_STREAM, repeat, |request| {
+        request
+            .field("topic", topic)
+            .field("key", key)
+            .field("version", version);
+        event.write_fields(request);
+        if event.id.is_some() {
+            // The id makes a retry safe, so there is no sequence to check.
+            request.field("producerId", "millrace").field("seqNum", 0);
         }
-        let mut payload = Vec::new();
-        fields(RequestWriter::new(&mut payload).field("max_bytes", PAGE_BYTES));
-        let [envelope, batch] = self.call_raw(command, Repeat::Always, &payload).await?;
-        let envelope: Envelope = serde_json::from_slice(&envelope).map_err(Error::protocol)?;
-        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-        let mut events = Vec::new();
-        for record in cbv2::Batch::decode(&batch)?.records() {
-            let record = record?;
-            events.push(StoredEvent {
-                version: record.aggregate_version,
-                offset: record.offset,
-                timestamp: record.timestamp,
-                event_type: text(record.event_type),
-                schema_version: record.schema_version,
-                metadata: text(record.metadata),
-                id: text(record.event_id),
-                payload: batch.slice_ref(record.payload),
-            });
-        }
-        Ok(StreamPage {
-            snapshot: envelope.snapshot,
-            events,
-            version: envelope.head_version,
-            next_version: envelope.next_version.filter(|_| envelope.has_more),
-            is_complete: envelope.completeness == "complete",
-        })
-    }
+    });
+    let reply = reply.await?;
+    let line = OkLine::decode(&reply)?;
+    Ok(Appended {
+        version: line.parse("version")?,
+        partition: line.parse("partition")?,
+        offset: line.parse("offset")?,
+    })
+}
 
-    /// Stores a stream's state as of `version`, in place of any snapshot that is not later.
-    pub async fn save_snapshot(
-        &self,
-        topic: &str,
-        key: &str,
-        version: u64,
-        state: &str,
-    ) -> Result<(), Error> {
-        let reply = self.call(Command::SAVE_SNAPSHOT, Repeat::Always, |request| {
-            request.field("topic", topic).field("key", key);
-            request.field("version", version).field("message", state);
-        });
-        reply.await.map(drop)
-    }
+pub(crate) async fn read_stream(
+    pool: &Pool,
+    topic: &str,
+    key: &str,
+    from_version: u64,
+) -> Result<StreamPage, Error> {
+    read_events(pool, Command::READ_STREAM, |request| {
+        request.field("topic", topic).field("key", key);
+        request
+            .field("from_version", from_version)
+            .field("max_events", PAGE_EVENTS);
+    })
+    .await
+}
 
-    /// A stream's snapshot, if it has one.
-    pub async fn read_snapshot(&self, topic: &str, key: &str) -> Result<Option<Snapshot>, Error> {
-        let reply = self.call(Command::READ_SNAPSHOT, Repeat::Always, |request| {
-            request.field("topic", topic).field("key", key);
-        });
-        json_field(&reply.await?, "snapshot")
-    }
+pub(crate) async fn read_history(
+    pool: &Pool,
+    topic: &str,
+    key: &str,
+    from_version: u64,
+    to_version: Option<u64>,
+) -> Result<StreamPage, Error> {
+    read_events(pool, Command::READ_STREAM_HISTORY, |request| {
+        request.field("topic", topic).field("key", key);
+        request
+            .field("from_version", from_version)
+            .optional("to_version", to_version);
+        request.field("max_records", PAGE_EVENTS);
+    })
+    .await
+}
 
-    /// On a topic with `aggregate_replay`: proves that a stream can be replayed from its first
-    /// event, or fails with a code that starts with `aggregate_proof_`.
-    pub async fn prove_stream(&self, topic: &str, key: &str) -> Result<ReplayProof, Error> {
-        let reply = self.call(Command::AGGREGATE_REPLAY_PROOF, Repeat::Always, |request| {
-            request.field("topic", topic).field("match_id", key);
-        });
-        json_field(&reply.await?, "proof")
+async fn read_events(
+    pool: &Pool,
+    command: Command,
+    fields: impl FnOnce(&mut RequestWriter<'_>),
+) -> Result<StreamPage, Error> {
+    #[derive(Deserialize)]
+    struct Envelope {
+        snapshot: Option<Snapshot>,
+        head_version: u64,
+        has_more: bool,
+        next_version: Option<u64>,
+        completeness: String,
     }
+    let mut payload = Vec::new();
+    fields(RequestWriter::new(&mut payload).field("max_bytes", PAGE_BYTES));
+    let [envelope, batch] = pool.call_raw(command, Repeat::Always, &payload).await?;
+    let envelope: Envelope = serde_json::from_slice(&envelope).map_err(Error::protocol)?;
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    let mut events = Vec::new();
+    for record in cbv2::Batch::decode(&batch)?.records() {
+        let record = record?;
+        events.push(StoredEvent {
+            version: record.aggregate_version,
+            offset: record.offset,
+            timestamp: record.timestamp,
+            event_type: text(record.event_type),
+            schema_version: record.schema_version,
+            metadata: text(record.metadata),
+            id: text(record.event_id),
+            payload: batch.slice_ref(record.payload),
+        });
+    }
+    Ok(StreamPage {
+        snapshot: envelope.snapshot,
+        events,
+        version: envelope.head_version,
+        next_version: envelope.next_version.filter(|_| envelope.has_more),
+        is_complete: envelope.completeness == "complete",
+    })
+}
+
+pub(crate) async fn read_snapshot(
+    pool: &Pool,
+    topic: &str,
+    key: &str,
+) -> Result<Option<Snapshot>, Error> {
+    let reply = pool.call(Command::READ_SNAPSHOT, Repeat::Always, |request| {
+        request.field("topic", topic).field("key", key);
+    });
+    json_field(&reply.await?, "snapshot")
+}
+
+pub(crate) async fn prove_stream(
+    pool: &Pool,
+    topic: &str,
+    key: &str,
+) -> Result<ReplayProof, Error> {
+    let reply = pool.call(Command::AGGREGATE_REPLAY_PROOF, Repeat::Always, |request| {
+        request.field("topic", topic).field("match_id", key);
+    });
+    json_field(&reply.await?, "proof")
 }

@@ -4,18 +4,21 @@
 //! broken stream is opened again from there.
 
 use millrace_wire::v2::frame::Status;
-use millrace_wire::v2::{Command, OkLine, RequestWriter};
+use millrace_wire::v2::{Command, OkLine, RequestWriter, TypedError};
 
 use crate::connection::Connection;
+use crate::error::Error;
+use crate::filter::Filter;
 use crate::nodes::Route;
+use crate::pool::Pool;
+use crate::record::ConsumedRecord;
 use crate::retry::{Retries, within};
-use crate::{Client, ConsumedRecord, Error, Filter, TypedError};
 
 /// One partition's records, as the stock SDKs see them: a null value is empty,
 /// and the application's headers are left out. A [`Consumer`](crate::Consumer)
 /// has neither limit.
 pub struct Subscription {
-    client: Client,
+    pool: Pool,
     topic: String,
     partition: u32,
     group: String,
@@ -27,13 +30,10 @@ pub struct Subscription {
     stream: Option<(Connection, u64)>,
 }
 
-impl Client {
-    /// Streams a partition from `offset`, or from `group`'s commit if that is
-    /// later. A newer stream of the same group and partition ends this one.
-    /// Nothing is sent before the first [`Subscription::receive`].
-    pub fn subscribe(&self, topic: &str, partition: u32, group: &str, offset: u64) -> Subscription {
+impl Subscription {
+    pub(crate) fn new(pool: &Pool, topic: &str, partition: u32, group: &str, offset: u64) -> Self {
         Subscription {
-            client: self.clone(),
+            pool: pool.clone(),
             topic: topic.to_owned(),
             partition,
             group: group.to_owned(),
@@ -43,9 +43,7 @@ impl Client {
             stream: None,
         }
     }
-}
 
-impl Subscription {
     /// Asks only for the records that pass `filter`, from the position on.
     #[must_use]
     pub fn filter(mut self, filter: Filter) -> Self {
@@ -63,16 +61,16 @@ impl Subscription {
     pub async fn receive(&mut self) -> Result<Vec<ConsumedRecord>, Error> {
         let mut retries = None;
         loop {
-            match within(self.client.config().request_timeout, self.next_frame()).await {
+            match within(self.pool.config().request_timeout, self.next_frame()).await {
                 Ok(records) if records.is_empty() => retries = None,
                 Ok(records) => return Ok(records),
                 Err(error) => {
                     if let Some((connection, _)) = self.stream.take() {
-                        self.client.note_failure(connection.address(), &error);
+                        self.pool.note_failure(connection.address(), &error);
                     }
-                    self.route = self.client.follow(&error);
-                    let retries = retries.get_or_insert_with(|| Retries::new(self.client.config()));
-                    retries.go_on(error, &self.route).await?;
+                    self.route = self.pool.follow(&error);
+                    let retries = retries.get_or_insert_with(|| Retries::new(self.pool.config()));
+                    retries.before_retry(error, &self.route).await?;
                 }
             }
         }
@@ -83,7 +81,7 @@ impl Subscription {
         let (connection, id) = match &mut self.stream {
             Some(stream) => stream,
             closed => {
-                let mut connection = self.client.connection(&self.route).await?;
+                let mut connection = self.pool.connection(&self.route).await?;
                 let id = connection.enqueue(Command::STREAM, |out| {
                     RequestWriter::new(out)
                         .field("topic", &self.topic)
@@ -97,7 +95,10 @@ impl Subscription {
             }
         };
         let address = connection.address().clone();
-        let reply = self.client.guard(&address, connection.receive(*id)).await?;
+        let reply = self
+            .pool
+            .with_failover(&address, connection.receive(*id))
+            .await?;
         let (status, payload) = (reply.status, reply.into_result()?);
         if status == Status::StreamEnd {
             return Err(ending(OkLine::decode_stream_end(&payload)?));

@@ -1,10 +1,10 @@
-//! Managing the users that log in to a broker.
+//! What a user may do.
 
-use millrace_wire::v2::extension::UserList;
+use millrace_wire::v2::extension::{UserDescription as User, UserList};
 use millrace_wire::v2::{Command, RequestWriter};
 
-use crate::client::Repeat;
-use crate::{Client, Error, User};
+use crate::error::Error;
+use crate::pool::{Pool, Repeat};
 
 /// What a user may do. In a change, what is not named keeps its value.
 #[derive(Clone, Debug, Default)]
@@ -27,7 +27,7 @@ impl UserOptions {
         }
     }
 
-    fn write(&self, request: &mut RequestWriter<'_>) {
+    pub(crate) fn write(&self, request: &mut RequestWriter<'_>) {
         request
             .optional(
                 "permissions",
@@ -38,52 +38,10 @@ impl UserOptions {
     }
 }
 
-impl Client {
-    /// Adds a user. The first one turns authentication on, and must have `admin`.
-    pub async fn add_user(
-        &self,
-        name: &str,
-        token: &str,
-        options: &UserOptions,
-    ) -> Result<(), Error> {
-        let reply = self.call(Command::CHANGE_USER, Repeat::IfNotAccepted, |request| {
-            request.field("action", "add").field("name", name);
-            options.write(request.field("new_token", token));
-        });
-        reply.await.map(drop)
-    }
-
-    /// Changes a user's permissions or quotas. Its open connections feel that at once.
-    pub async fn alter_user(&self, name: &str, options: &UserOptions) -> Result<(), Error> {
-        let reply = self.call(Command::CHANGE_USER, Repeat::Always, |request| {
-            options.write(request.field("action", "alter").field("name", name));
-        });
-        reply.await.map(drop)
-    }
-
-    /// Replaces a user's token, which ends every login made with the old one. Users may replace
-    /// their own, and then need a new client.
-    pub async fn set_user_token(&self, name: &str, token: &str) -> Result<(), Error> {
-        let reply = self.call(Command::SET_TOKEN, Repeat::IfNotAccepted, |request| {
-            request.field("name", name).field("new_token", token);
-        });
-        reply.await.map(drop)
-    }
-
-    /// Removes a user, and ends its logins.
-    pub async fn remove_user(&self, name: &str) -> Result<(), Error> {
-        let reply = self.call(Command::CHANGE_USER, Repeat::IfNotAccepted, |request| {
-            request.field("action", "remove").field("name", name);
-        });
-        reply.await.map(drop)
-    }
-
-    /// Every user, in the order of their names.
-    pub async fn list_users(&self) -> Result<Vec<User>, Error> {
-        let reply = self
-            .call(Command::LIST_USERS, Repeat::Always, |_| ())
-            .await?;
-        let list: UserList = serde_json::from_slice(&reply).map_err(Error::protocol)?;
-        Ok(list.users)
-    }
+pub(crate) async fn list_users(pool: &Pool) -> Result<Vec<User>, Error> {
+    let reply = pool
+        .call(Command::LIST_USERS, Repeat::Always, |_| ())
+        .await?;
+    let list: UserList = serde_json::from_slice(&reply).map_err(Error::protocol)?;
+    Ok(list.users)
 }

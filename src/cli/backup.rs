@@ -10,10 +10,9 @@ use indicatif::{ProgressBar, ProgressStyle};
 use millrace_client::blocking::Client;
 use serde_json::json;
 
-use super::Outcome;
 use super::config::ConfigArgs;
 use super::connect::ClientArgs;
-use super::output::{self, json_line, note, printing};
+use super::output::{self, Outcome, json_line, note, printing};
 
 #[derive(Debug, clap::Args)]
 pub struct BackupArgs {

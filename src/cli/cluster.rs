@@ -7,9 +7,8 @@ use millrace_client::blocking::Client;
 use millrace_client::{Cluster, ClusterChange};
 use serde_json::json;
 
-use super::Outcome;
 use super::connect::ClientArgs;
-use super::output::{Output, json_line, note, printing, table};
+use super::output::{Outcome, Output, ids, json_line, note, printing, table};
 
 const POLL: Duration = Duration::from_millis(100);
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
@@ -202,12 +201,6 @@ fn report(
         )),
     }
     Ok(())
-}
-
-/// Node ids as one cell of a table.
-pub fn ids<'a>(nodes: impl IntoIterator<Item = &'a u32>) -> String {
-    let text = Vec::from_iter(nodes.into_iter().map(u32::to_string)).join(",");
-    if text.is_empty() { "-".into() } else { text }
 }
 
 fn describe(out: &mut Output, cluster: &Cluster) -> io::Result<()> {

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 
 use millrace::{Config, ConfigError};
 
-use super::Outcome;
-use super::output::{note, printing};
+use super::output::{Outcome, note, printing};
 
 #[derive(Clone, Debug, clap::Args)]
 pub struct ConfigArgs {

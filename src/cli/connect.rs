@@ -5,7 +5,7 @@ use std::time::Duration;
 use millrace_client::blocking::Client;
 use millrace_client::{Codec, Error};
 
-use super::SecurityArgs;
+use super::security::SecurityArgs;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Client options")]

@@ -7,10 +7,9 @@ use std::time::{Duration, Instant};
 use millrace_client::blocking::{Client, Consumer};
 use millrace_client::{ConsumedRecord, ConsumerConfig, Error, PartitionOffsets, Start, TypedError};
 
-use super::Outcome;
 use super::connect::ClientArgs;
 use super::filter::FilterArgs;
-use super::output::{JsonRecord, Output, json_line, note, printing, reader_has_left};
+use super::output::{JsonRecord, Outcome, Output, json_line, note, printing, reader_has_left};
 
 /// How soon a quiet consumer notices that its reader has gone.
 pub const WAIT: Duration = Duration::from_millis(500);
@@ -22,7 +21,7 @@ pub struct Args {
     pub topic: String,
     /// Share the topic with this group's other members, and commit what is printed
     #[arg(long, conflicts_with = "partitions")]
-    group: Option<String>,
+    pub group: Option<String>,
     /// Where to start in each partition, unless a group has committed: earliest, latest or an offset
     #[arg(long, value_name = "START", default_value = "earliest", value_parser = parse_start)]
     pub from: Start,
@@ -53,9 +52,6 @@ pub fn parse_start(text: &str) -> Result<Start, &'static str> {
 }
 
 pub fn run(args: Args) -> Outcome {
-    if let Some(group) = &args.group {
-        return super::consume_group::run(&args, group);
-    }
     let mut reader = Reader::start(&args)?;
     let mut wanted = args.count.unwrap_or(u64::MAX);
     printing(|out| {

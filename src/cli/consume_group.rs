@@ -4,16 +4,16 @@
 
 use std::io::Write;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use millrace_client::GroupConfig;
 use millrace_client::blocking::GroupConsumer;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::{flag, low_level};
 
-use super::Outcome;
 use super::consume::{Args, WAIT, persisting, print_record};
-use super::output::{Output, note, printing, reader_has_left};
+use super::output::{Outcome, Output, note, printing, reader_has_left};
 
 pub fn run(args: &Args, group: &str) -> Outcome {
     let client = args.client.connect()?;

@@ -6,9 +6,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use millrace_client::{FindOptions, Match};
 use serde_json::json;
 
-use super::Outcome;
 use super::connect::ClientArgs;
-use super::output::{JsonRecord, Output, json_line, note, printable, printing};
+use super::output::{JsonRecord, Outcome, Output, json_line, note, printable, printing};
 
 const PAGE_RECORDS: u64 = 256;
 
@@ -74,9 +73,7 @@ pub fn run(args: Args) -> Outcome {
                 count += 1;
             }
             out.flush()?;
-            if page.omits_held {
-                note("a partition has too many timers or half messages to search them all");
-            }
+
             if page.omits_groups {
                 note("some groups may be missing: there are over 100, or a lane has no leader");
             }

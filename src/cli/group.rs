@@ -6,11 +6,10 @@ use std::io::{self, Write};
 use millrace_client::{Group, Start};
 use serde_json::json;
 
-use super::Outcome;
 use super::connect::ClientArgs;
 use super::consume::parse_start;
 use super::filter::FilterArgs;
-use super::output::{Output, json_line, note, printable, printing, table};
+use super::output::{Outcome, Output, json_line, note, printable, printing, table};
 use super::queue_group;
 
 #[derive(Debug, clap::Args)]

@@ -7,9 +7,8 @@ use millrace_client::blocking::Client;
 use millrace_client::{Half, HalfConfig, HalfHandle, Record};
 use serde_json::json;
 
-use super::Outcome;
 use super::connect::parse_pair;
-use super::output::{JsonRecord, Output, json_line, printable, table};
+use super::output::{JsonRecord, Outcome, Output, json_line, printable, table};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum HalfCommand {

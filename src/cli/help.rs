@@ -1,37 +1,8 @@
-//! The examples under each command's help, and what to do next after an error.
+//! What to do next after an error.
 
 use std::error::Error;
 
-use clap::CommandFactory;
 use millrace_client::Error as ClientError;
-
-use super::Cli;
-
-const EXAMPLES: &str = include_str!("examples.txt");
-
-/// The command line, with each example under the help of the command that it shows.
-pub fn command() -> clap::Command {
-    let first_steps = "First steps:\n  millrace serve\n  millrace topic create orders\n  \
-        echo paid | millrace produce orders\n  millrace consume orders\n\n\
-        `millrace COMMAND --help` has examples of each.";
-    Cli::command()
-        .after_help(first_steps)
-        .mut_subcommands(|command| {
-            let own = EXAMPLES
-                .lines()
-                .filter(|line| words(line).nth(1) == Some(command.get_name()));
-            let text = String::from_iter(own.map(|line| format!("\n  {line}")));
-            command.after_help(format!("Examples:{text}"))
-        })
-}
-
-/// Of the last `millrace` in a pipeline, up to any redirection.
-fn words(example: &str) -> impl Iterator<Item = &str> {
-    let command = &example[example.rfind("millrace ").unwrap_or(0)..];
-    command
-        .split(' ')
-        .take_while(|word| !["|", "<", ">"].contains(word))
-}
 
 /// For the errors whose own text, which programs get too, does not say.
 pub fn next_step(error: &(dyn Error + 'static)) -> Option<&'static str> {
@@ -70,30 +41,4 @@ pub fn next_step(error: &(dyn Error + 'static)) -> Option<&'static str> {
         }
         _ => return None,
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_command_has_an_example_and_every_example_parses() {
-        for command in command().get_subcommands() {
-            let help = command.get_after_help().unwrap().to_string();
-            assert!(help.contains("millrace"), "{}", command.get_name());
-        }
-        for example in EXAMPLES.lines() {
-            // Receipts and handles are checked as they are parsed, and these stand in for them.
-            let error = command().try_get_matches_from(words(example)).err();
-            let is_placeholder = |error: &clap::Error| {
-                ["'RECEIPT'", "'HANDLE'"]
-                    .iter()
-                    .any(|word| error.to_string().contains(word))
-            };
-            assert!(
-                error.as_ref().is_none_or(is_placeholder),
-                "{example}: {error:?}"
-            );
-        }
-    }
 }

@@ -7,9 +7,8 @@ use millrace_io::inspect::{Dumped, Finding, Loss, Report};
 use millrace_shards::{LogName, Meaning, StoppedStore};
 use serde_json::{Value, json};
 
-use super::Outcome;
 use super::config::ConfigArgs;
-use super::output::{self, Output, json_line, note, printing};
+use super::output::{self, Outcome, Output, json_line, note, printing};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

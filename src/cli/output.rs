@@ -1,5 +1,6 @@
 //! Standard output of the client commands, and records as JSON.
 
+use std::error::Error;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::os::fd::AsFd;
@@ -9,8 +10,6 @@ use indexmap::IndexMap;
 use millrace_client::{Bytes, ConsumedRecord};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Serialize, Serializer};
-
-use super::Outcome;
 
 /// Standard output without the line buffering that `io::stdout` insists on.
 pub type Output = BufWriter<File>;
@@ -139,4 +138,25 @@ impl Serialize for HeaderValues<'_> {
             several => several.serialize(serializer),
         }
     }
+}
+
+/// How a subcommand ends. An error is printed with its causes, and the exit status is 1.
+pub type Outcome = Result<(), Box<dyn Error + Send + Sync>>;
+
+/// An error followed by those of its causes that its own text does not already hold.
+pub fn describe(error: &dyn Error) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |&cause| cause.source()) {
+        let cause = cause.to_string();
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}
+
+/// Node ids as one cell of a table.
+pub fn ids<'a>(nodes: impl IntoIterator<Item = &'a u32>) -> String {
+    let text = Vec::from_iter(nodes.into_iter().map(u32::to_string)).join(",");
+    if text.is_empty() { "-".into() } else { text }
 }

@@ -11,12 +11,11 @@ use futures_lite::future;
 use millrace_client::{Acks, Producer, ProducerConfig, Record, SendError};
 use millrace_wire::batch::TAG_HEADER;
 
-use super::Outcome;
 use super::connect::{ClientArgs, parse_pair};
+use super::deliveries::Deliveries;
 use super::json_input::JsonInput;
-use super::ledger::Ledger;
 use super::lines::{self, InputError};
-use super::output;
+use super::output::{self, Outcome};
 use super::timer::DelayArgs;
 
 #[derive(Debug, clap::Args)]
@@ -137,14 +136,14 @@ pub fn run(args: Args) -> Outcome {
     let producer = client.as_async().producer(config)?;
 
     let has_receipts = args.client.json || args.delay.is_given();
-    let mut ledger = Ledger::new(
+    let mut deliveries = Deliveries::new(
         has_receipts.then(output::open).transpose()?,
         args.client.json,
     );
-    if let Err(cause) = future::block_on(send_input(&args, &producer, &mut ledger)) {
-        ledger.fail_next(cause);
+    if let Err(cause) = future::block_on(send_input(&args, &producer, &mut deliveries)) {
+        deliveries.fail_next(cause);
     }
-    ledger.conclude(if args.acks == Acks::None {
+    deliveries.finish(if args.acks == Acks::None {
         "sent"
     } else {
         "acknowledged"
@@ -152,11 +151,15 @@ pub fn run(args: Args) -> Outcome {
 }
 
 /// An error is about the line after the last one sent.
-async fn send_input(args: &Args, producer: &Producer, ledger: &mut Ledger) -> Result<(), String> {
+async fn send_input(
+    args: &Args,
+    producer: &Producer,
+    deliveries: &mut Deliveries,
+) -> Result<(), String> {
     let refused = |error: SendError| error.cause.to_string();
     if args.null {
         let sending = producer.send(&args.topic, args.complete(Record::null()));
-        ledger.add(sending.await.map_err(refused)?).await;
+        deliveries.add(sending.await.map_err(refused)?).await;
         return Ok(());
     }
     let line_bytes_max = match args.input {
@@ -165,10 +168,10 @@ async fn send_input(args: &Args, producer: &Producer, ledger: &mut Ledger) -> Re
         Input::Json => args.line_bytes_max().saturating_mul(6).saturating_add(1024),
     };
     let input = lines::read_stdin(line_bytes_max).map_err(|error| error.to_string())?;
-    while !ledger.has_failed() {
-        ledger.flush();
+    while !deliveries.has_failed() {
+        deliveries.flush();
         let answered = async {
-            ledger.report_next().await;
+            deliveries.report_next().await;
             None
         };
         let run = match future::or(async { Some(input.recv().await) }, answered).await {
@@ -181,12 +184,12 @@ async fn send_input(args: &Args, producer: &Producer, ledger: &mut Ledger) -> Re
         for line in run.lines() {
             let mut parsed = None;
             let Some(record) = args.record(line, &mut parsed)? else {
-                ledger.skip();
+                deliveries.skip();
                 continue;
             };
             let sending = producer.send(&args.topic, record);
-            ledger.add(sending.await.map_err(refused)?).await;
-            if ledger.has_failed() {
+            deliveries.add(sending.await.map_err(refused)?).await;
+            if deliveries.has_failed() {
                 break;
             }
         }

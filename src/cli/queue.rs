@@ -8,11 +8,10 @@ use millrace_client::{Error, PopOptions, QueueReceipt};
 use serde::Serialize;
 use serde_json::json;
 
-use super::Outcome;
 use super::connect::ClientArgs;
 use super::consume::print_record;
 use super::filter::FilterArgs;
-use super::output::{JsonRecord, json_line, note, printing};
+use super::output::{JsonRecord, Outcome, json_line, note, printing};
 
 #[derive(Debug, clap::Args)]
 pub struct PopArgs {

@@ -8,9 +8,8 @@ use millrace_client::{Filter, QueueDescription, QueueOptions};
 use millrace_state::queues::parse_backoff;
 use serde_json::json;
 
-use super::Outcome;
 use super::filter::FilterArgs;
-use super::output::{Output, json_line, note, printable, table};
+use super::output::{Outcome, Output, json_line, note, printable, table};
 
 #[derive(Debug, clap::Args)]
 pub struct ConfigureArgs {

@@ -6,10 +6,8 @@ use std::io::{self, Write};
 use millrace_shards::{Kept, Recovery};
 use serde_json::{Value, json};
 
-use super::Outcome;
-use super::cluster::ids;
 use super::config::ConfigArgs;
-use super::output::{Output, json_line, printing, table};
+use super::output::{Outcome, Output, ids, json_line, printing, table};
 
 const WARNING: &str = "Writes and commits that only the lost nodes had are gone, even if they were \
     acknowledged, and their offsets will be used again.";

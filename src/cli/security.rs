@@ -94,5 +94,6 @@ pub fn read_token(origin: &str, source: impl Read) -> Result<String, String> {
     let mut bytes = Vec::new();
     let read = source.take(FILE_BYTES_MAX).read_to_end(&mut bytes);
     read.map_err(|error| format!("{origin} cannot be read: {error}"))?;
-    (token_in(&bytes).map(String::from)).map_err(|problem| format!("{origin} {problem}"))
+    let text = millrace::decode_text(&bytes).map_err(|error| format!("{origin} {error}"))?;
+    (token_in(&text).map(String::from)).map_err(|problem| format!("{origin} {problem}"))
 }

@@ -14,7 +14,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::config::ConfigArgs;
-use super::{Outcome, describe};
+use super::output::{Outcome, describe};
 
 /// The time, past the deadline, in which to print the report and the last logs.
 const REPORT_GRACE: Duration = Duration::from_secs(5);

@@ -3,13 +3,12 @@
 use std::io::{self, Write};
 
 use millrace_client::blocking::Client;
-use millrace_client::{Event, StoredEvent};
+use millrace_client::{Error, ErrorClass, Event, StoredEvent};
 use serde_json::json;
 
-use super::Outcome;
 use super::connect::ClientArgs;
 use super::lines::read_stdin;
-use super::output::{JsonBytes, Output, json_line, note, printing};
+use super::output::{JsonBytes, Outcome, Output, json_line, note, printing};
 
 /// No frame can carry more.
 const LINE_BYTES_MAX: usize = 64 << 20;
@@ -104,10 +103,37 @@ pub fn run(args: Args) -> Outcome {
 }
 
 impl Append {
+    /// Offers `event` at a version that no stream reaches. The refusal names the current one.
+    fn version_from_conflict(&self, client: &Client, event: &Event<'_>) -> Result<u64, Error> {
+        let Stream { topic, key } = &self.stream;
+        let Err(error) = client.append_event(topic, key, i64::MAX as u64, event.clone()) else {
+            return Err(Error::Protocol(
+                "it took an event at the wrong version".into(),
+            ));
+        };
+        let conflict = error.broker().filter(|it| it.code == "version_conflict");
+        let current = conflict.and_then(|it| it.field("current")?.parse().ok());
+        current.ok_or(error)
+    }
+
     fn run(&self, client: &Client, out: &mut Output, as_json: bool) -> Outcome {
         let Stream { topic, key } = &self.stream;
-        let current = client.stream_version(topic, key)?;
-        let (before, mut count) = (self.expect.unwrap_or(current), 0);
+        // Unknown until the first event, for a user who may write but not read.
+        let mut before = match self.expect {
+            // A mistyped name should fail now, not once the first line has come.
+            Some(version) => client.partition_count(topic).map(|_| Some(version))?,
+            None => match client.stream_version(topic, key) {
+                Err(error)
+                    if error
+                        .broker()
+                        .is_some_and(|it| it.class == ErrorClass::Authorization) =>
+                {
+                    None
+                }
+                version => Some(version?),
+            },
+        };
+        let mut count = 0;
         let input = read_stdin(LINE_BYTES_MAX)?;
         while let Ok(run) = input.recv_blocking() {
             for line in run?.lines() {
@@ -118,8 +144,17 @@ impl Append {
                     .schema_version(self.schema_version)
                     .metadata(&self.metadata)
                     .id(id.as_deref().unwrap_or_default());
-                let appended = client.append_event(topic, key, before.saturating_add(count), event);
-                let appended = appended.map_err(|error| format!("line {count}: {error}"))?;
+                let at_line = |error| format!("line {count}: {error}");
+                let version = match before {
+                    Some(version) => version,
+                    None => *before.insert(
+                        self.version_from_conflict(client, &event)
+                            .map_err(at_line)?,
+                    ),
+                };
+                let appended =
+                    client.append_event(topic, key, version.saturating_add(count), event);
+                let appended = appended.map_err(at_line)?;
                 // The rest of the input is appended whether or not anyone reads this.
                 _ = match as_json {
                     true => json_line(out, &appended),

@@ -6,9 +6,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use millrace_client::{Record, TimerHandle};
 use serde_json::json;
 
-use super::Outcome;
 use super::connect::ClientArgs;
-use super::output::{json_line, printing};
+use super::output::{Outcome, json_line, printing};
 
 #[derive(Debug, clap::Args)]
 #[group(multiple = false)]

@@ -6,10 +6,8 @@ use bytesize::ByteSize;
 use millrace_client::{Partition, Topic, TopicOptions};
 use serde_json::json;
 
-use super::Outcome;
-use super::cluster::ids;
 use super::connect::{ClientArgs, parse_pair};
-use super::output::{Output, json_line, note, printing, table};
+use super::output::{Outcome, Output, ids, json_line, note, printing, table};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

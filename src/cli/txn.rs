@@ -4,9 +4,8 @@ use std::io::{self, Write};
 
 use millrace_client::TransactionDescription;
 
-use super::Outcome;
 use super::connect::ClientArgs;
-use super::output::{Output, json_line, note, printable, printing, table};
+use super::output::{Outcome, Output, json_line, note, printable, printing, table};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -9,9 +9,8 @@ use millrace_client::{User, UserOptions};
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde_json::json;
 
-use super::Outcome;
 use super::connect::ClientArgs;
-use super::output::{Output, json_line, printing, table};
+use super::output::{Outcome, Output, json_line, printing, table};
 use super::security::{read_token, read_token_file};
 
 #[derive(Debug, clap::Args)]

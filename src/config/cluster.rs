@@ -8,15 +8,15 @@ use millrace_state::NodeId;
 use millrace_state::cluster::NODES_MAX;
 use toml::de::DeValue;
 
-use super::values::{self, Parsed, expected};
-use super::{Advertised, Config, ConfigError, HostPort};
+use super::origins::{ConfigError, Origins};
+use super::values::{self, Advertised, HostPort, Parsed, expected};
 
 /// Kafka clients take a node's id as a signed number.
 const NODE_ID_MAX: u32 = i32::MAX as u32;
 
 /// The section as it was written.
 #[derive(Clone, Debug)]
-pub(super) struct Section {
+pub(crate) struct Section {
     pub node_id: Option<NodeId>,
     pub listen: Option<HostPort>,
     pub advertise: Option<Advertised>,
@@ -70,55 +70,42 @@ impl Cluster {
     }
 }
 
-impl Config {
-    /// `None` on a single node.
-    pub(crate) fn cluster_listen(&self) -> Result<Option<&HostPort>, ConfigError> {
-        match &self.cluster.listen {
-            None if self.has_cluster_section => Err(self.refuse(
-                "cluster.listen",
-                "is required: the \"HOST:PORT\" on which to take connections from other nodes",
-            )),
-            listen => Ok(listen.as_ref()),
-        }
-    }
-
+impl Section {
     pub(crate) fn replication_factor(&self) -> u8 {
-        (self.cluster.replication_factor).unwrap_or(ClusterOptions::REPLICATION_FACTOR_DEFAULT)
+        (self.replication_factor).unwrap_or(ClusterOptions::REPLICATION_FACTOR_DEFAULT)
     }
 
     /// Checks the section, given what `cluster.listen` resolves to.
-    pub(crate) fn check_cluster(&self, listen: SocketAddr) -> Result<Cluster, ConfigError> {
-        if self.listen.is_none() {
-            let problem =
-                "cannot be \"off\" in a cluster, where clients are sent from node to node";
-            return Err(self.refuse("broker.listen", problem));
-        }
-        let section = &self.cluster;
-        let node_id = section.node_id.ok_or_else(|| {
-            self.refuse(
+    pub(super) fn check(
+        &self,
+        origins: &Origins,
+        listen: SocketAddr,
+    ) -> Result<Cluster, ConfigError> {
+        let node_id = self.node_id.ok_or_else(|| {
+            origins.refuse(
                 "cluster.node_id",
                 "is required: a number from 1 that no other node has",
             )
         })?;
-        let own = section.peers.iter().find(|(id, _)| *id == node_id);
-        match (section.peers.is_empty(), section.join.is_empty()) {
+        let own = self.peers.iter().find(|(id, _)| *id == node_id);
+        match (self.peers.is_empty(), self.join.is_empty()) {
             (true, true) => {
                 let problem = "set it to found a cluster, or set cluster.join to enter one";
-                return Err(self.refuse("cluster.peers", problem));
+                return Err(origins.refuse("cluster.peers", problem));
             }
             (false, false) => {
                 let problem =
                     "cannot be set with cluster.peers: a node founds a cluster or joins one";
-                return Err(self.refuse("cluster.join", problem));
+                return Err(origins.refuse("cluster.join", problem));
             }
             (false, true) if own.is_none() => {
                 let problem =
                     format!("must list this node, {node_id}; a later node sets cluster.join");
-                return Err(self.refuse("cluster.peers", problem));
+                return Err(origins.refuse("cluster.peers", problem));
             }
             _ => {}
         }
-        let advertised = match (&section.advertise, own) {
+        let advertised = match (&self.advertise, own) {
             (Some(advertised), _) => advertised.clone(),
             (None, Some((_, own))) => Advertised {
                 host: own.host.clone(),
@@ -128,16 +115,16 @@ impl Config {
                 let problem = format!(
                     "nodes cannot dial the wildcard address {listen}; set cluster.advertise"
                 );
-                return Err(self.refuse("cluster.listen", problem));
+                return Err(origins.refuse("cluster.listen", problem));
             }
             (None, None) => Advertised {
                 host: listen.ip().to_string(),
                 port: None,
             },
         };
-        let peers = section.peers.iter();
+        let peers = self.peers.iter();
         Ok(Cluster {
-            credentials: self.credentials(&advertised.host)?,
+            credentials: self.credentials(origins, &advertised.host)?,
             advertised,
             options: ClusterOptions {
                 node_id,
@@ -145,22 +132,21 @@ impl Config {
                 peers: peers
                     .map(|(id, address)| (*id, address.to_string()))
                     .collect(),
-                join: section.join.iter().map(HostPort::to_string).collect(),
-                replication_factor: section.replication_factor,
-                catch_up_bytes: section.catch_up_bytes,
-                protocol_max: section.protocol_max,
+                join: self.join.iter().map(HostPort::to_string).collect(),
+                replication_factor: self.replication_factor,
+                catch_up_bytes: self.catch_up_bytes,
+                protocol_max: self.protocol_max,
             },
         })
     }
 
-    fn credentials(&self, host: &str) -> Result<Credentials, ConfigError> {
-        let section = &self.cluster;
-        let token = self.read_file("cluster.token_file", &section.token_file)?;
+    fn credentials(&self, origins: &Origins, host: &str) -> Result<Credentials, ConfigError> {
+        let token = origins.read_file("cluster.token_file", &self.token_file)?;
         let keys = ["cluster.tls_cert", "cluster.tls_key", "cluster.tls_ca"];
         let files = [
-            self.read_file(keys[0], &section.tls_cert)?,
-            self.read_file(keys[1], &section.tls_key)?,
-            self.read_file(keys[2], &section.tls_ca)?,
+            origins.read_file(keys[0], &self.tls_cert)?,
+            origins.read_file(keys[1], &self.tls_key)?,
+            origins.read_file(keys[2], &self.tls_ca)?,
         ];
         let tls = match &files {
             [None, None, None] => None,
@@ -173,7 +159,7 @@ impl Config {
             _ => {
                 let missing = files.iter().position(Option::is_none).unwrap_or(0);
                 let problem = "is required: TLS between nodes needs tls_cert, tls_key and tls_ca";
-                return Err(self.refuse(keys[missing], problem));
+                return Err(origins.refuse(keys[missing], problem));
             }
         };
         Credentials::new(token.as_deref(), tls).map_err(|error| {
@@ -184,7 +170,7 @@ impl Config {
                 CredentialsError::Key(_) => keys[1],
                 CredentialsError::Authority(_) => keys[2],
             };
-            self.refuse(key, error.to_string())
+            origins.refuse(key, error.to_string())
         })
     }
 }

@@ -6,8 +6,9 @@ use millrace_shards::{PROTOCOL_MAX, PROTOCOL_MIN};
 use toml::de::DeValue;
 use tracing::level_filters::LevelFilter;
 
+use super::settings::{Config, LogFormat};
 use super::values::{self, Parsed};
-use super::{Config, LogFormat, cluster, security};
+use super::{cluster, security};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -18,7 +19,7 @@ const CENTURY: Duration = Duration::from_secs(36_525 * 24 * 3600);
 /// Kafka's protocol counts it in 31 bits of milliseconds.
 const TRANSACTION_TIMEOUT_MAX: Duration = Duration::from_secs(24 * 24 * 3600);
 
-pub(super) struct Key {
+pub(crate) struct Key {
     pub name: &'static str,
     pub set: fn(&mut Config, &DeValue) -> Parsed<()>,
 }
@@ -35,7 +36,7 @@ macro_rules! keys {
     };
 }
 
-pub(super) const KEYS: &[Key] = keys! { |v|
+pub(crate) const KEYS: &[Key] = keys! { |v|
     "broker.listen" => listen = values::unless("off", v, values::address)?;
     "broker.advertise" => advertise = Some(values::advertised(v)?);
     "broker.kafka_listen" => kafka_listen = values::unless("off", v, values::address)?;
@@ -156,6 +157,6 @@ pub(super) fn explain_unknown(name: &str, is_table: bool) -> String {
     format!("unknown key; the nearest is {nearest}")
 }
 
-pub(super) fn split(name: &str) -> (&str, &str) {
+pub(crate) fn split(name: &str) -> (&str, &str) {
     name.split_once('.').unwrap_or(("", name))
 }

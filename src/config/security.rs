@@ -11,15 +11,16 @@ use millrace_state::access::{
 use millrace_state::settings;
 use toml::de::DeValue;
 
+use super::origins::{ConfigError, Origins};
 use super::values::{self, Parsed};
-use super::{Config, ConfigError};
+use crate::encoding::decode_text;
 
 const USERS_KEY: &str = "security.users";
 const USER_FORM: &str = r#"{ name = "admin", token_file = "admin.token", permissions = ["*"] }"#;
 
 /// The section as it was written.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Section {
+pub(crate) struct Section {
     pub tls_cert: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
     pub tls_client_ca: Option<PathBuf>,
@@ -28,26 +29,29 @@ pub(super) struct Section {
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     name: Arc<str>,
     token_file: Option<PathBuf>,
     permissions: Permissions,
     quotas: Quotas,
 }
 
-impl Config {
+impl Section {
     /// `None` while TLS is off.
-    pub(crate) fn load_certificates(&self) -> Result<Option<Certificates>, ConfigError> {
-        let section = &self.security;
-        let required = |key, by| Err(self.refuse(key, format!("is required with security.{by}")));
-        if section.is_client_certificate_optional.is_some() && section.tls_client_ca.is_none() {
+    pub(crate) fn load_certificates(
+        &self,
+        origins: &Origins,
+    ) -> Result<Option<Certificates>, ConfigError> {
+        let required =
+            |key, by| Err(origins.refuse(key, format!("is required with security.{by}")));
+        if self.is_client_certificate_optional.is_some() && self.tls_client_ca.is_none() {
             return required("security.tls_client_ca", "tls_client_auth");
         }
-        let (certificate, key) = match (&section.tls_cert, &section.tls_key) {
+        let (certificate, key) = match (&self.tls_cert, &self.tls_key) {
             (Some(certificate), Some(key)) => (certificate.clone(), key.clone()),
             (Some(_), None) => return required("security.tls_key", "tls_cert"),
             (None, Some(_)) => return required("security.tls_cert", "tls_key"),
-            _ if section.tls_client_ca.is_some() => {
+            _ if self.tls_client_ca.is_some() => {
                 return required("security.tls_cert", "tls_client_ca");
             }
             _ => return Ok(None),
@@ -55,21 +59,23 @@ impl Config {
         let loaded = Certificates::load(TlsSettings {
             certificate,
             key,
-            client_authority: section.tls_client_ca.clone(),
-            is_client_certificate_optional: section.is_client_certificate_optional == Some(true),
+            client_authority: self.tls_client_ca.clone(),
+            is_client_certificate_optional: self.is_client_certificate_optional == Some(true),
         });
-        (loaded.map(Some)).map_err(|error| self.refuse(error.key, error.problem))
+        (loaded.map(Some)).map_err(|error| origins.refuse(error.key, error.problem))
     }
 
     /// Reads each user's token, and keeps only its hashes.
-    pub(crate) fn load_users(&self) -> Result<Users, ConfigError> {
+    pub(crate) fn load_users(&self, origins: &Origins) -> Result<Users, ConfigError> {
         let load = |entry: &Entry| {
-            let refuse = |problem| self.refuse(USERS_KEY, format!("{}: {problem}", entry.name));
-            let bytes = self.read_file(USERS_KEY, &entry.token_file);
+            let refuse = |problem| origins.refuse(USERS_KEY, format!("{}: {problem}", entry.name));
+            let bytes = origins.read_file(USERS_KEY, &entry.token_file);
             let bytes = bytes.map_err(|error| refuse(format!("token_file: {}", error.problem)))?;
             let bytes = bytes.unwrap_or_default();
+            let text =
+                decode_text(&bytes).map_err(|error| refuse(format!("token_file {error}")))?;
             let token =
-                token_in(&bytes).map_err(|problem| refuse(format!("token_file {problem}")))?;
+                token_in(&text).map_err(|problem| refuse(format!("token_file {problem}")))?;
             let token = token.as_bytes();
             Ok(Arc::new(User {
                 name: entry.name.clone(),
@@ -79,7 +85,7 @@ impl Config {
                 generation: fingerprint(&entry.name, token).into(),
             }))
         };
-        let users = Result::<Vec<_>, _>::from_iter(self.security.users.iter().map(load));
+        let users = Result::<Vec<_>, _>::from_iter(self.users.iter().map(load));
         users.map(Users::own)
     }
 }

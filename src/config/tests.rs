@@ -1,3 +1,7 @@
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
 use super::*;
 
 const MANUAL: &str = include_str!("../../docs/configuration.md");
@@ -35,7 +39,7 @@ fn the_manual_lists_every_key_and_its_examples_parse() {
 
 #[test]
 fn the_defaults_in_the_manual_and_in_print_are_the_real_ones() {
-    let mut printed: Config = print::DEFAULTS.parse().unwrap();
+    let mut printed: Config = DEFAULTS.parse().unwrap();
     let mut documented = BTreeMap::new();
     for row in MANUAL.lines().filter(|line| line.starts_with("| `")) {
         let cells: Vec<_> = row.split('|').map(str::trim).collect();
@@ -45,7 +49,7 @@ fn the_defaults_in_the_manual_and_in_print_are_the_real_ones() {
             documented.insert(key, default.trim_matches('`').to_owned());
         }
     }
-    let given = std::mem::take(&mut printed.given).into_iter();
+    let given = std::mem::take(&mut printed.origins.given).into_iter();
     assert_eq!(documented, given.map(|(key, it)| (key, it.value)).collect());
     printed.has_cluster_section = false;
     assert_eq!(format!("{printed:?}"), format!("{:?}", Config::default()));
@@ -234,12 +238,19 @@ fn java_properties_are_told_from_toml_with_a_missing_quote() {
 fn files_saved_on_windows_are_read() {
     let text = "\u{feff}[store]\r\ndata_dir = 'données'\r\n";
     let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for bytes in [text.as_bytes(), &utf16] {
+    let big_endian = Vec::from_iter(text.encode_utf16().flat_map(u16::to_be_bytes));
+    for bytes in [text.as_bytes(), &utf16, &big_endian] {
         assert_eq!(from_bytes(bytes).unwrap().data_dir(), Path::new("données"));
     }
     let latin1 = from_bytes(b"[store]\r\ndata_dir = 'donn\xe9es'").unwrap_err();
     assert_eq!(latin1.line, Some(2));
     assert!(latin1.problem.contains("UTF-8"));
+    let utf32 = Vec::from_iter(text.chars().flat_map(|c| u32::from(c).to_le_bytes()));
+    let (unmarked, cut_short) = (&utf16[2..], &utf16[..utf16.len() - 1]);
+    for bytes in [unmarked, cut_short, &utf32] {
+        let problem = from_bytes(bytes).unwrap_err().problem;
+        assert!(problem.contains("save it as UTF-8"), "{problem}");
+    }
 }
 
 #[test]

@@ -2,34 +2,11 @@
 
 use super::keys;
 
-/// Decodes UTF-8, or the marked UTF-16 that PowerShell writes. Fails with the line, if known.
-pub(super) fn decode(bytes: &[u8]) -> Result<String, Option<usize>> {
-    let (unit, rest): (fn([u8; 2]) -> u16, _) = match bytes {
-        [0xff, 0xfe, rest @ ..] => (u16::from_le_bytes, rest),
-        [0xfe, 0xff, rest @ ..] => (u16::from_be_bytes, rest),
-        _ => {
-            return str::from_utf8(bytes)
-                .map(String::from)
-                .map_err(|error| Some(line_at(bytes, error.valid_up_to())));
-        }
-    };
-    let (pairs, []) = rest.as_chunks() else {
-        return Err(None);
-    };
-    char::decode_utf16(pairs.iter().copied().map(unit))
-        .collect::<Result<_, _>>()
-        .map_err(|_| None)
-}
-
 /// The line up to the first word after which somebody may have pasted a secret.
 pub(super) fn without_secret(line: &str) -> &str {
     let lower = line.to_ascii_lowercase();
     let ends = ["token", "passw", "secret"].map(|word| lower.find(word).map(|at| at + word.len()));
     &line[..ends.into_iter().flatten().min().unwrap_or(line.len())]
-}
-
-pub(super) fn line_at(text: &[u8], position: usize) -> usize {
-    1 + text.iter().take(position).filter(|&&b| b == b'\n').count()
 }
 
 /// The first setting's line, if the text is all `name=value` lines, with no section, no quoted

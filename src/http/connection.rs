@@ -8,8 +8,6 @@ use std::time::{Duration, Instant};
 use bytes::{Buf, Bytes};
 use rustix::event::{PollFd, PollFlags};
 
-use super::Source;
-
 const REQUEST_BYTES_MAX: usize = 8 << 10;
 const LIFETIME: Duration = Duration::from_secs(15);
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -203,4 +201,11 @@ impl Connection {
         };
         self.state = State::Writing(response.bytes.slice(..end));
     }
+}
+
+/// What the server reports on. Each call may block for a bounded time.
+pub(crate) trait Source: Send + Sync + 'static {
+    fn not_ready(&self) -> Vec<String>;
+    fn not_writable(&self) -> Vec<String>;
+    fn metrics(&self) -> Result<String, std::fmt::Error>;
 }

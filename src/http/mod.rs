@@ -20,19 +20,13 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+pub(crate) use connection::Source;
 use connection::{Connection, Question, Response, Service};
 
 const CONNECTIONS_MAX: usize = 64;
 /// Far below `CONNECTIONS_MAX`, so that a connection is read before it can become the oldest.
 const ACCEPTS_PER_TURN_MAX: usize = 4;
 const ACCEPT_RETRY: Duration = Duration::from_millis(20);
-
-/// What the server reports on. Each call may block for a bounded time.
-pub(crate) trait Source: Send + Sync + 'static {
-    fn not_ready(&self) -> Vec<String>;
-    fn not_writable(&self) -> Vec<String>;
-    fn metrics(&self) -> Result<String, std::fmt::Error>;
-}
 
 /// Dropping it closes the listeners and every connection.
 pub(crate) struct Server {

@@ -1,11 +1,12 @@
 //! Inspecting, resetting and deleting groups, whichever protocol their members speak.
 
 use millrace_wire::v2::Command;
-use millrace_wire::v2::extension::ResetTarget;
+use millrace_wire::v2::extension::{QueueDescription, ResetTarget};
 use serde::{Deserialize, Serialize};
 
-use crate::client::Repeat;
-use crate::{Client, Error, Filter, QueueDescription, Start};
+use crate::consumer::Start;
+use crate::error::Error;
+use crate::pool::{Pool, Repeat};
 
 /// A consumer group as the broker describes it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,79 +67,46 @@ pub struct GroupPartition {
     pub member: Option<String>,
 }
 
-impl Client {
-    /// The names of all groups, sorted.
-    pub async fn list_groups(&self) -> Result<Vec<String>, Error> {
-        #[derive(Deserialize)]
-        struct Listing {
-            groups: Vec<String>,
-        }
-        let reply = self.call(Command::LIST_GROUPS, Repeat::Always, |request| {
-            request.field("json", true);
-        });
-        let listing: Listing = serde_json::from_slice(&reply.await?).map_err(Error::protocol)?;
-        Ok(listing.groups)
+pub(crate) async fn list_groups(pool: &Pool) -> Result<Vec<String>, Error> {
+    #[derive(Deserialize)]
+    struct Listing {
+        groups: Vec<String>,
     }
+    let reply = pool.call(Command::LIST_GROUPS, Repeat::Always, |request| {
+        request.field("json", true);
+    });
+    let listing: Listing = serde_json::from_slice(&reply.await?).map_err(Error::protocol)?;
+    Ok(listing.groups)
+}
 
-    /// A group's members, commits and lag.
-    pub async fn describe_group(&self, group: &str) -> Result<Group, Error> {
-        let reply = self.call_group(group, Command::DESCRIBE_GROUP, Repeat::Always, |_| {});
-        serde_json::from_slice(&reply.await?).map_err(Error::protocol)
-    }
+/// As [`Client::describe_group`](crate::Client::describe_group), once no transaction that is ending can move a commit.
+pub(crate) async fn describe_stable_group(pool: &Pool, group: &str) -> Result<Group, Error> {
+    let reply = pool.call_group(group, Command::DESCRIBE_GROUP, Repeat::Always, |request| {
+        request.field("stable", true);
+    });
+    serde_json::from_slice(&reply.await?).map_err(Error::protocol)
+}
 
-    /// As [`Client::describe_group`], once no transaction that is ending can move a commit.
-    pub(super) async fn describe_stable_group(&self, group: &str) -> Result<Group, Error> {
-        let reply = self.call_group(group, Command::DESCRIBE_GROUP, Repeat::Always, |request| {
-            request.field("stable", true);
-        });
-        serde_json::from_slice(&reply.await?).map_err(Error::protocol)
-    }
-
-    /// Sets a group's commits in `topic`, or in one partition of it, backwards or forwards.
-    /// It creates the group if need be, and fails with `group_in_use` while that has members.
-    /// A queue group on `topic` goes on from there too, and its receipts become stale.
-    pub async fn reset_group(
-        &self,
-        group: &str,
-        topic: &str,
-        partition: Option<u32>,
-        to: Start,
-    ) -> Result<Group, Error> {
-        let to = match to {
-            Start::Earliest => ResetTarget::Earliest,
-            Start::Latest => ResetTarget::Latest,
-            Start::Offset(offset) => ResetTarget::Offset(offset),
-        };
-        let reply = self.call_group(
-            group,
-            Command::RESET_GROUP,
-            Repeat::IfNotAccepted,
-            |request| {
-                request.field("topic", topic);
-                request.optional("partition", partition).field("to", to);
-            },
-        );
-        serde_json::from_slice(&reply.await?).map_err(Error::protocol)
-    }
-
-    /// Replaces the filter that a group's members must have, from its commits on. It fails with
-    /// `group_in_use` while the group has members.
-    pub async fn set_group_filter(&self, group: &str, filter: &Filter) -> Result<Group, Error> {
-        let reply = self.call_group(
-            group,
-            Command::SET_GROUP_FILTER,
-            Repeat::Always,
-            |request| {
-                filter.write_fields(request);
-            },
-        );
-        serde_json::from_slice(&reply.await?).map_err(Error::protocol)
-    }
-
-    /// Removes a group with its commits and queues, or fails with `group_in_use` while it has
-    /// members.
-    pub async fn delete_group(&self, group: &str) -> Result<(), Error> {
-        let reply = self.call_group(group, Command::DELETE_GROUP, Repeat::IfNotAccepted, |_| {});
-        reply.await.map(drop)
-    }
+pub(crate) async fn reset_group(
+    pool: &Pool,
+    group: &str,
+    topic: &str,
+    partition: Option<u32>,
+    to: Start,
+) -> Result<Group, Error> {
+    let to = match to {
+        Start::Earliest => ResetTarget::Earliest,
+        Start::Latest => ResetTarget::Latest,
+        Start::Offset(offset) => ResetTarget::Offset(offset),
+    };
+    let reply = pool.call_group(
+        group,
+        Command::RESET_GROUP,
+        Repeat::IfNotAccepted,
+        |request| {
+            request.field("topic", topic);
+            request.optional("partition", partition).field("to", to);
+        },
+    );
+    serde_json::from_slice(&reply.await?).map_err(Error::protocol)
 }

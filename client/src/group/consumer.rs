@@ -6,47 +6,22 @@
 //! - Positions change only between awaits, so any call can be dropped.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use async_io::Timer;
 use futures_lite::future::or;
-use millrace_wire::v2::Command;
+use millrace_wire::v2::{Command, RequestWriter, TypedError};
 
-use super::membership::{Key, Membership, Seat, is_fencing};
-use crate::client::Repeat;
+use super::admin;
+use super::membership::{GroupConfig, MemberGeneration, Membership, is_fencing};
+use crate::consumer::{Consumer, Start, TopicPartition};
+use crate::error::Error;
+use crate::pool::{Pool, Repeat};
+use crate::record::ConsumedRecord;
 use crate::retry::Retries;
-use crate::{
-    Client, ConsumedRecord, Consumer, ConsumerConfig, Error, Start, Transaction, TypedError,
-};
+use crate::topics;
 
 /// The most offsets that one BATCH_COMMIT carries.
 const COMMIT_PAIRS_MAX: usize = 1024;
-
-/// How a [`GroupConsumer`] joins and fetches.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct GroupConfig {
-    /// The start of the member's id, with no spaces or square brackets. Default: `rust`.
-    pub member: String,
-    /// Where to start in a partition that has no commit; an offset past its end means the end.
-    /// Default: the earliest record.
-    pub start: Start,
-    /// Keep it well below `broker.group_session_timeout`. Default: 1 s.
-    pub heartbeat_interval: Duration,
-    /// How it fetches.
-    pub fetch: ConsumerConfig,
-}
-
-impl Default for GroupConfig {
-    fn default() -> Self {
-        Self {
-            member: "rust".into(),
-            start: Start::Earliest,
-            heartbeat_interval: Duration::from_secs(1),
-            fetch: ConsumerConfig::default(),
-        }
-    }
-}
 
 /// A partition that the member owns.
 #[derive(Clone, Copy)]
@@ -62,42 +37,39 @@ enum Returned {
     Nothing,
     Records,
     /// Records that the positions may no longer cover exactly once.
-    Unsettled,
+    Uncertain,
 }
 
 /// Reads the partitions that its group gives it, and follows rebalances.
 ///
 /// A thread of its own sends heartbeats, however long the caller takes between fetches.
 pub struct GroupConsumer {
-    client: Client,
+    pool: Pool,
     config: GroupConfig,
     membership: Membership,
     consumer: Consumer,
-    /// The seat that `owned` belongs to.
-    seat: Option<Seat>,
-    owned: BTreeMap<Key, Owned>,
+    /// The member and generation that `owned` belongs to.
+    identity: Option<MemberGeneration>,
+    owned: BTreeMap<TopicPartition, Owned>,
     /// Set until the current assignment has been taken up.
     is_stale: bool,
     skipped: u64,
     returned: Returned,
 }
 
-impl Client {
-    /// Joins `group`, which reads `topics`. A single topic that holds `*` or `?` is a pattern.
-    /// All members must name the same topics. The first fixes the group's filter, and one with
-    /// another gets `filter_conflict`.
-    pub async fn group_consumer(
-        &self,
+impl GroupConsumer {
+    pub(crate) async fn join(
+        pool: &Pool,
         group: &str,
         topics: &[&str],
         config: GroupConfig,
-    ) -> Result<GroupConsumer, Error> {
+    ) -> Result<Self, Error> {
         let mut consumer = GroupConsumer {
-            client: self.clone(),
-            membership: Membership::start(self, group, topics, &config)?,
-            consumer: self.consumer(config.fetch.clone()),
+            pool: pool.clone(),
+            membership: Membership::start(pool, group, topics, &config)?,
+            consumer: Consumer::new(pool, config.fetch.clone()),
             config,
-            seat: None,
+            identity: None,
             owned: BTreeMap::new(),
             is_stale: true,
             skipped: 0,
@@ -106,9 +78,7 @@ impl Client {
         consumer.catch_up().await?;
         Ok(consumer)
     }
-}
 
-impl GroupConsumer {
     /// The topics and partitions that it owned at its last fetch or commit, in order.
     pub fn assignment(&self) -> Vec<(&str, u32)> {
         let keys = self.owned.keys();
@@ -162,10 +132,10 @@ impl GroupConsumer {
             self.go_back_to_cut(&error);
             self.is_stale = true;
             if matches!(error, Error::Disconnected { .. } | Error::Timeout(_)) {
-                self.unsettle();
+                self.mark_uncertain();
                 self.start_over();
             }
-            let retries = retries.get_or_insert_with(|| Retries::new(self.client.config()));
+            let retries = retries.get_or_insert_with(|| Retries::new(self.pool.config()));
             retries.pause_after(error).await?;
         }
     }
@@ -175,7 +145,7 @@ impl GroupConsumer {
     /// Partitions that the member has lost meanwhile are left out: their new owner reads the
     /// uncommitted records again.
     pub async fn commit(&mut self) -> Result<(), Error> {
-        let position = |key: &Key| Some((key.clone(), self.position(&key.0, key.1)?));
+        let position = |key: &TopicPartition| Some((key.clone(), self.position(&key.0, key.1)?));
         let offsets = self.owned.keys().filter_map(position).collect();
         self.store(offsets).await
     }
@@ -199,19 +169,22 @@ impl GroupConsumer {
     }
 
     /// Adds its positions to a transaction, under the generation in which it read up to them.
-    pub(crate) async fn send_positions(&mut self, transaction: &Transaction) -> Result<(), Error> {
-        let returned = std::mem::replace(&mut self.returned, Returned::Unsettled);
-        let Some(seat) = self
-            .seat
+    pub(crate) async fn send_positions(
+        &mut self,
+        name_transaction: impl Fn(&mut RequestWriter<'_>),
+    ) -> Result<(), Error> {
+        let returned = std::mem::replace(&mut self.returned, Returned::Uncertain);
+        let Some(identity) = self
+            .identity
             .as_ref()
-            .filter(|_| returned != Returned::Unsettled)
+            .filter(|_| returned != Returned::Uncertain)
         else {
             let error = TypedError::new("GEN_MISMATCH");
             return Err(error
                 .with_reason("the group rebalanced after the records were read")
                 .into());
         };
-        let moved = |(key, owned): (&Key, &Owned)| {
+        let moved = |(key, owned): (&TopicPartition, &Owned)| {
             let position = self
                 .position(&key.0, key.1)
                 .filter(|at| *at > owned.resume_at)?;
@@ -222,13 +195,13 @@ impl GroupConsumer {
         for batch in by_topic.flat_map(|pairs| pairs.chunks(COMMIT_PAIRS_MAX)) {
             let list = Vec::from_iter(batch.iter().map(|(_, entry)| entry.as_str()));
             let sent = self
-                .client
+                .pool
                 .call(Command::SEND_OFFSETS_TO_TXN, Repeat::Always, |request| {
-                    transaction.write_fields(request);
+                    name_transaction(request);
                     request.field("group", self.membership.group());
                     request.field("topic", &batch[0].0);
-                    request.field("member", &seat.member);
-                    request.field("generation", seat.generation);
+                    request.field("member", &identity.member);
+                    request.field("generation", identity.generation);
                     request.field("offsets", list.join(","));
                 });
             sent.await?;
@@ -237,9 +210,9 @@ impl GroupConsumer {
         Ok(())
     }
 
-    fn unsettle(&mut self) {
+    fn mark_uncertain(&mut self) {
         if self.returned == Returned::Records {
-            self.returned = Returned::Unsettled;
+            self.returned = Returned::Uncertain;
         }
     }
 
@@ -257,13 +230,15 @@ impl GroupConsumer {
         self.membership.leave().await
     }
 
-    async fn store(&mut self, offsets: BTreeMap<Key, u64>) -> Result<(), Error> {
-        let member = |seat: &Option<Seat>| seat.as_ref().map(|seat| seat.member.clone());
-        let reader = member(&self.seat);
+    async fn store(&mut self, offsets: BTreeMap<TopicPartition, u64>) -> Result<(), Error> {
+        let member = |identity: &Option<MemberGeneration>| {
+            identity.as_ref().map(|identity| identity.member.clone())
+        };
+        let reader = member(&self.identity);
         loop {
             self.catch_up().await?;
             // While it was out of the group, the commits may have been reset.
-            if member(&self.seat) != reader {
+            if member(&self.identity) != reader {
                 return Ok(());
             }
             match self.try_store(&offsets).await {
@@ -273,27 +248,28 @@ impl GroupConsumer {
         }
     }
 
-    async fn try_store(&mut self, offsets: &BTreeMap<Key, u64>) -> Result<(), Error> {
-        let Some(seat) = &self.seat else {
+    async fn try_store(&mut self, offsets: &BTreeMap<TopicPartition, u64>) -> Result<(), Error> {
+        let Some(identity) = &self.identity else {
             return Ok(());
         };
-        let is_news = |(key, offset): &(&Key, &u64)| {
+        let is_advance = |(key, offset): &(&TopicPartition, &u64)| {
             let owned = self.owned.get(*key);
             owned.is_some_and(|owned| owned.committed < Some(**offset))
         };
-        let news: Vec<(&Key, &u64)> = offsets.iter().filter(is_news).collect();
-        let by_topic = news.chunk_by(|(one, _), (other, _)| one.0 == other.0);
+        let advances: Vec<(&TopicPartition, &u64)> = offsets.iter().filter(is_advance).collect();
+        let by_topic = advances.chunk_by(|(one, _), (other, _)| one.0 == other.0);
         for batch in by_topic.flat_map(|pairs| pairs.chunks(COMMIT_PAIRS_MAX)) {
-            let entry = |((_, number), offset): &(&Key, &u64)| format!("P{number}:{offset}");
+            let entry =
+                |((_, number), offset): &(&TopicPartition, &u64)| format!("P{number}:{offset}");
             let list: Vec<String> = batch.iter().map(entry).collect();
-            let commit = self.client.call_group(
+            let commit = self.pool.call_group(
                 self.membership.group(),
                 Command::BATCH_COMMIT,
                 Repeat::Always,
                 |request| {
                     request.field("topic", &batch[0].0.0);
-                    request.field("member", &seat.member);
-                    request.field("generation", seat.generation);
+                    request.field("member", &identity.member);
+                    request.field("generation", identity.generation);
                     request.field("offsets", list.join(","));
                 },
             );
@@ -346,21 +322,22 @@ impl GroupConsumer {
         if !self.is_stale {
             return Ok(());
         }
-        let (seat, keys) = self.membership.sync().await?;
+        let (identity, keys) = self.membership.sync().await?;
         let current = self.look_up(keys).await?;
-        let is_same_member = (self.seat.as_ref()).is_some_and(|old| old.member == seat.member);
+        let is_same_member =
+            (self.identity.as_ref()).is_some_and(|old| old.member == identity.member);
         if !is_same_member
             || self
-                .seat
+                .identity
                 .as_ref()
-                .is_some_and(|old| old.generation != seat.generation)
+                .is_some_and(|old| old.generation != identity.generation)
         {
-            self.unsettle();
+            self.mark_uncertain();
         }
         let mut before = std::mem::take(&mut self.owned);
         for (key, mut owned) in current {
             let (topic, number) = &key;
-            // A commit that has fallen belongs to another life of the partition.
+            // A commit that has fallen means that the partition was truncated or recreated.
             let old = before.remove(&key);
             let kept = old.filter(|old| is_same_member && old.committed <= owned.committed);
             if let Some(old) = kept {
@@ -374,16 +351,16 @@ impl GroupConsumer {
         for (topic, number) in before.into_keys() {
             self.consumer.unassign(&topic, number);
         }
-        (self.seat, self.is_stale) = (Some(seat), false);
+        (self.identity, self.is_stale) = (Some(identity), false);
         Ok(())
     }
 
     /// Where a new owner of each of these partitions would start.
-    async fn look_up(&self, keys: Vec<Key>) -> Result<Vec<(Key, Owned)>, Error> {
-        let group = self
-            .client
-            .describe_stable_group(self.membership.group())
-            .await?;
+    async fn look_up(
+        &self,
+        keys: Vec<TopicPartition>,
+    ) -> Result<Vec<(TopicPartition, Owned)>, Error> {
+        let group = admin::describe_stable_group(&self.pool, self.membership.group()).await?;
         let by_key = group.partitions.iter();
         let by_key: BTreeMap<_, _> = by_key.map(|at| ((&*at.topic, at.partition), at)).collect();
         let mut found = Vec::new();
@@ -399,7 +376,9 @@ impl GroupConsumer {
                 (None, Start::Earliest, _) => partition.earliest.unwrap_or(0),
                 (None, Start::Latest, Some(end)) => end,
                 (None, Start::Latest, None) => {
-                    self.client.partition_offsets(&key.0, key.1).await?.end
+                    topics::partition_offsets(&self.pool, &key.0, key.1)
+                        .await?
+                        .end
                 }
             };
             let committed = partition.committed;
@@ -415,7 +394,7 @@ impl GroupConsumer {
     }
 }
 
-fn partition_of(error: &Error) -> Option<Key> {
+fn partition_of(error: &Error) -> Option<TopicPartition> {
     let topic = error.broker()?.field("topic")?;
     Some((topic.into(), error.number("partition")? as u32))
 }

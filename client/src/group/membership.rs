@@ -11,31 +11,30 @@ use async_io::Timer;
 use futures_lite::future::or;
 use millrace_wire::v2::{Command, OkLine, RequestWriter};
 
-use super::GroupConfig;
-use crate::client::{Repeat, lock, spawn};
+use crate::consumer::{ConsumerConfig, Start, TopicPartition};
+use crate::error::Error;
+use crate::filter::Filter;
+use crate::pool::{Pool, Repeat};
 use crate::retry::within;
-use crate::{Client, Error, Filter};
+use crate::sync::{lock, spawn};
 
 /// A connection that has gone silent must not hold up the next heartbeat for long.
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// A topic and a partition number.
-pub(super) type Key = (Arc<str>, u32);
-
-/// What a member's requests are checked by.
+/// The id and generation that the broker checks in each of a member's requests.
 #[derive(Clone)]
-pub(super) struct Seat {
+pub(super) struct MemberGeneration {
     pub member: String,
     pub generation: u64,
 }
 
 /// What the consumer shares with its thread.
 struct Shared {
-    client: Client,
+    pool: Pool,
     group: String,
     /// The field of REGISTER_GROUP that names the topics, and its value.
     topics: (&'static str, String),
-    seat: Mutex<Option<Seat>>,
+    identity: Mutex<Option<MemberGeneration>>,
 }
 
 /// Dropping it ends the thread, which leaves the group first.
@@ -61,7 +60,7 @@ pub(super) fn is_fencing(error: &Error) -> bool {
 impl Membership {
     /// Starts the thread. The first [`Membership::sync`] joins.
     pub fn start(
-        client: &Client,
+        pool: &Pool,
         group: &str,
         topics: &[&str],
         config: &GroupConfig,
@@ -76,10 +75,10 @@ impl Membership {
             _ => "topics",
         };
         let shared = Arc::new(Shared {
-            client: client.clone(),
+            pool: pool.clone(),
             group: group.to_owned(),
             topics: (field, topics.join(",")),
-            seat: Mutex::default(),
+            identity: Mutex::default(),
         });
         let ((alive, dropped), (report, fenced)) =
             (async_channel::bounded(1), async_channel::bounded(1));
@@ -88,7 +87,7 @@ impl Membership {
         spawn("millrace-heartbeat", move || {
             async_io::block_on(async {
                 let ended = async { _ = dropped.recv().await };
-                or(own.beat(interval, report), ended).await;
+                or(own.send_heartbeats(interval, report), ended).await;
                 // Should this fail, the broker's timeout removes the member.
                 _ = within(HEARTBEAT_TIMEOUT, own.leave()).await;
             });
@@ -117,31 +116,31 @@ impl Membership {
     }
 
     /// The current generation and its assignment, as a new member if the old one is gone.
-    pub async fn sync(&self) -> Result<(Seat, Vec<Key>), Error> {
+    pub async fn sync(&self) -> Result<(MemberGeneration, Vec<TopicPartition>), Error> {
         let shared = &*self.shared;
-        let mut seat = lock(&shared.seat).clone();
+        let mut identity = lock(&shared.identity).clone();
         let reply = loop {
-            let Some(known) = &mut seat else {
+            let Some(known) = &mut identity else {
                 break self.join().await?;
             };
             match shared.call_as(Command::SYNC_GROUP, known).await {
                 Err(error) if is_fencing(&error) => match error.number("current") {
                     Some(current) => known.generation = current,
-                    None => seat = None,
+                    None => identity = None,
                 },
                 reply => break reply?,
             }
         };
         let line = OkLine::decode(&reply)?;
-        let seat = Seat {
+        let identity = MemberGeneration {
             member: line.parse("member")?,
             generation: line.parse("generation")?,
         };
-        *lock(&shared.seat) = Some(seat.clone());
+        *lock(&shared.identity) = Some(identity.clone());
         self.take_fenced();
         let owned = parse_assignment(&line, &shared.topics.1);
         let owned = owned.ok_or_else(|| Error::protocol("invalid assignment"))?;
-        Ok((seat, owned))
+        Ok((identity, owned))
     }
 
     pub async fn leave(&self) -> Result<(), Error> {
@@ -150,18 +149,17 @@ impl Membership {
 
     async fn join(&self) -> Result<bytes::Bytes, Error> {
         let Shared {
-            client,
+            pool,
             group,
             topics,
             ..
         } = &*self.shared;
-        let register =
-            client.call_group(group, Command::REGISTER_GROUP, Repeat::Always, |request| {
-                request.field(topics.0, &topics.1);
-            });
+        let register = pool.call_group(group, Command::REGISTER_GROUP, Repeat::Always, |request| {
+            request.field(topics.0, &topics.1);
+        });
         register.await?;
         // A member whose reply was lost sends no heartbeats, and so times out.
-        let join = client.call_group(group, Command::JOIN_GROUP, Repeat::Always, |request| {
+        let join = pool.call_group(group, Command::JOIN_GROUP, Repeat::Always, |request| {
             self.shared.name_member(request, &self.name);
             self.filter.write_fields(request);
         });
@@ -176,35 +174,42 @@ impl Shared {
         request.field("member", member);
     }
 
-    async fn call_as(&self, command: Command, seat: &Seat) -> Result<bytes::Bytes, Error> {
-        let generation = (command != Command::LEAVE_GROUP).then_some(seat.generation);
+    async fn call_as(
+        &self,
+        command: Command,
+        identity: &MemberGeneration,
+    ) -> Result<bytes::Bytes, Error> {
+        let generation = (command != Command::LEAVE_GROUP).then_some(identity.generation);
         let reply = self
-            .client
+            .pool
             .call_group(&self.group, command, Repeat::Always, |request| {
-                self.name_member(request, &seat.member);
+                self.name_member(request, &identity.member);
                 request.optional("generation", generation);
             });
         reply.await
     }
 
-    async fn beat(&self, interval: Duration, report: Sender<()>) {
+    async fn send_heartbeats(&self, interval: Duration, report: Sender<()>) {
         loop {
             Timer::after(interval).await;
-            let Some(seat) = lock(&self.seat).clone() else {
+            let Some(identity) = lock(&self.identity).clone() else {
                 continue;
             };
-            let beat = within(HEARTBEAT_TIMEOUT, self.call_as(Command::HEARTBEAT, &seat));
-            if beat.await.is_err_and(|error| is_fencing(&error)) {
+            let heartbeat = within(
+                HEARTBEAT_TIMEOUT,
+                self.call_as(Command::HEARTBEAT, &identity),
+            );
+            if heartbeat.await.is_err_and(|error| is_fencing(&error)) {
                 _ = report.try_send(());
             }
         }
     }
 
     async fn leave(&self) -> Result<(), Error> {
-        let Some(seat) = lock(&self.seat).take() else {
+        let Some(identity) = lock(&self.identity).take() else {
             return Ok(());
         };
-        match self.call_as(Command::LEAVE_GROUP, &seat).await {
+        match self.call_as(Command::LEAVE_GROUP, &identity).await {
             Err(error) if !is_fencing(&error) => Err(error),
             _ => Ok(()),
         }
@@ -212,7 +217,7 @@ impl Shared {
 }
 
 /// Reads `topic_assignments=a:P0,b:P1`, or else `assignments=[0 1]`, which are of `topic`.
-fn parse_assignment(line: &OkLine<'_>, topic: &str) -> Option<Vec<Key>> {
+fn parse_assignment(line: &OkLine<'_>, topic: &str) -> Option<Vec<TopicPartition>> {
     if let Some(pairs) = line.get("topic_assignments") {
         let key = |pair: &str| {
             let (topic, number) = pair.split_once(":P")?;
@@ -226,4 +231,30 @@ fn parse_assignment(line: &OkLine<'_>, topic: &str) -> Option<Vec<Key>> {
         .strip_suffix(']')?;
     let key = |number: &str| Some((topic.into(), number.parse().ok()?));
     numbers.split_whitespace().map(key).collect()
+}
+
+/// How a [`GroupConsumer`](crate::GroupConsumer) joins and fetches.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct GroupConfig {
+    /// The start of the member's id, with no spaces or square brackets. Default: `rust`.
+    pub member: String,
+    /// Where to start in a partition that has no commit; an offset past its end means the end.
+    /// Default: the earliest record.
+    pub start: Start,
+    /// Keep it well below `broker.group_session_timeout`. Default: 1 s.
+    pub heartbeat_interval: Duration,
+    /// How it fetches.
+    pub fetch: ConsumerConfig,
+}
+
+impl Default for GroupConfig {
+    fn default() -> Self {
+        Self {
+            member: "rust".into(),
+            start: Start::Earliest,
+            heartbeat_interval: Duration::from_secs(1),
+            fetch: ConsumerConfig::default(),
+        }
+    }
 }

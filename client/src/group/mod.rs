@@ -1,8 +1,5 @@
-//! Consumer groups: reading as a member of one, and looking after them.
+//! Consumer groups: reading as a member, and administration.
 
-mod admin;
-mod consumer;
-mod membership;
-
-pub use admin::{Group, GroupMember, GroupPartition};
-pub use consumer::{GroupConfig, GroupConsumer};
+pub(crate) mod admin;
+pub(crate) mod consumer;
+pub(crate) mod membership;

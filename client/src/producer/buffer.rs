@@ -4,17 +4,18 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use millrace_wire::v2::partition_for_key;
 
-use super::ProducerConfig;
 use super::delivery::{Delivery, register};
 use super::queue::{Answer, Attempt, Queue, Settled};
-use crate::admin::next_led;
+use crate::error::{Error, SendError};
 use crate::nodes::Route;
+use crate::producer::config::ProducerConfig;
+use crate::record::{Record, now_ms};
 use crate::retry::Backoff;
-use crate::{Error, Record, SendError};
+use crate::topics::next_with_leader;
 
 /// What a batch costs beside its records.
 const BATCH_OVERHEAD_BYTES: usize = 512;
@@ -95,7 +96,7 @@ impl Buffer {
         topic.is_clustered |= leaders.iter().any(Option::is_some);
         topic.leaders = leaders;
         topic.refresh_at = now + topic.lifetime();
-        topic.sticky_partition = next_led(&topic.leaders, topic.sticky_partition);
+        topic.sticky_partition = next_with_leader(&topic.leaders, topic.sticky_partition);
         for &id in topic.queues.values() {
             self.queues[id].leader = topic.leader(self.queues[id].partition);
         }
@@ -148,7 +149,7 @@ impl Buffer {
                     return Some(id);
                 }
                 topic.sticky_partition = match topic.is_clustered {
-                    true => next_led(&topic.leaders, topic.sticky_partition + 1),
+                    true => next_with_leader(&topic.leaders, topic.sticky_partition + 1),
                     false => (topic.sticky_partition + 1) % count,
                 };
                 topic.sticky_partition
@@ -281,9 +282,4 @@ impl Buffer {
         due.map(|topic| topic.refresh_at = now + topic.lifetime())
             .is_some()
     }
-}
-
-pub(crate) fn now_ms() -> i64 {
-    let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH);
-    since_epoch.map_or(0, |elapsed| elapsed.as_millis() as i64)
 }

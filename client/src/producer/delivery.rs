@@ -4,10 +4,10 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker};
 
-use millrace_wire::v2::extension::When;
+use millrace_wire::v2::extension::{TimerHandle, When};
 
-use crate::client::lock;
-use crate::{SendError, TimerHandle};
+use crate::error::SendError;
+use crate::sync::lock;
 
 /// Where an acknowledged record is.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,13 +26,13 @@ pub struct Receipt {
 /// A future for a record's acknowledgement. Dropping it does not stop the record.
 #[derive(Debug)]
 pub struct Delivery {
-    slot: Arc<Slot>,
+    batch: Arc<BatchResult>,
     index: u32,
     when: Option<When>,
 }
 
 #[derive(Debug)]
-pub(super) struct Slot {
+pub(super) struct BatchResult {
     topic: Arc<str>,
     partition: u32,
     /// The offset of the batch's first record, or the id of its first timer.
@@ -40,7 +40,7 @@ pub(super) struct Slot {
     wakers: Mutex<Vec<Waker>>,
 }
 
-impl Slot {
+impl BatchResult {
     pub fn new(topic: Arc<str>, partition: u32) -> Arc<Self> {
         Arc::new(Self {
             topic,
@@ -51,8 +51,8 @@ impl Slot {
     }
 
     pub fn delivery(self: &Arc<Self>, index: u32, when: Option<When>) -> Delivery {
-        let slot = self.clone();
-        Delivery { slot, index, when }
+        let batch = self.clone();
+        Delivery { batch, index, when }
     }
 
     pub fn resolve(&self, result: Result<Option<u64>, SendError>) {
@@ -72,7 +72,7 @@ pub(super) fn register(wakers: &mut Vec<Waker>, waker: &Waker) {
 impl Delivery {
     /// The result, if it is known already.
     pub fn result(&self) -> Option<Result<Receipt, SendError>> {
-        let (partition, index) = (self.slot.partition, u64::from(self.index));
+        let (partition, index) = (self.batch.partition, u64::from(self.index));
         let receipt = |first: Option<u64>| match self.when {
             None => Receipt {
                 partition,
@@ -83,14 +83,14 @@ impl Delivery {
                 partition,
                 offset: None,
                 timer: first.map(|first| TimerHandle {
-                    topic: self.slot.topic.clone(),
+                    topic: self.batch.topic.clone(),
                     partition,
                     due_ms: when.due_ms(first),
                     id: first + index,
                 }),
             },
         };
-        Some(self.slot.result.get()?.clone().map(receipt))
+        Some(self.batch.result.get()?.clone().map(receipt))
     }
 
     /// Blocks the thread until the result is known.
@@ -103,8 +103,8 @@ impl Future for Delivery {
     type Output = Result<Receipt, SendError>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        if self.slot.result.get().is_none() {
-            register(&mut lock(&self.slot.wakers), cx.waker());
+        if self.batch.result.get().is_none() {
+            register(&mut lock(&self.batch.wakers), cx.waker());
         }
         self.result().map_or(Poll::Pending, Poll::Ready)
     }

@@ -13,8 +13,8 @@ use async_io::Timer;
 use futures_lite::FutureExt;
 
 use super::link::{Link, Shared};
-use crate::client::lock;
 use crate::nodes::Route;
+use crate::sync::lock;
 
 /// How much is encoded for one write to a socket.
 const WRITE_BYTES: usize = 256 * 1024;

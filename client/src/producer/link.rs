@@ -7,26 +7,29 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use futures_lite::FutureExt;
 use futures_lite::future::Boxed;
 use millrace_wire::v2::extension::{PublishRecords, decode_publish_reply};
-use millrace_wire::v2::{self, Command, RequestWriter};
+use millrace_wire::v2::{self, Acks, Command, RequestWriter};
 
-use super::ProducerConfig;
 use super::buffer::{Buffer, QueueId};
 use super::queue::Attempt;
-use crate::client::lock;
 use crate::connection::Connection;
+use crate::error::Error;
 use crate::nodes::Route;
+use crate::pool::Pool;
+use crate::producer::config::ProducerConfig;
 use crate::retry::{Backoff, after};
-use crate::{Acks, Bytes, Client, Error};
+use crate::sync::lock;
+use crate::topics;
 
 /// A leader that has failed is left alone until its lanes have had time to elect another.
-const LEADER_REST: Duration = Duration::from_millis(500);
+const LEADER_RETRY_DELAY: Duration = Duration::from_millis(500);
 
 /// What all of a producer's links share.
 pub(super) struct Shared {
-    pub client: Client,
+    pub pool: Pool,
     pub config: ProducerConfig,
     pub producer_id: String,
     pub buffer: Arc<Mutex<Buffer>>,
@@ -53,7 +56,7 @@ pub(super) struct Link {
     /// Since when `requests` have gone without any answer.
     silent_since: Instant,
     /// Checks on the node while the silence lasts.
-    doubt: Option<Boxed<Error>>,
+    probe: Option<Boxed<Error>>,
 }
 
 impl Link {
@@ -62,10 +65,10 @@ impl Link {
             route,
             outage: None,
             state: State::Down { retry_at: now },
-            backoff: Backoff::new(shared.client.config()),
+            backoff: Backoff::new(shared.pool.config()),
             requests: BTreeMap::new(),
             silent_since: now,
-            doubt: None,
+            probe: None,
         }
     }
 
@@ -75,8 +78,8 @@ impl Link {
     }
 
     pub fn dial(&mut self, shared: &Shared) {
-        let (client, route) = (shared.client.clone(), self.route.clone());
-        self.state = State::Dialing(async move { client.connection(&route).await }.boxed());
+        let (pool, route) = (shared.pool.clone(), self.route.clone());
+        self.state = State::Dialing(async move { pool.connection(&route).await }.boxed());
     }
 
     /// The id of its next request, if it can take more now.
@@ -89,16 +92,16 @@ impl Link {
         }
     }
 
-    /// When it next has something to do unprompted.
+    /// When its next timer is due.
     pub fn deadline(&self, shared: &Shared, now: Instant) -> Option<Instant> {
         match self.state {
             State::Down { retry_at } => Some(retry_at).filter(|at| *at > now),
             _ if self.requests.is_empty() => None,
             _ => {
-                let doubt_at = after(self.silent_since, shared.client.silence_allowed());
-                let give_up_at = after(self.silent_since, shared.client.config().request_timeout);
-                Some(if now < doubt_at {
-                    doubt_at.min(give_up_at)
+                let probe_at = after(self.silent_since, shared.pool.probe_delay());
+                let give_up_at = after(self.silent_since, shared.pool.config().request_timeout);
+                Some(if now < probe_at {
+                    probe_at.min(give_up_at)
                 } else {
                     give_up_at
                 })
@@ -127,7 +130,7 @@ impl Link {
         let State::Up(connection) = &mut self.state else {
             return Ok(());
         };
-        let (client, unanswered) = (&shared.client, self.requests.len());
+        let (pool, unanswered) = (&shared.pool, self.requests.len());
         // Replies come first: a broker may refuse a request and then close.
         while let Poll::Ready(reply) = connection.poll_reply(cx) {
             let reply = reply?;
@@ -136,7 +139,7 @@ impl Link {
             let request = request.ok_or_else(|| Error::protocol("it answers no request"))?;
             let result = reply.into_result();
             match &result {
-                Err(error) if error.is_of_one_node() && client.nodes().is_cluster() => {
+                Err(error) if error.is_node_local() && pool.nodes().is_cluster() => {
                     self.outage = Some(error.clone());
                 }
                 _ => self.backoff.reset(),
@@ -154,21 +157,21 @@ impl Link {
             }
         }
         if self.requests.len() < unanswered {
-            (self.silent_since, self.doubt) = (now, None);
+            (self.silent_since, self.probe) = (now, None);
         }
         if self.requests.is_empty() {
             return self.outage.clone().map_or(Ok(()), Err);
         }
-        let (silence, limit) = (now - self.silent_since, client.config().request_timeout);
+        let (silence, limit) = (now - self.silent_since, pool.config().request_timeout);
         if silence >= limit {
             return Err(Error::Timeout(limit));
         }
-        if silence >= client.silence_allowed() && client.nodes().is_cluster() {
-            let doubt = self.doubt.get_or_insert_with(|| {
-                let (client, address) = (client.clone(), connection.address().clone());
-                async move { client.doubt(&address).await }.boxed()
+        if silence >= pool.probe_delay() && pool.nodes().is_cluster() {
+            let probe = self.probe.get_or_insert_with(|| {
+                let (pool, address) = (pool.clone(), connection.address().clone());
+                async move { pool.probe(&address).await }.boxed()
             });
-            if let Poll::Ready(error) = doubt.poll(cx) {
+            if let Poll::Ready(error) = probe.poll(cx) {
                 return Err(error);
             }
         }
@@ -238,14 +241,17 @@ impl Link {
 
     fn disconnect(&mut self, shared: &Shared, error: Error, now: Instant) {
         if let State::Up(connection) = &self.state {
-            shared.client.note_failure(connection.address(), &error);
+            shared.pool.note_failure(connection.address(), &error);
         }
         for (id, request) in std::mem::take(&mut self.requests) {
             shared.answer((&self.route, id), request, Err(error.clone()));
         }
-        let rest = self.route.as_ref().map_or(Duration::ZERO, |_| LEADER_REST);
+        let rest = self
+            .route
+            .as_ref()
+            .map_or(Duration::ZERO, |_| LEADER_RETRY_DELAY);
         let retry_at = after(now, self.backoff.pause().max(rest));
-        (self.state, self.outage, self.doubt) = (State::Down { retry_at }, Some(error), None);
+        (self.state, self.outage, self.probe) = (State::Down { retry_at }, Some(error), None);
     }
 }
 
@@ -257,7 +263,9 @@ impl Shared {
                 lock(&self.buffer).answer(queue, id, last_offset);
             }
             Request::Leaders(topic) => {
-                if let Ok(leaders) = reply.and_then(|reply| self.client.decode_leaders(&reply)) {
+                if let Ok(leaders) =
+                    reply.and_then(|reply| topics::decode_leaders(&self.pool, &reply))
+                {
                     lock(&self.buffer).set_leaders(&topic, leaders);
                 }
             }

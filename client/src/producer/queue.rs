@@ -14,12 +14,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use millrace_wire::batch::BatchBuilder;
+use millrace_wire::v2::Outcome;
 
-use super::ProducerConfig;
-use super::delivery::{Delivery, Slot};
+use super::delivery::{BatchResult, Delivery};
+use crate::error::{Error, SendError};
 use crate::nodes::Route;
+use crate::producer::config::ProducerConfig;
+use crate::record::Record;
 use crate::retry::{Backoff, after};
-use crate::{Error, Outcome, Record, SendError};
 
 /// Within what the broker remembers of a producer's recent batches.
 const IN_FLIGHT_MAX: usize = 5;
@@ -44,7 +46,7 @@ enum Stage {
 struct Batch {
     body: Body,
     stage: Stage,
-    slot: Arc<Slot>,
+    batch_result: Arc<BatchResult>,
     count: u32,
     /// Either all of its records are timers, or none.
     is_delayed: bool,
@@ -99,7 +101,7 @@ pub(super) struct Queue {
     backoff: Backoff,
     paused_until: Option<Instant>,
     /// The last retryable failure, to explain a timeout.
-    obstacle: Option<Error>,
+    retryable: Option<Error>,
 }
 
 impl Queue {
@@ -117,7 +119,7 @@ impl Queue {
             acked_at: None,
             backoff,
             paused_until: None,
-            obstacle: None,
+            retryable: None,
         }
     }
 
@@ -148,7 +150,7 @@ impl Queue {
         self.batches.push_back(Batch {
             body: Body::Open(BatchBuilder::with_capacity(first_record_bytes)),
             stage: Stage::Waiting,
-            slot: Slot::new(self.topic.clone(), self.partition),
+            batch_result: BatchResult::new(self.topic.clone(), self.partition),
             is_delayed: false,
             count: 0,
             bytes: 0,
@@ -175,14 +177,14 @@ impl Queue {
         }
         batch.bytes += bytes;
         batch.count += 1;
-        batch.slot.delivery(batch.count - 1, record.when)
+        batch.batch_result.delivery(batch.count - 1, record.when)
     }
 
     /// One delivery for each unresolved batch.
     pub fn pending(&self) -> impl Iterator<Item = Delivery> {
         self.batches
             .iter()
-            .map(|batch| batch.slot.delivery(0, None))
+            .map(|batch| batch.batch_result.delivery(0, None))
     }
 
     /// The next batch that may be sent, which is then in flight as `request_id`.
@@ -250,17 +252,17 @@ impl Queue {
                     if head.sequence.is_some() {
                         self.acked_at = Some(now);
                     }
-                    head.slot.resolve(Ok(first));
+                    head.batch_result.resolve(Ok(first));
                     settled.freed_bytes += head.bytes;
                     self.batches.pop_front();
                     self.backoff.reset();
-                    self.obstacle = None;
+                    self.retryable = None;
                 }
                 Stage::Answered(Err(error)) if self.is_drained() || now >= head.deadline => {
                     self.recover(error.clone(), now, settled);
                 }
                 _ if now >= head.deadline => {
-                    let cause = outage.or(self.obstacle.as_ref()).cloned();
+                    let cause = outage.or(self.retryable.as_ref()).cloned();
                     let cause = cause.unwrap_or(Error::Timeout(self.delivery_timeout));
                     self.give_up(&cause, settled);
                 }
@@ -307,7 +309,7 @@ impl Queue {
             self.paused_until = Some(after(now, self.backoff.pause()));
         }
         self.acked_at = None;
-        self.obstacle = Some(error);
+        self.retryable = Some(error);
     }
 
     fn give_up(&mut self, cause: &Error, settled: &mut Settled) {
@@ -342,5 +344,5 @@ fn fail(batch: &Batch, cause: &Error, settled: &mut Settled) {
     };
     settled.freed_bytes += batch.bytes;
     settled.first_failure.get_or_insert_with(|| error.clone());
-    batch.slot.resolve(Err(error));
+    batch.batch_result.resolve(Err(error));
 }

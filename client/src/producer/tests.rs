@@ -4,11 +4,15 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use millrace_wire::batch::Batch;
+use millrace_wire::v2::{Outcome, TypedError};
 
 use super::queue::{Answer, Attempt, Queue, Settled};
-use super::{Delivery, ProducerConfig};
+use crate::config::Config;
+use crate::error::Error;
+use crate::producer::config::ProducerConfig;
+use crate::producer::delivery::Delivery;
+use crate::record::Record;
 use crate::retry::Backoff;
-use crate::{Config, Error, Outcome, Record, TypedError};
 
 /// One partition, with the broker's rules for one producer.
 #[derive(Default)]

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use millrace_wire::v2::extension::QueueDescription;
 use millrace_wire::v2::{Command, OkLine};
 
-use super::millis;
-use crate::client::Repeat;
-use crate::{Client, Error, Filter, QueueDescription};
+use crate::error::Error;
+use crate::filter::Filter;
+use crate::pool::{Pool, Repeat};
+use crate::retry::millis;
 
 /// Changes to a queue group. What is not named keeps its value.
 #[derive(Clone, Debug, Default)]
@@ -26,42 +28,37 @@ pub struct QueueOptions {
     pub filter: Option<Filter>,
 }
 
-impl Client {
-    /// Changes a queue group on `topic`, making it if need be.
-    pub async fn configure_queue(
-        &self,
-        topic: &str,
-        group: &str,
-        options: &QueueOptions,
-    ) -> Result<QueueDescription, Error> {
-        let backoff = options.backoff.as_deref().map(|pauses| match pauses {
-            [] => "none".to_owned(),
-            _ => Vec::from_iter(pauses.iter().map(|it| format!("{}ms", millis(*it)))).join(","),
-        });
-        let reply = self.call(Command::CONFIGURE_QUEUE, Repeat::Always, |request| {
-            request
-                .field("topic", topic)
-                .field("group", group)
-                .optional("attempts", options.attempts)
-                .optional("backoff", backoff)
-                .optional("dead_letter_topic", options.dead_letter_topic.as_ref())
-                .optional("max_leases", options.max_leases)
-                .optional("max_waiters", options.max_waiters);
-            if let Some(filter) = &options.filter {
-                filter.write_fields(request);
-            }
-        });
-        serde_json::from_slice(&reply.await?).map_err(Error::protocol)
-    }
+pub(crate) async fn configure_queue(
+    pool: &Pool,
+    topic: &str,
+    group: &str,
+    options: &QueueOptions,
+) -> Result<QueueDescription, Error> {
+    let backoff = options.backoff.as_deref().map(|pauses| match pauses {
+        [] => "none".to_owned(),
+        _ => Vec::from_iter(pauses.iter().map(|it| format!("{}ms", millis(*it)))).join(","),
+    });
+    let reply = pool.call(Command::CONFIGURE_QUEUE, Repeat::Always, |request| {
+        request
+            .field("topic", topic)
+            .field("group", group)
+            .optional("attempts", options.attempts)
+            .optional("backoff", backoff)
+            .optional("dead_letter_topic", options.dead_letter_topic.as_ref())
+            .optional("max_leases", options.max_leases)
+            .optional("max_waiters", options.max_waiters);
+        if let Some(filter) = &options.filter {
+            filter.write_fields(request);
+        }
+    });
+    serde_json::from_slice(&reply.await?).map_err(Error::protocol)
+}
 
-    /// Makes the group's dead letters ready again, for this group only and with all their
-    /// attempts, on one topic or on all. Returns how many; none is redriven twice.
-    pub async fn redrive(&self, group: &str, topic: Option<&str>) -> Result<u64, Error> {
-        let reply = self.call(Command::REDRIVE, Repeat::Always, |request| {
-            request.field("group", group).optional("topic", topic);
-        });
-        let reply = reply.await?;
-        let count = OkLine::decode(&reply)?.get("redriven").map(str::parse);
-        (count.and_then(Result::ok)).ok_or_else(|| Error::protocol("it lacks the count"))
-    }
+pub(crate) async fn redrive(pool: &Pool, group: &str, topic: Option<&str>) -> Result<u64, Error> {
+    let reply = pool.call(Command::REDRIVE, Repeat::Always, |request| {
+        request.field("group", group).optional("topic", topic);
+    });
+    let reply = reply.await?;
+    let count = OkLine::decode(&reply)?.get("redriven").map(str::parse);
+    (count.and_then(Result::ok)).ok_or_else(|| Error::protocol("it lacks the count"))
 }

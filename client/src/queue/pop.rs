@@ -8,9 +8,12 @@ use millrace_wire::batch;
 use millrace_wire::v2::extension::{Leased, POP_WAIT_MS_MAX, Receipt};
 use millrace_wire::v2::{Command, RequestWriter};
 
-use super::{QueueReceipt, millis};
-use crate::retry::{Retries, after, within};
-use crate::{Client, ConsumedRecord, Error, Filter};
+use crate::error::Error;
+use crate::filter::Filter;
+use crate::pool::Pool;
+use crate::queue::settle::QueueReceipt;
+use crate::record::ConsumedRecord;
+use crate::retry::{Retries, after, millis, within};
 
 /// What to ask of a queue. Every POP of a group must give the same `filter` and `ordered`.
 #[derive(Clone, Debug)]
@@ -57,48 +60,42 @@ pub struct Message {
     pub until_ms: i64,
 }
 
-impl Client {
-    /// Leases messages of `topic` to the caller. It gives none if the wait ends first. The first
-    /// call makes the group, which starts at the earliest record.
-    ///
-    /// If the future is dropped or a reply is lost, any messages come back when their lease ends.
-    pub async fn pop(
-        &self,
-        topic: &str,
-        group: &str,
-        options: &PopOptions,
-    ) -> Result<Vec<Message>, Error> {
-        let (deadline, timeout) = (
-            after(Instant::now(), options.wait),
-            self.config().request_timeout,
-        );
-        let mut retries = Retries::new(self.config());
-        loop {
-            let began = Instant::now();
-            let wait = deadline.saturating_duration_since(began);
-            let wait = wait.min(Duration::from_millis(POP_WAIT_MS_MAX.into()));
-            let mut payload = Vec::new();
-            RequestWriter::new(&mut payload)
-                .field("topic", topic)
-                .field("group", group)
-                .field("count", options.count)
-                .field("invisible_ms", millis(options.invisible))
-                .field("wait_ms", millis(wait))
-                .optional("tags", options.filter.tags.as_ref())
-                .optional("where", options.filter.sql.as_ref())
-                .optional("ordered", options.ordered.then_some(true))
-                .optional("worker", options.worker.as_ref());
-            let attempt = self.attempt(&None, Command::POP, &payload);
-            match within(wait.saturating_add(timeout), attempt).await {
-                Ok([reply]) if reply.is_empty() && Instant::now() < deadline => {}
-                Ok([reply]) => return decode(&reply),
-                Err(error) => {
-                    // Time spent waiting for messages is not time spent failing.
-                    if began.elapsed().min(wait) > timeout / 2 {
-                        retries = Retries::new(self.config());
-                    }
-                    retries.pause_after(error).await?;
+pub(crate) async fn pop(
+    pool: &Pool,
+    topic: &str,
+    group: &str,
+    options: &PopOptions,
+) -> Result<Vec<Message>, Error> {
+    let (deadline, timeout) = (
+        after(Instant::now(), options.wait),
+        pool.config().request_timeout,
+    );
+    let mut retries = Retries::new(pool.config());
+    loop {
+        let began = Instant::now();
+        let wait = deadline.saturating_duration_since(began);
+        let wait = wait.min(Duration::from_millis(POP_WAIT_MS_MAX.into()));
+        let mut payload = Vec::new();
+        RequestWriter::new(&mut payload)
+            .field("topic", topic)
+            .field("group", group)
+            .field("count", options.count)
+            .field("invisible_ms", millis(options.invisible))
+            .field("wait_ms", millis(wait))
+            .optional("tags", options.filter.tags.as_ref())
+            .optional("where", options.filter.sql.as_ref())
+            .optional("ordered", options.ordered.then_some(true))
+            .optional("worker", options.worker.as_ref());
+        let attempt = pool.attempt(&None, Command::POP, &payload);
+        match within(wait.saturating_add(timeout), attempt).await {
+            Ok([reply]) if reply.is_empty() && Instant::now() < deadline => {}
+            Ok([reply]) => return decode(&reply),
+            Err(error) => {
+                // Time spent waiting for messages is not time spent failing.
+                if began.elapsed().min(wait) > timeout / 2 {
+                    retries = Retries::new(pool.config());
                 }
+                retries.pause_after(error).await?;
             }
         }
     }

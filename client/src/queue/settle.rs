@@ -9,10 +9,9 @@ use std::time::Duration;
 use millrace_wire::v2::extension::{QUEUE_BATCH_MAX, Receipt, decode_settled};
 use millrace_wire::v2::{Command, RequestWriter, TypedError};
 
-use super::millis;
-use crate::client::Repeat;
-use crate::retry::Retries;
-use crate::{Client, Error, Transaction};
+use crate::error::Error;
+use crate::pool::{Pool, Repeat};
+use crate::retry::{Retries, millis};
 
 /// The right to settle one message. As text it is one word, which any client of the cluster can use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,129 +34,90 @@ impl FromStr for QueueReceipt {
 /// For each receipt, the one to use from now on.
 type Results = Vec<Result<QueueReceipt, Error>>;
 
-impl Client {
-    /// Settles messages for good. Repeating it is harmless. Each receipt counts on its own; the
-    /// error is that of the first that was refused, such as `stale_receipt`.
-    pub async fn ack(&self, receipts: &[QueueReceipt]) -> Result<(), Error> {
-        self.ack_each(receipts).await?.into_iter().collect()
-    }
-
-    /// As [`Client::ack`], with a result for each receipt.
-    pub async fn ack_each(
-        &self,
-        receipts: &[QueueReceipt],
-    ) -> Result<Vec<Result<(), Error>>, Error> {
-        let results = self.settle(Command::ACK, receipts, |_| {}).await?;
-        Ok(results.into_iter().map(|result| result.map(drop)).collect())
-    }
-
-    /// Ends leases now. Each message comes back after its group's back-off, or is dead if this was
-    /// its last attempt.
-    pub async fn nack(&self, receipts: &[QueueReceipt]) -> Result<(), Error> {
-        self.nack_each(receipts).await?.into_iter().collect()
-    }
-
-    /// As [`Client::nack`], with a result for each receipt.
-    pub async fn nack_each(
-        &self,
-        receipts: &[QueueReceipt],
-    ) -> Result<Vec<Result<(), Error>>, Error> {
-        let nonce = fastrand::u64(1..);
-        let fields = |request: &mut RequestWriter<'_>| _ = request.field("nonce", nonce);
-        let results = self.settle(Command::NACK, receipts, fields).await?;
-        Ok(results.into_iter().map(|result| result.map(drop)).collect())
-    }
-
-    /// Makes a lease end `invisible` from now, sooner or later than before. It costs no attempt.
-    /// Only the new receipt counts afterwards.
-    pub async fn extend(
-        &self,
-        receipt: QueueReceipt,
-        invisible: Duration,
-    ) -> Result<QueueReceipt, Error> {
-        self.extend_each(&[receipt], invisible).await?.remove(0)
-    }
-
-    /// As [`Client::extend`], for several.
-    pub async fn extend_each(
-        &self,
-        receipts: &[QueueReceipt],
-        invisible: Duration,
-    ) -> Result<Vec<Result<QueueReceipt, Error>>, Error> {
-        let (nonce, invisible_ms) = (fastrand::u64(1..), millis(invisible));
-        let fields = |request: &mut RequestWriter<'_>| {
-            request.field("nonce", nonce);
-            request.field("invisible_ms", invisible_ms);
-        };
-        self.settle(Command::EXTEND, receipts, fields).await
-    }
-
-    async fn settle(
-        &self,
-        command: Command,
-        receipts: &[QueueReceipt],
-        fields: impl Fn(&mut RequestWriter<'_>),
-    ) -> Result<Results, Error> {
-        let mut results: Results = receipts.iter().copied().map(Ok).collect();
-        let (mut pending, mut retries) = (runs(receipts), Retries::new(self.config()));
-        while !pending.is_empty() {
-            let most = pending.len().min(QUEUE_BATCH_MAX as usize);
-            let sent = Vec::from_iter(pending.drain(..most));
-            let reply = self.call(command, Repeat::Always, |request| {
-                fields(request.bytes("receipts", &encode(receipts, &sent)));
-            });
-            let answers = decode_settled(&reply.await?, sent.len())?;
-            let (mut again, mut obstacle) = (Vec::new(), None);
-            for (run, answer) in sent.into_iter().zip(answers) {
-                match answer.map_err(Error::from) {
-                    Ok(renewed) => {
-                        for (at, skip) in run.zip(0..) {
-                            let (old, count) = (receipts[at].0, 1);
-                            let new = renewed.map(|(lease, _)| Receipt { lease, skip, count });
-                            results[at] = Ok(QueueReceipt(new.unwrap_or(old)));
-                        }
-                    }
-                    Err(error) if error.is_retryable() => {
-                        results[run.clone()].fill(Err(error.clone()));
-                        again.push(run);
-                        obstacle = Some(error);
-                    }
-                    Err(_) if run.len() > 1 => pending.extend(run.map(|at| at..at + 1)),
-                    Err(error) => results[run.start] = Err(error),
-                }
-            }
-            if let Some(error) = obstacle
-                && retries.pause_after(error).await.is_ok()
-            {
-                pending.extend(again);
-            }
-        }
-        Ok(results)
-    }
+pub(crate) async fn ack(pool: &Pool, receipts: &[QueueReceipt]) -> Result<(), Error> {
+    ack_each(pool, receipts).await?.into_iter().collect()
 }
 
-impl Transaction {
-    /// Acknowledges messages if this transaction commits. Until it ends, their leases do not. If a
-    /// receipt is refused, the broker aborts the transaction.
-    pub async fn ack(&mut self, receipts: &[QueueReceipt]) -> Result<(), Error> {
-        self.begin_write()?;
-        let result = self.send_receipts(receipts).await;
-        self.end_write(result)
-    }
+pub(crate) async fn ack_each(
+    pool: &Pool,
+    receipts: &[QueueReceipt],
+) -> Result<Vec<Result<(), Error>>, Error> {
+    let results = settle(pool, Command::ACK, receipts, |_| {}).await?;
+    Ok(results.into_iter().map(|result| result.map(drop)).collect())
+}
 
-    async fn send_receipts(&self, receipts: &[QueueReceipt]) -> Result<(), Error> {
-        for sent in runs(receipts).chunks(QUEUE_BATCH_MAX as usize) {
-            let reply = (self.client()).call(Command::TXN_ACK, Repeat::Always, |request| {
-                self.write_fields(request.bytes("receipts", &encode(receipts, sent)));
-            });
-            reply.await?;
+pub(crate) async fn nack(pool: &Pool, receipts: &[QueueReceipt]) -> Result<(), Error> {
+    nack_each(pool, receipts).await?.into_iter().collect()
+}
+
+pub(crate) async fn nack_each(
+    pool: &Pool,
+    receipts: &[QueueReceipt],
+) -> Result<Vec<Result<(), Error>>, Error> {
+    let nonce = fastrand::u64(1..);
+    let fields = |request: &mut RequestWriter<'_>| _ = request.field("nonce", nonce);
+    let results = settle(pool, Command::NACK, receipts, fields).await?;
+    Ok(results.into_iter().map(|result| result.map(drop)).collect())
+}
+
+pub(crate) async fn extend_each(
+    pool: &Pool,
+    receipts: &[QueueReceipt],
+    invisible: Duration,
+) -> Result<Vec<Result<QueueReceipt, Error>>, Error> {
+    let (nonce, invisible_ms) = (fastrand::u64(1..), millis(invisible));
+    let fields = |request: &mut RequestWriter<'_>| {
+        request.field("nonce", nonce);
+        request.field("invisible_ms", invisible_ms);
+    };
+    settle(pool, Command::EXTEND, receipts, fields).await
+}
+
+async fn settle(
+    pool: &Pool,
+    command: Command,
+    receipts: &[QueueReceipt],
+    fields: impl Fn(&mut RequestWriter<'_>),
+) -> Result<Results, Error> {
+    let mut results: Results = receipts.iter().copied().map(Ok).collect();
+    let (mut pending, mut retries) = (runs(receipts), Retries::new(pool.config()));
+    while !pending.is_empty() {
+        let most = pending.len().min(QUEUE_BATCH_MAX as usize);
+        let sent = Vec::from_iter(pending.drain(..most));
+        let reply = pool.call(command, Repeat::Always, |request| {
+            fields(request.bytes("receipts", &encode(receipts, &sent)));
+        });
+        let answers = decode_settled(&reply.await?, sent.len())?;
+        let (mut again, mut retryable) = (Vec::new(), None);
+        for (run, answer) in sent.into_iter().zip(answers) {
+            match answer.map_err(Error::from) {
+                Ok(renewed) => {
+                    for (at, skip) in run.zip(0..) {
+                        let (old, count) = (receipts[at].0, 1);
+                        let new = renewed.map(|(lease, _)| Receipt { lease, skip, count });
+                        results[at] = Ok(QueueReceipt(new.unwrap_or(old)));
+                    }
+                }
+                Err(error) if error.is_retryable() => {
+                    results[run.clone()].fill(Err(error.clone()));
+                    again.push(run);
+                    retryable = Some(error);
+                }
+                Err(_) if run.len() > 1 => pending.extend(run.map(|at| at..at + 1)),
+                Err(error) => results[run.start] = Err(error),
+            }
         }
-        Ok(())
+        if let Some(error) = retryable
+            && retries.pause_after(error).await.is_ok()
+        {
+            pending.extend(again);
+        }
     }
+    Ok(results)
 }
 
 /// The positions of receipts that follow each other in one lease.
-fn runs(receipts: &[QueueReceipt]) -> Vec<Range<usize>> {
+pub(crate) fn runs(receipts: &[QueueReceipt]) -> Vec<Range<usize>> {
     let follows = |QueueReceipt(one): &QueueReceipt, QueueReceipt(next): &QueueReceipt| {
         (one.lease, one.count, next.count) == (next.lease, 1, 1)
             && one.skip.checked_add(1) == Some(next.skip)
@@ -171,7 +131,7 @@ fn runs(receipts: &[QueueReceipt]) -> Vec<Range<usize>> {
 }
 
 /// The value of a `receipts` field.
-fn encode(receipts: &[QueueReceipt], runs: &[Range<usize>]) -> Vec<u8> {
+pub(crate) fn encode(receipts: &[QueueReceipt], runs: &[Range<usize>]) -> Vec<u8> {
     let mut value = Vec::new();
     for run in runs {
         let mut receipt = receipts[run.start].0;

@@ -13,10 +13,14 @@ use async_channel::{Receiver, Sender};
 use async_io::Timer;
 use futures_lite::future::or;
 
-use super::{PopOptions, QueueReceipt};
-use crate::client::{lock, spawn};
+use super::{pop, settle};
+use crate::error::Error;
+use crate::pool::Pool;
+use crate::queue::pop::PopOptions;
+use crate::queue::settle::QueueReceipt;
+use crate::record::ConsumedRecord;
 use crate::retry::after;
-use crate::{Client, ConsumedRecord, Error};
+use crate::sync::{lock, spawn};
 
 /// A lease is renewed this many times in its length, so that one failure does not lose it.
 const RENEWALS_PER_LEASE: u32 = 3;
@@ -62,17 +66,17 @@ pub struct Job {
 }
 
 struct Shared {
-    client: Client,
+    pool: Pool,
     topic: String,
     group: String,
     config: WorkerConfig,
-    held: Mutex<Held>,
-    /// Full while receipts are being replaced.
-    turn: (Sender<()>, Receiver<()>),
+    leases: Mutex<Leases>,
+    /// An async mutex, locked while a renewal replaces receipts.
+    receipts_lock: (Sender<()>, Receiver<()>),
 }
 
 #[derive(Default)]
-struct Held {
+struct Leases {
     /// In the order of delivery, in which neighbours share a lease.
     by_number: BTreeMap<u64, Lease>,
     jobs: u64,
@@ -84,24 +88,28 @@ struct Lease {
     is_lost: bool,
 }
 
-struct Turn<'a>(&'a Receiver<()>);
+struct ReceiptsLock<'a>(&'a Receiver<()>);
 
-impl Drop for Turn<'_> {
+impl Drop for ReceiptsLock<'_> {
     fn drop(&mut self) {
         _ = self.0.try_recv();
     }
 }
 
-impl Client {
-    /// A worker of `group` on `topic`. It starts one thread.
-    pub fn worker(&self, topic: &str, group: &str, config: WorkerConfig) -> Result<Worker, Error> {
+impl Worker {
+    pub(crate) fn start(
+        pool: &Pool,
+        topic: &str,
+        group: &str,
+        config: WorkerConfig,
+    ) -> Result<Self, Error> {
         let shared = Arc::new(Shared {
-            client: self.clone(),
+            pool: pool.clone(),
             topic: topic.into(),
             group: group.into(),
             config,
-            held: Mutex::default(),
-            turn: async_channel::bounded(1),
+            leases: Mutex::default(),
+            receipts_lock: async_channel::bounded(1),
         });
         let ((alive, ended), renewing) = (async_channel::bounded(1), shared.clone());
         let run = async move {
@@ -110,42 +118,40 @@ impl Client {
         spawn("millrace-worker", || async_io::block_on(run))?;
         Ok(Worker { shared, alive })
     }
-}
 
-impl Worker {
     /// The next jobs, or none if the wait ends first.
     pub async fn receive(&self) -> Result<Vec<Job>, Error> {
         let shared = &self.shared;
         let options = &shared.config.pop;
-        let messages = (shared.client.pop(&shared.topic, &shared.group, options)).await?;
+        let messages = (pop::pop(&shared.pool, &shared.topic, &shared.group, options)).await?;
         let hold_until = after(Instant::now(), shared.config.hold_max);
-        let held = &mut *lock(&shared.held);
+        let leases = &mut *lock(&shared.leases);
         let jobs = messages.into_iter().map(|message| {
             let lease = Lease {
                 receipt: message.receipt,
                 hold_until,
                 is_lost: false,
             };
-            held.jobs += 1;
-            held.by_number.insert(held.jobs, lease);
+            leases.jobs += 1;
+            leases.by_number.insert(leases.jobs, lease);
             Job {
                 record: message.record,
                 attempt: message.attempt,
-                number: held.jobs,
+                number: leases.jobs,
                 worker: self.clone(),
             }
         });
         Ok(jobs.collect())
     }
 
-    /// See [`Client::ack`].
+    /// See [`Client::ack`](crate::Client::ack).
     pub async fn ack(&self, jobs: Vec<Job>) -> Result<(), Error> {
-        self.shared.client.ack(&self.release(jobs).await).await
+        settle::ack(&self.shared.pool, &self.release(jobs).await).await
     }
 
-    /// See [`Client::nack`].
+    /// See [`Client::nack`](crate::Client::nack).
     pub async fn nack(&self, jobs: Vec<Job>) -> Result<(), Error> {
-        self.shared.client.nack(&self.release(jobs).await).await
+        settle::nack(&self.shared.pool, &self.release(jobs).await).await
     }
 
     /// Stops renewing `jobs`, and gives their current receipts, to settle in some other way.
@@ -153,19 +159,19 @@ impl Worker {
         let mut receipts = Vec::with_capacity(jobs.len());
         for own in jobs.chunk_by(|one, next| one.worker.alive.same_channel(&next.worker.alive)) {
             let shared = &own[0].worker.shared;
-            let _turn = shared.take_turn().await;
-            let held = &mut lock(&shared.held).by_number;
-            let leases = own.iter().filter_map(|job| held.remove(&job.number));
-            receipts.extend(leases.map(|lease| lease.receipt));
+            let _lock = shared.lock_receipts().await;
+            let leases = &mut lock(&shared.leases).by_number;
+            let released = own.iter().filter_map(|job| leases.remove(&job.number));
+            receipts.extend(released.map(|lease| lease.receipt));
         }
         receipts
     }
 }
 
 impl Shared {
-    async fn take_turn(&self) -> Turn<'_> {
-        _ = self.turn.0.send(()).await;
-        Turn(&self.turn.1)
+    async fn lock_receipts(&self) -> ReceiptsLock<'_> {
+        _ = self.receipts_lock.0.send(()).await;
+        ReceiptsLock(&self.receipts_lock.1)
     }
 
     async fn keep_renewing(&self) {
@@ -180,23 +186,21 @@ impl Shared {
     }
 
     async fn renew(&self) {
-        let _turn = self.take_turn().await;
+        let _lock = self.lock_receipts().await;
         let (now, mut numbers, mut receipts) = (Instant::now(), Vec::new(), Vec::new());
-        for (&number, lease) in &mut lock(&self.held).by_number {
+        for (&number, lease) in &mut lock(&self.leases).by_number {
             lease.is_lost |= lease.hold_until <= now;
             if !lease.is_lost {
                 numbers.push(number);
                 receipts.push(lease.receipt);
             }
         }
-        let renewed = self
-            .client
-            .extend_each(&receipts, self.config.pop.invisible);
+        let renewed = settle::extend_each(&self.pool, &receipts, self.config.pop.invisible);
         // If the brokers cannot be reached, the next renewal learns what has become of the leases.
         let Ok(results) = renewed.await else { return };
-        let held = &mut lock(&self.held).by_number;
+        let leases = &mut lock(&self.leases).by_number;
         for (number, result) in numbers.iter().zip(results) {
-            match (held.get_mut(number), result) {
+            match (leases.get_mut(number), result) {
                 (Some(lease), Ok(receipt)) => lease.receipt = receipt,
                 (Some(lease), Err(error)) => lease.is_lost = !error.is_retryable(),
                 (None, _) => {}
@@ -213,8 +217,8 @@ impl Job {
 
     /// Whether its lease is no longer being renewed, so that another worker may get the message.
     pub fn is_lost(&self) -> bool {
-        let held = lock(&self.worker.shared.held);
-        (held.by_number.get(&self.number)).is_none_or(|lease| lease.is_lost)
+        let leases = lock(&self.worker.shared.leases);
+        (leases.by_number.get(&self.number)).is_none_or(|lease| lease.is_lost)
     }
 }
 
@@ -229,7 +233,7 @@ impl Deref for Job {
 impl Drop for Job {
     fn drop(&mut self) {
         let shared = &self.worker.shared;
-        lock(&shared.held).by_number.remove(&self.number);
+        lock(&shared.leases).by_number.remove(&self.number);
     }
 }
 

@@ -77,10 +77,9 @@ pub fn check_user_name(name: &str) -> Result<(), AccessError> {
     }
 }
 
-/// The token in a file's bytes, or what is wrong with that file.
-pub fn token_in(bytes: &[u8]) -> Result<&str, String> {
-    let text = str::from_utf8(bytes).unwrap_or("\0");
-    match text.trim_start_matches('\u{feff}').trim_ascii() {
+/// The token in a file's text, or what is wrong with that file.
+pub fn token_in(text: &str) -> Result<&str, String> {
+    match text.trim_ascii() {
         "" => Err("holds no token".into()),
         token if token.contains(['\r', '\n']) => Err("holds several lines".into()),
         token if token.len() > TOKEN_BYTES_MAX || token.contains('\0') => Err(format!(

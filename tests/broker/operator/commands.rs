@@ -112,7 +112,7 @@ fn top_shows_rates_lag_and_disk_and_keeps_names_as_text() {
     let mut client = broker.client();
     client.create("t", 1);
     client.publish(&Batch::of("t", 0, ["1", "2", "3"]));
-    let group = "a\u{1b}[2Jb";
+    let group = "a\u{1b}[2Jb\",x=}\\";
     crate::kafka_groups::member::Member::new(&broker, group)
         .alone()
         .commit(1);

@@ -6,6 +6,7 @@ mod limits;
 mod policies;
 mod tls;
 mod users;
+mod writers;
 
 use std::fmt::Debug;
 use std::time::Duration;

@@ -1,0 +1,6 @@
+//! [`Client`](client::Client) and its methods, by subject. All but the simplest
+//! call into their feature's module, which works on a [`Pool`](crate::pool::Pool).
+
+mod admin;
+pub(crate) mod client;
+mod messages;

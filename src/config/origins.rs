@@ -1,0 +1,118 @@
+//! Where each setting came from, so that an error can name its line or its variable.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::io::Read;
+use std::path::PathBuf;
+
+pub(super) const FILE_BYTES_MAX: u64 = 1 << 20;
+pub(super) const VARIABLE_PREFIX: &str = "MILLRACE_";
+
+/// The environment variable that sets `key`: `MILLRACE_STORE_DATA_DIR` for `store.data_dir`.
+pub(crate) fn variable(key: &str) -> String {
+    VARIABLE_PREFIX.to_owned() + &key.replace('.', "_").to_ascii_uppercase()
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Origins {
+    pub file: Option<PathBuf>,
+    pub given: BTreeMap<&'static str, Given>,
+}
+
+impl Origins {
+    /// An error about `key`, with its line or its variable if it was set.
+    pub fn refuse(&self, key: &str, problem: impl Into<String>) -> ConfigError {
+        match self.given.get(key).map(|given| given.line) {
+            Some(None) => ConfigError {
+                variable: Some(variable(key)),
+                ..self.refuse_at(None, key, problem)
+            },
+            line => self.refuse_at(line.flatten(), key, problem),
+        }
+    }
+
+    /// Errors leave the path out, since a secret pasted in its place would reach the log.
+    pub fn read_file(
+        &self,
+        key: &str,
+        path: &Option<PathBuf>,
+    ) -> Result<Option<Vec<u8>>, ConfigError> {
+        let Some(path) = path else {
+            return Ok(None);
+        };
+        let mut bytes = Vec::new();
+        std::fs::File::open(path)
+            .and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes))
+            .map_err(|error| self.refuse(key, format!("the file cannot be read: {error}")))?;
+        if bytes.len() as u64 > FILE_BYTES_MAX {
+            return Err(self.refuse(key, "the file is over 1MiB"));
+        }
+        Ok(Some(bytes))
+    }
+
+    pub fn refuse_at(
+        &self,
+        line: Option<usize>,
+        key: &str,
+        problem: impl Into<String>,
+    ) -> ConfigError {
+        ConfigError {
+            key: Some(key.into()),
+            ..self.error_at(line, problem)
+        }
+    }
+
+    pub fn error_at(&self, line: Option<usize>, problem: impl Into<String>) -> ConfigError {
+        ConfigError {
+            file: self.file.clone(),
+            line,
+            variable: None,
+            key: None,
+            problem: problem.into(),
+        }
+    }
+}
+
+/// A key that was set.
+#[derive(Clone, Debug)]
+pub(crate) struct Given {
+    /// As TOML.
+    pub value: String,
+    /// `None` if it came from the environment.
+    pub line: Option<usize>,
+}
+
+/// A configuration that was refused. Nothing was started.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ConfigError {
+    /// The file, if the configuration came from one.
+    pub file: Option<PathBuf>,
+    /// The line, from 1. Absent when a default or the whole file is at fault.
+    pub line: Option<usize>,
+    /// The environment variable at fault, if one is.
+    pub variable: Option<String>,
+    /// The key at fault, with its section: `broker.listen`.
+    pub key: Option<String>,
+    /// What is wrong, and what would be right.
+    pub problem: String,
+}
+
+impl fmt::Display for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.variable, &self.file) {
+            (Some(variable), _) => write!(f, "environment variable {variable}")?,
+            (None, Some(file)) => write!(f, "{}", file.display())?,
+            (None, None) => f.write_str("configuration")?,
+        }
+        if let Some(line) = self.line {
+            write!(f, ", line {line}")?;
+        }
+        if let Some(key) = &self.key {
+            write!(f, ": {key}")?;
+        }
+        write!(f, ": {}", self.problem)
+    }
+}
+
+impl std::error::Error for ConfigError {}
