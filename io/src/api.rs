@@ -67,7 +67,7 @@ pub struct LogOptions {
 
 /// Whether the log wants more records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Room {
+pub enum Backpressure {
     Open,
     /// Hold appends back. The waker of `poll_durable` is woken when this may have passed.
     Busy,
@@ -117,7 +117,7 @@ pub enum RecoveryCase {
 /// An upper bound on what the flushes that recovery truncates contained. They look torn, but so
 /// does a last flush that was durable and later damaged.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Cut {
+pub struct TornTail {
     pub term: u64,
     pub vote: u64,
     /// No entry of theirs had a greater term and index. Zeros if they had no entries.

@@ -47,8 +47,8 @@ mod unapplied;
 mod writer;
 
 pub use api::{
-    Cut, ENTRY_BYTES_MAX, Entry, Find, Found, HardState, LogOptions, Place, Recovered,
-    RecoveryCase, Room, Stats, WriteId,
+    Backpressure, ENTRY_BYTES_MAX, Entry, Find, Found, HardState, LogOptions, Place, Recovered,
+    RecoveryCase, Stats, TornTail, WriteId,
 };
 pub use compaction::{Abort, Aborts, Bounds, Compactable, Progress, RecordKey, Retained, Role};
 pub use error::{Damage, DamageKind, Failure, IoError, OpenError, OwnerError, ReadError};
@@ -56,6 +56,6 @@ pub use format::FORMAT_VERSION;
 pub use index::keys::row::{KeyRow, RowKind};
 pub use liveness::{Compaction, Liveness, SIDE_STREAMS, StreamRule, UNORDERED_STREAMS};
 pub use log::Log;
-pub use owner::{Frozen, Owner};
+pub use owner::{Owner, StateSnapshot};
 pub use read::ranges::Scanned;
 pub use snapshot::{Export, Import, ImportError};

@@ -12,7 +12,8 @@ use millrace_runtime::disk::Disk;
 use millrace_runtime::{Host, Task};
 
 use crate::api::{
-    Cut, Entry, Find, Found, HardState, LogOptions, Place, Recovered, Room, Stats, WriteId,
+    Backpressure, Entry, Find, Found, HardState, LogOptions, Place, Recovered, Stats, TornTail,
+    WriteId,
 };
 use crate::claims;
 use crate::compaction::Progress;
@@ -75,18 +76,18 @@ impl Log {
         options: LogOptions,
         owner: Rc<dyn Owner>,
     ) -> Result<(Self, Recovered), OpenError> {
-        Self::open_noting_cut(host, disk, dir, options, owner, async |_| Ok(())).await
+        Self::open_reporting_torn_tail(host, disk, dir, options, owner, async |_| Ok(())).await
     }
 
     /// As [`Log::open`]. A torn tail is truncated only after `note` has succeeded, since the
     /// truncation leaves no trace.
-    pub async fn open_noting_cut(
+    pub async fn open_reporting_torn_tail(
         host: Rc<dyn Host>,
         disk: Rc<dyn Disk>,
         dir: PathBuf,
         options: LogOptions,
         owner: Rc<dyn Owner>,
-        note: impl AsyncFnOnce(Cut) -> Result<(), IoError>,
+        note: impl AsyncFnOnce(TornTail) -> Result<(), IoError>,
     ) -> Result<(Self, Recovered), OpenError> {
         let dir = Dir::new(disk, dir, options.store_id, options.lane);
         let (shared, recovered) = OpenArgs {
@@ -228,19 +229,19 @@ impl Log {
     }
 
     /// Whether to append more records now.
-    pub fn room(&self) -> Room {
+    pub fn room(&self) -> Backpressure {
         let shared = self.shared();
         let (writer, limits) = (shared.writer.borrow(), &shared.limits);
         if shared.space.borrow().is_full {
-            Room::Full
+            Backpressure::Full
         } else if writer.unflushed_bytes >= limits.unflushed_bytes
             || writer.stall.is_some()
             || shared.unwritten() >= 2 * limits.recent_items
             || shared.is_cleaner_behind.get()
         {
-            Room::Busy
+            Backpressure::Busy
         } else {
-            Room::Open
+            Backpressure::Open
         }
     }
 

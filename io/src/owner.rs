@@ -7,7 +7,7 @@ use crate::index::keys::row::KeyRow;
 use crate::liveness::Liveness;
 
 /// The owner's state at one index.
-pub struct Frozen {
+pub struct StateSnapshot {
     /// The state, encoded on demand in pieces of about 64 KiB.
     pub chunks: Box<dyn Iterator<Item = Vec<u8>>>,
     pub liveness: Box<dyn FnOnce() -> Liveness>,
@@ -22,6 +22,6 @@ pub trait Owner {
     /// Hands over the rows that the entry applied last adds to the key index.
     fn take_rows(&self, _take: &mut dyn FnMut(KeyRow)) {}
     /// The state as of the last call of [`Log::applied`](crate::Log::applied), or of `replay`.
-    fn freeze(&self) -> Frozen;
+    fn freeze(&self) -> StateSnapshot;
     fn compactable(&self) -> &dyn Compactable;
 }

@@ -11,7 +11,7 @@ use std::rc::Rc;
 use millrace_runtime::Host;
 use millrace_runtime::disk::{Access, BLOCK_BYTES};
 
-use crate::api::{Cut, Entry, HardState, LogOptions, Recovered, RecoveryCase};
+use crate::api::{Entry, HardState, LogOptions, Recovered, RecoveryCase, TornTail};
 use crate::dir::{Dir, Name};
 use crate::error::{DamageKind, IoError, OpenError};
 use crate::format::{BLOCK, FlushHeader, Link, NUMBER_MAX, Position};
@@ -123,7 +123,7 @@ impl OpenArgs {
 
     pub async fn open(
         self,
-        note: impl AsyncFnOnce(Cut) -> Result<(), IoError>,
+        note: impl AsyncFnOnce(TornTail) -> Result<(), IoError>,
     ) -> Result<(Shared, Recovered), OpenError> {
         let dir = &self.dir;
         let present = dir.list().await?;

@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 
 use millrace_runtime::disk::BLOCK_BYTES;
 
-use crate::api::Cut;
+use crate::api::TornTail;
 use crate::dir::{Appender, Dir, Name};
 use crate::error::{Damage, DamageKind, IoError, JobError};
 use crate::format::{BLOCK, ENTRY_HEADER_BYTES, FlushHeader, Link, Position};
@@ -127,14 +127,14 @@ impl Tail {
         segments: &[OpenSegment],
         mut end: Link,
         mut index: u64,
-    ) -> Result<Cut, IoError> {
-        let mut cut = Cut {
+    ) -> Result<TornTail, IoError> {
+        let mut cut = TornTail {
             is_legible: self
                 .flushes
                 .values()
                 .next_back()
                 .is_none_or(Option::is_some),
-            ..Cut::default()
+            ..TornTail::default()
         };
         for header in self.flushes.values().flatten() {
             let (start, state) = (header.start.position, header.hard_state);

@@ -19,7 +19,7 @@ use crate::offsets::{self, Commit, OffsetChange, Offsets};
 use crate::partitions::{Partition, PartitionChange, Partitions};
 use crate::producers::{Decision, History, Pair, Producer, Producers, Verdict, Write};
 use crate::queues::{self, Queues};
-use crate::streams::{self, Placed, Streams};
+use crate::streams::{self, PlacedEvent, Streams};
 use crate::transactions::{
     self, AppendedBatch, Coordinator, Open, ParticipantStep, Participants, Visibility,
 };
@@ -193,7 +193,7 @@ impl LaneState {
     }
 
     /// The events that have taken effect. Whoever applies entries must take them after each.
-    pub fn take_final_events(&mut self) -> Vec<Placed> {
+    pub fn take_final_events(&mut self) -> Vec<PlacedEvent> {
         self.streams.take_final()
     }
 
@@ -394,7 +394,7 @@ impl LaneState {
         if let Some(event) = records.event {
             let offset = records.base_offset;
             self.streams.append(
-                Placed {
+                PlacedEvent {
                     partition,
                     offset,
                     event,

@@ -18,13 +18,14 @@ pub struct Extent {
     /// Bytes ever appended.
     pub end_bytes: u64,
     /// The first offset of the oldest open transaction.
-    pub held_from: Option<u64>,
+    pub first_unstable: Option<u64>,
 }
 
 impl Extent {
     /// Every transaction with a record below this offset has ended.
     pub fn stable_end(&self) -> u64 {
-        self.held_from.map_or(self.end, |held| held.max(self.start))
+        self.first_unstable
+            .map_or(self.end, |held| held.max(self.start))
     }
 
     /// The size of the batches that are still stored.

@@ -60,7 +60,7 @@ impl Catalog {
         let old = self.queue_groups().find(topic.id, name);
         let mut group = match (old, change) {
             (Some(old), _) => QueueGroup::clone(old),
-            (None, GroupChange::Mend) => return Err(GroupError::NotFound.into()),
+            (None, GroupChange::RestoreDeadLetterTopic) => return Err(GroupError::NotFound.into()),
             (None, _) => self.new_queue_group(topic, name, random)?,
         };
         match change {
@@ -75,7 +75,7 @@ impl Catalog {
                     group.settings.set(name, value)?;
                 }
             }
-            GroupChange::Mend => {}
+            GroupChange::RestoreDeadLetterTopic => {}
         }
         let id_of = |group: &QueueGroup| Some(self.dead_letter_topic(group)?.id);
         let (before, current) = (old.and_then(|old| id_of(old)), id_of(&group));

@@ -34,7 +34,7 @@ pub struct Identity {
 
 /// An event and its place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Placed {
+pub struct PlacedEvent {
     pub partition: PartitionId,
     pub offset: u64,
     pub event: Event,
@@ -59,7 +59,7 @@ pub struct Reservation {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Row {
-    Reserved(i64, Placed),
+    Reserved(i64, PlacedEvent),
     Snapshots(PartitionId, u64),
 }
 
@@ -69,11 +69,11 @@ pub struct Streams {
     reserved: OrdMap<(i64, PartitionId, u64), Event>,
     reservations: OrdMap<(PartitionId, KeyHash), Reservation>,
     /// The reserved events that have ids, by those.
-    reserved_ids: OrdMap<(PartitionId, KeyHash), Placed>,
+    reserved_ids: OrdMap<(PartitionId, KeyHash), PlacedEvent>,
     /// How many each partition has had, if any.
     snapshots: OrdMap<PartitionId, u64>,
     /// The events that have taken effect since [`Streams::take_final`].
-    finalized: Vec<Placed>,
+    finalized: Vec<PlacedEvent>,
 }
 
 impl Streams {
@@ -83,7 +83,7 @@ impl Streams {
     }
 
     /// The event of an open transaction that has this id.
-    pub fn reserved_with(&self, partition: PartitionId, id: KeyHash) -> Option<Placed> {
+    pub fn reserved_with(&self, partition: PartitionId, id: KeyHash) -> Option<PlacedEvent> {
         self.reserved_ids.get(&(partition, id)).copied()
     }
 
@@ -120,16 +120,16 @@ impl Streams {
 
     /// Returns the events that have taken effect. The caller must take them after applying each
     /// entry.
-    pub fn take_final(&mut self) -> Vec<Placed> {
+    pub fn take_final(&mut self) -> Vec<PlacedEvent> {
         std::mem::take(&mut self.finalized)
     }
 
     /// The event takes effect now, or if it is in a `transaction`, when that commits.
-    pub(crate) fn append(&mut self, placed: Placed, transaction: Option<i64>) {
+    pub(crate) fn append(&mut self, placed: PlacedEvent, transaction: Option<i64>) {
         let Some(producer) = transaction else {
             return self.finalized.push(placed);
         };
-        let Placed {
+        let PlacedEvent {
             partition,
             offset,
             event,
@@ -152,13 +152,13 @@ impl Streams {
         }
     }
 
-    fn release(&mut self, at: (i64, PartitionId, u64)) -> Option<Placed> {
+    fn release(&mut self, at: (i64, PartitionId, u64)) -> Option<PlacedEvent> {
         let (event, (_, partition, offset)) = (self.reserved.remove(&at)?, at);
         self.reservations.remove(&(partition, event.stream));
         if let Some(identity) = event.identity {
             self.reserved_ids.remove(&(partition, identity.id));
         }
-        Some(Placed {
+        Some(PlacedEvent {
             partition,
             offset,
             event,
@@ -176,7 +176,7 @@ impl Streams {
 
     pub(crate) fn into_rows(self) -> impl Iterator<Item = Row> {
         let reserved = |((producer, partition, offset), event)| {
-            let placed = Placed {
+            let placed = PlacedEvent {
                 partition,
                 offset,
                 event,
@@ -218,10 +218,10 @@ mod tests {
                         let version = held.map_or(heads[stream], |held| held.version) + 1;
                         let event = Event { stream: stream as u128, version, identity: None };
                         let transaction = Some(producer).filter(|producer| *producer > 0);
-                        streams.append(Placed { partition, offset, event }, transaction);
+                        streams.append(PlacedEvent { partition, offset, event }, transaction);
                     }
                 }
-                for Placed { event, .. } in streams.take_final() {
+                for PlacedEvent { event, .. } in streams.take_final() {
                     heads[event.stream as usize] += 1;
                     prop_assert_eq!(event.version, heads[event.stream as usize]);
                 }

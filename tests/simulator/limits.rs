@@ -4,8 +4,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_broker::Shard;
+use millrace_broker::api::NewBatch;
+use millrace_broker::lane::Append;
+use millrace_broker::services::groups::Claim;
 use millrace_runtime::sim::Sim;
-use millrace_shards::{Append, Claim, NewBatch, Options, Shard};
+use millrace_shards::Options;
 use millrace_state::offsets::Commit;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
@@ -13,6 +17,7 @@ use millrace_state::topics::{Expect, TopicChange};
 use millrace_state::{Error, Topic};
 use millrace_wire::batch::BatchBuilder;
 
+use crate::direct::Direct;
 use crate::node::{self, Node};
 use crate::scenario::start;
 use crate::world::World;

@@ -21,6 +21,7 @@ mod admin;
 mod bank;
 mod cluster;
 mod committer;
+mod direct;
 mod faults;
 mod founding;
 mod limits;

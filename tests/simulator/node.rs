@@ -7,13 +7,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_broker::Shard;
 use millrace_io::LogOptions;
+use millrace_replication::cluster::Setup;
+use millrace_replication::{Answer, IDENTITY_FILE, Identity, Layout, Responder, Root, Usage};
 use millrace_runtime::Host;
 use millrace_runtime::disk::Disk;
 use millrace_runtime::sim::{Process, SimDisk};
-use millrace_shards::{
-    Answer, IDENTITY_FILE, Identity, Layout, Options, Responder, Root, Setup, Shard, Usage,
-};
+use millrace_shards::Options;
 use millrace_state::Error;
 
 use crate::planted::LyingDisk;
@@ -56,7 +57,7 @@ pub fn connect(shards: &[Rc<Shard>], host: Rc<dyn Host>) {
                 loop {
                     let messages = outbox.take().await;
                     own.sleep(Duration::from_micros(own.random() % 200)).await;
-                    messages.into_iter().for_each(|deliver| deliver(&to));
+                    to.deliver(messages);
                 }
             }));
         }

@@ -4,12 +4,16 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use fastrand::Rng;
-use millrace_shards::{Answer, Append, NewBatch, Shard, Written};
+use millrace_broker::Shard;
+use millrace_broker::api::{NewBatch, Written};
+use millrace_broker::lane::Append;
+use millrace_replication::Answer;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
 use millrace_state::{Error, Outcome, Placement};
 use millrace_wire::batch::BatchBuilder;
 
+use crate::direct::Direct;
 use crate::node::Node;
 use crate::partition::{Fate, Record, Status};
 use crate::planted::Planted;

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use futures_lite::future::pending;
+use millrace_broker::api::Page;
+use millrace_broker::services::records::Want;
 use millrace_runtime::Host;
-use millrace_shards::{Fetch, Page, Want};
 use millrace_state::{Error, Placement};
 
+use crate::direct::{Direct, Fetch};
 use crate::node::Node;
 use crate::partition::{Known, Status};
 use crate::world::World;

@@ -11,7 +11,7 @@ use crate::index::keys::run::{KeyRun, KeyRunWriter};
 use crate::index::run::{Run, RunWriter};
 use crate::liveness::Liveness;
 use crate::manifest::Checkpoint;
-use crate::owner::Frozen;
+use crate::owner::StateSnapshot;
 use crate::pacer::Pacer;
 use crate::shared::Shared;
 use crate::{checkpoint, claims};
@@ -36,7 +36,7 @@ fn describe(shared: &Shared) -> Checkpoint {
 async fn write_state(
     shared: &Shared,
     id: u64,
-    frozen: Frozen,
+    frozen: StateSnapshot,
 ) -> Result<(u64, Liveness), JobError> {
     let mut pacer = Pacer::new(shared);
     let liveness = (frozen.liveness)();

@@ -27,7 +27,7 @@ impl Owner for Mender {
         self.0.take_rows(take);
     }
 
-    fn freeze(&self) -> Frozen {
+    fn freeze(&self) -> StateSnapshot {
         self.0.0.borrow_mut().index = REPAIRED;
         self.0.freeze()
     }

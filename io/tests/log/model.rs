@@ -115,7 +115,7 @@ impl Model {
                     rule, next_offset, ..
                 },
                 roll,
-            )) if roll < 10 || lane.log.room() == Room::Full => Command::Trim {
+            )) if roll < 10 || lane.log.room() == Backpressure::Full => Command::Trim {
                 stream: rule.stream,
                 start_offset: rng.u64(rule.start_offset..=*next_offset),
             },
@@ -263,7 +263,7 @@ fn run(Seed(seed): &Seed, cases: &mut BTreeSet<RecoveryCase>) {
     );
     assert_eq!(
         (lane.log.room(), lane.log.stats().background_errors),
-        (Room::Open, 0)
+        (Backpressure::Open, 0)
     );
 }
 

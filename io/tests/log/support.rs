@@ -239,7 +239,7 @@ impl Owner for Machine {
         self.1.take().into_iter().for_each(take);
     }
 
-    fn freeze(&self) -> Frozen {
+    fn freeze(&self) -> StateSnapshot {
         let State {
             index,
             stream_max,
@@ -258,7 +258,7 @@ impl Owner for Machine {
             })
             .unwrap()
         };
-        Frozen {
+        StateSnapshot {
             chunks: Box::new(parts.map(encode)),
             liveness: Box::new(move || Liveness {
                 ranges: Vec::new(),
@@ -392,7 +392,7 @@ impl Rig {
                 cut = Some(noted);
                 Ok(())
             };
-            Log::open_noting_cut(
+            Log::open_reporting_torn_tail(
                 host.clone(),
                 disk,
                 DIR.into(),
@@ -472,7 +472,7 @@ pub struct Lane {
     pub log: Log,
     pub machine: Rc<Machine>,
     pub recovered: Recovered,
-    pub cut: Option<Cut>,
+    pub cut: Option<TornTail>,
     /// The state once everything proposed is applied.
     pub planned: State,
     pub waiting: VecDeque<Entry>,
@@ -563,13 +563,13 @@ impl Lane {
     pub fn put(&mut self, stream: u64, bytes: usize) -> bool {
         self.process.block_on(poll_fn(|cx| {
             let _ = self.log.poll_durable(WriteId(u64::MAX), cx);
-            if self.log.room() == Room::Busy {
+            if self.log.room() == Backpressure::Busy {
                 std::task::Poll::Pending
             } else {
                 std::task::Poll::Ready(())
             }
         }));
-        let is_open = self.log.room() == Room::Open;
+        let is_open = self.log.room() == Backpressure::Open;
         if is_open {
             self.commit(self.next_append(stream, [(None, Some(bytes))]));
         }

@@ -15,6 +15,9 @@ use std::time::Instant;
 use glommio::LocalExecutorBuilder;
 use millrace_io::inspect::{self, Dumped, Repairer, Report, Span, Target};
 use millrace_io::{LogOptions, OpenError};
+use millrace_replication::cluster::{Record, Setup};
+use millrace_replication::replica::Owned;
+use millrace_replication::{IDENTITY_FILE, Layout, Usage};
 use millrace_runtime::disk::Disk;
 use millrace_runtime::uring::{PREEMPT_NEVER, UringDisk, UringHost};
 use millrace_state::catalog::CatalogEntry;
@@ -22,10 +25,8 @@ use millrace_state::entry::Entry;
 use millrace_state::{Catalog, LaneId};
 
 use self::repair::LaneRepairer;
-use crate::cluster::Record;
-use crate::replica::Owned;
-use crate::store::{IDENTITY_FILE, Layout, Store, StoreError};
-use crate::{Options, Setup, Usage};
+use crate::Options;
+use crate::store::{Store, StoreError};
 
 pub use self::recover::{RecoverError, recover_stopped};
 pub use self::restore::{RestoreError, restore};

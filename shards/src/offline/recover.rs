@@ -2,10 +2,12 @@
 
 use std::path::Path;
 
+use millrace_replication::cluster::recover;
+use millrace_replication::replica::ReplicaError;
 use millrace_state::NodeId;
 
 use super::{OfflineError, StoppedStore, lone_setup};
-use crate::{Options, Recovery, ReplicaError, recover};
+use crate::{Options, Recovery};
 
 /// Why a forced recovery did not begin, or did not finish. It can be run again.
 #[derive(Debug, thiserror::Error)]

@@ -3,37 +3,18 @@
 use std::cell::RefCell;
 
 use millrace_io::inspect::{Reach, Repairer, Span};
-use millrace_io::{Compactable, Frozen, KeyRow, Owner, OwnerError, Place};
+use millrace_io::{Compactable, KeyRow, Owner, OwnerError, Place, StateSnapshot};
+use millrace_model::batch::Batch;
+use millrace_replication::replica::Owned;
+use millrace_replication::{held_index, key_index};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::{Catalog, LaneId, LaneState, PartitionId};
-use millrace_wire::batch::Batch;
 
-use crate::keys;
-use crate::lane::held;
-use crate::replica::Owned;
-
-impl Repairer for Owned<Catalog> {
-    fn span(&self, _: &millrace_io::Entry) -> Option<Span> {
-        None
-    }
-
-    fn reach(&self, _: u64) -> Option<Reach> {
-        None
-    }
-
-    fn pass(&self, _: &Place) {}
-
-    /// Without a lost definition, partition ids would be given out a second time.
-    fn bridge(&self) -> Result<(), OwnerError> {
-        Err("entries of the catalog are lost; restore both directories from a copy".into())
-    }
-}
-
-pub(super) struct LaneRepairer<'a> {
+pub(crate) struct LaneRepairer<'a> {
     pub state: Owned<LaneState>,
     pub lane: LaneId,
     pub catalog: &'a Catalog,
-    pub reindex: RefCell<keys::Reindex>,
+    pub reindex: RefCell<key_index::Reindex>,
 }
 
 impl Owner for LaneRepairer<'_> {
@@ -49,7 +30,7 @@ impl Owner for LaneRepairer<'_> {
         self.state.take_rows(take);
     }
 
-    fn freeze(&self) -> Frozen {
+    fn freeze(&self) -> StateSnapshot {
         self.state.freeze()
     }
 
@@ -59,12 +40,12 @@ impl Owner for LaneRepairer<'_> {
 }
 
 /// The entry and its batch each give the offsets. Where they differ, one of them is damaged.
-pub(super) fn span_of(data: &[u8]) -> Option<Span> {
+pub(crate) fn span_of(data: &[u8]) -> Option<Span> {
     let (entry, body) = Entry::decode(data).ok()?;
     if let Change::Snapshot(snapshot) = &entry.change {
         return Some(Span {
             first_offset: snapshot.number,
-            place: keys::snapshot_place(snapshot, entry.time_ms),
+            place: key_index::snapshot_place(snapshot, entry.time_ms),
         });
     }
     let Change::Records(records) = entry.change else {
@@ -90,7 +71,7 @@ pub(super) fn span_of(data: &[u8]) -> Option<Span> {
 impl Repairer for LaneRepairer<'_> {
     fn span(&self, entry: &millrace_io::Entry) -> Option<Span> {
         span_of(&entry.data).or_else(|| {
-            let place = held::keys::place_of(&Entry::decode(&entry.data).ok()?.0)?;
+            let place = held_index::place_of(&Entry::decode(&entry.data).ok()?.0)?;
             let first_offset = place.last_offset;
             Some(Span {
                 first_offset,
@@ -127,7 +108,7 @@ impl Repairer for LaneRepairer<'_> {
     fn pass(&self, place: &Place) {
         let mut state = self.state.machine.borrow_mut();
         state.salvage_time(place.append_ms, self.catalog.cluster().protocol() >= 3);
-        if let Some(partition) = keys::snapshot_partition(place.stream) {
+        if let Some(partition) = key_index::snapshot_partition(place.stream) {
             return (state.salvage_streams()).pass_snapshot(partition, place.last_offset);
         }
         let (id, end) = (PartitionId(place.stream), place.last_offset + 1);

@@ -11,18 +11,21 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
-use millrace_io::{Entry, HardState, Import, ImportError, Log, Owner, Room, WriteId};
+use millrace_broker::Shard;
+use millrace_broker::lane::Lane;
+use millrace_broker::services::backup::format::{Contents, FormatError, read_block};
+use millrace_io::{Backpressure, Entry, HardState, Import, ImportError, Log, Owner, WriteId};
+use millrace_replication::cluster::{Context, Record, Setup, encode};
+use millrace_replication::replica::{MEMBERSHIP_KIND, Machine, Membership, Owned, ReplicaError};
+use millrace_replication::{IDENTITY_FILE, Identity, Layout};
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::cluster::{Address, LANES_MAX};
 use millrace_state::entry::{self, Change};
 use millrace_state::{Catalog, LaneId, LaneState, NodeId, ReplicaId};
 
 use super::{lone_setup, start_executor};
-use crate::backup::format::{Contents, FormatError, read_block};
-use crate::cluster::{Context, Record, encode};
-use crate::replica::{MEMBERSHIP_KIND, Machine, Membership, Owned, ReplicaError};
-use crate::store::{IDENTITY_FILE, RESTORING_FILE};
-use crate::{Identity, Lane, Layout, Options, Setup, Shard, StartError, Store, StoreError};
+use crate::store::RESTORING_FILE;
+use crate::{Options, StartError, Store, StoreError};
 
 const POLL: Duration = Duration::from_millis(10);
 const NODE: NodeId = NodeId(1);
@@ -258,7 +261,7 @@ async fn commit(log: &Log, state: &dyn Owner, entries: &[Entry]) -> Result<(), R
     let WriteId(written) = log.append(entries.iter().cloned(), hard_state);
     // A full disk would hold the write back for ever.
     poll_fn(|cx| match log.poll_durable(WriteId(written - 1), cx) {
-        Poll::Pending if log.room() == Room::Full => {
+        Poll::Pending if log.room() == Backpressure::Full => {
             Poll::Ready(Err(io::Error::from(io::ErrorKind::StorageFull).into()))
         }
         progress => progress.map_err(ReplicaError::from),

@@ -46,8 +46,8 @@ fn no_sequence_of_commands_leaves_users_without_an_administrator() {
         let change = match rng.u8(..4) {
             0 => UserChange::Add(other),
             1 => UserChange::Remove(name.into()),
-            2 => amend(Amendment::Permissions(other.permissions)),
-            _ => amend(Amendment::Revoke(other.permissions)),
+            2 => amend(UserEdit::Permissions(other.permissions)),
+            _ => amend(UserEdit::Revoke(other.permissions)),
         };
         let had_users = !users.is_empty();
         match users.plan(change) {

@@ -91,7 +91,7 @@ pub fn token_in(text: &str) -> Result<&str, String> {
 
 /// One change to an existing user.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Amendment {
+pub enum UserEdit {
     Permissions(Permissions),
     Grant(Permissions),
     Revoke(Permissions),
@@ -103,7 +103,7 @@ pub enum Amendment {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum UserChange {
     Add(Arc<User>),
-    Amend(Arc<str>, Vec<Amendment>),
+    Amend(Arc<str>, Vec<UserEdit>),
     Remove(Arc<str>),
     /// The users in this node's configuration are now these.
     Configure(NodeId, Vec<Arc<User>>),
@@ -264,19 +264,19 @@ impl Users {
 }
 
 impl User {
-    fn amend(&mut self, amendment: Amendment) {
+    fn amend(&mut self, amendment: UserEdit) {
         let old = self.permissions;
         match amendment {
-            Amendment::Permissions(all) => self.permissions = all,
-            Amendment::Grant(more) => {
+            UserEdit::Permissions(all) => self.permissions = all,
+            UserEdit::Grant(more) => {
                 self.permissions = more.iter().fold(old, |set, it| set.with(it, true));
             }
-            Amendment::Revoke(fewer) => {
+            UserEdit::Revoke(fewer) => {
                 self.permissions = fewer.iter().fold(old, |set, it| set.with(it, false));
             }
-            Amendment::Quota(Operation::Write, rate) => self.quotas.write = rate,
-            Amendment::Quota(Operation::Read, rate) => self.quotas.read = rate,
-            Amendment::Token { secret, generation } => {
+            UserEdit::Quota(Operation::Write, rate) => self.quotas.write = rate,
+            UserEdit::Quota(Operation::Read, rate) => self.quotas.read = rate,
+            UserEdit::Token { secret, generation } => {
                 (self.secret, self.generation) = (secret, generation);
             }
         }

@@ -64,7 +64,7 @@ impl NodeInfo {
 
 /// Whether a node takes lanes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Standing {
+pub enum NodeState {
     Active,
     /// It leads nothing, and keeps only the copies that no other node can take.
     Draining,
@@ -72,7 +72,7 @@ pub enum Standing {
     Leaving,
 }
 
-impl Standing {
+impl NodeState {
     /// The word that operators see.
     pub fn as_str(self) -> &'static str {
         ["active", "draining", "leaving"][self as usize]
@@ -83,7 +83,7 @@ impl Standing {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Member {
     pub info: NodeInfo,
-    pub standing: Standing,
+    pub standing: NodeState,
 }
 
 /// Where one lane should be.
@@ -141,7 +141,7 @@ impl Cluster {
     /// The copies that each lane should have.
     pub fn copies(&self) -> usize {
         let staying = self
-            .members(|standing| standing != Standing::Leaving)
+            .members(|standing| standing != NodeState::Leaving)
             .count();
         usize::from(self.replication_factor).min(staying).max(1)
     }
@@ -199,7 +199,7 @@ impl Cluster {
     }
 
     /// The nodes whose standing passes `test`.
-    pub fn members(&self, test: impl Fn(Standing) -> bool) -> impl Iterator<Item = NodeId> {
+    pub fn members(&self, test: impl Fn(NodeState) -> bool) -> impl Iterator<Item = NodeId> {
         let passed = self
             .nodes
             .values()
@@ -209,7 +209,7 @@ impl Cluster {
 
     pub fn is_active(&self, node: NodeId) -> bool {
         let member = self.nodes.get(&node);
-        member.is_some_and(|member| member.standing == Standing::Active)
+        member.is_some_and(|member| member.standing == NodeState::Active)
     }
 
     /// Records what a node says about itself. A new one gets its share of the lanes.
@@ -222,7 +222,7 @@ impl Cluster {
         } else if !self.removed.contains(&info.id) && self.nodes.len() < NODES_MAX {
             let member = Member {
                 info: info.clone(),
-                standing: Standing::Active,
+                standing: NodeState::Active,
             };
             self.nodes.insert(info.id, member);
             self.rebalance();
@@ -234,7 +234,7 @@ impl Cluster {
         let active = self
             .nodes
             .values()
-            .filter(|member| member.standing == Standing::Active);
+            .filter(|member| member.standing == NodeState::Active);
         let cores = active.fold(0, |cores: u32, member| {
             cores.saturating_add(member.info.cores)
         });
@@ -279,13 +279,13 @@ impl Cluster {
             plan.epoch += 1;
         }
         if self
-            .members(|standing| standing == Standing::Active)
+            .members(|standing| standing == NodeState::Active)
             .next()
             .is_none()
         {
             self.nodes
                 .values_mut()
-                .for_each(|member| member.standing = Standing::Active);
+                .for_each(|member| member.standing = NodeState::Active);
         }
         self.rebalance();
         self.grow(1);
@@ -298,10 +298,10 @@ impl Cluster {
                 self.removed.remove(node);
                 return Ok(());
             }
-            ClusterChange::Add(node) => self.set_standing(*node, Standing::Active)?,
-            ClusterChange::Drain(node) => self.set_standing(*node, Standing::Draining)?,
+            ClusterChange::Add(node) => self.set_standing(*node, NodeState::Active)?,
+            ClusterChange::Drain(node) => self.set_standing(*node, NodeState::Draining)?,
             ClusterChange::Remove(node) if self.removed.contains(node) => return Ok(()),
-            ClusterChange::Remove(node) => self.set_standing(*node, Standing::Leaving)?,
+            ClusterChange::Remove(node) => self.set_standing(*node, NodeState::Leaving)?,
             ClusterChange::Rebalance => {}
             ClusterChange::ReplicationFactor(factor) => self.replication_factor = (*factor).max(1),
             ClusterChange::Elect { lane, node } => {
@@ -338,14 +338,14 @@ impl Cluster {
             .ok_or_else(|| rejected(format!("there is no lane {lane}")))
     }
 
-    fn set_standing(&mut self, node: NodeId, standing: Standing) -> Result<(), Error> {
+    fn set_standing(&mut self, node: NodeId, standing: NodeState) -> Result<(), Error> {
         let alone = self
-            .members(|standing| standing == Standing::Active)
+            .members(|standing| standing == NodeState::Active)
             .all(|other| other == node);
         let Some(member) = self.nodes.get_mut(&node) else {
             return Err(rejected(format!("node {node} is not in the cluster")));
         };
-        if standing != Standing::Active && alone {
+        if standing != NodeState::Active && alone {
             return Err(rejected(format!("node {node} is the last active one")));
         }
         member.standing = standing;
@@ -358,12 +358,12 @@ impl Cluster {
 
     /// Places every lane that has nodes, and the new ones from `first_new` on.
     fn place(&mut self, first_new: usize) {
-        let active = self.members(|standing| standing == Standing::Active);
+        let active = self.members(|standing| standing == NodeState::Active);
         let cores = |node: NodeId| (node, self.nodes[&node].info.cores.max(1) as usize);
         let targets = Targets {
             cores: active.map(cores).collect(),
             draining: self
-                .members(|standing| standing == Standing::Draining)
+                .members(|standing| standing == NodeState::Draining)
                 .collect(),
             copies: self.copies(),
         };

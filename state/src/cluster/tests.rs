@@ -116,7 +116,7 @@ proptest! {
                 prop_assert_eq!(BTreeSet::from_iter(nodes).len(), cluster.copies());
                 prop_assert!(cluster.is_active(nodes[0]));
             }
-            let active = cluster.members(|standing| standing == Standing::Active);
+            let active = cluster.members(|standing| standing == NodeState::Active);
             let loads: Vec<usize> = active.map(|node| copies_on(&lanes, node)).collect();
             prop_assert!(loads.iter().max().unwrap() - loads.iter().min().unwrap() <= 1);
             let before = cluster.clone();

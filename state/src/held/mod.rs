@@ -19,7 +19,7 @@ use crate::producers::Producer;
 
 pub use halves::{CHECKS_MAX, HALVES_MAX, Half, Halves};
 pub use recent::HeldId;
-pub use timers::{RECALLS_REMEMBERED, Schedule, Slot, Timers};
+pub use timers::{RECALLS_REMEMBERED, Schedule, TimerKey, Timers};
 
 pub use crate::error::{Decision, HeldError};
 
@@ -52,7 +52,7 @@ pub enum HeldChange<'a> {
     /// Moves past timers of which none is to be delivered.
     Pass {
         partition: PartitionId,
-        through: Slot,
+        through: TimerKey,
     },
     /// Stores the entry's body as a half message.
     Prepare {
@@ -73,7 +73,7 @@ pub enum Step {
     /// It holds the undelayed records of the open batch of timers, and accepts that batch.
     Accepts,
     /// Its records are the timers up to here.
-    Fires(Slot),
+    Fires(TimerKey),
     /// Its record is this half message.
     Commits(u64),
 }

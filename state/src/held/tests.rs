@@ -110,8 +110,8 @@ fn a_new_schedule_starts_after_earlier_timers_and_before_one_whose_time_has_pass
         0,
     );
     let schedule = held.timers.schedule(PARTITION).unwrap();
-    assert_eq!(schedule.fired, Slot::end_of(5000));
-    assert!(schedule.fired < Slot::of_recall(due_ms, first_id) && schedule.has_more());
+    assert_eq!(schedule.fired, TimerKey::end_of(5000));
+    assert!(schedule.fired < TimerKey::of_recall(due_ms, first_id) && schedule.has_more());
 }
 
 proptest! {
@@ -130,10 +130,10 @@ proptest! {
             for (id, delay) in (first..).zip(delays) {
                 let due_ms = millrace_model::timer::When::After(delay as u64).due_ms(first);
                 let fired = held.timers.schedule(PARTITION).map(|own| own.fired);
-                prop_assert!(due_ms > now_ms + delay && Some(Slot::of_recall(due_ms, id)) > fired);
+                prop_assert!(due_ms > now_ms + delay && Some(TimerKey::of_recall(due_ms, id)) > fired);
                 let (partition, opens_batch) = (PARTITION, id == first);
                 held.apply(&HeldChange::Hold { partition, due_ms, first_id: id, count: 1, opens_batch }, 0);
-                stored.push((Slot::of_timers(due_ms, id), id, is_whole));
+                stored.push((TimerKey::of_timers(due_ms, id), id, is_whole));
             }
             if is_whole {
                 held.step(PARTITION, Step::Accepts, 0, 1, 0);

@@ -1,6 +1,6 @@
 //! What a lane remembers of its timers: a few numbers for each partition, however many there are.
 //!
-//! A partition's timers lie in the log's index in the order of their [`Slot`]s, and fire in that
+//! A partition's timers lie in the log's index in the order of their [`TimerKey`]s, and fire in that
 //! order. So one slot says which have fired, and a new timer always gets a later one.
 
 use std::ops::Range;
@@ -25,12 +25,12 @@ const ID_BITS: u32 = TIME_BITS + TIMER_COUNT_BITS;
 
 /// A place in a partition's schedule: a due time, an id, and whether a recall or timers lie there.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Slot(pub u128);
+pub struct TimerKey(pub u128);
 
-impl Slot {
+impl TimerKey {
     /// How many low bits a slot takes. In a key of the index, the partition id is above them.
     pub const BITS: u32 = TIME_BITS + ID_BITS + 1;
-    /// The last slot of all, at which [`Slot::next`] stops.
+    /// The last slot of all, at which [`TimerKey::next`] stops.
     pub const END: Self = Self((1 << Self::BITS) - 1);
     /// The partition ids that fit beside a slot in a key of the index.
     pub const PARTITIONS_MAX: u64 = 1 << 28;
@@ -78,16 +78,16 @@ impl Slot {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Unaccepted {
     ids: Range<u64>,
-    last: Slot,
+    last: TimerKey,
 }
 
 /// One partition's timers.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Schedule {
     /// Everything up to here has fired or been passed.
-    pub fired: Slot,
+    pub fired: TimerKey,
     /// The latest slot in use.
-    pub last: Slot,
+    pub last: TimerKey,
     /// How many timers are still to fire.
     pub pending: u64,
     next_id: u64,
@@ -172,8 +172,8 @@ impl Timers {
                 "the broker's clock is past the year 2107",
             ));
         }
-        if partition.0 >= Slot::PARTITIONS_MAX {
-            let maximum = Slot::PARTITIONS_MAX as usize;
+        if partition.0 >= TimerKey::PARTITIONS_MAX {
+            let maximum = TimerKey::PARTITIONS_MAX as usize;
             return Err(Error::limit_exceeded(
                 "the ids of partitions with timers",
                 maximum,
@@ -198,12 +198,12 @@ impl Timers {
         let new = || {
             let taken_ms = (ids.start >> TIMER_COUNT_BITS) as i64;
             Arc::new(Schedule {
-                fired: Slot::of_recall(taken_ms.min(due_ms), 0).previous(),
+                fired: TimerKey::of_recall(taken_ms.min(due_ms), 0).previous(),
                 ..Schedule::default()
             })
         };
         let schedule = Arc::make_mut(self.schedules.entry(id).or_insert_with(new));
-        let last = Slot::of_timers(due_ms, ids.end.saturating_sub(1));
+        let last = TimerKey::of_timers(due_ms, ids.end.saturating_sub(1));
         schedule.last = schedule.last.max(last);
         schedule.next_id = schedule.next_id.max(ids.end);
         match schedule.unaccepted.last_mut().filter(|_| !opens) {
@@ -232,7 +232,7 @@ impl Timers {
         }
     }
 
-    pub(super) fn pass(&mut self, partition: PartitionId, through: Slot, fired: u32) {
+    pub(super) fn pass(&mut self, partition: PartitionId, through: TimerKey, fired: u32) {
         let Some(schedule) = self.edit(partition) else {
             return;
         };

@@ -28,10 +28,10 @@ mod tests;
 
 pub use fold::{DeadLettering, QueueChange};
 pub use group::{QueueGroup, QueueGroupId, QueueId, QueueSettings, parse_backoff};
-pub use pick::{Demand, Grant, Picked, Shelf, Stop};
-pub use queries::{Exhausted, Outlook};
+pub use pick::{BatchSource, Demand, Grant, Picked, Stop};
+pub use queries::{Exhausted, ReadyEstimate};
 pub use registry::{GroupChange, QueueGroups};
-pub use settle::Verb;
+pub use settle::Settlement;
 pub use table::Queues;
 pub(crate) use table::Row;
 

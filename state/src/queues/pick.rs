@@ -23,7 +23,7 @@ const FLOOR_SHARE: u64 = 2000;
 const MESSAGE_OVERHEAD_BYTES: usize = 128;
 
 /// The records of one partition that are in memory.
-pub trait Shelf {
+pub trait BatchSource {
     /// Some of the messages at `offset` and after, and the offset up to which there are no others.
     /// `None` if they must be read first.
     fn at(&self, offset: u64) -> Option<(impl Iterator<Item = Record<'_>>, u64)>;
@@ -114,7 +114,7 @@ struct Picker<'a> {
 pub(super) fn pick(
     queues: &Queues,
     scope: Scope<'_>,
-    batches: &impl Shelf,
+    batches: &impl BatchSource,
     demand: &mut Demand,
 ) -> Picked {
     let Scope {
@@ -176,7 +176,7 @@ impl Picker<'_> {
         }
     }
 
-    fn pick_due(&mut self, batches: &impl Shelf, due_ms: i64) -> Result<(), Stop> {
+    fn pick_due(&mut self, batches: &impl BatchSource, due_ms: i64) -> Result<(), Stop> {
         let (queues, queue) = (self.queues, self.queue);
         let due = (queue, i64::MIN, 0)..=(queue, due_ms, u64::MAX);
         for &(_, _, first) in queues.due.range(due) {
@@ -208,7 +208,7 @@ impl Picker<'_> {
         }
     }
 
-    fn pick_new(&mut self, batches: &impl Shelf, end: u64) -> Result<(), Stop> {
+    fn pick_new(&mut self, batches: &impl BatchSource, end: u64) -> Result<(), Stop> {
         while self.pop.read.end < end {
             self.spend_work()?;
             let (offset, is_new) = (self.pop.read.end, true);

@@ -8,8 +8,8 @@ use millrace_model::queue::{MessageState, QueueCounts, QueueStanding};
 use millrace_model::receipt::Receipt;
 
 use super::group::{QueueGroup, QueueId};
-use super::pick::{self, Demand, Picked, Scope, Shelf};
-use super::settle::{self, Verb, Verdict};
+use super::pick::{self, BatchSource, Demand, Picked, Scope};
+use super::settle::{self, Settlement, Verdict};
 use super::table::{Queues, SpanState};
 use crate::error::Error;
 
@@ -18,7 +18,7 @@ const OUTLOOK_SPANS_MAX: usize = 256;
 
 /// What a POP would find in a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Outlook {
+pub struct ReadyEstimate {
     /// About how many messages are ready. If 0, none is.
     pub ready: u64,
     /// When the next retry is due, if none is ready.
@@ -41,7 +41,7 @@ impl Queues {
     pub fn pick(
         &self,
         (group, queue, readable): (&QueueGroup, QueueId, Range<u64>),
-        batches: &impl Shelf,
+        batches: &impl BatchSource,
         demand: &mut Demand,
         (due_ms, now_ms): (i64, i64),
         (shard_load, shard_load_max): (u64, u64),
@@ -63,7 +63,7 @@ impl Queues {
         &self,
         group: &QueueGroup,
         receipt: &Receipt,
-        verb: Verb,
+        verb: Settlement,
         now_ms: i64,
     ) -> Result<Verdict, Error> {
         settle::judge(self, group, receipt, verb, now_ms)
@@ -82,7 +82,12 @@ impl Queues {
     }
 
     /// A cheap estimate for waking workers, within the partition's `readable` offsets.
-    pub fn outlook(&self, queue: QueueId, readable: Range<u64>, now_ms: i64) -> Outlook {
+    pub fn estimate_ready(
+        &self,
+        queue: QueueId,
+        readable: Range<u64>,
+        now_ms: i64,
+    ) -> ReadyEstimate {
         let unread = self.unread(queue, readable);
         let (mut ready, mut due_ms) = (unread.end - unread.start, None);
         if let Some(key) = self.progress.get(&queue).and_then(|own| own.stalled_on)
@@ -99,7 +104,7 @@ impl Queues {
             }
             ready += self.spans[&(queue, first)].end - first;
         }
-        Outlook { ready, due_ms }
+        ReadyEstimate { ready, due_ms }
     }
 
     /// The messages on their last attempt, in the order in which those end, from `from_ms` on.

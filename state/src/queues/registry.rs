@@ -29,7 +29,7 @@ pub enum GroupChange {
         settings: Vec<(String, String)>,
     },
     /// Makes the dead-letter topic again, or grows it, after a topic change.
-    Mend,
+    RestoreDeadLetterTopic,
 }
 
 impl QueueGroups {

@@ -14,7 +14,7 @@ use crate::error::{Error, QueueError, Staleness};
 
 /// What a worker wants done with its messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Verb {
+pub enum Settlement {
     Ack,
     /// Ends the lease this long from now; at once if 0. A repeat with the same `nonce`, unless
     /// that is 0, gets the same answer.
@@ -36,7 +36,7 @@ pub(super) fn judge(
     queues: &Queues,
     group: &QueueGroup,
     receipt: &Receipt,
-    verb: Verb,
+    verb: Settlement,
     now_ms: i64,
 ) -> Result<Verdict, Error> {
     let id = receipt.lease;
@@ -67,13 +67,14 @@ pub(super) fn judge(
             return Err(QueueError::InvalidReceipt.into());
         };
         match verb {
-            Verb::Renew {
+            Settlement::Renew {
                 nonce: sent @ 1.., ..
             } if (lease.version, lease.nonce) == (renewed.turn, sent) => {
                 repeated_ms = Some(lease.until_ms);
             }
             _ if lease.version != id.turn => return Err(Staleness::Superseded.into()),
-            Verb::TransactionalAck { producer } if lease.ack_transaction == Some(producer) => {}
+            Settlement::TransactionalAck { producer }
+                if lease.ack_transaction == Some(producer) => {}
             _ if lease.ack_transaction.is_some() => {
                 return Err(Staleness::AckedInTransaction.into());
             }
@@ -86,12 +87,12 @@ pub(super) fn judge(
     let (action, answer) = match (verb, repeated_ms) {
         (_, Some(_)) if is_change => return Err(Staleness::Superseded.into()),
         (_, Some(until_ms)) => return Ok((None, Some((renewed, until_ms)))),
-        (Verb::Ack, _) => (Action::Ack(offsets), None),
-        (Verb::TransactionalAck { producer }, _) => {
+        (Settlement::Ack, _) => (Action::Ack(offsets), None),
+        (Settlement::TransactionalAck { producer }, _) => {
             (Action::TransactionalAck { offsets, producer }, None)
         }
         (
-            Verb::Renew {
+            Settlement::Renew {
                 invisible_ms,
                 nonce,
             },
@@ -116,14 +117,14 @@ fn check_settled(
     queue: QueueId,
     mut offsets: Range<u64>,
     version: u32,
-    verb: Verb,
+    verb: Settlement,
 ) -> Result<(), Staleness> {
     if offsets.is_empty() {
         return Ok(());
     }
     let (floor, first_version) = (queues.floor(queue), queues.first_version(queue));
     offsets.try_for_each(|offset| match queues.acks.version_of(queue, offset) {
-        _ if verb != Verb::Ack => Err(Staleness::Settled),
+        _ if verb != Settlement::Ack => Err(Staleness::Settled),
         Some(acked) if acked == version => Ok(()),
         Some(_) => Err(Staleness::Settled),
         None if queues.dead_letters.version_of(queue, offset).is_some() => Err(Staleness::Settled),

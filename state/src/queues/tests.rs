@@ -21,7 +21,7 @@ const ATTEMPTS: u32 = 3;
 const PAUSE_MS: i64 = 5;
 const PRODUCER: i64 = 9;
 
-impl Shelf for Vec<(IndexedBatch, u64)> {
+impl BatchSource for Vec<(IndexedBatch, u64)> {
     fn at(&self, offset: u64) -> Option<(impl Iterator<Item = Record<'_>>, u64)> {
         let (batch, end) = self.iter().find(|(_, end)| offset < *end)?;
         Some((batch.records_from(offset), *end))
@@ -145,9 +145,11 @@ impl Rig {
     fn pop(&mut self, count: u32, invisible_ms: u32) {
         let available = (0..self.model.len()).filter(|&at| self.is_available(at));
         let available = available.count();
-        let outlook = self.queues.outlook(QUEUE, self.readable(), self.now_ms);
+        let estimate_ready = self
+            .queues
+            .estimate_ready(QUEUE, self.readable(), self.now_ms);
         assert!(
-            available == 0 || outlook.ready > 0,
+            available == 0 || estimate_ready.ready > 0,
             "a waiter would sleep on"
         );
         let mut got = 0;
@@ -170,24 +172,26 @@ impl Rig {
             self.receipts.push(lease.receipt());
         }
         assert_eq!(got, available.min(count as usize));
-        let outlook = self.queues.outlook(QUEUE, self.readable(), self.now_ms);
+        let estimate_ready = self
+            .queues
+            .estimate_ready(QUEUE, self.readable(), self.now_ms);
         assert!(
-            got == count as usize || outlook.ready == 0,
+            got == count as usize || estimate_ready.ready == 0,
             "a waiter would spin"
         );
     }
 
-    fn settle(&mut self, receipt: Receipt, verb: Verb) {
+    fn settle(&mut self, receipt: Receipt, verb: Settlement) {
         let offsets = receipt.offsets().unwrap();
         let (now_ms, start) = (self.now_ms, self.readable().start);
         let messages = &mut self.model[offsets.start as usize..offsets.end as usize];
         let allows = |message: &Message| match message.end {
             _ if message.turn != receipt.lease.turn => false,
             End::Open if message.is_acked_in_transaction => {
-                matches!(verb, Verb::TransactionalAck { .. })
+                matches!(verb, Settlement::TransactionalAck { .. })
             }
             End::Open => now_ms < message.until_ms,
-            end => end == End::Acked && verb == Verb::Ack,
+            end => end == End::Acked && verb == Settlement::Ack,
         };
         let is_allowed = messages.iter().all(allows);
         let Ok((change, renewed)) = self.queues.judge(&self.group, &receipt, verb, now_ms) else {
@@ -197,9 +201,9 @@ impl Rig {
         assert!(is_allowed, "{receipt:?} {verb:?} {messages:?}");
         for message in messages {
             match verb {
-                Verb::Ack => message.end = End::Acked,
-                Verb::TransactionalAck { .. } => message.is_acked_in_transaction = true,
-                Verb::Renew { invisible_ms, .. } => {
+                Settlement::Ack => message.end = End::Acked,
+                Settlement::TransactionalAck { .. } => message.is_acked_in_transaction = true,
+                Settlement::Renew { invisible_ms, .. } => {
                     message.turn += 1;
                     message.until_ms = now_ms + i64::from(invisible_ms);
                 }
@@ -316,13 +320,13 @@ proptest! {
                 let count = if c % 2 == 0 { whole.count - skip } else { 1 };
                 Receipt { skip, count, ..whole }
             });
-            let renew = Verb::Renew { invisible_ms: c % 3 * 10, nonce: 0 };
+            let renew = Settlement::Renew { invisible_ms: c % 3 * 10, nonce: 0 };
             match (kind, receipt) {
                 (0..3, _) => rig.append(&Vec::from_iter((0..=a % 7).map(|at| (b >> at) as u8 % 5))),
                 (3..8, _) => rig.pop(1 + a % 8, 10 + b % 10),
-                (8..11, Some(receipt)) => rig.settle(receipt, Verb::Ack),
+                (8..11, Some(receipt)) => rig.settle(receipt, Settlement::Ack),
                 (11..13, Some(receipt)) => rig.settle(receipt, renew),
-                (13, Some(receipt)) => rig.settle(receipt, Verb::TransactionalAck { producer: PRODUCER }),
+                (13, Some(receipt)) => rig.settle(receipt, Settlement::TransactionalAck { producer: PRODUCER }),
                 (14, _) => rig.end_transaction(a % 2 == 0),
                 (15, _) => rig.reap(),
                 (16, _) if a % 4 == 0 => rig.trim(u64::from(b) % (rig.readable().end + 1)),
@@ -342,9 +346,9 @@ fn a_batch_that_is_leased_and_acknowledged_whole_takes_one_row_and_then_none() {
     (0..10).for_each(|_| rig.append(&[0; 100]));
     rig.pop(1000, 10);
     assert_eq!((rig.queues.spans.len(), rig.receipts.len()), (1, 1));
-    rig.settle(rig.receipts[0], Verb::Ack);
+    rig.settle(rig.receipts[0], Settlement::Ack);
     assert_eq!(rig.queues.clone().into_rows().count(), 1);
-    rig.settle(rig.receipts[0], Verb::Ack);
+    rig.settle(rig.receipts[0], Settlement::Ack);
 }
 
 #[test]
@@ -366,7 +370,7 @@ fn a_receipt_with_any_field_altered_is_invalid() {
     for edit in edits {
         let mut forged = rig.receipts[0];
         edit(&mut forged);
-        let verdict = rig.queues.judge(&rig.group, &forged, Verb::Ack, 0);
+        let verdict = rig.queues.judge(&rig.group, &forged, Settlement::Ack, 0);
         assert_eq!(verdict, Err(QueueError::InvalidReceipt.into()));
     }
 }
@@ -378,7 +382,7 @@ fn only_a_retry_with_the_same_nonce_gets_an_extension_again() {
     rig.pop(1, 10);
     let extend = |rig: &Rig, nonce, now_ms| {
         let invisible_ms = 50;
-        let verb = Verb::Renew {
+        let verb = Settlement::Renew {
             invisible_ms,
             nonce,
         };
@@ -435,7 +439,7 @@ fn a_repeated_ack_that_is_no_longer_remembered_is_answered_as_unknown() {
     let mut rig = Rig::new(false);
     rig.append(&[0]);
     rig.pop(1, 10);
-    let ack = |rig: &Rig| (rig.queues).judge(&rig.group, &rig.receipts[0], Verb::Ack, 0);
+    let ack = |rig: &Rig| (rig.queues).judge(&rig.group, &rig.receipts[0], Settlement::Ack, 0);
     let change = ack(&rig).unwrap().0.unwrap();
     rig.queues.apply(&change, &rig.partitions);
     assert_eq!(ack(&rig), Ok((None, None)));
@@ -448,7 +452,7 @@ fn with_no_room_to_hold_back_a_queue_waits_for_its_key_and_wakes_nobody() {
     let mut rig = Rig::new(true);
     rig.append(&[2, 2, 3]);
     rig.queues.load.held_spans = 1 << 20;
-    let ready = |rig: &Rig| rig.queues.outlook(QUEUE, rig.readable(), 0).ready;
+    let ready = |rig: &Rig| rig.queues.estimate_ready(QUEUE, rig.readable(), 0).ready;
     let picked = rig.pick(3, 10);
     assert_eq!(
         (&picked.grants[0].offsets, picked.stop),
@@ -506,7 +510,7 @@ fn a_reset_makes_messages_new_and_no_earlier_receipt_fits_them() {
         let mut rig = Rig::new(is_ordered);
         rig.append(&[2, 2, 0, 3, 3, 0]);
         rig.pop(6, 10);
-        rig.settle(rig.receipts[0], Verb::Ack);
+        rig.settle(rig.receipts[0], Settlement::Ack);
         let mut old = rig.receipts.clone();
         for offset in [1, 4, 0] {
             rig.queues.reset(QUEUE, offset, &rig.partitions);
@@ -514,7 +518,7 @@ fn a_reset_makes_messages_new_and_no_earlier_receipt_fits_them() {
             assert_eq!(rig.queues.load(), 0);
             let grant = rig.pick(1, 10).grants.remove(0);
             assert_eq!((grant.offsets.start, grant.attempt), (offset, 1));
-            let judge = |receipt| rig.queues.judge(&rig.group, receipt, Verb::Ack, 0);
+            let judge = |receipt| rig.queues.judge(&rig.group, receipt, Settlement::Ack, 0);
             assert!(
                 old.iter()
                     .all(|it| judge(it) == Err(Staleness::Reset.into()))

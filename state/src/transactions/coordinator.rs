@@ -164,7 +164,7 @@ impl Coordinator {
     }
 
     /// The id to forget so that there is room for `id`, if any must be. It was idle before `before_ms`.
-    pub fn plan_room(&self, id: &str, before_ms: i64) -> Result<Option<Arc<str>>, Error> {
+    pub fn plan_eviction(&self, id: &str, before_ms: i64) -> Result<Option<Arc<str>>, Error> {
         if self.by_id.len() < IDS_MAX || self.by_id.contains_key(id) {
             return Ok(None);
         }
@@ -175,7 +175,7 @@ impl Coordinator {
     }
 
     /// The id's transaction, if `who` still holds it.
-    pub fn held_by(&self, who: &Transactor) -> Result<&Arc<Transaction>, Error> {
+    pub fn owned_by(&self, who: &Transactor) -> Result<&Arc<Transaction>, Error> {
         let transaction = self.get(&who.id)?;
         if transaction.producer != who.producer {
             return Err(TxnError::UnknownProducer.into());
@@ -228,7 +228,7 @@ impl Coordinator {
 
     /// Wire v2's explicit start. `term` is the lane's.
     pub fn plan_begin(&self, who: &Transactor, term: u64) -> Steps {
-        let transaction = self.held_by(who)?;
+        let transaction = self.owned_by(who)?;
         match transaction.phase {
             Phase::Ready => Ok(vec![self.begin(transaction, term)?]),
             _ => Err(TxnError::EpochUsed { epoch: who.epoch }.into()),
@@ -251,7 +251,7 @@ impl Coordinator {
         participants: &[Participant],
         begins_in: Option<u64>,
     ) -> Steps {
-        let transaction = self.held_by(who)?;
+        let transaction = self.owned_by(who)?;
         let mut steps = Vec::new();
         match (transaction.phase, transaction.revocation, begins_in) {
             (Phase::Ready | Phase::Ended(_), None, Some(term)) => {
@@ -281,7 +281,7 @@ impl Coordinator {
 
     /// The producer's own decision. It is refused if the other one has been made.
     pub fn plan_end(&self, who: &Transactor, decision: Decision) -> Steps {
-        let transaction = self.held_by(who)?;
+        let transaction = self.owned_by(who)?;
         let refusal = match transaction.phase {
             Phase::Open => return Ok(vec![CoordinatorStep::Decide(decision, None)]),
             Phase::Ending(made) | Phase::Ended(made) if made == decision => return Ok(Vec::new()),

@@ -349,7 +349,7 @@ impl Participants {
 
     fn update_stable_end(&self, id: PartitionId, partitions: &mut Partitions) {
         if let Some(partition) = partitions.by_id.get_mut(&id) {
-            partition.extent.held_from = self.holds(id).next().map(|(offset, _)| offset);
+            partition.extent.first_unstable = self.holds(id).next().map(|(offset, _)| offset);
         }
     }
 

@@ -363,9 +363,9 @@ fn a_full_table_gives_up_only_an_id_that_was_idle_for_five_minutes() {
     (0..IDS_MAX as i64).for_each(|id| ids.apply(&id.to_string(), &init, id));
     ids.apply("0", &CoordinatorStep::Begin { number: 1 }, 0);
     assert!(matches!(
-        ids.plan_room("new", 1),
+        ids.plan_eviction("new", 1),
         Err(Error::LimitExceeded { .. })
     ));
-    assert_eq!(ids.plan_room("7", 1), Ok(None));
-    assert_eq!(ids.plan_room("new", 2), Ok(Some("1".into())));
+    assert_eq!(ids.plan_eviction("7", 1), Ok(None));
+    assert_eq!(ids.plan_eviction("new", 2), Ok(Some("1".into())));
 }

@@ -75,7 +75,7 @@ impl std::iter::Sum for Tally {
 }
 
 /// How a read-committed consumer must treat a stored batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Visibility {
     Visible,
     /// Its transaction has not ended on this partition.

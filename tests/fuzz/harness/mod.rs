@@ -19,7 +19,7 @@ mod store;
 mod wire;
 
 /// A little more than a message between nodes, which is the largest thing that has a buffer.
-const ALLOCATION_BYTES_MAX: usize = millrace_shards::MESSAGE_BYTES_MAX + (1 << 20);
+const ALLOCATION_BYTES_MAX: usize = millrace_replication::cluster::MESSAGE_BYTES_MAX + (1 << 20);
 
 pub struct Target {
     name: &'static str,

@@ -1,7 +1,9 @@
 //! What another node sends: a link's greeting and framing, messages, snapshots and entries.
 
 use bytes::Bytes;
-use millrace_shards::{Append, NewBatch, fuzzing};
+use millrace_broker::api::NewBatch;
+use millrace_broker::fuzzing;
+use millrace_broker::lane::Append;
 use millrace_state::PartitionId;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;

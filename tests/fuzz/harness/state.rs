@@ -4,8 +4,8 @@ use std::rc::Rc;
 use std::sync::LazyLock;
 
 use bytes::Bytes;
+use millrace_broker::fuzzing;
 use millrace_io::Owner;
-use millrace_shards::fuzzing;
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::entry::{Change, Entry};
 use millrace_state::topics::{Expect, TopicChange};

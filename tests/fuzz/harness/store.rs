@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_broker::fuzzing;
 use millrace_io::inspect::{self, Target};
 use millrace_io::{Find, HardState, Import, Log, LogOptions, UNORDERED_STREAMS, WriteId};
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Process, Sim, SimDisk};
-use millrace_shards::fuzzing;
 
 use super::state;
 

@@ -13,10 +13,13 @@ use std::future::pending;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use millrace_shards::{Fetch, Isolation, Page, Shard, Want};
+use millrace_broker::Shard;
+use millrace_broker::api::{Isolation, Page};
+use millrace_broker::services::records::Want;
 use millrace_state::topics::{Expect, TopicChange};
 use millrace_state::{Error, Placement, Topic};
 
+use crate::direct::{Direct, Fetch};
 use crate::planted::Planted;
 use crate::world::World;
 
@@ -191,7 +194,7 @@ impl Bank {
             loop {
                 let (more, page) =
                     insist(async || self.read_legs(venue, (place, offset)).await).await?;
-                if page.extent.held_from.is_some() {
+                if page.extent.first_unstable.is_some() {
                     return Err(format!("a transaction hangs in {place:?}"));
                 }
                 legs.extend(more);

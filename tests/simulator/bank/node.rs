@@ -3,8 +3,8 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_broker::Shard;
 use millrace_runtime::sim::Sim;
-use millrace_shards::Shard;
 use millrace_state::Error;
 
 use super::{Bank, TELLERS, Venue};

@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use millrace_shards::{Append, Isolation, NewBatch, Shard, TxnRequest as Request};
+use millrace_broker::Shard;
+use millrace_broker::api::{Isolation, NewBatch};
+use millrace_broker::lane::Append;
+use millrace_broker::services::transactions::Request;
 use millrace_state::offsets::Commit;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
@@ -12,6 +15,7 @@ use millrace_state::{Error, PartitionId, Placement, Topic};
 use millrace_wire::batch::BatchBuilder;
 
 use super::{Bank, IDS, Leg, Status, Venue};
+use crate::direct::Direct;
 
 const TRIES_MAX: usize = 12;
 
@@ -221,7 +225,17 @@ impl<V: Venue> Teller<'_, V> {
             },
         );
         if !self.is_kafka {
-            batch.join(who, u64::from(sequence) + 1);
+            millrace_wire::batch::set_transactional(
+                &mut batch.bytes,
+                who.producer,
+                who.epoch as i16,
+            );
+            batch.producer = Producer::NamedTransactional {
+                name: Box::from(&*who.id),
+                id: who.producer,
+                epoch: who.epoch,
+                sequence: u64::from(sequence) + 1,
+            };
         }
         let (append, may_forward) = (
             Append::new(place.id, vec![batch], Durability::Replicated),
@@ -239,7 +253,7 @@ impl<V: Venue> Teller<'_, V> {
         self.join(&who, Participant::Group { name, lane }).await?;
         let commits = vec![Commit::new(&self.bank.ledger, 0, offset)?];
         self.retry(move |shard| async move {
-            let stage = move |lane: &Rc<millrace_shards::Lane>, group: &str| {
+            let stage = move |lane: &Rc<millrace_broker::lane::Lane>, group: &str| {
                 lane.stage_offsets(&who, group.into(), None, commits)
             };
             shard.on_group(group, stage).await

@@ -2,9 +2,9 @@
 
 use std::rc::Rc;
 
+use millrace_broker::Shard;
 use millrace_runtime::Host;
 use millrace_runtime::sim::Process;
-use millrace_shards::Shard;
 use millrace_state::Error;
 
 use super::Cluster;
@@ -62,10 +62,7 @@ impl Cluster {
                 .flat_map(|(machine, _)| machine.shards());
             for lane in shards.flat_map(|shard| shard.lanes()) {
                 if let Some((_, open)) = lane.state().participants().iter().next() {
-                    return Err(format!(
-                        "a transaction hangs on lane {}: {open:?}",
-                        lane.id()
-                    ));
+                    return Err(format!("a transaction hangs on lane {}: {open:?}", lane.id));
                 }
             }
             bank.audit(&*self).await

@@ -5,7 +5,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures_lite::future::poll_once;
-use millrace_shards::{Append, Fetch, NewBatch, Want};
+use millrace_broker::api::NewBatch;
+use millrace_broker::lane::Append;
+use millrace_broker::services::records::Want;
 use millrace_state::offsets::Commit;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
@@ -14,6 +16,7 @@ use millrace_state::{Error, Outcome, Placement, Topic};
 use millrace_wire::batch::{Batch, BatchBuilder};
 
 use super::Cluster;
+use crate::direct::{Direct, Fetch};
 use crate::planted::Planted;
 
 const GROUP: &str = "readers";
@@ -250,7 +253,7 @@ impl Cluster {
             let mut readable = BTreeMap::new();
             for machine in self.members() {
                 for shard in machine.shards() {
-                    for lane in shard.lanes().iter().map(|lane| lane.id()) {
+                    for lane in shard.lanes().iter().map(|lane| lane.id) {
                         let read = shard.on_lane(lane, |_, responder| responder.send(Ok(())));
                         if poll_once(read).await == Some(Ok(()))
                             && let Some(other) = readable.insert(lane, machine.id)

@@ -8,9 +8,13 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_broker::Shard;
+use millrace_broker::api::NewBatch;
+use millrace_broker::lane::{Append, Holding, Lane};
+use millrace_broker::services::queues::Pop;
+use millrace_broker::services::transactions::Request as TxnRequest;
 use millrace_runtime::Host;
 use millrace_runtime::sim::Crash;
-use millrace_shards::{Append, Holding, Lane, NewBatch, Pop, Shard, TxnRequest};
 use millrace_state::filter::Filter;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
@@ -22,6 +26,7 @@ use millrace_wire::v2::extension::When;
 use super::clients::define;
 use super::machine::Machine;
 use super::{Cluster, faults, run_with};
+use crate::direct::Direct;
 use crate::tally::Tally;
 
 const SECOND: Duration = Duration::from_secs(1);

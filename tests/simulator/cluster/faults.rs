@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use millrace_broker::lane::Principal;
+use millrace_replication::IDENTITY_FILE;
 use millrace_runtime::Host;
 use millrace_runtime::sim::Crash;
-use millrace_shards::{Caller, IDENTITY_FILE};
 use millrace_state::NodeId;
-use millrace_state::cluster::{ClusterChange, Standing};
+use millrace_state::cluster::{ClusterChange, NodeState};
 
 use super::Cluster;
 use super::machine::Machine;
@@ -100,7 +101,7 @@ impl Cluster {
         for machine in self.members() {
             machine.disk.cancel_crash();
             machine.disk.stop_failing();
-            if self.has_io_errors.get() && machine.disk.counters().doomed_operations > 0 {
+            if self.has_io_errors.get() && machine.disk.counters().failing_operations > 0 {
                 machine.crash(Crash::Kill);
             }
             machine.life().inspect(|life| {
@@ -190,7 +191,7 @@ impl Cluster {
         };
         let mut active: Vec<NodeId> = catalog
             .cluster()
-            .members(|standing| standing == Standing::Active)
+            .members(|standing| standing == NodeState::Active)
             .collect();
         let lanes: Vec<_> = catalog.lanes().collect();
         if lanes.is_empty() || active.is_empty() {
@@ -222,7 +223,7 @@ impl Cluster {
             _ => ("change: elect", ClusterChange::Elect { lane, node }),
         };
         let changed = self.on_any_node(|shard| async move {
-            shard.change_cluster(Caller::default(), change).await
+            shard.change_cluster(Principal::default(), change).await
         });
         let waited = futures_lite::future::or(async { changed.await.is_ok() }, async {
             world.sleep_ms(300..301).await;

@@ -4,9 +4,9 @@
 
 use std::rc::Rc;
 
+use millrace_broker::api::NewBatch;
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Crash, Process};
-use millrace_shards::NewBatch;
 use millrace_state::producers::Producer;
 use millrace_state::topics::TopicChange;
 use millrace_state::{Error, Placement};

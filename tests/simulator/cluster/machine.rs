@@ -7,10 +7,13 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use millrace_broker::Shard;
+use millrace_replication::cluster::{Network, Setup};
+use millrace_replication::{Responder, Usage};
 use millrace_runtime::disk::Disk;
 use millrace_runtime::sim::{Crash, Process, SimDisk};
 use millrace_runtime::{Host, Task};
-use millrace_shards::{ClusterOptions, Network, Options, Responder, Setup, Shard, Usage};
+use millrace_shards::{ClusterOptions, Options};
 use millrace_state::{Error, NodeId};
 
 use super::network::{Event, Port, Wires};
@@ -210,8 +213,10 @@ impl Machine {
     pub fn crash(&self, crash: Crash) {
         tracing::debug!(node = self.id.0, ?crash, "CRASH");
         for shard in self.shards() {
-            self.world
-                .count("cluster: snapshots installed", shard.snapshots_installed());
+            self.world.count(
+                "cluster: snapshots installed",
+                shard.context.snapshots_installed.get(),
+            );
             for lane in shard.lanes() {
                 self.world.tally.borrow_mut().add_log(lane.log().stats());
             }
@@ -276,15 +281,15 @@ async fn serve(
     wires.inboxes.borrow_mut().insert(id, inbox);
     while let Ok(event) = events.recv().await {
         match event {
-            Event::Message(channel, message) => {
-                shards[channel.shard(shards.len())].receive(channel, message)
-            }
-            Event::LinkLost(node, channel) => {
-                shards[channel.shard(shards.len())].link_lost(node, channel)
-            }
-            Event::LinkClosed(node, channel) => {
-                shards[channel.shard(shards.len())].link_closed(node, channel)
-            }
+            Event::Message(channel, message) => shards[channel.shard(shards.len())]
+                .inbox
+                .receive(channel, message),
+            Event::LinkLost(node, channel) => shards[channel.shard(shards.len())]
+                .inbox
+                .link_lost(node, channel),
+            Event::LinkClosed(node, channel) => shards[channel.shard(shards.len())]
+                .inbox
+                .link_closed(node, channel),
         }
     }
     Ok(())

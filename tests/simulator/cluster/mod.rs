@@ -22,10 +22,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_broker::Shard;
+use millrace_broker::lane::Lane;
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Crash, Process, Sim, SimDisk};
-use millrace_shards::{Lane, Shard};
-use millrace_state::cluster::Standing;
+use millrace_state::cluster::NodeState;
 use millrace_state::entry::Entry;
 use millrace_state::{Error, LaneId, NodeId, Placement, Topic};
 use millrace_wire::batch::Batch;
@@ -311,7 +312,7 @@ impl Cluster {
                 )
             });
             let leaving = cluster
-                .members(|standing| standing == Standing::Leaving)
+                .members(|standing| standing == NodeState::Leaving)
                 .next();
             let reason = (health
                 .not_ready
@@ -380,7 +381,7 @@ impl Cluster {
         let shards = serving.iter().flat_map(|(machine, _)| machine.shards());
         let lanes: Vec<Rc<Lane>> = shards.flat_map(|shard| shard.lanes()).collect();
         for id in catalog.lanes() {
-            let replicas: Vec<_> = lanes.iter().filter(|lane| lane.id() == id).collect();
+            let replicas: Vec<_> = lanes.iter().filter(|lane| lane.id == id).collect();
             let is_level = replicas
                 .iter()
                 .all(|lane| lane.applied() == replicas[0].applied());
@@ -400,7 +401,7 @@ impl Cluster {
         // A write that was still on its way may land during the reads.
         let end = |place: Placement| (place, self.history.borrow().end(place.id.0));
         for (place, end) in Vec::from_iter(self.places().into_iter().map(end)) {
-            for lane in lanes.iter().filter(|lane| lane.id() == place.lane) {
+            for lane in lanes.iter().filter(|lane| lane.id == place.lane) {
                 self.check_records(lane, place, end).await?;
             }
         }
@@ -486,7 +487,7 @@ impl Cluster {
         };
         for machine in machines() {
             let setup = machine.setups(&machine.process()).remove(0);
-            millrace_shards::recover(&setup, &survivors, true)
+            millrace_replication::cluster::recover(&setup, &survivors, true)
                 .await
                 .unwrap();
             machine.crash(Crash::PowerLoss);

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use async_channel::Sender;
 use bytes::Bytes;
+use millrace_replication::cluster::{Channel, Network, Peer, Traffic};
 use millrace_runtime::Host;
 use millrace_runtime::sim::Process;
-use millrace_shards::{Channel, Network, Peer, Traffic};
 use millrace_state::NodeId;
 
 use crate::world::World;

@@ -7,7 +7,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures_lite::future::zip;
-use millrace_shards::{Append, Lane, NewBatch, Selection, StoredSnapshot, Stream};
+use millrace_broker::api::NewBatch;
+use millrace_broker::lane::{Append, Lane};
+use millrace_broker::services::events::{Selection, StoredSnapshot, Stream};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
@@ -17,6 +19,7 @@ use millrace_wire::batch::{Batch, BatchBuilder};
 
 use super::Cluster;
 use super::clients::define;
+use crate::direct::Direct;
 
 /// More than the smallest cache of heads holds.
 const KEYS: u8 = 8;
@@ -251,7 +254,7 @@ impl Streams {
                     for place in topic
                         .partitions
                         .iter()
-                        .filter(|place| place.lane == lane.id())
+                        .filter(|place| place.lane == lane.id)
                     {
                         self.check_replica(&lane, at, *place).await?;
                     }

@@ -16,7 +16,7 @@ pub struct Counters {
     pub kills: u64,
     pub io_errors: u64,
     /// As `io_errors`, with the operations in flight that are going to fail.
-    pub doomed_operations: u64,
+    pub failing_operations: u64,
     pub full_errors: u64,
     /// Those of `full_errors` that only copy-on-write explains.
     pub overwrites_refused: u64,

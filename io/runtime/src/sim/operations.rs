@@ -129,7 +129,7 @@ impl SimDisk {
             .failure_rule
             .as_mut()
             .is_some_and(|rule| rule(op, path));
-        counters.doomed_operations += u64::from(fails);
+        counters.failing_operations += u64::from(fails);
         let (now, latency) = (self.world.now(), Duration::from_nanos(latency_ns));
         tracing::trace!(?now, ?latency, fails, "{op:?} {} {span:?}", path.display());
         Begun {

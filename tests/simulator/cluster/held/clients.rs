@@ -5,9 +5,11 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
+use millrace_broker::api::NewBatch;
+use millrace_broker::lane::{Append, Holding};
+use millrace_broker::services::timers::NewHalf;
 use millrace_runtime::Host;
 use millrace_runtime::sim::Process;
-use millrace_shards::{Append, Holding, NewBatch, NewHalf};
 use millrace_state::held::{Decision, HeldError, HeldId};
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
@@ -18,6 +20,7 @@ use millrace_wire::v2::extension::When;
 use super::DAY_MS;
 use super::ledger::{Fate, Ledger, Sent, number_in};
 use crate::cluster::Cluster;
+use crate::direct::Direct;
 use crate::planted::Planted;
 
 const GROUP: &str = "deciders";
@@ -147,7 +150,7 @@ impl Clients {
         let mut ledger = self.ledger.borrow_mut();
         for ((number, when), at) in numbers.zip(times).zip(0..) {
             let fate = match (&first, when) {
-                (Ok(first), None) => Fate::Placed(first + at),
+                (Ok(first), None) => Fate::PlacedEvent(first + at),
                 (Ok(_), Some(_)) => Fate::Delivered,
                 (Err(error), _) if error.outcome() == Outcome::NotAccepted => Fate::Never,
                 (Err(_), _) => Fate::Unknown,
@@ -268,7 +271,7 @@ impl Clients {
             Err(error) => return Err(error),
         };
         let fate = match decision {
-            Decision::Committed { offset } => Fate::Placed(offset),
+            Decision::Committed { offset } => Fate::PlacedEvent(offset),
             Decision::RolledBack => Fate::Never,
         };
         self.cluster.world.count(event, 1);

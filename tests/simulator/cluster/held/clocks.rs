@@ -4,8 +4,10 @@ use std::future::pending;
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_broker::api::NewBatch;
+use millrace_broker::lane::{Append, Holding};
+use millrace_broker::services::timers::NewHalf;
 use millrace_runtime::Host;
-use millrace_shards::{Append, Holding, NewBatch, NewHalf};
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
 use millrace_state::{Error, Placement};
@@ -15,6 +17,7 @@ use millrace_wire::v2::extension::DELIVER_AT_HEADER;
 use super::DAY_MS;
 use crate::cluster::clients::define;
 use crate::cluster::{Cluster, faults, run_with};
+use crate::direct::Direct;
 
 impl Cluster {
     async fn schedule_at(&self, place: Placement, due_ms: i64) -> Result<(), Error> {

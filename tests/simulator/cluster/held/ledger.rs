@@ -12,7 +12,7 @@ pub enum Fate {
     Unknown,
     Delivered,
     /// At this offset.
-    Placed(u64),
+    PlacedEvent(u64),
     Never,
 }
 
@@ -93,7 +93,7 @@ impl Ledger {
             let is_right = match sent.fate {
                 Fate::Unknown => true,
                 Fate::Delivered => offset.is_some(),
-                Fate::Placed(promised) => offset == Some(promised),
+                Fate::PlacedEvent(promised) => offset == Some(promised),
                 Fate::Never => offset.is_none(),
             };
             ensure!(

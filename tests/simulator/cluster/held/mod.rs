@@ -12,9 +12,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_broker::lane::Lane;
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Crash, Process};
-use millrace_shards::Lane;
 use millrace_state::Placement;
 use millrace_state::entry::Entry;
 use millrace_wire::batch::Batch;
@@ -128,7 +128,7 @@ impl Cluster {
         let lanes = machines
             .flat_map(|(machine, _)| machine.shards())
             .flat_map(|shard| shard.lanes());
-        lanes.filter(|lane| lane.id() == place.lane).collect()
+        lanes.filter(|lane| lane.id == place.lane).collect()
     }
 
     /// Settles all that is still held, by commits and by letting a year pass, and reads the result.

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
-use millrace_state::queues::Verb;
+use millrace_state::queues::Settlement;
 use millrace_wire::batch::{self, TAG_HEADER};
 use millrace_wire::v2::extension::{LeaseId, Leased, QueueCounts, Receipt};
 
@@ -90,13 +90,13 @@ impl Ledger {
             .range_mut((partition, offsets.start)..(partition, offsets.end))
     }
 
-    pub fn sent(&mut self, receipt: &Receipt, verb: Verb, now: Duration) {
+    pub fn sent(&mut self, receipt: &Receipt, verb: Settlement, now: Duration) {
         for (_, message) in self.messages(receipt) {
             match (verb, message.holder(receipt)) {
-                (Verb::Renew { .. }, Some(delivery)) => {
+                (Settlement::Renew { .. }, Some(delivery)) => {
                     (delivery.until_ms, delivery.earliest_end) = (None, None)
                 }
-                (Verb::Renew { .. }, None) => {}
+                (Settlement::Renew { .. }, None) => {}
                 _ => _ = message.first_ack_sent.get_or_insert(now),
             }
         }

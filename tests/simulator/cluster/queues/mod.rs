@@ -9,13 +9,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_broker::api::NewBatch;
+use millrace_broker::lane::Append;
+use millrace_broker::services::queues::Pop;
+use millrace_broker::services::transactions::Request as TxnRequest;
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Crash, Process};
-use millrace_shards::{Append, NewBatch, Pop, TxnRequest};
 use millrace_state::entry::Entry;
 use millrace_state::filter::Filter;
 use millrace_state::producers::Producer;
-use millrace_state::queues::{GroupChange, QueueError, Verb};
+use millrace_state::queues::{GroupChange, QueueError, Settlement};
 use millrace_state::settings::Durability;
 use millrace_state::transactions::{Decision, Init};
 use millrace_state::{Error, Topic};
@@ -23,6 +26,7 @@ use millrace_wire::batch::{Batch, BatchBuilder, TAG_HEADER};
 use millrace_wire::v2::extension::{Leased, QueueCounts, Receipt, Settled, dead_letter};
 
 use super::{Cluster, faults};
+use crate::direct::Direct;
 use crate::planted::Planted;
 use ledger::Ledger;
 
@@ -218,7 +222,7 @@ impl Queue {
     }
 
     /// Tries a few times, as a client would. Gives the new receipt after an extension.
-    async fn settle(&self, receipt: Receipt, verb: Verb) -> Option<Receipt> {
+    async fn settle(&self, receipt: Receipt, verb: Settlement) -> Option<Receipt> {
         let cluster = &self.cluster;
         self.ledger.borrow_mut().sent(&receipt, verb, cluster.now());
         for _ in 0..3 {
@@ -266,7 +270,7 @@ impl Queue {
                         count,
                         ..whole
                     };
-                    let renew = |invisible_ms| Verb::Renew {
+                    let renew = |invisible_ms| Settlement::Renew {
                         invisible_ms,
                         nonce: world.number(1..),
                     };
@@ -281,7 +285,7 @@ impl Queue {
                         _ => Some(receipt),
                     };
                     if let Some(receipt) = next {
-                        self.settle(receipt, Verb::Ack).await;
+                        self.settle(receipt, Settlement::Ack).await;
                     }
                 }
             }
@@ -320,7 +324,7 @@ impl Queue {
         };
         let commits = decision == Decision::Commit;
         if commits {
-            (self.ledger.borrow_mut()).sent(&receipt, Verb::Ack, cluster.now());
+            (self.ledger.borrow_mut()).sent(&receipt, Settlement::Ack, cluster.now());
         }
         let end = TxnRequest::End(who.clone(), decision);
         let ended =
@@ -351,7 +355,7 @@ impl Queue {
                 break;
             }
             for receipt in leases {
-                self.settle(receipt, Verb::Ack).await;
+                self.settle(receipt, Settlement::Ack).await;
             }
         }
         let name = self.name;
@@ -387,7 +391,7 @@ impl Queue {
             .iter()
             .zip(&dead_letter_partitions.partitions)
         {
-            let lane = lanes.iter().find(|lane| lane.id() == place.lane).unwrap();
+            let lane = lanes.iter().find(|lane| lane.id == place.lane).unwrap();
             let extent = |id| lane.state().partitions().get(id).unwrap().extent;
             total += extent(place.id).end;
             letters += extent(dead_letter_partition.id).end;

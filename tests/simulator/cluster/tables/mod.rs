@@ -11,9 +11,11 @@ use std::future::pending;
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_broker::api::{NewBatch, Page};
+use millrace_broker::lane::{Append, Lane};
+use millrace_broker::services::records::Want;
 use millrace_runtime::Host;
 use millrace_runtime::sim::Process;
-use millrace_shards::{Append, Fetch, Lane, NewBatch, Page, Want};
 use millrace_state::entry::Entry;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
@@ -22,6 +24,7 @@ use millrace_wire::batch::{Batch, BatchBuilder};
 
 use super::clients::define;
 use super::{Cluster, faults};
+use crate::direct::{Direct, Fetch};
 use crate::planted::Planted;
 use crate::tally::Tally;
 use model::{Model, Rebuild, Write};

@@ -1,0 +1,80 @@
+//! The handle that an adapter holds. It carries the caller's identity, and reaches the broker only
+//! through typed requests.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millrace_runtime::Host;
+use millrace_state::Error;
+
+use super::access::Access;
+use super::handles::{Mode, TopicHandle, TopicKey};
+use super::request::Request;
+use super::scope::Scope;
+use crate::services::records::Inflater;
+
+#[derive(Clone)]
+pub struct Caller(pub(super) Rc<Scope>);
+
+impl Caller {
+    /// Authorizes `request`, and runs it on this core. The request goes on to other shards and nodes
+    /// as it needs to.
+    pub async fn send<R: Request>(&self, request: R) -> Result<R::Reply, R::Error> {
+        self.0.check(R::ACCESS).await?;
+        request.run(&self.0).await
+    }
+
+    /// Fails as [`Caller::send`] would for a request with this [`Request::ACCESS`]. With it, an adapter
+    /// can refuse a request before it has read the fields.
+    pub async fn check(&self, access: Access) -> Result<(), Error> {
+        self.0.check(access).await
+    }
+
+    /// The topic, if the caller may use it as `M` says.
+    pub fn topic<'a, M: Mode>(
+        &self,
+        key: impl Into<TopicKey<'a>>,
+    ) -> Result<TopicHandle<M>, Error> {
+        TopicHandle::open(&self.0, key.into())
+    }
+
+    /// `None` is anonymous.
+    pub fn user_name(&self) -> Option<Arc<str>> {
+        self.0.user().map(|user| user.name.clone())
+    }
+
+    pub fn has_authentication(&self) -> bool {
+        self.0.has_authentication()
+    }
+
+    /// Whether the client has gone, or the broker is stopping.
+    pub fn is_hung_up(&self) -> bool {
+        self.0.is_hung_up()
+    }
+
+    /// How long the connection will pause for the writes of the request that is being served.
+    pub fn throttle(&self) -> Duration {
+        self.0.throttle()
+    }
+
+    /// The shard's clock, randomness and tasks.
+    pub fn host(&self) -> &dyn Host {
+        &*self.0.router.host
+    }
+
+    /// Decompresses in slices, and within the shard's memory.
+    pub fn inflater(&self) -> &Inflater {
+        &self.0.services().fetcher.inflater
+    }
+
+    /// Counts that the limit with this configuration key was met, and returns how often it has been.
+    pub fn note_limit(&self, key: &str) -> u64 {
+        self.0.router.context.limits.note(key)
+    }
+
+    // TRANSITIONAL
+    pub fn scope(&self) -> &Scope {
+        &self.0
+    }
+}

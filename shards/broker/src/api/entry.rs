@@ -1,0 +1,209 @@
+//! What the code that owns connections needs of a shard. Adapters see none of it.
+
+use std::cell::RefCell;
+use std::hash::Hash;
+use std::marker::PhantomData;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millrace_replication::cluster::Context;
+use millrace_replication::limits::Limits;
+use millrace_replication::{Options, Usage};
+use millrace_runtime::{Host, Signal};
+use millrace_state::access::{User, Users};
+
+use super::caller::Caller;
+use super::scope::{ApiCounters, Scope, Shared};
+use super::stages::Stages;
+use crate::routing::{Router, Routing};
+use crate::services::Services;
+
+const METER_SWEEP: Duration = Duration::from_secs(5);
+
+/// One shard's way in for clients.
+pub struct Api(pub(crate) Rc<Shared>);
+
+impl Api {
+    pub(crate) fn start(services: Services) -> Rc<Self> {
+        let router = services.router.clone();
+        let shared = Rc::new(Shared {
+            services,
+            meters: Rc::default(),
+            stages: Stages::default(),
+            counters: ApiCounters::default(),
+            watchers: RefCell::default(),
+        });
+        router.context.mesh.register(&shared.meters);
+        let (own, own_router) = (shared.clone(), router.clone());
+        router.host.spawn(Box::pin(async move {
+            loop {
+                own_router.access_changed.take().await;
+                own.watchers
+                    .borrow()
+                    .values()
+                    .for_each(|watcher| watcher.raise());
+            }
+        }));
+        let (meters, host) = (shared.meters.clone(), router.host.clone());
+        router.host.spawn(Box::pin(async move {
+            loop {
+                host.sleep(METER_SWEEP).await;
+                meters.drop_idle(host.now());
+            }
+        }));
+        Rc::new(Self(shared))
+    }
+
+    fn router(&self) -> &Router {
+        &self.0.services.router
+    }
+
+    /// An anonymous caller at `address`, or with `None` in the broker's own process. `routing` says
+    /// whether its client can be sent to another node.
+    pub fn connect(
+        &self,
+        address: Option<SocketAddr>,
+        routing: Routing,
+    ) -> (Caller, CallerControl) {
+        let scope = Rc::new(Scope::new(self.0.clone(), address, routing));
+        (Caller(scope.clone()), CallerControl(scope))
+    }
+
+    pub fn shard_index(&self) -> usize {
+        self.router().index
+    }
+
+    pub fn host(&self) -> &Rc<dyn Host> {
+        &self.router().host
+    }
+
+    pub fn options(&self) -> &Options {
+        &self.router().options
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.router().context.limits
+    }
+
+    pub fn usage(&self) -> &Usage {
+        &self.router().context.usage
+    }
+
+    /// Those of the catalog and of the configuration, for checking logins.
+    pub fn users(&self) -> Rc<Users> {
+        self.router().users()
+    }
+
+    /// Whether a read is waiting for the memory that unsent replies hold.
+    pub fn is_reply_memory_contended(&self) -> bool {
+        self.0.services.fetcher.replies.is_contended()
+    }
+
+    /// Lets `receiver` and its likes on the node's other shards call each other.
+    pub fn mailbox<R: 'static>(&self, receiver: &Rc<R>) -> Mailbox<R> {
+        self.router().context.mesh.register(receiver);
+        Mailbox {
+            context: self.router().context.clone(),
+            receiver: PhantomData,
+        }
+    }
+}
+
+/// A way to the `R` of each of the node's shards.
+pub struct Mailbox<R> {
+    context: Rc<Context>,
+    receiver: PhantomData<R>,
+}
+
+impl<R: 'static> Mailbox<R> {
+    /// The shard that keeps the node's one count for `key`.
+    pub fn home_of(&self, key: &impl Hash) -> usize {
+        self.context.mesh.home_of(key)
+    }
+
+    /// `None` if that shard is stopping.
+    pub async fn call<T: Send + 'static>(
+        &self,
+        shard: usize,
+        work: impl FnOnce(&Rc<R>) -> T + Send + 'static,
+    ) -> Option<T> {
+        let answer = self.context.mesh.call(shard, |receiver, responder| {
+            responder.send(Ok(work(receiver)))
+        });
+        answer.await.ok()
+    }
+}
+
+/// The connection's side of a [`Caller`].
+pub struct CallerControl(Rc<Scope>);
+
+impl CallerControl {
+    /// Makes the caller this user, whose credentials have been checked, or else anonymous.
+    pub fn set_user(&self, user: Option<Arc<User>>) {
+        self.0.login.replace(user.map(|user| (user, None)));
+    }
+
+    /// The user as it is now. A login ends when its user is removed or gets a new token.
+    pub fn user(&self) -> Option<Arc<User>> {
+        self.0.user()
+    }
+
+    pub fn must_log_in(&self) -> bool {
+        self.0.must_log_in()
+    }
+
+    /// Whether the node has had the current users since it started.
+    pub fn knows_rights(&self) -> bool {
+        self.0.router.knows_rights.get()
+    }
+
+    /// Counts a refusal for want of a login.
+    pub fn note_denial(&self) {
+        self.0.shared.counters.denials.add(1);
+    }
+
+    /// Has the caller's waiting requests answered at once, from now on.
+    pub fn hang_up(&self) {
+        self.0.hangup.raise();
+    }
+
+    /// Raised to stop reading requests. It also cuts a quota's pause short.
+    pub fn stop(&self) -> &Signal {
+        &self.0.stop
+    }
+
+    /// Notes that the client closed its end while a write quota kept its requests unread.
+    pub fn note_given_up(&self) {
+        self.0.has_given_up.set(true);
+    }
+
+    /// Until when the connection must read nothing, for what it has written since the last call.
+    pub fn take_throttle(&self) -> Option<Duration> {
+        self.0.take_throttle()
+    }
+
+    pub async fn pause_until(&self, until: Duration) {
+        self.0.pause_until(until).await;
+    }
+
+    /// Notes a request's header, with `depth` unanswered requests before it.
+    pub fn note_arrival(&self, depth: usize) {
+        let router = &self.0.router;
+        if router.options.times_writes {
+            self.0.timer.sampler.arrive(depth, || router.host.now());
+        }
+    }
+
+    /// Notes that the replies made so far have left.
+    pub fn note_sent(&self) {
+        self.0.note_sent();
+    }
+
+    /// The other shard that owns the lanes of at least the last `requests` requests, if one does.
+    pub fn better_shard(&self, requests: u32) -> Option<usize> {
+        let (shard, count) = self.0.streak.get();
+        (shard != self.0.router.index && count >= requests).then_some(shard)
+    }
+}

@@ -1,0 +1,145 @@
+//! Proof that a caller may use a topic. A request that acts on one takes its handle, and only
+//! [`TopicHandle::open`] makes those.
+
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use millrace_model::Permission;
+use millrace_state::{Error, Operation, Topic, TopicId};
+
+use super::scope::Scope;
+
+/// What a handle allows.
+pub trait Mode {
+    /// `None` if it allows only descriptions.
+    const OPERATION: Option<Operation>;
+}
+
+/// Reading a topic's records, and keeping a position in them.
+#[derive(Clone, Copy, Debug)]
+pub struct Read;
+
+/// Writing records.
+#[derive(Clone, Copy, Debug)]
+pub struct Write;
+
+/// Seeing a topic's name, settings, routes and offsets, as administrators, readers and writers may.
+#[derive(Clone, Copy, Debug)]
+pub struct Describe;
+
+impl Mode for Read {
+    const OPERATION: Option<Operation> = Some(Operation::Read);
+}
+
+impl Mode for Write {
+    const OPERATION: Option<Operation> = Some(Operation::Write);
+}
+
+impl Mode for Describe {
+    const OPERATION: Option<Operation> = None;
+}
+
+/// How a request names a topic.
+#[derive(Clone, Copy, Debug)]
+pub enum TopicKey<'a> {
+    Name(&'a str),
+    /// Its [`TopicHandle::uuid`]. One that no topic has fails as a missing topic with an empty name.
+    Uuid(u128),
+}
+
+impl<'a> From<&'a str> for TopicKey<'a> {
+    fn from(name: &'a str) -> Self {
+        Self::Name(name)
+    }
+}
+
+/// A topic as it was when the caller was authorized for it.
+#[derive(Clone, Debug)]
+pub struct TopicHandle<M> {
+    pub(super) topic: Arc<Topic>,
+    uuid: u128,
+    mode: PhantomData<M>,
+}
+
+impl<M: Mode> TopicHandle<M> {
+    /// The permission is checked first, so that a caller without it cannot tell what exists.
+    pub(super) fn open(scope: &Scope, key: TopicKey<'_>) -> Result<Self, Error> {
+        if !scope.router.knows_rights.get() {
+            return Err(Error::NotReady);
+        }
+        scope.admit(match M::OPERATION {
+            Some(Operation::Read) => &[Permission::TopicRead],
+            Some(Operation::Write) => &[Permission::TopicWrite],
+            None => &[Permission::TopicUse],
+        })?;
+        let catalog = scope.router.context.catalog.borrow();
+        let topic = match key {
+            TopicKey::Name(name @ RESERVED_NAME) if M::OPERATION == Some(Operation::Write) => {
+                return Err(Error::ReservedTopic { topic: name.into() });
+            }
+            TopicKey::Name(name) => catalog.topic(name)?,
+            TopicKey::Uuid(uuid) => match catalog
+                .topic_by_id(TopicId(uuid as u64))
+                .filter(|it| scope.router.topic_uuid(it.id) == uuid)
+            {
+                Some(topic) => topic,
+                None if catalog.may_lag => return Err(Error::NotReady),
+                None => {
+                    return Err(Error::TopicNotFound {
+                        topic: String::new(),
+                    });
+                }
+            },
+        };
+        match M::OPERATION {
+            Some(operation) => scope.authorize(topic, operation)?,
+            None => scope.authorize_description(topic)?,
+        }
+        Ok(Self::authorized(scope, topic.clone()))
+    }
+
+    /// For a topic that the request has authorized by other means, such as one that it has made.
+    pub(super) fn authorized(scope: &Scope, topic: Arc<Topic>) -> Self {
+        Self {
+            uuid: scope.router.topic_uuid(topic.id),
+            topic,
+            mode: PhantomData,
+        }
+    }
+
+    /// Names this life of the topic: never zero, and unlike any of another cluster.
+    pub fn uuid(&self) -> u128 {
+        self.uuid
+    }
+
+    /// Whoever may read or write a topic may describe it.
+    pub fn to_describe(&self) -> TopicHandle<Describe> {
+        TopicHandle {
+            topic: self.topic.clone(),
+            uuid: self.uuid,
+            mode: PhantomData,
+        }
+    }
+
+    /// A partition that is gone was deleted with its topic, unless the topic is still there.
+    pub(super) fn explain(&self, scope: &Scope, error: Error) -> Error {
+        match error {
+            Error::PartitionRetired => scope
+                .router
+                .catalog()
+                .topic(&self.name)
+                .err()
+                .unwrap_or(error),
+            error => error,
+        }
+    }
+}
+
+impl<M> Deref for TopicHandle<M> {
+    type Target = Topic;
+
+    fn deref(&self) -> &Topic {
+        &self.topic
+    }
+}

@@ -1,0 +1,54 @@
+//! The one way into the broker, for every protocol.
+//!
+//! ```text
+//! adapter -> Caller::send(request) -> permissions -> topic's policy -> quota -> service -> router -> lane
+//! ```
+//!
+//! `entry`, `caller`, `request`, `scope` and `handles` are the mechanism. Each other file holds the
+//! requests of one feature.
+
+mod access;
+mod caller;
+mod entry;
+mod handles;
+mod quotas;
+mod request;
+mod scope;
+mod stages;
+
+pub use access::Access;
+pub use caller::Caller;
+pub use entry::{Api, CallerControl, Mailbox};
+pub use handles::{Describe, Mode, Read, TopicHandle, TopicKey, Write};
+pub use millrace_replication::{Options, STORED_BYTES_MAX, limits, pem, replica::damaged};
+pub use request::Request;
+pub use stages::{Histogram, STAGES};
+
+pub use crate::routing::Routing;
+// TRANSITIONAL
+pub use millrace_replication::{Answer, Responder, key_index};
+pub use scope::Scope;
+
+// Records.
+mod fetch;
+mod publish;
+
+pub use fetch::{Fetch, FetchFrom, FetchOptions, ListOffsets, StartPosition, Subscribe};
+pub use publish::{
+    Acks, PrepareHalf, Preparing, Publish, PublishError, Publishing, Records, copies_min,
+};
+
+pub use crate::lane::{Isolation, NewBatch, Written};
+pub use crate::services::records::{BatchRules, Fetched, Inflater, Page, Parked, Stored};
+
+// Offsets and partitions.
+
+// Groups.
+
+// Transactions.
+
+// Queues.
+
+// Timers, half messages, event streams and search.
+
+// Topics, users, the cluster and backups.

@@ -1,0 +1,379 @@
+//! What a request runs with: who its caller is, what that caller may do, and its quotas.
+//!
+//! - A topic is had only through [`Scope::topic`], which authorizes before it looks up.
+//! - A read that may wait runs in [`Scope::read`], and a write is charged by [`Scope::charge_write`].
+
+use std::cell::{Cell, RefCell};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_lite::future::or;
+use millrace_model::Permission;
+use millrace_runtime::{Counter, Signal};
+use millrace_state::access::{AccessError, User};
+use millrace_state::settings::Durability;
+use millrace_state::{Error, LaneId, Operation, Topic};
+use rustc_hash::FxHashMap;
+
+use super::access::Access;
+use super::quotas::{Meters, Payer, Quota};
+use super::stages::{Stages, WriteTimer};
+use crate::lane::Principal;
+use crate::routing::{Router, Routing};
+use crate::services::Services;
+
+/// Writes are refused while their quota is spent for longer than this. Pauses alone would not hold
+/// back a client that opens a new connection for each.
+const DEBT_MAX: Duration = Duration::from_secs(10);
+
+const REFUSAL_PAUSE: Duration = Duration::from_secs(1);
+
+/// What the request layer counts on one shard.
+#[derive(Default)]
+pub struct ApiCounters {
+    pub denials: Counter,
+    pub write_throttles: Counter,
+    pub read_throttles: Counter,
+    pub backup_bytes: Counter,
+}
+
+/// What the callers of one shard share.
+pub struct Shared {
+    pub services: Services,
+    pub meters: Rc<Meters>,
+    pub stages: Stages,
+    pub counters: ApiCounters,
+    /// Each caller's `access_changed`. The limit on connections bounds the table.
+    pub watchers: RefCell<FxHashMap<u64, Rc<Signal>>>,
+}
+
+/// One caller, for as long as it is connected to this shard.
+pub struct Scope {
+    pub router: Rc<Router>,
+    /// For reads and for the requests of groups and transactions.
+    pub routing: Routing,
+    pub(super) shared: Rc<Shared>,
+    /// `None` inside the broker's own process.
+    pub(super) address: Option<SocketAddr>,
+    /// The user, and the catalog's access version at which it was last looked up.
+    pub(super) login: RefCell<Option<(Arc<User>, Option<u64>)>>,
+    /// Waiting requests are answered at once from now on.
+    pub(super) hangup: Signal,
+    /// The broker is stopping.
+    pub(super) stop: Signal,
+    /// The client closed its end while a write quota kept its requests unread.
+    pub(super) has_given_up: Cell<bool>,
+    pub(super) timer: WriteTimer,
+    /// The shard that owns the lane of the last request, and how many in a row went there.
+    pub(super) streak: Cell<(usize, u32)>,
+    throttled_until: Cell<Option<Duration>>,
+    access_changed: Rc<Signal>,
+    id: u64,
+}
+
+impl Drop for Scope {
+    fn drop(&mut self) {
+        self.shared.watchers.borrow_mut().remove(&self.id);
+    }
+}
+
+impl Scope {
+    pub(super) fn new(shared: Rc<Shared>, address: Option<SocketAddr>, routing: Routing) -> Self {
+        let (router, access_changed) = (shared.services.router.clone(), Rc::new(Signal::default()));
+        let id = router.ticket().number;
+        shared
+            .watchers
+            .borrow_mut()
+            .insert(id, access_changed.clone());
+        Self {
+            router,
+            routing,
+            shared,
+            address,
+            login: RefCell::default(),
+            hangup: Signal::default(),
+            stop: Signal::default(),
+            has_given_up: Cell::new(false),
+            timer: WriteTimer::default(),
+            streak: Cell::default(),
+            throttled_until: Cell::new(None),
+            access_changed,
+            id,
+        }
+    }
+
+    // TRANSITIONAL
+    pub fn count_backup_bytes(&self, bytes: usize) {
+        self.shared.counters.backup_bytes.add(bytes as u64);
+    }
+
+    pub fn services(&self) -> &Services {
+        &self.shared.services
+    }
+
+    /// Resolves when the client has gone or the broker is stopping.
+    pub async fn hangup(&self) {
+        self.hangup.wait().await;
+    }
+
+    pub fn is_hung_up(&self) -> bool {
+        self.hangup.is_raised()
+    }
+
+    /// Notes that a request reads or writes `lane`, so that the connection can move to its shard.
+    pub fn touch(&self, lane: LaneId) {
+        let (owner, (last, count)) = (self.router.owner(lane), self.streak.get());
+        self.streak.set((
+            owner,
+            if owner == last {
+                count.saturating_add(1)
+            } else {
+                1
+            },
+        ));
+    }
+
+    /// Ends the timelines of the writes that have been answered.
+    pub(super) fn note_sent(&self) {
+        let unsent = self.timer.take_unsent();
+        if !unsent.is_empty() {
+            let (now, slow) = (self.router.host.now(), self.router.options.slow_write);
+            let peer = self.address.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
+            unsent
+                .iter()
+                .for_each(|write| self.shared.stages.record(write, now, slow, peer));
+        }
+    }
+
+    /// [`Scope::admit`], once the node knows who may do what.
+    pub(super) async fn check(&self, access: Access) -> Result<(), Error> {
+        if !access.is_served_while_fenced {
+            self.wait_for_rights().await?;
+        }
+        self.admit(access.permissions)
+    }
+
+    /// Fails, after a moment, on a node whose users and policies may be as old as its last run.
+    pub async fn wait_for_rights(&self) -> Result<(), Error> {
+        match self.router.knows_rights.get() {
+            true => Ok(()),
+            false => Box::pin(self.router.current_catalog()).await.map(drop),
+        }
+    }
+
+    /// The user as it is now. A login ends when its user is removed or gets a new token.
+    pub fn user(&self) -> Option<Arc<User>> {
+        let mut login = self.login.borrow_mut();
+        let (known, checked_at) = login.as_mut()?;
+        let version = self.router.context.catalog.borrow().access_version();
+        if checked_at.replace(version) != Some(version) {
+            let users = self.router.users();
+            match users.find(&known.name) {
+                Some(user) if user.generation == known.generation => *known = user.clone(),
+                _ => *login = None,
+            }
+        }
+        login.as_ref().map(|(user, _)| user.clone())
+    }
+
+    pub fn principal(&self) -> Principal {
+        Principal {
+            name: self.user().map(|user| user.name.clone()),
+            address: self.address,
+        }
+    }
+
+    pub fn has_authentication(&self) -> bool {
+        !self.router.users().is_empty()
+    }
+
+    pub fn must_log_in(&self) -> bool {
+        self.has_authentication() && self.user().is_none()
+    }
+
+    /// Whether the caller has `permission`. Everybody has while authentication is off.
+    pub fn has(&self, permission: Permission) -> bool {
+        match self.user() {
+            Some(user) => user.permissions.meets(permission),
+            None => !self.has_authentication(),
+        }
+    }
+
+    /// Refuses a caller who lacks any of `needs`.
+    pub fn admit(&self, needs: &[Permission]) -> Result<(), Error> {
+        let Some(lacked) = needs.iter().find(|need| !self.has(**need)) else {
+            return Ok(());
+        };
+        self.shared.counters.denials.add(1);
+        let permission = lacked.name().into();
+        Err(Error::Access(match self.user() {
+            Some(_) => AccessError::Lacks { permission },
+            None => AccessError::LoginRequired,
+        }))
+    }
+
+    /// Whether the topic's policy lets the caller in. It holds with authentication off too.
+    pub fn may(&self, topic: &Topic, operation: Operation) -> bool {
+        let (user, catalog) = (self.user(), self.router.context.catalog.borrow());
+        let principal = user.as_ref().map(|user| &*user.name);
+        catalog.authorize(topic, operation, principal).is_ok()
+    }
+
+    /// As [`Scope::may`], for a request that is refused otherwise.
+    pub fn authorize(&self, topic: &Topic, operation: Operation) -> Result<(), Error> {
+        match self.may(topic, operation) {
+            true => Ok(()),
+            false => Err(self.deny(topic, operation)),
+        }
+    }
+
+    /// The topic with this name, if the caller may `operation` its records.
+    pub fn topic(&self, name: &str, operation: Operation) -> Result<Arc<Topic>, Error> {
+        self.admit(match operation {
+            Operation::Read => &[Permission::TopicRead],
+            Operation::Write => &[Permission::TopicWrite],
+        })?;
+        let topic = self.router.context.catalog.borrow().topic(name)?.clone();
+        self.authorize(&topic, operation).map(|()| topic)
+    }
+
+    /// Whether the caller may see the topic's name, settings and routes.
+    pub fn may_describe(&self, topic: &Topic) -> bool {
+        self.has(Permission::Admin)
+            || (self.has(Permission::TopicRead) && self.may(topic, Operation::Read))
+            || (self.has(Permission::TopicWrite) && self.may(topic, Operation::Write))
+    }
+
+    /// As [`Scope::may_describe`], for a request that is refused otherwise.
+    pub fn authorize_description(&self, topic: &Topic) -> Result<(), Error> {
+        match self.may_describe(topic) {
+            true => Ok(()),
+            false if self.has(Permission::TopicRead) => Err(self.deny(topic, Operation::Read)),
+            false => Err(self.deny(topic, Operation::Write)),
+        }
+    }
+
+    fn deny(&self, topic: &Topic, operation: Operation) -> Error {
+        self.shared.counters.denials.add(1);
+        let topic = topic.name.clone();
+        Error::Denied { topic, operation }
+    }
+
+    /// Runs a read of `topics` once their quotas and the caller's allow. It fails, and gives
+    /// nothing of its result, as soon as the caller loses one of `needs` or of the topics.
+    pub async fn read<'a, T>(
+        &self,
+        needs: &[Permission],
+        topics: impl Iterator<Item = &'a Topic> + Clone,
+        work: impl Future<Output = T>,
+    ) -> Result<T, Error> {
+        let check = || {
+            self.admit(needs)?;
+            let catalog = self.router.catalog();
+            topics.clone().try_for_each(|old| {
+                self.authorize(
+                    catalog.topic(&old.name).map_or(old, |new| new),
+                    Operation::Read,
+                )
+            })
+        };
+        let revoked = async {
+            loop {
+                check()?;
+                self.access_changed.take().await;
+            }
+        };
+        let paced = async {
+            let quotas = topics
+                .clone()
+                .flat_map(|it| self.quotas(it, Operation::Read));
+            let free_at = quotas.map(|quota| self.shared.meters.free_at(&quota)).max();
+            if let Some(free_at) = free_at.filter(|at| *at > self.router.host.now()) {
+                self.shared.counters.read_throttles.add(1);
+                or(self.pause_until(free_at), self.hangup()).await;
+                if self.is_hung_up() {
+                    return Err(Error::OverQuota);
+                }
+            }
+            let result = work.await;
+            check().map(|()| result)
+        };
+        or(revoked, paced).await
+    }
+
+    fn quotas(&self, topic: &Topic, operation: Operation) -> impl Iterator<Item = Quota> + use<> {
+        let quota = |payer, bytes_per_second| Quota {
+            payer,
+            operation,
+            bytes_per_second,
+        };
+        let of_user = self.user().and_then(|user| {
+            let rate = user.quotas.of(operation)?;
+            Some(quota(Payer::User(user.name.clone()), rate))
+        });
+        let of_topic =
+            (topic.settings.quotas.of(operation)).map(|it| quota(Payer::Topic(topic.id), it));
+        of_user.into_iter().chain(of_topic)
+    }
+
+    /// Counts records that were read against the quotas of their topic and of the caller.
+    pub fn charge_read(&self, topic: &Topic, bytes: usize) {
+        for quota in self.quotas(topic, Operation::Read).filter(|_| bytes > 0) {
+            self.shared
+                .meters
+                .charge(&self.router.context, quota, bytes);
+        }
+    }
+
+    /// The same for records that are about to be written, unless a quota is deep in debt.
+    pub fn charge_write(
+        &self,
+        topic: &Topic,
+        bytes: usize,
+        durability: Durability,
+    ) -> Result<(), Error> {
+        // A client that stopped waiting for the answer sends the records again elsewhere.
+        if self.has_given_up.get() && durability != Durability::Accepted {
+            return Err(Error::OverQuota);
+        }
+        let throttle =
+            |until| (self.throttled_until).set(self.throttled_until.get().max(Some(until)));
+        for quota in self.quotas(topic, Operation::Write) {
+            let now = self.router.host.now();
+            if self.shared.meters.free_at(&quota) > now + DEBT_MAX {
+                throttle(now + REFUSAL_PAUSE);
+                return Err(Error::OverQuota);
+            }
+        }
+        for quota in self.quotas(topic, Operation::Write) {
+            throttle(
+                self.shared
+                    .meters
+                    .charge(&self.router.context, quota, bytes),
+            );
+        }
+        Ok(())
+    }
+
+    /// How long the connection will pause for the request that is being served.
+    pub fn throttle(&self) -> Duration {
+        let rest = |until: Duration| until.saturating_sub(self.router.host.now());
+        self.throttled_until.get().map_or(Duration::ZERO, rest)
+    }
+
+    /// Until when the connection must pause for what it has written since the last call.
+    pub fn take_throttle(&self) -> Option<Duration> {
+        let until =
+            (self.throttled_until.take()).filter(|until| *until > self.router.host.now())?;
+        self.shared.counters.write_throttles.add(1);
+        Some(until)
+    }
+
+    /// Only a shutdown cuts it short: a client must gain nothing by closing its half.
+    pub async fn pause_until(&self, until: Duration) {
+        let rest = until.saturating_sub(self.router.host.now());
+        or(self.router.host.sleep(rest), self.stop.wait()).await;
+    }
+}

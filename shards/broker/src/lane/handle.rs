@@ -1,0 +1,400 @@
+//! This node's replica of a lane, as a feature sees it: its log, the state built from it, and the
+//! way to propose entries. Only its shard's core touches it.
+//!
+//! - Requests are checked against `proposed`, which has every entry in flight. Readers see only
+//!   the applied state. `proposed` is thrown away when the lane stops leading.
+//! - Check and propose are one step, with no await between.
+//! - A reply that rests on `proposed`, a refusal too, waits for the entries proposed before it.
+
+use std::cell::{Ref, RefCell};
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_lite::future::or;
+use millrace_io::{Log, Place};
+use millrace_model::batch;
+use millrace_replication::cluster::Context;
+use millrace_replication::replica::{Observer, Replica, Stage};
+use millrace_replication::{Options, Responder};
+use millrace_runtime::{Host, Signal};
+use millrace_state::entry::{Change, Entry, Records};
+use millrace_state::partitions::{Extent, PartitionChange};
+use millrace_state::settings::Durability;
+use millrace_state::streams::PlacedEvent;
+use millrace_state::{Error, LaneId, LaneState, PartitionId};
+
+use super::append::{INDEXED_RECORDS_MAX, Indexing};
+use super::clock::{self, LaneClock};
+use super::counters::LaneCounters;
+use super::epoch::{PARTITION_ID_PROTOCOL, leader_epoch};
+use super::isolation::Isolation;
+use super::long_polls::{LongPolls, Ticket};
+
+const BUSY_PAUSE: Duration = Duration::from_millis(1);
+
+/// What a lane tells its features. No borrow of the replica is held during a call.
+pub trait LaneListener {
+    /// The lane has begun or ceased to lead, or is closed: drop all that only a leader keeps.
+    fn term_changed(&self);
+
+    /// Entries were applied, or there may be room for more.
+    fn progressed(&self) {}
+
+    /// The entry that was just proposed makes these events final.
+    fn events_proposed(&self, _events: &[PlacedEvent]) {}
+}
+
+/// One commit log and its state, on the core that owns it.
+pub struct Lane {
+    pub id: LaneId,
+    pub host: Rc<dyn Host>,
+    pub options: Arc<Options>,
+    pub context: Rc<Context>,
+    pub counters: LaneCounters,
+    pub replica: Rc<Replica<LaneState>>,
+    pub clock: LaneClock,
+    pub polls: LongPolls,
+    // TRANSITIONAL: each of these moves to its feature's struct.
+    pub kafka_groups: crate::services::groups::KafkaGroups,
+    pub heartbeats: RefCell<crate::services::groups::Heartbeats>,
+    pub idle_groups: RefCell<crate::services::groups::IdleGroups>,
+    pub survey: RefCell<crate::services::groups::Survey>,
+
+    // TRANSITIONAL
+    pub transaction_watch: crate::services::transactions::Watch,
+
+    proposed: RefCell<LaneState>,
+    indexing: RefCell<Indexing>,
+    listeners: RefCell<Vec<Weak<dyn LaneListener>>>,
+    /// One for each background task, raised to end it.
+    tasks: RefCell<Vec<Rc<Signal>>>,
+}
+
+struct Progress(Rc<Lane>);
+
+impl Observer for Progress {
+    fn placed(&self, place: &Place) {
+        self.0
+            .polls
+            .wake_through(PartitionId(place.stream), place.last_offset);
+    }
+
+    fn led(&self, is_leading: bool) {
+        let lane = &self.0;
+        lane.proposed.replace(match is_leading {
+            true => lane.state().clone(),
+            false => LaneState::default(),
+        });
+        lane.clock.reset(is_leading);
+        lane.forget_term();
+    }
+
+    fn progressed(&self) {
+        self.0.clock.note_applied();
+        self.0.tell(|listener| listener.progressed());
+    }
+}
+
+impl Lane {
+    /// Drives `replica` from now on.
+    pub fn start(id: LaneId, context: &Rc<Context>, replica: Rc<Replica<LaneState>>) -> Rc<Self> {
+        let lane = Rc::new(Self {
+            id,
+            host: context.host.clone(),
+            options: context.options.clone(),
+            context: context.clone(),
+            counters: LaneCounters::default(),
+            replica: replica.clone(),
+            clock: LaneClock::new(id, context.clone(), replica.clone()),
+            polls: LongPolls::default(),
+            kafka_groups: Default::default(),
+            heartbeats: RefCell::default(),
+            idle_groups: RefCell::default(),
+            survey: RefCell::default(),
+
+            transaction_watch: Default::default(),
+
+            proposed: RefCell::default(),
+            indexing: RefCell::default(),
+            listeners: RefCell::default(),
+            tasks: RefCell::default(),
+        });
+        lane.clock.note_applied();
+        lane.host
+            .spawn(Box::pin(replica.drive(Progress(lane.clone()))));
+        lane.spawn(lane.clone().read_clock());
+        let own = lane.clone();
+        lane.spawn(async move { own.polls.expire_on_time(&*own.host).await });
+        lane
+    }
+
+    /// Listeners are told in the order in which they were added. The lane does not keep them alive.
+    pub fn listen<L: LaneListener + 'static>(&self, listener: &Rc<L>) {
+        let listener: Weak<L> = Rc::downgrade(listener);
+        self.listeners.borrow_mut().push(listener);
+    }
+
+    fn tell(&self, news: impl Fn(&dyn LaneListener)) {
+        for listener in self.listeners.borrow().iter().filter_map(Weak::upgrade) {
+            news(&*listener);
+        }
+    }
+
+    /// Ends the background tasks of a replica that has closed or been replaced.
+    pub fn retire(&self) {
+        self.tasks.take().iter().for_each(|retired| retired.raise());
+        self.forget_term();
+    }
+
+    /// Drops all that only a leader keeps, and sends those who wait on it to look again.
+    fn forget_term(&self) {
+        self.polls.wake_all();
+        self.indexing.take();
+        // TRANSITIONAL
+        self.kafka_groups.reset();
+        self.heartbeats.borrow_mut().reset();
+
+        self.tell(|listener| listener.term_changed());
+    }
+
+    /// Runs `task` for as long as this replica is the node's, whether or not it leads.
+    pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        let retired = Rc::new(Signal::default());
+        self.tasks.borrow_mut().push(retired.clone());
+        self.host
+            .spawn(Box::pin(async move { or(retired.wait(), task).await }));
+    }
+
+    pub fn log(&self) -> &Log {
+        self.replica.log()
+    }
+
+    /// The state that readers see: every entry in it is replicated.
+    pub fn state(&self) -> Ref<'_, LaneState> {
+        self.replica.state()
+    }
+
+    /// The index of the last entry in [`Lane::state`].
+    pub fn applied(&self) -> u64 {
+        self.replica.applied()
+    }
+
+    /// On the leader: the state that writes are checked against, with the entries still in flight.
+    pub fn proposed_state(&self) -> Ref<'_, LaneState> {
+        self.proposed.borrow()
+    }
+
+    /// Whether entries can be proposed at all.
+    pub fn check_running(&self) -> Result<(), Error> {
+        self.replica.check_running()
+    }
+
+    /// Appends an entry. The caller has checked it against [`Lane::proposed_state`], and that the lane runs,
+    /// with no await since.
+    pub fn propose(&self, change: Change<'_>, body: Vec<u8>) {
+        assert!(
+            change.protocol() == 1
+                || change.protocol() <= self.context.catalog().cluster().protocol(),
+            "a request is refused before it needs an entry that some node could not apply"
+        );
+        if self.clock.is_unstored() {
+            self.store_clock();
+        }
+        self.propose_entry(change, body);
+    }
+
+    fn propose_entry(&self, change: Change<'_>, body: Vec<u8>) {
+        let time_ms = self.clock.stamp_ms();
+        let mut proposed = self.proposed.borrow_mut();
+        let entry = Entry { time_ms, change };
+        let is_indexed = proposed
+            .apply(&entry, body.len())
+            .is_some_and(|it| it.is_indexed);
+        self.replica.propose(entry.encode(body).into());
+        if is_indexed && let Change::Records(records) = &entry.change {
+            let mut indexing = self.indexing.borrow_mut();
+            indexing.after(self.applied());
+            indexing.add(self.replica.proposed_index(), records.count);
+        }
+        let events = proposed.take_final_events();
+        drop(proposed);
+        if !events.is_empty() {
+            self.tell(|listener| listener.events_proposed(&events));
+        }
+    }
+
+    /// Proposes an entry that has no body, and answers once it is replicated.
+    pub fn commit(&self, change: Change<'_>, responder: Responder<()>) {
+        if let Err(error) = self.check_running() {
+            return responder.send(Err(error));
+        }
+        if matches!(change, Change::Trim(_)) {
+            // It may delete the message that holds a key back.
+            self.polls.wake_all_queue_watches();
+        }
+        self.propose(change, Vec::new());
+        self.reply_when(Durability::Replicated, responder, Ok(()));
+    }
+
+    /// Sends `result` once everything proposed so far has reached `durability`. In a cluster,
+    /// `Replicated` also confirms with a majority that this node still led at this call.
+    pub fn reply_when<T: Send + 'static>(
+        &self,
+        durability: Durability,
+        responder: Responder<T>,
+        result: Result<T, Error>,
+    ) {
+        match durability {
+            Durability::Accepted => responder.send(result),
+            Durability::Persisted => self.replica.reply_when(Stage::Persisted, responder, result),
+            Durability::Replicated => self.replica.reply_when(Stage::Applied, responder, result),
+        }
+    }
+
+    /// Carries out this lane's part of a topic change.
+    pub fn change_partitions(self: &Rc<Self>, order: PartitionChange, responder: Responder<()>) {
+        let (lane, retired) = (self.clone(), order.retired.clone());
+        let changed = Responder::calling(move |result| {
+            for partition in retired {
+                lane.polls.wake_through(partition, u64::MAX);
+            }
+            responder.send(result);
+        });
+        self.upgrade();
+        self.commit(Change::PartitionChange(order), changed);
+    }
+
+    /// Whether [`Lane::write`] should be called now, if only to refuse.
+    pub fn takes_append(&self) -> bool {
+        let replica = &self.replica;
+        let indexing = self.indexing.borrow_mut().after(self.applied());
+        let is_busy = replica.is_busy() || indexing >= INDEXED_RECORDS_MAX;
+        replica.is_stopped() || (replica.check_running().is_ok() && (!is_busy || replica.is_full()))
+    }
+
+    /// Whether records can be appended.
+    pub fn check_writable(&self) -> Result<(), Error> {
+        self.check_running()?;
+        match self.replica.is_full() {
+            true => Err(Error::StorageFull),
+            false => Ok(()),
+        }
+    }
+
+    pub fn check_in_sync(&self, needed: usize) -> Result<(), Error> {
+        let in_sync = if needed > 1 {
+            self.replica.in_sync().len()
+        } else {
+            1
+        };
+        match in_sync < needed {
+            true => Err(Error::TooFewInSync { in_sync, needed }),
+            false => Ok(()),
+        }
+    }
+
+    /// As [`Lane::propose`], for a batch. It gets its offsets and leader epoch, and is counted.
+    pub fn propose_records(&self, records: Records<'_>, mut body: Vec<u8>) {
+        batch::set_base_offset(&mut body, records.base_offset);
+        batch::set_leader_epoch(&mut body, self.leader_epoch(records.partition));
+        self.counters.appended_records.add(records.count.into());
+        self.counters.appended_bytes.add(body.len() as u64);
+        self.propose(Change::Records(records), body);
+    }
+
+    pub fn extent(&self, partition: PartitionId) -> Result<Extent, Error> {
+        Ok(self.state().partitions().get(partition)?.extent)
+    }
+
+    /// Proposes [`Change::Upgrade`], once, as soon as every node can apply it.
+    pub fn upgrade(&self) {
+        if self.check_running().is_ok()
+            && !self.proposed_state().is_upgraded()
+            && self.context.catalog().cluster().protocol() >= Change::Upgrade.protocol()
+        {
+            self.propose(Change::Upgrade, Vec::new());
+        }
+    }
+
+    /// Runs `step`, which checks and proposes with no await, and answers once all that its result
+    /// rests on is replicated.
+    pub fn step<T: Send + 'static>(
+        &self,
+        responder: Responder<T>,
+        step: impl FnOnce() -> Result<T, Error>,
+    ) {
+        match self.check_running() {
+            Ok(()) => self.reply_when(Durability::Replicated, responder, step()),
+            Err(error) => responder.send(Err(error)),
+        }
+    }
+
+    pub fn leader_epoch(&self, partition: PartitionId) -> i32 {
+        // A starting node's catalog may be behind its lanes.
+        let protocol = match self.context.protocol.get() {
+            ..PARTITION_ID_PROTOCOL if self.state().clock().is_some() => PARTITION_ID_PROTOCOL,
+            protocol => protocol,
+        };
+        leader_epoch(self.replica.term(), partition, protocol)
+    }
+
+    /// Resolves once the log's index has every entry proposed so far.
+    pub async fn caught_up(&self) -> Result<(), Error> {
+        if !self.replica.has_unapplied() {
+            return Ok(());
+        }
+        let (responder, answer) = Responder::local();
+        self.reply_when(Durability::Replicated, responder, Ok(()));
+        answer.await
+    }
+
+    /// Waits while the log is busy, but no longer than a request may take.
+    pub async fn await_room(&self) {
+        let deadline = self.host.now() + self.options.request_timeout;
+        while self.check_running().is_ok() && !self.takes_append() && self.host.now() < deadline {
+            self.host.sleep(BUSY_PAUSE).await;
+        }
+    }
+
+    /// Until every node knows that kind of entry, the clock lasts only for the term.
+    #[cold]
+    fn store_clock(&self) {
+        // A starting node's catalog may be behind its lanes.
+        let may_store = self.proposed_state().clock().is_some()
+            || self.context.catalog().cluster().protocol() >= clock::PROTOCOL;
+        if may_store && let Some(clock) = self.clock.take_for_storing() {
+            self.propose_entry(Change::Clock(Arc::new(clock)), Vec::new());
+        }
+    }
+
+    async fn read_clock(self: Rc<Self>) {
+        loop {
+            self.host.sleep(clock::READ_PERIOD).await;
+            if self.clock.read() && self.check_writable().is_ok() {
+                self.store_clock();
+            }
+        }
+    }
+
+    /// Answers once any of `wanted` has its offset or is deleted, at `deadline`, or when the lane
+    /// stops leading.
+    pub fn wait(
+        &self,
+        ticket: Ticket,
+        wanted: Vec<(PartitionId, u64)>,
+        deadline: Duration,
+        isolation: Isolation,
+        responder: Responder<()>,
+    ) {
+        let state = self.state();
+        let lacks = |&(id, offset): &(PartitionId, u64)| {
+            let partition = state.partitions().get(id);
+            partition.is_ok_and(|partition| isolation.end(&partition.extent) <= offset)
+        };
+        match wanted.iter().all(lacks) {
+            true => self.polls.park(ticket, wanted, deadline, responder),
+            false => responder.send(Ok(())),
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! One lane on this node: what every feature builds on. It knows of no feature.
+
+mod append;
+mod clock;
+mod counters;
+mod epoch;
+mod features;
+mod handle;
+mod isolation;
+mod long_polls;
+
+pub use append::{
+    Append, Holding, INDEXED_RECORDS_MAX, LaneTimes, NewBatch, Principal, Written, count_records,
+};
+pub use epoch::leader_epoch;
+pub use features::{Feature, Features, answer_confirmed, answer_copied};
+pub use handle::{Lane, LaneListener};
+pub use isolation::Isolation;
+pub use long_polls::Ticket;

@@ -1,0 +1,29 @@
+//! One core's share of a Millrace broker. Imports point down this list:
+//!
+//! ```text
+//! shard      puts the parts together, and starts and stops them
+//! api        typed requests: the one way in for clients, with authorization and quotas
+//! services   records, groups, queues, transactions, timers, events, search, catalog, backup
+//! routing    gets a request to the leader of its lane, on any shard or node
+//! lane       one log and its state
+//! ```
+//!
+//! All of it takes its time, disk and network from the caller, so that the simulator drives the same
+//! code as a broker.
+
+pub mod api;
+#[doc(hidden)]
+pub mod fuzzing;
+// TRANSITIONAL: the next three become private.
+pub mod lane;
+pub mod routing;
+pub mod services;
+
+mod inbox;
+mod lifecycle;
+mod metrics;
+mod shard;
+mod upkeep;
+
+pub use lifecycle::{Health, StartError};
+pub use shard::Shard;

@@ -1,0 +1,13 @@
+//! Where lanes are, and how requests get to them.
+
+mod append_queue;
+mod incoming;
+mod local_lane;
+mod router;
+mod routes;
+
+pub use append_queue::{AppendSink, Routing};
+pub use incoming::{Handler, Incoming, round_trip};
+pub use local_lane::LocalLane;
+pub use router::{Call, LaneCall, Router};
+pub use routes::Routes;

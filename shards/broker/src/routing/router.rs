@@ -1,0 +1,397 @@
+//! How a request reaches the leader of a lane: on this shard, on another, or on another node.
+//! On every node, lane `n` belongs to shard `n % shards`.
+//!
+//! Only a [`Call`], which is plain data, or an [`Append`] goes to a lane. So any can be forwarded.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millrace_replication::cluster::{
+    Channel, ClusterStatus, Context, Op, PROTOCOL_MIN, Traffic, encode,
+};
+use millrace_replication::{Answer, Options, Responder};
+use millrace_runtime::{Host, Signal, join_all};
+use millrace_state::access::Users;
+use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome, TopicId};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::append_queue::Routing;
+use super::local_lane::{AttachFeatures, LocalLane};
+use super::routes::Routes;
+use crate::lane::{Append, Feature, Lane, Ticket, Written};
+use crate::services::catalog::Controller;
+
+/// How long a request waits for its group to have a leader. It covers an election or two.
+const LEADER_PATIENCE: Duration = Duration::from_secs(3);
+
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+
+/// A follower lags for a moment after each change, and every node during an election.
+const CATALOG_PATIENCE: Duration = Duration::from_secs(1);
+
+const CATALOG_POLL: Duration = Duration::from_millis(5);
+
+/// A request that the leader of a lane, or of the catalog, serves for this node or for another.
+/// Most are written as a [`LaneCall`].
+pub trait Call: Clone + Send + Serialize + DeserializeOwned + 'static {
+    const OP: Op;
+    /// Whether it may be sent again when the outcome of one try is unknown.
+    const IS_REPEATABLE: bool = true;
+    /// Whether it is malformed unless it is addressed to the catalog.
+    const IS_FOR_CATALOG: bool = false;
+    type Reply: Send + Serialize + DeserializeOwned + 'static;
+
+    /// How long it may wait on purpose, which another node is given on top of the usual timeout.
+    fn wait(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// Runs on the lane's shard, which may turn out not to lead it.
+    fn serve(self, router: &Rc<Router>, lane: LaneId, responder: Responder<Self::Reply>);
+}
+
+/// A [`Call`] that one feature serves, and only on the lane's leader.
+pub trait LaneCall: Clone + Send + Serialize + DeserializeOwned + 'static {
+    const OP: Op;
+    const IS_REPEATABLE: bool = true;
+    type Feature: Feature;
+    type Reply: Send + Serialize + DeserializeOwned + 'static;
+
+    fn wait(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    fn serve(self, feature: &Rc<Self::Feature>, responder: Responder<Self::Reply>);
+}
+
+impl<C: LaneCall> Call for C {
+    const OP: Op = <C as LaneCall>::OP;
+    const IS_REPEATABLE: bool = <C as LaneCall>::IS_REPEATABLE;
+    type Reply = <C as LaneCall>::Reply;
+
+    fn wait(&self) -> Duration {
+        LaneCall::wait(self)
+    }
+
+    fn serve(self, router: &Rc<Router>, lane: LaneId, responder: Responder<Self::Reply>) {
+        match router.leader(lane) {
+            Ok(feature) => LaneCall::serve(self, &feature, responder),
+            Err(error) => responder.send(Err(error)),
+        }
+    }
+}
+
+/// One shard's lanes, and what it has been told of the cluster.
+pub struct Router {
+    pub index: usize,
+    pub host: Rc<dyn Host>,
+    pub options: Arc<Options>,
+    pub context: Rc<Context>,
+    // TRANSITIONAL
+    pub queues: crate::services::queues::ShardQueues,
+
+    /// Raised when a right may have been taken away.
+    pub access_changed: Signal,
+    // TRANSITIONAL
+    pub backups: crate::services::backup::Sources,
+    controller: Option<crate::services::catalog::Controller>,
+
+    /// Whether the catalog has been current since the start. Until then, who may do what is unknown.
+    pub knows_rights: Cell<bool>,
+    users: RefCell<Rc<Users>>,
+    local_lanes: RefCell<BTreeMap<LaneId, Rc<LocalLane>>>,
+    attach: AttachFeatures,
+    tickets: Cell<u64>,
+}
+
+impl Router {
+    pub fn new(context: Rc<Context>, attach: AttachFeatures) -> Rc<Self> {
+        let router = Rc::new(Self {
+            index: context.shard,
+            host: context.host.clone(),
+            options: context.options.clone(),
+            queues: Default::default(),
+
+            access_changed: Signal::default(),
+            backups: Default::default(),
+            controller: (context.shard == 0)
+                .then(|| crate::services::catalog::Controller::new(&context)),
+
+            knows_rights: Cell::new(false),
+            users: RefCell::new(Rc::new(context.options.users.clone())),
+            local_lanes: RefCell::default(),
+            attach,
+            tickets: Cell::new(0),
+            context,
+        });
+        router.context.mesh.register(&router);
+        router
+    }
+
+    /// The shard's service of this type, for a [`Call`] that it serves.
+    pub fn service<S: 'static>(&self) -> Rc<S> {
+        self.context
+            .mesh
+            .receiver()
+            .expect("every service is registered when its shard opens")
+    }
+
+    /// A feature of this node's replica of a lane, leading or not.
+    pub fn feature<F: Feature>(&self, lane: LaneId) -> Option<Rc<F>> {
+        self.local_lanes.borrow().get(&lane)?.feature()
+    }
+
+    /// That feature of each of this shard's replicas.
+    pub fn features<F: Feature>(&self) -> Vec<Rc<F>> {
+        self.local_lanes
+            .borrow()
+            .values()
+            .filter_map(|lane| lane.feature())
+            .collect()
+    }
+
+    /// A feature of one of this shard's lanes, if this node leads it.
+    pub fn leader<F: Feature>(&self, lane: LaneId) -> Result<Rc<F>, Error> {
+        let feature = self.feature::<F>(lane).ok_or(Error::not_leader(lane))?;
+        feature.lane().replica.check_leading().map(|()| feature)
+    }
+
+    pub fn local_lane_or_new(&self, lane: LaneId) -> Rc<LocalLane> {
+        let new = || Rc::new(LocalLane::new(self.context.clone(), lane, self.attach));
+        self.local_lanes
+            .borrow_mut()
+            .entry(lane)
+            .or_insert_with(new)
+            .clone()
+    }
+
+    /// Hands an append to `lane`. Those from one shard keep their order there.
+    pub fn append(&self, lane: LaneId, mut append: Append, routing: Routing) -> Answer<Written> {
+        let origin = self.index;
+        self.on_shard(self.owner(lane), move |router, responder| {
+            if router.index != origin {
+                append.queued_at = append.queued_at.map(|_| router.host.now());
+            }
+            match router.local_lane(lane) {
+                Some(local) => local.appends.append(append, routing, responder),
+                None => responder.send(Err(Error::not_leader(lane))),
+            }
+        })
+    }
+
+    /// Has the leader of `lane` serve `call`. If it is forwarded, it rides out a change of leader.
+    pub async fn send<C: Call>(
+        &self,
+        lane: LaneId,
+        call: C,
+        routing: Routing,
+    ) -> Result<C::Reply, Error> {
+        match routing {
+            Routing::Forward => self.ask(lane, call).await,
+            Routing::Redirect => self.send_once(lane, call, routing).await,
+        }
+    }
+
+    /// [`Router::send`] with [`Routing::Forward`].
+    pub async fn ask<C: Call>(&self, group: LaneId, call: C) -> Result<C::Reply, Error> {
+        let deadline = self.host.now() + LEADER_PATIENCE;
+        loop {
+            match self.send_once(group, call.clone(), Routing::Forward).await {
+                Err(Error::NotLeader { outcome, .. })
+                    if (C::IS_REPEATABLE || outcome == Outcome::NotAccepted)
+                        && self.host.now() < deadline
+                        && !self.context.is_stopping.get() =>
+                {
+                    self.host.sleep(RETRY_PAUSE).await;
+                }
+                result => return result,
+            }
+        }
+    }
+
+    /// Starts `call` now, and fails at once while the lane has no leader. On the lane's own shard it is
+    /// a direct call. Calls from one shard to one lane keep their order.
+    pub fn send_once<C: Call>(&self, lane: LaneId, call: C, routing: Routing) -> Answer<C::Reply> {
+        self.on_shard(self.owner(lane), move |router, responder| {
+            let leader =
+                (routing == Routing::Forward).then(|| router.cluster_status().leader(lane));
+            match leader.flatten().filter(|node| *node != router.context.node) {
+                Some(node) => router.forward(node, lane, &call, responder),
+                None => call.serve(router, lane, responder),
+            }
+        })
+    }
+
+    fn forward<C: Call>(
+        &self,
+        node: NodeId,
+        group: LaneId,
+        call: &C,
+        responder: Responder<C::Reply>,
+    ) {
+        if C::OP.protocol() > self.context.protocol.get().max(PROTOCOL_MIN) {
+            return responder.send(Err(Error::not_leader(group)));
+        }
+        let channel = Channel {
+            group,
+            traffic: Traffic::Calls,
+        };
+        let timeout = self.options.request_timeout + call.wait();
+        let answer = self
+            .context
+            .call((node, channel), C::OP, vec![encode(call)], timeout);
+        self.host.spawn(Box::pin(async move {
+            responder.send(answer.await.map(|(reply, _)| reply));
+        }));
+    }
+
+    /// Has the leader of every lane serve `call`, wherever it is.
+    pub async fn ask_every_lane<C: Call>(&self, call: C) -> Result<Vec<C::Reply>, Error> {
+        let catalog = self.current_catalog().await?;
+        let asked = catalog.lanes().map(|lane| self.ask(lane, call.clone()));
+        join_all(asked).await.into_iter().collect()
+    }
+
+    /// For the node's own upkeep. Clients' requests never travel this way.
+    pub fn on_shard<T: Send + 'static>(
+        &self,
+        index: usize,
+        serve: impl FnOnce(&Rc<Self>, Responder<T>) + Send + 'static,
+    ) -> Answer<T> {
+        self.context.mesh.call(index, serve)
+    }
+
+    // TRANSITIONAL: the next three go.
+    pub fn on_lane<T: Send + 'static>(
+        &self,
+        lane: LaneId,
+        serve: impl FnOnce(&Rc<Lane>, Responder<T>) + Send + 'static,
+    ) -> Answer<T> {
+        self.on_shard(self.owner(lane), move |shard, responder| {
+            shard.with_leader(lane, responder, serve)
+        })
+    }
+
+    pub fn with_leader<T: Send + 'static>(
+        &self,
+        id: LaneId,
+        responder: Responder<T>,
+        serve: impl FnOnce(&Rc<Lane>, Responder<T>),
+    ) {
+        match self.leader(id) {
+            Ok(lane) => serve(&lane, responder),
+            Err(error) => responder.send(Err(error)),
+        }
+    }
+
+    pub fn lanes(&self) -> Vec<Rc<Lane>> {
+        self.features()
+    }
+
+    /// The topics and nodes as last published. It does not change while the caller holds it.
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.context.catalog()
+    }
+
+    /// Those of the catalog and of the configuration. Any at all turns authentication on.
+    pub fn users(&self) -> Rc<Users> {
+        self.users.borrow().clone()
+    }
+
+    /// Who is live and who leads, as last published.
+    pub fn cluster_status(&self) -> Arc<ClusterStatus> {
+        self.context.cluster_status()
+    }
+
+    pub fn owner(&self, group: LaneId) -> usize {
+        let traffic = Traffic::Calls;
+        Channel { group, traffic }.shard(self.options.cores.len())
+    }
+
+    pub fn local_lane(&self, lane: LaneId) -> Option<Rc<LocalLane>> {
+        self.local_lanes.borrow().get(&lane).cloned()
+    }
+
+    pub fn local_lanes(&self) -> Vec<Rc<LocalLane>> {
+        self.local_lanes.borrow().values().cloned().collect()
+    }
+
+    pub fn controller(&self) -> &Controller {
+        self.controller.as_ref().expect("this is shard 0")
+    }
+
+    /// Takes what shard 0 has published.
+    pub fn learn(&self, catalog: Arc<Catalog>, cluster_status: Arc<ClusterStatus>) {
+        for lane in catalog
+            .lanes()
+            .filter(|lane| self.owner(*lane) == self.index)
+        {
+            self.local_lane_or_new(lane);
+        }
+        (self.context.protocol).update(|known| known.max(catalog.cluster().protocol()));
+        let old = self.context.catalog.replace(catalog.clone());
+        if catalog.version() != old.version() {
+            self.queues.catalog_changed.raise();
+        }
+        // A node that is copying the catalog anew keeps the users that it knew.
+        if catalog.access_version() != old.access_version() && catalog.version() > 0 {
+            let users = (catalog.users()).seen_from(self.context.node, &self.options.users);
+            self.users.replace(Rc::new(users));
+            self.access_changed.raise();
+        }
+        self.knows_rights
+            .set(self.knows_rights.get() || !catalog.may_lag);
+        self.context.cluster_status.replace(cluster_status);
+        self.wake_supervisors();
+    }
+
+    /// Has every part that follows the plan look at it again.
+    pub fn wake_supervisors(&self) {
+        for local_lane in self.local_lanes() {
+            local_lane.supervisor.changed.raise();
+            local_lane.appends.review();
+        }
+        if let Some(controller) = &self.controller {
+            controller.supervisor.changed.raise();
+            controller.changed.raise();
+        }
+    }
+
+    /// Names a topic's life to clients: never zero, and unlike any of another cluster.
+    pub fn topic_uuid(&self, topic: TopicId) -> u128 {
+        self.context.catalog.borrow().cluster().id << 64 | u128::from(topic.0)
+    }
+
+    pub fn ticket(&self) -> Ticket {
+        Ticket {
+            node: self.context.node,
+            shard: self.index,
+            number: self.tickets.replace(self.tickets.get() + 1),
+        }
+    }
+
+    pub fn routes(&self) -> Routes {
+        Routes {
+            own: self.context.node,
+            protocol: self.context.protocol.get(),
+            catalog: self.catalog(),
+            cluster_status: self.cluster_status(),
+        }
+    }
+
+    /// A catalog from which a missing topic may be reported as absent.
+    pub async fn current_catalog(&self) -> Result<Arc<Catalog>, Error> {
+        let deadline = self.host.now() + CATALOG_PATIENCE;
+        while self.catalog().may_lag {
+            if self.host.now() >= deadline {
+                return Err(Error::NotReady);
+            }
+            self.host.sleep(CATALOG_POLL).await;
+        }
+        Ok(self.catalog())
+    }
+}

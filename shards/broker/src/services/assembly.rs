@@ -1,0 +1,64 @@
+//! Starts every service on a shard, and every feature on a lane. Each gets only what it needs.
+
+use std::rc::Rc;
+
+use super::events::EventStore;
+use super::records::{Appender, Fetcher, Inflater, Validator};
+use crate::lane::{Features, Lane};
+use crate::routing::{AppendSink, Router};
+
+/// One shard's services.
+pub struct Services {
+    pub router: Rc<Router>,
+    pub validator: Validator,
+    pub fetcher: Rc<Fetcher>,
+    // groups
+
+    // transactions
+
+    // queues
+
+    // catalog and backup
+}
+
+impl Services {
+    pub fn start(router: &Rc<Router>) -> Self {
+        let inflater = Rc::new(Inflater::default());
+        let fetcher = Fetcher::start(router, inflater.clone());
+
+        router.watch_groups();
+
+        router.watch_transactions();
+
+        router.spawn_queue_tasks();
+
+        Self {
+            router: router.clone(),
+            validator: Validator::new(router.context.clone(), inflater),
+            fetcher,
+            // groups
+
+            // transactions
+
+            // queues
+
+            // catalog and backup
+        }
+    }
+}
+
+/// Makes the features of a replica that has opened, and says which takes its appends.
+pub fn attach_features(lane: &Rc<Lane>) -> (Features, Rc<dyn AppendSink>) {
+    let mut features = Features::new(lane.clone());
+    let reader = super::records::attach(lane, &mut features);
+
+    let timers = super::timers::attach(lane, reader.clone());
+    features.add(timers.clone());
+    let appender = Appender::new(lane.clone(), timers);
+    let events = EventStore::attach(lane, reader, Rc::new(appender));
+    features.add(events.clone());
+
+    lane.spawn(lane.clone().time_kafka_groups());
+
+    (features, events)
+}

@@ -1,0 +1,100 @@
+//! Changes to queue groups. They take the turn of topic changes, since they make topics too.
+
+use std::rc::Rc;
+
+use millrace_replication::Responder;
+use millrace_replication::cluster::Op;
+use millrace_state::catalog::CatalogEntry;
+use millrace_state::queues::{GroupChange, QueueGroupId};
+use millrace_state::{Error, LaneId};
+use serde::{Deserialize, Serialize};
+
+use super::{Controller, carry_out, check_topic_room, commit};
+use crate::routing::{Call, Router};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ChangeQueueGroup {
+    pub topic: String,
+    pub group: String,
+    pub change: GroupChange,
+}
+
+impl Call for ChangeQueueGroup {
+    const OP: Op = Op(10);
+    const IS_FOR_CATALOG: bool = true;
+    type Reply = QueueGroupId;
+
+    fn serve(self, shard: &Rc<Router>, _: LaneId, responder: Responder<QueueGroupId>) {
+        let own = shard.clone();
+        shard.host.spawn(Box::pin(async move {
+            responder.send(own.controller().change_queue_group(&own, &self).await);
+        }));
+    }
+}
+
+/// Deletes the groups of this name, on every topic, and says whether there were any.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct DeleteQueueGroups(pub String);
+
+impl Call for DeleteQueueGroups {
+    const OP: Op = Op(11);
+    const IS_FOR_CATALOG: bool = true;
+    const IS_REPEATABLE: bool = false;
+    type Reply = bool;
+
+    fn serve(self, shard: &Rc<Router>, _: LaneId, responder: Responder<bool>) {
+        let own = shard.clone();
+        shard.host.spawn(Box::pin(async move {
+            responder.send(own.controller().delete_queue_groups(&own, self.0).await);
+        }));
+    }
+}
+
+impl Controller {
+    async fn change_queue_group(
+        &self,
+        shard: &Rc<Router>,
+        asked: &ChangeQueueGroup,
+    ) -> Result<QueueGroupId, Error> {
+        let _turn = self.topics_turn.lock().await;
+        let replica = self.finish_changes(shard).await?;
+        let plan = replica.state().plan_queue_group(
+            (&asked.topic, &asked.group),
+            &asked.change,
+            shard.options.partitions_max,
+            std::array::from_fn(|_| shard.host.random()),
+        )?;
+        let term = replica.term();
+        for entry in &plan.entries {
+            // Another leader may have changed what the plan rests on.
+            if replica.term() != term {
+                return Err(Error::not_leader(LaneId::CATALOG));
+            }
+            check_topic_room(shard, &replica.state(), entry)?;
+            commit(&replica, entry).await?;
+            if matches!(entry, CatalogEntry::Define(_)) {
+                let carried_out = carry_out(shard, &replica).await;
+                self.changed.raise();
+                carried_out.map_err(Error::with_unknown_outcome)?;
+            }
+        }
+        if !plan.entries.is_empty() {
+            let (group, topic, settings) = (&asked.group, &asked.topic, &plan.group.settings);
+            tracing::info!(?group, topic, ?settings, "queue group defined");
+        }
+        self.spread(shard).await;
+        Ok(plan.group.id)
+    }
+
+    async fn delete_queue_groups(&self, shard: &Rc<Router>, name: String) -> Result<bool, Error> {
+        let _turn = self.topics_turn.lock().await;
+        let replica = self.finish_changes(shard).await?;
+        if replica.state().queue_groups().named(&name).next().is_none() {
+            return Ok(false);
+        }
+        commit(&replica, &CatalogEntry::DeleteQueueGroups(name.clone())).await?;
+        tracing::info!(group = ?name, "queue group deleted");
+        self.spread(shard).await;
+        Ok(true)
+    }
+}

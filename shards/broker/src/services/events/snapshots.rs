@@ -1,0 +1,187 @@
+//! Snapshots of streams. They lie in a compacted side stream of the log, where no consumer sees
+//! them and no retention removes them.
+
+use std::cell::Cell;
+use std::rc::Rc;
+
+use futures_lite::future::or;
+use millrace_model::batch::{self, Batch, BatchBuilder};
+use millrace_replication::cluster::Op;
+use millrace_replication::replica::damaged;
+use millrace_replication::{Responder, key_index};
+use millrace_runtime::{Mutex, MutexGuard};
+use millrace_state::entry::{Change, Entry};
+use millrace_state::settings::Durability;
+use millrace_state::streams::{Snapshot, StreamError};
+use millrace_state::{Error, Outcome};
+use serde::{Deserialize, Serialize};
+
+use super::read::Local;
+use super::{EventStore, SAVES_MAX, Stream};
+use crate::lane::answer_confirmed;
+use crate::routing::{LaneCall, Router};
+
+/// A stream's state at one version, as its application wrote it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StoredSnapshot {
+    pub version: u64,
+    pub payload: String,
+}
+
+/// Saves of some streams take turns here, or an older snapshot could land on a newer.
+pub struct Saving {
+    turn: Mutex,
+    /// Of the last save's entry.
+    last_index: Cell<u64>,
+}
+
+impl Default for Saving {
+    fn default() -> Self {
+        Self {
+            turn: Mutex::default(),
+            last_index: Cell::new(0),
+        }
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SaveSnapshot(Local, StoredSnapshot);
+
+impl LaneCall for SaveSnapshot {
+    type Feature = EventStore;
+    const OP: Op = Op(30);
+    type Reply = ();
+
+    fn serve(self, feature: &Rc<EventStore>, responder: Responder<()>) {
+        answer_confirmed(feature, responder, async move |own| {
+            own.save_snapshot(self.0, self.1).await
+        });
+    }
+}
+
+impl Router {
+    /// Makes this the stream's snapshot, unless it has one of a later version.
+    pub async fn save_snapshot(
+        self: &Rc<Self>,
+        stream: Stream,
+        snapshot: StoredSnapshot,
+    ) -> Result<(), Error> {
+        let call = SaveSnapshot(stream.local(), snapshot);
+        self.ask(stream.place.lane, call).await
+    }
+}
+
+impl EventStore {
+    async fn save_snapshot(&self, stream: Local, new: StoredSnapshot) -> Result<(), Error> {
+        let (partition, version) = (stream.partition, new.version);
+        let current = self.head(stream).await?;
+        if version > current {
+            return Err(StreamError::SnapshotAhead { version, current }.into());
+        }
+        let (saving, term) = (
+            &self.saving[stream.key as usize % SAVES_MAX],
+            self.lane.replica.term(),
+        );
+        let _turn = self.await_turn(saving).await?;
+        let side = key_index::snapshot_stream(partition);
+        let last = self.lane.log().last_key_row(side, stream.key).await;
+        if last
+            .map_err(damaged)?
+            .is_some_and(|row| row.value > version)
+        {
+            return Ok(());
+        }
+        self.lane.await_room().await;
+        self.lane.check_writable()?;
+        // Another leader may have saved a later one meanwhile.
+        if self.lane.replica.term() != term {
+            return Err(Error::not_leader(self.lane.id));
+        }
+        self.lane.proposed_state().partitions().get(partition)?;
+        let number = self
+            .lane
+            .proposed_state()
+            .streams()
+            .next_snapshot(partition);
+        let mut builder = BatchBuilder::with_capacity(new.payload.len() + 64);
+        let key = stream.key.to_le_bytes();
+        builder.push(
+            self.lane.host.wall_ms(),
+            Some(&key),
+            Some(new.payload.as_bytes()),
+            &[],
+        );
+        let mut body = builder.finish();
+        batch::set_base_offset(&mut body, number);
+        let snapshot = Snapshot {
+            partition,
+            number,
+            stream: stream.key,
+            version,
+        };
+        self.lane.propose(Change::Snapshot(snapshot), body);
+        self.snapshots.add(1);
+        saving.last_index.set(self.lane.replica.proposed_index());
+        Ok(())
+    }
+
+    /// Returns once the key index has every save that had the turn before.
+    async fn await_turn(&self, saving: &Saving) -> Result<MutexGuard, Error> {
+        let take = async {
+            let turn = saving.turn.lock().await;
+            if self.lane.applied() < saving.last_index.get() {
+                let (responder, applied) = Responder::local();
+                self.lane
+                    .reply_when(Durability::Replicated, responder, Ok(()));
+                applied.await?;
+            }
+            Ok(turn)
+        };
+        let give_up = async {
+            self.lane
+                .host
+                .sleep(self.lane.options.request_timeout)
+                .await;
+            let outcome = Outcome::NotAccepted;
+            Err(Error::Timeout { outcome })
+        };
+        or(take, give_up).await
+    }
+
+    /// The stream's snapshot, unless it has none or that is before `version_min`.
+    pub async fn latest_snapshot(
+        &self,
+        stream: Local,
+        version_min: u64,
+    ) -> Result<Option<StoredSnapshot>, Error> {
+        let (side, mut tried) = (key_index::snapshot_stream(stream.partition), None);
+        loop {
+            let row = self
+                .lane
+                .log()
+                .last_key_row(side, stream.key)
+                .await
+                .map_err(damaged)?;
+            // The same row again names a snapshot that a repair gave up.
+            let Some(row) = row.filter(|row| row.value >= version_min && Some(*row) != tried)
+            else {
+                return Ok(None);
+            };
+            let (found, _) = self.reader.load_each(side, &[row.offset], 0).await?;
+            // It is missing if a newer one has let compaction remove it meanwhile.
+            if let Some(data) = found.first()
+                && let (entry, body) = Entry::decode(data).map_err(damaged)?
+                && matches!(entry.change, Change::Snapshot(own) if own.number == row.offset && own.stream == stream.key)
+            {
+                let records = Batch::parse(body).and_then(|batch| batch.records(0));
+                let records = records.map_err(damaged)?;
+                let value = records.iter().flatten().find_map(|record| record.value);
+                return Ok(Some(StoredSnapshot {
+                    version: row.value,
+                    payload: String::from_utf8_lossy(value.unwrap_or_default()).into_owned(),
+                }));
+            }
+            tried = Some(row);
+        }
+    }
+}

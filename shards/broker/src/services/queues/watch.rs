@@ -1,0 +1,76 @@
+//! A shard's standing question to a lane: has this group anything ready?
+//!
+//! A watch is one of the lane's long polls. New records, the next retry, a change to the group's
+//! queues or to the catalog, and the loss of leadership all make it look again.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use millrace_replication::Responder;
+use millrace_replication::cluster::Op;
+use millrace_runtime::run_or_spawn;
+use millrace_state::queues::QueueGroupId;
+use millrace_state::{Error, LaneId};
+use serde::{Deserialize, Serialize};
+
+use crate::lane::{Isolation, Lane};
+use crate::routing::{Call, Router};
+
+/// A watch that nobody needs any more is gone by then.
+const WATCH_MAX: Duration = Duration::from_secs(10);
+/// Between nodes a watch or its answer can be lost, which shows only when the answer is overdue.
+pub const CLUSTER_WATCH_MAX: Duration = Duration::from_secs(1);
+
+/// Is answered with about how many messages are ready, or with 0 after a while.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Watch(pub QueueGroupId);
+
+impl Call for Watch {
+    const OP: Op = Op(13);
+    type Reply = u64;
+
+    fn serve(self, shard: &Rc<Router>, lane: LaneId, responder: Responder<u64>) {
+        shard.with_leader(lane, responder, |lane, responder| {
+            let (own, lane) = (shard.clone(), lane.clone());
+            run_or_spawn(&*shard.host, async move {
+                responder.send(watch(&own, &lane, self.0).await);
+            });
+        });
+    }
+}
+
+async fn watch(shard: &Router, lane: &Lane, group: QueueGroupId) -> Result<u64, Error> {
+    let longest = match shard.context.is_clustered() {
+        true => CLUSTER_WATCH_MAX,
+        false => WATCH_MAX,
+    };
+    let end = shard.host.now() + longest.min(shard.options.request_timeout / 2);
+    loop {
+        lane.check_running()?;
+        let route = shard.queue_route(group)?;
+        route.group.is_ordered.ok_or(Error::NotReady)?;
+        let (now, now_ms) = (shard.host.now(), lane.clock.stamp_ms());
+        let (mut ready, mut deadline, mut wanted) = (0, end, Vec::new());
+        for source in route.sources(lane) {
+            let Some(offsets) = lane.deliverable(source.queue.partition) else {
+                continue;
+            };
+            wanted.push((source.queue.partition, offsets.end));
+            let estimate_ready =
+                lane.proposed_state()
+                    .queues()
+                    .estimate_ready(source.queue, offsets, now_ms);
+            ready += estimate_ready.ready;
+            if let Some(due_ms) = estimate_ready.due_ms {
+                deadline = deadline.min(now + Duration::from_millis(due_ms.abs_diff(now_ms)));
+            }
+        }
+        if ready > 0 || now >= end {
+            return Ok(ready);
+        }
+        let (ticket, (responder, answer)) = (shard.ticket(), Responder::local());
+
+        lane.wait(ticket, wanted, deadline, Isolation::Committed, responder);
+        lane.polls.watch_queues(group, ticket, answer).await;
+    }
+}

@@ -1,0 +1,129 @@
+//! Filtered reads: a fetch whose batches keep only the records that a filter passes.
+
+use futures_lite::future::yield_now;
+use millrace_model::batch::{Batch, BatchError, Retained};
+use millrace_model::compression::{Codec, SLICE_BYTES};
+use millrace_replication::STORED_BYTES_MAX;
+use millrace_replication::replica::damaged;
+use millrace_state::Error;
+use millrace_state::filter::Filter;
+
+use super::fetch::{FetchPlan, Fetched, Fetcher};
+use super::page::Page;
+
+/// One request reads about this much in vain, and then reports how far it got.
+const SCAN_BYTES_MAX: usize = 64 << 20;
+/// A reply takes no further batch once it has this much.
+const KEPT_BYTES_MAX: usize = 4 << 20;
+/// How many records are tested before the core is given back.
+const SLICE_RECORDS: usize = 1024;
+
+impl Fetcher {
+    /// As [`Fetcher::fetch`], but it reads on past the records that `filter` refuses. A page's next
+    /// offset passes those, even if it has no batches.
+    pub async fn fetch_matching<F: Future<Output = ()>>(
+        &self,
+        mut fetch: FetchPlan,
+        filter: &Filter,
+        interrupted: impl Fn() -> F,
+    ) -> Fetched {
+        let mut scanned_bytes = 0;
+        loop {
+            let mut fetched = self.fetch(&fetch, interrupted()).await;
+            let mut room = fetch.bytes_max.clamp(1, KEPT_BYTES_MAX);
+            let (mut has_moved, mut has_news) = (false, false);
+            for (want, result) in fetch.wants.iter_mut().zip(&mut fetched.pages) {
+                if let Ok(page) = result {
+                    match self
+                        .keep_matches(page, want.offset, filter, &mut room)
+                        .await
+                    {
+                        Ok(bytes) => scanned_bytes += bytes,
+                        Err(error) => *result = Err(error),
+                    }
+                }
+                has_news |= !result.as_ref().is_ok_and(|page| page.batches.is_empty());
+                if let Ok(page) = result {
+                    has_moved |= page.next_offset != want.offset;
+                    want.offset = page.next_offset;
+                }
+            }
+            if has_news || !has_moved || scanned_bytes >= SCAN_BYTES_MAX {
+                return fetched;
+            }
+            drop(fetched);
+            yield_now().await;
+        }
+    }
+
+    /// Cuts `page` down to its matches from offset `from` on, and returns the bytes that it read.
+    /// What is kept of a compressed batch is expanded, so the page ends once `room` is used up.
+    async fn keep_matches(
+        &self,
+        page: &mut Page,
+        from: u64,
+        filter: &Filter,
+        room: &mut usize,
+    ) -> Result<usize, Error> {
+        let (mut scanned_bytes, mut since_yield, mut reached) = (0, 0, from);
+        for mut stored in std::mem::take(&mut page.batches) {
+            if *room == 0 || scanned_bytes >= SCAN_BYTES_MAX {
+                page.next_offset = reached;
+                break;
+            }
+            let batch = stored.batch();
+            reached = batch.next_offset();
+            let filtered = self.matches_in(&batch, from, filter).await;
+            let (kept, bytes) = filtered.map_err(damaged)?;
+            (scanned_bytes, since_yield) = (scanned_bytes + bytes, since_yield + bytes);
+            if since_yield >= SLICE_BYTES {
+                since_yield = 0;
+                yield_now().await;
+            }
+            match kept {
+                Retained::Nothing => continue,
+                Retained::Some(batch) => stored.batch = batch.into(),
+                Retained::All => {}
+            }
+            *room = room.saturating_sub(stored.batch.len());
+            page.batches.push(stored);
+        }
+        Ok(scanned_bytes)
+    }
+
+    /// What `filter` leaves of a batch, and the batch's size when expanded.
+    async fn matches_in(
+        &self,
+        batch: &Batch<'_>,
+        from: u64,
+        filter: &Filter,
+    ) -> Result<(Retained, usize), BatchError> {
+        if batch.is_control() {
+            return Ok((Retained::All, batch.bytes().len()));
+        }
+        let expanded;
+        let mut plain = *batch;
+        if batch.codec() != Codec::None {
+            expanded =
+                batch.with_plain_body(&self.inflater.inflate_batch(batch, STORED_BYTES_MAX).await?);
+            plain = Batch::parse(&expanded)?;
+        }
+        let mut verdicts = Vec::new();
+        for record in plain.records_in(plain.body()) {
+            let record = record?;
+            verdicts.push(record.offset >= from && filter.matches(record.headers));
+            if verdicts.len() % SLICE_RECORDS == 0 {
+                yield_now().await;
+            }
+        }
+        let kept = match verdicts.iter().filter(|passes| **passes).count() {
+            0 => Retained::Nothing,
+            count if count == verdicts.len() => Retained::All,
+            _ => {
+                let mut verdicts = verdicts.into_iter();
+                plain.retain(STORED_BYTES_MAX, |_| verdicts.next() == Some(true))?
+            }
+        };
+        Ok((kept, plain.bytes().len()))
+    }
+}

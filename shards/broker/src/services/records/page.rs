@@ -1,0 +1,152 @@
+//! What a read asks for, and what it gets.
+
+use bytes::Bytes;
+use millrace_model::batch::Batch;
+use millrace_replication::replica::damaged;
+use millrace_state::entry::{Change, Entry};
+use millrace_state::partitions::Extent;
+use millrace_state::producers::Producer;
+use millrace_state::transactions::Visibility;
+use millrace_state::{Error, LaneState, Placement};
+use serde::{Deserialize, Serialize};
+
+/// Where to read one partition from, and how much.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Want {
+    pub place: Placement,
+    pub offset: u64,
+    pub bytes_max: usize,
+    /// A hint that saves reading far more than the caller will use.
+    pub records_max: Option<u32>,
+}
+
+/// One stored record batch.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(into = "(Bytes, Visibility)", try_from = "(Bytes, Visibility)")]
+pub struct Stored {
+    /// The whole entry.
+    data: Bytes,
+    pub batch: Bytes,
+    pub unpacked_bytes: Option<u32>,
+    pub next_offset: u64,
+    pub visibility: Visibility,
+}
+
+impl Stored {
+    /// Without a `state`, its fate is not looked up.
+    pub fn new(data: Bytes, state: Option<&LaneState>) -> Result<Self, Error> {
+        let (entry, body) = Entry::decode(&data).map_err(damaged)?;
+        let Change::Records(records) = entry.change else {
+            return Err(damaged("the index names an entry that holds no records"));
+        };
+        Ok(Self {
+            next_offset: Batch::parse_exact(body).map_err(damaged)?.next_offset(),
+            visibility: state.map_or(Visibility::Visible, |state| state.visibility(&records)),
+            unpacked_bytes: records.unpacked_bytes,
+            batch: data.slice(..body.len()),
+            data,
+        })
+    }
+
+    pub fn batch(&self) -> Batch<'_> {
+        Batch::parse(&self.batch).expect("it parsed when it was read")
+    }
+
+    /// As the entry names it. A batch's header has no room for a Wire v2 producer.
+    pub fn producer(&self) -> Producer<&str> {
+        match Entry::decode(&self.data).map(|(entry, _)| entry.change) {
+            Ok(Change::Records(records)) => records.producer,
+            _ => Producer::Anonymous,
+        }
+    }
+
+    /// Its size in a reply.
+    pub(super) fn served_bytes(&self) -> usize {
+        self.unpacked_bytes
+            .map_or(self.batch.len(), |bytes| bytes as usize)
+    }
+}
+
+/// What was read from one partition.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Page {
+    pub extent: Extent,
+    /// Whole batches. The first may begin before the offset asked for.
+    pub batches: Vec<Stored>,
+    /// Where the next read starts. With no batches it still passes offsets that compaction emptied,
+    /// or that the reader's isolation hides.
+    pub next_offset: u64,
+}
+
+impl Page {
+    /// The bytes of the records that `want` asked for. Of a batch that has more, that is its share.
+    pub fn bytes_for(&self, want: &Want) -> usize {
+        let Some(mut left) = want.records_max else {
+            return self.batches.iter().map(|stored| stored.batch.len()).sum();
+        };
+        let share = |stored: &Stored| {
+            let count = stored.batch().count().max(1);
+            let wanted = stored
+                .next_offset
+                .saturating_sub(want.offset)
+                .min(count.min(left).into());
+            left -= wanted as u32;
+            stored.batch.len() * wanted as usize / count as usize
+        };
+        self.batches.iter().map(share).sum()
+    }
+}
+
+/// What is left of a request's bytes, as it goes from lane to lane.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Allowance {
+    /// What the client still wants.
+    pub wanted: usize,
+    /// Until a batch is taken, the most that the first may have whatever the client wants.
+    pub first_max: Option<usize>,
+    /// Set if the first batch was larger than that, to its size.
+    pub needed: Option<usize>,
+    pub taken: usize,
+}
+
+impl Allowance {
+    pub(super) fn take(&mut self, bytes: usize, partition_left: usize) -> bool {
+        match self.first_max {
+            _ if self.needed.is_some() => return false,
+            Some(first_max) if bytes > first_max => {
+                self.needed = Some(bytes);
+                return false;
+            }
+            None if bytes > self.wanted.min(partition_left) => return false,
+            _ => {}
+        }
+        self.first_max = None;
+        self.wanted = self.wanted.saturating_sub(bytes);
+        self.taken += bytes;
+        true
+    }
+
+    pub(super) fn is_spent(&self) -> bool {
+        self.needed.is_some() || (self.first_max.is_none() && self.wanted == 0)
+    }
+}
+
+/// A page for each want, and the allowance after them.
+pub type Pages = (Vec<Result<Page, Error>>, Allowance);
+
+impl From<Stored> for (Bytes, Visibility) {
+    fn from(stored: Stored) -> Self {
+        (stored.data, stored.visibility)
+    }
+}
+
+impl TryFrom<(Bytes, Visibility)> for Stored {
+    type Error = Error;
+
+    fn try_from((data, visibility): (Bytes, Visibility)) -> Result<Self, Error> {
+        Ok(Self {
+            visibility,
+            ..Self::new(data, None)?
+        })
+    }
+}

@@ -1,0 +1,88 @@
+//! The leader's upkeep of the producer table: it makes room for new producers or refuses them, and
+//! forgets idle ones and old decisions on half messages. All are entries, so replicas agree.
+
+use millrace_replication::Responder;
+use millrace_replication::limits::{PRODUCERS_KEY, log_refusal};
+use millrace_state::entry::Change;
+use millrace_state::producers::{ACTIVE_MS, FORGOTTEN_AT_ONCE, PAIRS_MAX_BEFORE_UPGRADE};
+use millrace_state::{Error, PartitionId};
+
+use crate::lane::{Lane, NewBatch};
+
+const PAIRS_LIMIT: &str = "a lane's pairs of producer and partition (raise broker.memory)";
+
+/// Refuses `batches` if one would overtake its producer's first, or if their producers could be
+/// remembered only by forgetting an active one. The caller has checked that the lane runs.
+pub fn admit_producers(
+    lane: &Lane,
+    partition: PartitionId,
+    batches: &[NewBatch],
+) -> Result<(), Error> {
+    for new in batches.iter().filter(|new| new.follows_first) {
+        (lane.proposed_state().producers()).check_begun(partition, &new.producer)?;
+    }
+    // A producer frees its place only with its last pair, so each try forgets twice as many.
+    let mut most = 1;
+    while let Err(error) = check_producer_room(lane, partition, batches) {
+        let before_ms = lane.clock.cutoff_ms(ACTIVE_MS as u64);
+        let count = lane
+            .proposed_state()
+            .producers()
+            .idle_since(before_ms, most) as u32;
+        if count > 0 && most > FORGOTTEN_AT_ONCE {
+            // More can be forgotten at the client's next try.
+            return Err(Error::OverQuota);
+        }
+        if count == 0 {
+            lane.context.limits.note_error(&error);
+            log_refusal(&lane.counters.refused_producers, "a producer", &error);
+            return Err(error);
+        }
+        lane.propose(Change::ForgetProducers { count }, Vec::new());
+        most *= 2;
+    }
+    Ok(())
+}
+
+fn check_producer_room(
+    lane: &Lane,
+    partition: PartitionId,
+    batches: &[NewBatch],
+) -> Result<(), Error> {
+    let proposed = lane.proposed_state();
+    let (table, producers_max) = (proposed.producers(), lane.options.producers_max);
+    if table.count() + batches.len() <= producers_max.min(PAIRS_MAX_BEFORE_UPGRADE) {
+        return Ok(());
+    }
+    let pairs_max = match proposed.is_upgraded() {
+        true => lane.options.producer_pairs_max(),
+        false => PAIRS_MAX_BEFORE_UPGRADE,
+    };
+    if table.count() + batches.len() <= pairs_max
+        && table.distinct_count() + batches.len() <= producers_max
+    {
+        return Ok(());
+    }
+    let (producers, pairs) = table.growth(partition, batches.iter().map(|new| &new.producer));
+    if producers > 0 && table.distinct_count() + producers > producers_max {
+        return Err(Error::limit_exceeded(PRODUCERS_KEY, producers_max));
+    }
+    if pairs > 0 && table.count() + pairs > pairs_max {
+        return Err(Error::limit_exceeded(PAIRS_LIMIT, pairs_max));
+    }
+    Ok(())
+}
+
+/// Forgets the producers, and the decisions on half messages, that have expired.
+pub async fn forget_producers(lane: &Lane) -> Result<(), Error> {
+    lane.upgrade();
+    let before_ms = lane
+        .clock
+        .cutoff_ms(lane.options.producer_expiry.as_millis() as u64);
+    while lane.state().has_expired(before_ms) {
+        let (responder, answer) = Responder::local();
+        lane.commit(Change::ExpireProducers { before_ms }, responder);
+        answer.await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,226 @@
+//! The timers that are nearly due, in a leader's memory. No I/O and no clock: the caller brings both.
+//!
+//! - For each partition it has **every** timer and recall up to one slot, those in flight too, and
+//!   only those may fire. A load from the log moves that slot on; a new timer that is not kept
+//!   here moves it back.
+//! - Outside a load it holds nothing past that slot, so all that it holds soon leaves.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+use millrace_state::PartitionId;
+use millrace_state::held::{Schedule, TimerKey};
+
+/// Timers are read from the log between this long and twice this long before they are due.
+pub const LOOKAHEAD_MS: i64 = 100;
+/// What an entry costs here beyond its records.
+const OVERHEAD_BYTES: usize = 128;
+
+/// The record batch of the timers in one slot.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TimerBatch(pub Bytes);
+
+impl TimerBatch {
+    fn cost(&self) -> usize {
+        self.0.len() + OVERHEAD_BYTES
+    }
+}
+
+/// What a load read: every slot in use up to `through`, with `None` for a recall.
+pub struct Loaded {
+    pub slots: Vec<(TimerKey, Option<TimerBatch>)>,
+    pub through: TimerKey,
+}
+
+struct Window {
+    timers: BTreeMap<TimerKey, TimerBatch>,
+    recalls: BTreeSet<TimerKey>,
+    known_through: TimerKey,
+    /// During a load, the furthest that it may claim to have made known.
+    ceiling: Option<TimerKey>,
+    /// After a failed load, when to try again.
+    retry_ms: i64,
+}
+
+impl Window {
+    fn new(known_through: TimerKey) -> Self {
+        Self {
+            timers: BTreeMap::new(),
+            recalls: BTreeSet::new(),
+            known_through,
+            ceiling: None,
+            retry_ms: 0,
+        }
+    }
+
+    /// The last slot that is worth keeping.
+    fn reach(&self) -> TimerKey {
+        self.ceiling.unwrap_or(self.known_through)
+    }
+
+    fn fire_ms(&self) -> Option<i64> {
+        let first = self.timers.keys().next();
+        first
+            .filter(|slot| **slot <= self.known_through)
+            .map(|slot| slot.due_ms())
+    }
+
+    fn load_ms(&self) -> Option<i64> {
+        let is_wanted = self.ceiling.is_none() && self.known_through < TimerKey::END;
+        is_wanted.then(|| (self.known_through.due_ms() - LOOKAHEAD_MS).max(self.retry_ms))
+    }
+
+    /// Returns the bytes that it freed.
+    fn drop_beyond_reach(&mut self) -> usize {
+        let beyond = TimerKey(self.reach().0 + 1);
+        self.recalls.split_off(&beyond);
+        self.timers
+            .split_off(&beyond)
+            .values()
+            .map(TimerBatch::cost)
+            .sum()
+    }
+}
+
+#[derive(Default)]
+pub struct DueTimers {
+    /// A partition that has none has no timers.
+    windows: BTreeMap<PartitionId, Window>,
+    fires: BTreeSet<(i64, PartitionId)>,
+    loads: BTreeSet<(i64, PartitionId)>,
+    pub bytes: usize,
+    /// Tells the loads of an earlier term from those of this one.
+    pub generation: u64,
+}
+
+impl DueTimers {
+    /// Starts afresh, knowing only how far each partition has fired.
+    pub fn reset<'a>(&mut self, schedules: impl Iterator<Item = (PartitionId, &'a Schedule)>) {
+        *self = Self {
+            generation: self.generation + 1,
+            ..Self::default()
+        };
+        for (partition, schedule) in schedules.filter(|(_, own)| own.has_more()) {
+            self.edit(partition, |window, _| window.known_through = schedule.fired);
+        }
+    }
+
+    fn edit<T>(&mut self, id: PartitionId, edit: impl FnOnce(&mut Window, &mut usize) -> T) -> T {
+        let window = self
+            .windows
+            .entry(id)
+            .or_insert_with(|| Window::new(TimerKey::END));
+        let before = (window.fire_ms(), window.load_ms());
+        let result = edit(window, &mut self.bytes);
+        for (queue, old, new) in [
+            (&mut self.fires, before.0, window.fire_ms()),
+            (&mut self.loads, before.1, window.load_ms()),
+        ] {
+            if old != new {
+                old.inspect(|at| _ = queue.remove(&(*at, id)));
+                queue.extend(new.map(|at| (at, id)));
+            }
+        }
+        if window.timers.is_empty()
+            && window.known_through == TimerKey::END
+            && window.ceiling.is_none()
+        {
+            self.windows.remove(&id);
+        }
+        result
+    }
+
+    /// When the next timer that it holds is due, and where.
+    pub fn next_fire(&self) -> Option<(i64, PartitionId)> {
+        self.fires.first().copied()
+    }
+
+    /// When the next load should start, and where.
+    pub fn next_load(&self) -> Option<(i64, PartitionId)> {
+        self.loads.first().copied()
+    }
+
+    /// Notes new timers. It keeps them if they are nearly due, and there is room for a `copy`.
+    pub fn add(
+        &mut self,
+        partition: PartitionId,
+        slot: TimerKey,
+        now_ms: i64,
+        copy: Option<impl FnOnce() -> TimerBatch>,
+    ) {
+        let is_near = slot.due_ms() <= now_ms.saturating_add(2 * LOOKAHEAD_MS);
+        self.edit(partition, |window, bytes| match copy.filter(|_| is_near) {
+            _ if slot > window.reach() => {}
+            Some(copy) => *bytes += window.timers.entry(slot).or_insert_with(copy).cost(),
+            None => {
+                window.known_through = window.known_through.min(slot.previous());
+                window.ceiling = window.ceiling.map(|_| slot.previous());
+                *bytes -= window.drop_beyond_reach();
+            }
+        });
+    }
+
+    pub fn add_recall(&mut self, partition: PartitionId, slot: TimerKey) {
+        self.edit(partition, |window, _| {
+            if slot <= window.reach() {
+                window.recalls.insert(slot);
+            }
+        });
+    }
+
+    /// Returns the slot to read from. Whatever was proposed before this call must be applied first.
+    pub fn begin_load(&mut self, partition: PartitionId) -> TimerKey {
+        self.edit(partition, |window, _| {
+            window.ceiling = Some(TimerKey::END);
+            window.known_through.next()
+        })
+    }
+
+    /// Ends a load with what it read, or with the time at which to try again.
+    pub fn end_load(&mut self, partition: PartitionId, loaded: Result<Loaded, i64>) {
+        self.edit(partition, |window, bytes| {
+            match (window.ceiling.take(), loaded) {
+                (None, _) => {}
+                (_, Err(retry_ms)) => window.retry_ms = retry_ms,
+                (Some(ceiling), Ok(Loaded { slots, through })) => {
+                    window.known_through = through.min(ceiling);
+                    for (slot, timers) in slots {
+                        let Some(timers) = timers else {
+                            window.recalls.insert(slot);
+                            continue;
+                        };
+                        *bytes += timers.cost();
+                        *bytes -= window
+                            .timers
+                            .insert(slot, timers)
+                            .map_or(0, |old| old.cost());
+                    }
+                }
+            }
+            *bytes -= window.drop_beyond_reach();
+        });
+    }
+
+    /// Takes a partition's next timers if they are due, with the slots of the recalls among them.
+    pub fn pop_due(
+        &mut self,
+        partition: PartitionId,
+        now_ms: i64,
+    ) -> Option<(TimerKey, TimerBatch, Vec<TimerKey>)> {
+        self.edit(partition, |window, bytes| {
+            window.fire_ms().filter(|due_ms| *due_ms <= now_ms)?;
+            let (slot, timers) = window.timers.pop_first()?;
+            *bytes -= timers.cost();
+            let recalls = window.recalls.extract_if(..slot, |_| true).collect();
+            Some((slot, timers, recalls))
+        })
+    }
+
+    /// Drops a partition that was deleted.
+    pub fn forget(&mut self, partition: PartitionId) {
+        self.edit(partition, |window, bytes| {
+            *bytes -= window.timers.values().map(TimerBatch::cost).sum::<usize>();
+            *window = Window::new(TimerKey::END);
+        });
+    }
+}

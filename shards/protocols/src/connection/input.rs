@@ -1,0 +1,146 @@
+//! A connection's unread bytes. It has one small buffer while there are any, and borrows a large one
+//! for each large frame, after that frame's bytes are admitted.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::io;
+use std::task::{Context, Poll};
+
+use super::Socket;
+
+/// Frames up to this size need no buffer beyond the connection's own.
+pub(super) const SMALL_BYTES: usize = 8 * 1024;
+const SPARES_MAX: usize = 4;
+const SPARE_BYTES_MAX: usize = 2 << 20;
+
+thread_local! {
+    /// The small buffer that a connection last gave up, for the next one that reads.
+    static UNUSED: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+/// Large buffers between uses. Reusing them saves zeroing, and keeps them in the CPU's cache.
+#[derive(Default)]
+pub(super) struct Spares(RefCell<Vec<Vec<u8>>>);
+
+impl Spares {
+    fn take(&self, bytes: usize) -> Vec<u8> {
+        let mut spares = self.0.borrow_mut();
+        // A far larger buffer would hold more than its frame reserved.
+        let fits = |spare: &Vec<u8>| (bytes..=2 * bytes).contains(&spare.len());
+        match spares.iter().rposition(fits) {
+            Some(at) => spares.remove(at),
+            None => vec![0; bytes.next_multiple_of(SMALL_BYTES)],
+        }
+    }
+
+    fn give(&self, buffer: Vec<u8>) {
+        let mut spares = self.0.borrow_mut();
+        if buffer.len() <= SPARE_BYTES_MAX {
+            if spares.len() == SPARES_MAX {
+                spares.remove(0);
+            }
+            spares.push(buffer);
+        }
+    }
+}
+
+pub struct Input {
+    buffer: Vec<u8>,
+    /// The connection's own buffer, while `buffer` is a large one.
+    own: Option<Vec<u8>>,
+    start: usize,
+    end: usize,
+    /// Reads stop here, so that what follows a large frame fits the small buffer.
+    limit: usize,
+    ended: bool,
+}
+
+impl Default for Input {
+    fn default() -> Self {
+        Self {
+            buffer: Vec::new(),
+            own: None,
+            start: 0,
+            end: 0,
+            limit: SMALL_BYTES,
+            ended: false,
+        }
+    }
+}
+
+impl Input {
+    pub(super) fn unread(&self) -> &[u8] {
+        &self.buffer[self.start..self.end]
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.unread().len() == self.limit
+    }
+
+    /// Whether the client will send no more.
+    pub(super) fn has_ended(&self) -> bool {
+        self.ended
+    }
+
+    /// Makes room for a frame of `bytes`, and for the start of the next.
+    pub(super) fn widen(&mut self, bytes: usize, spares: &Spares) {
+        if bytes > SMALL_BYTES {
+            let limit = bytes + SMALL_BYTES;
+            self.own = Some(self.replace(spares.take(limit.min(SPARE_BYTES_MAX)), limit));
+        }
+    }
+
+    pub(super) fn consume(&mut self, bytes: usize, spares: &Spares) {
+        self.start += bytes;
+        if let Some(own) = self.own.take() {
+            spares.give(self.replace(own, SMALL_BYTES));
+        }
+    }
+
+    /// Reads once into a buffer that is not full. A failed read counts as the end.
+    pub(super) async fn fill(&mut self, socket: &Socket) -> io::Result<()> {
+        if self.start > 0 {
+            self.buffer.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.end - self.start);
+        }
+        let read = match self.ended {
+            true => Ok(0),
+            false => poll_fn(|cx| self.poll_read(cx, socket)).await,
+        };
+        self.ended = !matches!(read, Ok(1..));
+        match read? {
+            0 => Err(io::ErrorKind::UnexpectedEof.into()),
+            bytes => {
+                self.end += bytes;
+                Ok(())
+            }
+        }
+    }
+
+    /// An idle connection holds no buffer.
+    fn poll_read(&mut self, cx: &mut Context<'_>, socket: &Socket) -> Poll<io::Result<usize>> {
+        if self.buffer.is_empty() {
+            self.buffer = UNUSED.take();
+            self.buffer.resize(SMALL_BYTES, 0);
+        }
+        // A huge frame's buffer grows as its bytes come, so that declaring one costs nothing.
+        if self.end == self.buffer.len() {
+            let bytes = self.limit.min(2 * self.end);
+            self.buffer.reserve_exact(bytes - self.end);
+            self.buffer.resize(bytes, 0);
+        }
+        let room = self.end..self.limit.min(self.buffer.len());
+        let read = socket.poll_read(cx, &mut self.buffer[room]);
+        if read.is_pending() && self.end == 0 && self.own.is_none() {
+            UNUSED.set(std::mem::take(&mut self.buffer));
+        }
+        read
+    }
+
+    fn replace(&mut self, mut buffer: Vec<u8>, limit: usize) -> Vec<u8> {
+        let bytes = self.unread().len();
+        buffer[..bytes].copy_from_slice(self.unread());
+        (self.start, self.end, self.limit) = (0, bytes, limit);
+        std::mem::replace(&mut self.buffer, buffer)
+    }
+}

@@ -1,0 +1,93 @@
+//! A connection's stream of bytes, with or without TLS, which its reader and writer share.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use futures_lite::{AsyncRead, AsyncWrite};
+use glommio::net::TcpStream;
+use millrace_runtime::uring::Lingering;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::security::Tls;
+
+pub trait ByteStream: AsyncRead + AsyncWrite + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin> ByteStream for T {}
+
+pub struct Socket {
+    stream: RefCell<Box<dyn ByteStream>>,
+    descriptor: RawFd,
+    tls: Option<Box<RefCell<Tls>>>,
+}
+
+impl Socket {
+    pub fn new(stream: TcpStream, tls: Option<Box<RefCell<Tls>>>) -> Self {
+        Self {
+            descriptor: stream.as_raw_fd(),
+            stream: RefCell::new(Box::new(Lingering::from(stream))),
+            tls,
+        }
+    }
+
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: `stream` keeps the descriptor open for as long as it is borrowed.
+        unsafe { BorrowedFd::borrow_raw(self.descriptor) }
+    }
+
+    /// Whether the client has closed its end, even behind bytes that are still unread.
+    pub(super) fn is_closed_by_peer(&self) -> bool {
+        let mut watched = [PollFd::from_borrowed_fd(
+            self.descriptor(),
+            PollFlags::RDHUP,
+        )];
+        poll(&mut watched, Some(&Timespec::default())) == Ok(1)
+    }
+
+    /// Closes this descriptor, and gives up what a duplicate of it needs to go on.
+    pub fn into_tls(self) -> Option<Box<RefCell<Tls>>> {
+        self.tls
+    }
+
+    pub(super) fn poll_read(
+        &self,
+        cx: &mut Context<'_>,
+        buffer: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        let stream = &mut **self.stream.borrow_mut();
+        match &self.tls {
+            Some(tls) => tls.borrow_mut().poll_read(cx, stream, buffer),
+            None => Pin::new(stream).poll_read(cx, buffer),
+        }
+    }
+
+    /// Returns once the kernel has that many of `bytes`.
+    pub(super) async fn write(&self, bytes: &[u8]) -> io::Result<usize> {
+        let written = poll_fn(|cx| {
+            let stream = &mut **self.stream.borrow_mut();
+            match &self.tls {
+                Some(tls) => tls.borrow_mut().poll_write(cx, stream, bytes),
+                None => Pin::new(stream).poll_write(cx, bytes),
+            }
+        });
+        let written = written.await?;
+        self.flush().await.map(|()| written)
+    }
+
+    async fn flush(&self) -> io::Result<()> {
+        poll_fn(|cx| match &self.tls {
+            Some(tls) => (tls.borrow_mut()).poll_flush(cx, &mut **self.stream.borrow_mut()),
+            None => Poll::Ready(Ok(())),
+        })
+        .await
+    }
+
+    pub(super) async fn close(&self) -> io::Result<()> {
+        self.tls.iter().for_each(|tls| tls.borrow_mut().close());
+        self.flush().await?;
+        poll_fn(|cx| Pin::new(&mut **self.stream.borrow_mut()).poll_close(cx)).await
+    }
+}

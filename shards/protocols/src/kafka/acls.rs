@@ -1,0 +1,299 @@
+//! DescribeAcls, CreateAcls and DeleteAcls. An ACL is a view of one rule of a topic's policy, or of
+//! one of a user's permissions. One that is neither is refused.
+
+use std::sync::Arc;
+
+use futures_lite::future::yield_now;
+use kafka_protocol::messages::create_acls_request::AclCreation;
+use kafka_protocol::messages::create_acls_response::AclCreationResult;
+use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
+use kafka_protocol::messages::delete_acls_response::{
+    DeleteAclsFilterResult, DeleteAclsMatchingAcl,
+};
+use kafka_protocol::messages::describe_acls_response::{AclDescription, DescribeAclsResource};
+use kafka_protocol::messages::{
+    CreateAclsRequest, CreateAclsResponse, DeleteAclsRequest, DeleteAclsResponse,
+    DescribeAclsRequest, DescribeAclsResponse,
+};
+use kafka_protocol::protocol::StrBytes;
+use millrace_model::Permission;
+use millrace_state::Operation;
+use millrace_state::access::{Permissions, Rule, UserChange, UserEdit, check_user_name};
+use millrace_state::topics::TopicChange;
+
+use super::errors::{Code, Refusal};
+use super::{Call, text, topics};
+
+/// In the replies to one request.
+const ACLS_MAX: usize = 65_536;
+
+/// In a filter, for each of the four kinds of number below.
+const ANY: i8 = 1;
+const TOPIC: i8 = 2;
+const GROUP: i8 = 3;
+const CLUSTER: i8 = 4;
+const TRANSACTIONAL_ID: i8 = 5;
+const MATCH: i8 = 2;
+const LITERAL: i8 = 3;
+const ALL: i8 = 2;
+const READ: i8 = 3;
+const WRITE: i8 = 4;
+const CREATE: i8 = 5;
+const DESCRIBE: i8 = 8;
+const IDEMPOTENT_WRITE: i8 = 12;
+const DENY: i8 = 2;
+const ALLOW: i8 = 3;
+
+/// The resource and operation that stand for each permission.
+const PERMISSIONS: [(Permission, i8, &str, i8); 5] = [
+    (Permission::Admin, CLUSTER, "kafka-cluster", ALL),
+    (Permission::TopicRead, TOPIC, "*", READ),
+    (Permission::TopicWrite, TOPIC, "*", WRITE),
+    (Permission::Group, GROUP, "*", READ),
+    (Permission::Transaction, TRANSACTIONAL_ID, "*", WRITE),
+];
+const OPERATIONS: [(Operation, i8); 2] = [(Operation::Read, READ), (Operation::Write, WRITE)];
+
+enum Meaning {
+    Rule(String, Rule),
+    Permission(Arc<str>, Permission),
+}
+
+/// Its pattern is literal, and its host `*`.
+struct Acl {
+    resource_type: i8,
+    resource: StrBytes,
+    principal: StrBytes,
+    operation: i8,
+    effect: i8,
+}
+
+impl Meaning {
+    fn acl(&self) -> Acl {
+        let number = |wanted: &Operation| {
+            if *wanted == Operation::Read {
+                READ
+            } else {
+                WRITE
+            }
+        };
+        let (resource_type, resource, name, operation, effect) = match self {
+            Self::Rule(topic, Rule::Allow(it, name)) => {
+                (TOPIC, &**topic, &**name, number(it), ALLOW)
+            }
+            Self::Rule(topic, Rule::DenyAll(it)) => (TOPIC, &**topic, "*", number(it), DENY),
+            Self::Permission(name, permission) => {
+                let row = PERMISSIONS.into_iter().find(|row| row.0 == *permission);
+                let (_, kind, resource, operation) = row.expect("it can be granted");
+                (kind, resource, &**name, operation, ALLOW)
+            }
+        };
+        Acl {
+            resource_type,
+            resource: text(resource),
+            principal: text(format!("User:{name}")),
+            operation,
+            effect,
+        }
+    }
+
+    async fn set(self, call: &Call, holds: bool) -> Result<(), Refusal> {
+        match self {
+            Self::Rule(topic, rule) => {
+                let change = TopicChange::Access { rule, holds };
+                topics::change(call, &topic, change, false).await.map(drop)
+            }
+            Self::Permission(name, permission) => {
+                let known = call.shard().users().find(&name).cloned();
+                if known.is_some_and(|user| user.permissions.meets(permission) == holds) {
+                    return Ok(());
+                }
+                let amend = if holds {
+                    UserEdit::Grant
+                } else {
+                    UserEdit::Revoke
+                };
+                let amendment = amend(Permissions::default().with(permission, true));
+                let change = UserChange::Amend(name, vec![amendment]);
+                Ok(call
+                    .shard()
+                    .change_user(call.session.principal(), change)
+                    .await?)
+            }
+        }
+    }
+}
+
+fn check_enabled(call: &Call) -> Result<(), Refusal> {
+    match call.session.has_authentication() {
+        true => Ok(()),
+        false => Err(Refusal::new(
+            Code::SecurityDisabled,
+            "this broker has no users",
+        )),
+    }
+}
+
+fn matches(filter: &DeleteAclsFilter, acl: &Acl) -> bool {
+    let number = |wanted, actual| wanted == ANY || wanted == actual;
+    let name =
+        |wanted: &Option<StrBytes>, actual: &str| wanted.as_ref().is_none_or(|it| **it == *actual);
+    let pattern = filter.pattern_type_filter;
+    number(filter.resource_type_filter, acl.resource_type)
+        && matches!(pattern, ANY | MATCH | LITERAL)
+        && (name(&filter.resource_name_filter, &acl.resource)
+            || (pattern == MATCH && &*acl.resource == "*"))
+        && name(&filter.principal_filter, &acl.principal)
+        && name(&filter.host_filter, "*")
+        && number(filter.operation, acl.operation)
+        && number(filter.permission_type, acl.effect)
+}
+
+/// The ACLs that pass `filter`. They count against `room`.
+async fn find(
+    call: &Call,
+    filter: &DeleteAclsFilter,
+    room: &mut usize,
+) -> Result<Vec<Meaning>, Refusal> {
+    check_enabled(call)?;
+    let catalog = call.shard().current_catalog().await?;
+    let mut found = Vec::new();
+    for user in call.shard().users().list() {
+        let all = (user.permissions.iter()).map(|it| Meaning::Permission(user.name.clone(), it));
+        found.extend(all.filter(|it| matches(filter, &it.acl())));
+        yield_now().await;
+    }
+    for topic in catalog.topics() {
+        let rules = topic.settings.access_rules().into_iter();
+        let all = rules.map(|rule| Meaning::Rule(topic.name.clone(), rule));
+        found.extend(all.filter(|it| matches(filter, &it.acl())));
+        if found.len() > *room {
+            break;
+        }
+        yield_now().await;
+    }
+    let too_many = || {
+        Refusal::new(
+            Code::PolicyViolation,
+            "too many ACLs match; narrow the filter",
+        )
+    };
+    *room = room.checked_sub(found.len()).ok_or_else(too_many)?;
+    Ok(found)
+}
+
+pub(super) async fn describe(call: Call, request: DescribeAclsRequest) -> DescribeAclsResponse {
+    let filter = DeleteAclsFilter::default()
+        .with_resource_type_filter(request.resource_type_filter)
+        .with_resource_name_filter(request.resource_name_filter)
+        .with_pattern_type_filter(request.pattern_type_filter)
+        .with_principal_filter(request.principal_filter)
+        .with_host_filter(request.host_filter)
+        .with_operation(request.operation)
+        .with_permission_type(request.permission_type);
+    let found = find(&call, &filter, &mut { ACLS_MAX }).await;
+    let mut acls = Vec::from_iter(found.iter().flatten().map(Meaning::acl));
+    let resource = |acl: &Acl| (acl.resource_type, acl.resource.clone());
+    acls.sort_by_key(resource);
+    let mut response = DescribeAclsResponse::default();
+    for alike in acls.chunk_by(|one, other| resource(one) == resource(other)) {
+        let describe = |acl: &Acl| {
+            AclDescription::default()
+                .with_principal(acl.principal.clone())
+                .with_host("*".into())
+                .with_operation(acl.operation)
+                .with_permission_type(acl.effect)
+        };
+        response.resources.push(
+            DescribeAclsResource::default()
+                .with_resource_type(alike[0].resource_type)
+                .with_resource_name(alike[0].resource.clone())
+                .with_acls(alike.iter().map(describe).collect()),
+        );
+    }
+    (response.error_code, response.error_message) = call.outcome(found);
+    response
+}
+
+/// What `asked` would mean. `all` is the whole request.
+fn interpret(asked: &AclCreation, all: &[AclCreation]) -> Result<Vec<Meaning>, Refusal> {
+    let invalid = |reason: &'static str| Refusal::new(Code::InvalidRequest, reason);
+    let name = asked.principal.strip_prefix("User:");
+    let name = name.filter(|name| *name == "*" || check_user_name(name).is_ok());
+    let name = name.ok_or_else(|| invalid("a principal is User:NAME or User:*"))?;
+    if asked.resource_pattern_type != LITERAL || &*asked.host != "*" {
+        return Err(invalid("an ACL has a literal pattern and the host *"));
+    }
+    let (kind, resource) = (asked.resource_type, &*asked.resource_name);
+    let covers = |operation| asked.operation == ALL || asked.operation == operation;
+    let operations = OPERATIONS.into_iter().filter(|it| covers(it.1));
+    let of_topic = |rule| Meaning::Rule(resource.chars().take(256).collect(), rule);
+    let meanings: Vec<Meaning> = match (kind == TOPIC && resource != "*", asked.permission_type) {
+        (true, ALLOW) => operations
+            .map(|it| of_topic(Rule::Allow(it.0, name.into())))
+            .collect(),
+        (true, DENY) if name == "*" && asked.operation != ALL => {
+            operations.map(|it| of_topic(Rule::DenyAll(it.0))).collect()
+        }
+        (false, ALLOW) => (PERMISSIONS.into_iter())
+            .filter(|row| (row.1, row.2) == (kind, resource) && covers(row.3))
+            .map(|row| Meaning::Permission(name.into(), row.0))
+            .collect(),
+        _ => Vec::new(),
+    };
+    // Kafka's tool sends these along with a read or a write, which here needs nothing more.
+    let is_implied = matches!(asked.operation, CREATE | DESCRIBE | IDEMPOTENT_WRITE)
+        && asked.permission_type == ALLOW
+        && all.iter().take(ACLS_MAX / 256).any(|other| {
+            other.principal == asked.principal && matches!(other.operation, READ | WRITE)
+        });
+    match meanings.is_empty() && !is_implied {
+        true => Err(invalid(
+            "an ACL allows Read or Write on a topic, Read on group *, Write on transactional id *, \
+             or All on the cluster; or denies Read or Write on a topic to User:*",
+        )),
+        false => Ok(meanings),
+    }
+}
+
+pub(super) async fn create(call: Call, request: CreateAclsRequest) -> CreateAclsResponse {
+    let mut results = Vec::new();
+    for asked in &request.creations {
+        yield_now().await;
+        let created = async {
+            check_enabled(&call)?;
+            for meaning in interpret(asked, &request.creations)? {
+                meaning.set(&call, true).await?;
+            }
+            Ok::<(), Refusal>(())
+        };
+        let mut result = AclCreationResult::default();
+        (result.error_code, result.error_message) = call.outcome(created.await);
+        results.push(result);
+    }
+    CreateAclsResponse::default().with_results(results)
+}
+
+pub(super) async fn delete(call: Call, request: DeleteAclsRequest) -> DeleteAclsResponse {
+    let (mut results, mut room) = (Vec::new(), ACLS_MAX);
+    for filter in &request.filters {
+        let (mut result, mut found) = (DeleteAclsFilterResult::default(), Vec::new());
+        (result.error_code, result.error_message) =
+            call.outcome(find(&call, filter, &mut room).await.map(|it| found = it));
+        for meaning in found {
+            let acl = meaning.acl();
+            let mut deleted = DeleteAclsMatchingAcl::default()
+                .with_resource_type(acl.resource_type)
+                .with_resource_name(acl.resource)
+                .with_principal(acl.principal)
+                .with_host("*".into())
+                .with_operation(acl.operation)
+                .with_permission_type(acl.effect);
+            (deleted.error_code, deleted.error_message) =
+                call.outcome(meaning.set(&call, false).await);
+            result.matching_acls.push(deleted);
+        }
+        results.push(result);
+    }
+    DeleteAclsResponse::default().with_filter_results(results)
+}

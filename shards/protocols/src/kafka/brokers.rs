@@ -1,0 +1,129 @@
+//! Everything that the Kafka adapter says about nodes: which there are, and which serves a lane.
+//! A broker's id is its node's.
+
+use std::collections::BTreeSet;
+
+use kafka_protocol::messages::BrokerId;
+use kafka_protocol::protocol::StrBytes;
+use millrace_broker::lane::leader_epoch;
+use millrace_broker::routing::Routes;
+use millrace_state::cluster::NodeInfo;
+use millrace_state::{LaneId, NodeId, Placement};
+
+use super::errors::Code;
+use super::text;
+
+const NO_EPOCH: i32 = -1;
+
+/// A node, and where Kafka clients reach it.
+#[derive(Clone)]
+pub(super) struct Broker {
+    pub id: BrokerId,
+    pub host: StrBytes,
+    pub port: i32,
+}
+
+impl Broker {
+    /// `None` if the node has no Kafka listener.
+    fn of(info: &NodeInfo) -> Option<Self> {
+        info.kafka.as_ref().map(|address| Self {
+            id: broker_id(info.id),
+            host: text(&address.host),
+            port: address.port.into(),
+        })
+    }
+}
+
+fn broker_id(node: NodeId) -> BrokerId {
+    BrokerId(node.0 as i32)
+}
+
+/// The nodes that hold a lane.
+pub(super) struct Replicas {
+    /// `None` while there is no leader.
+    pub leader: Option<BrokerId>,
+    pub all: Vec<BrokerId>,
+    pub in_sync: Vec<BrokerId>,
+    pub offline: Vec<BrokerId>,
+}
+
+/// The cluster as one shard knew it at one moment.
+pub(super) struct Brokers(pub Routes);
+
+impl Brokers {
+    pub fn cluster_id(&self) -> StrBytes {
+        text(format!("{:032x}", self.0.catalog.cluster().id))
+    }
+
+    /// The node that is answering.
+    pub fn own(&self) -> BrokerId {
+        broker_id(self.0.own)
+    }
+
+    /// The live members. A node that is cut off lists them all, since clients forget the others.
+    /// One that was just lost stays too: librdkafka hangs in a transaction if its group's
+    /// coordinator is unlisted before it has looked for the next.
+    pub fn brokers(&self) -> Vec<Broker> {
+        let (routes, is_cut_off) = (&self.0, self.0.is_cut_off());
+        let members = routes.members().into_iter();
+        let is_recent = |node| routes.is_live(node) || routes.cluster_status.is_just_lost(node);
+        let listed = members.filter(|info| is_cut_off || is_recent(info.id));
+        listed.filter_map(Broker::of).collect()
+    }
+
+    /// Where clients send topic changes. Any node passes them on to the catalog's leader.
+    pub fn controller(&self) -> BrokerId {
+        let leader = self.0.leader(LaneId::CATALOG).and_then(Broker::of);
+        leader.map_or(self.own(), |broker| broker.id)
+    }
+
+    /// The leader of `lane`, which coordinates the groups of its slots.
+    pub fn coordinator(&self, lane: LaneId) -> Option<Broker> {
+        self.0.catalog.cluster().plan(lane)?;
+        Broker::of(self.0.leader(lane)?)
+    }
+
+    pub fn replicas(&self, lane: LaneId) -> Replicas {
+        let (routes, all) = (&self.0, self.0.replicas(lane));
+        let leader = routes.leader(lane).filter(|info| info.kafka.is_some());
+        let offline = all.iter().copied().filter(|node| !routes.is_live(*node));
+        Replicas {
+            leader: leader.map(|info| broker_id(info.id)),
+            offline: offline.map(broker_id).collect(),
+            in_sync: routes.in_sync(lane).into_iter().map(broker_id).collect(),
+            all: all.into_iter().map(broker_id).collect(),
+        }
+    }
+
+    /// It never falls. It is -1 until this node has heard of a leader.
+    pub fn leader_epoch(&self, place: Placement) -> i32 {
+        match self.0.cluster_status.term(place.lane) {
+            0 => NO_EPOCH,
+            term => self.epoch_in(term, place),
+        }
+    }
+
+    pub fn epoch_in(&self, term: u64, place: Placement) -> i32 {
+        leader_epoch(term, place.id, self.0.protocol)
+    }
+
+    /// Whether a new partition is sure to be placed on just these nodes.
+    pub fn would_place_on(&self, nodes: &[BrokerId]) -> bool {
+        let cluster = self.0.catalog.cluster();
+        let members = BTreeSet::from_iter(cluster.nodes.keys().map(|node| broker_id(*node)));
+        nodes.len() == cluster.copies() && members == BTreeSet::from_iter(nodes.iter().copied())
+    }
+
+    /// Compares the epoch that a client believes in, or -1 for none, with the partition's. A client may
+    /// learn that this node leads before the view says so; the lane itself then decides.
+    pub fn check_epoch(&self, place: Placement, believed: i32) -> Result<(), Code> {
+        let known = self.leader_epoch(place);
+        if (0..known).contains(&believed) {
+            Err(Code::FencedLeaderEpoch)
+        } else if believed > known && self.0.cluster_status.leader(place.lane) == Some(self.0.own) {
+            Err(Code::UnknownLeaderEpoch)
+        } else {
+            Ok(())
+        }
+    }
+}

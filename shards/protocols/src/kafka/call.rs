@@ -1,0 +1,250 @@
+//! One request on its way through a handler: decoding it within a budget, and framing its reply.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use kafka_protocol::protocol::{Encodable, StrBytes};
+use millrace_broker::api::limits::RECORD_KEY;
+use millrace_broker::api::{Mode, TopicHandle, TopicKey};
+use millrace_broker::routing::Router;
+use millrace_model::Permission;
+use millrace_runtime::{Permit, Task};
+use millrace_state::{Catalog, Error, Operation, Topic, TopicId};
+use millrace_wire::kafka::{self, Api, ELEMENT_BYTES, Writer};
+use uuid::Uuid;
+
+use super::brokers::Brokers;
+use super::errors::{Code, Refusal};
+use super::gate::{self, Guarded};
+use crate::connection::{Reply, Session, Step, Then};
+
+/// A connection runs one query at a time, which may take this much without asking.
+const FREE_BYTES: usize = 32 << 10;
+
+/// Who asked, and how to frame the reply.
+#[derive(Clone)]
+pub(super) struct Call {
+    pub session: Rc<Session>,
+    pub api: &'static Api,
+    pub version: i16,
+    pub correlation_id: i32,
+    pub client_id: StrBytes,
+    /// Whether the request is so large that others may be waiting for it to end.
+    pub holds_budget: bool,
+    /// When the connection's first request came, on the clock that the node's shards share.
+    pub connected: Duration,
+}
+
+/// A request's body whose lengths are sound. It is decoded when its turn comes.
+pub(super) struct Body {
+    bytes: Bytes,
+    decoded_bytes: usize,
+}
+
+impl Body {
+    pub fn copy(request: &kafka::Request<'_>) -> Self {
+        Self {
+            bytes: Bytes::copy_from_slice(request.body),
+            decoded_bytes: request.body.len() + request.elements * ELEMENT_BYTES,
+        }
+    }
+}
+
+impl Call {
+    pub fn shard(&self) -> &Rc<Router> {
+        &self.session.shard
+    }
+
+    pub fn brokers(&self) -> Brokers {
+        Brokers(self.shard().routes())
+    }
+
+    /// Runs `handler` once the requests before this one are answered.
+    pub fn query<R: Guarded + 'static>(
+        self,
+        body: Body,
+        handler: impl AsyncFnOnce(Self, R) -> R::Response + 'static,
+    ) -> Step {
+        Step::Query(self.answer(body, handler))
+    }
+
+    /// Like [`Call::query`], and no later request starts before it is answered.
+    pub fn barrier<R: Guarded + 'static>(
+        self,
+        body: Body,
+        handler: impl AsyncFnOnce(Self, R) -> R::Response + 'static,
+    ) -> Step {
+        Step::Barrier(self.answer(body, handler))
+    }
+
+    fn answer<R: Guarded + 'static>(
+        self,
+        body: Body,
+        handler: impl AsyncFnOnce(Self, R) -> R::Response + 'static,
+    ) -> Task<Reply> {
+        self.start(body, async |call: Self, request| {
+            let response = handler(call.clone(), request).await;
+            call.reply(&response)
+        })
+    }
+
+    /// Like [`Call::query`], for a request that waits for other clients, whose own requests may
+    /// need its budget. `handler` takes what it needs, and the budget is freed before the wait.
+    pub fn parked<R: Guarded + 'static, F: Future<Output = R::Response>>(
+        mut self,
+        body: Body,
+        handler: impl FnOnce(Self, R) -> F + 'static,
+    ) -> Step {
+        Step::Query(Box::pin(async move {
+            let wait = match self.decode(body).await {
+                Ok((request, _permit)) => handler(self.clone(), request),
+                Err(reply) => return reply,
+            };
+            self.reply(&wait.await)
+        }))
+    }
+
+    /// Decodes `body` for a handler that frames its own reply.
+    pub fn start<R: Guarded + 'static>(
+        mut self,
+        body: Body,
+        handler: impl AsyncFnOnce(Self, R) -> Reply + 'static,
+    ) -> Task<Reply> {
+        Box::pin(async move {
+            match self.decode(body).await {
+                Ok((request, _permit)) => handler(self, request).await,
+                Err(reply) => reply,
+            }
+        })
+    }
+
+    /// The error is the reply to a request that is malformed, or not the caller's to make.
+    async fn decode<R: Guarded>(&mut self, mut body: Body) -> Result<(R, Option<Permit>), Reply> {
+        self.holds_budget = body.decoded_bytes > FREE_BYTES;
+        let permit = match self.holds_budget {
+            true => Some(self.session.reserve_decoded(body.decoded_bytes).await),
+            false => None,
+        };
+        let request = R::decode(&mut body.bytes, self.version).map_err(|error| {
+            self.session.counters().protocol_violations.add(1);
+            self.close(&super::malformed(self.api, self.version, error).0)
+        })?;
+        match self.admit(request.needs()) {
+            Ok(()) => Ok((request, permit)),
+            Err(code) => Err(self.reply(&request.refused(self.version, code.code()))),
+        }
+    }
+
+    /// Kafka's code for the first of `needs` that the caller lacks.
+    pub fn admit(&self, needs: &[Permission]) -> Result<(), Code> {
+        let admit =
+            |need: &Permission| (self.session.admit(&[*need])).map_err(|_| gate::code(*need));
+        needs.iter().try_for_each(admit)
+    }
+
+    /// The topic with this name, if its policy allows the caller `operation`.
+    pub fn topic<'a>(
+        &self,
+        catalog: &'a Catalog,
+        name: &str,
+        operation: Operation,
+    ) -> Result<&'a Arc<Topic>, Error> {
+        let topic = catalog.topic(name)?;
+        self.session.authorize(topic, operation).map(|()| topic)
+    }
+
+    /// The topic with this name, if the caller may know of it.
+    pub fn described<'a>(&self, catalog: &'a Catalog, name: &str) -> Result<&'a Arc<Topic>, Error> {
+        let topic = catalog.topic(name)?;
+        self.session.authorize_description(topic).map(|()| topic)
+    }
+
+    pub fn reply(&self, response: &impl Encodable) -> Reply {
+        encode(self.api, self.version, self.correlation_id, response).unwrap_or_else(|error| {
+            let name = self.api.name;
+            self.close(&format!("the reply to {name} cannot be encoded: {error}"))
+        })
+    }
+
+    /// Closes the connection in place of a reply.
+    pub fn close(&self, cause: &str) -> Reply {
+        tracing::warn!(peer = %self.session.peer, cause, "closing a connection");
+        Reply {
+            then: Then::Close,
+            ..Reply::default()
+        }
+    }
+
+    /// Notes a version that gets an error in place of service. The log gets ever fewer of them.
+    pub fn note_refused_version(&self) {
+        let (position, _) = Api::find(self.api.key).expect("a call is of an advertised API");
+        let count = self.session.counters().kafka.refused_versions[position].add(1);
+        if count.is_power_of_two() {
+            let (api, key, version) = (self.api.name, self.api.key, self.version);
+            let peer = self.session.peer;
+            tracing::info!(%peer, api, key, version, count, "refused a Kafka API version");
+        }
+    }
+
+    pub fn topic_id(&self, topic: &Topic) -> Uuid {
+        Uuid::from_u128(self.shard().topic_uuid(topic.id))
+    }
+
+    pub fn topic_with_id<M: Mode>(&self, id: Uuid) -> Result<TopicHandle<M>, Refusal> {
+        self.session
+            .caller
+            .topic(TopicKey::Uuid(id.as_u128()))
+            .map_err(|error| match error {
+                Error::TopicNotFound { .. } => Code::UnknownTopicId.into(),
+                error => error.into(),
+            })
+    }
+
+    pub fn topic_by_id<'a>(
+        &self,
+        catalog: &'a Catalog,
+        id: Uuid,
+    ) -> Result<&'a Arc<Topic>, Refusal> {
+        let topic = catalog.topic_by_id(TopicId(id.as_u64_pair().1));
+        let topic = topic.filter(|topic| self.topic_id(topic) == id);
+        topic.ok_or_else(|| match catalog.may_lag {
+            true => Error::NotReady.into(),
+            false => Code::UnknownTopicId.into(),
+        })
+    }
+
+    /// Counts a part of this request that failed, and passes the reason on.
+    pub fn failed(&self, refusal: impl Into<Refusal>) -> Refusal {
+        let refusal = refusal.into();
+        self.session.counters().kafka.errors.add(1);
+        if refusal.code == Code::MessageTooLarge {
+            self.session.caller.note_limit(RECORD_KEY);
+        }
+        tracing::debug!(peer = %self.session.peer, api = self.api.name, ?refusal, "refused");
+        refusal
+    }
+
+    /// The error code and message for `result`.
+    pub fn outcome<T>(&self, result: Result<T, impl Into<Refusal>>) -> (i16, Option<StrBytes>) {
+        match result {
+            Ok(_) => (0, None),
+            Err(refusal) => self.failed(refusal).into_parts(),
+        }
+    }
+}
+
+pub(super) fn encode(
+    api: &Api,
+    version: i16,
+    correlation_id: i32,
+    response: &impl Encodable,
+) -> Result<Reply, String> {
+    let framed = response.compute_size(version).and_then(|body_bytes| {
+        let mut writer = Writer::response(api, version, correlation_id, body_bytes);
+        response.encode(writer.buffer(), version)?;
+        Ok(writer.finish().into())
+    });
+    framed.map_err(|error| error.to_string())
+}

@@ -1,0 +1,172 @@
+//! Kafka's code for each of our errors.
+
+pub(super) use kafka_protocol::ResponseError as Code;
+use kafka_protocol::protocol::StrBytes;
+use millrace_model::batch::{BatchError, Breach, ErrorKind, Rule};
+use millrace_state::access::AccessError;
+use millrace_state::kafka_groups::Refusal as GroupRefusal;
+use millrace_state::streams::StreamError;
+use millrace_state::{Error, GroupError, Outcome};
+
+/// Why one topic or partition of a request failed. Clones share the message.
+#[derive(Clone, Debug)]
+pub(super) struct Refusal {
+    pub code: Code,
+    pub message: Option<StrBytes>,
+}
+
+impl Refusal {
+    pub fn new(code: Code, message: impl Into<StrBytes>) -> Self {
+        Self {
+            code,
+            message: Some(message.into()),
+        }
+    }
+
+    /// The fields `error_code` and `error_message`.
+    pub fn into_parts(self) -> (i16, Option<StrBytes>) {
+        (self.code.code(), self.message)
+    }
+}
+
+/// Clients take a timeout or a storage error to mean that a write may have been stored, so every
+/// unknown outcome gets one of those.
+pub(super) fn code(error: &Error) -> i16 {
+    classify(error).code()
+}
+
+/// Group clients know few codes. Whatever ails the lane, they are told to look for the coordinator
+/// again, which all of them retry.
+pub(super) fn group_code(error: &Error) -> i16 {
+    match error {
+        Error::Group(_)
+        | Error::TopicNotFound { .. }
+        | Error::PartitionNotFound { .. }
+        | Error::PartitionRetired
+        | Error::Denied { .. } => code(error),
+        Error::LimitExceeded { .. } => Code::InvalidCommitOffsetSize.code(),
+        _ => Code::NotCoordinator.code(),
+    }
+}
+
+/// For what a group said to a member, or its lane's failure to ask it.
+pub(super) fn verdict_code<T>(verdict: &Result<Result<T, GroupRefusal>, Error>) -> i16 {
+    let error = match verdict {
+        Ok(Ok(_)) => return 0,
+        Err(error) => return group_code(error),
+        Ok(Err(refusal)) => match refusal {
+            GroupRefusal::MemberIdRequired { .. } => Code::MemberIdRequired,
+            GroupRefusal::UnknownMember => Code::UnknownMemberId,
+            GroupRefusal::IllegalGeneration => Code::IllegalGeneration,
+            GroupRefusal::Rebalancing => Code::RebalanceInProgress,
+            GroupRefusal::FencedInstance => Code::FencedInstanceId,
+            GroupRefusal::InconsistentProtocol => Code::InconsistentGroupProtocol,
+            GroupRefusal::InvalidSessionTimeout => Code::InvalidSessionTimeout,
+            GroupRefusal::InvalidRequest => Code::InvalidRequest,
+            GroupRefusal::GroupFull => Code::GroupMaxSizeReached,
+            GroupRefusal::CoordinatorFull => {
+                // Clients retry this code in silence.
+                tracing::warn!(%refusal, "refusing a Kafka group member");
+                Code::CoordinatorNotAvailable
+            }
+        },
+    };
+    error.code()
+}
+
+fn classify(error: &Error) -> Code {
+    match error {
+        Error::TopicNotFound { .. } | Error::PartitionNotFound { .. } | Error::PartitionRetired => {
+            Code::UnknownTopicOrPartition
+        }
+        Error::TopicExists { .. } => Code::TopicAlreadyExists,
+        Error::InvalidTopicName | Error::ReservedTopic { .. } => Code::InvalidTopicException,
+        Error::InvalidSetting { setting, .. } if setting == "replication_factor" => {
+            Code::InvalidReplicationFactor
+        }
+        Error::InvalidSetting { .. } | Error::ImmutableSetting { .. } => Code::InvalidConfig,
+        Error::TooFewPartitions { .. } => Code::InvalidPartitions,
+        Error::RevisionConflict { .. } | Error::InvalidFilter { .. } => Code::InvalidRequest,
+        Error::Access(AccessError::Lacks { permission }) => match &**permission {
+            "topic.read" | "topic.write" => Code::TopicAuthorizationFailed,
+            "group" => Code::GroupAuthorizationFailed,
+            "transaction" => Code::TransactionalIdAuthorizationFailed,
+            _ => Code::ClusterAuthorizationFailed,
+        },
+        Error::Access(AccessError::LoginRequired) => Code::ClusterAuthorizationFailed,
+        Error::Access(_) => Code::InvalidRequest,
+        Error::Held(_) => Code::InvalidRecord,
+        Error::Denied { .. } => Code::TopicAuthorizationFailed,
+        Error::OffsetOutOfRange { .. } => Code::OffsetOutOfRange,
+        Error::StaleProducerEpoch { .. } => Code::InvalidProducerEpoch,
+        Error::SequenceGap { .. } => Code::OutOfOrderSequenceNumber,
+        Error::DuplicateOffsetUnknown { .. } => Code::DuplicateSequenceNumber,
+        Error::LimitExceeded { .. } => Code::PolicyViolation,
+        Error::StorageFull | Error::StorageFailed { .. } => Code::KafkaStorageError,
+        // Consumers retry a storage error in silence, and for ever.
+        Error::StorageDamaged { .. } => Code::CorruptMessage,
+        Error::ShuttingDown {
+            outcome: Outcome::NotAccepted,
+        } => Code::NotLeaderOrFollower,
+        Error::NotLeader {
+            outcome: Outcome::NotAccepted,
+            ..
+        } => Code::NotLeaderOrFollower,
+        Error::Timeout { .. } | Error::ShuttingDown { .. } | Error::NotLeader { .. } => {
+            Code::RequestTimedOut
+        }
+        // Older clients do not know Kafka's own code for it, and would not retry.
+        Error::OverQuota => Code::RequestTimedOut,
+        Error::NotReady => Code::LeaderNotAvailable,
+        Error::TooFewInSync { .. } => Code::NotEnoughReplicas,
+        Error::ClusterRejected { .. } | Error::Queue(_) => Code::InvalidRequest,
+        Error::Transaction(error) => super::transactions::classify(error),
+        Error::Stream(StreamError::Policy { .. }) => Code::InvalidConfig,
+        Error::Stream(_) => Code::InvalidRecord,
+        Error::Group(error) => match error {
+            GroupError::InvalidName => Code::InvalidGroupId,
+            GroupError::NotFound => Code::GroupIdNotFound,
+            GroupError::InUse { .. } => Code::NonEmptyGroup,
+            GroupError::MetadataTooLarge => Code::OffsetMetadataTooLarge,
+            GroupError::MemberNotFound => Code::UnknownMemberId,
+            GroupError::GenerationMismatch { .. } => Code::IllegalGeneration,
+            // Rules that only Wire v2 has.
+            GroupError::TopicNotAssigned { .. }
+            | GroupError::NotOwner { .. }
+            | GroupError::TopicRequired
+            | GroupError::OffsetRegression { .. } => Code::InvalidRequest,
+        },
+    }
+}
+
+impl From<Code> for Refusal {
+    fn from(code: Code) -> Self {
+        Self {
+            code,
+            message: None,
+        }
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::new(classify(&error), error.to_string())
+    }
+}
+
+impl From<BatchError> for Refusal {
+    fn from(error: BatchError) -> Self {
+        let is_of_time = |it: &Breach| matches!(it.rule, Rule::TooEarly(_) | Rule::TooLate(_));
+        let is_of_time = match &error {
+            BatchError::Breaches(breaches) => breaches.iter().any(is_of_time),
+            error => *error == BatchError::LogAppendTime,
+        };
+        let code = match error.kind() {
+            _ if is_of_time => Code::InvalidTimestamp,
+            ErrorKind::Corrupt => Code::CorruptMessage,
+            ErrorKind::Invalid => Code::InvalidRecord,
+            ErrorKind::TooLarge => Code::MessageTooLarge,
+        };
+        Self::new(code, error.to_string())
+    }
+}

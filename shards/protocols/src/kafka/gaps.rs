@@ -1,0 +1,66 @@
+//! What a Kafka consumer is sent for offsets that hold no record: those that compaction has emptied,
+//! and those of delayed records.
+//!
+//! A consumer that gets a reply and does not move asks again at once, for ever. KafkaJS moves only
+//! past records, and kafka-go misreads a batch that has none. So no such batch is ever sent, and a
+//! reply that would have no record has a marker, which consumers pass over.
+
+use bytes::Bytes;
+use millrace_broker::api::{Inflater, Page, STORED_BYTES_MAX, damaged};
+use millrace_model::batch::{self, Batch, GapRecord};
+use millrace_model::compression::Codec;
+use millrace_state::Error;
+
+/// KafkaJS asks in this version. kafka-go, which shows markers as records, asks in older ones.
+const HIDES_MARKERS_VERSION_MIN: i16 = 11;
+
+/// Leaves a page with no batches unless they have a record from `offset` on.
+pub(super) async fn drop_spent(
+    inflater: &Inflater,
+    page: &mut Page,
+    offset: u64,
+) -> Result<(), Error> {
+    page.batches.retain(|stored| stored.batch().count() > 0);
+    // Any later batch lies wholly beyond the offset.
+    if let [only] = &page.batches[..]
+        && is_spent(inflater, &only.batch(), offset).await?
+    {
+        page.batches.clear();
+    }
+    Ok(())
+}
+
+async fn is_spent(inflater: &Inflater, batch: &Batch<'_>, offset: u64) -> Result<bool, Error> {
+    if batch.base_offset() + u64::from(batch.count()) > offset {
+        return Ok(false);
+    }
+    let inflated;
+    let mut plain = batch.body();
+    if batch.codec() != Codec::None {
+        inflated = (inflater.inflate_batch(batch, STORED_BYTES_MAX).await).map_err(damaged)?;
+        plain = &inflated;
+    }
+    let last = batch.records_in(plain).last().transpose();
+    Ok((last.map_err(damaged)?).is_none_or(|last| last.offset < offset))
+}
+
+/// The marker for a page that goes past `offset` with no batches, in a Fetch of this version.
+pub(super) fn marker(
+    page: &Page,
+    offset: u64,
+    version: i16,
+    leader_epoch: impl FnOnce() -> i32,
+) -> Option<Bytes> {
+    (page.batches.is_empty() && page.next_offset > offset).then(|| {
+        let record = match version {
+            HIDES_MARKERS_VERSION_MIN.. => GapRecord::Last,
+            _ => GapRecord::Before,
+        };
+        let mut marker = batch::gap(offset..page.next_offset, record);
+        // Batches of older epochs may follow, and librdkafka commits no position whose epoch fell.
+        if page.next_offset == page.extent.end {
+            batch::set_leader_epoch(&mut marker, leader_epoch());
+        }
+        marker.into()
+    })
+}

@@ -1,0 +1,194 @@
+//! JoinGroup, SyncGroup, Heartbeat and LeaveGroup.
+//!
+//! What a group keeps is copied out of its request, so that no frame outlives its budget.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
+use kafka_protocol::messages::leave_group_response::MemberResponse;
+use kafka_protocol::messages::{
+    HeartbeatRequest, HeartbeatResponse, JoinGroupRequest, JoinGroupResponse, LeaveGroupRequest,
+    LeaveGroupResponse, SyncGroupRequest, SyncGroupResponse,
+};
+use kafka_protocol::protocol::StrBytes;
+use millrace_state::kafka_groups::{Caller, Join, Joined, Member, Protocol, Refusal, Sync};
+use millrace_state::offsets::check_group_name;
+use millrace_state::{Error, GroupError};
+
+use super::errors::{Code, group_code, verdict_code};
+use super::{Call, text};
+
+pub(super) fn join(
+    call: Call,
+    request: JoinGroupRequest,
+) -> impl Future<Output = JoinGroupResponse> {
+    let join = read_join(&call, &request);
+    await_generation(call, copy(&request.group_id), join)
+}
+
+async fn await_generation(call: Call, group: Arc<str>, join: Join) -> JoinGroupResponse {
+    let (session, member_id) = (&call.session, text(&*join.member.id));
+    let verdict = match check_group_name(&group) {
+        Ok(()) => {
+            (session
+                .shard
+                .join_kafka_group(group, join, session.hangup()))
+            .await
+        }
+        Err(error) => Err(error),
+    };
+    let member_id = match &verdict {
+        Ok(Ok(joined)) => return write_joined(joined),
+        Ok(Err(Refusal::MemberIdRequired { id })) => text(&**id),
+        _ => member_id,
+    };
+    let error_code = match verdict {
+        Err(Error::Group(GroupError::InUse { .. })) => Code::InconsistentGroupProtocol.code(),
+        Err(Error::LimitExceeded { .. }) => Code::GroupMaxSizeReached.code(),
+        other => verdict_code(&other),
+    };
+    JoinGroupResponse::default()
+        .with_error_code(error_code)
+        .with_member_id(member_id)
+        .with_protocol_name((call.version < 7).then(StrBytes::default))
+}
+
+fn read_join(call: &Call, request: &JoinGroupRequest) -> Join {
+    let host = call.session.caller.host();
+    let session_timeout_ms = request.session_timeout_ms.try_into().unwrap_or(0);
+    let protocols = request.protocols.iter().map(|protocol| Protocol {
+        name: copy(&protocol.name),
+        metadata: protocol.metadata[..].into(),
+    });
+    let member = Member {
+        id: copy(&request.member_id),
+        instance: request.group_instance_id.as_deref().map(copy),
+        client_id: copy(&call.client_id),
+        host: format!("/{}", call.session.peer.ip()).into(),
+        session_timeout_ms,
+        // Version 0 has none.
+        rebalance_timeout_ms: (request.rebalance_timeout_ms.try_into())
+            .unwrap_or(session_timeout_ms),
+        protocols: protocols.collect(),
+        assignment: Arc::default(),
+    };
+    Join {
+        member,
+        protocol_type: copy(&request.protocol_type),
+        takes_id_first: call.version >= 4,
+        can_skip_assignment: call.version >= 9,
+        random: u128::from(host.random()) << 64 | u128::from(host.random()),
+    }
+}
+
+fn write_joined(joined: &Joined) -> JoinGroupResponse {
+    let member = |member: &Member| {
+        let metadata = member.metadata(&joined.protocol).cloned();
+        JoinGroupResponseMember::default()
+            .with_member_id(text(&*member.id))
+            .with_group_instance_id(member.instance.as_deref().map(text))
+            .with_metadata(Bytes::from_owner(metadata.unwrap_or_default()))
+    };
+    JoinGroupResponse::default()
+        .with_generation_id(joined.generation)
+        .with_protocol_type(Some(text(&*joined.protocol_type)))
+        .with_protocol_name(Some(text(&*joined.protocol)))
+        .with_leader(text(&*joined.leader))
+        .with_skip_assignment(joined.skip_assignment)
+        .with_member_id(text(&*joined.member))
+        .with_members(joined.members.iter().map(member).collect())
+}
+
+pub(super) fn sync(
+    call: Call,
+    request: SyncGroupRequest,
+) -> impl Future<Output = SyncGroupResponse> {
+    let instance = &request.group_instance_id;
+    let sync = Sync {
+        caller: caller(&request.member_id, instance, request.generation_id),
+        protocol_type: request.protocol_type.as_deref().map(copy),
+        protocol: request.protocol_name.as_deref().map(copy),
+        assignments: (request.assignments.iter())
+            .map(|it| (copy(&it.member_id), it.assignment[..].into()))
+            .collect(),
+    };
+    await_assignment(call, copy(&request.group_id), sync)
+}
+
+async fn await_assignment(call: Call, group: Arc<str>, sync: Sync) -> SyncGroupResponse {
+    let session = &call.session;
+    let verdict = match check_group_name(&group) {
+        Ok(()) => {
+            (session
+                .shard
+                .sync_kafka_group(group, sync, session.hangup()))
+            .await
+        }
+        Err(error) => Err(error),
+    };
+    let response = SyncGroupResponse::default();
+    match verdict {
+        Ok(Ok(synced)) => response
+            .with_protocol_type(Some(text(&*synced.protocol_type)))
+            .with_protocol_name(Some(text(&*synced.protocol)))
+            .with_assignment(Bytes::from_owner(synced.assignment)),
+        Err(Error::Group(GroupError::InUse { .. })) => {
+            response.with_error_code(Code::UnknownMemberId.code())
+        }
+        other => response.with_error_code(verdict_code(&other)),
+    }
+}
+
+pub(super) async fn heartbeat(call: Call, request: HeartbeatRequest) -> HeartbeatResponse {
+    let (group, instance) = (copy(&request.group_id), &request.group_instance_id);
+    let caller = caller(&request.member_id, instance, request.generation_id);
+    let verdict = match check_group_name(&group) {
+        Ok(()) => call.session.shard.kafka_heartbeat(group, caller).await,
+        Err(error) => Err(error),
+    };
+    HeartbeatResponse::default().with_error_code(verdict_code(&verdict))
+}
+
+pub(super) async fn leave(call: Call, request: LeaveGroupRequest) -> LeaveGroupResponse {
+    let is_batched = call.version >= 3;
+    let callers = match is_batched {
+        true => (request.members.iter())
+            .map(|member| caller(&member.member_id, &member.group_instance_id, -1))
+            .collect(),
+        false => vec![caller(&request.member_id, &None, -1)],
+    };
+    let (shard, group) = (&call.session.shard, &request.group_id);
+    let verdicts = match check_group_name(group) {
+        Ok(()) => shard.leave_kafka_group(group, callers).await,
+        Err(error) => Err(error),
+    };
+    let response = LeaveGroupResponse::default();
+    let mut codes = match verdicts {
+        Ok(verdicts) => verdicts.into_iter().map(|it| verdict_code(&Ok(it))),
+        Err(error) => return response.with_error_code(group_code(&error)),
+    };
+    if !is_batched {
+        return response.with_error_code(codes.next().unwrap_or_default());
+    }
+    let members = request.members.into_iter().zip(codes);
+    let members = members.map(|(member, code)| {
+        MemberResponse::default()
+            .with_member_id(member.member_id)
+            .with_group_instance_id(member.group_instance_id)
+            .with_error_code(code)
+    });
+    response.with_members(members.collect())
+}
+
+pub(super) fn caller(member: &str, instance: &Option<StrBytes>, generation: i32) -> Caller {
+    Caller {
+        member: copy(member),
+        instance: instance.as_deref().map(copy),
+        generation,
+    }
+}
+
+fn copy(text: &str) -> Arc<str> {
+    text.into()
+}

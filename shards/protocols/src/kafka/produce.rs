@@ -1,0 +1,337 @@
+//! Produce and InitProducerId. Produce is read in place, so that a batch is copied only once.
+
+use std::rc::Rc;
+
+use kafka_protocol::messages::produce_response::{
+    BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
+};
+use kafka_protocol::messages::{
+    InitProducerIdRequest, InitProducerIdResponse, ProduceResponse, ProducerId, TopicName,
+};
+use millrace_broker::api::{
+    Acks, BatchRules, Publish, PublishError, Publishing, Records, Routing, Write,
+};
+use millrace_model::Permission;
+use millrace_model::batch::{Batch, BatchError, Breach};
+use millrace_model::compression::Codec;
+use millrace_runtime::Permit;
+use millrace_state::producers::Producer;
+use millrace_wire::kafka::{Api, FrameError, Reader, Request, key};
+
+use super::call::encode;
+use super::errors::{Code, Refusal};
+use super::first_batches::Opening;
+use super::{Call, FirstBatches, text};
+use crate::connection::{Reply, Step};
+
+/// Older versions carry message sets, which we do not store.
+const VERSION_MIN: i16 = 3;
+const ZSTD_VERSION_MIN: i16 = 7;
+/// A reply that waits takes memory for each topic and partition, so a connection may have fewer of
+/// those that name more than this, and only one of those that name more than the next.
+const ELEMENTS_LIGHT: usize = 16;
+const ELEMENTS_HEAVY: usize = 2048;
+/// The bad records that one reply names. Clients fail the others as part of a bad batch.
+const RECORD_ERRORS_MAX: usize = 4096;
+
+/// The fields that precede the topics.
+struct Terms {
+    is_transactional: bool,
+    acks: i16,
+}
+
+impl Terms {
+    fn read(reader: &mut Reader<'_>, version: i16) -> Result<Self, FrameError> {
+        let is_transactional = version >= 3 && reader.string()?.is_some();
+        let (acks, _timeout_ms) = (reader.i16()?, reader.i32()?);
+        Ok(Self {
+            is_transactional,
+            acks,
+        })
+    }
+
+    fn check(&self, call: &Call) -> Result<Acks, Refusal> {
+        if call.version < VERSION_MIN {
+            call.note_refused_version();
+            return Err(Code::UnsupportedVersion.into());
+        }
+        call.admit(match self.is_transactional {
+            true => &[Permission::Transaction, Permission::TopicWrite],
+            false => &[Permission::TopicWrite],
+        })?;
+        match self.acks {
+            -1..=1 if self.is_transactional => Ok(Acks::All),
+            -1 => Ok(Acks::All),
+            0 => Ok(Acks::None),
+            1 => Ok(Acks::Leader),
+            _ => Err(Code::InvalidRequiredAcks.into()),
+        }
+    }
+}
+
+/// A batch that its lane has yet to answer for.
+struct Pending {
+    /// Its topic's and its partition's position in the response.
+    position: (usize, usize),
+    count: u32,
+    opening: Option<Opening>,
+    publishing: Publishing,
+}
+
+/// Why a batch was not accepted, with the records that are to blame, if only some are.
+struct Rejected(Refusal, Vec<Breach>);
+
+impl From<Refusal> for Rejected {
+    fn from(refusal: Refusal) -> Self {
+        Self(refusal, Vec::new())
+    }
+}
+
+impl From<PublishError> for Rejected {
+    fn from(error: PublishError) -> Self {
+        match error {
+            PublishError::Batch(error) => error.into(),
+            PublishError::NeedsIdempotence => Refusal::new(
+                Code::InvalidRecord,
+                format!("{error}; set enable.idempotence=true"),
+            )
+            .into(),
+            PublishError::NeedsAcksAll => {
+                Refusal::new(Code::InvalidRequiredAcks, error.to_string()).into()
+            }
+            PublishError::Other(error) => Refusal::from(error).into(),
+        }
+    }
+}
+
+impl From<BatchError> for Rejected {
+    fn from(error: BatchError) -> Self {
+        match &error {
+            BatchError::Breaches(breaches) => Self(error.clone().into(), breaches.clone()),
+            _ => Self(error.into(), Vec::new()),
+        }
+    }
+}
+
+pub(super) async fn serve(
+    call: Call,
+    request: Request<'_>,
+    permit: &Rc<Permit>,
+) -> Result<Step, FrameError> {
+    let mut reader = Reader::new(request.body, call.api.is_flexible(call.version));
+    let terms = Terms::read(&mut reader, call.version)?;
+    let allowed = terms.check(&call);
+
+    let topic_count = reader.array()?;
+    let mut topics = Vec::with_capacity(topic_count);
+    let mut pending = Vec::with_capacity(1);
+    let mut errors_left = RECORD_ERRORS_MAX;
+    for topic_position in 0..topic_count {
+        let name = reader.text()?;
+        let topic = (allowed.clone())
+            .and_then(|acks| Ok((call.session.caller.topic::<Write>(name)?, acks)));
+        let partition_count = reader.array()?;
+        let mut partitions = Vec::with_capacity(partition_count);
+        for position in 0..partition_count {
+            let (number, records) = (reader.i32()?, reader.bytes()?.unwrap_or_default());
+            reader.skip_tags()?;
+            let mut partition = PartitionProduceResponse::default().with_index(number);
+            let opening =
+                (call.session.state::<FirstBatches>())
+                    .arrive(name, number, records, || call.session.caller.host().now());
+            let sent = async {
+                let (topic, acks) = topic.clone()?;
+                topic.partition(number.into()).map_err(Refusal::from)?;
+                let batch = Batch::parse_exact(records)?;
+                if batch.codec() == Codec::Zstd && call.version < ZSTD_VERSION_MIN {
+                    return Err(Refusal::from(Code::UnsupportedCompressionType).into());
+                }
+                let producer = match producer(&batch, &terms) {
+                    Ok(producer) => producer,
+                    // Damage must not be taken for a breach of the rules.
+                    Err(refusal) => {
+                        return Err(batch
+                            .validate_header()
+                            .map_or_else(Rejected::from, |_| refusal.into()));
+                    }
+                };
+                let follows_first = opening.is_some_and(|it| it.follows_first);
+                let records = Records::Sent {
+                    batch,
+                    producer,
+                    follows_first,
+                    is_scheduled: false,
+                    rules: BatchRules::Kafka,
+                };
+                let publish = Publish {
+                    topic,
+                    partition: number.into(),
+                    records,
+                    acks,
+                    routing: Routing::Redirect,
+                    permit,
+                };
+                Ok((batch.count(), call.session.caller.send(publish).await?))
+            };
+            match sent.await {
+                Ok((count, publishing)) => {
+                    partition.log_append_time_ms = publishing.append_ms.unwrap_or(-1);
+                    pending.push(Pending {
+                        position: (topic_position, position),
+                        count,
+                        opening,
+                        publishing,
+                    });
+                }
+                Err(Rejected(refusal, breaches)) => {
+                    fail(&mut partition, call.failed(refusal));
+                    let named = breaches.iter().take(errors_left);
+                    partition.record_errors = named.map(record_error).collect();
+                    errors_left -= partition.record_errors.len();
+                }
+            }
+            partitions.push(partition);
+        }
+        reader.skip_tags()?;
+        topics.push(topic_response(name, partitions));
+    }
+    let throttle_ms = call
+        .session
+        .caller
+        .throttle()
+        .as_millis()
+        .try_into()
+        .unwrap_or(i32::MAX);
+    let reply = Box::pin(finish(call, terms.acks, throttle_ms, topics, pending));
+    Ok(match request.elements {
+        elements if elements <= ELEMENTS_LIGHT => Step::Write(reply),
+        elements if elements <= ELEMENTS_HEAVY => Step::Query(reply),
+        _ => Step::Barrier(reply),
+    })
+}
+
+fn record_error(breach: &Breach) -> BatchIndexAndErrorMessage {
+    BatchIndexAndErrorMessage::default()
+        .with_batch_index(breach.index as i32)
+        .with_batch_index_error_message(Some(text(breach.to_string())))
+}
+
+fn producer(batch: &Batch<'_>, terms: &Terms) -> Result<Producer<Box<str>>, Refusal> {
+    let invalid = |reason: &'static str| Err(Refusal::new(Code::InvalidRecord, reason));
+    let (id, epoch) = (batch.producer_id(), batch.producer_epoch());
+    match u32::try_from(batch.base_sequence()) {
+        Ok(sequence)
+            if batch.is_transactional() && terms.is_transactional && id >= 0 && epoch >= 0 =>
+        {
+            Ok(Producer::Transactional {
+                id,
+                epoch,
+                sequence,
+            })
+        }
+        _ if batch.is_transactional() => {
+            invalid("transactions need a transactional id, a producer id, an epoch and a sequence")
+        }
+
+        _ if id < 0 => Ok(Producer::Anonymous),
+        Ok(sequence) if epoch >= 0 => Ok(Producer::Numbered {
+            id,
+            epoch,
+            sequence,
+        }),
+        _ => invalid("a batch with a producer id needs an epoch and a sequence"),
+    }
+}
+
+async fn finish(
+    call: Call,
+    acks: i16,
+    throttle_ms: i32,
+    mut topics: Vec<TopicProduceResponse>,
+    pending: Vec<Pending>,
+) -> Reply {
+    for Pending {
+        position,
+        count,
+        opening,
+        publishing,
+    } in pending
+    {
+        let result = publishing.await;
+        let partition = &mut topics[position.0].partition_responses[position.1];
+        match result {
+            Ok(written) => {
+                partition.base_offset =
+                    (written.last_offset + 1).saturating_sub(count.into()) as i64;
+                partition.log_start_offset = written.start_offset as i64;
+                if let Some(Opening { key, .. }) = opening {
+                    call.session.state::<FirstBatches>().stored(key);
+                }
+            }
+            Err(error) => fail(partition, call.failed(error)),
+        }
+    }
+    if acks != 0 {
+        let response = ProduceResponse::default().with_responses(topics);
+        return call.reply(&response.with_throttle_time_ms(throttle_ms));
+    }
+    // Closing is the only way to tell such a producer to look its topics up again.
+    let mut partitions = topics.iter().flat_map(|topic| &topic.partition_responses);
+    match partitions.find(|partition| partition.error_code != 0) {
+        Some(failed) => call.close(&format!(
+            "a Produce with acks=0 failed with error {}: {}",
+            failed.error_code,
+            failed.error_message.as_deref().unwrap_or("no details"),
+        )),
+        None => Reply::default(),
+    }
+}
+
+fn fail(partition: &mut PartitionProduceResponse, refusal: Refusal) {
+    (partition.error_code, partition.error_message) = refusal.into_parts();
+    (partition.base_offset, partition.log_append_time_ms) = (-1, -1);
+}
+
+fn topic_response(name: &str, partitions: Vec<PartitionProduceResponse>) -> TopicProduceResponse {
+    TopicProduceResponse::default()
+        .with_name(TopicName(text(name)))
+        .with_partition_responses(partitions)
+}
+
+/// The answer to a frame that is too large to read, if its `start` shows it to be one batch whose
+/// producer expects an answer.
+pub(super) fn refuse_unread(start: &[u8]) -> Option<Reply> {
+    let header = super::header(start);
+    let version = header.version;
+    let (_, api) =
+        Api::find(header.key).filter(|(_, api)| api.key == key::PRODUCE && api.has(version))?;
+    let (_, mut reader) = Request::open(api, version, start).ok()?;
+    let terms = Terms::read(&mut reader, version).ok()?;
+    let (topics, name) = (reader.array().ok()?, reader.text().ok()?);
+    let (partitions, number) = (reader.array().ok()?, reader.i32().ok()?);
+    if terms.acks == 0 || topics != 1 || partitions != 1 {
+        return None;
+    }
+    let mut partition = PartitionProduceResponse::default().with_index(number);
+    fail(&mut partition, Code::MessageTooLarge.into());
+    let topics = vec![topic_response(name, vec![partition])];
+    let response = ProduceResponse::default().with_responses(topics);
+    encode(api, version, header.correlation_id, &response).ok()
+}
+
+/// Ids are 62 random bits, so that no node or restart needs to remember which were given out.
+pub(super) async fn init_producer_id(
+    call: Call,
+    request: InitProducerIdRequest,
+) -> InitProducerIdResponse {
+    if let Some(id) = &request.transactional_id {
+        return super::transactions::init(&call, id, &request).await;
+    }
+    let (id, epoch) = match (request.producer_id.0, request.producer_epoch) {
+        (id @ 0.., epoch @ 0..) if epoch < i16::MAX => (id, epoch + 1),
+        _ => ((call.session.caller.host().random() >> 2) as i64, 0),
+    };
+    InitProducerIdResponse::default()
+        .with_producer_id(ProducerId(id))
+        .with_producer_epoch(epoch)
+}

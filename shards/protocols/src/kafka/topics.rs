@@ -1,0 +1,245 @@
+//! CreateTopics, DeleteTopics and CreatePartitions. A request may name thousands of topics that
+//! need no disk, so each gives the core back between them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures_lite::future::yield_now;
+use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
+use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
+use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::create_topics_response::{
+    CreatableTopicConfigs, CreatableTopicResult,
+};
+use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
+use kafka_protocol::messages::{
+    BrokerId, CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest,
+    CreateTopicsResponse, DeleteTopicsRequest, DeleteTopicsResponse, TopicName,
+};
+use millrace_state::topics::{Expect, TopicChange};
+use millrace_state::{Error, Outcome, Topic};
+use millrace_wire::v2::is_valid_topic_name;
+use uuid::Uuid;
+
+use super::errors::{Code, Refusal};
+use super::{Call, configs, text};
+
+/// Makes a change, or only checks it. Returns the topic as it is or would be.
+pub(super) async fn change(
+    call: &Call,
+    name: &str,
+    change: TopicChange,
+    validate_only: bool,
+) -> Result<Arc<Topic>, Refusal> {
+    let shard = call.shard();
+    let plan = match validate_only {
+        true => (shard.current_catalog().await)
+            .and_then(|catalog| shard.plan_topic(&catalog, name, &change)),
+        false => {
+            shard
+                .change_topic_for(call.session.principal(), name, change)
+                .await
+        }
+    };
+    plan.map(|plan| plan.topic).map_err(|error| match error {
+        // The one code on which admin clients look for another node and try again.
+        Error::NotReady
+        | Error::NotLeader {
+            outcome: Outcome::NotAccepted,
+            ..
+        } => Refusal::new(Code::NotController, error.to_string()),
+        error => error.into(),
+    })
+}
+
+/// The answer to a definition that is wrong in itself. As in Kafka, it comes first that the topic's
+/// name is bad, or that the topic is or is not there.
+pub(super) async fn refuse(call: &Call, name: &str, expect: Expect, refusal: Refusal) -> Refusal {
+    let bare = TopicChange::Define {
+        expect,
+        partitions: None,
+        settings: Vec::new(),
+    };
+    let checked = change(call, name, bare, true).await;
+    // A definition with fewer partitions than the default may have room.
+    (checked.err().filter(|it| it.code != Code::PolicyViolation)).unwrap_or(refusal)
+}
+
+/// Refuses the names that a request has more than once, as Kafka does.
+fn repeats<'a>(
+    names: impl Iterator<Item = &'a TopicName>,
+) -> impl Fn(&TopicName) -> Result<(), Refusal> {
+    let mut repeated = BTreeMap::new();
+    for name in names {
+        repeated
+            .entry(name)
+            .and_modify(|seen| *seen = true)
+            .or_insert(false);
+    }
+    move |name| match repeated.get(name) {
+        Some(true) => Err(Refusal::new(
+            Code::InvalidRequest,
+            "the topic is named twice",
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn check_placement<'a>(
+    call: &Call,
+    mut assigned: impl Iterator<Item = &'a [BrokerId]>,
+) -> Result<(), Refusal> {
+    if assigned.all(|nodes| call.brokers().would_place_on(nodes)) {
+        return Ok(());
+    }
+    let reason = "Millrace places partitions itself; give only their count";
+    Err(Refusal::new(Code::InvalidReplicaAssignment, reason))
+}
+
+pub(super) async fn create(call: Call, request: CreateTopicsRequest) -> CreateTopicsResponse {
+    let check_once = repeats(request.topics.iter().map(|topic| &topic.name));
+    let mut room = configs::DESCRIBED_MAX;
+    let mut results = Vec::new();
+    for asked in &request.topics {
+        yield_now().await;
+        let created = match check_once(&asked.name).map(|()| definition(&call, asked)) {
+            Ok(Ok(define)) => change(&call, &asked.name, define, request.validate_only).await,
+            Ok(Err(refusal)) => Err(refuse(&call, &asked.name, Expect::Absent, refusal).await),
+            Err(refusal) => Err(refusal),
+        };
+        let mut result = CreatableTopicResult::default().with_name(asked.name.clone());
+        if let Ok(topic) = &created {
+            if !request.validate_only {
+                result.topic_id = call.topic_id(topic);
+            }
+            result.num_partitions = topic.partitions.len() as i32;
+            let copies = call.brokers().replicas(topic.partitions[0].lane).all.len();
+            result.replication_factor = copies as i16;
+            let described = configs::of_topic(&call, topic).take(room).map(|config| {
+                CreatableTopicConfigs::default()
+                    .with_name(config.name.into())
+                    .with_config_source(configs::source(&config))
+                    .with_value(Some(text(config.value)))
+            });
+            room -= result.configs.insert(described.collect()).len();
+        }
+        (result.error_code, result.error_message) = call.outcome(created);
+        results.push(result);
+    }
+    CreateTopicsResponse::default().with_topics(results)
+}
+
+fn definition(call: &Call, asked: &CreatableTopic) -> Result<TopicChange, Refusal> {
+    let mut partitions = match asked.num_partitions {
+        -1 => None,
+        count @ 1.. => Some(count as u32),
+        _ => return Err(Error::TooFewPartitions { minimum: 1 }.into()),
+    };
+    if !asked.assignments.is_empty() {
+        if partitions.is_some() || asked.replication_factor != -1 {
+            let reason = "give either assignments or counts";
+            return Err(Refusal::new(Code::InvalidRequest, reason));
+        }
+        let assignments = asked.assignments.iter();
+        let mut numbers: Vec<i32> = assignments.clone().map(|one| one.partition_index).collect();
+        numbers.sort_unstable();
+        if !numbers.iter().copied().eq(0..numbers.len() as i32) {
+            let reason = "partitions are numbered from 0 without gaps";
+            return Err(Refusal::new(Code::InvalidReplicaAssignment, reason));
+        }
+        check_placement(call, assignments.map(|one| &one.broker_ids[..]))?;
+        partitions = Some(numbers.len() as u32);
+    }
+    let given = asked.configs.iter();
+    let mut settings = configs::gather(
+        call,
+        given.map(|config| configs::setting(&config.name, config.value.as_deref())),
+    )?;
+    if asked.replication_factor != -1 {
+        let copies = asked.replication_factor.to_string();
+        settings.push(("replication_factor".into(), copies));
+    }
+    Ok(TopicChange::Define {
+        expect: Expect::Absent,
+        partitions,
+        settings,
+    })
+}
+
+pub(super) async fn delete(call: Call, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
+    let by_name = request
+        .topic_names
+        .into_iter()
+        .map(|name| (Some(name), Uuid::nil()));
+    let by_either = request
+        .topics
+        .into_iter()
+        .map(|topic| (topic.name, topic.topic_id));
+    let mut results = Vec::new();
+    for (name, id) in by_name.chain(by_either) {
+        yield_now().await;
+        let catalog = call.shard().catalog();
+        let found = match &name {
+            Some(_) if !id.is_nil() => Err(Refusal::new(
+                Code::InvalidRequest,
+                "give a name or an id, not both",
+            )),
+            Some(name) if !is_valid_topic_name(name) => Err(Code::UnknownTopicOrPartition.into()),
+            Some(name) => Ok(name.as_str()),
+            None => call
+                .topic_by_id(&catalog, id)
+                .map(|topic| topic.name.as_str()),
+        };
+        let deleted = match found {
+            Ok(name) => change(&call, name, TopicChange::Delete, false).await,
+            Err(refusal) => Err(refusal),
+        };
+        let mut result = DeletableTopicResult::default()
+            .with_name(name)
+            .with_topic_id(id);
+        if let Ok(topic) = &deleted {
+            result.name = Some(TopicName(text(&topic.name)));
+            result.topic_id = call.topic_id(topic);
+        }
+        (result.error_code, result.error_message) = call.outcome(deleted);
+        results.push(result);
+    }
+    DeleteTopicsResponse::default().with_responses(results)
+}
+
+pub(super) async fn grow(call: Call, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
+    let check_once = repeats(request.topics.iter().map(|topic| &topic.name));
+    let mut results = Vec::new();
+    for asked in &request.topics {
+        yield_now().await;
+        let grown = match check_once(&asked.name).and_then(|()| growth(&call, asked)) {
+            Ok(define) => change(&call, &asked.name, define, request.validate_only).await,
+            Err(refusal) => Err(refusal),
+        };
+        let mut result = CreatePartitionsTopicResult::default().with_name(asked.name.clone());
+        (result.error_code, result.error_message) = call.outcome(grown);
+        results.push(result);
+    }
+    CreatePartitionsResponse::default().with_results(results)
+}
+
+fn growth(call: &Call, asked: &CreatePartitionsTopic) -> Result<TopicChange, Refusal> {
+    let held = call.shard().catalog().topic(&asked.name)?.partitions.len() as u32;
+    let count = u32::try_from(asked.count)
+        .ok()
+        .filter(|count| *count > held);
+    let count = count.ok_or(Error::TooFewPartitions { minimum: held + 1 })?;
+    // Some clients send an empty list for none.
+    if let Some(assignments) = asked.assignments.as_ref().filter(|all| !all.is_empty()) {
+        if assignments.len() != (count - held) as usize {
+            let reason = "each new partition needs one assignment";
+            return Err(Refusal::new(Code::InvalidReplicaAssignment, reason));
+        }
+        check_placement(call, assignments.iter().map(|one| &one.broker_ids[..]))?;
+    }
+    Ok(TopicChange::Define {
+        expect: Expect::Present,
+        partitions: Some(count),
+        settings: Vec::new(),
+    })
+}

@@ -1,0 +1,15 @@
+//! Client connections, and an adapter for each protocol.
+//!
+//! ```text
+//! security     certificates, TLS and tokens, with threads for their slow work
+//! connection   framing, admission by memory, logins and the order of replies, for any protocol
+//! wire, kafka  the adapters
+//! ```
+//!
+//! An adapter decodes, sends typed requests through its [`millrace_broker::api::Caller`], and
+//! encodes. It can reach nothing else of the broker.
+
+pub mod connection;
+pub mod kafka;
+pub mod security;
+pub mod wire;

@@ -1,0 +1,168 @@
+//! The client listeners' certificates. The TLS thread owns them, and looks at their files again
+//! before a handshake, at most once a second.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_rustls::rustls::ServerConfig;
+use futures_rustls::rustls::server::WebPkiClientVerifier;
+use millrace_broker::api::pem::{parse_authorities, parse_certificates, parse_key, provider};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::registry::Registry;
+
+const LOOK_PERIOD: Duration = Duration::from_secs(1);
+const FILE_BYTES_MAX: u64 = 1 << 20;
+const CERTIFICATE_KEY: &str = "security.tls_cert";
+const PRIVATE_KEY: &str = "security.tls_key";
+const AUTHORITY_KEY: &str = "security.tls_client_ca";
+
+/// PEM files.
+#[derive(Clone, Debug)]
+pub struct TlsSettings {
+    pub certificate: PathBuf,
+    pub key: PathBuf,
+    /// With it, clients are asked for a certificate from one of these authorities.
+    pub client_authority: Option<PathBuf>,
+    /// Whether a client that is asked may show none.
+    pub is_client_certificate_optional: bool,
+}
+
+/// A file that will not do. It quotes neither the path nor the contents.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TlsError {
+    /// The configuration key that names the file.
+    pub key: &'static str,
+    pub problem: String,
+}
+
+#[derive(PartialEq, Eq)]
+struct Contents {
+    certificate: Vec<u8>,
+    key: Vec<u8>,
+    client_authority: Option<Vec<u8>>,
+}
+
+/// The last set of files that worked.
+pub struct Certificates {
+    settings: TlsSettings,
+    config: Arc<ServerConfig>,
+    /// What the last look found, whether or not it worked.
+    seen: Result<Contents, TlsError>,
+    looked_at: Instant,
+    reloads: Counter,
+    failed_reloads: Counter,
+}
+
+impl std::fmt::Debug for Certificates {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.settings.fmt(formatter)
+    }
+}
+
+impl Certificates {
+    /// Reads the files, and checks that the key fits the certificate. It blocks.
+    pub fn load(settings: TlsSettings) -> Result<Self, TlsError> {
+        let contents = read_all(&settings)?;
+        Ok(Self {
+            config: configure(&settings, &contents)?,
+            settings,
+            seen: Ok(contents),
+            looked_at: Instant::now(),
+            reloads: Counter::default(),
+            failed_reloads: Counter::default(),
+        })
+    }
+
+    pub(super) fn register(&self, registry: &mut Registry) {
+        let help = "Times that changed certificate files were taken into use";
+        registry.register("millrace_tls_reloads", help, self.reloads.clone());
+        let help = "Times that changed certificate files were refused, and the old ones kept";
+        registry.register(
+            "millrace_tls_failed_reloads",
+            help,
+            self.failed_reloads.clone(),
+        );
+    }
+
+    pub(super) fn current(&mut self) -> Arc<ServerConfig> {
+        if self.looked_at.elapsed() >= LOOK_PERIOD {
+            self.looked_at = Instant::now();
+            let found = read_all(&self.settings);
+            if found != self.seen {
+                self.seen = found;
+                self.reload();
+            }
+        }
+        self.config.clone()
+    }
+
+    fn reload(&mut self) {
+        let contents = self.seen.as_ref().map_err(TlsError::clone);
+        match contents.and_then(|contents| configure(&self.settings, contents)) {
+            Ok(config) => {
+                self.config = config;
+                self.reloads.inc();
+                tracing::info!("the certificates were reloaded");
+            }
+            Err(TlsError { key, problem }) => {
+                self.failed_reloads.inc();
+                tracing::error!(key, problem, "keeping the old certificates");
+            }
+        }
+    }
+}
+
+fn refusal(key: &'static str, problem: impl ToString) -> TlsError {
+    let problem = problem.to_string();
+    TlsError { key, problem }
+}
+
+fn read_all(settings: &TlsSettings) -> Result<Contents, TlsError> {
+    let read = |key, path: &Path| {
+        let mut bytes = Vec::new();
+        std::fs::File::open(path)
+            .and_then(|file| file.take(FILE_BYTES_MAX).read_to_end(&mut bytes))
+            .map_err(|error| refusal(key, format!("the file cannot be read: {error}")))?;
+        Ok(bytes
+            .strip_prefix(b"\xef\xbb\xbf")
+            .unwrap_or(&bytes)
+            .to_vec())
+    };
+    let authority = settings.client_authority.as_deref();
+    Ok(Contents {
+        certificate: read(CERTIFICATE_KEY, &settings.certificate)?,
+        key: read(PRIVATE_KEY, &settings.key)?,
+        client_authority: authority
+            .map(|path| read(AUTHORITY_KEY, path))
+            .transpose()?,
+    })
+}
+
+fn configure(settings: &TlsSettings, contents: &Contents) -> Result<Arc<ServerConfig>, TlsError> {
+    let provider = provider();
+    let chain =
+        parse_certificates(&contents.certificate).map_err(|it| refusal(CERTIFICATE_KEY, it))?;
+    let key = parse_key(&contents.key).map_err(|it| refusal(PRIVATE_KEY, it))?;
+    let clients = match &contents.client_authority {
+        None => WebPkiClientVerifier::no_client_auth(),
+        Some(pem) => {
+            let roots = parse_authorities(pem).map_err(|it| refusal(AUTHORITY_KEY, it))?;
+            let mut clients = WebPkiClientVerifier::builder_with_provider(roots, provider.clone());
+            if settings.is_client_certificate_optional {
+                clients = clients.allow_unauthenticated();
+            }
+            clients.build().map_err(|it| refusal(AUTHORITY_KEY, it))?
+        }
+    };
+    let mut config = ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .and_then(|it| {
+            it.with_client_cert_verifier(clients)
+                .with_single_cert(chain, key)
+        })
+        .map_err(|it| refusal(PRIVATE_KEY, format!("does not fit {CERTIFICATE_KEY}: {it}")))?;
+    config.ignore_client_order = true;
+    Ok(Arc::new(config))
+}

@@ -1,0 +1,490 @@
+//! Reads that get one answer: CONSUME, BROWSE_MESSAGES and FETCH_RECORDS.
+
+use std::time::Duration;
+
+use futures_lite::future::yield_now;
+use millrace_broker::api::{
+    Fetch, FetchFrom, FetchOptions, Fetched, ListOffsets, Page, Read, Routing, STORED_BYTES_MAX,
+    StartPosition, TopicHandle, damaged,
+};
+use millrace_broker::lane::Isolation;
+use millrace_model::compression::Codec;
+use millrace_runtime::Permit;
+use millrace_state::filter::Filter;
+use millrace_state::groups::MemberHash;
+use millrace_state::partitions::Extent;
+use millrace_state::{Error, Placement};
+use millrace_wire::splice::Splices;
+use millrace_wire::v2::extension::{FetchRecords, FetchReplyWriter, LogRange};
+use millrace_wire::v2::frame::{self, Envelope, Status};
+use millrace_wire::v2::transcode::{Delivered, ReplyWriter, Window};
+use millrace_wire::v2::{Command, Fields, TypedError};
+use serde_json::json;
+
+use super::continuations::{self, Reader};
+use super::errors::Refusal;
+use super::origin::Origin;
+use super::routes::no_coordinator;
+use super::{Call, Continuations};
+use crate::connection::{Reply, Step};
+
+const BATCH_MAX: u32 = 8192;
+const WAIT_MS_MAX: u64 = 30_000;
+/// CONSUME and STREAM name no size, so this is the size of their replies.
+const REPLY_BYTES: usize = 1 << 20;
+const BROWSE_RECORDS_MAX: u32 = 1000;
+const BROWSE_BYTES_MAX: usize = 4 << 20;
+
+/// A position in one partition, read as CBV2 batches.
+pub(super) struct Cursor {
+    pub call: Call,
+    pub topic: TopicHandle<Read>,
+    place: Placement,
+    pub partition: i32,
+    pub window: Window,
+    filter: Filter,
+    isolation: Isolation,
+}
+
+/// One CBV2 batch, framed.
+pub(super) struct Delivery {
+    pub frame: Vec<u8>,
+    pub delivered: Delivered,
+    pub extent: Extent,
+    pub permit: Permit,
+}
+
+impl Cursor {
+    fn new(call: &Call, topic: &str, partition: i32, window: Window) -> Result<Self, Refusal> {
+        let topic = call.session.caller.topic(topic)?;
+        let place = topic.partition(partition.into())?;
+        Ok(Self {
+            call: call.clone(),
+            topic,
+            place,
+            partition,
+            window,
+            filter: Filter::default(),
+            isolation: Isolation::Committed,
+        })
+    }
+
+    /// Reads the next records, waiting for some until `deadline`, and moves past them.
+    pub async fn next(&mut self, deadline: Option<Duration>) -> Result<Delivery, Error> {
+        let caller = self.call.session.caller.clone();
+        loop {
+            let Window {
+                from_offset: from,
+                bytes_max,
+                records_max,
+                ..
+            } = self.window;
+            let options = FetchOptions {
+                bytes_max,
+                bytes_min: 0,
+                deadline,
+                past_end_fails: false,
+                isolation: self.isolation,
+                filter: self.filter.clone(),
+            };
+            let mut fetch = Fetch::new(&caller, options);
+            fetch.add(
+                &self.topic,
+                FetchFrom {
+                    partition: self.partition.into(),
+                    offset: from,
+                    bytes_max,
+                    records_max: Some(records_max),
+                },
+            )?;
+            let Fetched { mut pages, permit } = caller.send(&fetch).await?;
+            let page = pages.swap_remove(0)?;
+            let (frame, delivered) = self.encode(&page).await?;
+            let end = self.window.end_offset.unwrap_or(u64::MAX);
+            let last = page
+                .batches
+                .last()
+                .map(|stored| stored.batch().next_offset());
+            self.window.from_offset = match last.is_none_or(|last| last <= delivered.next_offset) {
+                true => page.next_offset.min(end).max(from),
+                false => delivered.next_offset,
+            };
+            // Clients resume from the last record they got, so a gap must be passed here.
+            let has_scanned_enough = !self.filter.is_all() && page.batches.is_empty();
+            if delivered.count > 0 || self.window.from_offset == from || has_scanned_enough {
+                return Ok(Delivery {
+                    frame,
+                    delivered,
+                    extent: page.extent,
+                    permit,
+                });
+            }
+        }
+    }
+
+    async fn encode(&self, page: &Page) -> Result<(Vec<u8>, Delivered), Error> {
+        let stored_bytes: usize = page.batches.iter().map(|stored| stored.batch.len()).sum();
+        let mut out =
+            Vec::with_capacity((512 + 2 * stored_bytes).min(self.window.bytes_max + 4096));
+        let start = frame::begin(&mut out);
+        let mut writer = ReplyWriter::new(&mut out, &self.topic.name, self.partition, self.window);
+        for stored in &page.batches {
+            let origin = Origin::of(stored);
+            let batch = stored.batch();
+            if !writer
+                .push_in(&batch, origin.producer(), origin.transaction())
+                .map_err(damaged)?
+            {
+                break;
+            }
+            if batch.codec() != Codec::None {
+                yield_now().await;
+            }
+        }
+        let delivered = writer.finish();
+        self.call.finish(&mut out, start, Status::Ok);
+        Ok((out, delivered))
+    }
+
+    /// Where the partition begins and ends. With [`Routing::Redirect`], it fails unless this node leads.
+    pub async fn extent(&self, routing: Routing) -> Result<Extent, Error> {
+        let (topic, partition) = (&self.topic.to_describe(), i64::from(self.partition));
+        let found = self.call.session.caller.send(ListOffsets {
+            topic,
+            partitions: partition..partition + 1,
+            routing,
+        });
+        Ok(found.await?[0])
+    }
+}
+
+fn window(from_offset: u64, records_max: u32, bytes_max: usize) -> Window {
+    Window {
+        from_offset,
+        end_offset: None,
+        records_max,
+        bytes_max,
+        decompressed_bytes_max: STORED_BYTES_MAX,
+    }
+}
+
+/// The fields that CONSUME and STREAM share.
+pub(super) struct Subscription {
+    cursor: Cursor,
+    pub group: String,
+    member: Option<MemberHash>,
+    terms: u64,
+    offset: Option<u64>,
+    from_latest: bool,
+}
+
+impl Subscription {
+    pub fn parse(call: &Call, fields: Fields<'_, '_>) -> Result<Self, Refusal> {
+        let (code, required): (_, &[&str]) = match call.command {
+            Command::STREAM => ("invalid_stream_syntax", &["topic", "partition", "group"]),
+            _ => (
+                "invalid_consume_syntax",
+                &["topic", "partition", "offset", "member"],
+            ),
+        };
+        if let Some(name) = required
+            .iter()
+            .find(|name| fields.required_bytes(name).is_err())
+        {
+            let reason = format!("{name} is required");
+            return Err(TypedError::new(code).with_reason(reason).into());
+        }
+        let one_of = |name, choices: [&str; 2]| match fields.text(name)? {
+            None | Some("") => Ok(false),
+            Some(value) if choices.contains(&value) => Ok(value == choices[1]),
+            Some(_) => Err(fields.invalid(name)),
+        };
+        let isolation = match one_of("isolation", ["read_committed", "read_uncommitted"])? {
+            true => Isolation::Uncommitted,
+            false => Isolation::Committed,
+        };
+        let from_latest = one_of("autoOffsetReset", ["earliest", "latest"])?;
+        let records_max = bounded(fields, "batch", BATCH_MAX.into(), "fetch_batch_too_large")?;
+        let window = window(
+            0,
+            records_max.map_or(BATCH_MAX, |count| count as u32),
+            REPLY_BYTES,
+        );
+        let (topic, offset) = (fields.required_text("topic")?, fields.optional("offset")?);
+        let group = match fields.text("group")? {
+            None | Some("" | "-") => format!("default-group@{topic}"),
+            Some(group) if group.len() > 1024 => return Err(fields.invalid("group").into()),
+            Some(group) => group.to_owned(),
+        };
+        let cursor = Cursor {
+            isolation,
+            filter: Filter::parse(fields.text("tags")?, fields.text("where")?)?,
+            ..Cursor::new(call, topic, fields.required("partition")?, window)?
+        };
+        let member = fields.text("member")?.map(MemberHash::of);
+        Ok(Self {
+            terms: continuations::terms(member, &cursor.filter),
+            member,
+            cursor,
+            group,
+            offset,
+            from_latest,
+        })
+    }
+
+    fn reader(&self) -> Reader {
+        Reader::new(&self.group, self.cursor.place.id)
+    }
+
+    /// The group's commit, if it has one and that can matter.
+    async fn committed(&self) -> Result<Option<u64>, Refusal> {
+        let session = &self.cursor.call.session;
+        let continues = |offset| {
+            session
+                .state::<Continuations>()
+                .continues(self.reader(), offset, self.terms)
+        };
+        if self.offset.is_some_and(continues) {
+            return Ok(None);
+        }
+        // A reader that is on the wrong node need not wait for its group's.
+        self.cursor.extent(Routing::Redirect).await?;
+        let filter = &self.cursor.filter;
+        let position = StartPosition {
+            topic: &self.cursor.topic,
+            partition: self.cursor.partition.into(),
+            group: &self.group,
+            member: self.member,
+            filter,
+        };
+        // By starting at the end for want of the commit, or by a filter that is not its group's.
+        let may_skip = (self.offset.is_none() && self.from_latest)
+            || (!filter.is_all() && self.member.is_some());
+        match session.caller.send(position).await {
+            Ok(committed) => Ok(committed),
+            Err(error @ (Error::Transaction(_) | Error::Queue(_) | Error::Access(_))) => {
+                Err(error.into())
+            }
+            Err(error) if may_skip => Err(match error {
+                Error::NotLeader { .. } => no_coordinator().into(),
+                error => error.into(),
+            }),
+            // The group's lane is not served. At worst the client reads some records again.
+            Err(_) => Ok(None),
+        }
+    }
+
+    /// A cursor at the start position: the request's offset or the group's commit, if that is later.
+    pub async fn start(self) -> Result<Cursor, Refusal> {
+        let committed = self.committed().await?;
+        let mut cursor = self.cursor;
+        cursor.window.from_offset = match self.offset.max(committed) {
+            Some(offset) => offset,
+            None if self.from_latest => cursor
+                .isolation
+                .end(&cursor.extent(Routing::Forward).await?),
+            None => 0,
+        };
+        Ok(cursor)
+    }
+}
+
+/// A field that must be in `1..=maximum` if it is there.
+fn bounded(
+    fields: Fields<'_, '_>,
+    name: &str,
+    maximum: u64,
+    too_large: &str,
+) -> Result<Option<u64>, TypedError> {
+    match fields.optional(name)? {
+        Some(0) => Err(fields.invalid(name)),
+        Some(requested) if requested > maximum => Err(TypedError::new(too_large)
+            .with("requested", requested)
+            .with("maximum", maximum)),
+        value => Ok(value),
+    }
+}
+
+fn deadline(call: &Call, wait_ms: Option<u64>) -> Option<Duration> {
+    wait_ms.map(|wait_ms| call.session.caller.host().now() + Duration::from_millis(wait_ms))
+}
+
+pub(super) fn consume(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let subscription = Subscription::parse(call, fields)?;
+    let deadline = deadline(
+        call,
+        bounded(fields, "wait_ms", WAIT_MS_MAX, "fetch_wait_too_large")?,
+    );
+    Ok(Step::Query(call.run(|call| async move {
+        let (reader, terms) = (subscription.reader(), subscription.terms);
+        let mut cursor = subscription.start().await?;
+        let start = cursor.window.from_offset;
+        let continuations = || call.session.state::<Continuations>();
+        cursor.window.from_offset = continuations().skip(reader, &cursor.filter, start);
+        let delivery = cursor.next(deadline).await?;
+        let end = match delivery.delivered.count {
+            0 => start,
+            _ => delivery.delivered.next_offset,
+        };
+        continuations().ended_at(reader, end, terms);
+        let refused = end..cursor.window.from_offset;
+        (continuations()).note_refused(reader, cursor.filter, refused);
+        Ok(Reply {
+            permit: Some(delivery.permit),
+            ..delivery.frame.into()
+        })
+    })))
+}
+
+pub(super) fn browse(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let (topic, partition) = (
+        fields.required_text("topic")?,
+        fields.required("partition")?,
+    );
+    let from = fields.required("from_offset")?;
+    let limit = |name, maximum: u64| bounded(fields, name, maximum, &format!("invalid_{name}"));
+    let records_max = limit("max_records", BROWSE_RECORDS_MAX.into())?.unwrap_or(100) as u32;
+    let bytes_max =
+        limit("max_bytes", BROWSE_BYTES_MAX as u64)?.map_or(REPLY_BYTES, |bytes| bytes as usize);
+    let end_offset = fields.optional("to_offset")?;
+    if end_offset.is_some_and(|end| end < from) {
+        return Err(fields.invalid("to_offset").into());
+    }
+    let window = Window {
+        end_offset,
+        ..window(from, records_max, bytes_max)
+    };
+    let mut cursor = Cursor::new(call, topic, partition, window)?;
+    Ok(Step::Query(call.run(|call| async move {
+        let delivery = cursor.next(None).await?;
+        let Delivery {
+            extent, delivered, ..
+        } = delivery;
+        if from > extent.end {
+            return Err(extent.out_of_range(from).into());
+        }
+        if let Some(offset) = delivered
+            .first_offset
+            .filter(|_| delivered.bytes > bytes_max)
+        {
+            let error = TypedError::new("record_too_large").with("offset", offset);
+            return Err(error
+                .with("size", delivered.bytes)
+                .with("max_bytes", bytes_max)
+                .into());
+        }
+        let next_offset = cursor.window.from_offset;
+        let mut reply = call.json(&json!({
+            "status": "OK",
+            "topic": cursor.topic.name,
+            "partition": partition,
+            "next_offset": next_offset,
+            "earliest_offset": extent.start,
+            "readable_end_offset": extent.stable_end(),
+            "has_more": next_offset < extent.stable_end().min(end_offset.unwrap_or(u64::MAX)),
+        }));
+        reply.bytes.extend_from_slice(&delivery.frame);
+        reply.permit = Some(delivery.permit);
+        Ok(reply)
+    })))
+}
+
+pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal> {
+    let request = FetchRecords::decode(payload)
+        .map_err(|error| TypedError::new("invalid_fetch").with_reason(error))?;
+    let filter = Filter::parse(Some(request.filter.tags), Some(request.filter.sql))?;
+    let wait_ms = u64::from(request.wait_ms).min(WAIT_MS_MAX);
+    let bytes_max = request.bytes_max as usize;
+    let options = FetchOptions {
+        bytes_max,
+        bytes_min: 0,
+        deadline: deadline(call, Some(wait_ms)),
+        past_end_fails: true,
+        isolation: Isolation::Committed,
+        filter,
+    };
+    let (mut fetch, mut numbers, mut refused) = (
+        Fetch::new(&call.session.caller, options),
+        Vec::new(),
+        Vec::new(),
+    );
+    for position in &request.partitions {
+        let from = FetchFrom {
+            partition: position.partition.into(),
+            offset: position.offset,
+            bytes_max,
+            records_max: None,
+        };
+        match (call.session.caller.topic(position.topic)).and_then(|topic| fetch.add(&topic, from))
+        {
+            Ok(()) => numbers.push(position.partition),
+            Err(error) => {
+                fetch.do_not_wait();
+                refused.push((position.topic.to_owned(), position.partition, error));
+            }
+        }
+    }
+    Ok(Step::Query(call.run(|call| async move {
+        let Fetched { pages, permit } = call.session.caller.send(&fetch).await?;
+        let batches = pages.iter().flatten().flat_map(|page| &page.batches);
+        let copied_bytes: usize = batches
+            .map(|stored| Splices::copied_bytes(&stored.batch))
+            .sum();
+        let mut out = Vec::with_capacity(copied_bytes + 128 * (1 + pages.len()));
+        let mut splices = Splices::default();
+        frame::begin(&mut out);
+        let mut writer = FetchReplyWriter::new(&mut out);
+        for (topic, partition, error) in refused {
+            writer.error(&topic, partition, &call.typed(error));
+        }
+        for (((topic, ..), partition), page) in fetch.partitions().zip(&numbers).zip(pages) {
+            match page {
+                Ok(page) => {
+                    let batches = page.batches.iter().map(|stored| &stored.batch);
+
+                    writer.spliced_data(
+                        &topic.name,
+                        *partition,
+                        range(&page),
+                        batches,
+                        &mut splices,
+                    );
+                }
+                Err(error) => writer.error(&topic.name, *partition, &call.typed(error)),
+            }
+        }
+        Ok(Reply {
+            permit: Some(permit),
+            ..finish_spliced(&call, out, splices).await?
+        })
+    })))
+}
+
+async fn finish_spliced(
+    call: &Call,
+    mut bytes: Vec<u8>,
+    splices: Splices,
+) -> Result<Reply, TypedError> {
+    if call.codec != Codec::None {
+        let mut whole = splices.pieces(&bytes, 0).collect::<Vec<_>>().concat();
+        drop((bytes, splices));
+        call.finish(&mut whole, 0, Status::Ok);
+        return Ok(whole.into());
+    }
+    let envelope = Envelope::reply(call.command, call.request_id, Status::Ok);
+    frame::finish_spliced(&mut bytes, &splices, envelope, yield_now)
+        .await
+        .map_err(|error| TypedError::new("command_failed").with_reason(error))?;
+    Ok(Reply {
+        splices,
+        ..bytes.into()
+    })
+}
+
+fn range(page: &Page) -> LogRange {
+    LogRange {
+        earliest_offset: page.extent.start,
+        end_offset: page.extent.stable_end(),
+        next_offset: page.next_offset,
+    }
+}

@@ -1,0 +1,207 @@
+//! The broker's errors as Wire v2's typed ones.
+
+use millrace_broker::api::PublishError;
+use millrace_broker::routing::Router;
+use millrace_state::access::AccessError;
+use millrace_state::held::HeldError;
+use millrace_state::{Error, GroupError, Outcome};
+use millrace_wire::v2::extension::invalid_topic_setting;
+use millrace_wire::v2::{Command, TypedError};
+
+/// Why a request is refused: for its form, or by the rules.
+pub(super) enum Refusal {
+    Typed(TypedError),
+    Rule(Error),
+}
+
+impl From<TypedError> for Refusal {
+    fn from(error: TypedError) -> Self {
+        Self::Typed(error)
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::Rule(error)
+    }
+}
+
+impl Refusal {
+    /// For an error from one of `topic`'s lanes. A partition that is gone was deleted with its
+    /// topic, unless the topic is still there.
+    pub fn from_lane(shard: &Router, topic: &str, error: Error) -> Self {
+        match (error, shard.catalog().topic(topic)) {
+            (Error::PartitionRetired, Err(not_found)) => not_found.into(),
+            (error, _) => error.into(),
+        }
+    }
+
+    pub fn typed(self, command: Command) -> TypedError {
+        let (error, outcome) = match self {
+            Self::Typed(error) => (error, Outcome::NotAccepted),
+            Self::Rule(error) => (translate(&error, command), error.outcome()),
+        };
+        let publishes = matches!(
+            command,
+            Command::PUBLISH | Command::PUBLISH_RECORDS | Command::SCHEDULE_RECORDS
+        );
+        match publishes || outcome == Outcome::Unknown {
+            true => error.with_outcome(outcome),
+            false => error,
+        }
+    }
+}
+
+fn translate(error: &Error, command: Command) -> TypedError {
+    let new = TypedError::new;
+    let typed = match error {
+        // SDKs search an error's text, so those that they act on carry their fields and no prose.
+        Error::TopicNotFound { topic } => return new("topic_not_found").with("topic", topic),
+        Error::PartitionNotFound { partition } => {
+            return new("partition_not_found").with("partition", partition);
+        }
+        Error::OffsetOutOfRange {
+            requested,
+            earliest,
+            latest,
+        } => {
+            let code = match command {
+                Command::BROWSE_MESSAGES => "range_error",
+                _ => "OFFSET_OUT_OF_RANGE",
+            };
+            let typed = new(code).with("requested", requested);
+            return typed.with("earliest", earliest).with("latest", latest);
+        }
+        Error::InvalidSetting { setting, reason } => {
+            return match (command, setting.as_str()) {
+                (Command::CREATE_TOPIC | Command::ALTER_TOPIC, _) => {
+                    invalid_topic_setting(setting, reason)
+                }
+                _ => TypedError::new(format!("invalid_{setting}")).with_reason(reason),
+            };
+        }
+        Error::ImmutableSetting { .. } | Error::TooFewPartitions { minimum: 2.. }
+            if command == Command::CREATE =>
+        {
+            new("create_topic_failed")
+        }
+        Error::ImmutableSetting { setting } => return invalid_topic_setting(setting, error),
+        Error::TooFewPartitions { .. } => new("invalid_partitions"),
+        Error::PartitionRetired => new("topic_lifecycle_pending"),
+        Error::TopicExists { topic } => new("topic_already_exists").with("topic", topic),
+        Error::InvalidTopicName => new("invalid_topic_name"),
+        Error::ReservedTopic { topic } => new(match command {
+            Command::DELETE => "internal_topic_delete_forbidden",
+            Command::TRUNCATE | Command::TRUNCATE_INSTANCE => "internal_topic_truncate_forbidden",
+            _ => "internal_topic_write_forbidden",
+        })
+        .with("topic", topic),
+        Error::RevisionConflict { topic, expected } => new("topic_revision_conflict")
+            .with("topic", topic)
+            .with("expected", expected),
+        Error::Denied { topic, operation } => new("NOT_AUTHORIZED_FOR_TOPIC")
+            .with("topic", topic)
+            .with("operation", operation),
+        Error::StaleProducerEpoch { current, got } => new("stale_producer_epoch")
+            .with("current", current)
+            .with("got", got),
+        Error::SequenceGap { expected, got } => new("idempotency_gap")
+            .with("expected", expected)
+            .with("got", got),
+        Error::DuplicateOffsetUnknown { .. } => new("duplicate_offset_unknown"),
+        Error::LimitExceeded { limit, maximum } => new("limit_exceeded")
+            .with("limit", limit)
+            .with("maximum", maximum),
+        Error::OverQuota => new("quota_exceeded"),
+        Error::StorageFull => new("storage_full"),
+        Error::StorageFailed { .. } => new("storage_failed"),
+        Error::StorageDamaged { .. } => new("storage_damaged"),
+        Error::Timeout { outcome } => new("request_timeout").with_outcome(*outcome),
+        Error::ShuttingDown { outcome } => new("shutting_down").with_outcome(*outcome),
+        Error::NotLeader {
+            outcome: Outcome::Unknown,
+            ..
+        } => new("request_timeout"),
+        Error::NotLeader { lane, outcome } => {
+            let reason = format!("{} has no leader that this node can reach", lane.describe());
+            return new("leader_not_found")
+                .with_outcome(*outcome)
+                .with_reason(reason);
+        }
+        Error::NotReady => new("cluster_not_available").with_outcome(Outcome::NotAccepted),
+        Error::TooFewInSync { .. } => new("insufficient_in_sync_replicas"),
+        Error::ClusterRejected { .. } => new(match command {
+            Command::BACKUP => "command_failed",
+            Command::ELECT_LEADER => "leader_election_rejected",
+            Command::REASSIGN_PARTITION => "replica_reassignment_rejected",
+            _ => "cluster_change_rejected",
+        }),
+        Error::Held(HeldError::InvalidDelay { .. }) => new("invalid_delay"),
+        Error::Held(HeldError::TimerNotFound) => new("timer_not_found"),
+        Error::Held(HeldError::HalfNotFound) => new("half_not_found"),
+        Error::Held(HeldError::AlreadySettled(made)) => {
+            new("half_already_settled").with("state", made.name())
+        }
+        Error::InvalidFilter { .. } => new("invalid_filter"),
+        Error::Access(error) => return translate_access(error, command),
+        Error::Queue(error) => return super::queues::translate(error),
+        Error::Transaction(error) => return super::transactions::translate(error, command),
+        Error::Stream(error) => return super::events::translate(error, command),
+        Error::Group(error) => return translate_group(error, command),
+    };
+    typed.with_reason(error)
+}
+
+/// The group commands add the fields that name the group and the member.
+fn translate_group(error: &GroupError, command: Command) -> TypedError {
+    let new = TypedError::new;
+    match error {
+        GroupError::InvalidName => new("invalid_group").with_reason(error),
+        GroupError::NotFound => new("group_not_found"),
+        GroupError::InUse { protocol } => new("group_in_use")
+            .with("protocol", protocol)
+            .with_reason(error),
+        GroupError::MetadataTooLarge => new("invalid_metadata").with_reason(error),
+        GroupError::TopicRequired => new("missing_topic").with("command", command),
+        GroupError::TopicNotAssigned { expected, actual } => new("topic_not_assigned_to_group")
+            .with("expected", expected)
+            .with("actual", actual),
+        GroupError::MemberNotFound => new("member_not_found"),
+        GroupError::GenerationMismatch { current, requested } => new("GEN_MISMATCH")
+            .with("current", current)
+            .with("requested", requested),
+        GroupError::NotOwner { partition } => new("NOT_OWNER").with("partition", partition),
+        GroupError::OffsetRegression { .. } => new("offset_regression").with_reason(error),
+    }
+}
+
+fn translate_access(error: &AccessError, command: Command) -> TypedError {
+    let new = TypedError::new;
+    match error {
+        AccessError::LoginRequired => {
+            return new("authentication_required").with("command", command);
+        }
+        AccessError::Lacks { permission } => {
+            let typed = new("NOT_AUTHORIZED_FOR_OPERATION").with("command", command);
+            return typed.with("permission", permission);
+        }
+        AccessError::InvalidName => new("invalid_name"),
+        AccessError::UserExists => new("user_already_exists"),
+        AccessError::UserNotFound => new("user_not_found"),
+        AccessError::Configured | AccessError::NoAdmin => new("user_change_rejected"),
+    }
+    .with_reason(error)
+}
+
+impl From<PublishError> for Refusal {
+    fn from(error: PublishError) -> Self {
+        match error {
+            PublishError::Batch(error) => TypedError::from(error).into(),
+            PublishError::NeedsIdempotence => TypedError::new("invalid_producer_id")
+                .with_reason(error)
+                .into(),
+            PublishError::NeedsAcksAll => TypedError::new("invalid_acks").with_reason(error).into(),
+            PublishError::Other(error) => error.into(),
+        }
+    }
+}

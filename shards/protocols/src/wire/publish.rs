@@ -1,0 +1,281 @@
+//! PUBLISH in both forms, PUBLISH_RECORDS and SCHEDULE_RECORDS.
+
+use std::rc::Rc;
+
+use millrace_broker::api::{
+    self, BatchRules, Publish, PublishError, Publishing, Records, Routing, TopicHandle, Write,
+};
+use millrace_broker::lane::NewBatch;
+use millrace_model::batch::Batch;
+use millrace_model::compression::Codec;
+use millrace_runtime::Permit;
+use millrace_state::Error;
+use millrace_state::producers::Producer;
+use millrace_state::settings::Partitioner;
+use millrace_wire::v2::extension::{PublishRecords, encode_publish_reply};
+use millrace_wire::v2::frame::FrameHeader;
+use millrace_wire::v2::transcode::{self, SinglePublish, TranscodeError, Transcoded};
+use millrace_wire::v2::{self, Acks, Command, PublishAck, Request, TypedError, cbv2};
+
+use super::errors::Refusal;
+use super::{Call, ready};
+use crate::connection::{Reply, Step};
+
+/// A larger PUBLISH is stored as several batches, so that readers need not take it whole.
+const BATCH_BYTES_MAX: usize = 1 << 20;
+
+/// A publish, and what its reply needs.
+struct Decoded<'a> {
+    topic: TopicHandle<Write>,
+    partition: i64,
+    records: Records<'a>,
+    acks: Acks,
+    /// `None` for PUBLISH_RECORDS, whose reply is binary.
+    ack: Option<PublishAck<'static>>,
+}
+
+/// `request` is the payload decoded, if it is CRQ2. A publish that was not `admitted` comes here only
+/// to learn whether it wants a reply.
+pub(super) async fn serve(
+    call: Call,
+    (payload, request): (&[u8], Option<&Request<'_>>),
+    admitted: Result<(), Refusal>,
+    permit: &Rc<Permit>,
+    rotation: &mut Option<u32>,
+) -> Step {
+    let (silent, decoded) = if let Some(request) = request {
+        let silent = request.bytes("acks") == Some(b"0");
+        (
+            silent,
+            admitted.and_then(|()| of_one_record(&call, request, rotation)),
+        )
+    } else if call.command == Command::PUBLISH {
+        (
+            asks_no_ack(payload),
+            admitted.and_then(|()| of_batch(&call, payload)),
+        )
+    } else {
+        let request = PublishRecords::decode(payload);
+        let silent = request.is_ok_and(|request| request.acks == Acks::None);
+        (
+            silent,
+            admitted.and_then(|()| {
+                of_records(&call, request.map_err(|error| undecodable(error.into()))?)
+            }),
+        )
+    };
+    let refuse = move |call: &Call, refusal: Refusal| {
+        let reply = call.refuse(refusal);
+        if silent { Reply::default() } else { reply }
+    };
+    let Decoded {
+        topic,
+        partition,
+        records,
+        acks,
+        ack,
+    } = match decoded {
+        Ok(decoded) => decoded,
+        Err(refusal) => return Step::Write(ready(refuse(&call, refusal))),
+    };
+    let acks = match acks {
+        Acks::None => api::Acks::None,
+        Acks::Leader => api::Acks::Leader,
+        Acks::All => api::Acks::All,
+    };
+    let publish = Publish {
+        topic,
+        partition,
+        records,
+        acks,
+        routing: Routing::Forward,
+        permit,
+    };
+    let publishing = match call.session.caller.send(publish).await {
+        Ok(publishing) => publishing,
+        Err(error) => return Step::Write(ready(refuse(&call, error.into()))),
+    };
+    Step::Write(Box::pin(async move {
+        match (publishing.await, ack) {
+            (Ok(_), _) if silent => Reply::default(),
+            (Ok(written), None) => call.ok(|out| encode_publish_reply(out, written.last_offset)),
+            (Ok(written), Some(mut ack)) => {
+                ack.last_offset = written.last_offset;
+                call.ok(|out| ack.encode(out))
+            }
+            (Err(error @ Error::StaleProducerEpoch { .. }), Some(ack)) => refuse(
+                &call,
+                call.typed(error).with("producer", ack.producer_id).into(),
+            ),
+            (Err(error), _) => refuse(&call, error.into()),
+        }
+    }))
+}
+
+/// Whether the start of a frame that is too large to read shows `acks=0`.
+pub(super) fn expects_no_reply(header: &FrameHeader, start: &[u8]) -> bool {
+    match header.command {
+        _ if header.codec != Codec::None => false,
+        Command::PUBLISH => cbv2::has_magic(start) && asks_no_ack(start),
+        Command::PUBLISH_RECORDS | Command::SCHEDULE_RECORDS => {
+            PublishRecords::decode(start).is_ok_and(|request| request.acks == Acks::None)
+        }
+        _ => false,
+    }
+}
+
+/// Reads a CBV2 batch's `acks` even if the rest of it is malformed or absent.
+fn asks_no_ack(batch: &[u8]) -> bool {
+    let acks = || {
+        let (topic_bytes, rest) = batch.get(8..)?.split_first_chunk()?;
+        rest.get(u32::from_be_bytes(*topic_bytes) as usize + 4..)
+    };
+    acks().is_some_and(|acks| acks.starts_with(b"\0\0\0\x010"))
+}
+
+fn of_batch(call: &Call, payload: &[u8]) -> Result<Decoded<'static>, Refusal> {
+    let batch = cbv2::Batch::decode(payload).map_err(|error| undecodable(error.into()))?;
+    let acks = Acks::parse(batch.acks).ok_or_else(|| TypedError::new("invalid_acks"))?;
+    let topic = call.session.caller.topic(batch.topic)?;
+    topic.partition(batch.partition.into())?;
+    let stored = transcode::store_batch(&batch, &limits(call, &topic)).map_err(undecodable)?;
+    check_acks(acks, batch.idempotent)?;
+    Ok(built(
+        topic,
+        batch.partition.into(),
+        stored,
+        acks,
+        batch.idempotent,
+    ))
+}
+
+fn of_one_record(
+    call: &Call,
+    request: &Request<'_>,
+    rotation: &mut Option<u32>,
+) -> Result<Decoded<'static>, Refusal> {
+    let single = SinglePublish::decode(request)?;
+    let topic = call.session.caller.topic(single.topic)?;
+    let (key, partitions) = (single.record.key, topic.partitions.len() as u32);
+    let partition = single.partition.unwrap_or_else(|| {
+        if !key.is_empty() && topic.settings.partitioner == Partitioner::HashKey {
+            return v2::partition_for_key(key, partitions);
+        }
+        // Each connection starts at a random place, since some send one record and leave.
+        let turn = rotation.get_or_insert_with(|| call.session.caller.host().random() as u32 >> 1);
+        *turn = turn.wrapping_add(1);
+        *turn % partitions
+    });
+
+    let stored =
+        transcode::store_record(&single.record, &limits(call, &topic)).map_err(undecodable)?;
+    check_acks(single.acks, single.idempotent)?;
+    Ok(built(
+        topic,
+        partition.into(),
+        stored,
+        single.acks,
+        single.idempotent,
+    ))
+}
+
+fn undecodable(error: TranscodeError) -> Refusal {
+    TypedError::from(error).into()
+}
+
+fn of_records<'a>(call: &Call, request: PublishRecords<'a>) -> Result<Decoded<'a>, Refusal> {
+    let topic = call.session.caller.topic(request.topic)?;
+    let batch = Batch::parse_exact(request.batch).map_err(TypedError::from)?;
+    if batch.is_transactional() || batch.producer_id() >= 0 {
+        return Err(undecodable(TranscodeError::TransactionFields));
+    }
+    check_acks(request.acks, request.idempotent)?;
+    let records = Records::Sent {
+        batch,
+        producer: producer(request.producer, request.idempotent),
+        follows_first: false,
+        is_scheduled: call.command == Command::SCHEDULE_RECORDS,
+        rules: BatchRules::Wire,
+    };
+    Ok(Decoded {
+        topic,
+        partition: request.partition.into(),
+        records,
+        acks: request.acks,
+        ack: None,
+    })
+}
+
+/// It holds whether or not the request names a producer.
+fn check_acks(acks: Acks, is_idempotent: bool) -> Result<(), PublishError> {
+    match is_idempotent && acks != Acks::All {
+        true => Err(PublishError::NeedsAcksAll),
+        false => Ok(()),
+    }
+}
+
+fn built(
+    topic: TopicHandle<Write>,
+    partition: i64,
+    stored: Transcoded<'_>,
+    acks: Acks,
+    is_idempotent: bool,
+) -> Decoded<'static> {
+    let batches = (stored.batches.into_iter()).map(|batch| {
+        NewBatch::new(
+            batch.bytes,
+            batch.count,
+            producer(batch.producer, is_idempotent),
+        )
+    });
+    Decoded {
+        topic,
+        partition,
+        records: Records::Built(batches.collect()),
+        acks,
+        ack: Some(stored.ack.into_owned()),
+    }
+}
+
+pub(super) fn producer(producer: v2::Producer<'_>, idempotent: bool) -> Producer<Box<str>> {
+    if producer == v2::Producer::default() {
+        return Producer::Anonymous;
+    }
+    Producer::Named {
+        name: producer.id.into(),
+        epoch: producer.epoch,
+        sequence: producer.sequence,
+        idempotent,
+    }
+}
+
+pub(super) fn limits(call: &Call, topic: &TopicHandle<Write>) -> transcode::Options {
+    let caller = &call.session.caller;
+    transcode::Options {
+        now_ms: caller.host().wall_ms(),
+        record_bytes_max: caller.record_bytes_max(topic),
+        batch_bytes_max: BATCH_BYTES_MAX,
+    }
+}
+
+/// Sends a write that is answered once it is replicated, by whichever node leads.
+pub(super) async fn replicate(
+    call: &Call,
+    topic: TopicHandle<Write>,
+    partition: i64,
+    records: Records<'_>,
+    permit: &Rc<Permit>,
+) -> Result<Publishing, PublishError> {
+    let (acks, routing) = (api::Acks::All, Routing::Forward);
+    call.session
+        .caller
+        .send(Publish {
+            topic,
+            partition,
+            records,
+            acks,
+            routing,
+            permit,
+        })
+        .await
+}

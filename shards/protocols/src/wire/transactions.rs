@@ -1,0 +1,337 @@
+//! The commands of a transactional producer. Any node serves them, and asks the lanes concerned.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use millrace_broker::api::{BatchRules, Publishing, Records, Write};
+use millrace_broker::lane::{NewBatch, Written};
+use millrace_broker::services::groups::Claim;
+use millrace_broker::services::transactions::{Request, TransactionStatus};
+use millrace_model::batch::Batch;
+use millrace_runtime::Permit;
+use millrace_state::offsets::Commit;
+use millrace_state::producers::Producer;
+use millrace_state::settings::Partitioner;
+use millrace_state::transactions::{
+    Decision, Init, Member, Phase, TIMEOUT_MS_DEFAULT, Transactor, TxnError, check_id,
+};
+use millrace_state::{Error, Operation, Outcome};
+use millrace_wire::v2::extension::{PublishRecords, encode_publish_reply};
+use millrace_wire::v2::{self, Command, Fields, OkWriter, TypedError, cbv2, transcode};
+
+use super::errors::Refusal;
+use super::groups::{self, escape};
+use super::{Call, publish};
+use crate::connection::{Reply, Step};
+
+/// The first of `names` that is given, or else the first.
+pub(super) fn alias<'a>(fields: Fields<'_, '_>, names: &[&'a str]) -> &'a str {
+    let given = names
+        .iter()
+        .find(|name| fields.required_bytes(name).is_ok());
+    given.unwrap_or(&names[0])
+}
+
+pub(super) fn id(fields: Fields<'_, '_>) -> Result<Arc<str>, Refusal> {
+    let id = fields.required_text(alias(fields, &["transactional_id", "txn", "transaction"]))?;
+    check_id(id)?;
+    Ok(id.into())
+}
+
+/// The fields that say whose transaction a request is for.
+pub(super) fn transactor(fields: Fields<'_, '_>) -> Result<Transactor, Refusal> {
+    Ok(Transactor {
+        id: id(fields)?,
+        producer: fields.required(alias(fields, &["producerId", "producer_id"]))?,
+        epoch: fields.required("epoch")?,
+    })
+}
+
+pub(super) fn translate(error: &TxnError, command: Command) -> TypedError {
+    let ends = matches!(command, Command::END_TXN | Command::ABORT_TRANSACTION);
+    let code = match error {
+        // SDKs search an error's text, so those that they act on carry their fields and no prose.
+        TxnError::Fenced { current, requested } => {
+            return TypedError::new("producer_fenced")
+                .with("current_epoch", current)
+                .with("requested_epoch", requested);
+        }
+        TxnError::EpochUsed { epoch } => {
+            return TypedError::new("producer_reinitialization_required").with("epoch", epoch);
+        }
+        TxnError::InvalidId => "invalid_transactional_id",
+        TxnError::InvalidTimeout => "invalid_timeout_ms",
+        TxnError::NotFound => "transaction_not_found",
+        TxnError::UnknownProducer => "invalid_producer_id",
+        TxnError::Revoked if ends => "transaction_aborted",
+        TxnError::Revoked | TxnError::NotOpen | TxnError::NotEnlisted => "transaction_not_open",
+        TxnError::LateEnd => "request_cancelled",
+        TxnError::Concurrent => "init_producer_failed",
+        TxnError::Aborted => "transaction_aborted",
+        TxnError::Committed => "transaction_already_committed",
+        TxnError::Committing => "transaction_not_abortable",
+        TxnError::MixedOffsets => "invalid_txn_offsets",
+        TxnError::UnstableOffsets => "unstable_offset_commit",
+    };
+    TypedError::new(code).with_reason(error)
+}
+
+/// An error with the id that it is about.
+pub(super) fn named(call: &Call, id: &str, error: Error) -> Refusal {
+    let outcome = error.outcome();
+    let typed = call.typed(error).with("transactional_id", escape(id));
+    match typed.retryable && outcome == Outcome::NotAccepted {
+        true => typed.with_outcome(outcome).into(),
+        false => typed.into(),
+    }
+}
+
+/// For an error from a participant. That knows only that it has no such open transaction, so the
+/// coordinator is asked why.
+pub(super) async fn refusal(call: &Call, who: &Transactor, mut error: Error) -> Refusal {
+    if matches!(error, Error::Transaction(_) | Error::Group(_)) {
+        let checked = (call.session.shard).transact(&who.id, Request::Check(who.clone()));
+        if let Err(cause @ Error::Transaction(_)) = checked.await {
+            error = cause;
+        }
+    }
+    named(call, &who.id, error)
+}
+
+pub(super) fn state(phase: Phase) -> &'static str {
+    match phase {
+        Phase::Ready => "empty",
+        Phase::Open => "open",
+        Phase::Ending(Decision::Commit) => "prepare_commit",
+        Phase::Ending(Decision::Abort) => "prepare_abort",
+        Phase::Ended(Decision::Commit) => "committed",
+        Phase::Ended(Decision::Abort) => "aborted",
+    }
+}
+
+fn line(call: &Call, id: &str, fields: impl FnOnce(&mut OkWriter<'_>)) -> Reply {
+    call.line(|line| fields(line.field("transactional_id", escape(id))))
+}
+
+/// Asks the coordinator once the connection's earlier requests are answered.
+fn ask(
+    call: &Call,
+    (id, request): (Arc<str>, Request),
+    reply: impl FnOnce(&mut OkWriter<'_>, TransactionStatus) + 'static,
+) -> Result<Step, Refusal> {
+    Ok(Step::Query(call.run(
+        async move |call| match call.session.shard.transact(&id, request).await {
+            Ok(status) => Ok(line(&call, &id, |line| reply(line, status))),
+            Err(error) => Err(named(&call, &id, error)),
+        },
+    )))
+}
+
+fn write_producer(line: &mut OkWriter<'_>, status: TransactionStatus) {
+    line.field("producerId", status.who().producer);
+    line.field("epoch", status.who().epoch);
+}
+
+pub(super) fn init(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let held = match fields.optional("held_epoch")? {
+        Some(epoch) => Some((fields.required("held_producer_id")?, epoch)),
+        None => None,
+    };
+    let init = Init {
+        timeout_ms: fields.optional("timeout_ms")?.unwrap_or(TIMEOUT_MS_DEFAULT),
+        held,
+        epoch_max: i64::MAX,
+    };
+    let request = Request::Init(init, fields.optional("begin")?.unwrap_or(false));
+    ask(call, (id(fields)?, request), write_producer)
+}
+
+pub(super) fn begin(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let who = transactor(fields)?;
+    ask(
+        call,
+        (who.id.clone(), Request::Begin(who)),
+        |line, begun| {
+            write_producer(line.field("state", "open"), begun);
+        },
+    )
+}
+
+pub(super) fn end(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let who = transactor(fields)?;
+    let decision = match fields.text("result")? {
+        None | Some("" | "commit") => Decision::Commit,
+        Some("abort") => Decision::Abort,
+        Some(_) => return Err(TypedError::new("invalid_transaction_result").into()),
+    };
+    let request = (who.id.clone(), Request::End(who, decision));
+    ask(call, request, move |line, ended| {
+        line.field("state", state(ended.phase));
+        if decision == Decision::Commit {
+            line.field("messages", ended.tally.records);
+            line.field("offsets", ended.tally.offsets);
+        }
+    })
+}
+
+pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    ask(call, (id(fields)?, Request::Describe), |line, status| {
+        // SDKs know no state for an epoch that has had no transaction.
+        let phase = match status.phase {
+            Phase::Ready => Phase::Ended(Decision::Abort),
+            phase => phase,
+        };
+        line.field("mode", "exactly_once");
+        line.field("state", state(phase));
+        line.field("messages", status.tally.records);
+        line.field("participants", status.participant_count);
+        line.field("offsets", status.tally.offsets);
+    })
+}
+
+pub(super) fn send_offsets(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let (who, group) = (transactor(fields)?, groups::group_name(fields)?);
+    let topic = (call.session).topic(fields.required_text("topic")?, Operation::Read)?;
+    let member = Member {
+        topic: topic.name.clone(),
+        // Long enough to be no member's name, and short enough to queue.
+        id: fields.required_text("member")?.chars().take(2048).collect(),
+        generation: fields.required("generation")?,
+    };
+    let pairs = groups::parse_offsets(fields.required_text("offsets")?).map_err(|error| {
+        let reason = error.field("reason").unwrap_or_default();
+        TypedError::new("invalid_txn_offsets").with_reason(reason)
+    })?;
+    let commit = |(number, offset)| Commit::new(&topic, number, offset);
+    let commits: Vec<Commit> = pairs.into_iter().map(commit).collect::<Result<_, _>>()?;
+    Ok(Step::Query(call.run(async move |call| {
+        let (shard, count) = (&call.session.shard, commits.len());
+        let claim = Claim {
+            topic: Some(member.topic.clone()),
+            member: member.id.clone(),
+            generation: Some(member.generation),
+        };
+        match shard.send_offsets(&who, (&group, member), commits).await {
+            Ok(()) => Ok(line(&call, &who.id, |it| {
+                _ = it.field("staged_offsets", count)
+            })),
+            Err(error @ Error::Group(_)) => {
+                Err(groups::refusal(&call, &group, Some(&claim), error))
+            }
+            Err(error) => Err(refusal(&call, &who, error).await),
+        }
+    })))
+}
+
+/// The `seqNum` field.
+pub(super) fn sequence(fields: Fields<'_, '_>) -> Result<u64, TypedError> {
+    let sequence: std::num::NonZero<i64> = fields.required("seqNum")?;
+    (sequence.get().try_into()).map_err(|_| fields.invalid("seqNum"))
+}
+
+pub(super) async fn publish(
+    call: &Call,
+    fields: Fields<'_, '_>,
+    permit: &Rc<Permit>,
+) -> Result<Step, Refusal> {
+    let (who, sequence) = (transactor(fields)?, sequence(fields)?);
+    let topic = call
+        .session
+        .caller
+        .topic::<Write>(fields.required_text("topic")?)?;
+    let record = cbv2::Record {
+        payload: fields.required_bytes("message")?,
+        key: fields.required_bytes("key").unwrap_or_default(),
+        ..cbv2::Record::default()
+    };
+    let count = topic.partitions.len() as u32;
+    let partition = match fields.optional::<i32>("partition")? {
+        Some(number @ 0..) => number as u32,
+        Some(..=-2) => return Err(fields.invalid("partition").into()),
+        _ if !record.key.is_empty() && topic.settings.partitioner == Partitioner::HashKey => {
+            v2::partition_for_key(record.key, count)
+        }
+        // A retry must reach the partition that can recognise it.
+        _ => {
+            let start = who.producer.wrapping_add(who.epoch) as u64;
+            (start.wrapping_add(sequence) % u64::from(count)) as u32
+        }
+    };
+    let stored = transcode::store_record(&record, &publish::limits(call, &topic));
+    let bytes = stored
+        .map_err(TypedError::from)?
+        .batches
+        .swap_remove(0)
+        .bytes;
+    let records = Records::Built(vec![NewBatch::new(bytes, 1, producer(&who, sequence))]);
+    let publishing =
+        publish::replicate(call, topic.clone(), partition.into(), records, permit).await?;
+    Ok(finish_write(call, who, publishing, move |call, who, _| {
+        line(call, &who.id, |line| {
+            line.field("appended", true).field("topic", &topic.name);
+            line.field("partition", partition).field("state", "open");
+        })
+    }))
+}
+
+/// TXN_PUBLISH_RECORDS. The layout's producer is the transactional id, and the batch has its number.
+pub(super) async fn publish_records(
+    call: &Call,
+    payload: &[u8],
+    permit: &Rc<Permit>,
+) -> Result<Step, Refusal> {
+    let request = PublishRecords::decode(payload)
+        .map_err(|error| TypedError::new("batch_decode_failed").with_reason(error))?;
+    check_id(request.producer.id)?;
+    if request.producer.sequence == 0 {
+        return Err(TypedError::new("invalid_seq_num").into());
+    }
+    let topic = call.session.caller.topic::<Write>(request.topic)?;
+    let sent = Batch::parse_exact(request.batch).map_err(TypedError::from)?;
+
+    let who = Transactor {
+        id: request.producer.id.into(),
+        producer: sent.producer_id(),
+        epoch: request.producer.epoch,
+    };
+    let records = Records::Sent {
+        batch: sent,
+        producer: producer(&who, request.producer.sequence),
+        follows_first: false,
+        is_scheduled: false,
+        rules: BatchRules::Wire,
+    };
+    let publishing =
+        publish::replicate(call, topic, request.partition.into(), records, permit).await?;
+    Ok(finish_write(call, who, publishing, |call, _, written| {
+        call.ok(|out| encode_publish_reply(out, written.last_offset))
+    }))
+}
+
+/// The producer of records in the transaction of `who`, the first with `sequence`.
+pub(super) fn producer(who: &Transactor, sequence: u64) -> Producer<Box<str>> {
+    Producer::NamedTransactional {
+        name: Box::from(&*who.id),
+        id: who.producer,
+        epoch: who.epoch,
+        sequence,
+    }
+}
+
+/// A write in a transaction goes on only after its connection's earlier replies. Shared memory must
+/// not wait for those, so a write that holds some is a barrier.
+fn finish_write(
+    call: &Call,
+    who: Transactor,
+    publishing: Publishing,
+    reply: impl FnOnce(&Call, &Transactor, Written) -> Reply + 'static,
+) -> Step {
+    let step = match publishing.holds_shared_memory {
+        true => Step::Barrier,
+        false => Step::Query,
+    };
+    step(call.run(async move |call| match publishing.await {
+        Ok(written) => Ok(reply(&call, &who, written)),
+        Err(error) => Err(refusal(&call, &who, error).await),
+    }))
+}

@@ -1,0 +1,30 @@
+//! Keeps copies of a log on several nodes, and carries requests between shards and between nodes.
+//!
+//! ```text
+//! options, layout, usage   what a shard is told, where its store lies, and how much it holds
+//! responder, mesh          answers to requests, and requests to the node's other shards
+//! key_index, held_index    the rows that an applied entry adds to the log's indexes
+//! replica                  one member of one Raft group
+//! cluster                  opening, rebuilding and moving replicas, and the messages between nodes
+//! peers                    the TCP links that carry those messages
+//! ```
+
+pub mod cluster;
+pub mod held_index;
+pub mod key_index;
+pub mod limits;
+pub mod peers;
+pub mod pem;
+pub mod replica;
+
+mod layout;
+mod mesh;
+mod options;
+mod responder;
+mod usage;
+
+pub use layout::{IDENTITY_FILE, Identity, Layout, Root};
+pub use mesh::{Mesh, Message, Outbox};
+pub use options::{ClusterOptions, Options, STORED_BYTES_MAX, Sizes};
+pub use responder::{Answer, Responder};
+pub use usage::Usage;

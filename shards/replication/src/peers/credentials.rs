@@ -1,0 +1,143 @@
+//! What a node proves its membership with: a shared token, a certificate, or both.
+//!
+//! No secret can be read back from these types, and no error quotes one.
+
+use std::fmt;
+use std::sync::Arc;
+
+use futures_rustls::pki_types::{ServerName, UnixTime};
+use futures_rustls::rustls::client::danger::ServerCertVerifier;
+use futures_rustls::rustls::client::{Resumption, WebPkiServerVerifier};
+use futures_rustls::rustls::server::WebPkiClientVerifier;
+use futures_rustls::rustls::{self, ClientConfig, ServerConfig};
+use futures_rustls::{TlsAcceptor, TlsConnector};
+use ring::hmac;
+
+use crate::pem::{parse_authorities, parse_certificates, parse_key, provider};
+
+const TOKEN_BYTES_MIN: usize = 16;
+
+/// The contents of three PEM files, and the host at which other nodes dial this one.
+pub struct TlsFiles<'a> {
+    pub certificate: &'a [u8],
+    pub key: &'a [u8],
+    pub authority: &'a [u8],
+    pub host: &'a str,
+}
+
+/// Why there are no [`Credentials`].
+#[derive(Debug, thiserror::Error)]
+pub enum CredentialsError {
+    #[error(
+        "nodes must authenticate each other: set cluster.token_file, or cluster.tls_cert, tls_key and tls_ca, or both"
+    )]
+    Missing,
+    #[error(
+        "the token has {0} bytes, and needs {TOKEN_BYTES_MIN}; make one with `head -c 32 /dev/urandom | base64`"
+    )]
+    ShortToken(usize),
+    /// What is wrong with `cluster.tls_cert`. The text does not say which file it is about.
+    #[error("{0}")]
+    Certificate(String),
+    /// The same for `cluster.tls_key`.
+    #[error("{0}")]
+    Key(String),
+    /// The same for `cluster.tls_ca`.
+    #[error("{0}")]
+    Authority(String),
+}
+
+/// How this node and its peers authenticate each other.
+#[derive(Clone)]
+pub struct Credentials {
+    pub(super) means: Means,
+    /// Made of the token, which is empty if there is none.
+    pub(super) key: hmac::Key,
+    pub(super) tls: Option<(TlsConnector, TlsAcceptor)>,
+}
+
+impl Credentials {
+    /// Space around the token does not count. The certificate must be one that peers would accept.
+    pub fn new(token: Option<&[u8]>, tls: Option<TlsFiles>) -> Result<Self, CredentialsError> {
+        let token = token.map(<[u8]>::trim_ascii);
+        match token.map(<[u8]>::len) {
+            None if tls.is_none() => Err(CredentialsError::Missing),
+            Some(bytes @ ..TOKEN_BYTES_MIN) => Err(CredentialsError::ShortToken(bytes)),
+            _ => Ok(Self {
+                means: Means(u8::from(token.is_some()) | u8::from(tls.is_some()) << 1),
+                key: hmac::Key::new(hmac::HMAC_SHA256, token.unwrap_or_default()),
+                tls: tls.map(configure_tls).transpose()?,
+            }),
+        }
+    }
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Credentials({})", self.means)
+    }
+}
+
+/// Bit 0 is a token, and bit 1 is TLS.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Means(pub u8);
+
+impl fmt::Display for Means {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.0 {
+            0 => "nothing",
+            1 => "a token",
+            2 => "TLS",
+            3 => "a token and TLS",
+            _ => "unknown means",
+        })
+    }
+}
+
+fn configure_tls(files: TlsFiles) -> Result<(TlsConnector, TlsAcceptor), CredentialsError> {
+    use CredentialsError::{Authority, Certificate, Key};
+    let provider = provider();
+    let chain = parse_certificates(files.certificate).map_err(Certificate)?;
+    let key = parse_key(files.key).map_err(Key)?;
+    let roots = parse_authorities(files.authority).map_err(Authority)?;
+    let servers = WebPkiServerVerifier::builder_with_provider(roots.clone(), provider.clone());
+    let servers = servers
+        .build()
+        .map_err(|error| Authority(error.to_string()))?;
+    let clients = WebPkiClientVerifier::builder_with_provider(roots, provider.clone());
+    let clients = clients
+        .build()
+        .map_err(|error| Authority(error.to_string()))?;
+
+    let name = ServerName::try_from(files.host)
+        .map_err(|_| Certificate(format!("no certificate can name {:?}", files.host)))?;
+    let (own, issuers, now) = (&chain[0], &chain[1..], UnixTime::now());
+    let verified = servers.verify_server_cert(own, issuers, &name, &[], now);
+    verified
+        .and_then(|_| clients.verify_client_cert(own, issuers, now))
+        .map_err(|error| {
+            Certificate(format!(
+                "other nodes would refuse it ({error}); it must come from cluster.tls_ca, name \
+                 {:?}, and allow both server and client use",
+                files.host
+            ))
+        })?;
+
+    let unfit = |error: rustls::Error| Key(format!("does not fit cluster.tls_cert: {error}"));
+    let mut client = ClientConfig::builder_with_provider(provider.clone())
+        .with_protocol_versions(&[&rustls::version::TLS13])
+        .map_err(unfit)?
+        .with_webpki_verifier(servers)
+        .with_client_auth_cert(chain.clone(), key.clone_key())
+        .map_err(unfit)?;
+    let mut server = ServerConfig::builder_with_provider(provider)
+        .with_protocol_versions(&[&rustls::version::TLS13])
+        .map_err(unfit)?
+        .with_client_cert_verifier(clients)
+        .with_single_cert(chain, key)
+        .map_err(unfit)?;
+    // Every connection shows its certificate, and shards share no session cache.
+    client.resumption = Resumption::disabled();
+    server.send_tls13_tickets = 0;
+    Ok((Arc::new(client).into(), Arc::new(server).into()))
+}

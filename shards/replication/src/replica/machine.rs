@@ -1,0 +1,202 @@
+//! The states that a log can be folded into, as the log sees them.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use millrace_io::inspect::{Reach, Repairer, Span};
+use millrace_io::{
+    Compactable, Compaction, KeyRow, Liveness, Owner, OwnerError, Place, StateSnapshot, StreamRule,
+};
+use millrace_model::batch::Batch;
+use millrace_state::catalog::CatalogEntry;
+use millrace_state::entry::Entry;
+use millrace_state::{Catalog, LaneState};
+use serde::{Deserialize, Serialize};
+
+use super::group::GroupState;
+use crate::{held_index, key_index};
+
+/// How much of its log a state keeps alive. A leader sends it ahead of a copy.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Size {
+    /// A copy takes at least this.
+    pub bytes_min: u64,
+    /// For comparing two copies of one log. It also counts what has no known size on disk.
+    pub weight: u64,
+}
+
+/// A deterministic fold over entries, whose clones are cheap.
+pub trait Machine: Clone + Default + 'static {
+    /// Adds to `rows` what the entry brings to the key index.
+    fn apply(&mut self, data: &[u8], rows: &mut Vec<KeyRow>) -> Result<Option<Place>, OwnerError>;
+    fn restore(&mut self, chunk: &[u8]) -> Result<(), OwnerError>;
+    fn freeze(self) -> StateSnapshot;
+
+    fn size(&self) -> Size {
+        Size::default()
+    }
+
+    /// Only a lane has anything to compact.
+    fn as_lane(&self) -> Option<&LaneState> {
+        None
+    }
+}
+
+impl Machine for LaneState {
+    fn apply(&mut self, data: &[u8], rows: &mut Vec<KeyRow>) -> Result<Option<Place>, OwnerError> {
+        let (entry, body) = Entry::decode(data)?;
+        let appended = LaneState::apply(self, &entry, body.len());
+        let side_place = key_index::index_applied(self, (&entry, body), appended, rows);
+        let Some(appended) = appended else {
+            return Ok(side_place.or_else(|| held_index::place_of(&entry)));
+        };
+        Ok(Some(Place {
+            stream: appended.partition.0,
+            last_offset: appended.last_offset,
+            append_ms: self.time_ms(),
+            timestamp_max: Batch::parse(body)?.max_timestamp(),
+            stream_bytes: appended.end_bytes,
+        }))
+    }
+
+    fn restore(&mut self, chunk: &[u8]) -> Result<(), OwnerError> {
+        Ok(LaneState::restore(self, chunk)?)
+    }
+
+    fn size(&self) -> Size {
+        const HELD_RECORD_WEIGHT: u64 = 256;
+        let timers = (self.held().timers.schedules()).map(|(_, schedule)| schedule.pending);
+        let held = timers.sum::<u64>() + self.held().halves.count() as u64;
+        let mut size = Size {
+            bytes_min: 0,
+            weight: held * HELD_RECORD_WEIGHT,
+        };
+        for (_, partition) in self.partitions().iter() {
+            size.weight += partition.extent.bytes();
+            if partition.rules.tombstone_ms.is_none() {
+                size.bytes_min += partition.extent.bytes();
+            }
+        }
+        size
+    }
+
+    fn as_lane(&self) -> Option<&LaneState> {
+        Some(self)
+    }
+
+    fn freeze(self) -> StateSnapshot {
+        let partitions = self.partitions().clone();
+        let held = self.held().clone();
+        let streams = self.streams().clone();
+        let liveness = move || Liveness {
+            ranges: held_index::live_ranges(&held),
+            stream_max: partitions.id_max().0,
+            streams: (partitions.iter())
+                .map(|(id, partition)| StreamRule {
+                    stream: id.0,
+                    start_offset: partition.extent.start,
+                    retention_ms: partition.rules.retention.effective_ms(None),
+                    compaction: (partition.rules.tombstone_ms).map(|tombstone_ms| Compaction {
+                        tombstone_ms,
+                        end_offset: partition.extent.stable_end(),
+                    }),
+                })
+                .chain(streams.snapshotted().map(key_index::snapshot_rule))
+                .collect(),
+        };
+        StateSnapshot {
+            chunks: Box::new(self.into_chunks()),
+            liveness: Box::new(liveness),
+        }
+    }
+}
+
+impl Machine for Catalog {
+    fn apply(&mut self, data: &[u8], _: &mut Vec<KeyRow>) -> Result<Option<Place>, OwnerError> {
+        Catalog::apply(self, CatalogEntry::decode(data)?)?;
+        Ok(None)
+    }
+
+    fn restore(&mut self, chunk: &[u8]) -> Result<(), OwnerError> {
+        Ok(Catalog::restore(self, chunk)?)
+    }
+
+    fn freeze(self) -> StateSnapshot {
+        StateSnapshot {
+            chunks: Box::new(self.into_chunks()),
+            liveness: Box::new(Liveness::default),
+        }
+    }
+}
+
+/// The kind of a log entry that changes its group's members. All others are 0.
+pub const MEMBERSHIP_KIND: u8 = 1;
+
+/// The applied state, shared by a replica and its log.
+#[derive(Default)]
+pub struct Owned<M> {
+    pub machine: RefCell<M>,
+    pub(super) group: Rc<RefCell<GroupState>>,
+    has_group_chunk: Cell<bool>,
+    /// Those of the entry applied last, until the log takes them.
+    rows: RefCell<Vec<KeyRow>>,
+}
+
+impl<M: Machine> Owner for Owned<M> {
+    fn restore(&self, chunk: &[u8]) -> Result<(), OwnerError> {
+        if self.has_group_chunk.replace(true) {
+            return self.machine.borrow_mut().restore(chunk);
+        }
+        self.group.replace(postcard::from_bytes(chunk)?);
+        Ok(())
+    }
+
+    fn replay(&self, entry: &millrace_io::Entry) -> Result<Option<Place>, OwnerError> {
+        let mut group = self.group.borrow_mut();
+        group.note(entry.index, entry.term);
+        match entry.kind {
+            MEMBERSHIP_KIND => group.membership = Some(postcard::from_bytes(&entry.data)?),
+            // An empty entry only proves that its leader led.
+            0 if entry.data.is_empty() => {}
+            0 => {
+                return (self.machine.borrow_mut()).apply(&entry.data, &mut self.rows.borrow_mut());
+            }
+            kind => return Err(format!("entry kind {kind} is from a newer Millrace").into()),
+        }
+        Ok(None)
+    }
+
+    fn take_rows(&self, take: &mut dyn FnMut(KeyRow)) {
+        self.rows.take().into_iter().for_each(take);
+    }
+
+    fn freeze(&self) -> StateSnapshot {
+        let group = postcard::to_stdvec(&*self.group.borrow()).expect("it is plain data");
+        let frozen = self.machine.borrow().clone().freeze();
+        StateSnapshot {
+            chunks: Box::new(std::iter::once(group).chain(frozen.chunks)),
+            ..frozen
+        }
+    }
+
+    fn compactable(&self) -> &dyn Compactable {
+        self
+    }
+}
+
+impl Repairer for Owned<Catalog> {
+    fn span(&self, _: &millrace_io::Entry) -> Option<Span> {
+        None
+    }
+
+    fn reach(&self, _: u64) -> Option<Reach> {
+        None
+    }
+
+    fn pass(&self, _: &Place) {}
+
+    /// Without a lost definition, partition ids would be given out a second time.
+    fn bridge(&self) -> Result<(), OwnerError> {
+        Err("entries of the catalog are lost; restore both directories from a copy".into())
+    }
+}

@@ -1,0 +1,137 @@
+//! The two ends of a request that is under way: the duty to answer it, and the wait for that answer.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::future::Future;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+
+use millrace_runtime::{Permit, Signal};
+use millrace_state::{Error, Outcome};
+
+pub(crate) struct ResultCell<T> {
+    result: Cell<Option<Result<T, Error>>>,
+    filled: Signal,
+    held: Cell<Option<Rc<Permit>>>,
+}
+
+impl<T> ResultCell<T> {
+    pub fn new() -> (Rc<Self>, Answer<T>) {
+        let cell = Rc::new(Self {
+            result: Cell::new(None),
+            filled: Signal::default(),
+            held: Cell::new(None),
+        });
+        (cell.clone(), Answer(cell))
+    }
+
+    pub fn fill(&self, result: Result<T, Error>) {
+        self.result.set(Some(result));
+        self.held.take();
+        self.filled.raise();
+    }
+}
+
+/// The result of a request that is under way. Dropping it does not stop the request.
+pub struct Answer<T>(Rc<ResultCell<T>>);
+
+impl<T> Answer<T> {
+    /// An answer that has its result already.
+    pub fn ready(result: Result<T, Error>) -> Self {
+        let (cell, answer) = ResultCell::new();
+        cell.fill(result);
+        answer
+    }
+
+    /// Keeps `permit` until the result is in, whether or not anyone collects it.
+    pub fn holding(self, permit: &Rc<Permit>) -> Self {
+        if !self.is_ready() {
+            self.0.held.set(Some(permit.clone()));
+        }
+        self
+    }
+
+    /// Whether the result has come. It stays true after the result is collected.
+    pub fn is_ready(&self) -> bool {
+        self.0.filled.is_raised()
+    }
+}
+
+impl<T> Future for Answer<T> {
+    type Output = Result<T, Error>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        match self.0.result.take() {
+            Some(result) => Poll::Ready(result),
+            None => {
+                self.0.filled.watch(cx);
+                Poll::Pending
+            }
+        }
+    }
+}
+
+/// The duty to answer one request. It answers exactly once: if dropped, that the broker is stopping.
+pub struct Responder<T: Send + 'static>(Option<Route<T>>);
+
+/// Sends a result through an outbox. Unlike a [`Callback`], it needs no allocation.
+type Post<T> = fn(&dyn Any, u64, Result<T, Error>);
+type Callback<T> = Box<dyn FnOnce(Result<T, Error>)>;
+
+enum Route<T> {
+    Local(Rc<ResultCell<T>>),
+    Remote {
+        outbox: Rc<dyn Any>,
+        token: u64,
+        post: Post<T>,
+    },
+    Calling(Callback<T>),
+}
+
+impl<T: Send + 'static> Responder<T> {
+    /// A responder, and the answer that it gives on the same core.
+    pub fn local() -> (Self, Answer<T>) {
+        let (cell, answer) = ResultCell::new();
+        (Self(Some(Route::Local(cell))), answer)
+    }
+
+    /// A responder that gives its result to `callback`, within the call that sends it.
+    pub fn calling(callback: impl FnOnce(Result<T, Error>) + 'static) -> Self {
+        Self(Some(Route::Calling(Box::new(callback))))
+    }
+
+    pub(crate) fn remote(outbox: Rc<dyn Any>, token: u64, post: Post<T>) -> Self {
+        Self(Some(Route::Remote {
+            outbox,
+            token,
+            post,
+        }))
+    }
+
+    /// Never waits. An answer for another shard goes to its outbox.
+    pub fn send(mut self, result: Result<T, Error>) {
+        self.deliver(result);
+    }
+
+    fn deliver(&mut self, result: Result<T, Error>) {
+        match self.0.take() {
+            Some(Route::Local(cell)) => cell.fill(result),
+            Some(Route::Remote {
+                outbox,
+                token,
+                post,
+            }) => post(&*outbox, token, result),
+            Some(Route::Calling(callback)) => callback(result),
+            None => {}
+        }
+    }
+}
+
+impl<T: Send + 'static> Drop for Responder<T> {
+    fn drop(&mut self) {
+        self.deliver(Err(Error::ShuttingDown {
+            outcome: Outcome::Unknown,
+        }));
+    }
+}

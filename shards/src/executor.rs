@@ -1,0 +1,186 @@
+//! One pinned executor: it opens its shard, then does what the [`Node`](crate::Node) tells it.
+
+use std::cell::RefCell;
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use futures_lite::future::or;
+use glommio::channels::shared_channel::{SharedReceiver, SharedSender};
+use glommio::{ExecutorJoinHandle, LocalExecutorBuilder, Placement};
+use millrace_broker::Shard;
+use millrace_protocols::connection::{Adapter, Connections, listen};
+use millrace_protocols::security::Workers;
+use millrace_replication::cluster::Setup;
+use millrace_replication::peers::{Credentials, Peers};
+use millrace_replication::{IDENTITY_FILE, Layout, Message, Usage};
+use millrace_runtime::uring::{PREEMPT_NEVER, UringDisk, UringHost};
+use millrace_runtime::{Signal, Task, join_all};
+
+use crate::{Options, StartError};
+
+/// Registered buffers for flushes. Larger needs fall back to the allocator.
+const IO_MEMORY_BYTES: usize = 4 << 20;
+const INBOX_MAX: usize = 64;
+
+/// Work that another thread gives to a core.
+pub(crate) type Job = Box<dyn FnOnce(Rc<Core>) -> Task<()> + Send>;
+
+/// The channels to and from one other shard.
+pub(crate) struct Link {
+    pub peer: usize,
+    pub sender: SharedSender<Vec<Message>>,
+    pub receiver: SharedReceiver<Vec<Message>>,
+}
+
+/// What a job sees.
+pub(crate) struct Core {
+    pub shard: Rc<Shard>,
+    pub connections: Rc<Connections>,
+    /// `None` on a single node.
+    pub peers: Option<Rc<Peers>>,
+    acceptors: RefCell<Vec<Rc<Signal>>>,
+}
+
+/// What a core is started with.
+#[derive(Clone)]
+pub(crate) struct Plan {
+    pub options: Arc<Options>,
+    pub layout: Layout,
+    pub usage: Arc<Usage>,
+    pub epoch: Instant,
+    pub credentials: Option<Credentials>,
+    pub workers: Workers,
+}
+
+impl Plan {
+    pub fn failure(&self, shard: usize, reason: impl ToString) -> StartError {
+        StartError::Executor {
+            shard,
+            core: self.options.cores[shard],
+            reason: reason.to_string(),
+        }
+    }
+}
+
+/// A core's thread, which ends when its inbox closes.
+pub(crate) struct Thread {
+    pub inbox: async_channel::Sender<Job>,
+    /// Gives one result, or disconnects if the executor did not start.
+    pub opened: mpsc::Receiver<Result<(), StartError>>,
+    pub handle: ExecutorJoinHandle<()>,
+}
+
+pub(crate) fn spawn(index: usize, plan: &Plan) -> Result<Thread, StartError> {
+    let (inbox, jobs) = async_channel::bounded::<Job>(INBOX_MAX);
+    let (report, opened) = mpsc::sync_channel(1);
+    let own_plan = plan.clone();
+    let handle = LocalExecutorBuilder::new(Placement::Fixed(plan.options.cores[index]))
+        .name(&format!("shard{index}"))
+        .spin_before_park(plan.options.spin)
+        .preempt_timer(PREEMPT_NEVER)
+        .io_memory(IO_MEMORY_BYTES)
+        .spawn(move || async move {
+            let core = match Core::open(index, own_plan).await {
+                Ok(core) => core,
+                Err(error) => return drop(report.send(Err(error))),
+            };
+            drop(report.send(Ok(())));
+            while let Ok(job) = jobs.recv().await {
+                core.shard.host.spawn(job(core.clone()));
+            }
+        })
+        .map_err(|error| plan.failure(index, error))?;
+    Ok(Thread {
+        inbox,
+        opened,
+        handle,
+    })
+}
+
+impl Core {
+    async fn open(index: usize, plan: Plan) -> Result<Rc<Self>, StartError> {
+        let roots = [&plan.layout.metadata_dir, &plan.layout.data_dir];
+        let [metadata, data] = roots.map(|root| root.join(IDENTITY_FILE));
+        let disk = UringDisk::new(&[&metadata, &data]).await.map_err(|error| {
+            let reason = format!("the store's file system does not allow direct I/O: {error}");
+            plan.failure(index, reason)
+        })?;
+        let (host, node) = (Rc::new(UringHost::new(plan.epoch)), plan.options.node_id());
+        let peers = plan
+            .credentials
+            .map(|credentials| Peers::new(host.clone(), node, credentials));
+        let shard = Shard::open(Setup {
+            index,
+            host,
+            disk: Rc::new(disk),
+            network: peers.clone().map(|peers| peers as _),
+            options: plan.options,
+            layout: plan.layout,
+            usage: plan.usage,
+        })
+        .await?;
+        peers
+            .iter()
+            .for_each(|peers| peers.attach(&shard.context, Rc::downgrade(&shard.inbox)));
+        let connections = Connections::start(shard.api.clone(), plan.workers);
+        if index == 0 && shard.context.is_clustered() {
+            shard
+                .host
+                .spawn(Box::pin(shard.router.clone().register_users()));
+        }
+
+        Ok(Rc::new(Self {
+            shard,
+            connections,
+            peers,
+            acceptors: RefCell::default(),
+        }))
+    }
+
+    /// Carries the mesh's messages from now on. Every shard must connect at the same time.
+    pub async fn connect(&self, links: Vec<Link>) {
+        let shard = &self.shard;
+        let connect = |link: Link| async move {
+            let both = futures_lite::future::zip(link.sender.connect(), link.receiver.connect());
+            let (sender, receiver) = both.await;
+            // Each end has a task that awaits nothing else: racing one leaks wakers in glommio.
+            let outbox = shard.outbox(link.peer);
+            shard.host.spawn(Box::pin(async move {
+                while sender.send(outbox.take().await).await.is_ok() {}
+            }));
+            let own = shard.clone();
+            shard.host.spawn(Box::pin(async move {
+                while let Some(messages) = receiver.recv().await {
+                    own.deliver(messages);
+                }
+            }));
+        };
+        join_all(links.into_iter().map(connect)).await;
+    }
+
+    pub fn listen<A: Adapter>(&self, listener: OwnedFd, adapter: impl Fn() -> A + 'static) {
+        let closed = Rc::new(Signal::default());
+        self.acceptors.borrow_mut().push(closed.clone());
+        let accepting = listen::accept(self.connections.clone(), listener, adapter);
+        let task = async move { or(closed.wait(), accepting).await };
+        self.shard.host.spawn(Box::pin(task));
+    }
+
+    pub fn stop_admission(&self) {
+        self.acceptors
+            .take()
+            .iter()
+            .for_each(|closed| closed.raise());
+        self.connections.stop();
+    }
+
+    /// Waits until `count` is zero or `deadline` has come, and returns what is left.
+    pub async fn drain(&self, deadline: Instant, count: impl Fn(&Self) -> usize) -> usize {
+        while count(self) > 0 && Instant::now() < deadline {
+            self.shard.host.sleep(Duration::from_millis(1)).await;
+        }
+        count(self)
+    }
+}

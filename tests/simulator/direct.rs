@@ -1,0 +1,68 @@
+//! TRANSITIONAL
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use millrace_broker::Shard;
+use millrace_broker::api::{Fetched, Isolation, NewBatch, Routing, Written};
+use millrace_broker::lane::Append;
+use millrace_broker::services::records::{FetchPlan, Fetcher, Validator, Want};
+use millrace_replication::Answer;
+use millrace_state::{LaneId, Topic};
+
+pub struct Fetch {
+    pub wants: Vec<Want>,
+    pub bytes_max: usize,
+    pub deadline: Option<Duration>,
+    pub past_end_fails: bool,
+}
+
+pub trait Direct {
+    fn append(&self, lane: LaneId, append: Append, may_forward: bool) -> Answer<Written>;
+    async fn pack(&self, batch: &mut NewBatch, topic: &Topic);
+    async fn fetch_as(
+        &self,
+        isolation: Isolation,
+        fetch: &Fetch,
+        interrupted: impl Future<Output = ()>,
+    ) -> Fetched;
+    async fn fetch(&self, fetch: &Fetch, interrupted: impl Future<Output = ()>) -> Fetched {
+        self.fetch_as(Isolation::Committed, fetch, interrupted)
+            .await
+    }
+}
+
+impl Direct for Shard {
+    fn append(&self, lane: LaneId, append: Append, may_forward: bool) -> Answer<Written> {
+        self.router.append(
+            lane,
+            append,
+            if may_forward {
+                Routing::Forward
+            } else {
+                Routing::Redirect
+            },
+        )
+    }
+    async fn pack(&self, batch: &mut NewBatch, topic: &Topic) {
+        Validator::new(self.context.clone(), Rc::default())
+            .pack(batch, topic)
+            .await
+    }
+    async fn fetch_as(
+        &self,
+        isolation: Isolation,
+        fetch: &Fetch,
+        interrupted: impl Future<Output = ()>,
+    ) -> Fetched {
+        let plan = FetchPlan {
+            wants: fetch.wants.clone(),
+            bytes_max: fetch.bytes_max,
+            deadline: fetch.deadline,
+            past_end_fails: fetch.past_end_fails,
+            isolation,
+            routing: Routing::Redirect,
+        };
+        self.service::<Fetcher>().fetch(&plan, interrupted).await
+    }
+}
