@@ -12,6 +12,7 @@ use super::access::Access;
 use super::handles::{Mode, TopicHandle, TopicKey};
 use super::request::Request;
 use super::scope::Scope;
+use crate::routing::Routes;
 use crate::services::records::Inflater;
 
 #[derive(Clone)]
@@ -37,6 +38,11 @@ impl Caller {
         key: impl Into<TopicKey<'a>>,
     ) -> Result<TopicHandle<M>, Error> {
         TopicHandle::open(&self.0, key.into())
+    }
+
+    /// The nodes and the lanes' leaders as they are now, for redirects and leader epochs.
+    pub fn routes(&self) -> Routes {
+        self.0.router.routes()
     }
 
     /// `None` is anonymous.

@@ -24,7 +24,7 @@ pub use millrace_replication::{Options, STORED_BYTES_MAX, limits, pem, replica::
 pub use request::Request;
 pub use stages::{Histogram, STAGES};
 
-pub use crate::routing::Routing;
+pub use crate::routing::{Routes, Routing};
 // TRANSITIONAL
 pub use millrace_replication::{Answer, Responder, key_index};
 pub use scope::Scope;

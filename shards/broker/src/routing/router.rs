@@ -375,12 +375,7 @@ impl Router {
     }
 
     pub fn routes(&self) -> Routes {
-        Routes {
-            own: self.context.node,
-            protocol: self.context.protocol.get(),
-            catalog: self.catalog(),
-            cluster_status: self.cluster_status(),
-        }
+        Routes::new(&self.context)
     }
 
     /// A catalog from which a missing topic may be reported as absent.

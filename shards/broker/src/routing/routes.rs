@@ -1,21 +1,111 @@
-//! Where things are, as clients and operators are told: the catalog's plan read together with the
-//! view of what is so. Every protocol takes its routes from here.
+//! Where things are, as clients are told: the catalog's plan, read together with the nodes' statuses.
+//! Every protocol takes its routes from here.
 
 use std::sync::Arc;
 
-use millrace_replication::cluster::ClusterStatus;
+use millrace_replication::cluster::{ClusterStatus, Context};
 use millrace_state::cluster::{NodeInfo, NodeState};
-use millrace_state::{Catalog, LaneId, NodeId};
+use millrace_state::{Catalog, LaneId, NodeId, Placement};
 
-/// The cluster as one shard knew it at one moment.
+use crate::lane::leader_epoch;
+
+/// The cluster's nodes and lanes as one shard knew them at one moment. It says nothing of topics.
 pub struct Routes {
     pub own: NodeId,
-    pub protocol: u16,
+    protocol: u16,
+    is_clustered: bool,
+    // TRANSITIONAL: these become private to the crate.
     pub catalog: Arc<Catalog>,
     pub cluster_status: Arc<ClusterStatus>,
 }
 
 impl Routes {
+    pub(super) fn new(context: &Context) -> Self {
+        Self {
+            own: context.node,
+            protocol: context.protocol.get(),
+            is_clustered: context.is_clustered(),
+            catalog: context.catalog(),
+            cluster_status: context.cluster_status(),
+        }
+    }
+
+    /// The node that is answering.
+    pub fn own(&self) -> NodeId {
+        self.own
+    }
+
+    /// Whether this node has a `[cluster]` section.
+    pub fn is_clustered(&self) -> bool {
+        self.is_clustered
+    }
+
+    /// Zero until this node has a catalog.
+    pub fn cluster_id(&self) -> u128 {
+        self.catalog.cluster().id
+    }
+
+    /// The newest protocol that every node speaks.
+    pub fn protocol(&self) -> u16 {
+        self.catalog.cluster().protocol()
+    }
+
+    /// How many copies each lane should have.
+    pub fn copies(&self) -> usize {
+        self.catalog.cluster().copies()
+    }
+
+    /// Whether this node's catalog may be behind, so that what it lacks may exist all the same.
+    pub fn may_lag(&self) -> bool {
+        self.catalog.may_lag
+    }
+
+    /// The lanes, without the catalog.
+    pub fn lanes(&self) -> impl Iterator<Item = LaneId> {
+        self.catalog.lanes()
+    }
+
+    /// The lane that keeps the group or the transactional id with this name.
+    pub fn coordinator_lane(&self, key: &str) -> LaneId {
+        self.catalog.coordinator(key)
+    }
+
+    /// The leader of [`Routes::coordinator_lane`].
+    pub fn coordinator(&self, key: &str) -> Option<&NodeInfo> {
+        let lane = self.coordinator_lane(key);
+        self.catalog.cluster().plan(lane).and(self.leader(lane))
+    }
+
+    pub fn leader_id(&self, lane: LaneId) -> Option<NodeId> {
+        self.cluster_status.leader(lane)
+    }
+
+    /// Whether this node leads `lane`.
+    pub fn leads(&self, lane: LaneId) -> bool {
+        self.leader_id(lane) == Some(self.own)
+    }
+
+    /// The term of the lane's latest known leader, or 0. It never falls.
+    pub fn term(&self, lane: LaneId) -> u64 {
+        self.cluster_status.term(lane)
+    }
+
+    /// It never falls. It is `None` until this node has heard of a leader.
+    pub fn leader_epoch(&self, place: Placement) -> Option<i32> {
+        let term = self.term(place.lane);
+        (term > 0).then(|| self.epoch_in(term, place))
+    }
+
+    /// The leader epoch that a partition has in one term of its lane.
+    pub fn epoch_in(&self, term: u64, place: Placement) -> i32 {
+        leader_epoch(term, place.id, self.protocol)
+    }
+
+    /// Whether the node is not live, and was a few seconds ago.
+    pub fn is_just_lost(&self, node: NodeId) -> bool {
+        self.cluster_status.is_just_lost(node)
+    }
+
     /// What a node says of itself now, or else what it last registered.
     pub fn info(&self, node: NodeId) -> Option<&NodeInfo> {
         let registered = || Some(&self.catalog.cluster().nodes.get(&node)?.info);

@@ -5,8 +5,7 @@ use std::collections::BTreeSet;
 
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::StrBytes;
-use millrace_broker::lane::leader_epoch;
-use millrace_broker::routing::Routes;
+use millrace_broker::api::Routes;
 use millrace_state::cluster::NodeInfo;
 use millrace_state::{LaneId, NodeId, Placement};
 
@@ -52,12 +51,12 @@ pub(super) struct Brokers(pub Routes);
 
 impl Brokers {
     pub fn cluster_id(&self) -> StrBytes {
-        text(format!("{:032x}", self.0.catalog.cluster().id))
+        text(format!("{:032x}", self.0.cluster_id()))
     }
 
     /// The node that is answering.
     pub fn own(&self) -> BrokerId {
-        broker_id(self.0.own)
+        broker_id(self.0.own())
     }
 
     /// The live members. A node that is cut off lists them all, since clients forget the others.
@@ -66,7 +65,7 @@ impl Brokers {
     pub fn brokers(&self) -> Vec<Broker> {
         let (routes, is_cut_off) = (&self.0, self.0.is_cut_off());
         let members = routes.members().into_iter();
-        let is_recent = |node| routes.is_live(node) || routes.cluster_status.is_just_lost(node);
+        let is_recent = |node| routes.is_live(node) || routes.is_just_lost(node);
         let listed = members.filter(|info| is_cut_off || is_recent(info.id));
         listed.filter_map(Broker::of).collect()
     }
@@ -77,10 +76,9 @@ impl Brokers {
         leader.map_or(self.own(), |broker| broker.id)
     }
 
-    /// The leader of `lane`, which coordinates the groups of its slots.
-    pub fn coordinator(&self, lane: LaneId) -> Option<Broker> {
-        self.0.catalog.cluster().plan(lane)?;
-        Broker::of(self.0.leader(lane)?)
+    /// The broker that coordinates the group or the transactional id with this name.
+    pub fn coordinator(&self, key: &str) -> Option<Broker> {
+        Broker::of(self.0.coordinator(key)?)
     }
 
     pub fn replicas(&self, lane: LaneId) -> Replicas {
@@ -97,30 +95,26 @@ impl Brokers {
 
     /// It never falls. It is -1 until this node has heard of a leader.
     pub fn leader_epoch(&self, place: Placement) -> i32 {
-        match self.0.cluster_status.term(place.lane) {
-            0 => NO_EPOCH,
-            term => self.epoch_in(term, place),
-        }
+        self.0.leader_epoch(place).unwrap_or(NO_EPOCH)
     }
 
     pub fn epoch_in(&self, term: u64, place: Placement) -> i32 {
-        leader_epoch(term, place.id, self.0.protocol)
+        self.0.epoch_in(term, place)
     }
 
     /// Whether a new partition is sure to be placed on just these nodes.
     pub fn would_place_on(&self, nodes: &[BrokerId]) -> bool {
-        let cluster = self.0.catalog.cluster();
-        let members = BTreeSet::from_iter(cluster.nodes.keys().map(|node| broker_id(*node)));
-        nodes.len() == cluster.copies() && members == BTreeSet::from_iter(nodes.iter().copied())
+        let members = BTreeSet::from_iter(self.0.members().iter().map(|info| broker_id(info.id)));
+        nodes.len() == self.0.copies() && members == BTreeSet::from_iter(nodes.iter().copied())
     }
 
     /// Compares the epoch that a client believes in, or -1 for none, with the partition's. A client may
-    /// learn that this node leads before the view says so; the lane itself then decides.
+    /// learn that this node leads before its routes say so; the lane itself then decides.
     pub fn check_epoch(&self, place: Placement, believed: i32) -> Result<(), Code> {
         let known = self.leader_epoch(place);
         if (0..known).contains(&believed) {
             Err(Code::FencedLeaderEpoch)
-        } else if believed > known && self.0.cluster_status.leader(place.lane) == Some(self.0.own) {
+        } else if believed > known && self.0.leads(place.lane) {
             Err(Code::UnknownLeaderEpoch)
         } else {
             Ok(())

@@ -58,7 +58,7 @@ impl Call {
     }
 
     pub fn brokers(&self) -> Brokers {
-        Brokers(self.shard().routes())
+        Brokers(self.session.caller.routes())
     }
 
     /// Runs `handler` once the requests before this one are answered.

@@ -251,11 +251,11 @@ pub(super) async fn find_coordinator(
 ) -> FindCoordinatorResponse {
     const GROUP: i8 = 0;
     const TRANSACTION: i8 = 1;
-    let catalog = call.shard().catalog();
     let find = |key: StrBytes| {
         let found = match request.key_type {
-            GROUP | TRANSACTION => (call.brokers().coordinator(catalog.coordinator(&key)))
-                .ok_or(Code::CoordinatorNotAvailable.into()),
+            GROUP | TRANSACTION => {
+                (call.brokers().coordinator(&key)).ok_or(Code::CoordinatorNotAvailable.into())
+            }
             _ => Err(Refusal::new(Code::InvalidRequest, "unknown key type")),
         };
         let mut coordinator = Coordinator::default().with_key(key);

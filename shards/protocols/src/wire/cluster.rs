@@ -41,7 +41,7 @@ pub(super) fn list_nodes(call: &Call) -> Step {
     let shard = &call.session.shard;
     Step::Query(ready(call.line(|line| {
         let routes = shard.routes();
-        routes::write_nodes(line, shard, &routes);
+        routes::write_nodes(line, &routes);
         line.field("cut_off", routes.is_cut_off());
     })))
 }

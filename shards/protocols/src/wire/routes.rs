@@ -1,6 +1,6 @@
 //! What Wire v2 clients are told about nodes: where a lane is served, and where to go instead.
 
-use millrace_broker::routing::{Router, Routes};
+use millrace_broker::api::Routes;
 use millrace_state::cluster::Address;
 use millrace_state::{Error, LaneId, NodeId, Outcome};
 use millrace_wire::v2::{Command, Fields, OkWriter, TypedError};
@@ -10,8 +10,8 @@ use super::{Call, ready};
 use crate::connection::Step;
 
 /// What clients call a node.
-pub(super) fn name(shard: &Router, node: NodeId) -> String {
-    match shard.context.is_clustered() {
+pub(super) fn name(routes: &Routes, node: NodeId) -> String {
+    match routes.is_clustered() {
         true => node.to_string(),
         false => "standalone".into(),
     }
@@ -23,9 +23,9 @@ pub(super) fn address<'a>(routes: &'a Routes, lane: LaneId, own: &'a Address) ->
 }
 
 /// Adds the members' addresses, the live ones first. A single node lists none.
-pub(super) fn write_nodes(line: &mut OkWriter<'_>, shard: &Router, routes: &Routes) {
+pub(super) fn write_nodes(line: &mut OkWriter<'_>, routes: &Routes) {
     let mut members = routes.members();
-    members.retain(|_| shard.context.is_clustered());
+    members.retain(|_| routes.is_clustered());
     members.sort_by_key(|info| !routes.is_live(info.id));
     let addresses = members.iter().map(|info| info.wire.to_string());
     line.field("nodes", Vec::from_iter(addresses).join(","));
@@ -36,12 +36,12 @@ pub(super) fn find_coordinator(call: &Call, fields: Fields<'_, '_>) -> Result<St
         Ok(id) => ("transaction", id),
         Err(_) => ("group", fields.required_bytes("group")?),
     };
-    let (shard, routes) = (&call.session.shard, call.session.shard.routes());
-    let lane = routes.catalog.coordinator(&String::from_utf8_lossy(key));
-    let leader = routes.catalog.cluster().plan(lane).and(routes.leader(lane));
-    let leader = leader.ok_or_else(no_coordinator)?;
+    let routes = call.session.caller.routes();
+    let leader = routes
+        .coordinator(&String::from_utf8_lossy(key))
+        .ok_or_else(no_coordinator)?;
     Ok(Step::Query(ready(call.line(|line| {
-        line.field("coordinator_id", name(shard, leader.id));
+        line.field("coordinator_id", name(&routes, leader.id));
         line.field("coordinator_type", kind);
         line.field("host", &leader.wire.host)
             .field("port", leader.wire.port);
@@ -55,14 +55,14 @@ pub(super) fn no_coordinator() -> TypedError {
 impl Call {
     /// The error to send. A request that only a lane's leader serves is told where that is.
     pub(super) fn typed(&self, refusal: impl Into<Refusal>) -> TypedError {
-        let shard = &self.session.shard;
+        let routes = || self.session.caller.routes();
         match refusal.into() {
             Refusal::Rule(error @ Error::NotLeader { lane, outcome }) => {
-                redirect(&shard.routes(), self.command, lane, outcome)
+                redirect(&routes(), self.command, lane, outcome)
                     .unwrap_or_else(|| Refusal::from(error).typed(self.command))
             }
             // It may have been added since this node's catalog.
-            Refusal::Rule(Error::PartitionNotFound { .. }) if shard.catalog().may_lag => {
+            Refusal::Rule(Error::PartitionNotFound { .. }) if routes().may_lag() => {
                 Refusal::from(Error::NotReady).typed(self.command)
             }
             refusal => refusal.typed(self.command),
@@ -76,8 +76,8 @@ fn redirect(
     lane: LaneId,
     outcome: Outcome,
 ) -> Option<TypedError> {
-    // The view may still name this node, which must not send the client to itself.
-    let leader = routes.leader(lane).filter(|info| info.id != routes.own);
+    // The routes may still name this node, which must not send the client to itself.
+    let leader = routes.leader(lane).filter(|info| info.id != routes.own());
     let to_coordinator = || {
         leader.map_or_else(no_coordinator, |info| {
             let error = TypedError::new("NOT_COORDINATOR").with("host", &info.wire.host);

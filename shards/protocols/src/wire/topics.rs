@@ -274,7 +274,7 @@ pub(super) fn metadata(
             write_definition(&call, line, &topic);
             line.field("instance_id", instance_id(&call, topic.id));
             if shard.context.is_clustered() {
-                routes::write_nodes(line, shard, &routes);
+                routes::write_nodes(line, &routes);
             }
             if shard.context.is_clustered() && call.command == Command::LOCATE_TOPIC {
                 let places = topic.partitions.iter().enumerate();
@@ -296,7 +296,7 @@ pub(super) fn describe(
         let extents = extents(&call, &topic, &topic.partitions).await?;
         let (shard, routes) = (&call.session.shard, call.session.shard.routes());
         let names = |nodes: Vec<NodeId>| {
-            Vec::from_iter(nodes.into_iter().map(|node| routes::name(shard, node)))
+            Vec::from_iter(nodes.into_iter().map(|node| routes::name(&routes, node)))
         };
         let partition = |(id, extent): (usize, Extent)| {
             let lane = topic.partitions[id].lane;
