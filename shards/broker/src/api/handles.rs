@@ -6,6 +6,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use millrace_model::Permission;
+use millrace_state::topics::RESERVED_NAME;
 use millrace_state::{Error, Operation, Topic, TopicId};
 
 use super::scope::Scope;
