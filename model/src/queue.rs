@@ -89,9 +89,9 @@ impl std::ops::AddAssign for QueueCounts {
     }
 }
 
-/// Where one message stands with one queue group.
+/// What one queue group has done with one message.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct QueueStanding {
+pub struct MessageStatus {
     /// The group's name.
     pub group: String,
     /// The message's state.

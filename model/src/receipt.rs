@@ -7,7 +7,7 @@ use std::str::FromStr;
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde::{Deserialize, Serialize};
 
-use crate::binary::{DecodeError, Reader, put_bytes, put_with, require};
+use crate::binary::{DecodeError, Reader, put_bytes, require};
 use crate::queue::QUEUE_BATCH_MAX;
 
 /// Makes the text of a receipt start with a letter, so that it never looks like an option.
@@ -27,7 +27,7 @@ pub struct LeaseId {
     /// How many messages it covers.
     pub count: u32,
     /// How many leases each of them has had, this one included.
-    pub turn: u32,
+    pub version: u32,
     /// Proves that the broker made it.
     pub seal: u64,
 }
@@ -58,7 +58,7 @@ impl LeaseId {
         for number in [self.group, self.partition, self.first, self.seal] {
             out.extend_from_slice(&number.to_be_bytes());
         }
-        for number in [self.lane, self.count, self.turn] {
+        for number in [self.lane, self.count, self.version] {
             out.extend_from_slice(&number.to_be_bytes());
         }
     }
@@ -72,7 +72,7 @@ impl LeaseId {
             seal: reader.u64("lease")?,
             lane: reader.u32("lease")?,
             count: reader.u32("lease")?,
-            turn: reader.u32("lease")?,
+            version: reader.u32("lease")?,
         })
     }
 }
@@ -158,14 +158,26 @@ pub struct Leased<'a> {
 }
 
 impl<'a> Leased<'a> {
-    /// Appends it, with the batches that `batches` appends in place of its own.
-    pub fn encode_with(&self, out: &mut Vec<u8>, batches: impl FnOnce(&mut Vec<u8>)) {
+    /// How many bytes it takes.
+    pub fn encoded_len(&self) -> usize {
+        const FIXED_BYTES: usize = 4 + 4 + 44 + 4 + 8 + 4;
+        FIXED_BYTES + self.topic.len() + self.batches.len()
+    }
+
+    /// Appends all of it that comes before the bytes of its batches.
+    pub fn encode_header(&self, out: &mut Vec<u8>) {
         put_bytes(out, self.topic);
         out.extend_from_slice(&self.partition.to_be_bytes());
         self.lease.encode(out);
         out.extend_from_slice(&self.attempt.to_be_bytes());
         out.extend_from_slice(&self.until_ms.to_be_bytes());
-        put_with(out, batches);
+        out.extend_from_slice(&(self.batches.len() as u32).to_be_bytes());
+    }
+
+    /// Appends it.
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        self.encode_header(out);
+        out.extend_from_slice(self.batches);
     }
 
     /// Reads a whole reply.

@@ -58,6 +58,7 @@ pub(crate) const KEYS: &[Key] = keys! { |v|
     "broker.max_partitions" => options.partitions_max = values::integer(v, 1..=10_000_000)?;
     "broker.max_queue_leases" => options.queue_leases_max = values::integer(v, 1..=100_000_000)?;
     "broker.max_queue_waiters" => options.queue_waiters_max = values::integer(v, 1..=10_000_000)?;
+    "broker.max_dead_letter_topics_per_user" => options.user_dead_letter_topics_max = values::integer(v, 0..=10_000_000)?;
     "broker.max_record_size" =>
         record_bytes_max = Some(values::size(v, KIB..=16 * MIB)? as usize);
     "broker.max_frame_size" =>

@@ -26,6 +26,8 @@ pub use crate::definition::{Definition, Placement, Topic};
 const RECOVERY_ID_GAP: u64 = 1 << 20;
 /// The longest chain of dead-letter topics that is followed. Reused names can form a cycle.
 const SOURCE_CHAIN_MAX: usize = 16;
+/// The first protocol in which the catalog records who caused a dead-letter topic to be made.
+pub const TOPIC_OWNER_PROTOCOL: u16 = 3;
 
 /// One entry of the catalog's log.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,6 +48,12 @@ pub enum CatalogEntry {
     User(UserEntry),
     /// A backup of the store as it was at this time has been sent whole.
     Backup { taken_ms: i64 },
+    /// As `Define`, for a new dead-letter topic that counts against a user's limit until it is
+    /// deleted.
+    DefineForUser {
+        definition: Definition,
+        user: Arc<str>,
+    },
 }
 
 impl CatalogEntry {
@@ -60,6 +68,15 @@ impl CatalogEntry {
             | Self::DeleteQueueGroups(_)
             | Self::User(_) => 1,
             Self::Backup { .. } => 2,
+            Self::DefineForUser { .. } => TOPIC_OWNER_PROTOCOL,
+        }
+    }
+
+    /// What it intends a topic to become.
+    pub fn definition(&self) -> Option<&Definition> {
+        match self {
+            Self::Define(definition) | Self::DefineForUser { definition, .. } => Some(definition),
+            _ => None,
         }
     }
 
@@ -110,6 +127,7 @@ enum Row {
     QueueGroup(Arc<QueueGroup>),
     User(UserEntry),
     LastBackup(i64),
+    DeadLetterOwner(TopicId, Arc<str>),
 }
 
 /// Every topic of the store. The partition limit bounds it.
@@ -124,6 +142,8 @@ pub struct Catalog {
     by_name: OrdMap<String, Arc<Topic>>,
     by_id: OrdMap<TopicId, Arc<Topic>>,
     queue_groups: QueueGroups,
+    /// The user whose limit each dead-letter topic counts against, if any.
+    pub(crate) dead_letter_owners: OrdMap<TopicId, Arc<str>>,
     users: Users,
     last_backup_ms: Option<i64>,
 }
@@ -238,6 +258,11 @@ impl Catalog {
                 let old = old.as_ref().map_or(&[][..], |old| &old.partitions);
                 self.begin_change(&Topic::new(definition.clone())?, old, Some(definition));
             }
+            CatalogEntry::DefineForUser { definition, user } => {
+                let topic = Topic::new(definition.clone())?;
+                self.begin_change(&topic, &[], Some(definition));
+                self.dead_letter_owners.insert(topic.id, user);
+            }
             CatalogEntry::Delete { name } => {
                 let restricted = self
                     .by_name
@@ -249,6 +274,7 @@ impl Catalog {
                 if let Some(old) = self.remove(&name) {
                     self.begin_change(&old, &old.partitions, None);
                     self.queue_groups.remove_topic(old.id);
+                    self.dead_letter_owners.remove(&old.id);
                 }
             }
             CatalogEntry::QueueGroup(group) => self.queue_groups.put(group),
@@ -312,6 +338,7 @@ impl Catalog {
     pub fn into_chunks(self) -> impl Iterator<Item = Vec<u8>> {
         let topics = self.by_id.into_iter();
         let groups = self.queue_groups.by_id.into_iter();
+        let owners = self.dead_letter_owners.into_iter();
         codec::chunks(
             [Row::Counters(self.counters), Row::Cluster(self.cluster)]
                 .into_iter()
@@ -320,6 +347,7 @@ impl Catalog {
                 .chain(self.users.into_entries().map(Row::User))
                 .chain(self.last_backup_ms.map(Row::LastBackup))
                 .chain(groups.map(|(_, group)| Row::QueueGroup(group)))
+                .chain(owners.map(|(topic, user)| Row::DeadLetterOwner(topic, user)))
                 .chain(topics.map(|(_, topic)| Row::Topic(topic.definition.clone()))),
         )
     }
@@ -334,6 +362,9 @@ impl Catalog {
                 Row::QueueGroup(group) => self.queue_groups.put(group),
                 Row::User(entry) => self.users.apply(entry),
                 Row::LastBackup(taken_ms) => self.last_backup_ms = Some(taken_ms),
+                Row::DeadLetterOwner(topic, user) => {
+                    drop(self.dead_letter_owners.insert(topic, user))
+                }
                 Row::Intent(intent) => self.intent = Some(intent),
                 Row::Topic(definition) => drop(self.insert(definition)?),
             }

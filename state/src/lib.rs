@@ -26,7 +26,7 @@ mod limits;
 pub mod offsets;
 pub mod partitions;
 pub mod producers;
-mod queue_plan;
+pub mod queue_plan;
 pub mod queues;
 pub mod settings;
 pub mod streams;

@@ -7,7 +7,7 @@ use millrace_model::LaneId;
 use millrace_model::topic::is_valid_topic_name;
 
 use crate::catalog::{Catalog, CatalogEntry};
-use crate::definition::{Placement, Topic};
+use crate::definition::{Definition, Placement, Topic};
 use crate::error::{Error, GroupError, QueueError};
 use crate::offsets::check_group_name;
 use crate::queues::{GroupChange, QueueGroup, QueueGroupId, QueueSettings};
@@ -15,6 +15,20 @@ use crate::topics::RESERVED_NAME;
 
 /// Pairs of group and topic, in the whole store.
 const GROUPS_MAX: usize = 10_000;
+
+pub const DEAD_LETTER_TOPICS_KEY: &str = "broker.max_dead_letter_topics_per_user";
+
+/// A change to one group on one topic, and the limits that it must keep to.
+#[derive(Clone, Copy, Debug)]
+pub struct QueueGroupRequest<'a> {
+    pub topic: &'a str,
+    pub group: &'a str,
+    pub change: &'a GroupChange,
+    /// The user whose limit a new dead-letter topic counts against, if any.
+    pub owner: Option<&'a Arc<str>>,
+    pub owned_topics_max: usize,
+    pub partitions_max: u32,
+}
 
 /// An allowed change.
 #[derive(Clone, Debug)]
@@ -46,15 +60,20 @@ impl Catalog {
         choices.find(|place| place.lane == lane).copied()
     }
 
-    /// Checks `change` to the group `name` on `topic`. A new group takes its id and its secret
-    /// from `random`.
+    /// Checks a change to a group. A new group takes its id and its secret from `random`.
     pub fn plan_queue_group(
         &self,
-        (topic, name): (&str, &str),
-        change: &GroupChange,
-        partitions_max: u32,
+        request: QueueGroupRequest<'_>,
         random: [u64; 3],
     ) -> Result<QueuePlan, Error> {
+        let QueueGroupRequest {
+            topic,
+            group: name,
+            change,
+            owner,
+            owned_topics_max,
+            partitions_max,
+        } = request;
         check_group_name(name)?;
         let topic = self.topic(topic)?;
         let old = self.queue_groups().find(topic.id, name);
@@ -84,12 +103,35 @@ impl Catalog {
             former.extend(before);
             former.retain(|id| Some(*id) != current && self.topic_by_id(*id).is_some());
         }
-        let mut entries = Vec::from_iter(self.plan_dead_letters(topic, &group, partitions_max)?);
+        let mut entries = Vec::new();
+        if let Some(definition) = self.plan_dead_letters(topic, &group, partitions_max)? {
+            entries.push(match owner.filter(|_| current.is_none()) {
+                // A group that exists is never refused its dead-letter topic.
+                Some(user) if old.is_none() && self.topics_owned_by(user) >= owned_topics_max => {
+                    return Err(Error::limit_exceeded(
+                        DEAD_LETTER_TOPICS_KEY,
+                        owned_topics_max,
+                    ));
+                }
+                Some(user) => CatalogEntry::DefineForUser {
+                    definition,
+                    user: user.clone(),
+                },
+                None => CatalogEntry::Define(definition),
+            });
+        }
         let group = Arc::new(group);
         if old != Some(&group) {
             entries.push(CatalogEntry::QueueGroup(group.clone()));
         }
         Ok(QueuePlan { entries, group })
+    }
+
+    fn topics_owned_by(&self, user: &Arc<str>) -> usize {
+        self.dead_letter_owners
+            .values()
+            .filter(|owner| *owner == user)
+            .count()
     }
 
     fn new_queue_group(
@@ -120,7 +162,7 @@ impl Catalog {
         source: &Topic,
         group: &QueueGroup,
         partitions_max: u32,
-    ) -> Result<Option<CatalogEntry>, Error> {
+    ) -> Result<Option<Definition>, Error> {
         let name = &group.settings.dead_letter_topic;
         let is_taken = self.topic(name).is_ok() || name == RESERVED_NAME;
         let mut definition = match self.dead_letter_topic(group) {
@@ -153,6 +195,6 @@ impl Catalog {
         let places = self.place_on(added.into_iter());
         definition.partitions.extend(places);
         definition.revision += u64::from(existing > 0);
-        Ok(Some(CatalogEntry::Define(definition)))
+        Ok(Some(definition))
     }
 }

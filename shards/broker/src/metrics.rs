@@ -38,7 +38,7 @@ pub fn sample(api: &Api) -> Vec<Metric> {
         );
         all.extend(lag_samples(&lane));
     }
-    all.extend(crate::services::queues::samples(router));
+    all.extend(api.0.services.queues.monitor.metrics());
     all.extend(crate::services::timers::samples(router));
     all
 }

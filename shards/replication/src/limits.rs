@@ -2,6 +2,7 @@
 
 use millrace_runtime::{Counter, Metric};
 use millrace_state::Error;
+use millrace_state::queue_plan::DEAD_LETTER_TOPICS_KEY;
 
 pub const ADDRESS_CONNECTIONS_KEY: &str = "broker.max_connections_per_address";
 pub const CONNECTIONS_KEY: &str = "broker.max_connections";
@@ -16,9 +17,10 @@ pub const REQUEST_KEY: &str = "broker.request_timeout";
 pub const TOPICS_KEY: &str = "broker.max_topics";
 pub const TRANSACTIONS_KEY: &str = "broker.max_transactions";
 
-const KEYS: [&str; 15] = [
+const KEYS: [&str; 16] = [
     ADDRESS_CONNECTIONS_KEY,
     CONNECTIONS_KEY,
+    DEAD_LETTER_TOPICS_KEY,
     DECOMPRESSED_KEY,
     FRAME_KEY,
     GROUPS_KEY,

@@ -68,6 +68,8 @@ pub struct Options {
     pub queue_leases_max: u32,
     /// POPs that wait, on each shard.
     pub queue_waiters_max: u32,
+    /// Dead-letter topics that the POPs of one user who is not an administrator may have made.
+    pub user_dead_letter_topics_max: usize,
     pub kafka_auto_create_topics: bool,
     /// Whether writes are timed at all, for their histograms and for `slow_write`.
     pub times_writes: bool,
@@ -153,6 +155,7 @@ impl Default for Options {
             group_session_timeout: Duration::from_secs(10),
             queue_leases_max: 200_000,
             queue_waiters_max: 100_000,
+            user_dead_letter_topics_max: 100,
             kafka_auto_create_topics: true,
             times_writes: true,
             slow_write: Some(Duration::from_millis(250)),

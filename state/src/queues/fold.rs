@@ -90,7 +90,7 @@ impl QueueChange {
     }
 
     /// Gives up messages that compaction has removed.
-    pub fn lose(queue: QueueId, offsets: Range<u64>) -> Self {
+    pub fn drop_compacted(queue: QueueId, offsets: Range<u64>) -> Self {
         let action = Action::Pop(Pop {
             read: 0..0,
             stalled_on: None,

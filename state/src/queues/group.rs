@@ -87,7 +87,7 @@ impl QueueGroup {
     /// `lease` with the group's keyed hash, which proves that the broker granted it.
     pub fn seal(&self, lease: LeaseId) -> LeaseId {
         let mut hasher = self.hasher();
-        let small = [lease.lane, lease.count, lease.turn].map(u64::from);
+        let small = [lease.lane, lease.count, lease.version].map(u64::from);
         for number in [lease.partition, lease.first].into_iter().chain(small) {
             hasher.write(&number.to_le_bytes());
         }

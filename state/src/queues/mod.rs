@@ -28,7 +28,7 @@ mod tests;
 
 pub use fold::{DeadLettering, QueueChange};
 pub use group::{QueueGroup, QueueGroupId, QueueId, QueueSettings, parse_backoff};
-pub use pick::{BatchSource, Demand, Grant, Picked, Stop};
+pub use pick::{BatchSource, Demand, Grant, PickContext, PickEnd, Picked};
 pub use queries::{Exhausted, ReadyEstimate};
 pub use registry::{GroupChange, QueueGroups};
 pub use settle::Settlement;

@@ -51,12 +51,12 @@ pub struct Grant {
     pub offsets: Range<u64>,
     pub attempt: u32,
     /// The lease's version.
-    pub turn: u32,
+    pub version: u32,
 }
 
 /// Why a pick ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Stop {
+pub enum PickEnd {
     /// The demand is met, or the queue has nothing more.
     Done,
     /// Pick again, once other work has had its turn.
@@ -75,18 +75,20 @@ pub struct Picked {
     pub change: Option<QueueChange>,
     pub grants: Vec<Grant>,
     pub until_ms: i64,
-    pub stop: Stop,
+    pub end: PickEnd,
 }
 
 /// Where and when a pick happens.
-pub(super) struct Scope<'a> {
+pub struct PickContext<'a> {
     pub group: &'a QueueGroup,
     pub queue: QueueId,
+    /// The offsets of the partition that may be delivered.
     pub readable: Range<u64>,
     /// Retries that are due by this time are delivered.
     pub due_ms: i64,
     /// New leases run from this time.
     pub now_ms: i64,
+    /// The sum of [`Queues::leased_count`] over the shard.
     pub shard_load: u64,
     pub shard_load_max: u64,
 }
@@ -113,11 +115,11 @@ struct Picker<'a> {
 /// Picks from one queue, and lowers `demand` by what it got.
 pub(super) fn pick(
     queues: &Queues,
-    scope: Scope<'_>,
+    context: PickContext<'_>,
     batches: &impl BatchSource,
     demand: &mut Demand,
 ) -> Picked {
-    let Scope {
+    let PickContext {
         group,
         queue,
         readable,
@@ -125,7 +127,7 @@ pub(super) fn pick(
         now_ms,
         shard_load,
         shard_load_max,
-    } = scope;
+    } = context;
     let progress = queues.progress.get(&queue);
     let unread = queues.unread(queue, readable);
     let mut picker = Picker {
@@ -150,7 +152,7 @@ pub(super) fn pick(
         keys: BTreeSet::new(),
         work: 0,
     };
-    let stop = (picker.pick_due(batches, due_ms))
+    let end = (picker.pick_due(batches, due_ms))
         .and_then(|()| picker.pick_new(batches, unread.end))
         .err();
     let Picker { pop, grants, .. } = picker;
@@ -162,21 +164,23 @@ pub(super) fn pick(
         change: is_change.then_some(QueueChange { queue, action }),
         grants,
         until_ms,
-        stop: stop.unwrap_or(Stop::Done),
+        end: end.unwrap_or(PickEnd::Done),
     }
 }
 
 impl Picker<'_> {
-    fn spend_work(&mut self) -> Result<(), Stop> {
+    fn spend_work(&mut self) -> Result<(), PickEnd> {
         self.work += 1;
         match self.demand.is_met() {
-            true => Err(Stop::Done),
-            false if self.work + SPAN_WORK * self.pop.steps.len() > WORK_MAX => Err(Stop::Paused),
+            true => Err(PickEnd::Done),
+            false if self.work + SPAN_WORK * self.pop.steps.len() > WORK_MAX => {
+                Err(PickEnd::Paused)
+            }
             false => Ok(()),
         }
     }
 
-    fn pick_due(&mut self, batches: &impl BatchSource, due_ms: i64) -> Result<(), Stop> {
+    fn pick_due(&mut self, batches: &impl BatchSource, due_ms: i64) -> Result<(), PickEnd> {
         let (queues, queue) = (self.queues, self.queue);
         let due = (queue, i64::MIN, 0)..=(queue, due_ms, u64::MAX);
         for &(_, _, first) in queues.due.range(due) {
@@ -189,7 +193,9 @@ impl Picker<'_> {
             while offset < span.end {
                 self.spend_work()?;
                 let is_new = false;
-                let (records, next) = batches.at(offset).ok_or(Stop::Missing { offset, is_new })?;
+                let (records, next) = batches
+                    .at(offset)
+                    .ok_or(PickEnd::Missing { offset, is_new })?;
                 for record in records.take_while(|record| record.offset < span.end) {
                     self.step(offset..record.offset, Step::Compacted);
                     self.spend_work()?;
@@ -203,16 +209,18 @@ impl Picker<'_> {
         // The next messages of their keys come free only when this entry is applied.
         let steps = &self.pop.steps;
         match steps.iter().any(|(_, step)| *step == Step::Compacted) {
-            true => Err(Stop::Paused),
+            true => Err(PickEnd::Paused),
             false => Ok(()),
         }
     }
 
-    fn pick_new(&mut self, batches: &impl BatchSource, end: u64) -> Result<(), Stop> {
+    fn pick_new(&mut self, batches: &impl BatchSource, end: u64) -> Result<(), PickEnd> {
         while self.pop.read.end < end {
             self.spend_work()?;
             let (offset, is_new) = (self.pop.read.end, true);
-            let (records, next) = batches.at(offset).ok_or(Stop::Missing { offset, is_new })?;
+            let (records, next) = batches
+                .at(offset)
+                .ok_or(PickEnd::Missing { offset, is_new })?;
             for record in records.take_while(|record| record.offset < end) {
                 self.spend_work()?;
                 self.admit(&record)?;
@@ -223,14 +231,14 @@ impl Picker<'_> {
         Ok(())
     }
 
-    fn admit(&mut self, record: &Record<'_>) -> Result<(), Stop> {
+    fn admit(&mut self, record: &Record<'_>) -> Result<(), PickEnd> {
         if !self.group.passes(record) {
             self.pop.skipped += 1;
             return Ok(());
         }
         let capped = |limit: &'static str, maximum| {
             let limit = limit.into();
-            Err(Stop::Capped(Error::LimitExceeded { limit, maximum }))
+            Err(PickEnd::Capped(Error::LimitExceeded { limit, maximum }))
         };
         let key = self.group.order_key(record.key);
         let is_busy = |key: &u64| {
@@ -239,7 +247,7 @@ impl Picker<'_> {
         if let Some(key) = key.filter(is_busy) {
             if !self.queues.may_hold(self.queue, self.held_spans) {
                 self.pop.stalled_on = Some(key);
-                return Err(Stop::Done);
+                return Err(PickEnd::Done);
             }
             let steps = self.pop.steps.len();
             self.step(record.offset..record.offset + 1, Step::Hold { key });
@@ -272,7 +280,7 @@ impl Picker<'_> {
         self.step(offsets.clone(), step);
         match self.grants.last_mut() {
             Some(last)
-                if (last.offsets.end, last.attempt, last.turn)
+                if (last.offsets.end, last.attempt, last.version)
                     == (offsets.start, attempt, version) =>
             {
                 last.offsets.end = offsets.end;
@@ -280,7 +288,7 @@ impl Picker<'_> {
             _ => self.grants.push(Grant {
                 offsets,
                 attempt,
-                turn: version,
+                version,
             }),
         }
         self.demand.count -= 1;

@@ -3,18 +3,19 @@
 
 use std::ops::Range;
 
+use millrace_model::PartitionId;
 use millrace_model::batch::Record;
-use millrace_model::queue::{MessageState, QueueCounts, QueueStanding};
+use millrace_model::queue::{MessageState, MessageStatus, QueueCounts};
 use millrace_model::receipt::Receipt;
 
 use super::group::{QueueGroup, QueueId};
-use super::pick::{self, BatchSource, Demand, Picked, Scope};
+use super::pick::{self, BatchSource, Demand, PickContext, Picked};
 use super::settle::{self, Settlement, Verdict};
 use super::table::{Queues, SpanState};
 use crate::error::Error;
 
 /// The most due spans that one estimate counts. It bounds how many workers are woken at once.
-const OUTLOOK_SPANS_MAX: usize = 256;
+const ESTIMATE_SPANS_MAX: usize = 256;
 
 /// What a POP would find in a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,38 +36,25 @@ pub struct Exhausted {
 }
 
 impl Queues {
-    /// Picks from `queue` within its partition's `readable` offsets, and lowers `demand` by what it
-    /// got. Retries count as due by `due_ms`, and leases run from `now_ms`. `shard_load` is the sum
-    /// of [`Queues::load`] over the shard, and its cap.
+    /// Picks from one queue, and lowers `demand` by what it got.
     pub fn pick(
         &self,
-        (group, queue, readable): (&QueueGroup, QueueId, Range<u64>),
+        context: PickContext<'_>,
         batches: &impl BatchSource,
         demand: &mut Demand,
-        (due_ms, now_ms): (i64, i64),
-        (shard_load, shard_load_max): (u64, u64),
     ) -> Picked {
-        let scope = Scope {
-            group,
-            queue,
-            readable,
-            due_ms,
-            now_ms,
-            shard_load,
-            shard_load_max,
-        };
-        pick::pick(self, scope, batches, demand)
+        pick::pick(self, context, batches, demand)
     }
 
     /// Checks a request about the messages of `receipt`, which names `group`.
-    pub fn judge(
+    pub fn check_receipt(
         &self,
         group: &QueueGroup,
         receipt: &Receipt,
-        verb: Settlement,
+        settlement: Settlement,
         now_ms: i64,
     ) -> Result<Verdict, Error> {
-        settle::judge(self, group, receipt, verb, now_ms)
+        settle::check_receipt(self, group, receipt, settlement, now_ms)
     }
 
     /// Whether the queue has had an entry.
@@ -97,7 +85,7 @@ impl Queues {
             ready = 0;
         }
         let due = (queue, i64::MIN, 0)..=(queue, i64::MAX, u64::MAX);
-        for &(_, at_ms, first) in self.due.range(due).take(OUTLOOK_SPANS_MAX) {
+        for &(_, at_ms, first) in self.due.range(due).take(ESTIMATE_SPANS_MAX) {
             if at_ms > now_ms {
                 due_ms = Some(at_ms);
                 break;
@@ -169,14 +157,21 @@ impl Queues {
         std::iter::once(totals).chain(spans)
     }
 
-    /// Where `record`, of `queue`'s partition, stands with `group`.
-    pub fn standing(
+    /// What `group` has done with `record`, which is in `partition`.
+    pub fn message_status(
         &self,
-        (group, queue): (&QueueGroup, QueueId),
+        group: &QueueGroup,
+        partition: PartitionId,
         record: &Record<'_>,
         now_ms: i64,
-    ) -> QueueStanding {
-        let offset = record.offset;
+    ) -> MessageStatus {
+        let (queue, offset) = (
+            QueueId {
+                partition,
+                group: group.id,
+            },
+            record.offset,
+        );
         let found = self.within(queue, offset..offset.saturating_add(1)).next();
         let unsettled = found.map(|(_, span)| &span.state);
         let cursor = self.progress.get(&queue).map_or(0, |own| own.cursor);
@@ -199,7 +194,7 @@ impl Queues {
         };
         let live = lease.filter(|_| state == MessageState::Leased);
         let paused = lease.filter(|_| state == MessageState::Retrying);
-        QueueStanding {
+        MessageStatus {
             group: group.name.clone(),
             state,
             attempt: lease.map_or(0, |lease| lease.attempt),

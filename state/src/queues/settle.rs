@@ -32,11 +32,11 @@ pub enum Settlement {
 pub(super) type Verdict = (Option<QueueChange>, Option<(LeaseId, i64)>);
 
 /// Checks a request about the messages of `receipt`, which names `group`.
-pub(super) fn judge(
+pub(super) fn check_receipt(
     queues: &Queues,
     group: &QueueGroup,
     receipt: &Receipt,
-    verb: Settlement,
+    settlement: Settlement,
     now_ms: i64,
 ) -> Result<Verdict, Error> {
     let id = receipt.lease;
@@ -49,30 +49,30 @@ pub(super) fn judge(
     if !queues.progress.contains_key(&queue) {
         return Err(Staleness::Deleted.into());
     }
-    if id.turn < queues.first_version(queue) {
+    if id.version < queues.first_version(queue) {
         return Err(Staleness::Reset.into());
     }
     let renewed = group.seal(LeaseId {
         first: offsets.start,
         count: receipt.count,
-        turn: id.turn.saturating_add(1),
+        version: id.version.saturating_add(1),
         ..id
     });
 
     let (mut next, mut is_change, mut repeated_ms) = (offsets.start, false, None);
     for (part, span) in queues.within(queue, offsets.clone()) {
-        check_settled(queues, queue, next..part.start, id.turn, verb)?;
+        check_settled(queues, queue, next..part.start, id.version, settlement)?;
         next = part.end;
         let SpanState::Leased(lease) = &span.state else {
             return Err(QueueError::InvalidReceipt.into());
         };
-        match verb {
+        match settlement {
             Settlement::Renew {
                 nonce: sent @ 1.., ..
-            } if (lease.version, lease.nonce) == (renewed.turn, sent) => {
+            } if (lease.version, lease.nonce) == (renewed.version, sent) => {
                 repeated_ms = Some(lease.until_ms);
             }
-            _ if lease.version != id.turn => return Err(Staleness::Superseded.into()),
+            _ if lease.version != id.version => return Err(Staleness::Superseded.into()),
             Settlement::TransactionalAck { producer }
                 if lease.ack_transaction == Some(producer) => {}
             _ if lease.ack_transaction.is_some() => {
@@ -82,9 +82,9 @@ pub(super) fn judge(
             _ => is_change = true,
         }
     }
-    check_settled(queues, queue, next..offsets.end, id.turn, verb)?;
+    check_settled(queues, queue, next..offsets.end, id.version, settlement)?;
 
-    let (action, answer) = match (verb, repeated_ms) {
+    let (action, answer) = match (settlement, repeated_ms) {
         (_, Some(_)) if is_change => return Err(Staleness::Superseded.into()),
         (_, Some(until_ms)) => return Ok((None, Some((renewed, until_ms)))),
         (Settlement::Ack, _) => (Action::Ack(offsets), None),
@@ -117,14 +117,14 @@ fn check_settled(
     queue: QueueId,
     mut offsets: Range<u64>,
     version: u32,
-    verb: Settlement,
+    settlement: Settlement,
 ) -> Result<(), Staleness> {
     if offsets.is_empty() {
         return Ok(());
     }
     let (floor, first_version) = (queues.floor(queue), queues.first_version(queue));
     offsets.try_for_each(|offset| match queues.acks.version_of(queue, offset) {
-        _ if verb != Settlement::Ack => Err(Staleness::Settled),
+        _ if settlement != Settlement::Ack => Err(Staleness::Settled),
         Some(acked) if acked == version => Ok(()),
         Some(_) => Err(Staleness::Settled),
         None if queues.dead_letters.version_of(queue, offset).is_some() => Err(Staleness::Settled),

@@ -156,7 +156,7 @@ impl Queues {
     }
 
     /// The messages that are leased or wait for a retry.
-    pub fn load(&self) -> u64 {
+    pub fn leased_count(&self) -> u64 {
         self.load.out
     }
 

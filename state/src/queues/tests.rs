@@ -43,7 +43,7 @@ struct Message {
     key: u8,
     end: End,
     attempt: u32,
-    turn: u32,
+    version: u32,
     until_ms: i64,
     is_acked_in_transaction: bool,
 }
@@ -131,11 +131,16 @@ impl Rig {
             invisible_ms,
             worker: "w".into(),
         };
-        let (source, now) = (
-            (&self.group, QUEUE, self.readable()),
-            (self.now_ms, self.now_ms),
-        );
-        let picked = (self.queues).pick(source, &self.batches, &mut demand, now, (0, u64::MAX));
+        let context = PickContext {
+            group: &self.group,
+            queue: QUEUE,
+            readable: self.readable(),
+            due_ms: self.now_ms,
+            now_ms: self.now_ms,
+            shard_load: 0,
+            shard_load_max: u64::MAX,
+        };
+        let picked = self.queues.pick(context, &self.batches, &mut demand);
         if let Some(change) = &picked.change {
             self.queues.apply(change, &self.partitions);
         }
@@ -157,16 +162,19 @@ impl Rig {
             for at in grant.offsets.clone().map(|offset| offset as usize) {
                 assert!(self.is_available(at), "{at}: {:?}", self.model[at]);
                 let message = &mut self.model[at];
-                (message.attempt, message.turn) = (message.attempt + 1, message.turn + 1);
+                (message.attempt, message.version) = (message.attempt + 1, message.version + 1);
                 message.until_ms = self.now_ms + i64::from(invisible_ms);
-                assert_eq!((grant.attempt, grant.turn), (message.attempt, message.turn));
+                assert_eq!(
+                    (grant.attempt, grant.version),
+                    (message.attempt, message.version)
+                );
                 got += 1;
             }
             let lease = self.group.seal(LeaseId {
                 partition: QUEUE.partition.0,
                 first: grant.offsets.start,
                 count: grant.offsets.count() as u32,
-                turn: grant.turn,
+                version: grant.version,
                 ..LeaseId::default()
             });
             self.receipts.push(lease.receipt());
@@ -181,30 +189,36 @@ impl Rig {
         );
     }
 
-    fn settle(&mut self, receipt: Receipt, verb: Settlement) {
+    fn settle(&mut self, receipt: Receipt, settlement: Settlement) {
         let offsets = receipt.offsets().unwrap();
         let (now_ms, start) = (self.now_ms, self.readable().start);
         let messages = &mut self.model[offsets.start as usize..offsets.end as usize];
         let allows = |message: &Message| match message.end {
-            _ if message.turn != receipt.lease.turn => false,
+            _ if message.version != receipt.lease.version => false,
             End::Open if message.is_acked_in_transaction => {
-                matches!(verb, Settlement::TransactionalAck { .. })
+                matches!(settlement, Settlement::TransactionalAck { .. })
             }
             End::Open => now_ms < message.until_ms,
-            end => end == End::Acked && verb == Settlement::Ack,
+            end => end == End::Acked && settlement == Settlement::Ack,
         };
         let is_allowed = messages.iter().all(allows);
-        let Ok((change, renewed)) = self.queues.judge(&self.group, &receipt, verb, now_ms) else {
+        let Ok((change, renewed)) =
+            self.queues
+                .check_receipt(&self.group, &receipt, settlement, now_ms)
+        else {
             // What has been trimmed may be forgotten.
-            return assert!(!is_allowed || offsets.start < start, "{receipt:?} {verb:?}");
+            return assert!(
+                !is_allowed || offsets.start < start,
+                "{receipt:?} {settlement:?}"
+            );
         };
-        assert!(is_allowed, "{receipt:?} {verb:?} {messages:?}");
+        assert!(is_allowed, "{receipt:?} {settlement:?} {messages:?}");
         for message in messages {
-            match verb {
+            match settlement {
                 Settlement::Ack => message.end = End::Acked,
                 Settlement::TransactionalAck { .. } => message.is_acked_in_transaction = true,
                 Settlement::Renew { invisible_ms, .. } => {
-                    message.turn += 1;
+                    message.version += 1;
                     message.until_ms = now_ms + i64::from(invisible_ms);
                 }
             }
@@ -275,7 +289,8 @@ impl Rig {
         );
         for offset in self.readable() {
             let record = self.batches.at(offset).unwrap().0.next().unwrap();
-            let standing = (self.queues).standing((&self.group, QUEUE), &record, self.now_ms);
+            let message_status =
+                (self.queues).message_status(&self.group, QUEUE.partition, &record, self.now_ms);
             let message = &self.model[offset as usize];
             let expected = match message.end {
                 End::Acked => MessageState::Acked,
@@ -287,7 +302,7 @@ impl Rig {
                 }
                 _ => continue,
             };
-            assert_eq!(standing.state, expected, "{offset}: {message:?}");
+            assert_eq!(message_status.state, expected, "{offset}: {message:?}");
         }
     }
 
@@ -360,7 +375,7 @@ fn a_receipt_with_any_field_altered_is_invalid() {
     let edits: [fn(&mut Receipt); 8] = [
         |it| it.lease.first += 2,
         |it| it.lease.count += 2,
-        |it| it.lease.turn += 1,
+        |it| it.lease.version += 1,
         |it| it.lease.lane += 1,
         |it| it.lease.partition += 1,
         |it| it.lease.seal ^= 1,
@@ -370,7 +385,9 @@ fn a_receipt_with_any_field_altered_is_invalid() {
     for edit in edits {
         let mut forged = rig.receipts[0];
         edit(&mut forged);
-        let verdict = rig.queues.judge(&rig.group, &forged, Settlement::Ack, 0);
+        let verdict = rig
+            .queues
+            .check_receipt(&rig.group, &forged, Settlement::Ack, 0);
         assert_eq!(verdict, Err(QueueError::InvalidReceipt.into()));
     }
 }
@@ -382,11 +399,12 @@ fn only_a_retry_with_the_same_nonce_gets_an_extension_again() {
     rig.pop(1, 10);
     let extend = |rig: &Rig, nonce, now_ms| {
         let invisible_ms = 50;
-        let verb = Settlement::Renew {
+        let settlement = Settlement::Renew {
             invisible_ms,
             nonce,
         };
-        rig.queues.judge(&rig.group, &rig.receipts[0], verb, now_ms)
+        rig.queues
+            .check_receipt(&rig.group, &rig.receipts[0], settlement, now_ms)
     };
     let (change, renewed) = extend(&rig, 5, 0).unwrap();
     rig.queues.apply(&change.unwrap(), &rig.partitions);
@@ -402,7 +420,7 @@ fn a_retry_that_compaction_removed_is_counted_and_frees_its_key() {
     rig.pop(3, 10);
     rig.batches.remove(0);
     rig.now_ms = 100;
-    assert_eq!(rig.pick(3, 10).stop, Stop::Paused);
+    assert_eq!(rig.pick(3, 10).end, PickEnd::Paused);
     assert_eq!(rig.pick(3, 10).grants[0].offsets, 1..2);
     assert_eq!(rig.queues.progress[&QUEUE].expired, 1);
 }
@@ -417,8 +435,8 @@ fn the_cap_on_leases_stops_new_messages_and_never_retries() {
         let picked = rig.pick(5, 10);
         assert_eq!(picked.grants[0].offsets, 0..2);
         assert!(matches!(
-            picked.stop,
-            Stop::Capped(Error::LimitExceeded { .. })
+            picked.end,
+            PickEnd::Capped(Error::LimitExceeded { .. })
         ));
     }
 }
@@ -439,7 +457,8 @@ fn a_repeated_ack_that_is_no_longer_remembered_is_answered_as_unknown() {
     let mut rig = Rig::new(false);
     rig.append(&[0]);
     rig.pop(1, 10);
-    let ack = |rig: &Rig| (rig.queues).judge(&rig.group, &rig.receipts[0], Settlement::Ack, 0);
+    let ack =
+        |rig: &Rig| (rig.queues).check_receipt(&rig.group, &rig.receipts[0], Settlement::Ack, 0);
     let change = ack(&rig).unwrap().0.unwrap();
     rig.queues.apply(&change, &rig.partitions);
     assert_eq!(ack(&rig), Ok((None, None)));
@@ -455,8 +474,8 @@ fn with_no_room_to_hold_back_a_queue_waits_for_its_key_and_wakes_nobody() {
     let ready = |rig: &Rig| rig.queues.estimate_ready(QUEUE, rig.readable(), 0).ready;
     let picked = rig.pick(3, 10);
     assert_eq!(
-        (&picked.grants[0].offsets, picked.stop),
-        (&(0..1), Stop::Done)
+        (&picked.grants[0].offsets, picked.end),
+        (&(0..1), PickEnd::Done)
     );
     assert_eq!(ready(&rig), 0);
     rig.queues.dead_letter(DeadLettering {
@@ -492,14 +511,16 @@ fn a_shard_at_its_cap_still_gives_each_queue_a_few_leases() {
             invisible_ms: 10,
             worker: "w".into(),
         };
-        let source = (&rig.group, QUEUE, rig.readable());
-        (rig.queues).pick(
-            source,
-            &rig.batches,
-            &mut demand,
-            (0, 0),
-            (shard_load, 4000),
-        );
+        let context = PickContext {
+            group: &rig.group,
+            queue: QUEUE,
+            readable: rig.readable(),
+            due_ms: 0,
+            now_ms: 0,
+            shard_load,
+            shard_load_max: 4000,
+        };
+        rig.queues.pick(context, &rig.batches, &mut demand);
         assert_eq!(5 - demand.count, granted);
     }
 }
@@ -515,23 +536,26 @@ fn a_reset_makes_messages_new_and_no_earlier_receipt_fits_them() {
         for offset in [1, 4, 0] {
             rig.queues.reset(QUEUE, offset, &rig.partitions);
             rig.restart();
-            assert_eq!(rig.queues.load(), 0);
+            assert_eq!(rig.queues.leased_count(), 0);
             let grant = rig.pick(1, 10).grants.remove(0);
             assert_eq!((grant.offsets.start, grant.attempt), (offset, 1));
-            let judge = |receipt| rig.queues.judge(&rig.group, receipt, Settlement::Ack, 0);
+            let check_receipt = |receipt| {
+                rig.queues
+                    .check_receipt(&rig.group, receipt, Settlement::Ack, 0)
+            };
             assert!(
                 old.iter()
-                    .all(|it| judge(it) == Err(Staleness::Reset.into()))
+                    .all(|it| check_receipt(it) == Err(Staleness::Reset.into()))
             );
             let lease = rig.group.seal(LeaseId {
                 partition: QUEUE.partition.0,
                 first: offset,
                 count: 1,
-                turn: grant.turn,
+                version: grant.version,
                 ..LeaseId::default()
             });
             let receipt = lease.receipt();
-            assert!(judge(&receipt).is_ok());
+            assert!(check_receipt(&receipt).is_ok());
             old.push(receipt);
         }
         rig.queues.retire(QUEUE.partition);

@@ -1,5 +1,6 @@
 //! TLS, users, what they may do, and the limits on all of them.
 
+mod dead_letter_topics;
 mod every_request;
 mod kafka;
 mod limits;

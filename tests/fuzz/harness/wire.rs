@@ -59,7 +59,7 @@ pub fn run(input: &[u8]) -> bool {
         }),
         12 => round_trip!(input, Leased::decode_all, |all, out| {
             for it in &all {
-                it.encode_with(out, |out| out.extend(it.batches));
+                it.encode(out);
             }
         }),
         13 => round_trip!(
@@ -258,9 +258,9 @@ pub fn seeds() -> Vec<Vec<u8>> {
         lease,
         attempt: 1,
         until_ms: 2,
-        batches: &[],
+        batches: text,
     };
-    add(12, &|out| leased.encode_with(out, |out| out.extend(text)));
+    add(12, &|out| leased.encode(out));
     let settled = [Ok(None), Ok(Some((lease, 1))), Err(error.clone())];
     add(13, &|out| {
         settled.iter().for_each(|it| encode_settled(out, it))

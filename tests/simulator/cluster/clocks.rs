@@ -9,9 +9,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use millrace_broker::Shard;
-use millrace_broker::api::NewBatch;
+use millrace_broker::api::{NewBatch, Pop, PopOptions, Routing};
 use millrace_broker::lane::{Append, Holding, Lane};
-use millrace_broker::services::queues::Pop;
 use millrace_broker::services::transactions::Request as TxnRequest;
 use millrace_runtime::Host;
 use millrace_runtime::sim::Crash;
@@ -350,8 +349,7 @@ impl Run {
     async fn pop(&self) {
         let (cluster, asked) = (&self.cluster, self.cluster.now());
         let popped = cluster.insist("a POP", |shard| async move {
-            let pop = Pop {
-                topic: "jobs".into(),
+            let options = &PopOptions {
                 group: "workers".into(),
                 filter: Filter::parse(None, None).unwrap(),
                 is_ordered: false,
@@ -360,9 +358,11 @@ impl Run {
                 wait: Duration::ZERO,
                 worker: "w".into(),
             };
-            shard.pop(&pop, std::future::pending()).await
+            let (caller, _control) = shard.api.connect(None, Routing::Redirect);
+            let topic = &caller.topic("jobs")?;
+            Ok(caller.send(Pop { topic, options }).await?.leases)
         });
-        if !popped.await.concat().is_empty() {
+        if !popped.await.is_empty() {
             self.end(|thing| matches!(thing, Thing::Lease));
             self.promise(Thing::Lease, asked, LEASE);
         }

@@ -48,6 +48,11 @@ pub use crate::services::records::{BatchRules, Fetched, Inflater, Page, Parked, 
 // Transactions.
 
 // Queues.
+mod queues;
+
+pub use queues::{AckInTransaction, ConfigureQueue, Pop, Redrive, Settle, SettleAction, Settling};
+
+pub use crate::services::queues::{Lease, PopOptions, Popped};
 
 // Timers, half messages, event streams and search.
 

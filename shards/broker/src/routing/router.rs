@@ -91,8 +91,8 @@ pub struct Router {
     pub host: Rc<dyn Host>,
     pub options: Arc<Options>,
     pub context: Rc<Context>,
-    // TRANSITIONAL
-    pub queues: crate::services::queues::ShardQueues,
+    /// Raised when the shard has a new catalog. Only the queues wait on it.
+    pub catalog_changed: Signal,
 
     /// Raised when a right may have been taken away.
     pub access_changed: Signal,
@@ -114,7 +114,7 @@ impl Router {
             index: context.shard,
             host: context.host.clone(),
             options: context.options.clone(),
-            queues: Default::default(),
+            catalog_changed: Signal::default(),
 
             access_changed: Signal::default(),
             backups: Default::default(),
@@ -335,7 +335,7 @@ impl Router {
         (self.context.protocol).update(|known| known.max(catalog.cluster().protocol()));
         let old = self.context.catalog.replace(catalog.clone());
         if catalog.version() != old.version() {
-            self.queues.catalog_changed.raise();
+            self.catalog_changed.raise();
         }
         // A node that is copying the catalog anew keeps the users that it knew.
         if catalog.access_version() != old.access_version() && catalog.version() > 0 {

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use super::events::EventStore;
+use super::queues::QueueService;
 use super::records::{Appender, Fetcher, Inflater, Validator};
 use crate::lane::{Features, Lane};
 use crate::routing::{AppendSink, Router};
@@ -17,7 +18,7 @@ pub struct Services {
     // transactions
 
     // queues
-
+    pub queues: QueueService,
     // catalog and backup
 }
 
@@ -30,7 +31,7 @@ impl Services {
 
         router.watch_transactions();
 
-        router.spawn_queue_tasks();
+        let queues = QueueService::start(router, &fetcher);
 
         Self {
             router: router.clone(),
@@ -41,7 +42,7 @@ impl Services {
             // transactions
 
             // queues
-
+            queues,
             // catalog and backup
         }
     }

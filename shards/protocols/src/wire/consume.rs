@@ -460,16 +460,18 @@ pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal
     })))
 }
 
-async fn finish_spliced(
+pub(super) async fn finish_spliced(
     call: &Call,
     mut bytes: Vec<u8>,
     splices: Splices,
 ) -> Result<Reply, TypedError> {
     if call.codec != Codec::None {
-        let mut whole = splices.pieces(&bytes, 0).collect::<Vec<_>>().concat();
-        drop((bytes, splices));
-        call.finish(&mut whole, 0, Status::Ok);
-        return Ok(whole.into());
+        if splices.bytes() > 0 {
+            bytes = splices.pieces(&bytes, 0).collect::<Vec<_>>().concat();
+        }
+        drop(splices);
+        call.finish(&mut bytes, 0, Status::Ok);
+        return Ok(bytes.into());
     }
     let envelope = Envelope::reply(call.command, call.request_id, Status::Ok);
     frame::finish_spliced(&mut bytes, &splices, envelope, yield_now)

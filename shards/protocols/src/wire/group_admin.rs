@@ -101,7 +101,7 @@ async fn description(call: Call, name: String) -> Result<Reply, Refusal> {
         found => Some(found.map_err(|error| refusal(&call, &name, None, error))?),
     };
     // A redirect would send the client away from the coordinator.
-    let queues = call.session.shard.describe_queues(&name).await;
+    let queues = call.session.services().queues.admin.describe(&name).await;
     let queues = queues.map_err(|error| Refusal::from(error).typed(call.command))?;
     if found.is_none() && queues.is_empty() {
         return Err(refusal(&call, &name, None, GroupError::NotFound.into()));
@@ -114,7 +114,14 @@ async fn description(call: Call, name: String) -> Result<Reply, Refusal> {
 async fn description_after_change(call: Call, name: String) -> Result<Reply, Refusal> {
     let shard = &call.session.shard;
     let found = shard.describe_group(&name).await.unwrap_or_default();
-    let queues = shard.describe_queues(&name).await.unwrap_or_default();
+    let queues = call
+        .session
+        .services()
+        .queues
+        .admin
+        .describe(&name)
+        .await
+        .unwrap_or_default();
     Ok(described(&call, name, found, queues))
 }
 
@@ -181,7 +188,13 @@ pub(super) fn reset(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal
     Ok(Step::Barrier(call.run(async move |call| {
         let shard = &call.session.shard;
         let reset = async {
-            let queue_group = shard.resettable_queue_group(topic.id, &group).await?;
+            let queue_group = call
+                .session
+                .services()
+                .queues
+                .admin
+                .find_resettable(topic.id, &group)
+                .await?;
             let mut commits = Vec::new();
             for (number, extent) in numbers.into_iter().zip(
                 millrace_broker::services::records::extents(&shard, &places, Routing::Forward)
@@ -210,8 +223,11 @@ pub(super) fn reset(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal
             });
             stored.await?;
             if let Some(id) = queue_group {
-                shard
-                    .reset_queues(id, places.iter().copied().zip(offsets))
+                call.session
+                    .services()
+                    .queues
+                    .admin
+                    .reset(id, places.iter().copied().zip(offsets))
                     .await?;
             }
             Ok(None::<(i64, Error)>)
@@ -241,7 +257,7 @@ pub(super) fn delete(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
     Ok(Step::Barrier(call.run(async move |call| {
         let mut deleted = call.session.shard.delete_group(&group).await;
         if matches!(deleted, Ok(()) | Err(Error::Group(GroupError::NotFound))) {
-            let had_queues = call.session.shard.delete_queue_groups(&group).await;
+            let had_queues = call.session.services().queues.admin.delete(&group).await;
             if had_queues.map_err(|error| Refusal::from(error).typed(call.command))? {
                 deleted = Ok(());
             }

@@ -258,7 +258,7 @@ impl WireAdapter {
             Command::RESET_GROUP => group_admin::reset(call, fields),
             Command::DELETE_GROUP => group_admin::delete(call, fields),
             Command::POP => queues::pop(call, fields),
-            Command::ACK | Command::NACK | Command::EXTEND => queues::settle(call, fields),
+
             Command::CONFIGURE_QUEUE => queues::configure(call, request),
             Command::TXN_ACK => queues::ack_in_transaction(call, fields),
             Command::REDRIVE => queues::redrive(call, fields),
@@ -396,6 +396,9 @@ impl Adapter for WireAdapter {
             }
             (_, None, _) => Err(call.error("unknown_command")),
             (Command::AUTH, Some(request), _) => gate::authenticate(&call, request, permit).await,
+            (Command::ACK | Command::NACK | Command::EXTEND, Some(request), _) => {
+                queues::settle(&call, request.fields(call.command)).await
+            }
             (Command::PREPARE_HALF, Some(request), _) => {
                 held::prepare(&call, request, permit).await
             }

@@ -1,21 +1,23 @@
 //! The commands of queue workers, and those that set up and redrive a queue group.
 
+use std::num::NonZeroU64;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use millrace_broker::api::Responder;
-use millrace_broker::services::queues::Pop;
-use millrace_broker::services::records::Fetcher;
-use millrace_runtime::run_or_spawn;
+use millrace_broker::api::{
+    AckInTransaction, ConfigureQueue, Lease, Pop, PopOptions, Popped, Redrive, Settle, SettleAction,
+};
+use millrace_state::Error;
 use millrace_state::filter::Filter;
-use millrace_state::queues::{GroupChange, QueueError, QueueGroupId, Settlement};
-use millrace_state::{Error, Operation};
+use millrace_state::queues::QueueError;
+use millrace_wire::splice::Splices;
 use millrace_wire::v2::extension::{
     INVISIBLE_MS_MAX, INVISIBLE_MS_MIN, POP_WAIT_MS_MAX, QUEUE_BATCH_MAX, Receipt, Settled,
     encode_settled,
 };
-use millrace_wire::v2::frame::{self, Status};
-use millrace_wire::v2::{Command, Fields, Request, TypedError};
+use millrace_wire::v2::{Command, Fields, Request, TypedError, frame};
 
+use super::consume::finish_spliced;
 use super::errors::Refusal;
 use super::groups::{group_name, refusal};
 use super::{Call, transactions};
@@ -44,27 +46,28 @@ pub(super) fn translate(error: &QueueError) -> TypedError {
     typed.with_reason(error)
 }
 
-/// A number from `least` to `most`.
+/// A number in the `allowed` range.
 fn bounded(
     fields: Fields<'_, '_>,
     name: &str,
-    (least, most): (u32, u32),
+    allowed: RangeInclusive<u32>,
     default: Option<u32>,
 ) -> Result<u32, TypedError> {
     let out_of_range = || {
+        let (least, most) = (allowed.start(), allowed.end());
         let reason = format!("expected a whole number from {least} to {most}");
         fields.invalid(name).with_reason(reason)
     };
     let given = fields.optional(name).map_err(|_| out_of_range())?;
     let number = given.or(default).ok_or_else(|| fields.missing(name))?;
-    match (least..=most).contains(&number) {
+    match allowed.contains(&number) {
         true => Ok(number),
         false => Err(out_of_range()),
     }
 }
 
 fn invisible_ms(fields: Fields<'_, '_>, default: Option<u32>) -> Result<u32, TypedError> {
-    let allowed = (INVISIBLE_MS_MIN, INVISIBLE_MS_MAX);
+    let allowed = INVISIBLE_MS_MIN..=INVISIBLE_MS_MAX;
     bounded(fields, "invisible_ms", allowed, default)
 }
 
@@ -88,84 +91,74 @@ pub(super) fn pop(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> 
         Some(name) => name.into(),
         None => call.session.peer.to_string().into(),
     };
-    let wait_ms = bounded(fields, "wait_ms", (0, POP_WAIT_MS_MAX), Some(0))?;
-    let topic = (call.session).topic(fields.required_text("topic")?, Operation::Read)?;
-    let pop = Pop {
-        topic: topic.name.clone(),
+    let wait_ms = bounded(fields, "wait_ms", 0..=POP_WAIT_MS_MAX, Some(0))?;
+    let topic = call.session.caller.topic(fields.required_text("topic")?)?;
+    let options = PopOptions {
         group: group_name(fields)?,
         filter: filter(fields)?.unwrap_or_default(),
         is_ordered: fields.optional("ordered")?.unwrap_or(false),
-        count: bounded(fields, "count", (1, QUEUE_BATCH_MAX), Some(1))?,
+        count: bounded(fields, "count", 1..=QUEUE_BATCH_MAX, Some(1))?,
         invisible_ms: invisible_ms(fields, Some(INVISIBLE_MS_DEFAULT))?,
         wait: Duration::from_millis(wait_ms.into()),
         worker,
     };
     Ok(Step::Query(call.run(async move |call| {
-        let (session, shard) = (&call.session, &call.session.shard);
-        let (needs, topics) = (call.command.permissions(), std::iter::once(&*topic));
-        let popped = session
-            .read(needs, topics, shard.pop(&pop, session.hangup()))
-            .await?;
-        let parts = popped.map_err(|error| refusal(&call, &pop.group, None, error))?;
-        let bytes: usize = parts.iter().map(Vec::len).sum();
-        session.charge_read(&topic, bytes);
-        let mut out = Vec::with_capacity(frame::HEADER_BYTES + bytes);
-        call.frame(&mut out, Status::Ok, |out| {
-            parts.iter().for_each(|part| out.extend_from_slice(part));
-        });
+        let popped = call
+            .session
+            .caller
+            .send(Pop {
+                topic: &topic,
+                options: &options,
+            })
+            .await;
+        let Popped { leases, permit } =
+            popped.map_err(|error| refusal(&call, &options.group, None, error))?;
+        let copied_bytes = |lease: &Lease| {
+            lease.as_leased().encoded_len() - lease.batches.len()
+                + Splices::copied_bytes(&lease.batches)
+        };
+        let bytes: usize = leases.iter().map(copied_bytes).sum();
+        let (mut out, mut splices) = (
+            Vec::with_capacity(frame::HEADER_BYTES + bytes),
+            Splices::default(),
+        );
+        frame::begin(&mut out);
+        for lease in leases {
+            lease.as_leased().encode_header(&mut out);
+            splices.put(&mut out, &lease.batches);
+        }
         Ok(Reply {
-            permit: Some(shard.service::<Fetcher>().replies.charge(out.capacity())),
-            ..out.into()
+            permit: Some(permit),
+            ..finish_spliced(&call, out, splices).await?
         })
     })))
 }
 
-/// A receipt is no right in itself: its holder must be one who may read its topic.
-fn receipts(call: &Call, fields: Fields<'_, '_>) -> Result<Vec<Receipt>, Refusal> {
+fn receipts(fields: Fields<'_, '_>) -> Result<Vec<Receipt>, TypedError> {
     let receipts = Receipt::decode_all(fields.required_bytes("receipts")?);
-    let receipts =
-        receipts.map_err(|error| TypedError::new("invalid_receipt").with_reason(error))?;
-    let catalog = call.session.shard.catalog();
-    for alike in receipts.chunk_by(|one, other| one.lease.group == other.lease.group) {
-        let id = QueueGroupId(alike[0].lease.group);
-        match catalog
-            .queue_groups()
-            .get(id)
-            .and_then(|it| catalog.topic_by_id(it.topic))
-        {
-            Some(topic) => call.session.authorize(topic, Operation::Read)?,
-            // The group's lane may know what this node does not.
-            None if catalog.may_lag => return Err(Error::NotReady.into()),
-            None => {}
-        }
-    }
-    Ok(receipts)
+    receipts.map_err(|error| TypedError::new("invalid_receipt").with_reason(error))
 }
 
 /// ACK, NACK and EXTEND.
-pub(super) fn settle(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    let receipts = receipts(call, fields)?;
-    let verb = match call.command {
-        Command::ACK => Settlement::Ack,
-        command => Settlement::Renew {
+pub(super) async fn settle(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let receipts = receipts(fields)?;
+    let action = match call.command {
+        Command::ACK => SettleAction::Ack,
+        command => SettleAction::Renew {
             invisible_ms: match command {
                 Command::NACK => 0,
                 _ => invisible_ms(fields, None)?,
             },
-            // The broker too may send it twice, through a change of leader.
-            nonce: match fields.optional("nonce")? {
-                Some(nonce @ 1..) => nonce,
-                _ => call.session.caller.host().random() | 1,
-            },
+            nonce: fields.optional("nonce")?.and_then(NonZeroU64::new),
         },
     };
     let is_small = receipts.len() <= PIPELINED_RECEIPTS_MAX;
-    let (shard, (responder, answer)) = (call.session.shard.clone(), Responder::local());
-    // It starts now, so that it shares a flush with the POP that follows it.
-    run_or_spawn(&*call.session.shard.host, async move {
-        responder.send(Ok(shard.settle(&receipts, verb).await));
-    });
-    let reply = call.run(async move |call| Ok(settled(&call, answer.await?)));
+    let settling = call
+        .session
+        .caller
+        .send(Settle { receipts, action })
+        .await?;
+    let reply = call.run(async move |call| Ok(settled(&call, settling.await?)));
     Ok(match is_small {
         true => Step::Write(reply),
         false => Step::Barrier(reply),
@@ -174,9 +167,13 @@ pub(super) fn settle(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
 
 /// TXN_ACK. The END_TXN behind it must not start first.
 pub(super) fn ack_in_transaction(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    let (who, receipts) = (transactions::transactor(fields)?, receipts(call, fields)?);
+    let (who, receipts) = (transactions::transactor(fields)?, receipts(fields)?);
     Ok(Step::Barrier(call.run(async move |call| {
-        match call.session.shard.ack_in_transaction(&who, &receipts).await {
+        let ack = AckInTransaction {
+            transactor: &who,
+            receipts: &receipts,
+        };
+        match call.session.caller.send(ack).await {
             Ok(()) => Ok(call.line(|line| _ = line.field("receipts", receipts.len()))),
             Err(error) => Err(transactions::refusal(&call, &who, error).await),
         }
@@ -199,7 +196,7 @@ fn settled(call: &Call, results: Vec<Settled<Error>>) -> Reply {
 pub(super) fn configure(call: &Call, request: &Request<'_>) -> Result<Step, Refusal> {
     let fields = request.fields(call.command);
     let group = group_name(fields)?;
-    let topic = (call.session).topic(fields.required_text("topic")?, Operation::Read)?;
+    let topic = call.session.caller.topic(fields.required_text("topic")?)?;
     let mut settings = Vec::new();
     for &(name, _) in request.all() {
         if !["group", "topic", "tags", "where", "principal", "auth_token"].contains(&name) {
@@ -209,23 +206,27 @@ pub(super) fn configure(call: &Call, request: &Request<'_>) -> Result<Step, Refu
     }
     let filter = filter(fields)?;
     Ok(Step::Barrier(call.run(async move |call| {
-        let (shard, change) = (
-            &call.session.shard,
-            GroupChange::Configure { filter, settings },
-        );
-        let id = shard
-            .change_queue_group(&topic.name, &group, change)
-            .await?;
-        Ok(call.json(&serde_json::json!(shard.describe_queue(id).await?)))
+        let configure = ConfigureQueue {
+            topic: &topic,
+            group,
+            filter,
+            settings,
+        };
+        let description = call.session.caller.send(configure).await?;
+        Ok(call.json(&serde_json::json!(description)))
     })))
 }
 
 pub(super) fn redrive(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let (group, topic) = (group_name(fields)?, fields.optional::<String>("topic")?);
     Ok(Step::Barrier(call.run(async move |call| {
-        let redriven = call.session.shard.redrive(&group, topic.as_deref()).await;
+        let redrive = Redrive {
+            group: &group,
+            topic: topic.as_deref(),
+        };
+        let redriven = call.session.caller.send(redrive).await;
         let count = redriven.map_err(|error| refusal(&call, &group, None, error))?;
-        tracing::info!(?group, count, "dead letters were redriven");
+
         Ok(call.line(|line| _ = line.field("redriven", count)))
     })))
 }

@@ -18,7 +18,7 @@ struct Delivery {
     times: Range<Duration>,
     granted_ms: i64,
     /// The turn of its latest receipt.
-    turn: u32,
+    version: u32,
     /// When that receipt's lease ends, unless a request to change that is in doubt.
     until_ms: Option<i64>,
     /// The true time before which it cannot end, unless it was extended or given back.
@@ -31,7 +31,7 @@ struct Message {
     by_attempt: BTreeMap<u32, Delivery>,
     first_ack_sent: Option<Duration>,
     /// Of the receipt whose ack was confirmed.
-    acked_turn: Option<u32>,
+    acked_version: Option<u32>,
     /// Its ack waited for a commit, so retention may have counted it first.
     was_transacted: bool,
 }
@@ -71,7 +71,7 @@ impl Ledger {
             let delivery = Delivery {
                 times: times.clone(),
                 granted_ms: leased.until_ms - i64::from(invisible_ms),
-                turn: lease.turn,
+                version: lease.version,
                 until_ms: Some(leased.until_ms),
                 earliest_end: Some(times.start + Duration::from_millis(invisible_ms.into())),
             };
@@ -108,12 +108,12 @@ impl Ledger {
                 violation!("{place:?}: a receipt that was replaced is accepted");
             };
             if let Some((lease, until_ms)) = renewed {
-                (delivery.turn, delivery.until_ms) = (lease.turn, Some(until_ms));
+                (delivery.version, delivery.until_ms) = (lease.version, Some(until_ms));
                 continue;
             }
-            let turn = *message.acked_turn.get_or_insert(receipt.lease.turn);
+            let version = *message.acked_version.get_or_insert(receipt.lease.version);
             ensure!(
-                turn == receipt.lease.turn,
+                version == receipt.lease.version,
                 "{place:?} was acknowledged by two receipts"
             );
         }
@@ -135,7 +135,7 @@ impl Ledger {
                 ensure!(
                     one.earliest_end.is_none_or(|end| end <= received)
                         && told_ms.is_none_or(|until_ms| until_ms <= next.granted_ms)
-                        && one.turn < next.turn,
+                        && one.version < next.version,
                     "{place:?} has had two live leases"
                 );
             }
@@ -186,7 +186,7 @@ impl Ledger {
             }
         }
         let counted = (self.0.iter()).filter(|(place, it)| {
-            it.acked_turn.is_some() && (is_kept(place) || !it.was_transacted)
+            it.acked_version.is_some() && (is_kept(place) || !it.was_transacted)
         });
         let sent = self.0.values().filter(|it| it.first_ack_sent.is_some());
         let allowed = counted.count() as u64..=sent.count() as u64;
@@ -201,14 +201,14 @@ impl Message {
     /// The delivery whose latest receipt this is.
     fn holder(&mut self, receipt: &Receipt) -> Option<&mut Delivery> {
         let mut deliveries = self.by_attempt.values_mut();
-        deliveries.find(|delivery| delivery.turn == receipt.lease.turn)
+        deliveries.find(|delivery| delivery.version == receipt.lease.version)
     }
 
     fn verify(&self, place: &Place, is_dead: bool) {
         let deliveries = || self.by_attempt.values();
-        if let Some(turn) = self.acked_turn {
+        if let Some(version) = self.acked_version {
             ensure!(
-                !is_dead && deliveries().all(|delivery| delivery.turn <= turn),
+                !is_dead && deliveries().all(|delivery| delivery.version <= version),
                 "an ack is lost: {place:?} came back, or died"
             );
         }

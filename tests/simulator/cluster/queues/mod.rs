@@ -5,25 +5,28 @@ mod ledger;
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::num::NonZeroU64;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_broker::api::NewBatch;
+use millrace_broker::api::{
+    AckInTransaction, ConfigureQueue, Lease, NewBatch, Pop, PopOptions, Redrive, Routing, Settle,
+    SettleAction,
+};
 use millrace_broker::lane::Append;
-use millrace_broker::services::queues::Pop;
 use millrace_broker::services::transactions::Request as TxnRequest;
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Crash, Process};
 use millrace_state::entry::Entry;
 use millrace_state::filter::Filter;
 use millrace_state::producers::Producer;
-use millrace_state::queues::{GroupChange, QueueError, Settlement};
+use millrace_state::queues::{QueueError, Settlement};
 use millrace_state::settings::Durability;
 use millrace_state::transactions::{Decision, Init};
 use millrace_state::{Error, Topic};
 use millrace_wire::batch::{Batch, BatchBuilder, TAG_HEADER};
-use millrace_wire::v2::extension::{Leased, QueueCounts, Receipt, Settled, dead_letter};
+use millrace_wire::v2::extension::{QueueCounts, Receipt, Settled, dead_letter};
 
 use super::{Cluster, faults};
 use crate::direct::Direct;
@@ -158,10 +161,9 @@ impl Cluster {
 }
 
 impl Queue {
-    fn request(&self, count: u32, invisible_ms: u32, wait: Duration) -> Pop {
+    fn request(&self, count: u32, invisible_ms: u32, wait: Duration) -> PopOptions {
         let tags = (self.kind == Kind::Picky).then_some("yes");
-        Pop {
-            topic: self.topic.name.clone(),
+        PopOptions {
             group: self.name.into(),
             filter: Filter::parse(tags, None).unwrap(),
             is_ordered: self.kind == Kind::Ordered
@@ -179,22 +181,35 @@ impl Queue {
             ("attempts", ATTEMPTS.to_string()),
             ("backoff", "0ms,40ms".into()),
         ];
-        let change = GroupChange::Configure {
-            filter: None,
-            settings: settings.map(|(name, value)| (name.into(), value)).into(),
-        };
+        let settings = Vec::from(settings.map(|(name, value)| (name.to_owned(), value)));
         let open = async || {
-            let (topic, name, change) = (self.topic.name.clone(), self.name, change.clone());
-            let made = (self.cluster).on_any_node(move |shard| async move {
-                shard.change_queue_group(&topic, name, change).await
-            });
-            made.await.map_err(|error| error.to_string())?;
+            self.configure(settings.clone())
+                .await
+                .map_err(|error| error.to_string())?;
             match self.pop(1000, 10, Duration::ZERO).await {
                 Ok(leases) if leases.is_empty() => Ok(()),
                 other => Err(format!("{other:?}")),
             }
         };
         self.cluster.eventually("making a group", open).await;
+    }
+
+    /// Changes these settings, if any, and gives the group's counts.
+    async fn configure(&self, settings: Vec<(String, String)>) -> Result<QueueCounts, Error> {
+        let (topic, group) = (self.topic.name.clone(), self.name.into());
+        let described = self.cluster.on_any_node(|shard| async move {
+            let (caller, _control) = shard.api.connect(None, Routing::Redirect);
+            let topic = &caller.topic(&*topic)?;
+            caller
+                .send(ConfigureQueue {
+                    topic,
+                    group,
+                    filter: None,
+                    settings,
+                })
+                .await
+        });
+        Ok(described.await?.counts)
     }
 
     async fn pop(
@@ -205,10 +220,14 @@ impl Queue {
     ) -> Result<Vec<Receipt>, Error> {
         let (cluster, pop) = (&self.cluster, self.request(count, invisible_ms, wait));
         let asked_at = cluster.now();
-        let popped = cluster
-            .on_any_node(|shard| async move { shard.pop(&pop, std::future::pending()).await });
-        let reply = popped.await?.concat();
-        let leases = Leased::decode_all(&reply).unwrap();
+        let topic = self.topic.name.clone();
+        let popped = cluster.on_any_node(|shard| async move {
+            let (caller, _control) = shard.api.connect(None, Routing::Redirect);
+            let (topic, options) = (&caller.topic(&*topic)?, &pop);
+            Ok(caller.send(Pop { topic, options }).await?.leases)
+        });
+        let popped = popped.await?;
+        let leases = Vec::from_iter(popped.iter().map(Lease::as_leased));
         let total: u32 = leases.iter().map(|leased| leased.lease.count).sum();
         ensure!(total <= count, "a POP of {count} got {total}");
         cluster.world.count("queues: messages leased", total.into());
@@ -227,7 +246,23 @@ impl Queue {
         self.ledger.borrow_mut().sent(&receipt, verb, cluster.now());
         for _ in 0..3 {
             let settled = cluster.on_any_node(move |shard| async move {
-                shard.settle(&[receipt], verb).await.remove(0)
+                let (caller, _control) = shard.api.connect(None, Routing::Redirect);
+                let action = match verb {
+                    Settlement::Renew {
+                        invisible_ms,
+                        nonce,
+                    } => SettleAction::Renew {
+                        invisible_ms,
+                        nonce: NonZeroU64::new(nonce),
+                    },
+                    _ => SettleAction::Ack,
+                };
+                let receipts = vec![receipt];
+                caller
+                    .send(Settle { receipts, action })
+                    .await?
+                    .await?
+                    .remove(0)
             });
             let settled: Settled<Error> = settled.await;
             match settled {
@@ -310,8 +345,12 @@ impl Queue {
         let pledged = cluster.on_any_node(move |shard| async move {
             let begun = shard.transact(&id, TxnRequest::Init(init, true)).await?;
             let who = begun.enlistment.who;
-            shard
-                .ack_in_transaction(&who, &[receipt])
+            let (caller, _control) = shard.api.connect(None, Routing::Redirect);
+            caller
+                .send(AckInTransaction {
+                    transactor: &who,
+                    receipts: &[receipt],
+                })
                 .await
                 .map(|()| who)
         });
@@ -340,7 +379,15 @@ impl Queue {
     async fn redrive(&self) -> Result<u64, Error> {
         let name = self.name;
         (self.cluster)
-            .on_any_node(move |shard| async move { shard.redrive(name, None).await })
+            .on_any_node(move |shard| async move {
+                let (caller, _control) = shard.api.connect(None, Routing::Redirect);
+                caller
+                    .send(Redrive {
+                        group: name,
+                        topic: None,
+                    })
+                    .await
+            })
             .await
     }
 
@@ -358,10 +405,7 @@ impl Queue {
                 self.settle(receipt, Settlement::Ack).await;
             }
         }
-        let name = self.name;
-        let described = (self.cluster)
-            .on_any_node(move |shard| async move { shard.describe_queues(name).await });
-        let counts = described.await?[0].counts;
+        let counts = self.configure(Vec::new()).await?;
         let is_open = counts.ready + counts.leased + counts.retrying + counts.held_back > 0;
         match is_open || (self.kind == Kind::Picky && self.redrive().await? > 0) {
             true => Err(Error::NotReady),

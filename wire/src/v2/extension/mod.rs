@@ -31,8 +31,8 @@ pub use user::{UserDescription, UserList};
 
 pub use millrace_model::find::{FindCursor, FindMatch, FindPosition, HeldMatch, Standing};
 pub use millrace_model::queue::{
-    INVISIBLE_MS_MAX, INVISIBLE_MS_MIN, MessageState, POP_WAIT_MS_MAX, QUEUE_BATCH_MAX,
-    QueueCounts, QueueDescription, QueueStanding, dead_letter,
+    INVISIBLE_MS_MAX, INVISIBLE_MS_MIN, MessageState, MessageStatus, POP_WAIT_MS_MAX,
+    QUEUE_BATCH_MAX, QueueCounts, QueueDescription, dead_letter,
 };
 pub use millrace_model::receipt::{LeaseId, Leased, Receipt};
 pub use millrace_model::timer::{

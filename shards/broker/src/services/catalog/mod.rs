@@ -34,7 +34,7 @@ use crate::lane::Principal;
 use crate::routing::{Call, Handler, Router};
 
 pub use backups::NoteBackup;
-pub use queue_groups::{ChangeQueueGroup, DeleteQueueGroups};
+pub use queue_groups::{ChangeQueueGroup, ChangeQueueGroupForUser, DeleteQueueGroups};
 pub use replication_factor::ConfiguredFactor;
 pub use users::ChangeUser;
 
@@ -387,8 +387,8 @@ impl Controller {
 }
 
 fn check_topic_room(shard: &Router, catalog: &Catalog, entry: &CatalogEntry) -> Result<(), Error> {
-    match entry {
-        CatalogEntry::Define(new) if catalog.topic(&new.name).is_err() => {
+    match entry.definition() {
+        Some(new) if catalog.topic(&new.name).is_err() => {
             let count = catalog.topics().len();
             (shard.context.limits).check(TOPICS_KEY, count, shard.options.topics_max)
         }
@@ -478,6 +478,7 @@ pub fn calls() -> Vec<Handler> {
         Handler::of::<ChangeCluster>(),
         Handler::of::<ChangePartitions>(),
         Handler::of::<ChangeQueueGroup>(),
+        Handler::of::<ChangeQueueGroupForUser>(),
         Handler::of::<DeleteQueueGroups>(),
         Handler::of::<ChangeUser>(),
         Handler::of::<NoteBackup>(),

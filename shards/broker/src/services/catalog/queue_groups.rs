@@ -1,10 +1,12 @@
-//! Changes to queue groups. They take the turn of topic changes, since they make topics too.
+//! Changes to queue groups. They make topics too, so they take the lock of topic changes.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_state::catalog::CatalogEntry;
+use millrace_state::queue_plan::QueueGroupRequest;
 use millrace_state::queues::{GroupChange, QueueGroupId};
 use millrace_state::{Error, LaneId};
 use serde::{Deserialize, Serialize};
@@ -27,7 +29,31 @@ impl Call for ChangeQueueGroup {
     fn serve(self, shard: &Rc<Router>, _: LaneId, responder: Responder<QueueGroupId>) {
         let own = shard.clone();
         shard.host.spawn(Box::pin(async move {
-            responder.send(own.controller().change_queue_group(&own, &self).await);
+            responder.send(own.controller().change_queue_group(&own, &self, None).await);
+        }));
+    }
+}
+
+/// As [`ChangeQueueGroup`], but a dead-letter topic that it makes counts against `user`'s limit.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ChangeQueueGroupForUser {
+    pub call: ChangeQueueGroup,
+    pub user: Arc<str>,
+}
+
+impl Call for ChangeQueueGroupForUser {
+    const OP: Op = Op(96);
+    const IS_FOR_CATALOG: bool = true;
+    type Reply = QueueGroupId;
+
+    fn serve(self, shard: &Rc<Router>, _: LaneId, responder: Responder<QueueGroupId>) {
+        let own = shard.clone();
+        shard.host.spawn(Box::pin(async move {
+            responder.send(
+                own.controller()
+                    .change_queue_group(&own, &self.call, Some(&self.user))
+                    .await,
+            );
         }));
     }
 }
@@ -55,15 +81,21 @@ impl Controller {
         &self,
         shard: &Rc<Router>,
         asked: &ChangeQueueGroup,
+        owner: Option<&Arc<str>>,
     ) -> Result<QueueGroupId, Error> {
         let _turn = self.topics_turn.lock().await;
         let replica = self.finish_changes(shard).await?;
-        let plan = replica.state().plan_queue_group(
-            (&asked.topic, &asked.group),
-            &asked.change,
-            shard.options.partitions_max,
-            std::array::from_fn(|_| shard.host.random()),
-        )?;
+        let request = QueueGroupRequest {
+            topic: &asked.topic,
+            group: &asked.group,
+            change: &asked.change,
+            owner,
+            owned_topics_max: shard.options.user_dead_letter_topics_max,
+            partitions_max: shard.options.partitions_max,
+        };
+        let random = std::array::from_fn(|_| shard.host.random());
+        let plan = replica.state().plan_queue_group(request, random);
+        let plan = plan.inspect_err(|error| shard.context.limits.note_error(error))?;
         let term = replica.term();
         for entry in &plan.entries {
             // Another leader may have changed what the plan rests on.
@@ -72,7 +104,7 @@ impl Controller {
             }
             check_topic_room(shard, &replica.state(), entry)?;
             commit(&replica, entry).await?;
-            if matches!(entry, CatalogEntry::Define(_)) {
+            if entry.definition().is_some() {
                 let carried_out = carry_out(shard, &replica).await;
                 self.changed.raise();
                 carried_out.map_err(Error::with_unknown_outcome)?;

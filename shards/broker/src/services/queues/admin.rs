@@ -1,9 +1,10 @@
-//! What operators do to queue groups: set them up, reset them, redrive their dead letters, and
-//! delete them.
+//! What operators do to queue groups: configure, describe, reset and delete them, and redrive
+//! their dead letters.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use millrace_model::queue::{QueueCounts, QueueDescription};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_runtime::join_all;
@@ -13,8 +14,12 @@ use millrace_state::settings::Durability;
 use millrace_state::{Error, GroupError, LaneId, Placement, TopicId};
 use serde::{Deserialize, Serialize};
 
+use super::counts::CountQueues;
+use super::lane_queues::{deliverable, propose_change};
+use super::leader::serve_as_leader;
+use super::routes::QueueRoutes;
 use crate::lane::Lane;
-use crate::routing::{Call, Router};
+use crate::routing::{Call, LaneCall, Router};
 use crate::services::catalog::{ChangeQueueGroup, DeleteQueueGroups};
 
 /// The first protocol in which queues can be reset.
@@ -28,26 +33,29 @@ impl Call for Redrive {
     const OP: Op = Op(15);
     type Reply = u64;
 
-    fn serve(self, shard: &Rc<Router>, lane: LaneId, responder: Responder<u64>) {
-        shard.with_leader(lane, responder, |lane, responder| {
-            match redrive(shard, lane, self.0) {
+    fn serve(self, router: &Rc<Router>, lane: LaneId, responder: Responder<u64>) {
+        serve_as_leader(
+            router,
+            lane,
+            responder,
+            |leader, lane: Rc<Lane>, responder| match redrive(&leader.routes, &lane, self.0) {
                 Ok(count) => lane.reply_when(Durability::Replicated, responder, Ok(count)),
                 Err(error) => responder.send(Err(error)),
-            }
-        });
+            },
+        );
     }
 }
 
 /// Nothing is copied: the group reads its dead-letter partitions as far as they reach now.
-fn redrive(shard: &Router, lane: &Lane, group: QueueGroupId) -> Result<u64, Error> {
+fn redrive(routes: &QueueRoutes, lane: &Lane, group: QueueGroupId) -> Result<u64, Error> {
     lane.check_running()?;
-    let (route, mut total) = (shard.queue_route(group)?, 0);
+    let (route, mut total) = (routes.get(group)?, 0);
     let sources = route.all_sources(lane.id).iter();
     for source in sources.filter(|source| source.is_dead_letters) {
-        let offsets = lane.deliverable(source.queue.partition).unwrap_or(0..0);
+        let offsets = deliverable(lane, source.queue.partition).unwrap_or(0..0);
         let count = (lane.proposed_state().queues()).not_redriven(source.queue, offsets.clone());
         if count > 0 {
-            lane.change_queue(QueueChange::redrive(source.queue, offsets.end));
+            propose_change(lane, QueueChange::redrive(source.queue, offsets.end));
             total += count;
         }
     }
@@ -58,37 +66,76 @@ fn redrive(shard: &Router, lane: &Lane, group: QueueGroupId) -> Result<u64, Erro
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Reset(Vec<(QueueId, u64)>);
 
-impl Call for Reset {
+impl LaneCall for Reset {
     const OP: Op = Op(38);
     const IS_REPEATABLE: bool = false;
+    type Feature = Lane;
     type Reply = ();
 
-    fn serve(self, shard: &Rc<Router>, lane: LaneId, responder: Responder<()>) {
-        shard.with_leader(lane, responder, |lane, responder| {
-            lane.step(responder, || {
-                // This node's catalog may be behind its caller's.
-                if shard.catalog().cluster().protocol() < RESET_PROTOCOL {
-                    return Err(Error::NotReady);
-                }
-                for (queue, offset) in self.0 {
-                    lane.propose(Change::ResetQueue { queue, offset }, Vec::new());
-                    lane.polls.wake_queue_watches(queue.group);
-                }
-                Ok(())
-            });
+    fn serve(self, lane: &Rc<Lane>, responder: Responder<()>) {
+        lane.step(responder, || {
+            // This node's catalog may be behind its caller's.
+            if lane.context.catalog().cluster().protocol() < RESET_PROTOCOL {
+                return Err(Error::NotReady);
+            }
+            for (queue, offset) in self.0 {
+                lane.propose(Change::ResetQueue { queue, offset }, Vec::new());
+                lane.polls.wake_queue_watches(queue.group);
+            }
+            Ok(())
         });
     }
 }
 
-impl Router {
+/// One for each shard.
+pub struct QueueAdmin {
+    pub(super) router: Rc<Router>,
+    pub(super) routes: Rc<QueueRoutes>,
+}
+
+impl QueueAdmin {
+    /// The queue groups of this name, in the order of their topics' names.
+    pub async fn describe(&self, name: &str) -> Result<Vec<QueueDescription>, Error> {
+        let (catalog, mut described) = (self.router.current_catalog().await?, Vec::new());
+        for group in catalog.queue_groups().named(name) {
+            described.push(self.describe_one(group.id).await?);
+        }
+        described.sort_by(|one, other| one.topic.cmp(&other.topic));
+        Ok(described)
+    }
+
+    /// A group's settings, and its counts summed over its lanes. It fails if any lane does.
+    async fn describe_one(&self, id: QueueGroupId) -> Result<QueueDescription, Error> {
+        let (route, mut counts) = (self.routes.get(id)?, QueueCounts::default());
+        let asked = route
+            .lanes()
+            .map(|lane| self.router.ask(lane, CountQueues(id)));
+        for of_lane in join_all(asked).await {
+            counts += of_lane?;
+        }
+        let (filter, settings) = (route.group.filter.as_ref(), route.group.settings.clone());
+        Ok(QueueDescription {
+            topic: route.topic.name.clone(),
+            ordered: route.group.is_ordered,
+            tags: filter.and_then(|filter| filter.tags()).map(Into::into),
+            sql: filter.and_then(|filter| filter.sql()).map(Into::into),
+            attempts: settings.attempts,
+            backoff_ms: settings.backoff_ms,
+            dead_letter_topic: settings.dead_letter_topic,
+            max_leases: settings.leases_max,
+            max_waiters: settings.waiters_max,
+            counts,
+        })
+    }
+
     /// The queue group of this name on `topic`, if there is one. It refuses while that cannot be
     /// reset.
-    pub async fn resettable_queue_group(
-        self: &Rc<Self>,
+    pub async fn find_resettable(
+        &self,
         topic: TopicId,
         name: &str,
     ) -> Result<Option<QueueGroupId>, Error> {
-        let catalog = self.current_catalog().await?;
+        let catalog = self.router.current_catalog().await?;
         let Some(group) = catalog.queue_groups().find(topic, name) else {
             return Ok(None);
         };
@@ -97,26 +144,21 @@ impl Router {
     }
 
     /// Makes the group go on from these offsets, whatever it has leased or settled.
-    pub async fn reset_queues(
-        self: &Rc<Self>,
+    pub async fn reset(
+        &self,
         group: QueueGroupId,
         offsets: impl Iterator<Item = (Placement, u64)>,
     ) -> Result<(), Error> {
         let mut by_lane: BTreeMap<LaneId, Vec<(QueueId, u64)>> = BTreeMap::new();
-        for (
-            Placement {
-                id: partition,
-                lane,
-            },
-            offset,
-        ) in offsets
-        {
-            by_lane
-                .entry(lane)
-                .or_default()
-                .push((QueueId { partition, group }, offset));
+        for (place, offset) in offsets {
+            let queue = QueueId {
+                partition: place.id,
+                group,
+            };
+            by_lane.entry(place.lane).or_default().push((queue, offset));
         }
-        let asked = (by_lane.into_iter()).map(|(lane, queues)| self.ask(lane, Reset(queues)));
+        let asked =
+            (by_lane.into_iter()).map(|(lane, queues)| self.router.ask(lane, Reset(queues)));
         let answers = join_all(asked).await.into_iter();
         // Some lanes may have been reset.
         answers
@@ -125,40 +167,44 @@ impl Router {
     }
 
     /// Makes or changes a queue group. Every live node knows of it by the time it is answered.
-    pub async fn change_queue_group(
-        self: &Rc<Self>,
+    pub async fn configure(
+        &self,
         topic: &str,
-        group: &str,
+        group: String,
         change: GroupChange,
-    ) -> Result<QueueGroupId, Error> {
+    ) -> Result<QueueDescription, Error> {
         let call = ChangeQueueGroup {
             topic: topic.into(),
-            group: group.into(),
+            group,
             change,
         };
-        self.ask(LaneId::CATALOG, call).await
+        let id = self.router.ask(LaneId::CATALOG, call).await?;
+        self.describe_one(id).await
     }
 
     /// Deletes the queue groups of this name, and says whether there were any. Their dead-letter
     /// topics stay.
-    pub async fn delete_queue_groups(self: &Rc<Self>, name: &str) -> Result<bool, Error> {
-        let catalog = self.current_catalog().await?;
+    pub async fn delete(&self, name: &str) -> Result<bool, Error> {
+        let catalog = self.router.current_catalog().await?;
         if catalog.queue_groups().named(name).next().is_none() {
             return Ok(false);
         }
-        self.ask(LaneId::CATALOG, DeleteQueueGroups(name.into()))
+        self.router
+            .ask(LaneId::CATALOG, DeleteQueueGroups(name.into()))
             .await
     }
 
     /// Gives a group its dead letters again, on one topic or on all, and says how many.
-    pub async fn redrive(self: &Rc<Self>, name: &str, topic: Option<&str>) -> Result<u64, Error> {
-        let catalog = self.current_catalog().await?;
+    pub async fn redrive(&self, name: &str, topic: Option<&str>) -> Result<u64, Error> {
+        let catalog = self.router.current_catalog().await?;
         let topic = topic.map(|topic| catalog.topic(topic)).transpose()?;
         let groups = catalog.queue_groups().named(name);
         let mut total = None;
         for group in groups.filter(|group| topic.is_none_or(|topic| topic.id == group.topic)) {
-            let route = self.queue_route(group.id)?;
-            let asked = route.lanes().map(|lane| self.ask(lane, Redrive(group.id)));
+            let route = self.routes.get(group.id)?;
+            let asked = route
+                .lanes()
+                .map(|lane| self.router.ask(lane, Redrive(group.id)));
             for count in join_all(asked).await {
                 *total.get_or_insert(0) += count?;
             }

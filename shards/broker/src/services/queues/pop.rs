@@ -5,29 +5,35 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::{or, pending, poll_once};
+use millrace_runtime::{Budget, Permit};
+use millrace_state::catalog::TOPIC_OWNER_PROTOCOL;
 use millrace_state::filter::Filter;
 use millrace_state::queues::{Demand, GroupChange, QueueGroupId};
 use millrace_state::{Error, LaneId};
 
-use super::rooms::{Hint, RETRY_PAUSE};
-use super::{Take, is_passing};
+use super::lease::{Lease, total_bytes};
+use super::routes::QueueRoutes;
+use super::take::Take;
+use super::wait_list::{Hint, RETRY_PAUSE, WaitLists, is_transient};
 use crate::routing::{Router, Routing};
+use crate::services::catalog::{ChangeQueueGroup, ChangeQueueGroupForUser};
 
 /// A reply ends with the message that takes it past this.
 const REPLY_BYTES: usize = 4 << 20;
 /// How long a POP that has some messages goes on to other lanes, at most.
 const GATHER_MAX: Duration = Duration::from_secs(5);
-/// How much longer it waits for one of those. What that lane then grants costs an attempt.
+/// How much longer it waits for such a lane to answer. Leases that come later cost an attempt.
 const SILENCE_MAX: Duration = Duration::from_secs(1);
 
-/// A request for messages.
+/// What a POP asks of a topic.
 #[derive(Clone, Debug)]
-pub struct Pop {
-    pub topic: String,
+pub struct PopOptions {
     pub group: String,
     pub filter: Filter,
     pub is_ordered: bool,
+    /// The most messages to lease.
     pub count: u32,
+    /// How long the leases last.
     pub invisible_ms: u32,
     /// How long to wait while nothing is ready.
     pub wait: Duration,
@@ -35,34 +41,67 @@ pub struct Pop {
     pub worker: Arc<str>,
 }
 
+/// The messages that a POP got.
+pub struct Popped {
+    pub leases: Vec<Lease>,
+    /// Covers the leases. Resize it to the reply that they become.
+    pub permit: Permit,
+}
+
 /// What came of asking some lanes.
 #[derive(Default)]
 struct Round {
-    leased: Vec<Vec<u8>>,
+    leases: Vec<Lease>,
     /// A lane has more to look through.
     is_unfinished: bool,
-    /// A lasting one, if there was any.
+    /// One that is not transient, if there was any.
     failure: Option<Error>,
 }
 
-impl Router {
-    /// Leases messages, and gives the parts of Wire v2's reply. There are none if the wait ends, or
-    /// `interrupted` resolves, first. The first POP of a group makes it.
+/// One for each shard.
+pub struct Popper {
+    pub(super) router: Rc<Router>,
+    pub(super) routes: Rc<QueueRoutes>,
+    pub(super) wait_lists: Rc<WaitLists>,
+    pub(super) replies: Rc<Budget>,
+}
+
+impl Popper {
+    /// Leases messages. There are none if the wait ends, or `interrupted` resolves, first.
+    ///
+    /// The first POP of a group makes it, and its dead-letter topic counts against `owner`'s limit.
     pub async fn pop(
-        self: &Rc<Self>,
-        pop: &Pop,
+        &self,
+        topic: &str,
+        pop: &PopOptions,
+        owner: Option<Arc<str>>,
         interrupted: impl Future<Output = ()>,
-    ) -> Result<Vec<Vec<u8>>, Error> {
+    ) -> Result<Popped, Error> {
+        let deadline = self.router.host.now() + pop.wait;
+        let group = self.subscribe(topic, pop, owner).await?;
+        let leases = self
+            .take_or_wait(topic, group, pop, deadline, interrupted)
+            .await?;
+        let permit = self.replies.charge(total_bytes(&leases));
+        Ok(Popped { leases, permit })
+    }
+
+    async fn take_or_wait(
+        &self,
+        topic: &str,
+        group: QueueGroupId,
+        pop: &PopOptions,
+        deadline: Duration,
+        interrupted: impl Future<Output = ()>,
+    ) -> Result<Vec<Lease>, Error> {
         let mut interrupted = std::pin::pin!(interrupted);
-        let deadline = self.host.now() + pop.wait;
         // A filter may have a backlog to pass over. The next POP goes on from where this one stops.
-        let search_end = deadline + self.options.request_timeout / 2;
-        let group = self.subscribe(pop).await?;
+        let search_end = deadline + self.router.options.request_timeout / 2;
         let (mut waiter, mut hint) = (None, None::<Hint>);
         loop {
-            let route = self.queue_route(group).map_err(|error| {
-                let topic = self.catalog().topic(&pop.topic).map(drop);
-                topic.err().unwrap_or(error)
+            let route = self.routes.get(group).map_err(|error| {
+                // A group is deleted with its topic.
+                self.router.catalog().topic(topic).err().unwrap_or(error)
             })?;
             route.group.admits(&pop.filter, pop.is_ordered)?;
             let lanes = match &hint {
@@ -71,24 +110,24 @@ impl Router {
             };
             let round = self.take_from(lanes, group, pop).await;
             drop(hint.take());
-            let is_over = self.host.now() >= deadline;
+            let is_over = self.router.host.now() >= deadline;
             match round.failure {
-                _ if !round.leased.is_empty() => return Ok(round.leased),
-                Some(error) if is_over || !is_passing(&error) => return Err(error),
+                _ if !round.leases.is_empty() => return Ok(round.leases),
+                Some(error) if is_over || !is_transient(&error) => return Err(error),
                 _ if poll_once(interrupted.as_mut()).await.is_some() => return Ok(Vec::new()),
-                _ if round.is_unfinished && self.host.now() < search_end => continue,
+                _ if round.is_unfinished && self.router.host.now() < search_end => continue,
                 _ if is_over => return Ok(Vec::new()),
                 // The lane may hint again at once, and fail again.
-                Some(_) => self.host.sleep(RETRY_PAUSE).await,
+                Some(_) => self.router.host.sleep(RETRY_PAUSE).await,
                 None => {}
             }
             let waiter = match &waiter {
                 Some(waiter) => waiter,
-                None => &*waiter.insert(self.enter_room(&route.group, pop.count)?),
+                None => &*waiter.insert(self.wait_lists.join(&route.group, pop.count)?),
             };
-            let rest = deadline.saturating_sub(self.host.now());
+            let rest = deadline.saturating_sub(self.router.host.now());
             let ended = async {
-                or(interrupted.as_mut(), self.host.sleep(rest)).await;
+                or(interrupted.as_mut(), self.router.host.sleep(rest)).await;
                 None
             };
             match or(ended, async { Some(waiter.wait(&route).await) }).await {
@@ -98,32 +137,42 @@ impl Router {
         }
     }
 
-    async fn subscribe(self: &Rc<Self>, pop: &Pop) -> Result<QueueGroupId, Error> {
-        let catalog = self.catalog();
-        let topic = catalog.topic(&pop.topic)?;
+    async fn subscribe(
+        &self,
+        topic: &str,
+        pop: &PopOptions,
+        owner: Option<Arc<str>>,
+    ) -> Result<QueueGroupId, Error> {
+        let catalog = self.router.catalog();
+        let topic = catalog.topic(topic)?;
         if let Some(group) = catalog.queue_groups().find(topic.id, &pop.group)
             && group.admits(&pop.filter, pop.is_ordered)?
         {
             return Ok(group.id);
         }
-        let change = GroupChange::Subscribe {
-            filter: pop.filter.clone(),
-            is_ordered: pop.is_ordered,
+        let call = ChangeQueueGroup {
+            topic: topic.name.clone(),
+            group: pop.group.clone(),
+            change: GroupChange::Subscribe {
+                filter: pop.filter.clone(),
+                is_ordered: pop.is_ordered,
+            },
         };
-        self.change_queue_group(&pop.topic, &pop.group, change)
-            .await
+        match owner.filter(|_| catalog.cluster().protocol() >= TOPIC_OWNER_PROTOCOL) {
+            Some(user) => {
+                self.router
+                    .ask(LaneId::CATALOG, ChangeQueueGroupForUser { call, user })
+                    .await
+            }
+            None => self.router.ask(LaneId::CATALOG, call).await,
+        }
     }
 
     /// Once a lane has granted leases they are running, so the others get only a part of that
     /// time, and one that has no leader is passed over.
-    async fn take_from(
-        self: &Rc<Self>,
-        lanes: Vec<LaneId>,
-        group: QueueGroupId,
-        pop: &Pop,
-    ) -> Round {
+    async fn take_from(&self, lanes: Vec<LaneId>, group: QueueGroupId, pop: &PopOptions) -> Round {
         let (mut round, mut leased_at) = (Round::default(), None);
-        let patience = (Duration::from_millis(pop.invisible_ms.into()) / 4).min(GATHER_MAX);
+        let gather_max = (Duration::from_millis(pop.invisible_ms.into()) / 4).min(GATHER_MAX);
         let mut demand = Demand {
             count: pop.count,
             bytes: REPLY_BYTES,
@@ -131,8 +180,8 @@ impl Router {
             worker: pop.worker.clone(),
         };
         for lane in lanes {
-            let spent = leased_at.map(|at| self.host.now() - at);
-            let time_left = spent.map_or(Duration::MAX, |spent| patience.saturating_sub(spent));
+            let spent = leased_at.map(|at| self.router.host.now() - at);
+            let time_left = spent.map_or(Duration::MAX, |spent| gather_max.saturating_sub(spent));
             if demand.is_met() || time_left.is_zero() {
                 break;
             }
@@ -142,27 +191,31 @@ impl Router {
                 time_left,
             };
             let silent = async {
-                match leased_at.is_some() && self.context.is_clustered() {
-                    true => self.host.sleep(time_left + SILENCE_MAX).await,
+                match leased_at.is_some() && self.router.context.is_clustered() {
+                    true => self.router.host.sleep(time_left + SILENCE_MAX).await,
                     false => pending().await,
                 }
                 Err(Error::not_leader(lane))
             };
-            let failure = match or(self.send_once(lane, call, Routing::Forward), silent).await {
-                Ok(taken) => {
-                    (demand.count, demand.bytes) = taken.left;
-                    round.is_unfinished |= taken.is_unfinished;
-                    if !taken.leased.is_empty() {
-                        round.leased.push(taken.leased);
-                        leased_at.get_or_insert(self.host.now());
+            let failure =
+                match or(self.router.send_once(lane, call, Routing::Forward), silent).await {
+                    Ok(taken) => {
+                        (demand.count, demand.bytes) = (taken.count_left, taken.bytes_left);
+                        round.is_unfinished |= taken.is_unfinished;
+                        match round.leases.is_empty() {
+                            true => round.leases = taken.leases.0,
+                            false => round.leases.extend(taken.leases.0),
+                        }
+                        if !round.leases.is_empty() {
+                            leased_at.get_or_insert(self.router.host.now());
+                        }
+                        taken
+                            .failure
+                            .inspect(|it| self.router.context.limits.note_error(it))
                     }
-                    taken
-                        .failure
-                        .inspect(|it| self.context.limits.note_error(it))
-                }
-                Err(error) => Some(error),
-            };
-            if failure.is_some() && round.failure.as_ref().is_none_or(is_passing) {
+                    Err(error) => Some(error),
+                };
+            if failure.is_some() && round.failure.as_ref().is_none_or(is_transient) {
                 round.failure = failure;
             }
         }

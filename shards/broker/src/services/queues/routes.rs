@@ -1,40 +1,40 @@
 //! Where a group's queues are. A route is worked out once for each catalog, so that a POP costs
 //! nothing for the partitions of other lanes. The catalog's limits bound the routes.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use millrace_replication::cluster::Context;
 use millrace_state::queues::{QueueGroup, QueueGroupId, QueueId};
 use millrace_state::{Catalog, Error, GroupError, LaneId, Topic};
 use rustc_hash::FxHashMap;
 
 use crate::lane::Lane;
-use crate::routing::Router;
 
-#[derive(Default)]
 pub struct QueueRoutes {
-    catalog_version: u64,
-    by_group: FxHashMap<QueueGroupId, Rc<QueueRoute>>,
+    context: Rc<Context>,
+    catalog_version: Cell<u64>,
+    by_group: RefCell<FxHashMap<QueueGroupId, Rc<QueueRoute>>>,
 }
 
 pub struct QueueRoute {
     pub group: Arc<QueueGroup>,
     pub topic: Arc<Topic>,
-    lanes: BTreeMap<LaneId, Stop>,
+    lanes: BTreeMap<LaneId, LaneSources>,
     rotation: Cell<usize>,
 }
 
 #[derive(Default)]
-struct Stop {
+struct LaneSources {
     sources: Vec<Source>,
     rotation: Cell<usize>,
 }
 
 /// A partition that a group reads: one of its topic's, or of its dead-letter topic's.
 pub struct Source {
-    pub topic: Arc<Topic>,
+    pub topic_name: Arc<str>,
     pub number: u32,
     pub queue: QueueId,
     pub is_dead_letters: bool,
@@ -53,16 +53,17 @@ impl QueueRoute {
     fn new(catalog: &Catalog, id: QueueGroupId, rotation: usize) -> Option<Self> {
         let group = catalog.queue_groups().get(id)?;
         let topic = catalog.topic_by_id(group.topic)?;
-        let mut lanes: BTreeMap<LaneId, Stop> = BTreeMap::new();
+        let mut lanes: BTreeMap<LaneId, LaneSources> = BTreeMap::new();
         let former = group.former_dead_letter_topics.iter();
         let former = former.filter_map(|id| catalog.topic_by_id(*id));
         let dead_letters = catalog.dead_letter_topic(group).into_iter().chain(former);
         for read in std::iter::once(topic).chain(dead_letters) {
+            let topic_name = Arc::<str>::from(&*read.name);
             for (number, place) in (0..).zip(&read.partitions) {
-                let stop = lanes.entry(place.lane).or_default();
-                stop.rotation.set(rotation);
-                stop.sources.push(Source {
-                    topic: read.clone(),
+                let on_lane = lanes.entry(place.lane).or_default();
+                on_lane.rotation.set(rotation);
+                on_lane.sources.push(Source {
+                    topic_name: topic_name.clone(),
                     number,
                     queue: QueueId {
                         partition: place.id,
@@ -90,7 +91,9 @@ impl QueueRoute {
 
     /// With the dead-letter partitions.
     pub fn all_sources(&self, lane: LaneId) -> &[Source] {
-        self.lanes.get(&lane).map_or(&[], |stop| &stop.sources)
+        self.lanes
+            .get(&lane)
+            .map_or(&[], |on_lane| &on_lane.sources)
     }
 
     /// Those that the group reads on `lane`, which this node leads.
@@ -101,7 +104,7 @@ impl QueueRoute {
 
     pub fn sources_in_turn(&self, lane: &Lane) -> impl Iterator<Item = &Source> {
         let sources = Vec::from_iter(self.sources(lane));
-        let rotation = self.lanes.get(&lane.id).map(|stop| &stop.rotation);
+        let rotation = self.lanes.get(&lane.id).map(|on_lane| &on_lane.rotation);
         rotated(sources.into_iter(), rotation.unwrap_or(&self.rotation))
     }
 }
@@ -113,27 +116,31 @@ impl Source {
     }
 }
 
-impl Router {
-    pub fn queue_route(&self, id: QueueGroupId) -> Result<Rc<QueueRoute>, Error> {
-        let (catalog, mut routes) = (
-            self.context.catalog.borrow(),
-            self.queues.routes.borrow_mut(),
-        );
-        if routes.catalog_version != catalog.version() {
-            routes.catalog_version = catalog.version();
-            routes.by_group.clear();
+impl QueueRoutes {
+    pub fn new(context: Rc<Context>) -> Self {
+        Self {
+            context,
+            catalog_version: Cell::new(0),
+            by_group: RefCell::default(),
         }
-        if let Some(route) = routes.by_group.get(&id) {
+    }
+
+    pub fn get(&self, id: QueueGroupId) -> Result<Rc<QueueRoute>, Error> {
+        let (catalog, mut by_group) = (self.context.catalog.borrow(), self.by_group.borrow_mut());
+        if self.catalog_version.replace(catalog.version()) != catalog.version() {
+            by_group.clear();
+        }
+        if let Some(route) = by_group.get(&id) {
             return Ok(route.clone());
         }
-        let route = match QueueRoute::new(&catalog, id, self.host.random() as usize) {
+        let route = match QueueRoute::new(&catalog, id, self.context.host.random() as usize) {
             Some(route) => Rc::new(route),
             None if catalog.queue_groups().is_deleted(id) => {
                 return Err(GroupError::NotFound.into());
             }
             None => return Err(Error::NotReady),
         };
-        routes.by_group.insert(id, route.clone());
+        by_group.insert(id, route.clone());
         Ok(route)
     }
 }

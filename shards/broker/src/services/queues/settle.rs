@@ -1,6 +1,6 @@
-//! Acks, nacks and extensions. A receipt names its lane, which alone judges it.
+//! Acks, nacks and extensions. A receipt names its lane, which alone checks it.
 //!
-//! An ack in a transaction is a pledge: the lease stands until the transaction ends on its lane.
+//! After an ack in a transaction, the lease lasts until the transaction ends on its lane.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -15,14 +15,20 @@ use millrace_state::transactions::{Decision, Participant, Transactor};
 use millrace_state::{Error, LaneId, PartitionId};
 use serde::{Deserialize, Serialize};
 
+use super::lane_queues::propose_change;
+use super::leader::{QueueLeader, serve_as_leader};
 use crate::lane::Lane;
 use crate::routing::{Call, Router};
+use crate::services::records::scatter;
 use crate::services::transactions::Request as TxnRequest;
+
+/// The first protocol that has [`Staleness::Forgotten`].
+const FORGOTTEN_PROTOCOL: u16 = 3;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Settle {
-    verb: Settlement,
-    /// Set for a pledge.
+    settlement: Settlement,
+    /// Set for an ack in a transaction.
     transactor: Option<Transactor>,
     receipts: Vec<Receipt>,
 }
@@ -31,30 +37,40 @@ impl Call for Settle {
     const OP: Op = Op(14);
     type Reply = Vec<Settled<Error>>;
 
-    fn serve(self, shard: &Rc<Router>, lane: LaneId, responder: Responder<Self::Reply>) {
-        shard.with_leader(lane, responder, |lane, responder| {
-            if let Err(error) = lane.check_running() {
-                return responder.send(Err(error));
-            }
-            let is_open = |who| {
-                lane.proposed_state()
-                    .participants()
-                    .check_open(who)
-                    .map(drop)
-            };
-            let open = self.transactor.as_ref().map_or(Ok(()), is_open);
-            let settle = |receipt| {
-                open.clone()
-                    .and_then(|()| settle(shard, lane, receipt, self.verb))
-            };
-            let results = self.receipts.iter().map(settle).collect();
-            lane.reply_when(Durability::Replicated, responder, Ok(results));
-        });
+    fn serve(self, router: &Rc<Router>, lane: LaneId, responder: Responder<Self::Reply>) {
+        serve_as_leader(
+            router,
+            lane,
+            responder,
+            |leader, lane: Rc<Lane>, responder| {
+                if let Err(error) = lane.check_running() {
+                    return responder.send(Err(error));
+                }
+                let is_open = |who| {
+                    lane.proposed_state()
+                        .participants()
+                        .check_open(who)
+                        .map(drop)
+                };
+                let open = self.transactor.as_ref().map_or(Ok(()), is_open);
+                let settle = |receipt| {
+                    open.clone()
+                        .and_then(|()| settle(&leader, &lane, receipt, self.settlement))
+                };
+                let results = self.receipts.iter().map(settle).collect();
+                lane.reply_when(Durability::Replicated, responder, Ok(results));
+            },
+        );
     }
 }
 
-fn settle(shard: &Router, lane: &Lane, receipt: &Receipt, verb: Settlement) -> Settled<Error> {
-    let (catalog, id) = (shard.catalog(), QueueGroupId(receipt.lease.group));
+fn settle(
+    leader: &QueueLeader,
+    lane: &Lane,
+    receipt: &Receipt,
+    settlement: Settlement,
+) -> Settled<Error> {
+    let (catalog, id) = (lane.context.catalog(), QueueGroupId(receipt.lease.group));
     let queue = QueueId {
         partition: PartitionId(receipt.lease.partition),
         group: id,
@@ -67,41 +83,50 @@ fn settle(shard: &Router, lane: &Lane, receipt: &Receipt, verb: Settlement) -> S
         None => return Err(QueueError::InvalidReceipt.into()),
     };
     let now_ms = lane.clock.stamp_ms();
-    let judged = lane
+    let checked = lane
         .proposed_state()
         .queues()
-        .judge(group, receipt, verb, now_ms);
-    let (change, renewed) = judged.map_err(|error| {
-        let is_too_new = error == Staleness::Forgotten.into() && catalog.cluster().protocol() < 3;
+        .check_receipt(group, receipt, settlement, now_ms);
+    let (change, renewed) = checked.map_err(|error| {
+        // An older node could not decode this cause.
+        let is_too_new = error == Staleness::Forgotten.into()
+            && catalog.cluster().protocol() < FORGOTTEN_PROTOCOL;
         if is_too_new {
             Staleness::Settled.into()
         } else {
             error
         }
     })?;
-    change.into_iter().for_each(|it| lane.change_queue(it));
+    if let Some(change) = change {
+        propose_change(lane, change);
+    }
     if let Some(soonest) =
         renewed.and_then(|_| lane.proposed_state().queues().exhausted(now_ms).next())
     {
-        shard.queues.reaper.expect(lane, soonest.until_ms);
+        leader.dead_letters.wake_at(lane, soonest.until_ms);
     }
     Ok(renewed.map(|(lease, until_ms)| (lease, lane.clock.wall_ms_of(until_ms))))
 }
 
-impl Router {
-    /// Does `verb` with each receipt, and gives their results in order.
+/// Sends receipts to their lanes. One for each shard.
+pub struct Settler {
+    pub(super) router: Rc<Router>,
+}
+
+impl Settler {
+    /// Applies `settlement` to each receipt, and gives their results in order.
     pub async fn settle(
-        self: &Rc<Self>,
+        &self,
         receipts: &[Receipt],
-        verb: Settlement,
+        settlement: Settlement,
     ) -> Vec<Settled<Error>> {
-        self.settle_for(None, receipts, verb).await
+        self.settle_for(None, receipts, settlement).await
     }
 
     /// Acknowledges messages if the open transaction of `who` commits. A refused receipt aborts it,
     /// since another worker may publish the same output.
     pub async fn ack_in_transaction(
-        self: &Rc<Self>,
+        &self,
         who: &Transactor,
         receipts: &[Receipt],
     ) -> Result<(), Error> {
@@ -115,19 +140,19 @@ impl Router {
         match errors.max_by_key(|error| matches!(error, Error::Queue(_))) {
             Some(error @ Error::Queue(_)) => {
                 let abort = TxnRequest::End(who.clone(), Decision::Abort);
-                self.transact(&who.id, abort).await.and(Err(error))
+                self.router.transact(&who.id, abort).await.and(Err(error))
             }
             other => other.map_or(Ok(()), Err),
         }
     }
 
     async fn settle_for(
-        self: &Rc<Self>,
+        &self,
         who: Option<&Transactor>,
         receipts: &[Receipt],
-        verb: Settlement,
+        settlement: Settlement,
     ) -> Vec<Settled<Error>> {
-        let catalog = self.catalog();
+        let catalog = self.router.catalog();
         let unknown = match catalog.may_lag {
             true => Error::NotReady,
             false => QueueError::InvalidReceipt.into(),
@@ -142,20 +167,22 @@ impl Router {
         }
         let ask = |(&lane, positions): (&LaneId, &Vec<usize>)| {
             let call = Settle {
-                verb,
+                settlement,
                 transactor: who.cloned(),
                 receipts: positions.iter().map(|&at| receipts[at]).collect(),
             };
             async move {
                 if let Some(who) = who {
-                    self.join_transaction(who, Participant::Lane(lane)).await?;
+                    self.router
+                        .join_transaction(who, Participant::Lane(lane))
+                        .await?;
                 }
-                self.ask(lane, call).await
+                self.router.ask(lane, call).await
             }
         };
         let answers = join_all(by_lane.iter().map(ask)).await;
         for (positions, answer) in by_lane.values().zip(answers) {
-            crate::services::records::scatter(&mut results, positions, answer);
+            scatter(&mut results, positions, answer);
         }
         results
     }

@@ -4,20 +4,24 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_model::receipt::{LeaseId, Leased};
+use bytes::{Buf, Bytes};
+use millrace_model::binary::put_with;
+use millrace_model::receipt::LeaseId;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_runtime::{Permit, run_or_spawn};
-use millrace_state::queues::{Demand, Picked, QueueGroupId, Stop};
+use millrace_state::queues::{Demand, PickContext, PickEnd, Picked, QueueGroupId};
 use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneId, Outcome};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
-use super::SLICE_PAUSE;
+use super::lane_queues::{SLICE_PAUSE, deliverable, propose_change};
+use super::leader::{QueueLeader, serve_as_leader};
+use super::lease::{Lease, Leases};
 use super::routes::{QueueRoute, Source};
-use crate::lane::Lane;
+use crate::lane::{Feature, Lane};
 use crate::routing::{Call, Router};
-use crate::services::records::Fetcher;
+use crate::services::records::Reader;
 
 /// How long a lane looks for a first message before it reports back.
 const SEARCH_MAX: Duration = Duration::from_millis(500);
@@ -28,91 +32,102 @@ const TOP_UP_MAX: Duration = Duration::from_millis(250);
 pub struct Take {
     pub group: QueueGroupId,
     pub demand: Demand,
-    /// For looking, since the POP may have leases from other lanes.
+    /// How long the lane may look, since leases from other lanes may be running.
     pub time_left: Duration,
 }
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Taken {
-    /// As in Wire v2's reply.
-    #[serde(serialize_with = "write_bytes", deserialize_with = "read_bytes")]
-    pub leased: Vec<u8>,
-    /// The count and the bytes still wanted.
-    pub left: (u32, usize),
+    pub(super) leases: Leases,
+    /// What the POP still wants.
+    pub count_left: u32,
+    pub bytes_left: usize,
+    /// The time ran out before the lane had looked at everything.
     pub is_unfinished: bool,
     /// Why some queue gave less than it has.
     pub failure: Option<Error>,
-}
-
-/// By default serde passes bytes one at a time.
-fn write_bytes<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_bytes(bytes)
-}
-
-fn read_bytes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
-    <&[u8]>::deserialize(deserializer).map(<[u8]>::to_vec)
 }
 
 impl Call for Take {
     const OP: Op = Op(12);
     type Reply = Taken;
 
-    fn serve(self, shard: &Rc<Router>, lane: LaneId, responder: Responder<Taken>) {
-        shard.with_leader(lane, responder, |lane, responder| {
-            let (own, lane) = (shard.clone(), lane.clone());
-            run_or_spawn(&*shard.host, async move {
-                match take(&own, &lane, self).await {
-                    Ok((taken, permit)) if !taken.leased.is_empty() => {
-                        let release = Responder::calling(move |result| {
-                            drop(permit);
-                            responder.send(result);
-                        });
-                        lane.reply_when(Durability::Replicated, release, Ok(taken));
+    fn serve(self, router: &Rc<Router>, lane: LaneId, responder: Responder<Taken>) {
+        serve_as_leader(
+            router,
+            lane,
+            responder,
+            |leader, reader: Rc<Reader>, responder| {
+                run_or_spawn(&*router.host, async move {
+                    match take(&leader, &reader, self).await {
+                        Ok((taken, permit)) if !taken.leases.0.is_empty() => {
+                            let release = Responder::calling(move |result| {
+                                drop(permit);
+                                responder.send(result);
+                            });
+                            reader
+                                .lane()
+                                .reply_when(Durability::Replicated, release, Ok(taken));
+                        }
+                        result => responder.send(result.map(|(taken, _)| taken)),
                     }
-                    result => responder.send(result.map(|(taken, _)| taken)),
-                }
-            });
-        });
+                });
+            },
+        );
     }
 }
 
 struct Taker<'a> {
-    shard: &'a Router,
-    lane: &'a Rc<Lane>,
+    leader: &'a QueueLeader,
+    reader: &'a Rc<Reader>,
+    lane: &'a Lane,
     route: &'a QueueRoute,
     demand: Demand,
     taken: Taken,
+    /// The batches of each lease in `taken`, behind their length. All share one allocation.
+    batches: Vec<u8>,
     /// Covers the messages until they leave the lane.
     permit: Permit,
     term: u64,
     deadline: Duration,
     time_left: Duration,
-    /// Retries are judged by when the POP began, so that it never meets its own leases.
+    /// Only retries that were due at this time are delivered, so that a POP never gets a message twice.
     began_ms: i64,
-    /// Of the shard's other lanes.
-    others_load: u64,
+
+    other_lanes_leased: u64,
 }
 
-async fn take(shard: &Router, lane: &Rc<Lane>, call: Take) -> Result<(Taken, Permit), Error> {
-    let permit = shard.service::<Fetcher>().replies.reserve(1).await;
-    let route = shard.queue_route(call.group)?;
+async fn take(
+    leader: &QueueLeader,
+    reader: &Rc<Reader>,
+    call: Take,
+) -> Result<(Taken, Permit), Error> {
+    // The reply's size is not known yet. This waits until there is any memory for replies.
+    let permit = leader.replies.reserve(1).await;
+    let (lane, route) = (reader.lane(), leader.routes.get(call.group)?);
     // This node's catalog may not have the group's subscription yet.
     route.group.is_ordered.ok_or(Error::NotReady)?;
-    let others = shard.lanes().into_iter().filter(|it| it.id != lane.id);
-    let search = SEARCH_MAX.min(shard.options.request_timeout / 4);
+    let others = leader
+        .router
+        .features::<Lane>()
+        .into_iter()
+        .filter(|it| it.id != lane.id);
+    let search = SEARCH_MAX.min(lane.options.request_timeout / 4);
     let mut taker = Taker {
-        shard,
+        leader,
+        reader,
         lane,
         route: &route,
         demand: call.demand,
         taken: Taken::default(),
+        batches: Vec::new(),
         permit,
         term: lane.replica.term(),
-        deadline: shard.host.now() + search.min(call.time_left),
+        deadline: lane.host.now() + search.min(call.time_left),
         time_left: call.time_left,
         began_ms: lane.clock.stamp_ms(),
-        others_load: others
-            .map(|other| other.proposed_state().queues().load())
+        other_lanes_leased: others
+            .map(|other| other.proposed_state().queues().leased_count())
             .sum(),
     };
     for source in route.sources_in_turn(lane) {
@@ -122,8 +137,21 @@ async fn take(shard: &Router, lane: &Rc<Lane>, call: Take) -> Result<(Taken, Per
         }
     }
     taker.check_term()?;
-    taker.taken.left = (taker.demand.count, taker.demand.bytes);
-    Ok((taker.taken, taker.permit))
+    let Taker {
+        mut taken,
+        batches,
+        demand,
+        permit,
+        ..
+    } = taker;
+    (taken.count_left, taken.bytes_left) = (demand.count, demand.bytes);
+    let mut batches = Bytes::from(batches);
+    for lease in &mut taken.leases.0 {
+        let length = batches.get_u32() as usize;
+        lease.batches = batches.split_to(length);
+    }
+    assert!(batches.is_empty(), "every batch belongs to a lease");
+    Ok((taken, permit))
 }
 
 impl Taker<'_> {
@@ -139,31 +167,31 @@ impl Taker<'_> {
     async fn take_from(&mut self, source: &Source) -> Result<(), Error> {
         loop {
             self.check_term()?;
-            let stop = self.step(source);
-            let went_on = match stop {
-                Stop::Done => return Ok(()),
-                Stop::Capped(error) => Err(error),
-                _ if self.shard.host.now() >= self.deadline => {
+            let end = self.step(source);
+            let went_on = match end {
+                PickEnd::Done => return Ok(()),
+                PickEnd::Capped(error) => Err(error),
+                _ if self.lane.host.now() >= self.deadline => {
                     self.taken.is_unfinished = true;
                     return Ok(());
                 }
-                Stop::Paused => {
-                    self.shard.host.sleep(SLICE_PAUSE).await;
+                PickEnd::Paused => {
+                    self.lane.host.sleep(SLICE_PAUSE).await;
                     Ok(())
                 }
-                Stop::Missing { offset, is_new } => {
+                PickEnd::Missing { offset, is_new } => {
                     // A filter or a busy key can make it pass over any number.
                     let group = &self.route.group;
-                    let is_choosy = group.is_ordered == Some(true)
+                    let may_skip = group.is_ordered == Some(true)
                         || group.filter.as_ref().is_some_and(|it| !it.is_all());
-                    let ahead = if is_choosy {
+                    let ahead = if may_skip {
                         4096
                     } else {
                         16 * self.demand.count.min(256)
                     };
                     let records = if is_new { ahead } else { 1 };
-                    let at = (source.queue.partition, offset);
-                    self.shard.shelve(self.lane, at, records).await
+                    let (cache, partition) = (&self.leader.cache, source.queue.partition);
+                    cache.load(self.reader, partition, offset, records).await
                 }
             };
             if let Err(error) = went_on {
@@ -173,56 +201,62 @@ impl Taker<'_> {
         }
     }
 
-    fn step(&mut self, source: &Source) -> Stop {
-        let (shard, lane, group) = (self.shard, self.lane, &*self.route.group);
+    fn step(&mut self, source: &Source) -> PickEnd {
+        let (leader, lane, group) = (self.leader, self.lane, &*self.route.group);
         let partition = source.queue.partition;
-        let Some(offsets) = lane.deliverable(partition) else {
-            return Stop::Done;
+        let Some(offsets) = deliverable(lane, partition) else {
+            return PickEnd::Done;
         };
-        let shelf = shard.queues.shelves.of(lane, partition);
+        let cached = leader.cache.of(lane, partition);
         let now_ms = lane.clock.stamp_ms();
-        let load = self.others_load + lane.proposed_state().queues().load();
+        let context = PickContext {
+            group,
+            queue: source.queue,
+            readable: offsets,
+            due_ms: self.began_ms.min(now_ms),
+            now_ms,
+            shard_load: self.other_lanes_leased + lane.proposed_state().queues().leased_count(),
+            shard_load_max: lane.options.queue_leases_max.into(),
+        };
         let Picked {
             change,
             grants,
             until_ms,
-            stop,
-        } = lane.proposed_state().queues().pick(
-            (group, source.queue, offsets),
-            &shelf,
-            &mut self.demand,
-            (self.began_ms.min(now_ms), now_ms),
-            (load, shard.options.queue_leases_max.into()),
-        );
-        change.into_iter().for_each(|it| lane.change_queue(it));
+            end,
+        } = lane
+            .proposed_state()
+            .queues()
+            .pick(context, &cached, &mut self.demand);
+        if let Some(change) = change {
+            propose_change(lane, change);
+        }
         for grant in grants {
-            if self.taken.leased.is_empty() {
-                let patience = Duration::from_millis(self.demand.invisible_ms.into()) / 4;
-                self.deadline = shard.host.now() + patience.min(TOP_UP_MAX).min(self.time_left);
+            if self.taken.leases.0.is_empty() {
+                let top_up = Duration::from_millis(self.demand.invisible_ms.into()) / 4;
+                self.deadline = lane.host.now() + top_up.min(TOP_UP_MAX).min(self.time_left);
             }
             if grant.attempt >= group.settings.attempts {
-                shard.queues.reaper.expect(lane, until_ms);
+                leader.dead_letters.wake_at(lane, until_ms);
             }
-            let leased = Leased {
-                topic: &source.topic.name,
+            self.taken.leases.0.push(Lease {
+                topic: source.topic_name.clone(),
                 partition: source.number,
-                lease: group.seal(LeaseId {
+                id: group.seal(LeaseId {
                     lane: lane.id.0,
                     partition: partition.0,
                     first: grant.offsets.start,
                     count: (grant.offsets.end - grant.offsets.start) as u32,
-                    turn: grant.turn,
+                    version: grant.version,
                     ..LeaseId::default()
                 }),
                 attempt: grant.attempt,
                 until_ms: lane.clock.wall_ms_of(until_ms),
-                batches: &[],
-            };
-            leased.encode_with(&mut self.taken.leased, |out| {
-                shelf.write(grant.offsets, out)
+                batches: Bytes::new(),
             });
+            put_with(&mut self.batches, |out| cached.write(grant.offsets, out));
         }
-        self.permit.resize(self.taken.leased.capacity());
-        stop
+        let lease_bytes = self.taken.leases.0.capacity() * size_of::<Lease>();
+        self.permit.resize(self.batches.capacity() + lease_bytes);
+        end
     }
 }

@@ -1,4 +1,4 @@
-//! A shard's standing question to a lane: has this group anything ready?
+//! A call that waits until a group has messages ready on a lane.
 //!
 //! A watch is one of the lane's long polls. New records, the next retry, a change to the group's
 //! queues or to the catalog, and the loss of leadership all make it look again.
@@ -13,6 +13,8 @@ use millrace_state::queues::QueueGroupId;
 use millrace_state::{Error, LaneId};
 use serde::{Deserialize, Serialize};
 
+use super::lane_queues::deliverable;
+use super::leader::{QueueLeader, serve_as_leader};
 use crate::lane::{Isolation, Lane};
 use crate::routing::{Call, Router};
 
@@ -29,46 +31,50 @@ impl Call for Watch {
     const OP: Op = Op(13);
     type Reply = u64;
 
-    fn serve(self, shard: &Rc<Router>, lane: LaneId, responder: Responder<u64>) {
-        shard.with_leader(lane, responder, |lane, responder| {
-            let (own, lane) = (shard.clone(), lane.clone());
-            run_or_spawn(&*shard.host, async move {
-                responder.send(watch(&own, &lane, self.0).await);
-            });
-        });
+    fn serve(self, router: &Rc<Router>, lane: LaneId, responder: Responder<u64>) {
+        serve_as_leader(
+            router,
+            lane,
+            responder,
+            |leader, lane: Rc<Lane>, responder| {
+                run_or_spawn(&*router.host, async move {
+                    responder.send(watch(&leader, &lane, self.0).await);
+                });
+            },
+        );
     }
 }
 
-async fn watch(shard: &Router, lane: &Lane, group: QueueGroupId) -> Result<u64, Error> {
-    let longest = match shard.context.is_clustered() {
+async fn watch(leader: &QueueLeader, lane: &Lane, group: QueueGroupId) -> Result<u64, Error> {
+    let longest = match lane.context.is_clustered() {
         true => CLUSTER_WATCH_MAX,
         false => WATCH_MAX,
     };
-    let end = shard.host.now() + longest.min(shard.options.request_timeout / 2);
+    let end = lane.host.now() + longest.min(lane.options.request_timeout / 2);
     loop {
         lane.check_running()?;
-        let route = shard.queue_route(group)?;
+        let route = leader.routes.get(group)?;
         route.group.is_ordered.ok_or(Error::NotReady)?;
-        let (now, now_ms) = (shard.host.now(), lane.clock.stamp_ms());
+        let (now, now_ms) = (lane.host.now(), lane.clock.stamp_ms());
         let (mut ready, mut deadline, mut wanted) = (0, end, Vec::new());
         for source in route.sources(lane) {
-            let Some(offsets) = lane.deliverable(source.queue.partition) else {
+            let Some(offsets) = deliverable(lane, source.queue.partition) else {
                 continue;
             };
             wanted.push((source.queue.partition, offsets.end));
-            let estimate_ready =
+            let estimate =
                 lane.proposed_state()
                     .queues()
                     .estimate_ready(source.queue, offsets, now_ms);
-            ready += estimate_ready.ready;
-            if let Some(due_ms) = estimate_ready.due_ms {
+            ready += estimate.ready;
+            if let Some(due_ms) = estimate.due_ms {
                 deadline = deadline.min(now + Duration::from_millis(due_ms.abs_diff(now_ms)));
             }
         }
         if ready > 0 || now >= end {
             return Ok(ready);
         }
-        let (ticket, (responder, answer)) = (shard.ticket(), Responder::local());
+        let (ticket, (responder, answer)) = (leader.router.ticket(), Responder::local());
 
         lane.wait(ticket, wanted, deadline, Isolation::Committed, responder);
         lane.polls.watch_queues(group, ticket, answer).await;

@@ -79,8 +79,9 @@ pub fn add_queue_groups(
     for hit in hits.iter_mut().filter(|hit| hit.description.held.is_none()) {
         let batch = Batch::parse(&hit.batch).expect("it was built here");
         let records = batch.records_in(batch.body()).flatten();
-        let standings =
-            records.flat_map(|record| lane.queue_standings(catalog, topic, partition, &record));
+        let standings = records.flat_map(|record| {
+            crate::services::queues::message_statuses(lane, catalog, topic, partition, &record)
+        });
         hit.description.groups = Vec::from_iter(standings.take(GROUPS_MAX + 1).map(|standing| {
             Standing {
                 group: standing.group,

@@ -15,32 +15,63 @@ use millrace_state::producers::Producer;
 use millrace_state::queues::{
     BatchSource as _, DeadLettering, Exhausted, GroupChange, QueueChange, QueueId,
 };
-use millrace_state::{Error, PartitionId};
+use millrace_state::{Error, LaneId, PartitionId};
 
-use super::SLICE_PAUSE;
-use super::routes::QueueRoute;
-use crate::lane::Lane;
+use super::batch_cache::BatchCache;
+use super::lane_queues::{SLICE_PAUSE, propose_change};
+use super::routes::{QueueRoute, QueueRoutes};
+use crate::lane::{Feature, Lane};
 use crate::routing::Router;
+use crate::services::catalog::ChangeQueueGroup;
+use crate::services::records::Reader;
 
-/// How soon it notices the leases of an earlier leader, and tries again what failed.
+/// The longest pause between passes. A pass finds the leases of an earlier leader, and retries what
+/// failed.
 const PASS_IDLE: Duration = Duration::from_millis(250);
+/// While there is no queue group. A new catalog ends it.
+const PASS_UNUSED: Duration = Duration::from_secs(24 * 3600);
 const BUSY_PAUSE: Duration = Duration::from_millis(1);
-const MEND_PAUSE: Duration = Duration::from_secs(5);
+const RESTORE_PAUSE: Duration = Duration::from_secs(5);
 const STEPS_PER_SLICE: usize = 16;
 /// A lane gets this many in a pass, so that it cannot keep the shard's other lanes waiting.
 const STEPS_PER_PASS: usize = 256;
 const BATCH_BYTES: usize = 64 << 10;
 
-#[derive(Default)]
-pub struct Reaper {
+/// One for each shard.
+pub struct DeadLetterMover {
+    router: Rc<Router>,
+    routes: Rc<QueueRoutes>,
+    cache: Rc<BatchCache>,
+    /// When the next pass starts.
     due: Cell<Duration>,
-    moved: Signal,
-    is_mending: Cell<bool>,
+    due_moved: Signal,
+    is_restoring_topic: Cell<bool>,
 }
 
-impl Reaper {
+/// Where some messages of one partition come from, as their dead letters will say.
+struct Origin<'a> {
+    route: &'a QueueRoute,
+    number: u32,
+    /// They are dead letters already, and keep the origin in their headers.
+    is_redriven: bool,
+}
+
+impl DeadLetterMover {
+    pub fn start(router: &Rc<Router>, routes: Rc<QueueRoutes>, cache: Rc<BatchCache>) -> Rc<Self> {
+        let mover = Rc::new(Self {
+            router: router.clone(),
+            routes,
+            cache,
+            due: Cell::default(),
+            due_moved: Signal::default(),
+            is_restoring_topic: Cell::new(false),
+        });
+        router.host.spawn(Box::pin(mover.clone().run()));
+        mover
+    }
+
     /// Notes that a last attempt ends at this time of `lane`.
-    pub fn expect(&self, lane: &Lane, at_ms: i64) {
+    pub fn wake_at(&self, lane: &Lane, at_ms: i64) {
         let left_ms = at_ms.saturating_sub(lane.clock.stamp_ms()).max(0);
         self.wake_by((lane.host.now()).saturating_add(Duration::from_millis(left_ms as u64)));
     }
@@ -48,57 +79,46 @@ impl Reaper {
     pub fn wake_by(&self, due: Duration) {
         if due < self.due.get() {
             self.due.set(due);
-            self.moved.raise();
+            self.due_moved.raise();
         }
     }
-}
 
-/// Where some messages of one partition come from, as their dead letters will say.
-struct Origin<'a> {
-    route: &'a QueueRoute,
-    number: u32,
-    /// They are dead letters already, and have said so once.
-    is_redriven: bool,
-}
-
-impl Router {
-    pub async fn reap(self: Rc<Self>) {
-        let reaper = &self.queues.reaper;
+    async fn run(self: Rc<Self>) {
         loop {
-            reaper.due.set(Duration::MAX);
-            for lane in self.lanes() {
-                let next_ms = self.reap_lane(&lane).await;
-                next_ms
-                    .into_iter()
-                    .for_each(|at_ms| reaper.expect(&lane, at_ms));
+            self.due.set(Duration::MAX);
+            for reader in self.router.features::<Reader>() {
+                if let Some(next_ms) = self.move_due(&reader).await {
+                    self.wake_at(reader.lane(), next_ms);
+                }
             }
-            let idle = match self.catalog().queue_groups().iter().next() {
+            let idle = match self.router.catalog().queue_groups().iter().next() {
                 Some(_) => PASS_IDLE,
-                None => Duration::from_millis(i32::MAX as u64),
+                None => PASS_UNUSED,
             };
-            reaper.wake_by(self.host.now() + idle);
-            while self.sleep_until_reaping().await {}
+            self.wake_by(self.router.host.now() + idle);
+            while self.sleep_until_due().await {}
         }
     }
 
     /// Says whether the sleep was cut short by an earlier time to wake.
-    async fn sleep_until_reaping(&self) -> bool {
-        let reaper = &self.queues.reaper;
-        reaper.moved.lower();
-        let rest = reaper.due.get().saturating_sub(self.host.now());
+    async fn sleep_until_due(&self) -> bool {
+        let host = &self.router.host;
+        self.due_moved.lower();
+        let rest = self.due.get().saturating_sub(host.now());
         let slept = async {
-            self.host.sleep(rest.max(SLICE_PAUSE)).await;
+            host.sleep(rest.max(SLICE_PAUSE)).await;
             false
         };
         let moved = async {
-            reaper.moved.take().await;
+            self.due_moved.take().await;
             true
         };
         or(slept, moved).await
     }
 
-    /// Buries what is due on `lane`, and returns when more will be.
-    async fn reap_lane(self: &Rc<Self>, lane: &Rc<Lane>) -> Option<i64> {
+    /// Moves what is due on the reader's lane, and returns when more will be.
+    async fn move_due(self: &Rc<Self>, reader: &Rc<Reader>) -> Option<i64> {
+        let lane = reader.lane();
         let (mut from_ms, mut stuck) = (i64::MIN, BTreeSet::<QueueId>::new());
         let mut steps = 0;
         loop {
@@ -114,27 +134,31 @@ impl Router {
             }
             from_ms = exhausted.until_ms;
             if lane.replica.is_busy() {
-                self.host.sleep(BUSY_PAUSE).await;
-            } else if let Err(error) = self.dead_letter(lane, &exhausted).await {
+                lane.host.sleep(BUSY_PAUSE).await;
+            } else if let Err(error) = self.move_or_load(reader, &exhausted).await {
                 tracing::debug!(lane = lane.id.0, %error, "dead letters must wait");
                 stuck.insert(exhausted.queue);
                 continue;
             }
             steps += 1;
             if steps % STEPS_PER_SLICE == 0 {
-                self.host.sleep(SLICE_PAUSE).await;
+                lane.host.sleep(SLICE_PAUSE).await;
             }
         }
     }
 
     /// Moves the first of `exhausted`, or else reads them for the next call.
-    async fn dead_letter(
+    async fn move_or_load(
         self: &Rc<Self>,
-        lane: &Rc<Lane>,
+        reader: &Rc<Reader>,
         exhausted: &Exhausted,
     ) -> Result<(), Error> {
+        let lane = reader.lane();
         let (partition, first) = (exhausted.queue.partition, exhausted.offsets.start);
-        let (route, catalog) = (self.queue_route(exhausted.queue.group)?, self.catalog());
+        let (route, catalog) = (
+            self.routes.get(exhausted.queue.group)?,
+            self.router.catalog(),
+        );
         let topic = lane.proposed_state().partitions().get(partition)?.topic;
         let places = catalog
             .topic_by_id(topic)
@@ -148,19 +172,19 @@ impl Router {
         let Some(dead_letter_partition) =
             catalog.dead_letter_partition(&route.group, origin.number, lane.id)
         else {
-            self.mend_dead_letter_topic(&route);
+            self.restore_topic(&route);
             return Err(Error::NotReady);
         };
-        if self.move_shelved(lane, exhausted, &origin, dead_letter_partition.id)? {
+        if self.move_cached(lane, exhausted, &origin, dead_letter_partition.id)? {
             lane.polls.wake_queue_watches(exhausted.queue.group);
             return Ok(());
         }
         let count = (exhausted.offsets.end - first) as u32;
-        self.shelve(lane, (partition, first), count).await
+        self.cache.load(reader, partition, first, count).await
     }
 
-    /// Says whether the first of `exhausted` was on the shelf.
-    fn move_shelved(
+    /// Says whether the first of `exhausted` was in the cache.
+    fn move_cached(
         &self,
         lane: &Lane,
         exhausted: &Exhausted,
@@ -178,14 +202,17 @@ impl Router {
             .get(dead_letter_partition)?
             .extent
             .end;
-        let shelf = self.queues.shelves.of(lane, queue.partition);
-        let Some((records, next)) = shelf.at(first) else {
+        let cached = self.cache.of(lane, queue.partition);
+        let Some((records, next)) = cached.at(first) else {
             return Ok(false);
         };
         let mut records = records.peekable();
         let found = records.peek().map_or(next, |record| record.offset);
         if found > first {
-            lane.change_queue(QueueChange::lose(queue, first..found.min(end)));
+            propose_change(
+                lane,
+                QueueChange::drop_compacted(queue, first..found.min(end)),
+            );
             return Ok(true);
         }
         let mut letters = BatchBuilder::new();
@@ -214,21 +241,27 @@ impl Router {
         Ok(true)
     }
 
-    /// Someone has deleted the dead-letter topic, or has grown the group's topic.
-    fn mend_dead_letter_topic(self: &Rc<Self>, route: &Rc<QueueRoute>) {
-        if self.queues.reaper.is_mending.replace(true) {
+    /// Makes the dead-letter topic again after it was deleted, or grows it after its source grew.
+    fn restore_topic(self: &Rc<Self>, route: &QueueRoute) {
+        if self.is_restoring_topic.replace(true) {
             return;
         }
-        let (shard, route) = (self.clone(), route.clone());
-        self.host.spawn(Box::pin(async move {
-            let (topic, group) = (&route.topic.name, &route.group.name);
-            let mended =
-                shard.change_queue_group(topic, group, GroupChange::RestoreDeadLetterTopic);
-            if let Err(error) = mended.await {
+        let (own, topic, group) = (
+            self.clone(),
+            route.topic.name.clone(),
+            route.group.name.clone(),
+        );
+        self.router.host.spawn(Box::pin(async move {
+            let call = ChangeQueueGroup {
+                topic: topic.clone(),
+                group: group.clone(),
+                change: GroupChange::RestoreDeadLetterTopic,
+            };
+            if let Err(error) = own.router.ask(LaneId::CATALOG, call).await {
                 tracing::warn!(?group, topic, ?error, "dead letters have nowhere to go");
-                shard.host.sleep(MEND_PAUSE).await;
+                own.router.host.sleep(RESTORE_PAUSE).await;
             }
-            shard.queues.reaper.is_mending.set(false);
+            own.is_restoring_topic.set(false);
         }));
     }
 }

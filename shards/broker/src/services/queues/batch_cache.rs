@@ -1,0 +1,271 @@
+//! The batches that a shard's queues have read lately, unpacked and indexed, so that many small
+//! POPs cost one read and one decompression. Adding one evicts those that are old or over the limit.
+//!
+//! It holds only what a read-committed reader would get. Only compaction changes that.
+
+use std::cell::{Ref, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::rc::Rc;
+use std::time::Duration;
+
+use millrace_model::batch::{HEADER_BYTES, IndexedBatch, Record};
+use millrace_model::compression::Codec;
+use millrace_replication::replica::damaged;
+use millrace_replication::{Responder, STORED_BYTES_MAX};
+use millrace_runtime::Mutex;
+use millrace_state::{Error, PartitionId, Placement};
+
+use super::lane_queues::SLICE_PAUSE;
+use crate::lane::{Feature, Isolation, Lane};
+use crate::services::records::{Allowance, Inflater, Page, Reader, Want};
+
+const CACHE_BYTES_MAX: usize = 16 << 20;
+/// Workers have usually finished a batch by then. A late retry reads it again.
+const ENTRY_LIFE: Duration = Duration::from_secs(30);
+/// Of one read, unless its first batch is larger.
+const READ_BYTES_MAX: usize = 512 << 10;
+/// What an entry takes beside its batch.
+const ENTRY_BYTES: usize = 96;
+const READS_MAX: usize = 64;
+
+/// A partition, and the offset after an entry's last.
+type Key = (PartitionId, u64);
+
+/// Some offsets, and all the messages among them.
+struct Entry {
+    first: u64,
+    batch: Option<IndexedBatch>,
+    /// See [`rewrites`].
+    rewrites: u64,
+}
+
+/// An entry is out of date unless this is as it was before the entry was read.
+fn rewrites(lane: &Lane, partition: PartitionId) -> u64 {
+    let is_compacted = lane.state().compactions().get(partition).is_some();
+    u64::from(is_compacted) * lane.log().compaction_rewrites()
+}
+
+#[derive(Default)]
+struct Entries {
+    by_end: BTreeMap<Key, Entry>,
+    /// With its size, and when it was read.
+    by_age: VecDeque<(Key, usize, Duration)>,
+    bytes: usize,
+}
+
+pub struct BatchCache {
+    inflater: Rc<Inflater>,
+    entries: RefCell<Entries>,
+    /// POPs that miss the same batch wait for one read of it.
+    reading: [Mutex; READS_MAX],
+}
+
+/// One partition's part.
+pub struct CachedPartition<'a> {
+    entries: Ref<'a, Entries>,
+    partition: PartitionId,
+    rewrites: u64,
+}
+
+impl BatchCache {
+    pub fn new(inflater: Rc<Inflater>) -> Self {
+        Self {
+            inflater,
+            entries: RefCell::default(),
+            reading: std::array::from_fn(|_| Mutex::default()),
+        }
+    }
+
+    pub fn of(&self, lane: &Lane, partition: PartitionId) -> CachedPartition<'_> {
+        CachedPartition {
+            entries: self.entries.borrow(),
+            partition,
+            rewrites: rewrites(lane, partition),
+        }
+    }
+
+    /// Caches `offset`, with about `records` more, unless it has just been deleted or compacted.
+    /// It stays cached until the caller's next await.
+    pub async fn load(
+        &self,
+        reader: &Rc<Reader>,
+        partition: PartitionId,
+        offset: u64,
+        records: u32,
+    ) -> Result<(), Error> {
+        let lane = reader.lane();
+        let reading = &self.reading[partition.0 as usize % READS_MAX];
+        let _lock = reading.lock().await;
+        if self.of(lane, partition).entry(offset).is_some() {
+            return Ok(());
+        }
+        let rewrites = rewrites(lane, partition);
+        let page = match read(reader, partition, offset, records).await {
+            Err(Error::OffsetOutOfRange { .. } | Error::PartitionRetired) => {
+                lane.host.sleep(SLICE_PAUSE).await;
+                return Ok(());
+            }
+            page => page?,
+        };
+        let (mut new, mut first, mut bytes) = (Vec::new(), offset, 0);
+        let mut end = page.next_offset;
+        for stored in &page.batches {
+            if bytes > 2 * READ_BYTES_MAX {
+                end = first;
+                break;
+            }
+            let batch = stored.batch();
+            let plain = match batch.codec() {
+                Codec::None => stored.batch.slice(HEADER_BYTES..),
+                _ => {
+                    let inflated = self.inflater.inflate_batch(&batch, STORED_BYTES_MAX).await;
+                    inflated.map_err(damaged)?.into()
+                }
+            };
+            let entry = Entry {
+                first: first.min(batch.base_offset()),
+                batch: Some(IndexedBatch::new(&batch, plain).map_err(damaged)?),
+                rewrites,
+            };
+            bytes += entry.bytes();
+            first = batch.next_offset();
+            new.extend((entry.first < first).then_some((first, entry)));
+        }
+        if first < end {
+            new.push((
+                end,
+                Entry {
+                    first,
+                    batch: None,
+                    rewrites,
+                },
+            ));
+        }
+        if end <= offset {
+            return Err(damaged(format_args!("offset {offset} cannot be found")));
+        }
+        let bytes_max = (lane.options.reply_bytes() / 4).min(CACHE_BYTES_MAX);
+        self.entries
+            .borrow_mut()
+            .add(partition, new, bytes_max, lane.host.now());
+        Ok(())
+    }
+}
+
+impl Entry {
+    fn bytes(&self) -> usize {
+        ENTRY_BYTES + self.batch.as_ref().map_or(0, IndexedBatch::bytes)
+    }
+}
+
+impl Entries {
+    fn add(
+        &mut self,
+        partition: PartitionId,
+        new: Vec<(u64, Entry)>,
+        bytes_max: usize,
+        now: Duration,
+    ) {
+        self.bytes += new.iter().map(|(_, entry)| entry.bytes()).sum::<usize>();
+        self.trim(bytes_max, now);
+        for (end, entry) in new {
+            // Compaction may have made one entry of what were several.
+            let covered = (partition, entry.first + 1)..(partition, end);
+            self.by_end.extract_if(covered, |_, _| true).for_each(drop);
+            self.by_age
+                .push_back(((partition, end), entry.bytes(), now));
+            self.by_end.insert((partition, end), entry);
+        }
+    }
+
+    fn trim(&mut self, bytes_max: usize, now: Duration) {
+        while let Some((key, bytes, _)) = (self.by_age)
+            .pop_front_if(|(.., read_at)| self.bytes > bytes_max || now > *read_at + ENTRY_LIFE)
+        {
+            self.by_end.remove(&key);
+            self.bytes -= bytes;
+        }
+    }
+}
+
+impl CachedPartition<'_> {
+    fn entry(&self, offset: u64) -> Option<(Option<&IndexedBatch>, u64)> {
+        let after = (self.partition, offset + 1)..=(self.partition, u64::MAX);
+        let (&(_, end), entry) = self.entries.by_end.range(after).next()?;
+        (entry.first <= offset && entry.rewrites == self.rewrites)
+            .then_some((entry.batch.as_ref(), end))
+    }
+
+    /// Appends the messages at `offsets` as batches. They have just been picked from here.
+    pub fn write(&self, mut offsets: Range<u64>, out: &mut Vec<u8>) {
+        while !offsets.is_empty() {
+            let (batch, end) = self.entry(offsets.start).expect("it was picked");
+            batch.inspect(|batch| batch.write_part(offsets.clone(), out));
+            offsets.start = end;
+        }
+    }
+}
+
+impl millrace_state::queues::BatchSource for CachedPartition<'_> {
+    fn at(&self, offset: u64) -> Option<(impl Iterator<Item = Record<'_>>, u64)> {
+        let (batch, end) = self.entry(offset)?;
+        let records = batch.map(|batch| batch.records_from(offset));
+        Some((records.into_iter().flatten(), end))
+    }
+}
+
+async fn read(
+    reader: &Rc<Reader>,
+    id: PartitionId,
+    offset: u64,
+    records: u32,
+) -> Result<Page, Error> {
+    let want = Want {
+        place: Placement {
+            id,
+            lane: reader.lane().id,
+        },
+        offset,
+        bytes_max: READ_BYTES_MAX,
+        records_max: Some(records),
+    };
+    let allowance = Allowance {
+        wanted: READ_BYTES_MAX,
+        first_max: Some(usize::MAX),
+        needed: None,
+        taken: 0,
+    };
+    let (responder, answer) = Responder::local();
+    reader.read(
+        vec![want],
+        allowance,
+        false,
+        Isolation::Committed,
+        responder,
+    );
+    answer.await?.0.remove(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_old_entry_is_evicted_though_there_is_room() {
+        let mut entries = Entries::default();
+        for first in 0..4 {
+            let new = vec![(
+                first + 1,
+                Entry {
+                    first,
+                    batch: None,
+                    rewrites: 0,
+                },
+            )];
+            entries.add(PartitionId(1), new, usize::MAX, ENTRY_LIFE * first as u32);
+        }
+        let ends = Vec::from_iter(entries.by_end.keys().map(|(_, end)| *end));
+        assert_eq!((ends, entries.bytes), (vec![3, 4], 2 * ENTRY_BYTES));
+    }
+}

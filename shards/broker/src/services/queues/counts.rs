@@ -1,0 +1,105 @@
+//! Counting the messages in a group's queues, and telling what became of one.
+
+use std::rc::Rc;
+
+use millrace_io::Find;
+use millrace_model::batch::Record;
+use millrace_model::queue::{MessageStatus, QueueCounts};
+use millrace_replication::Responder;
+use millrace_replication::cluster::Op;
+use millrace_runtime::run_or_spawn;
+use millrace_state::queues::QueueGroupId;
+use millrace_state::{Catalog, LaneId, PartitionId, Topic};
+use serde::{Deserialize, Serialize};
+
+use super::lane_queues::SLICE_PAUSE;
+use super::leader::serve_as_leader;
+use super::routes::QueueRoute;
+use crate::lane::Lane;
+use crate::routing::{Call, Router};
+
+pub const ROWS_PER_SLICE: usize = 2048;
+/// What a queue costs to count, in rows.
+const QUEUE_ROWS: usize = 32;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CountQueues(pub QueueGroupId);
+
+impl Call for CountQueues {
+    const OP: Op = Op(16);
+    type Reply = QueueCounts;
+
+    fn serve(self, router: &Rc<Router>, lane: LaneId, responder: Responder<QueueCounts>) {
+        serve_as_leader(
+            router,
+            lane,
+            responder,
+            |leader, lane: Rc<Lane>, responder| {
+                run_or_spawn(&*router.host, async move {
+                    responder.send(match leader.routes.get(self.0) {
+                        Ok(route) => Ok(count_queues(&lane, &route, &mut 0).await),
+                        Err(error) => Err(error),
+                    });
+                });
+            },
+        );
+    }
+}
+
+/// What each queue group of `topic` has done with `record`, which is in a partition on `lane`.
+pub fn message_statuses(
+    lane: &Lane,
+    catalog: &Catalog,
+    topic: &Topic,
+    partition: PartitionId,
+    record: &Record<'_>,
+) -> Vec<MessageStatus> {
+    let (state, now_ms) = (lane.state(), lane.clock.stamp_ms());
+    let groups = catalog.queue_groups().on_topic(topic.id);
+    Vec::from_iter(groups.map(|group| {
+        state
+            .queues()
+            .message_status(group, partition, record, now_ms)
+    }))
+}
+
+/// A group's counts on one lane. `rows` counts the work since the last pause.
+pub async fn count_queues(lane: &Lane, route: &QueueRoute, rows: &mut usize) -> QueueCounts {
+    let (state, now_ms) = (lane.state().clone(), lane.clock.stamp_ms());
+    let mut total = QueueCounts::default();
+    for source in route.all_sources(lane.id) {
+        let (queue, queues) = (source.queue, state.queues());
+        let Ok(partition) = state.partitions().get(queue.partition) else {
+            continue;
+        };
+        if source.is_dead_letters && !queues.contains(queue) {
+            continue;
+        }
+        let offsets = partition.extent.start..partition.extent.stable_end();
+        *rows += QUEUE_ROWS;
+        for counts in queues.counts(queue, offsets.clone(), now_ms) {
+            total += counts;
+            *rows += 1;
+            if *rows >= ROWS_PER_SLICE {
+                *rows = 0;
+                lane.host.sleep(SLICE_PAUSE).await;
+            }
+        }
+        let first = Find::Retained {
+            append_ms_min: i64::MIN,
+            stream_bytes_min: 0,
+        };
+        if let Some(oldest) = queues.oldest(queue, offsets)
+            && let Ok(found) = lane.log().find(queue.partition.0, oldest, first).await
+            && let Some(place) = found.at
+        {
+            let age_ms = (lane
+                .clock
+                .wall_ms_of(now_ms)
+                .saturating_sub(lane.clock.wall_ms_of(place.append_ms)))
+            .max(0) as u64;
+            total.oldest_age_ms = total.oldest_age_ms.max(age_ms);
+        }
+    }
+    total
+}

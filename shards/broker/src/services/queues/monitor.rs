@@ -1,0 +1,127 @@
+//! A periodic pass over a shard's lanes. It counts every group's messages for the metrics, and
+//! deletes the queues of groups that are gone.
+
+use std::cell::RefCell;
+use std::cmp::Reverse;
+use std::rc::Rc;
+use std::time::Duration;
+
+use millrace_model::queue::QueueCounts;
+use millrace_runtime::Metric;
+use millrace_state::Catalog;
+use millrace_state::queues::QueueChange;
+
+use super::counts::{ROWS_PER_SLICE, count_queues};
+use super::lane_queues::{SLICE_PAUSE, propose_change};
+use super::routes::QueueRoutes;
+use super::wait_list::WaitLists;
+use crate::lane::Lane;
+use crate::routing::Router;
+
+/// The most triples of group, topic and lane for which one shard reports. The longest queues win.
+const SERIES_MAX: usize = 1000;
+const PAUSE_MIN: Duration = Duration::from_secs(1);
+const PAUSE_MAX: Duration = Duration::from_secs(15);
+/// A pass is followed by a pause this many times as long.
+const PAUSE_RATIO: u32 = 50;
+
+/// One group's counts on one lane.
+struct Series {
+    labels: Vec<(&'static str, String)>,
+    counts: QueueCounts,
+}
+
+/// One for each shard.
+pub struct QueueMonitor {
+    router: Rc<Router>,
+    routes: Rc<QueueRoutes>,
+    wait_lists: Rc<WaitLists>,
+    /// From the last pass.
+    series: RefCell<Vec<Series>>,
+}
+
+impl QueueMonitor {
+    pub(super) fn start(
+        router: &Rc<Router>,
+        routes: Rc<QueueRoutes>,
+        wait_lists: Rc<WaitLists>,
+    ) -> Rc<Self> {
+        let monitor = Rc::new(Self {
+            router: router.clone(),
+            routes,
+            wait_lists,
+            series: RefCell::default(),
+        });
+        router.host.spawn(Box::pin(monitor.clone().run()));
+        monitor
+    }
+
+    async fn run(self: Rc<Self>) {
+        let (host, mut pause) = (&self.router.host, PAUSE_MIN);
+        loop {
+            host.sleep(pause).await;
+            let began = host.now();
+            let series = self.pass().await;
+            self.series.replace(series);
+            pause = ((host.now() - began) * PAUSE_RATIO).clamp(PAUSE_MIN, PAUSE_MAX);
+        }
+    }
+
+    async fn pass(&self) -> Vec<Series> {
+        let (catalog, mut all, mut rows) = (self.router.catalog(), Vec::new(), 0);
+        for lane in self.router.features::<Lane>() {
+            delete_orphaned_queues(&lane, &catalog).await;
+            for group in catalog.queue_groups().iter() {
+                if lane.replica.check_leading().is_ok()
+                    && let Ok(route) = self.routes.get(group.id)
+                    && !route.all_sources(lane.id).is_empty()
+                {
+                    let labels = vec![
+                        ("group", group.name.clone()),
+                        ("topic", route.topic.name.clone()),
+                        ("lane", lane.id.to_string()),
+                    ];
+                    let counts = count_queues(&lane, &route, &mut rows).await;
+                    all.push(Series { labels, counts });
+                }
+            }
+            all.sort_by_key(|it| Reverse(it.counts.ready + it.counts.leased));
+            all.truncate(SERIES_MAX);
+        }
+        all
+    }
+
+    #[rustfmt::skip]
+    pub fn metrics(&self) -> Vec<Metric> {
+        let waiters = self.wait_lists.waiters() as u64;
+        let mut samples = vec![Metric::gauge("queue_waiters", "POPs waiting for messages", waiters).label("shard", self.router.index)];
+        for Series { labels, counts } in self.series.borrow().iter() {
+            let metrics = [
+                Metric::gauge("queue_ready", "Messages that a POP may take", counts.ready),
+                Metric::gauge("queue_leased", "Messages that workers hold", counts.leased),
+                Metric::gauge("queue_retrying", "Messages in their back-off, or on their way to the dead-letter topic", counts.retrying),
+                Metric::gauge("queue_held_back", "Messages behind an earlier one with their key", counts.held_back),
+                Metric::gauge("queue_oldest_age_ms", "Age of the oldest message that is not settled", counts.oldest_age_ms),
+                Metric::counter("queue_acked", "Messages acknowledged", counts.acked),
+                Metric::counter("queue_dead", "Messages moved to the dead-letter topic", counts.dead),
+                Metric::counter("queue_skipped", "Messages that the group's filter passed over", counts.skipped),
+                Metric::counter("queue_expired", "Messages deleted by retention before they were settled", counts.expired),
+            ];
+            samples.extend(metrics.map(|metric| Metric { labels: labels.clone(), ..metric }));
+        }
+        samples
+    }
+}
+
+async fn delete_orphaned_queues(lane: &Lane, catalog: &Catalog) {
+    let queues = lane.proposed_state().queues().clone();
+    for (visited, queue) in (1..).zip(queues.ids()) {
+        let is_deleted = catalog.queue_groups().is_deleted(queue.group);
+        if is_deleted && lane.check_running().is_ok() {
+            propose_change(lane, QueueChange::delete(queue));
+        }
+        if is_deleted || visited % ROWS_PER_SLICE == 0 {
+            lane.host.sleep(SLICE_PAUSE).await;
+        }
+    }
+}
