@@ -10,6 +10,7 @@ use futures_lite::future::or;
 use glommio::channels::shared_channel::{SharedReceiver, SharedSender};
 use glommio::{ExecutorJoinHandle, LocalExecutorBuilder, Placement};
 use millrace_broker::Shard;
+use millrace_protocols::adapter_counters;
 use millrace_protocols::connection::{Adapter, Connections, listen};
 use millrace_protocols::security::Workers;
 use millrace_replication::cluster::Setup;
@@ -124,7 +125,7 @@ impl Core {
         peers
             .iter()
             .for_each(|peers| peers.attach(&shard.context, Rc::downgrade(&shard.inbox)));
-        let connections = Connections::start(shard.api.clone(), plan.workers);
+        let connections = Connections::start(shard.api.clone(), plan.workers, adapter_counters());
         if index == 0 && shard.context.is_clustered() {
             shard
                 .host

@@ -8,6 +8,7 @@ pub mod disk;
 pub mod sim;
 pub mod uring;
 
+mod broadcast;
 mod budget;
 mod device;
 mod host;
@@ -18,6 +19,7 @@ mod signal;
 mod task;
 mod turn;
 
+pub use broadcast::Broadcast;
 pub use budget::{Budget, Permit};
 pub use host::{Host, Task};
 pub use metrics::{Counter, Metric, MetricKind};

@@ -10,6 +10,12 @@
 //! encodes. It can reach nothing else of the broker.
 
 pub mod connection;
+mod guess;
 pub mod kafka;
 pub mod security;
 pub mod wire;
+
+/// One shard's counters of every adapter that has its own, for [`connection::Connections::start`].
+pub fn adapter_counters() -> Vec<Box<dyn connection::AdapterCounters>> {
+    vec![Box::new(kafka::Counters::default())]
+}

@@ -1,6 +1,5 @@
 //! What the code that owns connections needs of a shard. Adapters see none of it.
 
-use std::cell::RefCell;
 use std::hash::Hash;
 use std::marker::PhantomData;
 use std::net::SocketAddr;
@@ -8,17 +7,17 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_replication::{Options, Usage};
 use millrace_replication::cluster::Context;
 use millrace_replication::limits::Limits;
-use millrace_replication::{Options, Usage};
-use millrace_runtime::{Host, Signal};
+use millrace_runtime::{Broadcast, Host};
 use millrace_state::access::{User, Users};
 
+use crate::routing::{Router, Routing};
+use crate::services::Services;
 use super::caller::Caller;
 use super::scope::{ApiCounters, Scope, Shared};
 use super::stages::Stages;
-use crate::routing::{Router, Routing};
-use crate::services::Services;
 
 const METER_SWEEP: Duration = Duration::from_secs(5);
 
@@ -33,19 +32,9 @@ impl Api {
             meters: Rc::default(),
             stages: Stages::default(),
             counters: ApiCounters::default(),
-            watchers: RefCell::default(),
         });
         router.context.mesh.register(&shared.meters);
-        let (own, own_router) = (shared.clone(), router.clone());
-        router.host.spawn(Box::pin(async move {
-            loop {
-                own_router.access_changed.take().await;
-                own.watchers
-                    .borrow()
-                    .values()
-                    .for_each(|watcher| watcher.raise());
-            }
-        }));
+
         let (meters, host) = (shared.meters.clone(), router.host.clone());
         router.host.spawn(Box::pin(async move {
             loop {
@@ -91,7 +80,7 @@ impl Api {
         &self.router().context.usage
     }
 
-    /// Those of the catalog and of the configuration, for checking logins.
+    /// The users of the catalog and of the configuration, for checking logins.
     pub fn users(&self) -> Rc<Users> {
         self.router().users()
     }
@@ -101,13 +90,15 @@ impl Api {
         self.0.services.fetcher.replies.is_contended()
     }
 
-    /// Lets `receiver` and its likes on the node's other shards call each other.
-    pub fn mailbox<R: 'static>(&self, receiver: &Rc<R>) -> Mailbox<R> {
-        self.router().context.mesh.register(receiver);
-        Mailbox {
-            context: self.router().context.clone(),
+    /// Makes this shard's `R`, with a mailbox through which it calls the `R` of any shard.
+    pub fn with_mailbox<R: 'static>(&self, make: impl FnOnce(Mailbox<R>) -> R) -> Rc<R> {
+        let context = &self.router().context;
+        let receiver = Rc::new(make(Mailbox {
+            context: context.clone(),
             receiver: PhantomData,
-        }
+        }));
+        context.mesh.register(&receiver);
+        receiver
     }
 }
 
@@ -170,7 +161,7 @@ impl CallerControl {
     }
 
     /// Raised to stop reading requests. It also cuts a quota's pause short.
-    pub fn stop(&self) -> &Signal {
+    pub fn stop(&self) -> &Broadcast {
         &self.0.stop
     }
 

@@ -11,18 +11,17 @@ use std::time::Duration;
 
 use futures_lite::future::or;
 use millrace_model::Permission;
-use millrace_runtime::{Counter, Signal};
+use millrace_runtime::{Broadcast, Counter};
+use millrace_state::{Error, LaneId, Operation, Topic};
 use millrace_state::access::{AccessError, User};
 use millrace_state::settings::Durability;
-use millrace_state::{Error, LaneId, Operation, Topic};
-use rustc_hash::FxHashMap;
 
-use super::access::Access;
-use super::quotas::{Meters, Payer, Quota};
-use super::stages::{Stages, WriteTimer};
 use crate::lane::Principal;
 use crate::routing::{Router, Routing};
 use crate::services::Services;
+use super::access::Access;
+use super::quotas::{Meters, Payer, Quota};
+use super::stages::{Stages, WriteTimer};
 
 /// Writes are refused while their quota is spent for longer than this. Pauses alone would not hold
 /// back a client that opens a new connection for each.
@@ -45,8 +44,6 @@ pub struct Shared {
     pub meters: Rc<Meters>,
     pub stages: Stages,
     pub counters: ApiCounters,
-    /// Each caller's `access_changed`. The limit on connections bounds the table.
-    pub watchers: RefCell<FxHashMap<u64, Rc<Signal>>>,
 }
 
 /// One caller, for as long as it is connected to this shard.
@@ -60,47 +57,31 @@ pub struct Scope {
     /// The user, and the catalog's access version at which it was last looked up.
     pub(super) login: RefCell<Option<(Arc<User>, Option<u64>)>>,
     /// Waiting requests are answered at once from now on.
-    pub(super) hangup: Signal,
+    pub(super) hangup: Broadcast,
     /// The broker is stopping.
-    pub(super) stop: Signal,
+    pub(super) stop: Broadcast,
     /// The client closed its end while a write quota kept its requests unread.
     pub(super) has_given_up: Cell<bool>,
     pub(super) timer: WriteTimer,
     /// The shard that owns the lane of the last request, and how many in a row went there.
     pub(super) streak: Cell<(usize, u32)>,
     throttled_until: Cell<Option<Duration>>,
-    access_changed: Rc<Signal>,
-    id: u64,
-}
-
-impl Drop for Scope {
-    fn drop(&mut self) {
-        self.shared.watchers.borrow_mut().remove(&self.id);
-    }
 }
 
 impl Scope {
     pub(super) fn new(shared: Rc<Shared>, address: Option<SocketAddr>, routing: Routing) -> Self {
-        let (router, access_changed) = (shared.services.router.clone(), Rc::new(Signal::default()));
-        let id = router.ticket().number;
-        shared
-            .watchers
-            .borrow_mut()
-            .insert(id, access_changed.clone());
         Self {
-            router,
+            router: shared.services.router.clone(),
             routing,
             shared,
             address,
             login: RefCell::default(),
-            hangup: Signal::default(),
-            stop: Signal::default(),
+            hangup: Broadcast::default(),
+            stop: Broadcast::default(),
             has_given_up: Cell::new(false),
             timer: WriteTimer::default(),
             streak: Cell::default(),
             throttled_until: Cell::new(None),
-            access_changed,
-            id,
         }
     }
 
@@ -282,7 +263,7 @@ impl Scope {
         let revoked = async {
             loop {
                 check()?;
-                self.access_changed.take().await;
+                self.router.access_changed.wait_for_next().await;
             }
         };
         let paced = async {

@@ -21,7 +21,7 @@ pub const STAGES: [&str; 6] = [
 const BUCKETS: usize = 26;
 /// A shard logs one slow write in this time, however many there are.
 const LOG_PERIOD: Duration = Duration::from_secs(1);
-/// A request behind this many unanswered ones shares their fate, so a sample tells as much.
+/// A request behind this many unanswered ones takes about as long as they do, so it is sampled.
 const SAMPLED_DEPTH: usize = 8;
 /// A prime, so that it does not keep in step with a client's window.
 const SAMPLE_PERIOD: u64 = 61;
@@ -159,7 +159,7 @@ impl Stages {
     }
 }
 
-/// Replies leave in groups about this large.
+/// The most timelines that a connection keeps while their replies wait to be sent.
 const UNSENT_MAX: usize = 64;
 
 /// Times one connection's writes.

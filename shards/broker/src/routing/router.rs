@@ -9,21 +9,19 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_replication::cluster::{
-    Channel, ClusterStatus, Context, Op, PROTOCOL_MIN, Traffic, encode,
-};
 use millrace_replication::{Answer, Options, Responder};
-use millrace_runtime::{Host, Signal, join_all};
-use millrace_state::access::Users;
+use millrace_replication::cluster::{Channel, ClusterStatus, Context, Op, PROTOCOL_MIN, Traffic, encode};
+use millrace_runtime::{Broadcast, Host, join_all};
 use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome, TopicId};
+use millrace_state::access::Users;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::lane::{Append, Feature, Lane, Ticket, Written};
+use crate::services::catalog::Controller;
 use super::append_queue::Routing;
 use super::local_lane::{AttachFeatures, LocalLane};
 use super::routes::Routes;
-use crate::lane::{Append, Feature, Lane, Ticket, Written};
-use crate::services::catalog::Controller;
 
 /// How long a request waits for its group to have a leader. It covers an election or two.
 const LEADER_PATIENCE: Duration = Duration::from_secs(3);
@@ -95,7 +93,7 @@ pub struct Router {
     pub catalog_changed: Signal,
 
     /// Raised when a right may have been taken away.
-    pub access_changed: Signal,
+    pub access_changed: Broadcast,
     // TRANSITIONAL
     pub backups: crate::services::backup::Sources,
     controller: Option<crate::services::catalog::Controller>,
@@ -116,7 +114,7 @@ impl Router {
             options: context.options.clone(),
             catalog_changed: Signal::default(),
 
-            access_changed: Signal::default(),
+            access_changed: Broadcast::default(),
             backups: Default::default(),
             controller: (context.shard == 0)
                 .then(|| crate::services::catalog::Controller::new(&context)),

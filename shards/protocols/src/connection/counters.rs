@@ -1,6 +1,13 @@
 //! What a shard counts of its client connections.
 
+use std::any::Any;
+
 use millrace_runtime::{Counter, Metric};
+
+/// What one adapter counts on one shard.
+pub trait AdapterCounters: Any {
+    fn samples(&self, shard: usize) -> Vec<Metric>;
+}
 
 #[derive(Default)]
 pub struct Counters {
@@ -14,17 +21,21 @@ pub struct Counters {
     pub oversized_requests: Counter,
     pub received_bytes: Counter,
     pub sent_bytes: Counter,
-    pub logins: Counter,
-    pub failed_logins: Counter,
-    pub token_hashes: Counter,
     pub tls_handshakes: Counter,
     pub failed_tls_handshakes: Counter,
-    pub kafka: crate::kafka::Counters,
+    pub(super) of_adapters: Vec<Box<dyn AdapterCounters>>,
 }
 
 impl Counters {
+    /// An adapter's own counters, which the shard was given at its start.
+    pub fn of<T: AdapterCounters>(&self) -> &T {
+        let mut all = self.of_adapters.iter();
+        let found = all.find_map(|counters| (&**counters as &dyn Any).downcast_ref());
+        found.expect("an adapter's counters are listed in adapter_counters")
+    }
+
     #[rustfmt::skip]
-    pub fn metrics(&self, connections: usize, admitted_bytes: usize) -> Vec<Metric> {
+    pub(super) fn metrics(&self, connections: usize, admitted_bytes: usize) -> Vec<Metric> {
         vec![
             Metric::gauge("connections", "Open client connections", connections as u64),
             Metric::counter("connections_accepted", "Connections accepted", self.connections_accepted.get()),
@@ -38,9 +49,6 @@ impl Counters {
             Metric::counter("received_bytes", "Bytes of admitted requests", self.received_bytes.get()),
             Metric::counter("sent_bytes", "Bytes sent to clients", self.sent_bytes.get()),
             Metric::gauge("admitted_bytes", "Request bytes held now", admitted_bytes as u64),
-            Metric::counter("logins", "Logins that succeeded", self.logins.get()),
-            Metric::counter("failed_logins", "Logins that failed", self.failed_logins.get()),
-            Metric::counter("token_hashes", "Logins that the cache could not answer", self.token_hashes.get()),
             Metric::counter("tls_handshakes", "TLS handshakes with clients that succeeded", self.tls_handshakes.get()),
             Metric::counter("failed_tls_handshakes", "TLS handshakes with clients that failed", self.failed_tls_handshakes.get()),
         ]

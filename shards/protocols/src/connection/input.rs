@@ -6,10 +6,12 @@ use std::future::poll_fn;
 use std::io;
 use std::task::{Context, Poll};
 
-use super::Socket;
+use super::socket::Socket;
 
 /// Frames up to this size need no buffer beyond the connection's own.
 pub(super) const SMALL_BYTES: usize = 8 * 1024;
+/// Stands for a request's bookkeeping, which small frames would otherwise get for nothing.
+pub(super) const REQUEST_OVERHEAD_BYTES: usize = 512;
 const SPARES_MAX: usize = 4;
 const SPARE_BYTES_MAX: usize = 2 << 20;
 
@@ -20,9 +22,9 @@ thread_local! {
 
 /// Large buffers between uses. Reusing them saves zeroing, and keeps them in the CPU's cache.
 #[derive(Default)]
-pub(super) struct Spares(RefCell<Vec<Vec<u8>>>);
+pub(super) struct SpareBuffers(RefCell<Vec<Vec<u8>>>);
 
-impl Spares {
+impl SpareBuffers {
     fn take(&self, bytes: usize) -> Vec<u8> {
         let mut spares = self.0.borrow_mut();
         // A far larger buffer would hold more than its frame reserved.
@@ -44,7 +46,7 @@ impl Spares {
     }
 }
 
-pub struct Input {
+pub(super) struct Input {
     buffer: Vec<u8>,
     /// The connection's own buffer, while `buffer` is a large one.
     own: Option<Vec<u8>>,
@@ -69,28 +71,28 @@ impl Default for Input {
 }
 
 impl Input {
-    pub(super) fn unread(&self) -> &[u8] {
+    pub fn unread(&self) -> &[u8] {
         &self.buffer[self.start..self.end]
     }
 
-    pub(super) fn is_full(&self) -> bool {
+    pub fn is_full(&self) -> bool {
         self.unread().len() == self.limit
     }
 
     /// Whether the client will send no more.
-    pub(super) fn has_ended(&self) -> bool {
+    pub fn has_ended(&self) -> bool {
         self.ended
     }
 
     /// Makes room for a frame of `bytes`, and for the start of the next.
-    pub(super) fn widen(&mut self, bytes: usize, spares: &Spares) {
+    pub fn widen(&mut self, bytes: usize, spares: &SpareBuffers) {
         if bytes > SMALL_BYTES {
             let limit = bytes + SMALL_BYTES;
             self.own = Some(self.replace(spares.take(limit.min(SPARE_BYTES_MAX)), limit));
         }
     }
 
-    pub(super) fn consume(&mut self, bytes: usize, spares: &Spares) {
+    pub fn consume(&mut self, bytes: usize, spares: &SpareBuffers) {
         self.start += bytes;
         if let Some(own) = self.own.take() {
             spares.give(self.replace(own, SMALL_BYTES));
@@ -98,7 +100,7 @@ impl Input {
     }
 
     /// Reads once into a buffer that is not full. A failed read counts as the end.
-    pub(super) async fn fill(&mut self, socket: &Socket) -> io::Result<()> {
+    pub async fn fill(&mut self, socket: &Socket) -> io::Result<()> {
         if self.start > 0 {
             self.buffer.copy_within(self.start..self.end, 0);
             (self.start, self.end) = (0, self.end - self.start);

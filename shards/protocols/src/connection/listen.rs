@@ -1,22 +1,26 @@
 //! Taking connections in, and handing one to another shard.
 
 use std::cell::RefCell;
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_lite::future::{or, yield_now};
 use glommio::net::{TcpListener, TcpStream};
-use millrace_broker::api::Mailbox;
 use millrace_broker::api::limits::{ADDRESS_CONNECTIONS_KEY, CONNECTIONS_KEY};
 
-use super::session::ClientInfo;
-use crate::connection::{Adapter, Connections, Input, Session, Socket, Transport};
-use crate::security::{self, Tls};
+use crate::security::{self, Certificates, Tls, Worker};
+use super::adapter::Adapter;
+use super::connections::{Connections, Registration};
+use super::input::Input;
+use super::serve::serve;
+use super::session::{ClientInfo, Session, Transport};
+use super::socket::Socket;
 
 /// After a failed accept, such as one with no descriptor to spare.
-pub(super) const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 /// Stands for the broker's own process. No packet comes from this address.
 const EMBEDDED_PEER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::UNSPECIFIED), 0);
 
@@ -43,13 +47,13 @@ pub async fn accept<A: Adapter>(
         match listener.accept().await {
             Ok(stream) => {
                 if let (Ok(peer), Ok(())) = (stream.peer_addr(), stream.set_nodelay(true)) {
-                    admit(&connections, stream, (peer, transport), adapter());
+                    admit(&connections, stream, peer, transport, adapter());
                 }
-                futures_lite::future::yield_now().await;
+                yield_now().await;
             }
             Err(error) => {
                 tracing::debug!(%error, "accept failed");
-                connections.api.host().sleep(ACCEPT_PAUSE).await;
+                connections.api().host().sleep(ACCEPT_PAUSE).await;
             }
         }
     }
@@ -60,37 +64,34 @@ pub fn accept_embedded(connections: &Rc<Connections>, end: OwnedFd, adapter: imp
     admit(
         connections,
         adopt(end),
-        (EMBEDDED_PEER, Transport::Embedded),
+        EMBEDDED_PEER,
+        Transport::Embedded,
         adapter,
     );
 }
 
-fn admit(
+fn admit<A: Adapter>(
     connections: &Rc<Connections>,
     mut stream: TcpStream,
-    (peer, transport): (SocketAddr, Transport),
-    adapter: impl Adapter,
+    peer: SocketAddr,
+    transport: Transport,
+    adapter: A,
 ) {
-    let own = connections.clone();
-    if !connections.has_room() {
-        return refuse(&own, peer, CONNECTIONS_KEY);
+    if connections.is_at_limit() {
+        return refuse(connections, peer, CONNECTIONS_KEY);
     }
-    let session = connections.register(ClientInfo::new(peer, transport));
-    let worker = connections
-        .tls
-        .clone()
-        .filter(|_| transport == Transport::Tls);
-    connections.api.host().spawn(Box::pin(async move {
-        if !count_address(&own, peer, 1).await {
-            return refuse(&own, peer, ADDRESS_CONNECTIONS_KEY);
+    let registration = connections.register(ClientInfo::new(peer, transport), A::ROUTING);
+    connections.api().host().spawn(Box::pin(async move {
+        let (connections, session) = (&registration.connections, &registration.session);
+        if !connections.count_address(peer.ip(), 1).await {
+            return refuse(connections, peer, ADDRESS_CONNECTIONS_KEY);
         }
-        own.counters.connections_accepted.add(1);
+        session.counters().connections_accepted.add(1);
         let mut tls = None;
-        if let Some(worker) = worker {
-            let handshake = Box::pin(security::accept(&worker, &mut stream));
-            tls = note_handshake(&session, session.before_serving(handshake).await);
+        if let (Transport::Tls, Some(worker)) = (transport, &connections.tls) {
+            tls = Box::pin(accept_tls(session, worker, &mut stream)).await;
             if tls.is_none() {
-                count_address(&own, peer, -1).await;
+                connections.count_address(peer.ip(), -1).await;
                 return;
             }
         }
@@ -99,46 +100,31 @@ fn admit(
             input: Input::default(),
             tls,
         };
-        host(session, stream, movable);
+        spawn_connection(registration, stream, movable);
     }));
 }
 
 fn refuse(connections: &Connections, peer: SocketAddr, limit: &str) {
-    connections.counters.connections_refused.add(1);
-    if connections.api.limits().note(limit).is_power_of_two() {
+    connections.resources.counters.connections_refused.add(1);
+    if connections.api().limits().note(limit).is_power_of_two() {
         tracing::warn!(%peer, "refusing connections at {limit}");
     }
 }
 
-fn mailbox(connections: &Connections) -> &Mailbox<Connections> {
-    connections.mailbox.get().expect("it is set at the start")
-}
-
-/// Changes the count of `peer`'s address on its home shard. False if it may not rise.
-async fn count_address(connections: &Connections, peer: SocketAddr, change: isize) -> bool {
-    let (address, maximum) = (
-        peer.ip().to_canonical(),
-        connections.api.options().address_connections_max,
-    );
-    if maximum >= connections.api.options().connections_max {
-        return true;
-    }
-    let counted = mailbox(connections).call(mailbox(connections).home_of(&address), move |home| {
-        let mut addresses = home.addresses.borrow_mut();
-        let count = (addresses.get(&address).unwrap_or(&0)).saturating_add_signed(change);
-        match count {
-            0 => drop(addresses.remove(&address)),
-            _ if count <= maximum => drop(addresses.insert(address, count)),
-            _ => {}
-        }
-        count <= maximum
-    });
-    counted.await.unwrap_or(false)
-}
-
-fn note_handshake(session: &Session, ended: Option<io::Result<Tls>>) -> Option<Box<RefCell<Tls>>> {
-    let counters = session.counters();
-    match ended? {
+/// `None` if the handshake fails or times out, or the broker stops first.
+async fn accept_tls(
+    session: &Session,
+    worker: &Worker<Certificates>,
+    stream: &mut TcpStream,
+) -> Option<Box<RefCell<Tls>>> {
+    let (counters, timeouts) = (session.counters(), &session.timeouts);
+    timeouts.handshake_since.set(session.now());
+    let interrupted = async {
+        or(session.control.stop().wait(), timeouts.expired.wait()).await;
+        None
+    };
+    let handshake = async { Some(security::accept(worker, stream).await) };
+    match or(interrupted, handshake).await? {
         Ok(tls) => {
             counters.tls_handshakes.add(1);
             return Some(Box::new(RefCell::new(tls)));
@@ -155,30 +141,36 @@ fn note_handshake(session: &Session, ended: Option<io::Result<Tls>>) -> Option<B
     None
 }
 
-fn host<A: Adapter>(session: Rc<Session>, stream: TcpStream, mut movable: MovableConnection<A>) {
+/// Serves a connection on this shard, and then closes it or hands it to another.
+fn spawn_connection<A: Adapter>(
+    registration: Registration,
+    stream: TcpStream,
+    mut movable: MovableConnection<A>,
+) {
     let socket = Socket::new(stream, movable.tls.take());
-    session
-        .connections
-        .api
-        .host()
-        .clone()
-        .spawn(Box::pin(async move {
-            let MovableConnection { adapter, input, .. } = &mut movable;
-            let moving = super::serve(&session, &socket, adapter, input).await;
-            let moved = moving.and_then(|_| duplicate(&session, &socket));
-            movable.tls = socket.into_tls();
-            let Some((to, moved)) = moving.zip(moved) else {
-                count_address(&session.connections, session.peer, -1).await;
-                return;
-            };
-            let client = session.take_client();
-            session.counters().connections_moved.add(1);
-            let arrived = mailbox(&session.connections).call(to, move |connections| {
-                host(connections.register(client), adopt(moved), movable);
-            });
-            // The session counts against the connection limit until the other shard's does.
-            arrived.await;
-        }));
+    let host = registration.connections.api().host().clone();
+    host.spawn(Box::pin(async move {
+        let Registration {
+            connections,
+            session,
+            ..
+        } = &registration;
+        let moving = serve(session, &socket, &mut movable.adapter, &mut movable.input).await;
+        let moved = moving.and_then(|_| duplicate(session, &socket));
+        movable.tls = socket.into_tls();
+        let Some((to, moved)) = moving.zip(moved) else {
+            connections.count_address(session.peer.ip(), -1).await;
+            return;
+        };
+        let client = session.take_client();
+        session.counters().connections_moved.add(1);
+        let arrived = connections.mailbox.call(to, move |there| {
+            spawn_connection(there.register(client, A::ROUTING), adopt(moved), movable);
+        });
+        // It counts against the connection limit here until the other shard counts it.
+        arrived.await;
+        drop(registration);
+    }));
 }
 
 fn adopt(socket: OwnedFd) -> TcpStream {

@@ -14,11 +14,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::security::Tls;
 
-pub trait ByteStream: AsyncRead + AsyncWrite + Unpin {}
+trait ByteStream: AsyncRead + AsyncWrite + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin> ByteStream for T {}
 
-pub struct Socket {
+pub(super) struct Socket {
     stream: RefCell<Box<dyn ByteStream>>,
     descriptor: RawFd,
     tls: Option<Box<RefCell<Tls>>>,
@@ -39,7 +39,7 @@ impl Socket {
     }
 
     /// Whether the client has closed its end, even behind bytes that are still unread.
-    pub(super) fn is_closed_by_peer(&self) -> bool {
+    pub fn is_closed_by_peer(&self) -> bool {
         let mut watched = [PollFd::from_borrowed_fd(
             self.descriptor(),
             PollFlags::RDHUP,
@@ -52,11 +52,7 @@ impl Socket {
         self.tls
     }
 
-    pub(super) fn poll_read(
-        &self,
-        cx: &mut Context<'_>,
-        buffer: &mut [u8],
-    ) -> Poll<io::Result<usize>> {
+    pub fn poll_read(&self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
         let stream = &mut **self.stream.borrow_mut();
         match &self.tls {
             Some(tls) => tls.borrow_mut().poll_read(cx, stream, buffer),
@@ -65,7 +61,7 @@ impl Socket {
     }
 
     /// Returns once the kernel has that many of `bytes`.
-    pub(super) async fn write(&self, bytes: &[u8]) -> io::Result<usize> {
+    pub async fn write(&self, bytes: &[u8]) -> io::Result<usize> {
         let written = poll_fn(|cx| {
             let stream = &mut **self.stream.borrow_mut();
             match &self.tls {
@@ -85,7 +81,7 @@ impl Socket {
         .await
     }
 
-    pub(super) async fn close(&self) -> io::Result<()> {
+    pub async fn close(&self) -> io::Result<()> {
         self.tls.iter().for_each(|tls| tls.borrow_mut().close());
         self.flush().await?;
         poll_fn(|cx| Pin::new(&mut **self.stream.borrow_mut()).poll_close(cx)).await

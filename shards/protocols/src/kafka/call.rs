@@ -16,6 +16,7 @@ use millrace_wire::kafka::{self, Api, ELEMENT_BYTES, Writer};
 use uuid::Uuid;
 
 use super::brokers::Brokers;
+use super::counters::Counters;
 use super::errors::{Code, Refusal};
 use super::gate::{self, Guarded};
 use crate::connection::{Reply, Session, Step, Then};
@@ -180,7 +181,7 @@ impl Call {
     /// Notes a version that gets an error in place of service. The log gets ever fewer of them.
     pub fn note_refused_version(&self) {
         let (position, _) = Api::find(self.api.key).expect("a call is of an advertised API");
-        let count = self.session.counters().kafka.refused_versions[position].add(1);
+        let count = self.session.counters().of::<Counters>().refused_versions[position].add(1);
         if count.is_power_of_two() {
             let (api, key, version) = (self.api.name, self.api.key, self.version);
             let peer = self.session.peer;
@@ -218,7 +219,7 @@ impl Call {
     /// Counts a part of this request that failed, and passes the reason on.
     pub fn failed(&self, refusal: impl Into<Refusal>) -> Refusal {
         let refusal = refusal.into();
-        self.session.counters().kafka.errors.add(1);
+        self.session.counters().of::<Counters>().errors.add(1);
         if refusal.code == Code::MessageTooLarge {
             self.session.caller.note_limit(RECORD_KEY);
         }

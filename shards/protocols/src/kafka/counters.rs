@@ -3,6 +3,8 @@
 use millrace_runtime::{Counter, Metric};
 use millrace_wire::kafka::APIS;
 
+use crate::connection::AdapterCounters;
+
 /// The arrays follow [`APIS`].
 pub struct Counters {
     pub(super) requests: [Counter; APIS.len()],
@@ -20,10 +22,10 @@ impl Default for Counters {
     }
 }
 
-impl Counters {
+impl AdapterCounters for Counters {
     /// An API has a series once it has been used.
     #[rustfmt::skip]
-    pub fn samples(&self, shard: usize) -> Vec<Metric> {
+    fn samples(&self, shard: usize) -> Vec<Metric> {
         let help = "Topics and partitions of Kafka requests that got an error";
         let mut samples = vec![Metric::counter("kafka_errors", help, self.errors.get()).label("shard", shard)];
         for (name, help, counters) in [

@@ -30,6 +30,7 @@ use std::time::Duration;
 
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::StrBytes;
+use millrace_broker::api::Routing;
 use millrace_model::Permission;
 use millrace_runtime::Permit;
 use millrace_wire::kafka::{Api, Header, LENGTH_BYTES, RELEASE, Request, key};
@@ -125,6 +126,8 @@ fn text(text: impl Into<String>) -> StrBytes {
 }
 
 impl Adapter for KafkaAdapter {
+    const ROUTING: Routing = Routing::Redirect;
+
     fn measure(&self, unread: &[u8]) -> Result<Option<Frame>, Violation> {
         let Some(start) = unread.first_chunk() else {
             return Ok(None);
@@ -193,7 +196,7 @@ impl Adapter for KafkaAdapter {
         } = header(frame);
         let (position, api) = Api::find(key).ok_or_else(|| unserved(key, version))?;
         let connected = *(self.connected).get_or_insert_with(|| session.shard.host.now());
-        session.counters().kafka.requests[position].add(1);
+        session.counters().of::<Counters>().requests[position].add(1);
         tracing::debug!(peer = %session.peer, api = api.name, version, id = correlation_id, "request");
         let mut call = Call {
             session: session.clone(),

@@ -1,4 +1,4 @@
-//! The client listeners' certificates. The TLS thread owns them, and looks at their files again
+//! The client listeners' certificates. The TLS thread owns them, and checks their files for changes
 //! before a handshake, at most once a second.
 
 use std::io::Read;
@@ -12,7 +12,7 @@ use millrace_broker::api::pem::{parse_authorities, parse_certificates, parse_key
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::registry::Registry;
 
-const LOOK_PERIOD: Duration = Duration::from_secs(1);
+const CHECK_PERIOD: Duration = Duration::from_secs(1);
 const FILE_BYTES_MAX: u64 = 1 << 20;
 const CERTIFICATE_KEY: &str = "security.tls_cert";
 const PRIVATE_KEY: &str = "security.tls_key";
@@ -29,7 +29,7 @@ pub struct TlsSettings {
     pub is_client_certificate_optional: bool,
 }
 
-/// A file that will not do. It quotes neither the path nor the contents.
+/// A file that cannot be used. It quotes neither the path nor the contents.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TlsError {
     /// The configuration key that names the file.
@@ -48,9 +48,9 @@ struct Contents {
 pub struct Certificates {
     settings: TlsSettings,
     config: Arc<ServerConfig>,
-    /// What the last look found, whether or not it worked.
-    seen: Result<Contents, TlsError>,
-    looked_at: Instant,
+    /// What the last check read, whether or not it worked.
+    last_read: Result<Contents, TlsError>,
+    checked_at: Instant,
     reloads: Counter,
     failed_reloads: Counter,
 }
@@ -68,8 +68,8 @@ impl Certificates {
         Ok(Self {
             config: configure(&settings, &contents)?,
             settings,
-            seen: Ok(contents),
-            looked_at: Instant::now(),
+            last_read: Ok(contents),
+            checked_at: Instant::now(),
             reloads: Counter::default(),
             failed_reloads: Counter::default(),
         })
@@ -87,11 +87,11 @@ impl Certificates {
     }
 
     pub(super) fn current(&mut self) -> Arc<ServerConfig> {
-        if self.looked_at.elapsed() >= LOOK_PERIOD {
-            self.looked_at = Instant::now();
+        if self.checked_at.elapsed() >= CHECK_PERIOD {
+            self.checked_at = Instant::now();
             let found = read_all(&self.settings);
-            if found != self.seen {
-                self.seen = found;
+            if found != self.last_read {
+                self.last_read = found;
                 self.reload();
             }
         }
@@ -99,7 +99,7 @@ impl Certificates {
     }
 
     fn reload(&mut self) {
-        let contents = self.seen.as_ref().map_err(TlsError::clone);
+        let contents = self.last_read.as_ref().map_err(TlsError::clone);
         match contents.and_then(|contents| configure(&self.settings, contents)) {
             Ok(config) => {
                 self.config = config;
@@ -114,7 +114,7 @@ impl Certificates {
     }
 }
 
-fn refusal(key: &'static str, problem: impl ToString) -> TlsError {
+fn invalid(key: &'static str, problem: impl ToString) -> TlsError {
     let problem = problem.to_string();
     TlsError { key, problem }
 }
@@ -124,11 +124,10 @@ fn read_all(settings: &TlsSettings) -> Result<Contents, TlsError> {
         let mut bytes = Vec::new();
         std::fs::File::open(path)
             .and_then(|file| file.take(FILE_BYTES_MAX).read_to_end(&mut bytes))
-            .map_err(|error| refusal(key, format!("the file cannot be read: {error}")))?;
-        Ok(bytes
-            .strip_prefix(b"\xef\xbb\xbf")
-            .unwrap_or(&bytes)
-            .to_vec())
+            .map_err(|error| invalid(key, format!("the file cannot be read: {error}")))?;
+        // Files saved on Windows may start with a byte order mark, or be UTF-16.
+        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+        Ok(text.into_owned().into_bytes())
     };
     let authority = settings.client_authority.as_deref();
     Ok(Contents {
@@ -143,17 +142,17 @@ fn read_all(settings: &TlsSettings) -> Result<Contents, TlsError> {
 fn configure(settings: &TlsSettings, contents: &Contents) -> Result<Arc<ServerConfig>, TlsError> {
     let provider = provider();
     let chain =
-        parse_certificates(&contents.certificate).map_err(|it| refusal(CERTIFICATE_KEY, it))?;
-    let key = parse_key(&contents.key).map_err(|it| refusal(PRIVATE_KEY, it))?;
+        parse_certificates(&contents.certificate).map_err(|it| invalid(CERTIFICATE_KEY, it))?;
+    let key = parse_key(&contents.key).map_err(|it| invalid(PRIVATE_KEY, it))?;
     let clients = match &contents.client_authority {
         None => WebPkiClientVerifier::no_client_auth(),
         Some(pem) => {
-            let roots = parse_authorities(pem).map_err(|it| refusal(AUTHORITY_KEY, it))?;
+            let roots = parse_authorities(pem).map_err(|it| invalid(AUTHORITY_KEY, it))?;
             let mut clients = WebPkiClientVerifier::builder_with_provider(roots, provider.clone());
             if settings.is_client_certificate_optional {
                 clients = clients.allow_unauthenticated();
             }
-            clients.build().map_err(|it| refusal(AUTHORITY_KEY, it))?
+            clients.build().map_err(|it| invalid(AUTHORITY_KEY, it))?
         }
     };
     let mut config = ServerConfig::builder_with_provider(provider)
@@ -162,7 +161,7 @@ fn configure(settings: &TlsSettings, contents: &Contents) -> Result<Arc<ServerCo
             it.with_client_cert_verifier(clients)
                 .with_single_cert(chain, key)
         })
-        .map_err(|it| refusal(PRIVATE_KEY, format!("does not fit {CERTIFICATE_KEY}: {it}")))?;
+        .map_err(|it| invalid(PRIVATE_KEY, format!("does not fit {CERTIFICATE_KEY}: {it}")))?;
     config.ignore_client_order = true;
     Ok(Arc::new(config))
 }

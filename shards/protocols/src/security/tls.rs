@@ -12,8 +12,9 @@ use std::task::{Context, Poll, ready};
 use futures_lite::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use futures_rustls::rustls::{Connection, ServerConnection};
 
-use super::{Certificates, Worker};
-use crate::connection::guess_protocol;
+use super::certificates::Certificates;
+use super::worker::Worker;
+use crate::guess::guess_protocol;
 
 const CHUNK_BYTES: usize = 128 << 10;
 const READ_BYTES_MIN: usize = 4 << 10;
@@ -148,7 +149,7 @@ fn send(
     Ok(sent)
 }
 
-/// Shakes hands as the server. The shard moves the bytes, and `worker` does the arithmetic.
+/// Shakes hands as the server. The shard moves the bytes, and `worker` does the cryptography.
 pub async fn accept(
     worker: &Worker<Certificates>,
     socket: &mut (impl AsyncRead + AsyncWrite + Unpin + ?Sized),

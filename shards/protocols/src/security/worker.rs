@@ -51,7 +51,7 @@ impl<State: Send + 'static> Thread<State> {
         let handle = std::thread::Builder::new()
             .name(name.into())
             .spawn(move || {
-                stand_aside(&shard_cores);
+                avoid_shard_cores(&shard_cores);
                 while let Ok(job) = jobs.recv_blocking() {
                     job(&mut state);
                 }
@@ -80,8 +80,9 @@ impl<State: Send + 'static> Thread<State> {
     }
 }
 
+/// Lowers this thread's priority, and keeps it off the shards' cores if there are others.
 /// A refusal by the kernel costs only latency, so it is ignored.
-fn stand_aside(shard_cores: &[usize]) {
+fn avoid_shard_cores(shard_cores: &[usize]) {
     let thread = Some(gettid());
     if let Ok(niceness) = getpriority_process(thread) {
         _ = setpriority_process(thread, niceness + NICER_BY);

@@ -57,7 +57,7 @@ pub(super) fn check_again(call: Call, needs: &'static [Permission], step: Step) 
     match step {
         Step::Query(task) => Step::Query(guard(task)),
         Step::Barrier(task) => Step::Barrier(guard(task)),
-        Step::Write(_) => step,
+        Step::Write(_) | Step::Unordered(_) => step,
     }
 }
 

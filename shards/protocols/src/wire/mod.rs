@@ -26,6 +26,7 @@ mod users;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use millrace_broker::api::Routing;
 use millrace_broker::api::limits::RECORD_KEY;
 use millrace_model::compression::{Codec, Decompressor};
 use millrace_runtime::{Permit, Task};
@@ -300,6 +301,8 @@ impl WireAdapter {
 }
 
 impl Adapter for WireAdapter {
+    const ROUTING: Routing = Routing::Redirect;
+
     fn measure(&self, unread: &[u8]) -> Result<Option<Frame>, Violation> {
         let Some(header) = self.header(unread)? else {
             return Ok(None);

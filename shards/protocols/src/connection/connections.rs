@@ -1,0 +1,234 @@
+//! The client connections of one shard: their table, the limits on their number, and the sweep
+//! that closes those that stall or idle.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::rc::Rc;
+use std::time::Duration;
+
+use millrace_broker::api::{Api, Mailbox, Routing};
+use millrace_runtime::Metric;
+use millrace_runtime::uring::{Activity, activity};
+use rustc_hash::FxHashMap;
+
+use super::counters::{AdapterCounters, Counters};
+use super::input::SpareBuffers;
+use super::resources::{Budgets, Resources};
+use super::session::{ClientInfo, Session};
+use super::timeouts::{Overdue, TimeLimits};
+use crate::security::{Certificates, Logins, Worker, Workers};
+
+/// One sweep serves every connection's timeouts, so that requests set no timers.
+const SWEEP: Duration = Duration::from_millis(500);
+/// Each connection costs a sweep some cache misses. So while nobody waits for budget, a shard skips
+/// one sweep for each so many connections, up to a few in a row.
+const CONNECTIONS_PER_SKIP: usize = 1250;
+const SKIPS_MAX: usize = 7;
+/// How long a connection may hold budget without moving a byte while others wait for it.
+const STALL_CONTENDED: Duration = Duration::from_secs(3);
+/// How long a client that does not read can hold up a shutdown.
+const STALL_STOPPING: Duration = Duration::from_secs(2);
+
+pub struct Connections {
+    pub(super) resources: Rc<Resources>,
+    pub(super) mailbox: Mailbox<Self>,
+    /// `None` while TLS is off.
+    pub(super) tls: Option<Worker<Certificates>>,
+    sessions: RefCell<FxHashMap<u64, Rc<Session>>>,
+    next_id: Cell<u64>,
+    /// The node's open connections from each address whose home this shard is.
+    addresses: RefCell<HashMap<IpAddr, usize>>,
+    skipped_sweeps: Cell<usize>,
+    /// The executor's stalls as of the last sweep.
+    stalls: Cell<u64>,
+    is_stopping: Cell<bool>,
+}
+
+/// A connection's place in the table, which is freed when this is dropped.
+pub(super) struct Registration {
+    pub connections: Rc<Connections>,
+    pub session: Rc<Session>,
+    id: u64,
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        self.connections.sessions.borrow_mut().remove(&self.id);
+        self.connections.publish_count();
+    }
+}
+
+impl Connections {
+    pub fn start(
+        api: Rc<Api>,
+        workers: Workers,
+        adapter_counters: Vec<Box<dyn AdapterCounters>>,
+    ) -> Rc<Self> {
+        let resources = Rc::new(Resources {
+            api: api.clone(),
+            budgets: Budgets::new(api.options()),
+            spares: SpareBuffers::default(),
+            logins: Logins::new(api.clone(), workers.hasher),
+            counters: Counters {
+                of_adapters: adapter_counters,
+                ..Counters::default()
+            },
+            coarse_now: Cell::new(api.host().now()),
+        });
+        let connections = api.with_mailbox(|mailbox| Self {
+            resources,
+            mailbox,
+            tls: workers.tls,
+            sessions: RefCell::default(),
+            next_id: Cell::new(0),
+            addresses: RefCell::default(),
+            skipped_sweeps: Cell::new(0),
+            stalls: Cell::new(0),
+            is_stopping: Cell::new(false),
+        });
+        let sweeper = connections.clone();
+        api.host().spawn(Box::pin(async move {
+            loop {
+                sweeper.api().host().sleep(SWEEP).await;
+                sweeper.sweep();
+            }
+        }));
+        connections
+    }
+
+    pub fn count(&self) -> usize {
+        self.sessions.borrow().len()
+    }
+
+    pub fn metrics(&self) -> Vec<Metric> {
+        let (
+            shard,
+            Resources {
+                budgets,
+                logins,
+                counters,
+                ..
+            },
+        ) = (self.api().shard_index(), &*self.resources);
+        let own = counters.metrics(self.count(), budgets.admitted_bytes());
+        let own = own.into_iter().chain(logins.metrics());
+        own.map(|metric| metric.label("shard", shard))
+            .chain(counters.of_adapters.iter().flat_map(|it| it.samples(shard)))
+            .collect()
+    }
+
+    /// Admits no more requests. Each connection answers those it has, waiting ones at once.
+    pub fn stop(&self) {
+        self.is_stopping.set(true);
+        for session in self.sessions.borrow().values() {
+            session.control.stop().raise();
+        }
+    }
+
+    pub(super) fn api(&self) -> &Api {
+        &self.resources.api
+    }
+
+    /// Whether the node has as many connections as it may.
+    pub(super) fn is_at_limit(&self) -> bool {
+        self.api().usage().connections() >= self.api().options().connections_max
+    }
+
+    pub(super) fn register(self: &Rc<Self>, client: ClientInfo, routing: Routing) -> Registration {
+        let session = Rc::new(Session::new(self.resources.clone(), client, routing));
+        if self.is_stopping.get() {
+            session.control.stop().raise();
+        }
+        let id = self.next_id.replace(self.next_id.get() + 1);
+        self.sessions.borrow_mut().insert(id, session.clone());
+        self.publish_count();
+        Registration {
+            connections: self.clone(),
+            session,
+            id,
+        }
+    }
+
+    /// Changes the node's count of connections from `address`. False if it may not rise.
+    pub(super) async fn count_address(&self, address: IpAddr, change: isize) -> bool {
+        let (address, options) = (address.to_canonical(), self.api().options());
+        let maximum = options.address_connections_max;
+        if maximum >= options.connections_max {
+            return true;
+        }
+        let counted = self
+            .mailbox
+            .call(self.mailbox.home_of(&address), move |home| {
+                let mut addresses = home.addresses.borrow_mut();
+                let count = (addresses.get(&address).unwrap_or(&0)).saturating_add_signed(change);
+                match count {
+                    0 => drop(addresses.remove(&address)),
+                    _ if count <= maximum => drop(addresses.insert(address, count)),
+                    _ => {}
+                }
+                count <= maximum
+            });
+        counted.await.unwrap_or(false)
+    }
+
+    fn publish_count(&self) {
+        let api = self.api();
+        api.usage().set_connections(api.shard_index(), self.count());
+    }
+
+    fn report_stalls(&self) {
+        let Activity {
+            stalls, last_stall, ..
+        } = activity();
+        if let Some((time, task)) = last_stall.filter(|_| self.stalls.replace(stalls) != stalls) {
+            tracing::warn!(?time, %task, stalls, "the shard stalled: a task kept its core, or the host took it");
+        }
+    }
+
+    fn sweep(&self) {
+        let Resources {
+            api,
+            budgets,
+            logins,
+            counters,
+            coarse_now,
+            ..
+        } = &*self.resources;
+        let (now, options) = (api.host().now(), api.options());
+        coarse_now.set(now);
+        logins.expire(now);
+        self.report_stalls();
+
+        let stall_limit = |is_contended: bool| match is_contended {
+            _ if self.is_stopping.get() => STALL_STOPPING,
+            true => STALL_CONTENDED.min(options.request_timeout),
+            false => options.request_timeout,
+        };
+        let limits = TimeLimits {
+            handshake: options.handshake_timeout,
+            idle: options.idle_timeout,
+            frame: options.request_timeout,
+            body: stall_limit(
+                budgets.large_frames.is_contended() || budgets.normal_frames.is_contended(),
+            ),
+            write: stall_limit(api.is_reply_memory_contended() || budgets.replies.is_contended()),
+        };
+        let may_skip =
+            !self.is_stopping.get() && limits.body.min(limits.write) == options.request_timeout;
+        let skipped = self.skipped_sweeps.take();
+        if may_skip && skipped < (self.count() / CONNECTIONS_PER_SKIP).min(SKIPS_MAX) {
+            return self.skipped_sweeps.set(skipped + 1);
+        }
+        // A wait may have begun up to one sweep later than its coarse time says.
+        let now = now.saturating_sub(SWEEP);
+        for session in self.sessions.borrow().values() {
+            if let Some(Overdue { key, cause }) = session.timeouts.overdue(now, &limits) {
+                counters.connections_timed_out.add(1);
+                api.limits().note(key);
+                tracing::debug!(peer = %session.peer, cause, "closing a connection");
+                session.timeouts.expired.raise();
+            }
+        }
+    }
+}

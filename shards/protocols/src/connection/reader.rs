@@ -1,0 +1,275 @@
+//! Reads a connection's frames, admits them by their size, and hands them to its adapter.
+
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_lite::future::{or, pending, yield_now};
+use millrace_broker::api::limits::{DECOMPRESSED_KEY, FRAME_KEY};
+use millrace_runtime::Permit;
+
+use super::adapter::{Adapter, Frame, Step, Unread, Violation};
+use super::input::{Input, REQUEST_OVERHEAD_BYTES, SMALL_BYTES};
+use super::pipeline::{Kind, Pipeline};
+use super::session::Session;
+use super::socket::Socket;
+
+/// Stock clients' requests stay within this on their default settings.
+const NORMAL_BYTES: usize = (1 << 20) + (128 << 10);
+/// A connection that always has input gives way after this much, so that flushes are cut.
+const TURN_BYTES: usize = 256 * 1024;
+
+/// Why the reading stopped.
+pub(super) enum End {
+    Closed,
+    Violation(Violation),
+    Moving(usize),
+}
+
+impl From<io::Error> for End {
+    fn from(_: io::Error) -> Self {
+        Self::Closed
+    }
+}
+
+impl From<Violation> for End {
+    fn from(violation: Violation) -> Self {
+        Self::Violation(violation)
+    }
+}
+
+pub(super) struct Reader<'a> {
+    session: &'a Rc<Session>,
+    socket: &'a Socket,
+    pipeline: &'a Pipeline,
+    input: &'a mut Input,
+    /// Whether a write quota has kept the next request waiting.
+    was_paused: bool,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(
+        session: &'a Rc<Session>,
+        socket: &'a Socket,
+        pipeline: &'a Pipeline,
+        input: &'a mut Input,
+    ) -> Self {
+        Self {
+            session,
+            socket,
+            pipeline,
+            input,
+            was_paused: false,
+        }
+    }
+
+    pub async fn run(&mut self, adapter: &mut impl Adapter) -> End {
+        let mut turn_bytes = 0;
+        loop {
+            match self.serve_one(adapter).await {
+                Ok(bytes) => turn_bytes += bytes + REQUEST_OVERHEAD_BYTES,
+                Err(end) => return end,
+            }
+            if turn_bytes >= TURN_BYTES {
+                turn_bytes = 0;
+                yield_now().await;
+            }
+        }
+    }
+
+    /// Starts on the next request, and returns its size.
+    async fn serve_one(&mut self, adapter: &mut impl Adapter) -> Result<usize, End> {
+        let (session, resources) = (self.session, &self.session.resources);
+        let since = &session.timeouts.handshake_since;
+        let is_in_handshake = !adapter.has_greeted() || session.must_log_in();
+        since.set(since.get().or(session.now()).filter(|_| is_in_handshake));
+        let frame = loop {
+            match adapter.measure(self.input.unread())? {
+                Some(frame) => break frame,
+                None => self.fill_small().await?,
+            }
+        };
+        if self.destination().is_some() {
+            self.pipeline.until(Pipeline::is_empty).await;
+            if let Some(shard) = self.destination() {
+                return Err(End::Moving(shard));
+            }
+        }
+        session.control.note_arrival(self.pipeline.depth());
+        let cost = frame.bytes + frame.expanded_bytes;
+        let is_small = cost <= SMALL_BYTES;
+        if let Some(why) = self.check_size(frame) {
+            return self.discard(adapter, frame, why).await;
+        }
+        while frame.bytes <= SMALL_BYTES && self.input.unread().len() < frame.bytes {
+            self.fill_small().await?;
+        }
+        session.timeouts.frame_since.set(None);
+        session.timeouts.idle_since.set(None);
+        self.wait_for_pipeline(|pipeline| !pipeline.is_full()).await;
+        let reserved = cost + REQUEST_OVERHEAD_BYTES;
+        let budgets = &resources.budgets;
+        let budget = match cost {
+            ..=SMALL_BYTES => &budgets.small_frames,
+            ..=NORMAL_BYTES if !budgets.large_frames.has_room(reserved) => &budgets.normal_frames,
+            _ => &budgets.large_frames,
+        };
+        let permit = Rc::new(budget.reserve(reserved).await);
+        self.input.widen(frame.bytes, &resources.spares);
+        while self.input.unread().len() < frame.bytes {
+            session.timeouts.body_since.set(session.now());
+            self.fill().await?;
+        }
+        session.timeouts.frame_since.set(None);
+        session.timeouts.body_since.set(None);
+
+        session.counters().requests.add(1);
+        session.counters().received_bytes.add(frame.bytes as u64);
+        if std::mem::take(&mut self.was_paused) && self.socket.is_closed_by_peer() {
+            session.control.note_given_up();
+        }
+        let bytes = &self.input.unread()[..frame.bytes];
+        let step = adapter.serve(session, bytes, &permit).await?;
+        // The request may have logged in, and may be a stream that no other follows.
+        if is_in_handshake && adapter.has_greeted() && !session.must_log_in() {
+            since.set(None);
+        }
+        session.timeouts.idle_since.set(None);
+        let throttle = session.control.take_throttle();
+        self.input.consume(frame.bytes, &resources.spares);
+        // The pipeline's length bounds small queries, so a long poll need hold no budget.
+        let permit = Some(permit).filter(|_| !is_small);
+        let is_barrier = matches!(step, Step::Barrier(_));
+        self.enqueue(step, permit);
+        if let Some(until) = throttle {
+            self.pause_until(until).await;
+        }
+        if is_barrier {
+            self.wait_for_pipeline(|pipeline| !pipeline.has_ordered())
+                .await;
+        }
+        Ok(frame.bytes)
+    }
+
+    /// The shard to move to, unless something that may last keeps the connection here.
+    fn destination(&self) -> Option<usize> {
+        let shard = self.session.better_shard()?;
+        let must_stay = self.pipeline.may_wait_long() || self.session.send_queue.expects_pushes();
+        (!must_stay).then_some(shard)
+    }
+
+    fn enqueue(&self, step: Step, permit: Option<Rc<Permit>>) {
+        match step {
+            Step::Write(reply) => self.pipeline.push(reply, Kind::Write),
+            Step::Query(reply) | Step::Barrier(reply) => {
+                let reply = async move {
+                    // Held while it queues. One running query is the connection's own allowance.
+                    drop(permit);
+                    reply.await
+                };
+                self.pipeline.push(Box::pin(reply), Kind::Query);
+            }
+            Step::Unordered(reply) => {
+                self.pipeline.count_unordered();
+                self.session.send_queue.spawn(reply, permit);
+            }
+        }
+    }
+
+    /// Reads nothing meanwhile, for a write quota. Replies leave as usual: one that was held back
+    /// would make its client time out, and send again what is stored.
+    async fn pause_until(&mut self, until: Duration) {
+        let session = self.session;
+        let stay_busy = async {
+            self.pipeline.until(Pipeline::is_empty).await;
+            session.timeouts.idle_since.set(None);
+            pending().await
+        };
+        or(session.control.pause_until(until), stay_busy).await;
+        if self.pipeline.is_empty() {
+            session.timeouts.idle_since.set(session.now());
+        }
+        self.was_paused = true;
+    }
+
+    fn check_size(&self, frame: Frame) -> Option<Unread> {
+        let (session, options) = (self.session, self.session.resources.api.options());
+        let cost = frame.bytes + frame.expanded_bytes;
+        if cost > SMALL_BYTES && session.must_log_in() {
+            session.control.note_denial();
+            return Some(Unread::Anonymous);
+        }
+        let expanded_bytes_max = options.decompressed_bytes_max.unwrap_or(usize::MAX);
+        let limits = [
+            (FRAME_KEY, frame.bytes, options.frame_bytes_max),
+            (DECOMPRESSED_KEY, frame.expanded_bytes, expanded_bytes_max),
+            (
+                "broker.memory",
+                cost,
+                session.resources.budgets.large_frames.limit(),
+            ),
+        ];
+        let (key, _, bytes_max) = limits
+            .into_iter()
+            .find(|(_, bytes, bytes_max)| bytes > bytes_max)?;
+        session.counters().oversized_requests.add(1);
+        session.resources.api.limits().note(key);
+        Some(Unread::TooLarge(key, bytes_max))
+    }
+
+    /// Reads on meanwhile, as far as the small buffer allows, to notice a client that leaves.
+    async fn wait_for_pipeline(&mut self, reached: impl Fn(&Pipeline) -> bool) {
+        let notice_hangup = async {
+            while !self.input.is_full() {
+                if self.input.fill(self.socket).await.is_err() {
+                    self.session.hang_up();
+                    break;
+                }
+            }
+            pending().await
+        };
+        or(self.pipeline.until(reached), notice_hangup).await;
+    }
+
+    async fn fill_small(&mut self) -> io::Result<()> {
+        match self.input.unread() {
+            [] => self.input.fill(self.socket).await,
+            _ => self.fill().await,
+        }
+    }
+
+    /// Reads more of a frame that has begun, under its deadline.
+    async fn fill(&mut self) -> io::Result<()> {
+        let since = &self.session.timeouts.frame_since;
+        since.set(since.get().or(self.session.now()));
+        self.input.fill(self.socket).await
+    }
+
+    async fn discard(
+        &mut self,
+        adapter: &impl Adapter,
+        frame: Frame,
+        why: Unread,
+    ) -> Result<usize, End> {
+        let resources = &self.session.resources;
+        while self.input.unread().len() < frame.bytes.min(SMALL_BYTES) {
+            self.fill().await?;
+        }
+        let reply = adapter.refuse(self.input.unread(), why)?;
+        let mut left = frame.bytes;
+        loop {
+            let bytes = left.min(self.input.unread().len());
+            self.input.consume(bytes, &resources.spares);
+            left -= bytes;
+            if left == 0 {
+                break;
+            }
+            self.fill().await?;
+            yield_now().await;
+        }
+        self.session.timeouts.frame_since.set(None);
+        self.wait_for_pipeline(|pipeline| !pipeline.is_full()).await;
+        self.pipeline.push(Box::pin(async { reply }), Kind::Write);
+        Ok(frame.bytes)
+    }
+}

@@ -1,0 +1,34 @@
+//! What an adapter gives its connection to send.
+
+use millrace_runtime::{Permit, Task};
+use millrace_wire::splice::Splices;
+
+/// Whole frames to send, which may be none, and what follows them. Nothing else is sent among them.
+#[derive(Default)]
+pub struct Reply {
+    pub bytes: Vec<u8>,
+    /// Shared buffers that are sent at their places in `bytes`, without a copy.
+    pub splices: Splices,
+    /// Held until the bytes are sent.
+    pub permit: Option<Permit>,
+    pub then: Then,
+}
+
+#[derive(Default)]
+pub enum Then {
+    /// The request is answered.
+    #[default]
+    Done,
+    /// The same request has more to send.
+    More(Task<Reply>),
+    Close,
+}
+
+impl From<Vec<u8>> for Reply {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self {
+            bytes,
+            ..Self::default()
+        }
+    }
+}
