@@ -38,6 +38,7 @@ pub fn handlers() -> BTreeMap<Op, Handler> {
         services::groups::calls(),
         services::queues::calls(),
         services::records::calls(),
+        services::halves::calls(),
         services::search::calls(),
         services::timers::calls(),
         services::transactions::calls(),

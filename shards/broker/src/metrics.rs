@@ -25,12 +25,7 @@ pub fn sample(api: &Api) -> Vec<Metric> {
             .map_or(0, |it| it.count());
         let mut metrics = lane_metrics(&lane, streams);
         metrics.extend(lane.transaction_metrics());
-        metrics.extend(
-            router
-                .feature(lane.id)
-                .iter()
-                .flat_map(|store| crate::services::events::metrics(store)),
-        );
+
         all.extend(
             metrics
                 .into_iter()
@@ -39,7 +34,9 @@ pub fn sample(api: &Api) -> Vec<Metric> {
         all.extend(lag_samples(&lane));
     }
     all.extend(api.0.services.queues.monitor.metrics());
+    all.extend(crate::services::events::samples(router));
     all.extend(crate::services::timers::samples(router));
+    all.extend(crate::services::halves::samples(router));
     all
 }
 

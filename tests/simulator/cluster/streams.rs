@@ -9,7 +9,9 @@ use std::sync::Arc;
 use futures_lite::future::zip;
 use millrace_broker::api::NewBatch;
 use millrace_broker::lane::{Append, Lane};
-use millrace_broker::services::events::{Selection, StoredSnapshot, Stream};
+use millrace_broker::services::events::{
+    EventSelection, EventStream, ReadEventPage, StoreSnapshot, StoredSnapshot,
+};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
@@ -68,8 +70,8 @@ impl Streams {
         })
     }
 
-    fn stream(&self, (topic, key): Name) -> Stream {
-        Stream::of(&self.topics[topic], &[key]).unwrap()
+    fn stream(&self, (topic, key): Name) -> EventStream {
+        EventStream::of(&self.topics[topic], &[key]).unwrap()
     }
 
     fn known<T>(&self, name: Name, visit: impl FnOnce(&mut Known) -> T) -> T {
@@ -169,7 +171,11 @@ impl Streams {
         let saved = self.cluster.on_any_node(move |shard| async move {
             let save = |version| {
                 let payload = format!("{name:?} at {version}");
-                shard.save_snapshot(stream, StoredSnapshot { version, payload })
+                let call = StoreSnapshot {
+                    stream: stream.id(),
+                    snapshot: StoredSnapshot { version, payload },
+                };
+                shard.ask(stream.place.lane, call)
             };
             zip(save(version), save(version / 2)).await.0
         });
@@ -186,7 +192,7 @@ impl Streams {
         let (stream, mut from_version) = (self.stream(name), 1);
         let (floor, snapshot_floor) = self.known(name, |known| (known.head, known.snapshot));
         while from_version <= floor.max(1) {
-            let selection = Selection {
+            let selection = EventSelection {
                 from_version,
                 to_version: u64::MAX,
                 events_max: 40,
@@ -194,7 +200,11 @@ impl Streams {
                 uses_snapshot: uses_snapshot && from_version == 1,
             };
             let read = self.cluster.on_any_node(move |shard| async move {
-                shard.read_stream(stream, selection).await
+                let call = ReadEventPage {
+                    stream: stream.id(),
+                    selection,
+                };
+                shard.ask(stream.place.lane, call).await
             });
             let mut page = read.await?;
             self.see_head(name, floor, page.head);

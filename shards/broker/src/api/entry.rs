@@ -7,17 +7,17 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_replication::{Options, Usage};
 use millrace_replication::cluster::Context;
 use millrace_replication::limits::Limits;
+use millrace_replication::{Options, Usage};
 use millrace_runtime::{Broadcast, Host};
 use millrace_state::access::{User, Users};
 
-use crate::routing::{Router, Routing};
-use crate::services::Services;
 use super::caller::Caller;
 use super::scope::{ApiCounters, Scope, Shared};
 use super::stages::Stages;
+use crate::routing::{Router, Routing};
+use crate::services::Services;
 
 const METER_SWEEP: Duration = Duration::from_secs(5);
 

@@ -34,9 +34,7 @@ mod fetch;
 mod publish;
 
 pub use fetch::{Fetch, FetchFrom, FetchOptions, ListOffsets, StartPosition, Subscribe};
-pub use publish::{
-    Acks, PrepareHalf, Preparing, Publish, PublishError, Publishing, Records, copies_min,
-};
+pub use publish::{Acks, Publish, PublishError, Publishing, Records, copies_min};
 
 pub use crate::lane::{Isolation, NewBatch, Written};
 pub use crate::services::records::{BatchRules, Fetched, Inflater, Page, Parked, Stored};
@@ -55,5 +53,24 @@ pub use queues::{AckInTransaction, ConfigureQueue, Pop, Redrive, Settle, SettleA
 pub use crate::services::queues::{Lease, PopOptions, Popped};
 
 // Timers, half messages, event streams and search.
+mod events;
+mod halves;
+mod search;
+mod timers;
+
+pub use events::{
+    AppendEvent, AppendingEvent, EventId, EventStreamHandle, Events, GetStreamVersion, ProveReplay,
+    ReadEvents, ReadReplayRange, ReplayError, ReplayGap, ReplayHandle, ReplayProof, SaveSnapshot,
+    SnapshotError,
+};
+pub use halves::{
+    ListHalves, PollChecks, PrepareError, PrepareHalf, Preparing, SettleHalf, UndecidedHalf,
+};
+pub use search::FindRecords;
+pub use timers::RecallTimer;
+
+pub use crate::services::events::{EventSelection, StoredSnapshot};
+pub use crate::services::halves::ProducerGroup;
+pub use crate::services::key_search::KeyQuery;
 
 // Topics, users, the cluster and backups.

@@ -25,7 +25,7 @@ use crate::lane::{Append, Holding, LaneTimes, NewBatch, Written};
 use crate::routing::{Router, Routing};
 use crate::services::events::check_published;
 use crate::services::records::BatchRules;
-use crate::services::timers::{NewHalf, find_timers};
+use crate::services::timers::find_timers;
 use crate::services::transactions::kafka_epoch;
 
 /// When a write is answered.
@@ -362,77 +362,5 @@ impl Future for Publishing {
             }
         }
         Poll::Ready(Ok(written))
-    }
-}
-
-/// Stores one record that no reader sees until it is committed. The reply is polled to store it.
-pub struct PrepareHalf<'a> {
-    pub topic: TopicHandle<Write>,
-    pub partition: i64,
-    pub batch: Batch<'a>,
-    pub permit: &'a Rc<Permit>,
-    /// Chosen by its producer, so that a repeat is known.
-    pub id: u64,
-    pub group: Arc<str>,
-    pub first_check_ms: u32,
-    pub check_interval_ms: u32,
-}
-
-pub struct Preparing {
-    pub holds_shared_memory: bool,
-    pub stored: Task<Result<(), Error>>,
-}
-
-impl Request for PrepareHalf<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::TopicWrite, Permission::Transaction]);
-    type Reply = Preparing;
-    type Error = PublishError;
-
-    async fn run(self, scope: &Rc<Scope>) -> Result<Preparing, PublishError> {
-        let Self {
-            topic,
-            batch,
-            id,
-            group,
-            first_check_ms,
-            check_interval_ms,
-            ..
-        } = self;
-        let place = topic.partition(self.partition)?;
-        let records = Records::Sent {
-            batch,
-            producer: Producer::Anonymous,
-            follows_first: false,
-            is_scheduled: false,
-            rules: BatchRules::Wire,
-        };
-        let Validated {
-            mut batches,
-            permit,
-            ..
-        } = validate(scope, &topic, records, self.permit).await?;
-        let batch = batches.swap_remove(0);
-        if batch.holding.is_some() {
-            return Err(Error::invalid_delay("a half message cannot be delayed").into());
-        }
-        scope.charge_write(&topic, batch.bytes.len(), Durability::Replicated)?;
-        let new = NewHalf {
-            id,
-            group,
-            first_check_ms,
-            check_interval_ms,
-            copies_min: copies_min(&scope.router, &topic),
-            batch: batch.bytes,
-        };
-        let (scope, holds_shared_memory) = (scope.clone(), !Rc::ptr_eq(&permit, self.permit));
-        let stored = Box::pin(async move {
-            let prepared = scope.router.prepare_half(place, new).await;
-            drop(permit);
-            prepared.map_err(|error| topic.explain(&scope, error))
-        });
-        Ok(Preparing {
-            holds_shared_memory,
-            stored,
-        })
     }
 }

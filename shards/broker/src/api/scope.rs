@@ -12,16 +12,16 @@ use std::time::Duration;
 use futures_lite::future::or;
 use millrace_model::Permission;
 use millrace_runtime::{Broadcast, Counter};
-use millrace_state::{Error, LaneId, Operation, Topic};
 use millrace_state::access::{AccessError, User};
 use millrace_state::settings::Durability;
+use millrace_state::{Error, LaneId, Operation, Topic};
 
-use crate::lane::Principal;
-use crate::routing::{Router, Routing};
-use crate::services::Services;
 use super::access::Access;
 use super::quotas::{Meters, Payer, Quota};
 use super::stages::{Stages, WriteTimer};
+use crate::lane::Principal;
+use crate::routing::{Router, Routing};
+use crate::services::Services;
 
 /// Writes are refused while their quota is spent for longer than this. Pauses alone would not hold
 /// back a client that opens a new connection for each.

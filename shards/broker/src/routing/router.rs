@@ -9,19 +9,21 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_replication::cluster::{
+    Channel, ClusterStatus, Context, Op, PROTOCOL_MIN, Traffic, encode,
+};
 use millrace_replication::{Answer, Options, Responder};
-use millrace_replication::cluster::{Channel, ClusterStatus, Context, Op, PROTOCOL_MIN, Traffic, encode};
-use millrace_runtime::{Broadcast, Host, join_all};
-use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome, TopicId};
+use millrace_runtime::{Broadcast, Host, Signal, join_all};
 use millrace_state::access::Users;
+use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome, TopicId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::lane::{Append, Feature, Lane, Ticket, Written};
-use crate::services::catalog::Controller;
 use super::append_queue::Routing;
 use super::local_lane::{AttachFeatures, LocalLane};
 use super::routes::Routes;
+use crate::lane::{Append, Feature, Lane, Ticket, Written};
+use crate::services::catalog::Controller;
 
 /// How long a request waits for its group to have a leader. It covers an election or two.
 const LEADER_PATIENCE: Duration = Duration::from_secs(3);

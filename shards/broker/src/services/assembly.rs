@@ -2,7 +2,6 @@
 
 use std::rc::Rc;
 
-use super::events::EventStore;
 use super::queues::QueueService;
 use super::records::{Appender, Fetcher, Inflater, Validator};
 use crate::lane::{Features, Lane};
@@ -55,9 +54,9 @@ pub fn attach_features(lane: &Rc<Lane>) -> (Features, Rc<dyn AppendSink>) {
 
     let timers = super::timers::attach(lane, reader.clone());
     features.add(timers.clone());
+    features.add(super::halves::HalfStore::attach(lane, reader.clone()));
     let appender = Appender::new(lane.clone(), timers);
-    let events = EventStore::attach(lane, reader, Rc::new(appender));
-    features.add(events.clone());
+    let events = super::events::attach(lane, &mut features, reader, appender);
 
     lane.spawn(lane.clone().time_kafka_groups());
 

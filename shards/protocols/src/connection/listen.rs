@@ -11,13 +11,13 @@ use futures_lite::future::{or, yield_now};
 use glommio::net::{TcpListener, TcpStream};
 use millrace_broker::api::limits::{ADDRESS_CONNECTIONS_KEY, CONNECTIONS_KEY};
 
-use crate::security::{self, Certificates, Tls, Worker};
 use super::adapter::Adapter;
 use super::connections::{Connections, Registration};
 use super::input::Input;
 use super::serve::serve;
 use super::session::{ClientInfo, Session, Transport};
 use super::socket::Socket;
+use crate::security::{self, Certificates, Tls, Worker};
 
 /// After a failed accept, such as one with no descriptor to spare.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);

@@ -1,8 +1,6 @@
 //! FIND_RECORDS.
 
-use millrace_broker::services::records::Fetcher;
-use millrace_broker::services::search::{PAGE_BYTES_MAX, Page, Query};
-use millrace_state::Operation;
+use millrace_broker::api::{FindRecords, KeyQuery};
 use millrace_wire::v2::Fields;
 use millrace_wire::v2::extension::{FindCursor, FindReply};
 use millrace_wire::v2::frame::Status;
@@ -12,15 +10,14 @@ use super::errors::Refusal;
 use crate::connection::Step;
 
 const MATCHES_DEFAULT: usize = 32;
-const MATCHES_MAX: usize = 256;
 
 pub(super) fn find(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let (name, key) = (
         fields.required_text("topic")?,
         fields.required_bytes("key")?,
     );
-    let topic = call.session.topic(name, Operation::Read)?;
-    let query = Query {
+    let topic = call.session.caller.topic(name)?;
+    let query = KeyQuery {
         key: key.to_vec(),
         from_ms: fields.optional("from_ms")?.unwrap_or(i64::MIN),
         to_ms: fields.optional("to_ms")?.unwrap_or(i64::MAX),
@@ -29,10 +26,10 @@ pub(super) fn find(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
         return Err(fields.invalid("to_ms").into());
     }
     let matches_max = fields.optional("max_records")?.unwrap_or(MATCHES_DEFAULT);
-    if !(1..=MATCHES_MAX).contains(&matches_max) {
+    if !(1..=FindRecords::MATCHES_MAX).contains(&matches_max) {
         return Err(fields
             .invalid("max_records")
-            .with("maximum", MATCHES_MAX)
+            .with("maximum", FindRecords::MATCHES_MAX)
             .into());
     }
     let (first, last) = match fields.optional::<u32>("partition")? {
@@ -46,33 +43,21 @@ pub(super) fn find(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
     if !(first..=last).contains(&cursor.partition) {
         return Err(fields.invalid("cursor").into());
     }
-    Ok(Step::Query(call.run(|call| async move {
-        let shard = &call.session.shard;
-        let search = async {
-            let permit = shard
-                .service::<Fetcher>()
-                .replies
-                .reserve(2 * PAGE_BYTES_MAX)
-                .await;
-            let found = shard.find_by_key(&topic, query, (cursor, last), matches_max);
-            (permit, found.await)
-        };
-        let (needs, topics) = (call.command.permissions(), std::iter::once(&*topic));
-        let (permit, found) = call.session.read(needs, topics, search).await?;
-        let Page {
-            hits,
-            cursor,
-            omits_groups,
-        } = found.map_err(|error| Refusal::from_lane(shard, &topic.name, error))?;
-        let (matches, batches): (_, Vec<_>) = hits
-            .into_iter()
-            .map(|hit| (hit.description, hit.batch))
-            .unzip();
-        let cursor = cursor.map(|cursor| cursor.to_string());
+    let find = FindRecords {
+        topic,
+        query,
+        cursor,
+        last_partition: last,
+        matches_max,
+    };
+    Ok(Step::Query(call.run(async move |call| {
+        let result = call.session.caller.send(find).await?;
+        let records = result.found.records.into_iter();
+        let (matches, batches): (_, Vec<_>) = records.map(|it| (it.description, it.batch)).unzip();
         let page = FindReply {
             matches,
-            cursor,
-            omits_groups,
+            cursor: result.found.cursor.map(|cursor| cursor.to_string()),
+            omits_groups: result.found.omits_groups,
         };
         let mut reply = call.json(&serde_json::json!(page));
         call.frame(&mut reply.bytes, Status::Ok, |out| {
@@ -80,8 +65,7 @@ pub(super) fn find(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
                 .iter()
                 .for_each(|batch| out.extend_from_slice(batch));
         });
-        (call.session).charge_read(&topic, reply.bytes.len());
-        reply.permit = Some(permit);
+        reply.permit = Some(result.permit);
         Ok(reply)
     })))
 }

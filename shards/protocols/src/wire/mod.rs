@@ -12,12 +12,13 @@ mod find;
 mod gate;
 mod group_admin;
 mod groups;
-mod held;
+mod halves;
 mod origin;
 mod publish;
 mod queues;
 mod routes;
 mod stream;
+mod timers;
 mod topics;
 mod transaction_admin;
 mod transactions;
@@ -272,10 +273,10 @@ impl WireAdapter {
             Command::DESCRIBE_TRANSACTION | Command::ABORT_TRANSACTION => {
                 transaction_admin::describe(call, fields)
             }
-            Command::RECALL
-            | Command::SETTLE_HALF
-            | Command::POLL_CHECKS
-            | Command::LIST_HALVES => held::serve(call, fields),
+            Command::RECALL => timers::recall(call, fields),
+            Command::SETTLE_HALF => halves::settle(call, fields),
+            Command::POLL_CHECKS => halves::poll_checks(call, fields),
+            Command::LIST_HALVES => halves::list(call, fields),
             Command::HELP => {
                 let names: Vec<String> = SERVED.iter().map(Command::to_string).collect();
                 let reply = call.line(|line| _ = line.field("commands", names.join(",")));
@@ -403,7 +404,7 @@ impl Adapter for WireAdapter {
                 queues::settle(&call, request.fields(call.command)).await
             }
             (Command::PREPARE_HALF, Some(request), _) => {
-                held::prepare(&call, request, permit).await
+                halves::prepare(&call, request, permit).await
             }
             (Command::TXN_PUBLISH, Some(request), _) => {
                 transactions::publish(&call, request.fields(call.command), permit).await

@@ -7,7 +7,8 @@ use std::rc::Rc;
 
 use millrace_broker::api::NewBatch;
 use millrace_broker::lane::{Append, Holding};
-use millrace_broker::services::timers::NewHalf;
+use millrace_broker::services::halves::{self, HalfAccess, HalfFilter, NewHalf, Settle};
+use millrace_broker::services::timers::Recall;
 use millrace_runtime::Host;
 use millrace_runtime::sim::Process;
 use millrace_state::held::{Decision, HeldError, HeldId};
@@ -183,9 +184,10 @@ impl Clients {
                 let sent = &mut self.ledger.borrow_mut().0[number];
                 (sent.fate, sent.is_recall_tried) = (Fate::Unknown, true);
             }
-            let recall = self
-                .cluster
-                .on_any_node(|shard| async move { shard.recall(place, due_ms, id).await });
+            let recall = self.cluster.on_any_node(|shard| async move {
+                let timer = (place.id, id);
+                shard.ask(place.lane, Recall { timer, due_ms }).await
+            });
             let (event, fate) = match recall.await {
                 Ok(true) => ("held: recalls won", Fate::Never),
                 Ok(false) => ("held: recalls lost", Fate::Delivered),
@@ -215,7 +217,7 @@ impl Clients {
                 let new = new.clone();
                 let prepare = self
                     .cluster
-                    .on_any_node(|shard| async move { shard.prepare_half(place, new).await });
+                    .on_any_node(|shard| async move { halves::prepare(&shard, place, new).await });
                 if prepare.await.is_ok() {
                     break;
                 }
@@ -235,9 +237,7 @@ impl Clients {
         loop {
             let deadline = self.cluster.now() + std::time::Duration::from_millis(200);
             let poll = self.cluster.on_any_node(|shard| async move {
-                shard
-                    .take_checks(GROUP.into(), deadline, std::future::pending())
-                    .await
+                halves::poll_checks(&shard, GROUP.into(), deadline, std::future::pending()).await
             });
             for (listed, batch) in poll.await.unwrap_or_default() {
                 let batch = Batch::parse(&batch).unwrap();
@@ -262,7 +262,12 @@ impl Clients {
     async fn decide(&self, number: usize, commits: bool) -> Result<(), Error> {
         let place = self.ledger.borrow().0[number].place;
         let settle = self.cluster.on_any_node(|shard| async move {
-            shard.settle_half(place, number as u64, commits, 1).await
+            let settle = Settle {
+                id: (place.id, number as u64),
+                commits,
+                copies_min: 1,
+            };
+            halves::settle(&shard, place.lane, settle, HalfAccess::All).await
         });
         let (event, decision) = match settle.await {
             Ok(decision) => ("held: decisions", decision),
@@ -282,7 +287,12 @@ impl Clients {
     /// Commits every half message whose fate is not known, after which none may be listed.
     pub async fn commit_rest(&self) -> Result<(), String> {
         let list = self.cluster.on_any_node(|shard| async move {
-            shard.list_halves(HeldId::default(), None, false).await
+            let filter = HalfFilter {
+                first: HeldId::default(),
+                only_parked: false,
+                access: HalfAccess::All,
+            };
+            halves::list(&shard, filter, |_| true).await
         });
         let (listed, _) = list.await.map_err(|error| error.to_string())?;
         let mut numbers = self.prepared.borrow().clone();

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use millrace_broker::api::NewBatch;
 use millrace_broker::lane::{Append, Holding};
-use millrace_broker::services::timers::NewHalf;
+use millrace_broker::services::halves::{self, NewHalf};
 use millrace_runtime::Host;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
@@ -74,16 +74,14 @@ fn half_messages_are_checked_on_time_after_a_clock_that_was_ahead_is_put_right()
                 copies_min: 1,
                 batch: batch.finish(),
             };
-            let prepare =
-                cluster.on_any_node(|shard| async move { shard.prepare_half(place, new).await });
+            let prepare = cluster
+                .on_any_node(|shard| async move { halves::prepare(&shard, place, new).await });
             prepare.await.unwrap();
         }
         for checks in 1..=2 {
             cluster.world.sleep_ms(50..51).await;
             let poll = cluster.on_any_node(|shard| async move {
-                shard
-                    .take_checks("g".into(), Duration::ZERO, pending())
-                    .await
+                halves::poll_checks(&shard, "g".into(), Duration::ZERO, pending()).await
             });
             let due = poll.await.unwrap().into_iter();
             let due = Vec::from_iter(due.map(|(listed, _)| (listed.id.1, listed.half.checks)));

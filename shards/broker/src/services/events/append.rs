@@ -2,104 +2,147 @@
 //!
 //! An event is checked against its stream's head and proposed in one step. If the head is not
 //! cached the append parks, and so does every later one, which keeps their order. One task loads
-//! the heads of a wave of parked appends together, and then runs them.
+//! the heads for several parked appends together, and then runs them.
 
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::rc::Rc;
 
 use millrace_replication::replica::damaged;
 use millrace_replication::{Responder, key_index};
-use millrace_runtime::join_all;
+use millrace_runtime::{Counter, Signal, join_all};
 use millrace_state::producers::Verdict;
 use millrace_state::settings::Durability;
 use millrace_state::streams::{Event, PlacedEvent, StreamError};
 use millrace_state::{Error, PartitionId};
 
-use super::EventStore;
-use super::heads::{Head, Key};
-use crate::lane::{Append, INDEXED_RECORDS_MAX, LaneListener, NewBatch, Written, count_records};
+use super::heads::{Head, HeadKey, Heads};
+use crate::lane::{
+    Append, Feature, INDEXED_RECORDS_MAX, Lane, LaneListener, NewBatch, Written, count_records,
+};
 use crate::routing::AppendSink;
+use crate::services::records::Appender;
 
-const WAVE_MAX: usize = 64;
+/// The parked appends whose heads are loaded together, in one round.
+const ROUND_APPENDS_MAX: usize = 64;
 
 /// The keys whose last rows decide whether `append` is taken.
-fn keys_of(append: &Append) -> impl Iterator<Item = Key> {
+fn head_keys(append: &Append) -> impl Iterator<Item = HeadKey> {
     let events = append.batches.iter().filter_map(|batch| batch.event);
     let hashes = events.flat_map(|event| [Some(event.stream), event.identity.map(|own| own.id)]);
     hashes.flatten().map(|hash| (append.partition, hash))
 }
 
-/// Whether it may take far more memory than its bytes. A wave waits for room once, so it ends there.
+/// Whether it may take far more memory than its bytes. A round waits for room only once, so it ends
+/// with such an append.
 fn is_heavy(append: &Append) -> bool {
     append.batches.iter().any(|batch| batch.holding.is_some())
-        || count_records(&append.batches) > INDEXED_RECORDS_MAX / WAVE_MAX as u64
+        || count_records(&append.batches) > INDEXED_RECORDS_MAX / ROUND_APPENDS_MAX as u64
 }
 
-impl EventStore {
+/// Takes all of a lane's appends, and checks those of event-sourced topics before it passes them on.
+pub struct EventAppender {
+    lane: Rc<Lane>,
+    appender: Appender,
+    pub(super) heads: RefCell<Heads>,
+    /// Appends that wait for a head to be loaded, or behind one that does. Admission counts them.
+    parked: RefCell<VecDeque<(Append, Responder<Written>)>>,
+    has_parked: Signal,
+    /// Rises whenever the cache is emptied, which voids the loads under way.
+    cache_generation: Cell<u64>,
+    pub(super) appended: Counter,
+    pub(super) conflicts: Counter,
+    pub(super) head_loads: Counter,
+}
+
+impl Feature for EventAppender {
+    fn lane(&self) -> &Lane {
+        &self.lane
+    }
+}
+
+impl EventAppender {
+    pub(super) fn attach(lane: &Rc<Lane>, appender: Appender) -> Rc<Self> {
+        let events = Rc::new(Self {
+            lane: lane.clone(),
+            appender,
+            heads: RefCell::new(Heads::new(lane.log().memory_bytes() / 16)),
+            parked: RefCell::default(),
+            has_parked: Signal::default(),
+            cache_generation: Cell::new(0),
+            appended: Counter::default(),
+            conflicts: Counter::default(),
+            head_loads: Counter::default(),
+        });
+        lane.listen(&events);
+        lane.spawn(events.clone().run_parked_appends());
+        events
+    }
+
     fn write_event_sourced(&self, append: Append, responder: Responder<Written>) {
-        let events = self;
-        let is_cached = |key| events.heads.borrow().get(key).is_some();
-        if events.parked.borrow().is_empty() && keys_of(&append).all(is_cached) {
+        let is_cached = |key| self.heads.borrow().get(key).is_some();
+        if self.parked.borrow().is_empty() && head_keys(&append).all(is_cached) {
             self.check_and_write(append, responder);
-            events.heads.borrow_mut().shrink(self.lane.applied());
+            self.heads.borrow_mut().shrink(self.lane.applied());
         } else if let Err(error) = self.lane.check_running() {
             responder.send(Err(error));
         } else {
-            events.parked.borrow_mut().push_back((append, responder));
-            events.has_parked.raise();
+            self.parked.borrow_mut().push_back((append, responder));
+            self.has_parked.raise();
         }
     }
 
-    pub async fn run_parked_appends(self: Rc<Self>) {
+    async fn run_parked_appends(self: Rc<Self>) {
         loop {
             self.has_parked.take().await;
             while !self.parked.borrow().is_empty() {
-                self.run_wave().await;
+                self.run_round().await;
             }
         }
     }
 
-    async fn run_wave(&self) {
-        let (events, era) = (self, self.era.get());
+    async fn run_round(&self) {
+        let generation = self.cache_generation.get();
         let count = {
-            let parked = events.parked.borrow();
+            let parked = self.parked.borrow();
             let heavy = parked
                 .iter()
-                .take(WAVE_MAX)
+                .take(ROUND_APPENDS_MAX)
                 .position(|(append, _)| is_heavy(append));
-            heavy.map_or(parked.len().min(WAVE_MAX), |at| at + 1)
+            heavy.map_or(parked.len().min(ROUND_APPENDS_MAX), |at| at + 1)
         };
-        let mut cold: Vec<Key> = (events.parked.borrow().iter().take(count))
-            .flat_map(|(append, _)| keys_of(append))
-            .filter(|key| events.heads.borrow().get(*key).is_none())
+        let mut uncached: Vec<HeadKey> = (self.parked.borrow().iter().take(count))
+            .flat_map(|(append, _)| head_keys(append))
+            .filter(|key| self.heads.borrow().get(*key).is_none())
             .collect();
-        cold.sort_unstable();
-        cold.dedup();
-        events.head_loads.add(cold.len() as u64);
-        let load = |(partition, hash): &Key| self.lane.log().last_key_row(partition.0, *hash);
-        let loaded = join_all(cold.iter().map(load)).await;
+        uncached.sort_unstable();
+        uncached.dedup();
+        self.head_loads.add(uncached.len() as u64);
+        let load = |(partition, hash): &HeadKey| self.lane.log().last_key_row(partition.0, *hash);
+        let loaded = join_all(uncached.iter().map(load)).await;
         self.lane.await_room().await;
-        if events.era.get() != era {
+        if self.cache_generation.get() != generation {
             return;
         }
         let mut failures = Vec::new();
-        for (key, row) in cold.into_iter().zip(loaded) {
+        for (key, row) in uncached.into_iter().zip(loaded) {
             match row {
                 Ok(row) => {
-                    (events.heads.borrow_mut()).fill(key, row.map(Head::from).unwrap_or_default())
+                    (self.heads.borrow_mut()).fill(key, row.map(Head::from).unwrap_or_default())
                 }
                 Err(error) => failures.push((key, damaged(error))),
             }
         }
-        let wave: Vec<_> = events.parked.borrow_mut().drain(..count).collect();
-        for (append, responder) in wave {
+        let round: Vec<_> = self.parked.borrow_mut().drain(..count).collect();
+        for (append, responder) in round {
             let is_needed =
-                |(failed, _): &&(Key, Error)| keys_of(&append).any(|key| key == *failed);
+                |(failed, _): &&(HeadKey, Error)| head_keys(&append).any(|key| key == *failed);
             match failures.iter().find(is_needed) {
                 Some((_, error)) => responder.send(Err(error.clone())),
                 None => self.check_and_write(append, responder),
             }
         }
-        events.heads.borrow_mut().shrink(self.lane.applied());
+        self.heads.borrow_mut().shrink(self.lane.applied());
     }
 
     /// Every key of `append` is cached.
@@ -110,14 +153,14 @@ impl EventStore {
         let partition = append.partition;
         let first = append.batches.first().filter(|_| append.batches.len() == 1);
         let verdict = match first.and_then(|batch| Some((batch, batch.event?))) {
-            Some((batch, event)) => self.judge_event(partition, batch, event),
+            Some((batch, event)) => self.check_event(partition, batch, event),
             None => Ok(None),
         };
         match verdict.transpose() {
             None => {
                 let (before, has_event) = (
                     self.lane.replica.proposed_index(),
-                    keys_of(&append).count() > 0,
+                    head_keys(&append).count() > 0,
                 );
                 append.is_event_sourced = false;
                 self.appender.write(append, responder);
@@ -134,7 +177,7 @@ impl EventStore {
     }
 
     /// Gives the first result if the event is a retry, and nothing if it is to be appended.
-    fn judge_event(
+    fn check_event(
         &self,
         partition: PartitionId,
         batch: &NewBatch,
@@ -163,7 +206,7 @@ impl EventStore {
         let verdict = proposed.check_append(partition, &batch.producer.map(|name| name), 1)?;
         let transaction = batch.producer.transaction();
         let reservation = proposed.streams().reservation(partition, event.stream);
-        let own = reservation.filter(|held| Some(held.producer) == transaction);
+        let own = reservation.filter(|it| Some(it.producer) == transaction);
         // The ids of a transaction's events reach the index only when it commits.
         if let Some(identity) = own.and(event.identity)
             && let Some(first) = proposed.streams().reserved_with(partition, identity.id)
@@ -197,7 +240,7 @@ impl EventStore {
     }
 }
 
-impl LaneListener for EventStore {
+impl LaneListener for EventAppender {
     /// Keeps the cache level with an entry that has just been proposed.
     fn events_proposed(&self, events: &[PlacedEvent]) {
         for row in events.iter().copied().flat_map(key_index::event_rows) {
@@ -208,16 +251,15 @@ impl LaneListener for EventStore {
 
     /// Drops the cache, which was ahead of what may ever be committed, and what waited on it.
     fn term_changed(&self) {
-        let events = self;
-        events.era.set(events.era.get() + 1);
-        events.heads.borrow_mut().clear();
-        for (_, responder) in events.parked.take() {
+        self.cache_generation.update(|generation| generation + 1);
+        self.heads.borrow_mut().clear();
+        for (_, responder) in self.parked.take() {
             responder.send(Err(Error::not_leader(self.lane.id)));
         }
     }
 }
 
-impl AppendSink for EventStore {
+impl AppendSink for EventAppender {
     fn write(&self, append: Append, responder: Responder<Written>) {
         match append.is_event_sourced {
             true => self.write_event_sourced(append, responder),

@@ -10,12 +10,12 @@ use millrace_state::PartitionId;
 use millrace_state::streams::KeyHash;
 use rustc_hash::FxHashMap;
 
-/// A slot and its place in the order, in tables that may be half empty.
-const SLOT_BYTES: usize = 256;
+/// A cached head and its place in the order, in tables that may be half empty.
+const CACHED_HEAD_BYTES: usize = 256;
 /// Keeps the tables small enough to grow without a pause.
-const SLOTS_MAX: usize = 50_000;
+const CACHED_HEADS_MAX: usize = 50_000;
 
-pub type Key = (PartitionId, KeyHash);
+pub type HeadKey = (PartitionId, KeyHash);
 
 /// Version 0 stands for a key that has no row.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,76 +35,79 @@ impl From<KeyRow> for Head {
     }
 }
 
-struct Slot {
+struct CachedHead {
     head: Head,
     /// Of the entry that set it.
     index: u64,
-    /// Whether it has changed since its last turn to go.
+    /// Whether it has changed since it was last considered for eviction.
     is_used: bool,
 }
 
 pub struct Heads {
-    slots: FxHashMap<Key, Slot>,
-    order: VecDeque<Key>,
-    slots_max: usize,
+    cache: FxHashMap<HeadKey, CachedHead>,
+    order: VecDeque<HeadKey>,
+    count_max: usize,
 }
 
 impl Heads {
     pub fn new(bytes_max: usize) -> Self {
         Self {
-            slots: FxHashMap::default(),
+            cache: FxHashMap::default(),
             order: VecDeque::new(),
-            slots_max: (bytes_max / SLOT_BYTES).clamp(1, SLOTS_MAX),
+            count_max: (bytes_max / CACHED_HEAD_BYTES).clamp(1, CACHED_HEADS_MAX),
         }
     }
 
     pub fn len(&self) -> usize {
-        self.slots.len()
+        self.cache.len()
     }
 
-    pub fn get(&self, key: Key) -> Option<Head> {
-        self.slots.get(&key).map(|slot| slot.head)
+    pub fn get(&self, key: HeadKey) -> Option<Head> {
+        self.cache.get(&key).map(|cached| cached.head)
     }
 
     /// Notes what the entry at `index` will put in the key index.
-    pub fn set(&mut self, key: Key, head: Head, index: u64) {
+    pub fn set(&mut self, key: HeadKey, head: Head, index: u64) {
         let is_used = head.version > 1;
-        let slot = Slot {
+        let cached = CachedHead {
             head,
             index,
             is_used,
         };
-        if self.slots.insert(key, slot).is_none() {
+        if self.cache.insert(key, cached).is_none() {
             self.order.push_back(key);
         }
     }
 
     /// Notes what the key index said, unless something newer has been set since it was asked.
-    pub fn fill(&mut self, key: Key, head: Head) {
-        if !self.slots.contains_key(&key) {
+    pub fn fill(&mut self, key: HeadKey, head: Head) {
+        if !self.cache.contains_key(&key) {
             self.set(key, head, 0);
         }
     }
 
     /// Moves toward the bound, as far as the entries in flight allow. No load may be under way.
     pub fn shrink(&mut self, applied: u64) {
-        let excess = self.slots.len().saturating_sub(self.slots_max);
+        let excess = self.cache.len().saturating_sub(self.count_max);
         for _ in 0..4 * excess.min(64) {
-            let is_over = self.slots.len() > self.slots_max;
+            let is_over = self.cache.len() > self.count_max;
             let Some(key) = self.order.pop_front_if(|_| is_over) else {
                 return;
             };
-            let slot = self.slots.get_mut(&key).expect("each key has a slot");
-            if std::mem::take(&mut slot.is_used) || slot.index > applied {
+            let cached = self
+                .cache
+                .get_mut(&key)
+                .expect("each key in the order is cached");
+            if std::mem::take(&mut cached.is_used) || cached.index > applied {
                 self.order.push_back(key);
             } else {
-                self.slots.remove(&key);
+                self.cache.remove(&key);
             }
         }
     }
 
     pub fn clear(&mut self) {
-        (self.slots, self.order) = Default::default();
+        (self.cache, self.order) = Default::default();
     }
 }
 
@@ -114,7 +117,7 @@ mod tests {
 
     #[test]
     fn a_head_stays_until_its_entry_is_applied_and_no_older_load_replaces_it() {
-        let (mut heads, key) = (Heads::new(2 * SLOT_BYTES), |at| (PartitionId(1), at));
+        let (mut heads, key) = (Heads::new(2 * CACHED_HEAD_BYTES), |at| (PartitionId(1), at));
         let head = Head {
             version: 5,
             ..Head::default()

@@ -1,6 +1,7 @@
 //! Reading a stream on its lane's leader. Every answer waits for that node to prove that it still
 //! leads, so none is older than an append that was acknowledged before it was asked for.
 
+use std::ops::RangeInclusive;
 use std::rc::Rc;
 
 use bytes::Bytes;
@@ -9,26 +10,27 @@ use millrace_io::KeyRow;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_replication::replica::damaged;
+use millrace_runtime::Counter;
+use millrace_state::Error;
 use millrace_state::entry::{Change, Entry};
 use millrace_state::partitions::Extent;
-use millrace_state::streams::KeyHash;
-use millrace_state::{Error, PartitionId};
 use serde::{Deserialize, Serialize};
 
-use super::{EventStore, StoredSnapshot, Stream};
-use crate::lane::answer_confirmed;
-use crate::routing::{LaneCall, Router};
-use crate::services::records::Stored;
+use super::snapshots::{Snapshots, StoredSnapshot};
+use super::stream::{EventStreamId, head_version};
+use crate::lane::{Feature, Lane, answer_confirmed};
+use crate::routing::LaneCall;
+use crate::services::records::{Reader, Stored};
 
 /// The most in one page, beyond its first event.
 const PAGE_EVENTS_MAX: usize = 1024;
 const PAGE_BYTES_MAX: usize = 1 << 20;
-/// A proof counts this many rows at a time.
-const PROOF_ROWS: usize = 4096;
+/// Retained events are counted this many rows at a time.
+const COUNT_ROWS: usize = 4096;
 
 /// Which of a stream's events to read.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Selection {
+pub struct EventSelection {
     pub from_version: u64,
     /// Inclusive. It may lie past the head.
     pub to_version: u64,
@@ -58,116 +60,110 @@ impl EventPage {
     }
 }
 
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct EventPosition {
+    pub version: u64,
+    pub offset: u64,
+}
+
 /// What the key index has of a stream's events that are still kept.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Proof {
+pub struct RetainedEvents {
+    /// The stream's version.
     pub head: u64,
-    /// A version and its offset.
-    pub first: Option<(u64, u64)>,
-    pub last: Option<(u64, u64)>,
+    pub first: Option<EventPosition>,
+    pub last: Option<EventPosition>,
     pub count: u64,
+    /// Of the stream's partition.
     pub extent: Extent,
 }
 
-/// A stream, as its lane knows it.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Local {
-    pub partition: PartitionId,
-    pub key: KeyHash,
-}
-
-impl Stream {
-    pub fn local(&self) -> Local {
-        Local {
-            partition: self.place.id,
-            key: self.key,
-        }
-    }
-}
-
+/// Asks for a stream's version, which is 0 before its first event.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct StreamVersion(Local);
+pub struct ReadHeadVersion {
+    pub stream: EventStreamId,
+}
 
-impl LaneCall for StreamVersion {
-    type Feature = EventStore;
+impl LaneCall for ReadHeadVersion {
+    type Feature = EventReader;
     const OP: Op = Op(27);
     type Reply = u64;
 
-    fn serve(self, feature: &Rc<EventStore>, responder: Responder<u64>) {
-        answer_confirmed(feature, responder, async move |own| own.head(self.0).await);
-    }
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct ReadStream(Local, Selection);
-
-impl LaneCall for ReadStream {
-    type Feature = EventStore;
-    const OP: Op = Op(28);
-    type Reply = EventPage;
-
-    fn serve(self, feature: &Rc<EventStore>, responder: Responder<EventPage>) {
+    fn serve(self, feature: &Rc<EventReader>, responder: Responder<u64>) {
         answer_confirmed(feature, responder, async move |own| {
-            own.read_stream(self.0, self.1).await
+            head_version(&own.lane, self.stream).await
         });
     }
 }
 
+/// Reads one page, which may hold less than `selection` allows.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct ProveStream(Local);
+pub struct ReadEventPage {
+    pub stream: EventStreamId,
+    pub selection: EventSelection,
+}
 
-impl LaneCall for ProveStream {
-    type Feature = EventStore;
+impl LaneCall for ReadEventPage {
+    type Feature = EventReader;
+    const OP: Op = Op(28);
+    type Reply = EventPage;
+
+    fn serve(self, feature: &Rc<EventReader>, responder: Responder<EventPage>) {
+        answer_confirmed(feature, responder, async move |own| {
+            own.read_page(self.stream, self.selection).await
+        });
+    }
+}
+
+/// Counts a stream's retained events from the key index alone, without reading them.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CountRetained {
+    pub stream: EventStreamId,
+}
+
+impl LaneCall for CountRetained {
+    type Feature = EventReader;
     const OP: Op = Op(29);
-    type Reply = Proof;
+    type Reply = RetainedEvents;
 
-    fn serve(self, feature: &Rc<EventStore>, responder: Responder<Proof>) {
-        answer_confirmed(feature, responder, async move |own| own.prove(self.0).await);
+    fn serve(self, feature: &Rc<EventReader>, responder: Responder<RetainedEvents>) {
+        answer_confirmed(feature, responder, async move |own| {
+            own.count_retained(self.stream).await
+        });
     }
 }
 
-impl Router {
-    /// A stream's version, which is 0 before its first event.
-    pub async fn stream_version(self: &Rc<Self>, stream: Stream) -> Result<u64, Error> {
-        let call = StreamVersion(stream.local());
-        self.ask(stream.place.lane, call).await
-    }
+pub struct EventReader {
+    lane: Rc<Lane>,
+    reader: Rc<Reader>,
+    pub(super) snapshots: Rc<Snapshots>,
+    pub(super) reads: Counter,
+}
 
-    /// One page, which may hold less than `selection` allows. Go on from its `next_version`.
-    pub async fn read_stream(
-        self: &Rc<Self>,
-        stream: Stream,
-        selection: Selection,
-    ) -> Result<EventPage, Error> {
-        let call = ReadStream(stream.local(), selection);
-        self.ask(stream.place.lane, call).await
-    }
-
-    /// Counts a stream's kept events from the key index alone, without reading them.
-    pub async fn prove_stream(self: &Rc<Self>, stream: Stream) -> Result<Proof, Error> {
-        let call = ProveStream(stream.local());
-        self.ask(stream.place.lane, call).await
+impl Feature for EventReader {
+    fn lane(&self) -> &Lane {
+        &self.lane
     }
 }
 
-impl EventStore {
-    pub async fn head(&self, stream: Local) -> Result<u64, Error> {
-        let row = self
-            .lane
-            .log()
-            .last_key_row(stream.partition.0, stream.key)
-            .await;
-        self.lane.extent(stream.partition)?;
-        Ok(row.map_err(damaged)?.map_or(0, |row| row.order))
+impl EventReader {
+    pub(super) fn new(lane: Rc<Lane>, reader: Rc<Reader>, snapshots: Rc<Snapshots>) -> Self {
+        Self {
+            lane,
+            reader,
+            snapshots,
+            reads: Counter::default(),
+        }
     }
 
-    /// The first `count` rows of versions `from..=to` whose events are still kept.
+    /// The first `count` rows of `versions` whose events are still kept.
     async fn kept_rows(
         &self,
-        stream: Local,
-        (mut from, to): (u64, u64),
+        stream: EventStreamId,
+        versions: RangeInclusive<u64>,
         count: usize,
     ) -> Result<Vec<KeyRow>, Error> {
+        let (mut from, to) = versions.into_inner();
         let start = self.lane.extent(stream.partition)?.start;
         let rows = async |versions, count| {
             let rows = self
@@ -192,22 +188,30 @@ impl EventStore {
         rows(from..=to, count).await
     }
 
-    async fn read_stream(&self, stream: Local, selection: Selection) -> Result<EventPage, Error> {
+    async fn read_page(
+        &self,
+        stream: EventStreamId,
+        selection: EventSelection,
+    ) -> Result<EventPage, Error> {
         self.reads.add(1);
         let snapshot = match selection.uses_snapshot {
-            true => self.latest_snapshot(stream, selection.from_version).await?,
+            true => {
+                self.snapshots
+                    .latest(stream, selection.from_version)
+                    .await?
+            }
             false => None,
         };
         let after_snapshot = snapshot
             .as_ref()
             .map(|found| found.version.saturating_add(1));
         let from = after_snapshot.unwrap_or(selection.from_version);
-        let head = self.head(stream).await?;
+        let head = head_version(&self.lane, stream).await?;
         let (to, count) = (
             selection.to_version.min(head),
             selection.events_max.min(PAGE_EVENTS_MAX),
         );
-        let rows = self.kept_rows(stream, (from, to), count).await?;
+        let rows = self.kept_rows(stream, from..=to, count).await?;
         let offsets: Vec<u64> = rows.iter().map(|row| row.offset).collect();
         let bytes_max = selection.bytes_max.min(PAGE_BYTES_MAX);
         let (found, done) = self
@@ -237,23 +241,26 @@ impl EventStore {
         })
     }
 
-    async fn prove(&self, stream: Local) -> Result<Proof, Error> {
-        let mut proof = Proof {
-            head: self.head(stream).await?,
+    async fn count_retained(&self, stream: EventStreamId) -> Result<RetainedEvents, Error> {
+        let mut retained = RetainedEvents {
+            head: head_version(&self.lane, stream).await?,
             extent: self.lane.extent(stream.partition)?,
-            ..Proof::default()
+            ..RetainedEvents::default()
         };
         loop {
-            let from = proof.last.map_or(1, |(version, _)| version + 1);
+            let from = retained.last.map_or(1, |last| last.version + 1);
             let rows = self
-                .kept_rows(stream, (from, proof.head), PROOF_ROWS)
+                .kept_rows(stream, from..=retained.head, COUNT_ROWS)
                 .await?;
-            let place = |row: &KeyRow| (row.order, row.offset);
-            proof.first = proof.first.or(rows.first().map(place));
-            proof.last = rows.last().map(place).or(proof.last);
-            proof.count += rows.len() as u64;
-            if rows.len() < PROOF_ROWS {
-                return Ok(proof);
+            let place = |row: &KeyRow| EventPosition {
+                version: row.order,
+                offset: row.offset,
+            };
+            retained.first = retained.first.or(rows.first().map(place));
+            retained.last = rows.last().map(place).or(retained.last);
+            retained.count += rows.len() as u64;
+            if rows.len() < COUNT_ROWS {
+                return Ok(retained);
             }
             yield_now().await;
         }

@@ -1,5 +1,5 @@
-//! Snapshots of streams. They lie in a compacted side stream of the log, where no consumer sees
-//! them and no retention removes them.
+//! Snapshots of streams. They lie in a compacted part of the log beside their partition, where no
+//! consumer sees them and no retention removes them.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -9,17 +9,20 @@ use millrace_model::batch::{self, Batch, BatchBuilder};
 use millrace_replication::cluster::Op;
 use millrace_replication::replica::damaged;
 use millrace_replication::{Responder, key_index};
-use millrace_runtime::{Mutex, MutexGuard};
+use millrace_runtime::{Counter, Mutex, MutexGuard};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::settings::Durability;
 use millrace_state::streams::{Snapshot, StreamError};
 use millrace_state::{Error, Outcome};
 use serde::{Deserialize, Serialize};
 
-use super::read::Local;
-use super::{EventStore, SAVES_MAX, Stream};
-use crate::lane::answer_confirmed;
-use crate::routing::{LaneCall, Router};
+use super::stream::{EventStreamId, head_version};
+use crate::lane::{Feature, Lane, answer_confirmed};
+use crate::routing::LaneCall;
+use crate::services::records::Reader;
+
+/// Saves that a lane has in flight.
+const SAVES_MAX: usize = 64;
 
 /// A stream's state at one version, as its application wrote it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,62 +32,68 @@ pub struct StoredSnapshot {
 }
 
 /// Saves of some streams take turns here, or an older snapshot could land on a newer.
-pub struct Saving {
+#[derive(Default)]
+struct SaveQueue {
     turn: Mutex,
     /// Of the last save's entry.
     last_index: Cell<u64>,
 }
 
-impl Default for Saving {
-    fn default() -> Self {
-        Self {
-            turn: Mutex::default(),
-            last_index: Cell::new(0),
-        }
-    }
+/// Makes this the stream's snapshot, unless it has one of a later version.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct StoreSnapshot {
+    pub stream: EventStreamId,
+    pub snapshot: StoredSnapshot,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct SaveSnapshot(Local, StoredSnapshot);
-
-impl LaneCall for SaveSnapshot {
-    type Feature = EventStore;
+impl LaneCall for StoreSnapshot {
+    type Feature = Snapshots;
     const OP: Op = Op(30);
     type Reply = ();
 
-    fn serve(self, feature: &Rc<EventStore>, responder: Responder<()>) {
+    fn serve(self, feature: &Rc<Snapshots>, responder: Responder<()>) {
         answer_confirmed(feature, responder, async move |own| {
-            own.save_snapshot(self.0, self.1).await
+            own.save(self.stream, self.snapshot).await
         });
     }
 }
 
-impl Router {
-    /// Makes this the stream's snapshot, unless it has one of a later version.
-    pub async fn save_snapshot(
-        self: &Rc<Self>,
-        stream: Stream,
-        snapshot: StoredSnapshot,
-    ) -> Result<(), Error> {
-        let call = SaveSnapshot(stream.local(), snapshot);
-        self.ask(stream.place.lane, call).await
+pub struct Snapshots {
+    lane: Rc<Lane>,
+    reader: Rc<Reader>,
+    queues: [SaveQueue; SAVES_MAX],
+    pub(super) saved: Counter,
+}
+
+impl Feature for Snapshots {
+    fn lane(&self) -> &Lane {
+        &self.lane
     }
 }
 
-impl EventStore {
-    async fn save_snapshot(&self, stream: Local, new: StoredSnapshot) -> Result<(), Error> {
+impl Snapshots {
+    pub(super) fn new(lane: Rc<Lane>, reader: Rc<Reader>) -> Self {
+        Self {
+            lane,
+            reader,
+            queues: std::array::from_fn(|_| SaveQueue::default()),
+            saved: Counter::default(),
+        }
+    }
+
+    async fn save(&self, stream: EventStreamId, new: StoredSnapshot) -> Result<(), Error> {
         let (partition, version) = (stream.partition, new.version);
-        let current = self.head(stream).await?;
+        let current = head_version(&self.lane, stream).await?;
         if version > current {
             return Err(StreamError::SnapshotAhead { version, current }.into());
         }
-        let (saving, term) = (
-            &self.saving[stream.key as usize % SAVES_MAX],
+        let (queue, term) = (
+            &self.queues[stream.key as usize % SAVES_MAX],
             self.lane.replica.term(),
         );
-        let _turn = self.await_turn(saving).await?;
-        let side = key_index::snapshot_stream(partition);
-        let last = self.lane.log().last_key_row(side, stream.key).await;
+        let _turn = self.await_turn(queue).await?;
+        let log_id = key_index::snapshot_stream(partition);
+        let last = self.lane.log().last_key_row(log_id, stream.key).await;
         if last
             .map_err(damaged)?
             .is_some_and(|row| row.value > version)
@@ -120,16 +129,16 @@ impl EventStore {
             version,
         };
         self.lane.propose(Change::Snapshot(snapshot), body);
-        self.snapshots.add(1);
-        saving.last_index.set(self.lane.replica.proposed_index());
+        self.saved.add(1);
+        queue.last_index.set(self.lane.replica.proposed_index());
         Ok(())
     }
 
     /// Returns once the key index has every save that had the turn before.
-    async fn await_turn(&self, saving: &Saving) -> Result<MutexGuard, Error> {
+    async fn await_turn(&self, queue: &SaveQueue) -> Result<MutexGuard, Error> {
         let take = async {
-            let turn = saving.turn.lock().await;
-            if self.lane.applied() < saving.last_index.get() {
+            let turn = queue.turn.lock().await;
+            if self.lane.applied() < queue.last_index.get() {
                 let (responder, applied) = Responder::local();
                 self.lane
                     .reply_when(Durability::Replicated, responder, Ok(()));
@@ -149,17 +158,17 @@ impl EventStore {
     }
 
     /// The stream's snapshot, unless it has none or that is before `version_min`.
-    pub async fn latest_snapshot(
+    pub(super) async fn latest(
         &self,
-        stream: Local,
+        stream: EventStreamId,
         version_min: u64,
     ) -> Result<Option<StoredSnapshot>, Error> {
-        let (side, mut tried) = (key_index::snapshot_stream(stream.partition), None);
+        let (log_id, mut tried) = (key_index::snapshot_stream(stream.partition), None);
         loop {
             let row = self
                 .lane
                 .log()
-                .last_key_row(side, stream.key)
+                .last_key_row(log_id, stream.key)
                 .await
                 .map_err(damaged)?;
             // The same row again names a snapshot that a repair gave up.
@@ -167,7 +176,7 @@ impl EventStore {
             else {
                 return Ok(None);
             };
-            let (found, _) = self.reader.load_each(side, &[row.offset], 0).await?;
+            let (found, _) = self.reader.load_each(log_id, &[row.offset], 0).await?;
             // It is missing if a newer one has let compaction remove it meanwhile.
             if let Some(data) = found.first()
                 && let (entry, body) = Entry::decode(data).map_err(damaged)?

@@ -1,9 +1,9 @@
 //! The timers that are nearly due, in a leader's memory. No I/O and no clock: the caller brings both.
 //!
-//! - For each partition it has **every** timer and recall up to one slot, those in flight too, and
-//!   only those may fire. A load from the log moves that slot on; a new timer that is not kept
+//! - For each partition it has **every** timer and recall up to one key, those in flight too, and
+//!   only those may fire. A load from the log moves that key on; a new timer that is not kept
 //!   here moves it back.
-//! - Outside a load it holds nothing past that slot, so all that it holds soon leaves.
+//! - Outside a load it holds nothing past that key, so all that it holds soon leaves.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,7 +16,7 @@ pub const LOOKAHEAD_MS: i64 = 100;
 /// What an entry costs here beyond its records.
 const OVERHEAD_BYTES: usize = 128;
 
-/// The record batch of the timers in one slot.
+/// The record batch of the timers under one key.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TimerBatch(pub Bytes);
 
@@ -26,9 +26,9 @@ impl TimerBatch {
     }
 }
 
-/// What a load read: every slot in use up to `through`, with `None` for a recall.
+/// What a load read: every key in use up to `through`, with `None` for a recall.
 pub struct Loaded {
-    pub slots: Vec<(TimerKey, Option<TimerBatch>)>,
+    pub entries: Vec<(TimerKey, Option<TimerBatch>)>,
     pub through: TimerKey,
 }
 
@@ -53,7 +53,7 @@ impl Window {
         }
     }
 
-    /// The last slot that is worth keeping.
+    /// The last key that is worth keeping.
     fn reach(&self) -> TimerKey {
         self.ceiling.unwrap_or(self.known_through)
     }
@@ -61,8 +61,8 @@ impl Window {
     fn fire_ms(&self) -> Option<i64> {
         let first = self.timers.keys().next();
         first
-            .filter(|slot| **slot <= self.known_through)
-            .map(|slot| slot.due_ms())
+            .filter(|key| **key <= self.known_through)
+            .map(|key| key.due_ms())
     }
 
     fn load_ms(&self) -> Option<i64> {
@@ -144,31 +144,31 @@ impl DueTimers {
     pub fn add(
         &mut self,
         partition: PartitionId,
-        slot: TimerKey,
+        key: TimerKey,
         now_ms: i64,
         copy: Option<impl FnOnce() -> TimerBatch>,
     ) {
-        let is_near = slot.due_ms() <= now_ms.saturating_add(2 * LOOKAHEAD_MS);
+        let is_near = key.due_ms() <= now_ms.saturating_add(2 * LOOKAHEAD_MS);
         self.edit(partition, |window, bytes| match copy.filter(|_| is_near) {
-            _ if slot > window.reach() => {}
-            Some(copy) => *bytes += window.timers.entry(slot).or_insert_with(copy).cost(),
+            _ if key > window.reach() => {}
+            Some(copy) => *bytes += window.timers.entry(key).or_insert_with(copy).cost(),
             None => {
-                window.known_through = window.known_through.min(slot.previous());
-                window.ceiling = window.ceiling.map(|_| slot.previous());
+                window.known_through = window.known_through.min(key.previous());
+                window.ceiling = window.ceiling.map(|_| key.previous());
                 *bytes -= window.drop_beyond_reach();
             }
         });
     }
 
-    pub fn add_recall(&mut self, partition: PartitionId, slot: TimerKey) {
+    pub fn add_recall(&mut self, partition: PartitionId, key: TimerKey) {
         self.edit(partition, |window, _| {
-            if slot <= window.reach() {
-                window.recalls.insert(slot);
+            if key <= window.reach() {
+                window.recalls.insert(key);
             }
         });
     }
 
-    /// Returns the slot to read from. Whatever was proposed before this call must be applied first.
+    /// Returns the key to read from. Whatever was proposed before this call must be applied first.
     pub fn begin_load(&mut self, partition: PartitionId) -> TimerKey {
         self.edit(partition, |window, _| {
             window.ceiling = Some(TimerKey::END);
@@ -182,17 +182,17 @@ impl DueTimers {
             match (window.ceiling.take(), loaded) {
                 (None, _) => {}
                 (_, Err(retry_ms)) => window.retry_ms = retry_ms,
-                (Some(ceiling), Ok(Loaded { slots, through })) => {
+                (Some(ceiling), Ok(Loaded { entries, through })) => {
                     window.known_through = through.min(ceiling);
-                    for (slot, timers) in slots {
+                    for (key, timers) in entries {
                         let Some(timers) = timers else {
-                            window.recalls.insert(slot);
+                            window.recalls.insert(key);
                             continue;
                         };
                         *bytes += timers.cost();
                         *bytes -= window
                             .timers
-                            .insert(slot, timers)
+                            .insert(key, timers)
                             .map_or(0, |old| old.cost());
                     }
                 }
@@ -201,7 +201,7 @@ impl DueTimers {
         });
     }
 
-    /// Takes a partition's next timers if they are due, with the slots of the recalls among them.
+    /// Takes a partition's next timers if they are due, with the keys of the recalls among them.
     pub fn pop_due(
         &mut self,
         partition: PartitionId,
@@ -209,10 +209,10 @@ impl DueTimers {
     ) -> Option<(TimerKey, TimerBatch, Vec<TimerKey>)> {
         self.edit(partition, |window, bytes| {
             window.fire_ms().filter(|due_ms| *due_ms <= now_ms)?;
-            let (slot, timers) = window.timers.pop_first()?;
+            let (key, timers) = window.timers.pop_first()?;
             *bytes -= timers.cost();
-            let recalls = window.recalls.extract_if(..slot, |_| true).collect();
-            Some((slot, timers, recalls))
+            let recalls = window.recalls.extract_if(..key, |_| true).collect();
+            Some((key, timers, recalls))
         })
     }
 

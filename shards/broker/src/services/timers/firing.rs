@@ -13,9 +13,9 @@ use millrace_state::settings::Durability;
 use millrace_state::{Error, PartitionId};
 
 use super::due_timers::{LOOKAHEAD_MS, Loaded, TimerBatch};
-use super::{Timers, body_of};
+use super::feature::Timers;
+use crate::services::pending::{body_of, release};
 
-const DUE_TIMERS_BYTES_MAX: usize = 8 << 20;
 const LOADS_MAX: usize = 4;
 const LOAD_BYTES: usize = 256 << 10;
 /// Timers of one partition that are due together join it in batches of about this size.
@@ -34,32 +34,9 @@ const RETRY_MS: i64 = 50;
 const DAMAGED_RETRY_MS: i64 = 5000;
 
 impl Timers {
-    /// Called when the lane begins or ceases to lead.
-    pub fn reset_timers(&self) {
-        let proposed = self.lane.proposed_state();
-        (self.due_timers.borrow_mut()).reset(proposed.held().timers.schedules());
-        self.roused.raise();
-    }
-
-    pub fn has_room_for_due_timers(&self) -> bool {
-        self.due_timers.borrow().bytes
-            < (self.lane.options.lane_bytes(1) / 16).min(DUE_TIMERS_BYTES_MAX)
-    }
-
-    pub fn rouse_if_sooner(&self) {
-        let due_timers = self.due_timers.borrow();
-        let mut times = due_timers
-            .next_fire()
-            .into_iter()
-            .chain(due_timers.next_load());
-        if times.any(|(at_ms, _)| at_ms < self.wake_ms.get()) {
-            self.roused.raise();
-        }
-    }
-
-    pub async fn fire_timers(self: Rc<Self>) {
+    pub(super) async fn fire_timers(self: Rc<Self>) {
         loop {
-            self.roused.lower();
+            self.wakeup.lower();
             let now_ms = self.lane.clock.firing_ms();
             let next_ms = match self.lane.check_writable().and_then(|()| self.check_clock()) {
                 Ok(()) => [self.fire_next(now_ms), self.load_next(now_ms)]
@@ -83,7 +60,7 @@ impl Timers {
                         .lane
                         .host
                         .sleep(Duration::from_millis(pause_ms - 1).max(LAST_STEP));
-                    or(self.roused.wait(), rest).await;
+                    or(self.wakeup.wait(), rest).await;
                 }
                 _ => yield_now().await,
             }
@@ -98,7 +75,7 @@ impl Timers {
         self.firing_bytes.get() < bytes_max
     }
 
-    /// Fires a slice of what is due. Returns when to go on, unless the task will be roused for that.
+    /// Fires a slice of what is due. Returns when to go on, unless the task will be woken for that.
     fn fire_next(self: &Rc<Self>, now_ms: i64) -> Option<i64> {
         let next = || self.due_timers.borrow().next_fire();
         let mut bytes = 0;
@@ -110,12 +87,12 @@ impl Timers {
         }
         if bytes > 0 {
             self.firing_bytes.update(|firing| firing + bytes);
-            let lane = self.clone();
+            let own = self.clone();
             let applied = Responder::calling(move |_| {
-                let firing = lane.firing_bytes.get();
-                lane.firing_bytes.set(firing - bytes);
+                let firing = own.firing_bytes.get();
+                own.firing_bytes.set(firing - bytes);
                 if firing >= FIRING_BYTES_BUSY {
-                    lane.roused.raise();
+                    own.wakeup.raise();
                 }
             });
             self.lane
@@ -133,16 +110,16 @@ impl Timers {
         };
         let (mut fired, mut through, mut bytes) = (BatchBuilder::new(), schedule.fired, 0);
         while bytes < BATCH_BYTES
-            && let Some((slot, TimerBatch(stored), recalls)) = due_timers.pop_due(partition, now_ms)
+            && let Some((key, TimerBatch(stored), recalls)) = due_timers.pop_due(partition, now_ms)
         {
-            (through, bytes) = (slot, bytes + stored.len());
+            (through, bytes) = (key, bytes + stored.len());
             // The leader made this batch, and the log has verified it.
             let Ok(batch) = Batch::parse(&stored) else {
                 continue;
             };
             let records = batch.records_in(batch.body()).flatten();
-            for (record, id) in records.zip(slot.ids(batch.count())) {
-                let recall = TimerKey::of_recall(slot.due_ms(), id);
+            for (record, id) in records.zip(key.ids(batch.count())) {
+                let recall = TimerKey::of_recall(key.due_ms(), id);
                 if schedule.is_accepted(id) && recalls.binary_search(&recall).is_err() {
                     fired.push_with(record.timestamp, record.key, record.value, record.headers);
                 }
@@ -157,7 +134,13 @@ impl Timers {
             count => {
                 self.fired.add(count.into());
                 // A partition that has a schedule exists.
-                _ = self.release(partition, (fired.finish(), count), Step::Fires(through));
+                _ = release(
+                    &self.lane,
+                    partition,
+                    fired.finish(),
+                    count,
+                    Step::Fires(through),
+                );
             }
         }
         bytes
@@ -173,16 +156,16 @@ impl Timers {
             }
             let (from, generation) = (due_timers.begin_load(partition), due_timers.generation);
             self.loads.update(|loads| loads + 1);
-            let lane = self.clone();
+            let own = self.clone();
             self.lane.host.spawn(Box::pin(async move {
-                let loaded = lane.load_timers(partition, from).await;
-                let loaded = loaded.map_err(|error| lane.retry_time(partition, &error));
-                let mut due_timers = lane.due_timers.borrow_mut();
+                let loaded = own.load_timers(partition, from).await;
+                let loaded = loaded.map_err(|error| own.retry_time(partition, &error));
+                let mut due_timers = own.due_timers.borrow_mut();
                 if due_timers.generation == generation {
                     due_timers.end_load(partition, loaded);
                 }
-                lane.loads.update(|loads| loads - 1);
-                lane.roused.raise();
+                own.loads.update(|loads| loads - 1);
+                own.wakeup.raise();
             }));
         }
         None
@@ -199,7 +182,7 @@ impl Timers {
     async fn load_timers(&self, partition: PartitionId, from: TimerKey) -> Result<Loaded, Error> {
         self.lane.caught_up().await?;
         let mut loaded = Loaded {
-            slots: Vec::new(),
+            entries: Vec::new(),
             through: TimerKey::END,
         };
         if self
@@ -212,17 +195,18 @@ impl Timers {
         {
             return Ok(loaded);
         }
-        let key = |slot| held_index::of_slot(partition, slot);
+        let index_key = |key| held_index::of_slot(partition, key);
         let horizon = TimerKey::end_of(self.lane.clock.firing_ms() + 2 * LOOKAHEAD_MS);
-        let scan = self
-            .lane
-            .log()
-            .scan(key(from)..=key(TimerKey::END), key(horizon), LOAD_BYTES);
+        let scan = self.lane.log().scan(
+            index_key(from)..=index_key(TimerKey::END),
+            index_key(horizon),
+            LOAD_BYTES,
+        );
         let scanned = scan.await.map_err(damaged)?;
-        for (key, data) in &scanned.entries {
-            let slot = held_index::slot_at(*key);
-            let timers = (!slot.is_recall()).then(|| body_of(data).map(TimerBatch));
-            loaded.slots.push((slot, timers.transpose()?));
+        for (at, data) in &scanned.entries {
+            let key = held_index::slot_at(*at);
+            let timers = (!key.is_recall()).then(|| body_of(data).map(TimerBatch));
+            loaded.entries.push((key, timers.transpose()?));
         }
         if let Some(next) = scanned.next {
             loaded.through = held_index::slot_at(next).previous();

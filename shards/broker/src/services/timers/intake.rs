@@ -9,10 +9,10 @@ use millrace_replication::cluster::Context;
 use millrace_state::clock::NewTimers;
 use millrace_state::entry::{Change, Records};
 use millrace_state::held::{HeldChange, Step, TimerKey};
-use millrace_state::{Error, PartitionId};
+use millrace_state::{Error, PartitionId, Topic};
 
-use super::Timers;
 use super::due_timers::TimerBatch;
+use super::feature::Timers;
 use crate::lane::{Holding, NewBatch};
 use crate::services::records::{Inflater, Scheduler};
 
@@ -23,7 +23,7 @@ const ENTRY_BYTES: usize = 32 << 10;
 const EXPANDED_BYTES_MAX: usize = 8 << 20;
 const BATCH_RECORDS_MAX: u32 = 65_536;
 
-fn check_holdable(new: &NewBatch, expanded_bytes: usize, bytes_max: usize) -> Result<(), Error> {
+fn check_schedulable(new: &NewBatch, expanded_bytes: usize, bytes_max: usize) -> Result<(), Error> {
     if new.producer.transaction().is_some() {
         return Err(Error::invalid_delay(
             "a transaction cannot hold a delayed record",
@@ -45,7 +45,7 @@ fn check_holdable(new: &NewBatch, expanded_bytes: usize, bytes_max: usize) -> Re
 }
 
 /// Checks each record's headers, with delays from `now_ms`, and sums up what they ask for.
-fn survey(
+fn check_headers(
     batch: &Batch<'_>,
     plain: &[u8],
     holding: Holding,
@@ -67,7 +67,7 @@ fn survey(
     Ok(asked)
 }
 
-/// [`Router::find_timers`] has bounded what it expands to.
+/// [`find_timers`] has bounded what it expands to.
 fn expand(bytes: Vec<u8>) -> Result<Vec<u8>, BatchError> {
     let batch = Batch::parse(&bytes)?;
     match batch.codec() {
@@ -80,17 +80,17 @@ fn expand(bytes: Vec<u8>) -> Result<Vec<u8>, BatchError> {
 struct Split {
     /// In the order of their ids, each with its due time.
     timers: Vec<(i64, BatchBuilder)>,
-    /// For each record, whether it is held.
-    is_held: Vec<bool>,
+    /// For each record, whether it is a timer.
+    is_timer: Vec<bool>,
 }
 
 fn split(batch: &Batch<'_>, holding: Holding, first_id: u64, now_ms: i64) -> Result<Split, Error> {
-    let (mut timers, mut is_held) = (Vec::<(i64, BatchBuilder)>::new(), Vec::new());
+    let (mut timers, mut is_timer) = (Vec::<(i64, BatchBuilder)>::new(), Vec::new());
     for record in batch.records_in(batch.body()) {
         let record = record.map_err(Error::invalid_delay)?;
-        let is_timer = |when: &When| holding == Holding::All || when.delay_ms(now_ms) != Ok(0);
-        let when = When::of(record.headers.clone())?.filter(is_timer);
-        is_held.push(when.is_some());
+        let is_delayed = |when: &When| holding == Holding::All || when.delay_ms(now_ms) != Ok(0);
+        let when = When::of(record.headers.clone())?.filter(is_delayed);
+        is_timer.push(when.is_some());
         let Some(due_ms) = when.map(|when| when.due_ms(first_id)) else {
             continue;
         };
@@ -103,39 +103,37 @@ fn split(batch: &Batch<'_>, holding: Holding, first_id: u64, now_ms: i64) -> Res
         let last = timers.len() - 1;
         (timers[last].1).push_with(record.timestamp, record.key, record.value, record.headers);
     }
-    Ok(Split { timers, is_held })
+    Ok(Split { timers, is_timer })
 }
 
-impl Timers {
-    /// Proposes the entries of one batch's timers, and returns how many timers there are.
-    fn store_timers(
-        &self,
-        partition: PartitionId,
-        first_id: u64,
-        timers: Vec<(i64, BatchBuilder)>,
-        now_ms: i64,
-    ) -> u64 {
-        let mut next_id = first_id;
-        for (due_ms, builder) in timers {
-            let (count, body) = (builder.count(), builder.finish());
-            let slot = TimerKey::of_timers(due_ms, next_id + u64::from(count) - 1);
-            let copy = || TimerBatch(body.clone().into());
-            let has_room = self.has_room_for_due_timers();
-            (self.due_timers.borrow_mut()).add(partition, slot, now_ms, has_room.then_some(copy));
-            let hold = HeldChange::Hold {
-                partition,
-                due_ms,
-                first_id: next_id,
-                count,
-                opens_batch: next_id == first_id,
-            };
-            self.lane.propose(Change::Held(hold), body);
-            next_id += u64::from(count);
-        }
-        self.scheduled.add(next_id - first_id);
-        self.rouse_if_sooner();
-        next_id - first_id
+/// Proposes the entries of one batch's timers, and returns how many timers there are.
+fn store_timers(
+    timers: &Timers,
+    partition: PartitionId,
+    first_id: u64,
+    batches: Vec<(i64, BatchBuilder)>,
+    now_ms: i64,
+) -> u64 {
+    let mut next_id = first_id;
+    for (due_ms, builder) in batches {
+        let (count, body) = (builder.count(), builder.finish());
+        let key = TimerKey::of_timers(due_ms, next_id + u64::from(count) - 1);
+        let copy = || TimerBatch(body.clone().into());
+        let has_room = timers.has_room_for_due_timers();
+        (timers.due_timers.borrow_mut()).add(partition, key, now_ms, has_room.then_some(copy));
+        let hold = HeldChange::Hold {
+            partition,
+            due_ms,
+            first_id: next_id,
+            count,
+            opens_batch: next_id == first_id,
+        };
+        timers.lane.propose(Change::Held(hold), body);
+        next_id += u64::from(count);
     }
+    timers.scheduled.add(next_id - first_id);
+    timers.wake_if_sooner();
+    next_id - first_id
 }
 
 /// Checks the timers that an accepted batch asks for. If there are any, it is marked for its
@@ -144,7 +142,7 @@ pub async fn find_timers(
     context: &Context,
     inflater: &Inflater,
     new: &mut NewBatch,
-    topic: &millrace_state::Topic,
+    topic: &Topic,
     holding: Holding,
 ) -> Result<(), Error> {
     let batch = Batch::parse(&new.bytes).map_err(Error::invalid_delay)?;
@@ -156,12 +154,12 @@ pub async fn find_timers(
     let expanded = expanded.transpose().map_err(Error::invalid_delay)?;
     let plain = expanded.as_deref().unwrap_or(batch.body());
     let now_ms = context.host.wall_ms();
-    let asked = survey(&batch, plain, holding, now_ms)?;
+    let asked = check_headers(&batch, plain, holding, now_ms)?;
     let has_timers =
         holding == Holding::All || asked.delay_ms_max > 0 || asked.date_ms_max > Some(now_ms);
     // This node's clock may be ahead, so the lane judges a time that seems to have passed.
     if has_timers || asked.date_ms_max.is_some() {
-        match check_holdable(new, plain.len(), EXPANDED_BYTES_MAX.max(frame_bytes)) {
+        match check_schedulable(new, plain.len(), EXPANDED_BYTES_MAX.max(frame_bytes)) {
             Ok(()) => new.holding = Some(holding),
             Err(error) if has_timers => return Err(error),
             Err(_) => {}
@@ -176,12 +174,10 @@ impl Scheduler for Timers {
         let body = expand(body).map_err(Error::invalid_delay)?;
         let batch = Batch::parse(&body).map_err(Error::invalid_delay)?;
         let latest_ms = self.lane.host.wall_ms().max(self.lane.clock.firing_ms());
-        let taken_ms = self
-            .lane
-            .clock
-            .take_timers_ms(survey(&batch, batch.body(), holding, latest_ms)?, || {
-                self.lane.proposed_state().held().timers.any_pending()
-            });
+        let taken_ms = self.lane.clock.take_timers_ms(
+            check_headers(&batch, batch.body(), holding, latest_ms)?,
+            || self.lane.proposed_state().held().timers.any_pending(),
+        );
         let (partition, now_ms) = (records.partition, self.lane.clock.firing_ms());
         let first_id = self
             .lane
@@ -189,10 +185,10 @@ impl Scheduler for Timers {
             .held()
             .timers
             .first_id(partition, taken_ms)?;
-        let Split { timers, is_held } = split(&batch, holding, first_id, now_ms)?;
+        let Split { timers, is_timer } = split(&batch, holding, first_id, now_ms)?;
         let last_delta = u64::from(records.count) - 1;
         if holding == Holding::All {
-            self.store_timers(partition, first_id, timers, now_ms);
+            store_timers(self, partition, first_id, timers, now_ms);
             let accept = HeldChange::Accept {
                 partition,
                 first_id,
@@ -202,8 +198,8 @@ impl Scheduler for Timers {
             self.lane.propose(Change::Held(accept), Vec::new());
             return Ok(first_id + last_delta);
         }
-        let mut is_held = is_held.into_iter();
-        let rest = batch.retain(body.len(), |_| is_held.next() == Some(false));
+        let mut is_timer = is_timer.into_iter();
+        let rest = batch.retain(body.len(), |_| is_timer.next() == Some(false));
         let mut rest = match rest.map_err(Error::invalid_delay)? {
             Retained::All => body,
             Retained::Some(rest) => rest,
@@ -211,7 +207,7 @@ impl Scheduler for Timers {
         };
         batch::set_base_offset(&mut rest, records.base_offset);
         batch::set_leader_epoch(&mut rest, self.lane.leader_epoch(partition));
-        let count = self.store_timers(partition, first_id, timers, now_ms);
+        let count = store_timers(self, partition, first_id, timers, now_ms);
         let kept = u64::from(records.count).saturating_sub(count);
         self.lane.counters.appended_records.add(kept);
         self.lane.counters.appended_bytes.add(rest.len() as u64);

@@ -1,22 +1,22 @@
 //! APPEND_STREAM and TXN_APPEND_STREAM.
 
-use std::fmt::Write;
 use std::rc::Rc;
 
-use millrace_broker::api::{Records, key_index};
-use millrace_broker::lane::NewBatch;
+use millrace_broker::api::{AppendEvent, AppendingEvent, EventId, TopicHandle, Write};
 use millrace_runtime::Permit;
+use millrace_state::Error;
 use millrace_state::producers::Producer;
-use millrace_state::streams::{Identity, StreamError};
-use millrace_state::{Error, Operation};
+use millrace_state::streams::StreamError;
 use millrace_wire::v2::cbv2::Record;
 use millrace_wire::v2::{self, Fields, TypedError, transcode};
 use ring::digest::{SHA256, digest};
 
-use super::{Call, Refusal, Target, required_version};
+use super::errors::translate;
+use super::fields::required_version;
 use crate::connection::Step;
+use crate::wire::errors::Refusal;
 use crate::wire::groups::escape;
-use crate::wire::{publish, transactions};
+use crate::wire::{Call, publish, transactions};
 
 /// The fields of an event that every kind of append has.
 fn record<'a>(fields: Fields<'_, 'a>, version: u64) -> Result<Record<'a>, TypedError> {
@@ -33,20 +33,9 @@ fn record<'a>(fields: Fields<'_, 'a>, version: u64) -> Result<Record<'a>, TypedE
     })
 }
 
-fn identity(record: &Record<'_>) -> Identity {
-    let content = key_index::digest(&[
-        record.payload_digest,
-        record.event_type,
-        record.metadata,
-        &record.schema_version.to_le_bytes(),
-    ]);
-    Identity {
-        id: key_index::event_id_key(record.key, record.event_id),
-        content: content as u64,
-    }
-}
-
 fn hex_digest(payload: &[u8]) -> String {
+    use std::fmt::Write;
+
     let mut hex = String::with_capacity(64);
     for byte in digest(&SHA256, payload).as_ref() {
         write!(hex, "{byte:02x}").expect("a string takes any text");
@@ -54,42 +43,53 @@ fn hex_digest(payload: &[u8]) -> String {
     hex
 }
 
-impl Target {
-    /// The batch of one event, not yet packed.
-    fn batch(
-        &self,
-        record: &Record<'_>,
-        producer: Producer<Box<str>>,
-    ) -> Result<NewBatch, Refusal> {
-        let payload_digest = (!record.event_id.is_empty()).then(|| hex_digest(record.payload));
-        let record = &Record {
-            payload_digest: payload_digest.as_deref().unwrap_or_default().as_bytes(),
-            ..*record
-        };
-        let options = publish::limits(
-            &self.call,
-            &self.call.session.caller.topic(&*self.topic.name)?,
-        );
-        let stored = transcode::store_record(record, &options)
-            .map_err(TypedError::from)?
-            .batches
-            .remove(0);
-        let identity = (!record.event_id.is_empty()).then(|| identity(record));
-        let mut batch = NewBatch::new(stored.bytes, 1, producer);
-        batch.event = Some(self.stream.event(record.aggregate_version, identity));
+fn event_topic(call: &Call, fields: Fields<'_, '_>) -> Result<TopicHandle<Write>, Refusal> {
+    let name = fields.required_text("topic")?;
+    fields.required_bytes("key")?;
+    let topic = call.session.caller.topic(name)?;
+    topic.check_event_sourcing()?;
+    Ok(topic)
+}
 
-        Ok(batch)
-    }
+/// Builds the event's batch and sends it.
+async fn send(
+    call: &Call,
+    topic: &TopicHandle<Write>,
+    record: Record<'_>,
+    producer: Producer<Box<str>>,
+    permit: &Rc<Permit>,
+) -> Result<AppendingEvent, Refusal> {
+    let payload_digest = (!record.event_id.is_empty()).then(|| hex_digest(record.payload));
+    let record = Record {
+        payload_digest: payload_digest.as_deref().unwrap_or_default().as_bytes(),
+        ..record
+    };
+    let stored = transcode::store_record(&record, &publish::limits(call, topic));
+    let append = AppendEvent {
+        topic: topic.clone(),
+        key: record.key,
+        version: record.aggregate_version,
+        id: payload_digest.is_some().then_some(EventId {
+            id: record.event_id,
+            payload_digest: record.payload_digest,
+            event_type: record.event_type,
+            metadata: record.metadata,
+            schema_version: record.schema_version,
+        }),
+        batch: stored.map_err(TypedError::from)?.batches.remove(0).bytes,
+        producer,
+        permit,
+    };
+    Ok(call.session.caller.send(append).await?)
+}
 
-    fn append_refusal(&self, key: &[u8], error: Error) -> Refusal {
-        match error {
-            Error::Stream(error @ StreamError::Reserved { .. }) => {
-                let typed = super::translate(&error, self.call.command);
-                let typed = typed.with("topic", &self.topic.name);
-                typed.with("key", String::from_utf8_lossy(key)).into()
-            }
-            error => self.refusal(error),
+fn refusal(call: &Call, topic: &str, key: &[u8], error: Error) -> Refusal {
+    match error {
+        Error::Stream(error @ StreamError::Reserved { .. }) => {
+            let typed = translate(&error, call.command).with("topic", topic);
+            typed.with("key", String::from_utf8_lossy(key)).into()
         }
+        error => error.into(),
     }
 }
 
@@ -98,58 +98,33 @@ pub(super) async fn append(
     fields: Fields<'_, '_>,
     permit: &Rc<Permit>,
 ) -> Result<Step, Refusal> {
-    let target = Target::new(call, fields, "key", Operation::Write)?;
+    let topic = event_topic(call, fields)?;
     let version = required_version(fields, "version")?;
     let mut record = record(fields, version)?;
-    let needs_identity = target.topic.settings.aggregate_replay;
-    for name in ["event_id", "producerId", "seqNum"]
-        .into_iter()
-        .filter(|_| needs_identity)
-    {
-        fields.required_bytes(name)?;
+    // The request refuses such an event too, but cannot name the field that is missing.
+    if topic.settings.aggregate_replay {
+        for name in ["event_id", "producerId", "seqNum"] {
+            fields.required_bytes(name)?;
+        }
     }
     record.producer = v2::Producer {
         id: fields.text("producerId")?.unwrap_or_default(),
         epoch: fields.optional("epoch")?.unwrap_or(0),
         sequence: fields.optional("seqNum")?.unwrap_or(0),
     };
-    let producer = match record.producer {
-        v2::Producer { id: "", .. } => Producer::Anonymous,
-        named => Producer::Named {
-            name: named.id.into(),
-            epoch: named.epoch,
-            sequence: named.sequence,
-            idempotent: needs_identity,
-        },
+    let producer = match record.producer.id {
+        "" => Producer::Anonymous,
+        _ => publish::producer(record.producer, false),
     };
-    let batch = target.batch(&record, producer)?;
-    let answer = publish::replicate(
-        call,
-        call.session.caller.topic(&*target.topic.name)?,
-        target.stream.number.into(),
-        Records::Built(vec![batch]),
-        permit,
-    )
-    .await?;
-    let key = record.key.to_vec();
-    Ok(Step::Write(Box::pin(async move {
-        let call = &target.call;
-        match answer.await {
-            Ok(written) => call.line(|line| {
-                line.field("version", version)
-                    .field("offset", written.last_offset);
-                line.field("partition", target.stream.number);
-            }),
-            Err(Error::Stream(StreamError::VersionConflict { current, expected }))
-                if needs_identity && expected <= current =>
-            {
-                call.refuse(Error::from(StreamError::IdentityConflict {
-                    current,
-                    expected,
-                }))
-            }
-            Err(error) => call.refuse(target.append_refusal(&key, error)),
-        }
+    let appending = send(call, &topic, record, producer, permit).await?;
+    let (key, partition) = (record.key.to_vec(), appending.partition);
+    Ok(Step::Write(call.run(async move |call| {
+        let offset = appending.offset().await;
+        let offset = offset.map_err(|error| refusal(&call, &topic.name, &key, error))?;
+        Ok(call.line(|line| {
+            line.field("version", version).field("offset", offset);
+            line.field("partition", partition);
+        }))
     })))
 }
 
@@ -162,37 +137,25 @@ pub(super) async fn in_transaction(
         transactions::transactor(fields)?,
         transactions::sequence(fields)?,
     );
-    let target = Target::new(call, fields, "key", Operation::Write)?;
-    // Such an event would lack the producer's sequence that such a topic checks.
-    if target.topic.settings.aggregate_replay {
-        return Err(Error::from(StreamError::AppendOnly).into());
-    }
+    let topic = event_topic(call, fields)?;
     let name = transactions::alias(fields, &["expected_version", "version"]);
     let version = required_version(fields, name)?;
-    let record = record(fields, version)?;
-    let batch = target.batch(&record, transactions::producer(&who, sequence))?;
-    let appended = publish::replicate(
-        call,
-        call.session.caller.topic(&*target.topic.name)?,
-        target.stream.number.into(),
-        Records::Built(vec![batch]),
-        permit,
-    )
-    .await?;
-    let key = record.key.to_vec();
-    Ok(Step::Query(call.run(async move |call| {
-        let (topic, stream) = (&*target.topic, target.stream);
-
-        match appended.await {
+    let (record, producer) = (
+        record(fields, version)?,
+        transactions::producer(&who, sequence),
+    );
+    let appending = send(call, &topic, record, producer, permit).await?;
+    let (key, partition) = (record.key.to_vec(), appending.partition);
+    Ok(Step::Query(call.run(
+        async move |call| match appending.offset().await {
             Ok(_) => Ok(call.line(|line| {
                 line.field("transactional_id", escape(&who.id));
                 line.field("appended", true).field("topic", &topic.name);
-                line.field("partition", stream.number)
-                    .field("version", version);
+                line.field("partition", partition).field("version", version);
                 line.field("state", "open");
             })),
-            Err(error @ Error::Stream(_)) => Err(target.append_refusal(&key, error)),
+            Err(error @ Error::Stream(_)) => Err(refusal(&call, &topic.name, &key, error)),
             Err(error) => Err(transactions::refusal(&call, &who, error).await),
-        }
-    })))
+        },
+    )))
 }

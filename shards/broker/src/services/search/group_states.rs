@@ -11,9 +11,10 @@ use millrace_runtime::join_all;
 use millrace_state::{Catalog, Error, LaneId, PartitionId, Topic};
 use serde::{Deserialize, Serialize};
 
-use super::Hit;
 use crate::lane::{Lane, answer_confirmed};
 use crate::routing::{Call, Router};
+use crate::services::key_search::FoundRecord;
+use crate::services::queues::message_statuses;
 
 /// A match lists no more groups than this, the first by name. One more is gathered, to tell
 /// whether some are left out.
@@ -31,13 +32,13 @@ impl Call for GroupCommits {
     const OP: Op = Op(32);
     type Reply = Vec<(String, Vec<Option<u64>>)>;
 
-    fn serve(self, shard: &Rc<Router>, lane: LaneId, responder: Responder<Self::Reply>) {
-        let id = shard
+    fn serve(self, router: &Rc<Router>, lane: LaneId, responder: Responder<Self::Reply>) {
+        let id = router
             .catalog()
             .topic(&self.topic)
             .map(|topic| topic.id)
             .ok();
-        let lane = match shard.leader::<Lane>(lane) {
+        let lane = match router.leader::<Lane>(lane) {
             Ok(lane) => lane,
             Err(error) => return responder.send(Err(error)),
         };
@@ -74,21 +75,23 @@ pub fn add_queue_groups(
     lane: &Lane,
     catalog: &Catalog,
     (topic, partition): (&Topic, PartitionId),
-    hits: &mut [Hit],
+    hits: &mut [FoundRecord],
 ) {
     for hit in hits.iter_mut().filter(|hit| hit.description.held.is_none()) {
-        let batch = Batch::parse(&hit.batch).expect("it was built here");
+        // The call may have come from another node with matches already in it.
+        let Ok(batch) = Batch::parse(&hit.batch) else {
+            continue;
+        };
         let records = batch.records_in(batch.body()).flatten();
-        let standings = records.flat_map(|record| {
-            crate::services::queues::message_statuses(lane, catalog, topic, partition, &record)
-        });
-        hit.description.groups = Vec::from_iter(standings.take(GROUPS_MAX + 1).map(|standing| {
+        let states =
+            records.flat_map(|record| message_statuses(lane, catalog, topic, partition, &record));
+        hit.description.groups = Vec::from_iter(states.take(GROUPS_MAX + 1).map(|status| {
             Standing {
-                group: standing.group,
-                state: standing.state.name().into(),
-                attempt: Some(standing.attempt).filter(|attempt| *attempt > 0),
-                worker: standing.worker,
-                until_ms: standing
+                group: status.group,
+                state: status.state.name().into(),
+                attempt: Some(status.attempt).filter(|attempt| *attempt > 0),
+                worker: status.worker,
+                until_ms: status
                     .until_ms
                     .map(|until_ms| lane.clock.wall_ms_of(until_ms)),
             }
@@ -96,53 +99,52 @@ pub fn add_queue_groups(
     }
 }
 
-impl Router {
-    /// Says whether groups may be missing: there are too many, or a lane has no leader.
-    pub async fn add_consumer_groups(
-        self: &Rc<Self>,
-        topic: &Topic,
-        hits: &mut [Hit],
-    ) -> Result<bool, Error> {
-        let id_of = |hit: &Hit| topic.partitions[hit.description.partition as usize].id;
-        let mut partitions: Vec<_> = hits.iter().map(id_of).collect();
-        partitions.dedup();
-        if partitions.is_empty() {
-            return Ok(false);
-        }
-        let call = GroupCommits {
-            topic: topic.name.clone(),
-            partitions: partitions.clone(),
-        };
-        let catalog = self.current_catalog().await?;
-        let (mut groups, mut omits_groups) = (Vec::new(), false);
-        for answer in join_all(catalog.lanes().map(|lane| self.ask(lane, call.clone()))).await {
-            match answer {
-                Err(Error::NotLeader { .. }) => omits_groups = true,
-                answer => groups.extend(answer?),
-            }
-        }
-        groups.sort_unstable();
-        groups.truncate(GROUPS_MAX + 1);
-        for hit in hits.iter_mut().filter(|hit| hit.description.held.is_none()) {
-            let at = partitions.iter().position(|id| *id == id_of(hit));
-            let standings = &mut hit.description.groups;
-            standings.extend(groups.iter().map(|(group, commits)| {
-                let committed = at.and_then(|at| *commits.get(at)?);
-                Standing {
-                    group: group.clone(),
-                    state: if committed > Some(hit.offset) {
-                        "consumed"
-                    } else {
-                        "ready"
-                    }
-                    .into(),
-                    ..Standing::default()
-                }
-            }));
-            standings.sort_by(|one, other| one.group.cmp(&other.group));
-            omits_groups |= standings.len() > GROUPS_MAX;
-            standings.truncate(GROUPS_MAX);
-        }
-        Ok(omits_groups)
+/// Says whether groups may be missing: there are too many, or a lane has no leader.
+pub async fn add_consumer_groups(
+    router: &Router,
+    topic: &Topic,
+    hits: &mut [FoundRecord],
+) -> Result<bool, Error> {
+    let id_of =
+        |hit: &FoundRecord| Some(topic.partitions.get(hit.description.partition as usize)?.id);
+    let mut partitions: Vec<_> = hits.iter().filter_map(id_of).collect();
+    partitions.dedup();
+    if partitions.is_empty() {
+        return Ok(false);
     }
+    let call = GroupCommits {
+        topic: topic.name.clone(),
+        partitions: partitions.clone(),
+    };
+    let catalog = router.current_catalog().await?;
+    let (mut groups, mut omits_groups) = (Vec::new(), false);
+    for answer in join_all(catalog.lanes().map(|lane| router.ask(lane, call.clone()))).await {
+        match answer {
+            Err(Error::NotLeader { .. }) => omits_groups = true,
+            answer => groups.extend(answer?),
+        }
+    }
+    groups.sort_unstable();
+    groups.truncate(GROUPS_MAX + 1);
+    for hit in hits.iter_mut().filter(|hit| hit.description.held.is_none()) {
+        let at = partitions.iter().position(|id| Some(*id) == id_of(hit));
+        let states = &mut hit.description.groups;
+        states.extend(groups.iter().map(|(group, commits)| {
+            let committed = at.and_then(|at| *commits.get(at)?);
+            Standing {
+                group: group.clone(),
+                state: if committed > Some(hit.offset) {
+                    "consumed"
+                } else {
+                    "ready"
+                }
+                .into(),
+                ..Standing::default()
+            }
+        }));
+        states.sort_by(|one, other| one.group.cmp(&other.group));
+        omits_groups |= states.len() > GROUPS_MAX;
+        states.truncate(GROUPS_MAX);
+    }
+    Ok(omits_groups)
 }

@@ -1,0 +1,306 @@
+//! A lane's half messages: preparing, settling, checking and searching them on its leader.
+//!
+//! Producers poll for their checks, and a check is counted as it is handed out. So none is counted
+//! while no producer asks.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use millrace_model::batch::Batch;
+use millrace_model::find::{FindPosition, HeldMatch};
+use millrace_model::timer::HalfHandle;
+use millrace_replication::replica::damaged;
+use millrace_replication::{STORED_BYTES_MAX, held_index};
+use millrace_runtime::Counter;
+use millrace_state::entry::Change;
+use millrace_state::held::{Decision, Half, HeldChange, HeldError, HeldId, Step};
+use millrace_state::{Error, PartitionId, TopicId};
+use serde::{Deserialize, Serialize};
+
+use super::owner::{HalfAccess, SettledOwners, name_of, owner_of};
+use crate::lane::{Feature, Lane, LaneListener};
+use crate::services::key_search::{ENTRY_EFFORT_BYTES, KeySearch};
+use crate::services::pending::{body_of, release};
+use crate::services::records::Reader;
+
+/// From one lane for one poll.
+const CHECKS_AT_ONCE: usize = 32;
+const CHECK_BYTES: usize = 256 << 10;
+
+/// A half message to store.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NewHalf {
+    /// Chosen by its producer, so that a repeat is known.
+    pub id: u64,
+    /// In its stored form, which names the owner.
+    pub group: Arc<str>,
+    pub first_check_ms: u32,
+    pub check_interval_ms: u32,
+    /// The topic's `min_in_sync_replicas`.
+    pub copies_min: u16,
+    /// A validated batch of one record.
+    pub batch: Vec<u8>,
+}
+
+/// An undecided half message.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ListedHalf {
+    pub topic: TopicId,
+    pub id: HeldId,
+    pub half: Half,
+    pub is_parked: bool,
+}
+
+impl ListedHalf {
+    pub fn group_name(&self) -> &str {
+        name_of(&self.half.group)
+    }
+
+    pub(super) fn is_open_to(&self, access: &HalfAccess) -> bool {
+        access.allows(owner_of(&self.half.group))
+    }
+}
+
+/// A half message for a producer to decide, with its batch.
+pub type DueCheck = (ListedHalf, Bytes);
+
+pub struct HalfStore {
+    lane: Rc<Lane>,
+    reader: Rc<Reader>,
+    settled_owners: RefCell<SettledOwners>,
+    pub(super) checks: Counter,
+}
+
+impl Feature for HalfStore {
+    fn lane(&self) -> &Lane {
+        &self.lane
+    }
+}
+
+impl LaneListener for HalfStore {
+    fn term_changed(&self) {
+        self.settled_owners.take();
+    }
+}
+
+impl HalfStore {
+    /// Makes the feature for a lane that has opened.
+    pub fn attach(lane: &Rc<Lane>, reader: Rc<Reader>) -> Rc<Self> {
+        let store = Rc::new(Self {
+            lane: lane.clone(),
+            reader,
+            settled_owners: RefCell::default(),
+            checks: Counter::default(),
+        });
+        lane.listen(&store);
+        store
+    }
+
+    pub(super) fn describe(&self, id: HeldId) -> Option<ListedHalf> {
+        let proposed = self.lane.proposed_state();
+        let half = proposed.held().halves.get(id)?.clone();
+        Some(ListedHalf {
+            topic: proposed.partitions().get(id.0).ok()?.topic,
+            id,
+            is_parked: half.is_parked(self.lane.clock.stamp_ms()),
+            half,
+        })
+    }
+
+    /// Fails if `id` names a half message, undecided or settled, that is closed to `access`.
+    fn check_owner(&self, id: HeldId, access: &HalfAccess) -> Result<(), Error> {
+        let (proposed, settled) = (self.lane.proposed_state(), self.settled_owners.borrow());
+        let owner = match proposed.held().halves.get(id) {
+            Some(half) => owner_of(&half.group),
+            None => settled.get(id),
+        };
+        match access.allows(owner) {
+            true => Ok(()),
+            false => Err(HeldError::HalfNotFound.into()),
+        }
+    }
+
+    /// Called just before a decision is proposed, which drops the half message with its owner.
+    fn remember_owner(&self, id: HeldId) {
+        let proposed = self.lane.proposed_state();
+        let half = proposed
+            .held()
+            .halves
+            .get(id)
+            .expect("only an undecided half message is settled");
+        self.settled_owners
+            .borrow_mut()
+            .note(id, owner_of(&half.group));
+    }
+
+    pub(super) fn prepare(&self, partition: PartitionId, new: &NewHalf) -> Result<(), Error> {
+        self.lane.check_writable()?;
+        self.lane.check_in_sync(new.copies_min.into())?;
+        self.lane.proposed_state().partitions().get(partition)?;
+        Batch::parse_exact(&new.batch).map_err(damaged)?;
+        let (id, prepared_ms) = ((partition, new.id), self.lane.host.wall_ms());
+        let Some(number) = self.lane.proposed_state().held().halves.check_prepare(id)? else {
+            return self.check_owner(id, &HalfAccess::of_group(&new.group));
+        };
+        let half = Half {
+            number,
+            group: new.group.clone(),
+            prepared_ms,
+            next_check_ms: self.lane.clock.stamp_ms() + i64::from(new.first_check_ms),
+            check_interval_ms: new.check_interval_ms,
+            checks: 0,
+        };
+        self.lane.propose(
+            Change::Held(HeldChange::Prepare { id, half }),
+            new.batch.clone(),
+        );
+        Ok(())
+    }
+
+    /// The batch of a half message, unless it has been settled or a repair has lost it.
+    async fn read_batch(&self, id: HeldId) -> Result<Option<Bytes>, Error> {
+        let number = || Some(self.lane.state().held().halves.get(id)?.number);
+        if number().is_none() {
+            self.lane.caught_up().await?;
+        }
+        let Some(key) = number().map(held_index::of_half) else {
+            return Ok(None);
+        };
+        let _turn = self.reader.disk_turn().await;
+        let scanned = self.lane.log().scan(key..=key, key, 0).await;
+        let entry = scanned.map_err(damaged)?.entries.pop();
+        entry.map(|(_, data)| body_of(&data)).transpose()
+    }
+
+    pub(super) async fn settle(
+        &self,
+        id: HeldId,
+        commits: bool,
+        copies: usize,
+        access: &HalfAccess,
+    ) -> Result<Decision, Error> {
+        let earlier_decision = || {
+            self.lane.check_running()?;
+            self.lane.check_in_sync(copies)?;
+            self.lane.proposed_state().partitions().get(id.0)?;
+            self.check_owner(id, access)?;
+            self.lane
+                .proposed_state()
+                .held()
+                .halves
+                .check_settle(id, commits)
+        };
+        if let Some(decision) = earlier_decision()? {
+            return Ok(decision);
+        }
+        if !commits {
+            self.remember_owner(id);
+            self.lane
+                .propose(Change::Held(HeldChange::RollBack(id)), Vec::new());
+            return Ok(Decision::RolledBack);
+        }
+        let batch = self.read_batch(id).await?;
+        if let Some(decision) = earlier_decision()? {
+            return Ok(decision);
+        }
+        self.lane.check_writable()?;
+        let batch = batch.ok_or_else(|| damaged("the half message's record is lost"))?;
+        let count = Batch::parse(&batch).map_err(damaged)?.count();
+        self.remember_owner(id);
+        let offset = release(&self.lane, id.0, batch.into(), count, Step::Commits(id.1))?;
+        Ok(Decision::Committed { offset })
+    }
+
+    pub(super) async fn take_checks(&self, group: &Arc<str>) -> Result<Vec<DueCheck>, Error> {
+        let now_ms = self.lane.clock.stamp_ms();
+        let next = Vec::from_iter(
+            self.lane
+                .proposed_state()
+                .held()
+                .halves
+                .turns(group)
+                .take(CHECKS_AT_ONCE),
+        );
+        let (mut read, mut bytes) = (Vec::new(), 0);
+        for (_, id) in next.into_iter().filter(|(at_ms, _)| *at_ms <= now_ms) {
+            if bytes >= CHECK_BYTES {
+                break;
+            }
+            // One that cannot be read uses up its checks, and is parked for an operator.
+            let batch = match self.read_batch(id).await {
+                Err(Error::StorageDamaged { .. }) => None,
+                other => other?,
+            };
+            bytes += batch.as_ref().map_or(0, Bytes::len);
+            read.push((id, batch));
+        }
+        self.lane.check_running()?;
+        // Another producer may have taken some during the reads, or decided them.
+        read.retain(|(id, _)| {
+            let proposed = self.lane.proposed_state();
+            let half = proposed.held().halves.get(*id);
+            half.is_some_and(|half| half.is_due(now_ms))
+        });
+        if !read.is_empty() {
+            self.checks.add(read.len() as u64);
+            let ids = read.iter().map(|(id, _)| *id).collect();
+            let wall_ms = self.lane.clock.stamp_ms();
+            self.lane
+                .propose(Change::Held(HeldChange::Check { ids, wall_ms }), Vec::new());
+        }
+        // A copy, so that a waiting reply does not keep the log's buffer alive.
+        let check = |(id, batch): (HeldId, Option<Bytes>)| {
+            Some((self.describe(id)?, Bytes::copy_from_slice(&batch?)))
+        };
+        Ok(read.into_iter().filter_map(check).collect())
+    }
+
+    /// Searches the half messages that are open to `access`, from id `first` on. Returns where to go on.
+    pub async fn search(
+        &self,
+        search: &mut KeySearch,
+        first: u64,
+        access: &HalfAccess,
+    ) -> Result<FindPosition, Error> {
+        let halves = self.lane.state().held().halves.clone();
+        let (partition, now_ms) = (search.partition, self.lane.clock.stamp_ms());
+        let open = halves
+            .starting_at((partition, first))
+            .take_while(|(id, _)| id.0 == partition)
+            .filter(|(_, half)| access.allows(owner_of(&half.group)));
+        for ((_, id), half) in open {
+            if search.budget.is_spent() {
+                return Ok(FindPosition::Half(id));
+            }
+            search.budget.spend(ENTRY_EFFORT_BYTES);
+            let Some(batch) = self.read_batch((partition, id)).await? else {
+                continue;
+            };
+            let records = Batch::parse(&batch).and_then(|batch| batch.records(STORED_BYTES_MAX));
+            let records = records.map_err(damaged)?;
+            search.budget.spend(records.plain().len());
+            if let Some(record) = records.iter().flatten().find(|it| search.query.matches(it)) {
+                let (topic, partition) = (search.topic.clone(), search.cursor.partition);
+                let state = if half.is_parked(now_ms) {
+                    "parked"
+                } else {
+                    "half"
+                };
+                let pending = HeldMatch {
+                    state: state.into(),
+                    due_ms: None,
+                    handle: HalfHandle {
+                        topic,
+                        partition,
+                        id,
+                    }
+                    .to_string(),
+                };
+                search.add(&record, Some(pending));
+            }
+        }
+        Ok(FindPosition::Timer(0, 0))
+    }
+}

@@ -1,0 +1,71 @@
+//! SAVE_SNAPSHOT and READ_SNAPSHOT.
+
+use std::rc::Rc;
+
+use millrace_broker::api::{
+    EventSelection, ReadEvents, SaveSnapshot, SnapshotError, StoredSnapshot,
+};
+use millrace_runtime::Permit;
+use millrace_wire::v2::{Fields, TypedError};
+use serde_json::{Value, json};
+
+use super::encode::sizer;
+use super::fields::{event_stream, required_version};
+use crate::connection::{Reply, Step};
+use crate::wire::Call;
+use crate::wire::errors::Refusal;
+
+pub(super) fn snapshot_json(snapshot: &StoredSnapshot) -> Value {
+    json!({ "version": snapshot.version, "payload": snapshot.payload })
+}
+
+pub(super) async fn save(
+    call: &Call,
+    fields: Fields<'_, '_>,
+    permit: &Rc<Permit>,
+) -> Result<Step, Refusal> {
+    let stream = event_stream(call, fields, "key")?;
+    let (partition, version) = (stream.partition(), required_version(fields, "version")?);
+    let save = SaveSnapshot {
+        stream,
+        version,
+        payload: fields.required_text("message")?,
+        permit,
+    };
+    let saved = match call.session.caller.send(save).await {
+        Ok(saved) => saved,
+        Err(SnapshotError::Other(error)) => return Err(error.into()),
+        Err(SnapshotError::TooLarge { bytes, bytes_max }) => {
+            let error = TypedError::new("record_too_large").with("size", bytes);
+            return Err(error.with("maximum", bytes_max).into());
+        }
+    };
+    Ok(Step::Query(call.run(async move |call| {
+        saved.await?;
+        Ok(call.line(|line| _ = line.field("version", version).field("partition", partition)))
+    })))
+}
+
+pub(super) fn read(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+    let stream = event_stream(call, fields, "key")?;
+    let selection = EventSelection {
+        from_version: 1,
+        to_version: 0,
+        events_max: 0,
+        bytes_max: 0,
+        uses_snapshot: true,
+    };
+    Ok(Step::Query(call.run(async move |call| {
+        let read = ReadEvents {
+            stream: &stream,
+            selection,
+            size_of: sizer(&stream),
+        };
+        let events = call.session.caller.send(read).await?;
+        let snapshot = events.snapshot.as_ref().map_or(Value::Null, snapshot_json);
+        Ok(Reply {
+            permit: Some(events.permit),
+            ..call.line(|line| _ = line.field("snapshot", snapshot))
+        })
+    })))
+}
