@@ -24,7 +24,7 @@ pub fn sample(api: &Api) -> Vec<Metric> {
             .feature::<Subscriptions>(lane.id)
             .map_or(0, |it| it.count());
         let mut metrics = lane_metrics(&lane, streams);
-        metrics.extend(lane.transaction_metrics());
+        metrics.extend(crate::services::transactions::metrics(router, &lane));
 
         all.extend(
             metrics

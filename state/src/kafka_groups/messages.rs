@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::consumer::CONSUMER;
 use super::records::{Member, Record};
 
 /// Why a group refused a request. Nothing changed.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 pub enum Refusal {
     #[error("join again with the member id {id}")]
     MemberIdRequired { id: Arc<str> },
@@ -36,7 +38,7 @@ pub enum Refusal {
 }
 
 /// Who a request says that it comes from.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Caller {
     pub member: Arc<str>,
     pub instance: Option<Arc<str>>,

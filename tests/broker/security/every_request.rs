@@ -70,7 +70,7 @@ const WIRE: &[(&str, &str, &str)] = &[
     ("FIND_COORDINATOR", "g", GROUP),
     ("FIND_COORDINATOR INIT_PRODUCER_ID BEGIN_TXN END_TXN TXN_STATUS", "t", TXN),
     ("LIST_TRANSACTIONS DESCRIBE_TRANSACTION LIST_HALVES", "t", TXN),
-    ("SEND_OFFSETS_TO_TXN", "gt", TXN),
+    ("SEND_OFFSETS_TO_TXN", "rgt", TXN),
     ("TXN_PUBLISH TXN_APPEND_STREAM TXN_PUBLISH_RECORDS PREPARE_HALF", "wt", TXN_WRITE),
     // These name a topic through a receipt or a handle, which `policies` tries.
     ("ACK NACK EXTEND", "rg", ""),

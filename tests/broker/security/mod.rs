@@ -7,6 +7,7 @@ mod kafka;
 mod limits;
 mod policies;
 mod tls;
+mod transactions;
 mod users;
 mod writers;
 

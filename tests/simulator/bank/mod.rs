@@ -14,7 +14,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_broker::Shard;
-use millrace_broker::api::{Isolation, Page};
+use millrace_broker::api::{Isolation, ListTransactions, Page, Routing};
 use millrace_broker::services::records::Want;
 use millrace_state::topics::{Expect, TopicChange};
 use millrace_state::{Error, Placement, Topic};
@@ -183,7 +183,15 @@ impl Bank {
 
     /// Once the tellers have gone: says what is still open, or checks the books.
     pub async fn audit(&self, venue: &impl Venue) -> Result<(), String> {
-        let list = async |shard: Rc<Shard>| shard.list_transactions("", true).await;
+        let list = async |shard: Rc<Shard>| {
+            let (caller, _control) = shard.api.connect(None, Routing::Redirect);
+            caller
+                .send(ListTransactions {
+                    after: "",
+                    only_unfinished: true,
+                })
+                .await
+        };
         let unfinished = venue.call(list).await.map_err(|error| error.to_string())?;
         if let Some(hanging) = unfinished.first() {
             return Err(format!("a transaction hangs: {hanging:?}"));

@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use millrace_broker::Shard;
-use millrace_broker::api::{Isolation, NewBatch};
+use millrace_broker::api::{GroupMember, Isolation, NewBatch, Routing};
 use millrace_broker::lane::Append;
-use millrace_broker::services::transactions::Request;
+use millrace_broker::services::transactions::{CoordinatorRequest, Transactions};
 use millrace_state::offsets::Commit;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
 use millrace_state::transactions::{Decision, Init, Participant, Transactor, TxnError, Visibility};
-use millrace_state::{Error, PartitionId, Placement, Topic};
+use millrace_state::{Error, PartitionId, Placement, Topic, kafka_groups};
 use millrace_wire::batch::BatchBuilder;
 
 use super::{Bank, IDS, Leg, Status, Venue};
@@ -81,13 +81,18 @@ impl<V: Venue> Teller<'_, V> {
         self.venue.call(work).await
     }
 
-    async fn ask(&self, request: Request) -> Result<Transactor, Error> {
+    async fn ask(&self, request: CoordinatorRequest) -> Result<Transactor, Error> {
         let (id, is_kafka) = (self.id, self.is_kafka);
         let asked = self.retry(move |shard| async move {
-            match is_kafka {
-                true => shard.transact_here(id, request).await,
-                false => shard.transact(id, request).await,
-            }
+            let routing = if is_kafka {
+                Routing::Redirect
+            } else {
+                Routing::Forward
+            };
+            shard
+                .service::<Transactions>()
+                .send(id, request, routing)
+                .await
         });
         Ok(asked.await?.who().clone())
     }
@@ -100,20 +105,27 @@ impl<V: Venue> Teller<'_, V> {
             // Small, so that producer ids change too.
             epoch_max: 20,
         };
-        self.ask(Request::Init(init, !self.is_kafka)).await
+        self.ask(CoordinatorRequest::Init {
+            init,
+            begins: !self.is_kafka,
+        })
+        .await
     }
 
     async fn join(&self, who: &Transactor, participant: Participant) -> Result<(), Error> {
         let who = who.clone();
         match self.is_kafka {
             true => self
-                .ask(Request::KafkaAdd(who, vec![participant]))
+                .ask(CoordinatorRequest::KafkaAdd(who, vec![participant]))
                 .await
                 .map(drop),
             false => {
-                self.retry(
-                    move |shard| async move { shard.join_transaction(&who, participant).await },
-                )
+                self.retry(move |shard| async move {
+                    shard
+                        .service::<Transactions>()
+                        .join_transaction(&who, participant)
+                        .await
+                })
                 .await
             }
         }
@@ -150,8 +162,12 @@ impl<V: Venue> Teller<'_, V> {
             set_status(Status::InDoubt);
         }
         let request = match self.is_kafka {
-            true => Request::KafkaEnd(who.clone(), decision, Default::default()),
-            false => Request::End(who.clone(), decision),
+            true => CoordinatorRequest::KafkaEnd {
+                who: who.clone(),
+                decision,
+                connected_at: Default::default(),
+            },
+            false => CoordinatorRequest::End(who.clone(), decision),
         };
         let ended = self.ask(request).await;
         if let Err(Error::Transaction(TxnError::Revoked | TxnError::Aborted)) = ended {
@@ -248,15 +264,23 @@ impl<V: Venue> Teller<'_, V> {
 
     async fn send_offset(&self, who: &Transactor, offset: u64) -> Result<(), Error> {
         let (group, who) = (self.id, who.clone());
-        let locate = move |shard: Rc<Shard>| async move { shard.transaction_lane(group) };
+        let locate = move |shard: Rc<Shard>| async move {
+            shard.service::<Transactions>().coordinator_lane(group)
+        };
         let (name, lane) = (group.into(), self.retry(locate).await?);
         self.join(&who, Participant::Group { name, lane }).await?;
         let commits = vec![Commit::new(&self.bank.ledger, 0, offset)?];
         self.retry(move |shard| async move {
-            let stage = move |lane: &Rc<millrace_broker::lane::Lane>, group: &str| {
-                lane.stage_offsets(&who, group.into(), None, commits)
-            };
-            shard.on_group(group, stage).await
+            let member = GroupMember::Kafka(kafka_groups::Caller {
+                generation: -1,
+                ..Default::default()
+            });
+            let service = shard.service::<Transactions>();
+            let staged =
+                service.stage_offsets(who, group.into(), member, commits, Routing::Redirect);
+            staged
+                .await
+                .map(|verdict| verdict.expect("the group has no members"))
         })
         .await
     }

@@ -11,7 +11,7 @@ use std::time::Duration;
 use millrace_broker::Shard;
 use millrace_broker::api::{NewBatch, Pop, PopOptions, Routing};
 use millrace_broker::lane::{Append, Holding, Lane};
-use millrace_broker::services::transactions::Request as TxnRequest;
+use millrace_broker::services::transactions::{CoordinatorRequest, Transactions};
 use millrace_runtime::Host;
 use millrace_runtime::sim::Crash;
 use millrace_state::filter::Filter;
@@ -314,8 +314,13 @@ impl Run {
             held: None,
             epoch_max: i64::MAX,
         };
-        let (own, request) = (id.clone(), TxnRequest::Init(init, true));
-        let begun = cluster.on_any_node(|shard| async move { shard.transact(&own, request).await });
+        let (own, request) = (id.clone(), CoordinatorRequest::Init { init, begins: true });
+        let begun = cluster.on_any_node(|shard| async move {
+            shard
+                .service::<Transactions>()
+                .transact(&own, request)
+                .await
+        });
         if begun.await.is_ok() {
             self.promise(Thing::Transaction(id), asked, TRANSACTION_TIMEOUT);
         }

@@ -67,7 +67,7 @@ commands! {
     INIT_PRODUCER_ID = 26 [Transaction];
     BEGIN_TXN = 27 [Transaction];
     TXN_PUBLISH = 28 [Transaction TopicWrite];
-    SEND_OFFSETS_TO_TXN = 29 [Transaction Group];
+    SEND_OFFSETS_TO_TXN = 29 [Transaction Group TopicRead];
     END_TXN = 30 [Transaction];
     TXN_STATUS = 31 [Transaction];
     APPEND_STREAM = 32 [TopicWrite];

@@ -1,24 +1,21 @@
 //! Reading records from partitions.
 
-use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
 use millrace_model::Permission;
 use millrace_state::filter::Filter;
 use millrace_state::groups::MemberHash;
-use millrace_state::partitions::Extent;
 use millrace_state::{Error, Placement};
 
 use super::access::Access;
 use super::caller::Caller;
-use super::handles::{Describe, Read, TopicHandle};
+use super::handles::{Read, TopicHandle};
 use super::request::Request;
 use super::scope::Scope;
 use crate::lane::Isolation;
-use crate::routing::Routing;
 use crate::services::groups::StartReading;
-use crate::services::records::{ClaimPartition, FetchPlan, Fetched, Parked, Want, extents};
+use crate::services::records::{ClaimPartition, FetchPlan, Fetched, Parked, Want};
 
 /// Where to read one partition from, and how much.
 #[derive(Clone, Copy, Debug)]
@@ -207,31 +204,5 @@ impl Request for Subscribe<'_> {
                 group,
             }
         }))
-    }
-}
-
-/// Asks where some of a topic's partitions begin and end.
-pub struct ListOffsets<'a> {
-    pub topic: &'a TopicHandle<Describe>,
-    pub partitions: Range<i64>,
-    /// In place of the connection's.
-    pub routing: Routing,
-}
-
-impl Request for ListOffsets<'_> {
-    const ACCESS: Access = Access::needs(&[Permission::TopicUse]);
-    type Reply = Vec<Extent>;
-    type Error = Error;
-
-    async fn run(self, scope: &Rc<Scope>) -> Result<Vec<Extent>, Error> {
-        let places: Vec<Placement> = self
-            .partitions
-            .map(|number| self.topic.partition(number))
-            .collect::<Result<_, _>>()?;
-        let found: Result<_, _> = extents(&scope.router, &places, self.routing)
-            .await
-            .into_iter()
-            .collect();
-        found.map_err(|error| self.topic.explain(scope, error))
     }
 }

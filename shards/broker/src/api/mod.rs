@@ -33,17 +33,40 @@ pub use scope::Scope;
 mod fetch;
 mod publish;
 
-pub use fetch::{Fetch, FetchFrom, FetchOptions, ListOffsets, StartPosition, Subscribe};
+pub use fetch::{Fetch, FetchFrom, FetchOptions, StartPosition, Subscribe};
 pub use publish::{Acks, Publish, PublishError, Publishing, Records, copies_min};
 
 pub use crate::lane::{Isolation, NewBatch, Written};
 pub use crate::services::records::{BatchRules, Fetched, Inflater, Page, Parked, Stored};
 
 // Offsets and partitions.
+mod partitions;
+
+pub use partitions::{
+    CheckEpoch, CheckEpochError, DeleteRecords, DeleteRecordsError, DescribeProducers,
+    FindEpochEnds, FindOffsets, FoundOffset, ListLocalSizes, ListOffsets, OffsetQuery,
+    PartitionHandle, PartitionSize,
+};
+
+pub use crate::services::transactions::{PRODUCERS_LISTED_MAX, ProducerInfo};
 
 // Groups.
 
 // Transactions.
+mod transactions;
+mod transactions_admin;
+
+pub use transactions::{
+    AddGroupToTransaction, AddPartitionsToTransaction, BeginTransaction, CheckTransaction,
+    EndTransaction, EndedTransaction, InitProducer, InitTransactions, ProducerEpoch, StageOffsets,
+    StagedOffset, TransactionProtocol,
+};
+pub use transactions_admin::{
+    AbortTransaction, AbortTransactionAt, DescribeTransaction, ListLocalTransactions,
+    ListTopicTransactions, ListTransactions, TransactionInfo, TransactionPartition,
+};
+
+pub use crate::services::transactions::{GroupMember, ListedId, kafka_epoch};
 
 // Queues.
 mod queues;

@@ -269,7 +269,8 @@ impl Request for Publish<'_> {
                 let (scope, topic) = (scope.clone(), topic.clone());
                 Progress::Joining(Box::pin(async move {
                     scope
-                        .router
+                        .services()
+                        .transactions
                         .join_transaction(&who, Participant::partition(&topic, partition)?)
                         .await?;
                     hand_over(&scope, &topic, place.lane, append, routing)

@@ -61,9 +61,6 @@ pub struct Lane {
     pub idle_groups: RefCell<crate::services::groups::IdleGroups>,
     pub survey: RefCell<crate::services::groups::Survey>,
 
-    // TRANSITIONAL
-    pub transaction_watch: crate::services::transactions::Watch,
-
     proposed: RefCell<LaneState>,
     indexing: RefCell<Indexing>,
     listeners: RefCell<Vec<Weak<dyn LaneListener>>>,
@@ -112,8 +109,6 @@ impl Lane {
             heartbeats: RefCell::default(),
             idle_groups: RefCell::default(),
             survey: RefCell::default(),
-
-            transaction_watch: Default::default(),
 
             proposed: RefCell::default(),
             indexing: RefCell::default(),

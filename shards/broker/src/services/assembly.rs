@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use super::queues::QueueService;
 use super::records::{Appender, Fetcher, Inflater, Validator};
+use super::transactions::Transactions;
 use crate::lane::{Features, Lane};
 use crate::routing::{AppendSink, Router};
 
@@ -13,9 +14,7 @@ pub struct Services {
     pub validator: Validator,
     pub fetcher: Rc<Fetcher>,
     // groups
-
-    // transactions
-
+    pub transactions: Rc<Transactions>,
     // queues
     pub queues: QueueService,
     // catalog and backup
@@ -28,18 +27,16 @@ impl Services {
 
         router.watch_groups();
 
-        router.watch_transactions();
+        let transactions = super::transactions::start(router);
 
-        let queues = QueueService::start(router, &fetcher);
+        let queues = QueueService::start(router, &fetcher, transactions.clone());
 
         Self {
             router: router.clone(),
             validator: Validator::new(router.context.clone(), inflater),
             fetcher,
             // groups
-
-            // transactions
-
+            transactions,
             // queues
             queues,
             // catalog and backup
@@ -59,6 +56,8 @@ pub fn attach_features(lane: &Rc<Lane>) -> (Features, Rc<dyn AppendSink>) {
     let events = super::events::attach(lane, &mut features, reader, appender);
 
     lane.spawn(lane.clone().time_kafka_groups());
+
+    super::transactions::attach(lane, &mut features);
 
     (features, events)
 }

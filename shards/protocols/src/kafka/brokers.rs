@@ -98,10 +98,6 @@ impl Brokers {
         self.0.leader_epoch(place).unwrap_or(NO_EPOCH)
     }
 
-    pub fn epoch_in(&self, term: u64, place: Placement) -> i32 {
-        self.0.epoch_in(term, place)
-    }
-
     /// Whether a new partition is sure to be placed on just these nodes.
     pub fn would_place_on(&self, nodes: &[BrokerId]) -> bool {
         let members = BTreeSet::from_iter(self.0.members().iter().map(|info| broker_id(info.id)));

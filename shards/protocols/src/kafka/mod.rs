@@ -65,7 +65,7 @@ fn dispatch(call: Call, body: Body) -> Result<Step, Violation> {
         key::METADATA => Step::Query(call.start(body, cluster::metadata)),
         key::DESCRIBE_CLUSTER => call.query(body, cluster::describe),
         key::FIND_COORDINATOR => call.query(body, cluster::find_coordinator),
-        key::INIT_PRODUCER_ID => call.query(body, produce::init_producer_id),
+        key::INIT_PRODUCER_ID => call.query(body, transactions::init_producer_id),
         key::LIST_OFFSETS => call.query(body, partitions::list_offsets),
         key::OFFSET_FOR_LEADER_EPOCH => call.query(body, partitions::epoch_ends),
         key::DELETE_RECORDS => call.barrier(body, partitions::delete_records),

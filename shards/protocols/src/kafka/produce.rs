@@ -5,9 +5,7 @@ use std::rc::Rc;
 use kafka_protocol::messages::produce_response::{
     BatchIndexAndErrorMessage, PartitionProduceResponse, TopicProduceResponse,
 };
-use kafka_protocol::messages::{
-    InitProducerIdRequest, InitProducerIdResponse, ProduceResponse, ProducerId, TopicName,
-};
+use kafka_protocol::messages::{ProduceResponse, TopicName};
 use millrace_broker::api::{
     Acks, BatchRules, Publish, PublishError, Publishing, Records, Routing, Write,
 };
@@ -317,21 +315,4 @@ pub(super) fn refuse_unread(start: &[u8]) -> Option<Reply> {
     let topics = vec![topic_response(name, vec![partition])];
     let response = ProduceResponse::default().with_responses(topics);
     encode(api, version, header.correlation_id, &response).ok()
-}
-
-/// Ids are 62 random bits, so that no node or restart needs to remember which were given out.
-pub(super) async fn init_producer_id(
-    call: Call,
-    request: InitProducerIdRequest,
-) -> InitProducerIdResponse {
-    if let Some(id) = &request.transactional_id {
-        return super::transactions::init(&call, id, &request).await;
-    }
-    let (id, epoch) = match (request.producer_id.0, request.producer_epoch) {
-        (id @ 0.., epoch @ 0..) if epoch < i16::MAX => (id, epoch + 1),
-        _ => ((call.session.caller.host().random() >> 2) as i64, 0),
-    };
-    InitProducerIdResponse::default()
-        .with_producer_id(ProducerId(id))
-        .with_producer_epoch(epoch)
 }

@@ -20,16 +20,16 @@ use kafka_protocol::messages::{
     TxnOffsetCommitResponse, WriteTxnMarkersRequest, WriteTxnMarkersResponse,
     describe_transactions_response as described, list_transactions_response as listed,
 };
-use millrace_broker::lane::Lane;
-use millrace_broker::services::transactions::{Request, kafka_epoch};
-use millrace_state::kafka_groups::Refusal as GroupRefusal;
-use millrace_state::offsets::{Commit, METADATA_BYTES_MAX, check_group_name};
-use millrace_state::transactions::{Decision, Init, Participant, Phase, Transactor, TxnError};
-use millrace_state::{Catalog, Error, GroupError, GroupProtocol, Operation};
+use millrace_broker::api::{
+    AbortTransactionAt, AddGroupToTransaction, AddPartitionsToTransaction, DescribeTransaction,
+    EndTransaction, GroupMember, InitProducer, InitTransactions, ListLocalTransactions, ListedId,
+    ProducerEpoch, Read, StageOffsets, StagedOffset, TopicHandle, TransactionProtocol, kafka_epoch,
+};
+use millrace_state::Error;
+use millrace_state::transactions::{Decision, Init, Phase, Transactor, TxnError};
 use millrace_wire::kafka::key;
 
 use super::errors::{self, Code, verdict_code};
-use super::group_admin::on_own_lanes;
 use super::groups::caller;
 use super::{Call, text};
 use crate::connection::Reply;
@@ -100,46 +100,67 @@ fn transactor(id: &str, ProducerId(producer): ProducerId, epoch: i16) -> Transac
     }
 }
 
-pub(super) async fn init(
-    call: &Call,
-    id: &str,
-    request: &InitProducerIdRequest,
+pub(super) async fn init_producer_id(
+    call: Call,
+    request: InitProducerIdRequest,
 ) -> InitProducerIdResponse {
-    let (ProducerId(producer), epoch) = (request.producer_id, request.producer_epoch);
-    let init = Init {
-        timeout_ms: request.transaction_timeout_ms.into(),
-        held: (producer >= 0).then_some((producer, epoch.into())),
-        epoch_max: i64::from(i16::MAX) - 1,
+    let (ProducerId(id), epoch) = (request.producer_id, request.producer_epoch);
+    let caller = &call.session.caller;
+    let result = match &request.transactional_id {
+        None => {
+            caller
+                .send(InitProducer {
+                    current: ProducerEpoch { id, epoch },
+                })
+                .await
+        }
+        Some(transactional_id) => {
+            let init = Init {
+                timeout_ms: request.transaction_timeout_ms.into(),
+                held: (id >= 0).then_some((id, epoch.into())),
+                epoch_max: i64::from(i16::MAX) - 1,
+            };
+            let request = InitTransactions {
+                id: transactional_id,
+                init,
+                begins: false,
+                protocol: TransactionProtocol::Kafka,
+            };
+            (caller.send(request).await).map(|who| ProducerEpoch {
+                id: who.producer,
+                epoch: kafka_epoch(who.epoch),
+            })
+        }
     };
-    let result = (call.shard().transact_here(id, Request::Init(init, false))).await;
-    let who = result.as_ref().map(|status| status.who());
-    InitProducerIdResponse::default()
-        .with_error_code(code(call, &result))
-        .with_producer_id(ProducerId(who.map_or(-1, |who| who.producer)))
-        .with_producer_epoch(who.map_or(-1, |who| kafka_epoch(who.epoch)))
-}
-
-async fn add(call: &Call, who: Transactor, added: Vec<Participant>) -> i16 {
-    let (id, request) = (who.id.clone(), Request::KafkaAdd(who, added));
-    code(call, &call.shard().transact_here(&id, request).await)
+    let response = InitProducerIdResponse::default().with_error_code(code(&call, &result));
+    let ProducerEpoch { id, epoch } = result.unwrap_or(ProducerEpoch { id: -1, epoch: -1 });
+    response
+        .with_producer_id(ProducerId(id))
+        .with_producer_epoch(epoch)
 }
 
 pub(super) async fn add_partitions(
     call: Call,
     request: AddPartitionsToTxnRequest,
 ) -> AddPartitionsToTxnResponse {
-    let catalog = call.shard().catalog();
-    let (mut added, mut topics, mut is_whole) = (Vec::new(), Vec::new(), true);
+    let who = transactor(
+        &request.v3_and_below_transactional_id,
+        request.v3_and_below_producer_id,
+        request.v3_and_below_producer_epoch,
+    );
+    let (mut added, mut topics, mut is_whole) =
+        (AddPartitionsToTransaction::new(who), Vec::new(), true);
     for asked in request.v3_and_below_topics {
-        let mut partitions = Vec::new();
+        let (topic, mut partitions) = (call.session.caller.topic(asked.name.as_str()), Vec::new());
         for number in asked.partitions {
-            let found = call
-                .topic(&catalog, &asked.name, Operation::Write)
-                .and_then(|topic| Participant::partition(topic, number.into()));
-            let code = match found.map(|participant| added.push(participant)) {
+            let topic = topic.as_ref().map_err(Error::clone);
+            let code = match topic.and_then(|topic| added.add(topic, number.into())) {
                 Ok(()) => 0,
                 // The topic may be newer than this node's catalog, and that code is retried.
                 Err(Error::NotReady) => Code::UnknownTopicOrPartition.code(),
+                Err(Error::ReservedTopic { .. }) => {
+                    call.failed(Code::UnknownTopicOrPartition).code.code()
+                }
                 Err(error) => call.failed(error).code.code(),
             };
             is_whole &= code == 0;
@@ -150,13 +171,9 @@ pub(super) async fn add_partitions(
         let topic = AddPartitionsToTxnTopicResult::default().with_name(asked.name);
         topics.push(topic.with_results_by_partition(partitions));
     }
-    let who = transactor(
-        &request.v3_and_below_transactional_id,
-        request.v3_and_below_producer_id,
-        request.v3_and_below_producer_epoch,
-    );
+
     let code = match is_whole {
-        true => add(&call, who, added).await,
+        true => code(&call, &call.session.caller.send(added).await),
         false => Code::OperationNotAttempted.code(),
     };
     let partitions = topics
@@ -172,16 +189,14 @@ pub(super) async fn add_offsets(
     call: Call,
     request: AddOffsetsToTxnRequest,
 ) -> AddOffsetsToTxnResponse {
-    let (name, id) = (request.group_id.as_str(), &request.transactional_id);
+    let (group, id) = (request.group_id.as_str(), &request.transactional_id);
     let who = transactor(id, request.producer_id, request.producer_epoch);
-    let code = match check_group_name(name).and_then(|()| call.shard().transaction_lane(name)) {
-        Ok(lane) => {
-            let name = name.into();
-            add(&call, who, vec![Participant::Group { name, lane }]).await
-        }
-        refused => code(&call, &refused),
-    };
-    AddOffsetsToTxnResponse::default().with_error_code(code)
+    let added = call
+        .session
+        .caller
+        .send(AddGroupToTransaction { who, group })
+        .await;
+    AddOffsetsToTxnResponse::default().with_error_code(code(&call, &added))
 }
 
 pub(super) async fn end(call: Call, request: EndTxnRequest) -> Reply {
@@ -191,7 +206,11 @@ pub(super) async fn end(call: Call, request: EndTxnRequest) -> Reply {
         true => Decision::Commit,
         false => Decision::Abort,
     };
-    let ended = (call.shard()).transact_here(id, Request::KafkaEnd(who, decision, call.connected));
+    let ended = call.session.caller.send(EndTransaction {
+        who: &who,
+        decision,
+        kafka_connected_at: Some(call.connected),
+    });
     match ended.await {
         // If the producer is still there after all, it asks again on a new connection.
         Err(error @ Error::Transaction(TxnError::LateEnd)) => call.close(&error.to_string()),
@@ -199,37 +218,41 @@ pub(super) async fn end(call: Call, request: EndTxnRequest) -> Reply {
     }
 }
 
-fn read_commit(
-    call: &Call,
-    catalog: &Catalog,
-    topic: &str,
+/// The error is the partition's code.
+fn add_offset(
+    staged: &mut StageOffsets,
+    topic: &Result<TopicHandle<Read>, Error>,
     asked: &TxnOffsetCommitRequestPartition,
-) -> Result<Commit, i16> {
-    let refuse = |error| errors::group_code(&error);
-    let topic = call
-        .topic(catalog, topic, Operation::Read)
-        .map_err(refuse)?;
-    let offset = u64::try_from(asked.committed_offset);
-    let offset = offset.map_err(|_| Code::OffsetOutOfRange.code())?;
-    let metadata = asked.committed_metadata.as_deref().unwrap_or_default();
-    if metadata.len() > METADATA_BYTES_MAX {
-        return Err(refuse(GroupError::MetadataTooLarge.into()));
-    }
-    Ok(Commit {
-        leader_epoch: asked.committed_leader_epoch.max(-1),
-        metadata: metadata.into(),
-        ..Commit::new(topic, asked.partition_index.into(), offset).map_err(refuse)?
-    })
+) -> Result<(), i16> {
+    let topic = topic.as_ref().map_err(errors::group_code)?;
+    let offset = StagedOffset {
+        partition: asked.partition_index.into(),
+        offset: u64::try_from(asked.committed_offset).map_err(|_| Code::OffsetOutOfRange.code())?,
+        leader_epoch: asked.committed_leader_epoch,
+        metadata: asked.committed_metadata.as_deref().unwrap_or_default(),
+    };
+    staged
+        .add(topic, offset)
+        .map_err(|error| errors::group_code(&error))
 }
 
 pub(super) async fn commit_offsets(
     call: Call,
     request: TxnOffsetCommitRequest,
 ) -> TxnOffsetCommitResponse {
-    let (catalog, mut commits, mut topics) = (call.shard().catalog(), Vec::new(), Vec::new());
+    let id = &request.transactional_id;
+    let who = transactor(id, request.producer_id, request.producer_epoch);
+    let member = caller(
+        &request.member_id,
+        &request.group_instance_id,
+        request.generation_id,
+    );
+    let mut staged = StageOffsets::new(who, &request.group_id, GroupMember::Kafka(member));
+    let mut topics = Vec::new();
     for topic in request.topics {
+        let handle = call.session.caller.topic(topic.name.as_str());
         let read = |asked: &TxnOffsetCommitRequestPartition| {
-            let read = read_commit(&call, &catalog, &topic.name, asked).map(|it| commits.push(it));
+            let read = add_offset(&mut staged, &handle, asked);
             TxnOffsetCommitResponsePartition::default()
                 .with_partition_index(asked.partition_index)
                 .with_error_code(read.err().unwrap_or(0))
@@ -238,29 +261,7 @@ pub(super) async fn commit_offsets(
         let response = TxnOffsetCommitResponseTopic::default().with_name(topic.name);
         topics.push(response.with_partitions(partitions));
     }
-    let id = &request.transactional_id;
-    let who = transactor(id, request.producer_id, request.producer_epoch);
-    let (member, generation) = (&request.member_id, request.generation_id);
-    let caller = caller(member, &request.group_instance_id, generation);
-    let verdict = call
-        .shard()
-        .on_group(&request.group_id, move |lane, group| {
-            check_group_name(group)?;
-            let verdict = match lane.check_protocol(group, GroupProtocol::Kafka) {
-                Err(_) => Err(GroupRefusal::UnknownMember),
-                // Older producers cannot name a member, and rely on their epoch alone.
-                Ok(()) if generation < 0 && caller.member.is_empty() => Ok(()),
-                Ok(()) => match lane.check_kafka_commit(group, &caller) {
-                    Err(GroupRefusal::Rebalancing) => Ok(()),
-                    verdict => verdict,
-                },
-            };
-            if verdict.is_ok() {
-                lane.stage_offsets(&who, group.into(), None, commits)?;
-            }
-            Ok(verdict)
-        });
-    let code = match verdict.await {
+    let code = match call.session.caller.send(staged).await {
         Err(error @ Error::Transaction(_)) => call.failed(error).code.code(),
         verdict => verdict_code(&verdict),
     };
@@ -278,7 +279,6 @@ pub(super) async fn write_markers(
 ) -> WriteTxnMarkersResponse {
     let mut markers = Vec::new();
     for marker in request.markers {
-        let holder = (marker.producer_id.0, marker.producer_epoch);
         let mut topics = Vec::new();
         for topic in marker.topics {
             let mut partitions = Vec::new();
@@ -286,8 +286,13 @@ pub(super) async fn write_markers(
                 let code = match marker.transaction_result {
                     true => Code::InvalidRequest.code(),
                     false => {
-                        call.outcome(abort(&call, holder, &topic.name, number).await)
-                            .0
+                        let abort = AbortTransactionAt {
+                            topic: &topic.name,
+                            partition: number.into(),
+                            producer: marker.producer_id.0,
+                            epoch: marker.producer_epoch,
+                        };
+                        call.outcome(call.session.caller.send(abort).await).0
                     }
                 };
                 let partition = WritableTxnMarkerPartitionResult::default();
@@ -302,31 +307,21 @@ pub(super) async fn write_markers(
     WriteTxnMarkersResponse::default().with_markers(markers)
 }
 
-async fn abort(call: &Call, holder: (i64, i16), topic: &str, number: i32) -> Result<(), Error> {
-    let (shard, (producer, epoch)) = (call.shard(), holder);
-    let place = call
-        .topic(&shard.catalog(), topic, Operation::Write)?
-        .partition(number.into())?;
-    let id = shard.on_lane(place.lane, move |lane, responder| {
-        let state = lane.state();
-        responder.send(match state.participants().get(producer) {
-            Some(open) if kafka_epoch(open.epoch) != epoch => Err(TxnError::Revoked.into()),
-            open => Ok(open.map(|open| open.id.clone())),
-        });
-    });
-    match id.await? {
-        Some(id) => shard.transact(&id, Request::Abort).await.map(drop),
-        None => Ok(()),
-    }
-}
-
 pub(super) async fn describe(
     call: Call,
     request: DescribeTransactionsRequest,
 ) -> DescribeTransactionsResponse {
     let mut states = Vec::new();
     for id in BTreeSet::from_iter(request.transactional_ids) {
-        let found = call.shard().transact_here(&id, Request::Describe).await;
+        let found = call
+            .session
+            .caller
+            .send(DescribeTransaction {
+                id: &id,
+                protocol: TransactionProtocol::Kafka,
+                with_first_offsets: false,
+            })
+            .await;
         let described = described::TransactionState::default().with_transactional_id(id);
         let status = match found {
             Ok(status) => status,
@@ -339,27 +334,23 @@ pub(super) async fn describe(
                 continue;
             }
         };
-        let (catalog, mut by_topic) = (call.shard().catalog(), BTreeMap::<_, Vec<i32>>::new());
-        for participant in &status.participants {
-            if let Participant::Partition { topic, number, .. } = participant
-                && let Some(topic) = catalog.topic_by_id(*topic)
-            {
-                let numbers = by_topic.entry(topic.name.as_str()).or_default();
-                numbers.push(*number as i32);
-            }
+        let mut by_topic = BTreeMap::<_, Vec<i32>>::new();
+        for joined in &status.partitions {
+            let numbers = by_topic.entry(joined.topic.name.as_str()).or_default();
+            numbers.push(joined.partition as i32);
         }
         let topics = by_topic.into_iter().map(|(name, numbers)| {
             let topic = described::TopicData::default().with_topic(text(name).into());
             topic.with_partitions(numbers)
         });
-        let is_unfinished = matches!(status.phase, Phase::Open | Phase::Ending(_));
+
         states.push(
             described
                 .with_transaction_state(text(state(status.phase)))
                 .with_transaction_timeout_ms(status.timeout_ms as i32)
-                .with_transaction_start_time_ms(if is_unfinished { status.started_ms } else { -1 })
-                .with_producer_id(ProducerId(status.who().producer))
-                .with_producer_epoch(kafka_epoch(status.who().epoch))
+                .with_transaction_start_time_ms(status.started_ms.unwrap_or(-1))
+                .with_producer_id(ProducerId(status.who.producer))
+                .with_producer_epoch(kafka_epoch(status.who.epoch))
                 .with_topics(topics.collect()),
         );
     }
@@ -370,16 +361,28 @@ pub(super) async fn describe(
 pub(super) async fn list(call: Call, request: ListTransactionsRequest) -> ListTransactionsResponse {
     let states = BTreeSet::from_iter(request.state_filters.iter().map(|state| state.as_str()));
     let producers = BTreeSet::from_iter(request.producer_id_filters.iter().map(|id| id.0));
-    let (lists, error_code) = on_own_lanes(&call, Lane::listed_transactions).await;
-    let found = (lists.into_iter().flatten())
-        .filter(|(_, producer, _)| producers.is_empty() || producers.contains(producer))
-        .filter(|(.., phase)| states.is_empty() || states.contains(state(*phase)))
-        .map(|(id, producer, phase)| {
-            listed::TransactionState::default()
-                .with_transactional_id(text(&*id).into())
-                .with_producer_id(ProducerId(producer))
-                .with_transaction_state(text(state(phase)))
-        });
+    let lanes = call.session.caller.send(ListLocalTransactions).await;
+    let lanes = lanes.unwrap_or_else(|error| vec![Err(error)]);
+    let error_code = match lanes.iter().rev().find_map(|lane| lane.as_ref().err()) {
+        None => 0,
+        Some(Error::NotLeader { .. }) => Code::CoordinatorLoadInProgress.code(),
+        Some(error) => errors::group_code(error),
+    };
+    let found = (lanes.into_iter().flatten().flatten())
+        .filter(|it| producers.is_empty() || producers.contains(&it.producer))
+        .filter(|it| states.is_empty() || states.contains(state(it.phase)))
+        .map(
+            |ListedId {
+                 id,
+                 producer,
+                 phase,
+             }| {
+                listed::TransactionState::default()
+                    .with_transactional_id(text(&*id).into())
+                    .with_producer_id(ProducerId(producer))
+                    .with_transaction_state(text(state(phase)))
+            },
+        );
     let is_known =
         |name: &str| OTHER_STATES.contains(&name) || PHASES.iter().any(|it| it.1 == name);
     let unknown = states.iter().filter(|name| !is_known(name));

@@ -55,7 +55,11 @@ async fn check_unread(call: &Call, name: &str, change: &TopicChange) -> Result<(
         return Ok(());
     }
     if let Ok(topic) = shard.catalog().topic(name)
-        && let Some(hold) = shard.holds_on(topic).await?.first()
+        && let Some(hold) = shard
+            .service::<millrace_broker::services::transactions::Transactions>()
+            .open_in_topic(topic)
+            .await?
+            .first()
     {
         let error = TypedError::new(code)
             .with("topic", name)

@@ -3,19 +3,20 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use millrace_broker::api::{BatchRules, Publishing, Records, Write};
-use millrace_broker::lane::{NewBatch, Written};
+use millrace_broker::api::{
+    BatchRules, BeginTransaction, Caller, CheckTransaction, DescribeTransaction, EndTransaction,
+    GroupMember, InitTransactions, NewBatch, Publishing, Read, Records, StageOffsets, StagedOffset,
+    TransactionProtocol, Write, Written,
+};
 use millrace_broker::services::groups::Claim;
-use millrace_broker::services::transactions::{Request, TransactionStatus};
 use millrace_model::batch::Batch;
 use millrace_runtime::Permit;
-use millrace_state::offsets::Commit;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Partitioner;
 use millrace_state::transactions::{
     Decision, Init, Member, Phase, TIMEOUT_MS_DEFAULT, Transactor, TxnError, check_id,
 };
-use millrace_state::{Error, Operation, Outcome};
+use millrace_state::{Error, Outcome};
 use millrace_wire::v2::extension::{PublishRecords, encode_publish_reply};
 use millrace_wire::v2::{self, Command, Fields, OkWriter, TypedError, cbv2, transcode};
 
@@ -86,11 +87,11 @@ pub(super) fn named(call: &Call, id: &str, error: Error) -> Refusal {
     }
 }
 
-/// For an error from a participant. That knows only that it has no such open transaction, so the
+/// For an error from a participant, which knows only that it has no such open transaction. The
 /// coordinator is asked why.
 pub(super) async fn refusal(call: &Call, who: &Transactor, mut error: Error) -> Refusal {
     if matches!(error, Error::Transaction(_) | Error::Group(_)) {
-        let checked = (call.session.shard).transact(&who.id, Request::Check(who.clone()));
+        let checked = call.session.caller.send(CheckTransaction { who });
         if let Err(cause @ Error::Transaction(_)) = checked.await {
             error = cause;
         }
@@ -113,23 +114,24 @@ fn line(call: &Call, id: &str, fields: impl FnOnce(&mut OkWriter<'_>)) -> Reply 
     call.line(|line| fields(line.field("transactional_id", escape(id))))
 }
 
-/// Asks the coordinator once the connection's earlier requests are answered.
-fn ask(
+/// Runs `send` once the connection's earlier requests are answered.
+fn query<T>(
     call: &Call,
-    (id, request): (Arc<str>, Request),
-    reply: impl FnOnce(&mut OkWriter<'_>, TransactionStatus) + 'static,
+    id: Arc<str>,
+    send: impl AsyncFnOnce(&Caller, &str) -> Result<T, Error> + 'static,
+    reply: impl FnOnce(&mut OkWriter<'_>, T) + 'static,
 ) -> Result<Step, Refusal> {
     Ok(Step::Query(call.run(
-        async move |call| match call.session.shard.transact(&id, request).await {
-            Ok(status) => Ok(line(&call, &id, |line| reply(line, status))),
+        async move |call| match send(&call.session.caller, &id).await {
+            Ok(answer) => Ok(line(&call, &id, |line| reply(line, answer))),
             Err(error) => Err(named(&call, &id, error)),
         },
     )))
 }
 
-fn write_producer(line: &mut OkWriter<'_>, status: TransactionStatus) {
-    line.field("producerId", status.who().producer);
-    line.field("epoch", status.who().epoch);
+fn write_producer(line: &mut OkWriter<'_>, who: Transactor) {
+    line.field("producerId", who.producer)
+        .field("epoch", who.epoch);
 }
 
 pub(super) fn init(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
@@ -142,19 +144,31 @@ pub(super) fn init(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
         held,
         epoch_max: i64::MAX,
     };
-    let request = Request::Init(init, fields.optional("begin")?.unwrap_or(false));
-    ask(call, (id(fields)?, request), write_producer)
+    let (begins, protocol) = (
+        fields.optional("begin")?.unwrap_or(false),
+        TransactionProtocol::Wire,
+    );
+    let send = async move |caller: &Caller, id: &str| {
+        caller
+            .send(InitTransactions {
+                id,
+                init,
+                begins,
+                protocol,
+            })
+            .await
+    };
+    query(call, id(fields)?, send, write_producer)
 }
 
 pub(super) fn begin(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let who = transactor(fields)?;
-    ask(
-        call,
-        (who.id.clone(), Request::Begin(who)),
-        |line, begun| {
-            write_producer(line.field("state", "open"), begun);
-        },
-    )
+    let id = who.id.clone();
+    let send =
+        async move |caller: &Caller, _: &str| caller.send(BeginTransaction { who: &who }).await;
+    query(call, id, send, |line, who| {
+        write_producer(line.field("state", "open"), who)
+    })
 }
 
 pub(super) fn end(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
@@ -164,8 +178,17 @@ pub(super) fn end(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> 
         Some("abort") => Decision::Abort,
         Some(_) => return Err(TypedError::new("invalid_transaction_result").into()),
     };
-    let request = (who.id.clone(), Request::End(who, decision));
-    ask(call, request, move |line, ended| {
+    let id = who.id.clone();
+    let send = async move |caller: &Caller, _: &str| {
+        caller
+            .send(EndTransaction {
+                who: &who,
+                decision,
+                kafka_connected_at: None,
+            })
+            .await
+    };
+    query(call, id, send, move |line, ended| {
         line.field("state", state(ended.phase));
         if decision == Decision::Commit {
             line.field("messages", ended.tally.records);
@@ -175,7 +198,16 @@ pub(super) fn end(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> 
 }
 
 pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    ask(call, (id(fields)?, Request::Describe), |line, status| {
+    let send = async |caller: &Caller, id: &str| {
+        caller
+            .send(DescribeTransaction {
+                id,
+                protocol: TransactionProtocol::Wire,
+                with_first_offsets: false,
+            })
+            .await
+    };
+    query(call, id(fields)?, send, |line, status| {
         // SDKs know no state for an epoch that has had no transaction.
         let phase = match status.phase {
             Phase::Ready => Phase::Ended(Decision::Abort),
@@ -191,7 +223,7 @@ pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
 
 pub(super) fn send_offsets(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let (who, group) = (transactor(fields)?, groups::group_name(fields)?);
-    let topic = (call.session).topic(fields.required_text("topic")?, Operation::Read)?;
+    let topic = (call.session.caller).topic::<Read>(fields.required_text("topic")?)?;
     let member = Member {
         topic: topic.name.clone(),
         // Long enough to be no member's name, and short enough to queue.
@@ -202,25 +234,37 @@ pub(super) fn send_offsets(call: &Call, fields: Fields<'_, '_>) -> Result<Step, 
         let reason = error.field("reason").unwrap_or_default();
         TypedError::new("invalid_txn_offsets").with_reason(reason)
     })?;
-    let commit = |(number, offset)| Commit::new(&topic, number, offset);
-    let commits: Vec<Commit> = pairs.into_iter().map(commit).collect::<Result<_, _>>()?;
-    Ok(Step::Query(call.run(async move |call| {
-        let (shard, count) = (&call.session.shard, commits.len());
-        let claim = Claim {
-            topic: Some(member.topic.clone()),
-            member: member.id.clone(),
-            generation: Some(member.generation),
-        };
-        match shard.send_offsets(&who, (&group, member), commits).await {
-            Ok(()) => Ok(line(&call, &who.id, |it| {
+    let claim = Claim {
+        topic: Some(member.topic.clone()),
+        member: member.id.clone(),
+        generation: Some(member.generation),
+    };
+    let (mut request, count) = (
+        StageOffsets::new(who.clone(), &group, GroupMember::Wire(member)),
+        pairs.len(),
+    );
+    for (partition, offset) in pairs {
+        request.add(
+            &topic,
+            StagedOffset {
+                partition,
+                offset,
+                leader_epoch: -1,
+                metadata: "",
+            },
+        )?;
+    }
+    Ok(Step::Query(call.run(
+        async move |call| match call.session.caller.send(request).await {
+            Ok(_) => Ok(line(&call, &who.id, |it| {
                 _ = it.field("staged_offsets", count)
             })),
             Err(error @ Error::Group(_)) => {
                 Err(groups::refusal(&call, &group, Some(&claim), error))
             }
             Err(error) => Err(refusal(&call, &who, error).await),
-        }
-    })))
+        },
+    )))
 }
 
 /// The `seqNum` field.

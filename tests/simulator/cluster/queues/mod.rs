@@ -15,7 +15,7 @@ use millrace_broker::api::{
     SettleAction,
 };
 use millrace_broker::lane::Append;
-use millrace_broker::services::transactions::Request as TxnRequest;
+use millrace_broker::services::transactions::{CoordinatorRequest, Transactions};
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Crash, Process};
 use millrace_state::entry::Entry;
@@ -343,7 +343,10 @@ impl Queue {
             epoch_max: i64::MAX,
         };
         let pledged = cluster.on_any_node(move |shard| async move {
-            let begun = shard.transact(&id, TxnRequest::Init(init, true)).await?;
+            let begun = shard
+                .service::<Transactions>()
+                .transact(&id, CoordinatorRequest::Init { init, begins: true })
+                .await?;
             let who = begun.enlistment.who;
             let (caller, _control) = shard.api.connect(None, Routing::Redirect);
             caller
@@ -365,9 +368,10 @@ impl Queue {
         if commits {
             (self.ledger.borrow_mut()).sent(&receipt, Settlement::Ack, cluster.now());
         }
-        let end = TxnRequest::End(who.clone(), decision);
-        let ended =
-            cluster.on_any_node(move |shard| async move { shard.transact(&who.id, end).await });
+        let end = CoordinatorRequest::End(who.clone(), decision);
+        let ended = cluster.on_any_node(move |shard| async move {
+            shard.service::<Transactions>().transact(&who.id, end).await
+        });
         ended.await?;
         if commits {
             world.count("queues: acks committed", 1);

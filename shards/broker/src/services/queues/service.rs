@@ -15,6 +15,7 @@ use super::wait_list::WaitLists;
 use crate::lane::Lane;
 use crate::routing::Router;
 use crate::services::records::Fetcher;
+use crate::services::transactions::Transactions;
 
 /// One for each shard.
 pub struct QueueService {
@@ -25,7 +26,7 @@ pub struct QueueService {
 }
 
 impl QueueService {
-    pub fn start(router: &Rc<Router>, fetcher: &Fetcher) -> Self {
+    pub fn start(router: &Rc<Router>, fetcher: &Fetcher, transactions: Rc<Transactions>) -> Self {
         let routes = Rc::new(QueueRoutes::new(router.context.clone()));
         let cache = Rc::new(BatchCache::new(fetcher.inflater.clone()));
         let leader = Rc::new(QueueLeader {
@@ -50,6 +51,7 @@ impl QueueService {
             },
             settler: Rc::new(Settler {
                 router: router.clone(),
+                transactions,
             }),
             admin: QueueAdmin {
                 router: router.clone(),

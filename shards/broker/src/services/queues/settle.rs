@@ -20,7 +20,7 @@ use super::leader::{QueueLeader, serve_as_leader};
 use crate::lane::Lane;
 use crate::routing::{Call, Router};
 use crate::services::records::scatter;
-use crate::services::transactions::Request as TxnRequest;
+use crate::services::transactions::{CoordinatorRequest, Transactions};
 
 /// The first protocol that has [`Staleness::Forgotten`].
 const FORGOTTEN_PROTOCOL: u16 = 3;
@@ -111,6 +111,7 @@ fn settle(
 /// Sends receipts to their lanes. One for each shard.
 pub struct Settler {
     pub(super) router: Rc<Router>,
+    pub(super) transactions: Rc<Transactions>,
 }
 
 impl Settler {
@@ -139,8 +140,11 @@ impl Settler {
         let errors = results.await.into_iter().filter_map(Result::err);
         match errors.max_by_key(|error| matches!(error, Error::Queue(_))) {
             Some(error @ Error::Queue(_)) => {
-                let abort = TxnRequest::End(who.clone(), Decision::Abort);
-                self.router.transact(&who.id, abort).await.and(Err(error))
+                let abort = CoordinatorRequest::End(who.clone(), Decision::Abort);
+                self.transactions
+                    .transact(&who.id, abort)
+                    .await
+                    .and(Err(error))
             }
             other => other.map_or(Ok(()), Err),
         }
@@ -173,7 +177,7 @@ impl Settler {
             };
             async move {
                 if let Some(who) = who {
-                    self.router
+                    self.transactions
                         .join_transaction(who, Participant::Lane(lane))
                         .await?;
                 }

@@ -2,30 +2,39 @@
 //! transactions end on a full disk too.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use millrace_model::batch;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
+use millrace_runtime::Counter;
+use millrace_state::Error;
 use millrace_state::entry::Change;
+use millrace_state::offsets::Commit;
 use millrace_state::producers::Producer;
 use millrace_state::transactions::{
-    Decision, Enlistment, Participant, ParticipantStep, Tally, Transactor, TxnError,
+    Decision, Enlistment, Member, Open, Participant, ParticipantStep, Tally, Transactor, TxnError,
 };
-use millrace_state::{Catalog, Error, LaneId};
 use serde::{Deserialize, Serialize};
 
-use super::kafka_epoch;
-use crate::lane::{Lane, NewBatch};
-use crate::routing::{Call, Router};
+use crate::lane::{Feature, Lane, NewBatch};
+use crate::routing::LaneCall;
+use crate::services::groups::Claim;
 use crate::services::records::check_and_propose;
 
+/// Wire v2's epochs outgrow the field that Kafka has for them. Readers do not act on it.
+pub fn kafka_epoch(epoch: i64) -> i16 {
+    epoch.try_into().unwrap_or(i16::MAX)
+}
+
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Participate {
-    /// Fails unless the participant has joined. It waits for nothing.
+pub(super) enum Participate {
+    /// Fails unless the participant has joined. It does not wait for replication.
     Check(Transactor, Participant),
-    /// It waits for nothing.
+    /// It does not wait for replication.
     Count(Enlistment),
     Enlist(Enlistment, Vec<Participant>),
+    /// The last chance to refuse a Wire v2 commit.
     Prepare(Transactor),
     Close {
         enlistment: Enlistment,
@@ -34,140 +43,167 @@ pub enum Participate {
     },
 }
 
-impl Call for Participate {
+impl LaneCall for Participate {
     const OP: Op = Op(18);
+    type Feature = TransactionParticipant;
     /// What the transaction has written on the lane, for `Count` and `Close`.
     type Reply = Tally;
 
-    fn serve(self, shard: &Rc<Router>, lane: LaneId, responder: Responder<Tally>) {
-        let nothing = |()| Tally::default();
-        shard.with_leader(lane, responder, |lane, responder| match self {
+    fn serve(self, own: &Rc<TransactionParticipant>, responder: Responder<Tally>) {
+        let (lane, nothing) = (&own.lane, |()| Tally::default());
+        match self {
             Self::Check(who, participant) => {
-                responder.send(lane.check_enlisted(&who, &participant).map(nothing));
+                responder.send(own.check_enlisted(&who, &participant).map(nothing));
             }
             Self::Count(Enlistment { who, number, .. }) => {
                 let tally = lane.state().participants().tally(who.producer, number);
                 responder.send(Ok(tally));
             }
             Self::Enlist(enlistment, added) => {
-                lane.step(responder, || lane.enlist(enlistment, added).map(nothing));
+                lane.step(responder, || own.enlist(enlistment, added).map(nothing));
             }
-            Self::Prepare(who) => lane.step(responder, || {
-                (lane.prepare_transaction(&shard.catalog(), &who)).map(nothing)
-            }),
+            Self::Prepare(who) => lane.step(responder, || own.prepare(&who).map(nothing)),
             Self::Close {
                 enlistment: Enlistment { who, number, .. },
                 decision,
                 is_revoked,
             } => lane.step(responder, || {
-                lane.close_transaction(&who, number, decision, is_revoked);
-                Ok(lane
-                    .proposed_state()
-                    .participants()
-                    .tally(who.producer, number))
+                own.close(&who, number, decision, is_revoked);
+                let proposed = lane.proposed_state();
+                Ok(proposed.participants().tally(who.producer, number))
             }),
-        });
+        }
     }
 }
 
-impl Lane {
-    pub fn check_enlisted(&self, who: &Transactor, one: &Participant) -> Result<(), Error> {
-        match self
-            .proposed_state()
-            .participants()
-            .check_open(who)?
-            .has(one)
-        {
+/// One lane's part in the transactions that touch it. They are in the lane's state.
+pub(super) struct TransactionParticipant {
+    pub lane: Rc<Lane>,
+    /// Transactions aborted here because their coordinator did not know them.
+    pub orphaned: Counter,
+}
+
+impl Feature for TransactionParticipant {
+    fn lane(&self) -> &Lane {
+        &self.lane
+    }
+}
+
+impl TransactionParticipant {
+    pub fn new(lane: Rc<Lane>) -> Self {
+        Self {
+            lane,
+            orphaned: Counter::default(),
+        }
+    }
+
+    fn check_enlisted(&self, who: &Transactor, one: &Participant) -> Result<(), Error> {
+        let proposed = self.lane.proposed_state();
+        match proposed.participants().check_open(who)?.has(one) {
             true => Ok(()),
             false => Err(TxnError::NotEnlisted.into()),
         }
     }
 
-    pub fn participate(&self, producer: i64, step: ParticipantStep) {
-        self.propose(Change::Participant { producer, step }, Vec::new());
+    pub fn propose(&self, producer: i64, step: ParticipantStep) {
+        self.lane
+            .propose(Change::Participant { producer, step }, Vec::new());
+    }
+
+    /// Whether this lane has closed the producer's transaction with this number, or a later one.
+    pub fn has_ended(&self, producer: i64, number: u64) -> bool {
+        let proposed = self.lane.proposed_state();
+        proposed.participants().is_past(producer, number)
+    }
+
+    /// The producer's transaction that is open on this lane.
+    pub fn open(&self, producer: i64) -> Option<Arc<Open>> {
+        let proposed = self.lane.proposed_state();
+        proposed.participants().get(producer).cloned()
     }
 
     fn enlist(&self, enlistment: Enlistment, mut added: Vec<Participant>) -> Result<(), Error> {
         let (producer, number) = (enlistment.who.producer, enlistment.number);
-        if self
-            .proposed_state()
-            .participants()
-            .is_past(producer, number)
-        {
+        if self.has_ended(producer, number) {
             return Err(TxnError::NotOpen.into());
         }
         self.abort_older(producer, number);
-        if let Some(open) = self.proposed_state().participants().get(producer) {
+        if let Some(open) = self.open(producer) {
             added.retain(|participant| !open.has(participant));
         }
         if !added.is_empty() {
-            self.proposed_state()
-                .participants()
-                .check_room(&added, &[])?;
-            self.participate(producer, ParticipantStep::Enlist(enlistment, added));
+            (self.lane.proposed_state().participants()).check_room(&added, &[])?;
+            self.propose(producer, ParticipantStep::Enlist(enlistment, added));
         }
         Ok(())
     }
 
-    /// The last chance to refuse a Wire v2 commit.
-    fn prepare_transaction(&self, catalog: &Catalog, who: &Transactor) -> Result<(), Error> {
+    /// Checks the members that sent offsets again, and makes readers of those wait for the decision.
+    fn prepare(&self, who: &Transactor) -> Result<(), Error> {
+        let open = (self.lane.proposed_state().participants().check_open(who)).cloned();
         // If it never opened here, nothing is pending. If it has ended, the coordinator says how.
-        let Ok(open) = self
-            .proposed_state()
-            .participants()
-            .check_open(who)
-            .cloned()
-        else {
-            return Ok(());
+        let Ok(open) = open else { return Ok(()) };
+        for (group, staged) in &open.groups {
+            if let Some(member) = &staged.member {
+                let commits = Vec::from_iter(staged.commits.values().cloned());
+                self.check_wire_member(group, member, &commits)?;
+            }
+        }
+        if !open.is_sealed && !open.groups.is_empty() {
+            self.propose(who.producer, ParticipantStep::Seal);
+        }
+        Ok(())
+    }
+
+    /// Fails unless `member` could commit these offsets now.
+    pub fn check_wire_member(
+        &self,
+        group: &str,
+        member: &Member,
+        commits: &[Commit],
+    ) -> Result<(), Error> {
+        let claim = Claim {
+            topic: Some(member.topic.clone()),
+            member: member.id.clone(),
+            generation: Some(member.generation),
         };
-        self.seal_offsets(catalog, who, &open)
+        self.lane
+            .check_member_commit(&self.lane.context.catalog(), group, &claim, commits)
     }
 
     /// A coordinator begins a transaction only once the last has ended on every lane that it knows
     /// of. So an older one that is open here was never recorded, and cannot have committed.
     fn abort_older(&self, producer: i64, number: u64) {
-        let open = self.proposed_state().participants().get(producer).cloned();
-        if let Some(open) = open.filter(|open| open.number < number) {
-            let (id, epoch) = (open.id.clone(), open.epoch);
-            let who = Transactor {
-                id,
-                producer,
-                epoch,
-            };
-            self.close_transaction(&who, open.number, Decision::Abort, false);
+        if let Some(open) = self.open(producer).filter(|open| open.number < number) {
+            self.abort(producer, &open);
         }
     }
 
+    /// Aborts a transaction on this lane alone. Its coordinator must not know that it is here.
+    pub fn abort(&self, producer: i64, open: &Open) {
+        let (id, epoch) = (open.id.clone(), open.epoch);
+        let who = Transactor {
+            id,
+            producer,
+            epoch,
+        };
+        self.close(&who, open.number, Decision::Abort, false);
+    }
+
     /// Proposes the markers of a transaction that has not ended here yet, and its close.
-    pub fn close_transaction(
-        &self,
-        who: &Transactor,
-        number: u64,
-        decision: Decision,
-        is_revoked: bool,
-    ) {
-        let Transactor {
-            producer, epoch, ..
-        } = *who;
-        if self
-            .proposed_state()
-            .participants()
-            .is_past(producer, number)
-        {
+    fn close(&self, who: &Transactor, number: u64, decision: Decision, is_revoked: bool) {
+        let (lane, producer, epoch) = (&*self.lane, who.producer, who.epoch);
+        if self.has_ended(producer, number) {
             return;
         }
         self.abort_older(producer, number);
-        let written: Vec<_> = (self
-            .proposed_state()
-            .participants()
-            .get(producer)
-            .into_iter())
-        .flat_map(|open| open.partitions())
-        .filter_map(|(partition, first_offset)| Some((partition, first_offset?)))
-        .collect();
+        let written: Vec<_> = (self.open(producer).iter())
+            .flat_map(|open| open.partitions())
+            .filter_map(|(partition, first_offset)| Some((partition, first_offset?)))
+            .collect();
         let commits = decision == Decision::Commit;
         for (partition, first_offset) in written {
-            let bytes = batch::marker(producer, kafka_epoch(epoch), commits, self.host.wall_ms());
+            let bytes = batch::marker(producer, kafka_epoch(epoch), commits, lane.host.wall_ms());
             let marker = Producer::Marker {
                 name: Box::from(&*who.id),
                 id: producer,
@@ -176,22 +212,20 @@ impl Lane {
                 first_offset,
             };
             // It fails only if the partition was deleted, which needs no marker.
-            _ = check_and_propose(self, partition, vec![NewBatch::new(bytes, 1, marker)], None);
+            _ = check_and_propose(lane, partition, vec![NewBatch::new(bytes, 1, marker)], None);
         }
-        let close = ParticipantStep::Close {
-            epoch,
-            number,
-            decision,
-            is_revoked,
-        };
         // Its acks free keys, and its abort lets leases end.
-        for queue in self
-            .proposed_state()
-            .queues()
-            .acked_in_transaction(producer)
-        {
-            self.polls.wake_queue_watches(queue.group);
+        for queue in (lane.proposed_state().queues()).acked_in_transaction(producer) {
+            lane.polls.wake_queue_watches(queue.group);
         }
-        self.participate(producer, close);
+        self.propose(
+            producer,
+            ParticipantStep::Close {
+                epoch,
+                number,
+                decision,
+                is_revoked,
+            },
+        );
     }
 }

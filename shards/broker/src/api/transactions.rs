@@ -1,0 +1,314 @@
+//! The requests of a transactional producer. Its records go in a [`Publish`](super::Publish).
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millrace_model::Permission;
+use millrace_state::kafka_groups::Refusal;
+use millrace_state::offsets::{Commit, METADATA_BYTES_MAX, check_group_name};
+use millrace_state::transactions::{Decision, Init, Participant, Phase, Tally, Transactor};
+use millrace_state::{Error, GroupError};
+
+use super::access::Access;
+use super::handles::{Read, TopicHandle, Write};
+use super::request::Request;
+use super::scope::Scope;
+use crate::routing::Routing;
+use crate::services::transactions::{CoordinatorRequest, GroupMember, TransactionStatus};
+
+/// Whose rules a transaction's requests follow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TransactionProtocol {
+    /// Each transaction has an epoch of its own, so any node can pass its requests on.
+    Wire,
+    /// One epoch has many transactions, so a late copy of a request could be taken for the next
+    /// transaction's. Its requests are never passed on while the client follows redirects.
+    Kafka,
+}
+
+impl TransactionProtocol {
+    pub(super) fn routing(self, scope: &Scope) -> Routing {
+        match self {
+            Self::Wire => Routing::Forward,
+            Self::Kafka => scope.routing,
+        }
+    }
+
+    pub(super) async fn send(
+        self,
+        scope: &Scope,
+        id: &str,
+        request: CoordinatorRequest,
+    ) -> Result<TransactionStatus, Error> {
+        let service = &scope.services().transactions;
+        service.send(id, request, self.routing(scope)).await
+    }
+}
+
+/// A Kafka producer that has no transactional id.
+#[derive(Clone, Copy, Debug)]
+pub struct ProducerEpoch {
+    pub id: i64,
+    pub epoch: i16,
+}
+
+/// Gives an idempotent producer its next epoch, or a new id.
+pub struct InitProducer {
+    /// Negative if it has none.
+    pub current: ProducerEpoch,
+}
+
+impl Request for InitProducer {
+    const ACCESS: Access = Access::needs(&[Permission::TopicWrite]);
+    type Reply = ProducerEpoch;
+    type Error = Error;
+
+    /// Ids are 62 random bits, so that no node or restart needs to remember which were given out.
+    async fn run(self, scope: &Rc<Scope>) -> Result<ProducerEpoch, Error> {
+        let (id, epoch) = match (self.current.id, self.current.epoch) {
+            (id @ 0.., epoch @ 0..) if epoch < i16::MAX => (id, epoch + 1),
+            _ => ((scope.router.host.random() >> 2) as i64, 0),
+        };
+        Ok(ProducerEpoch { id, epoch })
+    }
+}
+
+/// Starts a new epoch of a transactional id. That fences its last producer, and ends that
+/// producer's transaction.
+pub struct InitTransactions<'a> {
+    pub id: &'a str,
+    pub init: Init,
+    /// Whether to begin a transaction too.
+    pub begins: bool,
+    pub protocol: TransactionProtocol,
+}
+
+impl Request for InitTransactions<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    type Reply = Transactor;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Transactor, Error> {
+        let Self {
+            id,
+            init,
+            begins,
+            protocol,
+        } = self;
+        let status = protocol.send(scope, id, CoordinatorRequest::Init { init, begins });
+        Ok(status.await?.enlistment.who)
+    }
+}
+
+/// Begins a Wire v2 transaction. A Kafka transaction begins with the first thing added to it.
+pub struct BeginTransaction<'a> {
+    pub who: &'a Transactor,
+}
+
+impl Request for BeginTransaction<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    type Reply = Transactor;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Transactor, Error> {
+        let request = CoordinatorRequest::Begin(self.who.clone());
+        let status = TransactionProtocol::Wire.send(scope, &self.who.id, request);
+        Ok(status.await?.enlistment.who)
+    }
+}
+
+/// Fails unless a Wire v2 transaction is open, and says why. A participant that refuses a write knows
+/// only that it has no such transaction.
+pub struct CheckTransaction<'a> {
+    pub who: &'a Transactor,
+}
+
+impl Request for CheckTransaction<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    type Reply = ();
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<(), Error> {
+        let request = CoordinatorRequest::Check(self.who.clone());
+        let status = TransactionProtocol::Wire.send(scope, &self.who.id, request);
+        status.await.map(drop)
+    }
+}
+
+async fn add_to_kafka_transaction(
+    scope: &Scope,
+    who: Transactor,
+    added: Vec<Participant>,
+) -> Result<(), Error> {
+    let (id, request) = (who.id.clone(), CoordinatorRequest::KafkaAdd(who, added));
+    let status = TransactionProtocol::Kafka.send(scope, &id, request);
+    status.await.map(drop)
+}
+
+/// Adds partitions to a Kafka transaction, before it writes to them.
+pub struct AddPartitionsToTransaction {
+    who: Transactor,
+    partitions: Vec<Participant>,
+}
+
+impl AddPartitionsToTransaction {
+    /// Of no partitions yet.
+    pub fn new(who: Transactor) -> Self {
+        Self {
+            who,
+            partitions: Vec::new(),
+        }
+    }
+
+    pub fn add(&mut self, topic: &TopicHandle<Write>, partition: i64) -> Result<(), Error> {
+        self.partitions
+            .push(Participant::partition(topic, partition)?);
+        Ok(())
+    }
+}
+
+impl Request for AddPartitionsToTransaction {
+    const ACCESS: Access = Access::needs(&[Permission::Transaction, Permission::TopicWrite]);
+    type Reply = ();
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<(), Error> {
+        add_to_kafka_transaction(scope, self.who, self.partitions).await
+    }
+}
+
+/// Adds a group to a Kafka transaction, before [`StageOffsets`].
+pub struct AddGroupToTransaction<'a> {
+    pub who: Transactor,
+    pub group: &'a str,
+}
+
+impl Request for AddGroupToTransaction<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Transaction, Permission::Group]);
+    type Reply = ();
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<(), Error> {
+        check_group_name(self.group)?;
+        let lane = scope.services().transactions.coordinator_lane(self.group)?;
+        let name = self.group.into();
+        add_to_kafka_transaction(scope, self.who, vec![Participant::Group { name, lane }]).await
+    }
+}
+
+/// One offset of a [`StageOffsets`].
+pub struct StagedOffset<'a> {
+    pub partition: i64,
+    pub offset: u64,
+    /// Negative if it is unknown.
+    pub leader_epoch: i32,
+    pub metadata: &'a str,
+}
+
+/// Gives a transaction offsets of a group, which are committed with it: all of them, or none. Only
+/// a Kafka member can get a [`Refusal`].
+pub struct StageOffsets {
+    who: Transactor,
+    group: Arc<str>,
+    member: GroupMember,
+    commits: Vec<Commit>,
+}
+
+impl StageOffsets {
+    /// Of no offsets yet.
+    pub fn new(who: Transactor, group: &str, member: GroupMember) -> Self {
+        Self {
+            who,
+            group: group.into(),
+            member,
+            commits: Vec::new(),
+        }
+    }
+
+    pub fn add(
+        &mut self,
+        topic: &TopicHandle<Read>,
+        staged: StagedOffset<'_>,
+    ) -> Result<(), Error> {
+        if staged.metadata.len() > METADATA_BYTES_MAX {
+            return Err(GroupError::MetadataTooLarge.into());
+        }
+        self.commits.push(Commit {
+            leader_epoch: staged.leader_epoch.max(-1),
+            metadata: staged.metadata.into(),
+            ..Commit::new(topic, staged.partition, staged.offset)?
+        });
+        Ok(())
+    }
+}
+
+impl Request for StageOffsets {
+    const ACCESS: Access = Access::needs(&[
+        Permission::Transaction,
+        Permission::Group,
+        Permission::TopicRead,
+    ]);
+    type Reply = Result<(), Refusal>;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
+        let Self {
+            who,
+            group,
+            member,
+            commits,
+        } = self;
+        let protocol = match member {
+            GroupMember::Wire(_) => TransactionProtocol::Wire,
+            GroupMember::Kafka(_) => TransactionProtocol::Kafka,
+        };
+        let service = &scope.services().transactions;
+        service
+            .stage_offsets(who, group, member, commits, protocol.routing(scope))
+            .await
+    }
+}
+
+/// Commits or aborts a transaction. It is answered once every participant has the decision.
+pub struct EndTransaction<'a> {
+    pub who: &'a Transactor,
+    pub decision: Decision,
+    /// For a Kafka producer, when its connection began. A request from an older connection than the
+    /// last one's is refused.
+    pub kafka_connected_at: Option<Duration>,
+}
+
+/// A transaction that has ended.
+#[derive(Clone, Copy, Debug)]
+pub struct EndedTransaction {
+    pub phase: Phase,
+    pub tally: Tally,
+}
+
+impl Request for EndTransaction<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    type Reply = EndedTransaction;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<EndedTransaction, Error> {
+        let (who, decision) = (self.who.clone(), self.decision);
+        let (protocol, request) = match self.kafka_connected_at {
+            None => (
+                TransactionProtocol::Wire,
+                CoordinatorRequest::End(who, decision),
+            ),
+            Some(connected_at) => (
+                TransactionProtocol::Kafka,
+                CoordinatorRequest::KafkaEnd {
+                    who,
+                    decision,
+                    connected_at,
+                },
+            ),
+        };
+        let TransactionStatus { phase, tally, .. } =
+            protocol.send(scope, &self.who.id, request).await?;
+        Ok(EndedTransaction { phase, tally })
+    }
+}

@@ -1,0 +1,249 @@
+//! Listing, describing and aborting transactions, whichever protocol their producers speak. No reply
+//! names a topic that the caller may not describe.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use millrace_model::Permission;
+use millrace_state::transactions::{Participant, Phase, Revocation, Tally, Transactor};
+use millrace_state::{Error, Operation};
+
+use super::access::Access;
+use super::handles::{Describe, TopicHandle};
+use super::request::Request;
+use super::scope::Scope;
+use super::transactions::TransactionProtocol;
+use crate::services::transactions::{
+    CoordinatorRequest, FindTransactionalId, ListedId, TransactionStatus,
+};
+
+/// In one answer about a topic.
+const TOPIC_TRANSACTIONS_MAX: usize = 256;
+
+/// A transactional id and its latest transaction.
+#[derive(Clone, Debug)]
+pub struct TransactionInfo {
+    pub who: Transactor,
+    pub phase: Phase,
+    /// Why it was aborted, unless its producer did that.
+    pub revocation: Option<Revocation>,
+    pub timeout_ms: i64,
+    /// Since 1970. `None` unless it is open or ending.
+    pub started_ms: Option<i64>,
+    pub tally: Tally,
+    /// With those that the lists below leave out.
+    pub participant_count: usize,
+    pub partitions: Vec<TransactionPartition>,
+    pub groups: Vec<Arc<str>>,
+}
+
+/// A partition that a transaction has joined.
+#[derive(Clone, Debug)]
+pub struct TransactionPartition {
+    pub topic: TopicHandle<Describe>,
+    pub partition: u32,
+    /// Readers of committed records stop here. `None` if it has written nothing, or was not asked.
+    pub first_offset: Option<u64>,
+}
+
+/// Without partitions and groups.
+fn summarize(status: &TransactionStatus) -> TransactionInfo {
+    let is_unfinished = matches!(status.phase, Phase::Open | Phase::Ending(_));
+    TransactionInfo {
+        who: status.who().clone(),
+        phase: status.phase,
+        revocation: status.revocation,
+        timeout_ms: status.timeout_ms,
+        started_ms: is_unfinished.then_some(status.started_ms),
+        tally: status.tally,
+        participant_count: status.participant_count,
+        partitions: Vec::new(),
+        groups: Vec::new(),
+    }
+}
+
+async fn describe(
+    scope: &Scope,
+    status: &TransactionStatus,
+    with_first_offsets: bool,
+) -> TransactionInfo {
+    let open = match with_first_offsets {
+        true => scope.services().transactions.partitions_of(status).await,
+        false => Vec::new(),
+    };
+    let first_offsets = BTreeMap::from_iter(open.iter().map(|it| (it.partition, it.first_offset)));
+    let (catalog, mut info) = (scope.router.catalog(), summarize(status));
+    for participant in &status.participants {
+        match participant {
+            Participant::Partition {
+                topic, number, id, ..
+            } => {
+                let topic = catalog
+                    .topic_by_id(*topic)
+                    .filter(|topic| scope.may_describe(topic));
+                info.partitions
+                    .extend(topic.map(|topic| TransactionPartition {
+                        topic: TopicHandle::authorized(scope, topic.clone()),
+                        partition: *number,
+                        first_offset: first_offsets.get(id).copied().flatten(),
+                    }));
+            }
+            Participant::Group { name, .. } => info.groups.push(name.clone()),
+            Participant::Lane(_) => {}
+        }
+    }
+    info
+}
+
+/// Describes one transactional id.
+pub struct DescribeTransaction<'a> {
+    pub id: &'a str,
+    /// The asker's, which need not be the producer's.
+    pub protocol: TransactionProtocol,
+    /// Whether to ask the partitions where its records begin.
+    pub with_first_offsets: bool,
+}
+
+impl Request for DescribeTransaction<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    type Reply = TransactionInfo;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<TransactionInfo, Error> {
+        let status = (self
+            .protocol
+            .send(scope, self.id, CoordinatorRequest::Describe))
+        .await?;
+        Ok(describe(scope, &status, self.with_first_offsets).await)
+    }
+}
+
+/// Aborts an id's open transaction, and describes it.
+pub struct AbortTransaction<'a> {
+    pub id: &'a str,
+}
+
+impl Request for AbortTransaction<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    type Reply = TransactionInfo;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<TransactionInfo, Error> {
+        let service = &scope.services().transactions;
+        let status = service.transact(self.id, CoordinatorRequest::Abort).await?;
+        Ok(describe(scope, &status, true).await)
+    }
+}
+
+/// Aborts the whole of a producer's transaction, if that is open on a partition's lane. The topic's
+/// policy must let the caller write.
+pub struct AbortTransactionAt<'a> {
+    pub topic: &'a str,
+    pub partition: i64,
+    pub producer: i64,
+    pub epoch: i16,
+}
+
+impl Request for AbortTransactionAt<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    type Reply = ();
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<(), Error> {
+        let Self {
+            producer, epoch, ..
+        } = self;
+        let topic = scope.router.catalog().topic(self.topic)?.clone();
+        scope.authorize(&topic, Operation::Write)?;
+        let (lane, call) = (
+            topic.partition(self.partition)?.lane,
+            FindTransactionalId { producer, epoch },
+        );
+        if let Some(id) = scope.router.send(lane, call, scope.routing).await? {
+            let service = &scope.services().transactions;
+            service.transact(&id, CoordinatorRequest::Abort).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Lists the cluster's first ids after `after`, in order, without their partitions and groups. The
+/// reply is empty once there are no more.
+pub struct ListTransactions<'a> {
+    pub after: &'a str,
+    pub only_unfinished: bool,
+}
+
+impl Request for ListTransactions<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    type Reply = Vec<TransactionInfo>;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Vec<TransactionInfo>, Error> {
+        let service = &scope.services().transactions;
+        let page = service.list(self.after, self.only_unfinished).await?;
+        Ok(page.iter().map(summarize).collect())
+    }
+}
+
+/// As [`ListTransactions`], for those that are open in a topic, each with its partitions there.
+pub struct ListTopicTransactions<'a> {
+    pub topic: &'a TopicHandle<Describe>,
+    pub after: &'a str,
+}
+
+impl Request for ListTopicTransactions<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    type Reply = Vec<TransactionInfo>;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Vec<TransactionInfo>, Error> {
+        let (service, topic) = (&scope.services().transactions, self.topic);
+        let numbers = BTreeMap::from_iter(topic.partitions.iter().map(|place| place.id).zip(0..));
+        let mut by_id: BTreeMap<Arc<str>, Vec<TransactionPartition>> = BTreeMap::new();
+        for open in service.open_in_topic(topic).await? {
+            if let Some(&partition) = numbers
+                .get(&open.partition)
+                .filter(|_| *open.id > *self.after)
+            {
+                by_id
+                    .entry(open.id)
+                    .or_default()
+                    .push(TransactionPartition {
+                        topic: topic.clone(),
+                        partition,
+                        first_offset: open.first_offset,
+                    });
+            }
+        }
+        let mut found = Vec::new();
+        for (id, mut partitions) in by_id.into_iter().take(TOPIC_TRANSACTIONS_MAX) {
+            partitions.sort_by_key(|it| it.partition);
+            match service.transact(&id, CoordinatorRequest::Describe).await {
+                Ok(status) => found.push(TransactionInfo {
+                    partitions,
+                    ..summarize(&status)
+                }),
+                // Its coordinator does not know it, so its lane will soon abort it.
+                Err(Error::Transaction(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(found)
+    }
+}
+
+/// Lists the ids that this node coordinates, for clients that ask every node. The reply has a result
+/// for each lane: [`Error::NotLeader`] if that has no known leader yet.
+pub struct ListLocalTransactions;
+
+impl Request for ListLocalTransactions {
+    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    type Reply = Vec<Result<Vec<ListedId>, Error>>;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
+        Ok(scope.services().transactions.list_local().await)
+    }
+}

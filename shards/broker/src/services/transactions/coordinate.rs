@@ -1,0 +1,296 @@
+//! One request to a transaction's coordinator. Each step is checked and proposed on the id's lane
+//! with no await between, and nothing is told to a client before that step is replicated.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use millrace_replication::cluster::Op;
+use millrace_replication::{Answer, Responder};
+use millrace_runtime::{join_all, run_or_spawn};
+use millrace_state::transactions::{
+    Coordinator, CoordinatorStep, Decision, Enlistment, Init, Participant, Phase, Tally,
+    Transactor, TxnError,
+};
+use millrace_state::{Error, LaneId};
+use serde::{Deserialize, Serialize};
+
+use super::coordinator::{Plan, TransactionCoordinator};
+use super::participant::Participate;
+use super::status::TransactionStatus;
+use crate::routing::{Call, Router};
+
+/// How often a new producer ends the old one's transaction before it is told to retry.
+const TAKEOVERS_MAX: usize = 3;
+
+/// What a coordinator can be asked. Unless they say otherwise, these follow Wire v2's rules.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum CoordinatorRequest {
+    /// Starts a new epoch, and with `begins`, its first transaction.
+    Init {
+        init: Init,
+        begins: bool,
+    },
+    Begin(Transactor),
+    Add(Transactor, Vec<Participant>),
+    End(Transactor, Decision),
+    /// Begins a transaction if none is open.
+    KafkaAdd(Transactor, Vec<Participant>),
+    /// Decides without asking the participants first.
+    KafkaEnd {
+        who: Transactor,
+        decision: Decision,
+        connected_at: Duration,
+    },
+    /// Fails unless the transaction is open, and says why.
+    Check(Transactor),
+    Describe,
+    /// For an operator.
+    Abort,
+    /// Completes the transaction if it is decided.
+    Complete,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Coordinate {
+    pub id: Arc<str>,
+    pub request: CoordinatorRequest,
+}
+
+impl Call for Coordinate {
+    const OP: Op = Op(17);
+    const IS_REPEATABLE: bool = false;
+    type Reply = TransactionStatus;
+
+    /// In a task of its own, so that a decision is carried out though its caller has gone.
+    fn serve(self, router: &Rc<Router>, lane: LaneId, responder: Responder<TransactionStatus>) {
+        let task = CoordinatorTask {
+            router: router.clone(),
+            lane,
+            id: self.id,
+        };
+        run_or_spawn(&*router.host, async move {
+            responder.send(task.serve(self.request).await);
+        });
+    }
+}
+
+/// Whether a forced recovery gave the lane up, so that it will never answer.
+pub(super) fn is_abandoned(router: &Router, lane: LaneId) -> bool {
+    let catalog = router.catalog();
+    let cluster = catalog.cluster();
+    (lane.0 as usize) < cluster.lanes.len() && cluster.plan(lane).is_none()
+}
+
+/// One request for one id. It looks its lane up for each step, since the replica may be replaced.
+struct CoordinatorTask {
+    router: Rc<Router>,
+    lane: LaneId,
+    id: Arc<str>,
+}
+
+impl CoordinatorTask {
+    async fn serve(&self, request: CoordinatorRequest) -> Result<TransactionStatus, Error> {
+        let decided = match request {
+            CoordinatorRequest::Init { init, begins } => return self.init(init, begins).await,
+            CoordinatorRequest::Begin(who) => {
+                let begun = self.propose(|own, ids| ids.plan_begin(&who, own.lane.replica.term()));
+                return begun.await;
+            }
+            CoordinatorRequest::Add(who, added) => {
+                // A lane that knows the transaction takes its records without asking, so the
+                // coordinator must record that lane first.
+                let status = self
+                    .propose(|_, ids| ids.plan_add(&who, &added, None))
+                    .await?;
+                self.enlist(&status.enlistment, added).await?;
+                return Ok(status);
+            }
+            CoordinatorRequest::KafkaAdd(who, added) => return self.add_eagerly(&who, added).await,
+            CoordinatorRequest::Check(who) => {
+                let checked = |ids: &Coordinator| ids.owned_by(&who)?.check_open();
+                return self
+                    .propose(|_, ids| checked(ids).map(|()| Vec::new()))
+                    .await;
+            }
+            CoordinatorRequest::Describe => return self.describe().await,
+            CoordinatorRequest::End(who, decision) => {
+                if decision == Decision::Commit {
+                    self.prepare(&who).await?;
+                }
+                self.propose(|_, ids| ids.plan_end(&who, decision))
+            }
+            CoordinatorRequest::KafkaEnd {
+                who,
+                decision,
+                connected_at,
+            } => self.propose(|own, ids| {
+                let steps = ids.plan_end(&who, decision)?;
+                own.admit_kafka_end(&who, connected_at, ids)?;
+                Ok(steps)
+            }),
+            CoordinatorRequest::Abort => self.propose(|_, ids| ids.plan_abort(&self.id)),
+            CoordinatorRequest::Complete => self.propose(|_, _| Ok(Vec::new())),
+        };
+        self.complete(decided.await?).await
+    }
+
+    /// Proposes what `plan` gives within this call, and answers once that is replicated.
+    fn propose(
+        &self,
+        plan: impl FnOnce(&TransactionCoordinator, &Coordinator) -> Plan,
+    ) -> Answer<TransactionStatus> {
+        self.step(|own| own.propose(&self.id, |ids| plan(own, ids)))
+    }
+
+    /// Runs `step` if this node leads the lane, and answers once all that it rests on is replicated.
+    fn step(
+        &self,
+        step: impl FnOnce(&TransactionCoordinator) -> Result<TransactionStatus, Error>,
+    ) -> Answer<TransactionStatus> {
+        let (responder, answer) = Responder::local();
+        match self.router.leader::<TransactionCoordinator>(self.lane) {
+            Ok(own) => own.lane.step(responder, || step(&own)),
+            Err(error) => responder.send(Err(error)),
+        }
+        answer
+    }
+
+    /// The coordinator, if this node can propose to its lane now.
+    fn running(&self) -> Result<Rc<TransactionCoordinator>, Error> {
+        let own = self.router.feature::<TransactionCoordinator>(self.lane);
+        let own = own.ok_or(Error::not_leader(self.lane))?;
+        own.lane.check_running().map(|()| own)
+    }
+
+    async fn init(&self, init: Init, begins: bool) -> Result<TransactionStatus, Error> {
+        if init.timeout_ms > self.router.options.transaction_timeout_max.as_millis() as i64 {
+            return Err(TxnError::InvalidTimeout.into());
+        }
+        for _ in 0..TAKEOVERS_MAX {
+            let status = self.step(|own| {
+                let (id, lane) = (&self.id, &own.lane);
+                let status = own.propose(id, |ids| ids.plan_init(id, init, lane.host.random()))?;
+                if !begins || status.phase != Phase::Ready {
+                    return Ok(status);
+                }
+                own.propose(id, |ids| ids.plan_begin(status.who(), lane.replica.term()))
+            });
+            let status = status.await?;
+            if !matches!(status.phase, Phase::Ending(_)) {
+                return Ok(status);
+            }
+            self.complete(status).await?;
+        }
+        Err(TxnError::Concurrent.into())
+    }
+
+    /// Tells the participants while its own entry is in flight. That is safe because a Kafka
+    /// producer writes nothing until it has this request's answer.
+    async fn add_eagerly(
+        &self,
+        who: &Transactor,
+        added: Vec<Participant>,
+    ) -> Result<TransactionStatus, Error> {
+        let mut planned = None;
+        let recorded = self.step(|own| {
+            let term = own.lane.replica.term();
+            let status = own.propose(&self.id, |ids| ids.plan_add(who, &added, Some(term)))?;
+            planned = Some(status.enlistment.clone());
+            Ok(status)
+        });
+        let enlisted = match planned {
+            Some(enlistment) => self.enlist(&enlistment, added).await,
+            None => Ok(()),
+        };
+        let status = recorded.await?;
+        match enlisted {
+            // It ended meanwhile. A retry is told why.
+            Err(Error::Transaction(_)) => Err(TxnError::Concurrent.into()),
+            enlisted => enlisted.map(|()| status),
+        }
+    }
+
+    async fn enlist(&self, enlistment: &Enlistment, added: Vec<Participant>) -> Result<(), Error> {
+        let mut by_lane: BTreeMap<LaneId, Vec<Participant>> = BTreeMap::new();
+        for participant in added {
+            let lane = by_lane.entry(participant.lane()).or_default();
+            lane.push(participant);
+        }
+        let call = |(lane, added)| (lane, Participate::Enlist(enlistment.clone(), added));
+        self.ask_all(by_lane.into_iter().map(call)).await.map(drop)
+    }
+
+    /// Gives the lanes that hold more than records a last chance to refuse.
+    async fn prepare(&self, who: &Transactor) -> Result<(), Error> {
+        let lane = self.running()?.lane.clone();
+        let status = match lane.proposed_state().transactions().owned_by(who) {
+            Ok(open) if open.phase == Phase::Open => {
+                TransactionStatus::new(&lane, &self.id, open, true)
+            }
+            _ => return Ok(()),
+        };
+        let lanes = status.lanes(|one| !matches!(one, Participant::Partition { .. }));
+        let call = |lane| (lane, Participate::Prepare(who.clone()));
+        self.ask_all(lanes.into_iter().map(call)).await.map(drop)
+    }
+
+    /// Carries a replicated decision to every participant.
+    async fn complete(&self, mut status: TransactionStatus) -> Result<TransactionStatus, Error> {
+        let Phase::Ending(decision) = status.phase else {
+            return Ok(status);
+        };
+        let close = Participate::Close {
+            enlistment: status.enlistment.clone(),
+            decision,
+            is_revoked: status.revocation.is_some(),
+        };
+        let lanes = status.lanes(|_| true).into_iter();
+        let closed = self.ask_all(lanes.map(|lane| (lane, close.clone()))).await;
+        status.tally = closed.map_err(Error::with_unknown_outcome)?;
+        status.phase = Phase::Ended(decision);
+        // Nobody waits for this entry: without it, the markers are only sent again.
+        if let Ok(own) = self.running() {
+            _ = own.propose(&self.id, |ids| {
+                let known = ids.get(&self.id)?;
+                let is_due = known.phase == Phase::Ending(decision)
+                    && known.number == status.enlistment.number;
+                let finish = CoordinatorStep::Finish(status.tally);
+                Ok(Vec::from_iter(is_due.then_some(finish)))
+            });
+        }
+        Ok(status)
+    }
+
+    async fn describe(&self) -> Result<TransactionStatus, Error> {
+        let described = self.step(|own| {
+            let proposed = own.lane.proposed_state();
+            let known = proposed.transactions().get(&self.id)?;
+            Ok(TransactionStatus::new(&own.lane, &self.id, known, true))
+        });
+        let mut status = described.await?;
+        if !status.participants.is_empty() {
+            let count = Participate::Count(status.enlistment.clone());
+            let lanes = status.lanes(|_| true).into_iter();
+            let counted = self.ask_all(lanes.map(|lane| (lane, count.clone()))).await;
+            // The state is still shown when a lane is unreachable, which is when operators need it.
+            status.tally = counted.unwrap_or_default();
+        }
+        Ok(status)
+    }
+
+    async fn ask_all(
+        &self,
+        calls: impl Iterator<Item = (LaneId, Participate)>,
+    ) -> Result<Tally, Error> {
+        let calls = calls.filter(|(lane, _)| !is_abandoned(&self.router, *lane));
+        let asked = calls.map(|(lane, call)| self.router.ask(lane, call));
+        let tally = join_all(asked).await.into_iter().sum();
+        match tally {
+            // The caller would take it for the coordinator's own error, and go to another node.
+            Err(Error::NotLeader { outcome, .. }) => Err(Error::Timeout { outcome }),
+            tally => tally,
+        }
+    }
+}
