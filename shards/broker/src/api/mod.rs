@@ -26,7 +26,7 @@ pub use stages::{Histogram, STAGES};
 
 pub use crate::routing::{Routes, Routing};
 // TRANSITIONAL
-pub use millrace_replication::{Answer, Responder, key_index};
+pub use millrace_replication::{Answer, Responder};
 pub use scope::Scope;
 
 // Records.

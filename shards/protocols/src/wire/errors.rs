@@ -146,7 +146,7 @@ fn translate(error: &Error, command: Command) -> TypedError {
         Error::Access(error) => return translate_access(error, command),
         Error::Queue(error) => return super::queues::translate(error),
         Error::Transaction(error) => return super::transactions::translate(error, command),
-        Error::Stream(error) => return super::events::translate(error, command),
+        Error::Stream(error) => return super::event_errors::translate(error, command),
         Error::Group(error) => return translate_group(error, command),
     };
     typed.with_reason(error)

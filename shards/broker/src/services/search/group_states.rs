@@ -74,7 +74,8 @@ impl Call for GroupCommits {
 pub fn add_queue_groups(
     lane: &Lane,
     catalog: &Catalog,
-    (topic, partition): (&Topic, PartitionId),
+    topic: &Topic,
+    partition: PartitionId,
     hits: &mut [FoundRecord],
 ) {
     for hit in hits.iter_mut().filter(|hit| hit.description.held.is_none()) {

@@ -73,7 +73,7 @@ impl Call for SearchPartitionAs {
                 search.cursor.position = halves.search(&mut search, id, &access).await?;
             }
             if let FindPosition::Timer(due_ms, id) = search.cursor.position {
-                search.cursor.position = timers::search(&timers, &mut search, (due_ms, id)).await?;
+                search.cursor.position = timers::search(&timers, &mut search, due_ms, id).await?;
             }
             if let FindPosition::Log(offset) = search.cursor.position {
                 let search = &mut search;
@@ -86,7 +86,7 @@ impl Call for SearchPartitionAs {
                 .await?;
             }
             if let Ok(topic) = catalog.topic(&search.topic) {
-                add_queue_groups(lane, &catalog, (topic, search.partition), &mut search.found);
+                add_queue_groups(lane, &catalog, topic, search.partition, &mut search.found);
             }
             Ok(search)
         });

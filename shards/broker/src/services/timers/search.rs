@@ -15,12 +15,13 @@ use crate::services::pending::body_of;
 
 const SLICE_BYTES: usize = 256 << 10;
 
-/// Searches the timers from the due time and id in `first` on, soonest first. Returns where to go on,
+/// Searches the timers from that due time and id on, soonest first. Returns where to go on,
 /// which is never between a timer and its recall.
 pub async fn search(
     timers: &Timers,
     search: &mut KeySearch,
-    first: (i64, u64),
+    first_due_ms: i64,
+    first_id: u64,
 ) -> Result<FindPosition, Error> {
     let partition = search.partition;
     let schedule = timers
@@ -33,7 +34,7 @@ pub async fn search(
     let Some(schedule) = schedule.filter(|schedule| schedule.has_more()) else {
         return Ok(FindPosition::Log(0));
     };
-    let start = TimerKey::of_recall(first.0, first.1).max(schedule.fired.next());
+    let start = TimerKey::of_recall(first_due_ms, first_id).max(schedule.fired.next());
     let last = held_index::of_slot(partition, schedule.last);
     let mut next = (start <= schedule.last).then(|| held_index::of_slot(partition, start));
     let mut recalls = Vec::new();
@@ -52,7 +53,7 @@ pub async fn search(
             let (batch, due_ms) = (Batch::parse(&body).map_err(damaged)?, key.due_ms());
             let (records, ids) = (batch.records_in(batch.body()), key.ids(batch.count()));
             for (record, id) in records.flatten().zip(ids.clone()) {
-                if (due_ms, id) >= first
+                if (due_ms, id) >= (first_due_ms, first_id)
                     && search.query.matches(&record)
                     && schedule.is_accepted(id)
                     && recalls

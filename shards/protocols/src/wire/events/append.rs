@@ -11,10 +11,10 @@ use millrace_wire::v2::cbv2::Record;
 use millrace_wire::v2::{self, Fields, TypedError, transcode};
 use ring::digest::{SHA256, digest};
 
-use super::errors::translate;
 use super::fields::required_version;
 use crate::connection::Step;
 use crate::wire::errors::Refusal;
+use crate::wire::event_errors::translate;
 use crate::wire::groups::escape;
 use crate::wire::{Call, publish, transactions};
 

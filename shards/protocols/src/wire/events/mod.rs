@@ -2,7 +2,7 @@
 
 mod append;
 mod encode;
-mod errors;
+
 mod fields;
 mod proofs;
 mod read;
@@ -16,8 +16,6 @@ use millrace_wire::v2::{Command, Request};
 use super::Call;
 use super::errors::Refusal;
 use crate::connection::Step;
-
-pub(super) use errors::translate;
 
 pub(super) fn is_command(command: Command) -> bool {
     matches!(

@@ -3,10 +3,10 @@
 use millrace_state::streams::StreamError;
 use millrace_wire::v2::{Command, TypedError};
 
-use crate::wire::groups::escape;
+use super::groups::escape;
 
 /// SDKs search an error's text, so those that they act on carry their fields and no prose.
-pub(in crate::wire) fn translate(error: &StreamError, command: Command) -> TypedError {
+pub(super) fn translate(error: &StreamError, command: Command) -> TypedError {
     let new = TypedError::new;
     let conflict = |code, current, expected| {
         let typed = TypedError::new(code).with("current", current);
