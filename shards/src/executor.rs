@@ -46,7 +46,7 @@ pub(crate) struct Core {
 
 /// What a core is started with.
 #[derive(Clone)]
-pub(crate) struct Plan {
+pub(crate) struct CoreSetup {
     pub options: Arc<Options>,
     pub layout: Layout,
     pub usage: Arc<Usage>,
@@ -55,7 +55,7 @@ pub(crate) struct Plan {
     pub workers: Workers,
 }
 
-impl Plan {
+impl CoreSetup {
     pub fn failure(&self, shard: usize, reason: impl ToString) -> StartError {
         StartError::Executor {
             shard,
@@ -73,7 +73,7 @@ pub(crate) struct Thread {
     pub handle: ExecutorJoinHandle<()>,
 }
 
-pub(crate) fn spawn(index: usize, plan: &Plan) -> Result<Thread, StartError> {
+pub(crate) fn spawn(index: usize, plan: &CoreSetup) -> Result<Thread, StartError> {
     let (inbox, jobs) = async_channel::bounded::<Job>(INBOX_MAX);
     let (report, opened) = mpsc::sync_channel(1);
     let own_plan = plan.clone();
@@ -89,7 +89,7 @@ pub(crate) fn spawn(index: usize, plan: &Plan) -> Result<Thread, StartError> {
             };
             drop(report.send(Ok(())));
             while let Ok(job) = jobs.recv().await {
-                core.shard.host.spawn(job(core.clone()));
+                core.shard.host().spawn(job(core.clone()));
             }
         })
         .map_err(|error| plan.failure(index, error))?;
@@ -101,7 +101,7 @@ pub(crate) fn spawn(index: usize, plan: &Plan) -> Result<Thread, StartError> {
 }
 
 impl Core {
-    async fn open(index: usize, plan: Plan) -> Result<Rc<Self>, StartError> {
+    async fn open(index: usize, plan: CoreSetup) -> Result<Rc<Self>, StartError> {
         let roots = [&plan.layout.metadata_dir, &plan.layout.data_dir];
         let [metadata, data] = roots.map(|root| root.join(IDENTITY_FILE));
         let disk = UringDisk::new(&[&metadata, &data]).await.map_err(|error| {
@@ -122,15 +122,8 @@ impl Core {
             usage: plan.usage,
         })
         .await?;
-        peers
-            .iter()
-            .for_each(|peers| peers.attach(&shard.context, Rc::downgrade(&shard.inbox)));
-        let connections = Connections::start(shard.api.clone(), plan.workers, adapter_counters());
-        if index == 0 && shard.context.is_clustered() {
-            shard
-                .host
-                .spawn(Box::pin(shard.router.clone().register_users()));
-        }
+        peers.iter().for_each(|peers| shard.attach(peers));
+        let connections = Connections::start(shard.api().clone(), plan.workers, adapter_counters());
 
         Ok(Rc::new(Self {
             shard,
@@ -148,11 +141,11 @@ impl Core {
             let (sender, receiver) = both.await;
             // Each end has a task that awaits nothing else: racing one leaks wakers in glommio.
             let outbox = shard.outbox(link.peer);
-            shard.host.spawn(Box::pin(async move {
+            shard.host().spawn(Box::pin(async move {
                 while sender.send(outbox.take().await).await.is_ok() {}
             }));
             let own = shard.clone();
-            shard.host.spawn(Box::pin(async move {
+            shard.host().spawn(Box::pin(async move {
                 while let Some(messages) = receiver.recv().await {
                     own.deliver(messages);
                 }
@@ -166,7 +159,7 @@ impl Core {
         self.acceptors.borrow_mut().push(closed.clone());
         let accepting = listen::accept(self.connections.clone(), listener, adapter);
         let task = async move { or(closed.wait(), accepting).await };
-        self.shard.host.spawn(Box::pin(task));
+        self.shard.host().spawn(Box::pin(task));
     }
 
     pub fn stop_admission(&self) {
@@ -180,7 +173,7 @@ impl Core {
     /// Waits until `count` is zero or `deadline` has come, and returns what is left.
     pub async fn drain(&self, deadline: Instant, count: impl Fn(&Self) -> usize) -> usize {
         while count(self) > 0 && Instant::now() < deadline {
-            self.shard.host.sleep(Duration::from_millis(1)).await;
+            self.shard.host().sleep(Duration::from_millis(1)).await;
         }
         count(self)
     }

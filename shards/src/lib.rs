@@ -15,9 +15,7 @@ mod shutdown;
 mod store;
 
 pub use millrace_broker::api::STAGES;
-pub use millrace_broker::services::backup::format::{
-    Contents as BackupContents, FormatError as BackupError,
-};
+pub use millrace_broker::backup_format::{Contents as BackupContents, FormatError as BackupError};
 pub use millrace_broker::{Health, StartError};
 pub use millrace_protocols::security::{
     Certificates, ComponentReport, Hash, Scram, Security, Tls, TlsError, TlsSettings, fingerprint,

@@ -18,7 +18,7 @@ use millrace_replication::peers::Credentials;
 use millrace_state::cluster::Address;
 use prometheus_client::registry::Registry;
 
-use crate::executor::{self, Core, Job, Link, Plan, Thread};
+use crate::executor::{self, Core, CoreSetup, Job, Link, Thread};
 use crate::scrape::{Latest, Reading};
 use crate::{Health, Options, Security, StartError, Store, shutdown};
 
@@ -83,7 +83,7 @@ impl Node {
         security: &Security,
         registry: &mut Registry,
     ) -> Result<Self, StartError> {
-        let plan = Plan {
+        let plan = CoreSetup {
             usage: Usage::new(&options),
             options: Arc::new(options),
             layout: store.layout().clone(),
@@ -127,7 +127,7 @@ impl Node {
         reports
     }
 
-    fn bring_up(&mut self, plan: &Plan, listeners: Listeners) -> Result<(), StartError> {
+    fn bring_up(&mut self, plan: &CoreSetup, listeners: Listeners) -> Result<(), StartError> {
         for index in 0..self.threads.len() {
             match self.threads[index].opened.recv() {
                 Ok(opened) => opened?,
@@ -167,7 +167,7 @@ impl Node {
 
     fn listen<A: Adapter>(
         &self,
-        plan: &Plan,
+        plan: &CoreSetup,
         Endpoint {
             listener,
             host,
@@ -231,7 +231,7 @@ impl Handle {
     pub async fn connect(&self) -> io::Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
         theirs.set_nonblocking(true)?;
-        // Descriptors are as good as turns, and a connection moves to its traffic's shard later.
+        // The descriptor spreads connections over the shards. Each moves to its traffic's shard later.
         let shard = theirs.as_raw_fd() as usize / 2 % self.inboxes.len();
         let adapter = WireAdapter::new(self.advertised.clone());
         let job: Job = Box::new(move |core| {
@@ -246,7 +246,10 @@ impl Handle {
 
     /// Whether any user exists, in the configuration or in the catalog.
     pub fn has_users(&self) -> bool {
-        let asked = self.ask(0, |core| async move { !core.shard.users().is_empty() });
+        let asked = self.ask(
+            0,
+            |core| async move { !core.shard.api().users().is_empty() },
+        );
         asked.recv().unwrap_or(false)
     }
 
@@ -273,18 +276,18 @@ impl Handle {
 
     /// Asks every shard. One that does not answer within `timeout` is a reason too.
     pub fn health(&self, timeout: Duration) -> Health {
-        let looks = self.gather_all(timeout, |core| {
-            (core.shard.index == 0).then(|| core.shard.health())
+        let answers = self.gather_all(timeout, |core| {
+            (core.shard.index() == 0).then(|| core.shard.health())
         });
         let mut health = Health::default();
-        for (shard, look) in looks.into_iter().enumerate() {
-            let Some(look) = look else {
+        for (shard, answer) in answers.into_iter().enumerate() {
+            let Some(answer) = answer else {
                 let silent = format!("shard {shard} does not answer");
                 health.not_ready.push(silent.clone());
                 health.not_writable.push(silent);
                 continue;
             };
-            health = look.unwrap_or(health);
+            health = answer.unwrap_or(health);
         }
         health
     }
@@ -297,9 +300,9 @@ impl Handle {
             samples.extend(
                 core.peers
                     .iter()
-                    .flat_map(|peers| peers.samples(core.shard.index)),
+                    .flat_map(|peers| peers.samples(core.shard.index())),
             );
-            let (shard, stages) = (core.shard.index, core.shard.stage_histograms());
+            let (shard, stages) = (core.shard.index(), core.shard.stage_histograms());
             Reading {
                 shard,
                 samples,

@@ -132,7 +132,7 @@ impl Directory {
         let found = match read {
             Ok(_) => Identity::decode(&block, self.root).map(Some),
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(self.io(error)),
-            Err(_) => match self.stranger().map_err(|error| self.io(error))? {
+            Err(_) => match self.unknown().map_err(|error| self.io(error))? {
                 None => Ok(None),
                 Some(name) => Err(format!(
                     "is of another kind: it holds {name:?} but no {IDENTITY_FILE}; name an empty \
@@ -147,7 +147,7 @@ impl Directory {
         })
     }
 
-    fn stranger(&self) -> io::Result<Option<std::ffi::OsString>> {
+    fn unknown(&self) -> io::Result<Option<std::ffi::OsString>> {
         for entry in fs::read_dir(&self.path)? {
             let name = entry?.file_name();
             if name != "lost+found" && name != IDENTITY_DRAFT {

@@ -3,6 +3,7 @@
 use millrace_state::Outcome;
 use millrace_state::topics::{Expect, TopicChange};
 
+use crate::direct::Direct;
 use crate::node::Node;
 use crate::world::World;
 

@@ -8,7 +8,8 @@ use millrace_broker::api::{Fetched, Isolation, NewBatch, Routing, Written};
 use millrace_broker::lane::Append;
 use millrace_broker::services::records::{FetchPlan, Fetcher, Validator, Want};
 use millrace_replication::Answer;
-use millrace_state::{LaneId, Topic};
+use millrace_state::topics::{Plan, TopicChange};
+use millrace_state::{Error, LaneId, Topic};
 
 pub struct Fetch {
     pub wants: Vec<Want>,
@@ -18,6 +19,7 @@ pub struct Fetch {
 }
 
 pub trait Direct {
+    async fn change_topic(&self, name: &str, change: TopicChange) -> Result<Plan, Error>;
     fn append(&self, lane: LaneId, append: Append, may_forward: bool) -> Answer<Written>;
     async fn pack(&self, batch: &mut NewBatch, topic: &Topic);
     async fn fetch_as(
@@ -33,6 +35,10 @@ pub trait Direct {
 }
 
 impl Direct for Shard {
+    async fn change_topic(&self, name: &str, change: TopicChange) -> Result<Plan, Error> {
+        millrace_broker::services::catalog::change_topic(self, Default::default(), name, change)
+            .await
+    }
     fn append(&self, lane: LaneId, append: Append, may_forward: bool) -> Answer<Written> {
         self.router.append(
             lane,

@@ -9,6 +9,7 @@ use millrace_state::{Error, LaneId, NodeId};
 
 use crate::routing::{Handler, Incoming, Router, round_trip};
 use crate::services;
+use crate::services::catalog::Gossip;
 
 pub struct PeerInbox {
     router: Rc<Router>,
@@ -59,7 +60,7 @@ fn export_log(incoming: &Incoming<'_>, request: &Bytes, opens: bool) -> Option<(
         incoming.responder_with(|(is_last, piece): (bool, Bytes)| (is_last, Some(piece)));
     match (group, router.local_lane(group)) {
         (LaneId::CATALOG, _) => router
-            .controller()
+            .service::<Gossip>()
             .supervisor
             .export(session, opens, responder),
         (_, Some(local)) => local.supervisor.export(session, opens, responder),
@@ -75,6 +76,24 @@ impl PeerInbox {
             handlers: handlers(),
         }
     }
+
+    fn end_link(&self, node: NodeId, channel: Channel, is_closed: bool) {
+        self.router.context.abandon_calls(node, channel);
+        match (channel.group, channel.traffic) {
+            (LaneId::CATALOG, Traffic::Calls) => self.router.service::<Gossip>().lose(node),
+            (LaneId::CATALOG, Traffic::Raft) => self
+                .router
+                .service::<Gossip>()
+                .supervisor
+                .lose(node, is_closed),
+            (lane, Traffic::Raft) => self
+                .router
+                .local_lane(lane)
+                .iter()
+                .for_each(|local_lane| local_lane.supervisor.lose(node, is_closed)),
+            _ => {}
+        }
+    }
 }
 
 impl Inbox for PeerInbox {
@@ -87,7 +106,7 @@ impl Inbox for PeerInbox {
         };
         match body {
             Body::Raft(head) if channel.group == LaneId::CATALOG => {
-                self.router.controller().supervisor.step(head, tail);
+                self.router.service::<Gossip>().supervisor.step(head, tail);
             }
             Body::Raft(head) => {
                 if let Some(local_lane) = self.router.local_lane(channel.group) {
@@ -95,7 +114,7 @@ impl Inbox for PeerInbox {
                 }
             }
             Body::NodeStatus { status, wall_ms } if channel.group == LaneId::CATALOG => {
-                self.router.controller().gossip.hear(status, wall_ms);
+                self.router.service::<Gossip>().hear(status, wall_ms);
             }
             Body::NodeStatus { .. } => _ = self.router.context.bad_messages.add(1),
             Body::Reply { token } => self.router.context.complete(token, tail),
@@ -124,23 +143,5 @@ impl Inbox for PeerInbox {
 
     fn link_closed(&self, node: NodeId, channel: Channel) {
         self.end_link(node, channel, true);
-    }
-}
-
-impl PeerInbox {
-    fn end_link(&self, node: NodeId, channel: Channel, is_closed: bool) {
-        self.router.context.abandon_calls(node, channel);
-        match (channel.group, channel.traffic) {
-            (LaneId::CATALOG, Traffic::Calls) => self.router.controller().gossip.lose(node),
-            (LaneId::CATALOG, Traffic::Raft) => {
-                self.router.controller().supervisor.lose(node, is_closed)
-            }
-            (lane, Traffic::Raft) => self
-                .router
-                .local_lane(lane)
-                .iter()
-                .for_each(|local_lane| local_lane.supervisor.lose(node, is_closed)),
-            _ => {}
-        }
     }
 }

@@ -26,4 +26,5 @@ mod shard;
 mod upkeep;
 
 pub use lifecycle::{Health, StartError};
+pub use services::backup::format as backup_format;
 pub use shard::Shard;

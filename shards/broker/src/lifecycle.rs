@@ -3,14 +3,17 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_replication::cluster::PROTOCOL_MAX;
+use millrace_replication::cluster::{PROTOCOL_MAX, Setup};
 use millrace_replication::replica::ReplicaError;
 use millrace_runtime::join_all;
 use millrace_state::cluster::{Address, NodeInfo};
 use millrace_state::{Error, LaneId};
 
 use crate::lane::Lane;
-use crate::routing::{LocalLane, Router};
+use crate::routing::LocalLane;
+use crate::services::catalog::{CatalogServices, Gossip, apply_replication_factor, register_users};
+use crate::shard::Shard;
+use crate::upkeep;
 
 const POLL: Duration = Duration::from_millis(1);
 
@@ -42,15 +45,42 @@ pub struct Health {
     pub not_writable: Vec<String>,
 }
 
-impl Router {
+impl Shard {
+    /// Recovers this shard's lanes, and on shard 0 the catalog.
+    pub async fn open(setup: Setup) -> Result<Rc<Self>, StartError> {
+        let shard = Rc::new(Self::new(&setup));
+        let router = &shard.router;
+        if router.index == 0 {
+            shard.open_catalog().await?;
+        }
+        let (shards, lanes) = (setup.options.cores.len(), setup.layout.identity.lanes);
+        for lane in (router.index as u32..lanes).step_by(shards).map(LaneId) {
+            let opened = router.local_lane_or_new(lane).supervisor.open(false).await;
+            opened.map_err(|error| StartError::Lane { lane, error })?;
+        }
+        let host = &router.host;
+        host.spawn(Box::pin(upkeep::send_reports(router.clone())));
+        host.spawn(Box::pin(upkeep::run_periodic_checks(router.clone())));
+        Ok(shard)
+    }
+
+    fn catalog_services(&self) -> &CatalogServices {
+        let catalog = self.api.0.services.catalog.as_ref();
+        catalog.expect("only shard 0 has the catalog's services")
+    }
+
+    fn gossip(&self) -> &Gossip {
+        &self.catalog_services().gossip
+    }
+
     fn protocol(&self) -> u16 {
-        let cluster = self.options.cluster.as_ref();
+        let cluster = self.router.options.cluster.as_ref();
         cluster.map_or(PROTOCOL_MAX, |cluster| cluster.protocol_max)
     }
 
-    pub async fn open_catalog(&self) -> Result<(), StartError> {
-        let (supervisor, node) = (&self.controller().supervisor, self.context.node);
-        let is_used = self.context.layout.identity.lanes > 0;
+    async fn open_catalog(&self) -> Result<(), StartError> {
+        let (supervisor, node) = (&self.gossip().supervisor, self.router.context.node);
+        let is_used = self.router.context.layout.identity.lanes > 0;
         supervisor
             .open(is_used)
             .await
@@ -59,9 +89,9 @@ impl Router {
             return Ok(());
         };
         let (cluster, own) = (replica.state().cluster().clone(), replica.id.node());
-        self.controller().gossip.remember(cluster.clone());
+        self.gossip().remember(cluster.clone());
         let (spoken, needed) = (self.protocol(), cluster.protocol());
-        let mismatch = match &self.options.cluster {
+        let mismatch = match &self.router.options.cluster {
             _ if spoken < needed => format!(
                 "it has moved on to protocol {needed}, and this node speaks {spoken}; run a newer \
                  Millrace, or unset cluster.max_protocol"
@@ -82,17 +112,13 @@ impl Router {
 
     /// On shard 0, once all are open: takes the node's place in its cluster, under these addresses.
     /// A single node serves once this returns. A node of a cluster is fenced until
-    /// [`Router::health`] says otherwise.
-    pub async fn start(
-        self: &Rc<Self>,
-        wire: Address,
-        kafka: Option<Address>,
-    ) -> Result<(), StartError> {
-        let cluster = self.options.cluster.as_ref();
+    /// [`Shard::health`] says otherwise.
+    pub async fn start(&self, wire: Address, kafka: Option<Address>) -> Result<(), StartError> {
+        let cluster = self.router.options.cluster.as_ref();
         let info = NodeInfo {
-            id: self.context.node,
-            incarnation: self.context.layout.identity.store_id as u32,
-            cores: self.options.cores.len() as u32,
+            id: self.router.context.node,
+            incarnation: self.router.context.layout.identity.store_id as u32,
+            cores: self.router.options.cores.len() as u32,
             peer: cluster
                 .map(|cluster| cluster.advertise.clone())
                 .unwrap_or_default(),
@@ -100,23 +126,20 @@ impl Router {
             kafka,
             protocol: self.protocol(),
         };
-        let (own, told) = (self.clone(), info.clone());
-        self.host.spawn(Box::pin(async move {
-            own.controller().gossip.run(&own, told).await
-        }));
-        let own = self.clone();
-        self.host.spawn(Box::pin(async move {
-            own.controller().manage_cluster(&own).await
-        }));
-        if cluster.is_some_and(|cluster| cluster.replication_factor.is_some()) {
-            (self.host).spawn(Box::pin(self.clone().apply_replication_factor()));
+        let (router, host) = (&self.router, self.host());
+        let CatalogServices { gossip, controller } = self.catalog_services().clone();
+        host.spawn(Box::pin(gossip.run(info.clone())));
+        host.spawn(Box::pin(controller.manage_cluster()));
+        if cluster.is_some() {
+            host.spawn(Box::pin(register_users(router.clone())));
+            host.spawn(Box::pin(apply_replication_factor(router.clone())));
         }
 
         while cluster.is_none() && !self.has_started(&info) {
             if let Some(problem) = self.problems().next() {
                 return Err(StartError::Service(problem));
             }
-            self.host.sleep(POLL).await;
+            self.router.host.sleep(POLL).await;
         }
         Ok(())
     }
@@ -125,21 +148,21 @@ impl Router {
     fn has_started(&self, info: &NodeInfo) -> bool {
         let (catalog, cluster_status) = (self.catalog(), self.cluster_status());
         let member = catalog.cluster().nodes.get(&info.id);
-        let replica = self.controller().supervisor.replica();
+        let replica = self.gossip().supervisor.replica();
         !catalog.may_lag
             && replica.is_some_and(|replica| replica.state().version() == catalog.version())
             && !catalog.has_intent()
             && member.is_some_and(|member| member.info == *info)
-            && catalog.lanes().count() >= self.options.lanes(0) as usize
+            && catalog.lanes().count() >= self.router.options.lanes(0) as usize
             && catalog
                 .lanes()
                 .all(|lane| cluster_status.leader(lane).is_some())
-            && self.controller().gossip.is_published()
+            && self.gossip().is_published()
     }
 
     /// What is wrong with this node's own replicas.
     fn problems(&self) -> impl Iterator<Item = String> {
-        let (cluster_status, node) = (self.cluster_status(), self.context.node);
+        let (cluster_status, node) = (self.cluster_status(), self.router.context.node);
         let reports = cluster_status
             .status(node)
             .into_iter()
@@ -147,20 +170,23 @@ impl Router {
         let problems: Vec<String> = reports
             .filter_map(|(_, report)| report.problem.clone())
             .collect();
-        let following = self.controller().gossip.problem.borrow().clone();
+        let following = self.gossip().problem();
         following.into_iter().chain(problems)
     }
 
     /// On shard 0: the node's health as it was last published.
     pub fn health(&self) -> Health {
-        let (catalog, cluster_status, node) =
-            (self.catalog(), self.cluster_status(), self.context.node);
+        let (catalog, cluster_status, node) = (
+            self.catalog(),
+            self.cluster_status(),
+            self.router.context.node,
+        );
         let cluster = catalog.cluster();
         let is_removed = cluster_status
             .statuses()
             .any(|status| status.removed.contains(&node));
         let fence = [
-            (self.context.is_stopping.get(), "shutting down"),
+            (self.router.context.is_stopping.get(), "shutting down"),
             (
                 is_removed,
                 "this node was removed; run `millrace cluster add` to let it join again",
@@ -205,22 +231,24 @@ impl Router {
         }
     }
 
-    /// Begins to pass on everything that this shard leads. [`Router::handovers_left`] tells when it has.
+    /// Begins to pass on everything that this shard leads. [`Shard::handovers_left`] tells when it has.
     pub fn begin_stopping(&self) {
-        self.context.is_stopping.set(true);
-        self.wake_supervisors();
-        if self.index == 0 {
-            self.controller().gossip.changed.raise();
+        self.router.context.is_stopping.set(true);
+        self.router.wake_supervisors();
+        if self.router.index == 0 {
+            self.gossip().begin_stopping();
         }
     }
 
     /// The groups that this shard still leads, though another node could.
     pub fn handovers_left(&self) -> usize {
         let lanes = self
+            .router
             .local_lanes()
             .into_iter()
             .filter(|local_lane| local_lane.supervisor.can_hand_over());
-        lanes.count() + usize::from(self.index == 0 && self.controller().supervisor.can_hand_over())
+        lanes.count()
+            + usize::from(self.router.index == 0 && self.gossip().supervisor.can_hand_over())
     }
 
     /// Makes every accepted write durable, and closes each lane with a checkpoint.
@@ -229,13 +257,13 @@ impl Router {
         self.begin_stopping();
         let close = async |local_lane: Rc<LocalLane>| {
             while local_lane.appends.backlog() > 0 {
-                self.host.sleep(POLL).await;
+                self.router.host.sleep(POLL).await;
             }
             let closed = local_lane.supervisor.close()?.close().await;
             local_lane.feature::<Lane>().inspect(|lane| lane.retire());
             Some((local_lane.supervisor.group, closed.err()?))
         };
-        join_all(self.local_lanes().into_iter().map(close))
+        join_all(self.router.local_lanes().into_iter().map(close))
             .await
             .into_iter()
             .flatten()
@@ -244,6 +272,9 @@ impl Router {
 
     /// On shard 0, after every lane has closed.
     pub async fn close_catalog(&self) -> Result<(), Error> {
-        self.controller().close().await
+        match self.catalog_services().controller.close().await? {
+            true => self.gossip().raise_generation(0).await,
+            false => Ok(()),
+        }
     }
 }

@@ -1,58 +1,90 @@
 //! Puts one core's share of the broker together: its router, its services and its lanes' features.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
-use millrace_replication::cluster::{Context, Inbox, Setup};
+use millrace_replication::cluster::{ClusterStatus, Context, Inbox, Setup};
+use millrace_replication::peers::Peers;
 use millrace_replication::{Message, Outbox};
-use millrace_runtime::Metric;
-use millrace_state::LaneId;
+use millrace_runtime::{Host, Metric};
+use millrace_state::Catalog;
 
 use crate::api::{Api, Histogram, STAGES};
 use crate::inbox::PeerInbox;
-use crate::lane::Feature;
-use crate::lifecycle::StartError;
+use crate::lane::{Feature, Lane};
 use crate::routing::Router;
 use crate::services::records::Subscriptions;
 use crate::services::{Services, attach_features};
-use crate::upkeep;
 
 /// The part of a broker that one core owns.
 ///
 /// To run one: [`Shard::open`] each, carry every [`Shard::outbox`] to its shard's [`Shard::deliver`],
-/// and call [`Shard::start`] on shard 0.
+/// and call [`Shard::start`] on shard 0. To stop: [`Shard::begin_stopping`] and [`Shard::close_lanes`]
+/// on each, then [`Shard::close_catalog`] on shard 0.
 pub struct Shard {
+    // TRANSITIONAL: these two become pub(crate).
     pub router: Rc<Router>,
-    /// The way in for clients.
     pub api: Rc<Api>,
-    /// The way in for other nodes.
-    pub inbox: Rc<dyn Inbox>,
+    inbox: Rc<dyn Inbox>,
 }
 
 impl Shard {
-    /// Recovers this shard's lanes, and on shard 0 the catalog.
-    pub async fn open(setup: Setup) -> Result<Rc<Self>, StartError> {
-        let router = Router::new(Context::new(&setup), attach_features);
-        let services = Services::start(&router);
-        let shard = Rc::new(Self {
-            api: Api::start(services),
+    pub(crate) fn new(setup: &Setup) -> Self {
+        let router = Router::new(Context::new(setup), attach_features);
+        Self {
+            api: Api::start(Services::start(&router)),
             inbox: Rc::new(PeerInbox::new(router.clone())),
-            router: router.clone(),
-        });
-        if router.index == 0 {
-            router.open_catalog().await?;
+            router,
         }
-        let (shards, lanes) = (setup.options.cores.len(), setup.layout.identity.lanes);
-        for lane in (router.index as u32..lanes).step_by(shards).map(LaneId) {
-            let opened = router.local_lane_or_new(lane).supervisor.open(false).await;
-            opened.map_err(|error| StartError::Lane { lane, error })?;
-        }
-        router
-            .host
-            .spawn(Box::pin(upkeep::pass_reports_on(router.clone())));
-        router
-            .host
-            .spawn(Box::pin(upkeep::keep_time(router.clone())));
-        Ok(shard)
+    }
+
+    pub fn index(&self) -> usize {
+        self.router.index
+    }
+
+    pub fn host(&self) -> &Rc<dyn Host> {
+        &self.router.host
+    }
+
+    /// The way in for clients.
+    pub fn api(&self) -> &Rc<Api> {
+        &self.api
+    }
+
+    /// The way in for other nodes.
+    pub fn inbox(&self) -> &dyn Inbox {
+        &*self.inbox
+    }
+
+    /// Has `peers` deliver to [`Shard::inbox`].
+    pub fn attach(&self, peers: &Rc<Peers>) {
+        peers.attach(&self.router.context, Rc::downgrade(&self.inbox));
+    }
+
+    /// The topics and nodes as last published, for checks from outside.
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.router.catalog()
+    }
+
+    /// Who is live and who leads as last published, for checks from outside.
+    pub fn cluster_status(&self) -> Arc<ClusterStatus> {
+        self.router.cluster_status()
+    }
+
+    /// This shard's replicas, leading or not, for checks from outside.
+    pub fn lanes(&self) -> Vec<Rc<Lane>> {
+        self.router.features()
+    }
+
+    /// Logs that this shard has copied whole from their leaders.
+    pub fn snapshots_installed(&self) -> u64 {
+        self.router.context.snapshots_installed.get()
+    }
+
+    /// Transactions that this shard's lanes coordinate and have not finished.
+    pub fn unfinished_transactions(&self) -> usize {
+        let count = |lane: &Rc<Lane>| lane.state().transactions().unfinished_count();
+        self.lanes().iter().map(count).sum()
     }
 
     pub fn metrics(&self) -> Vec<Metric> {

@@ -8,15 +8,20 @@ use millrace_state::NodeId;
 
 use crate::lane::Lane;
 use crate::routing::Router;
+use crate::services::catalog::Gossip;
 
-pub async fn pass_reports_on(router: Rc<Router>) {
+/// Sends the changes in this shard's replicas to shard 0, for the node's status.
+pub async fn send_reports(router: Rc<Router>) {
     loop {
         router.context.reported.take().await;
         let reports = router.context.reports.take();
-        let noted = router.on_shard(0, |shard, responder| {
-            shard.controller().gossip.note(reports);
-            responder.send(Ok(()));
-        });
+        let noted = router
+            .context
+            .mesh
+            .call(0, |gossip: &Rc<Gossip>, responder| {
+                gossip.note(reports);
+                responder.send(Ok(()));
+            });
         drop(noted.await);
     }
 }
@@ -36,7 +41,7 @@ fn log_full_nodes(router: &Router, known: &mut Vec<NodeId>) {
 
 /// Times out what waits for a lane or a peer, and lets other lanes use the space that these
 /// have freed.
-pub async fn keep_time(router: Rc<Router>) {
+pub async fn run_periodic_checks(router: Rc<Router>) {
     let period = if router.context.is_clustered() {
         TICK
     } else {

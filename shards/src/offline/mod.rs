@@ -211,7 +211,7 @@ fn start_executor(layout: &Layout) -> io::Result<(glommio::LocalExecutor, Rc<dyn
 }
 
 /// What a shard would be given, for code that opens logs as one does.
-fn lone_setup(options: Options, layout: &Layout, disk: Rc<dyn Disk>) -> Setup {
+fn offline_setup(options: Options, layout: &Layout, disk: Rc<dyn Disk>) -> Setup {
     Setup {
         index: 0,
         host: Rc::new(UringHost::new(Instant::now())),

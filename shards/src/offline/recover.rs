@@ -6,7 +6,7 @@ use millrace_replication::cluster::recover;
 use millrace_replication::replica::ReplicaError;
 use millrace_state::NodeId;
 
-use super::{OfflineError, StoppedStore, lone_setup};
+use super::{OfflineError, StoppedStore, offline_setup};
 use crate::{Options, Recovery};
 
 /// Why a forced recovery did not begin, or did not finish. It can be run again.
@@ -17,7 +17,7 @@ pub enum RecoverError {
     #[error("the survivors must include this node, {0}")]
     OwnNodeMissing(NodeId),
     #[error("node {0} is not a member of this store's cluster")]
-    Stranger(NodeId),
+    NotMember(NodeId),
     #[error(transparent)]
     Offline(#[from] OfflineError),
     #[error(transparent)]
@@ -45,13 +45,13 @@ pub fn recover_stopped(
         return Err(RecoverError::OwnNodeMissing(own));
     }
     let stopped = StoppedStore::open(metadata_dir, data_dir)?;
-    // A slip of the hand would write a live node off.
+    // A mistyped id would write off a live node.
     let members = &stopped.catalog.cluster().nodes;
-    if let Some(stranger) = survivors.iter().find(|node| !members.contains_key(node)) {
-        return Err(RecoverError::Stranger(*stranger));
+    if let Some(unknown) = survivors.iter().find(|node| !members.contains_key(node)) {
+        return Err(RecoverError::NotMember(*unknown));
     }
     Ok(stopped.executor.run(async {
-        let setup = lone_setup(options, stopped.store.layout(), stopped.disk.clone());
+        let setup = offline_setup(options, stopped.store.layout(), stopped.disk.clone());
         recover(&setup, &survivors, is_forced).await
     })?)
 }

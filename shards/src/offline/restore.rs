@@ -12,8 +12,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use millrace_broker::Shard;
-use millrace_broker::lane::Lane;
-use millrace_broker::services::backup::format::{Contents, FormatError, read_block};
+use millrace_broker::backup_format::{Contents, FormatError, read_block};
 use millrace_io::{Backpressure, Entry, HardState, Import, ImportError, Log, Owner, WriteId};
 use millrace_replication::cluster::{Context, Record, Setup, encode};
 use millrace_replication::replica::{MEMBERSHIP_KIND, Machine, Membership, Owned, ReplicaError};
@@ -23,7 +22,7 @@ use millrace_state::cluster::{Address, LANES_MAX};
 use millrace_state::entry::{self, Change};
 use millrace_state::{Catalog, LaneId, LaneState, NodeId, ReplicaId};
 
-use super::{lone_setup, start_executor};
+use super::{offline_setup, start_executor};
 use crate::store::RESTORING_FILE;
 use crate::{Options, StartError, Store, StoreError};
 
@@ -91,10 +90,10 @@ pub fn restore(
     File::open(&layout.metadata_dir)?.sync_all()?;
     let filled = (|| {
         let (executor, disk) = start_executor(layout)?;
-        let context = Context::new(&lone_setup(options.clone(), layout, disk.clone()));
+        let context = Context::new(&offline_setup(options.clone(), layout, disk.clone()));
         executor.run(async {
             let layout = fill(&context, &contents, backup).await?;
-            end_transactions(lone_setup(options, &layout, disk)).await
+            end_transactions(offline_setup(options, &layout, disk)).await
         })
     })();
     // A store that cannot be emptied keeps its mark.
@@ -126,12 +125,11 @@ fn empty(layout: &Layout) -> io::Result<()> {
 async fn end_transactions(setup: Setup) -> Result<(), RestoreError> {
     let shard = Shard::open(setup).await?;
     shard.start(Address::default(), None).await?;
-    let is_unfinished = |lane: &Rc<Lane>| lane.state().transactions().unfinished_count() > 0;
-    while shard.lanes().iter().any(is_unfinished) {
+    while shard.unfinished_transactions() > 0 {
         if let Some(problem) = shard.health().not_writable.pop() {
             return Err(StartError::Service(problem).into());
         }
-        shard.host.sleep(POLL).await;
+        shard.host().sleep(POLL).await;
     }
     let failed = shard.close_lanes().await.pop().map(|(_, error)| error);
     let closed = failed.map_or(shard.close_catalog().await, Err);

@@ -9,6 +9,7 @@ use millrace_state::Error;
 
 use super::Cluster;
 use crate::bank::{self, Bank, TELLERS, Venue};
+use crate::direct::Direct;
 
 impl Venue for Cluster {
     async fn call<T: Send + 'static, F: Future<Output = Result<T, Error>> + 'static>(

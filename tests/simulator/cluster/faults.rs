@@ -223,7 +223,8 @@ impl Cluster {
             _ => ("change: elect", ClusterChange::Elect { lane, node }),
         };
         let changed = self.on_any_node(|shard| async move {
-            shard.change_cluster(Principal::default(), change).await
+            millrace_broker::services::catalog::change_cluster(&shard, Principal::default(), change)
+                .await
         });
         let waited = futures_lite::future::or(async { changed.await.is_ok() }, async {
             world.sleep_ms(300..301).await;

@@ -16,6 +16,7 @@ use super::Cluster;
 use super::clients::define;
 use super::faults::DISK_LATENCY;
 use super::machine::Machine;
+use crate::direct::Direct;
 
 const LIMIT_BYTES: u64 = 4 << 20;
 /// For the files that are not counted, such as the replicas' records.

@@ -213,10 +213,8 @@ impl Machine {
     pub fn crash(&self, crash: Crash) {
         tracing::debug!(node = self.id.0, ?crash, "CRASH");
         for shard in self.shards() {
-            self.world.count(
-                "cluster: snapshots installed",
-                shard.context.snapshots_installed.get(),
-            );
+            self.world
+                .count("cluster: snapshots installed", shard.snapshots_installed());
             for lane in shard.lanes() {
                 self.world.tally.borrow_mut().add_log(lane.log().stats());
             }
@@ -282,13 +280,13 @@ async fn serve(
     while let Ok(event) = events.recv().await {
         match event {
             Event::Message(channel, message) => shards[channel.shard(shards.len())]
-                .inbox
+                .inbox()
                 .receive(channel, message),
             Event::LinkLost(node, channel) => shards[channel.shard(shards.len())]
-                .inbox
+                .inbox()
                 .link_lost(node, channel),
             Event::LinkClosed(node, channel) => shards[channel.shard(shards.len())]
-                .inbox
+                .inbox()
                 .link_closed(node, channel),
         }
     }

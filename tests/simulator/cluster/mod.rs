@@ -31,6 +31,7 @@ use millrace_state::entry::Entry;
 use millrace_state::{Error, LaneId, NodeId, Placement, Topic};
 use millrace_wire::batch::Batch;
 
+use crate::direct::Direct;
 use crate::planted::Planted;
 use crate::tally::Tally;
 use crate::world::World;

@@ -13,6 +13,7 @@ use super::Cluster;
 use super::clients::define;
 use super::faults::DISK_LATENCY;
 use super::machine::Machine;
+use crate::direct::Direct;
 
 const HEADER_BYTES: u64 = 96;
 const SECTOR_BYTES: u64 = 512;

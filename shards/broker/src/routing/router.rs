@@ -23,7 +23,6 @@ use super::append_queue::Routing;
 use super::local_lane::{AttachFeatures, LocalLane};
 use super::routes::Routes;
 use crate::lane::{Append, Feature, Lane, Ticket, Written};
-use crate::services::catalog::Controller;
 
 /// How long a request waits for its group to have a leader. It covers an election or two.
 const LEADER_PATIENCE: Duration = Duration::from_secs(3);
@@ -96,9 +95,6 @@ pub struct Router {
 
     /// Raised when a right may have been taken away.
     pub access_changed: Broadcast,
-    // TRANSITIONAL
-    pub backups: crate::services::backup::Sources,
-    controller: Option<crate::services::catalog::Controller>,
 
     /// Whether the catalog has been current since the start. Until then, who may do what is unknown.
     pub knows_rights: Cell<bool>,
@@ -117,9 +113,6 @@ impl Router {
             catalog_changed: Signal::default(),
 
             access_changed: Broadcast::default(),
-            backups: Default::default(),
-            controller: (context.shard == 0)
-                .then(|| crate::services::catalog::Controller::new(&context)),
 
             knows_rights: Cell::new(false),
             users: RefCell::new(Rc::new(context.options.users.clone())),
@@ -320,10 +313,6 @@ impl Router {
         self.local_lanes.borrow().values().cloned().collect()
     }
 
-    pub fn controller(&self) -> &Controller {
-        self.controller.as_ref().expect("this is shard 0")
-    }
-
     /// Takes what shard 0 has published.
     pub fn learn(&self, catalog: Arc<Catalog>, cluster_status: Arc<ClusterStatus>) {
         for lane in catalog
@@ -349,15 +338,11 @@ impl Router {
         self.wake_supervisors();
     }
 
-    /// Has every part that follows the plan look at it again.
+    /// Has every lane look at its plan again.
     pub fn wake_supervisors(&self) {
         for local_lane in self.local_lanes() {
             local_lane.supervisor.changed.raise();
             local_lane.appends.review();
-        }
-        if let Some(controller) = &self.controller {
-            controller.supervisor.changed.raise();
-            controller.changed.raise();
         }
     }
 

@@ -2,6 +2,8 @@
 
 use std::rc::Rc;
 
+use super::backup::Sources;
+use super::catalog::CatalogServices;
 use super::queues::QueueService;
 use super::records::{Appender, Fetcher, Inflater, Validator};
 use super::transactions::Transactions;
@@ -17,11 +19,19 @@ pub struct Services {
     pub transactions: Rc<Transactions>,
     // queues
     pub queues: QueueService,
-    // catalog and backup
+    /// `None` except on shard 0.
+    pub catalog: Option<CatalogServices>,
+    /// Held here, and found through the router.
+    _backup_sources: Rc<Sources>,
 }
 
 impl Services {
     pub fn start(router: &Rc<Router>) -> Self {
+        let catalog = CatalogServices::new(router);
+        let backup_sources = Sources::new(
+            router,
+            catalog.as_ref().map(|it| it.gossip.supervisor.clone()),
+        );
         let inflater = Rc::new(Inflater::default());
         let fetcher = Fetcher::start(router, inflater.clone());
 
@@ -39,7 +49,8 @@ impl Services {
             transactions,
             // queues
             queues,
-            // catalog and backup
+            catalog,
+            _backup_sources: backup_sources,
         }
     }
 }

@@ -115,10 +115,12 @@ impl Meaning {
                 };
                 let amendment = amend(Permissions::default().with(permission, true));
                 let change = UserChange::Amend(name, vec![amendment]);
-                Ok(call
-                    .shard()
-                    .change_user(call.session.principal(), change)
-                    .await?)
+                Ok(millrace_broker::services::catalog::change_user(
+                    &call.shard(),
+                    call.session.principal(),
+                    change,
+                )
+                .await?)
             }
         }
     }

@@ -166,10 +166,13 @@ async fn find_or_create(
         partitions: None,
         settings: Vec::new(),
     };
-    match call
-        .shard()
-        .change_topic_for(call.session.principal(), name, change)
-        .await
+    match millrace_broker::services::catalog::change_topic(
+        &call.shard(),
+        call.session.principal(),
+        name,
+        change,
+    )
+    .await
     {
         Ok(plan) => Ok(plan.topic),
         Err(error) => match call.failed(error).code {

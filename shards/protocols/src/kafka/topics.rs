@@ -33,12 +33,17 @@ pub(super) async fn change(
 ) -> Result<Arc<Topic>, Refusal> {
     let shard = call.shard();
     let plan = match validate_only {
-        true => (shard.current_catalog().await)
-            .and_then(|catalog| shard.plan_topic(&catalog, name, &change)),
+        true => (shard.current_catalog().await).and_then(|catalog| {
+            millrace_broker::services::catalog::plan_topic(&shard, &catalog, name, &change)
+        }),
         false => {
-            shard
-                .change_topic_for(call.session.principal(), name, change)
-                .await
+            millrace_broker::services::catalog::change_topic(
+                &shard,
+                call.session.principal(),
+                name,
+                change,
+            )
+            .await
         }
     };
     plan.map(|plan| plan.topic).map_err(|error| match error {

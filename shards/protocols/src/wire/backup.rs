@@ -14,7 +14,7 @@ pub(super) fn open(call: &Call) -> Step {
     Step::Barrier(call.run(async |call| {
         let shard = &call.session.shard;
         shard.current_catalog().await?;
-        let backup = shard.begin_backup().await?;
+        let backup = Backup::begin(shard).await?;
         tracing::info!(caller = ?call.session.principal(), "a backup has begun");
         next_frame(call, backup, Bytes::new()).await
     }))

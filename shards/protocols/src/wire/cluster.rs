@@ -105,10 +105,10 @@ fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
                 "replicas": routes.replicas(lane),
                 "in_sync": routes.in_sync(lane),
                 "partitions": partitions,
-                "settled": routes.unsettled(lane).is_none() && routes.can_spare_a_copy(lane),
+                "settled": millrace_broker::services::catalog::health::unsettled(&routes, lane).is_none() && millrace_broker::services::catalog::health::can_spare_a_copy(&routes, lane),
             })
         };
-        let (members, pending, risks) = (&catalog.cluster().nodes, routes.pending(), routes.risks());
+        let (members, pending, risks) = (&catalog.cluster().nodes, millrace_broker::services::catalog::health::pending(&routes, ), millrace_broker::services::catalog::health::risks(&routes, ));
         let live = members.keys().filter(|node| routes.is_live(**node)).count();
         let (leader, total) = (cluster_status.leader(LaneId::CATALOG), partitions_where(&|_| true));
         let summary = json!({
@@ -220,9 +220,7 @@ impl Subject {
 
 async fn make(call: &Call, change: ClusterChange) -> Result<(), Error> {
     let session = &call.session;
-    session
-        .shard
-        .change_cluster(session.principal(), change)
+    millrace_broker::services::catalog::change_cluster(&session.shard, session.principal(), change)
         .await
 }
 

@@ -29,9 +29,13 @@ fn change<F: Future<Output = Result<Reply, Refusal>> + 'static>(
     let name: String = name.chars().take(256).collect();
     Ok(Step::Barrier(call.run(|call| async move {
         check_unread(&call, &name, &change).await?;
-        let made = (call.session.shard)
-            .change_topic_for(call.session.principal(), &name, change)
-            .await;
+        let made = millrace_broker::services::catalog::change_topic(
+            &(call.session.shard),
+            call.session.principal(),
+            &name,
+            change,
+        )
+        .await;
         answer(call, made).await
     })))
 }

@@ -69,9 +69,7 @@ async fn make(call: &Call, name: &str, change: UserChange) -> Result<Reply, Refu
     if session.shard.users().is_configured(name) && !matches!(change, UserChange::Add(_)) {
         return Err(Error::from(AccessError::Configured).into());
     }
-    session
-        .shard
-        .change_user(session.principal(), change)
+    millrace_broker::services::catalog::change_user(&session.shard, session.principal(), change)
         .await?;
     Ok(call.line(|line| _ = line.field("name", name)))
 }

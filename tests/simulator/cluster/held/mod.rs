@@ -21,6 +21,7 @@ use millrace_wire::batch::Batch;
 
 use super::clients::define;
 use super::{Cluster, faults};
+use crate::direct::Direct;
 use crate::planted::Planted;
 use crate::tally::Tally;
 use clients::Clients;

@@ -2,42 +2,39 @@
 //!
 //! ```text
 //! format  the bytes of a backup
-//! source  a leader's part: standing still, then exporting its log
+//! source  a leader's part: pausing, then exporting its log
 //! take    the part of the node that was asked: the cut, and the stream of bytes
 //! ```
 //!
-//! One lane affects another only through what it has applied. So if every leader stands still, and
-//! none moves until all do, their applied states are those of one moment, as after a power cut.
+//! One lane affects another only through what it has applied. So if every leader pauses, and
+//! none resumes until all have, their applied states are those of one moment, as after a power cut.
 //! `offline::restore` makes a store of the bytes.
 
 pub mod format;
 mod source;
 mod take;
 
-pub use source::{Sources, Step};
+pub use source::Sources;
 pub use take::Backup;
 
 use bytes::Bytes;
 use millrace_replication::cluster::{Op, decode};
-use millrace_state::Error;
 
+use self::source::StepRequest;
 use crate::routing::{Handler, round_trip};
-
-fn failure(reason: impl ToString) -> Error {
-    let reason = reason.to_string();
-    Error::ClusterRejected { reason }
-}
 
 pub fn calls() -> Vec<Handler> {
     vec![Handler {
         op: Op::BACKUP,
         serve: |incoming, request| {
             let responder = incoming.responder_with(|bytes: Bytes| ((), Some(bytes)));
-            incoming
-                .router
-                .serve_backup(incoming.channel.group, decode(request)?.0, responder);
+            incoming.router.service::<Sources>().serve(
+                incoming.channel.group,
+                decode(request)?.0,
+                responder,
+            );
             Some(())
         },
-        decode: |bytes| round_trip::<(u64, Step)>(bytes).is_some(),
+        decode: |bytes| round_trip::<StepRequest>(bytes).is_some(),
     }]
 }

@@ -8,24 +8,23 @@ use std::time::Duration;
 use bytes::Bytes;
 use millrace_io::Export;
 use millrace_replication::Responder;
-use millrace_replication::cluster::encode;
+use millrace_replication::cluster::{Channel, Op, ReplicaSupervisor, Traffic, encode};
 use millrace_replication::replica::{Machine, Replica, Stage, damaged};
-use millrace_state::{Error, LaneId};
+use millrace_state::{Catalog, Error, LaneId, NodeId};
 use serde::{Deserialize, Serialize};
 
-use super::failure;
 use crate::routing::Router;
 
-/// An export that nobody asks after is dropped within twice this, which frees its files.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+/// An export that nobody asks for is dropped within twice this, which frees its files.
+pub const EXPORT_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Step {
     /// Answers once it has applied all that it may have acknowledged.
     Settle,
-    /// Stands still. The catalog answers with its lanes.
+    /// Stops applying entries. The catalog answers with its lanes.
     Pause,
-    /// Begins the export and goes on. Fails unless it stood still, and led, all the while.
+    /// Begins the export and goes on. Fails unless it was paused, and led, all the while.
     Open,
     /// Answers with the next piece, or with nothing at the end.
     Next,
@@ -35,6 +34,13 @@ pub enum Step {
     Close,
 }
 
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct StepRequest {
+    /// Names the backup.
+    pub ticket: u64,
+    pub step: Step,
+}
+
 struct Source {
     ticket: u64,
     /// `None` while a piece is being read.
@@ -42,17 +48,51 @@ struct Source {
     is_wanted: bool,
 }
 
-/// One shard's exports.
-#[derive(Default)]
-pub struct Sources(RefCell<BTreeMap<LaneId, Source>>);
+/// One shard's exports, one for each log at most.
+pub struct Sources {
+    router: Rc<Router>,
+    /// On shard 0.
+    catalog: Option<Rc<ReplicaSupervisor<Catalog>>>,
+    exports: RefCell<BTreeMap<LaneId, Source>>,
+}
 
 impl Sources {
+    pub fn new(router: &Rc<Router>, catalog: Option<Rc<ReplicaSupervisor<Catalog>>>) -> Rc<Self> {
+        let sources = Rc::new(Self {
+            router: router.clone(),
+            catalog,
+            exports: RefCell::default(),
+        });
+        router.context.mesh.register(&sources);
+        sources
+    }
+
+    /// Has `node` take one step, which may be this node.
+    pub(super) fn send(
+        self: &Rc<Self>,
+        node: NodeId,
+        group: LaneId,
+        request: StepRequest,
+        responder: Responder<Bytes>,
+    ) {
+        let context = &self.router.context;
+        if node == context.node {
+            return self.serve(group, request, responder);
+        }
+        let traffic = Traffic::Bulk;
+        let to = (node, Channel { group, traffic });
+        let answer = context.call(to, Op::BACKUP, vec![encode(&request)], EXPORT_TIMEOUT);
+        context.host.spawn(Box::pin(async move {
+            responder.send(answer.await.map(|((), bytes)| bytes));
+        }));
+    }
+
     fn with<T>(
         &self,
         (group, ticket): (LaneId, u64),
         act: impl FnOnce(&mut Source) -> Option<T>,
     ) -> Result<T, Error> {
-        let mut sources = self.0.borrow_mut();
+        let mut sources = self.exports.borrow_mut();
         let source = sources.get_mut(&group).filter(|it| it.ticket == ticket);
         source.and_then(act).ok_or_else(|| {
             failure("the backup was ended by a newer one, a restart, or a reader that stalled")
@@ -60,38 +100,38 @@ impl Sources {
     }
 
     fn close(&self, (group, ticket): (LaneId, u64)) {
-        (self.0.borrow_mut()).retain(|other, source| (*other, source.ticket) != (group, ticket));
+        (self.exports.borrow_mut())
+            .retain(|other, source| (*other, source.ticket) != (group, ticket));
     }
-}
 
-impl Router {
     /// Takes one step of the backup with this ticket, on the shard that owns `group`.
-    pub fn serve_backup(
+    pub(super) fn serve(
         self: &Rc<Self>,
         group: LaneId,
-        (ticket, step): (u64, Step),
+        StepRequest { ticket, step }: StepRequest,
         responder: Responder<Bytes>,
     ) {
         let key = (group, ticket);
         match step {
-            Step::Keep => responder.send(self.backups.with(key, |source| {
+            Step::Keep => responder.send(self.with(key, |source| {
                 source.is_wanted = true;
                 Some(Bytes::new())
             })),
             Step::Next => {
-                let shard = self.clone();
-                self.host.spawn(Box::pin(async move {
-                    responder.send(shard.next_piece(key).await);
+                let own = self.clone();
+                self.router.host.spawn(Box::pin(async move {
+                    responder.send(own.next_piece(key).await);
                 }));
             }
             _ if group == LaneId::CATALOG => {
-                let replica = self.controller().supervisor.replica();
+                let replica = self.catalog.as_ref().and_then(|it| it.replica());
                 let lanes = (replica.as_ref()).map(|it| Vec::from_iter(it.state().lanes()));
                 let reply = encode(&lanes.unwrap_or_default());
                 self.cut(replica, key, step, reply, responder);
             }
             _ => {
                 let replica = self
+                    .router
                     .local_lane(group)
                     .and_then(|local_lane| local_lane.supervisor.replica());
                 self.cut(replica, key, step, Bytes::new(), responder);
@@ -116,12 +156,12 @@ impl Router {
                 if replica.resume(ticket) && replica.check_running().is_ok() =>
             {
                 self.keep_export((group, ticket), replica.log().export());
-                // A leader that was deposed unawares stood still while its successor did not.
+                // A leader that was deposed without knowing it was paused while its successor was not.
                 replica.reply_when(Stage::Applied, responder, Ok(reply));
             }
             (replica, _) => {
                 replica.inspect(|replica| _ = replica.resume(ticket));
-                self.backups.close((group, ticket));
+                self.close((group, ticket));
                 responder.send(Err(Error::not_leader(group)));
             }
         }
@@ -133,27 +173,32 @@ impl Router {
             export: Some(export),
             is_wanted: true,
         };
-        self.backups.0.borrow_mut().insert(key.0, source);
-        let shard = self.clone();
-        self.host.spawn(Box::pin(async move {
+        self.exports.borrow_mut().insert(key.0, source);
+        let own = self.clone();
+        self.router.host.spawn(Box::pin(async move {
             let was_wanted =
                 |source: &mut Source| std::mem::take(&mut source.is_wanted).then_some(());
-            while shard.backups.with(key, was_wanted).is_ok() {
-                shard.host.sleep(PATIENCE).await;
+            while own.with(key, was_wanted).is_ok() {
+                own.router.host.sleep(EXPORT_TIMEOUT).await;
             }
-            shard.backups.close(key);
+            own.close(key);
         }));
     }
 
     async fn next_piece(&self, key: (LaneId, u64)) -> Result<Bytes, Error> {
-        let mut export = self.backups.with(key, |source| source.export.take())?;
+        let mut export = self.with(key, |source| source.export.take())?;
         let Some(piece) = export.next().await.map_err(damaged)? else {
-            self.backups.close(key);
+            self.close(key);
             return Ok(Bytes::new());
         };
-        self.backups.with(key, |source| {
+        self.with(key, |source| {
             (source.export, source.is_wanted) = (Some(export), true);
             Some(piece.into())
         })
     }
+}
+
+pub(super) fn failure(reason: impl ToString) -> Error {
+    let reason = reason.to_string();
+    Error::ClusterRejected { reason }
 }

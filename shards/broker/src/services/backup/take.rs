@@ -6,14 +6,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use millrace_replication::Answer;
-use millrace_replication::cluster::{Channel, Op, Traffic, decode, encode};
+use millrace_replication::cluster::decode;
 use millrace_runtime::join_all;
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::{Error, LaneId, NodeId};
 
-use super::failure;
 use super::format::{Contents, block};
-use super::source::{PATIENCE, Step};
+use super::source::{EXPORT_TIMEOUT, Sources, Step, StepRequest, failure};
 use crate::routing::Router;
 use crate::services::catalog::NoteBackup;
 
@@ -23,7 +22,7 @@ const CUT_PAUSE: Duration = Duration::from_millis(500);
 
 /// A backup that is being read. Dropping it frees the files that it holds.
 pub struct Backup {
-    shard: Rc<Router>,
+    router: Rc<Router>,
     ticket: u64,
     taken_ms: i64,
     head: Option<Vec<u8>>,
@@ -32,17 +31,17 @@ pub struct Backup {
     kept_at: Duration,
 }
 
-impl Router {
+impl Backup {
     /// Cuts every log of the cluster at one moment, which is after this call.
-    pub async fn begin_backup(self: &Rc<Self>) -> Result<Backup, Error> {
+    pub async fn begin(router: &Rc<Router>) -> Result<Self, Error> {
         let needed = CatalogEntry::Backup { taken_ms: 0 }.protocol();
-        self.catalog().cluster().check_protocol(needed)?;
+        router.catalog().cluster().check_protocol(needed)?;
         let mut tries = 1..CUT_TRIES;
         loop {
-            match self.cut_logs().await {
+            match Self::cut_logs(router).await {
                 Ok(backup) => return Ok(backup),
-                Err(_) if tries.next().is_some() && !self.context.is_stopping.get() => {
-                    self.host.sleep(CUT_PAUSE).await;
+                Err(_) if tries.next().is_some() && !router.context.is_stopping.get() => {
+                    router.host.sleep(CUT_PAUSE).await;
                 }
                 Err(error) => {
                     return Err(failure(format!(
@@ -53,8 +52,8 @@ impl Router {
         }
     }
 
-    async fn cut_logs(self: &Rc<Self>) -> Result<Backup, Error> {
-        let (catalog, cluster_status) = (self.catalog(), self.cluster_status());
+    async fn cut_logs(router: &Rc<Router>) -> Result<Self, Error> {
+        let (catalog, cluster_status) = (router.catalog(), router.cluster_status());
         let lanes = Vec::from_iter(catalog.lanes());
         let source = |group| {
             Ok((
@@ -65,13 +64,13 @@ impl Router {
             ))
         };
         let groups = [LaneId::CATALOG].into_iter().chain(catalog.lanes());
-        let mut backup = Backup {
-            shard: self.clone(),
-            ticket: self.host.random(),
-            taken_ms: self.host.wall_ms(),
+        let mut backup = Self {
+            router: router.clone(),
+            ticket: router.host.random(),
+            taken_ms: router.host.wall_ms(),
             head: None,
             sources: groups.map(source).collect::<Result<_, Error>>()?,
-            kept_at: self.host.now(),
+            kept_at: router.host.now(),
         };
         backup.ask_all(Step::Settle).await?;
         let paused = backup.ask_all(Step::Pause).await?;
@@ -87,32 +86,30 @@ impl Router {
         backup.head = Some(contents.encode());
         Ok(backup)
     }
-}
 
-impl Backup {
     /// The next bytes, about 1 MiB of them, or `None` at the end. After an error, begin again.
     pub async fn next_bytes(&mut self) -> Result<Option<Vec<u8>>, Error> {
         if let Some(head) = self.head.take() {
             return Ok(Some(head));
         }
-        let (shard, taken_ms) = (self.shard.clone(), self.taken_ms);
+        let (router, taken_ms) = (self.router.clone(), self.taken_ms);
         let Some(&source) = self.sources.front() else {
-            if let Err(error) = shard.ask(LaneId::CATALOG, NoteBackup { taken_ms }).await {
+            if let Err(error) = router.ask(LaneId::CATALOG, NoteBackup { taken_ms }).await {
                 tracing::warn!(%error, "a backup is whole, but the catalog has no note of it");
             }
             return Ok(None);
         };
-        if shard.host.now() > self.kept_at + PATIENCE / 10 {
-            self.kept_at = shard.host.now();
+        if router.host.now() > self.kept_at + EXPORT_TIMEOUT / 10 {
+            self.kept_at = router.host.now();
             self.ask_all(Step::Keep).await?;
         }
-        let began = shard.host.now();
+        let began = router.host.now();
         let piece = self.ask(source, Step::Next).await?;
         if piece.is_empty() {
             self.sources.pop_front();
         }
         // A third of the time is left to the disk's other work.
-        shard.host.sleep((shard.host.now() - began) / 2).await;
+        router.host.sleep((router.host.now() - began) / 2).await;
         Ok(Some(block(&piece)))
     }
 
@@ -122,18 +119,19 @@ impl Backup {
     }
 
     fn ask(&self, (group, node): (LaneId, NodeId), step: Step) -> Answer<Bytes> {
-        let asked = (self.ticket, step);
-        (self.shard).on_shard(self.shard.owner(group), move |shard, responder| {
-            if node == shard.context.node {
-                return shard.serve_backup(group, asked, responder);
-            }
-            let traffic = Traffic::Bulk;
-            let to = (node, Channel { group, traffic });
-            let answer = (shard.context).call(to, Op::BACKUP, vec![encode(&asked)], PATIENCE);
-            shard.host.spawn(Box::pin(async move {
-                responder.send(answer.await.map(|((), bytes)| bytes));
-            }));
-        })
+        let (request, owner) = (
+            StepRequest {
+                ticket: self.ticket,
+                step,
+            },
+            self.router.owner(group),
+        );
+        self.router
+            .context
+            .mesh
+            .call(owner, move |sources: &Rc<Sources>, responder| {
+                sources.send(node, group, request, responder);
+            })
     }
 }
 

@@ -8,7 +8,7 @@ use millrace_state::LaneId;
 use millrace_state::catalog::CatalogEntry;
 use serde::{Deserialize, Serialize};
 
-use super::commit;
+use super::controller::{Controller, commit};
 use crate::routing::{Call, Router};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -21,11 +21,10 @@ impl Call for NoteBackup {
     const IS_FOR_CATALOG: bool = true;
     type Reply = ();
 
-    fn serve(self, shard: &Rc<Router>, _: LaneId, responder: Responder<()>) {
-        let (leader, Self { taken_ms }) = (shard.controller().leader(), self);
-        shard.host.spawn(Box::pin(async move {
-            let noted = async { commit(&*leader?, &CatalogEntry::Backup { taken_ms }).await };
-            responder.send(noted.await);
-        }));
+    fn serve(self, router: &Rc<Router>, _: LaneId, responder: Responder<()>) {
+        let Self { taken_ms } = self;
+        Controller::serve(router, responder, async move |controller| {
+            commit(&*controller.leader()?, &CatalogEntry::Backup { taken_ms }).await
+        });
     }
 }

@@ -1,5 +1,5 @@
 //! Shard 0's exchange of statuses with the other nodes, and its publishing of the catalog and the
-//! view to this node's shards.
+//! cluster status to this node's shards.
 //!
 //! A node joins by telling any member its status. A cluster is founded by the lowest of its
 //! `peers`, alone, once all the others have said that they are empty; they then join it.
@@ -12,13 +12,15 @@ use std::time::Duration;
 
 use futures_lite::future::or;
 use millrace_replication::Identity;
-use millrace_replication::cluster::{Body, Channel, NodeStatus, Peer, Report, Traffic};
+use millrace_replication::cluster::{
+    Body, Channel, ClusterStatus, Context, NodeStatus, Peer, ReplicaSupervisor, Report, Traffic,
+};
+use millrace_replication::replica::{Observer, Replica};
 use millrace_runtime::{Mutex, Signal};
 use millrace_state::cluster::{Cluster, NODES_MAX, NodeInfo};
 use millrace_state::{Catalog, Error, LaneId, NodeId, ReplicaId};
 
 use super::clocks::Clocks;
-use super::{ClusterStatus, Context};
 use crate::routing::Router;
 
 const PERIOD: Duration = Duration::from_millis(100);
@@ -31,14 +33,30 @@ const CHANNEL: Channel = Channel {
     traffic: Traffic::Calls,
 };
 
+/// Tells the gossip when the catalog's replica has applied entries.
+struct Progress(Rc<Signal>);
+
+impl Observer for Progress {
+    fn led(&self, _is_leading: bool) {}
+
+    fn progressed(&self) {
+        self.0.raise();
+    }
+}
+
 pub struct Gossip {
+    router: Rc<Router>,
     context: Rc<Context>,
-    /// Raised when anything that goes into the status or the view may have changed.
-    pub changed: Signal,
+    /// Of this node's replica of the catalog.
+    pub supervisor: Rc<ReplicaSupervisor<Catalog>>,
+    /// Raised when shard 0 has been given a new catalog or cluster status.
+    published: Rc<Signal>,
+    /// Raised when anything that goes into this node's status or the cluster's may have changed.
+    changed: Signal,
     /// Raised when this node's replica of the catalog may have applied entries.
-    pub applied: Signal,
+    applied: Rc<Signal>,
     /// Why this node cannot go on, until a later round succeeds.
-    pub problem: RefCell<Option<String>>,
+    problem: RefCell<Option<String>>,
     identity: Cell<Identity>,
     raising: Mutex,
     reports: RefCell<BTreeMap<LaneId, Report>>,
@@ -51,7 +69,8 @@ pub struct Gossip {
     raised_version: Cell<Option<u64>>,
     /// Some node has shown that a cluster exists, so this one must never found another.
     has_heard_of_data: Cell<bool>,
-    strangers: Cell<u64>,
+    /// Statuses that were ignored.
+    ignored: Cell<u64>,
     published_version: Cell<u64>,
     /// The last term in which this node led the catalog, and the version that it began with.
     inherited: Cell<(u64, u64)>,
@@ -59,26 +78,54 @@ pub struct Gossip {
 }
 
 impl Gossip {
-    pub fn new(context: Rc<Context>) -> Self {
-        Self {
+    pub fn new(router: &Rc<Router>, published: Rc<Signal>) -> Rc<Self> {
+        let (context, applied) = (router.context.clone(), Rc::new(Signal::default()));
+        let (host, own_applied) = (context.host.clone(), applied.clone());
+        let on_replica = Box::new(move |replica: Option<Rc<Replica<Catalog>>>| {
+            if let Some(replica) = replica {
+                host.spawn(Box::pin(replica.drive(Progress(own_applied.clone()))));
+            }
+        });
+        let gossip = Rc::new(Self {
+            router: router.clone(),
+            supervisor: ReplicaSupervisor::new(context.clone(), LaneId::CATALOG, on_replica),
+            published,
             changed: Signal::default(),
             problem: RefCell::default(),
             identity: Cell::new(context.layout.identity),
             raising: Mutex::default(),
             reports: RefCell::default(),
             heard: RefCell::default(),
-            applied: Signal::default(),
+            applied,
             clocks: RefCell::default(),
             prepared: RefCell::default(),
             stored: RefCell::default(),
             raised_version: Cell::new(None),
             has_heard_of_data: Cell::new(false),
-            strangers: Cell::new(0),
+            ignored: Cell::new(0),
             published_version: Cell::new(0),
             inherited: Cell::default(),
             is_publishing: Cell::new(false),
             context,
-        }
+        });
+        router.context.mesh.register(&gossip);
+        gossip
+    }
+
+    /// Why this node cannot follow the catalog, if it cannot.
+    pub fn problem(&self) -> Option<String> {
+        self.problem.borrow().clone()
+    }
+
+    /// Hands the catalog's leadership over, and tells the other nodes that this one is stopping.
+    pub fn begin_stopping(&self) {
+        self.wake_catalog_tasks();
+        self.changed.raise();
+    }
+
+    fn wake_catalog_tasks(&self) {
+        self.supervisor.changed.raise();
+        self.published.raise();
     }
 
     pub fn remember(&self, stored: Arc<Cluster>) {
@@ -94,10 +141,10 @@ impl Gossip {
     pub fn hear(&self, status: NodeStatus, wall_ms: i64) {
         let (node, mut heard) = (status.info.id, self.heard.borrow_mut());
         let known = heard.get(&node).map(|(_, known)| known.clone());
-        if let Some(objection) = self.objection(&status, known.as_deref(), heard.len()) {
-            let count = self.strangers.replace(self.strangers.get() + 1) + 1;
+        if let Some(reason) = self.reason_to_ignore(&status, known.as_deref(), heard.len()) {
+            let count = self.ignored.replace(self.ignored.get() + 1) + 1;
             if count.is_power_of_two() {
-                tracing::warn!(%node, address = ?status.info.peer, "ignoring a node: {objection}");
+                tracing::warn!(%node, address = ?status.info.peer, "ignoring a node: {reason}");
             }
             return;
         }
@@ -116,7 +163,7 @@ impl Gossip {
         heard.insert(node, (self.context.host.now(), status));
     }
 
-    fn objection(
+    fn reason_to_ignore(
         &self,
         status: &NodeStatus,
         known: Option<&NodeStatus>,
@@ -129,8 +176,8 @@ impl Gossip {
         } else {
             catalog.cluster()
         };
-        let is_double = known.is_some_and(|known| known.info.incarnation != info.incarnation);
-        if info.id == self.context.node || is_double {
+        let is_duplicate = known.is_some_and(|known| known.info.incarnation != info.incarnation);
+        if info.id == self.context.node || is_duplicate {
             Some("another live node has its cluster.node_id")
         } else if cluster.id != 0 && status.cluster_id != 0 && cluster.id != status.cluster_id {
             Some("its store belongs to another cluster; empty it to let it join this one")
@@ -145,7 +192,7 @@ impl Gossip {
         }
     }
 
-    /// Whether every shard has the catalog and the view that shard 0 has.
+    /// Whether every shard has the catalog and the cluster status that shard 0 has.
     pub fn is_published(&self) -> bool {
         !self.is_publishing.get()
     }
@@ -158,30 +205,27 @@ impl Gossip {
     }
 
     /// Runs rounds for as long as the process lives.
-    pub async fn run(&self, shard: &Rc<Router>, info: NodeInfo) {
+    pub async fn run(self: Rc<Self>, info: NodeInfo) {
         let host = &self.context.host;
         let began = host.now();
         // Beside the exchange, so that a stuck disk does not silence a node whose groups still work.
         let follow = async {
             loop {
                 self.pause(&self.applied, PERIOD).await;
-                self.prepare(shard, info.store(), began).await;
+                self.prepare(info.store(), began).await;
             }
         };
-        self.survey(shard).await;
-        self.prepare(shard, info.store(), began).await;
-        or(follow, self.exchange(shard, &info)).await
+        self.collect_reports().await;
+        self.prepare(info.store(), began).await;
+        or(follow, self.exchange(&info)).await
     }
 
-    async fn survey(&self, shard: &Rc<Router>) {
-        let catalog = (
-            LaneId::CATALOG,
-            shard.controller().supervisor.first_report(),
-        );
+    async fn collect_reports(&self) {
+        let catalog = (LaneId::CATALOG, self.supervisor.first_report());
         let mut reports = BTreeMap::from([catalog]);
         for index in 0..self.context.options.cores.len() {
-            let answer = shard.on_shard(index, |shard, responder| {
-                let supervisors = shard
+            let answer = self.router.on_shard(index, |router, responder| {
+                let supervisors = router
                     .local_lanes()
                     .into_iter()
                     .map(|local_lane| local_lane.supervisor.clone());
@@ -195,7 +239,7 @@ impl Gossip {
         self.note(reports);
     }
 
-    /// Waits for `signal`, and no longer than `period` unless this is a single node at ease.
+    /// Waits for `signal`, and no longer than `period` unless this is a single node with no problem.
     async fn pause(&self, signal: &Signal, period: Duration) {
         if self.context.is_clustered() || self.problem.borrow().is_some() {
             or(signal.take(), self.context.host.sleep(period)).await;
@@ -205,8 +249,8 @@ impl Gossip {
     }
 
     /// Readies the store for the applied catalog, which may then be published.
-    async fn prepare(&self, shard: &Rc<Router>, own: ReplicaId, began: Duration) {
-        let replica = shard.controller().supervisor.replica();
+    async fn prepare(&self, own: ReplicaId, began: Duration) {
+        let replica = self.supervisor.replica();
         let applied = replica.map(|replica| replica.state().clone());
         let known = self.prepared.borrow().clone();
         let catalog = applied
@@ -215,10 +259,10 @@ impl Gossip {
         let is_new = self.raised_version.get() != Some(catalog.version());
         let prepared = async {
             if self.context.host.now() >= began + FOUNDING_DELAY || !self.context.is_clustered() {
-                self.found_cluster(shard).await?;
+                self.found_cluster().await?;
             }
             if is_new {
-                self.found_lanes(shard, &catalog, own).await?;
+                self.found_lanes(&catalog, own).await?;
                 self.raised_version.set(Some(catalog.version()));
             }
             Ok(())
@@ -235,19 +279,19 @@ impl Gossip {
         }
     }
 
-    async fn exchange(&self, shard: &Rc<Router>, info: &NodeInfo) {
+    async fn exchange(&self, info: &NodeInfo) {
         let host = &self.context.host;
         let mut due = host.now();
         let mut told: Option<Arc<NodeStatus>> = None;
         loop {
             let catalog = self.prepared.borrow().clone();
-            let status = Arc::new(self.status(shard, info, &catalog));
+            let status = Arc::new(self.status(info, &catalog));
             let addresses = self.addresses(&catalog);
             if told.as_ref() != Some(&status) || host.now() >= due {
                 self.tell(&status, &addresses);
                 (told, due) = (Some(status.clone()), host.now() + PERIOD);
             }
-            self.publish(shard, catalog, status, addresses).await;
+            self.publish(catalog, status, addresses).await;
             self.pause(&self.changed, due.saturating_sub(host.now()))
                 .await;
         }
@@ -275,8 +319,8 @@ impl Gossip {
         })
     }
 
-    async fn found_cluster(&self, shard: &Rc<Router>) -> Result<(), Error> {
-        let (supervisor, node) = (&shard.controller().supervisor, self.context.node);
+    async fn found_cluster(&self) -> Result<(), Error> {
+        let (supervisor, node) = (&self.supervisor, self.context.node);
         let is_founder = self.context.options.cluster.as_ref().is_none_or(|cluster| {
             let (heard, founders) = (self.heard.borrow(), cluster.peers.iter().map(|(id, _)| *id));
             founders.clone().min() == Some(node)
@@ -285,7 +329,7 @@ impl Gossip {
                     .all(|other| other == node || heard.contains_key(&other))
                 && !self.has_heard_of_data.get()
         });
-        if is_founder && self.is_empty(shard) {
+        if is_founder && self.is_empty() {
             let id = ReplicaId::new(node, self.context.host.random() as u32);
             supervisor
                 .found(id, vec![id], 0)
@@ -296,12 +340,7 @@ impl Gossip {
     }
 
     /// Makes the logs of the new lanes that this node founds, and only then counts them.
-    async fn found_lanes(
-        &self,
-        shard: &Rc<Router>,
-        catalog: &Catalog,
-        own: ReplicaId,
-    ) -> Result<(), Error> {
+    async fn found_lanes(&self, catalog: &Catalog, own: ReplicaId) -> Result<(), Error> {
         let plans = &catalog.cluster().lanes;
         if plans.len() > self.identity.get().lanes as usize {
             // A killed broker's write may yet count these lanes, whose files are about to be remade.
@@ -309,7 +348,7 @@ impl Gossip {
         }
         // After a forced recovery a new lane may take the partitions of a lost one, whose leader
         // epochs must go on rising.
-        let record = shard.controller().supervisor.record.borrow().clone();
+        let record = self.supervisor.record.borrow().clone();
         let term_min = record.map_or(0, |record| record.term_min);
         let mut founding = Vec::new();
         for (lane, plan) in (0..)
@@ -319,13 +358,17 @@ impl Gossip {
         {
             if plan.founders.contains(&own) {
                 let founders = plan.founders.clone();
-                founding.push(shard.on_shard(shard.owner(lane), move |shard, responder| {
-                    let local_lane = shard.local_lane_or_new(lane);
-                    shard.host.spawn(Box::pin(async move {
-                        let founded = local_lane.supervisor.found(own, founders, term_min).await;
-                        responder.send(founded.map_err(Error::failed));
-                    }));
-                }));
+                founding.push(self.router.on_shard(
+                    self.router.owner(lane),
+                    move |router, responder| {
+                        let local_lane = router.local_lane_or_new(lane);
+                        router.host.spawn(Box::pin(async move {
+                            let founded =
+                                local_lane.supervisor.found(own, founders, term_min).await;
+                            responder.send(founded.map_err(Error::failed));
+                        }));
+                    },
+                ));
             }
         }
         let mut founded = Ok(());
@@ -336,15 +379,15 @@ impl Gossip {
         self.raise_generation(plans.len() as u32).await
     }
 
-    fn is_empty(&self, shard: &Router) -> bool {
-        self.identity.get().lanes == 0 && shard.controller().supervisor.is_untouched()
+    fn is_empty(&self) -> bool {
+        self.identity.get().lanes == 0 && self.supervisor.is_untouched()
     }
 
     /// Nodes take their catalog for current once it is as new as its leader has published. So a new
     /// leader says that it leads only when that includes all that earlier ones committed.
-    fn has_published_inherited(&self, shard: &Router, term: u64) -> bool {
+    fn has_published_inherited(&self, term: u64) -> bool {
         if self.inherited.get().0 != term {
-            let Some(replica) = shard.controller().supervisor.replica() else {
+            let Some(replica) = self.supervisor.replica() else {
                 return false;
             };
             self.inherited.set((term, replica.state().version()));
@@ -352,7 +395,7 @@ impl Gossip {
         self.published_version.get() >= self.inherited.get().1
     }
 
-    fn status(&self, shard: &Router, info: &NodeInfo, catalog: &Catalog) -> NodeStatus {
+    fn status(&self, info: &NodeInfo, catalog: &Catalog) -> NodeStatus {
         let cluster = catalog.cluster();
         let heard = self.heard.borrow();
         // The catalog has a node's old address until a majority has found each other again.
@@ -365,13 +408,13 @@ impl Gossip {
             });
         let mut reports = self.reports.borrow().clone();
         let leads = reports.get_mut(&LaneId::CATALOG).is_some_and(|report| {
-            (report.leading).take_if(|(term, _)| !self.has_published_inherited(shard, *term));
+            (report.leading).take_if(|(term, _)| !self.has_published_inherited(*term));
             report.leading.is_some()
         });
         NodeStatus {
             info: info.clone(),
             cluster_id: cluster.id,
-            is_empty: self.is_empty(shard),
+            is_empty: self.is_empty(),
             is_stopping: self.context.is_stopping.get(),
             catalog_version: self.published_version.get(),
             reports,
@@ -394,11 +437,11 @@ impl Gossip {
         let statuses = || heard.values().map(|(_, status)| status);
         let options = self.context.options.cluster.iter();
         let configured = options.flat_map(|cluster| &cluster.peers);
-        let hearsay =
+        let contacts =
             configured.chain(statuses().flat_map(|status| status.contacts.iter().take(NODES_MAX)));
         let members = catalog.cluster().nodes.values().map(|member| &member.info);
         let known = members.chain(statuses().map(|status| &status.info));
-        (hearsay.map(|(node, address)| (*node, address)))
+        (contacts.map(|(node, address)| (*node, address)))
             .chain(known.map(|info| (info.id, &info.peer)))
             .filter(|(node, address)| *node != self.context.node && !address.is_empty())
             .map(|(node, address)| (node, address.as_str().into()))
@@ -418,8 +461,8 @@ impl Gossip {
         let known = addresses.iter().map(|(node, at)| peer(Some(*node), at));
         // A node that is missing may have moved, so it is tried wherever anyone says that it is.
         let statuses = || heard.values().map(|(_, status)| status);
-        let hearsay = statuses().flat_map(|status| status.contacts.iter().take(NODES_MAX));
-        let guessed = (cluster.peers.iter().chain(hearsay))
+        let contacts = statuses().flat_map(|status| status.contacts.iter().take(NODES_MAX));
+        let guessed = (cluster.peers.iter().chain(contacts))
             .filter(|(node, address)| is_missing(node) && !address.is_empty())
             .map(|(node, address)| peer(Some(*node), address));
         let is_seeking = status.cluster_id == 0
@@ -442,12 +485,11 @@ impl Gossip {
 
     async fn publish(
         &self,
-        shard: &Rc<Router>,
         mut catalog: Catalog,
         own: Arc<NodeStatus>,
         addresses: BTreeMap<NodeId, Arc<str>>,
     ) {
-        let (old_catalog, old_status) = (shard.catalog(), shard.cluster_status());
+        let (old_catalog, old_status) = (self.router.catalog(), self.router.cluster_status());
         let heard = self.heard.borrow().clone().into_iter();
         let statuses = heard.map(|(node, (_, status))| (node, status));
         let statuses = statuses.chain([(self.context.node, own)]).collect();
@@ -471,12 +513,13 @@ impl Gossip {
         let (catalog, cluster_status) = (Arc::new(catalog), Arc::new(cluster_status));
         let send = |index| {
             let (catalog, cluster_status) = (catalog.clone(), cluster_status.clone());
-            shard.on_shard(index, move |shard, responder| {
-                shard.learn(catalog, cluster_status);
+            self.router.on_shard(index, move |router, responder| {
+                router.learn(catalog, cluster_status);
                 responder.send(Ok(()));
             })
         };
         let sent: Vec<_> = (0..self.context.options.cores.len()).map(send).collect();
+        self.wake_catalog_tasks();
         self.is_publishing.set(true);
         for answer in sent {
             drop(answer.await);

@@ -11,7 +11,7 @@ use millrace_state::queues::{GroupChange, QueueGroupId};
 use millrace_state::{Error, LaneId};
 use serde::{Deserialize, Serialize};
 
-use super::{Controller, carry_out, check_topic_room, commit};
+use super::controller::{Controller, carry_out, check_topic_room, commit};
 use crate::routing::{Call, Router};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -26,11 +26,10 @@ impl Call for ChangeQueueGroup {
     const IS_FOR_CATALOG: bool = true;
     type Reply = QueueGroupId;
 
-    fn serve(self, shard: &Rc<Router>, _: LaneId, responder: Responder<QueueGroupId>) {
-        let own = shard.clone();
-        shard.host.spawn(Box::pin(async move {
-            responder.send(own.controller().change_queue_group(&own, &self, None).await);
-        }));
+    fn serve(self, router: &Rc<Router>, _: LaneId, responder: Responder<QueueGroupId>) {
+        Controller::serve(router, responder, async move |controller| {
+            controller.change_queue_group(&self, None).await
+        });
     }
 }
 
@@ -46,15 +45,12 @@ impl Call for ChangeQueueGroupForUser {
     const IS_FOR_CATALOG: bool = true;
     type Reply = QueueGroupId;
 
-    fn serve(self, shard: &Rc<Router>, _: LaneId, responder: Responder<QueueGroupId>) {
-        let own = shard.clone();
-        shard.host.spawn(Box::pin(async move {
-            responder.send(
-                own.controller()
-                    .change_queue_group(&own, &self.call, Some(&self.user))
-                    .await,
-            );
-        }));
+    fn serve(self, router: &Rc<Router>, _: LaneId, responder: Responder<QueueGroupId>) {
+        Controller::serve(router, responder, async move |controller| {
+            controller
+                .change_queue_group(&self.call, Some(&self.user))
+                .await
+        });
     }
 }
 
@@ -68,44 +64,43 @@ impl Call for DeleteQueueGroups {
     const IS_REPEATABLE: bool = false;
     type Reply = bool;
 
-    fn serve(self, shard: &Rc<Router>, _: LaneId, responder: Responder<bool>) {
-        let own = shard.clone();
-        shard.host.spawn(Box::pin(async move {
-            responder.send(own.controller().delete_queue_groups(&own, self.0).await);
-        }));
+    fn serve(self, router: &Rc<Router>, _: LaneId, responder: Responder<bool>) {
+        Controller::serve(router, responder, async move |controller| {
+            controller.delete_queue_groups(self.0).await
+        });
     }
 }
 
 impl Controller {
     async fn change_queue_group(
         &self,
-        shard: &Rc<Router>,
         asked: &ChangeQueueGroup,
         owner: Option<&Arc<str>>,
     ) -> Result<QueueGroupId, Error> {
+        let router = &self.router;
         let _turn = self.topics_turn.lock().await;
-        let replica = self.finish_changes(shard).await?;
+        let replica = self.finish_changes().await?;
         let request = QueueGroupRequest {
             topic: &asked.topic,
             group: &asked.group,
             change: &asked.change,
             owner,
-            owned_topics_max: shard.options.user_dead_letter_topics_max,
-            partitions_max: shard.options.partitions_max,
+            owned_topics_max: router.options.user_dead_letter_topics_max,
+            partitions_max: router.options.partitions_max,
         };
-        let random = std::array::from_fn(|_| shard.host.random());
+        let random = std::array::from_fn(|_| router.host.random());
         let plan = replica.state().plan_queue_group(request, random);
-        let plan = plan.inspect_err(|error| shard.context.limits.note_error(error))?;
+        let plan = plan.inspect_err(|error| router.context.limits.note_error(error))?;
         let term = replica.term();
         for entry in &plan.entries {
             // Another leader may have changed what the plan rests on.
             if replica.term() != term {
                 return Err(Error::not_leader(LaneId::CATALOG));
             }
-            check_topic_room(shard, &replica.state(), entry)?;
+            check_topic_room(router, &replica.state(), entry)?;
             commit(&replica, entry).await?;
             if entry.definition().is_some() {
-                let carried_out = carry_out(shard, &replica).await;
+                let carried_out = carry_out(router, &replica).await;
                 self.changed.raise();
                 carried_out.map_err(Error::with_unknown_outcome)?;
             }
@@ -114,19 +109,19 @@ impl Controller {
             let (group, topic, settings) = (&asked.group, &asked.topic, &plan.group.settings);
             tracing::info!(?group, topic, ?settings, "queue group defined");
         }
-        self.spread(shard).await;
+        self.spread().await;
         Ok(plan.group.id)
     }
 
-    async fn delete_queue_groups(&self, shard: &Rc<Router>, name: String) -> Result<bool, Error> {
+    async fn delete_queue_groups(&self, name: String) -> Result<bool, Error> {
         let _turn = self.topics_turn.lock().await;
-        let replica = self.finish_changes(shard).await?;
+        let replica = self.finish_changes().await?;
         if replica.state().queue_groups().named(&name).next().is_none() {
             return Ok(false);
         }
         commit(&replica, &CatalogEntry::DeleteQueueGroups(name.clone())).await?;
         tracing::info!(group = ?name, "queue group deleted");
-        self.spread(shard).await;
+        self.spread().await;
         Ok(true)
     }
 }

@@ -4,17 +4,17 @@ use std::rc::Rc;
 
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
-use millrace_state::access::{AccessError, UserChange, UserEntry, Users};
+use millrace_state::access::{UserChange, UserEntry, Users};
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::{Error, LaneId};
 use serde::{Deserialize, Serialize};
 
-use super::{Controller, RETRY_PAUSE, commit};
+use super::controller::{Controller, RETRY_PAUSE, check_logged_in, commit};
 use crate::lane::Principal;
 use crate::routing::{Call, Router};
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct ChangeUser(UserChange, Principal);
+pub(super) struct ChangeUser(UserChange, Principal);
 
 impl Call for ChangeUser {
     const OP: Op = Op(33);
@@ -22,74 +22,66 @@ impl Call for ChangeUser {
     const IS_REPEATABLE: bool = false;
     type Reply = ();
 
-    fn serve(self, shard: &Rc<Router>, _: LaneId, responder: Responder<()>) {
-        let own = shard.clone();
-        shard.host.spawn(Box::pin(async move {
-            responder.send(own.controller().change_user(&own, self).await);
-        }));
+    fn serve(self, router: &Rc<Router>, _: LaneId, responder: Responder<()>) {
+        Controller::serve(router, responder, async |controller| {
+            apply(controller, self).await
+        });
     }
 }
 
-impl Router {
-    /// Every live node has the change by the time it is answered.
-    pub async fn change_user(
-        self: &Rc<Self>,
-        caller: Principal,
-        change: UserChange,
-    ) -> Result<(), Error> {
-        self.ask(LaneId::CATALOG, ChangeUser(change, caller)).await
-    }
+/// Every live node has the change by the time it returns.
+pub async fn change_user(
+    router: &Router,
+    caller: Principal,
+    change: UserChange,
+) -> Result<(), Error> {
+    router
+        .ask(LaneId::CATALOG, ChangeUser(change, caller))
+        .await
+}
 
-    /// Returns once the catalog has this node's configured users as they are now.
-    pub async fn register_users(self: Rc<Self>) {
-        let (node, own) = (self.context.node, self.options.users.list());
-        loop {
-            let catalog = self.catalog();
-            if !catalog.may_lag && catalog.cluster().nodes.contains_key(&node) {
-                if catalog.users().configured_on(node).eq(&own) {
-                    return;
-                }
-                let change = UserChange::Configure(node, own.clone());
-                if self.change_user(Principal::default(), change).await.is_ok() {
-                    return;
-                }
+/// Returns once the catalog has this node's configured users as they are now.
+pub async fn register_users(router: Rc<Router>) {
+    let (node, own) = (router.context.node, router.options.users.list());
+    loop {
+        let catalog = router.catalog();
+        if !catalog.may_lag && catalog.cluster().nodes.contains_key(&node) {
+            if catalog.users().configured_on(node).eq(&own) {
+                return;
             }
-            self.host.sleep(RETRY_PAUSE).await;
+            let change = UserChange::Configure(node, own.clone());
+            if change_user(&router, Principal::default(), change)
+                .await
+                .is_ok()
+            {
+                return;
+            }
         }
-    }
-
-    /// A node that has yet to hear of the first user passes on anonymous changes to the catalog,
-    /// so their leader turns them away.
-    pub fn check_known(&self, caller: &Principal) -> Result<(), Error> {
-        match caller.name.is_some() || self.users().is_empty() {
-            true => Ok(()),
-            false => Err(AccessError::LoginRequired.into()),
-        }
+        router.host.sleep(RETRY_PAUSE).await;
     }
 }
 
-impl Controller {
-    async fn change_user(&self, shard: &Rc<Router>, asked: ChangeUser) -> Result<(), Error> {
-        let ChangeUser(change, caller) = asked;
-        let _turn = self.cluster_turn.lock().await;
-        let replica = self.settled().await?;
-        if !matches!(change, UserChange::Configure(..)) {
-            shard.check_known(&caller)?;
-        }
-        let stored = Users::clone(replica.state().users());
-        let entry = (stored.seen_from(shard.context.node, &shard.options.users)).plan(change)?;
-        commit(&replica, &CatalogEntry::User(entry.clone())).await?;
-        match entry {
-            UserEntry::Put(user) => {
-                let permissions = Vec::from_iter(user.permissions.iter().map(|it| it.name()));
-                tracing::info!(user = &*user.name, ?permissions, ?caller, "user defined");
-            }
-            UserEntry::Remove(name) => tracing::info!(user = &*name, ?caller, "user removed"),
-            UserEntry::Configure(node, users) => {
-                tracing::info!(%node, count = users.len(), "a node's configured users changed");
-            }
-        }
-        self.spread(shard).await;
-        Ok(())
+async fn apply(controller: &Controller, asked: ChangeUser) -> Result<(), Error> {
+    let ChangeUser(change, caller) = asked;
+    let router = &controller.router;
+    let _turn = controller.cluster_turn.lock().await;
+    let replica = controller.settled().await?;
+    if !matches!(change, UserChange::Configure(..)) {
+        check_logged_in(router, &caller)?;
     }
+    let stored = Users::clone(replica.state().users());
+    let entry = (stored.seen_from(router.context.node, &router.options.users)).plan(change)?;
+    commit(&replica, &CatalogEntry::User(entry.clone())).await?;
+    match entry {
+        UserEntry::Put(user) => {
+            let permissions = Vec::from_iter(user.permissions.iter().map(|it| it.name()));
+            tracing::info!(user = &*user.name, ?permissions, ?caller, "user defined");
+        }
+        UserEntry::Remove(name) => tracing::info!(user = &*name, ?caller, "user removed"),
+        UserEntry::Configure(node, users) => {
+            tracing::info!(%node, count = users.len(), "a node's configured users changed");
+        }
+    }
+    controller.spread().await;
+    Ok(())
 }

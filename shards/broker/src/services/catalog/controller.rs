@@ -1,0 +1,255 @@
+//! The catalog's one writer, on shard 0 of the node that leads the catalog.
+//!
+//! Topic changes are made one at a time: commit the intent, apply it on every lane, confirm it,
+//! wait until every live node has the new catalog, and only then answer. An intent that a crash or
+//! a change of leader interrupts is carried out by whichever node leads next.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_lite::future::or;
+use millrace_replication::Responder;
+use millrace_replication::cluster::ReplicaSupervisor;
+use millrace_replication::limits::TOPICS_KEY;
+use millrace_replication::replica::{Replica, Stage};
+use millrace_runtime::{Mutex, Signal, join_all};
+use millrace_state::access::AccessError;
+use millrace_state::catalog::CatalogEntry;
+use millrace_state::cluster::Cluster;
+use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome};
+
+use super::membership::update_members;
+use super::partitions::ChangePartitions;
+use crate::lane::Principal;
+use crate::routing::Router;
+
+/// A node that has not caught up by then learns of the change late, and clients there retry.
+const SPREAD_MAX: Duration = Duration::from_secs(2);
+const SPREAD_POLL: Duration = Duration::from_micros(500);
+pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(200);
+
+pub struct Controller {
+    pub(super) router: Rc<Router>,
+    supervisor: Rc<ReplicaSupervisor<Catalog>>,
+    /// Raised when the catalog or the cluster's status has changed.
+    pub(super) changed: Rc<Signal>,
+    /// A connection has one change waiting at a time, which bounds the queues of these two locks.
+    /// Nodes, placement and users have their own, since a topic change can wait for them.
+    pub(super) topics_turn: Mutex,
+    pub(super) cluster_turn: Mutex,
+}
+
+impl Controller {
+    /// `changed` is raised whenever a new catalog or cluster status has been published.
+    pub fn new(
+        router: &Rc<Router>,
+        supervisor: Rc<ReplicaSupervisor<Catalog>>,
+        changed: Rc<Signal>,
+    ) -> Rc<Self> {
+        let controller = Rc::new(Self {
+            router: router.clone(),
+            supervisor,
+            changed,
+            topics_turn: Mutex::default(),
+            cluster_turn: Mutex::default(),
+        });
+        router.context.mesh.register(&controller);
+        controller
+    }
+
+    /// Answers a call with `work`, which runs to its end even if the caller has gone.
+    pub(super) fn serve<T: Send + 'static>(
+        router: &Router,
+        responder: Responder<T>,
+        work: impl AsyncFnOnce(&Self) -> Result<T, Error> + 'static,
+    ) {
+        let controller = router.service::<Self>();
+        router.host.spawn(Box::pin(
+            async move { responder.send(work(&controller).await) },
+        ));
+    }
+
+    /// Keeps the catalog's nodes and lanes in step with the nodes that are there.
+    pub async fn manage_cluster(self: Rc<Self>) {
+        let router = &self.router;
+        loop {
+            let mut is_done = true;
+            if self.leader().is_ok() {
+                let edited = self.edit_cluster(|cluster| {
+                    let cluster_status = router.cluster_status();
+                    if self.supervisor.write_off(cluster, &cluster_status) {
+                        update_members(cluster, router, &cluster_status);
+                    }
+                    Ok(())
+                });
+                is_done = edited.await.is_ok();
+                if self.has_unfinished_change()
+                    && let Some(turn) = self.topics_turn.try_lock()
+                {
+                    let own = self.clone();
+                    router.host.spawn(Box::pin(async move {
+                        if own.finish_changes().await.is_err() {
+                            own.router.host.sleep(RETRY_PAUSE).await;
+                        }
+                        drop(turn);
+                        own.changed.raise();
+                    }));
+                }
+            }
+            if is_done && !router.context.is_clustered() {
+                self.changed.take().await;
+            } else {
+                or(self.changed.take(), router.host.sleep(RETRY_PAUSE)).await;
+            }
+        }
+    }
+
+    /// Waits for the change under way, then closes the catalog's log. Says whether one was open.
+    pub async fn close(&self) -> Result<bool, Error> {
+        let _turn = self.topics_turn.lock().await;
+        let Some(replica) = self.supervisor.close() else {
+            return Ok(false);
+        };
+        replica.close().await.map(|()| true)
+    }
+
+    pub(super) fn leader(&self) -> Result<Rc<Replica<Catalog>>, Error> {
+        let replica = self
+            .supervisor
+            .replica()
+            .ok_or(Error::not_leader(LaneId::CATALOG))?;
+        replica.check_running()?;
+        Ok(replica)
+    }
+
+    fn has_unfinished_change(&self) -> bool {
+        self.leader().is_ok_and(|replica| {
+            let catalog = replica.state();
+            let has_lost_lanes = catalog.lanes().count() < catalog.cluster().lanes.len();
+            catalog.has_intent() || (has_lost_lanes && catalog.plan_replacement().is_some())
+        })
+    }
+
+    pub(super) async fn edit_cluster(
+        &self,
+        edit: impl FnOnce(&mut Cluster) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let _turn = self.cluster_turn.lock().await;
+        let replica = self.settled().await?;
+        let before = replica.state().cluster().clone();
+        let mut cluster = Cluster::clone(&before);
+        edit(&mut cluster)?;
+        if cluster == *before {
+            return Ok(());
+        }
+        commit(&replica, &CatalogEntry::Cluster(cluster)).await
+    }
+
+    /// The leader, once nothing that timed out is still in flight behind its applied state.
+    pub(super) async fn settled(&self) -> Result<Rc<Replica<Catalog>>, Error> {
+        let replica = self.leader()?;
+        if replica.has_unapplied() {
+            let (responder, answer) = Responder::local();
+            replica.reply_when(Stage::Applied, responder, Ok(()));
+            answer
+                .await
+                .map_err(|_| Error::not_leader(LaneId::CATALOG))?;
+        }
+        // A change that is refused, or has nothing to do, is answered from this state alone.
+        replica.check_leading()?;
+        Ok(replica)
+    }
+
+    /// Finishes what earlier changes left, and replaces the partitions of lanes that were lost.
+    pub(super) async fn finish_changes(&self) -> Result<Rc<Replica<Catalog>>, Error> {
+        let replica = self.settled().await?;
+        while self.has_unfinished_change() {
+            let replacement = Some(replica.state()).filter(|catalog| !catalog.has_intent());
+            if let Some(entry) = replacement.and_then(|catalog| catalog.plan_replacement()) {
+                commit(&replica, &entry).await?;
+            }
+            carry_out(&self.router, &replica).await?;
+        }
+        replica.check_running()?;
+        Ok(replica)
+    }
+
+    /// Waits until every live node has published the catalog as it is now.
+    pub(super) async fn spread(&self) {
+        let router = &self.router;
+        let Some(version) = self
+            .supervisor
+            .replica()
+            .map(|replica| replica.state().version())
+        else {
+            return;
+        };
+        let deadline = router.host.now() + SPREAD_MAX;
+        loop {
+            let (cluster_status, catalog) = (router.cluster_status(), router.catalog());
+            let mut lagging = cluster_status
+                .statuses()
+                .filter(|status| status.catalog_version < version);
+            let is_awaited = |node: NodeId| {
+                let is_member = catalog.cluster().nodes.contains_key(&node);
+                !router.context.is_clustered() || (is_member && router.host.now() < deadline)
+            };
+            if !lagging.any(|status| is_awaited(status.info.id)) {
+                return;
+            }
+            router.host.sleep(SPREAD_POLL).await;
+        }
+    }
+}
+
+pub(super) fn check_topic_room(
+    router: &Router,
+    catalog: &Catalog,
+    entry: &CatalogEntry,
+) -> Result<(), Error> {
+    match entry.definition() {
+        Some(new) if catalog.topic(&new.name).is_err() => {
+            let count = catalog.topics().len();
+            (router.context.limits).check(TOPICS_KEY, count, router.options.topics_max)
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(super) async fn commit(replica: &Replica<Catalog>, entry: &CatalogEntry) -> Result<(), Error> {
+    replica.check_running()?;
+    replica.state().cluster().check_protocol(entry.protocol())?;
+    replica.propose(entry.encode().into());
+    let (responder, answer) = Responder::local();
+    replica.reply_when(Stage::Applied, responder, Ok(()));
+    answer.await
+}
+
+/// Has every lane apply the catalog's intent, and confirms it.
+pub(super) async fn carry_out(
+    router: &Rc<Router>,
+    replica: &Replica<Catalog>,
+) -> Result<(), Error> {
+    let (catalog, term) = (replica.state().clone(), replica.term());
+    let apply =
+        |lane| Some(router.ask(lane, ChangePartitions(catalog.partition_change_for(lane)?)));
+    join_all(catalog.lanes().filter_map(apply))
+        .await
+        .into_iter()
+        .collect::<Result<(), Error>>()?;
+    // In another term the intent may be another one.
+    if replica.term() != term {
+        let (lane, outcome) = (LaneId::CATALOG, Outcome::Unknown);
+        return Err(Error::NotLeader { lane, outcome });
+    }
+    commit(replica, &CatalogEntry::Confirm).await
+}
+
+/// A node that has yet to hear of the first user passes on anonymous changes to the catalog, so
+/// its leader refuses them.
+pub(super) fn check_logged_in(router: &Router, caller: &Principal) -> Result<(), Error> {
+    match caller.name.is_some() || router.users().is_empty() {
+        true => Ok(()),
+        false => Err(AccessError::LoginRequired.into()),
+    }
+}
