@@ -6,6 +6,7 @@ use millrace_state::offsets::Commit;
 use millrace_state::{Error, Outcome, PartitionId};
 
 use crate::node::Node;
+use crate::offsets;
 use crate::partition::Status;
 
 type Offsets = BTreeMap<PartitionId, u64>;
@@ -62,16 +63,11 @@ pub async fn commit(node: &Node, client: u8) {
         .borrow_mut()
         .states(client)
         .extend(after.clone());
-    let answer = if deletes {
-        shard.delete_offsets(
-            &group_of(client),
-            named.keys().copied().collect(),
-            |_, _| Ok(()),
-        )
-    } else {
-        shard.commit_offsets(&group_of(client), commits, |_, _, _| Ok(()))
+    let (commits, cleared) = match deletes {
+        true => (Vec::new(), named.keys().copied().collect()),
+        false => (commits, Vec::new()),
     };
-    let states = match answer.await {
+    let states = match offsets::commit(&shard, &group_of(client), commits, cleared).await {
         Ok(()) => after,
         Err(error) => {
             let is_retiring = |id: &PartitionId| world.partition(*id).status != Status::Live;
@@ -91,7 +87,7 @@ pub async fn commit(node: &Node, client: u8) {
 pub async fn read_commits(node: &Node, client: u8) {
     let world = &node.world;
     let live_before = world.topics.borrow().live_places();
-    let found: Offsets = match node.any_shard().list_offsets(&group_of(client)).await {
+    let found: Offsets = match offsets::fetch(&node.any_shard(), &group_of(client), None).await {
         Ok(found) => found
             .iter()
             .map(|commit| (commit.partition, commit.offset))

@@ -7,7 +7,10 @@ use std::time::Duration;
 use millrace_broker::Shard;
 use millrace_broker::api::NewBatch;
 use millrace_broker::lane::Append;
-use millrace_broker::services::groups::Claim;
+use millrace_broker::routing::{Call, Routing};
+use millrace_broker::services::groups::{
+    Claim, CommitOffsets, Committer, JoinGroup, LeaveGroup, MemberCall, group_names,
+};
 use millrace_runtime::sim::Sim;
 use millrace_shards::Options;
 use millrace_state::offsets::Commit;
@@ -83,12 +86,24 @@ impl Rig {
 
     fn commit(&self, group: &str) -> Result<(), Error> {
         let commits = vec![Commit::new(&self.topic, 0, 0)?];
-        let stored = async {
-            self.shard
-                .commit_offsets(group, commits, |_, _, _| Ok(()))
-                .await
-        };
+        let stored = crate::offsets::commit(&self.shard, group, commits, Vec::new());
         self.node.process.block_on(stored)
+    }
+
+    fn commit_as(&self, group: &str, claim: &Claim) {
+        let call = CommitOffsets {
+            group: group.into(),
+            committer: Committer::Wire(claim.clone()),
+            user: None,
+            commits: vec![Commit::new(&self.topic, 0, 0).unwrap()],
+            cleared: Vec::new(),
+        };
+        self.send(group, call).unwrap().unwrap();
+    }
+
+    fn send<C: Call>(&self, group: &str, call: C) -> Result<C::Reply, Error> {
+        let lane = self.shard.catalog().coordinator(group);
+        (self.node.process).block_on(self.shard.router.send(lane, call, Routing::Redirect))
     }
 
     fn join(&self, group: &str) -> Result<Claim, Error> {
@@ -97,12 +112,26 @@ impl Rig {
             member: member.into(),
             generation: None,
         };
-        let joined = async { self.shard.join_group(group, claim("m"), None).await };
-        Ok(claim(self.node.process.block_on(joined)?.member()))
+        let member = MemberCall {
+            group: group.into(),
+            claim: claim("m"),
+            user: None,
+        };
+        Ok(claim(
+            &self
+                .send(
+                    group,
+                    JoinGroup {
+                        member,
+                        filter: None,
+                    },
+                )?
+                .member,
+        ))
     }
 
     fn groups(&self) -> String {
-        let names = self.node.process.block_on(self.shard.list_groups());
+        let names = self.node.process.block_on(group_names(&self.shard));
         Vec::from_iter(names.unwrap()).join(" ")
     }
 }
@@ -139,8 +168,12 @@ fn only_at_the_limit_do_empty_groups_go_that_were_idle_for_a_week_and_the_oldest
     let sim = Sim::new(1);
     let rig = Rig::new(&sim, |options| options.groups_max = 6);
     let leaving = rig.join("left").unwrap();
-    rig.join("live").unwrap();
-    for group in ["left", "live", "revived", "oldest", "old"] {
+    let staying = rig.join("live").unwrap();
+    for (group, claim) in [("left", &leaving), ("live", &staying)] {
+        rig.commit_as(group, claim);
+        rig.sleep(MINUTE);
+    }
+    for group in ["revived", "oldest", "old"] {
         rig.commit(group).unwrap();
         rig.sleep(MINUTE);
     }
@@ -148,8 +181,12 @@ fn only_at_the_limit_do_empty_groups_go_that_were_idle_for_a_week_and_the_oldest
     rig.skip_days(6);
     assert_limit(rig.commit("new"), "broker.max_groups");
     rig.commit("young").unwrap();
-    let left = async { rig.shard.leave_group("left", leaving).await };
-    rig.node.process.block_on(left).unwrap();
+    let member = MemberCall {
+        group: "left".into(),
+        claim: leaving,
+        user: None,
+    };
+    rig.send("left", LeaveGroup(member)).unwrap();
     rig.skip_days(2);
     rig.commit("revived").unwrap();
     assert_eq!(rig.groups(), "left live old oldest revived young");

@@ -26,6 +26,7 @@ mod faults;
 mod founding;
 mod limits;
 mod node;
+mod offsets;
 mod partition;
 mod planted;
 mod producer;

@@ -31,23 +31,14 @@ pub fn sample(api: &Api) -> Vec<Metric> {
                 .into_iter()
                 .map(|metric| metric.label("lane", lane.id)),
         );
-        all.extend(lag_samples(&lane));
     }
     all.extend(api.0.services.queues.monitor.metrics());
     all.extend(crate::services::events::samples(router));
+    all.extend(crate::services::groups::metrics(router));
+
     all.extend(crate::services::timers::samples(router));
     all.extend(crate::services::halves::samples(router));
     all
-}
-
-fn lag_samples(lane: &Lane) -> Vec<Metric> {
-    let help = "Offsets of a topic that a group has yet to commit";
-    let sample = |(lag, group, topic): &(u64, String, String)| {
-        Metric::gauge("group_lag", help, *lag)
-            .label("group", group.clone())
-            .label("topic", topic.clone())
-    };
-    lane.survey.borrow().lags.iter().map(sample).collect()
 }
 
 /// Shard 0 reports these for all.
@@ -115,16 +106,8 @@ fn lane_metrics(lane: &Lane, streams: usize) -> Vec<Metric> {
         Metric::counter("refused_appends", "Appends that the lane refused", counters.refused_appends.get()),
         Metric::counter("read_bytes", "Bytes of batches served", counters.read_bytes.get()),
         Metric::counter("trims", "Times that retention moved the start of a partition", counters.trims.get()),
-        Metric::gauge("groups", "Consumer groups of all protocols that the lane coordinates", lane.survey.borrow().groups),
-        Metric::gauge("group_members", "Members of Wire v2 groups", state.groups().live().map(|(_, group)| group.members().len() as u64).sum()),
-        Metric::gauge("group_commits", "Pairs of group and partition with a committed offset", state.offsets().count() as u64),
-        Metric::gauge("group_lag_omitted", "Pairs of group and topic left out of millrace_group_lag", lane.survey.borrow().omitted),
         Metric::counter("refused_producers", "Appends refused because the lane had no room to remember their producer", counters.refused_producers.get()),
         Metric::counter("refused_transactional_ids", "New transactional ids refused because the lane had no room for them", counters.refused_transactional_ids.get()),
-        Metric::counter("refused_groups", "Joins and commits refused at a limit on the lane's groups or commits", counters.refused_groups.get()),
-        Metric::counter("deleted_idle_groups", "Groups deleted at a limit, after 7 days with no member and no commit", counters.deleted_idle_groups.get()),
-        Metric::counter("expired_group_members", "Members of Wire v2 groups removed for missing heartbeats", counters.expired_group_members.get()),
-        Metric::counter("overtaken_group_positions", "Times that retention passed a committed offset", counters.overtaken_group_positions.get()),
         Metric::gauge("disk_bytes", "Size of the lane's files", log.disk_bytes),
         Metric::gauge("segments", "Segment files", log.segments),
         Metric::gauge("index_runs", "Index run files", log.runs),

@@ -35,6 +35,21 @@ impl Member {
         }
     }
 
+    /// Rewrites a consumer's metadata and assignment with only the topics that `keeps` accepts. All
+    /// else in them is dropped, since it may name other topics.
+    pub fn retain_topics(&mut self, protocol: &str, keeps: impl Fn(&str) -> bool) {
+        let topics = self.topics().into_iter().flatten().filter(|it| keeps(it));
+        let topics = Vec::from_iter(topics.map(str::to_owned));
+        let mut assigned = self.partitions().unwrap_or_default();
+        assigned.retain(|(topic, _)| keeps(topic));
+        self.assignment = write_list(&assigned, |bytes, (topic, numbers)| {
+            put_topic(bytes, topic);
+            bytes.put_u32(numbers.len() as u32);
+            numbers.iter().for_each(|number| bytes.put_i32(*number));
+        });
+        self.protocols = Self::consumer(&self.id, protocol, &topics, &[]).protocols;
+    }
+
     /// The topics that a consumer subscribes to, or `None` if its metadata is malformed.
     pub fn topics(&self) -> Option<Vec<&str>> {
         let mut reader = Reader::after_version(&self.protocols.first()?.metadata)?;

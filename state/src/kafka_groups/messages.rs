@@ -46,7 +46,7 @@ pub struct Caller {
 }
 
 /// A request to be in the next generation.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Join {
     /// Its id is empty if it has none yet.
     pub member: Member,
@@ -60,7 +60,7 @@ pub struct Join {
 }
 
 /// A member's place in a generation.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Joined {
     pub member: Arc<str>,
     pub generation: i32,
@@ -74,7 +74,7 @@ pub struct Joined {
 }
 
 /// A request for the caller's assignment. The leader's brings everyone's.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Sync {
     pub caller: Caller,
     pub protocol_type: Option<Arc<str>>,
@@ -84,7 +84,7 @@ pub struct Sync {
 }
 
 /// A member's assignment.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Synced {
     pub protocol_type: Arc<str>,
     pub protocol: Arc<str>,
@@ -101,7 +101,7 @@ pub enum Action<J, S> {
 }
 
 /// Where a group is in its cycle.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Phase {
     #[default]
     Empty,
@@ -125,7 +125,7 @@ impl Phase {
 }
 
 /// A group as it is now.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Description {
     pub phase: Phase,
     pub record: Record,

@@ -38,6 +38,7 @@ const OUTSIDER: &str = "outsider";
 const LOCKED: &str = "locked";
 
 const GROUP: &str = "topic=absent group=g member=m generation=1 partition=0 offset=0";
+const MEMBER: &str = "topic=locked group=g member=m generation=1 partition=0 offset=0 offsets=P0:0";
 const TXN: &str = "transactional_id=x producerId=1 epoch=0";
 const STREAM: &str =
     "topic=locked key=k match_id=k version=1 from_version=1 to_version=1 message=m";
@@ -65,8 +66,10 @@ const WIRE: &[(&str, &str, &str)] = &[
     ("CONSUME STREAM POP", "rg", READ),
     ("PUBLISH PUBLISH_RECORDS SCHEDULE_RECORDS", "w", WRITE),
     ("APPEND_STREAM SAVE_SNAPSHOT", "w", STREAM),
-    ("HEARTBEAT JOIN_GROUP SYNC_GROUP LEAVE_GROUP COMMIT_OFFSET BATCH_COMMIT", "g", GROUP),
-    ("REGISTER_GROUP GROUP_STATUS FETCH_OFFSET LIST_GROUPS DESCRIBE_GROUP", "g", GROUP),
+    ("HEARTBEAT JOIN_GROUP SYNC_GROUP LEAVE_GROUP COMMIT_OFFSET BATCH_COMMIT", "rg", MEMBER),
+    ("REGISTER_GROUP", "rg", MEMBER),
+    ("GROUP_STATUS LIST_GROUPS DESCRIBE_GROUP", "g", GROUP),
+    ("FETCH_OFFSET", "g", "group=g"),
     ("FIND_COORDINATOR", "g", GROUP),
     ("FIND_COORDINATOR INIT_PRODUCER_ID BEGIN_TXN END_TXN TXN_STATUS", "t", TXN),
     ("LIST_TRANSACTIONS DESCRIBE_TRANSACTION LIST_HALVES", "t", TXN),

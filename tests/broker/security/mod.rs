@@ -2,6 +2,7 @@
 
 mod dead_letter_topics;
 mod every_request;
+mod groups;
 mod half_owners;
 mod kafka;
 mod limits;

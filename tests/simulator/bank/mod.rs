@@ -232,9 +232,10 @@ impl Bank {
             let last = ledger.keys().copied().rfind(is_own);
             let journaled = journal.iter().map(|leg| leg.transfer).rfind(is_own);
             let partition = self.ledger.partitions[0].id;
-            let fetch =
-                async move |shard: Rc<Shard>| shard.fetch_offsets(id, vec![partition]).await;
-            let offset = insist(async || venue.call(fetch).await).await?.remove(0);
+            let fetch = async move |shard: Rc<Shard>| {
+                crate::offsets::fetch(&shard, id, Some(partition)).await
+            };
+            let offset = insist(async || venue.call(fetch).await).await?.pop();
             let offset = offset.map(|commit| commit.offset);
             ensure!(
                 (journaled, offset) == (last, last),

@@ -282,9 +282,7 @@ impl Cluster {
                 metadata: "".into(),
             };
             let committed = self.on_any_node(|shard| async move {
-                shard
-                    .commit_offsets(GROUP, vec![commit], |_, _, _| Ok(()))
-                    .await
+                crate::offsets::commit(&shard, GROUP, vec![commit], Vec::new()).await
             });
             if committed.await.is_ok() {
                 self.world.count("client: offset commits", 1);
@@ -299,12 +297,12 @@ impl Cluster {
     pub async fn check_commit(&self) -> bool {
         let partition = self.topics.borrow()[0].partitions[0].id;
         let read = self.on_any_node(move |shard| async move {
-            shard.fetch_offsets(GROUP, vec![partition]).await
+            crate::offsets::fetch(&shard, GROUP, Some(partition)).await
         });
         let Ok(mut read) = read.await else {
             return false;
         };
-        let offset = read.remove(0).map_or(0, |committed| committed.offset);
+        let offset = read.pop().map_or(0, |committed| committed.offset);
         let (least, most) = &mut self.history.borrow_mut().commit;
         ensure!(
             (*least..=*most).contains(&offset),

@@ -14,7 +14,7 @@ use super::handles::{Read, TopicHandle};
 use super::request::Request;
 use super::scope::Scope;
 use crate::lane::Isolation;
-use crate::services::groups::StartReading;
+use crate::services::groups::{StartReading, start_reading};
 use crate::services::records::{ClaimPartition, FetchPlan, Fetched, Parked, Want};
 
 /// Where to read one partition from, and how much.
@@ -172,7 +172,7 @@ impl Request for StartPosition<'_> {
             member: self.member,
             filter: self.filter.clone(),
         };
-        scope.router.start_reading(call).await
+        start_reading(&scope.router, call).await
     }
 }
 

@@ -51,6 +51,20 @@ pub use partitions::{
 pub use crate::services::transactions::{PRODUCERS_LISTED_MAX, ProducerInfo};
 
 // Groups.
+mod groups;
+
+pub use groups::{
+    CommitOffsets, Committer, CoordinatedGroups, DeleteGroup, DeleteOffsets, DescribeGroup,
+    DescribeKafkaGroup, FetchOffsets, FetchedOffset, FetchedOffsets, GetGroupStatus,
+    GroupAdminError, GroupDetails, GroupStatus, Heartbeat, JoinGroup, JoinKafkaGroup,
+    KafkaHeartbeat, LeaveGroup, LeaveKafkaGroup, ListCoordinatedGroups, ListGroups, MemberError,
+    NewOffset, NewOffsets, PendingOffsets, RegisterGroup, ResetGroup, ResetTo, SetGroupFilter,
+    SyncGroup, SyncKafkaGroup,
+};
+
+pub use crate::services::groups::{
+    Claim, GroupSummary, GroupView, MemberView, Membership, Position,
+};
 
 // Transactions.
 mod transactions;

@@ -11,6 +11,7 @@ use millrace_state::transactions::{Decision, Init, Participant, Phase, Tally, Tr
 use millrace_state::{Error, GroupError};
 
 use super::access::Access;
+use super::groups::hide_subscription;
 use super::handles::{Read, TopicHandle, Write};
 use super::request::Request;
 use super::scope::Scope;
@@ -264,9 +265,10 @@ impl Request for StageOffsets {
             GroupMember::Kafka(_) => TransactionProtocol::Kafka,
         };
         let service = &scope.services().transactions;
-        service
-            .stage_offsets(who, group, member, commits, protocol.routing(scope))
+        let staged = service.stage_offsets(who, group, member, commits, protocol.routing(scope));
+        staged
             .await
+            .map_err(|error| hide_subscription(scope, error))
     }
 }
 

@@ -18,8 +18,4 @@ pub struct LaneCounters {
     pub key_scanned_bytes: Counter,
     pub refused_producers: Counter,
     pub refused_transactional_ids: Counter,
-    pub refused_groups: Counter,
-    pub deleted_idle_groups: Counter,
-    pub expired_group_members: Counter,
-    pub overtaken_group_positions: Counter,
 }

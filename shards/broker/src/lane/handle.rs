@@ -55,11 +55,6 @@ pub struct Lane {
     pub replica: Rc<Replica<LaneState>>,
     pub clock: LaneClock,
     pub polls: LongPolls,
-    // TRANSITIONAL: each of these moves to its feature's struct.
-    pub kafka_groups: crate::services::groups::KafkaGroups,
-    pub heartbeats: RefCell<crate::services::groups::Heartbeats>,
-    pub idle_groups: RefCell<crate::services::groups::IdleGroups>,
-    pub survey: RefCell<crate::services::groups::Survey>,
 
     proposed: RefCell<LaneState>,
     indexing: RefCell<Indexing>,
@@ -105,10 +100,6 @@ impl Lane {
             replica: replica.clone(),
             clock: LaneClock::new(id, context.clone(), replica.clone()),
             polls: LongPolls::default(),
-            kafka_groups: Default::default(),
-            heartbeats: RefCell::default(),
-            idle_groups: RefCell::default(),
-            survey: RefCell::default(),
 
             proposed: RefCell::default(),
             indexing: RefCell::default(),
@@ -146,9 +137,6 @@ impl Lane {
     fn forget_term(&self) {
         self.polls.wake_all();
         self.indexing.take();
-        // TRANSITIONAL
-        self.kafka_groups.reset();
-        self.heartbeats.borrow_mut().reset();
 
         self.tell(|listener| listener.term_changed());
     }

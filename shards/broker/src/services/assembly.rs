@@ -35,7 +35,7 @@ impl Services {
         let inflater = Rc::new(Inflater::default());
         let fetcher = Fetcher::start(router, inflater.clone());
 
-        router.watch_groups();
+        super::groups::monitor_lag(router);
 
         let transactions = super::transactions::start(router);
 
@@ -66,9 +66,9 @@ pub fn attach_features(lane: &Rc<Lane>) -> (Features, Rc<dyn AppendSink>) {
     let appender = Appender::new(lane.clone(), timers);
     let events = super::events::attach(lane, &mut features, reader, appender);
 
-    lane.spawn(lane.clone().time_kafka_groups());
+    let groups = super::groups::attach(lane, &mut features);
 
-    super::transactions::attach(lane, &mut features);
+    super::transactions::attach(lane, groups, &mut features);
 
     (features, events)
 }

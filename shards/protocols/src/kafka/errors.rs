@@ -2,6 +2,7 @@
 
 pub(super) use kafka_protocol::ResponseError as Code;
 use kafka_protocol::protocol::StrBytes;
+use millrace_broker::api::MemberError;
 use millrace_model::batch::{BatchError, Breach, ErrorKind, Rule};
 use millrace_state::access::AccessError;
 use millrace_state::kafka_groups::Refusal as GroupRefusal;
@@ -43,35 +44,48 @@ pub(super) fn group_code(error: &Error) -> i16 {
         | Error::TopicNotFound { .. }
         | Error::PartitionNotFound { .. }
         | Error::PartitionRetired
+        | Error::Access(_)
         | Error::Denied { .. } => code(error),
         Error::LimitExceeded { .. } => Code::InvalidCommitOffsetSize.code(),
         _ => Code::NotCoordinator.code(),
     }
 }
 
+pub(super) fn member_code(error: &MemberError) -> i16 {
+    match error {
+        MemberError::Refused(refusal) => refusal_code(refusal),
+        MemberError::Other(error) => group_code(error),
+    }
+}
+
+/// For what a group said to a member.
+pub(super) fn refusal_code(refusal: &GroupRefusal) -> i16 {
+    let code = match refusal {
+        GroupRefusal::MemberIdRequired { .. } => Code::MemberIdRequired,
+        GroupRefusal::UnknownMember => Code::UnknownMemberId,
+        GroupRefusal::IllegalGeneration => Code::IllegalGeneration,
+        GroupRefusal::Rebalancing => Code::RebalanceInProgress,
+        GroupRefusal::FencedInstance => Code::FencedInstanceId,
+        GroupRefusal::InconsistentProtocol => Code::InconsistentGroupProtocol,
+        GroupRefusal::InvalidSessionTimeout => Code::InvalidSessionTimeout,
+        GroupRefusal::InvalidRequest => Code::InvalidRequest,
+        GroupRefusal::GroupFull => Code::GroupMaxSizeReached,
+        GroupRefusal::CoordinatorFull => {
+            // Clients retry this code in silence.
+            tracing::warn!(%refusal, "refusing a Kafka group member");
+            Code::CoordinatorNotAvailable
+        }
+    };
+    code.code()
+}
+
 /// For what a group said to a member, or its lane's failure to ask it.
 pub(super) fn verdict_code<T>(verdict: &Result<Result<T, GroupRefusal>, Error>) -> i16 {
-    let error = match verdict {
-        Ok(Ok(_)) => return 0,
-        Err(error) => return group_code(error),
-        Ok(Err(refusal)) => match refusal {
-            GroupRefusal::MemberIdRequired { .. } => Code::MemberIdRequired,
-            GroupRefusal::UnknownMember => Code::UnknownMemberId,
-            GroupRefusal::IllegalGeneration => Code::IllegalGeneration,
-            GroupRefusal::Rebalancing => Code::RebalanceInProgress,
-            GroupRefusal::FencedInstance => Code::FencedInstanceId,
-            GroupRefusal::InconsistentProtocol => Code::InconsistentGroupProtocol,
-            GroupRefusal::InvalidSessionTimeout => Code::InvalidSessionTimeout,
-            GroupRefusal::InvalidRequest => Code::InvalidRequest,
-            GroupRefusal::GroupFull => Code::GroupMaxSizeReached,
-            GroupRefusal::CoordinatorFull => {
-                // Clients retry this code in silence.
-                tracing::warn!(%refusal, "refusing a Kafka group member");
-                Code::CoordinatorNotAvailable
-            }
-        },
-    };
-    error.code()
+    match verdict {
+        Ok(Ok(_)) => 0,
+        Ok(Err(refusal)) => refusal_code(refusal),
+        Err(error) => group_code(error),
+    }
 }
 
 fn classify(error: &Error) -> Code {

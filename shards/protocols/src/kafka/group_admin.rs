@@ -1,8 +1,6 @@
 //! ListGroups, DescribeGroups and DeleteGroups, over the groups of every protocol.
-//!
-//! A Wire v2 group is shown as a group of consumers, so that Kafka's tools can read its assignments.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -13,57 +11,49 @@ use kafka_protocol::messages::{
     DeleteGroupsRequest, DeleteGroupsResponse, DescribeGroupsRequest, DescribeGroupsResponse,
     ListGroupsRequest, ListGroupsResponse,
 };
-use millrace_broker::lane::Lane;
-use millrace_broker::services::groups::{GroupView, MemberView};
-use millrace_state::kafka_groups::{CONSUMER, Description, Member, Phase, Record};
-use millrace_state::{Error, GroupProtocol};
+use millrace_broker::api::{
+    CoordinatedGroups, DeleteGroup, DescribeKafkaGroup, GroupAdminError, ListCoordinatedGroups,
+};
+use millrace_state::Error;
+use millrace_state::kafka_groups::{Description, Member, Phase};
 
 use super::errors::{Code, group_code};
 use super::{Call, text};
 
-/// The assignor that a Wire v2 group is said to use.
-const WIRE_PROTOCOL: &str = "wire";
 /// The bits of read, delete and describe: all that can be done to a group.
 const ALL_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8;
 
 pub(super) async fn list(call: Call, request: ListGroupsRequest) -> ListGroupsResponse {
     let filter = request.states_filter.iter().map(|it| it.to_lowercase());
     let filter: BTreeSet<String> = filter.collect();
-    let (listings, error_code) = on_own_lanes(&call, listing).await;
-    let mut response = ListGroupsResponse::default().with_error_code(error_code);
-    for listing in listings {
-        for (name, (phase, protocol_type)) in listing {
-            if filter.is_empty() || filter.contains(&phase.name().to_lowercase()) {
-                let group = ListedGroup::default()
-                    .with_group_id(text(&*name).into())
-                    .with_protocol_type(text(&*protocol_type))
-                    .with_group_state(text(phase.name()));
-                response.groups.push(group);
-            }
+    let mut response = ListGroupsResponse::default();
+    let CoordinatedGroups { groups, error } =
+        match call.session.caller.send(ListCoordinatedGroups).await {
+            Ok(listed) => listed,
+            Err(error) => return response.with_error_code(group_code(&error)),
+        };
+    response.error_code = match error {
+        None => 0,
+        Some(Error::NotLeader { .. }) => Code::CoordinatorLoadInProgress.code(),
+        Some(error) => group_code(&error),
+    };
+    for (name, summary) in groups {
+        let state = summary.phase.name();
+        if filter.is_empty() || filter.contains(&state.to_lowercase()) {
+            let group = ListedGroup::default()
+                .with_group_id(text(&*name).into())
+                .with_protocol_type(text(&*summary.protocol_type))
+                .with_group_state(text(state));
+            response.groups.push(group);
         }
     }
     response
 }
 
-/// The phase and protocol type of each of a lane's groups.
-fn listing(lane: &Lane) -> BTreeMap<Arc<str>, (Phase, Arc<str>)> {
-    let kafka = lane.kafka_listing().into_iter();
-    let mut groups: BTreeMap<_, _> = kafka.map(|(name, phase, it)| (name, (phase, it))).collect();
-    for name in lane.group_names() {
-        let group = groups.entry(name.as_str().into()).or_default();
-        if group.0 == Phase::Empty
-            && let Some(view) = wire_group(lane, &name)
-        {
-            *group = (phase_of(&view), CONSUMER.into());
-        }
-    }
-    groups
-}
-
 pub(super) async fn describe(call: Call, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
     let (mut groups, mut seen) = (Vec::new(), BTreeSet::new());
     for name in request.groups.iter().filter(|name| seen.insert(*name)) {
-        let found = (call.session.shard).on_group(name, |lane, name| Ok(description(lane, name)));
+        let found = call.session.caller.send(DescribeKafkaGroup { group: name });
         let mut group = match found.await {
             Ok(Some(description)) => write_description(description),
             Ok(None) => DescribedGroup::default().with_group_state(text("Dead")),
@@ -77,39 +67,7 @@ pub(super) async fn describe(call: Call, request: DescribeGroupsRequest) -> Desc
     DescribeGroupsResponse::default().with_groups(groups)
 }
 
-fn description(lane: &Lane, name: &str) -> Option<Description> {
-    let Some(view) = wire_group(lane, name) else {
-        let has_commits = || lane.proposed_state().offsets().has_group(name);
-        let kafka = lane.kafka_description(name);
-        return kafka.or_else(|| has_commits().then(Description::default));
-    };
-    let member =
-        |it: &MemberView| Member::consumer(&it.id, WIRE_PROTOCOL, &view.topics, &it.assignment);
-    Some(Description {
-        phase: phase_of(&view),
-        record: Record {
-            protocol_type: CONSUMER.into(),
-            protocol: WIRE_PROTOCOL.into(),
-            members: view.members.iter().map(member).collect(),
-            ..Record::default()
-        },
-    })
-}
-
-fn wire_group(lane: &Lane, name: &str) -> Option<GroupView> {
-    let view = (!lane.kafka_has_members(name)).then(|| lane.group_view(name))?;
-    view.filter(|view| view.protocol == GroupProtocol::Wire)
-}
-
-fn phase_of(view: &GroupView) -> Phase {
-    match view.rebalancing {
-        _ if view.members.is_empty() => Phase::Empty,
-        true => Phase::Joining,
-        false => Phase::Stable,
-    }
-}
-
-/// The protocol, and the bytes that go with it, are shown only once they are settled.
+/// The protocol, and the bytes that go with it, are shown only while the group is stable.
 fn write_description(Description { phase, record }: Description) -> DescribedGroup {
     let is_stable = phase == Phase::Stable;
     let settled = |bytes: Option<&Arc<[u8]>>| {
@@ -134,34 +92,16 @@ fn write_description(Description { phase, record }: Description) -> DescribedGro
 pub(super) async fn delete(call: Call, request: DeleteGroupsRequest) -> DeleteGroupsResponse {
     let (mut results, mut seen) = (Vec::new(), BTreeSet::new());
     for name in request.groups_names.iter().filter(|it| seen.insert(*it)) {
-        let deleted = call.session.shard.delete_group(name).await;
+        let error_code = match call.session.caller.send(DeleteGroup { group: name }).await {
+            Ok(()) => 0,
+            Err(
+                GroupAdminError::Other(error)
+                | GroupAdminError::Queues(error)
+                | GroupAdminError::OffsetOutOfRange { error, .. },
+            ) => group_code(&error),
+        };
         let result = DeletableGroupResult::default().with_group_id(name.clone());
-        results.push(result.with_error_code(deleted.as_ref().err().map_or(0, group_code)));
+        results.push(result.with_error_code(error_code));
     }
     DeleteGroupsResponse::default().with_results(results)
-}
-
-/// What the lanes that this node leads say, and an error code if one may be missing. Clients ask
-/// every broker, and join the lists.
-pub(super) async fn on_own_lanes<T: Send + 'static>(
-    call: &Call,
-    list: fn(&Lane) -> T,
-) -> (Vec<T>, i16) {
-    let (ask_again, routes) = (
-        Code::CoordinatorLoadInProgress.code(),
-        call.shard().routes(),
-    );
-    let mut error_code = routes.catalog.lanes().next().map_or(ask_again, |_| 0);
-    let is_led_elsewhere =
-        |lane| (routes.cluster_status.leader(lane)).is_some_and(|node| node != routes.own);
-    let mut lists = Vec::new();
-    for answer in call.shard().on_every_lane(move |lane| Ok(list(lane))).await {
-        match answer {
-            Ok(list) => lists.push(list),
-            Err(Error::NotLeader { lane, .. }) if is_led_elsewhere(lane) => {}
-            Err(Error::NotLeader { .. }) => error_code = ask_again,
-            Err(error) => error_code = group_code(&error),
-        }
-    }
-    (lists, error_code)
 }

@@ -12,11 +12,13 @@ use kafka_protocol::messages::{
     LeaveGroupResponse, SyncGroupRequest, SyncGroupResponse,
 };
 use kafka_protocol::protocol::StrBytes;
+use millrace_broker::api::{
+    JoinKafkaGroup, KafkaHeartbeat, LeaveKafkaGroup, MemberError, SyncKafkaGroup,
+};
 use millrace_state::kafka_groups::{Caller, Join, Joined, Member, Protocol, Refusal, Sync};
-use millrace_state::offsets::check_group_name;
 use millrace_state::{Error, GroupError};
 
-use super::errors::{Code, group_code, verdict_code};
+use super::errors::{Code, group_code, member_code, refusal_code};
 use super::{Call, text};
 
 pub(super) fn join(
@@ -28,25 +30,26 @@ pub(super) fn join(
 }
 
 async fn await_generation(call: Call, group: Arc<str>, join: Join) -> JoinGroupResponse {
-    let (session, member_id) = (&call.session, text(&*join.member.id));
-    let verdict = match check_group_name(&group) {
-        Ok(()) => {
-            (session
-                .shard
-                .join_kafka_group(group, join, session.hangup()))
-            .await
-        }
-        Err(error) => Err(error),
+    let member_id = text(&*join.member.id);
+    let error = match call
+        .session
+        .caller
+        .send(JoinKafkaGroup { group, join })
+        .await
+    {
+        Ok(joined) => return write_joined(&joined),
+        Err(error) => error,
     };
-    let member_id = match &verdict {
-        Ok(Ok(joined)) => return write_joined(joined),
-        Ok(Err(Refusal::MemberIdRequired { id })) => text(&**id),
+    let member_id = match &error {
+        MemberError::Refused(Refusal::MemberIdRequired { id }) => text(&**id),
         _ => member_id,
     };
-    let error_code = match verdict {
-        Err(Error::Group(GroupError::InUse { .. })) => Code::InconsistentGroupProtocol.code(),
-        Err(Error::LimitExceeded { .. }) => Code::GroupMaxSizeReached.code(),
-        other => verdict_code(&other),
+    let error_code = match error {
+        MemberError::Other(Error::Group(GroupError::InUse { .. })) => {
+            Code::InconsistentGroupProtocol.code()
+        }
+        MemberError::Other(Error::LimitExceeded { .. }) => Code::GroupMaxSizeReached.code(),
+        error => member_code(&error),
     };
     JoinGroupResponse::default()
         .with_error_code(error_code)
@@ -117,55 +120,54 @@ pub(super) fn sync(
 }
 
 async fn await_assignment(call: Call, group: Arc<str>, sync: Sync) -> SyncGroupResponse {
-    let session = &call.session;
-    let verdict = match check_group_name(&group) {
-        Ok(()) => {
-            (session
-                .shard
-                .sync_kafka_group(group, sync, session.hangup()))
-            .await
-        }
-        Err(error) => Err(error),
-    };
     let response = SyncGroupResponse::default();
-    match verdict {
-        Ok(Ok(synced)) => response
+    match call
+        .session
+        .caller
+        .send(SyncKafkaGroup { group, sync })
+        .await
+    {
+        Ok(synced) => response
             .with_protocol_type(Some(text(&*synced.protocol_type)))
             .with_protocol_name(Some(text(&*synced.protocol)))
             .with_assignment(Bytes::from_owner(synced.assignment)),
-        Err(Error::Group(GroupError::InUse { .. })) => {
+        Err(MemberError::Other(Error::Group(GroupError::InUse { .. }))) => {
             response.with_error_code(Code::UnknownMemberId.code())
         }
-        other => response.with_error_code(verdict_code(&other)),
+        Err(error) => response.with_error_code(member_code(&error)),
     }
 }
 
 pub(super) async fn heartbeat(call: Call, request: HeartbeatRequest) -> HeartbeatResponse {
-    let (group, instance) = (copy(&request.group_id), &request.group_instance_id);
-    let caller = caller(&request.member_id, instance, request.generation_id);
-    let verdict = match check_group_name(&group) {
-        Ok(()) => call.session.shard.kafka_heartbeat(group, caller).await,
-        Err(error) => Err(error),
-    };
-    HeartbeatResponse::default().with_error_code(verdict_code(&verdict))
+    let (group, instance) = (&request.group_id, &request.group_instance_id);
+    let member = caller(&request.member_id, instance, request.generation_id);
+    let result = call
+        .session
+        .caller
+        .send(KafkaHeartbeat { group, member })
+        .await;
+    HeartbeatResponse::default().with_error_code(result.err().map_or(0, |it| member_code(&it)))
 }
 
 pub(super) async fn leave(call: Call, request: LeaveGroupRequest) -> LeaveGroupResponse {
     let is_batched = call.version >= 3;
-    let callers = match is_batched {
+    let members = match is_batched {
         true => (request.members.iter())
             .map(|member| caller(&member.member_id, &member.group_instance_id, -1))
             .collect(),
         false => vec![caller(&request.member_id, &None, -1)],
     };
-    let (shard, group) = (&call.session.shard, &request.group_id);
-    let verdicts = match check_group_name(group) {
-        Ok(()) => shard.leave_kafka_group(group, callers).await,
-        Err(error) => Err(error),
-    };
+    let group = &request.group_id;
+    let verdicts = call
+        .session
+        .caller
+        .send(LeaveKafkaGroup { group, members })
+        .await;
     let response = LeaveGroupResponse::default();
     let mut codes = match verdicts {
-        Ok(verdicts) => verdicts.into_iter().map(|it| verdict_code(&Ok(it))),
+        Ok(verdicts) => verdicts
+            .into_iter()
+            .map(|it| it.as_ref().err().map_or(0, refusal_code)),
         Err(error) => return response.with_error_code(group_code(&error)),
     };
     if !is_batched {

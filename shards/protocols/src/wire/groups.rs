@@ -2,21 +2,21 @@
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
-use std::rc::Rc;
 
-use millrace_broker::api::Answer;
-use millrace_broker::routing::Router;
-use millrace_broker::services::groups::{Claim, MemberStatus};
+use millrace_broker::api::{
+    Claim, CommitOffsets, Committer, FetchOffsets, FetchedOffset, Heartbeat, JoinGroup, LeaveGroup,
+    MemberError, Membership, NewOffset, NewOffsets, PendingOffsets, RegisterGroup, SyncGroup,
+};
 use millrace_state::filter::Filter;
 use millrace_state::groups::Subscription;
-use millrace_state::offsets::{Commit, check_group_name};
+use millrace_state::offsets::check_group_name;
 use millrace_state::{Error, GroupError};
 use millrace_wire::v2::{Command, Fields, OkWriter, Request, TypedError};
 
 use super::continuations::Reader;
 use super::errors::Refusal;
 use super::{Call, Continuations};
-use crate::connection::Step;
+use crate::connection::{Reply, Step};
 
 const MEMBER_BYTES_MAX: usize = 1024;
 const PATTERN_BYTES_MAX: usize = 256;
@@ -53,10 +53,7 @@ pub(super) fn group_name(fields: Fields<'_, '_>) -> Result<String, Refusal> {
 /// A refusal with the fields that say whom it is about.
 pub(super) fn refusal(call: &Call, group: &str, claim: Option<&Claim>, error: Error) -> Refusal {
     let Error::Group(cause) = &error else {
-        return match claim.and_then(|claim| claim.topic.as_ref()) {
-            Some(topic) => Refusal::from_lane(&call.session.shard, topic, error),
-            None => error.into(),
-        };
+        return error.into();
     };
     let typed = Refusal::from(error.clone()).typed(call.command);
     let member = claim.map_or("", |claim| &claim.member);
@@ -75,12 +72,12 @@ pub(super) fn refusal(call: &Call, group: &str, claim: Option<&Claim>, error: Er
 }
 
 /// The fields that every request of a member has.
-struct Membership {
+struct Member {
     group: String,
     claim: Claim,
 }
 
-impl Membership {
+impl Member {
     fn parse(call: &Call, fields: Fields<'_, '_>) -> Result<Self, Refusal> {
         refuse_other_protocols(fields)?;
         let group = group_name(fields)?;
@@ -103,18 +100,15 @@ impl Membership {
         Ok(Self { group, claim })
     }
 
-    /// Asks the group's lane once the connection's earlier requests are answered.
-    fn ask<T: 'static>(
+    /// Runs `serve` once the connection's earlier requests are answered.
+    fn query(
         self,
         call: &Call,
-        ask: impl FnOnce(&Rc<Router>, &str, Claim) -> Answer<T> + 'static,
-        reply: impl FnOnce(&mut OkWriter<'_>, &Self, T) + 'static,
+        serve: impl AsyncFnOnce(&Call, &str, &Claim) -> Result<Reply, Error> + 'static,
     ) -> Result<Step, Refusal> {
         Ok(Step::Query(call.run(async move |call| {
-            match ask(&call.session.shard, &self.group, self.claim.clone()).await {
-                Ok(answer) => Ok(call.line(|line| reply(line, &self, answer))),
-                Err(error) => Err(refusal(&call, &self.group, Some(&self.claim), error)),
-            }
+            let served = serve(&call, &self.group, &self.claim).await;
+            served.map_err(|error| refusal(&call, &self.group, Some(&self.claim), error))
         })))
     }
 }
@@ -136,14 +130,13 @@ pub(super) fn register(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refu
             .text(name)
             .map(|text| text.filter(|text| !text.is_empty()))
     };
-    let catalog = call.session.shard.catalog();
-    let existing = |name: &str| catalog.topic(name).map(|topic| topic.name.clone());
+
     let (key, subscription) = match (given("topic")?, given("topics")?, given("pattern")?) {
         (None, None, None) => return Err(fields.missing("topic").into()),
-        (Some(topic), None, None) => ("topic", Subscription::Topic(existing(topic)?)),
+        (Some(topic), None, None) => ("topic", Subscription::Topic(topic.to_owned())),
         (None, Some(list), None) if list.split(',').count() <= LIST_MAX => {
-            let names: Result<BTreeSet<String>, Error> = list.split(',').map(existing).collect();
-            ("topics", Subscription::Topics(Vec::from_iter(names?)))
+            let names = list.split(',').map(str::to_owned);
+            ("topics", Subscription::Topics(names.collect()))
         }
         (None, None, Some(pattern)) => {
             let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-=*?".contains(&byte);
@@ -159,9 +152,11 @@ pub(super) fn register(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refu
         }
     };
     Ok(Step::Barrier(call.run(async move |call| {
-        let shown = subscription.to_string();
-        let registered = call.session.shard.register_group(&group, subscription);
-        (registered.await).map_err(|error| refusal(&call, &group, None, error))?;
+        let registered = call.session.caller.send(RegisterGroup {
+            group: &group,
+            subscription,
+        });
+        let shown = (registered.await).map_err(|error| refusal(&call, &group, None, error))?;
         Ok(call.line(|line| {
             line.field("group", escape(&group)).field(key, shown);
             line.field("registered", true);
@@ -174,80 +169,110 @@ pub(super) fn join(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
         (None, None) => None,
         (tags, sql) => Some(Filter::parse(tags, sql)?),
     };
-    let join = |shard: &Rc<Router>, group: &str, claim| shard.join_group(group, claim, filter);
-    Membership::parse(call, fields)?.ask(call, join, |line, asked, member_status| {
-        write_assignment(line, &asked.claim, &member_status);
-        if member_status.resumed {
-            line.field("resumed", true);
-        }
+    Member::parse(call, fields)?.query(call, async move |call, group, claim| {
+        let membership = call
+            .session
+            .caller
+            .send(JoinGroup {
+                group,
+                claim,
+                filter,
+            })
+            .await?;
+        Ok(call.line(|line| {
+            write_assignment(line, claim, &membership);
+            if membership.resumed {
+                line.field("resumed", true);
+            }
+        }))
     })
 }
 
 pub(super) fn sync(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    Membership::parse(call, fields)?.ask(call, Router::sync_group, |line, asked, member_status| {
-        write_assignment(line, &asked.claim, &member_status);
+    Member::parse(call, fields)?.query(call, async |call, group, claim| {
+        let membership = call.session.caller.send(SyncGroup { group, claim }).await?;
+        Ok(call.line(|line| write_assignment(line, claim, &membership)))
     })
 }
 
 /// The order of the keys, and the spaces between partitions, are what SDKs match.
-fn write_assignment(line: &mut OkWriter<'_>, claim: &Claim, member_status: &MemberStatus) {
-    line.field("generation", member_status.group.generation());
-    line.field("member", member_status.member());
-    let owned = member_status
-        .group
-        .assignments()
-        .swap_remove(member_status.place);
+fn write_assignment(line: &mut OkWriter<'_>, claim: &Claim, membership: &Membership) {
+    line.field("generation", membership.generation);
+    line.field("member", &membership.member);
+    let owned = &membership.assignment;
     if let Some(topic) = &claim.topic {
         let here = owned.iter().filter(|(name, _)| name == topic);
         let numbers: Vec<String> = here.map(|(_, number)| number.to_string()).collect();
         line.field("assignments", format_args!("[{}]", numbers.join(" ")));
     }
-    if !matches!(member_status.group.subscription(), Subscription::Topic(_)) {
+    if membership.is_multi_topic {
         let pairs = owned.iter().map(|(name, at)| format!("{name}:P{at}"));
         line.field("topic_assignments", Vec::from_iter(pairs).join(","));
     }
 }
 
 pub(super) fn heartbeat(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    Membership::parse(call, fields)?.ask(call, Router::sync_group, |line, _, member_status| {
-        line.field("member", member_status.member());
-        line.field("generation", member_status.group.generation());
+    Member::parse(call, fields)?.query(call, async |call, group, claim| {
+        let generation = call.session.caller.send(Heartbeat { group, claim }).await?;
+        Ok(call.line(|line| {
+            line.field("member", &claim.member);
+            line.field("generation", generation);
+        }))
     })
 }
 
 pub(super) fn leave(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    Membership::parse(call, fields)?.ask(call, Router::leave_group, |line, asked, ()| {
-        line.field("group", escape(&asked.group));
-        line.field("member", &asked.claim.member)
-            .field("left", true);
+    Member::parse(call, fields)?.query(call, async |call, group, claim| {
+        call.session
+            .caller
+            .send(LeaveGroup { group, claim })
+            .await?;
+        Ok(call.line(|line| {
+            line.field("group", escape(group));
+            line.field("member", &claim.member).field("left", true);
+        }))
     })
 }
 
 /// COMMIT_OFFSET and BATCH_COMMIT.
 pub(super) fn commit(call: &Call, request: &Request<'_>) -> Result<Step, Refusal> {
-    let (fields, shard) = (request.fields(call.command), &call.session.shard);
+    let fields = request.fields(call.command);
     let name = fields.required_text("topic")?;
-    let membership = Membership::parse(call, fields)?;
+    let member = Member::parse(call, fields)?;
     let is_batch = call.command == Command::BATCH_COMMIT;
     let pairs = match (is_batch, request.positionals()) {
         (false, _) => vec![(fields.required("partition")?, fields.required("offset")?)],
         (true, [list]) if request.bytes("offsets").is_none() => parse_offsets(list)?,
         (true, _) => parse_offsets(fields.required_text("offsets")?)?,
     };
-    let topic = shard.catalog().topic(name)?.clone();
-    let commit = |(number, offset)| Commit::new(&topic, number, offset);
-    let commits: Vec<Commit> = pairs.into_iter().map(commit).collect::<Result<_, _>>()?;
-    for commit in &commits {
-        let reader = Reader::new(&membership.group, commit.partition);
-        (call.session.state::<Continuations>()).committed(reader, commit.offset);
+    let topic = call.session.caller.topic(name)?;
+    let (mut offsets, count) = (NewOffsets::default(), pairs.len());
+    for (partition, offset) in pairs {
+        let new = NewOffset {
+            partition,
+            offset: Some(offset),
+            leader_epoch: -1,
+            metadata: "",
+        };
+        let reader = Reader::new(&member.group, offsets.add(&topic, new)?);
+        (call.session.state::<Continuations>()).committed(reader, offset);
     }
-    let count = commits.len();
-    let store =
-        |shard: &Rc<Router>, group: &str, claim| shard.commit_as_member(group, claim, commits);
-    membership.ask(call, store, move |line, _, ()| {
-        if is_batch {
-            line.field("batched", count);
-        }
+    member.query(call, async move |call, group, claim| {
+        let committer = Committer::Wire(claim);
+        let committed = call.session.caller.send(CommitOffsets {
+            group,
+            committer,
+            offsets,
+        });
+        committed.await.map_err(|error| match error {
+            MemberError::Refused(_) => GroupError::MemberNotFound.into(),
+            MemberError::Other(error) => error,
+        })?;
+        Ok(call.line(|line| {
+            if is_batch {
+                line.field("batched", count);
+            }
+        }))
     })
 }
 
@@ -278,24 +303,18 @@ pub(super) fn fetch_offset(call: &Call, fields: Fields<'_, '_>) -> Result<Step, 
         fields.required("partition")?,
     );
     let group = group_name(fields)?;
-    let place = call
-        .session
-        .shard
-        .catalog()
-        .topic(name)?
-        .partition(number)?;
+    let topic = call.session.caller.topic(name)?;
+    topic.partition(number)?;
     Ok(Step::Query(call.run(async move |call| {
-        (call
-            .session
-            .shard
-            .wait_for_stable_offsets(&group, Some(place.id)))
-        .await?;
-        let found = call.session.shard.fetch_offsets(&group, vec![place.id]);
-        let offset = found
-            .await?
-            .pop()
-            .flatten()
-            .map_or(0, |commit| commit.offset);
+        let fetched = call.session.caller.send(FetchOffsets {
+            group: &group,
+            partitions: Some(vec![(&topic, number)]),
+            pending: PendingOffsets::Wait,
+        });
+        let offset = match fetched.await?.offsets.into_values().flatten().next() {
+            Some((_, FetchedOffset::Committed(commit))) => commit.offset,
+            _ => 0,
+        };
         Ok(call.line(|line| _ = line.field("offset", offset)))
     })))
 }

@@ -72,7 +72,7 @@ async fn check_unread(call: &Call, name: &str, change: &TopicChange) -> Result<(
             .with_reason("an unfinished transaction touches the topic")
             .into());
     }
-    if let Some(group) = shard.live_group_on(name).await? {
+    if let Some(group) = millrace_broker::services::groups::live_group_on(shard, name).await? {
         let error = TypedError::new(code)
             .with("topic", name)
             .with("group", group);

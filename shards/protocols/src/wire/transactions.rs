@@ -4,11 +4,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_broker::api::{
-    BatchRules, BeginTransaction, Caller, CheckTransaction, DescribeTransaction, EndTransaction,
-    GroupMember, InitTransactions, NewBatch, Publishing, Read, Records, StageOffsets, StagedOffset,
-    TransactionProtocol, Write, Written,
+    BatchRules, BeginTransaction, Caller, CheckTransaction, Claim, DescribeTransaction,
+    EndTransaction, GroupMember, InitTransactions, NewBatch, Publishing, Read, Records,
+    StageOffsets, StagedOffset, TransactionProtocol, Write, Written,
 };
-use millrace_broker::services::groups::Claim;
 use millrace_model::batch::Batch;
 use millrace_runtime::Permit;
 use millrace_state::producers::Producer;

@@ -1,97 +1,89 @@
 //! Consumer groups, on the lanes that coordinate them.
 //!
 //! ```text
-//! offsets     commits, for the groups of every protocol
-//! kafka       the members and rebalances of Kafka groups
-//! directory   the one namespace that those groups share
-//! members     the requests of Wire v2 members ...
-//! heartbeats  ... and their timeouts
-//! filters     the one filter that those members read through
-//! lag         how far groups are behind
-//! limits      room for new groups and commits
+//! state of a lane   feature, which is made of:
+//!                   kafka        the members and rebalances of Kafka groups
+//!                   directory    the one namespace of all groups
+//!                   limits       room for new groups and commits
+//!                   wire         the members of Wire v2 groups, with their heartbeats and filters
+//! calls             kafka_calls, wire_calls, offsets, admin
+//! background        lag, metrics
 //! ```
 //!
-//! Every request is one step on the group's lane: it is checked against the entries in flight and
-//! proposed with no await between. Its answer, a refusal or a read too, waits until all that it
-//! rests on is replicated. None of them needs room for records, so all work on a full disk.
+//! Every call is one step on the group's lane: it is checked against the entries in flight and
+//! proposed with no await between. Its reply, a refusal or a read too, waits until all that it
+//! depends on is replicated. None of them needs room for records, so all work on a full disk.
 
+mod admin;
 mod directory;
+mod feature;
 mod filters;
 mod heartbeats;
 mod kafka;
+mod kafka_calls;
 mod lag;
 mod limits;
-mod members;
+mod metrics;
 mod offsets;
+mod view;
+mod wire;
+mod wire_calls;
 
 use std::rc::Rc;
 
-use millrace_replication::Answer;
-use millrace_state::Error;
+use crate::lane::{Features, Lane};
+use crate::routing::Handler;
 
-use crate::lane::Lane;
-use crate::routing::{Handler, Router};
+pub use admin::{
+    DeleteGroup, DescribeAsKafka, DescribeGroup, DescribedGroup, SetFilter, SummarizeGroups,
+    group_names, live_group_on,
+};
+pub use feature::Groups;
+pub use kafka::{GroupSummary, Verdict};
+pub use kafka_calls::{KafkaHeartbeat, KafkaLeave, join_kafka_group, sync_kafka_group};
+pub use lag::{Position, measured_positions, monitor_lag};
+pub use metrics::metrics;
+pub use offsets::{
+    CommitOffsets, Committer, DeleteOffsets, FetchOffsets, ResetOffsets, StartReading,
+    start_reading, wait_for_stable_offsets,
+};
+pub use view::{GroupView, MemberView};
+pub use wire::{Claim, Membership, UNNAMED_TOPIC};
+pub use wire_calls::{Heartbeat, JoinGroup, LeaveGroup, MemberCall, RegisterGroup, SyncGroup};
 
-pub use directory::{GroupNames, LiveGroupOn};
-pub use directory::{GroupView, MemberView};
-pub use filters::StartReading;
-pub use heartbeats::Heartbeats;
-pub use kafka::KafkaGroups;
-pub use lag::Position;
-pub use lag::Survey;
-pub use limits::IdleGroups;
-pub use members::{Claim, MemberStatus};
-pub use offsets::CommittedOffset;
-
-impl Router {
-    /// Starts the tasks that look after groups. They end when the shard is dropped.
-    pub fn watch_groups(self: &Rc<Self>) {
-        let (shard, host) = (Rc::downgrade(self), &self.host);
-        let timeout = self.options.group_session_timeout;
-        host.spawn(Box::pin(heartbeats::run(
-            shard.clone(),
-            host.clone(),
-            timeout,
-        )));
-        host.spawn(Box::pin(lag::run(shard, host.clone())));
-    }
-
-    /// Runs `step` on the lane that coordinates `group`, and gives it the group's name.
-    pub fn on_group<T: Send + 'static>(
-        self: &Rc<Self>,
-        group: &str,
-        step: impl FnOnce(&Rc<Lane>, &str) -> Result<T, Error> + Send + 'static,
-    ) -> Answer<T> {
-        let (lane, group) = (self.catalog().coordinator(group), group.to_owned());
-        self.on_lane(lane, move |lane, responder| {
-            lane.step(responder, || step(lane, &group));
-        })
-    }
-
-    /// Runs `step` on every lane, and gives their answers in the lanes' order. Those that this node
-    /// does not lead refuse.
-    pub async fn on_every_lane<T: Send + 'static>(
-        self: &Rc<Self>,
-        step: impl FnOnce(&Rc<Lane>) -> Result<T, Error> + Clone + Send + 'static,
-    ) -> Vec<Result<T, Error>> {
-        let ask = |lane| {
-            let step = step.clone();
-            self.on_lane(lane, |lane, responder| lane.step(responder, || step(lane)))
-        };
-        let asked: Vec<Answer<T>> = self.catalog().lanes().map(ask).collect();
-        let mut answers = Vec::new();
-        for answer in asked {
-            answers.push(answer.await);
-        }
-        answers
-    }
+/// Adds the features for groups to a lane that has opened.
+pub fn attach(lane: &Rc<Lane>, features: &mut Features) -> Rc<Groups> {
+    let groups = Groups::start(lane);
+    features.add(groups.clone());
+    features.add(Rc::new(lag::LagMonitor::new(groups.clone())));
+    groups
 }
 
 pub fn calls() -> Vec<Handler> {
     vec![
-        Handler::of::<GroupNames>(),
-        Handler::of::<LiveGroupOn>(),
-        Handler::of::<CommittedOffset>(),
+        Handler::of::<CommitOffsets>(),
+        Handler::of::<DeleteGroup>(),
+        Handler::of::<DeleteOffsets>(),
+        Handler::of::<DescribeAsKafka>(),
+        Handler::of::<DescribeGroup>(),
+        Handler::of::<FetchOffsets>(),
+        Handler::of::<Heartbeat>(),
+        Handler::of::<JoinGroup>(),
+        Handler::of::<KafkaHeartbeat>(),
+        Handler::of::<KafkaLeave>(),
+        Handler::of::<LeaveGroup>(),
+        Handler::of::<RegisterGroup>(),
+        Handler::of::<ResetOffsets>(),
+        Handler::of::<SetFilter>(),
         Handler::of::<StartReading>(),
+        Handler::of::<SummarizeGroups>(),
+        Handler::of::<SyncGroup>(),
+        Handler::of::<admin::GroupNames>(),
+        Handler::of::<admin::LiveGroupOn>(),
+        Handler::of::<kafka_calls::CancelWait>(),
+        Handler::of::<kafka_calls::KafkaJoin>(),
+        Handler::of::<kafka_calls::KafkaSync>(),
+        Handler::of::<offsets::CommittedOffset>(),
+        Handler::of::<offsets::PendingTransactions>(),
     ]
 }

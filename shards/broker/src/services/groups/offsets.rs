@@ -1,172 +1,363 @@
-//! Committing, reading and deleting offsets, as every protocol does it.
+//! Committing, reading and deleting offsets, for every protocol.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
 
+use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
-use millrace_replication::{Answer, Responder};
 use millrace_state::entry::Change;
-use millrace_state::offsets::{Commit, Committed, OffsetChange};
+use millrace_state::filter::Filter;
+use millrace_state::groups::MemberHash;
+use millrace_state::kafka_groups::Caller;
+use millrace_state::offsets::{Commit, Committed, OffsetChange, check_group_name};
 use millrace_state::transactions::TxnError;
-use millrace_state::{Error, LaneId, PartitionId};
+use millrace_state::{Error, LaneId, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
-use super::filters::{FILTERS_PROTOCOL, StartReading};
+use super::feature::Groups;
+use super::filters::{FILTERS_PROTOCOL, check_filter, store_filter};
+use super::kafka::Verdict;
+use super::wire::Claim;
 use crate::lane::Lane;
-use crate::routing::{Call, Router};
-use crate::services::transactions::{STABLE_PATIENCE, STABLE_POLL};
+use crate::routing::{Call, LaneCall, Router, Routing};
 
+/// How long a Wire v2 reader of offsets waits for a transaction. SDKs give up after five seconds.
+const STABLE_TIMEOUT: Duration = Duration::from_secs(3);
+const STABLE_POLL: Duration = Duration::from_millis(5);
+
+/// Who commits, which decides the rules.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct CommittedOffset {
+pub enum Committer {
+    /// A Wire v2 member. It must own each partition, and no offset may fall.
+    Wire(Claim),
+    /// A Kafka member, or with no generation any client of a group that has no members.
+    Kafka(Caller),
+}
+
+/// Stores all of `commits` or none.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CommitOffsets {
+    pub group: String,
+    pub committer: Committer,
+    /// `None` is anonymous.
+    pub user: Option<Arc<str>>,
+    pub commits: Vec<Commit>,
+    /// The partitions whose commits are deleted.
+    pub cleared: Vec<PartitionId>,
+}
+
+impl LaneCall for CommitOffsets {
+    const OP: Op = Op(66);
+    const IS_REPEATABLE: bool = false;
+    type Feature = Groups;
+    type Reply = Verdict<()>;
+
+    fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
+        groups.lane.step(responder, || {
+            let group = &self.group;
+            check_group_name(group)?;
+            match &self.committer {
+                Committer::Wire(claim) => {
+                    groups.wire.authorize(group, self.user.as_deref())?;
+                    groups
+                        .wire
+                        .check_member_commit(group, claim, &self.commits)?;
+                }
+                Committer::Kafka(caller) => {
+                    if let Err(refusal) = groups.check_kafka_commit(group, caller) {
+                        return Ok(Err(refusal));
+                    }
+                }
+            }
+            store(groups, group, self.commits)?;
+            delete(&groups.lane, group, self.cleared)?;
+            Ok(Ok(()))
+        });
+    }
+}
+
+/// Moves the commits, in one topic, of a group that has no members.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ResetOffsets {
+    pub group: String,
+    pub topic: TopicId,
+    pub topic_name: String,
+    pub commits: Vec<Commit>,
+    /// Leaves alone a group that does not read the topic, and creates none.
+    pub only_if_consumed: bool,
+}
+
+impl LaneCall for ResetOffsets {
+    const OP: Op = Op(67);
+    const IS_REPEATABLE: bool = false;
+    type Feature = Groups;
+    type Reply = ();
+
+    fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
+        groups.lane.step(responder, || {
+            let (directory, group) = (&groups.directory, &self.group);
+            if self.only_if_consumed && !directory.consumes(group, self.topic, &self.topic_name) {
+                return Ok(());
+            }
+            directory.check_empty(group)?;
+            store(groups, group, self.commits)
+        });
+    }
+}
+
+/// Deletes commits. Gives the topics whose commits stay, because a member may be reading them.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct DeleteOffsets {
+    pub group: String,
+    pub by_topic: BTreeMap<String, Vec<PartitionId>>,
+}
+
+impl LaneCall for DeleteOffsets {
+    const OP: Op = Op(68);
+    const IS_REPEATABLE: bool = false;
+    type Feature = Groups;
+    type Reply = BTreeSet<String>;
+
+    fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
+        groups.lane.step(responder, || {
+            let Self {
+                group,
+                mut by_topic,
+            } = self;
+            check_group_name(&group)?;
+            let live = groups
+                .directory
+                .find(&group)?
+                .filter(|view| !view.members.is_empty());
+            let subscribed = BTreeSet::from_iter(live.into_iter().flat_map(|view| view.topics));
+            let mut is_unclear = false;
+            if let Some(kafka) = groups.kafka.description(&group) {
+                if !kafka.is_of_consumers() {
+                    groups.directory.check_empty(&group)?;
+                }
+                is_unclear = kafka.record.members.iter().any(|it| it.topics().is_none());
+            }
+            let kept = by_topic.extract_if(.., |topic, _| is_unclear || subscribed.contains(topic));
+            let kept = kept.map(|(topic, _)| topic).collect();
+            delete(
+                &groups.lane,
+                &group,
+                by_topic.into_values().flatten().collect(),
+            )?;
+            Ok(kept)
+        });
+    }
+}
+
+fn store(groups: &Groups, group: &str, commits: Vec<Commit>) -> Result<(), Error> {
+    groups.lane.check_running()?;
+    groups.limits.make_room_for_commits(group, &commits)?;
+    if !commits.is_empty() {
+        let change = OffsetChange::Commit(commits);
+        groups
+            .lane
+            .propose(Change::Offsets { group, change }, Vec::new());
+    }
+    Ok(())
+}
+
+fn delete(lane: &Lane, group: &str, mut partitions: Vec<PartitionId>) -> Result<(), Error> {
+    partitions.retain(|&id| lane.proposed_state().offsets().get(group, id).is_some());
+    if !partitions.is_empty() {
+        lane.check_running()?;
+        let change = OffsetChange::Delete(partitions);
+        lane.propose(Change::Offsets { group, change }, Vec::new());
+    }
+    Ok(())
+}
+
+/// A group's offsets at one moment.
+#[derive(Serialize, Deserialize)]
+pub struct GroupOffsets {
+    pub committed: Vec<Committed>,
+    /// Those that open transactions hold, if they were asked for.
+    pub pending: Vec<Commit>,
+}
+
+/// Reads a group's commits.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct FetchOffsets {
+    pub group: String,
+    /// `None` is all.
+    pub partitions: Option<BTreeSet<PartitionId>>,
+    pub with_pending: bool,
+}
+
+impl LaneCall for FetchOffsets {
+    const OP: Op = Op(69);
+    type Feature = Groups;
+    type Reply = GroupOffsets;
+
+    fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
+        groups.lane.step(responder, || {
+            let (proposed, group) = (groups.lane.proposed_state(), &self.group);
+            let offsets = proposed.offsets();
+            let committed = match &self.partitions {
+                Some(ids) => ids
+                    .iter()
+                    .filter_map(|&id| offsets.get(group, id))
+                    .cloned()
+                    .collect(),
+                None => offsets.of_group(group).cloned().collect(),
+            };
+            let is_asked = |commit: &&Commit| {
+                (self.partitions.as_ref()).is_none_or(|ids| ids.contains(&commit.partition))
+            };
+            let mut pending = Vec::new();
+            if self.with_pending {
+                for (_, commits) in proposed.participants().pending_offsets(group, true) {
+                    pending.extend(commits.values().filter(is_asked).cloned());
+                }
+            }
+            Ok(GroupOffsets { committed, pending })
+        });
+    }
+}
+
+/// Gives the producer and number of each transaction that can now commit an offset of the group,
+/// whatever becomes of its member.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct PendingTransactions {
+    group: String,
+    /// `None` is any.
+    partition: Option<PartitionId>,
+}
+
+impl LaneCall for PendingTransactions {
+    const OP: Op = Op(70);
+    type Feature = Groups;
+    type Reply = BTreeSet<(i64, u64)>;
+
+    fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
+        let proposed = groups.lane.proposed_state();
+        let pending = (proposed.participants().pending_offsets(&self.group, false))
+            .filter(|(_, it)| self.partition.is_none_or(|id| it.contains_key(&id)));
+        let keys = pending.map(|(key, _)| key).collect();
+        drop(proposed);
+        responder.send(Ok(keys));
+    }
+}
+
+/// Waits for the transactions that are now about to move an offset of `group`: in one partition, or
+/// in any.
+pub async fn wait_for_stable_offsets(
+    router: &Router,
+    group: &str,
+    partition: Option<PartitionId>,
+    routing: Routing,
+) -> Result<(), Error> {
+    let (deadline, lane) = (
+        router.host.now() + STABLE_TIMEOUT,
+        router.catalog().coordinator(group),
+    );
+    if lane == LaneId::UNKNOWN {
+        return Err(Error::NotReady);
+    }
+    let ask = || {
+        let group = group.to_owned();
+        router.send(lane, PendingTransactions { group, partition }, routing)
+    };
+    let mut awaited = ask().await?;
+    while !awaited.is_empty() {
+        if router.host.now() >= deadline {
+            return Err(TxnError::UnstableOffsets.into());
+        }
+        router.host.sleep(STABLE_POLL).await;
+        awaited = &awaited & &ask().await?;
+    }
+    Ok(())
+}
+
+/// [`StartReading`] for a cluster that has no filters yet.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct CommittedOffset {
     group: String,
     partition: PartitionId,
 }
 
-impl Call for CommittedOffset {
+impl LaneCall for CommittedOffset {
     const OP: Op = Op(9);
+    type Feature = Groups;
     type Reply = Option<u64>;
 
-    fn serve(self, shard: &Rc<Router>, lane: LaneId, responder: Responder<Self::Reply>) {
-        shard.with_leader(lane, responder, |lane, responder| {
-            lane.step(responder, || {
-                lane.stable_offset(&self.group, self.partition)
-            });
+    fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
+        groups.lane.step(responder, || {
+            stable_offset(&groups.lane, &self.group, self.partition)
         });
     }
 }
 
-impl Router {
-    /// The group's commit for one partition, from whichever node coordinates the group. It waits
-    /// for a transaction that may be about to move it.
-    pub async fn committed_offset(
-        self: &Rc<Self>,
-        group: &str,
-        partition: PartitionId,
-    ) -> Result<Option<u64>, Error> {
-        let (lane, group) = (self.catalog().coordinator(group), group.to_owned());
-        self.ask_until_stable(lane, CommittedOffset { group, partition })
-            .await
-    }
+/// Checks the filter of a reader that may be a member, and gives the group's commit.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct StartReading {
+    pub group: String,
+    pub partition: PartitionId,
+    pub member: Option<MemberHash>,
+    pub filter: Filter,
+}
 
-    /// As [`Router::committed_offset`], and refuses a member whose filter is not its group's.
-    pub async fn start_reading(self: &Rc<Self>, call: StartReading) -> Result<Option<u64>, Error> {
-        if self.catalog().cluster().protocol() < FILTERS_PROTOCOL {
-            return self.committed_offset(&call.group, call.partition).await;
-        }
-        let lane = self.catalog().coordinator(&call.group);
-        self.ask_until_stable(lane, call).await
-    }
+impl LaneCall for StartReading {
+    const OP: Op = Op(37);
+    type Feature = Groups;
+    type Reply = Option<u64>;
 
-    async fn ask_until_stable<C: Call>(
-        self: &Rc<Self>,
-        lane: LaneId,
-        call: C,
-    ) -> Result<C::Reply, Error> {
-        let deadline = self.host.now() + STABLE_PATIENCE;
-        loop {
-            match self.ask(lane, call.clone()).await {
-                Err(Error::Transaction(_)) if self.host.now() < deadline => {
-                    self.host.sleep(STABLE_POLL).await
-                }
-                result => return result,
+    fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
+        groups.lane.step(responder, || {
+            let lane = &groups.lane;
+            let group = lane.proposed_state().groups().get(&self.group).cloned();
+            // Only members can commit, so the filters of other readers do not matter.
+            if group.is_ok_and(|group| self.member.is_some_and(|it| group.has_member(it))) {
+                check_filter(lane, &self.group, &self.filter)?;
+                store_filter(lane, &groups.limits, &self.group, &self.filter)?;
             }
-        }
-    }
-
-    /// Stores all of `commits` or none, if `check` allows it in the same step. An offset may fall.
-    pub fn commit_offsets(
-        self: &Rc<Self>,
-        group: &str,
-        commits: Vec<Commit>,
-        check: impl FnOnce(&Lane, &str, &[Commit]) -> Result<(), Error> + Send + 'static,
-    ) -> Answer<()> {
-        self.on_group(group, |lane, group| {
-            check(lane, group, &commits)?;
-            lane.commit_offsets(group, commits)
-        })
-    }
-
-    /// The group's commit for each of `partitions`, in order.
-    pub fn fetch_offsets(
-        self: &Rc<Self>,
-        group: &str,
-        partitions: Vec<PartitionId>,
-    ) -> Answer<Vec<Option<Committed>>> {
-        self.on_group(group, |lane, group| {
-            let proposed = lane.proposed_state();
-            let get = |partition| proposed.offsets().get(group, partition).cloned();
-            Ok(partitions.into_iter().map(get).collect())
-        })
-    }
-
-    /// All of the group's commits.
-    pub fn list_offsets(self: &Rc<Self>, group: &str) -> Answer<Vec<Committed>> {
-        self.on_group(group, |lane, group| {
-            Ok(lane
-                .proposed_state()
-                .offsets()
-                .of_group(group)
-                .cloned()
-                .collect())
-        })
-    }
-
-    /// Deletes the group's commits for `partitions`, if `check` allows it in the same step.
-    pub fn delete_offsets(
-        self: &Rc<Self>,
-        group: &str,
-        partitions: Vec<PartitionId>,
-        check: impl FnOnce(&Lane, &str) -> Result<(), Error> + Send + 'static,
-    ) -> Answer<()> {
-        self.on_group(group, |lane, group| {
-            check(lane, group)?;
-            lane.delete_offsets(group, partitions)
-        })
+            stable_offset(lane, &self.group, self.partition)
+        });
     }
 }
 
-impl Lane {
-    /// The group's commit, unless a transaction may be about to move it.
-    pub fn stable_offset(&self, group: &str, partition: PartitionId) -> Result<Option<u64>, Error> {
-        let proposed = self.proposed_state();
-        let mut pending = proposed.participants().pending_offsets(group, false);
-        if pending.any(|(_, commits)| commits.contains_key(&partition)) {
-            return Err(TxnError::UnstableOffsets.into());
-        }
-        let commit = proposed.offsets().get(group, partition);
-        Ok(commit.map(|commit| commit.offset))
+/// The group's commit, unless a transaction may be about to move it.
+fn stable_offset(lane: &Lane, group: &str, partition: PartitionId) -> Result<Option<u64>, Error> {
+    let proposed = lane.proposed_state();
+    let mut pending = proposed.participants().pending_offsets(group, false);
+    if pending.any(|(_, commits)| commits.contains_key(&partition)) {
+        return Err(TxnError::UnstableOffsets.into());
     }
+    let commit = proposed.offsets().get(group, partition);
+    Ok(commit.map(|commit| commit.offset))
+}
 
-    /// Proposes all of `commits` or none. Call it within [`Router::on_group`], which waits for it.
-    pub fn commit_offsets(&self, group: &str, commits: Vec<Commit>) -> Result<(), Error> {
-        self.check_running()?;
-        self.make_room(group, |proposed| {
-            proposed.offsets().check_commit(group, &commits)
-        })?;
-        if !commits.is_empty() {
-            self.make_group_room(group)?;
-            let change = OffsetChange::Commit(commits);
-            self.propose(Change::Offsets { group, change }, Vec::new());
-        }
-        Ok(())
+/// Sends `call` to whichever node coordinates the group, and waits for a transaction that may be
+/// about to move the commit.
+pub async fn start_reading(router: &Router, call: StartReading) -> Result<Option<u64>, Error> {
+    let lane = router.catalog().coordinator(&call.group);
+    if router.catalog().cluster().protocol() >= FILTERS_PROTOCOL {
+        return ask_until_stable(router, lane, call).await;
     }
+    let StartReading {
+        group, partition, ..
+    } = call;
+    ask_until_stable(router, lane, CommittedOffset { group, partition }).await
+}
 
-    /// Proposes to delete these commits. Call it within [`Router::on_group`], which waits for it.
-    pub fn delete_offsets(
-        &self,
-        group: &str,
-        mut partitions: Vec<PartitionId>,
-    ) -> Result<(), Error> {
-        self.check_running()?;
-        partitions.retain(|&partition| {
-            self.proposed_state()
-                .offsets()
-                .get(group, partition)
-                .is_some()
-        });
-        if !partitions.is_empty() {
-            let change = OffsetChange::Delete(partitions);
-            self.propose(Change::Offsets { group, change }, Vec::new());
+async fn ask_until_stable<C: Call>(
+    router: &Router,
+    lane: LaneId,
+    call: C,
+) -> Result<C::Reply, Error> {
+    let deadline = router.host.now() + STABLE_TIMEOUT;
+    loop {
+        match router.ask(lane, call.clone()).await {
+            Err(Error::Transaction(_)) if router.host.now() < deadline => {
+                router.host.sleep(STABLE_POLL).await
+            }
+            result => return result,
         }
-        Ok(())
     }
 }

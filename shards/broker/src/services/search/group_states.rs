@@ -11,8 +11,9 @@ use millrace_runtime::join_all;
 use millrace_state::{Catalog, Error, LaneId, PartitionId, Topic};
 use serde::{Deserialize, Serialize};
 
-use crate::lane::{Lane, answer_confirmed};
+use crate::lane::{Feature, Lane, answer_confirmed};
 use crate::routing::{Call, Router};
+use crate::services::groups::Groups;
 use crate::services::key_search::FoundRecord;
 use crate::services::queues::message_statuses;
 
@@ -38,15 +39,16 @@ impl Call for GroupCommits {
             .topic(&self.topic)
             .map(|topic| topic.id)
             .ok();
-        let lane = match router.leader::<Lane>(lane) {
+        let lane = match router.leader::<Groups>(lane) {
             Ok(lane) => lane,
             Err(error) => return responder.send(Err(error)),
         };
-        answer_confirmed(&lane, responder, async move |lane| {
-            let (state, mut found) = (lane.proposed_state().clone(), Vec::new());
-            for (at, group) in (1..).zip(lane.group_names()) {
+        answer_confirmed(&lane, responder, async move |groups| {
+            let (state, mut found) = (groups.lane().proposed_state().clone(), Vec::new());
+            for (at, group) in (1..).zip(groups.directory.names()) {
                 let subscribes = || {
-                    (lane.group_view(&group)).is_some_and(|view| view.topics.contains(&self.topic))
+                    (groups.directory.view(&group))
+                        .is_some_and(|view| view.topics.contains(&self.topic))
                 };
                 if state
                     .offsets()

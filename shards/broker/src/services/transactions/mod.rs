@@ -22,7 +22,7 @@ mod offsets;
 mod participant;
 mod producers;
 mod service;
-mod stable;
+
 mod status;
 mod sweeper;
 
@@ -30,6 +30,7 @@ use std::rc::Rc;
 
 use crate::lane::{Features, Lane};
 use crate::routing::{Handler, Router};
+use crate::services::groups::Groups;
 
 pub use coordinate::CoordinatorRequest;
 pub use listing::{FindTransactionalId, ListedId, OpenPartition};
@@ -38,13 +39,16 @@ pub use offsets::GroupMember;
 pub use participant::kafka_epoch;
 pub use producers::{ListProducers, PRODUCERS_LISTED_MAX, ProducerInfo};
 pub use service::Transactions;
-pub use stable::{STABLE_PATIENCE, STABLE_POLL};
+
 pub use status::TransactionStatus;
 
 /// Adds the features for transactions to a lane that has opened.
-pub fn attach(lane: &Rc<Lane>, features: &mut Features) {
+pub fn attach(lane: &Rc<Lane>, groups: Rc<Groups>, features: &mut Features) {
     let coordinator = Rc::new(coordinator::TransactionCoordinator::new(lane.clone()));
-    let participant = Rc::new(participant::TransactionParticipant::new(lane.clone()));
+    let participant = Rc::new(participant::TransactionParticipant::new(
+        lane.clone(),
+        groups,
+    ));
     features.add(coordinator.clone());
     features.add(participant.clone());
     features.add(Rc::new(sweeper::Sweeper::new(coordinator, participant)));

@@ -10,10 +10,10 @@ use std::sync::Arc;
 
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
+use millrace_state::Error;
 use millrace_state::kafka_groups::{Caller, Refusal};
 use millrace_state::offsets::{Commit, check_group_name};
 use millrace_state::transactions::{Member, ParticipantStep, Transactor, TxnError};
-use millrace_state::{Error, GroupProtocol};
 use serde::{Deserialize, Serialize};
 
 use super::participant::TransactionParticipant;
@@ -61,28 +61,12 @@ impl LaneCall for StageKafkaOffsets {
     fn serve(self, own: &Rc<TransactionParticipant>, responder: Responder<Self::Reply>) {
         own.lane.step(responder, || {
             check_group_name(&self.group)?;
-            let verdict = check_kafka_member(own, &self.group, &self.member);
+            let verdict = own.groups.check_kafka_txn_commit(&self.group, &self.member);
             if verdict.is_ok() {
                 stage(own, &self.who, self.group, None, self.commits)?;
             }
             Ok(verdict)
         });
-    }
-}
-
-fn check_kafka_member(
-    own: &TransactionParticipant,
-    group: &str,
-    member: &Caller,
-) -> Result<(), Refusal> {
-    match own.lane.check_protocol(group, GroupProtocol::Kafka) {
-        Err(_) => Err(Refusal::UnknownMember),
-        // Older producers cannot name a member, and rely on their epoch alone.
-        Ok(()) if member.generation < 0 && member.member.is_empty() => Ok(()),
-        Ok(()) => match own.lane.check_kafka_commit(group, member) {
-            Err(Refusal::Rebalancing) => Ok(()),
-            verdict => verdict,
-        },
     }
 }
 
@@ -94,10 +78,7 @@ fn stage(
     member: Option<Member>,
     commits: Vec<Commit>,
 ) -> Result<(), Error> {
-    own.lane.make_group_room(&group)?;
-    own.lane.make_room(&group, |proposed| {
-        proposed.offsets().check_commit(&group, &commits)
-    })?;
+    own.groups.limits.make_room_for_commits(&group, &commits)?;
     {
         let proposed = own.lane.proposed_state();
         let open = proposed.participants().check_open(who)?;

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::lane::{Feature, Lane, NewBatch};
 use crate::routing::LaneCall;
-use crate::services::groups::Claim;
+use crate::services::groups::{Claim, Groups};
 use crate::services::records::check_and_propose;
 
 /// Wire v2's epochs outgrow the field that Kafka has for them. Readers do not act on it.
@@ -79,6 +79,7 @@ impl LaneCall for Participate {
 /// One lane's part in the transactions that touch it. They are in the lane's state.
 pub(super) struct TransactionParticipant {
     pub lane: Rc<Lane>,
+    pub groups: Rc<Groups>,
     /// Transactions aborted here because their coordinator did not know them.
     pub orphaned: Counter,
 }
@@ -90,9 +91,10 @@ impl Feature for TransactionParticipant {
 }
 
 impl TransactionParticipant {
-    pub fn new(lane: Rc<Lane>) -> Self {
+    pub fn new(lane: Rc<Lane>, groups: Rc<Groups>) -> Self {
         Self {
             lane,
+            groups,
             orphaned: Counter::default(),
         }
     }
@@ -167,8 +169,7 @@ impl TransactionParticipant {
             member: member.id.clone(),
             generation: Some(member.generation),
         };
-        self.lane
-            .check_member_commit(&self.lane.context.catalog(), group, &claim, commits)
+        self.groups.wire.check_member_commit(group, &claim, commits)
     }
 
     /// A coordinator begins a transaction only once the last has ended on every lane that it knows

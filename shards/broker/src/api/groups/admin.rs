@@ -1,0 +1,142 @@
+//! What operators do to groups. A consumer group and the queue groups of its name are reset and
+//! deleted together.
+
+use std::rc::Rc;
+
+use millrace_model::Permission;
+use millrace_state::filter::Filter;
+use millrace_state::offsets::Commit;
+use millrace_state::{Error, GroupError, Placement};
+
+use super::coordinator::send;
+use super::describe::{GroupDetails, describe_after_change};
+use super::error::GroupAdminError;
+use crate::api::access::Access;
+use crate::api::handles::{Describe, TopicHandle};
+use crate::api::request::Request;
+use crate::api::scope::Scope;
+use crate::routing::Routing;
+use crate::services::groups as service;
+use crate::services::records::extents;
+
+/// Where a reset puts a group in each partition.
+#[derive(Clone, Copy, Debug)]
+pub enum ResetTo {
+    Earliest,
+    Latest,
+    Offset(u64),
+}
+
+/// Moves a group that has no members in one topic.
+pub struct ResetGroup<'a> {
+    pub group: &'a str,
+    pub topic: &'a TopicHandle<Describe>,
+    /// `None` is all.
+    pub partition: Option<i64>,
+    pub to: ResetTo,
+}
+
+impl Request for ResetGroup<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    type Reply = GroupDetails;
+    type Error = GroupAdminError;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, GroupAdminError> {
+        let Self {
+            group,
+            topic,
+            partition,
+            to,
+        } = self;
+        let numbers = match partition {
+            Some(number) => vec![number],
+            None => (0..topic.partitions.len() as i64).collect(),
+        };
+        let places = numbers.iter().map(|&number| topic.partition(number));
+        let places: Vec<Placement> = places.collect::<Result<_, _>>()?;
+        let queues = &scope.services().queues.admin;
+        let queue_group = queues.find_resettable(topic.id, group).await?;
+        let extents = extents(&scope.router, &places, Routing::Forward).await;
+        let mut commits = Vec::new();
+        for (partition, extent) in numbers.into_iter().zip(extents) {
+            let extent = extent?;
+            let offset = match to {
+                ResetTo::Earliest => extent.start,
+                ResetTo::Latest => extent.end,
+                ResetTo::Offset(offset) => offset,
+            };
+            if !(extent.start..=extent.end).contains(&offset) {
+                let error = extent.out_of_range(offset);
+                return Err(GroupAdminError::OffsetOutOfRange { partition, error });
+            }
+            commits.push(Commit::new(topic, partition, offset)?);
+        }
+        let offsets = Vec::from_iter(commits.iter().map(|commit| commit.offset));
+        let call = service::ResetOffsets {
+            group: group.to_owned(),
+            topic: topic.id,
+            topic_name: topic.name.clone(),
+            commits,
+            // A queue group's reset creates no consumer group, and spares one on other topics.
+            only_if_consumed: queue_group.is_some(),
+        };
+        send(scope, group, call).await?;
+        if let Some(id) = queue_group {
+            queues.reset(id, places.into_iter().zip(offsets)).await?;
+        }
+        tracing::info!(
+            ?group,
+            topic = topic.name,
+            ?to,
+            "a group's offsets were reset"
+        );
+        Ok(describe_after_change(scope, group).await)
+    }
+}
+
+/// Replaces the filter of a Wire v2 group that has no members.
+pub struct SetGroupFilter<'a> {
+    pub group: &'a str,
+    pub filter: Filter,
+}
+
+impl Request for SetGroupFilter<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    type Reply = GroupDetails;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
+        let Self { group, filter } = self;
+        let call = service::SetFilter {
+            group: group.to_owned(),
+            filter: filter.clone(),
+        };
+        send(scope, group, call).await?;
+        tracing::info!(?group, filter = ?filter.to_string(), "a group's filter was set");
+        Ok(describe_after_change(scope, group).await)
+    }
+}
+
+/// Deletes a group that has no members, with its commits and its queues.
+pub struct DeleteGroup<'a> {
+    pub group: &'a str,
+}
+
+impl Request for DeleteGroup<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    type Reply = ();
+    type Error = GroupAdminError;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, GroupAdminError> {
+        let group = self.group.to_owned();
+        let had_consumers = match send(scope, self.group, service::DeleteGroup { group }).await {
+            Err(Error::Group(GroupError::NotFound)) => false,
+            deleted => deleted.map(|()| true)?,
+        };
+        let had_queues = scope.services().queues.admin.delete(self.group).await;
+        match had_queues.map_err(GroupAdminError::Queues)? || had_consumers {
+            true => Ok(()),
+            false => Err(Error::from(GroupError::NotFound).into()),
+        }
+    }
+}

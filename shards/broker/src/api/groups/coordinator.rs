@@ -1,0 +1,42 @@
+//! The way from a request to its group's coordinator.
+
+use std::sync::Arc;
+
+use millrace_state::{Error, Operation};
+
+use crate::api::scope::Scope;
+use crate::routing::Call;
+
+pub async fn send<C: Call>(scope: &Scope, group: &str, call: C) -> Result<C::Reply, Error> {
+    let lane = scope.router.catalog().coordinator(group);
+    scope.router.send(lane, call, scope.routing).await
+}
+
+/// As [`send`], for a call that the coordinator checks against the policies of the group's topics.
+/// `topic` is the one that the caller named, if any.
+pub async fn send_as_reader<C: Call>(
+    scope: &Scope,
+    group: &str,
+    topic: Option<&str>,
+    call: C,
+) -> Result<C::Reply, Error> {
+    let find = |name| scope.router.catalog().topic(name).cloned();
+    // The coordinator reports a missing topic, in the order that the protocol lays down.
+    if let Some(Ok(topic)) = topic.map(find) {
+        scope.authorize(&topic, Operation::Read)?;
+    }
+    send(scope, group, call).await.map_err(|error| match error {
+        Error::Denied { .. } => {
+            scope.shared.counters.denials.add(1);
+            error
+        }
+        // A partition that is gone was deleted with its topic, unless the topic is still there.
+        Error::PartitionRetired => topic.and_then(|name| find(name).err()).unwrap_or(error),
+        error => error,
+    })
+}
+
+/// `None` is anonymous.
+pub fn user_name(scope: &Scope) -> Option<Arc<str>> {
+    scope.user().map(|user| user.name.clone())
+}

@@ -1,0 +1,103 @@
+//! The members of Kafka groups. They assign partitions among themselves, so a topic's policy applies
+//! only when they fetch or commit.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use futures_lite::future::or;
+use millrace_model::Permission;
+use millrace_state::kafka_groups::{Caller, Join, Joined, Refusal, Sync, Synced};
+use millrace_state::offsets::check_group_name;
+use millrace_state::{Error, Outcome};
+
+use super::coordinator::send;
+use super::error::MemberError;
+use crate::api::access::Access;
+use crate::api::request::Request;
+use crate::api::scope::Scope;
+use crate::services::groups as service;
+use crate::services::groups::{join_kafka_group, sync_kafka_group};
+
+/// Waits for the group's next generation, or until the caller hangs up.
+pub struct JoinKafkaGroup {
+    pub group: Arc<str>,
+    pub join: Join,
+}
+
+impl Request for JoinKafkaGroup {
+    const ACCESS: Access = Access::needs(&[Permission::Group]);
+    type Reply = Joined;
+    type Error = MemberError;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, MemberError> {
+        check_group_name(&self.group)?;
+        let joined = join_kafka_group(&scope.router, self.group, self.join, scope.routing);
+        Ok(or(joined, fail_on_hangup(scope)).await??)
+    }
+}
+
+/// Waits for the member's assignment, or until the caller hangs up.
+pub struct SyncKafkaGroup {
+    pub group: Arc<str>,
+    pub sync: Sync,
+}
+
+impl Request for SyncKafkaGroup {
+    const ACCESS: Access = Access::needs(&[Permission::Group]);
+    type Reply = Synced;
+    type Error = MemberError;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, MemberError> {
+        check_group_name(&self.group)?;
+        let synced = sync_kafka_group(&scope.router, self.group, self.sync, scope.routing);
+        Ok(or(synced, fail_on_hangup(scope)).await??)
+    }
+}
+
+async fn fail_on_hangup<T>(scope: &Scope) -> Result<T, Error> {
+    scope.hangup().await;
+    let outcome = Outcome::Unknown;
+    Err(Error::ShuttingDown { outcome })
+}
+
+/// Keeps a member in its group.
+pub struct KafkaHeartbeat<'a> {
+    pub group: &'a str,
+    pub member: Caller,
+}
+
+impl Request for KafkaHeartbeat<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Group]);
+    type Reply = ();
+    type Error = MemberError;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, MemberError> {
+        check_group_name(self.group)?;
+        let call = service::KafkaHeartbeat {
+            group: self.group.into(),
+            caller: self.member,
+        };
+        Ok(send(scope, self.group, call).await??)
+    }
+}
+
+/// Removes members, and gives a result for each.
+pub struct LeaveKafkaGroup<'a> {
+    pub group: &'a str,
+    pub members: Vec<Caller>,
+}
+
+impl Request for LeaveKafkaGroup<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Group]);
+    type Reply = Vec<Result<(), Refusal>>;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
+        check_group_name(self.group)?;
+        let call = service::KafkaLeave {
+            group: self.group.into(),
+            callers: self.members,
+        };
+        send(scope, self.group, call).await
+    }
+}

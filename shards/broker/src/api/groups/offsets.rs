@@ -1,0 +1,218 @@
+//! Committing, reading and deleting a group's offsets.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use millrace_model::Permission;
+use millrace_state::kafka_groups::Caller;
+use millrace_state::offsets::{Commit, Committed, METADATA_BYTES_MAX};
+use millrace_state::{Error, GroupError, PartitionId};
+
+use super::coordinator::{send, send_as_reader, user_name};
+use super::error::MemberError;
+use crate::api::access::Access;
+use crate::api::handles::{Describe, Read, TopicHandle};
+use crate::api::request::Request;
+use crate::api::scope::Scope;
+use crate::services::groups as service;
+use crate::services::groups::{Claim, wait_for_stable_offsets};
+
+/// What to commit in one partition.
+#[derive(Clone, Copy, Debug)]
+pub struct NewOffset<'a> {
+    pub partition: i64,
+    /// The next offset to read. `None` deletes the commit.
+    pub offset: Option<u64>,
+    /// Negative if there is none.
+    pub leader_epoch: i32,
+    pub metadata: &'a str,
+}
+
+/// Offsets to commit, in topics that the caller may read.
+#[derive(Default)]
+pub struct NewOffsets {
+    commits: Vec<Commit>,
+    cleared: Vec<PartitionId>,
+}
+
+impl NewOffsets {
+    /// Returns the partition's id.
+    pub fn add(
+        &mut self,
+        topic: &TopicHandle<Read>,
+        new: NewOffset<'_>,
+    ) -> Result<PartitionId, Error> {
+        let commit = Commit::new(topic, new.partition, new.offset.unwrap_or(0))?;
+        if new.metadata.len() > METADATA_BYTES_MAX {
+            return Err(GroupError::MetadataTooLarge.into());
+        }
+        let id = commit.partition;
+        match new.offset {
+            Some(_) => self.commits.push(Commit {
+                leader_epoch: new.leader_epoch.max(-1),
+                metadata: new.metadata.into(),
+                ..commit
+            }),
+            None => self.cleared.push(id),
+        }
+        Ok(id)
+    }
+}
+
+/// Stores all of the offsets or none.
+pub struct CommitOffsets<'a> {
+    pub group: &'a str,
+    pub committer: Committer<'a>,
+    pub offsets: NewOffsets,
+}
+
+impl Request for CommitOffsets<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Group, Permission::TopicRead]);
+    type Reply = ();
+    type Error = MemberError;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, MemberError> {
+        let (committer, topic) = match self.committer {
+            Committer::Wire(claim) => (
+                service::Committer::Wire(claim.clone()),
+                claim.topic.as_deref(),
+            ),
+            Committer::Kafka(caller) => (service::Committer::Kafka(caller), None),
+        };
+        let NewOffsets { commits, cleared } = self.offsets;
+        let call = service::CommitOffsets {
+            group: self.group.to_owned(),
+            committer,
+            user: user_name(scope),
+            commits,
+            cleared,
+        };
+        Ok(send_as_reader(scope, self.group, topic, call).await??)
+    }
+}
+
+/// Who commits, which decides the rules.
+pub enum Committer<'a> {
+    /// A Wire v2 member. It must own each partition, and no offset may fall.
+    Wire(&'a Claim),
+    /// A Kafka member, or with no generation any client of a group that has no members.
+    Kafka(Caller),
+}
+
+/// What a read of offsets does about open transactions that may be about to move them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PendingOffsets {
+    Ignore,
+    /// Reports those partitions as [`FetchedOffset::Unstable`].
+    Report,
+    /// Waits a few seconds for the transactions that no longer depend on their member.
+    Wait,
+}
+
+#[derive(Clone, Debug)]
+pub enum FetchedOffset {
+    Committed(Committed),
+    /// An open transaction holds an offset for it. Ask again.
+    Unstable,
+}
+
+pub struct FetchedOffsets {
+    /// By topic and partition number. A partition with no commit is left out.
+    pub offsets: BTreeMap<String, BTreeMap<u32, FetchedOffset>>,
+    /// Whether this node's catalog may lack a topic or partition that has a commit. Ask again if so.
+    pub may_be_incomplete: bool,
+}
+
+/// Reads a group's commits.
+pub struct FetchOffsets<'a> {
+    pub group: &'a str,
+    /// Topics and partition numbers. One that does not exist has no commit. `None` is all that
+    /// the caller may describe.
+    pub partitions: Option<Vec<(&'a TopicHandle<Describe>, i64)>>,
+    pub pending: PendingOffsets,
+}
+
+impl Request for FetchOffsets<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Group]);
+    type Reply = FetchedOffsets;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
+        let Self {
+            group,
+            partitions,
+            pending,
+        } = self;
+        let (catalog, mut is_any_unknown) = (scope.router.catalog(), false);
+        let mut id = |(topic, number): (&TopicHandle<Describe>, i64)| {
+            let place = topic
+                .partition(number)
+                .inspect_err(|_| is_any_unknown = true);
+            Some(place.ok()?.id)
+        };
+        let partitions =
+            partitions.map(|all| BTreeSet::from_iter(all.into_iter().filter_map(&mut id)));
+        if pending == PendingOffsets::Wait {
+            let only = (partitions.as_ref())
+                .filter(|ids| ids.len() == 1)
+                .and_then(|ids| ids.first().copied());
+            wait_for_stable_offsets(&scope.router, group, only, scope.routing).await?;
+        }
+        let call = service::FetchOffsets {
+            group: group.to_owned(),
+            partitions,
+            with_pending: pending == PendingOffsets::Report,
+        };
+        let found = send(scope, group, call).await?;
+
+        let committed = (found.committed.into_iter())
+            .map(|it| (it.topic, it.number, FetchedOffset::Committed(it)));
+        let unstable =
+            (found.pending.into_iter()).map(|it| (it.topic, it.number, FetchedOffset::Unstable));
+        let mut offsets: BTreeMap<String, BTreeMap<u32, FetchedOffset>> = BTreeMap::new();
+        for (topic, number, offset) in committed.chain(unstable) {
+            match catalog.topic_by_id(topic) {
+                Some(topic) if scope.may_describe(topic) => {
+                    offsets
+                        .entry(topic.name.clone())
+                        .or_default()
+                        .insert(number, offset);
+                }
+                Some(_) => {}
+                None => is_any_unknown = true,
+            }
+        }
+        Ok(FetchedOffsets {
+            offsets,
+            may_be_incomplete: is_any_unknown && catalog.may_lag,
+        })
+    }
+}
+
+/// Deletes commits. It gives the topics whose commits stay, because a member may be reading them.
+pub struct DeleteOffsets<'a> {
+    pub group: &'a str,
+    /// Topics and partition numbers. One that does not exist has no commit.
+    pub partitions: Vec<(&'a TopicHandle<Describe>, i64)>,
+}
+
+impl Request for DeleteOffsets<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    type Reply = BTreeSet<String>;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
+        let mut by_topic: BTreeMap<String, Vec<PartitionId>> = BTreeMap::new();
+        for (topic, number) in self.partitions {
+            let id = topic.partition(number).map(|place| place.id);
+            by_topic.entry(topic.name.clone()).or_default().extend(id);
+        }
+        let group = self.group.to_owned();
+        send(
+            scope,
+            self.group,
+            service::DeleteOffsets { group, by_topic },
+        )
+        .await
+    }
+}

@@ -1,0 +1,221 @@
+//! The calls that list, describe, change and delete the groups of every protocol.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use millrace_replication::Responder;
+use millrace_replication::cluster::Op;
+use millrace_state::Error;
+use millrace_state::entry::Change;
+use millrace_state::filter::Filter;
+use millrace_state::kafka_groups::{CONSUMER, Description, Member, Record};
+use millrace_state::offsets::Committed;
+use serde::{Deserialize, Serialize};
+
+use super::feature::Groups;
+use super::filters::{FILTERS_PROTOCOL, store_filter};
+use super::kafka::GroupSummary;
+use super::view::{GroupView, MemberView};
+use crate::routing::{LaneCall, Router};
+
+/// The assignor that Kafka's tools are told a Wire v2 group uses.
+const WIRE_ASSIGNOR: &str = "wire";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct GroupNames;
+
+impl LaneCall for GroupNames {
+    const OP: Op = Op(7);
+    type Feature = Groups;
+    type Reply = BTreeSet<String>;
+
+    fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
+        groups.lane.step(responder, || Ok(groups.directory.names()));
+    }
+}
+
+/// The names of all consumer groups that have members, settings or commits.
+pub async fn group_names(router: &Router) -> Result<BTreeSet<String>, Error> {
+    let names = router.ask_every_lane(GroupNames).await?;
+    Ok(names.into_iter().flatten().collect())
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct LiveGroupOn {
+    topic: String,
+}
+
+impl LaneCall for LiveGroupOn {
+    const OP: Op = Op(8);
+    type Feature = Groups;
+    type Reply = Option<String>;
+
+    fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
+        groups.lane.step(responder, || {
+            let directory = &groups.directory;
+            let reads = |name: &String| {
+                let view = directory
+                    .live_protocol(name)
+                    .and_then(|_| directory.view(name));
+                view.is_some_and(|view| view.subscribes_to(&self.topic))
+            };
+            Ok(directory.joined_names().into_iter().find(reads))
+        });
+    }
+}
+
+/// The name of some group whose live members read `topic`.
+pub async fn live_group_on(router: &Router, topic: &str) -> Result<Option<String>, Error> {
+    let topic = topic.to_owned();
+    let found = router.ask_every_lane(LiveGroupOn { topic }).await?;
+    Ok(found.into_iter().flatten().next())
+}
+
+/// Lists a lane's groups in Kafka's terms.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SummarizeGroups;
+
+impl LaneCall for SummarizeGroups {
+    const OP: Op = Op(71);
+    type Feature = Groups;
+    type Reply = BTreeMap<Arc<str>, GroupSummary>;
+
+    fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
+        groups.lane.step(responder, || {
+            let mut summaries = BTreeMap::from_iter(groups.kafka.summaries());
+            for name in groups.directory.names() {
+                let summary = summaries.entry(name.as_str().into()).or_default();
+                if let Some(view) = groups.directory.wire_view(&name) {
+                    (summary.phase, summary.protocol_type) = (view.phase, CONSUMER.into());
+                }
+            }
+            Ok(summaries)
+        });
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct DescribedGroup {
+    /// `None` if the group is known only by its commits.
+    pub view: Option<GroupView>,
+    pub commits: Vec<Committed>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct DescribeGroup {
+    pub group: String,
+    pub with_commits: bool,
+}
+
+impl LaneCall for DescribeGroup {
+    const OP: Op = Op(72);
+    type Feature = Groups;
+    type Reply = DescribedGroup;
+
+    fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
+        groups.lane.step(responder, || {
+            let mut view = groups.directory.find(&self.group)?;
+            if let Some(view) = &mut view {
+                groups.wire.add_times(&self.group, view);
+            }
+            let proposed = groups.lane.proposed_state();
+            let commits = proposed
+                .offsets()
+                .of_group(&self.group)
+                .take_while(|_| self.with_commits)
+                .cloned()
+                .collect();
+            Ok(DescribedGroup { view, commits })
+        });
+    }
+}
+
+/// Describes a group in Kafka's terms. A Wire v2 group is shown as a group of consumers, so that
+/// Kafka's tools can read its assignments.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct DescribeAsKafka {
+    pub group: String,
+}
+
+impl LaneCall for DescribeAsKafka {
+    const OP: Op = Op(73);
+    type Feature = Groups;
+    type Reply = Option<Description>;
+
+    fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
+        groups.lane.step(responder, || {
+            let Some(view) = groups.directory.wire_view(&self.group) else {
+                let has_commits = || {
+                    groups
+                        .lane
+                        .proposed_state()
+                        .offsets()
+                        .has_group(&self.group)
+                };
+                let kafka = groups.kafka.description(&self.group);
+                return Ok(kafka.or_else(|| has_commits().then(Description::default)));
+            };
+            let member = |it: &MemberView| {
+                Member::consumer(&it.id, WIRE_ASSIGNOR, &view.topics, &it.assignment)
+            };
+            Ok(Some(Description {
+                phase: view.phase,
+                record: Record {
+                    protocol_type: CONSUMER.into(),
+                    protocol: WIRE_ASSIGNOR.into(),
+                    members: view.members.iter().map(member).collect(),
+                    ..Record::default()
+                },
+            }))
+        });
+    }
+}
+
+/// Replaces the filter of a Wire v2 group that has no members.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SetFilter {
+    pub group: String,
+    pub filter: Filter,
+}
+
+impl LaneCall for SetFilter {
+    const OP: Op = Op(74);
+    type Feature = Groups;
+    type Reply = ();
+
+    fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
+        groups.lane.step(responder, || {
+            let lane = &groups.lane;
+            (lane.context.catalog().cluster()).check_protocol(FILTERS_PROTOCOL)?;
+            groups.directory.check_empty(&self.group)?;
+            lane.proposed_state().groups().get(&self.group)?;
+            store_filter(lane, &groups.limits, &self.group, &self.filter)
+        });
+    }
+}
+
+/// Deletes a group that has no members, with its commits.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct DeleteGroup {
+    pub group: String,
+}
+
+impl LaneCall for DeleteGroup {
+    const OP: Op = Op(75);
+    const IS_REPEATABLE: bool = false;
+    type Feature = Groups;
+    type Reply = ();
+
+    fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
+        groups.lane.step(responder, || {
+            let group = &self.group;
+            groups.directory.check_empty(group)?;
+            groups.directory.find(group)?;
+            groups
+                .lane
+                .propose(Change::DeleteGroup { group }, Vec::new());
+            Ok(())
+        });
+    }
+}
