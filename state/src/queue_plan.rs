@@ -198,3 +198,59 @@ impl Catalog {
         Ok(Some(definition))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use millrace_model::PartitionId;
+
+    use super::*;
+    use crate::filter::Filter;
+
+    fn subscribe(catalog: &mut Catalog, group: &str) -> Result<(), Error> {
+        let request = QueueGroupRequest {
+            topic: "t",
+            group,
+            change: &GroupChange::Subscribe {
+                filter: Filter::default(),
+                is_ordered: false,
+            },
+            owner: Some(&"ann".into()),
+            owned_topics_max: 1,
+            partitions_max: 100,
+        };
+        for entry in catalog.plan_queue_group(request, [0; 3])?.entries {
+            commit(catalog, entry);
+        }
+        Ok(())
+    }
+
+    fn commit(catalog: &mut Catalog, entry: CatalogEntry) {
+        catalog
+            .apply(CatalogEntry::decode(&entry.encode()).unwrap())
+            .unwrap();
+        catalog.apply(CatalogEntry::Confirm).unwrap();
+    }
+
+    #[test]
+    fn a_dead_letter_topic_counts_against_its_user_through_a_checkpoint_until_it_is_deleted() {
+        let mut catalog = Catalog::default();
+        let mut topic = catalog.new_definition("t");
+        topic.partitions.push(Placement {
+            id: PartitionId(1),
+            lane: LaneId(0),
+        });
+        commit(&mut catalog, CatalogEntry::Define(topic));
+        subscribe(&mut catalog, "a").unwrap();
+
+        let mut restored = Catalog::default();
+        catalog
+            .into_chunks()
+            .for_each(|chunk| restored.restore(&chunk).unwrap());
+        let refusal = Error::limit_exceeded(DEAD_LETTER_TOPICS_KEY, 1_usize);
+        assert_eq!(subscribe(&mut restored, "b"), Err(refusal));
+
+        let name = "t.a.dlq".into();
+        commit(&mut restored, CatalogEntry::Delete { name });
+        subscribe(&mut restored, "b").unwrap();
+    }
+}

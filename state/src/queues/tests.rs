@@ -240,7 +240,7 @@ impl Rig {
         }
     }
 
-    fn reap(&mut self) {
+    fn move_dead_letters(&mut self) {
         let due = self.queues.exhausted(i64::MIN);
         for Exhausted { offsets, .. } in Vec::from_iter(due.filter(|it| it.until_ms <= self.now_ms))
         {
@@ -343,7 +343,7 @@ proptest! {
                 (11..13, Some(receipt)) => rig.settle(receipt, renew),
                 (13, Some(receipt)) => rig.settle(receipt, Settlement::TransactionalAck { producer: PRODUCER }),
                 (14, _) => rig.end_transaction(a % 2 == 0),
-                (15, _) => rig.reap(),
+                (15, _) => rig.move_dead_letters(),
                 (16, _) if a % 4 == 0 => rig.trim(u64::from(b) % (rig.readable().end + 1)),
                 (16, _) => rig.restart(),
                 _ => rig.now_ms += i64::from(a % 25),

@@ -4,6 +4,7 @@ use millrace_broker::api::PublishError;
 use millrace_broker::routing::Router;
 use millrace_state::access::AccessError;
 use millrace_state::held::HeldError;
+use millrace_state::queues::QueueError;
 use millrace_state::{Error, GroupError, Outcome};
 use millrace_wire::v2::extension::invalid_topic_setting;
 use millrace_wire::v2::{Command, TypedError};
@@ -144,7 +145,7 @@ fn translate(error: &Error, command: Command) -> TypedError {
         }
         Error::InvalidFilter { .. } => new("invalid_filter"),
         Error::Access(error) => return translate_access(error, command),
-        Error::Queue(error) => return super::queues::translate(error),
+        Error::Queue(error) => return translate_queue(error),
         Error::Transaction(error) => return super::transactions::translate(error, command),
         Error::Stream(error) => return super::event_errors::translate(error, command),
         Error::Group(error) => return translate_group(error, command),
@@ -173,6 +174,24 @@ fn translate_group(error: &GroupError, command: Command) -> TypedError {
         GroupError::NotOwner { partition } => new("NOT_OWNER").with("partition", partition),
         GroupError::OffsetRegression { .. } => new("offset_regression").with_reason(error),
     }
+}
+
+fn translate_queue(error: &QueueError) -> TypedError {
+    let new = TypedError::new;
+    let typed = match error {
+        QueueError::InvalidReceipt => new("invalid_receipt"),
+        QueueError::StaleReceipt(_) => new("stale_receipt"),
+        QueueError::FilterConflict { .. } => new("filter_conflict"),
+        QueueError::OrderConflict { .. } => new("order_conflict"),
+        QueueError::DeadLetterTopic { topic, .. } => {
+            new("invalid_dead_letter_topic").with("topic", topic)
+        }
+        QueueError::InvalidSetting { setting, reason } => {
+            let typed = new("invalid_group_setting").with("setting", setting);
+            return typed.with_reason(reason);
+        }
+    };
+    typed.with_reason(error)
 }
 
 fn translate_access(error: &AccessError, command: Command) -> TypedError {

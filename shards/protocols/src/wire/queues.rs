@@ -9,7 +9,6 @@ use millrace_broker::api::{
 };
 use millrace_state::Error;
 use millrace_state::filter::Filter;
-use millrace_state::queues::QueueError;
 use millrace_wire::splice::Splices;
 use millrace_wire::v2::extension::{
     INVISIBLE_MS_MAX, INVISIBLE_MS_MIN, POP_WAIT_MS_MAX, QUEUE_BATCH_MAX, Receipt, Settled,
@@ -27,24 +26,6 @@ const INVISIBLE_MS_DEFAULT: u32 = 30_000;
 const WORKER_BYTES_MAX: usize = 128;
 /// A request with more receipts is served alone, so that a pipeline of them holds little memory.
 const PIPELINED_RECEIPTS_MAX: usize = 16;
-
-pub(super) fn translate(error: &QueueError) -> TypedError {
-    let new = TypedError::new;
-    let typed = match error {
-        QueueError::InvalidReceipt => new("invalid_receipt"),
-        QueueError::StaleReceipt(_) => new("stale_receipt"),
-        QueueError::FilterConflict { .. } => new("filter_conflict"),
-        QueueError::OrderConflict { .. } => new("order_conflict"),
-        QueueError::DeadLetterTopic { topic, .. } => {
-            new("invalid_dead_letter_topic").with("topic", topic)
-        }
-        QueueError::InvalidSetting { setting, reason } => {
-            let typed = new("invalid_group_setting").with("setting", setting);
-            return typed.with_reason(reason);
-        }
-    };
-    typed.with_reason(error)
-}
 
 /// A number in the `allowed` range.
 fn bounded(

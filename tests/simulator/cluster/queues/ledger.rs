@@ -17,7 +17,7 @@ struct Delivery {
     /// From the POP to its reply.
     times: Range<Duration>,
     granted_ms: i64,
-    /// The turn of its latest receipt.
+    /// The version of its latest receipt.
     version: u32,
     /// When that receipt's lease ends, unless a request to change that is in doubt.
     until_ms: Option<i64>,
@@ -90,9 +90,9 @@ impl Ledger {
             .range_mut((partition, offsets.start)..(partition, offsets.end))
     }
 
-    pub fn sent(&mut self, receipt: &Receipt, verb: Settlement, now: Duration) {
+    pub fn sent(&mut self, receipt: &Receipt, settlement: Settlement, now: Duration) {
         for (_, message) in self.messages(receipt) {
-            match (verb, message.holder(receipt)) {
+            match (settlement, message.holder(receipt)) {
                 (Settlement::Renew { .. }, Some(delivery)) => {
                     (delivery.until_ms, delivery.earliest_end) = (None, None)
                 }

@@ -241,13 +241,15 @@ impl Queue {
     }
 
     /// Tries a few times, as a client would. Gives the new receipt after an extension.
-    async fn settle(&self, receipt: Receipt, verb: Settlement) -> Option<Receipt> {
+    async fn settle(&self, receipt: Receipt, settlement: Settlement) -> Option<Receipt> {
         let cluster = &self.cluster;
-        self.ledger.borrow_mut().sent(&receipt, verb, cluster.now());
+        self.ledger
+            .borrow_mut()
+            .sent(&receipt, settlement, cluster.now());
         for _ in 0..3 {
             let settled = cluster.on_any_node(move |shard| async move {
                 let (caller, _control) = shard.api.connect(None, Routing::Redirect);
-                let action = match verb {
+                let action = match settlement {
                     Settlement::Renew {
                         invisible_ms,
                         nonce,
@@ -342,7 +344,7 @@ impl Queue {
             held: None,
             epoch_max: i64::MAX,
         };
-        let pledged = cluster.on_any_node(move |shard| async move {
+        let acked = cluster.on_any_node(move |shard| async move {
             let begun = shard
                 .service::<Transactions>()
                 .transact(&id, CoordinatorRequest::Init { init, begins: true })
@@ -357,7 +359,7 @@ impl Queue {
                 .await
                 .map(|()| who)
         });
-        let who = pledged.await?;
+        let who = acked.await?;
         world.sleep_ms(0..world.pick(&[2, 100])).await;
         let decision = match world.number(..5) {
             0 => return Ok(()),

@@ -22,33 +22,33 @@ use crate::services::records::{Allowance, Inflater, Page, Reader, Want};
 
 const CACHE_BYTES_MAX: usize = 16 << 20;
 /// Workers have usually finished a batch by then. A late retry reads it again.
-const ENTRY_LIFE: Duration = Duration::from_secs(30);
+const RANGE_LIFE: Duration = Duration::from_secs(30);
 /// Of one read, unless its first batch is larger.
 const READ_BYTES_MAX: usize = 512 << 10;
-/// What an entry takes beside its batch.
-const ENTRY_BYTES: usize = 96;
+/// What a range takes beside its batch.
+const RANGE_BYTES: usize = 96;
 const READS_MAX: usize = 64;
 
-/// A partition, and the offset after an entry's last.
+/// A partition, and the offset after a range's last.
 type Key = (PartitionId, u64);
 
 /// Some offsets, and all the messages among them.
-struct Entry {
+struct CachedRange {
     first: u64,
     batch: Option<IndexedBatch>,
-    /// See [`rewrites`].
+    /// What [`rewrites`] gave before it was read.
     rewrites: u64,
 }
 
-/// An entry is out of date unless this is as it was before the entry was read.
+/// Changes whenever compaction may have rewritten the partition, which outdates its ranges.
 fn rewrites(lane: &Lane, partition: PartitionId) -> u64 {
     let is_compacted = lane.state().compactions().get(partition).is_some();
     u64::from(is_compacted) * lane.log().compaction_rewrites()
 }
 
 #[derive(Default)]
-struct Entries {
-    by_end: BTreeMap<Key, Entry>,
+struct Ranges {
+    by_end: BTreeMap<Key, CachedRange>,
     /// With its size, and when it was read.
     by_age: VecDeque<(Key, usize, Duration)>,
     bytes: usize,
@@ -56,14 +56,14 @@ struct Entries {
 
 pub struct BatchCache {
     inflater: Rc<Inflater>,
-    entries: RefCell<Entries>,
+    ranges: RefCell<Ranges>,
     /// POPs that miss the same batch wait for one read of it.
     reading: [Mutex; READS_MAX],
 }
 
 /// One partition's part.
 pub struct CachedPartition<'a> {
-    entries: Ref<'a, Entries>,
+    ranges: Ref<'a, Ranges>,
     partition: PartitionId,
     rewrites: u64,
 }
@@ -72,14 +72,14 @@ impl BatchCache {
     pub fn new(inflater: Rc<Inflater>) -> Self {
         Self {
             inflater,
-            entries: RefCell::default(),
+            ranges: RefCell::default(),
             reading: std::array::from_fn(|_| Mutex::default()),
         }
     }
 
     pub fn of(&self, lane: &Lane, partition: PartitionId) -> CachedPartition<'_> {
         CachedPartition {
-            entries: self.entries.borrow(),
+            ranges: self.ranges.borrow(),
             partition,
             rewrites: rewrites(lane, partition),
         }
@@ -97,7 +97,7 @@ impl BatchCache {
         let lane = reader.lane();
         let reading = &self.reading[partition.0 as usize % READS_MAX];
         let _lock = reading.lock().await;
-        if self.of(lane, partition).entry(offset).is_some() {
+        if self.of(lane, partition).find(offset).is_some() {
             return Ok(());
         }
         let rewrites = rewrites(lane, partition);
@@ -123,19 +123,19 @@ impl BatchCache {
                     inflated.map_err(damaged)?.into()
                 }
             };
-            let entry = Entry {
+            let range = CachedRange {
                 first: first.min(batch.base_offset()),
                 batch: Some(IndexedBatch::new(&batch, plain).map_err(damaged)?),
                 rewrites,
             };
-            bytes += entry.bytes();
+            bytes += range.bytes();
             first = batch.next_offset();
-            new.extend((entry.first < first).then_some((first, entry)));
+            new.extend((range.first < first).then_some((first, range)));
         }
         if first < end {
             new.push((
                 end,
-                Entry {
+                CachedRange {
                     first,
                     batch: None,
                     rewrites,
@@ -146,42 +146,42 @@ impl BatchCache {
             return Err(damaged(format_args!("offset {offset} cannot be found")));
         }
         let bytes_max = (lane.options.reply_bytes() / 4).min(CACHE_BYTES_MAX);
-        self.entries
+        self.ranges
             .borrow_mut()
             .add(partition, new, bytes_max, lane.host.now());
         Ok(())
     }
 }
 
-impl Entry {
+impl CachedRange {
     fn bytes(&self) -> usize {
-        ENTRY_BYTES + self.batch.as_ref().map_or(0, IndexedBatch::bytes)
+        RANGE_BYTES + self.batch.as_ref().map_or(0, IndexedBatch::bytes)
     }
 }
 
-impl Entries {
+impl Ranges {
     fn add(
         &mut self,
         partition: PartitionId,
-        new: Vec<(u64, Entry)>,
+        new: Vec<(u64, CachedRange)>,
         bytes_max: usize,
         now: Duration,
     ) {
-        self.bytes += new.iter().map(|(_, entry)| entry.bytes()).sum::<usize>();
+        self.bytes += new.iter().map(|(_, range)| range.bytes()).sum::<usize>();
         self.trim(bytes_max, now);
-        for (end, entry) in new {
-            // Compaction may have made one entry of what were several.
-            let covered = (partition, entry.first + 1)..(partition, end);
+        for (end, range) in new {
+            // Compaction may have made one range of what were several.
+            let covered = (partition, range.first + 1)..(partition, end);
             self.by_end.extract_if(covered, |_, _| true).for_each(drop);
             self.by_age
-                .push_back(((partition, end), entry.bytes(), now));
-            self.by_end.insert((partition, end), entry);
+                .push_back(((partition, end), range.bytes(), now));
+            self.by_end.insert((partition, end), range);
         }
     }
 
     fn trim(&mut self, bytes_max: usize, now: Duration) {
         while let Some((key, bytes, _)) = (self.by_age)
-            .pop_front_if(|(.., read_at)| self.bytes > bytes_max || now > *read_at + ENTRY_LIFE)
+            .pop_front_if(|(.., read_at)| self.bytes > bytes_max || now > *read_at + RANGE_LIFE)
         {
             self.by_end.remove(&key);
             self.bytes -= bytes;
@@ -190,17 +190,17 @@ impl Entries {
 }
 
 impl CachedPartition<'_> {
-    fn entry(&self, offset: u64) -> Option<(Option<&IndexedBatch>, u64)> {
+    fn find(&self, offset: u64) -> Option<(Option<&IndexedBatch>, u64)> {
         let after = (self.partition, offset + 1)..=(self.partition, u64::MAX);
-        let (&(_, end), entry) = self.entries.by_end.range(after).next()?;
-        (entry.first <= offset && entry.rewrites == self.rewrites)
-            .then_some((entry.batch.as_ref(), end))
+        let (&(_, end), range) = self.ranges.by_end.range(after).next()?;
+        (range.first <= offset && range.rewrites == self.rewrites)
+            .then_some((range.batch.as_ref(), end))
     }
 
     /// Appends the messages at `offsets` as batches. They have just been picked from here.
     pub fn write(&self, mut offsets: Range<u64>, out: &mut Vec<u8>) {
         while !offsets.is_empty() {
-            let (batch, end) = self.entry(offsets.start).expect("it was picked");
+            let (batch, end) = self.find(offsets.start).expect("it was picked");
             batch.inspect(|batch| batch.write_part(offsets.clone(), out));
             offsets.start = end;
         }
@@ -209,7 +209,7 @@ impl CachedPartition<'_> {
 
 impl millrace_state::queues::BatchSource for CachedPartition<'_> {
     fn at(&self, offset: u64) -> Option<(impl Iterator<Item = Record<'_>>, u64)> {
-        let (batch, end) = self.entry(offset)?;
+        let (batch, end) = self.find(offset)?;
         let records = batch.map(|batch| batch.records_from(offset));
         Some((records.into_iter().flatten(), end))
     }
@@ -252,20 +252,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_old_entry_is_evicted_though_there_is_room() {
-        let mut entries = Entries::default();
+    fn an_old_range_is_evicted_though_there_is_room() {
+        let mut ranges = Ranges::default();
         for first in 0..4 {
             let new = vec![(
                 first + 1,
-                Entry {
+                CachedRange {
                     first,
                     batch: None,
                     rewrites: 0,
                 },
             )];
-            entries.add(PartitionId(1), new, usize::MAX, ENTRY_LIFE * first as u32);
+            ranges.add(PartitionId(1), new, usize::MAX, RANGE_LIFE * first as u32);
         }
-        let ends = Vec::from_iter(entries.by_end.keys().map(|(_, end)| *end));
-        assert_eq!((ends, entries.bytes), (vec![3, 4], 2 * ENTRY_BYTES));
+        let ends = Vec::from_iter(ranges.by_end.keys().map(|(_, end)| *end));
+        assert_eq!((ends, ranges.bytes), (vec![3, 4], 2 * RANGE_BYTES));
     }
 }
