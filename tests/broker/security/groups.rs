@@ -3,6 +3,7 @@
 use kafka_protocol::messages::OffsetFetchRequest;
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
 use millrace_client::{QueueOptions, TopicOptions};
+use millrace_wire::v2::Command;
 
 use super::{connect, kafka, listing, log_in, token_of, with_users};
 use crate::kafka_groups::member::{GROUP_ID_NOT_FOUND, Member, position, text};
@@ -17,7 +18,7 @@ const CLOSED: &str = "NOT_AUTHORIZED_FOR_TOPIC";
 fn start() -> Broker {
     let users = [
         ("root", "*"),
-        ("reader", "topic.read,group"),
+        ("reader", "topic.read,group,transaction"),
         ("grouper", "group"),
     ];
     let broker = with_users(Setup::new().shards(2), &users).start();
@@ -98,6 +99,25 @@ fn a_member_is_refused_once_its_pattern_covers_a_closed_topic() {
     let refused = reader.error(JOIN_GROUP, &format!("group=g member={id}"));
     assert_eq!(refused.code, CLOSED);
     assert_hides(refused);
+}
+
+#[test]
+fn offsets_sent_to_a_transaction_do_not_reveal_a_closed_subscription() {
+    let broker = start();
+    wire(&broker, "root").ok(REGISTER_GROUP, "group=g topic=t-secret");
+    for (user, expected) in [("root", "t-secret"), ("reader", "*")] {
+        let mut client = wire(&broker, user);
+        let id = format!("transactional_id={user}");
+        let producer = client.ok(Command::INIT_PRODUCER_ID.0, &id);
+        let txn = format!(
+            "{id} producerId={} epoch={}",
+            &producer["producerId"], &producer["epoch"]
+        );
+        client.ok(Command::BEGIN_TXN.0, &txn);
+        let line = format!("{txn} topic=t group=g member=m generation=1 offsets=P0:1");
+        let refused = client.error(Command::SEND_OFFSETS_TO_TXN.0, &line);
+        assert_eq!(refused.fields["expected"], expected, "{refused:?}");
+    }
 }
 
 #[test]

@@ -11,7 +11,7 @@ use millrace_broker::api::{Mode, TopicHandle, TopicKey};
 use millrace_broker::routing::Router;
 use millrace_model::Permission;
 use millrace_runtime::{Permit, Task};
-use millrace_state::{Catalog, Error, Operation, Topic, TopicId};
+use millrace_state::{Catalog, Error, Topic, TopicId};
 use millrace_wire::kafka::{self, Api, ELEMENT_BYTES, Writer};
 use uuid::Uuid;
 
@@ -143,17 +143,6 @@ impl Call {
         let admit =
             |need: &Permission| (self.session.admit(&[*need])).map_err(|_| gate::code(*need));
         needs.iter().try_for_each(admit)
-    }
-
-    /// The topic with this name, if its policy allows the caller `operation`.
-    pub fn topic<'a>(
-        &self,
-        catalog: &'a Catalog,
-        name: &str,
-        operation: Operation,
-    ) -> Result<&'a Arc<Topic>, Error> {
-        let topic = catalog.topic(name)?;
-        self.session.authorize(topic, operation).map(|()| topic)
     }
 
     /// The topic with this name, if the caller may know of it.

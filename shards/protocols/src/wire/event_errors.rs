@@ -3,7 +3,7 @@
 use millrace_state::streams::StreamError;
 use millrace_wire::v2::{Command, TypedError};
 
-use super::groups::escape;
+use super::escape::escape;
 
 /// SDKs search an error's text, so those that they act on carry their fields and no prose.
 pub(super) fn translate(error: &StreamError, command: Command) -> TypedError {

@@ -18,7 +18,8 @@ use serde_json::json;
 
 use super::Call;
 use super::errors::Refusal;
-use super::groups::{escape, group_name, refusal};
+use super::escape::escape;
+use super::groups::{group_name, refusal};
 use crate::connection::{Reply, Step};
 
 pub(super) fn list(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {

@@ -1,7 +1,6 @@
 //! The commands of a group's members: joining, staying, committing and leaving.
 
 use std::collections::BTreeSet;
-use std::fmt::Write;
 
 use millrace_broker::api::{
     Claim, CommitOffsets, Committer, FetchOffsets, FetchedOffset, Heartbeat, JoinGroup, LeaveGroup,
@@ -15,6 +14,7 @@ use millrace_wire::v2::{Command, Fields, OkWriter, Request, TypedError};
 
 use super::continuations::Reader;
 use super::errors::Refusal;
+use super::escape::{breaks_line, escape};
 use super::{Call, Continuations};
 use crate::connection::{Reply, Step};
 
@@ -22,26 +22,6 @@ const MEMBER_BYTES_MAX: usize = 1024;
 const PATTERN_BYTES_MAX: usize = 256;
 /// Of topics in a subscription, and of offsets in a commit.
 const LIST_MAX: usize = 1024;
-
-/// Whether an `OK` line, which has no quoting, would be misread with this in a value.
-fn breaks_line(letter: char) -> bool {
-    letter.is_whitespace() || letter.is_control() || matches!(letter, '[' | ']')
-}
-
-/// A group's name as an `OK` line can carry it: Kafka's may hold anything.
-pub(super) fn escape(name: &str) -> String {
-    let mut text = String::new();
-    for letter in name.chars() {
-        if breaks_line(letter) || letter == ',' {
-            for byte in letter.encode_utf8(&mut [0; 4]).bytes() {
-                _ = write!(text, "%{byte:02X}");
-            }
-        } else {
-            text.push(letter);
-        }
-    }
-    text
-}
 
 /// The `group` field.
 pub(super) fn group_name(fields: Fields<'_, '_>) -> Result<String, Refusal> {

@@ -7,6 +7,7 @@ mod consume;
 mod continuations;
 mod epochs;
 mod errors;
+mod escape;
 mod event_errors;
 mod events;
 mod find;

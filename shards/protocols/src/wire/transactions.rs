@@ -20,8 +20,8 @@ use millrace_wire::v2::extension::{PublishRecords, encode_publish_reply};
 use millrace_wire::v2::{self, Command, Fields, OkWriter, TypedError, cbv2, transcode};
 
 use super::errors::Refusal;
-use super::groups::{self, escape};
-use super::{Call, publish};
+use super::escape::escape;
+use super::{Call, groups, publish};
 use crate::connection::{Reply, Step};
 
 /// The first of `names` that is given, or else the first.

@@ -14,8 +14,8 @@ use ring::digest::{SHA256, digest};
 use super::fields::required_version;
 use crate::connection::Step;
 use crate::wire::errors::Refusal;
+use crate::wire::escape::escape;
 use crate::wire::event_errors::translate;
-use crate::wire::groups::escape;
 use crate::wire::{Call, publish, transactions};
 
 /// The fields of an event that every kind of append has.
