@@ -4,6 +4,7 @@ mod dead_letter_topics;
 mod every_request;
 mod groups;
 mod half_owners;
+mod hidden_topics;
 mod kafka;
 mod limits;
 mod policies;

@@ -5,11 +5,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_model::Permission;
 use millrace_runtime::Host;
-use millrace_state::Error;
+use millrace_state::{Error, Operation};
 
 use super::access::Access;
-use super::handles::{Mode, TopicHandle, TopicKey};
+use super::handles::{Describe, Mode, TopicHandle, TopicKey};
 use super::request::Request;
 use super::scope::Scope;
 use crate::routing::Routes;
@@ -48,6 +49,20 @@ impl Caller {
     /// `None` is anonymous.
     pub fn user_name(&self) -> Option<Arc<str>> {
         self.0.user().map(|user| user.name.clone())
+    }
+
+    /// Whether the caller has `permission`, for replies that list what it may do.
+    pub fn has(&self, permission: Permission) -> bool {
+        self.0.has(permission)
+    }
+
+    /// Whether the caller would get a handle for `operation` on this topic.
+    pub fn may(&self, topic: &TopicHandle<Describe>, operation: Operation) -> bool {
+        let permission = match operation {
+            Operation::Read => Permission::TopicRead,
+            Operation::Write => Permission::TopicWrite,
+        };
+        self.0.has(permission) && self.0.may(topic, operation)
     }
 
     pub fn has_authentication(&self) -> bool {

@@ -93,10 +93,18 @@ impl<M: Mode> TopicHandle<M> {
                 }
             },
         };
-        match M::OPERATION {
-            Some(operation) => scope.authorize(topic, operation)?,
-            None => scope.authorize_description(topic)?,
-        }
+        let allowed = match M::OPERATION {
+            Some(operation) => scope.authorize(topic, operation),
+            None => scope.authorize_description(topic),
+        };
+        allowed.map_err(|error| match (key, error) {
+            // A caller that gave only an id must not learn the name from its refusal.
+            (TopicKey::Uuid(uuid), Error::Denied { operation, .. }) => Error::Denied {
+                topic: format!("{uuid:032x}"),
+                operation,
+            },
+            (_, error) => error,
+        })?;
         Ok(Self::authorized(scope, topic.clone()))
     }
 

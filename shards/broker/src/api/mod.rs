@@ -111,3 +111,24 @@ pub use crate::services::halves::ProducerGroup;
 pub use crate::services::key_search::KeyQuery;
 
 // Topics, users, the cluster and backups.
+mod backup;
+mod cluster;
+mod nodes;
+mod settings;
+mod topics;
+mod users;
+
+pub use backup::{BeginBackup, OpenBackup, ReadBackup};
+pub use cluster::{
+    ChangeCluster, ClusterReport, ElectError, ElectLeader, Elected, LaneReport, ListMembers,
+    MemberReport, PartitionReport, ReportCluster,
+};
+pub use nodes::{DescribeCluster, FindGroupCoordinator, FindTransactionCoordinator, ListNodes};
+pub use settings::{
+    BrokerSettings, DescribeBroker, DescribeTopic, DescribeTopicConfigs, PartitionDetails,
+    TopicDetails, TopicSetting,
+};
+pub use topics::{
+    ChangeTopic, ChangeTopicError, FindTopicAsReader, ListTopics, ListTopicsAsReader, TopicChanged,
+};
+pub use users::{ChangeUser, ListUsers, ListedUser, SetToken, UserAction};

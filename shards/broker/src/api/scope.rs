@@ -85,11 +85,6 @@ impl Scope {
         }
     }
 
-    // TRANSITIONAL
-    pub fn count_backup_bytes(&self, bytes: usize) {
-        self.shared.counters.backup_bytes.add(bytes as u64);
-    }
-
     pub fn services(&self) -> &Services {
         &self.shared.services
     }

@@ -16,9 +16,10 @@ use kafka_protocol::messages::{
     DescribeAclsRequest, DescribeAclsResponse,
 };
 use kafka_protocol::protocol::StrBytes;
+use millrace_broker::api::{ChangeUser, ListTopics, ListUsers, UserAction};
 use millrace_model::Permission;
 use millrace_state::Operation;
-use millrace_state::access::{Permissions, Rule, UserChange, UserEdit, check_user_name};
+use millrace_state::access::{Rule, check_user_name};
 use millrace_state::topics::TopicChange;
 
 use super::errors::{Code, Refusal};
@@ -104,30 +105,22 @@ impl Meaning {
                 topics::change(call, &topic, change, false).await.map(drop)
             }
             Self::Permission(name, permission) => {
-                let known = call.shard().users().find(&name).cloned();
-                if known.is_some_and(|user| user.permissions.meets(permission) == holds) {
-                    return Ok(());
-                }
-                let amend = if holds {
-                    UserEdit::Grant
-                } else {
-                    UserEdit::Revoke
+                let action = UserAction::SetPermission {
+                    permission,
+                    is_granted: holds,
                 };
-                let amendment = amend(Permissions::default().with(permission, true));
-                let change = UserChange::Amend(name, vec![amendment]);
-                Ok(millrace_broker::services::catalog::change_user(
-                    &call.shard(),
-                    call.session.principal(),
-                    change,
-                )
-                .await?)
+                Ok(call
+                    .session
+                    .caller
+                    .send(ChangeUser { name, action })
+                    .await?)
             }
         }
     }
 }
 
 fn check_enabled(call: &Call) -> Result<(), Refusal> {
-    match call.session.has_authentication() {
+    match call.session.caller.has_authentication() {
         true => Ok(()),
         false => Err(Refusal::new(
             Code::SecurityDisabled,
@@ -158,14 +151,14 @@ async fn find(
     room: &mut usize,
 ) -> Result<Vec<Meaning>, Refusal> {
     check_enabled(call)?;
-    let catalog = call.shard().current_catalog().await?;
+    let caller = &call.session.caller;
     let mut found = Vec::new();
-    for user in call.shard().users().list() {
+    for user in caller.send(ListUsers).await? {
         let all = (user.permissions.iter()).map(|it| Meaning::Permission(user.name.clone(), it));
         found.extend(all.filter(|it| matches(filter, &it.acl())));
         yield_now().await;
     }
-    for topic in catalog.topics() {
+    for topic in caller.send(ListTopics).await? {
         let rules = topic.settings.access_rules().into_iter();
         let all = rules.map(|rule| Meaning::Rule(topic.name.clone(), rule));
         found.extend(all.filter(|it| matches(filter, &it.acl())));

@@ -24,7 +24,7 @@ pub(super) struct Broker {
 
 impl Broker {
     /// `None` if the node has no Kafka listener.
-    fn of(info: &NodeInfo) -> Option<Self> {
+    pub fn of(info: &NodeInfo) -> Option<Self> {
         info.kafka.as_ref().map(|address| Self {
             id: broker_id(info.id),
             host: text(&address.host),
@@ -74,11 +74,6 @@ impl Brokers {
     pub fn controller(&self) -> BrokerId {
         let leader = self.0.leader(LaneId::CATALOG).and_then(Broker::of);
         leader.map_or(self.own(), |broker| broker.id)
-    }
-
-    /// The broker that coordinates the group or the transactional id with this name.
-    pub fn coordinator(&self, key: &str) -> Option<Broker> {
-        Broker::of(self.0.coordinator(key)?)
     }
 
     pub fn replicas(&self, lane: LaneId) -> Replicas {

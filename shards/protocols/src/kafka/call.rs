@@ -11,7 +11,7 @@ use millrace_broker::api::{Mode, TopicHandle, TopicKey};
 use millrace_broker::routing::Router;
 use millrace_model::Permission;
 use millrace_runtime::{Permit, Task};
-use millrace_state::{Catalog, Error, Topic, TopicId};
+use millrace_state::{Catalog, Error, Operation, Topic};
 use millrace_wire::kafka::{self, Api, ELEMENT_BYTES, Writer};
 use uuid::Uuid;
 
@@ -145,11 +145,17 @@ impl Call {
         needs.iter().try_for_each(admit)
     }
 
-    /// The topic with this name, if the caller may know of it.
-    pub fn described<'a>(&self, catalog: &'a Catalog, name: &str) -> Result<&'a Arc<Topic>, Error> {
+    /// The topic with this name, if its policy allows the caller `operation`.
+    pub fn topic<'a>(
+        &self,
+        catalog: &'a Catalog,
+        name: &str,
+        operation: Operation,
+    ) -> Result<&'a Arc<Topic>, Error> {
         let topic = catalog.topic(name)?;
-        self.session.authorize_description(topic).map(|()| topic)
+        self.session.authorize(topic, operation).map(|()| topic)
     }
+
 
     pub fn reply(&self, response: &impl Encodable) -> Reply {
         encode(self.api, self.version, self.correlation_id, response).unwrap_or_else(|error| {
@@ -178,10 +184,6 @@ impl Call {
         }
     }
 
-    pub fn topic_id(&self, topic: &Topic) -> Uuid {
-        Uuid::from_u128(self.shard().topic_uuid(topic.id))
-    }
-
     pub fn topic_with_id<M: Mode>(&self, id: Uuid) -> Result<TopicHandle<M>, Refusal> {
         self.session
             .caller
@@ -190,19 +192,6 @@ impl Call {
                 Error::TopicNotFound { .. } => Code::UnknownTopicId.into(),
                 error => error.into(),
             })
-    }
-
-    pub fn topic_by_id<'a>(
-        &self,
-        catalog: &'a Catalog,
-        id: Uuid,
-    ) -> Result<&'a Arc<Topic>, Refusal> {
-        let topic = catalog.topic_by_id(TopicId(id.as_u64_pair().1));
-        let topic = topic.filter(|topic| self.topic_id(topic) == id);
-        topic.ok_or_else(|| match catalog.may_lag {
-            true => Error::NotReady.into(),
-            false => Code::UnknownTopicId.into(),
-        })
     }
 
     /// Counts a part of this request that failed, and passes the reason on.

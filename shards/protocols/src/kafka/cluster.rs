@@ -1,7 +1,6 @@
 //! How clients find their way: ApiVersions, Metadata, DescribeCluster and FindCoordinator.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
@@ -15,15 +14,20 @@ use kafka_protocol::messages::{
     MetadataResponse, TopicName,
 };
 use kafka_protocol::protocol::StrBytes;
+use millrace_broker::api::{
+    Describe, DescribeBroker, DescribeCluster, FindGroupCoordinator, FindTransactionCoordinator,
+    ListNodes, ListTopics, TopicHandle,
+};
 use millrace_model::Permission;
 use millrace_state::topics::{Expect, RESERVED_NAME, TopicChange};
-use millrace_state::{Error, Operation, Placement, Topic};
+use millrace_state::{Error, Operation, Placement};
 use millrace_wire::kafka::APIS;
 use millrace_wire::v2::is_valid_topic_name;
+use uuid::Uuid;
 
 use super::brokers::{Broker, Brokers};
 use super::errors::{self, Code, Refusal};
-use super::{Call, text};
+use super::{Call, text, topics};
 use crate::connection::{Reply, Step};
 
 /// One Metadata request creates no more topics. The client is told to ask again for the rest.
@@ -43,7 +47,7 @@ mod operations {
     pub const DESCRIBE: i32 = 1 << 8 | 1 << 10;
 
     pub fn if_admin(call: &super::Call, bits: i32) -> i32 {
-        bits * i32::from(call.session.has(super::Permission::Admin))
+        bits * i32::from(call.session.caller.has(super::Permission::Admin))
     }
 }
 
@@ -69,10 +73,9 @@ pub(super) fn refuse_api_versions(mut call: Call) -> Step {
 }
 
 pub(super) async fn metadata(call: Call, request: MetadataRequest) -> Reply {
-    // Clients would believe in another cluster, and forget the nodes that this one has yet to meet.
-    if call.shard().catalog().cluster().id == 0
-        && let Err(error) = call.shard().current_catalog().await
-    {
+    // Without the cluster's id, clients would take this for another cluster and forget their nodes.
+    let caller = &call.session.caller;
+    if let Err(error) = caller.send(DescribeCluster).await {
         return call.close(&format!("metadata was asked for, and {error}"));
     }
     let mut topics = Vec::new();
@@ -80,18 +83,15 @@ pub(super) async fn metadata(call: Call, request: MetadataRequest) -> Reply {
         .topics
         .filter(|asked| call.version > 0 || !asked.is_empty())
     {
-        None => match call.shard().current_catalog().await {
-            Ok(catalog) => {
-                let seen = catalog.topics().filter(|it| call.session.may_describe(it));
-                topics.extend(seen.cloned().map(Ok));
-            }
+        None => match caller.send(ListTopics).await {
+            Ok(all) => topics.extend(all.into_iter().map(Ok)),
             // The reply has no field for an error, and clients would believe a shorter list.
             Err(error) => return call.close(&format!("all topics were asked for, and {error}")),
         },
         Some(asked) => {
-            let may_create = call.session.has(Permission::Admin)
-                && request.allow_auto_topic_creation
-                && call.shard().options.kafka_auto_create_topics;
+            let may_create = request.allow_auto_topic_creation
+                && caller.has(Permission::Admin)
+                && (caller.send(DescribeBroker).await).is_ok_and(|it| it.auto_creates_topics);
             let mut creations_left = may_create.then_some(CREATIONS_MAX);
             // Each topic is described once, so no reply is much larger than the one for all.
             let mut described = BTreeSet::new();
@@ -100,16 +100,10 @@ pub(super) async fn metadata(call: Call, request: MetadataRequest) -> Reply {
                     Some(name) if asked.topic_id.is_nil() => {
                         find_or_create(&call, name, &mut creations_left).await
                     }
-                    _ => (call.topic_by_id(&call.shard().catalog(), asked.topic_id))
-                        .cloned()
+                    _ => call
+                        .topic_with_id(asked.topic_id)
                         .map_err(|refusal| refusal.code.code()),
                 };
-                let found = found.and_then(|topic| {
-                    let allowed = call.session.authorize_description(&topic);
-                    allowed
-                        .map(|()| topic)
-                        .map_err(|error| errors::code(&error))
-                });
                 // Before version 12 a name cannot be null.
                 let name = asked.name.or((call.version < 12).then(TopicName::default));
                 match found {
@@ -125,7 +119,7 @@ pub(super) async fn metadata(call: Call, request: MetadataRequest) -> Reply {
     }
     // One moment's routes, so that every leader is among the brokers.
     let (brokers, with_operations) = (call.brokers(), request.include_topic_authorized_operations);
-    let describe = |found: Result<Arc<Topic>, _>| match found {
+    let describe = |found: Result<TopicHandle<Describe>, _>| match found {
         Ok(topic) => describe_topic(&call, &brokers, &topic, with_operations),
         Err(refused) => refused,
     };
@@ -151,13 +145,14 @@ async fn find_or_create(
     call: &Call,
     name: &str,
     creations_left: &mut Option<usize>,
-) -> Result<Arc<Topic>, i16> {
-    if !is_valid_topic_name(name) {
-        return Err(errors::code(&Error::InvalidTopicName));
-    }
-    let left = match (call.shard().catalog().topic(name), creations_left) {
+) -> Result<TopicHandle<Describe>, i16> {
+    let left = match (call.session.caller.topic(name), creations_left) {
+        // As in Kafka, a caller who may describe no topic gets the same answer for every name.
+        (Err(Error::TopicNotFound { .. } | Error::NotReady), _) if !is_valid_topic_name(name) => {
+            return Err(errors::code(&Error::InvalidTopicName));
+        }
         (Err(Error::TopicNotFound { .. }), Some(left)) if name != RESERVED_NAME => left,
-        (found, _) => return found.cloned().map_err(|error| errors::code(&error)),
+        (found, _) => return found.map_err(|error| errors::code(&error)),
     };
     let ask_again = Code::LeaderNotAvailable.code();
     *left = left.checked_sub(1).ok_or(ask_again)?;
@@ -166,26 +161,17 @@ async fn find_or_create(
         partitions: None,
         settings: Vec::new(),
     };
-    match millrace_broker::services::catalog::change_topic(
-        &call.shard(),
-        call.session.principal(),
-        name,
-        change,
-    )
-    .await
-    {
-        Ok(plan) => Ok(plan.topic),
-        Err(error) => match call.failed(error).code {
-            code if code.is_retriable() => Err(ask_again),
-            code => Err(code.code()),
-        },
-    }
+    let created = topics::change(call, name, change, false).await;
+    created.map_err(|refusal| match call.failed(refusal).code {
+        code if code.is_retriable() => ask_again,
+        code => code.code(),
+    })
 }
 
 fn describe_topic(
     call: &Call,
     brokers: &Brokers,
-    topic: &Topic,
+    topic: &TopicHandle<Describe>,
     with_operations: bool,
 ) -> MetadataResponseTopic {
     let partition = |(number, place): (i32, &Placement)| {
@@ -205,16 +191,14 @@ fn describe_topic(
     };
     let mut described = MetadataResponseTopic::default()
         .with_name(Some(TopicName(text(&topic.name))))
-        .with_topic_id(call.topic_id(topic))
+        .with_topic_id(Uuid::from_u128(topic.uuid()))
         .with_partitions((0..).zip(&topic.partitions).map(partition).collect());
     if with_operations {
-        let allowed = |permission, operation, bit| {
-            bit * i32::from(call.session.has(permission) && call.session.may(topic, operation))
-        };
+        let allowed = |operation, bit| bit * i32::from(call.session.caller.may(topic, operation));
         described.topic_authorized_operations = operations::DESCRIBE
             | operations::if_admin(call, operations::ON_ANY_TOPIC)
-            | allowed(Permission::TopicRead, Operation::Read, operations::READ)
-            | allowed(Permission::TopicWrite, Operation::Write, operations::WRITE);
+            | allowed(Operation::Read, operations::READ)
+            | allowed(Operation::Write, operations::WRITE);
     }
     described
 }
@@ -225,7 +209,12 @@ pub(super) async fn describe(
 ) -> DescribeClusterResponse {
     const BROKERS: i8 = 1;
     const MISMATCHED_ENDPOINT_TYPE: Code = Code::Unknown(114);
-    let brokers = call.brokers();
+    let brokers = match call.session.caller.send(ListNodes).await {
+        Ok(routes) => Brokers(routes),
+        Err(error) => {
+            return DescribeClusterResponse::default().with_error_code(errors::code(&error));
+        }
+    };
     let mut response = DescribeClusterResponse::default()
         .with_cluster_id(brokers.cluster_id())
         .with_controller_id(brokers.controller());
@@ -254,13 +243,17 @@ pub(super) async fn find_coordinator(
 ) -> FindCoordinatorResponse {
     const GROUP: i8 = 0;
     const TRANSACTION: i8 = 1;
-    let find = |key: StrBytes| {
-        let found = match request.key_type {
-            GROUP | TRANSACTION => {
-                (call.brokers().coordinator(&key)).ok_or(Code::CoordinatorNotAvailable.into())
-            }
-            _ => Err(Refusal::new(Code::InvalidRequest, "unknown key type")),
+    let (caller, key_type) = (&call.session.caller, request.key_type);
+    let locate = async |key: &str| {
+        let node = match key_type {
+            GROUP => caller.send(FindGroupCoordinator { group: key }).await?,
+            TRANSACTION => caller.send(FindTransactionCoordinator { id: key }).await?,
+            _ => return Err(Refusal::new(Code::InvalidRequest, "unknown key type")),
         };
+        (node.as_ref().and_then(Broker::of)).ok_or(Code::CoordinatorNotAvailable.into())
+    };
+    let find = async |key: StrBytes| {
+        let found = locate(&key).await;
         let mut coordinator = Coordinator::default().with_key(key);
         match found {
             Ok(Broker { id, host, port }) => {
@@ -276,10 +269,13 @@ pub(super) async fn find_coordinator(
     };
     let response = FindCoordinatorResponse::default();
     if call.version >= 4 {
-        return response
-            .with_coordinators(request.coordinator_keys.into_iter().map(find).collect());
+        let mut coordinators = Vec::new();
+        for key in request.coordinator_keys {
+            coordinators.push(find(key).await);
+        }
+        return response.with_coordinators(coordinators);
     }
-    let found = find(request.key);
+    let found = find(request.key).await;
     response
         .with_error_code(found.error_code)
         .with_error_message(found.error_message)

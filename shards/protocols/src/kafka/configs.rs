@@ -14,8 +14,8 @@ use kafka_protocol::messages::{
     IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse, alter_configs_response,
     incremental_alter_configs_response,
 };
-use millrace_state::Topic;
-use millrace_state::kafka_configs::{self, Config, Inherited, Type};
+use millrace_broker::api::{Describe, DescribeBroker, DescribeTopicConfigs, TopicHandle};
+use millrace_state::kafka_configs::{self, Config, Type};
 use millrace_state::settings::VALUE_BYTES_MAX;
 use millrace_state::topics::{Expect, PARTITIONS_DEFAULT, TopicChange};
 
@@ -34,16 +34,19 @@ const BROKER: i8 = 4;
 
 type Setting = (String, String);
 
-pub(super) fn of_topic<'a>(
+pub(super) async fn of_topic(
     call: &Call,
-    topic: &'a Topic,
-) -> impl Iterator<Item = Config> + use<'a> {
-    let options = &call.shard().options;
-    let inherited = Inherited {
-        retention: options.retention_default,
-        batch_bytes_max: options.kafka_sizes(&topic.settings).batch_bytes_max,
-    };
-    kafka_configs::describe(topic, inherited)
+    topic: &TopicHandle<Describe>,
+) -> Result<Vec<Config>, Refusal> {
+    Ok(call
+        .session
+        .caller
+        .send(DescribeTopicConfigs { topic })
+        .await?)
+}
+
+async fn of_topic_named(call: &Call, name: &str) -> Result<Vec<Config>, Refusal> {
+    of_topic(call, &call.session.caller.topic(name)?).await
 }
 
 /// Kafka's number for where a topic's config comes from.
@@ -54,27 +57,28 @@ pub(super) fn source(config: &Config) -> i8 {
 
 /// The broker configs that clients and tools look for.
 #[rustfmt::skip]
-fn of_broker(call: &Call) -> Vec<Config> {
-    let (options, node) = (&call.shard().options, call.brokers().own());
-    let retention_ms = options.retention_default.map_or(-1, |retention| retention.as_millis() as i64);
+async fn of_broker(call: &Call) -> Result<Vec<Config>, Refusal> {
+    let (broker, routes) = (call.session.caller.send(DescribeBroker).await?, call.session.caller.routes());
+    let node = routes.own();
+    let retention_ms = broker.retention_default.map_or(-1, |retention| retention.as_millis() as i64);
     let configs = [
-        ("auto.create.topics.enable", Type::Boolean, options.kafka_auto_create_topics.to_string()),
+        ("auto.create.topics.enable", Type::Boolean, broker.auto_creates_topics.to_string()),
         ("broker.id", Type::Int, node.0.to_string()),
         ("compression.type", Type::String, "producer".into()),
-        ("connections.max.idle.ms", Type::Long, options.idle_timeout.as_millis().to_string()),
-        ("default.replication.factor", Type::Int, call.shard().catalog().cluster().copies().to_string()),
+        ("connections.max.idle.ms", Type::Long, broker.idle_timeout.as_millis().to_string()),
+        ("default.replication.factor", Type::Int, routes.copies().to_string()),
         ("delete.topic.enable", Type::Boolean, "true".into()),
         ("log.cleanup.policy", Type::List, "delete".into()),
         ("log.message.timestamp.type", Type::String, "CreateTime".into()),
         ("log.retention.bytes", Type::Long, "-1".into()),
         ("log.retention.ms", Type::Long, retention_ms.to_string()),
-        ("message.max.bytes", Type::Int, options.record_frame_bytes().to_string()),
+        ("message.max.bytes", Type::Int, broker.batch_bytes_max.to_string()),
         ("node.id", Type::Int, node.0.to_string()),
         ("num.partitions", Type::Int, PARTITIONS_DEFAULT.to_string()),
-        ("producer.id.expiration.ms", Type::Long, options.producer_expiry.as_millis().to_string()),
-        ("transaction.max.timeout.ms", Type::Int, options.transaction_timeout_max.as_millis().to_string()),
+        ("producer.id.expiration.ms", Type::Long, broker.producer_expiry.as_millis().to_string()),
+        ("transaction.max.timeout.ms", Type::Int, broker.transaction_timeout_max.as_millis().to_string()),
     ];
-    configs.map(|(name, kind, value)| Config { name, value, kind, is_given: false }).into()
+    Ok(configs.map(|(name, kind, value)| Config { name, value, kind, is_given: false }).into())
 }
 
 pub(super) async fn describe(
@@ -85,7 +89,7 @@ pub(super) async fn describe(
     let mut results = Vec::new();
     for asked in request.resources {
         yield_now().await;
-        let found = find(&call, &asked, &mut room);
+        let found = find(&call, &asked, &mut room).await;
         let entry = |config: Config| {
             let (source, value) = (source(&config), Some(text(config.value)));
             let synonym = request.include_synonyms.then(|| {
@@ -113,7 +117,7 @@ pub(super) async fn describe(
     DescribeConfigsResponse::default().with_results(results)
 }
 
-fn find(
+async fn find(
     call: &Call,
     asked: &DescribeConfigsResource,
     room: &mut usize,
@@ -124,10 +128,10 @@ fn find(
     }
     let name = asked.resource_name.as_str();
     let mut configs = match asked.resource_type {
-        TOPIC => of_topic(call, call.described(&call.shard().catalog(), name)?).collect(),
+        TOPIC => of_topic_named(call, name).await?,
         // The defaults that were set for the whole cluster while it ran.
         BROKER if name.is_empty() => Vec::new(),
-        BROKER if name == call.brokers().own().0.to_string() => of_broker(call),
+        BROKER if name == call.brokers().own().0.to_string() => of_broker(call).await?,
         _ => {
             let reason = "only topics and the broker that is asked have configs";
             return Err(Refusal::new(Code::InvalidRequest, reason));
@@ -162,7 +166,7 @@ pub(super) fn gather(
             "too many configs for one topic",
         ));
     }
-    if call.shard().catalog().cluster().protocol() < kafka_configs::PROTOCOL {
+    if call.session.caller.routes().protocol() < kafka_configs::PROTOCOL {
         settings = Vec::from_iter(
             settings
                 .into_iter()
@@ -225,10 +229,11 @@ pub(super) async fn amend(
     for asked in request.resources {
         yield_now().await;
         let name = asked.resource_name.as_str();
+        let current = of_topic_named(&call, name).await;
         let settings = asked
             .configs
             .iter()
-            .map(|config| amendment(&call, name, config));
+            .map(|config| amendment(&current, config));
         let altered = alter(
             &call,
             (asked.resource_type, name),
@@ -246,7 +251,11 @@ pub(super) async fn amend(
     IncrementalAlterConfigsResponse::default().with_responses(responses)
 }
 
-fn amendment(call: &Call, topic: &str, config: &AlterableConfig) -> Result<Setting, Refusal> {
+/// `current` has the topic's configs before the request.
+fn amendment(
+    current: &Result<Vec<Config>, Refusal>,
+    config: &AlterableConfig,
+) -> Result<Setting, Refusal> {
     const SET: i8 = 0;
     const DELETE: i8 = 1;
     const APPEND: i8 = 2;
@@ -261,8 +270,10 @@ fn amendment(call: &Call, topic: &str, config: &AlterableConfig) -> Result<Setti
             return Err(Refusal::new(Code::InvalidRequest, reason));
         }
     };
-    let catalog = call.shard().catalog();
-    let list = of_topic(call, catalog.topic(topic)?)
+    let list = current
+        .as_ref()
+        .map_err(Refusal::clone)?
+        .iter()
         .find(|config| config.name == name && config.kind == Type::List)
         .ok_or_else(|| {
             Refusal::new(

@@ -2,7 +2,6 @@
 //! need no disk, so each gives the core back between them.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use futures_lite::future::yield_now;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
@@ -16,8 +15,9 @@ use kafka_protocol::messages::{
     BrokerId, CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest,
     CreateTopicsResponse, DeleteTopicsRequest, DeleteTopicsResponse, TopicName,
 };
+use millrace_broker::api::{ChangeTopic, ChangeTopicError, Describe, TopicHandle};
 use millrace_state::topics::{Expect, TopicChange};
-use millrace_state::{Error, Outcome, Topic};
+use millrace_state::{Error, Outcome};
 use millrace_wire::v2::is_valid_topic_name;
 use uuid::Uuid;
 
@@ -30,30 +30,23 @@ pub(super) async fn change(
     name: &str,
     change: TopicChange,
     validate_only: bool,
-) -> Result<Arc<Topic>, Refusal> {
-    let shard = call.shard();
-    let plan = match validate_only {
-        true => (shard.current_catalog().await).and_then(|catalog| {
-            millrace_broker::services::catalog::plan_topic(&shard, &catalog, name, &change)
-        }),
-        false => {
-            millrace_broker::services::catalog::change_topic(
-                &shard,
-                call.session.principal(),
-                name,
-                change,
-            )
-            .await
-        }
+) -> Result<TopicHandle<Describe>, Refusal> {
+    let request = ChangeTopic {
+        is_dry_run: validate_only,
+        ..ChangeTopic::new(name, change)
     };
-    plan.map(|plan| plan.topic).map_err(|error| match error {
+    let changed = call.session.caller.send(request).await;
+    changed.map(|it| it.topic).map_err(|error| match error {
         // The one code on which admin clients look for another node and try again.
-        Error::NotReady
-        | Error::NotLeader {
-            outcome: Outcome::NotAccepted,
-            ..
-        } => Refusal::new(Code::NotController, error.to_string()),
-        error => error.into(),
+        ChangeTopicError::Other(
+            Error::NotReady
+            | Error::NotLeader {
+                outcome: Outcome::NotAccepted,
+                ..
+            },
+        ) => Refusal::new(Code::NotController, error.to_string()),
+        ChangeTopicError::Other(error) => error.into(),
+        in_use => Refusal::new(Code::PolicyViolation, in_use.to_string()),
     })
 }
 
@@ -115,12 +108,13 @@ pub(super) async fn create(call: Call, request: CreateTopicsRequest) -> CreateTo
         let mut result = CreatableTopicResult::default().with_name(asked.name.clone());
         if let Ok(topic) = &created {
             if !request.validate_only {
-                result.topic_id = call.topic_id(topic);
+                result.topic_id = Uuid::from_u128(topic.uuid());
             }
             result.num_partitions = topic.partitions.len() as i32;
             let copies = call.brokers().replicas(topic.partitions[0].lane).all.len();
             result.replication_factor = copies as i16;
-            let described = configs::of_topic(&call, topic).take(room).map(|config| {
+            let configs = configs::of_topic(&call, topic).await.unwrap_or_default();
+            let described = configs.into_iter().take(room).map(|config| {
                 CreatableTopicConfigs::default()
                     .with_name(config.name.into())
                     .with_config_source(configs::source(&config))
@@ -183,20 +177,20 @@ pub(super) async fn delete(call: Call, request: DeleteTopicsRequest) -> DeleteTo
     let mut results = Vec::new();
     for (name, id) in by_name.chain(by_either) {
         yield_now().await;
-        let catalog = call.shard().catalog();
+
         let found = match &name {
             Some(_) if !id.is_nil() => Err(Refusal::new(
                 Code::InvalidRequest,
                 "give a name or an id, not both",
             )),
             Some(name) if !is_valid_topic_name(name) => Err(Code::UnknownTopicOrPartition.into()),
-            Some(name) => Ok(name.as_str()),
+            Some(name) => Ok(name.to_string()),
             None => call
-                .topic_by_id(&catalog, id)
-                .map(|topic| topic.name.as_str()),
+                .topic_with_id::<Describe>(id)
+                .map(|topic| topic.name.clone()),
         };
         let deleted = match found {
-            Ok(name) => change(&call, name, TopicChange::Delete, false).await,
+            Ok(name) => change(&call, &name, TopicChange::Delete, false).await,
             Err(refusal) => Err(refusal),
         };
         let mut result = DeletableTopicResult::default()
@@ -204,7 +198,7 @@ pub(super) async fn delete(call: Call, request: DeleteTopicsRequest) -> DeleteTo
             .with_topic_id(id);
         if let Ok(topic) = &deleted {
             result.name = Some(TopicName(text(&topic.name)));
-            result.topic_id = call.topic_id(topic);
+            result.topic_id = Uuid::from_u128(topic.uuid());
         }
         (result.error_code, result.error_message) = call.outcome(deleted);
         results.push(result);
@@ -229,14 +223,17 @@ pub(super) async fn grow(call: Call, request: CreatePartitionsRequest) -> Create
 }
 
 fn growth(call: &Call, asked: &CreatePartitionsTopic) -> Result<TopicChange, Refusal> {
-    let held = call.shard().catalog().topic(&asked.name)?.partitions.len() as u32;
+    let topic = call.session.caller.topic::<Describe>(asked.name.as_str())?;
+    let existing = topic.partitions.len() as u32;
     let count = u32::try_from(asked.count)
         .ok()
-        .filter(|count| *count > held);
-    let count = count.ok_or(Error::TooFewPartitions { minimum: held + 1 })?;
+        .filter(|count| *count > existing);
+    let count = count.ok_or(Error::TooFewPartitions {
+        minimum: existing + 1,
+    })?;
     // Some clients send an empty list for none.
     if let Some(assignments) = asked.assignments.as_ref().filter(|all| !all.is_empty()) {
-        if assignments.len() != (count - held) as usize {
+        if assignments.len() != (count - existing) as usize {
             let reason = "each new partition needs one assignment";
             return Err(Refusal::new(Code::InvalidReplicaAssignment, reason));
         }

@@ -1,31 +1,28 @@
 //! The commands that show and change a cluster.
 
-use std::collections::BTreeMap;
-use std::time::Duration;
-
 use futures_lite::future::yield_now;
-use millrace_broker::api::Routing;
-use millrace_broker::routing::Routes;
-use millrace_state::cluster::{ClusterChange, Member, NODES_MAX};
-use millrace_state::{Error, LaneId, NodeId, Outcome, Placement};
+use millrace_broker::api::{
+    ChangeCluster, ClusterReport, Describe, ElectError, ElectLeader, Elected, LaneReport,
+    ListMembers, ListNodes, MemberReport, ReportCluster, Routes,
+};
+use millrace_state::cluster::{ClusterChange, NODES_MAX};
+use millrace_state::{LaneId, NodeId, Outcome};
 use millrace_wire::v2::{Command, Fields, OkWriter, TypedError};
 use serde_json::{Value, json};
 
 use super::errors::Refusal;
 use super::group_admin::rfc_3339;
-use super::{Call, ready, routes};
+use super::{Call, routes};
 use crate::connection::Step;
 
 /// CLUSTER_STATUS lists no more, and counts the rest.
 const PARTITIONS_LISTED_MAX: usize = 10_000;
 const PARTITIONS_PER_SLICE: usize = 128;
-const ELECTION_PATIENCE: Duration = Duration::from_secs(5);
-const ELECTION_POLL: Duration = Duration::from_millis(5);
 
 /// Serves a command that a single node refuses.
 pub(super) fn serve(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let refused = |code| Err(TypedError::new(code).with("command", call.command).into());
-    match (call.command, call.session.shard.context.is_clustered()) {
+    match (call.command, call.session.caller.routes().is_clustered()) {
         (Command::LIST_CLUSTER, true) => Ok(list(call)),
         (Command::CLUSTER_STATUS, true) => status(call, fields),
         (Command::ELECT_LEADER, true) => elect(call, fields),
@@ -36,108 +33,61 @@ pub(super) fn serve(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal
     }
 }
 
-/// LIST_NODES. It waits for nothing, so that clients can also tell by it that the node is alive.
 pub(super) fn list_nodes(call: &Call) -> Step {
-    let shard = &call.session.shard;
-    Step::Query(ready(call.line(|line| {
-        let routes = shard.routes();
-        routes::write_nodes(line, &routes);
-        line.field("cut_off", routes.is_cut_off());
-    })))
+    Step::Query(call.run(async |call| {
+        let routes = call.session.caller.send(ListNodes).await?;
+        Ok(call.line(|line| {
+            routes::write_nodes(line, &routes);
+            line.field("cut_off", routes.is_cut_off());
+        }))
+    }))
 }
 
-fn brokers(call: &Call, routes: &Routes) -> Vec<Value> {
-    let (cluster, now_ms) = (
-        routes.catalog.cluster(),
-        call.session.caller.host().wall_ms(),
-    );
-    let broker = |(&node, Member { info, standing }): (&NodeId, &Member)| {
-        let (info, is_live) = (routes.info(node).unwrap_or(info), routes.is_live(node));
-        let lanes = || routes.catalog.lanes();
+fn brokers(call: &Call, members: &[MemberReport]) -> Vec<Value> {
+    let now_ms = call.session.caller.host().wall_ms();
+    let broker = |member: &MemberReport| {
+        let (info, is_live) = (&member.info, member.is_live);
         json!({
-            "id": node.to_string(),
+            "id": info.id.to_string(),
             "addr": info.peer,
             "client_addr": info.wire.to_string(),
             "status": if is_live { "active" } else { "inactive" },
             "last_seen": is_live.then(|| rfc_3339(now_ms)),
-            "node": node.0,
+            "node": info.id.0,
             "live": is_live,
-            "full": routes.cluster_status.is_full(node),
-            "standing": standing.as_str(),
+            "full": member.is_full,
+            "standing": member.state.as_str(),
             "kafka_addr": info.kafka.as_ref().map(ToString::to_string),
             "cores": info.cores,
             "protocol": info.protocol,
-            "lanes_led": lanes().filter(|lane| routes.cluster_status.leader(*lane) == Some(node)).count(),
-            "lanes_held": lanes().filter(|lane| routes.replicas(*lane).contains(&node)).count(),
+            "lanes_led": member.lanes_led,
+            "lanes_held": member.lanes_held,
         })
     };
-    cluster.nodes.iter().map(broker).collect()
+    members.iter().map(broker).collect()
 }
 
 fn list(call: &Call) -> Step {
     Step::Query(call.run(async |call| {
-        call.session.shard.current_catalog().await?;
-        let brokers = Value::from(brokers(&call, &call.session.shard.routes()));
+        let members = call.session.caller.send(ListMembers).await?;
+        let brokers = Value::from(brokers(&call, &members));
         Ok(call.line(|line| _ = line.field("brokers", brokers)))
     }))
 }
 
-/// A fenced node answers too, with what it knows: that is when operators ask.
 fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let lists_partitions = fields.optional("partitions")?.unwrap_or(true);
-    let listed_max = usize::from(lists_partitions) * PARTITIONS_LISTED_MAX;
+    let partitions_max = usize::from(lists_partitions) * PARTITIONS_LISTED_MAX;
     Ok(Step::Query(call.run(async move |call| {
-        let routes = call.session.shard.routes();
-        let (catalog, cluster_status) = (&routes.catalog, &routes.cluster_status);
-        let mut loads: BTreeMap<LaneId, usize> = catalog.lanes().map(|lane| (lane, 0)).collect();
-        for place in catalog.topics().flat_map(|topic| &topic.partitions) {
-            *loads.entry(place.lane).or_default() += 1;
-        }
-        let partitions_where = |test: &dyn Fn(LaneId) -> bool| -> usize {
-            let passed = loads.iter().filter(|(lane, _)| test(**lane));
-            passed.map(|(_, count)| count).sum()
-        };
-        let lane = |(&lane, partitions): (&LaneId, &usize)| {
-            json!({
-                "lane": lane.0,
-                "leader": cluster_status.leader(lane),
-                "leader_epoch": cluster_status.term(lane),
-                "replicas": routes.replicas(lane),
-                "in_sync": routes.in_sync(lane),
-                "partitions": partitions,
-                "settled": millrace_broker::services::catalog::health::unsettled(&routes, lane).is_none() && millrace_broker::services::catalog::health::can_spare_a_copy(&routes, lane),
-            })
-        };
-        let (members, pending, risks) = (&catalog.cluster().nodes, millrace_broker::services::catalog::health::pending(&routes, ), millrace_broker::services::catalog::health::risks(&routes, ));
-        let live = members.keys().filter(|node| routes.is_live(**node)).count();
-        let (leader, total) = (cluster_status.leader(LaneId::CATALOG), partitions_where(&|_| true));
-        let summary = json!({
-            "raft_leader": routes.leader(LaneId::CATALOG).map_or("", |info| &info.peer),
-            "raft_state": if leader == Some(routes.own) { "Leader" } else { "Follower" },
-            "broker_count": members.len(),
-            "active_brokers": live,
-            "inactive_brokers": members.len() - live,
-            "partition_count": total,
-            "leaderless_partitions": partitions_where(&|lane| cluster_status.leader(lane).is_none()),
-            "under_replicated_partitions": partitions_where(&|lane| lacks_copies(&routes, lane)),
-            "brokers": brokers(&call, &routes),
-            "partitions_omitted": total.saturating_sub(listed_max),
-            "cluster_id": format!("{:032x}", catalog.cluster().id),
-            "node": routes.own,
-            "fenced": catalog.may_lag,
-            "catalog_leader": leader,
-            "replication_factor": catalog.cluster().copies(),
-            "replication_factor_wanted": catalog.cluster().replication_factor,
-            "removed": catalog.cluster().removed,
-            "settled": pending.is_empty() && risks.is_empty(),
-            "pending": pending,
-            "risks": risks,
-            "lanes": Vec::from_iter(loads.iter().map(lane)),
-        });
+        let report = call
+            .session
+            .caller
+            .send(ReportCluster { partitions_max })
+            .await?;
         // The list is written as text in slices, and takes the place of the closing brace.
-        let mut text = summary.to_string();
+        let mut text = summary(&call, &report).to_string();
         text.pop();
-        let partitions = partitions(&call, &routes, listed_max).await.join(",");
+        let partitions = partitions(&report).await.join(",");
         Ok(call.line(|line| {
             line.field(
                 "cluster",
@@ -147,38 +97,72 @@ fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     })))
 }
 
-fn lacks_copies(routes: &Routes, lane: LaneId) -> bool {
-    routes.in_sync(lane).len() < routes.catalog.cluster().copies()
+fn summary(call: &Call, report: &ClusterReport) -> Value {
+    let (routes, members) = (&report.routes, &report.members);
+    let partitions_where = |test: &dyn Fn(LaneId) -> bool| -> usize {
+        let passed = report.lanes.iter().filter(|it| test(it.lane));
+        passed.map(|it| it.partition_count).sum()
+    };
+    let lane = |it: &LaneReport| {
+        json!({
+            "lane": it.lane.0,
+            "leader": routes.leader_id(it.lane),
+            "leader_epoch": routes.term(it.lane),
+            "replicas": routes.replicas(it.lane),
+            "in_sync": routes.in_sync(it.lane),
+            "partitions": it.partition_count,
+            "settled": it.is_settled,
+        })
+    };
+    let live = members.iter().filter(|member| member.is_live).count();
+    let total = partitions_where(&|_| true);
+    json!({
+        "raft_leader": routes.leader(LaneId::CATALOG).map_or("", |info| &info.peer),
+        "raft_state": if routes.leads(LaneId::CATALOG) { "Leader" } else { "Follower" },
+        "broker_count": members.len(),
+        "active_brokers": live,
+        "inactive_brokers": members.len() - live,
+        "partition_count": total,
+        "leaderless_partitions": partitions_where(&|lane| routes.leader_id(lane).is_none()),
+        "under_replicated_partitions": partitions_where(&|lane| lacks_copies(routes, lane)),
+        "brokers": brokers(call, members),
+        "partitions_omitted": total - report.partitions.len(),
+        "cluster_id": format!("{:032x}", routes.cluster_id()),
+        "node": routes.own(),
+        "fenced": routes.may_lag(),
+        "catalog_leader": routes.leader_id(LaneId::CATALOG),
+        "replication_factor": routes.copies(),
+        "replication_factor_wanted": report.replication_factor_wanted,
+        "removed": report.removed,
+        "settled": report.pending.is_empty() && report.risks.is_empty(),
+        "pending": report.pending,
+        "risks": report.risks,
+        "lanes": Vec::from_iter(report.lanes.iter().map(lane)),
+    })
 }
 
-/// The JSON of each of the first `count` partitions.
-async fn partitions(call: &Call, routes: &Routes, count: usize) -> Vec<String> {
-    let all = routes.catalog.topics().flat_map(|topic| {
-        let numbered = topic.partitions.iter().enumerate();
-        numbered.map(|(number, place)| (&topic.name, number, *place))
-    });
-    let listed: Vec<_> = all.take(count).collect();
-    let is_led = |place: &Placement| routes.cluster_status.leader(place.lane).is_some();
-    let led: Vec<Placement> = listed.iter().map(|it| it.2).filter(is_led).collect();
-    let mut extents =
-        millrace_broker::services::records::extents(&call.session.shard, &led, Routing::Forward)
-            .await
-            .into_iter();
+fn lacks_copies(routes: &Routes, lane: LaneId) -> bool {
+    routes.in_sync(lane).len() < routes.copies()
+}
+
+/// The JSON of each partition.
+async fn partitions(report: &ClusterReport) -> Vec<String> {
+    let routes = &report.routes;
     let names = |nodes: Vec<NodeId>| Vec::from_iter(nodes.iter().map(NodeId::to_string));
     let mut described = Vec::new();
-    for (topic, number, place) in listed {
-        let (lane, leader) = (place.lane, routes.cluster_status.leader(place.lane));
-        let extent = leader.and_then(|_| extents.next()?.ok());
+    for listed in &report.partitions {
+        let (topic, number, lane) = (&listed.topic.name, listed.number, listed.lane);
+        let leader = routes.leader_id(lane);
         let partition = json!({
             "key": format!("{topic}-{number}"),
             "topic": topic,
             "partition": number,
             "lane": lane.0,
             "leader": leader.map_or(String::new(), |node| node.to_string()),
-            "leader_epoch": routes.cluster_status.term(lane),
+            "leader_epoch": routes.term(lane),
             "replicas": names(routes.replicas(lane)),
             "isr": names(routes.in_sync(lane)),
-            "committed_hwm": extent.map(|extent| extent.end),
+            "committed_hwm": listed.end_offset,
             "leader_available": leader.is_some(),
             "under_replicated": lacks_copies(routes, lane),
         });
@@ -191,21 +175,21 @@ async fn partitions(call: &Call, routes: &Routes, count: usize) -> Vec<String> {
 }
 
 /// The partition that a request names, and its lane, on which the request acts.
-struct Subject {
+struct NamedPartition {
     topic: String,
     partition: i64,
     lane: LaneId,
 }
 
-impl Subject {
+impl NamedPartition {
     fn parse(call: &Call, fields: Fields<'_, '_>) -> Result<Self, Refusal> {
         let (topic, partition) = (
             fields.required_text("topic")?,
             fields.required("partition")?,
         );
-        let catalog = call.session.shard.catalog();
+        let handle = call.session.caller.topic::<Describe>(topic)?;
         Ok(Self {
-            lane: catalog.topic(topic)?.partition(partition)?.lane,
+            lane: handle.partition(partition)?.lane,
             topic: topic.to_owned(),
             partition,
         })
@@ -218,59 +202,42 @@ impl Subject {
     }
 }
 
-async fn make(call: &Call, change: ClusterChange) -> Result<(), Error> {
-    let session = &call.session;
-    millrace_broker::services::catalog::change_cluster(&session.shard, session.principal(), change)
-        .await
-}
-
 fn elect(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let node = NodeId(fields.required("broker")?);
-    let subject = Subject::parse(call, fields)?;
+    let named = NamedPartition::parse(call, fields)?;
     Ok(Step::Barrier(call.run(async move |call| {
-        let (shard, lane) = (&call.session.shard, subject.lane);
-        let previous = shard
-            .cluster_status()
-            .leader(lane)
-            .ok_or(Error::not_leader(lane))?;
-        if !shard.routes().in_sync(lane).contains(&node) {
-            let reason = format!("node {node} has no copy of lane {lane} that is in sync");
-            return Err(Error::ClusterRejected { reason }.into());
-        }
-        make(&call, ClusterChange::Elect { lane, node }).await?;
-        let deadline = shard.host.now() + ELECTION_PATIENCE;
-        while shard.cluster_status().leader(lane) != Some(node) {
-            if shard.host.now() >= deadline || call.session.is_hung_up() {
-                let error = TypedError::new("request_timeout").with_outcome(Outcome::Unknown);
-                let reason = format!("node {node} will lead lane {lane} once it can");
-                return Err(error.with_reason(reason).into());
-            }
-            shard.host.sleep(ELECTION_POLL).await;
-        }
+        let elect = ElectLeader {
+            lane: named.lane,
+            node,
+        };
+        let Elected { previous, term } = call.session.caller.send(elect).await?;
         Ok(call.line(|line| {
-            subject.write(line);
+            named.write(line);
             line.field("previous_leader", previous)
                 .field("leader", node);
-            line.field("leader_epoch", shard.cluster_status().term(lane));
+            line.field("leader_epoch", term);
             line.field("changed", previous != node);
         }))
     })))
 }
 
 fn reassign(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    let named = fields
+    let listed = fields
         .required_text("replicas")?
         .split(',')
         .take(NODES_MAX + 1);
-    let nodes: Result<Vec<NodeId>, _> = named.map(|node| node.parse().map(NodeId)).collect();
+    let nodes: Result<Vec<NodeId>, _> = listed.map(|node| node.parse().map(NodeId)).collect();
     let nodes = nodes.map_err(|_| fields.invalid("replicas"))?;
-    let subject = Subject::parse(call, fields)?;
+    let named = NamedPartition::parse(call, fields)?;
     Ok(Step::Barrier(call.run(async move |call| {
         let replicas = Vec::from_iter(nodes.iter().map(NodeId::to_string)).join(",");
-        let lane = subject.lane;
-        make(&call, ClusterChange::Reassign { lane, nodes }).await?;
+        let lane = named.lane;
+        call.session
+            .caller
+            .send(ChangeCluster(ClusterChange::Reassign { lane, nodes }))
+            .await?;
         Ok(call.line(|line| {
-            subject.write(line);
+            named.write(line);
             line.field("replicas", replicas);
         }))
     })))
@@ -291,7 +258,19 @@ fn change(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
         }
     };
     Ok(Step::Barrier(call.run(async move |call| {
-        make(&call, change).await?;
+        call.session.caller.send(ChangeCluster(change)).await?;
         Ok(call.line(|line| _ = line.field("action", action)))
     })))
+}
+
+impl From<ElectError> for Refusal {
+    fn from(error: ElectError) -> Self {
+        match error {
+            ElectError::Pending { .. } => TypedError::new("request_timeout")
+                .with_outcome(Outcome::Unknown)
+                .with_reason(error)
+                .into(),
+            ElectError::Other(error) => error.into(),
+        }
+    }
 }

@@ -1,12 +1,12 @@
 //! What Wire v2 clients are told about nodes: where a lane is served, and where to go instead.
 
-use millrace_broker::api::Routes;
+use millrace_broker::api::{FindGroupCoordinator, FindTransactionCoordinator, Routes};
 use millrace_state::cluster::Address;
 use millrace_state::{Error, LaneId, NodeId, Outcome};
 use millrace_wire::v2::{Command, Fields, OkWriter, TypedError};
 
+use super::Call;
 use super::errors::Refusal;
-use super::{Call, ready};
 use crate::connection::Step;
 
 /// What clients call a node.
@@ -32,20 +32,31 @@ pub(super) fn write_nodes(line: &mut OkWriter<'_>, routes: &Routes) {
 }
 
 pub(super) fn find_coordinator(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    let (kind, key) = match fields.required_bytes("transactional_id") {
-        Ok(id) => ("transaction", id),
-        Err(_) => ("group", fields.required_bytes("group")?),
+    let (is_transaction, key) = match fields.required_bytes("transactional_id") {
+        Ok(id) => (true, id),
+        Err(_) => (false, fields.required_bytes("group")?),
     };
-    let routes = call.session.caller.routes();
-    let leader = routes
-        .coordinator(&String::from_utf8_lossy(key))
-        .ok_or_else(no_coordinator)?;
-    Ok(Step::Query(ready(call.line(|line| {
-        line.field("coordinator_id", name(&routes, leader.id));
-        line.field("coordinator_type", kind);
-        line.field("host", &leader.wire.host)
-            .field("port", leader.wire.port);
-    }))))
+    let key = String::from_utf8_lossy(key).into_owned();
+    Ok(Step::Query(call.run(async move |call| {
+        let caller = &call.session.caller;
+        let (kind, found) = match is_transaction {
+            true => (
+                "transaction",
+                caller.send(FindTransactionCoordinator { id: &key }).await?,
+            ),
+            false => (
+                "group",
+                caller.send(FindGroupCoordinator { group: &key }).await?,
+            ),
+        };
+        let node = found.ok_or_else(no_coordinator)?;
+        Ok(call.line(|line| {
+            line.field("coordinator_id", name(&caller.routes(), node.id));
+            line.field("coordinator_type", kind);
+            line.field("host", &node.wire.host)
+                .field("port", node.wire.port);
+        }))
+    })))
 }
 
 pub(super) fn no_coordinator() -> TypedError {

@@ -1,13 +1,17 @@
 //! The topic commands: the protocol's own, and ours that carry settings.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use millrace_broker::api::{Routing, copies_min};
+use millrace_broker::api::{
+    ChangeTopic, ChangeTopicError, Describe, DescribeTopic, FindTopicAsReader, ListOffsets,
+    ListTopicsAsReader, PartitionDetails, Routing, TopicChanged, TopicHandle, TopicSetting,
+};
 use millrace_state::cluster::Address;
 use millrace_state::partitions::Extent;
 use millrace_state::settings::{self, Retention};
-use millrace_state::topics::{Expect, Plan, TopicChange};
-use millrace_state::{Error, LaneId, NodeId, Operation, Placement, Topic, TopicId, kafka_configs};
+use millrace_state::topics::{Expect, TopicChange};
+use millrace_state::{Error, LaneId, NodeId, Topic, TopicId, kafka_configs};
 use millrace_wire::v2::extension::{
     self, PartitionDescription, SettingDescription, TopicDescription,
 };
@@ -18,95 +22,69 @@ use super::errors::Refusal;
 use super::{Call, routes};
 use crate::connection::{Reply, Step};
 
-/// Makes a change, and replies as `answer` says.
+/// Makes a change, and replies as `answer` says. As the protocol's specification has it, a topic
+/// that is in use is neither deleted nor truncated.
 fn change<F: Future<Output = Result<Reply, Refusal>> + 'static>(
     call: &Call,
     name: &str,
     change: TopicChange,
-    answer: impl FnOnce(Call, Result<Plan, Error>) -> F + 'static,
+    answer: impl FnOnce(Call, Result<TopicChanged, Error>) -> F + 'static,
 ) -> Result<Step, Refusal> {
-    // Long enough to be refused as a name, and short enough to queue.
-    let name: String = name.chars().take(256).collect();
+    let name = shortened(name);
     Ok(Step::Barrier(call.run(|call| async move {
-        check_unread(&call, &name, &change).await?;
-        let made = millrace_broker::services::catalog::change_topic(
-            &(call.session.shard),
-            call.session.principal(),
-            &name,
-            change,
-        )
-        .await;
+        let code = match change {
+            TopicChange::Delete => "topic_delete_blocked",
+            _ => "topic_truncate_blocked",
+        };
+        let blocked = |error, field, value: &str| {
+            let typed = TypedError::new(code)
+                .with("topic", &name)
+                .with(field, value);
+            Err(typed.with_reason(error).into())
+        };
+        let request = ChangeTopic {
+            only_if_unused: true,
+            ..ChangeTopic::new(&name, change)
+        };
+        let made = match call.session.caller.send(request).await {
+            Ok(changed) => Ok(changed),
+            Err(ChangeTopicError::Other(error)) => Err(error),
+            Err(
+                ref error @ ChangeTopicError::InTransaction {
+                    ref transactional_id,
+                },
+            ) => {
+                return blocked(error.to_string(), "transactional_id", transactional_id);
+            }
+            Err(ref error @ ChangeTopicError::BeingRead { ref group }) => {
+                return blocked(error.to_string(), "group", group);
+            }
+        };
         answer(call, made).await
     })))
 }
 
-/// Refuses to delete or truncate a topic that a group's members are reading, or that a
-/// transaction has joined. One that joins between this check and the change is treated as after a
-/// Kafka deletion, which never waits.
-async fn check_unread(call: &Call, name: &str, change: &TopicChange) -> Result<(), Refusal> {
-    let shard = &call.session.shard;
-    let code = match change {
-        TopicChange::Define { .. } | TopicChange::Access { .. } => return Ok(()),
-        TopicChange::Truncate { .. } => "topic_truncate_blocked",
-        TopicChange::Delete => "topic_delete_blocked",
-    };
-    // Other refusals come first, and so does the receipt for a retry.
-    let plan = shard
-        .current_catalog()
-        .await?
-        .plan(name, change, shard.options.partitions_max);
-    if !plan.is_ok_and(|plan| plan.entry.is_some()) {
-        return Ok(());
-    }
-    if let Ok(topic) = shard.catalog().topic(name)
-        && let Some(hold) = shard
-            .service::<millrace_broker::services::transactions::Transactions>()
-            .open_in_topic(topic)
-            .await?
-            .first()
-    {
-        let error = TypedError::new(code)
-            .with("topic", name)
-            .with("transactional_id", &hold.id);
-        return Err(error
-            .with_reason("an unfinished transaction touches the topic")
-            .into());
-    }
-    if let Some(group) = millrace_broker::services::groups::live_group_on(shard, name).await? {
-        let error = TypedError::new(code)
-            .with("topic", name)
-            .with("group", group);
-        return Err(error
-            .with_reason("a group on the topic has live members")
-            .into());
-    }
-    Ok(())
+/// Long enough to be refused as a name, and short enough to queue.
+fn shortened(name: &str) -> String {
+    name.chars().take(256).collect()
 }
 
-/// Looks the topic up now, and runs `answer` once the requests before this one are answered.
+/// Looks the topic up and runs `answer`, once the requests before this one are answered. The
+/// protocol's own commands are for the topic's readers, and ours also for its writers.
 fn query<F: Future<Output = Result<Reply, Refusal>> + 'static>(
     call: &Call,
     fields: Fields<'_, '_>,
-    answer: impl FnOnce(Call, Arc<Topic>) -> F + 'static,
+    answer: impl FnOnce(Call, TopicHandle<Describe>) -> F + 'static,
 ) -> Result<Step, Refusal> {
-    let topic = call
-        .session
-        .shard
-        .catalog()
-        .topic(fields.required_text("topic")?)?
-        .clone();
-    match call.command {
-        Command::DESCRIBE_TOPIC | Command::LOCATE_TOPIC => {
-            call.session.authorize_description(&topic)?
-        }
-        _ if call.session.has_authentication() => {
-            call.session.authorize(&topic, Operation::Read)?
-        }
-        _ => {}
-    }
-    Ok(Step::Query(
-        call.run(|call| async move { answer(call, topic).await }),
-    ))
+    let name = shortened(fields.required_text("topic")?);
+    Ok(Step::Query(call.run(|call| async move {
+        let caller = &call.session.caller;
+        let topic = match call.command {
+            Command::DESCRIBE_TOPIC | Command::LOCATE_TOPIC => caller.topic(&*name)?,
+            _ => caller.send(FindTopicAsReader { name: &name }).await?,
+        };
+        answer(call, topic).await
+    })))
 }
 
 /// The settings among a request's fields. Other fields are ignored, as the protocol says.
@@ -136,13 +114,15 @@ pub(super) fn create(call: &Call, request: &Request<'_>) -> Result<Step, Refusal
         settings: given_settings(call, request)?,
     };
     change(call, name, define, async |call, made| {
-        let topic = made?.topic;
+        let TopicChanged {
+            topic, copies_min, ..
+        } = made?;
         Ok(call.line(|line| {
             line.field("topic", &topic.name)
                 .field("partitions", topic.partitions.len());
             write_definition(&call, line, &topic);
-            write_in_sync(&call, line, &topic);
-            line.field("instance_id", instance_id(&call, topic.id));
+            write_in_sync(line, &topic, copies_min);
+            line.field("instance_id", instance_id(&topic));
         }))
     })
 }
@@ -157,8 +137,10 @@ pub(super) fn alter_config(call: &Call, request: &Request<'_>) -> Result<Step, R
         settings: given_settings(call, request)?,
     };
     change(call, name, define, async |call, made| {
-        let topic = made?.topic;
-        Ok(call.line(|line| write_in_sync(&call, line.field("topic", &topic.name), &topic)))
+        let TopicChanged {
+            topic, copies_min, ..
+        } = made?;
+        Ok(call.line(|line| write_in_sync(line.field("topic", &topic.name), &topic, copies_min)))
     })
 }
 
@@ -197,25 +179,27 @@ pub(super) fn truncate(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refu
     let mut instance = None;
     if call.command == Command::TRUNCATE_INSTANCE {
         let expected = fields.required_text("expected_instance")?;
-        let current = call.session.shard.catalog().topic(name)?.id;
+        let current = call.session.caller.topic(name)?;
         // No topic has id 0, so another instance's name gives a conflict.
-        let matches = expected == instance_id(call, current);
-        instance = Some(if matches { current } else { TopicId(0) });
+        let matches = expected == instance_id(&current);
+        instance = Some(if matches { current.id } else { TopicId(0) });
     }
     change(
         call,
         name,
         TopicChange::Truncate { revision, instance },
         async move |call, made| {
-            let Plan { topic, entry } = made?;
+            let TopicChanged {
+                topic, is_changed, ..
+            } = made?;
             Ok(call.line(|line| {
                 line.field("topic", &topic.name).field("truncated", true);
                 line.field("revision", topic.revision);
                 line.field("lifecycle_epoch", topic.lifecycle_epoch);
                 line.field("leo", 0).field("hwm", 0);
                 if instance.is_some() {
-                    line.field("instance_id", instance_id(&call, topic.id));
-                    line.field("replayed", entry.is_none());
+                    line.field("instance_id", instance_id(&topic));
+                    line.field("replayed", !is_changed);
                 }
             }))
         },
@@ -224,9 +208,8 @@ pub(super) fn truncate(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refu
 
 pub(super) fn list(call: &Call) -> Step {
     Step::Query(call.run(async |call| {
-        let catalog = call.session.shard.current_catalog().await?;
-        let seen = catalog.topics().filter(|it| call.session.may_describe(it));
-        let names: Vec<&str> = seen.map(|topic| topic.name.as_str()).collect();
+        let topics = call.session.caller.send(ListTopicsAsReader).await?;
+        let names: Vec<&str> = topics.iter().map(|topic| topic.name.as_str()).collect();
         Ok(call.line(|line| {
             _ = line
                 .field("count", names.len())
@@ -238,15 +221,15 @@ pub(super) fn list(call: &Call) -> Step {
 pub(super) fn list_offsets(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let only: Option<i64> = fields.optional("partition")?;
     query(call, fields, async move |call, topic| {
-        let one = only.map(|number| topic.partition(number)).transpose()?;
-        let places = one
-            .as_ref()
-            .map_or(&topic.partitions[..], std::slice::from_ref);
+        let partitions = match only {
+            Some(number) => topic.partition(number).map(|_| number..number + 1)?,
+            None => 0..topic.partitions.len() as i64,
+        };
         let entry = |(number, extent): (i64, Extent)| {
             let (start, stable, end) = (extent.start, extent.stable_end(), extent.end);
             format!("P{number}:earliest={start}:latest={stable}:leo={end}:hwm={end}")
         };
-        let extents = extents(&call, &topic, places).await?;
+        let extents = extents(&call, &topic, partitions).await?;
         let offsets: Vec<String> = (only.unwrap_or(0)..).zip(extents).map(entry).collect();
         Ok(call.line(|line| {
             line.field("topic", &topic.name)
@@ -263,12 +246,12 @@ pub(super) fn metadata(
 ) -> Result<Step, Refusal> {
     let own = advertised.clone();
     query(call, fields, async move |call, topic| {
-        let (shard, routes) = (&call.session.shard, call.session.shard.routes());
+        let routes = call.session.caller.routes();
         let each = |value: &dyn Fn(LaneId) -> String| {
             Vec::from_iter(topic.partitions.iter().map(|place| value(place.lane))).join(",")
         };
-        let epoch = |lane| match shard.context.is_clustered() {
-            true => routes.cluster_status.term(lane).to_string(),
+        let epoch = |lane| match routes.is_clustered() {
+            true => routes.term(lane).to_string(),
             false => "0".into(),
         };
         Ok(call.line(|line| {
@@ -280,11 +263,11 @@ pub(super) fn metadata(
             );
             line.field("epochs", each(&epoch));
             write_definition(&call, line, &topic);
-            line.field("instance_id", instance_id(&call, topic.id));
-            if shard.context.is_clustered() {
+            line.field("instance_id", instance_id(&topic));
+            if routes.is_clustered() {
                 routes::write_nodes(line, &routes);
             }
-            if shard.context.is_clustered() && call.command == Command::LOCATE_TOPIC {
+            if routes.is_clustered() && call.command == Command::LOCATE_TOPIC {
                 let places = topic.partitions.iter().enumerate();
                 let leaderless = places.filter(|(_, place)| routes.leader(place.lane).is_none());
                 let numbers = Vec::from_iter(leaderless.map(|(number, _)| number.to_string()));
@@ -301,8 +284,8 @@ pub(super) fn describe(
 ) -> Result<Step, Refusal> {
     let own = advertised.clone();
     query(call, fields, async move |call, topic| {
-        let extents = extents(&call, &topic, &topic.partitions).await?;
-        let (shard, routes) = (&call.session.shard, call.session.shard.routes());
+        let extents = extents(&call, &topic, 0..topic.partitions.len() as i64).await?;
+        let routes = call.session.caller.routes();
         let names = |nodes: Vec<NodeId>| {
             Vec::from_iter(nodes.into_iter().map(|node| routes::name(&routes, node)))
         };
@@ -326,7 +309,7 @@ pub(super) fn describe(
                 "revision": topic.revision,
                 "lifecycle_epoch": topic.lifecycle_epoch,
                 "partitions": topic.partitions.len(),
-                "replication_factor": shard.catalog().cluster().copies(),
+                "replication_factor": routes.copies(),
                 "idempotent": settings.idempotent,
                 "event_sourcing": settings.event_sourcing,
                 "aggregate_replay": settings.aggregate_replay,
@@ -345,34 +328,25 @@ pub(super) fn describe_fully(call: &Call, fields: Fields<'_, '_>) -> Result<Step
     query(call, fields, full_description)
 }
 
-async fn full_description(call: Call, topic: Arc<Topic>) -> Result<Reply, Refusal> {
-    let shard = &call.session.shard;
-    let setting = |name: &str| SettingDescription {
-        name: name.into(),
-        value: (shard.catalog()).show(&topic, name, shard.options.retention_default),
-        is_default: name == "replication_factor" || !topic.given.contains_key(name),
+async fn full_description(call: Call, topic: TopicHandle<Describe>) -> Result<Reply, Refusal> {
+    let details = call
+        .session
+        .caller
+        .send(DescribeTopic { topic: &topic })
+        .await?;
+    let routes = call.session.caller.routes();
+    let setting = |it: TopicSetting| SettingDescription {
+        name: it.name,
+        value: it.value,
+        is_default: it.is_default,
     };
-    let kafka_configs =
-        (topic.given.iter()).filter(|(name, _)| !settings::NAMES.contains(&name.as_str()));
-    let sizes = shard.options.kafka_sizes(&topic.settings);
-    let kafka_config = |(name, value): (&String, &String)| SettingDescription {
-        name: name.clone(),
-        value: match name.as_str() {
-            kafka_configs::BATCH_BYTES_MAX => sizes.batch_bytes_max.to_string(),
-            _ => value.clone(),
-        },
-        is_default: false,
-    };
-    let extents = extents(&call, &topic, &topic.partitions).await?;
-    let routes = shard.routes();
     let numbers = |nodes: Vec<NodeId>| nodes.into_iter().map(|node| node.0).collect();
-    let partition = |(partition, (place, extent)): (u32, (&Placement, Extent))| {
-        let (lane, leader) = (place.lane, routes.cluster_status.leader(place.lane));
-        let core = shard.options.cores[shard.owner(lane)] as u32;
+    let partition = |(partition, PartitionDetails { lane, core, extent })| {
+        let leader = routes.leader_id(lane);
         PartitionDescription {
             partition,
             lane: lane.0,
-            core: (leader == Some(routes.own)).then_some(core),
+            core: routes.leads(lane).then_some(core as u32),
             leader: leader.map(|node| node.0),
             replicas: numbers(routes.replicas(lane)),
             in_sync: numbers(routes.in_sync(lane)),
@@ -383,39 +357,39 @@ async fn full_description(call: Call, topic: Arc<Topic>) -> Result<Reply, Refusa
     };
     let description = TopicDescription {
         name: topic.name.clone(),
-        id: instance_id(&call, topic.id),
+        id: instance_id(&topic),
         revision: topic.revision,
         lifecycle_epoch: topic.lifecycle_epoch,
-        settings: (settings::NAMES.map(setting).into_iter())
-            .chain(kafka_configs.map(kafka_config))
-            .collect(),
-        partitions: (0..)
-            .zip(topic.partitions.iter().zip(extents))
-            .map(partition)
-            .collect(),
+        settings: details.settings.into_iter().map(setting).collect(),
+        partitions: (0..).zip(details.partitions).map(partition).collect(),
     };
     Ok(call.ok(|out| description.encode(out)))
 }
 
-async fn extents(call: &Call, topic: &Topic, places: &[Placement]) -> Result<Vec<Extent>, Refusal> {
-    let shard = &call.session.shard;
-    let extents: Result<_, Error> =
-        millrace_broker::services::records::extents(&shard, places, Routing::Forward)
-            .await
-            .into_iter()
-            .collect();
-    extents.map_err(|error| Refusal::from_lane(shard, &topic.name, error))
+async fn extents(
+    call: &Call,
+    topic: &TopicHandle<Describe>,
+    partitions: Range<i64>,
+) -> Result<Vec<Extent>, Error> {
+    let routing = Routing::Forward;
+    call.session
+        .caller
+        .send(ListOffsets {
+            topic,
+            partitions,
+            routing,
+        })
+        .await
 }
 
-fn instance_id(call: &Call, topic: TopicId) -> String {
-    format!("{:032x}", call.session.shard.topic_uuid(topic))
+fn instance_id(topic: &TopicHandle<Describe>) -> String {
+    format!("{:032x}", topic.uuid())
 }
 
 fn write_definition(call: &Call, line: &mut OkWriter<'_>, topic: &Topic) {
-    let catalog = call.session.shard.catalog();
     line.field("revision", topic.revision);
+    line.field("replication_factor", call.session.caller.routes().copies());
     for name in [
-        "replication_factor",
         "idempotent",
         "event_sourcing",
         "cleanup_policy",
@@ -424,7 +398,7 @@ fn write_definition(call: &Call, line: &mut OkWriter<'_>, topic: &Topic) {
         "read_acl",
         "write_acl",
     ] {
-        line.field(name, catalog.show(topic, name, None));
+        line.field(name, topic.settings.show(name, None));
     }
     let hours = match topic.settings.retention {
         Retention::Millis(retention_ms) => retention_ms.div_ceil(3_600_000),
@@ -438,14 +412,11 @@ fn write_definition(call: &Call, line: &mut OkWriter<'_>, topic: &Topic) {
     line.field("lifecycle_epoch", topic.lifecycle_epoch);
 }
 
-fn write_in_sync(call: &Call, line: &mut OkWriter<'_>, topic: &Topic) {
+fn write_in_sync(line: &mut OkWriter<'_>, topic: &Topic, copies_min: u16) {
     let given = topic.given.get("min_in_sync_replicas");
     line.field(
         "min_in_sync_replicas",
         given.map_or("default", String::as_str),
     );
-    line.field(
-        "effective_min_in_sync_replicas",
-        copies_min(&call.session.shard, topic),
-    );
+    line.field("effective_min_in_sync_replicas", copies_min);
 }

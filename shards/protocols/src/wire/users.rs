@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use millrace_model::Permission;
-use millrace_state::access::{
-    AccessError, Permissions, Quotas, TOKEN_BYTES_MAX, User, UserChange, UserEdit, check_user_name,
-};
+use millrace_broker::api::{ChangeUser, ListUsers, ListedUser, SetToken, UserAction};
+use millrace_state::access::{Permissions, Quotas, TOKEN_BYTES_MAX, UserEdit, check_user_name};
 use millrace_state::{Error, Operation, settings};
 use millrace_wire::v2::extension::{UserDescription, UserList};
 use millrace_wire::v2::{Fields, TypedError};
@@ -21,16 +19,15 @@ const QUOTAS: [(&str, Operation); 2] = [
 
 pub(super) fn list(call: &Call) -> Step {
     Step::Query(call.run(async |call| {
-        call.session.shard.current_catalog().await?;
-        let known = call.session.shard.users();
-        let describe = |user: Arc<User>| UserDescription {
+        let describe = |user: ListedUser| UserDescription {
             name: user.name.to_string(),
             permissions: user.permissions.iter().map(|it| it.name().into()).collect(),
-            configured: known.is_configured(&user.name),
+            configured: user.is_configured,
             write_quota: user.quotas.write,
             read_quota: user.quotas.read,
         };
-        let users = known.list().into_iter().map(describe).collect();
+        let listed = call.session.caller.send(ListUsers).await?;
+        let users = listed.into_iter().map(describe).collect();
         Ok(call.json(&serde_json::json!(UserList { users })))
     }))
 }
@@ -43,7 +40,7 @@ fn name(fields: Fields<'_, '_>) -> Result<Arc<str>, Refusal> {
 
 fn token(fields: Fields<'_, '_>) -> Result<Vec<u8>, TypedError> {
     let token = fields.required_bytes("new_token")?;
-    // SASL PLAIN parts its fields with NUL.
+    // SASL PLAIN separates its fields with NUL.
     if token.len() > TOKEN_BYTES_MAX || token.contains(&0) {
         let reason = format!("a token is 1 to {TOKEN_BYTES_MAX} bytes, none of them NUL");
         return Err(fields.invalid("new_token").with_reason(reason));
@@ -63,33 +60,31 @@ fn quota(fields: Fields<'_, '_>, name: &str) -> Result<Option<Option<u64>>, Type
     parsed.map_err(|reason| fields.invalid(name).with_reason(reason))
 }
 
-async fn make(call: &Call, name: &str, change: UserChange) -> Result<Reply, Refusal> {
-    let session = &call.session;
-    // Some nodes may not have told the catalog of their configured users yet.
-    if session.shard.users().is_configured(name) && !matches!(change, UserChange::Add(_)) {
-        return Err(Error::from(AccessError::Configured).into());
-    }
-    millrace_broker::services::catalog::change_user(&session.shard, session.principal(), change)
-        .await?;
+async fn send(call: &Call, name: Arc<str>, action: UserAction) -> Result<Reply, Refusal> {
+    let change = ChangeUser {
+        name: name.clone(),
+        action,
+    };
+    call.session.caller.send(change).await?;
     Ok(call.line(|line| _ = line.field("name", name)))
 }
 
 pub(super) fn change(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let name = name(fields)?;
-    let change = match fields.required_text("action")? {
+    let action = match fields.required_text("action")? {
         "add" => return add(call, name, fields),
-        "remove" => UserChange::Remove(name.clone()),
+        "remove" => UserAction::Remove,
         "alter" => {
             let mut amendments = Vec::from_iter(permissions(fields)?.map(UserEdit::Permissions));
             for (field, operation) in QUOTAS {
                 amendments.extend(quota(fields, field)?.map(|it| UserEdit::Quota(operation, it)));
             }
-            UserChange::Amend(name.clone(), amendments)
+            UserAction::Amend(amendments)
         }
         _ => return Err(fields.invalid("action").into()),
     };
     Ok(Step::Barrier(
-        call.run(async move |call| make(&call, &name, change).await),
+        call.run(async move |call| send(&call, name, action).await),
     ))
 }
 
@@ -100,28 +95,28 @@ fn add(call: &Call, name: Arc<str>, fields: Fields<'_, '_>) -> Result<Step, Refu
         read: quota(fields, "read_quota")?.flatten(),
     };
     Ok(Step::Barrier(call.run(async move |call| {
-        let user = User {
-            name: name.clone(),
-            permissions,
-            quotas,
-            secret: call.session.logins().hash(token).await?,
-            generation: call.session.caller.host().random(),
-        };
-        make(&call, &name, UserChange::Add(Arc::new(user))).await
+        let secret = Box::new(call.session.logins().hash(token).await?);
+        send(
+            &call,
+            name,
+            UserAction::Add {
+                permissions,
+                quotas,
+                secret,
+            },
+        )
+        .await
     })))
 }
 
-/// Users may set their own token. That ends every login made with the old one, this one too.
 pub(super) fn set_token(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let (name, token) = (name(fields)?, token(fields)?);
-    if call.session.user().is_none_or(|user| user.name != name) {
-        call.session.admit(&[Permission::Admin])?;
-    }
     Ok(Step::Barrier(call.run(async move |call| {
-        let token = UserEdit::Token {
-            secret: call.session.logins().hash(token).await?,
-            generation: call.session.caller.host().random(),
+        let set = SetToken {
+            name: name.clone(),
+            secret: Box::pin(call.session.logins().hash(token)),
         };
-        make(&call, &name, UserChange::Amend(name.clone(), vec![token])).await
+        call.session.caller.send(set).await?;
+        Ok(call.line(|line| _ = line.field("name", name)))
     })))
 }

@@ -1,0 +1,72 @@
+//! How clients find the nodes, and the coordinators of their groups and transactions.
+
+use std::rc::Rc;
+
+use millrace_model::Permission;
+use millrace_state::Error;
+use millrace_state::cluster::NodeInfo;
+
+use super::access::Access;
+use super::request::Request;
+use super::scope::Scope;
+use crate::routing::Routes;
+
+/// Asks for the nodes. It waits for nothing, so clients can also tell by it that this one is alive.
+pub struct ListNodes;
+
+impl Request for ListNodes {
+    const ACCESS: Access = Access::needs(&[Permission::Login]).even_while_fenced();
+    type Reply = Routes;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Routes, Error> {
+        Ok(scope.router.routes())
+    }
+}
+
+/// Asks for the nodes, for a client that believes the cluster's id too. It fails on a node that is
+/// copying the catalog anew, and has none.
+pub struct DescribeCluster;
+
+impl Request for DescribeCluster {
+    const ACCESS: Access = Access::needs(&[Permission::Login]);
+    type Reply = Routes;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Routes, Error> {
+        if scope.router.routes().cluster_id() == 0 {
+            scope.router.current_catalog().await?;
+        }
+        Ok(scope.router.routes())
+    }
+}
+
+/// Asks which node coordinates a group. None does while its lane has no leader.
+pub struct FindGroupCoordinator<'a> {
+    pub group: &'a str,
+}
+
+impl Request for FindGroupCoordinator<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Group]);
+    type Reply = Option<NodeInfo>;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Option<NodeInfo>, Error> {
+        Ok(scope.router.routes().coordinator(self.group).cloned())
+    }
+}
+
+/// Asks which node coordinates a transactional id. None does while its lane has no leader.
+pub struct FindTransactionCoordinator<'a> {
+    pub id: &'a str,
+}
+
+impl Request for FindTransactionCoordinator<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Transaction]);
+    type Reply = Option<NodeInfo>;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Option<NodeInfo>, Error> {
+        Ok(scope.router.routes().coordinator(self.id).cloned())
+    }
+}

@@ -1,0 +1,162 @@
+//! Finding and changing topics.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use millrace_model::Permission;
+use millrace_state::Error;
+use millrace_state::topics::{Plan, TopicChange};
+
+use crate::services::catalog::{change_topic, plan_topic};
+use crate::services::groups::live_group_on;
+use super::access::Access;
+use super::handles::{Describe, Read, TopicHandle};
+use super::publish::copies_min;
+use super::request::Request;
+use super::scope::Scope;
+
+/// Asks for every topic that the caller may describe, in the order of their names.
+pub struct ListTopics;
+
+impl Request for ListTopics {
+    const ACCESS: Access = Access::needs(&[Permission::Login]);
+    type Reply = Vec<TopicHandle<Describe>>;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
+        let catalog = scope.router.current_catalog().await?;
+        let visible = catalog.topics().filter(|topic| scope.may_describe(topic));
+        Ok(visible
+            .map(|topic| TopicHandle::authorized(scope, topic.clone()))
+            .collect())
+    }
+}
+
+/// [`ListTopics`], where a protocol's specification keeps it for readers.
+pub struct ListTopicsAsReader;
+
+impl Request for ListTopicsAsReader {
+    const ACCESS: Access = Access::needs(&[Permission::TopicRead]);
+    type Reply = Vec<TopicHandle<Describe>>;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
+        ListTopics.run(scope).await
+    }
+}
+
+/// Finds a topic to describe, where a protocol's specification keeps that for its readers. While
+/// authentication is off, the topic's policy hides only its records.
+pub struct FindTopicAsReader<'a> {
+    pub name: &'a str,
+}
+
+impl Request for FindTopicAsReader<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::TopicRead]);
+    type Reply = TopicHandle<Describe>;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<TopicHandle<Describe>, Error> {
+        match scope.has_authentication() {
+            true => Ok(TopicHandle::<Read>::open(scope, self.name.into())?.to_describe()),
+            false => TopicHandle::open(scope, self.name.into()),
+        }
+    }
+}
+
+/// Creates, alters, truncates or deletes a topic. Every live node knows by the time it is answered.
+pub struct ChangeTopic<'a> {
+    pub name: &'a str,
+    pub change: TopicChange,
+    /// Only checks the change.
+    pub is_dry_run: bool,
+    /// Refuses to delete or truncate a topic that a group is reading or a transaction has joined.
+    /// One that starts between that check and the change is interrupted, as it is without this.
+    pub only_if_unused: bool,
+}
+
+impl<'a> ChangeTopic<'a> {
+    pub fn new(name: &'a str, change: TopicChange) -> Self {
+        Self {
+            name,
+            change,
+            is_dry_run: false,
+            only_if_unused: false,
+        }
+    }
+
+    async fn check_unused(&self, scope: &Scope) -> Result<(), ChangeTopicError> {
+        let (router, name) = (&scope.router, self.name);
+        let catalog = router.current_catalog().await?;
+        // Other refusals come first, and so does the receipt for a retry.
+        let Ok(Plan { entry: Some(_), .. }) = plan_topic(router, &catalog, name, &self.change)
+        else {
+            return Ok(());
+        };
+        let transactions = &scope.services().transactions;
+        if let Some(open) = transactions
+            .open_in_topic(catalog.topic(name)?)
+            .await?
+            .first()
+        {
+            let transactional_id = open.id.clone();
+            return Err(ChangeTopicError::InTransaction { transactional_id });
+        }
+        match live_group_on(router, name).await? {
+            Some(group) => Err(ChangeTopicError::BeingRead { group }),
+            None => Ok(()),
+        }
+    }
+}
+
+pub struct TopicChanged {
+    /// As it is or would be after the change, or as it was before a deletion.
+    pub topic: TopicHandle<Describe>,
+    /// False if the topic was as asked already.
+    pub is_changed: bool,
+    /// The copies that a replicated write to it must reach.
+    pub copies_min: u16,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ChangeTopicError {
+    /// Ask again once the transaction has ended.
+    #[error("an unfinished transaction touches the topic")]
+    InTransaction { transactional_id: Arc<str> },
+    /// Ask again once the group's members have left.
+    #[error("a group on the topic has live members")]
+    BeingRead { group: String },
+    #[error(transparent)]
+    Other(#[from] Error),
+}
+
+impl Request for ChangeTopic<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    type Reply = TopicChanged;
+    type Error = ChangeTopicError;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<TopicChanged, ChangeTopicError> {
+        let router = &scope.router;
+        let destroys = matches!(
+            self.change,
+            TopicChange::Truncate { .. } | TopicChange::Delete
+        );
+        if self.only_if_unused && destroys {
+            self.check_unused(scope).await?;
+        }
+        let plan = match self.is_dry_run {
+            true => plan_topic(
+                router,
+                &*router.current_catalog().await?,
+                self.name,
+                &self.change,
+            )?,
+            false => change_topic(router, scope.principal(), self.name, self.change).await?,
+        };
+        Ok(TopicChanged {
+            is_changed: plan.entry.is_some(),
+            copies_min: copies_min(router, &plan.topic),
+            topic: TopicHandle::authorized(scope, plan.topic),
+        })
+    }
+}
