@@ -40,7 +40,7 @@ impl Direct for Shard {
             .await
     }
     fn append(&self, lane: LaneId, append: Append, may_forward: bool) -> Answer<Written> {
-        self.router.append(
+        (**self).append(
             lane,
             append,
             if may_forward {

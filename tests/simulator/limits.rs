@@ -103,7 +103,7 @@ impl Rig {
 
     fn send<C: Call>(&self, group: &str, call: C) -> Result<C::Reply, Error> {
         let lane = self.shard.catalog().coordinator(group);
-        (self.node.process).block_on(self.shard.router.send(lane, call, Routing::Redirect))
+        (self.node.process).block_on(self.shard.send(lane, call, Routing::Redirect))
     }
 
     fn join(&self, group: &str) -> Result<Claim, Error> {

@@ -22,9 +22,8 @@ use crate::services::{Services, attach_features};
 /// and call [`Shard::start`] on shard 0. To stop: [`Shard::begin_stopping`] and [`Shard::close_lanes`]
 /// on each, then [`Shard::close_catalog`] on shard 0.
 pub struct Shard {
-    // TRANSITIONAL: these two become pub(crate).
-    pub router: Rc<Router>,
-    pub api: Rc<Api>,
+    pub(crate) router: Rc<Router>,
+    pub(crate) api: Rc<Api>,
     inbox: Rc<dyn Inbox>,
 }
 

@@ -101,7 +101,7 @@ impl Fixture {
         }
         let connections = [0, 1].map(|index| {
             Connections::start(
-                shards[index].api.clone(),
+                shards[index].api().clone(),
                 security.workers(),
                 adapter_counters(),
             )

@@ -184,7 +184,7 @@ impl Bank {
     /// Once the tellers have gone: says what is still open, or checks the books.
     pub async fn audit(&self, venue: &impl Venue) -> Result<(), String> {
         let list = async |shard: Rc<Shard>| {
-            let (caller, _control) = shard.api.connect(None, Routing::Redirect);
+            let (caller, _control) = shard.api().connect(None, Routing::Redirect);
             caller
                 .send(ListTransactions {
                     after: "",

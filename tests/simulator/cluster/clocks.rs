@@ -363,7 +363,7 @@ impl Run {
                 wait: Duration::ZERO,
                 worker: "w".into(),
             };
-            let (caller, _control) = shard.api.connect(None, Routing::Redirect);
+            let (caller, _control) = shard.api().connect(None, Routing::Redirect);
             let topic = &caller.topic("jobs")?;
             Ok(caller.send(Pop { topic, options }).await?.leases)
         });

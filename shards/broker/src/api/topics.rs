@@ -7,13 +7,13 @@ use millrace_model::Permission;
 use millrace_state::Error;
 use millrace_state::topics::{Plan, TopicChange};
 
-use crate::services::catalog::{change_topic, plan_topic};
-use crate::services::groups::live_group_on;
 use super::access::Access;
 use super::handles::{Describe, Read, TopicHandle};
 use super::publish::copies_min;
 use super::request::Request;
 use super::scope::Scope;
+use crate::services::catalog::{change_topic, plan_topic};
+use crate::services::groups::live_group_on;
 
 /// Asks for every topic that the caller may describe, in the order of their names.
 pub struct ListTopics;

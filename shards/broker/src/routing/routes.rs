@@ -11,12 +11,11 @@ use crate::lane::leader_epoch;
 
 /// The cluster's nodes and lanes as one shard knew them at one moment. It says nothing of topics.
 pub struct Routes {
-    pub own: NodeId,
+    own: NodeId,
     protocol: u16,
     is_clustered: bool,
-    // TRANSITIONAL: these become private to the crate.
-    pub catalog: Arc<Catalog>,
-    pub cluster_status: Arc<ClusterStatus>,
+    pub(crate) catalog: Arc<Catalog>,
+    pub(crate) cluster_status: Arc<ClusterStatus>,
 }
 
 impl Routes {

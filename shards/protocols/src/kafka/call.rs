@@ -54,10 +54,6 @@ impl Body {
 }
 
 impl Call {
-    pub fn shard(&self) -> &Rc<Router> {
-        &self.session.shard
-    }
-
     pub fn brokers(&self) -> Brokers {
         Brokers(self.session.caller.routes())
     }
@@ -144,18 +140,6 @@ impl Call {
             |need: &Permission| (self.session.admit(&[*need])).map_err(|_| gate::code(*need));
         needs.iter().try_for_each(admit)
     }
-
-    /// The topic with this name, if its policy allows the caller `operation`.
-    pub fn topic<'a>(
-        &self,
-        catalog: &'a Catalog,
-        name: &str,
-        operation: Operation,
-    ) -> Result<&'a Arc<Topic>, Error> {
-        let topic = catalog.topic(name)?;
-        self.session.authorize(topic, operation).map(|()| topic)
-    }
-
 
     pub fn reply(&self, response: &impl Encodable) -> Reply {
         encode(self.api, self.version, self.correlation_id, response).unwrap_or_else(|error| {

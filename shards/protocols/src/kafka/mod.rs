@@ -195,7 +195,7 @@ impl Adapter for KafkaAdapter {
             correlation_id,
         } = header(frame);
         let (position, api) = Api::find(key).ok_or_else(|| unserved(key, version))?;
-        let connected = *(self.connected).get_or_insert_with(|| session.shard.host.now());
+        let connected = *(self.connected).get_or_insert_with(|| session.caller.host().now());
         session.counters().of::<Counters>().requests[position].add(1);
         tracing::debug!(peer = %session.peer, api = api.name, version, id = correlation_id, "request");
         let mut call = Call {

@@ -198,7 +198,7 @@ impl Queue {
     async fn configure(&self, settings: Vec<(String, String)>) -> Result<QueueCounts, Error> {
         let (topic, group) = (self.topic.name.clone(), self.name.into());
         let described = self.cluster.on_any_node(|shard| async move {
-            let (caller, _control) = shard.api.connect(None, Routing::Redirect);
+            let (caller, _control) = shard.api().connect(None, Routing::Redirect);
             let topic = &caller.topic(&*topic)?;
             caller
                 .send(ConfigureQueue {
@@ -222,7 +222,7 @@ impl Queue {
         let asked_at = cluster.now();
         let topic = self.topic.name.clone();
         let popped = cluster.on_any_node(|shard| async move {
-            let (caller, _control) = shard.api.connect(None, Routing::Redirect);
+            let (caller, _control) = shard.api().connect(None, Routing::Redirect);
             let (topic, options) = (&caller.topic(&*topic)?, &pop);
             Ok(caller.send(Pop { topic, options }).await?.leases)
         });
@@ -248,7 +248,7 @@ impl Queue {
             .sent(&receipt, settlement, cluster.now());
         for _ in 0..3 {
             let settled = cluster.on_any_node(move |shard| async move {
-                let (caller, _control) = shard.api.connect(None, Routing::Redirect);
+                let (caller, _control) = shard.api().connect(None, Routing::Redirect);
                 let action = match settlement {
                     Settlement::Renew {
                         invisible_ms,
@@ -350,7 +350,7 @@ impl Queue {
                 .transact(&id, CoordinatorRequest::Init { init, begins: true })
                 .await?;
             let who = begun.enlistment.who;
-            let (caller, _control) = shard.api.connect(None, Routing::Redirect);
+            let (caller, _control) = shard.api().connect(None, Routing::Redirect);
             caller
                 .send(AckInTransaction {
                     transactor: &who,
@@ -386,7 +386,7 @@ impl Queue {
         let name = self.name;
         (self.cluster)
             .on_any_node(move |shard| async move {
-                let (caller, _control) = shard.api.connect(None, Routing::Redirect);
+                let (caller, _control) = shard.api().connect(None, Routing::Redirect);
                 caller
                     .send(Redrive {
                         group: name,
