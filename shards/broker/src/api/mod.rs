@@ -73,7 +73,7 @@ mod transactions_admin;
 pub use transactions::{
     AddGroupToTransaction, AddPartitionsToTransaction, BeginTransaction, CheckTransaction,
     EndTransaction, EndedTransaction, InitProducer, InitTransactions, ProducerEpoch, StageOffsets,
-    StagedOffset, TransactionProtocol,
+    TransactionProtocol,
 };
 pub use transactions_admin::{
     AbortTransaction, AbortTransactionAt, DescribeTransaction, ListLocalTransactions,

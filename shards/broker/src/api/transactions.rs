@@ -1,18 +1,17 @@
 //! The requests of a transactional producer. Its records go in a [`Publish`](super::Publish).
 
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_model::Permission;
+use millrace_state::Error;
 use millrace_state::kafka_groups::Refusal;
-use millrace_state::offsets::{Commit, METADATA_BYTES_MAX, check_group_name};
+use millrace_state::offsets::check_group_name;
 use millrace_state::transactions::{Decision, Init, Participant, Phase, Tally, Transactor};
-use millrace_state::{Error, GroupError};
 
 use super::access::Access;
-use super::groups::hide_subscription;
-use super::handles::{Read, TopicHandle, Write};
+use super::groups::{NewOffsets, hide_subscription};
+use super::handles::{TopicHandle, Write};
 use super::request::Request;
 use super::scope::Scope;
 use crate::routing::Routing;
@@ -198,53 +197,17 @@ impl Request for AddGroupToTransaction<'_> {
     }
 }
 
-/// One offset of a [`StageOffsets`].
-pub struct StagedOffset<'a> {
-    pub partition: i64,
-    pub offset: u64,
-    /// Negative if it is unknown.
-    pub leader_epoch: i32,
-    pub metadata: &'a str,
-}
-
 /// Gives a transaction offsets of a group, which are committed with it: all of them, or none. Only
 /// a Kafka member can get a [`Refusal`].
-pub struct StageOffsets {
-    who: Transactor,
-    group: Arc<str>,
-    member: GroupMember,
-    commits: Vec<Commit>,
+pub struct StageOffsets<'a> {
+    pub who: Transactor,
+    pub group: &'a str,
+    pub member: GroupMember,
+    /// None of them may delete a commit.
+    pub offsets: NewOffsets,
 }
 
-impl StageOffsets {
-    /// Of no offsets yet.
-    pub fn new(who: Transactor, group: &str, member: GroupMember) -> Self {
-        Self {
-            who,
-            group: group.into(),
-            member,
-            commits: Vec::new(),
-        }
-    }
-
-    pub fn add(
-        &mut self,
-        topic: &TopicHandle<Read>,
-        staged: StagedOffset<'_>,
-    ) -> Result<(), Error> {
-        if staged.metadata.len() > METADATA_BYTES_MAX {
-            return Err(GroupError::MetadataTooLarge.into());
-        }
-        self.commits.push(Commit {
-            leader_epoch: staged.leader_epoch.max(-1),
-            metadata: staged.metadata.into(),
-            ..Commit::new(topic, staged.partition, staged.offset)?
-        });
-        Ok(())
-    }
-}
-
-impl Request for StageOffsets {
+impl Request for StageOffsets<'_> {
     const ACCESS: Access = Access::needs(&[
         Permission::Transaction,
         Permission::Group,
@@ -258,8 +221,13 @@ impl Request for StageOffsets {
             who,
             group,
             member,
-            commits,
+            offsets,
         } = self;
+        let (group, NewOffsets { commits, cleared }) = (group.into(), offsets);
+        assert!(
+            cleared.is_empty(),
+            "an adapter refuses to delete a commit in a transaction"
+        );
         let protocol = match member {
             GroupMember::Wire(_) => TransactionProtocol::Wire,
             GroupMember::Kafka(_) => TransactionProtocol::Kafka,

@@ -23,7 +23,8 @@ use kafka_protocol::messages::{
 use millrace_broker::api::{
     AbortTransactionAt, AddGroupToTransaction, AddPartitionsToTransaction, DescribeTransaction,
     EndTransaction, GroupMember, InitProducer, InitTransactions, ListLocalTransactions, ListedId,
-    ProducerEpoch, Read, StageOffsets, StagedOffset, TopicHandle, TransactionProtocol, kafka_epoch,
+    NewOffset, NewOffsets, ProducerEpoch, Read, StageOffsets, TopicHandle, TransactionProtocol,
+    kafka_epoch,
 };
 use millrace_state::Error;
 use millrace_state::transactions::{Decision, Init, Phase, Transactor, TxnError};
@@ -219,21 +220,22 @@ pub(super) async fn end(call: Call, request: EndTxnRequest) -> Reply {
 }
 
 /// The error is the partition's code.
-fn add_offset(
-    staged: &mut StageOffsets,
+fn read_offset(
+    offsets: &mut NewOffsets,
     topic: &Result<TopicHandle<Read>, Error>,
     asked: &TxnOffsetCommitRequestPartition,
 ) -> Result<(), i16> {
     let topic = topic.as_ref().map_err(errors::group_code)?;
-    let offset = StagedOffset {
+    let offset =
+        u64::try_from(asked.committed_offset).map_err(|_| Code::OffsetOutOfRange.code())?;
+    let new = NewOffset {
         partition: asked.partition_index.into(),
-        offset: u64::try_from(asked.committed_offset).map_err(|_| Code::OffsetOutOfRange.code())?,
+        offset: Some(offset),
         leader_epoch: asked.committed_leader_epoch,
         metadata: asked.committed_metadata.as_deref().unwrap_or_default(),
     };
-    staged
-        .add(topic, offset)
-        .map_err(|error| errors::group_code(&error))
+    let added = offsets.add(topic, new);
+    added.map(drop).map_err(|error| errors::group_code(&error))
 }
 
 pub(super) async fn commit_offsets(
@@ -247,12 +249,12 @@ pub(super) async fn commit_offsets(
         &request.group_instance_id,
         request.generation_id,
     );
-    let mut staged = StageOffsets::new(who, &request.group_id, GroupMember::Kafka(member));
+    let mut offsets = NewOffsets::default();
     let mut topics = Vec::new();
     for topic in request.topics {
         let handle = call.session.caller.topic(topic.name.as_str());
         let read = |asked: &TxnOffsetCommitRequestPartition| {
-            let read = add_offset(&mut staged, &handle, asked);
+            let read = read_offset(&mut offsets, &handle, asked);
             TxnOffsetCommitResponsePartition::default()
                 .with_partition_index(asked.partition_index)
                 .with_error_code(read.err().unwrap_or(0))
@@ -261,6 +263,12 @@ pub(super) async fn commit_offsets(
         let response = TxnOffsetCommitResponseTopic::default().with_name(topic.name);
         topics.push(response.with_partitions(partitions));
     }
+    let staged = StageOffsets {
+        who,
+        group: &request.group_id,
+        member: GroupMember::Kafka(member),
+        offsets,
+    };
     let code = match call.session.caller.send(staged).await {
         Err(error @ Error::Transaction(_)) => call.failed(error).code.code(),
         verdict => verdict_code(&verdict),

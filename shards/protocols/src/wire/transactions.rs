@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use millrace_broker::api::{
     BatchRules, BeginTransaction, Caller, CheckTransaction, Claim, DescribeTransaction,
-    EndTransaction, GroupMember, InitTransactions, NewBatch, Publishing, Read, Records,
-    StageOffsets, StagedOffset, TransactionProtocol, Write, Written,
+    EndTransaction, GroupMember, InitTransactions, NewBatch, NewOffset, NewOffsets, Publishing,
+    Read, Records, StageOffsets, TransactionProtocol, Write, Written,
 };
 use millrace_model::batch::Batch;
 use millrace_runtime::Permit;
@@ -238,23 +238,24 @@ pub(super) fn send_offsets(call: &Call, fields: Fields<'_, '_>) -> Result<Step, 
         member: member.id.clone(),
         generation: Some(member.generation),
     };
-    let (mut request, count) = (
-        StageOffsets::new(who.clone(), &group, GroupMember::Wire(member)),
-        pairs.len(),
-    );
+    let (mut offsets, count) = (NewOffsets::default(), pairs.len());
     for (partition, offset) in pairs {
-        request.add(
-            &topic,
-            StagedOffset {
-                partition,
-                offset,
-                leader_epoch: -1,
-                metadata: "",
-            },
-        )?;
+        let new = NewOffset {
+            partition,
+            offset: Some(offset),
+            leader_epoch: -1,
+            metadata: "",
+        };
+        offsets.add(&topic, new)?;
     }
-    Ok(Step::Query(call.run(
-        async move |call| match call.session.caller.send(request).await {
+    Ok(Step::Query(call.run(async move |call| {
+        let request = StageOffsets {
+            who: who.clone(),
+            group: &group,
+            member: GroupMember::Wire(member),
+            offsets,
+        };
+        match call.session.caller.send(request).await {
             Ok(_) => Ok(line(&call, &who.id, |it| {
                 _ = it.field("staged_offsets", count)
             })),
@@ -262,8 +263,8 @@ pub(super) fn send_offsets(call: &Call, fields: Fields<'_, '_>) -> Result<Step, 
                 Err(groups::refusal(&call, &group, Some(&claim), error))
             }
             Err(error) => Err(refusal(&call, &who, error).await),
-        },
-    )))
+        }
+    })))
 }
 
 /// The `seqNum` field.

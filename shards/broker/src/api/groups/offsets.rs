@@ -31,8 +31,8 @@ pub struct NewOffset<'a> {
 /// Offsets to commit, in topics that the caller may read.
 #[derive(Default)]
 pub struct NewOffsets {
-    commits: Vec<Commit>,
-    cleared: Vec<PartitionId>,
+    pub(in crate::api) commits: Vec<Commit>,
+    pub(in crate::api) cleared: Vec<PartitionId>,
 }
 
 impl NewOffsets {

@@ -22,7 +22,6 @@ mod offsets;
 mod participant;
 mod producers;
 mod service;
-
 mod status;
 mod sweeper;
 
@@ -39,7 +38,6 @@ pub use offsets::GroupMember;
 pub use participant::kafka_epoch;
 pub use producers::{ListProducers, PRODUCERS_LISTED_MAX, ProducerInfo};
 pub use service::Transactions;
-
 pub use status::TransactionStatus;
 
 /// Adds the features for transactions to a lane that has opened.
