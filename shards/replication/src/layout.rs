@@ -8,6 +8,7 @@ use std::io;
 use std::path::PathBuf;
 
 use millrace_runtime::disk::{Access, BLOCK_BYTES, Disk};
+use millrace_state::LaneId;
 
 /// One block in each root. Its text fits the first sector, so overwriting it in place is atomic
 /// and needs no free space.
@@ -182,5 +183,23 @@ impl Layout {
             }
         }
         Ok(())
+    }
+
+    pub(crate) fn root_and_name(&self, group: LaneId) -> (&PathBuf, String) {
+        match group {
+            LaneId::CATALOG => (&self.metadata_dir, "catalog".into()),
+            lane => (&self.data_dir, format!("lane-{lane}")),
+        }
+    }
+
+    /// One of the two directories that a group's log alternates between.
+    pub fn log_dir(&self, group: LaneId, is_alternate: bool) -> PathBuf {
+        let (root, name) = self.root_and_name(group);
+        root.join(if is_alternate { name + ".1" } else { name })
+    }
+
+    pub fn record_path(&self, group: LaneId) -> PathBuf {
+        let (root, name) = self.root_and_name(group);
+        root.join(name + ".replica")
     }
 }

@@ -1,12 +1,16 @@
 //! Keeps copies of a log on several nodes, and carries requests between shards and between nodes.
 //!
+//! Each row imports only from those above it:
+//!
 //! ```text
-//! options, layout, usage   what a shard is told, where its store lies, and how much it holds
+//! options, layout, usage   a shard's configuration, its store's directories, and their size
+//! limits, pem              counts of refusals at limits, and certificates
 //! responder, mesh          answers to requests, and requests to the node's other shards
 //! key_index, held_index    the rows that an applied entry adds to the log's indexes
-//! replica                  one member of one Raft group
-//! cluster                  opening, rebuilding and moving replicas, and the messages between nodes
+//! node                     the messages between nodes, their statuses, and a shard's `Context`
 //! peers                    the TCP links that carry those messages
+//! replica                  one member of one Raft group
+//! cluster                  opening, rebuilding and moving replicas; it re-exports `node`
 //! ```
 
 pub mod cluster;
@@ -19,6 +23,7 @@ pub mod replica;
 
 mod layout;
 mod mesh;
+mod node;
 mod options;
 mod responder;
 mod usage;

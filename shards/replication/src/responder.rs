@@ -1,4 +1,4 @@
-//! The two ends of a request that is under way: the duty to answer it, and the wait for that answer.
+//! The two ends of a request that is under way: the sender of its result, and the future for it.
 
 use std::any::Any;
 use std::cell::Cell;
@@ -13,7 +13,7 @@ use millrace_state::{Error, Outcome};
 pub(crate) struct ResultCell<T> {
     result: Cell<Option<Result<T, Error>>>,
     filled: Signal,
-    held: Cell<Option<Rc<Permit>>>,
+    kept_permit: Cell<Option<Rc<Permit>>>,
 }
 
 impl<T> ResultCell<T> {
@@ -21,14 +21,14 @@ impl<T> ResultCell<T> {
         let cell = Rc::new(Self {
             result: Cell::new(None),
             filled: Signal::default(),
-            held: Cell::new(None),
+            kept_permit: Cell::new(None),
         });
         (cell.clone(), Answer(cell))
     }
 
     pub fn fill(&self, result: Result<T, Error>) {
         self.result.set(Some(result));
-        self.held.take();
+        self.kept_permit.take();
         self.filled.raise();
     }
 }
@@ -47,7 +47,7 @@ impl<T> Answer<T> {
     /// Keeps `permit` until the result is in, whether or not anyone collects it.
     pub fn holding(self, permit: &Rc<Permit>) -> Self {
         if !self.is_ready() {
-            self.0.held.set(Some(permit.clone()));
+            self.0.kept_permit.set(Some(permit.clone()));
         }
         self
     }
@@ -72,7 +72,7 @@ impl<T> Future for Answer<T> {
     }
 }
 
-/// The duty to answer one request. It answers exactly once: if dropped, that the broker is stopping.
+/// Answers one request exactly once. If dropped, it answers that the broker is stopping.
 pub struct Responder<T: Send + 'static>(Option<Route<T>>);
 
 /// Sends a result through an outbox. Unlike a [`Callback`], it needs no allocation.

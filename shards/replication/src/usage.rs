@@ -3,14 +3,16 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use millrace_state::LaneId;
 use millrace_state::cluster::LANES_MAX;
 
-use crate::{Layout, Options};
+use crate::layout::Layout;
+use crate::options::Options;
 
-/// One broker's tallies.
+/// One node's counts.
 #[derive(Debug)]
 pub struct Usage {
     connections: Vec<AtomicU64>,
@@ -58,7 +60,7 @@ impl Usage {
             .map_or(0, |own| own.swap(bytes, Relaxed))
     }
 
-    /// Claims room for `lane` to have `bytes`, if the store then stays within its limit.
+    /// Claims space for `lane` to have `bytes`, if the store then stays within its limit.
     pub fn may_grow(&self, lane: LaneId, bytes: u64, store_bytes_max: Option<u64>) -> bool {
         let before = self.set_lane_bytes(lane, bytes);
         let allowed = store_bytes_max.is_none_or(|bytes_max| self.store_bytes() <= bytes_max);
@@ -75,7 +77,7 @@ impl Usage {
         store_bytes_max.is_none_or(|bytes_max| others.saturating_add(bytes) <= bytes_max)
     }
 
-    /// Claims room for `shard`'s copy to have at least `bytes`, beside all that the lanes have.
+    /// Claims space for `shard`'s copy to have at least `bytes`, beside all that the lanes have.
     pub fn may_copy(&self, shard: usize, bytes: u64, store_bytes_max: Option<u64>) -> bool {
         let Some(bytes_max) = store_bytes_max else {
             return true;

@@ -4,13 +4,11 @@
 //! survivors need not agree on who the members were. Once they have all told each other how far
 //! their logs go, the longest log carries on alone, and the other nodes copy it.
 
-use millrace_state::cluster::Cluster;
 use millrace_state::{Catalog, LaneId, LaneState, NodeId, ReplicaId};
 
-use super::context::Setup;
-use super::record::LIST_MAX;
-use super::{ClusterStatus, Context, ReplicaSupervisor, Report};
+use crate::node::{Context, LIST_MAX, Setup};
 use crate::replica::{Machine, ReplicaError};
+use super::supervisor::ReplicaSupervisor;
 
 /// Far more elections than the lost nodes can have held without this one hearing of any.
 const TERM_LEAP: u64 = 1000;
@@ -44,7 +42,7 @@ pub async fn recover(
     is_forced: bool,
 ) -> Result<Recovery, ReplicaError> {
     let context = Context::new(setup);
-    // Opening tidies up after a crash. With no tenant to drive it, a replica writes no more.
+    // Opening tidies up after a crash. A replica that nothing drives writes no more.
     let catalog_supervisor =
         ReplicaSupervisor::<Catalog>::new(context.clone(), LaneId::CATALOG, Box::new(|_| {}));
     catalog_supervisor.open(false).await?;
@@ -79,7 +77,7 @@ pub async fn recover(
                     state
                         .partitions()
                         .get(place.id)
-                        .map_or(0, |held| held.extent.end)
+                        .map_or(0, |partition| partition.extent.end)
                 };
                 partitions.push((topic.name.clone(), number, state.as_ref().map(end)));
             }
@@ -106,76 +104,7 @@ pub async fn recover(
     })
 }
 
-impl<M: Machine> ReplicaSupervisor<M> {
-    pub fn is_fenced(&self) -> bool {
-        self.record.borrow().iter().any(|record| record.is_fenced)
-    }
-
-    /// What can be said before the replica has run. A node's first status has this for every
-    /// group, so that a survivor can tell that another has no copy.
-    pub fn first_report(&self) -> Report {
-        match self.replica() {
-            Some(replica) if self.is_fenced() => Report {
-                idle_end: Some(replica.log_end()),
-                problem: Some(format!(
-                    "{}: after a forced recovery, it waits for every survivor",
-                    self.name()
-                )),
-                ..Report::default()
-            },
-            replica => Report {
-                replica: replica.map(|replica| replica.id),
-                ..Report::default()
-            },
-        }
-    }
-
-    /// Whether this fenced replica has the longest log left, and none has gone on already.
-    pub fn is_heir(&self, cluster_status: &ClusterStatus) -> bool {
-        let (Some(record), Some(replica)) = (&*self.record.borrow(), self.replica()) else {
-            return false;
-        };
-        let own = self.context.node;
-        let yields = |node: &NodeId| {
-            let report = cluster_status
-                .report(*node, self.group)
-                .cloned()
-                .unwrap_or_default();
-            let is_shorter = (report.idle_end, *node) < (Some(replica.log_end()), own);
-            cluster_status.status(*node).is_some() && report.replica.is_none() && is_shorter
-        };
-        record.is_fenced
-            && record
-                .survivors
-                .iter()
-                .filter(|node| **node != own)
-                .all(yields)
-    }
-}
-
-impl ReplicaSupervisor<Catalog> {
-    /// Carries a forced recovery into the catalog. False while that waits for a survivor.
-    pub fn write_off(&self, cluster: &mut Cluster, cluster_status: &ClusterStatus) -> bool {
-        let Some(record) = &*self.record.borrow() else {
-            return true;
-        };
-        let mut stores = cluster.nodes.values().map(|member| member.info.store());
-        if !stores.any(|store| record.lost_stores.contains(&store)) {
-            return true;
-        }
-        let survivors = || record.survivors.iter().copied();
-        let are_live = survivors().all(|node| cluster_status.status(node).is_some());
-        if are_live {
-            cluster.write_off(&record.lost_stores, |lane, node| {
-                let report = cluster_status.report(node, lane);
-                report.is_some_and(|report| report.replica.is_some() || report.idle_end.is_some())
-            });
-        }
-        are_live
-    }
-}
-
-/// Closes the replica, and if there are `survivors`, fences it and bans its fellows.
+/// Closes the replica, and if there are `survivors`, fences it and bans the other members.
 async fn finish<M: Machine>(
     supervisor: &ReplicaSupervisor<M>,
     survivors: Option<&[NodeId]>,
@@ -184,7 +113,7 @@ async fn finish<M: Machine>(
     let (Some(replica), Some(mut record)) = (supervisor.close(), supervisor.record.take()) else {
         return Ok(());
     };
-    let (fellows, term) = (replica.known_members(), replica.term());
+    let (members, term) = (replica.known_members(), replica.term());
     replica.abandon().await;
     let Some(survivors) = survivors else {
         return Ok(());
@@ -194,13 +123,13 @@ async fn finish<M: Machine>(
         list.extend(more);
         list.drain(..list.len().saturating_sub(LIST_MAX));
     };
-    let banned: Vec<_> = fellows.into_iter().filter(|id| *id != replica.id).collect();
+    let banned: Vec<_> = members.into_iter().filter(|id| *id != replica.id).collect();
     extend(&mut record.banned, &banned);
     extend(&mut record.lost_stores, lost_stores);
     record.term_min = term + TERM_LEAP;
     record.survivors = survivors.to_vec();
     (record.is_fenced, record.has_lost_entries) = (true, false);
-    record.doubt = None;
+    record.torn_flush = None;
     Ok(record
         .write(
             &*supervisor.context.disk,

@@ -50,7 +50,7 @@ pub enum CredentialsError {
 /// How this node and its peers authenticate each other.
 #[derive(Clone)]
 pub struct Credentials {
-    pub(super) means: Means,
+    pub(super) methods: AuthMethods,
     /// Made of the token, which is empty if there is none.
     pub(super) key: hmac::Key,
     pub(super) tls: Option<(TlsConnector, TlsAcceptor)>,
@@ -64,7 +64,7 @@ impl Credentials {
             None if tls.is_none() => Err(CredentialsError::Missing),
             Some(bytes @ ..TOKEN_BYTES_MIN) => Err(CredentialsError::ShortToken(bytes)),
             _ => Ok(Self {
-                means: Means(u8::from(token.is_some()) | u8::from(tls.is_some()) << 1),
+                methods: AuthMethods(u8::from(token.is_some()) | u8::from(tls.is_some()) << 1),
                 key: hmac::Key::new(hmac::HMAC_SHA256, token.unwrap_or_default()),
                 tls: tls.map(configure_tls).transpose()?,
             }),
@@ -74,15 +74,15 @@ impl Credentials {
 
 impl fmt::Debug for Credentials {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Credentials({})", self.means)
+        write!(f, "Credentials({})", self.methods)
     }
 }
 
 /// Bit 0 is a token, and bit 1 is TLS.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Means(pub u8);
+pub(super) struct AuthMethods(pub u8);
 
-impl fmt::Display for Means {
+impl fmt::Display for AuthMethods {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.0 {
             0 => "nothing",
@@ -123,19 +123,19 @@ fn configure_tls(files: TlsFiles) -> Result<(TlsConnector, TlsAcceptor), Credent
             ))
         })?;
 
-    let unfit = |error: rustls::Error| Key(format!("does not fit cluster.tls_cert: {error}"));
+    let mismatch = |error: rustls::Error| Key(format!("does not fit cluster.tls_cert: {error}"));
     let mut client = ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&rustls::version::TLS13])
-        .map_err(unfit)?
+        .map_err(mismatch)?
         .with_webpki_verifier(servers)
         .with_client_auth_cert(chain.clone(), key.clone_key())
-        .map_err(unfit)?;
+        .map_err(mismatch)?;
     let mut server = ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&rustls::version::TLS13])
-        .map_err(unfit)?
+        .map_err(mismatch)?
         .with_client_cert_verifier(clients)
         .with_single_cert(chain, key)
-        .map_err(unfit)?;
+        .map_err(mismatch)?;
     // Every connection shows its certificate, and shards share no session cache.
     client.resumption = Resumption::disabled();
     server.send_tls13_tickets = 0;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_rustls::rustls;
 use millrace_state::NodeId;
 
-use super::credentials::Means;
+use super::credentials::AuthMethods;
 
 /// Each shard logs each reason at most this often, for each direction.
 const LOG_PERIOD: Duration = Duration::from_secs(10);
@@ -19,11 +19,11 @@ pub(super) enum Fault {
     #[error("cannot connect: {0}")]
     Unreachable(io::Error),
     #[error("{step} took over {limit:?}")]
-    Late { step: &'static str, limit: Duration },
+    TimedOut { step: &'static str, limit: Duration },
     #[error("it closed the connection without a greeting; is that its cluster.listen address?")]
-    Mute,
+    NoGreeting,
     #[error("it speaks {0}, and cluster.listen is only for the nodes of a cluster")]
-    Foreign(&'static str),
+    WrongProtocol(&'static str),
     #[error("no common protocol version: node {node} speaks {theirs:?}, and this node {ours:?}")]
     Version {
         node: NodeId,
@@ -31,10 +31,10 @@ pub(super) enum Fault {
         ours: RangeInclusive<u16>,
     },
     #[error("node {node} authenticates with {theirs}, and this node with {ours}")]
-    Means {
+    AuthMethods {
         node: NodeId,
-        theirs: Means,
-        ours: Means,
+        theirs: AuthMethods,
+        ours: AuthMethods,
     },
     #[error("it has this node's own cluster.node_id")]
     OwnId,
@@ -45,7 +45,7 @@ pub(super) enum Fault {
     #[error("its cluster token differs from this node's")]
     Token,
     #[error("too many connections are waiting to authenticate")]
-    Crowded,
+    TooManyHandshakes,
     #[error("it sent {0}")]
     Malformed(&'static str),
     #[error("it takes messages more slowly than they are queued")]
@@ -76,14 +76,14 @@ impl Fault {
     fn reason(&self) -> &'static str {
         match self {
             Self::Unreachable(_) => "unreachable",
-            Self::Late { .. } => "timeout",
-            Self::Mute | Self::Foreign(_) => "protocol",
+            Self::TimedOut { .. } => "timeout",
+            Self::NoGreeting | Self::WrongProtocol(_) => "protocol",
             Self::Version { .. } => "version",
-            Self::Means { .. } => "means",
+            Self::AuthMethods { .. } => "means",
             Self::OwnId | Self::OtherNode(_) => "node_id",
             Self::Tls(_) => "tls",
             Self::Token => "token",
-            Self::Crowded => "crowded",
+            Self::TooManyHandshakes => "crowded",
             Self::Malformed(_) => "malformed",
             Self::Overflow => "overflow",
             Self::Ended | Self::Broken(_) => "closed",

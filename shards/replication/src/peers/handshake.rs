@@ -26,11 +26,11 @@ use millrace_state::{LaneId, NodeId};
 use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
 
-use super::Peers;
-use super::credentials::Means;
+use super::credentials::AuthMethods;
+use super::endpoint::Endpoint;
 use super::fault::Fault;
 use super::pipe::Pipe;
-use crate::cluster::{Channel, PROTOCOL_MAX, PROTOCOL_MIN, Peer, Traffic};
+use crate::node::{Channel, PROTOCOL_MAX, PROTOCOL_MIN, Peer, Traffic};
 
 const MAGIC: [u8; 4] = *b"MLRC";
 const GREETING_BYTES: usize = 42;
@@ -46,22 +46,22 @@ pub(super) struct Greeting {
     protocols: RangeInclusive<u16>,
     pub node: NodeId,
     pub channel: Channel,
-    means: Means,
+    methods: AuthMethods,
     /// The same on each connection that takes over from an earlier one.
     pub link: u64,
     nonce: u128,
 }
 
 impl Greeting {
-    pub fn new(peers: &Peers, channel: Channel, link: u64) -> Result<Self, Fault> {
+    pub fn new(endpoint: &Endpoint, channel: Channel, link: u64) -> Result<Self, Fault> {
         let mut nonce = [0; 16];
         let filled = SystemRandom::new().fill(&mut nonce);
         filled.map_err(|_| io::Error::other("the kernel gave no random bytes"))?;
         Ok(Self {
             protocols: PROTOCOL_MIN..=PROTOCOL_MAX,
-            node: peers.node,
+            node: endpoint.node,
             channel,
-            means: peers.credentials.means,
+            methods: endpoint.credentials.methods,
             link,
             nonce: u128::from_be_bytes(nonce),
         })
@@ -74,7 +74,7 @@ impl Greeting {
         bytes.put_u32(self.node.0);
         bytes.put_u32(self.channel.group.0);
         bytes.put_u8(self.channel.traffic as u8);
-        bytes.put_u8(self.means.0);
+        bytes.put_u8(self.methods.0);
         bytes.put_u64(self.link);
         bytes.put_u128(self.nonce);
         bytes
@@ -86,11 +86,11 @@ impl Greeting {
         stream.read_exact(&mut magic).await?;
         match &magic {
             &MAGIC => {}
-            &WIRE_V2_MAGIC => return Err(Fault::Foreign("Wire v2")),
-            [0, ..] => return Err(Fault::Foreign("the Kafka protocol")),
-            [0x16, 3, ..] => return Err(Fault::Foreign("TLS with no greeting")),
-            b"GET " | b"HEAD" | b"POST" | b"HTTP" => return Err(Fault::Foreign("HTTP")),
-            _ => return Err(Fault::Foreign("an unknown protocol")),
+            &WIRE_V2_MAGIC => return Err(Fault::WrongProtocol("Wire v2")),
+            [0, ..] => return Err(Fault::WrongProtocol("the Kafka protocol")),
+            [0x16, 3, ..] => return Err(Fault::WrongProtocol("TLS with no greeting")),
+            b"GET " | b"HEAD" | b"POST" | b"HTTP" => return Err(Fault::WrongProtocol("HTTP")),
+            _ => return Err(Fault::WrongProtocol("an unknown protocol")),
         }
         let mut rest = [0; GREETING_BYTES - MAGIC.len()];
         stream.read_exact(&mut rest).await?;
@@ -107,7 +107,7 @@ impl Greeting {
                     _ => return Err(Fault::Malformed("an unknown kind of channel")),
                 },
             },
-            means: Means(rest.get_u8()),
+            methods: AuthMethods(rest.get_u8()),
             link: rest.get_u64(),
             nonce: rest.get_u128(),
         })
@@ -119,9 +119,9 @@ impl Greeting {
         let newest = *ours.end().min(theirs.end());
         if !ours.contains(&newest) || !theirs.contains(&newest) {
             Err(Fault::Version { node, theirs, ours })
-        } else if self.means != other.means {
-            let (ours, theirs) = (self.means, other.means);
-            Err(Fault::Means { node, theirs, ours })
+        } else if self.methods != other.methods {
+            let (ours, theirs) = (self.methods, other.methods);
+            Err(Fault::AuthMethods { node, theirs, ours })
         } else if self.node == node {
             Err(Fault::OwnId)
         } else {
@@ -131,8 +131,8 @@ impl Greeting {
 }
 
 /// The dialler's part, after it has sent `own`.
-pub(super) async fn introduce(
-    peers: &Peers,
+pub(super) async fn as_dialler(
+    endpoint: &Endpoint,
     mut stream: TcpStream,
     own: &Greeting,
     peer: &Peer,
@@ -140,14 +140,14 @@ pub(super) async fn introduce(
     let other = Greeting::read(&mut stream)
         .await
         .map_err(|fault| match fault {
-            Fault::Ended => Fault::Mute,
+            Fault::Ended => Fault::NoGreeting,
             fault => fault,
         })?;
     let protocol = own.agree(&other)?;
     if peer.node.is_some_and(|node| node != other.node) {
         return Err(Fault::OtherNode(other.node));
     }
-    let (pipe, session) = match &peers.credentials.tls {
+    let (pipe, session) = match &endpoint.credentials.tls {
         None => (Pipe::plain(stream), [0; 32]),
         Some((connector, _)) => {
             let host = peer.address.rsplit_once(':').map_or("", |(host, _)| host);
@@ -158,7 +158,7 @@ pub(super) async fn introduce(
             (Pipe::layered(TlsStream::Client(stream)), session)
         }
     };
-    let (key, signed) = (&peers.credentials.key, |role| {
+    let (key, signed) = (&endpoint.credentials.key, |role| {
         transcript(role, own, &other, session)
     });
     pipe.write_all(hmac::sign(key, &signed(DIALLER)).as_ref())
@@ -170,15 +170,15 @@ pub(super) async fn introduce(
 }
 
 /// The listener's part, after it has read `other`.
-pub(super) async fn admit(
-    peers: &Peers,
+pub(super) async fn as_listener(
+    endpoint: &Endpoint,
     mut stream: TcpStream,
     other: &Greeting,
 ) -> Result<Pipe, Fault> {
-    let own = Greeting::new(peers, other.channel, other.link)?;
+    let own = Greeting::new(endpoint, other.channel, other.link)?;
     stream.write_all(&own.encode()).await?;
     own.agree(other)?;
-    let (pipe, session) = match &peers.credentials.tls {
+    let (pipe, session) = match &endpoint.credentials.tls {
         None => (Pipe::plain(stream), [0; 32]),
         Some((_, acceptor)) => {
             let stream = acceptor.accept(stream).await?;
@@ -186,7 +186,7 @@ pub(super) async fn admit(
             (Pipe::layered(TlsStream::Server(stream)), session)
         }
     };
-    let (key, signed) = (&peers.credentials.key, |role| {
+    let (key, signed) = (&endpoint.credentials.key, |role| {
         transcript(role, other, &own, session)
     });
     let proof: [u8; PROOF_BYTES] = pipe.read_array().await?;
@@ -222,7 +222,7 @@ mod tests {
                 group: LaneId(0),
                 traffic: Traffic::Raft,
             },
-            means: Means(1),
+            methods: AuthMethods(1),
             link: 0,
             nonce: 0,
         }

@@ -12,13 +12,15 @@ use bytes::Bytes;
 use futures_lite::AsyncWriteExt;
 use futures_lite::future::{or, yield_now};
 use millrace_runtime::Signal;
+use millrace_state::NodeId;
+use rustc_hash::FxHashMap;
 
-use super::Peers;
+use super::endpoint::{Endpoint, Timeout};
 use super::fault::Fault;
 use super::handshake::{self, Greeting};
 use super::pipe::{Pipe, Writer};
 use super::socket::{self, Lookup};
-use crate::cluster::{Channel, MESSAGE_BYTES_MAX, Peer};
+use crate::node::{Channel, MESSAGE_BYTES_MAX, Peer};
 
 /// Not counting the largest message, which may be larger than this by itself.
 const QUEUE_BYTES_MAX: usize = 64 << 20;
@@ -27,10 +29,10 @@ const MESSAGE_OVERHEAD_BYTES: usize = 128;
 const WRITE_BYTES: usize = 256 << 10;
 const PAUSE_MIN: Duration = Duration::from_millis(5);
 const PAUSE_MAX: Duration = Duration::from_millis(100);
-const LOOKUP: (Duration, &str) = (Duration::from_secs(5), "looking up the host name");
-const CONNECT: (Duration, &str) = (Duration::from_secs(1), "connecting");
-const HANDSHAKE: (Duration, &str) = (Duration::from_secs(5), "the handshake");
-const GOODBYE: (Duration, &str) = (Duration::from_secs(1), "closing");
+const LOOKUP: Timeout = Timeout::seconds(5, "looking up the host name");
+const CONNECT: Timeout = Timeout::seconds(1, "connecting");
+const HANDSHAKE: Timeout = Timeout::seconds(5, "the handshake");
+const GOODBYE: Timeout = Timeout::seconds(1, "closing");
 /// A link goes once it has had no message for a whole period.
 const IDLE_PERIOD: Duration = Duration::from_secs(300);
 
@@ -69,6 +71,75 @@ impl Queue {
     }
 }
 
+/// At most one link for each channel of this shard and address that it used in the last minutes.
+#[derive(Default)]
+pub(super) struct Links(RefCell<FxHashMap<(Peer, Channel), Rc<Link>>>);
+
+impl Links {
+    /// Queues a message. `open` makes the link if there is none.
+    pub fn push(
+        &self,
+        to: &Peer,
+        channel: Channel,
+        parts: Vec<Bytes>,
+        open: impl FnOnce() -> Rc<Link>,
+    ) {
+        let mut links = self.0.borrow_mut();
+        links
+            .entry((to.clone(), channel))
+            .or_insert_with(open)
+            .push(parts);
+    }
+
+    pub fn sending(&self) -> usize {
+        self.0
+            .borrow()
+            .values()
+            .filter(|link| link.is_sending())
+            .count()
+    }
+
+    pub fn connected(&self) -> usize {
+        self.0
+            .borrow()
+            .values()
+            .filter(|link| link.is_connected())
+            .count()
+    }
+
+    pub fn queued_bytes(&self) -> usize {
+        self.0
+            .borrow()
+            .values()
+            .map(|link| link.queued_bytes())
+            .sum()
+    }
+
+    /// Has the links to `node` dial again without their pause.
+    pub fn note_peer_is_up(&self, node: NodeId) {
+        for link in self
+            .0
+            .borrow()
+            .values()
+            .filter(|link| link.peer.node == Some(node))
+        {
+            link.heard.raise();
+        }
+    }
+
+    pub fn end_all(&self) {
+        self.0.take().values().for_each(|link| link.ended.raise());
+    }
+
+    fn is_connected(&self, node: Option<NodeId>, channel: Channel) -> bool {
+        let is_same = |link: &Link| (link.peer.node, link.channel) == (node, channel);
+        self.0
+            .borrow()
+            .values()
+            .any(|link| is_same(link) && link.is_connected())
+    }
+}
+
 pub(super) struct Link {
     peer: Peer,
     channel: Channel,
@@ -102,7 +173,7 @@ impl Link {
         }
     }
 
-    pub fn push(&self, parts: Vec<Bytes>) {
+    fn push(&self, parts: Vec<Bytes>) {
         self.is_used.set(true);
         if self.overflowed.is_raised() {
             return;
@@ -115,55 +186,51 @@ impl Link {
         }
     }
 
-    pub fn is_connected(&self) -> bool {
+    fn is_connected(&self) -> bool {
         self.pipe.borrow().is_some()
     }
 
-    pub fn is_sending(&self) -> bool {
+    fn is_sending(&self) -> bool {
         self.is_connected() && (self.is_writing.get() || self.queued_bytes() > 0)
     }
 
-    pub fn queued_bytes(&self) -> usize {
+    fn queued_bytes(&self) -> usize {
         self.queue.borrow().bytes
     }
 
-    pub fn note_peer_is_up(&self) {
-        self.heard.raise();
-    }
-
-    pub fn end(&self) {
-        self.ended.raise();
-    }
-
     /// Runs until the link is ended, or falls idle.
-    pub async fn run(&self, peers: &Peers) {
+    pub async fn run(&self, endpoint: &Endpoint, links: &Links) {
         let idle = async {
             while self.is_used.replace(false) {
-                peers.host.sleep(IDLE_PERIOD).await;
+                endpoint.host.sleep(IDLE_PERIOD).await;
             }
-            peers
-                .links
+            links
+                .0
                 .borrow_mut()
                 .remove(&(self.peer.clone(), self.channel));
         };
-        or(self.ended.wait(), or(self.keep_up(peers), idle)).await;
+        or(
+            self.ended.wait(),
+            or(self.stay_connected(endpoint, links), idle),
+        )
+        .await;
         if let Some(pipe) = self.pipe.take().filter(|_| !self.ended.is_raised()) {
             drop(
-                peers
+                endpoint
                     .within(GOODBYE, async { Ok(pipe.say_goodbye().await?) })
                     .await,
             );
         }
     }
 
-    async fn keep_up(&self, peers: &Peers) {
+    async fn stay_connected(&self, endpoint: &Endpoint, links: &Links) {
         let (mut lookup, mut pause) = (Lookup::new(self.peer.address.clone()), PAUSE_MIN);
         loop {
             let overflow = async {
                 self.overflowed.wait().await;
                 Fault::Overflow
             };
-            let fault = or(overflow, self.connect_and_send(peers, &mut lookup)).await;
+            let fault = or(overflow, self.connect_and_send(endpoint, &mut lookup)).await;
             let was_connected = self.pipe.take().is_some();
             if was_connected {
                 pause = PAUSE_MIN;
@@ -172,25 +239,25 @@ impl Link {
             self.queue.take();
             self.overflowed.lower();
             self.heard.lower();
-            peers
+            endpoint
                 .faults
-                .note(peers.host.now(), "to", &self.peer.address, &fault);
+                .note(endpoint.host.now(), "to", &self.peer.address, &fault);
             // A node that has moved is also tried at addresses where it no longer is.
-            if was_connected || !peers.is_connected(self.peer.node, self.channel) {
-                peers.tell_lost(self.peer.node, self.channel);
+            if was_connected || !links.is_connected(self.peer.node, self.channel) {
+                endpoint.tell_lost(self.peer.node, self.channel);
             }
-            or(self.heard.wait(), peers.host.sleep(pause)).await;
+            or(self.heard.wait(), endpoint.host.sleep(pause)).await;
             pause = PAUSE_MAX.min(2 * pause);
         }
     }
 
-    async fn connect_and_send(&self, peers: &Peers, lookup: &mut Lookup) -> Fault {
+    async fn connect_and_send(&self, endpoint: &Endpoint, lookup: &mut Lookup) -> Fault {
         while self.queued_bytes() == 0 {
             self.filled.take().await;
         }
         let pipe = loop {
             self.heard.lower();
-            match self.connect(peers, lookup).await {
+            match self.connect(endpoint, lookup).await {
                 Ok(pipe) => break Rc::new(pipe),
                 // The peer came up during this try, so its failure says nothing.
                 Err(_) if self.heard.is_raised() => {}
@@ -207,23 +274,23 @@ impl Link {
         or(self.send(&pipe), watch).await
     }
 
-    async fn connect(&self, peers: &Peers, lookup: &mut Lookup) -> Result<Pipe, Fault> {
+    async fn connect(&self, endpoint: &Endpoint, lookup: &mut Lookup) -> Result<Pipe, Fault> {
         let address = async {
             lookup
-                .next(peers.host.now())
+                .next(endpoint.host.now())
                 .await
                 .map_err(Fault::Unreachable)
         };
-        let address = peers.within(LOOKUP, address).await?;
-        let greeting = Greeting::new(peers, self.channel, self.id)?;
+        let address = endpoint.within(LOOKUP, address).await?;
+        let greeting = Greeting::new(endpoint, self.channel, self.id)?;
         let connect = async {
             let mut stream = socket::dial(address).map_err(Fault::Unreachable)?;
             let greeted = stream.write_all(&greeting.encode()).await;
             greeted.map(|()| stream).map_err(Fault::Unreachable)
         };
-        let stream = peers.within(CONNECT, connect).await?;
-        let handshake = handshake::introduce(peers, stream, &greeting, &self.peer);
-        peers.within(HANDSHAKE, handshake).await
+        let stream = endpoint.within(CONNECT, connect).await?;
+        let handshake = handshake::as_dialler(endpoint, stream, &greeting, &self.peer);
+        endpoint.within(HANDSHAKE, handshake).await
     }
 
     async fn send(&self, pipe: &Pipe) -> Fault {

@@ -20,7 +20,7 @@ use rustix::buffer::spare_capacity;
 use rustix::net::RecvFlags;
 
 use super::fault::Fault;
-use crate::cluster::MESSAGE_BYTES_MAX;
+use crate::node::MESSAGE_BYTES_MAX;
 
 const HEADER_BYTES: usize = 8;
 const READ_BUFFER_BYTES: usize = 32 << 10;

@@ -4,8 +4,8 @@ use bytes::Bytes;
 use millrace_state::ReplicaId;
 use raft::eraftpb::{Entry, EntryType, Message, MessageType};
 
-use super::MEMBERSHIP_KIND;
-use crate::cluster::{RaftHead, RaftKind};
+use super::machine::MEMBERSHIP_KIND;
+use crate::node::{RaftHead, RaftKind};
 
 const KINDS: [(RaftKind, MessageType); 9] = [
     (RaftKind::Append, MessageType::MsgAppend),

@@ -13,7 +13,7 @@ const TERMS_MAX: usize = 256;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Membership {
     pub voters: Vec<ReplicaId>,
-    /// They get entries, and have no say.
+    /// They get entries, and do not vote.
     pub learners: Vec<ReplicaId>,
 }
 

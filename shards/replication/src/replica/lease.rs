@@ -16,10 +16,10 @@ use std::time::Duration;
 
 use millrace_state::NodeId;
 
-use super::driver::Driver;
-use super::elections::{ELECTION_TICKS_MAX, ELECTION_TIMEOUT, TICK};
-use super::{Machine, Replica};
-use crate::cluster::{RaftHead, RaftKind};
+use super::members;
+use super::storage::Node;
+use super::timeouts::{ELECTION_TICKS_MAX, ELECTION_TIMEOUT, TICK};
+use crate::node::{RaftHead, RaftKind};
 
 const PROMISE: Duration = ELECTION_TIMEOUT;
 /// Allows for clocks whose rates differ by 5%.
@@ -96,6 +96,18 @@ impl Lease {
         self.handed_over = self.stamp;
     }
 
+    /// Until when the leader may serve. `None` if it is the only voter, and needs no lease.
+    pub fn renew(&mut self, node: &Node) -> Option<Expiry> {
+        if members::is_sole_voter(node) {
+            return None;
+        }
+        let progress = node.raft.prs();
+        self.echoes.retain(|id, _| progress.get(*id).is_some());
+        let is_voter = |id: &u64| members::is_voter(node, *id);
+        let voters = progress.iter().filter(|(id, _)| is_voter(id)).count();
+        Some(self.expiry(voters / 2, &is_voter))
+    }
+
     /// `needed` other voters make a majority with the leader.
     fn expiry(&self, needed: usize, is_voter: &impl Fn(&u64) -> bool) -> Expiry {
         let of_majority = |until: &dyn Fn(&Echo) -> Duration| {
@@ -164,33 +176,16 @@ impl Promise {
     }
 }
 
-impl Driver {
-    /// Gives an outgoing message its stamp, if it is of a kind that has one.
-    pub fn stamp(&self, head: &mut RaftHead) {
-        let (lease, promise) = (&self.lease, &self.promise);
-        head.set_stamp(match head.kind {
-            RaftKind::Heartbeat => lease.stamp,
-            RaftKind::HeartbeatReply if head.term == promise.term => promise.stamp,
-            RaftKind::HeartbeatReply => OLDEST_STAMP,
-            RaftKind::TimeoutNow => lease.handed_over,
-            RaftKind::Vote if head.is_handover => promise.handover_stamp,
-            _ => return,
-        });
-    }
-}
-
-impl<M: Machine> Replica<M> {
-    pub(super) fn renew_lease(&self, driver: &mut Driver) {
-        if driver.is_sole_voter() {
-            return self.expiry.set(None);
-        }
-        let members = driver.node.raft.prs();
-        (driver.lease.echoes).retain(|id, _| members.get(*id).is_some());
-        let is_voter = |id: &u64| members.conf().voters().contains(*id);
-        let voters = members.iter().filter(|(id, _)| is_voter(id)).count();
-        let expiry = driver.lease.expiry(voters / 2, &is_voter);
-        self.expiry.set(Some(expiry));
-    }
+/// Gives an outgoing message its stamp, if it is of a kind that has one.
+pub(super) fn stamp(head: &mut RaftHead, lease: &Lease, promise: &Promise) {
+    head.set_stamp(match head.kind {
+        RaftKind::Heartbeat => lease.stamp,
+        RaftKind::HeartbeatReply if head.term == promise.term => promise.stamp,
+        RaftKind::HeartbeatReply => OLDEST_STAMP,
+        RaftKind::TimeoutNow => lease.handed_over,
+        RaftKind::Vote if head.is_handover => promise.handover_stamp,
+        _ => return,
+    });
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! The states that a log can be folded into, as the log sees them.
+//! The state machines that a replica runs, and how the log saves and restores them.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;

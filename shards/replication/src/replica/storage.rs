@@ -1,5 +1,5 @@
 //! What raft-rs can read of a log. Its reads cannot wait, so it sees the recent entries in memory,
-//! and for older ones leaves a note that a task then serves from the disk.
+//! and older ones only once a catch-up task has read them from the disk.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -15,7 +15,7 @@ const ENTRY_OVERHEAD_BYTES: u64 = 128;
 
 /// The entries that are not applied yet, and the applied ones that a follower still lacks, up to a
 /// limit in bytes.
-pub(super) struct Suffix {
+pub(super) struct RecentEntries {
     pub hard_state: HardState,
     pub conf_state: ConfState,
     pub group: Rc<RefCell<GroupState>>,
@@ -32,7 +32,7 @@ pub(super) struct Suffix {
     pushed_bytes: u64,
 }
 
-impl Suffix {
+impl RecentEntries {
     pub fn new(group: Rc<RefCell<GroupState>>, applied: u64, first_on_disk: u64) -> Self {
         Self {
             hard_state: HardState::default(),
@@ -93,7 +93,7 @@ impl Suffix {
     }
 }
 
-impl raft::Storage for Suffix {
+impl raft::Storage for RecentEntries {
     fn initial_state(&self) -> raft::Result<RaftState> {
         let (hard, conf) = (self.hard_state.clone(), self.conf_state.clone());
         Ok(RaftState::new(hard, conf))
@@ -152,4 +152,13 @@ impl raft::Storage for Suffix {
         self.too_far_behind.borrow_mut().insert(to);
         Err(StorageError::SnapshotTemporarilyUnavailable.into())
     }
+}
+
+/// raft-rs's state machine for one replica.
+pub(super) type Node = raft::RawNode<RecentEntries>;
+
+/// The term and index of the last entry.
+pub(super) fn log_end(node: &Node) -> (u64, u64) {
+    let log = &node.raft.raft_log;
+    (log.last_term(), log.last_index())
 }

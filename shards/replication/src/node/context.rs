@@ -14,11 +14,15 @@ use millrace_runtime::{Counter, Host, Mutex, Signal};
 use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome};
 use serde::de::DeserializeOwned;
 
-use super::{Body, Channel, ClusterStatus, Network, Op, Peer, Report, decode};
+use super::message::{Body, Op, decode};
+use super::network::{Channel, Network, Peer};
+use super::status::{ClusterStatus, Report};
+use crate::layout::Layout;
 use crate::limits::Limits;
 use crate::mesh::Mesh;
+use crate::options::Options;
 use crate::responder::{Answer, Responder};
-use crate::{Layout, Options, Usage};
+use crate::usage::Usage;
 
 const CATALOG_SEGMENT_BYTES: u64 = 1 << 20;
 const CATALOG_MEMORY_BYTES: usize = 2 << 20;
@@ -44,7 +48,7 @@ pub struct Context {
     pub mesh: Mesh,
     pub catalog: RefCell<Arc<Catalog>>,
     pub cluster_status: RefCell<Arc<ClusterStatus>>,
-    /// The cluster's. It stays while the catalog is being copied anew.
+    /// The cluster's protocol version. It stays while the catalog is being copied anew.
     pub protocol: Cell<u16>,
     /// The node is handing over all that it leads.
     pub is_stopping: Cell<bool>,
@@ -223,7 +227,7 @@ impl Context {
     }
 }
 
-/// All that a shard takes from the world.
+/// A shard's clock, disk, network and configuration, real or simulated.
 pub struct Setup {
     pub index: usize,
     pub host: Rc<dyn Host>,

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::Duration;
 
-/// A write that waits for its followers for more flushes than this is put down to the oldest.
+/// A write that waits for its followers for more flushes than this is charged to the oldest.
 const FLUSHES_MAX: usize = 64;
 
 /// For each recent flush, the last index that was durable after it, and its time with the disk.

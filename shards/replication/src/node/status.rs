@@ -37,7 +37,7 @@ pub struct Report {
     pub replica: Option<ReplicaId>,
     /// Its copy has unreadable blocks, and wants to be rebuilt.
     pub is_damaged: bool,
-    /// It has no room for records, or for a copy.
+    /// It has no space for records, or for a copy.
     pub is_full: bool,
     /// Set on the leader, with its term.
     pub leading: Option<(u64, Leading)>,
@@ -88,7 +88,7 @@ pub struct ClusterStatus {
 }
 
 impl ClusterStatus {
-    /// The view that follows this one, now that these nodes are live.
+    /// The status that follows this one, now that these nodes are live.
     pub fn next(&self, statuses: BTreeMap<NodeId, Arc<NodeStatus>>, now: Duration) -> Self {
         let mut lost = self.lost.clone();
         lost.extend(self.statuses.keys().map(|node| (*node, now)));

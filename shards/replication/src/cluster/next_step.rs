@@ -23,9 +23,9 @@ pub struct Candidate {
 }
 
 /// A group as its leader sees it.
-pub struct Situation<'a> {
+pub struct Situation {
     pub own: ReplicaId,
-    pub membership: &'a Membership,
+    pub membership: Membership,
     /// The planned ones first, in the plan's order.
     pub candidates: Vec<Candidate>,
     /// The members that answer and have caught up, the leader among them.
@@ -34,52 +34,57 @@ pub struct Situation<'a> {
     pub prefers_first: bool,
 }
 
-impl Situation<'_> {
+impl Situation {
     /// The voter that should lead instead, if any.
     pub fn successor(&self) -> Option<ReplicaId> {
-        let able = |candidate: &Candidate| {
+        let ready = |candidate: &Candidate| {
             let replica = candidate.announced?;
             let is_ready =
                 self.membership.voters.contains(&replica) && self.current.contains(&replica);
             (is_ready && candidate.is_running && !candidate.is_damaged).then_some(replica)
         };
-        let fit = |candidate: &Candidate| able(candidate).filter(|_| candidate.is_active);
+        let active = |candidate: &Candidate| ready(candidate).filter(|_| candidate.is_active);
         let planned = || {
             self.candidates
                 .iter()
                 .filter(|candidate| candidate.is_planned)
         };
-        let own = self.candidate(self.own).filter(|own| fit(own).is_some());
-        let roomy = |candidate: &Candidate| fit(candidate).filter(|_| !candidate.is_full);
-        let with_room = self
+        let own = self.candidate(self.own).filter(|own| active(own).is_some());
+        let active_with_space =
+            |candidate: &Candidate| active(candidate).filter(|_| !candidate.is_full);
+        let with_space = self
             .candidates
             .iter()
             .filter(|candidate| !candidate.is_full);
-        let may_go_on = 2 * with_room.filter_map(able).count() > self.membership.voters.len();
+        let may_go_on = 2 * with_space.filter_map(ready).count() > self.membership.voters.len();
         let successor = match own {
-            Some(own) if own.is_full && may_go_on => self.candidates.iter().find_map(roomy),
+            Some(own) if own.is_full && may_go_on => {
+                self.candidates.iter().find_map(active_with_space)
+            }
             Some(own) if own.is_planned => planned()
                 .next()
                 .filter(|_| self.prefers_first)
-                .and_then(roomy),
-            Some(_) => (planned().find_map(roomy)).or_else(|| planned().find_map(fit)),
-            None => (self.candidates.iter().find_map(roomy))
-                .or_else(|| self.candidates.iter().find_map(fit)),
+                .and_then(active_with_space),
+            Some(_) => {
+                (planned().find_map(active_with_space)).or_else(|| planned().find_map(active))
+            }
+            None => (self.candidates.iter().find_map(active_with_space))
+                .or_else(|| self.candidates.iter().find_map(active)),
         };
         // A damaged copy is rebuilt only once it follows, so then a drained node will do.
         let is_damaged = self.candidate(self.own).is_some_and(|own| own.is_damaged);
         successor
-            .or_else(|| planned().filter(|_| is_damaged).find_map(able))
+            .or_else(|| planned().filter(|_| is_damaged).find_map(ready))
             .filter(|successor| *successor != self.own)
     }
 
     /// The membership after the next change, unless none is due.
     pub fn next_membership(&self) -> Option<Membership> {
-        let Membership { voters, learners } = self.membership;
+        let Membership { voters, learners } = &self.membership;
         let mut next = self.membership.clone();
         if let Some(unwanted) = learners.iter().find(|learner| !self.is_wanted(**learner)) {
             next.learners.retain(|learner| learner != unwanted);
-        } else if let Some(new) = self.newcomer() {
+        } else if let Some(new) = self.new_learner() {
             next.learners.push(new);
         } else if let Some(spare) = voters.iter().find(|voter| self.may_drop(**voter)) {
             next.voters.retain(|voter| voter != spare);
@@ -98,7 +103,7 @@ impl Situation<'_> {
 
     /// Whether the members are exactly the planned nodes' replicas.
     pub fn is_settled(&self) -> bool {
-        let Membership { voters, learners } = self.membership;
+        let Membership { voters, learners } = &self.membership;
         learners.is_empty()
             && self.has_planned_voters()
             && voters.iter().all(|voter| self.is_wanted(*voter))
@@ -120,7 +125,7 @@ impl Situation<'_> {
         })
     }
 
-    fn newcomer(&self) -> Option<ReplicaId> {
+    fn new_learner(&self) -> Option<ReplicaId> {
         let announced = self
             .candidates
             .iter()
@@ -209,7 +214,7 @@ mod tests {
         std::iter::from_fn(|| {
             let situation = Situation {
                 own: id(1, 0),
-                membership: &membership,
+                membership: membership.clone(),
                 candidates: candidates.to_vec(),
                 current: current.to_vec(),
                 prefers_first: true,
@@ -258,7 +263,7 @@ mod tests {
             (candidates[1].is_active, candidates[2].is_active) = (false, false);
             let situation = Situation {
                 own,
-                membership: &membership,
+                membership: membership.clone(),
                 candidates: candidates.to_vec(),
                 current: all.to_vec(),
                 prefers_first: true,
@@ -285,7 +290,7 @@ mod tests {
             }
             let situation = Situation {
                 own: all[0],
-                membership: &membership,
+                membership: membership.clone(),
                 candidates: candidates.to_vec(),
                 current: all[..sound].to_vec(),
                 prefers_first: true,
@@ -309,7 +314,7 @@ mod tests {
             full.iter().for_each(|at| candidates[*at].is_full = true);
             let situation = Situation {
                 own,
-                membership: &membership,
+                membership: membership.clone(),
                 candidates: candidates.to_vec(),
                 current: all.to_vec(),
                 prefers_first: true,

@@ -7,7 +7,7 @@ use millrace_state::{NodeId, ReplicaId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::NodeStatus;
+use super::status::NodeStatus;
 
 /// The oldest protocol between nodes that this release speaks.
 pub const PROTOCOL_MIN: u16 = 1;

@@ -3,14 +3,13 @@
 //! The next sector repeats them, against a flipped bit.
 
 use std::io;
-use std::path::PathBuf;
 
+use millrace_io::TornTail;
 use millrace_runtime::disk::{Access, BLOCK_BYTES, Disk};
 use millrace_state::{LaneId, NodeId, ReplicaId};
 use serde::{Deserialize, Serialize};
 
-use crate::Layout;
-use crate::replica::Doubt;
+use crate::layout::Layout;
 
 const MAGIC: &[u8; 16] = b"millrace replica";
 const FORMAT: u8 = 1;
@@ -39,29 +38,9 @@ pub struct Record {
     pub is_fenced: bool,
     /// It lacks entries that it once acknowledged, so it must not vote.
     pub has_lost_entries: bool,
-    /// What a start cut from its log. It is last, so the padding of a record from 0.1.0 reads as
+    /// What recovery cut from its log. It is last, so the padding of a record from 0.1.0 reads as
     /// `None`, and 0.1.0 takes it for padding.
-    pub doubt: Option<Doubt>,
-}
-
-impl Layout {
-    fn root_and_name(&self, group: LaneId) -> (&PathBuf, String) {
-        match group {
-            LaneId::CATALOG => (&self.metadata_dir, "catalog".into()),
-            lane => (&self.data_dir, format!("lane-{lane}")),
-        }
-    }
-
-    /// One of the two directories that a group's log alternates between.
-    pub fn log_dir(&self, group: LaneId, is_alternate: bool) -> PathBuf {
-        let (root, name) = self.root_and_name(group);
-        root.join(if is_alternate { name + ".1" } else { name })
-    }
-
-    pub fn record_path(&self, group: LaneId) -> PathBuf {
-        let (root, name) = self.root_and_name(group);
-        root.join(name + ".replica")
-    }
+    pub torn_flush: Option<TornFlush>,
 }
 
 impl Record {
@@ -126,6 +105,36 @@ impl Record {
                 io::ErrorKind::Unsupported,
                 format!("has format {format}, from a newer Millrace"),
             )),
+        }
+    }
+}
+
+/// The most that the flushes which were cut from a log can have promised. It is in the replica's
+/// record before they are erased, and means nothing once the log has passed it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TornFlush {
+    pub(crate) term: u64,
+    pub(crate) vote: u64,
+    /// A term and an index.
+    pub(crate) log_end: (u64, u64),
+}
+
+impl TornFlush {
+    /// The `log_end` of a flush of which not even the term can be read.
+    pub(crate) const UNKNOWN: (u64, u64) = (u64::MAX, u64::MAX);
+
+    pub(crate) fn with(self, cut: TornTail) -> Self {
+        // A vote, once cast, stays for its term.
+        let (term, vote) = (self.term, self.vote).max((cut.term, cut.vote));
+        let end = if cut.is_legible {
+            cut.log_end
+        } else {
+            Self::UNKNOWN
+        };
+        Self {
+            term,
+            vote,
+            log_end: self.log_end.max(end),
         }
     }
 }
