@@ -61,7 +61,7 @@ pub fn place_of(entry: &Entry<'_>) -> Option<Place> {
 }
 
 /// The keys that the cleaner must keep, as sorted ranges.
-pub fn live_ranges(held: &Held) -> Vec<(Key, Key)> {
+pub(crate) fn live_ranges(held: &Held) -> Vec<(Key, Key)> {
     let halves = held.halves.starting_at(HeldId::default());
     let mut numbers = Vec::from_iter(halves.map(|(_, half)| half.number));
     numbers.sort_unstable();

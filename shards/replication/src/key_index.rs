@@ -56,7 +56,7 @@ pub fn snapshot_partition(stream: u64) -> Option<PartitionId> {
 }
 
 /// Compaction keeps each stream's latest snapshot, whatever the topic's retention.
-pub fn snapshot_rule(partition: PartitionId) -> StreamRule {
+pub(crate) fn snapshot_rule(partition: PartitionId) -> StreamRule {
     StreamRule {
         stream: snapshot_stream(partition),
         start_offset: 0,
@@ -131,7 +131,7 @@ fn record_rows(partition: PartitionId, body: &[u8], rows: &mut Vec<KeyRow>) {
 }
 
 /// Adds the rows of the entry that `state` has just applied. Returns its place if it is a snapshot.
-pub fn index_applied(
+pub(crate) fn index_applied(
     state: &mut LaneState,
     (entry, body): (&Entry<'_>, &[u8]),
     appended: Option<Appended>,

@@ -61,7 +61,7 @@ impl Usage {
     }
 
     /// Claims space for `lane` to have `bytes`, if the store then stays within its limit.
-    pub fn may_grow(&self, lane: LaneId, bytes: u64, store_bytes_max: Option<u64>) -> bool {
+    pub(crate) fn may_grow(&self, lane: LaneId, bytes: u64, store_bytes_max: Option<u64>) -> bool {
         let before = self.set_lane_bytes(lane, bytes);
         let allowed = store_bytes_max.is_none_or(|bytes_max| self.store_bytes() <= bytes_max);
         if !allowed {
@@ -71,14 +71,14 @@ impl Usage {
     }
 
     /// Whether the store would be within its limit if `lane` had `bytes` in place of what it has.
-    pub fn would_fit(&self, lane: LaneId, bytes: u64, store_bytes_max: Option<u64>) -> bool {
+    pub(crate) fn would_fit(&self, lane: LaneId, bytes: u64, store_bytes_max: Option<u64>) -> bool {
         let own = self.lane_bytes.get(lane.0 as usize);
         let others = (self.store_bytes()).saturating_sub(own.map_or(0, |own| own.load(Relaxed)));
         store_bytes_max.is_none_or(|bytes_max| others.saturating_add(bytes) <= bytes_max)
     }
 
     /// Claims space for `shard`'s copy to have at least `bytes`, beside all that the lanes have.
-    pub fn may_copy(&self, shard: usize, bytes: u64, store_bytes_max: Option<u64>) -> bool {
+    pub(crate) fn may_copy(&self, shard: usize, bytes: u64, store_bytes_max: Option<u64>) -> bool {
         let Some(bytes_max) = store_bytes_max else {
             return true;
         };
@@ -92,12 +92,12 @@ impl Usage {
     }
 
     /// The copy becomes the lane, and the lane's old files take the copy's place until they go.
-    pub fn install_copy(&self, shard: usize, lane: LaneId) {
+    pub(crate) fn install_copy(&self, shard: usize, lane: LaneId) {
         let own = &self.copy_bytes[shard];
         own.store(self.set_lane_bytes(lane, own.load(Relaxed)), Relaxed);
     }
 
-    pub fn end_copy(&self, shard: usize) {
+    pub(crate) fn end_copy(&self, shard: usize) {
         self.copy_bytes[shard].store(0, Relaxed);
     }
 

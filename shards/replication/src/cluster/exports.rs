@@ -13,7 +13,7 @@ use crate::node::{Context, encode};
 use crate::replica::{Machine, Replica, damaged};
 
 /// After a snapshot's last request, how long the log behind it is kept for the receiver to join.
-pub const HOLD: Duration = Duration::from_secs(10);
+pub(super) const HOLD: Duration = Duration::from_secs(10);
 
 /// A snapshot that this node is sending.
 struct Outgoing {
@@ -24,7 +24,7 @@ struct Outgoing {
     used: Duration,
 }
 
-pub struct Exports {
+pub(super) struct Exports {
     context: Rc<Context>,
     group: LaneId,
     /// At most one for each node.

@@ -9,7 +9,7 @@ use crate::replica::Membership;
 
 /// What the leader knows of one node that the plan names, or that has a member.
 #[derive(Clone, Copy, Debug)]
-pub struct Candidate {
+pub(super) struct Candidate {
     pub node: NodeId,
     pub is_planned: bool,
     /// The replica that the node says it has, if it is live.
@@ -23,7 +23,7 @@ pub struct Candidate {
 }
 
 /// A group as its leader sees it.
-pub struct Situation {
+pub(super) struct Situation {
     pub own: ReplicaId,
     pub membership: Membership,
     /// The planned ones first, in the plan's order.

@@ -8,7 +8,7 @@ use crate::node::{ClusterStatus, Context, Leading, Report};
 use crate::replica::{Machine, Replica};
 
 /// The nodes that should have a group, in order of preference, and the epoch of that plan.
-pub struct Plan {
+pub(super) struct Plan {
     pub nodes: Vec<NodeId>,
     pub epoch: u64,
 }
@@ -32,18 +32,18 @@ impl Plan {
 }
 
 /// On a leader, takes the next step towards the plan. Returns the replica's report.
-pub fn advance<M: Machine>(
+pub(super) fn advance<M: Machine>(
     context: &Context,
     replica: &Replica<M>,
     catalog: &Catalog,
     cluster_status: &ClusterStatus,
 ) -> Report {
     let failure = replica.failure();
-    let waiting = replica.unheard_voters().map(|nodes| {
+    let waiting = replica.awaited().map(|nodes| {
         let nodes = Vec::from_iter(nodes.iter().map(NodeId::to_string)).join(", ");
         format!(
             "{}: a flush that was cut at the start may have been acknowledged; this copy \
-                 waits for a leader that has it, or to hear from node {nodes}",
+             waits for a leader that has it, or to hear from node {nodes}",
             replica.group().describe()
         )
     });
@@ -84,7 +84,7 @@ pub fn advance<M: Machine>(
 }
 
 /// The group as its leader, `replica`, sees it.
-pub fn situation<M: Machine>(
+pub(super) fn situation<M: Machine>(
     context: &Context,
     replica: &Replica<M>,
     catalog: &Catalog,

@@ -16,7 +16,7 @@ use crate::replica::{Machine, Replica, ReplicaError, TICK};
 
 /// A single node holds no elections, and only has timeouts to look for.
 const TICK_ALONE: Duration = Duration::from_secs(1);
-/// A log that the host fails to open this often is given up for a copy, if there is a leader.
+/// A log that fails to open this often is replaced by a snapshot, if there is a leader.
 const OPEN_TRIES: u32 = 5;
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
 

@@ -6,9 +6,9 @@
 
 use millrace_state::{Catalog, LaneId, LaneState, NodeId, ReplicaId};
 
+use super::supervisor::ReplicaSupervisor;
 use crate::node::{Context, LIST_MAX, Setup};
 use crate::replica::{Machine, ReplicaError};
-use super::supervisor::ReplicaSupervisor;
 
 /// Far more elections than the lost nodes can have held without this one hearing of any.
 const TERM_LEAP: u64 = 1000;
@@ -62,7 +62,9 @@ pub async fn recover(
         let supervisor =
             ReplicaSupervisor::<LaneState>::new(context.clone(), lane, Box::new(|_| {}));
         match supervisor.open(false).await {
-            Err(error) if error.may_pass() || error.is_from_newer_release() => return Err(error),
+            Err(error) if error.is_transient() || error.is_from_newer_release() => {
+                return Err(error);
+            }
             Err(error) => tracing::warn!(%lane, %error, "this node's copy is of no use"),
             Ok(()) => {}
         }

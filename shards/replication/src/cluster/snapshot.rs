@@ -9,14 +9,14 @@ use std::rc::Rc;
 use millrace_io::{HardState, Import};
 use millrace_state::{Error, NodeId, ReplicaId};
 
-use crate::node::{Channel, Op, Record, Traffic, decode, encode};
-use crate::replica::{Machine, ReplicaError};
 use super::exports::HOLD;
 use super::snapshot_space::Purpose;
 use super::supervisor::ReplicaSupervisor;
+use crate::node::{Channel, Op, Record, Traffic, decode, encode};
+use crate::replica::{Machine, ReplicaError};
 
 /// Fetches a snapshot from `leader`, and makes it this node's replica.
-pub async fn fetch<M: Machine>(
+pub(super) async fn fetch<M: Machine>(
     supervisor: Rc<ReplicaSupervisor<M>>,
     leader: NodeId,
     purpose: Purpose,

@@ -23,7 +23,7 @@ const FIRST_SEGMENT_BYTES_MAX: u64 = 1 << 20;
 
 /// Why a snapshot is fetched.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
+pub(super) enum Purpose {
     /// Entries cannot bring this node up to date.
     Rebuild,
     /// They could, if it had space for them.
@@ -31,7 +31,7 @@ pub enum Purpose {
 }
 
 /// Whether one group is waiting for the space to fetch a snapshot.
-pub struct SnapshotSpace {
+pub(super) struct SnapshotSpace {
     context: Rc<Context>,
     group: LaneId,
     /// A snapshot did not fit beside the old log.

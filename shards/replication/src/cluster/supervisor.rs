@@ -9,15 +9,15 @@ use std::rc::Rc;
 use bytes::Bytes;
 use millrace_io::Log;
 use millrace_runtime::Signal;
-use millrace_state::{Catalog, LaneId, NodeId, ReplicaId};
 use millrace_state::cluster::Cluster;
+use millrace_state::{Catalog, LaneId, NodeId, ReplicaId};
 
-use crate::node::{ClusterStatus, Context, RaftHead, Record, Report};
-use crate::replica::{Machine, Replica, ReplicaError};
-use crate::responder::Responder;
 use super::exports::Exports;
 use super::plan::{self, Plan};
 use super::snapshot_space::SnapshotSpace;
+use crate::node::{ClusterStatus, Context, RaftHead, Record, Report};
+use crate::replica::{Machine, Replica, ReplicaError};
+use crate::responder::Responder;
 
 /// Told of each replica that opens, which it must drive, and of each that goes.
 pub type OnReplica<M> = Box<dyn Fn(Option<Rc<Replica<M>>>)>;
@@ -87,9 +87,9 @@ impl<M: Machine> ReplicaSupervisor<M> {
             }
         };
         let opened = opened.await;
-        let may_pass = opened.as_ref().is_err_and(ReplicaError::may_pass);
+        let is_transient = opened.as_ref().is_err_and(ReplicaError::is_transient);
         self.failed_opens
-            .update(|count| if may_pass { count + 1 } else { 0 });
+            .update(|count| if is_transient { count + 1 } else { 0 });
         match opened {
             Err(error) if self.context.is_clustered() && !error.is_from_newer_release() => {
                 tracing::error!(group = %self.name(), %error, "a replica cannot be opened");
@@ -163,7 +163,7 @@ impl<M: Machine> ReplicaSupervisor<M> {
         self.group.describe()
     }
 
-    pub fn is_fenced(&self) -> bool {
+    pub(super) fn is_fenced(&self) -> bool {
         self.record.borrow().iter().any(|record| record.is_fenced)
     }
 

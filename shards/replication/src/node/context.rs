@@ -53,7 +53,7 @@ pub struct Context {
     /// The node is handing over all that it leads.
     pub is_stopping: Cell<bool>,
     /// A shard copies one log at a time.
-    pub copying: Mutex,
+    pub(crate) copying: Mutex,
     /// The reports that changed since they last went to shard 0.
     pub reports: RefCell<BTreeMap<LaneId, Report>>,
     pub reported: Signal,

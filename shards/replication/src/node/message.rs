@@ -76,7 +76,7 @@ impl RaftHead {
         Some(self.reject_hint).filter(|stamp| *stamp > 0)
     }
 
-    pub fn set_stamp(&mut self, stamp: u64) {
+    pub(crate) fn set_stamp(&mut self, stamp: u64) {
         self.reject_hint = stamp;
     }
 }

@@ -145,7 +145,7 @@ impl ClusterStatus {
     }
 
     /// Whether a live node says that it no longer has this copy, or that the copy is damaged.
-    pub fn is_copy_gone(&self, copy: ReplicaId, group: LaneId) -> bool {
+    pub(crate) fn is_copy_gone(&self, copy: ReplicaId, group: LaneId) -> bool {
         self.report(copy.node(), group).is_some_and(|report| {
             report.is_damaged || (report.replica != Some(copy) && report.idle_end.is_none())
         })

@@ -9,14 +9,14 @@ use futures_lite::future::{or, yield_now};
 use glommio::net::{TcpListener, TcpStream};
 use millrace_runtime::Signal;
 
-use crate::node::Inbox;
-use super::socket;
 use super::endpoint::Timeout;
 use super::fault::Fault;
 use super::handshake::{self, Greeting};
 use super::incoming::Connection;
 use super::pipe::{Pipe, Reader};
+use super::socket;
 use super::tcp_network::Peers;
+use crate::node::Inbox;
 
 /// After a failed accept, such as one with no descriptor to spare.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);

@@ -8,12 +8,12 @@ use bytes::Bytes;
 use millrace_runtime::{Host, Metric, Signal};
 use millrace_state::NodeId;
 
-use crate::node::{Channel, Context, Inbox, Network, Peer};
 use super::credentials::Credentials;
 use super::endpoint::Endpoint;
 use super::fault::Fault;
 use super::incoming::Incoming;
 use super::outgoing::{Link, Links};
+use crate::node::{Channel, Context, Inbox, Network, Peer};
 
 /// One shard's [`Network`], over TCP.
 pub struct Peers {

@@ -24,7 +24,7 @@ const WRITE_TIME_MAX: Duration = Duration::from_secs(3);
 
 impl<M: Machine> Replica<M> {
     /// Lets it take part in its group. A sole voter elects itself here.
-    pub fn start(&self) {
+    pub(crate) fn start(&self) {
         if !self.consensus.borrow().is_started {
             self.with_consensus(|consensus| {
                 consensus.is_started = true;
@@ -37,7 +37,7 @@ impl<M: Machine> Replica<M> {
 
     /// `rank` is its node's position in the plan. `hold` is the first index that the receiver of a
     /// snapshot needs.
-    pub fn tick(self: &Rc<Self>, rank: usize, hold: Option<u64>) {
+    pub(crate) fn tick(self: &Rc<Self>, rank: usize, hold: Option<u64>) {
         let now = self.context.host.now();
         let previous = self.ticked.replace(now);
         if self.context.is_clustered() && self.log.stats().is_damaged() {
@@ -122,7 +122,7 @@ impl<M: Machine> Replica<M> {
 
     /// Notes that a link to or from `node` broke. If this end closed it, `node` will take back its
     /// promise.
-    pub fn lose(&self, node: NodeId) {
+    pub(crate) fn lose(&self, node: NodeId) {
         if self.is_leader() {
             self.with_consensus(|consensus| {
                 let members = consensus.node.raft.prs().iter().map(|(id, _)| *id);
@@ -138,7 +138,7 @@ impl<M: Machine> Replica<M> {
 
     /// Notes that `node` closed its link. If it leads, the `rank`th of the others campaigns early. A
     /// pre-vote comes first, so a leader that is alive and has the others stays.
-    pub fn note_closed(&self, node: NodeId, rank: usize) {
+    pub(crate) fn note_closed(&self, node: NodeId, rank: usize) {
         self.with_consensus(|consensus| {
             consensus.promise.release(node);
             consensus
@@ -148,7 +148,7 @@ impl<M: Machine> Replica<M> {
     }
 
     /// Stops taking proposals, finishes those in flight, and has `to` take over.
-    pub fn hand_over(&self, to: ReplicaId) {
+    pub(crate) fn hand_over(&self, to: ReplicaId) {
         let now = self.context.host.now();
         let is_stopping = self.context.is_stopping.get();
         let may_begin = self
@@ -175,7 +175,7 @@ impl<M: Machine> Replica<M> {
     }
 
     /// Proposes `next`, which differs from the members in one replica, unless a change is pending.
-    pub fn change_members(&self, next: &Membership) {
+    pub(crate) fn change_members(&self, next: &Membership) {
         // Raft learns of a pending change only as it takes the proposal.
         self.with_consensus(|_| {});
         if self.check_running().is_ok() && !self.consensus.borrow().node.raft.has_pending_conf() {
@@ -191,50 +191,51 @@ impl<M: Machine> Replica<M> {
         }
     }
 
-    pub fn vote(&self) -> u64 {
+    pub(crate) fn vote(&self) -> u64 {
         self.consensus.borrow().node.raft.vote
     }
 
     /// Whether the leader has said that only a snapshot can bring it up to date.
-    pub fn is_behind(&self) -> bool {
+    pub(crate) fn is_behind(&self) -> bool {
         self.consensus.borrow().is_behind
     }
 
-    /// The leader that has said it is behind, even if it cannot serve until this replica has caught up.
-    pub fn snapshot_source(&self) -> Option<NodeId> {
+    /// The leader that has said that this replica is behind. It may be unable to serve until this
+    /// replica has caught up.
+    pub(crate) fn snapshot_source(&self) -> Option<NodeId> {
         let leader = self.consensus.borrow().node.raft.leader_id;
         let is_known = self.is_behind() && !self.is_leader() && leader != raft::INVALID_ID;
         is_known.then(|| ReplicaId(leader).node())
     }
 
-    pub fn clear_behind(&self) {
+    pub(crate) fn clear_behind(&self) {
         self.consensus.borrow_mut().is_behind = false;
     }
 
     /// Whether a snapshot at this index and term holds every entry of its log that can matter.
-    pub fn is_covered_by(&self, index: u64, term: u64) -> bool {
+    pub(crate) fn is_covered_by(&self, index: u64, term: u64) -> bool {
         !self.is_leader() && self.log_end() <= (term, index)
     }
 
     /// The term and index of its last entry.
-    pub fn log_end(&self) -> (u64, u64) {
+    pub(crate) fn log_end(&self) -> (u64, u64) {
         storage::log_end(&self.consensus.borrow().node)
     }
 
     /// Every replica that its log names as a member, in unapplied entries too.
-    pub fn known_members(&self) -> Vec<ReplicaId> {
+    pub(crate) fn known_members(&self) -> Vec<ReplicaId> {
         let consensus = self.consensus.borrow();
         consensus.members.all_known(consensus.node.store())
     }
 
     /// Whether its log still names replicas that a forced recovery banned.
-    pub fn names_banned(&self) -> bool {
+    pub(crate) fn names_banned(&self) -> bool {
         let consensus = self.consensus.borrow();
         consensus.members.names_banned(consensus.node.store())
     }
 
     /// On a leader: the members that have caught up, itself among them.
-    pub fn current_members(&self) -> Vec<ReplicaId> {
+    pub(crate) fn current_members(&self) -> Vec<ReplicaId> {
         let (consensus, now) = (self.consensus.borrow(), self.context.host.now());
         consensus.followers.caught_up(&consensus.node, CURRENT, now)
     }
@@ -260,12 +261,12 @@ impl<M: Machine> Replica<M> {
     }
 
     /// What its record should say of torn flushes.
-    pub fn torn_flush(&self) -> Option<TornFlush> {
+    pub(crate) fn torn_flush(&self) -> Option<TornFlush> {
         self.consensus.borrow().guard.torn_flush()
     }
 
     /// While a torn flush limits its votes: the nodes that it has yet to hear from.
-    pub fn unheard_voters(&self) -> Option<Vec<NodeId>> {
+    pub fn awaited(&self) -> Option<Vec<NodeId>> {
         let Consensus {
             guard,
             node,
@@ -280,7 +281,7 @@ impl<M: Machine> Replica<M> {
 
     /// Takes the next step towards voting freely after a torn flush. A voter that `is_gone` will
     /// never be heard.
-    pub fn resolve_torn_flush(&self, is_gone: impl Fn(ReplicaId) -> bool) {
+    pub(crate) fn resolve_torn_flush(&self, is_gone: impl Fn(ReplicaId) -> bool) {
         {
             let Consensus { guard, node, .. } = &mut *self.consensus.borrow_mut();
             if !guard.is_active(node) {

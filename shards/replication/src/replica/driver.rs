@@ -14,13 +14,13 @@ use millrace_state::{Error, Outcome};
 use raft::StateRole;
 use raft::eraftpb::{Message, MessageType};
 
-use crate::node::{Body, Channel, RaftHead, RaftKind, Traffic};
-use super::{convert, members};
 use super::consensus::{Consensus, Write};
 use super::error::ReplicaError;
 use super::handle::{Replica, Role};
 use super::lease::{self, Lease};
 use super::machine::{MEMBERSHIP_KIND, Machine};
+use super::{convert, members};
+use crate::node::{Body, Channel, RaftHead, RaftKind, Traffic};
 
 /// A follower ignores appends while this much waits for its disk. The leader sends them again.
 const UNFLUSHED_BYTES_MAX: u64 = 32 << 20;
@@ -90,7 +90,7 @@ impl<M: Machine> Replica<M> {
     }
 
     /// Takes a message from another replica.
-    pub fn step(&self, head: RaftHead, data: Bytes) {
+    pub(crate) fn step(&self, head: RaftHead, data: Bytes) {
         self.with_consensus(|consensus| {
             if head.to != self.id || consensus.members.is_banned(head.from) {
                 return;

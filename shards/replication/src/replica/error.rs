@@ -28,7 +28,7 @@ pub enum ReplicaError {
 
 impl ReplicaError {
     /// Whether the files are sound and this release is too old for them, so they must be left alone.
-    pub fn is_from_newer_release(&self) -> bool {
+    pub(crate) fn is_from_newer_release(&self) -> bool {
         match self {
             Self::Open(error) => !matches!(error, OpenError::Damaged(_) | OpenError::Io(_)),
             Self::Record(error) => error.kind() == std::io::ErrorKind::Unsupported,
@@ -37,7 +37,7 @@ impl ReplicaError {
     }
 
     /// Whether the host failed, and the files may be sound.
-    pub fn may_pass(&self) -> bool {
+    pub(crate) fn is_transient(&self) -> bool {
         match self {
             Self::Open(error) => matches!(error, OpenError::Io(_)),
             Self::Record(error) => error.kind() != std::io::ErrorKind::InvalidData,
@@ -45,7 +45,7 @@ impl ReplicaError {
         }
     }
 
-    pub fn is_copy_too_large(&self) -> bool {
+    pub(crate) fn is_copy_too_large(&self) -> bool {
         matches!(self, Self::Import(ImportError::Io(error)) if error.is_full())
     }
 }

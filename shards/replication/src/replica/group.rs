@@ -59,7 +59,7 @@ impl GroupState {
     }
 
     /// The first entry whose predecessor's term is known, so that it can be sent.
-    pub fn first_sendable(&self) -> u64 {
+    pub(crate) fn first_sendable(&self) -> u64 {
         match self.terms.front() {
             Some(&(first @ 2.., _)) => first + 1,
             _ => 1,

@@ -10,9 +10,6 @@ use millrace_runtime::{Counter, Signal};
 use millrace_state::{Error, LaneId, Outcome, ReplicaId};
 use raft::eraftpb;
 
-use crate::node::{Context, Record};
-use crate::responder::Responder;
-use super::{convert, lease, storage};
 use super::consensus::Consensus;
 use super::error::ReplicaError;
 use super::flushes::Flushes;
@@ -20,6 +17,9 @@ use super::machine::{Machine, Owned, Size};
 use super::pause::Pause;
 use super::replies::{PendingReplies, Stage};
 use super::space::{self, GroupSpace};
+use super::{convert, lease, storage};
+use crate::node::{Context, Record};
+use crate::responder::Responder;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
@@ -74,7 +74,7 @@ pub struct Replica<M> {
 impl<M: Machine> Replica<M> {
     /// Recovers the log that `record` names, or makes it. A tail that is cut is noted in the record.
     /// Nothing else is written until it is driven.
-    pub async fn open(
+    pub(crate) async fn open(
         context: Rc<Context>,
         group: LaneId,
         record: &mut Record,
@@ -229,17 +229,17 @@ impl<M: Machine> Replica<M> {
     }
 
     /// Asks to be taken out of its group and rebuilt.
-    pub fn mark_for_rebuild(&self) {
+    pub(crate) fn mark_for_rebuild(&self) {
         self.is_damaged.set(true);
     }
 
     /// Whether it lacks entries that it once acknowledged. Its vote could then lose them for all.
-    pub fn has_lost_entries(&self) -> bool {
+    pub(crate) fn has_lost_entries(&self) -> bool {
         self.has_lost_entries.get()
     }
 
     /// Whether this node has no space for the lane's records.
-    pub fn is_out_of_space(&self) -> bool {
+    pub(crate) fn is_out_of_space(&self) -> bool {
         space::is_full(&self.log)
     }
 
@@ -249,12 +249,12 @@ impl<M: Machine> Replica<M> {
     }
 
     /// Whether it is a follower that is falling behind for lack of space.
-    pub fn refuses_entries(&self) -> bool {
+    pub(crate) fn refuses_entries(&self) -> bool {
         self.space.refuses_entries(&self.log) && !self.is_leader()
     }
 
     /// How much of the log its applied state keeps alive.
-    pub fn size(&self) -> Size {
+    pub(crate) fn size(&self) -> Size {
         self.state().size()
     }
 
@@ -331,7 +331,7 @@ impl<M: Machine> Replica<M> {
     }
 
     /// Stops at once, as a crash would, so that the log's files can be replaced.
-    pub async fn abandon(&self) {
+    pub(crate) async fn abandon(&self) {
         let lane = self.group;
         self.role.set(Role::Following);
         self.stop(|outcome| Error::NotLeader { lane, outcome });

@@ -118,7 +118,7 @@ impl VoteGuard {
         let Some(torn_flush) = &mut self.torn_flush else {
             return true;
         };
-        // A voter that grants this replica a pre-vote has no longer a log.
+        // A voter grants a pre-vote only if its log is no longer than this one.
         if is_voter && (is_grant || head.kind == RaftKind::PreVote) {
             poll.heard.insert(head.from);
             poll.longest = poll.longest.max((head.log_term, head.index));
