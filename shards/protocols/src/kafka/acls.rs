@@ -23,7 +23,7 @@ use millrace_state::access::{Rule, check_user_name};
 use millrace_state::topics::TopicChange;
 
 use super::errors::{Code, Refusal};
-use super::{Call, text, topics};
+use super::{Call, text, topic_changes};
 
 /// In the replies to one request.
 const ACLS_MAX: usize = 65_536;
@@ -102,7 +102,9 @@ impl Meaning {
         match self {
             Self::Rule(topic, rule) => {
                 let change = TopicChange::Access { rule, holds };
-                topics::change(call, &topic, change, false).await.map(drop)
+                topic_changes::change(call, &topic, change, false)
+                    .await
+                    .map(drop)
             }
             Self::Permission(name, permission) => {
                 let action = UserAction::SetPermission {

@@ -1,17 +1,15 @@
 //! One request on its way through a handler: decoding it within a budget, and framing its reply.
 
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use kafka_protocol::protocol::{Encodable, StrBytes};
 use millrace_broker::api::limits::RECORD_KEY;
 use millrace_broker::api::{Mode, TopicHandle, TopicKey};
-use millrace_broker::routing::Router;
 use millrace_model::Permission;
 use millrace_runtime::{Permit, Task};
-use millrace_state::{Catalog, Error, Operation, Topic};
+use millrace_state::Error;
 use millrace_wire::kafka::{self, Api, ELEMENT_BYTES, Writer};
 use uuid::Uuid;
 

@@ -27,7 +27,7 @@ use uuid::Uuid;
 
 use super::brokers::{Broker, Brokers};
 use super::errors::{self, Code, Refusal};
-use super::{Call, text, topics};
+use super::{Call, text, topic_changes};
 use crate::connection::{Reply, Step};
 
 /// One Metadata request creates no more topics. The client is told to ask again for the rest.
@@ -161,7 +161,7 @@ async fn find_or_create(
         partitions: None,
         settings: Vec::new(),
     };
-    let created = topics::change(call, name, change, false).await;
+    let created = topic_changes::change(call, name, change, false).await;
     created.map_err(|refusal| match call.failed(refusal).code {
         code if code.is_retriable() => ask_again,
         code => code.code(),

@@ -20,7 +20,7 @@ use millrace_state::settings::VALUE_BYTES_MAX;
 use millrace_state::topics::{Expect, PARTITIONS_DEFAULT, TopicChange};
 
 use super::errors::{Code, Refusal};
-use super::{Call, text, topics};
+use super::{Call, text, topic_changes};
 
 /// The configs in one reply: all those of about 2,000 topics.
 pub(super) const DESCRIBED_MAX: usize = 80_000;
@@ -189,14 +189,16 @@ async fn alter(
     }
     let settings = match gather(call, settings) {
         Ok(settings) => settings,
-        Err(refusal) => return Err(topics::refuse(call, name, Expect::Present, refusal).await),
+        Err(refusal) => {
+            return Err(topic_changes::refuse(call, name, Expect::Present, refusal).await);
+        }
     };
     let define = TopicChange::Define {
         expect: Expect::Present,
         partitions: None,
         settings,
     };
-    topics::change(call, name, define, validate_only)
+    topic_changes::change(call, name, define, validate_only)
         .await
         .map(drop)
 }

@@ -22,6 +22,7 @@ mod offsets;
 mod partitions;
 mod produce;
 mod sasl;
+mod topic_changes;
 mod topics;
 mod transactions;
 

@@ -15,53 +15,15 @@ use kafka_protocol::messages::{
     BrokerId, CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest,
     CreateTopicsResponse, DeleteTopicsRequest, DeleteTopicsResponse, TopicName,
 };
-use millrace_broker::api::{ChangeTopic, ChangeTopicError, Describe, TopicHandle};
+use millrace_broker::api::Describe;
+use millrace_state::Error;
 use millrace_state::topics::{Expect, TopicChange};
-use millrace_state::{Error, Outcome};
 use millrace_wire::v2::is_valid_topic_name;
 use uuid::Uuid;
 
 use super::errors::{Code, Refusal};
+use super::topic_changes::{change, refuse};
 use super::{Call, configs, text};
-
-/// Makes a change, or only checks it. Returns the topic as it is or would be.
-pub(super) async fn change(
-    call: &Call,
-    name: &str,
-    change: TopicChange,
-    validate_only: bool,
-) -> Result<TopicHandle<Describe>, Refusal> {
-    let request = ChangeTopic {
-        is_dry_run: validate_only,
-        ..ChangeTopic::new(name, change)
-    };
-    let changed = call.session.caller.send(request).await;
-    changed.map(|it| it.topic).map_err(|error| match error {
-        // The one code on which admin clients look for another node and try again.
-        ChangeTopicError::Other(
-            Error::NotReady
-            | Error::NotLeader {
-                outcome: Outcome::NotAccepted,
-                ..
-            },
-        ) => Refusal::new(Code::NotController, error.to_string()),
-        ChangeTopicError::Other(error) => error.into(),
-        in_use => Refusal::new(Code::PolicyViolation, in_use.to_string()),
-    })
-}
-
-/// The answer to a definition that is wrong in itself. As in Kafka, it comes first that the topic's
-/// name is bad, or that the topic is or is not there.
-pub(super) async fn refuse(call: &Call, name: &str, expect: Expect, refusal: Refusal) -> Refusal {
-    let bare = TopicChange::Define {
-        expect,
-        partitions: None,
-        settings: Vec::new(),
-    };
-    let checked = change(call, name, bare, true).await;
-    // A definition with fewer partitions than the default may have room.
-    (checked.err().filter(|it| it.code != Code::PolicyViolation)).unwrap_or(refusal)
-}
 
 /// Refuses the names that a request has more than once, as Kafka does.
 fn repeats<'a>(

@@ -1,7 +1,6 @@
 //! The broker's errors as Wire v2's typed ones.
 
 use millrace_broker::api::PublishError;
-use millrace_broker::routing::Router;
 use millrace_state::access::AccessError;
 use millrace_state::held::HeldError;
 use millrace_state::queues::QueueError;
@@ -28,15 +27,6 @@ impl From<Error> for Refusal {
 }
 
 impl Refusal {
-    /// For an error from one of `topic`'s lanes. A partition that is gone was deleted with its
-    /// topic, unless the topic is still there.
-    pub fn from_lane(shard: &Router, topic: &str, error: Error) -> Self {
-        match (error, shard.catalog().topic(topic)) {
-            (Error::PartitionRetired, Err(not_found)) => not_found.into(),
-            (error, _) => error.into(),
-        }
-    }
-
     pub fn typed(self, command: Command) -> TypedError {
         let (error, outcome) = match self {
             Self::Typed(error) => (error, Outcome::NotAccepted),

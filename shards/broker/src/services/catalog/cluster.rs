@@ -29,7 +29,7 @@ impl Call for ChangeCluster {
             };
             controller.edit_cluster(edit).await?;
             tracing::info!(?change, ?caller, "cluster changed");
-            controller.spread().await;
+            controller.await_propagation().await;
             Ok(())
         });
     }

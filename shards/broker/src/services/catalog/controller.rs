@@ -24,8 +24,8 @@ use crate::lane::Principal;
 use crate::routing::Router;
 
 /// A node that has not caught up by then learns of the change late, and clients there retry.
-const SPREAD_MAX: Duration = Duration::from_secs(2);
-const SPREAD_POLL: Duration = Duration::from_micros(500);
+const PROPAGATION_MAX: Duration = Duration::from_secs(2);
+const PROPAGATION_POLL: Duration = Duration::from_micros(500);
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
 pub struct Controller {
@@ -35,8 +35,8 @@ pub struct Controller {
     pub(super) changed: Rc<Signal>,
     /// A connection has one change waiting at a time, which bounds the queues of these two locks.
     /// Nodes, placement and users have their own, since a topic change can wait for them.
-    pub(super) topics_turn: Mutex,
-    pub(super) cluster_turn: Mutex,
+    pub(super) topics_lock: Mutex,
+    pub(super) cluster_lock: Mutex,
 }
 
 impl Controller {
@@ -50,8 +50,8 @@ impl Controller {
             router: router.clone(),
             supervisor,
             changed,
-            topics_turn: Mutex::default(),
-            cluster_turn: Mutex::default(),
+            topics_lock: Mutex::default(),
+            cluster_lock: Mutex::default(),
         });
         router.context.mesh.register(&controller);
         controller
@@ -84,14 +84,14 @@ impl Controller {
                 });
                 is_done = edited.await.is_ok();
                 if self.has_unfinished_change()
-                    && let Some(turn) = self.topics_turn.try_lock()
+                    && let Some(guard) = self.topics_lock.try_lock()
                 {
                     let own = self.clone();
                     router.host.spawn(Box::pin(async move {
                         if own.finish_changes().await.is_err() {
                             own.router.host.sleep(RETRY_PAUSE).await;
                         }
-                        drop(turn);
+                        drop(guard);
                         own.changed.raise();
                     }));
                 }
@@ -106,7 +106,7 @@ impl Controller {
 
     /// Waits for the change under way, then closes the catalog's log. Says whether one was open.
     pub async fn close(&self) -> Result<bool, Error> {
-        let _turn = self.topics_turn.lock().await;
+        let _guard = self.topics_lock.lock().await;
         let Some(replica) = self.supervisor.close() else {
             return Ok(false);
         };
@@ -134,7 +134,7 @@ impl Controller {
         &self,
         edit: impl FnOnce(&mut Cluster) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let _turn = self.cluster_turn.lock().await;
+        let _guard = self.cluster_lock.lock().await;
         let replica = self.settled().await?;
         let before = replica.state().cluster().clone();
         let mut cluster = Cluster::clone(&before);
@@ -175,7 +175,7 @@ impl Controller {
     }
 
     /// Waits until every live node has published the catalog as it is now.
-    pub(super) async fn spread(&self) {
+    pub(super) async fn await_propagation(&self) {
         let router = &self.router;
         let Some(version) = self
             .supervisor
@@ -184,7 +184,7 @@ impl Controller {
         else {
             return;
         };
-        let deadline = router.host.now() + SPREAD_MAX;
+        let deadline = router.host.now() + PROPAGATION_MAX;
         loop {
             let (cluster_status, catalog) = (router.cluster_status(), router.catalog());
             let mut lagging = cluster_status
@@ -197,12 +197,12 @@ impl Controller {
             if !lagging.any(|status| is_awaited(status.info.id)) {
                 return;
             }
-            router.host.sleep(SPREAD_POLL).await;
+            router.host.sleep(PROPAGATION_POLL).await;
         }
     }
 }
 
-pub(super) fn check_topic_room(
+pub(super) fn check_topic_limit(
     router: &Router,
     catalog: &Catalog,
     entry: &CatalogEntry,

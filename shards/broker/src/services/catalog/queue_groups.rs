@@ -11,7 +11,7 @@ use millrace_state::queues::{GroupChange, QueueGroupId};
 use millrace_state::{Error, LaneId};
 use serde::{Deserialize, Serialize};
 
-use super::controller::{Controller, carry_out, check_topic_room, commit};
+use super::controller::{Controller, carry_out, check_topic_limit, commit};
 use crate::routing::{Call, Router};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -78,7 +78,7 @@ impl Controller {
         owner: Option<&Arc<str>>,
     ) -> Result<QueueGroupId, Error> {
         let router = &self.router;
-        let _turn = self.topics_turn.lock().await;
+        let _guard = self.topics_lock.lock().await;
         let replica = self.finish_changes().await?;
         let request = QueueGroupRequest {
             topic: &asked.topic,
@@ -97,7 +97,7 @@ impl Controller {
             if replica.term() != term {
                 return Err(Error::not_leader(LaneId::CATALOG));
             }
-            check_topic_room(router, &replica.state(), entry)?;
+            check_topic_limit(router, &replica.state(), entry)?;
             commit(&replica, entry).await?;
             if entry.definition().is_some() {
                 let carried_out = carry_out(router, &replica).await;
@@ -109,19 +109,19 @@ impl Controller {
             let (group, topic, settings) = (&asked.group, &asked.topic, &plan.group.settings);
             tracing::info!(?group, topic, ?settings, "queue group defined");
         }
-        self.spread().await;
+        self.await_propagation().await;
         Ok(plan.group.id)
     }
 
     async fn delete_queue_groups(&self, name: String) -> Result<bool, Error> {
-        let _turn = self.topics_turn.lock().await;
+        let _guard = self.topics_lock.lock().await;
         let replica = self.finish_changes().await?;
         if replica.state().queue_groups().named(&name).next().is_none() {
             return Ok(false);
         }
         commit(&replica, &CatalogEntry::DeleteQueueGroups(name.clone())).await?;
         tracing::info!(group = ?name, "queue group deleted");
-        self.spread().await;
+        self.await_propagation().await;
         Ok(true)
     }
 }

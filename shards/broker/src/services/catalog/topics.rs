@@ -9,7 +9,7 @@ use millrace_state::topics::{Plan, TopicChange};
 use millrace_state::{Catalog, Error, LaneId};
 use serde::{Deserialize, Serialize};
 
-use super::controller::{Controller, carry_out, check_logged_in, check_topic_room, commit};
+use super::controller::{Controller, carry_out, check_logged_in, check_topic_limit, commit};
 use crate::lane::Principal;
 use crate::routing::{Call, Router};
 
@@ -90,7 +90,7 @@ async fn apply(controller: &Controller, asked: &ChangeTopic) -> Result<Plan, Err
         caller,
     } = asked;
     let router = &controller.router;
-    let _turn = controller.topics_turn.lock().await;
+    let _guard = controller.topics_lock.lock().await;
     let replica = controller.finish_changes().await?;
     if replica.state().lanes().next().is_none() {
         return Err(Error::NotReady);
@@ -101,17 +101,17 @@ async fn apply(controller: &Controller, asked: &ChangeTopic) -> Result<Plan, Err
     let Some(entry) = &plan.entry else {
         return Ok(plan);
     };
-    check_topic_room(router, &replica.state(), entry)?;
+    check_topic_limit(router, &replica.state(), entry)?;
     commit(&replica, entry).await?;
     if *change == TopicChange::Delete {
         // Clients that the deletion interrupts must then find the topic gone.
-        controller.spread().await;
+        controller.await_propagation().await;
     }
     let carried_out = carry_out(router, &replica).await;
     controller.changed.raise();
     // A committed intent is carried out sooner or later, so no failure is a clean refusal now.
     carried_out.map_err(Error::with_unknown_outcome)?;
-    controller.spread().await;
+    controller.await_propagation().await;
     let (partitions, revision) = (plan.topic.partitions.len(), plan.topic.revision);
     let action = match change {
         TopicChange::Define { .. } | TopicChange::Access { .. } => "defined",

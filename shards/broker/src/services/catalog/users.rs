@@ -64,7 +64,7 @@ pub async fn register_users(router: Rc<Router>) {
 async fn apply(controller: &Controller, asked: ChangeUser) -> Result<(), Error> {
     let ChangeUser(change, caller) = asked;
     let router = &controller.router;
-    let _turn = controller.cluster_turn.lock().await;
+    let _guard = controller.cluster_lock.lock().await;
     let replica = controller.settled().await?;
     if !matches!(change, UserChange::Configure(..)) {
         check_logged_in(router, &caller)?;
@@ -82,6 +82,6 @@ async fn apply(controller: &Controller, asked: ChangeUser) -> Result<(), Error> 
             tracing::info!(%node, count = users.len(), "a node's configured users changed");
         }
     }
-    controller.spread().await;
+    controller.await_propagation().await;
     Ok(())
 }

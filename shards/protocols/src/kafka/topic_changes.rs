@@ -1,0 +1,47 @@
+//! Sending a topic change, for the requests on topics, configs and ACLs.
+
+use millrace_broker::api::{ChangeTopic, ChangeTopicError, Describe, TopicHandle};
+use millrace_state::topics::{Expect, TopicChange};
+use millrace_state::{Error, Outcome};
+
+use super::Call;
+use super::errors::{Code, Refusal};
+
+/// Makes a change, or only checks it. Returns the topic as it is or would be.
+pub(super) async fn change(
+    call: &Call,
+    name: &str,
+    change: TopicChange,
+    validate_only: bool,
+) -> Result<TopicHandle<Describe>, Refusal> {
+    let request = ChangeTopic {
+        is_dry_run: validate_only,
+        ..ChangeTopic::new(name, change)
+    };
+    let changed = call.session.caller.send(request).await;
+    changed.map(|it| it.topic).map_err(|error| match error {
+        // The one code on which admin clients look for another node and try again.
+        ChangeTopicError::Other(
+            Error::NotReady
+            | Error::NotLeader {
+                outcome: Outcome::NotAccepted,
+                ..
+            },
+        ) => Refusal::new(Code::NotController, error.to_string()),
+        ChangeTopicError::Other(error) => error.into(),
+        in_use => Refusal::new(Code::PolicyViolation, in_use.to_string()),
+    })
+}
+
+/// The answer to a definition that is wrong in itself. As in Kafka, it comes first that the topic's
+/// name is bad, or that the topic is or is not there.
+pub(super) async fn refuse(call: &Call, name: &str, expect: Expect, refusal: Refusal) -> Refusal {
+    let bare = TopicChange::Define {
+        expect,
+        partitions: None,
+        settings: Vec::new(),
+    };
+    let checked = change(call, name, bare, true).await;
+    // A definition with fewer partitions than the default may have room.
+    (checked.err().filter(|it| it.code != Code::PolicyViolation)).unwrap_or(refusal)
+}
