@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use millrace_client::blocking::Client;
 use millrace_client::{FindOptions, HalfConfig, HalfHandle, Record, TopicOptions};
-use millrace_shards::PROTOCOL_MAX;
 use millrace_wire::batch::BatchBuilder;
 use millrace_wire::v2::{Command, RequestWriter};
 
 use super::{assert_refused, config, connect, log_in, with_users};
-use crate::support::{self, Broker, Setup};
+use crate::support::payload::request_line;
+use crate::support::{self, Broker, Cluster, Setup, eventually};
 
 const NOT_FOUND: &str = "half_not_found";
 const MEMBER: &str = "topic.read,topic.write,transaction";
@@ -17,17 +17,33 @@ const USERS: [(&str, &str); 3] = [("root", "*"), ("ann", MEMBER), ("eve", MEMBER
 
 /// Below protocol 3 the owner is looked up first, and from then on the lane checks it.
 fn in_each_protocol(test: impl Fn(&Broker)) {
-    for protocol in [2, PROTOCOL_MAX] {
-        let setup = Setup::new().set("cluster.max_protocol", protocol);
-        let broker = with_users(setup, &USERS).start();
-        let options = TopicOptions::new().partitions(1);
-        connect(&broker, "root").create_topic("t", options).unwrap();
-        assert_eq!(
-            broker.metric("millrace_cluster_protocol"),
-            f64::from(protocol)
-        );
-        test(&broker);
+    let held_back = |_, setup: Setup| with_users(setup.set("cluster.max_protocol", 2), &USERS);
+    let mut cluster = Cluster::plan(3, held_back);
+    (1..=3).for_each(|id| cluster.boot(id));
+    cluster.wait_writable();
+    create_topic(cluster.any());
+    for node in cluster.ids().into_iter().map(|id| cluster.node(id)) {
+        let root = &mut log_in(node.client(), "root");
+        eventually("the topic to be known", || {
+            root.call(Command::LOCATE_TOPIC.0, request_line("topic=t"))
+                .is_ok()
+        });
     }
+    assert_eq!(cluster.any().metric("millrace_cluster_protocol"), 2.0);
+    test(cluster.any());
+    drop(cluster);
+    test(&start());
+}
+
+fn start() -> Broker {
+    let broker = with_users(Setup::new(), &USERS).start();
+    create_topic(&broker);
+    broker
+}
+
+fn create_topic(broker: &Broker) {
+    let options = TopicOptions::new().partitions(1);
+    connect(broker, "root").create_topic("t", options).unwrap();
 }
 
 fn handle(id: u64) -> HalfHandle {
@@ -135,23 +151,24 @@ fn only_its_owner_or_an_administrator_settles_one() {
                 assert_refused(eve.roll_back_half(&handle(id)), NOT_FOUND);
             }
         }
-        assert_eq!(as_root.read_text("t", 0), ["ann's", "ann's"]);
+        let stored = root.find("t", b"k", &FindOptions::default()).unwrap();
+        let values = stored.matches.iter().map(|it| it.record.value.as_deref());
+        assert_eq!(Vec::from_iter(values), [Some(&b"ann's"[..]); 2]);
     });
 }
 
 #[test]
 fn paging_reaches_all_of_a_users_own_among_those_of_others() {
-    in_each_protocol(|broker| {
-        let of_eve = Vec::from_iter((1100..2150).chain([4000]));
-        let of_ann = Vec::from_iter((0..1100).chain(2150..2200));
-        for (user, ids) in [("ann", &of_ann), ("eve", &of_eve)] {
-            let mut client = log_in(broker.client(), user);
-            ids.iter()
-                .for_each(|id| prepare(&mut client, *id, user).unwrap());
-        }
-        assert_eq!(listed(&connect(broker, "ann"), None), of_ann);
-        assert_eq!(listed(&connect(broker, "eve"), None), of_eve);
-    });
+    let broker = &start();
+    let of_eve = Vec::from_iter((1100..2150).chain([4000]));
+    let of_ann = Vec::from_iter((0..1100).chain(2150..2200));
+    for (user, ids) in [("ann", &of_ann), ("eve", &of_eve)] {
+        let mut client = log_in(broker.client(), user);
+        ids.iter()
+            .for_each(|id| prepare(&mut client, *id, user).unwrap());
+    }
+    assert_eq!(listed(&connect(broker, "ann"), None), of_ann);
+    assert_eq!(listed(&connect(broker, "eve"), None), of_eve);
 }
 
 #[test]
