@@ -3,7 +3,6 @@
 use millrace_state::Outcome;
 use millrace_state::topics::{Expect, TopicChange};
 
-use crate::direct::Direct;
 use crate::node::Node;
 use crate::world::World;
 
@@ -64,7 +63,11 @@ pub async fn change_any_topic(node: &Node) {
 }
 
 pub fn define(world: &World, expect: Expect, partitions: u32) -> TopicChange {
-    let settings = world.pick(&SETTINGS).iter();
+    // With it, each level of acks asks for a durability of its own.
+    let settings = world
+        .pick(&SETTINGS)
+        .iter()
+        .chain(&[("durability", "persisted")]);
     TopicChange::Define {
         expect,
         partitions: Some(partitions),
@@ -83,15 +86,12 @@ pub async fn change_topic(node: &Node, name: &str, change: TopicChange) {
     tracing::debug!(name, ?change, "changing a topic");
     world.count("client: topic changes", 1);
     world.topics.borrow_mut().ask(name, &change);
-    let result = node.any_shard().change_topic(name, change).await;
+    let result = node.client().change_topic(name, change).await;
     if let Err(error) = &result {
         world.excuse("a topic change", error);
         if error.outcome() == Outcome::Unknown {
             return;
         }
     }
-    world
-        .topics
-        .borrow_mut()
-        .settle(&node.any_shard().catalog(), Some(result.is_ok()));
+    node.settle_topics(Some(result.is_ok()));
 }

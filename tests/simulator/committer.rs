@@ -2,11 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use millrace_state::offsets::Commit;
+use millrace_broker::api::{NewOffset, NewOffsets};
 use millrace_state::{Error, Outcome, PartitionId};
 
 use crate::node::Node;
-use crate::offsets;
 use crate::partition::Status;
 
 type Offsets = BTreeMap<PartitionId, u64>;
@@ -29,25 +28,20 @@ fn group_of(client: u8) -> String {
 
 /// Commits to several partitions at once, or now and then deletes their commits.
 pub async fn commit(node: &Node, client: u8) {
-    let (world, shard) = (&node.world, node.any_shard());
-    let mut commits = Vec::new();
-    for topic in world.topics.borrow().definitions() {
-        for (number, place) in (0..).zip(&topic.partitions).filter(|_| world.one_in(2)) {
-            commits.push(Commit {
-                partition: place.id,
-                topic: topic.id,
-                number,
-                offset: world.number(..),
-                leader_epoch: -1,
-                metadata: "m".repeat(world.pick(&[0, 0, 10, 3000])).into(),
-            });
-        }
+    let (world, deletes) = (&node.world, node.world.one_in(6));
+    let (mut offsets, mut named) = (NewOffsets::default(), Offsets::new());
+    let places = world.topics.borrow().live_places();
+    for place in places.into_iter().filter(|_| world.one_in(2)) {
+        let (target, offset) = (world.targets(place.id).read, world.number(..));
+        let new = NewOffset {
+            partition: target.partition,
+            offset: (!deletes).then_some(offset),
+            leader_epoch: -1,
+            metadata: &"m".repeat(world.pick(&[0, 0, 10, 3000])),
+        };
+        offsets.add(&target.topic, new).unwrap();
+        named.insert(place.id, offset);
     }
-    let named: Offsets = commits
-        .iter()
-        .map(|commit| (commit.partition, commit.offset))
-        .collect();
-    let deletes = world.one_in(6);
     tracing::debug!(client, ?named, deletes, "committing");
     world.count("client: offset commits", 1);
 
@@ -63,11 +57,7 @@ pub async fn commit(node: &Node, client: u8) {
         .borrow_mut()
         .states(client)
         .extend(after.clone());
-    let (commits, cleared) = match deletes {
-        true => (Vec::new(), named.keys().copied().collect()),
-        false => (commits, Vec::new()),
-    };
-    let states = match offsets::commit(&shard, &group_of(client), commits, cleared).await {
+    let states = match node.client().commit(&group_of(client), offsets).await {
         Ok(()) => after,
         Err(error) => {
             let is_retiring = |id: &PartitionId| world.partition(*id).status != Status::Live;
@@ -87,14 +77,15 @@ pub async fn commit(node: &Node, client: u8) {
 pub async fn read_commits(node: &Node, client: u8) {
     let world = &node.world;
     let live_before = world.topics.borrow().live_places();
-    let found: Offsets = match offsets::fetch(&node.any_shard(), &group_of(client), None).await {
+    let found: Offsets = match node.client().committed(&group_of(client), None).await {
         Ok(found) => found
             .iter()
             .map(|commit| (commit.partition, commit.offset))
             .collect(),
         Err(error) => return world.excuse("a read of commits", &error),
     };
-    for id in found.keys() {
+    // A reply leaves out the commits of deleted topics, so those are looked for in the lanes.
+    for id in found.keys().chain(&stored_commits(node, &group_of(client))) {
         ensure!(
             live_before.iter().any(|place| place.id == *id),
             "group {client}: a commit to the deleted partition {id} has returned"
@@ -112,4 +103,17 @@ pub async fn read_commits(node: &Node, client: u8) {
     );
     states.retain(matches);
     world.count("client: commits verified", found.len() as u64);
+}
+
+fn stored_commits(node: &Node, group: &str) -> Vec<PartitionId> {
+    let mut ids = Vec::new();
+    for lane in node.shards.iter().flat_map(|shard| shard.lanes()) {
+        ids.extend(
+            lane.state()
+                .offsets()
+                .of_group(group)
+                .map(|commit| commit.partition),
+        );
+    }
+    ids
 }

@@ -4,23 +4,17 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_broker::Shard;
-use millrace_broker::api::NewBatch;
-use millrace_broker::lane::Append;
-use millrace_broker::routing::{Call, Routing};
-use millrace_broker::services::groups::{
-    Claim, CommitOffsets, Committer, JoinGroup, LeaveGroup, MemberCall, group_names,
+use millrace_broker::api::{
+    Claim, CommitOffsets, Committer, JoinGroup, LeaveGroup, ListGroups, NewOffsets, Request,
 };
 use millrace_runtime::sim::Sim;
 use millrace_shards::Options;
-use millrace_state::offsets::Commit;
 use millrace_state::producers::Producer;
-use millrace_state::settings::Durability;
 use millrace_state::topics::{Expect, TopicChange};
 use millrace_state::{Error, Topic};
 use millrace_wire::batch::BatchBuilder;
 
-use crate::direct::Direct;
+use crate::client::{Client, Message};
 use crate::node::{self, Node};
 use crate::scenario::start;
 use crate::world::World;
@@ -31,7 +25,7 @@ const HOUR: Duration = Duration::from_secs(3600);
 /// A node with one lane, and the topic `t`.
 struct Rig {
     node: Rc<Node>,
-    shard: Rc<Shard>,
+    client: Client,
     topic: Arc<Topic>,
 }
 
@@ -50,9 +44,13 @@ impl Rig {
         };
         node.process
             .block_on(crate::admin::change_topic(&node, "t", change));
-        let shard = node.any_shard();
-        let topic = shard.catalog().topic("t").unwrap().clone();
-        Self { node, shard, topic }
+        let topic = node.any_shard().catalog().topic("t").unwrap().clone();
+        let client = node.client();
+        Self {
+            node,
+            client,
+            topic,
+        }
     }
 
     fn sleep(&self, time: Duration) {
@@ -75,35 +73,35 @@ impl Rig {
             sequence,
             idempotent: true,
         };
-        let (place, batch) = (
-            self.topic.partitions[partition],
-            NewBatch::new(batch.finish(), 1, producer),
-        );
-        let append = Append::new(place.id, vec![batch], Durability::Replicated);
-        let written = async { self.shard.append(place.lane, append, false).await };
-        Ok(self.node.process.block_on(written)?.last_offset)
+        let message = Message::new(batch.finish(), producer);
+        self.node.process.block_on(
+            self.client
+                .publish(self.topic.partitions[partition], message),
+        )
+    }
+
+    fn offsets(&self) -> NewOffsets {
+        self.client.offsets(self.topic.partitions[0], 0).unwrap()
     }
 
     fn commit(&self, group: &str) -> Result<(), Error> {
-        let commits = vec![Commit::new(&self.topic, 0, 0)?];
-        let stored = crate::offsets::commit(&self.shard, group, commits, Vec::new());
-        self.node.process.block_on(stored)
+        self.node
+            .process
+            .block_on(self.client.commit(group, self.offsets()))
     }
 
     fn commit_as(&self, group: &str, claim: &Claim) {
-        let call = CommitOffsets {
-            group: group.into(),
-            committer: Committer::Wire(claim.clone()),
-            user: None,
-            commits: vec![Commit::new(&self.topic, 0, 0).unwrap()],
-            cleared: Vec::new(),
-        };
-        self.send(group, call).unwrap().unwrap();
+        let (committer, offsets) = (Committer::Wire(claim), self.offsets());
+        self.send(CommitOffsets {
+            group,
+            committer,
+            offsets,
+        })
+        .unwrap();
     }
 
-    fn send<C: Call>(&self, group: &str, call: C) -> Result<C::Reply, Error> {
-        let lane = self.shard.catalog().coordinator(group);
-        (self.node.process).block_on(self.shard.send(lane, call, Routing::Redirect))
+    fn send<R: Request>(&self, request: R) -> Result<R::Reply, R::Error> {
+        self.node.process.block_on(self.client.caller.send(request))
     }
 
     fn join(&self, group: &str) -> Result<Claim, Error> {
@@ -112,27 +110,16 @@ impl Rig {
             member: member.into(),
             generation: None,
         };
-        let member = MemberCall {
-            group: group.into(),
-            claim: claim("m"),
-            user: None,
-        };
-        Ok(claim(
-            &self
-                .send(
-                    group,
-                    JoinGroup {
-                        member,
-                        filter: None,
-                    },
-                )?
-                .member,
-        ))
+        let joined = self.send(JoinGroup {
+            group,
+            claim: &claim("m"),
+            filter: None,
+        })?;
+        Ok(claim(&joined.member))
     }
 
     fn groups(&self) -> String {
-        let names = self.node.process.block_on(group_names(&self.shard));
-        Vec::from_iter(names.unwrap()).join(" ")
+        Vec::from_iter(self.send(ListGroups).unwrap()).join(" ")
     }
 }
 
@@ -181,12 +168,11 @@ fn only_at_the_limit_do_empty_groups_go_that_were_idle_for_a_week_and_the_oldest
     rig.skip_days(6);
     assert_limit(rig.commit("new"), "broker.max_groups");
     rig.commit("young").unwrap();
-    let member = MemberCall {
-        group: "left".into(),
-        claim: leaving,
-        user: None,
-    };
-    rig.send("left", LeaveGroup(member)).unwrap();
+    rig.send(LeaveGroup {
+        group: "left",
+        claim: &leaving,
+    })
+    .unwrap();
     rig.skip_days(2);
     rig.commit("revived").unwrap();
     assert_eq!(rig.groups(), "left live old oldest revived young");

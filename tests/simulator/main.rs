@@ -19,14 +19,13 @@ macro_rules! ensure {
 
 mod admin;
 mod bank;
+mod client;
 mod cluster;
 mod committer;
-mod direct;
 mod faults;
 mod founding;
 mod limits;
 mod node;
-mod offsets;
 mod partition;
 mod planted;
 mod producer;

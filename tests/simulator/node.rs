@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_broker::Shard;
+use millrace_broker::api::Routing;
 use millrace_io::LogOptions;
 use millrace_replication::cluster::Setup;
 use millrace_replication::{Answer, IDENTITY_FILE, Identity, Layout, Responder, Root, Usage};
@@ -17,8 +18,9 @@ use millrace_runtime::sim::{Process, SimDisk};
 use millrace_shards::Options;
 use millrace_state::Error;
 
+use crate::client::Client;
 use crate::planted::LyingDisk;
-use crate::world::World;
+use crate::world::{Targets, World};
 
 const ROOTS: [(&str, Root); 2] = [("/metadata", Root::Metadata), ("/data", Root::Data)];
 const KIB: u64 = 1024;
@@ -186,6 +188,27 @@ impl Node {
     /// The shard that a new connection lands on.
     pub fn any_shard(&self) -> Rc<Shard> {
         self.world.pick(&self.shards)
+    }
+
+    pub fn client(&self) -> Client {
+        Client::connect(self.any_shard(), self.world.routing())
+    }
+
+    /// Holds the catalog against its model, and takes new handles for the partitions. `happened` is
+    /// what the client was told of the change in doubt, if anything.
+    pub fn settle_topics(&self, happened: Option<bool>) {
+        let (world, shard) = (&self.world, self.any_shard());
+        world.topics.borrow_mut().settle(&shard.catalog(), happened);
+        let client = Client::connect(shard, Routing::Redirect);
+        for place in world.topics.borrow().live_places() {
+            let (Ok(read), Ok(write)) = (client.target(place), client.target(place)) else {
+                violation!("a client cannot open partition {}", place.id)
+            };
+            world
+                .targets
+                .borrow_mut()
+                .insert(place.id, Targets { read, write });
+        }
     }
 
     /// The last two phases of a shutdown. The clients have finished.

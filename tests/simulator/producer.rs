@@ -1,19 +1,16 @@
 //! The clients that publish: pipelined, at every durability, and with idempotent retries.
 
 use std::ops::Range;
-use std::rc::Rc;
 
 use fastrand::Rng;
-use millrace_broker::Shard;
-use millrace_broker::api::{NewBatch, Written};
-use millrace_broker::lane::Append;
-use millrace_replication::Answer;
+use millrace_broker::api::{Acks, Written};
+use millrace_runtime::Task;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
 use millrace_state::{Error, Outcome, Placement};
 use millrace_wire::batch::BatchBuilder;
 
-use crate::direct::Direct;
+use crate::client::{Client, Message};
 use crate::node::Node;
 use crate::partition::{Fate, Record, Status};
 use crate::planted::Planted;
@@ -27,14 +24,14 @@ const UNACKNOWLEDGED_MAX: usize = 5;
 #[derive(Clone)]
 pub struct Outgoing {
     numbers: Range<usize>,
-    batch: NewBatch,
+    message: Message,
 }
 
 /// One append that is under way.
 struct Sending {
     numbers: Range<usize>,
     durability: Durability,
-    answer: Answer<Written>,
+    answer: Task<Result<Written, Error>>,
     status: Status,
     /// No earlier attempt can have stored it.
     is_fresh: bool,
@@ -88,50 +85,45 @@ fn compose(world: &World, place: Placement, idempotent_as: Option<u8>) -> Outgoi
     });
     Outgoing {
         numbers,
-        batch: NewBatch::new(bytes, count as u32, producer),
+        message: Message::new(bytes, producer),
     }
 }
 
-async fn pack(shard: &Shard, place: Placement, outgoing: &mut Outgoing) {
-    let catalog = shard.catalog();
-    let topic = catalog
-        .topics()
-        .find(|topic| topic.partitions.contains(&place))
-        .cloned();
-    if let Some(topic) = topic {
-        shard.pack(&mut outgoing.batch, &topic).await;
-    }
-}
-
-fn send(
+async fn send(
     world: &World,
-    shard: &Rc<Shard>,
+    connection: &Client,
     place: Placement,
     outgoing: Outgoing,
     durability: Durability,
 ) -> Sending {
-    let Outgoing { numbers, batch } = outgoing;
-    tracing::debug!(partition = place.id.0, ?numbers, ?durability, ?batch.producer, "publishing");
+    let Outgoing { numbers, message } = outgoing;
+    tracing::debug!(partition = place.id.0, ?numbers, ?durability, ?message.producer, "publishing");
     world.count("client: batches sent", 1);
-    let mut partition = world.partition(place.id);
-    let is_fresh = partition.records[numbers.clone()]
-        .iter()
-        .all(|record| record.fate == Fate::Absent);
-    for record in &mut partition.records[numbers.clone()] {
-        if matches!(record.fate, Fate::Absent | Fate::Untraced(_)) {
-            record.fate = Fate::Unknown;
+    let (is_fresh, status) = {
+        let mut partition = world.partition(place.id);
+        let records = &mut partition.records[numbers.clone()];
+        let is_fresh = records.iter().all(|record| record.fate == Fate::Absent);
+        for record in records {
+            if matches!(record.fate, Fate::Absent | Fate::Untraced(_)) {
+                record.fate = Fate::Unknown;
+            }
         }
-    }
-    let asked = if world.planted == Some(Planted::AckBeforeSync) {
-        Durability::Accepted
-    } else {
-        durability
+        (is_fresh, partition.status)
     };
+    let acks = match durability {
+        _ if world.planted == Some(Planted::AckBeforeSync) && !message.is_idempotent() => {
+            Acks::None
+        }
+        Durability::Accepted => Acks::None,
+        Durability::Persisted => Acks::Leader,
+        Durability::Replicated => Acks::All,
+    };
+    let target = world.targets(place.id).write;
     Sending {
         numbers,
         durability,
-        answer: shard.append(place.lane, Append::new(place.id, vec![batch], asked), true),
-        status: partition.status,
+        answer: connection.start_publish(target, message, acks).await,
+        status,
         is_fresh,
     }
 }
@@ -175,7 +167,8 @@ async fn collect(world: &World, place: Placement, sent: Vec<Sending>) -> usize {
             }
             Err(error) => {
                 match error {
-                    Error::PartitionRetired if partition.status != Status::Live => {}
+                    Error::PartitionRetired | Error::TopicNotFound { .. }
+                        if partition.status != Status::Live => {}
                     Error::SequenceGap { .. } if succeeded < nth => {}
                     _ => world.excuse("an append", &error),
                 }
@@ -196,12 +189,12 @@ async fn collect(world: &World, place: Placement, sent: Vec<Sending>) -> usize {
 
 /// Sends a few batches at once, never to be sent again. Returns whether all were acknowledged.
 pub async fn publish(node: &Node, place: Placement, durability: Durability) -> bool {
-    let (world, shard) = (&node.world, node.any_shard());
+    let (world, connection) = (&node.world, node.client());
     let (count, mut sent) = (world.pick(&[1, 1, 2, 6]), Vec::new());
     for _ in 0..count {
-        let mut outgoing = compose(world, place, None);
-        pack(&shard, place, &mut outgoing).await;
-        sent.push(send(world, &shard, place, outgoing, durability));
+        let outgoing = compose(world, place, None);
+
+        sent.push(send(world, &connection, place, outgoing, durability).await);
         if world.one_in(2) {
             world.sleep_ms(0..1).await;
         }
@@ -211,7 +204,7 @@ pub async fn publish(node: &Node, place: Placement, durability: Durability) -> b
 
 /// Sends again what `client` has had no acknowledgement for, then some more.
 pub async fn publish_idempotently(node: &Node, place: Placement, client: u8) {
-    let (world, shard) = (&node.world, node.any_shard());
+    let (world, connection) = (&node.world, node.client());
     let waiting = world
         .partition(place.id)
         .unacknowledged
@@ -232,9 +225,8 @@ pub async fn publish_idempotently(node: &Node, place: Placement, client: u8) {
         world.partition(place.id).unacknowledged[&client].clone(),
         Vec::new(),
     );
-    for mut outgoing in queue {
-        pack(&shard, place, &mut outgoing).await;
-        sent.push(send(world, &shard, place, outgoing, Durability::Replicated));
+    for outgoing in queue {
+        sent.push(send(world, &connection, place, outgoing, Durability::Replicated).await);
     }
     let acknowledged = collect(world, place, sent).await;
     // Now and then the acknowledgements are lost on their way.

@@ -2,13 +2,11 @@
 
 use std::time::Duration;
 
-use futures_lite::future::pending;
-use millrace_broker::api::Page;
-use millrace_broker::services::records::Want;
+use millrace_broker::api::{FetchOptions, Page};
 use millrace_runtime::Host;
-use millrace_state::{Error, Placement};
+use millrace_state::{Error, PartitionId, Placement};
 
-use crate::direct::{Direct, Fetch};
+use crate::client::fetch_options;
 use crate::node::Node;
 use crate::partition::{Known, Status};
 use crate::world::World;
@@ -27,62 +25,67 @@ enum Next {
 async fn fetch(node: &Node, positions: &[(Placement, u64)], wait: Option<Duration>) -> Vec<Next> {
     let world = &node.world;
     let bytes_max = world.pick(&[1, 2_000, 20_000, 1 << 20, 1 << 20]);
-    let want = |&(place, offset)| Want {
-        place,
-        offset,
-        bytes_max,
-        records_max: None,
-    };
-    let fetch = Fetch {
-        wants: positions.iter().map(want).collect(),
-        bytes_max,
+    let options = FetchOptions {
         deadline: wait.map(|wait| node.process.now() + wait),
-        past_end_fails: false,
+        ..fetch_options(bytes_max)
     };
+    let target = |&(place, offset): &(Placement, u64)| (world.targets(place.id).read, offset);
+    let targets = Vec::from_iter(positions.iter().map(target));
     world.count("client: reads", 1);
     let known: Vec<Known> = positions
         .iter()
         .map(|(place, _)| world.partition(place.id).known(world.now()))
         .collect();
-    let pages = node.any_shard().fetch(&fetch, pending()).await.pages;
-    let judged = fetch.wants.iter().zip(known).zip(pages);
+    let pages = node.client().fetch_many(&targets, options).await;
+    let pages = pages.unwrap_or_else(|error| violation!("a read was refused as a whole: {error}"));
+    let judged = positions.iter().zip(known).zip(pages);
     judged
-        .map(|((want, known), page)| judge(world, want, known, page))
+        .map(|((&(place, offset), known), page)| judge(world, place.id, offset, known, page))
         .collect()
 }
 
-fn judge(world: &World, want: &Want, known: Known, page: Result<Page, Error>) -> Next {
-    let (id, now) = (want.place.id, world.now());
+fn judge(
+    world: &World,
+    id: PartitionId,
+    from: u64,
+    known: Known,
+    page: Result<Page, Error>,
+) -> Next {
+    let now = world.now();
     let mut partition = world.partition(id);
     let page = match page {
         Ok(page) => page,
         Err(Error::OffsetOutOfRange {
             earliest, latest, ..
-        }) if want.offset < earliest => {
+        }) if from < earliest => {
             world.count(
                 "seen: records trimmed",
                 partition.see_bounds(known, earliest..latest, now),
             );
             return Next::At(earliest);
         }
-        Err(Error::PartitionRetired) if partition.status != Status::Live => return Next::End,
+        Err(Error::PartitionRetired | Error::TopicNotFound { .. })
+            if partition.status != Status::Live =>
+        {
+            return Next::End;
+        }
         Err(error) => {
             world.excuse("a read", &error);
             return Next::Failed;
         }
     };
-    tracing::debug!(partition = id.0, want.offset, ?page.extent, page.next_offset, batches = page.batches.len(), "read");
+    tracing::debug!(partition = id.0, from, ?page.extent, page.next_offset, batches = page.batches.len(), "read");
     world.count(
         "seen: records trimmed",
         partition.see_bounds(known, page.extent.start..page.extent.end, now),
     );
     ensure!(
-        want.offset >= page.extent.start,
+        from >= page.extent.start,
         "partition {id} served the trimmed offset {}",
-        want.offset
+        from
     );
 
-    let (mut next, mut records, mut gaps) = (want.offset, 0, Vec::new());
+    let (mut next, mut records, mut gaps) = (from, 0, Vec::new());
     for (nth, stored) in page.batches.iter().enumerate() {
         let batch = stored.batch();
         ensure!(
@@ -109,7 +112,7 @@ fn judge(world: &World, want: &Want, known: Known, page: Result<Page, Error>) ->
         }
     }
     ensure!(
-        (next..=page.extent.end.max(want.offset)).contains(&page.next_offset),
+        (next..=page.extent.end.max(from)).contains(&page.next_offset),
         "partition {id}: a read up to {next} goes on from {}",
         page.next_offset
     );

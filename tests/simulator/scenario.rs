@@ -96,10 +96,7 @@ pub fn start(world: &Rc<World>, options: Options) -> Result<Rc<Node>, String> {
     }
     let node = started.unwrap_or_else(|halt| Err(halt.to_string()))?;
     world.count("node: starts", 1);
-    world
-        .topics
-        .borrow_mut()
-        .settle(&node.any_shard().catalog(), None);
+    node.settle_topics(None);
     Ok(node)
 }
 

@@ -23,10 +23,6 @@ impl Topics {
         self.defined.get(name)
     }
 
-    pub fn definitions(&self) -> impl Iterator<Item = &Definition> {
-        self.defined.values()
-    }
-
     pub fn names(&self) -> Vec<String> {
         self.defined.keys().cloned().collect()
     }

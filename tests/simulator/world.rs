@@ -1,14 +1,17 @@
 //! What outlives the node's crashes: its disk, the clients' knowledge, and the faults so far.
 
 use std::cell::{Cell, RefCell, RefMut};
+use std::collections::BTreeMap;
 use std::ops::RangeBounds;
 use std::time::Duration;
 
 use fastrand::Rng;
+use millrace_broker::api::{Read, Routing, Write};
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Process, Sim, SimDisk};
 use millrace_state::{Error, PartitionId};
 
+use crate::client::Target;
 use crate::committer::Groups;
 use crate::partition::Partition;
 use crate::planted::Planted;
@@ -17,11 +20,19 @@ use crate::topics::Topics;
 
 pub const SHUTDOWN: &str = "the shutdown";
 
+#[derive(Clone)]
+pub struct Targets {
+    pub read: Target<Read>,
+    pub write: Target<Write>,
+}
+
 pub struct World {
     pub disk: SimDisk,
     pub planted: Option<Planted>,
     pub topics: RefCell<Topics>,
     pub groups: RefCell<Groups>,
+    /// The last handles that a single node gave for each partition. With them, clients reach deleted ones.
+    pub targets: RefCell<BTreeMap<PartitionId, Targets>>,
     pub tally: RefCell<Tally>,
     /// The disk has a capacity now.
     pub is_cramped: Cell<bool>,
@@ -48,6 +59,7 @@ impl World {
             planted,
             topics: RefCell::default(),
             groups: RefCell::default(),
+            targets: RefCell::default(),
             tally: RefCell::new(Tally::for_one_seed()),
             is_cramped: Cell::new(false),
             was_cramped: Cell::new(false),
@@ -73,12 +85,21 @@ impl World {
         choices[self.number(..choices.len() as u64) as usize].clone()
     }
 
+    /// Whether a client follows redirects, or has the node that it reached pass its request on.
+    pub fn routing(&self) -> Routing {
+        self.pick(&[Routing::Redirect, Routing::Forward])
+    }
+
     pub fn count(&self, event: &'static str, count: u64) {
         self.tally.borrow_mut().add(event, count);
     }
 
     pub fn partition(&self, id: PartitionId) -> RefMut<'_, Partition> {
         RefMut::map(self.topics.borrow_mut(), |topics| topics.partition(id))
+    }
+
+    pub fn targets(&self, id: PartitionId) -> Targets {
+        self.targets.borrow()[&id].clone()
     }
 
     /// The true time, which no jump of a wall clock moves.

@@ -7,10 +7,11 @@ use millrace_io::Owner;
 use millrace_replication::cluster::{Body, Op, encode};
 use millrace_replication::key_index;
 use millrace_replication::replica::{Owned, from_peer};
-use millrace_state::{Catalog, LaneState, NodeId};
+use millrace_state::settings::Durability;
+use millrace_state::{Catalog, LaneState, NodeId, PartitionId};
 
 use crate::inbox::handlers;
-use crate::lane::Append;
+use crate::lane::{Append, NewBatch, Principal};
 use crate::routing::round_trip;
 
 pub use millrace_replication::peers::fuzzing::read_link;
@@ -30,8 +31,17 @@ pub fn record_key(key: &[u8]) -> u128 {
     key_index::record_key(key)
 }
 
-/// The message that forwards an append.
-pub fn forwarded(append: &Append) -> Vec<u8> {
+/// The message that forwards an append of `batch`.
+pub fn forwarded(batch: NewBatch) -> Vec<u8> {
+    let append = &Append {
+        partition: PartitionId(1),
+        batches: vec![batch],
+        durability: Durability::Replicated,
+        copies_min: 1,
+        caller: Principal::default(),
+        is_event_sourced: false,
+        queued_at: None,
+    };
     let (token, op) = (1, Op::APPEND);
     let sizes = Vec::from_iter(append.batches.iter().map(|batch| batch.bytes.len()));
     let mut message = Body::Call { token, op }.encode(NodeId(1)).to_vec();

@@ -20,11 +20,13 @@ pub mod routing;
 pub mod services;
 
 mod inbox;
+mod lane_view;
 mod lifecycle;
 mod metrics;
 mod shard;
 mod upkeep;
 
+pub use lane_view::LaneView;
 pub use lifecycle::{Health, StartError};
 pub use services::backup::format as backup_format;
 pub use shard::Shard;

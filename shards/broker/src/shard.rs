@@ -11,7 +11,8 @@ use millrace_state::Catalog;
 
 use crate::api::{Api, Histogram, STAGES};
 use crate::inbox::PeerInbox;
-use crate::lane::{Feature, Lane};
+use crate::lane::Feature;
+use crate::lane_view::LaneView;
 use crate::routing::Router;
 use crate::services::records::Subscriptions;
 use crate::services::{Services, attach_features};
@@ -71,18 +72,17 @@ impl Shard {
     }
 
     /// This shard's replicas, leading or not, for checks from outside.
-    pub fn lanes(&self) -> Vec<Rc<Lane>> {
-        self.router.features()
-    }
-
-    /// Logs that this shard has copied whole from their leaders.
-    pub fn snapshots_installed(&self) -> u64 {
-        self.router.context.snapshots_installed.get()
+    pub fn lanes(&self) -> Vec<LaneView> {
+        self.router
+            .features()
+            .into_iter()
+            .map(LaneView::new)
+            .collect()
     }
 
     /// Transactions that this shard's lanes coordinate and have not finished.
     pub fn unfinished_transactions(&self) -> usize {
-        let count = |lane: &Rc<Lane>| lane.state().transactions().unfinished_count();
+        let count = |lane: &LaneView| lane.state().transactions().unfinished_count();
         self.lanes().iter().map(count).sum()
     }
 

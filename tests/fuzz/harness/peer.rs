@@ -3,10 +3,7 @@
 use bytes::Bytes;
 use millrace_broker::api::NewBatch;
 use millrace_broker::fuzzing;
-use millrace_broker::lane::Append;
-use millrace_state::PartitionId;
 use millrace_state::producers::Producer;
-use millrace_state::settings::Durability;
 use millrace_wire::compression::Codec;
 
 use super::batch;
@@ -22,7 +19,7 @@ const CATALOG_ENTRIES: u8 = 4;
 
 const GREETING_BYTES: usize = 42;
 /// More than there are kinds of call.
-const CALLS_MAX: u8 = 48;
+const CALLS_MAX: u8 = 127;
 
 pub fn run(input: &[u8]) -> bool {
     let Some((kind, input)) = input.split_first() else {
@@ -63,10 +60,10 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let mut greeting = b"MLRC\0\x01\0\x01".to_vec();
     greeting.resize(GREETING_BYTES, 0);
     let batch = NewBatch::new(batch::sample(Codec::None), 2, Producer::Anonymous);
-    let append = Append::new(PartitionId(1), vec![batch], Durability::Replicated);
+
     let mut seeds = vec![
         join(LINK, &[&greeting[..], b"one", b"two", b""]),
-        join(MESSAGE, &[fuzzing::forwarded(&append)]),
+        join(MESSAGE, &[fuzzing::forwarded(batch)]),
         join(SNAPSHOT, &Store::after_stops(2).exercise().unwrap()),
     ];
     // After the sender comes the kind of message: Raft's, a status, a reply or a call.

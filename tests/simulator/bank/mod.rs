@@ -9,17 +9,14 @@ mod teller;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::future::pending;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use millrace_broker::Shard;
-use millrace_broker::api::{Isolation, ListTransactions, Page, Routing};
-use millrace_broker::services::records::Want;
+use millrace_broker::api::{FetchOptions, Isolation, ListTransactions, Page, Routing};
 use millrace_state::topics::{Expect, TopicChange};
 use millrace_state::{Error, Placement, Topic};
 
-use crate::direct::{Direct, Fetch};
+use crate::client::{Client, fetch_options};
 use crate::planted::Planted;
 use crate::world::World;
 
@@ -29,10 +26,11 @@ pub const TELLERS: usize = 4;
 
 /// Where a client's requests go.
 pub trait Venue {
-    /// Runs `work` on some shard of some node.
-    async fn call<T: Send + 'static, F: Future<Output = Result<T, Error>> + 'static>(
+    /// Runs `work` as a client of some shard of some node.
+    async fn call<T: Send + 'static>(
         &self,
-        work: impl FnOnce(Rc<Shard>) -> F,
+        routing: Routing,
+        work: impl AsyncFnOnce(Client) -> Result<T, Error> + 'static,
     ) -> Result<T, Error>;
 }
 
@@ -114,26 +112,12 @@ impl Bank {
         isolation: Isolation,
     ) -> Result<Page, Error> {
         let bytes_max = self.world.pick(&[1, 4096, 1 << 20]);
-        let want = Want {
-            place,
-            offset,
-            bytes_max,
-            records_max: None,
+        let options = FetchOptions {
+            isolation,
+            ..fetch_options(bytes_max)
         };
-        let fetch = Fetch {
-            wants: vec![want],
-            bytes_max,
-            deadline: None,
-            past_end_fails: false,
-        };
-        let read = async move |shard: Rc<Shard>| {
-            shard
-                .fetch_as(isolation, &fetch, pending())
-                .await
-                .pages
-                .remove(0)
-        };
-        venue.call(read).await
+        let read = async move |client: Client| client.fetch(place, offset, options).await;
+        venue.call(self.world.routing(), read).await
     }
 
     /// The next committed records. Whoever reads one knows its transfer to be committed.
@@ -183,16 +167,19 @@ impl Bank {
 
     /// Once the tellers have gone: says what is still open, or checks the books.
     pub async fn audit(&self, venue: &impl Venue) -> Result<(), String> {
-        let list = async |shard: Rc<Shard>| {
-            let (caller, _control) = shard.api().connect(None, Routing::Redirect);
-            caller
+        let list = async |client: Client| {
+            client
+                .caller
                 .send(ListTransactions {
                     after: "",
                     only_unfinished: true,
                 })
                 .await
         };
-        let unfinished = venue.call(list).await.map_err(|error| error.to_string())?;
+        let unfinished = venue
+            .call(Routing::Redirect, list)
+            .await
+            .map_err(|error| error.to_string())?;
         if let Some(hanging) = unfinished.first() {
             return Err(format!("a transaction hangs: {hanging:?}"));
         }
@@ -231,11 +218,11 @@ impl Bank {
             let is_own = |number: &u64| transfers[*number as usize].0 == id;
             let last = ledger.keys().copied().rfind(is_own);
             let journaled = journal.iter().map(|leg| leg.transfer).rfind(is_own);
-            let partition = self.ledger.partitions[0].id;
-            let fetch = async move |shard: Rc<Shard>| {
-                crate::offsets::fetch(&shard, id, Some(partition)).await
-            };
-            let offset = insist(async || venue.call(fetch).await).await?.pop();
+            let place = self.ledger.partitions[0];
+            let fetch = async move |client: Client| client.committed(id, Some(place)).await;
+            let offset = insist(async || venue.call(self.world.routing(), fetch).await)
+                .await?
+                .pop();
             let offset = offset.map(|commit| commit.offset);
             ensure!(
                 (journaled, offset) == (last, last),

@@ -3,11 +3,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_broker::Shard;
+use millrace_broker::api::Routing;
 use millrace_runtime::sim::Sim;
 use millrace_state::Error;
 
 use super::{Bank, TELLERS, Venue};
+use crate::client::Client;
 use crate::node::{self, Node, spawn};
 use crate::planted::Planted;
 use crate::scenario::{attempt, finish, roomy_options, start, start_under_faults};
@@ -19,11 +20,12 @@ use crate::{admin, faults};
 const HANG_MAX: Duration = Duration::from_secs(80);
 
 impl Venue for Node {
-    async fn call<T: Send + 'static, F: Future<Output = Result<T, Error>> + 'static>(
+    async fn call<T: Send + 'static>(
         &self,
-        work: impl FnOnce(Rc<Shard>) -> F,
+        routing: Routing,
+        work: impl AsyncFnOnce(Client) -> Result<T, Error> + 'static,
     ) -> Result<T, Error> {
-        work(self.any_shard()).await
+        work(Client::connect(self.any_shard(), routing)).await
     }
 }
 

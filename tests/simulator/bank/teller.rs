@@ -1,21 +1,19 @@
 //! The producers of the bank. One that meets any trouble starts a new epoch.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::time::Duration;
 
-use millrace_broker::Shard;
-use millrace_broker::api::{GroupMember, Isolation, NewBatch, Routing};
-use millrace_broker::lane::Append;
-use millrace_broker::services::transactions::{CoordinatorRequest, Transactions};
-use millrace_state::offsets::Commit;
+use millrace_broker::api::{
+    AddGroupToTransaction, AddPartitionsToTransaction, EndTransaction, GroupMember,
+    InitTransactions, Isolation, Routing, StageOffsets, TransactionProtocol,
+};
 use millrace_state::producers::Producer;
-use millrace_state::settings::Durability;
-use millrace_state::transactions::{Decision, Init, Participant, Transactor, TxnError, Visibility};
-use millrace_state::{Error, PartitionId, Placement, Topic, kafka_groups};
+use millrace_state::transactions::{Decision, Init, Transactor, TxnError, Visibility};
+use millrace_state::{Error, PartitionId, Placement, Topic};
 use millrace_wire::batch::BatchBuilder;
 
 use super::{Bank, IDS, Leg, Status, Venue};
-use crate::direct::Direct;
+use crate::client::{Client, Message, non_member};
 
 const TRIES_MAX: usize = 12;
 
@@ -64,13 +62,23 @@ impl Bank {
 }
 
 impl<V: Venue> Teller<'_, V> {
+    /// A Kafka producer's requests are never passed on: a late copy could be taken for the next transaction's.
+    fn routing(&self) -> Routing {
+        if self.is_kafka {
+            Routing::Redirect
+        } else {
+            Routing::Forward
+        }
+    }
+
     /// Repeats a request whose failure says nothing about the transaction.
-    async fn retry<T: Send + 'static, F: Future<Output = Result<T, Error>> + 'static>(
+    async fn retry<T: Send + 'static>(
         &self,
-        work: impl FnOnce(Rc<Shard>) -> F + Clone,
+        routing: Routing,
+        work: impl AsyncFnOnce(Client) -> Result<T, Error> + Clone + 'static,
     ) -> Result<T, Error> {
         for _ in 1..TRIES_MAX {
-            match self.venue.call(work.clone()).await {
+            match self.venue.call(routing, work.clone()).await {
                 Err(Error::Transaction(error)) if error != TxnError::Concurrent => {
                     return Err(error.into());
                 }
@@ -78,23 +86,7 @@ impl<V: Venue> Teller<'_, V> {
                 done => return done,
             }
         }
-        self.venue.call(work).await
-    }
-
-    async fn ask(&self, request: CoordinatorRequest) -> Result<Transactor, Error> {
-        let (id, is_kafka) = (self.id, self.is_kafka);
-        let asked = self.retry(move |shard| async move {
-            let routing = if is_kafka {
-                Routing::Redirect
-            } else {
-                Routing::Forward
-            };
-            shard
-                .service::<Transactions>()
-                .send(id, request, routing)
-                .await
-        });
-        Ok(asked.await?.who().clone())
+        self.venue.call(routing, work).await
     }
 
     async fn init(&mut self) -> Result<Transactor, Error> {
@@ -105,30 +97,23 @@ impl<V: Venue> Teller<'_, V> {
             // Small, so that producer ids change too.
             epoch_max: 20,
         };
-        self.ask(CoordinatorRequest::Init {
-            init,
-            begins: !self.is_kafka,
-        })
-        .await
-    }
-
-    async fn join(&self, who: &Transactor, participant: Participant) -> Result<(), Error> {
-        let who = who.clone();
-        match self.is_kafka {
-            true => self
-                .ask(CoordinatorRequest::KafkaAdd(who, vec![participant]))
-                .await
-                .map(drop),
-            false => {
-                self.retry(move |shard| async move {
-                    shard
-                        .service::<Transactions>()
-                        .join_transaction(&who, participant)
-                        .await
+        let (id, begins) = (self.id, !self.is_kafka);
+        let protocol = match self.is_kafka {
+            true => TransactionProtocol::Kafka,
+            false => TransactionProtocol::Wire,
+        };
+        let init = async move |client: Client| {
+            client
+                .caller
+                .send(InitTransactions {
+                    id,
+                    init,
+                    begins,
+                    protocol,
                 })
                 .await
-            }
-        }
+        };
+        self.retry(self.routing(), init).await
     }
 
     async fn transfer(&mut self, who: &Transactor) -> Result<(), Error> {
@@ -161,15 +146,18 @@ impl<V: Venue> Teller<'_, V> {
         if decision == Decision::Commit {
             set_status(Status::InDoubt);
         }
-        let request = match self.is_kafka {
-            true => CoordinatorRequest::KafkaEnd {
-                who: who.clone(),
-                decision,
-                connected_at: Default::default(),
-            },
-            false => CoordinatorRequest::End(who.clone(), decision),
+        let (own, kafka_connected_at) = (who.clone(), self.is_kafka.then_some(Duration::ZERO));
+        let end = async move |client: Client| {
+            client
+                .caller
+                .send(EndTransaction {
+                    who: &own,
+                    decision,
+                    kafka_connected_at,
+                })
+                .await
         };
-        let ended = self.ask(request).await;
+        let ended = self.retry(self.routing(), end).await;
         if let Err(Error::Transaction(TxnError::Revoked | TxnError::Aborted)) = ended {
             ensure!(
                 status() != Status::Committed,
@@ -222,66 +210,69 @@ impl<V: Venue> Teller<'_, V> {
         let world = &self.bank.world;
         let number = world.number(..topic.partitions.len() as u64) as i64;
         let place = topic.partition(number)?;
-        self.join(who, Participant::partition(topic, number)?)
-            .await?;
+        // A Wire v2 publish adds its partition by itself.
+        if self.is_kafka {
+            let who = who.clone();
+            let add = async move |client: Client| {
+                let (target, mut add) =
+                    (client.target(place)?, AddPartitionsToTransaction::new(who));
+                add.add(&target.topic, target.partition)?;
+                client.caller.send(add).await
+            };
+            self.retry(self.routing(), add).await?;
+        }
         let next = self.sequences.entry(place.id).or_default();
         let (id, epoch, sequence) = (who.producer, who.epoch as i16, *next);
         *next += 1;
         let (mut builder, value) = (BatchBuilder::new(), leg.encode(world.pick(&[0, 200, 3000])));
-        builder.set_producer(id, epoch, sequence as i32);
-        builder.set_transactional();
-        builder.push(1, Some(self.id.as_bytes()), Some(&value), &[]);
-        let mut batch = NewBatch::new(
-            builder.finish(),
-            1,
+        let producer = if self.is_kafka {
+            builder.set_producer(id, epoch, sequence as i32);
+            builder.set_transactional();
             Producer::Transactional {
                 id,
                 epoch,
                 sequence,
-            },
-        );
-        if !self.is_kafka {
-            millrace_wire::batch::set_transactional(
-                &mut batch.bytes,
-                who.producer,
-                who.epoch as i16,
-            );
-            batch.producer = Producer::NamedTransactional {
+            }
+        } else {
+            Producer::NamedTransactional {
                 name: Box::from(&*who.id),
-                id: who.producer,
+                id,
                 epoch: who.epoch,
                 sequence: u64::from(sequence) + 1,
-            };
-        }
-        let (append, may_forward) = (
-            Append::new(place.id, vec![batch], Durability::Replicated),
-            !self.is_kafka,
-        );
-        let written = self
-            .retry(move |shard| async move { shard.append(place.lane, append, may_forward).await });
-        Ok((place, written.await?.last_offset))
+            }
+        };
+        builder.push(1, Some(self.id.as_bytes()), Some(&value), &[]);
+        let message = Message::new(builder.finish(), producer);
+        let publish = async move |client: Client| client.publish(place, message).await;
+        Ok((place, self.retry(self.routing(), publish).await?))
     }
 
+    /// The group has no members, so every teller uses Kafka's requests for this.
     async fn send_offset(&self, who: &Transactor, offset: u64) -> Result<(), Error> {
-        let (group, who) = (self.id, who.clone());
-        let locate = move |shard: Rc<Shard>| async move {
-            shard.service::<Transactions>().coordinator_lane(group)
+        let (group, own) = (self.id, who.clone());
+        let add = async move |client: Client| {
+            client
+                .caller
+                .send(AddGroupToTransaction { who: own, group })
+                .await
         };
-        let (name, lane) = (group.into(), self.retry(locate).await?);
-        self.join(&who, Participant::Group { name, lane }).await?;
-        let commits = vec![Commit::new(&self.bank.ledger, 0, offset)?];
-        self.retry(move |shard| async move {
-            let member = GroupMember::Kafka(kafka_groups::Caller {
-                generation: -1,
-                ..Default::default()
+        self.retry(Routing::Redirect, add).await?;
+        let (who, place) = (who.clone(), self.bank.ledger.partitions[0]);
+        let stage = async move |client: Client| {
+            let (member, offsets) = (
+                GroupMember::Kafka(non_member()),
+                client.offsets(place, offset)?,
+            );
+            let staged = client.caller.send(StageOffsets {
+                who,
+                group,
+                member,
+                offsets,
             });
-            let service = shard.service::<Transactions>();
-            let staged =
-                service.stage_offsets(who, group.into(), member, commits, Routing::Redirect);
             staged
                 .await
                 .map(|verdict| verdict.expect("the group has no members"))
-        })
-        .await
+        };
+        self.retry(Routing::Redirect, stage).await
     }
 }

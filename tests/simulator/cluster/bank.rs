@@ -2,21 +2,22 @@
 
 use std::rc::Rc;
 
-use millrace_broker::Shard;
+use millrace_broker::api::Routing;
 use millrace_runtime::Host;
 use millrace_runtime::sim::Process;
 use millrace_state::Error;
 
 use super::Cluster;
 use crate::bank::{self, Bank, TELLERS, Venue};
-use crate::direct::Direct;
+use crate::client::Client;
 
 impl Venue for Cluster {
-    async fn call<T: Send + 'static, F: Future<Output = Result<T, Error>> + 'static>(
+    async fn call<T: Send + 'static>(
         &self,
-        work: impl FnOnce(Rc<Shard>) -> F,
+        routing: Routing,
+        work: impl AsyncFnOnce(Client) -> Result<T, Error> + 'static,
     ) -> Result<T, Error> {
-        self.on_any_node(work).await
+        self.as_client(routing, work).await
     }
 }
 
@@ -26,13 +27,7 @@ impl Cluster {
         self.form().await;
         let mut topics = Vec::new();
         for (name, change) in bank::topics() {
-            let create = async || {
-                let change = change.clone();
-                let plan =
-                    self.on_any_node(|shard| async move { shard.change_topic(name, change).await });
-                plan.await.map_err(|error| error.to_string())
-            };
-            topics.push(self.eventually("creating a topic", create).await.topic);
+            topics.push(self.define_topic(name, change).await);
         }
         let bank = Bank::open(world, topics.try_into().expect("there are two"));
         for number in 0..=TELLERS {

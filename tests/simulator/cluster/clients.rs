@@ -4,22 +4,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use futures_lite::future::poll_once;
-use millrace_broker::api::NewBatch;
-use millrace_broker::lane::Append;
-use millrace_broker::services::records::Want;
-use millrace_state::offsets::Commit;
+use millrace_broker::api::{Acks, FetchOptions, Routing};
 use millrace_state::producers::Producer;
-use millrace_state::settings::Durability;
 use millrace_state::topics::{Expect, TopicChange};
 use millrace_state::{Error, Outcome, Placement, Topic};
 use millrace_wire::batch::{Batch, BatchBuilder};
 
 use super::Cluster;
-use crate::direct::{Direct, Fetch};
+use crate::client::{Message, fetch_options};
 use crate::planted::Planted;
 
-const GROUP: &str = "readers";
+fn group_name(number: usize) -> String {
+    format!("readers-{number}")
+}
 
 /// Each record's value starts with a number that no other has.
 #[derive(Default)]
@@ -29,8 +26,8 @@ pub struct History {
     places: BTreeMap<u64, (u64, u64)>,
     refused: BTreeSet<u64>,
     last_number: u64,
-    /// The group's commit is at least the first and at most the second.
-    commit: (u64, u64),
+    /// Each group's commit is at least the first and at most the second.
+    commits: Vec<(u64, u64)>,
     /// Whether each scratch topic exists, where that is known.
     pub topics: BTreeMap<String, bool>,
 }
@@ -80,7 +77,7 @@ impl Cluster {
         (topic, place)
     }
 
-    fn new_batch(&self, producer: Producer<Box<str>>) -> (Vec<u64>, NewBatch) {
+    fn new_batch(&self, producer: Producer<Box<str>>) -> (Vec<u64>, Message) {
         let (mut builder, mut history) = (BatchBuilder::new(), self.history.borrow_mut());
         let numbers: Vec<u64> = (1..=self.world.number(1..4))
             .map(|more| history.last_number + more)
@@ -91,7 +88,7 @@ impl Cluster {
             value.resize(self.world.pick(&[8, 100, 2000]), 7);
             builder.push(1, None, Some(&value), &[]);
         }
-        let batch = NewBatch::new(builder.finish(), numbers.len() as u32, producer);
+        let batch = Message::new(builder.finish(), producer);
         (numbers, batch)
     }
 
@@ -99,25 +96,29 @@ impl Cluster {
     pub async fn send(
         &self,
         place: Placement,
-        batches: Vec<NewBatch>,
+        batches: Vec<Message>,
         may_forward: bool,
     ) -> Vec<Result<u64, Error>> {
         let count = batches.len();
-        let durability = match self.world.planted {
-            Some(Planted::AckBeforeReplication) => Durability::Persisted,
-            _ => Durability::Replicated,
+        let is_hasty = self.world.planted == Some(Planted::AckBeforeReplication);
+        let routing = if may_forward {
+            Routing::Forward
+        } else {
+            Routing::Redirect
         };
         self.world.count("client: batches sent", count as u64);
-        let sent = self.on_any_node(move |shard| async move {
-            let append = |batch| {
-                shard.append(
-                    place.lane,
-                    Append::new(place.id, vec![batch], durability),
-                    may_forward,
-                )
-            };
+        let sent = self.as_client(routing, async move |client| {
+            let (target, mut answers) = (client.target(place)?, Vec::new());
+            for batch in batches {
+                let acks = if is_hasty && !batch.is_idempotent() {
+                    Acks::Leader
+                } else {
+                    Acks::All
+                };
+                answers.push(client.start_publish(target.clone(), batch, acks).await);
+            }
             let mut results = Vec::new();
-            for answer in batches.into_iter().map(append).collect::<Vec<_>>() {
+            for answer in answers {
                 results.push(answer.await.map(|written| written.last_offset));
             }
             Ok(results)
@@ -206,25 +207,13 @@ impl Cluster {
                 .end(place.id.0)
                 .saturating_sub(self.world.pick(&[0, 0, 3, 1000]));
             let wait = std::time::Duration::from_millis(self.world.pick(&[0, 40]));
-            let now = self.now();
-            let read = self.on_any_node(move |shard| async move {
-                let fetch = Fetch {
-                    wants: vec![Want {
-                        place,
-                        offset,
-                        bytes_max: 8192,
-                        records_max: None,
-                    }],
-                    bytes_max: 8192,
-                    deadline: Some(now + wait),
-                    past_end_fails: true,
-                };
-                shard
-                    .fetch(&fetch, std::future::pending())
-                    .await
-                    .pages
-                    .remove(0)
-            });
+            let options = FetchOptions {
+                deadline: Some(self.now() + wait),
+                past_end_fails: true,
+                ..fetch_options(8192)
+            };
+            let read =
+                self.as_any_client(async move |client| client.fetch(place, offset, options).await);
             match read.await {
                 Ok(page) => {
                     self.world
@@ -253,12 +242,13 @@ impl Cluster {
             let mut readable = BTreeMap::new();
             for machine in self.members() {
                 for shard in machine.shards() {
-                    for lane in shard.lanes().iter().map(|lane| lane.id) {
-                        let read = shard.on_lane(lane, |_, responder| responder.send(Ok(())));
-                        if poll_once(read).await == Some(Ok(()))
-                            && let Some(other) = readable.insert(lane, machine.id)
-                        {
-                            violation!("nodes {other} and {} both serve lane {lane}", machine.id);
+                    for lane in shard.lanes().iter().filter(|lane| lane.is_leading()) {
+                        if let Some(other) = readable.insert(lane.id, machine.id) {
+                            violation!(
+                                "nodes {other} and {} both serve lane {}",
+                                machine.id,
+                                lane.id
+                            );
                         }
                     }
                 }
@@ -269,41 +259,59 @@ impl Cluster {
 
     /// Commits ever higher offsets, and reads them back from any node.
     pub async fn run_committer(self: Rc<Self>) {
-        let topic = self.topics.borrow()[0].clone();
-        loop {
-            self.history.borrow_mut().commit.1 += 1;
-            let offset = self.history.borrow().commit.1;
-            let commit = Commit {
-                partition: topic.partitions[0].id,
-                topic: topic.id,
-                number: 0,
-                offset,
-                leader_epoch: -1,
-                metadata: "".into(),
-            };
-            let committed = self.on_any_node(|shard| async move {
-                crate::offsets::commit(&shard, GROUP, vec![commit], Vec::new()).await
-            });
-            if committed.await.is_ok() {
-                self.world.count("client: offset commits", 1);
-                self.history.borrow_mut().commit.0 = offset;
+        let place = self.topics.borrow()[0].partitions[0];
+        for group in 0.. {
+            self.history.borrow_mut().commits.push((0, 0));
+            for offset in 1.. {
+                self.history.borrow_mut().commits[group].1 = offset;
+                let routing = self.world.routing();
+                let committed = self
+                    .as_client(routing, async move |client| {
+                        client
+                            .commit(&group_name(group), client.offsets(place, offset)?)
+                            .await
+                    })
+                    .await;
+                if committed.is_ok() {
+                    self.world.count("client: offset commits", 1);
+                    self.history.borrow_mut().commits[group].0 = offset;
+                }
+                self.check_commit(group).await;
+                self.think().await;
+                // A forwarded commit that is in doubt may land after later ones, so its group gets no more.
+                if routing == Routing::Forward
+                    && committed.is_err_and(|error| error.outcome() == Outcome::Unknown)
+                {
+                    break;
+                }
             }
-            self.check_commit().await;
-            self.think().await;
+        }
+    }
+
+    pub async fn check_commits(&self) {
+        let groups = self.history.borrow().commits.len();
+        for group in 0..groups {
+            let read = async || {
+                self.check_commit(group)
+                    .await
+                    .then_some(())
+                    .ok_or(String::new())
+            };
+            self.eventually("reading a commit", read).await;
         }
     }
 
     /// Says whether the node that it asked could answer.
-    pub async fn check_commit(&self) -> bool {
-        let partition = self.topics.borrow()[0].partitions[0].id;
-        let read = self.on_any_node(move |shard| async move {
-            crate::offsets::fetch(&shard, GROUP, Some(partition)).await
+    async fn check_commit(&self, group: usize) -> bool {
+        let place = self.topics.borrow()[0].partitions[0];
+        let read = self.as_any_client(async move |client| {
+            client.committed(&group_name(group), Some(place)).await
         });
         let Ok(mut read) = read.await else {
             return false;
         };
         let offset = read.pop().map_or(0, |committed| committed.offset);
-        let (least, most) = &mut self.history.borrow_mut().commit;
+        let (least, most) = &mut self.history.borrow_mut().commits[group];
         ensure!(
             (*least..=*most).contains(&offset),
             "commits are lost: read {offset}, not {least}..={most}"
@@ -322,10 +330,7 @@ impl Cluster {
             changes.truncate(self.world.pick(&[1, 2]));
             for (change, exists) in changes {
                 self.history.borrow_mut().topics.remove(&name);
-                let own = name.clone();
-                let changed =
-                    self.on_any_node(|shard| async move { shard.change_topic(&own, change).await });
-                match changed.await {
+                match self.change_topic(&name, change).await {
                     Ok(_) => self
                         .history
                         .borrow_mut()

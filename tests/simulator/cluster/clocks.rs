@@ -8,15 +8,12 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_broker::Shard;
-use millrace_broker::api::{NewBatch, Pop, PopOptions, Routing};
-use millrace_broker::lane::{Append, Holding, Lane};
-use millrace_broker::services::transactions::{CoordinatorRequest, Transactions};
+use millrace_broker::api::{InitTransactions, Pop, PopOptions, Routing, TransactionProtocol};
+use millrace_broker::{LaneView, Shard};
 use millrace_runtime::Host;
 use millrace_runtime::sim::Crash;
 use millrace_state::filter::Filter;
 use millrace_state::producers::Producer;
-use millrace_state::settings::Durability;
 use millrace_state::transactions::{Init, Phase};
 use millrace_state::{Error, Placement};
 use millrace_wire::batch::BatchBuilder;
@@ -25,7 +22,7 @@ use millrace_wire::v2::extension::When;
 use super::clients::define;
 use super::machine::Machine;
 use super::{Cluster, faults, run_with};
-use crate::direct::Direct;
+use crate::client::Message;
 use crate::tally::Tally;
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -133,25 +130,21 @@ impl Cluster {
 
     async fn create(&self, name: String, count: u32, retention: &str) -> Vec<Placement> {
         let change = define(count, &[("retention", retention)]);
-        let plan = self.insist("creating a topic", |shard| {
-            let (name, change) = (name.clone(), change.clone());
-            async move { shard.change_topic(&name, change).await }
-        });
-        plan.await.topic.partitions.clone()
+        self.define_topic(&name, change).await.partitions.clone()
     }
 
     async fn append_one(&self, place: Placement, when: Option<When>) -> Result<u64, Error> {
         let (mut builder, header) = (BatchBuilder::new(), when.map(When::header));
         let header = (header.as_ref()).map(|(name, text)| (name.as_bytes(), Some(text.as_bytes())));
         builder.push(1, None, Some(b"value"), header.as_slice());
-        let mut batch = NewBatch::new(builder.finish(), 1, Producer::Anonymous);
-        batch.holding = when.map(|_| Holding::All);
-        let append = Append::new(place.id, vec![batch], Durability::Replicated);
-        let sent = self.on_any_node(|shard| shard.append(place.lane, append, true));
-        Ok(sent.await?.last_offset)
+        let message = Message {
+            is_scheduled: when.is_some(),
+            ..Message::new(builder.finish(), Producer::Anonymous)
+        };
+        self.publish(place, message).await
     }
 
-    fn all_lanes(&self) -> Vec<Rc<Lane>> {
+    fn all_lanes(&self) -> Vec<LaneView> {
         let shards = self.members().iter().flat_map(Machine::shards);
         shards.flat_map(|shard| shard.lanes()).collect()
     }
@@ -314,11 +307,16 @@ impl Run {
             held: None,
             epoch_max: i64::MAX,
         };
-        let (own, request) = (id.clone(), CoordinatorRequest::Init { init, begins: true });
-        let begun = cluster.on_any_node(|shard| async move {
-            shard
-                .service::<Transactions>()
-                .transact(&own, request)
+        let (own, protocol) = (id.clone(), TransactionProtocol::Wire);
+        let begun = cluster.as_any_client(async move |client| {
+            client
+                .caller
+                .send(InitTransactions {
+                    id: &own,
+                    init,
+                    begins: true,
+                    protocol,
+                })
                 .await
         });
         if begun.await.is_ok() {

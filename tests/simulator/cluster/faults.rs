@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use millrace_broker::lane::Principal;
+use millrace_broker::api::ChangeCluster;
 use millrace_replication::IDENTITY_FILE;
 use millrace_runtime::Host;
 use millrace_runtime::sim::Crash;
@@ -222,10 +222,8 @@ impl Cluster {
             4 => ("change: rebalance", ClusterChange::Rebalance),
             _ => ("change: elect", ClusterChange::Elect { lane, node }),
         };
-        let changed = self.on_any_node(|shard| async move {
-            millrace_broker::services::catalog::change_cluster(&shard, Principal::default(), change)
-                .await
-        });
+        let changed =
+            self.as_any_client(async move |client| client.caller.send(ChangeCluster(change)).await);
         let waited = futures_lite::future::or(async { changed.await.is_ok() }, async {
             world.sleep_ms(300..301).await;
             false

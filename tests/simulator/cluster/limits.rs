@@ -4,7 +4,6 @@
 
 use std::rc::Rc;
 
-use millrace_broker::api::NewBatch;
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Crash, Process};
 use millrace_state::producers::Producer;
@@ -16,7 +15,7 @@ use super::Cluster;
 use super::clients::define;
 use super::faults::DISK_LATENCY;
 use super::machine::Machine;
-use crate::direct::Direct;
+use crate::client::Message;
 
 const LIMIT_BYTES: u64 = 4 << 20;
 /// For the files that are not counted, such as the replicas' records.
@@ -67,15 +66,10 @@ impl Cluster {
     }
 
     async fn change_bulk(&self, change: TopicChange) -> Vec<Placement> {
-        let attempt = async || {
-            let change = change.clone();
-            let made =
-                self.on_any_node(|shard| async move { shard.change_topic("bulk", change).await });
-            match made.await {
-                Ok(plan) => Ok(plan.topic.partitions.clone()),
-                Err(Error::TopicNotFound { .. }) => Ok(Vec::new()),
-                Err(error) => Err(error.to_string()),
-            }
+        let attempt = async || match self.change_topic("bulk", change.clone()).await {
+            Ok(topic) => Ok(topic.partitions.clone()),
+            Err(Error::TopicNotFound { .. }) => Ok(Vec::new()),
+            Err(error) => Err(error.to_string()),
         };
         self.eventually("changing a topic", attempt).await
     }
@@ -98,7 +92,7 @@ impl Cluster {
     async fn publish_bulk(&self, place: Placement) -> Result<(), Error> {
         let mut builder = BatchBuilder::new();
         builder.push(1, None, Some(&[7; VALUE_BYTES]), &[]);
-        let batch = NewBatch::new(builder.finish(), 1, Producer::Anonymous);
+        let batch = Message::new(builder.finish(), Producer::Anonymous);
         let results = self.send(place, vec![batch; BATCHES_AT_ONCE], true).await;
         results.into_iter().try_for_each(|result| result.map(drop))
     }

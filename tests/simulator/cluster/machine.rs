@@ -213,8 +213,10 @@ impl Machine {
     pub fn crash(&self, crash: Crash) {
         tracing::debug!(node = self.id.0, ?crash, "CRASH");
         for shard in self.shards() {
+            let metrics = shard.metrics();
+            let installed = metrics.iter().find(|it| it.name == "snapshots_installed");
             self.world
-                .count("cluster: snapshots installed", shard.snapshots_installed());
+                .count("cluster: snapshots installed", installed.unwrap().value);
             for lane in shard.lanes() {
                 self.world.tally.borrow_mut().add_log(lane.log().stats());
             }

@@ -22,16 +22,17 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_broker::Shard;
-use millrace_broker::lane::Lane;
+use millrace_broker::api::Routing;
+use millrace_broker::{LaneView, Shard};
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Crash, Process, Sim, SimDisk};
 use millrace_state::cluster::NodeState;
 use millrace_state::entry::Entry;
+use millrace_state::topics::TopicChange;
 use millrace_state::{Error, LaneId, NodeId, Placement, Topic};
 use millrace_wire::batch::Batch;
 
-use crate::direct::Direct;
+use crate::client::{Client, Message};
 use crate::planted::Planted;
 use crate::tally::Tally;
 use crate::world::World;
@@ -188,19 +189,42 @@ impl Cluster {
 
     async fn create_topics(&self) {
         self.topics.take();
+        // Only a publish with `Acks::Leader` is answered at this durability.
+        let persisted = ("durability", "persisted");
         for (name, change) in [
-            ("kept", define(2, &[])),
-            ("brief", define(2, &[("retention_bytes", "4096")])),
+            ("kept", define(2, &[persisted])),
+            (
+                "brief",
+                define(2, &[persisted, ("retention_bytes", "4096")]),
+            ),
         ] {
-            let create = async || {
-                let change = change.clone();
-                let plan =
-                    self.on_any_node(|shard| async move { shard.change_topic(name, change).await });
-                plan.await.map_err(|error| error.to_string())
-            };
-            let plan = self.eventually("creating a topic", create).await;
-            self.topics.borrow_mut().push(plan.topic);
+            let topic = self.define_topic(name, change).await;
+            self.topics.borrow_mut().push(topic);
         }
+    }
+
+    async fn change_topic(&self, name: &str, change: TopicChange) -> Result<Arc<Topic>, Error> {
+        let name = name.to_owned();
+        self.as_any_client(async move |client| client.change_topic(&name, change).await)
+            .await
+    }
+
+    /// Tries until the change is acknowledged.
+    async fn define_topic(&self, name: &str, change: TopicChange) -> Arc<Topic> {
+        let attempt = async || {
+            self.change_topic(name, change.clone())
+                .await
+                .map_err(|error| error.to_string())
+        };
+        self.eventually("defining a topic", attempt).await
+    }
+
+    /// Publishes through any node, and gives the offset of the batch's last record.
+    async fn publish(&self, place: Placement, message: Message) -> Result<u64, Error> {
+        self.as_client(Routing::Forward, async move |client| {
+            client.publish(place, message).await
+        })
+        .await
     }
 
     fn now(&self) -> Duration {
@@ -227,6 +251,24 @@ impl Cluster {
             }
             _ => Err(Error::NotReady),
         }
+    }
+
+    /// Runs `work` as a client of any node.
+    async fn as_client<T: Send + 'static>(
+        &self,
+        routing: Routing,
+        work: impl AsyncFnOnce(Client) -> Result<T, Error> + 'static,
+    ) -> Result<T, Error> {
+        self.on_any_node(|shard| async move { work(Client::connect(shard, routing)).await })
+            .await
+    }
+
+    /// As [`Cluster::as_client`], with a routing that the seed chooses.
+    async fn as_any_client<T: Send + 'static>(
+        &self,
+        work: impl AsyncFnOnce(Client) -> Result<T, Error> + 'static,
+    ) -> Result<T, Error> {
+        self.as_client(self.world.routing(), work).await
     }
 
     async fn eventually<T>(&self, what: &str, attempt: impl AsyncFn() -> Result<T, String>) -> T {
@@ -353,8 +395,7 @@ impl Cluster {
 
     async fn verify(&self) {
         self.publish_everywhere().await;
-        let read_commit = async || self.check_commit().await.then_some(()).ok_or(String::new());
-        self.eventually("reading the commit", read_commit).await;
+        self.check_commits().await;
         self.eventually("agreeing", async || self.compare_replicas().await)
             .await;
     }
@@ -380,7 +421,7 @@ impl Cluster {
             );
         }
         let shards = serving.iter().flat_map(|(machine, _)| machine.shards());
-        let lanes: Vec<Rc<Lane>> = shards.flat_map(|shard| shard.lanes()).collect();
+        let lanes: Vec<LaneView> = shards.flat_map(|shard| shard.lanes()).collect();
         for id in catalog.lanes() {
             let replicas: Vec<_> = lanes.iter().filter(|lane| lane.id == id).collect();
             let is_level = replicas
@@ -412,7 +453,7 @@ impl Cluster {
     /// Reads a partition whole from one replica's own disk.
     async fn check_records(
         &self,
-        lane: &Rc<Lane>,
+        lane: &LaneView,
         place: Placement,
         end: u64,
     ) -> Result<(), String> {

@@ -7,21 +7,22 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use futures_lite::future::zip;
-use millrace_broker::api::NewBatch;
-use millrace_broker::lane::{Append, Lane};
-use millrace_broker::services::events::{
-    EventSelection, EventStream, ReadEventPage, StoreSnapshot, StoredSnapshot,
+use millrace_broker::LaneView;
+use millrace_broker::api::{
+    AppendEvent, EventSelection, EventStreamHandle, ReadEvents, SaveSnapshot, SnapshotError,
+    Stored, StoredSnapshot,
 };
+use millrace_model::topic::partition_for_key;
+use millrace_replication::key_index::stream_key;
 use millrace_state::entry::{Change, Entry};
 use millrace_state::producers::Producer;
-use millrace_state::settings::Durability;
 use millrace_state::streams::StreamError;
 use millrace_state::{Error, Outcome, Placement, Topic};
 use millrace_wire::batch::{Batch, BatchBuilder};
 
 use super::Cluster;
 use super::clients::define;
-use crate::direct::Direct;
+use crate::client::publish_error;
 
 /// More than the smallest cache of heads holds.
 const KEYS: u8 = 8;
@@ -29,7 +30,7 @@ const KEYS: u8 = 8;
 /// Which topic, and which key.
 type Name = (usize, u8);
 
-/// Each event's value starts with a number that no other has.
+/// Each event's value starts with a number that no other has, and then the version that it was sent as.
 #[derive(Default)]
 struct Known {
     /// By version: every event that was acknowledged or read.
@@ -53,13 +54,7 @@ impl Streams {
         let mut topics = Vec::new();
         for (name, bytes) in [("events", "unlimited"), ("brief-events", "2048")] {
             let settings = [("event_sourcing", "true"), ("retention_bytes", bytes)];
-            let create = async || {
-                let change = define(2, &settings);
-                let plan = cluster
-                    .on_any_node(|shard| async move { shard.change_topic(name, change).await });
-                plan.await.map_err(|error| error.to_string())
-            };
-            topics.push(cluster.eventually("creating a topic", create).await.topic);
+            topics.push(cluster.define_topic(name, define(2, &settings)).await);
         }
         Rc::new(Self {
             cluster: cluster.clone(),
@@ -70,8 +65,9 @@ impl Streams {
         })
     }
 
-    fn stream(&self, (topic, key): Name) -> EventStream {
-        EventStream::of(&self.topics[topic], &[key]).unwrap()
+    fn place(&self, (topic, key): Name) -> Placement {
+        let partitions = &self.topics[topic].partitions;
+        partitions[partition_for_key(&[key], partitions.len() as u32) as usize]
     }
 
     fn known<T>(&self, name: Name, visit: impl FnOnce(&mut Known) -> T) -> T {
@@ -118,27 +114,37 @@ impl Streams {
 
     /// Pipelines a few events from the version last heard of, and never retries.
     async fn append(&self, name: Name) {
-        let (world, stream) = (&self.cluster.world, self.stream(name));
+        let (world, topic) = (&self.cluster.world, self.topics[name.0].clone());
         let floor = self.known(name, |known| known.head);
         let (count, first_number) = (world.number(1..4), self.last_number.get());
         self.last_number.set(first_number + count);
-        let append = |more: u64| {
-            let (mut builder, mut value) = (
-                BatchBuilder::new(),
-                (first_number + more).to_le_bytes().to_vec(),
-            );
-            value.resize(world.pick(&[8, 500]), 7);
+        let event = |more: u64| {
+            let (mut builder, version) = (BatchBuilder::new(), floor + more);
+            let mut value = [first_number + more, version]
+                .map(u64::to_le_bytes)
+                .concat();
+            value.resize(world.pick(&[16, 500]), 7);
             builder.push(1, Some(&[name.1]), Some(&value), &[]);
-            let mut batch = NewBatch::new(builder.finish(), 1, Producer::Anonymous);
-            batch.event = Some(stream.event(floor + more, None));
-            Append::new(stream.place.id, vec![batch], Durability::Replicated)
+            (version, builder.finish())
         };
-        let appends = Vec::from_iter((1..=count).map(append));
-        let sent = self.cluster.on_any_node(move |shard| async move {
-            let send = |append| shard.append(stream.place.lane, append, true);
+        let events = Vec::from_iter((1..=count).map(event));
+        let sent = self.cluster.as_any_client(async move |client| {
+            let (topic, mut answers) = (client.caller.topic(&*topic.name)?, Vec::new());
+            for (version, batch) in events {
+                let append = AppendEvent {
+                    topic: topic.clone(),
+                    key: &[name.1],
+                    version,
+                    id: None,
+                    batch,
+                    producer: Producer::Anonymous,
+                    permit: &client.permit,
+                };
+                answers.push(client.caller.send(append).await.map_err(publish_error));
+            }
             let mut results = Vec::new();
-            for answer in Vec::from_iter(appends.into_iter().map(send)) {
-                results.push(answer.await);
+            for answer in answers {
+                results.push(async { answer?.offset().await }.await);
             }
             Ok(results)
         });
@@ -167,15 +173,24 @@ impl Streams {
 
     /// Saves one at the last version heard of, with an older one on its heels.
     async fn save_snapshot(&self, name: Name) {
-        let (stream, version) = (self.stream(name), self.known(name, |known| known.head));
-        let saved = self.cluster.on_any_node(move |shard| async move {
-            let save = |version| {
-                let payload = format!("{name:?} at {version}");
-                let call = StoreSnapshot {
-                    stream: stream.id(),
-                    snapshot: StoredSnapshot { version, payload },
+        let (topic, version) = (
+            self.topics[name.0].clone(),
+            self.known(name, |known| known.head),
+        );
+        let saved = self.cluster.as_any_client(async move |client| {
+            let stream = EventStreamHandle::new(client.caller.topic(&*topic.name)?, &[name.1])?;
+            let save = async |version| {
+                let save = SaveSnapshot {
+                    stream: stream.clone(),
+                    version,
+                    payload: &format!("{name:?} at {version}"),
+                    permit: &client.permit,
                 };
-                shard.ask(stream.place.lane, call)
+                match client.caller.send(save).await {
+                    Ok(saving) => saving.await,
+                    Err(SnapshotError::Other(error)) => Err(error),
+                    Err(error) => violation!("a small snapshot was refused: {error}"),
+                }
             };
             zip(save(version), save(version / 2)).await.0
         });
@@ -189,7 +204,7 @@ impl Streams {
     }
 
     async fn read(&self, name: Name, uses_snapshot: bool) -> Result<(), Error> {
-        let (stream, mut from_version) = (self.stream(name), 1);
+        let mut from_version = 1;
         let (floor, snapshot_floor) = self.known(name, |known| (known.head, known.snapshot));
         while from_version <= floor.max(1) {
             let selection = EventSelection {
@@ -199,16 +214,24 @@ impl Streams {
                 bytes_max: 8000,
                 uses_snapshot: uses_snapshot && from_version == 1,
             };
-            let read = self.cluster.on_any_node(move |shard| async move {
-                let call = ReadEventPage {
-                    stream: stream.id(),
-                    selection,
-                };
-                shard.ask(stream.place.lane, call).await
+            let topic = self.topics[name.0].clone();
+            let read = self.cluster.as_any_client(async move |client| {
+                let stream =
+                    &EventStreamHandle::new(client.caller.topic(&*topic.name)?, &[name.1])?;
+                let size_of = |stored: &Stored| Ok(stored.batch.len());
+                let page = client
+                    .caller
+                    .send(ReadEvents {
+                        stream,
+                        selection,
+                        size_of,
+                    })
+                    .await?;
+                Ok((page.head, page.snapshot, page.batches, page.next_version))
             });
-            let mut page = read.await?;
-            self.see_head(name, floor, page.head);
-            if let Some(StoredSnapshot { version, payload }) = &page.snapshot {
+            let (head, snapshot, events, next_version) = read.await?;
+            self.see_head(name, floor, head);
+            if let Some(StoredSnapshot { version, payload }) = &snapshot {
                 ensure!(
                     *payload == format!("{name:?} at {version}"),
                     "a snapshot has changed"
@@ -225,20 +248,20 @@ impl Streams {
                     "the snapshots of {name:?} are lost"
                 );
             }
-            for event in page.events() {
-                let (version, stored) = event?;
+            for stored in events {
+                let [number, version] = number_and_version(&stored.batch());
                 ensure!(
                     version == from_version || (name.0 == 1 && version > from_version),
                     "events are lost or repeated: {name:?} has {version} in place of {from_version}"
                 );
-                self.see(name, version, number_of(&stored.batch()));
+                self.see(name, version, number);
                 from_version = version + 1;
             }
             ensure!(
-                page.next_version == from_version || name.0 == 1,
+                next_version == from_version || name.0 == 1,
                 "events are lost from {from_version} of {name:?}"
             );
-            from_version = page.next_version.max(2);
+            from_version = next_version.max(2);
         }
         Ok(())
     }
@@ -279,7 +302,7 @@ impl Streams {
 
     async fn check_replica(
         &self,
-        lane: &Lane,
+        lane: &LaneView,
         topic: usize,
         place: Placement,
     ) -> Result<(), String> {
@@ -318,7 +341,13 @@ impl Streams {
                     "a replica has version {} of key {key} after {before:?}",
                     event.version
                 );
-                self.see((topic, key), event.version, number_of(&batch));
+                let [number, version] = number_and_version(&batch);
+                ensure!(
+                    version == event.version,
+                    "event {number} was sent as version {version}, and is {}",
+                    event.version
+                );
+                self.see((topic, key), version, number);
                 let rows =
                     lane.log()
                         .key_rows(place.id.0, event.stream, event.version..=event.version, 9);
@@ -334,11 +363,9 @@ impl Streams {
         }
         for name in (0..KEYS)
             .map(|key| (topic, key))
-            .filter(|name| self.stream(*name).place == place)
+            .filter(|name| self.place(*name) == place)
         {
-            let last = lane
-                .log()
-                .last_key_row(place.id.0, self.stream(name).event(0, None).stream);
+            let last = lane.log().last_key_row(place.id.0, stream_key(&[name.1]));
             let head = last
                 .await
                 .map_err(|error| error.to_string())?
@@ -351,7 +378,7 @@ impl Streams {
     }
 }
 
-fn number_of(batch: &Batch<'_>) -> u64 {
+fn number_and_version(batch: &Batch<'_>) -> [u64; 2] {
     let record = batch.records_in(batch.body()).next().unwrap().unwrap();
-    u64::from_le_bytes(*record.value.unwrap().first_chunk().unwrap())
+    [0, 8].map(|at| u64::from_le_bytes(*record.value.unwrap()[at..].first_chunk().unwrap()))
 }

@@ -13,7 +13,6 @@ use super::Cluster;
 use super::clients::define;
 use super::faults::DISK_LATENCY;
 use super::machine::Machine;
-use crate::direct::Direct;
 
 const HEADER_BYTES: u64 = 96;
 const SECTOR_BYTES: u64 = 512;
@@ -75,8 +74,7 @@ impl Cluster {
                 return is_stored.then_some(()).ok_or(String::new());
             }
             let name = format!("last-{}", self.world.number(..));
-            let own = name.clone();
-            self.on_any_node(|shard| async move { shard.change_topic(&own, define(1, &[])).await })
+            self.change_topic(&name, define(1, &[]))
                 .await
                 .map_err(|error| error.to_string())?;
             self.history.borrow_mut().topics.insert(name, true);

@@ -87,19 +87,6 @@ pub struct Written {
 }
 
 impl Append {
-    /// An anonymous append that needs no more copies than a majority.
-    pub fn new(partition: PartitionId, batches: Vec<NewBatch>, durability: Durability) -> Self {
-        Self {
-            is_event_sourced: batches.iter().any(|batch| batch.event.is_some()),
-            partition,
-            batches,
-            durability,
-            copies_min: 1,
-            caller: Principal::default(),
-            queued_at: None,
-        }
-    }
-
     pub fn bytes(&self) -> usize {
         self.batches.iter().map(|batch| batch.bytes.len()).sum()
     }

@@ -5,26 +5,31 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
-use millrace_broker::api::NewBatch;
-use millrace_broker::lane::{Append, Holding};
-use millrace_broker::services::halves::{self, HalfAccess, HalfFilter, NewHalf, Settle};
-use millrace_broker::services::timers::Recall;
+use millrace_broker::api::{ListHalves, RecallTimer, SettleHalf};
 use millrace_runtime::Host;
 use millrace_runtime::sim::Process;
 use millrace_state::held::{Decision, HeldError, HeldId};
 use millrace_state::producers::Producer;
-use millrace_state::settings::Durability;
 use millrace_state::{Error, Outcome, Placement};
 use millrace_wire::batch::{Batch, BatchBuilder};
 use millrace_wire::v2::extension::When;
 
 use super::DAY_MS;
 use super::ledger::{Fate, Ledger, Sent, number_in};
+use crate::client::{Half, Message, Target};
 use crate::cluster::Cluster;
-use crate::direct::Direct;
 use crate::planted::Planted;
 
 const GROUP: &str = "deciders";
+
+/// Which records of a batch are timers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Holding {
+    /// Those whose headers say so. The batch is answered with offsets.
+    Marked,
+    /// All of them. The batch is answered with ids.
+    All,
+}
 
 pub struct Clients {
     cluster: Rc<Cluster>,
@@ -115,15 +120,12 @@ impl Clients {
                 sequence: std::mem::replace(sequence, *sequence + times.len() as u64),
                 idempotent: is_idempotent && world.planted != Some(Planted::NoDeduplication),
             };
-            let mut batch = NewBatch::new(bytes, times.len() as u32, producer);
-            batch.holding = Some(holding);
+            let message = Message {
+                is_scheduled: holding == Holding::All,
+                ..Message::new(bytes, producer)
+            };
             let result = loop {
-                let append = Append::new(place.id, vec![batch.clone()], Durability::Replicated);
-                match self
-                    .cluster
-                    .on_any_node(|shard| shard.append(place.lane, append, true))
-                    .await
-                {
+                match self.cluster.publish(place, message.clone()).await {
                     Err(error @ Error::SequenceGap { .. }) => {
                         violation!("timers are lost: {error}")
                     }
@@ -134,7 +136,7 @@ impl Clients {
                 }
                 self.think().await;
             };
-            let first = result.map(|written| written.last_offset + 1 - times.len() as u64);
+            let first = result.map(|last| last + 1 - times.len() as u64);
             self.note_answer(numbers, &times, holding, first);
             self.think().await;
         }
@@ -184,9 +186,17 @@ impl Clients {
                 let sent = &mut self.ledger.borrow_mut().0[number];
                 (sent.fate, sent.is_recall_tried) = (Fate::Unknown, true);
             }
-            let recall = self.cluster.on_any_node(|shard| async move {
-                let timer = (place.id, id);
-                shard.ask(place.lane, Recall { timer, due_ms }).await
+            let recall = self.cluster.as_any_client(async move |client| {
+                let Target { topic, partition } = client.target(place)?;
+                client
+                    .caller
+                    .send(RecallTimer {
+                        topic,
+                        partition,
+                        due_ms,
+                        id,
+                    })
+                    .await
             });
             let (event, fate) = match recall.await {
                 Ok(true) => ("held: recalls won", Fate::Never),
@@ -204,20 +214,19 @@ impl Clients {
         let world = &self.cluster.world;
         loop {
             let place = world.pick(&self.places);
-            let (numbers, batch) = self.compose(place, &[None]);
-            let new = NewHalf {
+            let (numbers, bytes) = self.compose(place, &[None]);
+            let half = Half {
                 id: numbers.start as u64,
-                group: GROUP.into(),
+                group: GROUP,
                 first_check_ms: world.pick(&[1, 20, 500]),
                 check_interval_ms: world.pick(&[5, 300]),
-                copies_min: 1,
-                batch,
+                bytes,
             };
             loop {
-                let new = new.clone();
+                let half = half.clone();
                 let prepare = self
                     .cluster
-                    .on_any_node(|shard| async move { halves::prepare(&shard, place, new).await });
+                    .as_any_client(async move |client| client.prepare(place, half).await);
                 if prepare.await.is_ok() {
                     break;
                 }
@@ -236,9 +245,7 @@ impl Clients {
         let world = &self.cluster.world;
         loop {
             let deadline = self.cluster.now() + std::time::Duration::from_millis(200);
-            let poll = self.cluster.on_any_node(|shard| async move {
-                halves::poll_checks(&shard, GROUP.into(), deadline, std::future::pending()).await
-            });
+            let poll = self.cluster.poll_checks(GROUP, deadline);
             for (listed, batch) in poll.await.unwrap_or_default() {
                 let batch = Batch::parse(&batch).unwrap();
                 let number = number_in(
@@ -249,7 +256,10 @@ impl Clients {
                         .unwrap()
                         .value,
                 );
-                ensure!(listed.id.1 == number as u64, "a check has the wrong record");
+                ensure!(
+                    listed.handle.id == number as u64,
+                    "a check has the wrong record"
+                );
                 world.count("held: checks", 1);
                 if world.one_in(3) {
                     _ = self.decide(number, world.one_in(2)).await;
@@ -261,13 +271,17 @@ impl Clients {
 
     async fn decide(&self, number: usize, commits: bool) -> Result<(), Error> {
         let place = self.ledger.borrow().0[number].place;
-        let settle = self.cluster.on_any_node(|shard| async move {
-            let settle = Settle {
-                id: (place.id, number as u64),
-                commits,
-                copies_min: 1,
-            };
-            halves::settle(&shard, place.lane, settle, HalfAccess::All).await
+        let settle = self.cluster.as_any_client(async move |client| {
+            let (Target { topic, partition }, id) = (client.target(place)?, number as u64);
+            client
+                .caller
+                .send(SettleHalf {
+                    topic,
+                    partition,
+                    id,
+                    commits,
+                })
+                .await
         });
         let (event, decision) = match settle.await {
             Ok(decision) => ("held: decisions", decision),
@@ -286,18 +300,18 @@ impl Clients {
 
     /// Commits every half message whose fate is not known, after which none may be listed.
     pub async fn commit_rest(&self) -> Result<(), String> {
-        let list = self.cluster.on_any_node(|shard| async move {
-            let filter = HalfFilter {
-                first: HeldId::default(),
-                only_parked: false,
-                access: HalfAccess::All,
-            };
-            halves::list(&shard, filter, |_| true).await
-        });
-        let (listed, _) = list.await.map_err(|error| error.to_string())?;
+        let list = ListHalves {
+            first: HeldId::default(),
+            group: None,
+            only_parked: false,
+        };
+        let list = self
+            .cluster
+            .as_any_client(async move |client| Ok(client.caller.send(list).await?.halves));
+        let listed = list.await.map_err(|error| error.to_string())?;
         let mut numbers = self.prepared.borrow().clone();
         numbers.retain(|number| self.ledger.borrow().0[*number].fate == Fate::Unknown);
-        numbers.extend(listed.iter().map(|listed| listed.id.1 as usize));
+        numbers.extend(listed.iter().map(|listed| listed.handle.id as usize));
         for number in &numbers {
             self.decide(*number, true)
                 .await

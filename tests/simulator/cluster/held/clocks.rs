@@ -1,35 +1,29 @@
 //! Held records under a wall clock that is wrong.
 
-use std::future::pending;
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_broker::api::NewBatch;
-use millrace_broker::lane::{Append, Holding};
-use millrace_broker::services::halves::{self, NewHalf};
 use millrace_runtime::Host;
 use millrace_state::producers::Producer;
-use millrace_state::settings::Durability;
 use millrace_state::{Error, Placement};
 use millrace_wire::batch::BatchBuilder;
 use millrace_wire::v2::extension::DELIVER_AT_HEADER;
 
 use super::DAY_MS;
+use crate::client::{Half, Message};
 use crate::cluster::clients::define;
 use crate::cluster::{Cluster, faults, run_with};
-use crate::direct::Direct;
 
 impl Cluster {
     async fn schedule_at(&self, place: Placement, due_ms: i64) -> Result<(), Error> {
         let (mut builder, due) = (BatchBuilder::new(), due_ms.to_string());
         let header = (DELIVER_AT_HEADER.as_bytes(), Some(due.as_bytes()));
         builder.push(1, None, Some(b"timer"), &[header]);
-        let mut batch = NewBatch::new(builder.finish(), 1, Producer::Anonymous);
-        batch.holding = Some(Holding::All);
-        let append = Append::new(place.id, vec![batch], Durability::Replicated);
-        let sent =
-            self.on_any_node(|shard| async move { shard.append(place.lane, append, true).await });
-        sent.await.map(drop)
+        let message = Message {
+            is_scheduled: true,
+            ..Message::new(builder.finish(), Producer::Anonymous)
+        };
+        self.publish(place, message).await.map(drop)
     }
 
     fn fired_count(&self, place: Placement) -> u64 {
@@ -40,16 +34,7 @@ impl Cluster {
     }
 
     async fn create_partition(&self) -> Placement {
-        let create = async || {
-            let plan = self.on_any_node(|shard| async move {
-                shard.change_topic("held", define(1, &[])).await
-            });
-            plan.await.map_err(|error| error.to_string())
-        };
-        self.eventually("creating a topic", create)
-            .await
-            .topic
-            .partitions[0]
+        self.define_topic("held", define(1, &[])).await.partitions[0]
     }
 }
 
@@ -66,25 +51,21 @@ fn half_messages_are_checked_on_time_after_a_clock_that_was_ahead_is_put_right()
             machine.life().unwrap().host.process.jump_wall_ms(by_ms);
             let mut batch = BatchBuilder::new();
             batch.push(1, None, Some(b"half"), &[]);
-            let new = NewHalf {
+            let half = Half {
                 id,
-                group: "g".into(),
+                group: "g",
                 first_check_ms: 20,
                 check_interval_ms: 20,
-                copies_min: 1,
-                batch: batch.finish(),
+                bytes: batch.finish(),
             };
-            let prepare = cluster
-                .on_any_node(|shard| async move { halves::prepare(&shard, place, new).await });
+            let prepare =
+                cluster.as_any_client(async move |client| client.prepare(place, half).await);
             prepare.await.unwrap();
         }
         for checks in 1..=2 {
             cluster.world.sleep_ms(50..51).await;
-            let poll = cluster.on_any_node(|shard| async move {
-                halves::poll_checks(&shard, "g".into(), Duration::ZERO, pending()).await
-            });
-            let due = poll.await.unwrap().into_iter();
-            let due = Vec::from_iter(due.map(|(listed, _)| (listed.id.1, listed.half.checks)));
+            let due = cluster.poll_checks("g", Duration::ZERO).await.unwrap();
+            let due = Vec::from_iter(due.iter().map(|(half, _)| (half.handle.id, half.checks)));
             assert_eq!(due, [(1, checks), (2, checks)]);
         }
     });

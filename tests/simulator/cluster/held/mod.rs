@@ -12,16 +12,17 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_broker::lane::Lane;
+use bytes::Bytes;
+use millrace_broker::LaneView;
+use millrace_broker::api::{PollChecks, ProducerGroup, UndecidedHalf};
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Crash, Process};
-use millrace_state::Placement;
 use millrace_state::entry::Entry;
+use millrace_state::{Error, Placement};
 use millrace_wire::batch::Batch;
 
 use super::clients::define;
 use super::{Cluster, faults};
-use crate::direct::Direct;
 use crate::planted::Planted;
 use crate::tally::Tally;
 use clients::Clients;
@@ -48,13 +49,9 @@ impl Cluster {
         } else {
             self.form().await;
         }
-        let create = async || {
-            let plan = self.on_any_node(|shard| async move {
-                shard.change_topic("held", define(2, &[])).await
-            });
-            plan.await.map_err(|error| error.to_string())
-        };
-        let topic = self.eventually("creating a topic", create).await.topic;
+        let topic = self
+            .define_topic("held", define(2, &[("delayed_delivery", "true")]))
+            .await;
         let clients = Clients::new(self.clone(), topic.partitions.clone());
         clients.spawn(&process);
         let arrivals = Rc::new(Arrivals::default());
@@ -81,6 +78,19 @@ impl Cluster {
             false => self.verify().await,
         }
         self.verify_held(&clients, &arrivals).await;
+    }
+
+    async fn poll_checks(
+        &self,
+        group: &str,
+        deadline: Duration,
+    ) -> Result<Vec<(UndecidedHalf, Bytes)>, Error> {
+        let poll = PollChecks {
+            group: ProducerGroup::new(group).unwrap(),
+            deadline,
+        };
+        self.as_any_client(async move |client| Ok(client.caller.send(poll).await?.due))
+            .await
     }
 
     /// An entry's own time is lane time, which says nothing of the wall clock.
@@ -124,7 +134,7 @@ impl Cluster {
         self.heal();
     }
 
-    pub(super) fn replicas(&self, place: Placement) -> Vec<Rc<Lane>> {
+    pub(super) fn replicas(&self, place: Placement) -> Vec<LaneView> {
         let machines = self.serving().into_iter();
         let lanes = machines
             .flat_map(|(machine, _)| machine.shards())

@@ -11,25 +11,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_broker::api::{
-    AckInTransaction, ConfigureQueue, Lease, NewBatch, Pop, PopOptions, Redrive, Routing, Settle,
-    SettleAction,
+    AckInTransaction, ConfigureQueue, EndTransaction, InitTransactions, Lease, Pop, PopOptions,
+    Redrive, Settle, SettleAction, TransactionProtocol,
 };
-use millrace_broker::lane::Append;
-use millrace_broker::services::transactions::{CoordinatorRequest, Transactions};
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Crash, Process};
 use millrace_state::entry::Entry;
 use millrace_state::filter::Filter;
 use millrace_state::producers::Producer;
 use millrace_state::queues::{QueueError, Settlement};
-use millrace_state::settings::Durability;
 use millrace_state::transactions::{Decision, Init};
 use millrace_state::{Error, Topic};
 use millrace_wire::batch::{Batch, BatchBuilder, TAG_HEADER};
 use millrace_wire::v2::extension::{QueueCounts, Receipt, Settled, dead_letter};
 
 use super::{Cluster, faults};
-use crate::direct::Direct;
+use crate::client::{Client, Message};
 use crate::planted::Planted;
 use ledger::Ledger;
 
@@ -141,12 +138,8 @@ impl Cluster {
                 &[(TAG_HEADER.as_bytes(), Some(tag))],
             );
         }
-        let count = builder.count();
-        let batch = NewBatch::new(builder.finish(), count, Producer::Anonymous);
-        let append = Append::new(place.id, vec![batch], Durability::Replicated);
-        let sent = self
-            .on_any_node(move |shard| async move { shard.append(place.lane, append, true).await });
-        sent.await.map(drop)
+        let message = Message::new(builder.finish(), Producer::Anonymous);
+        self.publish(place, message).await.map(drop)
     }
 
     async fn publish_jobs(self: Rc<Self>) {
@@ -197,18 +190,19 @@ impl Queue {
     /// Changes these settings, if any, and gives the group's counts.
     async fn configure(&self, settings: Vec<(String, String)>) -> Result<QueueCounts, Error> {
         let (topic, group) = (self.topic.name.clone(), self.name.into());
-        let described = self.cluster.on_any_node(|shard| async move {
-            let (caller, _control) = shard.api().connect(None, Routing::Redirect);
-            let topic = &caller.topic(&*topic)?;
-            caller
-                .send(ConfigureQueue {
-                    topic,
-                    group,
-                    filter: None,
-                    settings,
-                })
-                .await
-        });
+        let described = self
+            .cluster
+            .as_any_client(async move |Client { caller, .. }| {
+                let topic = &caller.topic(&*topic)?;
+                caller
+                    .send(ConfigureQueue {
+                        topic,
+                        group,
+                        filter: None,
+                        settings,
+                    })
+                    .await
+            });
         Ok(described.await?.counts)
     }
 
@@ -221,8 +215,7 @@ impl Queue {
         let (cluster, pop) = (&self.cluster, self.request(count, invisible_ms, wait));
         let asked_at = cluster.now();
         let topic = self.topic.name.clone();
-        let popped = cluster.on_any_node(|shard| async move {
-            let (caller, _control) = shard.api().connect(None, Routing::Redirect);
+        let popped = cluster.as_any_client(async move |Client { caller, .. }| {
             let (topic, options) = (&caller.topic(&*topic)?, &pop);
             Ok(caller.send(Pop { topic, options }).await?.leases)
         });
@@ -247,8 +240,7 @@ impl Queue {
             .borrow_mut()
             .sent(&receipt, settlement, cluster.now());
         for _ in 0..3 {
-            let settled = cluster.on_any_node(move |shard| async move {
-                let (caller, _control) = shard.api().connect(None, Routing::Redirect);
+            let settled = cluster.as_any_client(async move |Client { caller, .. }| {
                 let action = match settlement {
                     Settlement::Renew {
                         invisible_ms,
@@ -344,13 +336,16 @@ impl Queue {
             held: None,
             epoch_max: i64::MAX,
         };
-        let acked = cluster.on_any_node(move |shard| async move {
-            let begun = shard
-                .service::<Transactions>()
-                .transact(&id, CoordinatorRequest::Init { init, begins: true })
+        let acked = cluster.as_any_client(async move |Client { caller, .. }| {
+            let protocol = TransactionProtocol::Wire;
+            let who = caller
+                .send(InitTransactions {
+                    id: &id,
+                    init,
+                    begins: true,
+                    protocol,
+                })
                 .await?;
-            let who = begun.enlistment.who;
-            let (caller, _control) = shard.api().connect(None, Routing::Redirect);
             caller
                 .send(AckInTransaction {
                     transactor: &who,
@@ -370,9 +365,15 @@ impl Queue {
         if commits {
             (self.ledger.borrow_mut()).sent(&receipt, Settlement::Ack, cluster.now());
         }
-        let end = CoordinatorRequest::End(who.clone(), decision);
-        let ended = cluster.on_any_node(move |shard| async move {
-            shard.service::<Transactions>().transact(&who.id, end).await
+        let ended = cluster.as_any_client(async move |client| {
+            client
+                .caller
+                .send(EndTransaction {
+                    who: &who,
+                    decision,
+                    kafka_connected_at: None,
+                })
+                .await
         });
         ended.await?;
         if commits {
@@ -385,8 +386,7 @@ impl Queue {
     async fn redrive(&self) -> Result<u64, Error> {
         let name = self.name;
         (self.cluster)
-            .on_any_node(move |shard| async move {
-                let (caller, _control) = shard.api().connect(None, Routing::Redirect);
+            .as_any_client(async move |Client { caller, .. }| {
                 caller
                     .send(Redrive {
                         group: name,

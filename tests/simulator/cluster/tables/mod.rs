@@ -7,24 +7,21 @@
 mod model;
 
 use std::cell::RefCell;
-use std::future::pending;
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_broker::api::{NewBatch, Page};
-use millrace_broker::lane::{Append, Lane};
-use millrace_broker::services::records::Want;
+use millrace_broker::LaneView;
+use millrace_broker::api::Page;
 use millrace_runtime::Host;
 use millrace_runtime::sim::Process;
 use millrace_state::entry::Entry;
 use millrace_state::producers::Producer;
-use millrace_state::settings::Durability;
 use millrace_state::{Error, Placement};
 use millrace_wire::batch::{Batch, BatchBuilder};
 
 use super::clients::define;
 use super::{Cluster, faults};
-use crate::direct::{Direct, Fetch};
+use crate::client::{Message, fetch_options};
 use crate::planted::Planted;
 use crate::tally::Tally;
 use model::{Model, Rebuild, Write};
@@ -96,14 +93,10 @@ async fn live(cluster: Rc<Cluster>, process: Process, kind: Kind, is_single: boo
 }
 
 async fn configure(cluster: &Cluster, settings: &[(&str, &str)]) -> Placement {
-    let change = async || {
-        let change = define(1, settings);
-        let plan =
-            cluster.on_any_node(|shard| async move { shard.change_topic("table", change).await });
-        plan.await.map_err(|error| error.to_string())
-    };
-    let plan = cluster.eventually("changing a topic", change).await;
-    plan.topic.partitions[0]
+    cluster
+        .define_topic("table", define(1, settings))
+        .await
+        .partitions[0]
 }
 
 impl Table {
@@ -147,12 +140,11 @@ impl Table {
             sequence: first + 1,
             idempotent: true,
         };
-        let batch = NewBatch::new(builder.finish(), writes.len() as u32, producer);
-        let (lane, id) = (self.place.lane, self.place.id);
-        let append = Append::new(id, vec![batch], Durability::Replicated);
-        let sent = (self.cluster).on_any_node(|shard| shard.append(lane, append, true));
-        let written = sent.await.map_err(|error| error.to_string())?;
-        self.model.borrow_mut().acknowledge(written.last_offset);
+        let sent = self
+            .cluster
+            .publish(self.place, Message::new(builder.finish(), producer));
+        let last_offset = sent.await.map_err(|error| error.to_string())?;
+        self.model.borrow_mut().acknowledge(last_offset);
         Ok(())
     }
 
@@ -213,21 +205,10 @@ impl Table {
     }
 
     async fn fetch(&self, offset: u64, bytes_max: usize) -> Result<Page, Error> {
-        let fetch = Fetch {
-            wants: vec![Want {
-                place: self.place,
-                offset,
-                bytes_max,
-                records_max: None,
-            }],
-            bytes_max,
-            deadline: None,
-            past_end_fails: false,
-        };
-        let read = self.cluster.on_any_node(|shard| async move {
-            shard.fetch(&fetch, pending()).await.pages.remove(0)
-        });
-        read.await
+        let (place, options) = (self.place, fetch_options(bytes_max));
+        self.cluster
+            .as_any_client(async move |client| client.fetch(place, offset, options).await)
+            .await
     }
 
     /// Rebuilds the table again and again, pausing once for nearly as long as it may.
@@ -270,7 +251,7 @@ impl Table {
     }
 
     /// The offsets on one replica's own disk, and the size of their batches.
-    async fn stored(&self, lane: &Lane) -> Result<(Vec<u64>, u64), String> {
+    async fn stored(&self, lane: &LaneView) -> Result<(Vec<u64>, u64), String> {
         let id = self.place.id;
         let partition = lane.state().partitions().get(id).copied();
         let mut offset = partition.map_err(|error| error.to_string())?.extent.start;
@@ -341,7 +322,7 @@ impl Table {
     async fn until_every_replica(
         &self,
         what: &str,
-        check: impl Fn(&Lane, (Vec<u64>, u64)) -> Result<(), String>,
+        check: impl Fn(&LaneView, (Vec<u64>, u64)) -> Result<(), String>,
     ) {
         let deadline = self.cluster.now() + Duration::from_secs(150);
         let attempt = async || {
