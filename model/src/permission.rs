@@ -17,8 +17,6 @@ pub enum Permission {
     TopicUse,
     /// Held by every user, and by no anonymous caller while authentication is on.
     Login,
-    /// Held by no client: the command is for use between brokers.
-    Internal,
 }
 
 impl Permission {
@@ -31,7 +29,6 @@ impl Permission {
             Self::Group => "group",
             Self::Transaction => "transaction",
             Self::Login => "login",
-            Self::Internal => "internal",
         }
     }
 }

@@ -9,17 +9,15 @@ use std::time::{Duration, Instant};
 use futures_lite::future::or;
 use glommio::channels::shared_channel::{SharedReceiver, SharedSender};
 use glommio::{ExecutorJoinHandle, LocalExecutorBuilder, Placement};
-use millrace_broker::Shard;
+use millrace_broker::{Shard, StartError};
 use millrace_protocols::adapter_counters;
 use millrace_protocols::connection::{Adapter, Connections, listen};
 use millrace_protocols::security::Workers;
 use millrace_replication::cluster::Setup;
 use millrace_replication::peers::{Credentials, Peers};
-use millrace_replication::{IDENTITY_FILE, Layout, Message, Usage};
+use millrace_replication::{IDENTITY_FILE, Layout, Message, Options, Usage};
 use millrace_runtime::uring::{PREEMPT_NEVER, UringDisk, UringHost};
 use millrace_runtime::{Signal, Task, join_all};
-
-use crate::{Options, StartError};
 
 /// Registered buffers for flushes. Larger needs fall back to the allocator.
 const IO_MEMORY_BYTES: usize = 4 << 20;

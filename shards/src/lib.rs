@@ -1,19 +1,22 @@
 //! Starts and stops a node's shards, one pinned thread for each core, and opens a stopped store.
 //!
 //! ```text
-//! node, executor, shutdown   the threads, and what other threads may ask of them
+//! node, executor, shutdown   the threads
+//! handle                     what other threads may ask of them
 //! scrape                     their metrics, for Prometheus
 //! store                      the lock on a store's directories
 //! offline                    check, dump, repair, restore and forced recovery
 //! ```
 
 mod executor;
+mod handle;
 mod node;
 mod offline;
 mod scrape;
 mod shutdown;
 mod store;
 
+pub use handle::Handle;
 pub use millrace_broker::api::STAGES;
 pub use millrace_broker::backup_format::{Contents as BackupContents, FormatError as BackupError};
 pub use millrace_broker::{Health, StartError};
@@ -24,7 +27,7 @@ pub use millrace_protocols::security::{
 pub use millrace_replication::cluster::{Kept, PROTOCOL_MAX, PROTOCOL_MIN, Recovery};
 pub use millrace_replication::peers::{Credentials, CredentialsError, TlsFiles};
 pub use millrace_replication::{ClusterOptions, Options};
-pub use node::{Endpoint, Handle, Listeners, Node};
+pub use node::{Endpoint, Listeners, Node};
 pub use offline::{
     LogName, Meaning, OfflineError, RecoverError, RestoreError, StoppedStore, recover_stopped,
     restore,

@@ -1,26 +1,26 @@
 //! The shards as real threads: one pinned glommio executor for each configured core.
 
-use std::io;
 use std::net::TcpListener;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::net::UnixStream;
-use std::rc::Rc;
-use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Instant;
 
 use glommio::channels::shared_channel::new_bounded;
-use millrace_protocols::connection::{Adapter, listen};
+use millrace_broker::StartError;
+use millrace_protocols::connection::Adapter;
 use millrace_protocols::kafka::KafkaAdapter;
-use millrace_protocols::security::ComponentReport;
+use millrace_protocols::security::{ComponentReport, Security};
 use millrace_protocols::wire::WireAdapter;
-use millrace_replication::Usage;
 use millrace_replication::peers::Credentials;
+use millrace_replication::{Options, Usage};
 use millrace_state::cluster::Address;
 use prometheus_client::registry::Registry;
 
-use crate::executor::{self, Core, CoreSetup, Job, Link, Thread};
-use crate::scrape::{Latest, Reading};
-use crate::{Health, Options, Security, StartError, Store, shutdown};
+use crate::executor::{self, CoreSetup, Link, Thread};
+use crate::handle::Handle;
+use crate::scrape::Latest;
+use crate::shutdown;
+use crate::store::Store;
 
 /// Batches of messages between two shards. A sender that finds it full waits.
 const CHANNEL_MAX: usize = 64;
@@ -61,15 +61,6 @@ impl Listeners {
 pub struct Node {
     handle: Handle,
     threads: Vec<Thread>,
-}
-
-/// A way to ask the shards things from any other thread. Its calls block.
-#[derive(Clone)]
-pub struct Handle {
-    pub(crate) inboxes: Arc<[async_channel::Sender<Job>]>,
-    metrics: Latest,
-    /// What Wire v2 clients are told to dial.
-    advertised: Arc<Address>,
 }
 
 impl Node {
@@ -222,134 +213,4 @@ fn links(shards: usize) -> Vec<Vec<Link>> {
         }
     }
     links
-}
-
-impl Handle {
-    /// A Wire v2 connection from this process, which is authorized and admitted like any other.
-    /// Unlike the other calls, it never blocks the thread. It fails with `NotConnected` once the
-    /// shards have ended.
-    pub async fn connect(&self) -> io::Result<UnixStream> {
-        let (ours, theirs) = UnixStream::pair()?;
-        theirs.set_nonblocking(true)?;
-        // The descriptor spreads connections over the shards. Each moves to its traffic's shard later.
-        let shard = theirs.as_raw_fd() as usize / 2 % self.inboxes.len();
-        let adapter = WireAdapter::new(self.advertised.clone());
-        let job: Job = Box::new(move |core| {
-            Box::pin(
-                async move { listen::accept_embedded(&core.connections, theirs.into(), adapter) },
-            )
-        });
-        let sent = self.inboxes[shard].send(job).await;
-        sent.map(|()| ours)
-            .map_err(|_| io::ErrorKind::NotConnected.into())
-    }
-
-    /// Whether any user exists, in the configuration or in the catalog.
-    pub fn has_users(&self) -> bool {
-        let asked = self.ask(
-            0,
-            |core| async move { !core.shard.api().users().is_empty() },
-        );
-        asked.recv().unwrap_or(false)
-    }
-
-    /// Takes connections from the other nodes on `listener`, until the shards shut down.
-    pub fn start_replication(&self, listener: TcpListener) -> io::Result<()> {
-        listener.set_nonblocking(true)?;
-        for shard in 0..self.inboxes.len() {
-            let duplicate = OwnedFd::from(listener.try_clone()?);
-            let listening = self.ask(shard, move |core| async move {
-                if let Some(peers) = &core.peers {
-                    peers.listen(duplicate);
-                }
-            });
-            listening.recv().map_err(io::Error::other)?;
-        }
-        Ok(())
-    }
-
-    /// Hands over all that this node leads, while its listeners are still open to redirect
-    /// clients. It leaves at least half of the time until `deadline` to the rest of the shutdown.
-    pub fn stop_replication(&self, deadline: Instant) -> ComponentReport {
-        shutdown::hand_over(self, deadline)
-    }
-
-    /// Asks every shard. One that does not answer within `timeout` is a reason too.
-    pub fn health(&self, timeout: Duration) -> Health {
-        let answers = self.gather_all(timeout, |core| {
-            (core.shard.index() == 0).then(|| core.shard.health())
-        });
-        let mut health = Health::default();
-        for (shard, answer) in answers.into_iter().enumerate() {
-            let Some(answer) = answer else {
-                let silent = format!("shard {shard} does not answer");
-                health.not_ready.push(silent.clone());
-                health.not_writable.push(silent);
-                continue;
-            };
-            health = answer.unwrap_or(health);
-        }
-        health
-    }
-
-    /// Fetches the shards' figures for the next scrape. Shards count in plain memory of their own.
-    pub fn refresh_metrics(&self, timeout: Duration) {
-        let readings = self.gather_all(timeout, |core| {
-            let mut samples = core.shard.metrics();
-            samples.extend(core.connections.metrics());
-            samples.extend(
-                core.peers
-                    .iter()
-                    .flat_map(|peers| peers.samples(core.shard.index())),
-            );
-            let (shard, stages) = (core.shard.index(), core.shard.stage_histograms());
-            Reading {
-                shard,
-                samples,
-                stages,
-            }
-        });
-        self.metrics.set(readings.into_iter().flatten());
-    }
-
-    fn gather_all<T: Send + 'static>(
-        &self,
-        timeout: Duration,
-        look: fn(&Core) -> T,
-    ) -> Vec<Option<T>> {
-        let deadline = Instant::now() + timeout;
-        self.gather(self.inboxes.len(), deadline, move |core| async move {
-            look(&core)
-        })
-    }
-
-    /// Runs `work` on each of the first `shards` at once. `None` is one that missed the deadline.
-    pub(crate) fn gather<F: Future<Output: Send + 'static> + 'static>(
-        &self,
-        shards: usize,
-        deadline: Instant,
-        work: impl FnOnce(Rc<Core>) -> F + Clone + Send + 'static,
-    ) -> Vec<Option<F::Output>> {
-        let asked: Vec<_> = (0..shards)
-            .map(|shard| self.ask(shard, work.clone()))
-            .collect();
-        let collect = |answer: mpsc::Receiver<F::Output>| {
-            let rest = deadline.saturating_duration_since(Instant::now());
-            answer.recv_timeout(rest).ok()
-        };
-        asked.into_iter().map(collect).collect()
-    }
-
-    /// The receiver disconnects if the shard has ended or its inbox is full.
-    fn ask<F: Future<Output: Send + 'static> + 'static>(
-        &self,
-        shard: usize,
-        work: impl FnOnce(Rc<Core>) -> F + Send + 'static,
-    ) -> mpsc::Receiver<F::Output> {
-        let (sender, receiver) = mpsc::sync_channel(1);
-        drop(self.inboxes[shard].try_send(Box::new(move |core| {
-            Box::pin(async move { drop(sender.send(work(core).await)) })
-        })));
-        receiver
-    }
 }

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use millrace_protocols::security::ComponentReport;
 
-use super::Handle;
 use crate::executor::Core;
+use crate::handle::Handle;
 
 /// Room for a handover that fails and is tried again.
 const HANDOVER_MAX: Duration = Duration::from_secs(5);
@@ -115,5 +115,13 @@ impl Phases<'_> {
             unfinished: unfinished.collect(),
             elapsed: began.elapsed(),
         }
+    }
+}
+
+impl Handle {
+    /// Hands over all that this node leads, while its listeners are still open to redirect
+    /// clients. It leaves at least half of the time until `deadline` to the rest of the shutdown.
+    pub fn stop_replication(&self, deadline: Instant) -> ComponentReport {
+        hand_over(self, deadline)
     }
 }

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use millrace_replication::cluster::recover;
+use millrace_replication::Options;
+use millrace_replication::cluster::{Recovery, recover};
 use millrace_replication::replica::ReplicaError;
 use millrace_state::NodeId;
 
-use super::{OfflineError, StoppedStore, offline_setup};
-use crate::{Options, Recovery};
+use super::stopped::{OfflineError, StoppedStore, offline_setup};
 
 /// Why a forced recovery did not begin, or did not finish. It can be run again.
 #[derive(Debug, thiserror::Error)]

@@ -11,20 +11,19 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
-use millrace_broker::Shard;
 use millrace_broker::backup_format::{Contents, FormatError, read_block};
+use millrace_broker::{Shard, StartError};
 use millrace_io::{Backpressure, Entry, HardState, Import, ImportError, Log, Owner, WriteId};
 use millrace_replication::cluster::{Context, Record, Setup, encode};
 use millrace_replication::replica::{MEMBERSHIP_KIND, Machine, Membership, Owned, ReplicaError};
-use millrace_replication::{IDENTITY_FILE, Identity, Layout};
+use millrace_replication::{IDENTITY_FILE, Identity, Layout, Options};
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::cluster::{Address, LANES_MAX};
 use millrace_state::entry::{self, Change};
 use millrace_state::{Catalog, LaneId, LaneState, NodeId, ReplicaId};
 
-use super::{offline_setup, start_executor};
-use crate::store::RESTORING_FILE;
-use crate::{Options, StartError, Store, StoreError};
+use super::stopped::{offline_setup, start_executor};
+use crate::store::{RESTORING_FILE, Store, StoreError};
 
 const POLL: Duration = Duration::from_millis(10);
 const NODE: NodeId = NodeId(1);

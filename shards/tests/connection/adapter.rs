@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use millrace_broker::api::{Caller, Fetch, FetchFrom, FetchOptions, Isolation, Read, Routing};
 use millrace_protocols::connection::{
-    Adapter, Frame, Pusher, Reply, Session, Step, Then, Unread, Violation,
+    Adapter, AfterReply, Frame, FrameRejection, Pusher, Reply, Session, Step, Violation,
 };
 use millrace_runtime::{Broadcast, Permit, Task};
 use millrace_state::Error;
@@ -48,11 +48,11 @@ impl Adapter for LineAdapter {
         }))
     }
 
-    fn has_greeted(&self) -> bool {
+    fn is_handshake_done(&self) -> bool {
         true
     }
 
-    fn refuse(&self, _: &[u8], _: Unread) -> Result<Reply, Violation> {
+    fn refuse(&self, _: &[u8], _: FrameRejection) -> Result<Reply, Violation> {
         Err(Violation("the line is too long".into()))
     }
 
@@ -82,7 +82,7 @@ impl Adapter for LineAdapter {
     }
 }
 
-fn line(name: &str, result: &str, then: Then) -> Reply {
+fn line(name: &str, result: &str, then: AfterReply) -> Reply {
     Reply {
         then,
         ..format!("{name} {result}\n").into_bytes().into()
@@ -95,24 +95,24 @@ async fn answer(session: Rc<Session>, name: String, work: String) -> Reply {
         "gate" => probe.gate.wait().await,
         "never" => pending().await,
         "pusher" => _ = probe.pusher.replace(Some(session.pusher())),
-        "large" => return line(&name, &"x".repeat(LARGE_BYTES), Then::Done),
-        "close" => return line(&name, "ok", Then::Close),
+        "large" => return line(&name, &"x".repeat(LARGE_BYTES), AfterReply::Done),
+        "close" => return line(&name, "ok", AfterReply::Close),
         "two-parts" => {
             let own = name.clone();
             let rest = async move {
                 probe.gate.wait().await;
-                line(&own, "last", Then::Done)
+                line(&own, "last", AfterReply::Done)
             };
-            return line(&name, "first", Then::More(Box::pin(rest)));
+            return line(&name, "first", AfterReply::More(Box::pin(rest)));
         }
         "fetch" | "long-poll" => match fetch(&session.caller, work == "long-poll").await {
             Ok(()) => {}
-            Err(Error::Denied { .. }) => return line(&name, "denied", Then::Done),
-            Err(error) => return line(&name, &error.to_string(), Then::Done),
+            Err(Error::Denied { .. }) => return line(&name, "denied", AfterReply::Done),
+            Err(error) => return line(&name, &error.to_string(), AfterReply::Done),
         },
         _ => {}
     }
-    line(&name, "ok", Then::Done)
+    line(&name, "ok", AfterReply::Done)
 }
 
 async fn fetch(caller: &Caller, waits: bool) -> Result<(), Error> {
@@ -122,6 +122,7 @@ async fn fetch(caller: &Caller, waits: bool) -> Result<(), Error> {
         deadline: waits.then(|| caller.host().now() + Duration::from_secs(300)),
         past_end_fails: true,
         isolation: Isolation::Committed,
+        is_for_group: false,
         filter: Default::default(),
     };
     let from = FetchFrom {

@@ -1,13 +1,11 @@
-//! The command table: ids, names, and what a caller must be allowed to do.
-
-use millrace_model::Permission;
+//! The command table: ids and names.
 
 /// A command id, known or not. The constants work as `match` patterns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Command(pub u16);
 
 macro_rules! commands {
-    ($($name:ident = $id:literal [$($permission:ident)*];)*) => {
+    ($($name:ident = $id:literal ;)*) => {
         impl Command {
             $(
                 #[doc = concat!("Command id ", stringify!($id), ".")]
@@ -25,122 +23,114 @@ macro_rules! commands {
                 }
             }
 
-            /// All that a caller needs. FIND_COORDINATOR for a transaction needs
-            /// [`Permission::Transaction`] in place of what is listed.
-            pub fn permissions(self) -> &'static [Permission] {
-                match self.0 {
-                    $($id => &[$(Permission::$permission),*],)*
-                    _ => &[],
-                }
-            }
         }
     };
 }
 
 // Ids from 0x4000 are Millrace's own.
 commands! {
-    AUTH = 1 [];
-    CREATE = 2 [Admin];
-    ALTER_TOPIC_CONFIG = 3 [Admin];
-    DELETE = 4 [Admin];
-    TRUNCATE = 5 [Admin];
-    LIST = 6 [TopicRead];
-    LIST_CLUSTER = 7 [Admin];
-    CLUSTER_STATUS = 8 [Admin];
-    ELECT_LEADER = 9 [Admin];
-    PUBLISH = 10 [TopicWrite];
-    CONSUME = 11 [TopicRead Group];
-    STREAM = 12 [TopicRead Group];
-    HELP = 13 [];
-    HEARTBEAT = 14 [Group TopicRead];
-    JOIN_GROUP = 15 [Group TopicRead];
-    SYNC_GROUP = 16 [Group TopicRead];
-    LEAVE_GROUP = 17 [Group TopicRead];
-    COMMIT_OFFSET = 18 [Group TopicRead];
-    BATCH_COMMIT = 19 [Group TopicRead];
-    REGISTER_GROUP = 20 [Group TopicRead];
-    GROUP_STATUS = 21 [Group];
-    FETCH_OFFSET = 22 [Group];
-    LIST_GROUPS = 23 [Group];
-    LIST_OFFSETS = 24 [TopicRead];
-    DESCRIBE = 25 [TopicRead];
-    INIT_PRODUCER_ID = 26 [Transaction];
-    BEGIN_TXN = 27 [Transaction];
-    TXN_PUBLISH = 28 [Transaction TopicWrite];
-    SEND_OFFSETS_TO_TXN = 29 [Transaction Group TopicRead];
-    END_TXN = 30 [Transaction];
-    TXN_STATUS = 31 [Transaction];
-    APPEND_STREAM = 32 [TopicWrite];
-    READ_STREAM = 33 [TopicRead];
-    SAVE_SNAPSHOT = 34 [TopicWrite];
-    READ_SNAPSHOT = 35 [TopicRead];
-    STREAM_VERSION = 36 [TopicRead];
-    REPLICATE_MESSAGE = 37 [Internal];
-    REPLICATE_SNAPSHOT = 38 [Internal];
-    LIST_SNAPSHOTS = 39 [Internal];
-    FETCH_SNAPSHOT = 40 [Internal];
-    CATCHUP_SNAPSHOTS = 41 [Internal];
-    FIND_COORDINATOR = 42 [Group];
-    RAFT_APPLY = 43 [Internal];
-    METADATA = 44 [TopicRead];
-    INTERNAL_BATCH = 45 [Internal];
-    NEGOTIATE = 46 [];
-    EXIT = 47 [];
-    JOIN_CLUSTER = 48 [Internal];
-    LEAVE_CLUSTER = 49 [Internal];
-    HEARTBEAT_CLUSTER = 50 [Internal];
-    REPLICA_CATCHUP = 51 [Internal];
-    AGGREGATE_REPLAY_PROOF = 52 [TopicRead];
-    AGGREGATE_EVENT_RANGE_READ = 53 [TopicRead];
-    TXN_APPEND_STREAM = 54 [Transaction TopicWrite];
-    BROWSE_MESSAGES = 55 [TopicRead];
-    READ_STREAM_HISTORY = 56 [TopicRead];
-    REASSIGN_PARTITION = 57 [Admin];
-    BOOTSTRAP_BEGIN = 58 [Internal];
-    BOOTSTRAP_CHUNK = 59 [Internal];
-    BOOTSTRAP_RELEASE = 60 [Internal];
-    TRUNCATE_INSTANCE = 61 [Admin];
-    PUBLISH_RECORDS = 0x4000 [TopicWrite];
-    FETCH_RECORDS = 0x4001 [TopicRead];
-    CREATE_TOPIC = 0x4002 [Admin];
-    ALTER_TOPIC = 0x4003 [Admin];
-    DESCRIBE_TOPIC = 0x4004 [TopicUse];
-    DESCRIBE_GROUP = 0x4005 [Group];
-    RESET_GROUP = 0x4006 [Admin];
-    DELETE_GROUP = 0x4007 [Admin];
-    LIST_NODES = 0x4008 [Login];
-    CHANGE_CLUSTER = 0x4009 [Admin];
-    LOCATE_TOPIC = 0x400a [TopicUse];
-    SET_GROUP_FILTER = 0x400b [Admin];
-    CHECK_EPOCH = 0x400c [TopicRead];
-    TXN_PUBLISH_RECORDS = 0x4100 [Transaction TopicWrite];
-    LIST_TRANSACTIONS = 0x4101 [Transaction];
-    DESCRIBE_TRANSACTION = 0x4102 [Transaction];
-    ABORT_TRANSACTION = 0x4103 [Admin];
-    FIND_RECORDS = 0x4200 [TopicRead];
-    POP = 0x4300 [TopicRead Group];
-    ACK = 0x4301 [TopicRead Group];
-    NACK = 0x4302 [TopicRead Group];
-    EXTEND = 0x4303 [TopicRead Group];
-    CONFIGURE_QUEUE = 0x4304 [Admin];
-    REDRIVE = 0x4305 [Admin];
-    TXN_ACK = 0x4306 [Transaction TopicRead Group];
-    SCHEDULE_RECORDS = 0x4400 [TopicWrite];
-    RECALL = 0x4401 [TopicWrite];
-    PREPARE_HALF = 0x4402 [TopicWrite Transaction];
-    SETTLE_HALF = 0x4403 [TopicWrite Transaction];
-    POLL_CHECKS = 0x4404 [TopicWrite Transaction];
-    LIST_HALVES = 0x4405 [Transaction];
-    LIST_USERS = 0x4500 [Admin];
-    CHANGE_USER = 0x4501 [Admin];
-    SET_TOKEN = 0x4502 [Login];
-    BACKUP = 0x4600 [Admin];
+    AUTH = 1;
+    CREATE = 2;
+    ALTER_TOPIC_CONFIG = 3;
+    DELETE = 4;
+    TRUNCATE = 5;
+    LIST = 6;
+    LIST_CLUSTER = 7;
+    CLUSTER_STATUS = 8;
+    ELECT_LEADER = 9;
+    PUBLISH = 10;
+    CONSUME = 11;
+    STREAM = 12;
+    HELP = 13;
+    HEARTBEAT = 14;
+    JOIN_GROUP = 15;
+    SYNC_GROUP = 16;
+    LEAVE_GROUP = 17;
+    COMMIT_OFFSET = 18;
+    BATCH_COMMIT = 19;
+    REGISTER_GROUP = 20;
+    GROUP_STATUS = 21;
+    FETCH_OFFSET = 22;
+    LIST_GROUPS = 23;
+    LIST_OFFSETS = 24;
+    DESCRIBE = 25;
+    INIT_PRODUCER_ID = 26;
+    BEGIN_TXN = 27;
+    TXN_PUBLISH = 28;
+    SEND_OFFSETS_TO_TXN = 29;
+    END_TXN = 30;
+    TXN_STATUS = 31;
+    APPEND_STREAM = 32;
+    READ_STREAM = 33;
+    SAVE_SNAPSHOT = 34;
+    READ_SNAPSHOT = 35;
+    STREAM_VERSION = 36;
+    REPLICATE_MESSAGE = 37;
+    REPLICATE_SNAPSHOT = 38;
+    LIST_SNAPSHOTS = 39;
+    FETCH_SNAPSHOT = 40;
+    CATCHUP_SNAPSHOTS = 41;
+    FIND_COORDINATOR = 42;
+    RAFT_APPLY = 43;
+    METADATA = 44;
+    INTERNAL_BATCH = 45;
+    NEGOTIATE = 46;
+    EXIT = 47;
+    JOIN_CLUSTER = 48;
+    LEAVE_CLUSTER = 49;
+    HEARTBEAT_CLUSTER = 50;
+    REPLICA_CATCHUP = 51;
+    AGGREGATE_REPLAY_PROOF = 52;
+    AGGREGATE_EVENT_RANGE_READ = 53;
+    TXN_APPEND_STREAM = 54;
+    BROWSE_MESSAGES = 55;
+    READ_STREAM_HISTORY = 56;
+    REASSIGN_PARTITION = 57;
+    BOOTSTRAP_BEGIN = 58;
+    BOOTSTRAP_CHUNK = 59;
+    BOOTSTRAP_RELEASE = 60;
+    TRUNCATE_INSTANCE = 61;
+    PUBLISH_RECORDS = 0x4000;
+    FETCH_RECORDS = 0x4001;
+    CREATE_TOPIC = 0x4002;
+    ALTER_TOPIC = 0x4003;
+    DESCRIBE_TOPIC = 0x4004;
+    DESCRIBE_GROUP = 0x4005;
+    RESET_GROUP = 0x4006;
+    DELETE_GROUP = 0x4007;
+    LIST_NODES = 0x4008;
+    CHANGE_CLUSTER = 0x4009;
+    LOCATE_TOPIC = 0x400a;
+    SET_GROUP_FILTER = 0x400b;
+    CHECK_EPOCH = 0x400c;
+    TXN_PUBLISH_RECORDS = 0x4100;
+    LIST_TRANSACTIONS = 0x4101;
+    DESCRIBE_TRANSACTION = 0x4102;
+    ABORT_TRANSACTION = 0x4103;
+    FIND_RECORDS = 0x4200;
+    POP = 0x4300;
+    ACK = 0x4301;
+    NACK = 0x4302;
+    EXTEND = 0x4303;
+    CONFIGURE_QUEUE = 0x4304;
+    REDRIVE = 0x4305;
+    TXN_ACK = 0x4306;
+    SCHEDULE_RECORDS = 0x4400;
+    RECALL = 0x4401;
+    PREPARE_HALF = 0x4402;
+    SETTLE_HALF = 0x4403;
+    POLL_CHECKS = 0x4404;
+    LIST_HALVES = 0x4405;
+    LIST_USERS = 0x4500;
+    CHANGE_USER = 0x4501;
+    SET_TOKEN = 0x4502;
+    BACKUP = 0x4600;
 }
 
 impl Command {
     /// Whether only brokers may send it.
     pub fn is_internal(self) -> bool {
-        self.permissions().contains(&Permission::Internal)
+        matches!(self.0, 37..=41 | 43 | 45 | 48..=51 | 58..=60)
     }
 }
 

@@ -24,4 +24,4 @@ pub use millrace_model::binary::DecodeError;
 pub use millrace_model::topic::{
     TOPIC_NAME_BYTES_MAX, fnv1a_64, is_valid_topic_name, partition_for_key,
 };
-pub use millrace_model::{Outcome, PRODUCER_ID_BYTES_MAX, Permission};
+pub use millrace_model::{Outcome, PRODUCER_ID_BYTES_MAX};

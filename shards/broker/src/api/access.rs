@@ -5,7 +5,7 @@ use millrace_model::Permission;
 #[derive(Clone, Copy, Debug)]
 pub struct Access {
     pub(super) permissions: &'static [Permission],
-    pub(super) is_served_while_fenced: bool,
+    pub is_served_while_fenced: bool,
 }
 
 impl Access {

@@ -29,8 +29,13 @@ impl Caller {
 
     /// Fails as [`Caller::send`] would for a request with this [`Request::ACCESS`]. With it, an adapter
     /// can refuse a request before it has read the fields.
-    pub async fn check(&self, access: Access) -> Result<(), Error> {
-        self.0.check(access).await
+    pub fn check(&self, access: Access) -> Result<(), Error> {
+        self.0.admit(access.permissions)
+    }
+
+    /// Waits a moment on a node whose users and policies may be as old as its last run, and then fails.
+    pub async fn wait_for_rights(&self) -> Result<(), Error> {
+        self.0.wait_for_rights().await
     }
 
     /// The topic, if the caller may use it as `M` says.
@@ -92,10 +97,5 @@ impl Caller {
     /// Counts that the limit with this configuration key was met, and returns how often it has been.
     pub fn note_limit(&self, key: &str) -> u64 {
         self.0.router.context.limits.note(key)
-    }
-
-    // TRANSITIONAL
-    pub fn scope(&self) -> &Scope {
-        &self.0
     }
 }

@@ -40,6 +40,8 @@ pub struct FetchOptions {
     pub past_end_fails: bool,
     pub isolation: Isolation,
     pub filter: Filter,
+    /// Whether it reads for a group, and so ends if the caller loses the permission for groups.
+    pub is_for_group: bool,
 }
 
 /// Reads some partitions, and gives a result for each in their order. It waits for their read
@@ -48,11 +50,14 @@ pub struct Fetch {
     plan: FetchPlan,
     bytes_min: usize,
     filter: Filter,
+    access: Access,
     /// One for each of the plan's partitions.
     topics: Vec<TopicHandle<Read>>,
 }
 
 impl Fetch {
+    pub const ACCESS: Access = Access::needs(&[Permission::TopicRead]);
+
     /// Of no partitions yet.
     pub fn new(caller: &Caller, options: FetchOptions) -> Self {
         let FetchOptions {
@@ -62,7 +67,13 @@ impl Fetch {
             past_end_fails,
             isolation,
             filter,
+            is_for_group,
         } = options;
+        let access = if is_for_group {
+            StartPosition::ACCESS
+        } else {
+            Self::ACCESS
+        };
         let plan = FetchPlan {
             wants: Vec::new(),
             bytes_max,
@@ -75,6 +86,7 @@ impl Fetch {
             plan,
             bytes_min,
             filter,
+            access,
             topics: Vec::new(),
         }
     }
@@ -109,7 +121,7 @@ impl Fetch {
 }
 
 impl Request for &Fetch {
-    const ACCESS: Access = Access::needs(&[Permission::TopicRead]);
+    const ACCESS: Access = Fetch::ACCESS;
     type Reply = Fetched;
     type Error = Error;
 
@@ -139,7 +151,7 @@ impl Request for &Fetch {
             .topics
             .chunk_by(|one, next| one.id == next.id)
             .map(|alike| &*alike[0]);
-        let mut fetched = scope.read(Self::ACCESS.permissions, distinct, work).await?;
+        let mut fetched = scope.read(self.access.permissions, distinct, work).await?;
         for ((topic, want), page) in self.topics.iter().zip(&plan.wants).zip(&mut fetched.pages) {
             match page {
                 Ok(page) => scope.charge_read(topic, page.bytes_for(want)),

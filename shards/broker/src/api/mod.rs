@@ -25,9 +25,6 @@ pub use request::Request;
 pub use stages::{Histogram, STAGES};
 
 pub use crate::routing::{Routes, Routing};
-// TRANSITIONAL
-pub use millrace_replication::{Answer, Responder};
-pub use scope::Scope;
 
 // Records.
 mod fetch;

@@ -22,7 +22,7 @@ use serde::de::DeserializeOwned;
 use super::append_queue::Routing;
 use super::local_lane::{AttachFeatures, LocalLane};
 use super::routes::Routes;
-use crate::lane::{Append, Feature, Lane, Ticket, Written};
+use crate::lane::{Append, Feature, Ticket, Written};
 
 /// How long a request waits for its group to have a leader. It covers an election or two.
 const LEADER_PATIENCE: Duration = Duration::from_secs(3);
@@ -256,33 +256,6 @@ impl Router {
         serve: impl FnOnce(&Rc<Self>, Responder<T>) + Send + 'static,
     ) -> Answer<T> {
         self.context.mesh.call(index, serve)
-    }
-
-    // TRANSITIONAL: the next three go.
-    pub fn on_lane<T: Send + 'static>(
-        &self,
-        lane: LaneId,
-        serve: impl FnOnce(&Rc<Lane>, Responder<T>) + Send + 'static,
-    ) -> Answer<T> {
-        self.on_shard(self.owner(lane), move |shard, responder| {
-            shard.with_leader(lane, responder, serve)
-        })
-    }
-
-    pub fn with_leader<T: Send + 'static>(
-        &self,
-        id: LaneId,
-        responder: Responder<T>,
-        serve: impl FnOnce(&Rc<Lane>, Responder<T>),
-    ) {
-        match self.leader(id) {
-            Ok(lane) => serve(&lane, responder),
-            Err(error) => responder.send(Err(error)),
-        }
-    }
-
-    pub fn lanes(&self) -> Vec<Rc<Lane>> {
-        self.features()
     }
 
     /// The topics and nodes as last published. It does not change while the caller holds it.

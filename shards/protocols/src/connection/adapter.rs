@@ -17,10 +17,10 @@ pub trait Adapter: Send + 'static {
     fn measure(&self, unread: &[u8]) -> Result<Option<Frame>, Violation>;
 
     /// Whether the protocol's own handshake is over, or it has none.
-    fn has_greeted(&self) -> bool;
+    fn is_handshake_done(&self) -> bool;
 
     /// The answer to a frame whose body is discarded. `unread` holds its first 8 KiB, or all of it.
-    fn refuse(&self, unread: &[u8], why: Unread) -> Result<Reply, Violation>;
+    fn refuse(&self, unread: &[u8], why: FrameRejection) -> Result<Reply, Violation>;
 
     /// Starts on one whole frame. The next is not read until this returns.
     fn serve(
@@ -56,7 +56,7 @@ pub enum Step {
 
 /// Why a frame's body is discarded.
 #[derive(Clone, Copy)]
-pub enum Unread {
+pub enum FrameRejection {
     /// It could never fit in this many bytes. The key names the limit.
     TooLarge(&'static str, usize),
     /// It is not small, and its client has yet to log in.

@@ -32,10 +32,10 @@ mod socket;
 mod timeouts;
 mod writer;
 
-pub use adapter::{Adapter, Frame, Step, Unread, Violation};
+pub use adapter::{Adapter, Frame, FrameRejection, Step, Violation};
 pub use connections::Connections;
 pub use counters::{AdapterCounters, Counters};
-pub use reply::{Reply, Then};
+pub use reply::{AfterReply, Reply};
 pub use send_queue::{PushError, Pusher};
 pub use session::Session;
 

@@ -8,7 +8,7 @@ use futures_lite::future::{or, pending, yield_now};
 use millrace_broker::api::limits::{DECOMPRESSED_KEY, FRAME_KEY};
 use millrace_runtime::Permit;
 
-use super::adapter::{Adapter, Frame, Step, Unread, Violation};
+use super::adapter::{Adapter, Frame, FrameRejection, Step, Violation};
 use super::input::{Input, REQUEST_OVERHEAD_BYTES, SMALL_BYTES};
 use super::pipeline::{Kind, Pipeline};
 use super::session::Session;
@@ -81,7 +81,7 @@ impl<'a> Reader<'a> {
     async fn serve_one(&mut self, adapter: &mut impl Adapter) -> Result<usize, End> {
         let (session, resources) = (self.session, &self.session.resources);
         let since = &session.timeouts.handshake_since;
-        let is_in_handshake = !adapter.has_greeted() || session.must_log_in();
+        let is_in_handshake = !adapter.is_handshake_done() || session.must_log_in();
         since.set(since.get().or(session.now()).filter(|_| is_in_handshake));
         let frame = loop {
             match adapter.measure(self.input.unread())? {
@@ -131,7 +131,7 @@ impl<'a> Reader<'a> {
         let bytes = &self.input.unread()[..frame.bytes];
         let step = adapter.serve(session, bytes, &permit).await?;
         // The request may have logged in, and may be a stream that no other follows.
-        if is_in_handshake && adapter.has_greeted() && !session.must_log_in() {
+        if is_in_handshake && adapter.is_handshake_done() && !session.must_log_in() {
             since.set(None);
         }
         session.timeouts.idle_since.set(None);
@@ -192,12 +192,12 @@ impl<'a> Reader<'a> {
         self.was_paused = true;
     }
 
-    fn check_size(&self, frame: Frame) -> Option<Unread> {
+    fn check_size(&self, frame: Frame) -> Option<FrameRejection> {
         let (session, options) = (self.session, self.session.resources.api.options());
         let cost = frame.bytes + frame.expanded_bytes;
         if cost > SMALL_BYTES && session.must_log_in() {
             session.control.note_denial();
-            return Some(Unread::Anonymous);
+            return Some(FrameRejection::Anonymous);
         }
         let expanded_bytes_max = options.decompressed_bytes_max.unwrap_or(usize::MAX);
         let limits = [
@@ -214,7 +214,7 @@ impl<'a> Reader<'a> {
             .find(|(_, bytes, bytes_max)| bytes > bytes_max)?;
         session.counters().oversized_requests.add(1);
         session.resources.api.limits().note(key);
-        Some(Unread::TooLarge(key, bytes_max))
+        Some(FrameRejection::TooLarge(key, bytes_max))
     }
 
     /// Reads on meanwhile, as far as the small buffer allows, to notice a client that leaves.
@@ -249,7 +249,7 @@ impl<'a> Reader<'a> {
         &mut self,
         adapter: &impl Adapter,
         frame: Frame,
-        why: Unread,
+        why: FrameRejection,
     ) -> Result<usize, End> {
         let resources = &self.session.resources;
         while self.input.unread().len() < frame.bytes.min(SMALL_BYTES) {

@@ -11,11 +11,11 @@ pub struct Reply {
     pub splices: Splices,
     /// Held until the bytes are sent.
     pub permit: Option<Permit>,
-    pub then: Then,
+    pub then: AfterReply,
 }
 
 #[derive(Default)]
-pub enum Then {
+pub enum AfterReply {
     /// The request is answered.
     #[default]
     Done,

@@ -7,8 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_broker::api::{Caller, CallerControl, Routing, Scope};
-use millrace_broker::routing::Router;
+use millrace_broker::api::{Caller, CallerControl, Routing};
 use millrace_runtime::Permit;
 use millrace_state::access::User;
 
@@ -56,8 +55,7 @@ impl ClientInfo {
 pub struct Session {
     pub caller: Caller,
     pub peer: SocketAddr,
-    // TRANSITIONAL
-    pub shard: Rc<Router>,
+
     pub(super) control: CallerControl,
     pub(super) resources: Rc<Resources>,
     pub(super) timeouts: Timeouts,
@@ -65,14 +63,6 @@ pub struct Session {
     transport: Transport,
     state: RefCell<Option<Box<dyn Any + Send>>>,
     streak_needed: u32,
-}
-
-// TRANSITIONAL
-impl std::ops::Deref for Session {
-    type Target = Scope;
-    fn deref(&self) -> &Scope {
-        self.caller.scope()
-    }
 }
 
 impl Session {
@@ -83,7 +73,6 @@ impl Session {
         let timeouts = Timeouts::default();
         timeouts.idle_since.set(Some(resources.coarse_now.get()));
         Self {
-            shard: caller.scope().router.clone(),
             caller,
             peer: client.peer,
             control,
@@ -126,7 +115,7 @@ impl Session {
     }
 
     /// Whether a failed login means that the credentials are wrong, and not that this node is behind.
-    pub fn knows_users(&self) -> bool {
+    pub fn has_current_users(&self) -> bool {
         self.control.knows_rights()
     }
 
@@ -154,13 +143,13 @@ impl Session {
             Some(user) => self.logins().check(self.peer, user, token).await,
             None => false,
         };
-        let user = self.settle_login(claimed, is_proven, began).await;
+        let user = self.finish_login(claimed, is_proven, began).await;
         permit.resize(held_bytes);
         user
     }
 
     /// Ends a login that `began` then, by whatever mechanism. A failure returns after its delay.
-    pub async fn settle_login(
+    pub async fn finish_login(
         &self,
         claimed: Option<Arc<User>>,
         is_proven: bool,

@@ -10,7 +10,7 @@ use millrace_runtime::Task;
 
 use super::input::SMALL_BYTES;
 use super::pipeline::{Kind, Pipeline};
-use super::reply::{Reply, Then};
+use super::reply::{AfterReply, Reply};
 use super::send_queue::Origin;
 use super::session::Session;
 use super::socket::Socket;
@@ -153,9 +153,9 @@ impl<'a> Writer<'a> {
             self.gathered.extend_from_slice(&reply.bytes);
         }
         match reply.then {
-            Then::Done => Ok(None),
-            Then::More(more) => Ok(Some(more)),
-            Then::Close => Err(Close),
+            AfterReply::Done => Ok(None),
+            AfterReply::More(more) => Ok(Some(more)),
+            AfterReply::Close => Err(Close),
         }
     }
 

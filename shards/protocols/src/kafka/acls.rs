@@ -22,8 +22,10 @@ use millrace_state::Operation;
 use millrace_state::access::{Rule, check_user_name};
 use millrace_state::topics::TopicChange;
 
+use super::call::Call;
 use super::errors::{Code, Refusal};
-use super::{Call, text, topic_changes};
+use super::text::text;
+use super::topic_change;
 
 /// In the replies to one request.
 const ACLS_MAX: usize = 65_536;
@@ -102,7 +104,7 @@ impl Meaning {
         match self {
             Self::Rule(topic, rule) => {
                 let change = TopicChange::Access { rule, holds };
-                topic_changes::change(call, &topic, change, false)
+                topic_change::change(call, &topic, change, false)
                     .await
                     .map(drop)
             }

@@ -10,7 +10,7 @@ use millrace_state::cluster::NodeInfo;
 use millrace_state::{LaneId, NodeId, Placement};
 
 use super::errors::Code;
-use super::text;
+use super::text::text;
 
 const NO_EPOCH: i32 = -1;
 

@@ -7,7 +7,6 @@ use bytes::Bytes;
 use kafka_protocol::protocol::{Encodable, StrBytes};
 use millrace_broker::api::limits::RECORD_KEY;
 use millrace_broker::api::{Mode, TopicHandle, TopicKey};
-use millrace_model::Permission;
 use millrace_runtime::{Permit, Task};
 use millrace_state::Error;
 use millrace_wire::kafka::{self, Api, ELEMENT_BYTES, Writer};
@@ -15,9 +14,9 @@ use uuid::Uuid;
 
 use super::brokers::Brokers;
 use super::counters::Counters;
-use super::errors::{Code, Refusal};
-use super::gate::{self, Guarded};
-use crate::connection::{Reply, Session, Step, Then};
+use super::errors::{Code, Refusal, code};
+use super::gate::Guarded;
+use crate::connection::{AfterReply, Reply, Session, Step, Violation};
 
 /// A connection runs one query at a time, which may take this much without asking.
 const FREE_BYTES: usize = 32 << 10;
@@ -124,19 +123,15 @@ impl Call {
         };
         let request = R::decode(&mut body.bytes, self.version).map_err(|error| {
             self.session.counters().protocol_violations.add(1);
-            self.close(&super::malformed(self.api, self.version, error).0)
+            self.close(&malformed(self.api, self.version, error).0)
         })?;
-        match self.admit(request.needs()) {
+        match request
+            .access()
+            .map_or(Ok(()), |access| self.session.caller.check(access))
+        {
             Ok(()) => Ok((request, permit)),
-            Err(code) => Err(self.reply(&request.refused(self.version, code.code()))),
+            Err(error) => Err(self.reply(&request.refused(self.version, code(&error)))),
         }
-    }
-
-    /// Kafka's code for the first of `needs` that the caller lacks.
-    pub fn admit(&self, needs: &[Permission]) -> Result<(), Code> {
-        let admit =
-            |need: &Permission| (self.session.admit(&[*need])).map_err(|_| gate::code(*need));
-        needs.iter().try_for_each(admit)
     }
 
     pub fn reply(&self, response: &impl Encodable) -> Reply {
@@ -150,7 +145,7 @@ impl Call {
     pub fn close(&self, cause: &str) -> Reply {
         tracing::warn!(peer = %self.session.peer, cause, "closing a connection");
         Reply {
-            then: Then::Close,
+            then: AfterReply::Close,
             ..Reply::default()
         }
     }
@@ -208,4 +203,9 @@ pub(super) fn encode(
         Ok(writer.finish().into())
     });
     framed.map_err(|error| error.to_string())
+}
+
+pub(super) fn malformed(api: &Api, version: i16, cause: impl std::fmt::Display) -> Violation {
+    let name = api.name;
+    Violation(format!("malformed {name} version {version}: {cause}"))
 }

@@ -26,8 +26,10 @@ use millrace_wire::v2::is_valid_topic_name;
 use uuid::Uuid;
 
 use super::brokers::{Broker, Brokers};
+use super::call::Call;
 use super::errors::{self, Code, Refusal};
-use super::{Call, text, topic_changes};
+use super::text::text;
+use super::topic_change;
 use crate::connection::{Reply, Step};
 
 /// One Metadata request creates no more topics. The client is told to ask again for the rest.
@@ -46,8 +48,8 @@ mod operations {
     pub const ON_CLUSTER: i32 = ADMINISTER | 1 << 9 | 1 << 12;
     pub const DESCRIBE: i32 = 1 << 8 | 1 << 10;
 
-    pub fn if_admin(call: &super::Call, bits: i32) -> i32 {
-        bits * i32::from(call.session.caller.has(super::Permission::Admin))
+    pub fn if_admin(call: &crate::kafka::call::Call, bits: i32) -> i32 {
+        bits * i32::from(call.session.caller.has(millrace_model::Permission::Admin))
     }
 }
 
@@ -161,7 +163,7 @@ async fn find_or_create(
         partitions: None,
         settings: Vec::new(),
     };
-    let created = topic_changes::change(call, name, change, false).await;
+    let created = topic_change::change(call, name, change, false).await;
     created.map_err(|refusal| match call.failed(refusal).code {
         code if code.is_retriable() => ask_again,
         code => code.code(),

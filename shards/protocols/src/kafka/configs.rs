@@ -19,8 +19,10 @@ use millrace_state::kafka_configs::{self, Config, Type};
 use millrace_state::settings::VALUE_BYTES_MAX;
 use millrace_state::topics::{Expect, PARTITIONS_DEFAULT, TopicChange};
 
+use super::call::Call;
 use super::errors::{Code, Refusal};
-use super::{Call, text, topic_changes};
+use super::text::text;
+use super::topic_change;
 
 /// The configs in one reply: all those of about 2,000 topics.
 pub(super) const DESCRIBED_MAX: usize = 80_000;
@@ -190,7 +192,7 @@ async fn alter(
     let settings = match gather(call, settings) {
         Ok(settings) => settings,
         Err(refusal) => {
-            return Err(topic_changes::refuse(call, name, Expect::Present, refusal).await);
+            return Err(topic_change::refuse(call, name, Expect::Present, refusal).await);
         }
     };
     let define = TopicChange::Define {
@@ -198,7 +200,7 @@ async fn alter(
         partitions: None,
         settings,
     };
-    topic_changes::change(call, name, define, validate_only)
+    topic_change::change(call, name, define, validate_only)
         .await
         .map(drop)
 }

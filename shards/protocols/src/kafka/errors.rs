@@ -7,6 +7,7 @@ use millrace_model::batch::{BatchError, Breach, ErrorKind, Rule};
 use millrace_state::access::AccessError;
 use millrace_state::kafka_groups::Refusal as GroupRefusal;
 use millrace_state::streams::StreamError;
+use millrace_state::transactions::TxnError;
 use millrace_state::{Error, GroupError, Outcome};
 
 /// Why one topic or partition of a request failed. Clones share the message.
@@ -134,7 +135,7 @@ fn classify(error: &Error) -> Code {
         Error::NotReady => Code::LeaderNotAvailable,
         Error::TooFewInSync { .. } => Code::NotEnoughReplicas,
         Error::ClusterRejected { .. } | Error::Queue(_) => Code::InvalidRequest,
-        Error::Transaction(error) => super::transactions::classify(error),
+        Error::Transaction(error) => classify_transaction(error),
         Error::Stream(StreamError::Policy { .. }) => Code::InvalidConfig,
         Error::Stream(_) => Code::InvalidRecord,
         Error::Group(error) => match error {
@@ -182,5 +183,25 @@ impl From<BatchError> for Refusal {
             ErrorKind::TooLarge => Code::MessageTooLarge,
         };
         Self::new(code, error.to_string())
+    }
+}
+
+/// As a partition or a group says it. Only a coordinator uses `PRODUCER_FENCED`.
+fn classify_transaction(error: &TxnError) -> Code {
+    match error {
+        TxnError::InvalidId => Code::InvalidRequest,
+        TxnError::InvalidTimeout => Code::InvalidTransactionTimeout,
+        TxnError::NotFound | TxnError::UnknownProducer => Code::InvalidProducerIdMapping,
+        TxnError::Fenced { .. } | TxnError::Revoked => Code::InvalidProducerEpoch,
+        TxnError::LateEnd => Code::NotCoordinator,
+        TxnError::Concurrent => Code::ConcurrentTransactions,
+        TxnError::UnstableOffsets => Code::UnstableOffsetCommit,
+        TxnError::NotOpen
+        | TxnError::NotEnlisted
+        | TxnError::EpochUsed { .. }
+        | TxnError::Aborted
+        | TxnError::Committed
+        | TxnError::Committing
+        | TxnError::MixedOffsets => Code::InvalidTxnState,
     }
 }

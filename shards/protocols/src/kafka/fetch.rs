@@ -18,8 +18,9 @@ use millrace_state::{Error, Placement};
 use millrace_wire::kafka::Writer;
 use millrace_wire::splice::Splices;
 
+use super::call::Call;
 use super::errors::{Code, Refusal};
-use super::{Call, gaps};
+use super::gaps;
 use crate::connection::Reply;
 
 /// Older versions carry message sets, which we do not store.
@@ -140,6 +141,7 @@ fn plan(call: &Call, request: &FetchRequest) -> (Fetch, Vec<Option<Code>>) {
         past_end_fails: true,
         isolation: isolation(request.isolation_level),
         filter: Filter::default(),
+        is_for_group: false,
     };
     let (mut fetch, mut refusals) = (Fetch::new(caller, options), Vec::new());
     for asked in &request.topics {

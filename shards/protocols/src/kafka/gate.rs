@@ -1,34 +1,18 @@
-//! The permissions that each Kafka request needs, and its reply when the caller lacks one.
+//! The reply to each Kafka request whose caller lacks the access of the request that it becomes.
 //!
-//! A refused request never reaches its handler. Its reply has the request's shape, with Kafka's
-//! code for the missing right wherever a client looks for one.
+//! It has the request's shape, with Kafka's code for the missing right wherever a client looks for one.
 
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
-use millrace_model::Permission;
-use millrace_wire::v2::Permission::{
-    Admin, Group, Login, TopicRead, TopicUse, TopicWrite, Transaction,
-};
-
-use super::errors::Code;
+use millrace_broker::api::{self, Access, Request as _};
 
 const TRANSACTION_KEY: i8 = 1;
 const TOPIC_RESOURCE: i8 = 2;
 
-/// A request that [`Call`](super::Call) will run. There is no other way to a handler.
+/// A request that can be refused as a whole.
 pub(super) trait Guarded: Request {
-    fn needs(&self) -> &'static [Permission];
+    fn access(&self) -> Option<Access>;
     fn refused(self, version: i16, code: i16) -> Self::Response;
-}
-
-/// Kafka's code for the lack of `permission`.
-pub(super) fn code(permission: Permission) -> Code {
-    match permission {
-        TopicRead | TopicWrite | TopicUse => Code::TopicAuthorizationFailed,
-        Group => Code::GroupAuthorizationFailed,
-        Transaction => Code::TransactionalIdAuthorizationFailed,
-        _ => Code::ClusterAuthorizationFailed,
-    }
 }
 
 /// Gives `list` one default item for each of `asked`, and lets `fill` set its fields.
@@ -44,15 +28,15 @@ fn each<Asked, Item: Default>(
     }));
 }
 
-/// Each row is a request, its needs, and the statements that fill in its refusal.
+/// Each row is a request, its access, and the statements that fill in its refusal.
 macro_rules! guards {
     (|$request:ident, $reply:ident, $version:ident, $code:ident|
-     $($type:ident: $needs:expr => $fill:expr;)*) => {$(
+     $($type:ident: $access:expr => $fill:expr;)*) => {$(
         #[allow(unused_mut, unused_variables, reason = "each row uses only some of them")]
         impl Guarded for $type {
-            fn needs(&self) -> &'static [Permission] {
+            fn access(&self) -> Option<Access> {
                 let $request = self;
-                $needs
+                $access.into()
             }
 
             fn refused(self, $version: i16, $code: i16) -> Self::Response {
@@ -83,14 +67,14 @@ const ON_GROUP: i16 = 30;
 const ON_CLUSTER: i16 = 31;
 
 guards! { |request, reply, version, code|
-    ApiVersionsRequest: &[] => reply.error_code = code;
-    MetadataRequest: &[Login] => each(&mut reply.topics, request.topics.unwrap_or_default(), |topic, asked| {
+    ApiVersionsRequest: None => reply.error_code = code;
+    MetadataRequest: api::DescribeCluster::ACCESS => each(&mut reply.topics, request.topics.unwrap_or_default(), |topic, asked| {
         (topic.name, topic.error_code) = (asked.name.or(Some(TopicName::default())), ON_TOPIC);
     });
-    DescribeClusterRequest: &[Login] => reply.error_code = code;
+    DescribeClusterRequest: api::ListNodes::ACCESS => reply.error_code = code;
     FindCoordinatorRequest: match request.key_type {
-        TRANSACTION_KEY => &[Transaction],
-        _ => &[Group],
+        TRANSACTION_KEY => api::FindTransactionCoordinator::ACCESS,
+        _ => api::FindGroupCoordinator::ACCESS,
     } => match version {
         ..4 => (reply.error_code, reply.node_id, reply.port) = (code, BrokerId(-1), -1),
         _ => each(&mut reply.coordinators, request.coordinator_keys, |found, key| {
@@ -98,32 +82,32 @@ guards! { |request, reply, version, code|
         }),
     };
     InitProducerIdRequest: match request.transactional_id {
-        Some(_) => &[Transaction],
-        None => &[TopicWrite],
+        Some(_) => api::InitTransactions::ACCESS,
+        None => api::InitProducer::ACCESS,
     } => {
         reply.error_code = request.transactional_id.map_or(ON_CLUSTER, |_| code);
         reply.producer_epoch = -1;
     };
-    FetchRequest: &[TopicRead] => each(&mut reply.responses, request.topics, |topic, asked| {
+    FetchRequest: api::Fetch::ACCESS => each(&mut reply.responses, request.topics, |topic, asked| {
         (topic.topic, topic.topic_id) = (asked.topic, asked.topic_id);
         each(&mut topic.partitions, asked.partitions, |part, asked| {
             (part.partition_index, part.error_code) = (asked.partition, code);
             part.high_watermark = -1;
         });
     });
-    ListOffsetsRequest: &[TopicUse] => partitions!(reply.topics, request.topics, code;
+    ListOffsetsRequest: api::FindOffsets::ACCESS => partitions!(reply.topics, request.topics, code;
         name, partitions.partition_index.error_code <= name, partitions.partition_index);
-    OffsetForLeaderEpochRequest: &[TopicUse] => partitions!(reply.topics, request.topics, code;
+    OffsetForLeaderEpochRequest: api::FindEpochEnds::ACCESS => partitions!(reply.topics, request.topics, code;
         topic, partitions.partition.error_code <= topic, partitions.partition);
-    DescribeProducersRequest: &[TopicRead] => partitions!(reply.topics, request.topics, code;
+    DescribeProducersRequest: api::DescribeProducers::ACCESS => partitions!(reply.topics, request.topics, code;
         name, partitions.partition_index.error_code <= name, partition_indexes);
-    DeleteRecordsRequest: &[Admin] => partitions!(reply.topics, request.topics, ON_TOPIC;
+    DeleteRecordsRequest: api::DeleteRecords::ACCESS => partitions!(reply.topics, request.topics, ON_TOPIC;
         name, partitions.partition_index.error_code <= name, partitions.partition_index);
-    DescribeLogDirsRequest: &[Admin] => reply.error_code = if version >= 3 { code } else { 0 };
-    CreateTopicsRequest: &[Admin] => each(&mut reply.topics, request.topics, |topic, asked| {
+    DescribeLogDirsRequest: api::ListLocalSizes::ACCESS => reply.error_code = if version >= 3 { code } else { 0 };
+    CreateTopicsRequest: api::ChangeTopic::ACCESS => each(&mut reply.topics, request.topics, |topic, asked| {
         (topic.name, topic.error_code, topic.error_message) = (asked.name, ON_TOPIC, None);
     });
-    DeleteTopicsRequest: &[Admin] => {
+    DeleteTopicsRequest: api::ChangeTopic::ACCESS => {
         each(&mut reply.responses, request.topic_names, |topic, name| {
             (topic.name, topic.error_code) = (Some(name), ON_TOPIC);
         });
@@ -131,28 +115,28 @@ guards! { |request, reply, version, code|
             (topic.name, topic.topic_id, topic.error_code) = (asked.name, asked.topic_id, ON_TOPIC);
         });
     };
-    CreatePartitionsRequest: &[Admin] => each(&mut reply.results, request.topics, |topic, asked| {
+    CreatePartitionsRequest: api::ChangeTopic::ACCESS => each(&mut reply.results, request.topics, |topic, asked| {
         (topic.name, topic.error_code) = (asked.name, ON_TOPIC);
     });
-    DescribeConfigsRequest: &[TopicUse] => each(&mut reply.results, request.resources, |it, asked| {
+    DescribeConfigsRequest: api::DescribeTopicConfigs::ACCESS => each(&mut reply.results, request.resources, |it, asked| {
         (it.resource_type, it.resource_name) = (asked.resource_type, asked.resource_name);
         (it.error_code, it.error_message) = (on_resource(it.resource_type), None);
     });
-    AlterConfigsRequest: &[Admin] => each(&mut reply.responses, request.resources, |it, asked| {
+    AlterConfigsRequest: api::ChangeTopic::ACCESS => each(&mut reply.responses, request.resources, |it, asked| {
         (it.resource_type, it.resource_name) = (asked.resource_type, asked.resource_name);
         (it.error_code, it.error_message) = (on_resource(it.resource_type), None);
     });
-    IncrementalAlterConfigsRequest: &[Admin] => each(&mut reply.responses, request.resources, |it, asked| {
+    IncrementalAlterConfigsRequest: api::ChangeTopic::ACCESS => each(&mut reply.responses, request.resources, |it, asked| {
         (it.resource_type, it.resource_name) = (asked.resource_type, asked.resource_name);
         (it.error_code, it.error_message) = (on_resource(it.resource_type), None);
     });
-    JoinGroupRequest: &[Group] => reply.error_code = code;
-    SyncGroupRequest: &[Group] => reply.error_code = code;
-    HeartbeatRequest: &[Group] => reply.error_code = code;
-    LeaveGroupRequest: &[Group] => reply.error_code = code;
-    OffsetCommitRequest: &[Group, TopicRead] => partitions!(reply.topics, request.topics, code;
+    JoinGroupRequest: api::JoinKafkaGroup::ACCESS => reply.error_code = code;
+    SyncGroupRequest: api::SyncKafkaGroup::ACCESS => reply.error_code = code;
+    HeartbeatRequest: api::KafkaHeartbeat::ACCESS => reply.error_code = code;
+    LeaveGroupRequest: api::LeaveKafkaGroup::ACCESS => reply.error_code = code;
+    OffsetCommitRequest: api::CommitOffsets::ACCESS => partitions!(reply.topics, request.topics, code;
         name, partitions.partition_index.error_code <= name, partitions.partition_index);
-    OffsetFetchRequest: &[Group] => match version {
+    OffsetFetchRequest: api::FetchOffsets::ACCESS => match version {
         ..2 => each(&mut reply.topics, request.topics.unwrap_or_default(), |topic, asked| {
             topic.name = asked.name;
             each(&mut topic.partitions, asked.partition_indexes, |part, number| {
@@ -164,34 +148,34 @@ guards! { |request, reply, version, code|
             (group.group_id, group.error_code) = (asked.group_id, code);
         }),
     };
-    OffsetDeleteRequest: &[Admin] => reply.error_code = ON_GROUP;
-    ListGroupsRequest: &[Group] => reply.error_code = code;
-    DescribeGroupsRequest: &[Group] => each(&mut reply.groups, request.groups, |group, name| {
+    OffsetDeleteRequest: api::DeleteOffsets::ACCESS => reply.error_code = ON_GROUP;
+    ListGroupsRequest: api::ListCoordinatedGroups::ACCESS => reply.error_code = code;
+    DescribeGroupsRequest: api::DescribeKafkaGroup::ACCESS => each(&mut reply.groups, request.groups, |group, name| {
         (group.group_id, group.error_code) = (name, code);
     });
-    DeleteGroupsRequest: &[Admin] => each(&mut reply.results, request.groups_names, |group, name| {
+    DeleteGroupsRequest: api::DeleteGroup::ACCESS => each(&mut reply.results, request.groups_names, |group, name| {
         (group.group_id, group.error_code) = (name, ON_GROUP);
     });
-    AddPartitionsToTxnRequest: &[Transaction, TopicWrite] =>
+    AddPartitionsToTxnRequest: api::AddPartitionsToTransaction::ACCESS =>
         partitions!(reply.results_by_topic_v3_and_below, request.v3_and_below_topics, code;
             name, results_by_partition.partition_index.partition_error_code <= name, partitions);
-    AddOffsetsToTxnRequest: &[Transaction, Group] => reply.error_code = code;
-    TxnOffsetCommitRequest: &[Transaction, Group, TopicRead] => partitions!(reply.topics, request.topics, code;
+    AddOffsetsToTxnRequest: api::AddGroupToTransaction::ACCESS => reply.error_code = code;
+    TxnOffsetCommitRequest: api::StageOffsets::ACCESS => partitions!(reply.topics, request.topics, code;
         name, partitions.partition_index.error_code <= name, partitions.partition_index);
-    EndTxnRequest: &[Transaction] => reply.error_code = code;
-    WriteTxnMarkersRequest: &[Admin] => each(&mut reply.markers, request.markers, |marker, asked| {
+    EndTxnRequest: api::EndTransaction::ACCESS => reply.error_code = code;
+    WriteTxnMarkersRequest: api::AbortTransactionAt::ACCESS => each(&mut reply.markers, request.markers, |marker, asked| {
         marker.producer_id = asked.producer_id;
         partitions!(marker.topics, asked.topics, code;
             name, partitions.partition_index.error_code <= name, partition_indexes);
     });
-    DescribeTransactionsRequest: &[Transaction] =>
+    DescribeTransactionsRequest: api::DescribeTransaction::ACCESS =>
         each(&mut reply.transaction_states, request.transactional_ids, |state, id| {
             (state.transactional_id, state.error_code) = (id, code);
         });
-    ListTransactionsRequest: &[Transaction] => reply.error_code = code;
-    DescribeAclsRequest: &[Admin] => reply.error_code = code;
-    CreateAclsRequest: &[Admin] => each(&mut reply.results, request.creations, |it, _| it.error_code = code);
-    DeleteAclsRequest: &[Admin] => each(&mut reply.filter_results, request.filters, |it, _| it.error_code = code);
+    ListTransactionsRequest: api::ListLocalTransactions::ACCESS => reply.error_code = code;
+    DescribeAclsRequest: api::ListUsers::ACCESS => reply.error_code = code;
+    CreateAclsRequest: api::ChangeUser::ACCESS => each(&mut reply.results, request.creations, |it, _| it.error_code = code);
+    DeleteAclsRequest: api::ChangeUser::ACCESS => each(&mut reply.filter_results, request.filters, |it, _| it.error_code = code);
 }
 
 fn on_resource(resource_type: i8) -> i16 {

@@ -17,8 +17,9 @@ use millrace_broker::api::{
 use millrace_state::Error;
 use millrace_state::kafka_groups::{Description, Member, Phase};
 
+use super::call::Call;
 use super::errors::{Code, group_code};
-use super::{Call, text};
+use super::text::text;
 
 /// The bits of read, delete and describe: all that can be done to a group.
 const ALL_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8;

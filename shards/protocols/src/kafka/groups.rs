@@ -18,8 +18,9 @@ use millrace_broker::api::{
 use millrace_state::kafka_groups::{Caller, Join, Joined, Member, Protocol, Refusal, Sync};
 use millrace_state::{Error, GroupError};
 
+use super::call::Call;
 use super::errors::{Code, group_code, member_code, refusal_code};
-use super::{Call, text};
+use super::text::text;
 
 pub(super) fn join(
     call: Call,

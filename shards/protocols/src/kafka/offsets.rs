@@ -28,9 +28,10 @@ use millrace_broker::api::{
 use millrace_state::Error;
 use millrace_state::offsets::Committed;
 
+use super::call::Call;
 use super::errors::{Code, group_code, member_code};
 use super::groups::caller;
-use super::{Call, text};
+use super::text::text;
 
 /// A commit or none, or an error code, by topic and partition. One that is asked for twice is
 /// listed once.

@@ -29,8 +29,9 @@ use millrace_broker::api::{
 };
 use millrace_state::{Error, LaneId};
 
+use super::call::Call;
 use super::errors::{Code, Refusal};
-use super::{Call, text};
+use super::text::text;
 
 /// The timestamps by which ListOffsets names an offset.
 mod time {

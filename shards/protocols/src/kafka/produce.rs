@@ -7,19 +7,19 @@ use kafka_protocol::messages::produce_response::{
 };
 use kafka_protocol::messages::{ProduceResponse, TopicName};
 use millrace_broker::api::{
-    Acks, BatchRules, Publish, PublishError, Publishing, Records, Routing, Write,
+    Acks, BatchRules, CheckTransaction, Publish, PublishError, Publishing, Records, Request as _,
+    Routing, Write,
 };
-use millrace_model::Permission;
 use millrace_model::batch::{Batch, BatchError, Breach};
 use millrace_model::compression::Codec;
 use millrace_runtime::Permit;
 use millrace_state::producers::Producer;
-use millrace_wire::kafka::{Api, FrameError, Reader, Request, key};
+use millrace_wire::kafka::{Api, FrameError, Header, Reader, Request, key};
 
-use super::call::encode;
+use super::call::{Call, encode};
 use super::errors::{Code, Refusal};
-use super::first_batches::Opening;
-use super::{Call, FirstBatches, text};
+use super::first_batches::{FirstBatches, Opening};
+use super::text::text;
 use crate::connection::{Reply, Step};
 
 /// Older versions carry message sets, which we do not store.
@@ -53,10 +53,11 @@ impl Terms {
             call.note_refused_version();
             return Err(Code::UnsupportedVersion.into());
         }
-        call.admit(match self.is_transactional {
-            true => &[Permission::Transaction, Permission::TopicWrite],
-            false => &[Permission::TopicWrite],
-        })?;
+        let caller = &call.session.caller;
+        if self.is_transactional {
+            caller.check(CheckTransaction::ACCESS)?;
+        }
+        caller.check(Publish::ACCESS)?;
         match self.acks {
             -1..=1 if self.is_transactional => Ok(Acks::All),
             -1 => Ok(Acks::All),
@@ -299,7 +300,7 @@ fn topic_response(name: &str, partitions: Vec<PartitionProduceResponse>) -> Topi
 /// The answer to a frame that is too large to read, if its `start` shows it to be one batch whose
 /// producer expects an answer.
 pub(super) fn refuse_unread(start: &[u8]) -> Option<Reply> {
-    let header = super::header(start);
+    let header = Header::decode(start.first_chunk()?);
     let version = header.version;
     let (_, api) =
         Api::find(header.key).filter(|(_, api)| api.key == key::PRODUCE && api.has(version))?;

@@ -13,9 +13,9 @@ use millrace_runtime::Permit;
 use millrace_state::access::User;
 use millrace_wire::kafka::key;
 
+use super::call::{Call, malformed};
 use super::errors::Code;
-use super::{Call, malformed};
-use crate::connection::{Reply, Session, Then, Violation};
+use crate::connection::{AfterReply, Reply, Session, Violation};
 use crate::security::{Hash, Scram};
 
 const MECHANISMS: [(&str, Option<Hash>); 3] = [
@@ -70,7 +70,7 @@ impl Sasl {
         if !self.is_under_way() {
             return Ok(refusal(
                 Code::IllegalSaslState,
-                match call.session.has_authentication() {
+                match call.session.caller.has_authentication() {
                     true => "no SASL exchange is under way",
                     false => "this listener does not use SASL",
                 },
@@ -83,7 +83,7 @@ impl Sasl {
                     call.reply(&response.with_auth_bytes(message.into()))
                 }
                 None => Reply {
-                    then: Then::Close,
+                    then: AfterReply::Close,
                     ..refusal(
                         Code::SaslAuthenticationFailed,
                         "the user name or the token is wrong",
@@ -105,7 +105,7 @@ impl Sasl {
                 .concat()
                 .into(),
             None => Reply {
-                then: Then::Close,
+                then: AfterReply::Close,
                 ..Reply::default()
             },
         }
@@ -113,7 +113,7 @@ impl Sasl {
 
     fn choose(&mut self, call: &Call, asked: &str) -> SaslHandshakeResponse {
         let response = SaslHandshakeResponse::default();
-        if !call.session.has_authentication() || !matches!(self.stage, Stage::Unbegun) {
+        if !call.session.caller.has_authentication() || !matches!(self.stage, Stage::Unbegun) {
             return response.with_error_code(Code::IllegalSaslState.code());
         }
         let response = response.with_mechanisms(MECHANISMS.map(|(name, _)| name.into()).into());
@@ -146,7 +146,7 @@ impl Sasl {
                 Stage::ScramFirst(hash) => {
                     let find = |name: &str| {
                         let user = session.find_user(name);
-                        user.ok_or_else(|| session.logins().false_salt(name))
+                        user.ok_or_else(|| session.logins().decoy_salt(name))
                     };
                     if let Some((exchange, reply)) = Scram::begin(hash, message, find) {
                         self.stage = Stage::ScramLast(Box::new(exchange));
@@ -156,14 +156,17 @@ impl Sasl {
                 }
                 Stage::ScramLast(exchange) => {
                     if let Some(user) = exchange.claimed() {
-                        session.logins().wait_while_barred(session.peer, user).await;
+                        session
+                            .logins()
+                            .wait_while_locked_out(session.peer, user)
+                            .await;
                     }
                     (exchange.claimed().cloned(), exchange.finish(message))
                 }
                 Stage::Unbegun | Stage::Over => (None, None),
             };
         session
-            .settle_login(claimed, last.is_some(), began)
+            .finish_login(claimed, last.is_some(), began)
             .await
             .and(last)
     }

@@ -21,9 +21,11 @@ use millrace_state::topics::{Expect, TopicChange};
 use millrace_wire::v2::is_valid_topic_name;
 use uuid::Uuid;
 
+use super::call::Call;
+use super::configs;
 use super::errors::{Code, Refusal};
-use super::topic_changes::{change, refuse};
-use super::{Call, configs, text};
+use super::text::text;
+use super::topic_change::{change, refuse};
 
 /// Refuses the names that a request has more than once, as Kafka does.
 fn repeats<'a>(

@@ -30,9 +30,10 @@ use millrace_state::Error;
 use millrace_state::transactions::{Decision, Init, Phase, Transactor, TxnError};
 use millrace_wire::kafka::key;
 
+use super::call::Call;
 use super::errors::{self, Code, verdict_code};
 use super::groups::caller;
-use super::{Call, text};
+use super::text::text;
 use crate::connection::Reply;
 
 /// The states that Kafka has and we never reach.
@@ -49,26 +50,6 @@ const PHASES: [(Phase, &str); 6] = [
 fn state(phase: Phase) -> &'static str {
     let found = PHASES.iter().find(|(known, _)| *known == phase);
     found.map_or("Unknown", |(_, name)| name)
-}
-
-/// As a partition or a group says it. Only a coordinator uses `PRODUCER_FENCED`.
-pub(super) fn classify(error: &TxnError) -> Code {
-    match error {
-        TxnError::InvalidId => Code::InvalidRequest,
-        TxnError::InvalidTimeout => Code::InvalidTransactionTimeout,
-        TxnError::NotFound | TxnError::UnknownProducer => Code::InvalidProducerIdMapping,
-        TxnError::Fenced { .. } | TxnError::Revoked => Code::InvalidProducerEpoch,
-        TxnError::LateEnd => Code::NotCoordinator,
-        TxnError::Concurrent => Code::ConcurrentTransactions,
-        TxnError::UnstableOffsets => Code::UnstableOffsetCommit,
-        TxnError::NotOpen
-        | TxnError::NotEnlisted
-        | TxnError::EpochUsed { .. }
-        | TxnError::Aborted
-        | TxnError::Committed
-        | TxnError::Committing
-        | TxnError::MixedOffsets => Code::InvalidTxnState,
-    }
 }
 
 /// Whatever ails a lane, the producer is told to look for its coordinator again, which all retry.

@@ -74,7 +74,7 @@ impl Logins {
     }
 
     /// Waits while `peer`'s address is locked out of `user` for a failed login.
-    pub async fn wait_while_barred(&self, peer: SocketAddr, user: &User) {
+    pub async fn wait_while_locked_out(&self, peer: SocketAddr, user: &User) {
         let (host, key) = (self.api.host(), (peer.ip(), user.secret.salt));
         let rest = || self.lockouts.borrow().get(&key)?.checked_sub(host.now());
         while let Some(rest) = rest().filter(|rest| !rest.is_zero()) {
@@ -84,7 +84,7 @@ impl Logins {
 
     /// Whether `token` is the user's.
     pub async fn check(&self, peer: SocketAddr, user: &Arc<User>, token: &[u8]) -> bool {
-        self.wait_while_barred(peer, user).await;
+        self.wait_while_locked_out(peer, user).await;
         if token.len() > TOKEN_BYTES_MAX {
             return false;
         }
@@ -94,7 +94,7 @@ impl Logins {
         let hashing = self.hashing.lock().await;
         if let Some(verdict) = self.check_cached(user, token) {
             drop(hashing);
-            self.wait_while_barred(peer, user).await;
+            self.wait_while_locked_out(peer, user).await;
             return verdict;
         }
         self.token_hashes.add(1);
@@ -109,7 +109,7 @@ impl Logins {
             verified.insert(user.secret.salt, hmac::sign(&self.key, token));
         }
         drop(hashing);
-        self.wait_while_barred(peer, user).await;
+        self.wait_while_locked_out(peer, user).await;
         is_right
     }
 
@@ -126,7 +126,7 @@ impl Logins {
     }
 
     /// The salt to show for a name that nobody has: the same on every shard, and not to be guessed.
-    pub fn false_salt(&self, name: &str) -> [u8; 16] {
+    pub fn decoy_salt(&self, name: &str) -> [u8; 16] {
         let users = self.api.users();
         let key = users
             .any()

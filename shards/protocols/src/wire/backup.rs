@@ -2,9 +2,9 @@
 
 use millrace_broker::api::{BeginBackup, OpenBackup, ReadBackup};
 
-use super::Call;
+use super::call::Call;
 use super::errors::Refusal;
-use crate::connection::{Reply, Step, Then};
+use crate::connection::{AfterReply, Reply, Step};
 
 const FRAME_BYTES_MAX: usize = 2 << 20;
 
@@ -29,6 +29,6 @@ async fn next_frame(call: Call, mut backup: OpenBackup) -> Result<Reply, Refusal
     })
 }
 
-fn then_send(call: &Call, backup: OpenBackup) -> Then {
-    Then::More(call.run(|call| next_frame(call, backup)))
+fn then_send(call: &Call, backup: OpenBackup) -> AfterReply {
+    AfterReply::More(call.run(|call| next_frame(call, backup)))
 }

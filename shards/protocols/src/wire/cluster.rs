@@ -10,9 +10,10 @@ use millrace_state::{LaneId, NodeId, Outcome};
 use millrace_wire::v2::{Command, Fields, OkWriter, TypedError};
 use serde_json::{Value, json};
 
+use super::call::Call;
 use super::errors::Refusal;
 use super::group_admin::rfc_3339;
-use super::{Call, routes};
+use super::routes;
 use crate::connection::Step;
 
 /// CLUSTER_STATUS lists no more, and counts the rest.

@@ -21,11 +21,10 @@ use millrace_wire::v2::transcode::{Delivered, ReplyWriter, Window};
 use millrace_wire::v2::{Command, Fields, TypedError};
 use serde_json::json;
 
-use super::continuations::{self, Reader};
+use super::call::{Call, no_coordinator};
+use super::continuations::{self, Continuations, Reader};
 use super::errors::Refusal;
 use super::origin::Origin;
-use super::routes::no_coordinator;
-use super::{Call, Continuations};
 use crate::connection::{Reply, Step};
 
 const BATCH_MAX: u32 = 8192;
@@ -86,6 +85,7 @@ impl Cursor {
                 past_end_fails: false,
                 isolation: self.isolation,
                 filter: self.filter.clone(),
+                is_for_group: self.call.command != Command::BROWSE_MESSAGES,
             };
             let mut fetch = Fetch::new(&caller, options);
             fetch.add(
@@ -402,6 +402,7 @@ pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal
         past_end_fails: true,
         isolation: Isolation::Committed,
         filter,
+        is_for_group: false,
     };
     let (mut fetch, mut numbers, mut refused) = (
         Fetch::new(&call.session.caller, options),

@@ -3,7 +3,7 @@
 use millrace_broker::api::{CheckEpoch, CheckEpochError, Read};
 use millrace_wire::v2::Fields;
 
-use super::Call;
+use super::call::Call;
 use super::errors::Refusal;
 use crate::connection::Step;
 

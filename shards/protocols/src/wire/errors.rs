@@ -136,7 +136,7 @@ fn translate(error: &Error, command: Command) -> TypedError {
         Error::InvalidFilter { .. } => new("invalid_filter"),
         Error::Access(error) => return translate_access(error, command),
         Error::Queue(error) => return translate_queue(error),
-        Error::Transaction(error) => return super::transactions::translate(error, command),
+        Error::Transaction(error) => return super::transaction_errors::translate(error, command),
         Error::Stream(error) => return super::event_errors::translate(error, command),
         Error::Group(error) => return translate_group(error, command),
     };

@@ -5,7 +5,7 @@ use millrace_wire::v2::Fields;
 use millrace_wire::v2::extension::{FindCursor, FindReply};
 use millrace_wire::v2::frame::Status;
 
-use super::Call;
+use super::call::Call;
 use super::errors::Refusal;
 use crate::connection::Step;
 

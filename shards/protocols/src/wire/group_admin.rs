@@ -16,7 +16,7 @@ use millrace_wire::v2::extension::{
 };
 use serde_json::json;
 
-use super::Call;
+use super::call::Call;
 use super::errors::Refusal;
 use super::escape::escape;
 use super::groups::{group_name, refusal};

@@ -12,10 +12,10 @@ use millrace_state::offsets::check_group_name;
 use millrace_state::{Error, GroupError};
 use millrace_wire::v2::{Command, Fields, OkWriter, Request, TypedError};
 
-use super::continuations::Reader;
+use super::call::Call;
+use super::continuations::{Continuations, Reader};
 use super::errors::Refusal;
 use super::escape::{breaks_line, escape};
-use super::{Call, Continuations};
 use crate::connection::{Reply, Step};
 
 const MEMBER_BYTES_MAX: usize = 1024;

@@ -16,7 +16,7 @@ use millrace_wire::v2::transcode::TranscodeError;
 use millrace_wire::v2::{Fields, Request, TypedError};
 use serde_json::json;
 
-use super::Call;
+use super::call::Call;
 use super::errors::Refusal;
 use crate::connection::{Reply, Step};
 

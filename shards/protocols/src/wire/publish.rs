@@ -7,18 +7,16 @@ use millrace_broker::api::{
 };
 use millrace_broker::lane::NewBatch;
 use millrace_model::batch::Batch;
-use millrace_model::compression::Codec;
 use millrace_runtime::Permit;
 use millrace_state::Error;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Partitioner;
 use millrace_wire::v2::extension::{PublishRecords, encode_publish_reply};
-use millrace_wire::v2::frame::FrameHeader;
 use millrace_wire::v2::transcode::{self, SinglePublish, TranscodeError, Transcoded};
 use millrace_wire::v2::{self, Acks, Command, PublishAck, Request, TypedError, cbv2};
 
+use super::call::Call;
 use super::errors::Refusal;
-use super::{Call, ready};
 use crate::connection::{Reply, Step};
 
 /// A larger PUBLISH is stored as several batches, so that readers need not take it whole.
@@ -34,49 +32,31 @@ struct Decoded<'a> {
     ack: Option<PublishAck<'static>>,
 }
 
-/// `request` is the payload decoded, if it is CRQ2. A publish that was not `admitted` comes here only
-/// to learn whether it wants a reply.
 pub(super) async fn serve(
-    call: Call,
-    (payload, request): (&[u8], Option<&Request<'_>>),
-    admitted: Result<(), Refusal>,
+    call: &Call,
+    payload: &[u8],
+    request: &Request<'_>,
     permit: &Rc<Permit>,
     rotation: &mut Option<u32>,
-) -> Step {
-    let (silent, decoded) = if let Some(request) = request {
-        let silent = request.bytes("acks") == Some(b"0");
-        (
-            silent,
-            admitted.and_then(|()| of_one_record(&call, request, rotation)),
-        )
-    } else if call.command == Command::PUBLISH {
-        (
-            asks_no_ack(payload),
-            admitted.and_then(|()| of_batch(&call, payload)),
-        )
-    } else {
-        let request = PublishRecords::decode(payload);
-        let silent = request.is_ok_and(|request| request.acks == Acks::None);
-        (
-            silent,
-            admitted.and_then(|()| {
-                of_records(&call, request.map_err(|error| undecodable(error.into()))?)
-            }),
-        )
-    };
-    let refuse = move |call: &Call, refusal: Refusal| {
-        let reply = call.refuse(refusal);
-        if silent { Reply::default() } else { reply }
-    };
+) -> Result<Step, Refusal> {
     let Decoded {
         topic,
         partition,
         records,
         acks,
         ack,
-    } = match decoded {
-        Ok(decoded) => decoded,
-        Err(refusal) => return Step::Write(ready(refuse(&call, refusal))),
+    } = match call.command {
+        Command::PUBLISH if cbv2::has_magic(payload) => of_batch(call, payload)?,
+        Command::PUBLISH => of_one_record(call, request, rotation)?,
+        _ => of_records(
+            call,
+            PublishRecords::decode(payload).map_err(|error| undecodable(error.into()))?,
+        )?,
+    };
+    let (call, silent) = (call.clone(), acks == Acks::None);
+    let refuse = move |call: &Call, refusal: Refusal| {
+        let reply = call.refuse(refusal);
+        if silent { Reply::default() } else { reply }
     };
     let acks = match acks {
         Acks::None => api::Acks::None,
@@ -91,11 +71,8 @@ pub(super) async fn serve(
         routing: Routing::Forward,
         permit,
     };
-    let publishing = match call.session.caller.send(publish).await {
-        Ok(publishing) => publishing,
-        Err(error) => return Step::Write(ready(refuse(&call, error.into()))),
-    };
-    Step::Write(Box::pin(async move {
+    let publishing = call.session.caller.send(publish).await?;
+    Ok(Step::Write(Box::pin(async move {
         match (publishing.await, ack) {
             (Ok(_), _) if silent => Reply::default(),
             (Ok(written), None) => call.ok(|out| encode_publish_reply(out, written.last_offset)),
@@ -109,16 +86,17 @@ pub(super) async fn serve(
             ),
             (Err(error), _) => refuse(&call, error.into()),
         }
-    }))
+    })))
 }
 
-/// Whether the start of a frame that is too large to read shows `acks=0`.
-pub(super) fn expects_no_reply(header: &FrameHeader, start: &[u8]) -> bool {
-    match header.command {
-        _ if header.codec != Codec::None => false,
-        Command::PUBLISH => cbv2::has_magic(start) && asks_no_ack(start),
+/// Whether a request is a publish with `acks=0`, which gets no reply even if it is refused. `payload`
+/// may be only its start.
+pub(super) fn is_silent(command: Command, payload: &[u8], request: &Request<'_>) -> bool {
+    match command {
+        Command::PUBLISH if cbv2::has_magic(payload) => asks_no_ack(payload),
+        Command::PUBLISH => request.bytes("acks") == Some(b"0"),
         Command::PUBLISH_RECORDS | Command::SCHEDULE_RECORDS => {
-            PublishRecords::decode(start).is_ok_and(|request| request.acks == Acks::None)
+            PublishRecords::decode(payload).is_ok_and(|request| request.acks == Acks::None)
         }
         _ => false,
     }

@@ -16,10 +16,11 @@ use millrace_wire::v2::extension::{
 };
 use millrace_wire::v2::{Command, Fields, Request, TypedError, frame};
 
+use super::call::Call;
 use super::consume::finish_spliced;
 use super::errors::Refusal;
 use super::groups::{group_name, refusal};
-use super::{Call, transactions};
+use super::transactions;
 use crate::connection::{Reply, Step};
 
 const INVISIBLE_MS_DEFAULT: u32 = 30_000;

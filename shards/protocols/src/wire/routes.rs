@@ -2,10 +2,10 @@
 
 use millrace_broker::api::{FindGroupCoordinator, FindTransactionCoordinator, Routes};
 use millrace_state::cluster::Address;
-use millrace_state::{Error, LaneId, NodeId, Outcome};
-use millrace_wire::v2::{Command, Fields, OkWriter, TypedError};
+use millrace_state::{LaneId, NodeId};
+use millrace_wire::v2::{Fields, OkWriter};
 
-use super::Call;
+use super::call::{Call, no_coordinator};
 use super::errors::Refusal;
 use crate::connection::Step;
 
@@ -57,67 +57,4 @@ pub(super) fn find_coordinator(call: &Call, fields: Fields<'_, '_>) -> Result<St
                 .field("port", node.wire.port);
         }))
     })))
-}
-
-pub(super) fn no_coordinator() -> TypedError {
-    TypedError::new("coordinator_not_available").with_outcome(Outcome::NotAccepted)
-}
-
-impl Call {
-    /// The error to send. A request that only a lane's leader serves is told where that is.
-    pub(super) fn typed(&self, refusal: impl Into<Refusal>) -> TypedError {
-        let routes = || self.session.caller.routes();
-        match refusal.into() {
-            Refusal::Rule(error @ Error::NotLeader { lane, outcome }) => {
-                redirect(&routes(), self.command, lane, outcome)
-                    .unwrap_or_else(|| Refusal::from(error).typed(self.command))
-            }
-            // It may have been added since this node's catalog.
-            Refusal::Rule(Error::PartitionNotFound { .. }) if routes().may_lag() => {
-                Refusal::from(Error::NotReady).typed(self.command)
-            }
-            refusal => refusal.typed(self.command),
-        }
-    }
-}
-
-fn redirect(
-    routes: &Routes,
-    command: Command,
-    lane: LaneId,
-    outcome: Outcome,
-) -> Option<TypedError> {
-    // The routes may still name this node, which must not send the client to itself.
-    let leader = routes.leader(lane).filter(|info| info.id != routes.own());
-    let to_coordinator = || {
-        leader.map_or_else(no_coordinator, |info| {
-            let error = TypedError::new("NOT_COORDINATOR").with("host", &info.wire.host);
-            error.with("port", info.wire.port)
-        })
-    };
-    match command {
-        Command::CONSUME
-        | Command::STREAM
-        | Command::BROWSE_MESSAGES
-        | Command::FETCH_RECORDS
-        | Command::CHECK_EPOCH => Some(leader.map_or_else(
-            || TypedError::new("leader_not_found"),
-            |info| TypedError::new("NOT_LEADER").with("leader", &info.wire),
-        )),
-        Command::SYNC_GROUP
-        | Command::HEARTBEAT
-        | Command::FETCH_OFFSET
-        | Command::GROUP_STATUS
-        | Command::DESCRIBE_GROUP => Some(to_coordinator()),
-        // A redirect would say that nothing was stored.
-        Command::REGISTER_GROUP
-        | Command::JOIN_GROUP
-        | Command::LEAVE_GROUP
-        | Command::COMMIT_OFFSET
-        | Command::BATCH_COMMIT
-        | Command::RESET_GROUP
-        | Command::SET_GROUP_FILTER
-        | Command::DELETE_GROUP => (outcome == Outcome::NotAccepted).then(to_coordinator),
-        _ => None,
-    }
 }

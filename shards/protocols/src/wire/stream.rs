@@ -9,10 +9,10 @@ use millrace_state::Error;
 use millrace_wire::v2::frame::Status;
 use millrace_wire::v2::{Fields, OkWriter};
 
-use super::Call;
+use super::call::Call;
 use super::consume::{Cursor, Subscription};
 use super::errors::Refusal;
-use crate::connection::{Reply, Step, Then};
+use crate::connection::{AfterReply, Reply, Step};
 
 /// Well within the five seconds after which some SDKs give up on a quiet stream.
 const KEEPALIVE: Duration = Duration::from_secs(1);
@@ -73,7 +73,7 @@ impl Stream {
                 Some(Err(_)) => return self.end("error", None),
             };
             Reply {
-                then: Then::More(self.next()),
+                then: AfterReply::More(self.next()),
                 ..reply
             }
         })
@@ -90,7 +90,7 @@ impl Stream {
             }
         });
         Reply {
-            then: Then::Close,
+            then: AfterReply::Close,
             ..out.into()
         }
     }

@@ -4,7 +4,7 @@ use millrace_broker::api::RecallTimer;
 use millrace_wire::v2::Fields;
 use millrace_wire::v2::extension::TimerHandle;
 
-use super::Call;
+use super::call::Call;
 use super::errors::Refusal;
 use crate::connection::Step;
 

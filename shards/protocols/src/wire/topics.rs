@@ -18,8 +18,9 @@ use millrace_wire::v2::extension::{
 use millrace_wire::v2::{Command, Fields, OkWriter, Request, TypedError};
 use serde_json::json;
 
+use super::call::Call;
 use super::errors::Refusal;
-use super::{Call, routes};
+use super::routes;
 use crate::connection::{Reply, Step};
 
 /// Makes a change, and replies as `answer` says. As the protocol's specification has it, a topic

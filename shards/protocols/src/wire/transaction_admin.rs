@@ -9,7 +9,7 @@ use millrace_wire::v2::extension::{TransactionDescription, TransactionPartition}
 use millrace_wire::v2::{Command, Fields};
 use serde_json::json;
 
-use super::Call;
+use super::call::Call;
 use super::errors::Refusal;
 use super::transactions::{id, named, state};
 use crate::connection::Step;

@@ -13,15 +13,16 @@ use millrace_runtime::Permit;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Partitioner;
 use millrace_state::transactions::{
-    Decision, Init, Member, Phase, TIMEOUT_MS_DEFAULT, Transactor, TxnError, check_id,
+    Decision, Init, Member, Phase, TIMEOUT_MS_DEFAULT, Transactor, check_id,
 };
 use millrace_state::{Error, Outcome};
 use millrace_wire::v2::extension::{PublishRecords, encode_publish_reply};
-use millrace_wire::v2::{self, Command, Fields, OkWriter, TypedError, cbv2, transcode};
+use millrace_wire::v2::{self, Fields, OkWriter, TypedError, cbv2, transcode};
 
+use super::call::Call;
 use super::errors::Refusal;
 use super::escape::escape;
-use super::{Call, groups, publish};
+use super::{groups, publish};
 use crate::connection::{Reply, Step};
 
 /// The first of `names` that is given, or else the first.
@@ -45,35 +46,6 @@ pub(super) fn transactor(fields: Fields<'_, '_>) -> Result<Transactor, Refusal> 
         producer: fields.required(alias(fields, &["producerId", "producer_id"]))?,
         epoch: fields.required("epoch")?,
     })
-}
-
-pub(super) fn translate(error: &TxnError, command: Command) -> TypedError {
-    let ends = matches!(command, Command::END_TXN | Command::ABORT_TRANSACTION);
-    let code = match error {
-        // SDKs search an error's text, so those that they act on carry their fields and no prose.
-        TxnError::Fenced { current, requested } => {
-            return TypedError::new("producer_fenced")
-                .with("current_epoch", current)
-                .with("requested_epoch", requested);
-        }
-        TxnError::EpochUsed { epoch } => {
-            return TypedError::new("producer_reinitialization_required").with("epoch", epoch);
-        }
-        TxnError::InvalidId => "invalid_transactional_id",
-        TxnError::InvalidTimeout => "invalid_timeout_ms",
-        TxnError::NotFound => "transaction_not_found",
-        TxnError::UnknownProducer => "invalid_producer_id",
-        TxnError::Revoked if ends => "transaction_aborted",
-        TxnError::Revoked | TxnError::NotOpen | TxnError::NotEnlisted => "transaction_not_open",
-        TxnError::LateEnd => "request_cancelled",
-        TxnError::Concurrent => "init_producer_failed",
-        TxnError::Aborted => "transaction_aborted",
-        TxnError::Committed => "transaction_already_committed",
-        TxnError::Committing => "transaction_not_abortable",
-        TxnError::MixedOffsets => "invalid_txn_offsets",
-        TxnError::UnstableOffsets => "unstable_offset_commit",
-    };
-    TypedError::new(code).with_reason(error)
 }
 
 /// An error with the id that it is about.

@@ -8,7 +8,7 @@ use millrace_state::{Error, Operation, settings};
 use millrace_wire::v2::extension::{UserDescription, UserList};
 use millrace_wire::v2::{Fields, TypedError};
 
-use super::Call;
+use super::call::Call;
 use super::errors::Refusal;
 use crate::connection::{Reply, Step};
 

@@ -10,7 +10,7 @@ use millrace_state::partitions::Extent;
 use millrace_state::{Error, PartitionId};
 use serde::{Deserialize, Serialize};
 
-use super::Stored;
+use super::page::Stored;
 use crate::lane::Lane;
 use crate::routing::LaneCall;
 

@@ -11,7 +11,7 @@ use millrace_state::producers::Producer;
 use millrace_state::transactions::{Decision, Visibility};
 use millrace_state::{Error, PartitionId};
 
-use super::Stored;
+use super::page::Stored;
 use crate::lane::{Feature, Lane};
 
 /// How many turns one read of the disk takes, as of a version of the catalog.

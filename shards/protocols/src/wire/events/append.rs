@@ -13,10 +13,11 @@ use ring::digest::{SHA256, digest};
 
 use super::fields::required_version;
 use crate::connection::Step;
+use crate::wire::call::Call;
 use crate::wire::errors::Refusal;
 use crate::wire::escape::escape;
 use crate::wire::event_errors::translate;
-use crate::wire::{Call, publish, transactions};
+use crate::wire::{publish, transactions};
 
 /// The fields of an event that every kind of append has.
 fn record<'a>(fields: Fields<'_, 'a>, version: u64) -> Result<Record<'a>, TypedError> {
@@ -93,7 +94,7 @@ fn refusal(call: &Call, topic: &str, key: &[u8], error: Error) -> Refusal {
     }
 }
 
-pub(super) async fn append(
+pub async fn append(
     call: &Call,
     fields: Fields<'_, '_>,
     permit: &Rc<Permit>,
@@ -128,7 +129,7 @@ pub(super) async fn append(
     })))
 }
 
-pub(super) async fn in_transaction(
+pub async fn in_transaction(
     call: &Call,
     fields: Fields<'_, '_>,
     permit: &Rc<Permit>,

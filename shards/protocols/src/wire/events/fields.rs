@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use millrace_broker::api::{EventStreamHandle, Mode};
 use millrace_wire::v2::{Fields, TypedError};
 
-use crate::wire::Call;
+use crate::wire::call::Call;
 use crate::wire::errors::Refusal;
 
 /// The stream that `topic` and `key_field` name.

@@ -11,7 +11,7 @@ use super::encode::{sizer, write_batch};
 use super::fields::{event_stream, required_version, version_field, within};
 use super::read::EVENTS_MAX;
 use crate::connection::{Reply, Step};
-use crate::wire::Call;
+use crate::wire::call::Call;
 use crate::wire::errors::Refusal;
 
 const COMPLETE: &str = "complete";
@@ -87,7 +87,7 @@ impl Aggregate {
     }
 }
 
-pub(super) fn proof(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub fn proof(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let aggregate = Aggregate::decode(call, fields)?;
     let expected_last = version_field(fields, "expected_last_sequence")?;
     Ok(Step::Query(call.run(async move |call| {
@@ -101,7 +101,7 @@ pub(super) fn proof(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal
     })))
 }
 
-pub(super) fn range(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub fn range(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let aggregate = Aggregate::decode(call, fields)?;
     let (from, to) = (
         required_version(fields, "from_sequence")?,

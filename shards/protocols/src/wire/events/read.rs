@@ -12,7 +12,7 @@ use super::encode::{sizer, write_batch};
 use super::fields::{event_stream, required_version, version_field, within};
 use super::snapshots::snapshot_json;
 use crate::connection::{Reply, Step};
-use crate::wire::Call;
+use crate::wire::call::Call;
 use crate::wire::errors::Refusal;
 
 pub(super) const EVENTS_MAX: usize = 4096;
@@ -22,7 +22,7 @@ const BYTES_DEFAULT: usize = 8 << 20;
 /// More than a batch's header takes.
 const BATCH_HEADER_BYTES: usize = 1024;
 
-pub(super) fn version(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub fn version(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let stream = event_stream(call, fields, "key")?;
     Ok(Step::Query(call.run(async move |call| {
         let request = GetStreamVersion { stream: &stream };
@@ -40,7 +40,7 @@ fn envelope(stream: &EventStreamHandle<Read>, fields: Fields<'_, '_>) -> Result<
     }))
 }
 
-pub(super) fn stream(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub fn stream(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let stream = event_stream(call, fields, "key")?;
     let events_max = within(fields, "max_events", 1..=EVENTS_MAX)?;
     let bytes_max = within(fields, "max_bytes", 1024..=BYTES_MAX)?;
@@ -77,7 +77,7 @@ pub(super) fn stream(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
     })))
 }
 
-pub(super) fn history(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub fn history(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let stream = event_stream(call, fields, "key")?;
     let selection = EventSelection {
         from_version: required_version(fields, "from_version")?,

@@ -12,14 +12,14 @@ use serde_json::{Value, json};
 use super::encode::sizer;
 use super::fields::{event_stream, required_version};
 use crate::connection::{Reply, Step};
-use crate::wire::Call;
+use crate::wire::call::Call;
 use crate::wire::errors::Refusal;
 
 pub(super) fn snapshot_json(snapshot: &StoredSnapshot) -> Value {
     json!({ "version": snapshot.version, "payload": snapshot.payload })
 }
 
-pub(super) async fn save(
+pub async fn save(
     call: &Call,
     fields: Fields<'_, '_>,
     permit: &Rc<Permit>,
@@ -46,7 +46,7 @@ pub(super) async fn save(
     })))
 }
 
-pub(super) fn read(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub fn read(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let stream = event_stream(call, fields, "key")?;
     let selection = EventSelection {
         from_version: 1,

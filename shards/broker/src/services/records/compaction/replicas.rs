@@ -10,7 +10,7 @@ use millrace_runtime::join_all;
 use millrace_state::{Error, LaneId, PartitionId, ReplicaId};
 use serde::{Deserialize, Serialize};
 
-use super::Review;
+use super::review::Review;
 use crate::lane::Lane;
 use crate::routing::{Call, Router};
 

@@ -13,7 +13,8 @@ use millrace_state::compaction::Boundary;
 use millrace_state::{Error, PartitionId};
 use rustc_hash::FxHashMap;
 
-use super::{Review, SLICE_PAUSE, window};
+use super::review::{Review, SLICE_PAUSE};
+use super::window;
 use crate::lane::Lane;
 
 const BATCHES_PER_SLICE: usize = 1024;

@@ -10,7 +10,7 @@ use millrace_state::settings::Compaction;
 use millrace_state::{Error, PartitionId};
 use rustc_hash::FxHashMap;
 
-use super::{Review, SLICE_PAUSE};
+use super::review::{Review, SLICE_PAUSE};
 use crate::lane::Lane;
 
 /// A pass that has become due waits this long, so that it takes a burst of records whole.

@@ -1,10 +1,10 @@
-//! Sending a topic change, for the requests on topics, configs and ACLs.
+//! A change to one topic, with Kafka's codes for its failures.
 
 use millrace_broker::api::{ChangeTopic, ChangeTopicError, Describe, TopicHandle};
 use millrace_state::topics::{Expect, TopicChange};
 use millrace_state::{Error, Outcome};
 
-use super::Call;
+use super::call::Call;
 use super::errors::{Code, Refusal};
 
 /// Makes a change, or only checks it. Returns the topic as it is or would be.

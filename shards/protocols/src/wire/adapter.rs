@@ -1,0 +1,163 @@
+//! Wire v2 on a connection: frames in, and each handed to its command.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use millrace_broker::api::Routing;
+use millrace_model::compression::{Codec, Decompressor};
+use millrace_runtime::Permit;
+use millrace_state::cluster::Address;
+use millrace_wire::v2::frame::{self, FrameHeader, HEADER_BYTES, MAGIC, Status};
+use millrace_wire::v2::{Command, Outcome, Request, TypedError, cbv2, negotiation};
+
+use super::call::{Call, ready};
+use super::commands::{self, Input};
+use super::{gate, publish};
+use crate::connection::{
+    Adapter, Frame, FrameRejection, Reply, Session, Step, Violation, guess_protocol,
+};
+
+/// One connection's Wire v2 state.
+pub struct WireAdapter {
+    advertised: Arc<Address>,
+    /// `None` until the handshake.
+    codec: Option<Codec>,
+    /// Spreads the records for which the broker picks the partition.
+    rotation: Option<u32>,
+}
+
+impl WireAdapter {
+    pub fn new(advertised: Arc<Address>) -> Self {
+        Self {
+            advertised,
+            codec: None,
+            rotation: None,
+        }
+    }
+
+    fn header(&self, unread: &[u8]) -> Result<Option<FrameHeader>, Violation> {
+        if let Some(start) = unread.first_chunk::<4>().filter(|start| **start != MAGIC) {
+            return Err(Violation(match self.codec {
+                None => format!("the client speaks {}, not Wire v2", guess_protocol(start)),
+                Some(_) => "a frame does not start with Wire v2's magic".into(),
+            }));
+        }
+        let decode = |bytes| FrameHeader::decode_from_client(bytes, self.codec);
+        Ok(unread.first_chunk().map(decode).transpose()?)
+    }
+}
+
+impl Adapter for WireAdapter {
+    const ROUTING: Routing = Routing::Redirect;
+
+    fn measure(&self, unread: &[u8]) -> Result<Option<Frame>, Violation> {
+        let Some(header) = self.header(unread)? else {
+            return Ok(None);
+        };
+        if self.codec.is_none() && header.encoded_len > negotiation::OFFER_BYTES_MAX {
+            return Err(Violation("the handshake is too long".into()));
+        }
+        Ok(Some(Frame {
+            bytes: HEADER_BYTES + header.encoded_len,
+            expanded_bytes: match header.codec {
+                Codec::None => 0,
+                _ => header.decoded_len,
+            },
+        }))
+    }
+
+    fn is_handshake_done(&self) -> bool {
+        self.codec.is_some()
+    }
+
+    fn refuse(&self, unread: &[u8], why: FrameRejection) -> Result<Reply, Violation> {
+        let header = self.header(unread)?.expect("the frame was measured");
+        if header.codec == Codec::None
+            && publish::is_silent(header.command, &unread[HEADER_BYTES..], &Request::default())
+        {
+            return Ok(Reply::default());
+        }
+        let error = match why {
+            FrameRejection::TooLarge(key, bytes_max) => TypedError::new("request_too_large")
+                .with("maximum", bytes_max)
+                .with_reason(format!("the frame is too large; split it or raise {key}")),
+            FrameRejection::Anonymous => TypedError::new("authentication_required")
+                .with("command", header.command)
+                .with_reason("a frame over 8 KiB needs an earlier AUTH"),
+        };
+        let error = error.with_outcome(Outcome::NotAccepted);
+        let mut out = Vec::new();
+        let envelope = header.reply(Status::Error);
+        frame::write(&mut out, envelope, header.codec, |out| error.encode(out))?;
+        Ok(out.into())
+    }
+
+    async fn serve(
+        &mut self,
+        session: &Rc<Session>,
+        frame: &[u8],
+        permit: &Rc<Permit>,
+    ) -> Result<Step, Violation> {
+        let header = self.header(frame)?.expect("the frame was measured");
+        let mut payload = &frame[HEADER_BYTES..];
+        header.verify(payload)?;
+        let expanded;
+        if header.codec != Codec::None {
+            let start = || Decompressor::exact(header.codec, payload, header.decoded_len);
+            expanded = session.caller.inflater().inflate(start).await?;
+            payload = &expanded;
+        }
+        let call = Call {
+            session: session.clone(),
+            command: header.command,
+            request_id: header.request_id,
+            codec: header.codec,
+        };
+        tracing::debug!(peer = %session.peer, command = %call.command, id = call.request_id, "request");
+
+        if call.command == Command::NEGOTIATE {
+            let codec = negotiation::decode_offer(payload)?[0];
+            self.codec = Some(codec);
+            return Ok(Step::Write(ready(
+                call.ok(|out| negotiation::encode_choice(out, codec)),
+            )));
+        }
+        let mut request = match is_crq2(call.command, payload) {
+            true => Request::decode(payload)?,
+            false => Request::default(),
+        };
+        let served = async {
+            gate::admit(&call, &mut request, permit).await?;
+            let input = Input {
+                payload,
+                request: &request,
+                permit,
+                advertised: &self.advertised,
+                rotation: &mut self.rotation,
+            };
+            commands::serve(&call, input).await
+        };
+        let refusal = match served.await {
+            Ok(step) => return Ok(step),
+            Err(refusal) => call.refuse(refusal),
+        };
+        let is_silent = publish::is_silent(call.command, payload, &request);
+        Ok(Step::Write(ready(if is_silent {
+            Reply::default()
+        } else {
+            refusal
+        })))
+    }
+}
+
+/// Whether the payload is one that we read as CRQ2.
+fn is_crq2(command: Command, payload: &[u8]) -> bool {
+    match command {
+        Command::PUBLISH => !cbv2::has_magic(payload),
+        Command::PUBLISH_RECORDS
+        | Command::SCHEDULE_RECORDS
+        | Command::TXN_PUBLISH_RECORDS
+        | Command::FETCH_RECORDS => false,
+        _ => command.name().is_some() && !command.is_internal(),
+    }
+}

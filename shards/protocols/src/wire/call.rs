@@ -1,0 +1,147 @@
+//! One request on its way through a handler, and the framing of its replies.
+
+use std::rc::Rc;
+
+use millrace_broker::api::Routes;
+use millrace_broker::api::limits::RECORD_KEY;
+use millrace_model::LaneId;
+use millrace_model::compression::Codec;
+use millrace_runtime::Task;
+use millrace_state::Error;
+use millrace_wire::v2::frame::{self, Envelope, Status};
+use millrace_wire::v2::{Command, OkWriter, Outcome, TypedError};
+
+use super::errors::Refusal;
+use crate::connection::{Reply, Session};
+
+/// One request: who asked, and how to frame its replies.
+#[derive(Clone)]
+pub(super) struct Call {
+    pub session: Rc<Session>,
+    pub command: Command,
+    pub request_id: u64,
+    pub codec: Codec,
+}
+
+impl Call {
+    /// Appends a frame whose payload `payload` appends.
+    pub fn frame(&self, out: &mut Vec<u8>, status: Status, payload: impl FnOnce(&mut Vec<u8>)) {
+        let start = frame::begin(out);
+        payload(out);
+        self.finish(out, start, status);
+    }
+
+    pub fn finish(&self, out: &mut Vec<u8>, start: usize, status: Status) {
+        let envelope = Envelope::reply(self.command, self.request_id, status);
+        if let Err(error) = frame::finish(out, start, envelope, self.codec) {
+            let refusal = TypedError::new("command_failed").with_reason(error);
+            self.frame(out, Status::Error, |out| refusal.encode(out));
+        }
+    }
+
+    pub fn ok(&self, payload: impl FnOnce(&mut Vec<u8>)) -> Reply {
+        let mut out = Vec::with_capacity(256);
+        self.frame(&mut out, Status::Ok, payload);
+        out.into()
+    }
+
+    pub fn line(&self, fields: impl FnOnce(&mut OkWriter<'_>)) -> Reply {
+        self.ok(|out| fields(&mut OkWriter::new(out)))
+    }
+
+    pub fn json(&self, value: &serde_json::Value) -> Reply {
+        self.ok(|out| out.extend_from_slice(value.to_string().as_bytes()))
+    }
+
+    pub fn refuse(&self, refusal: impl Into<Refusal>) -> Reply {
+        let error = self.typed(refusal);
+        self.session.counters().failed_requests.add(1);
+        if error.code == "record_too_large" && self.command != Command::BROWSE_MESSAGES {
+            self.session.caller.note_limit(RECORD_KEY);
+        }
+        tracing::debug!(peer = %self.session.peer, command = %self.command, %error, "refused");
+        let mut out = Vec::new();
+        self.frame(&mut out, Status::Error, |out| error.encode(out));
+        out.into()
+    }
+
+    pub fn error(&self, code: &str) -> Refusal {
+        TypedError::new(code).with("command", self.command).into()
+    }
+
+    /// The reply that `work` gives, or its refusal.
+    pub fn run<F: Future<Output = Result<Reply, Refusal>> + 'static>(
+        &self,
+        work: impl FnOnce(Self) -> F,
+    ) -> Task<Reply> {
+        let (call, work) = (self.clone(), work(self.clone()));
+        Box::pin(async move { work.await.unwrap_or_else(|refusal| call.refuse(refusal)) })
+    }
+}
+
+pub(super) fn ready(reply: Reply) -> Task<Reply> {
+    Box::pin(std::future::ready(reply))
+}
+
+impl Call {
+    /// The error to send. A request that only a lane's leader serves is told where that is.
+    pub(super) fn typed(&self, refusal: impl Into<Refusal>) -> TypedError {
+        let routes = || self.session.caller.routes();
+        match refusal.into() {
+            Refusal::Rule(error @ Error::NotLeader { lane, outcome }) => {
+                redirect(&routes(), self.command, lane, outcome)
+                    .unwrap_or_else(|| Refusal::from(error).typed(self.command))
+            }
+            // It may have been added since this node's catalog.
+            Refusal::Rule(Error::PartitionNotFound { .. }) if routes().may_lag() => {
+                Refusal::from(Error::NotReady).typed(self.command)
+            }
+            refusal => refusal.typed(self.command),
+        }
+    }
+}
+
+fn redirect(
+    routes: &Routes,
+    command: Command,
+    lane: LaneId,
+    outcome: Outcome,
+) -> Option<TypedError> {
+    // The routes may still name this node, which must not send the client to itself.
+    let leader = routes.leader(lane).filter(|info| info.id != routes.own());
+    let to_coordinator = || {
+        leader.map_or_else(no_coordinator, |info| {
+            let error = TypedError::new("NOT_COORDINATOR").with("host", &info.wire.host);
+            error.with("port", info.wire.port)
+        })
+    };
+    match command {
+        Command::CONSUME
+        | Command::STREAM
+        | Command::BROWSE_MESSAGES
+        | Command::FETCH_RECORDS
+        | Command::CHECK_EPOCH => Some(leader.map_or_else(
+            || TypedError::new("leader_not_found"),
+            |info| TypedError::new("NOT_LEADER").with("leader", &info.wire),
+        )),
+        Command::SYNC_GROUP
+        | Command::HEARTBEAT
+        | Command::FETCH_OFFSET
+        | Command::GROUP_STATUS
+        | Command::DESCRIBE_GROUP => Some(to_coordinator()),
+        // A redirect would say that nothing was stored.
+        Command::REGISTER_GROUP
+        | Command::JOIN_GROUP
+        | Command::LEAVE_GROUP
+        | Command::COMMIT_OFFSET
+        | Command::BATCH_COMMIT
+        | Command::RESET_GROUP
+        | Command::SET_GROUP_FILTER
+        | Command::DELETE_GROUP => (outcome == Outcome::NotAccepted).then(to_coordinator),
+        _ => None,
+    }
+}
+
+pub(super) fn no_coordinator() -> TypedError {
+    TypedError::new("coordinator_not_available").with_outcome(Outcome::NotAccepted)
+}

@@ -1,0 +1,142 @@
+//! The one list of the commands that Wire v2 serves.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use millrace_broker::api::{self, Access, Request as _};
+use millrace_runtime::Permit;
+use millrace_state::cluster::Address;
+use millrace_wire::v2::{Command, Request};
+
+use super::call::{Call, ready};
+use super::errors::Refusal;
+use super::{
+    backup, cluster, consume, epochs, events, find, group_admin, groups, halves, login, publish,
+    queues, routes, stream, timers, topics, transaction_admin, transactions, users,
+};
+use crate::connection::{AfterReply, Reply, Step};
+
+/// A request's payload, and what its handler may need of the connection.
+pub(super) struct Input<'a> {
+    pub payload: &'a [u8],
+    /// The payload decoded, or empty if it is binary.
+    pub request: &'a Request<'a>,
+    pub permit: &'a Rc<Permit>,
+    pub advertised: &'a Arc<Address>,
+    pub rotation: &'a mut Option<u32>,
+}
+
+/// Each row has commands, the requests whose access they need, and their handler.
+macro_rules! commands {
+    (|$call:ident, $input:pat_param, $fields:ident|
+     $($($command:ident)|+ [$($request:ident),*] => $handler:expr;)*) => {
+        const SERVED: &[Command] = &[$($(Command::$command),+),*];
+
+        pub(super) fn access(command: Command) -> &'static [Access] {
+            match command {
+                $($(Command::$command)|+ => const { &[$(api::$request::ACCESS),*] },)*
+                _ => &[],
+            }
+        }
+
+        pub(super) async fn serve($call: &Call, input: Input<'_>) -> Result<Step, Refusal> {
+            let $fields = input.request.fields($call.command);
+            let $input = input;
+            match $call.command {
+                $($(Command::$command)|+ => $handler,)*
+                _ => Err($call.error("unknown_command")),
+            }
+        }
+    };
+}
+
+commands! { |call, Input { payload, request, permit, advertised, rotation }, fields|
+    AUTH [] => login::authenticate(call, request, permit).await;
+    HELP [] => Ok(help(call));
+    EXIT [] => Ok(Step::Barrier(ready(Reply { then: AfterReply::Close, ..Reply::default() })));
+
+    PUBLISH | PUBLISH_RECORDS | SCHEDULE_RECORDS [Publish] => publish::serve(call, payload, request, permit, rotation).await;
+    CONSUME [StartPosition] => consume::consume(call, fields);
+    STREAM [Subscribe] => stream::open(call, fields);
+    BROWSE_MESSAGES [Fetch] => consume::browse(call, fields);
+    FETCH_RECORDS [Fetch] => consume::fetch_records(call, payload);
+    CHECK_EPOCH [CheckEpoch] => epochs::check(call, fields);
+    FIND_RECORDS [FindRecords] => find::find(call, fields);
+
+    CREATE [ChangeTopic] => topics::create(call, request);
+    ALTER_TOPIC_CONFIG [ChangeTopic] => topics::alter_config(call, request);
+    CREATE_TOPIC | ALTER_TOPIC [ChangeTopic] => topics::define(call, request);
+    DELETE [ChangeTopic] => topics::delete(call, fields);
+    TRUNCATE | TRUNCATE_INSTANCE [ChangeTopic] => topics::truncate(call, fields);
+    LIST [ListTopicsAsReader] => Ok(topics::list(call));
+    LIST_OFFSETS [FindTopicAsReader] => topics::list_offsets(call, fields);
+    DESCRIBE [FindTopicAsReader] => topics::describe(call, fields, advertised);
+    METADATA [FindTopicAsReader] => topics::metadata(call, fields, advertised);
+    LOCATE_TOPIC [DescribeTopic] => topics::metadata(call, fields, advertised);
+    DESCRIBE_TOPIC [DescribeTopic] => topics::describe_fully(call, fields);
+
+    FIND_COORDINATOR [FindGroupCoordinator] => routes::find_coordinator(call, fields);
+    REGISTER_GROUP [RegisterGroup] => groups::register(call, fields);
+    JOIN_GROUP [JoinGroup] => groups::join(call, fields);
+    SYNC_GROUP [SyncGroup] => groups::sync(call, fields);
+    HEARTBEAT [Heartbeat] => groups::heartbeat(call, fields);
+    LEAVE_GROUP [LeaveGroup] => groups::leave(call, fields);
+    FETCH_OFFSET [FetchOffsets] => groups::fetch_offset(call, fields);
+    COMMIT_OFFSET | BATCH_COMMIT [CommitOffsets] => groups::commit(call, request);
+    LIST_GROUPS [ListGroups] => group_admin::list(call, fields);
+    GROUP_STATUS [GetGroupStatus] => group_admin::status(call, fields);
+    DESCRIBE_GROUP [DescribeGroup] => group_admin::describe(call, fields);
+    SET_GROUP_FILTER [SetGroupFilter] => group_admin::set_filter(call, fields);
+    RESET_GROUP [ResetGroup] => group_admin::reset(call, fields);
+    DELETE_GROUP [DeleteGroup] => group_admin::delete(call, fields);
+
+    POP [Pop] => queues::pop(call, fields);
+    ACK | NACK | EXTEND [Settle] => queues::settle(call, fields).await;
+    TXN_ACK [AckInTransaction] => queues::ack_in_transaction(call, fields);
+    CONFIGURE_QUEUE [ConfigureQueue] => queues::configure(call, request);
+    REDRIVE [Redrive] => queues::redrive(call, fields);
+
+    INIT_PRODUCER_ID [InitTransactions] => transactions::init(call, fields);
+    BEGIN_TXN [BeginTransaction] => transactions::begin(call, fields);
+    TXN_PUBLISH [CheckTransaction, Publish] => transactions::publish(call, fields, permit).await;
+    TXN_PUBLISH_RECORDS [CheckTransaction, Publish] => transactions::publish_records(call, payload, permit).await;
+    SEND_OFFSETS_TO_TXN [StageOffsets] => transactions::send_offsets(call, fields);
+    END_TXN [EndTransaction] => transactions::end(call, fields);
+    TXN_STATUS [DescribeTransaction] => transactions::status(call, fields);
+    LIST_TRANSACTIONS [ListTransactions] => transaction_admin::list(call, fields);
+    DESCRIBE_TRANSACTION [DescribeTransaction] => transaction_admin::describe(call, fields);
+    ABORT_TRANSACTION [AbortTransaction] => transaction_admin::describe(call, fields);
+
+    RECALL [RecallTimer] => timers::recall(call, fields);
+    PREPARE_HALF [PrepareHalf] => halves::prepare(call, request, permit).await;
+    SETTLE_HALF [SettleHalf] => halves::settle(call, fields);
+    POLL_CHECKS [PollChecks] => halves::poll_checks(call, fields);
+    LIST_HALVES [ListHalves] => halves::list(call, fields);
+
+    APPEND_STREAM [AppendEvent] => events::append::append(call, fields, permit).await;
+    TXN_APPEND_STREAM [CheckTransaction, AppendEvent] => events::append::in_transaction(call, fields, permit).await;
+    STREAM_VERSION [GetStreamVersion] => events::read::version(call, fields);
+    READ_STREAM [GetStreamVersion] => events::read::stream(call, fields);
+    READ_STREAM_HISTORY [GetStreamVersion] => events::read::history(call, fields);
+    SAVE_SNAPSHOT [SaveSnapshot] => events::snapshots::save(call, fields, permit).await;
+    READ_SNAPSHOT [GetStreamVersion] => events::snapshots::read(call, fields);
+    AGGREGATE_REPLAY_PROOF [ProveReplay] => events::proofs::proof(call, fields);
+    AGGREGATE_EVENT_RANGE_READ [ProveReplay] => events::proofs::range(call, fields);
+
+    LIST_USERS [ListUsers] => Ok(users::list(call));
+    CHANGE_USER [ChangeUser] => users::change(call, fields);
+    SET_TOKEN [SetToken] => users::set_token(call, fields);
+    BACKUP [BeginBackup] => Ok(backup::open(call));
+    LIST_NODES [ListNodes] => Ok(cluster::list_nodes(call));
+    LIST_CLUSTER [ListMembers] => cluster::serve(call, fields);
+    CLUSTER_STATUS [ReportCluster] => cluster::serve(call, fields);
+    ELECT_LEADER [ElectLeader] => cluster::serve(call, fields);
+    REASSIGN_PARTITION | CHANGE_CLUSTER [ChangeCluster] => cluster::serve(call, fields);
+}
+
+fn help(call: &Call) -> Step {
+    let names = Vec::from_iter(SERVED.iter().map(Command::to_string));
+    Step::Query(ready(
+        call.line(|line| _ = line.field("commands", names.join(","))),
+    ))
+}

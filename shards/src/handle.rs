@@ -1,0 +1,150 @@
+//! What other threads may ask of the running shards.
+
+use std::io;
+use std::net::TcpListener;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use millrace_broker::Health;
+use millrace_protocols::connection::listen;
+use millrace_protocols::wire::WireAdapter;
+use millrace_state::cluster::Address;
+
+use crate::executor::{Core, Job};
+use crate::scrape::{Latest, Reading};
+
+/// A way to ask the shards things from any other thread. Its calls block.
+#[derive(Clone)]
+pub struct Handle {
+    pub(crate) inboxes: Arc<[async_channel::Sender<Job>]>,
+    pub(crate) metrics: Latest,
+    /// What Wire v2 clients are told to dial.
+    pub(crate) advertised: Arc<Address>,
+}
+
+impl Handle {
+    /// A Wire v2 connection from this process, which is authorized and admitted like any other.
+    /// Unlike the other calls, it never blocks the thread. It fails with `NotConnected` once the
+    /// shards have ended.
+    pub async fn connect(&self) -> io::Result<UnixStream> {
+        let (ours, theirs) = UnixStream::pair()?;
+        theirs.set_nonblocking(true)?;
+        // The descriptor spreads connections over the shards. Each moves to its traffic's shard later.
+        let shard = theirs.as_raw_fd() as usize / 2 % self.inboxes.len();
+        let adapter = WireAdapter::new(self.advertised.clone());
+        let job: Job = Box::new(move |core| {
+            Box::pin(
+                async move { listen::accept_embedded(&core.connections, theirs.into(), adapter) },
+            )
+        });
+        let sent = self.inboxes[shard].send(job).await;
+        sent.map(|()| ours)
+            .map_err(|_| io::ErrorKind::NotConnected.into())
+    }
+
+    /// Whether any user exists, in the configuration or in the catalog.
+    pub fn has_users(&self) -> bool {
+        let asked = self.ask(
+            0,
+            |core| async move { !core.shard.api().users().is_empty() },
+        );
+        asked.recv().unwrap_or(false)
+    }
+
+    /// Takes connections from the other nodes on `listener`, until the shards shut down.
+    pub fn start_replication(&self, listener: TcpListener) -> io::Result<()> {
+        listener.set_nonblocking(true)?;
+        for shard in 0..self.inboxes.len() {
+            let duplicate = OwnedFd::from(listener.try_clone()?);
+            let listening = self.ask(shard, move |core| async move {
+                if let Some(peers) = &core.peers {
+                    peers.listen(duplicate);
+                }
+            });
+            listening.recv().map_err(io::Error::other)?;
+        }
+        Ok(())
+    }
+
+    /// Asks every shard. One that does not answer within `timeout` is a reason too.
+    pub fn health(&self, timeout: Duration) -> Health {
+        let answers = self.gather_all(timeout, |core| {
+            (core.shard.index() == 0).then(|| core.shard.health())
+        });
+        let mut health = Health::default();
+        for (shard, answer) in answers.into_iter().enumerate() {
+            let Some(answer) = answer else {
+                let silent = format!("shard {shard} does not answer");
+                health.not_ready.push(silent.clone());
+                health.not_writable.push(silent);
+                continue;
+            };
+            health = answer.unwrap_or(health);
+        }
+        health
+    }
+
+    /// Fetches the shards' figures for the next scrape. Shards count in plain memory of their own.
+    pub fn refresh_metrics(&self, timeout: Duration) {
+        let readings = self.gather_all(timeout, |core| {
+            let mut samples = core.shard.metrics();
+            samples.extend(core.connections.metrics());
+            samples.extend(
+                core.peers
+                    .iter()
+                    .flat_map(|peers| peers.samples(core.shard.index())),
+            );
+            let (shard, stages) = (core.shard.index(), core.shard.stage_histograms());
+            Reading {
+                shard,
+                samples,
+                stages,
+            }
+        });
+        self.metrics.set(readings.into_iter().flatten());
+    }
+
+    fn gather_all<T: Send + 'static>(
+        &self,
+        timeout: Duration,
+        look: fn(&Core) -> T,
+    ) -> Vec<Option<T>> {
+        let deadline = Instant::now() + timeout;
+        self.gather(self.inboxes.len(), deadline, move |core| async move {
+            look(&core)
+        })
+    }
+
+    /// Runs `work` on each of the first `shards` at once. `None` is one that missed the deadline.
+    pub(crate) fn gather<F: Future<Output: Send + 'static> + 'static>(
+        &self,
+        shards: usize,
+        deadline: Instant,
+        work: impl FnOnce(Rc<Core>) -> F + Clone + Send + 'static,
+    ) -> Vec<Option<F::Output>> {
+        let asked: Vec<_> = (0..shards)
+            .map(|shard| self.ask(shard, work.clone()))
+            .collect();
+        let collect = |answer: mpsc::Receiver<F::Output>| {
+            let rest = deadline.saturating_duration_since(Instant::now());
+            answer.recv_timeout(rest).ok()
+        };
+        asked.into_iter().map(collect).collect()
+    }
+
+    /// The receiver disconnects if the shard has ended or its inbox is full.
+    pub(crate) fn ask<F: Future<Output: Send + 'static> + 'static>(
+        &self,
+        shard: usize,
+        work: impl FnOnce(Rc<Core>) -> F + Send + 'static,
+    ) -> mpsc::Receiver<F::Output> {
+        let (sender, receiver) = mpsc::sync_channel(1);
+        drop(self.inboxes[shard].try_send(Box::new(move |core| {
+            Box::pin(async move { drop(sender.send(work(core).await)) })
+        })));
+        receiver
+    }
+}
