@@ -69,6 +69,7 @@ pub struct Half {
 /// A read of committed records that does not wait.
 pub fn fetch_options(bytes_max: usize) -> FetchOptions {
     FetchOptions {
+        is_for_group: false,
         bytes_max,
         bytes_min: 1,
         deadline: None,

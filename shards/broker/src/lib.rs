@@ -14,15 +14,14 @@
 pub mod api;
 #[doc(hidden)]
 pub mod fuzzing;
-// TRANSITIONAL: the next three become private.
-pub mod lane;
-pub mod routing;
-pub mod services;
 
 mod inbox;
+mod lane;
 mod lane_view;
 mod lifecycle;
 mod metrics;
+mod routing;
+mod services;
 mod shard;
 mod upkeep;
 

@@ -121,11 +121,3 @@ impl Shard {
             .for_each(|message| message(&self.router.context.mesh));
     }
 }
-
-// TRANSITIONAL
-impl std::ops::Deref for Shard {
-    type Target = Rc<Router>;
-    fn deref(&self) -> &Rc<Router> {
-        &self.router
-    }
-}

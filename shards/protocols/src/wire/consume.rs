@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use futures_lite::future::yield_now;
+use millrace_broker::api::Isolation;
 use millrace_broker::api::{
     Fetch, FetchFrom, FetchOptions, Fetched, ListOffsets, Page, Read, Routing, STORED_BYTES_MAX,
     StartPosition, TopicHandle, damaged,
 };
-use millrace_broker::lane::Isolation;
 use millrace_model::compression::Codec;
 use millrace_runtime::Permit;
 use millrace_state::filter::Filter;

@@ -2,10 +2,10 @@
 
 use std::rc::Rc;
 
+use millrace_broker::api::NewBatch;
 use millrace_broker::api::{
     self, BatchRules, Publish, PublishError, Publishing, Records, Routing, TopicHandle, Write,
 };
-use millrace_broker::lane::NewBatch;
 use millrace_model::batch::Batch;
 use millrace_runtime::Permit;
 use millrace_state::Error;

@@ -39,7 +39,7 @@ pub use admin::{
     group_names, live_group_on,
 };
 pub use feature::Groups;
-pub use kafka::{GroupSummary, Verdict};
+pub use kafka::GroupSummary;
 pub use kafka_calls::{KafkaHeartbeat, KafkaLeave, join_kafka_group, sync_kafka_group};
 pub use lag::{Position, measured_positions, monitor_lag};
 pub use metrics::metrics;

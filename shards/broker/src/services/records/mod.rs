@@ -37,7 +37,7 @@ pub use epochs::FindEpochEnd;
 pub use extents::{Authority, extents, extents_in_term};
 pub use fetch::{FetchPlan, Fetched, Fetcher};
 pub use inflate::Inflater;
-pub use offsets_by_time::{FindByTime, TimedOffset};
+pub use offsets_by_time::FindByTime;
 pub use page::{Allowance, Page, Stored, Want};
 pub use reader::Reader;
 pub use subscriptions::{ClaimPartition, Subscriptions};

@@ -32,7 +32,7 @@ use crate::routing::{Handler, Router};
 use crate::services::groups::Groups;
 
 pub use coordinate::CoordinatorRequest;
-pub use listing::{FindTransactionalId, ListedId, OpenPartition};
+pub use listing::{FindTransactionalId, ListedId};
 pub use metrics::metrics;
 pub use offsets::GroupMember;
 pub use participant::kafka_epoch;
