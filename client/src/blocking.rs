@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use async_io::block_on;
 use bytes::Bytes;
+use millrace_model::queue::QueueDescription;
+use millrace_model::timer::{HalfHandle, TimerHandle};
 use millrace_wire::v2::extension::{
-    HalfDescription as Half, HalfHandle, QueueDescription, TimerHandle, TransactionDescription,
-    UserDescription as User,
+    HalfDescription as Half, TransactionDescription, UserDescription as User,
 };
 
 use crate::cluster::{Cluster, ClusterChange};

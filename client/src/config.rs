@@ -6,7 +6,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use futures_lite::future::Boxed;
-use millrace_wire::compression::Codec;
+use millrace_model::compression::Codec;
 
 use crate::security::{Credentials, Tls};
 

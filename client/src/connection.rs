@@ -11,7 +11,7 @@ use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
 use futures_lite::io::{AsyncRead, AsyncWrite, BufReader};
-use millrace_wire::compression::Codec;
+use millrace_model::compression::Codec;
 use millrace_wire::v2::frame::{self, Envelope, FrameHeader, HEADER_BYTES, Status};
 use millrace_wire::v2::{Command, TypedError, negotiation};
 

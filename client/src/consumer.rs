@@ -14,8 +14,8 @@ use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
-use millrace_wire::batch;
-use millrace_wire::compression::{Codec, decompress};
+use millrace_model::batch;
+use millrace_model::compression::{Codec, decompress};
 use millrace_wire::v2::extension::{
     FETCH_PARTITIONS_MAX, FetchPosition, FetchRecords, FetchedData, FilterText, decode_fetch_reply,
 };

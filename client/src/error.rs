@@ -4,7 +4,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_wire::v2::{DecodeError, ErrorClass, Outcome, TypedError};
+use millrace_model::Outcome;
+use millrace_model::binary::DecodeError;
+use millrace_wire::v2::{ErrorClass, TypedError};
 
 /// Why a call failed.
 #[derive(Clone, Debug, thiserror::Error)]

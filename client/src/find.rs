@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use millrace_wire::batch;
-use millrace_wire::v2::extension::{FindReply, HeldMatch, Standing};
+use millrace_model::batch;
+use millrace_model::find::{HeldMatch, Standing};
+use millrace_wire::v2::extension::FindReply;
 use millrace_wire::v2::{Command, RequestWriter};
 
 use crate::error::Error;

@@ -4,9 +4,11 @@ use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
 use bytes::Bytes;
-use millrace_wire::batch::{Batch, BatchBuilder};
-use millrace_wire::v2::extension::{HalfCheck, HalfDescription as Half, HalfHandle, HalfPage};
-use millrace_wire::v2::{Command, OkLine, partition_for_key};
+use millrace_model::batch::{Batch, BatchBuilder};
+use millrace_model::timer::HalfHandle;
+use millrace_model::topic::partition_for_key;
+use millrace_wire::v2::extension::{HalfCheck, HalfDescription as Half, HalfPage};
+use millrace_wire::v2::{Command, OkLine};
 
 use crate::error::Error;
 use crate::pool::{Pool, Repeat};

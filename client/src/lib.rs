@@ -64,13 +64,15 @@ pub use group::admin::{Group, GroupMember, GroupPartition};
 pub use group::consumer::GroupConsumer;
 pub use group::membership::GroupConfig;
 pub use half::{Check, HalfConfig};
-pub use millrace_wire::compression::Codec;
+pub use millrace_model::Outcome;
+pub use millrace_model::compression::Codec;
+pub use millrace_model::find::{HeldMatch, Standing};
+pub use millrace_model::queue::{QueueCounts, QueueDescription, dead_letter};
+pub use millrace_model::timer::{HalfHandle, InvalidHandle, TimerHandle};
 pub use millrace_wire::v2::extension::{
-    HalfDescription as Half, HalfHandle, HeldMatch, InvalidHandle, QueueCounts, QueueDescription,
-    Standing, TimerHandle, TransactionDescription, TransactionPartition, UserDescription as User,
-    dead_letter,
+    HalfDescription as Half, TransactionDescription, TransactionPartition, UserDescription as User,
 };
-pub use millrace_wire::v2::{Acks, ErrorClass, Outcome, TypedError};
+pub use millrace_wire::v2::{Acks, ErrorClass, TypedError};
 pub use producer::config::ProducerConfig;
 pub use producer::delivery::{Delivery, Receipt};
 pub use producer::handle::Producer;

@@ -13,7 +13,8 @@ use std::{fmt, io};
 use async_io::Timer;
 use bytes::Bytes;
 use futures_lite::future::or;
-use millrace_wire::v2::{Command, OkLine, Outcome, RequestWriter};
+use millrace_model::Outcome;
+use millrace_wire::v2::{Command, OkLine, RequestWriter};
 
 use crate::config::Config;
 use crate::connection::{Address, Connection, exchange};

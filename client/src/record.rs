@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
-use millrace_wire::batch::{self, Header};
+use millrace_model::batch::{self, Header};
+use millrace_model::event::header;
+use millrace_model::timer::When;
 use millrace_wire::v2::cbv2;
-use millrace_wire::v2::extension::When;
-use millrace_wire::v2::transcode::header;
 
 use crate::error::Error;
 

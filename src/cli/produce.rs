@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStrExt;
 use bytesize::ByteSize;
 use futures_lite::future;
 use millrace_client::{Acks, Producer, ProducerConfig, Record, SendError};
-use millrace_wire::batch::TAG_HEADER;
+use millrace_model::batch::TAG_HEADER;
 
 use super::connect::{ClientArgs, parse_pair};
 use super::deliveries::Deliveries;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use millrace_wire::batch::BatchBuilder;
+use millrace_model::batch::BatchBuilder;
 
 use crate::support::kafka::{Kafka, records};
 use crate::support::{Broker, Cluster, Setup, eventually, noise, wait_for};
@@ -33,7 +33,7 @@ pub fn try_stored(kafka: &mut Kafka, topic: &str, partition: i32) -> Option<Vec<
         let page = Some(kafka.fetch(topic, partition, next)).filter(|it| it.error_code == 0)?;
         let records = records(&page).into_iter().filter(|it| !it.control);
         offsets.extend(records.map(|it| it.offset).filter(|offset| *offset >= next));
-        match millrace_wire::batch::batches(page.records.as_ref()?).last() {
+        match millrace_model::batch::batches(page.records.as_ref()?).last() {
             Some(last) => next = last.unwrap().next_offset() as i64,
             None => return Some(offsets),
         }

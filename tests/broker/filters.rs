@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use millrace_client::blocking::Client;
 use millrace_client::{Config, ConsumerConfig, Filter, ProducerConfig, Record, TopicOptions};
-use millrace_wire::batch::{BatchBuilder, TAG_HEADER};
-use millrace_wire::compression::Codec;
+use millrace_model::batch::{BatchBuilder, TAG_HEADER};
+use millrace_model::compression::Codec;
 
 use crate::support::command::*;
 use crate::support::{Broker, PATIENCE, Setup, assert_mentions, eventually, offsets_of};

@@ -2,8 +2,8 @@
 
 use millrace_client::blocking::Client;
 use millrace_client::{Config, FindOptions, Start};
-use millrace_wire::batch::BatchBuilder;
-use millrace_wire::compression::Codec;
+use millrace_model::batch::BatchBuilder;
+use millrace_model::compression::Codec;
 use serde_json::{Value, json};
 
 use crate::support::payload::class::*;

@@ -10,9 +10,9 @@ use kafka_protocol::messages::offset_for_leader_epoch_request::{
     OffsetForLeaderPartition, OffsetForLeaderTopic,
 };
 use kafka_protocol::messages::*;
-use millrace_wire::batch::{Batch as Stored, BatchBuilder};
-use millrace_wire::compression::Codec;
-use millrace_wire::v2::extension::DELAY_HEADER;
+use millrace_model::batch::{Batch as Stored, BatchBuilder};
+use millrace_model::compression::Codec;
+use millrace_model::timer::DELAY_HEADER;
 
 use crate::compaction::{EAGER, keyed, try_stored};
 use crate::support::kafka::{self, Kafka, batch, name, values};

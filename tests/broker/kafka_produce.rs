@@ -2,8 +2,8 @@
 
 use kafka_protocol::messages::describe_producers_request::TopicRequest;
 use kafka_protocol::messages::{DescribeProducersRequest, InitProducerIdRequest, ProducerId};
-use millrace_wire::batch::{Batch as Stored, BatchBuilder};
-use millrace_wire::compression::Codec;
+use millrace_model::batch::{Batch as Stored, BatchBuilder};
+use millrace_model::compression::Codec;
 
 use crate::support::kafka::{self, Kafka, batch, builder, records, values};
 use crate::support::{Batch, Broker, Record, Setup, assert_mentions, eventually, noise};

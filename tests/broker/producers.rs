@@ -133,7 +133,7 @@ fn a_sequence_that_was_passed_over_is_never_called_stored() {
     await_expiry(&broker);
     // All in one go, so that the new producers do not expire in between.
     let timer = |sequence| {
-        let mut records = millrace_wire::batch::BatchBuilder::new();
+        let mut records = millrace_model::batch::BatchBuilder::new();
         let delay = (&b"millrace-delay-ms"[..], Some(&b"3600000"[..]));
         records.push(0, None, Some(b"v"), &[delay]);
         let request = PublishRecords {

@@ -2,8 +2,8 @@
 
 use kafka_protocol::messages::produce_response::PartitionProduceResponse;
 use millrace_client::{Config, PopOptions, TransactionConfig, blocking};
-use millrace_wire::batch::{self, BatchBuilder};
-use millrace_wire::compression::Codec;
+use millrace_model::batch::{self, BatchBuilder};
+use millrace_model::compression::Codec;
 use millrace_wire::v2::{Command, RequestWriter};
 use serde_json::Value;
 

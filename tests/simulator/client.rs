@@ -11,13 +11,13 @@ use millrace_broker::api::{
     NewOffset, NewOffsets, Page, PendingOffsets, PrepareError, PrepareHalf, ProducerGroup, Publish,
     PublishError, Read, Records, Routing, TopicHandle, Write, Written,
 };
+use millrace_model::batch::Batch;
 use millrace_runtime::{Budget, Permit, Task};
 use millrace_state::filter::Filter;
 use millrace_state::offsets::Committed;
 use millrace_state::producers::Producer;
 use millrace_state::topics::TopicChange;
 use millrace_state::{Error, Placement, Topic, kafka_groups};
-use millrace_wire::batch::Batch;
 
 /// A partition as requests name it. One that is kept outlives its topic.
 #[derive(Clone)]

@@ -7,12 +7,12 @@ use std::time::Duration;
 use millrace_broker::api::{
     Claim, CommitOffsets, Committer, JoinGroup, LeaveGroup, ListGroups, NewOffsets, Request,
 };
+use millrace_model::batch::BatchBuilder;
 use millrace_runtime::sim::Sim;
 use millrace_shards::Options;
 use millrace_state::producers::Producer;
 use millrace_state::topics::{Expect, TopicChange};
 use millrace_state::{Error, Topic};
-use millrace_wire::batch::BatchBuilder;
 
 use crate::client::{Client, Message};
 use crate::node::{self, Node};

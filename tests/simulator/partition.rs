@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::time::Duration;
 
+use millrace_model::batch;
 use millrace_state::Placement;
-use millrace_wire::batch;
 
 use crate::producer::Outgoing;
 

@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use fastrand::Rng;
 use millrace_broker::api::{Acks, Written};
+use millrace_model::batch::BatchBuilder;
 use millrace_runtime::Task;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
 use millrace_state::{Error, Outcome, Placement};
-use millrace_wire::batch::BatchBuilder;
 
 use crate::client::{Client, Message};
 use crate::node::Node;

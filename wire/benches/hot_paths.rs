@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use millrace_wire::batch::{Batch, Limits};
+use millrace_model::batch::{Batch, Limits};
 use millrace_wire::v2::transcode::{self, Options, ReplyWriter, Window};
 use millrace_wire::v2::{Producer, cbv2};
 

@@ -6,5 +6,3 @@
 pub mod kafka;
 pub mod splice;
 pub mod v2;
-
-pub use millrace_model::{batch, compression};

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use millrace_wire::v2::extension::{
-    HalfDescription as Half, HalfHandle, QueueDescription, TimerHandle,
-};
+use millrace_model::queue::QueueDescription;
+use millrace_model::timer::{HalfHandle, TimerHandle};
+use millrace_wire::v2::extension::HalfDescription as Half;
 use millrace_wire::v2::{Command, OkLine};
 
 use crate::api::client::Client;

@@ -1,7 +1,8 @@
 //! Inspecting, resetting and deleting groups, whichever protocol their members speak.
 
+use millrace_model::queue::QueueDescription;
 use millrace_wire::v2::Command;
-use millrace_wire::v2::extension::{QueueDescription, ResetTarget};
+use millrace_wire::v2::extension::ResetTarget;
 use serde::{Deserialize, Serialize};
 
 use crate::consumer::Start;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
-use millrace_wire::v2::partition_for_key;
+use millrace_model::topic::partition_for_key;
 
 use super::delivery::{Delivery, register};
 use super::queue::{Answer, Attempt, Queue, Settled};

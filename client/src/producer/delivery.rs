@@ -4,7 +4,7 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker};
 
-use millrace_wire::v2::extension::{TimerHandle, When};
+use millrace_model::timer::{TimerHandle, When};
 
 use crate::error::SendError;
 use crate::sync::lock;

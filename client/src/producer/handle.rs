@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex};
 
-use millrace_wire::v2::extension::{When, WhenError};
+use millrace_model::timer::{When, WhenError};
 use millrace_wire::v2::frame::PAYLOAD_BYTES_MAX;
 use millrace_wire::v2::{Acks, TypedError};
 

@@ -13,8 +13,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_wire::batch::BatchBuilder;
-use millrace_wire::v2::Outcome;
+use millrace_model::Outcome;
+use millrace_model::batch::BatchBuilder;
 
 use super::delivery::{BatchResult, Delivery};
 use crate::error::{Error, SendError};

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use millrace_wire::batch::Batch;
-use millrace_wire::v2::{Outcome, TypedError};
+use millrace_model::Outcome;
+use millrace_model::batch::Batch;
+use millrace_wire::v2::TypedError;
 
 use super::queue::{Answer, Attempt, Queue, Settled};
 use crate::config::Config;

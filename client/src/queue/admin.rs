@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use millrace_wire::v2::extension::QueueDescription;
+use millrace_model::queue::QueueDescription;
 use millrace_wire::v2::{Command, OkLine};
 
 use crate::error::Error;

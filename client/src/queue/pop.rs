@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use millrace_wire::batch;
-use millrace_wire::v2::extension::{Leased, POP_WAIT_MS_MAX, Receipt};
+use millrace_model::batch;
+use millrace_model::queue::POP_WAIT_MS_MAX;
+use millrace_model::receipt::{Leased, Receipt};
 use millrace_wire::v2::{Command, RequestWriter};
 
 use crate::error::Error;

@@ -6,7 +6,9 @@ use std::ops::Range;
 use std::str::FromStr;
 use std::time::Duration;
 
-use millrace_wire::v2::extension::{QUEUE_BATCH_MAX, Receipt, decode_settled};
+use millrace_model::queue::QUEUE_BATCH_MAX;
+use millrace_model::receipt::Receipt;
+use millrace_wire::v2::extension::decode_settled;
 use millrace_wire::v2::{Command, RequestWriter, TypedError};
 
 use crate::error::Error;

@@ -8,9 +8,11 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures_lite::future::try_zip;
-use millrace_wire::batch::BatchBuilder;
-use millrace_wire::v2::extension::{PublishRecords, QUEUE_BATCH_MAX};
-use millrace_wire::v2::{self, Acks, Command, OkLine, RequestWriter, partition_for_key};
+use millrace_model::batch::BatchBuilder;
+use millrace_model::queue::QUEUE_BATCH_MAX;
+use millrace_model::topic::partition_for_key;
+use millrace_wire::v2::extension::PublishRecords;
+use millrace_wire::v2::{self, Acks, Command, OkLine, RequestWriter};
 
 use crate::error::Error;
 use crate::group::consumer::GroupConsumer;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::{ValueEnum, value_parser};
-use millrace_wire::compression::Codec;
+use millrace_model::compression::Codec;
 use serde::{Serialize, Serializer};
 
 use super::error::BenchError;

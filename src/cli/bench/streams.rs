@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use millrace_wire::compression::Codec;
+use millrace_model::compression::Codec;
 use millrace_wire::v2::frame::{self, Envelope, FrameHeader, HEADER_BYTES, Status};
 use millrace_wire::v2::{Command, RequestWriter, TypedError, cbv2};
 use serde::Serialize;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use millrace_client::{HalfConfig, Record};
-use millrace_wire::batch::BatchBuilder;
+use millrace_model::batch::BatchBuilder;
 use millrace_wire::v2::{Command, RequestWriter};
 
 use super::*;

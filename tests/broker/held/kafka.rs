@@ -1,8 +1,8 @@
 //! Timers through the headers of Kafka's records.
 
-use millrace_wire::batch::BatchBuilder;
-use millrace_wire::compression::Codec;
-use millrace_wire::v2::extension::{DELAY_HEADER, DELAY_LEVEL_HEADER, DELIVER_AT_HEADER};
+use millrace_model::batch::BatchBuilder;
+use millrace_model::compression::Codec;
+use millrace_model::timer::{DELAY_HEADER, DELAY_LEVEL_HEADER, DELIVER_AT_HEADER};
 
 use super::*;
 use crate::stock_clients::driver::Library;

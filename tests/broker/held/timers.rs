@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::time::{Duration, UNIX_EPOCH};
 
 use millrace_client::{FindOptions, ProducerConfig, Record, TimerHandle, TopicOptions};
-use millrace_wire::batch::BatchBuilder;
-use millrace_wire::v2::extension::{DELAY_HEADER, PublishRecords, decode_publish_reply};
+use millrace_model::batch::BatchBuilder;
+use millrace_model::timer::DELAY_HEADER;
+use millrace_wire::v2::extension::{PublishRecords, decode_publish_reply};
 use millrace_wire::v2::{Acks, Command, Producer};
 
 use super::*;

@@ -210,13 +210,13 @@ fn bad_requests_get_typed_errors_and_change_nothing() {
         edited.replace_range(at..=at, if &text[at..=at] == "B" { "C" } else { "B" });
         assert_refused(edited.parse::<QueueReceipt>(), "invalid_receipt");
     }
-    let real: millrace_wire::v2::extension::Receipt = text.parse().unwrap();
+    let real: millrace_model::receipt::Receipt = text.parse().unwrap();
     let mut bytes = Vec::new();
     real.encode(&mut bytes);
     for at in 0..bytes.len() {
         let mut edited = bytes.clone();
         edited[at] ^= 0x80;
-        let forged = millrace_wire::v2::extension::Receipt::decode_all(&edited).unwrap()[0];
+        let forged = millrace_model::receipt::Receipt::decode_all(&edited).unwrap()[0];
         let error = client
             .ack(&[forged.to_string().parse().unwrap()])
             .unwrap_err();

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use millrace_client::blocking::Client;
 use millrace_client::{FindOptions, HalfConfig, HalfHandle, Record, TopicOptions};
-use millrace_wire::batch::BatchBuilder;
+use millrace_model::batch::BatchBuilder;
 use millrace_wire::v2::{Command, RequestWriter};
 
 use super::{assert_refused, config, connect, log_in, with_users};

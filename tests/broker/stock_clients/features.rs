@@ -1,6 +1,6 @@
 //! What needs particular clients, or settings other than their defaults.
 
-use millrace_wire::compression::Codec;
+use millrace_model::compression::Codec;
 
 use super::driver::{Driver, Library};
 use super::stage::{PARTITIONS, Stage, TOPIC};

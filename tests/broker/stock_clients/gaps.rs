@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use millrace_wire::batch::BatchBuilder;
-use millrace_wire::v2::extension::DELAY_HEADER;
+use millrace_model::batch::BatchBuilder;
+use millrace_model::timer::DELAY_HEADER;
 
 use super::driver::{Driver, Library};
 use crate::compaction::{EAGER, keyed, try_stored};

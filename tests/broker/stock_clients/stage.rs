@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use millrace_wire::batch;
-use millrace_wire::compression::Codec;
+use millrace_model::batch;
+use millrace_model::compression::Codec;
 use millrace_wire::v2::Command;
 use millrace_wire::v2::extension::{FetchPosition, FetchRecords, decode_fetch_reply};
 

@@ -1,6 +1,6 @@
 //! Appends, reads and snapshots, and what they refuse.
 
-use millrace_wire::batch::BatchBuilder;
+use millrace_model::batch::BatchBuilder;
 use serde_json::json;
 
 use super::*;
@@ -219,7 +219,7 @@ fn no_publish_of_either_protocol_creates_or_alters_a_version() {
     let mut builder = BatchBuilder::new();
     let header = (&b"millrace.v2.aggregate_version"[..], Some(&b"2"[..]));
     builder.push(1, Some(b"a"), Some(b"forged"), &[header]);
-    let packed = builder.finish_compressed(millrace_wire::compression::Codec::Gzip);
+    let packed = builder.finish_compressed(millrace_model::compression::Codec::Gzip);
     assert_eq!(broker.kafka().try_produce("t", 0, &packed).error_code, 87);
 
     assert_eq!(

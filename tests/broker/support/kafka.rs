@@ -20,7 +20,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::{Decodable, HeaderVersion, Request, StrBytes};
 use kafka_protocol::records::{Record, RecordBatchDecoder};
-use millrace_wire::batch::BatchBuilder;
+use millrace_model::batch::BatchBuilder;
 
 use super::{Broker, PATIENCE};
 

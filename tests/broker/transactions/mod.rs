@@ -9,7 +9,7 @@ mod wire;
 use kafka_protocol::messages::add_partitions_to_txn_request::AddPartitionsToTxnTopic;
 use kafka_protocol::messages::fetch_response::PartitionData;
 use kafka_protocol::messages::*;
-use millrace_wire::batch::BatchBuilder;
+use millrace_model::batch::BatchBuilder;
 
 use crate::support::kafka::{Kafka, fetch, name, produce, records, text};
 use crate::support::{Broker, Client, Fields, Setup, WireError};
@@ -185,7 +185,7 @@ fn read_committed(kafka: &mut Kafka, partition: i32, mut offset: i64) -> Vec<Str
     loop {
         let page = fetch_committed(kafka, partition, offset);
         let stored = page.records.clone().unwrap();
-        let Some(last) = millrace_wire::batch::batches(&stored).last() else {
+        let Some(last) = millrace_model::batch::batches(&stored).last() else {
             return values;
         };
         offset = last.unwrap().next_offset() as i64;

@@ -1,9 +1,9 @@
 //! Record batches, which both protocols carry.
 
 use bytes::Bytes;
-use millrace_wire::batch::{Batch, BatchBuilder, HEADER_BYTES, IndexedBatch, Limits, Retained};
-use millrace_wire::compression::Codec;
-use millrace_wire::v2::extension::When;
+use millrace_model::batch::{Batch, BatchBuilder, HEADER_BYTES, IndexedBatch, Limits, Retained};
+use millrace_model::compression::Codec;
+use millrace_model::timer::When;
 use millrace_wire::v2::transcode::{ReplyWriter, Window};
 use millrace_wire::v2::{Producer, cbv2};
 

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Decodable, Request as _};
-use millrace_wire::compression::Codec;
+use millrace_model::compression::Codec;
 use millrace_wire::kafka::{APIS, Api, ELEMENT_BYTES, Field, Header, Kind, Request};
 
 use super::input::join;

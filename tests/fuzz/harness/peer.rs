@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use millrace_broker::api::NewBatch;
 use millrace_broker::fuzzing;
+use millrace_model::compression::Codec;
 use millrace_state::producers::Producer;
-use millrace_wire::compression::Codec;
 
 use super::batch;
 use super::input::{guess, join, split};

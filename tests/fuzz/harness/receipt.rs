@@ -4,9 +4,10 @@ use std::fmt::{Debug, Display};
 use std::str::FromStr;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use millrace_wire::v2::extension::{
-    FindCursor, HalfHandle, LeaseId, Receipt, ResetTarget, TimerHandle,
-};
+use millrace_model::find::FindCursor;
+use millrace_model::receipt::{LeaseId, Receipt};
+use millrace_model::timer::{HalfHandle, TimerHandle};
+use millrace_wire::v2::extension::ResetTarget;
 
 use super::input::{join, written};
 

@@ -6,12 +6,12 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 use millrace_broker::fuzzing;
 use millrace_io::Owner;
+use millrace_model::batch::set_base_offset;
+use millrace_model::compression::Codec;
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::entry::{Change, Entry};
 use millrace_state::topics::{Expect, TopicChange};
 use millrace_state::{Catalog, LaneId, PartitionId};
-use millrace_wire::batch::set_base_offset;
-use millrace_wire::compression::Codec;
 
 use super::batch;
 use super::input::guess;
@@ -145,7 +145,7 @@ fn lane_histories() -> Vec<Vec<Vec<u8>>> {
             let data = with_trailer(&fields);
             let (entry, _) = Entry::decode(&data).ok()?;
             Some(entry.encode(match entry.change {
-                Change::Records(_) => millrace_wire::batch::empty(0..1),
+                Change::Records(_) => millrace_model::batch::empty(0..1),
                 _ => Vec::new(),
             }))
         });

@@ -1,11 +1,11 @@
 //! Wire v2: frames, every payload in both directions, transcoding and decompression.
 
-use millrace_wire::batch::Batch;
-use millrace_wire::compression::{self, Codec, Decompressor};
+use millrace_model::batch::Batch;
+use millrace_model::compression::{self, Codec, Decompressor};
+use millrace_model::receipt::{LeaseId, Leased};
 use millrace_wire::v2::extension::{
-    FetchPosition, FetchRecords, FetchReplyWriter, FilterText, HalfCheck, LeaseId, Leased,
-    LogRange, PublishRecords, TopicChange, TopicDescription, decode_fetch_reply, decode_settled,
-    encode_settled,
+    FetchPosition, FetchRecords, FetchReplyWriter, FilterText, HalfCheck, LogRange, PublishRecords,
+    TopicChange, TopicDescription, decode_fetch_reply, decode_settled, encode_settled,
 };
 use millrace_wire::v2::frame::{self, Envelope, FrameHeader, HEADER_BYTES, Status};
 use millrace_wire::v2::transcode::{self, SinglePublish, Transcoded};

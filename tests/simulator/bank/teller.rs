@@ -7,10 +7,10 @@ use millrace_broker::api::{
     AddGroupToTransaction, AddPartitionsToTransaction, EndTransaction, GroupMember,
     InitTransactions, Isolation, Routing, StageOffsets, TransactionProtocol,
 };
+use millrace_model::batch::BatchBuilder;
 use millrace_state::producers::Producer;
 use millrace_state::transactions::{Decision, Init, Transactor, TxnError, Visibility};
 use millrace_state::{Error, PartitionId, Placement, Topic};
-use millrace_wire::batch::BatchBuilder;
 
 use super::{Bank, IDS, Leg, Status, Venue};
 use crate::client::{Client, Message, non_member};

@@ -5,10 +5,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_broker::api::{Acks, FetchOptions, Routing};
+use millrace_model::batch::{Batch, BatchBuilder};
 use millrace_state::producers::Producer;
 use millrace_state::topics::{Expect, TopicChange};
 use millrace_state::{Error, Outcome, Placement, Topic};
-use millrace_wire::batch::{Batch, BatchBuilder};
 
 use super::Cluster;
 use crate::client::{Message, fetch_options};

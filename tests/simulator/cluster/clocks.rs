@@ -10,14 +10,14 @@ use std::time::Duration;
 
 use millrace_broker::api::{InitTransactions, Pop, PopOptions, Routing, TransactionProtocol};
 use millrace_broker::{LaneView, Shard};
+use millrace_model::batch::BatchBuilder;
+use millrace_model::timer::When;
 use millrace_runtime::Host;
 use millrace_runtime::sim::Crash;
 use millrace_state::filter::Filter;
 use millrace_state::producers::Producer;
 use millrace_state::transactions::{Init, Phase};
 use millrace_state::{Error, Placement};
-use millrace_wire::batch::BatchBuilder;
-use millrace_wire::v2::extension::When;
 
 use super::clients::define;
 use super::machine::Machine;

@@ -4,12 +4,12 @@
 
 use std::rc::Rc;
 
+use millrace_model::batch::BatchBuilder;
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Crash, Process};
 use millrace_state::producers::Producer;
 use millrace_state::topics::TopicChange;
 use millrace_state::{Error, Placement};
-use millrace_wire::batch::BatchBuilder;
 
 use super::Cluster;
 use super::clients::define;

@@ -24,13 +24,13 @@ use std::time::Duration;
 
 use millrace_broker::api::Routing;
 use millrace_broker::{LaneView, Shard};
+use millrace_model::batch::Batch;
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Crash, Process, Sim, SimDisk};
 use millrace_state::cluster::NodeState;
 use millrace_state::entry::Entry;
 use millrace_state::topics::TopicChange;
 use millrace_state::{Error, LaneId, NodeId, Placement, Topic};
-use millrace_wire::batch::Batch;
 
 use crate::client::{Client, Message};
 use crate::planted::Planted;

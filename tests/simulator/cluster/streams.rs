@@ -12,13 +12,13 @@ use millrace_broker::api::{
     AppendEvent, EventSelection, EventStreamHandle, ReadEvents, SaveSnapshot, SnapshotError,
     Stored, StoredSnapshot,
 };
+use millrace_model::batch::{Batch, BatchBuilder};
 use millrace_model::topic::partition_for_key;
 use millrace_replication::key_index::stream_key;
 use millrace_state::entry::{Change, Entry};
 use millrace_state::producers::Producer;
 use millrace_state::streams::StreamError;
 use millrace_state::{Error, Outcome, Placement, Topic};
-use millrace_wire::batch::{Batch, BatchBuilder};
 
 use super::Cluster;
 use super::clients::define;

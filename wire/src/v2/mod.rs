@@ -19,9 +19,3 @@ pub use crq2::{Fields, Request, RequestWriter};
 pub use error::{CODES, ErrorClass, TypedError};
 pub use ok_line::{OkLine, OkWriter};
 pub use publish::{Acks, Producer, PublishAck};
-
-pub use millrace_model::binary::DecodeError;
-pub use millrace_model::topic::{
-    TOPIC_NAME_BYTES_MAX, fnv1a_64, is_valid_topic_name, partition_for_key,
-};
-pub use millrace_model::{Outcome, PRODUCER_ID_BYTES_MAX};

@@ -3,8 +3,8 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use millrace_wire::batch::{self, Batch};
-use millrace_wire::compression::{Codec, DecompressError, decompress};
+use millrace_model::batch::{self, Batch};
+use millrace_model::compression::{Codec, DecompressError, decompress};
 use millrace_wire::v2::extension::*;
 use millrace_wire::v2::frame::FrameHeader;
 use millrace_wire::v2::transcode::{ReplyWriter, SinglePublish, store_batch};

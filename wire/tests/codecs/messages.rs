@@ -1,6 +1,8 @@
 //! Frames, requests, replies and errors.
 
-use millrace_wire::compression::Codec;
+use millrace_model::Outcome;
+use millrace_model::compression::Codec;
+use millrace_model::topic::{fnv1a_64, is_valid_topic_name, partition_for_key};
 use millrace_wire::v2::extension::*;
 use millrace_wire::v2::frame::{self, Envelope, FrameError, FrameHeader, Status};
 use millrace_wire::v2::*;

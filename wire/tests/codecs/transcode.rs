@@ -1,6 +1,6 @@
 //! From the SDKs' records to stored batches and back.
 
-use millrace_wire::batch::{self, Batch, BatchBuilder, Retained, SPARE_BYTES};
+use millrace_model::batch::{self, Batch, BatchBuilder, Retained, SPARE_BYTES};
 use millrace_wire::v2::cbv2::{self, Record, Transaction};
 use millrace_wire::v2::transcode::*;
 use millrace_wire::v2::{Acks, Producer, Request, RequestWriter, TypedError};

@@ -1,7 +1,7 @@
 //! The conformance vectors that the cursus project publishes. They are not
 //! part of this repository: each test skips when `../shared` lacks them.
 
-use millrace_wire::compression::Codec;
+use millrace_model::compression::Codec;
 use millrace_wire::v2::frame::{self, Envelope, FrameHeader};
 use millrace_wire::v2::{Command, ErrorClass, Request, TypedError, cbv2, negotiation};
 use serde_json::Value;

@@ -16,7 +16,7 @@ use millrace_state::transactions::Transactor;
 use millrace_state::{Error, Operation};
 
 use super::access::Access;
-use super::handles::{Read, TopicHandle};
+use super::handles::{Describe, Read, TopicHandle};
 use super::request::Request;
 use super::scope::Scope;
 use crate::services::queues::{PopOptions, Popped};
@@ -148,7 +148,8 @@ fn authorize_receipts(scope: &Scope, receipts: &[Receipt]) -> Result<(), Error> 
 
 /// Makes a queue group unless it exists, changes what is given, and describes it.
 pub struct ConfigureQueue<'a> {
-    pub topic: &'a TopicHandle<Read>,
+    /// Its policy must let the caller read it.
+    pub topic: &'a TopicHandle<Describe>,
     pub group: String,
     pub filter: Option<Filter>,
     /// Names and values.
@@ -167,6 +168,7 @@ impl Request for ConfigureQueue<'_> {
             filter,
             settings,
         } = self;
+        scope.authorize(topic, Operation::Read)?;
         let change = GroupChange::Configure { filter, settings };
         scope
             .services()

@@ -19,10 +19,10 @@ use millrace_broker::api::{
     ListNodes, ListTopics, TopicHandle,
 };
 use millrace_model::Permission;
+use millrace_model::topic::is_valid_topic_name;
 use millrace_state::topics::{Expect, RESERVED_NAME, TopicChange};
 use millrace_state::{Error, Operation, Placement};
 use millrace_wire::kafka::APIS;
-use millrace_wire::v2::is_valid_topic_name;
 use uuid::Uuid;
 
 use super::brokers::{Broker, Brokers};

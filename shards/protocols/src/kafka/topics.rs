@@ -16,9 +16,9 @@ use kafka_protocol::messages::{
     CreateTopicsResponse, DeleteTopicsRequest, DeleteTopicsResponse, TopicName,
 };
 use millrace_broker::api::Describe;
+use millrace_model::topic::is_valid_topic_name;
 use millrace_state::Error;
 use millrace_state::topics::{Expect, TopicChange};
-use millrace_wire::v2::is_valid_topic_name;
 use uuid::Uuid;
 
 use super::call::Call;

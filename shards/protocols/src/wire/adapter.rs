@@ -4,11 +4,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_broker::api::Routing;
+use millrace_model::Outcome;
 use millrace_model::compression::{Codec, Decompressor};
 use millrace_runtime::Permit;
 use millrace_state::cluster::Address;
 use millrace_wire::v2::frame::{self, FrameHeader, HEADER_BYTES, MAGIC, Status};
-use millrace_wire::v2::{Command, Outcome, Request, TypedError, cbv2, negotiation};
+use millrace_wire::v2::{Command, Request, TypedError, cbv2, negotiation};
 
 use super::call::{Call, ready};
 use super::commands::{self, Input};

@@ -4,12 +4,12 @@ use std::rc::Rc;
 
 use millrace_broker::api::Routes;
 use millrace_broker::api::limits::RECORD_KEY;
-use millrace_model::LaneId;
 use millrace_model::compression::Codec;
+use millrace_model::{LaneId, Outcome};
 use millrace_runtime::Task;
 use millrace_state::Error;
 use millrace_wire::v2::frame::{self, Envelope, Status};
-use millrace_wire::v2::{Command, OkWriter, Outcome, TypedError};
+use millrace_wire::v2::{Command, OkWriter, TypedError};
 
 use super::errors::Refusal;
 use crate::connection::{Reply, Session};

@@ -1,8 +1,9 @@
 //! FIND_RECORDS.
 
 use millrace_broker::api::{FindRecords, KeyQuery};
+use millrace_model::find::FindCursor;
 use millrace_wire::v2::Fields;
-use millrace_wire::v2::extension::{FindCursor, FindReply};
+use millrace_wire::v2::extension::FindReply;
 use millrace_wire::v2::frame::Status;
 
 use super::call::Call;

@@ -8,10 +8,11 @@ use millrace_broker::api::{
     UndecidedHalf,
 };
 use millrace_model::batch::Batch;
+use millrace_model::timer::HalfHandle;
 use millrace_runtime::Permit;
 use millrace_state::PartitionId;
 use millrace_state::held::Decision;
-use millrace_wire::v2::extension::{HalfCheck, HalfDescription, HalfHandle, HalfPage};
+use millrace_wire::v2::extension::{HalfCheck, HalfDescription, HalfPage};
 use millrace_wire::v2::transcode::TranscodeError;
 use millrace_wire::v2::{Fields, Request, TypedError};
 use serde_json::json;

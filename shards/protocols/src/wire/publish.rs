@@ -2,11 +2,12 @@
 
 use std::rc::Rc;
 
-use millrace_broker::api::NewBatch;
 use millrace_broker::api::{
-    self, BatchRules, Publish, PublishError, Publishing, Records, Routing, TopicHandle, Write,
+    self, BatchRules, NewBatch, Publish, PublishError, Publishing, Records, Routing, TopicHandle,
+    Write,
 };
 use millrace_model::batch::Batch;
+use millrace_model::topic::partition_for_key;
 use millrace_runtime::Permit;
 use millrace_state::Error;
 use millrace_state::producers::Producer;
@@ -137,7 +138,7 @@ fn of_one_record(
     let (key, partitions) = (single.record.key, topic.partitions.len() as u32);
     let partition = single.partition.unwrap_or_else(|| {
         if !key.is_empty() && topic.settings.partitioner == Partitioner::HashKey {
-            return v2::partition_for_key(key, partitions);
+            return partition_for_key(key, partitions);
         }
         // Each connection starts at a random place, since some send one record and leave.
         let turn = rotation.get_or_insert_with(|| call.session.caller.host().random() as u32 >> 1);

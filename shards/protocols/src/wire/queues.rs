@@ -7,13 +7,12 @@ use std::time::Duration;
 use millrace_broker::api::{
     AckInTransaction, ConfigureQueue, Lease, Pop, PopOptions, Popped, Redrive, Settle, SettleAction,
 };
+use millrace_model::queue::{INVISIBLE_MS_MAX, INVISIBLE_MS_MIN, POP_WAIT_MS_MAX, QUEUE_BATCH_MAX};
+use millrace_model::receipt::Receipt;
 use millrace_state::Error;
 use millrace_state::filter::Filter;
 use millrace_wire::splice::Splices;
-use millrace_wire::v2::extension::{
-    INVISIBLE_MS_MAX, INVISIBLE_MS_MIN, POP_WAIT_MS_MAX, QUEUE_BATCH_MAX, Receipt, Settled,
-    encode_settled,
-};
+use millrace_wire::v2::extension::{Settled, encode_settled};
 use millrace_wire::v2::{Command, Fields, Request, TypedError, frame};
 
 use super::call::Call;

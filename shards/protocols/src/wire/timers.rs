@@ -1,8 +1,8 @@
 //! RECALL. SCHEDULE_RECORDS is a publish.
 
 use millrace_broker::api::RecallTimer;
+use millrace_model::timer::TimerHandle;
 use millrace_wire::v2::Fields;
-use millrace_wire::v2::extension::TimerHandle;
 
 use super::call::Call;
 use super::errors::Refusal;

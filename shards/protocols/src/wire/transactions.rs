@@ -9,6 +9,7 @@ use millrace_broker::api::{
     Read, Records, StageOffsets, TransactionProtocol, Write, Written,
 };
 use millrace_model::batch::Batch;
+use millrace_model::topic::partition_for_key;
 use millrace_runtime::Permit;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Partitioner;
@@ -17,7 +18,7 @@ use millrace_state::transactions::{
 };
 use millrace_state::{Error, Outcome};
 use millrace_wire::v2::extension::{PublishRecords, encode_publish_reply};
-use millrace_wire::v2::{self, Fields, OkWriter, TypedError, cbv2, transcode};
+use millrace_wire::v2::{Fields, OkWriter, TypedError, cbv2, transcode};
 
 use super::call::Call;
 use super::errors::Refusal;
@@ -265,7 +266,7 @@ pub(super) async fn publish(
         Some(number @ 0..) => number as u32,
         Some(..=-2) => return Err(fields.invalid("partition").into()),
         _ if !record.key.is_empty() && topic.settings.partitioner == Partitioner::HashKey => {
-            v2::partition_for_key(record.key, count)
+            partition_for_key(record.key, count)
         }
         // A retry must reach the partition that can recognise it.
         _ => {

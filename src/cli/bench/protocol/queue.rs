@@ -3,8 +3,10 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use millrace_wire::batch::{self, Record};
-use millrace_wire::v2::extension::{Leased, QUEUE_BATCH_MAX, decode_settled};
+use millrace_model::batch::{self, Record};
+use millrace_model::queue::QUEUE_BATCH_MAX;
+use millrace_model::receipt::Leased;
+use millrace_wire::v2::extension::decode_settled;
 use millrace_wire::v2::{Command, RequestWriter};
 
 use super::traits::{POLL_WAIT_MS, Protocol, bad_reply};

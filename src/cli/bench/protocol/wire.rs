@@ -10,8 +10,8 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 
-use millrace_wire::batch;
-use millrace_wire::compression::Codec;
+use millrace_model::batch;
+use millrace_model::compression::Codec;
 use millrace_wire::v2::extension::{
     FetchPosition, FetchRecords, TopicChange, TopicDescription, decode_fetch_reply,
 };

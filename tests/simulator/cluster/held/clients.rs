@@ -6,13 +6,13 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use millrace_broker::api::{ListHalves, RecallTimer, SettleHalf};
+use millrace_model::batch::{Batch, BatchBuilder};
+use millrace_model::timer::When;
 use millrace_runtime::Host;
 use millrace_runtime::sim::Process;
 use millrace_state::held::{Decision, HeldError, HeldId};
 use millrace_state::producers::Producer;
 use millrace_state::{Error, Outcome, Placement};
-use millrace_wire::batch::{Batch, BatchBuilder};
-use millrace_wire::v2::extension::When;
 
 use super::DAY_MS;
 use super::ledger::{Fate, Ledger, Sent, number_in};

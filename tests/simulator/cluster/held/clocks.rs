@@ -3,11 +3,11 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_model::batch::BatchBuilder;
+use millrace_model::timer::DELIVER_AT_HEADER;
 use millrace_runtime::Host;
 use millrace_state::producers::Producer;
 use millrace_state::{Error, Placement};
-use millrace_wire::batch::BatchBuilder;
-use millrace_wire::v2::extension::DELIVER_AT_HEADER;
 
 use super::DAY_MS;
 use crate::client::{Half, Message};

@@ -15,11 +15,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use millrace_broker::LaneView;
 use millrace_broker::api::{PollChecks, ProducerGroup, UndecidedHalf};
+use millrace_model::batch::Batch;
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Crash, Process};
 use millrace_state::entry::Entry;
 use millrace_state::{Error, Placement};
-use millrace_wire::batch::Batch;
 
 use super::clients::define;
 use super::{Cluster, faults};

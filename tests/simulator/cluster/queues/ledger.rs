@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
+use millrace_model::batch::{self, TAG_HEADER};
+use millrace_model::queue::QueueCounts;
+use millrace_model::receipt::{LeaseId, Leased, Receipt};
 use millrace_state::queues::Settlement;
-use millrace_wire::batch::{self, TAG_HEADER};
-use millrace_wire::v2::extension::{LeaseId, Leased, QueueCounts, Receipt};
 
 use super::{ATTEMPTS, Kind};
 

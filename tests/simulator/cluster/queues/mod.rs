@@ -14,6 +14,9 @@ use millrace_broker::api::{
     AckInTransaction, ConfigureQueue, EndTransaction, InitTransactions, Lease, Pop, PopOptions,
     Redrive, Settle, SettleAction, TransactionProtocol,
 };
+use millrace_model::batch::{Batch, BatchBuilder, TAG_HEADER};
+use millrace_model::queue::{QueueCounts, dead_letter};
+use millrace_model::receipt::Receipt;
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Crash, Process};
 use millrace_state::entry::Entry;
@@ -22,8 +25,7 @@ use millrace_state::producers::Producer;
 use millrace_state::queues::{QueueError, Settlement};
 use millrace_state::transactions::{Decision, Init};
 use millrace_state::{Error, Topic};
-use millrace_wire::batch::{Batch, BatchBuilder, TAG_HEADER};
-use millrace_wire::v2::extension::{QueueCounts, Receipt, Settled, dead_letter};
+use millrace_wire::v2::extension::Settled;
 
 use super::{Cluster, faults};
 use crate::client::{Client, Message};

@@ -12,12 +12,12 @@ use std::time::Duration;
 
 use millrace_broker::LaneView;
 use millrace_broker::api::Page;
+use millrace_model::batch::{Batch, BatchBuilder};
 use millrace_runtime::Host;
 use millrace_runtime::sim::Process;
 use millrace_state::entry::Entry;
 use millrace_state::producers::Producer;
 use millrace_state::{Error, Placement};
-use millrace_wire::batch::{Batch, BatchBuilder};
 
 use super::clients::define;
 use super::{Cluster, faults};

@@ -28,15 +28,3 @@ pub use topic::{
 };
 pub use transaction::{TransactionDescription, TransactionPartition};
 pub use user::{UserDescription, UserList};
-
-pub use millrace_model::find::{FindCursor, FindMatch, FindPosition, HeldMatch, Standing};
-pub use millrace_model::queue::{
-    INVISIBLE_MS_MAX, INVISIBLE_MS_MIN, MessageState, MessageStatus, POP_WAIT_MS_MAX,
-    QUEUE_BATCH_MAX, QueueCounts, QueueDescription, dead_letter,
-};
-pub use millrace_model::receipt::{LeaseId, Leased, Receipt};
-pub use millrace_model::timer::{
-    DELAY_HEADER, DELAY_LEVEL_HEADER, DELAY_MS_MAX, DELIVER_AT_HEADER, HalfHandle, InvalidHandle,
-    TIMER_COUNT_BITS, TimerHandle, When, WhenError,
-};
-pub use millrace_model::topic::DEFAULT_SETTING;

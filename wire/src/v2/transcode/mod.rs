@@ -8,7 +8,6 @@ mod deliver;
 mod store;
 
 pub use deliver::{Delivered, ReplyWriter, Window};
-pub use millrace_model::event::header;
 pub use store::{
     Options, SinglePublish, StoredBatch, TranscodeError, Transcoded, store_batch, store_record,
 };

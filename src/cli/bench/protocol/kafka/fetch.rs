@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::{FetchRequest, TopicName};
-use millrace_wire::batch::{self, BatchError};
+use millrace_model::batch::{self, BatchError};
 use millrace_wire::kafka::{FrameError, LENGTH_BYTES, Reader};
 
 use super::call::{self, check};
@@ -128,7 +128,7 @@ mod tests {
         AbortedTransaction, FetchableTopicResponse, PartitionData,
     };
     use kafka_protocol::protocol::Encodable;
-    use millrace_wire::batch::BatchBuilder;
+    use millrace_model::batch::BatchBuilder;
 
     use super::*;
 

@@ -5,8 +5,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use kafka_protocol::messages::ProduceRequest;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
-use millrace_wire::batch::{self, BatchBuilder};
-use millrace_wire::compression::{self, Codec};
+use millrace_model::batch::{self, BatchBuilder};
+use millrace_model::compression::{self, Codec};
 use millrace_wire::kafka::LENGTH_BYTES;
 
 use super::call::{self, TIMEOUT_MS, check, only, text};
@@ -223,7 +223,7 @@ mod tests {
     };
     use kafka_protocol::messages::{ProduceResponse, RequestHeader, ResponseHeader};
     use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion};
-    use millrace_wire::batch::Batch;
+    use millrace_model::batch::Batch;
 
     use super::*;
     use crate::cli::bench::Args;
