@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use millrace_model::Permission;
+use millrace_runtime::Permit;
 use millrace_state::filter::Filter;
 use millrace_state::groups::MemberHash;
 use millrace_state::{Error, Placement};
@@ -15,7 +16,7 @@ use super::request::Request;
 use super::scope::Scope;
 use crate::lane::Isolation;
 use crate::services::groups::{StartReading, start_reading};
-use crate::services::records::{ClaimPartition, FetchPlan, Fetched, Parked, Want};
+use crate::services::records::{ClaimPartition, FetchPlan, Fetched, Page, Parked, Want};
 
 /// Where to read one partition from, and how much.
 #[derive(Clone, Copy, Debug)]
@@ -23,7 +24,7 @@ pub struct FetchFrom {
     pub partition: i64,
     pub offset: u64,
     pub bytes_max: usize,
-    /// How many records the adapter will pass on. It may get more, and is charged for no more.
+    /// How many records the adapter will pass on. It may get more.
     pub records_max: Option<u32>,
 }
 
@@ -113,19 +114,8 @@ impl Fetch {
         self.plan.deadline = None;
     }
 
-    /// Each partition's topic, place and offset.
-    pub fn partitions(&self) -> impl Iterator<Item = (&TopicHandle<Read>, Placement, u64)> {
-        (self.topics.iter().zip(&self.plan.wants))
-            .map(|(topic, want)| (topic, want.place, want.offset))
-    }
-}
-
-impl Request for &Fetch {
-    const ACCESS: Access = Fetch::ACCESS;
-    type Reply = Fetched;
-    type Error = Error;
-
-    async fn run(self, scope: &Rc<Scope>) -> Result<Fetched, Error> {
+    /// Reads, and charges nothing yet.
+    async fn read(&self, scope: &Scope) -> Result<Fetched, Error> {
         let (fetcher, plan) = (&scope.services().fetcher, &self.plan);
         for on_lane in plan
             .wants
@@ -152,13 +142,58 @@ impl Request for &Fetch {
             .chunk_by(|one, next| one.id == next.id)
             .map(|alike| &*alike[0]);
         let mut fetched = scope.read(self.access.permissions, distinct, work).await?;
-        for ((topic, want), page) in self.topics.iter().zip(&plan.wants).zip(&mut fetched.pages) {
-            match page {
-                Ok(page) => scope.charge_read(topic, page.bytes_for(want)),
-                Err(error) => *error = topic.explain(scope, error.clone()),
+        for (topic, page) in self.topics.iter().zip(&mut fetched.pages) {
+            if let Err(error) = page {
+                *error = topic.explain(scope, error.clone());
             }
         }
         Ok(fetched)
+    }
+
+    /// Each partition's topic, place and offset.
+    pub fn partitions(&self) -> impl Iterator<Item = (&TopicHandle<Read>, Placement, u64)> {
+        (self.topics.iter().zip(&self.plan.wants))
+            .map(|(topic, want)| (topic, want.place, want.offset))
+    }
+}
+
+impl Request for &Fetch {
+    const ACCESS: Access = Fetch::ACCESS;
+    type Reply = Fetched;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Fetched, Error> {
+        let fetched = self.read(scope).await?;
+        for (topic, page) in self.topics.iter().zip(&fetched.pages) {
+            let batches = page.iter().flat_map(|page| &page.batches);
+            scope.charge_read(topic, batches.map(|stored| stored.batch.len()).sum());
+        }
+        Ok(fetched)
+    }
+}
+
+/// A [`Fetch`] of one partition, for a protocol that sends records in a format of its own. The read
+/// quotas are charged for the bytes that `convert` says that it made of the page.
+pub struct FetchConverted<'a, F> {
+    pub fetch: &'a Fetch,
+    pub convert: F,
+}
+
+impl<T, F: AsyncFnOnce(&Page) -> Result<(T, usize), Error>> Request for FetchConverted<'_, F> {
+    const ACCESS: Access = Fetch::ACCESS;
+    /// With the page, and the memory that is reserved for the reply.
+    type Reply = (T, Page, Permit);
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
+        let [topic] = &self.fetch.topics[..] else {
+            unreachable!("a converted fetch has one partition")
+        };
+        let Fetched { mut pages, permit } = self.fetch.read(scope).await?;
+        let page = pages.pop().unwrap_or(Err(Error::PartitionRetired))?;
+        let (converted, bytes) = (self.convert)(&page).await?;
+        scope.charge_read(topic, bytes);
+        Ok((converted, page, permit))
     }
 }
 

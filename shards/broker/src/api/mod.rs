@@ -30,7 +30,7 @@ pub use crate::routing::{Routes, Routing};
 mod fetch;
 mod publish;
 
-pub use fetch::{Fetch, FetchFrom, FetchOptions, StartPosition, Subscribe};
+pub use fetch::{Fetch, FetchConverted, FetchFrom, FetchOptions, StartPosition, Subscribe};
 pub use publish::{Acks, Publish, PublishError, Publishing, Records, copies_min};
 
 pub use crate::lane::{Isolation, NewBatch, Written};

@@ -1,6 +1,7 @@
 //! The requests of a transactional producer. Its records go in a [`Publish`](super::Publish).
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_model::Permission;
@@ -14,7 +15,8 @@ use super::groups::{NewOffsets, hide_subscription};
 use super::handles::{TopicHandle, Write};
 use super::request::Request;
 use super::scope::Scope;
-use crate::routing::Routing;
+use crate::routing::{LaneCall, Routing};
+use crate::services::groups::AuthorizeMember;
 use crate::services::transactions::{CoordinatorRequest, GroupMember, TransactionStatus};
 
 /// Whose rules a transaction's requests follow.
@@ -223,7 +225,7 @@ impl Request for StageOffsets<'_> {
             member,
             offsets,
         } = self;
-        let (group, NewOffsets { commits, cleared }) = (group.into(), offsets);
+        let (group, NewOffsets { commits, cleared }) = (Arc::<str>::from(group), offsets);
         assert!(
             cleared.is_empty(),
             "an adapter refuses to delete a commit in a transaction"
@@ -232,6 +234,17 @@ impl Request for StageOffsets<'_> {
             GroupMember::Wire(_) => TransactionProtocol::Wire,
             GroupMember::Kafka(_) => TransactionProtocol::Kafka,
         };
+        // The call that stages a Wire v2 member's offsets has a released form, which names no user.
+        let catalog = scope.router.catalog();
+        if matches!(member, GroupMember::Wire(_))
+            && catalog.cluster().protocol() >= AuthorizeMember::OP.protocol()
+        {
+            let call = AuthorizeMember {
+                group: String::from(&*group),
+                user: scope.principal().name,
+            };
+            scope.router.ask(catalog.coordinator(&group), call).await?;
+        }
         let service = &scope.services().transactions;
         let staged = service.stage_offsets(who, group, member, commits, protocol.routing(scope));
         staged

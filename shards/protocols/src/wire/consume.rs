@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use futures_lite::future::yield_now;
-use millrace_broker::api::Isolation;
 use millrace_broker::api::{
-    Fetch, FetchFrom, FetchOptions, Fetched, ListOffsets, Page, Read, Routing, STORED_BYTES_MAX,
-    StartPosition, TopicHandle, damaged,
+    Fetch, FetchConverted, FetchFrom, FetchOptions, Fetched, Isolation, ListOffsets, Page, Read,
+    Routing, STORED_BYTES_MAX, StartPosition, TopicHandle, damaged,
 };
 use millrace_model::compression::Codec;
 use millrace_runtime::Permit;
@@ -97,9 +96,18 @@ impl Cursor {
                     records_max: Some(records_max),
                 },
             )?;
-            let Fetched { mut pages, permit } = caller.send(&fetch).await?;
-            let page = pages.swap_remove(0)?;
-            let (frame, delivered) = self.encode(&page).await?;
+            let convert = async |page: &Page| {
+                let (frame, delivered) = self.encode(page).await?;
+                let bytes = if delivered.count > 0 {
+                    delivered.bytes
+                } else {
+                    0
+                };
+                Ok(((frame, delivered), bytes))
+            };
+            let fetch = &fetch;
+            let ((frame, delivered), page, permit) =
+                caller.send(FetchConverted { fetch, convert }).await?;
             let end = self.window.end_offset.unwrap_or(u64::MAX);
             let last = page
                 .batches

@@ -198,6 +198,11 @@ async fn describe_consumers(scope: &Scope, group: &str) -> Result<GroupDetails, 
 async fn describe_queues(scope: &Scope, group: &str) -> Result<Vec<QueueDescription>, Error> {
     let mut queues = scope.services().queues.admin.describe(group).await?;
     queues.retain(|queue| is_visible(scope, &queue.topic));
+    for queue in &mut queues {
+        if !is_visible(scope, &queue.dead_letter_topic) {
+            queue.dead_letter_topic = "*".into();
+        }
+    }
     Ok(queues)
 }
 

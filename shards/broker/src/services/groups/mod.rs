@@ -49,7 +49,9 @@ pub use offsets::{
 };
 pub use view::{GroupView, MemberView};
 pub use wire::{Claim, Membership, UNNAMED_TOPIC};
-pub use wire_calls::{Heartbeat, JoinGroup, LeaveGroup, MemberCall, RegisterGroup, SyncGroup};
+pub use wire_calls::{
+    AuthorizeMember, Heartbeat, JoinGroup, LeaveGroup, MemberCall, RegisterGroup, SyncGroup,
+};
 
 /// Adds the features for groups to a lane that has opened.
 pub fn attach(lane: &Rc<Lane>, features: &mut Features) -> Rc<Groups> {
@@ -67,6 +69,7 @@ pub fn calls() -> Vec<Handler> {
         Handler::of::<DescribeAsKafka>(),
         Handler::of::<DescribeGroup>(),
         Handler::of::<FetchOffsets>(),
+        Handler::of::<AuthorizeMember>(),
         Handler::of::<Heartbeat>(),
         Handler::of::<JoinGroup>(),
         Handler::of::<KafkaHeartbeat>(),

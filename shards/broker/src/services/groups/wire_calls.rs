@@ -129,3 +129,24 @@ impl LaneCall for LeaveGroup {
         });
     }
 }
+
+/// Refuses a user who may not read every topic of the group. It changes and waits for nothing.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct AuthorizeMember {
+    pub group: String,
+    pub user: Option<Arc<str>>,
+}
+
+impl LaneCall for AuthorizeMember {
+    const OP: Op = Op(76);
+    type Feature = Groups;
+    type Reply = ();
+
+    fn serve(self, groups: &Rc<Groups>, responder: Responder<()>) {
+        let authorized = groups
+            .lane
+            .check_running()
+            .and_then(|()| groups.wire.authorize(&self.group, self.user.as_deref()));
+        responder.send(authorized);
+    }
+}

@@ -78,25 +78,6 @@ pub struct Page {
     pub next_offset: u64,
 }
 
-impl Page {
-    /// The bytes of the records that `want` asked for. Of a batch that has more, that is its share.
-    pub fn bytes_for(&self, want: &Want) -> usize {
-        let Some(mut left) = want.records_max else {
-            return self.batches.iter().map(|stored| stored.batch.len()).sum();
-        };
-        let share = |stored: &Stored| {
-            let count = stored.batch().count().max(1);
-            let wanted = stored
-                .next_offset
-                .saturating_sub(want.offset)
-                .min(count.min(left).into());
-            left -= wanted as u32;
-            stored.batch.len() * wanted as usize / count as usize
-        };
-        self.batches.iter().map(share).sum()
-    }
-}
-
 /// What is left of a request's bytes, as it goes from lane to lane.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Allowance {
