@@ -57,8 +57,9 @@ pub struct PrepareHalf<'a> {
 
 /// A half message that has passed its topic's rules.
 pub struct Preparing {
-    /// Whether the batch grew, and holds memory that other connections may be waiting for.
-    pub holds_shared_memory: bool,
+    /// Whether the batch outgrew the request's memory. If it is stored only once it is polled, nothing
+    /// counts the difference, so its connection must start no other request meanwhile.
+    pub has_grown: bool,
     /// Stores it, once polled.
     pub stored: Task<Result<(), Error>>,
 }
@@ -115,16 +116,15 @@ impl Request for PrepareHalf<'_> {
             copies_min: copies_min(&scope.router, &topic),
             batch: batch.bytes,
         };
-        let (scope, holds_shared_memory) = (scope.clone(), !Rc::ptr_eq(&permit, self.permit));
+        let (scope, has_grown) = (scope.clone(), !Rc::ptr_eq(&permit, self.permit));
+        // The memory for grown batches is shared, and must not wait for the caller's earlier replies.
+        let permit = self.permit.clone();
         let stored = Box::pin(async move {
             let prepared = halves::prepare(&scope.router, place, new).await;
             drop(permit);
             prepared.map_err(|error| topic.explain(&scope, error))
         });
-        Ok(Preparing {
-            holds_shared_memory,
-            stored,
-        })
+        Ok(Preparing { has_grown, stored })
     }
 }
 

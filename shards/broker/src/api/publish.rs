@@ -234,7 +234,7 @@ impl Request for Publish<'_> {
         for batch in &mut batches {
             durability = check_producer(scope, &topic, batch, self.acks)?;
         }
-        let holds_shared_memory = !Rc::ptr_eq(&permit, self.permit);
+        let has_grown = !Rc::ptr_eq(&permit, self.permit);
         let times = scope
             .timer
             .sampler
@@ -266,7 +266,8 @@ impl Request for Publish<'_> {
                     .holding(&permit),
             ),
             Some(who) => {
-                let (scope, topic) = (scope.clone(), topic.clone());
+                // The memory for grown batches is shared, and must not wait for the caller's earlier replies.
+                let (scope, topic, permit) = (scope.clone(), topic.clone(), self.permit.clone());
                 Progress::Joining(Box::pin(async move {
                     scope
                         .services()
@@ -282,7 +283,7 @@ impl Request for Publish<'_> {
         };
         Ok(Publishing {
             append_ms,
-            holds_shared_memory,
+            has_grown,
             progress,
             scope: scope.clone(),
             topic,
@@ -325,8 +326,9 @@ enum Progress {
 pub struct Publishing {
     /// The time that the broker gave the records, if it did.
     pub append_ms: Option<i64>,
-    /// Whether the batch grew, and holds memory that other connections may be waiting for.
-    pub holds_shared_memory: bool,
+    /// Whether the batch outgrew the request's memory. If it is stored only once it is polled, nothing
+    /// counts the difference, so its connection must start no other request meanwhile.
+    pub has_grown: bool,
     progress: Progress,
     scope: Rc<Scope>,
     topic: TopicHandle<Write>,

@@ -66,17 +66,14 @@ pub(super) async fn prepare(
         first_check_ms,
         check_interval_ms,
     };
-    let Preparing {
-        holds_shared_memory,
-        stored,
-    } = match call.session.caller.send(prepare).await {
+    let Preparing { has_grown, stored } = match call.session.caller.send(prepare).await {
         Ok(preparing) => preparing,
         Err(PrepareError::Publish(error)) => return Err(error.into()),
         Err(error @ PrepareError::NotOneRecord) => {
             return Err(fields.invalid("batch").with_reason(error).into());
         }
     };
-    let step = if holds_shared_memory {
+    let step = if has_grown {
         Step::Barrier
     } else {
         Step::Query

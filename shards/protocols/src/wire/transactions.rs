@@ -335,15 +335,15 @@ pub(super) fn producer(who: &Transactor, sequence: u64) -> Producer<Box<str>> {
     }
 }
 
-/// A write in a transaction goes on only after its connection's earlier replies. Shared memory must
-/// not wait for those, so a write that holds some is a barrier.
+/// A write in a transaction goes on only after its connection's earlier replies. One whose batch has
+/// grown is a barrier, which bounds the memory of those that wait.
 fn finish_write(
     call: &Call,
     who: Transactor,
     publishing: Publishing,
     reply: impl FnOnce(&Call, &Transactor, Written) -> Reply + 'static,
 ) -> Step {
-    let step = match publishing.holds_shared_memory {
+    let step = match publishing.has_grown {
         true => Step::Barrier,
         false => Step::Query,
     };
