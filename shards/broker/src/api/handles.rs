@@ -1,5 +1,5 @@
-//! Proof that a caller may use a topic. A request that acts on one takes its handle, and only
-//! [`TopicHandle::open`] makes those.
+//! Proof that a caller may use a topic. A request that acts on one takes its handle, which an
+//! adapter gets from [`Caller::topic`](super::Caller::topic) or in a reply, and cannot make.
 
 use std::marker::PhantomData;
 use std::ops::Deref;

@@ -249,7 +249,8 @@ impl Router {
         join_all(asked).await.into_iter().collect()
     }
 
-    /// For the node's own upkeep. Clients' requests never travel this way.
+    /// Runs `serve` on a shard of this node. A closure cannot be forwarded, so a request that needs a
+    /// lane's leader uses [`Router::send`] or [`Router::append`].
     pub fn on_shard<T: Send + 'static>(
         &self,
         index: usize,

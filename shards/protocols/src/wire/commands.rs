@@ -1,4 +1,5 @@
-//! The one list of the commands that Wire v2 serves.
+//! The one list of the commands that Wire v2 serves. Their ids are in [`Command`]. One that
+//! sends its client to another node is also in `redirect`, in `call.rs`.
 
 use std::rc::Rc;
 use std::sync::Arc;

@@ -99,6 +99,9 @@ pub fn decode<T: DeserializeOwned>(bytes: &Bytes) -> Option<(T, Bytes)> {
 }
 
 /// The number of a kind of request between nodes. A number is never used for another kind.
+///
+/// Each call declares its own, so search `shards/` for `Op(` and take one above the highest. If older
+/// nodes of the newest protocol lack the call, it needs a new protocol, and an arm in [`Op::protocol`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, serde::Deserialize)]
 pub struct Op(pub u32);
 
