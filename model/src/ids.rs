@@ -46,6 +46,30 @@ identifier! {
     ReplicaId(u64)
 }
 
+identifier! {
+    /// A queue group on one topic. The high half counts up. The low half is random, so that a catalog
+    /// recovered from an older copy never reuses an id.
+    QueueGroupId(u64)
+}
+
+identifier! {
+    /// A Kafka producer, or the holder of a transactional id. It is random, and a negative one
+    /// means none.
+    ProducerId(i64)
+}
+
+impl ProducerId {
+    /// The lower bound of a range of keys.
+    pub const MIN: Self = Self(i64::MIN);
+    /// The upper bound of a range of keys.
+    pub const MAX: Self = Self(i64::MAX);
+
+    /// A new id: 62 of the bits of `random`.
+    pub fn from_random(random: u64) -> Self {
+        Self((random >> 2) as i64)
+    }
+}
+
 impl LaneId {
     /// Names the catalog's Raft group.
     pub const CATALOG: Self = Self(u32::MAX);

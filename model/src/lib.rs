@@ -17,7 +17,10 @@ pub mod receipt;
 pub mod timer;
 pub mod topic;
 
-pub use ids::{LaneId, NodeId, PRODUCER_ID_BYTES_MAX, PartitionId, ReplicaId, TopicId};
+pub use ids::{
+    LaneId, NodeId, PRODUCER_ID_BYTES_MAX, PartitionId, ProducerId, QueueGroupId, ReplicaId,
+    TopicId,
+};
 pub use offset::Offset;
 pub use outcome::Outcome;
 pub use permission::Permission;

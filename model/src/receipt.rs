@@ -8,6 +8,8 @@ use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde::{Deserialize, Serialize};
 
 use crate::binary::{DecodeError, Reader, put_bytes, require};
+use crate::ids::{LaneId, PartitionId, QueueGroupId};
+use crate::offset::Offset;
 use crate::queue::QUEUE_BATCH_MAX;
 
 /// Makes the text of a receipt start with a letter, so that it never looks like an option.
@@ -17,13 +19,13 @@ const TEXT_VERSION: u8 = 1;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct LeaseId {
     /// The lane that granted it.
-    pub lane: u32,
+    pub lane: LaneId,
     /// The queue group's id.
-    pub group: u64,
+    pub group: QueueGroupId,
     /// The partition's id.
-    pub partition: u64,
+    pub partition: PartitionId,
     /// The offset of its first message.
-    pub first: u64,
+    pub first: Offset,
     /// How many messages it covers.
     pub count: u32,
     /// How many leases each of them has had, this one included.
@@ -55,10 +57,10 @@ impl LeaseId {
 
     /// Appends its 44 bytes.
     pub fn encode(&self, out: &mut Vec<u8>) {
-        for number in [self.group, self.partition, self.first, self.seal] {
+        for number in [self.group.0, self.partition.0, self.first.0, self.seal] {
             out.extend_from_slice(&number.to_be_bytes());
         }
-        for number in [self.lane, self.count, self.version] {
+        for number in [self.lane.0, self.count, self.version] {
             out.extend_from_slice(&number.to_be_bytes());
         }
     }
@@ -66,11 +68,11 @@ impl LeaseId {
     /// Reads what [`LeaseId::encode`] wrote.
     pub fn decode(reader: &mut Reader<'_>) -> Result<Self, DecodeError> {
         Ok(Self {
-            group: reader.u64("lease")?,
-            partition: reader.u64("lease")?,
-            first: reader.u64("lease")?,
+            group: QueueGroupId(reader.u64("lease")?),
+            partition: PartitionId(reader.u64("lease")?),
+            first: Offset(reader.u64("lease")?),
             seal: reader.u64("lease")?,
-            lane: reader.u32("lease")?,
+            lane: LaneId(reader.u32("lease")?),
             count: reader.u32("lease")?,
             version: reader.u32("lease")?,
         })
@@ -79,10 +81,11 @@ impl LeaseId {
 
 impl Receipt {
     /// Its offsets, unless it names none, or some outside its lease.
-    pub fn offsets(&self) -> Option<Range<u64>> {
+    pub fn offsets(&self) -> Option<Range<Offset>> {
         let end = self.skip.checked_add(self.count)?;
         let last = self.lease.first.checked_add(end.into())?;
-        (self.count > 0 && end <= self.lease.count).then(|| last - u64::from(self.count)..last)
+        (self.count > 0 && end <= self.lease.count)
+            .then(|| self.lease.first + self.skip.into()..last)
     }
 
     /// Appends it to the value of a `receipts` field.

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use imbl::OrdMap;
-use millrace_model::{LaneId, PartitionId, TopicId};
+use millrace_model::{LaneId, PartitionId, QueueGroupId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::access::{UserEntry, Users};
@@ -16,7 +16,7 @@ use crate::cluster::{Cluster, SLOTS};
 use crate::codec::{self, DecodeError};
 use crate::error::{Error, Operation};
 use crate::partitions::PartitionChange;
-use crate::queues::{QueueGroup, QueueGroupId, QueueGroups};
+use crate::queues::{QueueGroup, QueueGroups};
 use crate::settings::{ANY_USER, AuthPolicy, kafka, list_name};
 
 pub use crate::definition::{Definition, Placement, Topic};

@@ -5,7 +5,7 @@
 //! one of them, on any replica, then has the whole of `tombstone_retention` to reach the tombstone.
 
 use imbl::OrdMap;
-use millrace_model::PartitionId;
+use millrace_model::{Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use crate::partitions::{Extent, Partitions};
@@ -19,7 +19,7 @@ const MILLION: u128 = 1_000_000;
 /// A place between two batches of a partition.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Boundary {
-    pub offset: u64,
+    pub offset: Offset,
     /// Bytes ever appended below it.
     pub bytes: u64,
 }
@@ -36,7 +36,7 @@ impl Boundary {
 /// Every replica had compacted below `end` by this time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Finished {
-    end: u64,
+    end: Offset,
     time_ms: i64,
 }
 
@@ -46,7 +46,7 @@ pub struct Compacted {
     /// Below this, only each key's last record stays.
     pub end: Boundary,
     /// Below this, tombstones go too, and markers whose records have gone.
-    pub tombstone_end: u64,
+    pub tombstone_end: Offset,
     /// The passes beyond `tombstone_end`, oldest first.
     passes: Vec<Finished>,
     /// The partition's end before any decision. Release 0.1.0 compacted without saying how far.
@@ -68,12 +68,12 @@ impl Compacted {
     }
 
     /// Every replica is known to have compacted below this.
-    pub fn finished_end(&self) -> u64 {
+    pub fn finished_end(&self) -> Offset {
         self.passes.last().map_or(self.tombstone_end, |it| it.end)
     }
 
     /// Notes that every replica has compacted below `end` by now.
-    pub fn finish(&mut self, end: u64, now_ms: i64, tombstone_ms: u64) {
+    pub fn finish(&mut self, end: Offset, now_ms: i64, tombstone_ms: u64) {
         let end = end.min(self.end.offset);
         if end <= self.finished_end() {
             return;
@@ -156,14 +156,14 @@ mod tests {
             for pause in pauses {
                 now_ms += pause;
                 compacted.end.offset += 1;
-                compacted.finish(u64::MAX, now_ms, tombstone_ms);
+                compacted.finish(Offset::MAX, now_ms, tombstone_ms);
                 finished_ms.push(now_ms);
                 compacted.expire(now_ms - tombstone_ms as i64);
                 prop_assert!(compacted.passes.len() <= PASSES_MAX);
                 prop_assert_eq!(compacted.finished_end(), compacted.end.offset);
                 let longest_ms = tombstone_ms + tombstone_ms / SLACK_DIVISOR;
                 for (offset, at) in (0..).zip(&finished_ms) {
-                    match offset < compacted.tombstone_end {
+                    match Offset(offset) < compacted.tombstone_end {
                         true => prop_assert!(now_ms - at >= tombstone_ms as i64),
                         false => prop_assert!(now_ms - at <= longest_ms as i64),
                     }

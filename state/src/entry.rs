@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use millrace_model::PartitionId;
+use millrace_model::{Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
 use crate::clock::Clock;
@@ -60,7 +60,7 @@ pub enum Change<'a> {
     },
     /// Changes what a producer's transaction has pending on this lane.
     Participant {
-        producer: i64,
+        producer: ProducerId,
         step: ParticipantStep,
     },
     /// Stores or settles a timer or a half message, without appending it.
@@ -77,7 +77,7 @@ pub enum Change<'a> {
     /// Sets the filter that a Wire v2 group's members must read through.
     GroupFilter { group: &'a str, filter: Filter },
     /// Makes a queue go on from `offset`, with nothing leased, and voids its receipts.
-    ResetQueue { queue: QueueId, offset: u64 },
+    ResetQueue { queue: QueueId, offset: Offset },
     /// Replaces what the lane knows of the true time.
     Clock(Arc<Clock>),
     /// Replaces what has been decided of these partitions' compaction.
@@ -115,7 +115,7 @@ impl Change<'_> {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Records<'a> {
     pub partition: PartitionId,
-    pub base_offset: u64,
+    pub base_offset: Offset,
     /// The offsets that the batch takes. Compaction may later remove some of its records.
     pub count: u32,
     /// Set if the broker compressed the batch, to its size before that. Readers get it unpacked.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use millrace_model::PartitionId;
+use millrace_model::{Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
 use crate::clock::{Clock, Peers, Reading};
@@ -47,7 +47,7 @@ pub struct LaneState {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Appended {
     pub partition: PartitionId,
-    pub last_offset: u64,
+    pub last_offset: Offset,
     /// The bytes ever appended to the partition, this batch included.
     pub end_bytes: u64,
     /// Whether the partition's keys are indexed.
@@ -179,7 +179,12 @@ impl LaneState {
     }
 
     /// The same, of a record that `producer` wrote in a transaction.
-    pub fn visibility_of(&self, partition: PartitionId, producer: i64, offset: u64) -> Visibility {
+    pub fn visibility_of(
+        &self,
+        partition: PartitionId,
+        producer: ProducerId,
+        offset: Offset,
+    ) -> Visibility {
         self.participants.visibility(partition, producer, offset)
     }
 
@@ -328,7 +333,7 @@ impl LaneState {
     }
 
     /// Commits or aborts the queue acks and the events of a producer's transaction.
-    fn end_transaction(&mut self, producer: i64, decision: Decision) {
+    fn end_transaction(&mut self, producer: ProducerId, decision: Decision) {
         self.queues
             .end_transaction(producer, decision == Decision::Commit);
         self.streams
@@ -355,7 +360,7 @@ impl LaneState {
         let (is_indexed, extent) = (state.indexed_from.is_some(), &mut state.extent);
         let last_delta = records.count.checked_sub(1)?;
         let last_offset = records.base_offset.checked_add(last_delta.into())?;
-        extent.end = extent.end.max(last_offset.saturating_add(1));
+        extent.end = extent.end.max(last_offset.next());
         extent.end_bytes = extent.end_bytes.saturating_add(body_bytes as u64);
         let end_bytes = extent.end_bytes;
         if let Some(dead_lettering) = records.dead_letters {
@@ -423,7 +428,7 @@ impl LaneState {
             let write = Write {
                 partition,
                 batch_sequence,
-                offset: first_id,
+                offset: Offset(first_id),
                 count,
             };
             self.producers

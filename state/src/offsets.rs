@@ -8,7 +8,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use imbl::OrdMap;
-use millrace_model::{PartitionId, TopicId};
+use millrace_model::{Offset, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::definition::Topic;
@@ -29,7 +29,7 @@ pub struct Commit {
     pub topic: TopicId,
     pub number: u32,
     /// The next offset to read.
-    pub offset: u64,
+    pub offset: Offset,
     /// As the client gave it, or -1.
     pub leader_epoch: i32,
     pub metadata: Box<str>,
@@ -37,7 +37,7 @@ pub struct Commit {
 
 impl Commit {
     /// A commit to partition `number` of `topic`, with no leader epoch and no metadata.
-    pub fn new(topic: &Topic, number: i64, offset: u64) -> Result<Self, Error> {
+    pub fn new(topic: &Topic, number: i64, offset: Offset) -> Result<Self, Error> {
         Ok(Self {
             partition: topic.partition(number)?.id,
             topic: topic.id,
@@ -176,7 +176,7 @@ impl Offsets {
         for commit in commits {
             let committed = self
                 .get(group, commit.partition)
-                .map_or(0, |old| old.offset);
+                .map_or(Offset::ZERO, |old| old.offset);
             if commit.offset < committed {
                 return Err(Error::Group(GroupError::OffsetRegression {
                     partition: commit.number,

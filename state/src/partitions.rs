@@ -1,7 +1,7 @@
 //! The partitions of one lane: which exist, which offsets each holds, and how long it keeps them.
 
 use imbl::OrdMap;
-use millrace_model::{PartitionId, TopicId};
+use millrace_model::{Offset, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
@@ -11,19 +11,19 @@ pub use crate::settings::Rules;
 /// The readable offsets of a partition, `start..end`, and the stored size of its batches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Extent {
-    pub start: u64,
-    pub end: u64,
+    pub start: Offset,
+    pub end: Offset,
     /// How many of `end_bytes` are gone: those below `start`, and those known to be compacted away.
     pub start_bytes: u64,
     /// Bytes ever appended.
     pub end_bytes: u64,
     /// The first offset of the oldest open transaction.
-    pub first_unstable: Option<u64>,
+    pub first_unstable: Option<Offset>,
 }
 
 impl Extent {
     /// Every transaction with a record below this offset has ended.
-    pub fn stable_end(&self) -> u64 {
+    pub fn stable_end(&self) -> Offset {
         self.first_unstable
             .map_or(self.end, |held| held.max(self.start))
     }
@@ -34,7 +34,7 @@ impl Extent {
     }
 
     /// The error for a request that names `offset` where this extent does not allow it.
-    pub fn out_of_range(&self, offset: u64) -> Error {
+    pub fn out_of_range(&self, offset: Offset) -> Error {
         Error::OffsetOutOfRange {
             requested: offset,
             earliest: self.start,
@@ -50,7 +50,7 @@ pub struct Partition {
     pub rules: Rules,
     pub extent: Extent,
     /// While it has `index_keys`: the offset from which the key index has all its records.
-    pub indexed_from: Option<u64>,
+    pub indexed_from: Option<Offset>,
     /// A 64-bit Bloom filter of the producers whose state here was dropped.
     pub(crate) forgotten_producers: u64,
 }
@@ -72,7 +72,7 @@ pub struct PartitionChange {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Trim {
     pub partition: PartitionId,
-    pub start: u64,
+    pub start: Offset,
     pub start_bytes: u64,
 }
 
@@ -124,7 +124,7 @@ impl Partitions {
     }
 
     /// Moves a partition's end forward to at least here.
-    pub fn extend(&mut self, id: PartitionId, end: u64, end_bytes: u64) {
+    pub fn extend(&mut self, id: PartitionId, end: Offset, end_bytes: u64) {
         if let Some(Partition { extent, .. }) = self.by_id.get_mut(&id) {
             extent.end = extent.end.max(end);
             extent.end_bytes = extent.end_bytes.max(end_bytes);

@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use millrace_model::LaneId;
 use millrace_model::topic::is_valid_topic_name;
+use millrace_model::{LaneId, QueueGroupId};
 
 use crate::catalog::{Catalog, CatalogEntry};
 use crate::definition::{Definition, Placement, Topic};
 use crate::error::{Error, GroupError, QueueError};
 use crate::offsets::check_group_name;
-use crate::queues::{GroupChange, QueueGroup, QueueGroupId, QueueSettings};
+use crate::queues::{GroupChange, QueueGroup, QueueSettings};
 use crate::topics::RESERVED_NAME;
 
 /// Pairs of group and topic, in the whole store.

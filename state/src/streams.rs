@@ -2,7 +2,7 @@
 //! so this holds only the events of open transactions, and where each partition's snapshots end.
 
 use imbl::OrdMap;
-use millrace_model::PartitionId;
+use millrace_model::{Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
@@ -36,7 +36,7 @@ pub struct Identity {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PlacedEvent {
     pub partition: PartitionId,
-    pub offset: u64,
+    pub offset: Offset,
     pub event: Event,
 }
 
@@ -53,20 +53,20 @@ pub struct Snapshot {
 /// The open transaction that has appended to a stream, and the version that it has reached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reservation {
-    pub producer: i64,
+    pub producer: ProducerId,
     pub version: u64,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Row {
-    Reserved(i64, PlacedEvent),
+    Reserved(ProducerId, PlacedEvent),
     Snapshots(PartitionId, u64),
 }
 
 /// A lane's events that await their transaction's end, and its count of each partition's snapshots.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Streams {
-    reserved: OrdMap<(i64, PartitionId, u64), Event>,
+    reserved: OrdMap<(ProducerId, PartitionId, Offset), Event>,
     reservations: OrdMap<(PartitionId, KeyHash), Reservation>,
     /// The reserved events that have ids, by those.
     reserved_ids: OrdMap<(PartitionId, KeyHash), PlacedEvent>,
@@ -125,7 +125,7 @@ impl Streams {
     }
 
     /// The event takes effect now, or if it is in a `transaction`, when that commits.
-    pub(crate) fn append(&mut self, placed: PlacedEvent, transaction: Option<i64>) {
+    pub(crate) fn append(&mut self, placed: PlacedEvent, transaction: Option<ProducerId>) {
         let Some(producer) = transaction else {
             return self.finalized.push(placed);
         };
@@ -143,8 +143,9 @@ impl Streams {
     }
 
     /// Ends a producer's transaction.
-    pub(crate) fn end_transaction(&mut self, producer: i64, commits: bool) {
-        let own = (producer, PartitionId(0), 0)..=(producer, PartitionId(u64::MAX), u64::MAX);
+    pub(crate) fn end_transaction(&mut self, producer: ProducerId, commits: bool) {
+        let own = (producer, PartitionId(0), Offset::ZERO)
+            ..=(producer, PartitionId(u64::MAX), Offset::MAX);
         let ended: Vec<_> = self.reserved.range(own).map(|(at, _)| *at).collect();
         for at in ended {
             let placed = self.release(at);
@@ -152,7 +153,7 @@ impl Streams {
         }
     }
 
-    fn release(&mut self, at: (i64, PartitionId, u64)) -> Option<PlacedEvent> {
+    fn release(&mut self, at: (ProducerId, PartitionId, Offset)) -> Option<PlacedEvent> {
         let (event, (_, partition, offset)) = (self.reserved.remove(&at)?, at);
         self.reservations.remove(&(partition, event.stream));
         if let Some(identity) = event.identity {
@@ -212,13 +213,13 @@ mod tests {
             for (offset, (producer, stream, action)) in (0..).zip(steps) {
                 let held = streams.reservation(partition, stream as u128);
                 match action {
-                    0 | 1 => streams.end_transaction(producer, action == 0),
-                    _ if held.is_some_and(|held| held.producer != producer) => {}
+                    0 | 1 => streams.end_transaction(ProducerId(producer), action == 0),
+                    _ if held.is_some_and(|held| held.producer != ProducerId(producer)) => {}
                     _ => {
                         let version = held.map_or(heads[stream], |held| held.version) + 1;
                         let event = Event { stream: stream as u128, version, identity: None };
                         let transaction = Some(producer).filter(|producer| *producer > 0);
-                        streams.append(PlacedEvent { partition, offset, event }, transaction);
+                        streams.append(PlacedEvent { partition, offset: Offset(offset), event }, transaction.map(ProducerId));
                     }
                 }
                 for PlacedEvent { event, .. } in streams.take_final() {

@@ -11,6 +11,7 @@ use millrace_broker::api::{
     NewOffset, NewOffsets, Page, PendingOffsets, PrepareError, PrepareHalf, ProducerGroup, Publish,
     PublishError, Read, Records, Routing, TopicHandle, Write, Written,
 };
+use millrace_model::Offset;
 use millrace_model::batch::Batch;
 use millrace_runtime::{Budget, Permit, Task};
 use millrace_state::filter::Filter;
@@ -90,7 +91,7 @@ pub fn non_member() -> kafka_groups::Caller {
 pub fn new_offset(partition: i64, offset: u64) -> NewOffset<'static> {
     NewOffset {
         partition,
-        offset: Some(offset),
+        offset: Some(Offset(offset)),
         leader_epoch: -1,
         metadata: "",
     }
@@ -181,7 +182,7 @@ impl Client {
         let written = self
             .start_publish(self.target(place)?, message, Acks::All)
             .await;
-        Ok(written.await?.last_offset)
+        Ok(written.await?.last_offset.0)
     }
 
     pub async fn prepare(&self, place: Placement, half: Half) -> Result<(), Error> {
@@ -214,7 +215,7 @@ impl Client {
         for (target, offset) in positions {
             let from = FetchFrom {
                 partition: target.partition,
-                offset: *offset,
+                offset: Offset(*offset),
                 bytes_max,
                 records_max: None,
             };

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_broker::api::{NewOffset, NewOffsets};
+use millrace_model::Offset;
 use millrace_state::{Error, Outcome, PartitionId};
 
 use crate::node::Node;
@@ -35,7 +36,7 @@ pub async fn commit(node: &Node, client: u8) {
         let (target, offset) = (world.targets(place.id).read, world.number(..));
         let new = NewOffset {
             partition: target.partition,
-            offset: (!deletes).then_some(offset),
+            offset: (!deletes).then_some(Offset(offset)),
             leader_epoch: -1,
             metadata: &"m".repeat(world.pick(&[0, 0, 10, 3000])),
         };
@@ -80,7 +81,7 @@ pub async fn read_commits(node: &Node, client: u8) {
     let found: Offsets = match node.client().committed(&group_of(client), None).await {
         Ok(found) => found
             .iter()
-            .map(|commit| (commit.partition, commit.offset))
+            .map(|commit| (commit.partition, commit.offset.0))
             .collect(),
         Err(error) => return world.excuse("a read of commits", &error),
     };

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use fastrand::Rng;
 use millrace_broker::api::{Acks, Written};
+use millrace_model::Offset;
 use millrace_model::batch::BatchBuilder;
 use millrace_runtime::Task;
 use millrace_state::producers::Producer;
@@ -146,7 +147,10 @@ async fn collect(world: &World, place: Placement, sent: Vec<Sending>) -> usize {
         tracing::debug!(partition = id.0, ?numbers, ?result, "answered");
         let mut partition = world.partition(id);
         match result {
-            Ok(Written { last_offset, .. }) => {
+            Ok(Written {
+                last_offset: Offset(last_offset),
+                ..
+            }) => {
                 let first_offset = (last_offset + 1).saturating_sub(numbers.len() as u64);
                 ensure!(
                     status != Status::Retired,

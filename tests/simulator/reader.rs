@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use millrace_broker::api::{FetchOptions, Page};
+use millrace_model::Offset;
 use millrace_runtime::Host;
 use millrace_state::{Error, PartitionId, Placement};
 
@@ -57,12 +58,12 @@ fn judge(
         Ok(page) => page,
         Err(Error::OffsetOutOfRange {
             earliest, latest, ..
-        }) if from < earliest => {
+        }) if from < earliest.0 => {
             world.count(
                 "seen: records trimmed",
-                partition.see_bounds(known, earliest..latest, now),
+                partition.see_bounds(known, earliest.0..latest.0, now),
             );
-            return Next::At(earliest);
+            return Next::At(earliest.0);
         }
         Err(Error::PartitionRetired | Error::TopicNotFound { .. })
             if partition.status != Status::Live =>
@@ -74,13 +75,13 @@ fn judge(
             return Next::Failed;
         }
     };
-    tracing::debug!(partition = id.0, from, ?page.extent, page.next_offset, batches = page.batches.len(), "read");
+    tracing::debug!(partition = id.0, from, ?page.extent, %page.next_offset, batches = page.batches.len(), "read");
     world.count(
         "seen: records trimmed",
-        partition.see_bounds(known, page.extent.start..page.extent.end, now),
+        partition.see_bounds(known, page.extent.start.0..page.extent.end.0, now),
     );
     ensure!(
-        from >= page.extent.start,
+        from >= page.extent.start.0,
         "partition {id} served the trimmed offset {}",
         from
     );
@@ -112,18 +113,18 @@ fn judge(
         }
     }
     ensure!(
-        (next..=page.extent.end.max(from)).contains(&page.next_offset),
+        (next..=page.extent.end.0.max(from)).contains(&page.next_offset.0),
         "partition {id}: a read up to {next} goes on from {}",
         page.next_offset
     );
-    gaps.extend((next < page.next_offset).then_some(next..page.next_offset));
+    gaps.extend((next < page.next_offset.0).then_some(next..page.next_offset.0));
     for gap in gaps {
         world.count("seen: records compacted away", gap.end - gap.start);
         partition.see_gap(gap, now);
     }
     world.count("client: records verified", records);
     if page.next_offset < page.extent.end {
-        Next::At(page.next_offset)
+        Next::At(page.next_offset.0)
     } else {
         Next::End
     }

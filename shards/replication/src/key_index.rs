@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 
 use millrace_io::{Compaction, KeyRow, Place, RowKind, SIDE_STREAMS, StreamRule};
 use millrace_model::batch::Batch;
+use millrace_model::{Offset, ProducerId};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::streams::{KeyHash, PlacedEvent, Snapshot};
 use millrace_state::transactions::{Decision, Visibility};
@@ -94,7 +95,7 @@ pub fn event_rows(placed: PlacedEvent) -> impl Iterator<Item = KeyRow> {
         stream: placed.partition.0,
         key: placed.event.stream,
         order: placed.event.version,
-        offset: placed.offset,
+        offset: placed.offset.0,
         value: 0,
         kind: RowKind::Head,
     };
@@ -156,9 +157,9 @@ pub(crate) fn index_applied(
 #[derive(Default)]
 pub struct Reindex {
     /// Each with its producer.
-    undecided: Vec<(i64, PlacedEvent)>,
+    undecided: Vec<(ProducerId, PlacedEvent)>,
     /// The forgotten aborts: from partition, producer and marker to the first offset.
-    aborts: BTreeMap<(PartitionId, i64, u64), u64>,
+    aborts: BTreeMap<(PartitionId, ProducerId, Offset), Offset>,
 }
 
 impl Reindex {
@@ -208,7 +209,10 @@ impl Reindex {
     pub fn finish(self, rows: &mut Vec<KeyRow>) {
         for (producer, placed) in self.undecided {
             let at = |offset| (placed.partition, producer, offset);
-            let next = self.aborts.range(at(placed.offset)..=at(u64::MAX)).next();
+            let next = self
+                .aborts
+                .range(at(placed.offset)..=at(Offset::MAX))
+                .next();
             if next.is_none_or(|(_, first_offset)| *first_offset > placed.offset) {
                 rows.extend(event_rows(placed));
             }
@@ -253,16 +257,16 @@ mod tests {
                 identity: None,
             };
             let writer = Producer::Transactional {
-                id,
+                id: ProducerId(id),
                 epoch,
                 sequence: 0,
             };
             let marker = Producer::Marker {
                 name: "x",
-                id,
+                id: ProducerId(id),
                 epoch: 0,
                 decision,
-                first_offset,
+                first_offset: Offset(first_offset),
             };
             for (base_offset, producer, event) in [
                 (first_offset, writer, Some(event)),
@@ -270,7 +274,7 @@ mod tests {
             ] {
                 let change = Change::Records(Records {
                     partition,
-                    base_offset,
+                    base_offset: Offset(base_offset),
                     count: 1,
                     unpacked_bytes: None,
                     producer,
@@ -284,7 +288,7 @@ mod tests {
             }
         }
         assert_eq!(
-            [0, 2].map(|offset| state.visibility_of(partition, id, offset)),
+            [0, 2].map(|offset| state.visibility_of(partition, ProducerId(id), Offset(offset))),
             [Visibility::Forgotten; 2]
         );
 

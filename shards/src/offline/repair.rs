@@ -4,6 +4,7 @@ use std::cell::RefCell;
 
 use millrace_io::inspect::{Reach, Repairer, Span};
 use millrace_io::{Compactable, KeyRow, Owner, OwnerError, Place, StateSnapshot};
+use millrace_model::Offset;
 use millrace_model::batch::Batch;
 use millrace_replication::replica::Owned;
 use millrace_replication::{held_index, key_index};
@@ -57,13 +58,13 @@ pub(crate) fn span_of(data: &[u8]) -> Option<Span> {
         .checked_add(records.count.checked_sub(1)?.into())?;
     let place = Place {
         stream: records.partition.0,
-        last_offset,
+        last_offset: last_offset.0,
         append_ms: entry.time_ms,
         timestamp_max: batch.max_timestamp(),
         stream_bytes: body.len() as u64,
     };
-    (batch.last_offset() == last_offset).then_some(Span {
-        first_offset: records.base_offset,
+    (batch.last_offset() == last_offset.0).then_some(Span {
+        first_offset: records.base_offset.0,
         place,
     })
 }
@@ -101,7 +102,7 @@ impl Repairer for LaneRepairer<'_> {
         Some(Reach {
             start_bytes: extent.start_bytes,
             end_bytes: extent.end_bytes,
-            next_offset: extent.end,
+            next_offset: extent.end.0,
         })
     }
 
@@ -112,7 +113,7 @@ impl Repairer for LaneRepairer<'_> {
             return (state.salvage_streams()).pass_snapshot(partition, place.last_offset);
         }
         let (id, end) = (PartitionId(place.stream), place.last_offset + 1);
-        state.salvage().extend(id, end, place.stream_bytes);
+        state.salvage().extend(id, Offset(end), place.stream_bytes);
     }
 
     /// The lost entries may have made or altered partitions, which the catalog knows too.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use millrace_model::Offset;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{GROUP_NAME_BYTES_MAX, METADATA_BYTES_MAX};
@@ -49,7 +50,7 @@ pub enum GroupError {
     #[error("offset {requested} of partition {partition} is below the committed {committed}")]
     OffsetRegression {
         partition: u32,
-        committed: u64,
-        requested: u64,
+        committed: Offset,
+        requested: Offset,
     },
 }

@@ -1,5 +1,6 @@
 //! Errors of timers and half messages.
 
+use millrace_model::Offset;
 use serde::{Deserialize, Serialize};
 
 /// Why a request about a held record was refused.
@@ -18,7 +19,7 @@ pub enum HeldError {
 /// What became of a half message. It is final.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Decision {
-    Committed { offset: u64 },
+    Committed { offset: Offset },
     RolledBack,
 }
 

@@ -11,7 +11,7 @@ mod transaction;
 use std::borrow::Cow;
 
 use millrace_model::timer::WhenError;
-use millrace_model::{LaneId, Outcome};
+use millrace_model::{LaneId, Offset, Outcome};
 use serde::{Deserialize, Serialize};
 
 pub use access::{AccessError, Operation};
@@ -49,9 +49,9 @@ pub enum Error {
     Denied { topic: String, operation: Operation },
     #[error("offset {requested} is outside {earliest}..{latest}")]
     OffsetOutOfRange {
-        requested: u64,
-        earliest: u64,
-        latest: u64,
+        requested: Offset,
+        earliest: Offset,
+        latest: Offset,
     },
     /// A newer instance of the producer has written. This one must stop.
     #[error("producer epoch {got} is older than {current}")]

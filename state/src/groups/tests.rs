@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use millrace_model::Offset;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -103,10 +104,10 @@ proptest! {
                     _ => TopicChange::Truncate { revision: None, instance: None },
                 }),
                 3 | 4 => drafts.extend(world.catalog.topic(topic).ok().and_then(|topic| {
-                    Commit::new(topic, number.into(), 1000 - offset).ok()
+                    Commit::new(topic, number.into(), Offset(1000 - offset)).ok()
                 })),
                 5 | 6 => if let Some(commit) = drafts.pop() {
-                    model.insert((group, commit.partition), commit.offset);
+                    model.insert((group, commit.partition), commit.offset.0);
                     let change = OffsetChange::Commit(vec![commit]);
                     world.apply(Change::Offsets { group, change });
                 },
@@ -128,7 +129,7 @@ proptest! {
             model.retain(|(_, id), _| world.lane.partitions().get(*id).is_ok());
 
             let offsets = world.lane.offsets();
-            let stored = offsets.iter().map(|(name, one)| ((&**name, one.partition), one.offset));
+            let stored = offsets.iter().map(|(name, one)| ((&**name, one.partition), one.offset.0));
             prop_assert_eq!(&stored.collect::<BTreeMap<_, _>>(), &model);
             let mut names: Vec<&str> = model.keys().map(|(name, _)| *name).collect();
             names.dedup();
@@ -148,7 +149,7 @@ fn a_full_table_refuses_new_commits_and_still_moves_old_ones() {
     world.define("t", 1);
     let commit = Commit {
         metadata: "m".repeat(offsets::METADATA_BYTES_MAX).into(),
-        ..Commit::new(world.catalog.topic("t").unwrap(), 0, 1).unwrap()
+        ..Commit::new(world.catalog.topic("t").unwrap(), 0, Offset(1)).unwrap()
     };
     let stored = (0..)
         .take_while(|number| {
@@ -171,7 +172,7 @@ fn a_full_table_refuses_new_commits_and_still_moves_old_ones() {
 fn a_commit_made_out_before_a_deletion_is_refused_after_it_and_after_a_checkpoint() {
     let mut world = World::new();
     world.define("t", 2);
-    let commit = Commit::new(world.catalog.topic("t").unwrap(), 1, 7).unwrap();
+    let commit = Commit::new(world.catalog.topic("t").unwrap(), 1, Offset(7)).unwrap();
     world.change_topic("t", TopicChange::Delete);
     world.lane = world.restored();
     assert_eq!(world.commit("g", commit), Err(Error::PartitionRetired));
@@ -208,7 +209,7 @@ fn a_kafka_group_whose_record_is_dropped_keeps_the_time_at_which_it_was_left() {
     let mut world = World::new();
     world.apply(Change::Upgrade);
     world.define("t", 1);
-    let commit = Commit::new(world.catalog.topic("t").unwrap(), 0, 0).unwrap();
+    let commit = Commit::new(world.catalog.topic("t").unwrap(), 0, Offset::ZERO).unwrap();
     world.commit("0", commit).unwrap();
     let left_ms = world.lane.time_ms() + 1;
     for number in 0..=crate::kafka_groups::EMPTY_GROUPS_MAX {

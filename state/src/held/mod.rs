@@ -12,7 +12,7 @@ mod timers;
 
 use std::sync::Arc;
 
-use millrace_model::PartitionId;
+use millrace_model::{Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use crate::producers::Producer;
@@ -126,7 +126,7 @@ impl Held {
         &mut self,
         partition: PartitionId,
         step: Step,
-        offset: u64,
+        offset: Offset,
         count: u32,
         time_ms: i64,
     ) {

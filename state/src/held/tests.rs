@@ -136,12 +136,12 @@ proptest! {
                 stored.push((TimerKey::of_timers(due_ms, id), id, is_whole));
             }
             if is_whole {
-                held.step(PARTITION, Step::Accepts, 0, 1, 0);
+                held.step(PARTITION, Step::Accepts, Offset::ZERO, 1, 0);
             }
             stored.sort();
             let due = stored.partition_point(|(slot, ..)| slot.due_ms() <= now_ms);
             for (slot, _, is_whole) in stored.drain(..due) {
-                held.step(PARTITION, Step::Fires(slot), 0, is_whole.into(), 0);
+                held.step(PARTITION, Step::Fires(slot), Offset::ZERO, is_whole.into(), 0);
             }
             let schedule = held.timers.schedule(PARTITION).unwrap();
             prop_assert!(stored.iter().all(|(_, id, is_whole)| schedule.is_accepted(*id) == *is_whole));
@@ -164,7 +164,7 @@ proptest! {
             match (held.halves.check_settle((PARTITION, id), commits), known.get(&id)) {
                 (Ok(None), Some(None)) => {
                     match commits {
-                        true => held.step(PARTITION, Step::Commits(id), 0, 1, 0),
+                        true => held.step(PARTITION, Step::Commits(id), Offset::ZERO, 1, 0),
                         false => held.apply(&HeldChange::RollBack((PARTITION, id)), 0),
                     }
                     known.insert(id, Some(commits));

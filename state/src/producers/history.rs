@@ -1,5 +1,6 @@
 //! One producer's latest writes to one partition, by which its retries are recognised.
 
+use millrace_model::Offset;
 use serde::{Deserialize, Serialize};
 
 use super::producer::{BatchSequence, KAFKA_SEQUENCES, ProducerKey, Verdict, Write};
@@ -16,13 +17,13 @@ const ONE_BATCH: u64 = 1 << 63;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Run {
     sequence: u64,
-    offset: u64,
+    offset: Offset,
     count: u32,
 }
 
 impl Run {
     /// The offset of `sequence`, and how many records of the run precede it.
-    fn find(&self, key: ProducerKey, sequence: u64) -> Option<(u64, u64)> {
+    fn find(&self, key: ProducerKey, sequence: u64) -> Option<(Offset, u64)> {
         let position = match key.is_kafka() {
             true => key.wrap(sequence.wrapping_sub(self.sequence)),
             false => sequence.checked_sub(self.sequence)?,

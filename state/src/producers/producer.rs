@@ -1,6 +1,6 @@
 //! Who wrote a batch, and the key under which a lane remembers that producer.
 
-use millrace_model::PartitionId;
+use millrace_model::{Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 use siphasher::sip128::SipHasher13;
 
@@ -27,30 +27,30 @@ pub enum Producer<Name> {
     },
     /// An idempotent Kafka producer.
     Numbered {
-        id: i64,
+        id: ProducerId,
         epoch: i16,
         sequence: u32,
     },
     /// A Kafka producer inside a transaction.
     Transactional {
-        id: i64,
+        id: ProducerId,
         epoch: i16,
         sequence: u32,
     },
     /// A Wire v2 producer inside a transaction. `name` is its transactional id.
     NamedTransactional {
         name: Name,
-        id: i64,
+        id: ProducerId,
         epoch: i64,
         sequence: u64,
     },
     /// The broker, ending the transaction whose first record here is at `first_offset`.
     Marker {
         name: Name,
-        id: i64,
+        id: ProducerId,
         epoch: i64,
         decision: Decision,
-        first_offset: u64,
+        first_offset: Offset,
     },
 }
 
@@ -116,7 +116,7 @@ impl<Name: AsRef<str>> Producer<Name> {
     }
 
     /// The producer id of the transaction that the batch is part of, or ends.
-    pub fn transaction(&self) -> Option<i64> {
+    pub fn transaction(&self) -> Option<ProducerId> {
         match *self {
             Self::Transactional { id, .. }
             | Self::NamedTransactional { id, .. }
@@ -161,7 +161,7 @@ impl<Name: AsRef<str>> Producer<Name> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum ProducerKey {
     Named(u64, u64),
-    Numbered(i64),
+    Numbered(ProducerId),
 }
 
 impl ProducerKey {
@@ -169,7 +169,7 @@ impl ProducerKey {
     pub(super) fn filter_bits(self) -> u64 {
         let (first, second) = match self {
             Self::Named(first, second) => (first, second),
-            Self::Numbered(id) => (id as u64, id as u64 / 64),
+            Self::Numbered(ProducerId(id)) => (id as u64, id as u64 / 64),
         };
         1 << (first % 64) | 1 << (second % 64)
     }
@@ -207,7 +207,7 @@ pub(crate) struct Write {
     pub partition: PartitionId,
     pub batch_sequence: BatchSequence,
     /// Of its first record. For a batch of timers it is the first timer's id.
-    pub offset: u64,
+    pub offset: Offset,
     pub count: u32,
 }
 
@@ -217,5 +217,5 @@ pub enum Verdict {
     /// Append it, less its first `duplicates` records.
     Append { duplicates: u32 },
     /// All of it is stored already.
-    Duplicate { last_offset: u64 },
+    Duplicate { last_offset: Offset },
 }

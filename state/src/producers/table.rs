@@ -1,7 +1,7 @@
 //! The histories of a lane's producers, by partition and by age.
 
 use imbl::{OrdMap, OrdSet};
-use millrace_model::PartitionId;
+use millrace_model::{Offset, PartitionId, ProducerId};
 
 use super::history::History;
 use super::producer::{BatchSequence, Producer, ProducerKey, Verdict, Write};
@@ -87,7 +87,7 @@ impl Producers {
     }
 
     /// The Kafka producers of a partition, by id.
-    pub fn numbered(&self, partition: PartitionId) -> impl Iterator<Item = (i64, &History)> {
+    pub fn numbered(&self, partition: PartitionId) -> impl Iterator<Item = (ProducerId, &History)> {
         self.of(partition)
             .filter_map(|((_, key), history)| match key {
                 ProducerKey::Numbered(id) => Some((*id, history)),
@@ -97,7 +97,7 @@ impl Producers {
 
     fn of(&self, partition: PartitionId) -> impl Iterator<Item = (&Pair, &History)> {
         let first = (partition, ProducerKey::Named(0, 0));
-        let last = (partition, ProducerKey::Numbered(i64::MAX));
+        let last = (partition, ProducerKey::Numbered(ProducerId::MAX));
         self.by_pair.range(first..=last)
     }
 
@@ -105,7 +105,8 @@ impl Producers {
     fn may_have_forgotten(&self, (id, key): Pair, partition: &Partition) -> bool {
         let bits = key.filter_bits();
         let is_unfiltered = key.is_kafka() && self.upgraded_after.is_none_or(|last| id <= last);
-        (is_unfiltered && partition.extent.end > 0) || partition.forgotten_producers & bits == bits
+        (is_unfiltered && partition.extent.end > Offset::ZERO)
+            || partition.forgotten_producers & bits == bits
     }
 
     /// `has_deletions` says whether the partition may have replaced one that knew the producer.

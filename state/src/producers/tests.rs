@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use millrace_model::{Offset, ProducerId};
+
 use super::*;
 use crate::entry::{Change, Entry, Records};
 use crate::held::HeldChange;
@@ -44,7 +46,7 @@ impl Batch {
                 idempotent: true,
             },
             None => Producer::Numbered {
-                id: self.producer as i64,
+                id: ProducerId(self.producer as i64),
                 epoch: self.epoch,
                 sequence: self.sequence as u32,
             },
@@ -91,10 +93,10 @@ impl Rig {
         let producer = batch.origin();
         let mut first = self.state.partitions().get(partition).unwrap().extent.end;
         let change = if as_timers {
-            first = 1_000_000 + 10 * self.stored.len() as u64;
+            first = Offset(1_000_000 + 10 * self.stored.len() as u64);
             Change::Held(HeldChange::Accept {
                 partition,
-                first_id: first,
+                first_id: first.0,
                 count,
                 producer,
             })
@@ -115,7 +117,7 @@ impl Rig {
         let own = own.or_default();
         own.retain(|at| self.stored[*at].0.epoch == batch.epoch);
         own.push(self.stored.len());
-        self.stored.push((batch, first, self.state.is_upgraded()));
+        self.stored.push((batch, first.0, self.state.is_upgraded()));
     }
 
     fn forget(&mut self, change: Change<'_>) {
@@ -191,7 +193,7 @@ impl Rig {
             Ok(Verdict::Duplicate { last_offset }) => {
                 let offsets = self.offsets_of(batch, batch.end() - 1);
                 assert!(
-                    are_stored(batch.end()) && offsets.contains(&last_offset),
+                    are_stored(batch.end()) && offsets.contains(&last_offset.0),
                     "{what}"
                 );
                 let is_exact = own.iter().all(|at| self.stored[*at].2);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use millrace_model::PartitionId;
+use millrace_model::{Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
 use super::group::QueueId;
@@ -23,20 +23,20 @@ pub struct QueueChange {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Action {
     Pop(Pop),
-    Ack(Range<u64>),
+    Ack(Range<Offset>),
     /// Replaces leases with ones that end at another time.
     Renew {
-        offsets: Range<u64>,
+        offsets: Range<Offset>,
         until_ms: i64,
         nonce: u64,
     },
     /// Acknowledges messages if this producer's open transaction commits.
     TransactionalAck {
-        offsets: Range<u64>,
-        producer: i64,
+        offsets: Range<Offset>,
+        producer: ProducerId,
     },
     /// Lets the group read a dead-letter partition as far as this offset.
-    Redrive(u64),
+    Redrive(Offset),
     Delete,
 }
 
@@ -44,12 +44,12 @@ pub(super) enum Action {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Pop {
     /// The offsets that it looked at for the first time.
-    pub read: Range<u64>,
+    pub read: Range<Offset>,
     pub stalled_on: Option<u64>,
     pub skipped: u64,
     pub until_ms: i64,
     pub worker: Arc<str>,
-    pub steps: Vec<(Range<u64>, Step)>,
+    pub steps: Vec<(Range<Offset>, Step)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,13 +72,13 @@ pub(super) enum Step {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeadLettering {
     pub queue: QueueId,
-    pub first: u64,
+    pub first: Offset,
     pub count: u32,
 }
 
 impl QueueChange {
     /// Makes the dead letters of `queue`'s partition, as far as `end`, ready for its group again.
-    pub fn redrive(queue: QueueId, end: u64) -> Self {
+    pub fn redrive(queue: QueueId, end: Offset) -> Self {
         let action = Action::Redrive(end);
         Self { queue, action }
     }
@@ -90,9 +90,9 @@ impl QueueChange {
     }
 
     /// Gives up messages that compaction has removed.
-    pub fn drop_compacted(queue: QueueId, offsets: Range<u64>) -> Self {
+    pub fn drop_compacted(queue: QueueId, offsets: Range<Offset>) -> Self {
         let action = Action::Pop(Pop {
-            read: 0..0,
+            read: Range::default(),
             stalled_on: None,
             skipped: 0,
             until_ms: 0,
@@ -120,7 +120,7 @@ impl Queues {
             Action::Pop(pop) => {
                 // A repair may have lost earlier entries: the records that this one names, or the
                 // leases on records before them. In neither case may the group skip a message.
-                let kept = |offset: u64| offset.min(partition.extent.end);
+                let kept = |offset: Offset| offset.min(partition.extent.end);
                 let (first, end) = (progress.cursor, kept(pop.read.start));
                 progress.cursor = first.max(kept(pop.read.end));
                 progress.stalled_on = pop.stalled_on;
@@ -153,7 +153,7 @@ impl Queues {
         }
     }
 
-    fn apply_step(&mut self, queue: QueueId, mut offsets: Range<u64>, step: Step, pop: &Pop) {
+    fn apply_step(&mut self, queue: QueueId, mut offsets: Range<Offset>, step: Step, pop: &Pop) {
         let (key, state) = match step {
             Step::Lease {
                 key,
@@ -199,7 +199,7 @@ impl Queues {
         }
     }
 
-    fn edit_leases(&mut self, queue: QueueId, offsets: Range<u64>, edit: impl Fn(&mut Lease)) {
+    fn edit_leases(&mut self, queue: QueueId, offsets: Range<Offset>, edit: impl Fn(&mut Lease)) {
         for (first, mut span) in self.split_out(queue, offsets) {
             if let SpanState::Leased(lease) = &mut span.state {
                 edit(lease);
@@ -208,7 +208,7 @@ impl Queues {
         }
     }
 
-    fn ack(&mut self, queue: QueueId, offsets: Range<u64>) {
+    fn ack(&mut self, queue: QueueId, offsets: Range<Offset>) {
         for (offsets, version) in self.settle(queue, offsets, |progress| &mut progress.acked) {
             if version != self.first_version(queue) || offsets.start < self.floor(queue) {
                 self.acks.record(queue, offsets, version);
@@ -218,18 +218,18 @@ impl Queues {
 
     /// Makes every message from `offset` on new again, and counts as skipped the unsettled ones
     /// before it.
-    pub(crate) fn reset(&mut self, queue: QueueId, offset: u64, of: &Partitions) {
+    pub(crate) fn reset(&mut self, queue: QueueId, offset: Offset, of: &Partitions) {
         let Ok(extent) = of.get(queue.partition).map(|found| found.extent) else {
             return;
         };
         let offset = offset.min(extent.end).max(extent.start);
-        let spans = self.split_out(queue, 0..u64::MAX).into_iter();
-        let passed = spans.map(|(first, span)| span.end.min(offset).saturating_sub(first));
+        let spans = self.split_out(queue, Offset::ALL).into_iter();
+        let passed = spans.map(|(first, span)| span.end.min(offset).distance_from(first));
         let progress = self.progress.entry(queue).or_insert(Progress {
             cursor: extent.start,
             ..Progress::default()
         });
-        let skipped = passed.fold(offset.saturating_sub(progress.cursor), u64::saturating_add);
+        let skipped = passed.fold(offset.distance_from(progress.cursor), u64::saturating_add);
         progress.skipped = progress.skipped.saturating_add(skipped);
         (progress.cursor, progress.stalled_on) = (offset, None);
         for history in [&mut self.acks, &mut self.dead_letters] {
@@ -245,11 +245,11 @@ impl Queues {
     fn settle(
         &mut self,
         queue: QueueId,
-        offsets: Range<u64>,
+        offsets: Range<Offset>,
         total: fn(&mut Progress) -> &mut u64,
-    ) -> Vec<(Range<u64>, u32)> {
+    ) -> Vec<(Range<Offset>, u32)> {
         let carved = self.split_out(queue, offsets);
-        let finish = |(first, span): (u64, Span)| {
+        let finish = |(first, span): (Offset, Span)| {
             let total = total(self.progress.entry(queue).or_default());
             *total = total.saturating_add(span.end - first);
             span.key
@@ -267,7 +267,7 @@ impl Queues {
         if let Some(first) = self.first_of_key(queue, key)
             && self.spans[&(queue, first)].state == SpanState::HeldBack
         {
-            for (first, span) in self.split_out(queue, first..first + 1) {
+            for (first, span) in self.split_out(queue, first.only()) {
                 let state = SpanState::Ready;
                 self.put(queue, first, Span { state, ..span });
             }
@@ -284,10 +284,10 @@ impl Queues {
 
     /// Ends the transaction of `producer`. A commit applies its acks; an abort leaves each lease as
     /// it was before the ack.
-    pub(crate) fn end_transaction(&mut self, producer: i64, commits: bool) {
+    pub(crate) fn end_transaction(&mut self, producer: ProducerId, commits: bool) {
         while let Some(&(found, queue, first)) =
             self.by_transaction
-                .get_next(&(producer, QueueId::default(), 0))
+                .get_next(&(producer, QueueId::default(), Offset::ZERO))
             && found == producer
         {
             let offsets = first..self.spans[&(queue, first)].end;
@@ -300,9 +300,11 @@ impl Queues {
 
     /// Counts as expired what the queues of `partition` had not settled below its start.
     pub(crate) fn trim(&mut self, partition: PartitionId, of: &Partitions) {
-        let start = of.get(partition).map_or(0, |found| found.extent.start);
+        let start = of
+            .get(partition)
+            .map_or(Offset::ZERO, |found| found.extent.start);
         for queue in self.in_partition(partition) {
-            let lost = self.settle(queue, 0..start, |progress| &mut progress.expired);
+            let lost = self.settle(queue, Offset::ZERO..start, |progress| &mut progress.expired);
             if let Some((offsets, _)) = lost.last() {
                 self.acks.raise_floor(queue, offsets.end);
             }
@@ -310,7 +312,7 @@ impl Queues {
             self.dead_letters.forget_below(queue, start);
             let progress = self.progress.entry(queue).or_default();
             let wanted_end = progress.limit.map_or(start, |limit| limit.min(start));
-            let passed = wanted_end.saturating_sub(progress.cursor);
+            let passed = wanted_end.distance_from(progress.cursor);
             progress.expired = progress.expired.saturating_add(passed);
             progress.stalled_on = progress.stalled_on.filter(|_| progress.cursor >= start);
             progress.cursor = progress.cursor.max(start);
@@ -324,7 +326,7 @@ impl Queues {
     }
 
     fn delete(&mut self, queue: QueueId) {
-        self.split_out(queue, 0..u64::MAX);
+        self.split_out(queue, Offset::ALL);
         self.acks.remove(queue);
         self.dead_letters.remove(queue);
         self.resets.remove(&queue);

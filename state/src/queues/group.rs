@@ -5,7 +5,7 @@ use std::hash::Hasher;
 use millrace_model::batch::Record;
 use millrace_model::queue::INVISIBLE_MS_MAX;
 use millrace_model::receipt::LeaseId;
-use millrace_model::{PartitionId, TopicId};
+use millrace_model::{PartitionId, QueueGroupId, TopicId};
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
 
@@ -25,13 +25,6 @@ const SETTING_NAMES: [&str; 5] = [
 const LADDER: &str = "10s,30s,1m,2m,3m,4m,5m,6m,7m,8m,9m,10m,20m,30m,1h,2h";
 const BACKOFF_STEPS_MAX: usize = 32;
 const COUNT_MAX: u32 = 1_000_000;
-
-/// A queue group on one topic. The high half counts up. The low half is random, so that a catalog
-/// recovered from an older copy never reuses an id.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
-pub struct QueueGroupId(pub u64);
 
 /// One group's queue in one partition.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -87,12 +80,12 @@ impl QueueGroup {
     /// `lease` with the group's keyed hash, which proves that the broker granted it.
     pub fn seal(&self, lease: LeaseId) -> LeaseId {
         let mut hasher = self.hasher();
-        let small = [lease.lane, lease.count, lease.version].map(u64::from);
-        for number in [lease.partition, lease.first].into_iter().chain(small) {
+        let small = [lease.lane.0, lease.count, lease.version].map(u64::from);
+        for number in [lease.partition.0, lease.first.0].into_iter().chain(small) {
             hasher.write(&number.to_le_bytes());
         }
         LeaseId {
-            group: self.id.0,
+            group: self.id,
             seal: hasher.finish(),
             ..lease
         }

@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use imbl::OrdMap;
+use millrace_model::Offset;
 use serde::{Deserialize, Serialize};
 
 use super::group::QueueId;
@@ -16,16 +17,20 @@ const QUEUE_RUNS_MIN: usize = 16;
 /// One checkpoint row.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum HistoryRow {
-    Floor(u64),
-    Run { first: u64, end: u64, version: u32 },
+    Floor(Offset),
+    Run {
+        first: Offset,
+        end: Offset,
+        version: u32,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 struct Runs {
     /// Below this, an offset that is in no run may have been in one.
-    floor: u64,
+    floor: Offset,
     /// The end and the lease version of each run, by its first offset.
-    by_first: OrdMap<u64, (u64, u32)>,
+    by_first: OrdMap<Offset, (Offset, u32)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -35,17 +40,19 @@ pub(super) struct History {
 }
 
 impl History {
-    pub fn floor(&self, queue: QueueId) -> u64 {
-        self.by_queue.get(&queue).map_or(0, |runs| runs.floor)
+    pub fn floor(&self, queue: QueueId) -> Offset {
+        self.by_queue
+            .get(&queue)
+            .map_or(Offset::ZERO, |runs| runs.floor)
     }
 
     /// The lease version recorded for `offset`.
-    pub fn version_of(&self, queue: QueueId, offset: u64) -> Option<u32> {
+    pub fn version_of(&self, queue: QueueId, offset: Offset) -> Option<u32> {
         let (_, &(end, version)) = self.by_queue.get(&queue)?.by_first.get_prev(&offset)?;
         (offset < end).then_some(version)
     }
 
-    pub fn record(&mut self, queue: QueueId, offsets: Range<u64>, version: u32) {
+    pub fn record(&mut self, queue: QueueId, offsets: Range<Offset>, version: u32) {
         let runs = self.by_queue.entry(queue).or_default();
         let before = runs.by_first.len();
         let is_full =
@@ -61,7 +68,7 @@ impl History {
         self.runs = self.runs + runs.by_first.len() - before;
     }
 
-    pub fn forget_below(&mut self, queue: QueueId, offset: u64) {
+    pub fn forget_below(&mut self, queue: QueueId, offset: Offset) {
         let runs = self.by_queue.entry(queue).or_default();
         while (runs.by_first.get_min()).is_some_and(|(_, (end, _))| *end <= offset) {
             runs.forget_first();
@@ -70,7 +77,7 @@ impl History {
     }
 
     /// Marks everything below `floor` as forgotten.
-    pub fn raise_floor(&mut self, queue: QueueId, floor: u64) {
+    pub fn raise_floor(&mut self, queue: QueueId, floor: Offset) {
         let runs = self.by_queue.entry(queue).or_default();
         runs.floor = runs.floor.max(floor);
     }

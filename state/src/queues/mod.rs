@@ -27,7 +27,7 @@ mod table;
 mod tests;
 
 pub use fold::{DeadLettering, QueueChange};
-pub use group::{QueueGroup, QueueGroupId, QueueId, QueueSettings, parse_backoff};
+pub use group::{QueueGroup, QueueId, QueueSettings, parse_backoff};
 pub use pick::{BatchSource, Demand, Grant, PickContext, PickEnd, Picked};
 pub use queries::{Exhausted, ReadyEstimate};
 pub use registry::{GroupChange, QueueGroups};

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
+use millrace_model::Offset;
 use millrace_model::batch::Record;
 use serde::{Deserialize, Serialize};
 
@@ -26,7 +27,7 @@ const MESSAGE_OVERHEAD_BYTES: usize = 128;
 pub trait BatchSource {
     /// Some of the messages at `offset` and after, and the offset up to which there are no others.
     /// `None` if they must be read first.
-    fn at(&self, offset: u64) -> Option<(impl Iterator<Item = Record<'_>>, u64)>;
+    fn at(&self, offset: Offset) -> Option<(impl Iterator<Item = Record<'_>>, Offset)>;
 }
 
 /// What a POP still wants.
@@ -48,7 +49,7 @@ impl Demand {
 /// Consecutive messages under one lease.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Grant {
-    pub offsets: Range<u64>,
+    pub offsets: Range<Offset>,
     pub attempt: u32,
     /// The lease's version.
     pub version: u32,
@@ -63,7 +64,7 @@ pub enum PickEnd {
     Paused,
     /// Read the batch at this offset, and pick again. If it `is_new`, the following batches are
     /// needed too.
-    Missing { offset: u64, is_new: bool },
+    Missing { offset: Offset, is_new: bool },
     /// There are more messages, and a cap holds them back.
     Capped(Error),
 }
@@ -83,7 +84,7 @@ pub struct PickContext<'a> {
     pub group: &'a QueueGroup,
     pub queue: QueueId,
     /// The offsets of the partition that may be delivered.
-    pub readable: Range<u64>,
+    pub readable: Range<Offset>,
     /// Retries that are due by this time are delivered.
     pub due_ms: i64,
     /// New leases run from this time.
@@ -182,7 +183,7 @@ impl Picker<'_> {
 
     fn pick_due(&mut self, batches: &impl BatchSource, due_ms: i64) -> Result<(), PickEnd> {
         let (queues, queue) = (self.queues, self.queue);
-        let due = (queue, i64::MIN, 0)..=(queue, due_ms, u64::MAX);
+        let due = (queue, i64::MIN, Offset::ZERO)..=(queue, due_ms, Offset::MAX);
         for &(_, _, first) in queues.due.range(due) {
             let span = &queues.spans[&(queue, first)];
             let (attempt, version) = match &span.state {
@@ -196,11 +197,12 @@ impl Picker<'_> {
                 let (records, next) = batches
                     .at(offset)
                     .ok_or(PickEnd::Missing { offset, is_new })?;
-                for record in records.take_while(|record| record.offset < span.end) {
-                    self.step(offset..record.offset, Step::Compacted);
+                for record in records.take_while(|record| record.offset < span.end.0) {
+                    let found = Offset(record.offset);
+                    self.step(offset..found, Step::Compacted);
                     self.spend_work()?;
                     self.lease(&record, span.key, attempt, version);
-                    offset = record.offset + 1;
+                    offset = found.next();
                 }
                 self.step(offset..next.min(span.end), Step::Compacted);
                 offset = next;
@@ -214,17 +216,17 @@ impl Picker<'_> {
         }
     }
 
-    fn pick_new(&mut self, batches: &impl BatchSource, end: u64) -> Result<(), PickEnd> {
+    fn pick_new(&mut self, batches: &impl BatchSource, end: Offset) -> Result<(), PickEnd> {
         while self.pop.read.end < end {
             self.spend_work()?;
             let (offset, is_new) = (self.pop.read.end, true);
             let (records, next) = batches
                 .at(offset)
                 .ok_or(PickEnd::Missing { offset, is_new })?;
-            for record in records.take_while(|record| record.offset < end) {
+            for record in records.take_while(|record| record.offset < end.0) {
                 self.spend_work()?;
                 self.admit(&record)?;
-                self.pop.read.end = record.offset + 1;
+                self.pop.read.end = Offset(record.offset).next();
             }
             self.pop.read.end = next.min(end);
         }
@@ -250,7 +252,7 @@ impl Picker<'_> {
                 return Err(PickEnd::Done);
             }
             let steps = self.pop.steps.len();
-            self.step(record.offset..record.offset + 1, Step::Hold { key });
+            self.step(Offset(record.offset).only(), Step::Hold { key });
             self.held_spans += (self.pop.steps.len() - steps) as u64;
             return Ok(());
         }
@@ -270,7 +272,7 @@ impl Picker<'_> {
     }
 
     fn lease(&mut self, record: &Record<'_>, key: Option<u64>, attempt: u32, version: u32) {
-        let offsets = record.offset..record.offset + 1;
+        let offsets = Offset(record.offset).only();
         let step = Step::Lease {
             key,
             attempt,
@@ -296,7 +298,7 @@ impl Picker<'_> {
         self.demand.bytes = self.demand.bytes.saturating_sub(bytes);
     }
 
-    fn step(&mut self, offsets: Range<u64>, step: Step) {
+    fn step(&mut self, offsets: Range<Offset>, step: Step) {
         match self.pop.steps.last_mut() {
             _ if offsets.is_empty() => {}
             Some((last, same)) if (last.end, *same) == (offsets.start, step) => {

@@ -3,10 +3,10 @@
 
 use std::ops::Range;
 
-use millrace_model::PartitionId;
 use millrace_model::batch::Record;
 use millrace_model::queue::{MessageState, MessageStatus, QueueCounts};
 use millrace_model::receipt::Receipt;
+use millrace_model::{Offset, PartitionId, ProducerId};
 
 use super::group::{QueueGroup, QueueId};
 use super::pick::{self, BatchSource, Demand, PickContext, Picked};
@@ -30,7 +30,7 @@ pub struct ReadyEstimate {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Exhausted {
     pub queue: QueueId,
-    pub offsets: Range<u64>,
+    pub offsets: Range<Offset>,
     pub attempts: u32,
     pub until_ms: i64,
 }
@@ -63,17 +63,17 @@ impl Queues {
     }
 
     /// How many of a dead-letter partition's `readable` offsets were never redriven.
-    pub fn not_redriven(&self, queue: QueueId, readable: Range<u64>) -> u64 {
+    pub fn not_redriven(&self, queue: QueueId, readable: Range<Offset>) -> u64 {
         let limit = self.progress.get(&queue).and_then(|own| own.limit);
-        let from = readable.start.max(limit.unwrap_or(0));
-        readable.end.saturating_sub(from)
+        let from = readable.start.max(limit.unwrap_or_default());
+        readable.end.distance_from(from)
     }
 
     /// A cheap estimate for waking workers, within the partition's `readable` offsets.
     pub fn estimate_ready(
         &self,
         queue: QueueId,
-        readable: Range<u64>,
+        readable: Range<Offset>,
         now_ms: i64,
     ) -> ReadyEstimate {
         let unread = self.unread(queue, readable);
@@ -84,7 +84,7 @@ impl Queues {
         {
             ready = 0;
         }
-        let due = (queue, i64::MIN, 0)..=(queue, i64::MAX, u64::MAX);
+        let due = (queue, i64::MIN, Offset::ZERO)..=(queue, i64::MAX, Offset::MAX);
         for &(_, at_ms, first) in self.due.range(due).take(ESTIMATE_SPANS_MAX) {
             if at_ms > now_ms {
                 due_ms = Some(at_ms);
@@ -97,7 +97,9 @@ impl Queues {
 
     /// The messages on their last attempt, in the order in which those end, from `from_ms` on.
     pub fn exhausted(&self, from_ms: i64) -> impl Iterator<Item = Exhausted> {
-        let rows = self.exhausted.range((from_ms, QueueId::default(), 0)..);
+        let rows = self
+            .exhausted
+            .range((from_ms, QueueId::default(), Offset::ZERO)..);
         rows.filter_map(|&(until_ms, queue, first)| {
             let span = &self.spans[&(queue, first)];
             let SpanState::Leased(lease) = &span.state else {
@@ -113,24 +115,25 @@ impl Queues {
     }
 
     /// The queues in which this producer's open transaction has acknowledged messages.
-    pub fn acked_in_transaction(&self, producer: i64) -> impl Iterator<Item = QueueId> {
+    pub fn acked_in_transaction(&self, producer: ProducerId) -> impl Iterator<Item = QueueId> {
         let rows = self
             .by_transaction
-            .range((producer, QueueId::default(), 0)..);
+            .range((producer, QueueId::default(), Offset::ZERO)..);
         rows.map_while(move |&(found, queue, _)| (found == producer).then_some(queue))
     }
 
     /// The lowest of the `readable` offsets that is not settled.
-    pub fn oldest(&self, queue: QueueId, readable: Range<u64>) -> Option<u64> {
-        let first = self.within(queue, 0..u64::MAX).next();
-        (first.map(|(offsets, _)| offsets.start)).or(self.unread(queue, readable).next())
+    pub fn oldest(&self, queue: QueueId, readable: Range<Offset>) -> Option<Offset> {
+        let first = self.within(queue, Offset::ALL).next();
+        (first.map(|(offsets, _)| offsets.start))
+            .or(Offset::each(self.unread(queue, readable)).next())
     }
 
     /// Counts that add up to the queue's. There is one for each span, so that the caller can pause.
     pub fn counts(
         &self,
         queue: QueueId,
-        readable: Range<u64>,
+        readable: Range<Offset>,
         now_ms: i64,
     ) -> impl Iterator<Item = QueueCounts> {
         let progress = self.progress.get(&queue).copied().unwrap_or_default();
@@ -143,7 +146,7 @@ impl Queues {
             expired: progress.expired,
             ..QueueCounts::default()
         };
-        let spans = self.within(queue, 0..u64::MAX).map(move |(offsets, span)| {
+        let spans = self.within(queue, Offset::ALL).map(move |(offsets, span)| {
             let mut counts = QueueCounts::default();
             let count = match span.state.at(now_ms) {
                 MessageState::Ready => &mut counts.ready,
@@ -170,11 +173,14 @@ impl Queues {
                 partition,
                 group: group.id,
             },
-            record.offset,
+            Offset(record.offset),
         );
-        let found = self.within(queue, offset..offset.saturating_add(1)).next();
+        let found = self.within(queue, offset.only()).next();
         let unsettled = found.map(|(_, span)| &span.state);
-        let cursor = self.progress.get(&queue).map_or(0, |own| own.cursor);
+        let cursor = self
+            .progress
+            .get(&queue)
+            .map_or(Offset::ZERO, |own| own.cursor);
         let is_behind = |key| self.first_of_key(queue, key).is_some();
         let state = match unsettled {
             Some(span_state) => span_state.at(now_ms),

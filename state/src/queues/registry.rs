@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use imbl::OrdMap;
-use millrace_model::TopicId;
+use millrace_model::{QueueGroupId, TopicId};
 use serde::{Deserialize, Serialize};
 
-use super::group::{QueueGroup, QueueGroupId};
+use super::group::QueueGroup;
 use crate::filter::Filter;
 
 /// Every queue group. One goes when its topic does.

@@ -3,8 +3,8 @@
 
 use std::ops::Range;
 
-use millrace_model::PartitionId;
 use millrace_model::receipt::{LeaseId, Receipt};
+use millrace_model::{Offset, ProducerId};
 use serde::{Deserialize, Serialize};
 
 use super::fold::{Action, QueueChange};
@@ -24,7 +24,7 @@ pub enum Settlement {
     },
     /// Acknowledges as part of this producer's open transaction.
     TransactionalAck {
-        producer: i64,
+        producer: ProducerId,
     },
 }
 
@@ -43,7 +43,7 @@ pub(super) fn check_receipt(
     let offsets = receipt.offsets().filter(|_| group.seal(id) == id);
     let offsets = offsets.ok_or(QueueError::InvalidReceipt)?;
     let queue = QueueId {
-        partition: PartitionId(id.partition),
+        partition: id.partition,
         group: group.id,
     };
     if !queues.progress.contains_key(&queue) {
@@ -115,7 +115,7 @@ pub(super) fn check_receipt(
 fn check_settled(
     queues: &Queues,
     queue: QueueId,
-    mut offsets: Range<u64>,
+    offsets: Range<Offset>,
     version: u32,
     settlement: Settlement,
 ) -> Result<(), Staleness> {
@@ -123,7 +123,7 @@ fn check_settled(
         return Ok(());
     }
     let (floor, first_version) = (queues.floor(queue), queues.first_version(queue));
-    offsets.try_for_each(|offset| match queues.acks.version_of(queue, offset) {
+    Offset::each(offsets).try_for_each(|offset| match queues.acks.version_of(queue, offset) {
         _ if settlement != Settlement::Ack => Err(Staleness::Settled),
         Some(acked) if acked == version => Ok(()),
         Some(_) => Err(Staleness::Settled),

@@ -9,11 +9,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
-use millrace_model::PartitionId;
 use millrace_model::queue::MessageState;
+use millrace_model::{Offset, PartitionId, ProducerId, QueueGroupId};
 use serde::{Deserialize, Serialize};
 
-use super::group::{QueueGroupId, QueueId};
+use super::group::QueueId;
 use super::history::{History, HistoryRow};
 use crate::codec::DecodeError;
 
@@ -27,9 +27,9 @@ const VERSIONS_PER_RESET: u32 = 1 << 16;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Progress {
     /// The first offset that the group has not looked at.
-    pub cursor: u64,
+    pub cursor: Offset,
     /// Set in a dead-letter partition, to the end of what was redriven.
-    pub limit: Option<u64>,
+    pub limit: Option<Offset>,
     /// The key of the message at the cursor, if there was no room to hold that back.
     pub stalled_on: Option<u64>,
     pub acked: u64,
@@ -52,7 +52,7 @@ pub(crate) struct Load {
 /// Consecutive unsettled messages with the same key and state.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Span {
-    pub end: u64,
+    pub end: Offset,
     /// Set in an ordered group, for messages that have a key.
     pub key: Option<u64>,
     pub state: SpanState,
@@ -81,7 +81,7 @@ pub(crate) struct Lease {
     pub nonce: u64,
     /// The producer id of the open transaction that has acknowledged it. Until that is over, the
     /// lease does not end.
-    pub ack_transaction: Option<i64>,
+    pub ack_transaction: Option<ProducerId>,
 }
 
 impl SpanState {
@@ -112,7 +112,7 @@ impl Lease {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Row {
     Queue(QueueId, Progress),
-    Span(QueueId, u64, Span),
+    Span(QueueId, Offset, Span),
     Acks(QueueId, HistoryRow),
     DeadLetters(QueueId, HistoryRow),
     Resets(QueueId, u16),
@@ -122,15 +122,15 @@ pub(crate) enum Row {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Queues {
     pub(super) progress: OrdMap<QueueId, Progress>,
-    pub(super) spans: OrdMap<(QueueId, u64), Span>,
+    pub(super) spans: OrdMap<(QueueId, Offset), Span>,
     /// The spans that will be delivered, by when.
-    pub(super) due: OrdSet<(QueueId, i64, u64)>,
+    pub(super) due: OrdSet<(QueueId, i64, Offset)>,
     /// The spans on their last attempt, by when it ends.
-    pub(super) exhausted: OrdSet<(i64, QueueId, u64)>,
+    pub(super) exhausted: OrdSet<(i64, QueueId, Offset)>,
     /// The spans of each key, in order.
-    pub(super) by_key: OrdSet<(QueueId, u64, u64)>,
+    pub(super) by_key: OrdSet<(QueueId, u64, Offset)>,
     /// The spans of each open transaction.
-    pub(super) by_transaction: OrdSet<(i64, QueueId, u64)>,
+    pub(super) by_transaction: OrdSet<(ProducerId, QueueId, Offset)>,
     /// Messages that were neither dead-lettered nor acknowledged under their first lease, with the
     /// lease version that settled them.
     pub(super) acks: History,
@@ -172,8 +172,8 @@ impl Queues {
     pub(super) fn within(
         &self,
         queue: QueueId,
-        offsets: Range<u64>,
-    ) -> impl Iterator<Item = (Range<u64>, &Span)> {
+        offsets: Range<Offset>,
+    ) -> impl Iterator<Item = (Range<Offset>, &Span)> {
         let found = self.overlapping(queue, offsets.clone());
         found.map(move |(first, span)| (first.max(offsets.start)..span.end.min(offsets.end), span))
     }
@@ -181,8 +181,8 @@ impl Queues {
     fn overlapping(
         &self,
         queue: QueueId,
-        offsets: Range<u64>,
-    ) -> impl Iterator<Item = (u64, &Span)> {
+        offsets: Range<Offset>,
+    ) -> impl Iterator<Item = (Offset, &Span)> {
         let from = match self.spans.get_prev(&(queue, offsets.start)) {
             Some((&(id, first), span)) if id == queue && span.end > offsets.start => first,
             _ => offsets.start,
@@ -197,28 +197,32 @@ impl Queues {
     }
 
     /// The first offset of the first span with this key.
-    pub(super) fn first_of_key(&self, queue: QueueId, key: u64) -> Option<u64> {
-        let &(id, found, first) = self.by_key.get_next(&(queue, key, 0))?;
+    pub(super) fn first_of_key(&self, queue: QueueId, key: u64) -> Option<Offset> {
+        let &(id, found, first) = self.by_key.get_next(&(queue, key, Offset::ZERO))?;
         ((id, found) == (queue, key)).then_some(first)
     }
 
-    pub(super) fn put(&mut self, queue: QueueId, first: u64, span: Span) {
+    pub(super) fn put(&mut self, queue: QueueId, first: Offset, span: Span) {
         assert!(first < span.end, "a span is not empty");
         self.index(queue, first, &span, true);
         let replaced = self.spans.insert((queue, first), span);
         assert!(replaced.is_none(), "spans do not overlap");
     }
 
-    pub(super) fn remove(&mut self, queue: QueueId, first: u64) -> Option<Span> {
+    pub(super) fn remove(&mut self, queue: QueueId, first: Offset) -> Option<Span> {
         let span = self.spans.remove(&(queue, first))?;
         self.index(queue, first, &span, false);
         Some(span)
     }
 
     /// Takes `offsets` out of the spans that hold them, and returns those parts.
-    pub(super) fn split_out(&mut self, queue: QueueId, offsets: Range<u64>) -> Vec<(u64, Span)> {
+    pub(super) fn split_out(
+        &mut self,
+        queue: QueueId,
+        offsets: Range<Offset>,
+    ) -> Vec<(Offset, Span)> {
         let firsts = Vec::from_iter(self.overlapping(queue, offsets.clone()).map(|row| row.0));
-        let cut = |first: u64| {
+        let cut = |first: Offset| {
             let mut span = self.remove(queue, first)?;
             if first < offsets.start {
                 let end = offsets.start;
@@ -240,7 +244,7 @@ impl Queues {
         firsts.into_iter().filter_map(cut).collect()
     }
 
-    fn index(&mut self, queue: QueueId, first: u64, span: &Span, is_in: bool) {
+    fn index(&mut self, queue: QueueId, first: Offset, span: &Span, is_in: bool) {
         if let Some(key) = span.key {
             mark(&mut self.by_key, (queue, key, first), is_in);
         }
@@ -309,11 +313,11 @@ impl Queues {
     }
 
     /// The `readable` offsets that the group has yet to look at.
-    pub(super) fn unread(&self, queue: QueueId, readable: Range<u64>) -> Range<u64> {
+    pub(super) fn unread(&self, queue: QueueId, readable: Range<Offset>) -> Range<Offset> {
         let Some(progress) = self.progress.get(&queue) else {
             return readable.start..readable.end.max(readable.start);
         };
-        let end = readable.end.min(progress.limit.unwrap_or(u64::MAX));
+        let end = readable.end.min(progress.limit.unwrap_or(Offset::MAX));
         progress.cursor..end.max(progress.cursor)
     }
 
@@ -323,7 +327,7 @@ impl Queues {
     }
 
     /// From this offset on, a settled message of which nothing is remembered had only one lease.
-    pub(super) fn floor(&self, queue: QueueId) -> u64 {
+    pub(super) fn floor(&self, queue: QueueId) -> Offset {
         self.acks.floor(queue).max(self.dead_letters.floor(queue))
     }
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use millrace_model::batch::{Batch, BatchBuilder, IndexedBatch, Record, TAG_HEADER};
 use millrace_model::queue::{MessageState, QueueCounts};
 use millrace_model::receipt::{LeaseId, Receipt};
+use millrace_model::{Offset, ProducerId, QueueGroupId};
 use proptest::prelude::*;
 
 use super::*;
@@ -19,12 +20,16 @@ const QUEUE: QueueId = QueueId {
 };
 const ATTEMPTS: u32 = 3;
 const PAUSE_MS: i64 = 5;
-const PRODUCER: i64 = 9;
+const PRODUCER: ProducerId = ProducerId(9);
+
+fn offsets(range: Range<u64>) -> Range<Offset> {
+    Offset(range.start)..Offset(range.end)
+}
 
 impl BatchSource for Vec<(IndexedBatch, u64)> {
-    fn at(&self, offset: u64) -> Option<(impl Iterator<Item = Record<'_>>, u64)> {
+    fn at(&self, Offset(offset): Offset) -> Option<(impl Iterator<Item = Record<'_>>, Offset)> {
         let (batch, end) = self.iter().find(|(_, end)| offset < *end)?;
-        Some((batch.records_from(offset), *end))
+        Some((batch.records_from(offset), Offset(*end)))
     }
 }
 
@@ -85,7 +90,7 @@ impl Rig {
         }
     }
 
-    fn readable(&self) -> Range<u64> {
+    fn readable(&self) -> Range<Offset> {
         let extent = self.partitions.get(QUEUE.partition).unwrap().extent;
         extent.start..extent.end
     }
@@ -112,7 +117,7 @@ impl Rig {
         let indexed = IndexedBatch::new(&batch, batch.body().to_vec().into()).unwrap();
         self.batches.push((indexed, batch.next_offset()));
         self.partitions
-            .extend(QUEUE.partition, batch.next_offset(), 0);
+            .extend(QUEUE.partition, Offset(batch.next_offset()), 0);
     }
 
     fn is_available(&self, at: usize) -> bool {
@@ -159,7 +164,7 @@ impl Rig {
         );
         let mut got = 0;
         for grant in self.pick(count, invisible_ms).grants {
-            for at in grant.offsets.clone().map(|offset| offset as usize) {
+            for at in Offset::each(grant.offsets.clone()).map(|offset| offset.0 as usize) {
                 assert!(self.is_available(at), "{at}: {:?}", self.model[at]);
                 let message = &mut self.model[at];
                 (message.attempt, message.version) = (message.attempt + 1, message.version + 1);
@@ -171,9 +176,9 @@ impl Rig {
                 got += 1;
             }
             let lease = self.group.seal(LeaseId {
-                partition: QUEUE.partition.0,
+                partition: QUEUE.partition,
                 first: grant.offsets.start,
-                count: grant.offsets.count() as u32,
+                count: Offset::each(grant.offsets).count() as u32,
                 version: grant.version,
                 ..LeaseId::default()
             });
@@ -192,7 +197,7 @@ impl Rig {
     fn settle(&mut self, receipt: Receipt, settlement: Settlement) {
         let offsets = receipt.offsets().unwrap();
         let (now_ms, start) = (self.now_ms, self.readable().start);
-        let messages = &mut self.model[offsets.start as usize..offsets.end as usize];
+        let messages = &mut self.model[offsets.start.0 as usize..offsets.end.0 as usize];
         let allows = |message: &Message| match message.end {
             _ if message.version != receipt.lease.version => false,
             End::Open if message.is_acked_in_transaction => {
@@ -247,7 +252,7 @@ impl Rig {
             self.queues.dead_letter(DeadLettering {
                 queue: QUEUE,
                 first: offsets.start,
-                count: offsets.count() as u32,
+                count: Offset::each(offsets).count() as u32,
             });
         }
         for message in self.model.iter_mut().filter(|it| it.end == End::Open) {
@@ -261,10 +266,10 @@ impl Rig {
     }
 
     fn trim(&mut self, start: u64) {
-        let cursor = self.queues.progress[&QUEUE].cursor as usize;
+        let cursor = self.queues.progress[&QUEUE].cursor.0 as usize;
         self.partitions.trim(&Trim {
             partition: QUEUE.partition,
-            start,
+            start: Offset(start),
             start_bytes: 0,
         });
         self.queues.trim(QUEUE.partition, &self.partitions);
@@ -287,8 +292,8 @@ impl Rig {
             counts.ready + counts.leased + counts.retrying + counts.held_back + counts.skipped,
             total(End::Open) + total(End::Skipped)
         );
-        for offset in self.readable() {
-            let record = self.batches.at(offset).unwrap().0.next().unwrap();
+        for Offset(offset) in Offset::each(self.readable()) {
+            let record = self.batches.at(Offset(offset)).unwrap().0.next().unwrap();
             let message_status =
                 (self.queues).message_status(&self.group, QUEUE.partition, &record, self.now_ms);
             let message = &self.model[offset as usize];
@@ -344,7 +349,7 @@ proptest! {
                 (13, Some(receipt)) => rig.settle(receipt, Settlement::TransactionalAck { producer: PRODUCER }),
                 (14, _) => rig.end_transaction(a % 2 == 0),
                 (15, _) => rig.move_dead_letters(),
-                (16, _) if a % 4 == 0 => rig.trim(u64::from(b) % (rig.readable().end + 1)),
+                (16, _) if a % 4 == 0 => rig.trim(u64::from(b) % (rig.readable().end.0 + 1)),
                 (16, _) => rig.restart(),
                 _ => rig.now_ms += i64::from(a % 25),
             }
@@ -376,8 +381,8 @@ fn a_receipt_with_any_field_altered_is_invalid() {
         |it| it.lease.first += 2,
         |it| it.lease.count += 2,
         |it| it.lease.version += 1,
-        |it| it.lease.lane += 1,
-        |it| it.lease.partition += 1,
+        |it| it.lease.lane.0 += 1,
+        |it| it.lease.partition.0 += 1,
         |it| it.lease.seal ^= 1,
         |it| it.skip = u32::MAX,
         |it| it.count += 1,
@@ -421,7 +426,7 @@ fn a_retry_that_compaction_removed_is_counted_and_frees_its_key() {
     rig.batches.remove(0);
     rig.now_ms = 100;
     assert_eq!(rig.pick(3, 10).end, PickEnd::Paused);
-    assert_eq!(rig.pick(3, 10).grants[0].offsets, 1..2);
+    assert_eq!(rig.pick(3, 10).grants[0].offsets, offsets(1..2));
     assert_eq!(rig.queues.progress[&QUEUE].expired, 1);
 }
 
@@ -433,7 +438,7 @@ fn the_cap_on_leases_stops_new_messages_and_never_retries() {
     for now_ms in [0, 100] {
         rig.now_ms = now_ms;
         let picked = rig.pick(5, 10);
-        assert_eq!(picked.grants[0].offsets, 0..2);
+        assert_eq!(picked.grants[0].offsets, offsets(0..2));
         assert!(matches!(
             picked.end,
             PickEnd::Capped(Error::LimitExceeded { .. })
@@ -444,11 +449,11 @@ fn the_cap_on_leases_stops_new_messages_and_never_retries() {
 #[test]
 fn memory_is_bounded_and_what_it_forgets_is_below_its_floor() {
     let mut history = history::History::default();
-    (0..20_000).for_each(|run| history.record(QUEUE, 2 * run..2 * run + 1, 2));
+    (0..20_000).for_each(|run| history.record(QUEUE, Offset(2 * run)..Offset(2 * run + 1), 2));
     assert!(history.clone().into_rows().count() <= 16_385);
     for offset in (0..40_000).step_by(2) {
-        let is_remembered = history.version_of(QUEUE, offset) == Some(2);
-        assert_ne!(is_remembered, offset < history.floor(QUEUE));
+        let is_remembered = history.version_of(QUEUE, Offset(offset)) == Some(2);
+        assert_ne!(is_remembered, offset < history.floor(QUEUE).0);
     }
 }
 
@@ -462,7 +467,11 @@ fn a_repeated_ack_that_is_no_longer_remembered_is_answered_as_unknown() {
     let change = ack(&rig).unwrap().0.unwrap();
     rig.queues.apply(&change, &rig.partitions);
     assert_eq!(ack(&rig), Ok((None, None)));
-    (1..20_000).for_each(|run| rig.queues.acks.record(QUEUE, 2 * run..2 * run + 1, 2));
+    (1..20_000).for_each(|run| {
+        rig.queues
+            .acks
+            .record(QUEUE, Offset(2 * run)..Offset(2 * run + 1), 2)
+    });
     assert_eq!(ack(&rig), Err(Staleness::Forgotten.into()));
 }
 
@@ -475,16 +484,16 @@ fn with_no_room_to_hold_back_a_queue_waits_for_its_key_and_wakes_nobody() {
     let picked = rig.pick(3, 10);
     assert_eq!(
         (&picked.grants[0].offsets, picked.end),
-        (&(0..1), PickEnd::Done)
+        (&offsets(0..1), PickEnd::Done)
     );
     assert_eq!(ready(&rig), 0);
     rig.queues.dead_letter(DeadLettering {
         queue: QUEUE,
-        first: 0,
+        first: Offset::ZERO,
         count: 1,
     });
     assert_eq!(ready(&rig), 2);
-    assert_eq!(rig.pick(3, 10).grants[0].offsets, 1..3);
+    assert_eq!(rig.pick(3, 10).grants[0].offsets, offsets(1..3));
 }
 
 #[test]
@@ -497,7 +506,10 @@ fn entries_that_a_repair_has_lost_make_a_group_pass_over_nothing() {
     repaired.queues.apply(&surviving, &repaired.partitions);
     repaired.append(&[0; 2]);
     let grants = repaired.pick(9, 10).grants.into_iter();
-    assert_eq!(Vec::from_iter(grants.map(|it| it.offsets)), [0..2, 4..6]);
+    assert_eq!(
+        Vec::from_iter(grants.map(|it| it.offsets)),
+        [offsets(0..2), offsets(4..6)]
+    );
 }
 
 #[test]
@@ -534,11 +546,11 @@ fn a_reset_makes_messages_new_and_no_earlier_receipt_fits_them() {
         rig.settle(rig.receipts[0], Settlement::Ack);
         let mut old = rig.receipts.clone();
         for offset in [1, 4, 0] {
-            rig.queues.reset(QUEUE, offset, &rig.partitions);
+            rig.queues.reset(QUEUE, Offset(offset), &rig.partitions);
             rig.restart();
             assert_eq!(rig.queues.leased_count(), 0);
             let grant = rig.pick(1, 10).grants.remove(0);
-            assert_eq!((grant.offsets.start, grant.attempt), (offset, 1));
+            assert_eq!((grant.offsets.start, grant.attempt), (Offset(offset), 1));
             let check_receipt = |receipt| {
                 rig.queues
                     .check_receipt(&rig.group, receipt, Settlement::Ack, 0)
@@ -548,8 +560,8 @@ fn a_reset_makes_messages_new_and_no_earlier_receipt_fits_them() {
                     .all(|it| check_receipt(it) == Err(Staleness::Reset.into()))
             );
             let lease = rig.group.seal(LeaseId {
-                partition: QUEUE.partition.0,
-                first: offset,
+                partition: QUEUE.partition,
+                first: Offset(offset),
                 count: 1,
                 version: grant.version,
                 ..LeaseId::default()

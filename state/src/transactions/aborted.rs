@@ -7,7 +7,7 @@
 use std::ops::RangeInclusive;
 
 use imbl::{OrdMap, Vector};
-use millrace_model::PartitionId;
+use millrace_model::{Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
 use super::types::Visibility;
@@ -22,9 +22,9 @@ const SHORT_BYTES_MAX: u64 = 1 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Abort {
     pub partition: PartitionId,
-    pub producer: i64,
-    pub first_offset: u64,
-    pub marker_offset: u64,
+    pub producer: ProducerId,
+    pub first_offset: Offset,
+    pub marker_offset: Offset,
     /// The partition's bytes from the first record through the marker.
     pub span_bytes: u64,
 }
@@ -33,7 +33,7 @@ pub(crate) struct Abort {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Horizon {
     /// The offset of their last marker.
-    pub offset: u64,
+    pub offset: Offset,
     /// The longest distance from a first record to its marker.
     pub span_bytes: u64,
 }
@@ -42,7 +42,7 @@ pub struct Horizon {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Aborts {
     /// From partition, producer and marker to the first offset.
-    by_marker: OrdMap<(PartitionId, i64, u64), u64>,
+    by_marker: OrdMap<(PartitionId, ProducerId, Offset), Offset>,
     /// The short and the long, oldest first.
     pub(super) queues: [Vector<Abort>; 2],
     pub(super) horizons: OrdMap<PartitionId, Horizon>,
@@ -60,8 +60,12 @@ impl Aborts {
     }
 
     /// The producer and the offsets, from the first through the marker, of each row of a partition.
-    pub fn of(&self, partition: PartitionId) -> impl Iterator<Item = (i64, RangeInclusive<u64>)> {
-        let keys = (partition, i64::MIN, 0)..=(partition, i64::MAX, u64::MAX);
+    pub fn of(
+        &self,
+        partition: PartitionId,
+    ) -> impl Iterator<Item = (ProducerId, RangeInclusive<Offset>)> {
+        let keys =
+            (partition, ProducerId::MIN, Offset::ZERO)..=(partition, ProducerId::MAX, Offset::MAX);
         let rows = self.by_marker.range(keys);
         rows.map(|((_, producer, marker), first)| (*producer, *first..=*marker))
     }
@@ -70,10 +74,10 @@ impl Aborts {
     pub(crate) fn visibility(
         &self,
         partition: PartitionId,
-        producer: i64,
-        offset: u64,
+        producer: ProducerId,
+        offset: Offset,
     ) -> Visibility {
-        let later = (partition, producer, offset)..=(partition, producer, u64::MAX);
+        let later = (partition, producer, offset)..=(partition, producer, Offset::MAX);
         match self.by_marker.range(later).next() {
             Some((_, &first_offset)) if first_offset <= offset => {
                 Visibility::Aborted { first_offset }
@@ -127,7 +131,7 @@ impl Aborts {
 }
 
 impl Abort {
-    fn key(&self) -> (PartitionId, i64, u64) {
+    fn key(&self) -> (PartitionId, ProducerId, Offset) {
         (self.partition, self.producer, self.marker_offset)
     }
 

@@ -6,6 +6,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
+use millrace_model::ProducerId;
 use serde::{Deserialize, Serialize};
 
 use super::types::{PARTICIPANTS_MAX, Participant, Tally, Transactor, check_id, check_limit};
@@ -48,10 +49,10 @@ pub enum Revocation {
 /// A transactional id, and its latest transaction.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Transaction {
-    pub producer: i64,
+    pub producer: ProducerId,
     pub epoch: i64,
     /// The producer and epoch that asked for this epoch, so that a retry is recognised.
-    previous: Option<(i64, i64)>,
+    previous: Option<(ProducerId, i64)>,
     pub timeout_ms: i64,
     /// Rises with each transaction.
     pub number: u64,
@@ -91,9 +92,9 @@ impl Transaction {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CoordinatorStep {
     Init {
-        producer: i64,
+        producer: ProducerId,
         epoch: i64,
-        previous: Option<(i64, i64)>,
+        previous: Option<(ProducerId, i64)>,
         timeout_ms: i64,
     },
     Begin {
@@ -110,7 +111,7 @@ pub enum CoordinatorStep {
 pub struct Init {
     pub timeout_ms: i64,
     /// The producer and epoch that the caller holds. With them it cannot take the id from another.
-    pub held: Option<(i64, i64)>,
+    pub held: Option<(ProducerId, i64)>,
     /// The greatest epoch that the caller's protocol can carry.
     pub epoch_max: i64,
 }
@@ -196,7 +197,7 @@ impl Coordinator {
         if init.timeout_ms < 1 {
             return Err(TxnError::InvalidTimeout.into());
         }
-        let mut next = ((random >> 2) as i64, 0);
+        let mut next = (ProducerId::from_random(random), 0);
         if let Ok(known) = self.get(id) {
             let is_replaced = known.revocation == Some(Revocation::Replaced);
             match init.held {

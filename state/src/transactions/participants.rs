@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
-use millrace_model::{LaneId, PartitionId};
+use millrace_model::{LaneId, Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
 use super::aborted::{Abort, Aborts};
@@ -66,8 +66,8 @@ pub enum ParticipantStep {
 /// A transaction's part of one partition.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 struct PartitionWrites {
-    first_offset: Option<u64>,
-    last_offset: u64,
+    first_offset: Option<Offset>,
+    last_offset: Offset,
     /// The partition's size before the first record.
     start_bytes: u64,
     /// Wire v2's sequence numbers, as runs from first to last.
@@ -108,7 +108,7 @@ impl Open {
     }
 
     /// The partitions that it has joined, each with its first record's offset if it has one.
-    pub fn partitions(&self) -> impl Iterator<Item = (PartitionId, Option<u64>)> {
+    pub fn partitions(&self) -> impl Iterator<Item = (PartitionId, Option<Offset>)> {
         (self.writes_by_partition.iter()).map(|(id, writes)| (*id, writes.first_offset))
     }
 
@@ -125,7 +125,7 @@ impl Open {
 pub(crate) struct AppendedBatch<'a> {
     pub partition: PartitionId,
     pub producer: Producer<&'a str>,
-    pub base_offset: u64,
+    pub base_offset: Offset,
     pub count: u32,
     pub bytes: u64,
 }
@@ -143,12 +143,12 @@ pub(crate) struct Closed {
 /// A lane's side of transactions: those open on it, each producer's last closed one, and aborts.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Participants {
-    pub(super) open: OrdMap<i64, Arc<Open>>,
+    pub(super) open: OrdMap<ProducerId, Arc<Open>>,
     open_bytes: usize,
     /// Each partition's first offsets of open transactions, with their producers.
-    holds: OrdMap<(PartitionId, u64), i64>,
-    pub(super) closed: OrdMap<i64, Closed>,
-    closed_by_age: OrdSet<(i64, i64)>,
+    holds: OrdMap<(PartitionId, Offset), ProducerId>,
+    pub(super) closed: OrdMap<ProducerId, Closed>,
+    closed_by_age: OrdSet<(i64, ProducerId)>,
     pub(crate) aborts: Aborts,
 }
 
@@ -164,12 +164,12 @@ fn commit_bytes(commit: &Commit) -> usize {
 }
 
 impl Participants {
-    pub fn get(&self, producer: i64) -> Option<&Arc<Open>> {
+    pub fn get(&self, producer: ProducerId) -> Option<&Arc<Open>> {
         self.open.get(&producer)
     }
 
     /// In the order of their producers.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (i64, &Arc<Open>)> {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (ProducerId, &Arc<Open>)> {
         self.open.iter().map(|(producer, open)| (*producer, open))
     }
 
@@ -178,8 +178,10 @@ impl Participants {
     }
 
     /// The first offsets of the open transactions in a partition, in order, with their producers.
-    pub fn holds(&self, partition: PartitionId) -> impl Iterator<Item = (u64, i64)> {
-        let holds = self.holds.range((partition, 0)..=(partition, u64::MAX));
+    pub fn holds(&self, partition: PartitionId) -> impl Iterator<Item = (Offset, ProducerId)> {
+        let holds = self
+            .holds
+            .range((partition, Offset::ZERO)..=(partition, Offset::MAX));
         holds.map(|((_, offset), producer)| (*offset, *producer))
     }
 
@@ -192,7 +194,7 @@ impl Participants {
     }
 
     /// As [`Self::check_open`], for a caller that knows no transactional id.
-    fn in_epoch(&self, producer: i64, requested: i64) -> Result<&Arc<Open>, Error> {
+    fn in_epoch(&self, producer: ProducerId, requested: i64) -> Result<&Arc<Open>, Error> {
         let refusal = match (self.get(producer), self.closed.get(&producer)) {
             (Some(open), _) if open.epoch == requested => return Ok(open),
             (Some(open), _) if open.epoch > requested => TxnError::Fenced {
@@ -212,13 +214,13 @@ impl Participants {
     }
 
     /// Whether this transaction, or a later one of its producer, has ended here or been replaced.
-    pub fn is_past(&self, producer: i64, number: u64) -> bool {
+    pub fn is_past(&self, producer: ProducerId, number: u64) -> bool {
         self.get(producer).is_some_and(|open| open.number > number)
             || (self.closed.get(&producer)).is_some_and(|closed| closed.number >= number)
     }
 
     /// What a transaction has written here, while it is the producer's latest.
-    pub fn tally(&self, producer: i64, number: u64) -> Tally {
+    pub fn tally(&self, producer: ProducerId, number: u64) -> Tally {
         match (self.get(producer), self.closed.get(&producer)) {
             (Some(open), _) if open.number == number => open.tally(),
             (_, Some(closed)) if closed.number == number => closed.tally,
@@ -242,7 +244,7 @@ impl Participants {
         &self,
         group: &str,
         counts_unsealed: bool,
-    ) -> impl Iterator<Item = ((i64, u64), &BTreeMap<PartitionId, Commit>)> {
+    ) -> impl Iterator<Item = ((ProducerId, u64), &BTreeMap<PartitionId, Commit>)> {
         self.iter().filter_map(move |(producer, open)| {
             let staged = open.groups.get(group)?;
             let counts = counts_unsealed || open.is_sealed || staged.member.is_none();
@@ -290,8 +292,8 @@ impl Participants {
     pub(crate) fn visibility(
         &self,
         partition: PartitionId,
-        producer: i64,
-        offset: u64,
+        producer: ProducerId,
+        offset: Offset,
     ) -> Visibility {
         let writes = self
             .get(producer)
@@ -335,7 +337,7 @@ impl Participants {
         let Some(open) = open else { return };
         open.records = open.records.saturating_add(batch.count.into());
         let writes = open.writes_by_partition.entry(partition).or_default();
-        writes.last_offset = extent.end.saturating_sub(1);
+        writes.last_offset = extent.end.previous();
         if let Producer::NamedTransactional { sequence, .. } = batch.producer {
             writes.note_sequences(sequence, batch.count);
         }
@@ -356,7 +358,7 @@ impl Participants {
     /// Returns the transaction that the step ends, if any.
     pub(crate) fn apply(
         &mut self,
-        producer: i64,
+        producer: ProducerId,
         step: &ParticipantStep,
         time_ms: i64,
         partitions: &mut Partitions,
@@ -413,7 +415,13 @@ impl Participants {
         None
     }
 
-    fn enlist(&mut self, producer: i64, new: &Enlistment, added: &[Participant], time_ms: i64) {
+    fn enlist(
+        &mut self,
+        producer: ProducerId,
+        new: &Enlistment,
+        added: &[Participant],
+        time_ms: i64,
+    ) {
         let open = Arc::make_mut(self.open.entry(producer).or_insert_with(|| {
             Arc::new(Open {
                 id: new.who.id.clone(),
@@ -443,7 +451,7 @@ impl Participants {
         self.open_bytes += bytes;
     }
 
-    pub(crate) fn remember(&mut self, producer: i64, closed: Closed) {
+    pub(crate) fn remember(&mut self, producer: ProducerId, closed: Closed) {
         if let Some(old) = self.closed.insert(producer, closed) {
             self.closed_by_age.remove(&(old.time_ms, producer));
         } else if self.closed.len() > CLOSED_MAX
@@ -456,7 +464,11 @@ impl Participants {
         assert!(self.closed.len() <= CLOSED_MAX);
     }
 
-    pub(crate) fn restore(&mut self, producer: i64, open: Arc<Open>) -> Result<(), DecodeError> {
+    pub(crate) fn restore(
+        &mut self,
+        producer: ProducerId,
+        open: Arc<Open>,
+    ) -> Result<(), DecodeError> {
         // Later steps subtract from this count and from the lane's total, so it must not be too
         // small.
         let staged = open

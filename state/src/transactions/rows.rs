@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millrace_model::PartitionId;
+use millrace_model::{PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
 use super::aborted::{Abort, Horizon};
@@ -14,8 +14,8 @@ use crate::codec::DecodeError;
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Row {
     Coordinated(Arc<str>, Arc<Transaction>),
-    Open(i64, Arc<Open>),
-    Closed(i64, Closed),
+    Open(ProducerId, Arc<Open>),
+    Closed(ProducerId, Closed),
     Abort(Abort),
     Horizon(PartitionId, Horizon),
 }

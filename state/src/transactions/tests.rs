@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millrace_model::{LaneId, TopicId};
+use millrace_model::{LaneId, Offset, ProducerId, TopicId};
 use proptest::prelude::*;
 
 use super::*;
@@ -46,7 +46,7 @@ fn append(state: &mut LaneState, producer: Producer<&str>) -> u64 {
 /// Appends the first event of `stream` in a transaction, without enlisting that.
 fn reserve(state: &mut LaneState, id: i64, stream: u128) -> u64 {
     let producer = Producer::Transactional {
-        id,
+        id: ProducerId(id),
         epoch: 0,
         sequence: 0,
     };
@@ -71,10 +71,10 @@ fn append_with(state: &mut LaneState, producer: Producer<&str>, event: Option<Ev
         producer,
     };
     apply(state, Change::Records(records));
-    base_offset
+    base_offset.0
 }
 
-fn who(producer: i64, epoch: i64) -> Transactor {
+fn who(producer: ProducerId, epoch: i64) -> Transactor {
     let id = "x".into();
     Transactor {
         id,
@@ -83,7 +83,7 @@ fn who(producer: i64, epoch: i64) -> Transactor {
     }
 }
 
-fn write(state: &mut LaneState, producer: i64, number: u64) -> u64 {
+fn write(state: &mut LaneState, producer: ProducerId, number: u64) -> u64 {
     let enlistment = Enlistment {
         who: who(producer, 0),
         number,
@@ -107,7 +107,13 @@ fn write(state: &mut LaneState, producer: i64, number: u64) -> u64 {
     )
 }
 
-fn close(state: &mut LaneState, producer: i64, number: u64, first_offset: u64, decision: Decision) {
+fn close(
+    state: &mut LaneState,
+    producer: ProducerId,
+    number: u64,
+    first_offset: u64,
+    decision: Decision,
+) {
     append(
         state,
         Producer::Marker {
@@ -115,7 +121,7 @@ fn close(state: &mut LaneState, producer: i64, number: u64, first_offset: u64, d
             id: producer,
             epoch: 0,
             decision,
-            first_offset,
+            first_offset: Offset(first_offset),
         },
     );
     let step = ParticipantStep::Close {
@@ -141,25 +147,25 @@ proptest! {
                 .peekable();
             match (action, open.peek().map(|it| it.1)) {
                 (0, Some(first_offset)) => {
-                    open.for_each(|it| it.2 = Visibility::Aborted { first_offset });
-                    close(&mut state, producer, *number, first_offset, Decision::Abort);
+                    open.for_each(|it| it.2 = Visibility::Aborted { first_offset: Offset(first_offset) });
+                    close(&mut state, ProducerId(producer), *number, first_offset, Decision::Abort);
                     *number += 1;
                 }
                 (1, Some(first_offset)) => {
                     open.for_each(|it| it.2 = Visibility::Visible);
-                    close(&mut state, producer, *number, first_offset, Decision::Commit);
+                    close(&mut state, ProducerId(producer), *number, first_offset, Decision::Commit);
                     *number += 1;
                 }
-                _ => batches.push((producer, write(&mut state, producer, *number), Visibility::Open)),
+                _ => batches.push((producer, write(&mut state, ProducerId(producer), *number), Visibility::Open)),
             }
             let extent = state.partitions().get(PARTITION).unwrap().extent;
             let held = batches.iter().find(|it| it.2 == Visibility::Open);
-            prop_assert_eq!(extent.stable_end(), held.map_or(extent.end, |it| it.1));
-            prop_assert!(state.participants().is_past(producer, *number - 1) || *number == 1);
-            prop_assert!(!state.participants().is_past(producer, *number));
+            prop_assert_eq!(extent.stable_end(), held.map_or(extent.end, |it| Offset(it.1)));
+            prop_assert!(state.participants().is_past(ProducerId(producer), *number - 1) || *number == 1);
+            prop_assert!(!state.participants().is_past(ProducerId(producer), *number));
         }
         for &(producer, offset, visibility) in &batches {
-            prop_assert_eq!(state.visibility_of(PARTITION, producer, offset), visibility);
+            prop_assert_eq!(state.visibility_of(PARTITION, ProducerId(producer), Offset(offset)), visibility);
         }
         prop_assert_eq!(restored(&state), state);
     }
@@ -187,7 +193,7 @@ fn init(state: &mut LaneState, id: &str, random: u64) -> (i64, i64) {
     let steps = state.transactions().plan_init(id, init, random);
     coordinate(state, id, steps);
     let known = state.transactions().get(id).unwrap();
-    (known.producer, known.epoch)
+    (known.producer.0, known.epoch)
 }
 
 #[test]
@@ -203,7 +209,9 @@ fn an_id_that_has_used_its_epochs_gets_a_new_producer() {
 fn a_full_table_forgets_an_idle_id_and_never_an_open_one() {
     let mut state = lane();
     let (producer, epoch) = init(&mut state, "x", 0);
-    let steps = state.transactions().plan_begin(&who(producer, epoch), 1);
+    let steps = state
+        .transactions()
+        .plan_begin(&who(ProducerId(producer), epoch), 1);
     coordinate(&mut state, "x", steps);
     (0..40_000).for_each(|number| _ = init(&mut state, &format!("y{number}"), number));
     assert_eq!(state.transactions().count(), 32_768);
@@ -221,7 +229,7 @@ fn a_close_frees_the_streams_of_a_transaction_whose_enlistment_was_lost() {
         let mut state = lane();
         let offset = reserve(&mut state, 1, 7);
         assert!(state.streams().reservation(PARTITION, 7).is_some());
-        close(&mut state, 1, 1, offset, decision);
+        close(&mut state, ProducerId(1), 1, offset, decision);
         assert_eq!(state.streams().reservation(PARTITION, 7), None);
         assert_eq!(state.take_final_events().len(), events);
     }
@@ -239,7 +247,7 @@ fn initialised(state: &mut LaneState, number: u64) -> Transactor {
     let (producer, epoch) = init(state, &id, number << 2);
     Transactor {
         id: id.into(),
-        producer,
+        producer: ProducerId(producer),
         epoch,
     }
 }
@@ -286,16 +294,22 @@ fn a_lane_enlists_nothing_past_its_bytes_of_open_transactions_until_one_closes()
     for producer in 0..16_384 {
         assert_eq!(state.participants().check_room(&added, &[]), Ok(()));
         let enlistment = Enlistment {
-            who: who(producer, 0),
+            who: who(ProducerId(producer), 0),
             number: 1,
             coordinator: LaneId(0),
         };
         let step = ParticipantStep::Enlist(enlistment, added.clone());
-        apply(&mut state, Change::Participant { producer, step });
+        apply(
+            &mut state,
+            Change::Participant {
+                producer: ProducerId(producer),
+                step,
+            },
+        );
     }
     let mut state = restored(&state);
     assert_limited(state.participants().check_room(&added, &[]), 16 << 20);
-    close(&mut state, 0, 1, 0, Decision::Abort);
+    close(&mut state, ProducerId(0), 1, 0, Decision::Abort);
     assert_eq!(state.participants().check_room(&added, &[]), Ok(()));
 }
 
@@ -307,7 +321,7 @@ fn no_event_is_reserved_at_the_limit_until_a_transaction_closes() {
         reserve(&mut state, stream.min(1) as i64, stream);
     }
     assert_limited(state.streams().check_room(), RESERVED_EVENTS_MAX);
-    close(&mut state, 0, 1, 0, Decision::Abort);
+    close(&mut state, ProducerId(0), 1, 0, Decision::Abort);
     assert_eq!(state.streams().check_room(), Ok(()));
 }
 
@@ -334,14 +348,14 @@ fn a_commit_that_was_decided_before_a_restart_can_only_be_finished() {
         Err(TxnError::Committing.into())
     );
     assert_eq!(
-        state.visibility_of(PARTITION, who.producer, offset),
+        state.visibility_of(PARTITION, who.producer, Offset(offset)),
         Visibility::Open
     );
 
     close(&mut state, who.producer, 1, offset, Decision::Commit);
     finish(&mut state, &who);
     assert_eq!(
-        state.visibility_of(PARTITION, who.producer, offset),
+        state.visibility_of(PARTITION, who.producer, Offset(offset)),
         Visibility::Visible
     );
     assert_eq!(state.transactions().unfinished().count(), 0);
@@ -355,7 +369,7 @@ fn a_commit_that_was_decided_before_a_restart_can_only_be_finished() {
 fn a_full_table_gives_up_only_an_id_that_was_idle_for_five_minutes() {
     let mut ids = Coordinator::default();
     let init = CoordinatorStep::Init {
-        producer: 1,
+        producer: ProducerId(1),
         epoch: 0,
         previous: None,
         timeout_ms: 1000,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millrace_model::{LaneId, PartitionId, TopicId};
+use millrace_model::{LaneId, Offset, PartitionId, ProducerId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::definition::{Placement, Topic};
@@ -20,7 +20,7 @@ pub const PARTICIPANTS_MAX: usize = 8192;
 pub struct Transactor {
     pub id: Arc<str>,
     /// Kafka's producer id, which every transactional batch carries.
-    pub producer: i64,
+    pub producer: ProducerId,
     pub epoch: i64,
 }
 
@@ -82,12 +82,12 @@ pub enum Visibility {
     Open,
     /// Its transaction, whose first record here is at this offset, was aborted.
     Aborted {
-        first_offset: u64,
+        first_offset: Offset,
     },
     /// It ends a transaction, and holds no data.
     Marker {
         decision: Decision,
-        first_offset: u64,
+        first_offset: Offset,
     },
     /// Its transaction ended so long ago that only the marker further on says how.
     Forgotten,

@@ -4,6 +4,7 @@ use std::fmt::{Debug, Display};
 use std::str::FromStr;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+use millrace_model::Offset;
 use millrace_model::find::FindCursor;
 use millrace_model::receipt::{LeaseId, Receipt};
 use millrace_model::timer::{HalfHandle, TimerHandle};
@@ -54,7 +55,7 @@ fn reads<T: FromStr + Display + Debug + PartialEq>(text: &str) -> bool {
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let receipt = LeaseId {
-        first: 7,
+        first: Offset(7),
         count: 3,
         ..LeaseId::default()
     }

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use bytes::Bytes;
 use millrace_broker::fuzzing;
 use millrace_io::Owner;
+use millrace_model::Offset;
 use millrace_model::batch::set_base_offset;
 use millrace_model::compression::Codec;
 use millrace_state::catalog::CatalogEntry;
@@ -132,7 +133,7 @@ pub fn records(partition: u64, base_offset: u64) -> Vec<u8> {
         panic!("records are the first kind of change");
     };
     (records.partition, records.base_offset, records.count) =
-        (PartitionId(partition), base_offset, 2);
+        (PartitionId(partition), Offset(base_offset), 2);
     let mut body = batch::sample(Codec::None);
     set_base_offset(&mut body, base_offset);
     entry.encode(body)

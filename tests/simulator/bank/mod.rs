@@ -13,6 +13,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_broker::api::{FetchOptions, Isolation, ListTransactions, Page, Routing};
+use millrace_model::Offset;
 use millrace_state::topics::{Expect, TopicChange};
 use millrace_state::{Error, Placement, Topic};
 
@@ -158,7 +159,7 @@ impl Bank {
                 positions[at].1 = if self.world.one_in(20) {
                     0
                 } else {
-                    page.next_offset
+                    page.next_offset.0
                 };
             }
             self.world.sleep_ms(..self.world.pick(&[2, 50])).await;
@@ -193,8 +194,8 @@ impl Bank {
                     return Err(format!("a transaction hangs in {place:?}"));
                 }
                 legs.extend(more);
-                offset = page.next_offset;
-                if offset == page.extent.end {
+                offset = page.next_offset.0;
+                if offset == page.extent.end.0 {
                     break;
                 }
             }
@@ -225,7 +226,7 @@ impl Bank {
                 .pop();
             let offset = offset.map(|commit| commit.offset);
             ensure!(
-                (journaled, offset) == (last, last),
+                (journaled, offset) == (last, last.map(Offset)),
                 "the last transfer of {id} is {last:?}; its journal has {journaled:?}, its offset {offset:?}"
             );
         }

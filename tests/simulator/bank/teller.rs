@@ -226,7 +226,7 @@ impl<V: Venue> Teller<'_, V> {
         *next += 1;
         let (mut builder, value) = (BatchBuilder::new(), leg.encode(world.pick(&[0, 200, 3000])));
         let producer = if self.is_kafka {
-            builder.set_producer(id, epoch, sequence as i32);
+            builder.set_producer(id.0, epoch, sequence as i32);
             builder.set_transactional();
             Producer::Transactional {
                 id,

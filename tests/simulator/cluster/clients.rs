@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_broker::api::{Acks, FetchOptions, Routing};
+use millrace_model::Offset;
 use millrace_model::batch::{Batch, BatchBuilder};
 use millrace_state::producers::Producer;
 use millrace_state::topics::{Expect, TopicChange};
@@ -119,7 +120,7 @@ impl Cluster {
             }
             let mut results = Vec::new();
             for answer in answers {
-                results.push(answer.await.map(|written| written.last_offset));
+                results.push(answer.await.map(|written| written.last_offset.0));
             }
             Ok(results)
         });
@@ -226,7 +227,7 @@ impl Cluster {
                 }
                 Err(Error::OffsetOutOfRange { latest, .. }) => {
                     ensure!(
-                        offset <= latest,
+                        offset <= latest.0,
                         "records are lost: {place:?} ends at {latest}, below {offset}"
                     );
                 }
@@ -310,7 +311,7 @@ impl Cluster {
         let Ok(mut read) = read.await else {
             return false;
         };
-        let offset = read.pop().map_or(0, |committed| committed.offset);
+        let offset = read.pop().map_or(0, |committed| committed.offset.0);
         let (least, most) = &mut self.history.borrow_mut().commits[group];
         ensure!(
             (*least..=*most).contains(&offset),

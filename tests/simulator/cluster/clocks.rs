@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use millrace_broker::api::{InitTransactions, Pop, PopOptions, Routing, TransactionProtocol};
 use millrace_broker::{LaneView, Shard};
+use millrace_model::Offset;
 use millrace_model::batch::BatchBuilder;
 use millrace_model::timer::When;
 use millrace_runtime::Host;
@@ -403,9 +404,11 @@ impl Run {
                     |place: &Placement| state.partitions().get(place.id).map(|it| it.extent);
                 match thing {
                     Thing::Record { place, offset } => {
-                        extent(place).is_ok_and(|extent| extent.start > *offset)
+                        extent(place).is_ok_and(|extent| extent.start > Offset(*offset))
                     }
-                    Thing::Timer(place) => extent(place).is_ok_and(|extent| extent.end > 0),
+                    Thing::Timer(place) => {
+                        extent(place).is_ok_and(|extent| extent.end > Offset::ZERO)
+                    }
                     Thing::Transaction(id) => (state.transactions().get(id)).is_ok_and(|known| {
                         known.revocation.is_some() && known.phase != Phase::Open
                     }),

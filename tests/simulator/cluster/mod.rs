@@ -24,6 +24,7 @@ use std::time::Duration;
 
 use millrace_broker::api::Routing;
 use millrace_broker::{LaneView, Shard};
+use millrace_model::Offset;
 use millrace_model::batch::Batch;
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Crash, Process, Sim, SimDisk};
@@ -462,19 +463,19 @@ impl Cluster {
         });
         let extent = held().extent;
         ensure!(
-            extent.end >= end,
+            extent.end >= Offset(end),
             "records are lost: {place:?} ends at {}, below {end}",
             extent.end
         );
         ensure!(
-            extent.start == 0 || held().rules.retention_bytes.is_some(),
+            extent.start == Offset::ZERO || held().rules.retention_bytes.is_some(),
             "records are lost to a trim"
         );
         let mut offset = extent.start;
         while offset < extent.end {
             let entries = lane
                 .log()
-                .read(id, offset, 1 << 20)
+                .read(id, offset.0, 1 << 20)
                 .await
                 .map_err(|error| {
                     ensure!(self.has_flipped.get(), "a replica is unreadable: {error}");
@@ -490,12 +491,12 @@ impl Cluster {
             for data in &entries {
                 let batch = Batch::parse(Entry::decode(data).unwrap().1).unwrap();
                 ensure!(
-                    batch.base_offset() <= offset,
+                    batch.base_offset() <= offset.0,
                     "records are lost: {place:?} skips {offset}"
                 );
                 self.world
                     .count("client: records verified", batch.count().into());
-                offset = self.history.borrow_mut().see_batch(id, &batch);
+                offset = Offset(self.history.borrow_mut().see_batch(id, &batch));
             }
         }
         Ok(())

@@ -12,6 +12,7 @@ use millrace_broker::api::{
     AppendEvent, EventSelection, EventStreamHandle, ReadEvents, SaveSnapshot, SnapshotError,
     Stored, StoredSnapshot,
 };
+use millrace_model::Offset;
 use millrace_model::batch::{Batch, BatchBuilder};
 use millrace_model::topic::partition_for_key;
 use millrace_replication::key_index::stream_key;
@@ -316,7 +317,7 @@ impl Streams {
         while offset < extent.end {
             let entries = lane
                 .log()
-                .read(place.id.0, offset, 1 << 20)
+                .read(place.id.0, offset.0, 1 << 20)
                 .await
                 .map_err(|error| error.to_string())?;
             entries.first().ok_or("retention passed the read")?;
@@ -353,12 +354,16 @@ impl Streams {
                         .key_rows(place.id.0, event.stream, event.version..=event.version, 9);
                 let rows = rows.await.map_err(|error| error.to_string())?;
                 ensure!(
-                    topic == 1 || rows.iter().map(|row| row.offset).eq([records.base_offset]),
+                    topic == 1
+                        || rows
+                            .iter()
+                            .map(|row| row.offset)
+                            .eq([records.base_offset.0]),
                     "a replica's key index has {rows:?} for offset {}",
                     records.base_offset
                 );
                 self.cluster.world.count("streams: events verified", 1);
-                offset = batch.next_offset();
+                offset = Offset(batch.next_offset());
             }
         }
         for name in (0..KEYS)

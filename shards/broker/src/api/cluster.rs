@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_model::Permission;
+use millrace_model::{Offset, Permission};
 use millrace_state::cluster::{ClusterChange, Member, NodeInfo, NodeState};
 use millrace_state::{Error, LaneId, NodeId, Placement, Topic};
 
@@ -96,7 +96,7 @@ pub struct PartitionReport {
     pub number: usize,
     pub lane: LaneId,
     /// `None` if no leader answers.
-    pub end_offset: Option<u64>,
+    pub end_offset: Option<Offset>,
 }
 
 impl Request for ReportCluster {

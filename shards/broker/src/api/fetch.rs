@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_model::Permission;
+use millrace_model::{Offset, Permission};
 use millrace_runtime::Permit;
 use millrace_state::filter::Filter;
 use millrace_state::groups::MemberHash;
@@ -22,7 +22,7 @@ use crate::services::records::{ClaimPartition, FetchPlan, Fetched, Page, Parked,
 #[derive(Clone, Copy, Debug)]
 pub struct FetchFrom {
     pub partition: i64,
-    pub offset: u64,
+    pub offset: Offset,
     pub bytes_max: usize,
     /// How many records the adapter will pass on. It may get more.
     pub records_max: Option<u32>,
@@ -151,7 +151,7 @@ impl Fetch {
     }
 
     /// Each partition's topic, place and offset.
-    pub fn partitions(&self) -> impl Iterator<Item = (&TopicHandle<Read>, Placement, u64)> {
+    pub fn partitions(&self) -> impl Iterator<Item = (&TopicHandle<Read>, Placement, Offset)> {
         (self.topics.iter().zip(&self.plan.wants))
             .map(|(topic, want)| (topic, want.place, want.offset))
     }
@@ -209,10 +209,10 @@ pub struct StartPosition<'a> {
 
 impl Request for StartPosition<'_> {
     const ACCESS: Access = Access::needs(&[Permission::TopicRead, Permission::Group]);
-    type Reply = Option<u64>;
+    type Reply = Option<Offset>;
     type Error = Error;
 
-    async fn run(self, scope: &Rc<Scope>) -> Result<Option<u64>, Error> {
+    async fn run(self, scope: &Rc<Scope>) -> Result<Option<Offset>, Error> {
         let call = StartReading {
             group: self.group.to_owned(),
             partition: self.topic.partition(self.partition)?.id,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use futures_lite::future::yield_now;
-use millrace_model::Permission;
+use millrace_model::{Offset, Permission};
 use millrace_state::partitions::Extent;
 use millrace_state::settings::CleanupPolicy;
 use millrace_state::{Error, LaneId, Operation, Placement};
@@ -70,7 +70,7 @@ fn as_not_accepted(error: Error) -> Error {
     }
 }
 
-async fn find_epoch_end(scope: &Scope, located: &Located, epoch: i32) -> Result<u64, Error> {
+async fn find_epoch_end(scope: &Scope, located: &Located, epoch: i32) -> Result<Offset, Error> {
     let Located { place, extent, .. } = *located;
     let call = FindEpochEnd {
         partition: place.id,
@@ -120,7 +120,7 @@ pub enum OffsetQuery {
 
 #[derive(Clone, Copy, Debug)]
 pub struct FoundOffset {
-    pub offset: u64,
+    pub offset: Offset,
     /// Of its record, if it was found by time.
     pub timestamp_ms: Option<i64>,
     /// The partition's current one.
@@ -192,7 +192,7 @@ pub struct FindEpochEnds {
 
 impl Request for FindEpochEnds {
     const ACCESS: Access = Access::needs(&[Permission::TopicUse]);
-    type Reply = Vec<Result<Option<u64>, Error>>;
+    type Reply = Vec<Result<Option<Offset>, Error>>;
     type Error = Error;
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
@@ -220,24 +220,24 @@ pub struct CheckEpoch<'a> {
     /// Of the reader's last batch.
     pub epoch: i32,
     /// The one after that batch.
-    pub offset: u64,
+    pub offset: Offset,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum CheckEpochError {
     /// What the reader got from `cut_at` on is gone. It may read on from there.
     #[error("the partition was cut at offset {cut_at}")]
-    Cut { cut_at: u64, extent: Extent },
+    Cut { cut_at: Offset, extent: Extent },
     #[error(transparent)]
     Other(#[from] Error),
 }
 
 impl Request for CheckEpoch<'_> {
     const ACCESS: Access = Access::needs(&[Permission::TopicRead]);
-    type Reply = u64;
+    type Reply = Offset;
     type Error = CheckEpochError;
 
-    async fn run(self, scope: &Rc<Scope>) -> Result<u64, CheckEpochError> {
+    async fn run(self, scope: &Rc<Scope>) -> Result<Offset, CheckEpochError> {
         let explain = |error| self.topic.explain(scope, error);
         let places = [self.topic.partition(self.partition)?];
         let mut located = locate(scope, &places, Authority::ConfirmedLeader).await;
@@ -259,7 +259,7 @@ pub struct DeleteRecords<'a> {
     pub topic: &'a str,
     pub partition: i64,
     /// `None` is the end.
-    pub before: Option<u64>,
+    pub before: Option<Offset>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -273,10 +273,10 @@ pub enum DeleteRecordsError {
 
 impl Request for DeleteRecords<'_> {
     const ACCESS: Access = Access::needs(&[Permission::Admin]);
-    type Reply = u64;
+    type Reply = Offset;
     type Error = DeleteRecordsError;
 
-    async fn run(self, scope: &Rc<Scope>) -> Result<u64, DeleteRecordsError> {
+    async fn run(self, scope: &Rc<Scope>) -> Result<Offset, DeleteRecordsError> {
         let topic = scope.router.catalog().topic(self.topic)?.clone();
         scope.authorize(&topic, Operation::Write)?;
         let places = [topic.partition(self.partition)?];

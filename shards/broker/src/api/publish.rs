@@ -191,7 +191,7 @@ fn check_producer(
             }
         }
         Producer::NamedTransactional { id, epoch, .. } => {
-            batch::set_transactional(&mut batch.bytes, *id, kafka_epoch(*epoch))
+            batch::set_transactional(&mut batch.bytes, id.0, kafka_epoch(*epoch))
         }
         Producer::Marker { .. } => unreachable!("no adapter makes a marker"),
         _ => {}

@@ -5,13 +5,13 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
-use millrace_model::Permission;
 use millrace_model::queue::QueueDescription;
 use millrace_model::receipt::{Receipt, Settled};
+use millrace_model::{Permission, QueueGroupId};
 use millrace_replication::{Answer, Responder};
 use millrace_runtime::run_or_spawn;
 use millrace_state::filter::Filter;
-use millrace_state::queues::{GroupChange, QueueGroupId, Settlement};
+use millrace_state::queues::{GroupChange, Settlement};
 use millrace_state::transactions::Transactor;
 use millrace_state::{Error, Operation};
 
@@ -133,9 +133,7 @@ impl Request for AckInTransaction<'_> {
 fn authorize_receipts(scope: &Scope, receipts: &[Receipt]) -> Result<(), Error> {
     let catalog = scope.router.catalog();
     for alike in receipts.chunk_by(|one, other| one.lease.group == other.lease.group) {
-        let group = catalog
-            .queue_groups()
-            .get(QueueGroupId(alike[0].lease.group));
+        let group = catalog.queue_groups().get(alike[0].lease.group);
         match group.and_then(|group| catalog.topic_by_id(group.topic)) {
             Some(topic) => scope.authorize(topic, Operation::Read)?,
             // The group's lane may know what this node does not.

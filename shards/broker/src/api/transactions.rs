@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_model::Permission;
+use millrace_model::{Permission, ProducerId};
 use millrace_state::Error;
 use millrace_state::kafka_groups::Refusal;
 use millrace_state::offsets::check_group_name;
@@ -51,7 +51,7 @@ impl TransactionProtocol {
 /// A Kafka producer that has no transactional id.
 #[derive(Clone, Copy, Debug)]
 pub struct ProducerEpoch {
-    pub id: i64,
+    pub id: ProducerId,
     pub epoch: i16,
 }
 
@@ -69,8 +69,8 @@ impl Request for InitProducer {
     /// Ids are 62 random bits, so that no node or restart needs to remember which were given out.
     async fn run(self, scope: &Rc<Scope>) -> Result<ProducerEpoch, Error> {
         let (id, epoch) = match (self.current.id, self.current.epoch) {
-            (id @ 0.., epoch @ 0..) if epoch < i16::MAX => (id, epoch + 1),
-            _ => ((scope.router.host.random() >> 2) as i64, 0),
+            (id @ ProducerId(0..), epoch @ 0..) if epoch < i16::MAX => (id, epoch + 1),
+            _ => (ProducerId::from_random(scope.router.host.random()), 0),
         };
         Ok(ProducerEpoch { id, epoch })
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use millrace_model::Permission;
+use millrace_model::{Offset, Permission, ProducerId};
 use millrace_state::transactions::{Participant, Phase, Revocation, Tally, Transactor};
 use millrace_state::{Error, Operation};
 
@@ -44,7 +44,7 @@ pub struct TransactionPartition {
     pub topic: TopicHandle<Describe>,
     pub partition: u32,
     /// Readers of committed records stop here. `None` if it has written nothing, or was not asked.
-    pub first_offset: Option<u64>,
+    pub first_offset: Option<Offset>,
 }
 
 /// Without partitions and groups.
@@ -141,7 +141,7 @@ impl Request for AbortTransaction<'_> {
 pub struct AbortTransactionAt<'a> {
     pub topic: &'a str,
     pub partition: i64,
-    pub producer: i64,
+    pub producer: ProducerId,
     pub epoch: i16,
 }
 

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_model::Offset;
 use millrace_state::PartitionId;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
@@ -77,10 +78,11 @@ pub struct Append {
 /// Where an append's records are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Written {
-    /// Of the last record. For a duplicate, where it was first stored.
-    pub last_offset: u64,
+    /// Of the last record. For a duplicate, where it was first stored. If every record was
+    /// scheduled ([`Holding::All`]), none has an offset yet, and this holds the last timer's id.
+    pub last_offset: Offset,
     /// The partition's first retained offset.
-    pub start_offset: u64,
+    pub start_offset: Offset,
     /// `None` if it was not timed, or another node stored it.
     #[serde(skip)]
     pub times: Option<LaneTimes>,

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use futures_lite::future::or;
 use millrace_io::{Log, Place};
-use millrace_model::batch;
+use millrace_model::{Offset, batch};
 use millrace_replication::cluster::Context;
 use millrace_replication::replica::{Observer, Replica, Stage};
 use millrace_replication::{Options, Responder};
@@ -69,7 +69,7 @@ impl Observer for Progress {
     fn placed(&self, place: &Place) {
         self.0
             .polls
-            .wake_through(PartitionId(place.stream), place.last_offset);
+            .wake_through(PartitionId(place.stream), Offset(place.last_offset));
     }
 
     fn led(&self, is_leading: bool) {
@@ -240,7 +240,7 @@ impl Lane {
         let (lane, retired) = (self.clone(), order.retired.clone());
         let changed = Responder::calling(move |result| {
             for partition in retired {
-                lane.polls.wake_through(partition, u64::MAX);
+                lane.polls.wake_through(partition, Offset::MAX);
             }
             responder.send(result);
         });
@@ -279,7 +279,7 @@ impl Lane {
 
     /// As [`Lane::propose`], for a batch. It gets its offsets and leader epoch, and is counted.
     pub fn propose_records(&self, records: Records<'_>, mut body: Vec<u8>) {
-        batch::set_base_offset(&mut body, records.base_offset);
+        batch::set_base_offset(&mut body, records.base_offset.0);
         batch::set_leader_epoch(&mut body, self.leader_epoch(records.partition));
         self.counters.appended_records.add(records.count.into());
         self.counters.appended_bytes.add(body.len() as u64);
@@ -365,13 +365,13 @@ impl Lane {
     pub fn wait(
         &self,
         ticket: Ticket,
-        wanted: Vec<(PartitionId, u64)>,
+        wanted: Vec<(PartitionId, Offset)>,
         deadline: Duration,
         isolation: Isolation,
         responder: Responder<()>,
     ) {
         let state = self.state();
-        let lacks = |&(id, offset): &(PartitionId, u64)| {
+        let lacks = |&(id, offset): &(PartitionId, Offset)| {
             let partition = state.partitions().get(id);
             partition.is_ok_and(|partition| isolation.end(&partition.extent) <= offset)
         };

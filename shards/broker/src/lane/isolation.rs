@@ -1,5 +1,6 @@
 //! How far a read goes in a partition that has transactions.
 
+use millrace_model::Offset;
 use millrace_state::partitions::Extent;
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +17,7 @@ pub enum Isolation {
 
 impl Isolation {
     /// The first offset that cannot be read.
-    pub fn end(self, extent: &Extent) -> u64 {
+    pub fn end(self, extent: &Extent) -> Offset {
         match self {
             Self::Uncommitted => extent.end,
             _ => extent.stable_end(),

@@ -9,9 +9,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_lite::future::or;
+use millrace_model::{Offset, QueueGroupId};
 use millrace_replication::{Answer, Responder};
 use millrace_runtime::{Host, Signal};
-use millrace_state::queues::QueueGroupId;
 use millrace_state::{NodeId, PartitionId};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -28,7 +28,7 @@ pub struct Ticket {
 
 struct Waiter {
     /// Each partition, with the offset whose arrival ends the wait.
-    wanted: Vec<(PartitionId, u64)>,
+    wanted: Vec<(PartitionId, Offset)>,
     deadline: Duration,
     responder: Responder<()>,
 }
@@ -36,7 +36,7 @@ struct Waiter {
 #[derive(Default)]
 struct PollTable {
     waiters: FxHashMap<Ticket, Waiter>,
-    by_offset: BTreeSet<(PartitionId, u64, Ticket)>,
+    by_offset: BTreeSet<(PartitionId, Offset, Ticket)>,
     by_deadline: BTreeSet<(Duration, Ticket)>,
 }
 
@@ -52,7 +52,7 @@ impl PollTable {
     pub fn park(
         &mut self,
         ticket: Ticket,
-        wanted: Vec<(PartitionId, u64)>,
+        wanted: Vec<(PartitionId, Offset)>,
         deadline: Duration,
         responder: Responder<()>,
     ) {
@@ -80,8 +80,8 @@ impl PollTable {
     }
 
     /// Answers those that wait for `last_offset` of `partition`, or an earlier one.
-    pub fn wake_through(&mut self, partition: PartitionId, last_offset: u64) {
-        let first = (partition, 0, Ticket::default());
+    pub fn wake_through(&mut self, partition: PartitionId, last_offset: Offset) {
+        let first = (partition, Offset::ZERO, Ticket::default());
         while let Some(&(id, offset, ticket)) = self.by_offset.range(first..).next()
             && id == partition
             && offset <= last_offset
@@ -121,7 +121,7 @@ impl LongPolls {
     pub(super) fn park(
         &self,
         ticket: Ticket,
-        wanted: Vec<(PartitionId, u64)>,
+        wanted: Vec<(PartitionId, Offset)>,
         deadline: Duration,
         responder: Responder<()>,
     ) {
@@ -137,7 +137,7 @@ impl LongPolls {
         self.table.borrow_mut().wake(ticket);
     }
 
-    pub(super) fn wake_through(&self, partition: PartitionId, last_offset: u64) {
+    pub(super) fn wake_through(&self, partition: PartitionId, last_offset: Offset) {
         self.table.borrow_mut().wake_through(partition, last_offset);
     }
 
@@ -193,7 +193,7 @@ mod tests {
         let mut deferred = PollTable::default();
         let mut park = |number, wanted: &[(u64, u64)], seconds| {
             let (responder, answer) = Responder::local();
-            let wanted = wanted.iter().map(|&(id, at)| (PartitionId(id), at));
+            let wanted = wanted.iter().map(|&(id, at)| (PartitionId(id), Offset(at)));
             let (ticket, deadline) = (
                 Ticket {
                     node: NodeId(1),
@@ -208,7 +208,7 @@ mod tests {
         let both = park(1, &[(1, 5), (2, 0)], 9);
         let later = park(2, &[(1, 6)], 3);
 
-        deferred.wake_through(PartitionId(1), 5);
+        deferred.wake_through(PartitionId(1), Offset(5));
         assert!(both.is_ready() && !later.is_ready());
         deferred.expire(Duration::from_secs(2));
         assert!(!later.is_ready());

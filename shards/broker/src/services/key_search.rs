@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use millrace_model::Offset;
 use millrace_model::batch::{self, BatchBuilder, Record};
 use millrace_model::find::{FindCursor, FindMatch, HeldMatch};
 use millrace_state::PartitionId;
@@ -61,7 +62,7 @@ impl SearchBudget {
 pub struct FoundRecord {
     pub description: FindMatch,
     /// 0 for a timer or a half message.
-    pub offset: u64,
+    pub offset: Offset,
     /// A batch of this record alone.
     pub batch: Bytes,
 }
@@ -99,7 +100,7 @@ impl KeySearch {
         };
         self.found.push(FoundRecord {
             description,
-            offset,
+            offset: Offset(offset),
             batch: batch.into(),
         });
     }

@@ -2,6 +2,7 @@
 //! no offset in its partition yet.
 
 use bytes::Bytes;
+use millrace_model::Offset;
 use millrace_replication::replica::damaged;
 use millrace_state::entry::{Entry, Records};
 use millrace_state::held::Step;
@@ -17,7 +18,7 @@ pub fn release(
     batch: Vec<u8>,
     count: u32,
     step: Step,
-) -> Result<u64, Error> {
+) -> Result<Offset, Error> {
     let base_offset = lane
         .proposed_state()
         .partitions()

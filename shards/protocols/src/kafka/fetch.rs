@@ -9,8 +9,8 @@ use bytes::Bytes;
 use futures_lite::future::yield_now;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::FetchTopic;
-use millrace_broker::api::Isolation;
-use millrace_broker::api::{Fetch, FetchFrom, FetchOptions, Fetched, Page, Read};
+use millrace_broker::api::{Fetch, FetchFrom, FetchOptions, Fetched, Isolation, Page, Read};
+use millrace_model::Offset;
 use millrace_model::compression::Codec;
 use millrace_state::filter::Filter;
 use millrace_state::transactions::{Decision, Visibility};
@@ -39,7 +39,7 @@ struct Part<'a> {
     /// Stands for offsets that hold no record, so that the consumer moves past them.
     gap: Option<Bytes>,
     /// The first offset and the producer of each aborted transaction with a batch here.
-    aborted: BTreeSet<(u64, i64)>,
+    aborted: BTreeSet<(Offset, i64)>,
 }
 
 impl Part<'_> {
@@ -160,7 +160,7 @@ fn plan(call: &Call, request: &FetchRequest) -> (Fetch, Vec<Option<Code>>) {
                     topic,
                     FetchFrom {
                         partition,
-                        offset,
+                        offset: Offset(offset),
                         bytes_max: asked.partition_max_bytes.max(0) as usize,
                         records_max: None,
                     },
@@ -178,7 +178,7 @@ fn plan(call: &Call, request: &FetchRequest) -> (Fetch, Vec<Option<Code>>) {
 fn part<'a>(
     call: &Call,
     place: Placement,
-    offset: u64,
+    offset: Offset,
     page: &'a Page,
     isolation: Isolation,
 ) -> Result<Part<'a>, Code> {
@@ -201,7 +201,7 @@ fn part<'a>(
 /// KafkaJS takes up one abort at each record, and so gets them wrong unless each begins at a batch
 /// of its own. All but that of the first batch are therefore listed from their first batch here,
 /// which after compaction may be their marker.
-fn aborted(page: &Page) -> BTreeSet<(u64, i64)> {
+fn aborted(page: &Page) -> BTreeSet<(Offset, i64)> {
     let mut by_first = BTreeMap::new();
     for (at, stored) in page.batches.iter().enumerate() {
         if let Visibility::Aborted { first_offset }
@@ -214,7 +214,7 @@ fn aborted(page: &Page) -> BTreeSet<(u64, i64)> {
             let listed = if at == 0 {
                 first_offset
             } else {
-                batch.base_offset()
+                Offset(batch.base_offset())
             };
             (by_first.entry(first_offset)).or_insert((listed, batch.producer_id()));
         }
@@ -279,12 +279,12 @@ fn encode_partition(
     part: &Result<Part<'_>, Code>,
 ) {
     let (code, start, end) = match part {
-        Ok(Part { page, .. }) => (0, page.extent.start as i64, page.extent.end as i64),
+        Ok(Part { page, .. }) => (0, page.extent.start.0 as i64, page.extent.end.0 as i64),
         Err(code) => (code.code(), -1, -1),
     };
     let stable_end = part
         .as_ref()
-        .map_or(-1, |part| part.page.extent.stable_end() as i64);
+        .map_or(-1, |part| part.page.extent.stable_end().0 as i64);
     let preferred_replica = -1;
     out.i32(number).i16(code).i64(end);
     if version >= 4 {
@@ -296,7 +296,7 @@ fn encode_partition(
     if version >= 4 {
         out.length(part.as_ref().map_or(0, |part| part.aborted.len()));
         for &(first_offset, producer) in part.iter().flat_map(|part| &part.aborted) {
-            out.i64(producer).i64(first_offset as i64).no_tags();
+            out.i64(producer).i64(first_offset.0 as i64).no_tags();
         }
     }
     if version >= 11 {

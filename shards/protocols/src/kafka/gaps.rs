@@ -7,6 +7,7 @@
 
 use bytes::Bytes;
 use millrace_broker::api::{Inflater, Page, STORED_BYTES_MAX, damaged};
+use millrace_model::Offset;
 use millrace_model::batch::{self, Batch, GapRecord};
 use millrace_model::compression::Codec;
 use millrace_state::Error;
@@ -18,7 +19,7 @@ const HIDES_MARKERS_VERSION_MIN: i16 = 11;
 pub(super) async fn drop_spent(
     inflater: &Inflater,
     page: &mut Page,
-    offset: u64,
+    offset: Offset,
 ) -> Result<(), Error> {
     page.batches.retain(|stored| stored.batch().count() > 0);
     // Any later batch lies wholly beyond the offset.
@@ -30,7 +31,11 @@ pub(super) async fn drop_spent(
     Ok(())
 }
 
-async fn is_spent(inflater: &Inflater, batch: &Batch<'_>, offset: u64) -> Result<bool, Error> {
+async fn is_spent(
+    inflater: &Inflater,
+    batch: &Batch<'_>,
+    Offset(offset): Offset,
+) -> Result<bool, Error> {
     if batch.base_offset() + u64::from(batch.count()) > offset {
         return Ok(false);
     }
@@ -47,7 +52,7 @@ async fn is_spent(inflater: &Inflater, batch: &Batch<'_>, offset: u64) -> Result
 /// The marker for a page that goes past `offset` with no batches, in a Fetch of this version.
 pub(super) fn marker(
     page: &Page,
-    offset: u64,
+    offset: Offset,
     version: i16,
     leader_epoch: impl FnOnce() -> i32,
 ) -> Option<Bytes> {
@@ -56,7 +61,7 @@ pub(super) fn marker(
             HIDES_MARKERS_VERSION_MIN.. => GapRecord::Last,
             _ => GapRecord::Before,
         };
-        let mut marker = batch::gap(offset..page.next_offset, record);
+        let mut marker = batch::gap(offset.0..page.next_offset.0, record);
         // Batches of older epochs may follow, and librdkafka commits no position whose epoch fell.
         if page.next_offset == page.extent.end {
             batch::set_leader_epoch(&mut marker, leader_epoch());

@@ -25,6 +25,7 @@ use millrace_broker::api::{
     CommitOffsets, Committer, DeleteOffsets, FetchOffsets, FetchedOffset, NewOffset, NewOffsets,
     PendingOffsets,
 };
+use millrace_model::Offset;
 use millrace_state::Error;
 use millrace_state::offsets::Committed;
 
@@ -74,7 +75,7 @@ fn read_offset(partition: &OffsetCommitRequestPartition) -> NewOffset<'_> {
     NewOffset {
         partition: partition.partition_index.into(),
         // Tools commit a negative offset to send a group back to its reset policy.
-        offset: partition.committed_offset.try_into().ok(),
+        offset: partition.committed_offset.try_into().ok().map(Offset),
         leader_epoch: partition.committed_leader_epoch,
         metadata: partition.committed_metadata.as_deref().unwrap_or_default(),
     }
@@ -199,7 +200,7 @@ async fn look_up(
 fn position(committed: Option<Committed>) -> (i64, i32, StrBytes) {
     match committed {
         Some(committed) => (
-            committed.offset.try_into().unwrap_or(i64::MAX),
+            committed.offset.0.try_into().unwrap_or(i64::MAX),
             committed.leader_epoch,
             text(&*committed.metadata),
         ),

@@ -20,13 +20,14 @@ use kafka_protocol::messages::offset_for_leader_epoch_response::{
 use kafka_protocol::messages::{
     DeleteRecordsRequest, DeleteRecordsResponse, DescribeLogDirsRequest, DescribeLogDirsResponse,
     DescribeProducersRequest, DescribeProducersResponse, ListOffsetsRequest, ListOffsetsResponse,
-    OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse, ProducerId, TopicName,
+    OffsetForLeaderEpochRequest, OffsetForLeaderEpochResponse, TopicName,
 };
 use millrace_broker::api::{
     DeleteRecords, DeleteRecordsError, DescribeProducers, FindEpochEnds, FindOffsets,
     ListLocalSizes, OffsetQuery, PRODUCERS_LISTED_MAX, PartitionHandle, PartitionSize,
     ProducerInfo, Read, TopicHandle,
 };
+use millrace_model::{Offset, ProducerId};
 use millrace_state::{Error, LaneId};
 
 use super::call::Call;
@@ -133,10 +134,10 @@ pub(super) async fn list_offsets(call: Call, request: ListOffsetsRequest) -> Lis
                 Ok(None) => {}
                 Ok(Some(found)) if call.version == 0 => {
                     let wanted = asked.max_num_offsets > 0;
-                    (partition.old_style_offsets).extend(wanted.then_some(found.offset as i64));
+                    (partition.old_style_offsets).extend(wanted.then_some(found.offset.0 as i64));
                 }
                 Ok(Some(found)) => {
-                    partition.offset = found.offset as i64;
+                    partition.offset = found.offset.0 as i64;
                     partition.timestamp = found.timestamp_ms.unwrap_or(-1);
                     if call.version >= 4 {
                         partition.leader_epoch = found.leader_epoch;
@@ -177,7 +178,7 @@ pub(super) async fn epoch_ends(
             match found {
                 Ok(None) => {}
                 Ok(Some(offset)) => {
-                    (end.leader_epoch, end.end_offset) = (asked.leader_epoch, offset as i64);
+                    (end.leader_epoch, end.end_offset) = (asked.leader_epoch, offset.0 as i64);
                 }
                 Err(code) => end.error_code = call.failed(code).code.code(),
             }
@@ -202,7 +203,7 @@ pub(super) async fn delete_records(
                 partition: asked.partition_index.into(),
                 // Other negative offsets are out of range.
                 before: (asked.offset != time::LATEST)
-                    .then(|| asked.offset.try_into().unwrap_or(u64::MAX)),
+                    .then(|| asked.offset.try_into().map_or(Offset::MAX, Offset)),
             };
             let start = (call.session.caller.send(delete).await).map_err(|error| match error {
                 DeleteRecordsError::OnlyCompacts => Code::PolicyViolation,
@@ -211,7 +212,7 @@ pub(super) async fn delete_records(
             partitions.push(
                 DeleteRecordsPartitionResult::default()
                     .with_partition_index(asked.partition_index)
-                    .with_low_watermark(start.as_ref().map_or(-1, |start| *start as i64))
+                    .with_low_watermark(start.as_ref().map_or(-1, |start| start.0 as i64))
                     .with_error_code(call.outcome(start).0),
             );
         }
@@ -311,12 +312,12 @@ async fn producers_of(
     }
     let encode = |producer: ProducerInfo| {
         ProducerState::default()
-            .with_producer_id(ProducerId(producer.id))
+            .with_producer_id(producer.id.0.into())
             .with_producer_epoch(producer.epoch)
             .with_last_sequence(producer.last_sequence.unwrap_or(-1))
             .with_last_timestamp(producer.last_written_ms)
             .with_coordinator_epoch(-1)
-            .with_current_txn_start_offset(producer.transaction_start.map_or(-1, |it| it as i64))
+            .with_current_txn_start_offset(producer.transaction_start.map_or(-1, |it| it.0 as i64))
     };
     Ok(found.into_iter().map(encode).collect())
 }

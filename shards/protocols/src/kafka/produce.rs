@@ -12,6 +12,7 @@ use millrace_broker::api::{
 };
 use millrace_model::batch::{Batch, BatchError, Breach};
 use millrace_model::compression::Codec;
+use millrace_model::{Permission, ProducerId};
 use millrace_runtime::Permit;
 use millrace_state::producers::Producer;
 use millrace_wire::kafka::{Api, FrameError, Header, Reader, Request, key};
@@ -223,7 +224,7 @@ fn producer(batch: &Batch<'_>, terms: &Terms) -> Result<Producer<Box<str>>, Refu
             if batch.is_transactional() && terms.is_transactional && id >= 0 && epoch >= 0 =>
         {
             Ok(Producer::Transactional {
-                id,
+                id: ProducerId(id),
                 epoch,
                 sequence,
             })
@@ -234,7 +235,7 @@ fn producer(batch: &Batch<'_>, terms: &Terms) -> Result<Producer<Box<str>>, Refu
 
         _ if id < 0 => Ok(Producer::Anonymous),
         Ok(sequence) if epoch >= 0 => Ok(Producer::Numbered {
-            id,
+            id: ProducerId(id),
             epoch,
             sequence,
         }),
@@ -261,8 +262,8 @@ async fn finish(
         match result {
             Ok(written) => {
                 partition.base_offset =
-                    (written.last_offset + 1).saturating_sub(count.into()) as i64;
-                partition.log_start_offset = written.start_offset as i64;
+                    written.last_offset.next().0.saturating_sub(count.into()) as i64;
+                partition.log_start_offset = written.start_offset.0 as i64;
                 if let Some(Opening { key, .. }) = opening {
                     call.session.state::<FirstBatches>().stored(key);
                 }

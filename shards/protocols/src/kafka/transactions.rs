@@ -13,10 +13,10 @@ use kafka_protocol::messages::write_txn_markers_response::{
     WritableTxnMarkerPartitionResult, WritableTxnMarkerResult, WritableTxnMarkerTopicResult,
 };
 use kafka_protocol::messages::{
-    AddOffsetsToTxnRequest, AddOffsetsToTxnResponse, AddPartitionsToTxnRequest,
+    self, AddOffsetsToTxnRequest, AddOffsetsToTxnResponse, AddPartitionsToTxnRequest,
     AddPartitionsToTxnResponse, DescribeTransactionsRequest, DescribeTransactionsResponse,
     EndTxnRequest, EndTxnResponse, InitProducerIdRequest, InitProducerIdResponse,
-    ListTransactionsRequest, ListTransactionsResponse, ProducerId, TxnOffsetCommitRequest,
+    ListTransactionsRequest, ListTransactionsResponse, TxnOffsetCommitRequest,
     TxnOffsetCommitResponse, WriteTxnMarkersRequest, WriteTxnMarkersResponse,
     describe_transactions_response as described, list_transactions_response as listed,
 };
@@ -26,6 +26,7 @@ use millrace_broker::api::{
     NewOffset, NewOffsets, ProducerEpoch, Read, StageOffsets, TopicHandle, TransactionProtocol,
     kafka_epoch,
 };
+use millrace_model::{Offset, ProducerId};
 use millrace_state::Error;
 use millrace_state::transactions::{Decision, Init, Phase, Transactor, TxnError};
 use millrace_wire::kafka::key;
@@ -74,10 +75,10 @@ fn code<T>(call: &Call, result: &Result<T, Error>) -> i16 {
     call.failed(code).code.code()
 }
 
-fn transactor(id: &str, ProducerId(producer): ProducerId, epoch: i16) -> Transactor {
+fn transactor(id: &str, producer: messages::ProducerId, epoch: i16) -> Transactor {
     Transactor {
         id: id.into(),
-        producer,
+        producer: ProducerId(producer.0),
         epoch: epoch.into(),
     }
 }
@@ -86,7 +87,7 @@ pub(super) async fn init_producer_id(
     call: Call,
     request: InitProducerIdRequest,
 ) -> InitProducerIdResponse {
-    let (ProducerId(id), epoch) = (request.producer_id, request.producer_epoch);
+    let (id, epoch) = (ProducerId(request.producer_id.0), request.producer_epoch);
     let caller = &call.session.caller;
     let result = match &request.transactional_id {
         None => {
@@ -99,7 +100,7 @@ pub(super) async fn init_producer_id(
         Some(transactional_id) => {
             let init = Init {
                 timeout_ms: request.transaction_timeout_ms.into(),
-                held: (id >= 0).then_some((id, epoch.into())),
+                held: (id.0 >= 0).then_some((id, epoch.into())),
                 epoch_max: i64::from(i16::MAX) - 1,
             };
             let request = InitTransactions {
@@ -115,9 +116,12 @@ pub(super) async fn init_producer_id(
         }
     };
     let response = InitProducerIdResponse::default().with_error_code(code(&call, &result));
-    let ProducerEpoch { id, epoch } = result.unwrap_or(ProducerEpoch { id: -1, epoch: -1 });
+    let ProducerEpoch { id, epoch } = result.unwrap_or(ProducerEpoch {
+        id: ProducerId(-1),
+        epoch: -1,
+    });
     response
-        .with_producer_id(ProducerId(id))
+        .with_producer_id(id.0.into())
         .with_producer_epoch(epoch)
 }
 
@@ -211,7 +215,7 @@ fn read_offset(
         u64::try_from(asked.committed_offset).map_err(|_| Code::OffsetOutOfRange.code())?;
     let new = NewOffset {
         partition: asked.partition_index.into(),
-        offset: Some(offset),
+        offset: Some(Offset(offset)),
         leader_epoch: asked.committed_leader_epoch,
         metadata: asked.committed_metadata.as_deref().unwrap_or_default(),
     };
@@ -278,7 +282,7 @@ pub(super) async fn write_markers(
                         let abort = AbortTransactionAt {
                             topic: &topic.name,
                             partition: number.into(),
-                            producer: marker.producer_id.0,
+                            producer: ProducerId(marker.producer_id.0),
                             epoch: marker.producer_epoch,
                         };
                         call.outcome(call.session.caller.send(abort).await).0
@@ -338,7 +342,7 @@ pub(super) async fn describe(
                 .with_transaction_state(text(state(status.phase)))
                 .with_transaction_timeout_ms(status.timeout_ms as i32)
                 .with_transaction_start_time_ms(status.started_ms.unwrap_or(-1))
-                .with_producer_id(ProducerId(status.who.producer))
+                .with_producer_id(status.who.producer.0.into())
                 .with_producer_epoch(kafka_epoch(status.who.epoch))
                 .with_topics(topics.collect()),
         );
@@ -349,7 +353,12 @@ pub(super) async fn describe(
 /// Those that this node coordinates: clients ask every node.
 pub(super) async fn list(call: Call, request: ListTransactionsRequest) -> ListTransactionsResponse {
     let states = BTreeSet::from_iter(request.state_filters.iter().map(|state| state.as_str()));
-    let producers = BTreeSet::from_iter(request.producer_id_filters.iter().map(|id| id.0));
+    let producers = BTreeSet::from_iter(
+        request
+            .producer_id_filters
+            .iter()
+            .map(|id| ProducerId(id.0)),
+    );
     let lanes = call.session.caller.send(ListLocalTransactions).await;
     let lanes = lanes.unwrap_or_else(|error| vec![Err(error)]);
     let error_code = match lanes.iter().rev().find_map(|lane| lane.as_ref().err()) {
@@ -368,7 +377,7 @@ pub(super) async fn list(call: Call, request: ListTransactionsRequest) -> ListTr
              }| {
                 listed::TransactionState::default()
                     .with_transactional_id(text(&*id).into())
-                    .with_producer_id(ProducerId(producer))
+                    .with_producer_id(producer.0.into())
                     .with_transaction_state(text(state(phase)))
             },
         );

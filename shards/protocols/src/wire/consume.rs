@@ -7,6 +7,7 @@ use millrace_broker::api::{
     Fetch, FetchConverted, FetchFrom, FetchOptions, Fetched, Isolation, ListOffsets, Page, Read,
     Routing, STORED_BYTES_MAX, StartPosition, TopicHandle, damaged,
 };
+use millrace_model::Offset;
 use millrace_model::compression::Codec;
 use millrace_runtime::Permit;
 use millrace_state::filter::Filter;
@@ -91,7 +92,7 @@ impl Cursor {
                 &self.topic,
                 FetchFrom {
                     partition: self.partition.into(),
-                    offset: from,
+                    offset: Offset(from),
                     bytes_max,
                     records_max: Some(records_max),
                 },
@@ -114,7 +115,7 @@ impl Cursor {
                 .last()
                 .map(|stored| stored.batch().next_offset());
             self.window.from_offset = match last.is_none_or(|last| last <= delivered.next_offset) {
-                true => page.next_offset.min(end).max(from),
+                true => page.next_offset.0.min(end).max(from),
                 false => delivered.next_offset,
             };
             // Clients resume from the last record they got, so a gap must be passed here.
@@ -269,7 +270,7 @@ impl Subscription {
         let may_skip = (self.offset.is_none() && self.from_latest)
             || (!filter.is_all() && self.member.is_some());
         match session.caller.send(position).await {
-            Ok(committed) => Ok(committed),
+            Ok(committed) => Ok(committed.map(u64::from)),
             Err(error @ (Error::Transaction(_) | Error::Queue(_) | Error::Access(_))) => {
                 Err(error.into())
             }
@@ -288,9 +289,12 @@ impl Subscription {
         let mut cursor = self.cursor;
         cursor.window.from_offset = match self.offset.max(committed) {
             Some(offset) => offset,
-            None if self.from_latest => cursor
-                .isolation
-                .end(&cursor.extent(Routing::Forward).await?),
+            None if self.from_latest => {
+                cursor
+                    .isolation
+                    .end(&cursor.extent(Routing::Forward).await?)
+                    .0
+            }
             None => 0,
         };
         Ok(cursor)
@@ -368,8 +372,8 @@ pub(super) fn browse(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
         let Delivery {
             extent, delivered, ..
         } = delivery;
-        if from > extent.end {
-            return Err(extent.out_of_range(from).into());
+        if from > extent.end.0 {
+            return Err(extent.out_of_range(Offset(from)).into());
         }
         if let Some(offset) = delivered
             .first_offset
@@ -389,7 +393,7 @@ pub(super) fn browse(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
             "next_offset": next_offset,
             "earliest_offset": extent.start,
             "readable_end_offset": extent.stable_end(),
-            "has_more": next_offset < extent.stable_end().min(end_offset.unwrap_or(u64::MAX)),
+            "has_more": next_offset < extent.stable_end().0.min(end_offset.unwrap_or(u64::MAX)),
         }));
         reply.bytes.extend_from_slice(&delivery.frame);
         reply.permit = Some(delivery.permit);
@@ -420,7 +424,7 @@ pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal
     for position in &request.partitions {
         let from = FetchFrom {
             partition: position.partition.into(),
-            offset: position.offset,
+            offset: Offset(position.offset),
             bytes_max,
             records_max: None,
         };
@@ -494,8 +498,8 @@ pub(super) async fn finish_spliced(
 
 fn range(page: &Page) -> LogRange {
     LogRange {
-        earliest_offset: page.extent.start,
-        end_offset: page.extent.stable_end(),
-        next_offset: page.next_offset,
+        earliest_offset: page.extent.start.0,
+        end_offset: page.extent.stable_end().0,
+        next_offset: page.next_offset.0,
     }
 }

@@ -7,6 +7,7 @@ use millrace_broker::api::{
     DeleteGroup, DescribeGroup, GetGroupStatus, GroupAdminError, GroupDetails, GroupStatus,
     ListGroups, MemberView, Position, ResetGroup, ResetTo, SetGroupFilter,
 };
+use millrace_model::Offset;
 use millrace_state::Error;
 use millrace_state::filter::Filter;
 use millrace_state::kafka_groups::Phase;
@@ -123,9 +124,9 @@ fn described(call: &Call, name: String, details: GroupDetails) -> Reply {
     let position = |position: &Position| PositionDescription {
         topic: position.topic.name.clone(),
         partition: position.number,
-        committed: position.committed,
-        earliest: position.extent.map(|extent| extent.start),
-        end: position.extent.map(|extent| extent.end),
+        committed: position.committed.map(u64::from),
+        earliest: position.extent.map(|extent| extent.start.0),
+        end: position.extent.map(|extent| extent.end.0),
         lag: position.lag(),
         member: (owners.get(&(&*position.topic.name, position.number))).map(|&id| id.clone()),
     };
@@ -159,7 +160,7 @@ pub(super) fn reset(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal
     let to = match fields.required("to")? {
         ResetTarget::Earliest => ResetTo::Earliest,
         ResetTarget::Latest => ResetTo::Latest,
-        ResetTarget::Offset(offset) => ResetTo::Offset(offset),
+        ResetTarget::Offset(offset) => ResetTo::Offset(Offset(offset)),
     };
     let topic = call.session.caller.topic(name)?;
     let partition = fields.optional("partition")?;

@@ -6,6 +6,7 @@ use millrace_broker::api::{
     Claim, CommitOffsets, Committer, FetchOffsets, FetchedOffset, Heartbeat, JoinGroup, LeaveGroup,
     MemberError, Membership, NewOffset, NewOffsets, PendingOffsets, RegisterGroup, SyncGroup,
 };
+use millrace_model::Offset;
 use millrace_state::filter::Filter;
 use millrace_state::groups::Subscription;
 use millrace_state::offsets::check_group_name;
@@ -230,7 +231,7 @@ pub(super) fn commit(call: &Call, request: &Request<'_>) -> Result<Step, Refusal
     for (partition, offset) in pairs {
         let new = NewOffset {
             partition,
-            offset: Some(offset),
+            offset: Some(Offset(offset)),
             leader_epoch: -1,
             metadata: "",
         };
@@ -293,7 +294,7 @@ pub(super) fn fetch_offset(call: &Call, fields: Fields<'_, '_>) -> Result<Step, 
         });
         let offset = match fetched.await?.offsets.into_values().flatten().next() {
             Some((_, FetchedOffset::Committed(commit))) => commit.offset,
-            _ => 0,
+            _ => Offset::ZERO,
         };
         Ok(call.line(|line| _ = line.field("offset", offset)))
     })))

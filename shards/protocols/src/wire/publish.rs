@@ -76,9 +76,9 @@ pub(super) async fn serve(
     Ok(Step::Write(Box::pin(async move {
         match (publishing.await, ack) {
             (Ok(_), _) if silent => Reply::default(),
-            (Ok(written), None) => call.ok(|out| encode_publish_reply(out, written.last_offset)),
+            (Ok(written), None) => call.ok(|out| encode_publish_reply(out, written.last_offset.0)),
             (Ok(written), Some(mut ack)) => {
-                ack.last_offset = written.last_offset;
+                ack.last_offset = written.last_offset.0;
                 call.ok(|out| ack.encode(out))
             }
             (Err(error @ Error::StaleProducerEpoch { .. }), Some(ack)) => refuse(

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures_lite::future::or;
 use millrace_broker::api::{Parked, Routing, Subscribe};
+use millrace_model::Offset;
 use millrace_runtime::Task;
 use millrace_state::Error;
 use millrace_wire::v2::frame::Status;
@@ -79,7 +80,7 @@ impl Stream {
         })
     }
 
-    fn end(self, reason: &str, range: Option<(u64, u64)>) -> Reply {
+    fn end(self, reason: &str, range: Option<(Offset, Offset)>) -> Reply {
         let offset = self.cursor.window.from_offset;
         let mut out = Vec::new();
         self.cursor.call.frame(&mut out, Status::StreamEnd, |out| {

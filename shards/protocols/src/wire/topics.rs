@@ -351,8 +351,8 @@ async fn full_description(call: Call, topic: TopicHandle<Describe>) -> Result<Re
             leader: leader.map(|node| node.0),
             replicas: numbers(routes.replicas(lane)),
             in_sync: numbers(routes.in_sync(lane)),
-            earliest: extent.start,
-            end: extent.end,
+            earliest: extent.start.0,
+            end: extent.end.0,
             bytes: extent.bytes(),
         }
     };

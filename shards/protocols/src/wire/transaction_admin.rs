@@ -24,11 +24,11 @@ fn encode(call: &Call, info: TransactionInfo) -> TransactionDescription {
     let partitions = info.partitions.iter().map(|it| TransactionPartition {
         topic: it.topic.name.clone(),
         partition: it.partition,
-        first_offset: it.first_offset,
+        first_offset: it.first_offset.map(u64::from),
     });
     TransactionDescription {
         id: info.who.id.to_string(),
-        producer_id: info.who.producer,
+        producer_id: info.who.producer.0,
         epoch: info.who.epoch,
         state: state(info.phase).into(),
         aborted_by: info.revocation.map(|it| cause(it).into()),

@@ -10,6 +10,7 @@ use millrace_broker::api::{
 };
 use millrace_model::batch::Batch;
 use millrace_model::topic::partition_for_key;
+use millrace_model::{Offset, ProducerId};
 use millrace_runtime::Permit;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Partitioner;
@@ -44,7 +45,7 @@ pub(super) fn id(fields: Fields<'_, '_>) -> Result<Arc<str>, Refusal> {
 pub(super) fn transactor(fields: Fields<'_, '_>) -> Result<Transactor, Refusal> {
     Ok(Transactor {
         id: id(fields)?,
-        producer: fields.required(alias(fields, &["producerId", "producer_id"]))?,
+        producer: ProducerId(fields.required(alias(fields, &["producerId", "producer_id"]))?),
         epoch: fields.required("epoch")?,
     })
 }
@@ -108,7 +109,7 @@ fn write_producer(line: &mut OkWriter<'_>, who: Transactor) {
 
 pub(super) fn init(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let held = match fields.optional("held_epoch")? {
-        Some(epoch) => Some((fields.required("held_producer_id")?, epoch)),
+        Some(epoch) => Some((ProducerId(fields.required("held_producer_id")?), epoch)),
         None => None,
     };
     let init = Init {
@@ -215,7 +216,7 @@ pub(super) fn send_offsets(call: &Call, fields: Fields<'_, '_>) -> Result<Step, 
     for (partition, offset) in pairs {
         let new = NewOffset {
             partition,
-            offset: Some(offset),
+            offset: Some(Offset(offset)),
             leader_epoch: -1,
             metadata: "",
         };
@@ -270,7 +271,7 @@ pub(super) async fn publish(
         }
         // A retry must reach the partition that can recognise it.
         _ => {
-            let start = who.producer.wrapping_add(who.epoch) as u64;
+            let start = who.producer.0.wrapping_add(who.epoch) as u64;
             (start.wrapping_add(sequence) % u64::from(count)) as u32
         }
     };
@@ -308,7 +309,7 @@ pub(super) async fn publish_records(
 
     let who = Transactor {
         id: request.producer.id.into(),
-        producer: sent.producer_id(),
+        producer: ProducerId(sent.producer_id()),
         epoch: request.producer.epoch,
     };
     let records = Records::Sent {
@@ -321,7 +322,7 @@ pub(super) async fn publish_records(
     let publishing =
         publish::replicate(call, topic, request.partition.into(), records, permit).await?;
     Ok(finish_write(call, who, publishing, |call, _, written| {
-        call.ok(|out| encode_publish_reply(out, written.last_offset))
+        call.ok(|out| encode_publish_reply(out, written.last_offset.0))
     }))
 }
 

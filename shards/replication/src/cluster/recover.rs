@@ -4,6 +4,7 @@
 //! survivors need not agree on who the members were. Once they have all told each other how far
 //! their logs go, the longest log carries on alone, and the other nodes copy it.
 
+use millrace_model::Offset;
 use millrace_state::{Catalog, LaneId, LaneState, NodeId, ReplicaId};
 
 use super::supervisor::ReplicaSupervisor;
@@ -23,7 +24,7 @@ pub struct Kept {
     pub group_slots: usize,
     /// Each partition's topic and number, and the end of its committed records here.
     /// The end is `None` if this node has no copy.
-    pub partitions: Vec<(String, u32, Option<u64>)>,
+    pub partitions: Vec<(String, u32, Option<Offset>)>,
 }
 
 /// What a forced recovery does, or would do.
@@ -79,7 +80,7 @@ pub async fn recover(
                     state
                         .partitions()
                         .get(place.id)
-                        .map_or(0, |partition| partition.extent.end)
+                        .map_or(Offset::ZERO, |partition| partition.extent.end)
                 };
                 partitions.push((topic.name.clone(), number, state.as_ref().map(end)));
             }

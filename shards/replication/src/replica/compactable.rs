@@ -1,6 +1,7 @@
 //! A lane's entries, as the log's cleaner sees them when it compacts.
 
 use millrace_io::{Abort, Aborts, Bounds, Compactable, OwnerError, RecordKey, Retained, Role};
+use millrace_model::Offset;
 use millrace_model::batch::{self, Batch, Record};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::producers::Producer;
@@ -14,8 +15,8 @@ use crate::options::STORED_BYTES_MAX;
 fn bounds(state: &LaneState) -> Vec<Bounds> {
     let partitions = state.compactions().iter().map(|(id, compacted)| Bounds {
         stream: id.0,
-        end_offset: compacted.end.offset,
-        tombstone_end: compacted.tombstone_end,
+        end_offset: compacted.end.offset.0,
+        tombstone_end: compacted.tombstone_end.0,
     });
     // No reader sees a snapshot that has been replaced, so each replica removes it when it likes.
 
@@ -30,13 +31,13 @@ fn bounds(state: &LaneState) -> Vec<Bounds> {
 fn aborts(state: &LaneState, partition: PartitionId) -> Aborts {
     let table = state.participants().aborts();
     let known = table.of(partition).map(|(producer, offsets)| Abort {
-        producer,
-        first_offset: *offsets.start(),
-        marker_offset: *offsets.end(),
+        producer: producer.0,
+        first_offset: offsets.start().0,
+        marker_offset: offsets.end().0,
     });
     Aborts {
         known: known.collect(),
-        forgotten_through: Some(table.horizon(partition).offset).filter(|offset| *offset > 0),
+        forgotten_through: Some(table.horizon(partition).offset.0).filter(|offset| *offset > 0),
     }
 }
 
@@ -62,12 +63,15 @@ impl<M: Machine> Compactable for Owned<M> {
                 first_offset,
                 ..
             } => Role::Marker {
-                producer: id,
-                first_offset,
+                producer: id.0,
+                first_offset: first_offset.0,
                 is_abort: decision == Decision::Abort,
             },
-            producer => (producer.transaction())
-                .map_or(Role::Plain, |producer| Role::Transactional { producer }),
+            producer => {
+                (producer.transaction()).map_or(Role::Plain, |producer| Role::Transactional {
+                    producer: producer.0,
+                })
+            }
         }
     }
 

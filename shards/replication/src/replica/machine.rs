@@ -52,7 +52,7 @@ impl Machine for LaneState {
         };
         Ok(Some(Place {
             stream: appended.partition.0,
-            last_offset: appended.last_offset,
+            last_offset: appended.last_offset.0,
             append_ms: self.time_ms(),
             timestamp_max: Batch::parse(body)?.max_timestamp(),
             stream_bytes: appended.end_bytes,
@@ -94,11 +94,11 @@ impl Machine for LaneState {
             streams: (partitions.iter())
                 .map(|(id, partition)| StreamRule {
                     stream: id.0,
-                    start_offset: partition.extent.start,
+                    start_offset: partition.extent.start.0,
                     retention_ms: partition.rules.retention.effective_ms(None),
                     compaction: (partition.rules.tombstone_ms).map(|tombstone_ms| Compaction {
                         tombstone_ms,
-                        end_offset: partition.extent.stable_end(),
+                        end_offset: partition.extent.stable_end().0,
                     }),
                 })
                 .chain(streams.snapshotted().map(key_index::snapshot_rule))

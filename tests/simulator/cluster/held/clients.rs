@@ -290,7 +290,7 @@ impl Clients {
             Err(error) => return Err(error),
         };
         let fate = match decision {
-            Decision::Committed { offset } => Fate::PlacedEvent(offset),
+            Decision::Committed { offset } => Fate::PlacedEvent(offset.0),
             Decision::RolledBack => Fate::Never,
         };
         self.cluster.world.count(event, 1);

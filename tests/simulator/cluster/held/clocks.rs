@@ -30,7 +30,7 @@ impl Cluster {
         let lanes = self.replicas(place).into_iter();
         let ends =
             lanes.filter_map(|lane| Some(lane.state().partitions().get(place.id).ok()?.extent.end));
-        ends.max().unwrap()
+        ends.max().unwrap().0
     }
 
     async fn create_partition(&self) -> Placement {

@@ -15,6 +15,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use millrace_broker::LaneView;
 use millrace_broker::api::{PollChecks, ProducerGroup, UndecidedHalf};
+use millrace_model::Offset;
 use millrace_model::batch::Batch;
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Crash, Process};
@@ -103,7 +104,7 @@ impl Cluster {
             for (place, end) in places.iter().zip(&mut ends) {
                 for lane in self.replicas(*place) {
                     let partition = lane.state().partitions().get(place.id).copied();
-                    for offset in *end..partition.map_or(0, |it| it.extent.end) {
+                    for offset in *end..partition.map_or(0, |it| it.extent.end.0) {
                         (arrivals.borrow_mut()).insert((place.id.0, offset), latest_ms);
                         *end = offset + 1;
                     }
@@ -181,7 +182,7 @@ impl Cluster {
             if let Some((end, pending)) = count {
                 let later = found
                     .iter()
-                    .filter(|one| one.offset >= end && ledger.is_timer(one.number));
+                    .filter(|one| one.offset >= end.0 && ledger.is_timer(one.number));
                 let fired = later.count() as u64;
                 ensure!(
                     fired == pending,
@@ -211,7 +212,8 @@ impl Cluster {
             .get(place.id)
             .map_err(|error| error.to_string())?
             .extent
-            .end;
+            .end
+            .0;
         if end > 0 && !arrivals.borrow().contains_key(&(place.id.0, end - 1)) {
             return Err("the last arrival is not noted yet".into());
         }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
+use millrace_model::Offset;
 use millrace_model::batch::{self, TAG_HEADER};
 use millrace_model::queue::QueueCounts;
 use millrace_model::receipt::{LeaseId, Leased, Receipt};
@@ -50,13 +51,13 @@ impl Ledger {
     ) {
         let Leased { lease, attempt, .. } = *leased;
         let batches = batch::batches(leased.batches).map(Result::unwrap);
-        let mut offsets = lease.receipt().offsets().unwrap();
+        let mut offsets = Offset::each(lease.receipt().offsets().unwrap());
         for mut record in
             batches.flat_map(|batch| batch.records_in(batch.body()).map(Result::unwrap))
         {
-            let place = (lease.partition, record.offset);
+            let place = (lease.partition.0, record.offset);
             ensure!(
-                offsets.next() == Some(record.offset),
+                offsets.next() == Some(Offset(record.offset)),
                 "{place:?} is not in its lease"
             );
             ensure!(attempt <= ATTEMPTS, "{place:?} has had {attempt} attempts");
@@ -82,13 +83,13 @@ impl Ledger {
                 "a lease is lost: {place:?} has had attempt {attempt} twice"
             );
         }
-        ensure!(offsets.is_empty(), "{lease:?} lacks messages");
+        ensure!(offsets.next().is_none(), "{lease:?} lacks messages");
     }
 
     fn messages(&mut self, receipt: &Receipt) -> impl Iterator<Item = (&Place, &mut Message)> {
-        let (partition, offsets) = (receipt.lease.partition, receipt.offsets().unwrap());
+        let (partition, offsets) = (receipt.lease.partition.0, receipt.offsets().unwrap());
         self.0
-            .range_mut((partition, offsets.start)..(partition, offsets.end))
+            .range_mut((partition, offsets.start.0)..(partition, offsets.end.0))
     }
 
     pub fn sent(&mut self, receipt: &Receipt, settlement: Settlement, now: Duration) {

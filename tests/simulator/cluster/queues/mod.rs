@@ -445,11 +445,11 @@ impl Queue {
         {
             let lane = lanes.iter().find(|lane| lane.id == place.lane).unwrap();
             let extent = |id| lane.state().partitions().get(id).unwrap().extent;
-            total += extent(place.id).end;
-            letters += extent(dead_letter_partition.id).end;
-            kept.push((place.id.0, extent(place.id).start..extent(place.id).end));
+            total += extent(place.id).end.0;
+            letters += extent(dead_letter_partition.id).end.0;
+            kept.push((place.id.0, extent(place.id).start.0..extent(place.id).end.0));
             let mut offset = 0;
-            while offset < extent(dead_letter_partition.id).end {
+            while offset < extent(dead_letter_partition.id).end.0 {
                 let Ok(entries) = lane
                     .log()
                     .read(dead_letter_partition.id.0, offset, 1 << 20)

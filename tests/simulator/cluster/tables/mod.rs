@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use millrace_broker::LaneView;
 use millrace_broker::api::Page;
+use millrace_model::Offset;
 use millrace_model::batch::{Batch, BatchBuilder};
 use millrace_runtime::Host;
 use millrace_runtime::sim::Process;
@@ -235,10 +236,14 @@ impl Table {
                 };
                 let model = self.model.borrow().clone();
                 let offsets = page.batches.iter().flat_map(|it| offsets(&it.batch()));
-                let passed =
-                    rebuild.read(&model, offsets, page.next_offset, began..self.cluster.now());
+                let passed = rebuild.read(
+                    &model,
+                    offsets,
+                    page.next_offset.0,
+                    began..self.cluster.now(),
+                );
                 world.count("tables: records compacted away", passed);
-                if rebuild.position >= page.extent.end {
+                if rebuild.position >= page.extent.end.0 {
                     let is_judged = rebuild.check(&model, self.cluster.now(), TOMBSTONE_RETENTION);
                     world.count("tables: rebuilt", is_judged.into());
                     break;
@@ -257,7 +262,7 @@ impl Table {
         let mut offset = partition.map_err(|error| error.to_string())?.extent.start;
         let (mut found, mut bytes) = (Vec::new(), 0);
         loop {
-            let entries = lane.log().read(id.0, offset, 1 << 20).await;
+            let entries = lane.log().read(id.0, offset.0, 1 << 20).await;
             let entries = entries.map_err(|error| error.to_string())?;
             if entries.is_empty() {
                 return Ok((found, bytes));
@@ -266,7 +271,7 @@ impl Table {
                 let batch = Batch::parse(Entry::decode(data).unwrap().1).unwrap();
                 found.extend(offsets(&batch));
                 bytes += batch.bytes().len() as u64;
-                offset = batch.next_offset();
+                offset = Offset(batch.next_offset());
             }
         }
     }

@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 
-use millrace_model::Permission;
 use millrace_model::event::header;
+use millrace_model::{Offset, Permission};
 use millrace_replication::STORED_BYTES_MAX;
 use millrace_replication::replica::damaged;
 use millrace_state::Error;
@@ -46,7 +46,7 @@ pub struct ReplayProof {
     /// Whether no version is missing from the first to the stream's head, and that is as expected.
     pub is_unbroken: bool,
     /// The end offset of the stream's partition.
-    pub end_offset: u64,
+    pub end_offset: Offset,
 }
 
 /// Why a stream cannot be replayed.

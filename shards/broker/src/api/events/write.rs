@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use millrace_model::Permission;
+use millrace_model::{Offset, Permission};
 use millrace_replication::key_index;
 use millrace_runtime::{Permit, Task};
 use millrace_state::Error;
@@ -70,7 +70,7 @@ pub struct AppendingEvent {
 
 impl AppendingEvent {
     /// The event's offset, once it is replicated.
-    pub async fn offset(self) -> Result<u64, Error> {
+    pub async fn offset(self) -> Result<Offset, Error> {
         match self.publishing.await {
             Ok(written) => Ok(written.last_offset),
             // Every event there has an id, so a version that is taken has another event.

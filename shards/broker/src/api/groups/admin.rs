@@ -3,7 +3,7 @@
 
 use std::rc::Rc;
 
-use millrace_model::Permission;
+use millrace_model::{Offset, Permission};
 use millrace_state::filter::Filter;
 use millrace_state::offsets::Commit;
 use millrace_state::{Error, GroupError, Placement};
@@ -24,7 +24,7 @@ use crate::services::records::extents;
 pub enum ResetTo {
     Earliest,
     Latest,
-    Offset(u64),
+    Offset(Offset),
 }
 
 /// Moves a group that has no members in one topic.

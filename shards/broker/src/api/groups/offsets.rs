@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use millrace_model::Permission;
+use millrace_model::{Offset, Permission};
 use millrace_state::kafka_groups::Caller;
 use millrace_state::offsets::{Commit, Committed, METADATA_BYTES_MAX};
 use millrace_state::{Error, GroupError, PartitionId};
@@ -22,7 +22,7 @@ use crate::services::groups::{Claim, wait_for_stable_offsets};
 pub struct NewOffset<'a> {
     pub partition: i64,
     /// The next offset to read. `None` deletes the commit.
-    pub offset: Option<u64>,
+    pub offset: Option<Offset>,
     /// Negative if there is none.
     pub leader_epoch: i32,
     pub metadata: &'a str,
@@ -42,7 +42,7 @@ impl NewOffsets {
         topic: &TopicHandle<Read>,
         new: NewOffset<'_>,
     ) -> Result<PartitionId, Error> {
-        let commit = Commit::new(topic, new.partition, new.offset.unwrap_or(0))?;
+        let commit = Commit::new(topic, new.partition, new.offset.unwrap_or_default())?;
         if new.metadata.len() > METADATA_BYTES_MAX {
             return Err(GroupError::MetadataTooLarge.into());
         }

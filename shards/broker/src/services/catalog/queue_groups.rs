@@ -3,11 +3,12 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use millrace_model::QueueGroupId;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::queue_plan::QueueGroupRequest;
-use millrace_state::queues::{GroupChange, QueueGroupId};
+use millrace_state::queues::GroupChange;
 use millrace_state::{Error, LaneId};
 use serde::{Deserialize, Serialize};
 

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 
 use millrace_io::KeyRow;
+use millrace_model::Offset;
 use millrace_state::PartitionId;
 use millrace_state::streams::KeyHash;
 use rustc_hash::FxHashMap;
@@ -21,7 +22,7 @@ pub type HeadKey = (PartitionId, KeyHash);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Head {
     pub version: u64,
-    pub offset: u64,
+    pub offset: Offset,
     pub content: u64,
 }
 
@@ -29,7 +30,7 @@ impl From<KeyRow> for Head {
     fn from(row: KeyRow) -> Self {
         Self {
             version: row.order,
-            offset: row.offset,
+            offset: Offset(row.offset),
             content: row.value,
         }
     }

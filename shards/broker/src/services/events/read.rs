@@ -7,6 +7,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use futures_lite::future::yield_now;
 use millrace_io::KeyRow;
+use millrace_model::Offset;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_replication::replica::damaged;
@@ -63,7 +64,7 @@ impl EventPage {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct EventPosition {
     pub version: u64,
-    pub offset: u64,
+    pub offset: Offset,
 }
 
 /// What the key index has of a stream's events that are still kept.
@@ -173,7 +174,7 @@ impl EventReader {
             rows.await.map_err(damaged)
         };
         let found = rows(from..=to, count).await?;
-        if found.first().is_none_or(|row| row.offset >= start) {
+        if found.first().is_none_or(|row| row.offset >= start.0) {
             return Ok(found);
         }
         // Any number of rows may outlast their events for a while, and offsets rise with versions.
@@ -181,7 +182,7 @@ impl EventReader {
         while from < end {
             let middle = from + (end - from) / 2;
             match rows(middle..=to, 1).await?.first() {
-                Some(row) if row.offset < start => from = row.order + 1,
+                Some(row) if row.offset < start.0 => from = row.order + 1,
                 _ => end = middle,
             }
         }
@@ -223,7 +224,8 @@ impl EventReader {
                 return None;
             };
             // In place of an entry that has gone comes its neighbour, which may have no row here.
-            let row = rows[..done].binary_search_by_key(&records.base_offset, |row| row.offset);
+            let row =
+                rows[..done].binary_search_by_key(&records.base_offset, |row| Offset(row.offset));
             let event = records.event.filter(|event| event.stream == stream.key);
             row.ok()
                 .and(event)
@@ -254,7 +256,7 @@ impl EventReader {
                 .await?;
             let place = |row: &KeyRow| EventPosition {
                 version: row.order,
-                offset: row.offset,
+                offset: Offset(row.offset),
             };
             retained.first = retained.first.or(rows.first().map(place));
             retained.last = rows.last().map(place).or(retained.last);

@@ -8,6 +8,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_model::Offset;
 use millrace_runtime::Counter;
 use millrace_state::offsets::Committed;
 use millrace_state::partitions::Extent;
@@ -34,7 +35,7 @@ pub struct Position {
     pub topic: Arc<Topic>,
     pub number: u32,
     place: Placement,
-    pub committed: Option<u64>,
+    pub committed: Option<Offset>,
     /// `None` if the partition's lane did not answer.
     pub extent: Option<Extent>,
 }
@@ -42,8 +43,8 @@ pub struct Position {
 impl Position {
     /// The offsets still kept that the group has yet to commit.
     pub fn lag(&self) -> Option<u64> {
-        let next = |extent: &Extent| self.committed.unwrap_or(0).max(extent.start);
-        (self.extent).map(|extent| extent.end.saturating_sub(next(&extent)))
+        let next = |extent: &Extent| self.committed.unwrap_or_default().max(extent.start);
+        (self.extent).map(|extent| extent.end.distance_from(next(&extent)))
     }
 }
 
@@ -227,8 +228,8 @@ impl LagMonitor {
                 ?group,
                 topic = first.topic.name,
                 partition = first.number,
-                committed,
-                earliest,
+                committed = committed.0,
+                earliest = earliest.0,
                 partitions = overtaken.len(),
                 "retention has passed a group's position, and deleted records that it has not read"
             );

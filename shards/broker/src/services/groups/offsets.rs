@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_model::{Offset, ProducerId};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_state::entry::Change;
@@ -233,7 +234,7 @@ pub(super) struct PendingTransactions {
 impl LaneCall for PendingTransactions {
     const OP: Op = Op(70);
     type Feature = Groups;
-    type Reply = BTreeSet<(i64, u64)>;
+    type Reply = BTreeSet<(ProducerId, u64)>;
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
         let proposed = groups.lane.proposed_state();
@@ -285,7 +286,7 @@ pub(super) struct CommittedOffset {
 impl LaneCall for CommittedOffset {
     const OP: Op = Op(9);
     type Feature = Groups;
-    type Reply = Option<u64>;
+    type Reply = Option<Offset>;
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
         groups.lane.step(responder, || {
@@ -306,7 +307,7 @@ pub struct StartReading {
 impl LaneCall for StartReading {
     const OP: Op = Op(37);
     type Feature = Groups;
-    type Reply = Option<u64>;
+    type Reply = Option<Offset>;
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
         groups.lane.step(responder, || {
@@ -323,7 +324,11 @@ impl LaneCall for StartReading {
 }
 
 /// The group's commit, unless a transaction may be about to move it.
-fn stable_offset(lane: &Lane, group: &str, partition: PartitionId) -> Result<Option<u64>, Error> {
+fn stable_offset(
+    lane: &Lane,
+    group: &str,
+    partition: PartitionId,
+) -> Result<Option<Offset>, Error> {
     let proposed = lane.proposed_state();
     let mut pending = proposed.participants().pending_offsets(group, false);
     if pending.any(|(_, commits)| commits.contains_key(&partition)) {
@@ -335,7 +340,7 @@ fn stable_offset(lane: &Lane, group: &str, partition: PartitionId) -> Result<Opt
 
 /// Sends `call` to whichever node coordinates the group, and waits for a transaction that may be
 /// about to move the commit.
-pub async fn start_reading(router: &Router, call: StartReading) -> Result<Option<u64>, Error> {
+pub async fn start_reading(router: &Router, call: StartReading) -> Result<Option<Offset>, Error> {
     let lane = router.catalog().coordinator(&call.group);
     if router.catalog().cluster().protocol() >= FILTERS_PROTOCOL {
         return ask_until_stable(router, lane, call).await;

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use millrace_model::queue::{QueueCounts, QueueDescription};
+use millrace_model::{Offset, QueueGroupId};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_runtime::join_all;
 use millrace_state::entry::Change;
-use millrace_state::queues::{GroupChange, QueueChange, QueueGroupId, QueueId};
+use millrace_state::queues::{GroupChange, QueueChange, QueueId};
 use millrace_state::settings::Durability;
 use millrace_state::{Error, GroupError, LaneId, Placement, TopicId};
 use serde::{Deserialize, Serialize};
@@ -52,7 +53,7 @@ fn redrive(routes: &QueueRoutes, lane: &Lane, group: QueueGroupId) -> Result<u64
     let (route, mut total) = (routes.get(group)?, 0);
     let sources = route.all_sources(lane.id).iter();
     for source in sources.filter(|source| source.is_dead_letters) {
-        let offsets = deliverable(lane, source.queue.partition).unwrap_or(0..0);
+        let offsets = deliverable(lane, source.queue.partition).unwrap_or_default();
         let count = (lane.proposed_state().queues()).not_redriven(source.queue, offsets.clone());
         if count > 0 {
             propose_change(lane, QueueChange::redrive(source.queue, offsets.end));
@@ -64,7 +65,7 @@ fn redrive(routes: &QueueRoutes, lane: &Lane, group: QueueGroupId) -> Result<u64
 
 /// Holds some of a lane's queues, each with the offset to go on from.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Reset(Vec<(QueueId, u64)>);
+pub struct Reset(Vec<(QueueId, Offset)>);
 
 impl LaneCall for Reset {
     const OP: Op = Op(38);
@@ -147,9 +148,9 @@ impl QueueAdmin {
     pub async fn reset(
         &self,
         group: QueueGroupId,
-        offsets: impl Iterator<Item = (Placement, u64)>,
+        offsets: impl Iterator<Item = (Placement, Offset)>,
     ) -> Result<(), Error> {
-        let mut by_lane: BTreeMap<LaneId, Vec<(QueueId, u64)>> = BTreeMap::new();
+        let mut by_lane: BTreeMap<LaneId, Vec<(QueueId, Offset)>> = BTreeMap::new();
         for (place, offset) in offsets {
             let queue = QueueId {
                 partition: place.id,

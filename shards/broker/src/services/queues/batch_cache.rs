@@ -9,6 +9,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_model::Offset;
 use millrace_model::batch::{HEADER_BYTES, IndexedBatch, Record};
 use millrace_model::compression::Codec;
 use millrace_replication::replica::damaged;
@@ -30,11 +31,11 @@ const RANGE_BYTES: usize = 96;
 const READS_MAX: usize = 64;
 
 /// A partition, and the offset after a range's last.
-type Key = (PartitionId, u64);
+type Key = (PartitionId, Offset);
 
 /// Some offsets, and all the messages among them.
 struct CachedRange {
-    first: u64,
+    first: Offset,
     batch: Option<IndexedBatch>,
     /// What [`rewrites`] gave before it was read.
     rewrites: u64,
@@ -91,7 +92,7 @@ impl BatchCache {
         &self,
         reader: &Rc<Reader>,
         partition: PartitionId,
-        offset: u64,
+        offset: Offset,
         records: u32,
     ) -> Result<(), Error> {
         let lane = reader.lane();
@@ -124,12 +125,12 @@ impl BatchCache {
                 }
             };
             let range = CachedRange {
-                first: first.min(batch.base_offset()),
+                first: first.min(Offset(batch.base_offset())),
                 batch: Some(IndexedBatch::new(&batch, plain).map_err(damaged)?),
                 rewrites,
             };
             bytes += range.bytes();
-            first = batch.next_offset();
+            first = Offset(batch.next_offset());
             new.extend((range.first < first).then_some((first, range)));
         }
         if first < end {
@@ -163,7 +164,7 @@ impl Ranges {
     fn add(
         &mut self,
         partition: PartitionId,
-        new: Vec<(u64, CachedRange)>,
+        new: Vec<(Offset, CachedRange)>,
         bytes_max: usize,
         now: Duration,
     ) {
@@ -171,7 +172,7 @@ impl Ranges {
         self.trim(bytes_max, now);
         for (end, range) in new {
             // Compaction may have made one range of what were several.
-            let covered = (partition, range.first + 1)..(partition, end);
+            let covered = (partition, range.first.next())..(partition, end);
             self.by_end.extract_if(covered, |_, _| true).for_each(drop);
             self.by_age
                 .push_back(((partition, end), range.bytes(), now));
@@ -190,27 +191,27 @@ impl Ranges {
 }
 
 impl CachedPartition<'_> {
-    fn find(&self, offset: u64) -> Option<(Option<&IndexedBatch>, u64)> {
-        let after = (self.partition, offset + 1)..=(self.partition, u64::MAX);
+    fn find(&self, offset: Offset) -> Option<(Option<&IndexedBatch>, Offset)> {
+        let after = (self.partition, offset.next())..=(self.partition, Offset::MAX);
         let (&(_, end), range) = self.ranges.by_end.range(after).next()?;
         (range.first <= offset && range.rewrites == self.rewrites)
             .then_some((range.batch.as_ref(), end))
     }
 
     /// Appends the messages at `offsets` as batches. They have just been picked from here.
-    pub fn write(&self, mut offsets: Range<u64>, out: &mut Vec<u8>) {
+    pub fn write(&self, mut offsets: Range<Offset>, out: &mut Vec<u8>) {
         while !offsets.is_empty() {
             let (batch, end) = self.find(offsets.start).expect("it was picked");
-            batch.inspect(|batch| batch.write_part(offsets.clone(), out));
+            batch.inspect(|batch| batch.write_part(offsets.start.0..offsets.end.0, out));
             offsets.start = end;
         }
     }
 }
 
 impl millrace_state::queues::BatchSource for CachedPartition<'_> {
-    fn at(&self, offset: u64) -> Option<(impl Iterator<Item = Record<'_>>, u64)> {
+    fn at(&self, offset: Offset) -> Option<(impl Iterator<Item = Record<'_>>, Offset)> {
         let (batch, end) = self.find(offset)?;
-        let records = batch.map(|batch| batch.records_from(offset));
+        let records = batch.map(|batch| batch.records_from(offset.0));
         Some((records.into_iter().flatten(), end))
     }
 }
@@ -218,7 +219,7 @@ impl millrace_state::queues::BatchSource for CachedPartition<'_> {
 async fn read(
     reader: &Rc<Reader>,
     id: PartitionId,
-    offset: u64,
+    offset: Offset,
     records: u32,
 ) -> Result<Page, Error> {
     let want = Want {
@@ -256,16 +257,16 @@ mod tests {
         let mut ranges = Ranges::default();
         for first in 0..4 {
             let new = vec![(
-                first + 1,
+                Offset(first + 1),
                 CachedRange {
-                    first,
+                    first: Offset(first),
                     batch: None,
                     rewrites: 0,
                 },
             )];
             ranges.add(PartitionId(1), new, usize::MAX, RANGE_LIFE * first as u32);
         }
-        let ends = Vec::from_iter(ranges.by_end.keys().map(|(_, end)| *end));
+        let ends = Vec::from_iter(ranges.by_end.keys().map(|(_, end)| end.0));
         assert_eq!((ends, ranges.bytes), (vec![3, 4], 2 * RANGE_BYTES));
     }
 }

@@ -3,12 +3,12 @@
 use std::rc::Rc;
 
 use millrace_io::Find;
+use millrace_model::QueueGroupId;
 use millrace_model::batch::Record;
 use millrace_model::queue::{MessageStatus, QueueCounts};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_runtime::run_or_spawn;
-use millrace_state::queues::QueueGroupId;
 use millrace_state::{Catalog, LaneId, PartitionId, Topic};
 use serde::{Deserialize, Serialize};
 
@@ -90,7 +90,7 @@ pub async fn count_queues(lane: &Lane, route: &QueueRoute, rows: &mut usize) -> 
             stream_bytes_min: 0,
         };
         if let Some(oldest) = queues.oldest(queue, offsets)
-            && let Ok(found) = lane.log().find(queue.partition.0, oldest, first).await
+            && let Ok(found) = lane.log().find(queue.partition.0, oldest.0, first).await
             && let Some(place) = found.at
         {
             let age_ms = (lane

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::future::or;
+use millrace_model::Offset;
 use millrace_model::batch::{BatchBuilder, Record};
 use millrace_model::queue::dead_letter;
 use millrace_runtime::Signal;
@@ -207,7 +208,7 @@ impl DeadLetterMover {
             return Ok(false);
         };
         let mut records = records.peekable();
-        let found = records.peek().map_or(next, |record| record.offset);
+        let found = records.peek().map_or(next, |record| Offset(record.offset));
         if found > first {
             propose_change(
                 lane,
@@ -216,8 +217,8 @@ impl DeadLetterMover {
             return Ok(true);
         }
         let mut letters = BatchBuilder::new();
-        for (offset, record) in (first..end).zip(records) {
-            if record.offset != offset || letters.size() >= BATCH_BYTES {
+        for (offset, record) in Offset::each(first..end).zip(records) {
+            if record.offset != offset.0 || letters.size() >= BATCH_BYTES {
                 break;
             }
             origin.write(&mut letters, &record, exhausted.attempts);

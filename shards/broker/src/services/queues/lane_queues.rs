@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use millrace_model::Offset;
 use millrace_state::PartitionId;
 use millrace_state::entry::Change;
 use millrace_state::queues::QueueChange;
@@ -13,7 +14,7 @@ use crate::lane::Lane;
 pub(super) const SLICE_PAUSE: Duration = Duration::from_micros(20);
 
 /// The offsets of a partition that may be delivered, unless it is deleted.
-pub(super) fn deliverable(lane: &Lane, partition: PartitionId) -> Option<Range<u64>> {
+pub(super) fn deliverable(lane: &Lane, partition: PartitionId) -> Option<Range<Offset>> {
     let proposed = lane
         .proposed_state()
         .partitions()

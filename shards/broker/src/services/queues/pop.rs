@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::{or, pending, poll_once};
+use millrace_model::QueueGroupId;
 use millrace_runtime::{Budget, Permit};
 use millrace_state::catalog::TOPIC_OWNER_PROTOCOL;
 use millrace_state::filter::Filter;
-use millrace_state::queues::{Demand, GroupChange, QueueGroupId};
+use millrace_state::queues::{Demand, GroupChange};
 use millrace_state::{Error, LaneId};
 
 use super::lease::{Lease, total_bytes};

@@ -6,8 +6,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use millrace_model::QueueGroupId;
 use millrace_replication::cluster::Context;
-use millrace_state::queues::{QueueGroup, QueueGroupId, QueueId};
+use millrace_state::queues::{QueueGroup, QueueId};
 use millrace_state::{Catalog, Error, GroupError, LaneId, Topic};
 use rustc_hash::FxHashMap;
 

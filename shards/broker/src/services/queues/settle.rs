@@ -5,11 +5,12 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use millrace_model::QueueGroupId;
 use millrace_model::receipt::{Receipt, Settled};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_runtime::join_all;
-use millrace_state::queues::{QueueError, QueueGroupId, QueueId, Settlement, Staleness};
+use millrace_state::queues::{QueueError, QueueId, Settlement, Staleness};
 use millrace_state::settings::Durability;
 use millrace_state::transactions::{Decision, Participant, Transactor};
 use millrace_state::{Error, LaneId, PartitionId};
@@ -70,9 +71,9 @@ fn settle(
     receipt: &Receipt,
     settlement: Settlement,
 ) -> Settled<Error> {
-    let (catalog, id) = (lane.context.catalog(), QueueGroupId(receipt.lease.group));
+    let (catalog, id) = (lane.context.catalog(), receipt.lease.group);
     let queue = QueueId {
-        partition: PartitionId(receipt.lease.partition),
+        partition: receipt.lease.partition,
         group: id,
     };
     let group = match catalog.queue_groups().get(id) {
@@ -164,7 +165,7 @@ impl Settler {
         let mut results = vec![Err(unknown); receipts.len()];
         let mut by_lane: BTreeMap<LaneId, Vec<usize>> = BTreeMap::new();
         for (at, receipt) in receipts.iter().enumerate() {
-            let lane = LaneId(receipt.lease.lane);
+            let lane = receipt.lease.lane;
             if lane != LaneId::CATALOG && catalog.cluster().plan(lane).is_some() {
                 by_lane.entry(lane).or_default().push(at);
             }

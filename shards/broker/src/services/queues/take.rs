@@ -5,12 +5,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
+use millrace_model::QueueGroupId;
 use millrace_model::binary::put_with;
 use millrace_model::receipt::LeaseId;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_runtime::{Permit, run_or_spawn};
-use millrace_state::queues::{Demand, PickContext, PickEnd, Picked, QueueGroupId};
+use millrace_state::queues::{Demand, PickContext, PickEnd, Picked};
 use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneId, Outcome};
 use serde::{Deserialize, Serialize};
@@ -242,8 +243,8 @@ impl Taker<'_> {
                 topic: source.topic_name.clone(),
                 partition: source.number,
                 id: group.seal(LeaseId {
-                    lane: lane.id.0,
-                    partition: partition.0,
+                    lane: lane.id,
+                    partition,
                     first: grant.offsets.start,
                     count: (grant.offsets.end - grant.offsets.start) as u32,
                     version: grant.version,

@@ -12,8 +12,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::{or, pending};
+use millrace_model::QueueGroupId;
 use millrace_runtime::Signal;
-use millrace_state::queues::{QueueGroup, QueueGroupId};
+use millrace_state::queues::QueueGroup;
 use millrace_state::{Error, LaneId};
 
 use super::routes::{QueueRoute, QueueRoutes};

@@ -6,10 +6,10 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_model::QueueGroupId;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_runtime::run_or_spawn;
-use millrace_state::queues::QueueGroupId;
 use millrace_state::{Error, LaneId};
 use serde::{Deserialize, Serialize};
 

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_model::Offset;
 use millrace_model::batch::Batch;
 use millrace_replication::replica::{Replica, Stage};
 use millrace_replication::{Responder, STORED_BYTES_MAX};
@@ -68,7 +69,7 @@ fn dry_run(
 pub trait Scheduler {
     /// Proposes a batch that has passed its producer's checks, as `records` says but for its timers.
     /// Returns its last offset, or with [`Holding::All`] its last id.
-    fn hold(&self, holding: Holding, records: Records<'_>, body: Vec<u8>) -> Result<u64, Error>;
+    fn hold(&self, holding: Holding, records: Records<'_>, body: Vec<u8>) -> Result<Offset, Error>;
 }
 
 pub struct Appender {
@@ -167,7 +168,7 @@ pub fn check_and_propose(
         dry_run(lane.proposed_state().clone(), partition, &batches)?;
     }
     let mut written = Written {
-        last_offset: 0,
+        last_offset: Offset::ZERO,
         times: None,
         start_offset: lane
             .proposed_state()
@@ -197,7 +198,7 @@ pub fn check_and_propose(
             written.last_offset = scheduler.hold(holding, records, body)?;
             continue;
         }
-        written.last_offset = records.base_offset + u64::from(records.count) - 1;
+        written.last_offset = (records.base_offset + records.count.into()).previous();
         let records = Records {
             unpacked_bytes: new.unpacked_bytes,
             event: new.event,

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use millrace_model::Offset;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_replication::replica::damaged;
@@ -25,9 +26,9 @@ pub struct FindEpochEnd {
 impl LaneCall for FindEpochEnd {
     const OP: Op = Op(41);
     type Feature = Lane;
-    type Reply = u64;
+    type Reply = Offset;
 
-    fn serve(self, lane: &Rc<Lane>, responder: Responder<u64>) {
+    fn serve(self, lane: &Rc<Lane>, responder: Responder<Offset>) {
         let own = lane.clone();
         run_or_spawn(&*lane.host, async move {
             responder.send(epoch_end(&own, self.partition, self.extent, self.epoch).await);
@@ -36,7 +37,12 @@ impl LaneCall for FindEpochEnd {
 }
 
 /// Searches back from the end in growing steps, since after a failover the answer is near it.
-async fn epoch_end(lane: &Lane, id: PartitionId, extent: Extent, epoch: i32) -> Result<u64, Error> {
+async fn epoch_end(
+    lane: &Lane,
+    id: PartitionId,
+    extent: Extent,
+    epoch: i32,
+) -> Result<Offset, Error> {
     if epoch > lane.leader_epoch(id) {
         // It is from a deleted topic that had the same name.
         return Ok(extent.start);
@@ -44,9 +50,9 @@ async fn epoch_end(lane: &Lane, id: PartitionId, extent: Extent, epoch: i32) -> 
     let (mut low, mut high, mut end) = (extent.start, extent.end, extent.end);
     let mut step = 1_u64;
     while low < high {
-        let offset = high.saturating_sub(step).max(low.midpoint(high));
+        let offset = Offset(high.0.saturating_sub(step).max(low.0.midpoint(high.0)));
         step = step.saturating_mul(4);
-        let entries = lane.log().read(id.0, offset, 1).await.map_err(damaged)?;
+        let entries = lane.log().read(id.0, offset.0, 1).await.map_err(damaged)?;
         let Some(data) = entries.into_iter().next() else {
             high = offset;
             continue;
@@ -54,9 +60,9 @@ async fn epoch_end(lane: &Lane, id: PartitionId, extent: Extent, epoch: i32) -> 
         let stored = Stored::new(data, None)?;
         let batch = stored.batch();
         if batch.leader_epoch() <= epoch {
-            low = batch.next_offset().max(offset + 1);
+            low = Offset(batch.next_offset()).max(offset.next());
         } else {
-            end = end.min(batch.base_offset());
+            end = end.min(Offset(batch.base_offset()));
             high = offset.min(end);
         }
     }

@@ -1,6 +1,7 @@
 //! Filtered reads: a fetch whose batches keep only the records that a filter passes.
 
 use futures_lite::future::yield_now;
+use millrace_model::Offset;
 use millrace_model::batch::{Batch, BatchError, Retained};
 use millrace_model::compression::{Codec, SLICE_BYTES};
 use millrace_replication::STORED_BYTES_MAX;
@@ -61,7 +62,7 @@ impl Fetcher {
     async fn keep_matches(
         &self,
         page: &mut Page,
-        from: u64,
+        from: Offset,
         filter: &Filter,
         room: &mut usize,
     ) -> Result<usize, Error> {
@@ -72,7 +73,7 @@ impl Fetcher {
                 break;
             }
             let batch = stored.batch();
-            reached = batch.next_offset();
+            reached = Offset(batch.next_offset());
             let filtered = self.matches_in(&batch, from, filter).await;
             let (kept, bytes) = filtered.map_err(damaged)?;
             (scanned_bytes, since_yield) = (scanned_bytes + bytes, since_yield + bytes);
@@ -95,7 +96,7 @@ impl Fetcher {
     async fn matches_in(
         &self,
         batch: &Batch<'_>,
-        from: u64,
+        from: Offset,
         filter: &Filter,
     ) -> Result<(Retained, usize), BatchError> {
         if batch.is_control() {
@@ -111,7 +112,7 @@ impl Fetcher {
         let mut verdicts = Vec::new();
         for record in plain.records_in(plain.body()) {
             let record = record?;
-            verdicts.push(record.offset >= from && filter.matches(record.headers));
+            verdicts.push(record.offset >= from.0 && filter.matches(record.headers));
             if verdicts.len() % SLICE_RECORDS == 0 {
                 yield_now().await;
             }

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use millrace_io::{Find, Found};
+use millrace_model::Offset;
 use millrace_model::compression::Codec;
 use millrace_replication::cluster::Op;
 use millrace_replication::replica::damaged;
@@ -20,7 +21,7 @@ use crate::routing::{Call, Router};
 /// A record that a search by time found.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct TimedOffset {
-    pub offset: u64,
+    pub offset: Offset,
     pub timestamp_ms: i64,
 }
 
@@ -66,7 +67,7 @@ impl Search {
     /// The first record from `offset` on whose time is `timestamp_ms` or later.
     async fn first_since(
         &self,
-        mut offset: u64,
+        mut offset: Offset,
         timestamp_ms: i64,
     ) -> Result<Option<TimedOffset>, Error> {
         // The index remembers times of records that trimming or compaction has since removed.
@@ -77,17 +78,17 @@ impl Search {
                     first.get_or_insert(record);
                 }
             };
-            self.visit_batch(batch.last_offset, visit).await?;
+            self.visit_batch(Offset(batch.last_offset), visit).await?;
             if first.is_some() {
                 return Ok(first);
             }
-            offset = batch.last_offset + 1;
+            offset = Offset(batch.last_offset).next();
         }
         Ok(None)
     }
 
     /// The first record with the greatest time from `start` on.
-    async fn newest(&self, start: u64) -> Result<Option<TimedOffset>, Error> {
+    async fn newest(&self, start: Offset) -> Result<Option<TimedOffset>, Error> {
         let Some(batch) = self.find(start, Find::TimestampMax).await?.at else {
             return Ok(None);
         };
@@ -107,15 +108,19 @@ impl Search {
         Ok(newest)
     }
 
-    async fn find(&self, offset: u64, query: Find) -> Result<Found, Error> {
-        let found = self.reader.lane.log().find(self.partition.0, offset, query);
+    async fn find(&self, offset: Offset, query: Find) -> Result<Found, Error> {
+        let found = self
+            .reader
+            .lane
+            .log()
+            .find(self.partition.0, offset.0, query);
         found.await.map_err(damaged)
     }
 
     /// Visits the records of the batch that ends at `last_offset`, if it is still there.
     async fn visit_batch(
         &self,
-        last_offset: u64,
+        last_offset: Offset,
         mut visit: impl FnMut(TimedOffset),
     ) -> Result<(), Error> {
         let entry = self
@@ -131,7 +136,7 @@ impl Search {
             .filter(|_| last_offset >= start)
             .map(Stored::batch);
         let Some(batch) =
-            batch.filter(|batch| batch.base_offset() <= last_offset && !batch.is_control())
+            batch.filter(|batch| batch.base_offset() <= last_offset.0 && !batch.is_control())
         else {
             return Ok(());
         };
@@ -145,7 +150,7 @@ impl Search {
         for record in batch.records_in(plain) {
             let record = record.map_err(damaged)?;
             visit(TimedOffset {
-                offset: record.offset,
+                offset: Offset(record.offset),
                 timestamp_ms: record.timestamp,
             });
         }

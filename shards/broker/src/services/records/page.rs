@@ -1,6 +1,7 @@
 //! What a read asks for, and what it gets.
 
 use bytes::Bytes;
+use millrace_model::Offset;
 use millrace_model::batch::Batch;
 use millrace_replication::replica::damaged;
 use millrace_state::entry::{Change, Entry};
@@ -14,7 +15,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Want {
     pub place: Placement,
-    pub offset: u64,
+    pub offset: Offset,
     pub bytes_max: usize,
     /// A hint that saves reading far more than the caller will use.
     pub records_max: Option<u32>,
@@ -28,7 +29,7 @@ pub struct Stored {
     data: Bytes,
     pub batch: Bytes,
     pub unpacked_bytes: Option<u32>,
-    pub next_offset: u64,
+    pub next_offset: Offset,
     pub visibility: Visibility,
 }
 
@@ -40,7 +41,7 @@ impl Stored {
             return Err(damaged("the index names an entry that holds no records"));
         };
         Ok(Self {
-            next_offset: Batch::parse_exact(body).map_err(damaged)?.next_offset(),
+            next_offset: Offset(Batch::parse_exact(body).map_err(damaged)?.next_offset()),
             visibility: state.map_or(Visibility::Visible, |state| state.visibility(&records)),
             unpacked_bytes: records.unpacked_bytes,
             batch: data.slice(..body.len()),
@@ -75,7 +76,7 @@ pub struct Page {
     pub batches: Vec<Stored>,
     /// Where the next read starts. With no batches it still passes offsets that compaction emptied,
     /// or that the reader's isolation hides.
-    pub next_offset: u64,
+    pub next_offset: Offset,
 }
 
 /// What is left of a request's bytes, as it goes from lane to lane.

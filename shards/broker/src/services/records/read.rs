@@ -168,7 +168,7 @@ impl Reader {
 fn estimate(want: &Want, extent: &Extent, left: usize) -> (usize, usize) {
     // The first is too low where compaction has left gaps.
     let record_bytes = (extent.bytes().div_ceil(extent.end - extent.start))
-        .max(extent.end_bytes / extent.end) as usize;
+        .max(extent.end_bytes / extent.end.0) as usize;
     let bytes_of = |records: u64| record_bytes.saturating_mul(records as usize);
     // Twice the average, and room for the entries' own fields, so that the hint seldom cuts short.
     let hinted = |records: u32| bytes_of(2 * u64::from(records)).saturating_add(64 * 1024);

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use millrace_model::{Offset, ProducerId};
 use millrace_replication::replica::damaged;
 use millrace_runtime::{Budget, Permit};
 use millrace_state::producers::Producer;
@@ -47,13 +48,13 @@ impl Reader {
     pub async fn load(
         &self,
         partition: PartitionId,
-        offset: u64,
+        offset: Offset,
         bytes_max: usize,
     ) -> Result<Vec<Bytes>, Error> {
-        if let Some(entries) = self.lane.log().read_tail(partition.0, offset, bytes_max) {
+        if let Some(entries) = self.lane.log().read_tail(partition.0, offset.0, bytes_max) {
             return Ok(entries);
         }
-        self.load_from(partition.0, offset, bytes_max).await
+        self.load_from(partition.0, offset.0, bytes_max).await
     }
 
     /// Waits for a turn to read the disk. A read can bring one entry more than it allowed for, so
@@ -86,7 +87,7 @@ impl Reader {
         }
         self.resolve_visibility(partition, &mut stored).await?;
         // Compaction may have taken an abort's marker meanwhile, but only after its records.
-        let last_offset = stored[0].next_offset - 1;
+        let last_offset = stored[0].next_offset.previous().0;
         let found = self.lane.log().places(partition.0, last_offset, 1).await;
         let is_left =
             (found.map_err(damaged)?.pop()).is_some_and(|it| it.last_offset == last_offset);
@@ -143,7 +144,7 @@ const SEARCH_BYTES: usize = 256 << 10;
 impl Reader {
     /// Whether compaction can have removed a marker from `offset` on, since the log had made this
     /// many rewrites.
-    pub fn may_have_lost_markers(&self, id: PartitionId, offset: u64, rewrites: u64) -> bool {
+    pub fn may_have_lost_markers(&self, id: PartitionId, offset: Offset, rewrites: u64) -> bool {
         let state = self.lane.state();
         self.lane.log().compaction_rewrites() != rewrites
             && (state.compactions().get(id)).is_some_and(|it| offset < it.tombstone_end)
@@ -157,9 +158,10 @@ impl Reader {
     ) -> Result<(), Error> {
         let horizon = self.lane.state().participants().aborts().horizon(partition);
         // The batches of each producer that no marker has followed yet.
-        let mut unsettled: BTreeMap<i64, Vec<(usize, u64)>> = BTreeMap::new();
+        let mut unsettled: BTreeMap<ProducerId, Vec<(usize, Offset)>> = BTreeMap::new();
         let mut aborted = Vec::new();
-        let mut note = |unsettled: &mut BTreeMap<i64, Vec<(usize, u64)>>, stored: &Stored| {
+        let mut note = |unsettled: &mut BTreeMap<ProducerId, Vec<(usize, Offset)>>,
+                        stored: &Stored| {
             if let Producer::Marker {
                 id,
                 decision,
@@ -176,20 +178,20 @@ impl Reader {
         for (at, stored) in batches.iter().enumerate() {
             match (stored.visibility, stored.producer().transaction()) {
                 (Visibility::Forgotten, Some(producer)) => {
-                    let offset = stored.batch().base_offset();
+                    let offset = Offset(stored.batch().base_offset());
                     unsettled.entry(producer).or_default().push((at, offset));
                 }
                 _ => note(&mut unsettled, stored),
             }
         }
-        let mut offset = batches.last().map_or(u64::MAX, |last| last.next_offset);
+        let mut offset = batches.last().map_or(Offset::MAX, |last| last.next_offset);
         let mut searched_bytes = 0;
         while !unsettled.is_empty()
             && offset <= horizon.offset
             && searched_bytes < horizon.span_bytes
         {
             let entries = self.load(partition, offset, SEARCH_BYTES).await?;
-            offset = u64::MAX;
+            offset = Offset::MAX;
             for data in entries {
                 let stored = Stored::new(data, None)?;
                 note(&mut unsettled, &stored);

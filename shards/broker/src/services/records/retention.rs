@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use millrace_io::Find;
+use millrace_model::Offset;
 use millrace_replication::Responder;
 use millrace_state::entry::Change;
 use millrace_state::partitions::{Partition, Trim};
@@ -63,11 +64,11 @@ impl Housekeeper {
             if let Some(query) = self.query(partition, bytes_max, oldest) {
                 lookups += 1;
                 // The log reports damage itself, and one bad partition must not keep the rest.
-                if let Ok(found) = lane.log().find(id.0, partition.extent.start, query).await {
+                if let Ok(found) = lane.log().find(id.0, partition.extent.start.0, query).await {
                     oldest = found.at.map(|place| place.append_ms).or(Some(now_ms));
                     trims.extend(found.before.map(|place| Trim {
                         partition: id,
-                        start: place.last_offset + 1,
+                        start: Offset(place.last_offset).next(),
                         start_bytes: place.stream_bytes,
                     }));
                 }

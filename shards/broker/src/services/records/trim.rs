@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use millrace_io::Find;
+use millrace_model::Offset;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_replication::replica::damaged;
@@ -19,7 +20,7 @@ use crate::routing::LaneCall;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct TrimBefore {
     pub partition: PartitionId,
-    pub offset: u64,
+    pub offset: Offset,
 }
 
 impl LaneCall for TrimBefore {
@@ -45,7 +46,7 @@ impl TrimBefore {
         if offset > extent.end {
             return Err(extent.out_of_range(offset));
         }
-        let find = async |from, stream_bytes_min| {
+        let find = async |Offset(from), stream_bytes_min| {
             let query = Find::Retained {
                 append_ms_min: i64::MIN,
                 stream_bytes_min,

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use millrace_model::Offset;
 use millrace_replication::cluster::Op;
 use millrace_replication::{Answer, Responder};
 use millrace_state::{Error, LaneId, PartitionId, Placement};
@@ -22,7 +23,7 @@ const FORWARDED_WAIT_MAX: Duration = Duration::from_secs(1);
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Wait {
     ticket: Ticket,
-    wanted: Vec<(PartitionId, u64)>,
+    wanted: Vec<(PartitionId, Offset)>,
     timeout: Duration,
     isolation: Isolation,
 }
@@ -112,12 +113,12 @@ impl Drop for Parked {
 /// Resolves once any of these partitions has its offset or is deleted, and by `deadline`.
 pub(super) async fn wait_for(
     router: &Rc<Router>,
-    wanted: impl Iterator<Item = (Placement, u64)>,
+    wanted: impl Iterator<Item = (Placement, Offset)>,
     deadline: Duration,
     isolation: Isolation,
     routing: Routing,
 ) {
-    let mut by_lane: BTreeMap<LaneId, Vec<(PartitionId, u64)>> = BTreeMap::new();
+    let mut by_lane: BTreeMap<LaneId, Vec<(PartitionId, Offset)>> = BTreeMap::new();
     for (place, offset) in wanted {
         by_lane
             .entry(place.lane)

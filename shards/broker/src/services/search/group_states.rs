@@ -3,6 +3,7 @@
 
 use std::rc::Rc;
 
+use millrace_model::Offset;
 use millrace_model::batch::Batch;
 use millrace_model::find::Standing;
 use millrace_replication::Responder;
@@ -31,7 +32,7 @@ pub struct GroupCommits {
 
 impl Call for GroupCommits {
     const OP: Op = Op(32);
-    type Reply = Vec<(String, Vec<Option<u64>>)>;
+    type Reply = Vec<(String, Vec<Option<Offset>>)>;
 
     fn serve(self, router: &Rc<Router>, lane: LaneId, responder: Responder<Self::Reply>) {
         let id = router

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use futures_lite::future::yield_now;
 use millrace_io::{Find, KeyRow};
+use millrace_model::Offset;
 use millrace_model::batch::Batch;
 use millrace_model::find::FindPosition;
 use millrace_replication::cluster::Op;
@@ -76,7 +77,7 @@ impl Call for SearchPartitionAs {
                 search.cursor.position = timers::search(&timers, &mut search, due_ms, id).await?;
             }
             if let FindPosition::Log(offset) = search.cursor.position {
-                let search = &mut search;
+                let (search, offset) = (&mut search, Offset(offset));
                 LogSearch {
                     reader,
                     search,
@@ -98,7 +99,7 @@ struct LogSearch<'a> {
     reader: &'a Reader,
     search: &'a mut KeySearch,
     /// The first that has not been searched.
-    offset: u64,
+    offset: Offset,
 }
 
 impl LogSearch<'_> {
@@ -115,10 +116,10 @@ impl LogSearch<'_> {
                     (cursor.partition.saturating_add(1), FindPosition::default());
                 return Ok(());
             } else if self.search.budget.is_spent() {
-                cursor.position = FindPosition::Log(self.offset);
+                cursor.position = FindPosition::Log(self.offset.0);
                 return Ok(());
             }
-            let indexed_from = partition.indexed_from.unwrap_or(u64::MAX);
+            let indexed_from = partition.indexed_from.unwrap_or(Offset::MAX);
             let (entries, covered) = match self.offset >= indexed_from {
                 true => self.look_up(end).await?,
                 false => self.scan(end).await?,
@@ -134,12 +135,12 @@ impl LogSearch<'_> {
         }
     }
 
-    fn pass(&mut self, offset: u64) {
+    fn pass(&mut self, offset: Offset) {
         self.offset = self.offset.max(offset);
     }
 
     /// The next entries that the index names, and the offset up to which no other has a match.
-    async fn look_up(&mut self, end: u64) -> Result<(Vec<Bytes>, u64), Error> {
+    async fn look_up(&mut self, end: Offset) -> Result<(Vec<Bytes>, Offset), Error> {
         let lane = self.reader.lane();
         let (log_id, key) = (
             self.search.partition.0,
@@ -147,7 +148,7 @@ impl LogSearch<'_> {
         );
         let rows = lane
             .log()
-            .key_rows(log_id, key, self.offset..=end - 1, STEP_ROWS);
+            .key_rows(log_id, key, self.offset.0..=end.previous().0, STEP_ROWS);
         let rows = rows.await.map_err(damaged)?;
         self.search.budget.spend(rows.len() * ROW_EFFORT_BYTES);
         let in_range = rows
@@ -156,23 +157,26 @@ impl LogSearch<'_> {
         let offsets: Vec<u64> = in_range.map(|row| row.offset).collect();
         let wanted = &offsets[..offsets.len().min(self.search.budget.matches)];
         let (entries, done) = self.reader.load_each(log_id, wanted, STEP_BYTES).await?;
-        let after = |row: &KeyRow| row.offset + 1;
+        let after = |row: &KeyRow| Offset(row.offset).next();
         let after_rows = rows.get(STEP_ROWS - 1).map_or(end, after);
-        Ok((entries, offsets.get(done).copied().unwrap_or(after_rows)))
+        Ok((
+            entries,
+            offsets.get(done).copied().map_or(after_rows, Offset),
+        ))
     }
 
     /// The same, by reading on from the first entry that is late enough.
-    async fn scan(&mut self, end: u64) -> Result<(Vec<Bytes>, u64), Error> {
+    async fn scan(&mut self, end: Offset) -> Result<(Vec<Bytes>, Offset), Error> {
         let lane = self.reader.lane();
         let (log_id, mut from) = (self.search.partition.0, self.offset);
         if self.search.query.from_ms > i64::MIN {
             let found = lane
                 .log()
-                .find(log_id, from, Find::Timestamp(self.search.query.from_ms));
+                .find(log_id, from.0, Find::Timestamp(self.search.query.from_ms));
             let before = found.await.map_err(damaged)?.before;
-            from = before.map_or(from, |place| place.last_offset + 1);
+            from = before.map_or(from, |place| Offset(place.last_offset).next());
         }
-        let entries = self.reader.load_from(log_id, from, STEP_BYTES).await?;
+        let entries = self.reader.load_from(log_id, from.0, STEP_BYTES).await?;
         let bytes: usize = entries.iter().map(Bytes::len).sum();
         lane.counters.key_scanned_bytes.add(bytes as u64);
         let covered = if entries.is_empty() { end } else { from };
@@ -188,7 +192,7 @@ impl LogSearch<'_> {
             let mut is_committed = !batch.is_transactional();
             for record in records.iter() {
                 let record = record.map_err(damaged)?;
-                if record.offset >= self.offset && self.search.query.matches(&record) {
+                if record.offset >= self.offset.0 && self.search.query.matches(&record) {
                     is_committed = is_committed
                         || self
                             .reader
@@ -200,13 +204,13 @@ impl LogSearch<'_> {
                         return Ok(false);
                     }
                     self.search.add(&record, None);
-                    self.pass(record.offset + 1);
+                    self.pass(Offset(record.offset).next());
                 }
             }
             self.search.budget.spend(records.plain().len());
         }
         self.search.budget.spend(ROW_EFFORT_BYTES);
-        self.pass(batch.next_offset());
+        self.pass(Offset(batch.next_offset()));
         Ok(true)
     }
 }

@@ -1,6 +1,7 @@
 //! Taking timers in: checking a published batch's headers, and storing it as entries that each hold
 //! records with one due time.
 
+use millrace_model::Offset;
 use millrace_model::batch::{self, Batch, BatchBuilder, BatchError, Retained};
 use millrace_model::compression::Codec;
 use millrace_model::timer::When;
@@ -169,7 +170,7 @@ pub async fn find_timers(
 }
 
 impl Scheduler for Timers {
-    fn hold(&self, holding: Holding, records: Records<'_>, body: Vec<u8>) -> Result<u64, Error> {
+    fn hold(&self, holding: Holding, records: Records<'_>, body: Vec<u8>) -> Result<Offset, Error> {
         self.check_clock()?;
         let body = expand(body).map_err(Error::invalid_delay)?;
         let batch = Batch::parse(&body).map_err(Error::invalid_delay)?;
@@ -196,7 +197,7 @@ impl Scheduler for Timers {
                 producer: records.producer,
             };
             self.lane.propose(Change::Held(accept), Vec::new());
-            return Ok(first_id + last_delta);
+            return Ok(Offset(first_id + last_delta));
         }
         let mut is_timer = is_timer.into_iter();
         let rest = batch.retain(body.len(), |_| is_timer.next() == Some(false));
@@ -205,7 +206,7 @@ impl Scheduler for Timers {
             Retained::Some(rest) => rest,
             Retained::Nothing => batch::empty(0..last_delta + 1),
         };
-        batch::set_base_offset(&mut rest, records.base_offset);
+        batch::set_base_offset(&mut rest, records.base_offset.0);
         batch::set_leader_epoch(&mut rest, self.lane.leader_epoch(partition));
         let count = store_timers(self, partition, first_id, timers, now_ms);
         let kept = u64::from(records.count).saturating_sub(count);

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_model::ProducerId;
 use millrace_replication::limits::{TRANSACTIONS_KEY, log_refusal};
 use millrace_runtime::Counter;
 use millrace_state::Error;
@@ -22,7 +23,7 @@ pub(super) type Plan = Result<Vec<CoordinatorStep>, Error>;
 
 /// A Kafka producer's latest EndTxn.
 struct LastEnd {
-    producer: i64,
+    producer: ProducerId,
     connected_at: Duration,
 }
 

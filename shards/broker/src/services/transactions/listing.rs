@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use millrace_model::{Offset, ProducerId};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_state::PartitionId;
@@ -48,7 +49,7 @@ impl LaneCall for ListStatuses {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ListedId {
     pub id: Arc<str>,
-    pub producer: i64,
+    pub producer: ProducerId,
     pub phase: Phase,
 }
 
@@ -81,13 +82,13 @@ pub struct OpenPartition {
     pub id: Arc<str>,
     pub partition: PartitionId,
     /// Readers of committed records stop here. `None` if it has written nothing yet.
-    pub first_offset: Option<u64>,
+    pub first_offset: Option<Offset>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum ListOpenPartitions {
     Among(BTreeSet<PartitionId>),
-    OfProducer(i64),
+    OfProducer(ProducerId),
 }
 
 impl LaneCall for ListOpenPartitions {
@@ -109,7 +110,7 @@ impl LaneCall for ListOpenPartitions {
             };
             found.extend(open.partitions().filter(is_wanted).map(describe));
         }
-        found.sort_by_key(|it| it.first_offset.unwrap_or(u64::MAX));
+        found.sort_by_key(|it| it.first_offset.unwrap_or(Offset::MAX));
         found.truncate(OPEN_PARTITIONS_MAX);
         responder.send(Ok(found));
     }
@@ -119,7 +120,7 @@ impl LaneCall for ListOpenPartitions {
 /// another epoch.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct FindTransactionalId {
-    pub producer: i64,
+    pub producer: ProducerId,
     /// As [`kafka_epoch`] gives it.
     pub epoch: i16,
 }

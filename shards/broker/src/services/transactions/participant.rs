@@ -4,7 +4,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use millrace_model::batch;
+use millrace_model::{ProducerId, batch};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_runtime::Counter;
@@ -107,19 +107,19 @@ impl TransactionParticipant {
         }
     }
 
-    pub fn propose(&self, producer: i64, step: ParticipantStep) {
+    pub fn propose(&self, producer: ProducerId, step: ParticipantStep) {
         self.lane
             .propose(Change::Participant { producer, step }, Vec::new());
     }
 
     /// Whether this lane has closed the producer's transaction with this number, or a later one.
-    pub fn has_ended(&self, producer: i64, number: u64) -> bool {
+    pub fn has_ended(&self, producer: ProducerId, number: u64) -> bool {
         let proposed = self.lane.proposed_state();
         proposed.participants().is_past(producer, number)
     }
 
     /// The producer's transaction that is open on this lane.
-    pub fn open(&self, producer: i64) -> Option<Arc<Open>> {
+    pub fn open(&self, producer: ProducerId) -> Option<Arc<Open>> {
         let proposed = self.lane.proposed_state();
         proposed.participants().get(producer).cloned()
     }
@@ -174,14 +174,14 @@ impl TransactionParticipant {
 
     /// A coordinator begins a transaction only once the last has ended on every lane that it knows
     /// of. So an older one that is open here was never recorded, and cannot have committed.
-    fn abort_older(&self, producer: i64, number: u64) {
+    fn abort_older(&self, producer: ProducerId, number: u64) {
         if let Some(open) = self.open(producer).filter(|open| open.number < number) {
             self.abort(producer, &open);
         }
     }
 
     /// Aborts a transaction on this lane alone. Its coordinator must not know that it is here.
-    pub fn abort(&self, producer: i64, open: &Open) {
+    pub fn abort(&self, producer: ProducerId, open: &Open) {
         let (id, epoch) = (open.id.clone(), open.epoch);
         let who = Transactor {
             id,
@@ -204,7 +204,7 @@ impl TransactionParticipant {
             .collect();
         let commits = decision == Decision::Commit;
         for (partition, first_offset) in written {
-            let bytes = batch::marker(producer, kafka_epoch(epoch), commits, lane.host.wall_ms());
+            let bytes = batch::marker(producer.0, kafka_epoch(epoch), commits, lane.host.wall_ms());
             let marker = Producer::Marker {
                 name: Box::from(&*who.id),
                 id: producer,

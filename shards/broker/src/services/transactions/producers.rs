@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use millrace_model::{Offset, ProducerId};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_state::PartitionId;
@@ -19,14 +20,14 @@ pub const PRODUCERS_LISTED_MAX: usize = 65_536;
 /// A producer, in the terms of Kafka's DescribeProducers.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct ProducerInfo {
-    pub id: i64,
+    pub id: ProducerId,
     pub epoch: i32,
     /// `None` for a Wire v2 producer.
     pub last_sequence: Option<i32>,
     /// Since 1970.
     pub last_written_ms: i64,
     /// The first offset of its open transaction.
-    pub transaction_start: Option<u64>,
+    pub transaction_start: Option<Offset>,
 }
 
 /// Asks for up to `count_max` producers, and one more if there are more. Those of Wire v2 are listed
@@ -50,7 +51,7 @@ impl LaneCall for ListProducers {
 impl ListProducers {
     fn list(&self, lane: &Lane) -> Vec<ProducerInfo> {
         let (state, count) = (lane.state(), self.count_max.min(PRODUCERS_LISTED_MAX) + 1);
-        let describe = |(id, history): (i64, &History)| ProducerInfo {
+        let describe = |(id, history): (ProducerId, &History)| ProducerInfo {
             id,
             epoch: history.epoch as i32,
             last_sequence: Some(history.next_sequence.wrapping_sub(1) as i32 & i32::MAX),

@@ -8,6 +8,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_model::ProducerId;
 use millrace_runtime::Host;
 use millrace_state::Error;
 use millrace_state::transactions::{CoordinatorStep, Decision, Open, Phase, Revocation, TxnError};
@@ -30,8 +31,8 @@ const FORGOTTEN_MAX: usize = 256;
 /// A task for one producer's transaction.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Job {
-    Complete(i64),
-    CheckOrphan(i64),
+    Complete(ProducerId),
+    CheckOrphan(ProducerId),
 }
 
 /// What one lane remembers between sweeps. A transaction is its producer and its number.
@@ -39,9 +40,9 @@ pub(super) struct Sweeper {
     coordinator: Rc<TransactionCoordinator>,
     participant: Rc<TransactionParticipant>,
     /// The transactions that were ending at the last sweep.
-    ending: RefCell<BTreeSet<(i64, u64)>>,
+    ending: RefCell<BTreeSet<(ProducerId, u64)>>,
     /// Those that were open on the lane at the last check for orphans.
-    open: RefCell<BTreeSet<(i64, u64)>>,
+    open: RefCell<BTreeSet<(ProducerId, u64)>>,
     running: RefCell<BTreeSet<Job>>,
 }
 
@@ -167,7 +168,7 @@ impl Sweeper {
 async fn abort_if_orphaned(
     router: Rc<Router>,
     participant: Rc<TransactionParticipant>,
-    producer: i64,
+    producer: ProducerId,
     open: Arc<Open>,
 ) {
     let (id, request) = (open.id.clone(), CoordinatorRequest::Complete);

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_model::Offset;
 use millrace_replication::Responder;
 use millrace_state::compaction::Compacted;
 use millrace_state::entry::Change;
@@ -107,7 +108,11 @@ impl Compactor {
     }
 
     /// Every replica has compacted the partition below `everywhere`.
-    async fn decide(&mut self, review: &mut Review, everywhere: u64) -> Result<Compacted, Error> {
+    async fn decide(
+        &mut self,
+        review: &mut Review,
+        everywhere: Offset,
+    ) -> Result<Compacted, Error> {
         let (lane, mut compacted) = (&*self.lane, review.compacted());
         if let Some(tombstone_ms) = review.partition.rules.tombstone_ms {
             compacted.finish(everywhere, lane.clock.stamp_ms(), tombstone_ms);

@@ -4,6 +4,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_model::Offset;
 use millrace_replication::Responder;
 use millrace_replication::cluster::{Channel, Op, Traffic, encode};
 use millrace_runtime::join_all;
@@ -22,7 +23,7 @@ pub struct CleanOffsets(Vec<PartitionId>);
 
 impl Call for CleanOffsets {
     const OP: Op = Op(39);
-    type Reply = (ReplicaId, Vec<u64>);
+    type Reply = (ReplicaId, Vec<Offset>);
 
     fn serve(self, shard: &Rc<Router>, id: LaneId, responder: Responder<Self::Reply>) {
         let lane = shard.feature::<Lane>(id);
@@ -34,13 +35,13 @@ impl Call for CleanOffsets {
 }
 
 /// Below this offset, this replica serves no record that compaction is to remove.
-pub fn clean_offset(lane: &Lane, id: PartitionId) -> u64 {
-    let start = lane.extent(id).map_or(0, |extent| extent.start);
-    lane.log().progress(id.0).clean_offset.max(start)
+pub fn clean_offset(lane: &Lane, id: PartitionId) -> Offset {
+    let start = lane.extent(id).map_or(Offset::ZERO, |extent| extent.start);
+    Offset(lane.log().progress(id.0).clean_offset).max(start)
 }
 
 /// For each partition, an offset below which every replica has compacted it.
-pub async fn clean_everywhere(lane: &Lane, reviews: &[Review]) -> Vec<u64> {
+pub async fn clean_everywhere(lane: &Lane, reviews: &[Review]) -> Vec<Offset> {
     let mut everywhere = Vec::new();
     // The places in `reviews` of those that have news, and how far this replica has got.
     let mut asked = Vec::new();
@@ -71,7 +72,7 @@ pub async fn clean_everywhere(lane: &Lane, reviews: &[Review]) -> Vec<u64> {
     everywhere
 }
 
-async fn ask(lane: &Lane, member: ReplicaId, call: &CleanOffsets) -> Option<Vec<u64>> {
+async fn ask(lane: &Lane, member: ReplicaId, call: &CleanOffsets) -> Option<Vec<Offset>> {
     lane.context.cluster_status().status(member.node())?;
     let channel = Channel {
         group: lane.id,
@@ -79,6 +80,6 @@ async fn ask(lane: &Lane, member: ReplicaId, call: &CleanOffsets) -> Option<Vec<
     };
     let to = (member.node(), channel);
     let answer = (lane.context).call(to, CleanOffsets::OP, vec![encode(call)], REPLY_TIMEOUT);
-    let ((replica, offsets), _): ((ReplicaId, Vec<u64>), _) = answer.await.ok()?;
+    let ((replica, offsets), _): ((ReplicaId, Vec<Offset>), _) = answer.await.ok()?;
     (replica == member && offsets.len() == call.0.len()).then_some(offsets)
 }

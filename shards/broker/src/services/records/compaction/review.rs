@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use millrace_model::Offset;
 use millrace_state::PartitionId;
 use millrace_state::compaction::Compacted;
 use millrace_state::partitions::{Extent, Partition, Rules};
@@ -28,7 +29,7 @@ impl Review {
         (self.decided.clone()).unwrap_or_else(|| Compacted::new(self.extent()))
     }
 
-    pub fn trim(&mut self, start: u64, start_bytes: u64) {
+    pub fn trim(&mut self, start: Offset, start_bytes: u64) {
         let extent = &mut self.partition.extent;
         extent.start = extent.start.max(start);
         extent.start_bytes = extent.start_bytes.max(start_bytes);

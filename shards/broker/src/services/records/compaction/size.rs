@@ -8,6 +8,7 @@ use std::ops::{ControlFlow, Range};
 use std::time::Duration;
 
 use millrace_io::{Place, Progress};
+use millrace_model::Offset;
 use millrace_replication::replica::damaged;
 use millrace_state::compaction::Boundary;
 use millrace_state::{Error, PartitionId};
@@ -24,7 +25,7 @@ const REST_FACTOR: u32 = 20;
 #[derive(Default)]
 struct Measured {
     /// The cleaner's progress and the partition's start, when it was last summed.
-    at: Option<(Progress, u64)>,
+    at: Option<(Progress, Offset)>,
     rests_until: Duration,
 }
 
@@ -59,7 +60,7 @@ impl Sizes {
             measured.at = now;
         }
         if let Some(last) = excess(lane, review, goes_on).await? {
-            review.trim(last.last_offset + 1, last.stream_bytes);
+            review.trim(Offset(last.last_offset).next(), last.stream_bytes);
         }
         measured.rests_until = began + (lane.host.now() - began) * REST_FACTOR;
         Ok(())
@@ -71,17 +72,19 @@ impl Sizes {
 async fn visit(
     lane: &Lane,
     id: PartitionId,
-    mut offsets: Range<u64>,
+    mut offsets: Range<Offset>,
     mut visitor: impl FnMut(&Place, u64) -> ControlFlow<()>,
 ) -> Result<(), Error> {
     let mut bytes_before = 0;
     while !offsets.is_empty() {
         let places = lane
             .log()
-            .sized_places(id.0, offsets.start, BATCHES_PER_SLICE);
+            .sized_places(id.0, offsets.start.0, BATCHES_PER_SLICE);
         let places = places.await.map_err(damaged)?;
-        offsets.start = places.last().map_or(u64::MAX, |it| it.0.last_offset + 1);
-        for (place, entry_bytes) in places.iter().filter(|it| it.0.last_offset < offsets.end) {
+        offsets.start = places
+            .last()
+            .map_or(Offset::MAX, |it| Offset(it.0.last_offset).next());
+        for (place, entry_bytes) in places.iter().filter(|it| it.0.last_offset < offsets.end.0) {
             let appended = Some(place.stream_bytes.saturating_sub(bytes_before));
             let bytes = appended.filter(|bytes| *bytes > 0).unwrap_or(u64::MAX);
             bytes_before = place.stream_bytes;
@@ -94,7 +97,7 @@ async fn visit(
     Ok(())
 }
 
-async fn stored_bytes(lane: &Lane, id: PartitionId, offsets: Range<u64>) -> Result<u64, Error> {
+async fn stored_bytes(lane: &Lane, id: PartitionId, offsets: Range<Offset>) -> Result<u64, Error> {
     let mut total = 0;
     let add = |_: &Place, bytes| {
         total += bytes;

@@ -4,6 +4,7 @@
 //! so the *window* of the newest `segment.ms` and `segment.bytes` takes its place.
 
 use millrace_io::{Find, Found};
+use millrace_model::Offset;
 use millrace_replication::replica::damaged;
 use millrace_state::compaction::Boundary;
 use millrace_state::settings::Compaction;
@@ -66,14 +67,14 @@ async fn first_kept(
         append_ms_min,
         stream_bytes_min,
     };
-    let found = lane.log().find(review.id.0, review.extent().start, query);
+    let found = lane.log().find(review.id.0, review.extent().start.0, query);
     found.await.map_err(damaged)
 }
 
 /// The boundary before the batch that a search found.
 fn before(found: Found) -> Boundary {
     found.before.map_or(Boundary::default(), |place| Boundary {
-        offset: place.last_offset + 1,
+        offset: Offset(place.last_offset).next(),
         bytes: place.stream_bytes,
     })
 }
@@ -112,7 +113,7 @@ async fn compactable(lane: &Lane, review: &Review, policy: &Compaction) -> Resul
     if old_enough.offset <= stable_end {
         return Ok(old_enough);
     }
-    let open = lane.log().places(review.id.0, stable_end, 1).await;
+    let open = lane.log().places(review.id.0, stable_end.0, 1).await;
     let bytes = (open.map_err(damaged)?.first()).map_or(0, |place| place.stream_bytes);
     let found = first_kept(lane, review, i64::MIN, bytes.saturating_sub(1)).await?;
     Ok(before(found))
