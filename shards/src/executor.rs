@@ -71,17 +71,17 @@ pub(crate) struct Thread {
     pub handle: ExecutorJoinHandle<()>,
 }
 
-pub(crate) fn spawn(index: usize, plan: &CoreSetup) -> Result<Thread, StartError> {
+pub(crate) fn spawn(index: usize, setup: &CoreSetup) -> Result<Thread, StartError> {
     let (inbox, jobs) = async_channel::bounded::<Job>(INBOX_MAX);
     let (report, opened) = mpsc::sync_channel(1);
-    let own_plan = plan.clone();
-    let handle = LocalExecutorBuilder::new(Placement::Fixed(plan.options.cores[index]))
+    let own_setup = setup.clone();
+    let handle = LocalExecutorBuilder::new(Placement::Fixed(setup.options.cores[index]))
         .name(&format!("shard{index}"))
-        .spin_before_park(plan.options.spin)
+        .spin_before_park(setup.options.spin)
         .preempt_timer(PREEMPT_NEVER)
         .io_memory(IO_MEMORY_BYTES)
         .spawn(move || async move {
-            let core = match Core::open(index, own_plan).await {
+            let core = match Core::open(index, own_setup).await {
                 Ok(core) => core,
                 Err(error) => return drop(report.send(Err(error))),
             };
@@ -90,7 +90,7 @@ pub(crate) fn spawn(index: usize, plan: &CoreSetup) -> Result<Thread, StartError
                 core.shard.host().spawn(job(core.clone()));
             }
         })
-        .map_err(|error| plan.failure(index, error))?;
+        .map_err(|error| setup.failure(index, error))?;
     Ok(Thread {
         inbox,
         opened,
@@ -99,15 +99,18 @@ pub(crate) fn spawn(index: usize, plan: &CoreSetup) -> Result<Thread, StartError
 }
 
 impl Core {
-    async fn open(index: usize, plan: CoreSetup) -> Result<Rc<Self>, StartError> {
-        let roots = [&plan.layout.metadata_dir, &plan.layout.data_dir];
+    async fn open(index: usize, setup: CoreSetup) -> Result<Rc<Self>, StartError> {
+        let roots = [&setup.layout.metadata_dir, &setup.layout.data_dir];
         let [metadata, data] = roots.map(|root| root.join(IDENTITY_FILE));
         let disk = UringDisk::new(&[&metadata, &data]).await.map_err(|error| {
             let reason = format!("the store's file system does not allow direct I/O: {error}");
-            plan.failure(index, reason)
+            setup.failure(index, reason)
         })?;
-        let (host, node) = (Rc::new(UringHost::new(plan.epoch)), plan.options.node_id());
-        let peers = plan
+        let (host, node) = (
+            Rc::new(UringHost::new(setup.epoch)),
+            setup.options.node_id(),
+        );
+        let peers = setup
             .credentials
             .map(|credentials| Peers::new(host.clone(), node, credentials));
         let shard = Shard::open(Setup {
@@ -115,13 +118,14 @@ impl Core {
             host,
             disk: Rc::new(disk),
             network: peers.clone().map(|peers| peers as _),
-            options: plan.options,
-            layout: plan.layout,
-            usage: plan.usage,
+            options: setup.options,
+            layout: setup.layout,
+            usage: setup.usage,
         })
         .await?;
         peers.iter().for_each(|peers| shard.attach(peers));
-        let connections = Connections::start(shard.api().clone(), plan.workers, adapter_counters());
+        let connections =
+            Connections::start(shard.api().clone(), setup.workers, adapter_counters());
 
         Ok(Rc::new(Self {
             shard,

@@ -87,7 +87,7 @@ impl Handle {
         health
     }
 
-    /// Fetches the shards' figures for the next scrape. Shards count in plain memory of their own.
+    /// Fetches the shards' metrics for the next scrape. Shards count in plain memory of their own.
     pub fn refresh_metrics(&self, timeout: Duration) {
         let readings = self.gather_all(timeout, |core| {
             let mut samples = core.shard.metrics();

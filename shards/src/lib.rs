@@ -29,7 +29,7 @@ pub use millrace_replication::peers::{Credentials, CredentialsError, TlsFiles};
 pub use millrace_replication::{ClusterOptions, Options};
 pub use node::{Endpoint, Listeners, Node};
 pub use offline::{
-    LogName, Meaning, OfflineError, RecoverError, RestoreError, StoppedStore, recover_stopped,
+    DecodedEntry, LogName, OfflineError, RecoverError, RestoreError, StoppedStore, recover_stopped,
     restore,
 };
 pub use store::{Store, StoreError};

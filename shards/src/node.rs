@@ -74,7 +74,7 @@ impl Node {
         security: &Security,
         registry: &mut Registry,
     ) -> Result<Self, StartError> {
-        let plan = CoreSetup {
+        let setup = CoreSetup {
             usage: Usage::new(&options),
             options: Arc::new(options),
             layout: store.layout().clone(),
@@ -82,10 +82,10 @@ impl Node {
             credentials,
             workers: security.workers(),
         };
-        plan.usage.measure(&plan.layout, crate::store::dir_bytes);
+        setup.usage.measure(&setup.layout, crate::store::dir_bytes);
         let mut threads = Vec::new();
-        let spawned = (0..plan.options.cores.len()).try_for_each(|index| {
-            threads.push(executor::spawn(index, &plan)?);
+        let spawned = (0..setup.options.cores.len()).try_for_each(|index| {
+            threads.push(executor::spawn(index, &setup)?);
             Ok(())
         });
         let mut node = Self {
@@ -96,7 +96,7 @@ impl Node {
             },
             threads,
         };
-        if let Err(error) = spawned.and_then(|()| node.bring_up(&plan, listeners)) {
+        if let Err(error) = spawned.and_then(|()| node.bring_up(&setup, listeners)) {
             node.join();
             return Err(error);
         }
@@ -118,18 +118,18 @@ impl Node {
         reports
     }
 
-    fn bring_up(&mut self, plan: &CoreSetup, listeners: Listeners) -> Result<(), StartError> {
+    fn bring_up(&mut self, setup: &CoreSetup, listeners: Listeners) -> Result<(), StartError> {
         for index in 0..self.threads.len() {
             match self.threads[index].opened.recv() {
                 Ok(opened) => opened?,
                 Err(_) => {
                     let ended = self.threads.remove(index).handle.join().err();
                     let reason = ended.map_or("its thread ended".into(), |error| error.to_string());
-                    return Err(plan.failure(index, reason));
+                    return Err(setup.failure(index, reason));
                 }
             }
         }
-        let lost = |shard| plan.failure(shard, "its thread ended");
+        let lost = |shard| setup.failure(shard, "its thread ended");
         let connect = |(shard, links)| {
             self.handle
                 .ask(shard, |core| async move { core.connect(links).await })
@@ -142,23 +142,21 @@ impl Node {
         for (shard, connected) in connected.iter().enumerate() {
             connected.recv().map_err(|_| lost(shard))?;
         }
-        let (wire, kafka) = (
-            listeners.wire_address(),
-            listeners.kafka.as_ref().map(Endpoint::address),
-        );
+        let wire = listeners.wire_address();
+        let kafka = listeners.kafka.as_ref().map(Endpoint::address);
         let started = self
             .handle
             .ask(0, |core| async move { core.shard.start(wire, kafka).await });
         started.recv().map_err(|_| lost(0))??;
         if let Some(kafka) = listeners.kafka {
-            self.listen(plan, kafka, |_| KafkaAdapter::default())?;
+            self.listen(setup, kafka, |_| KafkaAdapter::default())?;
         }
-        (listeners.wire).map_or(Ok(()), |wire| self.listen(plan, wire, WireAdapter::new))
+        (listeners.wire).map_or(Ok(()), |wire| self.listen(setup, wire, WireAdapter::new))
     }
 
     fn listen<A: Adapter>(
         &self,
-        plan: &CoreSetup,
+        setup: &CoreSetup,
         Endpoint {
             listener,
             host,
@@ -172,14 +170,14 @@ impl Node {
             let duplicate = listener
                 .set_nonblocking(true)
                 .and_then(|()| listener.try_clone());
-            let duplicate = OwnedFd::from(duplicate.map_err(|error| plan.failure(shard, error))?);
+            let duplicate = OwnedFd::from(duplicate.map_err(|error| setup.failure(shard, error))?);
             let advertised = advertised.clone();
             let listening = self.handle.ask(shard, move |core| async move {
                 core.listen(duplicate, move || adapter(advertised.clone()));
             });
             listening
                 .recv()
-                .map_err(|error| plan.failure(shard, error))?;
+                .map_err(|error| setup.failure(shard, error))?;
         }
         Ok(())
     }

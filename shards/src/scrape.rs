@@ -50,10 +50,8 @@ fn encode_value(kind: MetricType, value: u64, encoder: MetricEncoder<'_>) -> std
 impl Collector for Latest {
     fn encode(&self, mut encoder: DescriptorEncoder<'_>) -> std::fmt::Result {
         let Scrape { samples, stages } = &*self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let (name, help) = (
-            "millrace_write_stage_seconds",
-            "Time of writes in each stage",
-        );
+        let name = "millrace_write_stage_seconds";
+        let help = "Time of writes in each stage";
         let mut metric = encoder.encode_descriptor(name, help, None, MetricType::Histogram)?;
         for (shard, histograms) in stages {
             for (stage, it) in STAGES.iter().zip(histograms) {

@@ -13,22 +13,6 @@ const HANDOVER_MAX: Duration = Duration::from_secs(5);
 /// A peer that takes no messages must not hold a shutdown up.
 const LINK_FLUSH_MAX: Duration = Duration::from_millis(500);
 
-pub(crate) fn hand_over(handle: &Handle, deadline: Instant) -> ComponentReport {
-    let half = deadline.saturating_duration_since(Instant::now()) / 2;
-    let give_up = Instant::now() + half.min(HANDOVER_MAX);
-    Phases { handle, deadline }.run(
-        "replication",
-        handle.inboxes.len(),
-        move |core| async move {
-            core.shard.begin_stopping();
-            let left = core
-                .drain(give_up, |core| core.shard.handovers_left())
-                .await;
-            Vec::from_iter((left > 0).then(|| format!("{left} Raft groups not handed over")))
-        },
-    )
-}
-
 pub(crate) fn run(handle: &Handle, deadline: Instant) -> Vec<ComponentReport> {
     let shards = handle.inboxes.len();
     // Clients get half of the time, so that a slow one cannot cost the flush and the checkpoint.
@@ -122,6 +106,15 @@ impl Handle {
     /// Hands over all that this node leads, while its listeners are still open to redirect
     /// clients. It leaves at least half of the time until `deadline` to the rest of the shutdown.
     pub fn stop_replication(&self, deadline: Instant) -> ComponentReport {
-        hand_over(self, deadline)
+        let half = deadline.saturating_duration_since(Instant::now()) / 2;
+        let give_up = Instant::now() + half.min(HANDOVER_MAX);
+        let (handle, shards) = (self, self.inboxes.len());
+        Phases { handle, deadline }.run("replication", shards, move |core| async move {
+            core.shard.begin_stopping();
+            let left = core
+                .drain(give_up, |core| core.shard.handovers_left())
+                .await;
+            Vec::from_iter((left > 0).then(|| format!("{left} Raft groups not handed over")))
+        })
     }
 }

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::ops::ControlFlow;
 
 use millrace_io::inspect::{Dumped, Finding, Loss, Report};
-use millrace_shards::{LogName, Meaning, StoppedStore};
+use millrace_shards::{DecodedEntry, LogName, StoppedStore};
 use serde_json::{Value, json};
 
 use super::config::ConfigArgs;
@@ -225,9 +225,11 @@ fn dump(store: &StoppedStore, log: LogName, is_json: bool, out: &mut Output) -> 
         };
         if is_json {
             let mut line = json!({"log": log.to_string(), "file": file, "position": position, "index": index, "term": term, "bytes": bytes});
-            match log.meaning(entry) {
-                Meaning::Records(span) => line["records"] = offsets_json(store, &records(&span)),
-                Meaning::Other(words) => line["change"] = words.into(),
+            match log.decode(entry) {
+                DecodedEntry::Records(span) => {
+                    line["records"] = offsets_json(store, &records(&span))
+                }
+                DecodedEntry::Other(words) => line["change"] = words.into(),
             }
             return json_line(out, &line);
         }
@@ -235,8 +237,8 @@ fn dump(store: &StoppedStore, log: LogName, is_json: bool, out: &mut Output) -> 
             out,
             "{log} {file}@{position} index {index} term {term} bytes {bytes} "
         )?;
-        match log.meaning(entry) {
-            Meaning::Records(span) => {
+        match log.decode(entry) {
+            DecodedEntry::Records(span) => {
                 let Loss {
                     stream,
                     first_offset,
@@ -248,7 +250,7 @@ fn dump(store: &StoppedStore, log: LogName, is_json: bool, out: &mut Output) -> 
                     partition_text(store, stream)
                 )
             }
-            Meaning::Other(words) => writeln!(out, "{words}"),
+            DecodedEntry::Other(words) => writeln!(out, "{words}"),
         }
     };
     let mut printed = Ok(());

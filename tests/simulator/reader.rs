@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use millrace_broker::api::{FetchOptions, Page};
-use millrace_model::Offset;
 use millrace_runtime::Host;
 use millrace_state::{Error, PartitionId, Placement};
 

@@ -241,7 +241,7 @@ impl Options {
     }
 
     /// What a shard keeps for frames of an ordinary size while larger ones hold the rest.
-    pub fn ordinary_request_bytes(&self) -> usize {
+    pub fn normal_request_bytes(&self) -> usize {
         (self.shard_bytes() / 32).max(2 * MIB) as usize
     }
 

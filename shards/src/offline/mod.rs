@@ -7,4 +7,4 @@ mod stopped;
 
 pub use recover::{RecoverError, recover_stopped};
 pub use restore::{RestoreError, restore};
-pub use stopped::{LogName, Meaning, OfflineError, StoppedStore};
+pub use stopped::{DecodedEntry, LogName, OfflineError, StoppedStore};

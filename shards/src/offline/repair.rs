@@ -1,4 +1,4 @@
-//! The catalog and a lane as states that can carry on past lost entries.
+//! A lane's state during a repair, which can go on past lost entries.
 
 use std::cell::RefCell;
 

@@ -1,6 +1,6 @@
 //! Makes a new store of a backup.
 //!
-//! Each log is imported, and then given entries that cut it loose from where it came from. The store
+//! Each log is imported, and then given entries that detach it from its old cluster. The store
 //! becomes node 1 of a new cluster of one, under new ids, so no old node takes it for a voter.
 
 use std::fs::{self, File};
@@ -197,10 +197,8 @@ async fn restore_log<M: Machine>(
     amend: impl FnOnce(&M) -> Vec<Vec<u8>>,
 ) -> Result<M, RestoreError> {
     let (host, disk) = (context.host.clone(), context.disk.clone());
-    let (dir, options) = (
-        context.layout.log_dir(group, false),
-        context.log_options(group),
-    );
+    let dir = context.layout.log_dir(group, false);
+    let options = context.log_options(group);
     let mut import =
         Import::begin(host.clone(), disk.clone(), dir.clone(), options.clone()).await?;
     loop {

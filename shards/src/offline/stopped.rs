@@ -218,7 +218,7 @@ pub(super) fn offline_setup(options: Options, layout: &Layout, disk: Rc<dyn Disk
 }
 
 /// What an entry does.
-pub enum Meaning {
+pub enum DecodedEntry {
     Records(Span),
     /// In words, for people. They may change between releases.
     Other(String),
@@ -233,7 +233,7 @@ impl LogName {
     }
 
     /// Decodes an entry of this log.
-    pub fn meaning(self, entry: &millrace_io::Entry) -> Meaning {
+    pub fn decode(self, entry: &millrace_io::Entry) -> DecodedEntry {
         let words = match self {
             _ if entry.kind != 0 => Ok("Membership".to_owned()),
             _ if entry.data.is_empty() => Ok("Empty".to_owned()),
@@ -241,10 +241,10 @@ impl LogName {
             Self::Lane(_) => match repair::span_of(&entry.data)
                 .filter(|span| span.place.stream < millrace_io::SIDE_STREAMS)
             {
-                Some(span) => return Meaning::Records(span),
+                Some(span) => return DecodedEntry::Records(span),
                 None => Entry::decode(&entry.data).map(|(entry, _)| format!("{:?}", entry.change)),
             },
         };
-        Meaning::Other(words.unwrap_or_else(|error| format!("Unknown ({error})")))
+        DecodedEntry::Other(words.unwrap_or_else(|error| format!("Unknown ({error})")))
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use millrace_broker::api::{Caller, Fetch, FetchFrom, FetchOptions, Isolation, Read, Routing};
 use millrace_protocols::connection::{
-    Adapter, AfterReply, Frame, FrameRejection, Pusher, Reply, Session, Step, Violation,
+    Adapter, AfterReply, Frame, FrameRejection, PendingReply, Pusher, Reply, Session, Violation,
 };
 use millrace_runtime::{Broadcast, Permit, Task};
 use millrace_state::Error;
@@ -61,7 +61,7 @@ impl Adapter for LineAdapter {
         session: &Rc<Session>,
         frame: &[u8],
         _: &Rc<Permit>,
-    ) -> Result<Step, Violation> {
+    ) -> Result<PendingReply, Violation> {
         let words = Vec::from_iter(str::from_utf8(frame)?.split_whitespace());
         let [step, name, work] = words[..] else {
             return Err(Violation("a request has three words".into()));
@@ -74,9 +74,9 @@ impl Adapter for LineAdapter {
             reply.as_mut().poll(cx)
         }));
         Ok(match step {
-            "query" => Step::Query(counted),
-            "barrier" => Step::Barrier(counted),
-            "unordered" => Step::Unordered(counted),
+            "query" => PendingReply::Query(counted),
+            "barrier" => PendingReply::Barrier(counted),
+            "unordered" => PendingReply::Unordered(counted),
             _ => return Err(Violation(format!("unknown step {step}"))),
         })
     }

@@ -5,7 +5,6 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_broker::api::{Acks, FetchOptions, Routing};
-use millrace_model::Offset;
 use millrace_model::batch::{Batch, BatchBuilder};
 use millrace_state::producers::Producer;
 use millrace_state::topics::{Expect, TopicChange};

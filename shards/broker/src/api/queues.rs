@@ -5,9 +5,9 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
+use millrace_model::Permission;
 use millrace_model::queue::QueueDescription;
 use millrace_model::receipt::{Receipt, Settled};
-use millrace_model::{Permission, QueueGroupId};
 use millrace_replication::{Answer, Responder};
 use millrace_runtime::run_or_spawn;
 use millrace_state::filter::Filter;

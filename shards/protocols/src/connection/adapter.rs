@@ -28,7 +28,7 @@ pub trait Adapter: Send + 'static {
         session: &Rc<Session>,
         frame: &[u8],
         permit: &Rc<Permit>,
-    ) -> impl Future<Output = Result<Step, Violation>>;
+    ) -> impl Future<Output = Result<PendingReply, Violation>>;
 }
 
 /// The size of the frame at the front of the input.
@@ -40,9 +40,9 @@ pub struct Frame {
     pub expanded_bytes: usize,
 }
 
-/// The reply to a request, and when it runs. But for [`Step::Unordered`], replies are polled and
+/// The reply to a request, and when it runs. Except for [`PendingReply::Unordered`], replies are polled and
 /// sent in the order of their requests.
-pub enum Step {
+pub enum PendingReply {
     /// Already handed to its lanes, whose answers hold the request's permit.
     Write(Task<Reply>),
     /// Starts when its reply is polled. Later writes do not wait for it.

@@ -102,17 +102,10 @@ impl Connections {
     }
 
     pub fn metrics(&self) -> Vec<Metric> {
-        let (
-            shard,
-            Resources {
-                budgets,
-                logins,
-                counters,
-                ..
-            },
-        ) = (self.api().shard_index(), &*self.resources);
-        let own = counters.metrics(self.count(), budgets.admitted_bytes());
-        let own = own.into_iter().chain(logins.metrics());
+        let (shard, resources) = (self.api().shard_index(), &self.resources);
+        let counters = &resources.counters;
+        let own = counters.metrics(self.count(), resources.budgets.admitted_bytes());
+        let own = own.into_iter().chain(resources.logins.metrics());
         own.map(|metric| metric.label("shard", shard))
             .chain(counters.of_adapters.iter().flat_map(|it| it.samples(shard)))
             .collect()
@@ -187,17 +180,11 @@ impl Connections {
     }
 
     fn sweep(&self) {
-        let Resources {
-            api,
-            budgets,
-            logins,
-            counters,
-            coarse_now,
-            ..
-        } = &*self.resources;
+        let (api, resources) = (self.api(), &self.resources);
+        let budgets = &resources.budgets;
         let (now, options) = (api.host().now(), api.options());
-        coarse_now.set(now);
-        logins.expire(now);
+        resources.coarse_now.set(now);
+        resources.logins.expire(now);
         self.report_stalls();
 
         let stall_limit = |is_contended: bool| match is_contended {
@@ -224,7 +211,7 @@ impl Connections {
         let now = now.saturating_sub(SWEEP);
         for session in self.sessions.borrow().values() {
             if let Some(Overdue { key, cause }) = session.timeouts.overdue(now, &limits) {
-                counters.connections_timed_out.add(1);
+                resources.counters.connections_timed_out.add(1);
                 api.limits().note(key);
                 tracing::debug!(peer = %session.peer, cause, "closing a connection");
                 session.timeouts.expired.raise();

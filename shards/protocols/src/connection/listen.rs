@@ -150,11 +150,7 @@ fn spawn_connection<A: Adapter>(
     let socket = Socket::new(stream, movable.tls.take());
     let host = registration.connections.api().host().clone();
     host.spawn(Box::pin(async move {
-        let Registration {
-            connections,
-            session,
-            ..
-        } = &registration;
+        let (connections, session) = (&registration.connections, &registration.session);
         let moving = serve(session, &socket, &mut movable.adapter, &mut movable.input).await;
         let moved = moving.and_then(|_| duplicate(session, &socket));
         movable.tls = socket.into_tls();

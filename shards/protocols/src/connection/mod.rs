@@ -12,7 +12,7 @@
 //!
 //! - A frame's header is always read. A large frame reserves its whole size before its body is.
 //! - Until its client has logged in, a connection takes only small frames, under a deadline.
-//! - A full budget or pipeline, or a spent write quota, stops the reading; nothing else grows.
+//! - A full budget or pipeline, or an exceeded write quota, stops the reading; nothing else grows.
 //! - A connection whose requests keep going to one other shard moves there, once it has nothing
 //!   outstanding.
 
@@ -32,11 +32,9 @@ mod socket;
 mod timeouts;
 mod writer;
 
-pub use adapter::{Adapter, Frame, FrameRejection, Step, Violation};
+pub use adapter::{Adapter, Frame, FrameRejection, PendingReply, Violation};
 pub use connections::Connections;
 pub use counters::{AdapterCounters, Counters};
 pub use reply::{AfterReply, Reply};
 pub use send_queue::{PushError, Pusher};
 pub use session::Session;
-
-pub use crate::guess::guess_protocol;

@@ -8,7 +8,7 @@ use futures_lite::future::{or, pending, yield_now};
 use millrace_broker::api::limits::{DECOMPRESSED_KEY, FRAME_KEY};
 use millrace_runtime::Permit;
 
-use super::adapter::{Adapter, Frame, FrameRejection, Step, Violation};
+use super::adapter::{Adapter, Frame, FrameRejection, PendingReply, Violation};
 use super::input::{Input, REQUEST_OVERHEAD_BYTES, SMALL_BYTES};
 use super::pipeline::{Kind, Pipeline};
 use super::session::Session;
@@ -129,7 +129,7 @@ impl<'a> Reader<'a> {
             session.control.note_given_up();
         }
         let bytes = &self.input.unread()[..frame.bytes];
-        let step = adapter.serve(session, bytes, &permit).await?;
+        let pending_reply = adapter.serve(session, bytes, &permit).await?;
         // The request may have logged in, and may be a stream that no other follows.
         if is_in_handshake && adapter.is_handshake_done() && !session.must_log_in() {
             since.set(None);
@@ -139,8 +139,8 @@ impl<'a> Reader<'a> {
         self.input.consume(frame.bytes, &resources.spares);
         // The pipeline's length bounds small queries, so a long poll need hold no budget.
         let permit = Some(permit).filter(|_| !is_small);
-        let is_barrier = matches!(step, Step::Barrier(_));
-        self.enqueue(step, permit);
+        let is_barrier = matches!(pending_reply, PendingReply::Barrier(_));
+        self.enqueue(pending_reply, permit);
         if let Some(until) = throttle {
             self.pause_until(until).await;
         }
@@ -158,10 +158,10 @@ impl<'a> Reader<'a> {
         (!must_stay).then_some(shard)
     }
 
-    fn enqueue(&self, step: Step, permit: Option<Rc<Permit>>) {
-        match step {
-            Step::Write(reply) => self.pipeline.push(reply, Kind::Write),
-            Step::Query(reply) | Step::Barrier(reply) => {
+    fn enqueue(&self, pending_reply: PendingReply, permit: Option<Rc<Permit>>) {
+        match pending_reply {
+            PendingReply::Write(reply) => self.pipeline.push(reply, Kind::Write),
+            PendingReply::Query(reply) | PendingReply::Barrier(reply) => {
                 let reply = async move {
                     // Held while it queues. One running query is the connection's own allowance.
                     drop(permit);
@@ -169,7 +169,7 @@ impl<'a> Reader<'a> {
                 };
                 self.pipeline.push(Box::pin(reply), Kind::Query);
             }
-            Step::Unordered(reply) => {
+            PendingReply::Unordered(reply) => {
                 self.pipeline.count_unordered();
                 self.session.send_queue.spawn(reply, permit);
             }
@@ -269,7 +269,7 @@ impl<'a> Reader<'a> {
         }
         self.session.timeouts.frame_since.set(None);
         self.wait_for_pipeline(|pipeline| !pipeline.is_full()).await;
-        self.pipeline.push(Box::pin(async { reply }), Kind::Write);
+        self.pipeline.push(reply.ready(), Kind::Write);
         Ok(frame.bytes)
     }
 }

@@ -32,3 +32,25 @@ impl From<Vec<u8>> for Reply {
         }
     }
 }
+
+impl Reply {
+    /// Sends nothing, and closes the connection.
+    pub fn close() -> Self {
+        Self::default().then(AfterReply::Close)
+    }
+
+    pub fn then(self, then: AfterReply) -> Self {
+        Self { then, ..self }
+    }
+
+    /// Holds `permit` until the bytes are sent.
+    pub fn holding(mut self, permit: Permit) -> Self {
+        self.permit = Some(permit);
+        self
+    }
+
+    /// A task that gives this reply at once.
+    pub fn ready(self) -> Task<Self> {
+        Box::pin(std::future::ready(self))
+    }
+}

@@ -42,7 +42,7 @@ impl Budgets {
     pub fn new(options: &Options) -> Self {
         Self {
             large_frames: Budget::new(options.request_bytes()),
-            normal_frames: Budget::new(options.ordinary_request_bytes()),
+            normal_frames: Budget::new(options.normal_request_bytes()),
             small_frames: Budget::new(SMALL_FRAMES_BYTES),
             replies: Budget::new(REPLIES_BYTES),
             decoded: Budget::new(DECODED_BYTES),

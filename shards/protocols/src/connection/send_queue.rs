@@ -45,7 +45,7 @@ impl Pusher {
         }
         frames.set(frames.get() + 1);
         bytes.set(bytes.get() + frame.len());
-        queue.add(frame.into(), Origin::Push);
+        queue.add(frame.into(), FrameKind::Push);
         Ok(())
     }
 }
@@ -57,15 +57,15 @@ impl Drop for Pusher {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Origin {
-    Request,
+pub(super) enum FrameKind {
+    Reply,
     Push,
 }
 
 pub(super) struct SendQueue {
     resources: Rc<Resources>,
     /// The pipeline's weight bounds the replies here, and [`Pusher::push`] the rest.
-    ready: RefCell<VecDeque<(Reply, Origin)>>,
+    ready: RefCell<VecDeque<(Reply, FrameKind)>>,
     added: Signal,
     pushed_frames: Cell<usize>,
     pushed_bytes: Cell<usize>,
@@ -109,18 +109,18 @@ impl SendQueue {
                 if budgets.has_too_many_replies() {
                     budgets.replies.reserve(0).await;
                 }
-                queue.add(reply.await, Origin::Request);
+                queue.add(reply.await, FrameKind::Reply);
             };
             or(queue.closed.wait(), make).await;
             drop(permit);
         }));
     }
 
-    fn add(&self, mut reply: Reply, origin: Origin) {
+    fn add(&self, mut reply: Reply, kind: FrameKind) {
         let replies = &self.resources.budgets.replies;
         let permit = reply.permit.get_or_insert_with(|| replies.charge(0));
         permit.resize(reply.bytes.capacity() + reply.splices.bytes());
-        self.ready.borrow_mut().push_back((reply, origin));
+        self.ready.borrow_mut().push_back((reply, kind));
         self.added.raise();
     }
 
@@ -128,13 +128,13 @@ impl SendQueue {
         self.ready.borrow().len()
     }
 
-    pub fn pop(&self) -> Option<(Reply, Origin)> {
-        let (reply, origin) = self.ready.borrow_mut().pop_front()?;
-        if origin == Origin::Push {
+    pub fn pop(&self) -> Option<(Reply, FrameKind)> {
+        let (reply, kind) = self.ready.borrow_mut().pop_front()?;
+        if kind == FrameKind::Push {
             self.pushed_frames.update(|count| count - 1);
             self.pushed_bytes.update(|bytes| bytes - reply.bytes.len());
         }
-        Some((reply, origin))
+        Some((reply, kind))
     }
 
     /// Ready while the queue holds a frame.

@@ -169,7 +169,7 @@ impl Session {
         user
     }
 
-    /// Has waiting requests answered at once, and refuses pushes, from now on.
+    /// From now on, waiting requests are answered at once and pushes are refused.
     pub(super) fn hang_up(&self) {
         self.control.hang_up();
         self.send_queue.refuse_pushes();

@@ -11,7 +11,7 @@ use millrace_runtime::Task;
 use super::input::SMALL_BYTES;
 use super::pipeline::{Kind, Pipeline};
 use super::reply::{AfterReply, Reply};
-use super::send_queue::Origin;
+use super::send_queue::FrameKind;
 use super::session::Session;
 use super::socket::Socket;
 
@@ -118,10 +118,10 @@ impl<'a> Writer<'a> {
         let (session, queue) = (self.session, &self.session.send_queue);
         let mut answered = 0;
         for _ in 0..queue.len() {
-            let (reply, origin) = queue.pop().expect("only the writer takes from the queue");
+            let (reply, kind) = queue.pop().expect("only the writer takes from the queue");
             match self.send(reply).await? {
                 Some(more) => queue.spawn(more, None),
-                None => answered += usize::from(origin == Origin::Request),
+                None => answered += usize::from(kind == FrameKind::Reply),
             }
         }
         self.flush().await;

@@ -57,7 +57,7 @@ const PERMISSIONS: [(Permission, i8, &str, i8); 5] = [
 ];
 const OPERATIONS: [(Operation, i8); 2] = [(Operation::Read, READ), (Operation::Write, WRITE)];
 
-enum Meaning {
+enum Policy {
     Rule(String, Rule),
     Permission(Arc<str>, Permission),
 }
@@ -71,7 +71,7 @@ struct Acl {
     effect: i8,
 }
 
-impl Meaning {
+impl Policy {
     fn acl(&self) -> Acl {
         let number = |wanted: &Operation| {
             if *wanted == Operation::Read {
@@ -113,11 +113,7 @@ impl Meaning {
                     permission,
                     is_granted: holds,
                 };
-                Ok(call
-                    .session
-                    .caller
-                    .send(ChangeUser { name, action })
-                    .await?)
+                Ok(call.send(ChangeUser { name, action }).await?)
             }
         }
     }
@@ -148,25 +144,25 @@ fn matches(filter: &DeleteAclsFilter, acl: &Acl) -> bool {
         && number(filter.permission_type, acl.effect)
 }
 
-/// The ACLs that pass `filter`. They count against `room`.
+/// The ACLs that pass `filter`. They count against `count_left`.
 async fn find(
     call: &Call,
     filter: &DeleteAclsFilter,
-    room: &mut usize,
-) -> Result<Vec<Meaning>, Refusal> {
+    count_left: &mut usize,
+) -> Result<Vec<Policy>, Refusal> {
     check_enabled(call)?;
     let caller = &call.session.caller;
     let mut found = Vec::new();
     for user in caller.send(ListUsers).await? {
-        let all = (user.permissions.iter()).map(|it| Meaning::Permission(user.name.clone(), it));
+        let all = (user.permissions.iter()).map(|it| Policy::Permission(user.name.clone(), it));
         found.extend(all.filter(|it| matches(filter, &it.acl())));
         yield_now().await;
     }
     for topic in caller.send(ListTopics).await? {
         let rules = topic.settings.access_rules().into_iter();
-        let all = rules.map(|rule| Meaning::Rule(topic.name.clone(), rule));
+        let all = rules.map(|rule| Policy::Rule(topic.name.clone(), rule));
         found.extend(all.filter(|it| matches(filter, &it.acl())));
-        if found.len() > *room {
+        if found.len() > *count_left {
             break;
         }
         yield_now().await;
@@ -177,7 +173,7 @@ async fn find(
             "too many ACLs match; narrow the filter",
         )
     };
-    *room = room.checked_sub(found.len()).ok_or_else(too_many)?;
+    *count_left = count_left.checked_sub(found.len()).ok_or_else(too_many)?;
     Ok(found)
 }
 
@@ -191,7 +187,7 @@ pub(super) async fn describe(call: Call, request: DescribeAclsRequest) -> Descri
         .with_operation(request.operation)
         .with_permission_type(request.permission_type);
     let found = find(&call, &filter, &mut { ACLS_MAX }).await;
-    let mut acls = Vec::from_iter(found.iter().flatten().map(Meaning::acl));
+    let mut acls = Vec::from_iter(found.iter().flatten().map(Policy::acl));
     let resource = |acl: &Acl| (acl.resource_type, acl.resource.clone());
     acls.sort_by_key(resource);
     let mut response = DescribeAclsResponse::default();
@@ -214,8 +210,8 @@ pub(super) async fn describe(call: Call, request: DescribeAclsRequest) -> Descri
     response
 }
 
-/// What `asked` would mean. `all` is the whole request.
-fn interpret(asked: &AclCreation, all: &[AclCreation]) -> Result<Vec<Meaning>, Refusal> {
+/// The rules and permissions that `asked` stands for. `all` is the whole request.
+fn interpret(asked: &AclCreation, all: &[AclCreation]) -> Result<Vec<Policy>, Refusal> {
     let invalid = |reason: &'static str| Refusal::new(Code::InvalidRequest, reason);
     let name = asked.principal.strip_prefix("User:");
     let name = name.filter(|name| *name == "*" || check_user_name(name).is_ok());
@@ -226,8 +222,8 @@ fn interpret(asked: &AclCreation, all: &[AclCreation]) -> Result<Vec<Meaning>, R
     let (kind, resource) = (asked.resource_type, &*asked.resource_name);
     let covers = |operation| asked.operation == ALL || asked.operation == operation;
     let operations = OPERATIONS.into_iter().filter(|it| covers(it.1));
-    let of_topic = |rule| Meaning::Rule(resource.chars().take(256).collect(), rule);
-    let meanings: Vec<Meaning> = match (kind == TOPIC && resource != "*", asked.permission_type) {
+    let of_topic = |rule| Policy::Rule(resource.chars().take(256).collect(), rule);
+    let policies: Vec<Policy> = match (kind == TOPIC && resource != "*", asked.permission_type) {
         (true, ALLOW) => operations
             .map(|it| of_topic(Rule::Allow(it.0, name.into())))
             .collect(),
@@ -236,7 +232,7 @@ fn interpret(asked: &AclCreation, all: &[AclCreation]) -> Result<Vec<Meaning>, R
         }
         (false, ALLOW) => (PERMISSIONS.into_iter())
             .filter(|row| (row.1, row.2) == (kind, resource) && covers(row.3))
-            .map(|row| Meaning::Permission(name.into(), row.0))
+            .map(|row| Policy::Permission(name.into(), row.0))
             .collect(),
         _ => Vec::new(),
     };
@@ -246,12 +242,12 @@ fn interpret(asked: &AclCreation, all: &[AclCreation]) -> Result<Vec<Meaning>, R
         && all.iter().take(ACLS_MAX / 256).any(|other| {
             other.principal == asked.principal && matches!(other.operation, READ | WRITE)
         });
-    match meanings.is_empty() && !is_implied {
+    match policies.is_empty() && !is_implied {
         true => Err(invalid(
             "an ACL allows Read or Write on a topic, Read on group *, Write on transactional id *, \
              or All on the cluster; or denies Read or Write on a topic to User:*",
         )),
-        false => Ok(meanings),
+        false => Ok(policies),
     }
 }
 
@@ -261,8 +257,8 @@ pub(super) async fn create(call: Call, request: CreateAclsRequest) -> CreateAcls
         yield_now().await;
         let created = async {
             check_enabled(&call)?;
-            for meaning in interpret(asked, &request.creations)? {
-                meaning.set(&call, true).await?;
+            for policy in interpret(asked, &request.creations)? {
+                policy.set(&call, true).await?;
             }
             Ok::<(), Refusal>(())
         };
@@ -274,13 +270,16 @@ pub(super) async fn create(call: Call, request: CreateAclsRequest) -> CreateAcls
 }
 
 pub(super) async fn delete(call: Call, request: DeleteAclsRequest) -> DeleteAclsResponse {
-    let (mut results, mut room) = (Vec::new(), ACLS_MAX);
+    let (mut results, mut count_left) = (Vec::new(), ACLS_MAX);
     for filter in &request.filters {
         let (mut result, mut found) = (DeleteAclsFilterResult::default(), Vec::new());
-        (result.error_code, result.error_message) =
-            call.outcome(find(&call, filter, &mut room).await.map(|it| found = it));
-        for meaning in found {
-            let acl = meaning.acl();
+        (result.error_code, result.error_message) = call.outcome(
+            find(&call, filter, &mut count_left)
+                .await
+                .map(|it| found = it),
+        );
+        for policy in found {
+            let acl = policy.acl();
             let mut deleted = DeleteAclsMatchingAcl::default()
                 .with_resource_type(acl.resource_type)
                 .with_resource_name(acl.resource)
@@ -289,7 +288,7 @@ pub(super) async fn delete(call: Call, request: DeleteAclsRequest) -> DeleteAcls
                 .with_operation(acl.operation)
                 .with_permission_type(acl.effect);
             (deleted.error_code, deleted.error_message) =
-                call.outcome(meaning.set(&call, false).await);
+                call.outcome(policy.set(&call, false).await);
             result.matching_acls.push(deleted);
         }
         results.push(result);

@@ -16,9 +16,8 @@ use super::{
     acls, cluster, configs, fetch, group_admin, groups, offsets, partitions, produce, sasl, topics,
     transactions,
 };
-use crate::connection::{
-    Adapter, AfterReply, Frame, FrameRejection, Reply, Session, Step, Violation, guess_protocol,
-};
+use crate::connection::{Adapter, Frame, FrameRejection, PendingReply, Reply, Session, Violation};
+use crate::guess::guess_protocol;
 
 /// Kafka's own limit. The first bytes of every other protocol read as more.
 const FRAME_BYTES_MAX: usize = 100 << 20;
@@ -35,11 +34,11 @@ pub struct KafkaAdapter {
 
 /// Requests that change topics or ACLs, delete records or end a transaction are barriers, so that
 /// what follows sees the change.
-fn dispatch(call: Call, body: Body) -> Result<Step, Violation> {
+fn dispatch(call: Call, body: Body) -> Result<PendingReply, Violation> {
     Ok(match call.api.key {
-        key::FETCH => Step::Query(call.start(body, fetch::fetch)),
+        key::FETCH => PendingReply::Query(call.start(body, fetch::fetch)),
         key::API_VERSIONS => call.query(body, cluster::api_versions),
-        key::METADATA => Step::Query(call.start(body, cluster::metadata)),
+        key::METADATA => PendingReply::Query(call.start(body, cluster::metadata)),
         key::DESCRIBE_CLUSTER => call.query(body, cluster::describe),
         key::FIND_COORDINATOR => call.query(body, cluster::find_coordinator),
         key::INIT_PRODUCER_ID => call.query(body, transactions::init_producer_id),
@@ -50,10 +49,10 @@ fn dispatch(call: Call, body: Body) -> Result<Step, Violation> {
         key::DESCRIBE_PRODUCERS => call.query(body, partitions::producers),
         key::CREATE_TOPICS => call.barrier(body, topics::create),
         key::DELETE_TOPICS => call.barrier(body, topics::delete),
-        key::CREATE_PARTITIONS => call.barrier(body, topics::grow),
+        key::CREATE_PARTITIONS => call.barrier(body, topics::create_partitions),
         key::DESCRIBE_CONFIGS => call.query(body, configs::describe),
         key::ALTER_CONFIGS => call.barrier(body, configs::replace),
-        key::INCREMENTAL_ALTER_CONFIGS => call.barrier(body, configs::amend),
+        key::INCREMENTAL_ALTER_CONFIGS => call.barrier(body, configs::alter_incrementally),
         key::JOIN_GROUP => call.parked(body, groups::join),
         key::SYNC_GROUP => call.parked(body, groups::sync),
         key::HEARTBEAT => call.query(body, groups::heartbeat),
@@ -67,7 +66,7 @@ fn dispatch(call: Call, body: Body) -> Result<Step, Violation> {
         key::ADD_PARTITIONS_TO_TXN => call.query(body, transactions::add_partitions),
         key::ADD_OFFSETS_TO_TXN => call.query(body, transactions::add_offsets),
         key::TXN_OFFSET_COMMIT => call.query(body, transactions::commit_offsets),
-        key::END_TXN => Step::Barrier(call.start(body, transactions::end)),
+        key::END_TXN => PendingReply::Barrier(call.start(body, transactions::end)),
         key::WRITE_TXN_MARKERS => call.query(body, transactions::write_markers),
         key::DESCRIBE_TRANSACTIONS => call.query(body, transactions::describe),
         key::LIST_TRANSACTIONS => call.query(body, transactions::list),
@@ -149,8 +148,8 @@ impl Adapter for KafkaAdapter {
         session: &Rc<Session>,
         frame: &[u8],
         permit: &Rc<Permit>,
-    ) -> Result<Step, Violation> {
-        let ready = |reply| Step::Barrier(Box::pin(std::future::ready(reply)));
+    ) -> Result<PendingReply, Violation> {
+        let ready = |reply: Reply| PendingReply::Barrier(reply.ready());
         if self.sasl.expects_bare_frame() {
             let message = &frame[LENGTH_BYTES..];
             return Ok(ready(
@@ -185,10 +184,7 @@ impl Adapter for KafkaAdapter {
         let request = Request::parse(api, version, frame).map_err(malformed)?;
         // Closing sends every client to another node, which no error code would.
         if key != key::API_VERSIONS && session.caller.wait_for_rights().await.is_err() {
-            return Ok(ready(Reply {
-                then: AfterReply::Close,
-                ..Reply::default()
-            }));
+            return Ok(ready(Reply::close()));
         }
         if matches!(key, key::SASL_HANDSHAKE | key::SASL_AUTHENTICATE) {
             // Boxed, or every connection would carry room for it.

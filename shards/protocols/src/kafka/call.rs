@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use kafka_protocol::protocol::{Encodable, StrBytes};
 use millrace_broker::api::limits::RECORD_KEY;
-use millrace_broker::api::{Mode, TopicHandle, TopicKey};
+use millrace_broker::api::{Mode, Request, TopicHandle, TopicKey};
 use millrace_runtime::{Permit, Task};
 use millrace_state::Error;
 use millrace_wire::kafka::{self, Api, ELEMENT_BYTES, Writer};
@@ -15,8 +15,8 @@ use uuid::Uuid;
 use super::brokers::Brokers;
 use super::counters::Counters;
 use super::errors::{Code, Refusal, code};
-use super::gate::Guarded;
-use crate::connection::{AfterReply, Reply, Session, Step, Violation};
+use super::gate::Refusable;
+use crate::connection::{PendingReply, Reply, Session, Violation};
 
 /// A connection runs one query at a time, which may take this much without asking.
 const FREE_BYTES: usize = 32 << 10;
@@ -51,29 +51,37 @@ impl Body {
 }
 
 impl Call {
+    pub fn send<R: Request>(&self, request: R) -> impl Future<Output = Result<R::Reply, R::Error>> {
+        self.session.caller.send(request)
+    }
+
+    pub fn topic<M: Mode>(&self, name: &str) -> Result<TopicHandle<M>, Error> {
+        self.session.caller.topic(name)
+    }
+
     pub fn brokers(&self) -> Brokers {
         Brokers(self.session.caller.routes())
     }
 
     /// Runs `handler` once the requests before this one are answered.
-    pub fn query<R: Guarded + 'static>(
+    pub fn query<R: Refusable + 'static>(
         self,
         body: Body,
         handler: impl AsyncFnOnce(Self, R) -> R::Response + 'static,
-    ) -> Step {
-        Step::Query(self.answer(body, handler))
+    ) -> PendingReply {
+        PendingReply::Query(self.answer(body, handler))
     }
 
     /// Like [`Call::query`], and no later request starts before it is answered.
-    pub fn barrier<R: Guarded + 'static>(
+    pub fn barrier<R: Refusable + 'static>(
         self,
         body: Body,
         handler: impl AsyncFnOnce(Self, R) -> R::Response + 'static,
-    ) -> Step {
-        Step::Barrier(self.answer(body, handler))
+    ) -> PendingReply {
+        PendingReply::Barrier(self.answer(body, handler))
     }
 
-    fn answer<R: Guarded + 'static>(
+    fn answer<R: Refusable + 'static>(
         self,
         body: Body,
         handler: impl AsyncFnOnce(Self, R) -> R::Response + 'static,
@@ -86,12 +94,12 @@ impl Call {
 
     /// Like [`Call::query`], for a request that waits for other clients, whose own requests may
     /// need its budget. `handler` takes what it needs, and the budget is freed before the wait.
-    pub fn parked<R: Guarded + 'static, F: Future<Output = R::Response>>(
+    pub fn parked<R: Refusable + 'static, F: Future<Output = R::Response>>(
         mut self,
         body: Body,
         handler: impl FnOnce(Self, R) -> F + 'static,
-    ) -> Step {
-        Step::Query(Box::pin(async move {
+    ) -> PendingReply {
+        PendingReply::Query(Box::pin(async move {
             let wait = match self.decode(body).await {
                 Ok((request, _permit)) => handler(self.clone(), request),
                 Err(reply) => return reply,
@@ -101,7 +109,7 @@ impl Call {
     }
 
     /// Decodes `body` for a handler that frames its own reply.
-    pub fn start<R: Guarded + 'static>(
+    pub fn start<R: Refusable + 'static>(
         mut self,
         body: Body,
         handler: impl AsyncFnOnce(Self, R) -> Reply + 'static,
@@ -115,7 +123,7 @@ impl Call {
     }
 
     /// The error is the reply to a request that is malformed, or not the caller's to make.
-    async fn decode<R: Guarded>(&mut self, mut body: Body) -> Result<(R, Option<Permit>), Reply> {
+    async fn decode<R: Refusable>(&mut self, mut body: Body) -> Result<(R, Option<Permit>), Reply> {
         self.holds_budget = body.decoded_bytes > FREE_BYTES;
         let permit = match self.holds_budget {
             true => Some(self.session.reserve_decoded(body.decoded_bytes).await),
@@ -144,10 +152,7 @@ impl Call {
     /// Closes the connection in place of a reply.
     pub fn close(&self, cause: &str) -> Reply {
         tracing::warn!(peer = %self.session.peer, cause, "closing a connection");
-        Reply {
-            then: AfterReply::Close,
-            ..Reply::default()
-        }
+        Reply::close()
     }
 
     /// Notes a version that gets an error in place of service. The log gets ever fewer of them.

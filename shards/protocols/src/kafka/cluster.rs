@@ -1,4 +1,4 @@
-//! How clients find their way: ApiVersions, Metadata, DescribeCluster and FindCoordinator.
+//! Discovery: ApiVersions, Metadata, DescribeCluster and FindCoordinator.
 
 use std::collections::BTreeSet;
 
@@ -30,7 +30,7 @@ use super::call::Call;
 use super::errors::{self, Code, Refusal};
 use super::text::text;
 use super::topic_change;
-use crate::connection::{Reply, Step};
+use crate::connection::{PendingReply, Reply};
 
 /// One Metadata request creates no more topics. The client is told to ask again for the rest.
 const CREATIONS_MAX: usize = 32;
@@ -67,11 +67,11 @@ pub(super) async fn api_versions(_: Call, _: ApiVersionsRequest) -> ApiVersionsR
 }
 
 /// A newer client gets the one version that all can read, and asks again.
-pub(super) fn refuse_api_versions(mut call: Call) -> Step {
+pub(super) fn refuse_api_versions(mut call: Call) -> PendingReply {
     call.note_refused_version();
     call.version = 0;
     let reply = call.reply(&advertised().with_error_code(Code::UnsupportedVersion.code()));
-    Step::Query(Box::pin(std::future::ready(reply)))
+    PendingReply::Query(reply.ready())
 }
 
 pub(super) async fn metadata(call: Call, request: MetadataRequest) -> Reply {
@@ -148,7 +148,7 @@ async fn find_or_create(
     name: &str,
     creations_left: &mut Option<usize>,
 ) -> Result<TopicHandle<Describe>, i16> {
-    let left = match (call.session.caller.topic(name), creations_left) {
+    let left = match (call.topic(name), creations_left) {
         // As in Kafka, a caller who may describe no topic gets the same answer for every name.
         (Err(Error::TopicNotFound { .. } | Error::NotReady), _) if !is_valid_topic_name(name) => {
             return Err(errors::code(&Error::InvalidTopicName));
@@ -211,7 +211,7 @@ pub(super) async fn describe(
 ) -> DescribeClusterResponse {
     const BROKERS: i8 = 1;
     const MISMATCHED_ENDPOINT_TYPE: Code = Code::Unknown(114);
-    let brokers = match call.session.caller.send(ListNodes).await {
+    let brokers = match call.send(ListNodes).await {
         Ok(routes) => Brokers(routes),
         Err(error) => {
             return DescribeClusterResponse::default().with_error_code(errors::code(&error));

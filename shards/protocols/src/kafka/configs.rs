@@ -14,7 +14,7 @@ use kafka_protocol::messages::{
     IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse, alter_configs_response,
     incremental_alter_configs_response,
 };
-use millrace_broker::api::{Describe, DescribeBroker, DescribeTopicConfigs, TopicHandle};
+use millrace_broker::api::{DescribeBroker, DescribeTopicConfigs};
 use millrace_state::kafka_configs::{self, Config, Type};
 use millrace_state::settings::VALUE_BYTES_MAX;
 use millrace_state::topics::{Expect, PARTITIONS_DEFAULT, TopicChange};
@@ -36,19 +36,9 @@ const BROKER: i8 = 4;
 
 type Setting = (String, String);
 
-pub(super) async fn of_topic(
-    call: &Call,
-    topic: &TopicHandle<Describe>,
-) -> Result<Vec<Config>, Refusal> {
-    Ok(call
-        .session
-        .caller
-        .send(DescribeTopicConfigs { topic })
-        .await?)
-}
-
-async fn of_topic_named(call: &Call, name: &str) -> Result<Vec<Config>, Refusal> {
-    of_topic(call, &call.session.caller.topic(name)?).await
+async fn of_topic(call: &Call, name: &str) -> Result<Vec<Config>, Refusal> {
+    let topic = &call.topic(name)?;
+    Ok(call.send(DescribeTopicConfigs { topic }).await?)
 }
 
 /// Kafka's number for where a topic's config comes from.
@@ -60,7 +50,7 @@ pub(super) fn source(config: &Config) -> i8 {
 /// The broker configs that clients and tools look for.
 #[rustfmt::skip]
 async fn of_broker(call: &Call) -> Result<Vec<Config>, Refusal> {
-    let (broker, routes) = (call.session.caller.send(DescribeBroker).await?, call.session.caller.routes());
+    let (broker, routes) = (call.send(DescribeBroker).await?, call.session.caller.routes());
     let node = routes.own();
     let retention_ms = broker.retention_default.map_or(-1, |retention| retention.as_millis() as i64);
     let configs = [
@@ -87,11 +77,11 @@ pub(super) async fn describe(
     call: Call,
     request: DescribeConfigsRequest,
 ) -> DescribeConfigsResponse {
-    let mut room = DESCRIBED_MAX;
+    let mut count_left = DESCRIBED_MAX;
     let mut results = Vec::new();
     for asked in request.resources {
         yield_now().await;
-        let found = find(&call, &asked, &mut room).await;
+        let found = find(&call, &asked, &mut count_left).await;
         let entry = |config: Config| {
             let (source, value) = (source(&config), Some(text(config.value)));
             let synonym = request.include_synonyms.then(|| {
@@ -122,15 +112,15 @@ pub(super) async fn describe(
 async fn find(
     call: &Call,
     asked: &DescribeConfigsResource,
-    room: &mut usize,
+    count_left: &mut usize,
 ) -> Result<Vec<Config>, Refusal> {
-    if *room == 0 {
+    if *count_left == 0 {
         let reason = "too many configs for one reply; ask for fewer topics at once";
         return Err(Refusal::new(Code::PolicyViolation, reason));
     }
     let name = asked.resource_name.as_str();
     let mut configs = match asked.resource_type {
-        TOPIC => of_topic_named(call, name).await?,
+        TOPIC => of_topic(call, name).await?,
         // The defaults that were set for the whole cluster while it ran.
         BROKER if name.is_empty() => Vec::new(),
         BROKER if name == call.brokers().own().0.to_string() => of_broker(call).await?,
@@ -147,7 +137,7 @@ async fn find(
         configs.retain(|config| keys.iter().any(|key| key == config.name));
     }
     let weight = |config: &Config| 1 + config.value.len() / VALUE_STEP_BYTES;
-    *room = room.saturating_sub(configs.iter().map(weight).sum::<usize>().max(1));
+    *count_left = count_left.saturating_sub(configs.iter().map(weight).sum::<usize>().max(1));
     Ok(configs)
 }
 
@@ -225,7 +215,7 @@ pub(super) async fn replace(call: Call, request: AlterConfigsRequest) -> AlterCo
 }
 
 /// IncrementalAlterConfigs.
-pub(super) async fn amend(
+pub(super) async fn alter_incrementally(
     call: Call,
     request: IncrementalAlterConfigsRequest,
 ) -> IncrementalAlterConfigsResponse {
@@ -233,11 +223,11 @@ pub(super) async fn amend(
     for asked in request.resources {
         yield_now().await;
         let name = asked.resource_name.as_str();
-        let current = of_topic_named(&call, name).await;
+        let current = of_topic(&call, name).await;
         let settings = asked
             .configs
             .iter()
-            .map(|config| amendment(&current, config));
+            .map(|config| incremental_change(&current, config));
         let altered = alter(
             &call,
             (asked.resource_type, name),
@@ -256,7 +246,7 @@ pub(super) async fn amend(
 }
 
 /// `current` has the topic's configs before the request.
-fn amendment(
+fn incremental_change(
     current: &Result<Vec<Config>, Refusal>,
     config: &AlterableConfig,
 ) -> Result<Setting, Refusal> {

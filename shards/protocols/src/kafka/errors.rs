@@ -37,7 +37,7 @@ pub(super) fn code(error: &Error) -> i16 {
     classify(error).code()
 }
 
-/// Group clients know few codes. Whatever ails the lane, they are told to look for the coordinator
+/// Group clients know few codes. On any failure of the lane, they are told to look for the coordinator
 /// again, which all of them retry.
 pub(super) fn group_code(error: &Error) -> i16 {
     match error {
@@ -59,7 +59,7 @@ pub(super) fn member_code(error: &MemberError) -> i16 {
     }
 }
 
-/// For what a group said to a member.
+/// The code for a group's refusal of a member.
 pub(super) fn refusal_code(refusal: &GroupRefusal) -> i16 {
     let code = match refusal {
         GroupRefusal::MemberIdRequired { .. } => Code::MemberIdRequired,
@@ -78,15 +78,6 @@ pub(super) fn refusal_code(refusal: &GroupRefusal) -> i16 {
         }
     };
     code.code()
-}
-
-/// For what a group said to a member, or its lane's failure to ask it.
-pub(super) fn verdict_code<T>(verdict: &Result<Result<T, GroupRefusal>, Error>) -> i16 {
-    match verdict {
-        Ok(Ok(_)) => 0,
-        Ok(Err(refusal)) => refusal_code(refusal),
-        Err(error) => group_code(error),
-    }
 }
 
 fn classify(error: &Error) -> Code {
@@ -186,7 +177,7 @@ impl From<BatchError> for Refusal {
     }
 }
 
-/// As a partition or a group says it. Only a coordinator uses `PRODUCER_FENCED`.
+/// The code that a partition or a group returns. Only a coordinator uses `PRODUCER_FENCED`.
 fn classify_transaction(error: &TxnError) -> Code {
     match error {
         TxnError::InvalidId => Code::InvalidRequest,

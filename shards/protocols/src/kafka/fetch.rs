@@ -65,7 +65,7 @@ pub(super) async fn fetch(call: Call, request: FetchRequest) -> Reply {
     loop {
         match try_fetch(&call, &request).await {
             Ok(reply) => return reply,
-            // A right went during the wait. The next try refuses its partitions, and does not wait.
+            // A permission was revoked meanwhile. The next try refuses its partitions, and does not wait.
             Err(Error::Access(_) | Error::Denied { .. })
                 if request.topics.iter().any(|it| !it.partitions.is_empty()) =>
             {
@@ -86,24 +86,26 @@ async fn try_fetch(call: &Call, request: &FetchRequest) -> Result<Reply, Error> 
     let (mut pages, permit) = match fetch.partitions().next() {
         None if !refusals.is_empty() => (Vec::new(), None),
         _ => {
-            let Fetched { pages, permit } = call.session.caller.send(&fetch).await?;
+            let Fetched { pages, permit } = call.send(&fetch).await?;
             (pages, Some(permit))
         }
     };
     for ((.., offset), result) in fetch.partitions().zip(&mut pages) {
         if let Ok(page) = result
-            && let Err(error) = gaps::drop_spent(call.session.caller.inflater(), page, offset).await
+            && let Err(error) =
+                gaps::drop_passed_batches(call.session.caller.inflater(), page, offset).await
         {
             *result = Err(error);
         }
     }
-    let (isolation, mut read) = (
-        isolation(request.isolation_level),
-        fetch.partitions().zip(&pages),
-    );
+    let isolation = isolation(request.isolation_level);
+    let mut read = fetch.partitions().zip(&pages);
     let part = |refusal: Option<Code>| match refusal {
         Some(code) => Err(code),
-        None => match read.next().expect("each want has a page") {
+        None => match read
+            .next()
+            .expect("each partition that was read has a page")
+        {
             ((_, place, offset), Ok(page)) => part(call, place, offset, page, isolation),
             (_, Err(error)) => Err(call.failed(error.clone()).code),
         },

@@ -24,20 +24,20 @@ pub struct FirstBatches(FxHashMap<Key, Duration>);
 
 /// A batch that is a pending first one, or follows one.
 #[derive(Clone, Copy)]
-pub(super) struct Opening {
+pub(super) struct FirstBatchState {
     pub key: Key,
     pub follows_first: bool,
 }
 
 impl FirstBatches {
     /// Notes a batch that has arrived, whatever becomes of it.
-    pub(super) fn arrive(
+    pub(super) fn note_arrival(
         &mut self,
         topic: &str,
         number: i32,
         records: &[u8],
         now: impl Fn() -> Duration,
-    ) -> Option<Opening> {
+    ) -> Option<FirstBatchState> {
         let batch = Batch::parse(records).ok()?;
         let (id, follows_first) = (batch.producer_id(), batch.base_sequence() != 0);
         if id < 0 || (follows_first && self.0.is_empty()) {
@@ -52,7 +52,7 @@ impl FirstBatches {
                 .insert(key, now() + Duration::from_millis(ACTIVE_MS as u64));
         }
         let is_pending = self.0.get(&key).is_some_and(|until| now() < *until);
-        is_pending.then_some(Opening { key, follows_first })
+        is_pending.then_some(FirstBatchState { key, follows_first })
     }
 
     /// The partition has stored a batch of the producer, and so knows which comes next.

@@ -16,7 +16,7 @@ use millrace_state::Error;
 const HIDES_MARKERS_VERSION_MIN: i16 = 11;
 
 /// Leaves a page with no batches unless they have a record from `offset` on.
-pub(super) async fn drop_spent(
+pub(super) async fn drop_passed_batches(
     inflater: &Inflater,
     page: &mut Page,
     offset: Offset,
@@ -24,14 +24,14 @@ pub(super) async fn drop_spent(
     page.batches.retain(|stored| stored.batch().count() > 0);
     // Any later batch lies wholly beyond the offset.
     if let [only] = &page.batches[..]
-        && is_spent(inflater, &only.batch(), offset).await?
+        && ends_before(inflater, &only.batch(), offset).await?
     {
         page.batches.clear();
     }
     Ok(())
 }
 
-async fn is_spent(
+async fn ends_before(
     inflater: &Inflater,
     batch: &Batch<'_>,
     Offset(offset): Offset,

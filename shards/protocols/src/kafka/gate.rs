@@ -10,7 +10,7 @@ const TRANSACTION_KEY: i8 = 1;
 const TOPIC_RESOURCE: i8 = 2;
 
 /// A request that can be refused as a whole.
-pub(super) trait Guarded: Request {
+pub(super) trait Refusable: Request {
     fn access(&self) -> Option<Access>;
     fn refused(self, version: i16, code: i16) -> Self::Response;
 }
@@ -33,7 +33,7 @@ macro_rules! guards {
     (|$request:ident, $reply:ident, $version:ident, $code:ident|
      $($type:ident: $access:expr => $fill:expr;)*) => {$(
         #[allow(unused_mut, unused_variables, reason = "each row uses only some of them")]
-        impl Guarded for $type {
+        impl Refusable for $type {
             fn access(&self) -> Option<Access> {
                 let $request = self;
                 $access.into()

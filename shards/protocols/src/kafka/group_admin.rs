@@ -28,11 +28,10 @@ pub(super) async fn list(call: Call, request: ListGroupsRequest) -> ListGroupsRe
     let filter = request.states_filter.iter().map(|it| it.to_lowercase());
     let filter: BTreeSet<String> = filter.collect();
     let mut response = ListGroupsResponse::default();
-    let CoordinatedGroups { groups, error } =
-        match call.session.caller.send(ListCoordinatedGroups).await {
-            Ok(listed) => listed,
-            Err(error) => return response.with_error_code(group_code(&error)),
-        };
+    let CoordinatedGroups { groups, error } = match call.send(ListCoordinatedGroups).await {
+        Ok(listed) => listed,
+        Err(error) => return response.with_error_code(group_code(&error)),
+    };
     response.error_code = match error {
         None => 0,
         Some(Error::NotLeader { .. }) => Code::CoordinatorLoadInProgress.code(),
@@ -54,7 +53,7 @@ pub(super) async fn list(call: Call, request: ListGroupsRequest) -> ListGroupsRe
 pub(super) async fn describe(call: Call, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
     let (mut groups, mut seen) = (Vec::new(), BTreeSet::new());
     for name in request.groups.iter().filter(|name| seen.insert(*name)) {
-        let found = call.session.caller.send(DescribeKafkaGroup { group: name });
+        let found = call.send(DescribeKafkaGroup { group: name });
         let mut group = match found.await {
             Ok(Some(description)) => write_description(description),
             Ok(None) => DescribedGroup::default().with_group_state(text("Dead")),
@@ -93,7 +92,7 @@ fn write_description(Description { phase, record }: Description) -> DescribedGro
 pub(super) async fn delete(call: Call, request: DeleteGroupsRequest) -> DeleteGroupsResponse {
     let (mut results, mut seen) = (Vec::new(), BTreeSet::new());
     for name in request.groups_names.iter().filter(|it| seen.insert(*it)) {
-        let error_code = match call.session.caller.send(DeleteGroup { group: name }).await {
+        let error_code = match call.send(DeleteGroup { group: name }).await {
             Ok(()) => 0,
             Err(
                 GroupAdminError::Other(error)

@@ -32,12 +32,7 @@ pub(super) fn join(
 
 async fn await_generation(call: Call, group: Arc<str>, join: Join) -> JoinGroupResponse {
     let member_id = text(&*join.member.id);
-    let error = match call
-        .session
-        .caller
-        .send(JoinKafkaGroup { group, join })
-        .await
-    {
+    let error = match call.send(JoinKafkaGroup { group, join }).await {
         Ok(joined) => return write_joined(&joined),
         Err(error) => error,
     };
@@ -122,12 +117,7 @@ pub(super) fn sync(
 
 async fn await_assignment(call: Call, group: Arc<str>, sync: Sync) -> SyncGroupResponse {
     let response = SyncGroupResponse::default();
-    match call
-        .session
-        .caller
-        .send(SyncKafkaGroup { group, sync })
-        .await
-    {
+    match call.send(SyncKafkaGroup { group, sync }).await {
         Ok(synced) => response
             .with_protocol_type(Some(text(&*synced.protocol_type)))
             .with_protocol_name(Some(text(&*synced.protocol)))
@@ -142,11 +132,7 @@ async fn await_assignment(call: Call, group: Arc<str>, sync: Sync) -> SyncGroupR
 pub(super) async fn heartbeat(call: Call, request: HeartbeatRequest) -> HeartbeatResponse {
     let (group, instance) = (&request.group_id, &request.group_instance_id);
     let member = caller(&request.member_id, instance, request.generation_id);
-    let result = call
-        .session
-        .caller
-        .send(KafkaHeartbeat { group, member })
-        .await;
+    let result = call.send(KafkaHeartbeat { group, member }).await;
     HeartbeatResponse::default().with_error_code(result.err().map_or(0, |it| member_code(&it)))
 }
 
@@ -159,11 +145,7 @@ pub(super) async fn leave(call: Call, request: LeaveGroupRequest) -> LeaveGroupR
         false => vec![caller(&request.member_id, &None, -1)],
     };
     let group = &request.group_id;
-    let verdicts = call
-        .session
-        .caller
-        .send(LeaveKafkaGroup { group, members })
-        .await;
+    let verdicts = call.send(LeaveKafkaGroup { group, members }).await;
     let response = LeaveGroupResponse::default();
     let mut codes = match verdicts {
         Ok(verdicts) => verdicts

@@ -1,5 +1,4 @@
-//! The Kafka adapter: it decodes each request, calls what every protocol shares, and encodes the
-//! reply.
+//! The Kafka adapter: it decodes each request, sends typed requests, and encodes the reply.
 //!
 //! - A frame's lengths are all checked before anything is allocated for it.
 //! - A request that cannot be understood closes the connection, as in Kafka, and is logged.

@@ -41,7 +41,7 @@ type Positions = BTreeMap<TopicName, BTreeMap<i32, Result<Option<Committed>, i16
 pub(super) async fn commit(call: Call, request: OffsetCommitRequest) -> OffsetCommitResponse {
     let (mut offsets, mut topics) = (NewOffsets::default(), Vec::new());
     for topic in request.topics {
-        let handle = call.session.caller.topic(topic.name.as_str());
+        let handle = call.topic(&topic.name);
         let mut partitions = Vec::new();
         for partition in &topic.partitions {
             let added = (handle.as_ref().map_err(Error::clone))
@@ -58,7 +58,7 @@ pub(super) async fn commit(call: Call, request: OffsetCommitRequest) -> OffsetCo
 
     let generation = request.generation_id_or_member_epoch;
     let member = caller(&request.member_id, &request.group_instance_id, generation);
-    let committed = call.session.caller.send(CommitOffsets {
+    let committed = call.send(CommitOffsets {
         group: &request.group_id,
         committer: Committer::Kafka(member),
         offsets,
@@ -154,7 +154,7 @@ async fn look_up(
     let (mut positions, wants_all) = (Positions::new(), asked.is_none());
     let (mut topics, mut may_be_incomplete) = (Vec::new(), false);
     for (name, numbers) in asked.into_iter().flatten() {
-        let topic = call.session.caller.topic(name.as_str());
+        let topic = call.topic(&name);
         may_be_incomplete |= matches!(topic, Err(Error::NotReady));
         let initial = match &topic {
             Err(error @ (Error::Access(_) | Error::Denied { .. })) => Err(group_code(error)),
@@ -169,7 +169,7 @@ async fn look_up(
     let partitions = topics
         .iter()
         .flat_map(|(topic, numbers)| numbers.iter().map(move |&it| (topic, it.into())));
-    let fetched = call.session.caller.send(FetchOffsets {
+    let fetched = call.send(FetchOffsets {
         group,
         partitions: (!wants_all).then(|| partitions.collect()),
         pending: match requires_stable {
@@ -209,7 +209,7 @@ fn position(committed: Option<Committed>) -> (i64, i32, StrBytes) {
 }
 
 pub(super) async fn delete(call: Call, request: OffsetDeleteRequest) -> OffsetDeleteResponse {
-    let open = |topic: &OffsetDeleteRequestTopic| call.session.caller.topic(topic.name.as_str());
+    let open = |topic: &OffsetDeleteRequestTopic| call.topic(&topic.name);
     let handles = Vec::from_iter(request.topics.iter().map(open));
     let mut partitions = Vec::new();
     for (topic, handle) in request.topics.iter().zip(&handles) {
@@ -223,10 +223,7 @@ pub(super) async fn delete(call: Call, request: OffsetDeleteRequest) -> OffsetDe
         }
     }
     let group = &request.group_id;
-    let deleted = call
-        .session
-        .caller
-        .send(DeleteOffsets { group, partitions });
+    let deleted = call.send(DeleteOffsets { group, partitions });
     let kept = match deleted.await {
         Ok(kept) => kept,
         Err(error) => return OffsetDeleteResponse::default().with_error_code(group_code(&error)),

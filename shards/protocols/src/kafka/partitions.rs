@@ -27,7 +27,7 @@ use millrace_broker::api::{
     ListLocalSizes, OffsetQuery, PRODUCERS_LISTED_MAX, PartitionHandle, PartitionSize,
     ProducerInfo, Read, TopicHandle,
 };
-use millrace_model::{Offset, ProducerId};
+use millrace_model::Offset;
 use millrace_state::{Error, LaneId};
 
 use super::call::Call;
@@ -64,7 +64,7 @@ impl<Q> Lookup<Q> {
     ) -> Self {
         let (brokers, mut queries, mut results) = (call.brokers(), Vec::new(), Vec::new());
         for (name, partitions) in topics {
-            let topic = call.session.caller.topic(name.as_str()).map_err(code_of);
+            let topic = call.topic(&name).map_err(code_of);
             results.extend(partitions.map(|asked| {
                 let topic = topic.as_ref().map_err(|code| *code)?;
                 let partition =
@@ -117,11 +117,7 @@ pub(super) async fn list_offsets(call: Call, request: ListOffsetsRequest) -> Lis
     });
     let Lookup { queries, results } = Lookup::new(&call, asked);
     let isolation = super::fetch::isolation(request.isolation_level);
-    let found = call
-        .session
-        .caller
-        .send(FindOffsets { queries, isolation })
-        .await;
+    let found = call.send(FindOffsets { queries, isolation }).await;
     let mut found = merge(results, found);
     let mut topics = Vec::new();
     for topic in &request.topics {
@@ -166,10 +162,7 @@ pub(super) async fn epoch_ends(
         (&topic.topic, partitions)
     });
     let Lookup { queries, results } = Lookup::new(&call, asked);
-    let mut found = merge(
-        results,
-        call.session.caller.send(FindEpochEnds { queries }).await,
-    );
+    let mut found = merge(results, call.send(FindEpochEnds { queries }).await);
     let mut topics = Vec::new();
     for topic in &request.topics {
         let mut partitions = Vec::new();
@@ -205,7 +198,7 @@ pub(super) async fn delete_records(
                 before: (asked.offset != time::LATEST)
                     .then(|| asked.offset.try_into().map_or(Offset::MAX, Offset)),
             };
-            let start = (call.session.caller.send(delete).await).map_err(|error| match error {
+            let start = (call.send(delete).await).map_err(|error| match error {
                 DeleteRecordsError::OnlyCompacts => Code::PolicyViolation,
                 DeleteRecordsError::Other(error) => code_of(error),
             });
@@ -249,12 +242,7 @@ pub(super) async fn log_dirs(
             .with_topics(by_topic.map(topic).collect())
     };
     let response = DescribeLogDirsResponse::default();
-    match call
-        .session
-        .caller
-        .send(ListLocalSizes { partitions })
-        .await
-    {
+    match call.send(ListLocalSizes { partitions }).await {
         Ok(lanes) => response.with_results(lanes.into_iter().map(dir).collect()),
         Err(error) if call.version >= 3 => response.with_error_code(call.failed(error).code.code()),
         Err(_) => response,
@@ -265,18 +253,14 @@ pub(super) async fn producers(
     call: Call,
     request: DescribeProducersRequest,
 ) -> DescribeProducersResponse {
-    let mut room = PRODUCERS_LISTED_MAX;
+    let mut count_left = PRODUCERS_LISTED_MAX;
     let mut topics = Vec::new();
     for topic in &request.topics {
-        let handle = call
-            .session
-            .caller
-            .topic(topic.name.as_str())
-            .map_err(code_of);
+        let handle = call.topic(&topic.name).map_err(code_of);
         let mut partitions = Vec::new();
         for &number in &topic.partition_indexes {
             let mut partition = PartitionResponse::default().with_partition_index(number);
-            let found = producers_of(&call, &handle, number.into(), &mut room).await;
+            let found = producers_of(&call, &handle, number.into(), &mut count_left).await;
             (partition.error_code, partition.error_message) =
                 call.outcome(found.map(|found| partition.active_producers = found));
             partitions.push(partition);
@@ -287,25 +271,23 @@ pub(super) async fn producers(
     DescribeProducersResponse::default().with_topics(topics)
 }
 
-/// `room` is how many more producers the reply may have.
+/// `count_left` is how many more producers the reply may have.
 async fn producers_of(
     call: &Call,
     topic: &Result<TopicHandle<Read>, Code>,
     partition: i64,
-    room: &mut usize,
+    count_left: &mut usize,
 ) -> Result<Vec<ProducerState>, Refusal> {
-    let (topic, count_max) = (topic.as_ref().map_err(|code| *code)?, *room);
+    let (topic, count_max) = (topic.as_ref().map_err(|code| *code)?, *count_left);
     topic.partition(partition).map_err(code_of)?;
     let found = call
-        .session
-        .caller
         .send(DescribeProducers {
             topic,
             partition,
             count_max,
         })
         .await?;
-    *room = room.saturating_sub(found.len());
+    *count_left = count_left.saturating_sub(found.len());
     if found.len() > count_max {
         let reason = "too many producers for one reply";
         return Err(Refusal::new(Code::PolicyViolation, reason));

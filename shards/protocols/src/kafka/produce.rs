@@ -1,4 +1,4 @@
-//! Produce and InitProducerId. Produce is read in place, so that a batch is copied only once.
+//! Produce. It is read in place, so that a batch is copied only once.
 
 use std::rc::Rc;
 
@@ -10,18 +10,18 @@ use millrace_broker::api::{
     Acks, BatchRules, CheckTransaction, Publish, PublishError, Publishing, Records, Request as _,
     Routing, Write,
 };
+use millrace_model::ProducerId;
 use millrace_model::batch::{Batch, BatchError, Breach};
 use millrace_model::compression::Codec;
-use millrace_model::{Permission, ProducerId};
 use millrace_runtime::Permit;
 use millrace_state::producers::Producer;
 use millrace_wire::kafka::{Api, FrameError, Header, Reader, Request, key};
 
 use super::call::{Call, encode};
 use super::errors::{Code, Refusal};
-use super::first_batches::{FirstBatches, Opening};
+use super::first_batches::{FirstBatchState, FirstBatches};
 use super::text::text;
-use crate::connection::{Reply, Step};
+use crate::connection::{PendingReply, Reply};
 
 /// Older versions carry message sets, which we do not store.
 const VERSION_MIN: i16 = 3;
@@ -34,12 +34,12 @@ const ELEMENTS_HEAVY: usize = 2048;
 const RECORD_ERRORS_MAX: usize = 4096;
 
 /// The fields that precede the topics.
-struct Terms {
+struct Preamble {
     is_transactional: bool,
     acks: i16,
 }
 
-impl Terms {
+impl Preamble {
     fn read(reader: &mut Reader<'_>, version: i16) -> Result<Self, FrameError> {
         let is_transactional = version >= 3 && reader.string()?.is_some();
         let (acks, _timeout_ms) = (reader.i16()?, reader.i32()?);
@@ -74,7 +74,7 @@ struct Pending {
     /// Its topic's and its partition's position in the response.
     position: (usize, usize),
     count: u32,
-    opening: Option<Opening>,
+    first_batch: Option<FirstBatchState>,
     publishing: Publishing,
 }
 
@@ -117,10 +117,10 @@ pub(super) async fn serve(
     call: Call,
     request: Request<'_>,
     permit: &Rc<Permit>,
-) -> Result<Step, FrameError> {
+) -> Result<PendingReply, FrameError> {
     let mut reader = Reader::new(request.body, call.api.is_flexible(call.version));
-    let terms = Terms::read(&mut reader, call.version)?;
-    let allowed = terms.check(&call);
+    let preamble = Preamble::read(&mut reader, call.version)?;
+    let allowed = preamble.check(&call);
 
     let topic_count = reader.array()?;
     let mut topics = Vec::with_capacity(topic_count);
@@ -128,17 +128,16 @@ pub(super) async fn serve(
     let mut errors_left = RECORD_ERRORS_MAX;
     for topic_position in 0..topic_count {
         let name = reader.text()?;
-        let topic = (allowed.clone())
-            .and_then(|acks| Ok((call.session.caller.topic::<Write>(name)?, acks)));
+        let topic = (allowed.clone()).and_then(|acks| Ok((call.topic::<Write>(name)?, acks)));
         let partition_count = reader.array()?;
         let mut partitions = Vec::with_capacity(partition_count);
         for position in 0..partition_count {
             let (number, records) = (reader.i32()?, reader.bytes()?.unwrap_or_default());
             reader.skip_tags()?;
             let mut partition = PartitionProduceResponse::default().with_index(number);
-            let opening =
+            let first_batch =
                 (call.session.state::<FirstBatches>())
-                    .arrive(name, number, records, || call.session.caller.host().now());
+                    .note_arrival(name, number, records, || call.session.caller.host().now());
             let sent = async {
                 let (topic, acks) = topic.clone()?;
                 topic.partition(number.into()).map_err(Refusal::from)?;
@@ -146,7 +145,7 @@ pub(super) async fn serve(
                 if batch.codec() == Codec::Zstd && call.version < ZSTD_VERSION_MIN {
                     return Err(Refusal::from(Code::UnsupportedCompressionType).into());
                 }
-                let producer = match producer(&batch, &terms) {
+                let producer = match producer(&batch, &preamble) {
                     Ok(producer) => producer,
                     // Damage must not be taken for a breach of the rules.
                     Err(refusal) => {
@@ -155,7 +154,7 @@ pub(super) async fn serve(
                             .map_or_else(Rejected::from, |_| refusal.into()));
                     }
                 };
-                let follows_first = opening.is_some_and(|it| it.follows_first);
+                let follows_first = first_batch.is_some_and(|it| it.follows_first);
                 let records = Records::Sent {
                     batch,
                     producer,
@@ -171,7 +170,7 @@ pub(super) async fn serve(
                     routing: Routing::Redirect,
                     permit,
                 };
-                Ok((batch.count(), call.session.caller.send(publish).await?))
+                Ok((batch.count(), call.send(publish).await?))
             };
             match sent.await {
                 Ok((count, publishing)) => {
@@ -179,7 +178,7 @@ pub(super) async fn serve(
                     pending.push(Pending {
                         position: (topic_position, position),
                         count,
-                        opening,
+                        first_batch,
                         publishing,
                     });
                 }
@@ -202,11 +201,11 @@ pub(super) async fn serve(
         .as_millis()
         .try_into()
         .unwrap_or(i32::MAX);
-    let reply = Box::pin(finish(call, terms.acks, throttle_ms, topics, pending));
+    let reply = Box::pin(finish(call, preamble.acks, throttle_ms, topics, pending));
     Ok(match request.elements {
-        elements if elements <= ELEMENTS_LIGHT => Step::Write(reply),
-        elements if elements <= ELEMENTS_HEAVY => Step::Query(reply),
-        _ => Step::Barrier(reply),
+        elements if elements <= ELEMENTS_LIGHT => PendingReply::Write(reply),
+        elements if elements <= ELEMENTS_HEAVY => PendingReply::Query(reply),
+        _ => PendingReply::Barrier(reply),
     })
 }
 
@@ -216,12 +215,12 @@ fn record_error(breach: &Breach) -> BatchIndexAndErrorMessage {
         .with_batch_index_error_message(Some(text(breach.to_string())))
 }
 
-fn producer(batch: &Batch<'_>, terms: &Terms) -> Result<Producer<Box<str>>, Refusal> {
+fn producer(batch: &Batch<'_>, preamble: &Preamble) -> Result<Producer<Box<str>>, Refusal> {
     let invalid = |reason: &'static str| Err(Refusal::new(Code::InvalidRecord, reason));
     let (id, epoch) = (batch.producer_id(), batch.producer_epoch());
     match u32::try_from(batch.base_sequence()) {
         Ok(sequence)
-            if batch.is_transactional() && terms.is_transactional && id >= 0 && epoch >= 0 =>
+            if batch.is_transactional() && preamble.is_transactional && id >= 0 && epoch >= 0 =>
         {
             Ok(Producer::Transactional {
                 id: ProducerId(id),
@@ -253,7 +252,7 @@ async fn finish(
     for Pending {
         position,
         count,
-        opening,
+        first_batch,
         publishing,
     } in pending
     {
@@ -264,7 +263,7 @@ async fn finish(
                 partition.base_offset =
                     written.last_offset.next().0.saturating_sub(count.into()) as i64;
                 partition.log_start_offset = written.start_offset.0 as i64;
-                if let Some(Opening { key, .. }) = opening {
+                if let Some(FirstBatchState { key, .. }) = first_batch {
                     call.session.state::<FirstBatches>().stored(key);
                 }
             }
@@ -306,10 +305,10 @@ pub(super) fn refuse_unread(start: &[u8]) -> Option<Reply> {
     let (_, api) =
         Api::find(header.key).filter(|(_, api)| api.key == key::PRODUCE && api.has(version))?;
     let (_, mut reader) = Request::open(api, version, start).ok()?;
-    let terms = Terms::read(&mut reader, version).ok()?;
+    let preamble = Preamble::read(&mut reader, version).ok()?;
     let (topics, name) = (reader.array().ok()?, reader.text().ok()?);
     let (partitions, number) = (reader.array().ok()?, reader.i32().ok()?);
-    if terms.acks == 0 || topics != 1 || partitions != 1 {
+    if preamble.acks == 0 || topics != 1 || partitions != 1 {
         return None;
     }
     let mut partition = PartitionProduceResponse::default().with_index(number);

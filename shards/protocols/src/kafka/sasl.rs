@@ -27,11 +27,11 @@ const MECHANISMS: [(&str, Option<Hash>); 3] = [
 #[derive(Default)]
 enum Stage {
     #[default]
-    Unbegun,
+    NotStarted,
     Plain,
     ScramFirst(Hash),
     ScramLast(Box<Scram>),
-    Over,
+    Finished,
 }
 
 #[derive(Default)]
@@ -47,7 +47,7 @@ impl Sasl {
     }
 
     fn is_under_way(&self) -> bool {
-        !matches!(self.stage, Stage::Unbegun | Stage::Over)
+        !matches!(self.stage, Stage::NotStarted | Stage::Finished)
     }
 
     pub async fn serve(
@@ -82,13 +82,11 @@ impl Sasl {
                     let response = SaslAuthenticateResponse::default().with_error_message(None);
                     call.reply(&response.with_auth_bytes(message.into()))
                 }
-                None => Reply {
-                    then: AfterReply::Close,
-                    ..refusal(
-                        Code::SaslAuthenticationFailed,
-                        "the user name or the token is wrong",
-                    )
-                },
+                None => refusal(
+                    Code::SaslAuthenticationFailed,
+                    "the user name or the token is wrong",
+                )
+                .then(AfterReply::Close),
             },
         )
     }
@@ -104,16 +102,13 @@ impl Sasl {
             Some(reply) => [&(reply.len() as u32).to_be_bytes(), reply.as_bytes()]
                 .concat()
                 .into(),
-            None => Reply {
-                then: AfterReply::Close,
-                ..Reply::default()
-            },
+            None => Reply::close(),
         }
     }
 
     fn choose(&mut self, call: &Call, asked: &str) -> SaslHandshakeResponse {
         let response = SaslHandshakeResponse::default();
-        if !call.session.caller.has_authentication() || !matches!(self.stage, Stage::Unbegun) {
+        if !call.session.caller.has_authentication() || !matches!(self.stage, Stage::NotStarted) {
             return response.with_error_code(Code::IllegalSaslState.code());
         }
         let response = response.with_mechanisms(MECHANISMS.map(|(name, _)| name.into()).into());
@@ -133,7 +128,7 @@ impl Sasl {
         // Nothing of the frame is kept, and a failure waits out its delay.
         permit.resize(0);
         let (claimed, last): (Option<Arc<User>>, _) =
-            match std::mem::replace(&mut self.stage, Stage::Over) {
+            match std::mem::replace(&mut self.stage, Stage::Finished) {
                 Stage::Plain => match Vec::from_iter(message.splitn(4, |byte| *byte == 0))[..] {
                     [acting_as, name, token] if acting_as.is_empty() || acting_as == name => {
                         return session
@@ -163,7 +158,7 @@ impl Sasl {
                     }
                     (exchange.claimed().cloned(), exchange.finish(message))
                 }
-                Stage::Unbegun | Stage::Over => (None, None),
+                Stage::NotStarted | Stage::Finished => (None, None),
             };
         session
             .finish_login(claimed, last.is_some(), began)

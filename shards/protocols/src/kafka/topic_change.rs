@@ -18,7 +18,7 @@ pub(super) async fn change(
         is_dry_run: validate_only,
         ..ChangeTopic::new(name, change)
     };
-    let changed = call.session.caller.send(request).await;
+    let changed = call.send(request).await;
     changed.map(|it| it.topic).map_err(|error| match error {
         // The one code on which admin clients look for another node and try again.
         ChangeTopicError::Other(
@@ -33,8 +33,8 @@ pub(super) async fn change(
     })
 }
 
-/// The answer to a definition that is wrong in itself. As in Kafka, it comes first that the topic's
-/// name is bad, or that the topic is or is not there.
+/// The error for an invalid definition. As in Kafka, a bad name, or a topic that exists or is missing,
+/// is reported before `refusal`.
 pub(super) async fn refuse(call: &Call, name: &str, expect: Expect, refusal: Refusal) -> Refusal {
     let bare = TopicChange::Define {
         expect,
@@ -42,6 +42,6 @@ pub(super) async fn refuse(call: &Call, name: &str, expect: Expect, refusal: Ref
         settings: Vec::new(),
     };
     let checked = change(call, name, bare, true).await;
-    // A definition with fewer partitions than the default may have room.
+    // The check used the default partition count, so a limit that it hit may not apply.
     (checked.err().filter(|it| it.code != Code::PolicyViolation)).unwrap_or(refusal)
 }

@@ -15,7 +15,7 @@ use kafka_protocol::messages::{
     BrokerId, CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest,
     CreateTopicsResponse, DeleteTopicsRequest, DeleteTopicsResponse, TopicName,
 };
-use millrace_broker::api::Describe;
+use millrace_broker::api::{Describe, DescribeTopicConfigs};
 use millrace_model::topic::is_valid_topic_name;
 use millrace_state::Error;
 use millrace_state::topics::{Expect, TopicChange};
@@ -60,7 +60,7 @@ fn check_placement<'a>(
 
 pub(super) async fn create(call: Call, request: CreateTopicsRequest) -> CreateTopicsResponse {
     let check_once = repeats(request.topics.iter().map(|topic| &topic.name));
-    let mut room = configs::DESCRIBED_MAX;
+    let mut count_left = configs::DESCRIBED_MAX;
     let mut results = Vec::new();
     for asked in &request.topics {
         yield_now().await;
@@ -77,14 +77,17 @@ pub(super) async fn create(call: Call, request: CreateTopicsRequest) -> CreateTo
             result.num_partitions = topic.partitions.len() as i32;
             let copies = call.brokers().replicas(topic.partitions[0].lane).all.len();
             result.replication_factor = copies as i16;
-            let configs = configs::of_topic(&call, topic).await.unwrap_or_default();
-            let described = configs.into_iter().take(room).map(|config| {
+            let configs = call
+                .send(DescribeTopicConfigs { topic })
+                .await
+                .unwrap_or_default();
+            let described = configs.into_iter().take(count_left).map(|config| {
                 CreatableTopicConfigs::default()
                     .with_name(config.name.into())
                     .with_config_source(configs::source(&config))
                     .with_value(Some(text(config.value)))
             });
-            room -= result.configs.insert(described.collect()).len();
+            count_left -= result.configs.insert(described.collect()).len();
         }
         (result.error_code, result.error_message) = call.outcome(created);
         results.push(result);
@@ -170,12 +173,15 @@ pub(super) async fn delete(call: Call, request: DeleteTopicsRequest) -> DeleteTo
     DeleteTopicsResponse::default().with_responses(results)
 }
 
-pub(super) async fn grow(call: Call, request: CreatePartitionsRequest) -> CreatePartitionsResponse {
+pub(super) async fn create_partitions(
+    call: Call,
+    request: CreatePartitionsRequest,
+) -> CreatePartitionsResponse {
     let check_once = repeats(request.topics.iter().map(|topic| &topic.name));
     let mut results = Vec::new();
     for asked in &request.topics {
         yield_now().await;
-        let grown = match check_once(&asked.name).and_then(|()| growth(&call, asked)) {
+        let grown = match check_once(&asked.name).and_then(|()| added_partitions(&call, asked)) {
             Ok(define) => change(&call, &asked.name, define, request.validate_only).await,
             Err(refusal) => Err(refusal),
         };
@@ -186,8 +192,8 @@ pub(super) async fn grow(call: Call, request: CreatePartitionsRequest) -> Create
     CreatePartitionsResponse::default().with_results(results)
 }
 
-fn growth(call: &Call, asked: &CreatePartitionsTopic) -> Result<TopicChange, Refusal> {
-    let topic = call.session.caller.topic::<Describe>(asked.name.as_str())?;
+fn added_partitions(call: &Call, asked: &CreatePartitionsTopic) -> Result<TopicChange, Refusal> {
+    let topic = call.topic::<Describe>(&asked.name)?;
     let existing = topic.partitions.len() as u32;
     let count = u32::try_from(asked.count)
         .ok()

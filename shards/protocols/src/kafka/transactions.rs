@@ -32,7 +32,7 @@ use millrace_state::transactions::{Decision, Init, Phase, Transactor, TxnError};
 use millrace_wire::kafka::key;
 
 use super::call::Call;
-use super::errors::{self, Code, verdict_code};
+use super::errors::{self, Code};
 use super::groups::caller;
 use super::text::text;
 use crate::connection::Reply;
@@ -53,7 +53,7 @@ fn state(phase: Phase) -> &'static str {
     found.map_or("Unknown", |(_, name)| name)
 }
 
-/// Whatever ails a lane, the producer is told to look for its coordinator again, which all retry.
+/// On any failure of a lane, the producer is told to look for its coordinator again, which all retry.
 fn code<T>(call: &Call, result: &Result<T, Error>) -> i16 {
     let Err(error) = result else { return 0 };
     let knows_fenced = call.version
@@ -137,7 +137,7 @@ pub(super) async fn add_partitions(
     let (mut added, mut topics, mut is_whole) =
         (AddPartitionsToTransaction::new(who), Vec::new(), true);
     for asked in request.v3_and_below_topics {
-        let (topic, mut partitions) = (call.session.caller.topic(asked.name.as_str()), Vec::new());
+        let (topic, mut partitions) = (call.topic(&asked.name), Vec::new());
         for number in asked.partitions {
             let topic = topic.as_ref().map_err(Error::clone);
             let code = match topic.and_then(|topic| added.add(topic, number.into())) {
@@ -159,7 +159,7 @@ pub(super) async fn add_partitions(
     }
 
     let code = match is_whole {
-        true => code(&call, &call.session.caller.send(added).await),
+        true => code(&call, &call.send(added).await),
         false => Code::OperationNotAttempted.code(),
     };
     let partitions = topics
@@ -177,11 +177,7 @@ pub(super) async fn add_offsets(
 ) -> AddOffsetsToTxnResponse {
     let (group, id) = (request.group_id.as_str(), &request.transactional_id);
     let who = transactor(id, request.producer_id, request.producer_epoch);
-    let added = call
-        .session
-        .caller
-        .send(AddGroupToTransaction { who, group })
-        .await;
+    let added = call.send(AddGroupToTransaction { who, group }).await;
     AddOffsetsToTxnResponse::default().with_error_code(code(&call, &added))
 }
 
@@ -192,7 +188,7 @@ pub(super) async fn end(call: Call, request: EndTxnRequest) -> Reply {
         true => Decision::Commit,
         false => Decision::Abort,
     };
-    let ended = call.session.caller.send(EndTransaction {
+    let ended = call.send(EndTransaction {
         who: &who,
         decision,
         kafka_connected_at: Some(call.connected),
@@ -237,7 +233,7 @@ pub(super) async fn commit_offsets(
     let mut offsets = NewOffsets::default();
     let mut topics = Vec::new();
     for topic in request.topics {
-        let handle = call.session.caller.topic(topic.name.as_str());
+        let handle = call.topic(&topic.name);
         let read = |asked: &TxnOffsetCommitRequestPartition| {
             let read = read_offset(&mut offsets, &handle, asked);
             TxnOffsetCommitResponsePartition::default()
@@ -254,9 +250,10 @@ pub(super) async fn commit_offsets(
         member: GroupMember::Kafka(member),
         offsets,
     };
-    let code = match call.session.caller.send(staged).await {
+    let code = match call.send(staged).await {
         Err(error @ Error::Transaction(_)) => call.failed(error).code.code(),
-        verdict => verdict_code(&verdict),
+        Err(error) => errors::group_code(&error),
+        Ok(verdict) => verdict.err().map_or(0, |it| errors::refusal_code(&it)),
     };
     let partitions = topics.iter_mut().flat_map(|topic| &mut topic.partitions);
     for partition in partitions.filter(|partition| partition.error_code == 0) {
@@ -285,7 +282,7 @@ pub(super) async fn write_markers(
                             producer: ProducerId(marker.producer_id.0),
                             epoch: marker.producer_epoch,
                         };
-                        call.outcome(call.session.caller.send(abort).await).0
+                        call.outcome(call.send(abort).await).0
                     }
                 };
                 let partition = WritableTxnMarkerPartitionResult::default();
@@ -307,8 +304,6 @@ pub(super) async fn describe(
     let mut states = Vec::new();
     for id in BTreeSet::from_iter(request.transactional_ids) {
         let found = call
-            .session
-            .caller
             .send(DescribeTransaction {
                 id: &id,
                 protocol: TransactionProtocol::Kafka,
@@ -353,13 +348,9 @@ pub(super) async fn describe(
 /// Those that this node coordinates: clients ask every node.
 pub(super) async fn list(call: Call, request: ListTransactionsRequest) -> ListTransactionsResponse {
     let states = BTreeSet::from_iter(request.state_filters.iter().map(|state| state.as_str()));
-    let producers = BTreeSet::from_iter(
-        request
-            .producer_id_filters
-            .iter()
-            .map(|id| ProducerId(id.0)),
-    );
-    let lanes = call.session.caller.send(ListLocalTransactions).await;
+    let producers = request.producer_id_filters.iter();
+    let producers = BTreeSet::from_iter(producers.map(|id| ProducerId(id.0)));
+    let lanes = call.send(ListLocalTransactions).await;
     let lanes = lanes.unwrap_or_else(|error| vec![Err(error)]);
     let error_code = match lanes.iter().rev().find_map(|lane| lane.as_ref().err()) {
         None => 0,

@@ -5,7 +5,6 @@
 
 pub mod certificates;
 mod logins;
-mod report;
 mod scram;
 mod secret;
 mod threads;
@@ -14,9 +13,8 @@ mod worker;
 
 pub use certificates::{Certificates, TlsError, TlsSettings};
 pub use logins::Logins;
-pub use report::ComponentReport;
 pub use scram::Scram;
 pub use secret::{Hash, fingerprint, hash_token};
-pub use threads::{Security, Workers};
+pub use threads::{ComponentReport, Security, Workers};
 pub use tls::{Tls, accept};
 pub use worker::Worker;

@@ -1,12 +1,11 @@
 //! Starts and stops the threads that hash tokens and do TLS handshakes.
 
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use prometheus_client::registry::Registry;
 
 use super::certificates::Certificates;
-use super::report::ComponentReport;
 use super::worker::{Thread, Worker};
 
 /// The running threads. They stop after the shards, which use them.
@@ -60,4 +59,13 @@ impl Security {
             unfinished: left.into_iter().flatten().collect(),
         }
     }
+}
+
+/// How one part of a shutdown went.
+#[derive(Clone, Debug)]
+pub struct ComponentReport {
+    pub component: String,
+    pub elapsed: Duration,
+    /// Empty if it finished.
+    pub unfinished: Vec<String>,
 }

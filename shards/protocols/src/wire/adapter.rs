@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use millrace_broker::api::Routing;
+use millrace_broker::api::{FindTransactionCoordinator, Request as _, Routing};
 use millrace_model::Outcome;
 use millrace_model::compression::{Codec, Decompressor};
 use millrace_runtime::Permit;
@@ -11,12 +11,13 @@ use millrace_state::cluster::Address;
 use millrace_wire::v2::frame::{self, FrameHeader, HEADER_BYTES, MAGIC, Status};
 use millrace_wire::v2::{Command, Request, TypedError, cbv2, negotiation};
 
-use super::call::{Call, ready};
+use super::call::Call;
 use super::commands::{self, Input};
-use super::{gate, publish};
-use crate::connection::{
-    Adapter, Frame, FrameRejection, Reply, Session, Step, Violation, guess_protocol,
-};
+use super::errors::Refusal;
+use super::login::{given, log_in, strip_credentials};
+use super::publish;
+use crate::connection::{Adapter, Frame, FrameRejection, PendingReply, Reply, Session, Violation};
+use crate::guess::guess_protocol;
 
 /// One connection's Wire v2 state.
 pub struct WireAdapter {
@@ -24,7 +25,7 @@ pub struct WireAdapter {
     /// `None` until the handshake.
     codec: Option<Codec>,
     /// Spreads the records for which the broker picks the partition.
-    rotation: Option<u32>,
+    round_robin: Option<u32>,
 }
 
 impl WireAdapter {
@@ -32,7 +33,7 @@ impl WireAdapter {
         Self {
             advertised,
             codec: None,
-            rotation: None,
+            round_robin: None,
         }
     }
 
@@ -98,7 +99,7 @@ impl Adapter for WireAdapter {
         session: &Rc<Session>,
         frame: &[u8],
         permit: &Rc<Permit>,
-    ) -> Result<Step, Violation> {
+    ) -> Result<PendingReply, Violation> {
         let header = self.header(frame)?.expect("the frame was measured");
         let mut payload = &frame[HEADER_BYTES..];
         header.verify(payload)?;
@@ -119,35 +120,33 @@ impl Adapter for WireAdapter {
         if call.command == Command::NEGOTIATE {
             let codec = negotiation::decode_offer(payload)?[0];
             self.codec = Some(codec);
-            return Ok(Step::Write(ready(
-                call.ok(|out| negotiation::encode_choice(out, codec)),
-            )));
+            return Ok(PendingReply::Write(
+                call.ok(|out| negotiation::encode_choice(out, codec))
+                    .ready(),
+            ));
         }
         let mut request = match is_crq2(call.command, payload) {
             true => Request::decode(payload)?,
             false => Request::default(),
         };
         let served = async {
-            gate::admit(&call, &mut request, permit).await?;
+            admit(&call, &mut request, permit).await?;
             let input = Input {
                 payload,
                 request: &request,
                 permit,
                 advertised: &self.advertised,
-                rotation: &mut self.rotation,
+                round_robin: &mut self.round_robin,
             };
             commands::serve(&call, input).await
         };
         let refusal = match served.await {
-            Ok(step) => return Ok(step),
+            Ok(pending_reply) => return Ok(pending_reply),
             Err(refusal) => call.refuse(refusal),
         };
         let is_silent = publish::is_silent(call.command, payload, &request);
-        Ok(Step::Write(ready(if is_silent {
-            Reply::default()
-        } else {
-            refusal
-        })))
+        let reply = if is_silent { Reply::default() } else { refusal };
+        Ok(PendingReply::Write(reply.ready()))
     }
 }
 
@@ -161,4 +160,37 @@ fn is_crq2(command: Command, payload: &[u8]) -> bool {
         | Command::FETCH_RECORDS => false,
         _ => command.name().is_some() && !command.is_internal(),
     }
+}
+
+/// Checks a request's inline credentials, and then its command's permissions.
+///
+/// A refusal for lack of a right comes before one for a bad field, so the caller is checked before the
+/// fields are read. The broker checks again when the request is sent.
+async fn admit(call: &Call, request: &mut Request<'_>, permit: &Permit) -> Result<(), Refusal> {
+    if call.command.is_internal() {
+        return Err(call.error("internal_command_unauthorized"));
+    }
+    let needs = match call.command {
+        Command::FIND_COORDINATOR if given(request, "transactional_id").is_some() => {
+            &[FindTransactionCoordinator::ACCESS]
+        }
+        command => commands::access(command),
+    };
+    let caller = &call.session.caller;
+    if needs.iter().any(|access| !access.is_served_while_fenced) {
+        caller.wait_for_rights().await?;
+    }
+    match (given(request, "principal"), given(request, "auth_token")) {
+        _ if call.command == Command::AUTH => {}
+        (None, None) => {}
+        (Some(name), Some(token)) => drop(log_in(call, name, token, permit).await?),
+        _ => return Err(TypedError::new("invalid_auth").into()),
+    }
+    if matches!(
+        call.command,
+        Command::TXN_PUBLISH | Command::TXN_APPEND_STREAM
+    ) {
+        strip_credentials(call, request);
+    }
+    Ok(needs.iter().try_for_each(|access| caller.check(*access))?)
 }

@@ -2,17 +2,17 @@
 
 use millrace_broker::api::{BeginBackup, OpenBackup, ReadBackup};
 
-use super::call::Call;
+use super::call::{Call, Handled};
 use super::errors::Refusal;
-use crate::connection::{AfterReply, Reply, Step};
+use crate::connection::{AfterReply, Reply};
 
 const FRAME_BYTES_MAX: usize = 2 << 20;
 
-pub(super) fn open(call: &Call) -> Step {
-    Step::Barrier(call.run(async |call| {
-        let backup = call.session.caller.send(BeginBackup).await?;
+pub(super) fn open(call: &Call) -> Handled {
+    call.barrier(async |call| {
+        let backup = call.send(BeginBackup).await?;
         next_frame(call, backup).await
-    }))
+    })
 }
 
 async fn next_frame(call: Call, mut backup: OpenBackup) -> Result<Reply, Refusal> {
@@ -20,13 +20,12 @@ async fn next_frame(call: Call, mut backup: OpenBackup) -> Result<Reply, Refusal
         backup: &mut backup,
         bytes_max: FRAME_BYTES_MAX,
     };
-    let Some(part) = call.session.caller.send(read).await? else {
+    let Some(part) = call.send(read).await? else {
         return Ok(call.ok(|_| ()));
     };
-    Ok(Reply {
-        then: then_send(&call, backup),
-        ..call.ok(|out| out.extend_from_slice(&part))
-    })
+    Ok(call
+        .ok(|out| out.extend_from_slice(&part))
+        .then(then_send(&call, backup)))
 }
 
 fn then_send(call: &Call, backup: OpenBackup) -> AfterReply {

@@ -2,17 +2,22 @@
 
 use std::rc::Rc;
 
-use millrace_broker::api::Routes;
+use futures_lite::future::yield_now;
 use millrace_broker::api::limits::RECORD_KEY;
+use millrace_broker::api::{Mode, Request, Routes, TopicHandle};
 use millrace_model::compression::Codec;
 use millrace_model::{LaneId, Outcome};
 use millrace_runtime::Task;
 use millrace_state::Error;
+use millrace_wire::splice::Splices;
 use millrace_wire::v2::frame::{self, Envelope, Status};
 use millrace_wire::v2::{Command, OkWriter, TypedError};
 
 use super::errors::Refusal;
-use crate::connection::{Reply, Session};
+use crate::connection::{PendingReply, Reply, Session};
+
+/// What a handler returns. It refuses at once what it can tell from the fields.
+pub(super) type Handled = Result<PendingReply, Refusal>;
 
 /// One request: who asked, and how to frame its replies.
 #[derive(Clone)]
@@ -24,6 +29,14 @@ pub(super) struct Call {
 }
 
 impl Call {
+    pub fn send<R: Request>(&self, request: R) -> impl Future<Output = Result<R::Reply, R::Error>> {
+        self.session.caller.send(request)
+    }
+
+    pub fn topic<M: Mode>(&self, name: &str) -> Result<TopicHandle<M>, Error> {
+        self.session.caller.topic(name)
+    }
+
     /// Appends a frame whose payload `payload` appends.
     pub fn frame(&self, out: &mut Vec<u8>, status: Status, payload: impl FnOnce(&mut Vec<u8>)) {
         let start = frame::begin(out);
@@ -77,13 +90,47 @@ impl Call {
         let (call, work) = (self.clone(), work(self.clone()));
         Box::pin(async move { work.await.unwrap_or_else(|refusal| call.refuse(refusal)) })
     }
-}
 
-pub(super) fn ready(reply: Reply) -> Task<Reply> {
-    Box::pin(std::future::ready(reply))
-}
+    /// Runs `work` once the connection's earlier requests are answered.
+    pub fn query<F: Future<Output = Result<Reply, Refusal>> + 'static>(
+        &self,
+        work: impl FnOnce(Self) -> F,
+    ) -> Handled {
+        Ok(PendingReply::Query(self.run(work)))
+    }
 
-impl Call {
+    /// Like [`Call::query`], and no later request starts before it is answered.
+    pub fn barrier<F: Future<Output = Result<Reply, Refusal>> + 'static>(
+        &self,
+        work: impl FnOnce(Self) -> F,
+    ) -> Handled {
+        Ok(PendingReply::Barrier(self.run(work)))
+    }
+
+    /// Finishes the one frame in `bytes`, whose payload includes `splices`.
+    pub async fn finish_spliced(
+        &self,
+        mut bytes: Vec<u8>,
+        splices: Splices,
+    ) -> Result<Reply, TypedError> {
+        if self.codec != Codec::None {
+            if splices.bytes() > 0 {
+                bytes = splices.pieces(&bytes, 0).collect::<Vec<_>>().concat();
+            }
+            drop(splices);
+            self.finish(&mut bytes, 0, Status::Ok);
+            return Ok(bytes.into());
+        }
+        let envelope = Envelope::reply(self.command, self.request_id, Status::Ok);
+        frame::finish_spliced(&mut bytes, &splices, envelope, yield_now)
+            .await
+            .map_err(|error| TypedError::new("command_failed").with_reason(error))?;
+        Ok(Reply {
+            splices,
+            ..bytes.into()
+        })
+    }
+
     /// The error to send. A request that only a lane's leader serves is told where that is.
     pub(super) fn typed(&self, refusal: impl Into<Refusal>) -> TypedError {
         let routes = || self.session.caller.routes();

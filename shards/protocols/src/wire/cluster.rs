@@ -7,41 +7,34 @@ use millrace_broker::api::{
 };
 use millrace_state::cluster::{ClusterChange, NODES_MAX};
 use millrace_state::{LaneId, NodeId, Outcome};
-use millrace_wire::v2::{Command, Fields, OkWriter, TypedError};
+use millrace_wire::v2::{Fields, OkWriter, TypedError};
 use serde_json::{Value, json};
 
-use super::call::Call;
+use super::call::{Call, Handled};
 use super::errors::Refusal;
-use super::group_admin::rfc_3339;
 use super::routes;
-use crate::connection::Step;
+use super::text::rfc_3339;
 
 /// CLUSTER_STATUS lists no more, and counts the rest.
 const PARTITIONS_LISTED_MAX: usize = 10_000;
 const PARTITIONS_PER_SLICE: usize = 128;
 
-/// Serves a command that a single node refuses.
-pub(super) fn serve(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    let refused = |code| Err(TypedError::new(code).with("command", call.command).into());
-    match (call.command, call.session.caller.routes().is_clustered()) {
-        (Command::LIST_CLUSTER, true) => Ok(list(call)),
-        (Command::CLUSTER_STATUS, true) => status(call, fields),
-        (Command::ELECT_LEADER, true) => elect(call, fields),
-        (Command::REASSIGN_PARTITION, true) => reassign(call, fields),
-        (_, true) => change(call, fields),
-        (Command::LIST_CLUSTER | Command::CLUSTER_STATUS, _) => refused("distribution_not_enabled"),
-        _ => refused("distribution_required"),
+/// A single node refuses the command with `code`.
+fn require_cluster(call: &Call, code: &str) -> Result<(), Refusal> {
+    match call.session.caller.routes().is_clustered() {
+        true => Ok(()),
+        false => Err(call.error(code)),
     }
 }
 
-pub(super) fn list_nodes(call: &Call) -> Step {
-    Step::Query(call.run(async |call| {
-        let routes = call.session.caller.send(ListNodes).await?;
+pub(super) fn list_nodes(call: &Call) -> Handled {
+    call.query(async |call| {
+        let routes = call.send(ListNodes).await?;
         Ok(call.line(|line| {
             routes::write_nodes(line, &routes);
             line.field("cut_off", routes.is_cut_off());
         }))
-    }))
+    })
 }
 
 fn brokers(call: &Call, members: &[MemberReport]) -> Vec<Value> {
@@ -68,23 +61,21 @@ fn brokers(call: &Call, members: &[MemberReport]) -> Vec<Value> {
     members.iter().map(broker).collect()
 }
 
-fn list(call: &Call) -> Step {
-    Step::Query(call.run(async |call| {
-        let members = call.session.caller.send(ListMembers).await?;
+pub(super) fn list(call: &Call) -> Handled {
+    require_cluster(call, "distribution_not_enabled")?;
+    call.query(async |call| {
+        let members = call.send(ListMembers).await?;
         let brokers = Value::from(brokers(&call, &members));
         Ok(call.line(|line| _ = line.field("brokers", brokers)))
-    }))
+    })
 }
 
-fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Handled {
+    require_cluster(call, "distribution_not_enabled")?;
     let lists_partitions = fields.optional("partitions")?.unwrap_or(true);
     let partitions_max = usize::from(lists_partitions) * PARTITIONS_LISTED_MAX;
-    Ok(Step::Query(call.run(async move |call| {
-        let report = call
-            .session
-            .caller
-            .send(ReportCluster { partitions_max })
-            .await?;
+    call.query(async move |call| {
+        let report = call.send(ReportCluster { partitions_max }).await?;
         // The list is written as text in slices, and takes the place of the closing brace.
         let mut text = summary(&call, &report).to_string();
         text.pop();
@@ -95,7 +86,7 @@ fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
                 format_args!("{text},\"partitions\":[{partitions}]}}"),
             );
         }))
-    })))
+    })
 }
 
 fn summary(call: &Call, report: &ClusterReport) -> Value {
@@ -184,11 +175,9 @@ struct NamedPartition {
 
 impl NamedPartition {
     fn parse(call: &Call, fields: Fields<'_, '_>) -> Result<Self, Refusal> {
-        let (topic, partition) = (
-            fields.required_text("topic")?,
-            fields.required("partition")?,
-        );
-        let handle = call.session.caller.topic::<Describe>(topic)?;
+        let topic = fields.required_text("topic")?;
+        let partition = fields.required("partition")?;
+        let handle = call.topic::<Describe>(topic)?;
         Ok(Self {
             lane: handle.partition(partition)?.lane,
             topic: topic.to_owned(),
@@ -203,15 +192,16 @@ impl NamedPartition {
     }
 }
 
-fn elect(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn elect(call: &Call, fields: Fields<'_, '_>) -> Handled {
+    require_cluster(call, "distribution_required")?;
     let node = NodeId(fields.required("broker")?);
     let named = NamedPartition::parse(call, fields)?;
-    Ok(Step::Barrier(call.run(async move |call| {
+    call.barrier(async move |call| {
         let elect = ElectLeader {
             lane: named.lane,
             node,
         };
-        let Elected { previous, term } = call.session.caller.send(elect).await?;
+        let Elected { previous, term } = call.send(elect).await?;
         Ok(call.line(|line| {
             named.write(line);
             line.field("previous_leader", previous)
@@ -219,10 +209,11 @@ fn elect(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
             line.field("leader_epoch", term);
             line.field("changed", previous != node);
         }))
-    })))
+    })
 }
 
-fn reassign(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn reassign(call: &Call, fields: Fields<'_, '_>) -> Handled {
+    require_cluster(call, "distribution_required")?;
     let listed = fields
         .required_text("replicas")?
         .split(',')
@@ -230,22 +221,21 @@ fn reassign(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
     let nodes: Result<Vec<NodeId>, _> = listed.map(|node| node.parse().map(NodeId)).collect();
     let nodes = nodes.map_err(|_| fields.invalid("replicas"))?;
     let named = NamedPartition::parse(call, fields)?;
-    Ok(Step::Barrier(call.run(async move |call| {
+    call.barrier(async move |call| {
         let replicas = Vec::from_iter(nodes.iter().map(NodeId::to_string)).join(",");
         let lane = named.lane;
-        call.session
-            .caller
-            .send(ChangeCluster(ClusterChange::Reassign { lane, nodes }))
+        call.send(ChangeCluster(ClusterChange::Reassign { lane, nodes }))
             .await?;
         Ok(call.line(|line| {
             named.write(line);
             line.field("replicas", replicas);
         }))
-    })))
+    })
 }
 
 /// CHANGE_CLUSTER. It answers once the plan is committed; the lanes follow afterwards.
-fn change(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn change(call: &Call, fields: Fields<'_, '_>) -> Handled {
+    require_cluster(call, "distribution_required")?;
     let node = || fields.required("node").map(NodeId);
     let action = fields.required_text("action")?.to_owned();
     let change = match action.as_str() {
@@ -258,10 +248,10 @@ fn change(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
             return Err(fields.invalid("action").with_reason(reason).into());
         }
     };
-    Ok(Step::Barrier(call.run(async move |call| {
-        call.session.caller.send(ChangeCluster(change)).await?;
+    call.barrier(async move |call| {
+        call.send(ChangeCluster(change)).await?;
         Ok(call.line(|line| _ = line.field("action", action)))
-    })))
+    })
 }
 
 impl From<ElectError> for Refusal {

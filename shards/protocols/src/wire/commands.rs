@@ -9,13 +9,12 @@ use millrace_runtime::Permit;
 use millrace_state::cluster::Address;
 use millrace_wire::v2::{Command, Request};
 
-use super::call::{Call, ready};
-use super::errors::Refusal;
+use super::call::{Call, Handled};
 use super::{
-    backup, cluster, consume, epochs, events, find, group_admin, groups, halves, login, publish,
-    queues, routes, stream, timers, topics, transaction_admin, transactions, users,
+    backup, cluster, consume, events, find, group_admin, groups, halves, login, publish, queues,
+    routes, stream, topics, transaction_admin, transactions, users,
 };
-use crate::connection::{AfterReply, Reply, Step};
+use crate::connection::{PendingReply, Reply};
 
 /// A request's payload, and what its handler may need of the connection.
 pub(super) struct Input<'a> {
@@ -24,7 +23,7 @@ pub(super) struct Input<'a> {
     pub request: &'a Request<'a>,
     pub permit: &'a Rc<Permit>,
     pub advertised: &'a Arc<Address>,
-    pub rotation: &'a mut Option<u32>,
+    pub round_robin: &'a mut Option<u32>,
 }
 
 /// Each row has commands, the requests whose access they need, and their handler.
@@ -40,7 +39,7 @@ macro_rules! commands {
             }
         }
 
-        pub(super) async fn serve($call: &Call, input: Input<'_>) -> Result<Step, Refusal> {
+        pub(super) async fn serve($call: &Call, input: Input<'_>) -> Handled {
             let $fields = input.request.fields($call.command);
             let $input = input;
             match $call.command {
@@ -51,17 +50,17 @@ macro_rules! commands {
     };
 }
 
-commands! { |call, Input { payload, request, permit, advertised, rotation }, fields|
+commands! { |call, Input { payload, request, permit, advertised, round_robin }, fields|
     AUTH [] => login::authenticate(call, request, permit).await;
-    HELP [] => Ok(help(call));
-    EXIT [] => Ok(Step::Barrier(ready(Reply { then: AfterReply::Close, ..Reply::default() })));
+    HELP [] => help(call);
+    EXIT [] => Ok(PendingReply::Barrier(Reply::close().ready()));
 
-    PUBLISH | PUBLISH_RECORDS | SCHEDULE_RECORDS [Publish] => publish::serve(call, payload, request, permit, rotation).await;
+    PUBLISH | PUBLISH_RECORDS | SCHEDULE_RECORDS [Publish] => publish::serve(call, payload, request, permit, round_robin).await;
     CONSUME [StartPosition] => consume::consume(call, fields);
     STREAM [Subscribe] => stream::open(call, fields);
     BROWSE_MESSAGES [Fetch] => consume::browse(call, fields);
     FETCH_RECORDS [Fetch] => consume::fetch_records(call, payload);
-    CHECK_EPOCH [CheckEpoch] => epochs::check(call, fields);
+    CHECK_EPOCH [CheckEpoch] => consume::check_epoch(call, fields);
     FIND_RECORDS [FindRecords] => find::find(call, fields);
 
     CREATE [ChangeTopic] => topics::create(call, request);
@@ -69,7 +68,7 @@ commands! { |call, Input { payload, request, permit, advertised, rotation }, fie
     CREATE_TOPIC | ALTER_TOPIC [ChangeTopic] => topics::define(call, request);
     DELETE [ChangeTopic] => topics::delete(call, fields);
     TRUNCATE | TRUNCATE_INSTANCE [ChangeTopic] => topics::truncate(call, fields);
-    LIST [ListTopicsAsReader] => Ok(topics::list(call));
+    LIST [ListTopicsAsReader] => topics::list(call);
     LIST_OFFSETS [FindTopicAsReader] => topics::list_offsets(call, fields);
     DESCRIBE [FindTopicAsReader] => topics::describe(call, fields, advertised);
     METADATA [FindTopicAsReader] => topics::metadata(call, fields, advertised);
@@ -108,7 +107,7 @@ commands! { |call, Input { payload, request, permit, advertised, rotation }, fie
     DESCRIBE_TRANSACTION [DescribeTransaction] => transaction_admin::describe(call, fields);
     ABORT_TRANSACTION [AbortTransaction] => transaction_admin::describe(call, fields);
 
-    RECALL [RecallTimer] => timers::recall(call, fields);
+    RECALL [RecallTimer] => publish::recall(call, fields);
     PREPARE_HALF [PrepareHalf] => halves::prepare(call, request, permit).await;
     SETTLE_HALF [SettleHalf] => halves::settle(call, fields);
     POLL_CHECKS [PollChecks] => halves::poll_checks(call, fields);
@@ -124,20 +123,20 @@ commands! { |call, Input { payload, request, permit, advertised, rotation }, fie
     AGGREGATE_REPLAY_PROOF [ProveReplay] => events::proofs::proof(call, fields);
     AGGREGATE_EVENT_RANGE_READ [ProveReplay] => events::proofs::range(call, fields);
 
-    LIST_USERS [ListUsers] => Ok(users::list(call));
+    LIST_USERS [ListUsers] => users::list(call);
     CHANGE_USER [ChangeUser] => users::change(call, fields);
     SET_TOKEN [SetToken] => users::set_token(call, fields);
-    BACKUP [BeginBackup] => Ok(backup::open(call));
-    LIST_NODES [ListNodes] => Ok(cluster::list_nodes(call));
-    LIST_CLUSTER [ListMembers] => cluster::serve(call, fields);
-    CLUSTER_STATUS [ReportCluster] => cluster::serve(call, fields);
-    ELECT_LEADER [ElectLeader] => cluster::serve(call, fields);
-    REASSIGN_PARTITION | CHANGE_CLUSTER [ChangeCluster] => cluster::serve(call, fields);
+    BACKUP [BeginBackup] => backup::open(call);
+    LIST_NODES [ListNodes] => cluster::list_nodes(call);
+    LIST_CLUSTER [ListMembers] => cluster::list(call);
+    CLUSTER_STATUS [ReportCluster] => cluster::status(call, fields);
+    ELECT_LEADER [ElectLeader] => cluster::elect(call, fields);
+    REASSIGN_PARTITION [ChangeCluster] => cluster::reassign(call, fields);
+    CHANGE_CLUSTER [ChangeCluster] => cluster::change(call, fields);
 }
 
-fn help(call: &Call) -> Step {
+fn help(call: &Call) -> Handled {
     let names = Vec::from_iter(SERVED.iter().map(Command::to_string));
-    Step::Query(ready(
-        call.line(|line| _ = line.field("commands", names.join(","))),
-    ))
+    let reply = call.line(|line| _ = line.field("commands", names.join(",")));
+    Ok(PendingReply::Query(reply.ready()))
 }

@@ -1,11 +1,11 @@
-//! Reads that get one answer: CONSUME, BROWSE_MESSAGES and FETCH_RECORDS.
+//! Reads that get one answer: CONSUME, BROWSE_MESSAGES, FETCH_RECORDS and CHECK_EPOCH.
 
 use std::time::Duration;
 
 use futures_lite::future::yield_now;
 use millrace_broker::api::{
-    Fetch, FetchConverted, FetchFrom, FetchOptions, Fetched, Isolation, ListOffsets, Page, Read,
-    Routing, STORED_BYTES_MAX, StartPosition, TopicHandle, damaged,
+    CheckEpoch, CheckEpochError, Fetch, FetchConverted, FetchFrom, FetchOptions, Fetched,
+    Isolation, ListOffsets, Page, Read, Routing, StartPosition, TopicHandle, damaged,
 };
 use millrace_model::Offset;
 use millrace_model::compression::Codec;
@@ -16,16 +16,17 @@ use millrace_state::partitions::Extent;
 use millrace_state::{Error, Placement};
 use millrace_wire::splice::Splices;
 use millrace_wire::v2::extension::{FetchRecords, FetchReplyWriter, LogRange};
-use millrace_wire::v2::frame::{self, Envelope, Status};
+use millrace_wire::v2::frame::{self, Status};
 use millrace_wire::v2::transcode::{Delivered, ReplyWriter, Window};
 use millrace_wire::v2::{Command, Fields, TypedError};
 use serde_json::json;
 
-use super::call::{Call, no_coordinator};
+use super::batches::{WrittenBy, window};
+use super::call::{Call, Handled, no_coordinator};
 use super::continuations::{self, Continuations, Reader};
 use super::errors::Refusal;
-use super::origin::Origin;
-use crate::connection::{Reply, Step};
+use super::fields::{filter, positive};
+use crate::connection::Reply;
 
 const BATCH_MAX: u32 = 8192;
 const WAIT_MS_MAX: u64 = 30_000;
@@ -55,7 +56,7 @@ pub(super) struct Delivery {
 
 impl Cursor {
     fn new(call: &Call, topic: &str, partition: i32, window: Window) -> Result<Self, Refusal> {
-        let topic = call.session.caller.topic(topic)?;
+        let topic = call.topic(topic)?;
         let place = topic.partition(partition.into())?;
         Ok(Self {
             call: call.clone(),
@@ -138,10 +139,10 @@ impl Cursor {
         let start = frame::begin(&mut out);
         let mut writer = ReplyWriter::new(&mut out, &self.topic.name, self.partition, self.window);
         for stored in &page.batches {
-            let origin = Origin::of(stored);
+            let written_by = WrittenBy::of(stored);
             let batch = stored.batch();
             if !writer
-                .push_in(&batch, origin.producer(), origin.transaction())
+                .push_in(&batch, written_by.producer(), written_by.transaction())
                 .map_err(damaged)?
             {
                 break;
@@ -158,7 +159,7 @@ impl Cursor {
     /// Where the partition begins and ends. With [`Routing::Redirect`], it fails unless this node leads.
     pub async fn extent(&self, routing: Routing) -> Result<Extent, Error> {
         let (topic, partition) = (&self.topic.to_describe(), i64::from(self.partition));
-        let found = self.call.session.caller.send(ListOffsets {
+        let found = self.call.send(ListOffsets {
             topic,
             partitions: partition..partition + 1,
             routing,
@@ -167,22 +168,12 @@ impl Cursor {
     }
 }
 
-fn window(from_offset: u64, records_max: u32, bytes_max: usize) -> Window {
-    Window {
-        from_offset,
-        end_offset: None,
-        records_max,
-        bytes_max,
-        decompressed_bytes_max: STORED_BYTES_MAX,
-    }
-}
-
 /// The fields that CONSUME and STREAM share.
 pub(super) struct Subscription {
     cursor: Cursor,
     pub group: String,
     member: Option<MemberHash>,
-    terms: u64,
+    member_filter_hash: u64,
     offset: Option<u64>,
     from_latest: bool,
 }
@@ -227,12 +218,12 @@ impl Subscription {
         };
         let cursor = Cursor {
             isolation,
-            filter: Filter::parse(fields.text("tags")?, fields.text("where")?)?,
+            filter: filter(fields)?.unwrap_or_default(),
             ..Cursor::new(call, topic, fields.required("partition")?, window)?
         };
         let member = fields.text("member")?.map(MemberHash::of);
         Ok(Self {
-            terms: continuations::terms(member, &cursor.filter),
+            member_filter_hash: continuations::member_filter_hash(member, &cursor.filter),
             member,
             cursor,
             group,
@@ -249,9 +240,11 @@ impl Subscription {
     async fn committed(&self) -> Result<Option<u64>, Refusal> {
         let session = &self.cursor.call.session;
         let continues = |offset| {
-            session
-                .state::<Continuations>()
-                .continues(self.reader(), offset, self.terms)
+            session.state::<Continuations>().continues(
+                self.reader(),
+                offset,
+                self.member_filter_hash,
+            )
         };
         if self.offset.is_some_and(continues) {
             return Ok(None);
@@ -266,7 +259,8 @@ impl Subscription {
             member: self.member,
             filter,
         };
-        // By starting at the end for want of the commit, or by a filter that is not its group's.
+        // Without the group's answer, a read could skip records: by starting at the end, or by using
+        // a filter that is not the group's.
         let may_skip = (self.offset.is_none() && self.from_latest)
             || (!filter.is_all() && self.member.is_some());
         match session.caller.send(position).await {
@@ -308,8 +302,7 @@ fn bounded(
     maximum: u64,
     too_large: &str,
 ) -> Result<Option<u64>, TypedError> {
-    match fields.optional(name)? {
-        Some(0) => Err(fields.invalid(name)),
+    match positive(fields, name)? {
         Some(requested) if requested > maximum => Err(TypedError::new(too_large)
             .with("requested", requested)
             .with("maximum", maximum)),
@@ -321,14 +314,14 @@ fn deadline(call: &Call, wait_ms: Option<u64>) -> Option<Duration> {
     wait_ms.map(|wait_ms| call.session.caller.host().now() + Duration::from_millis(wait_ms))
 }
 
-pub(super) fn consume(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn consume(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let subscription = Subscription::parse(call, fields)?;
     let deadline = deadline(
         call,
         bounded(fields, "wait_ms", WAIT_MS_MAX, "fetch_wait_too_large")?,
     );
-    Ok(Step::Query(call.run(|call| async move {
-        let (reader, terms) = (subscription.reader(), subscription.terms);
+    call.query(|call| async move {
+        let (reader, member_filter_hash) = (subscription.reader(), subscription.member_filter_hash);
         let mut cursor = subscription.start().await?;
         let start = cursor.window.from_offset;
         let continuations = || call.session.state::<Continuations>();
@@ -338,21 +331,16 @@ pub(super) fn consume(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refus
             0 => start,
             _ => delivery.delivered.next_offset,
         };
-        continuations().ended_at(reader, end, terms);
-        let refused = end..cursor.window.from_offset;
-        (continuations()).note_refused(reader, cursor.filter, refused);
-        Ok(Reply {
-            permit: Some(delivery.permit),
-            ..delivery.frame.into()
-        })
-    })))
+        continuations().ended_at(reader, end, member_filter_hash);
+        let skipped = end..cursor.window.from_offset;
+        continuations().note_skipped(reader, cursor.filter, skipped);
+        Ok(Reply::from(delivery.frame).holding(delivery.permit))
+    })
 }
 
-pub(super) fn browse(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    let (topic, partition) = (
-        fields.required_text("topic")?,
-        fields.required("partition")?,
-    );
+pub(super) fn browse(call: &Call, fields: Fields<'_, '_>) -> Handled {
+    let topic = fields.required_text("topic")?;
+    let partition = fields.required("partition")?;
     let from = fields.required("from_offset")?;
     let limit = |name, maximum: u64| bounded(fields, name, maximum, &format!("invalid_{name}"));
     let records_max = limit("max_records", BROWSE_RECORDS_MAX.into())?.unwrap_or(100) as u32;
@@ -367,7 +355,7 @@ pub(super) fn browse(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
         ..window(from, records_max, bytes_max)
     };
     let mut cursor = Cursor::new(call, topic, partition, window)?;
-    Ok(Step::Query(call.run(|call| async move {
+    call.query(|call| async move {
         let delivery = cursor.next(None).await?;
         let Delivery {
             extent, delivered, ..
@@ -396,12 +384,11 @@ pub(super) fn browse(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
             "has_more": next_offset < extent.stable_end().0.min(end_offset.unwrap_or(u64::MAX)),
         }));
         reply.bytes.extend_from_slice(&delivery.frame);
-        reply.permit = Some(delivery.permit);
-        Ok(reply)
-    })))
+        Ok(reply.holding(delivery.permit))
+    })
 }
 
-pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal> {
+pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Handled {
     let request = FetchRecords::decode(payload)
         .map_err(|error| TypedError::new("invalid_fetch").with_reason(error))?;
     let filter = Filter::parse(Some(request.filter.tags), Some(request.filter.sql))?;
@@ -416,11 +403,9 @@ pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal
         filter,
         is_for_group: false,
     };
-    let (mut fetch, mut numbers, mut refused) = (
-        Fetch::new(&call.session.caller, options),
-        Vec::new(),
-        Vec::new(),
-    );
+    let mut fetch = Fetch::new(&call.session.caller, options);
+    let mut numbers = Vec::new();
+    let mut refused = Vec::new();
     for position in &request.partitions {
         let from = FetchFrom {
             partition: position.partition.into(),
@@ -428,8 +413,7 @@ pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal
             bytes_max,
             records_max: None,
         };
-        match (call.session.caller.topic(position.topic)).and_then(|topic| fetch.add(&topic, from))
-        {
+        match (call.topic(position.topic)).and_then(|topic| fetch.add(&topic, from)) {
             Ok(()) => numbers.push(position.partition),
             Err(error) => {
                 fetch.do_not_wait();
@@ -437,8 +421,8 @@ pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal
             }
         }
     }
-    Ok(Step::Query(call.run(|call| async move {
-        let Fetched { pages, permit } = call.session.caller.send(&fetch).await?;
+    call.query(|call| async move {
+        let Fetched { pages, permit } = call.send(&fetch).await?;
         let batches = pages.iter().flatten().flat_map(|page| &page.batches);
         let copied_bytes: usize = batches
             .map(|stored| Splices::copied_bytes(&stored.batch))
@@ -466,33 +450,7 @@ pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Result<Step, Refusal
                 Err(error) => writer.error(&topic.name, *partition, &call.typed(error)),
             }
         }
-        Ok(Reply {
-            permit: Some(permit),
-            ..finish_spliced(&call, out, splices).await?
-        })
-    })))
-}
-
-pub(super) async fn finish_spliced(
-    call: &Call,
-    mut bytes: Vec<u8>,
-    splices: Splices,
-) -> Result<Reply, TypedError> {
-    if call.codec != Codec::None {
-        if splices.bytes() > 0 {
-            bytes = splices.pieces(&bytes, 0).collect::<Vec<_>>().concat();
-        }
-        drop(splices);
-        call.finish(&mut bytes, 0, Status::Ok);
-        return Ok(bytes.into());
-    }
-    let envelope = Envelope::reply(call.command, call.request_id, Status::Ok);
-    frame::finish_spliced(&mut bytes, &splices, envelope, yield_now)
-        .await
-        .map_err(|error| TypedError::new("command_failed").with_reason(error))?;
-    Ok(Reply {
-        splices,
-        ..bytes.into()
+        Ok(call.finish_spliced(out, splices).await?.holding(permit))
     })
 }
 
@@ -502,4 +460,29 @@ fn range(page: &Page) -> LogRange {
         end_offset: page.extent.stable_end().0,
         next_offset: page.next_offset.0,
     }
+}
+
+/// CHECK_EPOCH: whether the offsets that a reader has passed were cut off and used again.
+/// The reader's last batch had `epoch`, and ended before `offset`.
+pub(super) fn check_epoch(call: &Call, fields: Fields<'_, '_>) -> Handled {
+    let topic = call.topic::<Read>(fields.required_text("topic")?)?;
+    let partition = fields.required("partition")?;
+    topic.partition(partition)?;
+    let (epoch, offset) = (fields.required("epoch")?, fields.required("offset")?);
+    call.query(async move |call| {
+        let request = CheckEpoch {
+            topic: &topic,
+            partition,
+            epoch,
+            offset,
+        };
+        match call.send(request).await {
+            Ok(end) => Ok(call.line(|line| _ = line.field("end", end))),
+            Err(CheckEpochError::Cut { cut_at, extent }) => {
+                let error = call.typed(extent.out_of_range(offset));
+                Err(error.with("cut_at", cut_at).into())
+            }
+            Err(CheckEpochError::Other(error)) => Err(error.into()),
+        }
+    })
 }

@@ -29,8 +29,8 @@ impl Reader {
     }
 }
 
-/// A hash of who reads, and through what.
-pub(super) fn terms(member: Option<MemberHash>, filter: &Filter) -> u64 {
+/// The commit must be checked again when this changes.
+pub(super) fn member_filter_hash(member: Option<MemberHash>, filter: &Filter) -> u64 {
     FxBuildHasher.hash_one((member, filter.tags(), filter.sql()))
 }
 
@@ -39,47 +39,47 @@ pub struct Continuations {
     /// With the offset, a hash of the member and the filter that were checked with the commit.
     ends: FxHashMap<Reader, (u64, u64)>,
     /// For each reader with a filter, offsets that hold no match.
-    refused: Vec<(Reader, Filter, Range<u64>)>,
+    skipped: Vec<(Reader, Filter, Range<u64>)>,
 }
 
 impl Continuations {
-    pub(super) fn continues(&self, reader: Reader, offset: u64, terms: u64) -> bool {
-        self.ends.get(&reader) == Some(&(offset, terms))
+    pub(super) fn continues(&self, reader: Reader, offset: u64, member_filter_hash: u64) -> bool {
+        self.ends.get(&reader) == Some(&(offset, member_filter_hash))
     }
 
-    pub(super) fn ended_at(&mut self, reader: Reader, offset: u64, terms: u64) {
+    pub(super) fn ended_at(&mut self, reader: Reader, offset: u64, member_filter_hash: u64) {
         if self.ends.len() < READERS_MAX || self.ends.contains_key(&reader) {
-            self.ends.insert(reader, (offset, terms));
+            self.ends.insert(reader, (offset, member_filter_hash));
         }
     }
 
-    /// The first offset from `offset` on that `filter` has not been found to refuse.
+    /// The first offset from `offset` on that may match `filter`.
     pub(super) fn skip(&self, reader: Reader, filter: &Filter, offset: u64) -> u64 {
         let covers = |(own, with, range): &&(Reader, Filter, Range<u64>)| {
             *own == reader && with == filter && range.contains(&offset)
         };
-        self.refused
+        self.skipped
             .iter()
             .find(covers)
             .map_or(offset, |note| note.2.end)
     }
 
-    pub(super) fn note_refused(&mut self, reader: Reader, filter: Filter, offsets: Range<u64>) {
+    pub(super) fn note_skipped(&mut self, reader: Reader, filter: Filter, offsets: Range<u64>) {
         if filter.is_all() {
             return;
         }
-        self.refused.retain(|note| note.0 != reader);
+        self.skipped.retain(|note| note.0 != reader);
         // Readers with the same filter share it, and count it once.
-        let known = self.refused.last().filter(|note| note.1 == filter);
+        let known = self.skipped.last().filter(|note| note.1 == filter);
         let filter = known.map_or(filter, |note| note.1.clone());
-        self.refused.push((reader, filter, offsets));
-        while self.refused.len() > READERS_MAX || self.filter_bytes() > FILTER_BYTES_MAX {
-            self.refused.remove(0);
+        self.skipped.push((reader, filter, offsets));
+        while self.skipped.len() > READERS_MAX || self.filter_bytes() > FILTER_BYTES_MAX {
+            self.skipped.remove(0);
         }
     }
 
     fn filter_bytes(&self) -> usize {
-        let shared = self.refused.chunk_by(|one, other| one.1 == other.1);
+        let shared = self.skipped.chunk_by(|one, other| one.1 == other.1);
         let texts = shared.flat_map(|notes| [notes[0].1.tags(), notes[0].1.sql()]);
         texts.flatten().map(str::len).sum()
     }

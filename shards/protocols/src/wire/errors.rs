@@ -1,12 +1,19 @@
 //! The broker's errors as Wire v2's typed ones.
+//!
+//! SDKs search an error's text, so the errors that they act on carry their fields and no prose.
 
 use millrace_broker::api::PublishError;
 use millrace_state::access::AccessError;
 use millrace_state::held::HeldError;
 use millrace_state::queues::QueueError;
+use millrace_state::streams::StreamError;
+use millrace_state::transactions::TxnError;
 use millrace_state::{Error, GroupError, Outcome};
 use millrace_wire::v2::extension::invalid_topic_setting;
+use millrace_wire::v2::transcode::TranscodeError;
 use millrace_wire::v2::{Command, TypedError};
+
+use super::text::escape;
 
 /// Why a request is refused: for its form, or by the rules.
 pub(super) enum Refusal {
@@ -46,7 +53,6 @@ impl Refusal {
 fn translate(error: &Error, command: Command) -> TypedError {
     let new = TypedError::new;
     let typed = match error {
-        // SDKs search an error's text, so those that they act on carry their fields and no prose.
         Error::TopicNotFound { topic } => return new("topic_not_found").with("topic", topic),
         Error::PartitionNotFound { partition } => {
             return new("partition_not_found").with("partition", partition);
@@ -136,8 +142,8 @@ fn translate(error: &Error, command: Command) -> TypedError {
         Error::InvalidFilter { .. } => new("invalid_filter"),
         Error::Access(error) => return translate_access(error, command),
         Error::Queue(error) => return translate_queue(error),
-        Error::Transaction(error) => return super::transaction_errors::translate(error, command),
-        Error::Stream(error) => return super::event_errors::translate(error, command),
+        Error::Transaction(error) => return translate_transaction(error, command),
+        Error::Stream(error) => return translate_stream(error, command),
         Error::Group(error) => return translate_group(error, command),
     };
     typed.with_reason(error)
@@ -212,5 +218,66 @@ impl From<PublishError> for Refusal {
             PublishError::NeedsAcksAll => TypedError::new("invalid_acks").with_reason(error).into(),
             PublishError::Other(error) => error.into(),
         }
+    }
+}
+
+fn translate_transaction(error: &TxnError, command: Command) -> TypedError {
+    let ends = matches!(command, Command::END_TXN | Command::ABORT_TRANSACTION);
+    let code = match error {
+        TxnError::Fenced { current, requested } => {
+            return TypedError::new("producer_fenced")
+                .with("current_epoch", current)
+                .with("requested_epoch", requested);
+        }
+        TxnError::EpochUsed { epoch } => {
+            return TypedError::new("producer_reinitialization_required").with("epoch", epoch);
+        }
+        TxnError::InvalidId => "invalid_transactional_id",
+        TxnError::InvalidTimeout => "invalid_timeout_ms",
+        TxnError::NotFound => "transaction_not_found",
+        TxnError::UnknownProducer => "invalid_producer_id",
+        TxnError::Revoked if ends => "transaction_aborted",
+        TxnError::Revoked | TxnError::NotOpen | TxnError::NotEnlisted => "transaction_not_open",
+        TxnError::LateEnd => "request_cancelled",
+        TxnError::Concurrent => "init_producer_failed",
+        TxnError::Aborted => "transaction_aborted",
+        TxnError::Committed => "transaction_already_committed",
+        TxnError::Committing => "transaction_not_abortable",
+        TxnError::MixedOffsets => "invalid_txn_offsets",
+        TxnError::UnstableOffsets => "unstable_offset_commit",
+    };
+    TypedError::new(code).with_reason(error)
+}
+
+fn translate_stream(error: &StreamError, command: Command) -> TypedError {
+    let new = TypedError::new;
+    let conflict = |code, current, expected| {
+        let typed = TypedError::new(code).with("current", current);
+        typed.with("expected", expected)
+    };
+    match error {
+        StreamError::NotEnabled { topic } => new("event_sourcing_not_enabled").with("topic", topic),
+        StreamError::Policy { .. } => new("invalid_topic_policy").with_reason(error),
+        StreamError::VersionConflict { current, expected } => match command {
+            Command::TXN_APPEND_STREAM => conflict("stream_version_conflict", current, expected),
+            _ => conflict("version_conflict", current, expected),
+        },
+        StreamError::Reserved { transactional_id } => {
+            new("stream_version_reserved").with("transactional_id", escape(transactional_id))
+        }
+        StreamError::IdentityConflict { current, expected } => {
+            conflict("aggregate_identity_conflict", current, expected)
+        }
+        StreamError::SnapshotAhead { version, current } => new("snapshot_version_exceeds_stream")
+            .with("version", version)
+            .with("current", current),
+        StreamError::AppendOnly => new("aggregate_publish_requires_append_stream"),
+        StreamError::ForgedVersion => new("invalid_aggregate_version").with_reason(error),
+    }
+}
+
+impl From<TranscodeError> for Refusal {
+    fn from(error: TranscodeError) -> Self {
+        Self::Typed(error.into())
     }
 }

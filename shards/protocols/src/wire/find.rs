@@ -6,18 +6,14 @@ use millrace_wire::v2::Fields;
 use millrace_wire::v2::extension::FindReply;
 use millrace_wire::v2::frame::Status;
 
-use super::call::Call;
-use super::errors::Refusal;
-use crate::connection::Step;
+use super::call::{Call, Handled};
 
 const MATCHES_DEFAULT: usize = 32;
 
-pub(super) fn find(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    let (name, key) = (
-        fields.required_text("topic")?,
-        fields.required_bytes("key")?,
-    );
-    let topic = call.session.caller.topic(name)?;
+pub(super) fn find(call: &Call, fields: Fields<'_, '_>) -> Handled {
+    let name = fields.required_text("topic")?;
+    let key = fields.required_bytes("key")?;
+    let topic = call.topic(name)?;
     let query = KeyQuery {
         key: key.to_vec(),
         from_ms: fields.optional("from_ms")?.unwrap_or(i64::MIN),
@@ -51,8 +47,8 @@ pub(super) fn find(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
         last_partition: last,
         matches_max,
     };
-    Ok(Step::Query(call.run(async move |call| {
-        let result = call.session.caller.send(find).await?;
+    call.query(async move |call| {
+        let result = call.send(find).await?;
         let records = result.found.records.into_iter();
         let (matches, batches): (_, Vec<_>) = records.map(|it| (it.description, it.batch)).unzip();
         let page = FindReply {
@@ -66,7 +62,6 @@ pub(super) fn find(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
                 .iter()
                 .for_each(|batch| out.extend_from_slice(batch));
         });
-        reply.permit = Some(result.permit);
-        Ok(reply)
-    })))
+        Ok(reply.holding(result.permit))
+    })
 }

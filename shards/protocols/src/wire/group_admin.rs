@@ -1,7 +1,6 @@
 //! The commands that list, inspect, reset and delete groups, of every protocol.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, SystemTime};
 
 use millrace_broker::api::{
     DeleteGroup, DescribeGroup, GetGroupStatus, GroupAdminError, GroupDetails, GroupStatus,
@@ -17,16 +16,17 @@ use millrace_wire::v2::extension::{
 };
 use serde_json::json;
 
-use super::call::Call;
+use super::call::{Call, Handled};
 use super::errors::Refusal;
-use super::escape::escape;
-use super::groups::{group_name, refusal};
-use crate::connection::{Reply, Step};
+use super::fields::{filter, group_name};
+use super::groups::refusal;
+use super::text::{escape, rfc_3339};
+use crate::connection::Reply;
 
-pub(super) fn list(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn list(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let as_json = fields.optional("json")?.unwrap_or(false);
-    Ok(Step::Query(call.run(async move |call| {
-        let names = call.session.caller.send(ListGroups).await?;
+    call.query(async move |call| {
+        let names = call.send(ListGroups).await?;
         if as_json {
             return Ok(call.json(&json!({ "groups": names })));
         }
@@ -35,14 +35,14 @@ pub(super) fn list(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
             line.field("count", names.len());
             line.field("groups", names.join(","));
         }))
-    })))
+    })
 }
 
 /// GROUP_STATUS. Times are known only for Wire v2 groups.
-pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let group = group_name(fields)?;
-    Ok(Step::Query(call.run(async move |call| {
-        let found = call.session.caller.send(GetGroupStatus { group: &group });
+    call.query(async move |call| {
+        let found = call.send(GetGroupStatus { group: &group });
         let GroupStatus {
             view,
             partition_count,
@@ -74,26 +74,20 @@ pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
             "members": members.iter().map(member).collect::<Vec<_>>(),
             "last_rebalance": rebalanced_ms.map(rfc_3339),
         })))
-    })))
+    })
 }
 
-pub(super) fn rfc_3339(time_ms: i64) -> String {
-    // The format ends with the year 9999.
-    let since_epoch = Duration::from_millis(time_ms.clamp(0, 253_402_300_799_999) as u64);
-    humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + since_epoch).to_string()
-}
-
-pub(super) fn describe(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn describe(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let group = group_name(fields)?;
     let waits_for_stable = fields.optional("stable")?.unwrap_or(false);
-    Ok(Step::Query(call.run(async move |call| {
-        let found = call.session.caller.send(DescribeGroup {
+    call.query(async move |call| {
+        let found = call.send(DescribeGroup {
             group: &group,
             waits_for_stable,
         });
         let details = (found.await).map_err(|error| admin_refusal(&call, &group, error))?;
         Ok(described(&call, group, details))
-    })))
+    })
 }
 
 fn admin_refusal(call: &Call, group: &str, error: GroupAdminError) -> Refusal {
@@ -155,17 +149,17 @@ fn described(call: &Call, name: String, details: GroupDetails) -> Reply {
     call.ok(|out| description.encode(out))
 }
 
-pub(super) fn reset(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn reset(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let (group, name) = (group_name(fields)?, fields.required_text("topic")?);
     let to = match fields.required("to")? {
         ResetTarget::Earliest => ResetTo::Earliest,
         ResetTarget::Latest => ResetTo::Latest,
         ResetTarget::Offset(offset) => ResetTo::Offset(Offset(offset)),
     };
-    let topic = call.session.caller.topic(name)?;
+    let topic = call.topic(name)?;
     let partition = fields.optional("partition")?;
-    Ok(Step::Barrier(call.run(async move |call| {
-        let reset = call.session.caller.send(ResetGroup {
+    call.barrier(async move |call| {
+        let reset = call.send(ResetGroup {
             group: &group,
             topic: &topic,
             partition,
@@ -173,27 +167,27 @@ pub(super) fn reset(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal
         });
         let details = (reset.await).map_err(|error| admin_refusal(&call, &group, error))?;
         Ok(described(&call, group, details))
-    })))
+    })
 }
 
-pub(super) fn set_filter(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn set_filter(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let group = group_name(fields)?;
-    let filter = Filter::parse(fields.text("tags")?, fields.text("where")?)?;
-    Ok(Step::Barrier(call.run(async move |call| {
-        let set = call.session.caller.send(SetGroupFilter {
+    let filter = filter(fields)?.unwrap_or_default();
+    call.barrier(async move |call| {
+        let set = call.send(SetGroupFilter {
             group: &group,
             filter,
         });
         let details = (set.await).map_err(|error| refusal(&call, &group, None, error))?;
         Ok(described(&call, group, details))
-    })))
+    })
 }
 
-pub(super) fn delete(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn delete(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let group = group_name(fields)?;
-    Ok(Step::Barrier(call.run(async move |call| {
-        let deleted = call.session.caller.send(DeleteGroup { group: &group });
+    call.barrier(async move |call| {
+        let deleted = call.send(DeleteGroup { group: &group });
         (deleted.await).map_err(|error| admin_refusal(&call, &group, error))?;
         Ok(call.line(|line| _ = line.field("group", escape(&group)).field("deleted", true)))
-    })))
+    })
 }

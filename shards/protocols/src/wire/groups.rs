@@ -7,29 +7,21 @@ use millrace_broker::api::{
     MemberError, Membership, NewOffset, NewOffsets, PendingOffsets, RegisterGroup, SyncGroup,
 };
 use millrace_model::Offset;
-use millrace_state::filter::Filter;
 use millrace_state::groups::Subscription;
-use millrace_state::offsets::check_group_name;
 use millrace_state::{Error, GroupError};
 use millrace_wire::v2::{Command, Fields, OkWriter, Request, TypedError};
 
-use super::call::Call;
+use super::call::{Call, Handled};
 use super::continuations::{Continuations, Reader};
 use super::errors::Refusal;
-use super::escape::{breaks_line, escape};
-use crate::connection::{Reply, Step};
+use super::fields::{filter, group_name, shortened};
+use super::text::{breaks_line, escape};
+use crate::connection::Reply;
 
 const MEMBER_BYTES_MAX: usize = 1024;
 const PATTERN_BYTES_MAX: usize = 256;
 /// Of topics in a subscription, and of offsets in a commit.
 const LIST_MAX: usize = 1024;
-
-/// The `group` field.
-pub(super) fn group_name(fields: Fields<'_, '_>) -> Result<String, Refusal> {
-    let group = fields.required_text("group")?;
-    check_group_name(group)?;
-    Ok(group.to_owned())
-}
 
 /// A refusal with the fields that say whom it is about.
 pub(super) fn refusal(call: &Call, group: &str, claim: Option<&Claim>, error: Error) -> Refusal {
@@ -73,8 +65,7 @@ impl Member {
         };
         let topic = fields.text("topic")?.filter(|topic| !topic.is_empty());
         let claim = Claim {
-            // Long enough to be no topic's name, and short enough to queue.
-            topic: topic.map(|topic| topic.chars().take(256).collect()),
+            topic: topic.map(shortened),
             member: member.to_owned(),
             generation,
         };
@@ -86,11 +77,11 @@ impl Member {
         self,
         call: &Call,
         serve: impl AsyncFnOnce(&Call, &str, &Claim) -> Result<Reply, Error> + 'static,
-    ) -> Result<Step, Refusal> {
-        Ok(Step::Query(call.run(async move |call| {
+    ) -> Handled {
+        call.query(async move |call| {
             let served = serve(&call, &self.group, &self.claim).await;
             served.map_err(|error| refusal(&call, &self.group, Some(&self.claim), error))
-        })))
+        })
     }
 }
 
@@ -103,7 +94,7 @@ fn refuse_other_protocols(fields: Fields<'_, '_>) -> Result<(), TypedError> {
     }
 }
 
-pub(super) fn register(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn register(call: &Call, fields: Fields<'_, '_>) -> Handled {
     refuse_other_protocols(fields)?;
     let group = group_name(fields)?;
     let given = |name| {
@@ -132,8 +123,8 @@ pub(super) fn register(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refu
             return Err(fields.invalid("topics").with_reason(reason).into());
         }
     };
-    Ok(Step::Barrier(call.run(async move |call| {
-        let registered = call.session.caller.send(RegisterGroup {
+    call.barrier(async move |call| {
+        let registered = call.send(RegisterGroup {
             group: &group,
             subscription,
         });
@@ -142,18 +133,13 @@ pub(super) fn register(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refu
             line.field("group", escape(&group)).field(key, shown);
             line.field("registered", true);
         }))
-    })))
+    })
 }
 
-pub(super) fn join(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    let filter = match (fields.text("tags")?, fields.text("where")?) {
-        (None, None) => None,
-        (tags, sql) => Some(Filter::parse(tags, sql)?),
-    };
+pub(super) fn join(call: &Call, fields: Fields<'_, '_>) -> Handled {
+    let filter = filter(fields)?;
     Member::parse(call, fields)?.query(call, async move |call, group, claim| {
         let membership = call
-            .session
-            .caller
             .send(JoinGroup {
                 group,
                 claim,
@@ -169,9 +155,9 @@ pub(super) fn join(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
     })
 }
 
-pub(super) fn sync(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn sync(call: &Call, fields: Fields<'_, '_>) -> Handled {
     Member::parse(call, fields)?.query(call, async |call, group, claim| {
-        let membership = call.session.caller.send(SyncGroup { group, claim }).await?;
+        let membership = call.send(SyncGroup { group, claim }).await?;
         Ok(call.line(|line| write_assignment(line, claim, &membership)))
     })
 }
@@ -192,9 +178,9 @@ fn write_assignment(line: &mut OkWriter<'_>, claim: &Claim, membership: &Members
     }
 }
 
-pub(super) fn heartbeat(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn heartbeat(call: &Call, fields: Fields<'_, '_>) -> Handled {
     Member::parse(call, fields)?.query(call, async |call, group, claim| {
-        let generation = call.session.caller.send(Heartbeat { group, claim }).await?;
+        let generation = call.send(Heartbeat { group, claim }).await?;
         Ok(call.line(|line| {
             line.field("member", &claim.member);
             line.field("generation", generation);
@@ -202,12 +188,9 @@ pub(super) fn heartbeat(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Ref
     })
 }
 
-pub(super) fn leave(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn leave(call: &Call, fields: Fields<'_, '_>) -> Handled {
     Member::parse(call, fields)?.query(call, async |call, group, claim| {
-        call.session
-            .caller
-            .send(LeaveGroup { group, claim })
-            .await?;
+        call.send(LeaveGroup { group, claim }).await?;
         Ok(call.line(|line| {
             line.field("group", escape(group));
             line.field("member", &claim.member).field("left", true);
@@ -216,7 +199,7 @@ pub(super) fn leave(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal
 }
 
 /// COMMIT_OFFSET and BATCH_COMMIT.
-pub(super) fn commit(call: &Call, request: &Request<'_>) -> Result<Step, Refusal> {
+pub(super) fn commit(call: &Call, request: &Request<'_>) -> Handled {
     let fields = request.fields(call.command);
     let name = fields.required_text("topic")?;
     let member = Member::parse(call, fields)?;
@@ -226,7 +209,7 @@ pub(super) fn commit(call: &Call, request: &Request<'_>) -> Result<Step, Refusal
         (true, [list]) if request.bytes("offsets").is_none() => parse_offsets(list)?,
         (true, _) => parse_offsets(fields.required_text("offsets")?)?,
     };
-    let topic = call.session.caller.topic(name)?;
+    let topic = call.topic(name)?;
     let (mut offsets, count) = (NewOffsets::default(), pairs.len());
     for (partition, offset) in pairs {
         let new = NewOffset {
@@ -240,7 +223,7 @@ pub(super) fn commit(call: &Call, request: &Request<'_>) -> Result<Step, Refusal
     }
     member.query(call, async move |call, group, claim| {
         let committer = Committer::Wire(claim);
-        let committed = call.session.caller.send(CommitOffsets {
+        let committed = call.send(CommitOffsets {
             group,
             committer,
             offsets,
@@ -278,16 +261,14 @@ pub(super) fn parse_offsets(list: &str) -> Result<Vec<(i64, u64)>, TypedError> {
     Ok(pairs)
 }
 
-pub(super) fn fetch_offset(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    let (name, number) = (
-        fields.required_text("topic")?,
-        fields.required("partition")?,
-    );
+pub(super) fn fetch_offset(call: &Call, fields: Fields<'_, '_>) -> Handled {
+    let name = fields.required_text("topic")?;
+    let number = fields.required("partition")?;
     let group = group_name(fields)?;
-    let topic = call.session.caller.topic(name)?;
+    let topic = call.topic(name)?;
     topic.partition(number)?;
-    Ok(Step::Query(call.run(async move |call| {
-        let fetched = call.session.caller.send(FetchOffsets {
+    call.query(async move |call| {
+        let fetched = call.send(FetchOffsets {
             group: &group,
             partitions: Some(vec![(&topic, number)]),
             pending: PendingOffsets::Wait,
@@ -297,5 +278,5 @@ pub(super) fn fetch_offset(call: &Call, fields: Fields<'_, '_>) -> Result<Step, 
             _ => Offset::ZERO,
         };
         Ok(call.line(|line| _ = line.field("offset", offset)))
-    })))
+    })
 }

@@ -7,19 +7,17 @@ use millrace_broker::api::{
     ListHalves, PollChecks, PrepareError, PrepareHalf, Preparing, ProducerGroup, SettleHalf,
     UndecidedHalf,
 };
-use millrace_model::batch::Batch;
 use millrace_model::timer::HalfHandle;
 use millrace_runtime::Permit;
 use millrace_state::PartitionId;
 use millrace_state::held::Decision;
 use millrace_wire::v2::extension::{HalfCheck, HalfDescription, HalfPage};
-use millrace_wire::v2::transcode::TranscodeError;
 use millrace_wire::v2::{Fields, Request, TypedError};
 use serde_json::json;
 
-use super::call::Call;
-use super::errors::Refusal;
-use crate::connection::{Reply, Step};
+use super::call::{Call, Handled};
+use super::publish;
+use crate::connection::PendingReply;
 
 const FIRST_CHECK_MS: u32 = 6000;
 const CHECK_INTERVAL_MS: u32 = 30_000;
@@ -30,13 +28,9 @@ fn group(fields: Fields<'_, '_>) -> Result<ProducerGroup, TypedError> {
     ProducerGroup::new(fields.required_text("group")?).ok_or_else(|| fields.invalid("group"))
 }
 
-pub(super) async fn prepare(
-    call: &Call,
-    request: &Request<'_>,
-    permit: &Rc<Permit>,
-) -> Result<Step, Refusal> {
+pub(super) async fn prepare(call: &Call, request: &Request<'_>, permit: &Rc<Permit>) -> Handled {
     let fields = request.fields(call.command);
-    let topic = call.session.caller.topic(fields.required_text("topic")?)?;
+    let topic = call.topic(fields.required_text("topic")?)?;
     let (partition, id): (u32, u64) = (fields.required("partition")?, fields.required("id")?);
     topic.partition(partition.into())?;
     let group = group(fields)?;
@@ -47,10 +41,7 @@ pub(super) async fn prepare(
     let first_check_ms = time("first_check_ms", FIRST_CHECK_MS)?;
     let check_interval_ms = time("check_interval_ms", CHECK_INTERVAL_MS)?;
 
-    let batch = Batch::parse_exact(fields.required_bytes("batch")?).map_err(TypedError::from)?;
-    if batch.is_transactional() || batch.producer_id() >= 0 {
-        return Err(TypedError::from(TranscodeError::TransactionFields).into());
-    }
+    let batch = publish::plain_batch(fields.required_bytes("batch")?)?;
     let handle = HalfHandle {
         topic: topic.name.as_str().into(),
         partition,
@@ -66,25 +57,25 @@ pub(super) async fn prepare(
         first_check_ms,
         check_interval_ms,
     };
-    let Preparing { has_grown, stored } = match call.session.caller.send(prepare).await {
+    let Preparing { has_grown, stored } = match call.send(prepare).await {
         Ok(preparing) => preparing,
         Err(PrepareError::Publish(error)) => return Err(error.into()),
         Err(error @ PrepareError::NotOneRecord) => {
             return Err(fields.invalid("batch").with_reason(error).into());
         }
     };
-    let step = if has_grown {
-        Step::Barrier
+    let pending = if has_grown {
+        PendingReply::Barrier
     } else {
-        Step::Query
+        PendingReply::Query
     };
-    Ok(step(call.run(async move |call| {
+    Ok(pending(call.run(async move |call| {
         stored.await?;
         Ok(call.line(|line| _ = line.field("handle", handle)))
     })))
 }
 
-pub(super) fn settle(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn settle(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let handle: HalfHandle = fields.required("handle")?;
     let commits = match fields.required_text("decision")? {
         "commit" => true,
@@ -92,29 +83,29 @@ pub(super) fn settle(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
         _ => return Err(fields.invalid("decision").into()),
     };
     let settle = SettleHalf {
-        topic: call.session.caller.topic(&*handle.topic)?,
+        topic: call.topic(&handle.topic)?,
         partition: handle.partition.into(),
         id: handle.id,
         commits,
     };
-    Ok(Step::Query(call.run(async move |call| {
-        let decision = call.session.caller.send(settle).await?;
+    call.query(async move |call| {
+        let decision = call.send(settle).await?;
         Ok(call.line(|line| {
             line.field("state", decision.name());
             if let Decision::Committed { offset } = decision {
                 line.field("offset", offset);
             }
         }))
-    })))
+    })
 }
 
-pub(super) fn poll_checks(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn poll_checks(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let (group, wait_ms) = (group(fields)?, fields.optional::<u64>("wait_ms")?);
     let wait = Duration::from_millis(wait_ms.unwrap_or(0).min(WAIT_MS_MAX));
     let deadline = call.session.caller.host().now() + wait;
     let poll = PollChecks { group, deadline };
-    Ok(Step::Query(call.run(async move |call| {
-        let polled = call.session.caller.send(poll).await?;
+    call.query(async move |call| {
+        let polled = call.send(poll).await?;
         let reply = call.ok(|out| {
             for (half, batch) in &polled.due {
                 let check = HalfCheck {
@@ -125,14 +116,11 @@ pub(super) fn poll_checks(call: &Call, fields: Fields<'_, '_>) -> Result<Step, R
                 check.encode(out);
             }
         });
-        Ok(Reply {
-            permit: Some(polled.permit),
-            ..reply
-        })
-    })))
+        Ok(reply.holding(polled.permit))
+    })
 }
 
-pub(super) fn list(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn list(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let position = |text: &str| {
         let (partition, id) = text.split_once('.')?;
         Some((PartitionId(partition.parse().ok()?), id.parse().ok()?))
@@ -143,13 +131,13 @@ pub(super) fn list(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
         group: fields.text("group")?.map(|_| group(fields)).transpose()?,
         only_parked: fields.optional("parked")?.unwrap_or(false),
     };
-    Ok(Step::Query(call.run(async move |call| {
-        let page = call.session.caller.send(list).await?;
+    call.query(async move |call| {
+        let page = call.send(list).await?;
         Ok(call.json(&json!(HalfPage {
             halves: page.halves.into_iter().map(describe).collect(),
             next: page.next.map(|(partition, id)| format!("{partition}.{id}")),
         })))
-    })))
+    })
 }
 
 fn describe(half: UndecidedHalf) -> HalfDescription {

@@ -4,23 +4,22 @@ use millrace_runtime::Permit;
 use millrace_state::Error;
 use millrace_wire::v2::{Request, TypedError};
 
-use super::call::{Call, ready};
+use super::call::{Call, Handled};
 use super::errors::Refusal;
-use crate::connection::Step;
+use crate::connection::PendingReply;
 
 /// AUTH.
-pub(super) async fn authenticate(
-    call: &Call,
-    request: &Request<'_>,
-    permit: &Permit,
-) -> Result<Step, Refusal> {
+pub(super) async fn authenticate(call: &Call, request: &Request<'_>, permit: &Permit) -> Handled {
     let credentials = given(request, "principal").zip(given(request, "token"));
     let (name, token) =
         credentials.ok_or_else(|| TypedError::new("invalid_auth").with("command", call.command))?;
     let name = log_in(call, name, token, permit).await?;
-    Ok(Step::Write(ready(call.line(|line| {
-        line.field("principal", name).field("authenticated", true);
-    }))))
+    Ok(PendingReply::Write(
+        call.line(|line| {
+            line.field("principal", name).field("authenticated", true);
+        })
+        .ready(),
+    ))
 }
 
 pub(super) fn given<'a>(request: &Request<'a>, name: &str) -> Option<&'a [u8]> {

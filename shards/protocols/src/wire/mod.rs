@@ -3,31 +3,27 @@
 
 mod adapter;
 mod backup;
+mod batches;
 mod call;
 mod cluster;
 mod commands;
 mod consume;
 mod continuations;
-mod epochs;
 mod errors;
-mod escape;
-mod event_errors;
 mod events;
+mod fields;
 mod find;
-mod gate;
 mod group_admin;
 mod groups;
 mod halves;
 mod login;
-mod origin;
 mod publish;
 mod queues;
 mod routes;
 mod stream;
-mod timers;
+mod text;
 mod topics;
 mod transaction_admin;
-mod transaction_errors;
 mod transactions;
 mod users;
 

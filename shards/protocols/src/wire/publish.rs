@@ -1,12 +1,13 @@
-//! PUBLISH in both forms, PUBLISH_RECORDS and SCHEDULE_RECORDS.
+//! PUBLISH in both forms, PUBLISH_RECORDS, SCHEDULE_RECORDS and RECALL.
 
 use std::rc::Rc;
 
 use millrace_broker::api::{
-    self, BatchRules, NewBatch, Publish, PublishError, Publishing, Records, Routing, TopicHandle,
+    self, BatchRules, NewBatch, Publish, PublishError, RecallTimer, Records, Routing, TopicHandle,
     Write,
 };
 use millrace_model::batch::Batch;
+use millrace_model::timer::TimerHandle;
 use millrace_model::topic::partition_for_key;
 use millrace_runtime::Permit;
 use millrace_state::Error;
@@ -14,11 +15,11 @@ use millrace_state::producers::Producer;
 use millrace_state::settings::Partitioner;
 use millrace_wire::v2::extension::{PublishRecords, encode_publish_reply};
 use millrace_wire::v2::transcode::{self, SinglePublish, TranscodeError, Transcoded};
-use millrace_wire::v2::{self, Acks, Command, PublishAck, Request, TypedError, cbv2};
+use millrace_wire::v2::{self, Acks, Command, Fields, PublishAck, Request, TypedError, cbv2};
 
-use super::call::Call;
+use super::call::{Call, Handled};
 use super::errors::Refusal;
-use crate::connection::{Reply, Step};
+use crate::connection::{PendingReply, Reply};
 
 /// A larger PUBLISH is stored as several batches, so that readers need not take it whole.
 const BATCH_BYTES_MAX: usize = 1 << 20;
@@ -38,8 +39,8 @@ pub(super) async fn serve(
     payload: &[u8],
     request: &Request<'_>,
     permit: &Rc<Permit>,
-    rotation: &mut Option<u32>,
-) -> Result<Step, Refusal> {
+    round_robin: &mut Option<u32>,
+) -> Handled {
     let Decoded {
         topic,
         partition,
@@ -48,10 +49,10 @@ pub(super) async fn serve(
         ack,
     } = match call.command {
         Command::PUBLISH if cbv2::has_magic(payload) => of_batch(call, payload)?,
-        Command::PUBLISH => of_one_record(call, request, rotation)?,
+        Command::PUBLISH => of_one_record(call, request, round_robin)?,
         _ => of_records(
             call,
-            PublishRecords::decode(payload).map_err(|error| undecodable(error.into()))?,
+            PublishRecords::decode(payload).map_err(TranscodeError::from)?,
         )?,
     };
     let (call, silent) = (call.clone(), acks == Acks::None);
@@ -72,8 +73,8 @@ pub(super) async fn serve(
         routing: Routing::Forward,
         permit,
     };
-    let publishing = call.session.caller.send(publish).await?;
-    Ok(Step::Write(Box::pin(async move {
+    let publishing = call.send(publish).await?;
+    Ok(PendingReply::Write(Box::pin(async move {
         match (publishing.await, ack) {
             (Ok(_), _) if silent => Reply::default(),
             (Ok(written), None) => call.ok(|out| encode_publish_reply(out, written.last_offset.0)),
@@ -113,11 +114,11 @@ fn asks_no_ack(batch: &[u8]) -> bool {
 }
 
 fn of_batch(call: &Call, payload: &[u8]) -> Result<Decoded<'static>, Refusal> {
-    let batch = cbv2::Batch::decode(payload).map_err(|error| undecodable(error.into()))?;
+    let batch = cbv2::Batch::decode(payload).map_err(TranscodeError::from)?;
     let acks = Acks::parse(batch.acks).ok_or_else(|| TypedError::new("invalid_acks"))?;
-    let topic = call.session.caller.topic(batch.topic)?;
+    let topic = call.topic(batch.topic)?;
     topic.partition(batch.partition.into())?;
-    let stored = transcode::store_batch(&batch, &limits(call, &topic)).map_err(undecodable)?;
+    let stored = transcode::store_batch(&batch, &limits(call, &topic))?;
     check_acks(acks, batch.idempotent)?;
     Ok(built(
         topic,
@@ -131,23 +132,23 @@ fn of_batch(call: &Call, payload: &[u8]) -> Result<Decoded<'static>, Refusal> {
 fn of_one_record(
     call: &Call,
     request: &Request<'_>,
-    rotation: &mut Option<u32>,
+    round_robin: &mut Option<u32>,
 ) -> Result<Decoded<'static>, Refusal> {
     let single = SinglePublish::decode(request)?;
-    let topic = call.session.caller.topic(single.topic)?;
+    let topic = call.topic(single.topic)?;
     let (key, partitions) = (single.record.key, topic.partitions.len() as u32);
     let partition = single.partition.unwrap_or_else(|| {
         if !key.is_empty() && topic.settings.partitioner == Partitioner::HashKey {
             return partition_for_key(key, partitions);
         }
         // Each connection starts at a random place, since some send one record and leave.
-        let turn = rotation.get_or_insert_with(|| call.session.caller.host().random() as u32 >> 1);
+        let turn =
+            round_robin.get_or_insert_with(|| call.session.caller.host().random() as u32 >> 1);
         *turn = turn.wrapping_add(1);
         *turn % partitions
     });
 
-    let stored =
-        transcode::store_record(&single.record, &limits(call, &topic)).map_err(undecodable)?;
+    let stored = transcode::store_record(&single.record, &limits(call, &topic))?;
     check_acks(single.acks, single.idempotent)?;
     Ok(built(
         topic,
@@ -158,16 +159,9 @@ fn of_one_record(
     ))
 }
 
-fn undecodable(error: TranscodeError) -> Refusal {
-    TypedError::from(error).into()
-}
-
 fn of_records<'a>(call: &Call, request: PublishRecords<'a>) -> Result<Decoded<'a>, Refusal> {
-    let topic = call.session.caller.topic(request.topic)?;
-    let batch = Batch::parse_exact(request.batch).map_err(TypedError::from)?;
-    if batch.is_transactional() || batch.producer_id() >= 0 {
-        return Err(undecodable(TranscodeError::TransactionFields));
-    }
+    let topic = call.topic(request.topic)?;
+    let batch = plain_batch(request.batch)?;
     check_acks(request.acks, request.idempotent)?;
     let records = Records::Sent {
         batch,
@@ -185,7 +179,7 @@ fn of_records<'a>(call: &Call, request: PublishRecords<'a>) -> Result<Decoded<'a
     })
 }
 
-/// It holds whether or not the request names a producer.
+/// Unlike the broker's check, this applies even if the request names no producer.
 fn check_acks(acks: Acks, is_idempotent: bool) -> Result<(), PublishError> {
     match is_idempotent && acks != Acks::All {
         true => Err(PublishError::NeedsAcksAll),
@@ -237,24 +231,26 @@ pub(super) fn limits(call: &Call, topic: &TopicHandle<Write>) -> transcode::Opti
     }
 }
 
-/// Sends a write that is answered once it is replicated, by whichever node leads.
-pub(super) async fn replicate(
-    call: &Call,
-    topic: TopicHandle<Write>,
-    partition: i64,
-    records: Records<'_>,
-    permit: &Rc<Permit>,
-) -> Result<Publishing, PublishError> {
-    let (acks, routing) = (api::Acks::All, Routing::Forward);
-    call.session
-        .caller
-        .send(Publish {
-            topic,
-            partition,
-            records,
-            acks,
-            routing,
-            permit,
-        })
-        .await
+/// A batch outside any transaction, whose header names no producer.
+pub(super) fn plain_batch(bytes: &[u8]) -> Result<Batch<'_>, TypedError> {
+    let batch = Batch::parse_exact(bytes)?;
+    match batch.is_transactional() || batch.producer_id() >= 0 {
+        true => Err(TranscodeError::TransactionFields.into()),
+        false => Ok(batch),
+    }
+}
+
+/// RECALL takes back a record that SCHEDULE_RECORDS delayed.
+pub(super) fn recall(call: &Call, fields: Fields<'_, '_>) -> Handled {
+    let handle: TimerHandle = fields.required("handle")?;
+    let recall = RecallTimer {
+        topic: call.topic(&handle.topic)?,
+        partition: handle.partition.into(),
+        due_ms: handle.due_ms,
+        id: handle.id,
+    };
+    call.query(async move |call| {
+        let has_won = call.send(recall).await?;
+        Ok(call.line(|line| _ = line.field("recalled", has_won)))
+    })
 }

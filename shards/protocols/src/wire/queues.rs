@@ -10,17 +10,15 @@ use millrace_broker::api::{
 use millrace_model::queue::{INVISIBLE_MS_MAX, INVISIBLE_MS_MIN, POP_WAIT_MS_MAX, QUEUE_BATCH_MAX};
 use millrace_model::receipt::Receipt;
 use millrace_state::Error;
-use millrace_state::filter::Filter;
 use millrace_wire::splice::Splices;
 use millrace_wire::v2::extension::{Settled, encode_settled};
 use millrace_wire::v2::{Command, Fields, Request, TypedError, frame};
 
-use super::call::Call;
-use super::consume::finish_spliced;
-use super::errors::Refusal;
-use super::groups::{group_name, refusal};
+use super::call::{Call, Handled};
+use super::fields::{filter, group_name};
+use super::groups::refusal;
 use super::transactions;
-use crate::connection::{Reply, Step};
+use crate::connection::{PendingReply, Reply};
 
 const INVISIBLE_MS_DEFAULT: u32 = 30_000;
 const WORKER_BYTES_MAX: usize = 128;
@@ -52,18 +50,7 @@ fn invisible_ms(fields: Fields<'_, '_>, default: Option<u32>) -> Result<u32, Typ
     bounded(fields, "invisible_ms", allowed, default)
 }
 
-/// `None` if neither of its fields is there.
-fn filter(fields: Fields<'_, '_>) -> Result<Option<Filter>, Refusal> {
-    match (fields.text("tags")?, fields.text("where")?) {
-        (None, None) => Ok(None),
-        (tags, sql) => {
-            let given = |text: &&str| !text.is_empty();
-            Ok(Some(Filter::parse(tags.filter(given), sql.filter(given))?))
-        }
-    }
-}
-
-pub(super) fn pop(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn pop(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let worker = match fields.text("worker")?.filter(|name| !name.is_empty()) {
         Some(name) if name.len() > WORKER_BYTES_MAX => {
             let reason = format!("a worker's name has at most {WORKER_BYTES_MAX} bytes");
@@ -73,7 +60,7 @@ pub(super) fn pop(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> 
         None => call.session.peer.to_string().into(),
     };
     let wait_ms = bounded(fields, "wait_ms", 0..=POP_WAIT_MS_MAX, Some(0))?;
-    let topic = call.session.caller.topic(fields.required_text("topic")?)?;
+    let topic = call.topic(fields.required_text("topic")?)?;
     let options = PopOptions {
         group: group_name(fields)?,
         filter: filter(fields)?.unwrap_or_default(),
@@ -83,10 +70,8 @@ pub(super) fn pop(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> 
         wait: Duration::from_millis(wait_ms.into()),
         worker,
     };
-    Ok(Step::Query(call.run(async move |call| {
+    call.query(async move |call| {
         let popped = call
-            .session
-            .caller
             .send(Pop {
                 topic: &topic,
                 options: &options,
@@ -99,20 +84,15 @@ pub(super) fn pop(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> 
                 + Splices::copied_bytes(&lease.batches)
         };
         let bytes: usize = leases.iter().map(copied_bytes).sum();
-        let (mut out, mut splices) = (
-            Vec::with_capacity(frame::HEADER_BYTES + bytes),
-            Splices::default(),
-        );
+        let mut out = Vec::with_capacity(frame::HEADER_BYTES + bytes);
+        let mut splices = Splices::default();
         frame::begin(&mut out);
         for lease in leases {
             lease.as_leased().encode_header(&mut out);
             splices.put(&mut out, &lease.batches);
         }
-        Ok(Reply {
-            permit: Some(permit),
-            ..finish_spliced(&call, out, splices).await?
-        })
-    })))
+        Ok(call.finish_spliced(out, splices).await?.holding(permit))
+    })
 }
 
 fn receipts(fields: Fields<'_, '_>) -> Result<Vec<Receipt>, TypedError> {
@@ -121,7 +101,7 @@ fn receipts(fields: Fields<'_, '_>) -> Result<Vec<Receipt>, TypedError> {
 }
 
 /// ACK, NACK and EXTEND.
-pub(super) async fn settle(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) async fn settle(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let receipts = receipts(fields)?;
     let action = match call.command {
         Command::ACK => SettleAction::Ack,
@@ -134,31 +114,27 @@ pub(super) async fn settle(call: &Call, fields: Fields<'_, '_>) -> Result<Step, 
         },
     };
     let is_small = receipts.len() <= PIPELINED_RECEIPTS_MAX;
-    let settling = call
-        .session
-        .caller
-        .send(Settle { receipts, action })
-        .await?;
+    let settling = call.send(Settle { receipts, action }).await?;
     let reply = call.run(async move |call| Ok(settled(&call, settling.await?)));
     Ok(match is_small {
-        true => Step::Write(reply),
-        false => Step::Barrier(reply),
+        true => PendingReply::Write(reply),
+        false => PendingReply::Barrier(reply),
     })
 }
 
 /// TXN_ACK. The END_TXN behind it must not start first.
-pub(super) fn ack_in_transaction(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn ack_in_transaction(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let (who, receipts) = (transactions::transactor(fields)?, receipts(fields)?);
-    Ok(Step::Barrier(call.run(async move |call| {
+    call.barrier(async move |call| {
         let ack = AckInTransaction {
             transactor: &who,
             receipts: &receipts,
         };
-        match call.session.caller.send(ack).await {
+        match call.send(ack).await {
             Ok(()) => Ok(call.line(|line| _ = line.field("receipts", receipts.len()))),
             Err(error) => Err(transactions::refusal(&call, &who, error).await),
         }
-    })))
+    })
 }
 
 fn settled(call: &Call, results: Vec<Settled<Error>>) -> Reply {
@@ -174,10 +150,10 @@ fn settled(call: &Call, results: Vec<Settled<Error>>) -> Reply {
 }
 
 /// CONFIGURE_QUEUE. Every field that is not one of its own is a setting.
-pub(super) fn configure(call: &Call, request: &Request<'_>) -> Result<Step, Refusal> {
+pub(super) fn configure(call: &Call, request: &Request<'_>) -> Handled {
     let fields = request.fields(call.command);
     let group = group_name(fields)?;
-    let topic = call.session.caller.topic(fields.required_text("topic")?)?;
+    let topic = call.topic(fields.required_text("topic")?)?;
     let mut settings = Vec::new();
     for &(name, _) in request.all() {
         if !["group", "topic", "tags", "where", "principal", "auth_token"].contains(&name) {
@@ -186,28 +162,28 @@ pub(super) fn configure(call: &Call, request: &Request<'_>) -> Result<Step, Refu
         }
     }
     let filter = filter(fields)?;
-    Ok(Step::Barrier(call.run(async move |call| {
+    call.barrier(async move |call| {
         let configure = ConfigureQueue {
             topic: &topic,
             group,
             filter,
             settings,
         };
-        let description = call.session.caller.send(configure).await?;
+        let description = call.send(configure).await?;
         Ok(call.json(&serde_json::json!(description)))
-    })))
+    })
 }
 
-pub(super) fn redrive(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn redrive(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let (group, topic) = (group_name(fields)?, fields.optional::<String>("topic")?);
-    Ok(Step::Barrier(call.run(async move |call| {
+    call.barrier(async move |call| {
         let redrive = Redrive {
             group: &group,
             topic: topic.as_deref(),
         };
-        let redriven = call.session.caller.send(redrive).await;
+        let redriven = call.send(redrive).await;
         let count = redriven.map_err(|error| refusal(&call, &group, None, error))?;
 
         Ok(call.line(|line| _ = line.field("redriven", count)))
-    })))
+    })
 }

@@ -1,13 +1,11 @@
-//! What Wire v2 clients are told about nodes: where a lane is served, and where to go instead.
+//! What Wire v2 clients are told about nodes: their names, their addresses, and FIND_COORDINATOR.
 
 use millrace_broker::api::{FindGroupCoordinator, FindTransactionCoordinator, Routes};
 use millrace_state::cluster::Address;
 use millrace_state::{LaneId, NodeId};
 use millrace_wire::v2::{Fields, OkWriter};
 
-use super::call::{Call, no_coordinator};
-use super::errors::Refusal;
-use crate::connection::Step;
+use super::call::{Call, Handled, no_coordinator};
 
 /// What clients call a node.
 pub(super) fn name(routes: &Routes, node: NodeId) -> String {
@@ -31,13 +29,13 @@ pub(super) fn write_nodes(line: &mut OkWriter<'_>, routes: &Routes) {
     line.field("nodes", Vec::from_iter(addresses).join(","));
 }
 
-pub(super) fn find_coordinator(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn find_coordinator(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let (is_transaction, key) = match fields.required_bytes("transactional_id") {
         Ok(id) => (true, id),
         Err(_) => (false, fields.required_bytes("group")?),
     };
     let key = String::from_utf8_lossy(key).into_owned();
-    Ok(Step::Query(call.run(async move |call| {
+    call.query(async move |call| {
         let caller = &call.session.caller;
         let (kind, found) = match is_transaction {
             true => (
@@ -56,5 +54,5 @@ pub(super) fn find_coordinator(call: &Call, fields: Fields<'_, '_>) -> Result<St
             line.field("host", &node.wire.host)
                 .field("port", node.wire.port);
         }))
-    })))
+    })
 }

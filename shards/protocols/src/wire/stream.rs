@@ -10,10 +10,9 @@ use millrace_state::Error;
 use millrace_wire::v2::frame::Status;
 use millrace_wire::v2::{Fields, OkWriter};
 
-use super::call::Call;
+use super::call::{Call, Handled};
 use super::consume::{Cursor, Subscription};
-use super::errors::Refusal;
-use crate::connection::{AfterReply, Reply, Step};
+use crate::connection::{AfterReply, Reply};
 
 /// Well within the five seconds after which some SDKs give up on a quiet stream.
 const KEEPALIVE: Duration = Duration::from_secs(1);
@@ -24,9 +23,9 @@ struct Stream {
     claim: Parked,
 }
 
-pub(super) fn open(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn open(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let subscription = Subscription::parse(call, fields)?;
-    Ok(Step::Barrier(call.run(|call| async move {
+    call.barrier(|call| async move {
         let group = subscription.group.clone();
         let cursor = subscription.start().await?;
         cursor.extent(Routing::Redirect).await?;
@@ -35,9 +34,9 @@ pub(super) fn open(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
             partition: cursor.partition.into(),
             group,
         };
-        let claim = call.session.caller.send(subscribe).await?;
+        let claim = call.send(subscribe).await?;
         Ok(Stream { cursor, claim }.next().await)
-    })))
+    })
 }
 
 impl Stream {
@@ -58,10 +57,9 @@ impl Stream {
             };
             let reply = match or(replaced, read).await {
                 None => return self.end("replaced", None),
-                Some(Ok(delivery)) if delivery.delivered.count > 0 => Reply {
-                    permit: Some(delivery.permit),
-                    ..delivery.frame.into()
-                },
+                Some(Ok(delivery)) if delivery.delivered.count > 0 => {
+                    Reply::from(delivery.frame).holding(delivery.permit)
+                }
                 Some(Ok(_)) if caller.is_hung_up() => Reply::default(),
                 Some(Ok(_)) => call.ok(|_| {}),
                 Some(Err(Error::PartitionRetired | Error::TopicNotFound { .. })) => {
@@ -73,10 +71,7 @@ impl Stream {
                 })) => return self.end("offset_out_of_range", Some((earliest, latest))),
                 Some(Err(_)) => return self.end("error", None),
             };
-            Reply {
-                then: AfterReply::More(self.next()),
-                ..reply
-            }
+            reply.then(AfterReply::More(self.next()))
         })
     }
 
@@ -90,9 +85,6 @@ impl Stream {
                 line.field("earliest", earliest).field("latest", latest);
             }
         });
-        Reply {
-            then: AfterReply::Close,
-            ..out.into()
-        }
+        Reply::from(out).then(AfterReply::Close)
     }
 }

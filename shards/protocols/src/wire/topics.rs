@@ -18,10 +18,11 @@ use millrace_wire::v2::extension::{
 use millrace_wire::v2::{Command, Fields, OkWriter, Request, TypedError};
 use serde_json::json;
 
-use super::call::Call;
+use super::call::{Call, Handled};
 use super::errors::Refusal;
+use super::fields::shortened;
 use super::routes;
-use crate::connection::{Reply, Step};
+use crate::connection::Reply;
 
 /// Makes a change, and replies as `answer` says. As the protocol's specification has it, a topic
 /// that is in use is neither deleted nor truncated.
@@ -30,9 +31,9 @@ fn change<F: Future<Output = Result<Reply, Refusal>> + 'static>(
     name: &str,
     change: TopicChange,
     answer: impl FnOnce(Call, Result<TopicChanged, Error>) -> F + 'static,
-) -> Result<Step, Refusal> {
+) -> Handled {
     let name = shortened(name);
-    Ok(Step::Barrier(call.run(|call| async move {
+    call.barrier(|call| async move {
         let code = match change {
             TopicChange::Delete => "topic_delete_blocked",
             _ => "topic_truncate_blocked",
@@ -47,7 +48,7 @@ fn change<F: Future<Output = Result<Reply, Refusal>> + 'static>(
             only_if_unused: true,
             ..ChangeTopic::new(&name, change)
         };
-        let made = match call.session.caller.send(request).await {
+        let made = match call.send(request).await {
             Ok(changed) => Ok(changed),
             Err(ChangeTopicError::Other(error)) => Err(error),
             Err(
@@ -62,12 +63,7 @@ fn change<F: Future<Output = Result<Reply, Refusal>> + 'static>(
             }
         };
         answer(call, made).await
-    })))
-}
-
-/// Long enough to be refused as a name, and short enough to queue.
-fn shortened(name: &str) -> String {
-    name.chars().take(256).collect()
+    })
 }
 
 /// Looks the topic up and runs `answer`, once the requests before this one are answered. The
@@ -76,16 +72,16 @@ fn query<F: Future<Output = Result<Reply, Refusal>> + 'static>(
     call: &Call,
     fields: Fields<'_, '_>,
     answer: impl FnOnce(Call, TopicHandle<Describe>) -> F + 'static,
-) -> Result<Step, Refusal> {
+) -> Handled {
     let name = shortened(fields.required_text("topic")?);
-    Ok(Step::Query(call.run(|call| async move {
+    call.query(|call| async move {
         let caller = &call.session.caller;
         let topic = match call.command {
             Command::DESCRIBE_TOPIC | Command::LOCATE_TOPIC => caller.topic(&*name)?,
             _ => caller.send(FindTopicAsReader { name: &name }).await?,
         };
         answer(call, topic).await
-    })))
+    })
 }
 
 /// The settings among a request's fields. Other fields are ignored, as the protocol says.
@@ -102,7 +98,7 @@ fn given_settings(call: &Call, request: &Request<'_>) -> Result<Vec<(String, Str
     Ok(given)
 }
 
-pub(super) fn create(call: &Call, request: &Request<'_>) -> Result<Step, Refusal> {
+pub(super) fn create(call: &Call, request: &Request<'_>) -> Handled {
     let fields = request.fields(call.command);
     let name = fields.required_text("topic")?;
     let partitions = fields.optional("partitions")?;
@@ -128,7 +124,7 @@ pub(super) fn create(call: &Call, request: &Request<'_>) -> Result<Step, Refusal
     })
 }
 
-pub(super) fn alter_config(call: &Call, request: &Request<'_>) -> Result<Step, Refusal> {
+pub(super) fn alter_config(call: &Call, request: &Request<'_>) -> Handled {
     let fields = request.fields(call.command);
     let name = fields.required_text("topic")?;
     fields.required_text("min_in_sync_replicas")?;
@@ -146,7 +142,7 @@ pub(super) fn alter_config(call: &Call, request: &Request<'_>) -> Result<Step, R
 }
 
 /// CREATE_TOPIC and ALTER_TOPIC.
-pub(super) fn define(call: &Call, request: &Request<'_>) -> Result<Step, Refusal> {
+pub(super) fn define(call: &Call, request: &Request<'_>) -> Handled {
     let asked = extension::TopicChange::decode(request, call.command)?;
     let define = TopicChange::Define {
         expect: match call.command {
@@ -161,7 +157,7 @@ pub(super) fn define(call: &Call, request: &Request<'_>) -> Result<Step, Refusal
     })
 }
 
-pub(super) fn delete(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn delete(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let name = fields.required_text("topic")?;
     let if_exists = fields.optional("if_exists")?.unwrap_or(false);
     change(call, name, TopicChange::Delete, async move |call, made| {
@@ -174,13 +170,13 @@ pub(super) fn delete(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
 }
 
 /// TRUNCATE and TRUNCATE_INSTANCE.
-pub(super) fn truncate(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn truncate(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let name = fields.required_text("topic")?;
     let revision = Some(fields.required("expected_revision")?);
     let mut instance = None;
     if call.command == Command::TRUNCATE_INSTANCE {
         let expected = fields.required_text("expected_instance")?;
-        let current = call.session.caller.topic(name)?;
+        let current = call.topic(name)?;
         // No topic has id 0, so another instance's name gives a conflict.
         let matches = expected == instance_id(&current);
         instance = Some(if matches { current.id } else { TopicId(0) });
@@ -207,19 +203,19 @@ pub(super) fn truncate(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refu
     )
 }
 
-pub(super) fn list(call: &Call) -> Step {
-    Step::Query(call.run(async |call| {
-        let topics = call.session.caller.send(ListTopicsAsReader).await?;
+pub(super) fn list(call: &Call) -> Handled {
+    call.query(async |call| {
+        let topics = call.send(ListTopicsAsReader).await?;
         let names: Vec<&str> = topics.iter().map(|topic| topic.name.as_str()).collect();
         Ok(call.line(|line| {
             _ = line
                 .field("count", names.len())
                 .field("topics", names.join(","));
         }))
-    }))
+    })
 }
 
-pub(super) fn list_offsets(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn list_offsets(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let only: Option<i64> = fields.optional("partition")?;
     query(call, fields, async move |call, topic| {
         let partitions = match only {
@@ -240,11 +236,7 @@ pub(super) fn list_offsets(call: &Call, fields: Fields<'_, '_>) -> Result<Step, 
     })
 }
 
-pub(super) fn metadata(
-    call: &Call,
-    fields: Fields<'_, '_>,
-    advertised: &Arc<Address>,
-) -> Result<Step, Refusal> {
+pub(super) fn metadata(call: &Call, fields: Fields<'_, '_>, advertised: &Arc<Address>) -> Handled {
     let own = advertised.clone();
     query(call, fields, async move |call, topic| {
         let routes = call.session.caller.routes();
@@ -278,11 +270,7 @@ pub(super) fn metadata(
     })
 }
 
-pub(super) fn describe(
-    call: &Call,
-    fields: Fields<'_, '_>,
-    advertised: &Arc<Address>,
-) -> Result<Step, Refusal> {
+pub(super) fn describe(call: &Call, fields: Fields<'_, '_>, advertised: &Arc<Address>) -> Handled {
     let own = advertised.clone();
     query(call, fields, async move |call, topic| {
         let extents = extents(&call, &topic, 0..topic.partitions.len() as i64).await?;
@@ -325,16 +313,12 @@ pub(super) fn describe(
     })
 }
 
-pub(super) fn describe_fully(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn describe_fully(call: &Call, fields: Fields<'_, '_>) -> Handled {
     query(call, fields, full_description)
 }
 
 async fn full_description(call: Call, topic: TopicHandle<Describe>) -> Result<Reply, Refusal> {
-    let details = call
-        .session
-        .caller
-        .send(DescribeTopic { topic: &topic })
-        .await?;
+    let details = call.send(DescribeTopic { topic: &topic }).await?;
     let routes = call.session.caller.routes();
     let setting = |it: TopicSetting| SettingDescription {
         name: it.name,
@@ -373,14 +357,12 @@ async fn extents(
     partitions: Range<i64>,
 ) -> Result<Vec<Extent>, Error> {
     let routing = Routing::Forward;
-    call.session
-        .caller
-        .send(ListOffsets {
-            topic,
-            partitions,
-            routing,
-        })
-        .await
+    call.send(ListOffsets {
+        topic,
+        partitions,
+        routing,
+    })
+    .await
 }
 
 fn instance_id(topic: &TopicHandle<Describe>) -> String {

@@ -9,10 +9,9 @@ use millrace_wire::v2::extension::{TransactionDescription, TransactionPartition}
 use millrace_wire::v2::{Command, Fields};
 use serde_json::json;
 
-use super::call::Call;
-use super::errors::Refusal;
+use super::call::{Call, Handled};
+use super::fields::shortened;
 use super::transactions::{id, named, state};
-use crate::connection::Step;
 
 fn encode(call: &Call, info: TransactionInfo) -> TransactionDescription {
     let cause = |revocation| match revocation {
@@ -41,15 +40,12 @@ fn encode(call: &Call, info: TransactionInfo) -> TransactionDescription {
     }
 }
 
-pub(super) fn list(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    let topic = fields
-        .text("topic")?
-        .map(|name| call.session.caller.topic(name));
+pub(super) fn list(call: &Call, fields: Fields<'_, '_>) -> Handled {
+    let topic = fields.text("topic")?.map(|name| call.topic(name));
     let topic = topic.transpose()?;
-    let after = fields.text("after")?.unwrap_or_default();
-    let after: String = after.chars().take(256).collect();
+    let after = shortened(fields.text("after")?.unwrap_or_default());
     let only_unfinished = !fields.optional("all")?.unwrap_or(false);
-    Ok(Step::Query(call.run(async move |call| {
+    call.query(async move |call| {
         let (caller, after) = (&call.session.caller, &*after);
         let found = match &topic {
             Some(topic) => caller.send(ListTopicTransactions { topic, after }).await?,
@@ -64,13 +60,13 @@ pub(super) fn list(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
         };
         let transactions = Vec::from_iter(found.into_iter().map(|it| encode(&call, it)));
         Ok(call.json(&json!({ "transactions": transactions })))
-    })))
+    })
 }
 
 /// DESCRIBE_TRANSACTION and ABORT_TRANSACTION.
-pub(super) fn describe(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn describe(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let id = id(fields)?;
-    Ok(Step::Query(call.run(async move |call| {
+    call.query(async move |call| {
         let (caller, id) = (&call.session.caller, &*id);
         let info = match call.command {
             Command::ABORT_TRANSACTION => caller.send(AbortTransaction { id }).await,
@@ -85,5 +81,5 @@ pub(super) fn describe(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refu
         };
         let info = info.map_err(|error| named(&call, id, error))?;
         Ok(call.json(&json!(encode(&call, info))))
-    })))
+    })
 }

@@ -4,9 +4,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_broker::api::{
-    BatchRules, BeginTransaction, Caller, CheckTransaction, Claim, DescribeTransaction,
-    EndTransaction, GroupMember, InitTransactions, NewBatch, NewOffset, NewOffsets, Publishing,
-    Read, Records, StageOffsets, TransactionProtocol, Write, Written,
+    Acks, BatchRules, BeginTransaction, Caller, CheckTransaction, Claim, DescribeTransaction,
+    EndTransaction, GroupMember, InitTransactions, NewBatch, NewOffset, NewOffsets, Publish, Read,
+    Records, Routing, StageOffsets, TransactionProtocol, Write, Written,
 };
 use millrace_model::batch::Batch;
 use millrace_model::topic::partition_for_key;
@@ -21,11 +21,12 @@ use millrace_state::{Error, Outcome};
 use millrace_wire::v2::extension::{PublishRecords, encode_publish_reply};
 use millrace_wire::v2::{Fields, OkWriter, TypedError, cbv2, transcode};
 
-use super::call::Call;
+use super::call::{Call, Handled};
 use super::errors::Refusal;
-use super::escape::escape;
+use super::fields::group_name;
+use super::text::escape;
 use super::{groups, publish};
-use crate::connection::{Reply, Step};
+use crate::connection::Reply;
 
 /// The first of `names` that is given, or else the first.
 pub(super) fn alias<'a>(fields: Fields<'_, '_>, names: &[&'a str]) -> &'a str {
@@ -64,7 +65,7 @@ pub(super) fn named(call: &Call, id: &str, error: Error) -> Refusal {
 /// coordinator is asked why.
 pub(super) async fn refusal(call: &Call, who: &Transactor, mut error: Error) -> Refusal {
     if matches!(error, Error::Transaction(_) | Error::Group(_)) {
-        let checked = call.session.caller.send(CheckTransaction { who });
+        let checked = call.send(CheckTransaction { who });
         if let Err(cause @ Error::Transaction(_)) = checked.await {
             error = cause;
         }
@@ -93,13 +94,13 @@ fn query<T>(
     id: Arc<str>,
     send: impl AsyncFnOnce(&Caller, &str) -> Result<T, Error> + 'static,
     reply: impl FnOnce(&mut OkWriter<'_>, T) + 'static,
-) -> Result<Step, Refusal> {
-    Ok(Step::Query(call.run(
+) -> Handled {
+    call.query(
         async move |call| match send(&call.session.caller, &id).await {
             Ok(answer) => Ok(line(&call, &id, |line| reply(line, answer))),
             Err(error) => Err(named(&call, &id, error)),
         },
-    )))
+    )
 }
 
 fn write_producer(line: &mut OkWriter<'_>, who: Transactor) {
@@ -107,7 +108,7 @@ fn write_producer(line: &mut OkWriter<'_>, who: Transactor) {
         .field("epoch", who.epoch);
 }
 
-pub(super) fn init(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn init(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let held = match fields.optional("held_epoch")? {
         Some(epoch) => Some((ProducerId(fields.required("held_producer_id")?), epoch)),
         None => None,
@@ -117,10 +118,8 @@ pub(super) fn init(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
         held,
         epoch_max: i64::MAX,
     };
-    let (begins, protocol) = (
-        fields.optional("begin")?.unwrap_or(false),
-        TransactionProtocol::Wire,
-    );
+    let begins = fields.optional("begin")?.unwrap_or(false);
+    let protocol = TransactionProtocol::Wire;
     let send = async move |caller: &Caller, id: &str| {
         caller
             .send(InitTransactions {
@@ -134,7 +133,7 @@ pub(super) fn init(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal>
     query(call, id(fields)?, send, write_producer)
 }
 
-pub(super) fn begin(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn begin(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let who = transactor(fields)?;
     let id = who.id.clone();
     let send =
@@ -144,7 +143,7 @@ pub(super) fn begin(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal
     })
 }
 
-pub(super) fn end(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn end(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let who = transactor(fields)?;
     let decision = match fields.text("result")? {
         None | Some("" | "commit") => Decision::Commit,
@@ -170,7 +169,7 @@ pub(super) fn end(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> 
     })
 }
 
-pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let send = async |caller: &Caller, id: &str| {
         caller
             .send(DescribeTransaction {
@@ -194,9 +193,9 @@ pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusa
     })
 }
 
-pub(super) fn send_offsets(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
-    let (who, group) = (transactor(fields)?, groups::group_name(fields)?);
-    let topic = (call.session.caller).topic::<Read>(fields.required_text("topic")?)?;
+pub(super) fn send_offsets(call: &Call, fields: Fields<'_, '_>) -> Handled {
+    let (who, group) = (transactor(fields)?, group_name(fields)?);
+    let topic = call.topic::<Read>(fields.required_text("topic")?)?;
     let member = Member {
         topic: topic.name.clone(),
         // Long enough to be no member's name, and short enough to queue.
@@ -222,14 +221,14 @@ pub(super) fn send_offsets(call: &Call, fields: Fields<'_, '_>) -> Result<Step, 
         };
         offsets.add(&topic, new)?;
     }
-    Ok(Step::Query(call.run(async move |call| {
+    call.query(async move |call| {
         let request = StageOffsets {
             who: who.clone(),
             group: &group,
             member: GroupMember::Wire(member),
             offsets,
         };
-        match call.session.caller.send(request).await {
+        match call.send(request).await {
             Ok(_) => Ok(line(&call, &who.id, |it| {
                 _ = it.field("staged_offsets", count)
             })),
@@ -238,7 +237,7 @@ pub(super) fn send_offsets(call: &Call, fields: Fields<'_, '_>) -> Result<Step, 
             }
             Err(error) => Err(refusal(&call, &who, error).await),
         }
-    })))
+    })
 }
 
 /// The `seqNum` field.
@@ -247,16 +246,9 @@ pub(super) fn sequence(fields: Fields<'_, '_>) -> Result<u64, TypedError> {
     (sequence.get().try_into()).map_err(|_| fields.invalid("seqNum"))
 }
 
-pub(super) async fn publish(
-    call: &Call,
-    fields: Fields<'_, '_>,
-    permit: &Rc<Permit>,
-) -> Result<Step, Refusal> {
+pub(super) async fn publish(call: &Call, fields: Fields<'_, '_>, permit: &Rc<Permit>) -> Handled {
     let (who, sequence) = (transactor(fields)?, sequence(fields)?);
-    let topic = call
-        .session
-        .caller
-        .topic::<Write>(fields.required_text("topic")?)?;
+    let topic = call.topic::<Write>(fields.required_text("topic")?)?;
     let record = cbv2::Record {
         payload: fields.required_bytes("message")?,
         key: fields.required_bytes("key").unwrap_or_default(),
@@ -276,35 +268,34 @@ pub(super) async fn publish(
         }
     };
     let stored = transcode::store_record(&record, &publish::limits(call, &topic));
-    let bytes = stored
-        .map_err(TypedError::from)?
-        .batches
-        .swap_remove(0)
-        .bytes;
+    let bytes = stored?.batches.swap_remove(0).bytes;
     let records = Records::Built(vec![NewBatch::new(bytes, 1, producer(&who, sequence))]);
-    let publishing =
-        publish::replicate(call, topic.clone(), partition.into(), records, permit).await?;
-    Ok(finish_write(call, who, publishing, move |call, who, _| {
+    let publish = Publish {
+        topic: topic.clone(),
+        partition: partition.into(),
+        records,
+        acks: Acks::All,
+        routing: Routing::Forward,
+        permit,
+    };
+    write(call, who, publish, move |call, who, _| {
         line(call, &who.id, |line| {
             line.field("appended", true).field("topic", &topic.name);
             line.field("partition", partition).field("state", "open");
         })
-    }))
+    })
+    .await
 }
 
 /// TXN_PUBLISH_RECORDS. The layout's producer is the transactional id, and the batch has its number.
-pub(super) async fn publish_records(
-    call: &Call,
-    payload: &[u8],
-    permit: &Rc<Permit>,
-) -> Result<Step, Refusal> {
+pub(super) async fn publish_records(call: &Call, payload: &[u8], permit: &Rc<Permit>) -> Handled {
     let request = PublishRecords::decode(payload)
         .map_err(|error| TypedError::new("batch_decode_failed").with_reason(error))?;
     check_id(request.producer.id)?;
     if request.producer.sequence == 0 {
         return Err(TypedError::new("invalid_seq_num").into());
     }
-    let topic = call.session.caller.topic::<Write>(request.topic)?;
+    let topic = call.topic::<Write>(request.topic)?;
     let sent = Batch::parse_exact(request.batch).map_err(TypedError::from)?;
 
     let who = Transactor {
@@ -319,11 +310,18 @@ pub(super) async fn publish_records(
         is_scheduled: false,
         rules: BatchRules::Wire,
     };
-    let publishing =
-        publish::replicate(call, topic, request.partition.into(), records, permit).await?;
-    Ok(finish_write(call, who, publishing, |call, _, written| {
+    let publish = Publish {
+        topic,
+        partition: request.partition.into(),
+        records,
+        acks: Acks::All,
+        routing: Routing::Forward,
+        permit,
+    };
+    write(call, who, publish, |call, _, written| {
         call.ok(|out| encode_publish_reply(out, written.last_offset.0))
-    }))
+    })
+    .await
 }
 
 /// The producer of records in the transaction of `who`, the first with `sequence`.
@@ -336,20 +334,22 @@ pub(super) fn producer(who: &Transactor, sequence: u64) -> Producer<Box<str>> {
     }
 }
 
-/// A write in a transaction goes on only after its connection's earlier replies. One whose batch has
-/// grown is a barrier, which bounds the memory of those that wait.
-fn finish_write(
+/// Publishes in the transaction of `who`. Such a write goes on only after its connection's earlier
+/// replies. One whose batch has grown is a barrier, which bounds the memory of those that wait.
+async fn write(
     call: &Call,
     who: Transactor,
-    publishing: Publishing,
+    publish: Publish<'_>,
     reply: impl FnOnce(&Call, &Transactor, Written) -> Reply + 'static,
-) -> Step {
-    let step = match publishing.has_grown {
-        true => Step::Barrier,
-        false => Step::Query,
-    };
-    step(call.run(async move |call| match publishing.await {
+) -> Handled {
+    let publishing = call.send(publish).await?;
+    let has_grown = publishing.has_grown;
+    let finish = async move |call: Call| match publishing.await {
         Ok(written) => Ok(reply(&call, &who, written)),
         Err(error) => Err(refusal(&call, &who, error).await),
-    }))
+    };
+    match has_grown {
+        true => call.barrier(finish),
+        false => call.query(finish),
+    }
 }

@@ -8,17 +8,17 @@ use millrace_state::{Error, Operation, settings};
 use millrace_wire::v2::extension::{UserDescription, UserList};
 use millrace_wire::v2::{Fields, TypedError};
 
-use super::call::Call;
+use super::call::{Call, Handled};
 use super::errors::Refusal;
-use crate::connection::{Reply, Step};
+use crate::connection::Reply;
 
 const QUOTAS: [(&str, Operation); 2] = [
     ("write_quota", Operation::Write),
     ("read_quota", Operation::Read),
 ];
 
-pub(super) fn list(call: &Call) -> Step {
-    Step::Query(call.run(async |call| {
+pub(super) fn list(call: &Call) -> Handled {
+    call.query(async |call| {
         let describe = |user: ListedUser| UserDescription {
             name: user.name.to_string(),
             permissions: user.permissions.iter().map(|it| it.name().into()).collect(),
@@ -26,10 +26,10 @@ pub(super) fn list(call: &Call) -> Step {
             write_quota: user.quotas.write,
             read_quota: user.quotas.read,
         };
-        let listed = call.session.caller.send(ListUsers).await?;
+        let listed = call.send(ListUsers).await?;
         let users = listed.into_iter().map(describe).collect();
         Ok(call.json(&serde_json::json!(UserList { users })))
-    }))
+    })
 }
 
 fn name(fields: Fields<'_, '_>) -> Result<Arc<str>, Refusal> {
@@ -65,36 +65,34 @@ async fn send(call: &Call, name: Arc<str>, action: UserAction) -> Result<Reply, 
         name: name.clone(),
         action,
     };
-    call.session.caller.send(change).await?;
+    call.send(change).await?;
     Ok(call.line(|line| _ = line.field("name", name)))
 }
 
-pub(super) fn change(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn change(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let name = name(fields)?;
     let action = match fields.required_text("action")? {
         "add" => return add(call, name, fields),
         "remove" => UserAction::Remove,
         "alter" => {
-            let mut amendments = Vec::from_iter(permissions(fields)?.map(UserEdit::Permissions));
+            let mut edits = Vec::from_iter(permissions(fields)?.map(UserEdit::Permissions));
             for (field, operation) in QUOTAS {
-                amendments.extend(quota(fields, field)?.map(|it| UserEdit::Quota(operation, it)));
+                edits.extend(quota(fields, field)?.map(|it| UserEdit::Quota(operation, it)));
             }
-            UserAction::Amend(amendments)
+            UserAction::Amend(edits)
         }
         _ => return Err(fields.invalid("action").into()),
     };
-    Ok(Step::Barrier(
-        call.run(async move |call| send(&call, name, action).await),
-    ))
+    call.barrier(async move |call| send(&call, name, action).await)
 }
 
-fn add(call: &Call, name: Arc<str>, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+fn add(call: &Call, name: Arc<str>, fields: Fields<'_, '_>) -> Handled {
     let (token, permissions) = (token(fields)?, permissions(fields)?.unwrap_or_default());
     let quotas = Quotas {
         write: quota(fields, "write_quota")?.flatten(),
         read: quota(fields, "read_quota")?.flatten(),
     };
-    Ok(Step::Barrier(call.run(async move |call| {
+    call.barrier(async move |call| {
         let secret = Box::new(call.session.logins().hash(token).await?);
         send(
             &call,
@@ -106,17 +104,17 @@ fn add(call: &Call, name: Arc<str>, fields: Fields<'_, '_>) -> Result<Step, Refu
             },
         )
         .await
-    })))
+    })
 }
 
-pub(super) fn set_token(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub(super) fn set_token(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let (name, token) = (name(fields)?, token(fields)?);
-    Ok(Step::Barrier(call.run(async move |call| {
+    call.barrier(async move |call| {
         let set = SetToken {
             name: name.clone(),
             secret: Box::pin(call.session.logins().hash(token)),
         };
-        call.session.caller.send(set).await?;
+        call.send(set).await?;
         Ok(call.line(|line| _ = line.field("name", name)))
-    })))
+    })
 }

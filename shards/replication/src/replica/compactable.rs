@@ -1,7 +1,6 @@
 //! A lane's entries, as the log's cleaner sees them when it compacts.
 
 use millrace_io::{Abort, Aborts, Bounds, Compactable, OwnerError, RecordKey, Retained, Role};
-use millrace_model::Offset;
 use millrace_model::batch::{self, Batch, Record};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::producers::Producer;

@@ -15,7 +15,6 @@ use std::time::Duration;
 use bytes::Bytes;
 use millrace_broker::LaneView;
 use millrace_broker::api::{PollChecks, ProducerGroup, UndecidedHalf};
-use millrace_model::Offset;
 use millrace_model::batch::Batch;
 use millrace_runtime::Host;
 use millrace_runtime::sim::{Crash, Process};

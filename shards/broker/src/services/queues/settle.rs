@@ -5,7 +5,6 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use millrace_model::QueueGroupId;
 use millrace_model::receipt::{Receipt, Settled};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
@@ -13,7 +12,7 @@ use millrace_runtime::join_all;
 use millrace_state::queues::{QueueError, QueueId, Settlement, Staleness};
 use millrace_state::settings::Durability;
 use millrace_state::transactions::{Decision, Participant, Transactor};
-use millrace_state::{Error, LaneId, PartitionId};
+use millrace_state::{Error, LaneId};
 use serde::{Deserialize, Serialize};
 
 use super::lane_queues::propose_change;

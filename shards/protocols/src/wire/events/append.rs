@@ -11,12 +11,11 @@ use millrace_wire::v2::cbv2::Record;
 use millrace_wire::v2::{self, Fields, TypedError, transcode};
 use ring::digest::{SHA256, digest};
 
-use super::fields::required_version;
-use crate::connection::Step;
-use crate::wire::call::Call;
+use crate::connection::PendingReply;
+use crate::wire::call::{Call, Handled};
 use crate::wire::errors::Refusal;
-use crate::wire::escape::escape;
-use crate::wire::event_errors::translate;
+use crate::wire::fields::required_version;
+use crate::wire::text::escape;
 use crate::wire::{publish, transactions};
 
 /// The fields of an event that every kind of append has.
@@ -47,7 +46,7 @@ fn hex_digest(payload: &[u8]) -> String {
 fn event_topic(call: &Call, fields: Fields<'_, '_>) -> Result<TopicHandle<Write>, Refusal> {
     let name = fields.required_text("topic")?;
     fields.required_bytes("key")?;
-    let topic = call.session.caller.topic(name)?;
+    let topic = call.topic(name)?;
     topic.check_event_sourcing()?;
     Ok(topic)
 }
@@ -77,28 +76,22 @@ async fn send(
             metadata: record.metadata,
             schema_version: record.schema_version,
         }),
-        batch: stored.map_err(TypedError::from)?.batches.remove(0).bytes,
+        batch: stored?.batches.remove(0).bytes,
         producer,
         permit,
     };
-    Ok(call.session.caller.send(append).await?)
+    Ok(call.send(append).await?)
 }
 
 fn refusal(call: &Call, topic: &str, key: &[u8], error: Error) -> Refusal {
-    match error {
-        Error::Stream(error @ StreamError::Reserved { .. }) => {
-            let typed = translate(&error, call.command).with("topic", topic);
-            typed.with("key", String::from_utf8_lossy(key)).into()
-        }
-        error => error.into(),
-    }
+    let Error::Stream(StreamError::Reserved { .. }) = error else {
+        return error.into();
+    };
+    let typed = call.typed(error).with("topic", topic);
+    typed.with("key", String::from_utf8_lossy(key)).into()
 }
 
-pub async fn append(
-    call: &Call,
-    fields: Fields<'_, '_>,
-    permit: &Rc<Permit>,
-) -> Result<Step, Refusal> {
+pub async fn append(call: &Call, fields: Fields<'_, '_>, permit: &Rc<Permit>) -> Handled {
     let topic = event_topic(call, fields)?;
     let version = required_version(fields, "version")?;
     let mut record = record(fields, version)?;
@@ -119,7 +112,7 @@ pub async fn append(
     };
     let appending = send(call, &topic, record, producer, permit).await?;
     let (key, partition) = (record.key.to_vec(), appending.partition);
-    Ok(Step::Write(call.run(async move |call| {
+    Ok(PendingReply::Write(call.run(async move |call| {
         let offset = appending.offset().await;
         let offset = offset.map_err(|error| refusal(&call, &topic.name, &key, error))?;
         Ok(call.line(|line| {
@@ -129,34 +122,24 @@ pub async fn append(
     })))
 }
 
-pub async fn in_transaction(
-    call: &Call,
-    fields: Fields<'_, '_>,
-    permit: &Rc<Permit>,
-) -> Result<Step, Refusal> {
-    let (who, sequence) = (
-        transactions::transactor(fields)?,
-        transactions::sequence(fields)?,
-    );
+pub async fn in_transaction(call: &Call, fields: Fields<'_, '_>, permit: &Rc<Permit>) -> Handled {
+    let who = transactions::transactor(fields)?;
+    let sequence = transactions::sequence(fields)?;
     let topic = event_topic(call, fields)?;
     let name = transactions::alias(fields, &["expected_version", "version"]);
     let version = required_version(fields, name)?;
-    let (record, producer) = (
-        record(fields, version)?,
-        transactions::producer(&who, sequence),
-    );
+    let record = record(fields, version)?;
+    let producer = transactions::producer(&who, sequence);
     let appending = send(call, &topic, record, producer, permit).await?;
     let (key, partition) = (record.key.to_vec(), appending.partition);
-    Ok(Step::Query(call.run(
-        async move |call| match appending.offset().await {
-            Ok(_) => Ok(call.line(|line| {
-                line.field("transactional_id", escape(&who.id));
-                line.field("appended", true).field("topic", &topic.name);
-                line.field("partition", partition).field("version", version);
-                line.field("state", "open");
-            })),
-            Err(error @ Error::Stream(_)) => Err(refusal(&call, &topic.name, &key, error)),
-            Err(error) => Err(transactions::refusal(&call, &who, error).await),
-        },
-    )))
+    call.query(async move |call| match appending.offset().await {
+        Ok(_) => Ok(call.line(|line| {
+            line.field("transactional_id", escape(&who.id));
+            line.field("appended", true).field("topic", &topic.name);
+            line.field("partition", partition).field("version", version);
+            line.field("state", "open");
+        })),
+        Err(error @ Error::Stream(_)) => Err(refusal(&call, &topic.name, &key, error)),
+        Err(error) => Err(transactions::refusal(&call, &who, error).await),
+    })
 }

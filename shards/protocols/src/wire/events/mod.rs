@@ -1,8 +1,6 @@
 //! The event store's commands.
 
 pub(super) mod append;
-mod encode;
-mod fields;
 pub(super) mod proofs;
 pub(super) mod read;
 pub(super) mod snapshots;

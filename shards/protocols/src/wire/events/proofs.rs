@@ -7,12 +7,11 @@ use millrace_broker::api::{
 use millrace_wire::v2::{Fields, TypedError, cbv2};
 use serde_json::{Value, json};
 
-use super::encode::{sizer, write_batch};
-use super::fields::{event_stream, required_version, version_field, within};
 use super::read::EVENTS_MAX;
-use crate::connection::{Reply, Step};
-use crate::wire::call::Call;
+use crate::wire::batches::{sizer, write_batch};
+use crate::wire::call::{Call, Handled};
 use crate::wire::errors::Refusal;
+use crate::wire::fields::{event_stream, positive, required_version, within};
 
 const COMPLETE: &str = "complete";
 const RANGE_DEFAULT: usize = 1000;
@@ -87,38 +86,36 @@ impl Aggregate {
     }
 }
 
-pub fn proof(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub fn proof(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let aggregate = Aggregate::decode(call, fields)?;
-    let expected_last = version_field(fields, "expected_last_sequence")?;
-    Ok(Step::Query(call.run(async move |call| {
+    let expected_last = positive(fields, "expected_last_sequence")?;
+    call.query(async move |call| {
         let prove = ProveReplay {
             stream: &aggregate.replay,
             expected_last,
         };
-        let proof = call.session.caller.send(prove).await;
+        let proof = call.send(prove).await;
         let proof = proof.map_err(|error| aggregate.refusal(error))?;
         Ok(call.line(|line| _ = line.field("proof", aggregate.proof_json(&proof, COMPLETE))))
-    })))
+    })
 }
 
-pub fn range(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub fn range(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let aggregate = Aggregate::decode(call, fields)?;
-    let (from, to) = (
-        required_version(fields, "from_sequence")?,
-        required_version(fields, "to_sequence")?,
-    );
+    let from = required_version(fields, "from_sequence")?;
+    let to = required_version(fields, "to_sequence")?;
     let events_max = within(fields, "max_records", 1..=EVENTS_MAX)?.unwrap_or(RANGE_DEFAULT);
     if to < from {
         return Err(fields.invalid("to_sequence").into());
     }
-    Ok(Step::Query(call.run(async move |call| {
+    call.query(async move |call| {
         let read = ReadReplayRange {
             stream: &aggregate.replay,
             versions: from..=to,
             events_max,
             size_of: sizer(&aggregate.stream),
         };
-        let range = call.session.caller.send(read).await;
+        let range = call.send(read).await;
         let range = range.map_err(|error| aggregate.refusal(error))?;
         let (mut batch, mut events) = (Vec::new(), Vec::new());
         write_batch(&mut batch, &aggregate.stream, &range.events.batches)?;
@@ -135,9 +132,8 @@ pub fn range(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
         }
         let proof = aggregate.proof_json(&range.proof, COMPLETE);
         let body = json!({ "proof": proof, "events": events });
-        Ok(Reply {
-            permit: Some(range.events.permit),
-            ..call.line(|line| _ = line.field("range", body))
-        })
-    })))
+        Ok(call
+            .line(|line| _ = line.field("range", body))
+            .holding(range.events.permit))
+    })
 }

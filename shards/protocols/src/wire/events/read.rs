@@ -8,12 +8,12 @@ use millrace_wire::v2::frame::{self, PAYLOAD_BYTES_MAX, Status};
 use millrace_wire::v2::{Fields, TypedError, cbv2};
 use serde_json::{Value, json};
 
-use super::encode::{sizer, write_batch};
-use super::fields::{event_stream, required_version, version_field, within};
 use super::snapshots::snapshot_json;
-use crate::connection::{Reply, Step};
-use crate::wire::call::Call;
+use crate::connection::Reply;
+use crate::wire::batches::{sizer, write_batch};
+use crate::wire::call::{Call, Handled};
 use crate::wire::errors::Refusal;
+use crate::wire::fields::{event_stream, positive, required_version, within};
 
 pub(super) const EVENTS_MAX: usize = 4096;
 const EVENTS_DEFAULT: usize = 256;
@@ -22,13 +22,13 @@ const BYTES_DEFAULT: usize = 8 << 20;
 /// More than a batch's header takes.
 const BATCH_HEADER_BYTES: usize = 1024;
 
-pub fn version(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub fn version(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let stream = event_stream(call, fields, "key")?;
-    Ok(Step::Query(call.run(async move |call| {
+    call.query(async move |call| {
         let request = GetStreamVersion { stream: &stream };
-        let version = call.session.caller.send(request).await?;
+        let version = call.send(request).await?;
         Ok(call.line(|line| _ = line.field("version", version)))
-    })))
+    })
 }
 
 fn envelope(stream: &EventStreamHandle<Read>, fields: Fields<'_, '_>) -> Result<Value, TypedError> {
@@ -40,7 +40,7 @@ fn envelope(stream: &EventStreamHandle<Read>, fields: Fields<'_, '_>) -> Result<
     }))
 }
 
-pub fn stream(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub fn stream(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let stream = event_stream(call, fields, "key")?;
     let events_max = within(fields, "max_events", 1..=EVENTS_MAX)?;
     let bytes_max = within(fields, "max_bytes", 1024..=BYTES_MAX)?;
@@ -53,14 +53,14 @@ pub fn stream(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
         ),
     };
     let selection = EventSelection {
-        from_version: version_field(fields, "from_version")?.unwrap_or(1),
+        from_version: positive(fields, "from_version")?.unwrap_or(1),
         to_version: u64::MAX,
         events_max: events_max.unwrap_or(events_default),
         bytes_max: bytes_max.unwrap_or(bytes_default),
         uses_snapshot: true,
     };
     let mut envelope = envelope(&stream, fields)?;
-    Ok(Step::Query(call.run(|call| async move {
+    call.query(|call| async move {
         let events = read_events(&call, &stream, selection).await?;
         if events.has_more && !is_paged {
             let reason = "the stream does not fit one reply; give max_events or max_bytes";
@@ -74,14 +74,14 @@ pub fn stream(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
             envelope["snapshot"] = snapshot_json(snapshot);
         }
         reply(&call, &stream, events, envelope)
-    })))
+    })
 }
 
-pub fn history(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub fn history(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let stream = event_stream(call, fields, "key")?;
     let selection = EventSelection {
         from_version: required_version(fields, "from_version")?,
-        to_version: version_field(fields, "to_version")?.unwrap_or(u64::MAX),
+        to_version: positive(fields, "to_version")?.unwrap_or(u64::MAX),
         events_max: within(fields, "max_records", 1..=EVENTS_MAX)?.unwrap_or(EVENTS_DEFAULT),
         bytes_max: within(fields, "max_bytes", 1..=BYTES_MAX)?.unwrap_or(BYTES_DEFAULT),
         uses_snapshot: false,
@@ -90,11 +90,11 @@ pub fn history(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
         return Err(fields.invalid("to_version").into());
     }
     let mut envelope = envelope(&stream, fields)?;
-    Ok(Step::Query(call.run(|call| async move {
+    call.query(|call| async move {
         let events = read_events(&call, &stream, selection).await?;
         envelope["next_version"] = events.next_version.into();
         reply(&call, &stream, events, envelope)
-    })))
+    })
 }
 
 async fn read_events(
@@ -107,7 +107,7 @@ async fn read_events(
         selection,
         size_of: sizer(stream),
     };
-    call.session.caller.send(read).await
+    call.send(read).await
 }
 
 /// Two frames: `envelope`, and the batch of the events.
@@ -130,6 +130,5 @@ fn reply(
     let start = frame::begin(&mut reply.bytes);
     write_batch(&mut reply.bytes, stream, &events.batches)?;
     call.finish(&mut reply.bytes, start, Status::Ok);
-    reply.permit = Some(events.permit);
-    Ok(reply)
+    Ok(reply.holding(events.permit))
 }

@@ -9,21 +9,15 @@ use millrace_runtime::Permit;
 use millrace_wire::v2::{Fields, TypedError};
 use serde_json::{Value, json};
 
-use super::encode::sizer;
-use super::fields::{event_stream, required_version};
-use crate::connection::{Reply, Step};
-use crate::wire::call::Call;
-use crate::wire::errors::Refusal;
+use crate::wire::batches::sizer;
+use crate::wire::call::{Call, Handled};
+use crate::wire::fields::{event_stream, required_version};
 
 pub(super) fn snapshot_json(snapshot: &StoredSnapshot) -> Value {
     json!({ "version": snapshot.version, "payload": snapshot.payload })
 }
 
-pub async fn save(
-    call: &Call,
-    fields: Fields<'_, '_>,
-    permit: &Rc<Permit>,
-) -> Result<Step, Refusal> {
+pub async fn save(call: &Call, fields: Fields<'_, '_>, permit: &Rc<Permit>) -> Handled {
     let stream = event_stream(call, fields, "key")?;
     let (partition, version) = (stream.partition(), required_version(fields, "version")?);
     let save = SaveSnapshot {
@@ -32,7 +26,7 @@ pub async fn save(
         payload: fields.required_text("message")?,
         permit,
     };
-    let saved = match call.session.caller.send(save).await {
+    let saved = match call.send(save).await {
         Ok(saved) => saved,
         Err(SnapshotError::Other(error)) => return Err(error.into()),
         Err(SnapshotError::TooLarge { bytes, bytes_max }) => {
@@ -40,13 +34,13 @@ pub async fn save(
             return Err(error.with("maximum", bytes_max).into());
         }
     };
-    Ok(Step::Query(call.run(async move |call| {
+    call.query(async move |call| {
         saved.await?;
         Ok(call.line(|line| _ = line.field("version", version).field("partition", partition)))
-    })))
+    })
 }
 
-pub fn read(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
+pub fn read(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let stream = event_stream(call, fields, "key")?;
     let selection = EventSelection {
         from_version: 1,
@@ -55,17 +49,16 @@ pub fn read(call: &Call, fields: Fields<'_, '_>) -> Result<Step, Refusal> {
         bytes_max: 0,
         uses_snapshot: true,
     };
-    Ok(Step::Query(call.run(async move |call| {
+    call.query(async move |call| {
         let read = ReadEvents {
             stream: &stream,
             selection,
             size_of: sizer(&stream),
         };
-        let events = call.session.caller.send(read).await?;
+        let events = call.send(read).await?;
         let snapshot = events.snapshot.as_ref().map_or(Value::Null, snapshot_json);
-        Ok(Reply {
-            permit: Some(events.permit),
-            ..call.line(|line| _ = line.field("snapshot", snapshot))
-        })
-    })))
+        Ok(call
+            .line(|line| _ = line.field("snapshot", snapshot))
+            .holding(events.permit))
+    })
 }

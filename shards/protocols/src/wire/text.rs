@@ -1,6 +1,7 @@
-//! Names in `OK` lines, which have no quoting.
+//! Names and times as replies show them. An `OK` line has no quoting.
 
 use std::fmt::Write;
+use std::time::{Duration, SystemTime};
 
 /// Whether an `OK` line would be misread with this in a value.
 pub(super) fn breaks_line(letter: char) -> bool {
@@ -20,4 +21,10 @@ pub(super) fn escape(name: &str) -> String {
         }
     }
     text
+}
+
+pub(super) fn rfc_3339(time_ms: i64) -> String {
+    // The format ends with the year 9999.
+    let since_epoch = Duration::from_millis(time_ms.clamp(0, 253_402_300_799_999) as u64);
+    humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + since_epoch).to_string()
 }

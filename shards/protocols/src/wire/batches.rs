@@ -1,18 +1,21 @@
-//! What a CBV2 record says of who wrote it, and in which transaction.
+//! Stored batches as the CBV2 batches of replies.
 
-use millrace_broker::api::Stored;
+use millrace_broker::api::{EventStreamHandle, Read, STORED_BYTES_MAX, Stored, damaged};
+use millrace_state::Error;
 use millrace_state::producers::Producer;
 use millrace_state::transactions::{Decision, Visibility};
+use millrace_wire::v2::transcode::{ReplyWriter, Window};
 use millrace_wire::v2::{self, cbv2};
 
-pub(super) struct Origin<'a> {
+/// What a CBV2 record says of who wrote it, and in which transaction.
+pub(super) struct WrittenBy<'a> {
     producer: Producer<&'a str>,
     visibility: Visibility,
     /// A transaction's producer id, as INIT_PRODUCER_ID gave it.
     number: Option<String>,
 }
 
-impl<'a> Origin<'a> {
+impl<'a> WrittenBy<'a> {
     pub fn of(stored: &'a Stored) -> Self {
         let producer = stored.producer();
         Self {
@@ -65,5 +68,42 @@ impl<'a> Origin<'a> {
             marker,
             ..cbv2::Transaction::default()
         })
+    }
+}
+
+/// Appends a batch of `events` to `out`, and returns the bytes of their records.
+pub(super) fn write_batch(
+    out: &mut Vec<u8>,
+    stream: &EventStreamHandle<Read>,
+    events: &[Stored],
+) -> Result<usize, Error> {
+    let window = window(0, u32::MAX, usize::MAX);
+    let mut writer = ReplyWriter::new(out, stream.topic_name(), stream.partition() as i32, window);
+    for stored in events {
+        writer
+            .push(&stored.batch(), WrittenBy::of(stored).producer())
+            .map_err(damaged)?;
+    }
+    Ok(writer.finish().bytes)
+}
+
+/// Gives the size of each event of `stream` in such a batch.
+pub(super) fn sizer(
+    stream: &EventStreamHandle<Read>,
+) -> impl FnMut(&Stored) -> Result<usize, Error> {
+    let mut scratch = Vec::new();
+    move |stored| {
+        scratch.clear();
+        write_batch(&mut scratch, stream, std::slice::from_ref(stored))
+    }
+}
+
+pub(super) fn window(from_offset: u64, records_max: u32, bytes_max: usize) -> Window {
+    Window {
+        from_offset,
+        end_offset: None,
+        records_max,
+        bytes_max,
+        decompressed_bytes_max: STORED_BYTES_MAX,
     }
 }
