@@ -37,7 +37,7 @@ pub struct WriteId(pub u64);
 /// Where an applied entry belongs. Within a stream, offsets rise, and `append_ms` and
 /// `stream_bytes` never fall.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Place {
+pub struct StreamPosition {
     pub stream: u64,
     pub last_offset: u64,
     pub append_ms: i64,
@@ -93,8 +93,8 @@ pub enum Find {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Found {
     /// The last entry that the search passed over.
-    pub before: Option<Place>,
-    pub at: Option<Place>,
+    pub before: Option<StreamPosition>,
+    pub at: Option<StreamPosition>,
 }
 
 /// How the log ended when it was opened.

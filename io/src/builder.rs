@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use millrace_runtime::Host;
 
-use crate::api::{Entry, Place};
+use crate::api::{Entry, StreamPosition};
 use crate::dir::Dir;
 use crate::error::JobError;
 use crate::index::item::Item;
@@ -60,7 +60,7 @@ impl Builder {
         &mut self,
         dir: &Dir,
         liveness: &Liveness,
-        place: Place,
+        place: StreamPosition,
         entry: Entry,
     ) -> Result<(), JobError> {
         let data_bytes = entry.data.len() as u32;

@@ -54,8 +54,9 @@ impl Drop for MergeClaim<'_> {
     }
 }
 
-/// See [`crate::Log::can_spare`]. Such entries may use half of the reserve's control part.
-pub(crate) fn can_spare(shared: &Shared, bytes: u64) -> bool {
+/// See [`crate::Log::has_space_for_optional`].
+/// Such entries may use half of the reserve's control part.
+pub(crate) fn has_space_for_optional(shared: &Shared, bytes: u64) -> bool {
     let (limits, writer) = (&shared.limits, shared.writer.borrow());
     let (is_full, ceiling_bytes) = {
         let space = shared.space.borrow();

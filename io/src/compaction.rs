@@ -71,7 +71,7 @@ pub struct RecordKey<'a> {
 pub enum Retained {
     All,
     Nothing,
-    /// New data for the entry. Its [`Place`](crate::Place) does not change.
+    /// New data for the entry. Its [`StreamPosition`](crate::StreamPosition) does not change.
     Part(Bytes),
 }
 

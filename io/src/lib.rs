@@ -47,8 +47,8 @@ mod unapplied;
 mod writer;
 
 pub use api::{
-    Backpressure, ENTRY_BYTES_MAX, Entry, Find, Found, HardState, LogOptions, Place, Recovered,
-    RecoveryCase, Stats, TornTail, WriteId,
+    Backpressure, ENTRY_BYTES_MAX, Entry, Find, Found, HardState, LogOptions, Recovered,
+    RecoveryCase, Stats, StreamPosition, TornTail, WriteId,
 };
 pub use compaction::{Abort, Aborts, Bounds, Compactable, Progress, RecordKey, Retained, Role};
 pub use error::{Damage, DamageKind, Failure, IoError, OpenError, OwnerError, ReadError};

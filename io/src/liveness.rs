@@ -31,7 +31,7 @@ pub struct StreamRule {
     pub compaction: Option<Compaction>,
 }
 
-/// Which entries are still wanted. An entry is dead if it has no `Place`, if its stream is not
+/// Which entries are still wanted. An entry is dead if it has no position, if its stream is not
 /// listed and is a side stream or at most `stream_max`, or if it ends before its stream's
 /// `start_offset`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -12,8 +12,8 @@ use millrace_runtime::disk::Disk;
 use millrace_runtime::{Host, Task};
 
 use crate::api::{
-    Backpressure, Entry, Find, Found, HardState, LogOptions, Place, Recovered, Stats, TornTail,
-    WriteId,
+    Backpressure, Entry, Find, Found, HardState, LogOptions, Recovered, Stats, StreamPosition,
+    TornTail, WriteId,
 };
 use crate::claims;
 use crate::compaction::Progress;
@@ -178,7 +178,7 @@ impl Log {
     }
 
     /// Ready with the latest durable write once that is past `seen`. Only the last caller is woken,
-    /// and it is also woken when [`Log::room`] may have changed.
+    /// and it is also woken when [`Log::backpressure`] may have changed.
     pub fn poll_durable(
         &self,
         seen: WriteId,
@@ -199,7 +199,7 @@ impl Log {
     /// Reports an entry that is committed, durable here, and part of the owner's state. Every entry
     /// is reported, in order. One with a place becomes readable, as do the rows that the owner
     /// hands over.
-    pub fn applied(&self, entry: &Entry, place: Option<Place>) {
+    pub fn applied(&self, entry: &Entry, place: Option<StreamPosition>) {
         let shared = self.shared();
         let had_room = shared.unwritten() < shared.limits.recent_items;
         (shared.owner).take_rows(&mut |row| shared.key_rows.borrow_mut().insert(row));
@@ -229,7 +229,7 @@ impl Log {
     }
 
     /// Whether to append more records now.
-    pub fn room(&self) -> Backpressure {
+    pub fn backpressure(&self) -> Backpressure {
         let shared = self.shared();
         let (writer, limits) = (shared.writer.borrow(), &shared.limits);
         if shared.space.borrow().is_full {
@@ -247,8 +247,8 @@ impl Log {
 
     /// Whether the log can take `bytes` of optional entries, and still keep within its size limit
     /// and leave enough of its reserve for mandatory ones.
-    pub fn can_spare(&self, bytes: usize) -> bool {
-        claims::can_spare(self.shared(), bytes as u64)
+    pub fn has_space_for_optional(&self, bytes: usize) -> bool {
+        claims::has_space_for_optional(self.shared(), bytes as u64)
     }
 
     /// The bytes that count toward the size limit: the log's files, plus its next checkpoint or,
@@ -299,7 +299,7 @@ impl Log {
         stream: u64,
         from_offset: u64,
         count: usize,
-    ) -> Result<Vec<Place>, ReadError> {
+    ) -> Result<Vec<StreamPosition>, ReadError> {
         let sized = self.sized_places(stream, from_offset, count).await?;
         Ok(sized.into_iter().map(|(place, _)| place).collect())
     }
@@ -310,7 +310,7 @@ impl Log {
         stream: u64,
         from_offset: u64,
         count: usize,
-    ) -> Result<Vec<(Place, u32)>, ReadError> {
+    ) -> Result<Vec<(StreamPosition, u32)>, ReadError> {
         let shared = self.shared();
         let items =
             shared.record_damage(entries::items(shared, (stream, from_offset), count).await)?;
@@ -409,7 +409,7 @@ impl Log {
     }
 
     /// As [`Log::keep_from`], but independent of it and with no limit in bytes.
-    pub fn hold_from(&self, index: Option<u64>) {
+    pub fn pin_from(&self, index: Option<u64>) {
         self.shared().suffix.borrow_mut().hold = index;
     }
 

@@ -1,6 +1,6 @@
 //! What a log requires of the state machine above it.
 
-use crate::api::{Entry, Place};
+use crate::api::{Entry, StreamPosition};
 use crate::compaction::Compactable;
 use crate::error::OwnerError;
 use crate::index::keys::row::KeyRow;
@@ -18,7 +18,7 @@ pub trait Owner {
     /// Takes the chunks of a checkpoint in order, after all of them were verified.
     fn restore(&self, chunk: &[u8]) -> Result<(), OwnerError>;
     /// Applies the committed entries that follow the checkpoint, in order.
-    fn replay(&self, entry: &Entry) -> Result<Option<Place>, OwnerError>;
+    fn replay(&self, entry: &Entry) -> Result<Option<StreamPosition>, OwnerError>;
     /// Hands over the rows that the entry applied last adds to the key index.
     fn take_rows(&self, _take: &mut dyn FnMut(KeyRow)) {}
     /// The state as of the last call of [`Log::applied`](crate::Log::applied), or of `replay`.

@@ -13,8 +13,8 @@ use millrace_broker::{Shard, StartError};
 use millrace_protocols::adapter_counters;
 use millrace_protocols::connection::{Adapter, Connections, listen};
 use millrace_protocols::security::Workers;
-use millrace_replication::cluster::Setup;
-use millrace_replication::peers::{Credentials, Peers};
+use millrace_replication::cluster::ShardSetup;
+use millrace_replication::peers::{Credentials, TcpNetwork};
 use millrace_replication::{IDENTITY_FILE, Layout, Message, Options, Usage};
 use millrace_runtime::uring::{PREEMPT_NEVER, UringDisk, UringHost};
 use millrace_runtime::{Signal, Task, join_all};
@@ -38,7 +38,7 @@ pub(crate) struct Core {
     pub shard: Rc<Shard>,
     pub connections: Rc<Connections>,
     /// `None` on a single node.
-    pub peers: Option<Rc<Peers>>,
+    pub peers: Option<Rc<TcpNetwork>>,
     acceptors: RefCell<Vec<Rc<Signal>>>,
 }
 
@@ -112,8 +112,8 @@ impl Core {
         );
         let peers = setup
             .credentials
-            .map(|credentials| Peers::new(host.clone(), node, credentials));
-        let shard = Shard::open(Setup {
+            .map(|credentials| TcpNetwork::new(host.clone(), node, credentials));
+        let shard = Shard::open(ShardSetup {
             index,
             host,
             disk: Rc::new(disk),

@@ -24,7 +24,7 @@ pub use millrace_protocols::security::{
     Certificates, ComponentReport, Hash, Scram, Security, Tls, TlsError, TlsSettings, fingerprint,
     hash_token,
 };
-pub use millrace_replication::cluster::{Kept, PROTOCOL_MAX, PROTOCOL_MIN, Recovery};
+pub use millrace_replication::cluster::{LaneRecovery, PROTOCOL_MAX, PROTOCOL_MIN, Recovery};
 pub use millrace_replication::peers::{Credentials, CredentialsError, TlsFiles};
 pub use millrace_replication::{ClusterOptions, Options};
 pub use node::{Endpoint, Listeners, Node};

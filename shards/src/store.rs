@@ -224,7 +224,10 @@ mod tests {
                 };
                 disk.crash_after(rng.u64(..30), crash);
                 let process = disk.boot();
-                while process.run(layout.raise(&disk, &mut identity)).is_ok() {
+                while process
+                    .run(layout.next_generation(&disk, &mut identity))
+                    .is_ok()
+                {
                     raised = identity.generation;
                 }
             }

@@ -218,7 +218,7 @@ fn dump(store: &StoppedStore, log: LogName, is_json: bool, out: &mut Output) -> 
         };
         let file = file.file_name().unwrap_or_default().to_string_lossy();
         let (index, term, bytes) = (entry.index, entry.term, entry.data.len());
-        let records = |span: &millrace_io::inspect::Span| Loss {
+        let records = |span: &millrace_io::inspect::EntrySpan| Loss {
             stream: span.place.stream,
             first_offset: span.first_offset,
             last_offset: span.place.last_offset,

@@ -3,7 +3,7 @@
 
 use std::io::{self, Write};
 
-use millrace_shards::{Kept, Recovery};
+use millrace_shards::{LaneRecovery, Recovery};
 use serde_json::{Value, json};
 
 use super::config::ConfigArgs;
@@ -57,7 +57,7 @@ fn to_json(recovery: &Recovery, is_forced: bool) -> Value {
     })
 }
 
-fn lost_lanes(recovery: &Recovery) -> impl Iterator<Item = &Kept> {
+fn lost_lanes(recovery: &Recovery) -> impl Iterator<Item = &LaneRecovery> {
     recovery
         .lanes
         .iter()

@@ -12,7 +12,7 @@ use millrace_model::{LaneId, PartitionId, QueueGroupId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::access::{UserEntry, Users};
-use crate::cluster::{Cluster, SLOTS};
+use crate::cluster::{COORDINATOR_SLOTS, Cluster};
 use crate::codec::{self, DecodeError};
 use crate::error::{Error, Operation};
 use crate::partitions::PartitionChange;
@@ -215,7 +215,7 @@ impl Catalog {
     /// one of them for the coordinator.
     pub fn coordinator(&self, name: &str) -> LaneId {
         let hash = siphasher::sip::SipHasher13::new().hash(name.as_bytes());
-        let slot = (hash % SLOTS as u64) as usize;
+        let slot = (hash % COORDINATOR_SLOTS as u64) as usize;
         let lane = self.cluster.slots.get(slot);
         lane.copied().unwrap_or(LaneId::UNKNOWN)
     }

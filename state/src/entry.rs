@@ -13,7 +13,7 @@ use crate::codec::{self, DecodeError};
 use crate::compaction::Compacted;
 use crate::filter::Filter;
 use crate::groups::Group;
-use crate::held::{HeldChange, Step};
+use crate::held::{HeldChange, HeldStep};
 use crate::kafka_groups;
 use crate::offsets::OffsetChange;
 use crate::partitions::{PartitionChange, Trim};
@@ -125,7 +125,7 @@ pub struct Records<'a> {
     /// Set if the records are dead letters, to the messages that they were.
     pub dead_letters: Option<DeadLettering>,
     /// Set if it settles held records.
-    pub held: Option<Step>,
+    pub held: Option<HeldStep>,
     /// Set if the batch is one event of a stream.
     pub event: Option<Event>,
 }

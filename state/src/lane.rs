@@ -6,14 +6,14 @@ use std::sync::Arc;
 use millrace_model::{Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
-use crate::clock::{Clock, Peers, Reading};
+use crate::clock::{Clock, PeerClocks, Reading};
 use crate::codec::{self, DecodeError};
 use crate::compaction::{Compacted, Compactions};
 use crate::entry::{Change, Entry, Records};
 use crate::error::Error;
 use crate::filter::Filter;
 use crate::groups::{Group, Groups};
-use crate::held::{self, Held, HeldChange};
+use crate::held::{self, HeldChange, HeldRecords};
 use crate::kafka_groups;
 use crate::offsets::{self, Commit, OffsetChange, Offsets};
 use crate::partitions::{Partition, PartitionChange, Partitions};
@@ -21,7 +21,7 @@ use crate::producers::{Decision, History, Pair, Producer, Producers, Verdict, Wr
 use crate::queues::{self, Queues};
 use crate::streams::{self, PlacedEvent, Streams};
 use crate::transactions::{
-    self, AppendedBatch, Coordinator, Open, ParticipantStep, Participants, Visibility,
+    self, AppendedBatch, Coordinator, OpenTransaction, ParticipantStep, Participants, Visibility,
 };
 
 /// The state of a lane after some prefix of its log.
@@ -39,7 +39,7 @@ pub struct LaneState {
     queues: Queues,
     transactions: Coordinator,
     participants: Participants,
-    held: Held,
+    held: HeldRecords,
     streams: Streams,
 }
 
@@ -102,20 +102,20 @@ impl LaneState {
     }
 
     /// Lets a repair make up for lost entries. Everything else must use [`Self::apply`].
-    pub fn salvage(&mut self) -> &mut Partitions {
+    pub fn repair_partitions(&mut self) -> &mut Partitions {
         &mut self.partitions
     }
 
     /// Tells the lane of a stamp that a repair found. If the lane's clock was lost, it gets a new
     /// one with no downtime, so that its stamps are not read as times since 1970.
-    pub fn salvage_time(&mut self, stamp_ms: i64, had_clock: bool) {
+    pub fn repair_time(&mut self, stamp_ms: i64, had_clock: bool) {
         self.time_ms = self.time_ms.max(stamp_ms);
         if had_clock && stamp_ms > 0 && self.clock.is_none() {
             let reading = Reading {
                 lane_ms: stamp_ms,
                 wall_ms: stamp_ms,
                 // No clock was read, so this must not count as a reading.
-                peers: Peers::Behind,
+                peers: PeerClocks::Behind,
             };
             self.clock = Some(Arc::new(Clock::begin(0, reading)));
         }
@@ -135,7 +135,7 @@ impl LaneState {
     }
 
     /// The timers and half messages.
-    pub fn held(&self) -> &Held {
+    pub fn held(&self) -> &HeldRecords {
         &self.held
     }
 
@@ -193,7 +193,7 @@ impl LaneState {
     }
 
     /// As [`Self::salvage`].
-    pub fn salvage_streams(&mut self) -> &mut Streams {
+    pub fn repair_streams(&mut self) -> &mut Streams {
         &mut self.streams
     }
 
@@ -340,7 +340,7 @@ impl LaneState {
             .end_transaction(producer, decision == Decision::Commit);
     }
 
-    fn store_offsets(&mut self, open: &Open, decision: Decision) {
+    fn store_offsets(&mut self, open: &OpenTransaction, decision: Decision) {
         for (group, staged) in open.groups.iter().filter(|_| decision == Decision::Commit) {
             let mut commits = Vec::from_iter(staged.commits.values().cloned());
             // A Wire v2 offset never falls, even behind a commit that came after the last check.

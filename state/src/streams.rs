@@ -92,7 +92,7 @@ impl Streams {
     }
 
     /// Refuses if no transaction may append another event.
-    pub fn check_room(&self) -> Result<(), Error> {
+    pub fn check_capacity(&self) -> Result<(), Error> {
         match self.reserved.len() < RESERVED_EVENTS_MAX {
             true => Ok(()),
             false => Err(Error::limit_exceeded(

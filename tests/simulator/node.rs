@@ -10,7 +10,7 @@ use std::time::Duration;
 use millrace_broker::Shard;
 use millrace_broker::api::Routing;
 use millrace_io::LogOptions;
-use millrace_replication::cluster::Setup;
+use millrace_replication::cluster::ShardSetup;
 use millrace_replication::{Answer, IDENTITY_FILE, Identity, Layout, Responder, Root, Usage};
 use millrace_runtime::Host;
 use millrace_runtime::disk::Disk;
@@ -140,7 +140,7 @@ impl Node {
         usage.measure(&layout, |dir| world.disk.bytes_under(dir));
         let opened = Rc::new(RefCell::new(vec![None; options.cores.len()]));
         let open = |index| {
-            let setup = Setup {
+            let setup = ShardSetup {
                 index,
                 host: process.host(),
                 disk: disk.clone(),

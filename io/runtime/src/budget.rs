@@ -49,13 +49,13 @@ impl Budget {
     }
 
     /// Whether `bytes` would be granted without a wait.
-    pub fn has_room(&self, bytes: usize) -> bool {
+    pub fn can_reserve(&self, bytes: usize) -> bool {
         self.waiters.borrow().is_empty() && self.fits(bytes)
     }
 
     /// Waits for `bytes`. More than the limit is granted when nothing else is in use.
     pub async fn reserve(self: &Rc<Self>, bytes: usize) -> Permit {
-        if self.has_room(bytes) {
+        if self.can_reserve(bytes) {
             return self.charge(bytes);
         }
         // Dropped after the waiter, whose cancellation may let those behind it through.

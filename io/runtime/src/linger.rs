@@ -110,7 +110,7 @@ async fn keep_polling() {
 }
 
 /// A glommio stream that is cheaper to wait for while its executor has many busy ones.
-pub struct Lingering {
+pub struct PolledStream {
     waker: Rc<WakerCell>,
     stream: TcpStream,
     /// The last read took all that there was.
@@ -121,7 +121,7 @@ pub struct Lingering {
     counted: Option<Instant>,
 }
 
-impl From<TcpStream> for Lingering {
+impl From<TcpStream> for PolledStream {
     fn from(stream: TcpStream) -> Self {
         Self {
             waker: Rc::default(),
@@ -135,7 +135,7 @@ impl From<TcpStream> for Lingering {
     }
 }
 
-impl Lingering {
+impl PolledStream {
     /// Bypasses glommio, which asks io_uring to watch a socket after every short read.
     fn read_after_lingering(&mut self, buffer: &mut [u8]) -> Result<usize, Errno> {
         if !std::mem::take(&mut self.has_lingered) {
@@ -171,13 +171,13 @@ impl Lingering {
     }
 }
 
-impl AsRawFd for Lingering {
+impl AsRawFd for PolledStream {
     fn as_raw_fd(&self) -> RawFd {
         self.stream.as_raw_fd()
     }
 }
 
-impl AsyncRead for Lingering {
+impl AsyncRead for PolledStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -202,7 +202,7 @@ impl AsyncRead for Lingering {
     }
 }
 
-impl AsyncWrite for Lingering {
+impl AsyncWrite for PolledStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -249,7 +249,7 @@ mod tests {
         builder.make().unwrap().run(async {
             let listener = glommio::net::TcpListener::bind("127.0.0.1:0").unwrap();
             let mut sender = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-            let mut socket = Lingering::from(listener.accept().await.unwrap());
+            let mut socket = PolledStream::from(listener.accept().await.unwrap());
             let period_end = Some(Instant::now() + PREEMPT_NEVER);
             POLLER.with_borrow_mut(|poller| {
                 (poller.period_end, poller.is_enabled) = (period_end, true)

@@ -14,7 +14,7 @@ use glommio::{GlommioError, timer::Timer};
 use crate::device;
 use crate::disk::{Access, BLOCK_BYTES, Disk, File, ReadBuffer, Unwritten, is_full};
 use crate::host::{Host, Task};
-pub use crate::linger::Lingering;
+pub use crate::linger::PolledStream;
 pub use crate::turn::{Activity, PREEMPT_NEVER, activity};
 use crate::turn::{end_turn, take_turns};
 

@@ -1,18 +1,18 @@
 //! One row of the offset index.
 
-use crate::api::{Entry, Key, Place};
+use crate::api::{Entry, Key, StreamPosition};
 use crate::format::{ENTRY_HEADER_BYTES, Position};
 
 /// One entry of a stream, and where it lies.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Item {
-    pub place: Place,
+    pub place: StreamPosition,
     pub position: Position,
     pub data_bytes: u32,
 }
 
 impl Item {
-    pub fn of(entry: &Entry, place: Place, position: Position) -> Self {
+    pub fn of(entry: &Entry, place: StreamPosition, position: Position) -> Self {
         Self {
             place,
             position,

@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use bytes::Bytes;
 
 use super::item::Item;
-use crate::api::{Key, Place};
+use crate::api::{Key, StreamPosition};
 use crate::format::{NUMBER_MAX, Position};
 use crate::liveness::{Liveness, UNORDERED_STREAMS};
 
@@ -62,7 +62,7 @@ impl Recent {
     }
 
     /// Whether an item at this place may be inserted next.
-    pub fn admits(&self, place: &Place) -> bool {
+    pub fn admits(&self, place: &StreamPosition) -> bool {
         place.stream.max(place.last_offset) < NUMBER_MAX
             && self
                 .items_from((place.stream, place.last_offset))

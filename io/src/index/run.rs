@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::item::Item;
-use crate::api::{ENTRY_BYTES_MAX, Key, Place};
+use crate::api::{ENTRY_BYTES_MAX, Key, StreamPosition};
 use crate::dir::{Appender, Dir, Name};
 use crate::error::{Damage, DamageKind, JobError, OpenError};
 use crate::format::{
@@ -37,7 +37,7 @@ struct Section {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Fence {
     pub first: Key,
-    pub last: Place,
+    pub last: StreamPosition,
     pub timestamp_max: i64,
     pub segment_min: u64,
     pub segment_max: u64,
@@ -195,7 +195,7 @@ fn from_fields(fields: [u64; FIELDS]) -> Item {
     ] = fields;
     let (append_ms, timestamp_max) = (append_ms as i64, timestamp_max as i64);
     Item {
-        place: Place {
+        place: StreamPosition {
             stream,
             last_offset,
             append_ms,

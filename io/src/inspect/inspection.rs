@@ -113,10 +113,10 @@ impl<'a> Inspection<'a> {
     }
 
     /// Carries on past entries of unknown content.
-    pub fn bridge(&mut self) -> Result<(), OpenError> {
+    pub fn skip_lost_entries(&mut self) -> Result<(), OpenError> {
         self.report.has_unknown_losses = true;
         self.repairer
-            .bridge()
+            .skip_lost_entries()
             .map_err(|cause| self.owner_error(self.checkpoint.index + 1, cause))
     }
 
@@ -200,7 +200,7 @@ impl<'a> Inspection<'a> {
             self.has_lost_state =
                 self.manifest.unbroken_from > 0 || first.is_none_or(|first| first.id != 1);
             if self.has_lost_state {
-                self.bridge()?;
+                self.skip_lost_entries()?;
             }
         }
         Ok(())
@@ -298,7 +298,7 @@ impl<'a> Inspection<'a> {
                 None => self.note((name, offset), DamageKind::Entry),
             };
             if self.is_live(&item) {
-                self.repairer.pass(&item.place);
+                self.repairer.advance_past(&item.place);
                 self.lost.insert(item.key(), site);
             }
         }

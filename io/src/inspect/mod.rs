@@ -16,6 +16,6 @@ mod target;
 pub use self::check::check;
 pub use self::dump::{Dumped, dump};
 pub use self::repair::repair;
-pub use self::repairer::{Reach, Repairer, Span};
+pub use self::repairer::{EntrySpan, Repairer, StreamExtent};
 pub use self::report::{Finding, Loss, Report};
 pub use self::target::Target;

@@ -14,7 +14,7 @@ use super::replay::load_and_replay;
 use super::report::Report;
 use super::salvage::Salvager;
 use super::target::Target;
-use crate::api::{HardState, Place};
+use crate::api::{HardState, StreamPosition};
 use crate::builder::Builder;
 use crate::checkpoint;
 use crate::dir::{Dir, Name};
@@ -180,7 +180,7 @@ async fn join_runs(
     id: u64,
     repairer: &dyn Repairer,
 ) -> Result<Option<Run>, OpenError> {
-    let (mut output, mut before) = (RunWriter::new(dir, id), None::<Place>);
+    let (mut output, mut before) = (RunWriter::new(dir, id), None::<StreamPosition>);
     let mut cursor = Cursor::new(Source::Disk(dir), runs, Cursor::ALL);
     while let Some(items) = cursor.next(&|_| true).await? {
         for mut item in items.iter().copied() {
@@ -188,14 +188,14 @@ async fn join_runs(
             let floor_bytes = match before.filter(|before| before.stream == place.stream) {
                 Some(before) => before.stream_bytes,
                 None => repairer
-                    .reach(place.stream)
+                    .extent(place.stream)
                     .map_or(0, |reach| reach.start_bytes),
             };
             place.stream_bytes = match place.stream_bytes.checked_sub(OWN_BYTES) {
                 Some(own_bytes) => floor_bytes + own_bytes,
                 None => place.stream_bytes.max(floor_bytes),
             };
-            repairer.pass(place);
+            repairer.advance_past(place);
             before = Some(*place);
             output.extend(&[item]).await?;
         }

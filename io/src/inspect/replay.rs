@@ -128,7 +128,7 @@ async fn run(inspection: &mut Inspection<'_>, mut durable: Position) -> Result<(
     }
     replay.apply_through(u64::MAX)?;
     if has_lost_tail || replay.may_have_lost_end || inspection.manifest.indexed_index > last_index {
-        inspection.bridge()?;
+        inspection.skip_lost_entries()?;
     }
     inspection.checkpoint.index = inspection
         .checkpoint
@@ -219,11 +219,11 @@ impl Replay<'_, '_> {
             } = salvaged;
             let (repairer, inspection) = (self.inspection.repairer, &mut *self.inspection);
             if entry.index > inspection.checkpoint.index + 1 && site.is_some() {
-                inspection.bridge()?;
+                inspection.skip_lost_entries()?;
             }
             let span = repairer
                 .span(&entry)
-                .and_then(|span| Some((span, repairer.reach(span.place.stream)?)));
+                .and_then(|span| Some((span, repairer.extent(span.place.stream)?)));
             let loss = |stream, first_offset, last_offset| Loss {
                 stream,
                 first_offset,
@@ -238,14 +238,14 @@ impl Replay<'_, '_> {
                     span.place.stream_bytes += reach.end_bytes;
                     // Its timestamp cannot be verified.
                     span.place.append_ms = 0;
-                    repairer.pass(&span.place);
+                    repairer.advance_past(&span.place);
                     inspection.note_loss(
                         site,
                         loss(span.place.stream, span.first_offset, span.place.last_offset),
                     );
                     inspection.checkpoint.index = entry.index;
                 } else {
-                    inspection.bridge()?;
+                    inspection.skip_lost_entries()?;
                 }
                 continue;
             }

@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use crate::api::{Find, Found, Key, Place};
+use crate::api::{Find, Found, Key, StreamPosition};
 use crate::error::ReadError;
 use crate::index::item::Item;
 use crate::index::run::{Fence, Run};
@@ -17,7 +17,7 @@ struct Search<'a> {
     from: Key,
 }
 
-fn matches(query: Find, place: &Place) -> bool {
+fn matches(query: Find, place: &StreamPosition) -> bool {
     match query {
         Find::Retained {
             append_ms_min,
@@ -37,7 +37,7 @@ impl Search<'_> {
                 .partition_point(|fence| fence.first <= (self.from.0, last_offset))
     }
 
-    async fn places(&self, run: &Run, block: usize) -> Result<Vec<Place>, ReadError> {
+    async fn places(&self, run: &Run, block: usize) -> Result<Vec<StreamPosition>, ReadError> {
         if !self.version.may_hold(&run.fences[block]) {
             return Ok(Vec::new());
         }
@@ -57,8 +57,8 @@ impl Search<'_> {
     async fn first(
         &self,
         query: Find,
-        mut best: Option<Place>,
-    ) -> Result<Option<Place>, ReadError> {
+        mut best: Option<StreamPosition>,
+    ) -> Result<Option<StreamPosition>, ReadError> {
         let may_match = |fence: &Fence| match query {
             Find::Timestamp(timestamp) => fence.timestamp_max >= timestamp,
             _ => fence.last.stream != self.from.0 || matches(query, &fence.last),
@@ -81,7 +81,10 @@ impl Search<'_> {
         Ok(best)
     }
 
-    async fn latest(&self, mut best: Option<Place>) -> Result<Option<Place>, ReadError> {
+    async fn latest(
+        &self,
+        mut best: Option<StreamPosition>,
+    ) -> Result<Option<StreamPosition>, ReadError> {
         // Backwards, since timestamps mostly rise and an early answer rules out the most.
         for run in self.version.runs.iter().rev() {
             for block in self.blocks(run, u64::MAX).rev() {
@@ -103,8 +106,8 @@ impl Search<'_> {
     async fn last_before(
         &self,
         end: u64,
-        mut best: Option<Place>,
-    ) -> Result<Option<Place>, ReadError> {
+        mut best: Option<StreamPosition>,
+    ) -> Result<Option<StreamPosition>, ReadError> {
         for run in self.version.runs.iter().rev() {
             for block in self.blocks(run, end).rev() {
                 if best.is_some_and(|best| {
@@ -123,7 +126,7 @@ impl Search<'_> {
     }
 }
 
-fn rank(place: &Place) -> (i64, Reverse<Key>) {
+fn rank(place: &StreamPosition) -> (i64, Reverse<Key>) {
     (
         place.timestamp_max,
         Reverse((place.stream, place.last_offset)),

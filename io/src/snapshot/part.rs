@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::api::Place;
+use crate::api::StreamPosition;
 use crate::index::keys::row::KeyRow;
 use crate::liveness::Liveness;
 
@@ -19,7 +19,7 @@ pub(super) enum Part {
     },
     Rows(Vec<KeyRow>),
     Entry {
-        place: Place,
+        place: StreamPosition,
         index: u64,
         term: u64,
         kind: u8,

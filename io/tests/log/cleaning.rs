@@ -171,5 +171,5 @@ fn the_tail_cache_does_not_serve_what_compaction_removed() {
     rig.idle(25);
     assert_eq!(lane.log.read_tail(1, 0, 1 << 20), None);
     lane.assert_holds(1, 4..5, 10);
-    assert_eq!(lane.log.room(), Backpressure::Open);
+    assert_eq!(lane.log.backpressure(), Backpressure::Open);
 }

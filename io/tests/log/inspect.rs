@@ -18,7 +18,7 @@ impl Owner for Mender {
         self.0.restore(chunk)
     }
 
-    fn replay(&self, entry: &Entry) -> Result<Option<Place>, OwnerError> {
+    fn replay(&self, entry: &Entry) -> Result<Option<StreamPosition>, OwnerError> {
         self.0.0.borrow_mut().index = entry.index - 1;
         self.0.replay(entry)
     }
@@ -38,7 +38,7 @@ impl Owner for Mender {
 }
 
 impl Repairer for Mender {
-    fn span(&self, entry: &Entry) -> Option<Span> {
+    fn span(&self, entry: &Entry) -> Option<EntrySpan> {
         let Ok(Command::Append {
             stream,
             append_ms,
@@ -49,14 +49,14 @@ impl Repairer for Mender {
             return None;
         };
         let (last_offset, stream_bytes) = (records.last()?.offset, entry.data.len() as u64);
-        let place = Place {
+        let place = StreamPosition {
             stream,
             last_offset,
             append_ms,
             timestamp_max: timestamp,
             stream_bytes,
         };
-        Some(Span {
+        Some(EntrySpan {
             first_offset: records[0].offset,
             place,
         })
@@ -66,25 +66,25 @@ impl Repairer for Mender {
         rows.extend(rows_of(entry));
     }
 
-    fn reach(&self, stream: u64) -> Option<Reach> {
+    fn extent(&self, stream: u64) -> Option<StreamExtent> {
         let Stream {
             next_offset, bytes, ..
         } = *self.0.0.borrow().streams.get(&stream)?;
-        Some(Reach {
+        Some(StreamExtent {
             start_bytes: 0,
             end_bytes: bytes,
             next_offset,
         })
     }
 
-    fn pass(&self, place: &Place) {
+    fn advance_past(&self, place: &StreamPosition) {
         if let Some(stream) = self.0.0.borrow_mut().streams.get_mut(&place.stream) {
             stream.next_offset = stream.next_offset.max(place.last_offset + 1);
             stream.bytes = stream.bytes.max(place.stream_bytes);
         }
     }
 
-    fn bridge(&self) -> Result<(), OwnerError> {
+    fn skip_lost_entries(&self) -> Result<(), OwnerError> {
         for stream in 1..=2 {
             let rule = StreamRule {
                 stream,

@@ -115,7 +115,7 @@ impl Model {
                     rule, next_offset, ..
                 },
                 roll,
-            )) if roll < 10 || lane.log.room() == Backpressure::Full => Command::Trim {
+            )) if roll < 10 || lane.log.backpressure() == Backpressure::Full => Command::Trim {
                 stream: rule.stream,
                 start_offset: rng.u64(rule.start_offset..=*next_offset),
             },
@@ -262,7 +262,7 @@ fn run(Seed(seed): &Seed, cases: &mut BTreeSet<RecoveryCase>) {
         "background work ends"
     );
     assert_eq!(
-        (lane.log.room(), lane.log.stats().background_errors),
+        (lane.log.backpressure(), lane.log.stats().background_errors),
         (Backpressure::Open, 0)
     );
 }

@@ -94,7 +94,7 @@ fn searches_agree_with_a_plain_list_while_runs_merge() {
             Find::Timestamp(timestamp),
             Find::TimestampMax,
         ] {
-            let matches = |place: &&Place| match query {
+            let matches = |place: &&StreamPosition| match query {
                 Find::Retained { .. } => {
                     place.append_ms >= append_ms_min && place.stream_bytes > stream_bytes_min
                 }

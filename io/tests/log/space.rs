@@ -55,7 +55,7 @@ fn a_lane_opens_on_a_disk_without_a_free_byte_and_resumes_when_others_make_room(
 
     let mut lane = rig.open().unwrap();
     rig.idle(5);
-    assert_eq!(lane.log.room(), Backpressure::Full);
+    assert_eq!(lane.log.backpressure(), Backpressure::Full);
     lane.assert_holds(1, 0..records, 1000);
     rig.disk.set_capacity(None);
     rig.idle(3);

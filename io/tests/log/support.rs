@@ -105,7 +105,7 @@ pub struct State {
 }
 
 impl State {
-    pub fn apply(&mut self, entry: &Entry) -> Option<Place> {
+    pub fn apply(&mut self, entry: &Entry) -> Option<StreamPosition> {
         assert!(
             entry.index == self.index + 1 || self.index == REPAIRED,
             "entries come in order"
@@ -154,7 +154,7 @@ impl State {
                 }
                 state.bytes += entry.data.len() as u64;
                 let (timestamp_max, stream_bytes) = (timestamp, state.bytes);
-                return Some(Place {
+                return Some(StreamPosition {
                     stream,
                     last_offset,
                     append_ms,
@@ -229,7 +229,7 @@ impl Owner for Machine {
         Ok(())
     }
 
-    fn replay(&self, entry: &Entry) -> Result<Option<Place>, OwnerError> {
+    fn replay(&self, entry: &Entry) -> Result<Option<StreamPosition>, OwnerError> {
         let place = self.0.borrow_mut().apply(entry);
         self.1.replace(place.map_or(Vec::new(), |_| rows_of(entry)));
         Ok(place)
@@ -563,13 +563,13 @@ impl Lane {
     pub fn put(&mut self, stream: u64, bytes: usize) -> bool {
         self.process.block_on(poll_fn(|cx| {
             let _ = self.log.poll_durable(WriteId(u64::MAX), cx);
-            if self.log.room() == Backpressure::Busy {
+            if self.log.backpressure() == Backpressure::Busy {
                 std::task::Poll::Pending
             } else {
                 std::task::Poll::Ready(())
             }
         }));
-        let is_open = self.log.room() == Backpressure::Open;
+        let is_open = self.log.backpressure() == Backpressure::Open;
         if is_open {
             self.commit(self.next_append(stream, [(None, Some(bytes))]));
         }

@@ -39,8 +39,8 @@ pub enum BatchError {
     #[error("the batch has {bytes} bytes; the limit is {bytes_max}")]
     TooLarge { bytes: usize, bytes_max: usize },
     /// At least one, in order.
-    #[error("{}", .0.first().map(Breach::to_string).unwrap_or_default())]
-    Breaches(Vec<Breach>),
+    #[error("{}", .0.first().map(Violation::to_string).unwrap_or_default())]
+    Violations(Vec<Violation>),
     #[error("record {index} has a header name that is not UTF-8")]
     HeaderName { index: u32 },
     #[error("{0} bytes follow the batch")]
@@ -78,7 +78,7 @@ impl BatchError {
 /// A record that its topic does not take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("record {index} {rule}")]
-pub struct Breach {
+pub struct Violation {
     /// Its place in its batch.
     pub index: u32,
     /// The first of the rules that it breaks.

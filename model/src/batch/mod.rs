@@ -18,7 +18,7 @@ mod varint;
 mod view;
 
 pub use builder::BatchBuilder;
-pub use error::{BatchError, Breach, ErrorKind, Rule};
+pub use error::{BatchError, ErrorKind, Rule, Violation};
 pub use indexed::IndexedBatch;
 pub use layout::{
     HEADER_BYTES, SPARE_BYTES, set_base_offset, set_leader_epoch, set_log_append_time,

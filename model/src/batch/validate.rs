@@ -1,12 +1,12 @@
 //! The checks that a client's batch passes before it is stored.
 
-use super::error::{BatchError, Breach, Rule};
+use super::error::{BatchError, Rule, Violation};
 use super::record::Record;
 use super::view::Batch;
 use crate::compression::Codec;
 
 /// The records that one refusal names.
-const BREACHES_MAX: usize = 4096;
+const VIOLATIONS_MAX: usize = 4096;
 /// Kafka's mark of a record that has no time.
 const NO_TIMESTAMP: i64 = -1;
 
@@ -75,15 +75,15 @@ impl Batch<'_> {
         if rules == RecordRules::default() {
             return Ok(());
         }
-        let breach = |(record, index)| {
+        let violation = |(record, index)| {
             let rule = rules.broken_by(&record)?;
-            Some(Breach { index, rule })
+            Some(Violation { index, rule })
         };
         let records = self.records_in(plain).map_while(Result::ok).zip(0..);
-        let breaches = Vec::from_iter(records.filter_map(breach).take(BREACHES_MAX));
-        match breaches.is_empty() {
+        let violations = Vec::from_iter(records.filter_map(violation).take(VIOLATIONS_MAX));
+        match violations.is_empty() {
             true => Ok(()),
-            false => Err(BatchError::Breaches(breaches)),
+            false => Err(BatchError::Violations(violations)),
         }
     }
 

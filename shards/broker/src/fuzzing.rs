@@ -6,7 +6,7 @@ use bytes::Bytes;
 use millrace_io::Owner;
 use millrace_replication::cluster::{Body, Op, encode};
 use millrace_replication::key_index;
-use millrace_replication::replica::{Owned, from_peer};
+use millrace_replication::replica::{AppliedState, from_peer};
 use millrace_state::settings::Durability;
 use millrace_state::{Catalog, LaneState, NodeId, PartitionId};
 
@@ -18,12 +18,12 @@ pub use millrace_replication::peers::fuzzing::read_link;
 
 /// An empty lane, as its log sees it.
 pub fn lane() -> Rc<dyn Owner> {
-    Rc::new(Owned::<LaneState>::default())
+    Rc::new(AppliedState::<LaneState>::default())
 }
 
 /// An empty catalog, as its log sees it.
 pub fn catalog() -> Rc<dyn Owner> {
-    Rc::new(Owned::<Catalog>::default())
+    Rc::new(AppliedState::<Catalog>::default())
 }
 
 /// What the key index knows a record's key by.

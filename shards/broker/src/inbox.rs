@@ -80,17 +80,19 @@ impl PeerInbox {
     fn end_link(&self, node: NodeId, channel: Channel, is_closed: bool) {
         self.router.context.abandon_calls(node, channel);
         match (channel.group, channel.traffic) {
-            (LaneId::CATALOG, Traffic::Calls) => self.router.service::<Gossip>().lose(node),
+            (LaneId::CATALOG, Traffic::Calls) => {
+                self.router.service::<Gossip>().note_link_lost(node)
+            }
             (LaneId::CATALOG, Traffic::Raft) => self
                 .router
                 .service::<Gossip>()
                 .supervisor
-                .lose(node, is_closed),
+                .note_link_lost(node, is_closed),
             (lane, Traffic::Raft) => self
                 .router
                 .local_lane(lane)
                 .iter()
-                .for_each(|local_lane| local_lane.supervisor.lose(node, is_closed)),
+                .for_each(|local_lane| local_lane.supervisor.note_link_lost(node, is_closed)),
             _ => {}
         }
     }

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_replication::cluster::{PROTOCOL_MAX, Setup};
+use millrace_replication::cluster::{PROTOCOL_MAX, ShardSetup};
 use millrace_replication::replica::ReplicaError;
 use millrace_runtime::join_all;
 use millrace_state::cluster::{Address, NodeInfo};
@@ -47,7 +47,7 @@ pub struct Health {
 
 impl Shard {
     /// Recovers this shard's lanes, and on shard 0 the catalog.
-    pub async fn open(setup: Setup) -> Result<Rc<Self>, StartError> {
+    pub async fn open(setup: ShardSetup) -> Result<Rc<Self>, StartError> {
         let shard = Rc::new(Self::new(&setup));
         let router = &shard.router;
         if router.index == 0 {
@@ -217,7 +217,7 @@ impl Shard {
                 .and_then(|leader| cluster_status.report(leader, lane))
             {
                 None => "it has no leader".into(),
-                Some(_) if cluster_status.lacks_room(lane) => Error::StorageFull.to_string(),
+                Some(_) if cluster_status.lacks_space(lane) => Error::StorageFull.to_string(),
                 Some(report) => return report.problem.clone(),
             };
             Some(format!("lane {lane}: {reason}"))

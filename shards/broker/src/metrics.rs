@@ -91,7 +91,7 @@ fn lane_metrics(lane: &Lane, streams: usize) -> Vec<Metric> {
         Metric::gauge("lane_writable", "1 if the lane takes records", writable.is_ok().into()),
         Metric::gauge("lane_full", "1 if this copy has no room for records, or on the leader, if too few copies have", lane.replica.is_full().into()),
         Metric::gauge("lane_leading", "1 if this node leads the lane", lane.replica.has_served().into()),
-        Metric::gauge("lane_in_doubt", "1 while this copy votes as if it still had a flush that its start cut off", lane.replica.awaited().is_some().into()),
+        Metric::gauge("lane_in_doubt", "1 while this copy votes as if it still had a flush that its start cut off", lane.replica.unheard_voters().is_some().into()),
         Metric::gauge("lane_term", "The lane's Raft term, which every election raises", lane.replica.term()),
         Metric::counter("lane_terms_led", "Terms in which this node has led the lane", lane.replica.terms_led.get()),
         Metric::gauge("lane_applied_index", "The last entry that this replica has applied", lane.applied()),

@@ -3,8 +3,8 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use millrace_replication::cluster::{ClusterStatus, Context, Inbox, Setup};
-use millrace_replication::peers::Peers;
+use millrace_replication::cluster::{ClusterStatus, Context, Inbox, ShardSetup};
+use millrace_replication::peers::TcpNetwork;
 use millrace_replication::{Message, Outbox};
 use millrace_runtime::{Host, Metric};
 use millrace_state::Catalog;
@@ -29,7 +29,7 @@ pub struct Shard {
 }
 
 impl Shard {
-    pub(crate) fn new(setup: &Setup) -> Self {
+    pub(crate) fn new(setup: &ShardSetup) -> Self {
         let router = Router::new(Context::new(setup), attach_features);
         Self {
             api: Api::start(Services::start(&router)),
@@ -57,7 +57,7 @@ impl Shard {
     }
 
     /// Has `peers` deliver to [`Shard::inbox`].
-    pub fn attach(&self, peers: &Rc<Peers>) {
+    pub fn attach(&self, peers: &Rc<TcpNetwork>) {
         peers.attach(&self.router.context, Rc::downgrade(&self.inbox));
     }
 

@@ -5,10 +5,10 @@
 //! | Half message | [`HALVES`], its number |
 //! | Timers, or a recall | [`TIMERS`], partition, [`TimerKey`] |
 
-use millrace_io::{Place, UNORDERED_STREAMS};
+use millrace_io::{StreamPosition, UNORDERED_STREAMS};
 use millrace_state::PartitionId;
 use millrace_state::entry::{Change, Entry};
-use millrace_state::held::{Held, HeldChange, HeldId, TimerKey};
+use millrace_state::held::{HeldChange, HeldId, HeldRecords, TimerKey};
 
 /// A stream and an offset.
 pub type Key = (u64, u64);
@@ -21,18 +21,18 @@ pub fn of_half(number: u64) -> Key {
     (HALVES, number)
 }
 
-pub fn of_slot(partition: PartitionId, slot: TimerKey) -> Key {
+pub fn of_timer(partition: PartitionId, slot: TimerKey) -> Key {
     let whole = u128::from(partition.0) << TimerKey::BITS | slot.0;
     let offset = whole as u64 & ((1 << OFFSET_BITS) - 1);
     (TIMERS | (whole >> OFFSET_BITS) as u64, offset)
 }
 
-pub fn slot_at((stream, offset): Key) -> TimerKey {
+pub fn timer_at((stream, offset): Key) -> TimerKey {
     TimerKey((u128::from(stream) << OFFSET_BITS | u128::from(offset)) & TimerKey::END.0)
 }
 
 /// The place of an entry that stays in the log until a held record is settled.
-pub fn place_of(entry: &Entry<'_>) -> Option<Place> {
+pub fn place_of(entry: &Entry<'_>) -> Option<StreamPosition> {
     let Change::Held(change) = &entry.change else {
         return None;
     };
@@ -45,29 +45,29 @@ pub fn place_of(entry: &Entry<'_>) -> Option<Place> {
             ..
         } => {
             let last_id = first_id.checked_add(count.checked_sub(1)?.into())?;
-            of_slot(partition, TimerKey::of_timers(due_ms, last_id))
+            of_timer(partition, TimerKey::of_timers(due_ms, last_id))
         }
         HeldChange::Recall { timer, due_ms } => {
-            of_slot(timer.0, TimerKey::of_recall(due_ms, timer.1))
+            of_timer(timer.0, TimerKey::of_recall(due_ms, timer.1))
         }
         HeldChange::Prepare { ref half, .. } => of_half(half.number),
         _ => return None,
     };
-    Some(Place {
+    Some(StreamPosition {
         stream,
         last_offset,
-        ..Place::default()
+        ..StreamPosition::default()
     })
 }
 
 /// The keys that the cleaner must keep, as sorted ranges.
-pub(crate) fn live_ranges(held: &Held) -> Vec<(Key, Key)> {
+pub(crate) fn live_ranges(held: &HeldRecords) -> Vec<(Key, Key)> {
     let halves = held.halves.starting_at(HeldId::default());
     let mut numbers = Vec::from_iter(halves.map(|(_, half)| half.number));
     numbers.sort_unstable();
     let halves = (numbers.chunk_by(|one, next| next - one == 1))
         .map(|run| (of_half(run[0]), of_half(run[run.len() - 1])));
     let timers = (held.timers.schedules().filter(|(_, own)| own.has_more()))
-        .map(|(id, own)| (of_slot(id, own.fired.next()), of_slot(id, own.last)));
+        .map(|(id, own)| (of_timer(id, own.fired.next()), of_timer(id, own.last)));
     halves.chain(timers).collect()
 }

@@ -9,7 +9,7 @@
 
 use std::collections::BTreeMap;
 
-use millrace_io::{Compaction, KeyRow, Place, RowKind, SIDE_STREAMS, StreamRule};
+use millrace_io::{Compaction, KeyRow, RowKind, SIDE_STREAMS, StreamPosition, StreamRule};
 use millrace_model::batch::Batch;
 use millrace_model::{Offset, ProducerId};
 use millrace_state::entry::{Change, Entry};
@@ -69,8 +69,8 @@ pub(crate) fn snapshot_rule(partition: PartitionId) -> StreamRule {
     }
 }
 
-pub fn snapshot_place(snapshot: &Snapshot, time_ms: i64) -> Place {
-    Place {
+pub fn snapshot_place(snapshot: &Snapshot, time_ms: i64) -> StreamPosition {
+    StreamPosition {
         stream: snapshot_stream(snapshot.partition),
         last_offset: snapshot.number,
         append_ms: time_ms,
@@ -137,7 +137,7 @@ pub(crate) fn index_applied(
     (entry, body): (&Entry<'_>, &[u8]),
     appended: Option<Appended>,
     rows: &mut Vec<KeyRow>,
-) -> Option<Place> {
+) -> Option<StreamPosition> {
     for placed in state.take_final_events() {
         rows.extend(event_rows(placed));
     }

@@ -148,7 +148,11 @@ pub struct Layout {
 
 impl Layout {
     /// Moves both roots to the next generation. `identity` follows what the disk may hold.
-    pub async fn raise(&self, disk: &dyn Disk, identity: &mut Identity) -> io::Result<()> {
+    pub async fn next_generation(
+        &self,
+        disk: &dyn Disk,
+        identity: &mut Identity,
+    ) -> io::Result<()> {
         if identity.generation == self.identity.generation {
             self.settle(disk).await?;
         }

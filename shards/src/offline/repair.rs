@@ -2,17 +2,17 @@
 
 use std::cell::RefCell;
 
-use millrace_io::inspect::{Reach, Repairer, Span};
-use millrace_io::{Compactable, KeyRow, Owner, OwnerError, Place, StateSnapshot};
+use millrace_io::inspect::{EntrySpan, Repairer, StreamExtent};
+use millrace_io::{Compactable, KeyRow, Owner, OwnerError, StateSnapshot, StreamPosition};
 use millrace_model::Offset;
 use millrace_model::batch::Batch;
-use millrace_replication::replica::Owned;
+use millrace_replication::replica::AppliedState;
 use millrace_replication::{held_index, key_index};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::{Catalog, LaneId, LaneState, PartitionId};
 
 pub(crate) struct LaneRepairer<'a> {
-    pub state: Owned<LaneState>,
+    pub state: AppliedState<LaneState>,
     pub lane: LaneId,
     pub catalog: &'a Catalog,
     pub reindex: RefCell<key_index::Reindex>,
@@ -23,7 +23,7 @@ impl Owner for LaneRepairer<'_> {
         self.state.restore(chunk)
     }
 
-    fn replay(&self, entry: &millrace_io::Entry) -> Result<Option<Place>, OwnerError> {
+    fn replay(&self, entry: &millrace_io::Entry) -> Result<Option<StreamPosition>, OwnerError> {
         self.state.replay(entry)
     }
 
@@ -41,10 +41,10 @@ impl Owner for LaneRepairer<'_> {
 }
 
 /// The entry and its batch each give the offsets. Where they differ, one of them is damaged.
-pub(crate) fn span_of(data: &[u8]) -> Option<Span> {
+pub(crate) fn span_of(data: &[u8]) -> Option<EntrySpan> {
     let (entry, body) = Entry::decode(data).ok()?;
     if let Change::Snapshot(snapshot) = &entry.change {
-        return Some(Span {
+        return Some(EntrySpan {
             first_offset: snapshot.number,
             place: key_index::snapshot_place(snapshot, entry.time_ms),
         });
@@ -56,25 +56,25 @@ pub(crate) fn span_of(data: &[u8]) -> Option<Span> {
     let last_offset = records
         .base_offset
         .checked_add(records.count.checked_sub(1)?.into())?;
-    let place = Place {
+    let place = StreamPosition {
         stream: records.partition.0,
         last_offset: last_offset.0,
         append_ms: entry.time_ms,
         timestamp_max: batch.max_timestamp(),
         stream_bytes: body.len() as u64,
     };
-    (batch.last_offset() == last_offset.0).then_some(Span {
+    (batch.last_offset() == last_offset.0).then_some(EntrySpan {
         first_offset: records.base_offset.0,
         place,
     })
 }
 
 impl Repairer for LaneRepairer<'_> {
-    fn span(&self, entry: &millrace_io::Entry) -> Option<Span> {
+    fn span(&self, entry: &millrace_io::Entry) -> Option<EntrySpan> {
         span_of(&entry.data).or_else(|| {
             let place = held_index::place_of(&Entry::decode(&entry.data).ok()?.0)?;
             let first_offset = place.last_offset;
-            Some(Span {
+            Some(EntrySpan {
                 first_offset,
                 place,
             })
@@ -90,7 +90,7 @@ impl Repairer for LaneRepairer<'_> {
         self.reindex.take().finish(rows);
     }
 
-    fn reach(&self, stream: u64) -> Option<Reach> {
+    fn extent(&self, stream: u64) -> Option<StreamExtent> {
         let extent = self
             .state
             .machine
@@ -99,25 +99,27 @@ impl Repairer for LaneRepairer<'_> {
             .get(PartitionId(stream))
             .ok()?
             .extent;
-        Some(Reach {
+        Some(StreamExtent {
             start_bytes: extent.start_bytes,
             end_bytes: extent.end_bytes,
             next_offset: extent.end.0,
         })
     }
 
-    fn pass(&self, place: &Place) {
+    fn advance_past(&self, place: &StreamPosition) {
         let mut state = self.state.machine.borrow_mut();
-        state.salvage_time(place.append_ms, self.catalog.cluster().protocol() >= 3);
+        state.repair_time(place.append_ms, self.catalog.cluster().protocol() >= 3);
         if let Some(partition) = key_index::snapshot_partition(place.stream) {
-            return (state.salvage_streams()).pass_snapshot(partition, place.last_offset);
+            return (state.repair_streams()).pass_snapshot(partition, place.last_offset);
         }
         let (id, end) = (PartitionId(place.stream), place.last_offset + 1);
-        state.salvage().extend(id, Offset(end), place.stream_bytes);
+        state
+            .repair_partitions()
+            .extend(id, Offset(end), place.stream_bytes);
     }
 
     /// The lost entries may have made or altered partitions, which the catalog knows too.
-    fn bridge(&self) -> Result<(), OwnerError> {
+    fn skip_lost_entries(&self) -> Result<(), OwnerError> {
         let mut state = self.state.machine.borrow_mut();
         for topic in self.catalog.topics() {
             for place in topic
@@ -126,7 +128,7 @@ impl Repairer for LaneRepairer<'_> {
                 .filter(|place| place.lane == self.lane)
             {
                 state
-                    .salvage()
+                    .repair_partitions()
                     .define(place.id, topic.id, topic.settings.rules());
             }
         }

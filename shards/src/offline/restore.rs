@@ -14,8 +14,10 @@ use std::time::Duration;
 use millrace_broker::backup_format::{Contents, FormatError, read_block};
 use millrace_broker::{Shard, StartError};
 use millrace_io::{Backpressure, Entry, HardState, Import, ImportError, Log, Owner, WriteId};
-use millrace_replication::cluster::{Context, Record, Setup, encode};
-use millrace_replication::replica::{MEMBERSHIP_KIND, Machine, Membership, Owned, ReplicaError};
+use millrace_replication::cluster::{Context, ReplicaRecord, ShardSetup, encode};
+use millrace_replication::replica::{
+    AppliedState, MEMBERSHIP_KIND, Machine, Membership, ReplicaError,
+};
 use millrace_replication::{IDENTITY_FILE, Identity, Layout, Options};
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::cluster::{Address, LANES_MAX};
@@ -121,7 +123,7 @@ fn empty(layout: &Layout) -> io::Result<()> {
 
 /// Runs the store as a broker without listeners would, until every decision has reached every lane.
 /// Before that, a producer that went on after the backup could add to a decided transaction.
-async fn end_transactions(setup: Setup) -> Result<(), RestoreError> {
+async fn end_transactions(setup: ShardSetup) -> Result<(), RestoreError> {
     let shard = Shard::open(setup).await?;
     shard.start(Address::default(), None).await?;
     while shard.unfinished_transactions() > 0 {
@@ -168,7 +170,9 @@ async fn fill(
         lanes: catalog.cluster().lanes.len() as u32,
         ..layout.identity
     };
-    layout.raise(&*context.disk, &mut identity).await?;
+    layout
+        .next_generation(&*context.disk, &mut identity)
+        .await?;
     Ok(Layout {
         identity,
         ..layout.clone()
@@ -208,7 +212,7 @@ async fn restore_log<M: Machine>(
         }
     }
 
-    let state = Rc::new(Owned::<M>::default());
+    let state = Rc::new(AppliedState::<M>::default());
     let opened = Log::open(host, disk, dir, options, state.clone()).await;
     let (log, recovered) = opened.map_err(ReplicaError::from)?;
     let own = ReplicaId::new(NODE, context.layout.identity.store_id as u32);
@@ -232,10 +236,10 @@ async fn restore_log<M: Machine>(
     });
     commit(&log, &*state, &Vec::from_iter(entries)).await?;
 
-    let record = Record {
+    let record = ReplicaRecord {
         replica: Some(own),
         founders: members.voters,
-        ..Record::default()
+        ..ReplicaRecord::default()
     };
     record.write(&*context.disk, &context.layout, group).await?;
     Ok(state.machine.take())
@@ -256,7 +260,7 @@ async fn commit(log: &Log, state: &dyn Owner, entries: &[Entry]) -> Result<(), R
     let WriteId(written) = log.append(entries.iter().cloned(), hard_state);
     // A full disk would hold the write back for ever.
     poll_fn(|cx| match log.poll_durable(WriteId(written - 1), cx) {
-        Poll::Pending if log.room() == Backpressure::Full => {
+        Poll::Pending if log.backpressure() == Backpressure::Full => {
             Poll::Ready(Err(io::Error::from(io::ErrorKind::StorageFull).into()))
         }
         progress => progress.map_err(ReplicaError::from),

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use glommio::LocalExecutorBuilder;
-use millrace_io::inspect::{self, Dumped, Repairer, Report, Span, Target};
+use millrace_io::inspect::{self, Dumped, EntrySpan, Repairer, Report, Target};
 use millrace_io::{LogOptions, OpenError};
-use millrace_replication::cluster::{Record, Setup};
-use millrace_replication::replica::Owned;
+use millrace_replication::cluster::{ReplicaRecord, ShardSetup};
+use millrace_replication::replica::AppliedState;
 use millrace_replication::{IDENTITY_FILE, Layout, Options, Usage};
 use millrace_runtime::disk::Disk;
 use millrace_runtime::uring::{PREEMPT_NEVER, UringDisk, UringHost};
@@ -81,7 +81,7 @@ impl StoppedStore {
             is_catalog_whole: false,
             names: BTreeMap::new(),
         };
-        let state = Owned::<Catalog>::default();
+        let state = AppliedState::<Catalog>::default();
         let checked = stopped
             .executor
             .run(inspect::check(&stopped.target(LogName::Catalog), &state));
@@ -129,8 +129,8 @@ impl StoppedStore {
         self.catalog.cluster().nodes.len() > 1
     }
 
-    fn record(&self, log: LogName) -> Option<Record> {
-        let read = Record::read(&*self.disk, self.store.layout(), log.group());
+    fn record(&self, log: LogName) -> Option<ReplicaRecord> {
+        let read = ReplicaRecord::read(&*self.disk, self.store.layout(), log.group());
         self.executor.run(read).ok().flatten()
     }
 
@@ -157,9 +157,9 @@ impl StoppedStore {
 
     fn repairer(&self, log: LogName) -> Box<dyn Repairer + '_> {
         match log {
-            LogName::Catalog => Box::new(Owned::<Catalog>::default()),
+            LogName::Catalog => Box::new(AppliedState::<Catalog>::default()),
             LogName::Lane(lane) => Box::new(LaneRepairer {
-                state: Owned::default(),
+                state: AppliedState::default(),
                 lane,
                 catalog: &self.catalog,
                 reindex: Default::default(),
@@ -205,8 +205,8 @@ pub(super) fn start_executor(
 }
 
 /// What a shard would be given, for code that opens logs as one does.
-pub(super) fn offline_setup(options: Options, layout: &Layout, disk: Rc<dyn Disk>) -> Setup {
-    Setup {
+pub(super) fn offline_setup(options: Options, layout: &Layout, disk: Rc<dyn Disk>) -> ShardSetup {
+    ShardSetup {
         index: 0,
         host: Rc::new(UringHost::new(Instant::now())),
         disk,
@@ -219,7 +219,7 @@ pub(super) fn offline_setup(options: Options, layout: &Layout, disk: Rc<dyn Disk
 
 /// What an entry does.
 pub enum DecodedEntry {
-    Records(Span),
+    Records(EntrySpan),
     /// In words, for people. They may change between releases.
     Other(String),
 }

@@ -17,7 +17,7 @@ use millrace_client::{Client, Config, TopicOptions};
 use millrace_protocols::adapter_counters;
 use millrace_protocols::connection::{Connections, listen};
 use millrace_protocols::wire::WireAdapter;
-use millrace_replication::cluster::Setup;
+use millrace_replication::cluster::ShardSetup;
 use millrace_replication::{IDENTITY_FILE, Usage};
 use millrace_runtime::uring::{PREEMPT_NEVER, UringDisk, UringHost};
 use millrace_shards::{Options, Security, Store};
@@ -79,7 +79,7 @@ impl Fixture {
         let disk = Rc::new(UringDisk::new(&[&identity]).await.unwrap());
         let mut shards = Vec::new();
         for index in 0..2 {
-            let setup = Setup {
+            let setup = ShardSetup {
                 index,
                 host: host.clone(),
                 disk: disk.clone(),

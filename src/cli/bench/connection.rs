@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures_lite::future::poll_fn;
 use futures_lite::{AsyncRead, AsyncWrite, ready};
 use glommio::net::TcpStream;
-use millrace_runtime::uring::{Lingering, set_socket_option};
+use millrace_runtime::uring::{PolledStream, set_socket_option};
 use millrace_shards::Tls;
 
 use super::error::BenchError;
@@ -26,7 +26,7 @@ const BLOCKING_MAX: Duration = Duration::from_millis(100);
 
 /// The bytes as they travel.
 struct Line {
-    stream: Lingering,
+    stream: PolledStream,
     /// The same socket, if waiting for a reply may block the core.
     blocking: Option<std::net::TcpStream>,
 }

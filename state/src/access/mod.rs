@@ -11,8 +11,8 @@ mod users;
 pub use permissions::Permissions;
 pub use rule::Rule;
 pub use users::{
-    Keys, Quotas, Secret, TOKEN_BYTES_MAX, USERS_MAX, User, UserChange, UserEdit, UserEntry, Users,
-    check_user_name, token_in,
+    Quotas, ScramKeys, Secret, TOKEN_BYTES_MAX, USERS_MAX, User, UserChange, UserEdit, UserEntry,
+    Users, check_user_name, token_in,
 };
 
 pub use crate::error::AccessError;

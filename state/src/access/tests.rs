@@ -6,7 +6,7 @@ use crate::cluster::Cluster;
 use crate::{Catalog, Error, NodeId, Operation};
 
 fn user(name: &str, permissions: &str) -> Arc<User> {
-    let keys = Keys {
+    let keys = ScramKeys {
         stored: b"stored key".into(),
         server: b"server key".into(),
     };

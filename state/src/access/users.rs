@@ -18,7 +18,7 @@ const NAME_BYTES_MAX: usize = 128;
 
 /// What SCRAM keeps of a token, for one hash function.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Keys {
+pub struct ScramKeys {
     pub stored: Vec<u8>,
     pub server: Vec<u8>,
 }
@@ -28,8 +28,8 @@ pub struct Keys {
 pub struct Secret {
     pub salt: [u8; 16],
     pub iterations: u32,
-    pub sha256: Keys,
-    pub sha512: Keys,
+    pub sha256: ScramKeys,
+    pub sha512: ScramKeys,
 }
 
 impl fmt::Debug for Secret {

@@ -36,7 +36,7 @@ const TERMS_MAX: usize = 64;
 
 /// What the other nodes' wall clocks say of this one's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Peers {
+pub enum PeerClocks {
     /// Too few have been heard, or they differ by a little.
     #[default]
     Unsure,
@@ -53,7 +53,7 @@ pub enum Peers {
 pub struct Reading {
     pub lane_ms: i64,
     pub wall_ms: i64,
-    pub peers: Peers,
+    pub peers: PeerClocks,
 }
 
 impl Reading {
@@ -184,13 +184,13 @@ impl Clock {
         if lane_ms.saturating_sub(previous_ms) > READING_MS_MAX {
             self.add_span(Span::new(previous_ms, None));
         }
-        let is_outvoted = matches!(reading.peers, Peers::Ahead | Peers::Behind);
+        let is_outvoted = matches!(reading.peers, PeerClocks::Ahead | PeerClocks::Behind);
         self.add_span(Span::new(lane_ms, (!is_outvoted).then_some(offset_ms)));
         if !is_near(offset_ms, self.term.read_offset_ms) {
             self.term.read_offset_ms = offset_ms;
         }
         if let Some(stamped_ms) =
-            (self.stamped_offset_ms).take_if(|_| reading.peers == Peers::Agree)
+            (self.stamped_offset_ms).take_if(|_| reading.peers == PeerClocks::Agree)
         {
             self.offset_ms_min = self.offset_ms_min.max(stamped_ms.min(offset_ms));
         }
@@ -299,7 +299,7 @@ impl Clock {
     }
 
     fn resume_timers(&mut self, reading: Reading) {
-        if self.may_resume(reading) && reading.peers == Peers::Agree {
+        if self.may_resume(reading) && reading.peers == PeerClocks::Agree {
             (self.timer_offset_ms, self.is_resuming) = (reading.offset_ms(), false);
         }
     }
@@ -322,13 +322,15 @@ impl Clock {
 
     /// Whether timers use an unconfirmed clock that the other nodes say is ahead.
     pub fn is_outvoted(&self, reading: Reading) -> bool {
-        reading.peers == Peers::Ahead && !self.is_confirmed() && self.error_ms(reading) <= NOISE_MS
+        reading.peers == PeerClocks::Ahead
+            && !self.is_confirmed()
+            && self.error_ms(reading) <= NOISE_MS
     }
 
     /// Timers that are due by this time may fire.
     pub fn firing_ms(&self, reading: Reading) -> i64 {
         match reading.peers {
-            Peers::Behind => self.timer_ms(reading),
+            PeerClocks::Behind => self.timer_ms(reading),
             _ => self.timer_ms(reading).min(reading.wall_ms),
         }
     }
@@ -346,7 +348,7 @@ impl Clock {
         }
         let timer_ms = self.timer_ms(reading);
         let is_far = self.error_ms(reading).unsigned_abs() > RESTART_MS_MAX as u64;
-        let is_wall_wrong = matches!(reading.peers, Peers::Ahead | Peers::Behind)
+        let is_wall_wrong = matches!(reading.peers, PeerClocks::Ahead | PeerClocks::Behind)
             || reading.offset_ms() < self.offset_ms_min.saturating_sub(NOISE_MS)
             || self.is_confirmed()
             || (is_far && self.is_timer_offset_firm && !self.is_resuming);

@@ -23,13 +23,13 @@ struct Node {
     true_ms: i64,
     lane_ms: i64,
     error_ms: i64,
-    peers: Peers,
+    peers: PeerClocks,
 }
 
 impl Node {
     /// On a lane whose stamps reach `last_ms`.
     fn start(last_ms: i64, error_ms: i64) -> Self {
-        let (wall_ms, peers) = (START_MS + error_ms, Peers::Agree);
+        let (wall_ms, peers) = (START_MS + error_ms, PeerClocks::Agree);
         let lane_ms = wall_ms.max(last_ms + 1);
         let reading = Reading {
             lane_ms,
@@ -224,12 +224,12 @@ fn a_clock_that_was_behind_for_days_ages_nothing_when_it_is_put_right() {
 fn a_clock_that_the_other_nodes_contradict_is_never_believed() {
     let mut node = Node::confirmed();
     let stamp_ms = node.lane_ms;
-    (node.error_ms, node.peers) = (30 * DAY, Peers::Ahead);
+    (node.error_ms, node.peers) = (30 * DAY, PeerClocks::Ahead);
     node.restart(0);
     node.run(DAY);
     assert!(!node.is_older(stamp_ms, DAY + 1));
     assert_eq!((node.lag_ms(), node.schedule(DAY)), (0, node.true_ms + DAY));
-    (node.error_ms, node.peers) = (-30 * DAY, Peers::Behind);
+    (node.error_ms, node.peers) = (-30 * DAY, PeerClocks::Behind);
     node.run(DAY);
     assert_eq!((node.lag_ms(), node.schedule(DAY)), (0, node.true_ms + DAY));
 }
@@ -277,7 +277,7 @@ fn a_repair_that_has_lost_the_clock_makes_no_stamp_older_than_it_is() {
     // The lane had been down for 30 days before it made this stamp.
     let stamp_ms = START_MS - 30 * DAY;
     let mut state = crate::LaneState::default();
-    state.salvage_time(stamp_ms, true);
+    state.repair_time(stamp_ms, true);
     let mut node = Node::start(0, 0);
     (node.clock, node.lane_ms) = (state.clock().unwrap().clone(), state.time_ms());
     node.restart(0);
@@ -289,13 +289,13 @@ fn a_repair_that_has_lost_the_clock_makes_no_stamp_older_than_it_is() {
 #[test]
 fn old_stamps_from_a_leaders_own_wrong_clock_age_nothing() {
     let (old_ms, wall_ms) = (START_MS - DAY, START_MS + 30 * DAY);
-    for peers in [Peers::Unsure, Peers::Ahead] {
+    for peers in [PeerClocks::Unsure, PeerClocks::Ahead] {
         let mut node = Node::start(0, 30 * DAY);
         node.peers = peers;
         node.clock = Clock::begin(wall_ms - 1000, node.reading());
         node.run(HOUR - 1);
         assert!(!node.is_older(old_ms, DAY + HOUR));
-        (node.error_ms, node.peers) = (0, Peers::Agree);
+        (node.error_ms, node.peers) = (0, PeerClocks::Agree);
         node.run(1);
         assert!(node.is_older(old_ms, DAY + HOUR - 1) && !node.is_older(old_ms, DAY + HOUR));
     }

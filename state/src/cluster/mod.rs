@@ -21,7 +21,7 @@ pub const NODES_MAX: usize = 9;
 /// Cores beyond this many in a cluster share lanes.
 pub const LANES_MAX: usize = 1024;
 /// Groups and transactional ids hash to this many slots, and a slot's lane coordinates them.
-pub const SLOTS: usize = 64;
+pub const COORDINATOR_SLOTS: usize = 64;
 const REMOVED_MAX: usize = 64;
 
 /// Where clients reach a listener.
@@ -194,7 +194,7 @@ impl Cluster {
     }
 
     /// How many slots a lane coordinates.
-    pub fn slots_of(&self, lane: LaneId) -> usize {
+    pub fn coordinator_slots_of(&self, lane: LaneId) -> usize {
         self.slots.iter().filter(|own| **own == lane).count()
     }
 
@@ -398,7 +398,7 @@ impl Cluster {
             let kept = self.slots.get(slot).filter(|lane| lanes.contains(lane));
             *kept.unwrap_or(&lanes[slot % lanes.len()])
         };
-        self.slots = (0..SLOTS).map(lane_of).collect();
+        self.slots = (0..COORDINATOR_SLOTS).map(lane_of).collect();
     }
 }
 

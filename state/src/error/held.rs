@@ -13,17 +13,17 @@ pub enum HeldError {
     #[error("there is no such half message, or it was settled long ago")]
     HalfNotFound,
     #[error("the half message is already {}", .0.name())]
-    AlreadySettled(Decision),
+    AlreadySettled(HalfDecision),
 }
 
 /// What became of a half message. It is final.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Decision {
+pub enum HalfDecision {
     Committed { offset: Offset },
     RolledBack,
 }
 
-impl Decision {
+impl HalfDecision {
     pub fn name(self) -> &'static str {
         match self {
             Self::Committed { .. } => "committed",

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 
 pub use access::{AccessError, Operation};
 pub use group::{GroupError, GroupProtocol};
-pub use held::{Decision, HeldError};
+pub use held::{HalfDecision, HeldError};
 pub use queue::{QueueError, Staleness};
 pub use stream::StreamError;
 pub use transaction::TxnError;
@@ -130,6 +130,13 @@ impl Error {
         Self::StorageFailed {
             reason: reason.to_string(),
             outcome: Outcome::Unknown,
+        }
+    }
+
+    /// Stored bytes that cannot be read.
+    pub fn damaged(reason: impl ToString) -> Self {
+        Self::StorageDamaged {
+            reason: reason.to_string(),
         }
     }
 

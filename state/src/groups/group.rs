@@ -150,7 +150,7 @@ impl Group {
     }
 
     /// The index of `member` in the members.
-    pub fn place(&self, member: &str) -> Result<usize, Error> {
+    pub fn member_index(&self, member: &str) -> Result<usize, Error> {
         let place = self.members.iter().position(|id| id == member);
         Ok(place.ok_or(GroupError::MemberNotFound)?)
     }

@@ -57,7 +57,7 @@ impl Groups {
     }
 
     /// Whether there is room for `group` to take this name. There always is for one that shrinks.
-    pub fn check_room(&self, name: &str, group: &Group) -> Result<(), Error> {
+    pub fn check_capacity(&self, name: &str, group: &Group) -> Result<(), Error> {
         let replaced = self.get(name).map_or(0, |old| name.len() + old.bytes());
         self.check_growth((name.len() + group.bytes()).saturating_sub(replaced))
     }
@@ -67,8 +67,8 @@ impl Groups {
         self.filters.get(name)
     }
 
-    /// As [`Self::check_room`], for the group's filter.
-    pub fn check_filter_room(&self, name: &str, filter: &Filter) -> Result<(), Error> {
+    /// As [`Self::check_capacity`], for the group's filter.
+    pub fn check_filter_capacity(&self, name: &str, filter: &Filter) -> Result<(), Error> {
         let replaced = self.filter(name).map_or(0, filter_bytes);
         self.check_growth(filter_bytes(filter).saturating_sub(replaced))
     }

@@ -7,7 +7,7 @@ use millrace_model::PartitionId;
 use serde::{Deserialize, Serialize};
 
 use super::recent::{HeldId, RecentOutcomes};
-use crate::error::{Decision, Error, HeldError};
+use crate::error::{Error, HalfDecision, HeldError};
 
 /// The undecided half messages of one lane, parked ones included.
 pub const HALVES_MAX: usize = 32_768;
@@ -53,7 +53,7 @@ impl Half {
 pub struct Halves {
     pub(super) pending: OrdMap<HeldId, Half>,
     /// Each with the lane's time when it was made.
-    pub(super) decided: RecentOutcomes<(Decision, i64), DECISIONS_REMEMBERED>,
+    pub(super) decided: RecentOutcomes<(HalfDecision, i64), DECISIONS_REMEMBERED>,
     pub(super) next_number: u64,
     /// The half messages that have checks left, by group and by the time of the next check.
     by_next_check: OrdSet<(Arc<str>, i64, HeldId)>,
@@ -76,7 +76,7 @@ impl Halves {
     }
 
     /// A group's coming checks and their times, soonest first.
-    pub fn turns(&self, group: &Arc<str>) -> impl Iterator<Item = (i64, HeldId)> {
+    pub fn upcoming_checks(&self, group: &Arc<str>) -> impl Iterator<Item = (i64, HeldId)> {
         let first = (group.clone(), i64::MIN, HeldId::default());
         let last = (group.clone(), i64::MAX, (PartitionId(u64::MAX), u64::MAX));
         self.by_next_check
@@ -99,9 +99,9 @@ impl Halves {
     }
 
     /// The earlier decision if this request repeats it, or `None` if the message is undecided.
-    pub fn check_settle(&self, id: HeldId, commits: bool) -> Result<Option<Decision>, Error> {
+    pub fn check_settle(&self, id: HeldId, commits: bool) -> Result<Option<HalfDecision>, Error> {
         match self.decided.get(id).map(|(made, _)| made) {
-            Some(made) if commits == (made != Decision::RolledBack) => Ok(Some(made)),
+            Some(made) if commits == (made != HalfDecision::RolledBack) => Ok(Some(made)),
             Some(made) => Err(HeldError::AlreadySettled(made).into()),
             None if self.pending.contains_key(&id) => Ok(None),
             None => Err(HeldError::HalfNotFound.into()),
@@ -144,7 +144,7 @@ impl Halves {
         }
     }
 
-    pub(super) fn settle(&mut self, id: HeldId, decision: Decision, time_ms: i64) {
+    pub(super) fn settle(&mut self, id: HeldId, decision: HalfDecision, time_ms: i64) {
         if self.remove(id).is_some() {
             self.decided.note(id, (decision, time_ms));
         }

@@ -2,7 +2,7 @@
 //! are settled, whatever their topic's retention.
 //!
 //! The bodies stay in the log. A record is released by an ordinary append that carries its body and
-//! a [`Step`], so that it cannot be both appended and still held.
+//! a [`HeldStep`], so that it cannot be both appended and still held.
 
 mod halves;
 mod recent;
@@ -21,7 +21,7 @@ pub use halves::{CHECKS_MAX, HALVES_MAX, Half, Halves};
 pub use recent::HeldId;
 pub use timers::{RECALLS_REMEMBERED, Schedule, TimerKey, Timers};
 
-pub use crate::error::{Decision, HeldError};
+pub use crate::error::{HalfDecision, HeldError};
 
 /// What an entry that appends nothing does to held records.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,7 +69,7 @@ pub enum HeldChange<'a> {
 
 /// What an append does to its partition's held records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Step {
+pub enum HeldStep {
     /// It holds the undelayed records of the open batch of timers, and accepts that batch.
     Accepts,
     /// Its records are the timers up to here.
@@ -80,7 +80,7 @@ pub enum Step {
 
 /// The held records of one lane.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Held {
+pub struct HeldRecords {
     pub timers: Timers,
     pub halves: Halves,
 }
@@ -92,12 +92,12 @@ pub(crate) enum Row {
     HalfCount(u64),
     Half(HeldId, Half),
     /// No longer written. The decision gets the time of its checkpoint.
-    DecidedUndated(recent::Row<Decision>),
-    Decided(recent::Row<(Decision, i64)>),
+    DecidedUndated(recent::Row<HalfDecision>),
+    Decided(recent::Row<(HalfDecision, i64)>),
     RecallsKnownFrom(u64),
 }
 
-impl Held {
+impl HeldRecords {
     pub(crate) fn apply(&mut self, change: &HeldChange<'_>, time_ms: i64) {
         match *change {
             HeldChange::Hold {
@@ -117,7 +117,7 @@ impl Held {
             HeldChange::Check { ref ids, wall_ms } => {
                 ids.iter().for_each(|id| self.halves.check(*id, wall_ms))
             }
-            HeldChange::RollBack(id) => self.halves.settle(id, Decision::RolledBack, time_ms),
+            HeldChange::RollBack(id) => self.halves.settle(id, HalfDecision::RolledBack, time_ms),
         }
     }
 
@@ -125,16 +125,16 @@ impl Held {
     pub(crate) fn step(
         &mut self,
         partition: PartitionId,
-        step: Step,
+        step: HeldStep,
         offset: Offset,
         count: u32,
         time_ms: i64,
     ) {
         match step {
-            Step::Accepts => self.timers.accept(partition),
-            Step::Fires(through) => self.timers.pass(partition, through, count),
-            Step::Commits(id) => {
-                (self.halves).settle((partition, id), Decision::Committed { offset }, time_ms)
+            HeldStep::Accepts => self.timers.accept(partition),
+            HeldStep::Fires(through) => self.timers.pass(partition, through, count),
+            HeldStep::Commits(id) => {
+                (self.halves).settle((partition, id), HalfDecision::Committed { offset }, time_ms)
             }
         }
     }

@@ -5,8 +5,8 @@ use crate::error::Error;
 
 const PARTITION: PartitionId = PartitionId(1);
 
-fn restored(held: &Held) -> Held {
-    let mut restored = Held::default();
+fn restored(held: &HeldRecords) -> HeldRecords {
+    let mut restored = HeldRecords::default();
     for row in held.clone().into_rows() {
         restored.restore(
             postcard::from_bytes(&postcard::to_stdvec(&row).unwrap()).unwrap(),
@@ -16,7 +16,7 @@ fn restored(held: &Held) -> Held {
     restored
 }
 
-fn prepare(held: &mut Held, id: u64) -> Result<bool, Error> {
+fn prepare(held: &mut HeldRecords, id: u64) -> Result<bool, Error> {
     let id = (PARTITION, id);
     let Some(number) = held.halves.check_prepare(id)? else {
         return Ok(false);
@@ -35,10 +35,10 @@ fn prepare(held: &mut Held, id: u64) -> Result<bool, Error> {
 
 #[test]
 fn a_half_message_is_parked_one_interval_after_its_last_check() {
-    let (mut held, group) = (Held::default(), "g".into());
+    let (mut held, group) = (HeldRecords::default(), "g".into());
     prepare(&mut held, 7).unwrap();
     let mut times = Vec::new();
-    let next = |held: &Held| held.halves.turns(&group).next();
+    let next = |held: &HeldRecords| held.halves.upcoming_checks(&group).next();
     while let Some((at, id)) = next(&held) {
         times.push(at);
         held.apply(
@@ -56,7 +56,7 @@ fn a_half_message_is_parked_one_interval_after_its_last_check() {
 
 #[test]
 fn half_messages_are_refused_at_their_cap_and_never_evicted() {
-    let mut held = Held::default();
+    let mut held = HeldRecords::default();
     (0..HALVES_MAX as u64).for_each(|id| assert_eq!(prepare(&mut held, id), Ok(true)));
     let refused = prepare(&mut held, u64::MAX);
     assert!(matches!(refused, Err(Error::LimitExceeded { .. })));
@@ -67,7 +67,7 @@ fn half_messages_are_refused_at_their_cap_and_never_evicted() {
 
 #[test]
 fn decisions_expire_by_their_age_in_bounded_steps_and_undecided_messages_never() {
-    let mut held = Held::default();
+    let mut held = HeldRecords::default();
     (0..3000).for_each(|id| assert_eq!(prepare(&mut held, id), Ok(true)));
     (1..3000).for_each(|id| held.apply(&HeldChange::RollBack((PARTITION, id)), id as i64));
     let mut held = restored(&held);
@@ -79,24 +79,24 @@ fn decisions_expire_by_their_age_in_bounded_steps_and_undecided_messages_never()
     let answer = |id| held.halves.check_settle((PARTITION, id), false);
     assert_eq!((steps, answer(0)), (3, Ok(None)));
     assert_eq!(answer(2499), Err(HeldError::HalfNotFound.into()));
-    assert_eq!(answer(2500), Ok(Some(Decision::RolledBack)));
+    assert_eq!(answer(2500), Ok(Some(HalfDecision::RolledBack)));
 }
 
 #[test]
 fn a_decision_stored_without_a_time_is_as_old_as_its_checkpoint() {
-    let (mut held, id) = (Held::default(), (PARTITION, 7));
-    held.restore(Row::DecidedUndated((0, id, Decision::RolledBack)), 900);
+    let (mut held, id) = (HeldRecords::default(), (PARTITION, 7));
+    held.restore(Row::DecidedUndated((0, id, HalfDecision::RolledBack)), 900);
     held.halves.expire(900);
     assert_eq!(
         held.halves.check_settle(id, false),
-        Ok(Some(Decision::RolledBack))
+        Ok(Some(HalfDecision::RolledBack))
     );
     assert!(held.halves.any_decided_before(901));
 }
 
 #[test]
 fn a_new_schedule_starts_after_earlier_timers_and_before_one_whose_time_has_passed() {
-    let mut held = Held::default();
+    let mut held = HeldRecords::default();
     let first_id = held.timers.first_id(PARTITION, 5000).unwrap();
     let due_ms = millrace_model::timer::When::At(7).due_ms(first_id);
     held.apply(
@@ -123,7 +123,7 @@ proptest! {
             1..30,
         ),
     ) {
-        let (mut held, mut now_ms, mut stored) = (Held::default(), 1000, Vec::new());
+        let (mut held, mut now_ms, mut stored) = (HeldRecords::default(), 1000, Vec::new());
         for (delays, step_ms, is_whole) in batches {
             now_ms += step_ms;
             let first = held.timers.first_id(PARTITION, now_ms).unwrap();
@@ -136,12 +136,12 @@ proptest! {
                 stored.push((TimerKey::of_timers(due_ms, id), id, is_whole));
             }
             if is_whole {
-                held.step(PARTITION, Step::Accepts, Offset::ZERO, 1, 0);
+                held.step(PARTITION, HeldStep::Accepts, Offset::ZERO, 1, 0);
             }
             stored.sort();
             let due = stored.partition_point(|(slot, ..)| slot.due_ms() <= now_ms);
             for (slot, _, is_whole) in stored.drain(..due) {
-                held.step(PARTITION, Step::Fires(slot), Offset::ZERO, is_whole.into(), 0);
+                held.step(PARTITION, HeldStep::Fires(slot), Offset::ZERO, is_whole.into(), 0);
             }
             let schedule = held.timers.schedule(PARTITION).unwrap();
             prop_assert!(stored.iter().all(|(_, id, is_whole)| schedule.is_accepted(*id) == *is_whole));
@@ -154,7 +154,7 @@ proptest! {
     fn the_first_decision_is_final(
         requests in prop::collection::vec((0..4u64, prop::option::of(any::<bool>())), 1..40),
     ) {
-        let (mut held, mut known) = (Held::default(), std::collections::BTreeMap::new());
+        let (mut held, mut known) = (HeldRecords::default(), std::collections::BTreeMap::new());
         for (id, commits) in requests {
             let Some(commits) = commits else {
                 prop_assert_eq!(prepare(&mut held, id), Ok(!known.contains_key(&id)));
@@ -164,7 +164,7 @@ proptest! {
             match (held.halves.check_settle((PARTITION, id), commits), known.get(&id)) {
                 (Ok(None), Some(None)) => {
                     match commits {
-                        true => held.step(PARTITION, Step::Commits(id), Offset::ZERO, 1, 0),
+                        true => held.step(PARTITION, HeldStep::Commits(id), Offset::ZERO, 1, 0),
                         false => held.apply(&HeldChange::RollBack((PARTITION, id)), 0),
                     }
                     known.insert(id, Some(commits));

@@ -9,7 +9,7 @@ use imbl::{OrdMap, OrdSet};
 use millrace_model::ProducerId;
 use serde::{Deserialize, Serialize};
 
-use super::types::{PARTICIPANTS_MAX, Participant, Tally, Transactor, check_id, check_limit};
+use super::types::{PARTICIPANTS_MAX, Participant, Transactor, WriteCounts, check_id, check_limit};
 use crate::error::{Error, TxnError};
 use crate::producers::Decision;
 
@@ -64,7 +64,7 @@ pub struct Transaction {
     pub participants: BTreeSet<Participant>,
     /// Once it has ended: how many participants it had, and what it wrote.
     pub participant_count: usize,
-    pub tally: Tally,
+    pub write_counts: WriteCounts,
 }
 
 impl Transaction {
@@ -102,7 +102,7 @@ pub enum CoordinatorStep {
     },
     Add(Vec<Participant>),
     Decide(Decision, Option<Revocation>),
-    Finish(Tally),
+    Finish(WriteCounts),
     Forget,
 }
 
@@ -111,7 +111,7 @@ pub enum CoordinatorStep {
 pub struct Init {
     pub timeout_ms: i64,
     /// The producer and epoch that the caller holds. With them it cannot take the id from another.
-    pub held: Option<(ProducerId, i64)>,
+    pub current: Option<(ProducerId, i64)>,
     /// The greatest epoch that the caller's protocol can carry.
     pub epoch_max: i64,
 }
@@ -200,9 +200,9 @@ impl Coordinator {
         let mut next = (ProducerId::from_random(random), 0);
         if let Ok(known) = self.get(id) {
             let is_replaced = known.revocation == Some(Revocation::Replaced);
-            match init.held {
+            match init.current {
                 None => {}
-                Some(_) if init.held == known.previous && !is_replaced => return Ok(Vec::new()),
+                Some(_) if init.current == known.previous && !is_replaced => return Ok(Vec::new()),
                 Some(held) if held == (known.producer, known.epoch) && !is_replaced => {}
                 Some((_, requested)) => {
                     let current = known.epoch.saturating_add(is_replaced.into());
@@ -211,7 +211,7 @@ impl Coordinator {
             }
             match known.phase {
                 Phase::Open => {
-                    let revocation = init.held.is_none().then_some(Revocation::Replaced);
+                    let revocation = init.current.is_none().then_some(Revocation::Replaced);
                     return Ok(vec![CoordinatorStep::Decide(Decision::Abort, revocation)]);
                 }
                 Phase::Ending(_) => return Ok(Vec::new()),
@@ -222,7 +222,7 @@ impl Coordinator {
         Ok(vec![CoordinatorStep::Init {
             producer: next.0,
             epoch: next.1,
-            previous: init.held,
+            previous: init.current,
             timeout_ms: init.timeout_ms,
         }])
     }
@@ -351,7 +351,7 @@ impl Coordinator {
                 changed_ms: wall_ms,
                 participants: BTreeSet::new(),
                 participant_count: 0,
-                tally: Tally::default(),
+                write_counts: WriteCounts::default(),
             };
             return self.put(id.into(), transaction.into());
         }
@@ -364,7 +364,7 @@ impl Coordinator {
             CoordinatorStep::Begin { number } => {
                 (transaction.phase, transaction.number) = (Phase::Open, *number);
                 (transaction.started_ms, transaction.participant_count) = (wall_ms, 0);
-                transaction.tally = Tally::default();
+                transaction.write_counts = WriteCounts::default();
             }
             CoordinatorStep::Add(participants) => {
                 for participant in participants {
@@ -378,9 +378,10 @@ impl Coordinator {
                 transaction.phase = Phase::Ending(*decision);
                 transaction.revocation = *revocation;
             }
-            CoordinatorStep::Finish(tally) => {
+            CoordinatorStep::Finish(write_counts) => {
                 if let Phase::Ending(decision) = transaction.phase {
-                    (transaction.phase, transaction.tally) = (Phase::Ended(decision), *tally);
+                    (transaction.phase, transaction.write_counts) =
+                        (Phase::Ended(decision), *write_counts);
                     self.participant_bytes -=
                         bytes_of(&std::mem::take(&mut transaction.participants));
                 }

@@ -26,10 +26,13 @@ pub use coordinator::{
     Coordinator, CoordinatorStep, IDS_MAX, Init, Phase, Revocation, Transaction,
 };
 pub(crate) use participants::AppendedBatch;
-pub use participants::{Enlistment, Member, Open, ParticipantStep, Participants, Staged};
+pub use participants::{
+    Enlistment, Member, OpenTransaction, ParticipantStep, Participants, Staged,
+};
 pub(crate) use rows::{Row, into_rows};
 pub use types::{
-    PARTICIPANTS_MAX, Participant, TIMEOUT_MS_DEFAULT, Tally, Transactor, Visibility, check_id,
+    PARTICIPANTS_MAX, Participant, TIMEOUT_MS_DEFAULT, Transactor, Visibility, WriteCounts,
+    check_id,
 };
 
 pub use crate::error::TxnError;

@@ -11,7 +11,7 @@ use millrace_model::{LaneId, Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
 use super::aborted::{Abort, Aborts};
-use super::types::{Participant, Tally, Transactor, Visibility, check_limit};
+use super::types::{Participant, Transactor, Visibility, WriteCounts, check_limit};
 use crate::codec::DecodeError;
 use crate::error::{Error, TxnError};
 use crate::offsets::Commit;
@@ -84,7 +84,7 @@ pub struct Staged {
 
 /// A transaction that is open on this lane.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Open {
+pub struct OpenTransaction {
     pub id: Arc<str>,
     pub epoch: i64,
     pub number: u64,
@@ -97,7 +97,7 @@ pub struct Open {
     bytes: usize,
 }
 
-impl Open {
+impl OpenTransaction {
     /// Whether `participant` is enlisted already. The lane itself always is.
     pub fn has(&self, participant: &Participant) -> bool {
         match participant {
@@ -112,9 +112,9 @@ impl Open {
         (self.writes_by_partition.iter()).map(|(id, writes)| (*id, writes.first_offset))
     }
 
-    pub fn tally(&self) -> Tally {
+    pub fn write_counts(&self) -> WriteCounts {
         let offsets = self.groups.values().map(|it| it.commits.len() as u64);
-        Tally {
+        WriteCounts {
             records: self.records,
             offsets: offsets.sum(),
         }
@@ -136,17 +136,17 @@ pub(crate) struct Closed {
     epoch: i64,
     number: u64,
     is_revoked: bool,
-    tally: Tally,
+    write_counts: WriteCounts,
     time_ms: i64,
 }
 
 /// A lane's side of transactions: those open on it, each producer's last closed one, and aborts.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Participants {
-    pub(super) open: OrdMap<ProducerId, Arc<Open>>,
+    pub(super) open: OrdMap<ProducerId, Arc<OpenTransaction>>,
     open_bytes: usize,
     /// Each partition's first offsets of open transactions, with their producers.
-    holds: OrdMap<(PartitionId, Offset), ProducerId>,
+    first_open_offsets: OrdMap<(PartitionId, Offset), ProducerId>,
     pub(super) closed: OrdMap<ProducerId, Closed>,
     closed_by_age: OrdSet<(i64, ProducerId)>,
     pub(crate) aborts: Aborts,
@@ -164,12 +164,12 @@ fn commit_bytes(commit: &Commit) -> usize {
 }
 
 impl Participants {
-    pub fn get(&self, producer: ProducerId) -> Option<&Arc<Open>> {
+    pub fn get(&self, producer: ProducerId) -> Option<&Arc<OpenTransaction>> {
         self.open.get(&producer)
     }
 
     /// In the order of their producers.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (ProducerId, &Arc<Open>)> {
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (ProducerId, &Arc<OpenTransaction>)> {
         self.open.iter().map(|(producer, open)| (*producer, open))
     }
 
@@ -178,15 +178,18 @@ impl Participants {
     }
 
     /// The first offsets of the open transactions in a partition, in order, with their producers.
-    pub fn holds(&self, partition: PartitionId) -> impl Iterator<Item = (Offset, ProducerId)> {
-        let holds = self
-            .holds
+    pub fn first_open_offsets(
+        &self,
+        partition: PartitionId,
+    ) -> impl Iterator<Item = (Offset, ProducerId)> {
+        let found = self
+            .first_open_offsets
             .range((partition, Offset::ZERO)..=(partition, Offset::MAX));
-        holds.map(|((_, offset), producer)| (*offset, *producer))
+        found.map(|((_, offset), producer)| (*offset, *producer))
     }
 
     /// The transaction of `who`, if it takes changes here.
-    pub fn check_open(&self, who: &Transactor) -> Result<&Arc<Open>, Error> {
+    pub fn check_open(&self, who: &Transactor) -> Result<&Arc<OpenTransaction>, Error> {
         let open = self.in_epoch(who.producer, who.epoch)?;
         Ok((open.id == who.id)
             .then_some(open)
@@ -194,7 +197,11 @@ impl Participants {
     }
 
     /// As [`Self::check_open`], for a caller that knows no transactional id.
-    fn in_epoch(&self, producer: ProducerId, requested: i64) -> Result<&Arc<Open>, Error> {
+    fn in_epoch(
+        &self,
+        producer: ProducerId,
+        requested: i64,
+    ) -> Result<&Arc<OpenTransaction>, Error> {
         let refusal = match (self.get(producer), self.closed.get(&producer)) {
             (Some(open), _) if open.epoch == requested => return Ok(open),
             (Some(open), _) if open.epoch > requested => TxnError::Fenced {
@@ -220,16 +227,16 @@ impl Participants {
     }
 
     /// What a transaction has written here, while it is the producer's latest.
-    pub fn tally(&self, producer: ProducerId, number: u64) -> Tally {
+    pub fn write_counts(&self, producer: ProducerId, number: u64) -> WriteCounts {
         match (self.get(producer), self.closed.get(&producer)) {
-            (Some(open), _) if open.number == number => open.tally(),
-            (_, Some(closed)) if closed.number == number => closed.tally,
-            _ => Tally::default(),
+            (Some(open), _) if open.number == number => open.write_counts(),
+            (_, Some(closed)) if closed.number == number => closed.write_counts,
+            _ => WriteCounts::default(),
         }
     }
 
     /// Whether there is room for a transaction with these further participants and offsets.
-    pub fn check_room(&self, added: &[Participant], commits: &[Commit]) -> Result<(), Error> {
+    pub fn check_capacity(&self, added: &[Participant], commits: &[Commit]) -> Result<(), Error> {
         let bytes = (added.iter().map(participant_bytes)).chain(commits.iter().map(commit_bytes));
         check_limit(
             "the bytes of a lane's open transactions",
@@ -320,7 +327,7 @@ impl Participants {
         } = batch.producer
         {
             let writes = open.and_then(|open| open.writes_by_partition.remove(&partition));
-            self.holds.remove(&(partition, first_offset));
+            self.first_open_offsets.remove(&(partition, first_offset));
             if decision == Decision::Abort {
                 let start_bytes = writes.map_or(0, |writes| writes.start_bytes);
                 let abort = Abort {
@@ -344,14 +351,16 @@ impl Participants {
         if writes.first_offset.is_none() {
             writes.first_offset = Some(offset);
             writes.start_bytes = extent.end_bytes.saturating_sub(batch.bytes);
-            self.holds.insert((partition, offset), producer);
+            self.first_open_offsets
+                .insert((partition, offset), producer);
             self.update_stable_end(partition, partitions);
         }
     }
 
     fn update_stable_end(&self, id: PartitionId, partitions: &mut Partitions) {
         if let Some(partition) = partitions.by_id.get_mut(&id) {
-            partition.extent.first_unstable = self.holds(id).next().map(|(offset, _)| offset);
+            partition.extent.first_unstable =
+                self.first_open_offsets(id).next().map(|(offset, _)| offset);
         }
     }
 
@@ -362,7 +371,7 @@ impl Participants {
         step: &ParticipantStep,
         time_ms: i64,
         partitions: &mut Partitions,
-    ) -> Option<(Arc<Open>, Decision)> {
+    ) -> Option<(Arc<OpenTransaction>, Decision)> {
         match step {
             ParticipantStep::Enlist(enlistment, added) => {
                 self.enlist(producer, enlistment, added, time_ms);
@@ -396,7 +405,7 @@ impl Participants {
                     epoch,
                     number,
                     is_revoked,
-                    tally: self.tally(producer, number),
+                    write_counts: self.write_counts(producer, number),
                     time_ms,
                 };
                 self.remember(producer, closed);
@@ -405,7 +414,7 @@ impl Participants {
                 // Entries remain here only if a partition was deleted, or a repair lost a marker.
                 for (partition, first_offset) in open.partitions() {
                     if let Some(offset) = first_offset {
-                        self.holds.remove(&(partition, offset));
+                        self.first_open_offsets.remove(&(partition, offset));
                         self.update_stable_end(partition, partitions);
                     }
                 }
@@ -423,7 +432,7 @@ impl Participants {
         time_ms: i64,
     ) {
         let open = Arc::make_mut(self.open.entry(producer).or_insert_with(|| {
-            Arc::new(Open {
+            Arc::new(OpenTransaction {
                 id: new.who.id.clone(),
                 epoch: new.who.epoch,
                 number: new.number,
@@ -467,7 +476,7 @@ impl Participants {
     pub(crate) fn restore(
         &mut self,
         producer: ProducerId,
-        open: Arc<Open>,
+        open: Arc<OpenTransaction>,
     ) -> Result<(), DecodeError> {
         // Later steps subtract from this count and from the lane's total, so it must not be too
         // small.
@@ -481,7 +490,7 @@ impl Participants {
         }
         for (partition, first_offset) in open.partitions() {
             let hold = first_offset.map(|offset| ((partition, offset), producer));
-            self.holds.extend(hold);
+            self.first_open_offsets.extend(hold);
         }
         self.open_bytes += open.bytes;
         self.open.insert(producer, open);

@@ -7,14 +7,14 @@ use serde::{Deserialize, Serialize};
 
 use super::aborted::{Abort, Horizon};
 use super::coordinator::{Coordinator, Transaction};
-use super::participants::{Closed, Open, Participants};
+use super::participants::{Closed, OpenTransaction, Participants};
 use crate::codec::DecodeError;
 
 /// A row of a checkpoint.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Row {
     Coordinated(Arc<str>, Arc<Transaction>),
-    Open(ProducerId, Arc<Open>),
+    Open(ProducerId, Arc<OpenTransaction>),
     Closed(ProducerId, Closed),
     Abort(Abort),
     Horizon(PartitionId, Horizon),

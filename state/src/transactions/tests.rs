@@ -187,7 +187,7 @@ fn coordinate(state: &mut LaneState, id: &str, steps: Result<Vec<CoordinatorStep
 fn init(state: &mut LaneState, id: &str, random: u64) -> (i64, i64) {
     let init = Init {
         timeout_ms: 1000,
-        held: None,
+        current: None,
         epoch_max: 1,
     };
     let steps = state.transactions().plan_init(id, init, random);
@@ -263,7 +263,7 @@ fn finish(state: &mut LaneState, who: &Transactor) {
     coordinate(
         state,
         &who.id,
-        Ok(vec![CoordinatorStep::Finish(Tally::default())]),
+        Ok(vec![CoordinatorStep::Finish(WriteCounts::default())]),
     );
 }
 
@@ -292,7 +292,7 @@ fn a_lane_enlists_nothing_past_its_bytes_of_open_transactions_until_one_closes()
     }];
     // Each takes 1 KiB.
     for producer in 0..16_384 {
-        assert_eq!(state.participants().check_room(&added, &[]), Ok(()));
+        assert_eq!(state.participants().check_capacity(&added, &[]), Ok(()));
         let enlistment = Enlistment {
             who: who(ProducerId(producer), 0),
             number: 1,
@@ -308,21 +308,21 @@ fn a_lane_enlists_nothing_past_its_bytes_of_open_transactions_until_one_closes()
         );
     }
     let mut state = restored(&state);
-    assert_limited(state.participants().check_room(&added, &[]), 16 << 20);
+    assert_limited(state.participants().check_capacity(&added, &[]), 16 << 20);
     close(&mut state, ProducerId(0), 1, 0, Decision::Abort);
-    assert_eq!(state.participants().check_room(&added, &[]), Ok(()));
+    assert_eq!(state.participants().check_capacity(&added, &[]), Ok(()));
 }
 
 #[test]
 fn no_event_is_reserved_at_the_limit_until_a_transaction_closes() {
     let mut state = lane();
     for stream in 0..RESERVED_EVENTS_MAX as u128 {
-        assert_eq!(state.streams().check_room(), Ok(()));
+        assert_eq!(state.streams().check_capacity(), Ok(()));
         reserve(&mut state, stream.min(1) as i64, stream);
     }
-    assert_limited(state.streams().check_room(), RESERVED_EVENTS_MAX);
+    assert_limited(state.streams().check_capacity(), RESERVED_EVENTS_MAX);
     close(&mut state, ProducerId(0), 1, 0, Decision::Abort);
-    assert_eq!(state.streams().check_room(), Ok(()));
+    assert_eq!(state.streams().check_capacity(), Ok(()));
 }
 
 #[test]

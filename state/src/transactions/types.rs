@@ -60,12 +60,12 @@ impl Participant {
 
 /// How much a transaction has written.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tally {
+pub struct WriteCounts {
     pub records: u64,
     pub offsets: u64,
 }
 
-impl std::iter::Sum for Tally {
+impl std::iter::Sum for WriteCounts {
     fn sum<I: Iterator<Item = Self>>(usage: I) -> Self {
         usage.fold(Self::default(), |sum, one| Self {
             records: sum.records.saturating_add(one.records),

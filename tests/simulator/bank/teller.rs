@@ -93,7 +93,7 @@ impl<V: Venue> Teller<'_, V> {
         self.sequences.clear();
         let init = Init {
             timeout_ms: self.bank.world.pick(&[300, 3000, 3000]),
-            held: None,
+            current: None,
             // Small, so that producer ids change too.
             epoch_max: 20,
         };

@@ -305,7 +305,7 @@ impl Run {
         let (asked, id) = (cluster.now(), cluster.now().as_micros().to_string());
         let init = Init {
             timeout_ms: TRANSACTION_TIMEOUT.as_millis() as i64,
-            held: None,
+            current: None,
             epoch_max: i64::MAX,
         };
         let (own, protocol) = (id.clone(), TransactionProtocol::Wire);

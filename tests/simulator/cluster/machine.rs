@@ -8,7 +8,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use millrace_broker::Shard;
-use millrace_replication::cluster::{Network, Setup};
+use millrace_replication::cluster::{Network, ShardSetup};
 use millrace_replication::{Responder, Usage};
 use millrace_runtime::disk::Disk;
 use millrace_runtime::sim::{Crash, Process, SimDisk};
@@ -145,7 +145,7 @@ impl Machine {
     }
 
     /// What each shard of a new life is given.
-    pub fn setups(&self, host: &Pausable) -> Vec<Setup> {
+    pub fn setups(&self, host: &Pausable) -> Vec<ShardSetup> {
         let mut options = Options {
             cores: (0..self.world.pick(&[1, 1, 1, 1, 2])).collect(),
             cluster: self.cluster.borrow().clone(),
@@ -170,7 +170,7 @@ impl Machine {
         });
         let usage = Usage::new(&options);
         usage.measure(&layout, |dir| self.disk.bytes_under(dir));
-        let setup = |index| Setup {
+        let setup = |index| ShardSetup {
             index,
             host: Rc::new(host.clone()),
             disk: disk.clone(),
@@ -266,7 +266,7 @@ impl Machine {
 
 async fn serve(
     life: &Life,
-    setups: Vec<Setup>,
+    setups: Vec<ShardSetup>,
     wires: &Wires,
     id: NodeId,
 ) -> Result<(), millrace_shards::StartError> {

@@ -11,7 +11,7 @@ use millrace_model::batch::Batch;
 use millrace_model::timer::HalfHandle;
 use millrace_runtime::{Permit, Task};
 use millrace_state::access::AccessError;
-use millrace_state::held::{Decision, HeldId};
+use millrace_state::held::{HalfDecision, HeldId};
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
 use millrace_state::{Catalog, Error, Operation};
@@ -138,10 +138,10 @@ pub struct SettleHalf {
 
 impl Request for SettleHalf {
     const ACCESS: Access = Access::needs(&[Permission::TopicWrite, Permission::Transaction]);
-    type Reply = Decision;
+    type Reply = HalfDecision;
     type Error = Error;
 
-    async fn run(self, scope: &Rc<Scope>) -> Result<Decision, Error> {
+    async fn run(self, scope: &Rc<Scope>) -> Result<HalfDecision, Error> {
         let place = self.topic.partition(self.partition)?;
         let settle = Settle {
             id: (place.id, self.id),

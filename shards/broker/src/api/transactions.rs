@@ -8,7 +8,7 @@ use millrace_model::{Permission, ProducerId};
 use millrace_state::Error;
 use millrace_state::kafka_groups::Refusal;
 use millrace_state::offsets::check_group_name;
-use millrace_state::transactions::{Decision, Init, Participant, Phase, Tally, Transactor};
+use millrace_state::transactions::{Decision, Init, Participant, Phase, Transactor, WriteCounts};
 
 use super::access::Access;
 use super::groups::{NewOffsets, hide_subscription};
@@ -266,7 +266,7 @@ pub struct EndTransaction<'a> {
 #[derive(Clone, Copy, Debug)]
 pub struct EndedTransaction {
     pub phase: Phase,
-    pub tally: Tally,
+    pub write_counts: WriteCounts,
 }
 
 impl Request for EndTransaction<'_> {
@@ -290,8 +290,14 @@ impl Request for EndTransaction<'_> {
                 },
             ),
         };
-        let TransactionStatus { phase, tally, .. } =
-            protocol.send(scope, &self.who.id, request).await?;
-        Ok(EndedTransaction { phase, tally })
+        let TransactionStatus {
+            phase,
+            write_counts,
+            ..
+        } = protocol.send(scope, &self.who.id, request).await?;
+        Ok(EndedTransaction {
+            phase,
+            write_counts,
+        })
     }
 }

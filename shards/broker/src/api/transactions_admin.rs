@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_model::{Offset, Permission, ProducerId};
-use millrace_state::transactions::{Participant, Phase, Revocation, Tally, Transactor};
+use millrace_state::transactions::{Participant, Phase, Revocation, Transactor, WriteCounts};
 use millrace_state::{Error, Operation};
 
 use super::access::Access;
@@ -31,7 +31,7 @@ pub struct TransactionInfo {
     pub timeout_ms: i64,
     /// Since 1970. `None` unless it is open or ending.
     pub started_ms: Option<i64>,
-    pub tally: Tally,
+    pub write_counts: WriteCounts,
     /// With those that the lists below leave out.
     pub participant_count: usize,
     pub partitions: Vec<TransactionPartition>,
@@ -56,7 +56,7 @@ fn summarize(status: &TransactionStatus) -> TransactionInfo {
         revocation: status.revocation,
         timeout_ms: status.timeout_ms,
         started_ms: is_unfinished.then_some(status.started_ms),
-        tally: status.tally,
+        write_counts: status.write_counts,
         participant_count: status.participant_count,
         partitions: Vec::new(),
         groups: Vec::new(),

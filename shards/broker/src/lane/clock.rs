@@ -12,7 +12,7 @@ use std::time::Duration;
 use millrace_replication::cluster::Context;
 use millrace_replication::replica::Replica;
 use millrace_runtime::Counter;
-use millrace_state::clock::{Clock, NewTimers, Peers, Reading, STORE_PERIOD_MS};
+use millrace_state::clock::{Clock, NewTimers, PeerClocks, Reading, STORE_PERIOD_MS};
 use millrace_state::{LaneId, LaneState};
 
 /// The first protocol in which the clock is stored.
@@ -98,7 +98,7 @@ impl LaneClock {
 
     /// Whether timers have only a clock that the other nodes call wrong.
     pub fn is_clock_outvoted(&self) -> bool {
-        self.peers() == Peers::Ahead
+        self.peers() == PeerClocks::Ahead
             && self.with_clock(|clock| clock.is_outvoted(self.reading())) == Some(true)
     }
 
@@ -125,9 +125,9 @@ impl LaneClock {
         self.context.host.now().as_millis() as i64
     }
 
-    fn peers(&self) -> Peers {
+    fn peers(&self) -> PeerClocks {
         if !self.context.is_clustered() {
-            return Peers::Agree;
+            return PeerClocks::Agree;
         }
         let now_ms = self.monotonic_ms();
         let base_ms = self.context.host.wall_ms().saturating_sub(now_ms);
@@ -136,7 +136,7 @@ impl LaneClock {
             self.unjudged_until_ms.set(now_ms + JUDGING_MS);
         }
         match now_ms < self.unjudged_until_ms.get() {
-            true => Peers::Unsure,
+            true => PeerClocks::Unsure,
             false => self.context.cluster_status.borrow().clocks,
         }
     }
@@ -221,7 +221,7 @@ impl LaneClock {
         };
         clock.read(self.read_ms.replace(reading.lane_ms), reading);
         let error_ms = clock.error_ms(reading);
-        let is_wrong = matches!(reading.peers, Peers::Ahead | Peers::Behind)
+        let is_wrong = matches!(reading.peers, PeerClocks::Ahead | PeerClocks::Behind)
             || error_ms.unsigned_abs() >= ERROR_MS_MIN;
         self.report_clock(is_wrong.then_some((error_ms, reading.peers)));
         if self.clock.replace(Some(clock)) != *self.clock.borrow() {
@@ -231,7 +231,7 @@ impl LaneClock {
     }
 
     /// Logs and counts the start of a doubt, which has the wall clock's error, and logs its end.
-    fn report_clock(&self, doubt: Option<(i64, Peers)>) {
+    fn report_clock(&self, doubt: Option<(i64, PeerClocks)>) {
         let lane = self.id.0;
         match (self.is_doubted.replace(doubt.is_some()), doubt) {
             (false, Some((ahead_ms, peers))) => {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
-use millrace_io::{Log, Place};
+use millrace_io::{Log, StreamPosition};
 use millrace_model::{Offset, batch};
 use millrace_replication::cluster::Context;
 use millrace_replication::replica::{Observer, Replica, Stage};
@@ -66,13 +66,13 @@ pub struct Lane {
 struct Progress(Rc<Lane>);
 
 impl Observer for Progress {
-    fn placed(&self, place: &Place) {
+    fn batch_applied(&self, place: &StreamPosition) {
         self.0
             .polls
             .wake_through(PartitionId(place.stream), Offset(place.last_offset));
     }
 
-    fn led(&self, is_leading: bool) {
+    fn leadership_changed(&self, is_leading: bool) {
         let lane = &self.0;
         lane.proposed.replace(match is_leading {
             true => lane.state().clone(),
@@ -252,7 +252,7 @@ impl Lane {
     pub fn takes_append(&self) -> bool {
         let replica = &self.replica;
         let indexing = self.indexing.borrow_mut().after(self.applied());
-        let is_busy = replica.is_busy() || indexing >= INDEXED_RECORDS_MAX;
+        let is_busy = replica.has_backpressure() || indexing >= INDEXED_RECORDS_MAX;
         replica.is_stopped() || (replica.check_running().is_ok() && (!is_busy || replica.is_full()))
     }
 

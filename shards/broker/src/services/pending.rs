@@ -3,9 +3,8 @@
 
 use bytes::Bytes;
 use millrace_model::Offset;
-use millrace_replication::replica::damaged;
 use millrace_state::entry::{Entry, Records};
-use millrace_state::held::Step;
+use millrace_state::held::HeldStep;
 use millrace_state::producers::Producer;
 use millrace_state::{Error, PartitionId};
 
@@ -17,7 +16,7 @@ pub fn release(
     partition: PartitionId,
     batch: Vec<u8>,
     count: u32,
-    step: Step,
+    step: HeldStep,
 ) -> Result<Offset, Error> {
     let base_offset = lane
         .proposed_state()
@@ -41,6 +40,6 @@ pub fn release(
 
 /// The body of a stored entry.
 pub fn body_of(data: &Bytes) -> Result<Bytes, Error> {
-    let (_, body) = Entry::decode(data).map_err(damaged)?;
+    let (_, body) = Entry::decode(data).map_err(Error::damaged)?;
     Ok(data.slice(..body.len()))
 }

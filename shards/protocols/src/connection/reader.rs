@@ -111,7 +111,9 @@ impl<'a> Reader<'a> {
         let budgets = &resources.budgets;
         let budget = match cost {
             ..=SMALL_BYTES => &budgets.small_frames,
-            ..=NORMAL_BYTES if !budgets.large_frames.has_room(reserved) => &budgets.normal_frames,
+            ..=NORMAL_BYTES if !budgets.large_frames.can_reserve(reserved) => {
+                &budgets.normal_frames
+            }
             _ => &budgets.large_frames,
         };
         let permit = Rc::new(budget.reserve(reserved).await);

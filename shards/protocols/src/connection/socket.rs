@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 
 use futures_lite::{AsyncRead, AsyncWrite};
 use glommio::net::TcpStream;
-use millrace_runtime::uring::Lingering;
+use millrace_runtime::uring::PolledStream;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::security::Tls;
@@ -28,7 +28,7 @@ impl Socket {
     pub fn new(stream: TcpStream, tls: Option<Box<RefCell<Tls>>>) -> Self {
         Self {
             descriptor: stream.as_raw_fd(),
-            stream: RefCell::new(Box::new(Lingering::from(stream))),
+            stream: RefCell::new(Box::new(PolledStream::from(stream))),
             tls,
         }
     }

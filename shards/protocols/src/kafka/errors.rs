@@ -3,7 +3,7 @@
 pub(super) use kafka_protocol::ResponseError as Code;
 use kafka_protocol::protocol::StrBytes;
 use millrace_broker::api::MemberError;
-use millrace_model::batch::{BatchError, Breach, ErrorKind, Rule};
+use millrace_model::batch::{BatchError, ErrorKind, Rule, Violation};
 use millrace_state::access::AccessError;
 use millrace_state::kafka_groups::Refusal as GroupRefusal;
 use millrace_state::streams::StreamError;
@@ -162,9 +162,9 @@ impl From<Error> for Refusal {
 
 impl From<BatchError> for Refusal {
     fn from(error: BatchError) -> Self {
-        let is_of_time = |it: &Breach| matches!(it.rule, Rule::TooEarly(_) | Rule::TooLate(_));
+        let is_of_time = |it: &Violation| matches!(it.rule, Rule::TooEarly(_) | Rule::TooLate(_));
         let is_of_time = match &error {
-            BatchError::Breaches(breaches) => breaches.iter().any(is_of_time),
+            BatchError::Violations(violations) => violations.iter().any(is_of_time),
             error => *error == BatchError::LogAppendTime,
         };
         let code = match error.kind() {

@@ -6,7 +6,7 @@
 //! reply that would have no record has a marker, which consumers pass over.
 
 use bytes::Bytes;
-use millrace_broker::api::{Inflater, Page, STORED_BYTES_MAX, damaged};
+use millrace_broker::api::{Inflater, Page, STORED_BYTES_MAX};
 use millrace_model::Offset;
 use millrace_model::batch::{self, Batch, GapRecord};
 use millrace_model::compression::Codec;
@@ -42,11 +42,12 @@ async fn ends_before(
     let inflated;
     let mut plain = batch.body();
     if batch.codec() != Codec::None {
-        inflated = (inflater.inflate_batch(batch, STORED_BYTES_MAX).await).map_err(damaged)?;
+        inflated =
+            (inflater.inflate_batch(batch, STORED_BYTES_MAX).await).map_err(Error::damaged)?;
         plain = &inflated;
     }
     let last = batch.records_in(plain).last().transpose();
-    Ok((last.map_err(damaged)?).is_none_or(|last| last.offset < offset))
+    Ok((last.map_err(Error::damaged)?).is_none_or(|last| last.offset < offset))
 }
 
 /// The marker for a page that goes past `offset` with no batches, in a Fetch of this version.

@@ -11,7 +11,7 @@ use millrace_broker::api::{
     Routing, Write,
 };
 use millrace_model::ProducerId;
-use millrace_model::batch::{Batch, BatchError, Breach};
+use millrace_model::batch::{Batch, BatchError, Violation};
 use millrace_model::compression::Codec;
 use millrace_runtime::Permit;
 use millrace_state::producers::Producer;
@@ -79,7 +79,7 @@ struct Pending {
 }
 
 /// Why a batch was not accepted, with the records that are to blame, if only some are.
-struct Rejected(Refusal, Vec<Breach>);
+struct Rejected(Refusal, Vec<Violation>);
 
 impl From<Refusal> for Rejected {
     fn from(refusal: Refusal) -> Self {
@@ -107,7 +107,7 @@ impl From<PublishError> for Rejected {
 impl From<BatchError> for Rejected {
     fn from(error: BatchError) -> Self {
         match &error {
-            BatchError::Breaches(breaches) => Self(error.clone().into(), breaches.clone()),
+            BatchError::Violations(violations) => Self(error.clone().into(), violations.clone()),
             _ => Self(error.into(), Vec::new()),
         }
     }
@@ -147,7 +147,7 @@ pub(super) async fn serve(
                 }
                 let producer = match producer(&batch, &preamble) {
                     Ok(producer) => producer,
-                    // Damage must not be taken for a breach of the rules.
+                    // Damage must not be taken for a violation of the rules.
                     Err(refusal) => {
                         return Err(batch
                             .validate_header()
@@ -182,9 +182,9 @@ pub(super) async fn serve(
                         publishing,
                     });
                 }
-                Err(Rejected(refusal, breaches)) => {
+                Err(Rejected(refusal, violations)) => {
                     fail(&mut partition, call.failed(refusal));
-                    let named = breaches.iter().take(errors_left);
+                    let named = violations.iter().take(errors_left);
                     partition.record_errors = named.map(record_error).collect();
                     errors_left -= partition.record_errors.len();
                 }
@@ -209,10 +209,10 @@ pub(super) async fn serve(
     })
 }
 
-fn record_error(breach: &Breach) -> BatchIndexAndErrorMessage {
+fn record_error(violation: &Violation) -> BatchIndexAndErrorMessage {
     BatchIndexAndErrorMessage::default()
-        .with_batch_index(breach.index as i32)
-        .with_batch_index_error_message(Some(text(breach.to_string())))
+        .with_batch_index(violation.index as i32)
+        .with_batch_index_error_message(Some(text(violation.to_string())))
 }
 
 fn producer(batch: &Batch<'_>, preamble: &Preamble) -> Result<Producer<Box<str>>, Refusal> {

@@ -100,7 +100,7 @@ pub(super) async fn init_producer_id(
         Some(transactional_id) => {
             let init = Init {
                 timeout_ms: request.transaction_timeout_ms.into(),
-                held: (id.0 >= 0).then_some((id, epoch.into())),
+                current: (id.0 >= 0).then_some((id, epoch.into())),
                 epoch_max: i64::from(i16::MAX) - 1,
             };
             let request = InitTransactions {

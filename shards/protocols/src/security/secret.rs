@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use millrace_state::access::{Keys, Secret};
+use millrace_state::access::{ScramKeys, Secret};
 use ring::rand::{SecureRandom, SystemRandom};
 use ring::{digest, hmac, pbkdf2};
 use subtle::ConstantTimeEq;
@@ -33,20 +33,20 @@ impl Hash {
         digest::digest(self.algorithms().0.digest_algorithm(), bytes)
     }
 
-    pub(super) fn keys_in(self, secret: &Secret) -> &Keys {
+    pub(super) fn keys_in(self, secret: &Secret) -> &ScramKeys {
         match self {
             Self::Sha256 => &secret.sha256,
             Self::Sha512 => &secret.sha512,
         }
     }
 
-    fn derive(self, token: &[u8], salt: &[u8], iterations: u32) -> Keys {
+    fn derive(self, token: &[u8], salt: &[u8], iterations: u32) -> ScramKeys {
         let (signing, stretching) = self.algorithms();
         let mut salted = vec![0; signing.digest_algorithm().output_len()];
         let iterations = NonZeroU32::new(iterations).unwrap_or(NonZeroU32::MIN);
         pbkdf2::derive(stretching, iterations, salt, token, &mut salted);
         let client_key = self.sign(&salted, b"Client Key");
-        Keys {
+        ScramKeys {
             stored: self.digest(client_key.as_ref()).as_ref().into(),
             server: self.sign(&salted, b"Server Key").as_ref().into(),
         }

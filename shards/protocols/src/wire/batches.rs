@@ -1,6 +1,6 @@
 //! Stored batches as the CBV2 batches of replies.
 
-use millrace_broker::api::{EventStreamHandle, Read, STORED_BYTES_MAX, Stored, damaged};
+use millrace_broker::api::{EventStreamHandle, Read, STORED_BYTES_MAX, Stored};
 use millrace_state::Error;
 use millrace_state::producers::Producer;
 use millrace_state::transactions::{Decision, Visibility};
@@ -82,7 +82,7 @@ pub(super) fn write_batch(
     for stored in events {
         writer
             .push(&stored.batch(), WrittenBy::of(stored).producer())
-            .map_err(damaged)?;
+            .map_err(Error::damaged)?;
     }
     Ok(writer.finish().bytes)
 }

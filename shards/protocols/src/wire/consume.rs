@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_lite::future::yield_now;
 use millrace_broker::api::{
     CheckEpoch, CheckEpochError, Fetch, FetchConverted, FetchFrom, FetchOptions, Fetched,
-    Isolation, ListOffsets, Page, Read, Routing, StartPosition, TopicHandle, damaged,
+    Isolation, ListOffsets, Page, Read, Routing, StartPosition, TopicHandle,
 };
 use millrace_model::Offset;
 use millrace_model::compression::Codec;
@@ -143,7 +143,7 @@ impl Cursor {
             let batch = stored.batch();
             if !writer
                 .push_in(&batch, written_by.producer(), written_by.transaction())
-                .map_err(damaged)?
+                .map_err(Error::damaged)?
             {
                 break;
             }

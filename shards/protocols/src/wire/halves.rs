@@ -10,7 +10,7 @@ use millrace_broker::api::{
 use millrace_model::timer::HalfHandle;
 use millrace_runtime::Permit;
 use millrace_state::PartitionId;
-use millrace_state::held::Decision;
+use millrace_state::held::HalfDecision;
 use millrace_wire::v2::extension::{HalfCheck, HalfDescription, HalfPage};
 use millrace_wire::v2::{Fields, Request, TypedError};
 use serde_json::json;
@@ -92,7 +92,7 @@ pub(super) fn settle(call: &Call, fields: Fields<'_, '_>) -> Handled {
         let decision = call.send(settle).await?;
         Ok(call.line(|line| {
             line.field("state", decision.name());
-            if let Decision::Committed { offset } = decision {
+            if let HalfDecision::Committed { offset } = decision {
                 line.field("offset", offset);
             }
         }))

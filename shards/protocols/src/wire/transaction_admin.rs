@@ -33,8 +33,8 @@ fn encode(call: &Call, info: TransactionInfo) -> TransactionDescription {
         aborted_by: info.revocation.map(|it| cause(it).into()),
         timeout_ms: info.timeout_ms,
         age_ms: info.started_ms.map(|ms| now_ms.saturating_sub(ms).max(0)),
-        records: info.tally.records,
-        offsets: info.tally.offsets,
+        records: info.write_counts.records,
+        offsets: info.write_counts.offsets,
         partitions: partitions.collect(),
         groups: info.groups.iter().map(|name| name.to_string()).collect(),
     }

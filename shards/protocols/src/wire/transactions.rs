@@ -109,13 +109,13 @@ fn write_producer(line: &mut OkWriter<'_>, who: Transactor) {
 }
 
 pub(super) fn init(call: &Call, fields: Fields<'_, '_>) -> Handled {
-    let held = match fields.optional("held_epoch")? {
+    let current = match fields.optional("held_epoch")? {
         Some(epoch) => Some((ProducerId(fields.required("held_producer_id")?), epoch)),
         None => None,
     };
     let init = Init {
         timeout_ms: fields.optional("timeout_ms")?.unwrap_or(TIMEOUT_MS_DEFAULT),
-        held,
+        current,
         epoch_max: i64::MAX,
     };
     let begins = fields.optional("begin")?.unwrap_or(false);
@@ -163,8 +163,8 @@ pub(super) fn end(call: &Call, fields: Fields<'_, '_>) -> Handled {
     query(call, id, send, move |line, ended| {
         line.field("state", state(ended.phase));
         if decision == Decision::Commit {
-            line.field("messages", ended.tally.records);
-            line.field("offsets", ended.tally.offsets);
+            line.field("messages", ended.write_counts.records);
+            line.field("offsets", ended.write_counts.offsets);
         }
     })
 }
@@ -187,9 +187,9 @@ pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Handled {
         };
         line.field("mode", "exactly_once");
         line.field("state", state(phase));
-        line.field("messages", status.tally.records);
+        line.field("messages", status.write_counts.records);
         line.field("participants", status.participant_count);
-        line.field("offsets", status.tally.offsets);
+        line.field("offsets", status.write_counts.offsets);
     })
 }
 

@@ -10,7 +10,7 @@ use millrace_io::Export;
 use millrace_state::{Error, LaneId, NodeId};
 
 use crate::node::{Context, encode};
-use crate::replica::{Machine, Replica, damaged};
+use crate::replica::{Machine, Replica};
 
 /// After a snapshot's last request, how long the log behind it is kept for the receiver to join.
 pub(super) const HOLD: Duration = Duration::from_secs(10);
@@ -62,7 +62,7 @@ impl Exports {
         let leader = leader.ok_or_else(|| Error::not_leader(self.group))?;
         let export = leader.log().export();
         let hold = self.first_needed().unwrap_or(u64::MAX);
-        leader.log().hold_from(Some(hold.min(export.index() + 1)));
+        leader.log().pin_from(Some(hold.min(export.index() + 1)));
         let position = encode(&(export.index(), export.term(), leader.size()));
         self.keep(node, session, export.index(), Some(export));
         Ok(position)
@@ -73,7 +73,7 @@ impl Exports {
         let take = |it: &mut Outgoing| it.export.take_if(|_| it.session == session);
         let taken = self.outgoing.borrow_mut().get_mut(&node).and_then(take);
         let mut export = taken.ok_or_else(|| Error::not_leader(self.group))?;
-        let piece = export.next().await.map_err(damaged)?;
+        let piece = export.next().await.map_err(Error::damaged)?;
         self.keep(
             node,
             session,

@@ -21,11 +21,11 @@ mod snapshot;
 mod snapshot_space;
 mod supervisor;
 
-pub use recover::{Kept, Recovery, recover};
+pub use recover::{LaneRecovery, Recovery, recover};
 pub use supervisor::ReplicaSupervisor;
 
 pub use crate::node::{
-    Body, Channel, ClusterStatus, Context, Inbox, Leading, MESSAGE_BYTES_MAX, Network, NodeStatus,
-    Op, PROTOCOL_MAX, PROTOCOL_MIN, Peer, RaftHead, RaftKind, Record, Report, Setup, Traffic,
-    decode, encode,
+    Body, Channel, ClusterStatus, Context, Inbox, LeaderStatus, MESSAGE_BYTES_MAX, Network,
+    NodeStatus, Op, PROTOCOL_MAX, PROTOCOL_MIN, Peer, RaftHead, RaftKind, ReplicaRecord,
+    ReplicaStatus, ShardSetup, Traffic, decode, encode,
 };

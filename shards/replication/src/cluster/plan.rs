@@ -4,7 +4,7 @@ use millrace_state::cluster::NodeState;
 use millrace_state::{Catalog, LaneId, NodeId};
 
 use super::next_step::{Candidate, Situation};
-use crate::node::{ClusterStatus, Context, Leading, Report};
+use crate::node::{ClusterStatus, Context, LeaderStatus, ReplicaStatus};
 use crate::replica::{Machine, Replica};
 
 /// The nodes that should have a group, in order of preference, and the epoch of that plan.
@@ -37,9 +37,9 @@ pub(super) fn advance<M: Machine>(
     replica: &Replica<M>,
     catalog: &Catalog,
     cluster_status: &ClusterStatus,
-) -> Report {
+) -> ReplicaStatus {
     let failure = replica.failure();
-    let waiting = replica.awaited().map(|nodes| {
+    let waiting = replica.unheard_voters().map(|nodes| {
         let nodes = Vec::from_iter(nodes.iter().map(NodeId::to_string)).join(", ");
         format!(
             "{}: a flush that was cut at the start may have been acknowledged; this copy \
@@ -47,13 +47,13 @@ pub(super) fn advance<M: Machine>(
             replica.group().describe()
         )
     });
-    let mut report = Report {
+    let mut report = ReplicaStatus {
         idle_end: failure.is_some().then(|| replica.log_end()),
         replica: failure.is_none().then_some(replica.id),
         is_damaged: replica.is_damaged(),
         is_full: replica.is_out_of_space(),
         problem: failure.map(|error| error.to_string()).or(waiting),
-        ..Report::default()
+        ..ReplicaStatus::default()
     };
     if !replica.has_served() {
         return report;
@@ -73,7 +73,7 @@ pub(super) fn advance<M: Machine>(
         _ => {}
     }
     let membership = replica.membership();
-    let leading = Leading {
+    let leading = LeaderStatus {
         in_sync: replica.in_sync(),
         settled_epoch: (is_planned && situation.is_settled()).then_some(plan.epoch),
         voters: membership.voters,

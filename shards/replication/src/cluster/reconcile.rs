@@ -11,7 +11,7 @@ use super::plan::{self, Plan};
 use super::snapshot;
 use super::snapshot_space::Purpose;
 use super::supervisor::{OnReplica, ReplicaSupervisor};
-use crate::node::{ClusterStatus, Context, Report};
+use crate::node::{ClusterStatus, Context, ReplicaStatus};
 use crate::replica::{Machine, Replica, ReplicaError, TICK};
 
 /// A single node holds no elections, and only has timeouts to look for.
@@ -56,7 +56,7 @@ impl<M: Machine> ReplicaSupervisor<M> {
         let (catalog, cluster_status) = (self.context.catalog(), self.context.cluster_status());
         let (plan, node) = (Plan::of(self.group, &catalog), self.context.node);
         let replica = self.replica();
-        let mut report = Report::default();
+        let mut report = ReplicaStatus::default();
         if self.is_fenced() {
             report = self.first_report();
         } else if let Some(replica) = &replica {

@@ -8,7 +8,7 @@ use millrace_model::Offset;
 use millrace_state::{Catalog, LaneId, LaneState, NodeId, ReplicaId};
 
 use super::supervisor::ReplicaSupervisor;
-use crate::node::{Context, LIST_MAX, Setup};
+use crate::node::{Context, LIST_MAX, ShardSetup};
 use crate::replica::{Machine, ReplicaError};
 
 /// Far more elections than the lost nodes can have held without this one hearing of any.
@@ -16,7 +16,7 @@ const TERM_LEAP: u64 = 1000;
 
 /// What this node holds of one lane.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Kept {
+pub struct LaneRecovery {
     pub lane: LaneId,
     /// The survivors that should have a copy. With none, its records and groups are gone.
     pub survivors: Vec<NodeId>,
@@ -32,13 +32,13 @@ pub struct Kept {
 pub struct Recovery {
     pub survivors: Vec<NodeId>,
     pub lost: Vec<NodeId>,
-    pub lanes: Vec<Kept>,
+    pub lanes: Vec<LaneRecovery>,
 }
 
 /// Says what going on with only `survivors` keeps of this stopped node's store, and if `is_forced`
 /// prepares the store for that. It must be run on each survivor, with the same list.
 pub async fn recover(
-    setup: &Setup,
+    setup: &ShardSetup,
     survivors: &[NodeId],
     is_forced: bool,
 ) -> Result<Recovery, ReplicaError> {
@@ -90,10 +90,10 @@ pub async fn recover(
                 true => state.is_some(),
                 false => plan.nodes.contains(node),
             };
-            lanes.push(Kept {
+            lanes.push(LaneRecovery {
                 lane,
                 survivors: survivors.iter().copied().filter(holds).collect(),
-                group_slots: catalog.cluster().slots_of(lane),
+                group_slots: catalog.cluster().coordinator_slots_of(lane),
                 partitions,
             });
         }

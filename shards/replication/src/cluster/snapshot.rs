@@ -12,7 +12,7 @@ use millrace_state::{Error, NodeId, ReplicaId};
 use super::exports::HOLD;
 use super::snapshot_space::Purpose;
 use super::supervisor::ReplicaSupervisor;
-use crate::node::{Channel, Op, Record, Traffic, decode, encode};
+use crate::node::{Channel, Op, ReplicaRecord, Traffic, decode, encode};
 use crate::replica::{Machine, ReplicaError};
 
 /// Fetches a snapshot from `leader`, and makes it this node's replica.
@@ -83,7 +83,7 @@ async fn fetch_in_turn<M: Machine>(
     };
 
     let known = known.unwrap_or_default();
-    let mut record = Record {
+    let mut record = ReplicaRecord {
         replica: Some(ReplicaId::new(context.node, host.random() as u32)),
         is_alternate,
         has_lost_entries: false,

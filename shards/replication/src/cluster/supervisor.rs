@@ -15,7 +15,7 @@ use millrace_state::{Catalog, LaneId, NodeId, ReplicaId};
 use super::exports::Exports;
 use super::plan::{self, Plan};
 use super::snapshot_space::SnapshotSpace;
-use crate::node::{ClusterStatus, Context, RaftHead, Record, Report};
+use crate::node::{ClusterStatus, Context, RaftHead, ReplicaRecord, ReplicaStatus};
 use crate::replica::{Machine, Replica, ReplicaError};
 use crate::responder::Responder;
 
@@ -25,7 +25,7 @@ pub type OnReplica<M> = Box<dyn Fn(Option<Rc<Replica<M>>>)>;
 /// Opens, rebuilds and drops this node's replica of one Raft group.
 pub struct ReplicaSupervisor<M> {
     pub group: LaneId,
-    pub record: RefCell<Option<Record>>,
+    pub record: RefCell<Option<ReplicaRecord>>,
     /// Raised when the report or the plan may have changed.
     pub changed: Rc<Signal>,
     pub(super) context: Rc<Context>,
@@ -38,7 +38,7 @@ pub struct ReplicaSupervisor<M> {
     pub(super) is_closed: Cell<bool>,
     /// Opens in a row that failed for a reason which may pass.
     pub(super) failed_opens: Cell<u32>,
-    pub(super) reported: RefCell<Option<Report>>,
+    pub(super) reported: RefCell<Option<ReplicaStatus>>,
     replica: RefCell<Option<Rc<Replica<M>>>>,
     on_replica: OnReplica<M>,
 }
@@ -67,7 +67,7 @@ impl<M: Machine> ReplicaSupervisor<M> {
     }
 
     /// Whether this node has never had a replica of the group.
-    pub fn is_untouched(&self) -> bool {
+    pub fn never_had_replica(&self) -> bool {
         self.record.borrow().is_none() && self.problem.borrow().is_none() && !self.is_changing.get()
     }
 
@@ -76,7 +76,7 @@ impl<M: Machine> ReplicaSupervisor<M> {
     pub async fn open(&self, must_exist: bool) -> Result<(), ReplicaError> {
         let opened = async {
             let context = &self.context;
-            let record = Record::read(&*context.disk, &context.layout, self.group).await?;
+            let record = ReplicaRecord::read(&*context.disk, &context.layout, self.group).await?;
             self.record.replace(record.clone());
             match record {
                 Some(record) if record.replica.is_some() => self.start(record, true).await,
@@ -102,7 +102,7 @@ impl<M: Machine> ReplicaSupervisor<M> {
     }
 
     /// Makes an empty log for a founder, in place of one that never took part in its group.
-    pub async fn found(
+    pub async fn create_as_founder(
         &self,
         id: ReplicaId,
         founders: Vec<ReplicaId>,
@@ -111,16 +111,16 @@ impl<M: Machine> ReplicaSupervisor<M> {
         if self.replica().is_some() {
             return Ok(());
         }
-        let record = Record {
+        let record = ReplicaRecord {
             replica: Some(id),
             founders,
             term_min,
-            ..Record::default()
+            ..ReplicaRecord::default()
         };
         self.start(record, false).await
     }
 
-    async fn start(&self, mut record: Record, exists: bool) -> Result<(), ReplicaError> {
+    async fn start(&self, mut record: ReplicaRecord, exists: bool) -> Result<(), ReplicaError> {
         let (context, group) = (&self.context, self.group);
         let (options, changed) = (context.log_options(group), self.changed.clone());
         let replica = Replica::open(
@@ -169,19 +169,19 @@ impl<M: Machine> ReplicaSupervisor<M> {
 
     /// What can be said before the replica has run. A node's first status has this for every
     /// group, so that a survivor can tell that another has no copy.
-    pub fn first_report(&self) -> Report {
+    pub fn first_report(&self) -> ReplicaStatus {
         match self.replica() {
-            Some(replica) if self.is_fenced() => Report {
+            Some(replica) if self.is_fenced() => ReplicaStatus {
                 idle_end: Some(replica.log_end()),
                 problem: Some(format!(
                     "{}: after a forced recovery, it waits for every survivor",
                     self.name()
                 )),
-                ..Report::default()
+                ..ReplicaStatus::default()
             },
-            replica => Report {
+            replica => ReplicaStatus {
                 replica: replica.map(|replica| replica.id),
-                ..Report::default()
+                ..ReplicaStatus::default()
             },
         }
     }
@@ -239,11 +239,11 @@ impl<M: Machine> ReplicaSupervisor<M> {
 
     /// Notes that a link to or from `node` broke. That `node` closed it is the first sign of a dead
     /// leader.
-    pub fn lose(&self, node: NodeId, is_closed: bool) {
+    pub fn note_link_lost(&self, node: NodeId, is_closed: bool) {
         let Some(replica) = self.replica() else {
             return;
         };
-        replica.lose(node);
+        replica.note_link_lost(node);
         if is_closed {
             let plan = Plan::of(self.group, &self.context.catalog());
             let others = plan.nodes.iter().filter(|other| **other != node);
@@ -283,7 +283,7 @@ impl<M: Machine> ReplicaSupervisor<M> {
 
     pub(super) async fn edit_record(
         self: Rc<Self>,
-        edit: impl FnOnce(&mut Record),
+        edit: impl FnOnce(&mut ReplicaRecord),
     ) -> Result<(), ReplicaError> {
         let (context, mut record) = (
             &self.context,
@@ -310,7 +310,7 @@ impl<M: Machine> ReplicaSupervisor<M> {
             replica.abandon().await;
         }
         self.clone()
-            .edit_record(|record| *record = Record::default())
+            .edit_record(|record| *record = ReplicaRecord::default())
             .await?;
         self.failed_opens.set(0);
         self.problem.take();

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 
 use super::message::{Body, Op, decode};
 use super::network::{Channel, Network, Peer};
-use super::status::{ClusterStatus, Report};
+use super::status::{ClusterStatus, ReplicaStatus};
 use crate::layout::Layout;
 use crate::limits::Limits;
 use crate::mesh::Mesh;
@@ -55,7 +55,7 @@ pub struct Context {
     /// A shard copies one log at a time.
     pub(crate) copying: Mutex,
     /// The reports that changed since they last went to shard 0.
-    pub reports: RefCell<BTreeMap<LaneId, Report>>,
+    pub reports: RefCell<BTreeMap<LaneId, ReplicaStatus>>,
     pub reported: Signal,
     pub sent_bytes: Counter,
     pub forwarded_appends: Counter,
@@ -69,7 +69,7 @@ pub struct Context {
 }
 
 impl Context {
-    pub fn new(setup: &Setup) -> Rc<Self> {
+    pub fn new(setup: &ShardSetup) -> Rc<Self> {
         let mut catalog = Catalog::default();
         catalog.may_lag = true;
         Rc::new(Self {
@@ -228,7 +228,7 @@ impl Context {
 }
 
 /// A shard's clock, disk, network and configuration, real or simulated.
-pub struct Setup {
+pub struct ShardSetup {
     pub index: usize,
     pub host: Rc<dyn Host>,
     pub disk: Rc<dyn Disk>,

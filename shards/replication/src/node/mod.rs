@@ -14,9 +14,9 @@ mod network;
 mod record;
 mod status;
 
-pub use context::{Context, Setup};
+pub use context::{Context, ShardSetup};
 pub use message::{Body, Op, PROTOCOL_MAX, PROTOCOL_MIN, RaftHead, RaftKind, decode, encode};
 pub use network::{Channel, Inbox, MESSAGE_BYTES_MAX, Network, Peer, Traffic};
 pub(crate) use record::LIST_MAX;
-pub use record::{Record, TornFlush};
-pub use status::{ClusterStatus, Leading, NodeStatus, Report};
+pub use record::{ReplicaRecord, TornFlush};
+pub use status::{ClusterStatus, LeaderStatus, NodeStatus, ReplicaStatus};

@@ -19,7 +19,7 @@ pub const LIST_MAX: usize = 14;
 
 /// One node's replica of one Raft group.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Record {
+pub struct ReplicaRecord {
     /// `None` once the replica has moved to another node.
     pub replica: Option<ReplicaId>,
     /// Whether the log is in the second directory.
@@ -43,7 +43,7 @@ pub struct Record {
     pub torn_flush: Option<TornFlush>,
 }
 
-impl Record {
+impl ReplicaRecord {
     /// `None` if there is no such file, or a crash left it unwritten.
     pub async fn read(disk: &dyn Disk, layout: &Layout, group: LaneId) -> io::Result<Option<Self>> {
         let path = layout.record_path(group);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_state::clock::Peers;
+use millrace_state::clock::PeerClocks;
 use millrace_state::cluster::NodeInfo;
 use millrace_state::{LaneId, NodeId, ReplicaId};
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ const JUST_LOST: Duration = Duration::from_secs(10);
 
 /// A leader's account of its group.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Leading {
+pub struct LeaderStatus {
     pub voters: Vec<ReplicaId>,
     pub learners: Vec<ReplicaId>,
     /// The nodes whose voters answer and keep up, the leader's too.
@@ -23,7 +23,7 @@ pub struct Leading {
     pub settled_epoch: Option<u64>,
 }
 
-impl Leading {
+impl LeaderStatus {
     /// Voters and learners.
     pub fn members(&self) -> impl Iterator<Item = ReplicaId> {
         self.voters.iter().chain(&self.learners).copied()
@@ -32,7 +32,7 @@ impl Leading {
 
 /// A node's part in one Raft group.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Report {
+pub struct ReplicaStatus {
     /// `None` while it has no working copy.
     pub replica: Option<ReplicaId>,
     /// Its copy has unreadable blocks, and wants to be rebuilt.
@@ -40,7 +40,7 @@ pub struct Report {
     /// It has no space for records, or for a copy.
     pub is_full: bool,
     /// Set on the leader, with its term.
-    pub leading: Option<(u64, Leading)>,
+    pub leading: Option<(u64, LeaderStatus)>,
     /// Why it lacks a working copy that it should have.
     pub problem: Option<String>,
     /// The last term and index of a copy that is there, but takes no part: a forced recovery has
@@ -59,7 +59,7 @@ pub struct NodeStatus {
     pub is_stopping: bool,
     /// Of the catalog that all its shards have.
     pub catalog_version: u64,
-    pub reports: BTreeMap<LaneId, Report>,
+    pub reports: BTreeMap<LaneId, ReplicaStatus>,
     /// The members' internal addresses, for a node that has no catalog yet.
     pub contacts: Vec<(NodeId, String)>,
     /// The nodes that may not join, since those no longer follow the catalog.
@@ -81,7 +81,7 @@ pub struct ClusterStatus {
     /// This node's replicas of lower lanes may take part in their groups.
     pub lanes_founded: u32,
     /// What the live nodes' wall clocks say of this one's.
-    pub clocks: Peers,
+    pub clocks: PeerClocks,
     routes: BTreeMap<LaneId, Route>,
     /// When each node that was just lost was first missed.
     lost: BTreeMap<NodeId, Duration>,
@@ -124,7 +124,7 @@ impl ClusterStatus {
     }
 
     /// What the group's leader says of it.
-    pub fn leading(&self, group: LaneId) -> Option<&Leading> {
+    pub fn leading(&self, group: LaneId) -> Option<&LeaderStatus> {
         let report = self.report(self.leader(group)?, group)?;
         report.leading.as_ref().map(|(_, leading)| leading)
     }
@@ -158,7 +158,7 @@ impl ClusterStatus {
     }
 
     /// Whether the group's leader is out of space, or so many voters that the rest are no majority.
-    pub fn lacks_room(&self, group: LaneId) -> bool {
+    pub fn lacks_space(&self, group: LaneId) -> bool {
         let (Some(leader), Some(leading)) = (self.leader(group), self.leading(group)) else {
             return false;
         };
@@ -168,7 +168,7 @@ impl ClusterStatus {
         is_full(leader) == Some(true) || (full > 0 && 2 * (live - full) <= leading.voters.len())
     }
 
-    pub fn report(&self, node: NodeId, group: LaneId) -> Option<&Report> {
+    pub fn report(&self, node: NodeId, group: LaneId) -> Option<&ReplicaStatus> {
         self.status(node)?.reports.get(&group)
     }
 }

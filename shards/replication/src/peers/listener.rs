@@ -15,7 +15,7 @@ use super::handshake::{self, Greeting};
 use super::incoming::Connection;
 use super::pipe::{Pipe, Reader};
 use super::socket;
-use super::tcp_network::Peers;
+use super::tcp_network::TcpNetwork;
 use crate::node::Inbox;
 
 /// After a failed accept, such as one with no descriptor to spare.
@@ -23,8 +23,8 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 const GREETING: Timeout = Timeout::seconds(5, "its greeting");
 const HANDSHAKE: Timeout = Timeout::seconds(5, "the handshake");
 
-impl Peers {
-    /// Accepts other nodes until [`Peers::close`].
+impl TcpNetwork {
+    /// Accepts other nodes until [`TcpNetwork::close`].
     pub fn listen(self: &Rc<Self>, listener: OwnedFd) {
         self.spawn(async move |peers| or(peers.closed.wait(), peers.accept(listener)).await);
     }

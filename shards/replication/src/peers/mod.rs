@@ -1,7 +1,7 @@
 //! One shard's links to other nodes: [`Network`](crate::cluster::Network) over TCP.
 //!
 //! ```text
-//! tcp_network   `Peers`, which owns the rest
+//! tcp_network   `TcpNetwork`, which owns the rest
 //! listener      accepts, moves a socket to its channel's shard, and delivers what it carries
 //! incoming      the connections from other nodes
 //! outgoing      one connection for each peer and channel, with its queue
@@ -30,4 +30,4 @@ mod socket;
 mod tcp_network;
 
 pub use credentials::{Credentials, CredentialsError, TlsFiles};
-pub use tcp_network::Peers;
+pub use tcp_network::TcpNetwork;

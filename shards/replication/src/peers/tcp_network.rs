@@ -1,4 +1,4 @@
-//! [`Peers`]: one shard's links in both directions, and their metrics.
+//! [`TcpNetwork`]: one shard's links in both directions, and their metrics.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -16,7 +16,7 @@ use super::outgoing::{Link, Links};
 use crate::node::{Channel, Context, Inbox, Network, Peer};
 
 /// One shard's [`Network`], over TCP.
-pub struct Peers {
+pub struct TcpNetwork {
     this: Weak<Self>,
     pub(super) endpoint: Endpoint,
     pub(super) links: Links,
@@ -26,7 +26,7 @@ pub struct Peers {
     pub(super) closed: Signal,
 }
 
-impl Peers {
+impl TcpNetwork {
     pub fn new(host: Rc<dyn Host>, node: NodeId, credentials: Credentials) -> Rc<Self> {
         Rc::new_cyclic(|this| Self {
             this: this.clone(),
@@ -49,7 +49,7 @@ impl Peers {
         self.links.sending()
     }
 
-    /// Ends the listener and every link. [`Peers::tasks`] tells when they have gone.
+    /// Ends the listener and every link. [`TcpNetwork::tasks`] tells when they have gone.
     pub fn close(&self) {
         self.closed.raise();
         self.links.end_all();
@@ -106,7 +106,7 @@ impl Peers {
     }
 }
 
-impl Network for Peers {
+impl Network for TcpNetwork {
     fn send(&self, to: &Peer, channel: Channel, parts: Vec<Bytes>) {
         if self.closed.is_raised() {
             return;

@@ -7,7 +7,7 @@ use millrace_state::producers::Producer;
 use millrace_state::transactions::Decision;
 use millrace_state::{LaneState, PartitionId};
 
-use super::machine::{Machine, Owned};
+use super::machine::{AppliedState, Machine};
 use crate::key_index;
 use crate::options::STORED_BYTES_MAX;
 
@@ -40,7 +40,7 @@ fn aborts(state: &LaneState, partition: PartitionId) -> Aborts {
     }
 }
 
-impl<M: Machine> Compactable for Owned<M> {
+impl<M: Machine> Compactable for AppliedState<M> {
     fn bounds(&self) -> Vec<Bounds> {
         self.machine.borrow().as_lane().map_or(Vec::new(), bounds)
     }

@@ -18,7 +18,7 @@ use super::members::Members;
 use super::storage::{Node, RecentEntries};
 use super::timeouts::{ELECTION_TICKS_MAX, ELECTION_TICKS_MIN, HEARTBEAT_TICKS};
 use super::vote_guard::VoteGuard;
-use crate::node::{Context, Record};
+use crate::node::{Context, ReplicaRecord};
 
 /// One message to a follower has this much, or one entry.
 pub(super) const APPEND_BYTES_MAX: u64 = 1 << 20;
@@ -55,7 +55,7 @@ impl Consensus {
     pub fn new(
         context: &Context,
         group: LaneId,
-        record: &Record,
+        record: &ReplicaRecord,
         mut recent: RecentEntries,
         recovered: Recovered,
         memory_bytes: usize,

@@ -122,7 +122,7 @@ impl<M: Machine> Replica<M> {
 
     /// Notes that a link to or from `node` broke. If this end closed it, `node` will take back its
     /// promise.
-    pub(crate) fn lose(&self, node: NodeId) {
+    pub(crate) fn note_link_lost(&self, node: NodeId) {
         if self.is_leader() {
             self.with_consensus(|consensus| {
                 let members = consensus.node.raft.prs().iter().map(|(id, _)| *id);
@@ -266,7 +266,7 @@ impl<M: Machine> Replica<M> {
     }
 
     /// While a torn flush limits its votes: the nodes that it has yet to hear from.
-    pub fn awaited(&self) -> Option<Vec<NodeId>> {
+    pub fn unheard_voters(&self) -> Option<Vec<NodeId>> {
         let Consensus {
             guard,
             node,

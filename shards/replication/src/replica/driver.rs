@@ -9,7 +9,7 @@ use std::task::{Context as TaskContext, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use millrace_io::{HardState, Owner, Place};
+use millrace_io::{HardState, Owner, StreamPosition};
 use millrace_state::{Error, Outcome};
 use raft::StateRole;
 use raft::eraftpb::{Message, MessageType};
@@ -31,9 +31,9 @@ const DEFERRED_MESSAGES_MAX: usize = 4096;
 /// `progressed`.
 pub trait Observer {
     /// A record batch was applied.
-    fn placed(&self, _place: &Place) {}
+    fn batch_applied(&self, _place: &StreamPosition) {}
     /// It has begun to serve a term, or has stopped.
-    fn led(&self, is_leading: bool);
+    fn leadership_changed(&self, is_leading: bool);
     /// Entries were applied, or there may be space for more.
     fn progressed(&self);
 }
@@ -50,11 +50,11 @@ impl<M: Machine> Replica<M> {
                     .take_if(|term| *term != self.term() || !self.has_served())
                     .is_some()
                 {
-                    observer.led(false);
+                    observer.leadership_changed(false);
                 }
                 if self.begins_to_serve() {
                     served = Some(self.term());
-                    observer.led(true);
+                    observer.leadership_changed(true);
                 }
                 observer.progressed();
                 if self.proposals.borrow().is_empty() {
@@ -73,7 +73,7 @@ impl<M: Machine> Replica<M> {
             });
         }
         if served.is_some() && !self.has_served() {
-            observer.led(false);
+            observer.leadership_changed(false);
         }
         observer.progressed();
     }
@@ -344,7 +344,7 @@ impl<M: Machine> Replica<M> {
             self.applied.set(entry.index);
             consensus.node.mut_store().applied = entry.index;
             if let Some(place) = &place {
-                observer.placed(place);
+                observer.batch_applied(place);
             } else if entry.kind == MEMBERSHIP_KIND {
                 if let Some(members) = consensus.members.apply(&mut consensus.node)? {
                     consensus.followers.retain(&members);
@@ -387,7 +387,7 @@ impl<M: Machine> Replica<M> {
             _ => (u64::MAX, 0),
         };
         self.log.keep_from(index, bytes_max);
-        self.log.hold_from(hold);
+        self.log.pin_from(hold);
     }
 
     pub(super) fn renew_lease(&self, consensus: &mut Consensus) {

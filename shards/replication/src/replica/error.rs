@@ -49,10 +49,3 @@ impl ReplicaError {
         matches!(self, Self::Import(ImportError::Io(error)) if error.is_full())
     }
 }
-
-/// The error for stored bytes that cannot be read.
-pub fn damaged(reason: impl ToString) -> Error {
-    Error::StorageDamaged {
-        reason: reason.to_string(),
-    }
-}

@@ -13,12 +13,12 @@ use raft::eraftpb;
 use super::consensus::Consensus;
 use super::error::ReplicaError;
 use super::flushes::Flushes;
-use super::machine::{Machine, Owned, Size};
+use super::machine::{AppliedState, Machine, Size};
 use super::pause::Pause;
 use super::replies::{PendingReplies, Stage};
 use super::space::{self, GroupSpace};
 use super::{convert, lease, storage};
-use crate::node::{Context, Record};
+use crate::node::{Context, ReplicaRecord};
 use crate::responder::Responder;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +42,7 @@ pub struct Replica<M> {
     pub(super) group: LaneId,
     pub(super) context: Rc<Context>,
     pub(super) log: Log,
-    pub(super) state: Rc<Owned<M>>,
+    pub(super) state: Rc<AppliedState<M>>,
     pub(super) consensus: RefCell<Consensus>,
     pub(super) proposals: RefCell<Vec<eraftpb::Entry>>,
     pub(super) proposal_bytes: Cell<usize>,
@@ -77,12 +77,12 @@ impl<M: Machine> Replica<M> {
     pub(crate) async fn open(
         context: Rc<Context>,
         group: LaneId,
-        record: &mut Record,
+        record: &mut ReplicaRecord,
         options: LogOptions,
         exists: bool,
         changed: Rc<Signal>,
     ) -> Result<Rc<Self>, ReplicaError> {
-        let state = Rc::new(Owned::<M>::default());
+        let state = Rc::new(AppliedState::<M>::default());
         let (host, disk) = (context.host.clone(), context.disk.clone());
         let dir = context.layout.log_dir(group, record.is_alternate);
         let memory_bytes = options.memory_bytes;
@@ -259,7 +259,7 @@ impl<M: Machine> Replica<M> {
     }
 
     /// Whether records should wait: for this disk, for a majority, or for a follower that is close.
-    pub fn is_busy(&self) -> bool {
+    pub fn has_backpressure(&self) -> bool {
         self.proposal_bytes.get() >= self.context.options.flush_bytes_max
             || self.is_throttled.get()
             || self.space.delays_records(&self.log)

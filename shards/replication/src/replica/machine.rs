@@ -3,9 +3,10 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use millrace_io::inspect::{Reach, Repairer, Span};
+use millrace_io::inspect::{EntrySpan, Repairer, StreamExtent};
 use millrace_io::{
-    Compactable, Compaction, KeyRow, Liveness, Owner, OwnerError, Place, StateSnapshot, StreamRule,
+    Compactable, Compaction, KeyRow, Liveness, Owner, OwnerError, StateSnapshot, StreamPosition,
+    StreamRule,
 };
 use millrace_model::batch::Batch;
 use millrace_state::catalog::CatalogEntry;
@@ -28,7 +29,11 @@ pub struct Size {
 /// A deterministic fold over entries, whose clones are cheap.
 pub trait Machine: Clone + Default + 'static {
     /// Adds to `rows` what the entry brings to the key index.
-    fn apply(&mut self, data: &[u8], rows: &mut Vec<KeyRow>) -> Result<Option<Place>, OwnerError>;
+    fn apply(
+        &mut self,
+        data: &[u8],
+        rows: &mut Vec<KeyRow>,
+    ) -> Result<Option<StreamPosition>, OwnerError>;
     fn restore(&mut self, chunk: &[u8]) -> Result<(), OwnerError>;
     fn freeze(self) -> StateSnapshot;
 
@@ -43,14 +48,18 @@ pub trait Machine: Clone + Default + 'static {
 }
 
 impl Machine for LaneState {
-    fn apply(&mut self, data: &[u8], rows: &mut Vec<KeyRow>) -> Result<Option<Place>, OwnerError> {
+    fn apply(
+        &mut self,
+        data: &[u8],
+        rows: &mut Vec<KeyRow>,
+    ) -> Result<Option<StreamPosition>, OwnerError> {
         let (entry, body) = Entry::decode(data)?;
         let appended = LaneState::apply(self, &entry, body.len());
         let side_place = key_index::index_applied(self, (&entry, body), appended, rows);
         let Some(appended) = appended else {
             return Ok(side_place.or_else(|| held_index::place_of(&entry)));
         };
-        Ok(Some(Place {
+        Ok(Some(StreamPosition {
             stream: appended.partition.0,
             last_offset: appended.last_offset.0,
             append_ms: self.time_ms(),
@@ -112,7 +121,11 @@ impl Machine for LaneState {
 }
 
 impl Machine for Catalog {
-    fn apply(&mut self, data: &[u8], _: &mut Vec<KeyRow>) -> Result<Option<Place>, OwnerError> {
+    fn apply(
+        &mut self,
+        data: &[u8],
+        _: &mut Vec<KeyRow>,
+    ) -> Result<Option<StreamPosition>, OwnerError> {
         Catalog::apply(self, CatalogEntry::decode(data)?)?;
         Ok(None)
     }
@@ -134,7 +147,7 @@ pub const MEMBERSHIP_KIND: u8 = 1;
 
 /// The applied state, shared by a replica and its log.
 #[derive(Default)]
-pub struct Owned<M> {
+pub struct AppliedState<M> {
     pub machine: RefCell<M>,
     pub(super) group: Rc<RefCell<GroupState>>,
     has_group_chunk: Cell<bool>,
@@ -142,7 +155,7 @@ pub struct Owned<M> {
     rows: RefCell<Vec<KeyRow>>,
 }
 
-impl<M: Machine> Owner for Owned<M> {
+impl<M: Machine> Owner for AppliedState<M> {
     fn restore(&self, chunk: &[u8]) -> Result<(), OwnerError> {
         if self.has_group_chunk.replace(true) {
             return self.machine.borrow_mut().restore(chunk);
@@ -151,7 +164,7 @@ impl<M: Machine> Owner for Owned<M> {
         Ok(())
     }
 
-    fn replay(&self, entry: &millrace_io::Entry) -> Result<Option<Place>, OwnerError> {
+    fn replay(&self, entry: &millrace_io::Entry) -> Result<Option<StreamPosition>, OwnerError> {
         let mut group = self.group.borrow_mut();
         group.note(entry.index, entry.term);
         match entry.kind {
@@ -184,19 +197,19 @@ impl<M: Machine> Owner for Owned<M> {
     }
 }
 
-impl Repairer for Owned<Catalog> {
-    fn span(&self, _: &millrace_io::Entry) -> Option<Span> {
+impl Repairer for AppliedState<Catalog> {
+    fn span(&self, _: &millrace_io::Entry) -> Option<EntrySpan> {
         None
     }
 
-    fn reach(&self, _: u64) -> Option<Reach> {
+    fn extent(&self, _: u64) -> Option<StreamExtent> {
         None
     }
 
-    fn pass(&self, _: &Place) {}
+    fn advance_past(&self, _: &StreamPosition) {}
 
     /// Without a lost definition, partition ids would be given out a second time.
-    fn bridge(&self) -> Result<(), OwnerError> {
+    fn skip_lost_entries(&self) -> Result<(), OwnerError> {
         Err("entries of the catalog are lost; restore both directories from a copy".into())
     }
 }

@@ -5,7 +5,7 @@ use raft::eraftpb::{ConfChange, ConfChangeType};
 
 use super::group::Membership;
 use super::storage::{Node, RecentEntries};
-use crate::node::Record;
+use crate::node::ReplicaRecord;
 
 pub(super) struct Members {
     founders: Vec<ReplicaId>,
@@ -14,7 +14,7 @@ pub(super) struct Members {
 }
 
 impl Members {
-    pub fn new(record: &Record) -> Self {
+    pub fn new(record: &ReplicaRecord) -> Self {
         Self {
             founders: record.founders.clone(),
             banned: record.banned.clone(),

@@ -47,10 +47,10 @@ mod vote_guard;
 
 pub use convert::from_peer;
 pub use driver::Observer;
-pub use error::{ReplicaError, damaged};
+pub use error::ReplicaError;
 pub use group::Membership;
 pub use handle::Replica;
 pub(crate) use machine::Size;
-pub use machine::{MEMBERSHIP_KIND, Machine, Owned};
+pub use machine::{AppliedState, MEMBERSHIP_KIND, Machine};
 pub use replies::Stage;
 pub use timeouts::TICK;

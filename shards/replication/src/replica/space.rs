@@ -43,7 +43,7 @@ impl GroupSpace {
 
     /// Whether records should wait for this log, or for a leader with more space.
     pub fn delays_records(&self, log: &Log) -> bool {
-        match log.room() {
+        match log.backpressure() {
             Backpressure::Open => false,
             Backpressure::Busy => true,
             Backpressure::Full => self.may_be_succeeded.get(),
@@ -58,7 +58,7 @@ impl GroupSpace {
     /// On a follower: whether to take the entries of an append, which have `bytes` of data.
     pub fn takes_entries(&self, log: &Log, head: &RaftHead, bytes: usize) -> bool {
         let is_needed = head.is_full && head.index >= head.commit;
-        let takes = is_needed || log.can_spare(bytes);
+        let takes = is_needed || log.has_space_for_optional(bytes);
         self.has_refused.set(!takes);
         takes
     }
@@ -85,5 +85,5 @@ impl GroupSpace {
 }
 
 pub(super) fn is_full(log: &Log) -> bool {
-    log.room() == Backpressure::Full
+    log.backpressure() == Backpressure::Full
 }

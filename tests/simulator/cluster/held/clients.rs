@@ -10,7 +10,7 @@ use millrace_model::batch::{Batch, BatchBuilder};
 use millrace_model::timer::When;
 use millrace_runtime::Host;
 use millrace_runtime::sim::Process;
-use millrace_state::held::{Decision, HeldError, HeldId};
+use millrace_state::held::{HalfDecision, HeldError, HeldId};
 use millrace_state::producers::Producer;
 use millrace_state::{Error, Outcome, Placement};
 
@@ -153,7 +153,7 @@ impl Clients {
         let mut ledger = self.ledger.borrow_mut();
         for ((number, when), at) in numbers.zip(times).zip(0..) {
             let fate = match (&first, when) {
-                (Ok(first), None) => Fate::PlacedEvent(first + at),
+                (Ok(first), None) => Fate::Placed(first + at),
                 (Ok(_), Some(_)) => Fate::Delivered,
                 (Err(error), _) if error.outcome() == Outcome::NotAccepted => Fate::Never,
                 (Err(_), _) => Fate::Unknown,
@@ -290,8 +290,8 @@ impl Clients {
             Err(error) => return Err(error),
         };
         let fate = match decision {
-            Decision::Committed { offset } => Fate::PlacedEvent(offset.0),
-            Decision::RolledBack => Fate::Never,
+            HalfDecision::Committed { offset } => Fate::Placed(offset.0),
+            HalfDecision::RolledBack => Fate::Never,
         };
         self.cluster.world.count(event, 1);
         self.ledger.borrow_mut().settle(number, fate);

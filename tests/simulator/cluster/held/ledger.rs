@@ -12,7 +12,7 @@ pub enum Fate {
     Unknown,
     Delivered,
     /// At this offset.
-    PlacedEvent(u64),
+    Placed(u64),
     Never,
 }
 
@@ -93,7 +93,7 @@ impl Ledger {
             let is_right = match sent.fate {
                 Fate::Unknown => true,
                 Fate::Delivered => offset.is_some(),
-                Fate::PlacedEvent(promised) => offset == Some(promised),
+                Fate::Placed(promised) => offset == Some(promised),
                 Fate::Never => offset.is_none(),
             };
             ensure!(

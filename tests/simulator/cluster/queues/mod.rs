@@ -335,7 +335,7 @@ impl Queue {
         let id = format!("{}-{}", self.name, world.number(..3));
         let init = Init {
             timeout_ms: 1000,
-            held: None,
+            current: None,
             epoch_max: i64::MAX,
         };
         let acked = cluster.as_any_client(async move |Client { caller, .. }| {

@@ -6,7 +6,6 @@ use std::rc::Rc;
 use millrace_model::event::header;
 use millrace_model::{Offset, Permission};
 use millrace_replication::STORED_BYTES_MAX;
-use millrace_replication::replica::damaged;
 use millrace_state::Error;
 
 use super::handle::EventStreamHandle;
@@ -151,7 +150,10 @@ async fn event_id(
     let Some(stored) = events.batches.first() else {
         return Ok(None);
     };
-    let records = stored.batch().records(STORED_BYTES_MAX).map_err(damaged)?;
+    let records = stored
+        .batch()
+        .records(STORED_BYTES_MAX)
+        .map_err(Error::damaged)?;
     let id = records.iter().flatten().next().map(|mut record| {
         let header = record.headers.find(|(name, _)| *name == header::EVENT_ID);
         String::from_utf8_lossy(header.and_then(|(_, id)| id).unwrap_or_default()).into_owned()

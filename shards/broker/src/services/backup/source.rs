@@ -9,7 +9,7 @@ use bytes::Bytes;
 use millrace_io::Export;
 use millrace_replication::Responder;
 use millrace_replication::cluster::{Channel, Op, ReplicaSupervisor, Traffic, encode};
-use millrace_replication::replica::{Machine, Replica, Stage, damaged};
+use millrace_replication::replica::{Machine, Replica, Stage};
 use millrace_state::{Catalog, Error, LaneId, NodeId};
 use serde::{Deserialize, Serialize};
 
@@ -187,7 +187,7 @@ impl Sources {
 
     async fn next_piece(&self, key: (LaneId, u64)) -> Result<Bytes, Error> {
         let mut export = self.with(key, |source| source.export.take())?;
-        let Some(piece) = export.next().await.map_err(damaged)? else {
+        let Some(piece) = export.next().await.map_err(Error::damaged)? else {
             self.close(key);
             return Ok(Bytes::new());
         };

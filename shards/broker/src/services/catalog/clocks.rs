@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use millrace_state::NodeId;
-use millrace_state::clock::Peers;
+use millrace_state::clock::PeerClocks;
 
 const NEAR_MS: u64 = 1000;
 /// No status is this long on its way.
@@ -19,19 +19,19 @@ impl Clocks {
     }
 
     /// Forgets the nodes that are not live, and says what the rest make of this one's clock.
-    pub fn judge(&mut self, is_live: impl Fn(NodeId) -> bool, member_count: usize) -> Peers {
+    pub fn judge(&mut self, is_live: impl Fn(NodeId) -> bool, member_count: usize) -> PeerClocks {
         self.0.retain(|node, _| is_live(*node));
         let live = self.0.len() + 1;
         let count = |is: fn(i64) -> bool| self.0.values().filter(|it| is(**it)).count();
         let agreeing = 1 + count(|ahead_ms| ahead_ms.unsigned_abs() <= NEAR_MS);
         if 2 * count(|ahead_ms| ahead_ms > FAR_MS) >= live {
-            Peers::Ahead
+            PeerClocks::Ahead
         } else if 2 * count(|ahead_ms| ahead_ms < -FAR_MS) > live {
-            Peers::Behind
+            PeerClocks::Behind
         } else if 2 * agreeing > live && (live > 1 || member_count == 1) {
-            Peers::Agree
+            PeerClocks::Agree
         } else {
-            Peers::Unsure
+            PeerClocks::Unsure
         }
     }
 }
@@ -47,12 +47,12 @@ mod tests {
             clocks.judge(|_| true, member_count)
         };
         let far_ms = FAR_MS + 1;
-        assert_eq!(judge(&[], 1), Peers::Agree);
-        assert_eq!(judge(&[], 3), Peers::Unsure);
-        assert_eq!(judge(&[5, far_ms], 3), Peers::Agree);
-        assert_eq!(judge(&[2000, 2000], 3), Peers::Unsure);
-        assert_eq!(judge(&[far_ms], 3), Peers::Ahead);
-        assert_eq!(judge(&[-far_ms], 3), Peers::Unsure);
-        assert_eq!(judge(&[-far_ms, -far_ms], 3), Peers::Behind);
+        assert_eq!(judge(&[], 1), PeerClocks::Agree);
+        assert_eq!(judge(&[], 3), PeerClocks::Unsure);
+        assert_eq!(judge(&[5, far_ms], 3), PeerClocks::Agree);
+        assert_eq!(judge(&[2000, 2000], 3), PeerClocks::Unsure);
+        assert_eq!(judge(&[far_ms], 3), PeerClocks::Ahead);
+        assert_eq!(judge(&[-far_ms], 3), PeerClocks::Unsure);
+        assert_eq!(judge(&[-far_ms, -far_ms], 3), PeerClocks::Behind);
     }
 }

@@ -13,7 +13,8 @@ use std::time::Duration;
 use futures_lite::future::or;
 use millrace_replication::Identity;
 use millrace_replication::cluster::{
-    Body, Channel, ClusterStatus, Context, NodeStatus, Peer, ReplicaSupervisor, Report, Traffic,
+    Body, Channel, ClusterStatus, Context, NodeStatus, Peer, ReplicaStatus, ReplicaSupervisor,
+    Traffic,
 };
 use millrace_replication::replica::{Observer, Replica};
 use millrace_runtime::{Mutex, Signal};
@@ -37,7 +38,7 @@ const CHANNEL: Channel = Channel {
 struct Progress(Rc<Signal>);
 
 impl Observer for Progress {
-    fn led(&self, _is_leading: bool) {}
+    fn leadership_changed(&self, _is_leading: bool) {}
 
     fn progressed(&self) {
         self.0.raise();
@@ -59,7 +60,7 @@ pub struct Gossip {
     problem: RefCell<Option<String>>,
     identity: Cell<Identity>,
     raising: Mutex,
-    reports: RefCell<BTreeMap<LaneId, Report>>,
+    reports: RefCell<BTreeMap<LaneId, ReplicaStatus>>,
     heard: RefCell<BTreeMap<NodeId, (Duration, Arc<NodeStatus>)>>,
     clocks: RefCell<Clocks>,
     /// The newest catalog that the store is ready for.
@@ -133,7 +134,7 @@ impl Gossip {
     }
 
     /// Takes the reports of one of this node's shards.
-    pub fn note(&self, mut reports: BTreeMap<LaneId, Report>) {
+    pub fn note(&self, mut reports: BTreeMap<LaneId, ReplicaStatus>) {
         self.reports.borrow_mut().append(&mut reports);
         self.changed.raise();
     }
@@ -197,7 +198,7 @@ impl Gossip {
         !self.is_publishing.get()
     }
 
-    pub fn lose(&self, node: NodeId) {
+    pub fn note_link_lost(&self, node: NodeId) {
         if self.heard.borrow_mut().remove(&node).is_some() {
             tracing::info!(%node, "lost the link to a node");
             self.changed.raise();
@@ -308,7 +309,7 @@ impl Gossip {
         let raised = self
             .context
             .layout
-            .raise(&*self.context.disk, &mut identity)
+            .next_generation(&*self.context.disk, &mut identity)
             .await;
         if raised.is_err() {
             identity.lanes = before.lanes;
@@ -332,7 +333,7 @@ impl Gossip {
         if is_founder && self.is_empty() {
             let id = ReplicaId::new(node, self.context.host.random() as u32);
             supervisor
-                .found(id, vec![id], 0)
+                .create_as_founder(id, vec![id], 0)
                 .await
                 .map_err(Error::failed)?;
         }
@@ -363,8 +364,10 @@ impl Gossip {
                     move |router, responder| {
                         let local_lane = router.local_lane_or_new(lane);
                         router.host.spawn(Box::pin(async move {
-                            let founded =
-                                local_lane.supervisor.found(own, founders, term_min).await;
+                            let founded = local_lane
+                                .supervisor
+                                .create_as_founder(own, founders, term_min)
+                                .await;
                             responder.send(founded.map_err(Error::failed));
                         }));
                     },
@@ -380,7 +383,7 @@ impl Gossip {
     }
 
     fn is_empty(&self) -> bool {
-        self.identity.get().lanes == 0 && self.supervisor.is_untouched()
+        self.identity.get().lanes == 0 && self.supervisor.never_had_replica()
     }
 
     /// Nodes take their catalog for current once it is as new as its leader has published. So a new

@@ -8,7 +8,6 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use millrace_replication::replica::damaged;
 use millrace_replication::{Responder, key_index};
 use millrace_runtime::{Counter, Signal, join_all};
 use millrace_state::producers::Verdict;
@@ -130,7 +129,7 @@ impl EventAppender {
                 Ok(row) => {
                     (self.heads.borrow_mut()).fill(key, row.map(Head::from).unwrap_or_default())
                 }
-                Err(error) => failures.push((key, damaged(error))),
+                Err(error) => failures.push((key, Error::damaged(error))),
             }
         }
         let round: Vec<_> = self.parked.borrow_mut().drain(..count).collect();
@@ -230,7 +229,7 @@ impl EventAppender {
             return Err(StreamError::Reserved { transactional_id }.into());
         }
         if transaction.is_some() {
-            proposed.streams().check_room()?;
+            proposed.streams().check_capacity()?;
         }
         let current = own.map_or(current, |own| own.version);
         match current.checked_add(1) == Some(expected) {

@@ -10,7 +10,6 @@ use millrace_io::KeyRow;
 use millrace_model::Offset;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
-use millrace_replication::replica::damaged;
 use millrace_runtime::Counter;
 use millrace_state::Error;
 use millrace_state::entry::{Change, Entry};
@@ -171,7 +170,7 @@ impl EventReader {
                 .lane
                 .log()
                 .key_rows(stream.partition.0, stream.key, versions, count);
-            rows.await.map_err(damaged)
+            rows.await.map_err(Error::damaged)
         };
         let found = rows(from..=to, count).await?;
         if found.first().is_none_or(|row| row.offset >= start.0) {

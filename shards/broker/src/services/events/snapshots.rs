@@ -7,7 +7,6 @@ use std::rc::Rc;
 use futures_lite::future::or;
 use millrace_model::batch::{self, Batch, BatchBuilder};
 use millrace_replication::cluster::Op;
-use millrace_replication::replica::damaged;
 use millrace_replication::{Responder, key_index};
 use millrace_runtime::{Counter, Mutex, MutexGuard};
 use millrace_state::entry::{Change, Entry};
@@ -95,7 +94,7 @@ impl Snapshots {
         let log_id = key_index::snapshot_stream(partition);
         let last = self.lane.log().last_key_row(log_id, stream.key).await;
         if last
-            .map_err(damaged)?
+            .map_err(Error::damaged)?
             .is_some_and(|row| row.value > version)
         {
             return Ok(());
@@ -170,7 +169,7 @@ impl Snapshots {
                 .log()
                 .last_key_row(log_id, stream.key)
                 .await
-                .map_err(damaged)?;
+                .map_err(Error::damaged)?;
             // The same row again names a snapshot that a repair gave up.
             let Some(row) = row.filter(|row| row.value >= version_min && Some(*row) != tried)
             else {
@@ -179,11 +178,11 @@ impl Snapshots {
             let (found, _) = self.reader.load_each(log_id, &[row.offset], 0).await?;
             // It is missing if a newer one has let compaction remove it meanwhile.
             if let Some(data) = found.first()
-                && let (entry, body) = Entry::decode(data).map_err(damaged)?
+                && let (entry, body) = Entry::decode(data).map_err(Error::damaged)?
                 && matches!(entry.change, Change::Snapshot(own) if own.number == row.offset && own.stream == stream.key)
             {
                 let records = Batch::parse(body).and_then(|batch| batch.records(0));
-                let records = records.map_err(damaged)?;
+                let records = records.map_err(Error::damaged)?;
                 let value = records.iter().flatten().find_map(|record| record.value);
                 return Ok(Some(StoredSnapshot {
                     version: row.value,

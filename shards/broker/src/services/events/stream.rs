@@ -3,7 +3,6 @@
 use millrace_model::batch::Batch;
 use millrace_model::event::header;
 use millrace_model::topic::partition_for_key;
-use millrace_replication::replica::damaged;
 use millrace_replication::{STORED_BYTES_MAX, key_index};
 use millrace_state::streams::{Event, Identity, KeyHash, StreamError};
 use millrace_state::{Error, PartitionId, Placement, Topic};
@@ -63,7 +62,7 @@ pub(super) async fn head_version(lane: &Lane, stream: EventStreamId) -> Result<u
         .last_key_row(stream.partition.0, stream.key)
         .await;
     lane.extent(stream.partition)?;
-    Ok(row.map_err(damaged)?.map_or(0, |row| row.order))
+    Ok(row.map_err(Error::damaged)?.map_or(0, |row| row.order))
 }
 
 pub fn check_event_sourcing(topic: &Topic) -> Result<(), Error> {
@@ -83,7 +82,7 @@ pub fn check_published(topic: &Topic, batches: &[NewBatch]) -> Result<(), Error>
             return Err(StreamError::AppendOnly.into());
         }
         let records = Batch::parse(&new.bytes).and_then(|batch| batch.records(STORED_BYTES_MAX));
-        let records = records.map_err(damaged)?;
+        let records = records.map_err(Error::damaged)?;
         let mut headers = records.iter().flatten().flat_map(|record| record.headers);
         if headers.any(|(name, _)| name == header::AGGREGATE_VERSION) {
             return Err(StreamError::ForgedVersion.into());

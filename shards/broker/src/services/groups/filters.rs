@@ -34,7 +34,7 @@ pub fn store_filter(
         && lane.context.catalog().cluster().protocol() >= FILTERS_PROTOCOL
     {
         limits.make_room(group, |proposed| {
-            proposed.groups().check_filter_room(group, filter)
+            proposed.groups().check_filter_capacity(group, filter)
         })?;
         let filter = filter.clone();
         lane.propose(Change::GroupFilter { group, filter }, Vec::new());

@@ -154,7 +154,7 @@ impl WireGroups {
         filter.map_or(Ok(()), |filter| check_filter(&self.lane, name, filter))?;
         let is_live = self
             .get(name)
-            .is_ok_and(|group| group.place(&claim.member).is_ok());
+            .is_ok_and(|group| group.member_index(&claim.member).is_ok());
         let resumes = is_live || claim.generation.is_some();
         let member = match resumes {
             true => self.check_claim(name, claim)?,
@@ -211,7 +211,7 @@ impl WireGroups {
     pub(super) fn check_claim(&self, name: &str, claim: &Claim) -> Result<CheckedMember, Error> {
         let group = self.get(name)?;
         group.check_topic(claim.topic.as_deref())?;
-        let index = group.place(&claim.member)?;
+        let index = group.member_index(&claim.member)?;
         // A member that is a generation behind is still alive.
         self.record_heartbeat(name, &claim.member);
         let group = self.refresh(name, group);
@@ -291,7 +291,7 @@ impl WireGroups {
     fn store(&self, group: &str, state: Group) -> Result<Arc<Group>, Error> {
         self.limits.make_group_room(group)?;
         self.limits.make_room(group, |proposed| {
-            proposed.groups().check_room(group, &state)
+            proposed.groups().check_capacity(group, &state)
         })?;
         let stored = Arc::new(state);
         let state = stored.clone();

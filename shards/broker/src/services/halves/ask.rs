@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use futures_lite::future::{or, yield_now};
 use millrace_runtime::join_all;
-use millrace_state::held::{Decision, HeldError, HeldId};
+use millrace_state::held::{HalfDecision, HeldError, HeldId};
 use millrace_state::{Error, LaneId, Placement};
 
 use super::calls::{List, PAGE_MAX, Prepare, Settle, SettleOwn, TakeChecks};
@@ -67,7 +67,7 @@ pub async fn settle(
     lane: LaneId,
     settle: Settle,
     access: HalfAccess,
-) -> Result<Decision, Error> {
+) -> Result<HalfDecision, Error> {
     if leaders_check_owners(router) {
         return router.ask(lane, SettleOwn { settle, access }).await;
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_state::PartitionId;
-use millrace_state::held::{Decision, HeldId};
+use millrace_state::held::{HalfDecision, HeldId};
 use serde::{Deserialize, Serialize};
 
 use super::owner::HalfAccess;
@@ -44,7 +44,7 @@ impl LaneCall for Prepare {
         let copies = self.new.copies_min.into();
         answer_copied(store, copies, responder, async move |store| {
             let lane = store.lane();
-            while lane.replica.is_busy() && lane.replica.has_unapplied() {
+            while lane.replica.has_backpressure() && lane.replica.has_unapplied() {
                 lane.caught_up().await?;
             }
             store.prepare(self.partition, &self.new)
@@ -64,9 +64,9 @@ pub struct Settle {
 impl LaneCall for Settle {
     const OP: Op = Op(24);
     type Feature = HalfStore;
-    type Reply = Decision;
+    type Reply = HalfDecision;
 
-    fn serve(self, store: &Rc<HalfStore>, responder: Responder<Decision>) {
+    fn serve(self, store: &Rc<HalfStore>, responder: Responder<HalfDecision>) {
         let (settle, access) = (self, HalfAccess::All);
         SettleOwn { settle, access }.serve(store, responder);
     }
@@ -82,9 +82,9 @@ pub struct SettleOwn {
 impl LaneCall for SettleOwn {
     const OP: Op = Op(104);
     type Feature = HalfStore;
-    type Reply = Decision;
+    type Reply = HalfDecision;
 
-    fn serve(self, store: &Rc<HalfStore>, responder: Responder<Decision>) {
+    fn serve(self, store: &Rc<HalfStore>, responder: Responder<HalfDecision>) {
         let Self { settle, access } = self;
         // A rollback stores no record, so it needs only a majority.
         let copies = usize::from(if settle.commits { settle.copies_min } else { 1 });
@@ -120,7 +120,7 @@ impl LaneCall for TakeChecks {
             .proposed_state()
             .held()
             .halves
-            .turns(&self.group)
+            .upcoming_checks(&self.group)
             .next();
         match next.map(|(at_ms, _)| at_ms - lane.clock.stamp_ms()) {
             Some(..=0) => answer_confirmed(store, responder, async move |store| {

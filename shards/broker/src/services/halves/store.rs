@@ -11,11 +11,10 @@ use bytes::Bytes;
 use millrace_model::batch::Batch;
 use millrace_model::find::{FindPosition, HeldMatch};
 use millrace_model::timer::HalfHandle;
-use millrace_replication::replica::damaged;
 use millrace_replication::{STORED_BYTES_MAX, held_index};
 use millrace_runtime::Counter;
 use millrace_state::entry::Change;
-use millrace_state::held::{Decision, Half, HeldChange, HeldError, HeldId, Step};
+use millrace_state::held::{Half, HalfDecision, HeldChange, HeldError, HeldId, HeldStep};
 use millrace_state::{Error, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
@@ -139,7 +138,7 @@ impl HalfStore {
         self.lane.check_writable()?;
         self.lane.check_in_sync(new.copies_min.into())?;
         self.lane.proposed_state().partitions().get(partition)?;
-        Batch::parse_exact(&new.batch).map_err(damaged)?;
+        Batch::parse_exact(&new.batch).map_err(Error::damaged)?;
         let (id, prepared_ms) = ((partition, new.id), self.lane.host.wall_ms());
         let Some(number) = self.lane.proposed_state().held().halves.check_prepare(id)? else {
             return self.check_owner(id, &HalfAccess::of_group(&new.group));
@@ -170,7 +169,7 @@ impl HalfStore {
         };
         let _turn = self.reader.disk_turn().await;
         let scanned = self.lane.log().scan(key..=key, key, 0).await;
-        let entry = scanned.map_err(damaged)?.entries.pop();
+        let entry = scanned.map_err(Error::damaged)?.entries.pop();
         entry.map(|(_, data)| body_of(&data)).transpose()
     }
 
@@ -180,7 +179,7 @@ impl HalfStore {
         commits: bool,
         copies: usize,
         access: &HalfAccess,
-    ) -> Result<Decision, Error> {
+    ) -> Result<HalfDecision, Error> {
         let earlier_decision = || {
             self.lane.check_running()?;
             self.lane.check_in_sync(copies)?;
@@ -199,18 +198,24 @@ impl HalfStore {
             self.remember_owner(id);
             self.lane
                 .propose(Change::Held(HeldChange::RollBack(id)), Vec::new());
-            return Ok(Decision::RolledBack);
+            return Ok(HalfDecision::RolledBack);
         }
         let batch = self.read_batch(id).await?;
         if let Some(decision) = earlier_decision()? {
             return Ok(decision);
         }
         self.lane.check_writable()?;
-        let batch = batch.ok_or_else(|| damaged("the half message's record is lost"))?;
-        let count = Batch::parse(&batch).map_err(damaged)?.count();
+        let batch = batch.ok_or_else(|| Error::damaged("the half message's record is lost"))?;
+        let count = Batch::parse(&batch).map_err(Error::damaged)?.count();
         self.remember_owner(id);
-        let offset = release(&self.lane, id.0, batch.into(), count, Step::Commits(id.1))?;
-        Ok(Decision::Committed { offset })
+        let offset = release(
+            &self.lane,
+            id.0,
+            batch.into(),
+            count,
+            HeldStep::Commits(id.1),
+        )?;
+        Ok(HalfDecision::Committed { offset })
     }
 
     pub(super) async fn take_checks(&self, group: &Arc<str>) -> Result<Vec<DueCheck>, Error> {
@@ -220,7 +225,7 @@ impl HalfStore {
                 .proposed_state()
                 .held()
                 .halves
-                .turns(group)
+                .upcoming_checks(group)
                 .take(CHECKS_AT_ONCE),
         );
         let (mut read, mut bytes) = (Vec::new(), 0);
@@ -279,7 +284,7 @@ impl HalfStore {
                 continue;
             };
             let records = Batch::parse(&batch).and_then(|batch| batch.records(STORED_BYTES_MAX));
-            let records = records.map_err(damaged)?;
+            let records = records.map_err(Error::damaged)?;
             search.budget.spend(records.plain().len());
             if let Some(record) = records.iter().flatten().find(|it| search.query.matches(it)) {
                 let (topic, partition) = (search.topic.clone(), search.cursor.partition);

@@ -12,7 +12,6 @@ use std::time::Duration;
 use millrace_model::Offset;
 use millrace_model::batch::{HEADER_BYTES, IndexedBatch, Record};
 use millrace_model::compression::Codec;
-use millrace_replication::replica::damaged;
 use millrace_replication::{Responder, STORED_BYTES_MAX};
 use millrace_runtime::Mutex;
 use millrace_state::{Error, PartitionId, Placement};
@@ -121,12 +120,12 @@ impl BatchCache {
                 Codec::None => stored.batch.slice(HEADER_BYTES..),
                 _ => {
                     let inflated = self.inflater.inflate_batch(&batch, STORED_BYTES_MAX).await;
-                    inflated.map_err(damaged)?.into()
+                    inflated.map_err(Error::damaged)?.into()
                 }
             };
             let range = CachedRange {
                 first: first.min(Offset(batch.base_offset())),
-                batch: Some(IndexedBatch::new(&batch, plain).map_err(damaged)?),
+                batch: Some(IndexedBatch::new(&batch, plain).map_err(Error::damaged)?),
                 rewrites,
             };
             bytes += range.bytes();
@@ -144,7 +143,9 @@ impl BatchCache {
             ));
         }
         if end <= offset {
-            return Err(damaged(format_args!("offset {offset} cannot be found")));
+            return Err(Error::damaged(format_args!(
+                "offset {offset} cannot be found"
+            )));
         }
         let bytes_max = (lane.options.reply_bytes() / 4).min(CACHE_BYTES_MAX);
         self.ranges

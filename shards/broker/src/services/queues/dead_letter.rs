@@ -134,7 +134,7 @@ impl DeadLetterMover {
                 return Some(exhausted.until_ms);
             }
             from_ms = exhausted.until_ms;
-            if lane.replica.is_busy() {
+            if lane.replica.has_backpressure() {
                 lane.host.sleep(BUSY_PAUSE).await;
             } else if let Err(error) = self.move_or_load(reader, &exhausted).await {
                 tracing::debug!(lane = lane.id.0, %error, "dead letters must wait");

@@ -5,7 +5,6 @@ use std::rc::Rc;
 use millrace_model::Offset;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
-use millrace_replication::replica::damaged;
 use millrace_runtime::run_or_spawn;
 use millrace_state::partitions::Extent;
 use millrace_state::{Error, PartitionId};
@@ -52,7 +51,11 @@ async fn epoch_end(
     while low < high {
         let offset = Offset(high.0.saturating_sub(step).max(low.0.midpoint(high.0)));
         step = step.saturating_mul(4);
-        let entries = lane.log().read(id.0, offset.0, 1).await.map_err(damaged)?;
+        let entries = lane
+            .log()
+            .read(id.0, offset.0, 1)
+            .await
+            .map_err(Error::damaged)?;
         let Some(data) = entries.into_iter().next() else {
             high = offset;
             continue;

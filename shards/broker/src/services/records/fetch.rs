@@ -7,7 +7,6 @@ use std::time::Duration;
 use futures_lite::future::{or, poll_once, yield_now};
 use millrace_model::compression::SLICE_BYTES;
 use millrace_replication::STORED_BYTES_MAX;
-use millrace_replication::replica::damaged;
 use millrace_runtime::{Budget, Permit};
 use millrace_state::{Error, LaneId, Placement};
 
@@ -186,7 +185,7 @@ impl Fetcher {
         let mut reserved = wanted.max(RESERVE_BYTES_MIN);
         // Readers that have stopped may hold the whole budget. A reply so small that a connection's
         // own buffer takes it need not wait for them.
-        let mut tries_small = !self.replies.has_room(reserved);
+        let mut tries_small = !self.replies.can_reserve(reserved);
         loop {
             let (permit, first_max) = match std::mem::take(&mut tries_small) {
                 true => (self.replies.charge(0), UNRESERVED_BYTES),
@@ -268,7 +267,9 @@ impl Fetcher {
             if stored.unpacked_bytes.take().is_some() {
                 let batch = stored.batch();
                 let plain = self.inflater.inflate_batch(&batch, STORED_BYTES_MAX).await;
-                stored.batch = batch.with_plain_body(&plain.map_err(damaged)?).into();
+                stored.batch = batch
+                    .with_plain_body(&plain.map_err(Error::damaged)?)
+                    .into();
                 since_yield += stored.batch.len();
             }
             if since_yield >= SLICE_BYTES {

@@ -5,7 +5,6 @@ use millrace_model::Offset;
 use millrace_model::batch::{Batch, BatchError, Retained};
 use millrace_model::compression::{Codec, SLICE_BYTES};
 use millrace_replication::STORED_BYTES_MAX;
-use millrace_replication::replica::damaged;
 use millrace_state::Error;
 use millrace_state::filter::Filter;
 
@@ -75,7 +74,7 @@ impl Fetcher {
             let batch = stored.batch();
             reached = Offset(batch.next_offset());
             let filtered = self.matches_in(&batch, from, filter).await;
-            let (kept, bytes) = filtered.map_err(damaged)?;
+            let (kept, bytes) = filtered.map_err(Error::damaged)?;
             (scanned_bytes, since_yield) = (scanned_bytes + bytes, since_yield + bytes);
             if since_yield >= SLICE_BYTES {
                 since_yield = 0;

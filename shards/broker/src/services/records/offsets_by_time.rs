@@ -6,7 +6,6 @@ use millrace_io::{Find, Found};
 use millrace_model::Offset;
 use millrace_model::compression::Codec;
 use millrace_replication::cluster::Op;
-use millrace_replication::replica::damaged;
 use millrace_replication::{Responder, STORED_BYTES_MAX};
 use millrace_runtime::run_or_spawn;
 use millrace_state::{Error, LaneId, PartitionId};
@@ -114,7 +113,7 @@ impl Search {
             .lane
             .log()
             .find(self.partition.0, offset.0, query);
-        found.await.map_err(damaged)
+        found.await.map_err(Error::damaged)
     }
 
     /// Visits the records of the batch that ends at `last_offset`, if it is still there.
@@ -143,12 +142,12 @@ impl Search {
         let inflated;
         let mut plain = batch.body();
         if batch.codec() != Codec::None {
-            inflated =
-                (self.inflater.inflate_batch(&batch, STORED_BYTES_MAX).await).map_err(damaged)?;
+            inflated = (self.inflater.inflate_batch(&batch, STORED_BYTES_MAX).await)
+                .map_err(Error::damaged)?;
             plain = &inflated;
         }
         for record in batch.records_in(plain) {
-            let record = record.map_err(damaged)?;
+            let record = record.map_err(Error::damaged)?;
             visit(TimedOffset {
                 offset: Offset(record.offset),
                 timestamp_ms: record.timestamp,

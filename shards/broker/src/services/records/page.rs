@@ -3,7 +3,6 @@
 use bytes::Bytes;
 use millrace_model::Offset;
 use millrace_model::batch::Batch;
-use millrace_replication::replica::damaged;
 use millrace_state::entry::{Change, Entry};
 use millrace_state::partitions::Extent;
 use millrace_state::producers::Producer;
@@ -36,12 +35,18 @@ pub struct Stored {
 impl Stored {
     /// Without a `state`, its fate is not looked up.
     pub fn new(data: Bytes, state: Option<&LaneState>) -> Result<Self, Error> {
-        let (entry, body) = Entry::decode(&data).map_err(damaged)?;
+        let (entry, body) = Entry::decode(&data).map_err(Error::damaged)?;
         let Change::Records(records) = entry.change else {
-            return Err(damaged("the index names an entry that holds no records"));
+            return Err(Error::damaged(
+                "the index names an entry that holds no records",
+            ));
         };
         Ok(Self {
-            next_offset: Offset(Batch::parse_exact(body).map_err(damaged)?.next_offset()),
+            next_offset: Offset(
+                Batch::parse_exact(body)
+                    .map_err(Error::damaged)?
+                    .next_offset(),
+            ),
             visibility: state.map_or(Visibility::Visible, |state| state.visibility(&records)),
             unpacked_bytes: records.unpacked_bytes,
             batch: data.slice(..body.len()),

@@ -6,7 +6,6 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use millrace_model::{Offset, ProducerId};
-use millrace_replication::replica::damaged;
 use millrace_runtime::{Budget, Permit};
 use millrace_state::producers::Producer;
 use millrace_state::transactions::{Decision, Visibility};
@@ -90,7 +89,7 @@ impl Reader {
         let last_offset = stored[0].next_offset.previous().0;
         let found = self.lane.log().places(partition.0, last_offset, 1).await;
         let is_left =
-            (found.map_err(damaged)?.pop()).is_some_and(|it| it.last_offset == last_offset);
+            (found.map_err(Error::damaged)?.pop()).is_some_and(|it| it.last_offset == last_offset);
         Ok(is_left && stored[0].visibility == Visibility::Visible)
     }
 
@@ -106,7 +105,7 @@ impl Reader {
             let Some(mut cached) = self.lane.log().read_tail(stream, offset, 0) else {
                 let _turn = self.disk_turn().await;
                 let read = self.lane.log().read_each(stream, offsets, bytes_max).await;
-                return read.map_err(damaged);
+                return read.map_err(Error::damaged);
             };
             let is_new = |data: &Bytes| {
                 found
@@ -134,7 +133,7 @@ impl Reader {
     ) -> Result<Vec<Bytes>, Error> {
         let _turn = self.disk_turn().await;
         let read = self.lane.log().read(stream, offset, bytes_max).await;
-        read.map_err(damaged)
+        read.map_err(Error::damaged)
     }
 }
 

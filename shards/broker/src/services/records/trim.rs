@@ -6,7 +6,6 @@ use millrace_io::Find;
 use millrace_model::Offset;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
-use millrace_replication::replica::damaged;
 use millrace_runtime::run_or_spawn;
 use millrace_state::entry::Change;
 use millrace_state::partitions::Trim;
@@ -54,7 +53,7 @@ impl TrimBefore {
             lane.log()
                 .find(partition.0, from, query)
                 .await
-                .map_err(damaged)
+                .map_err(Error::damaged)
         };
         // The bytes that go are those before the batch that holds the new start.
         let start_bytes = match find(offset, 0).await?.at {

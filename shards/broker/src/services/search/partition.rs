@@ -9,7 +9,6 @@ use millrace_model::Offset;
 use millrace_model::batch::Batch;
 use millrace_model::find::FindPosition;
 use millrace_replication::cluster::Op;
-use millrace_replication::replica::damaged;
 use millrace_replication::{Responder, STORED_BYTES_MAX, key_index};
 use millrace_state::entry::Entry;
 use millrace_state::{Error, LaneId};
@@ -149,7 +148,7 @@ impl LogSearch<'_> {
         let rows = lane
             .log()
             .key_rows(log_id, key, self.offset.0..=end.previous().0, STEP_ROWS);
-        let rows = rows.await.map_err(damaged)?;
+        let rows = rows.await.map_err(Error::damaged)?;
         self.search.budget.spend(rows.len() * ROW_EFFORT_BYTES);
         let in_range = rows
             .iter()
@@ -173,7 +172,7 @@ impl LogSearch<'_> {
             let found = lane
                 .log()
                 .find(log_id, from.0, Find::Timestamp(self.search.query.from_ms));
-            let before = found.await.map_err(damaged)?.before;
+            let before = found.await.map_err(Error::damaged)?.before;
             from = before.map_or(from, |place| Offset(place.last_offset).next());
         }
         let entries = self.reader.load_from(log_id, from.0, STEP_BYTES).await?;
@@ -185,13 +184,13 @@ impl LogSearch<'_> {
 
     /// Takes an entry's matches, and moves past it. Returns false if the reply filled up first.
     async fn visit(&mut self, data: Bytes) -> Result<bool, Error> {
-        let (_, body) = Entry::decode(&data).map_err(damaged)?;
-        let batch = Batch::parse(body).map_err(damaged)?;
+        let (_, body) = Entry::decode(&data).map_err(Error::damaged)?;
+        let batch = Batch::parse(body).map_err(Error::damaged)?;
         if !batch.is_control() {
-            let records = batch.records(STORED_BYTES_MAX).map_err(damaged)?;
+            let records = batch.records(STORED_BYTES_MAX).map_err(Error::damaged)?;
             let mut is_committed = !batch.is_transactional();
             for record in records.iter() {
-                let record = record.map_err(damaged)?;
+                let record = record.map_err(Error::damaged)?;
                 if record.offset >= self.offset.0 && self.search.query.matches(&record) {
                     is_committed = is_committed
                         || self

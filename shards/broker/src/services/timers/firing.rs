@@ -5,10 +5,9 @@ use std::time::Duration;
 
 use futures_lite::future::{or, yield_now};
 use millrace_model::batch::{Batch, BatchBuilder};
-use millrace_replication::replica::damaged;
 use millrace_replication::{Responder, held_index};
 use millrace_state::entry::Change;
-use millrace_state::held::{HeldChange, Step, TimerKey};
+use millrace_state::held::{HeldChange, HeldStep, TimerKey};
 use millrace_state::settings::Durability;
 use millrace_state::{Error, PartitionId};
 
@@ -68,7 +67,7 @@ impl Timers {
     }
 
     fn may_fire(&self) -> bool {
-        let bytes_max = match self.lane.replica.is_busy() {
+        let bytes_max = match self.lane.replica.has_backpressure() {
             true => FIRING_BYTES_BUSY,
             false => FIRING_BYTES_MAX,
         };
@@ -139,7 +138,7 @@ impl Timers {
                     partition,
                     fired.finish(),
                     count,
-                    Step::Fires(through),
+                    HeldStep::Fires(through),
                 );
             }
         }
@@ -195,21 +194,21 @@ impl Timers {
         {
             return Ok(loaded);
         }
-        let index_key = |key| held_index::of_slot(partition, key);
+        let index_key = |key| held_index::of_timer(partition, key);
         let horizon = TimerKey::end_of(self.lane.clock.firing_ms() + 2 * LOOKAHEAD_MS);
         let scan = self.lane.log().scan(
             index_key(from)..=index_key(TimerKey::END),
             index_key(horizon),
             LOAD_BYTES,
         );
-        let scanned = scan.await.map_err(damaged)?;
+        let scanned = scan.await.map_err(Error::damaged)?;
         for (at, data) in &scanned.entries {
-            let key = held_index::slot_at(*at);
+            let key = held_index::timer_at(*at);
             let timers = (!key.is_recall()).then(|| body_of(data).map(TimerBatch));
             loaded.entries.push((key, timers.transpose()?));
         }
         if let Some(next) = scanned.next {
-            loaded.through = held_index::slot_at(next).previous();
+            loaded.through = held_index::timer_at(next).previous();
         }
         Ok(loaded)
     }

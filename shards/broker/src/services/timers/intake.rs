@@ -9,7 +9,7 @@ use millrace_replication::STORED_BYTES_MAX;
 use millrace_replication::cluster::Context;
 use millrace_state::clock::NewTimers;
 use millrace_state::entry::{Change, Records};
-use millrace_state::held::{HeldChange, Step, TimerKey};
+use millrace_state::held::{HeldChange, HeldStep, TimerKey};
 use millrace_state::{Error, PartitionId, Topic};
 
 use super::due_timers::TimerBatch;
@@ -212,7 +212,7 @@ impl Scheduler for Timers {
         let kept = u64::from(records.count).saturating_sub(count);
         self.lane.counters.appended_records.add(kept);
         self.lane.counters.appended_bytes.add(rest.len() as u64);
-        let held = (count > 0).then_some(Step::Accepts);
+        let held = (count > 0).then_some(HeldStep::Accepts);
         self.lane
             .propose(Change::Records(Records { held, ..records }), rest);
         Ok(records.base_offset + last_delta)

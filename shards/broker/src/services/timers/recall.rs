@@ -4,7 +4,6 @@ use std::rc::Rc;
 
 use millrace_model::batch::Batch;
 use millrace_replication::cluster::Op;
-use millrace_replication::replica::damaged;
 use millrace_replication::{Responder, held_index};
 use millrace_state::Error;
 use millrace_state::entry::Change;
@@ -99,17 +98,17 @@ async fn recall(timers: &Timers, Recall { timer, due_ms }: Recall) -> Result<boo
 
 /// Reads on from the place of the timer's recall, past its neighbours' recalls, to its entry.
 async fn look_up(timers: &Timers, (partition, id): HeldId, key: TimerKey) -> Result<InLog, Error> {
-    let index_key = |key| held_index::of_slot(partition, key);
+    let index_key = |key| held_index::of_timer(partition, key);
     let last = TimerKey::of_timers(key.due_ms(), id.saturating_add(ENTRY_TIMERS_MAX.into()));
     let _turn = timers.reader.disk_turn().await;
     let (mut from, last) = (index_key(key), index_key(last));
     loop {
         // A scan that may read nothing finds the next key from the index alone.
         let peeked = timers.lane.log().scan(from..=last, (0, 0), 0).await;
-        let Some(next) = peeked.map_err(damaged)?.next else {
+        let Some(next) = peeked.map_err(Error::damaged)?.next else {
             return Ok(InLog::Nothing);
         };
-        let found = held_index::slot_at(next);
+        let found = held_index::timer_at(next);
         if found == key {
             return Ok(InLog::Recall);
         }
@@ -118,10 +117,12 @@ async fn look_up(timers: &Timers, (partition, id): HeldId, key: TimerKey) -> Res
             continue;
         }
         let scanned = timers.lane.log().scan(next..=next, next, 0).await;
-        let Some((_, data)) = scanned.map_err(damaged)?.entries.pop() else {
+        let Some((_, data)) = scanned.map_err(Error::damaged)?.entries.pop() else {
             return Ok(InLog::Nothing);
         };
-        let count = Batch::parse(&body_of(&data)?).map_err(damaged)?.count();
+        let count = Batch::parse(&body_of(&data)?)
+            .map_err(Error::damaged)?
+            .count();
         return Ok(match found.ids(count).contains(&id) {
             true => InLog::Timer,
             false => InLog::Nothing,

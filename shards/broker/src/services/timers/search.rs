@@ -5,7 +5,6 @@ use millrace_model::batch::Batch;
 use millrace_model::find::{FindPosition, HeldMatch};
 use millrace_model::timer::TimerHandle;
 use millrace_replication::held_index;
-use millrace_replication::replica::damaged;
 use millrace_state::Error;
 use millrace_state::held::TimerKey;
 
@@ -35,22 +34,22 @@ pub async fn search(
         return Ok(FindPosition::Log(0));
     };
     let start = TimerKey::of_recall(first_due_ms, first_id).max(schedule.fired.next());
-    let last = held_index::of_slot(partition, schedule.last);
-    let mut next = (start <= schedule.last).then(|| held_index::of_slot(partition, start));
+    let last = held_index::of_timer(partition, schedule.last);
+    let mut next = (start <= schedule.last).then(|| held_index::of_timer(partition, start));
     let mut recalls = Vec::new();
     while let Some(from) = next {
         let turn = timers.reader.disk_turn().await;
         let scanned = timers.lane.log().scan(from..=last, last, SLICE_BYTES).await;
         drop(turn);
-        let scanned = scanned.map_err(damaged)?;
+        let scanned = scanned.map_err(Error::damaged)?;
         for (at, data) in &scanned.entries {
-            let (key, body) = (held_index::slot_at(*at), body_of(data)?);
+            let (key, body) = (held_index::timer_at(*at), body_of(data)?);
             search.budget.spend(data.len() + ENTRY_EFFORT_BYTES);
             if key.is_recall() {
                 recalls.push(key);
                 continue;
             }
-            let (batch, due_ms) = (Batch::parse(&body).map_err(damaged)?, key.due_ms());
+            let (batch, due_ms) = (Batch::parse(&body).map_err(Error::damaged)?, key.due_ms());
             let (records, ids) = (batch.records_in(batch.body()), key.ids(batch.count()));
             for (record, id) in records.flatten().zip(ids.clone()) {
                 if (due_ms, id) >= (first_due_ms, first_id)

@@ -10,8 +10,8 @@ use millrace_replication::cluster::Op;
 use millrace_replication::{Answer, Responder};
 use millrace_runtime::{join_all, run_or_spawn};
 use millrace_state::transactions::{
-    Coordinator, CoordinatorStep, Decision, Enlistment, Init, Participant, Phase, Tally,
-    Transactor, TxnError,
+    Coordinator, CoordinatorStep, Decision, Enlistment, Init, Participant, Phase, Transactor,
+    TxnError, WriteCounts,
 };
 use millrace_state::{Error, LaneId};
 use serde::{Deserialize, Serialize};
@@ -248,7 +248,7 @@ impl CoordinatorTask {
         };
         let lanes = status.lanes(|_| true).into_iter();
         let closed = self.ask_all(lanes.map(|lane| (lane, close.clone()))).await;
-        status.tally = closed.map_err(Error::with_unknown_outcome)?;
+        status.write_counts = closed.map_err(Error::with_unknown_outcome)?;
         status.phase = Phase::Ended(decision);
         // Nobody waits for this entry: without it, the markers are only sent again.
         if let Ok(own) = self.running() {
@@ -256,7 +256,7 @@ impl CoordinatorTask {
                 let known = ids.get(&self.id)?;
                 let is_due = known.phase == Phase::Ending(decision)
                     && known.number == status.enlistment.number;
-                let finish = CoordinatorStep::Finish(status.tally);
+                let finish = CoordinatorStep::Finish(status.write_counts);
                 Ok(Vec::from_iter(is_due.then_some(finish)))
             });
         }
@@ -275,7 +275,7 @@ impl CoordinatorTask {
             let lanes = status.lanes(|_| true).into_iter();
             let counted = self.ask_all(lanes.map(|lane| (lane, count.clone()))).await;
             // The state is still shown when a lane is unreachable, which is when operators need it.
-            status.tally = counted.unwrap_or_default();
+            status.write_counts = counted.unwrap_or_default();
         }
         Ok(status)
     }
@@ -283,14 +283,14 @@ impl CoordinatorTask {
     async fn ask_all(
         &self,
         calls: impl Iterator<Item = (LaneId, Participate)>,
-    ) -> Result<Tally, Error> {
+    ) -> Result<WriteCounts, Error> {
         let calls = calls.filter(|(lane, _)| !is_abandoned(&self.router, *lane));
         let asked = calls.map(|(lane, call)| self.router.ask(lane, call));
-        let tally = join_all(asked).await.into_iter().sum();
-        match tally {
+        let write_counts = join_all(asked).await.into_iter().sum();
+        match write_counts {
             // The caller would take it for the coordinator's own error, and go to another node.
             Err(Error::NotLeader { outcome, .. }) => Err(Error::Timeout { outcome }),
-            tally => tally,
+            write_counts => write_counts,
         }
     }
 }

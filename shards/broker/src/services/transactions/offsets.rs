@@ -88,7 +88,7 @@ fn stage(
         {
             return Err(TxnError::MixedOffsets.into());
         }
-        proposed.participants().check_room(&[], &commits)?;
+        proposed.participants().check_capacity(&[], &commits)?;
     }
     own.propose(
         who.producer,

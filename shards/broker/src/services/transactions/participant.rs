@@ -13,7 +13,8 @@ use millrace_state::entry::Change;
 use millrace_state::offsets::Commit;
 use millrace_state::producers::Producer;
 use millrace_state::transactions::{
-    Decision, Enlistment, Member, Open, Participant, ParticipantStep, Tally, Transactor, TxnError,
+    Decision, Enlistment, Member, OpenTransaction, Participant, ParticipantStep, Transactor,
+    TxnError, WriteCounts,
 };
 use serde::{Deserialize, Serialize};
 
@@ -47,17 +48,20 @@ impl LaneCall for Participate {
     const OP: Op = Op(18);
     type Feature = TransactionParticipant;
     /// What the transaction has written on the lane, for `Count` and `Close`.
-    type Reply = Tally;
+    type Reply = WriteCounts;
 
-    fn serve(self, own: &Rc<TransactionParticipant>, responder: Responder<Tally>) {
-        let (lane, nothing) = (&own.lane, |()| Tally::default());
+    fn serve(self, own: &Rc<TransactionParticipant>, responder: Responder<WriteCounts>) {
+        let (lane, nothing) = (&own.lane, |()| WriteCounts::default());
         match self {
             Self::Check(who, participant) => {
                 responder.send(own.check_enlisted(&who, &participant).map(nothing));
             }
             Self::Count(Enlistment { who, number, .. }) => {
-                let tally = lane.state().participants().tally(who.producer, number);
-                responder.send(Ok(tally));
+                let write_counts = lane
+                    .state()
+                    .participants()
+                    .write_counts(who.producer, number);
+                responder.send(Ok(write_counts));
             }
             Self::Enlist(enlistment, added) => {
                 lane.step(responder, || own.enlist(enlistment, added).map(nothing));
@@ -70,7 +74,7 @@ impl LaneCall for Participate {
             } => lane.step(responder, || {
                 own.close(&who, number, decision, is_revoked);
                 let proposed = lane.proposed_state();
-                Ok(proposed.participants().tally(who.producer, number))
+                Ok(proposed.participants().write_counts(who.producer, number))
             }),
         }
     }
@@ -119,7 +123,7 @@ impl TransactionParticipant {
     }
 
     /// The producer's transaction that is open on this lane.
-    pub fn open(&self, producer: ProducerId) -> Option<Arc<Open>> {
+    pub fn open(&self, producer: ProducerId) -> Option<Arc<OpenTransaction>> {
         let proposed = self.lane.proposed_state();
         proposed.participants().get(producer).cloned()
     }
@@ -134,7 +138,7 @@ impl TransactionParticipant {
             added.retain(|participant| !open.has(participant));
         }
         if !added.is_empty() {
-            (self.lane.proposed_state().participants()).check_room(&added, &[])?;
+            (self.lane.proposed_state().participants()).check_capacity(&added, &[])?;
             self.propose(producer, ParticipantStep::Enlist(enlistment, added));
         }
         Ok(())
@@ -181,7 +185,7 @@ impl TransactionParticipant {
     }
 
     /// Aborts a transaction on this lane alone. Its coordinator must not know that it is here.
-    pub fn abort(&self, producer: ProducerId, open: &Open) {
+    pub fn abort(&self, producer: ProducerId, open: &OpenTransaction) {
         let (id, epoch) = (open.id.clone(), open.epoch);
         let who = Transactor {
             id,

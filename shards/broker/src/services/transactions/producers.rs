@@ -60,7 +60,7 @@ impl ListProducers {
         };
         let numbered = state.producers().numbered(self.partition).take(count);
         let mut producers = BTreeMap::from_iter(numbered.map(|it| (it.0, describe(it))));
-        for (offset, id) in state.participants().holds(self.partition) {
+        for (offset, id) in state.participants().first_open_offsets(self.partition) {
             let open = state.participants().get(id);
             let producer = producers.entry(id).or_insert_with(|| ProducerInfo {
                 id,

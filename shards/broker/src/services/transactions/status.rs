@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use millrace_state::LaneId;
 use millrace_state::transactions::{
-    Enlistment, Participant, Phase, Revocation, Tally, Transaction, Transactor,
+    Enlistment, Participant, Phase, Revocation, Transaction, Transactor, WriteCounts,
 };
 use serde::{Deserialize, Serialize};
 
@@ -24,7 +24,7 @@ pub struct TransactionStatus {
     /// Empty unless it is ending, or was to be described.
     pub participants: Vec<Participant>,
     /// Zero until it has ended, unless it was to be described.
-    pub tally: Tally,
+    pub write_counts: WriteCounts,
 }
 
 impl TransactionStatus {
@@ -54,7 +54,7 @@ impl TransactionStatus {
                 true => known.participants.iter().cloned().collect(),
                 false => Vec::new(),
             },
-            tally: known.tally,
+            write_counts: known.write_counts,
         }
     }
 

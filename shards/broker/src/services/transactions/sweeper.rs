@@ -11,7 +11,9 @@ use std::time::Duration;
 use millrace_model::ProducerId;
 use millrace_runtime::Host;
 use millrace_state::Error;
-use millrace_state::transactions::{CoordinatorStep, Decision, Open, Phase, Revocation, TxnError};
+use millrace_state::transactions::{
+    CoordinatorStep, Decision, OpenTransaction, Phase, Revocation, TxnError,
+};
 
 use super::coordinate::{Coordinate, CoordinatorRequest, is_abandoned};
 use super::coordinator::TransactionCoordinator;
@@ -169,7 +171,7 @@ async fn abort_if_orphaned(
     router: Rc<Router>,
     participant: Rc<TransactionParticipant>,
     producer: ProducerId,
-    open: Arc<Open>,
+    open: Arc<OpenTransaction>,
 ) {
     let (id, request) = (open.id.clone(), CoordinatorRequest::Complete);
     let is_known = match router

@@ -2,8 +2,9 @@
 
 use millrace_broker::api::{
     EventStreamHandle, ProveReplay, Read, ReadReplayRange, ReplayError, ReplayGap, ReplayHandle,
-    ReplayProof, damaged,
+    ReplayProof,
 };
+use millrace_state::Error;
 use millrace_wire::v2::{Fields, TypedError, cbv2};
 use serde_json::{Value, json};
 
@@ -119,8 +120,11 @@ pub fn range(call: &Call, fields: Fields<'_, '_>) -> Handled {
         let range = range.map_err(|error| aggregate.refusal(error))?;
         let (mut batch, mut events) = (Vec::new(), Vec::new());
         write_batch(&mut batch, &aggregate.stream, &range.events.batches)?;
-        for record in cbv2::Batch::decode(&batch).map_err(damaged)?.records() {
-            let (record, text) = (record.map_err(damaged)?, String::from_utf8_lossy);
+        for record in cbv2::Batch::decode(&batch)
+            .map_err(Error::damaged)?
+            .records()
+        {
+            let (record, text) = (record.map_err(Error::damaged)?, String::from_utf8_lossy);
             events.push(json!({
                 "offset": record.offset,
                 "match_id": aggregate.key,

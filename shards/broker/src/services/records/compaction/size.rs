@@ -7,9 +7,8 @@
 use std::ops::{ControlFlow, Range};
 use std::time::Duration;
 
-use millrace_io::{Place, Progress};
+use millrace_io::{Progress, StreamPosition};
 use millrace_model::Offset;
-use millrace_replication::replica::damaged;
 use millrace_state::compaction::Boundary;
 use millrace_state::{Error, PartitionId};
 use rustc_hash::FxHashMap;
@@ -73,14 +72,14 @@ async fn visit(
     lane: &Lane,
     id: PartitionId,
     mut offsets: Range<Offset>,
-    mut visitor: impl FnMut(&Place, u64) -> ControlFlow<()>,
+    mut visitor: impl FnMut(&StreamPosition, u64) -> ControlFlow<()>,
 ) -> Result<(), Error> {
     let mut bytes_before = 0;
     while !offsets.is_empty() {
         let places = lane
             .log()
             .sized_places(id.0, offsets.start.0, BATCHES_PER_SLICE);
-        let places = places.await.map_err(damaged)?;
+        let places = places.await.map_err(Error::damaged)?;
         offsets.start = places
             .last()
             .map_or(Offset::MAX, |it| Offset(it.0.last_offset).next());
@@ -99,7 +98,7 @@ async fn visit(
 
 async fn stored_bytes(lane: &Lane, id: PartitionId, offsets: Range<Offset>) -> Result<u64, Error> {
     let mut total = 0;
-    let add = |_: &Place, bytes| {
+    let add = |_: &StreamPosition, bytes| {
         total += bytes;
         ControlFlow::Continue(())
     };
@@ -107,7 +106,11 @@ async fn stored_bytes(lane: &Lane, id: PartitionId, offsets: Range<Offset>) -> R
 }
 
 /// The last batch that the size limit deletes, if it deletes any.
-async fn excess(lane: &Lane, review: &Review, goes_on: bool) -> Result<Option<Place>, Error> {
+async fn excess(
+    lane: &Lane,
+    review: &Review,
+    goes_on: bool,
+) -> Result<Option<StreamPosition>, Error> {
     let (id, extent, clean) = (review.id, review.extent(), review.compacted().end);
     let limit = review.partition.rules.retention_bytes;
     let Some(limit) = limit.filter(|limit| extent.bytes() > *limit) else {
@@ -134,7 +137,7 @@ async fn excess(lane: &Lane, review: &Review, goes_on: bool) -> Result<Option<Pl
     counted += stored_bytes(lane, id, kept_back).await?;
 
     let (mut left, mut last) = (counted.saturating_sub(limit), None);
-    let delete = |place: &Place, bytes| {
+    let delete = |place: &StreamPosition, bytes| {
         let Some(rest) = left.checked_sub(bytes) else {
             return ControlFlow::Break(());
         };

@@ -5,7 +5,6 @@
 
 use millrace_io::{Find, Found};
 use millrace_model::Offset;
-use millrace_replication::replica::damaged;
 use millrace_state::compaction::Boundary;
 use millrace_state::settings::Compaction;
 use millrace_state::{Error, PartitionId};
@@ -68,7 +67,7 @@ async fn first_kept(
         stream_bytes_min,
     };
     let found = lane.log().find(review.id.0, review.extent().start.0, query);
-    found.await.map_err(damaged)
+    found.await.map_err(Error::damaged)
 }
 
 /// The boundary before the batch that a search found.
@@ -114,7 +113,7 @@ async fn compactable(lane: &Lane, review: &Review, policy: &Compaction) -> Resul
         return Ok(old_enough);
     }
     let open = lane.log().places(review.id.0, stable_end.0, 1).await;
-    let bytes = (open.map_err(damaged)?.first()).map_or(0, |place| place.stream_bytes);
+    let bytes = (open.map_err(Error::damaged)?.first()).map_or(0, |place| place.stream_bytes);
     let found = first_kept(lane, review, i64::MIN, bytes.saturating_sub(1)).await?;
     Ok(before(found))
 }
