@@ -1,6 +1,7 @@
 //! Half messages. With authentication on, a caller reaches only its own and those that have no owner,
 //! and the rest are not found. An administrator lists and settles all.
 
+use std::ops::RangeInclusive;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +20,7 @@ use millrace_state::{Catalog, Error, Operation};
 use super::access::Access;
 use super::handles::{TopicHandle, Write};
 use super::publish::{PublishError, Records, Validated, copies_min, validate};
-use super::request::Request;
+use super::request::{Request, check_range};
 use super::scope::Scope;
 use crate::services::halves::{
     self, HalfAccess, HalfFilter, ListedHalf, NewHalf, ProducerGroup, Settle,
@@ -80,6 +81,11 @@ impl From<Error> for PrepareError {
     }
 }
 
+impl PrepareHalf<'_> {
+    /// The range of the time to the first check, and of the time between checks.
+    pub const CHECK_MS: RangeInclusive<u32> = 1..=24 * 3_600_000;
+}
+
 impl Request for PrepareHalf<'_> {
     const ACCESS: Access = Access::needs(&[Permission::TopicWrite, Permission::Transaction]);
     type Reply = Preparing;
@@ -88,6 +94,8 @@ impl Request for PrepareHalf<'_> {
     async fn run(self, scope: &Rc<Scope>) -> Result<Preparing, PrepareError> {
         let (topic, group) = (self.topic, self.group.stored(owner(scope)?.as_deref()));
         let place = topic.partition(self.partition)?;
+        check_range("first_check_ms", self.first_check_ms, Self::CHECK_MS)?;
+        check_range("check_interval_ms", self.check_interval_ms, Self::CHECK_MS)?;
         if self.batch.count() != 1 {
             return Err(PrepareError::NotOneRecord);
         }

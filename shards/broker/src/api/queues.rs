@@ -1,12 +1,15 @@
 //! Reading a topic as a work queue, and looking after its queue groups.
 
 use std::num::NonZeroU64;
+use std::ops::RangeInclusive;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
 use millrace_model::Permission;
-use millrace_model::queue::QueueDescription;
+use millrace_model::queue::{
+    INVISIBLE_MS_MAX, INVISIBLE_MS_MIN, POP_WAIT_MS_MAX, QUEUE_BATCH_MAX, QueueDescription,
+};
 use millrace_model::receipt::{Receipt, Settled};
 use millrace_replication::{Answer, Responder};
 use millrace_runtime::run_or_spawn;
@@ -17,7 +20,7 @@ use millrace_state::{Error, Operation};
 
 use super::access::Access;
 use super::handles::{Describe, Read, TopicHandle};
-use super::request::Request;
+use super::request::{Request, check_range};
 use super::scope::Scope;
 use crate::services::queues::{PopOptions, Popped};
 
@@ -28,6 +31,14 @@ pub struct Pop<'a> {
     pub options: &'a PopOptions,
 }
 
+/// The ranges that a request must keep to.
+impl Pop<'_> {
+    pub const COUNT: RangeInclusive<u32> = 1..=QUEUE_BATCH_MAX;
+    pub const INVISIBLE_MS: RangeInclusive<u32> = INVISIBLE_MS_MIN..=INVISIBLE_MS_MAX;
+    pub const WAIT_MS: RangeInclusive<u32> = 0..=POP_WAIT_MS_MAX;
+    pub const WORKER_BYTES_MAX: u32 = 128;
+}
+
 impl Request for Pop<'_> {
     const ACCESS: Access = Access::needs(&[Permission::TopicRead, Permission::Group]);
     type Reply = Popped;
@@ -35,6 +46,13 @@ impl Request for Pop<'_> {
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Popped, Error> {
         let Self { topic, options } = self;
+        let wait_ms = options.wait.as_millis().try_into().unwrap_or(u32::MAX);
+        let worker_bytes = options.worker.len().try_into().unwrap_or(u32::MAX);
+        check_range("count", options.count, Self::COUNT)?;
+        check_range("invisible_ms", options.invisible_ms, Self::INVISIBLE_MS)?;
+        check_range("wait_ms", wait_ms, Self::WAIT_MS)?;
+        check_range("worker_bytes", worker_bytes, 0..=Self::WORKER_BYTES_MAX)?;
+
         // Administrators may make any topic, so theirs count against no limit.
         let owner = scope.user().filter(|_| !scope.has(Permission::Admin));
         let owner = owner.map(|user| user.name.clone());
@@ -85,6 +103,11 @@ impl Request for Settle {
     async fn run(self, scope: &Rc<Scope>) -> Result<Settling, Error> {
         let (Self { receipts, action }, host) = (self, &*scope.router.host);
         authorize_receipts(scope, &receipts)?;
+        if let SettleAction::Renew { invisible_ms, .. } = action
+            && invisible_ms > 0
+        {
+            check_range("invisible_ms", invisible_ms, Pop::INVISIBLE_MS)?;
+        }
         let settlement = match action {
             SettleAction::Ack => Settlement::Ack,
             SettleAction::Renew {

@@ -1,5 +1,6 @@
 //! What every request to the broker has.
 
+use std::ops::RangeInclusive;
 use std::rc::Rc;
 
 use millrace_state::Error;
@@ -18,4 +19,20 @@ pub trait Request {
 
     /// Does the work, for a caller that has [`Request::ACCESS`].
     fn run(self, scope: &Rc<Scope>) -> impl Future<Output = Result<Self::Reply, Self::Error>>;
+}
+
+/// Refuses a number outside `allowed`. An adapter may check it earlier, to name its own field.
+pub(super) fn check_range(
+    name: &str,
+    value: u32,
+    allowed: RangeInclusive<u32>,
+) -> Result<(), Error> {
+    if allowed.contains(&value) {
+        return Ok(());
+    }
+    let (least, most) = allowed.into_inner();
+    Err(Error::InvalidSetting {
+        setting: name.into(),
+        reason: format!("expected a whole number from {least} to {most}"),
+    })
 }

@@ -167,13 +167,11 @@ impl Call {
     }
 
     pub fn topic_with_id<M: Mode>(&self, id: Uuid) -> Result<TopicHandle<M>, Refusal> {
-        self.session
-            .caller
-            .topic(TopicKey::Uuid(id.as_u128()))
-            .map_err(|error| match error {
-                Error::TopicNotFound { .. } => Code::UnknownTopicId.into(),
-                error => error.into(),
-            })
+        let found = self.session.caller.topic(TopicKey::Uuid(id.as_u128()));
+        found.map_err(|error| match error {
+            Error::TopicNotFound { .. } => Code::UnknownTopicId.into(),
+            error => error.into(),
+        })
     }
 
     /// Counts a part of this request that failed, and passes the reason on.
@@ -185,6 +183,11 @@ impl Call {
         }
         tracing::debug!(peer = %self.session.peer, api = self.api.name, ?refusal, "refused");
         refusal
+    }
+
+    /// Like [`Call::failed`], for a reply that has no field for a message.
+    pub fn error_code(&self, refusal: impl Into<Refusal>) -> i16 {
+        self.failed(refusal).code.code()
     }
 
     /// The error code and message for `result`.

@@ -80,7 +80,7 @@ pub(super) fn refusal_code(refusal: &GroupRefusal) -> i16 {
     code.code()
 }
 
-fn classify(error: &Error) -> Code {
+pub(super) fn classify(error: &Error) -> Code {
     match error {
         Error::TopicNotFound { .. } | Error::PartitionNotFound { .. } | Error::PartitionRetired => {
             Code::UnknownTopicOrPartition

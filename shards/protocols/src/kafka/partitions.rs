@@ -31,7 +31,7 @@ use millrace_model::Offset;
 use millrace_state::{Error, LaneId};
 
 use super::call::Call;
-use super::errors::{Code, Refusal};
+use super::errors::{self, Code, Refusal};
 use super::text::text;
 
 /// The timestamps by which ListOffsets names an offset.
@@ -92,7 +92,7 @@ fn merge<T>(
 }
 
 fn code_of(error: Error) -> Code {
-    Refusal::from(error).code
+    errors::classify(&error)
 }
 
 fn offset_query(timestamp: i64) -> Option<OffsetQuery> {
@@ -139,7 +139,7 @@ pub(super) async fn list_offsets(call: Call, request: ListOffsetsRequest) -> Lis
                         partition.leader_epoch = found.leader_epoch;
                     }
                 }
-                Err(code) => partition.error_code = call.failed(code).code.code(),
+                Err(code) => partition.error_code = call.error_code(code),
             }
             partitions.push(partition);
         }
@@ -173,7 +173,7 @@ pub(super) async fn epoch_ends(
                 Ok(Some(offset)) => {
                     (end.leader_epoch, end.end_offset) = (asked.leader_epoch, offset.0 as i64);
                 }
-                Err(code) => end.error_code = call.failed(code).code.code(),
+                Err(code) => end.error_code = call.error_code(code),
             }
             partitions.push(end);
         }
@@ -244,7 +244,7 @@ pub(super) async fn log_dirs(
     let response = DescribeLogDirsResponse::default();
     match call.send(ListLocalSizes { partitions }).await {
         Ok(lanes) => response.with_results(lanes.into_iter().map(dir).collect()),
-        Err(error) if call.version >= 3 => response.with_error_code(call.failed(error).code.code()),
+        Err(error) if call.version >= 3 => response.with_error_code(call.error_code(error)),
         Err(_) => response,
     }
 }
@@ -280,13 +280,12 @@ async fn producers_of(
 ) -> Result<Vec<ProducerState>, Refusal> {
     let (topic, count_max) = (topic.as_ref().map_err(|code| *code)?, *count_left);
     topic.partition(partition).map_err(code_of)?;
-    let found = call
-        .send(DescribeProducers {
-            topic,
-            partition,
-            count_max,
-        })
-        .await?;
+    let request = DescribeProducers {
+        topic,
+        partition,
+        count_max,
+    };
+    let found = call.send(request).await?;
     *count_left = count_left.saturating_sub(found.len());
     if found.len() > count_max {
         let reason = "too many producers for one reply";

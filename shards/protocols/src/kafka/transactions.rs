@@ -67,12 +67,12 @@ fn code<T>(call: &Call, result: &Result<T, Error>) -> i16 {
             Code::ProducerFenced
         }
         Error::Transaction(_) | Error::Group(_) | Error::LimitExceeded { .. } => {
-            return call.failed(error.clone()).code.code();
+            return call.error_code(error.clone());
         }
         Error::NotLeader { .. } => Code::NotCoordinator,
         _ => Code::CoordinatorNotAvailable,
     };
-    call.failed(code).code.code()
+    call.error_code(code)
 }
 
 fn transactor(id: &str, producer: messages::ProducerId, epoch: i16) -> Transactor {
@@ -91,11 +91,10 @@ pub(super) async fn init_producer_id(
     let caller = &call.session.caller;
     let result = match &request.transactional_id {
         None => {
-            caller
-                .send(InitProducer {
-                    current: ProducerEpoch { id, epoch },
-                })
-                .await
+            let query = InitProducer {
+                current: ProducerEpoch { id, epoch },
+            };
+            caller.send(query).await
         }
         Some(transactional_id) => {
             let init = Init {
@@ -144,10 +143,8 @@ pub(super) async fn add_partitions(
                 Ok(()) => 0,
                 // The topic may be newer than this node's catalog, and that code is retried.
                 Err(Error::NotReady) => Code::UnknownTopicOrPartition.code(),
-                Err(Error::ReservedTopic { .. }) => {
-                    call.failed(Code::UnknownTopicOrPartition).code.code()
-                }
-                Err(error) => call.failed(error).code.code(),
+                Err(Error::ReservedTopic { .. }) => call.error_code(Code::UnknownTopicOrPartition),
+                Err(error) => call.error_code(error),
             };
             is_whole &= code == 0;
             let partition = AddPartitionsToTxnPartitionResult::default();
@@ -251,7 +248,7 @@ pub(super) async fn commit_offsets(
         offsets,
     };
     let code = match call.send(staged).await {
-        Err(error @ Error::Transaction(_)) => call.failed(error).code.code(),
+        Err(error @ Error::Transaction(_)) => call.error_code(error),
         Err(error) => errors::group_code(&error),
         Ok(verdict) => verdict.err().map_or(0, |it| errors::refusal_code(&it)),
     };
@@ -303,13 +300,12 @@ pub(super) async fn describe(
 ) -> DescribeTransactionsResponse {
     let mut states = Vec::new();
     for id in BTreeSet::from_iter(request.transactional_ids) {
-        let found = call
-            .send(DescribeTransaction {
-                id: &id,
-                protocol: TransactionProtocol::Kafka,
-                with_first_offsets: false,
-            })
-            .await;
+        let query = DescribeTransaction {
+            id: &id,
+            protocol: TransactionProtocol::Kafka,
+            with_first_offsets: false,
+        };
+        let found = call.send(query).await;
         let described = described::TransactionState::default().with_transactional_id(id);
         let status = match found {
             Ok(status) => status,

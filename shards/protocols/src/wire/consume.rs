@@ -204,7 +204,7 @@ impl Subscription {
             false => Isolation::Committed,
         };
         let from_latest = one_of("autoOffsetReset", ["earliest", "latest"])?;
-        let records_max = bounded(fields, "batch", BATCH_MAX.into(), "fetch_batch_too_large")?;
+        let records_max = at_most(fields, "batch", BATCH_MAX.into(), "fetch_batch_too_large")?;
         let window = window(
             0,
             records_max.map_or(BATCH_MAX, |count| count as u32),
@@ -296,7 +296,7 @@ impl Subscription {
 }
 
 /// A field that must be in `1..=maximum` if it is there.
-fn bounded(
+fn at_most(
     fields: Fields<'_, '_>,
     name: &str,
     maximum: u64,
@@ -318,7 +318,7 @@ pub(super) fn consume(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let subscription = Subscription::parse(call, fields)?;
     let deadline = deadline(
         call,
-        bounded(fields, "wait_ms", WAIT_MS_MAX, "fetch_wait_too_large")?,
+        at_most(fields, "wait_ms", WAIT_MS_MAX, "fetch_wait_too_large")?,
     );
     call.query(|call| async move {
         let (reader, member_filter_hash) = (subscription.reader(), subscription.member_filter_hash);
@@ -342,7 +342,7 @@ pub(super) fn browse(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let topic = fields.required_text("topic")?;
     let partition = fields.required("partition")?;
     let from = fields.required("from_offset")?;
-    let limit = |name, maximum: u64| bounded(fields, name, maximum, &format!("invalid_{name}"));
+    let limit = |name, maximum: u64| at_most(fields, name, maximum, &format!("invalid_{name}"));
     let records_max = limit("max_records", BROWSE_RECORDS_MAX.into())?.unwrap_or(100) as u32;
     let bytes_max =
         limit("max_bytes", BROWSE_BYTES_MAX as u64)?.map_or(REPLY_BYTES, |bytes| bytes as usize);

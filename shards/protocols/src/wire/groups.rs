@@ -139,13 +139,12 @@ pub(super) fn register(call: &Call, fields: Fields<'_, '_>) -> Handled {
 pub(super) fn join(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let filter = filter(fields)?;
     Member::parse(call, fields)?.query(call, async move |call, group, claim| {
-        let membership = call
-            .send(JoinGroup {
-                group,
-                claim,
-                filter,
-            })
-            .await?;
+        let request = JoinGroup {
+            group,
+            claim,
+            filter,
+        };
+        let membership = call.send(request).await?;
         Ok(call.line(|line| {
             write_assignment(line, claim, &membership);
             if membership.resumed {

@@ -21,7 +21,6 @@ use crate::connection::PendingReply;
 
 const FIRST_CHECK_MS: u32 = 6000;
 const CHECK_INTERVAL_MS: u32 = 30_000;
-const CHECK_MS_MAX: u32 = 24 * 3_600_000;
 const WAIT_MS_MAX: u64 = 30_000;
 
 fn group(fields: Fields<'_, '_>) -> Result<ProducerGroup, TypedError> {
@@ -35,7 +34,7 @@ pub(super) async fn prepare(call: &Call, request: &Request<'_>, permit: &Rc<Perm
     topic.partition(partition.into())?;
     let group = group(fields)?;
     let time = |name, default| match fields.optional(name)?.unwrap_or(default) {
-        time_ms @ 1..=CHECK_MS_MAX => Ok(time_ms),
+        time_ms if PrepareHalf::CHECK_MS.contains(&time_ms) => Ok(time_ms),
         _ => Err(fields.invalid(name)),
     };
     let first_check_ms = time("first_check_ms", FIRST_CHECK_MS)?;

@@ -7,7 +7,6 @@ use std::time::Duration;
 use millrace_broker::api::{
     AckInTransaction, ConfigureQueue, Lease, Pop, PopOptions, Popped, Redrive, Settle, SettleAction,
 };
-use millrace_model::queue::{INVISIBLE_MS_MAX, INVISIBLE_MS_MIN, POP_WAIT_MS_MAX, QUEUE_BATCH_MAX};
 use millrace_model::receipt::Receipt;
 use millrace_state::Error;
 use millrace_wire::splice::Splices;
@@ -21,12 +20,11 @@ use super::transactions;
 use crate::connection::{PendingReply, Reply};
 
 const INVISIBLE_MS_DEFAULT: u32 = 30_000;
-const WORKER_BYTES_MAX: usize = 128;
 /// A request with more receipts is served alone, so that a pipeline of them holds little memory.
 const PIPELINED_RECEIPTS_MAX: usize = 16;
 
-/// A number in the `allowed` range.
-fn bounded(
+/// A number in the `allowed` range. The request checks that too, but its error names no command.
+fn number_in(
     fields: Fields<'_, '_>,
     name: &str,
     allowed: RangeInclusive<u32>,
@@ -45,38 +43,36 @@ fn bounded(
     }
 }
 
-fn invisible_ms(fields: Fields<'_, '_>, default: Option<u32>) -> Result<u32, TypedError> {
-    let allowed = INVISIBLE_MS_MIN..=INVISIBLE_MS_MAX;
-    bounded(fields, "invisible_ms", allowed, default)
-}
-
 pub(super) fn pop(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let worker = match fields.text("worker")?.filter(|name| !name.is_empty()) {
-        Some(name) if name.len() > WORKER_BYTES_MAX => {
-            let reason = format!("a worker's name has at most {WORKER_BYTES_MAX} bytes");
+        Some(name) if name.len() > Pop::WORKER_BYTES_MAX as usize => {
+            let reason = format!(
+                "a worker's name has at most {} bytes",
+                Pop::WORKER_BYTES_MAX
+            );
             return Err(fields.invalid("worker").with_reason(reason).into());
         }
         Some(name) => name.into(),
         None => call.session.peer.to_string().into(),
     };
-    let wait_ms = bounded(fields, "wait_ms", 0..=POP_WAIT_MS_MAX, Some(0))?;
+    let wait_ms = number_in(fields, "wait_ms", Pop::WAIT_MS, Some(0))?;
     let topic = call.topic(fields.required_text("topic")?)?;
+    let default_ms = Some(INVISIBLE_MS_DEFAULT);
     let options = PopOptions {
         group: group_name(fields)?,
         filter: filter(fields)?.unwrap_or_default(),
         is_ordered: fields.optional("ordered")?.unwrap_or(false),
-        count: bounded(fields, "count", 1..=QUEUE_BATCH_MAX, Some(1))?,
-        invisible_ms: invisible_ms(fields, Some(INVISIBLE_MS_DEFAULT))?,
+        count: number_in(fields, "count", Pop::COUNT, Some(1))?,
+        invisible_ms: number_in(fields, "invisible_ms", Pop::INVISIBLE_MS, default_ms)?,
         wait: Duration::from_millis(wait_ms.into()),
         worker,
     };
     call.query(async move |call| {
-        let popped = call
-            .send(Pop {
-                topic: &topic,
-                options: &options,
-            })
-            .await;
+        let request = Pop {
+            topic: &topic,
+            options: &options,
+        };
+        let popped = call.send(request).await;
         let Popped { leases, permit } =
             popped.map_err(|error| refusal(&call, &options.group, None, error))?;
         let copied_bytes = |lease: &Lease| {
@@ -108,7 +104,7 @@ pub(super) async fn settle(call: &Call, fields: Fields<'_, '_>) -> Handled {
         command => SettleAction::Renew {
             invisible_ms: match command {
                 Command::NACK => 0,
-                _ => invisible_ms(fields, None)?,
+                _ => number_in(fields, "invisible_ms", Pop::INVISIBLE_MS, None)?,
             },
             nonce: fields.optional("nonce")?.and_then(NonZeroU64::new),
         },

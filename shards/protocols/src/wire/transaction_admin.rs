@@ -50,12 +50,11 @@ pub(super) fn list(call: &Call, fields: Fields<'_, '_>) -> Handled {
         let found = match &topic {
             Some(topic) => caller.send(ListTopicTransactions { topic, after }).await?,
             None => {
-                caller
-                    .send(ListTransactions {
-                        after,
-                        only_unfinished,
-                    })
-                    .await?
+                let request = ListTransactions {
+                    after,
+                    only_unfinished,
+                };
+                caller.send(request).await?
             }
         };
         let transactions = Vec::from_iter(found.into_iter().map(|it| encode(&call, it)));

@@ -121,14 +121,13 @@ pub(super) fn init(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let begins = fields.optional("begin")?.unwrap_or(false);
     let protocol = TransactionProtocol::Wire;
     let send = async move |caller: &Caller, id: &str| {
-        caller
-            .send(InitTransactions {
-                id,
-                init,
-                begins,
-                protocol,
-            })
-            .await
+        let request = InitTransactions {
+            id,
+            init,
+            begins,
+            protocol,
+        };
+        caller.send(request).await
     };
     query(call, id(fields)?, send, write_producer)
 }
@@ -152,13 +151,12 @@ pub(super) fn end(call: &Call, fields: Fields<'_, '_>) -> Handled {
     };
     let id = who.id.clone();
     let send = async move |caller: &Caller, _: &str| {
-        caller
-            .send(EndTransaction {
-                who: &who,
-                decision,
-                kafka_connected_at: None,
-            })
-            .await
+        let request = EndTransaction {
+            who: &who,
+            decision,
+            kafka_connected_at: None,
+        };
+        caller.send(request).await
     };
     query(call, id, send, move |line, ended| {
         line.field("state", state(ended.phase));
@@ -171,13 +169,12 @@ pub(super) fn end(call: &Call, fields: Fields<'_, '_>) -> Handled {
 
 pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let send = async |caller: &Caller, id: &str| {
-        caller
-            .send(DescribeTransaction {
-                id,
-                protocol: TransactionProtocol::Wire,
-                with_first_offsets: false,
-            })
-            .await
+        let request = DescribeTransaction {
+            id,
+            protocol: TransactionProtocol::Wire,
+            with_first_offsets: false,
+        };
+        caller.send(request).await
     };
     query(call, id(fields)?, send, |line, status| {
         // SDKs know no state for an epoch that has had no transaction.
