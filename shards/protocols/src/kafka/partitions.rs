@@ -64,7 +64,7 @@ impl<Q> Lookup<Q> {
     ) -> Self {
         let (brokers, mut queries, mut results) = (call.brokers(), Vec::new(), Vec::new());
         for (name, partitions) in topics {
-            let topic = call.topic(&name).map_err(code_of);
+            let topic = call.topic(name).map_err(code_of);
             results.extend(partitions.map(|asked| {
                 let topic = topic.as_ref().map_err(|code| *code)?;
                 let partition =

@@ -149,9 +149,8 @@ pub(super) async fn serve(
                     Ok(producer) => producer,
                     // Damage must not be taken for a violation of the rules.
                     Err(refusal) => {
-                        return Err(batch
-                            .validate_header()
-                            .map_or_else(Rejected::from, |_| refusal.into()));
+                        batch.validate_header()?;
+                        return Err(refusal.into());
                     }
                 };
                 let follows_first = first_batch.is_some_and(|it| it.follows_first);

@@ -22,9 +22,8 @@ use kafka_protocol::messages::{
 };
 use millrace_broker::api::{
     AbortTransactionAt, AddGroupToTransaction, AddPartitionsToTransaction, DescribeTransaction,
-    EndTransaction, GroupMember, InitProducer, InitTransactions, ListLocalTransactions, ListedId,
-    NewOffset, NewOffsets, ProducerEpoch, Read, StageOffsets, TopicHandle, TransactionProtocol,
-    kafka_epoch,
+    EndTransaction, GroupMember, InitProducer, InitTransactions, ListLocalTransactions, NewOffset,
+    NewOffsets, ProducerEpoch, Read, StageOffsets, TopicHandle, TransactionProtocol, kafka_epoch,
 };
 use millrace_model::{Offset, ProducerId};
 use millrace_state::Error;
@@ -356,18 +355,12 @@ pub(super) async fn list(call: Call, request: ListTransactionsRequest) -> ListTr
     let found = (lanes.into_iter().flatten().flatten())
         .filter(|it| producers.is_empty() || producers.contains(&it.producer))
         .filter(|it| states.is_empty() || states.contains(state(it.phase)))
-        .map(
-            |ListedId {
-                 id,
-                 producer,
-                 phase,
-             }| {
-                listed::TransactionState::default()
-                    .with_transactional_id(text(&*id).into())
-                    .with_producer_id(producer.0.into())
-                    .with_transaction_state(text(state(phase)))
-            },
-        );
+        .map(|it| {
+            listed::TransactionState::default()
+                .with_transactional_id(text(&*it.id).into())
+                .with_producer_id(it.producer.0.into())
+                .with_transaction_state(text(state(it.phase)))
+        });
     let is_known =
         |name: &str| OTHER_STATES.contains(&name) || PHASES.iter().any(|it| it.1 == name);
     let unknown = states.iter().filter(|name| !is_known(name));

@@ -211,12 +211,7 @@ pub(super) fn commit(call: &Call, request: &Request<'_>) -> Handled {
     let topic = call.topic(name)?;
     let (mut offsets, count) = (NewOffsets::default(), pairs.len());
     for (partition, offset) in pairs {
-        let new = NewOffset {
-            partition,
-            offset: Some(Offset(offset)),
-            leader_epoch: -1,
-            metadata: "",
-        };
+        let new = new_offset(partition, offset);
         let reader = Reader::new(&member.group, offsets.add(&topic, new)?);
         (call.session.state::<Continuations>()).committed(reader, offset);
     }
@@ -237,6 +232,16 @@ pub(super) fn commit(call: &Call, request: &Request<'_>) -> Handled {
             }
         }))
     })
+}
+
+/// A Wire v2 commit has no leader epoch and no metadata.
+pub(super) fn new_offset(partition: i64, offset: u64) -> NewOffset<'static> {
+    NewOffset {
+        partition,
+        offset: Some(Offset(offset)),
+        leader_epoch: -1,
+        metadata: "",
+    }
 }
 
 /// Reads `P0:5,P1:7`.

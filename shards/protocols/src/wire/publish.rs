@@ -48,9 +48,9 @@ pub(super) async fn serve(
         acks,
         ack,
     } = match call.command {
-        Command::PUBLISH if cbv2::has_magic(payload) => of_batch(call, payload)?,
-        Command::PUBLISH => of_one_record(call, request, round_robin)?,
-        _ => of_records(
+        Command::PUBLISH if cbv2::has_magic(payload) => decode_batch(call, payload)?,
+        Command::PUBLISH => decode_one_record(call, request, round_robin)?,
+        _ => decode_records(
             call,
             PublishRecords::decode(payload).map_err(TranscodeError::from)?,
         )?,
@@ -113,23 +113,22 @@ fn asks_no_ack(batch: &[u8]) -> bool {
     acks().is_some_and(|acks| acks.starts_with(b"\0\0\0\x010"))
 }
 
-fn of_batch(call: &Call, payload: &[u8]) -> Result<Decoded<'static>, Refusal> {
+fn decode_batch(call: &Call, payload: &[u8]) -> Result<Decoded<'static>, Refusal> {
     let batch = cbv2::Batch::decode(payload).map_err(TranscodeError::from)?;
     let acks = Acks::parse(batch.acks).ok_or_else(|| TypedError::new("invalid_acks"))?;
     let topic = call.topic(batch.topic)?;
     topic.partition(batch.partition.into())?;
     let stored = transcode::store_batch(&batch, &limits(call, &topic))?;
-    check_acks(acks, batch.idempotent)?;
-    Ok(built(
+    transcoded(
         topic,
         batch.partition.into(),
         stored,
         acks,
         batch.idempotent,
-    ))
+    )
 }
 
-fn of_one_record(
+fn decode_one_record(
     call: &Call,
     request: &Request<'_>,
     round_robin: &mut Option<u32>,
@@ -149,17 +148,16 @@ fn of_one_record(
     });
 
     let stored = transcode::store_record(&single.record, &limits(call, &topic))?;
-    check_acks(single.acks, single.idempotent)?;
-    Ok(built(
+    transcoded(
         topic,
         partition.into(),
         stored,
         single.acks,
         single.idempotent,
-    ))
+    )
 }
 
-fn of_records<'a>(call: &Call, request: PublishRecords<'a>) -> Result<Decoded<'a>, Refusal> {
+fn decode_records<'a>(call: &Call, request: PublishRecords<'a>) -> Result<Decoded<'a>, Refusal> {
     let topic = call.topic(request.topic)?;
     let batch = plain_batch(request.batch)?;
     check_acks(request.acks, request.idempotent)?;
@@ -187,13 +185,14 @@ fn check_acks(acks: Acks, is_idempotent: bool) -> Result<(), PublishError> {
     }
 }
 
-fn built(
+fn transcoded(
     topic: TopicHandle<Write>,
     partition: i64,
     stored: Transcoded<'_>,
     acks: Acks,
     is_idempotent: bool,
-) -> Decoded<'static> {
+) -> Result<Decoded<'static>, Refusal> {
+    check_acks(acks, is_idempotent)?;
     let batches = (stored.batches.into_iter()).map(|batch| {
         NewBatch::new(
             batch.bytes,
@@ -201,13 +200,13 @@ fn built(
             producer(batch.producer, is_idempotent),
         )
     });
-    Decoded {
+    Ok(Decoded {
         topic,
         partition,
         records: Records::Built(batches.collect()),
         acks,
         ack: Some(stored.ack.into_owned()),
-    }
+    })
 }
 
 pub(super) fn producer(producer: v2::Producer<'_>, idempotent: bool) -> Producer<Box<str>> {

@@ -111,15 +111,14 @@ pub(super) fn create(call: &Call, request: &Request<'_>) -> Handled {
         settings: given_settings(call, request)?,
     };
     change(call, name, define, async |call, made| {
-        let TopicChanged {
-            topic, copies_min, ..
-        } = made?;
+        let made = made?;
+        let topic = &made.topic;
         Ok(call.line(|line| {
             line.field("topic", &topic.name)
                 .field("partitions", topic.partitions.len());
-            write_definition(&call, line, &topic);
-            write_in_sync(line, &topic, copies_min);
-            line.field("instance_id", instance_id(&topic));
+            write_definition(&call, line, topic);
+            write_in_sync(line, &made);
+            line.field("instance_id", instance_id(topic));
         }))
     })
 }
@@ -134,10 +133,8 @@ pub(super) fn alter_config(call: &Call, request: &Request<'_>) -> Handled {
         settings: given_settings(call, request)?,
     };
     change(call, name, define, async |call, made| {
-        let TopicChanged {
-            topic, copies_min, ..
-        } = made?;
-        Ok(call.line(|line| write_in_sync(line.field("topic", &topic.name), &topic, copies_min)))
+        let made = made?;
+        Ok(call.line(|line| write_in_sync(line.field("topic", &made.topic.name), &made)))
     })
 }
 
@@ -395,11 +392,11 @@ fn write_definition(call: &Call, line: &mut OkWriter<'_>, topic: &Topic) {
     line.field("lifecycle_epoch", topic.lifecycle_epoch);
 }
 
-fn write_in_sync(line: &mut OkWriter<'_>, topic: &Topic, copies_min: u16) {
-    let given = topic.given.get("min_in_sync_replicas");
+fn write_in_sync(line: &mut OkWriter<'_>, made: &TopicChanged) {
+    let given = made.topic.given.get("min_in_sync_replicas");
     line.field(
         "min_in_sync_replicas",
         given.map_or("default", String::as_str),
     );
-    line.field("effective_min_in_sync_replicas", copies_min);
+    line.field("effective_min_in_sync_replicas", made.copies_min);
 }

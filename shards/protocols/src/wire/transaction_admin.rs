@@ -11,7 +11,7 @@ use serde_json::json;
 
 use super::call::{Call, Handled};
 use super::fields::shortened;
-use super::transactions::{id, named, state};
+use super::transactions::{id, refusal_with_id, state};
 
 fn encode(call: &Call, info: TransactionInfo) -> TransactionDescription {
     let cause = |revocation| match revocation {
@@ -78,7 +78,7 @@ pub(super) fn describe(call: &Call, fields: Fields<'_, '_>) -> Handled {
                 caller.send(request).await
             }
         };
-        let info = info.map_err(|error| named(&call, id, error))?;
+        let info = info.map_err(|error| refusal_with_id(&call, id, error))?;
         Ok(call.json(&json!(encode(&call, info))))
     })
 }

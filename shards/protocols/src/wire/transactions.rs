@@ -4,13 +4,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_broker::api::{
-    Acks, BatchRules, BeginTransaction, Caller, CheckTransaction, Claim, DescribeTransaction,
-    EndTransaction, GroupMember, InitTransactions, NewBatch, NewOffset, NewOffsets, Publish, Read,
-    Records, Routing, StageOffsets, TransactionProtocol, Write, Written,
+    Acks, BatchRules, BeginTransaction, CheckTransaction, Claim, DescribeTransaction,
+    EndTransaction, GroupMember, InitTransactions, NewBatch, NewOffsets, Publish, Read, Records,
+    Request, Routing, StageOffsets, TransactionProtocol, Write, Written,
 };
+use millrace_model::ProducerId;
 use millrace_model::batch::Batch;
 use millrace_model::topic::partition_for_key;
-use millrace_model::{Offset, ProducerId};
 use millrace_runtime::Permit;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Partitioner;
@@ -52,7 +52,7 @@ pub(super) fn transactor(fields: Fields<'_, '_>) -> Result<Transactor, Refusal> 
 }
 
 /// An error with the id that it is about.
-pub(super) fn named(call: &Call, id: &str, error: Error) -> Refusal {
+pub(super) fn refusal_with_id(call: &Call, id: &str, error: Error) -> Refusal {
     let outcome = error.outcome();
     let typed = call.typed(error).with("transactional_id", escape(id));
     match typed.retryable && outcome == Outcome::NotAccepted {
@@ -70,7 +70,7 @@ pub(super) async fn refusal(call: &Call, who: &Transactor, mut error: Error) -> 
             error = cause;
         }
     }
-    named(call, &who.id, error)
+    refusal_with_id(call, &who.id, error)
 }
 
 pub(super) fn state(phase: Phase) -> &'static str {
@@ -88,19 +88,17 @@ fn line(call: &Call, id: &str, fields: impl FnOnce(&mut OkWriter<'_>)) -> Reply 
     call.line(|line| fields(line.field("transactional_id", escape(id))))
 }
 
-/// Runs `send` once the connection's earlier requests are answered.
-fn query<T>(
+/// Sends `request`, which is about the transactional `id`, and writes its answer as an `OK` line.
+async fn answer<R: Request<Error = Error>>(
     call: &Call,
-    id: Arc<str>,
-    send: impl AsyncFnOnce(&Caller, &str) -> Result<T, Error> + 'static,
-    reply: impl FnOnce(&mut OkWriter<'_>, T) + 'static,
-) -> Handled {
-    call.query(
-        async move |call| match send(&call.session.caller, &id).await {
-            Ok(answer) => Ok(line(&call, &id, |line| reply(line, answer))),
-            Err(error) => Err(named(&call, &id, error)),
-        },
-    )
+    id: &str,
+    request: R,
+    write: impl FnOnce(&mut OkWriter<'_>, R::Reply),
+) -> Result<Reply, Refusal> {
+    match call.send(request).await {
+        Ok(answer) => Ok(line(call, id, |line| write(line, answer))),
+        Err(error) => Err(refusal_with_id(call, id, error)),
+    }
 }
 
 fn write_producer(line: &mut OkWriter<'_>, who: Transactor) {
@@ -119,26 +117,23 @@ pub(super) fn init(call: &Call, fields: Fields<'_, '_>) -> Handled {
         epoch_max: i64::MAX,
     };
     let begins = fields.optional("begin")?.unwrap_or(false);
-    let protocol = TransactionProtocol::Wire;
-    let send = async move |caller: &Caller, id: &str| {
+    let id = id(fields)?;
+    call.query(async move |call| {
         let request = InitTransactions {
-            id,
+            id: &id,
             init,
             begins,
-            protocol,
+            protocol: TransactionProtocol::Wire,
         };
-        caller.send(request).await
-    };
-    query(call, id(fields)?, send, write_producer)
+        answer(&call, &id, request, write_producer).await
+    })
 }
 
 pub(super) fn begin(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let who = transactor(fields)?;
-    let id = who.id.clone();
-    let send =
-        async move |caller: &Caller, _: &str| caller.send(BeginTransaction { who: &who }).await;
-    query(call, id, send, |line, who| {
-        write_producer(line.field("state", "open"), who)
+    call.query(async move |call| {
+        let write = |line: &mut OkWriter<'_>, who| write_producer(line.field("state", "open"), who);
+        answer(&call, &who.id, BeginTransaction { who: &who }, write).await
     })
 }
 
@@ -149,44 +144,44 @@ pub(super) fn end(call: &Call, fields: Fields<'_, '_>) -> Handled {
         Some("abort") => Decision::Abort,
         Some(_) => return Err(TypedError::new("invalid_transaction_result").into()),
     };
-    let id = who.id.clone();
-    let send = async move |caller: &Caller, _: &str| {
+    call.query(async move |call| {
         let request = EndTransaction {
             who: &who,
             decision,
             kafka_connected_at: None,
         };
-        caller.send(request).await
-    };
-    query(call, id, send, move |line, ended| {
-        line.field("state", state(ended.phase));
-        if decision == Decision::Commit {
-            line.field("messages", ended.write_counts.records);
-            line.field("offsets", ended.write_counts.offsets);
-        }
+        answer(&call, &who.id, request, |line, ended| {
+            line.field("state", state(ended.phase));
+            if decision == Decision::Commit {
+                line.field("messages", ended.write_counts.records);
+                line.field("offsets", ended.write_counts.offsets);
+            }
+        })
+        .await
     })
 }
 
 pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Handled {
-    let send = async |caller: &Caller, id: &str| {
+    let id = id(fields)?;
+    call.query(async move |call| {
         let request = DescribeTransaction {
-            id,
+            id: &id,
             protocol: TransactionProtocol::Wire,
             with_first_offsets: false,
         };
-        caller.send(request).await
-    };
-    query(call, id(fields)?, send, |line, status| {
-        // SDKs know no state for an epoch that has had no transaction.
-        let phase = match status.phase {
-            Phase::Ready => Phase::Ended(Decision::Abort),
-            phase => phase,
-        };
-        line.field("mode", "exactly_once");
-        line.field("state", state(phase));
-        line.field("messages", status.write_counts.records);
-        line.field("participants", status.participant_count);
-        line.field("offsets", status.write_counts.offsets);
+        answer(&call, &id, request, |line, status| {
+            // SDKs know no state for an epoch that has had no transaction.
+            let phase = match status.phase {
+                Phase::Ready => Phase::Ended(Decision::Abort),
+                phase => phase,
+            };
+            line.field("mode", "exactly_once");
+            line.field("state", state(phase));
+            line.field("messages", status.write_counts.records);
+            line.field("participants", status.participant_count);
+            line.field("offsets", status.write_counts.offsets);
+        })
+        .await
     })
 }
 
@@ -210,13 +205,7 @@ pub(super) fn send_offsets(call: &Call, fields: Fields<'_, '_>) -> Handled {
     };
     let (mut offsets, count) = (NewOffsets::default(), pairs.len());
     for (partition, offset) in pairs {
-        let new = NewOffset {
-            partition,
-            offset: Some(Offset(offset)),
-            leader_epoch: -1,
-            metadata: "",
-        };
-        offsets.add(&topic, new)?;
+        offsets.add(&topic, groups::new_offset(partition, offset))?;
     }
     call.query(async move |call| {
         let request = StageOffsets {
