@@ -21,6 +21,7 @@ mod cluster_space;
 mod cluster_tails;
 mod cluster_upgrade;
 mod compaction;
+mod conformance;
 mod connections;
 mod consume;
 mod filters;

@@ -412,10 +412,9 @@ fn idempotence_applies_when_the_request_or_the_topic_asks_for_it() {
         ),
         [0, 0]
     );
-    assert_eq!(
-        twice(Batch::of("strict", 0, ["anonymous"]).acks("all")),
-        [1, 2]
-    );
+    let anonymous = client.try_publish(&Batch::of("strict", 0, ["anonymous"]).acks("all"));
+    (anonymous.unwrap_err()).assert_is(class::VALIDATION, "invalid_producer_id");
+    assert_eq!(client.offsets("strict", 0), 0..1);
     let weak = client.try_publish(&Batch::of("strict", 0, ["x"]).numbered("p", 1, 2));
     weak.unwrap_err()
         .assert_is(class::VALIDATION, "invalid_acks");

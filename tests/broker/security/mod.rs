@@ -1,17 +1,10 @@
 //! TLS, users, what they may do, and the limits on all of them.
 
-mod dead_letter_topics;
-mod every_request;
-mod groups;
-mod half_owners;
-mod hidden_topics;
-mod kafka;
+pub mod kafka;
 mod limits;
 mod policies;
 mod tls;
-mod transactions;
 mod users;
-mod writers;
 
 use std::fmt::Debug;
 use std::time::Duration;
@@ -21,7 +14,7 @@ use millrace_client::{Config, Credentials, Error, ProducerConfig, Record, TopicO
 
 use crate::support::{self, Broker, PATIENCE, Setup, command};
 
-const AUTHORIZATION: [&str; 4] = [
+pub const AUTHORIZATION: [&str; 4] = [
     "authentication_required",
     "internal_command_unauthorized",
     "NOT_AUTHORIZED_FOR_OPERATION",
@@ -49,7 +42,7 @@ fn start() -> Broker {
     with_users(Setup::new(), &[("root", "*")]).start()
 }
 
-fn config(broker: &Broker, user: Option<&str>) -> Config {
+pub fn config(broker: &Broker, user: Option<&str>) -> Config {
     let mut config = Config::new([broker.address()]);
     (config.connect_timeout, config.request_timeout) = (PATIENCE, PATIENCE);
     (config.failover_timeout, config.backoff_max) = (PATIENCE, Duration::from_millis(100));
@@ -61,7 +54,7 @@ pub fn connect(broker: &Broker, user: &str) -> Client {
     Client::connect(config(broker, Some(user))).unwrap()
 }
 
-fn log_in(mut client: support::Client, user: &str) -> support::Client {
+pub fn log_in(mut client: support::Client, user: &str) -> support::Client {
     let line = format!("principal={user} token={}", token_of(user));
     client
         .ok(command::AUTH, &line)
@@ -70,19 +63,19 @@ fn log_in(mut client: support::Client, user: &str) -> support::Client {
 }
 
 /// A topic of one partition with these access lists.
-fn listing(readers: &str, writers: &str) -> TopicOptions {
+pub fn listing(readers: &str, writers: &str) -> TopicOptions {
     let options = TopicOptions::new().partitions(1).set("auth_policy", "acl");
     options.set("read_acl", readers).set("write_acl", writers)
 }
 
-fn send(client: &Client, topic: &str, record: Record<'_>) -> Result<(), Error> {
+pub fn send(client: &Client, topic: &str, record: Record<'_>) -> Result<(), Error> {
     let producer = client.producer(ProducerConfig::default()).unwrap();
     let receipt = producer.send(topic, record).and_then(|it| it.wait());
     receipt.map(drop).map_err(|error| error.cause)
 }
 
 #[track_caller]
-fn assert_refused<T: Debug>(result: Result<T, Error>, code: &str) {
+pub fn assert_refused<T: Debug>(result: Result<T, Error>, code: &str) {
     let error = result.unwrap_err();
     assert_eq!(error.code(), Some(code), "{error}");
 }

@@ -243,3 +243,21 @@ fn guesses_on_many_connections_are_judged_one_at_a_time() {
         assert!(began.elapsed().as_millis() >= 100 + 200 + 400);
     }
 }
+
+#[test]
+fn a_token_file_saved_on_windows_is_read() {
+    let users = [("root", "*"), ("writer", "topic.write")];
+    let broker = with_users(Setup::new(), &users).start();
+    log_in(broker.client(), "root").create("t", 1);
+    let path = broker.setup().dir().join("writer.token");
+    let produce = |token: &[u8]| {
+        std::fs::write(&path, token).unwrap();
+        let login = ["--user", "writer", "--token-file", path.to_str().unwrap()];
+        broker.cli(&[&["produce", "t"][..], &login].concat(), b"m")
+    };
+    let text = format!("\u{feff}{}\r\n", token_of("writer"));
+    let utf16 = Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
+    produce(text.as_bytes()).success();
+    produce(&utf16).success();
+    assert!(produce(&utf16[2..]).failure().contains("save it as UTF-8"));
+}

@@ -58,7 +58,7 @@ pub struct Fields {
 
 impl Fields {
     #[track_caller]
-    fn parse(line: String) -> Self {
+    pub fn parse(line: String) -> Self {
         assert!(line == "OK" || line.starts_with("OK "), "{line}");
         let pairs = line.split(' ').filter_map(|word| word.split_once('='));
         Self {

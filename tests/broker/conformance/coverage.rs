@@ -1,0 +1,193 @@
+//! Fails when the broker gains a request type, an adapter, a command or an API that has no row.
+
+use std::collections::BTreeSet;
+
+use millrace_wire::kafka::APIS;
+use millrace_wire::v2::Command;
+
+use super::deployment::{LOCKED, Protocol};
+use super::permissions::{KAFKA_LOGIN, kafka_rows, wire_rows};
+use super::reads;
+use super::writes::Path;
+use crate::support::{files_under, project_file};
+
+/// Each type that implements `Request`, and the Wire v2 commands and Kafka APIs that reach it.
+#[rustfmt::skip]
+const REQUESTS: &[(&str, &str)] = &[
+    ("AbortTransaction", "ABORT_TRANSACTION"),
+    ("AbortTransactionAt", "WriteTxnMarkers"),
+    ("AckInTransaction", "TXN_ACK"),
+    ("AddGroupToTransaction", "AddOffsetsToTxn"),
+    ("AddPartitionsToTransaction", "AddPartitionsToTxn"),
+    ("AppendEvent", "APPEND_STREAM TXN_APPEND_STREAM"),
+    ("BeginBackup", "BACKUP"),
+    ("BeginTransaction", "BEGIN_TXN"),
+    ("ChangeCluster", "REASSIGN_PARTITION CHANGE_CLUSTER"),
+    ("ChangeTopic", "CREATE ALTER_TOPIC_CONFIG CREATE_TOPIC ALTER_TOPIC DELETE TRUNCATE \
+        TRUNCATE_INSTANCE CreateTopics DeleteTopics CreatePartitions AlterConfigs \
+        IncrementalAlterConfigs"),
+    ("ChangeUser", "CHANGE_USER CreateAcls DeleteAcls"),
+    ("CheckEpoch", "CHECK_EPOCH"),
+    ("CheckTransaction", "TXN_PUBLISH TXN_PUBLISH_RECORDS"),
+    ("CommitOffsets", "COMMIT_OFFSET BATCH_COMMIT OffsetCommit"),
+    ("ConfigureQueue", "CONFIGURE_QUEUE"),
+    ("DeleteGroup", "DELETE_GROUP DeleteGroups"),
+    ("DeleteOffsets", "OffsetDelete"),
+    ("DeleteRecords", "DeleteRecords"),
+    ("DescribeBroker", "DescribeConfigs"),
+    ("DescribeCluster", "Metadata"),
+    ("DescribeGroup", "DESCRIBE_GROUP"),
+    ("DescribeKafkaGroup", "DescribeGroups"),
+    ("DescribeProducers", "DescribeProducers"),
+    ("DescribeTopic", "DESCRIBE_TOPIC LOCATE_TOPIC"),
+    ("DescribeTopicConfigs", "DescribeConfigs"),
+    ("DescribeTransaction", "TXN_STATUS DESCRIBE_TRANSACTION DescribeTransactions"),
+    ("ElectLeader", "ELECT_LEADER"),
+    ("EndTransaction", "END_TXN EndTxn"),
+    ("Fetch", "FETCH_RECORDS CONSUME STREAM BROWSE_MESSAGES Fetch"),
+    ("FetchConverted", "CONSUME STREAM BROWSE_MESSAGES"),
+    ("FetchOffsets", "FETCH_OFFSET OffsetFetch"),
+    ("FindEpochEnds", "OffsetForLeaderEpoch"),
+    ("FindGroupCoordinator", "FIND_COORDINATOR FindCoordinator"),
+    ("FindOffsets", "ListOffsets"),
+    ("FindRecords", "FIND_RECORDS"),
+    ("FindTopicAsReader", "LIST_OFFSETS DESCRIBE METADATA"),
+    ("FindTransactionCoordinator", "FIND_COORDINATOR FindCoordinator"),
+    ("GetGroupStatus", "GROUP_STATUS"),
+    ("GetStreamVersion", "STREAM_VERSION"),
+    ("Heartbeat", "HEARTBEAT"),
+    ("InitProducer", "InitProducerId"),
+    ("InitTransactions", "INIT_PRODUCER_ID InitProducerId"),
+    ("JoinGroup", "JOIN_GROUP"),
+    ("JoinKafkaGroup", "JoinGroup"),
+    ("KafkaHeartbeat", "Heartbeat"),
+    ("LeaveGroup", "LEAVE_GROUP"),
+    ("LeaveKafkaGroup", "LeaveGroup"),
+    ("ListCoordinatedGroups", "ListGroups"),
+    ("ListGroups", "LIST_GROUPS"),
+    ("ListHalves", "LIST_HALVES"),
+    ("ListLocalSizes", "DescribeLogDirs"),
+    ("ListLocalTransactions", "ListTransactions"),
+    ("ListMembers", "LIST_CLUSTER"),
+    ("ListNodes", "LIST_NODES DescribeCluster"),
+    ("ListOffsets", "CONSUME LIST_OFFSETS DESCRIBE"),
+    ("ListTopicTransactions", "LIST_TRANSACTIONS"),
+    ("ListTopics", "Metadata DescribeAcls"),
+    ("ListTopicsAsReader", "LIST"),
+    ("ListTransactions", "LIST_TRANSACTIONS"),
+    ("ListUsers", "LIST_USERS DescribeAcls"),
+    ("PollChecks", "POLL_CHECKS"),
+    ("Pop", "POP"),
+    ("PrepareHalf", "PREPARE_HALF"),
+    ("ProveReplay", "AGGREGATE_REPLAY_PROOF"),
+    ("Publish", "PUBLISH PUBLISH_RECORDS SCHEDULE_RECORDS Produce TXN_PUBLISH TXN_PUBLISH_RECORDS"),
+    ("ReadBackup", "BACKUP"),
+    ("ReadEvents", "READ_SNAPSHOT READ_STREAM READ_STREAM_HISTORY"),
+    ("ReadReplayRange", "AGGREGATE_EVENT_RANGE_READ"),
+    ("RecallTimer", "RECALL"),
+    ("Redrive", "REDRIVE"),
+    ("RegisterGroup", "REGISTER_GROUP"),
+    ("ReportCluster", "CLUSTER_STATUS"),
+    ("ResetGroup", "RESET_GROUP"),
+    ("SaveSnapshot", "SAVE_SNAPSHOT"),
+    ("SetGroupFilter", "SET_GROUP_FILTER"),
+    ("SetToken", "SET_TOKEN"),
+    ("Settle", "ACK NACK EXTEND"),
+    ("SettleHalf", "SETTLE_HALF"),
+    ("StageOffsets", "SEND_OFFSETS_TO_TXN TxnOffsetCommit"),
+    ("StartPosition", "CONSUME STREAM"),
+    ("Subscribe", "STREAM"),
+    ("SyncGroup", "SYNC_GROUP"),
+    ("SyncKafkaGroup", "SyncGroup"),
+];
+
+/// The types that implement a trait in the source under `folder`.
+fn implementors(folder: &str, trait_name: &str) -> BTreeSet<String> {
+    let mut names = BTreeSet::new();
+    for file in files_under(&project_file(folder)) {
+        let source = std::fs::read_to_string(file).unwrap();
+        let code = source
+            .lines()
+            .filter(|line| !line.trim_start().starts_with("//"));
+        let words = Vec::from_iter(code.flat_map(str::split_whitespace));
+        for found in words.windows(3) {
+            if found[0].rsplit("::").next() == Some(trait_name) && found[1] == "for" {
+                let name = found[2].trim_start_matches('&').split('<').next();
+                names.extend(name.map(String::from));
+            }
+        }
+    }
+    names
+}
+
+#[track_caller]
+fn assert_rows<'a>(table: &str, rows: impl IntoIterator<Item = &'a str>, all: BTreeSet<String>) {
+    let rows = BTreeSet::from_iter(rows.into_iter().map(String::from));
+    let missing = Vec::from_iter(all.difference(&rows));
+    assert!(missing.is_empty(), "{table} has no row for {missing:?}");
+    let stale = Vec::from_iter(rows.difference(&all));
+    assert!(stale.is_empty(), "{table} has stale rows for {stale:?}");
+}
+
+#[test]
+fn every_request_type_has_a_row_with_commands_that_are_tried() {
+    let types = implementors("shards/broker/src/api", "Request");
+    assert_rows("REQUESTS", REQUESTS.iter().map(|row| row.0), types);
+    let wire = wire_rows().map(|row| row.command.name().unwrap());
+    let tried = BTreeSet::from_iter(wire.chain(kafka_rows(LOCKED).iter().map(|row| row.api.name)));
+    for (request, commands) in REQUESTS {
+        for command in commands.split(' ') {
+            assert!(
+                tried.contains(command),
+                "{request}: nothing tries {command:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn every_adapter_is_a_protocol() {
+    let adapters = implementors("shards/protocols/src", "Adapter");
+    assert_rows("Protocol", Protocol::ALL.map(Protocol::adapter), adapters);
+}
+
+#[test]
+fn every_command_and_api_has_a_row_of_permissions() {
+    let commands = Command::ALL.iter().map(Command::to_string).collect();
+    assert_rows(
+        "WIRE",
+        wire_rows().map(|row| row.command.name().unwrap()),
+        commands,
+    );
+    let apis = APIS.iter().filter(|api| !KAFKA_LOGIN.contains(&api.key));
+    let names = kafka_rows(LOCKED).into_iter().map(|row| row.api.name);
+    assert_rows(
+        "kafka_rows",
+        names,
+        apis.map(|api| api.name.into()).collect(),
+    );
+}
+
+fn commands_of(requests: &[&str]) -> BTreeSet<String> {
+    let rows = REQUESTS.iter().filter(|row| requests.contains(&row.0));
+    rows.flat_map(|row| row.1.split(' '))
+        .map(String::from)
+        .collect()
+}
+
+#[test]
+fn every_command_that_moves_records_meets_the_rules_for_them() {
+    let paths = Protocol::ALL.into_iter().flat_map(Path::all);
+    let writes = commands_of(&["Publish", "AppendEvent", "SaveSnapshot", "PrepareHalf"]);
+    assert_rows("writes::Path", paths.map(|path| path.command()), writes);
+    let tried = reads::WIRE.iter().map(|row| row.0.name().unwrap());
+    let reads = commands_of(&[
+        "Fetch",
+        "FetchConverted",
+        "Pop",
+        "FindRecords",
+        "ReadEvents",
+        "ReadReplayRange",
+    ]);
+    assert_rows("reads::WIRE", tried.chain(["Fetch"]), reads);
+}

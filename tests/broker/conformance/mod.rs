@@ -1,0 +1,188 @@
+//! Each rule of the broker, through every way in, as each kind of caller.
+//!
+//! A way in is a [`Protocol`] on a [`Deployment`]. One deployment serves all of [`RULES`], and each
+//! case names its own topics and groups. `coverage` fails when the broker gains a request type or
+//! an adapter that has no row here.
+
+mod callers;
+mod case;
+mod clients;
+mod coverage;
+mod dead_letter_topics;
+mod deployment;
+mod groups;
+mod half_messages;
+mod hidden_topics;
+mod permissions;
+mod reads;
+mod sessions;
+mod transactions;
+mod writes;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use callers::Caller;
+use case::Case;
+use deployment::{Deployment, Protocol};
+
+/// How one protocol is held to a rule.
+#[derive(Clone, Copy)]
+enum Check {
+    /// Once for each kind of caller.
+    Run(fn(&Case)),
+    /// Says what the protocol lacks.
+    NoSuchOperation(&'static str),
+}
+
+struct Rule {
+    says: &'static str,
+    wire: Check,
+    kafka: Check,
+}
+
+impl Rule {
+    fn check(&self, protocol: Protocol) -> Check {
+        match protocol {
+            Protocol::Wire => self.wire,
+            Protocol::Kafka => self.kafka,
+        }
+    }
+}
+
+use Check::{NoSuchOperation, Run};
+
+const RULES: &[Rule] = &[
+    Rule {
+        says: "every request needs its permissions, and obeys the policy of the topic that it names",
+        wire: Run(permissions::wire),
+        kafka: Run(permissions::kafka),
+    },
+    Rule {
+        says: "every write is charged to the write quota, unless it is refused",
+        wire: Run(writes::quota),
+        kafka: Run(writes::quota),
+    },
+    Rule {
+        says: "every read of records is charged to the read quota, unless it is refused",
+        wire: Run(reads::wire_quota),
+        kafka: Run(reads::kafka_quota),
+    },
+    Rule {
+        says: "no record exceeds the size limit of its topic or of the broker",
+        wire: Run(writes::size_limit),
+        kafka: Run(writes::size_limit),
+    },
+    Rule {
+        says: "writing needs only the right to write",
+        wire: Run(writes::without_reading),
+        kafka: Run(writes::without_reading),
+    },
+    Rule {
+        says: "Millrace's own clients write with only the right to write",
+        wire: Run(clients::without_reading),
+        kafka: NoSuchOperation("the command line and the Rust client speak only Wire v2"),
+    },
+    Rule {
+        says: "an idempotent topic refuses an anonymous producer",
+        wire: Run(writes::idempotence),
+        kafka: Run(writes::idempotence),
+    },
+    Rule {
+        says: "a record without a timestamp gets the broker's",
+        wire: Run(writes::timestamps),
+        kafka: Run(writes::timestamps),
+    },
+    Rule {
+        says: "joining and committing need the right to read the group's topics",
+        wire: Run(groups::wire_membership),
+        kafka: Run(groups::kafka_commits),
+    },
+    Rule {
+        says: "queue groups are listed and deleted with consumer groups",
+        wire: Run(groups::wire_queue_groups),
+        kafka: Run(groups::kafka_queue_groups),
+    },
+    Rule {
+        says: "offsets of a closed topic are refused by name and left out of lists",
+        wire: Run(groups::wire_offsets),
+        kafka: Run(groups::kafka_offsets),
+    },
+    Rule {
+        says: "a group's description leaves out closed topics",
+        wire: Run(groups::wire_description),
+        kafka: Run(groups::kafka_description),
+    },
+    Rule {
+        says: "a transaction shows and takes nothing of a closed topic",
+        wire: Run(transactions::wire),
+        kafka: Run(transactions::kafka),
+    },
+    Rule {
+        says: "listings omit closed topics, and without a topic permission closed looks like absent",
+        wire: Run(hidden_topics::wire),
+        kafka: Run(hidden_topics::kafka),
+    },
+    HALF_MESSAGES,
+    Rule {
+        says: "one user's POPs make a bounded number of dead-letter topics",
+        wire: Run(dead_letter_topics::bounded),
+        kafka: NoSuchOperation("Kafka has no POP"),
+    },
+];
+
+const HALF_MESSAGES: Rule = Rule {
+    says: "a half message belongs to the user who prepared it",
+    wire: Run(half_messages::ownership),
+    kafka: NoSuchOperation("Kafka has no half messages"),
+};
+
+/// Runs every case, and then names all that failed.
+fn conforms(deployment: &Deployment, rules: &[Rule]) {
+    let mut failed = Vec::new();
+    for (number, rule) in rules.iter().enumerate() {
+        for &protocol in deployment.protocols() {
+            let check = match rule.check(protocol) {
+                Run(check) => check,
+                NoSuchOperation(why) => {
+                    println!("not over {protocol:?}: {}: {why}", rule.says);
+                    continue;
+                }
+            };
+            for caller in Caller::ALL {
+                let case = Case::new(deployment, number, protocol, caller);
+                if catch_unwind(AssertUnwindSafe(|| check(&case))).is_err() {
+                    let what = format!("{protocol:?} as {caller:?}: {}", rule.says);
+                    println!("FAILED {what}");
+                    failed.push(what);
+                }
+            }
+        }
+    }
+    assert!(failed.is_empty(), "{failed:#?}");
+}
+
+#[test]
+fn on_the_listeners_of_a_single_node() {
+    conforms(&Deployment::single(), RULES);
+}
+
+#[test]
+fn inside_the_brokers_process() {
+    conforms(&Deployment::embedded(), RULES);
+}
+
+#[test]
+fn through_a_node_of_a_cluster_that_leads_nothing() {
+    conforms(&Deployment::cluster(|setup| setup), RULES);
+}
+
+/// Below protocol 3 a half message's owner is looked up first, and from then on its lane checks it.
+#[test]
+fn in_a_cluster_that_is_held_at_an_older_protocol() {
+    let deployment = Deployment::cluster(|setup| setup.set("cluster.max_protocol", 2));
+    assert_eq!(
+        deployment.nodes()[0].metric("millrace_cluster_protocol"),
+        2.0
+    );
+    conforms(&deployment, &[HALF_MESSAGES]);
+}
