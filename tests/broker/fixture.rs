@@ -7,7 +7,9 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use millrace_client::{Config, Record, TransactionConfig, UserOptions, blocking};
+use millrace_client::{
+    Config, PopOptions, Record, TopicOptions, TransactionConfig, UserOptions, blocking,
+};
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::entry::Change;
 use serde::Deserialize;
@@ -323,6 +325,46 @@ fn every_compacted_store_shows_its_true_size_and_goes_on_being_compacted() {
     }
 }
 
+/// A broker on which the user `ann` may make two dead-letter topics.
+fn start_limited(setup: Setup) -> Broker {
+    let users = [("root", "*"), ("ann", "topic.read,group")];
+    with_users(setup.shards(1), &users)
+        .set("broker.max_dead_letter_topics_per_user", 2)
+        .start()
+}
+
+fn pop_as_ann(broker: &Broker, group: &str) -> Result<usize, millrace_client::Error> {
+    let popped = connect(broker, "ann").pop("t", group, &PopOptions::default());
+    popped.map(|messages| messages.len())
+}
+
+#[test]
+#[ignore = "writes a new fixture"]
+fn write_owned() {
+    let broker = start_limited(Setup::new());
+    connect(&broker, "root")
+        .create_topic("t", TopicOptions::new().partitions(1))
+        .unwrap();
+    pop_as_ann(&broker, HALVES[0]).unwrap();
+    let broker = broker.stop().start();
+    pop_as_ann(&broker, HALVES[1]).unwrap();
+    pack(&broker.kill(), "owned", &["metadata", "log"]);
+}
+
+#[test]
+fn every_store_with_owned_topics_still_counts_them() {
+    for setup in unpack("owned") {
+        let broker = start_limited(setup);
+        for group in HALVES {
+            assert_eq!(pop_as_ann(&broker, group).unwrap(), 0);
+        }
+        assert_eq!(
+            pop_as_ann(&broker, "third").unwrap_err().code(),
+            Some("limit_exceeded")
+        );
+    }
+}
+
 fn pack(setup: &Setup, kind: &str, members: &[&str]) {
     let archive = fixtures().join(format!("{kind}-{}.tar.gz", env!("CARGO_PKG_VERSION")));
     assert!(!archive.exists(), "this version has its fixture");
@@ -368,7 +410,8 @@ fn the_fixtures_hold_every_kind_of_entry() {
         .iter()
         .flat_map(|it| [secured(it), it.clone()])
         .chain(unpack("rare"))
-        .chain(unpack("compacted"));
+        .chain(unpack("compacted"))
+        .chain(unpack("owned"));
     let dump = String::from_iter(logs.map(|it| it.offline(&["log", "dump"]).success()));
     let words = BTreeSet::from_iter(dump.split(|it: char| !it.is_alphanumeric()));
     let kinds = [

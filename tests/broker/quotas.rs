@@ -2,6 +2,8 @@
 
 use std::net::Shutdown;
 
+use millrace_model::compression::Codec;
+
 use crate::stock_clients::driver::Library;
 use crate::support::kafka::{self, batch};
 use crate::support::{Batch, Setup, eventually, noise};
@@ -102,4 +104,25 @@ fn a_reader_that_leaves_while_over_its_quota_is_not_tried_again() {
         broker.metric("millrace_connections") == 1.0
     });
     assert_eq!(throttles(), 1.0);
+}
+
+#[test]
+fn a_read_that_expands_a_batch_is_charged_for_what_it_sends() {
+    let broker = Setup::new().shards(1).start();
+    let mut wire = broker.client();
+    wire.create_with("t", 1, "read_quota=100KB/s");
+    let plain = batch(&[vec![b'x'; 300_000]]);
+    let packed = millrace_model::batch::Batch::parse(&plain)
+        .unwrap()
+        .recompress(Codec::Zstd, usize::MAX)
+        .unwrap();
+    assert!(packed.len() < 1000);
+    broker.kafka().produce("t", 0, &packed);
+    for throttles in [0.0, 1.0] {
+        assert_eq!(
+            wire.consume("topic=t partition=0 offset=0 member=m").len(),
+            1
+        );
+        assert_eq!(broker.metric("millrace_read_throttles_total"), throttles);
+    }
 }

@@ -110,7 +110,7 @@ fn a_user_who_may_only_write_can_publish() {
 
 #[test]
 fn a_lost_right_ends_streams_and_waiting_polls() {
-    let revocations: [fn(&Client); 3] = [
+    let revocations: [fn(&Client); 4] = [
         |root| {
             drop(
                 root.alter_topic("t", TopicOptions::new().set("read_acl", "root"))
@@ -121,10 +121,15 @@ fn a_lost_right_ends_streams_and_waiting_polls() {
             root.alter_user("ann", &UserOptions::permitting(["group"]))
                 .unwrap()
         },
+        |root| {
+            root.alter_user("ann", &UserOptions::permitting(["topic.read"]))
+                .unwrap()
+        },
         |root| root.remove_user("ann").unwrap(),
     ];
     let codes = [
         UNLISTED,
+        "NOT_AUTHORIZED_FOR_OPERATION",
         "NOT_AUTHORIZED_FOR_OPERATION",
         "authentication_required",
     ];
@@ -198,4 +203,45 @@ fn a_request_that_waits_behind_a_poll_cannot_restore_a_lost_right() {
             "NOT_AUTHORIZED_FOR_OPERATION"
         );
     }
+}
+
+#[test]
+fn a_queue_does_not_name_a_dead_letter_topic_that_is_closed_to_the_caller() {
+    let (_broker, [root, ann, _]) = stage();
+    ann.pop("t", "q", &PopOptions::default()).unwrap();
+    let shown = |client: &Client| {
+        client
+            .describe_group("q")
+            .unwrap()
+            .queues
+            .remove(0)
+            .dead_letter_topic
+    };
+    let name = shown(&ann);
+    let closed = TopicOptions::new()
+        .set("read_acl", "root")
+        .set("write_acl", "root");
+    root.alter_topic(&name, closed).unwrap();
+    assert_eq!([shown(&root), shown(&ann)], [name, "*".into()]);
+}
+
+#[test]
+fn offsets_sent_to_a_transaction_need_the_right_to_every_topic_of_the_group() {
+    let (broker, [root, ..]) = stage();
+    root.create_topic("u", listing("ann", "ann")).unwrap();
+    let mut ann = log_in(broker.client(), "ann");
+    ann.ok(Command::REGISTER_GROUP.0, "group=g topics=t,u");
+    let joined = ann.ok(Command::JOIN_GROUP.0, "group=g member=m");
+    let begun = ann.ok(Command::INIT_PRODUCER_ID.0, "transactional_id=x begin=true");
+    let line = format!(
+        "transactional_id=x producerId={} epoch={} group=g topic=t member={} generation={} offsets=P0:0",
+        &begun["producerId"], &begun["epoch"], &joined["member"], &joined["generation"]
+    );
+    ann.ok(Command::SEND_OFFSETS_TO_TXN.0, &line);
+    root.alter_topic("u", TopicOptions::new().set("read_acl", "root"))
+        .unwrap();
+    assert_eq!(
+        ann.error(Command::SEND_OFFSETS_TO_TXN.0, &line).code,
+        UNLISTED
+    );
 }
