@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use millrace_broker::Shard;
 use millrace_broker::api::{
-    Acks, BatchRules, Caller, ChangeTopic, ChangeTopicError, CommitOffsets, Committer, Describe,
-    Fetch, FetchFrom, FetchOffsets, FetchOptions, FetchedOffset, Isolation, MemberError, Mode,
-    NewOffset, NewOffsets, Page, PendingOffsets, PrepareError, PrepareHalf, ProducerGroup, Publish,
-    PublishError, Read, Records, Routing, TopicHandle, Write, Written,
+    Acks, BatchRules, Caller, CallerControl, ChangeTopic, ChangeTopicError, CommitOffsets,
+    Committer, Describe, Fetch, FetchFrom, FetchOffsets, FetchOptions, FetchedOffset, Isolation,
+    MemberError, Mode, NewOffset, NewOffsets, Page, PendingOffsets, PrepareError, PrepareHalf,
+    ProducerGroup, Publish, PublishError, Read, Records, Routing, TopicHandle, Write, Written,
 };
 use millrace_model::Offset;
 use millrace_model::batch::Batch;
@@ -107,6 +107,7 @@ pub fn publish_error(error: PublishError) -> Error {
 
 pub struct Client {
     pub caller: Caller,
+    pub control: CallerControl,
     /// Stands for the memory of the connection's requests.
     pub permit: Rc<Permit>,
     shard: Rc<Shard>,
@@ -115,10 +116,11 @@ pub struct Client {
 
 impl Client {
     pub fn connect(shard: Rc<Shard>, routing: Routing) -> Self {
-        let (caller, _control) = shard.api().connect(None, routing);
+        let (caller, control) = shard.api().connect(None, routing);
         let permit = Rc::new(Budget::new(1).charge(0));
         Self {
             caller,
+            control,
             permit,
             shard,
             routing,

@@ -19,6 +19,7 @@ macro_rules! ensure {
 
 mod admin;
 mod bank;
+mod callers;
 mod client;
 mod cluster;
 mod committer;
@@ -199,6 +200,17 @@ fn a_table_is_rebuilt_right_while_it_is_compacted_and_its_limit_counts_what_is_s
 }
 
 #[test]
+fn callers_are_held_to_their_rights_quotas_and_groups_and_leave_nothing_when_they_hang_up() {
+    for is_single in [true, false] {
+        let tally = seeds::run_many(Scope::Callers { is_single }, 0..12, Duration::MAX, 1);
+        for event in callers::EVENTS {
+            assert!(tally.count(event) > 0, "no seed reached {event:?}");
+        }
+        assert!(is_single || tally.count("requests: to a node that does not lead") > 0);
+    }
+}
+
+#[test]
 fn a_queue_message_that_overtakes_its_key_is_caught() {
     assert_caught(Scope::Queues, Planted::NoKeyOrder, &["has overtaken"]);
 }
@@ -239,6 +251,7 @@ fn soak() {
     let scope = setting("HELD").map_or(scope, |_| Scope::Held { is_single });
     let scope = setting("CLOCKS").map_or(scope, |_| Scope::Clocks { is_single });
     let scope = setting("TABLES").map_or(scope, |_| Scope::Tables { is_single });
+    let scope = setting("CALLERS").map_or(scope, |_| Scope::Callers { is_single });
     let scope = match (setting("BANK"), scope) {
         (None, _) => scope,
         (Some(_), Scope::Node) => Scope::NodeBank,

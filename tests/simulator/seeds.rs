@@ -30,6 +30,10 @@ pub enum Scope {
     Clocks {
         is_single: bool,
     },
+    /// Callers with rights, quotas and groups, who hang up, likewise.
+    Callers {
+        is_single: bool,
+    },
     /// A compacted topic, likewise.
     Tables {
         is_single: bool,
@@ -64,6 +68,7 @@ pub fn run_seed(scope: Scope, seed: u64, planted: Option<Planted>) -> Result<Tal
         Scope::Held { is_single } => cluster::held::run(seed, planted, is_single),
         Scope::Clocks { is_single } => cluster::clocks::run(seed, is_single),
         Scope::Tables { is_single } => cluster::tables::run(seed, planted, is_single),
+        Scope::Callers { is_single } => crate::callers::run(seed, is_single),
         Scope::Cluster => cluster::run(seed, planted),
         Scope::Limits => cluster::run_limits(seed, planted),
         Scope::Queues => cluster::run_queues(seed, planted),
@@ -132,6 +137,8 @@ fn report(scope: Scope, seed: u64, failure: Failure) {
         Scope::Held { is_single: false } => "HELD=1 CLUSTER=1 ",
         Scope::Clocks { is_single: true } => "CLOCKS=1 ",
         Scope::Clocks { is_single: false } => "CLOCKS=1 CLUSTER=1 ",
+        Scope::Callers { is_single: true } => "CALLERS=1 ",
+        Scope::Callers { is_single: false } => "CALLERS=1 CLUSTER=1 ",
         Scope::Tables { is_single: true } => "TABLES=1 ",
         Scope::Tables { is_single: false } => "TABLES=1 CLUSTER=1 ",
     };

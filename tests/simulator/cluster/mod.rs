@@ -8,6 +8,7 @@ mod catalog;
 mod clients;
 pub mod clocks;
 mod faults;
+pub mod healthy;
 pub mod held;
 mod limits;
 mod machine;
