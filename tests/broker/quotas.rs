@@ -119,10 +119,7 @@ fn a_read_that_expands_a_batch_is_charged_for_what_it_sends() {
     assert!(packed.len() < 1000);
     broker.kafka().produce("t", 0, &packed);
     for throttles in [0.0, 1.0] {
-        assert_eq!(
-            wire.consume("topic=t partition=0 offset=0 member=m").len(),
-            1
-        );
+        assert_eq!(wire.consume("topic=t partition=0 offset=0").len(), 1);
         assert_eq!(broker.metric("millrace_read_throttles_total"), throttles);
     }
 }

@@ -93,12 +93,12 @@ fn offsets_for_another_topic(case: &Case, [public, secret]: &[String; 2]) {
     let who = begun.strip_prefix("OK ").unwrap();
     let line = format!("{who} topic={public} group={group} member=m generation=1 offsets=P0:1");
     let refused = caller.error(Command::SEND_OFFSETS_TO_TXN, &line);
-    let expected = if case.caller.is_admitted() {
-        secret
+    if case.caller.is_admitted() {
+        assert_eq!(refused.fields["expected"], *secret, "{refused:?}");
     } else {
-        "*"
-    };
-    assert_eq!(refused.fields["expected"], expected, "{refused:?}");
+        assert!(!format!("{refused:?}").contains(secret), "{refused:?}");
+        case.expect("offsets", Err::<(), _>(refused), case.refusal());
+    }
 }
 
 /// ListTransactions names no topic, and TxnOffsetCommit is in the table of permissions.

@@ -25,7 +25,7 @@ const TOPIC: &str = "visited";
 /// It has no records.
 const EMPTY_TOPIC: &str = "empty";
 const GROUP: &str = "visitors";
-const FOREVER: Duration = Duration::from_secs(3600);
+const FOREVER: Duration = Duration::from_secs(300);
 /// Shorter than the time after which a forwarded wait is made again.
 const WAKE_MS_MAX: u64 = 300;
 
