@@ -124,6 +124,15 @@ impl Group {
                     self.note_departure(&mut member, delay);
                     left?;
                 }
+                // A Kafka rebalance waits for every member, so only one that stalls falls behind.
+                4..7 if self.protocol == GroupProtocol::Kafka => {
+                    broker
+                        .world
+                        .sleep_ms(..2 * u64::from(KAFKA_TIMEOUT_MS))
+                        .await;
+                    let commit = self.commit(client, &member);
+                    broker.attempt(client, "hang-ups: commits", commit).await?
+                }
                 4..30 => {
                     broker
                         .attempt(client, "hang-ups: commits", self.commit(client, &member))
