@@ -295,6 +295,10 @@ async fn check_writes_resume(node: &Node) {
     let (places, mut began) = (world.topics.borrow().live_places(), node.process.now());
     for place in places {
         while !producer::publish(node, place, Durability::Replicated).await {
+            // An operation that began before the faults stopped can still fail, and stop the log.
+            if world.met_io_error() {
+                return;
+            }
             if world.is_cramped.get() {
                 began = node.process.now();
             }
