@@ -8,6 +8,16 @@ use std::time::Duration;
 /// A future that stays on the core that made it.
 pub type Task<T> = Pin<Box<dyn Future<Output = T>>>;
 
+/// Whose work goes first on a busy core.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// Raft's timers and messages, and the flushes that they wait for.
+    Raft,
+    Request,
+    /// What no client waits for.
+    Background,
+}
+
 /// One core's view of the world outside its disk.
 pub trait Host {
     /// Monotonic time since an arbitrary moment that all cores of a process share.
@@ -21,4 +31,9 @@ pub trait Host {
     /// Queues `task` behind the tasks that are ready now. It never runs inside this call.
     #[track_caller]
     fn spawn(&self, task: Task<()>);
+    /// As [`Host::spawn`], which is for requests. A simulated host runs tasks in any order.
+    #[track_caller]
+    fn spawn_in(&self, _class: Class, task: Task<()>) {
+        self.spawn(task);
+    }
 }

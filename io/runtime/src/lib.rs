@@ -15,14 +15,16 @@ mod host;
 mod linger;
 mod metrics;
 mod mutex;
+mod pace;
 mod signal;
 mod task;
 mod turn;
 
 pub use broadcast::Broadcast;
 pub use budget::{Budget, Permit};
-pub use host::{Host, Task};
+pub use host::{Class, Host, Task};
 pub use metrics::{Counter, Metric, MetricKind};
 pub use mutex::{Mutex, MutexGuard};
+pub use pace::{is_slice_spent, pace};
 pub use signal::Signal;
 pub use task::{join_all, run_or_spawn};

@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 use glommio::timer::Timer;
 
 use crate::host::Task;
+use crate::pace::{Slice, set_slice};
 
 /// The `preempt_timer` for an executor whose tasks a [`UringHost`](crate::uring::UringHost) spawns.
 /// With a short one, the executor can fall asleep on runnable tasks.
@@ -59,6 +60,7 @@ pub(crate) async fn take_turns(mut task: Task<()>, origin: &'static Location<'st
             return Poll::Pending;
         }
         let began = Instant::now();
+        set_slice(Slice::Until(began + TURN));
         let progress = task.as_mut().poll(cx);
         let time = began.elapsed();
         BUSY.set(BUSY.get() + time);

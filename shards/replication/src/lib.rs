@@ -22,6 +22,7 @@ pub mod pem;
 pub mod replica;
 
 mod layout;
+mod memory;
 mod mesh;
 mod node;
 mod options;
@@ -29,6 +30,7 @@ mod responder;
 mod usage;
 
 pub use layout::{IDENTITY_FILE, Identity, Layout, Root};
+pub use memory::Share;
 pub use mesh::{Mesh, Message, Outbox};
 pub use options::{ClusterOptions, Options, STORED_BYTES_MAX, Sizes};
 pub use responder::{Answer, Responder};

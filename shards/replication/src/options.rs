@@ -7,6 +7,8 @@ use millrace_state::NodeId;
 use millrace_state::access::Users;
 use millrace_state::settings::Settings;
 
+use crate::memory::Share;
+
 const MIB: u64 = 1 << 20;
 /// Kept back for the program itself, the catalog, and threads that are not shards.
 const PROCESS_BYTES: u64 = 32 * MIB;
@@ -202,6 +204,11 @@ impl Options {
         self.memory_bytes.saturating_sub(PROCESS_BYTES) / self.cores.len() as u64
     }
 
+    /// What one shard has for this use.
+    pub fn share_bytes(&self, share: Share) -> usize {
+        (self.shard_bytes() / 100 * share.percent()) as usize
+    }
+
     /// A frame that holds the largest record, with room for its other fields.
     pub fn record_frame_bytes(&self) -> usize {
         self.record_bytes_max + FRAMING_BYTES
@@ -255,10 +262,9 @@ impl Options {
         (self.shard_bytes() / 1024).max(262_144) as usize
     }
 
-    /// The log memory of each of a shard's `lanes`. What is left of the shard's share covers lane
-    /// state, connections and the allocator's slack.
+    /// The log memory of each of a shard's `lanes`.
     pub fn lane_bytes(&self, lanes: usize) -> usize {
-        (self.shard_bytes() / 4 / lanes.max(1) as u64).max(self.lane_bytes_min) as usize
+        (self.share_bytes(Share::Log) / lanes.max(1)).max(self.lane_bytes_min as usize)
     }
 }
 

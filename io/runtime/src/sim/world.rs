@@ -19,6 +19,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::host::{Host, Task};
+use crate::pace::{Slice, set_slice};
 
 const POLL_NS: u64 = 500;
 const WALL_START_MS: i64 = 1_800_000_000_000;
@@ -350,7 +351,10 @@ impl World {
         task_waker.queued.store(false, Ordering::Relaxed);
         self.now_ns.set(self.now_ns.get().saturating_add(POLL_NS));
         self.running.replace(Some(life.clone()));
+        // Slices of many lengths, so that work is cut at each of its steps under some seed.
+        set_slice(Slice::Checks((self.now_ns.get() % 61) as u32));
         let poll = future.poll(&mut Context::from_waker(waker));
+        set_slice(Slice::Endless);
         self.running.take();
         poll
     }

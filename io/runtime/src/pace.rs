@@ -1,0 +1,48 @@
+//! How long work gives the core back.
+//!
+//! A task gets a slice each time it is polled. Work whose length a client can choose calls [`pace`]
+//! between its steps, and so is cut by the time that it really takes.
+
+use std::cell::Cell;
+use std::time::Instant;
+
+use futures_lite::future::yield_now;
+
+/// What is left of the running task's slice.
+#[derive(Clone, Copy)]
+pub(crate) enum Slice {
+    /// Outside any task.
+    Endless,
+    Until(Instant),
+    /// The simulator counts checks, so that a seed repeats.
+    Checks(u32),
+}
+
+thread_local! {
+    static SLICE: Cell<Slice> = const { Cell::new(Slice::Endless) };
+}
+
+pub(crate) fn set_slice(slice: Slice) {
+    SLICE.set(slice);
+}
+
+/// Whether the running task should give way. For loops that cannot await, and return "more to do".
+pub fn is_slice_spent() -> bool {
+    match SLICE.get() {
+        Slice::Endless => false,
+        Slice::Until(end) => Instant::now() >= end,
+        Slice::Checks(left) => {
+            SLICE.set(Slice::Checks(left.saturating_sub(1)));
+            left == 0
+        }
+    }
+}
+
+/// Gives way if the task's slice is spent. Any other task may run meanwhile.
+///
+/// It reads the clock, so steps of under a microsecond are better taken some dozens at a time.
+pub async fn pace() {
+    if is_slice_spent() {
+        yield_now().await;
+    }
+}
