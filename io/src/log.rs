@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use millrace_runtime::disk::Disk;
-use millrace_runtime::{Host, Task};
+use millrace_runtime::{Class, Host, Task};
 
 use crate::api::{
     Backpressure, Entry, Find, Found, HardState, LogOptions, Recovered, Stats, StreamPosition,
@@ -109,25 +109,43 @@ impl Log {
 
     fn start(shared: Shared) -> Self {
         let shared = Rc::new(shared);
-        let spawn = |task: Task<()>| {
+        let spawn = |class: Class, task: Task<()>| {
             let own = shared.clone();
             shared.tasks_running.set(shared.tasks_running.get() + 1);
-            shared.host.spawn(Box::pin(async move {
-                task.await;
-                own.tasks_running.set(own.tasks_running.get() - 1);
-                own.signals.closer.raise();
-            }));
+            shared.host.spawn_in(
+                class,
+                Box::pin(async move {
+                    task.await;
+                    own.tasks_running.set(own.tasks_running.get() - 1);
+                    own.signals.closer.raise();
+                }),
+            );
         };
-        spawn(Box::pin(flusher::run(shared.clone())));
-        spawn(Box::pin(space_manager::run(shared.clone())));
-        spawn(Box::pin(checkpointer::run(shared.clone())));
-        spawn(Box::pin(cleaner::run(shared.clone())));
-        spawn(Box::pin(index_merger::run(shared.clone(), false)));
-        spawn(Box::pin(index_merger::run(shared.clone(), true)));
-        spawn(Box::pin(key_merger::run(shared.clone(), false)));
-        spawn(Box::pin(key_merger::run(shared.clone(), true)));
+        spawn(Class::Raft, Box::pin(flusher::run(shared.clone())));
+        spawn(Class::Raft, Box::pin(space_manager::run(shared.clone())));
+        spawn(
+            Class::Background,
+            Box::pin(checkpointer::run(shared.clone())),
+        );
+        spawn(Class::Background, Box::pin(cleaner::run(shared.clone())));
+        spawn(
+            Class::Background,
+            Box::pin(index_merger::run(shared.clone(), false)),
+        );
+        spawn(
+            Class::Background,
+            Box::pin(index_merger::run(shared.clone(), true)),
+        );
+        spawn(
+            Class::Background,
+            Box::pin(key_merger::run(shared.clone(), false)),
+        );
+        spawn(
+            Class::Background,
+            Box::pin(key_merger::run(shared.clone(), true)),
+        );
         if shared.options.zero_ahead {
-            spawn(Box::pin(zeroer::run(shared.clone())));
+            spawn(Class::Background, Box::pin(zeroer::run(shared.clone())));
         }
         // The one timer of an idle log. It does not keep a closed one alive.
         let (host, weak) = (shared.host.clone(), Rc::downgrade(&shared));

@@ -16,8 +16,8 @@ use millrace_protocols::security::Workers;
 use millrace_replication::cluster::ShardSetup;
 use millrace_replication::peers::{Credentials, TcpNetwork};
 use millrace_replication::{IDENTITY_FILE, Layout, Message, Options, Usage};
-use millrace_runtime::uring::{PREEMPT_NEVER, UringDisk, UringHost};
-use millrace_runtime::{Signal, Task, join_all};
+use millrace_runtime::uring::{PREEMPT_NEVER, UringDisk, UringHost, drop_tasks};
+use millrace_runtime::{Class, Signal, Task, join_all, pace};
 
 /// Registered buffers for flushes. Larger needs fall back to the allocator.
 const IO_MEMORY_BYTES: usize = 4 << 20;
@@ -83,12 +83,16 @@ pub(crate) fn spawn(index: usize, setup: &CoreSetup) -> Result<Thread, StartErro
         .spawn(move || async move {
             let core = match Core::open(index, own_setup).await {
                 Ok(core) => core,
-                Err(error) => return drop(report.send(Err(error))),
+                Err(error) => {
+                    drop_tasks();
+                    return drop(report.send(Err(error)));
+                }
             };
             drop(report.send(Ok(())));
             while let Ok(job) = jobs.recv().await {
                 core.shard.host().spawn(job(core.clone()));
             }
+            drop_tasks();
         })
         .map_err(|error| setup.failure(index, error))?;
     Ok(Thread {
@@ -143,15 +147,23 @@ impl Core {
             let (sender, receiver) = both.await;
             // Each end has a task that awaits nothing else: racing one leaks wakers in glommio.
             let outbox = shard.outbox(link.peer);
-            shard.host().spawn(Box::pin(async move {
-                while sender.send(outbox.take().await).await.is_ok() {}
-            }));
+            // They carry all clients' requests, so they must not stand in line with any one's.
+            shard.host().spawn_in(
+                Class::Raft,
+                Box::pin(async move { while sender.send(outbox.take().await).await.is_ok() {} }),
+            );
             let own = shard.clone();
-            shard.host().spawn(Box::pin(async move {
-                while let Some(messages) = receiver.recv().await {
-                    own.deliver(messages);
-                }
-            }));
+            shard.host().spawn_in(
+                Class::Raft,
+                Box::pin(async move {
+                    while let Some(messages) = receiver.recv().await {
+                        for message in messages {
+                            own.deliver([message]);
+                            pace().await;
+                        }
+                    }
+                }),
+            );
         };
         join_all(links.into_iter().map(connect)).await;
     }

@@ -16,9 +16,9 @@ mod linger;
 mod metrics;
 mod mutex;
 mod pace;
+mod scheduler;
 mod signal;
 mod task;
-mod turn;
 
 pub use broadcast::Broadcast;
 pub use budget::{Budget, Permit};

@@ -228,7 +228,7 @@ mod tests {
     use futures_lite::future::poll_once;
 
     use super::*;
-    use crate::turn::PREEMPT_NEVER;
+    use crate::scheduler::PREEMPT_NEVER;
 
     #[test]
     fn polling_starts_only_when_many_connections_wait_often() {

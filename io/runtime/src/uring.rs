@@ -13,10 +13,10 @@ use glommio::{GlommioError, timer::Timer};
 
 use crate::device;
 use crate::disk::{Access, BLOCK_BYTES, Disk, File, ReadBuffer, Unwritten, is_full};
-use crate::host::{Host, Task};
+use crate::host::{Class, Host, Task};
 pub use crate::linger::PolledStream;
-pub use crate::turn::{Activity, PREEMPT_NEVER, activity};
-use crate::turn::{end_turn, take_turns};
+pub use crate::scheduler::{Activity, PREEMPT_NEVER, Stall, activity, drop_tasks};
+use crate::scheduler::{end_turn, spawn};
 
 /// A write this large ends the turn, so that it is submitted without waiting for other tasks.
 const URGENT_BYTES_MIN: usize = 64 << 10;
@@ -58,11 +58,11 @@ impl Host for UringHost {
     }
 
     fn spawn(&self, task: Task<()>) {
-        // `spawn_local` would poll the task before it returns.
-        let queue = glommio::executor().current_task_queue();
-        glommio::spawn_local_into(take_turns(task, std::panic::Location::caller()), queue)
-            .expect("the current task queue exists")
-            .detach();
+        spawn(Class::Request, task);
+    }
+
+    fn spawn_in(&self, class: Class, task: Task<()>) {
+        spawn(class, task);
     }
 }
 

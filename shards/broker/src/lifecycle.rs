@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use millrace_replication::cluster::{PROTOCOL_MAX, ShardSetup};
 use millrace_replication::replica::ReplicaError;
-use millrace_runtime::join_all;
+use millrace_runtime::{Class, join_all};
 use millrace_state::cluster::{Address, NodeInfo};
 use millrace_state::{Error, LaneId};
 
@@ -128,7 +128,7 @@ impl Shard {
         };
         let (router, host) = (&self.router, self.host());
         let CatalogServices { gossip, controller } = self.catalog_services().clone();
-        host.spawn(Box::pin(gossip.run(info.clone())));
+        host.spawn_in(Class::Raft, Box::pin(gossip.run(info.clone())));
         host.spawn(Box::pin(controller.manage_cluster()));
         if cluster.is_some() {
             host.spawn(Box::pin(register_users(router.clone())));

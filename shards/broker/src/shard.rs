@@ -115,7 +115,7 @@ impl Shard {
     }
 
     /// Takes messages from another shard's outbox.
-    pub fn deliver(&self, messages: Vec<Message>) {
+    pub fn deliver(&self, messages: impl IntoIterator<Item = Message>) {
         messages
             .into_iter()
             .for_each(|message| message(&self.router.context.mesh));

@@ -17,7 +17,7 @@ use millrace_model::{Offset, batch};
 use millrace_replication::cluster::Context;
 use millrace_replication::replica::{Observer, Replica, Stage};
 use millrace_replication::{Options, Responder};
-use millrace_runtime::{Host, Signal};
+use millrace_runtime::{Class, Host, Signal};
 use millrace_state::entry::{Change, Entry, Records};
 use millrace_state::partitions::{Extent, PartitionChange};
 use millrace_state::settings::Durability;
@@ -108,7 +108,7 @@ impl Lane {
         });
         lane.clock.note_applied();
         lane.host
-            .spawn(Box::pin(replica.drive(Progress(lane.clone()))));
+            .spawn_in(Class::Raft, Box::pin(replica.drive(Progress(lane.clone()))));
         lane.spawn(lane.clone().read_clock());
         let own = lane.clone();
         lane.spawn(async move { own.polls.expire_on_time(&*own.host).await });

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use millrace_broker::api::{Api, Mailbox, Routing};
 use millrace_runtime::Metric;
-use millrace_runtime::uring::{Activity, activity};
+use millrace_runtime::uring::{Activity, Stall, activity};
 use rustc_hash::FxHashMap;
 
 use super::counters::{AdapterCounters, Counters};
@@ -174,8 +174,10 @@ impl Connections {
         let Activity {
             stalls, last_stall, ..
         } = activity();
-        if let Some((time, task)) = last_stall.filter(|_| self.stalls.replace(stalls) != stalls) {
-            tracing::warn!(?time, %task, stalls, "the shard stalled: a task kept its core, or the host took it");
+        if let Some(Stall { wall, cpu, task }) =
+            last_stall.filter(|_| self.stalls.replace(stalls) != stalls)
+        {
+            tracing::warn!(time = ?wall, ?cpu, %task, stalls, "the shard stalled: a task kept its core, or the host took it");
         }
     }
 

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use millrace_runtime::Class;
 use millrace_state::{LaneId, NodeId};
 
 /// No message is larger: the largest forwarded publish, with room for its other fields.
@@ -18,6 +19,17 @@ pub enum Traffic {
     Calls = 1,
     /// The pieces of snapshots.
     Bulk = 2,
+}
+
+impl Traffic {
+    /// Of the tasks that carry it. Calls are those of all clients, and the nodes' signs of life, so
+    /// one client's heavy use must not put their link behind other requests.
+    pub(crate) fn class(self) -> Class {
+        match self {
+            Self::Raft | Self::Calls => Class::Raft,
+            Self::Bulk => Class::Request,
+        }
+    }
 }
 
 /// A one-way stream of messages about one Raft group. On every node it belongs to the shard that

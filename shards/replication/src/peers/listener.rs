@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_lite::future::{or, yield_now};
 use glommio::net::{TcpListener, TcpStream};
-use millrace_runtime::Signal;
+use millrace_runtime::{Class, Signal, pace};
 
 use super::endpoint::Timeout;
 use super::fault::Fault;
@@ -26,7 +26,9 @@ const HANDSHAKE: Timeout = Timeout::seconds(5, "the handshake");
 impl TcpNetwork {
     /// Accepts other nodes until [`TcpNetwork::close`].
     pub fn listen(self: &Rc<Self>, listener: OwnedFd) {
-        self.spawn(async move |peers| or(peers.closed.wait(), peers.accept(listener)).await);
+        self.spawn(Class::Request, async move |peers| {
+            or(peers.closed.wait(), peers.accept(listener)).await
+        });
     }
 
     /// Accepts until it is dropped, on a duplicate of one non-blocking listener.
@@ -37,7 +39,7 @@ impl TcpNetwork {
             match listener.accept().await {
                 Ok(stream) => {
                     if let Ok(address) = stream.peer_addr() {
-                        self.spawn(async move |peers| {
+                        self.spawn(Class::Request, async move |peers| {
                             peers.note(address, peers.route(stream, address).await);
                         });
                     }
@@ -76,7 +78,7 @@ impl TcpNetwork {
             .mesh
             .call(owner, move |peers: &Rc<Self>, responder| {
                 if let Some(inbox) = peers.endpoint.inbox() {
-                    peers.spawn(async move |peers| {
+                    peers.spawn(greeting.channel.traffic.class(), async move |peers| {
                         let served = peers.serve(&*inbox, socket::adopt(moved), greeting).await;
                         peers.note(address, served);
                     });
@@ -125,7 +127,7 @@ async fn deliver(inbox: &dyn Inbox, pipe: Pipe, greeting: &Greeting) -> Result<(
     let mut reader = Reader::new(pipe);
     while let Some(message) = reader.next().await? {
         inbox.receive(greeting.channel, message);
-        yield_now().await;
+        pace().await;
     }
     Ok(())
 }

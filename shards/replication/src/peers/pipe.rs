@@ -27,6 +27,8 @@ const READ_BUFFER_BYTES: usize = 32 << 10;
 /// A larger part is sent from where it lies.
 const COPIED_BYTES_MAX: usize = 4 << 10;
 const SLICES_MAX: usize = 256;
+/// The kernel copies this much in about a tenth of a millisecond.
+const WRITE_BYTES_MAX: usize = 320 << 10;
 
 trait Stream: AsyncRead + AsyncWrite + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
@@ -134,14 +136,22 @@ impl Writer {
         while let Some(first) = self.chunks.front() {
             let socket = pipe.socket().filter(|_| self.chunks.len() > 1);
             let at_once = socket.and_then(|socket| {
-                let chunks = self.chunks.iter().take(SLICES_MAX);
-                let slices: Vec<_> = chunks.map(|chunk| IoSlice::new(chunk)).collect();
+                let mut left = WRITE_BYTES_MAX;
+                let chunks = self.chunks.iter().take(SLICES_MAX).map_while(|chunk| {
+                    let bytes = left.min(chunk.len());
+                    left -= bytes;
+                    (bytes > 0).then(|| IoSlice::new(&chunk[..bytes]))
+                });
+                let slices = Vec::from_iter(chunks);
                 rustix::io::writev(socket, &slices).ok()
             });
             // If that failed, this waits or fails too.
             let mut written = match at_once {
                 Some(written) => written,
-                None => pipe.write(first).await?,
+                None => {
+                    pipe.write(&first[..first.len().min(WRITE_BYTES_MAX)])
+                        .await?
+                }
             };
             while let Some(whole) = self.chunks.pop_front_if(|chunk| chunk.len() <= written) {
                 written -= whole.len();

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
 
 use bytes::Bytes;
-use millrace_runtime::{Host, Metric, Signal};
+use millrace_runtime::{Class, Host, Metric, Signal};
 use millrace_state::NodeId;
 
 use super::credentials::Credentials;
@@ -94,15 +94,18 @@ impl TcpNetwork {
         gauges.into_iter().chain(failures).collect()
     }
 
-    pub(super) fn spawn(&self, task: impl AsyncFnOnce(&Rc<Self>) + 'static) {
+    pub(super) fn spawn(&self, class: Class, task: impl AsyncFnOnce(&Rc<Self>) + 'static) {
         let Some(peers) = self.this.upgrade().filter(|_| !self.closed.is_raised()) else {
             return;
         };
         self.tasks.set(self.tasks.get() + 1);
-        self.endpoint.host.spawn(Box::pin(async move {
-            task(&peers).await;
-            peers.tasks.set(peers.tasks.get() - 1);
-        }));
+        self.endpoint.host.spawn_in(
+            class,
+            Box::pin(async move {
+                task(&peers).await;
+                peers.tasks.set(peers.tasks.get() - 1);
+            }),
+        );
     }
 }
 
@@ -114,7 +117,9 @@ impl Network for TcpNetwork {
         self.links.push(to, channel, parts, || {
             let link = Rc::new(Link::new(to.clone(), channel, self.endpoint.host.random()));
             let own = link.clone();
-            self.spawn(async move |peers| own.run(&peers.endpoint, &peers.links).await);
+            self.spawn(channel.traffic.class(), async move |peers| {
+                own.run(&peers.endpoint, &peers.links).await
+            });
             link
         });
     }

@@ -17,7 +17,7 @@ use millrace_replication::cluster::{
     Traffic,
 };
 use millrace_replication::replica::{Observer, Replica};
-use millrace_runtime::{Mutex, Signal};
+use millrace_runtime::{Class, Mutex, Signal};
 use millrace_state::cluster::{Cluster, NODES_MAX, NodeInfo};
 use millrace_state::{Catalog, Error, LaneId, NodeId, ReplicaId};
 
@@ -84,7 +84,10 @@ impl Gossip {
         let (host, own_applied) = (context.host.clone(), applied.clone());
         let on_replica = Box::new(move |replica: Option<Rc<Replica<Catalog>>>| {
             if let Some(replica) = replica {
-                host.spawn(Box::pin(replica.drive(Progress(own_applied.clone()))));
+                host.spawn_in(
+                    Class::Raft,
+                    Box::pin(replica.drive(Progress(own_applied.clone()))),
+                );
             }
         });
         let gossip = Rc::new(Self {
