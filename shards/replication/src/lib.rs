@@ -28,6 +28,7 @@ mod node;
 mod options;
 mod responder;
 mod usage;
+mod work_memory;
 
 pub use layout::{IDENTITY_FILE, Identity, Layout, Root};
 pub use memory::Share;
@@ -35,3 +36,4 @@ pub use mesh::{Mesh, Message, Outbox};
 pub use options::{ClusterOptions, Options, STORED_BYTES_MAX, Sizes};
 pub use responder::{Answer, Responder};
 pub use usage::Usage;
+pub use work_memory::{FREE_BYTES, Reservation, WorkMemory};

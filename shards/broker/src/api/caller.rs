@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_model::Permission;
-use millrace_runtime::Host;
+use millrace_replication::Reservation;
+use millrace_runtime::{Host, Permit};
 use millrace_state::{Error, Operation};
 
 use super::access::Access;
@@ -20,11 +21,41 @@ use crate::services::records::Inflater;
 pub struct Caller(pub(super) Rc<Scope>);
 
 impl Caller {
-    /// Authorizes `request`, and runs it on this core. The request goes on to other shards and nodes
-    /// as it needs to.
+    /// Authorizes `request`, reserves its cost, and runs it on this core. The request goes on to other
+    /// shards and nodes as it needs to.
     pub async fn send<R: Request>(&self, request: R) -> Result<R::Reply, R::Error> {
         self.0.check(R::ACCESS).await?;
+        let (cost, covered) = (request.cost(&self.0), self.0.cost.get());
+        if cost > covered {
+            self.0.cost.set(cost);
+            self.reserve(cost - covered).await;
+            // The wait may have been long.
+            self.0.admit(R::ACCESS.permissions)?;
+        }
         request.run(&self.0).await
+    }
+
+    /// Waits until the connection's running query may hold `bytes` more. A small one never waits.
+    /// It keeps them, and the cost of its requests, until [`Caller::take_memory`].
+    pub async fn reserve(&self, bytes: usize) {
+        self.0.memory.grow(bytes).await;
+    }
+
+    /// Whether the running query is so large that others may be waiting for it to end.
+    pub fn holds_memory(&self) -> bool {
+        self.0.memory.is_large()
+    }
+
+    /// Gives what the running query has reserved, for its reply to hold. One that is about to wait
+    /// for other clients drops it first.
+    pub fn take_memory(&self) -> Option<Permit> {
+        self.0.cost.set(0);
+        self.0.memory.take()
+    }
+
+    /// For a request that runs beside the connection's query, as a write does.
+    pub fn reservation(&self) -> Reservation {
+        self.0.router.context.work_memory.reservation()
     }
 
     /// Fails as [`Caller::send`] would for a request with this [`Request::ACCESS`]. With it, an adapter

@@ -90,6 +90,11 @@ impl Api {
         self.0.services.fetcher.replies.is_contended()
     }
 
+    /// Whether a request is waiting for the memory that others, or their unsent replies, hold.
+    pub fn is_work_memory_contended(&self) -> bool {
+        self.router().context.work_memory.is_contended()
+    }
+
     /// Makes this shard's `R`, with a mailbox through which it calls the `R` of any shard.
     pub fn with_mailbox<R: 'static>(&self, make: impl FnOnce(Mailbox<R>) -> R) -> Rc<R> {
         let context = &self.router().context;

@@ -20,7 +20,9 @@ pub use access::Access;
 pub use caller::Caller;
 pub use entry::{Api, CallerControl, Mailbox};
 pub use handles::{Describe, Mode, Read, TopicHandle, TopicKey, Write};
-pub use millrace_replication::{Options, STORED_BYTES_MAX, Share, limits, pem};
+pub use millrace_replication::{
+    FREE_BYTES, Options, Reservation, STORED_BYTES_MAX, Share, limits, pem,
+};
 pub use request::Request;
 pub use stages::{Histogram, STAGES};
 

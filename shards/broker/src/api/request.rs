@@ -17,6 +17,12 @@ pub trait Request {
     /// [`Error`] itself, unless the request can fail in ways of its own.
     type Error: From<Error>;
 
+    /// The memory that it holds while it runs, with its typed reply and the encoding of that.
+    /// Only a connection's running query may have any: see [`Caller::reserve`](super::Caller::reserve).
+    fn cost(&self, _scope: &Scope) -> usize {
+        0
+    }
+
     /// Does the work, for a caller that has [`Request::ACCESS`].
     fn run(self, scope: &Rc<Scope>) -> impl Future<Output = Result<Self::Reply, Self::Error>>;
 }

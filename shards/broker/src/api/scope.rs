@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use futures_lite::future::or;
 use millrace_model::Permission;
+use millrace_replication::Reservation;
 use millrace_runtime::{Broadcast, Counter};
 use millrace_state::access::{AccessError, User};
 use millrace_state::settings::Durability;
@@ -65,6 +66,10 @@ pub struct Scope {
     pub(super) timer: WriteTimer,
     /// The shard that owns the lane of the last request, and how many in a row went there.
     pub(super) streak: Cell<(usize, u32)>,
+    /// Of the query that is running. A connection runs one at a time.
+    pub(super) memory: Reservation,
+    /// The part of `memory` that is for the greatest cost of that query's requests.
+    pub(super) cost: Cell<usize>,
     throttled_until: Cell<Option<Duration>>,
 }
 
@@ -72,6 +77,8 @@ impl Scope {
     pub(super) fn new(shared: Rc<Shared>, address: Option<SocketAddr>, routing: Routing) -> Self {
         Self {
             router: shared.services.router.clone(),
+            memory: shared.services.router.context.work_memory.reservation(),
+            cost: Cell::new(0),
             routing,
             shared,
             address,

@@ -1,5 +1,6 @@
 //! What an adapter gives its connection to send.
 
+use millrace_broker::api::Caller;
 use millrace_runtime::{Permit, Task};
 use millrace_wire::splice::Splices;
 
@@ -46,6 +47,12 @@ impl Reply {
     /// Holds `permit` until the bytes are sent.
     pub fn holding(mut self, permit: Permit) -> Self {
         self.permit = Some(permit);
+        self
+    }
+
+    /// Ends the running query of `caller`. The reply holds that memory, unless it has a permit.
+    pub fn ending_query(mut self, caller: &Caller) -> Self {
+        self.permit = self.permit.or(caller.take_memory());
         self
     }
 

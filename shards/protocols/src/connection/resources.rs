@@ -13,7 +13,6 @@ use crate::security::Logins;
 
 const SMALL_FRAMES_BYTES: usize = 2 << 20;
 const REPLIES_BYTES: usize = 4 << 20;
-const DECODED_BYTES: usize = 16 << 20;
 
 pub(super) struct Resources {
     pub api: Rc<Api>,
@@ -34,8 +33,6 @@ pub(super) struct Budgets {
     pub small_frames: Rc<Budget>,
     /// Unsent replies that bring no permit of their own, as those with records do.
     pub replies: Rc<Budget>,
-    /// Large queries in their decoded form, while they run.
-    pub decoded: Rc<Budget>,
 }
 
 impl Budgets {
@@ -45,7 +42,6 @@ impl Budgets {
             normal_frames: Budget::new(options.normal_request_bytes()),
             small_frames: Budget::new(SMALL_FRAMES_BYTES),
             replies: Budget::new(REPLIES_BYTES),
-            decoded: Budget::new(DECODED_BYTES),
         }
     }
 

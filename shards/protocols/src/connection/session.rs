@@ -99,11 +99,6 @@ impl Session {
         })
     }
 
-    /// Waits until a query may take `bytes` in its decoded form.
-    pub async fn reserve_decoded(&self, bytes: usize) -> Permit {
-        self.resources.budgets.decoded.reserve(bytes).await
-    }
-
     /// A way to send the client frames that answer no request.
     pub fn pusher(&self) -> Pusher {
         self.send_queue.pusher()

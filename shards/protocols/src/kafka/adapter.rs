@@ -171,7 +171,6 @@ impl Adapter for KafkaAdapter {
             version,
             correlation_id,
             client_id: StrBytes::default(),
-            holds_budget: false,
             connected,
         };
         if !api.has(version) {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use kafka_protocol::protocol::{Encodable, StrBytes};
 use millrace_broker::api::limits::RECORD_KEY;
 use millrace_broker::api::{Mode, Request, TopicHandle, TopicKey};
-use millrace_runtime::{Permit, Task};
+use millrace_runtime::Task;
 use millrace_state::Error;
 use millrace_wire::kafka::{self, Api, ELEMENT_BYTES, Writer};
 use uuid::Uuid;
@@ -18,9 +18,6 @@ use super::errors::{Code, Refusal, code};
 use super::gate::Refusable;
 use crate::connection::{PendingReply, Reply, Session, Violation};
 
-/// A connection runs one query at a time, which may take this much without asking.
-const FREE_BYTES: usize = 32 << 10;
-
 /// Who asked, and how to frame the reply.
 #[derive(Clone)]
 pub(super) struct Call {
@@ -29,8 +26,6 @@ pub(super) struct Call {
     pub version: i16,
     pub correlation_id: i32,
     pub client_id: StrBytes,
-    /// Whether the request is so large that others may be waiting for it to end.
-    pub holds_budget: bool,
     /// When the connection's first request came, on the clock that the node's shards share.
     pub connected: Duration,
 }
@@ -95,40 +90,40 @@ impl Call {
     /// Like [`Call::query`], for a request that waits for other clients, whose own requests may
     /// need its budget. `handler` takes what it needs, and the budget is freed before the wait.
     pub fn parked<R: Refusable + 'static, F: Future<Output = R::Response>>(
-        mut self,
+        self,
         body: Body,
         handler: impl FnOnce(Self, R) -> F + 'static,
     ) -> PendingReply {
         PendingReply::Query(Box::pin(async move {
+            let caller = &self.session.caller;
             let wait = match self.decode(body).await {
-                Ok((request, _permit)) => handler(self.clone(), request),
-                Err(reply) => return reply,
+                Ok(request) => handler(self.clone(), request),
+                Err(reply) => return reply.ending_query(caller),
             };
-            self.reply(&wait.await)
+            drop(caller.take_memory());
+            self.reply(&wait.await).ending_query(caller)
         }))
     }
 
     /// Decodes `body` for a handler that frames its own reply.
     pub fn start<R: Refusable + 'static>(
-        mut self,
+        self,
         body: Body,
         handler: impl AsyncFnOnce(Self, R) -> Reply + 'static,
     ) -> Task<Reply> {
         Box::pin(async move {
-            match self.decode(body).await {
-                Ok((request, _permit)) => handler(self, request).await,
+            let caller = self.session.caller.clone();
+            let reply = match self.decode(body).await {
+                Ok(request) => handler(self, request).await,
                 Err(reply) => reply,
-            }
+            };
+            reply.ending_query(&caller)
         })
     }
 
     /// The error is the reply to a request that is malformed, or not the caller's to make.
-    async fn decode<R: Refusable>(&mut self, mut body: Body) -> Result<(R, Option<Permit>), Reply> {
-        self.holds_budget = body.decoded_bytes > FREE_BYTES;
-        let permit = match self.holds_budget {
-            true => Some(self.session.reserve_decoded(body.decoded_bytes).await),
-            false => None,
-        };
+    async fn decode<R: Refusable>(&self, mut body: Body) -> Result<R, Reply> {
+        self.session.caller.reserve(body.decoded_bytes).await;
         let request = R::decode(&mut body.bytes, self.version).map_err(|error| {
             self.session.counters().protocol_violations.add(1);
             self.close(&malformed(self.api, self.version, error).0)
@@ -137,7 +132,7 @@ impl Call {
             .access()
             .map_or(Ok(()), |access| self.session.caller.check(access))
         {
-            Ok(()) => Ok((request, permit)),
+            Ok(()) => Ok(request),
             Err(error) => Err(self.reply(&request.refused(self.version, code(&error)))),
         }
     }

@@ -133,7 +133,7 @@ fn plan(call: &Call, request: &FetchRequest) -> (Fetch, Vec<Option<Code>>) {
     }
     let (caller, brokers) = (&call.session.caller, call.brokers());
     let mut wait = Duration::from_millis(request.max_wait_ms.max(0) as u64);
-    if call.holds_budget {
+    if call.session.caller.holds_memory() {
         wait = wait.min(WAIT_LARGE_MAX);
     }
     let options = FetchOptions {

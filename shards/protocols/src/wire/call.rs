@@ -91,12 +91,24 @@ impl Call {
         Box::pin(async move { work.await.unwrap_or_else(|refusal| call.refuse(refusal)) })
     }
 
+    /// As [`Call::run`]. The reply holds the memory that `work` has reserved.
+    fn run_query<F: Future<Output = Result<Reply, Refusal>> + 'static>(
+        &self,
+        work: impl FnOnce(Self) -> F,
+    ) -> Task<Reply> {
+        let (call, work) = (self.clone(), work(self.clone()));
+        Box::pin(async move {
+            let reply = work.await.unwrap_or_else(|refusal| call.refuse(refusal));
+            reply.ending_query(&call.session.caller)
+        })
+    }
+
     /// Runs `work` once the connection's earlier requests are answered.
     pub fn query<F: Future<Output = Result<Reply, Refusal>> + 'static>(
         &self,
         work: impl FnOnce(Self) -> F,
     ) -> Handled {
-        Ok(PendingReply::Query(self.run(work)))
+        Ok(PendingReply::Query(self.run_query(work)))
     }
 
     /// Like [`Call::query`], and no later request starts before it is answered.
@@ -104,7 +116,7 @@ impl Call {
         &self,
         work: impl FnOnce(Self) -> F,
     ) -> Handled {
-        Ok(PendingReply::Barrier(self.run(work)))
+        Ok(PendingReply::Barrier(self.run_query(work)))
     }
 
     /// Finishes the one frame in `bytes`, whose payload includes `splices`.

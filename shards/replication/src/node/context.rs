@@ -23,6 +23,7 @@ use crate::mesh::Mesh;
 use crate::options::Options;
 use crate::responder::{Answer, Responder};
 use crate::usage::Usage;
+use crate::work_memory::WorkMemory;
 
 const CATALOG_SEGMENT_BYTES: u64 = 1 << 20;
 const CATALOG_MEMORY_BYTES: usize = 2 << 20;
@@ -62,6 +63,7 @@ pub struct Context {
     pub snapshots_installed: Counter,
     pub bad_messages: Counter,
     pub limits: Limits,
+    pub work_memory: Rc<WorkMemory>,
     network: Option<Rc<dyn Network>>,
     /// Each stands for a request that admission has counted, or for one background step.
     pending: RefCell<BTreeMap<u64, Pending>>,
@@ -92,6 +94,7 @@ impl Context {
             forwarded_appends: Counter::default(),
             snapshots_installed: Counter::default(),
             limits: Limits::default(),
+            work_memory: WorkMemory::new(&setup.options),
             bad_messages: Counter::default(),
             network: setup.network.clone(),
             pending: RefCell::default(),
