@@ -1,13 +1,14 @@
 //! Topics and their placement, as a fold over the catalog's own log.
 //!
 //! A topic change is first committed here as the intent, then applied on every lane, then
-//! confirmed. There is one intent at a time, so lanes see changes in order. A deleted topic
-//! disappears with the intent; a new definition appears only with the confirmation.
+//! confirmed. Intents are carried out and confirmed in order. Those that are pending together are
+//! for different topics, and are all definitions or all deletions. A deleted topic disappears with
+//! the intent; a new definition appears only with the confirmation.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use imbl::OrdMap;
+use imbl::{OrdMap, OrdSet};
 use millrace_model::{LaneId, PartitionId, QueueGroupId, TopicId};
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +29,8 @@ const RECOVERY_ID_GAP: u64 = 1 << 20;
 const SOURCE_CHAIN_MAX: usize = 16;
 /// The first protocol in which the catalog records who caused a dead-letter topic to be made.
 pub const TOPIC_OWNER_PROTOCOL: u16 = 3;
+/// The first in which several intents can be pending, and a lane can take one in pieces.
+pub const BATCH_PROTOCOL: u16 = 3;
 
 /// One entry of the catalog's log.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,6 +57,17 @@ pub enum CatalogEntry {
         definition: Definition,
         user: Arc<str>,
     },
+    /// Adds these to the pending intents.
+    Intend(Vec<Intended>),
+    /// Every lane has carried out this many of the oldest intents.
+    ConfirmMany(u32),
+}
+
+/// One topic of a [`CatalogEntry::Intend`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Intended {
+    Define(Arc<Topic>),
+    Delete(String),
 }
 
 impl CatalogEntry {
@@ -69,6 +83,7 @@ impl CatalogEntry {
             | Self::User(_) => 1,
             Self::Backup { .. } => 2,
             Self::DefineForUser { .. } => TOPIC_OWNER_PROTOCOL,
+            Self::Intend(_) | Self::ConfirmMany(_) => BATCH_PROTOCOL,
         }
     }
 
@@ -94,7 +109,7 @@ struct Intent {
     /// Its `partitions` are empty here, and are filled in for each lane.
     change: PartitionChange,
     /// What the topic becomes once every lane is ready for it. `None` for a deletion.
-    definition: Option<Definition>,
+    definition: Option<Arc<Topic>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -121,7 +136,7 @@ impl Counters {
 enum Row {
     Counters(Counters),
     Intent(Arc<Intent>),
-    Topic(Definition),
+    Topic(Arc<Topic>),
     Cluster(Arc<Cluster>),
     QueueGroupIdMax(QueueGroupId),
     QueueGroup(Arc<QueueGroup>),
@@ -138,9 +153,14 @@ pub struct Catalog {
     /// lacks is not reported as absent.
     pub may_lag: bool,
     cluster: Arc<Cluster>,
-    intent: Option<Arc<Intent>>,
-    by_name: OrdMap<String, Arc<Topic>>,
+    /// By their sequences. The controller bounds how many it commits before it confirms them.
+    intents: OrdMap<u64, Arc<Intent>>,
+    by_name: OrdMap<Arc<str>, Arc<Topic>>,
     by_id: OrdMap<TopicId, Arc<Topic>>,
+    /// Each dead-letter topic, after the name of its source.
+    by_source: OrdSet<(Arc<str>, TopicId)>,
+    /// The topics that have a size limit of their own, after that limit.
+    by_batch_size: OrdSet<(usize, TopicId)>,
     queue_groups: QueueGroups,
     /// The user whose limit each dead-letter topic counts against, if any.
     pub(crate) dead_letter_owners: OrdMap<TopicId, Arc<str>>,
@@ -203,11 +223,10 @@ impl Catalog {
     /// Rises with each topic change, so it tells which of two catalogs is newer.
     pub fn sequence(&self) -> u64 {
         // A definition shows only once it is confirmed.
-        let is_pending = self
-            .intent
-            .as_ref()
-            .is_some_and(|intent| intent.definition.is_some());
-        self.counters.partition_change_sequence - u64::from(is_pending)
+        let first = self.intents.get_min();
+        let are_hidden = first.is_some_and(|(_, intent)| intent.definition.is_some());
+        let hidden = if are_hidden { self.intents.len() } else { 0 };
+        (self.counters.partition_change_sequence).saturating_sub(hidden as u64)
     }
 
     /// The lane that coordinates the group or transactional id with this name. A node may lead
@@ -222,18 +241,30 @@ impl Catalog {
 
     /// Whether a topic change is committed and not yet confirmed.
     pub fn has_intent(&self) -> bool {
-        self.intent.is_some()
+        !self.intents.is_empty()
     }
 
-    /// What `lane` must do before the intent is confirmed, if there is one.
-    pub fn partition_change_for(&self, lane: LaneId) -> Option<PartitionChange> {
-        let intent = self.intent.as_ref()?;
-        let places = intent.definition.iter().flat_map(|new| &new.partitions);
-        let here = places.filter(|place| place.lane == lane);
-        Some(PartitionChange {
-            partitions: here.map(|place| place.id).collect(),
-            ..intent.change.clone()
+    /// What `lane` must do before each pending intent is confirmed, in order.
+    pub fn partition_changes_for(&self, lane: LaneId) -> impl Iterator<Item = PartitionChange> {
+        self.intents.values().map(move |intent| {
+            let places = intent.definition.iter().flat_map(|new| &new.partitions);
+            let here = places.filter(|place| place.lane == lane);
+            PartitionChange {
+                partitions: here.map(|place| place.id).collect(),
+                ..intent.change.clone()
+            }
         })
+    }
+
+    /// The [`Topic::weight`] of each pending intent's definition, in order.
+    pub fn intent_weights(&self) -> impl Iterator<Item = usize> {
+        (self.intents.values())
+            .map(|intent| intent.definition.as_ref().map_or(1, |new| new.weight()))
+    }
+
+    /// Of the topics that set a limit on their batches, the one with the highest.
+    pub fn topic_with_largest_batches(&self) -> Option<&Arc<Topic>> {
+        self.by_id.get(&self.by_batch_size.get_max()?.1)
     }
 
     /// Folds in the next entry.
@@ -254,38 +285,30 @@ impl Catalog {
                 self.cluster = Arc::new(cluster);
             }
             CatalogEntry::Define(definition) => {
-                let old = self.by_name.get(&definition.name).cloned();
-                let old = old.as_ref().map_or(&[][..], |old| &old.partitions);
-                self.begin_change(&Topic::new(definition.clone())?, old, Some(definition));
+                self.intents.clear();
+                self.intend_definition(Arc::new(Topic::new(definition)?));
             }
             CatalogEntry::DefineForUser { definition, user } => {
-                let topic = Topic::new(definition.clone())?;
-                self.begin_change(&topic, &[], Some(definition));
-                self.dead_letter_owners.insert(topic.id, user);
+                self.intents.clear();
+                self.dead_letter_owners.insert(definition.id, user);
+                self.intend_definition(Arc::new(Topic::new(definition)?));
             }
             CatalogEntry::Delete { name } => {
-                let restricted = self
-                    .by_name
-                    .get(&name)
-                    .map(|it| self.restrict_dead_letter_topics(it));
-                for definition in restricted.unwrap_or_default() {
-                    self.insert(definition)?;
-                }
-                if let Some(old) = self.remove(&name) {
-                    self.begin_change(&old, &old.partitions, None);
-                    self.queue_groups.remove_topic(old.id);
-                    self.dead_letter_owners.remove(&old.id);
+                self.intents.clear();
+                self.intend_deletion(&name)?;
+            }
+            CatalogEntry::Intend(changes) => {
+                for change in changes {
+                    match change {
+                        Intended::Define(topic) => self.intend_definition(topic),
+                        Intended::Delete(name) => self.intend_deletion(&name)?,
+                    }
                 }
             }
             CatalogEntry::QueueGroup(group) => self.queue_groups.put(group),
             CatalogEntry::DeleteQueueGroups(name) => self.queue_groups.remove_named(&name),
-            CatalogEntry::Confirm => {
-                let intent = self.intent.take().map(Arc::unwrap_or_clone);
-                if let Some(definition) = intent.and_then(|intent| intent.definition) {
-                    let policy = self.insert(definition)?.settings.auth_policy;
-                    self.counters.access_version += u64::from(policy != AuthPolicy::Open);
-                }
-            }
+            CatalogEntry::Confirm => self.confirm(1),
+            CatalogEntry::ConfirmMany(count) => self.confirm(count),
             CatalogEntry::Backup { taken_ms } => self.last_backup_ms = Some(taken_ms),
             CatalogEntry::User(entry) => {
                 self.users.apply(entry);
@@ -295,7 +318,43 @@ impl Catalog {
         Ok(())
     }
 
-    fn begin_change(&mut self, topic: &Topic, old: &[Placement], definition: Option<Definition>) {
+    fn intend_definition(&mut self, topic: Arc<Topic>) {
+        let old = self.by_name.get(&*topic.name).cloned();
+        let old = old.as_ref().map_or(&[][..], |old| &old.partitions);
+        self.begin_change(&topic, old, Some(topic.clone()));
+    }
+
+    fn intend_deletion(&mut self, name: &str) -> Result<(), Error> {
+        let Some(old) = self.by_name.get(name).cloned() else {
+            return Ok(());
+        };
+        for definition in self.restrict_dead_letter_topics(&old) {
+            self.insert(Arc::new(Topic::new(definition)?));
+        }
+        self.by_name.remove(name);
+        self.by_id.remove(&old.id);
+        self.unindex(&old);
+        self.begin_change(&old, &old.partitions, None);
+        self.queue_groups.remove_topic(old.id);
+        self.dead_letter_owners.remove(&old.id);
+        Ok(())
+    }
+
+    fn confirm(&mut self, count: u32) {
+        for _ in 0..count {
+            let Some((sequence, intent)) = self.intents.get_min().cloned() else {
+                return;
+            };
+            self.intents.remove(&sequence);
+            if let Some(topic) = &intent.definition {
+                let is_restricted = topic.settings.auth_policy != AuthPolicy::Open;
+                self.counters.access_version += u64::from(is_restricted);
+                self.insert(topic.clone());
+            }
+        }
+    }
+
+    fn begin_change(&mut self, topic: &Topic, old: &[Placement], definition: Option<Arc<Topic>>) {
         let counters = &mut self.counters;
         let new = definition.as_ref().map_or(&[][..], |new| &new.partitions);
         for (places, change) in [(old, -1), (new, 1)] {
@@ -310,7 +369,7 @@ impl Catalog {
         counters.partition_change_sequence += 1;
         let replaced = |(number, place): &(usize, &Placement)| new.get(*number) != Some(place);
         let retired = old.iter().enumerate().filter(replaced);
-        self.intent = Some(Arc::new(Intent {
+        let intent = Intent {
             change: PartitionChange {
                 sequence: counters.partition_change_sequence,
                 topic: topic.id,
@@ -319,19 +378,32 @@ impl Catalog {
                 retired: retired.map(|(_, place)| place.id).collect(),
             },
             definition,
-        }));
+        };
+        self.intents
+            .insert(intent.change.sequence, Arc::new(intent));
     }
 
-    fn insert(&mut self, definition: Definition) -> Result<Arc<Topic>, Error> {
-        let topic = Arc::new(Topic::new(definition)?);
-        self.by_name.insert(topic.name.clone(), topic.clone());
-        self.by_id.insert(topic.id, topic.clone());
-        Ok(topic)
+    fn insert(&mut self, topic: Arc<Topic>) {
+        self.by_name
+            .insert(topic.name.as_str().into(), topic.clone());
+        if let Some(old) = self.by_id.insert(topic.id, topic.clone()) {
+            self.unindex(&old);
+        }
+        if let Some((source, _)) = &topic.dead_letters_of {
+            self.by_source.insert((source.as_str().into(), topic.id));
+        }
+        if let Some(bytes) = topic.settings.batch_bytes_max {
+            self.by_batch_size.insert((bytes, topic.id));
+        }
     }
 
-    fn remove(&mut self, name: &str) -> Option<Arc<Topic>> {
-        let topic = self.by_name.remove(name)?;
-        self.by_id.remove(&topic.id)
+    fn unindex(&mut self, topic: &Topic) {
+        if let Some((source, _)) = &topic.dead_letters_of {
+            self.by_source.remove(&(source.as_str().into(), topic.id));
+        }
+        if let Some(bytes) = topic.settings.batch_bytes_max {
+            self.by_batch_size.remove(&(bytes, topic.id));
+        }
     }
 
     /// This state as checkpoint chunks, encoded as they are taken.
@@ -342,13 +414,17 @@ impl Catalog {
         codec::chunks(
             [Row::Counters(self.counters), Row::Cluster(self.cluster)]
                 .into_iter()
-                .chain(self.intent.map(Row::Intent))
+                .chain(
+                    self.intents
+                        .into_iter()
+                        .map(|(_, intent)| Row::Intent(intent)),
+                )
                 .chain([Row::QueueGroupIdMax(self.queue_groups.id_max)])
                 .chain(self.users.into_entries().map(Row::User))
                 .chain(self.last_backup_ms.map(Row::LastBackup))
                 .chain(groups.map(|(_, group)| Row::QueueGroup(group)))
                 .chain(owners.map(|(topic, user)| Row::DeadLetterOwner(topic, user)))
-                .chain(topics.map(|(_, topic)| Row::Topic(topic.definition.clone()))),
+                .chain(topics.map(|(_, topic)| Row::Topic(topic))),
         )
     }
 
@@ -365,8 +441,8 @@ impl Catalog {
                 Row::DeadLetterOwner(topic, user) => {
                     drop(self.dead_letter_owners.insert(topic, user))
                 }
-                Row::Intent(intent) => self.intent = Some(intent),
-                Row::Topic(definition) => drop(self.insert(definition)?),
+                Row::Intent(intent) => drop(self.intents.insert(intent.change.sequence, intent)),
+                Row::Topic(topic) => self.insert(topic),
             }
         }
         Ok(())
@@ -420,10 +496,14 @@ impl Catalog {
             }
             restricted
         };
-        let serves_source = |topic: &&Arc<Topic>| {
-            (topic.dead_letters_of.as_ref()).is_some_and(|(name, _)| *name == source.name)
-        };
-        self.topics().filter(serves_source).map(restrict).collect()
+        let name: Arc<str> = source.name.as_str().into();
+        let served = self
+            .by_source
+            .range((name.clone(), TopicId(0))..=(name, TopicId(u64::MAX)));
+        served
+            .filter_map(|(_, id)| self.by_id.get(id))
+            .map(restrict)
+            .collect()
     }
 }
 

@@ -31,8 +31,8 @@ pub struct Definition {
 }
 
 /// A topic's definition, with its settings parsed.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "Definition", into = "Definition")]
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "Definition")]
 pub struct Topic {
     pub definition: Definition,
     pub settings: Settings,
@@ -54,9 +54,9 @@ impl TryFrom<Definition> for Topic {
     }
 }
 
-impl From<Topic> for Definition {
-    fn from(topic: Topic) -> Self {
-        topic.definition
+impl Serialize for Topic {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.definition.serialize(serializer)
     }
 }
 
@@ -67,6 +67,12 @@ impl Topic {
             settings: Settings::from_given(&definition.given)?,
             definition,
         })
+    }
+
+    /// About the microseconds that it takes to decode and store it. Batches are bounded by this.
+    pub fn weight(&self) -> usize {
+        let given = self.given.values().map(|value| 1 + value.len() / 32);
+        4 + self.partitions.len() / 32 + given.sum::<usize>()
     }
 
     /// The partition that clients know by `number`.

@@ -82,6 +82,8 @@ pub enum Change<'a> {
     Clock(Arc<Clock>),
     /// Replaces what has been decided of these partitions' compaction.
     Compact(Vec<(PartitionId, Compacted)>),
+    /// Some of the partitions of a `PartitionChange`, which follows with the rest.
+    PartitionPiece(PartitionChange),
 }
 
 impl Change<'_> {
@@ -106,7 +108,8 @@ impl Change<'_> {
             | Self::GroupFilter { .. }
             | Self::ResetQueue { .. }
             | Self::Clock(_)
-            | Self::Compact(_) => 3,
+            | Self::Compact(_)
+            | Self::PartitionPiece(_) => 3,
         }
     }
 }

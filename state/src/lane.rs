@@ -269,7 +269,8 @@ impl LaneState {
                 self.clock = Some(clock.clone());
                 self.held.timers.track_forgotten_recalls();
             }
-            Change::PartitionChange(change) => self.change_partitions(change),
+            Change::PartitionChange(change) => self.change_partitions(change, true),
+            Change::PartitionPiece(piece) => self.change_partitions(piece, false),
             Change::Trim(trims) => {
                 for trim in trims {
                     self.partitions.trim(trim);
@@ -436,14 +437,21 @@ impl LaneState {
         }
     }
 
-    fn change_partitions(&mut self, change: &PartitionChange) {
+    fn change_partitions(&mut self, change: &PartitionChange, is_last: bool) {
         if change.sequence <= self.partition_change_sequence {
             return;
         }
-        self.partition_change_sequence = change.sequence;
         self.partitions.change_partitions(change);
-        self.participants.aborts.prune(&self.partitions);
-        self.groups.change_partitions(change, self.time_ms);
+        if is_last {
+            self.partition_change_sequence = change.sequence;
+        }
+        if change.retired.is_empty() {
+            return;
+        }
+        if is_last {
+            self.participants.aborts.prune(&self.partitions);
+            self.groups.change_partitions(change, self.time_ms);
+        }
         self.streams.retire(&change.retired);
         self.offsets.retire(&change.retired);
         for &partition in &change.retired {

@@ -4,10 +4,9 @@
 //!   deletes long-idle groups, or refuses new commits.
 //! - No commit names a deleted partition, even one that was on its way during the deletion.
 
-use std::ops::Bound;
 use std::sync::Arc;
 
-use imbl::OrdMap;
+use imbl::{OrdMap, OrdSet};
 use millrace_model::{Offset, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
@@ -95,6 +94,9 @@ pub fn check_group_name(group: &str) -> Result<(), Error> {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Offsets {
     commits: OrdMap<(Arc<str>, PartitionId), Committed>,
+    /// How many commits each group has. The other tables share these names.
+    counts: OrdMap<Arc<str>, usize>,
+    by_partition: OrdSet<(PartitionId, Arc<str>)>,
     bytes: usize,
     /// The ids of the store's deleted partitions, as inclusive ranges. A live partition lies
     /// between any two ranges, so the partition limit bounds their number.
@@ -103,7 +105,8 @@ pub struct Offsets {
 
 impl Offsets {
     pub fn get(&self, group: &str, partition: PartitionId) -> Option<&Committed> {
-        self.commits.get(&(group.into(), partition))
+        let (group, _) = self.counts.get_key_value(group)?;
+        self.commits.get(&(group.clone(), partition))
     }
 
     /// In the order of their partitions' ids.
@@ -114,18 +117,18 @@ impl Offsets {
     }
 
     pub fn has_group(&self, group: &str) -> bool {
-        self.of_group(group).next().is_some()
+        self.counts.contains_key(group)
     }
 
     /// The groups that have commits, in the order of their names.
-    pub fn groups(&self) -> impl Iterator<Item = &str> {
-        let first = self.commits.get_min().map(|((group, _), _)| group);
-        std::iter::successors(first, |&group| {
-            let after = Bound::Excluded((group.clone(), PartitionId(u64::MAX)));
-            let mut rest = self.commits.range((after, Bound::Unbounded));
-            rest.next().map(|((group, _), _)| group)
-        })
-        .map(|group| &**group)
+    pub fn groups(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.counts.keys().map(|group| &**group)
+    }
+
+    /// The groups that have a commit in this partition.
+    pub fn groups_in(&self, partition: PartitionId) -> impl Iterator<Item = &Arc<str>> {
+        let rest = self.by_partition.range((partition, Arc::default())..);
+        rest.map_while(move |(id, group)| (*id == partition).then_some(group))
     }
 
     /// Every commit with its group's name, in the order of those names.
@@ -189,7 +192,7 @@ impl Offsets {
     }
 
     pub(crate) fn apply(&mut self, group: &str, change: &OffsetChange, time_ms: i64) {
-        let group: Arc<str> = group.into();
+        let group = self.shared_name(group);
         match change {
             OffsetChange::Commit(commits) => {
                 for commit in commits.iter().cloned() {
@@ -237,22 +240,38 @@ impl Offsets {
             let last = self.retired.remove(&id.saturating_add(1)).unwrap_or(id);
             self.retired.insert(first, last);
         }
-        let keys = self.commits.keys();
-        let orphans: Vec<_> = keys.filter(|key| self.is_retired(key.1)).cloned().collect();
-        orphans.iter().for_each(|key| self.remove(key));
+        for &partition in partitions {
+            for group in Vec::from_iter(self.groups_in(partition).cloned()) {
+                self.remove(&(group, partition));
+            }
+        }
+    }
+
+    fn shared_name(&self, group: &str) -> Arc<str> {
+        let known = self.counts.get_key_value(group);
+        known.map_or_else(|| group.into(), |(name, _)| name.clone())
     }
 
     fn insert(&mut self, group: Arc<str>, committed: Committed) {
         self.bytes += committed.bytes(&group);
-        let key = (group.clone(), committed.partition);
-        if let Some(old) = self.commits.insert(key, committed) {
-            self.bytes -= old.bytes(&group);
+        let partition = committed.partition;
+        match self.commits.insert((group.clone(), partition), committed) {
+            Some(old) => self.bytes -= old.bytes(&group),
+            None => {
+                self.by_partition.insert((partition, group.clone()));
+                *self.counts.entry(group).or_default() += 1;
+            }
         }
     }
 
     fn remove(&mut self, key: &(Arc<str>, PartitionId)) {
         if let Some(old) = self.commits.remove(key) {
             self.bytes -= old.bytes(&key.0);
+            self.by_partition.remove(&(key.1, key.0.clone()));
+            match self.counts.get_mut(&key.0) {
+                Some(count) if *count > 1 => *count -= 1,
+                _ => drop(self.counts.remove(&key.0)),
+            }
         }
         assert_eq!(self.commits.is_empty(), self.bytes == 0);
     }
@@ -265,7 +284,7 @@ impl Offsets {
 
     pub(crate) fn restore(&mut self, row: Row) {
         match row {
-            Row::Commit(group, committed) => self.insert(group.into(), committed),
+            Row::Commit(group, committed) => self.insert(self.shared_name(&group), committed),
             Row::Retired { first, last } => drop(self.retired.insert(first, last)),
         }
     }

@@ -68,6 +68,34 @@ pub struct PartitionChange {
     pub retired: Vec<PartitionId>,
 }
 
+impl PartitionChange {
+    /// Whether the lane has nothing to do for it.
+    pub fn is_empty(&self) -> bool {
+        self.partitions.is_empty() && self.retired.is_empty()
+    }
+
+    /// The same change in pieces of at most `count` new and `count` retired partitions. If it
+    /// retires any, so does the last piece.
+    pub fn pieces(&self, count: usize) -> impl ExactSizeIterator<Item = Self> {
+        let total = self
+            .partitions
+            .len()
+            .max(self.retired.len())
+            .div_ceil(count)
+            .max(1);
+        let skipped = total - self.retired.len().div_ceil(count);
+        let nth =
+            move |ids: &[PartitionId], at| ids.chunks(count).nth(at).unwrap_or_default().to_vec();
+        (0..total).map(move |at| Self {
+            partitions: nth(&self.partitions, at),
+            retired: at
+                .checked_sub(skipped)
+                .map_or(Vec::new(), |at| nth(&self.retired, at)),
+            ..*self
+        })
+    }
+}
+
 /// Deletes a partition's records below `start`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Trim {

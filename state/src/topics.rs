@@ -10,7 +10,7 @@ use millrace_model::{LaneId, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::access::Rule;
-use crate::catalog::{Catalog, CatalogEntry};
+use crate::catalog::{Catalog, CatalogEntry, Intended};
 use crate::definition::{Definition, Placement, Topic};
 use crate::error::Error;
 use crate::settings::{self, Given, kafka};
@@ -61,6 +61,14 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Its entry as part of a batch.
+    pub fn intended(&self) -> Option<Intended> {
+        Some(match self.entry.as_ref()? {
+            CatalogEntry::Delete { name } => Intended::Delete(name.clone()),
+            _ => Intended::Define(self.topic.clone()),
+        })
+    }
+
     fn define(definition: Definition) -> Result<Self, Error> {
         Ok(Self {
             topic: Arc::new(Topic::new(definition.clone())?),
@@ -254,6 +262,8 @@ impl Catalog {
 
     /// Gives a topic empty partitions in place of those on lanes that a forced recovery gave up.
     pub fn plan_replacement(&self) -> Option<CatalogEntry> {
+        let mut loads = (0..).map(LaneId).zip(&self.counters.loads);
+        loads.find(|(lane, load)| **load > 0 && self.cluster().plan(*lane).is_none())?;
         let is_lost = |place: &Placement| self.cluster().plan(place.lane).is_none();
         let topic = self
             .topics()

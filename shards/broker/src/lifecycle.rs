@@ -127,7 +127,9 @@ impl Shard {
             protocol: self.protocol(),
         };
         let (router, host) = (&self.router, self.host());
-        let CatalogServices { gossip, controller } = self.catalog_services().clone();
+        let CatalogServices {
+            gossip, controller, ..
+        } = self.catalog_services().clone();
         host.spawn_in(Class::Raft, Box::pin(gossip.run(info.clone())));
         host.spawn(Box::pin(controller.manage_cluster()));
         if cluster.is_some() {

@@ -12,6 +12,7 @@ use super::assign::balance;
 use crate::definition::Topic;
 use crate::error::{Error, GroupError};
 use crate::offsets::Commit;
+use crate::partitions::PartitionChange;
 
 /// The most members of one group.
 pub const MEMBERS_MAX: usize = 1000;
@@ -267,15 +268,17 @@ impl Group {
         }
     }
 
-    /// Drops a topic that the partition change of this sequence deleted or truncated. No other
-    /// partition moves, so replay does not depend on the assignor.
-    pub(super) fn retire(&mut self, topic: TopicId, sequence: u64, time_ms: i64) {
-        self.sources.retain(|source| source.topic != topic);
-        self.catalog_sequence = self.catalog_sequence.max(sequence);
-        if !self.members.is_empty() {
-            self.generation += 1;
-            self.rebalanced_ms = time_ms;
+    /// The group without the topic that `change` deletes or truncates. No other partition moves, so
+    /// replay does not depend on the assignor.
+    pub fn without(&self, change: &PartitionChange, time_ms: i64) -> Self {
+        let mut group = self.clone();
+        group.sources.retain(|source| source.topic != change.topic);
+        group.catalog_sequence = group.catalog_sequence.max(change.sequence);
+        if !group.members.is_empty() {
+            group.generation += 1;
+            group.rebalanced_ms = time_ms;
         }
+        group
     }
 
     /// Whether it has no members, and every topic that it names is gone.

@@ -11,6 +11,7 @@ mod tests;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
+use millrace_model::TopicId;
 
 use crate::error::{Error, GroupError};
 use crate::filter::Filter;
@@ -32,6 +33,8 @@ fn filter_bytes(filter: &Filter) -> usize {
 pub struct Groups {
     pub(crate) by_name: OrdMap<Arc<str>, Arc<Group>>,
     with_members: OrdSet<Arc<str>>,
+    /// Each group, after each topic that it reads.
+    by_topic: OrdSet<(TopicId, Arc<str>)>,
     /// Of the groups whose filter a member or an operator has fixed.
     pub(crate) filters: OrdMap<Arc<str>, Filter>,
     bytes: usize,
@@ -83,20 +86,49 @@ impl Groups {
         Ok(())
     }
 
+    /// The groups that read this topic.
+    pub fn reading(&self, topic: TopicId) -> impl Iterator<Item = (&Arc<str>, &Arc<Group>)> {
+        let rest = self.by_topic.range((topic, Arc::default())..);
+        rest.take_while(move |(id, _)| *id == topic)
+            .filter_map(|(_, name)| self.by_name.get_key_value(name))
+    }
+
     pub(crate) fn put(&mut self, name: &str, group: Arc<Group>) {
-        let filter = self.filter(name).cloned();
-        self.remove(name);
         if group.is_obsolete() {
-            return;
+            return self.remove(name);
         }
-        let name: Arc<str> = name.into();
+        let known = self.by_name.get_key_value(name);
+        let name = known.map_or_else(|| name.into(), |(name, _)| name.clone());
         self.bytes += name.len() + group.bytes();
-        if !group.members().is_empty() {
-            self.with_members.insert(name.clone());
+        match group.members().is_empty() {
+            true => self.with_members.remove(&name),
+            false => self.with_members.insert(name.clone()),
+        };
+        let old = self.by_name.insert(name.clone(), group.clone());
+        self.bytes -= old.as_ref().map_or(0, |old| name.len() + old.bytes());
+        self.reindex(
+            &name,
+            old.as_ref().map_or(&[], |old| old.sources()),
+            group.sources(),
+        );
+    }
+
+    /// Touches only the topics between the first and the last that differ.
+    fn reindex(&mut self, name: &Arc<str>, old: &[Source], new: &[Source]) {
+        let is_same = |(old, new): &(&Source, &Source)| old.topic == new.topic;
+        let head = old.iter().zip(new).take_while(is_same).count();
+        let (old, new) = (&old[head..], &new[head..]);
+        let tail = old
+            .iter()
+            .rev()
+            .zip(new.iter().rev())
+            .take_while(is_same)
+            .count();
+        for source in &old[..old.len() - tail] {
+            self.by_topic.remove(&(source.topic, name.clone()));
         }
-        self.by_name.insert(name.clone(), group);
-        if let Some(filter) = filter {
-            self.put_filter(&name, filter);
+        for source in &new[..new.len() - tail] {
+            self.by_topic.insert((source.topic, name.clone()));
         }
     }
 
@@ -113,6 +145,7 @@ impl Groups {
             self.bytes -= name.len() + old.bytes();
             self.bytes -= self.filters.remove(name).as_ref().map_or(0, filter_bytes);
             self.with_members.remove(name);
+            self.reindex(&name.into(), old.sources(), &[]);
         }
         assert_eq!(self.by_name.is_empty(), self.bytes == 0);
     }
@@ -120,15 +153,8 @@ impl Groups {
     /// Removes a deleted or truncated topic from its groups, and deletes empty groups that read no
     /// other.
     pub(crate) fn change_partitions(&mut self, change: &PartitionChange, time_ms: i64) {
-        if change.retired.is_empty() {
-            return;
-        }
-        for (name, group) in &self.by_name.clone() {
-            if group.sources().iter().any(|one| one.topic == change.topic) {
-                let mut group = Group::clone(group);
-                group.retire(change.topic, change.sequence, time_ms);
-                self.put(name, group.into());
-            }
+        for (name, group) in self.clone().reading(change.topic) {
+            self.put(name, group.without(change, time_ms).into());
         }
     }
 }

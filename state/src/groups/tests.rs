@@ -41,9 +41,8 @@ impl World {
         let plan = self.catalog.plan(name, &change, 100_000);
         if let Some(entry) = plan.ok().and_then(|plan| plan.entry) {
             self.catalog.apply(entry).unwrap();
-            self.apply(Change::PartitionChange(
-                self.catalog.partition_change_for(LaneId(0)).unwrap(),
-            ));
+            let change = self.catalog.partition_changes_for(LaneId(0)).next();
+            self.apply(Change::PartitionChange(change.unwrap()));
             self.catalog.apply(CatalogEntry::Confirm).unwrap();
         }
     }

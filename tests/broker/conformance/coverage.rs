@@ -24,7 +24,8 @@ const REQUESTS: &[(&str, &str)] = &[
     ("BeginTransaction", "BEGIN_TXN"),
     ("ChangeCluster", "REASSIGN_PARTITION CHANGE_CLUSTER"),
     ("ChangeTopic", "CREATE ALTER_TOPIC_CONFIG CREATE_TOPIC ALTER_TOPIC DELETE TRUNCATE \
-        TRUNCATE_INSTANCE CreateTopics DeleteTopics CreatePartitions AlterConfigs \
+        TRUNCATE_INSTANCE"),
+    ("ChangeTopics", "CreateTopics DeleteTopics CreatePartitions AlterConfigs \
         IncrementalAlterConfigs"),
     ("ChangeUser", "CHANGE_USER CreateAcls DeleteAcls"),
     ("CheckEpoch", "CHECK_EPOCH"),

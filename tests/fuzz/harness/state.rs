@@ -115,7 +115,7 @@ fn define_topic() -> CatalogEntry {
 pub fn order() -> Vec<u8> {
     let mut catalog = Catalog::default();
     catalog.apply(define_topic()).unwrap();
-    let mut order = catalog.partition_change_for(LaneId(0)).unwrap();
+    let mut order = catalog.partition_changes_for(LaneId(0)).next().unwrap();
     order.partitions = vec![PartitionId(1), PartitionId(2)];
     let change = Change::PartitionChange(order);
     Entry { time_ms: 1, change }.encode(Vec::new())

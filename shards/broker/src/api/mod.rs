@@ -128,6 +128,7 @@ pub use settings::{
     TopicDetails, TopicSetting,
 };
 pub use topics::{
-    ChangeTopic, ChangeTopicError, FindTopicAsReader, ListTopics, ListTopicsAsReader, TopicChanged,
+    ChangeTopic, ChangeTopicError, ChangeTopics, FindTopicAsReader, ListTopics, ListTopicsAsReader,
+    TopicChanged,
 };
 pub use users::{ChangeUser, ListUsers, ListedUser, SetToken, UserAction};

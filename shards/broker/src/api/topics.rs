@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_model::Permission;
+use millrace_runtime::pace;
 use millrace_state::Error;
 use millrace_state::topics::{Plan, TopicChange};
 
@@ -12,7 +13,7 @@ use super::handles::{Describe, Read, TopicHandle};
 use super::publish::copies_min;
 use super::request::Request;
 use super::scope::Scope;
-use crate::services::catalog::{change_topic, plan_topic};
+use crate::services::catalog::{CALL_TOPICS_MAX, Changed, change_topics, plan_topic};
 use crate::services::groups::live_group_on;
 
 /// Asks for every topic that the caller may describe, in the order of their names.
@@ -136,7 +137,6 @@ impl Request for ChangeTopic<'_> {
     type Error = ChangeTopicError;
 
     async fn run(self, scope: &Rc<Scope>) -> Result<TopicChanged, ChangeTopicError> {
-        let router = &scope.router;
         let destroys = matches!(
             self.change,
             TopicChange::Truncate { .. } | TopicChange::Delete
@@ -144,19 +144,55 @@ impl Request for ChangeTopic<'_> {
         if self.only_if_unused && destroys {
             self.check_unused(scope).await?;
         }
-        let plan = match self.is_dry_run {
-            true => plan_topic(
-                router,
-                &*router.current_catalog().await?,
-                self.name,
-                &self.change,
-            )?,
-            false => change_topic(router, scope.principal(), self.name, self.change).await?,
+        let changes = vec![(self.name, self.change)];
+        let is_dry_run = self.is_dry_run;
+        Ok(ChangeTopics {
+            changes,
+            is_dry_run,
+        }
+        .run(scope)
+        .await?
+        .remove(0)?)
+    }
+}
+
+/// Changes many topics, each with its own result. It takes about as long as changing one.
+pub struct ChangeTopics<'a> {
+    /// They are made in order.
+    pub changes: Vec<(&'a str, TopicChange)>,
+    /// Only checks each change, as if it were the only one.
+    pub is_dry_run: bool,
+}
+
+impl ChangeTopics<'_> {
+    /// Sending more than this many at once saves no time.
+    pub const BATCH: usize = CALL_TOPICS_MAX;
+}
+
+impl Request for ChangeTopics<'_> {
+    const ACCESS: Access = ChangeTopic::ACCESS;
+    type Reply = Vec<Result<TopicChanged, Error>>;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
+        let (router, mut results) = (&scope.router, Vec::new());
+        if self.is_dry_run {
+            let catalog = router.current_catalog().await?;
+            for (name, change) in &self.changes {
+                results.push(plan_topic(router, &catalog, name, change).map(Changed::from));
+                pace().await;
+            }
+        } else {
+            results = change_topics(router, scope.principal(), &self.changes).await;
+        }
+        let reply = |Changed { topic, is_changed }| TopicChanged {
+            is_changed,
+            copies_min: copies_min(router, &topic),
+            topic: TopicHandle::authorized(scope, topic),
         };
-        Ok(TopicChanged {
-            is_changed: plan.entry.is_some(),
-            copies_min: copies_min(router, &plan.topic),
-            topic: TopicHandle::authorized(scope, plan.topic),
-        })
+        Ok(results
+            .into_iter()
+            .map(|changed| changed.map(reply))
+            .collect())
     }
 }

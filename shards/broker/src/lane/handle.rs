@@ -17,9 +17,9 @@ use millrace_model::{Offset, batch};
 use millrace_replication::cluster::Context;
 use millrace_replication::replica::{Observer, Replica, Stage};
 use millrace_replication::{Options, Responder};
-use millrace_runtime::{Class, Host, Signal};
+use millrace_runtime::{Class, Host, Signal, pace};
 use millrace_state::entry::{Change, Entry, Records};
-use millrace_state::partitions::{Extent, PartitionChange};
+use millrace_state::partitions::Extent;
 use millrace_state::settings::Durability;
 use millrace_state::streams::PlacedEvent;
 use millrace_state::{Error, LaneId, LaneState, PartitionId};
@@ -235,19 +235,6 @@ impl Lane {
         }
     }
 
-    /// Carries out this lane's part of a topic change.
-    pub fn change_partitions(self: &Rc<Self>, order: PartitionChange, responder: Responder<()>) {
-        let (lane, retired) = (self.clone(), order.retired.clone());
-        let changed = Responder::calling(move |result| {
-            for partition in retired {
-                lane.polls.wake_through(partition, Offset::MAX);
-            }
-            responder.send(result);
-        });
-        self.upgrade();
-        self.commit(Change::PartitionChange(order), changed);
-    }
-
     /// Whether [`Lane::write`] should be called now, if only to refuse.
     pub fn takes_append(&self) -> bool {
         let replica = &self.replica;
@@ -330,6 +317,17 @@ impl Lane {
         let (responder, answer) = Responder::local();
         self.reply_when(Durability::Replicated, responder, Ok(()));
         answer.await
+    }
+
+    /// Gives way between two steps of long work. It fails if what the earlier ones proposed, in
+    /// `term`, may have been lost. Otherwise the caller may propose.
+    pub async fn pace_in(&self, term: u64) -> Result<(), Error> {
+        pace().await;
+        self.check_running()?;
+        match self.replica.term() == term {
+            true => Ok(()),
+            false => Err(Error::not_leader(self.id)),
+        }
     }
 
     /// Waits while the log is busy, but no longer than a request may take.

@@ -137,7 +137,7 @@ impl LongPolls {
         self.table.borrow_mut().wake(ticket);
     }
 
-    pub(super) fn wake_through(&self, partition: PartitionId, last_offset: Offset) {
+    pub fn wake_through(&self, partition: PartitionId, last_offset: Offset) {
         self.table.borrow_mut().wake_through(partition, last_offset);
     }
 

@@ -22,7 +22,7 @@ use millrace_state::topics::{Expect, PARTITIONS_DEFAULT, TopicChange};
 use super::call::Call;
 use super::errors::{Code, Refusal};
 use super::text::text;
-use super::topic_change;
+use super::topic_change::{self, Batch};
 
 /// The configs in one reply: all those of about 2,000 topics.
 pub(super) const DESCRIBED_MAX: usize = 80_000;
@@ -168,12 +168,11 @@ pub(super) fn gather(
     Ok(settings)
 }
 
-async fn alter(
+async fn alteration(
     call: &Call,
     (resource_type, name): (i8, &str),
     settings: impl Iterator<Item = Result<Setting, Refusal>>,
-    validate_only: bool,
-) -> Result<(), Refusal> {
+) -> Result<TopicChange, Refusal> {
     if resource_type != TOPIC {
         let reason =
             "only topics can be altered; a broker's settings are in its configuration file";
@@ -185,31 +184,40 @@ async fn alter(
             return Err(topic_change::refuse(call, name, Expect::Present, refusal).await);
         }
     };
-    let define = TopicChange::Define {
+    Ok(TopicChange::Define {
         expect: Expect::Present,
         partitions: None,
         settings,
-    };
-    topic_change::change(call, name, define, validate_only)
-        .await
-        .map(drop)
+    })
 }
 
 /// AlterConfigs: the Kafka configs that are not named go back to their defaults.
 pub(super) async fn replace(call: Call, request: AlterConfigsRequest) -> AlterConfigsResponse {
     let mut responses = Vec::new();
-    for asked in request.resources {
-        yield_now().await;
-        let given = asked.configs.iter();
-        let given = given.map(|config| setting(&config.name, config.value.as_deref()));
-        let settings = kafka_configs::resets().map(Ok).chain(given);
-        let resource = (asked.resource_type, asked.resource_name.as_str());
-        let altered = alter(&call, resource, settings, request.validate_only).await;
-        let mut response = alter_configs_response::AlterConfigsResourceResponse::default()
-            .with_resource_type(asked.resource_type)
-            .with_resource_name(asked.resource_name);
-        (response.error_code, response.error_message) = call.outcome(altered);
-        responses.push(response);
+    for resources in request.resources.chunks(Batch::TOPICS) {
+        let mut batch = Batch::default();
+        for asked in resources {
+            let name = asked.resource_name.as_str();
+            let given = asked.configs.iter();
+            let given = given.map(|config| setting(&config.name, config.value.as_deref()));
+            let settings = kafka_configs::resets().map(Ok).chain(given);
+            batch
+                .add(
+                    name,
+                    alteration(&call, (asked.resource_type, name), settings).await,
+                )
+                .await;
+        }
+        for (asked, altered) in resources
+            .iter()
+            .zip(batch.send(&call, request.validate_only).await)
+        {
+            let mut response = alter_configs_response::AlterConfigsResourceResponse::default()
+                .with_resource_type(asked.resource_type)
+                .with_resource_name(asked.resource_name.clone());
+            (response.error_code, response.error_message) = call.outcome(altered);
+            responses.push(response);
+        }
     }
     AlterConfigsResponse::default().with_responses(responses)
 }
@@ -220,27 +228,33 @@ pub(super) async fn alter_incrementally(
     request: IncrementalAlterConfigsRequest,
 ) -> IncrementalAlterConfigsResponse {
     let mut responses = Vec::new();
-    for asked in request.resources {
-        yield_now().await;
-        let name = asked.resource_name.as_str();
-        let current = of_topic(&call, name).await;
-        let settings = asked
-            .configs
+    for resources in request.resources.chunks(Batch::TOPICS) {
+        let mut batch = Batch::default();
+        for asked in resources {
+            let name = asked.resource_name.as_str();
+            let current = of_topic(&call, name).await;
+            let settings = asked
+                .configs
+                .iter()
+                .map(|config| incremental_change(&current, config));
+            batch
+                .add(
+                    name,
+                    alteration(&call, (asked.resource_type, name), settings).await,
+                )
+                .await;
+        }
+        for (asked, altered) in resources
             .iter()
-            .map(|config| incremental_change(&current, config));
-        let altered = alter(
-            &call,
-            (asked.resource_type, name),
-            settings,
-            request.validate_only,
-        )
-        .await;
-        let mut response =
-            incremental_alter_configs_response::AlterConfigsResourceResponse::default()
-                .with_resource_type(asked.resource_type)
-                .with_resource_name(asked.resource_name);
-        (response.error_code, response.error_message) = call.outcome(altered);
-        responses.push(response);
+            .zip(batch.send(&call, request.validate_only).await)
+        {
+            let mut response =
+                incremental_alter_configs_response::AlterConfigsResourceResponse::default()
+                    .with_resource_type(asked.resource_type)
+                    .with_resource_name(asked.resource_name.clone());
+            (response.error_code, response.error_message) = call.outcome(altered);
+            responses.push(response);
+        }
     }
     IncrementalAlterConfigsResponse::default().with_responses(responses)
 }

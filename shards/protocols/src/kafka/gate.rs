@@ -104,10 +104,10 @@ guards! { |request, reply, version, code|
     DeleteRecordsRequest: api::DeleteRecords::ACCESS => partitions!(reply.topics, request.topics, ON_TOPIC;
         name, partitions.partition_index.error_code <= name, partitions.partition_index);
     DescribeLogDirsRequest: api::ListLocalSizes::ACCESS => reply.error_code = if version >= 3 { code } else { 0 };
-    CreateTopicsRequest: api::ChangeTopic::ACCESS => each(&mut reply.topics, request.topics, |topic, asked| {
+    CreateTopicsRequest: api::ChangeTopics::ACCESS => each(&mut reply.topics, request.topics, |topic, asked| {
         (topic.name, topic.error_code, topic.error_message) = (asked.name, ON_TOPIC, None);
     });
-    DeleteTopicsRequest: api::ChangeTopic::ACCESS => {
+    DeleteTopicsRequest: api::ChangeTopics::ACCESS => {
         each(&mut reply.responses, request.topic_names, |topic, name| {
             (topic.name, topic.error_code) = (Some(name), ON_TOPIC);
         });
@@ -115,18 +115,18 @@ guards! { |request, reply, version, code|
             (topic.name, topic.topic_id, topic.error_code) = (asked.name, asked.topic_id, ON_TOPIC);
         });
     };
-    CreatePartitionsRequest: api::ChangeTopic::ACCESS => each(&mut reply.results, request.topics, |topic, asked| {
+    CreatePartitionsRequest: api::ChangeTopics::ACCESS => each(&mut reply.results, request.topics, |topic, asked| {
         (topic.name, topic.error_code) = (asked.name, ON_TOPIC);
     });
     DescribeConfigsRequest: api::DescribeTopicConfigs::ACCESS => each(&mut reply.results, request.resources, |it, asked| {
         (it.resource_type, it.resource_name) = (asked.resource_type, asked.resource_name);
         (it.error_code, it.error_message) = (on_resource(it.resource_type), None);
     });
-    AlterConfigsRequest: api::ChangeTopic::ACCESS => each(&mut reply.responses, request.resources, |it, asked| {
+    AlterConfigsRequest: api::ChangeTopics::ACCESS => each(&mut reply.responses, request.resources, |it, asked| {
         (it.resource_type, it.resource_name) = (asked.resource_type, asked.resource_name);
         (it.error_code, it.error_message) = (on_resource(it.resource_type), None);
     });
-    IncrementalAlterConfigsRequest: api::ChangeTopic::ACCESS => each(&mut reply.responses, request.resources, |it, asked| {
+    IncrementalAlterConfigsRequest: api::ChangeTopics::ACCESS => each(&mut reply.responses, request.resources, |it, asked| {
         (it.resource_type, it.resource_name) = (asked.resource_type, asked.resource_name);
         (it.error_code, it.error_message) = (on_resource(it.resource_type), None);
     });

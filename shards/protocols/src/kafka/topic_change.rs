@@ -1,36 +1,78 @@
-//! A change to one topic, with Kafka's codes for its failures.
+//! Changes to topics, with Kafka's codes for their failures.
 
-use millrace_broker::api::{ChangeTopic, ChangeTopicError, Describe, TopicHandle};
+use millrace_broker::api::{ChangeTopics, Describe, TopicHandle};
+use millrace_runtime::pace;
 use millrace_state::topics::{Expect, TopicChange};
 use millrace_state::{Error, Outcome};
 
 use super::call::Call;
 use super::errors::{Code, Refusal};
 
-/// Makes a change, or only checks it. Returns the topic as it is or would be.
+/// The topic as it is or would be after a change.
+pub(super) type Changed = Result<TopicHandle<Describe>, Refusal>;
+
+/// The changes for some of a request's topics, to be made together.
+#[derive(Default)]
+pub(super) struct Batch<'a> {
+    changes: Vec<(&'a str, TopicChange)>,
+    /// One for each topic, set if it was refused at once.
+    refusals: Vec<Option<Refusal>>,
+}
+
+impl<'a> Batch<'a> {
+    /// How many topics to add to one.
+    pub const TOPICS: usize = ChangeTopics::BATCH;
+
+    pub async fn add(&mut self, name: &'a str, change: Result<TopicChange, Refusal>) {
+        self.refusals
+            .push(change.map(|change| self.changes.push((name, change))).err());
+        pace().await;
+    }
+
+    /// Makes the changes, or only checks them. There is a result for each topic that was added.
+    pub async fn send(self, call: &Call, validate_only: bool) -> Vec<Changed> {
+        let mut made = Ok(Vec::new().into_iter());
+        if !self.changes.is_empty() {
+            let request = ChangeTopics {
+                changes: self.changes,
+                is_dry_run: validate_only,
+            };
+            made = call.send(request).await.map(Vec::into_iter);
+        }
+        let mut next = || match &mut made {
+            Ok(results) => results.next().expect("each change has a result"),
+            Err(error) => Err(error.clone()),
+        };
+        let result = |refused: Option<Refusal>| match refused {
+            Some(refused) => Err(refused),
+            None => next().map(|it| it.topic).map_err(refusal),
+        };
+        self.refusals.into_iter().map(result).collect()
+    }
+}
+
+fn refusal(error: Error) -> Refusal {
+    match error {
+        // The one code on which admin clients look for another node and try again.
+        Error::NotReady
+        | Error::NotLeader {
+            outcome: Outcome::NotAccepted,
+            ..
+        } => Refusal::new(Code::NotController, error.to_string()),
+        error => error.into(),
+    }
+}
+
+/// Makes one change, or only checks it.
 pub(super) async fn change(
     call: &Call,
     name: &str,
     change: TopicChange,
     validate_only: bool,
-) -> Result<TopicHandle<Describe>, Refusal> {
-    let request = ChangeTopic {
-        is_dry_run: validate_only,
-        ..ChangeTopic::new(name, change)
-    };
-    let changed = call.send(request).await;
-    changed.map(|it| it.topic).map_err(|error| match error {
-        // The one code on which admin clients look for another node and try again.
-        ChangeTopicError::Other(
-            Error::NotReady
-            | Error::NotLeader {
-                outcome: Outcome::NotAccepted,
-                ..
-            },
-        ) => Refusal::new(Code::NotController, error.to_string()),
-        ChangeTopicError::Other(error) => error.into(),
-        in_use => Refusal::new(Code::PolicyViolation, in_use.to_string()),
-    })
+) -> Changed {
+    let mut batch = Batch::default();
+    batch.add(name, Ok(change)).await;
+    batch.send(call, validate_only).await.remove(0)
 }
 
 /// The error for an invalid definition. As in Kafka, a bad name, or a topic that exists or is missing,

@@ -1,9 +1,7 @@
-//! CreateTopics, DeleteTopics and CreatePartitions. A request may name thousands of topics that
-//! need no disk, so each gives the core back between them.
+//! CreateTopics, DeleteTopics and CreatePartitions. A request's topics are changed in batches.
 
 use std::collections::BTreeMap;
 
-use futures_lite::future::yield_now;
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
@@ -15,8 +13,9 @@ use kafka_protocol::messages::{
     BrokerId, CreatePartitionsRequest, CreatePartitionsResponse, CreateTopicsRequest,
     CreateTopicsResponse, DeleteTopicsRequest, DeleteTopicsResponse, TopicName,
 };
-use millrace_broker::api::{Describe, DescribeTopicConfigs};
+use millrace_broker::api::{Describe, DescribeTopicConfigs, TopicHandle};
 use millrace_model::topic::is_valid_topic_name;
+use millrace_runtime::pace;
 use millrace_state::Error;
 use millrace_state::topics::{Expect, TopicChange};
 use uuid::Uuid;
@@ -25,10 +24,10 @@ use super::call::Call;
 use super::configs;
 use super::errors::{Code, Refusal};
 use super::text::text;
-use super::topic_change::{change, refuse};
+use super::topic_change::{Batch, refuse};
 
 /// Refuses the names that a request has more than once, as Kafka does.
-fn repeats<'a>(
+async fn repeats<'a>(
     names: impl Iterator<Item = &'a TopicName>,
 ) -> impl Fn(&TopicName) -> Result<(), Refusal> {
     let mut repeated = BTreeMap::new();
@@ -37,6 +36,7 @@ fn repeats<'a>(
             .entry(name)
             .and_modify(|seen| *seen = true)
             .or_insert(false);
+        pace().await;
     }
     move |name| match repeated.get(name) {
         Some(true) => Err(Refusal::new(
@@ -59,40 +59,63 @@ fn check_placement<'a>(
 }
 
 pub(super) async fn create(call: Call, request: CreateTopicsRequest) -> CreateTopicsResponse {
-    let check_once = repeats(request.topics.iter().map(|topic| &topic.name));
+    let check_once = repeats(request.topics.iter().map(|topic| &topic.name)).await;
     let mut count_left = configs::DESCRIBED_MAX;
     let mut results = Vec::new();
-    for asked in &request.topics {
-        yield_now().await;
-        let created = match check_once(&asked.name).map(|()| definition(&call, asked)) {
-            Ok(Ok(define)) => change(&call, &asked.name, define, request.validate_only).await,
-            Ok(Err(refusal)) => Err(refuse(&call, &asked.name, Expect::Absent, refusal).await),
-            Err(refusal) => Err(refusal),
-        };
-        let mut result = CreatableTopicResult::default().with_name(asked.name.clone());
-        if let Ok(topic) = &created {
-            if !request.validate_only {
-                result.topic_id = Uuid::from_u128(topic.uuid());
-            }
-            result.num_partitions = topic.partitions.len() as i32;
-            let copies = call.brokers().replicas(topic.partitions[0].lane).all.len();
-            result.replication_factor = copies as i16;
-            let configs = call
-                .send(DescribeTopicConfigs { topic })
-                .await
-                .unwrap_or_default();
-            let described = configs.into_iter().take(count_left).map(|config| {
-                CreatableTopicConfigs::default()
-                    .with_name(config.name.into())
-                    .with_config_source(configs::source(&config))
-                    .with_value(Some(text(config.value)))
-            });
-            count_left -= result.configs.insert(described.collect()).len();
+    for topics in request.topics.chunks(Batch::TOPICS) {
+        let mut batch = Batch::default();
+        for asked in topics {
+            let define = match check_once(&asked.name).map(|()| definition(&call, asked)) {
+                Ok(Err(refusal)) => Err(refuse(&call, &asked.name, Expect::Absent, refusal).await),
+                checked => checked.flatten(),
+            };
+            batch.add(&asked.name, define).await;
         }
-        (result.error_code, result.error_message) = call.outcome(created);
-        results.push(result);
+        for (asked, created) in topics
+            .iter()
+            .zip(batch.send(&call, request.validate_only).await)
+        {
+            let mut result = CreatableTopicResult::default().with_name(asked.name.clone());
+            if let Ok(topic) = &created {
+                if !request.validate_only {
+                    result.topic_id = Uuid::from_u128(topic.uuid());
+                }
+                result.num_partitions = topic.partitions.len() as i32;
+                let copies = call.brokers().replicas(topic.partitions[0].lane).all.len();
+                result.replication_factor = copies as i16;
+                count_left -= result
+                    .configs
+                    .insert(created_configs(&call, topic, count_left).await)
+                    .len();
+            }
+            (result.error_code, result.error_message) = call.outcome(created);
+            results.push(result);
+            pace().await;
+        }
     }
     CreateTopicsResponse::default().with_topics(results)
+}
+
+async fn created_configs(
+    call: &Call,
+    topic: &TopicHandle<Describe>,
+    count_max: usize,
+) -> Vec<CreatableTopicConfigs> {
+    // Before version 5 the reply has no field for them.
+    if count_max == 0 || call.version < 5 {
+        return Vec::new();
+    }
+    let configs = call
+        .send(DescribeTopicConfigs { topic })
+        .await
+        .unwrap_or_default();
+    let described = configs.into_iter().take(count_max).map(|config| {
+        CreatableTopicConfigs::default()
+            .with_name(config.name.into())
+            .with_config_source(configs::source(&config))
+            .with_value(Some(text(config.value)))
+    });
+    described.collect()
 }
 
 fn definition(call: &Call, asked: &CreatableTopic) -> Result<TopicChange, Refusal> {
@@ -142,52 +165,72 @@ pub(super) async fn delete(call: Call, request: DeleteTopicsRequest) -> DeleteTo
         .into_iter()
         .map(|topic| (topic.name, topic.topic_id));
     let mut results = Vec::new();
-    for (name, id) in by_name.chain(by_either) {
-        yield_now().await;
-
-        let found = match &name {
-            Some(_) if !id.is_nil() => Err(Refusal::new(
-                Code::InvalidRequest,
-                "give a name or an id, not both",
-            )),
-            Some(name) if !is_valid_topic_name(name) => Err(Code::UnknownTopicOrPartition.into()),
-            Some(name) => Ok(name.to_string()),
-            None => call
-                .topic_with_id::<Describe>(id)
-                .map(|topic| topic.name.clone()),
-        };
-        let deleted = match found {
-            Ok(name) => change(&call, &name, TopicChange::Delete, false).await,
-            Err(refusal) => Err(refusal),
-        };
-        let mut result = DeletableTopicResult::default()
-            .with_name(name)
-            .with_topic_id(id);
-        if let Ok(topic) = &deleted {
-            result.name = Some(TopicName(text(&topic.name)));
-            result.topic_id = Uuid::from_u128(topic.uuid());
+    let mut rest = by_name.chain(by_either).peekable();
+    while rest.peek().is_some() {
+        let topics = Vec::from_iter(rest.by_ref().take(Batch::TOPICS));
+        let names = Vec::from_iter(
+            topics
+                .iter()
+                .map(|(name, id)| name_to_delete(&call, name, *id)),
+        );
+        let mut batch = Batch::default();
+        for name in &names {
+            match name {
+                Ok(name) => batch.add(name, Ok(TopicChange::Delete)).await,
+                Err(refusal) => batch.add("", Err(refusal.clone())).await,
+            }
         }
-        (result.error_code, result.error_message) = call.outcome(deleted);
-        results.push(result);
+        for ((name, id), deleted) in topics.into_iter().zip(batch.send(&call, false).await) {
+            let mut result = DeletableTopicResult::default()
+                .with_name(name)
+                .with_topic_id(id);
+            if let Ok(topic) = &deleted {
+                result.name = Some(TopicName(text(&topic.name)));
+                result.topic_id = Uuid::from_u128(topic.uuid());
+            }
+            (result.error_code, result.error_message) = call.outcome(deleted);
+            results.push(result);
+            pace().await;
+        }
     }
     DeleteTopicsResponse::default().with_responses(results)
+}
+
+fn name_to_delete(call: &Call, name: &Option<TopicName>, id: Uuid) -> Result<String, Refusal> {
+    match name {
+        Some(_) if !id.is_nil() => Err(Refusal::new(
+            Code::InvalidRequest,
+            "give a name or an id, not both",
+        )),
+        Some(name) if !is_valid_topic_name(name) => Err(Code::UnknownTopicOrPartition.into()),
+        Some(name) => Ok(name.to_string()),
+        None => call
+            .topic_with_id::<Describe>(id)
+            .map(|topic| topic.name.clone()),
+    }
 }
 
 pub(super) async fn create_partitions(
     call: Call,
     request: CreatePartitionsRequest,
 ) -> CreatePartitionsResponse {
-    let check_once = repeats(request.topics.iter().map(|topic| &topic.name));
+    let check_once = repeats(request.topics.iter().map(|topic| &topic.name)).await;
     let mut results = Vec::new();
-    for asked in &request.topics {
-        yield_now().await;
-        let grown = match check_once(&asked.name).and_then(|()| added_partitions(&call, asked)) {
-            Ok(define) => change(&call, &asked.name, define, request.validate_only).await,
-            Err(refusal) => Err(refusal),
-        };
-        let mut result = CreatePartitionsTopicResult::default().with_name(asked.name.clone());
-        (result.error_code, result.error_message) = call.outcome(grown);
-        results.push(result);
+    for topics in request.topics.chunks(Batch::TOPICS) {
+        let mut batch = Batch::default();
+        for asked in topics {
+            let define = check_once(&asked.name).and_then(|()| added_partitions(&call, asked));
+            batch.add(&asked.name, define).await;
+        }
+        for (asked, grown) in topics
+            .iter()
+            .zip(batch.send(&call, request.validate_only).await)
+        {
+            let mut result = CreatePartitionsTopicResult::default().with_name(asked.name.clone());
+            (result.error_code, result.error_message) = call.outcome(grown);
+            results.push(result);
+            pace().await;
+        }
     }
     CreatePartitionsResponse::default().with_results(results)
 }

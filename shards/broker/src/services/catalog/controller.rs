@@ -1,8 +1,8 @@
 //! The catalog's one writer, on shard 0 of the node that leads the catalog.
 //!
-//! Topic changes are made one at a time: commit the intent, apply it on every lane, confirm it,
-//! wait until every live node has the new catalog, and only then answer. An intent that a crash or
-//! a change of leader interrupts is carried out by whichever node leads next.
+//! Topic changes are made in rounds: commit the intents, apply them on every lane, confirm them,
+//! wait until every live node has the new catalog, and only then answer. Intents that a crash or
+//! a change of leader interrupts are carried out by whichever node leads next.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -12,14 +12,15 @@ use millrace_replication::Responder;
 use millrace_replication::cluster::ReplicaSupervisor;
 use millrace_replication::limits::TOPICS_KEY;
 use millrace_replication::replica::{Replica, Stage};
-use millrace_runtime::{Mutex, Signal, join_all};
+use millrace_runtime::{Mutex, Signal, join_all, pace};
 use millrace_state::access::AccessError;
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::cluster::Cluster;
+use millrace_state::partitions::PartitionChange;
 use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome};
 
 use super::membership::update_members;
-use super::partitions::ChangePartitions;
+use super::partitions::{ChangeManyPartitions, ChangePartitions};
 use crate::lane::Principal;
 use crate::routing::Router;
 
@@ -27,6 +28,11 @@ use crate::routing::Router;
 const PROPAGATION_MAX: Duration = Duration::from_secs(2);
 const PROPAGATION_POLL: Duration = Duration::from_micros(500);
 pub(super) const RETRY_PAUSE: Duration = Duration::from_millis(200);
+
+/// The [`Topic::weight`](millrace_state::Topic::weight) of one entry, unless it has only one topic.
+const ENTRY_WEIGHT_MAX: usize = 256;
+/// The partition ids that are on their way to lanes at once. Every lane is told of every deletion.
+const SENT_IDS_MAX: usize = 500_000;
 
 pub struct Controller {
     pub(super) router: Rc<Router>,
@@ -125,8 +131,7 @@ impl Controller {
     fn has_unfinished_change(&self) -> bool {
         self.leader().is_ok_and(|replica| {
             let catalog = replica.state();
-            let has_lost_lanes = catalog.lanes().count() < catalog.cluster().lanes.len();
-            catalog.has_intent() || (has_lost_lanes && catalog.plan_replacement().is_some())
+            catalog.has_intent() || catalog.plan_replacement().is_some()
         })
     }
 
@@ -219,30 +224,100 @@ pub(super) fn check_topic_limit(
 pub(super) async fn commit(replica: &Replica<Catalog>, entry: &CatalogEntry) -> Result<(), Error> {
     replica.check_running()?;
     replica.state().cluster().check_protocol(entry.protocol())?;
-    replica.propose(entry.encode().into());
+    commit_encoded(replica, vec![entry.encode()]).await
+}
+
+/// Proposes the entries together. After a failure, any prefix of them may be committed.
+pub(super) async fn commit_encoded(
+    replica: &Replica<Catalog>,
+    entries: Vec<Vec<u8>>,
+) -> Result<(), Error> {
+    replica.check_running()?;
+    entries
+        .into_iter()
+        .for_each(|entry| replica.propose(entry.into()));
     let (responder, answer) = Responder::local();
     replica.reply_when(Stage::Applied, responder, Ok(()));
     answer.await
 }
 
-/// Has every lane apply the catalog's intent, and confirms it.
+/// How many of the topics with these weights go in each entry.
+pub(super) fn entry_lengths(weights: impl Iterator<Item = usize>) -> Vec<usize> {
+    let (mut lengths, mut total) = (Vec::new(), 0);
+    for weight in weights {
+        total += weight;
+        match lengths.last_mut() {
+            Some(length) if total <= ENTRY_WEIGHT_MAX => *length += 1,
+            _ => {
+                lengths.push(1);
+                total = weight;
+            }
+        }
+    }
+    lengths
+}
+
+/// Has every lane apply the catalog's intents, and confirms them.
 pub(super) async fn carry_out(
     router: &Rc<Router>,
     replica: &Replica<Catalog>,
 ) -> Result<(), Error> {
     let (catalog, term) = (replica.state().clone(), replica.term());
-    let apply =
-        |lane| Some(router.ask(lane, ChangePartitions(catalog.partition_change_for(lane)?)));
-    join_all(catalog.lanes().filter_map(apply))
-        .await
-        .into_iter()
-        .collect::<Result<(), Error>>()?;
-    // In another term the intent may be another one.
+    if !catalog.has_intent() {
+        return Ok(());
+    }
+    let mut lanes = catalog.lanes().peekable();
+    while lanes.peek().is_some() {
+        let (mut asked, mut ids) = (Vec::new(), 0);
+        while ids < SENT_IDS_MAX
+            && let Some(lane) = lanes.next()
+        {
+            let changes = changes_for(&catalog, lane).await;
+            ids += changes
+                .iter()
+                .map(|it| 1 + it.partitions.len() + it.retired.len())
+                .sum::<usize>();
+            asked.push(change_lane(router, lane, changes));
+        }
+        join_all(asked)
+            .await
+            .into_iter()
+            .collect::<Result<(), Error>>()?;
+    }
+    // In another term the intents may be others.
     if replica.term() != term {
         let (lane, outcome) = (LaneId::CATALOG, Outcome::Unknown);
         return Err(Error::NotLeader { lane, outcome });
     }
-    commit(replica, &CatalogEntry::Confirm).await
+    let confirmation = |count| match count {
+        1 => CatalogEntry::Confirm.encode(),
+        _ => CatalogEntry::ConfirmMany(count as u32).encode(),
+    };
+    let lengths = entry_lengths(catalog.intent_weights());
+    commit_encoded(replica, lengths.into_iter().map(confirmation).collect()).await
+}
+
+/// What `lane` has to do. The last change is always there, so that the lane knows its sequence.
+async fn changes_for(catalog: &Catalog, lane: LaneId) -> Vec<PartitionChange> {
+    let mut changes = Vec::new();
+    for change in catalog.partition_changes_for(lane) {
+        changes.pop_if(|last: &mut PartitionChange| last.is_empty());
+        changes.push(change);
+        pace().await;
+    }
+    changes
+}
+
+async fn change_lane(
+    router: &Router,
+    lane: LaneId,
+    mut changes: Vec<PartitionChange>,
+) -> Result<(), Error> {
+    pace().await;
+    match changes.len() {
+        1 => router.ask(lane, ChangePartitions(changes.remove(0))).await,
+        _ => router.ask(lane, ChangeManyPartitions(changes.into())).await,
+    }
 }
 
 /// A node that has yet to hear of the first user passes on anonymous changes to the catalog, so

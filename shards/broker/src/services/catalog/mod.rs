@@ -3,6 +3,7 @@
 //! ```text
 //! gossip, clocks                  the nodes' statuses; publishes the catalog to this node's shards
 //! controller                      the catalog's one writer, with membership and partitions
+//! rounds                          the topic changes that wait for it, made many at a time
 //! topics, cluster, users,         the changes that can be asked of the controller
 //! queue_groups, backups,
 //! replication_factor
@@ -19,6 +20,7 @@ mod membership;
 mod partitions;
 mod queue_groups;
 mod replication_factor;
+mod rounds;
 mod topics;
 mod users;
 
@@ -34,7 +36,8 @@ pub use controller::Controller;
 pub use gossip::Gossip;
 pub use queue_groups::{ChangeQueueGroup, ChangeQueueGroupForUser, DeleteQueueGroups};
 pub use replication_factor::apply_replication_factor;
-pub use topics::{change_topic, plan_topic};
+pub use rounds::plan_topic;
+pub use topics::{CALL_TOPICS_MAX, Changed, change_topics};
 pub use users::{change_user, register_users};
 
 /// The services that only shard 0 has.
@@ -42,6 +45,8 @@ pub use users::{change_user, register_users};
 pub struct CatalogServices {
     pub gossip: Rc<Gossip>,
     pub controller: Rc<Controller>,
+    /// Calls find it through the router, which does not keep it alive.
+    _rounds: Rc<rounds::Rounds>,
 }
 
 impl CatalogServices {
@@ -51,7 +56,12 @@ impl CatalogServices {
             let published = Rc::new(Signal::default());
             let gossip = Gossip::new(router, published.clone());
             let controller = Controller::new(router, gossip.supervisor.clone(), published);
-            Self { gossip, controller }
+            let _rounds = rounds::Rounds::new(&controller);
+            Self {
+                gossip,
+                controller,
+                _rounds,
+            }
         })
     }
 }
@@ -59,6 +69,8 @@ impl CatalogServices {
 pub fn calls() -> Vec<Handler> {
     vec![
         Handler::of::<topics::ChangeTopic>(),
+        Handler::of::<topics::ChangeTopics>(),
+        Handler::of::<partitions::ChangeManyPartitions>(),
         Handler::of::<cluster::ChangeCluster>(),
         Handler::of::<partitions::ChangePartitions>(),
         Handler::of::<ChangeQueueGroup>(),

@@ -66,9 +66,9 @@ impl Reader {
         let (catalog, mut weight) = (self.lane.context.catalog(), self.read_weight.get());
         if weight.catalog_version != Some(catalog.version()) {
             let sizes = catalog
-                .topics()
+                .topic_with_largest_batches()
                 .map(|it| self.lane.options.kafka_sizes(&it.settings));
-            let largest = sizes.map(|it| it.batch_bytes_max).max().unwrap_or(0);
+            let largest = sizes.map_or(0, |it| it.batch_bytes_max);
             weight.turns = largest
                 .div_ceil(self.lane.options.record_frame_bytes())
                 .max(1);
