@@ -48,6 +48,7 @@ mod quotas;
 mod recovery;
 mod rust_client;
 mod security;
+mod slow_clients;
 mod soak;
 mod space;
 mod stages;

@@ -177,6 +177,21 @@ impl Permit {
         self.bytes.get()
     }
 
+    /// Whether anyone waits for its budget.
+    pub fn is_contended(&self) -> bool {
+        self.budget.is_contended()
+    }
+
+    /// Moves `bytes` of it to a permit of their own.
+    pub fn split(&self, bytes: usize) -> Self {
+        self.bytes.set(self.bytes() - bytes);
+        Self {
+            budget: self.budget.clone(),
+            bytes: Cell::new(bytes),
+            pool: self.pool.clone(),
+        }
+    }
+
     /// Changes the permit to `bytes`, now that the real size is known.
     pub fn resize(&self, bytes: usize) {
         let (pools, before) = (&self.budget.pools, self.bytes.replace(bytes));

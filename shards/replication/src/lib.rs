@@ -21,6 +21,7 @@ pub mod peers;
 pub mod pem;
 pub mod replica;
 
+mod budgets;
 mod layout;
 mod memory;
 mod mesh;
@@ -30,6 +31,7 @@ mod responder;
 mod usage;
 mod work_memory;
 
+pub use budgets::Memory;
 pub use layout::{IDENTITY_FILE, Identity, Layout, Root};
 pub use memory::Share;
 pub use mesh::{Mesh, Message, Outbox};

@@ -11,13 +11,14 @@ pub const FRAME_KEY: &str = "broker.max_frame_size";
 pub const GROUPS_KEY: &str = "broker.max_groups";
 pub const HANDSHAKE_KEY: &str = "broker.handshake_timeout";
 pub const IDLE_KEY: &str = "broker.idle_timeout";
+pub const MEMORY_KEY: &str = "broker.memory";
 pub const PRODUCERS_KEY: &str = "broker.max_producers";
 pub const RECORD_KEY: &str = "broker.max_record_size";
 pub const REQUEST_KEY: &str = "broker.request_timeout";
 pub const TOPICS_KEY: &str = "broker.max_topics";
 pub const TRANSACTIONS_KEY: &str = "broker.max_transactions";
 
-const KEYS: [&str; 16] = [
+const KEYS: [&str; 17] = [
     ADDRESS_CONNECTIONS_KEY,
     CONNECTIONS_KEY,
     DEAD_LETTER_TOPICS_KEY,
@@ -26,6 +27,7 @@ const KEYS: [&str; 16] = [
     GROUPS_KEY,
     HANDSHAKE_KEY,
     IDLE_KEY,
+    MEMORY_KEY,
     PRODUCERS_KEY,
     RECORD_KEY,
     REQUEST_KEY,

@@ -241,20 +241,15 @@ impl Options {
         }
     }
 
-    /// One shard's budget for requests: a fifth of its memory, since each is copied once.
-    /// A compressed frame counts at both its sizes.
+    /// The largest frame that a shard takes. A compressed one counts at both its sizes.
     pub fn request_bytes(&self) -> usize {
         ((self.shard_bytes() / 5) as usize).max(2 * self.record_frame_bytes())
     }
 
-    /// What a shard keeps for frames of an ordinary size while larger ones hold the rest.
-    pub fn normal_request_bytes(&self) -> usize {
-        (self.shard_bytes() / 32).max(2 * MIB) as usize
-    }
-
-    /// One shard's budget for replies that carry records.
+    /// One shard's budget for replies that carry records. The rest of their share is for those
+    /// that wait for their readers.
     pub fn reply_bytes(&self) -> usize {
-        ((self.shard_bytes() / 8) as usize).max(self.record_frame_bytes())
+        self.share_bytes(Share::Replies) / 3 * 2
     }
 
     /// The pairs of idempotent producer and partition that a lane may remember.

@@ -9,6 +9,7 @@ use std::rc::Rc;
 
 use millrace_runtime::{Budget, Permit};
 
+use crate::budgets::Memory;
 use crate::memory::Share;
 use crate::options::Options;
 
@@ -24,15 +25,15 @@ pub struct WorkMemory {
 }
 
 impl WorkMemory {
-    pub fn new(options: &Options) -> Rc<Self> {
-        Self::with_bytes(options.share_bytes(Share::Work))
+    pub fn new(options: &Options, memory: &Memory) -> Rc<Self> {
+        Self::with_bytes(options.share_bytes(Share::Work), memory)
     }
 
-    fn with_bytes(bytes: usize) -> Rc<Self> {
+    fn with_bytes(bytes: usize, memory: &Memory) -> Rc<Self> {
         Rc::new(Self {
-            requests: Budget::new(bytes / 10 * 4),
-            overdraft: Budget::new(bytes / 10 * 3),
-            steps: Budget::new(bytes / 10 * 3),
+            requests: memory.budget(bytes / 10 * 4),
+            overdraft: memory.budget(bytes / 10 * 3),
+            steps: memory.budget(bytes / 10 * 3),
         })
     }
 
@@ -135,7 +136,7 @@ mod tests {
 
     #[test]
     fn requests_that_fill_the_budget_and_all_need_more_go_on_one_at_a_time() {
-        let memory = WorkMemory::with_bytes(25 * MIB);
+        let memory = WorkMemory::with_bytes(25 * MIB, &Memory::new(&Options::default()));
         let (first, second) = (memory.reservation(), memory.reservation());
         block_on(first.grow(4 * MIB));
         block_on(second.grow(3 * MIB));
@@ -153,7 +154,7 @@ mod tests {
 
     #[test]
     fn a_small_request_takes_nothing() {
-        let memory = WorkMemory::with_bytes(MIB);
+        let memory = WorkMemory::with_bytes(MIB, &Memory::new(&Options::default()));
         let (wide, small) = (memory.reservation(), memory.reservation());
         block_on(wide.grow(50 * MIB));
         block_on(small.grow(FREE_BYTES));

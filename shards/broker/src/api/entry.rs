@@ -3,17 +3,20 @@
 use std::hash::Hash;
 use std::marker::PhantomData;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_replication::cluster::Context;
 use millrace_replication::limits::Limits;
-use millrace_replication::{Options, Usage};
-use millrace_runtime::{Broadcast, Host};
+use millrace_replication::{Memory, Options, Usage};
+use millrace_runtime::disk::Disk;
+use millrace_runtime::{Broadcast, Budget, Host};
 use millrace_state::access::{User, Users};
 
 use super::caller::Caller;
+use super::reply_share::SentReply;
 use super::scope::{ApiCounters, Scope, Shared};
 use super::stages::Stages;
 use crate::routing::{Router, Routing};
@@ -85,9 +88,21 @@ impl Api {
         self.router().users()
     }
 
-    /// Whether a read is waiting for the memory that unsent replies hold.
-    pub fn is_reply_memory_contended(&self) -> bool {
-        self.0.services.fetcher.replies.is_contended()
+    /// For records on their way to readers.
+    pub fn reply_budget(&self) -> &Rc<Budget> {
+        &self.0.services.fetcher.replies
+    }
+
+    pub fn memory(&self) -> &Memory {
+        &self.router().context.memory
+    }
+
+    pub fn disk(&self) -> &Rc<dyn Disk> {
+        &self.router().context.disk
+    }
+
+    pub fn data_dir(&self) -> &Path {
+        &self.router().context.layout.data_dir
     }
 
     /// Whether a request is waiting for the memory that others, or their unsent replies, hold.
@@ -195,6 +210,16 @@ impl CallerControl {
     /// Notes that the replies made so far have left.
     pub fn note_sent(&self) {
         self.0.note_sent();
+    }
+
+    /// Notes how the client took a large reply, which sizes those that follow.
+    pub fn note_reply(&self, reply: SentReply) {
+        self.0.reply_share.note(reply);
+    }
+
+    /// Whether the client has taken its last large replies promptly.
+    pub fn keeps_up(&self) -> bool {
+        self.0.reply_share.keeps_up()
     }
 
     /// The other shard that owns the lanes of at least the last `requests` requests, if one does.

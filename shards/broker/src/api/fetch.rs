@@ -77,7 +77,7 @@ impl Fetch {
         };
         let plan = FetchPlan {
             wants: Vec::new(),
-            bytes_max,
+            bytes_max: caller.0.reply_bytes_max(bytes_max),
             deadline,
             past_end_fails,
             isolation,

@@ -12,6 +12,7 @@ mod caller;
 mod entry;
 mod handles;
 mod quotas;
+mod reply_share;
 mod request;
 mod scope;
 mod stages;
@@ -23,6 +24,7 @@ pub use handles::{Describe, Mode, Read, TopicHandle, TopicKey, Write};
 pub use millrace_replication::{
     FREE_BYTES, Options, Reservation, STORED_BYTES_MAX, Share, limits, pem,
 };
+pub use reply_share::SentReply;
 pub use request::Request;
 pub use stages::{Histogram, STAGES};
 

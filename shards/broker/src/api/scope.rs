@@ -19,6 +19,7 @@ use millrace_state::{Error, LaneId, Operation, Topic};
 
 use super::access::Access;
 use super::quotas::{Meters, Payer, Quota};
+use super::reply_share::ReplyShare;
 use super::stages::{Stages, WriteTimer};
 use crate::lane::Principal;
 use crate::routing::{Router, Routing};
@@ -64,6 +65,7 @@ pub struct Scope {
     /// The client closed its end while a write quota kept its requests unread.
     pub(super) has_given_up: Cell<bool>,
     pub(super) timer: WriteTimer,
+    pub(super) reply_share: ReplyShare,
     /// The shard that owns the lane of the last request, and how many in a row went there.
     pub(super) streak: Cell<(usize, u32)>,
     /// Of the query that is running. A connection runs one at a time.
@@ -87,6 +89,7 @@ impl Scope {
             stop: Broadcast::default(),
             has_given_up: Cell::new(false),
             timer: WriteTimer::default(),
+            reply_share: ReplyShare::default(),
             streak: Cell::default(),
             throttled_until: Cell::new(None),
         }
@@ -94,6 +97,12 @@ impl Scope {
 
     pub fn services(&self) -> &Services {
         &self.shared.services
+    }
+
+    /// The most bytes of records that the next reply should carry. Its first batch comes anyway.
+    pub fn reply_bytes_max(&self, wanted: usize) -> usize {
+        let is_contended = self.services().fetcher.replies.is_contended();
+        wanted.min(self.reply_share.bytes(is_contended))
     }
 
     /// Resolves when the client has gone or the broker is stopping.

@@ -7,15 +7,17 @@ use std::net::IpAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
+use millrace_broker::api::limits::{CONNECTIONS_KEY, MEMORY_KEY};
 use millrace_broker::api::{Api, Mailbox, Routing};
-use millrace_runtime::Metric;
 use millrace_runtime::uring::{Activity, Stall, activity};
-use rustc_hash::FxHashMap;
+use millrace_runtime::{Class, Metric, pace};
+use slab::Slab;
 
 use super::counters::{AdapterCounters, Counters};
 use super::input::SpareBuffers;
 use super::resources::{Budgets, Resources};
 use super::session::{ClientInfo, Session};
+use super::spill::SpillFile;
 use super::timeouts::{Overdue, TimeLimits};
 use crate::security::{Certificates, Logins, Worker, Workers};
 
@@ -30,13 +32,18 @@ const STALL_CONTENDED: Duration = Duration::from_secs(3);
 /// How long a client that does not read can hold up a shutdown.
 const STALL_STOPPING: Duration = Duration::from_secs(2);
 
+/// What an idle connection takes, as measured.
+const PLAIN_BYTES: usize = 5 * 1024 + 512;
+const TLS_BYTES: usize = 13 * 1024;
+/// The connections' memory is looked at again when their buffers have grown by this much.
+const REVIEW_BYTES: usize = 1 << 20;
+
 pub struct Connections {
     pub(super) resources: Rc<Resources>,
     pub(super) mailbox: Mailbox<Self>,
     /// `None` while TLS is off.
     pub(super) tls: Option<Worker<Certificates>>,
-    sessions: RefCell<FxHashMap<u64, Rc<Session>>>,
-    next_id: Cell<u64>,
+    sessions: RefCell<Slab<Rc<Session>>>,
     /// The node's open connections from each address whose home this shard is.
     addresses: RefCell<HashMap<IpAddr, usize>>,
     skipped_sweeps: Cell<usize>,
@@ -49,12 +56,12 @@ pub struct Connections {
 pub(super) struct Registration {
     pub connections: Rc<Connections>,
     pub session: Rc<Session>,
-    id: u64,
+    id: usize,
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        self.connections.sessions.borrow_mut().remove(&self.id);
+        self.connections.sessions.borrow_mut().remove(self.id);
         self.connections.publish_count();
     }
 }
@@ -67,7 +74,9 @@ impl Connections {
     ) -> Rc<Self> {
         let resources = Rc::new(Resources {
             api: api.clone(),
-            budgets: Budgets::new(api.options()),
+            budgets: Budgets::new(&api),
+            buffers: Rc::default(),
+            spill: SpillFile::new(&api),
             spares: SpareBuffers::default(),
             logins: Logins::new(api.clone(), workers.hasher),
             counters: Counters {
@@ -81,7 +90,7 @@ impl Connections {
             mailbox,
             tls: workers.tls,
             sessions: RefCell::default(),
-            next_id: Cell::new(0),
+
             addresses: RefCell::default(),
             skipped_sweeps: Cell::new(0),
             stalls: Cell::new(0),
@@ -91,9 +100,20 @@ impl Connections {
         api.host().spawn(Box::pin(async move {
             loop {
                 sweeper.api().host().sleep(SWEEP).await;
-                sweeper.sweep();
+                sweeper.sweep().await;
             }
         }));
+        let own = connections.clone();
+        // It must not wait behind the connections that are growing.
+        api.host().spawn_in(
+            Class::Raft,
+            Box::pin(async move {
+                loop {
+                    own.resources.buffers.grown.take().await;
+                    own.review_memory().await;
+                }
+            }),
+        );
         connections
     }
 
@@ -105,7 +125,17 @@ impl Connections {
         let (shard, resources) = (self.api().shard_index(), &self.resources);
         let counters = &resources.counters;
         let own = counters.metrics(self.count(), resources.budgets.admitted_bytes());
-        let own = own.into_iter().chain(resources.logins.metrics());
+        let (spill, held) = (&resources.spill, resources.buffers.bytes.get() as u64);
+        #[rustfmt::skip]
+let memory = [
+            Metric::gauge("connection_buffer_bytes", "Unread requests and small unsent replies that connections hold", held),
+            Metric::gauge("spilled_reply_bytes", "Replies that wait on disk for slow readers", spill.used_bytes() as u64),
+            Metric::counter("spill_written_bytes", "Bytes of replies that went to disk for slow readers", spill.written_bytes.get()),
+];
+        let own = own
+            .into_iter()
+            .chain(memory)
+            .chain(resources.logins.metrics());
         own.map(|metric| metric.label("shard", shard))
             .chain(counters.of_adapters.iter().flat_map(|it| it.samples(shard)))
             .collect()
@@ -114,7 +144,7 @@ impl Connections {
     /// Admits no more requests. Each connection answers those it has, waiting ones at once.
     pub fn stop(&self) {
         self.is_stopping.set(true);
-        for session in self.sessions.borrow().values() {
+        for (_, session) in &*self.sessions.borrow() {
             session.control.stop().raise();
         }
     }
@@ -123,9 +153,72 @@ impl Connections {
         &self.resources.api
     }
 
-    /// Whether the node has as many connections as it may.
-    pub(super) fn is_at_limit(&self) -> bool {
-        self.api().usage().connections() >= self.api().options().connections_max
+    /// The key of the limit that leaves the node no room for another connection, if one does.
+    pub(super) fn reached_limit(&self) -> Option<&'static str> {
+        let api = self.api();
+        if api.usage().connections() >= api.options().connections_max {
+            return Some(CONNECTIONS_KEY);
+        }
+        // The rest is for their buffers.
+        (self.idle_bytes() > api.memory().connection_bytes_max() / 8 * 7).then_some(MEMORY_KEY)
+    }
+
+    /// This shard's part of what the node's connections take while idle, wherever they are.
+    fn idle_bytes(&self) -> usize {
+        let each = if self.tls.is_some() {
+            TLS_BYTES
+        } else {
+            PLAIN_BYTES
+        };
+        self.api().usage().connections() * each / self.api().options().cores.len()
+    }
+
+    /// Has the budgets make room for the connections. If that is not enough, those that hold the most
+    /// are closed.
+    async fn review_memory(&self) {
+        let (api, buffers) = (self.api(), &self.resources.buffers);
+        let (idle_bytes, memory) = (self.idle_bytes(), api.memory());
+        let room = memory.connection_bytes_max().saturating_sub(idle_bytes);
+        memory.lend_to_connections(idle_bytes + buffers.bytes.get());
+        buffers
+            .review_at
+            .set(room.min(buffers.bytes.get() + REVIEW_BYTES));
+        if buffers.bytes.get() <= room {
+            return;
+        }
+        let mut holders = Vec::new();
+        self.visit(|session| holders.push((session.buffers.bytes(), session.clone())))
+            .await;
+        holders.sort_unstable_by_key(|(bytes, _)| *bytes);
+        let mut bytes = buffers.bytes.get();
+        while bytes > room.saturating_sub(REVIEW_BYTES)
+            && let Some((held @ 1.., session)) = holders.pop()
+        {
+            bytes = bytes.saturating_sub(held);
+            if !session.timeouts.expired.is_raised()
+                && api.limits().note(MEMORY_KEY).is_power_of_two()
+            {
+                tracing::warn!(peer = %session.peer, held, "closing a connection whose unsent replies and unread requests do not fit in {MEMORY_KEY}");
+            }
+            session.timeouts.expired.raise();
+            pace().await;
+        }
+        api.host().sleep(Duration::from_millis(1)).await;
+    }
+
+    /// Calls `visit` with each connection that is open throughout.
+    async fn visit(&self, mut visit: impl FnMut(&Rc<Session>)) {
+        let end = self.sessions.borrow().capacity();
+        for first in (0..end).step_by(64) {
+            for id in first..first + 64 {
+                self.sessions
+                    .borrow()
+                    .get(id)
+                    .into_iter()
+                    .for_each(&mut visit);
+            }
+            pace().await;
+        }
     }
 
     pub(super) fn register(self: &Rc<Self>, client: ClientInfo, routing: Routing) -> Registration {
@@ -133,8 +226,10 @@ impl Connections {
         if self.is_stopping.get() {
             session.control.stop().raise();
         }
-        let id = self.next_id.replace(self.next_id.get() + 1);
-        self.sessions.borrow_mut().insert(id, session.clone());
+        let id = self.sessions.borrow_mut().insert(session.clone());
+        if self.count().is_multiple_of(REVIEW_BYTES / TLS_BYTES) {
+            self.resources.buffers.grown.raise();
+        }
         self.publish_count();
         Registration {
             connections: self.clone(),
@@ -181,13 +276,15 @@ impl Connections {
         }
     }
 
-    fn sweep(&self) {
+    async fn sweep(&self) {
         let (api, resources) = (self.api(), &self.resources);
         let budgets = &resources.budgets;
         let (now, options) = (api.host().now(), api.options());
         resources.coarse_now.set(now);
         resources.logins.expire(now);
         self.report_stalls();
+        resources.spill.close_if_empty();
+        resources.buffers.grown.raise();
 
         let stall_limit = |is_contended: bool| match is_contended {
             _ if self.is_stopping.get() => STALL_STOPPING,
@@ -198,26 +295,27 @@ impl Connections {
             handshake: options.handshake_timeout,
             idle: options.idle_timeout,
             frame: options.request_timeout,
-            body: stall_limit(
-                budgets.large_frames.is_contended() || budgets.normal_frames.is_contended(),
-            ),
-            write: stall_limit(api.is_reply_memory_contended() || budgets.replies.is_contended()),
+            body: stall_limit(budgets.are_frames_contended()),
+            write: stall_limit(budgets.replies.is_contended()),
+            write_in_the_way: stall_limit(true),
         };
-        let may_skip =
-            !self.is_stopping.get() && limits.body.min(limits.write) == options.request_timeout;
+        let is_contended = api.reply_budget().is_contended()
+            || limits.body.min(limits.write) < options.request_timeout;
+        let may_skip = !self.is_stopping.get() && !is_contended;
         let skipped = self.skipped_sweeps.take();
         if may_skip && skipped < (self.count() / CONNECTIONS_PER_SKIP).min(SKIPS_MAX) {
             return self.skipped_sweeps.set(skipped + 1);
         }
         // A wait may have begun up to one sweep later than its coarse time says.
         let now = now.saturating_sub(SWEEP);
-        for session in self.sessions.borrow().values() {
+        self.visit(|session| {
             if let Some(Overdue { key, cause }) = session.timeouts.overdue(now, &limits) {
                 resources.counters.connections_timed_out.add(1);
                 api.limits().note(key);
                 tracing::debug!(peer = %session.peer, cause, "closing a connection");
                 session.timeouts.expired.raise();
             }
-        }
+        })
+        .await;
     }
 }

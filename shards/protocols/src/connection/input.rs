@@ -12,6 +12,8 @@ use super::socket::Socket;
 pub(super) const SMALL_BYTES: usize = 8 * 1024;
 /// Stands for a request's bookkeeping, which small frames would otherwise get for nothing.
 pub(super) const REQUEST_OVERHEAD_BYTES: usize = 512;
+/// One read takes no more, and a large buffer is zeroed this much at a time.
+const READ_BYTES_MAX: usize = 512 << 10;
 const SPARES_MAX: usize = 4;
 const SPARE_BYTES_MAX: usize = 2 << 20;
 
@@ -28,16 +30,20 @@ impl SpareBuffers {
     fn take(&self, bytes: usize) -> Vec<u8> {
         let mut spares = self.0.borrow_mut();
         // A far larger buffer would hold more than its frame reserved.
-        let fits = |spare: &Vec<u8>| (bytes..=2 * bytes).contains(&spare.len());
+        let fits = |spare: &Vec<u8>| (bytes..=2 * bytes).contains(&spare.capacity());
         match spares.iter().rposition(fits) {
             Some(at) => spares.remove(at),
-            None => vec![0; bytes.next_multiple_of(SMALL_BYTES)],
+            None => {
+                let mut buffer = Vec::with_capacity(bytes.next_multiple_of(SMALL_BYTES));
+                buffer.resize(SMALL_BYTES, 0);
+                buffer
+            }
         }
     }
 
     fn give(&self, buffer: Vec<u8>) {
         let mut spares = self.0.borrow_mut();
-        if buffer.len() <= SPARE_BYTES_MAX {
+        if buffer.capacity() <= SPARE_BYTES_MAX {
             if spares.len() == SPARES_MAX {
                 spares.remove(0);
             }
@@ -75,6 +81,15 @@ impl Input {
         &self.buffer[self.start..self.end]
     }
 
+    /// The size of the connection's own buffer, which it gives up while it has nothing unread.
+    pub fn buffer_bytes(&self) -> usize {
+        if self.unread().is_empty() {
+            0
+        } else {
+            SMALL_BYTES
+        }
+    }
+
     pub fn is_full(&self) -> bool {
         self.unread().len() == self.limit
     }
@@ -88,7 +103,7 @@ impl Input {
     pub fn widen(&mut self, bytes: usize, spares: &SpareBuffers) {
         if bytes > SMALL_BYTES {
             let limit = bytes + SMALL_BYTES;
-            self.own = Some(self.replace(spares.take(limit.min(SPARE_BYTES_MAX)), limit));
+            self.own = Some(self.replace(spares.take(limit), limit));
         }
     }
 
@@ -125,13 +140,16 @@ impl Input {
             self.buffer = UNUSED.take();
             self.buffer.resize(SMALL_BYTES, 0);
         }
-        // A huge frame's buffer grows as its bytes come, so that declaring one costs nothing.
+        // A large buffer is first touched as its bytes come, so that declaring a frame costs nothing.
         if self.end == self.buffer.len() {
-            let bytes = self.limit.min(2 * self.end);
-            self.buffer.reserve_exact(bytes - self.end);
-            self.buffer.resize(bytes, 0);
+            self.buffer
+                .resize(self.limit.min(self.end + self.end.min(READ_BYTES_MAX)), 0);
         }
-        let room = self.end..self.limit.min(self.buffer.len());
+        let room = self.end
+            ..self
+                .limit
+                .min(self.buffer.len())
+                .min(self.end + READ_BYTES_MAX);
         let read = socket.poll_read(cx, &mut self.buffer[room]);
         if read.is_pending() && self.end == 0 && self.own.is_none() {
             UNUSED.set(std::mem::take(&mut self.buffer));

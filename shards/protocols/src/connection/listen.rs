@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures_lite::future::{or, yield_now};
 use glommio::net::{TcpListener, TcpStream};
-use millrace_broker::api::limits::{ADDRESS_CONNECTIONS_KEY, CONNECTIONS_KEY};
+use millrace_broker::api::limits::ADDRESS_CONNECTIONS_KEY;
 
 use super::adapter::Adapter;
 use super::connections::{Connections, Registration};
@@ -77,8 +77,8 @@ fn admit<A: Adapter>(
     transport: Transport,
     adapter: A,
 ) {
-    if connections.is_at_limit() {
-        return refuse(connections, peer, CONNECTIONS_KEY);
+    if let Some(limit) = connections.reached_limit() {
+        return refuse(connections, peer, limit);
     }
     let registration = connections.register(ClientInfo::new(peer, transport), A::ROUTING);
     connections.api().host().spawn(Box::pin(async move {

@@ -8,6 +8,8 @@
 //! session               what a protocol is given
 //! pipeline              the unanswered requests, and the ordered replies
 //! send_queue            unordered replies, and frames of the server's own
+//! output, spill         large replies, and those of them that wait on disk for a slow reader
+//! buffers               what connections hold outside the budgets
 //! ```
 //!
 //! - A frame's header is always read. A large frame reserves its whole size before its body is.
@@ -17,10 +19,12 @@
 //!   outstanding.
 
 mod adapter;
+mod buffers;
 mod connections;
 mod counters;
 mod input;
 pub mod listen;
+mod output;
 mod pipeline;
 mod reader;
 mod reply;
@@ -29,6 +33,7 @@ mod send_queue;
 mod serve;
 mod session;
 mod socket;
+mod spill;
 mod timeouts;
 mod writer;
 

@@ -5,12 +5,15 @@ use std::collections::VecDeque;
 
 use millrace_runtime::{Signal, Task};
 
+use super::buffers::Held;
 use super::reply::Reply;
 
 /// What the unanswered requests of a connection may weigh together.
 const WEIGHT_MAX: usize = 1024;
 const QUERY_WEIGHT: usize = 64;
 const UNORDERED_WEIGHT: usize = 2;
+/// The room that an empty pipeline keeps.
+const IDLE_CAPACITY: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -19,12 +22,20 @@ pub(super) enum Kind {
     Unordered,
 }
 
+/// An ordered reply.
+pub(super) struct Queued {
+    pub reply: Task<Reply>,
+    pub kind: Kind,
+    /// What its request holds outside the budgets.
+    pub held: Held,
+}
+
 /// A connection's reader and writer share this and one task. The reader is polled first, so adding
 /// a reply needs no wake-up.
 #[derive(Default)]
 pub(super) struct Pipeline {
     /// The ordered replies that the writer has not begun.
-    ordered: RefCell<VecDeque<(Task<Reply>, Kind)>>,
+    ordered: RefCell<VecDeque<Queued>>,
     writes: Cell<usize>,
     queries: Cell<usize>,
     unordered: Cell<usize>,
@@ -43,13 +54,15 @@ impl Pipeline {
     }
 
     /// Adds a reply that leaves after those before it.
-    pub fn push(&self, reply: Task<Reply>, kind: Kind) {
+    pub fn push(&self, reply: Task<Reply>, kind: Kind, held: Held) {
         assert!(
             kind != Kind::Unordered,
             "an unordered reply has its own task"
         );
         self.count_of(kind).update(|count| count + 1);
-        self.ordered.borrow_mut().push_back((reply, kind));
+        self.ordered
+            .borrow_mut()
+            .push_back(Queued { reply, kind, held });
     }
 
     pub fn count_unordered(&self) {
@@ -57,8 +70,13 @@ impl Pipeline {
     }
 
     /// The next ordered reply. Its request counts until [`Pipeline::finish`].
-    pub fn pop(&self) -> Option<(Task<Reply>, Kind)> {
-        self.ordered.borrow_mut().pop_front()
+    pub fn pop(&self) -> Option<Queued> {
+        let mut ordered = self.ordered.borrow_mut();
+        let next = ordered.pop_front();
+        if ordered.is_empty() {
+            ordered.shrink_to(IDLE_CAPACITY);
+        }
+        next
     }
 
     pub fn finish(&self, kind: Kind) {

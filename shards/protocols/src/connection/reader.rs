@@ -5,10 +5,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::future::{or, pending, yield_now};
-use millrace_broker::api::limits::{DECOMPRESSED_KEY, FRAME_KEY};
-use millrace_runtime::Permit;
+use millrace_broker::api::limits::{DECOMPRESSED_KEY, FRAME_KEY, MEMORY_KEY};
+use millrace_runtime::{Permit, pace};
 
 use super::adapter::{Adapter, Frame, FrameRejection, PendingReply, Violation};
+use super::buffers::Held;
 use super::input::{Input, REQUEST_OVERHEAD_BYTES, SMALL_BYTES};
 use super::pipeline::{Kind, Pipeline};
 use super::session::Session;
@@ -45,6 +46,10 @@ pub(super) struct Reader<'a> {
     input: &'a mut Input,
     /// Whether a write quota has kept the next request waiting.
     was_paused: bool,
+    /// Whether the client has sent a large frame to its end.
+    is_proven: bool,
+    /// The input's own buffer.
+    buffer: Held,
 }
 
 impl<'a> Reader<'a> {
@@ -60,6 +65,8 @@ impl<'a> Reader<'a> {
             pipeline,
             input,
             was_paused: false,
+            is_proven: false,
+            buffer: session.hold(0),
         }
     }
 
@@ -73,6 +80,8 @@ impl<'a> Reader<'a> {
             if turn_bytes >= TURN_BYTES {
                 turn_bytes = 0;
                 yield_now().await;
+            } else {
+                pace().await;
             }
         }
     }
@@ -89,6 +98,7 @@ impl<'a> Reader<'a> {
                 None => self.fill_small().await?,
             }
         };
+        self.buffer.resize(SMALL_BYTES);
         if self.destination().is_some() {
             self.pipeline.until(Pipeline::is_empty).await;
             if let Some(shard) = self.destination() {
@@ -107,21 +117,29 @@ impl<'a> Reader<'a> {
         session.timeouts.frame_since.set(None);
         session.timeouts.idle_since.set(None);
         self.wait_for_pipeline(|pipeline| !pipeline.is_full()).await;
-        let reserved = cost + REQUEST_OVERHEAD_BYTES;
+        // A large frame is held twice while it is served: as it came, and as what is made of it.
+        let buffer_bytes = if is_small { 0 } else { cost };
+        let reserved = cost + buffer_bytes + REQUEST_OVERHEAD_BYTES;
         let budgets = &resources.budgets;
         let budget = match cost {
             ..=SMALL_BYTES => &budgets.small_frames,
             ..=NORMAL_BYTES if !budgets.large_frames.can_reserve(reserved) => {
-                &budgets.normal_frames
+                match self.is_proven {
+                    true => &budgets.proven_frames,
+                    false => &budgets.normal_frames,
+                }
             }
             _ => &budgets.large_frames,
         };
         let permit = Rc::new(budget.reserve(reserved).await);
+        let buffer_permit = (!is_small).then(|| permit.split(buffer_bytes));
         self.input.widen(frame.bytes, &resources.spares);
         while self.input.unread().len() < frame.bytes {
             session.timeouts.body_since.set(session.now());
             self.fill().await?;
+            pace().await;
         }
+        self.is_proven |= frame.bytes > SMALL_BYTES;
         session.timeouts.frame_since.set(None);
         session.timeouts.body_since.set(None);
 
@@ -139,10 +157,12 @@ impl<'a> Reader<'a> {
         session.timeouts.idle_since.set(None);
         let throttle = session.control.take_throttle();
         self.input.consume(frame.bytes, &resources.spares);
-        // The pipeline's length bounds small queries, so a long poll need hold no budget.
+        drop(buffer_permit);
+        self.buffer.resize(self.input.buffer_bytes());
+        // A small query counts among its connection's buffers, so a long poll holds no budget.
         let permit = Some(permit).filter(|_| !is_small);
         let is_barrier = matches!(pending_reply, PendingReply::Barrier(_));
-        self.enqueue(pending_reply, permit);
+        self.enqueue(pending_reply, permit, if is_small { cost } else { 0 });
         if let Some(until) = throttle {
             self.pause_until(until).await;
         }
@@ -160,16 +180,18 @@ impl<'a> Reader<'a> {
         (!must_stay).then_some(shard)
     }
 
-    fn enqueue(&self, pending_reply: PendingReply, permit: Option<Rc<Permit>>) {
+    fn enqueue(&self, pending_reply: PendingReply, permit: Option<Rc<Permit>>, small_bytes: usize) {
+        let hold = |bytes| self.session.hold(bytes + REQUEST_OVERHEAD_BYTES);
         match pending_reply {
-            PendingReply::Write(reply) => self.pipeline.push(reply, Kind::Write),
+            PendingReply::Write(reply) => self.pipeline.push(reply, Kind::Write, hold(0)),
             PendingReply::Query(reply) | PendingReply::Barrier(reply) => {
                 let reply = async move {
                     // Held while it queues. One running query is the connection's own allowance.
                     drop(permit);
                     reply.await
                 };
-                self.pipeline.push(Box::pin(reply), Kind::Query);
+                self.pipeline
+                    .push(Box::pin(reply), Kind::Query, hold(small_bytes));
             }
             PendingReply::Unordered(reply) => {
                 self.pipeline.count_unordered();
@@ -205,11 +227,7 @@ impl<'a> Reader<'a> {
         let limits = [
             (FRAME_KEY, frame.bytes, options.frame_bytes_max),
             (DECOMPRESSED_KEY, frame.expanded_bytes, expanded_bytes_max),
-            (
-                "broker.memory",
-                cost,
-                session.resources.budgets.large_frames.limit(),
-            ),
+            (MEMORY_KEY, cost, options.request_bytes()),
         ];
         let (key, _, bytes_max) = limits
             .into_iter()
@@ -223,6 +241,7 @@ impl<'a> Reader<'a> {
     async fn wait_for_pipeline(&mut self, reached: impl Fn(&Pipeline) -> bool) {
         let notice_hangup = async {
             while !self.input.is_full() {
+                self.buffer.resize(self.input.buffer_bytes());
                 if self.input.fill(self.socket).await.is_err() {
                     self.session.hang_up();
                     break;
@@ -234,6 +253,7 @@ impl<'a> Reader<'a> {
     }
 
     async fn fill_small(&mut self) -> io::Result<()> {
+        self.buffer.resize(self.input.buffer_bytes());
         match self.input.unread() {
             [] => self.input.fill(self.socket).await,
             _ => self.fill().await,
@@ -271,7 +291,7 @@ impl<'a> Reader<'a> {
         }
         self.session.timeouts.frame_since.set(None);
         self.wait_for_pipeline(|pipeline| !pipeline.is_full()).await;
-        self.pipeline.push(reply.ready(), Kind::Write);
+        self.enqueue(PendingReply::Write(reply.ready()), None, 0);
         Ok(frame.bytes)
     }
 }

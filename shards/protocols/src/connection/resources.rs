@@ -4,11 +4,13 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_broker::api::{Api, Options};
+use millrace_broker::api::{Api, Share};
 use millrace_runtime::Budget;
 
+use super::buffers::ShardBuffers;
 use super::counters::Counters;
 use super::input::SpareBuffers;
+use super::spill::SpillFile;
 use crate::security::Logins;
 
 const SMALL_FRAMES_BYTES: usize = 2 << 20;
@@ -18,6 +20,8 @@ pub(super) struct Resources {
     pub api: Rc<Api>,
     pub budgets: Budgets,
     pub spares: SpareBuffers,
+    pub buffers: Rc<ShardBuffers>,
+    pub spill: SpillFile,
     pub logins: Logins,
     pub counters: Counters,
     /// The time of the last sweep, which is precise enough for timeouts.
@@ -29,17 +33,27 @@ pub(super) struct Budgets {
     pub large_frames: Rc<Budget>,
     /// Reserved for normal-sized frames, so that a stalled large frame cannot block them.
     pub normal_frames: Rc<Budget>,
+    /// The same, for clients that have sent such a frame to its end before.
+    pub proven_frames: Rc<Budget>,
     /// Small frames that have fully arrived. Partial frames cannot take from it.
     pub small_frames: Rc<Budget>,
-    /// Unsent replies that bring no permit of their own, as those with records do.
+    /// Large replies whose clients are not reading fast enough.
+    pub blocked: Rc<Budget>,
+    /// Unordered replies and pushed frames that bring no permit of their own.
     pub replies: Rc<Budget>,
 }
 
 impl Budgets {
-    pub fn new(options: &Options) -> Self {
+    pub fn new(api: &Api) -> Self {
+        let (options, memory) = (api.options(), api.memory());
+        let frames = options
+            .share_bytes(Share::Frames)
+            .saturating_sub(SMALL_FRAMES_BYTES);
         Self {
-            large_frames: Budget::new(options.request_bytes()),
-            normal_frames: Budget::new(options.normal_request_bytes()),
+            large_frames: memory.budget(frames / 4 * 3),
+            normal_frames: memory.budget(frames / 8),
+            proven_frames: memory.budget(frames / 8),
+            blocked: memory.budget(options.share_bytes(Share::Replies) - options.reply_bytes()),
             small_frames: Budget::new(SMALL_FRAMES_BYTES),
             replies: Budget::new(REPLIES_BYTES),
         }
@@ -47,7 +61,21 @@ impl Budgets {
 
     /// Request bytes that are admitted and not yet done with.
     pub fn admitted_bytes(&self) -> usize {
-        self.large_frames.used() + self.normal_frames.used() + self.small_frames.used()
+        self.small_frames.used() + self.of_large_frames().map(Budget::used).sum::<usize>()
+    }
+
+    /// Whether a frame that is not small waits for its turn to be read.
+    pub fn are_frames_contended(&self) -> bool {
+        self.of_large_frames().any(Budget::is_contended)
+    }
+
+    fn of_large_frames(&self) -> impl Iterator<Item = &Budget> {
+        [
+            &*self.large_frames,
+            &self.normal_frames,
+            &self.proven_frames,
+        ]
+        .into_iter()
     }
 
     /// Whether a query should wait before it makes one more reply.

@@ -11,6 +11,7 @@ use millrace_broker::api::{Caller, CallerControl, Routing};
 use millrace_runtime::Permit;
 use millrace_state::access::User;
 
+use super::buffers::{Buffers, Held};
 use super::counters::Counters;
 use super::input::{REQUEST_OVERHEAD_BYTES, SMALL_BYTES};
 use super::resources::Resources;
@@ -60,6 +61,7 @@ pub struct Session {
     pub(super) resources: Rc<Resources>,
     pub(super) timeouts: Timeouts,
     pub(super) send_queue: Rc<SendQueue>,
+    pub(super) buffers: Rc<Buffers>,
     transport: Transport,
     state: RefCell<Option<Box<dyn Any + Send>>>,
     streak_needed: u32,
@@ -77,6 +79,7 @@ impl Session {
             peer: client.peer,
             control,
             send_queue: SendQueue::new(resources.clone()),
+            buffers: Buffers::new(resources.buffers.clone()),
             resources,
             timeouts,
             transport: client.transport,
@@ -162,6 +165,11 @@ impl Session {
             }
         }
         user
+    }
+
+    /// Counts `bytes` among the connection's buffers.
+    pub(super) fn hold(&self, bytes: usize) -> Held {
+        self.buffers.hold(bytes)
     }
 
     /// From now on, waiting requests are answered at once and pushes are refused.

@@ -60,20 +60,28 @@ impl Socket {
         }
     }
 
-    /// Returns once the kernel has that many of `bytes`.
+    /// How many of `bytes` were taken. With TLS, only [`Socket::flush`] makes sure that they leave.
     pub async fn write(&self, bytes: &[u8]) -> io::Result<usize> {
-        let written = poll_fn(|cx| {
+        poll_fn(|cx| {
             let stream = &mut **self.stream.borrow_mut();
             match &self.tls {
                 Some(tls) => tls.borrow_mut().poll_write(cx, stream, bytes),
                 None => Pin::new(stream).poll_write(cx, bytes),
             }
-        });
-        let written = written.await?;
-        self.flush().await.map(|()| written)
+        })
+        .await
     }
 
-    async fn flush(&self) -> io::Result<()> {
+    pub fn has_tls(&self) -> bool {
+        self.tls.is_some()
+    }
+
+    /// The most that stays in memory after a write of `bytes`.
+    pub fn sealed_bytes_max(&self, bytes: usize) -> usize {
+        self.tls.as_ref().map_or(0, |_| bytes.min(Tls::CHUNK_BYTES))
+    }
+
+    pub async fn flush(&self) -> io::Result<()> {
         poll_fn(|cx| match &self.tls {
             Some(tls) => (tls.borrow_mut()).poll_flush(cx, &mut **self.stream.borrow_mut()),
             None => Poll::Ready(Ok(())),

@@ -21,6 +21,8 @@ pub(super) struct Timeouts {
     pub body_since: Cell<Option<Duration>>,
     /// When bytes last left of a reply that is blocked.
     pub write_since: Cell<Option<Duration>>,
+    /// Whether that reply holds budget that others need, for want of room on disk.
+    pub is_in_the_way: Cell<bool>,
 }
 
 /// How long each wait of [`Timeouts`] may last.
@@ -30,6 +32,7 @@ pub(super) struct TimeLimits {
     pub frame: Duration,
     pub body: Duration,
     pub write: Duration,
+    pub write_in_the_way: Duration,
 }
 
 pub(super) struct Overdue {
@@ -42,13 +45,18 @@ impl Timeouts {
     pub fn overdue(&self, now: Duration, limits: &TimeLimits) -> Option<Overdue> {
         // A connection that is sending a pushed frame has no request, but is not idle.
         let idle_since = (self.idle_since.get()).filter(|_| self.write_since.get().is_none());
+        let write = if self.is_in_the_way.get() {
+            limits.write_in_the_way
+        } else {
+            limits.write
+        };
         #[rustfmt::skip]
         let waits = [
             (self.handshake_since.get(), limits.handshake, HANDSHAKE_KEY, "it did not shake hands and log in"),
             (idle_since, limits.idle, IDLE_KEY, "it was idle"),
             (self.frame_since.get(), limits.frame, REQUEST_KEY, "a frame came too slowly"),
             (self.body_since.get(), limits.body, REQUEST_KEY, "a frame stalled"),
-            (self.write_since.get(), limits.write, REQUEST_KEY, "it did not read its replies"),
+            (self.write_since.get(), write, REQUEST_KEY, "it did not read its replies"),
         ];
         waits.into_iter().find_map(|(since, limit, key, cause)| {
             (now.saturating_sub(since?) > limit).then_some(Overdue { key, cause })

@@ -2,43 +2,38 @@
 //! send queue holds.
 
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::task::Poll;
 
-use futures_lite::future::{poll_once, yield_now};
-use millrace_runtime::Task;
+use futures_lite::future::poll_once;
+use millrace_runtime::{Task, pace};
 
 use super::input::SMALL_BYTES;
-use super::pipeline::{Kind, Pipeline};
+use super::output::Output;
+use super::pipeline::{Kind, Pipeline, Queued};
 use super::reply::{AfterReply, Reply};
 use super::send_queue::FrameKind;
 use super::session::Session;
 use super::socket::Socket;
-
-/// The kernel copies this much in about a tenth of a millisecond.
-const SEND_BYTES_MAX: usize = 320 << 10;
 
 /// A reply has asked to close the connection.
 struct Close;
 
 pub(super) struct Writer<'a> {
     session: &'a Session,
-    socket: &'a Socket,
+    output: Output<'a>,
     pipeline: &'a Pipeline,
     /// Small replies that are ready together go out in one write.
     gathered: Vec<u8>,
-    /// The client has gone. Its requests still run to their end.
-    is_broken: bool,
 }
 
 impl<'a> Writer<'a> {
     pub fn new(session: &'a Session, socket: &'a Socket, pipeline: &'a Pipeline) -> Self {
         Self {
             session,
-            socket,
+            output: Output::new(session, socket),
             pipeline,
             gathered: Vec::new(),
-            is_broken: false,
         }
     }
 
@@ -58,12 +53,17 @@ impl<'a> Writer<'a> {
             });
             has_work.await;
             match pipeline.pop() {
-                Some((task, kind)) => {
-                    self.answer(task, kind).await?;
+                Some(Queued { reply, kind, held }) => {
+                    self.answer(reply).await?;
+                    drop(held);
                     if pipeline.depth() == 0 {
                         self.flush().await;
                     }
                     self.finish(kind);
+                    // The reader runs first in each slice, so not after each write: they would pile up.
+                    if kind == Kind::Query || pipeline.depth() % 64 == 63 {
+                        pace().await;
+                    }
                 }
                 None if queue.len() > 0 => self.send_queued().await?,
                 None => return Ok(()),
@@ -72,11 +72,8 @@ impl<'a> Writer<'a> {
     }
 
     /// Sends all of one ordered reply.
-    async fn answer(&mut self, mut task: Task<Reply>, kind: Kind) -> Result<(), Close> {
-        let (budgets, queue) = (&self.session.resources.budgets, &self.session.send_queue);
-        if kind == Kind::Query && budgets.has_too_many_replies() {
-            self.wait_for(pin!(budgets.replies.reserve(0))).await?;
-        }
+    async fn answer(&mut self, mut task: Task<Reply>) -> Result<(), Close> {
+        let queue = &self.session.send_queue;
         loop {
             let reply = match poll_once(&mut task).await {
                 Some(reply) => reply,
@@ -91,6 +88,7 @@ impl<'a> Writer<'a> {
                 Some(more) => task = more,
                 None => return Ok(()),
             }
+            pace().await;
         }
     }
 
@@ -137,16 +135,13 @@ impl<'a> Writer<'a> {
         if self.gathered.len() + bytes > SMALL_BYTES {
             self.flush().await;
         }
-        if bytes > SMALL_BYTES {
-            let replies = &self.session.resources.budgets.replies;
-            let permit = reply.permit.unwrap_or_else(|| replies.charge(0));
-            permit.resize(reply.bytes.capacity() + reply.splices.bytes());
-            let pieces = reply.splices.pieces(&reply.bytes, 0);
-            for slice in pieces.flat_map(|piece| piece.chunks(SEND_BYTES_MAX)) {
-                self.write(slice).await;
-                // A client that keeps up never blocks us, and must not keep the core.
-                yield_now().await;
-            }
+        if bytes > SMALL_BYTES || reply.splices.bytes() > 0 {
+            // Boxed, or every connection would carry room for it.
+            Box::pin(
+                self.output
+                    .send_large(reply.bytes, reply.splices, reply.permit),
+            )
+            .await;
         } else if self.gathered.is_empty() {
             self.gathered = reply.bytes;
         } else {
@@ -168,25 +163,7 @@ impl<'a> Writer<'a> {
 
     async fn flush(&mut self) {
         let gathered = std::mem::take(&mut self.gathered);
-        self.write(&gathered).await;
+        self.output.send_small(&gathered).await;
         self.session.control.note_sent();
-    }
-
-    async fn write(&mut self, mut bytes: &[u8]) {
-        let session = self.session;
-        while !bytes.is_empty() && !self.is_broken {
-            session.timeouts.write_since.set(session.now());
-            match self.socket.write(bytes).await {
-                Ok(written @ 1..) => {
-                    session.counters().sent_bytes.add(written as u64);
-                    bytes = &bytes[written..];
-                }
-                _ => {
-                    self.is_broken = true;
-                    session.hang_up();
-                }
-            }
-        }
-        session.timeouts.write_since.set(None);
     }
 }

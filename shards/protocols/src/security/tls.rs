@@ -35,6 +35,9 @@ pub struct Tls {
 }
 
 impl Tls {
+    /// The most that one write takes.
+    pub const CHUNK_BYTES: usize = CHUNK_BYTES;
+
     /// Takes a client or a server connection. The socket is passed to each call.
     pub fn new(connection: impl Into<Connection>) -> Self {
         let mut connection = connection.into();

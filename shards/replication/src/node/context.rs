@@ -17,6 +17,7 @@ use serde::de::DeserializeOwned;
 use super::message::{Body, Op, decode};
 use super::network::{Channel, Network, Peer};
 use super::status::{ClusterStatus, ReplicaStatus};
+use crate::budgets::Memory;
 use crate::layout::Layout;
 use crate::limits::Limits;
 use crate::mesh::Mesh;
@@ -63,6 +64,7 @@ pub struct Context {
     pub snapshots_installed: Counter,
     pub bad_messages: Counter,
     pub limits: Limits,
+    pub memory: Memory,
     pub work_memory: Rc<WorkMemory>,
     network: Option<Rc<dyn Network>>,
     /// Each stands for a request that admission has counted, or for one background step.
@@ -74,6 +76,7 @@ impl Context {
     pub fn new(setup: &ShardSetup) -> Rc<Self> {
         let mut catalog = Catalog::default();
         catalog.may_lag = true;
+        let memory = Memory::new(&setup.options);
         Rc::new(Self {
             host: setup.host.clone(),
             disk: setup.disk.clone(),
@@ -94,7 +97,9 @@ impl Context {
             forwarded_appends: Counter::default(),
             snapshots_installed: Counter::default(),
             limits: Limits::default(),
-            work_memory: WorkMemory::new(&setup.options),
+
+            work_memory: WorkMemory::new(&setup.options, &memory),
+            memory,
             bad_messages: Counter::default(),
             network: setup.network.clone(),
             pending: RefCell::default(),

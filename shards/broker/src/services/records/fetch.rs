@@ -57,7 +57,7 @@ pub struct Fetcher {
 
 impl Fetcher {
     pub fn start(router: &Rc<Router>, inflater: Rc<Inflater>) -> Rc<Self> {
-        let replies = Budget::new(router.options.reply_bytes());
+        let replies = router.context.memory.budget(router.options.reply_bytes());
         let fetcher = Rc::new(Self {
             router: router.clone(),
             inflater,
