@@ -275,6 +275,11 @@ impl Log {
         claims::claimed_bytes(self.shared(), 0)
     }
 
+    /// About the memory that the summaries of its index runs take.
+    pub fn index_bytes(&self) -> usize {
+        0
+    }
+
     /// As [`Log::read`], but only from memory: `None` if the first entry needed may not be there.
     pub fn read_tail(&self, stream: u64, from_offset: u64, bytes_max: usize) -> Option<Vec<Bytes>> {
         let found = self

@@ -201,6 +201,11 @@ impl Catalog {
         self.counters.access_version
     }
 
+    /// About the memory that it takes.
+    pub fn bytes(&self) -> usize {
+        self.by_id.len() * 384
+    }
+
     /// Rises with every entry.
     pub fn version(&self) -> u64 {
         self.counters.version

@@ -4,11 +4,11 @@
 //! A tombstone's time starts when every replica has removed the values before it. A reader that saw
 //! one of them, on any replica, then has the whole of `tombstone_retention` to reach the tombstone.
 
-use imbl::OrdMap;
 use millrace_model::{Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use crate::partitions::{Extent, Partitions};
+use crate::table::Table;
 
 /// Passes closer together than `tombstone_retention` divided by this are merged, so a tombstone may
 /// stay that much longer.
@@ -118,10 +118,14 @@ impl Compacted {
 /// The partitions that are compacted, or have been.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Compactions {
-    pub(crate) by_partition: OrdMap<PartitionId, Compacted>,
+    pub(crate) by_partition: Table<PartitionId, Compacted>,
 }
 
 impl Compactions {
+    pub(crate) fn bytes(&self) -> usize {
+        self.by_partition.bytes() + self.by_partition.len() * 4 * size_of::<Finished>()
+    }
+
     pub fn get(&self, partition: PartitionId) -> Option<&Compacted> {
         self.by_partition.get(&partition)
     }

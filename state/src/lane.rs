@@ -1,6 +1,7 @@
 //! The whole durable state of one lane, and the fold that builds it.
 
 use std::collections::BTreeMap;
+use std::iter::once;
 use std::sync::Arc;
 
 use millrace_model::{Offset, PartitionId, ProducerId};
@@ -12,11 +13,12 @@ use crate::compaction::{Compacted, Compactions};
 use crate::entry::{Change, Entry, Records};
 use crate::error::Error;
 use crate::filter::Filter;
+use crate::footprint::{Footprint, Kind};
 use crate::groups::{Group, Groups};
 use crate::held::{self, HeldChange, HeldRecords};
 use crate::kafka_groups;
 use crate::offsets::{self, Commit, OffsetChange, Offsets};
-use crate::partitions::{Partition, PartitionChange, Partitions};
+use crate::partitions::{PARTITION_BYTES, Partition, PartitionChange, Partitions};
 use crate::producers::{Decision, History, Pair, Producer, Producers, Verdict, Write};
 use crate::queues::{self, Queues};
 use crate::streams::{self, PlacedEvent, Streams};
@@ -248,6 +250,37 @@ impl LaneState {
         latest
     }
 
+    /// About the memory that it takes, if it shares none with a clone.
+    pub fn footprint(&self) -> Footprint {
+        let mut footprint = Footprint::default();
+        footprint[Kind::Topics] =
+            self.partitions.count() * PARTITION_BYTES + self.compactions.bytes();
+        footprint[Kind::Producers] = self.producers.bytes();
+        footprint[Kind::Commits] = self.offsets.bytes();
+        footprint[Kind::Groups] = self.groups.bytes() + self.kafka_groups.bytes();
+        self.queues.count_bytes(&mut footprint);
+        self.transactions.count_bytes(&mut footprint);
+        self.participants.count_bytes(&mut footprint);
+        self.held.count_bytes(&mut footprint);
+        self.streams.count_bytes(&mut footprint);
+        footprint
+    }
+
+    /// Drops it, a little for each step.
+    pub fn dismantle(self) -> impl Iterator<Item = ()> {
+        (self.partitions.by_id.dismantle())
+            .chain(self.compactions.by_partition.dismantle())
+            .chain(self.producers.dismantle())
+            .chain(self.queues.dismantle())
+            .chain(self.offsets.dismantle())
+            .chain(self.transactions.dismantle())
+            .chain(once(self.kafka_groups).map(drop))
+            .chain(once(self.groups).map(drop))
+            .chain(once(self.participants).map(drop))
+            .chain(once(self.held).map(drop))
+            .chain(once(self.streams).map(drop))
+    }
+
     /// Whether [`Change::Upgrade`] has been applied.
     pub fn is_upgraded(&self) -> bool {
         self.producers.upgraded_after.is_some()
@@ -469,27 +502,45 @@ impl LaneState {
             partition_change_sequence: self.partition_change_sequence,
             partition_id_max: self.partitions.id_max,
         };
-        let partitions = self.partitions.by_id.into_iter();
-        let producers = self.producers.by_pair.into_iter();
-        let compactions = self.compactions.by_partition.into_iter();
-        let groups = self.groups.by_name.into_iter();
-        let filters = self.groups.filters.into_iter();
-        let transactions = transactions::into_rows(self.transactions, self.participants);
+        let partitions = self.partitions.by_id.into_rows();
+        let producers = self.producers.by_pair.into_rows();
+        let compactions = self.compactions.by_partition.into_rows();
+        let groups = once(self.groups.by_name).flatten();
+        let filters = once(self.groups.filters).flatten();
+        // Beginning to walk a table takes time, so each waits for its turn.
+        let transactions = once((self.transactions, self.participants))
+            .flat_map(|(ids, participants)| transactions::into_rows(ids, participants));
         codec::chunks(
-            std::iter::once(lane)
+            once(lane)
                 .chain(self.producers.upgraded_after.map(Row::Upgraded))
                 .chain(self.clock.map(Row::Clock))
                 .chain(partitions.map(|(id, partition)| Row::Partition(id, partition)))
                 .chain(producers.map(|(pair, history)| Row::Producer(pair, history)))
                 .chain(compactions.map(|(id, compacted)| Row::Compacted(id, compacted)))
                 .chain(transactions.map(Row::Transaction))
-                .chain(self.held.into_rows().map(Row::Held))
-                .chain(self.kafka_groups.into_rows().map(Row::KafkaGroup))
+                .chain(
+                    once(self.held)
+                        .flat_map(HeldRecords::into_rows)
+                        .map(Row::Held),
+                )
+                .chain(
+                    once(self.kafka_groups)
+                        .flat_map(kafka_groups::Records::into_rows)
+                        .map(Row::KafkaGroup),
+                )
                 .chain(groups.map(|(name, group)| Row::Group(name.to_string(), group)))
                 .chain(filters.map(|(name, filter)| Row::GroupFilter(name.to_string(), filter)))
                 .chain(self.queues.into_rows().map(Row::Queue))
-                .chain(self.streams.into_rows().map(Row::Streams))
-                .chain(self.offsets.into_rows().map(Row::Offsets)),
+                .chain(
+                    once(self.streams)
+                        .flat_map(Streams::into_rows)
+                        .map(Row::Streams),
+                )
+                .chain(
+                    once(self.offsets)
+                        .flat_map(Offsets::into_rows)
+                        .map(Row::Offsets),
+                ),
         )
     }
 

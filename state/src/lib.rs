@@ -17,6 +17,7 @@ mod definition;
 pub mod entry;
 mod error;
 pub mod filter;
+pub mod footprint;
 pub mod groups;
 pub mod held;
 pub mod kafka_configs;
@@ -30,6 +31,7 @@ pub mod queue_plan;
 pub mod queues;
 pub mod settings;
 pub mod streams;
+mod table;
 pub mod topics;
 pub mod transactions;
 

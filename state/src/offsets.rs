@@ -136,6 +136,15 @@ impl Offsets {
         (self.commits.iter()).map(|((group, _), committed)| (group, committed))
     }
 
+    /// About the memory that it takes.
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(crate) fn dismantle(self) -> impl Iterator<Item = ()> {
+        std::iter::once(self.commits).flatten().map(drop)
+    }
+
     pub fn count(&self) -> usize {
         self.commits.len()
     }

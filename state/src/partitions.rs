@@ -1,12 +1,16 @@
 //! The partitions of one lane: which exist, which offsets each holds, and how long it keeps them.
 
-use imbl::OrdMap;
 use millrace_model::{Offset, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
+use crate::table::Table;
 
 pub use crate::settings::Rules;
+
+/// What a partition takes in memory: its row, its rule in the log's two checkpoints, and what
+/// retention keeps of it.
+pub const PARTITION_BYTES: usize = Table::<PartitionId, Partition>::ROW_BYTES + 2 * 56 + 16;
 
 /// The readable offsets of a partition, `start..end`, and the stored size of its batches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,7 +111,7 @@ pub struct Trim {
 /// Every partition of a lane. The catalog's partition limit bounds it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Partitions {
-    pub(crate) by_id: OrdMap<PartitionId, Partition>,
+    pub(crate) by_id: Table<PartitionId, Partition>,
     pub(crate) id_max: PartitionId,
 }
 
@@ -120,6 +124,10 @@ impl Partitions {
     /// In the order of their ids.
     pub fn iter(&self) -> impl Iterator<Item = (PartitionId, &Partition)> {
         self.by_id.iter().map(|(id, partition)| (*id, partition))
+    }
+
+    pub fn count(&self) -> usize {
+        self.by_id.len()
     }
 
     /// Ids reach a lane in rising order, so one at or below this that is absent was deleted.
@@ -138,7 +146,7 @@ impl Partitions {
 
     /// Makes a partition, or changes its rules.
     pub fn define(&mut self, id: PartitionId, topic: TopicId, rules: Rules) {
-        let partition = self.by_id.entry(id).or_insert(Partition {
+        let mut partition = self.by_id.get(&id).copied().unwrap_or(Partition {
             topic,
             rules,
             extent: Extent::default(),
@@ -148,6 +156,7 @@ impl Partitions {
         partition.rules = rules;
         let indexed_from = partition.indexed_from.unwrap_or(partition.extent.end);
         partition.indexed_from = rules.index_keys.then_some(indexed_from);
+        self.by_id.insert(id, partition);
         self.id_max = self.id_max.max(id);
     }
 

@@ -6,11 +6,17 @@ use millrace_model::{Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
+use crate::footprint::{Footprint, Kind, map_bytes, map_row_bytes};
 
 pub use crate::error::StreamError;
 
 /// The events that a lane's open transactions may hold together.
 pub const RESERVED_EVENTS_MAX: usize = 32_768;
+
+/// What each takes in memory.
+pub const RESERVED_EVENT_BYTES: usize = map_row_bytes::<(ProducerId, PartitionId, Offset), Event>()
+    + map_row_bytes::<(PartitionId, KeyHash), Reservation>()
+    + map_row_bytes::<(PartitionId, KeyHash), PlacedEvent>();
 
 /// The 128-bit hash that stands for a stream's key, or for an event id within a stream.
 pub type KeyHash = u128;
@@ -77,6 +83,11 @@ pub struct Streams {
 }
 
 impl Streams {
+    pub(crate) fn count_bytes(&self, footprint: &mut Footprint) {
+        footprint[Kind::Transactions] += self.reserved.len() * RESERVED_EVENT_BYTES;
+        footprint[Kind::Topics] += map_bytes(&self.snapshots);
+    }
+
     /// Set while an open transaction has appended to the stream, which shuts other writers out.
     pub fn reservation(&self, partition: PartitionId, stream: KeyHash) -> Option<Reservation> {
         self.reservations.get(&(partition, stream)).copied()

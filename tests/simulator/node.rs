@@ -71,6 +71,7 @@ pub fn small_options(world: &World) -> Options {
     Options {
         cores: (0..world.pick(&[1, 1, 1, 2, 2, 3])).collect(),
         memory_bytes: 0,
+        state_bytes_min: 256 << 20,
         lane_bytes_min: world.pick(&[16, 64, 512]) * KIB,
         segment_bytes: world.pick(&[16, 32, 32, 64, 128]) * KIB,
         flushes_in_flight: world.pick(&[1, 2, 2, 4]),

@@ -3,6 +3,7 @@
 
 use millrace_runtime::Metric;
 use millrace_runtime::uring::activity;
+use millrace_state::footprint::Kind;
 
 use crate::api::Api;
 use crate::lane::Lane;
@@ -19,6 +20,7 @@ pub fn sample(api: &Api) -> Vec<Metric> {
             .map(|metric| metric.label("shard", router.index)),
     );
     all.extend(router.context.limits.samples(router.index));
+    all.extend(state_metrics(router));
     for lane in router.features::<Lane>() {
         let streams = router
             .feature::<Subscriptions>(lane.id)
@@ -39,6 +41,19 @@ pub fn sample(api: &Api) -> Vec<Metric> {
     all.extend(crate::services::timers::samples(router));
     all.extend(crate::services::halves::samples(router));
     all
+}
+
+fn state_metrics(shard: &Router) -> impl Iterator<Item = Metric> {
+    let used = shard.context.state_memory.used(&shard.catalog());
+    Kind::ALL.into_iter().map(move |(kind, name)| {
+        Metric::gauge(
+            "state_bytes",
+            "About the memory that this kind of state takes",
+            used[kind] as u64,
+        )
+        .label("shard", shard.index)
+        .label("kind", name)
+    })
 }
 
 /// Shard 0 reports these for all.
@@ -64,6 +79,7 @@ fn shard_metrics(api: &Api) -> Vec<Metric> {
     let (shard, counters) = (&api.0.services.router, &api.0.counters);
     vec![
         Metric::gauge("reply_bytes", "Bytes reserved for replies that carry records", api.0.services.fetcher.replies.used() as u64),
+        Metric::gauge("state_limit_bytes", "The memory for state, near which new state is refused", shard.context.state_memory.bytes_max() as u64),
         Metric::counter("denials", "Refusals for want of a login, a permission or a place in a topic's policy", counters.denials.get()),
         Metric::counter("write_throttles", "Times that a connection was paused for a write quota", counters.write_throttles.get()),
         Metric::counter("read_throttles", "Times that a read was delayed for a read quota", counters.read_throttles.get()),
@@ -85,7 +101,7 @@ fn lane_metrics(lane: &Lane, streams: usize) -> Vec<Metric> {
     let (counters, state, log) = (&lane.counters, lane.state(), lane.log().stats());
     let writable = lane.check_writable();
     vec![
-        Metric::gauge("partitions", "Partitions", state.partitions().iter().count() as u64),
+        Metric::gauge("partitions", "Partitions", state.partitions().count() as u64),
         Metric::gauge("producers", "Pairs of idempotent producer and partition remembered", state.producers().count() as u64),
         Metric::gauge("long_polls", "Reads waiting for records", lane.polls.count() as u64),
         Metric::gauge("streams", "Open STREAM subscriptions", streams as u64),

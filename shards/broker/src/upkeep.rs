@@ -39,8 +39,8 @@ fn log_full_nodes(router: &Router, known: &mut Vec<NodeId>) {
     *known = full;
 }
 
-/// Times out what waits for a lane or a peer, and lets other lanes use the space that these
-/// have freed.
+/// Times out what waits for a lane or a peer, and lets other lanes use the space and the memory that
+/// these have freed.
 pub async fn run_periodic_checks(router: Rc<Router>) {
     let period = if router.context.is_clustered() {
         TICK
@@ -52,6 +52,9 @@ pub async fn run_periodic_checks(router: Rc<Router>) {
         router.context.expire_calls();
         for local_lane in router.local_lanes() {
             local_lane.appends.review();
+            local_lane
+                .feature::<Lane>()
+                .inspect(|lane| lane.review_memory());
             if router.options.store_bytes_max.is_some()
                 && let Some(lane) = local_lane.feature::<Lane>()
             {

@@ -28,6 +28,7 @@ mod mesh;
 mod node;
 mod options;
 mod responder;
+mod state_memory;
 mod usage;
 mod work_memory;
 
@@ -37,5 +38,6 @@ pub use memory::Share;
 pub use mesh::{Mesh, Message, Outbox};
 pub use options::{ClusterOptions, Options, STORED_BYTES_MAX, Sizes};
 pub use responder::{Answer, Responder};
+pub use state_memory::StateMemory;
 pub use usage::Usage;
 pub use work_memory::{FREE_BYTES, Reservation, WorkMemory};

@@ -27,6 +27,8 @@ pub struct Options {
     pub memory_bytes: u64,
     /// The least log memory of a lane, however many share a shard. Only the simulator lowers it.
     pub lane_bytes_min: u64,
+    /// The least memory for a shard's state. Only the simulator, which gives no memory, raises it.
+    pub state_bytes_min: usize,
     /// A store has at least this many lanes, and at least one for each shard.
     pub lanes_min: u32,
     pub segment_bytes: u64,
@@ -132,6 +134,7 @@ impl Default for Options {
             spin: Duration::ZERO,
             memory_bytes: 1024 * MIB,
             lane_bytes_min: 2 * MIB,
+            state_bytes_min: 0,
             lanes_min: 1,
             segment_bytes: 128 * MIB,
             store_bytes_max: None,
@@ -252,9 +255,9 @@ impl Options {
         self.share_bytes(Share::Replies) / 3 * 2
     }
 
-    /// The pairs of idempotent producer and partition that a lane may remember.
-    pub fn producer_pairs_max(&self) -> usize {
-        (self.shard_bytes() / 1024).max(262_144) as usize
+    /// What one shard has for its lanes' state and its part of the catalog.
+    pub fn state_bytes(&self) -> usize {
+        self.share_bytes(Share::State).max(self.state_bytes_min)
     }
 
     /// The log memory of each of a shard's `lanes`.

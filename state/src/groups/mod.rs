@@ -55,6 +55,11 @@ impl Groups {
         (self.with_members.iter()).filter_map(|name| Some((&**name, self.by_name.get(name)?)))
     }
 
+    /// About the memory that it takes.
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     pub fn has_members(&self, name: &str) -> bool {
         self.with_members.contains(name)
     }

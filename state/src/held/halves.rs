@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::recent::{HeldId, RecentOutcomes};
 use crate::error::{Error, HalfDecision, HeldError};
+use crate::footprint::{map_row_bytes, shared_bytes};
 
 /// The undecided half messages of one lane, parked ones included.
 pub const HALVES_MAX: usize = 32_768;
@@ -33,6 +34,13 @@ pub struct Half {
 }
 
 impl Half {
+    /// What it takes in memory.
+    pub fn bytes(&self) -> usize {
+        map_row_bytes::<HeldId, Self>()
+            + map_row_bytes::<(Arc<str>, i64, HeldId), ()>()
+            + shared_bytes(self.group.len())
+    }
+
     /// Whether it has checks left, and the time of the next has come.
     pub fn is_due(&self, now_ms: i64) -> bool {
         self.checks < CHECKS_MAX && self.next_check_ms <= now_ms
@@ -55,6 +63,7 @@ pub struct Halves {
     /// Each with the lane's time when it was made.
     pub(super) decided: RecentOutcomes<(HalfDecision, i64), DECISIONS_REMEMBERED>,
     pub(super) next_number: u64,
+    pub(super) pending_bytes: usize,
     /// The half messages that have checks left, by group and by the time of the next check.
     by_next_check: OrdSet<(Arc<str>, i64, HeldId)>,
 }
@@ -127,11 +136,13 @@ impl Halves {
         if half.checks < CHECKS_MAX {
             self.by_next_check.insert(half.check_key(id));
         }
-        self.pending.insert(id, half);
+        self.pending_bytes += half.bytes();
+        self.pending_bytes -= self.pending.insert(id, half).map_or(0, |old| old.bytes());
     }
 
     fn remove(&mut self, id: HeldId) -> Option<Half> {
         let half = self.pending.remove(&id)?;
+        self.pending_bytes -= half.bytes();
         self.by_next_check.remove(&half.check_key(id));
         Some(half)
     }

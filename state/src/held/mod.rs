@@ -15,11 +15,12 @@ use std::sync::Arc;
 use millrace_model::{Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
+use crate::footprint::{Footprint, Kind};
 use crate::producers::Producer;
 
 pub use halves::{CHECKS_MAX, HALVES_MAX, Half, Halves};
 pub use recent::HeldId;
-pub use timers::{RECALLS_REMEMBERED, Schedule, TimerKey, Timers};
+pub use timers::{RECALLS_REMEMBERED, SCHEDULE_BYTES, Schedule, TimerKey, Timers};
 
 pub use crate::error::{HalfDecision, HeldError};
 
@@ -98,6 +99,12 @@ pub(crate) enum Row {
 }
 
 impl HeldRecords {
+    pub(crate) fn count_bytes(&self, footprint: &mut Footprint) {
+        footprint[Kind::HalfMessages] += self.halves.pending_bytes;
+        footprint[Kind::Topics] += self.timers.schedules.len() * SCHEDULE_BYTES;
+        footprint[Kind::History] += self.halves.decided.bytes() + self.timers.recalled.bytes();
+    }
+
     pub(crate) fn apply(&mut self, change: &HeldChange<'_>, time_ms: i64) {
         match *change {
             HeldChange::Hold {

@@ -1,9 +1,9 @@
 //! The outcomes of the most recently settled records, so that a repeated request gets the same
 //! answer.
 
-use imbl::OrdMap;
-
 use millrace_model::PartitionId;
+
+use crate::table::Table;
 
 /// A held record's partition, and its id there.
 pub type HeldId = (PartitionId, u64);
@@ -14,15 +14,15 @@ pub(super) type Row<T> = (u64, HeldId, T);
 /// The last `MAX` outcomes.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct RecentOutcomes<T: Clone, const MAX: usize> {
-    outcomes: OrdMap<HeldId, T>,
-    order: OrdMap<u64, HeldId>,
+    outcomes: Table<HeldId, T>,
+    order: Table<u64, HeldId>,
 }
 
 impl<T: Clone, const MAX: usize> Default for RecentOutcomes<T, MAX> {
     fn default() -> Self {
         Self {
-            outcomes: OrdMap::new(),
-            order: OrdMap::new(),
+            outcomes: Table::default(),
+            order: Table::default(),
         }
     }
 }
@@ -32,10 +32,14 @@ impl<T: Copy, const MAX: usize> RecentOutcomes<T, MAX> {
         self.outcomes.get(&id).copied()
     }
 
+    pub fn bytes(&self) -> usize {
+        self.outcomes.bytes() + self.order.bytes()
+    }
+
     /// How many outcomes were recorded since it was last empty.
     pub fn total(&self) -> u64 {
         self.order
-            .get_max()
+            .last()
             .map_or(0, |(last, _)| last.saturating_add(1))
     }
 
@@ -46,11 +50,11 @@ impl<T: Copy, const MAX: usize> RecentOutcomes<T, MAX> {
     }
 
     pub fn oldest(&self) -> Option<T> {
-        self.get(self.order.get_min()?.1)
+        self.get(*self.order.first()?.1)
     }
 
     pub fn forget_oldest(&mut self) -> Option<HeldId> {
-        let &(first, oldest) = self.order.get_min()?;
+        let (&first, &oldest) = self.order.first()?;
         self.order.remove(&first);
         self.outcomes.remove(&oldest);
         Some(oldest)
@@ -63,6 +67,6 @@ impl<T: Copy, const MAX: usize> RecentOutcomes<T, MAX> {
 
     pub fn into_rows(self) -> impl Iterator<Item = Row<T>> {
         let Self { outcomes, order } = self;
-        (order.into_iter()).filter_map(move |(place, id)| Some((place, id, *outcomes.get(&id)?)))
+        (order.into_rows()).filter_map(move |(place, id)| Some((place, id, *outcomes.get(&id)?)))
     }
 }

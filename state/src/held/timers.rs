@@ -19,6 +19,8 @@ pub const RECALLS_REMEMBERED: usize = 4096;
 /// The most interrupted batches in one partition. Only a crash or an election in the middle of a
 /// batch adds one.
 const INTERRUPTED_BATCHES_MAX: usize = 4096;
+/// What a partition that has had timers takes in memory, with the leader's window on them.
+pub const SCHEDULE_BYTES: usize = 640;
 /// Enough until the year 2109.
 const TIME_BITS: u32 = 42;
 const ID_BITS: u32 = TIME_BITS + TIMER_COUNT_BITS;

@@ -72,6 +72,11 @@ pub struct Records {
 }
 
 impl Records {
+    /// About the memory that it takes.
+    pub fn bytes(&self) -> usize {
+        self.count() * 1024
+    }
+
     pub fn count(&self) -> usize {
         self.by_name.len()
     }

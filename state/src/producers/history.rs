@@ -5,16 +5,20 @@ use serde::{Deserialize, Serialize};
 
 use super::producer::{BatchSequence, KAFKA_SEQUENCES, ProducerKey, Verdict, Write};
 use crate::error::Error;
+use crate::footprint::heap_bytes;
 
 /// Batches that follow each other in both sequence and offset count as one run.
 const RUNS_MAX: usize = 16;
 /// As in Kafka, whose producers have no more in flight.
 const KAFKA_BATCHES_MAX: usize = 5;
+/// A Wire v2 producer is counted with at least this many, since its next runs cannot be refused.
+const RUNS_COUNTED_MIN: usize = 8;
 /// Set in the sequence of a run that is exactly one Kafka batch. Kafka's sequences leave it free.
 /// Runs from before the lane's upgrade lack it, since they may join several batches.
 const ONE_BATCH: u64 = 1 << 63;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[repr(C, packed(4))]
 struct Run {
     sequence: u64,
     offset: Offset,
@@ -43,7 +47,21 @@ pub struct History {
     runs: Vec<Run>,
 }
 
+/// The memory that is counted for this many of a producer's runs.
+pub(super) const fn run_bytes(is_kafka: bool, count: usize) -> usize {
+    let least = if is_kafka {
+        KAFKA_BATCHES_MAX
+    } else {
+        RUNS_COUNTED_MIN
+    };
+    heap_bytes(size_of::<Run>() * if count > least { count } else { least })
+}
+
 impl History {
+    pub(super) fn run_bytes(&self, key: ProducerKey) -> usize {
+        run_bytes(key.is_kafka(), self.runs.len())
+    }
+
     /// To be extended with the batch of `batch_sequence`.
     pub(super) fn new(batch_sequence: BatchSequence, written_ms: i64) -> Self {
         Self {
@@ -126,6 +144,7 @@ impl History {
                 };
                 let excess = (self.runs.len() + 1).saturating_sub(runs_max);
                 self.runs.drain(..excess);
+                self.runs.reserve_exact(1);
                 self.runs.push(Run {
                     sequence,
                     offset,

@@ -125,6 +125,18 @@ impl<Name: AsRef<str>> Producer<Name> {
         }
     }
 
+    /// Whether a lane may keep a history of its batches.
+    pub fn is_remembered(&self) -> bool {
+        matches!(
+            self,
+            Self::Named {
+                idempotent: true,
+                ..
+            } | Self::Numbered { .. }
+                | Self::Transactional { .. }
+        )
+    }
+
     /// `None` if this producer's batches are appended unchecked.
     pub(crate) fn batch_sequence(&self) -> Option<BatchSequence> {
         let (key, epoch, sequence) = match *self {

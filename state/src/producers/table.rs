@@ -1,12 +1,12 @@
 //! The histories of a lane's producers, by partition and by age.
 
-use imbl::{OrdMap, OrdSet};
 use millrace_model::{Offset, PartitionId, ProducerId};
 
-use super::history::History;
+use super::history::{History, run_bytes};
 use super::producer::{BatchSequence, Producer, ProducerKey, Verdict, Write};
 use crate::error::Error;
 use crate::partitions::{Partition, Partitions};
+use crate::table::Table;
 
 /// A producer or a transactional id that was used within this time is never evicted.
 pub const ACTIVE_MS: i64 = 5 * 60 * 1000;
@@ -19,13 +19,20 @@ const AGE_STEP_MS: i64 = 1000;
 
 pub(crate) type Pair = (PartitionId, ProducerKey);
 
+/// What a new pair takes in memory, at most.
+pub const PAIR_BYTES: usize = Table::<Pair, History>::ROW_BYTES
+    + Table::<(i64, Pair), ()>::ROW_BYTES
+    + Table::<ProducerKey, u32>::ROW_BYTES
+    + run_bytes(false, 1);
+
 /// The idempotent producers of a lane.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Producers {
-    pub(crate) by_pair: OrdMap<Pair, History>,
-    by_age: OrdSet<(i64, Pair)>,
+    pub(crate) by_pair: Table<Pair, History>,
+    by_age: Table<(i64, Pair), ()>,
     /// How many pairs each producer has.
-    pair_counts: OrdMap<ProducerKey, u32>,
+    pair_counts: Table<ProducerKey, u32>,
+    run_bytes: usize,
     /// Set by the lane's upgrade, to its newest partition then. The filters of that one and those
     /// before it may lack Kafka producers.
     pub(crate) upgraded_after: Option<PartitionId>,
@@ -42,6 +49,16 @@ impl Producers {
         self.pair_counts.len()
     }
 
+    pub(crate) fn bytes(&self) -> usize {
+        self.by_pair.bytes() + self.by_age.bytes() + self.pair_counts.bytes() + self.run_bytes
+    }
+
+    pub(crate) fn dismantle(self) -> impl Iterator<Item = ()> {
+        (self.by_pair.dismantle())
+            .chain(self.by_age.dismantle())
+            .chain(self.pair_counts.dismantle())
+    }
+
     /// What batches of these producers would add to [`Self::distinct_count`] and [`Self::count`].
     pub fn growth<'a, Name: AsRef<str> + 'a>(
         &self,
@@ -52,9 +69,7 @@ impl Producers {
         let mut new = Vec::from_iter(keys.filter(|key| !self.has((partition, *key))));
         new.sort_unstable();
         new.dedup();
-        let unknown = new
-            .iter()
-            .filter(|key| !self.pair_counts.contains_key(*key));
+        let unknown = new.iter().filter(|key| !self.pair_counts.contains_key(key));
         (unknown.count(), new.len())
     }
 
@@ -82,7 +97,8 @@ impl Producers {
     /// How many of the `most` idlest pairs have had no write since `before_ms`.
     pub fn idle_since(&self, before_ms: i64, most: usize) -> usize {
         let idlest = self.by_age.iter().take(most);
-        let idle = idlest.take_while(|(at_ms, _)| at_ms.saturating_add(AGE_STEP_MS) <= before_ms);
+        let idle =
+            idlest.take_while(|((at_ms, _), ())| at_ms.saturating_add(AGE_STEP_MS) <= before_ms);
         idle.count()
     }
 
@@ -149,10 +165,12 @@ impl Producers {
         );
         let written_ms = time_ms - time_ms % AGE_STEP_MS;
         if let Some(history) = self.by_pair.get_mut(&pair) {
+            self.run_bytes -= history.run_bytes(pair.1);
             history.extend(write, is_upgraded);
+            self.run_bytes += history.run_bytes(pair.1);
             if history.written_ms != written_ms {
                 self.by_age.remove(&(history.written_ms, pair));
-                self.by_age.insert((written_ms, pair));
+                self.by_age.insert((written_ms, pair), ());
                 history.written_ms = written_ms;
             }
             return;
@@ -167,8 +185,12 @@ impl Producers {
 
     pub(crate) fn insert(&mut self, pair: Pair, history: History) {
         self.remove(pair);
-        *self.pair_counts.entry(pair.1).or_default() += 1;
-        self.by_age.insert((history.written_ms, pair));
+        match self.pair_counts.get_mut(&pair.1) {
+            Some(count) => *count += 1,
+            None => _ = self.pair_counts.insert(pair.1, 1),
+        }
+        self.run_bytes += history.run_bytes(pair.1);
+        self.by_age.insert((history.written_ms, pair), ());
         self.by_pair.insert(pair, history);
         assert_eq!(self.by_pair.len(), self.by_age.len());
     }
@@ -180,7 +202,7 @@ impl Producers {
     /// Drops the idlest pairs, and notes them in their partitions' filters.
     pub(crate) fn forget(&mut self, count: usize, partitions: &mut Partitions) {
         for _ in 0..count.min(FORGOTTEN_AT_ONCE) {
-            let Some(&(_, pair @ (id, key))) = self.by_age.get_min() else {
+            let Some((&(_, pair @ (id, key)), ())) = self.by_age.first() else {
                 return;
             };
             self.remove(pair);
@@ -203,8 +225,10 @@ impl Producers {
             return;
         };
         self.by_age.remove(&(history.written_ms, pair));
-        if let Some(count @ 2..) = self.pair_counts.remove(&pair.1) {
-            self.pair_counts.insert(pair.1, count - 1);
+        self.run_bytes -= history.run_bytes(pair.1);
+        match self.pair_counts.get_mut(&pair.1) {
+            Some(count @ 2..) => *count -= 1,
+            _ => _ = self.pair_counts.remove(&pair.1),
         }
     }
 }

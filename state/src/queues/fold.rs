@@ -112,10 +112,13 @@ impl Queues {
         let (queue, Ok(partition)) = (*queue, of.get(queue.partition)) else {
             return;
         };
-        let progress = self.progress.entry(queue).or_insert(Progress {
-            cursor: partition.extent.start,
-            ..Progress::default()
-        });
+        let progress = self.progress.get_or_insert(
+            queue,
+            Progress {
+                cursor: partition.extent.start,
+                ..Progress::default()
+            },
+        );
         match action {
             Action::Pop(pop) => {
                 // A repair may have lost earlier entries: the records that this one names, or the
@@ -225,10 +228,13 @@ impl Queues {
         let offset = offset.min(extent.end).max(extent.start);
         let spans = self.split_out(queue, Offset::ALL).into_iter();
         let passed = spans.map(|(first, span)| span.end.min(offset).distance_from(first));
-        let progress = self.progress.entry(queue).or_insert(Progress {
-            cursor: extent.start,
-            ..Progress::default()
-        });
+        let progress = self.progress.get_or_insert(
+            queue,
+            Progress {
+                cursor: extent.start,
+                ..Progress::default()
+            },
+        );
         let skipped = passed.fold(offset.distance_from(progress.cursor), u64::saturating_add);
         progress.skipped = progress.skipped.saturating_add(skipped);
         (progress.cursor, progress.stalled_on) = (offset, None);
@@ -250,7 +256,7 @@ impl Queues {
     ) -> Vec<(Range<Offset>, u32)> {
         let carved = self.split_out(queue, offsets);
         let finish = |(first, span): (Offset, Span)| {
-            let total = total(self.progress.entry(queue).or_default());
+            let total = total(self.progress.get_or_insert(queue, Progress::default()));
             *total = total.saturating_add(span.end - first);
             span.key
                 .into_iter()
@@ -285,7 +291,7 @@ impl Queues {
     /// Ends the transaction of `producer`. A commit applies its acks; an abort leaves each lease as
     /// it was before the ack.
     pub(crate) fn end_transaction(&mut self, producer: ProducerId, commits: bool) {
-        while let Some(&(found, queue, first)) =
+        while let Some((&(found, queue, first), ())) =
             self.by_transaction
                 .get_next(&(producer, QueueId::default(), Offset::ZERO))
             && found == producer
@@ -310,7 +316,7 @@ impl Queues {
             }
             self.acks.forget_below(queue, start);
             self.dead_letters.forget_below(queue, start);
-            let progress = self.progress.entry(queue).or_default();
+            let progress = self.progress.get_or_insert(queue, Progress::default());
             let wanted_end = progress.limit.map_or(start, |limit| limit.min(start));
             let passed = wanted_end.distance_from(progress.cursor);
             progress.expired = progress.expired.saturating_add(passed);

@@ -3,11 +3,11 @@
 
 use std::ops::Range;
 
-use imbl::OrdMap;
 use millrace_model::Offset;
 use serde::{Deserialize, Serialize};
 
 use super::group::QueueId;
+use crate::table::Table;
 
 const QUEUE_RUNS_MAX: usize = 16_384;
 const LANE_RUNS_MAX: usize = 65_536;
@@ -30,16 +30,26 @@ struct Runs {
     /// Below this, an offset that is in no run may have been in one.
     floor: Offset,
     /// The end and the lease version of each run, by its first offset.
-    by_first: OrdMap<Offset, (Offset, u32)>,
+    by_first: Table<Offset, (Offset, u32)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct History {
-    by_queue: OrdMap<QueueId, Runs>,
+    by_queue: Table<QueueId, Runs>,
     runs: usize,
 }
 
 impl History {
+    pub fn bytes(&self) -> usize {
+        // A queue that has any runs takes a whole node for them.
+        let nodes = self.by_queue.len().min(self.runs) * 384;
+        self.by_queue.bytes() + nodes + self.runs * Table::<Offset, (Offset, u32)>::ROW_BYTES
+    }
+
+    pub fn dismantle(self) -> impl Iterator<Item = ()> {
+        self.by_queue.dismantle()
+    }
+
     pub fn floor(&self, queue: QueueId) -> Offset {
         self.by_queue
             .get(&queue)
@@ -53,7 +63,7 @@ impl History {
     }
 
     pub fn record(&mut self, queue: QueueId, offsets: Range<Offset>, version: u32) {
-        let runs = self.by_queue.entry(queue).or_default();
+        let runs = self.by_queue.get_or_insert(queue, Runs::default());
         let before = runs.by_first.len();
         let is_full =
             before >= QUEUE_RUNS_MAX || (before >= QUEUE_RUNS_MIN && self.runs >= LANE_RUNS_MAX);
@@ -69,8 +79,8 @@ impl History {
     }
 
     pub fn forget_below(&mut self, queue: QueueId, offset: Offset) {
-        let runs = self.by_queue.entry(queue).or_default();
-        while (runs.by_first.get_min()).is_some_and(|(_, (end, _))| *end <= offset) {
+        let runs = self.by_queue.get_or_insert(queue, Runs::default());
+        while (runs.by_first.first()).is_some_and(|(_, (end, _))| *end <= offset) {
             runs.forget_first();
             self.runs -= 1;
         }
@@ -78,7 +88,7 @@ impl History {
 
     /// Marks everything below `floor` as forgotten.
     pub fn raise_floor(&mut self, queue: QueueId, floor: Offset) {
-        let runs = self.by_queue.entry(queue).or_default();
+        let runs = self.by_queue.get_or_insert(queue, Runs::default());
         runs.floor = runs.floor.max(floor);
     }
 
@@ -88,20 +98,20 @@ impl History {
     }
 
     pub fn into_rows(self) -> impl Iterator<Item = (QueueId, HistoryRow)> {
-        self.by_queue.into_iter().flat_map(|(queue, runs)| {
+        self.by_queue.into_rows().flat_map(|(queue, runs)| {
             let run = |(first, (end, version))| HistoryRow::Run {
                 first,
                 end,
                 version,
             };
-            let rows = runs.by_first.into_iter().map(run);
+            let rows = runs.by_first.into_rows().map(run);
             let rows = std::iter::once(HistoryRow::Floor(runs.floor)).chain(rows);
             rows.map(move |row| (queue, row))
         })
     }
 
     pub fn restore(&mut self, queue: QueueId, row: HistoryRow) {
-        let runs = self.by_queue.entry(queue).or_default();
+        let runs = self.by_queue.get_or_insert(queue, Runs::default());
         match row {
             HistoryRow::Floor(floor) => runs.floor = floor,
             HistoryRow::Run {
@@ -118,7 +128,7 @@ impl History {
 
 impl Runs {
     fn forget_first(&mut self) {
-        if let Some(&(first, (end, _))) = self.by_first.get_min() {
+        if let Some((&first, &(end, _))) = self.by_first.first() {
             self.by_first.remove(&first);
             self.floor = self.floor.max(end);
         }

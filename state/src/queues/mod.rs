@@ -32,7 +32,7 @@ pub use pick::{BatchSource, Demand, Grant, PickContext, PickEnd, Picked};
 pub use queries::{Exhausted, ReadyEstimate};
 pub use registry::{GroupChange, QueueGroups};
 pub use settle::Settlement;
-pub use table::Queues;
 pub(crate) use table::Row;
+pub use table::{MESSAGE_BYTES, Queues};
 
 pub use crate::error::{QueueError, Staleness};

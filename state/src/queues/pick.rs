@@ -67,6 +67,8 @@ pub enum PickEnd {
     Missing { offset: Offset, is_new: bool },
     /// There are more messages, and a cap holds them back.
     Capped(Error),
+    /// There are more messages, and no memory to take them on.
+    NoRoom,
 }
 
 /// What one pick leased, until when, and why it went no further.
@@ -92,6 +94,8 @@ pub struct PickContext<'a> {
     /// The sum of [`Queues::leased_count`] over the shard.
     pub shard_load: u64,
     pub shard_load_max: u64,
+    /// How many more messages there is the memory to lease or hold back.
+    pub room: u64,
 }
 
 struct Picker<'a> {
@@ -108,6 +112,7 @@ struct Picker<'a> {
     held_spans: u64,
     shard_load: u64,
     shard_load_max: u64,
+    room: u64,
     /// The keys that this pick has leased a message of.
     keys: BTreeSet<u64>,
     work: usize,
@@ -128,6 +133,7 @@ pub(super) fn pick(
         now_ms,
         shard_load,
         shard_load_max,
+        room,
     } = context;
     let progress = queues.progress.get(&queue);
     let unread = queues.unread(queue, readable);
@@ -150,6 +156,7 @@ pub(super) fn pick(
         held_spans: 0,
         shard_load,
         shard_load_max,
+        room,
         keys: BTreeSet::new(),
         work: 0,
     };
@@ -184,7 +191,7 @@ impl Picker<'_> {
     fn pick_due(&mut self, batches: &impl BatchSource, due_ms: i64) -> Result<(), PickEnd> {
         let (queues, queue) = (self.queues, self.queue);
         let due = (queue, i64::MIN, Offset::ZERO)..=(queue, due_ms, Offset::MAX);
-        for &(_, _, first) in queues.due.range(due) {
+        for (&(_, _, first), ()) in queues.due.range(due) {
             let span = &queues.spans[&(queue, first)];
             let (attempt, version) = match &span.state {
                 SpanState::Leased(lease) => (lease.attempt + 1, lease.version.saturating_add(1)),
@@ -238,6 +245,7 @@ impl Picker<'_> {
             self.pop.skipped += 1;
             return Ok(());
         }
+        self.room = self.room.checked_sub(1).ok_or(PickEnd::NoRoom)?;
         let capped = |limit: &'static str, maximum| {
             let limit = limit.into();
             Err(PickEnd::Capped(Error::LimitExceeded { limit, maximum }))

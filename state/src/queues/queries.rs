@@ -85,7 +85,7 @@ impl Queues {
             ready = 0;
         }
         let due = (queue, i64::MIN, Offset::ZERO)..=(queue, i64::MAX, Offset::MAX);
-        for &(_, at_ms, first) in self.due.range(due).take(ESTIMATE_SPANS_MAX) {
+        for (&(_, at_ms, first), ()) in self.due.range(due).take(ESTIMATE_SPANS_MAX) {
             if at_ms > now_ms {
                 due_ms = Some(at_ms);
                 break;
@@ -100,7 +100,7 @@ impl Queues {
         let rows = self
             .exhausted
             .range((from_ms, QueueId::default(), Offset::ZERO)..);
-        rows.filter_map(|&(until_ms, queue, first)| {
+        rows.filter_map(|(&(until_ms, queue, first), ())| {
             let span = &self.spans[&(queue, first)];
             let SpanState::Leased(lease) = &span.state else {
                 return None;
@@ -119,7 +119,7 @@ impl Queues {
         let rows = self
             .by_transaction
             .range((producer, QueueId::default(), Offset::ZERO)..);
-        rows.map_while(move |&(found, queue, _)| (found == producer).then_some(queue))
+        rows.map_while(move |(&(found, queue, _), ())| (found == producer).then_some(queue))
     }
 
     /// The lowest of the `readable` offsets that is not settled.

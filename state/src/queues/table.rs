@@ -8,7 +8,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use imbl::{OrdMap, OrdSet};
+use imbl::OrdMap;
 use millrace_model::queue::MessageState;
 use millrace_model::{Offset, PartitionId, ProducerId, QueueGroupId};
 use serde::{Deserialize, Serialize};
@@ -16,12 +16,18 @@ use serde::{Deserialize, Serialize};
 use super::group::QueueId;
 use super::history::{History, HistoryRow};
 use crate::codec::DecodeError;
+use crate::footprint::{Footprint, Kind, map_bytes, shared_bytes};
+use crate::table::Table;
 
 /// Runs of messages that one queue, and one lane, may hold back behind their keys.
 const QUEUE_HELD_MAX: u64 = 100_000;
 const LANE_HELD_MAX: u64 = 200_000;
 /// A reset adds this to a queue's lease versions, so that no old receipt matches a new lease.
 const VERSIONS_PER_RESET: u32 = 1 << 16;
+
+/// What an unsettled message takes in memory, if it is a span of its own.
+pub const MESSAGE_BYTES: usize = Table::<(QueueId, Offset), Span>::ROW_BYTES
+    + 2 * Table::<(QueueId, i64, Offset), ()>::ROW_BYTES;
 
 /// How far a queue has got.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -121,16 +127,16 @@ pub(crate) enum Row {
 /// Every queue of a lane. The catalog bounds the queues, and the caps on leases the spans.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Queues {
-    pub(super) progress: OrdMap<QueueId, Progress>,
-    pub(super) spans: OrdMap<(QueueId, Offset), Span>,
+    pub(super) progress: Table<QueueId, Progress>,
+    pub(super) spans: Table<(QueueId, Offset), Span>,
     /// The spans that will be delivered, by when.
-    pub(super) due: OrdSet<(QueueId, i64, Offset)>,
+    pub(super) due: Table<(QueueId, i64, Offset), ()>,
     /// The spans on their last attempt, by when it ends.
-    pub(super) exhausted: OrdSet<(i64, QueueId, Offset)>,
+    pub(super) exhausted: Table<(i64, QueueId, Offset), ()>,
     /// The spans of each key, in order.
-    pub(super) by_key: OrdSet<(QueueId, u64, Offset)>,
+    pub(super) by_key: Table<(QueueId, u64, Offset), ()>,
     /// The spans of each open transaction.
-    pub(super) by_transaction: OrdSet<(ProducerId, QueueId, Offset)>,
+    pub(super) by_transaction: Table<(ProducerId, QueueId, Offset), ()>,
     /// Messages that were neither dead-lettered nor acknowledged under their first lease, with the
     /// lease version that settled them.
     pub(super) acks: History,
@@ -139,12 +145,14 @@ pub struct Queues {
     /// How often each queue was reset, if it ever was.
     pub(super) resets: OrdMap<QueueId, u16>,
     pub(super) load: Load,
+    /// The text of the spans' workers.
+    worker_bytes: usize,
 }
 
 /// Adds `row` to `index`, or removes it.
-fn mark<T: Ord + Clone>(index: &mut OrdSet<T>, row: T, is_in: bool) {
+fn mark<T: Ord + Clone>(index: &mut Table<T, ()>, row: T, is_in: bool) {
     match is_in {
-        true => index.insert(row),
+        true => index.insert(row, ()),
         false => index.remove(&row),
     };
 }
@@ -152,12 +160,42 @@ fn mark<T: Ord + Clone>(index: &mut OrdSet<T>, row: T, is_in: bool) {
 impl Queues {
     /// In the order of their partitions.
     pub fn ids(&self) -> impl Iterator<Item = QueueId> {
-        self.progress.keys().copied()
+        self.progress.iter().map(|(queue, _)| *queue)
     }
 
     /// The messages that are leased or wait for a retry.
     pub fn leased_count(&self) -> u64 {
         self.load.out
+    }
+
+    /// The same, in one queue.
+    pub fn leased_in(&self, queue: QueueId) -> u64 {
+        self.progress.get(&queue).map_or(0, |own| own.load.out)
+    }
+
+    /// A lease on many messages is counted as if each were settled apart, which cannot be refused.
+    pub(crate) fn count_bytes(&self, footprint: &mut Footprint) {
+        let messages = self
+            .load
+            .out
+            .saturating_add(self.load.held_spans)
+            .min(u32::MAX.into());
+        footprint[Kind::Queues] += messages as usize * MESSAGE_BYTES
+            + self.worker_bytes
+            + self.progress.bytes()
+            + map_bytes(&self.resets);
+        footprint[Kind::History] += self.acks.bytes() + self.dead_letters.bytes();
+    }
+
+    pub(crate) fn dismantle(self) -> impl Iterator<Item = ()> {
+        (self.progress.dismantle())
+            .chain(self.spans.dismantle())
+            .chain(self.due.dismantle())
+            .chain(self.exhausted.dismantle())
+            .chain(self.by_key.dismantle())
+            .chain(self.by_transaction.dismantle())
+            .chain(self.acks.dismantle())
+            .chain(self.dead_letters.dismantle())
     }
 
     pub(super) fn in_partition(&self, partition: PartitionId) -> Vec<QueueId> {
@@ -198,7 +236,7 @@ impl Queues {
 
     /// The first offset of the first span with this key.
     pub(super) fn first_of_key(&self, queue: QueueId, key: u64) -> Option<Offset> {
-        let &(id, found, first) = self.by_key.get_next(&(queue, key, Offset::ZERO))?;
+        let (&(id, found, first), ()) = self.by_key.get_next(&(queue, key, Offset::ZERO))?;
         ((id, found) == (queue, key)).then_some(first)
     }
 
@@ -259,7 +297,13 @@ impl Queues {
                 (None, None) => mark(&mut self.exhausted, (lease.until_ms, queue, first), is_in),
             },
         }
-        let own = &mut self.progress.entry(queue).or_default().load;
+        if let SpanState::Leased(lease) = &span.state {
+            match is_in {
+                true => self.worker_bytes += shared_bytes(lease.worker.len()),
+                false => self.worker_bytes -= shared_bytes(lease.worker.len()),
+            }
+        }
+        let own = &mut self.progress.get_or_insert(queue, Progress::default()).load;
         for load in [own, &mut self.load] {
             let (total, amount) = match span.state {
                 SpanState::HeldBack => (&mut load.held_spans, 1),
@@ -274,7 +318,7 @@ impl Queues {
     }
 
     pub(crate) fn into_rows(self) -> impl Iterator<Item = Row> {
-        let (queues, spans) = (self.progress.into_iter(), self.spans.into_iter());
+        let (queues, spans) = (self.progress.into_rows(), self.spans.into_rows());
         let (acks, dead_letters) = (self.acks.into_rows(), self.dead_letters.into_rows());
         (queues.map(|(queue, progress)| Row::Queue(queue, progress)))
             .chain(spans.map(|((queue, first), span)| Row::Span(queue, first, span)))

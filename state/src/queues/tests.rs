@@ -144,6 +144,7 @@ impl Rig {
             now_ms: self.now_ms,
             shard_load: 0,
             shard_load_max: u64::MAX,
+            room: u64::MAX,
         };
         let picked = self.queues.pick(context, &self.batches, &mut demand);
         if let Some(change) = &picked.change {
@@ -531,6 +532,7 @@ fn a_shard_at_its_cap_still_gives_each_queue_a_few_leases() {
             now_ms: 0,
             shard_load,
             shard_load_max: 4000,
+            room: u64::MAX,
         };
         rig.queues.pick(context, &rig.batches, &mut demand);
         assert_eq!(5 - demand.count, granted);

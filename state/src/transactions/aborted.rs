@@ -11,7 +11,9 @@ use millrace_model::{Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
 use super::types::Visibility;
+use crate::footprint::{heap_bytes, map_bytes};
 use crate::partitions::Partitions;
+use crate::table::Table;
 
 /// The most rows for short transactions, and again for long ones. They are separate so that many
 /// short ones cannot evict a long one and force readers to scan far ahead.
@@ -42,7 +44,7 @@ pub struct Horizon {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Aborts {
     /// From partition, producer and marker to the first offset.
-    by_marker: OrdMap<(PartitionId, ProducerId, Offset), Offset>,
+    by_marker: Table<(PartitionId, ProducerId, Offset), Offset>,
     /// The short and the long, oldest first.
     pub(super) queues: [Vector<Abort>; 2],
     pub(super) horizons: OrdMap<PartitionId, Horizon>,
@@ -52,6 +54,12 @@ impl Aborts {
     /// Pairs of transaction and partition.
     pub fn count(&self) -> usize {
         self.by_marker.len()
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.by_marker.bytes()
+            + self.count() * heap_bytes(size_of::<Abort>())
+            + map_bytes(&self.horizons)
     }
 
     /// Zero unless rows were dropped whose records the partition still keeps.

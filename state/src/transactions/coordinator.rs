@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::types::{PARTICIPANTS_MAX, Participant, Transactor, WriteCounts, check_id, check_limit};
 use crate::error::{Error, TxnError};
+use crate::footprint::{Footprint, Kind, map_row_bytes, shared_bytes};
 use crate::producers::Decision;
 
 /// The ids of one lane. The leader makes room for a new one, or refuses it.
@@ -125,6 +126,7 @@ pub struct Coordinator {
     unfinished: OrdSet<Arc<str>>,
     idle: OrdSet<(i64, Arc<str>)>,
     participant_bytes: usize,
+    id_bytes: usize,
 }
 
 fn bytes_of<'a>(participants: impl IntoIterator<Item = &'a Participant>) -> usize {
@@ -135,9 +137,27 @@ fn bytes_of<'a>(participants: impl IntoIterator<Item = &'a Participant>) -> usiz
     participants.into_iter().map(bytes).sum()
 }
 
+/// What an id takes in memory. A leader has a second copy of its text, for its last EndTxn.
+pub fn id_bytes(id: &str) -> usize {
+    let rows = 3 * map_row_bytes::<Arc<str>, i64>();
+    rows + shared_bytes(size_of::<Transaction>()) + 2 * shared_bytes(id.len())
+}
+
 impl Coordinator {
+    pub(crate) fn count_bytes(&self, footprint: &mut Footprint) {
+        footprint[Kind::TransactionalIds] += self.id_bytes;
+        // A set of participants takes a whole node, however few they are.
+        footprint[Kind::Transactions] +=
+            self.participant_bytes + self.unfinished.len() * 8 * PARTICIPANT_BYTES;
+    }
+
     pub fn get(&self, id: &str) -> Result<&Arc<Transaction>, Error> {
         Ok(self.by_id.get(id).ok_or(TxnError::NotFound)?)
+    }
+
+    pub(crate) fn dismantle(self) -> impl Iterator<Item = ()> {
+        let ids = std::iter::once(self.by_id).flatten().map(drop);
+        std::iter::once(self.idle).map(drop).chain(ids)
     }
 
     pub fn unfinished_count(&self) -> usize {
@@ -160,8 +180,13 @@ impl Coordinator {
 
     /// An id that is due to be forgotten. `cutoff_ms` gives the stamp before which all have an age.
     pub fn expired(&self, cutoff_ms: impl FnOnce(u64) -> i64) -> Option<Arc<str>> {
+        self.idlest(cutoff_ms(IDLE_MS_MAX as u64))
+    }
+
+    /// The id that has been idle longest, if that is since before `before_ms`.
+    pub fn idlest(&self, before_ms: i64) -> Option<Arc<str>> {
         let (since_ms, id) = self.idle.get_min()?;
-        (*since_ms < cutoff_ms(IDLE_MS_MAX as u64)).then(|| id.clone())
+        (*since_ms < before_ms).then(|| id.clone())
     }
 
     /// The id to forget so that there is room for `id`, if any must be. It was idle before `before_ms`.
@@ -169,10 +194,8 @@ impl Coordinator {
         if self.by_id.len() < IDS_MAX || self.by_id.contains_key(id) {
             return Ok(None);
         }
-        match self.idle.get_min() {
-            Some((since_ms, idlest)) if *since_ms < before_ms => Ok(Some(idlest.clone())),
-            _ => Err(Error::limit_exceeded("a lane's transactional ids", IDS_MAX)),
-        }
+        let full = || Error::limit_exceeded("a lane's transactional ids", IDS_MAX);
+        self.idlest(before_ms).map(Some).ok_or_else(full)
     }
 
     /// The id's transaction, if `who` still holds it.
@@ -393,6 +416,7 @@ impl Coordinator {
 
     fn take(&mut self, id: &str) -> Option<(Arc<str>, Arc<Transaction>)> {
         let (id, transaction) = self.by_id.remove_with_key(id)?;
+        self.id_bytes -= id_bytes(&id);
         match transaction.is_unfinished() {
             true => drop(self.unfinished.remove(&id)),
             false => drop(self.idle.remove(&(transaction.changed_ms, id.clone()))),
@@ -405,7 +429,10 @@ impl Coordinator {
             true => drop(self.unfinished.insert(id.clone())),
             false => drop(self.idle.insert((transaction.changed_ms, id.clone()))),
         }
-        self.by_id.insert(id, transaction);
+        let bytes = id_bytes(&id);
+        if self.by_id.insert(id, transaction).is_none() {
+            self.id_bytes += bytes;
+        }
     }
 
     pub(crate) fn restore(&mut self, id: Arc<str>, transaction: Arc<Transaction>) {

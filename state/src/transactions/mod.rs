@@ -23,11 +23,11 @@ mod types;
 
 pub use aborted::{ABORTS_MAX, Aborts, Horizon};
 pub use coordinator::{
-    Coordinator, CoordinatorStep, IDS_MAX, Init, Phase, Revocation, Transaction,
+    Coordinator, CoordinatorStep, IDS_MAX, Init, Phase, Revocation, Transaction, id_bytes,
 };
 pub(crate) use participants::AppendedBatch;
 pub use participants::{
-    Enlistment, Member, OpenTransaction, ParticipantStep, Participants, Staged,
+    Enlistment, Member, OpenTransaction, ParticipantStep, Participants, Staged, pending_bytes,
 };
 pub(crate) use rows::{Row, into_rows};
 pub use types::{

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use imbl::{OrdMap, OrdSet};
+use imbl::OrdMap;
 use millrace_model::{LaneId, Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
@@ -14,9 +14,11 @@ use super::aborted::{Abort, Aborts};
 use super::types::{Participant, Transactor, Visibility, WriteCounts, check_limit};
 use crate::codec::DecodeError;
 use crate::error::{Error, TxnError};
+use crate::footprint::{Footprint, Kind};
 use crate::offsets::Commit;
 use crate::partitions::Partitions;
 use crate::producers::{Decision, Producer, Verdict};
+use crate::table::Table;
 
 /// The memory that a lane's open transactions may take.
 const OPEN_BYTES_MAX: usize = 16 << 20;
@@ -147,8 +149,8 @@ pub struct Participants {
     open_bytes: usize,
     /// Each partition's first offsets of open transactions, with their producers.
     first_open_offsets: OrdMap<(PartitionId, Offset), ProducerId>,
-    pub(super) closed: OrdMap<ProducerId, Closed>,
-    closed_by_age: OrdSet<(i64, ProducerId)>,
+    pub(super) closed: Table<ProducerId, Closed>,
+    closed_by_age: Table<(i64, ProducerId), ()>,
     pub(crate) aborts: Aborts,
 }
 
@@ -163,7 +165,21 @@ fn commit_bytes(commit: &Commit) -> usize {
     ROW_BYTES + commit.metadata.len()
 }
 
+/// What these participants and offsets add to a transaction's memory.
+pub fn pending_bytes(added: &[Participant], commits: &[Commit]) -> usize {
+    (added.iter().map(participant_bytes))
+        .chain(commits.iter().map(commit_bytes))
+        .sum()
+}
+
 impl Participants {
+    pub(crate) fn count_bytes(&self, footprint: &mut Footprint) {
+        // Its id, and the first node of each of its maps, are not in `open_bytes`.
+        footprint[Kind::Transactions] += self.open_bytes + self.open.len() * 4 * ROW_BYTES;
+        footprint[Kind::History] +=
+            self.closed.bytes() + self.closed_by_age.bytes() + self.aborts.bytes();
+    }
+
     pub fn get(&self, producer: ProducerId) -> Option<&Arc<OpenTransaction>> {
         self.open.get(&producer)
     }
@@ -237,10 +253,9 @@ impl Participants {
 
     /// Whether there is room for a transaction with these further participants and offsets.
     pub fn check_capacity(&self, added: &[Participant], commits: &[Commit]) -> Result<(), Error> {
-        let bytes = (added.iter().map(participant_bytes)).chain(commits.iter().map(commit_bytes));
         check_limit(
             "the bytes of a lane's open transactions",
-            self.open_bytes + 2 * ROW_BYTES + bytes.sum::<usize>(),
+            self.open_bytes + 2 * ROW_BYTES + pending_bytes(added, commits),
             OPEN_BYTES_MAX,
         )
     }
@@ -464,11 +479,12 @@ impl Participants {
         if let Some(old) = self.closed.insert(producer, closed) {
             self.closed_by_age.remove(&(old.time_ms, producer));
         } else if self.closed.len() > CLOSED_MAX
-            && let Some((_, oldest)) = self.closed_by_age.remove_min()
+            && let Some((&(time_ms, oldest), ())) = self.closed_by_age.first()
         {
+            self.closed_by_age.remove(&(time_ms, oldest));
             self.closed.remove(&oldest);
         }
-        self.closed_by_age.insert((closed.time_ms, producer));
+        self.closed_by_age.insert((closed.time_ms, producer), ());
         assert_eq!(self.closed.len(), self.closed_by_age.len());
         assert!(self.closed.len() <= CLOSED_MAX);
     }

@@ -43,7 +43,7 @@ pub(crate) fn into_rows(
 ) -> impl Iterator<Item = Row> {
     let (open, closed) = (
         participants.open.into_iter(),
-        participants.closed.into_iter(),
+        participants.closed.into_rows(),
     );
     let horizons = participants.aborts.horizons.into_iter();
     (coordinator

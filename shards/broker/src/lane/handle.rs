@@ -15,10 +15,12 @@ use futures_lite::future::or;
 use millrace_io::{Log, StreamPosition};
 use millrace_model::{Offset, batch};
 use millrace_replication::cluster::Context;
+use millrace_replication::limits::MEMORY_KEY;
 use millrace_replication::replica::{Observer, Replica, Stage};
 use millrace_replication::{Options, Responder};
 use millrace_runtime::{Class, Host, Signal, pace};
 use millrace_state::entry::{Change, Entry, Records};
+use millrace_state::footprint::Kind;
 use millrace_state::partitions::Extent;
 use millrace_state::settings::Durability;
 use millrace_state::streams::PlacedEvent;
@@ -30,6 +32,7 @@ use super::counters::LaneCounters;
 use super::epoch::{PARTITION_ID_PROTOCOL, leader_epoch};
 use super::isolation::Isolation;
 use super::long_polls::{LongPolls, Ticket};
+use super::memory::LaneMemory;
 
 const BUSY_PAUSE: Duration = Duration::from_millis(1);
 
@@ -55,6 +58,7 @@ pub struct Lane {
     pub replica: Rc<Replica<LaneState>>,
     pub clock: LaneClock,
     pub polls: LongPolls,
+    pub memory: LaneMemory,
 
     proposed: RefCell<LaneState>,
     indexing: RefCell<Indexing>,
@@ -74,16 +78,18 @@ impl Observer for Progress {
 
     fn leadership_changed(&self, is_leading: bool) {
         let lane = &self.0;
-        lane.proposed.replace(match is_leading {
+        let old = lane.proposed.replace(match is_leading {
             true => lane.state().clone(),
             false => LaneState::default(),
         });
+        lane.memory.discard(old);
         lane.clock.reset(is_leading);
         lane.forget_term();
     }
 
     fn progressed(&self) {
         self.0.clock.note_applied();
+        self.0.memory.note_applied();
         self.0.tell(|listener| listener.progressed());
     }
 }
@@ -100,6 +106,7 @@ impl Lane {
             replica: replica.clone(),
             clock: LaneClock::new(id, context.clone(), replica.clone()),
             polls: LongPolls::default(),
+            memory: LaneMemory::new(context.clone(), replica.clone()),
 
             proposed: RefCell::default(),
             indexing: RefCell::default(),
@@ -107,6 +114,7 @@ impl Lane {
             tasks: RefCell::default(),
         });
         lane.clock.note_applied();
+        lane.review_memory();
         lane.host
             .spawn_in(Class::Raft, Box::pin(replica.drive(Progress(lane.clone()))));
         lane.spawn(lane.clone().read_clock());
@@ -131,6 +139,7 @@ impl Lane {
     pub fn retire(&self) {
         self.tasks.take().iter().for_each(|retired| retired.raise());
         self.forget_term();
+        self.memory.retire();
     }
 
     /// Drops all that only a leader keeps, and sends those who wait on it to look again.
@@ -168,6 +177,45 @@ impl Lane {
         self.proposed.borrow()
     }
 
+    /// On the leader: how many more bytes of this kind of state the shard has the memory for.
+    pub fn room(&self, kind: Kind) -> isize {
+        self.memory.count(&self.proposed_state());
+        self.context
+            .state_memory
+            .room(kind, &self.context.catalog.borrow())
+    }
+
+    /// Whether there is [`Lane::room`] for `bytes`. A caller that then refuses must count that.
+    pub fn has_room(&self, kind: Kind, bytes: usize) -> bool {
+        bytes == 0 || bytes as isize <= self.room(kind)
+    }
+
+    /// Refuses new state that the shard has no memory for, and counts the refusal.
+    pub fn check_room(&self, kind: Kind, bytes: usize) -> Result<(), Error> {
+        match self.has_room(kind, bytes) {
+            true => Ok(()),
+            false => Err(self.refuse_for_memory()),
+        }
+    }
+
+    /// Whether what is idle of this kind should be forgotten, to leave room for the others.
+    pub fn is_crowded_by(&self, kind: Kind) -> bool {
+        self.memory.count(&self.proposed_state());
+        self.context
+            .state_memory
+            .is_crowded_by(kind, &self.context.catalog.borrow())
+    }
+
+    pub fn refuse_for_memory(&self) -> Error {
+        self.context.limits.note(MEMORY_KEY);
+        self.context.state_memory.refusal()
+    }
+
+    /// To be called every so often.
+    pub fn review_memory(&self) {
+        self.memory.review(&mut self.proposed.borrow_mut());
+    }
+
     /// Whether entries can be proposed at all.
     pub fn check_running(&self) -> Result<(), Error> {
         self.replica.check_running()
@@ -194,13 +242,16 @@ impl Lane {
         let is_indexed = proposed
             .apply(&entry, body.len())
             .is_some_and(|it| it.is_indexed);
-        self.replica.propose(entry.encode(body).into());
+        let (body_bytes, data) = (body.len(), entry.encode(body));
+        let field_bytes = data.len() - body_bytes;
+        self.replica.propose(data.into());
         if is_indexed && let Change::Records(records) = &entry.change {
             let mut indexing = self.indexing.borrow_mut();
             indexing.after(self.applied());
             indexing.add(self.replica.proposed_index(), records.count);
         }
         let events = proposed.take_final_events();
+        self.memory.note_proposed(&proposed, field_bytes);
         drop(proposed);
         if !events.is_empty() {
             self.tell(|listener| listener.events_proposed(&events));

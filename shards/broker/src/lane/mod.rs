@@ -8,6 +8,7 @@ mod features;
 mod handle;
 mod isolation;
 mod long_polls;
+mod memory;
 
 pub use append::{
     Append, Holding, INDEXED_RECORDS_MAX, LaneTimes, NewBatch, Principal, Written, count_records,

@@ -23,6 +23,7 @@ use crate::limits::Limits;
 use crate::mesh::Mesh;
 use crate::options::Options;
 use crate::responder::{Answer, Responder};
+use crate::state_memory::StateMemory;
 use crate::usage::Usage;
 use crate::work_memory::WorkMemory;
 
@@ -66,6 +67,7 @@ pub struct Context {
     pub limits: Limits,
     pub memory: Memory,
     pub work_memory: Rc<WorkMemory>,
+    pub state_memory: StateMemory,
     network: Option<Rc<dyn Network>>,
     /// Each stands for a request that admission has counted, or for one background step.
     pending: RefCell<BTreeMap<u64, Pending>>,
@@ -100,6 +102,7 @@ impl Context {
 
             work_memory: WorkMemory::new(&setup.options, &memory),
             memory,
+            state_memory: StateMemory::new(&setup.options),
             bad_messages: Counter::default(),
             network: setup.network.clone(),
             pending: RefCell::default(),

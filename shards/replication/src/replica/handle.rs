@@ -13,7 +13,7 @@ use raft::eraftpb;
 use super::consensus::Consensus;
 use super::error::ReplicaError;
 use super::flushes::Flushes;
-use super::machine::{AppliedState, Machine, Size};
+use super::machine::{AppliedState, Machine, Size, Successor};
 use super::pause::Pause;
 use super::replies::{PendingReplies, Stage};
 use super::space::{self, GroupSpace};
@@ -286,6 +286,27 @@ impl<M: Machine> Replica<M> {
         self.proposed.set(self.proposed.get() + 1);
         self.proposals.borrow_mut().push(convert::to_raft(entry));
         self.work.raise();
+    }
+
+    /// Offers the state that the entry just proposed leads to. The applied state becomes a clone
+    /// of it when it gets there, so that the two share their memory. Says whether it was taken.
+    pub fn share_state(&self, proposed: &M) -> bool {
+        let (index, term) = (self.proposed.get(), self.term());
+        let mut successor = self.state.successor.borrow_mut();
+        let is_free = successor.as_ref().is_none_or(|it| it.term != term);
+        if is_free {
+            *successor = Some(Successor {
+                index,
+                term,
+                machine: proposed.clone(),
+            });
+        }
+        is_free
+    }
+
+    /// The applied state that [`Replica::share_state`] has replaced, for the caller to drop.
+    pub fn take_replaced_state(&self) -> Option<M> {
+        self.state.replaced.take()
     }
 
     /// Sends `result` once all that was proposed so far has reached `stage`. Among several voters

@@ -153,6 +153,35 @@ pub struct AppliedState<M> {
     has_group_chunk: Cell<bool>,
     /// Those of the entry applied last, until the log takes them.
     rows: RefCell<Vec<KeyRow>>,
+    /// To take the place of `machine` once it is equal to it.
+    pub(super) successor: RefCell<Option<Successor<M>>>,
+    /// The state that the last successor replaced, until it is taken.
+    pub(super) replaced: RefCell<Option<M>>,
+}
+
+/// A leader's own state, as it was after the entry that it proposed at this index and term.
+pub(super) struct Successor<M> {
+    pub index: u64,
+    pub term: u64,
+    pub machine: M,
+}
+
+impl<M: Machine> AppliedState<M> {
+    fn apply(&self, entry: &millrace_io::Entry) -> Result<Option<StreamPosition>, OwnerError> {
+        let mut machine = self.machine.borrow_mut();
+        let place = machine.apply(&entry.data, &mut self.rows.borrow_mut())?;
+        let successor = self
+            .successor
+            .borrow_mut()
+            .take_if(|it| it.index <= entry.index);
+        if let Some(successor) =
+            successor.filter(|it| (it.index, it.term) == (entry.index, entry.term))
+        {
+            self.replaced
+                .replace(Some(std::mem::replace(&mut *machine, successor.machine)));
+        }
+        Ok(place)
+    }
 }
 
 impl<M: Machine> Owner for AppliedState<M> {
@@ -171,9 +200,7 @@ impl<M: Machine> Owner for AppliedState<M> {
             MEMBERSHIP_KIND => group.membership = Some(postcard::from_bytes(&entry.data)?),
             // An empty entry only proves that its leader led.
             0 if entry.data.is_empty() => {}
-            0 => {
-                return (self.machine.borrow_mut()).apply(&entry.data, &mut self.rows.borrow_mut());
-            }
+            0 => return self.apply(entry),
             kind => return Err(format!("entry kind {kind} is from a newer Millrace").into()),
         }
         Ok(None)

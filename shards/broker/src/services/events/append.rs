@@ -10,9 +10,10 @@ use std::rc::Rc;
 
 use millrace_replication::{Responder, key_index};
 use millrace_runtime::{Counter, Signal, join_all};
+use millrace_state::footprint::Kind;
 use millrace_state::producers::Verdict;
 use millrace_state::settings::Durability;
-use millrace_state::streams::{Event, PlacedEvent, StreamError};
+use millrace_state::streams::{Event, PlacedEvent, RESERVED_EVENT_BYTES, StreamError};
 use millrace_state::{Error, PartitionId};
 
 use super::heads::{Head, HeadKey, Heads};
@@ -230,6 +231,8 @@ impl EventAppender {
         }
         if transaction.is_some() {
             proposed.streams().check_capacity()?;
+            self.lane
+                .check_room(Kind::Transactions, RESERVED_EVENT_BYTES)?;
         }
         let current = own.map_or(current, |own| own.version);
         match current.checked_add(1) == Some(expected) {

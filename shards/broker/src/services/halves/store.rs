@@ -14,6 +14,7 @@ use millrace_model::timer::HalfHandle;
 use millrace_replication::{STORED_BYTES_MAX, held_index};
 use millrace_runtime::Counter;
 use millrace_state::entry::Change;
+use millrace_state::footprint::Kind;
 use millrace_state::held::{Half, HalfDecision, HeldChange, HeldError, HeldId, HeldStep};
 use millrace_state::{Error, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
@@ -151,6 +152,7 @@ impl HalfStore {
             check_interval_ms: new.check_interval_ms,
             checks: 0,
         };
+        self.lane.check_room(Kind::HalfMessages, half.bytes())?;
         self.lane.propose(
             Change::Held(HeldChange::Prepare { id, half }),
             new.batch.clone(),

@@ -11,7 +11,8 @@ use millrace_model::receipt::LeaseId;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_runtime::{Permit, run_or_spawn};
-use millrace_state::queues::{Demand, PickContext, PickEnd, Picked};
+use millrace_state::footprint::Kind;
+use millrace_state::queues::{Demand, MESSAGE_BYTES, PickContext, PickEnd, Picked, QueueId};
 use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneId, Outcome};
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,7 @@ use crate::services::records::Reader;
 const SEARCH_MAX: Duration = Duration::from_millis(500);
 /// How long it looks for more, at most, while the leases that it has granted run.
 const TOP_UP_MAX: Duration = Duration::from_millis(250);
+const FEW_LEASES: u64 = 100;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Take {
@@ -172,6 +174,7 @@ impl Taker<'_> {
             let went_on = match end {
                 PickEnd::Done => return Ok(()),
                 PickEnd::Capped(error) => Err(error),
+                PickEnd::NoRoom => Err(self.lane.refuse_for_memory()),
                 _ if self.lane.host.now() >= self.deadline => {
                     self.taken.is_unfinished = true;
                     return Ok(());
@@ -218,6 +221,7 @@ impl Taker<'_> {
             now_ms,
             shard_load: self.other_lanes_leased + lane.proposed_state().queues().leased_count(),
             shard_load_max: lane.options.queue_leases_max.into(),
+            room: room_for_messages(lane, source.queue),
         };
         let Picked {
             change,
@@ -260,4 +264,13 @@ impl Taker<'_> {
         self.permit.resize(self.batches.capacity() + lease_bytes);
         end
     }
+}
+
+/// A queue with few leases may overdraw a little, so that an abandoned group blocks no other.
+fn room_for_messages(lane: &Lane, queue: QueueId) -> u64 {
+    let messages = |bytes: isize| bytes.max(0) as u64 / MESSAGE_BYTES as u64;
+    let room = lane.room(Kind::Queues);
+    let overdrawn = messages(room + lane.context.state_memory.floor_bytes() as isize);
+    let lacking = FEW_LEASES.saturating_sub(lane.proposed_state().queues().leased_in(queue));
+    messages(room).max(overdrawn.min(lacking))
 }

@@ -4,12 +4,15 @@
 use millrace_replication::Responder;
 use millrace_replication::limits::{PRODUCERS_KEY, log_refusal};
 use millrace_state::entry::Change;
-use millrace_state::producers::{ACTIVE_MS, FORGOTTEN_AT_ONCE, PAIRS_MAX_BEFORE_UPGRADE};
+use millrace_state::footprint::Kind;
+use millrace_state::producers::{
+    ACTIVE_MS, FORGOTTEN_AT_ONCE, PAIR_BYTES, PAIRS_MAX_BEFORE_UPGRADE,
+};
 use millrace_state::{Error, PartitionId};
 
 use crate::lane::{Lane, NewBatch};
 
-const PAIRS_LIMIT: &str = "a lane's pairs of producer and partition (raise broker.memory)";
+const PAIRS_LIMIT: &str = "a lane's pairs of producer and partition, until every node is upgraded";
 
 /// Refuses `batches` if one would overtake its producer's first, or if their producers could be
 /// remembered only by forgetting an active one. The caller has checked that the lane runs.
@@ -49,28 +52,30 @@ fn check_producer_room(
     partition: PartitionId,
     batches: &[NewBatch],
 ) -> Result<(), Error> {
+    if batches.iter().all(|new| !new.producer.is_remembered()) {
+        return Ok(());
+    }
     let proposed = lane.proposed_state();
-    let (table, producers_max) = (proposed.producers(), lane.options.producers_max);
-    if table.count() + batches.len() <= producers_max.min(PAIRS_MAX_BEFORE_UPGRADE) {
-        return Ok(());
-    }
-    let pairs_max = match proposed.is_upgraded() {
-        true => lane.options.producer_pairs_max(),
-        false => PAIRS_MAX_BEFORE_UPGRADE,
+    let table = proposed.producers();
+    let check = |producers: usize, pairs: usize| {
+        let producers_max = lane.options.producers_max;
+        if producers > 0 && table.distinct_count() + producers > producers_max {
+            return Err(Error::limit_exceeded(PRODUCERS_KEY, producers_max));
+        }
+        if pairs > 0 && !proposed.is_upgraded() && table.count() + pairs > PAIRS_MAX_BEFORE_UPGRADE
+        {
+            return Err(Error::limit_exceeded(PAIRS_LIMIT, PAIRS_MAX_BEFORE_UPGRADE));
+        }
+        match lane.has_room(Kind::Producers, pairs * PAIR_BYTES) {
+            true => Ok(()),
+            false => Err(lane.context.state_memory.refusal()),
+        }
     };
-    if table.count() + batches.len() <= pairs_max
-        && table.distinct_count() + batches.len() <= producers_max
-    {
-        return Ok(());
-    }
-    let (producers, pairs) = table.growth(partition, batches.iter().map(|new| &new.producer));
-    if producers > 0 && table.distinct_count() + producers > producers_max {
-        return Err(Error::limit_exceeded(PRODUCERS_KEY, producers_max));
-    }
-    if pairs > 0 && table.count() + pairs > pairs_max {
-        return Err(Error::limit_exceeded(PAIRS_LIMIT, pairs_max));
-    }
-    Ok(())
+    // Only near a limit is it worth finding out which are new.
+    check(batches.len(), batches.len()).or_else(|_| {
+        let (producers, pairs) = table.growth(partition, batches.iter().map(|new| &new.producer));
+        check(producers, pairs)
+    })
 }
 
 /// Forgets the producers, and the decisions on half messages, that have expired.
@@ -82,6 +87,20 @@ pub async fn forget_producers(lane: &Lane) -> Result<(), Error> {
     while lane.state().has_expired(before_ms) {
         let (responder, answer) = Responder::local();
         lane.commit(Change::ExpireProducers { before_ms }, responder);
+        answer.await?;
+    }
+    // Idle producers must not keep other kinds of state out.
+    let before_ms = lane.clock.cutoff_ms(ACTIVE_MS as u64);
+    while lane.check_running().is_ok() && lane.is_crowded_by(Kind::Producers) {
+        let count = lane
+            .proposed_state()
+            .producers()
+            .idle_since(before_ms, FORGOTTEN_AT_ONCE) as u32;
+        if count == 0 {
+            break;
+        }
+        let (responder, answer) = Responder::local();
+        lane.commit(Change::ForgetProducers { count }, responder);
         answer.await?;
     }
     Ok(())

@@ -11,15 +11,20 @@ use millrace_replication::limits::{TRANSACTIONS_KEY, log_refusal};
 use millrace_runtime::Counter;
 use millrace_state::Error;
 use millrace_state::entry::Change;
+use millrace_state::footprint::Kind;
 use millrace_state::producers::ACTIVE_MS;
 use millrace_state::transactions::{
     Coordinator, CoordinatorStep, Decision, IDS_MAX, Phase, Revocation, Transactor, TxnError,
+    id_bytes, pending_bytes,
 };
 
 use super::status::TransactionStatus;
 use crate::lane::{Feature, Lane};
 
 pub(super) type Plan = Result<Vec<CoordinatorStep>, Error>;
+
+/// The idle ids that one request forgets.
+const EVICTIONS_MAX: usize = 64;
 
 /// A Kafka producer's latest EndTxn.
 struct LastEnd {
@@ -65,6 +70,12 @@ impl TransactionCoordinator {
             let open = lane.proposed_state().transactions().unfinished_count();
             (lane.context.limits).check(TRANSACTIONS_KEY, open, lane.options.transactions_max)?;
         }
+        let bytes = steps.iter().map(|step| match step {
+            CoordinatorStep::Begin { .. } => id_bytes(id),
+            CoordinatorStep::Add(added) => pending_bytes(added, &[]),
+            _ => 0,
+        });
+        lane.check_room(Kind::Transactions, bytes.sum())?;
         if matches!(steps[..], [CoordinatorStep::Init { .. }]) {
             self.make_room_for(id)?;
         }
@@ -81,21 +92,38 @@ impl TransactionCoordinator {
         Ok(TransactionStatus::new(lane, id, known, is_ending))
     }
 
-    /// At the limit on ids, forgets the idlest, or refuses if all are active.
+    /// At a limit on ids, forgets the idlest, or refuses a new one if all are active.
     fn make_room_for(&self, id: &Arc<str>) -> Result<(), Error> {
-        let before_ms = self.lane.clock.cutoff_ms(ACTIVE_MS as u64);
-        let idlest = self
-            .lane
+        let lane = &*self.lane;
+        let before_ms = lane.clock.cutoff_ms(ACTIVE_MS as u64);
+        let log = |error: &Error| {
+            log_refusal(
+                &lane.counters.refused_transactional_ids,
+                "a transactional id",
+                error,
+            )
+        };
+        let idlest = lane
             .proposed_state()
             .transactions()
             .plan_eviction(id, before_ms);
-        let refusals = &self.lane.counters.refused_transactional_ids;
-        if let Some(idlest) =
-            idlest.inspect_err(|it| log_refusal(refusals, "a transactional id", it))?
-        {
+        if let Some(idlest) = idlest.inspect_err(log)? {
             self.forget(&idlest);
         }
-        Ok(())
+        if lane.proposed_state().transactions().get(id).is_ok() {
+            return Ok(());
+        }
+        for _ in 0..EVICTIONS_MAX {
+            if lane.has_room(Kind::TransactionalIds, id_bytes(id)) {
+                return Ok(());
+            }
+            let Some(idlest) = lane.proposed_state().transactions().idlest(before_ms) else {
+                break;
+            };
+            self.forget(&idlest);
+        }
+        lane.check_room(Kind::TransactionalIds, id_bytes(id))
+            .inspect_err(log)
     }
 
     pub fn forget(&self, id: &str) {

@@ -11,9 +11,10 @@ use std::sync::Arc;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_state::Error;
+use millrace_state::footprint::Kind;
 use millrace_state::kafka_groups::{Caller, Refusal};
 use millrace_state::offsets::{Commit, check_group_name};
-use millrace_state::transactions::{Member, ParticipantStep, Transactor, TxnError};
+use millrace_state::transactions::{Member, ParticipantStep, Transactor, TxnError, pending_bytes};
 use serde::{Deserialize, Serialize};
 
 use super::participant::TransactionParticipant;
@@ -89,6 +90,8 @@ fn stage(
             return Err(TxnError::MixedOffsets.into());
         }
         proposed.participants().check_capacity(&[], &commits)?;
+        own.lane
+            .check_room(Kind::Transactions, pending_bytes(&[], &commits))?;
     }
     own.propose(
         who.producer,

@@ -10,11 +10,12 @@ use millrace_replication::cluster::Op;
 use millrace_runtime::Counter;
 use millrace_state::Error;
 use millrace_state::entry::Change;
+use millrace_state::footprint::Kind;
 use millrace_state::offsets::Commit;
 use millrace_state::producers::Producer;
 use millrace_state::transactions::{
     Decision, Enlistment, Member, OpenTransaction, Participant, ParticipantStep, Transactor,
-    TxnError, WriteCounts,
+    TxnError, WriteCounts, pending_bytes,
 };
 use serde::{Deserialize, Serialize};
 
@@ -139,6 +140,8 @@ impl TransactionParticipant {
         }
         if !added.is_empty() {
             (self.lane.proposed_state().participants()).check_capacity(&added, &[])?;
+            self.lane
+                .check_room(Kind::Transactions, pending_bytes(&added, &[]))?;
             self.propose(producer, ParticipantStep::Enlist(enlistment, added));
         }
         Ok(())

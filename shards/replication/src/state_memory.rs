@@ -1,0 +1,118 @@
+//! One shard's account of the memory that state takes, and the rule for admitting more.
+//!
+//! - Every replica counts, whether it leads or follows. Only a leader refuses, before it proposes.
+//! - Each kind of state has a little room that the others cannot take.
+//! - Nothing is dropped for being over the limit, so a store that is opens and serves.
+
+use std::cell::Cell;
+
+use millrace_state::footprint::{Footprint, Kind};
+use millrace_state::{Catalog, Error};
+
+use crate::limits::MEMORY_KEY;
+use crate::options::Options;
+
+/// Each kind that can be refused is sure of the limit divided by this.
+const FLOOR_DIVISOR: usize = 64;
+
+pub struct StateMemory {
+    lanes: Cell<Footprint>,
+    bytes_max: usize,
+    memory_bytes: usize,
+    shards: usize,
+}
+
+impl StateMemory {
+    pub fn new(options: &Options) -> Self {
+        Self {
+            lanes: Cell::default(),
+            // The rest is for the copies of rows that change while a checkpoint is written.
+            bytes_max: options.state_bytes() / 5 * 4,
+            memory_bytes: options.memory_bytes as usize,
+            shards: options.cores.len(),
+        }
+    }
+
+    pub fn bytes_max(&self) -> usize {
+        self.bytes_max
+    }
+
+    pub fn floor_bytes(&self) -> usize {
+        self.bytes_max / FLOOR_DIVISOR
+    }
+
+    /// Replaces what one lane was last counted at.
+    pub fn recount(&self, old: Footprint, new: Footprint) {
+        let mut lanes = self.lanes.get();
+        for (kind, _) in Kind::ALL {
+            lanes[kind] = lanes[kind] - old[kind] + new[kind];
+        }
+        self.lanes.set(lanes);
+    }
+
+    /// The shard's lanes, and its part of the catalog, of which the process has one.
+    pub fn used(&self, catalog: &Catalog) -> Footprint {
+        let mut used = self.lanes.get();
+        used[Kind::Topics] += catalog.bytes() / self.shards;
+        used
+    }
+
+    /// How many more bytes `kind` may take. It is negative if it has too many.
+    pub fn room(&self, kind: Kind, catalog: &Catalog) -> isize {
+        let (used, floor) = (self.used(catalog), self.floor_bytes());
+        let taken = Kind::ALL.into_iter().map(|(other, _)| match other {
+            _ if other == kind => 0,
+            Kind::History => used[other],
+            _ => used[other].max(floor),
+        });
+        let own_max = self.bytes_max.saturating_sub(taken.sum()).max(floor);
+        own_max as isize - used[kind] as isize
+    }
+
+    /// Refuses if there is no room for `bytes` more of `kind`. There always is for none.
+    pub fn check(&self, kind: Kind, bytes: usize, catalog: &Catalog) -> Result<(), Error> {
+        match bytes > 0 && bytes as isize > self.room(kind, catalog) {
+            true => Err(self.refusal()),
+            false => Ok(()),
+        }
+    }
+
+    /// Whether the shard is nearly full, and `kind` has much of it.
+    pub fn is_crowded_by(&self, kind: Kind, catalog: &Catalog) -> bool {
+        self.room(kind, catalog) < 4 * self.floor_bytes() as isize
+            && self.lanes.get()[kind] > self.bytes_max / 8
+    }
+
+    pub fn refusal(&self) -> Error {
+        Error::limit_exceeded(MEMORY_KEY, self.memory_bytes)
+    }
+
+    /// Whether a leader cannot afford two whole copies of its state beside a checkpoint's.
+    pub fn is_tight(&self) -> bool {
+        self.lanes.get().total() > self.bytes_max / 3
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_kind_takes_most_of_the_room_and_leaves_each_other_its_floor() {
+        let (memory, catalog) = (StateMemory::new(&Options::default()), Catalog::default());
+        let room = memory.room(Kind::Producers, &catalog) as usize;
+        assert!(room > memory.bytes_max() / 8 * 7);
+        let mut full = Footprint::default();
+        full[Kind::Producers] = 2 * room;
+        memory.recount(Footprint::default(), full);
+        assert_eq!(
+            memory.check(Kind::Producers, 1, &catalog),
+            Err(memory.refusal())
+        );
+        assert_eq!(memory.check(Kind::Producers, 0, &catalog), Ok(()));
+        assert_eq!(
+            memory.room(Kind::Commits, &catalog) as usize,
+            memory.floor_bytes()
+        );
+    }
+}
