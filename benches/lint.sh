@@ -2,10 +2,10 @@
 # Lints and type-checks the benchmarks. The tools are installed under DIRECTORY.
 set -euo pipefail
 
-sources=("$(dirname "$0")"/{suite,peers})
+sources=("$(dirname "$0")"/{suite,peers,neighbourhood})
 tools=${1:?usage: lint.sh DIRECTORY}/ruff-0.17.5-mypy-1.18.2
 [ -d "$tools" ] || python3 -m pip install --quiet --target "$tools" ruff==0.17.5 mypy==1.18.2
-scripts=("$(dirname "$0")"/{targets,compare,against})
+scripts=("$(dirname "$0")"/{targets,compare,against,neighbours})
 "$tools/bin/ruff" check --no-cache "${sources[@]}" "${scripts[@]}"
 "$tools/bin/ruff" format --no-cache --check "${sources[@]}" "${scripts[@]}"
 PYTHONPATH=$tools python3 -m mypy --strict --scripts-are-modules --cache-dir /dev/null \

@@ -10,7 +10,7 @@ import subprocess
 import threading
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,34 +24,37 @@ TICK_SECONDS = 0.005
 class Cluster:
     """Nodes of one shard each, on their defaults. They and the load take the cores in turn."""
 
-    def __init__(self, rig: Rig) -> None:
-        self.rig, self.processes = rig, dict[int, Process]()
-        self.cores = (sorted(os.sched_getaffinity(0)) * 4)[:4]
+    def __init__(self, rig: Rig, nodes: tuple[int, ...] = NODES, cores: Sequence[int] = ()) -> None:
+        self.rig, self.nodes, self.processes = rig, nodes, dict[int, Process]()
+        self.cores = cores or (sorted(os.sched_getaffinity(0)) * 4)[:4]
+        self.network = f"127.255.{os.getpid() % 256}"
         (rig.dir / "token").write_text(secrets.token_hex())
-        for node in NODES:
-            settings = {
-                "broker.listen": self.address(node),
-                "broker.kafka_listen": self.address(node, KAFKA),
-                "broker.metadata_dir": str(rig.dir / f"metadata{node}"),
-                "store.data_dir": str(rig.dir / f"log{node}"),
-                "runtime.cores": [self.cores[node - 1]],
-                "observability.health_listen": self.address(node, HEALTH),
-                "observability.metrics_listen": "off",
-                "cluster.node_id": node,
-                "cluster.listen": self.address(node, INTERNAL),
-                "cluster.peers": [f"{peer}@{self.address(peer, INTERNAL)}" for peer in NODES],
-                "cluster.token_file": str(rig.dir / "token"),
-            }
-            lines = (f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
+        for node in nodes:
+            lines = (f"{key} = {json.dumps(value)}\n" for key, value in self.settings(node).items())
             (rig.dir / f"node{node}.toml").write_text("".join(lines))
             self.start(node)
         self.settle()
 
+    def settings(self, node: int) -> dict[str, object]:
+        return {
+            "broker.listen": self.address(node),
+            "broker.kafka_listen": self.address(node, KAFKA),
+            "broker.metadata_dir": str(self.rig.dir / f"metadata{node}"),
+            "store.data_dir": str(self.rig.dir / f"log{node}"),
+            "runtime.cores": [self.cores[node - 1]],
+            "observability.health_listen": self.address(node, HEALTH),
+            "observability.metrics_listen": "off",
+            "cluster.node_id": node,
+            "cluster.listen": self.address(node, INTERNAL),
+            "cluster.peers": [f"{peer}@{self.address(peer, INTERNAL)}" for peer in self.nodes],
+            "cluster.token_file": str(self.rig.dir / "token"),
+        }
+
     def address(self, node: int, port: int = WIRE) -> str:
-        return f"127.255.{os.getpid() % 256}.{node}:{port}"
+        return f"{self.network}.{node}:{port}"
 
     def addresses(self, port: int = WIRE) -> str:
-        return ",".join(self.address(node, port) for node in NODES)
+        return ",".join(self.address(node, port) for node in self.nodes)
 
     def start(self, node: int) -> None:
         command = [str(self.rig.binary), "serve", "--config", f"node{node}.toml"]
@@ -71,7 +74,7 @@ class Cluster:
 
     def elections(self) -> int:
         """How often a node has begun to lead a lane or the catalog."""
-        return sum(self.log(node).count(": leading ") for node in NODES)
+        return sum(self.log(node).count(": leading ") for node in self.nodes)
 
     def cli(self, words: str) -> Report:
         arguments = [*words.split(), "--server", self.addresses(), "--json"]
@@ -90,7 +93,7 @@ class Cluster:
             status = self.cli("cluster status --wait 1m")
             return all(it["lanes_led"] == 1 for it in status["nodes"])
 
-        wait_until("the nodes are writable", lambda: all(map(self.is_writable, NODES)))
+        wait_until("the nodes are writable", lambda: all(map(self.is_writable, self.nodes)))
         wait_until("each node leads a lane", is_settled)
 
     def start_bench(self, flags: str) -> Process:

@@ -6,28 +6,21 @@ import resource
 import socket
 import struct
 
+from .crc import crc32c
 from .rig import Broker, UnmeasuredError
 
 AUTH, PUBLISH, NEGOTIATE, BROWSE_MESSAGES, POP = 1, 10, 46, 55, 0x4300
 
 
-def crc32c(data: bytes) -> int:
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc ^= byte
-        for _ in range(8):
-            crc = crc >> 1 ^ (0x82F63B78 if crc & 1 else 0)
-    return crc ^ 0xFFFFFFFF
-
-
-def frame(command: int, payload: bytes) -> bytes:
-    kind, flags, request = (1, 0, 0) if command == NEGOTIATE else (3, 1, 1)
+def frame(command: int, payload: bytes, codec: int = 0, expanded: int | None = None) -> bytes:
+    kind, flags, request = (1, 0, 0) if command == NEGOTIATE else (3, 1 + 2 * codec, 1)
     head = struct.pack(">4sHBBHHQ", b"CRS2", 2, kind, flags, command, 0, request)
-    return head + struct.pack(">III", len(payload), len(payload), crc32c(payload)) + payload
+    sizes = len(payload), expanded or len(payload)
+    return head + struct.pack(">III", *sizes, crc32c(payload)) + payload
 
 
-def fields(**named: str) -> bytes:
-    texts = [text.encode() for pair in named.items() for text in pair]
+def fields(**named: str | bytes) -> bytes:
+    texts = [it.encode() if isinstance(it, str) else it for pair in named.items() for it in pair]
     head = struct.pack(">4sHHH", b"CRQ2", 2, 0, len(named))
     return head + b"".join(struct.pack(">I", len(text)) + text for text in texts)
 

@@ -9,10 +9,10 @@ import struct
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack
 from statistics import median
 
+from .cgroup import Cgroup
 from .raw import BROWSE_MESSAGES, HELLO, PUBLISH, allow_descriptors, dial, fields, frame
 from .rig import (
     BULK,
@@ -50,19 +50,11 @@ def certify(rig: Rig) -> list[str]:
 
 def capped_broker(rig: Rig, *settings: str) -> tuple[Broker, str]:
     """A broker in a memory cgroup below ours, if one can be made, and a note that says which."""
-    lines = (line.split(":") for line in Path("/proc/self/cgroup").read_text().splitlines())
-    own = {kind: path for _, kind, path in lines}
-    kind, file = ("memory", "memory.limit_in_bytes") if "memory" in own else ("", "memory.max")
-    group = Path(f"/sys/fs/cgroup/{kind}/{own[kind]}/millrace-{os.getpid()}-{time.time_ns()}")
-    broker = None
-    with suppress(OSError):
-        group.mkdir()
-        rig.callback(group.rmdir)
-        broker = Broker(rig, MEMORY, *settings)
-        (group / file).write_text(str(CAP_MIB * MIB))
-        (group / "cgroup.procs").write_text(str(broker.process.pid))
+    group = Cgroup.make(rig, CAP_MIB)
+    broker = Broker(rig, MEMORY, *settings)
+    if group and group.admit(broker.process.pid):
         return broker, f"in a cgroup of {CAP_MIB} MiB"
-    return broker or Broker(rig, MEMORY, *settings), "no cgroup could be made"
+    return broker, "no cgroup could be made"
 
 
 def tls(rig: Rig) -> Iterator[Row]:

@@ -1,0 +1,113 @@
+"""Tables that grow: topics, partitions, groups, commits, producers and transactional ids."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Iterator
+
+from .. import kafka, wire
+from ..batches import batch, record
+from ..link import BadAnswerError, expect
+from ..load import OVER_KAFKA, Run, load
+
+WIDTH = 1000
+
+
+async def until_refused(
+    run: Run,
+    request: Callable[[int], bytes],
+    errors: Callable[[bytes], set[int]],
+    refusal: int,
+    connections: int,
+) -> int:
+    """Sends numbered requests until one gets the error `refusal`. Gives how many got none."""
+    taken, is_refused = 0, False
+
+    def requests() -> Iterator[bytes]:
+        for number in itertools.count():
+            if is_refused or run.outcome.failed:
+                return
+            yield request(number)
+
+    def check(reply: bytes) -> None:
+        nonlocal taken, is_refused
+        codes = errors(reply)
+        kafka.no_errors(codes - {refusal})
+        taken, is_refused = taken + (not codes), is_refused or bool(codes)
+
+    await run.each(run.kafka, requests(), check, connections)
+    return taken
+
+
+async def fill_partitions(run: Run) -> int:
+    made, link = 0, await run.wire.dial()
+    for size in 10_000, 1000:
+        try:
+            while True:
+                await link.call(wire.create_topic(f"{run.name}-{made}", size), keep=0)
+                made += size
+        except BadAnswerError as error:
+            expect("limit_exceeded" in str(error), str(error))
+    return made
+
+
+@load(OVER_KAFKA, alone=True)
+async def full_state(run: Run) -> None:
+    """Producers, commits, transactional ids and partitions, each until it is refused."""
+    topic, one = await run.topic(WIDTH), [record(b"")]
+
+    def new_producers(number: int) -> bytes:
+        ids = range(1 + number * WIDTH, 1 + (number + 1) * WIDTH)
+        return kafka.produce(topic, [batch(one, producer=it) for it in ids])
+
+    await run.begin()
+    producers = await until_refused(
+        run, new_producers, lambda it: kafka.produce_errors(it, WIDTH), kafka.POLICY_VIOLATION, 4
+    )
+    commits = await until_refused(
+        run,
+        lambda number: kafka.commit(f"{run.name}-{number}", topic, WIDTH),
+        lambda reply: kafka.commit_errors(reply, WIDTH),
+        kafka.INVALID_COMMIT_OFFSET_SIZE,
+        4,
+    )
+    ids = await until_refused(
+        run,
+        lambda number: kafka.init_producer(f"{run.name}-{number}"),
+        lambda reply: {reply[5]} - {0},
+        kafka.POLICY_VIOLATION,
+        256,
+    )
+    partitions = WIDTH + await fill_partitions(run)
+    run.note(
+        f"took {producers * WIDTH:,} producers, {commits * WIDTH:,} commits, "
+        f"{ids:,} transactional ids and {partitions:,} partitions"
+    )
+
+
+@load(OVER_KAFKA, alone=True)
+async def many_groups(run: Run) -> None:
+    """New groups make their first commit, until one is refused."""
+    topic = await run.topic()
+    await run.begin()
+    groups = await until_refused(
+        run,
+        lambda number: kafka.commit(f"{run.name}-{number}", topic, 1),
+        lambda reply: kafka.commit_errors(reply, 1),
+        kafka.INVALID_COMMIT_OFFSET_SIZE,
+        128,
+    )
+    run.note(f"took {groups:,} groups")
+
+
+@load(OVER_KAFKA, partitions=5000, short=True)
+async def many_topics(run: Run) -> None:
+    """5,000 topics in one request, which has 2 s."""
+    request = kafka.create_topics(f"{run.name}-{number}" for number in range(5000))
+    await run.begin()
+    start = time.monotonic()
+    kafka.topics_changed(await run.once(run.kafka, request), 5000)
+    took = time.monotonic() - start
+    (run.outcome.misses if took > 2 else run.outcome.notes).append(f"took {took:.2f} s")
+    await run.stay()
