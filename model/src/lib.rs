@@ -14,6 +14,7 @@ mod outcome;
 mod permission;
 pub mod queue;
 pub mod receipt;
+pub mod steps;
 pub mod timer;
 pub mod topic;
 

@@ -1,9 +1,13 @@
 //! Writing a batch record by record, with one copy of each.
 
 use super::layout::{CONTROL, HEADER_BYTES, MAGIC, SPARE_BYTES, TRANSACTIONAL, at, put, seal};
-use super::record::Header;
+use super::record::{Header, Record};
 use super::varint;
 use crate::compression::{self, Codec};
+use crate::steps::Steps;
+
+/// The most that precedes a record's key: its length, attributes and deltas.
+const RECORD_HEAD_BYTES_MAX: usize = 21;
 
 /// A batch in the making. Its base offset is 0 and it names no producer
 /// until told otherwise. The caller keeps it under 2 GiB.
@@ -83,10 +87,6 @@ impl BatchBuilder {
         value: Option<&[u8]>,
         headers: impl Iterator<Item = Header<'h>> + Clone,
     ) {
-        if self.count == 0 {
-            (self.base_timestamp, self.max_timestamp) = (timestamp_ms, timestamp_ms);
-        }
-        self.max_timestamp = self.max_timestamp.max(timestamp_ms);
         let (mut header_count, mut content_bytes) = (0, 0);
         for (name, value) in headers.clone() {
             header_count += 1;
@@ -95,9 +95,8 @@ impl BatchBuilder {
         content_bytes +=
             varint::bytes_size(key) + varint::bytes_size(value) + varint::size(header_count);
 
+        self.begin(timestamp_ms, content_bytes);
         let out = &mut self.out;
-        let timestamp_delta = timestamp_ms.wrapping_sub(self.base_timestamp);
-        begin_record(out, timestamp_delta, self.count, content_bytes);
         varint::put_bytes(out, key);
         varint::put_bytes(out, value);
         varint::put(out, header_count);
@@ -105,6 +104,28 @@ impl BatchBuilder {
             varint::put_bytes(out, Some(name));
             varint::put_bytes(out, value);
         }
+    }
+
+    /// Adds a record of another batch as it is, without walking its headers.
+    pub async fn push_record(&mut self, record: &Record<'_>, steps: &mut Steps) {
+        steps
+            .reserve(
+                &mut self.out,
+                record.content.len() + RECORD_HEAD_BYTES_MAX + SPARE_BYTES,
+            )
+            .await;
+        self.begin(record.timestamp, record.content.len());
+        steps.extend(&mut self.out, record.content).await;
+    }
+
+    #[inline]
+    fn begin(&mut self, timestamp_ms: i64, content_bytes: usize) {
+        if self.count == 0 {
+            (self.base_timestamp, self.max_timestamp) = (timestamp_ms, timestamp_ms);
+        }
+        self.max_timestamp = self.max_timestamp.max(timestamp_ms);
+        let timestamp_delta = timestamp_ms.wrapping_sub(self.base_timestamp);
+        begin_record(&mut self.out, timestamp_delta, self.count, content_bytes);
         self.count += 1;
     }
 

@@ -9,6 +9,7 @@ use super::layout::{CODEC_MASK, HEADER_BYTES, TRANSACTIONAL, at, put, seal};
 use super::record::Record;
 use super::view::Batch;
 use crate::compression::Codec;
+use crate::steps::{Steps, at_once};
 
 /// The records of one batch, uncompressed, and where each of them lies.
 #[derive(Debug)]
@@ -22,11 +23,21 @@ pub struct IndexedBatch {
 impl IndexedBatch {
     /// `plain` is the body of `batch`, decompressed. It is under 4 GiB.
     pub fn new(batch: &Batch<'_>, plain: Bytes) -> Result<Self, BatchError> {
+        at_once(async |steps| Self::in_steps(batch, plain, steps).await)
+    }
+
+    /// As [`IndexedBatch::new`].
+    pub async fn in_steps(
+        batch: &Batch<'_>,
+        plain: Bytes,
+        steps: &mut Steps,
+    ) -> Result<Self, BatchError> {
         let mut ends = Vec::with_capacity((batch.count() as usize).min(plain.len()));
         for record in batch.records_in(&plain) {
             let record = record?;
             let end = record.content.as_ptr_range().end.addr() - plain.as_ptr().addr();
             ends.push((record.offset_delta, end as u32));
+            steps.count(0).await;
         }
         let mut header: [u8; HEADER_BYTES] = batch.field(0);
         let attributes = batch.attributes() & !(CODEC_MASK | TRANSACTIONAL);

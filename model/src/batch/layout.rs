@@ -1,5 +1,8 @@
 //! Where the fields of a batch's header are, and how to change them in place.
 
+use crate::compression::SLICE_BYTES;
+use crate::steps::Steps;
+
 /// The size of a batch with no records.
 pub const HEADER_BYTES: usize = 61;
 
@@ -55,10 +58,37 @@ pub(super) fn put<const N: usize>(batch: &mut [u8], at: usize, value: [u8; N]) {
     batch[at..at + N].copy_from_slice(&value);
 }
 
-/// Writes the length and the checksum of exactly one batch.
+/// As [`seal_in_steps`], at once.
 pub(super) fn seal(batch: &mut [u8]) {
-    let length = i32::try_from(batch.len() - at::LEADER_EPOCH).expect("a batch is under 2 GiB");
-    put(batch, at::LENGTH, length.to_be_bytes());
+    put_length(batch);
     let crc = crc_fast::crc32_iscsi(&batch[at::ATTRIBUTES..]);
     put(batch, at::CRC, crc.to_be_bytes());
+}
+
+/// The checksum of exactly one batch.
+pub(super) async fn checksum(batch: &[u8], steps: &mut Steps) -> u32 {
+    let covered = &batch[at::ATTRIBUTES..];
+    if covered.len() <= SLICE_BYTES {
+        steps.count(covered.len() / 4).await;
+        return crc_fast::crc32_iscsi(covered);
+    }
+    // Boxed, to keep its callers' futures small.
+    let mut digest = Box::new(crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi));
+    for part in covered.chunks(SLICE_BYTES) {
+        digest.update(part);
+        steps.end_step().await;
+    }
+    digest.finalize() as u32
+}
+
+/// Writes the length and the checksum of exactly one batch.
+pub(super) async fn seal_in_steps(batch: &mut [u8], steps: &mut Steps) {
+    put_length(batch);
+    let crc = checksum(batch, steps).await;
+    put(batch, at::CRC, crc.to_be_bytes());
+}
+
+fn put_length(batch: &mut [u8]) {
+    let length = i32::try_from(batch.len() - at::LEADER_EPOCH).expect("a batch is under 2 GiB");
+    put(batch, at::LENGTH, length.to_be_bytes());
 }

@@ -1,7 +1,9 @@
-//! Reading the records of a batch. Each is checked as it is reached.
+//! Reading the records of a batch. Each is checked as it is reached, but for its headers, of which
+//! there may be millions. Validation checks those.
 
 use super::error::BatchError;
 use super::varint;
+use crate::steps::Steps;
 
 /// The header that holds a record's tag.
 pub const TAG_HEADER: &str = "millrace-tag";
@@ -30,6 +32,11 @@ pub struct Record<'a> {
 }
 
 impl Record<'_> {
+    /// Key, value and headers as they are encoded. Unlike [`Record::size`], it walks nothing.
+    pub fn encoded_bytes(&self) -> usize {
+        self.content.len()
+    }
+
     /// Key, value and headers together: what the record size limit counts.
     #[inline]
     pub fn size(&self) -> usize {
@@ -47,14 +54,52 @@ pub struct Headers<'a> {
     left: usize,
 }
 
+impl<'a> Headers<'a> {
+    /// Whether one step can walk them all.
+    pub fn are_few(&self) -> bool {
+        self.left <= 256
+    }
+
+    /// Headers that one step can walk, and that have the same last value for each of the few names
+    /// that `is_wanted` picks. They are all of them if they are few.
+    pub async fn narrow(
+        mut self,
+        is_wanted: impl Fn(&[u8]) -> bool,
+        steps: &mut Steps,
+    ) -> impl Iterator<Item = Header<'a>> + Clone {
+        let mut picked = Vec::<Header<'a>>::new();
+        if self.are_few() {
+            steps.count(self.left * 64).await;
+        } else {
+            for header in self.by_ref() {
+                if is_wanted(header.0) {
+                    picked.retain(|earlier| earlier.0 != header.0);
+                    picked.push(header);
+                }
+                if steps.add(0) {
+                    steps.end_step().await;
+                }
+            }
+        }
+        self.chain(picked)
+    }
+
+    /// Whether nothing follows those that were read.
+    pub(super) fn is_used_up(&self) -> bool {
+        self.bytes.is_empty()
+    }
+}
+
 impl<'a> Iterator for Headers<'a> {
     type Item = Header<'a>;
 
     #[inline]
     fn next(&mut self) -> Option<Header<'a>> {
-        self.left = self.left.checked_sub(1)?;
+        let left = std::mem::take(&mut self.left).checked_sub(1)?;
         let name = varint::take_bytes(&mut self.bytes)??;
-        Some((name, varint::take_bytes(&mut self.bytes)?))
+        let value = varint::take_bytes(&mut self.bytes)?;
+        self.left = left;
+        Some((name, value))
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
@@ -86,12 +131,10 @@ impl<'a> RecordIter<'a> {
         let value = varint::take_bytes(&mut body)?;
         let left = usize::try_from(varint::take_i32(&mut body)?).ok()?;
         let headers = Headers { bytes: body, left };
-        for _ in 0..left {
-            varint::take_bytes(&mut body)??;
-            varint::take_bytes(&mut body)?;
-        }
+        // A header takes two bytes at least.
+        let may_be_whole = left <= body.len() / 2 && (left > 0 || body.is_empty());
         let own_time = self.base_timestamp.wrapping_add(timestamp_delta);
-        body.is_empty().then_some(Record {
+        may_be_whole.then_some(Record {
             offset: self.base_offset.saturating_add(offset_delta.into()),
             offset_delta,
             timestamp: self.append_time.unwrap_or(own_time),

@@ -1,9 +1,11 @@
 //! The checks that a client's batch passes before it is stored.
 
 use super::error::{BatchError, Rule, Violation};
-use super::record::Record;
+use super::layout::checksum;
+use super::record::{Headers, Record};
 use super::view::Batch;
 use crate::compression::Codec;
+use crate::steps::{STEP_BYTES, Steps, at_once};
 
 /// The records that one refusal names.
 const VIOLATIONS_MAX: usize = 4096;
@@ -42,11 +44,12 @@ pub struct RecordRules {
 }
 
 impl RecordRules {
-    fn broken_by(&self, record: &Record<'_>) -> Option<Rule> {
+    /// `bytes` is the record's size if its batch is compressed, and otherwise 0.
+    fn broken_by(&self, record: &Record<'_>, bytes: usize) -> Option<Rule> {
         match record.timestamp {
             _ if self.needs_key && record.key.is_none() => Some(Rule::Key),
-            _ if (self.expanded_bytes_max).is_some_and(|most| record.size() > most) => {
-                Some(Rule::Expanded(record.size()))
+            _ if self.expanded_bytes_max.is_some_and(|most| bytes > most) => {
+                Some(Rule::Expanded(bytes))
             }
             NO_TIMESTAMP => None,
             time if time < self.earliest_ms.unwrap_or(i64::MIN) => Some(Rule::TooEarly(time)),
@@ -57,47 +60,25 @@ impl RecordRules {
 }
 
 impl Batch<'_> {
-    /// Checks the validated records `plain` against a topic's rules. It reads them again only if
-    /// `found` does not settle it.
-    pub fn check_rules(
-        &self,
-        plain: &[u8],
-        found: &Validated,
-        rules: &RecordRules,
-    ) -> Result<(), BatchError> {
-        let is_doubtful = |most: &usize| self.codec() != Codec::None && plain.len() > *most;
-        let rules = RecordRules {
-            needs_key: rules.needs_key && found.has_keyless_record,
-            earliest_ms: rules.earliest_ms,
-            latest_ms: (rules.latest_ms).filter(|latest| found.max_timestamp > *latest),
-            expanded_bytes_max: rules.expanded_bytes_max.filter(is_doubtful),
-        };
-        if rules == RecordRules::default() {
-            return Ok(());
-        }
-        let violation = |(record, index)| {
-            let rule = rules.broken_by(&record)?;
-            Some(Violation { index, rule })
-        };
-        let records = self.records_in(plain).map_while(Result::ok).zip(0..);
-        let violations = Vec::from_iter(records.filter_map(violation).take(VIOLATIONS_MAX));
-        match violations.is_empty() {
-            true => Ok(()),
-            false => Err(BatchError::Violations(violations)),
-        }
-    }
-
     /// Checks everything about a batch from a client.
     pub fn validate(&self, limits: &Limits) -> Result<Validated, BatchError> {
-        self.validate_header()?;
-        let records = self.records(limits.decompressed_bytes_max)?;
-        self.validate_records(records.plain(), limits.record_bytes_max)
+        at_once(async |steps| {
+            self.validate_header(steps).await?;
+            let records = self.records(limits.decompressed_bytes_max)?;
+            self.validate_records(
+                records.plain(),
+                limits.record_bytes_max,
+                &RecordRules::default(),
+                steps,
+            )
+            .await
+        })
     }
 
     /// The first half of [`Batch::validate`], for a caller that decompresses
     /// the body in slices: the checksum and the header's own rules.
-    pub fn validate_header(&self) -> Result<(), BatchError> {
-        self.verify_checksum()?;
+    pub async fn validate_header(&self, steps: &mut Steps) -> Result<(), BatchError> {
+        self.compare_checksum(checksum(self.bytes, steps).await)?;
         match self.count() {
             _ if self.is_control() => Err(BatchError::Control),
             _ if self.has_log_append_time() => Err(BatchError::LogAppendTime),
@@ -109,22 +90,28 @@ impl Batch<'_> {
         }
     }
 
-    /// The second half of [`Batch::validate`], on the decompressed body.
-    pub fn validate_records(
+    /// The second half of [`Batch::validate`], on the decompressed body, with a topic's `rules`.
+    pub async fn validate_records(
         &self,
         plain: &[u8],
         record_bytes_max: usize,
+        rules: &RecordRules,
+        steps: &mut Steps,
     ) -> Result<Validated, BatchError> {
         let mut found = Validated {
             max_timestamp: i64::MIN,
             has_keyless_record: false,
         };
+        let (has_rules, mut violations) = (*rules != RecordRules::default(), Vec::new());
         for (record, index) in self.records_in(plain).zip(0..) {
             let record = record?;
             if record.offset_delta != index {
                 return Err(BatchError::OffsetDelta { index });
             }
-            let bytes = record.size();
+            let mut bytes = length(record.key) + length(record.value);
+            if record.headers.len() > 0 {
+                bytes += check_headers(record.headers.clone(), index, steps).await?;
+            }
             if bytes > record_bytes_max {
                 return Err(BatchError::RecordTooLarge {
                     index,
@@ -132,12 +119,65 @@ impl Batch<'_> {
                     bytes_max: record_bytes_max,
                 });
             }
-            for (name, _) in record.headers {
-                str::from_utf8(name).map_err(|_| BatchError::HeaderName { index })?;
-            }
             found.max_timestamp = found.max_timestamp.max(record.timestamp);
             found.has_keyless_record |= record.key.is_none();
+            if has_rules && violations.len() < VIOLATIONS_MAX {
+                let expanded_bytes = if self.codec() == Codec::None {
+                    0
+                } else {
+                    bytes
+                };
+                let rule = rules.broken_by(&record, expanded_bytes);
+                violations.extend(rule.map(|rule| Violation { index, rule }));
+            }
+            if steps.add(0) {
+                steps.end_step().await;
+            }
         }
-        Ok(found)
+        match violations.is_empty() {
+            true => Ok(found),
+            false => Err(BatchError::Violations(violations)),
+        }
+    }
+}
+
+fn length(bytes: Option<&[u8]>) -> usize {
+    bytes.map_or(0, <[u8]>::len)
+}
+
+/// Checks the headers of record `index`, and returns the size of their names and values.
+async fn check_headers(
+    mut headers: Headers<'_>,
+    index: u32,
+    steps: &mut Steps,
+) -> Result<usize, BatchError> {
+    let mut bytes = 0;
+    for _ in 0..headers.len() {
+        let Some((mut name, value)) = headers.next() else {
+            return Err(BatchError::Record { index });
+        };
+        bytes += name.len() + length(value);
+        loop {
+            let part = &name[..name.len().min(STEP_BYTES)];
+            let valid = match str::from_utf8(part) {
+                Ok(_) => part.len(),
+                // The step ends inside a character.
+                Err(error) if part.len() < name.len() && error.error_len().is_none() => {
+                    error.valid_up_to()
+                }
+                Err(_) => return Err(BatchError::HeaderName { index }),
+            };
+            name = &name[valid..];
+            if steps.add(valid) {
+                steps.end_step().await;
+            }
+            if name.is_empty() {
+                break;
+            }
+        }
+    }
+    match headers.is_used_up() {
+        true => Ok(bytes),
+        false => Err(BatchError::Record { index }),
     }
 }

@@ -148,8 +148,11 @@ impl<'a> Batch<'a> {
 
     /// Checks the CRC-32C, which reads the whole batch.
     pub fn verify_checksum(&self) -> Result<(), BatchError> {
+        self.compare_checksum(crc_fast::crc32_iscsi(&self.bytes[at::ATTRIBUTES..]))
+    }
+
+    pub(super) fn compare_checksum(&self, computed: u32) -> Result<(), BatchError> {
         let stored = u32::from_be_bytes(self.field(at::CRC));
-        let computed = crc_fast::crc32_iscsi(&self.bytes[at::ATTRIBUTES..]);
         if stored != computed {
             return Err(BatchError::Checksum { stored, computed });
         }

@@ -77,3 +77,14 @@ pub(super) fn grow(out: &mut Vec<u8>, bytes: usize, bytes_max: usize) {
         out.reserve_exact(doubled.max(needed) - out.len());
     }
 }
+
+/// Appends `bytes` from `distance` back. They may overlap what is appended, which repeats the pattern.
+pub(super) fn repeat(out: &mut Vec<u8>, distance: usize, mut bytes: usize, bytes_max: usize) {
+    grow(out, bytes, bytes_max);
+    let from = out.len() - distance;
+    while bytes > 0 {
+        let run = bytes.min(out.len() - from);
+        out.extend_from_within(from..from + run);
+        bytes -= run;
+    }
+}

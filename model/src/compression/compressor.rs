@@ -22,6 +22,11 @@ pub struct Levels {
     pub zstd: i32,
 }
 
+impl Levels {
+    /// Those of [`compress`].
+    pub const FAST: Self = Self { gzip: 1, zstd: 1 };
+}
+
 impl Default for Levels {
     fn default() -> Self {
         Self { gzip: 6, zstd: 3 }
@@ -46,15 +51,24 @@ enum Engine {
 impl<'a> Compressor<'a> {
     /// Nothing is compressed yet.
     pub fn new(codec: Codec, levels: Levels, input: &'a [u8]) -> Self {
-        // Each takes a few milliseconds at most.
+        Self::after(Vec::new(), codec, levels, input)
+    }
+
+    /// One whose output follows what `out` holds.
+    pub fn after(mut out: Vec<u8>, codec: Codec, levels: Levels, input: &'a [u8]) -> Self {
+        // Each takes about a millisecond at most.
         let slice_bytes = match (codec, levels.zstd) {
-            (Codec::Zstd, 13..) => 8 << 10,
-            (Codec::Gzip | Codec::Snappy, _) | (Codec::Zstd, 6..) => 32 << 10,
-            _ => 128 << 10,
+            (Codec::Zstd, 16..) => 2 << 10,
+            (Codec::Gzip, _) | (Codec::Zstd, 11..) => 4 << 10,
+            (Codec::Zstd, 6..) => 16 << 10,
+            (Codec::Snappy, _) => 32 << 10,
+            _ => 64 << 10,
         };
+        // Growing would copy megabytes in one step.
+        out.reserve_exact(input.len() + input.len() / 64 + 256);
         Self {
             slices: input.chunks(slice_bytes),
-            engine: Engine::new(codec, levels, input.len()).expect(INFALLIBLE),
+            engine: Engine::new(out, codec, levels, input.len()).expect(INFALLIBLE),
         }
     }
 
@@ -79,24 +93,24 @@ impl<'a> Compressor<'a> {
 }
 
 impl Engine {
-    fn new(codec: Codec, levels: Levels, input_bytes: usize) -> io::Result<Self> {
+    fn new(mut out: Vec<u8>, codec: Codec, levels: Levels, input_bytes: usize) -> io::Result<Self> {
         Ok(match codec {
-            Codec::None => Self::Plain(Vec::with_capacity(input_bytes)),
+            Codec::None => Self::Plain(out),
             Codec::Gzip => {
                 let level = flate2::Compression::new(levels.gzip);
-                Self::Gzip(GzEncoder::new(Vec::new(), level))
+                Self::Gzip(GzEncoder::new(out, level))
             }
             Codec::Snappy => {
                 let version = 1u32.to_be_bytes();
-                let header = [XERIAL_MAGIC, &version, &version].concat();
-                Self::Snappy(header, Box::new(snap::raw::Encoder::new()))
+                out.extend([XERIAL_MAGIC, &version, &version].concat());
+                Self::Snappy(out, Box::new(snap::raw::Encoder::new()))
             }
             Codec::Lz4 => {
                 let info = FrameInfo::new().block_size(BlockSize::Max64KB);
-                Self::Lz4(Box::new(FrameEncoder::with_frame_info(info, Vec::new())))
+                Self::Lz4(Box::new(FrameEncoder::with_frame_info(info, out)))
             }
             Codec::Zstd => {
-                let mut encoder = zstd::stream::write::Encoder::new(Vec::new(), levels.zstd)?;
+                let mut encoder = zstd::stream::write::Encoder::new(out, levels.zstd)?;
                 encoder.set_pledged_src_size(Some(input_bytes as u64))?;
                 encoder.window_log(ZSTD_WINDOW_LOG)?;
                 Self::Zstd(encoder)

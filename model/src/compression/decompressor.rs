@@ -3,10 +3,9 @@
 use std::io::{self, BufRead, Read};
 
 use flate2::bufread::MultiGzDecoder;
-use lz4_flex::frame::FrameDecoder;
 
 use super::codec::{Codec, DecompressError, SLICE_BYTES, grow, invalid};
-use super::snappy;
+use super::{lz4, snappy};
 
 /// Decompresses all of `input` in one go, to at most `bytes_max` bytes.
 pub fn decompress(
@@ -19,8 +18,7 @@ pub fn decompress(
 
 /// Decompression that can be paused. `B` is `&[u8]` or any owned buffer.
 ///
-/// Beside its output it holds one window: 32 KiB for gzip, at most 13 MiB for
-/// lz4, and for zstd 8 MiB or the limit rounded up to a power of two.
+/// Beside its output it holds one window: 32 KiB for gzip, and for zstd no more than the output.
 pub struct Decompressor<B: AsRef<[u8]>> {
     codec: Codec,
     engine: Engine<B>,
@@ -34,7 +32,7 @@ enum Engine<B: AsRef<[u8]>> {
     Plain(Source<B>),
     Gzip(Box<MultiGzDecoder<Source<B>>>),
     Snappy(B, snappy::Decoder),
-    Lz4(Box<FrameDecoder<Source<B>>>),
+    Lz4(B, lz4::Decoder),
     Zstd(Box<zstd::stream::read::Decoder<'static, Source<B>>>),
 }
 
@@ -44,7 +42,10 @@ impl<B: AsRef<[u8]>> Decompressor<B> {
         let engine = match codec {
             Codec::None => Engine::Plain(Source::new(input)),
             Codec::Gzip => Engine::Gzip(Box::new(MultiGzDecoder::new(Source::new(input)))),
-            Codec::Lz4 => Engine::Lz4(Box::new(FrameDecoder::new(Source::new(input)))),
+            Codec::Lz4 => {
+                let decoder = lz4::Decoder::new(input.as_ref())?;
+                Engine::Lz4(input, decoder)
+            }
             Codec::Snappy => {
                 let decoder = snappy::Decoder::new(input.as_ref());
                 Engine::Snappy(input, decoder)
@@ -76,8 +77,18 @@ impl<B: AsRef<[u8]>> Decompressor<B> {
         Ok(this)
     }
 
-    /// Decodes about `slice_bytes` more (an lz4 block is never split), and says
-    /// whether the input is finished. Do not go on after an error.
+    /// Makes room for this much output, or for the limit if that is less.
+    pub fn reserve(&mut self, bytes: usize) {
+        self.out
+            .reserve_exact(bytes.min(self.bytes_max.saturating_add(1)));
+    }
+
+    /// The output so far.
+    pub fn expanded_bytes(&self) -> usize {
+        self.out.len()
+    }
+
+    /// Decodes about `slice_bytes` more, and says whether the input is finished. Do not go on after an error.
     pub fn step(&mut self, slice_bytes: usize) -> Result<bool, DecompressError> {
         if self.done {
             return Ok(true);
@@ -91,21 +102,18 @@ impl<B: AsRef<[u8]>> Decompressor<B> {
                 Ok(decoder.step(input.as_ref(), out, slice_bytes, bytes_max)?)
             }
             Engine::Plain(source) => pull(source, out, wanted, bytes_max),
+            // A few bytes of input can have either of these build its tables anew.
             Engine::Gzip(decoder) => {
-                decoder.get_mut().allowance = slice_bytes;
+                decoder.get_mut().allowance = slice_bytes.div_ceil(32);
                 pull(decoder, out, wanted, bytes_max)
             }
             Engine::Zstd(decoder) => {
-                decoder.get_mut().allowance = slice_bytes;
+                decoder.get_mut().allowance = slice_bytes.div_ceil(8);
                 pull(decoder, out, wanted, bytes_max)
             }
-            Engine::Lz4(decoder) => match pull(decoder, out, wanted, bytes_max) {
-                // The library takes a missing end mark for the end.
-                Ok(true) if !decoder.get_ref().ended_exactly() => {
-                    Err(io::Error::other("not exactly one whole frame"))
-                }
-                other => other,
-            },
+            Engine::Lz4(input, decoder) => {
+                Ok(decoder.step(input.as_ref(), out, slice_bytes, bytes_max)?)
+            }
         }
         .map_err(|error| invalid(codec, error))?;
         if out.len() > bytes_max {
@@ -131,24 +139,29 @@ impl<B: AsRef<[u8]>> Decompressor<B> {
 fn pull(
     reader: &mut impl Read,
     out: &mut Vec<u8>,
-    mut wanted: usize,
+    wanted: usize,
     bytes_max: usize,
 ) -> io::Result<bool> {
-    while wanted > 0 {
-        let start = out.len();
-        let chunk = wanted.min(start.clamp(4096, 64 * 1024));
-        grow(out, chunk, bytes_max);
-        out.resize(start + chunk, 0);
-        let result = reader.read(&mut out[start..]);
-        out.truncate(start + result.as_ref().map_or(0, |read| *read));
-        match result {
-            Ok(0) => return Ok(true),
-            Ok(read) => wanted -= read,
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
-            Err(error) => return Err(error),
+    let (mut filled, end) = (out.len(), out.len() + wanted);
+    let result = loop {
+        if filled == end {
+            break Ok(false);
         }
-    }
-    Ok(false)
+        // Room is zeroed once, however little each read gives.
+        if filled == out.len() {
+            let chunk = (end - filled).min(filled.clamp(4096, 32 << 10));
+            grow(out, chunk, bytes_max);
+            out.resize(filled + chunk, 0);
+        }
+        match reader.read(&mut out[filled..]) {
+            Ok(0) => break Ok(true),
+            Ok(read) => filled += read,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => break Ok(false),
+            Err(error) => break Err(error),
+        }
+    };
+    out.truncate(filled);
+    result
 }
 
 /// Input that pauses when its allowance is spent, so that a step also ends on
@@ -157,7 +170,6 @@ struct Source<B> {
     bytes: B,
     position: usize,
     allowance: usize,
-    overran: bool,
 }
 
 impl<B: AsRef<[u8]>> Source<B> {
@@ -166,12 +178,7 @@ impl<B: AsRef<[u8]>> Source<B> {
             bytes,
             position: 0,
             allowance: usize::MAX,
-            overran: false,
         }
-    }
-
-    fn ended_exactly(&self) -> bool {
-        !self.overran && self.position == self.bytes.as_ref().len()
     }
 }
 
@@ -193,7 +200,7 @@ impl<B: AsRef<[u8]>> BufRead for Source<B> {
 impl<B: AsRef<[u8]>> Read for Source<B> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.fill_buf()?.read(buffer)?;
-        self.overran |= read < buffer.len();
+
         self.consume(read);
         Ok(read)
     }

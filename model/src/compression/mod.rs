@@ -8,6 +8,7 @@
 mod codec;
 mod compressor;
 mod decompressor;
+mod lz4;
 mod snappy;
 
 pub use codec::{Codec, DecompressError, SLICE_BYTES};

@@ -3,7 +3,8 @@
 //! A block that fits in a step goes to the library. It cannot pause, so a
 //! larger block is decoded here, element by element.
 
-use super::codec::{Codec, DecompressError, SLICE_BYTES, grow, invalid};
+use super::codec::{Codec, DecompressError, SLICE_BYTES, grow, invalid, repeat};
+use crate::steps::STEP_BYTES;
 
 pub(super) const XERIAL_MAGIC: &[u8] = b"\x82SNAPPY\0";
 const XERIAL_HEADER_BYTES: usize = 16;
@@ -12,6 +13,8 @@ pub(super) struct Decoder {
     xerial: bool,
     position: usize,
     block: Option<Block>,
+    /// What is left to copy of a literal.
+    literal_bytes: usize,
 }
 
 /// The bounds of a block that is partly decoded.
@@ -33,6 +36,7 @@ impl Decoder {
             xerial,
             position: if xerial { XERIAL_HEADER_BYTES } else { 0 },
             block: None,
+            literal_bytes: 0,
         }
     }
 
@@ -47,6 +51,13 @@ impl Decoder {
         let pause_at = (self.position + out.len()).saturating_add(slice_bytes);
         while self.position + out.len() < pause_at {
             match self.block {
+                _ if self.literal_bytes > 0 => {
+                    let run = self.literal_bytes.min(STEP_BYTES);
+                    grow(out, run, bytes_max);
+                    out.extend_from_slice(&input[self.position..][..run]);
+                    self.position += run;
+                    self.literal_bytes -= run;
+                }
                 Some(block) if self.position < block.input_end => {
                     self.element(input, out, block, bytes_max)
                         .ok_or_else(broken)?;
@@ -74,7 +85,7 @@ impl Decoder {
                 .ok_or_else(broken)?;
             self.position += 4;
         }
-        let length_end = block.iter().position(|byte| byte & 0x80 == 0);
+        let length_end = block.iter().take(10).position(|byte| byte & 0x80 == 0);
         let length_bytes = length_end.ok_or_else(broken)? + 1;
         let length = snap::raw::decompress_len(block).map_err(|e| invalid(Codec::Snappy, e))?;
         let out_start = out.len();
@@ -99,7 +110,7 @@ impl Decoder {
         Ok(())
     }
 
-    /// Decodes one literal or copy.
+    /// Decodes one copy, or the length of a literal.
     fn element(
         &mut self,
         input: &[u8],
@@ -114,7 +125,7 @@ impl Decoder {
         };
         let number = |bytes: &[u8]| bytes.iter().rfold(0, |n, b| n << 8 | usize::from(*b));
         let tag = usize::from(take(1)?[0]);
-        let (mut length, distance) = match (tag & 3, tag >> 2) {
+        let (length, distance) = match (tag & 3, tag >> 2) {
             (0, size @ ..60) => (size + 1, None),
             (0, size) => (number(take(size - 59)?).checked_add(1)?, None),
             (1, size) => (4 + (size & 7), Some((size >> 3) << 8 | number(take(1)?))),
@@ -125,22 +136,14 @@ impl Decoder {
             return None;
         }
         let Some(distance) = distance else {
-            let literal = take(length)?;
-            grow(out, length, bytes_max);
-            out.extend_from_slice(literal);
+            (length <= block.input_end - self.position).then_some(())?;
+            self.literal_bytes = length;
             return Some(());
         };
         if distance == 0 || distance > out.len() - block.out_start {
             return None;
         }
-        grow(out, length, bytes_max);
-        let from = out.len() - distance;
-        while length > 0 {
-            // A copy may overlap its own output, which repeats the pattern.
-            let run = length.min(out.len() - from);
-            out.extend_from_within(from..from + run);
-            length -= run;
-        }
+        repeat(out, distance, length, bytes_max);
         Some(())
     }
 }

@@ -126,3 +126,52 @@ fn a_damaged_large_snappy_block_is_judged_as_the_library_judges_it() {
         );
     }
 }
+
+#[test]
+fn every_form_of_lz4_frame_is_read_in_steps_and_damage_is_judged_as_the_library_judges_it() {
+    use lz4_flex::frame::{BlockSize, FrameDecoder};
+    use std::io::Read;
+
+    let mut plain = mixed(400_000);
+    plain.extend([7; 400_000]);
+    let mut rng = 1u64;
+    plain.extend((0..300_000).map(|_| {
+        rng = rng.wrapping_mul(6364136223846793005).wrapping_add(1);
+        (rng >> 56) as u8
+    }));
+    for size in [
+        BlockSize::Max64KB,
+        BlockSize::Max256KB,
+        BlockSize::Max1MB,
+        BlockSize::Max4MB,
+    ] {
+        for (mode, is_checked) in [(BlockMode::Linked, true), (BlockMode::Independent, false)] {
+            let info = FrameInfo::new()
+                .block_size(size)
+                .block_mode(mode)
+                .block_checksums(is_checked)
+                .content_checksum(is_checked);
+            let mut encoder = FrameEncoder::with_frame_info(info, Vec::new());
+            encoder.write_all(&plain).unwrap();
+            let good = encoder.finish().unwrap();
+            let mut stepper = Decompressor::exact(Codec::Lz4, &good, plain.len()).unwrap();
+            assert!((1..).find(|_| stepper.step(32 << 10).unwrap()).unwrap() > 5);
+            assert!(stepper.finish().unwrap() == plain);
+            let bytes_max = plain.len() - 1;
+            assert_eq!(
+                decompress(Codec::Lz4, &good, bytes_max),
+                Err(DecompressError::TooLarge { bytes_max })
+            );
+            for at in (4..good.len()).step_by(good.len() / 5) {
+                let mut input = good.clone();
+                input[at] ^= 1 << (at % 8);
+                let mut theirs = Vec::new();
+                let read = FrameDecoder::new(&input[..]).read_to_end(&mut theirs);
+                assert!(
+                    decompress(Codec::Lz4, &input, NO_LIMIT).ok() == read.ok().map(|_| theirs),
+                    "{size:?} {at}"
+                );
+            }
+        }
+    }
+}

@@ -3,3 +3,4 @@
 mod batches;
 mod compression;
 mod samples;
+mod steps;

@@ -15,6 +15,7 @@
 
 pub mod cluster;
 pub mod held_index;
+pub mod inflate;
 pub mod key_index;
 pub mod limits;
 pub mod peers;

@@ -12,7 +12,8 @@ mod tests;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use millrace_model::batch::{Header, TAG_HEADER};
+use millrace_model::batch::{Header, Headers, TAG_HEADER};
+use millrace_model::steps::Steps;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
@@ -88,6 +89,16 @@ impl Filter {
     /// The condition as it was given.
     pub fn sql(&self) -> Option<&str> {
         self.0.as_ref()?.text.sql.as_deref()
+    }
+
+    /// As [`Filter::matches`], for a record that may have millions of headers.
+    pub async fn matches_in_steps(&self, headers: Headers<'_>, steps: &mut Steps) -> bool {
+        let condition = self.0.as_ref().and_then(|own| own.condition.as_ref());
+        let names = condition.map_or(&[][..], |own| &own.1);
+        let is_wanted = |name: &[u8]| {
+            name == TAG_HEADER.as_bytes() || names.iter().any(|own| own.as_bytes() == name)
+        };
+        self.is_all() || self.matches(headers.narrow(is_wanted, steps).await)
     }
 
     /// Whether a record with these headers passes. Of a repeated header, the last counts.

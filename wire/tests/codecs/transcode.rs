@@ -1,6 +1,7 @@
 //! From the SDKs' records to stored batches and back.
 
 use millrace_model::batch::{self, Batch, BatchBuilder, Retained, SPARE_BYTES};
+use millrace_model::steps::at_once;
 use millrace_wire::v2::cbv2::{self, Record, Transaction};
 use millrace_wire::v2::transcode::*;
 use millrace_wire::v2::{Acks, Producer, Request, RequestWriter, TypedError};
@@ -256,7 +257,7 @@ proptest! {
             batch::set_base_offset(&mut stored.bytes, offset);
             offset += u64::from(stored.count);
             let batch = Batch::parse_exact(&stored.bytes).unwrap();
-            batch.validate_header().unwrap();
+            at_once(async |steps| batch.validate_header(steps).await).unwrap();
             prop_assert!(reply.push(&batch, stored.producer).unwrap());
         }
         prop_assert_eq!(reply.finish().next_offset, offset);

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use millrace_model::Permission;
 use millrace_replication::Reservation;
+use millrace_replication::inflate::Inflater;
 use millrace_runtime::{Host, Permit};
 use millrace_state::{Error, Operation};
 
@@ -15,7 +16,6 @@ use super::handles::{Describe, Mode, TopicHandle, TopicKey};
 use super::request::Request;
 use super::scope::Scope;
 use crate::routing::Routes;
-use crate::services::records::Inflater;
 
 #[derive(Clone)]
 pub struct Caller(pub(super) Rc<Scope>);

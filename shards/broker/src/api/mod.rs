@@ -38,7 +38,8 @@ pub use fetch::{Fetch, FetchConverted, FetchFrom, FetchOptions, StartPosition, S
 pub use publish::{Acks, Publish, PublishError, Publishing, Records, copies_min};
 
 pub use crate::lane::{Isolation, NewBatch, Written};
-pub use crate::services::records::{BatchRules, Fetched, Inflater, Page, Parked, Stored};
+pub use crate::services::records::{BatchRules, Fetched, Page, Parked, Stored};
+pub use millrace_replication::inflate::{Inflated, Inflater, steps};
 
 // Offsets and partitions.
 mod partitions;

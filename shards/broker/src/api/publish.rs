@@ -118,7 +118,7 @@ pub(super) async fn validate(
     let (services, settings) = (scope.services(), &topic.settings);
     let (mut batches, permit) = match records {
         Records::Built(batches) => {
-            services.validator.check_built(&batches, topic)?;
+            services.validator.check_built(&batches, topic).await?;
             (batches, permit.clone())
         }
         Records::Sent {

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::backup::Sources;
 use super::catalog::CatalogServices;
 use super::queues::QueueService;
-use super::records::{Appender, Fetcher, Inflater, Validator};
+use super::records::{Appender, Fetcher, Validator};
 use super::transactions::Transactions;
 use crate::lane::{Features, Lane};
 use crate::routing::{AppendSink, Router};
@@ -32,7 +32,7 @@ impl Services {
             router,
             catalog.as_ref().map(|it| it.gossip.supervisor.clone()),
         );
-        let inflater = Rc::new(Inflater::default());
+        let inflater = router.context.inflater.clone();
         let fetcher = Fetcher::start(router, inflater.clone());
 
         super::groups::monitor_lag(router);
@@ -43,7 +43,7 @@ impl Services {
 
         Self {
             router: router.clone(),
-            validator: Validator::new(router.context.clone(), inflater),
+            validator: Validator::new(router.context.clone()),
             fetcher,
             // groups
             transactions,

@@ -13,7 +13,8 @@ use millrace_broker::api::{
 use millrace_model::ProducerId;
 use millrace_model::batch::{Batch, BatchError, Violation};
 use millrace_model::compression::Codec;
-use millrace_runtime::Permit;
+use millrace_model::steps::Steps;
+use millrace_runtime::{Permit, is_slice_spent};
 use millrace_state::producers::Producer;
 use millrace_wire::kafka::{Api, FrameError, Header, Reader, Request, key};
 
@@ -149,7 +150,9 @@ pub(super) async fn serve(
                     Ok(producer) => producer,
                     // Damage must not be taken for a violation of the rules.
                     Err(refusal) => {
-                        batch.validate_header()?;
+                        batch
+                            .validate_header(&mut Steps::new(is_slice_spent))
+                            .await?;
                         return Err(refusal.into());
                     }
                 };

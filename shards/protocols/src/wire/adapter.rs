@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use millrace_broker::api::{FindTransactionCoordinator, Request as _, Routing};
 use millrace_model::Outcome;
-use millrace_model::compression::{Codec, Decompressor};
+use millrace_model::compression::Codec;
 use millrace_runtime::Permit;
 use millrace_state::cluster::Address;
 use millrace_wire::v2::frame::{self, FrameHeader, HEADER_BYTES, MAGIC, Status};
@@ -105,8 +105,10 @@ impl Adapter for WireAdapter {
         header.verify(payload)?;
         let expanded;
         if header.codec != Codec::None {
-            let start = || Decompressor::exact(header.codec, payload, header.decoded_len);
-            expanded = session.caller.inflater().inflate(start).await?;
+            let inflater = session.caller.inflater();
+            expanded = inflater
+                .inflate_frame(header.codec, payload, header.decoded_len)
+                .await?;
             payload = &expanded;
         }
         let call = Call {

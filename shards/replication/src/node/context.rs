@@ -18,6 +18,7 @@ use super::message::{Body, Op, decode};
 use super::network::{Channel, Network, Peer};
 use super::status::{ClusterStatus, ReplicaStatus};
 use crate::budgets::Memory;
+use crate::inflate::Inflater;
 use crate::layout::Layout;
 use crate::limits::Limits;
 use crate::mesh::Mesh;
@@ -67,6 +68,7 @@ pub struct Context {
     pub limits: Limits,
     pub memory: Memory,
     pub work_memory: Rc<WorkMemory>,
+    pub inflater: Rc<Inflater>,
     pub state_memory: StateMemory,
     network: Option<Rc<dyn Network>>,
     /// Each stands for a request that admission has counted, or for one background step.
@@ -79,6 +81,7 @@ impl Context {
         let mut catalog = Catalog::default();
         catalog.may_lag = true;
         let memory = Memory::new(&setup.options);
+        let work_memory = WorkMemory::new(&setup.options, &memory);
         Rc::new(Self {
             host: setup.host.clone(),
             disk: setup.disk.clone(),
@@ -100,7 +103,8 @@ impl Context {
             snapshots_installed: Counter::default(),
             limits: Limits::default(),
 
-            work_memory: WorkMemory::new(&setup.options, &memory),
+            inflater: Rc::new(Inflater::new(&work_memory)),
+            work_memory,
             memory,
             state_memory: StateMemory::new(&setup.options),
             bad_messages: Counter::default(),

@@ -12,13 +12,14 @@ use std::time::Duration;
 use millrace_model::Offset;
 use millrace_model::batch::{HEADER_BYTES, IndexedBatch, Record};
 use millrace_model::compression::Codec;
+use millrace_replication::inflate::Inflater;
 use millrace_replication::{Responder, STORED_BYTES_MAX};
 use millrace_runtime::Mutex;
 use millrace_state::{Error, PartitionId, Placement};
 
 use super::lane_queues::SLICE_PAUSE;
 use crate::lane::{Feature, Isolation, Lane};
-use crate::services::records::{Allowance, Inflater, Page, Reader, Want};
+use crate::services::records::{Allowance, Page, Reader, Want};
 
 const CACHE_BYTES_MAX: usize = 16 << 20;
 /// Workers have usually finished a batch by then. A late retry reads it again.
@@ -120,7 +121,7 @@ impl BatchCache {
                 Codec::None => stored.batch.slice(HEADER_BYTES..),
                 _ => {
                     let inflated = self.inflater.inflate_batch(&batch, STORED_BYTES_MAX).await;
-                    inflated.map_err(Error::damaged)?.into()
+                    inflated.map_err(Error::damaged)?.into_bytes().await
                 }
             };
             let range = CachedRange {

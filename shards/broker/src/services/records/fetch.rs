@@ -7,12 +7,12 @@ use std::time::Duration;
 use futures_lite::future::{or, poll_once, yield_now};
 use millrace_model::compression::SLICE_BYTES;
 use millrace_replication::STORED_BYTES_MAX;
+use millrace_replication::inflate::Inflater;
 use millrace_runtime::{Budget, Permit};
 use millrace_state::{Error, LaneId, Placement};
 
 use super::by_lane::{by_lane, scatter};
 use super::extents::extents;
-use super::inflate::Inflater;
 use super::page::{Allowance, Page, Want};
 use super::read::ReadPages;
 use super::wait::wait_for;

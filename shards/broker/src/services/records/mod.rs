@@ -1,7 +1,7 @@
 //! Records in partitions: checking, appending, reading and deleting them.
 //!
 //! ```text
-//! on the shard that took the request   validate, inflate, fetch, filtered_fetch, wait, extents
+//! on the shard that took the request   validate, fetch, filtered_fetch, wait, extents
 //! on the lane, for requests            append, producers, reader, read, epochs, offsets_by_time,
 //!                                      trim, subscriptions
 //! on the lane, in the background       retention, compaction
@@ -14,7 +14,7 @@ mod epochs;
 mod extents;
 mod fetch;
 mod filtered_fetch;
-mod inflate;
+
 mod offsets_by_time;
 mod page;
 mod producers;
@@ -36,7 +36,7 @@ pub use by_lane::scatter;
 pub use epochs::FindEpochEnd;
 pub use extents::{Authority, extents, extents_in_term};
 pub use fetch::{FetchPlan, Fetched, Fetcher};
-pub use inflate::Inflater;
+
 pub use offsets_by_time::FindByTime;
 pub use page::{Allowance, Page, Stored, Want};
 pub use reader::Reader;

@@ -6,13 +6,13 @@ use millrace_io::{Find, Found};
 use millrace_model::Offset;
 use millrace_model::compression::Codec;
 use millrace_replication::cluster::Op;
+use millrace_replication::inflate::Inflater;
 use millrace_replication::{Responder, STORED_BYTES_MAX};
 use millrace_runtime::run_or_spawn;
 use millrace_state::{Error, LaneId, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use super::fetch::Fetcher;
-use super::inflate::Inflater;
 use super::page::Stored;
 use super::reader::Reader;
 use crate::routing::{Call, Router};

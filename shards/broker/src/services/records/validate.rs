@@ -3,24 +3,23 @@
 
 use std::rc::Rc;
 
-use futures_lite::future::yield_now;
 use millrace_model::batch::{self, Batch, BatchError, ErrorKind, RecordRules, SPARE_BYTES};
-use millrace_model::compression::{Codec, Compressor, Levels};
+use millrace_model::compression::{Codec, Levels};
 use millrace_replication::Sizes;
 use millrace_replication::cluster::Context;
+use millrace_replication::inflate::{Inflated, steps};
 use millrace_replication::limits::DECOMPRESSED_KEY;
-use millrace_runtime::{Budget, Mutex, Permit};
+use millrace_runtime::{Budget, Mutex, Permit, pace};
 use millrace_state::Topic;
 use millrace_state::producers::Producer;
 use millrace_state::settings::Compression;
 
-use super::inflate::Inflater;
 use crate::lane::NewBatch;
 
 /// Smaller batches seldom shrink by enough to pay for unpacking them at each read.
 const PACK_BYTES_MIN: usize = 256;
-/// A larger batch is packed in slices.
-const PACK_AT_ONCE_BYTES_MAX: usize = 2 << 20;
+/// A larger batch takes several steps to compress.
+const SMALL_BYTES_MAX: usize = 128 << 10;
 
 /// Where protocols differ on what a topic takes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,23 +41,21 @@ pub struct Accepted {
 /// One for each shard.
 pub struct Validator {
     context: Rc<Context>,
-    inflater: Rc<Inflater>,
-    /// One batch at a time changes its codec, and one is packed, which bounds the compressors'
-    /// memory. The first may wait for `regrown`, whose holders may wait for the second.
-    recoding: Mutex,
-    packing: Mutex,
+    /// One small batch and one large one are compressed at a time, which bounds the compressors'
+    /// memory. A holder waits for nothing.
+    compressing_small: Mutex,
+    compressing_large: Mutex,
     /// Batches that grew as they changed their codec, on their way to their lanes.
     regrown: Rc<Budget>,
 }
 
 impl Validator {
-    pub fn new(context: Rc<Context>, inflater: Rc<Inflater>) -> Self {
+    pub fn new(context: Rc<Context>) -> Self {
         let regrown = Budget::new(context.options.record_frame_bytes());
         Self {
             context,
-            inflater,
-            recoding: Mutex::default(),
-            packing: Mutex::default(),
+            compressing_small: Mutex::default(),
+            compressing_large: Mutex::default(),
             regrown,
         }
     }
@@ -77,45 +74,33 @@ impl Validator {
             BatchRules::Wire => self.context.options.wire_sizes(settings),
         };
         sizes.check_batch(sent.bytes())?;
-        sent.validate_header()?;
-        let codec = settings.codec.filter(|codec| *codec != sent.codec());
-        // Taken first, so that no batch waits for it expanded.
-        let _turn = match codec {
-            Some(_) => Some(self.recoding.lock().await),
-            None => None,
-        };
-        let expanded = match sent.codec() {
-            Codec::None => None,
-            _ => Some(self.expand(sent, sizes).await?),
-        };
-        let plain = expanded.as_deref().unwrap_or(sent.body());
-        let found = sent.validate_records(plain, sizes.record_bytes_max)?;
+        let steps = &mut steps();
+        sent.validate_header(steps).await?;
         let rules = RecordRules {
             needs_key: batch_rules == BatchRules::Kafka && settings.cleanup_policy.compacts(),
             expanded_bytes_max: settings.expanded_record_bytes_max,
             ..self.time_rules(topic)
         };
-        sent.check_rules(plain, &found, &rules)?;
-
-        let mut permit = permit.clone();
-        let mut bytes = match codec {
+        let plain = self.expand(sent, sizes).await?;
+        let found = sent
+            .validate_records(&plain, sizes.record_bytes_max, &rules, steps)
+            .await?;
+        let (mut bytes, grown) = match settings.codec.filter(|codec| *codec != sent.codec()) {
             Some(codec) => {
-                let bytes = Box::pin(encode(sent, plain, codec, settings.levels)).await;
-                sizes.check_batch(&bytes)?;
-                if bytes.len() > sent.bytes().len() {
-                    permit = Rc::new(self.regrown.reserve(bytes.len()).await);
-                }
-                bytes
+                Box::pin(self.recode(sent, plain, codec, settings.levels, sizes)).await?
             }
             None => {
+                drop(plain);
                 let mut bytes = Vec::with_capacity(sent.bytes().len() + SPARE_BYTES);
-                bytes.extend_from_slice(sent.bytes());
-                bytes
+                steps.extend(&mut bytes, sent.bytes()).await;
+                (bytes, None)
             }
         };
+        let permit = grown.map_or_else(|| permit.clone(), Rc::new);
         // The time index trusts this field.
         if found.max_timestamp != sent.max_timestamp() {
             batch::set_max_timestamp(&mut bytes, found.max_timestamp);
+            pace().await;
         }
         Ok(Accepted {
             batch: NewBatch::new(bytes, sent.count(), Producer::Anonymous),
@@ -123,7 +108,52 @@ impl Validator {
         })
     }
 
-    async fn expand(&self, batch: &Batch<'_>, sizes: Sizes) -> Result<Vec<u8>, BatchError> {
+    /// `sent` in `codec`, and the memory for it if it has grown.
+    async fn recode(
+        &self,
+        sent: &Batch<'_>,
+        plain: Inflated<'_>,
+        codec: Codec,
+        levels: Levels,
+        sizes: Sizes,
+    ) -> Result<(Vec<u8>, Option<Permit>), BatchError> {
+        let bytes = self.encode(sent, &plain, codec, levels).await;
+        drop(plain);
+        sizes.check_batch(&bytes)?;
+        let size = bytes.len();
+        if size <= sent.bytes().len() {
+            return Ok((bytes, None));
+        } else if self.regrown.can_reserve(size) {
+            return Ok((bytes, Some(self.regrown.charge(size))));
+        }
+        // Nothing counts it while it waits, so it is made again afterwards.
+        drop(bytes);
+        let permit = self.regrown.reserve(size).await;
+        let plain = self.expand(sent, sizes).await?;
+        Ok((self.encode(sent, &plain, codec, levels).await, Some(permit)))
+    }
+
+    /// `batch`, whose records are `plain`, in `codec`. Callers box it, to keep their own futures small.
+    async fn encode(
+        &self,
+        batch: &Batch<'_>,
+        plain: &[u8],
+        codec: Codec,
+        levels: Levels,
+    ) -> Vec<u8> {
+        let _turn = match plain.len() {
+            ..=SMALL_BYTES_MAX if levels == Levels::FAST => None,
+            ..=SMALL_BYTES_MAX => Some(self.compressing_small.lock().await),
+            _ => Some(self.compressing_large.lock().await),
+        };
+        batch.recode(plain, codec, levels, &mut steps()).await
+    }
+
+    async fn expand<'a>(
+        &self,
+        batch: &Batch<'a>,
+        sizes: Sizes,
+    ) -> Result<Inflated<'a>, BatchError> {
         let largest = sizes
             .batch_bytes_max
             .max(self.context.options.record_frame_bytes());
@@ -132,7 +162,7 @@ impl Validator {
             .options
             .decompressed_bytes_max
             .unwrap_or(4 * largest);
-        let plain = self.inflater.inflate_batch(batch, bytes_max).await;
+        let plain = self.context.inflater.inflate_batch(batch, bytes_max).await;
         plain.inspect_err(|error| {
             if error.kind() == ErrorKind::TooLarge {
                 self.context.limits.note(DECOMPRESSED_KEY);
@@ -155,15 +185,13 @@ impl Validator {
     }
 
     /// Holds batches that an adapter built to their topic's times.
-    pub fn check_built(&self, batches: &[NewBatch], topic: &Topic) -> Result<(), BatchError> {
-        let rules = self.time_rules(topic);
+    pub async fn check_built(&self, batches: &[NewBatch], topic: &Topic) -> Result<(), BatchError> {
+        let (rules, steps) = (self.time_rules(topic), &mut steps());
         for new in batches.iter().filter(|_| rules != RecordRules::default()) {
             let batch = Batch::parse(&new.bytes)?;
-            batch.check_rules(
-                batch.body(),
-                &batch.validate_records(batch.body(), usize::MAX)?,
-                &rules,
-            )?;
+            batch
+                .validate_records(batch.body(), usize::MAX, &rules, steps)
+                .await?;
         }
         Ok(())
     }
@@ -190,26 +218,13 @@ impl Validator {
         let Some(batch) = batch.filter(|batch| batch.codec() == Codec::None) else {
             return;
         };
-        let packed = if served.is_none() && plain_bytes <= PACK_AT_ONCE_BYTES_MAX {
-            batch.recompress(Codec::Zstd, plain_bytes).ok()
-        } else {
-            let _turn = self.packing.lock().await;
-            let codec = served.unwrap_or(Codec::Zstd);
-            Some(Box::pin(encode(&batch, batch.body(), codec, settings.levels)).await)
-        };
-        if let Some(packed) = packed.filter(|it| served.is_some() || it.len() < plain_bytes) {
+        let (codec, levels) = served.map_or((Codec::Zstd, Levels::FAST), |codec| {
+            (codec, settings.levels)
+        });
+        let packed = Box::pin(self.encode(&batch, batch.body(), codec, levels)).await;
+        if served.is_some() || packed.len() < plain_bytes {
             new.bytes = packed;
             new.unpacked_bytes = served.is_none().then_some(plain_bytes as u32);
         }
-        yield_now().await;
     }
-}
-
-/// `batch`, whose records are `plain`, in `codec`. Callers box it, to keep their own futures small.
-async fn encode(batch: &Batch<'_>, plain: &[u8], codec: Codec, levels: Levels) -> Vec<u8> {
-    let mut compressor = Compressor::new(codec, levels, plain);
-    while !compressor.step() {
-        yield_now().await;
-    }
-    batch.with_body(codec, &compressor.finish())
 }

@@ -7,6 +7,7 @@ use millrace_model::compression::Codec;
 use millrace_model::timer::When;
 use millrace_replication::STORED_BYTES_MAX;
 use millrace_replication::cluster::Context;
+use millrace_replication::inflate::Inflater;
 use millrace_state::clock::NewTimers;
 use millrace_state::entry::{Change, Records};
 use millrace_state::held::{HeldChange, HeldStep, TimerKey};
@@ -15,7 +16,7 @@ use millrace_state::{Error, PartitionId, Topic};
 use super::due_timers::TimerBatch;
 use super::feature::Timers;
 use crate::lane::{Holding, NewBatch};
-use crate::services::records::{Inflater, Scheduler};
+use crate::services::records::Scheduler;
 
 /// An entry's timers are read together, to fire them or to recall one.
 pub const ENTRY_TIMERS_MAX: u32 = 256;

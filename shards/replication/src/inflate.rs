@@ -1,0 +1,185 @@
+//! Decompression on a shard: in steps, and within a bound on the memory of all that is expanded.
+//!
+//! Nothing says in advance how far a batch expands. So it starts in the smallest class of size that
+//! it may fit, and starts again in the next if it outgrows that. Each class has its own queue, so
+//! a small batch never waits behind large ones.
+
+use std::borrow::Cow;
+use std::ops::Deref;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use millrace_model::batch::{Batch, BatchError};
+use millrace_model::compression::{Codec, DecompressError, Decompressor, SLICE_BYTES};
+use millrace_model::steps::{STEP_BYTES, Steps};
+use millrace_runtime::{Budget, Mutex, Permit, is_slice_spent, pace};
+
+use crate::work_memory::WorkMemory;
+
+const SMALL_BYTES: usize = 256 << 10;
+const MEDIUM_BYTES: usize = 2 << 20;
+/// Enough for any batch under the default limits.
+const LARGE_BYTES: usize = 17 << 20;
+/// A guess, which saves most batches a false start.
+const RATIO: usize = 3;
+
+/// For work on batches that gives way as [`pace`] does.
+pub fn steps() -> Steps {
+    Steps::new(is_slice_spent)
+}
+
+/// One for each shard.
+pub struct Inflater {
+    small: Class,
+    medium: Class,
+    /// It takes turns with `medium`. One that is larger than their budget runs alone.
+    large: Class,
+}
+
+struct Class {
+    budget: Rc<Budget>,
+    /// Only the first in line waits for the budget, so an urgent caller is second at worst.
+    line: Mutex,
+}
+
+/// Expanded bytes, which count until they are dropped.
+///
+/// Others may be waiting for their room. So their holder must not expand anything else, nor wait
+/// for a client, a write or a budget.
+pub struct Inflated<'a> {
+    plain: Cow<'a, [u8]>,
+    _permit: Option<Permit>,
+}
+
+impl Deref for Inflated<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.plain
+    }
+}
+
+impl Inflated<'_> {
+    /// The bytes with no spare room, for a caller that counts them itself from now on.
+    pub async fn into_bytes(self) -> Bytes {
+        let mut own = Vec::with_capacity(self.len());
+        steps().extend(&mut own, &self).await;
+        own.into()
+    }
+}
+
+impl Inflater {
+    pub fn new(memory: &WorkMemory) -> Self {
+        let class = |budget| Class {
+            budget,
+            line: Mutex::default(),
+        };
+        Self {
+            small: class(Budget::new(6 * SMALL_BYTES)),
+            medium: class(memory.steps.clone()),
+            large: class(memory.steps.clone()),
+        }
+    }
+
+    /// The records of a batch. Those of an uncompressed one are only borrowed.
+    pub async fn inflate_batch<'a>(
+        &self,
+        batch: &Batch<'a>,
+        bytes_max: usize,
+    ) -> Result<Inflated<'a>, BatchError> {
+        self.records_of(batch, bytes_max, false).await
+    }
+
+    /// As [`Inflater::inflate_batch`], ahead of those who wait: a whole lane waits for this one.
+    pub async fn inflate_urgently<'a>(
+        &self,
+        batch: &Batch<'a>,
+        bytes_max: usize,
+    ) -> Result<Inflated<'a>, BatchError> {
+        self.records_of(batch, bytes_max, true).await
+    }
+
+    async fn records_of<'a>(
+        &self,
+        batch: &Batch<'a>,
+        bytes_max: usize,
+        is_urgent: bool,
+    ) -> Result<Inflated<'a>, BatchError> {
+        let (codec, body) = (batch.codec(), batch.body());
+        if codec == Codec::None {
+            return Ok(Inflated {
+                plain: body.into(),
+                _permit: None,
+            });
+        }
+        let start = || Decompressor::new(codec, body, bytes_max);
+        let sizes = [SMALL_BYTES, MEDIUM_BYTES, LARGE_BYTES, bytes_max];
+        let guess = body
+            .len()
+            .saturating_mul(RATIO)
+            .min(bytes_max)
+            .min(LARGE_BYTES);
+        for size in sizes.into_iter().filter(|size| *size >= guess) {
+            if let Some(inflated) =
+                Box::pin(self.attempt(start, size.min(bytes_max), is_urgent)).await?
+            {
+                return Ok(inflated);
+            }
+        }
+        Err(DecompressError::TooLarge { bytes_max }.into())
+    }
+
+    /// A frame's payload, which its request has reserved `declared_bytes` for.
+    pub async fn inflate_frame(
+        &self,
+        codec: Codec,
+        payload: &[u8],
+        declared_bytes: usize,
+    ) -> Result<Vec<u8>, DecompressError> {
+        let start = || Decompressor::exact(codec, payload, declared_bytes);
+        let inflated = Box::pin(self.attempt(start, declared_bytes, false)).await?;
+        let inflated = inflated.expect("the decompressor refuses more than was declared");
+        Ok(inflated.plain.into_owned())
+    }
+
+    /// `None` if the output passes `size`.
+    async fn attempt<'a>(
+        &self,
+        start: impl Fn() -> Result<Decompressor<&'a [u8]>, DecompressError>,
+        size: usize,
+        is_urgent: bool,
+    ) -> Result<Option<Inflated<'static>>, DecompressError> {
+        let class = match size {
+            ..=SMALL_BYTES => &self.small,
+            _ if size <= MEDIUM_BYTES => &self.medium,
+            _ => &self.large,
+        };
+        let first_in_line = match is_urgent {
+            true => None,
+            false => Some(class.line.lock().await),
+        };
+        // A codec's window is no larger than the output.
+        let permit = class
+            .budget
+            .reserve(size.saturating_mul(2).max(STEP_BYTES))
+            .await;
+        drop(first_in_line);
+        let mut decompressor = start()?;
+        if size > SMALL_BYTES {
+            // Growing would copy megabytes in one step. Pages that are never written cost nothing.
+            decompressor.reserve(size + STEP_BYTES + SLICE_BYTES);
+        }
+        while !decompressor.step(STEP_BYTES)? {
+            if decompressor.expanded_bytes() > size {
+                return Ok(None);
+            }
+            pace().await;
+        }
+        let plain = decompressor.finish()?;
+        permit.resize(plain.capacity().clamp(1, permit.bytes()));
+        Ok(Some(Inflated {
+            plain: plain.into(),
+            _permit: Some(permit),
+        }))
+    }
+}
