@@ -122,7 +122,7 @@ impl Builder {
         }
         let mut run = match self.open_key_run.take() {
             Some(run) => run,
-            None => KeyRunWriter::new(self.new_id()),
+            None => KeyRunWriter::new(dir, self.new_id()),
         };
         run.extend(dir, &rows).await?;
         self.open_key_run = Some(run);

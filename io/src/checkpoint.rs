@@ -1,6 +1,7 @@
 //! The file of a checkpoint: the owner's state at one applied index, and which entries are live.
 
 use millrace_runtime::disk::Access;
+use millrace_runtime::pace;
 
 use crate::dir::{Appender, Dir, Name};
 use crate::error::{DamageKind, JobError, OpenError};
@@ -34,7 +35,8 @@ pub(crate) async fn load(dir: &Dir, checkpoint: &Checkpoint) -> Result<Contents,
         )
     };
     let mut rest = &bytes[FILE_HEADER_BYTES..];
-    let liveness = take_frame(id, &mut rest).and_then(|frame| postcard::from_bytes(frame).ok());
+    let frame = take_frame(id, &mut rest).ok_or_else(|| damaged(rest))?;
+    let liveness = Liveness::decode(frame).await;
     let mut contents = Contents {
         liveness: liveness.ok_or_else(|| damaged(rest))?,
         chunks: Vec::new(),
@@ -42,6 +44,7 @@ pub(crate) async fn load(dir: &Dir, checkpoint: &Checkpoint) -> Result<Contents,
     while ((bytes.len() - rest.len()) as u64) < checkpoint.bytes {
         let chunk = take_frame(id, &mut rest).ok_or_else(|| damaged(rest))?;
         contents.chunks.push(chunk.to_vec());
+        pace().await;
     }
     Ok(contents)
 }
@@ -49,10 +52,7 @@ pub(crate) async fn load(dir: &Dir, checkpoint: &Checkpoint) -> Result<Contents,
 /// Starts a checkpoint's file. The chunks follow as frames.
 pub(crate) async fn begin(dir: &Dir, id: u64, liveness: &Liveness) -> Result<Appender, JobError> {
     let mut file = Appender::create(dir, Name::Checkpoint(id), id, 0).await?;
-    file.put_frame(
-        id,
-        &postcard::to_stdvec(liveness).expect("liveness is plain data"),
-    )
-    .await?;
+    file.put_frame(id, &liveness.encode(Vec::new()).await)
+        .await?;
     Ok(file)
 }

@@ -1,20 +1,23 @@
 //! One lane's directory: the names of its files, their headers, and a bounded set of open handles.
 //! Every error that leaves this module names its file.
 
+use std::{fmt, io};
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::{fmt, io};
 
 use millrace_runtime::Task;
 use millrace_runtime::disk::{Access, Disk, File, ReadBuffer, finish_read, finish_write};
 
+use crate::api::LogOptions;
 use crate::error::{Damage, DamageKind, IoError, JobError, OpenError, ReadError};
-use crate::format::{FORMAT_VERSION, FileHeader, frame_header, padded};
+use crate::format::{BLOCK, FORMAT_VERSION, FileHeader, frame_header, padded};
 
 const READ_HANDLES_MAX: usize = 64;
+/// Such a run has about a million entries.
+const RESIDENT_BLOCKS_MAX: usize = 4096;
 /// The size of one background read or write: small, so that a flush never queues long behind it.
 pub(crate) const BACKGROUND_IO_BYTES: usize = 256 << 10;
 
@@ -34,6 +37,10 @@ pub(crate) enum Name {
 }
 
 impl Name {
+    pub fn number(self) -> u64 {
+        self.parts().2
+    }
+
     fn parts(self) -> (&'static str, [u8; 4], u64) {
         match self {
             Self::Manifest(number) => ("manifest", *b"MANI", number),
@@ -75,6 +82,8 @@ pub(crate) struct Dir {
     pub path: PathBuf,
     store_id: u128,
     lane: u32,
+    /// A run with more blocks than this keeps few of its fences in memory.
+    pub resident_blocks_max: usize,
     /// The most recently used is last.
     readers: RefCell<VecDeque<(Name, Handle)>>,
 }
@@ -94,7 +103,16 @@ impl Dir {
             path,
             store_id,
             lane,
+            resident_blocks_max: RESIDENT_BLOCKS_MAX,
             readers: RefCell::default(),
+        }
+    }
+
+    /// For a log that runs.
+    pub fn with_options(disk: Rc<dyn Disk>, path: PathBuf, options: &LogOptions) -> Self {
+        Self {
+            resident_blocks_max: (options.memory_bytes >> 14).min(RESIDENT_BLOCKS_MAX),
+            ..Self::new(disk, path, options.store_id, options.lane)
         }
     }
 
@@ -308,9 +326,9 @@ impl Handle {
         read.await.map_err(|cause| self.error("read", cause))
     }
 
-    /// Reads from `position`, a block boundary, up to `end` or the end of the file.
-    pub async fn read_range(&self, position: u64, end: u64) -> Result<Vec<u8>, IoError> {
-        let mut bytes = Vec::new();
+    /// Reads from `start` up to `end` or the end of the file.
+    pub async fn read_range(&self, start: u64, end: u64) -> Result<Vec<u8>, IoError> {
+        let (mut bytes, position) = (Vec::new(), start / BLOCK * BLOCK);
         let wanted = end.saturating_sub(position) as usize;
         while bytes.len() < wanted {
             let step = padded(wanted - bytes.len()).min(1 << 20);
@@ -321,6 +339,7 @@ impl Handle {
             }
         }
         bytes.truncate(wanted);
+        bytes.drain(..bytes.len().min((start - position) as usize));
         Ok(bytes)
     }
 

@@ -100,14 +100,40 @@ impl FileHeader {
 
 /// The length and checksum that go before `payload`. `id` ties the frame to its file's header.
 pub(crate) fn frame_header(id: u64, payload: &[u8]) -> [u8; FRAME_HEADER_BYTES] {
-    let bytes = u32::try_from(payload.len())
-        .expect("a frame is under 4 GiB")
-        .to_le_bytes();
-    let checksum = crc32c_append(crc32c_append(crc32c(&id.to_le_bytes()), &bytes), payload);
-    let mut header = [0; FRAME_HEADER_BYTES];
-    header[..4].copy_from_slice(&bytes);
-    header[4..].copy_from_slice(&checksum.to_le_bytes());
-    header
+    let mut checksum = FrameChecksum::new(id, payload.len());
+    checksum.add(payload);
+    checksum.header()
+}
+
+/// Works out the header of a frame whose payload comes in parts.
+pub(crate) struct FrameChecksum {
+    bytes: [u8; 4],
+    checksum: u32,
+}
+
+impl FrameChecksum {
+    pub fn new(id: u64, payload_bytes: usize) -> Self {
+        let bytes = u32::try_from(payload_bytes)
+            .expect("a frame is under 4 GiB")
+            .to_le_bytes();
+        let checksum = crc32c_append(crc32c(&id.to_le_bytes()), &bytes);
+        Self { bytes, checksum }
+    }
+
+    pub fn payload_bytes(header: &[u8; FRAME_HEADER_BYTES]) -> usize {
+        (&header[..4]).get_u32_le() as usize
+    }
+
+    pub fn add(&mut self, part: &[u8]) {
+        self.checksum = crc32c_append(self.checksum, part);
+    }
+
+    pub fn header(&self) -> [u8; FRAME_HEADER_BYTES] {
+        let mut header = [0; FRAME_HEADER_BYTES];
+        header[..4].copy_from_slice(&self.bytes);
+        header[4..].copy_from_slice(&self.checksum.to_le_bytes());
+        header
+    }
 }
 
 /// Takes a valid frame off the front of `bytes`, and returns its payload.

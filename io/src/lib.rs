@@ -19,6 +19,7 @@ mod api;
 mod builder;
 mod checkpoint;
 mod claims;
+mod codec;
 mod compaction;
 mod dir;
 mod error;

@@ -16,6 +16,8 @@ pub(crate) struct Limits {
     pub recent_items: usize,
     /// For each of the two indexes.
     pub block_cache_bytes: usize,
+    /// The same, for pages of fences. They count as state.
+    pub fence_cache_bytes: usize,
 }
 
 impl Limits {
@@ -33,6 +35,7 @@ impl Limits {
             // An item takes 64 bytes, in vectors that may be half empty.
             recent_items: (options.memory_bytes / 1024).clamp(16, 1 << 19),
             block_cache_bytes: options.memory_bytes / 8,
+            fence_cache_bytes: options.memory_bytes / 32,
         }
     }
 

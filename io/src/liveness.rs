@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::api::Key;
+use crate::codec;
 
 /// A stream with this id or a higher one is live only while a [`Liveness`] lists it.
 pub const SIDE_STREAMS: u64 = 1 << 60;
@@ -45,6 +46,21 @@ pub struct Liveness {
 }
 
 impl Liveness {
+    /// Appends it as postcard would, a slice at a time.
+    pub(crate) async fn encode(&self, bytes: Vec<u8>) -> Vec<u8> {
+        let bytes =
+            codec::append_all(self.streams.iter(), codec::append(&self.stream_max, bytes)).await;
+        codec::append_all(self.ranges.iter(), bytes).await
+    }
+
+    pub(crate) async fn decode(mut bytes: &[u8]) -> Option<Self> {
+        Some(Self {
+            stream_max: codec::take(&mut bytes)?,
+            streams: codec::take_all(&mut bytes).await?,
+            ranges: codec::take_all(&mut bytes).await?,
+        })
+    }
+
     /// The rule of a stream, if it is listed.
     pub fn rule(&self, stream: u64) -> Option<&StreamRule> {
         let at = self

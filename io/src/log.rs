@@ -55,7 +55,7 @@ impl Log {
         options: LogOptions,
         owner: Rc<dyn Owner>,
     ) -> Result<(Self, Recovered), OpenError> {
-        let dir = Dir::new(disk, dir, options.store_id, options.lane);
+        let dir = Dir::with_options(disk, dir, &options);
         let (shared, recovered) = OpenArgs {
             host,
             dir,
@@ -89,7 +89,7 @@ impl Log {
         owner: Rc<dyn Owner>,
         note: impl AsyncFnOnce(TornTail) -> Result<(), IoError>,
     ) -> Result<(Self, Recovered), OpenError> {
-        let dir = Dir::new(disk, dir, options.store_id, options.lane);
+        let dir = Dir::with_options(disk, dir, &options);
         let (shared, recovered) = OpenArgs {
             host,
             dir,
@@ -277,7 +277,7 @@ impl Log {
 
     /// About the memory that the summaries of its index runs take.
     pub fn index_bytes(&self) -> usize {
-        0
+        self.shared().index_bytes()
     }
 
     /// As [`Log::read`], but only from memory: `None` if the first entry needed may not be there.

@@ -1,5 +1,7 @@
 //! What a log requires of the state machine above it.
 
+use millrace_runtime::Task;
+
 use crate::api::{Entry, StreamPosition};
 use crate::compaction::Compactable;
 use crate::error::OwnerError;
@@ -8,9 +10,10 @@ use crate::liveness::Liveness;
 
 /// The owner's state at one index.
 pub struct StateSnapshot {
-    /// The state, encoded on demand in pieces of about 64 KiB.
+    /// The state, encoded on demand in pieces that each take well under a millisecond.
     pub chunks: Box<dyn Iterator<Item = Vec<u8>>>,
-    pub liveness: Box<dyn FnOnce() -> Liveness>,
+    /// Worked out when it is awaited, a slice at a time.
+    pub liveness: Task<Liveness>,
 }
 
 /// The state machine above a log. The log holds no borrow while it calls these.

@@ -8,8 +8,8 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use millrace_runtime::Host;
 use millrace_runtime::disk::{Access, BLOCK_BYTES};
+use millrace_runtime::{Host, pace};
 
 use crate::api::{Entry, HardState, LogOptions, Recovered, RecoveryCase, TornTail};
 use crate::dir::{Dir, Name};
@@ -68,6 +68,8 @@ impl OpenArgs {
             owner: self.owner,
             recent: RefCell::new(parts.recent),
             blocks: RefCell::new(BlockCache::new(limits.block_cache_bytes)),
+            fences: RefCell::new(BlockCache::new(limits.fence_cache_bytes)),
+            key_fences: RefCell::new(BlockCache::new(limits.fence_cache_bytes)),
             key_rows: RefCell::new(parts.key_rows),
             key_blocks: RefCell::new(BlockCache::new(limits.block_cache_bytes)),
             space: RefCell::new(Space::with_reserve(parts.reserve_bytes)),
@@ -254,6 +256,7 @@ impl OpenArgs {
                         self.owner
                             .restore(&chunk)
                             .map_err(|cause| OpenError::Owner { file, index, cause })?;
+                        pace().await;
                     }
                     liveness.push((id, Rc::new(contents.liveness)));
                 }

@@ -5,7 +5,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
-use millrace_runtime::{Host, Mutex, Task};
+use millrace_runtime::{Host, Mutex, Task, pace};
 
 use crate::api::{LogOptions, Stats};
 use crate::compaction::Progress;
@@ -14,8 +14,10 @@ use crate::error::{Failure, IoError, JobError, ReadError};
 use crate::index::block_cache::BlockCache;
 use crate::index::cursor::CachedReader;
 use crate::index::item::Item;
+use crate::index::keys;
 use crate::index::keys::pending::Pending;
 use crate::index::recent::Recent;
+use crate::index::run::Fence;
 use crate::limits::Limits;
 use crate::liveness::Liveness;
 use crate::manifest::{ManifestFiles, Version};
@@ -48,6 +50,8 @@ pub(crate) struct Shared {
     pub writer: RefCell<Writer>,
     pub recent: RefCell<Recent>,
     pub blocks: RefCell<BlockCache<Item>>,
+    pub fences: RefCell<BlockCache<Fence>>,
+    pub key_fences: RefCell<BlockCache<keys::run::Fence>>,
     pub key_rows: RefCell<Pending>,
     pub key_blocks: RefCell<BlockCache<u8>>,
     pub space: RefCell<Space>,
@@ -78,6 +82,7 @@ impl Shared {
         CachedReader {
             dir: &self.dir,
             cache: &self.blocks,
+            fence_cache: &self.fences,
         }
     }
 
@@ -110,6 +115,12 @@ impl Shared {
         } else {
             Ok(())
         }
+    }
+
+    /// Gives way between two steps of a background job, which ends here if the log has halted.
+    pub async fn pace(&self) -> Result<(), JobError> {
+        pace().await;
+        self.check_running()
     }
 
     /// Stops the log for good. The first cause is the one that is kept.
@@ -201,11 +212,22 @@ impl Shared {
         let has_run = |id| version.runs.iter().any(|run| run.id == id);
         if !previous.runs.iter().all(|run| has_run(run.id)) {
             self.blocks.borrow_mut().keep_runs(has_run);
+            self.fences.borrow_mut().keep_runs(has_run);
         }
         let has_key_run = |id| version.key_runs.iter().any(|run| run.id == id);
         if !previous.key_runs.iter().all(|run| has_key_run(run.id)) {
             self.key_blocks.borrow_mut().keep_runs(has_key_run);
+            self.key_fences.borrow_mut().keep_runs(has_key_run);
         }
+    }
+
+    pub fn index_bytes(&self) -> usize {
+        let version = self.version.borrow();
+        let runs = version.runs.iter().map(|run| run.memory_bytes());
+        let key_runs = version.key_runs.iter().map(|run| run.memory_bytes());
+        runs.chain(key_runs).sum::<usize>()
+            + self.fences.borrow().bytes()
+            + self.key_fences.borrow().bytes()
     }
 
     pub fn disk_bytes(&self) -> u64 {

@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 use crate::error::Error;
 
 /// A checkpoint is encoded this much at a time, so that writing one never stalls a core.
-const CHUNK_BYTES: usize = 32 * 1024;
+const CHUNK_BYTES: usize = 16 * 1024;
 
 /// Stored bytes whose checksum is right, but that this version cannot have written.
 #[derive(Debug, thiserror::Error)]

@@ -119,7 +119,7 @@ impl Streams {
     }
 
     /// The partitions that have snapshots, in order.
-    pub fn snapshotted(&self) -> impl Iterator<Item = PartitionId> {
+    pub fn snapshotted(&self) -> impl ExactSizeIterator<Item = PartitionId> {
         self.snapshots.keys().copied()
     }
 

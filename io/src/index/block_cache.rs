@@ -25,6 +25,10 @@ impl<T> BlockCache<T> {
         }
     }
 
+    pub fn bytes(&self) -> usize {
+        self.items * size_of::<T>()
+    }
+
     pub fn get(&mut self, key: BlockId) -> Option<Rc<Vec<T>>> {
         let (items, used) = self.blocks.get_mut(&key)?;
         *used = true;

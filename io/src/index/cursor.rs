@@ -8,7 +8,7 @@ use millrace_runtime::disk::{BLOCK_BYTES, ReadBuffer};
 
 use super::block_cache::BlockCache;
 use super::item::Item;
-use super::run::{Fence, Run};
+use super::run::{Fence, Run, blocks_of};
 use crate::api::Key;
 use crate::dir::{Dir, Name};
 use crate::error::ReadError;
@@ -21,16 +21,28 @@ const READ_AHEAD_BLOCKS: usize = 16;
 pub(crate) struct CachedReader<'a> {
     pub dir: &'a Dir,
     pub cache: &'a RefCell<BlockCache<Item>>,
+    pub fence_cache: &'a RefCell<BlockCache<Fence>>,
 }
 
 impl CachedReader<'_> {
-    pub async fn block(self, run: &Run, block: usize) -> Result<Rc<Vec<Item>>, ReadError> {
+    pub async fn page(self, run: &Run, page: usize) -> Result<Rc<Vec<Fence>>, ReadError> {
+        run.fences
+            .page(self.dir, Some(self.fence_cache), page)
+            .await
+    }
+
+    pub async fn block(
+        self,
+        run: &Run,
+        block: usize,
+        fence: &Fence,
+    ) -> Result<Rc<Vec<Item>>, ReadError> {
         if let Some(items) = self.cache.borrow_mut().get((run.id, block)) {
             return Ok(items);
         }
         let handle = self.dir.reader(Name::Run(run.id)).await?;
         let bytes = handle.read(Run::block_position(block), BLOCK_BYTES).await?;
-        let items = Rc::new(run.decode_block(self.dir, block, &bytes)?);
+        let items = Rc::new(run.decode_block(self.dir, block, fence, &bytes)?);
         let mut cache = self.cache.borrow_mut();
         cache.insert((run.id, block), items.clone());
         Ok(items)
@@ -47,7 +59,11 @@ pub(crate) enum Source<'a> {
 
 struct RunCursor {
     run: Rc<Run>,
-    /// The blocks not yet decoded.
+    /// The pages of fences not yet opened.
+    pages: Range<usize>,
+    /// The open page, and the run's number for its first block.
+    page: Option<(usize, Rc<Vec<Fence>>)>,
+    /// Its blocks that are not yet decoded.
     blocks: Range<usize>,
     items: Rc<Vec<Item>>,
     /// The part of `items` not yet returned.
@@ -56,34 +72,51 @@ struct RunCursor {
 }
 
 impl RunCursor {
+    fn open(&mut self, fences: Rc<Vec<Fence>>, page: usize, keys: &RangeInclusive<Key>) {
+        self.blocks = blocks_of(&fences, keys);
+        self.page = Some((self.run.fences.first_block(page), fences));
+    }
+
     /// No item that is left has a smaller key.
-    fn floor(&mut self, wanted: &dyn Fn(&Fence) -> bool) -> Option<Key> {
+    fn floor(
+        &mut self,
+        wanted: &dyn Fn(&Fence) -> bool,
+        keys: &RangeInclusive<Key>,
+    ) -> Option<Key> {
         if !self.left.is_empty() {
             return Some(self.items[self.left.start].key());
         }
-        let fences = &self.run.fences;
-        self.blocks.start = self
-            .blocks
-            .clone()
-            .find(|at| wanted(&fences[*at]))
-            .unwrap_or(self.blocks.end);
-        (!self.blocks.is_empty()).then(|| fences[self.blocks.start].first)
+        loop {
+            if let Some((_, fences)) = &self.page
+                && let Some(at) = self.blocks.find(|at| wanted(&fences[*at]))
+            {
+                self.blocks.start = at;
+                return Some(fences[at].first);
+            }
+            let fences = &self.run.fences;
+            let page = (self.pages).find(|page| fences.summary(*page).is_some_and(wanted))?;
+            let Some(resident) = fences.resident_page(page) else {
+                self.pages.start = page;
+                return fences.summary(page).map(|summary| summary.first);
+            };
+            self.open(resident.clone(), page, keys);
+        }
     }
 
+    /// Reads the block at `at` in the open page.
     async fn read(
         &mut self,
         dir: &Dir,
-        block: usize,
+        (first, fences): (usize, &[Fence]),
+        at: usize,
         wanted: &dyn Fn(&Fence) -> bool,
     ) -> Result<Vec<Item>, ReadError> {
+        let block = first + at;
         let (blocks, buffer) = match self.ahead.take() {
             Some(ahead) if ahead.0.contains(&block) => ahead,
             _ => {
-                let mut near = block..self.blocks.end.min(block + READ_AHEAD_BLOCKS);
-                let end = near
-                    .rfind(|at| wanted(&self.run.fences[*at]))
-                    .unwrap_or(block)
-                    + 1;
+                let mut near = at..self.blocks.end.min(at + READ_AHEAD_BLOCKS);
+                let end = first + near.rfind(|at| wanted(&fences[*at])).unwrap_or(at) + 1;
                 let handle = dir.reader(Name::Run(self.run.id)).await?;
                 (
                     block..end,
@@ -96,7 +129,7 @@ impl RunCursor {
         let bytes = buffer
             .get((block - blocks.start) * BLOCK_BYTES..)
             .unwrap_or_default();
-        let items = self.run.decode_block(dir, block, bytes);
+        let items = self.run.decode_block(dir, block, &fences[at], bytes);
         self.ahead = Some((blocks, buffer));
         Ok(items?)
     }
@@ -108,7 +141,7 @@ pub(crate) struct Cursor<'a> {
     source: Source<'a>,
     keys: RangeInclusive<Key>,
     runs: Vec<RunCursor>,
-    /// The block that the last error was about. The walk can go on without it.
+    /// The blocks that the last error was about. The walk can go on without them.
     pub failed: Option<Fence>,
 }
 
@@ -117,13 +150,12 @@ impl<'a> Cursor<'a> {
 
     pub fn new(source: Source<'a>, runs: &[Rc<Run>], keys: RangeInclusive<Key>) -> Self {
         let runs = runs.iter().filter(|_| !keys.is_empty()).filter_map(|run| {
-            let blocks = run.block_from(*keys.start())
-                ..run
-                    .fences
-                    .partition_point(|fence| fence.first <= *keys.end());
-            (!blocks.is_empty()).then(|| RunCursor {
+            let pages = run.pages_of(&keys);
+            (!pages.is_empty()).then(|| RunCursor {
                 run: run.clone(),
-                blocks,
+                pages,
+                page: None,
+                blocks: 0..0,
                 items: Rc::default(),
                 left: 0..0,
                 ahead: None,
@@ -138,13 +170,14 @@ impl<'a> Cursor<'a> {
     }
 
     /// The next few items, from blocks that are `wanted`. There may be none before the end.
+    /// `wanted` is also asked about many blocks together, and must hold if it does for any.
     pub async fn next(
         &mut self,
         wanted: &dyn Fn(&Fence) -> bool,
     ) -> Result<Option<&[Item]>, ReadError> {
         let (mut least, mut second) = (None, *self.keys.end());
         for (at, run) in self.runs.iter_mut().enumerate() {
-            let Some(floor) = run.floor(wanted) else {
+            let Some(floor) = run.floor(wanted, &self.keys) else {
                 continue;
             };
             match least {
@@ -160,12 +193,21 @@ impl<'a> Cursor<'a> {
         };
         let cursor = &mut self.runs[at];
         if cursor.left.is_empty() {
-            let block = cursor.blocks.start;
-            cursor.blocks.start += 1;
-            self.failed = Some(cursor.run.fences[block]);
+            let Some((at, (first, fences))) = cursor.blocks.next().zip(cursor.page.clone()) else {
+                let page = cursor.pages.next().expect("its floor is that of a page");
+                self.failed = cursor.run.fences.summary(page).copied();
+                let fences = match self.source {
+                    Source::Cache(reader) => reader.page(&cursor.run, page).await?,
+                    Source::Disk(dir) => cursor.run.fences.page(dir, None, page).await?,
+                };
+                self.failed = None;
+                cursor.open(fences, page, &self.keys);
+                return Ok(Some(&[]));
+            };
+            self.failed = Some(fences[at]);
             cursor.items = match self.source {
-                Source::Cache(reader) => reader.block(&cursor.run, block).await?,
-                Source::Disk(dir) => Rc::new(cursor.read(dir, block, wanted).await?),
+                Source::Cache(reader) => reader.block(&cursor.run, first + at, &fences[at]).await?,
+                Source::Disk(dir) => Rc::new(cursor.read(dir, (first, &fences), at, wanted).await?),
             };
             self.failed = None;
             cursor.left = cursor

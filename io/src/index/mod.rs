@@ -6,6 +6,7 @@
 
 pub(crate) mod block_cache;
 pub(crate) mod cursor;
+pub(crate) mod fences;
 pub(crate) mod item;
 pub(crate) mod keys;
 pub(crate) mod recent;

@@ -19,6 +19,9 @@ const CACHED_OVERHEAD_BYTES: usize = 128;
 /// The cache's limit while nobody reads, so that the writer reuses memory that is still in the
 /// CPU's cache.
 const UNREAD_BYTES_MAX: usize = 1 << 20;
+/// What a stream takes here with no items and no data. Such streams may take as much as the cache.
+/// One that is kept has its next entry read from memory.
+const IDLE_STREAM_BYTES: usize = 320;
 
 #[derive(Default)]
 struct StreamTail {
@@ -203,7 +206,7 @@ impl Recent {
     }
 
     /// For `count` streams from `first` on, forgets the items up to `through`, and the stream if it
-    /// was deleted. Returns the stream to go on from.
+    /// was deleted or is one of too many idle ones. Returns the stream to go on from.
     pub fn prune(
         &mut self,
         first: u64,
@@ -212,6 +215,7 @@ impl Recent {
         count: usize,
     ) -> Option<u64> {
         let mut deleted = Vec::new();
+        let has_too_many = self.streams.len() > self.cache_bytes_max / IDLE_STREAM_BYTES;
         let mut streams = self.streams.range_mut(first..);
         for (id, stream) in streams.by_ref().take(count) {
             let written = stream
@@ -219,7 +223,8 @@ impl Recent {
                 .partition_point(|item| item.position <= through);
             stream.items = stream.items.split_off(written);
             self.items -= written;
-            if stream.items.is_empty() && liveness.is_dead(*id, u64::MAX) {
+            let is_spare = has_too_many && stream.cached.is_empty();
+            if stream.items.is_empty() && (is_spare || liveness.is_dead(*id, u64::MAX)) {
                 deleted.push(*id);
             }
         }

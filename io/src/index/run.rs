@@ -1,13 +1,15 @@
 //! The file of one run: a header, blocks of items in key order, summaries, and a footer that lists
-//! the sections. Only the summaries are kept in memory.
+//! the sections. Only summaries are kept in memory.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Range, RangeInclusive};
 
 use bytes::Buf;
 use millrace_runtime::disk::{Access, BLOCK_BYTES};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::fences::{FenceWriter, Fences, Summary};
 use super::item::Item;
 use crate::api::{ENTRY_BYTES_MAX, Key, StreamPosition};
 use crate::dir::{Appender, Dir, Name};
@@ -43,11 +45,25 @@ pub(crate) struct Fence {
     pub segment_max: u64,
 }
 
-impl Fence {
-    fn is_sound(&self) -> bool {
-        self.first <= self.last_key() && self.segment_min <= self.segment_max
+impl Summary for Fence {
+    fn of(page: &[Self]) -> Self {
+        page.iter().fold(page[0], |all, one| Self {
+            first: all.first,
+            last: one.last,
+            timestamp_max: all.timestamp_max.max(one.timestamp_max),
+            segment_min: all.segment_min.min(one.segment_min),
+            segment_max: all.segment_max.max(one.segment_max),
+        })
     }
 
+    fn follows(&self, before: Option<&Self>) -> bool {
+        before.is_none_or(|before| before.last_key() < self.first)
+            && self.first <= self.last_key()
+            && self.segment_min <= self.segment_max
+    }
+}
+
+impl Fence {
     /// Whether these items are in order, can be read, and are the ones that it summarises.
     fn describes(&self, items: &[Item]) -> bool {
         let is_sound = |item: &Item| {
@@ -91,7 +107,7 @@ impl Fence {
 pub(crate) struct Run {
     pub id: u64,
     pub bytes: u64,
-    pub fences: Vec<Fence>,
+    pub fences: Fences<Fence>,
     /// How many items lie in each segment.
     pub segments: BTreeMap<u64, u64>,
 }
@@ -106,21 +122,18 @@ impl Run {
         let footer = handle.read(footer_start, BLOCK_BYTES).await?;
         let sections: Vec<Section> =
             decode_frame(id, &footer).ok_or_else(|| damaged(footer_start))?;
-        let read = async |kind| {
+        let range = |kind| {
             let section = sections.iter().find(|section| section.kind == kind);
             let section = section.filter(|it| it.start <= it.end && it.end <= bytes);
-            let section = section.ok_or_else(|| damaged(footer_start))?;
-            let aligned = section.start / BLOCK * BLOCK;
-            let mut bytes = handle.read_range(aligned, section.end).await?;
-            bytes.drain(..bytes.len().min((section.start - aligned) as usize));
-            Ok::<_, OpenError>((section.start, bytes))
+            section
+                .map(|it| it.start..it.end)
+                .ok_or_else(|| damaged(footer_start))
         };
-        let (start, section) = read(FENCES_SECTION).await?;
-        let fences = decode_frame::<Vec<Fence>>(id, &section)
-            .filter(|fences| fences.iter().all(Fence::is_sound))
-            .filter(|fences| fences.is_sorted_by(|a, b| a.last_key() < b.first))
-            .ok_or_else(|| damaged(start))?;
-        let (start, section) = read(SEGMENTS_SECTION).await?;
+        let (within, mut fences) = (range(FENCES_SECTION)?, Fences::new(dir, name));
+        let loaded = fences.load_frame(&handle, within.clone()).await?;
+        loaded.ok_or_else(|| damaged(within.start))?;
+        let Range { start, end } = range(SEGMENTS_SECTION)?;
+        let section = handle.read_range(start, end).await?;
         let segments = decode_frame::<BTreeMap<u64, u64>>(id, &section)
             .filter(|segments| segments.values().all(|items| *items <= bytes))
             .ok_or_else(|| damaged(start))?;
@@ -132,9 +145,15 @@ impl Run {
         })
     }
 
-    /// The first block that can hold `key` or a later one.
-    pub fn block_from(&self, key: Key) -> usize {
-        self.fences.partition_point(|fence| fence.last_key() < key)
+    pub fn memory_bytes(&self) -> usize {
+        self.fences.memory_bytes() + self.segments.len() * 32
+    }
+
+    /// The pages of fences whose blocks can hold `keys`.
+    pub fn pages_of(&self, keys: &RangeInclusive<Key>) -> Range<usize> {
+        self.fences
+            .count_pages(|page| page.last_key() < *keys.start())
+            ..self.fences.count_pages(|page| page.first <= *keys.end())
     }
 
     pub fn block_position(block: usize) -> u64 {
@@ -142,9 +161,15 @@ impl Run {
     }
 
     /// The items of a block, from the front of `bytes`.
-    pub fn decode_block(&self, dir: &Dir, block: usize, bytes: &[u8]) -> Result<Vec<Item>, Damage> {
+    pub fn decode_block(
+        &self,
+        dir: &Dir,
+        block: usize,
+        fence: &Fence,
+        bytes: &[u8],
+    ) -> Result<Vec<Item>, Damage> {
         let items = decode_block(self.id, block, bytes);
-        let items = items.filter(|items| self.fences[block].describes(items));
+        let items = items.filter(|items| fence.describes(items));
         items.ok_or_else(|| {
             dir.damage(
                 Name::Run(self.id),
@@ -153,6 +178,12 @@ impl Run {
             )
         })
     }
+}
+
+/// Those of a page's blocks that can hold `keys`.
+pub(crate) fn blocks_of(page: &[Fence], keys: &RangeInclusive<Key>) -> Range<usize> {
+    page.partition_point(|fence| fence.last_key() < *keys.start())
+        ..page.partition_point(|fence| fence.first <= *keys.end())
 }
 
 pub(super) fn decode_frame<T: DeserializeOwned>(id: u64, mut bytes: &[u8]) -> Option<T> {
@@ -248,7 +279,11 @@ fn decode_block(id: u64, block: usize, bytes: &[u8]) -> Option<Vec<Item>> {
 /// Writes a run. The file is made when the first block is ready.
 pub(crate) struct RunWriter<'a> {
     dir: &'a Dir,
-    run: Run,
+    id: u64,
+    fences: FenceWriter<Fence>,
+    /// Of the block being filled, or else of the last.
+    fence: Option<Fence>,
+    segments: BTreeMap<u64, u64>,
     file: Option<Appender>,
     block: Vec<u8>,
     count: u16,
@@ -257,15 +292,12 @@ pub(crate) struct RunWriter<'a> {
 
 impl<'a> RunWriter<'a> {
     pub fn new(dir: &'a Dir, id: u64) -> Self {
-        let run = Run {
-            id,
-            bytes: 0,
-            fences: Vec::new(),
-            segments: BTreeMap::new(),
-        };
         Self {
             dir,
-            run,
+            id,
+            fences: FenceWriter::new(dir, Name::Run(id)),
+            fence: None,
+            segments: BTreeMap::new(),
             file: None,
             block: vec![0; BLOCK_HEADER_BYTES],
             count: 0,
@@ -285,26 +317,28 @@ impl<'a> RunWriter<'a> {
     }
 
     fn push(&mut self, item: &Item) {
-        let (fences, segment) = (&mut self.run.fences, item.position.segment);
-        let last_key = fences.last().map(Fence::last_key);
+        let segment = item.position.segment;
+        let last_key = self.fence.as_ref().map(Fence::last_key);
         assert!(last_key <= Some(item.key()), "a run's keys rise");
         if last_key == Some(item.key()) {
             return;
         }
-        match fences.last_mut().filter(|_| self.count > 0) {
+        match self.fence.as_mut().filter(|_| self.count > 0) {
             Some(fence) => {
                 fence.last = item.place;
                 fence.timestamp_max = fence.timestamp_max.max(item.place.timestamp_max);
                 fence.segment_min = fence.segment_min.min(segment);
                 fence.segment_max = fence.segment_max.max(segment);
             }
-            None => fences.push(Fence {
-                first: item.key(),
-                last: item.place,
-                timestamp_max: item.place.timestamp_max,
-                segment_min: segment,
-                segment_max: segment,
-            }),
+            None => {
+                self.fence = Some(Fence {
+                    first: item.key(),
+                    last: item.place,
+                    timestamp_max: item.place.timestamp_max,
+                    segment_min: segment,
+                    segment_max: segment,
+                })
+            }
         }
         let fields = to_fields(item);
         for (field, previous) in fields.iter().zip(self.previous) {
@@ -312,14 +346,15 @@ impl<'a> RunWriter<'a> {
         }
         self.previous = fields;
         self.count += 1;
-        *self.run.segments.entry(segment).or_default() += 1;
+        *self.segments.entry(segment).or_default() += 1;
     }
 
     async fn end_block(&mut self) -> Result<(), JobError> {
-        let id = self.run.id;
+        let id = self.id;
         self.block.resize(BLOCK_BYTES, 0);
         self.block[4..BLOCK_HEADER_BYTES].copy_from_slice(&self.count.to_le_bytes());
-        let checksum = block_checksum(id, self.run.fences.len() - 1, &self.block);
+        let checksum = block_checksum(id, self.fences.len(), &self.block);
+        self.fences.push(self.fence.expect("a block has items"));
         self.block[..4].copy_from_slice(&checksum.to_le_bytes());
         let file = match &mut self.file {
             Some(file) => file,
@@ -337,36 +372,36 @@ impl<'a> RunWriter<'a> {
         if self.count > 0 {
             self.end_block().await?;
         }
-        let (Some(mut file), mut run) = (self.file, self.run) else {
+        let (Some(mut file), id, segments) = (self.file, self.id, self.segments) else {
             return Ok(None);
         };
-        let mut sections = vec![Section {
-            kind: ITEMS_SECTION,
-            start: BLOCK,
-            end: file.position(),
-        }];
-        for (kind, payload) in [
-            (FENCES_SECTION, postcard::to_stdvec(&run.fences)),
-            (SEGMENTS_SECTION, postcard::to_stdvec(&run.segments)),
-        ] {
-            let start = file.position();
-            file.put_frame(run.id, &payload.expect("summaries are plain data"))
-                .await?;
-            sections.push(Section {
-                kind,
-                start,
-                end: file.position(),
-            });
-        }
+        let items_end = file.position();
+        let fences = self.fences.write(&mut file, usize::MAX).await?;
+        let fences_end = file.position();
+        file.put_frame(
+            id,
+            &postcard::to_stdvec(&segments).expect("summaries are plain data"),
+        )
+        .await?;
+        let section = |kind, start, end| Section { kind, start, end };
+        let sections = [
+            section(ITEMS_SECTION, BLOCK, items_end),
+            section(FENCES_SECTION, items_end, fences_end),
+            section(SEGMENTS_SECTION, fences_end, file.position()),
+        ];
         file.pad_to_block();
         file.put_frame(
-            run.id,
-            &postcard::to_stdvec(&sections).expect("sections are plain data"),
+            id,
+            &postcard::to_stdvec(&sections[..]).expect("sections are plain data"),
         )
         .await?;
         file.pad_to_block();
-        run.bytes = file.finish().await?;
-        run.fences.shrink_to_fit();
-        Ok(Some(run))
+        let bytes = file.finish().await?;
+        Ok(Some(Run {
+            id,
+            bytes,
+            fences,
+            segments,
+        }))
     }
 }

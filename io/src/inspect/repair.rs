@@ -86,7 +86,7 @@ pub async fn repair(
             .map(Rc::new),
     );
     let frozen = repairer.freeze();
-    let mut state = checkpoint::begin(dir, checkpoint_id, &(frozen.liveness)()).await?;
+    let mut state = checkpoint::begin(dir, checkpoint_id, &frozen.liveness.await).await?;
     for chunk in frozen.chunks {
         state.put_frame(checkpoint_id, &chunk).await?;
     }

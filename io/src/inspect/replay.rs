@@ -53,7 +53,7 @@ pub(super) async fn load_and_replay<'a>(
     let checkpoints = inspection.manifest.checkpoints.iter();
     let durable = checkpoints.map(|each| each.durable).max();
     run(&mut inspection, durable.unwrap_or_default()).await?;
-    inspection.liveness = (repairer.freeze().liveness)();
+    inspection.liveness = repairer.freeze().liveness.await;
     Ok(inspection)
 }
 

@@ -2,12 +2,13 @@
 //! of its blocks.
 
 use std::cmp::Reverse;
-use std::ops::Range;
+use std::ops::RangeInclusive;
+use std::rc::Rc;
 
 use crate::api::{Find, Found, Key, StreamPosition};
 use crate::error::ReadError;
 use crate::index::item::Item;
-use crate::index::run::{Fence, Run};
+use crate::index::run::{Fence, Run, blocks_of};
 use crate::manifest::Version;
 use crate::shared::Shared;
 
@@ -29,16 +30,38 @@ fn matches(query: Find, place: &StreamPosition) -> bool {
 }
 
 impl Search<'_> {
-    /// The blocks of `run` that can hold the stream from the start up to `last_offset`.
-    fn blocks(&self, run: &Run, last_offset: u64) -> Range<usize> {
-        run.block_from(self.from)
-            ..run
-                .fences
-                .partition_point(|fence| fence.first <= (self.from.0, last_offset))
+    /// The stream's keys from the start up to `last_offset`.
+    fn keys(&self, last_offset: u64) -> RangeInclusive<Key> {
+        self.from..=(self.from.0, last_offset)
     }
 
-    async fn places(&self, run: &Run, block: usize) -> Result<Vec<StreamPosition>, ReadError> {
-        if !self.version.may_hold(&run.fences[block]) {
+    /// The blocks of one page that can hold `keys`, unless its summary is not `wanted`.
+    async fn blocks(
+        &self,
+        run: &Run,
+        page: usize,
+        keys: &RangeInclusive<Key>,
+        wanted: &dyn Fn(&Fence) -> bool,
+    ) -> Result<impl DoubleEndedIterator<Item = (usize, Fence)> + use<>, ReadError> {
+        let fences = match run
+            .fences
+            .summary(page)
+            .is_some_and(|it| wanted(it) && self.version.may_hold(it))
+        {
+            true => self.shared.index_reader().page(run, page).await?,
+            false => Rc::default(),
+        };
+        let first = run.fences.first_block(page);
+        Ok(blocks_of(&fences, keys).map(move |at| (first + at, fences[at])))
+    }
+
+    async fn places(
+        &self,
+        run: &Run,
+        block: usize,
+        fence: &Fence,
+    ) -> Result<Vec<StreamPosition>, ReadError> {
+        if !self.version.may_hold(fence) {
             return Ok(Vec::new());
         }
         let is_wanted = |item: &&Item| {
@@ -46,7 +69,7 @@ impl Search<'_> {
                 && item.key() >= self.from
                 && self.version.segment(item.position.segment).is_some()
         };
-        let items = self.shared.index_reader().block(run, block).await?;
+        let items = self.shared.index_reader().block(run, block, fence).await?;
         Ok(items
             .iter()
             .filter(is_wanted)
@@ -63,18 +86,19 @@ impl Search<'_> {
             Find::Timestamp(timestamp) => fence.timestamp_max >= timestamp,
             _ => fence.last.stream != self.from.0 || matches(query, &fence.last),
         };
-        for run in &self.version.runs {
+        'runs: for run in &self.version.runs {
             let bound = best.map_or(u64::MAX, |best| best.last_offset);
-            for block in self
-                .blocks(run, bound)
-                .filter(|block| may_match(&run.fences[*block]))
-            {
-                let places = self.places(run, block).await?;
-                if let Some(found) = places.into_iter().find(|place| matches(query, place)) {
-                    best = Some(found)
-                        .filter(|found| found.last_offset <= bound)
-                        .or(best);
-                    break;
+            let keys = self.keys(bound);
+            for page in run.pages_of(&keys) {
+                let blocks = self.blocks(run, page, &keys, &may_match).await?;
+                for (block, fence) in blocks.filter(|(_, fence)| may_match(fence)) {
+                    let places = self.places(run, block, &fence).await?;
+                    if let Some(found) = places.into_iter().find(|place| matches(query, place)) {
+                        best = Some(found)
+                            .filter(|found| found.last_offset <= bound)
+                            .or(best);
+                        continue 'runs;
+                    }
                 }
             }
         }
@@ -86,17 +110,24 @@ impl Search<'_> {
         mut best: Option<StreamPosition>,
     ) -> Result<Option<StreamPosition>, ReadError> {
         // Backwards, since timestamps mostly rise and an early answer rules out the most.
+        let may_beat = |fence: &Fence, best: Option<StreamPosition>| {
+            best.is_none_or(|best| (fence.timestamp_max, Reverse(fence.first)) > rank(&best))
+        };
+        let keys = self.keys(u64::MAX);
         for run in self.version.runs.iter().rev() {
-            for block in self.blocks(run, u64::MAX).rev() {
-                let fence = &run.fences[block];
-                let ceiling = (fence.timestamp_max, Reverse(fence.first));
-                if best.is_none_or(|best| ceiling > rank(&best)) {
-                    best = self
-                        .places(run, block)
-                        .await?
-                        .into_iter()
-                        .chain(best)
-                        .max_by_key(rank);
+            for page in run.pages_of(&keys).rev() {
+                let blocks = self
+                    .blocks(run, page, &keys, &move |it| may_beat(it, best))
+                    .await?;
+                for (block, fence) in blocks.rev() {
+                    if may_beat(&fence, best) {
+                        best = self
+                            .places(run, block, &fence)
+                            .await?
+                            .into_iter()
+                            .chain(best)
+                            .max_by_key(rank);
+                    }
                 }
             }
         }
@@ -108,18 +139,25 @@ impl Search<'_> {
         end: u64,
         mut best: Option<StreamPosition>,
     ) -> Result<Option<StreamPosition>, ReadError> {
+        let may_beat = |fence: &Fence, best: Option<StreamPosition>| {
+            best.is_none_or(|best| fence.last_key() > (best.stream, best.last_offset))
+        };
+        let keys = self.keys(end);
         for run in self.version.runs.iter().rev() {
-            for block in self.blocks(run, end).rev() {
-                if best.is_some_and(|best| {
-                    run.fences[block].last_key() <= (best.stream, best.last_offset)
-                }) {
-                    break;
+            for page in run.pages_of(&keys).rev() {
+                let blocks = self
+                    .blocks(run, page, &keys, &move |it| may_beat(it, best))
+                    .await?;
+                for (block, fence) in blocks.rev() {
+                    if !may_beat(&fence, best) {
+                        break;
+                    }
+                    let places = self.places(run, block, &fence).await?.into_iter();
+                    best = places
+                        .filter(|place| place.last_offset < end)
+                        .chain(best)
+                        .max_by_key(|place| place.last_offset);
                 }
-                let places = self.places(run, block).await?.into_iter();
-                best = places
-                    .filter(|place| place.last_offset < end)
-                    .chain(best)
-                    .max_by_key(|place| place.last_offset);
             }
         }
         Ok(best)

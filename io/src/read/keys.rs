@@ -41,8 +41,8 @@ async fn blocks(
     if run.ends_before(*keys.start()) || !run.summary.streams.contains_key(&stream) {
         return Ok(0..0);
     }
-    let blocks =
-        run.blocks_through(*keys.start()).saturating_sub(1)..run.blocks_through(*keys.end());
+    let through = |key| run.blocks_through(&shared.dir, &shared.key_fences, key);
+    let blocks = through(*keys.start()).await?.saturating_sub(1)..through(*keys.end()).await?;
     if blocks.len() == 1 {
         let filter = cached(shared, run, run.filter_block_of(blocks.start)).await?;
         if !may_hold(&filter, stream, key) {

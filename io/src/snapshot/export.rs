@@ -3,6 +3,8 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
 
+use millrace_runtime::{Task, pace};
+
 use super::part::Part;
 use crate::api::Key;
 use crate::error::ReadError;
@@ -18,6 +20,7 @@ use crate::read::entries;
 use crate::shared::Shared;
 
 const PIECE_BYTES: usize = 1 << 20;
+const PIECE_CHUNK_BYTES: usize = 128 << 10;
 /// An upper bound on a part's size without its payload.
 const PART_BYTES: usize = 96;
 /// About as many rows go in one piece, since each is sorted and encoded in one slice.
@@ -29,6 +32,8 @@ pub struct Export {
     version: Rc<Version>,
     index: u64,
     term: u64,
+    /// Becomes `liveness` with the first piece.
+    pending_liveness: Option<Task<Liveness>>,
     liveness: Liveness,
     chunks: Option<Box<dyn Iterator<Item = Vec<u8>>>>,
     key_cursor: KeyCursor,
@@ -66,7 +71,8 @@ impl Export {
             version,
             index,
             term,
-            liveness: (frozen.liveness)(),
+            pending_liveness: Some(frozen.liveness),
+            liveness: Liveness::default(),
             chunks: Some(frozen.chunks),
             recent,
             group: None,
@@ -94,28 +100,10 @@ impl Export {
             return Ok(None);
         }
         let mut piece = vec![0; FRAME_HEADER_BYTES];
-        if self.pieces == 0 {
-            let (index, term, liveness) = (self.index, self.term, self.liveness.clone());
-            put(
-                &mut piece,
-                &Part::Start {
-                    index,
-                    term,
-                    liveness,
-                },
-                &[],
-            );
-        } else if let Some(chunk) = self.chunks.as_mut().and_then(Iterator::next) {
-            // One at a time, since encoding one already uses up a time slice.
-            put(
-                &mut piece,
-                &Part::Chunk {
-                    bytes: chunk.len() as u32,
-                },
-                &chunk,
-            );
-        } else {
-            self.chunks = None;
+        if let Some(liveness) = self.pending_liveness.take() {
+            self.liveness = liveness.await;
+            piece = Part::append_start(self.index, self.term, &self.liveness, piece).await;
+        } else if !self.put_chunks(&mut piece).await {
             let added = self.put_rows_or_entries(&mut piece).await;
             self.shared.record_damage(added)?;
         }
@@ -123,6 +111,27 @@ impl Export {
         piece[..FRAME_HEADER_BYTES].copy_from_slice(&header);
         self.pieces += 1;
         Ok(Some(piece))
+    }
+
+    /// Returns whether there were any left.
+    async fn put_chunks(&mut self, piece: &mut Vec<u8>) -> bool {
+        while piece.len() < PIECE_CHUNK_BYTES
+            && let Some(chunks) = &mut self.chunks
+        {
+            let Some(chunk) = chunks.next() else {
+                self.chunks = None;
+                break;
+            };
+            put(
+                piece,
+                &Part::Chunk {
+                    bytes: chunk.len() as u32,
+                },
+                &chunk,
+            );
+            pace().await;
+        }
+        piece.len() > FRAME_HEADER_BYTES
     }
 
     async fn put_rows_or_entries(&mut self, piece: &mut Vec<u8>) -> Result<(), ReadError> {

@@ -75,7 +75,7 @@ impl Import {
         dir: PathBuf,
         options: LogOptions,
     ) -> Result<Self, ImportError> {
-        let dir = Dir::new(disk, dir, options.store_id, options.lane);
+        let dir = Dir::with_options(disk, dir, &options);
         dir.make().await?;
         dir.wipe().await?;
         let builder = Builder::new(host.clone(), Limits::new(&options), CHECKPOINT_ID + 1);

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::api::StreamPosition;
+use crate::codec;
 use crate::index::keys::row::KeyRow;
 use crate::liveness::Liveness;
 
@@ -26,4 +27,19 @@ pub(super) enum Part {
         bytes: u32,
     },
     End,
+}
+
+impl Part {
+    /// Appends a [`Part::Start`], a slice at a time.
+    pub async fn append_start(
+        index: u64,
+        term: u64,
+        liveness: &Liveness,
+        piece: Vec<u8>,
+    ) -> Vec<u8> {
+        const VARIANT: u32 = 0;
+        liveness
+            .encode(codec::append(&(VARIANT, index, term), piece))
+            .await
+    }
 }

@@ -12,7 +12,6 @@ use crate::index::run::{Run, RunWriter};
 use crate::liveness::Liveness;
 use crate::manifest::Checkpoint;
 use crate::owner::StateSnapshot;
-use crate::pacer::Pacer;
 use crate::shared::Shared;
 use crate::{checkpoint, claims};
 
@@ -38,19 +37,16 @@ async fn write_state(
     id: u64,
     frozen: StateSnapshot,
 ) -> Result<(u64, Liveness), JobError> {
-    let mut pacer = Pacer::new(shared);
-    let liveness = (frozen.liveness)();
-    pacer.items(liveness.streams.len()).await?;
+    let liveness = frozen.liveness.await;
     let mut file = checkpoint::begin(&shared.dir, id, &liveness).await?;
     for chunk in frozen.chunks {
         file.put_frame(id, &chunk).await?;
-        pacer.spend(chunk.len() * 2).await?;
+        shared.pace().await?;
     }
     Ok((file.finish().await?, liveness))
 }
 
 async fn write_run(shared: &Shared, id: u64, through: Position) -> Result<Option<Run>, JobError> {
-    let mut pacer = Pacer::new(shared);
     let mut run = RunWriter::new(&shared.dir, id);
     let mut from = (0, 0);
     loop {
@@ -60,20 +56,20 @@ async fn write_run(shared: &Shared, id: u64, through: Position) -> Result<Option
         };
         from = (last.place.stream, last.place.last_offset + 1);
         run.extend(&items).await?;
-        pacer.items(items.len()).await?;
+        shared.pace().await?;
     }
 }
 
 /// Writes the sealed rows as a run of the key index, if there are any.
 async fn write_key_run(shared: &Shared, id: u64) -> Result<Option<KeyRun>, JobError> {
-    let (mut pacer, mut run) = (Pacer::new(shared), KeyRunWriter::new(id));
+    let mut run = KeyRunWriter::new(&shared.dir, id);
     loop {
         let rows = shared.key_rows.borrow().sealed_after(run.last(), 512);
         if rows.is_empty() {
             return run.finish(&shared.dir).await;
         }
         run.extend(&shared.dir, &rows).await?;
-        pacer.items(2 * rows.len()).await?;
+        shared.pace().await?;
     }
 }
 
@@ -126,13 +122,13 @@ pub(crate) async fn write(shared: &Shared) -> Result<(), JobError> {
     shared.signals.cleaner.raise();
 
     // Until this is done, readers meet these items twice, and skip the second.
-    let (mut pacer, mut next) = (Pacer::new(shared), Some(0));
+    let mut next = Some(0);
     while let Some(stream) = next {
         next = shared
             .recent
             .borrow_mut()
             .prune(stream, through, &liveness, 256);
-        pacer.items(512).await?;
+        shared.pace().await?;
     }
     let mut next = Some((0, 0));
     while let Some(key) = next {
@@ -140,7 +136,7 @@ pub(crate) async fn write(shared: &Shared) -> Result<(), JobError> {
             .recent
             .borrow_mut()
             .prune_unordered(key, through, 512);
-        pacer.items(next.map_or(0, |_| 1024)).await?;
+        shared.pace().await?;
     }
     shared.signals.owner.raise();
     Ok(())

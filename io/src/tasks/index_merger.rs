@@ -13,7 +13,6 @@ use crate::error::JobError;
 use crate::index::cursor::{Cursor, Source};
 use crate::index::run::{Fence, Run, RunWriter};
 use crate::manifest::Version;
-use crate::pacer::Pacer;
 use crate::shared::Shared;
 
 const FAN_IN: usize = 8;
@@ -54,7 +53,6 @@ fn choose(version: &Version, is_eligible: impl Fn(&Run) -> bool, may_write: bool
 }
 
 async fn merge(shared: &Shared, inputs: &[Rc<Run>], id: u64) -> Result<(), JobError> {
-    let mut pacer = Pacer::new(shared);
     let mut output = RunWriter::new(&shared.dir, id);
     // One view of the segments for the whole merge, or a moved entry could be kept twice.
     let segments: BTreeSet<u64> = {
@@ -73,7 +71,7 @@ async fn merge(shared: &Shared, inputs: &[Rc<Run>], id: u64) -> Result<(), JobEr
                 .filter(|item| segments.contains(&item.position.segment)),
         );
         output.extend(&live).await?;
-        pacer.items(2 * items.len() + 4).await?;
+        shared.pace().await?;
     }
     let run = output.finish().await?;
     if run.is_some() {

@@ -4,6 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
+use millrace_runtime::pace;
+
 use crate::claims::MergeClaim;
 use crate::compaction::Progress;
 use crate::dir::Name;
@@ -13,7 +15,6 @@ use crate::index::keys::row::{KeyRow, RowKind};
 use crate::index::keys::run::{KeyRun, KeyRunWriter, StreamRows};
 use crate::liveness::Liveness;
 use crate::manifest::Version;
-use crate::pacer::Pacer;
 use crate::shared::Shared;
 
 /// Low, since a look-up asks every run.
@@ -57,9 +58,9 @@ impl RowFilter {
         row.offset >= rule.start_offset && !is_compacted
     }
 
-    /// About how many of a run's rows have died, taking their offsets to be evenly spread. It is
-    /// all of them only if that is certain.
-    fn dead_rows(&self, run: &KeyRun) -> u64 {
+    /// Works out about how many of a run's rows have died, taking their offsets to be evenly
+    /// spread. It is all of them only if that is certain.
+    async fn judge(&self, run: &Rc<KeyRun>) -> Candidate {
         let of_stream = |(stream, counts): (&u64, &StreamRows)| match self.liveness.rule(*stream) {
             None if self.liveness.is_dead(*stream, 0) => counts.rows,
             None => 0,
@@ -69,46 +70,62 @@ impl RowFilter {
                 (u128::from(counts.trimmable_rows) * passed.min(span) / span) as u64
             }
         };
-        run.summary.streams.iter().map(of_stream).sum()
-    }
-
-    fn is_dead(&self, run: &KeyRun) -> bool {
-        self.dead_rows(run) == rows_of(run)
-    }
-
-    /// The runs to replace next, if any.
-    fn choose(&self, runs: &[Rc<KeyRun>], may_write: bool) -> Vec<Rc<KeyRun>> {
-        let dead = runs.iter().filter(|run| self.is_dead(run));
-        let dead: Vec<_> = dead.cloned().collect();
-        if !dead.is_empty() || !may_write {
-            return dead;
-        }
-        let tier = |run: &Rc<KeyRun>| run.blocks().max(1).ilog(FAN_IN);
-        for level in 0..=runs.iter().map(tier).max().unwrap_or(0) {
-            let peers = runs.iter().filter(|run| tier(run) == level);
-            let peers: Vec<_> = peers.take(FAN_IN_MAX).cloned().collect();
-            if peers.len() >= FAN_IN {
-                return peers;
+        let (mut rows, mut dead_rows) = (0, 0);
+        for (count, stream) in (1..).zip(&run.summary.streams) {
+            rows += stream.1.rows;
+            dead_rows += of_stream(stream);
+            if count % 256 == 0 {
+                pace().await;
             }
         }
-        let is_sparse = |run: &&Rc<KeyRun>| tier(run) > 0 && 2 * self.dead_rows(run) > rows_of(run);
-        runs.iter().find(is_sparse).into_iter().cloned().collect()
+        Candidate {
+            run: run.clone(),
+            rows,
+            dead_rows,
+        }
     }
 }
 
-fn rows_of(run: &KeyRun) -> u64 {
-    run.summary.streams.values().map(|counts| counts.rows).sum()
+#[derive(Clone)]
+struct Candidate {
+    run: Rc<KeyRun>,
+    rows: u64,
+    dead_rows: u64,
+}
+
+impl Candidate {
+    fn is_dead(&self) -> bool {
+        self.dead_rows == self.rows
+    }
+}
+
+/// The runs to replace next, if any.
+fn choose(runs: &[Candidate], may_write: bool) -> Vec<Candidate> {
+    let dead = Vec::from_iter(runs.iter().filter(|run| run.is_dead()).cloned());
+    if !dead.is_empty() || !may_write {
+        return dead;
+    }
+    let tier = |it: &Candidate| it.run.blocks().max(1).ilog(FAN_IN);
+    for level in 0..=runs.iter().map(tier).max().unwrap_or(0) {
+        let peers = runs.iter().filter(|run| tier(run) == level);
+        let peers: Vec<_> = peers.take(FAN_IN_MAX).cloned().collect();
+        if peers.len() >= FAN_IN {
+            return peers;
+        }
+    }
+    let is_sparse = |run: &&Candidate| tier(run) > 0 && 2 * run.dead_rows > run.rows;
+    runs.iter().find(is_sparse).into_iter().cloned().collect()
 }
 
 async fn merge(
     shared: &Shared,
     filter: &RowFilter,
-    inputs: &[Rc<KeyRun>],
+    inputs: &[Candidate],
     id: u64,
 ) -> Result<(), JobError> {
-    let (dir, mut pacer, mut output) = (&shared.dir, Pacer::new(shared), KeyRunWriter::new(id));
-    let live = inputs.iter().filter(|run| !filter.is_dead(run));
-    let mut cursor = KeyCursor::new(&live.cloned().collect::<Vec<_>>());
+    let (dir, mut output) = (&shared.dir, KeyRunWriter::new(&shared.dir, id));
+    let live = inputs.iter().filter(|input| !input.is_dead());
+    let mut cursor = KeyCursor::new(&Vec::from_iter(live.map(|input| input.run.clone())));
     // A row is judged once the next is known.
     let (mut previous, mut kept) = (None::<KeyRow>, Vec::new());
     loop {
@@ -125,7 +142,7 @@ async fn merge(
             );
         }
         output.extend(dir, &kept).await?;
-        pacer.items(2 * rows.len() + 4).await?;
+        shared.pace().await?;
     }
     let last = previous.filter(|previous| filter.keeps(previous, None));
     output.extend(dir, last.as_slice()).await?;
@@ -135,7 +152,7 @@ async fn merge(
     }
     shared
         .commit(|version| {
-            let is_kept = |run: &Rc<KeyRun>| inputs.iter().all(|input| input.id != run.id);
+            let is_kept = |run: &Rc<KeyRun>| inputs.iter().all(|input| input.run.id != run.id);
             version.key_runs.retain(is_kept);
             version.key_runs.extend(run.map(Rc::new));
         })
@@ -152,16 +169,21 @@ pub(crate) async fn run(shared: Rc<Shared>, takes_large: bool) {
             (run.blocks() >= LARGE_BLOCKS) == takes_large && !damaged.contains(&run.id)
         };
         let may_write = !(takes_large && shared.space.borrow().is_full);
-        let work = RowFilter::new(&shared, &shared.version()).map(|filter| {
-            let eligible: Vec<_> = (shared.version().key_runs.iter().filter(is_eligible))
-                .cloned()
-                .collect();
-            (filter.choose(&eligible, may_write), filter)
-        });
-        let work = work.filter(|(inputs, _)| !inputs.is_empty());
-        let claim = work.as_ref().and_then(|(inputs, filter)| {
-            let live = inputs.iter().filter(|run| !filter.is_dead(run));
-            MergeClaim::new(&shared, live.map(|run| run.bytes).sum())
+        let version = shared.version();
+        let filter = RowFilter::new(&shared, &version);
+        let eligible = Vec::from_iter(version.key_runs.iter().filter(is_eligible).cloned());
+        // A version keeps its files from being removed.
+        drop(version);
+        let mut candidates = Vec::new();
+        for (run, filter) in eligible.into_iter().zip(filter.iter().cycle()) {
+            candidates.push(filter.judge(&run).await);
+        }
+        let work = Some(choose(&std::mem::take(&mut candidates), may_write))
+            .filter(|inputs| !inputs.is_empty())
+            .zip(filter);
+        let claim = work.as_ref().and_then(|(inputs, _)| {
+            let live = inputs.iter().filter(|input| !input.is_dead());
+            MergeClaim::new(&shared, live.map(|input| input.run.bytes).sum())
         });
         let Some(((inputs, filter), _claim)) = work.zip(claim) else {
             let signal = &shared.signals.key_mergers[usize::from(takes_large)];
@@ -171,7 +193,7 @@ pub(crate) async fn run(shared: Rc<Shared>, takes_large: bool) {
         let id = shared.new_id();
         if let Err(error) = merge(&shared, &filter, &inputs, id).await {
             if let JobError::Damaged(damage) = &error {
-                let ids = inputs.iter().map(|run| run.id);
+                let ids = inputs.iter().map(|input| input.run.id);
                 damaged.extend(ids.filter(|id| shared.dir.path_of(Name::Keys(*id)) == damage.file));
             }
             shared.discard(Name::Keys(id)).await;

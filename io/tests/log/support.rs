@@ -260,11 +260,11 @@ impl Owner for Machine {
         };
         StateSnapshot {
             chunks: Box::new(parts.map(encode)),
-            liveness: Box::new(move || Liveness {
+            liveness: Box::pin(std::future::ready(Liveness {
                 ranges: Vec::new(),
                 stream_max,
                 streams: rules,
-            }),
+            })),
         }
     }
 

@@ -6,6 +6,7 @@
 //! | Timers, or a recall | [`TIMERS`], partition, [`TimerKey`] |
 
 use millrace_io::{StreamPosition, UNORDERED_STREAMS};
+use millrace_runtime::pace;
 use millrace_state::PartitionId;
 use millrace_state::entry::{Change, Entry};
 use millrace_state::held::{HeldChange, HeldId, HeldRecords, TimerKey};
@@ -61,13 +62,21 @@ pub fn place_of(entry: &Entry<'_>) -> Option<StreamPosition> {
 }
 
 /// The keys that the cleaner must keep, as sorted ranges.
-pub(crate) fn live_ranges(held: &HeldRecords) -> Vec<(Key, Key)> {
-    let halves = held.halves.starting_at(HeldId::default());
-    let mut numbers = Vec::from_iter(halves.map(|(_, half)| half.number));
+pub(crate) async fn live_ranges(held: &HeldRecords) -> Vec<(Key, Key)> {
+    let mut numbers = Vec::new();
+    for (_, half) in held.halves.starting_at(HeldId::default()) {
+        numbers.push(half.number);
+        pace().await;
+    }
     numbers.sort_unstable();
-    let halves = (numbers.chunk_by(|one, next| next - one == 1))
-        .map(|run| (of_half(run[0]), of_half(run[run.len() - 1])));
-    let timers = (held.timers.schedules().filter(|(_, own)| own.has_more()))
-        .map(|(id, own)| (of_timer(id, own.fired.next()), of_timer(id, own.last)));
-    halves.chain(timers).collect()
+    let runs = numbers.chunk_by(|one, next| next - one == 1);
+    let mut ranges = Vec::from_iter(runs.map(|run| (of_half(run[0]), of_half(run[run.len() - 1]))));
+    for (id, own) in held.timers.schedules() {
+        ranges.extend(
+            own.has_more()
+                .then(|| (of_timer(id, own.fired.next()), of_timer(id, own.last))),
+        );
+        pace().await;
+    }
+    ranges
 }

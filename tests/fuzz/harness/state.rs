@@ -54,7 +54,7 @@ fn replay(owner: &dyn Owner, entries: &[impl AsRef<[u8]>]) -> bool {
 fn rows_of(owner: &dyn Owner) -> Vec<Vec<u8>> {
     let frozen = owner.freeze();
     // The log computes this too, at every checkpoint.
-    (frozen.liveness)();
+    futures_lite::future::block_on(frozen.liveness);
     frozen.chunks.collect()
 }
 

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use millrace_runtime::disk::{BLOCK_BYTES, ReadBuffer};
 
 use super::row::KeyRow;
-use super::run::KeyRun;
+use super::run::{Fence, KeyRun};
 use crate::dir::{Dir, Name};
 use crate::error::ReadError;
 use crate::format::BLOCK;
@@ -17,6 +17,8 @@ const READ_AHEAD_BLOCKS: usize = 32;
 pub(crate) struct RunReader {
     run: Rc<KeyRun>,
     next_block: usize,
+    /// The page of fences that was read last, and its number.
+    page: Option<(usize, Rc<Vec<Fence>>)>,
     /// The last read, and the block of the file that it starts at.
     ahead: Option<(usize, ReadBuffer)>,
 }
@@ -26,6 +28,7 @@ impl RunReader {
         Self {
             run,
             next_block: 0,
+            page: None,
             ahead: None,
         }
     }
@@ -60,7 +63,12 @@ impl RunReader {
             rows.push(row);
             true
         })?;
-        run.check_order(dir, block, &rows)?;
+        let (page, _) = run.fences.locate(block);
+        let fences = match self.page.take() {
+            Some((number, fences)) if number == page => fences,
+            _ => run.fences.page(dir, None, page).await?,
+        };
+        run.check_order(dir, block, &self.page.insert((page, fences)).1, &rows)?;
         Ok(Some(rows))
     }
 

@@ -1,18 +1,22 @@
 //! The file of one run of the key index: a header, groups of blocks of rows with a Bloom filter
 //! block after each group, a summary, and a last block that says where the summary starts. Only the
-//! summary is kept in memory.
+//! summary is kept in memory, with some of the fences that follow it.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use bytes::Buf;
 use millrace_runtime::disk::{Access, BLOCK_BYTES};
 use serde::{Deserialize, Serialize};
 
-use super::row::{KeyRow, RowKey, RowKind};
+use crate::codec;
 use crate::dir::{Appender, Dir, Name};
-use crate::error::{Damage, DamageKind, JobError, OpenError};
-use crate::format::{BLOCK, is_block_boundary, take_frame};
+use crate::error::{Damage, DamageKind, JobError, OpenError, ReadError};
+use crate::format::{BLOCK, FRAME_HEADER_BYTES, FrameChecksum, is_block_boundary};
+use crate::index::block_cache::BlockCache;
+use crate::index::fences::{self, FenceWriter, Fences};
 use crate::index::run::{block_checksum, decode_frame, put_difference, take_difference};
+use super::row::{KeyRow, RowKey, RowKind};
 
 const CHECKSUM_BYTES: usize = 4;
 const BLOCK_HEADER_BYTES: usize = CHECKSUM_BYTES + 2;
@@ -26,9 +30,20 @@ const FILTER_BITS: u64 = 8 * (BLOCK_BYTES - CHECKSUM_BYTES) as u64;
 const FILTER_KEYS: usize = FILTER_BITS as usize / 12;
 const FILTER_PROBES: u64 = 8;
 const FENCES_PER_FRAME: usize = 1024;
+const FRAME_BYTES_MAX: u64 = 41 * FENCES_PER_FRAME as u64;
 
 /// A [`RowKey`] without the padding that a `u128` brings.
-type Fence = [u64; 4];
+pub(crate) type Fence = [u64; 4];
+
+impl fences::Summary for Fence {
+    fn of(page: &[Self]) -> Self {
+        page[0]
+    }
+
+    fn follows(&self, before: Option<&Self>) -> bool {
+        before < Some(self)
+    }
+}
 
 fn fence_of((stream, key, order): RowKey) -> Fence {
     [stream, (key >> 64) as u64, key as u64, order]
@@ -57,7 +72,7 @@ pub(crate) struct KeyRun {
     pub bytes: u64,
     pub summary: Summary,
     /// The first key of each block of rows.
-    fences: Vec<Fence>,
+    pub fences: Fences<Fence>,
 }
 
 impl KeyRun {
@@ -70,26 +85,37 @@ impl KeyRun {
         let footer = handle.read(end, BLOCK_BYTES).await?;
         let start = decode_frame(id, &footer).filter(|start| is_block_boundary(*start));
         let start = start.ok_or_else(|| damaged(end))?;
-        let frames = handle.read_range(start, end).await?;
-        let decode = || {
-            let mut rest = &frames[..];
-            let summary: Summary = postcard::from_bytes(take_frame(id, &mut rest)?).ok()?;
-            let mut fences: Vec<Fence> = Vec::new();
-            while fences.len() < *summary.group_ends.last()? {
-                let more: Vec<Fence> = postcard::from_bytes(take_frame(id, &mut rest)?).ok()?;
-                fences.extend(more);
-            }
-            fences.shrink_to_fit();
-            Some(Self {
-                id,
-                bytes,
-                summary,
-                fences,
-            })
+        let header = handle
+            .read_range(start, end.min(start + FRAME_HEADER_BYTES as u64))
+            .await?;
+        let payload_bytes = header.first_chunk().map_or(0, FrameChecksum::payload_bytes);
+        let mut at = end.min(start + (FRAME_HEADER_BYTES + payload_bytes) as u64);
+        let summary = decode_frame::<Summary>(id, &handle.read_range(start, at).await?);
+        let summary = summary.ok_or_else(|| damaged(start))?;
+        let blocks = *summary.group_ends.last().ok_or_else(|| damaged(start))?;
+        let mut fences = Fences::new(dir, name);
+        while fences.len() < blocks {
+            let within = at..end.min(at + FRAME_BYTES_MAX);
+            at = (fences.load_frame(&handle, within).await?).ok_or_else(|| damaged(start))?;
+        }
+        let run = Self {
+            id,
+            bytes,
+            summary,
+            fences,
         };
-        Ok(decode()
+        Ok(Some(run)
             .filter(Self::is_sound)
             .ok_or_else(|| damaged(start))?)
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        let Summary {
+            group_ends,
+            streams,
+            ..
+        } = &self.summary;
+        self.fences.memory_bytes() + size_of_val(&group_ends[..]) + streams.len() * 80
     }
 
     fn is_sound(&self) -> bool {
@@ -98,15 +124,25 @@ impl KeyRun {
         self.summary.group_ends.is_sorted()
             && self.summary.group_ends.last() == Some(&self.fences.len())
             && self.summary.streams.values().all(is_possible)
-            && self.fences.is_sorted_by(|a, b| a < b)
     }
 
-    /// Checks that a block's rows rise from its fence to below the next, as a merge needs.
-    pub fn check_order(&self, dir: &Dir, block: usize, rows: &[KeyRow]) -> Result<(), Damage> {
+    /// Checks that a block's rows rise from its fence to below the next, as a merge needs. `fences`
+    /// is the page that has its fence.
+    pub fn check_order(
+        &self,
+        dir: &Dir,
+        block: usize,
+        fences: &[Fence],
+        rows: &[KeyRow],
+    ) -> Result<(), Damage> {
         let keys = || rows.iter().map(|row| fence_of(row.sort_key()));
-        let next = self.fences.get(block + 1).copied();
-        let is_in_order = keys().next() == Some(self.fences[block])
-            && keys().chain(next).is_sorted_by(|a, b| a < b);
+        let (page, at) = self.fences.locate(block);
+        let next = fences
+            .get(at + 1)
+            .or(self.fences.summary(page + 1))
+            .copied();
+        let is_in_order =
+            keys().next() == Some(fences[at]) && keys().chain(next).is_sorted_by(|a, b| a < b);
         is_in_order
             .then_some(())
             .ok_or_else(|| self.damage(dir, self.file_block_of(block)))
@@ -118,9 +154,18 @@ impl KeyRun {
     }
 
     /// The count of the blocks whose first key is at most `key`.
-    pub fn blocks_through(&self, key: RowKey) -> usize {
+    pub async fn blocks_through(
+        &self,
+        dir: &Dir,
+        cache: &RefCell<BlockCache<Fence>>,
+        key: RowKey,
+    ) -> Result<usize, ReadError> {
         let key = fence_of(key);
-        self.fences.partition_point(|first| *first <= key)
+        let Some(page) = (self.fences.count_pages(|first| *first <= key)).checked_sub(1) else {
+            return Ok(0);
+        };
+        let fences = self.fences.page(dir, Some(cache), page).await?;
+        Ok(self.fences.first_block(page) + fences.partition_point(|first| *first <= key))
     }
 
     pub fn ends_before(&self, key: RowKey) -> bool {
@@ -244,7 +289,9 @@ pub(crate) fn may_hold(filter: &[u8], stream: u64, key: u128) -> bool {
 
 /// Writes a run. The file is made when the first block is ready.
 pub(crate) struct KeyRunWriter {
-    run: KeyRun,
+    id: u64,
+    summary: Summary,
+    fences: FenceWriter<Fence>,
     file: Option<Appender>,
     block: Vec<u8>,
     count: u16,
@@ -254,14 +301,11 @@ pub(crate) struct KeyRunWriter {
 }
 
 impl KeyRunWriter {
-    pub fn new(id: u64) -> Self {
+    pub fn new(dir: &Dir, id: u64) -> Self {
         Self {
-            run: KeyRun {
-                id,
-                bytes: 0,
-                summary: Summary::default(),
-                fences: Vec::new(),
-            },
+            id,
+            summary: Summary::default(),
+            fences: FenceWriter::new(dir, Name::Keys(id)),
             file: None,
             block: vec![0; BLOCK_HEADER_BYTES],
             count: 0,
@@ -299,7 +343,7 @@ impl KeyRunWriter {
             self.filter_keys += 1;
         }
         if self.count == 0 {
-            self.run.fences.push(fence_of(row.sort_key()));
+            self.fences.push(fence_of(row.sort_key()));
         }
         let previous = self.last.filter(|_| self.count > 0).unwrap_or(ZERO);
         encode_row(&mut self.block, row, &previous);
@@ -310,7 +354,7 @@ impl KeyRunWriter {
     /// Enters the last row in the summary, now that it is known whether it ends its key.
     fn count_last(&mut self, ends_key: bool) {
         let Some(row) = self.last else { return };
-        let counts = self.run.summary.streams.entry(row.stream).or_default();
+        let counts = self.summary.streams.entry(row.stream).or_default();
         counts.rows += 1;
         if !(ends_key && row.kind == RowKind::Head) {
             if counts.trimmable_rows == 0 || row.offset < counts.offset_min {
@@ -322,7 +366,7 @@ impl KeyRunWriter {
     }
 
     async fn put_block(&mut self, dir: &Dir, mut block: Vec<u8>) -> Result<(), JobError> {
-        let id = self.run.id;
+        let id = self.id;
         let file = match &mut self.file {
             Some(file) => file,
             none => none.insert(Appender::create(dir, Name::Keys(id), id, 0).await?),
@@ -344,7 +388,7 @@ impl KeyRunWriter {
     }
 
     async fn end_group(&mut self, dir: &Dir) -> Result<(), JobError> {
-        self.run.summary.group_ends.push(self.run.fences.len());
+        self.summary.group_ends.push(self.fences.len());
         self.filter_keys = 0;
         let filter = std::mem::take(&mut self.filter);
         self.put_block(dir, filter).await
@@ -353,32 +397,39 @@ impl KeyRunWriter {
     /// Makes the contents durable. There is no run if there were no rows.
     pub async fn finish(mut self, dir: &Dir) -> Result<Option<KeyRun>, JobError> {
         self.count_last(true);
-        self.run.summary.last = self.last();
+        self.summary.last = self.last();
         if self.count > 0 {
             self.end_block(dir).await?;
         }
         if self.filter_keys > 0 {
             self.end_group(dir).await?;
         }
-        let (Some(mut file), mut run) = (self.file, self.run) else {
+        let (Some(mut file), id, summary) = (self.file, self.id, self.summary) else {
             return Ok(None);
         };
         let start = file.position();
-        file.put_frame(run.id, &encode(&run.summary)).await?;
-        for fences in run.fences.chunks(FENCES_PER_FRAME) {
-            file.put_frame(run.id, &encode(&fences)).await?;
-        }
+        file.put_frame(id, &summary.encode().await).await?;
+        let fences = self.fences.write(&mut file, FENCES_PER_FRAME).await?;
         file.pad_to_block();
-        file.put_frame(run.id, &encode(&start)).await?;
+        file.put_frame(id, &codec::append(&start, Vec::new()))
+            .await?;
         file.pad_to_block();
-        run.bytes = file.finish().await?;
-        run.fences.shrink_to_fit();
-        Ok(Some(run))
+        let bytes = file.finish().await?;
+        Ok(Some(KeyRun {
+            id,
+            bytes,
+            summary,
+            fences,
+        }))
     }
 }
 
-fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(value).expect("a summary is plain data")
+impl Summary {
+    /// As postcard would, a slice at a time.
+    async fn encode(&self) -> Vec<u8> {
+        let bytes = codec::append_all(self.group_ends.iter(), Vec::new()).await;
+        codec::append_all(self.streams.iter(), codec::append(&self.last, bytes)).await
+    }
 }
 
 #[cfg(test)]

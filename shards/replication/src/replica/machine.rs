@@ -9,9 +9,13 @@ use millrace_io::{
     StreamRule,
 };
 use millrace_model::batch::Batch;
+use millrace_runtime::pace;
 use millrace_state::catalog::CatalogEntry;
 use millrace_state::entry::Entry;
-use millrace_state::{Catalog, LaneState};
+use millrace_state::held::HeldRecords;
+use millrace_state::partitions::{Partition, Partitions};
+use millrace_state::streams::Streams;
+use millrace_state::{Catalog, LaneState, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use super::group::GroupState;
@@ -97,26 +101,36 @@ impl Machine for LaneState {
         let partitions = self.partitions().clone();
         let held = self.held().clone();
         let streams = self.streams().clone();
-        let liveness = move || Liveness {
-            ranges: held_index::live_ranges(&held),
-            stream_max: partitions.id_max().0,
-            streams: (partitions.iter())
-                .map(|(id, partition)| StreamRule {
-                    stream: id.0,
-                    start_offset: partition.extent.start.0,
-                    retention_ms: partition.rules.retention.effective_ms(None),
-                    compaction: (partition.rules.tombstone_ms).map(|tombstone_ms| Compaction {
-                        tombstone_ms,
-                        end_offset: partition.extent.stable_end().0,
-                    }),
-                })
-                .chain(streams.snapshotted().map(key_index::snapshot_rule))
-                .collect(),
-        };
+        let liveness = liveness_of(partitions, held, streams);
         StateSnapshot {
             chunks: Box::new(self.into_chunks()),
-            liveness: Box::new(liveness),
+            liveness: Box::pin(liveness),
         }
+    }
+}
+
+async fn liveness_of(partitions: Partitions, held: HeldRecords, streams: Streams) -> Liveness {
+    let rule = |(id, partition): (PartitionId, &Partition)| StreamRule {
+        stream: id.0,
+        start_offset: partition.extent.start.0,
+        retention_ms: partition.rules.retention.effective_ms(None),
+        compaction: (partition.rules.tombstone_ms).map(|tombstone_ms| Compaction {
+            tombstone_ms,
+            end_offset: partition.extent.stable_end().0,
+        }),
+    };
+    let mut rules = Vec::with_capacity(partitions.count() + streams.snapshotted().len());
+    let snapshots = streams.snapshotted().map(key_index::snapshot_rule);
+    for rule in partitions.iter().map(rule).chain(snapshots) {
+        rules.push(rule);
+        if rules.len().is_multiple_of(256) {
+            pace().await;
+        }
+    }
+    Liveness {
+        ranges: held_index::live_ranges(&held).await,
+        stream_max: partitions.id_max().0,
+        streams: rules,
     }
 }
 
@@ -137,7 +151,7 @@ impl Machine for Catalog {
     fn freeze(self) -> StateSnapshot {
         StateSnapshot {
             chunks: Box::new(self.into_chunks()),
-            liveness: Box::new(Liveness::default),
+            liveness: Box::pin(std::future::ready(Liveness::default())),
         }
     }
 }
