@@ -211,6 +211,14 @@ impl Catalog {
         self.counters.version
     }
 
+    pub fn partition_count(&self) -> usize {
+        self.counters.loads.iter().sum::<u32>() as usize
+    }
+
+    pub fn partition_count_on(&self, lane: LaneId) -> usize {
+        (self.counters.loads.get(lane.0 as usize)).map_or(0, |load| *load as usize)
+    }
+
     pub fn topic_by_id(&self, id: TopicId) -> Option<&Arc<Topic>> {
         self.by_id.get(&id)
     }

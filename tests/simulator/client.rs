@@ -278,7 +278,8 @@ impl Client {
         let offsets = fetched
             .offsets
             .into_values()
-            .flat_map(|it| it.into_values());
+            .flatten()
+            .map(|(_, offset)| offset);
         let committed = offsets.map(|offset| match offset {
             FetchedOffset::Committed(committed) => committed,
             FetchedOffset::Unstable => violation!("a pending offset was reported unasked"),

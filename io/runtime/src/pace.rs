@@ -46,3 +46,16 @@ pub async fn pace() {
         yield_now().await;
     }
 }
+
+/// Collects `items`, and calls [`pace`] between every few. Each should take a microsecond at most.
+pub async fn collect_paced<T, C: Default + Extend<T>>(items: impl IntoIterator<Item = T>) -> C {
+    const STEP: usize = 32;
+    let (mut items, mut all) = (items.into_iter().peekable(), C::default());
+    loop {
+        all.extend(items.by_ref().take(STEP));
+        if items.peek().is_none() {
+            return all;
+        }
+        pace().await;
+    }
+}

@@ -42,8 +42,10 @@ pub struct Compressor<'a> {
 enum Engine {
     Plain(Vec<u8>),
     Gzip(GzEncoder<Vec<u8>>),
-    /// With xerial's framing, since a raw block cannot be written in parts.
+    /// With xerial's framing.
     Snappy(Vec<u8>, Box<snap::raw::Encoder>),
+    /// One raw block. Its parts are those of smaller blocks, without their lengths.
+    RawSnappy(Vec<u8>, Box<snap::raw::Encoder>),
     Lz4(Box<FrameEncoder<Vec<u8>>>),
     Zstd(zstd::stream::write::Encoder<'static, Vec<u8>>),
 }
@@ -72,6 +74,21 @@ impl<'a> Compressor<'a> {
         }
     }
 
+    /// With the formats and levels of [`compress`].
+    pub fn fast(codec: Codec, input: &'a [u8]) -> Self {
+        let mut compressor = Self::new(codec, Levels { gzip: 1, zstd: 1 }, input);
+        if codec == Codec::Snappy {
+            let (mut length, mut rest) = (Vec::new(), input.len());
+            while rest >= 0x80 {
+                length.push(rest as u8 | 0x80);
+                rest >>= 7;
+            }
+            length.push(rest as u8);
+            compressor.engine = Engine::RawSnappy(length, Box::new(snap::raw::Encoder::new()));
+        }
+        compressor
+    }
+
     /// Compresses one more slice, and says whether the input is finished.
     pub fn step(&mut self) -> bool {
         if let Some(slice) = self.slices.next() {
@@ -84,7 +101,7 @@ impl<'a> Compressor<'a> {
     pub fn finish(mut self) -> Vec<u8> {
         while !self.step() {}
         match self.engine {
-            Engine::Plain(out) | Engine::Snappy(out, _) => out,
+            Engine::Plain(out) | Engine::Snappy(out, _) | Engine::RawSnappy(out, _) => out,
             Engine::Gzip(encoder) => encoder.finish().expect(INFALLIBLE),
             Engine::Lz4(encoder) => encoder.finish().expect(INFALLIBLE),
             Engine::Zstd(encoder) => encoder.finish().expect(INFALLIBLE),
@@ -127,6 +144,11 @@ impl Engine {
                 let block = encoder.compress_vec(slice)?;
                 out.write_all(&(block.len() as u32).to_be_bytes())?;
                 out.write_all(&block)
+            }
+            Self::RawSnappy(out, encoder) => {
+                let block = encoder.compress_vec(slice)?;
+                let length_bytes = 1 + block.iter().take_while(|byte| **byte >= 0x80).count();
+                out.write_all(&block[length_bytes..])
             }
             // Unless it is flushed, it saves its work up for 128 KiB.
             Self::Zstd(encoder) => encoder.write_all(slice).and_then(|()| encoder.flush()),

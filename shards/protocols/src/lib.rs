@@ -9,6 +9,7 @@
 //! An adapter decodes, sends typed requests through its [`millrace_broker::api::Caller`], and
 //! encodes. It can reach nothing else of the broker.
 
+mod chunks;
 pub mod connection;
 mod guess;
 pub mod kafka;

@@ -90,7 +90,10 @@ impl Reservation {
     pub fn shrink(&self, bytes: usize) {
         self.bytes.update(|held| held.saturating_sub(bytes));
         match self.bytes.get() {
-            0 => drop(self.take()),
+            ..=FREE_BYTES => {
+                self.is_overdrawn.set(false);
+                self.permit.take();
+            }
             held => (self.permit.borrow().iter()).for_each(|permit| permit.resize(held)),
         }
     }

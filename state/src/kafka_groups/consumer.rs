@@ -17,7 +17,7 @@ impl Member {
         id: &str,
         protocol: &str,
         topics: &[String],
-        partitions: &[(String, u32)],
+        partitions: &[(Arc<str>, u32)],
     ) -> Self {
         let metadata = write_list(topics, |bytes, topic| put_topic(bytes, topic));
         let by_topic: Vec<_> = partitions.chunk_by(|a, b| a.0 == b.0).collect();

@@ -195,7 +195,6 @@ impl Visit<'_> {
             DescribeProducers {
                 topic: readable,
                 partition,
-                count_max: 10,
             },
         )
         .await;

@@ -12,5 +12,5 @@ mod writer;
 pub use apis::{APIS, Api, RELEASE, key};
 pub use reader::{ELEMENTS_MAX, FrameError, Reader};
 pub use request::{Header, LENGTH_BYTES, Request};
-pub use shape::{ELEMENT_BYTES, Field, Kind};
-pub use writer::Writer;
+pub use shape::{ELEMENT_BYTES, Field, Kind, Walk, Walked};
+pub use writer::{Writer, put_length};

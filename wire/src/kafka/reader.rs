@@ -100,6 +100,9 @@ impl<'a> Reader<'a> {
         }
         let count = self.varint()?;
         let before = self.rest.len();
+        if count > ELEMENTS_MAX {
+            return Err(FrameError::TooManyElements);
+        }
         for _ in 0..count {
             let (_tag, bytes) = (self.varint()?, self.varint()?);
             self.take(bytes)?;

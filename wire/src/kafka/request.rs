@@ -2,7 +2,7 @@
 
 use super::apis::Api;
 use super::reader::{FrameError, Reader};
-use super::shape;
+use super::shape::{Walk, Walked};
 
 /// The length that precedes every frame.
 pub const LENGTH_BYTES: usize = 4;
@@ -37,21 +37,40 @@ pub struct Request<'a> {
     pub client_id: &'a [u8],
     /// Without any bytes that trail the last field: Kafka ignores them, and librdkafka sends some.
     pub body: &'a [u8],
-    /// In all its arrays together. Each decodes to at most [`shape::ELEMENT_BYTES`].
+    /// In all its arrays together. Each decodes to at most [`ELEMENT_BYTES`](super::ELEMENT_BYTES).
     pub elements: usize,
 }
 
 impl<'a> Request<'a> {
     /// Checks a whole frame, which names `api` in a `version` that we advertise.
     pub fn parse(api: &Api, version: i16, frame: &'a [u8]) -> Result<Self, FrameError> {
-        let (client_id, mut reader) = Self::open(api, version, frame)?;
+        let (client_id, reader) = Self::open(api, version, frame)?;
         let rest = reader.rest();
-        let elements = shape::walk(api.fields, version, &mut reader)?;
-        Ok(Self {
+        let walked = Walk::structure(reader, version, api.fields).finish_at_once()?;
+        Ok(Self::new(client_id, rest, walked))
+    }
+
+    /// As [`Request::parse`], for a frame that may be large. It awaits `pause` now and then.
+    pub async fn parse_in_steps(
+        api: &Api,
+        version: i16,
+        frame: &'a [u8],
+        pause: impl AsyncFn(),
+    ) -> Result<Self, FrameError> {
+        let (client_id, reader) = Self::open(api, version, frame)?;
+        let rest = reader.rest();
+        let walked = Walk::structure(reader, version, api.fields)
+            .finish(pause)
+            .await?;
+        Ok(Self::new(client_id, rest, walked))
+    }
+
+    fn new(client_id: &'a [u8], rest: &'a [u8], Walked { bytes, elements }: Walked) -> Self {
+        Self {
             client_id,
-            body: &rest[..rest.len() - reader.rest().len()],
+            body: &rest[..bytes],
             elements,
-        })
+        }
     }
 
     /// The client id of a frame that may be incomplete, and a reader at its body.

@@ -14,7 +14,7 @@ pub enum Kind {
     Fixed(usize),
     String,
     Bytes,
-    /// An array of plain values.
+    /// An array of numbers or of strings.
     Values(&'static Kind),
     /// An array of structures.
     Structs(&'static [Field]),
@@ -51,45 +51,141 @@ impl Field {
     }
 }
 
-/// Reads past one message, and returns how many elements it has.
-pub(super) fn walk(
-    fields: &[Field],
-    version: i16,
-    reader: &mut Reader<'_>,
-) -> Result<usize, FrameError> {
-    let mut walk = Walk {
-        reader,
-        version,
-        elements: 0,
-    };
-    walk.structure(fields)?;
-    Ok(walk.elements)
-}
+/// No structure of a request lies deeper.
+const DEPTH_MAX: usize = 4;
+/// The values that a walk passes between two pauses.
+const STEPS_MAX: usize = 2048;
 
-struct Walk<'r, 'a> {
-    reader: &'r mut Reader<'a>,
+/// A walk past one structure or value, which checks every length in it. It can pause anywhere.
+#[derive(Debug)]
+pub struct Walk<'a> {
+    reader: Reader<'a>,
     version: i16,
+    start_bytes: usize,
     elements: usize,
+    /// The first `depth` are the structures that it is in.
+    levels: [Level; DEPTH_MAX],
+    depth: usize,
+    /// Of the array of strings that it is in.
+    strings_left: usize,
 }
 
-impl Walk<'_, '_> {
-    fn structure(&mut self, fields: &[Field]) -> Result<(), FrameError> {
-        for field in fields {
-            if field.is_in(self.version) {
-                self.value(&field.kind)?;
-            }
-        }
-        let tag_bytes = self.reader.skip_tags()?;
-        self.count(tag_bytes * ELEMENTS_PER_TAG_BYTE)
+#[derive(Clone, Copy, Debug, Default)]
+struct Level {
+    fields: &'static [Field],
+    next_field: usize,
+    /// In its array, with this one.
+    structures_left: usize,
+}
+
+/// What a [`Walk`] has passed.
+#[derive(Clone, Copy, Debug)]
+pub struct Walked {
+    /// Its size.
+    pub bytes: usize,
+    /// In all its arrays together.
+    pub elements: usize,
+}
+
+impl<'a> Walk<'a> {
+    /// Past the structure at `reader`.
+    pub fn structure(reader: Reader<'a>, version: i16, fields: &'static [Field]) -> Self {
+        let mut walk = Self::new(reader, version);
+        walk.enter(fields, 1);
+        walk
     }
 
-    fn value(&mut self, kind: &Kind) -> Result<(), FrameError> {
-        match *kind {
-            Kind::Fixed(bytes) => self.reader.take(bytes).map(drop),
-            Kind::String => self.reader.string().map(drop),
-            Kind::Bytes => self.reader.bytes().map(drop),
-            Kind::Values(kind) => (0..self.array()?).try_for_each(|_| self.value(kind)),
-            Kind::Structs(fields) => (0..self.array()?).try_for_each(|_| self.structure(fields)),
+    /// Past the value at `reader`.
+    pub fn value(reader: Reader<'a>, version: i16, kind: Kind) -> Result<Self, FrameError> {
+        let mut walk = Self::new(reader, version);
+        walk.begin(kind).map(|()| walk)
+    }
+
+    fn new(reader: Reader<'a>, version: i16) -> Self {
+        Self {
+            start_bytes: reader.rest().len(),
+            reader,
+            version,
+            elements: 0,
+            levels: Default::default(),
+            depth: 0,
+            strings_left: 0,
+        }
+    }
+
+    /// Goes to the end, and awaits `pause` now and then.
+    pub async fn finish(mut self, pause: impl AsyncFn()) -> Result<Walked, FrameError> {
+        loop {
+            match self.advance()? {
+                Some(walked) => return Ok(walked),
+                None => pause().await,
+            }
+        }
+    }
+
+    pub(super) fn finish_at_once(mut self) -> Result<Walked, FrameError> {
+        loop {
+            if let Some(walked) = self.advance()? {
+                return Ok(walked);
+            }
+        }
+    }
+
+    fn advance(&mut self) -> Result<Option<Walked>, FrameError> {
+        for _ in 0..STEPS_MAX {
+            if self.strings_left > 0 {
+                self.strings_left -= 1;
+                self.reader.string()?;
+                continue;
+            }
+            let Some(level) = self.levels[..self.depth].last_mut() else {
+                let (bytes, elements) =
+                    (self.start_bytes - self.reader.rest().len(), self.elements);
+                return Ok(Some(Walked { bytes, elements }));
+            };
+            if let Some(field) = level.fields.get(level.next_field) {
+                level.next_field += 1;
+                if field.is_in(self.version) {
+                    self.begin(field.kind)?;
+                }
+            } else {
+                (level.next_field, level.structures_left) = (0, level.structures_left - 1);
+                self.depth -= usize::from(level.structures_left == 0);
+                let tag_bytes = self.reader.skip_tags()?;
+                self.count(tag_bytes * ELEMENTS_PER_TAG_BYTE)?;
+            }
+        }
+        Ok(None)
+    }
+
+    /// Passes a value, or the length of an array whose elements take steps of their own.
+    #[inline]
+    fn begin(&mut self, kind: Kind) -> Result<(), FrameError> {
+        match kind {
+            Kind::Fixed(bytes) => _ = self.reader.take(bytes)?,
+            Kind::String => _ = self.reader.string()?,
+            Kind::Bytes => _ = self.reader.bytes()?,
+            Kind::Values(Kind::Fixed(bytes)) => {
+                let length = self.array()?;
+                self.reader.take(length * bytes)?;
+            }
+            Kind::Values(_) => self.strings_left = self.array()?,
+            Kind::Structs(fields) => {
+                let length = self.array()?;
+                self.enter(fields, length);
+            }
+        }
+        Ok(())
+    }
+
+    fn enter(&mut self, fields: &'static [Field], structures_left: usize) {
+        if structures_left > 0 {
+            self.levels[self.depth] = Level {
+                fields,
+                next_field: 0,
+                structures_left,
+            };
+            self.depth += 1;
         }
     }
 

@@ -63,15 +63,8 @@ impl Writer {
 
     /// The length of the array or bytes that follow.
     pub fn length(&mut self, length: usize) -> &mut Self {
-        if !self.flexible {
-            return self.i32(length as i32);
-        }
-        let mut rest = length + 1;
-        while rest >= 0x80 {
-            self.out.push(rest as u8 | 0x80);
-            rest >>= 7;
-        }
-        self.raw(&[rest as u8])
+        put_length(&mut self.out, self.flexible, length);
+        self
     }
 
     /// Ends a structure.
@@ -88,9 +81,28 @@ impl Writer {
     }
 
     /// The frame but for `splices`, which its length counts.
-    pub fn finish_spliced(mut self, splices: &Splices) -> Vec<u8> {
-        let length = (self.out.len() + splices.bytes() - LENGTH_BYTES) as i32;
+    pub fn finish_spliced(self, splices: &Splices) -> Vec<u8> {
+        self.finish_before(splices.bytes())
+    }
+
+    /// The frame but for `missing_bytes`, which its length counts.
+    pub fn finish_before(mut self, missing_bytes: usize) -> Vec<u8> {
+        let length = (self.out.len() + missing_bytes - LENGTH_BYTES) as i32;
         self.out[..LENGTH_BYTES].copy_from_slice(&length.to_be_bytes());
         self.out
     }
+}
+
+/// Appends the length of the array or bytes that follow.
+#[inline]
+pub fn put_length(out: &mut Vec<u8>, flexible: bool, length: usize) {
+    if !flexible {
+        return out.extend_from_slice(&(length as i32).to_be_bytes());
+    }
+    let mut rest = length + 1;
+    while rest >= 0x80 {
+        out.push(rest as u8 | 0x80);
+        rest >>= 7;
+    }
+    out.push(rest as u8);
 }

@@ -319,16 +319,56 @@ pub async fn finish_spliced(
 ) -> Result<(), FrameError> {
     let bytes = out.len() - HEADER_BYTES + splices.bytes();
     check_size(bytes)?;
+    let checksum = checksum(splices.pieces(out, HEADER_BYTES), pause).await;
+    fill(out, envelope, Codec::None, [bytes; 2], checksum);
+    Ok(())
+}
+
+/// As [`finish_spliced`], for a frame that is compressed. Returns its header and its payload.
+pub async fn finish_compressed(
+    out: Vec<u8>,
+    splices: Splices,
+    envelope: Envelope,
+    codec: Codec,
+    pause: impl AsyncFn(),
+) -> Result<(Vec<u8>, Vec<u8>), FrameError> {
+    let bytes = out.len() - HEADER_BYTES + splices.bytes();
+    check_size(bytes)?;
+    let mut plain = Vec::with_capacity(bytes);
+    for piece in (splices.pieces(&out, HEADER_BYTES)).flat_map(|it| it.chunks(STEP_BYTES)) {
+        plain.extend_from_slice(piece);
+        pause().await;
+    }
+    drop((out, splices));
+    let mut compressor = compression::Compressor::fast(codec, &plain);
+    while !compressor.step() {
+        pause().await;
+    }
+    let (mut header, payload) = (vec![0; HEADER_BYTES], compressor.finish());
+    check_size(payload.len())?;
+    let checksum = checksum([&payload[..]].into_iter(), pause).await;
+    fill(
+        &mut header,
+        envelope,
+        codec,
+        [payload.len(), bytes],
+        checksum,
+    );
+    Ok((header, payload))
+}
+
+/// What is copied or summed between two pauses.
+const STEP_BYTES: usize = 256 << 10;
+
+async fn checksum(pieces: impl Iterator<Item = &[u8]>, pause: impl AsyncFn()) -> u32 {
     let mut digest = crc_fast::Digest::new(crc_fast::CrcAlgorithm::Crc32Iscsi);
-    for (index, piece) in splices.pieces(out, HEADER_BYTES).enumerate() {
+    for (index, piece) in pieces.flat_map(|it| it.chunks(STEP_BYTES)).enumerate() {
         if index > 0 {
             pause().await;
         }
         digest.update(piece);
     }
-    let checksum = digest.finalize() as u32;
-    fill(out, envelope, Codec::None, [bytes; 2], checksum);
-    Ok(())
+    digest.finalize() as u32
 }
 
 fn flags(envelope: Envelope, codec: Codec) -> u8 {

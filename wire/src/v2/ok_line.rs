@@ -19,6 +19,11 @@ impl<'o> OkWriter<'o> {
         Self(out)
     }
 
+    /// Goes on with the line at the end of `out`.
+    pub fn resume(out: &'o mut Vec<u8>) -> Self {
+        Self(out)
+    }
+
     /// Starts the payload of a stream's last frame; `offset` is the first
     /// one not delivered.
     pub fn stream_end(out: &'o mut Vec<u8>, reason: &str, offset: u64) -> Self {

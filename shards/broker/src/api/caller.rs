@@ -25,10 +25,8 @@ impl Caller {
     /// shards and nodes as it needs to.
     pub async fn send<R: Request>(&self, request: R) -> Result<R::Reply, R::Error> {
         self.0.check(R::ACCESS).await?;
-        let (cost, covered) = (request.cost(&self.0), self.0.cost.get());
-        if cost > covered {
-            self.0.cost.set(cost);
-            self.reserve(cost - covered).await;
+        if let cost @ 1.. = request.cost(&self.0) {
+            self.0.reserve_cost(cost).await;
             // The wait may have been long.
             self.0.admit(R::ACCESS.permissions)?;
         }
@@ -39,6 +37,18 @@ impl Caller {
     /// It keeps them, and the cost of its requests, until [`Caller::take_memory`].
     pub async fn reserve(&self, bytes: usize) {
         self.0.memory.grow(bytes).await;
+    }
+
+    /// Waits until the running query holds at least `bytes`, for a reply that may outgrow its cost.
+    pub async fn cover(&self, bytes: usize) {
+        if let Some(lacking @ 1..) = bytes.checked_sub(self.0.memory.bytes()) {
+            self.reserve(lacking).await;
+        }
+    }
+
+    /// Whether a request is waiting for the memory that others hold.
+    pub fn is_memory_contended(&self) -> bool {
+        self.0.router.context.work_memory.is_contended()
     }
 
     /// Whether the running query is so large that others may be waiting for it to end.

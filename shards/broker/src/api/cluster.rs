@@ -1,11 +1,11 @@
 //! What operators ask of a cluster: its status, and changes to its nodes and leaders.
 
-use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_model::{Offset, Permission};
+use millrace_runtime::collect_paced;
 use millrace_state::cluster::{ClusterChange, Member, NodeInfo, NodeState};
 use millrace_state::{Error, LaneId, NodeId, Placement, Topic};
 
@@ -19,6 +19,9 @@ use crate::services::records::extents;
 
 const ELECTION_TIMEOUT: Duration = Duration::from_secs(5);
 const ELECTION_POLL: Duration = Duration::from_millis(5);
+
+/// A partition's report, and its encoding.
+const PARTITION_BYTES: usize = 448;
 
 /// Asks for the cluster's nodes, live or not.
 pub struct ListMembers;
@@ -104,6 +107,12 @@ impl Request for ReportCluster {
     type Reply = ClusterReport;
     type Error = Error;
 
+    fn cost(&self, scope: &Scope) -> usize {
+        self.partitions_max
+            .min(scope.router.catalog().partition_count())
+            * PARTITION_BYTES
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<ClusterReport, Error> {
         let routes = scope.router.routes();
         let cluster = routes.catalog.cluster().clone();
@@ -121,17 +130,13 @@ impl Request for ReportCluster {
 }
 
 fn lanes(routes: &Routes) -> Vec<LaneReport> {
-    let mut counts = BTreeMap::from_iter(routes.lanes().map(|lane| (lane, 0)));
-    for place in routes.catalog.topics().flat_map(|topic| &topic.partitions) {
-        *counts.entry(place.lane).or_default() += 1;
-    }
-    let report = |(lane, partition_count)| LaneReport {
+    let report = |lane| LaneReport {
         lane,
-        partition_count,
+        partition_count: routes.catalog.partition_count_on(lane),
         is_settled: health::unsettled(routes, lane).is_none()
             && health::can_spare_a_copy(routes, lane),
     };
-    counts.into_iter().map(report).collect()
+    routes.lanes().map(report).collect()
 }
 
 async fn partitions(scope: &Scope, routes: &Routes, count: usize) -> Vec<PartitionReport> {
@@ -139,7 +144,7 @@ async fn partitions(scope: &Scope, routes: &Routes, count: usize) -> Vec<Partiti
         let numbered = topic.partitions.iter().enumerate();
         numbered.map(move |(number, place)| (topic, number, *place))
     });
-    let listed = Vec::from_iter(all.take(count));
+    let listed: Vec<_> = collect_paced(all.take(count)).await;
     let is_led = |place: &Placement| routes.leader_id(place.lane).is_some();
     let led = Vec::from_iter(listed.iter().map(|(_, _, place)| *place).filter(is_led));
     let mut extents = extents(&scope.router, &led, Routing::Forward)
@@ -153,7 +158,7 @@ async fn partitions(scope: &Scope, routes: &Routes, count: usize) -> Vec<Partiti
             .leader_id(place.lane)
             .and_then(|_| Some(extents.next()?.ok()?.end)),
     };
-    listed.into_iter().map(report).collect()
+    collect_paced(listed.into_iter().map(report)).await
 }
 
 /// Changes the plan for nodes and lanes. It is answered once that is committed, and the lanes follow.

@@ -50,7 +50,7 @@ pub use partitions::{
     PartitionHandle, PartitionSize,
 };
 
-pub use crate::services::transactions::{PRODUCERS_LISTED_MAX, ProducerInfo};
+pub use crate::services::transactions::ProducerInfo;
 
 // Groups.
 mod groups;

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
 
-use futures_lite::future::yield_now;
 use millrace_model::{Offset, Permission};
+use millrace_runtime::pace;
 use millrace_state::partitions::Extent;
 use millrace_state::settings::CleanupPolicy;
 use millrace_state::{Error, LaneId, Operation, Placement};
@@ -20,6 +20,12 @@ use crate::services::records::{
     Authority, FindByTime, FindEpochEnd, TrimBefore, extents, extents_in_term,
 };
 use crate::services::transactions::{ListProducers, ProducerInfo};
+
+/// What a request holds for each partition that it asks about, and for each producer that it lists.
+const PARTITION_BYTES: usize = 192;
+const PRODUCER_BYTES: usize = 160;
+/// So many producers are listed with no reservation.
+const PRODUCERS_FEW: usize = 64;
 
 /// A partition of a topic that the caller may describe.
 #[derive(Clone, Copy, Debug)]
@@ -47,10 +53,10 @@ async fn locate(
     scope: &Scope,
     places: &[Placement],
     authority: Authority,
-) -> Vec<Result<Located, Error>> {
+) -> impl Iterator<Item = Result<Located, Error>> {
     let protocol = scope.router.context.protocol.get();
     let found = extents_in_term(&scope.router, places, authority, scope.routing).await;
-    let locate = |(&place, found): (&Placement, Result<_, _>)| {
+    let locate = move |(&place, found): (&Placement, Result<_, _>)| {
         let (extent, term) = found.map_err(as_not_accepted)?;
         let leader_epoch = leader_epoch(term, place.id, protocol);
         Ok(Located {
@@ -59,7 +65,17 @@ async fn locate(
             leader_epoch,
         })
     };
-    places.iter().zip(found).map(locate).collect()
+    places.iter().zip(found).map(locate)
+}
+
+async fn locate_one(
+    scope: &Scope,
+    place: Placement,
+    authority: Authority,
+) -> Result<Located, Error> {
+    let places = [place];
+    let located = locate(scope, &places, authority).await.next();
+    located.expect("each place has a result")
 }
 
 /// A read has written nothing, whenever its lane lost the leadership.
@@ -93,16 +109,25 @@ impl Request for ListOffsets<'_> {
     type Reply = Vec<Extent>;
     type Error = Error;
 
+    fn cost(&self, _: &Scope) -> usize {
+        self.partitions
+            .size_hint()
+            .0
+            .min(self.topic.partitions.len())
+            * PARTITION_BYTES
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<Vec<Extent>, Error> {
-        let places: Vec<Placement> = self
-            .partitions
-            .map(|number| self.topic.partition(number))
-            .collect::<Result<_, _>>()?;
-        let found: Result<_, _> = extents(&scope.router, &places, self.routing)
-            .await
-            .into_iter()
-            .collect();
-        found.map_err(|error| self.topic.explain(scope, error))
+        let mut places = Vec::new();
+        for number in self.partitions {
+            places.push(self.topic.partition(number)?);
+        }
+        let mut found = Vec::with_capacity(places.len());
+        for extent in extents(&scope.router, &places, self.routing).await {
+            found.push(extent.map_err(|error| self.topic.explain(scope, error))?);
+            pace().await;
+        }
+        Ok(found)
     }
 }
 
@@ -139,11 +164,16 @@ impl Request for FindOffsets {
     type Reply = Vec<Result<Option<FoundOffset>, Error>>;
     type Error = Error;
 
+    fn cost(&self, _: &Scope) -> usize {
+        self.queries.len() * PARTITION_BYTES
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let places = Vec::from_iter(self.queries.iter().map(|(partition, _)| partition.0));
         let located = locate(scope, &places, Authority::Leader).await;
         let mut found = Vec::with_capacity(places.len());
-        for (located, (_, query)) in located.into_iter().zip(self.queries) {
+        for (located, (_, query)) in located.zip(self.queries) {
+            pace().await;
             found.push(async { find_offset(scope, located?, query, self.isolation).await }.await);
         }
         Ok(found)
@@ -177,8 +207,6 @@ async fn find_offset(
         timestamp_ms,
     };
     let record = scope.router.send(place.lane, call, scope.routing).await;
-    // A search that is served from memory never waits, and one request may ask for thousands.
-    yield_now().await;
     let is_readable = |offset| isolation == Isolation::Uncommitted || offset < extent.stable_end();
     let record = record?.filter(|record| is_readable(record.offset));
     Ok(record.map(|record| found(record.offset, Some(record.timestamp_ms))))
@@ -195,14 +223,18 @@ impl Request for FindEpochEnds {
     type Reply = Vec<Result<Option<Offset>, Error>>;
     type Error = Error;
 
+    fn cost(&self, _: &Scope) -> usize {
+        self.queries.len() * PARTITION_BYTES
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let places = Vec::from_iter(self.queries.iter().map(|(partition, _)| partition.0));
         let located = locate(scope, &places, Authority::ConfirmedLeader).await;
         let mut ends = Vec::with_capacity(places.len());
-        for (located, (_, epoch)) in located.into_iter().zip(self.queries) {
+        for (located, (_, epoch)) in located.zip(self.queries) {
+            pace().await;
             ends.push(match located {
                 Ok(located) if (0..located.leader_epoch).contains(&epoch) => {
-                    yield_now().await;
                     find_epoch_end(scope, &located, epoch).await.map(Some)
                 }
                 located => located.map(|it| (epoch == it.leader_epoch).then_some(it.extent.end)),
@@ -239,9 +271,10 @@ impl Request for CheckEpoch<'_> {
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Offset, CheckEpochError> {
         let explain = |error| self.topic.explain(scope, error);
-        let places = [self.topic.partition(self.partition)?];
-        let mut located = locate(scope, &places, Authority::ConfirmedLeader).await;
-        let located = located.swap_remove(0).map_err(explain)?;
+        let place = self.topic.partition(self.partition)?;
+        let located = locate_one(scope, place, Authority::ConfirmedLeader)
+            .await
+            .map_err(explain)?;
         let end = (find_epoch_end(scope, &located, self.epoch).await).map_err(explain)?;
         match end < self.offset {
             true => Err(CheckEpochError::Cut {
@@ -279,9 +312,8 @@ impl Request for DeleteRecords<'_> {
     async fn run(self, scope: &Rc<Scope>) -> Result<Offset, DeleteRecordsError> {
         let topic = scope.router.catalog().topic(self.topic)?.clone();
         scope.authorize(&topic, Operation::Write)?;
-        let places = [topic.partition(self.partition)?];
-        let mut located = locate(scope, &places, Authority::Leader).await;
-        let Located { place, extent, .. } = located.swap_remove(0)?;
+        let place = topic.partition(self.partition)?;
+        let Located { extent, .. } = locate_one(scope, place, Authority::Leader).await?;
         if topic.settings.cleanup_policy == CleanupPolicy::Compact {
             return Err(DeleteRecordsError::OnlyCompacts);
         }
@@ -318,17 +350,30 @@ impl Request for ListLocalSizes<'_> {
     type Reply = BTreeMap<LaneId, Vec<PartitionSize>>;
     type Error = Error;
 
+    fn cost(&self, scope: &Scope) -> usize {
+        let all = scope.router.catalog().partition_count();
+        (self.partitions.as_ref()).map_or(all, |named| named.len().min(all)) * 2 * PARTITION_BYTES
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let (router, catalog) = (&scope.router, scope.router.catalog());
+        let wants_all = self.partitions.is_none();
         let all = catalog.topics().flat_map(|topic| {
             (0..topic.partitions.len() as i64).map(|number| (topic.name.as_str(), number))
         });
-        let find = |(name, number)| {
-            let topic = catalog.topic(name).ok()?;
-            Some(((topic, number), topic.partition(number).ok()?))
-        };
-        let wanted = self.partitions.unwrap_or_else(|| all.collect());
-        let (partitions, places): (Vec<_>, Vec<_>) = wanted.into_iter().filter_map(find).unzip();
+        let (mut partitions, mut places) = (Vec::new(), Vec::new());
+        for (name, number) in all
+            .take_while(|_| wants_all)
+            .chain(self.partitions.into_iter().flatten())
+        {
+            if let Ok(topic) = catalog.topic(name)
+                && let Ok(place) = topic.partition(number)
+            {
+                partitions.push((topic, number));
+                places.push(place);
+            }
+            pace().await;
+        }
         let extents = extents_in_term(router, &places, Authority::Holder, Routing::Redirect).await;
 
         let routes = router.routes();
@@ -336,6 +381,7 @@ impl Request for ListLocalSizes<'_> {
         let mut lanes = Self::Reply::from_iter(local.map(|lane| (lane, Vec::new())));
         for (((topic, partition), place), extent) in partitions.into_iter().zip(places).zip(extents)
         {
+            pace().await;
             let Ok((extent, _)) = extent else { continue };
             lanes.entry(place.lane).or_default().push(PartitionSize {
                 topic: TopicHandle::authorized(scope, topic.clone()),
@@ -347,12 +393,10 @@ impl Request for ListLocalSizes<'_> {
     }
 }
 
-/// Lists up to `count_max` of a partition's producers, and one more if there are more.
+/// Lists a partition's producers.
 pub struct DescribeProducers<'a> {
     pub topic: &'a TopicHandle<Read>,
     pub partition: i64,
-    /// No more than [`PRODUCERS_LISTED_MAX`](super::PRODUCERS_LISTED_MAX) counts.
-    pub count_max: usize,
 }
 
 impl Request for DescribeProducers<'_> {
@@ -362,11 +406,22 @@ impl Request for DescribeProducers<'_> {
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Vec<ProducerInfo>, Error> {
         let place = self.topic.partition(self.partition)?;
-        let call = ListProducers {
-            partition: place.id,
-            count_max: self.count_max,
+        let list = async |count_max| {
+            let call = ListProducers {
+                partition: place.id,
+                count_max,
+            };
+            let found = scope.router.send(place.lane, call, scope.routing).await;
+            found.map_err(as_not_accepted)
         };
-        let found = scope.router.send(place.lane, call, scope.routing).await;
-        found.map_err(as_not_accepted)
+        let first = list(PRODUCERS_FEW).await?;
+        if first.len() <= PRODUCERS_FEW {
+            return Ok(first);
+        }
+        let options = &scope.router.options;
+        scope
+            .reserve_cost((options.producers_max + options.transactions_max) * PRODUCER_BYTES)
+            .await;
+        list(usize::MAX).await
     }
 }

@@ -114,6 +114,19 @@ impl Scope {
         self.hangup.is_raised()
     }
 
+    /// Waits until the running query holds `bytes` for one of its requests. They run one at a time, so
+    /// the greatest cost covers them all.
+    pub(super) async fn reserve_cost(&self, bytes: usize) {
+        let covered = self.cost.replace(self.cost.get().max(bytes));
+        self.memory.grow(bytes.saturating_sub(covered)).await;
+    }
+
+    /// Gives back the part of that which a request has turned out not to need.
+    pub(super) fn lower_cost(&self, bytes: usize) {
+        let covered = self.cost.replace(self.cost.get().min(bytes));
+        self.memory.shrink(covered.saturating_sub(bytes));
+    }
+
     /// Notes that a request reads or writes `lane`, so that the connection can move to its shard.
     pub fn touch(&self, lane: LaneId) {
         let (owner, (last, count)) = (self.router.owner(lane), self.streak.get());

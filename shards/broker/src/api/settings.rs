@@ -4,9 +4,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use millrace_model::Permission;
+use millrace_runtime::pace;
 use millrace_state::kafka_configs::{self, Config, Inherited};
 use millrace_state::partitions::Extent;
-use millrace_state::{Error, LaneId, Placement, Topic, settings};
+use millrace_state::{Error, LaneId, Topic, settings};
 
 use super::access::Access;
 use super::handles::{Describe, TopicHandle};
@@ -14,6 +15,9 @@ use super::request::Request;
 use super::scope::Scope;
 use crate::routing::{Router, Routing};
 use crate::services::records::extents;
+
+/// A partition's details, and their encoding.
+const PARTITION_BYTES: usize = 256;
 
 /// Asks for a topic's settings, and for the state of its partitions.
 pub struct DescribeTopic<'a> {
@@ -44,23 +48,24 @@ impl Request for DescribeTopic<'_> {
     type Reply = TopicDetails;
     type Error = Error;
 
+    fn cost(&self, _: &Scope) -> usize {
+        self.topic.partitions.len() * PARTITION_BYTES
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<TopicDetails, Error> {
         let (router, topic) = (&scope.router, self.topic);
         let extents = extents(router, &topic.partitions, Routing::Forward).await;
-        let partition = |(place, extent): (&Placement, Result<Extent, Error>)| {
-            Ok(PartitionDetails {
+        let mut partitions = Vec::with_capacity(extents.len());
+        for (place, extent) in topic.partitions.iter().zip(extents) {
+            partitions.push(PartitionDetails {
                 lane: place.lane,
                 core: router.options.cores[router.owner(place.lane)],
                 extent: extent.map_err(|error| topic.explain(scope, error))?,
-            })
-        };
+            });
+            pace().await;
+        }
         Ok(TopicDetails {
-            partitions: topic
-                .partitions
-                .iter()
-                .zip(extents)
-                .map(partition)
-                .collect::<Result<_, Error>>()?,
+            partitions,
             settings: settings_of(router, topic),
         })
     }

@@ -16,6 +16,10 @@ use super::scope::Scope;
 use crate::services::catalog::{CALL_TOPICS_MAX, Changed, change_topics, plan_topic};
 use crate::services::groups::live_group_on;
 
+/// In a list of all topics: a handle and a name, and the nodes of a partition.
+const TOPIC_BYTES: usize = 96;
+const PARTITION_BYTES: usize = 48;
+
 /// Asks for every topic that the caller may describe, in the order of their names.
 pub struct ListTopics;
 
@@ -24,12 +28,21 @@ impl Request for ListTopics {
     type Reply = Vec<TopicHandle<Describe>>;
     type Error = Error;
 
+    fn cost(&self, scope: &Scope) -> usize {
+        let catalog = scope.router.catalog();
+        catalog.topics().len() * TOPIC_BYTES + catalog.partition_count() * PARTITION_BYTES
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let catalog = scope.router.current_catalog().await?;
-        let visible = catalog.topics().filter(|topic| scope.may_describe(topic));
-        Ok(visible
-            .map(|topic| TopicHandle::authorized(scope, topic.clone()))
-            .collect())
+        let mut visible = Vec::with_capacity(catalog.topics().len());
+        for topic in catalog.topics() {
+            if scope.may_describe(topic) {
+                visible.push(TopicHandle::authorized(scope, topic.clone()));
+            }
+            pace().await;
+        }
+        Ok(visible)
     }
 }
 
@@ -40,6 +53,10 @@ impl Request for ListTopicsAsReader {
     const ACCESS: Access = Access::needs(&[Permission::TopicRead]);
     type Reply = Vec<TopicHandle<Describe>>;
     type Error = Error;
+
+    fn cost(&self, scope: &Scope) -> usize {
+        scope.router.catalog().topics().len() * TOPIC_BYTES
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         ListTopics.run(scope).await

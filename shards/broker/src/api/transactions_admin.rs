@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_model::{Offset, Permission, ProducerId};
+use millrace_runtime::{collect_paced, pace};
 use millrace_state::transactions::{Participant, Phase, Revocation, Transactor, WriteCounts};
 use millrace_state::{Error, Operation};
 
@@ -20,6 +21,11 @@ use crate::services::transactions::{
 
 /// In one answer about a topic.
 const TOPIC_TRANSACTIONS_MAX: usize = 256;
+
+/// An id or a partition in a list, and its encoding.
+const LISTED_BYTES: usize = 192;
+/// A page of ids from one lane.
+const PAGE_BYTES: usize = 256 << 10;
 
 /// A transactional id and its latest transaction.
 #[derive(Clone, Debug)]
@@ -72,9 +78,14 @@ async fn describe(
         true => scope.services().transactions.partitions_of(status).await,
         false => Vec::new(),
     };
-    let first_offsets = BTreeMap::from_iter(open.iter().map(|it| (it.partition, it.first_offset)));
+    let first_offsets: BTreeMap<_, _> =
+        collect_paced(open.iter().map(|it| (it.partition, it.first_offset))).await;
+    scope
+        .reserve_cost(status.participants.len() * LISTED_BYTES)
+        .await;
     let (catalog, mut info) = (scope.router.catalog(), summarize(status));
     for participant in &status.participants {
+        pace().await;
         match participant {
             Participant::Partition {
                 topic, number, id, ..
@@ -180,6 +191,10 @@ impl Request for ListTransactions<'_> {
     type Reply = Vec<TransactionInfo>;
     type Error = Error;
 
+    fn cost(&self, scope: &Scope) -> usize {
+        scope.router.catalog().lanes().count() * PAGE_BYTES
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<Vec<TransactionInfo>, Error> {
         let service = &scope.services().transactions;
         let page = service.list(self.after, self.only_unfinished).await?;
@@ -198,11 +213,17 @@ impl Request for ListTopicTransactions<'_> {
     type Reply = Vec<TransactionInfo>;
     type Error = Error;
 
+    fn cost(&self, _: &Scope) -> usize {
+        self.topic.partitions.len() * LISTED_BYTES + PAGE_BYTES
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<Vec<TransactionInfo>, Error> {
         let (service, topic) = (&scope.services().transactions, self.topic);
-        let numbers = BTreeMap::from_iter(topic.partitions.iter().map(|place| place.id).zip(0..));
+        let numbers: BTreeMap<_, _> =
+            collect_paced(topic.partitions.iter().map(|place| place.id).zip(0..)).await;
         let mut by_id: BTreeMap<Arc<str>, Vec<TransactionPartition>> = BTreeMap::new();
         for open in service.open_in_topic(topic).await? {
+            pace().await;
             if let Some(&partition) = numbers
                 .get(&open.partition)
                 .filter(|_| *open.id > *self.after)
@@ -219,6 +240,7 @@ impl Request for ListTopicTransactions<'_> {
         }
         let mut found = Vec::new();
         for (id, mut partitions) in by_id.into_iter().take(TOPIC_TRANSACTIONS_MAX) {
+            pace().await;
             partitions.sort_by_key(|it| it.partition);
             match service.transact(&id, CoordinatorRequest::Describe).await {
                 Ok(status) => found.push(TransactionInfo {
@@ -242,6 +264,10 @@ impl Request for ListLocalTransactions {
     const ACCESS: Access = Access::needs(&[Permission::Transaction]);
     type Reply = Vec<Result<Vec<ListedId>, Error>>;
     type Error = Error;
+
+    fn cost(&self, scope: &Scope) -> usize {
+        2 * scope.router.options.transactions_max * LISTED_BYTES
+    }
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         Ok(scope.services().transactions.list_local().await)

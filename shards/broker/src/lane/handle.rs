@@ -18,7 +18,7 @@ use millrace_replication::cluster::Context;
 use millrace_replication::limits::MEMORY_KEY;
 use millrace_replication::replica::{Observer, Replica, Stage};
 use millrace_replication::{Options, Responder};
-use millrace_runtime::{Class, Host, Signal, pace};
+use millrace_runtime::{Class, Host, Signal, pace, run_or_spawn};
 use millrace_state::entry::{Change, Entry, Records};
 use millrace_state::footprint::Kind;
 use millrace_state::partitions::Extent;
@@ -349,6 +349,31 @@ impl Lane {
             Ok(()) => self.reply_when(Durability::Replicated, responder, step()),
             Err(error) => responder.send(Err(error)),
         }
+    }
+
+    /// As [`Lane::step`], for a read that may be long. It gets the proposed state as it is now, and can
+    /// give way.
+    pub fn read<T: Send + 'static>(
+        self: &Rc<Self>,
+        responder: Responder<T>,
+        read: impl AsyncFnOnce(LaneState) -> Result<T, Error> + 'static,
+    ) {
+        if let Err(error) = self.check_running() {
+            return responder.send(Err(error));
+        }
+        let (lane, term, state) = (
+            self.clone(),
+            self.replica.term(),
+            self.proposed_state().clone(),
+        );
+        run_or_spawn(&*self.host, async move {
+            let result = read(state).await;
+            // What an earlier term proposed may never be committed.
+            lane.step(responder, || match lane.replica.term() == term {
+                true => result,
+                false => Err(Error::not_leader(lane.id)),
+            });
+        });
     }
 
     pub fn leader_epoch(&self, partition: PartitionId) -> i32 {

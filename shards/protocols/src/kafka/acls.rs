@@ -1,9 +1,9 @@
 //! DescribeAcls, CreateAcls and DeleteAcls. An ACL is a view of one rule of a topic's policy, or of
 //! one of a user's permissions. One that is neither is refused.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use futures_lite::future::yield_now;
 use kafka_protocol::messages::create_acls_request::AclCreation;
 use kafka_protocol::messages::create_acls_response::AclCreationResult;
 use kafka_protocol::messages::delete_acls_request::DeleteAclsFilter;
@@ -18,6 +18,7 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 use millrace_broker::api::{ChangeUser, ListTopics, ListUsers, UserAction};
 use millrace_model::Permission;
+use millrace_runtime::{collect_paced, pace};
 use millrace_state::Operation;
 use millrace_state::access::{Rule, check_user_name};
 use millrace_state::topics::TopicChange;
@@ -30,6 +31,8 @@ use super::topic_change;
 /// In the replies to one request.
 const ACLS_MAX: usize = 65_536;
 
+/// An ACL that was found, until it is encoded.
+const ACL_BYTES: usize = 400;
 /// In a filter, for each of the four kinds of number below.
 const ANY: i8 = 1;
 const TOPIC: i8 = 2;
@@ -153,24 +156,35 @@ async fn find(
     check_enabled(call)?;
     let caller = &call.session.caller;
     let mut found = Vec::new();
+    let keep = async |found: &mut Vec<Policy>, policy: Policy| {
+        if matches(filter, &policy.acl()) {
+            found.push(policy);
+            caller.reserve(ACL_BYTES).await;
+        }
+        pace().await;
+    };
     for user in caller.send(ListUsers).await? {
-        let all = (user.permissions.iter()).map(|it| Policy::Permission(user.name.clone(), it));
-        found.extend(all.filter(|it| matches(filter, &it.acl())));
-        yield_now().await;
+        for permission in user.permissions.iter() {
+            keep(
+                &mut found,
+                Policy::Permission(user.name.clone(), permission),
+            )
+            .await;
+        }
     }
     for topic in caller.send(ListTopics).await? {
-        let rules = topic.settings.access_rules().into_iter();
-        let all = rules.map(|rule| Policy::Rule(topic.name.clone(), rule));
-        found.extend(all.filter(|it| matches(filter, &it.acl())));
+        for rule in topic.settings.access_rules() {
+            keep(&mut found, Policy::Rule(topic.name.clone(), rule)).await;
+        }
         if found.len() > *count_left {
             break;
         }
-        yield_now().await;
+        pace().await;
     }
     let too_many = || {
         Refusal::new(
             Code::PolicyViolation,
-            "too many ACLs match; narrow the filter",
+            format!("more than {ACLS_MAX} ACLs match; narrow the filter"),
         )
     };
     *count_left = count_left.checked_sub(found.len()).ok_or_else(too_many)?;
@@ -186,27 +200,32 @@ pub(super) async fn describe(call: Call, request: DescribeAclsRequest) -> Descri
         .with_host_filter(request.host_filter)
         .with_operation(request.operation)
         .with_permission_type(request.permission_type);
-    let found = find(&call, &filter, &mut { ACLS_MAX }).await;
-    let mut acls = Vec::from_iter(found.iter().flatten().map(Policy::acl));
-    let resource = |acl: &Acl| (acl.resource_type, acl.resource.clone());
-    acls.sort_by_key(resource);
-    let mut response = DescribeAclsResponse::default();
-    for alike in acls.chunk_by(|one, other| resource(one) == resource(other)) {
-        let describe = |acl: &Acl| {
-            AclDescription::default()
-                .with_principal(acl.principal.clone())
-                .with_host("*".into())
-                .with_operation(acl.operation)
-                .with_permission_type(acl.effect)
-        };
-        response.resources.push(
-            DescribeAclsResource::default()
-                .with_resource_type(alike[0].resource_type)
-                .with_resource_name(alike[0].resource.clone())
-                .with_acls(alike.iter().map(describe).collect()),
-        );
+    let (mut response, mut found) = (DescribeAclsResponse::default(), Vec::new());
+    (response.error_code, response.error_message) = call.outcome(
+        find(&call, &filter, &mut { ACLS_MAX })
+            .await
+            .map(|it| found = it),
+    );
+    let mut by_resource = BTreeMap::<_, Vec<AclDescription>>::new();
+    for acl in found.into_iter().map(|policy| policy.acl()) {
+        let described = AclDescription::default()
+            .with_principal(acl.principal)
+            .with_host("*".into())
+            .with_operation(acl.operation)
+            .with_permission_type(acl.effect);
+        let alike = by_resource.entry((acl.resource_type, acl.resource));
+        alike
+            .or_insert_with(|| Vec::with_capacity(1))
+            .push(described);
+        pace().await;
     }
-    (response.error_code, response.error_message) = call.outcome(found);
+    let resource = |((kind, name), acls)| {
+        DescribeAclsResource::default()
+            .with_resource_type(kind)
+            .with_resource_name(name)
+            .with_acls(acls)
+    };
+    response.resources = collect_paced(by_resource.into_iter().map(resource)).await;
     response
 }
 
@@ -254,7 +273,7 @@ fn interpret(asked: &AclCreation, all: &[AclCreation]) -> Result<Vec<Policy>, Re
 pub(super) async fn create(call: Call, request: CreateAclsRequest) -> CreateAclsResponse {
     let mut results = Vec::new();
     for asked in &request.creations {
-        yield_now().await;
+        pace().await;
         let created = async {
             check_enabled(&call)?;
             for policy in interpret(asked, &request.creations)? {
@@ -272,6 +291,7 @@ pub(super) async fn create(call: Call, request: CreateAclsRequest) -> CreateAcls
 pub(super) async fn delete(call: Call, request: DeleteAclsRequest) -> DeleteAclsResponse {
     let (mut results, mut count_left) = (Vec::new(), ACLS_MAX);
     for filter in &request.filters {
+        pace().await;
         let (mut result, mut found) = (DeleteAclsFilterResult::default(), Vec::new());
         (result.error_code, result.error_message) = call.outcome(
             find(&call, filter, &mut count_left)
@@ -279,6 +299,7 @@ pub(super) async fn delete(call: Call, request: DeleteAclsRequest) -> DeleteAcls
                 .map(|it| found = it),
         );
         for policy in found {
+            pace().await;
             let acl = policy.acl();
             let mut deleted = DeleteAclsMatchingAcl::default()
                 .with_resource_type(acl.resource_type)

@@ -6,15 +6,15 @@ use std::time::Duration;
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::StrBytes;
 use millrace_broker::api::{ListNodes, Request as _, Routing};
-use millrace_runtime::Permit;
+use millrace_runtime::{Permit, pace};
 use millrace_wire::kafka::{Api, Header, LENGTH_BYTES, RELEASE, Request, key};
 
 use super::call::{Body, Call, malformed};
 use super::counters::Counters;
 use super::text::text;
 use super::{
-    acls, cluster, configs, fetch, group_admin, groups, offsets, partitions, produce, sasl, topics,
-    transactions,
+    acls, cluster, configs, describe_configs, fetch, group_admin, groups, metadata, offsets,
+    partitions, produce, sasl, topics, transactions,
 };
 use crate::connection::{Adapter, Frame, FrameRejection, PendingReply, Reply, Session, Violation};
 use crate::guess::guess_protocol;
@@ -23,6 +23,9 @@ use crate::guess::guess_protocol;
 const FRAME_BYTES_MAX: usize = 100 << 20;
 /// For a request that carries no records.
 const QUERY_BYTES_MAX: usize = 8 << 20;
+
+/// A frame that is no larger has its lengths checked in one step.
+const WALKED_BYTES_MAX: usize = 32 << 10;
 
 /// One connection's Kafka state.
 #[derive(Default)]
@@ -38,19 +41,19 @@ fn dispatch(call: Call, body: Body) -> Result<PendingReply, Violation> {
     Ok(match call.api.key {
         key::FETCH => PendingReply::Query(call.start(body, fetch::fetch)),
         key::API_VERSIONS => call.query(body, cluster::api_versions),
-        key::METADATA => PendingReply::Query(call.start(body, cluster::metadata)),
+        key::METADATA => call.query_framed(body, metadata::metadata),
         key::DESCRIBE_CLUSTER => call.query(body, cluster::describe),
-        key::FIND_COORDINATOR => call.query(body, cluster::find_coordinator),
+        key::FIND_COORDINATOR => call.query_framed(body, cluster::find_coordinator),
         key::INIT_PRODUCER_ID => call.query(body, transactions::init_producer_id),
         key::LIST_OFFSETS => call.query(body, partitions::list_offsets),
         key::OFFSET_FOR_LEADER_EPOCH => call.query(body, partitions::epoch_ends),
         key::DELETE_RECORDS => call.barrier(body, partitions::delete_records),
         key::DESCRIBE_LOG_DIRS => call.query(body, partitions::log_dirs),
-        key::DESCRIBE_PRODUCERS => call.query(body, partitions::producers),
+        key::DESCRIBE_PRODUCERS => call.query_framed(body, partitions::producers),
         key::CREATE_TOPICS => call.barrier(body, topics::create),
         key::DELETE_TOPICS => call.barrier(body, topics::delete),
         key::CREATE_PARTITIONS => call.barrier(body, topics::create_partitions),
-        key::DESCRIBE_CONFIGS => call.query(body, configs::describe),
+        key::DESCRIBE_CONFIGS => call.query_framed(body, describe_configs::describe),
         key::ALTER_CONFIGS => call.barrier(body, configs::replace),
         key::INCREMENTAL_ALTER_CONFIGS => call.barrier(body, configs::alter_incrementally),
         key::JOIN_GROUP => call.parked(body, groups::join),
@@ -58,17 +61,17 @@ fn dispatch(call: Call, body: Body) -> Result<PendingReply, Violation> {
         key::HEARTBEAT => call.query(body, groups::heartbeat),
         key::LEAVE_GROUP => call.query(body, groups::leave),
         key::OFFSET_COMMIT => call.query(body, offsets::commit),
-        key::OFFSET_FETCH => call.query(body, offsets::fetch),
+        key::OFFSET_FETCH => call.query_framed(body, offsets::fetch),
         key::OFFSET_DELETE => call.query(body, offsets::delete),
         key::LIST_GROUPS => call.query(body, group_admin::list),
-        key::DESCRIBE_GROUPS => call.query(body, group_admin::describe),
+        key::DESCRIBE_GROUPS => call.query_framed(body, group_admin::describe),
         key::DELETE_GROUPS => call.query(body, group_admin::delete),
         key::ADD_PARTITIONS_TO_TXN => call.query(body, transactions::add_partitions),
         key::ADD_OFFSETS_TO_TXN => call.query(body, transactions::add_offsets),
         key::TXN_OFFSET_COMMIT => call.query(body, transactions::commit_offsets),
         key::END_TXN => PendingReply::Barrier(call.start(body, transactions::end)),
         key::WRITE_TXN_MARKERS => call.query(body, transactions::write_markers),
-        key::DESCRIBE_TRANSACTIONS => call.query(body, transactions::describe),
+        key::DESCRIBE_TRANSACTIONS => call.query_framed(body, transactions::describe),
         key::LIST_TRANSACTIONS => call.query(body, transactions::list),
         key::DESCRIBE_ACLS => call.query(body, acls::describe),
         key::CREATE_ACLS => call.barrier(body, acls::create),
@@ -180,7 +183,11 @@ impl Adapter for KafkaAdapter {
             };
         }
         let malformed = |cause| malformed(api, version, cause);
-        let request = Request::parse(api, version, frame).map_err(malformed)?;
+        let request = match frame.len() {
+            ..=WALKED_BYTES_MAX => Request::parse(api, version, frame),
+            _ => Box::pin(Request::parse_in_steps(api, version, frame, pace)).await,
+        };
+        let request = request.map_err(malformed)?;
         // Closing sends every client to another node, which no error code would.
         if key != key::API_VERSIONS && session.caller.wait_for_rights().await.is_err() {
             return Ok(ready(Reply::close()));
@@ -198,6 +205,6 @@ impl Adapter for KafkaAdapter {
             return (produce::serve(call, request, permit).await).map_err(malformed);
         }
         call.client_id = text(String::from_utf8_lossy(request.client_id));
-        dispatch(call, Body::copy(&request))
+        dispatch(call, Body::copy(&request).await)
     }
 }

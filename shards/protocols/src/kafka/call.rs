@@ -7,16 +7,22 @@ use bytes::Bytes;
 use kafka_protocol::protocol::{Encodable, StrBytes};
 use millrace_broker::api::limits::RECORD_KEY;
 use millrace_broker::api::{Mode, Request, TopicHandle, TopicKey};
-use millrace_runtime::Task;
+use millrace_runtime::{Task, pace};
 use millrace_state::Error;
 use millrace_wire::kafka::{self, Api, ELEMENT_BYTES, Writer};
 use uuid::Uuid;
 
 use super::brokers::Brokers;
 use super::counters::Counters;
+use super::decode::{Form, decode};
+use super::encode::{Encoded, Steps, Tree};
 use super::errors::{Code, Refusal, code};
 use super::gate::Refusable;
+use crate::chunks::Chunks;
 use crate::connection::{PendingReply, Reply, Session, Violation};
+
+/// In one step.
+const COPIED_BYTES_MAX: usize = 256 << 10;
 
 /// Who asked, and how to frame the reply.
 #[derive(Clone)]
@@ -37,9 +43,16 @@ pub(super) struct Body {
 }
 
 impl Body {
-    pub fn copy(request: &kafka::Request<'_>) -> Self {
+    pub async fn copy(request: &kafka::Request<'_>) -> Self {
+        let mut bytes = Vec::with_capacity(request.body.len());
+        for piece in request.body.chunks(COPIED_BYTES_MAX) {
+            if !bytes.is_empty() {
+                pace().await;
+            }
+            bytes.extend_from_slice(piece);
+        }
         Self {
-            bytes: Bytes::copy_from_slice(request.body),
+            bytes: bytes.into(),
             decoded_bytes: request.body.len() + request.elements * ELEMENT_BYTES,
         }
     }
@@ -67,6 +80,15 @@ impl Call {
         PendingReply::Query(self.answer(body, handler))
     }
 
+    /// Like [`Call::query`], for a handler that frames its own reply.
+    pub fn query_framed<R: Refusable + 'static>(
+        self,
+        body: Body,
+        handler: impl AsyncFnOnce(Self, R) -> Reply + 'static,
+    ) -> PendingReply {
+        PendingReply::Query(self.start(body, handler))
+    }
+
     /// Like [`Call::query`], and no later request starts before it is answered.
     pub fn barrier<R: Refusable + 'static>(
         self,
@@ -83,7 +105,7 @@ impl Call {
     ) -> Task<Reply> {
         self.start(body, async |call: Self, request| {
             let response = handler(call.clone(), request).await;
-            call.reply(&response)
+            call.respond(response).await
         })
     }
 
@@ -92,16 +114,16 @@ impl Call {
     pub fn parked<R: Refusable + 'static, F: Future<Output = R::Response>>(
         self,
         body: Body,
-        handler: impl FnOnce(Self, R) -> F + 'static,
+        handler: impl AsyncFnOnce(Self, R) -> F + 'static,
     ) -> PendingReply {
         PendingReply::Query(Box::pin(async move {
             let caller = &self.session.caller;
             let wait = match self.decode(body).await {
-                Ok(request) => handler(self.clone(), request),
+                Ok(request) => handler(self.clone(), request).await,
                 Err(reply) => return reply.ending_query(caller),
             };
             drop(caller.take_memory());
-            self.reply(&wait.await).ending_query(caller)
+            self.respond(wait.await).await.ending_query(caller)
         }))
     }
 
@@ -122,26 +144,67 @@ impl Call {
     }
 
     /// The error is the reply to a request that is malformed, or not the caller's to make.
-    async fn decode<R: Refusable>(&self, mut body: Body) -> Result<R, Reply> {
+    async fn decode<R: Refusable>(&self, body: Body) -> Result<R, Reply> {
         self.session.caller.reserve(body.decoded_bytes).await;
-        let request = R::decode(&mut body.bytes, self.version).map_err(|error| {
-            self.session.counters().protocol_violations.add(1);
-            self.close(&malformed(self.api, self.version, error).0)
-        })?;
+        let request: R = decode(self.api, self.version, body.bytes)
+            .await
+            .map_err(|error| {
+                self.session.counters().protocol_violations.add(1);
+                self.close(&malformed(self.api, self.version, error).0)
+            })?;
         match request
             .access()
             .map_or(Ok(()), |access| self.session.caller.check(access))
         {
             Ok(()) => Ok(request),
-            Err(error) => Err(self.reply(&request.refused(self.version, code(&error)))),
+            Err(error) => {
+                let refusal = Box::pin(request.refused(self.version, code(&error))).await;
+                Err(self.respond(refusal).await)
+            }
         }
     }
 
+    pub fn form(&self) -> Form {
+        Form::new(self.api, self.version)
+    }
+
+    /// For a response that is always small.
     pub fn reply(&self, response: &impl Encodable) -> Reply {
-        encode(self.api, self.version, self.correlation_id, response).unwrap_or_else(|error| {
-            let name = self.api.name;
-            self.close(&format!("the reply to {name} cannot be encoded: {error}"))
-        })
+        encode(self.api, self.version, self.correlation_id, response)
+            .unwrap_or_else(|error| self.close_unencodable(error))
+    }
+
+    /// For a response of any size.
+    pub async fn respond(&self, response: impl Tree) -> Reply {
+        if response.is_small(self.version) {
+            return self.reply(&response);
+        }
+        let mut chunks = Chunks::default();
+        // Boxed, or every request would carry room for it.
+        if let Err(error) = Box::pin(self.write(response, &mut chunks)).await {
+            return self.close_unencodable(error);
+        }
+        let room = chunks.tail.len();
+        let mut writer = Writer::response(self.api, self.version, self.correlation_id, room);
+        let splices = chunks.finish(writer.buffer());
+        let bytes = writer.finish_spliced(&splices);
+        Reply {
+            splices,
+            ..bytes.into()
+        }
+    }
+
+    pub async fn write(&self, tree: impl Tree, chunks: &mut Chunks) -> Encoded<()> {
+        let mut steps = Steps::start(tree, &mut chunks.tail, self.form())?;
+        while steps.write_more(&mut chunks.tail)? {
+            chunks.step(&self.session.caller).await;
+        }
+        Ok(())
+    }
+
+    pub fn close_unencodable(&self, error: impl std::fmt::Display) -> Reply {
+        let name = self.api.name;
+        self.close(&format!("the reply to {name} cannot be encoded: {error}"))
     }
 
     /// Closes the connection in place of a reply.

@@ -1,38 +1,28 @@
-//! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs. What each name means is in
+//! AlterConfigs and IncrementalAlterConfigs. What each name means is in
 //! [`millrace_state::kafka_configs`].
 
 use std::collections::BTreeSet;
 
-use futures_lite::future::yield_now;
-use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
-use kafka_protocol::messages::describe_configs_response::{
-    DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
-};
 use kafka_protocol::messages::incremental_alter_configs_request::AlterableConfig;
 use kafka_protocol::messages::{
-    AlterConfigsRequest, AlterConfigsResponse, DescribeConfigsRequest, DescribeConfigsResponse,
-    IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse, alter_configs_response,
-    incremental_alter_configs_response,
+    AlterConfigsRequest, AlterConfigsResponse, IncrementalAlterConfigsRequest,
+    IncrementalAlterConfigsResponse, alter_configs_response, incremental_alter_configs_response,
 };
-use millrace_broker::api::{DescribeBroker, DescribeTopicConfigs};
+use millrace_broker::api::DescribeTopicConfigs;
 use millrace_state::kafka_configs::{self, Config, Type};
 use millrace_state::settings::VALUE_BYTES_MAX;
-use millrace_state::topics::{Expect, PARTITIONS_DEFAULT, TopicChange};
+use millrace_state::topics::{Expect, TopicChange};
 
 use super::call::Call;
 use super::errors::{Code, Refusal};
-use super::text::text;
 use super::topic_change::{self, Batch};
 
-/// The configs in one reply: all those of about 2,000 topics.
+/// The configs in a reply to CreateTopics: all those of about 2,000 topics.
 pub(super) const DESCRIBED_MAX: usize = 80_000;
-/// A value counts as one more config for each so many bytes.
-const VALUE_STEP_BYTES: usize = 64;
 /// Changes to one topic at once: far more than it has configs.
 const CHANGES_MAX: usize = 256;
 
-const TOPIC: i8 = 2;
-const BROKER: i8 = 4;
+pub(super) const TOPIC: i8 = 2;
 
 type Setting = (String, String);
 
@@ -45,100 +35,6 @@ async fn of_topic(call: &Call, name: &str) -> Result<Vec<Config>, Refusal> {
 pub(super) fn source(config: &Config) -> i8 {
     let (topic, default) = (1, 5);
     if config.is_given { topic } else { default }
-}
-
-/// The broker configs that clients and tools look for.
-#[rustfmt::skip]
-async fn of_broker(call: &Call) -> Result<Vec<Config>, Refusal> {
-    let (broker, routes) = (call.send(DescribeBroker).await?, call.session.caller.routes());
-    let node = routes.own();
-    let retention_ms = broker.retention_default.map_or(-1, |retention| retention.as_millis() as i64);
-    let configs = [
-        ("auto.create.topics.enable", Type::Boolean, broker.auto_creates_topics.to_string()),
-        ("broker.id", Type::Int, node.0.to_string()),
-        ("compression.type", Type::String, "producer".into()),
-        ("connections.max.idle.ms", Type::Long, broker.idle_timeout.as_millis().to_string()),
-        ("default.replication.factor", Type::Int, routes.copies().to_string()),
-        ("delete.topic.enable", Type::Boolean, "true".into()),
-        ("log.cleanup.policy", Type::List, "delete".into()),
-        ("log.message.timestamp.type", Type::String, "CreateTime".into()),
-        ("log.retention.bytes", Type::Long, "-1".into()),
-        ("log.retention.ms", Type::Long, retention_ms.to_string()),
-        ("message.max.bytes", Type::Int, broker.batch_bytes_max.to_string()),
-        ("node.id", Type::Int, node.0.to_string()),
-        ("num.partitions", Type::Int, PARTITIONS_DEFAULT.to_string()),
-        ("producer.id.expiration.ms", Type::Long, broker.producer_expiry.as_millis().to_string()),
-        ("transaction.max.timeout.ms", Type::Int, broker.transaction_timeout_max.as_millis().to_string()),
-    ];
-    Ok(configs.map(|(name, kind, value)| Config { name, value, kind, is_given: false }).into())
-}
-
-pub(super) async fn describe(
-    call: Call,
-    request: DescribeConfigsRequest,
-) -> DescribeConfigsResponse {
-    let mut count_left = DESCRIBED_MAX;
-    let mut results = Vec::new();
-    for asked in request.resources {
-        yield_now().await;
-        let found = find(&call, &asked, &mut count_left).await;
-        let entry = |config: Config| {
-            let (source, value) = (source(&config), Some(text(config.value)));
-            let synonym = request.include_synonyms.then(|| {
-                DescribeConfigsSynonym::default()
-                    .with_name(config.name.into())
-                    .with_value(value.clone())
-                    .with_source(source)
-            });
-            DescribeConfigsResourceResult::default()
-                .with_name(config.name.into())
-                .with_value(value)
-                .with_read_only(asked.resource_type != TOPIC)
-                .with_is_default(call.version == 0 && !config.is_given)
-                .with_config_source(source)
-                .with_synonyms(synonym.into_iter().collect())
-                .with_config_type(config.kind as i8)
-                .with_documentation(None)
-        };
-        let mut result = DescribeConfigsResult::default();
-        let found = found.map(|found| result.configs = found.into_iter().map(entry).collect());
-        (result.error_code, result.error_message) = call.outcome(found);
-        result.resource_type = asked.resource_type;
-        results.push(result.with_resource_name(asked.resource_name));
-    }
-    DescribeConfigsResponse::default().with_results(results)
-}
-
-async fn find(
-    call: &Call,
-    asked: &DescribeConfigsResource,
-    count_left: &mut usize,
-) -> Result<Vec<Config>, Refusal> {
-    if *count_left == 0 {
-        let reason = "too many configs for one reply; ask for fewer topics at once";
-        return Err(Refusal::new(Code::PolicyViolation, reason));
-    }
-    let name = asked.resource_name.as_str();
-    let mut configs = match asked.resource_type {
-        TOPIC => of_topic(call, name).await?,
-        // The defaults that were set for the whole cluster while it ran.
-        BROKER if name.is_empty() => Vec::new(),
-        BROKER if name == call.brokers().own().0.to_string() => of_broker(call).await?,
-        _ => {
-            let reason = "only topics and the broker that is asked have configs";
-            return Err(Refusal::new(Code::InvalidRequest, reason));
-        }
-    };
-    if let Some(keys) = asked
-        .configuration_keys
-        .as_ref()
-        .filter(|keys| !keys.is_empty())
-    {
-        configs.retain(|config| keys.iter().any(|key| key == config.name));
-    }
-    let weight = |config: &Config| 1 + config.value.len() / VALUE_STEP_BYTES;
-    *count_left = count_left.saturating_sub(configs.iter().map(weight).sum::<usize>().max(1));
-    Ok(configs)
 }
 
 /// The change of settings that gives a config `value`, or with `None` its default.

@@ -5,27 +5,34 @@
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Request;
 use millrace_broker::api::{self, Access, Request as _};
+use millrace_runtime::pace;
+
+use super::decode::Parent;
+use super::encode::Tree;
 
 const TRANSACTION_KEY: i8 = 1;
 const TOPIC_RESOURCE: i8 = 2;
 
 /// A request that can be refused as a whole.
-pub(super) trait Refusable: Request {
+pub(super) trait Refusable: Request<Response: Tree> + Parent {
     fn access(&self) -> Option<Access>;
-    fn refused(self, version: i16, code: i16) -> Self::Response;
+    async fn refused(self, version: i16, code: i16) -> Self::Response;
 }
 
-/// Gives `list` one default item for each of `asked`, and lets `fill` set its fields.
-fn each<Asked, Item: Default>(
-    list: &mut Vec<Item>,
-    asked: impl IntoIterator<Item = Asked>,
-    fill: impl Fn(&mut Item, Asked),
-) {
-    list.extend(asked.into_iter().map(|asked| {
-        let mut item = Item::default();
-        fill(&mut item, asked);
-        item
-    }));
+/// Gives a list one default item for each that was asked, and runs the statements that set its fields.
+macro_rules! each {
+    (&mut $list:expr, $all:expr, |$item:ident, $asked:pat_param| $fill:expr) => {
+        for $asked in $all {
+            let $item = push_default(&mut $list);
+            $fill;
+            pace().await;
+        }
+    };
+}
+
+fn push_default<T: Default>(list: &mut Vec<T>) -> &mut T {
+    list.push(T::default());
+    list.last_mut().expect("it has just been added")
 }
 
 /// Each row is a request, its access, and the statements that fill in its refusal.
@@ -39,7 +46,7 @@ macro_rules! guards {
                 $access.into()
             }
 
-            fn refused(self, $version: i16, $code: i16) -> Self::Response {
+            async fn refused(self, $version: i16, $code: i16) -> Self::Response {
                 let ($request, mut $reply) = (self, <Self as Request>::Response::default());
                 $fill;
                 $reply
@@ -52,9 +59,9 @@ macro_rules! guards {
 macro_rules! partitions {
     ($list:expr, $asked:expr, $code:expr; $name:ident, $parts:ident.$number:ident.$error:ident
      <= $asked_name:ident, $asked_parts:ident $(.$asked_number:ident)?) => {
-        each(&mut $list, $asked, |topic, asked| {
+        each!(&mut $list, $asked, |topic, asked| {
             topic.$name = asked.$asked_name;
-            each(&mut topic.$parts, asked.$asked_parts, |part, asked| {
+            each!(&mut topic.$parts, asked.$asked_parts, |part, asked| {
                 (part.$number, part.$error) = (asked$(.$asked_number)?, $code);
             });
         })
@@ -68,7 +75,7 @@ const ON_CLUSTER: i16 = 31;
 
 guards! { |request, reply, version, code|
     ApiVersionsRequest: None => reply.error_code = code;
-    MetadataRequest: api::DescribeCluster::ACCESS => each(&mut reply.topics, request.topics.unwrap_or_default(), |topic, asked| {
+    MetadataRequest: api::DescribeCluster::ACCESS => each!(&mut reply.topics, request.topics.unwrap_or_default(), |topic, asked| {
         (topic.name, topic.error_code) = (asked.name.or(Some(TopicName::default())), ON_TOPIC);
     });
     DescribeClusterRequest: api::ListNodes::ACCESS => reply.error_code = code;
@@ -77,7 +84,7 @@ guards! { |request, reply, version, code|
         _ => api::FindGroupCoordinator::ACCESS,
     } => match version {
         ..4 => (reply.error_code, reply.node_id, reply.port) = (code, BrokerId(-1), -1),
-        _ => each(&mut reply.coordinators, request.coordinator_keys, |found, key| {
+        _ => each!(&mut reply.coordinators, request.coordinator_keys, |found, key| {
             (found.key, found.error_code, found.node_id, found.port) = (key, code, BrokerId(-1), -1);
         }),
     };
@@ -88,9 +95,9 @@ guards! { |request, reply, version, code|
         reply.error_code = request.transactional_id.map_or(ON_CLUSTER, |_| code);
         reply.producer_epoch = -1;
     };
-    FetchRequest: api::Fetch::ACCESS => each(&mut reply.responses, request.topics, |topic, asked| {
+    FetchRequest: api::Fetch::ACCESS => each!(&mut reply.responses, request.topics, |topic, asked| {
         (topic.topic, topic.topic_id) = (asked.topic, asked.topic_id);
-        each(&mut topic.partitions, asked.partitions, |part, asked| {
+        each!(&mut topic.partitions, asked.partitions, |part, asked| {
             (part.partition_index, part.error_code) = (asked.partition, code);
             part.high_watermark = -1;
         });
@@ -104,29 +111,29 @@ guards! { |request, reply, version, code|
     DeleteRecordsRequest: api::DeleteRecords::ACCESS => partitions!(reply.topics, request.topics, ON_TOPIC;
         name, partitions.partition_index.error_code <= name, partitions.partition_index);
     DescribeLogDirsRequest: api::ListLocalSizes::ACCESS => reply.error_code = if version >= 3 { code } else { 0 };
-    CreateTopicsRequest: api::ChangeTopics::ACCESS => each(&mut reply.topics, request.topics, |topic, asked| {
+    CreateTopicsRequest: api::ChangeTopics::ACCESS => each!(&mut reply.topics, request.topics, |topic, asked| {
         (topic.name, topic.error_code, topic.error_message) = (asked.name, ON_TOPIC, None);
     });
     DeleteTopicsRequest: api::ChangeTopics::ACCESS => {
-        each(&mut reply.responses, request.topic_names, |topic, name| {
+        each!(&mut reply.responses, request.topic_names, |topic, name| {
             (topic.name, topic.error_code) = (Some(name), ON_TOPIC);
         });
-        each(&mut reply.responses, request.topics, |topic, asked| {
+        each!(&mut reply.responses, request.topics, |topic, asked| {
             (topic.name, topic.topic_id, topic.error_code) = (asked.name, asked.topic_id, ON_TOPIC);
         });
     };
-    CreatePartitionsRequest: api::ChangeTopics::ACCESS => each(&mut reply.results, request.topics, |topic, asked| {
+    CreatePartitionsRequest: api::ChangeTopics::ACCESS => each!(&mut reply.results, request.topics, |topic, asked| {
         (topic.name, topic.error_code) = (asked.name, ON_TOPIC);
     });
-    DescribeConfigsRequest: api::DescribeTopicConfigs::ACCESS => each(&mut reply.results, request.resources, |it, asked| {
+    DescribeConfigsRequest: api::DescribeTopicConfigs::ACCESS => each!(&mut reply.results, request.resources, |it, asked| {
         (it.resource_type, it.resource_name) = (asked.resource_type, asked.resource_name);
         (it.error_code, it.error_message) = (on_resource(it.resource_type), None);
     });
-    AlterConfigsRequest: api::ChangeTopics::ACCESS => each(&mut reply.responses, request.resources, |it, asked| {
+    AlterConfigsRequest: api::ChangeTopics::ACCESS => each!(&mut reply.responses, request.resources, |it, asked| {
         (it.resource_type, it.resource_name) = (asked.resource_type, asked.resource_name);
         (it.error_code, it.error_message) = (on_resource(it.resource_type), None);
     });
-    IncrementalAlterConfigsRequest: api::ChangeTopics::ACCESS => each(&mut reply.responses, request.resources, |it, asked| {
+    IncrementalAlterConfigsRequest: api::ChangeTopics::ACCESS => each!(&mut reply.responses, request.resources, |it, asked| {
         (it.resource_type, it.resource_name) = (asked.resource_type, asked.resource_name);
         (it.error_code, it.error_message) = (on_resource(it.resource_type), None);
     });
@@ -137,23 +144,23 @@ guards! { |request, reply, version, code|
     OffsetCommitRequest: api::CommitOffsets::ACCESS => partitions!(reply.topics, request.topics, code;
         name, partitions.partition_index.error_code <= name, partitions.partition_index);
     OffsetFetchRequest: api::FetchOffsets::ACCESS => match version {
-        ..2 => each(&mut reply.topics, request.topics.unwrap_or_default(), |topic, asked| {
+        ..2 => each!(&mut reply.topics, request.topics.unwrap_or_default(), |topic, asked| {
             topic.name = asked.name;
-            each(&mut topic.partitions, asked.partition_indexes, |part, number| {
+            each!(&mut topic.partitions, asked.partition_indexes, |part, number| {
                 (part.partition_index, part.committed_offset, part.error_code) = (number, -1, code);
             });
         }),
         2..8 => reply.error_code = code,
-        _ => each(&mut reply.groups, request.groups, |group, asked| {
+        _ => each!(&mut reply.groups, request.groups, |group, asked| {
             (group.group_id, group.error_code) = (asked.group_id, code);
         }),
     };
     OffsetDeleteRequest: api::DeleteOffsets::ACCESS => reply.error_code = ON_GROUP;
     ListGroupsRequest: api::ListCoordinatedGroups::ACCESS => reply.error_code = code;
-    DescribeGroupsRequest: api::DescribeKafkaGroup::ACCESS => each(&mut reply.groups, request.groups, |group, name| {
+    DescribeGroupsRequest: api::DescribeKafkaGroup::ACCESS => each!(&mut reply.groups, request.groups, |group, name| {
         (group.group_id, group.error_code) = (name, code);
     });
-    DeleteGroupsRequest: api::DeleteGroup::ACCESS => each(&mut reply.results, request.groups_names, |group, name| {
+    DeleteGroupsRequest: api::DeleteGroup::ACCESS => each!(&mut reply.results, request.groups_names, |group, name| {
         (group.group_id, group.error_code) = (name, ON_GROUP);
     });
     AddPartitionsToTxnRequest: api::AddPartitionsToTransaction::ACCESS =>
@@ -163,19 +170,19 @@ guards! { |request, reply, version, code|
     TxnOffsetCommitRequest: api::StageOffsets::ACCESS => partitions!(reply.topics, request.topics, code;
         name, partitions.partition_index.error_code <= name, partitions.partition_index);
     EndTxnRequest: api::EndTransaction::ACCESS => reply.error_code = code;
-    WriteTxnMarkersRequest: api::AbortTransactionAt::ACCESS => each(&mut reply.markers, request.markers, |marker, asked| {
+    WriteTxnMarkersRequest: api::AbortTransactionAt::ACCESS => each!(&mut reply.markers, request.markers, |marker, asked| {
         marker.producer_id = asked.producer_id;
         partitions!(marker.topics, asked.topics, code;
             name, partitions.partition_index.error_code <= name, partition_indexes);
     });
     DescribeTransactionsRequest: api::DescribeTransaction::ACCESS =>
-        each(&mut reply.transaction_states, request.transactional_ids, |state, id| {
+        each!(&mut reply.transaction_states, request.transactional_ids, |state, id| {
             (state.transactional_id, state.error_code) = (id, code);
         });
     ListTransactionsRequest: api::ListLocalTransactions::ACCESS => reply.error_code = code;
     DescribeAclsRequest: api::ListUsers::ACCESS => reply.error_code = code;
-    CreateAclsRequest: api::ChangeUser::ACCESS => each(&mut reply.results, request.creations, |it, _| it.error_code = code);
-    DeleteAclsRequest: api::ChangeUser::ACCESS => each(&mut reply.filter_results, request.filters, |it, _| it.error_code = code);
+    CreateAclsRequest: api::ChangeUser::ACCESS => each!(&mut reply.results, request.creations, |it, _| it.error_code = code);
+    DeleteAclsRequest: api::ChangeUser::ACCESS => each!(&mut reply.filter_results, request.filters, |it, _| it.error_code = code);
 }
 
 fn on_resource(resource_type: i8) -> i16 {

@@ -14,19 +14,25 @@ use kafka_protocol::messages::{
 use millrace_broker::api::{
     CoordinatedGroups, DeleteGroup, DescribeKafkaGroup, GroupAdminError, ListCoordinatedGroups,
 };
+use millrace_runtime::{collect_paced, pace};
 use millrace_state::Error;
 use millrace_state::kafka_groups::{Description, Member, Phase};
 
 use super::call::Call;
 use super::errors::{Code, group_code};
+use super::listing::Listing;
 use super::text::text;
+use crate::connection::Reply;
 
 /// The bits of read, delete and describe: all that can be done to a group.
 const ALL_OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8;
 
 pub(super) async fn list(call: Call, request: ListGroupsRequest) -> ListGroupsResponse {
-    let filter = request.states_filter.iter().map(|it| it.to_lowercase());
-    let filter: BTreeSet<String> = filter.collect();
+    let filter = request
+        .states_filter
+        .into_iter()
+        .map(|it| it.to_ascii_lowercase());
+    let filter: BTreeSet<String> = collect_paced(filter).await;
     let mut response = ListGroupsResponse::default();
     let CoordinatedGroups { groups, error } = match call.send(ListCoordinatedGroups).await {
         Ok(listed) => listed,
@@ -38,6 +44,7 @@ pub(super) async fn list(call: Call, request: ListGroupsRequest) -> ListGroupsRe
         Some(error) => group_code(&error),
     };
     for (name, summary) in groups {
+        pace().await;
         let state = summary.phase.name();
         if filter.is_empty() || filter.contains(&state.to_lowercase()) {
             let group = ListedGroup::default()
@@ -50,9 +57,13 @@ pub(super) async fn list(call: Call, request: ListGroupsRequest) -> ListGroupsRe
     response
 }
 
-pub(super) async fn describe(call: Call, request: DescribeGroupsRequest) -> DescribeGroupsResponse {
-    let (mut groups, mut seen) = (Vec::new(), BTreeSet::new());
-    for name in request.groups.iter().filter(|name| seen.insert(*name)) {
+pub(super) async fn describe(call: Call, request: DescribeGroupsRequest) -> Reply {
+    let (mut groups, mut seen) = (Listing::new(&call), BTreeSet::new());
+    for name in &request.groups {
+        pace().await;
+        if !seen.insert(name) {
+            continue;
+        }
         let found = call.send(DescribeKafkaGroup { group: name });
         let mut group = match found.await {
             Ok(Some(description)) => write_description(description),
@@ -62,9 +73,9 @@ pub(super) async fn describe(call: Call, request: DescribeGroupsRequest) -> Desc
         if request.include_authorized_operations {
             group.authorized_operations = ALL_OPERATIONS;
         }
-        groups.push(group.with_group_id(name.clone()));
+        groups.push(group.with_group_id(name.clone())).await;
     }
-    DescribeGroupsResponse::default().with_groups(groups)
+    groups.reply(DescribeGroupsResponse::default(), |it| &mut it.groups)
 }
 
 /// The protocol, and the bytes that go with it, are shown only while the group is stable.
@@ -91,7 +102,11 @@ fn write_description(Description { phase, record }: Description) -> DescribedGro
 
 pub(super) async fn delete(call: Call, request: DeleteGroupsRequest) -> DeleteGroupsResponse {
     let (mut results, mut seen) = (Vec::new(), BTreeSet::new());
-    for name in request.groups_names.iter().filter(|it| seen.insert(*it)) {
+    for name in &request.groups_names {
+        pace().await;
+        if !seen.insert(name) {
+            continue;
+        }
         let error_code = match call.send(DeleteGroup { group: name }).await {
             Ok(()) => 0,
             Err(

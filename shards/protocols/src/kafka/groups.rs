@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
+use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::messages::leave_group_response::MemberResponse;
 use kafka_protocol::messages::{
     HeartbeatRequest, HeartbeatResponse, JoinGroupRequest, JoinGroupResponse, LeaveGroupRequest,
@@ -15,6 +16,7 @@ use kafka_protocol::protocol::StrBytes;
 use millrace_broker::api::{
     JoinKafkaGroup, KafkaHeartbeat, LeaveKafkaGroup, MemberError, SyncKafkaGroup,
 };
+use millrace_runtime::collect_paced;
 use millrace_state::kafka_groups::{Caller, Join, Joined, Member, Protocol, Refusal, Sync};
 use millrace_state::{Error, GroupError};
 
@@ -22,11 +24,11 @@ use super::call::Call;
 use super::errors::{Code, group_code, member_code, refusal_code};
 use super::text::text;
 
-pub(super) fn join(
+pub(super) async fn join(
     call: Call,
     request: JoinGroupRequest,
 ) -> impl Future<Output = JoinGroupResponse> {
-    let join = read_join(&call, &request);
+    let join = read_join(&call, &request).await;
     await_generation(call, copy(&request.group_id), join)
 }
 
@@ -53,7 +55,7 @@ async fn await_generation(call: Call, group: Arc<str>, join: Join) -> JoinGroupR
         .with_protocol_name((call.version < 7).then(StrBytes::default))
 }
 
-fn read_join(call: &Call, request: &JoinGroupRequest) -> Join {
+async fn read_join(call: &Call, request: &JoinGroupRequest) -> Join {
     let host = call.session.caller.host();
     let session_timeout_ms = request.session_timeout_ms.try_into().unwrap_or(0);
     let protocols = request.protocols.iter().map(|protocol| Protocol {
@@ -69,7 +71,7 @@ fn read_join(call: &Call, request: &JoinGroupRequest) -> Join {
         // Version 0 has none.
         rebalance_timeout_ms: (request.rebalance_timeout_ms.try_into())
             .unwrap_or(session_timeout_ms),
-        protocols: protocols.collect(),
+        protocols: collect_paced::<_, Vec<_>>(protocols).await.into(),
         assignment: Arc::default(),
     };
     Join {
@@ -99,18 +101,18 @@ fn write_joined(joined: &Joined) -> JoinGroupResponse {
         .with_members(joined.members.iter().map(member).collect())
 }
 
-pub(super) fn sync(
+pub(super) async fn sync(
     call: Call,
     request: SyncGroupRequest,
 ) -> impl Future<Output = SyncGroupResponse> {
     let instance = &request.group_instance_id;
+    let assignments =
+        (request.assignments.iter()).map(|it| (copy(&it.member_id), it.assignment[..].into()));
     let sync = Sync {
         caller: caller(&request.member_id, instance, request.generation_id),
         protocol_type: request.protocol_type.as_deref().map(copy),
         protocol: request.protocol_name.as_deref().map(copy),
-        assignments: (request.assignments.iter())
-            .map(|it| (copy(&it.member_id), it.assignment[..].into()))
-            .collect(),
+        assignments: collect_paced(assignments).await,
     };
     await_assignment(call, copy(&request.group_id), sync)
 }
@@ -138,10 +140,9 @@ pub(super) async fn heartbeat(call: Call, request: HeartbeatRequest) -> Heartbea
 
 pub(super) async fn leave(call: Call, request: LeaveGroupRequest) -> LeaveGroupResponse {
     let is_batched = call.version >= 3;
+    let named = |it: &MemberIdentity| caller(&it.member_id, &it.group_instance_id, -1);
     let members = match is_batched {
-        true => (request.members.iter())
-            .map(|member| caller(&member.member_id, &member.group_instance_id, -1))
-            .collect(),
+        true => collect_paced(request.members.iter().map(named)).await,
         false => vec![caller(&request.member_id, &None, -1)],
     };
     let group = &request.group_id;
@@ -163,7 +164,7 @@ pub(super) async fn leave(call: Call, request: LeaveGroupRequest) -> LeaveGroupR
             .with_group_instance_id(member.group_instance_id)
             .with_error_code(code)
     });
-    response.with_members(members.collect())
+    response.with_members(collect_paced(members).await)
 }
 
 pub(super) fn caller(member: &str, instance: &Option<StrBytes>, generation: i32) -> Caller {

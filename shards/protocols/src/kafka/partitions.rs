@@ -24,15 +24,17 @@ use kafka_protocol::messages::{
 };
 use millrace_broker::api::{
     DeleteRecords, DeleteRecordsError, DescribeProducers, FindEpochEnds, FindOffsets,
-    ListLocalSizes, OffsetQuery, PRODUCERS_LISTED_MAX, PartitionHandle, PartitionSize,
-    ProducerInfo, Read, TopicHandle,
+    ListLocalSizes, OffsetQuery, PartitionHandle, ProducerInfo, Read, TopicHandle,
 };
 use millrace_model::Offset;
-use millrace_state::{Error, LaneId};
+use millrace_runtime::{collect_paced, pace};
+use millrace_state::Error;
 
 use super::call::Call;
 use super::errors::{self, Code, Refusal};
+use super::listing::Listing;
 use super::text::text;
+use crate::connection::Reply;
 
 /// The timestamps by which ListOffsets names an offset.
 mod time {
@@ -58,21 +60,26 @@ struct Asked<Q> {
 }
 
 impl<Q> Lookup<Q> {
-    fn new<'a, P: Iterator<Item = Asked<Q>>>(
+    async fn new<'a, P: Iterator<Item = Asked<Q>>>(
         call: &Call,
         topics: impl Iterator<Item = (&'a TopicName, P)>,
     ) -> Self {
         let (brokers, mut queries, mut results) = (call.brokers(), Vec::new(), Vec::new());
         for (name, partitions) in topics {
             let topic = call.topic(name).map_err(code_of);
-            results.extend(partitions.map(|asked| {
+            let mut look_up = |asked: Asked<Q>| {
                 let topic = topic.as_ref().map_err(|code| *code)?;
                 let partition =
                     PartitionHandle::new(topic, asked.partition.into()).map_err(code_of)?;
                 brokers.check_epoch(partition.place(), asked.current_epoch)?;
                 queries.push((partition, asked.query));
                 Ok(())
-            }));
+            };
+            for asked in partitions {
+                results.push(look_up(asked));
+                pace().await;
+            }
+            pace().await;
         }
         Self { queries, results }
     }
@@ -115,14 +122,16 @@ pub(super) async fn list_offsets(call: Call, request: ListOffsetsRequest) -> Lis
         });
         (&topic.name, partitions)
     });
-    let Lookup { queries, results } = Lookup::new(&call, asked);
+    let Lookup { queries, results } = Lookup::new(&call, asked).await;
     let isolation = super::fetch::isolation(request.isolation_level);
     let found = call.send(FindOffsets { queries, isolation }).await;
     let mut found = merge(results, found);
     let mut topics = Vec::new();
-    for topic in &request.topics {
-        let mut partitions = Vec::new();
+    for topic in request.topics {
+        pace().await;
+        let mut partitions = Vec::with_capacity(topic.partitions.len());
         for (asked, found) in topic.partitions.iter().zip(&mut found) {
+            pace().await;
             let mut partition =
                 ListOffsetsPartitionResponse::default().with_partition_index(asked.partition_index);
             let known = offset_query(asked.timestamp).ok_or(Code::UnsupportedVersion);
@@ -143,7 +152,7 @@ pub(super) async fn list_offsets(call: Call, request: ListOffsetsRequest) -> Lis
             }
             partitions.push(partition);
         }
-        let response = ListOffsetsTopicResponse::default().with_name(topic.name.clone());
+        let response = ListOffsetsTopicResponse::default().with_name(topic.name);
         topics.push(response.with_partitions(partitions));
     }
     ListOffsetsResponse::default().with_topics(topics)
@@ -161,12 +170,14 @@ pub(super) async fn epoch_ends(
         });
         (&topic.topic, partitions)
     });
-    let Lookup { queries, results } = Lookup::new(&call, asked);
+    let Lookup { queries, results } = Lookup::new(&call, asked).await;
     let mut found = merge(results, call.send(FindEpochEnds { queries }).await);
     let mut topics = Vec::new();
-    for topic in &request.topics {
-        let mut partitions = Vec::new();
+    for topic in request.topics {
+        pace().await;
+        let mut partitions = Vec::with_capacity(topic.partitions.len());
         for (asked, found) in topic.partitions.iter().zip(&mut found) {
+            pace().await;
             let mut end = EpochEndOffset::default().with_partition(asked.partition);
             match found {
                 Ok(None) => {}
@@ -177,7 +188,7 @@ pub(super) async fn epoch_ends(
             }
             partitions.push(end);
         }
-        let result = OffsetForLeaderTopicResult::default().with_topic(topic.topic.clone());
+        let result = OffsetForLeaderTopicResult::default().with_topic(topic.topic);
         topics.push(result.with_partitions(partitions));
     }
     OffsetForLeaderEpochResponse::default().with_topics(topics)
@@ -188,9 +199,11 @@ pub(super) async fn delete_records(
     request: DeleteRecordsRequest,
 ) -> DeleteRecordsResponse {
     let mut topics = Vec::new();
-    for topic in &request.topics {
-        let mut partitions = Vec::new();
+    for topic in request.topics {
+        pace().await;
+        let mut partitions = Vec::with_capacity(topic.partitions.len());
         for asked in &topic.partitions {
+            pace().await;
             let delete = DeleteRecords {
                 topic: &topic.name,
                 partition: asked.partition_index.into(),
@@ -209,7 +222,7 @@ pub(super) async fn delete_records(
                     .with_error_code(call.outcome(start).0),
             );
         }
-        let result = DeleteRecordsTopicResult::default().with_name(topic.name.clone());
+        let result = DeleteRecordsTopicResult::default().with_name(topic.name);
         topics.push(result.with_partitions(partitions));
     }
     DeleteRecordsResponse::default().with_topics(topics)
@@ -220,77 +233,84 @@ pub(super) async fn log_dirs(
     call: Call,
     request: DescribeLogDirsRequest,
 ) -> DescribeLogDirsResponse {
-    let partitions = request.topics.as_ref().map(|topics| {
-        BTreeSet::from_iter(topics.iter().flat_map(|asked| {
-            (asked.partitions.iter()).map(|&number| (asked.topic.as_str(), number.into()))
-        }))
-    });
-    let topic = |sizes: &[PartitionSize]| {
-        let partitions = sizes.iter().map(|size| {
-            DescribeLogDirsPartition::default()
-                .with_partition_index(size.partition as i32)
-                .with_partition_size(size.bytes as i64)
-        });
-        DescribeLogDirsTopic::default()
-            .with_name(TopicName(text(&sizes[0].topic.name)))
-            .with_partitions(partitions.collect())
-    };
-    let dir = |(lane, sizes): (LaneId, Vec<PartitionSize>)| {
-        let by_topic = sizes.chunk_by(|one, next| one.topic.id == next.topic.id);
-        DescribeLogDirsResult::default()
-            .with_log_dir(text(format!("lane-{lane}")))
-            .with_topics(by_topic.map(topic).collect())
-    };
-    let response = DescribeLogDirsResponse::default();
-    match call.send(ListLocalSizes { partitions }).await {
-        Ok(lanes) => response.with_results(lanes.into_iter().map(dir).collect()),
-        Err(error) if call.version >= 3 => response.with_error_code(call.error_code(error)),
-        Err(_) => response,
+    let mut named = BTreeSet::new();
+    for asked in request.topics.iter().flatten() {
+        for &number in &asked.partitions {
+            named.insert((asked.topic.as_str(), number.into()));
+            pace().await;
+        }
     }
+    let partitions = request.topics.is_some().then_some(named);
+    let mut response = DescribeLogDirsResponse::default();
+    let lanes = match call.send(ListLocalSizes { partitions }).await {
+        Ok(lanes) => lanes,
+        Err(error) if call.version >= 3 => return response.with_error_code(call.error_code(error)),
+        Err(_) => return response,
+    };
+    for (lane, sizes) in lanes {
+        let mut dir = DescribeLogDirsResult::default().with_log_dir(text(format!("lane-{lane}")));
+        for size in sizes {
+            if dir
+                .topics
+                .last()
+                .is_none_or(|it| it.name.as_str() != size.topic.name)
+            {
+                let topic =
+                    DescribeLogDirsTopic::default().with_name(TopicName(text(&size.topic.name)));
+                dir.topics
+                    .push(topic.with_partitions(Vec::with_capacity(1)));
+            }
+            let partition = DescribeLogDirsPartition::default()
+                .with_partition_index(size.partition as i32)
+                .with_partition_size(size.bytes as i64);
+            let topic = dir
+                .topics
+                .last_mut()
+                .expect("the partition's topic is the last");
+            topic.partitions.push(partition);
+            pace().await;
+        }
+        response.results.push(dir);
+    }
+    response
 }
 
-pub(super) async fn producers(
-    call: Call,
-    request: DescribeProducersRequest,
-) -> DescribeProducersResponse {
-    let mut count_left = PRODUCERS_LISTED_MAX;
-    let mut topics = Vec::new();
-    for topic in &request.topics {
+/// A partition that is named twice is described once.
+pub(super) async fn producers(call: Call, request: DescribeProducersRequest) -> Reply {
+    let (mut topics, mut seen) = (Listing::new(&call), BTreeSet::new());
+    for topic in request.topics {
         let handle = call.topic(&topic.name).map_err(code_of);
-        let mut partitions = Vec::new();
-        for &number in &topic.partition_indexes {
+        let mut partitions = Listing::new(&call);
+        for number in topic.partition_indexes {
+            pace().await;
+            if handle
+                .as_ref()
+                .is_ok_and(|it| !seen.insert((it.id, number)))
+            {
+                continue;
+            }
             let mut partition = PartitionResponse::default().with_partition_index(number);
-            let found = producers_of(&call, &handle, number.into(), &mut count_left).await;
+            let found = producers_of(&call, &handle, number.into()).await;
             (partition.error_code, partition.error_message) =
                 call.outcome(found.map(|found| partition.active_producers = found));
-            partitions.push(partition);
+            partitions.push(partition).await;
         }
-        let response = TopicResponse::default().with_name(topic.name.clone());
-        topics.push(response.with_partitions(partitions));
+        let shell = TopicResponse::default().with_name(topic.name);
+        topics
+            .push_listing(shell, |it| &mut it.partitions, partitions)
+            .await;
     }
-    DescribeProducersResponse::default().with_topics(topics)
+    topics.reply(DescribeProducersResponse::default(), |it| &mut it.topics)
 }
 
-/// `count_left` is how many more producers the reply may have.
 async fn producers_of(
     call: &Call,
     topic: &Result<TopicHandle<Read>, Code>,
     partition: i64,
-    count_left: &mut usize,
 ) -> Result<Vec<ProducerState>, Refusal> {
-    let (topic, count_max) = (topic.as_ref().map_err(|code| *code)?, *count_left);
+    let topic = topic.as_ref().map_err(|code| *code)?;
     topic.partition(partition).map_err(code_of)?;
-    let request = DescribeProducers {
-        topic,
-        partition,
-        count_max,
-    };
-    let found = call.send(request).await?;
-    *count_left = count_left.saturating_sub(found.len());
-    if found.len() > count_max {
-        let reason = "too many producers for one reply";
-        return Err(Refusal::new(Code::PolicyViolation, reason));
-    }
+    let found = call.send(DescribeProducers { topic, partition }).await?;
     let encode = |producer: ProducerInfo| {
         ProducerState::default()
             .with_producer_id(producer.id.0.into())
@@ -300,5 +320,5 @@ async fn producers_of(
             .with_coordinator_epoch(-1)
             .with_current_txn_start_offset(producer.transaction_start.map_or(-1, |it| it.0 as i64))
     };
-    Ok(found.into_iter().map(encode).collect())
+    Ok(collect_paced(found.into_iter().map(encode)).await)
 }

@@ -115,7 +115,12 @@ async fn created_configs(
             .with_config_source(configs::source(&config))
             .with_value(Some(text(config.value)))
     });
-    described.collect()
+    let described = Vec::from_iter(described);
+    call.session
+        .caller
+        .reserve(2 * size_of_val(&described[..]))
+        .await;
+    described
 }
 
 fn definition(call: &Call, asked: &CreatableTopic) -> Result<TopicChange, Refusal> {

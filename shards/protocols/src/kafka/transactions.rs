@@ -26,6 +26,7 @@ use millrace_broker::api::{
     NewOffsets, ProducerEpoch, Read, StageOffsets, TopicHandle, TransactionProtocol, kafka_epoch,
 };
 use millrace_model::{Offset, ProducerId};
+use millrace_runtime::{collect_paced, pace};
 use millrace_state::Error;
 use millrace_state::transactions::{Decision, Init, Phase, Transactor, TxnError};
 use millrace_wire::kafka::key;
@@ -33,6 +34,7 @@ use millrace_wire::kafka::key;
 use super::call::Call;
 use super::errors::{self, Code};
 use super::groups::caller;
+use super::listing::Listing;
 use super::text::text;
 use crate::connection::Reply;
 
@@ -135,8 +137,10 @@ pub(super) async fn add_partitions(
     let (mut added, mut topics, mut is_whole) =
         (AddPartitionsToTransaction::new(who), Vec::new(), true);
     for asked in request.v3_and_below_topics {
+        pace().await;
         let (topic, mut partitions) = (call.topic(&asked.name), Vec::new());
         for number in asked.partitions {
+            pace().await;
             let topic = topic.as_ref().map_err(Error::clone);
             let code = match topic.and_then(|topic| added.add(topic, number.into())) {
                 Ok(()) => 0,
@@ -229,6 +233,7 @@ pub(super) async fn commit_offsets(
     let mut offsets = NewOffsets::default();
     let mut topics = Vec::new();
     for topic in request.topics {
+        pace().await;
         let handle = call.topic(&topic.name);
         let read = |asked: &TxnOffsetCommitRequestPartition| {
             let read = read_offset(&mut offsets, &handle, asked);
@@ -236,7 +241,7 @@ pub(super) async fn commit_offsets(
                 .with_partition_index(asked.partition_index)
                 .with_error_code(read.err().unwrap_or(0))
         };
-        let partitions = topic.partitions.iter().map(read).collect();
+        let partitions = collect_paced(topic.partitions.iter().map(read)).await;
         let response = TxnOffsetCommitResponseTopic::default().with_name(topic.name);
         topics.push(response.with_partitions(partitions));
     }
@@ -265,10 +270,13 @@ pub(super) async fn write_markers(
 ) -> WriteTxnMarkersResponse {
     let mut markers = Vec::new();
     for marker in request.markers {
+        pace().await;
         let mut topics = Vec::new();
         for topic in marker.topics {
+            pace().await;
             let mut partitions = Vec::new();
             for number in topic.partition_indexes {
+                pace().await;
                 let code = match marker.transaction_result {
                     true => Code::InvalidRequest.code(),
                     false => {
@@ -293,12 +301,10 @@ pub(super) async fn write_markers(
     WriteTxnMarkersResponse::default().with_markers(markers)
 }
 
-pub(super) async fn describe(
-    call: Call,
-    request: DescribeTransactionsRequest,
-) -> DescribeTransactionsResponse {
-    let mut states = Vec::new();
-    for id in BTreeSet::from_iter(request.transactional_ids) {
+pub(super) async fn describe(call: Call, request: DescribeTransactionsRequest) -> Reply {
+    let mut states = Listing::new(&call);
+    for id in collect_paced::<_, BTreeSet<_>>(request.transactional_ids).await {
+        pace().await;
         let query = DescribeTransaction {
             id: &id,
             protocol: TransactionProtocol::Kafka,
@@ -309,16 +315,21 @@ pub(super) async fn describe(
         let status = match found {
             Ok(status) => status,
             Err(Error::Transaction(TxnError::NotFound)) => {
-                states.push(described.with_error_code(Code::TransactionalIdNotFound.code()));
+                states
+                    .push(described.with_error_code(Code::TransactionalIdNotFound.code()))
+                    .await;
                 continue;
             }
             refused => {
-                states.push(described.with_error_code(code(&call, &refused)));
+                states
+                    .push(described.with_error_code(code(&call, &refused)))
+                    .await;
                 continue;
             }
         };
         let mut by_topic = BTreeMap::<_, Vec<i32>>::new();
         for joined in &status.partitions {
+            pace().await;
             let numbers = by_topic.entry(joined.topic.name.as_str()).or_default();
             numbers.push(joined.partition as i32);
         }
@@ -327,24 +338,29 @@ pub(super) async fn describe(
             topic.with_partitions(numbers)
         });
 
-        states.push(
-            described
-                .with_transaction_state(text(state(status.phase)))
-                .with_transaction_timeout_ms(status.timeout_ms as i32)
-                .with_transaction_start_time_ms(status.started_ms.unwrap_or(-1))
-                .with_producer_id(status.who.producer.0.into())
-                .with_producer_epoch(kafka_epoch(status.who.epoch))
-                .with_topics(topics.collect()),
-        );
+        states
+            .push(
+                described
+                    .with_transaction_state(text(state(status.phase)))
+                    .with_transaction_timeout_ms(status.timeout_ms as i32)
+                    .with_transaction_start_time_ms(status.started_ms.unwrap_or(-1))
+                    .with_producer_id(status.who.producer.0.into())
+                    .with_producer_epoch(kafka_epoch(status.who.epoch))
+                    .with_topics(collect_paced(topics).await),
+            )
+            .await;
     }
-    DescribeTransactionsResponse::default().with_transaction_states(states)
+    states.reply(DescribeTransactionsResponse::default(), |it| {
+        &mut it.transaction_states
+    })
 }
 
 /// Those that this node coordinates: clients ask every node.
 pub(super) async fn list(call: Call, request: ListTransactionsRequest) -> ListTransactionsResponse {
-    let states = BTreeSet::from_iter(request.state_filters.iter().map(|state| state.as_str()));
+    let states: BTreeSet<_> =
+        collect_paced(request.state_filters.iter().map(|it| it.as_str())).await;
     let producers = request.producer_id_filters.iter();
-    let producers = BTreeSet::from_iter(producers.map(|id| ProducerId(id.0)));
+    let producers: BTreeSet<_> = collect_paced(producers.map(|id| ProducerId(id.0))).await;
     let lanes = call.send(ListLocalTransactions).await;
     let lanes = lanes.unwrap_or_else(|error| vec![Err(error)]);
     let error_code = match lanes.iter().rev().find_map(|lane| lane.as_ref().err()) {
@@ -352,20 +368,25 @@ pub(super) async fn list(call: Call, request: ListTransactionsRequest) -> ListTr
         Some(Error::NotLeader { .. }) => Code::CoordinatorLoadInProgress.code(),
         Some(error) => errors::group_code(error),
     };
-    let found = (lanes.into_iter().flatten().flatten())
-        .filter(|it| producers.is_empty() || producers.contains(&it.producer))
-        .filter(|it| states.is_empty() || states.contains(state(it.phase)))
-        .map(|it| {
-            listed::TransactionState::default()
-                .with_transactional_id(text(&*it.id).into())
-                .with_producer_id(it.producer.0.into())
-                .with_transaction_state(text(state(it.phase)))
-        });
+    let mut found = Vec::new();
+    for it in lanes.into_iter().flatten().flatten() {
+        if (producers.is_empty() || producers.contains(&it.producer))
+            && (states.is_empty() || states.contains(state(it.phase)))
+        {
+            found.push(
+                listed::TransactionState::default()
+                    .with_transactional_id(text(&*it.id).into())
+                    .with_producer_id(it.producer.0.into())
+                    .with_transaction_state(text(state(it.phase))),
+            );
+        }
+        pace().await;
+    }
     let is_known =
         |name: &str| OTHER_STATES.contains(&name) || PHASES.iter().any(|it| it.1 == name);
     let unknown = states.iter().filter(|name| !is_known(name));
     ListTransactionsResponse::default()
         .with_error_code(error_code)
-        .with_unknown_state_filters(unknown.map(|name| text(*name)).collect())
-        .with_transaction_states(found.collect())
+        .with_unknown_state_filters(collect_paced(unknown.map(|name| text(*name))).await)
+        .with_transaction_states(found)
 }

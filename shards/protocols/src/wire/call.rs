@@ -2,12 +2,11 @@
 
 use std::rc::Rc;
 
-use futures_lite::future::yield_now;
 use millrace_broker::api::limits::RECORD_KEY;
 use millrace_broker::api::{Mode, Request, Routes, TopicHandle};
 use millrace_model::compression::Codec;
 use millrace_model::{LaneId, Outcome};
-use millrace_runtime::Task;
+use millrace_runtime::{Task, pace};
 use millrace_state::Error;
 use millrace_wire::splice::Splices;
 use millrace_wire::v2::frame::{self, Envelope, Status};
@@ -15,6 +14,9 @@ use millrace_wire::v2::{Command, OkWriter, TypedError};
 
 use super::errors::Refusal;
 use crate::connection::{PendingReply, Reply, Session};
+
+/// A larger frame is compressed in steps. No frame of this size has a splice.
+const COMPRESSED_AT_ONCE_BYTES: usize = 32 << 10;
 
 /// What a handler returns. It refuses at once what it can tell from the fields.
 pub(super) type Handled = Result<PendingReply, Refusal>;
@@ -123,20 +125,20 @@ impl Call {
     pub async fn finish_spliced(
         &self,
         mut bytes: Vec<u8>,
-        splices: Splices,
+        mut splices: Splices,
     ) -> Result<Reply, TypedError> {
-        if self.codec != Codec::None {
-            if splices.bytes() > 0 {
-                bytes = splices.pieces(&bytes, 0).collect::<Vec<_>>().concat();
-            }
-            drop(splices);
-            self.finish(&mut bytes, 0, Status::Ok);
-            return Ok(bytes.into());
-        }
         let envelope = Envelope::reply(self.command, self.request_id, Status::Ok);
-        frame::finish_spliced(&mut bytes, &splices, envelope, yield_now)
-            .await
-            .map_err(|error| TypedError::new("command_failed").with_reason(error))?;
+        let failed = |error| TypedError::new("command_failed").with_reason(error);
+        if self.codec == Codec::None {
+            (frame::finish_spliced(&mut bytes, &splices, envelope, pace).await).map_err(failed)?;
+        } else if bytes.len() + splices.bytes() <= COMPRESSED_AT_ONCE_BYTES {
+            self.finish(&mut bytes, 0, Status::Ok);
+        } else {
+            let finished = frame::finish_compressed(bytes, splices, envelope, self.codec, pace);
+            let (header, payload) = Box::pin(finished).await.map_err(failed)?;
+            (bytes, splices) = (header, Splices::default());
+            splices.put(&mut bytes, &payload.into());
+        }
         Ok(Reply {
             splices,
             ..bytes.into()

@@ -1,9 +1,8 @@
 //! The commands that show and change a cluster.
 
-use futures_lite::future::yield_now;
 use millrace_broker::api::{
     ChangeCluster, ClusterReport, Describe, ElectError, ElectLeader, Elected, LaneReport,
-    ListMembers, ListNodes, MemberReport, ReportCluster, Routes,
+    ListMembers, ListNodes, MemberReport, PartitionReport, ReportCluster, Routes,
 };
 use millrace_state::cluster::{ClusterChange, NODES_MAX};
 use millrace_state::{LaneId, NodeId, Outcome};
@@ -12,12 +11,12 @@ use serde_json::{Value, json};
 
 use super::call::{Call, Handled};
 use super::errors::Refusal;
+use super::payload::Payload;
 use super::routes;
 use super::text::rfc_3339;
 
 /// CLUSTER_STATUS lists no more, and counts the rest.
 const PARTITIONS_LISTED_MAX: usize = 10_000;
-const PARTITIONS_PER_SLICE: usize = 128;
 
 /// A single node refuses the command with `code`.
 fn require_cluster(call: &Call, code: &str) -> Result<(), Refusal> {
@@ -76,16 +75,15 @@ pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let partitions_max = usize::from(lists_partitions) * PARTITIONS_LISTED_MAX;
     call.query(async move |call| {
         let report = call.send(ReportCluster { partitions_max }).await?;
-        // The list is written as text in slices, and takes the place of the closing brace.
-        let mut text = summary(&call, &report).to_string();
-        text.pop();
-        let partitions = partitions(&report).await.join(",");
-        Ok(call.line(|line| {
-            line.field(
-                "cluster",
-                format_args!("{text},\"partitions\":[{partitions}]}}"),
-            );
-        }))
+        let mut payload = Payload::ok(&call);
+        payload.line().field("cluster", "");
+        let partitions = report
+            .partitions
+            .iter()
+            .map(|it| partition(&report.routes, it));
+        payload
+            .json_reply(&summary(&call, &report), "partitions", partitions)
+            .await
     })
 }
 
@@ -118,6 +116,7 @@ fn summary(call: &Call, report: &ClusterReport) -> Value {
         "leaderless_partitions": partitions_where(&|lane| routes.leader_id(lane).is_none()),
         "under_replicated_partitions": partitions_where(&|lane| lacks_copies(routes, lane)),
         "brokers": brokers(call, members),
+        "partitions": [],
         "partitions_omitted": total - report.partitions.len(),
         "cluster_id": format!("{:032x}", routes.cluster_id()),
         "node": routes.own(),
@@ -137,33 +136,23 @@ fn lacks_copies(routes: &Routes, lane: LaneId) -> bool {
     routes.in_sync(lane).len() < routes.copies()
 }
 
-/// The JSON of each partition.
-async fn partitions(report: &ClusterReport) -> Vec<String> {
-    let routes = &report.routes;
+fn partition(routes: &Routes, listed: &PartitionReport) -> Value {
     let names = |nodes: Vec<NodeId>| Vec::from_iter(nodes.iter().map(NodeId::to_string));
-    let mut described = Vec::new();
-    for listed in &report.partitions {
-        let (topic, number, lane) = (&listed.topic.name, listed.number, listed.lane);
-        let leader = routes.leader_id(lane);
-        let partition = json!({
-            "key": format!("{topic}-{number}"),
-            "topic": topic,
-            "partition": number,
-            "lane": lane.0,
-            "leader": leader.map_or(String::new(), |node| node.to_string()),
-            "leader_epoch": routes.term(lane),
-            "replicas": names(routes.replicas(lane)),
-            "isr": names(routes.in_sync(lane)),
-            "committed_hwm": listed.end_offset,
-            "leader_available": leader.is_some(),
-            "under_replicated": lacks_copies(routes, lane),
-        });
-        described.push(partition.to_string());
-        if described.len() % PARTITIONS_PER_SLICE == 0 {
-            yield_now().await;
-        }
-    }
-    described
+    let (topic, number, lane) = (&listed.topic.name, listed.number, listed.lane);
+    let leader = routes.leader_id(lane);
+    json!({
+        "key": format!("{topic}-{number}"),
+        "topic": topic,
+        "partition": number,
+        "lane": lane.0,
+        "leader": leader.map_or(String::new(), |node| node.to_string()),
+        "leader_epoch": routes.term(lane),
+        "replicas": names(routes.replicas(lane)),
+        "isr": names(routes.in_sync(lane)),
+        "committed_hwm": listed.end_offset,
+        "leader_available": leader.is_some(),
+        "under_replicated": lacks_copies(routes, lane),
+    })
 }
 
 /// The partition that a request names, and its lane, on which the request acts.

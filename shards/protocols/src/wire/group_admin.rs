@@ -7,6 +7,7 @@ use millrace_broker::api::{
     ListGroups, MemberView, Position, ResetGroup, ResetTo, SetGroupFilter,
 };
 use millrace_model::Offset;
+use millrace_runtime::pace;
 use millrace_state::Error;
 use millrace_state::filter::Filter;
 use millrace_state::kafka_groups::Phase;
@@ -20,6 +21,7 @@ use super::call::{Call, Handled};
 use super::errors::Refusal;
 use super::fields::{filter, group_name};
 use super::groups::refusal;
+use super::payload::{Outline, Payload};
 use super::text::{escape, rfc_3339};
 use crate::connection::Reply;
 
@@ -28,13 +30,16 @@ pub(super) fn list(call: &Call, fields: Fields<'_, '_>) -> Handled {
     call.query(async move |call| {
         let names = call.send(ListGroups).await?;
         if as_json {
-            return Ok(call.json(&json!({ "groups": names })));
+            return Payload::new(&call)
+                .json_reply(&json!({ "groups": [] }), "groups", names.into_iter())
+                .await;
         }
-        let names: Vec<String> = names.iter().map(|name| escape(name)).collect();
-        Ok(call.line(|line| {
-            line.field("count", names.len());
-            line.field("groups", names.join(","));
-        }))
+        let mut payload = Payload::ok(&call);
+        payload.line().field("count", names.len());
+        payload
+            .list("groups", names.into_iter().map(|name| escape(&name)))
+            .await;
+        payload.reply().await
     })
 }
 
@@ -51,19 +56,7 @@ pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Handled {
         let (generation, topics, members) = view.map_or_else(Default::default, |view| {
             (view.generation, view.topics, view.members)
         });
-        let member = |member: &MemberView| {
-            let (numbers, pairs): (Vec<u32>, Vec<String>) = (member.assignment.iter())
-                .map(|(topic, number)| (*number, format!("{topic}:P{number}")))
-                .unzip();
-            json!({
-                "member_id": member.id,
-                "last_heartbeat": member.heartbeat_ms.map(rfc_3339),
-                "assignments": numbers,
-                "topic_assignments": pairs,
-            })
-        };
-
-        Ok(call.json(&json!({
+        let mut outline = Outline::new(&json!({
             "status": "OK",
             "group_name": group,
             "topic_name": topics.join(","),
@@ -71,10 +64,36 @@ pub(super) fn status(call: &Call, fields: Fields<'_, '_>) -> Handled {
             "generation": generation,
             "member_count": members.len(),
             "partition_count": partition_count,
-            "members": members.iter().map(member).collect::<Vec<_>>(),
+            "members": [],
             "last_rebalance": rebalanced_ms.map(rfc_3339),
-        })))
+        }));
+        let mut payload = Payload::new(&call);
+        payload.open_list(&mut outline, "members");
+        for (index, member) in members.into_iter().enumerate() {
+            payload.push(if index > 0 { "," } else { "" });
+            write_member(&mut payload, member).await;
+        }
+        payload.close(outline).await;
+        payload.reply().await
     })
+}
+
+async fn write_member(payload: &mut Payload<'_>, member: MemberView) {
+    let mut outline = Outline::new(&json!({
+        "member_id": member.id,
+        "last_heartbeat": member.heartbeat_ms.map(rfc_3339),
+        "assignments": [],
+        "topic_assignments": [],
+    }));
+    let numbers = member.assignment.iter().map(|(_, number)| number);
+    payload
+        .fill_list(&mut outline, "assignments", numbers)
+        .await;
+    let pairs = (member.assignment.into_iter()).map(|(topic, number)| format!("{topic}:P{number}"));
+    payload
+        .fill_list(&mut outline, "topic_assignments", pairs)
+        .await;
+    payload.close(outline).await;
 }
 
 pub(super) fn describe(call: &Call, fields: Fields<'_, '_>) -> Handled {
@@ -86,7 +105,7 @@ pub(super) fn describe(call: &Call, fields: Fields<'_, '_>) -> Handled {
             waits_for_stable,
         });
         let details = (found.await).map_err(|error| admin_refusal(&call, &group, error))?;
-        Ok(described(&call, group, details))
+        described(&call, group, details).await
     })
 }
 
@@ -102,7 +121,7 @@ fn admin_refusal(call: &Call, group: &str, error: GroupAdminError) -> Refusal {
     }
 }
 
-fn described(call: &Call, name: String, details: GroupDetails) -> Reply {
+async fn described(call: &Call, name: String, details: GroupDetails) -> Result<Reply, Refusal> {
     let GroupDetails {
         view,
         positions,
@@ -112,10 +131,11 @@ fn described(call: &Call, name: String, details: GroupDetails) -> Reply {
     let mut owners = BTreeMap::new();
     for member in members {
         for (topic, number) in &member.assignment {
-            owners.insert((topic.as_str(), *number), &member.id);
+            owners.insert((&**topic, *number), &member.id);
+            pace().await;
         }
     }
-    let position = |position: &Position| PositionDescription {
+    let position = |position: Position| PositionDescription {
         topic: position.topic.name.clone(),
         partition: position.number,
         committed: position.committed.map(u64::from),
@@ -141,12 +161,18 @@ fn described(call: &Call, name: String, details: GroupDetails) -> Reply {
         generation: view.as_ref().map_or(0, |view| view.generation),
         lag: positions.iter().map(Position::lag).sum(),
         members: members.iter().map(member).collect(),
-        partitions: positions.iter().map(position).collect(),
+        partitions: Vec::new(),
         tags: filter.and_then(Filter::tags).map(str::to_owned),
         sql: filter.and_then(Filter::sql).map(str::to_owned),
         queues,
     };
-    call.ok(|out| description.encode(out))
+    Payload::new(call)
+        .json_reply(
+            &description,
+            "partitions",
+            positions.into_iter().map(position),
+        )
+        .await
 }
 
 pub(super) fn reset(call: &Call, fields: Fields<'_, '_>) -> Handled {
@@ -166,7 +192,7 @@ pub(super) fn reset(call: &Call, fields: Fields<'_, '_>) -> Handled {
             to,
         });
         let details = (reset.await).map_err(|error| admin_refusal(&call, &group, error))?;
-        Ok(described(&call, group, details))
+        described(&call, group, details).await
     })
 }
 
@@ -179,7 +205,7 @@ pub(super) fn set_filter(call: &Call, fields: Fields<'_, '_>) -> Handled {
             filter,
         });
         let details = (set.await).map_err(|error| refusal(&call, &group, None, error))?;
-        Ok(described(&call, group, details))
+        described(&call, group, details).await
     })
 }
 

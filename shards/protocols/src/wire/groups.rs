@@ -9,12 +9,13 @@ use millrace_broker::api::{
 use millrace_model::Offset;
 use millrace_state::groups::Subscription;
 use millrace_state::{Error, GroupError};
-use millrace_wire::v2::{Command, Fields, OkWriter, Request, TypedError};
+use millrace_wire::v2::{Command, Fields, Request, TypedError};
 
 use super::call::{Call, Handled};
 use super::continuations::{Continuations, Reader};
 use super::errors::Refusal;
 use super::fields::{filter, group_name, shortened};
+use super::payload::Payload;
 use super::text::{breaks_line, escape};
 use crate::connection::Reply;
 
@@ -22,6 +23,9 @@ const MEMBER_BYTES_MAX: usize = 1024;
 const PATTERN_BYTES_MAX: usize = 256;
 /// Of topics in a subscription, and of offsets in a commit.
 const LIST_MAX: usize = 1024;
+
+/// A partition in an assignment, and its encoding.
+const ASSIGNED_BYTES: usize = 96;
 
 /// A refusal with the fields that say whom it is about.
 pub(super) fn refusal(call: &Call, group: &str, claim: Option<&Claim>, error: Error) -> Refusal {
@@ -145,36 +149,50 @@ pub(super) fn join(call: &Call, fields: Fields<'_, '_>) -> Handled {
             filter,
         };
         let membership = call.send(request).await?;
-        Ok(call.line(|line| {
-            write_assignment(line, claim, &membership);
-            if membership.resumed {
-                line.field("resumed", true);
-            }
-        }))
+        let mut payload = assignment(call, claim, &membership).await;
+        if membership.resumed {
+            payload.line().field("resumed", true);
+        }
+        Ok(payload
+            .reply()
+            .await
+            .unwrap_or_else(|error| call.refuse(error)))
     })
 }
 
 pub(super) fn sync(call: &Call, fields: Fields<'_, '_>) -> Handled {
     Member::parse(call, fields)?.query(call, async |call, group, claim| {
         let membership = call.send(SyncGroup { group, claim }).await?;
-        Ok(call.line(|line| write_assignment(line, claim, &membership)))
+        let payload = assignment(call, claim, &membership).await;
+        Ok(payload
+            .reply()
+            .await
+            .unwrap_or_else(|error| call.refuse(error)))
     })
 }
 
 /// The order of the keys, and the spaces between partitions, are what SDKs match.
-fn write_assignment(line: &mut OkWriter<'_>, claim: &Claim, membership: &Membership) {
-    line.field("generation", membership.generation);
-    line.field("member", &membership.member);
-    let owned = &membership.assignment;
+async fn assignment<'a>(call: &'a Call, claim: &Claim, membership: &Membership) -> Payload<'a> {
+    let (mut payload, owned) = (Payload::ok(call), &membership.assignment);
+    call.session
+        .caller
+        .reserve(owned.len() * ASSIGNED_BYTES)
+        .await;
+    payload
+        .line()
+        .field("generation", membership.generation)
+        .field("member", &membership.member);
     if let Some(topic) = &claim.topic {
         let here = owned.iter().filter(|(name, _)| name == topic);
-        let numbers: Vec<String> = here.map(|(_, number)| number.to_string()).collect();
-        line.field("assignments", format_args!("[{}]", numbers.join(" ")));
+        payload.line().field("assignments", "[");
+        payload.join(here.map(|(_, number)| number), " ").await;
+        payload.push("]");
     }
     if membership.is_multi_topic {
         let pairs = owned.iter().map(|(name, at)| format!("{name}:P{at}"));
-        line.field("topic_assignments", Vec::from_iter(pairs).join(","));
+        payload.list("topic_assignments", pairs).await;
     }
+    payload
 }
 
 pub(super) fn heartbeat(call: &Call, fields: Fields<'_, '_>) -> Handled {

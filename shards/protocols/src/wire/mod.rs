@@ -17,6 +17,7 @@ mod group_admin;
 mod groups;
 mod halves;
 mod login;
+mod payload;
 mod publish;
 mod queues;
 mod routes;

@@ -11,7 +11,7 @@ use millrace_state::cluster::Address;
 use millrace_state::partitions::Extent;
 use millrace_state::settings::{self, Retention};
 use millrace_state::topics::{Expect, TopicChange};
-use millrace_state::{Error, LaneId, NodeId, Topic, TopicId, kafka_configs};
+use millrace_state::{Error, NodeId, Topic, TopicId, kafka_configs};
 use millrace_wire::v2::extension::{
     self, PartitionDescription, SettingDescription, TopicDescription,
 };
@@ -21,8 +21,12 @@ use serde_json::json;
 use super::call::{Call, Handled};
 use super::errors::Refusal;
 use super::fields::shortened;
+use super::payload::Payload;
 use super::routes;
 use crate::connection::Reply;
+
+/// The leader and the epoch of a partition, as text.
+const ROUTE_BYTES: usize = 32;
 
 /// Makes a change, and replies as `answer` says. As the protocol's specification has it, a topic
 /// that is in use is neither deleted nor truncated.
@@ -203,12 +207,12 @@ pub(super) fn truncate(call: &Call, fields: Fields<'_, '_>) -> Handled {
 pub(super) fn list(call: &Call) -> Handled {
     call.query(async |call| {
         let topics = call.send(ListTopicsAsReader).await?;
-        let names: Vec<&str> = topics.iter().map(|topic| topic.name.as_str()).collect();
-        Ok(call.line(|line| {
-            _ = line
-                .field("count", names.len())
-                .field("topics", names.join(","));
-        }))
+        let mut payload = Payload::ok(&call);
+        payload.line().field("count", topics.len());
+        payload
+            .list("topics", topics.into_iter().map(|topic| topic.name.clone()))
+            .await;
+        payload.reply().await
     })
 }
 
@@ -224,46 +228,58 @@ pub(super) fn list_offsets(call: &Call, fields: Fields<'_, '_>) -> Handled {
             format!("P{number}:earliest={start}:latest={stable}:leo={end}:hwm={end}")
         };
         let extents = extents(&call, &topic, partitions).await?;
-        let offsets: Vec<String> = (only.unwrap_or(0)..).zip(extents).map(entry).collect();
-        Ok(call.line(|line| {
-            line.field("topic", &topic.name)
-                .field("partitions", offsets.len());
-            line.field("offsets", offsets.join(","));
-        }))
+        let mut payload = Payload::ok(&call);
+        payload
+            .line()
+            .field("topic", &topic.name)
+            .field("partitions", extents.len());
+        payload
+            .list("offsets", (only.unwrap_or(0)..).zip(extents).map(entry))
+            .await;
+        payload.reply().await
     })
 }
 
 pub(super) fn metadata(call: &Call, fields: Fields<'_, '_>, advertised: &Arc<Address>) -> Handled {
     let own = advertised.clone();
     query(call, fields, async move |call, topic| {
-        let routes = call.session.caller.routes();
-        let each = |value: &dyn Fn(LaneId) -> String| {
-            Vec::from_iter(topic.partitions.iter().map(|place| value(place.lane))).join(",")
-        };
-        let epoch = |lane| match routes.is_clustered() {
-            true => routes.term(lane).to_string(),
-            false => "0".into(),
-        };
-        Ok(call.line(|line| {
-            line.field("topic", &topic.name)
-                .field("partitions", topic.partitions.len());
-            line.field(
-                "leaders",
-                each(&|lane| routes::address(&routes, lane, &own).to_string()),
-            );
-            line.field("epochs", each(&epoch));
-            write_definition(&call, line, &topic);
-            line.field("instance_id", instance_id(&topic));
+        let (caller, count) = (&call.session.caller, topic.partitions.len());
+        caller.reserve(count * ROUTE_BYTES).await;
+        let (routes, lanes) = (
+            caller.routes(),
+            topic.partitions.iter().map(|place| place.lane),
+        );
+        let leader = |lane| routes::address(&routes, lane, &own);
+        let epoch = |lane| {
             if routes.is_clustered() {
-                routes::write_nodes(line, &routes);
+                routes.term(lane)
+            } else {
+                0
             }
-            if routes.is_clustered() && call.command == Command::LOCATE_TOPIC {
-                let places = topic.partitions.iter().enumerate();
-                let leaderless = places.filter(|(_, place)| routes.leader(place.lane).is_none());
-                let numbers = Vec::from_iter(leaderless.map(|(number, _)| number.to_string()));
-                line.field("leaderless", numbers.join(","));
-            }
-        }))
+        };
+        let mut payload = Payload::ok(&call);
+        payload
+            .line()
+            .field("topic", &topic.name)
+            .field("partitions", count);
+        payload.list("leaders", lanes.clone().map(leader)).await;
+        payload.list("epochs", lanes.clone().map(epoch)).await;
+        write_definition(&call, &mut payload.line(), &topic);
+        payload.line().field("instance_id", instance_id(&topic));
+        if routes.is_clustered() {
+            routes::write_nodes(&mut payload.line(), &routes);
+        }
+        if routes.is_clustered() && call.command == Command::LOCATE_TOPIC {
+            let leaderless =
+                Vec::from_iter(routes.lanes().filter(|it| routes.leader(*it).is_none()));
+            let numbers = lanes
+                .enumerate()
+                .filter(|(_, lane)| leaderless.contains(lane));
+            payload
+                .list("leaderless", numbers.map(|(number, _)| number))
+                .await;
+        }
+        payload.reply().await
     })
 }
 
@@ -287,8 +303,8 @@ pub(super) fn describe(call: &Call, fields: Fields<'_, '_>, advertised: &Arc<Add
             })
         };
         let settings = &topic.settings;
-        Ok(call.json(&json!({
-            "status": "OK",
+        let outline = json!({
+        "status": "OK",
             "topic": topic.name,
             "definition": {
                 "name": topic.name,
@@ -305,8 +321,12 @@ pub(super) fn describe(call: &Call, fields: Fields<'_, '_>, advertised: &Arc<Add
                     "auth_policy": settings.auth_policy.as_str(),
                 },
             },
-            "partitions": extents.into_iter().enumerate().map(partition).collect::<Vec<_>>(),
-        })))
+            "partitions": [],
+        });
+        let partitions = extents.into_iter().enumerate().map(partition);
+        Payload::new(&call)
+            .json_reply(&outline, "partitions", partitions)
+            .await
     })
 }
 
@@ -343,9 +363,12 @@ async fn full_description(call: Call, topic: TopicHandle<Describe>) -> Result<Re
         revision: topic.revision,
         lifecycle_epoch: topic.lifecycle_epoch,
         settings: details.settings.into_iter().map(setting).collect(),
-        partitions: (0..).zip(details.partitions).map(partition).collect(),
+        partitions: Vec::new(),
     };
-    Ok(call.ok(|out| description.encode(out)))
+    let partitions = (0..).zip(details.partitions).map(partition);
+    Payload::new(&call)
+        .json_reply(&description, "partitions", partitions)
+        .await
 }
 
 async fn extents(

@@ -11,6 +11,7 @@ use serde_json::json;
 
 use super::call::{Call, Handled};
 use super::fields::shortened;
+use super::payload::Payload;
 use super::transactions::{id, refusal_with_id, state};
 
 fn encode(call: &Call, info: TransactionInfo) -> TransactionDescription {
@@ -57,8 +58,10 @@ pub(super) fn list(call: &Call, fields: Fields<'_, '_>) -> Handled {
                 caller.send(request).await?
             }
         };
-        let transactions = Vec::from_iter(found.into_iter().map(|it| encode(&call, it)));
-        Ok(call.json(&json!({ "transactions": transactions })))
+        let transactions = found.into_iter().map(|it| encode(&call, it));
+        Payload::new(&call)
+            .json_reply(&json!({ "transactions": [] }), "transactions", transactions)
+            .await
     })
 }
 
@@ -79,6 +82,10 @@ pub(super) fn describe(call: &Call, fields: Fields<'_, '_>) -> Handled {
             }
         };
         let info = info.map_err(|error| refusal_with_id(&call, id, error))?;
-        Ok(call.json(&json!(encode(&call, info))))
+        let mut description = encode(&call, info);
+        let partitions = std::mem::take(&mut description.partitions).into_iter();
+        Payload::new(&call)
+            .json_reply(&description, "partitions", partitions)
+            .await
     })
 }

@@ -10,6 +10,7 @@ use millrace_wire::v2::{Fields, TypedError};
 
 use super::call::{Call, Handled};
 use super::errors::Refusal;
+use super::payload::Payload;
 use crate::connection::Reply;
 
 const QUOTAS: [(&str, Operation); 2] = [
@@ -27,8 +28,13 @@ pub(super) fn list(call: &Call) -> Handled {
             read_quota: user.quotas.read,
         };
         let listed = call.send(ListUsers).await?;
-        let users = listed.into_iter().map(describe).collect();
-        Ok(call.json(&serde_json::json!(UserList { users })))
+        let (outline, users) = (
+            UserList { users: Vec::new() },
+            listed.into_iter().map(describe),
+        );
+        Payload::new(&call)
+            .json_reply(&outline, "users", users)
+            .await
     })
 }
 

@@ -4,6 +4,7 @@
 use std::rc::Rc;
 
 use millrace_model::{Offset, Permission};
+use millrace_runtime::pace;
 use millrace_state::filter::Filter;
 use millrace_state::offsets::Commit;
 use millrace_state::{Error, GroupError, Placement};
@@ -18,6 +19,9 @@ use crate::api::scope::Scope;
 use crate::routing::Routing;
 use crate::services::groups as service;
 use crate::services::records::extents;
+
+/// A commit, from the search for its offset to its entry.
+const COMMIT_BYTES: usize = 256;
 
 /// Where a reset puts a group in each partition.
 #[derive(Clone, Copy, Debug)]
@@ -41,6 +45,10 @@ impl Request for ResetGroup<'_> {
     type Reply = GroupDetails;
     type Error = GroupAdminError;
 
+    fn cost(&self, _: &Scope) -> usize {
+        self.partition.map_or(self.topic.partitions.len(), |_| 1) * COMMIT_BYTES
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, GroupAdminError> {
         let Self {
             group,
@@ -59,6 +67,7 @@ impl Request for ResetGroup<'_> {
         let extents = extents(&scope.router, &places, Routing::Forward).await;
         let mut commits = Vec::new();
         for (partition, extent) in numbers.into_iter().zip(extents) {
+            pace().await;
             let extent = extent?;
             let offset = match to {
                 ResetTo::Earliest => extent.start,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use millrace_model::Permission;
 use millrace_model::queue::QueueDescription;
-use millrace_runtime::join_all;
+use millrace_runtime::{collect_paced, join_all, pace};
 use millrace_state::groups::Subscription;
 use millrace_state::kafka_groups::{Description, Member, Record};
 use millrace_state::{Error, GroupError, LaneId};
@@ -23,6 +23,10 @@ use crate::services::groups::{
     measured_positions, wait_for_stable_offsets,
 };
 
+/// A group in a list, and a partition in a group's description, each with its encoding.
+const GROUP_BYTES: usize = 192;
+const POSITION_BYTES: usize = 320;
+
 /// Lists the names of all the cluster's groups.
 pub struct ListGroups;
 
@@ -31,10 +35,17 @@ impl Request for ListGroups {
     type Reply = BTreeSet<String>;
     type Error = Error;
 
+    fn cost(&self, scope: &Scope) -> usize {
+        scope.router.options.groups_max * GROUP_BYTES
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let mut names = group_names(&scope.router).await?;
         let catalog = scope.router.catalog();
-        names.extend(catalog.queue_groups().iter().map(|it| it.name.clone()));
+        for group in catalog.queue_groups().iter() {
+            names.insert(group.name.clone());
+            pace().await;
+        }
         Ok(names)
     }
 }
@@ -55,6 +66,10 @@ impl Request for ListCoordinatedGroups {
     type Reply = CoordinatedGroups;
     type Error = Error;
 
+    fn cost(&self, scope: &Scope) -> usize {
+        scope.router.options.groups_max * GROUP_BYTES
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let (router, mut listed) = (&scope.router, CoordinatedGroups::default());
         let (catalog, status) = (router.catalog(), router.cluster_status());
@@ -67,6 +82,7 @@ impl Request for ListCoordinatedGroups {
                 .entry(catalog.coordinator(&group.name))
                 .or_default()
                 .push(&group.name);
+            pace().await;
         }
         let ask = |lane| router.send(lane, service::SummarizeGroups, Routing::Redirect);
         for (lane, reply) in catalog
@@ -80,8 +96,9 @@ impl Request for ListCoordinatedGroups {
                 Ok(mut groups) => {
                     for name in queue_groups.remove(&lane).unwrap_or_default() {
                         groups.entry(name.into()).or_default();
+                        pace().await;
                     }
-                    listed.groups.extend(groups);
+                    listed.groups.append(&mut collect_paced(groups).await);
                 }
                 Err(Error::NotLeader { .. }) if is_led_elsewhere => {}
                 Err(error) => listed.error = Some(error),
@@ -109,18 +126,11 @@ impl Request for GetGroupStatus<'_> {
     type Error = Error;
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
-        let call = service::DescribeGroup {
-            group: self.group.to_owned(),
-            with_commits: false,
-        };
-        let mut view = send(scope, self.group, call).await?.view;
-        view.iter_mut()
-            .for_each(|view| hide_closed_topics(scope, view));
-        let catalog = scope.router.catalog();
-        let names = view.iter().flat_map(|view| &view.topics);
-        let topics = names.flat_map(|name| catalog.topic(name));
+        let mut view = find(scope, self.group, false).await?.view;
+        hide_closed_topics(scope, &mut view).await;
+        let partition_count = subscribed_partitions(scope, view.as_ref()).await;
         Ok(GroupStatus {
-            partition_count: topics.map(|topic| topic.partitions.len()).sum(),
+            partition_count,
             view,
         })
     }
@@ -178,16 +188,43 @@ pub(super) async fn describe_after_change(scope: &Scope, group: &str) -> GroupDe
     }
 }
 
-async fn describe_consumers(scope: &Scope, group: &str) -> Result<GroupDetails, Error> {
+/// Only the group's lane knows its size. So this reserves for one that reads every partition, and
+/// gives the rest back.
+async fn find(scope: &Scope, group: &str, with_commits: bool) -> Result<DescribedGroup, Error> {
+    scope
+        .reserve_cost(scope.router.catalog().partition_count() * POSITION_BYTES)
+        .await;
     let call = service::DescribeGroup {
         group: group.to_owned(),
-        with_commits: true,
+        with_commits,
     };
-    let DescribedGroup { mut view, commits } = send(scope, group, call).await?;
+    let found = send(scope, group, call)
+        .await
+        .inspect_err(|_| scope.lower_cost(0))?;
+    let subscribed = subscribed_partitions(scope, found.view.as_ref()).await;
+    scope.lower_cost((subscribed + found.commits.len()) * POSITION_BYTES);
+    Ok(found)
+}
+
+async fn subscribed_partitions(scope: &Scope, view: Option<&GroupView>) -> usize {
+    let (catalog, mut count) = (scope.router.catalog(), 0);
+    for name in view.iter().flat_map(|view| &view.topics) {
+        count += catalog
+            .topic(name)
+            .map_or(0, |topic| topic.partitions.len());
+        pace().await;
+    }
+    count
+}
+
+async fn describe_consumers(scope: &Scope, group: &str) -> Result<GroupDetails, Error> {
+    let DescribedGroup { mut view, commits } = find(scope, group, true).await?;
     let mut positions = measured_positions(&scope.router, view.as_ref(), &commits).await;
-    positions.retain(|position| scope.may_describe(&position.topic));
-    view.iter_mut()
-        .for_each(|view| hide_closed_topics(scope, view));
+    retain_paced(&mut positions, |position| {
+        scope.may_describe(&position.topic)
+    })
+    .await;
+    hide_closed_topics(scope, &mut view).await;
     Ok(GroupDetails {
         view,
         positions,
@@ -197,8 +234,9 @@ async fn describe_consumers(scope: &Scope, group: &str) -> Result<GroupDetails, 
 
 async fn describe_queues(scope: &Scope, group: &str) -> Result<Vec<QueueDescription>, Error> {
     let mut queues = scope.services().queues.admin.describe(group).await?;
-    queues.retain(|queue| is_visible(scope, &queue.topic));
+    retain_paced(&mut queues, |queue| is_visible(scope, &queue.topic)).await;
     for queue in &mut queues {
+        pace().await;
         if !is_visible(scope, &queue.dead_letter_topic) {
             queue.dead_letter_topic = "*".into();
         }
@@ -243,38 +281,54 @@ impl Request for DescribeKafkaGroup<'_> {
             member.protocols = chosen.cloned().collect();
         }
         // One member's user data may name the topics of another, so all are rewritten or none.
-        if is_of_consumers
-            && members
-                .iter()
-                .any(|member| names_closed_topic(scope, member))
-        {
+        if is_of_consumers && names_closed_topic(scope, members).await {
             for member in members {
                 member.retain_topics(protocol, |topic| is_visible(scope, topic));
+                pace().await;
             }
         }
         Ok(Some(description))
     }
 }
 
-fn names_closed_topic(scope: &Scope, member: &Member) -> bool {
-    let assigned = member
-        .partitions()
-        .into_iter()
-        .flatten()
-        .map(|(topic, _)| topic);
-    let subscribed = member.topics().into_iter().flatten();
-    subscribed
-        .chain(assigned)
-        .any(|topic| !is_visible(scope, topic))
+async fn names_closed_topic(scope: &Scope, members: &[Member]) -> bool {
+    for member in members {
+        let assigned = member
+            .partitions()
+            .into_iter()
+            .flatten()
+            .map(|(topic, _)| topic);
+        for topic in member.topics().into_iter().flatten().chain(assigned) {
+            if !is_visible(scope, topic) {
+                return true;
+            }
+            pace().await;
+        }
+    }
+    false
 }
 
-fn hide_closed_topics(scope: &Scope, view: &mut GroupView) {
-    view.topics.retain(|topic| is_visible(scope, topic));
+async fn hide_closed_topics(scope: &Scope, view: &mut Option<GroupView>) {
+    let Some(view) = view else { return };
+    retain_paced(&mut view.topics, |topic| is_visible(scope, topic)).await;
     for member in &mut view.members {
-        member
-            .assignment
-            .retain(|(topic, _)| is_visible(scope, topic));
+        retain_paced(&mut member.assignment, |(topic, _)| {
+            is_visible(scope, topic)
+        })
+        .await;
     }
+}
+
+async fn retain_paced<T>(items: &mut Vec<T>, keeps: impl Fn(&T) -> bool) {
+    let mut kept = 0;
+    for at in 0..items.len() {
+        if keeps(&items[at]) {
+            items.swap(kept, at);
+            kept += 1;
+        }
+        pace().await;
+    }
+    items.truncate(kept);
 }
 
 /// Whether the caller may see this name. A member may subscribe to a topic that does not exist.

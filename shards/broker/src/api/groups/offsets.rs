@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use millrace_model::{Offset, Permission};
+use millrace_runtime::pace;
 use millrace_state::kafka_groups::Caller;
 use millrace_state::offsets::{Commit, Committed, METADATA_BYTES_MAX};
 use millrace_state::{Error, GroupError, PartitionId};
@@ -16,6 +17,9 @@ use crate::api::request::Request;
 use crate::api::scope::Scope;
 use crate::services::groups as service;
 use crate::services::groups::{Claim, wait_for_stable_offsets};
+
+/// A commit on its way to a client.
+const OFFSET_BYTES: usize = 256;
 
 /// What to commit in one partition.
 #[derive(Clone, Copy, Debug)]
@@ -117,8 +121,9 @@ pub enum FetchedOffset {
 }
 
 pub struct FetchedOffsets {
-    /// By topic and partition number. A partition with no commit is left out.
-    pub offsets: BTreeMap<String, BTreeMap<u32, FetchedOffset>>,
+    /// By topic, each with its partition's number. A partition with no commit is left out. One that is
+    /// unstable may be listed twice, and then that comes last.
+    pub offsets: BTreeMap<String, Vec<(u32, FetchedOffset)>>,
     /// Whether this node's catalog may lack a topic or partition that has a commit. Ask again if so.
     pub may_be_incomplete: bool,
 }
@@ -137,6 +142,11 @@ impl Request for FetchOffsets<'_> {
     type Reply = FetchedOffsets;
     type Error = Error;
 
+    fn cost(&self, scope: &Scope) -> usize {
+        let all = || scope.router.catalog().partition_count();
+        (self.partitions.as_ref()).map_or_else(all, Vec::len) * OFFSET_BYTES
+    }
+
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let Self {
             group,
@@ -144,14 +154,15 @@ impl Request for FetchOffsets<'_> {
             pending,
         } = self;
         let (catalog, mut is_any_unknown) = (scope.router.catalog(), false);
-        let mut id = |(topic, number): (&TopicHandle<Describe>, i64)| {
-            let place = topic
-                .partition(number)
-                .inspect_err(|_| is_any_unknown = true);
-            Some(place.ok()?.id)
-        };
-        let partitions =
-            partitions.map(|all| BTreeSet::from_iter(all.into_iter().filter_map(&mut id)));
+        let (is_named, mut ids) = (partitions.is_some(), BTreeSet::new());
+        for (topic, number) in partitions.into_iter().flatten() {
+            match topic.partition(number) {
+                Ok(place) => _ = ids.insert(place.id),
+                Err(_) => is_any_unknown = true,
+            }
+            pace().await;
+        }
+        let partitions = is_named.then_some(ids);
         if pending == PendingOffsets::Wait {
             let only = (partitions.as_ref())
                 .filter(|ids| ids.len() == 1)
@@ -169,14 +180,15 @@ impl Request for FetchOffsets<'_> {
             .map(|it| (it.topic, it.number, FetchedOffset::Committed(it)));
         let unstable =
             (found.pending.into_iter()).map(|it| (it.topic, it.number, FetchedOffset::Unstable));
-        let mut offsets: BTreeMap<String, BTreeMap<u32, FetchedOffset>> = BTreeMap::new();
+        let mut offsets: BTreeMap<String, Vec<_>> = BTreeMap::new();
         for (topic, number, offset) in committed.chain(unstable) {
+            pace().await;
             match catalog.topic_by_id(topic) {
                 Some(topic) if scope.may_describe(topic) => {
-                    offsets
-                        .entry(topic.name.clone())
-                        .or_default()
-                        .insert(number, offset);
+                    let of_topic = offsets.entry(topic.name.clone());
+                    of_topic
+                        .or_insert_with(|| Vec::with_capacity(1))
+                        .push((number, offset));
                 }
                 Some(_) => {}
                 None => is_any_unknown = true,
@@ -204,6 +216,7 @@ impl Request for DeleteOffsets<'_> {
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let mut by_topic: BTreeMap<String, Vec<PartitionId>> = BTreeMap::new();
         for (topic, number) in self.partitions {
+            pace().await;
             let id = topic.partition(number).map(|place| place.id);
             by_topic.entry(topic.name.clone()).or_default().extend(id);
         }

@@ -6,17 +6,18 @@ use std::sync::Arc;
 
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
+use millrace_runtime::{collect_paced, pace};
 use millrace_state::Error;
 use millrace_state::entry::Change;
 use millrace_state::filter::Filter;
-use millrace_state::kafka_groups::{CONSUMER, Description, Member, Record};
+use millrace_state::kafka_groups::{CONSUMER, Description, Member, Phase, Record};
 use millrace_state::offsets::Committed;
 use serde::{Deserialize, Serialize};
 
 use super::feature::Groups;
 use super::filters::{FILTERS_PROTOCOL, store_filter};
 use super::kafka::GroupSummary;
-use super::view::{GroupView, MemberView};
+use super::view::GroupView;
 use crate::routing::{LaneCall, Router};
 
 /// The assignor that Kafka's tools are told a Wire v2 group uses.
@@ -31,14 +32,17 @@ impl LaneCall for GroupNames {
     type Reply = BTreeSet<String>;
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
-        groups.lane.step(responder, || Ok(groups.directory.names()));
+        let own = groups.clone();
+        groups.lane.read(responder, async move |state| {
+            Ok(own.directory.names(&state).await)
+        });
     }
 }
 
 /// The names of all consumer groups that have members, settings or commits.
 pub async fn group_names(router: &Router) -> Result<BTreeSet<String>, Error> {
     let names = router.ask_every_lane(GroupNames).await?;
-    Ok(names.into_iter().flatten().collect())
+    Ok(collect_paced(names.into_iter().flatten()).await)
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -52,15 +56,19 @@ impl LaneCall for LiveGroupOn {
     type Reply = Option<String>;
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
-        groups.lane.step(responder, || {
-            let directory = &groups.directory;
-            let reads = |name: &String| {
+        let own = groups.clone();
+        groups.lane.read(responder, async move |state| {
+            let directory = &own.directory;
+            for name in directory.joined_names(&state).await {
                 let view = directory
-                    .live_protocol(name)
-                    .and_then(|_| directory.view(name));
-                view.is_some_and(|view| view.subscribes_to(&self.topic))
-            };
-            Ok(directory.joined_names().into_iter().find(reads))
+                    .live_protocol(&name)
+                    .and_then(|_| directory.view(&name));
+                if view.is_some_and(|view| view.subscribes_to(&self.topic)) {
+                    return Ok(Some(name));
+                }
+                pace().await;
+            }
+            Ok(None)
         });
     }
 }
@@ -82,13 +90,21 @@ impl LaneCall for SummarizeGroups {
     type Reply = BTreeMap<Arc<str>, GroupSummary>;
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
-        groups.lane.step(responder, || {
-            let mut summaries = BTreeMap::from_iter(groups.kafka.summaries());
-            for name in groups.directory.names() {
-                let summary = summaries.entry(name.as_str().into()).or_default();
-                if let Some(view) = groups.directory.wire_view(&name) {
-                    (summary.phase, summary.protocol_type) = (view.phase, CONSUMER.into());
+        let own = groups.clone();
+        groups.lane.read(responder, async move |state| {
+            let mut summaries: Self::Reply = collect_paced(own.kafka.summaries()).await;
+            for name in state.offsets().groups() {
+                summaries.entry(name.into()).or_default();
+                pace().await;
+            }
+            for name in state.groups().names() {
+                let summary = summaries.entry(name.into()).or_default();
+                if state.groups().has_members(name) {
+                    (summary.phase, summary.protocol_type) = (Phase::Stable, CONSUMER.into());
+                } else if summary.phase == Phase::Empty {
+                    summary.protocol_type = CONSUMER.into();
                 }
+                pace().await;
             }
             Ok(summaries)
         });
@@ -114,18 +130,17 @@ impl LaneCall for DescribeGroup {
     type Reply = DescribedGroup;
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
-        groups.lane.step(responder, || {
-            let mut view = groups.directory.find(&self.group)?;
+        let own = groups.clone();
+        groups.lane.read(responder, async move |state| {
+            let mut view = own.directory.find(&self.group)?;
             if let Some(view) = &mut view {
-                groups.wire.add_times(&self.group, view);
+                own.wire.add_times(&self.group, view);
             }
-            let proposed = groups.lane.proposed_state();
-            let commits = proposed
+            let commits = state
                 .offsets()
                 .of_group(&self.group)
-                .take_while(|_| self.with_commits)
-                .cloned()
-                .collect();
+                .take_while(|_| self.with_commits);
+            let commits = collect_paced(commits.cloned()).await;
             Ok(DescribedGroup { view, commits })
         });
     }
@@ -144,27 +159,30 @@ impl LaneCall for DescribeAsKafka {
     type Reply = Option<Description>;
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
-        groups.lane.step(responder, || {
-            let Some(view) = groups.directory.wire_view(&self.group) else {
-                let has_commits = || {
-                    groups
-                        .lane
-                        .proposed_state()
-                        .offsets()
-                        .has_group(&self.group)
-                };
-                let kafka = groups.kafka.description(&self.group);
+        let own = groups.clone();
+        groups.lane.read(responder, async move |state| {
+            let Some(view) = own.directory.wire_view(&self.group) else {
+                let has_commits = || state.offsets().has_group(&self.group);
+                let kafka = own.kafka.description(&self.group);
                 return Ok(kafka.or_else(|| has_commits().then(Description::default)));
             };
-            let member = |it: &MemberView| {
-                Member::consumer(&it.id, WIRE_ASSIGNOR, &view.topics, &it.assignment)
-            };
+            // All have the same subscription, which is encoded once.
+            let protocols = Member::consumer("", WIRE_ASSIGNOR, &view.topics, &[]).protocols;
+            let mut members = Vec::new();
+            for it in &view.members {
+                let member = Member::consumer(&it.id, WIRE_ASSIGNOR, &[], &it.assignment);
+                members.push(Member {
+                    protocols: protocols.clone(),
+                    ..member
+                });
+                pace().await;
+            }
             Ok(Some(Description {
                 phase: view.phase,
                 record: Record {
                     protocol_type: CONSUMER.into(),
                     protocol: WIRE_ASSIGNOR.into(),
-                    members: view.members.iter().map(member).collect(),
+                    members,
                     ..Record::default()
                 },
             }))

@@ -3,9 +3,11 @@
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
+use std::sync::Arc;
 
+use millrace_runtime::{collect_paced, pace};
 use millrace_state::kafka_groups::Phase;
-use millrace_state::{Error, GroupError, GroupProtocol, TopicId};
+use millrace_state::{Error, GroupError, GroupProtocol, LaneState, TopicId};
 
 use super::kafka::KafkaGroups;
 use super::view::{GroupView, MemberView};
@@ -70,30 +72,23 @@ impl Directory {
     }
 
     /// The groups of every protocol.
-    pub fn names(&self) -> BTreeSet<String> {
-        let mut names = self.joined_names();
-        names.extend(
-            self.lane
-                .proposed_state()
-                .offsets()
-                .groups()
-                .map(str::to_owned),
-        );
+    pub async fn names(&self, state: &LaneState) -> BTreeSet<String> {
+        let mut names = self.joined_names(state).await;
+        for name in state.offsets().groups() {
+            names.insert(name.to_owned());
+            pace().await;
+        }
         names
     }
 
     /// The groups that some protocol's members have used, without those known only by commits.
-    pub fn joined_names(&self) -> BTreeSet<String> {
-        let kafka = self.kafka.summaries().into_iter();
-        let mut names = BTreeSet::from_iter(kafka.map(|(name, _)| name.to_string()));
-        names.extend(
-            self.lane
-                .proposed_state()
-                .groups()
-                .names()
-                .map(str::to_owned),
-        );
-        names
+    pub async fn joined_names(&self, state: &LaneState) -> BTreeSet<String> {
+        let kafka = self
+            .kafka
+            .summaries()
+            .into_iter()
+            .map(|(name, _)| name.to_string());
+        collect_paced(kafka.chain(state.groups().names().map(str::to_owned))).await
     }
 
     /// The Wire v2 group of this name, unless Kafka's members use the name now.
@@ -103,10 +98,17 @@ impl Directory {
         }
         let proposed = self.lane.proposed_state();
         let group = proposed.groups().get(name).ok()?;
-        let member = |(id, owned): (&String, Vec<(&str, u32)>)| MemberView {
-            id: id.clone(),
-            assignment: Vec::from_iter(owned.into_iter().map(|(topic, at)| (topic.into(), at))),
-            heartbeat_ms: None,
+        let member = |(id, owned): (&String, Vec<(&str, u32)>)| {
+            let mut assignment = Vec::with_capacity(owned.len());
+            for of_topic in owned.chunk_by(|one, next| std::ptr::eq(one.0, next.0)) {
+                let topic = Arc::<str>::from(of_topic[0].0);
+                assignment.extend(of_topic.iter().map(|(_, number)| (topic.clone(), *number)));
+            }
+            MemberView {
+                id: id.clone(),
+                assignment,
+                heartbeat_ms: None,
+            }
         };
         let members = group.members().iter().zip(group.assignments());
         Some(GroupView {

@@ -106,7 +106,8 @@ impl KafkaGroups {
             for (topic, numbers) in member.partitions().filter(|_| consumes).unwrap_or_default() {
                 let numbers = numbers.into_iter().flat_map(u32::try_from);
                 let numbers = numbers.take(partitions_left - assignment.len());
-                assignment.extend(numbers.map(|number| (topic.to_owned(), number)));
+                let topic = Arc::<str>::from(topic);
+                assignment.extend(numbers.map(|number| (topic.clone(), number)));
             }
             partitions_left -= assignment.len();
             MemberView {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_model::Offset;
-use millrace_runtime::Counter;
+use millrace_runtime::{Class, Counter, collect_paced, pace};
 use millrace_state::offsets::Committed;
 use millrace_state::partitions::Extent;
 use millrace_state::{Catalog, PartitionId, Placement, Topic};
@@ -26,8 +26,6 @@ const SERIES_MAX: usize = 1000;
 const SCAN_PAUSE_MIN: Duration = Duration::from_secs(1);
 /// Keeps the scan's share of a core small however many positions there are.
 const SCAN_PAUSE_PER_POSITION: Duration = Duration::from_micros(100);
-const POSITIONS_PER_SLICE: usize = 256;
-const SLICE_PAUSE: Duration = Duration::from_micros(20);
 
 /// A group's place in a partition that it subscribes to or has committed in.
 #[derive(Clone, Debug)]
@@ -49,35 +47,59 @@ impl Position {
 }
 
 /// In the order of topics' names and partitions' numbers, with no extents yet.
-fn positions<'a>(
+async fn positions<'a>(
     catalog: &Catalog,
     view: Option<&GroupView>,
     commits: impl Iterator<Item = &'a Committed>,
 ) -> Vec<Position> {
-    let mut found: BTreeMap<(&str, u32), Position> = BTreeMap::new();
-    let position = |topic: &Arc<Topic>, number: u32, place, committed| Position {
-        topic: topic.clone(),
-        number,
-        place,
-        committed,
-        extent: None,
+    struct Read<'a> {
+        topic: &'a Arc<Topic>,
+        is_subscribed: bool,
+        commits: Vec<(u32, Offset)>,
+    }
+    let read = |topic, is_subscribed| Read {
+        topic,
+        is_subscribed,
+        commits: Vec::new(),
     };
     let subscribed = view.into_iter().flat_map(|view| &view.topics);
-    for topic in subscribed.flat_map(|name| catalog.topic(name)) {
-        for (number, &place) in (0..).zip(&topic.partitions) {
-            found.insert((&topic.name, number), position(topic, number, place, None));
-        }
-    }
+    let subscribed = subscribed.flat_map(|name| catalog.topic(name));
+    let mut topics: BTreeMap<_, _> =
+        collect_paced(subscribed.map(|it| (&it.name, read(it, true)))).await;
     for commit in commits {
         if let Some(topic) = catalog.topic_by_id(commit.topic)
-            && let Ok(place) = topic.partition(commit.number.into())
-            && place.id == commit.partition
+            && (topic.partition(commit.number.into())).is_ok_and(|it| it.id == commit.partition)
         {
-            let position = position(topic, commit.number, place, Some(commit.offset));
-            found.insert((&topic.name, commit.number), position);
+            let found = topics
+                .entry(&topic.name)
+                .or_insert_with(|| read(topic, false));
+            found.commits.push((commit.number, commit.offset));
+        }
+        pace().await;
+    }
+    let mut found = Vec::new();
+    for Read {
+        topic,
+        is_subscribed,
+        mut commits,
+    } in topics.into_values()
+    {
+        commits.sort();
+        let all = (0..topic.partitions.len() as u32).take_while(|_| is_subscribed);
+        let committed = commits.iter().map(|it| it.0).take_while(|_| !is_subscribed);
+        for number in all.chain(committed) {
+            let at = commits.binary_search_by_key(&number, |it| it.0).ok();
+            found.push(Position {
+                topic: topic.clone(),
+                number,
+                place: topic.partitions[number as usize],
+                committed: at.map(|at| commits[at].1),
+                extent: None,
+            });
+            pace().await;
         }
     }
-    found.into_values().collect()
+    found
 }
 
 /// A group's positions, with their partitions' extents.
@@ -86,7 +108,7 @@ pub async fn measured_positions(
     view: Option<&GroupView>,
     commits: &[Committed],
 ) -> Vec<Position> {
-    let mut positions = positions(&router.catalog(), view, commits.iter());
+    let mut positions = positions(&router.catalog(), view, commits.iter()).await;
     measure(router, &mut positions, &mut FxHashMap::default()).await;
     positions
 }
@@ -97,16 +119,22 @@ async fn measure(
     positions: &mut [Position],
     known: &mut FxHashMap<PartitionId, Option<Extent>>,
 ) {
-    let places = positions.iter().map(|position| position.place);
-    let unknown: Vec<Placement> = places.filter(|one| !known.contains_key(&one.id)).collect();
+    let mut unknown = Vec::new();
+    for position in positions.iter() {
+        unknown.extend(Some(position.place).filter(|it| !known.contains_key(&it.id)));
+        pace().await;
+    }
+    known.reserve(unknown.len());
     for (place, extent) in unknown
         .iter()
         .zip(extents(router, &unknown, Routing::Forward).await)
     {
         known.insert(place.id, extent.ok());
+        pace().await;
     }
     for position in positions {
         position.extent = known[&position.place.id];
+        pace().await;
     }
 }
 
@@ -155,18 +183,19 @@ impl LagMonitor {
     async fn scan(&self, router: &Router) -> usize {
         let (lane, directory) = (&self.groups.lane, &self.groups.directory);
         let (catalog, state) = (router.catalog(), lane.state().clone());
-        let joined = directory.joined_names();
+        let joined = directory.joined_names(&state).await;
         let joined = joined.iter().map(String::as_str);
         let uncommitted = joined.filter(|name| !state.offsets().has_group(name));
 
         let (mut report, mut largest) = (LagReport::default(), BinaryHeap::new());
         let mut extents = FxHashMap::default();
-        let (mut visited, mut paused_at) = (0, 0);
+        let mut visited = 0;
         for name in state.offsets().groups().chain(uncommitted) {
             let view = directory.view(name);
-            let mut positions = positions(&catalog, view.as_ref(), state.offsets().of_group(name));
+            let mut positions =
+                positions(&catalog, view.as_ref(), state.offsets().of_group(name)).await;
             measure(router, &mut positions, &mut extents).await;
-            self.note_overtaken(name, &positions, &mut report);
+            self.note_overtaken(name, &positions, &mut report).await;
             for of_topic in positions.chunk_by(|one, other| one.topic.id == other.topic.id) {
                 // A sum with a part missing would pass for a group that has caught up.
                 if let Some(lag) = of_topic.iter().map(Position::lag).sum::<Option<u64>>() {
@@ -181,13 +210,11 @@ impl LagMonitor {
                     largest.pop();
                     report.omitted += 1;
                 }
+                pace().await;
             }
             report.groups += 1;
             visited += 1 + positions.len();
-            if visited - paused_at >= POSITIONS_PER_SLICE {
-                paused_at = visited;
-                lane.host.sleep(SLICE_PAUSE).await;
-            }
+            pace().await;
         }
         report.lags = largest.into_iter().map(|Reverse(lag)| lag).collect();
         self.report.replace(report);
@@ -196,12 +223,13 @@ impl LagMonitor {
 
     /// Counts each commit that has fallen below its partition's start since the last scan, and
     /// logs one line for the group.
-    fn note_overtaken(&self, group: &str, positions: &[Position], report: &mut LagReport) {
-        let (name, before): (Rc<str>, _) = (group.into(), self.report.borrow());
+    async fn note_overtaken(&self, group: &str, positions: &[Position], report: &mut LagReport) {
+        let name: Rc<str> = group.into();
         let mut overtaken = Vec::new();
         for position in positions {
+            pace().await;
             let key = (name.clone(), position.place.id);
-            let was_overtaken = before.overtaken.contains(&key);
+            let was_overtaken = self.report.borrow().overtaken.contains(&key);
             let Some(Extent { start, .. }) = position.extent else {
                 report.overtaken.extend(was_overtaken.then_some(key));
                 continue;
@@ -240,19 +268,22 @@ impl LagMonitor {
 /// Scans the shard's lanes for as long as the shard lives.
 pub fn monitor_lag(router: &Rc<Router>) {
     let (weak, host) = (Rc::downgrade(router), router.host.clone());
-    router.host.spawn(Box::pin(async move {
-        let mut visited = 0;
-        loop {
-            let pause = SCAN_PAUSE_PER_POSITION.saturating_mul(visited as u32);
-            host.sleep(pause.max(SCAN_PAUSE_MIN)).await;
-            let Some(router) = weak.upgrade() else { return };
-            visited = 0;
-            for monitor in router.features::<LagMonitor>() {
-                match monitor.lane().check_running() {
-                    Ok(()) => visited += monitor.scan(&router).await,
-                    Err(_) => drop(monitor.report.take()),
+    router.host.spawn_in(
+        Class::Background,
+        Box::pin(async move {
+            let mut visited = 0;
+            loop {
+                let pause = SCAN_PAUSE_PER_POSITION.saturating_mul(visited as u32);
+                host.sleep(pause.max(SCAN_PAUSE_MIN)).await;
+                let Some(router) = weak.upgrade() else { return };
+                visited = 0;
+                for monitor in router.features::<LagMonitor>() {
+                    match monitor.lane().check_running() {
+                        Ok(()) => visited += monitor.scan(&router).await,
+                        Err(_) => drop(monitor.report.take()),
+                    }
                 }
             }
-        }
-    }));
+        }),
+    );
 }

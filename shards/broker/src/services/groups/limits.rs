@@ -77,7 +77,13 @@ impl GroupLimits {
         {
             return Ok(());
         }
-        let mut counts = (0..=self.directory.names().len()).rev();
+        let (kafka, proposed) = (self.kafka.summaries(), self.lane.proposed_state());
+        let stored = proposed.offsets().groups().chain(proposed.groups().names());
+        let names = std::collections::BTreeSet::from_iter(
+            stored.chain(kafka.iter().map(|(name, _)| &**name)),
+        );
+        let mut counts = (0..=names.len()).rev();
+        drop(proposed);
         self.make_room(group, |_| match counts.next() {
             Some(count) if count >= maximum => Err(Error::limit_exceeded(GROUPS_KEY, maximum)),
             _ => Ok(()),

@@ -8,6 +8,7 @@ use std::time::Duration;
 use millrace_model::{Offset, ProducerId};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
+use millrace_runtime::{collect_paced, pace};
 use millrace_state::entry::Change;
 use millrace_state::filter::Filter;
 use millrace_state::groups::MemberHash;
@@ -197,24 +198,26 @@ impl LaneCall for FetchOffsets {
     type Reply = GroupOffsets;
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
-        groups.lane.step(responder, || {
-            let (proposed, group) = (groups.lane.proposed_state(), &self.group);
-            let offsets = proposed.offsets();
-            let committed = match &self.partitions {
-                Some(ids) => ids
-                    .iter()
-                    .filter_map(|&id| offsets.get(group, id))
-                    .cloned()
-                    .collect(),
-                None => offsets.of_group(group).cloned().collect(),
-            };
-            let is_asked = |commit: &&Commit| {
-                (self.partitions.as_ref()).is_none_or(|ids| ids.contains(&commit.partition))
-            };
+        groups.lane.read(responder, async move |state| {
+            let (offsets, group, mut committed) = (state.offsets(), &self.group, Vec::new());
+            match &self.partitions {
+                Some(ids) => {
+                    for &id in ids {
+                        committed.extend(offsets.get(group, id).cloned());
+                        pace().await;
+                    }
+                }
+                None => committed = collect_paced(offsets.of_group(group).cloned()).await,
+            }
             let mut pending = Vec::new();
             if self.with_pending {
-                for (_, commits) in proposed.participants().pending_offsets(group, true) {
-                    pending.extend(commits.values().filter(is_asked).cloned());
+                let held = state.participants().pending_offsets(group, true);
+                for commit in held.flat_map(|(_, commits)| commits.values()) {
+                    if (self.partitions.as_ref()).is_none_or(|ids| ids.contains(&commit.partition))
+                    {
+                        pending.push(commit.clone());
+                    }
+                    pace().await;
                 }
             }
             Ok(GroupOffsets { committed, pending })

@@ -1,5 +1,7 @@
 //! A group's membership, in terms that fit every protocol.
 
+use std::sync::Arc;
+
 use millrace_state::GroupProtocol;
 use millrace_state::filter::Filter;
 use millrace_state::kafka_groups::Phase;
@@ -23,7 +25,7 @@ pub struct GroupView {
 pub struct MemberView {
     pub id: String,
     /// Topics and partition numbers.
-    pub assignment: Vec<(String, u32)>,
+    pub assignment: Vec<(Arc<str>, u32)>,
     /// The wall time of the last heartbeat. Only in the description of a Wire v2 group.
     pub heartbeat_ms: Option<i64>,
 }

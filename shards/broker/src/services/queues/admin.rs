@@ -8,7 +8,7 @@ use millrace_model::queue::{QueueCounts, QueueDescription};
 use millrace_model::{Offset, QueueGroupId};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
-use millrace_runtime::join_all;
+use millrace_runtime::{join_all, pace};
 use millrace_state::entry::Change;
 use millrace_state::queues::{GroupChange, QueueChange, QueueId};
 use millrace_state::settings::Durability;
@@ -99,6 +99,7 @@ impl QueueAdmin {
     pub async fn describe(&self, name: &str) -> Result<Vec<QueueDescription>, Error> {
         let (catalog, mut described) = (self.router.current_catalog().await?, Vec::new());
         for group in catalog.queue_groups().named(name) {
+            pace().await;
             described.push(self.describe_one(group.id).await?);
         }
         described.sort_by(|one, other| one.topic.cmp(&other.topic));

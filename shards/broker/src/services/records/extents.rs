@@ -1,10 +1,11 @@
 //! Where partitions begin and end.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
-use millrace_runtime::join_all;
+use millrace_runtime::{join_all, pace};
 use millrace_state::partitions::Extent;
 use millrace_state::{Error, LaneId, PartitionId, Placement};
 use serde::{Deserialize, Serialize};
@@ -12,6 +13,9 @@ use serde::{Deserialize, Serialize};
 use super::by_lane::{by_lane, scatter_all};
 use crate::lane::Lane;
 use crate::routing::{Call, LaneCall, Router, Routing};
+
+/// The partitions that are asked about at once, which bounds the work of each call.
+const PIECE_MAX: usize = 1024;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Extents(Vec<PartitionId>);
@@ -98,13 +102,27 @@ async fn ask_each<T: Clone, C: Call<Reply = Vec<Result<T, Error>>>>(
     routing: Routing,
     call: impl Fn(Vec<PartitionId>) -> C,
 ) -> Vec<Result<T, Error>> {
-    let lanes = by_lane(places.iter().copied());
-    let ask = |(lane, positions): &(LaneId, Vec<usize>)| {
-        router.send(
-            *lane,
-            call(positions.iter().map(|&at| places[at].id).collect()),
-            routing,
-        )
-    };
-    scatter_all(&lanes, join_all(lanes.iter().map(ask)).await)
+    let (mut all, mut failed) = (Vec::new(), BTreeMap::<LaneId, Error>::new());
+    for piece in places.chunks(PIECE_MAX) {
+        let lanes = by_lane(piece.iter().copied());
+        // A lane may take seconds to fail, which it must not do for each piece.
+        let ask = async |(lane, positions): &(LaneId, Vec<usize>)| match failed.get(lane) {
+            Some(error) => Err(error.clone()),
+            None => {
+                let partitions = positions.iter().map(|&at| piece[at].id).collect();
+                router.send(*lane, call(partitions), routing).await
+            }
+        };
+        let answers = join_all(lanes.iter().map(ask)).await;
+        if places.len() <= PIECE_MAX {
+            return scatter_all(&lanes, answers);
+        }
+        for ((lane, _), answer) in lanes.iter().zip(&answers) {
+            failed.extend(answer.as_ref().err().map(|error| (*lane, error.clone())));
+        }
+        all.reserve_exact(places.len() - all.len());
+        all.extend(scatter_all(&lanes, answers));
+        pace().await;
+    }
+    all
 }

@@ -46,7 +46,7 @@ impl Call for GroupCommits {
         };
         answer_confirmed(&lane, responder, async move |groups| {
             let (state, mut found) = (groups.lane().proposed_state().clone(), Vec::new());
-            for (at, group) in (1..).zip(groups.directory.names()) {
+            for (at, group) in (1..).zip(groups.directory.names(&state).await) {
                 let subscribes = || {
                     (groups.directory.view(&group))
                         .is_some_and(|view| view.topics.contains(&self.topic))

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use millrace_model::{Offset, ProducerId};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
-use millrace_state::PartitionId;
+use millrace_runtime::{collect_paced, pace, run_or_spawn};
 use millrace_state::transactions::{Phase, Transaction, TxnError};
+use millrace_state::{LaneState, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use super::participant::kafka_epoch;
@@ -35,12 +36,19 @@ impl LaneCall for ListStatuses {
     type Reply = Vec<TransactionStatus>;
 
     fn serve(self, lane: &Rc<Lane>, responder: Responder<Self::Reply>) {
-        lane.step(responder, || {
-            let proposed = lane.proposed_state();
-            let page = (proposed.transactions().after(&self.after))
-                .filter(|(_, known)| !self.only_unfinished || known.is_unfinished())
-                .map(|(id, known)| TransactionStatus::new(lane, id, known, false));
-            Ok(page.take(STATUSES_MAX).collect())
+        let own = lane.clone();
+        lane.read(responder, async move |state| {
+            let mut page = Vec::new();
+            for (id, known) in state.transactions().after(&self.after) {
+                if page.len() == STATUSES_MAX {
+                    break;
+                }
+                if !self.only_unfinished || known.is_unfinished() {
+                    page.push(TransactionStatus::new(&own, id, known, false));
+                }
+                pace().await;
+            }
+            Ok(page)
         });
     }
 }
@@ -68,9 +76,8 @@ impl LaneCall for ListIds {
             producer: known.producer,
             phase: known.phase,
         };
-        lane.step(responder, || {
-            let proposed = lane.proposed_state();
-            Ok(proposed.transactions().after("").map(listed).collect())
+        lane.read(responder, async move |state| {
+            Ok(collect_paced(state.transactions().after("").map(listed)).await)
         });
     }
 }
@@ -97,22 +104,43 @@ impl LaneCall for ListOpenPartitions {
     type Reply = Vec<OpenPartition>;
 
     fn serve(self, lane: &Rc<Lane>, responder: Responder<Self::Reply>) {
+        let state = lane.state().clone();
+        run_or_spawn(&*lane.host, async move {
+            responder.send(Ok(self.list(&state).await))
+        });
+    }
+}
+
+impl ListOpenPartitions {
+    /// Those with the lowest first offsets.
+    async fn list(&self, state: &LaneState) -> Vec<OpenPartition> {
+        let keep_lowest = |found: &mut Vec<OpenPartition>| {
+            found.sort_by_key(|it| it.first_offset.unwrap_or(Offset::MAX));
+            found.truncate(OPEN_PARTITIONS_MAX);
+        };
         let mut found = Vec::new();
-        for (producer, open) in lane.state().participants().iter() {
-            let is_wanted = |(partition, _): &(PartitionId, _)| match &self {
-                Self::Among(partitions) => partitions.contains(partition),
-                Self::OfProducer(wanted) => producer == *wanted,
-            };
-            let describe = |(partition, first_offset)| OpenPartition {
-                id: open.id.clone(),
-                partition,
-                first_offset,
-            };
-            found.extend(open.partitions().filter(is_wanted).map(describe));
+        for (producer, open) in state.participants().iter() {
+            pace().await;
+            if matches!(self, Self::OfProducer(wanted) if producer != *wanted) {
+                continue;
+            }
+            for (partition, first_offset) in open.partitions() {
+                if !matches!(self, Self::Among(wanted) if !wanted.contains(&partition)) {
+                    let id = open.id.clone();
+                    found.push(OpenPartition {
+                        id,
+                        partition,
+                        first_offset,
+                    });
+                }
+                if found.len() == 2 * OPEN_PARTITIONS_MAX {
+                    keep_lowest(&mut found);
+                }
+                pace().await;
+            }
         }
-        found.sort_by_key(|it| it.first_offset.unwrap_or(Offset::MAX));
-        found.truncate(OPEN_PARTITIONS_MAX);
-        responder.send(Ok(found));
+        keep_lowest(&mut found);
+        found
     }
 }
 

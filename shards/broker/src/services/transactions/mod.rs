@@ -36,7 +36,7 @@ pub use listing::{FindTransactionalId, ListedId};
 pub use metrics::metrics;
 pub use offsets::GroupMember;
 pub use participant::kafka_epoch;
-pub use producers::{ListProducers, PRODUCERS_LISTED_MAX, ProducerInfo};
+pub use producers::{ListProducers, ProducerInfo};
 pub use service::Transactions;
 pub use status::TransactionStatus;
 

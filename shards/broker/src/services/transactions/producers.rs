@@ -6,6 +6,7 @@ use std::rc::Rc;
 use millrace_model::{Offset, ProducerId};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
+use millrace_runtime::{collect_paced, pace, run_or_spawn};
 use millrace_state::PartitionId;
 use millrace_state::producers::History;
 use serde::{Deserialize, Serialize};
@@ -13,9 +14,6 @@ use serde::{Deserialize, Serialize};
 use super::participant::kafka_epoch;
 use crate::lane::Lane;
 use crate::routing::LaneCall;
-
-/// For one request of a client.
-pub const PRODUCERS_LISTED_MAX: usize = 65_536;
 
 /// A producer, in the terms of Kafka's DescribeProducers.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -44,13 +42,19 @@ impl LaneCall for ListProducers {
     type Reply = Vec<ProducerInfo>;
 
     fn serve(self, lane: &Rc<Lane>, responder: Responder<Self::Reply>) {
-        responder.send(lane.extent(self.partition).map(|_| self.list(lane)));
+        if let Err(error) = lane.extent(self.partition) {
+            return responder.send(Err(error));
+        }
+        let own = lane.clone();
+        run_or_spawn(&*lane.host, async move {
+            responder.send(Ok(self.list(&own).await))
+        });
     }
 }
 
 impl ListProducers {
-    fn list(&self, lane: &Lane) -> Vec<ProducerInfo> {
-        let (state, count) = (lane.state(), self.count_max.min(PRODUCERS_LISTED_MAX) + 1);
+    async fn list(&self, lane: &Lane) -> Vec<ProducerInfo> {
+        let (state, count) = (lane.state().clone(), self.count_max.saturating_add(1));
         let describe = |(id, history): (ProducerId, &History)| ProducerInfo {
             id,
             epoch: history.epoch as i32,
@@ -59,7 +63,8 @@ impl ListProducers {
             transaction_start: None,
         };
         let numbered = state.producers().numbered(self.partition).take(count);
-        let mut producers = BTreeMap::from_iter(numbered.map(|it| (it.0, describe(it))));
+        let mut producers: BTreeMap<_, _> =
+            collect_paced(numbered.map(|it| (it.0, describe(it)))).await;
         for (offset, id) in state.participants().first_open_offsets(self.partition) {
             let open = state.participants().get(id);
             let producer = producers.entry(id).or_insert_with(|| ProducerInfo {
@@ -70,7 +75,8 @@ impl ListProducers {
                 transaction_start: None,
             });
             producer.transaction_start = Some(offset);
+            pace().await;
         }
-        producers.into_values().take(count).collect()
+        collect_paced(producers.into_values().take(count)).await
     }
 }

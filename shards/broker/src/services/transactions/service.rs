@@ -1,10 +1,10 @@
 //! The way to transactions from the shard that took a request.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use millrace_runtime::join_all;
+use millrace_runtime::{join_all, pace};
 use millrace_state::kafka_groups::Refusal;
 use millrace_state::offsets::Commit;
 use millrace_state::transactions::{Participant, Transactor, TxnError};
@@ -126,10 +126,21 @@ impl Transactions {
             after: after.into(),
             only_unfinished,
         };
-        let mut all: Vec<TransactionStatus> = self.router.ask_every_lane(call).await?.concat();
-        all.sort_by(|one, other| one.who().id.cmp(&other.who().id));
-        all.truncate(STATUSES_MAX);
-        Ok(all)
+        let mut first = BTreeMap::new();
+        for status in self
+            .router
+            .ask_every_lane(call)
+            .await?
+            .into_iter()
+            .flatten()
+        {
+            first.insert(status.who().id.clone(), status);
+            if first.len() > STATUSES_MAX {
+                first.pop_last();
+            }
+            pace().await;
+        }
+        Ok(first.into_values().collect())
     }
 
     /// The ids of each lane, or its error, but for the lanes that another node is known to lead.
@@ -151,13 +162,12 @@ impl Transactions {
 
     /// The partitions of `topic` that open transactions have joined, once for each transaction.
     pub async fn open_in_topic(&self, topic: &Topic) -> Result<Vec<OpenPartition>, Error> {
-        let places = || topic.partitions.iter();
-        let lanes = BTreeSet::from_iter(places().map(|place| place.lane));
-        let ask = |lane| {
-            let here = places().filter(|place| place.lane == lane);
-            let call = ListOpenPartitions::Among(here.map(|place| place.id).collect());
-            self.router.ask(lane, call)
-        };
+        let mut lanes = BTreeMap::<LaneId, BTreeSet<_>>::new();
+        for place in &topic.partitions {
+            lanes.entry(place.lane).or_default().insert(place.id);
+            pace().await;
+        }
+        let ask = |(lane, ids)| self.router.ask(lane, ListOpenPartitions::Among(ids));
         let asked = join_all(lanes.into_iter().map(ask)).await;
         Ok(asked.into_iter().collect::<Result<Vec<_>, _>>()?.concat())
     }
