@@ -105,3 +105,8 @@ def zstd(data: bytes) -> bytes:
     for piece, is_run in pieces(data):
         out += [(len(piece) << 3 | is_run << 1).to_bytes(3, "little"), b"\0" if is_run else piece]
     return b"".join([*out, b"\x01\0\0"])
+
+
+def bomb(codec: int) -> bytes:
+    """Four records that expand to nearly 16 MiB, the default limit: headers, then values."""
+    return batch([empty_headers(2_000_000, b"key")] * 2 + [record(bytes(4_000_000))] * 2, codec)

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from suite.nodes import KAFKA, WIRE
 
 from . import kafka, wire
-from .link import BadAnswerError, Link, Listener, Reader
+from .link import BadAnswerError, Link, Listener, Reader, expect
 from .nodes import Nodes, total
 
 Check = Callable[[bytes], object]
@@ -77,15 +77,17 @@ class Run:
         self.is_short, self.start = is_short, start
         self.kafka, self.wire = nodes.listener(KAFKA), nodes.listener(WIRE)
         self.listener = nodes.listener(load.protocol.port)
-        self.outcome, self.end = Outcome(), 0.0
+        self.outcome, self.end, self.beginning = Outcome(), 0.0, asyncio.Lock()
 
     def size(self, full: int, short: int) -> int:
         return short if self.is_short else full
 
     async def begin(self) -> None:
         """Waits for the other loads of a mix. The good client is timed from here."""
-        if not self.end:
-            self.end = await asyncio.to_thread(self.start)
+        async with self.beginning:
+            if not self.end:
+                self.end = await asyncio.to_thread(self.start)
+                Link.answered = 0
 
     def is_on(self) -> bool:
         return time.monotonic() < self.end
@@ -108,13 +110,36 @@ class Run:
         await self.once(self.wire, wire.create_topic(self.name, partitions, settings))
         return self.name
 
+    async def topics(self, count: int, partitions: int = 1) -> list[str]:
+        names = [f"{self.name}-{number}" for number in range(count)]
+        reply = await self.once(self.kafka, kafka.create_topics(names, partitions))
+        kafka.topics_changed(reply, count)
+        return names
+
     async def fill(self, topic: str, batch: bytes, count: int) -> None:
         """Appends a batch to the first partition `count` times."""
         request = kafka.produce(topic, [batch])
         await self.each(self.kafka, [request] * count, kafka.produced, connections=4)
 
+    async def commit(self, topic: str, groups: int, partitions: int) -> list[str]:
+        """Makes groups that have committed on the topic's first partitions."""
+
+        def check(reply: bytes) -> None:
+            kafka.no_errors(kafka.commit_errors(reply, partitions))
+
+        names = [f"{topic}-{partitions}-{number}" for number in range(groups)]
+        requests = (kafka.commit(it, topic, partitions) for it in names)
+        await self.each(self.kafka, requests, check, connections=min(groups, 128))
+        return names
+
     async def metric(self, name: str) -> float:
-        return total(await asyncio.to_thread(self.nodes.scrape, self.nodes.target), name)
+        metrics = await asyncio.to_thread(self.nodes.scrape, self.nodes.target)
+        expect(metrics, "the node does not give its metrics")
+        return total(metrics, name)
+
+    async def reach(self, metric: str, least: float) -> None:
+        while not self.outcome.failed and await self.metric(metric) < least:
+            await asyncio.sleep(0.25)
 
     async def together(self, clients: Iterable[Awaitable[object]]) -> None:
         """A client that fails is counted, and the others go on."""

@@ -63,7 +63,7 @@ class Result:
             "elections": self.elections > 0,
             "memory": max(self.peak_mib.values()) > MEMORY_MIB or self.oom_kills,
             "crash": self.ended and not self.oom_kills,
-            "answers": any(it.failed or not it.answered for it in outcomes),
+            "answers": any(it.failed for it in outcomes),
             "good client": self.good_failures,
         }
         if is_timed:

@@ -87,7 +87,6 @@ class Trial:
             await run.begin()
 
         run = Run(load, self.nodes, options.seed, options.is_short, start)
-        Link.answered = 0
         if options.is_load_idle:
             os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
         asyncio.run(work())

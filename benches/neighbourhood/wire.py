@@ -10,11 +10,11 @@ from suite.raw import fields, frame
 from .kafka import array, blob
 from .link import Reader, expect
 
-DELETE, LIST, CLUSTER_STATUS, ELECT_LEADER, CONSUME = 4, 6, 8, 9, 11
+ELECT_LEADER, CONSUME, DESCRIBE = 9, 11, 25
 JOIN_GROUP, LEAVE_GROUP, LIST_GROUPS, LIST_OFFSETS, METADATA = 15, 17, 23, 24, 44
 PUBLISH_RECORDS, FETCH_RECORDS, CREATE_TOPIC = 0x4000, 0x4001, 0x4002
 DESCRIBE_TOPIC, DESCRIBE_GROUP, FIND_RECORDS = 0x4004, 0x4005, 0x4200
-POP, ACK, SCHEDULE_RECORDS = 0x4300, 0x4301, 0x4400
+POP = 0x4300
 
 
 def request(command: int, **named: str | int | bytes) -> bytes:
@@ -36,12 +36,20 @@ def create_topic(topic: str, partitions: int, settings: dict[str, str] | None = 
     return request(CREATE_TOPIC, topic=topic, partitions=partitions, settings=chosen)
 
 
-def publish_payload(topic: str, batch: bytes, partition: int = 0) -> bytes:
-    return struct.pack(">HBB", 1, 2, 0) + text(topic) + partition.to_bytes(4) + bytes(20) + batch
+def publish(topic: str, batch: bytes) -> bytes:
+    """To the first partition, with acks=all and no producer id."""
+    return frame(PUBLISH_RECORDS, struct.pack(">HBB", 1, 2, 0) + text(topic) + bytes(24) + batch)
 
 
-def publish(topic: str, batch: bytes, partition: int = 0) -> bytes:
-    return frame(PUBLISH_RECORDS, publish_payload(topic, batch, partition))
+def messages(topic: str, values: list[bytes]) -> bytes:
+    """The payload of PUBLISH: a batch in the SDKs' own format."""
+    place = text(topic) + bytes(4)
+    each = array(blob(struct.pack(">HQ", 2, 0) + place + bytes(8) + blob(it)) for it in values)
+    return b"CBV2\0\2\0\0" + place + text("all") + bytes(16) + each
+
+
+def messages_published(reply: bytes) -> None:
+    expect(b'"OK"' in reply, repr(reply[:200]))
 
 
 def published(reply: bytes) -> int:

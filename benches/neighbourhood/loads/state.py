@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from .. import kafka, wire
 from ..batches import batch, record
-from ..link import BadAnswerError, expect
+from ..link import BadAnswerError, Link, expect
 from ..load import OVER_KAFKA, Run, load
 
 WIDTH = 1000
@@ -111,3 +111,22 @@ async def many_topics(run: Run) -> None:
     took = time.monotonic() - start
     (run.outcome.misses if took > 2 else run.outcome.notes).append(f"took {took:.2f} s")
     await run.stay()
+
+
+@load(OVER_KAFKA, partitions=22_000)
+async def topic_churn(run: Run) -> None:
+    """Four clients create and delete topics: one of 10,000 partitions, or 1,000 of one."""
+
+    async def churn(link: Link, number: int) -> None:
+        count, partitions = (1000, 1) if number % 2 else (1, 10_000)
+        names = [f"{run.name}-{number}-{it}" for it in range(count)]
+        listed = kafka.array(map(kafka.text, names))
+        delete = kafka.request(kafka.DELETE_TOPICS, 0, listed, kafka.int32(120_000))
+        create = kafka.create_topics(names, partitions)
+        while run.is_on():
+            for request in create, delete:
+                kafka.topics_changed(await link.call(request), count)
+
+    links = await run.kafka.dial_many(4)
+    await run.begin()
+    await run.together(map(churn, links, range(4)))
