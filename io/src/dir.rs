@@ -1,12 +1,12 @@
 //! One lane's directory: the names of its files, their headers, and a bounded set of open handles.
 //! Every error that leaves this module names its file.
 
-use std::{fmt, io};
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use millrace_runtime::Task;
 use millrace_runtime::disk::{Access, Disk, File, ReadBuffer, finish_read, finish_write};

@@ -334,6 +334,52 @@ impl<'a> StoredEntry<'a> {
     }
 }
 
+/// An entry that is read, verified and copied a piece at a time.
+pub(crate) struct PartialEntry {
+    header: [u8; ENTRY_HEADER_BYTES],
+    checksum: u32,
+    data: Vec<u8>,
+    missing_bytes: usize,
+}
+
+impl PartialEntry {
+    /// From its first piece, for an entry whose data should have `data_bytes`.
+    pub fn begin(piece: &[u8], data_bytes: usize) -> Option<Self> {
+        let (header, data) = piece.split_first_chunk::<ENTRY_HEADER_BYTES>()?;
+        let mut entry = Self {
+            header: *header,
+            checksum: crc32c(&header[4..]),
+            data: Vec::with_capacity(data_bytes),
+            missing_bytes: data_bytes,
+        };
+        entry.add(data);
+        Some(entry)
+    }
+
+    pub fn add(&mut self, piece: &[u8]) {
+        let own = &piece[..piece.len().min(self.missing_bytes)];
+        self.checksum = crc32c_append(self.checksum, own);
+        self.data.extend_from_slice(own);
+        self.missing_bytes -= own.len();
+    }
+
+    /// As [`StoredEntry::decode`].
+    pub fn finish(self, nonce: u64, offset: u64) -> Option<Entry> {
+        let mut fields = &self.header[..];
+        let (checksum, data_bytes) = (
+            fields.get_u32_le() ^ entry_mask(nonce, offset),
+            fields.get_u32_le() as usize,
+        );
+        let is_whole = self.missing_bytes == 0 && data_bytes == self.data.len();
+        (is_whole && checksum == self.checksum).then(|| Entry {
+            index: fields.get_u64_le(),
+            term: fields.get_u64_le(),
+            kind: fields.get_u8(),
+            data: self.data.into(),
+        })
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

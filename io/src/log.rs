@@ -280,6 +280,12 @@ impl Log {
         self.shared().index_bytes()
     }
 
+    /// Notes that the disk has just been written, maybe by another log. Long reads give way for a while.
+    pub fn note_other_writes(&self) {
+        let shared = self.shared();
+        shared.read_traffic.note_other_write(shared.host.now());
+    }
+
     /// As [`Log::read`], but only from memory: `None` if the first entry needed may not be there.
     pub fn read_tail(&self, stream: u64, from_offset: u64, bytes_max: usize) -> Option<Vec<Bytes>> {
         let found = self

@@ -26,6 +26,7 @@ use crate::liveness::Liveness;
 use crate::manifest::{Checkpoint, Manifest, ManifestFiles, Origin, Version, sync_existing};
 use crate::open_segment::{OpenSegment, first_segment};
 use crate::owner::Owner;
+use crate::read::traffic::ReadTraffic;
 use crate::scan::Scanner;
 use crate::shared::{Phase, Shared};
 use crate::signals::Signals;
@@ -60,6 +61,7 @@ impl OpenArgs {
         let signals = Rc::new(Signals::default());
         let writer = Writer::new(parts.resume, self.host.clone(), limits, signals.clone());
         Shared {
+            read_traffic: ReadTraffic::new(self.options.memory_bytes),
             writer: RefCell::new(writer),
             host: self.host,
             dir: self.dir,

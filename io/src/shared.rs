@@ -22,6 +22,7 @@ use crate::limits::Limits;
 use crate::liveness::Liveness;
 use crate::manifest::{ManifestFiles, Version};
 use crate::owner::Owner;
+use crate::read::traffic::ReadTraffic;
 use crate::signals::Signals;
 use crate::space::Space;
 use crate::suffix::Suffix;
@@ -71,6 +72,7 @@ pub(crate) struct Shared {
     /// How much more was written than freed since the cleaner's debt passed its limit.
     pub cleaner_lag_bytes: Cell<u64>,
     pub suffix: RefCell<Suffix>,
+    pub read_traffic: ReadTraffic,
 }
 
 impl Shared {

@@ -159,8 +159,7 @@ pub struct Catalog {
     by_id: OrdMap<TopicId, Arc<Topic>>,
     /// Each dead-letter topic, after the name of its source.
     by_source: OrdSet<(Arc<str>, TopicId)>,
-    /// The topics that have a size limit of their own, after that limit.
-    by_batch_size: OrdSet<(usize, TopicId)>,
+
     queue_groups: QueueGroups,
     /// The user whose limit each dead-letter topic counts against, if any.
     pub(crate) dead_letter_owners: OrdMap<TopicId, Arc<str>>,
@@ -273,11 +272,6 @@ impl Catalog {
     pub fn intent_weights(&self) -> impl Iterator<Item = usize> {
         (self.intents.values())
             .map(|intent| intent.definition.as_ref().map_or(1, |new| new.weight()))
-    }
-
-    /// Of the topics that set a limit on their batches, the one with the highest.
-    pub fn topic_with_largest_batches(&self) -> Option<&Arc<Topic>> {
-        self.by_id.get(&self.by_batch_size.get_max()?.1)
     }
 
     /// Folds in the next entry.
@@ -405,17 +399,11 @@ impl Catalog {
         if let Some((source, _)) = &topic.dead_letters_of {
             self.by_source.insert((source.as_str().into(), topic.id));
         }
-        if let Some(bytes) = topic.settings.batch_bytes_max {
-            self.by_batch_size.insert((bytes, topic.id));
-        }
     }
 
     fn unindex(&mut self, topic: &Topic) {
         if let Some((source, _)) = &topic.dead_letters_of {
             self.by_source.remove(&(source.as_str().into(), topic.id));
-        }
-        if let Some(bytes) = topic.settings.batch_bytes_max {
-            self.by_batch_size.remove(&(bytes, topic.id));
         }
     }
 

@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
+use futures_lite::future::yield_now;
 use slab::Slab;
 
 /// An event that any number of tasks wait for. A [`crate::Signal`] wakes only one.
@@ -19,6 +20,26 @@ impl Broadcast {
         self.raises.set(self.raises.get() + 1);
         for (_, waker) in &*self.wakers.borrow() {
             waker.wake_by_ref();
+        }
+    }
+
+    /// As [`Broadcast::raise`], for so many waiters that they must be woken a few dozen at a time.
+    pub async fn raise_in_turns(&self) {
+        self.raises.set(self.raises.get() + 1);
+        let (keys, mut woken) = (self.wakers.borrow().capacity(), 0);
+        for key in 0..keys {
+            if self
+                .wakers
+                .borrow()
+                .get(key)
+                .map(Waker::wake_by_ref)
+                .is_some()
+            {
+                woken += 1;
+                if woken % 32 == 0 {
+                    yield_now().await;
+                }
+            }
         }
     }
 

@@ -25,6 +25,6 @@ pub use budget::{Budget, Permit};
 pub use host::{Class, Host, Task};
 pub use metrics::{Counter, Metric, MetricKind};
 pub use mutex::{Mutex, MutexGuard};
-pub use pace::{collect_paced, is_slice_spent, pace};
+pub use pace::{collect_paced, is_slice_spent, pace, pace_nth};
 pub use signal::Signal;
 pub use task::{join_all, run_or_spawn};

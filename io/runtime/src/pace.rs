@@ -59,3 +59,10 @@ pub async fn collect_paced<T, C: Default + Extend<T>>(items: impl IntoIterator<I
         pace().await;
     }
 }
+
+/// [`pace`] for a loop of short steps, of which this is number `step`.
+pub async fn pace_nth(step: usize) {
+    if step % 64 == 63 {
+        pace().await;
+    }
+}

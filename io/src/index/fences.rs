@@ -11,11 +11,11 @@ use millrace_runtime::pace;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::block_cache::BlockCache;
 use crate::codec;
 use crate::dir::{Appender, Dir, Handle, Name};
 use crate::error::{DamageKind, IoError, ReadError};
 use crate::format::{FRAME_HEADER_BYTES, FrameChecksum, crc32c};
-use super::block_cache::BlockCache;
 
 /// A power of two, so that pages divide the frames of a key run.
 const PAGE_BLOCKS_MAX: usize = 128;

@@ -5,11 +5,13 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use millrace_runtime::pace;
 
-use crate::api::Key;
+use super::traffic::SHORT_BYTES;
+use crate::api::{Entry, Key};
 use crate::dir::Dir;
 use crate::error::{DamageKind, ReadError};
-use crate::format::{BLOCK, StoredEntry};
+use crate::format::{BLOCK, PartialEntry, StoredEntry};
 use crate::in_order::InOrder;
 use crate::index::cursor::{Cursor, Source};
 use crate::index::item::Item;
@@ -27,6 +29,7 @@ const ENTRIES_MAX: usize = 4096;
 const SCATTERED_MAX: usize = 128;
 
 /// One read, which covers some consecutive items of a list.
+#[derive(Clone)]
 pub(crate) struct Extent {
     pub segment: Rc<Segment>,
     pub bytes: Range<u64>,
@@ -193,10 +196,10 @@ pub(crate) async fn read_each(
             }
         }
         done += 1;
+        pace().await;
     }
     let mut found = Vec::with_capacity(selection.items.len());
-    let mut take =
-        |_: &Item, stored: StoredEntry<'_>| found.push(Bytes::copy_from_slice(stored.data));
+    let mut take = |_: &Item, entry: Entry| found.push(entry.data);
     fetch(shared, &version, &selection.items, &mut take).await?;
     Ok((found, done))
 }
@@ -206,38 +209,115 @@ pub(crate) async fn fetch(
     shared: &Shared,
     version: &Version,
     items: &[Item],
-    take: &mut dyn FnMut(&Item, StoredEntry<'_>),
+    take: &mut dyn FnMut(&Item, Entry),
 ) -> Result<(), ReadError> {
-    let mut reads = InOrder::new();
-    let (mut next, mut bytes_in_flight) = (0, 0);
+    let bytes: usize = items.iter().map(|item| item.data_bytes as usize).sum();
+    let (is_long, traffic) = (bytes > SHORT_BYTES, &shared.read_traffic);
+    let _gathered = match is_long {
+        true => Some(traffic.gather(bytes).await),
+        false => None,
+    };
+    let (mut pieces, mut reads) = (pieces(version, items).peekable(), InOrder::new());
+    let (mut partial, mut bytes_in_flight) = (None, 0);
     loop {
-        while next < items.len()
-            && reads.len() < READS_IN_FLIGHT_MAX
+        while reads.len() < READS_IN_FLIGHT_MAX
             && bytes_in_flight < BYTES_IN_FLIGHT_MAX
+            && let Some(piece) = pieces.peek()
         {
-            let segment = version
-                .segment(items[next].position.segment)
-                .expect("it was selected");
-            let extent = Extent::covering(items, next, segment.clone());
-            let handle = match shared.dir.reader(segment.name()).await {
+            let handle = match shared.dir.reader(piece.extent.segment.name()).await {
                 Ok(handle) => handle,
                 Err(_) if reads.len() > 0 => break,
                 Err(error) => return Err(error),
             };
-            (next, bytes_in_flight) = (extent.items.end, bytes_in_flight + extent.len());
-            let read = handle.file.read(extent.bytes.start, extent.len() as usize);
-            reads.push((extent, handle), read);
+            let mut turn = None;
+            if is_long && (shared.is_active() || traffic.has_other_writes(shared.host.now())) {
+                let write_bytes = shared.writer.borrow().unflushed_bytes;
+                turn = traffic.turn(piece.len, write_bytes, reads.len() == 0).await;
+                if turn.is_none() {
+                    break;
+                }
+            }
+            let piece = pieces.next().expect("it was peeked at");
+            bytes_in_flight += piece.len as u64;
+            let read = handle.file.read(piece.start, piece.len);
+            reads.push((piece, handle, turn), read);
         }
-        let Some(((extent, handle), result)) = reads.next().await else {
+        let Some(((piece, handle, turn), result)) = reads.next().await else {
             return Ok(());
         };
-        let read = handle.finish_read(extent.bytes.start, extent.len() as usize, result);
-        let buffer = read.await?;
-        bytes_in_flight -= extent.len();
-        shared.count(|stats| stats.read_bytes += extent.len());
-        for item in &items[extent.items.clone()] {
-            take(item, extent.entry(&shared.dir, &buffer, item)?);
+        let buffer = handle.finish_read(piece.start, piece.len, result).await?;
+        drop(turn);
+        bytes_in_flight -= piece.len as u64;
+        shared.count(|stats| stats.read_bytes += piece.len as u64);
+        let items = &items[piece.extent.items.clone()];
+        if piece.len as u64 == piece.extent.len() {
+            for item in items {
+                let stored = piece.extent.entry(&shared.dir, &buffer, item)?;
+                take(item, stored.with_data(Bytes::copy_from_slice(stored.data)));
+            }
+        } else if let Some(entry) = piece.add_to(&mut partial, &shared.dir, &buffer, &items[0])? {
+            take(&items[0], entry);
         }
+        drop(buffer);
+        pace().await;
+    }
+}
+
+/// One request to the disk: a whole extent, or a part of one that has a single large entry.
+struct Piece {
+    extent: Extent,
+    start: u64,
+    len: usize,
+}
+
+fn pieces(version: &Version, items: &[Item]) -> impl Iterator<Item = Piece> {
+    let mut next = 0;
+    let extents = std::iter::from_fn(move || {
+        let segment = version.segment(items.get(next)?.position.segment);
+        let extent = Extent::covering(items, next, segment.expect("it was selected").clone());
+        next = extent.items.end;
+        Some(extent)
+    });
+    extents.flat_map(|extent| {
+        extent
+            .bytes
+            .clone()
+            .step_by(READ_BYTES_MAX as usize)
+            .map(move |start| Piece {
+                len: (extent.bytes.end - start).min(READ_BYTES_MAX) as usize,
+                extent: extent.clone(),
+                start,
+            })
+    })
+}
+
+impl Piece {
+    /// Adds what was read to the entry of `item`, and gives that once it is whole.
+    fn add_to(
+        &self,
+        partial: &mut Option<PartialEntry>,
+        dir: &Dir,
+        buffer: &[u8],
+        item: &Item,
+    ) -> Result<Option<Entry>, ReadError> {
+        let (segment, offset) = (&self.extent.segment, item.position.offset);
+        let damage = || dir.damage(segment.name(), offset, DamageKind::Entry);
+        let entry = match partial.take() {
+            Some(mut entry) => {
+                entry.add(buffer);
+                entry
+            }
+            None => (buffer.get((offset - self.start) as usize..))
+                .and_then(|first| PartialEntry::begin(first, item.data_bytes as usize))
+                .ok_or_else(damage)?,
+        };
+        if self.start + (self.len as u64) < self.extent.bytes.end {
+            *partial = Some(entry);
+            return Ok(None);
+        }
+        Ok(Some(
+            entry.finish(segment.nonce, offset).ok_or_else(damage)?,
+        ))
     }
 }
 
@@ -251,8 +331,7 @@ pub(crate) async fn read(
     let unwritten = unwritten(shared, &version, from, &selection);
     let items = select(shared, &version, from, &unwritten, selection).await?;
     let mut found = Vec::with_capacity(items.len());
-    let mut take =
-        |_: &Item, stored: StoredEntry<'_>| found.push(Bytes::copy_from_slice(stored.data));
+    let mut take = |_: &Item, entry: Entry| found.push(entry.data);
     match fetch(shared, &version, &items, &mut take).await {
         Err(error) if found.is_empty() => Err(error),
         _ => Ok(found),

@@ -5,6 +5,8 @@ use std::cmp::Reverse;
 use std::ops::RangeInclusive;
 use std::rc::Rc;
 
+use millrace_runtime::pace;
+
 use crate::api::{Find, Found, Key, StreamPosition};
 use crate::error::ReadError;
 use crate::index::item::Item;
@@ -61,6 +63,7 @@ impl Search<'_> {
         block: usize,
         fence: &Fence,
     ) -> Result<Vec<StreamPosition>, ReadError> {
+        pace().await;
         if !self.version.may_hold(fence) {
             return Ok(Vec::new());
         }

@@ -6,3 +6,4 @@ pub(crate) mod entries;
 pub(crate) mod find;
 pub(crate) mod keys;
 pub(crate) mod ranges;
+pub(crate) mod traffic;

@@ -5,9 +5,8 @@ use std::ops::RangeInclusive;
 use bytes::Bytes;
 
 use super::entries;
-use crate::api::Key;
+use crate::api::{Entry, Key};
 use crate::error::ReadError;
-use crate::format::StoredEntry;
 use crate::index::cursor::{Cursor, Source};
 use crate::index::item::Item;
 use crate::shared::Shared;
@@ -81,9 +80,7 @@ pub(crate) async fn scan(
 
     let wanted = &selection.items[..selection.items.len() - usize::from(selection.is_closed)];
     let mut entries = Vec::with_capacity(wanted.len());
-    let mut take = |item: &Item, stored: StoredEntry<'_>| {
-        entries.push((item.key(), Bytes::copy_from_slice(stored.data)));
-    };
+    let mut take = |item: &Item, entry: Entry| entries.push((item.key(), entry.data));
     match entries::fetch(shared, &version, wanted, &mut take).await {
         Err(error) if entries.is_empty() => Err(error),
         // The scan that starts at a fault reports it.

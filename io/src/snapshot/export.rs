@@ -6,9 +6,9 @@ use std::rc::Rc;
 use millrace_runtime::{Task, pace};
 
 use super::part::Part;
-use crate::api::Key;
+use crate::api::{Entry, Key};
 use crate::error::ReadError;
-use crate::format::{FRAME_HEADER_BYTES, StoredEntry, frame_header};
+use crate::format::{FRAME_HEADER_BYTES, frame_header};
 use crate::index::cursor::{Cursor, Source};
 use crate::index::item::Item;
 use crate::index::keys::cursor::KeyCursor;
@@ -178,12 +178,12 @@ impl Export {
         }
         piece.reserve(bytes);
         let mut take = |item: &Item,
-                        StoredEntry {
+                        Entry {
                             index,
                             term,
                             kind,
                             data,
-                        }: StoredEntry<'_>| {
+                        }: Entry| {
             put(
                 piece,
                 &Part::Entry {
@@ -193,7 +193,7 @@ impl Export {
                     kind,
                     bytes: item.data_bytes,
                 },
-                data,
+                &data,
             );
         };
         entries::fetch(&self.shared, &self.version, &items, &mut take).await

@@ -80,6 +80,7 @@ fn shard_metrics(api: &Api) -> Vec<Metric> {
     vec![
         Metric::gauge("reply_bytes", "Bytes reserved for replies that carry records", api.0.services.fetcher.replies.used() as u64),
         Metric::gauge("state_limit_bytes", "The memory for state, near which new state is refused", shard.context.state_memory.bytes_max() as u64),
+        Metric::gauge("wait_bytes", "Bytes counted for fetches and POPs that wait", api.0.services.fetcher.waits.used() as u64),
         Metric::counter("denials", "Refusals for want of a login, a permission or a place in a topic's policy", counters.denials.get()),
         Metric::counter("write_throttles", "Times that a connection was paused for a write quota", counters.write_throttles.get()),
         Metric::counter("read_throttles", "Times that a read was delayed for a read quota", counters.read_throttles.get()),

@@ -1,4 +1,4 @@
-//! The numbers behind the two limits that span shards: connections, and the size of the store.
+//! The numbers that span shards: connections, the size of the store, and whether it is being written.
 //! Each has one writer; other shards only read it.
 
 use std::path::Path;
@@ -19,7 +19,13 @@ pub struct Usage {
     lane_bytes: Vec<AtomicU64>,
     /// For each shard, the copy that it is fetching from a leader.
     copy_bytes: Vec<AtomicU64>,
+    writes: Vec<WriteCount>,
 }
+
+/// The batches that one shard has stored. It changes often, so it has a cache line to itself.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+struct WriteCount(AtomicU64);
 
 fn sum(counts: &[AtomicU64]) -> u64 {
     counts.iter().map(|count| count.load(Relaxed)).sum()
@@ -33,6 +39,11 @@ impl Usage {
             connections: zeros(options.cores.len()),
             lane_bytes: zeros(options.store_bytes_max.map_or(0, |_| LANES_MAX)),
             copy_bytes: zeros(options.cores.len()),
+            writes: options
+                .cores
+                .iter()
+                .map(|_| WriteCount::default())
+                .collect(),
         })
     }
 
@@ -51,6 +62,16 @@ impl Usage {
 
     pub fn connections(&self) -> usize {
         sum(&self.connections) as usize
+    }
+
+    pub fn count_write(&self, shard: usize) {
+        let own = &self.writes[shard].0;
+        own.store(own.load(Relaxed) + 1, Relaxed);
+    }
+
+    /// Changes whenever any shard stores a batch.
+    pub fn writes(&self) -> u64 {
+        self.writes.iter().map(|count| count.0.load(Relaxed)).sum()
     }
 
     /// Returns the size before.

@@ -58,6 +58,18 @@ impl<'a> Reader<'a> {
         self.fixed().map(i32::from_be_bytes)
     }
 
+    /// An `INT64`.
+    #[inline]
+    pub fn i64(&mut self) -> Result<i64, FrameError> {
+        self.fixed().map(i64::from_be_bytes)
+    }
+
+    /// A `UUID`.
+    #[inline]
+    pub fn uuid(&mut self) -> Result<[u8; 16], FrameError> {
+        self.fixed()
+    }
+
     /// A string that may be null, not checked for UTF-8.
     #[inline]
     pub fn string(&mut self) -> Result<Option<&'a [u8]>, FrameError> {

@@ -9,6 +9,7 @@ use bytes::Buf;
 use millrace_runtime::disk::{Access, BLOCK_BYTES};
 use serde::{Deserialize, Serialize};
 
+use super::row::{KeyRow, RowKey, RowKind};
 use crate::codec;
 use crate::dir::{Appender, Dir, Name};
 use crate::error::{Damage, DamageKind, JobError, OpenError, ReadError};
@@ -16,7 +17,6 @@ use crate::format::{BLOCK, FRAME_HEADER_BYTES, FrameChecksum, is_block_boundary}
 use crate::index::block_cache::BlockCache;
 use crate::index::fences::{self, FenceWriter, Fences};
 use crate::index::run::{block_checksum, decode_frame, put_difference, take_difference};
-use super::row::{KeyRow, RowKey, RowKind};
 
 const CHECKSUM_BYTES: usize = 4;
 const BLOCK_HEADER_BYTES: usize = CHECKSUM_BYTES + 2;

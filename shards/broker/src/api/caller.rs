@@ -9,7 +9,7 @@ use millrace_model::Permission;
 use millrace_replication::Reservation;
 use millrace_replication::inflate::Inflater;
 use millrace_runtime::{Host, Permit};
-use millrace_state::{Error, Operation};
+use millrace_state::{Error, Operation, Topic};
 
 use super::access::Access;
 use super::handles::{Describe, Mode, TopicHandle, TopicKey};
@@ -90,6 +90,11 @@ impl Caller {
     /// The nodes and the lanes' leaders as they are now, for redirects and leader epochs.
     pub fn routes(&self) -> Routes {
         self.0.router.routes()
+    }
+
+    /// The [`TopicHandle::uuid`] of a topic that a reply names.
+    pub fn topic_uuid(&self, topic: &Topic) -> u128 {
+        self.0.router.topic_uuid(topic.id)
     }
 
     /// `None` is anonymous.

@@ -35,6 +35,7 @@ impl Api {
             meters: Rc::default(),
             stages: Stages::default(),
             counters: ApiCounters::default(),
+            access_changed: Broadcast::default(),
         });
         router.context.mesh.register(&shared.meters);
 
@@ -43,6 +44,13 @@ impl Api {
             loop {
                 host.sleep(METER_SWEEP).await;
                 meters.drop_idle(host.now());
+            }
+        }));
+        let own = shared.clone();
+        router.host.spawn(Box::pin(async move {
+            loop {
+                own.services.router.access_changed.take().await;
+                own.access_changed.raise_in_turns().await;
             }
         }));
         Rc::new(Self(shared))

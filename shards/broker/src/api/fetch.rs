@@ -1,32 +1,30 @@
 //! Reading records from partitions.
 
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_lite::future::or;
 use millrace_model::{Offset, Permission};
-use millrace_runtime::Permit;
+use millrace_runtime::{Permit, pace_nth};
 use millrace_state::filter::Filter;
 use millrace_state::groups::MemberHash;
 use millrace_state::{Error, Placement};
 
 use super::access::Access;
 use super::caller::Caller;
-use super::handles::{Read, TopicHandle};
+use super::handles::{Read, TopicHandle, explain};
 use super::request::Request;
 use super::scope::Scope;
 use crate::lane::Isolation;
 use crate::services::groups::{StartReading, start_reading};
-use crate::services::records::{ClaimPartition, FetchPlan, Fetched, Page, Parked, Want};
+use crate::services::records::{
+    ClaimPartition, FetchFrom, FetchPlan, FetchPosition, Fetched, NARROW_PARTITIONS_MAX, Page,
+    Parked, Positions, WideFetch,
+};
 
-/// Where to read one partition from, and how much.
-#[derive(Clone, Copy, Debug)]
-pub struct FetchFrom {
-    pub partition: i64,
-    pub offset: Offset,
-    pub bytes_max: usize,
-    /// How many records the adapter will pass on. It may get more.
-    pub records_max: Option<u32>,
-}
+/// What an adapter may keep with a fetch without asking.
+const OTHER_BYTES_FREE: usize = 1024;
 
 /// How a [`Fetch`] reads all its partitions.
 #[derive(Clone, Debug)]
@@ -52,8 +50,9 @@ pub struct Fetch {
     bytes_min: usize,
     filter: Filter,
     access: Access,
-    /// One for each of the plan's partitions.
-    topics: Vec<TopicHandle<Read>>,
+    /// Empty once `wide` has them.
+    positions: Positions,
+    wide: Option<WideFetch>,
 }
 
 impl Fetch {
@@ -76,7 +75,6 @@ impl Fetch {
             Self::ACCESS
         };
         let plan = FetchPlan {
-            wants: Vec::new(),
             bytes_max: caller.0.reply_bytes_max(bytes_max),
             deadline,
             past_end_fails,
@@ -88,25 +86,46 @@ impl Fetch {
             bytes_min,
             filter,
             access,
-            topics: Vec::new(),
+            positions: Positions::default(),
+            wide: None,
         }
     }
 
     pub fn add(&mut self, topic: &TopicHandle<Read>, from: FetchFrom) -> Result<(), Error> {
-        let FetchFrom {
-            partition,
-            offset,
-            bytes_max,
-            records_max,
-        } = from;
-        self.plan.wants.push(Want {
-            place: topic.partition(partition)?,
-            offset,
-            bytes_max,
-            records_max,
-        });
-        self.topics.push(topic.clone());
-        Ok(())
+        assert!(
+            self.wide.is_none(),
+            "a fetch is whole before it is admitted"
+        );
+        self.positions.push(&topic.topic, from)
+    }
+
+    /// Waits until the shard has the memory to keep this fetch, and `other_bytes` that the adapter
+    /// keeps with it. Call it last, for one that may be wide, and hold no other fetch meanwhile.
+    pub async fn admit(&mut self, caller: &Caller, other_bytes: usize) {
+        if self.positions.len() > NARROW_PARTITIONS_MAX || other_bytes > OTHER_BYTES_FREE {
+            // A filter moves on in a copy of the positions.
+            let copies = usize::from(!self.filter.is_all());
+            let (waits, positions) = (
+                &caller.0.services().fetcher.waits,
+                std::mem::take(&mut self.positions),
+            );
+            self.wide =
+                Some(Box::pin(waits.admit(positions, |bytes| other_bytes + copies * bytes)).await);
+        }
+    }
+
+    fn positions(&self) -> &Positions {
+        self.wide
+            .as_ref()
+            .map_or(&self.positions, WideFetch::positions)
+    }
+
+    /// Resolves once it must be answered without more waiting.
+    async fn interrupted(&self, scope: &Scope) {
+        match &self.wide {
+            Some(wide) => or(scope.hangup(), wide.must_leave()).await,
+            None => scope.hangup().await,
+        }
     }
 
     /// For a request that has a refusal to report.
@@ -116,44 +135,49 @@ impl Fetch {
 
     /// Reads, and charges nothing yet.
     async fn read(&self, scope: &Scope) -> Result<Fetched, Error> {
-        let (fetcher, plan) = (&scope.services().fetcher, &self.plan);
-        for on_lane in plan
-            .wants
-            .chunk_by(|one, next| one.place.lane == next.place.lane)
-        {
-            scope.touch(on_lane[0].place.lane);
+        let (fetcher, plan, positions) = (&scope.services().fetcher, &self.plan, self.positions());
+        let mut last_lane = None;
+        for (at, position) in positions.iter().enumerate() {
+            let lane = position.want.place.lane;
+            if last_lane.replace(lane) != Some(lane) {
+                scope.touch(lane);
+            }
+            pace_nth(at).await;
         }
-        let work = async {
+        let interrupted = || self.interrupted(scope);
+        let work = pin!(async {
             match self.filter.is_all() {
-                true if self.bytes_min <= 1 => fetcher.fetch(plan, scope.hangup()).await,
+                true if self.bytes_min <= 1 => fetcher.fetch(plan, positions, interrupted).await,
                 true => {
-                    fetcher
-                        .fetch_at_least(plan, self.bytes_min, || scope.hangup())
+                    Box::pin(fetcher.fetch_at_least(plan, positions, self.bytes_min, interrupted))
                         .await
                 }
                 false => {
-                    Box::pin(fetcher.fetch_matching(plan.clone(), &self.filter, || scope.hangup()))
+                    Box::pin(fetcher.fetch_matching(plan, positions, &self.filter, interrupted))
                         .await
                 }
             }
-        };
-        let distinct = self
-            .topics
-            .chunk_by(|one, next| one.id == next.id)
-            .map(|alike| &*alike[0]);
-        let mut fetched = scope.read(self.access.permissions, distinct, work).await?;
-        for (topic, page) in self.topics.iter().zip(&mut fetched.pages) {
+        });
+        let mut fetched = scope
+            .read_unless(
+                self.access.permissions,
+                positions.topics(),
+                interrupted,
+                work,
+            )
+            .await?;
+        for (at, (position, page)) in positions.iter().zip(&mut fetched.pages).enumerate() {
             if let Err(error) = page {
-                *error = topic.explain(scope, error.clone());
+                *error = explain(scope, position.topic, error.clone());
             }
+            pace_nth(at).await;
         }
         Ok(fetched)
     }
 
-    /// Each partition's topic, place and offset.
-    pub fn partitions(&self) -> impl Iterator<Item = (&TopicHandle<Read>, Placement, Offset)> {
-        (self.topics.iter().zip(&self.plan.wants))
-            .map(|(topic, want)| (topic, want.place, want.offset))
+    /// In the order in which they were added.
+    pub fn partitions(&self) -> impl Iterator<Item = FetchPosition<'_>> {
+        self.positions().iter()
     }
 }
 
@@ -164,9 +188,14 @@ impl Request for &Fetch {
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Fetched, Error> {
         let fetched = self.read(scope).await?;
-        for (topic, page) in self.topics.iter().zip(&fetched.pages) {
-            let batches = page.iter().flat_map(|page| &page.batches);
-            scope.charge_read(topic, batches.map(|stored| stored.batch.len()).sum());
+        for (at, (position, page)) in self.partitions().zip(&fetched.pages).enumerate() {
+            if let Some(page) = page.as_ref().ok().filter(|page| !page.batches.is_empty()) {
+                scope.charge_read(
+                    position.topic,
+                    page.batches.iter().map(|stored| stored.batch.len()).sum(),
+                );
+            }
+            pace_nth(at).await;
         }
         Ok(fetched)
     }
@@ -186,10 +215,11 @@ impl<T, F: AsyncFnOnce(&Page) -> Result<(T, usize), Error>> Request for FetchCon
     type Error = Error;
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
-        let [topic] = &self.fetch.topics[..] else {
-            unreachable!("a converted fetch has one partition")
-        };
-        let Fetched { mut pages, permit } = self.fetch.read(scope).await?;
+        let position = self.fetch.partitions().next();
+        let topic = position.expect("a converted fetch has one partition").topic;
+        let Fetched {
+            mut pages, permit, ..
+        } = self.fetch.read(scope).await?;
         let page = pages.pop().unwrap_or(Err(Error::PartitionRetired))?;
         let (converted, bytes) = (self.convert)(&page).await?;
         scope.charge_read(topic, bytes);

@@ -131,17 +131,9 @@ impl<M: Mode> TopicHandle<M> {
         }
     }
 
-    /// A partition that is gone was deleted with its topic, unless the topic is still there.
+    /// See [`explain`].
     pub(super) fn explain(&self, scope: &Scope, error: Error) -> Error {
-        match error {
-            Error::PartitionRetired => scope
-                .router
-                .catalog()
-                .topic(&self.name)
-                .err()
-                .unwrap_or(error),
-            error => error,
-        }
+        explain(scope, self, error)
     }
 }
 
@@ -150,5 +142,18 @@ impl<M> Deref for TopicHandle<M> {
 
     fn deref(&self) -> &Topic {
         &self.topic
+    }
+}
+
+/// A partition that is gone was deleted with its topic, unless the topic is still there.
+pub(super) fn explain(scope: &Scope, topic: &Topic, error: Error) -> Error {
+    match error {
+        Error::PartitionRetired => scope
+            .router
+            .catalog()
+            .topic(&topic.name)
+            .err()
+            .unwrap_or(error),
+        error => error,
     }
 }

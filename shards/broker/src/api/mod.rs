@@ -21,6 +21,7 @@ pub use access::Access;
 pub use caller::Caller;
 pub use entry::{Api, CallerControl, Mailbox};
 pub use handles::{Describe, Mode, Read, TopicHandle, TopicKey, Write};
+pub use millrace_replication::inflate::{Inflated, Inflater, steps};
 pub use millrace_replication::{
     FREE_BYTES, Options, Reservation, STORED_BYTES_MAX, Share, limits, pem,
 };
@@ -34,12 +35,13 @@ pub use crate::routing::{Routes, Routing};
 mod fetch;
 mod publish;
 
-pub use fetch::{Fetch, FetchConverted, FetchFrom, FetchOptions, StartPosition, Subscribe};
+pub use fetch::{Fetch, FetchConverted, FetchOptions, StartPosition, Subscribe};
 pub use publish::{Acks, Publish, PublishError, Publishing, Records, copies_min};
 
 pub use crate::lane::{Isolation, NewBatch, Written};
-pub use crate::services::records::{BatchRules, Fetched, Page, Parked, Stored};
-pub use millrace_replication::inflate::{Inflated, Inflater, steps};
+pub use crate::services::records::{
+    BatchRules, FetchFrom, FetchPosition, Fetched, Page, Parked, Stored,
+};
 
 // Offsets and partitions.
 mod partitions;

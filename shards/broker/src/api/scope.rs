@@ -5,14 +5,15 @@
 
 use std::cell::{Cell, RefCell};
 use std::net::{Ipv4Addr, SocketAddr};
+use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_lite::future::or;
+use futures_lite::future::{or, poll_once};
 use millrace_model::Permission;
 use millrace_replication::Reservation;
-use millrace_runtime::{Broadcast, Counter};
+use millrace_runtime::{Broadcast, Counter, pace_nth};
 use millrace_state::access::{AccessError, User};
 use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneId, Operation, Topic};
@@ -46,6 +47,8 @@ pub struct Shared {
     pub meters: Rc<Meters>,
     pub stages: Stages,
     pub counters: ApiCounters,
+    /// Tells the reads that wait that a right may have been taken away.
+    pub access_changed: Broadcast,
 }
 
 /// One caller, for as long as it is connected to this shard.
@@ -274,36 +277,58 @@ impl Scope {
         topics: impl Iterator<Item = &'a Topic> + Clone,
         work: impl Future<Output = T>,
     ) -> Result<T, Error> {
-        let check = || {
+        self.read_unless(needs, topics, || self.hangup(), pin!(work))
+            .await
+    }
+
+    /// As [`Scope::read`]. It also fails if a quota holds it back when `interrupted` resolves.
+    pub async fn read_unless<'a, T, F: Future<Output = ()>>(
+        &self,
+        needs: &[Permission],
+        topics: impl Iterator<Item = &'a Topic> + Clone,
+        interrupted: impl Fn() -> F,
+        work: Pin<&mut impl Future<Output = T>>,
+    ) -> Result<T, Error> {
+        let checked_version = Cell::new(None);
+        let check = async || {
             self.admit(needs)?;
             let catalog = self.router.catalog();
-            topics.clone().try_for_each(|old| {
-                self.authorize(
-                    catalog.topic(&old.name).map_or(old, |new| new),
-                    Operation::Read,
-                )
-            })
+            if checked_version.get() != Some(catalog.access_version()) {
+                for (at, old) in topics.clone().enumerate() {
+                    self.authorize(
+                        catalog.topic(&old.name).map_or(old, |new| new),
+                        Operation::Read,
+                    )?;
+                    pace_nth(at).await;
+                }
+                checked_version.set(Some(catalog.access_version()));
+            }
+            Ok::<_, Error>(())
         };
         let revoked = async {
             loop {
-                check()?;
-                self.router.access_changed.wait_for_next().await;
+                let changed = self.shared.access_changed.wait_for_next();
+                check().await?;
+                changed.await;
             }
         };
         let paced = async {
-            let quotas = topics
-                .clone()
-                .flat_map(|it| self.quotas(it, Operation::Read));
-            let free_at = quotas.map(|quota| self.shared.meters.free_at(&quota)).max();
-            if let Some(free_at) = free_at.filter(|at| *at > self.router.host.now()) {
+            let mut free_at = Duration::ZERO;
+            for (at, topic) in topics.clone().enumerate() {
+                for quota in self.quotas(topic, Operation::Read) {
+                    free_at = free_at.max(self.shared.meters.free_at(&quota));
+                }
+                pace_nth(at).await;
+            }
+            if !free_at.is_zero() && free_at > self.router.host.now() {
                 self.shared.counters.read_throttles.add(1);
-                or(self.pause_until(free_at), self.hangup()).await;
-                if self.is_hung_up() {
+                or(self.pause_until(free_at), interrupted()).await;
+                if poll_once(interrupted()).await.is_some() {
                     return Err(Error::OverQuota);
                 }
             }
             let result = work.await;
-            check().map(|()| result)
+            check().await.map(|()| result)
         };
         or(revoked, paced).await
     }

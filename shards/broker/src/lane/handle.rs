@@ -31,10 +31,15 @@ use super::clock::{self, LaneClock};
 use super::counters::LaneCounters;
 use super::epoch::{PARTITION_ID_PROTOCOL, leader_epoch};
 use super::isolation::Isolation;
-use super::long_polls::{LongPolls, Ticket};
+use super::long_polls::LongPolls;
 use super::memory::LaneMemory;
+use super::poll_table::{Ticket, Wanted};
 
 const BUSY_PAUSE: Duration = Duration::from_millis(1);
+/// A wait for more partitions is woken by any new record in them, whatever its offset.
+const EXACT_WAIT_MAX: usize = 4;
+/// How many partitions of a wait are parked in one step.
+const WAIT_STEP: usize = 256;
 
 /// What a lane tells its features. No borrow of the replica is held during a call.
 pub trait LaneListener {
@@ -71,6 +76,7 @@ struct Progress(Rc<Lane>);
 
 impl Observer for Progress {
     fn batch_applied(&self, place: &StreamPosition) {
+        self.0.context.usage.count_write(self.0.context.shard);
         self.0
             .polls
             .wake_through(PartitionId(place.stream), Offset(place.last_offset));
@@ -105,8 +111,9 @@ impl Lane {
             counters: LaneCounters::default(),
             replica: replica.clone(),
             clock: LaneClock::new(id, context.clone(), replica.clone()),
-            polls: LongPolls::default(),
+
             memory: LaneMemory::new(context.clone(), replica.clone()),
+            polls: LongPolls::new(context.host.clone()),
 
             proposed: RefCell::default(),
             indexing: RefCell::default(),
@@ -119,7 +126,7 @@ impl Lane {
             .spawn_in(Class::Raft, Box::pin(replica.drive(Progress(lane.clone()))));
         lane.spawn(lane.clone().read_clock());
         let own = lane.clone();
-        lane.spawn(async move { own.polls.expire_on_time(&*own.host).await });
+        lane.spawn(async move { own.polls.expire_on_time().await });
         lane
     }
 
@@ -435,23 +442,43 @@ impl Lane {
     }
 
     /// Answers once any of `wanted` has its offset or is deleted, at `deadline`, or when the lane
-    /// stops leading.
+    /// stops leading. It may answer sooner.
     pub fn wait(
-        &self,
+        self: &Rc<Self>,
         ticket: Ticket,
         wanted: Vec<(PartitionId, Offset)>,
         deadline: Duration,
         isolation: Isolation,
         responder: Responder<()>,
     ) {
+        if wanted.len() <= EXACT_WAIT_MAX {
+            return match self.lacks_all(&wanted, isolation) {
+                true => self
+                    .polls
+                    .park(ticket, Wanted::Offsets(wanted), deadline, responder),
+                false => responder.send(Ok(())),
+            };
+        }
+        self.polls
+            .park(ticket, Wanted::Blocks(Vec::new()), deadline, responder);
+        let lane = self.clone();
+        run_or_spawn(&*self.host, async move {
+            for some in wanted.chunks(WAIT_STEP) {
+                if !lane.lacks_all(some, isolation)
+                    || !lane.polls.widen(ticket, some.iter().map(|(id, _)| *id))
+                {
+                    return lane.polls.wake(ticket);
+                }
+                pace().await;
+            }
+        });
+    }
+
+    fn lacks_all(&self, wanted: &[(PartitionId, Offset)], isolation: Isolation) -> bool {
         let state = self.state();
-        let lacks = |&(id, offset): &(PartitionId, Offset)| {
+        wanted.iter().all(|&(id, offset)| {
             let partition = state.partitions().get(id);
             partition.is_ok_and(|partition| isolation.end(&partition.extent) <= offset)
-        };
-        match wanted.iter().all(lacks) {
-            true => self.polls.park(ticket, wanted, deadline, responder),
-            false => responder.send(Ok(())),
-        }
+        })
     }
 }

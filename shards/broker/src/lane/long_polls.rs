@@ -1,219 +1,207 @@
-//! Long polls, parked as data until records arrive.
+//! Long polls, parked as data until records arrive, and woken a few at a time.
 //!
-//! A waiter holds no reply bytes. It leaves exactly once: woken by data or by the deletion of a
-//! partition, at its deadline, or cancelled by its connection. A connection has one waiter on a
-//! lane at a time, so the connection limit bounds the queue.
+//! A poll holds no reply bytes. It leaves exactly once: woken by data or by the deletion of a
+//! partition, at its deadline, or cancelled by its connection.
+//!
+//! The polls that one event wakes are a crowd. Its first few are answered at once. A task answers
+//! the rest, taking the crowds in turn, so that a large one delays no other.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
 use std::time::Duration;
 
-use futures_lite::future::or;
+use futures_lite::future::{or, yield_now};
 use millrace_model::{Offset, QueueGroupId};
-use millrace_replication::{Answer, Responder};
-use millrace_runtime::{Host, Signal};
-use millrace_state::{NodeId, PartitionId};
-use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
+use millrace_replication::Responder;
+use millrace_runtime::{Host, Signal, is_slice_spent};
+use millrace_state::PartitionId;
 
-/// Names something that a shard has parked on a lane, so that it can take it back.
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
-pub struct Ticket {
-    pub node: NodeId,
-    pub shard: usize,
-    pub number: u64,
-}
-
-struct Waiter {
-    /// Each partition, with the offset whose arrival ends the wait.
-    wanted: Vec<(PartitionId, Offset)>,
-    deadline: Duration,
-    responder: Responder<()>,
-}
-
-#[derive(Default)]
-struct PollTable {
-    waiters: FxHashMap<Ticket, Waiter>,
-    by_offset: BTreeSet<(PartitionId, Offset, Ticket)>,
-    by_deadline: BTreeSet<(Duration, Ticket)>,
-}
-
-impl PollTable {
-    pub fn count(&self) -> usize {
-        self.waiters.len()
-    }
-
-    pub fn next_deadline(&self) -> Option<Duration> {
-        self.by_deadline.first().map(|(deadline, _)| *deadline)
-    }
-
-    pub fn park(
-        &mut self,
-        ticket: Ticket,
-        wanted: Vec<(PartitionId, Offset)>,
-        deadline: Duration,
-        responder: Responder<()>,
-    ) {
-        let keys = wanted.iter().map(|&(id, offset)| (id, offset, ticket));
-        self.by_offset.extend(keys);
-        self.by_deadline.insert((deadline, ticket));
-        let waiter = Waiter {
-            wanted,
-            deadline,
-            responder,
-        };
-        self.waiters.insert(ticket, waiter);
-    }
-
-    /// Answers one waiter, if it is still here.
-    pub fn wake(&mut self, ticket: Ticket) {
-        let Some(waiter) = self.waiters.remove(&ticket) else {
-            return;
-        };
-        for (partition, offset) in waiter.wanted {
-            self.by_offset.remove(&(partition, offset, ticket));
-        }
-        self.by_deadline.remove(&(waiter.deadline, ticket));
-        waiter.responder.send(Ok(()));
-    }
-
-    /// Answers those that wait for `last_offset` of `partition`, or an earlier one.
-    pub fn wake_through(&mut self, partition: PartitionId, last_offset: Offset) {
-        let first = (partition, Offset::ZERO, Ticket::default());
-        while let Some(&(id, offset, ticket)) = self.by_offset.range(first..).next()
-            && id == partition
-            && offset <= last_offset
-        {
-            self.wake(ticket);
-        }
-    }
-
-    /// Answers those whose deadline is `now` or earlier.
-    pub fn expire(&mut self, now: Duration) {
-        while let Some(&(deadline, ticket)) = self.by_deadline.first()
-            && deadline <= now
-        {
-            self.wake(ticket);
-        }
-    }
-}
+use super::poll_table::{PollId, PollTable, Ticket, Wanted};
 
 /// How long the timer sleeps when nothing is waiting.
 const TIMER_IDLE: Duration = Duration::from_secs(60);
+/// How many of a crowd are answered before the next crowd has its turn.
+const TURN_POLLS: usize = 4;
+/// How many are answered before those that were woken get to run.
+const ROUND_POLLS: usize = 32;
+
+#[derive(Default)]
+struct Polls {
+    table: PollTable,
+    crowds: VecDeque<std::vec::IntoIter<PollId>>,
+    /// The crowd that is being gathered. Its memory is used again if it is answered at once.
+    due: Vec<PollId>,
+    /// Since the task's last round.
+    answered_at_once: usize,
+    has_task: bool,
+}
+
+impl Polls {
+    /// Says whether any are left.
+    fn answer_round(&mut self) -> bool {
+        self.answered_at_once = 0;
+        let mut answered = 0;
+        while let Some(mut crowd) = self.crowds.pop_front() {
+            for id in crowd.by_ref().take(TURN_POLLS) {
+                self.table.answer(id);
+                answered += 1;
+            }
+            if crowd.len() > 0 {
+                self.crowds.push_back(crowd);
+            }
+            if answered >= ROUND_POLLS || is_slice_spent() {
+                break;
+            }
+        }
+        self.has_task = !self.crowds.is_empty();
+        if !self.has_task {
+            self.table.shrink();
+        }
+        self.has_task
+    }
+}
 
 /// One lane's long polls, and the timer that ends them.
-#[derive(Default)]
 pub struct LongPolls {
-    table: RefCell<PollTable>,
-    /// The polls that also wait for a change to a queue group.
-    queue_watches: RefCell<BTreeSet<(QueueGroupId, Ticket)>>,
+    host: Rc<dyn Host>,
+    polls: Rc<RefCell<Polls>>,
+    /// The polls that also wait for a change to a queue group, and whether there has been one.
+    queue_watches: RefCell<BTreeMap<(QueueGroupId, Ticket), bool>>,
     timer_due: Cell<Duration>,
     timer_moved: Signal,
 }
 
+/// While this lives, a change to a queue group wakes the poll with its ticket.
+pub struct QueueWatch<'a> {
+    polls: &'a LongPolls,
+    key: (QueueGroupId, Ticket),
+}
+
+impl QueueWatch<'_> {
+    /// Whether the group has changed already, so that the poll must not be parked.
+    pub fn has_changed(&self) -> bool {
+        self.polls.queue_watches.borrow()[&self.key]
+    }
+}
+
+impl Drop for QueueWatch<'_> {
+    fn drop(&mut self) {
+        self.polls.queue_watches.borrow_mut().remove(&self.key);
+    }
+}
+
 impl LongPolls {
+    pub(super) fn new(host: Rc<dyn Host>) -> Self {
+        Self {
+            host,
+            polls: Rc::default(),
+            queue_watches: RefCell::default(),
+            timer_due: Cell::default(),
+            timer_moved: Signal::default(),
+        }
+    }
+
     pub fn count(&self) -> usize {
-        self.table.borrow().count()
+        self.polls.borrow().table.count()
     }
 
     pub(super) fn park(
         &self,
         ticket: Ticket,
-        wanted: Vec<(PartitionId, Offset)>,
+        wanted: Wanted,
         deadline: Duration,
         responder: Responder<()>,
     ) {
-        self.table
-            .borrow_mut()
-            .park(ticket, wanted, deadline, responder);
+        (self.polls.borrow_mut().table).park(ticket, wanted, deadline, responder);
         if deadline < self.timer_due.get() {
             self.timer_moved.raise();
         }
     }
 
+    /// See [`PollTable::widen`].
+    pub(super) fn widen(&self, ticket: Ticket, more: impl Iterator<Item = PartitionId>) -> bool {
+        self.polls.borrow_mut().table.widen(ticket, more)
+    }
+
+    /// Answers one poll at once.
     pub fn wake(&self, ticket: Ticket) {
-        self.table.borrow_mut().wake(ticket);
+        let table = &mut self.polls.borrow_mut().table;
+        if let Some(id) = table.find(ticket) {
+            table.answer(id);
+        }
     }
 
     pub fn wake_through(&self, partition: PartitionId, last_offset: Offset) {
-        self.table.borrow_mut().wake_through(partition, last_offset);
+        self.wake_crowd(|table, due| table.take_through(partition, last_offset, due));
     }
 
     pub(super) fn wake_all(&self) {
-        self.table.borrow_mut().expire(Duration::MAX);
+        (self.queue_watches.borrow_mut().values_mut()).for_each(|changed| *changed = true);
+        self.wake_crowd(|table, due| table.take_expired(Duration::MAX, due));
     }
 
-    /// Until `answer` comes, a change to `group` also wakes the poll with this ticket.
-    pub async fn watch_queues(&self, group: QueueGroupId, ticket: Ticket, answer: Answer<()>) {
-        self.queue_watches.borrow_mut().insert((group, ticket));
-        drop(answer.await);
-        self.queue_watches.borrow_mut().remove(&(group, ticket));
+    fn wake_crowd(&self, gather: impl FnOnce(&mut PollTable, &mut Vec<PollId>)) {
+        let polls = &mut *self.polls.borrow_mut();
+        gather(&mut polls.table, &mut polls.due);
+        let at_once = (polls.due.len().min(TURN_POLLS)).min(ROUND_POLLS - polls.answered_at_once);
+        polls.answered_at_once += at_once;
+        (polls.due.drain(..at_once)).for_each(|id| polls.table.answer(id));
+        if polls.due.is_empty() {
+            return;
+        }
+        let crowd = std::mem::take(&mut polls.due);
+        polls.crowds.push_back(crowd.into_iter());
+        if !std::mem::replace(&mut polls.has_task, true) {
+            // It outlives a replica that is retired.
+            let polls = self.polls.clone();
+            self.host.spawn(Box::pin(async move {
+                while polls.borrow_mut().answer_round() {
+                    yield_now().await;
+                }
+            }));
+        }
+    }
+
+    pub fn watch_queues(&self, group: QueueGroupId, ticket: Ticket) -> QueueWatch<'_> {
+        let key = (group, ticket);
+        self.queue_watches.borrow_mut().insert(key, false);
+        QueueWatch { polls: self, key }
     }
 
     pub fn wake_queue_watches(&self, group: QueueGroupId) {
-        let watches = self.queue_watches.borrow();
-        let from_group = watches.range((group, Ticket::default())..);
-        from_group
-            .take_while(|watch| watch.0 == group)
-            .for_each(|watch| self.wake(watch.1));
+        let mut watches = self.queue_watches.borrow_mut();
+        let from_group = watches.range_mut((group, Ticket::default())..);
+        self.wake_watches(from_group.take_while(|(key, _)| key.0 == group));
     }
 
     pub fn wake_all_queue_watches(&self) {
-        self.queue_watches
-            .borrow()
-            .iter()
-            .for_each(|watch| self.wake(watch.1));
+        self.wake_watches(self.queue_watches.borrow_mut().iter_mut());
+    }
+
+    fn wake_watches<'a>(
+        &self,
+        watches: impl Iterator<Item = (&'a (QueueGroupId, Ticket), &'a mut bool)>,
+    ) {
+        self.wake_crowd(|table, due| {
+            for (&(_, ticket), has_changed) in watches {
+                if !std::mem::replace(has_changed, true) {
+                    due.extend(table.find(ticket));
+                }
+            }
+        });
     }
 
     /// One timer serves every poll. It is set again only for an earlier deadline, so a reader that
     /// is woken and waits again, over and over, seldom touches it.
-    pub(super) async fn expire_on_time(&self, host: &dyn Host) {
+    pub(super) async fn expire_on_time(&self) {
         loop {
-            let now = host.now();
-            self.table.borrow_mut().expire(now);
-            let due = self
-                .table
-                .borrow()
-                .next_deadline()
-                .unwrap_or(now + TIMER_IDLE);
+            let now = self.host.now();
+            self.wake_crowd(|table, due| table.take_expired(now, due));
+            let next = self.polls.borrow().table.next_deadline();
+            let due = next.unwrap_or(now + TIMER_IDLE);
             self.timer_due.set(due);
-            or(self.timer_moved.take(), host.sleep(due - now)).await;
+            or(self.timer_moved.take(), self.host.sleep(due - now)).await;
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_waiter_leaves_once_by_data_or_deadline_and_leaves_nothing_behind() {
-        let mut deferred = PollTable::default();
-        let mut park = |number, wanted: &[(u64, u64)], seconds| {
-            let (responder, answer) = Responder::local();
-            let wanted = wanted.iter().map(|&(id, at)| (PartitionId(id), Offset(at)));
-            let (ticket, deadline) = (
-                Ticket {
-                    node: NodeId(1),
-                    shard: 0,
-                    number,
-                },
-                Duration::from_secs(seconds),
-            );
-            deferred.park(ticket, wanted.collect(), deadline, responder);
-            answer
-        };
-        let both = park(1, &[(1, 5), (2, 0)], 9);
-        let later = park(2, &[(1, 6)], 3);
-
-        deferred.wake_through(PartitionId(1), Offset(5));
-        assert!(both.is_ready() && !later.is_ready());
-        deferred.expire(Duration::from_secs(2));
-        assert!(!later.is_ready());
-        deferred.expire(Duration::from_secs(3));
-        assert!(later.is_ready());
-        assert!(deferred.by_offset.is_empty() && deferred.next_deadline().is_none());
     }
 }

@@ -9,6 +9,7 @@ mod handle;
 mod isolation;
 mod long_polls;
 mod memory;
+mod poll_table;
 
 pub use append::{
     Append, Holding, INDEXED_RECORDS_MAX, LaneTimes, NewBatch, Principal, Written, count_records,
@@ -17,4 +18,4 @@ pub use epoch::leader_epoch;
 pub use features::{Feature, Features, answer_confirmed, answer_copied};
 pub use handle::{Lane, LaneListener};
 pub use isolation::Isolation;
-pub use long_polls::Ticket;
+pub use poll_table::{BLOCK_BYTES, Ticket, block_of};

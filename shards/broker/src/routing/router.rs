@@ -13,7 +13,7 @@ use millrace_replication::cluster::{
     Channel, ClusterStatus, Context, Op, PROTOCOL_MIN, Traffic, encode,
 };
 use millrace_replication::{Answer, Options, Responder};
-use millrace_runtime::{Broadcast, Host, Signal, join_all};
+use millrace_runtime::{Host, Signal, join_all};
 use millrace_state::access::Users;
 use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome, TopicId};
 use serde::Serialize;
@@ -93,8 +93,8 @@ pub struct Router {
     /// Raised when the shard has a new catalog. Only the queues wait on it.
     pub catalog_changed: Signal,
 
-    /// Raised when a right may have been taken away.
-    pub access_changed: Broadcast,
+    /// Raised when a right may have been taken away. Only the request layer waits on it.
+    pub access_changed: Signal,
 
     /// Whether the catalog has been current since the start. Until then, who may do what is unknown.
     pub knows_rights: Cell<bool>,
@@ -112,7 +112,7 @@ impl Router {
             options: context.options.clone(),
             catalog_changed: Signal::default(),
 
-            access_changed: Broadcast::default(),
+            access_changed: Signal::default(),
 
             knows_rights: Cell::new(false),
             users: RefCell::new(Rc::new(context.options.users.clone())),

@@ -39,7 +39,6 @@ pub struct KafkaAdapter {
 /// what follows sees the change.
 fn dispatch(call: Call, body: Body) -> Result<PendingReply, Violation> {
     Ok(match call.api.key {
-        key::FETCH => PendingReply::Query(call.start(body, fetch::fetch)),
         key::API_VERSIONS => call.query(body, cluster::api_versions),
         key::METADATA => call.query_framed(body, metadata::metadata),
         key::DESCRIBE_CLUSTER => call.query(body, cluster::describe),
@@ -203,6 +202,9 @@ impl Adapter for KafkaAdapter {
         }
         if key == key::PRODUCE {
             return (produce::serve(call, request, permit).await).map_err(malformed);
+        }
+        if key == key::FETCH {
+            return Ok(fetch::serve(call, request.body, permit).await);
         }
         call.client_id = text(String::from_utf8_lossy(request.client_id));
         dispatch(call, Body::copy(&request).await)

@@ -1,57 +1,30 @@
-//! Fetch. Its reply is written by hand, so that stored batches are copied once at most.
+//! Fetch. Its request is read by hand, straight into the packed form in which it waits.
 //!
 //! Fetch sessions are declined, so every request names all its partitions.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_lite::future::yield_now;
-use kafka_protocol::messages::FetchRequest;
-use kafka_protocol::messages::fetch_request::FetchTopic;
-use millrace_broker::api::{Fetch, FetchFrom, FetchOptions, Fetched, Isolation, Page, Read};
+use millrace_broker::api::{Fetch, FetchFrom, FetchOptions, Isolation, Read, TopicHandle, steps};
 use millrace_model::Offset;
-use millrace_model::compression::Codec;
+use millrace_runtime::{Permit, pace_nth};
+use millrace_state::Error;
 use millrace_state::filter::Filter;
-use millrace_state::transactions::{Decision, Visibility};
-use millrace_state::{Error, Placement};
-use millrace_wire::kafka::Writer;
-use millrace_wire::splice::Splices;
+use millrace_wire::kafka::{FrameError, Reader};
+use uuid::Uuid;
 
-use super::call::Call;
+use super::brokers::Brokers;
+use super::call::{Call, malformed};
 use super::errors::{Code, Refusal};
-use super::gaps;
-use crate::connection::Reply;
+use super::fetch_reply::{self, Planned, Refused, Row, TOPIC_ID_VERSION_MIN, TopicName};
+use crate::connection::{PendingReply, Reply};
 
 /// Older versions carry message sets, which we do not store.
 const VERSION_MIN: i16 = 4;
-const ZSTD_VERSION_MIN: i16 = 10;
-const TOPIC_ID_VERSION_MIN: i16 = 13;
-/// The longest wait of a request that holds budget which others may need.
-const WAIT_LARGE_MAX: Duration = Duration::from_secs(1);
-/// No version's fields of the whole reply, of a topic or of a partition take more.
-const FIELDS_BYTES_MAX: usize = 48;
-const ABORTED_BYTES: usize = 17;
-
-/// What one partition of the reply holds.
-struct Part<'a> {
-    page: &'a Page,
-    /// Stands for offsets that hold no record, so that the consumer moves past them.
-    gap: Option<Bytes>,
-    /// The first offset and the producer of each aborted transaction with a batch here.
-    aborted: BTreeSet<(Offset, i64)>,
-}
-
-impl Part<'_> {
-    fn batches(&self) -> impl Iterator<Item = &Bytes> {
-        let stored = self.page.batches.iter().map(|stored| &stored.batch);
-        stored.chain(&self.gap)
-    }
-
-    fn bytes(&self) -> usize {
-        self.batches().map(Bytes::len).sum()
-    }
-}
+/// A larger request keeps its frame's memory until it has that for its wait.
+const SMALL_BODY_BYTES: usize = 8 << 10;
+const ANY_EPOCH: i32 = -1;
 
 /// From the field `isolation_level`.
 pub(super) fn isolation(level: i8) -> Isolation {
@@ -61,253 +34,254 @@ pub(super) fn isolation(level: i8) -> Isolation {
     }
 }
 
-pub(super) async fn fetch(call: Call, request: FetchRequest) -> Reply {
+pub(super) async fn serve(call: Call, request: &[u8], frame: &Rc<Permit>) -> PendingReply {
+    let frame = (request.len() > SMALL_BODY_BYTES).then(|| frame.clone());
+    let mut body = Vec::new();
+    steps().extend(&mut body, request).await;
+    PendingReply::Query(Box::pin(async move {
+        let (planned, options) = match plan(&call, body).await {
+            Ok(Some(planned)) => planned,
+            Ok(None) => return fetch_reply::empty(&call, Code::FetchSessionIdNotFound.code()),
+            Err(error) => {
+                call.session.counters().protocol_violations.add(1);
+                return call.close(&malformed(call.api, call.version, error).0);
+            }
+        };
+        answer(&call, planned, options, frame).await
+    }))
+}
+
+async fn answer(
+    call: &Call,
+    mut planned: Planned,
+    options: FetchOptions,
+    mut frame: Option<Rc<Permit>>,
+) -> Reply {
     loop {
-        match try_fetch(&call, &request).await {
-            Ok(reply) => return reply,
+        let Planned {
+            fetch,
+            refused,
+            refused_bytes,
+        } = &mut planned;
+        if !refused.is_empty() {
+            fetch.do_not_wait();
+        }
+        fetch.admit(&call.session.caller, *refused_bytes).await;
+        drop(frame.take());
+        let has_partitions = fetch.partitions().next().is_some();
+        let fetched = match has_partitions || refused.is_empty() {
+            true => call.send(&*fetch).await.map(Some),
+            false => Ok(None),
+        };
+        match fetched {
+            // Boxed, or a poll would carry room for it while it waits.
+            Ok(fetched) => {
+                let reply = fetch_reply::encode(call, &planned, fetched, options.isolation);
+                return Box::pin(reply).await;
+            }
             // A permission was revoked meanwhile. The next try refuses its partitions, and does not wait.
-            Err(Error::Access(_) | Error::Denied { .. })
-                if request.topics.iter().any(|it| !it.partitions.is_empty()) =>
-            {
-                yield_now().await
+            Err(Error::Access(_) | Error::Denied { .. }) if has_partitions => {
+                yield_now().await;
+                planned = Box::pin(plan_again(call, &planned, &options)).await;
             }
             // The client went, or the broker began to stop, while a quota held the read back.
-            Err(_) => return encode(&call, 0, &[], &[]),
+            Err(_) => return fetch_reply::empty(call, 0),
         }
     }
 }
 
-async fn try_fetch(call: &Call, request: &FetchRequest) -> Result<Reply, Error> {
-    if request.session_epoch > 0 {
-        let code = Code::FetchSessionIdNotFound.code();
-        return Ok(encode(call, code, &[], &[]));
-    }
-    let (fetch, refusals) = plan(call, request);
-    let (mut pages, permit) = match fetch.partitions().next() {
-        None if !refusals.is_empty() => (Vec::new(), None),
-        _ => {
-            let Fetched { pages, permit } = call.send(&fetch).await?;
-            (pages, Some(permit))
-        }
+/// `None` if the request goes on with a fetch session.
+async fn plan(call: &Call, body: Vec<u8>) -> Result<Option<(Planned, FetchOptions)>, FrameError> {
+    let (version, mut reader) = (
+        call.version,
+        Reader::new(&body, call.api.is_flexible(call.version)),
+    );
+    let i32_since = |reader: &mut Reader<'_>, first, default| match version >= first {
+        true => reader.i32(),
+        false => Ok(default),
     };
-    for ((.., offset), result) in fetch.partitions().zip(&mut pages) {
-        if let Ok(page) = result
-            && let Err(error) =
-                gaps::drop_passed_batches(call.session.caller.inflater(), page, offset).await
-        {
-            *result = Err(error);
-        }
+    if version <= 14 {
+        let _replica = reader.i32()?;
     }
-    let isolation = isolation(request.isolation_level);
-    let mut read = fetch.partitions().zip(&pages);
-    let part = |refusal: Option<Code>| match refusal {
-        Some(code) => Err(code),
-        None => match read
-            .next()
-            .expect("each partition that was read has a page")
-        {
-            ((_, place, offset), Ok(page)) => part(call, place, offset, page, isolation),
-            (_, Err(error)) => Err(call.failed(error.clone()).code),
-        },
+    let (wait_ms, bytes_min) = (reader.i32()?, reader.i32()?);
+    let bytes_max = i32_since(&mut reader, 3, i32::MAX)?;
+    let level = if version >= 4 {
+        reader.take(1)?[0] as i8
+    } else {
+        0
     };
-    let parts = refusals.into_iter().map(part);
-    let parts: Vec<_> = parts.map(|part| part.map_err(for_consumer)).collect();
-    Ok(Reply {
-        permit,
-        ..encode(call, 0, &request.topics, &parts)
-    })
-}
+    let (_session, session_epoch) = (
+        i32_since(&mut reader, 7, 0)?,
+        i32_since(&mut reader, 7, -1)?,
+    );
 
-/// Java's consumer fails on these codes in a Fetch, though they only mean "ask elsewhere".
-fn for_consumer(code: Code) -> Code {
-    match code {
-        Code::LeaderNotAvailable | Code::RequestTimedOut => Code::NotLeaderOrFollower,
-        code => code,
-    }
-}
-
-/// What to read, and for each partition of the request the reason why not, if there is one.
-fn plan(call: &Call, request: &FetchRequest) -> (Fetch, Vec<Option<Code>>) {
-    if call.version < VERSION_MIN {
-        call.note_refused_version();
-    }
-    let (caller, brokers) = (&call.session.caller, call.brokers());
-    let mut wait = Duration::from_millis(request.max_wait_ms.max(0) as u64);
-    if call.session.caller.holds_memory() {
-        wait = wait.min(WAIT_LARGE_MAX);
-    }
+    let wait = Duration::from_millis(wait_ms.max(0) as u64);
     let options = FetchOptions {
-        bytes_max: request.max_bytes.max(0) as usize,
-        bytes_min: request.min_bytes.max(0) as usize,
-        deadline: (request.min_bytes > 0).then(|| caller.host().now() + wait),
+        bytes_max: bytes_max.max(0) as usize,
+        bytes_min: bytes_min.max(0) as usize,
+        deadline: (bytes_min > 0).then(|| call.session.caller.host().now() + wait),
         past_end_fails: true,
-        isolation: isolation(request.isolation_level),
+        isolation: isolation(level),
         filter: Filter::default(),
         is_for_group: false,
     };
-    let (mut fetch, mut refusals) = (Fetch::new(caller, options), Vec::new());
-    for asked in &request.topics {
-        let topic = match call.version {
-            ..VERSION_MIN => Err(Code::UnsupportedVersion.into()),
-            TOPIC_ID_VERSION_MIN.. => call.topic_with_id::<Read>(asked.topic_id),
-            _ => caller.topic(asked.topic.as_str()).map_err(Refusal::from),
+    let mut planner = Planner::new(call, &options);
+    if planner.denial.is_none() && session_epoch > 0 {
+        return Ok(None);
+    }
+    if planner.denial.is_none() && version < VERSION_MIN {
+        call.note_refused_version();
+    }
+    for _ in 0..reader.array()? {
+        let name = match version {
+            TOPIC_ID_VERSION_MIN.. => TopicName::Id(reader.uuid()?),
+            _ => TopicName::Text(reader.text()?),
         };
-        for asked in &asked.partitions {
-            let added = topic.as_ref().map_err(Refusal::clone).and_then(|topic| {
-                let partition = asked.partition.into();
-                brokers.check_epoch(topic.partition(partition)?, asked.current_leader_epoch)?;
-                let offset =
-                    u64::try_from(asked.fetch_offset).map_err(|_| Code::OffsetOutOfRange)?;
-                Ok(fetch.add(
-                    topic,
-                    FetchFrom {
-                        partition,
-                        offset: Offset(offset),
-                        bytes_max: asked.partition_max_bytes.max(0) as usize,
-                        records_max: None,
-                    },
-                )?)
+        let mut topic = planner.open(name).await;
+        for _ in 0..reader.array()? {
+            let (number, leader_epoch) = (reader.i32()?, i32_since(&mut reader, 9, ANY_EPOCH)?);
+            let offset = reader.i64()?;
+            let _last_epoch = i32_since(&mut reader, 12, ANY_EPOCH)?;
+            if version >= 5 {
+                let _log_start = reader.i64()?;
+            }
+            let bytes_max = reader.i32()?.max(0) as usize;
+            reader.skip_tags()?;
+            let from = u64::try_from(offset).ok().map(|offset| FetchFrom {
+                partition: number.into(),
+                offset: Offset(offset),
+                bytes_max,
+                records_max: None,
             });
-            refusals.push(added.err().map(|refusal| call.failed(refusal).code));
+            planner.add(&mut topic, number, leader_epoch, from).await;
         }
+        reader.skip_tags()?;
     }
-    if refusals.iter().any(Option::is_some) {
-        fetch.do_not_wait();
-    }
-    (fetch, refusals)
+    Ok(Some((planner.planned, options)))
 }
 
-fn part<'a>(
-    call: &Call,
-    place: Placement,
-    offset: Offset,
-    page: &'a Page,
-    isolation: Isolation,
-) -> Result<Part<'a>, Code> {
-    let mut codecs = page.batches.iter().map(|stored| stored.batch().codec());
-    if call.version < ZSTD_VERSION_MIN && codecs.any(|codec| codec == Codec::Zstd) {
-        return Err(call.failed(Code::UnsupportedCompressionType).code);
-    }
-    let leader_epoch = || call.brokers().leader_epoch(place);
-    let gap = gaps::marker(page, offset, call.version, leader_epoch);
-    Ok(Part {
-        page,
-        gap,
-        aborted: match isolation {
-            Isolation::Stable => aborted(page),
-            _ => BTreeSet::new(),
-        },
-    })
-}
-
-/// KafkaJS takes up one abort at each record, and so gets them wrong unless each begins at a batch
-/// of its own. All but that of the first batch are therefore listed from their first batch here,
-/// which after compaction may be their marker.
-fn aborted(page: &Page) -> BTreeSet<(Offset, i64)> {
-    let mut by_first = BTreeMap::new();
-    for (at, stored) in page.batches.iter().enumerate() {
-        if let Visibility::Aborted { first_offset }
-        | Visibility::Marker {
-            decision: Decision::Abort,
-            first_offset,
-        } = stored.visibility
-        {
-            let batch = stored.batch();
-            let listed = if at == 0 {
-                first_offset
-            } else {
-                Offset(batch.base_offset())
-            };
-            (by_first.entry(first_offset)).or_insert((listed, batch.producer_id()));
-        }
-    }
-    by_first.into_values().collect()
-}
-
-/// `parts` has an item for each partition of `topics`.
-fn encode(
-    call: &Call,
-    error_code: i16,
-    topics: &[FetchTopic],
-    parts: &[Result<Part<'_>, Code>],
-) -> Reply {
-    let (version, mut splices) = (call.version, Splices::default());
-    let batches = parts.iter().flatten().flat_map(Part::batches);
-    let body_bytes = FIELDS_BYTES_MAX * (1 + topics.len() + parts.len())
-        + ABORTED_BYTES
-            * parts
-                .iter()
-                .flatten()
-                .map(|part| part.aborted.len())
-                .sum::<usize>()
-        + topics.iter().map(|topic| topic.topic.len()).sum::<usize>()
-        + batches
-            .map(|batch| Splices::copied_bytes(batch))
-            .sum::<usize>();
-    let mut out = Writer::response(call.api, version, call.correlation_id, body_bytes);
-    let (throttle_ms, session_id) = (0, 0);
-    if version >= 1 {
-        out.i32(throttle_ms);
-    }
-    if version >= 7 {
-        out.i16(error_code).i32(session_id);
-    }
-    out.length(topics.len());
-    let mut parts = parts.iter();
-    for topic in topics {
-        match version {
-            TOPIC_ID_VERSION_MIN.. => out.raw(topic.topic_id.as_bytes()),
-            _ => out.text(&topic.topic),
+/// The same request, with each of its topics looked up anew.
+async fn plan_again(call: &Call, old: &Planned, options: &FetchOptions) -> Planned {
+    let (mut planner, mut last) = (Planner::new(call, options), None::<Asked<'_>>);
+    for row in old.rows() {
+        let name = row.topic(call);
+        let mut topic = match last.take().filter(|last| last.name == name) {
+            Some(same) => same,
+            None => planner.open(name).await,
         };
-        out.length(topic.partitions.len());
-        for (asked, part) in topic.partitions.iter().zip(&mut parts) {
-            encode_partition(&mut out, &mut splices, version, asked.partition, part);
+        match row {
+            Row::Read(position) => {
+                let from = Some(position.at(position.want.offset));
+                planner.add(&mut topic, row.number(), ANY_EPOCH, from).await;
+            }
+            Row::Refused(refused) => {
+                planner.refuse(&mut topic, refused.number, refused.code);
+                planner.pace().await;
+            }
         }
-        out.no_tags();
+        last = Some(topic);
     }
-    out.no_tags();
-    Reply {
-        bytes: out.finish_spliced(&splices),
-        splices,
-        ..Reply::default()
-    }
+    planner.planned
 }
 
-fn encode_partition(
-    out: &mut Writer,
-    splices: &mut Splices,
-    version: i16,
-    number: i32,
-    part: &Result<Part<'_>, Code>,
-) {
-    let (code, start, end) = match part {
-        Ok(Part { page, .. }) => (0, page.extent.start.0 as i64, page.extent.end.0 as i64),
-        Err(code) => (code.code(), -1, -1),
-    };
-    let stable_end = part
-        .as_ref()
-        .map_or(-1, |part| part.page.extent.stable_end().0 as i64);
-    let preferred_replica = -1;
-    out.i32(number).i16(code).i64(end);
-    if version >= 4 {
-        out.i64(stable_end);
-    }
-    if version >= 5 {
-        out.i64(start);
-    }
-    if version >= 4 {
-        out.length(part.as_ref().map_or(0, |part| part.aborted.len()));
-        for &(first_offset, producer) in part.iter().flat_map(|part| &part.aborted) {
-            out.i64(producer).i64(first_offset.0 as i64).no_tags();
+/// Sorts a request's partitions into those to read and those that are refused.
+struct Planner<'a> {
+    call: &'a Call,
+    brokers: Brokers,
+    /// For every partition, if the caller may not fetch at all.
+    denial: Option<Code>,
+    planned: Planned,
+    added: u32,
+    steps: usize,
+}
+
+/// A topic of the request.
+struct Asked<'a> {
+    name: TopicName<&'a str>,
+    handle: Result<TopicHandle<Read>, Refusal>,
+    /// Its name, once a partition of it has been refused.
+    kept_name: Option<Rc<TopicName<Box<str>>>>,
+}
+
+impl<'a> Planner<'a> {
+    fn new(call: &'a Call, options: &FetchOptions) -> Self {
+        let caller = &call.session.caller;
+        Self {
+            call,
+            brokers: call.brokers(),
+            denial: caller
+                .check(Fetch::ACCESS)
+                .err()
+                .map(|error| Refusal::from(error).code),
+            planned: Planned {
+                fetch: Fetch::new(caller, options.clone()),
+                refused: Vec::new(),
+                refused_bytes: 0,
+            },
+            added: 0,
+            steps: 0,
         }
     }
-    if version >= 11 {
-        out.i32(preferred_replica);
+
+    async fn pace(&mut self) {
+        self.steps += 1;
+        pace_nth(self.steps).await;
     }
-    // Never null, which librdkafka rejects.
-    out.length(part.as_ref().map_or(0, Part::bytes));
-    for batch in part.iter().flat_map(Part::batches) {
-        splices.put(out.buffer(), batch);
+
+    async fn open<'n>(&mut self, name: TopicName<&'n str>) -> Asked<'n> {
+        self.pace().await;
+        let handle = match (self.denial, name) {
+            (Some(code), _) => Err(code.into()),
+            _ if self.call.version < VERSION_MIN => Err(Code::UnsupportedVersion.into()),
+            (_, TopicName::Id(id)) => self.call.topic_with_id(Uuid::from_bytes(id)),
+            (_, TopicName::Text(name)) => self.call.topic(name).map_err(Refusal::from),
+        };
+        Asked {
+            name,
+            handle,
+            kept_name: None,
+        }
     }
-    out.no_tags();
+
+    /// `from` is `None` for a negative offset.
+    async fn add(
+        &mut self,
+        topic: &mut Asked<'_>,
+        number: i32,
+        leader_epoch: i32,
+        from: Option<FetchFrom>,
+    ) {
+        let added = topic
+            .handle
+            .as_ref()
+            .map_err(Refusal::clone)
+            .and_then(|handle| {
+                (self.brokers).check_epoch(handle.partition(number.into())?, leader_epoch)?;
+                Ok(self
+                    .planned
+                    .fetch
+                    .add(handle, from.ok_or(Code::OffsetOutOfRange)?)?)
+            });
+        match added.map_err(|refusal| self.call.failed(refusal).code) {
+            Ok(()) => self.added += 1,
+            Err(code) => self.refuse(topic, number, code),
+        }
+        self.pace().await;
+    }
+
+    fn refuse(&mut self, topic: &mut Asked<'_>, number: i32, code: Code) {
+        let planned = &mut self.planned;
+        let name = topic.kept_name.get_or_insert_with(|| {
+            planned.refused_bytes += 64 + topic.name.len();
+            Rc::new(topic.name.to_owned())
+        });
+        // With the list's spare room, and its fields in the reply.
+        planned.refused_bytes += 2 * size_of::<Refused>() + fetch_reply::FIELDS_BYTES_MAX;
+        planned.refused.push(Refused {
+            after: self.added,
+            topic: name.clone(),
+            number,
+            code,
+        });
+    }
 }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use millrace_broker::api::{Inflater, Page, STORED_BYTES_MAX};
 use millrace_model::Offset;
 use millrace_model::batch::{self, Batch, GapRecord};
-use millrace_model::compression::Codec;
+use millrace_runtime::pace_nth;
 use millrace_state::Error;
 
 /// KafkaJS asks in this version. kafka-go, which shows markers as records, asks in older ones.
@@ -39,15 +39,17 @@ async fn ends_before(
     if batch.base_offset() + u64::from(batch.count()) > offset {
         return Ok(false);
     }
-    let inflated;
-    let mut plain = batch.body();
-    if batch.codec() != Codec::None {
-        inflated =
-            (inflater.inflate_batch(batch, STORED_BYTES_MAX).await).map_err(Error::damaged)?;
-        plain = &inflated;
+    let plain = inflater
+        .inflate_batch(batch, STORED_BYTES_MAX)
+        .await
+        .map_err(Error::damaged)?;
+    for (at, record) in batch.records_in(&plain).enumerate() {
+        if record.map_err(Error::damaged)?.offset >= offset {
+            return Ok(false);
+        }
+        pace_nth(at).await;
     }
-    let last = batch.records_in(plain).last().transpose();
-    Ok((last.map_err(Error::damaged)?).is_none_or(|last| last.offset < offset))
+    Ok(true)
 }
 
 /// The marker for a page that goes past `offset` with no batches, in a Fetch of this version.

@@ -95,13 +95,6 @@ guards! { |request, reply, version, code|
         reply.error_code = request.transactional_id.map_or(ON_CLUSTER, |_| code);
         reply.producer_epoch = -1;
     };
-    FetchRequest: api::Fetch::ACCESS => each!(&mut reply.responses, request.topics, |topic, asked| {
-        (topic.topic, topic.topic_id) = (asked.topic, asked.topic_id);
-        each!(&mut topic.partitions, asked.partitions, |part, asked| {
-            (part.partition_index, part.error_code) = (asked.partition, code);
-            part.high_watermark = -1;
-        });
-    });
     ListOffsetsRequest: api::FindOffsets::ACCESS => partitions!(reply.topics, request.topics, code;
         name, partitions.partition_index.error_code <= name, partitions.partition_index);
     OffsetForLeaderEpochRequest: api::FindEpochEnds::ACCESS => partitions!(reply.topics, request.topics, code;

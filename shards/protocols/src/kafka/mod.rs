@@ -16,6 +16,7 @@ mod describe_configs;
 mod encode;
 mod errors;
 mod fetch;
+mod fetch_reply;
 mod first_batches;
 mod gaps;
 mod gate;

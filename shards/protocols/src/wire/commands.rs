@@ -11,8 +11,8 @@ use millrace_wire::v2::{Command, Request};
 
 use super::call::{Call, Handled};
 use super::{
-    backup, cluster, consume, events, find, group_admin, groups, halves, login, publish, queues,
-    routes, stream, topics, transaction_admin, transactions, users,
+    backup, cluster, consume, events, fetch_records, find, group_admin, groups, halves, login,
+    publish, queues, routes, stream, topics, transaction_admin, transactions, users,
 };
 use crate::connection::{PendingReply, Reply};
 
@@ -59,7 +59,7 @@ commands! { |call, Input { payload, request, permit, advertised, round_robin }, 
     CONSUME [StartPosition] => consume::consume(call, fields);
     STREAM [Subscribe] => stream::open(call, fields);
     BROWSE_MESSAGES [Fetch] => consume::browse(call, fields);
-    FETCH_RECORDS [Fetch] => consume::fetch_records(call, payload);
+    FETCH_RECORDS [Fetch] => fetch_records::serve(call, payload, permit).await;
     CHECK_EPOCH [CheckEpoch] => consume::check_epoch(call, fields);
     FIND_RECORDS [FindRecords] => find::find(call, fields);
 

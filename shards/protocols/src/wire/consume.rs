@@ -1,11 +1,11 @@
-//! Reads that get one answer: CONSUME, BROWSE_MESSAGES, FETCH_RECORDS and CHECK_EPOCH.
+//! Reads that get one answer: CONSUME, BROWSE_MESSAGES and CHECK_EPOCH.
 
 use std::time::Duration;
 
 use futures_lite::future::yield_now;
 use millrace_broker::api::{
-    CheckEpoch, CheckEpochError, Fetch, FetchConverted, FetchFrom, FetchOptions, Fetched,
-    Isolation, ListOffsets, Page, Read, Routing, StartPosition, TopicHandle,
+    CheckEpoch, CheckEpochError, Fetch, FetchConverted, FetchFrom, FetchOptions, Isolation,
+    ListOffsets, Page, Read, Routing, StartPosition, TopicHandle,
 };
 use millrace_model::Offset;
 use millrace_model::compression::Codec;
@@ -14,8 +14,6 @@ use millrace_state::filter::Filter;
 use millrace_state::groups::MemberHash;
 use millrace_state::partitions::Extent;
 use millrace_state::{Error, Placement};
-use millrace_wire::splice::Splices;
-use millrace_wire::v2::extension::{FetchRecords, FetchReplyWriter, LogRange};
 use millrace_wire::v2::frame::{self, Status};
 use millrace_wire::v2::transcode::{Delivered, ReplyWriter, Window};
 use millrace_wire::v2::{Command, Fields, TypedError};
@@ -29,7 +27,7 @@ use super::fields::{filter, positive};
 use crate::connection::Reply;
 
 const BATCH_MAX: u32 = 8192;
-const WAIT_MS_MAX: u64 = 30_000;
+pub(super) const WAIT_MS_MAX: u64 = 30_000;
 /// CONSUME and STREAM name no size, so this is the size of their replies.
 const REPLY_BYTES: usize = 1 << 20;
 const BROWSE_RECORDS_MAX: u32 = 1000;
@@ -386,80 +384,6 @@ pub(super) fn browse(call: &Call, fields: Fields<'_, '_>) -> Handled {
         reply.bytes.extend_from_slice(&delivery.frame);
         Ok(reply.holding(delivery.permit))
     })
-}
-
-pub(super) fn fetch_records(call: &Call, payload: &[u8]) -> Handled {
-    let request = FetchRecords::decode(payload)
-        .map_err(|error| TypedError::new("invalid_fetch").with_reason(error))?;
-    let filter = Filter::parse(Some(request.filter.tags), Some(request.filter.sql))?;
-    let wait_ms = u64::from(request.wait_ms).min(WAIT_MS_MAX);
-    let bytes_max = request.bytes_max as usize;
-    let options = FetchOptions {
-        bytes_max,
-        bytes_min: 0,
-        deadline: deadline(call, Some(wait_ms)),
-        past_end_fails: true,
-        isolation: Isolation::Committed,
-        filter,
-        is_for_group: false,
-    };
-    let mut fetch = Fetch::new(&call.session.caller, options);
-    let mut numbers = Vec::new();
-    let mut refused = Vec::new();
-    for position in &request.partitions {
-        let from = FetchFrom {
-            partition: position.partition.into(),
-            offset: Offset(position.offset),
-            bytes_max,
-            records_max: None,
-        };
-        match (call.topic(position.topic)).and_then(|topic| fetch.add(&topic, from)) {
-            Ok(()) => numbers.push(position.partition),
-            Err(error) => {
-                fetch.do_not_wait();
-                refused.push((position.topic.to_owned(), position.partition, error));
-            }
-        }
-    }
-    call.query(|call| async move {
-        let Fetched { pages, permit } = call.send(&fetch).await?;
-        let batches = pages.iter().flatten().flat_map(|page| &page.batches);
-        let copied_bytes: usize = batches
-            .map(|stored| Splices::copied_bytes(&stored.batch))
-            .sum();
-        let mut out = Vec::with_capacity(copied_bytes + 128 * (1 + pages.len()));
-        let mut splices = Splices::default();
-        frame::begin(&mut out);
-        let mut writer = FetchReplyWriter::new(&mut out);
-        for (topic, partition, error) in refused {
-            writer.error(&topic, partition, &call.typed(error));
-        }
-        for (((topic, ..), partition), page) in fetch.partitions().zip(&numbers).zip(pages) {
-            match page {
-                Ok(page) => {
-                    let batches = page.batches.iter().map(|stored| &stored.batch);
-
-                    writer.spliced_data(
-                        &topic.name,
-                        *partition,
-                        range(&page),
-                        batches,
-                        &mut splices,
-                    );
-                }
-                Err(error) => writer.error(&topic.name, *partition, &call.typed(error)),
-            }
-        }
-        Ok(call.finish_spliced(out, splices).await?.holding(permit))
-    })
-}
-
-fn range(page: &Page) -> LogRange {
-    LogRange {
-        earliest_offset: page.extent.start.0,
-        end_offset: page.extent.stable_end().0,
-        next_offset: page.next_offset.0,
-    }
 }
 
 /// CHECK_EPOCH: whether the offsets that a reader has passed were cut off and used again.

@@ -11,6 +11,7 @@ mod consume;
 mod continuations;
 mod errors;
 mod events;
+mod fetch_records;
 mod fields;
 mod find;
 mod group_admin;

@@ -135,6 +135,9 @@ pub struct FetchReplyWriter<'o> {
     out: &'o mut Vec<u8>,
     count_at: usize,
     count: u32,
+    /// Of the last partition's batches.
+    length_at: usize,
+    length: u32,
 }
 
 impl<'o> FetchReplyWriter<'o> {
@@ -146,6 +149,8 @@ impl<'o> FetchReplyWriter<'o> {
             out,
             count_at,
             count: 0,
+            length_at: 0,
+            length: 0,
         }
     }
 
@@ -161,25 +166,17 @@ impl<'o> FetchReplyWriter<'o> {
         for offset in [range.earliest_offset, range.end_offset, range.next_offset] {
             self.out.extend_from_slice(&offset.to_be_bytes());
         }
+        self.length_at = self.out.len();
         put_with(self.out, batches);
+        self.length = (self.out.len() - self.length_at - 4) as u32;
     }
 
-    /// Like [`FetchReplyWriter::data`], but large batches are left to `splices`.
-    pub fn spliced_data<'b>(
-        &mut self,
-        topic: &str,
-        partition: u32,
-        range: LogRange,
-        batches: impl Iterator<Item = &'b Bytes>,
-        splices: &mut Splices,
-    ) {
-        self.data(topic, partition, range, |_| {});
-        let (length_at, mut length) = (self.out.len() - 4, 0_u32);
-        for batch in batches {
-            splices.put(self.out, batch);
-            length += batch.len() as u32;
-        }
-        patch(self.out, length_at, length.to_be_bytes());
+    /// Adds a batch to the partition that [`FetchReplyWriter::data`] added last. A large one is left to
+    /// `splices`.
+    pub fn add_batch(&mut self, batch: &Bytes, splices: &mut Splices) {
+        splices.put(self.out, batch);
+        self.length += batch.len() as u32;
+        patch(self.out, self.length_at, self.length.to_be_bytes());
     }
 
     /// Adds a partition that could not be read.

@@ -8,7 +8,7 @@ use millrace_model::queue::{QueueCounts, QueueDescription};
 use millrace_model::{Offset, QueueGroupId};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
-use millrace_runtime::{join_all, pace};
+use millrace_runtime::{join_all, pace, run_or_spawn};
 use millrace_state::entry::Change;
 use millrace_state::queues::{GroupChange, QueueChange, QueueId};
 use millrace_state::settings::Durability;
@@ -25,6 +25,8 @@ use crate::services::catalog::{ChangeQueueGroup, DeleteQueueGroups};
 
 /// The first protocol in which queues can be reset.
 const RESET_PROTOCOL: u16 = 3;
+/// In one step of a lane.
+const RESET_QUEUES_MAX: usize = 128;
 
 /// Is answered with how many dead letters it has made ready.
 #[derive(Clone, Serialize, Deserialize)]
@@ -39,20 +41,27 @@ impl Call for Redrive {
             router,
             lane,
             responder,
-            |leader, lane: Rc<Lane>, responder| match redrive(&leader.routes, &lane, self.0) {
-                Ok(count) => lane.reply_when(Durability::Replicated, responder, Ok(count)),
-                Err(error) => responder.send(Err(error)),
+            |leader, lane: Rc<Lane>, responder| {
+                run_or_spawn(&*router.host, async move {
+                    match redrive(&leader.routes, &lane, self.0).await {
+                        Ok(count) => lane.reply_when(Durability::Replicated, responder, Ok(count)),
+                        Err(error) => responder.send(Err(error)),
+                    }
+                });
             },
         );
     }
 }
 
 /// Nothing is copied: the group reads its dead-letter partitions as far as they reach now.
-fn redrive(routes: &QueueRoutes, lane: &Lane, group: QueueGroupId) -> Result<u64, Error> {
+async fn redrive(routes: &QueueRoutes, lane: &Lane, group: QueueGroupId) -> Result<u64, Error> {
     lane.check_running()?;
     let (route, mut total) = (routes.get(group)?, 0);
-    let sources = route.all_sources(lane.id).iter();
+    let (sources, term) = (route.all_sources(lane.id), lane.replica.term());
     for source in sources.filter(|source| source.is_dead_letters) {
+        lane.pace_in(term)
+            .await
+            .map_err(Error::with_unknown_outcome)?;
         let offsets = deliverable(lane, source.queue.partition).unwrap_or_default();
         let count = (lane.proposed_state().queues()).not_redriven(source.queue, offsets.clone());
         if count > 0 {
@@ -159,8 +168,12 @@ impl QueueAdmin {
             };
             by_lane.entry(place.lane).or_default().push((queue, offset));
         }
-        let asked =
-            (by_lane.into_iter()).map(|(lane, queues)| self.router.ask(lane, Reset(queues)));
+        let asked = by_lane.iter().map(async |(lane, queues)| {
+            for some in queues.chunks(RESET_QUEUES_MAX) {
+                self.router.ask(*lane, Reset(some.to_vec())).await?;
+            }
+            Ok(())
+        });
         let answers = join_all(asked).await.into_iter();
         // Some lanes may have been reset.
         answers

@@ -74,7 +74,7 @@ impl QueueMonitor {
             for group in catalog.queue_groups().iter() {
                 if lane.replica.check_leading().is_ok()
                     && let Ok(route) = self.routes.get(group.id)
-                    && !route.all_sources(lane.id).is_empty()
+                    && route.source_count(lane.id) > 0
                 {
                     let labels = vec![
                         ("group", group.name.clone()),

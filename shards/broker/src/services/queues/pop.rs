@@ -18,6 +18,7 @@ use super::take::Take;
 use super::wait_list::{Hint, RETRY_PAUSE, WaitLists, is_transient};
 use crate::routing::{Router, Routing};
 use crate::services::catalog::{ChangeQueueGroup, ChangeQueueGroupForUser};
+use crate::services::records::WaitMemory;
 
 /// A reply ends with the message that takes it past this.
 const REPLY_BYTES: usize = 4 << 20;
@@ -65,6 +66,7 @@ pub struct Popper {
     pub(super) routes: Rc<QueueRoutes>,
     pub(super) wait_lists: Rc<WaitLists>,
     pub(super) replies: Rc<Budget>,
+    pub(super) waits: Rc<WaitMemory>,
 }
 
 impl Popper {
@@ -126,6 +128,7 @@ impl Popper {
                 Some(waiter) => waiter,
                 None => &*waiter.insert(self.wait_lists.join(&route.group, pop.count)?),
             };
+            let _counted = self.waits.count_narrow();
             let rest = deadline.saturating_sub(self.router.host.now());
             let ended = async {
                 or(interrupted.as_mut(), self.router.host.sleep(rest)).await;

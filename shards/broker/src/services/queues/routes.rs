@@ -1,116 +1,131 @@
 //! Where a group's queues are. A route is worked out once for each catalog, so that a POP costs
-//! nothing for the partitions of other lanes. The catalog's limits bound the routes.
+//! nothing for the partitions of other lanes. The groups of a topic share what it says of that topic.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use millrace_model::QueueGroupId;
 use millrace_replication::cluster::Context;
 use millrace_state::queues::{QueueGroup, QueueId};
-use millrace_state::{Catalog, Error, GroupError, LaneId, Topic};
+use millrace_state::{Catalog, Error, GroupError, LaneId, Topic, TopicId};
 use rustc_hash::FxHashMap;
 
 use crate::lane::Lane;
 
 pub struct QueueRoutes {
     context: Rc<Context>,
-    catalog_version: Cell<u64>,
     by_group: RefCell<FxHashMap<QueueGroupId, Rc<QueueRoute>>>,
+    by_topic: RefCell<FxHashMap<TopicId, Weak<TopicLanes>>>,
+    /// At this many entries, those of deleted groups and topics are dropped.
+    sweep_at: Cell<usize>,
 }
 
 pub struct QueueRoute {
     pub group: Arc<QueueGroup>,
     pub topic: Arc<Topic>,
-    lanes: BTreeMap<LaneId, LaneSources>,
+    catalog_version: u64,
+    /// The group's topic, then its dead-letter topics.
+    topics: Vec<Rc<TopicLanes>>,
+    /// Each with the rotation of its partitions.
+    lanes: BTreeMap<LaneId, Cell<usize>>,
     rotation: Cell<usize>,
 }
 
-#[derive(Default)]
-struct LaneSources {
-    sources: Vec<Source>,
-    rotation: Cell<usize>,
+/// The numbers of a topic's partitions on each lane.
+struct TopicLanes {
+    topic: Arc<Topic>,
+    name: Arc<str>,
+    numbers: BTreeMap<LaneId, Vec<u32>>,
 }
 
 /// A partition that a group reads: one of its topic's, or of its dead-letter topic's.
-pub struct Source {
-    pub topic_name: Arc<str>,
+pub struct Source<'a> {
+    pub topic_name: &'a Arc<str>,
     pub number: u32,
     pub queue: QueueId,
     pub is_dead_letters: bool,
 }
 
-/// `items`, from one further on at each call, so that none is always served first.
+/// `items`, from further on at each `turn`, so that none is always served first.
 fn rotated<T>(
     items: impl ExactSizeIterator<Item = T> + Clone,
-    rotation: &Cell<usize>,
+    turn: usize,
 ) -> impl Iterator<Item = T> {
-    let first = rotation.replace(rotation.get().wrapping_add(1)) % items.len().max(1);
+    let first = turn % items.len().max(1);
     items.clone().skip(first).chain(items.take(first))
 }
 
-impl QueueRoute {
-    fn new(catalog: &Catalog, id: QueueGroupId, rotation: usize) -> Option<Self> {
-        let group = catalog.queue_groups().get(id)?;
-        let topic = catalog.topic_by_id(group.topic)?;
-        let mut lanes: BTreeMap<LaneId, LaneSources> = BTreeMap::new();
-        let former = group.former_dead_letter_topics.iter();
-        let former = former.filter_map(|id| catalog.topic_by_id(*id));
-        let dead_letters = catalog.dead_letter_topic(group).into_iter().chain(former);
-        for read in std::iter::once(topic).chain(dead_letters) {
-            let topic_name = Arc::<str>::from(&*read.name);
-            for (number, place) in (0..).zip(&read.partitions) {
-                let on_lane = lanes.entry(place.lane).or_default();
-                on_lane.rotation.set(rotation);
-                on_lane.sources.push(Source {
-                    topic_name: topic_name.clone(),
-                    number,
-                    queue: QueueId {
-                        partition: place.id,
-                        group: id,
-                    },
-                    is_dead_letters: read.id != topic.id,
-                });
-            }
+fn next_turn(rotation: &Cell<usize>) -> usize {
+    rotation.replace(rotation.get().wrapping_add(1))
+}
+
+impl TopicLanes {
+    fn new(topic: &Arc<Topic>) -> Self {
+        let mut numbers: BTreeMap<LaneId, Vec<u32>> = BTreeMap::new();
+        for (number, place) in (0..).zip(&topic.partitions) {
+            numbers.entry(place.lane).or_default().push(number);
         }
-        Some(Self {
-            group: group.clone(),
+        Self {
             topic: topic.clone(),
-            lanes,
-            rotation: Cell::new(rotation),
-        })
+            name: topic.name.as_str().into(),
+            numbers,
+        }
     }
 
+    fn on(&self, lane: LaneId) -> &[u32] {
+        self.numbers.get(&lane).map_or(&[], Vec::as_slice)
+    }
+}
+
+impl QueueRoute {
     pub fn lanes(&self) -> impl Iterator<Item = LaneId> {
         self.lanes.keys().copied()
     }
 
     pub fn lanes_in_turn(&self) -> impl Iterator<Item = LaneId> {
-        rotated(self.lanes.keys().copied(), &self.rotation)
+        rotated(self.lanes.keys().copied(), next_turn(&self.rotation))
     }
 
     /// With the dead-letter partitions.
-    pub fn all_sources(&self, lane: LaneId) -> &[Source] {
-        self.lanes
-            .get(&lane)
-            .map_or(&[], |on_lane| &on_lane.sources)
+    pub fn source_count(&self, lane: LaneId) -> usize {
+        self.topics.iter().map(|topic| topic.on(lane).len()).sum()
+    }
+
+    /// With the dead-letter partitions.
+    pub fn all_sources(&self, lane: LaneId) -> impl Iterator<Item = Source<'_>> {
+        self.sources_from(lane, 0)
     }
 
     /// Those that the group reads on `lane`, which this node leads.
-    pub fn sources(&self, lane: &Lane) -> impl Iterator<Item = &Source> {
-        let sources = self.all_sources(lane.id).iter();
-        sources.filter(move |source| source.is_read_on(lane))
+    pub fn sources(&self, lane: &Lane) -> impl Iterator<Item = Source<'_>> {
+        self.all_sources(lane.id)
+            .filter(move |source| source.is_read_on(lane))
     }
 
-    pub fn sources_in_turn(&self, lane: &Lane) -> impl Iterator<Item = &Source> {
-        let sources = Vec::from_iter(self.sources(lane));
-        let rotation = self.lanes.get(&lane.id).map(|on_lane| &on_lane.rotation);
-        rotated(sources.into_iter(), rotation.unwrap_or(&self.rotation))
+    pub fn sources_in_turn(&self, lane: &Lane) -> impl Iterator<Item = Source<'_>> {
+        let turn = self.lanes.get(&lane.id).map_or(0, next_turn);
+        self.sources_from(lane.id, turn)
+            .filter(move |source| source.is_read_on(lane))
+    }
+
+    fn sources_from(&self, lane: LaneId, turn: usize) -> impl Iterator<Item = Source<'_>> {
+        rotated(self.topics.iter(), turn).flat_map(move |read| {
+            rotated(read.on(lane).iter(), turn).map(move |&number| Source {
+                topic_name: &read.name,
+                number,
+                queue: QueueId {
+                    partition: read.topic.partitions[number as usize].id,
+                    group: self.group.id,
+                },
+                is_dead_letters: read.topic.id != self.topic.id,
+            })
+        })
     }
 }
 
-impl Source {
+impl Source<'_> {
     /// A dead-letter partition is read only once it has been redriven.
     fn is_read_on(&self, lane: &Lane) -> bool {
         !self.is_dead_letters || lane.proposed_state().queues().contains(self.queue)
@@ -121,27 +136,70 @@ impl QueueRoutes {
     pub fn new(context: Rc<Context>) -> Self {
         Self {
             context,
-            catalog_version: Cell::new(0),
             by_group: RefCell::default(),
+            by_topic: RefCell::default(),
+            sweep_at: Cell::new(0),
         }
     }
 
     pub fn get(&self, id: QueueGroupId) -> Result<Rc<QueueRoute>, Error> {
         let (catalog, mut by_group) = (self.context.catalog.borrow(), self.by_group.borrow_mut());
-        if self.catalog_version.replace(catalog.version()) != catalog.version() {
-            by_group.clear();
-        }
-        if let Some(route) = by_group.get(&id) {
+        if let Some(route) = by_group
+            .get(&id)
+            .filter(|it| it.catalog_version == catalog.version())
+        {
             return Ok(route.clone());
         }
-        let route = match QueueRoute::new(&catalog, id, self.context.host.random() as usize) {
-            Some(route) => Rc::new(route),
-            None if catalog.queue_groups().is_deleted(id) => {
-                return Err(GroupError::NotFound.into());
-            }
-            None => return Err(Error::NotReady),
+        let Some(route) = self.work_out(&catalog, id).map(Rc::new) else {
+            by_group.remove(&id);
+            return Err(match catalog.queue_groups().is_deleted(id) {
+                true => GroupError::NotFound.into(),
+                false => Error::NotReady,
+            });
         };
         by_group.insert(id, route.clone());
+        let mut by_topic = self.by_topic.borrow_mut();
+        if by_group.len() + by_topic.len() > self.sweep_at.get() {
+            by_group.retain(|id, _| !catalog.queue_groups().is_deleted(*id));
+            by_topic.retain(|_, lanes| lanes.strong_count() > 0);
+            self.sweep_at
+                .set(16 + (by_group.len() + by_topic.len()) * 5 / 4);
+        }
         Ok(route)
+    }
+
+    fn work_out(&self, catalog: &Catalog, id: QueueGroupId) -> Option<QueueRoute> {
+        let group = catalog.queue_groups().get(id)?;
+        let topic = catalog.topic_by_id(group.topic)?;
+        let former = group.former_dead_letter_topics.iter();
+        let former = former.filter_map(|id| catalog.topic_by_id(*id));
+        let dead_letters = catalog.dead_letter_topic(group).into_iter().chain(former);
+        let topics = Vec::from_iter(
+            std::iter::once(topic)
+                .chain(dead_letters)
+                .map(|read| self.lanes_of(read)),
+        );
+        let rotation = Cell::new(self.context.host.random() as usize);
+        let lanes = topics.iter().flat_map(|read| read.numbers.keys());
+        Some(QueueRoute {
+            group: group.clone(),
+            topic: topic.clone(),
+            catalog_version: catalog.version(),
+            lanes: lanes.map(|lane| (*lane, rotation.clone())).collect(),
+            topics,
+            rotation,
+        })
+    }
+
+    fn lanes_of(&self, topic: &Arc<Topic>) -> Rc<TopicLanes> {
+        let mut by_topic = self.by_topic.borrow_mut();
+        let known = by_topic.get(&topic.id).and_then(Weak::upgrade);
+        known
+            .filter(|it| Arc::ptr_eq(&it.topic, topic))
+            .unwrap_or_else(|| {
+                let lanes = Rc::new(TopicLanes::new(topic));
+                by_topic.insert(topic.id, Rc::downgrade(&lanes));
+                lanes
+            })
     }
 }

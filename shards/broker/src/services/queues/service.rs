@@ -48,6 +48,7 @@ impl QueueService {
                 routes: routes.clone(),
                 wait_lists,
                 replies: fetcher.replies.clone(),
+                waits: fetcher.waits.clone(),
             },
             settler: Rc::new(Settler {
                 router: router.clone(),
@@ -65,7 +66,7 @@ impl QueueService {
 async fn follow_catalog(leader: Rc<QueueLeader>, wait_lists: Rc<WaitLists>) {
     loop {
         leader.router.catalog_changed.take().await;
-        wait_lists.follow_catalog();
+        wait_lists.follow_catalog().await;
         for lane in leader.router.features::<Lane>() {
             lane.polls.wake_all_queue_watches();
         }

@@ -10,9 +10,10 @@ use millrace_model::binary::put_with;
 use millrace_model::receipt::LeaseId;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
-use millrace_runtime::{Permit, run_or_spawn};
+use millrace_runtime::{Permit, pace_nth, run_or_spawn};
 use millrace_state::footprint::Kind;
 use millrace_state::queues::{Demand, MESSAGE_BYTES, PickContext, PickEnd, Picked, QueueId};
+
 use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneId, Outcome};
 use serde::{Deserialize, Serialize};
@@ -133,8 +134,9 @@ async fn take(
             .map(|other| other.proposed_state().queues().leased_count())
             .sum(),
     };
-    for source in route.sources_in_turn(lane) {
-        taker.take_from(source).await?;
+    for (at, source) in route.sources_in_turn(lane).enumerate() {
+        pace_nth(at).await;
+        taker.take_from(&source).await?;
         if taker.demand.is_met() || taker.taken.is_unfinished {
             break;
         }
@@ -167,7 +169,7 @@ impl Taker<'_> {
         }
     }
 
-    async fn take_from(&mut self, source: &Source) -> Result<(), Error> {
+    async fn take_from(&mut self, source: &Source<'_>) -> Result<(), Error> {
         loop {
             self.check_term()?;
             let end = self.step(source);
@@ -205,7 +207,7 @@ impl Taker<'_> {
         }
     }
 
-    fn step(&mut self, source: &Source) -> PickEnd {
+    fn step(&mut self, source: &Source<'_>) -> PickEnd {
         let (leader, lane, group) = (self.leader, self.lane, &*self.route.group);
         let partition = source.queue.partition;
         let Some(offsets) = deliverable(lane, partition) else {

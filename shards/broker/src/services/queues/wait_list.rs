@@ -11,9 +11,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_lite::future::{or, pending};
+use futures_lite::future::{or, pending, yield_now};
 use millrace_model::QueueGroupId;
-use millrace_runtime::Signal;
+use millrace_runtime::{Signal, pace};
 use millrace_state::queues::QueueGroup;
 use millrace_state::{Error, LaneId};
 
@@ -23,8 +23,8 @@ use crate::routing::{Router, Routing};
 
 /// Before asking a lane again after a transient error.
 pub const RETRY_PAUSE: Duration = Duration::from_millis(20);
-/// A watch counts messages that a filter may yet skip, so one answer wakes no more than this many.
-const WOKEN_MAX: usize = 256;
+/// The most that are woken at once. A watch also counts messages that a filter may yet skip.
+const WOKEN_MAX: usize = 64;
 
 /// Whether the cause ends by itself, with an election or once the catalog has spread.
 pub fn is_transient(error: &Error) -> bool {
@@ -180,18 +180,27 @@ impl WaitLists {
     }
 
     /// Watches the lanes that groups have gained, and wakes the waiters of groups that have changed.
-    pub fn follow_catalog(self: &Rc<Self>) {
-        for (&id, list) in self.by_group.borrow_mut().iter_mut() {
-            match self.routes.get(id) {
+    pub async fn follow_catalog(self: &Rc<Self>) {
+        let (groups, mut woken) = (Vec::from_iter(self.by_group.borrow().keys().copied()), 0);
+        for id in groups {
+            let asleep = self.update(id, |list| match self.routes.get(id) {
                 Ok(route) if Arc::ptr_eq(&route.group, &list.group) => {
-                    self.start_watches(list, &route)
+                    self.start_watches(list, &route);
+                    BTreeMap::new()
                 }
                 changed => {
                     list.group = changed.map_or(list.group.clone(), |route| route.group.clone());
-                    let asleep = std::mem::take(&mut list.asleep);
-                    asleep.values().for_each(|wakeup| wakeup.woken.raise());
+                    std::mem::take(&mut list.asleep)
+                }
+            });
+            for wakeup in asleep.into_iter().flat_map(BTreeMap::into_values) {
+                wakeup.woken.raise();
+                woken += 1;
+                if woken % WOKEN_MAX == 0 {
+                    yield_now().await;
                 }
             }
+            pace().await;
         }
     }
 

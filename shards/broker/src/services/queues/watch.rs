@@ -9,7 +9,7 @@ use std::time::Duration;
 use millrace_model::QueueGroupId;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
-use millrace_runtime::run_or_spawn;
+use millrace_runtime::{pace_nth, run_or_spawn};
 use millrace_state::{Error, LaneId};
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +22,9 @@ use crate::routing::{Call, Router};
 const WATCH_MAX: Duration = Duration::from_secs(10);
 /// Between nodes a watch or its answer can be lost, which shows only when the answer is overdue.
 pub const CLUSTER_WATCH_MAX: Duration = Duration::from_secs(1);
+
+/// For each partition, while the lane is looked through.
+const WANTED_BYTES: usize = 32;
 
 /// Is answered with about how many messages are ready, or with 0 after a while.
 #[derive(Clone, Serialize, Deserialize)]
@@ -45,7 +48,7 @@ impl Call for Watch {
     }
 }
 
-async fn watch(leader: &QueueLeader, lane: &Lane, group: QueueGroupId) -> Result<u64, Error> {
+async fn watch(leader: &QueueLeader, lane: &Rc<Lane>, group: QueueGroupId) -> Result<u64, Error> {
     let longest = match lane.context.is_clustered() {
         true => CLUSTER_WATCH_MAX,
         false => WATCH_MAX,
@@ -55,9 +58,17 @@ async fn watch(leader: &QueueLeader, lane: &Lane, group: QueueGroupId) -> Result
         lane.check_running()?;
         let route = leader.routes.get(group)?;
         route.group.is_ordered.ok_or(Error::NotReady)?;
+        let memory = lane.context.work_memory.reservation();
+        memory
+            .grow(WANTED_BYTES * route.source_count(lane.id))
+            .await;
+        let ticket = leader.router.ticket();
+        let watch = lane.polls.watch_queues(group, ticket);
+        lane.check_running()?;
         let (now, now_ms) = (lane.host.now(), lane.clock.stamp_ms());
         let (mut ready, mut deadline, mut wanted) = (0, end, Vec::new());
-        for source in route.sources(lane) {
+        for (at, source) in route.sources(lane).enumerate() {
+            pace_nth(at).await;
             let Some(offsets) = deliverable(lane, source.queue.partition) else {
                 continue;
             };
@@ -74,9 +85,13 @@ async fn watch(leader: &QueueLeader, lane: &Lane, group: QueueGroupId) -> Result
         if ready > 0 || now >= end {
             return Ok(ready);
         }
-        let (ticket, (responder, answer)) = (leader.router.ticket(), Responder::local());
-
+        // A catalog that came before the watch was noted did not end it.
+        if watch.has_changed() || !Rc::ptr_eq(&route, &leader.routes.get(group)?) {
+            continue;
+        }
+        let (responder, answer) = Responder::local();
         lane.wait(ticket, wanted, deadline, Isolation::Committed, responder);
-        lane.polls.watch_queues(group, ticket, answer).await;
+        drop((memory, route));
+        drop(answer.await);
     }
 }

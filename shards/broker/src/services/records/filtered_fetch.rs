@@ -5,11 +5,14 @@ use millrace_model::Offset;
 use millrace_model::batch::{Batch, BatchError, Retained};
 use millrace_model::compression::{Codec, SLICE_BYTES};
 use millrace_replication::STORED_BYTES_MAX;
+use millrace_runtime::pace_nth;
 use millrace_state::Error;
 use millrace_state::filter::Filter;
 
-use super::fetch::{FetchPlan, Fetched, Fetcher};
+use super::fetch::Fetcher;
+use super::gather::{FetchPlan, Fetched};
 use super::page::Page;
+use super::positions::Positions;
 
 /// One request reads about this much in vain, and then reports how far it got.
 const SCAN_BYTES_MAX: usize = 64 << 20;
@@ -23,16 +26,20 @@ impl Fetcher {
     /// offset passes those, even if it has no batches.
     pub async fn fetch_matching<F: Future<Output = ()>>(
         &self,
-        mut fetch: FetchPlan,
+        fetch: &FetchPlan,
+        positions: &Positions,
         filter: &Filter,
         interrupted: impl Fn() -> F,
     ) -> Fetched {
-        let mut scanned_bytes = 0;
+        let (mut scanned_bytes, mut moved) = (0, None);
         loop {
-            let mut fetched = self.fetch(&fetch, interrupted()).await;
+            let (positions, mut next) = (moved.as_ref().unwrap_or(positions), Positions::default());
+            let mut fetched = self.fetch(fetch, positions, &interrupted).await;
             let mut room = fetch.bytes_max.clamp(1, KEPT_BYTES_MAX);
             let (mut has_moved, mut has_news) = (false, false);
-            for (want, result) in fetch.wants.iter_mut().zip(&mut fetched.pages) {
+            for (at, (position, result)) in positions.iter().zip(&mut fetched.pages).enumerate() {
+                let want = position.want;
+                pace_nth(at).await;
                 if let Ok(page) = result {
                     match self
                         .keep_matches(page, want.offset, filter, &mut room)
@@ -45,13 +52,15 @@ impl Fetcher {
                 has_news |= !result.as_ref().is_ok_and(|page| page.batches.is_empty());
                 if let Ok(page) = result {
                     has_moved |= page.next_offset != want.offset;
-                    want.offset = page.next_offset;
+                    next.push(position.topic, position.at(page.next_offset))
+                        .expect("its topic has this partition");
                 }
             }
             if has_news || !has_moved || scanned_bytes >= SCAN_BYTES_MAX {
                 return fetched;
             }
             drop(fetched);
+            moved = Some(next);
             yield_now().await;
         }
     }

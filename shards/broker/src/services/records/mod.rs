@@ -1,7 +1,8 @@
 //! Records in partitions: checking, appending, reading and deleting them.
 //!
 //! ```text
-//! on the shard that took the request   validate, fetch, filtered_fetch, wait, extents
+//! on the shard that took the request   validate, fetch, filtered_fetch, positions, gather,
+//!                                      wait, wait_memory, extents
 //! on the lane, for requests            append, producers, reader, read, epochs, offsets_by_time,
 //!                                      trim, subscriptions
 //! on the lane, in the background       retention, compaction
@@ -14,9 +15,10 @@ mod epochs;
 mod extents;
 mod fetch;
 mod filtered_fetch;
-
+mod gather;
 mod offsets_by_time;
 mod page;
+mod positions;
 mod producers;
 mod read;
 mod reader;
@@ -25,6 +27,7 @@ mod subscriptions;
 mod trim;
 mod validate;
 mod wait;
+mod wait_memory;
 
 use std::rc::Rc;
 
@@ -35,15 +38,17 @@ pub use append::{Appender, Scheduler, check_and_propose};
 pub use by_lane::scatter;
 pub use epochs::FindEpochEnd;
 pub use extents::{Authority, extents, extents_in_term};
-pub use fetch::{FetchPlan, Fetched, Fetcher};
-
+pub use fetch::Fetcher;
+pub use gather::{FetchPlan, Fetched};
 pub use offsets_by_time::FindByTime;
 pub use page::{Allowance, Page, Stored, Want};
+pub use positions::{FetchFrom, FetchPosition, Positions};
 pub use reader::Reader;
 pub use subscriptions::{ClaimPartition, Subscriptions};
 pub use trim::TrimBefore;
 pub use validate::{BatchRules, Validator};
 pub use wait::Parked;
+pub use wait_memory::{NARROW_PARTITIONS_MAX, WaitMemory, WideFetch};
 
 /// Adds the features for records to a lane that has opened.
 pub fn attach(lane: &Rc<Lane>, features: &mut Features) -> Rc<Reader> {

@@ -20,6 +20,33 @@ pub struct Want {
     pub records_max: Option<u32>,
 }
 
+/// The most worth reading for a [`Want`], and how much that is likely to give.
+#[derive(Clone, Copy)]
+pub(super) struct Estimate {
+    pub bytes_max: usize,
+    pub likely: usize,
+}
+
+impl Want {
+    /// For an offset within `extent`, when the reader has `left` bytes for all its partitions.
+    pub(super) fn estimate(&self, extent: &Extent, left: usize) -> Estimate {
+        // The first is too low where compaction has left gaps.
+        let record_bytes = (extent.bytes().div_ceil(extent.end - extent.start))
+            .max(extent.end_bytes / extent.end.0) as usize;
+        let bytes_of = |records: u64| record_bytes.saturating_mul(records as usize);
+        // Twice the average, and room for the entries' own fields, so that the hint seldom cuts short.
+        let hinted = |records: u32| bytes_of(2 * u64::from(records)).saturating_add(64 * 1024);
+        let bytes_max = self
+            .bytes_max
+            .min(left)
+            .min(self.records_max.map_or(usize::MAX, hinted));
+        let likely = bytes_of(extent.end - self.offset)
+            .min(bytes_max)
+            .max(record_bytes);
+        Estimate { bytes_max, likely }
+    }
+}
+
 /// One stored record batch.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(into = "(Bytes, Visibility)", try_from = "(Bytes, Visibility)")]
@@ -97,6 +124,14 @@ pub struct Allowance {
 }
 
 impl Allowance {
+    /// With this a read gives only extents.
+    pub(super) const NONE: Self = Self {
+        wanted: 0,
+        first_max: None,
+        needed: None,
+        taken: 0,
+    };
+
     pub(super) fn take(&mut self, bytes: usize, partition_left: usize) -> bool {
         match self.first_max {
             _ if self.needed.is_some() => return false,

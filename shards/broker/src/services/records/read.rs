@@ -4,20 +4,24 @@ use std::rc::Rc;
 
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
-use millrace_runtime::{join_all, run_or_spawn};
+use millrace_runtime::{join_all, pace, run_or_spawn};
 use millrace_state::Error;
 use millrace_state::partitions::Extent;
 use millrace_state::settings::Durability;
 use millrace_state::transactions::Visibility;
 use serde::{Deserialize, Serialize};
 
-use super::page::{Allowance, Page, Pages, Stored, Want};
+use super::page::{Allowance, Estimate, Page, Pages, Stored, Want};
 use super::reader::Reader;
 use crate::lane::Isolation;
 use crate::routing::LaneCall;
 
 /// Partitions of one request that are read from disk at once.
 const WAVE_MAX: usize = 16;
+/// The most batches of one partition in one reply.
+const PAGE_BATCHES_MAX: usize = 4096;
+/// A reply that has some records ends once this much more was read and did not fit.
+const UNUSED_BYTES_MAX: usize = 8 << 20;
 
 impl Reader {
     /// Reads `wants` in order. Readers at the tail are answered within this call.
@@ -31,11 +35,14 @@ impl Reader {
     ) {
         let reader = self.clone();
         run_or_spawn(&*self.lane.host, async move {
-            let mut pages = Vec::with_capacity(wants.len());
+            let (mut pages, mut unused_bytes) = (Vec::with_capacity(wants.len()), 0);
             while pages.len() < wants.len() {
-                reader
+                unused_bytes += reader
                     .read_wave(&wants, &mut pages, &mut allowance, isolation)
                     .await;
+                if unused_bytes > UNUSED_BYTES_MAX {
+                    allowance.wanted = 0;
+                }
             }
             let is_past_end = |(want, page): (&Want, &Result<Page, Error>)| {
                 page.as_ref()
@@ -52,14 +59,14 @@ impl Reader {
         });
     }
 
-    /// Reads as many of the next wants at once as are likely to fit.
+    /// Reads as many of the next wants at once as are likely to fit. Returns the bytes that did not.
     async fn read_wave(
         &self,
         wants: &[Want],
         pages: &mut Vec<Result<Page, Error>>,
         allowance: &mut Allowance,
         isolation: Isolation,
-    ) {
+    ) -> usize {
         let mut wave = Vec::new();
         let mut planned = 0;
         for want in &wants[pages.len()..] {
@@ -69,12 +76,12 @@ impl Reader {
                 && !allowance.is_spent()
             {
                 let left = allowance.wanted.saturating_sub(planned);
-                let (bytes_max, likely) = estimate(want, &extent, left);
+                let Estimate { bytes_max, likely } = want.estimate(&extent, left);
                 if !wave.is_empty() && (wave.len() == WAVE_MAX || likely >= left) {
                     break;
                 }
                 planned += likely;
-                wave.push((pages.len(), bytes_max));
+                wave.push((pages.len(), bytes_max, likely));
             }
             pages.push(extent.map(|extent| Page {
                 extent,
@@ -82,16 +89,18 @@ impl Reader {
                 next_offset: want.offset,
             }));
         }
-        let loads = wave
-            .iter()
-            .map(|&(at, bytes)| self.load_page(&wants[at], bytes, isolation));
-        for (&(at, _), loaded) in wave.iter().zip(join_all(loads).await) {
-            pages[at] = loaded.map(|page| self.fit(page, &wants[at], allowance));
+        let loads = wave.iter().map(|&(at, bytes_max, likely)| {
+            self.load_page(&wants[at], Estimate { bytes_max, likely }, isolation)
+        });
+        let mut unused_bytes = 0;
+        for (&(at, ..), loaded) in wave.iter().zip(join_all(loads).await) {
+            pages[at] = loaded.map(|page| self.fit(page, &wants[at], allowance, &mut unused_bytes));
         }
         // Anything but a tiny rest is worth no further trip to the disk.
         if allowance.first_max.is_none() && allowance.wanted < allowance.taken / 8 {
             allowance.wanted = 0;
         }
+        unused_bytes
     }
 
     fn extent_at(&self, want: &Want) -> Result<Extent, Error> {
@@ -102,16 +111,18 @@ impl Reader {
         Ok(extent)
     }
 
-    /// The batches that a reader may see among the next `bytes_max`.
+    /// The batches that a reader may see among the next `size.bytes_max`.
     async fn load_page(
         &self,
         want: &Want,
-        bytes_max: usize,
+        size: Estimate,
         isolation: Isolation,
     ) -> Result<Page, Error> {
+        pace().await;
         let rewrites = self.lane.log().compaction_rewrites();
         let end = isolation.end(&self.extent_at(want)?);
-        let entries = self.load(want.place.id, want.offset, bytes_max).await?;
+        let mut entries = self.load_about(want.place.id, want.offset, size).await?;
+        entries.truncate(PAGE_BATCHES_MAX);
         let mut page = Page {
             // Retention may have passed the offset during the read, which must not look like a gap.
             extent: self.extent_at(want)?,
@@ -134,7 +145,7 @@ impl Reader {
             self.extent_at(want)?;
             // So would one that compaction took.
             if self.may_have_lost_markers(want.place.id, want.offset, rewrites) {
-                return Box::pin(self.load_page(want, bytes_max, isolation)).await;
+                return Box::pin(self.load_page(want, size, isolation)).await;
             }
         }
         if isolation == Isolation::Committed {
@@ -145,12 +156,22 @@ impl Reader {
     }
 
     /// Cuts a page down to what the reader has room for.
-    fn fit(&self, mut page: Page, want: &Want, allowance: &mut Allowance) -> Page {
+    fn fit(
+        &self,
+        mut page: Page,
+        want: &Want,
+        allowance: &mut Allowance,
+        unused_bytes: &mut usize,
+    ) -> Page {
         let (mut partition_left, mut next_offset) = (want.bytes_max, want.offset);
         for (at, stored) in page.batches.iter().enumerate() {
             let bytes = stored.served_bytes();
             if !allowance.take(bytes, partition_left) {
-                page.batches.truncate(at);
+                *unused_bytes += page
+                    .batches
+                    .drain(at..)
+                    .map(|it| it.batch.len())
+                    .sum::<usize>();
                 return Page {
                     next_offset,
                     ..page
@@ -162,20 +183,6 @@ impl Reader {
         }
         page
     }
-}
-
-/// The most worth reading for `want`, and how much that is likely to give.
-fn estimate(want: &Want, extent: &Extent, left: usize) -> (usize, usize) {
-    // The first is too low where compaction has left gaps.
-    let record_bytes = (extent.bytes().div_ceil(extent.end - extent.start))
-        .max(extent.end_bytes / extent.end.0) as usize;
-    let bytes_of = |records: u64| record_bytes.saturating_mul(records as usize);
-    // Twice the average, and room for the entries' own fields, so that the hint seldom cuts short.
-    let hinted = |records: u32| bytes_of(2 * u64::from(records)).saturating_add(64 * 1024);
-    let bytes_max = want.bytes_max.min(left);
-    let bytes_max = bytes_max.min(want.records_max.map_or(usize::MAX, hinted));
-    let likely = bytes_of(extent.end - want.offset).min(bytes_max);
-    (bytes_max, likely.max(record_bytes))
 }
 
 /// Reads pages within an allowance.

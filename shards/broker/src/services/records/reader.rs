@@ -6,25 +6,25 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use millrace_model::{Offset, ProducerId};
-use millrace_runtime::{Budget, Permit};
+use millrace_runtime::{Budget, Permit, pace};
 use millrace_state::producers::Producer;
 use millrace_state::transactions::{Decision, Visibility};
 use millrace_state::{Error, PartitionId};
 
-use super::page::Stored;
+use super::page::{Estimate, Stored};
 use crate::lane::{Feature, Lane};
 
-/// How many turns one read of the disk takes, as of a version of the catalog.
-#[derive(Clone, Copy, Default)]
-struct ReadWeight {
-    catalog_version: Option<u64>,
-    turns: usize,
-}
+/// A read of no more than this has turns of its own, and so never waits behind a backlog's.
+const SHORT_BYTES: usize = 64 << 10;
+const SHORT_READS_MAX: usize = 8;
+const LONG_READS_MAX: usize = 8;
 
 pub struct Reader {
     pub(super) lane: Rc<Lane>,
-    disk_reads: Rc<Budget>,
-    read_weight: Cell<ReadWeight>,
+    short_reads: Rc<Budget>,
+    long_reads: Rc<Budget>,
+    /// The node's count of writes at the last long read.
+    writes_seen: Cell<u64>,
 }
 
 impl Feature for Reader {
@@ -35,12 +35,11 @@ impl Feature for Reader {
 
 impl Reader {
     pub(super) fn new(lane: Rc<Lane>) -> Self {
-        // Each read can overshoot its allowance by one entry.
-        let disk_reads = (lane.options.lane_bytes(1) / lane.options.record_bytes_max).clamp(2, 16);
         Self {
             lane,
-            disk_reads: Budget::new(disk_reads),
-            read_weight: Cell::default(),
+            short_reads: Budget::new(SHORT_READS_MAX),
+            long_reads: Budget::new(LONG_READS_MAX),
+            writes_seen: Cell::new(0),
         }
     }
 
@@ -50,32 +49,45 @@ impl Reader {
         offset: Offset,
         bytes_max: usize,
     ) -> Result<Vec<Bytes>, Error> {
-        if let Some(entries) = self.lane.log().read_tail(partition.0, offset.0, bytes_max) {
-            return Ok(entries);
-        }
-        self.load_from(partition.0, offset.0, bytes_max).await
+        let size = Estimate {
+            bytes_max,
+            likely: bytes_max,
+        };
+        self.load_about(partition, offset, size).await
     }
 
-    /// Waits for a turn to read the disk. A read can bring one entry more than it allowed for, so
-    /// fewer run at once while some topic takes larger records than the default.
+    pub(super) async fn load_about(
+        &self,
+        partition: PartitionId,
+        offset: Offset,
+        size: Estimate,
+    ) -> Result<Vec<Bytes>, Error> {
+        match self
+            .lane
+            .log()
+            .read_tail(partition.0, offset.0, size.bytes_max)
+        {
+            Some(entries) => Ok(entries),
+            None => self.read_disk(partition.0, offset.0, size).await,
+        }
+    }
+
+    /// Waits for a turn to read the disk. The log itself bounds the bytes that reads have under way.
     pub async fn disk_turn(&self) -> Permit {
-        self.disk_reads.reserve(self.read_turns()).await
+        self.turn_for(usize::MAX).await
     }
 
-    fn read_turns(&self) -> usize {
-        let (catalog, mut weight) = (self.lane.context.catalog(), self.read_weight.get());
-        if weight.catalog_version != Some(catalog.version()) {
-            let sizes = catalog
-                .topic_with_largest_batches()
-                .map(|it| self.lane.options.kafka_sizes(&it.settings));
-            let largest = sizes.map_or(0, |it| it.batch_bytes_max);
-            weight.turns = largest
-                .div_ceil(self.lane.options.record_frame_bytes())
-                .max(1);
-            weight.catalog_version = Some(catalog.version());
-            self.read_weight.set(weight);
+    async fn turn_for(&self, likely_bytes: usize) -> Permit {
+        if likely_bytes <= SHORT_BYTES {
+            return self.short_reads.reserve(1).await;
         }
-        weight.turns
+        let turn = self.long_reads.reserve(1).await;
+        // The node's lanes share its disk.
+        let writes = self.lane.context.usage.writes();
+        if self.writes_seen.replace(writes) != writes {
+            self.lane.log().note_other_writes();
+        }
+        turn
     }
 
     /// Whether a reader of committed records may see an entry's batch.
@@ -103,7 +115,7 @@ impl Reader {
         let (mut found, mut bytes, mut done) = (Vec::<Bytes>::new(), 0, 0);
         for &offset in offsets {
             let Some(mut cached) = self.lane.log().read_tail(stream, offset, 0) else {
-                let _turn = self.disk_turn().await;
+                let _turn = self.turn_for(bytes_max.min(offsets.len() << 12)).await;
                 let read = self.lane.log().read_each(stream, offsets, bytes_max).await;
                 return read.map_err(Error::damaged);
             };
@@ -131,8 +143,21 @@ impl Reader {
         offset: u64,
         bytes_max: usize,
     ) -> Result<Vec<Bytes>, Error> {
-        let _turn = self.disk_turn().await;
-        let read = self.lane.log().read(stream, offset, bytes_max).await;
+        let size = Estimate {
+            bytes_max,
+            likely: bytes_max,
+        };
+        self.read_disk(stream, offset, size).await
+    }
+
+    async fn read_disk(
+        &self,
+        stream: u64,
+        offset: u64,
+        size: Estimate,
+    ) -> Result<Vec<Bytes>, Error> {
+        let _turn = self.turn_for(size.likely).await;
+        let read = self.lane.log().read(stream, offset, size.bytes_max).await;
         read.map_err(Error::damaged)
     }
 }
@@ -191,6 +216,7 @@ impl Reader {
         {
             let entries = self.load(partition, offset, SEARCH_BYTES).await?;
             offset = Offset::MAX;
+            pace().await;
             for data in entries {
                 let stored = Stored::new(data, None)?;
                 note(&mut unsettled, &stored);

@@ -1,6 +1,5 @@
 //! Waiting for records, on the lanes that will have them.
 
-use std::collections::BTreeMap;
 use std::future::{Future, poll_fn};
 use std::pin::Pin;
 use std::rc::Rc;
@@ -110,45 +109,56 @@ impl Drop for Parked {
     }
 }
 
-/// Resolves once any of these partitions has its offset or is deleted, and by `deadline`.
-pub(super) async fn wait_for(
-    router: &Rc<Router>,
-    wanted: impl Iterator<Item = (Placement, Offset)>,
-    deadline: Duration,
-    isolation: Isolation,
-    routing: Routing,
-) {
-    let mut by_lane: BTreeMap<LaneId, Vec<(PartitionId, Offset)>> = BTreeMap::new();
-    for (place, offset) in wanted {
-        by_lane
-            .entry(place.lane)
-            .or_default()
-            .push((place.id, offset));
-    }
-    let mut timeout = deadline.saturating_sub(router.host.now());
-    if by_lane.is_empty() {
-        return router.host.sleep(timeout).await;
-    }
-    if routing == Routing::Forward && router.context.is_clustered() {
-        timeout = timeout.min(FORWARDED_WAIT_MAX);
-    }
-    let park = |(lane, wanted)| {
-        Parked::new(router, lane, routing, |ticket| Wait {
-            ticket,
-            wanted,
-            timeout,
-            isolation,
-        })
-    };
-    let mut waits: Vec<Parked> = by_lane.into_iter().map(park).collect();
-    poll_fn(|cx| {
-        match waits
-            .iter_mut()
-            .any(|wait| Pin::new(wait).poll(cx).is_ready())
-        {
-            true => Poll::Ready(()),
-            false => Poll::Pending,
+/// For each lane, some partitions and the offset to wait for in each.
+#[derive(Default)]
+pub(super) struct Awaited(Vec<(LaneId, Vec<(PartitionId, Offset)>)>);
+
+impl Awaited {
+    pub fn add(&mut self, place: Placement, offset: Offset) {
+        match self.0.iter_mut().find(|(lane, _)| *lane == place.lane) {
+            Some((_, wanted)) => wanted.push((place.id, offset)),
+            None => self.0.push((place.lane, vec![(place.id, offset)])),
         }
-    })
-    .await;
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.iter().map(|(_, wanted)| wanted.len()).sum()
+    }
+
+    /// Resolves once any of the partitions has its offset or is deleted, and by `deadline`. Only the
+    /// lanes know of them meanwhile.
+    pub async fn wait(
+        self,
+        router: &Rc<Router>,
+        deadline: Duration,
+        isolation: Isolation,
+        routing: Routing,
+    ) {
+        let mut timeout = deadline.saturating_sub(router.host.now());
+        if self.0.is_empty() {
+            return router.host.sleep(timeout).await;
+        }
+        if routing == Routing::Forward && router.context.is_clustered() {
+            timeout = timeout.min(FORWARDED_WAIT_MAX);
+        }
+        let park = |(lane, wanted)| {
+            Parked::new(router, lane, routing, |ticket| Wait {
+                ticket,
+                wanted,
+                timeout,
+                isolation,
+            })
+        };
+        let mut waits: Vec<Parked> = self.0.into_iter().map(park).collect();
+        poll_fn(|cx| {
+            match waits
+                .iter_mut()
+                .any(|wait| Pin::new(wait).poll(cx).is_ready())
+            {
+                true => Poll::Ready(()),
+                false => Poll::Pending,
+            }
+        })
+        .await;
+    }
 }
