@@ -59,3 +59,4 @@ mod topic_configs;
 mod topics;
 mod transactions;
 mod tune;
+mod wide_queries;

@@ -247,9 +247,10 @@ impl Request for StageOffsets<'_> {
         }
         let service = &scope.services().transactions;
         let staged = service.stage_offsets(who, group, member, commits, protocol.routing(scope));
-        staged
-            .await
-            .map_err(|error| hide_subscription(scope, error))
+        match staged.await {
+            Err(error) => Err(hide_subscription(scope, error).await),
+            staged => staged,
+        }
     }
 }
 

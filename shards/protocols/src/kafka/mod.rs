@@ -28,6 +28,8 @@ mod offsets;
 mod partitions;
 mod produce;
 mod sasl;
+#[cfg(test)]
+mod tests;
 mod text;
 mod topic_change;
 mod topics;

@@ -95,10 +95,3 @@ pub struct PositionDescription {
     /// Its owner.
     pub member: Option<String>,
 }
-
-impl GroupDescription {
-    /// Appends the JSON.
-    pub fn encode(&self, out: &mut Vec<u8>) {
-        serde_json::to_writer(out, self).expect("numbers and text always serialize");
-    }
-}

@@ -342,16 +342,19 @@ fn is_visible(scope: &Scope, name: &str) -> bool {
 
 /// A refusal for the wrong topic names the group's subscription. This withholds it, unless the caller
 /// may describe all that it covers.
-pub(in crate::api) fn hide_subscription(scope: &Scope, mut error: Error) -> Error {
+pub(in crate::api) async fn hide_subscription(scope: &Scope, mut error: Error) -> Error {
     if let Error::Group(GroupError::TopicNotAssigned { expected, .. }) = &mut error {
         let catalog = scope.router.catalog();
         let covers_closed_topic = match expected.contains(['*', '?']) {
             true => {
                 let pattern = Subscription::Pattern(expected.clone());
                 let covers = pattern.matcher();
-                catalog
-                    .topics()
-                    .any(|topic| covers(&topic.name) && !scope.may_describe(topic))
+                let mut covers_closed = false;
+                for topic in catalog.topics() {
+                    covers_closed |= !scope.may_describe(topic) && covers(&topic.name);
+                    pace().await;
+                }
+                covers_closed
             }
             false => expected.split(',').any(|name| !is_visible(scope, name)),
         };
