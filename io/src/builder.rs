@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use millrace_runtime::Host;
+use millrace_runtime::{Host, pace};
 
 use crate::api::{Entry, StreamPosition};
 use crate::dir::Dir;
@@ -15,6 +15,8 @@ use crate::limits::Limits;
 use crate::liveness::Liveness;
 use crate::manifest::Version;
 use crate::output::Outputs;
+
+const STEP_ITEMS: usize = 512;
 
 pub(crate) struct Builder {
     host: Rc<dyn Host>,
@@ -35,7 +37,7 @@ impl Builder {
     pub fn new(host: Rc<dyn Host>, limits: Limits, next_id: u64) -> Self {
         let (outputs, items_max) = (
             Outputs::new(limits.segment_bytes),
-            limits.recent_items.min(32 << 10),
+            limits.recent_items.min(16 << 10),
         );
         Self {
             host,
@@ -96,7 +98,10 @@ impl Builder {
     async fn write_run(&mut self, dir: &Dir) -> Result<(), JobError> {
         let mut run = RunWriter::new(dir, self.new_id());
         self.items.sort_by_key(Item::key);
-        run.extend(&self.items).await?;
+        for items in self.items.chunks(STEP_ITEMS) {
+            pace().await;
+            run.extend(items).await?;
+        }
         self.items.clear();
         self.runs.extend(run.finish().await?.map(Rc::new));
         Ok(())
@@ -124,7 +129,10 @@ impl Builder {
             Some(run) => run,
             None => KeyRunWriter::new(dir, self.new_id()),
         };
-        run.extend(dir, &rows).await?;
+        for rows in rows.chunks(STEP_ITEMS) {
+            pace().await;
+            run.extend(dir, rows).await?;
+        }
         self.open_key_run = Some(run);
         Ok(())
     }

@@ -1,5 +1,7 @@
 //! What a log's owner tells the cleaner about compaction, and how far the cleaner has got.
 
+use std::pin::Pin;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -62,6 +64,7 @@ pub enum Role {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RecordKey<'a> {
     pub offset: u64,
+    /// A short one, or what stands for a long one.
     pub key: Option<&'a [u8]>,
     pub is_tombstone: bool,
 }
@@ -75,6 +78,9 @@ pub enum Retained {
     Part(Bytes),
 }
 
+/// An owner's work on one entry, which gives way between its steps.
+pub type Paced<'a, T> = Pin<Box<dyn Future<Output = Result<T, OwnerError>> + 'a>>;
+
 /// The part of an [`Owner`](crate::Owner) that compaction asks, which answers as of the last
 /// applied entry.
 pub trait Compactable {
@@ -83,11 +89,12 @@ pub trait Compactable {
     fn aborts(&self, stream: u64) -> Aborts;
     fn role(&self, data: &[u8]) -> Role;
     /// Visits the records in an entry's data, in order.
-    fn keys(&self, data: &[u8], visit: &mut dyn FnMut(RecordKey<'_>)) -> Result<(), OwnerError>;
+    fn keys<'a>(&'a self, data: &'a [u8], visit: &'a mut dyn FnMut(RecordKey<'_>))
+    -> Paced<'a, ()>;
     /// Drops the records of an entry that `keep` refuses.
-    fn retain(
-        &self,
-        data: &[u8],
-        keep: &mut dyn FnMut(RecordKey<'_>) -> bool,
-    ) -> Result<Retained, OwnerError>;
+    fn retain<'a>(
+        &'a self,
+        data: &'a [u8],
+        keep: &'a mut dyn FnMut(RecordKey<'_>) -> bool,
+    ) -> Paced<'a, Retained>;
 }

@@ -169,6 +169,20 @@ impl FlushHeader {
     /// Fills all of `out`, which is whole blocks, with this flush of `entries`, and completes the
     /// header's counts and checksums.
     pub fn encode<'a>(&mut self, entries: impl Iterator<Item = &'a Entry>, out: &mut [u8]) {
+        self.encode_with(entries, out, <[u8]>::copy_from_slice);
+    }
+
+    /// As [`FlushHeader::encode`], where `out` has the entries' data in place already.
+    pub fn encode_around<'a>(&mut self, entries: impl Iterator<Item = &'a Entry>, out: &mut [u8]) {
+        self.encode_with(entries, out, |_, _| {});
+    }
+
+    fn encode_with<'a>(
+        &mut self,
+        entries: impl Iterator<Item = &'a Entry>,
+        out: &mut [u8],
+        put_data: impl Fn(&mut [u8], &[u8]),
+    ) {
         let mut at = FLUSH_HEADER_BYTES;
         for entry in entries {
             let mask = entry_mask(self.nonce, self.start.position.offset + at as u64);
@@ -179,7 +193,7 @@ impl FlushHeader {
             fields.put_u64_le(entry.index);
             fields.put_u64_le(entry.term);
             fields.put_u8(entry.kind);
-            data.copy_from_slice(&entry.data);
+            put_data(data, &entry.data);
             let checksum = crc32c(&stored[4..]) ^ mask;
             let header = &mut stored[..ENTRY_HEADER_BYTES];
             header[..4].copy_from_slice(&checksum.to_le_bytes());

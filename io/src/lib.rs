@@ -21,6 +21,7 @@ mod checkpoint;
 mod claims;
 mod codec;
 mod compaction;
+mod copy;
 mod dir;
 mod error;
 mod format;
@@ -33,7 +34,7 @@ mod manifest;
 mod open_segment;
 mod output;
 mod owner;
-mod pacer;
+
 mod read;
 mod recovery;
 mod scan;
@@ -51,7 +52,9 @@ pub use api::{
     Backpressure, ENTRY_BYTES_MAX, Entry, Find, Found, HardState, LogOptions, Recovered,
     RecoveryCase, Stats, StreamPosition, TornTail, WriteId,
 };
-pub use compaction::{Abort, Aborts, Bounds, Compactable, Progress, RecordKey, Retained, Role};
+pub use compaction::{
+    Abort, Aborts, Bounds, Compactable, Paced, Progress, RecordKey, Retained, Role,
+};
 pub use error::{Damage, DamageKind, Failure, IoError, OpenError, OwnerError, ReadError};
 pub use format::FORMAT_VERSION;
 pub use index::keys::row::{KeyRow, RowKind};

@@ -1,4 +1,14 @@
 //! The bounds on memory and disk space that follow from a log's options.
+//!
+//! | Use of a lane's memory | 32nds |
+//! |---|---|
+//! | The owner's entries in flight | 8 |
+//! | Flushes in flight, at their default size | 4 |
+//! | Index items and rows that wait for a checkpoint | 6 |
+//! | The tail cache | 3 |
+//! | The two block caches | 2 |
+//! | The cleaner's key map, its reads, and its transactions | 5, 1, 1 |
+//! | The owner's caches of stream heads and of due timers | 1, 1 |
 
 use crate::api::{ENTRY_BYTES_MAX, LogOptions};
 use crate::format::BLOCK;
@@ -18,6 +28,7 @@ pub(crate) struct Limits {
     pub block_cache_bytes: usize,
     /// The same, for pages of fences. They count as state.
     pub fence_cache_bytes: usize,
+    pub key_map_bytes: usize,
 }
 
 impl Limits {
@@ -31,11 +42,13 @@ impl Limits {
             flushes_in_flight,
             flush_bytes,
             unflushed_bytes: flush_bytes * (flushes_in_flight + 2),
-            tail_bytes: (options.memory_bytes / 8).min(16 << 20),
+            tail_bytes: (options.memory_bytes / 32 * 3).min(16 << 20),
             // An item takes 64 bytes, in vectors that may be half empty.
             recent_items: (options.memory_bytes / 1024).clamp(16, 1 << 19),
-            block_cache_bytes: options.memory_bytes / 8,
+
             fence_cache_bytes: options.memory_bytes / 32,
+            block_cache_bytes: options.memory_bytes / 32,
+            key_map_bytes: options.memory_bytes / 32 * 5,
         }
     }
 

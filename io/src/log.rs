@@ -246,6 +246,16 @@ impl Log {
         }
     }
 
+    /// Adds a row of the next entry to be applied, which is committed and durable here, so that the
+    /// owner can index a large one in steps. A row that recovery adds again counts once.
+    pub fn add_row(&self, row: KeyRow) {
+        let shared = self.shared();
+        shared.key_rows.borrow_mut().insert(row);
+        if shared.unwritten() == shared.limits.recent_items {
+            shared.signals.checkpointer.raise();
+        }
+    }
+
     /// Whether to append more records now.
     pub fn backpressure(&self) -> Backpressure {
         let shared = self.shared();

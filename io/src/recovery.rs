@@ -381,6 +381,7 @@ impl<'a> Replay<'a> {
                 self.take(&header, entries);
                 self.apply_through(header.hard_state.commit, segments)?;
                 offset = self.end.position.offset;
+                pace().await;
             }
             if self.end.position.segment != open.segment.id {
                 return Ok(at - 1);

@@ -164,7 +164,8 @@ impl Export {
                     .liveness
                     .is_dead(item.place.stream, item.place.last_offset)
             });
-            items.sort_by_key(|item| item.position);
+            pace().await;
+            items.sort_unstable_by_key(|item| item.position);
             self.queued = items.into();
         }
         let (mut items, mut bytes) = (Vec::new(), 0);
@@ -219,7 +220,8 @@ impl Export {
     }
 
     async fn next_items(&mut self) -> Result<Option<Vec<Item>>, ReadError> {
-        let items_max = self.shared.limits.recent_items / 2;
+        // They are sorted in one step.
+        let items_max = (self.shared.limits.recent_items / 2).min(16 << 10);
         let (group, from) = self
             .group
             .take()
@@ -240,6 +242,7 @@ impl Export {
                     .iter()
                     .filter(|item| group.contains(&item.position.segment)),
             );
+            pace().await;
             if found.len() > items_max {
                 self.group = found.pop().map(|next| (group, next.key()));
                 break;

@@ -4,7 +4,6 @@
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use bytes::Bytes;
 use millrace_runtime::Host;
 use millrace_runtime::disk::Disk;
 
@@ -12,6 +11,7 @@ use super::part::Part;
 use crate::api::{ENTRY_BYTES_MAX, Entry, HardState, LogOptions};
 use crate::builder::Builder;
 use crate::checkpoint;
+use crate::copy::copy;
 use crate::dir::{Appender, Dir};
 use crate::error::{IoError, JobError};
 use crate::format::{NUMBER_MAX, take_frame};
@@ -160,7 +160,7 @@ impl Import {
                         index,
                         term,
                         kind,
-                        data: Bytes::copy_from_slice(payload(bytes)?),
+                        data: copy(payload(bytes)?).await,
                     };
                     self.builder
                         .add(&self.dir, &started.liveness, place, entry)

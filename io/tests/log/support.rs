@@ -307,29 +307,35 @@ impl Compactable for Machine {
         Command::decode(data).role()
     }
 
-    fn keys(&self, data: &[u8], visit: &mut dyn FnMut(RecordKey<'_>)) -> Result<(), OwnerError> {
+    fn keys<'a>(
+        &'a self,
+        data: &'a [u8],
+        visit: &'a mut dyn FnMut(RecordKey<'_>),
+    ) -> Paced<'a, ()> {
         Command::decode(data)
             .records()
             .iter()
             .for_each(|record| with_key(record, &mut *visit));
-        Ok(())
+        Box::pin(async { Ok(()) })
     }
 
-    fn retain(
-        &self,
-        data: &[u8],
-        keep: &mut dyn FnMut(RecordKey<'_>) -> bool,
-    ) -> Result<Retained, OwnerError> {
-        let mut command = Command::decode(data);
-        let Command::Append { records, .. } = &mut command else {
-            return Ok(Retained::All);
-        };
-        let before = records.len();
-        records.retain(|record| with_key(record, &mut *keep));
-        Ok(match records.len() {
-            0 => Retained::Nothing,
-            left if left == before => Retained::All,
-            _ => Retained::Part(command.encode()),
+    fn retain<'a>(
+        &'a self,
+        data: &'a [u8],
+        keep: &'a mut dyn FnMut(RecordKey<'_>) -> bool,
+    ) -> Paced<'a, Retained> {
+        Box::pin(async move {
+            let mut command = Command::decode(data);
+            let Command::Append { records, .. } = &mut command else {
+                return Ok(Retained::All);
+            };
+            let before = records.len();
+            records.retain(|record| with_key(record, &mut *keep));
+            Ok(match records.len() {
+                0 => Retained::Nothing,
+                left if left == before => Retained::All,
+                _ => Retained::Part(command.encode()),
+            })
         })
     }
 }

@@ -14,8 +14,6 @@ use millrace_model::compression::{Codec, DecompressError, Decompressor, SLICE_BY
 use millrace_model::steps::{STEP_BYTES, Steps};
 use millrace_runtime::{Budget, Mutex, Permit, is_slice_spent, pace};
 
-use crate::work_memory::WorkMemory;
-
 const SMALL_BYTES: usize = 256 << 10;
 const MEDIUM_BYTES: usize = 2 << 20;
 /// Enough for any batch under the default limits.
@@ -68,16 +66,24 @@ impl Inflated<'_> {
     }
 }
 
+/// For a log that is opened outside any shard.
+impl Default for Inflater {
+    fn default() -> Self {
+        Self::new(Budget::new(2 * MEDIUM_BYTES))
+    }
+}
+
 impl Inflater {
-    pub fn new(memory: &WorkMemory) -> Self {
+    /// `budget` is for all but the small batches.
+    pub fn new(budget: Rc<Budget>) -> Self {
         let class = |budget| Class {
             budget,
             line: Mutex::default(),
         };
         Self {
             small: class(Budget::new(6 * SMALL_BYTES)),
-            medium: class(memory.steps.clone()),
-            large: class(memory.steps.clone()),
+            medium: class(budget.clone()),
+            large: class(budget),
         }
     }
 
@@ -91,7 +97,7 @@ impl Inflater {
     }
 
     /// As [`Inflater::inflate_batch`], ahead of those who wait: a whole lane waits for this one.
-    pub async fn inflate_urgently<'a>(
+    pub(crate) async fn inflate_urgently<'a>(
         &self,
         batch: &Batch<'a>,
         bytes_max: usize,

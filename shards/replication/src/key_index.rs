@@ -8,18 +8,27 @@
 //! | A snapshot, in the partition's side stream | [`stream_key`] | its number | version |
 
 use std::collections::BTreeMap;
+use std::hash::Hasher;
+use std::rc::Rc;
 
-use millrace_io::{Compaction, KeyRow, RowKind, SIDE_STREAMS, StreamPosition, StreamRule};
+use bytes::Bytes;
+use millrace_io::{Compaction, KeyRow, Log, RowKind, SIDE_STREAMS, StreamPosition, StreamRule};
 use millrace_model::batch::Batch;
+use millrace_model::compression::Codec;
+use millrace_model::steps::{STEP_BYTES, Steps, at_once};
 use millrace_model::{Offset, ProducerId};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::streams::{KeyHash, PlacedEvent, Snapshot};
 use millrace_state::transactions::{Decision, Visibility};
 use millrace_state::{Appended, LaneState, PartitionId};
 use ring::digest::{Context, SHA256};
-use siphasher::sip128::SipHasher13;
+use siphasher::sip128::{Hasher128, SipHasher13};
 
+use crate::inflate::{Inflater, steps};
 use crate::options::STORED_BYTES_MAX;
+
+/// Adding a row takes as long as copying this much.
+const ROW_COST_BYTES: usize = 512;
 
 /// A quick hash. Whoever finds a record by it compares the keys.
 pub fn record_key(key: &[u8]) -> KeyHash {
@@ -28,10 +37,17 @@ pub fn record_key(key: &[u8]) -> KeyHash {
 
 /// The first half of a SHA-256, so that nobody can choose two inputs that share it.
 pub fn digest(parts: &[&[u8]]) -> u128 {
+    at_once(async |steps| digest_in_steps(parts, steps).await)
+}
+
+pub async fn digest_in_steps(parts: &[&[u8]], steps: &mut Steps) -> u128 {
     let mut context = Context::new(&SHA256);
     for part in parts {
         context.update(&(part.len() as u32).to_le_bytes());
-        context.update(part);
+        for piece in part.chunks(STEP_BYTES) {
+            context.update(piece);
+            steps.count(piece.len()).await;
+        }
     }
     let whole = context.finish();
     u128::from_le_bytes(*whole.as_ref().first_chunk().expect("it has 32 bytes"))
@@ -107,28 +123,85 @@ pub fn event_rows(placed: PlacedEvent) -> impl Iterator<Item = KeyRow> {
     }))
 }
 
-/// The rows of a batch, if its partition's keys are indexed.
-fn record_rows(partition: PartitionId, body: &[u8], rows: &mut Vec<KeyRow>) {
-    // The batch was checked before it was appended.
-    let batch = Batch::parse(body).ok().filter(|batch| !batch.is_control());
-    let Some((batch, Ok(records))) = batch.map(|batch| (batch, batch.records(STORED_BYTES_MAX)))
-    else {
-        return;
-    };
+/// Gives the rows of a batch whose records are `plain`.
+async fn visit_rows(
+    partition: PartitionId,
+    batch: &Batch<'_>,
+    plain: &[u8],
+    steps: &mut Steps,
+    mut visit: impl FnMut(KeyRow),
+) {
     let kind = match batch.is_transactional() {
         true => RowKind::Tentative,
         false => RowKind::Record,
     };
-    rows.extend(records.iter().flatten().filter_map(|record| {
-        Some(KeyRow {
-            stream: partition.0,
-            key: record_key(record.key?),
-            order: record.offset,
-            offset: record.offset,
-            value: record.timestamp as u64,
-            kind,
+    // The batch was checked before it was appended.
+    for record in batch.records_in(plain).flatten() {
+        if let Some(key) = record.key {
+            // As `record_key`.
+            let mut hasher = SipHasher13::new();
+            for piece in key.chunks(STEP_BYTES) {
+                hasher.write(piece);
+                steps.count(piece.len()).await;
+            }
+            visit(KeyRow {
+                stream: partition.0,
+                key: hasher.finish128().as_u128(),
+                order: record.offset,
+                offset: record.offset,
+                value: record.timestamp as u64,
+                kind,
+            });
+        }
+        steps.count(ROW_COST_BYTES).await;
+    }
+}
+
+/// The rows of a batch, if its partition's keys are indexed.
+fn record_rows(partition: PartitionId, body: &[u8], rows: &mut Vec<KeyRow>) {
+    let batch = Batch::parse(body).ok().filter(|batch| !batch.is_control());
+    if let Some((batch, Ok(records))) = batch.map(|batch| (batch, batch.records(STORED_BYTES_MAX)))
+    {
+        at_once(async |steps| {
+            visit_rows(partition, &batch, records.plain(), steps, |row| {
+                rows.push(row)
+            })
+            .await
+        });
+    }
+}
+
+/// The partition of an entry whose records `state` would index, if that may take more than a step.
+pub(crate) fn slow_to_index(state: &LaneState, data: &[u8]) -> Option<PartitionId> {
+    // An entry starts with its body.
+    let batch = Batch::parse(data).ok()?;
+    if batch.codec() == Codec::None
+        && data.len() + batch.count() as usize * ROW_COST_BYTES <= STEP_BYTES
+    {
+        return None;
+    }
+    let Change::Records(records) = Entry::decode(data).ok()?.0.change else {
+        return None;
+    };
+    let partition = state.partitions().get(records.partition).ok()?;
+    (partition.indexed_from.is_some() && !batch.is_control()).then_some(records.partition)
+}
+
+/// Adds the rows of such an entry to `log` in steps, just before it is applied.
+pub(crate) async fn index_ahead(
+    log: Log,
+    inflater: Rc<Inflater>,
+    partition: PartitionId,
+    data: Bytes,
+) {
+    if let Ok(batch) = Batch::parse(&data)
+        && let Ok(plain) = inflater.inflate_urgently(&batch, STORED_BYTES_MAX).await
+    {
+        visit_rows(partition, &batch, &plain, &mut steps(), |row| {
+            log.add_row(row)
         })
-    }));
+        .await;
+    }
 }
 
 /// Adds the rows of the entry that `state` has just applied. Returns its place if it is a snapshot.

@@ -8,7 +8,6 @@ use super::ledger::Ledger;
 use super::walk::Walk;
 use crate::compaction::{Abort, Role};
 use crate::error::JobError;
-use crate::pacer::Pacer;
 use crate::shared::Shared;
 
 #[derive(Default)]
@@ -52,7 +51,7 @@ impl Aborted {
         if offsets.is_empty() {
             return Ok((Self::default(), offsets.end));
         }
-        let (owner, mut pacer) = (shared.owner.compactable(), Pacer::new(shared));
+        let owner = shared.owner.compactable();
         let aborts = owner.aborts(stream);
         let forgotten = offsets.start..aborts.forgotten_through.map_or(0, |last| last + 1);
         let mut search = Search {
@@ -62,7 +61,7 @@ impl Aborted {
         };
         for abort in aborts.known {
             search.add(abort);
-            pacer.items(2).await?;
+            shared.pace().await?;
         }
         let mut walk = Walk::new(shared, stream, forgotten);
         while let Some(entries) = walk.entries(ledger).await? {
@@ -79,7 +78,7 @@ impl Aborted {
                         marker_offset: item.place.last_offset,
                     });
                 }
-                pacer.items(2).await?;
+                shared.pace().await?;
             }
         }
         let by_marker = (search.by_first.into_values())

@@ -2,21 +2,19 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
-
 use super::ledger::Ledger;
 use crate::api::Entry;
+use crate::copy::copy;
 use crate::dir::BACKGROUND_IO_BYTES;
 use crate::error::{JobError, ReadError};
 use crate::in_order::InOrder;
 use crate::index::item::Item;
-use crate::pacer::Pacer;
 use crate::read::entries::Extent;
 use crate::shared::Shared;
 
 const READS_IN_FLIGHT_MAX: usize = 8;
 
-const CHUNK_ITEMS_MAX: usize = 16 << 10;
+const CHUNK_ITEMS_MAX: usize = 4 << 10;
 
 /// After I/O that began at `started`, pauses if the writer is busy. The further the cleaner has
 /// fallen behind, the shorter the pause.
@@ -44,7 +42,7 @@ impl Chunk {
         self.items.push(*item);
         self.bytes += item.data_bytes as usize + 256;
         self.items.len() >= CHUNK_ITEMS_MAX
-            || self.bytes >= (shared.options.memory_bytes / 16).min(8 << 20)
+            || self.bytes >= (shared.options.memory_bytes / 32).min(8 << 20)
     }
 
     /// Takes the items with their entries, in key order. A damaged segment is noted in `ledger`.
@@ -54,14 +52,13 @@ impl Chunk {
         ledger: &mut Ledger,
     ) -> Result<Vec<(Item, Entry)>, JobError> {
         let mut items = std::mem::take(self).items;
-        items.sort_by_key(|item| item.position);
+        items.sort_unstable_by_key(|item| item.position);
         let mut found = Vec::with_capacity(items.len());
-        let mut pacer = Pacer::new(shared);
         while found.len() < items.len() {
             let started = shared.host.now();
             let mut at_fault = 0;
             match read_some(shared, &items, &mut found, &mut at_fault).await {
-                Ok(bytes) => pacer.spend(bytes / 8).await?,
+                Ok(()) => shared.pace().await?,
                 Err(error) => {
                     if let (ReadError::Damaged(_), Some(account)) =
                         (&error, ledger.accounts.get_mut(&at_fault))
@@ -73,19 +70,19 @@ impl Chunk {
             }
             share_disk(shared, started).await;
         }
-        found.sort_by_key(|(item, _)| item.key());
+        found.sort_unstable_by_key(|(item, _)| item.key());
         Ok(found)
     }
 }
 
-/// Reads the next few of `items` into `found`, and returns the bytes read. `segment` is left at the
-/// one that an error is about.
+/// Reads the next few of `items` into `found`. `segment` is left at the one
+/// that an error is about.
 async fn read_some(
     shared: &Shared,
     items: &[Item],
     found: &mut Vec<(Item, Entry)>,
     segment: &mut u64,
-) -> Result<usize, ReadError> {
+) -> Result<(), ReadError> {
     let mut reads = InOrder::new();
     let (mut next, mut bytes) = (found.len(), 0);
     while next < items.len()
@@ -110,8 +107,8 @@ async fn read_some(
         let buffer = read.await?;
         for item in &items[extent.items.clone()] {
             let stored = extent.entry(&shared.dir, &buffer, item)?;
-            found.push((*item, stored.with_data(Bytes::copy_from_slice(stored.data))));
+            found.push((*item, stored.with_data(copy(stored.data).await)));
         }
     }
-    Ok(bytes)
+    Ok(())
 }

@@ -8,7 +8,6 @@ use super::ledger::Ledger;
 use super::pass::{Job, Pass};
 use crate::compaction::Bounds;
 use crate::error::JobError;
-use crate::pacer::Pacer;
 use crate::read::entries;
 use crate::shared::Shared;
 
@@ -34,7 +33,7 @@ impl Compactor {
         ledger: &mut Ledger,
         is_quiet: bool,
     ) -> Result<Option<Pass>, JobError> {
-        let (now, mut pacer) = (shared.host.now(), Pacer::new(shared));
+        let now = shared.host.now();
         self.damaged_at.retain(|_, at| now < *at + DAMAGED_REST);
         self.awaited_segment = None;
         let mut due = Vec::new();
@@ -43,7 +42,7 @@ impl Compactor {
                 let job = self.job(shared, ledger, bounds, is_quiet).await;
                 due.extend(self.record_damage(bounds.stream, now, job)?);
             }
-            pacer.items(4).await?;
+            shared.pace().await?;
         }
         if due.is_empty() {
             return Ok(None);

@@ -8,7 +8,6 @@ use std::hash::Hasher;
 use siphasher::sip128::{Hasher128, SipHasher13};
 
 use crate::error::JobError;
-use crate::pacer::Pacer;
 use crate::shared::Shared;
 
 #[derive(Clone, Copy, Default)]
@@ -25,14 +24,14 @@ pub(super) struct KeyMap {
 }
 
 impl KeyMap {
-    /// A table for `keys`, or for as many as three eighths of the log's memory hold.
+    /// A table for `keys`, or for as many as its part of the log's memory holds.
     pub async fn new(shared: &Shared, keys: u64) -> Result<Self, JobError> {
-        let buckets_max = shared.options.memory_bytes / 8 * 3 / size_of::<Bucket>();
+        let buckets_max = shared.limits.key_map_bytes / size_of::<Bucket>();
         let count = (keys.saturating_mul(2).min(buckets_max as u64) as usize).max(16);
-        let (mut buckets, mut pacer) = (Vec::with_capacity(count), Pacer::new(shared));
+        let mut buckets = Vec::with_capacity(count);
         while buckets.len() < count {
             buckets.resize(count.min(buckets.len() + 2048), Bucket::default());
-            pacer.items(1024).await?;
+            shared.pace().await?;
         }
         let hasher = SipHasher13::new_with_keys(shared.host.random(), shared.host.random());
         Ok(Self {

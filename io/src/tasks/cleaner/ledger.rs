@@ -16,7 +16,6 @@ use crate::index::item::Item;
 use crate::index::run::{Fence, Run};
 use crate::liveness::{Liveness, UNORDERED_STREAMS};
 use crate::manifest::{Checkpoint, Origin, Segment};
-use crate::pacer::Pacer;
 use crate::shared::Shared;
 
 pub(super) struct Account {
@@ -105,7 +104,6 @@ async fn visit(
     wanted: &dyn Fn(&Fence) -> bool,
     mut visitor: impl FnMut(&Item),
 ) -> Result<(), JobError> {
-    let mut pacer = Pacer::new(shared);
     for run in runs_of(shared, segments) {
         let mut cursor = Cursor::new(Source::Disk(&shared.dir), &[run], Cursor::ALL);
         loop {
@@ -125,7 +123,7 @@ async fn visit(
                 .iter()
                 .filter(|item| segments.contains(&item.position.segment))
                 .for_each(&mut visitor);
-            pacer.items(2 * items.len()).await?;
+            shared.pace().await?;
         }
     }
     Ok(())

@@ -16,7 +16,6 @@ use crate::api::Entry;
 use crate::compaction::{Progress, RecordKey, Retained, Role};
 use crate::error::JobError;
 use crate::index::item::Item;
-use crate::pacer::Pacer;
 use crate::shared::Shared;
 
 /// Bounds the search for spent markers. Only a stream whose commits have no markers, as release
@@ -90,7 +89,7 @@ impl Pass {
             is_full: false,
             started: shared.host.now(),
             map: KeyMap::new(shared, keys).await?,
-            transactions_left: (shared.options.memory_bytes / 1024).max(4),
+            transactions_left: (shared.options.memory_bytes / 4096).max(4),
         })
     }
 
@@ -146,26 +145,27 @@ impl Pass {
         job: &Job,
         work: &mut StreamPass,
     ) -> Result<(), JobError> {
-        let (owner, mut pacer) = (shared.owner.compactable(), Pacer::new(shared));
+        let owner = shared.owner.compactable();
         let mut walk = Walk::new(shared, job.stream, job.first_offset()..work.end_offset);
         while let Some(entries) = walk.entries(ledger).await? {
             for (item, entry) in entries {
-                let (mut refused, mut records) = (None, 1);
+                let mut refused = None;
                 let role = owner.role(&entry.data);
                 if !matches!(role, Role::Marker { .. })
                     && !work.aborted.has(role, item.place.last_offset)
                 {
                     // An entry that the owner cannot read supersedes nothing, and is kept whole.
-                    let _ = owner.keys(&entry.data, &mut |record| {
-                        records += 1;
-                        if let Some(key) = record.key
-                            && refused.is_none()
-                            && record.offset >= job.done.clean_offset
-                            && !self.map.insert(job.stream, key, record.offset)
-                        {
-                            refused = Some(record.offset);
-                        }
-                    });
+                    let _ = owner
+                        .keys(&entry.data, &mut |record| {
+                            if let Some(key) = record.key
+                                && refused.is_none()
+                                && record.offset >= job.done.clean_offset
+                                && !self.map.insert(job.stream, key, record.offset)
+                            {
+                                refused = Some(record.offset);
+                            }
+                        })
+                        .await;
                 }
                 if let Some(offset) = refused {
                     work.progress.clean_offset = offset;
@@ -174,7 +174,7 @@ impl Pass {
                     return Ok(());
                 }
                 work.mapped_bytes += item.stored_bytes();
-                pacer.spend(records * 100).await?;
+                shared.pace().await?;
             }
         }
         Ok(())
@@ -188,21 +188,22 @@ impl Pass {
         job: &Job,
         work: &mut StreamPass,
     ) -> Result<(), JobError> {
-        let (owner, mut pacer) = (shared.owner.compactable(), Pacer::new(shared));
+        let owner = shared.owner.compactable();
         // For each producer, its last entry with a record that stays.
         let mut last_kept = BTreeMap::new();
         let mut walk = Walk::new(shared, job.stream, job.start_offset..work.expired_end);
         while let Some(entries) = walk.entries(ledger).await? {
             for (item, entry) in entries {
-                let (offset, mut records) = (item.place.last_offset, 1);
+                let offset = item.place.last_offset;
                 match owner.role(&entry.data) {
                     Role::Plain => {}
                     Role::Transactional { producer } => {
                         let mut stays = false;
-                        let read = owner.keys(&entry.data, &mut |record| {
-                            records += 1;
-                            stays = stays || !work.drops(&self.map, job.stream, record);
-                        });
+                        let read = owner
+                            .keys(&entry.data, &mut |record| {
+                                stays = stays || !work.drops(&self.map, job.stream, record);
+                            })
+                            .await;
                         if stays || read.is_err() {
                             last_kept.insert(producer, offset);
                         }
@@ -226,22 +227,21 @@ impl Pass {
                         }
                     }
                 }
-                pacer.spend(records * 100).await?;
+                shared.pace().await?;
             }
         }
         Ok(())
     }
 
-    /// Removes the compacted records from an entry. Returns whether anything is left, and how many
-    /// records it had.
-    pub fn filter(&mut self, shared: &Shared, item: &Item, entry: &mut Entry) -> (bool, usize) {
+    /// Removes the compacted records from an entry. Returns whether anything is left.
+    pub async fn filter(&mut self, shared: &Shared, item: &Item, entry: &mut Entry) -> bool {
         let (stream, offset) = item.key();
         let Some(work) = (self.streams.get_mut(&stream)).filter(|work| offset < work.end_offset)
         else {
-            return (true, 0);
+            return true;
         };
         let owner = shared.owner.compactable();
-        let (mut records, mut dropped) = (0, 0);
+        let mut dropped = 0;
         let retained = match owner.role(&entry.data) {
             Role::Marker { is_abort, .. } => {
                 let is_spent = is_abort || work.spent_markers.binary_search(&offset).is_ok();
@@ -254,15 +254,19 @@ impl Pass {
                 }
             }
             role if work.aborted.has(role, offset) => Ok(Retained::Nothing),
-            _ => owner.retain(&entry.data, &mut |record| {
-                let goes = work.drops(&self.map, stream, record);
-                if !goes && record.is_tombstone && record.key.is_some() {
-                    work.note_kept(record.offset);
-                }
-                records += 1;
-                dropped += u64::from(goes);
-                !goes
-            }),
+            _ => {
+                owner
+                    .retain(&entry.data, &mut |record| {
+                        let goes = work.drops(&self.map, stream, record);
+                        if !goes && record.is_tombstone && record.key.is_some() {
+                            work.note_kept(record.offset);
+                        }
+
+                        dropped += u64::from(goes);
+                        !goes
+                    })
+                    .await
+            }
         };
         let is_kept = match retained {
             Ok(Retained::All) | Err(_) => {
@@ -277,7 +281,7 @@ impl Pass {
         };
         shared.count(|stats| stats.compacted_records += dropped);
         work.progress.clean_bytes += if is_kept { entry.data.len() as u64 } else { 0 };
-        (is_kept, records)
+        is_kept
     }
 }
 

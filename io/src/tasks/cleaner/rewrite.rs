@@ -17,7 +17,6 @@ use crate::index::cursor::{Cursor, Source};
 use crate::index::item::Item;
 use crate::index::run::{Fence, Run, RunWriter};
 use crate::output::{Finished, Outputs};
-use crate::pacer::Pacer;
 use crate::shared::Shared;
 
 struct Copier<'a> {
@@ -36,14 +35,12 @@ impl Copier<'_> {
         pass: &mut Option<&mut Pass>,
     ) -> Result<(), JobError> {
         let shared = self.shared;
-        let mut pacer = Pacer::new(shared);
         for (mut item, mut entry) in chunk.read(shared, ledger).await? {
-            if let Some(pass) = pass {
-                let (is_kept, records) = pass.filter(shared, &item, &mut entry);
-                pacer.spend(records * 100).await?;
-                if !is_kept {
-                    continue;
-                }
+            shared.pace().await?;
+            if let Some(pass) = pass
+                && !pass.filter(shared, &item, &mut entry).await
+            {
+                continue;
             }
             let identify = || {
                 let id = shared.new_id();
@@ -60,7 +57,6 @@ impl Copier<'_> {
                 share_disk(shared, started).await;
             }
             self.run.extend(&[Item { position, ..item }]).await?;
-            pacer.items(4).await?;
         }
         Ok(())
     }
@@ -84,11 +80,7 @@ async fn copy_live(
         run: RunWriter::new(&shared.dir, run_id),
         made,
     };
-    let (liveness, mut pacer, mut chunk) = (
-        ledger.liveness.clone(),
-        Pacer::new(shared),
-        Chunk::default(),
-    );
+    let (liveness, mut chunk) = (ledger.liveness.clone(), Chunk::default());
     let wanted = |fence: &Fence| fence.touches(inputs) && fence.may_be_live(&liveness);
     let mut cursor = Cursor::new(
         Source::Disk(&shared.dir),
@@ -117,7 +109,7 @@ async fn copy_live(
                 copier.copy(&mut chunk, ledger, &mut pass).await?;
             }
         }
-        pacer.items(2 * items.len() + 4).await?;
+        shared.pace().await?;
     }
     copier.copy(&mut chunk, ledger, &mut pass).await?;
 

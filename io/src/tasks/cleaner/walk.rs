@@ -7,7 +7,6 @@ use super::ledger::Ledger;
 use crate::api::Entry;
 use crate::error::JobError;
 use crate::index::item::Item;
-use crate::pacer::Pacer;
 use crate::read::entries;
 use crate::shared::Shared;
 
@@ -18,7 +17,6 @@ pub(super) struct Walk<'a> {
     shared: &'a Shared,
     stream: u64,
     offsets: Range<u64>,
-    pacer: Pacer<'a>,
 }
 
 impl<'a> Walk<'a> {
@@ -27,7 +25,6 @@ impl<'a> Walk<'a> {
             shared,
             stream,
             offsets,
-            pacer: Pacer::new(shared),
         }
     }
 
@@ -39,7 +36,7 @@ impl<'a> Walk<'a> {
         let from = (self.stream, self.offsets.start);
         let mut items = entries::items(self.shared, from, ITEMS_PER_STEP).await?;
         items.retain(|item| item.place.last_offset < self.offsets.end);
-        self.pacer.items(2 * items.len() + 4).await?;
+        self.shared.pace().await?;
         let Some(last) = items.last() else {
             return Ok(None);
         };

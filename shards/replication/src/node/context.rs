@@ -103,7 +103,7 @@ impl Context {
             snapshots_installed: Counter::default(),
             limits: Limits::default(),
 
-            inflater: Rc::new(Inflater::new(&work_memory)),
+            inflater: Rc::new(Inflater::new(work_memory.steps.clone())),
             work_memory,
             memory,
             state_memory: StateMemory::new(&setup.options),

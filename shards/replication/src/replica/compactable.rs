@@ -1,13 +1,15 @@
 //! A lane's entries, as the log's cleaner sees them when it compacts.
 
-use millrace_io::{Abort, Aborts, Bounds, Compactable, OwnerError, RecordKey, Retained, Role};
+use millrace_io::{Abort, Aborts, Bounds, Compactable, Paced, RecordKey, Retained, Role};
 use millrace_model::batch::{self, Batch, Record};
+use millrace_model::steps::{STEP_BYTES, Steps};
 use millrace_state::entry::{Change, Entry};
 use millrace_state::producers::Producer;
 use millrace_state::transactions::Decision;
 use millrace_state::{LaneState, PartitionId};
 
 use super::machine::{AppliedState, Machine};
+use crate::inflate::steps;
 use crate::key_index;
 use crate::options::STORED_BYTES_MAX;
 
@@ -74,36 +76,76 @@ impl<M: Machine> Compactable for AppliedState<M> {
         }
     }
 
-    fn keys(&self, data: &[u8], visit: &mut dyn FnMut(RecordKey<'_>)) -> Result<(), OwnerError> {
-        let (_, body) = Entry::decode(data)?;
-        for record in Batch::parse(body)?.records(STORED_BYTES_MAX)?.iter() {
-            visit(key_of(&record?));
-        }
-        Ok(())
+    fn keys<'a>(
+        &'a self,
+        data: &'a [u8],
+        visit: &'a mut dyn FnMut(RecordKey<'_>),
+    ) -> Paced<'a, ()> {
+        Box::pin(async move {
+            let batch = Batch::parse(Entry::decode(data)?.1)?;
+            let (plain, steps) = (
+                self.inflater
+                    .inflate_batch(&batch, STORED_BYTES_MAX)
+                    .await?,
+                &mut steps(),
+            );
+            for record in batch.records_in(&plain) {
+                with_key(&record?, steps, &mut *visit).await;
+            }
+            Ok(())
+        })
     }
 
-    fn retain(
-        &self,
-        data: &[u8],
-        keep: &mut dyn FnMut(RecordKey<'_>) -> bool,
-    ) -> Result<Retained, OwnerError> {
-        let (entry, body) = Entry::decode(data)?;
-        if !matches!(entry.change, Change::Records(_) | Change::Snapshot(_)) {
-            return Ok(Retained::All);
-        }
-        let retained = Batch::parse(body)?.retain(STORED_BYTES_MAX, |it| keep(key_of(it)))?;
-        Ok(match retained {
-            batch::Retained::All => Retained::All,
-            batch::Retained::Nothing => Retained::Nothing,
-            batch::Retained::Some(body) => Retained::Part(entry.encode(body).into()),
+    fn retain<'a>(
+        &'a self,
+        data: &'a [u8],
+        keep: &'a mut dyn FnMut(RecordKey<'_>) -> bool,
+    ) -> Paced<'a, Retained> {
+        Box::pin(async move {
+            let (entry, body) = Entry::decode(data)?;
+            if !matches!(entry.change, Change::Records(_) | Change::Snapshot(_)) {
+                return Ok(Retained::All);
+            }
+            let batch = Batch::parse(body)?;
+            let plain = self
+                .inflater
+                .inflate_batch(&batch, STORED_BYTES_MAX)
+                .await?;
+            let keep = async |record: &Record<'_>, steps: &mut Steps| {
+                with_key(record, steps, &mut *keep).await
+            };
+            Ok(
+                match batch
+                    .retain_in(&plain, batch.codec(), keep, &mut steps())
+                    .await?
+                {
+                    batch::Retained::All => Retained::All,
+                    batch::Retained::Nothing => Retained::Nothing,
+                    batch::Retained::Some(body) => Retained::Part(entry.encode(body).into()),
+                },
+            )
         })
     }
 }
 
-fn key_of<'a>(record: &Record<'a>) -> RecordKey<'a> {
-    RecordKey {
-        offset: record.offset,
-        key: record.key,
-        is_tombstone: record.value.is_none(),
+/// The cleaner hashes a key in one step. So a longer one is shown as its start and its digest, which
+/// together are longer than any key that is shown as it is.
+async fn with_key<T>(
+    record: &Record<'_>,
+    steps: &mut Steps,
+    show: impl FnOnce(RecordKey<'_>) -> T,
+) -> T {
+    let mut stand_in = None;
+    if let Some(key) = record.key.filter(|key| key.len() > STEP_BYTES) {
+        let digest = Box::pin(key_index::digest_in_steps(&[key], steps)).await;
+        stand_in = Some([&key[..STEP_BYTES], &digest.to_le_bytes()].concat());
     }
+    let key = stand_in.as_deref().or(record.key);
+    // A look-up in the cleaner's map misses the CPU's cache.
+    steps.count(256 + key.map_or(0, <[u8]>::len)).await;
+    show(RecordKey {
+        offset: record.offset,
+        key,
+        is_tombstone: record.value.is_none(),
+    })
 }

@@ -46,6 +46,8 @@ pub(super) struct Consensus {
     pub is_behind: bool,
     pub is_started: bool,
     pub writes: VecDeque<Write>,
+    /// The entries that are committed and durable here, and not applied yet.
+    pub committed: VecDeque<eraftpb::Entry>,
     /// The last write that is durable, and its term.
     pub durable: WriteId,
     pub durable_term: u64,
@@ -109,6 +111,7 @@ impl Consensus {
             is_behind: false,
             is_started: false,
             writes: VecDeque::new(),
+            committed: VecDeque::new(),
             durable: WriteId(0),
             durable_term: term,
         })

@@ -2,6 +2,8 @@
 //!
 //! A leader sends entries while it writes them. Every other message waits until what it promises
 //! is durable, except a heartbeat's reply, which promises nothing.
+//!
+//! Each poll sends and writes all that is ready, and applies only as much as its slice allows.
 
 use std::future::poll_fn;
 use std::rc::Rc;
@@ -10,6 +12,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use millrace_io::{HardState, Owner, StreamPosition};
+use millrace_runtime::{Task, is_slice_spent};
 use millrace_state::{Error, Outcome};
 use raft::StateRole;
 use raft::eraftpb::{Message, MessageType};
@@ -20,10 +23,11 @@ use super::handle::{Replica, Role};
 use super::lease::{self, Lease};
 use super::machine::{MEMBERSHIP_KIND, Machine};
 use super::{convert, members};
+use crate::key_index;
 use crate::node::{Body, Channel, RaftHead, RaftKind, Traffic};
 
-/// A follower ignores appends while this much waits for its disk. The leader sends them again.
-const UNFLUSHED_BYTES_MAX: u64 = 32 << 20;
+/// Batches are quick to apply, so this many share one look at the clock.
+const BATCHES_PER_STEP: usize = 16;
 /// The most messages that wait for one write.
 const DEFERRED_MESSAGES_MAX: usize = 4096;
 
@@ -41,11 +45,11 @@ pub trait Observer {
 impl<M: Machine> Replica<M> {
     /// Does the replica's work until it fails, closes or is abandoned.
     pub async fn drive(self: Rc<Self>, observer: impl Observer) {
-        let mut served = None;
+        let (mut served, mut indexing) = (None, None);
         self.keep_log(&mut self.consensus.borrow_mut(), None);
         let ended = poll_fn(|cx| {
             while !self.is_stopped() {
-                self.poll(cx, &observer)?;
+                self.poll(cx, &mut indexing, &observer)?;
                 if served
                     .take_if(|term| *term != self.term() || !self.has_served())
                     .is_some()
@@ -59,6 +63,9 @@ impl<M: Machine> Replica<M> {
                 observer.progressed();
                 if self.proposals.borrow().is_empty() {
                     self.work.watch(cx);
+                    return Poll::Pending;
+                } else if is_slice_spent() {
+                    cx.waker().wake_by_ref();
                     return Poll::Pending;
                 }
             }
@@ -123,7 +130,13 @@ impl<M: Machine> Replica<M> {
                 self.context.bad_messages.add(1);
                 return;
             };
-            if consensus.node.store().bytes_after(raft.raft_log.persisted) > UNFLUSHED_BYTES_MAX
+            // A follower ignores entries while too many wait for its disk or to be applied. The leader,
+            // whose own window is smaller, sends them again.
+            let done = match consensus.committed.is_empty() {
+                true => raft.raft_log.persisted,
+                false => self.applied(),
+            };
+            if consensus.node.store().bytes_after(done) > consensus.followers.window_bytes / 2 * 3
                 || (!message.entries.is_empty()
                     && !self.space.takes_entries(&self.log, &head, bytes))
             {
@@ -223,13 +236,18 @@ impl<M: Machine> Replica<M> {
         }
     }
 
-    fn poll(&self, cx: &mut TaskContext<'_>, observer: &impl Observer) -> Result<(), ReplicaError> {
+    fn poll(
+        &self,
+        cx: &mut TaskContext<'_>,
+        indexing: &mut Option<Task<()>>,
+        observer: &impl Observer,
+    ) -> Result<(), ReplicaError> {
         let consensus = &mut *self.consensus.borrow_mut();
         self.step_proposals(consensus);
         if self.pause.is_active() {
             return Ok(());
         }
-        let polled = self.handle_all(consensus, cx, observer);
+        let polled = self.handle_all(consensus, cx, indexing, observer);
         let (persisted, applied) = (self.persisted.get(), self.applied());
         self.replies.send_due(persisted, applied, |index| {
             members::copies(&consensus.node, index)
@@ -248,12 +266,16 @@ impl<M: Machine> Replica<M> {
         &self,
         consensus: &mut Consensus,
         cx: &mut TaskContext<'_>,
+        indexing: &mut Option<Task<()>>,
         observer: &impl Observer,
     ) -> Result<(), ReplicaError> {
+        let mut may_apply = true;
         loop {
             self.continue_handover(consensus);
             if consensus.node.has_ready() {
-                self.handle_ready(consensus, observer)?;
+                self.handle_ready(consensus);
+            } else if may_apply && !consensus.committed.is_empty() {
+                may_apply = self.apply(consensus, cx, indexing, observer)?.is_ready();
             } else if let Poll::Ready(durable) = self.log.poll_durable(consensus.durable, cx) {
                 let durable = durable?;
                 consensus.durable = durable;
@@ -273,11 +295,7 @@ impl<M: Machine> Replica<M> {
         }
     }
 
-    fn handle_ready(
-        &self,
-        consensus: &mut Consensus,
-        observer: &impl Observer,
-    ) -> Result<(), ReplicaError> {
+    fn handle_ready(&self, consensus: &mut Consensus) {
         let mut ready = consensus.node.ready();
         let raft = &consensus.node.raft;
         let hard_state = HardState {
@@ -316,7 +334,7 @@ impl<M: Machine> Replica<M> {
         } else {
             self.log.set_commit(hard_state.commit);
         }
-        let committed = ready.take_committed_entries();
+        consensus.committed.extend(ready.take_committed_entries());
         consensus.node.advance_append_async(ready);
         match consensus.writes.back_mut() {
             Some(write) => {
@@ -330,8 +348,29 @@ impl<M: Machine> Replica<M> {
         then_send
             .iter()
             .for_each(|message| self.send(consensus, message));
+    }
 
-        for entry in committed.iter().map(convert::to_log) {
+    /// Applies committed entries. If some are left, the task will be woken for them.
+    fn apply(
+        &self,
+        consensus: &mut Consensus,
+        cx: &mut TaskContext<'_>,
+        indexing: &mut Option<Task<()>>,
+        observer: &impl Observer,
+    ) -> Result<Poll<()>, ReplicaError> {
+        let mut batches = 0;
+        while let Some(entry) = consensus.committed.front().map(convert::to_log) {
+            if batches >= BATCHES_PER_STEP {
+                if is_slice_spent() {
+                    cx.waker().wake_by_ref();
+                    break;
+                }
+                batches = 0;
+            }
+            if self.poll_index(&entry, indexing, cx).is_pending() {
+                break;
+            }
+            consensus.committed.pop_front();
             let place = self
                 .state
                 .replay(&entry)
@@ -343,6 +382,10 @@ impl<M: Machine> Replica<M> {
             assert!(entry.index > self.applied(), "an entry is applied once");
             self.applied.set(entry.index);
             consensus.node.mut_store().applied = entry.index;
+            let is_quick = place.is_some()
+                && entry.data.len() < 4096
+                && self.state.indexed.get() != entry.index;
+            batches += if is_quick { 1 } else { BATCHES_PER_STEP };
             if let Some(place) = &place {
                 observer.batch_applied(place);
             } else if entry.kind == MEMBERSHIP_KIND {
@@ -362,7 +405,38 @@ impl<M: Machine> Replica<M> {
             raft.become_follower(raft.term, raft::INVALID_ID);
             self.observe_role(consensus);
         }
-        Ok(())
+        Ok(match consensus.committed.is_empty() {
+            true => Poll::Ready(()),
+            false => Poll::Pending,
+        })
+    }
+
+    /// Ready once `entry` can be applied in one step. `indexing` is the work for it so far.
+    fn poll_index(
+        &self,
+        entry: &millrace_io::Entry,
+        indexing: &mut Option<Task<()>>,
+        cx: &mut TaskContext<'_>,
+    ) -> Poll<()> {
+        if indexing.is_none() {
+            let slow = |state| key_index::slow_to_index(state, &entry.data);
+            let Some(partition) = self.state().as_lane().and_then(slow) else {
+                return Poll::Ready(());
+            };
+            let (log, inflater) = (self.log.clone(), self.context.inflater.clone());
+            *indexing = Some(Box::pin(key_index::index_ahead(
+                log,
+                inflater,
+                partition,
+                entry.data.clone(),
+            )));
+        }
+        if let Some(task) = indexing {
+            std::task::ready!(task.as_mut().poll(cx));
+        }
+        *indexing = None;
+        self.state.indexed.set(entry.index);
+        Poll::Ready(())
     }
 
     fn continue_handover(&self, consensus: &mut Consensus) {

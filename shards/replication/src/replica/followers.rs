@@ -50,7 +50,7 @@ pub(super) struct NextFromDisk {
 pub(super) struct Followers {
     seen: BTreeMap<u64, Follower>,
     /// The most entry bytes kept in memory for followers.
-    window_bytes: u64,
+    pub window_bytes: u64,
     /// The first index that some replica lacks, as the leader last said.
     pub keep_from: u64,
 }

@@ -21,6 +21,9 @@ use super::{convert, lease, storage};
 use crate::node::{Context, ReplicaRecord};
 use crate::responder::Responder;
 
+/// What an entry costs the driver beyond its bytes. It bounds the entries that one step writes.
+const PROPOSAL_COST_BYTES: usize = 512;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Role {
     Following,
@@ -82,7 +85,7 @@ impl<M: Machine> Replica<M> {
         exists: bool,
         changed: Rc<Signal>,
     ) -> Result<Rc<Self>, ReplicaError> {
-        let state = Rc::new(AppliedState::<M>::default());
+        let state = Rc::new(AppliedState::<M>::new(context.inflater.clone()));
         let (host, disk) = (context.host.clone(), context.disk.clone());
         let dir = context.layout.log_dir(group, record.is_alternate);
         let memory_bytes = options.memory_bytes;
@@ -282,7 +285,7 @@ impl<M: Machine> Replica<M> {
             "only a serving leader proposes"
         );
         self.proposal_bytes
-            .set(self.proposal_bytes.get() + entry.data.len());
+            .set(self.proposal_bytes.get() + entry.data.len() + PROPOSAL_COST_BYTES);
         self.proposed.set(self.proposed.get() + 1);
         self.proposals.borrow_mut().push(convert::to_raft(entry));
         self.work.raise();

@@ -19,6 +19,7 @@ use millrace_state::{Catalog, LaneState, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use super::group::GroupState;
+use crate::inflate::Inflater;
 use crate::{held_index, key_index};
 
 /// How much of its log a state keeps alive. A leader sends it ahead of a copy.
@@ -32,10 +33,11 @@ pub struct Size {
 
 /// A deterministic fold over entries, whose clones are cheap.
 pub trait Machine: Clone + Default + 'static {
-    /// Adds to `rows` what the entry brings to the key index.
+    /// Adds to `rows` what the entry brings to the key index, but for its records if it `is_indexed`.
     fn apply(
         &mut self,
         data: &[u8],
+        is_indexed: bool,
         rows: &mut Vec<KeyRow>,
     ) -> Result<Option<StreamPosition>, OwnerError>;
     fn restore(&mut self, chunk: &[u8]) -> Result<(), OwnerError>;
@@ -55,11 +57,13 @@ impl Machine for LaneState {
     fn apply(
         &mut self,
         data: &[u8],
+        is_indexed: bool,
         rows: &mut Vec<KeyRow>,
     ) -> Result<Option<StreamPosition>, OwnerError> {
         let (entry, body) = Entry::decode(data)?;
         let appended = LaneState::apply(self, &entry, body.len());
-        let side_place = key_index::index_applied(self, (&entry, body), appended, rows);
+        let unindexed = appended.filter(|_| !is_indexed);
+        let side_place = key_index::index_applied(self, (&entry, body), unindexed, rows);
         let Some(appended) = appended else {
             return Ok(side_place.or_else(|| held_index::place_of(&entry)));
         };
@@ -138,6 +142,7 @@ impl Machine for Catalog {
     fn apply(
         &mut self,
         data: &[u8],
+        _: bool,
         _: &mut Vec<KeyRow>,
     ) -> Result<Option<StreamPosition>, OwnerError> {
         Catalog::apply(self, CatalogEntry::decode(data)?)?;
@@ -167,6 +172,9 @@ pub struct AppliedState<M> {
     has_group_chunk: Cell<bool>,
     /// Those of the entry applied last, until the log takes them.
     rows: RefCell<Vec<KeyRow>>,
+    /// The index of the last entry whose records were indexed ahead of it.
+    pub(super) indexed: Cell<u64>,
+    pub(super) inflater: Rc<Inflater>,
     /// To take the place of `machine` once it is equal to it.
     pub(super) successor: RefCell<Option<Successor<M>>>,
     /// The state that the last successor replaced, until it is taken.
@@ -183,7 +191,8 @@ pub(super) struct Successor<M> {
 impl<M: Machine> AppliedState<M> {
     fn apply(&self, entry: &millrace_io::Entry) -> Result<Option<StreamPosition>, OwnerError> {
         let mut machine = self.machine.borrow_mut();
-        let place = machine.apply(&entry.data, &mut self.rows.borrow_mut())?;
+        let is_indexed = self.indexed.get() == entry.index;
+        let place = machine.apply(&entry.data, is_indexed, &mut self.rows.borrow_mut())?;
         let successor = self
             .successor
             .borrow_mut()
@@ -195,6 +204,15 @@ impl<M: Machine> AppliedState<M> {
                 .replace(Some(std::mem::replace(&mut *machine, successor.machine)));
         }
         Ok(place)
+    }
+}
+
+impl<M: Default> AppliedState<M> {
+    pub(super) fn new(inflater: Rc<Inflater>) -> Self {
+        Self {
+            inflater,
+            ..Self::default()
+        }
     }
 }
 
