@@ -6,6 +6,7 @@
 //! the intent; a new definition appears only with the confirmation.
 
 use std::collections::BTreeSet;
+use std::ops::Bound;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
@@ -27,6 +28,7 @@ pub use crate::definition::{Definition, Placement, Topic};
 const RECOVERY_ID_GAP: u64 = 1 << 20;
 /// The longest chain of dead-letter topics that is followed. Reused names can form a cycle.
 const SOURCE_CHAIN_MAX: usize = 16;
+const RECENT_CHANGES_MAX: usize = 4096;
 /// The first protocol in which the catalog records who caused a dead-letter topic to be made.
 pub const TOPIC_OWNER_PROTOCOL: u16 = 3;
 /// The first in which several intents can be pending, and a lane can take one in pieces.
@@ -145,6 +147,16 @@ enum Row {
     DeadLetterOwner(TopicId, Arc<str>),
 }
 
+/// The topics of the latest changes, by their sequences. It is not stored, so copies may differ.
+#[derive(Clone, Debug, Default)]
+struct RecentChanges(OrdMap<u64, Arc<str>>);
+
+impl PartialEq for RecentChanges {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
 /// Every topic of the store. The partition limit bounds it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Catalog {
@@ -159,7 +171,7 @@ pub struct Catalog {
     by_id: OrdMap<TopicId, Arc<Topic>>,
     /// Each dead-letter topic, after the name of its source.
     by_source: OrdSet<(Arc<str>, TopicId)>,
-
+    recent: RecentChanges,
     queue_groups: QueueGroups,
     /// The user whose limit each dead-letter topic counts against, if any.
     pub(crate) dead_letter_owners: OrdMap<TopicId, Arc<str>>,
@@ -225,6 +237,25 @@ impl Catalog {
     /// In the order of their names.
     pub fn topics(&self) -> impl ExactSizeIterator<Item = &Arc<Topic>> {
         self.by_name.values()
+    }
+
+    /// Those whose names begin with `prefix`, in order.
+    pub fn topics_with_prefix(&self, prefix: &str) -> impl Iterator<Item = &Arc<Topic>> {
+        let rest = self
+            .by_name
+            .range::<_, str>((Bound::Included(prefix), Bound::Unbounded));
+        rest.map_while(move |(name, topic)| name.starts_with(prefix).then_some(topic))
+    }
+
+    /// The names of the topics that have changed since the catalog had this sequence, unless that is
+    /// too long ago.
+    pub fn changed_since(&self, sequence: u64) -> Option<impl Iterator<Item = &str>> {
+        let (first, last) = (sequence.saturating_add(1), self.sequence());
+        self.recent
+            .0
+            .get_min()
+            .filter(|(oldest, _)| *oldest <= first && first <= last)?;
+        Some(self.recent.0.range(first..=last).map(|(_, name)| &**name))
     }
 
     /// The lanes, except those that a forced recovery gave up.
@@ -386,8 +417,15 @@ impl Catalog {
             },
             definition,
         };
-        self.intents
-            .insert(intent.change.sequence, Arc::new(intent));
+        let (sequence, recent) = (intent.change.sequence, &mut self.recent.0);
+        recent.insert(sequence, topic.name.as_str().into());
+        if let Some(&(oldest, _)) = recent
+            .get_min()
+            .filter(|_| recent.len() > RECENT_CHANGES_MAX)
+        {
+            recent.remove(&oldest);
+        }
+        self.intents.insert(sequence, Arc::new(intent));
     }
 
     fn insert(&mut self, topic: Arc<Topic>) {

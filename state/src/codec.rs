@@ -50,3 +50,18 @@ pub(crate) fn rows<R: DeserializeOwned>(mut chunk: &[u8]) -> Result<Vec<R>, Deco
     }
     Ok(rows)
 }
+
+/// Stores a slice of bytes as serde would by itself, but with one copy instead of a call for each.
+pub(crate) mod bytes {
+    use std::sync::Arc;
+
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(bytes)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<[u8]>, D::Error> {
+        <&[u8]>::deserialize(deserializer).map(Arc::from)
+    }
+}

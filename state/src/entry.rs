@@ -12,7 +12,7 @@ use crate::clock::Clock;
 use crate::codec::{self, DecodeError};
 use crate::compaction::Compacted;
 use crate::filter::Filter;
-use crate::groups::Group;
+use crate::groups::{Group, MemberChange};
 use crate::held::{HeldChange, HeldStep};
 use crate::kafka_groups;
 use crate::offsets::OffsetChange;
@@ -84,6 +84,11 @@ pub enum Change<'a> {
     Compact(Vec<(PartitionId, Compacted)>),
     /// Some of the partitions of a `PartitionChange`, which follows with the rest.
     PartitionPiece(PartitionChange),
+    /// Changes a Wire v2 group's members, and moves partitions between them.
+    GroupMembers {
+        group: &'a str,
+        change: MemberChange,
+    },
 }
 
 impl Change<'_> {
@@ -109,7 +114,8 @@ impl Change<'_> {
             | Self::ResetQueue { .. }
             | Self::Clock(_)
             | Self::Compact(_)
-            | Self::PartitionPiece(_) => 3,
+            | Self::PartitionPiece(_)
+            | Self::GroupMembers { .. } => 3,
         }
     }
 }

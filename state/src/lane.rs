@@ -1,6 +1,6 @@
 //! The whole durable state of one lane, and the fold that builds it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::iter::once;
 use std::sync::Arc;
 
@@ -38,6 +38,8 @@ pub struct LaneState {
     offsets: Offsets,
     kafka_groups: kafka_groups::Records,
     groups: Groups,
+    /// How many names `offsets`, `kafka_groups` and `groups` have between them.
+    group_count: usize,
     queues: Queues,
     transactions: Coordinator,
     participants: Participants,
@@ -228,6 +230,36 @@ impl LaneState {
         }
     }
 
+    /// Whether a group of any protocol, or a commit, is stored under this name.
+    pub fn has_group(&self, group: &str) -> bool {
+        self.offsets.has_group(group)
+            || self.kafka_groups.get(group).is_some()
+            || self.groups.get(group).is_ok()
+    }
+
+    /// How many names [`Self::has_group`] holds for.
+    pub fn group_count(&self) -> usize {
+        self.group_count
+    }
+
+    /// Makes a change that can add or remove only the groups with these names.
+    fn change_groups<T>(
+        &mut self,
+        names: &[impl AsRef<str>],
+        change: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let count = |state: &Self| {
+            names
+                .iter()
+                .filter(|name| state.has_group(name.as_ref()))
+                .count()
+        };
+        let before = count(self);
+        let result = change(self);
+        self.group_count = (self.group_count + count(self)).saturating_sub(before);
+        result
+    }
+
     /// When the group last committed, or gained or lost a member. `None` if it is not stored.
     pub fn group_used_ms(&self, group: &str) -> Option<i64> {
         let commits = self.offsets.of_group(group).map(|commit| commit.time_ms);
@@ -339,17 +371,22 @@ impl LaneState {
             Change::Upgrade => {
                 (self.producers.upgraded_after).get_or_insert(self.partitions.id_max);
             }
-            Change::Offsets { group, change } => self.offsets.apply(group, change, self.time_ms),
-            Change::Group { group, state } => self.groups.put(group, state.clone()),
+            Change::Offsets { group, change } => self.change_offsets(group, change),
+            Change::Group { group, state } => {
+                self.change_groups(&[group], |own| own.groups.put(group, state.clone()))
+            }
+            Change::GroupMembers { group, change } => {
+                self.change_groups(&[group], |own| own.groups.change_members(group, change))
+            }
             Change::GroupFilter { group, filter } => self.groups.put_filter(group, filter.clone()),
             Change::ResetQueue { queue, offset } => {
                 self.queues.reset(*queue, *offset, &self.partitions)
             }
-            Change::DeleteGroup { group } => {
-                self.groups.remove(group);
-                self.offsets.delete_group(group);
-                self.kafka_groups.remove(group);
-            }
+            Change::DeleteGroup { group } => self.change_groups(&[group], |own| {
+                own.groups.remove(group);
+                own.offsets.delete_group(group);
+                own.kafka_groups.remove(group);
+            }),
             Change::Snapshot(snapshot) => {
                 if self.partitions.get(snapshot.partition).is_ok() {
                     self.streams
@@ -357,7 +394,13 @@ impl LaneState {
                 }
             }
             Change::KafkaGroup { group, record } => {
+                let is_new = !self.has_group(group);
                 let dropped = self.kafka_groups.store(group, record, self.time_ms);
+                let is_gone = dropped
+                    .as_ref()
+                    .is_some_and(|(_, name)| !self.has_group(name));
+                self.group_count =
+                    (self.group_count + usize::from(is_new)).saturating_sub(is_gone.into());
                 if let Some((emptied_ms, group)) = dropped.filter(|_| self.is_upgraded()) {
                     self.offsets.note_use(&group, emptied_ms);
                 }
@@ -383,9 +426,14 @@ impl LaneState {
                     |it: &Commit| self.offsets.check_rising(group, std::slice::from_ref(it));
                 commits.retain(|commit| rises(commit).is_ok());
             }
-            let change = OffsetChange::Commit(commits);
-            self.offsets.apply(group, &change, self.time_ms);
+            self.change_offsets(group, &OffsetChange::Commit(commits));
         }
+    }
+
+    fn change_offsets(&mut self, group: &str, change: &OffsetChange) {
+        self.change_groups(&[group], |own| {
+            own.offsets.apply(group, change, own.time_ms)
+        });
     }
 
     fn append(&mut self, records: &Records<'_>, body_bytes: usize) -> Option<Appended> {
@@ -483,10 +531,22 @@ impl LaneState {
         }
         if is_last {
             self.participants.aborts.prune(&self.partitions);
-            self.groups.change_partitions(change, self.time_ms);
+            let readers = Vec::from_iter(
+                self.groups
+                    .reading(change.topic)
+                    .map(|(name, _)| name.clone()),
+            );
+            self.change_groups(&readers, |own| {
+                own.groups.change_partitions(change, own.time_ms)
+            });
         }
         self.streams.retire(&change.retired);
-        self.offsets.retire(&change.retired);
+        let committers = change
+            .retired
+            .iter()
+            .flat_map(|id| self.offsets.groups_in(*id));
+        let committers = Vec::from_iter(BTreeSet::from_iter(committers.cloned()));
+        self.change_groups(&committers, |own| own.offsets.retire(&change.retired));
         for &partition in &change.retired {
             self.producers.retire(partition);
             self.compactions.by_partition.remove(&partition);
@@ -566,8 +626,12 @@ impl LaneState {
                 }
                 Row::Held(row) => self.held.restore(row, self.time_ms),
                 Row::Producer(pair, history) => self.producers.insert(pair, history),
-                Row::KafkaGroup(row) => self.kafka_groups.restore(row),
-                Row::Group(name, group) => self.groups.put(&name, group),
+                Row::KafkaGroup(row) => {
+                    self.change_groups(&[row.0.clone()], |own| own.kafka_groups.restore(row))
+                }
+                Row::Group(name, group) => {
+                    self.change_groups(&[&name], |own| own.groups.put(&name, group))
+                }
                 Row::GroupFilter(name, filter) => self.groups.put_filter(&name, filter),
                 Row::Queue(row) => self.queues.restore(row)?,
                 Row::Transaction(row) => {
@@ -575,7 +639,10 @@ impl LaneState {
                 }
                 Row::Streams(row) => self.streams.restore(row),
                 Row::Upgraded(id) => self.producers.upgraded_after = Some(id),
-                Row::Offsets(row) => self.offsets.restore(row),
+                Row::Offsets(row) => {
+                    let group = row.group().map(str::to_owned);
+                    self.change_groups(group.as_slice(), |own| own.offsets.restore(row));
+                }
             }
         }
         Ok(())

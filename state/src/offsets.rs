@@ -82,6 +82,15 @@ pub(crate) enum Row {
     Retired { first: u64, last: u64 },
 }
 
+impl Row {
+    pub fn group(&self) -> Option<&str> {
+        match self {
+            Self::Commit(group, _) => Some(group),
+            Self::Retired { .. } => None,
+        }
+    }
+}
+
 /// Refuses a name that no group may have.
 pub fn check_group_name(group: &str) -> Result<(), Error> {
     match group.len() {
@@ -161,6 +170,11 @@ impl Offsets {
 
     /// Whether `group` may store all of `commits`.
     pub fn check_commit(&self, group: &str, commits: &[Commit]) -> Result<(), Error> {
+        self.check_growth(self.growth(group, commits)?)
+    }
+
+    /// The bytes that storing `commits` would add, unless one of them is not allowed.
+    pub fn growth(&self, group: &str, commits: &[Commit]) -> Result<usize, Error> {
         check_group_name(group)?;
         let mut growth = 0;
         for commit in commits {
@@ -174,6 +188,11 @@ impl Offsets {
             let replaced = old.map_or(0, |old| old.bytes(group));
             growth += commit.bytes(group).saturating_sub(replaced);
         }
+        Ok(growth)
+    }
+
+    /// Whether there is room for that many more.
+    pub fn check_growth(&self, growth: usize) -> Result<(), Error> {
         if growth > TABLE_BYTES_MAX.saturating_sub(self.bytes) {
             return Err(Error::limit_exceeded(
                 "the bytes of a lane's committed offsets",

@@ -29,6 +29,7 @@ mod find;
 mod fixture;
 mod framing;
 mod groups;
+mod growth;
 mod held;
 mod host;
 mod kafka_connections;

@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use millrace_broker::Shard;
 use millrace_broker::api::{
-    Acks, BatchRules, Caller, CallerControl, ChangeTopic, ChangeTopicError, CommitOffsets,
-    Committer, Describe, Fetch, FetchFrom, FetchOffsets, FetchOptions, FetchedOffset, Isolation,
-    MemberError, Mode, NewOffset, NewOffsets, Page, PendingOffsets, PrepareError, PrepareHalf,
-    ProducerGroup, Publish, PublishError, Read, Records, Routing, TopicHandle, Write, Written,
+    Acks, BatchRules, Caller, CallerControl, ChangeTopic, ChangeTopicError, ChangeTopics,
+    CommitOffsets, Committer, Describe, Fetch, FetchFrom, FetchOffsets, FetchOptions,
+    FetchedOffset, Isolation, MemberError, Mode, NewOffset, NewOffsets, Page, PendingOffsets,
+    PrepareError, PrepareHalf, ProducerGroup, Publish, PublishError, Read, Records, Routing,
+    TopicHandle, Write, Written,
 };
 use millrace_model::Offset;
 use millrace_model::batch::Batch;
@@ -146,6 +147,26 @@ impl Client {
             Err(ChangeTopicError::Other(error)) => Err(error),
             Err(error) => violation!("an unconditional change was refused: {error}"),
         }
+    }
+
+    /// Makes one change to each of many topics, in one request.
+    pub async fn change_topics(
+        &self,
+        names: &[String],
+        change: TopicChange,
+    ) -> Result<Vec<Result<(), Error>>, Error> {
+        let changes = names
+            .iter()
+            .map(|name| (name.as_str(), change.clone()))
+            .collect();
+        let results = self
+            .caller
+            .send(ChangeTopics {
+                changes,
+                is_dry_run: false,
+            })
+            .await?;
+        Ok(results.into_iter().map(|it| it.map(drop)).collect())
     }
 
     /// Returns once the batch has its place in this client's order of writes.

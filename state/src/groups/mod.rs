@@ -1,10 +1,13 @@
 //! The manager of Wire v2 groups. Their offsets are in [`crate::offsets`].
 //!
-//! The leader works a change out on a copy of the [`Group`], and the entry holds the result. So a
-//! generation means the same assignment on every replica, whichever assignor its release has.
+//! The leader works a change out on a copy of the [`Group`], and the entry holds the result, or
+//! how it differs. So a generation means the same assignment on every replica, whichever assignor
+//! its release has.
 
 mod assign;
 mod group;
+mod sources;
+mod subscription;
 #[cfg(test)]
 mod tests;
 
@@ -17,7 +20,9 @@ use crate::error::{Error, GroupError};
 use crate::filter::Filter;
 use crate::partitions::PartitionChange;
 
-pub use group::{Group, MEMBERS_MAX, MemberHash, Source, Subscription};
+pub use group::{Group, MEMBERS_MAX, MemberChange, MemberHash};
+pub use sources::Source;
+pub use subscription::Subscription;
 
 /// The memory that one lane's groups may take: some 25,000 small ones.
 pub const TABLE_BYTES_MAX: usize = 16 << 20;
@@ -118,8 +123,17 @@ impl Groups {
         );
     }
 
+    pub(crate) fn change_members(&mut self, name: &str, change: &MemberChange) {
+        if let Some(group) = self.by_name.get(name) {
+            self.put(name, group.changed(change).into());
+        }
+    }
+
     /// Touches only the topics between the first and the last that differ.
     fn reindex(&mut self, name: &Arc<str>, old: &[Source], new: &[Source]) {
+        if std::ptr::eq(old, new) {
+            return;
+        }
         let is_same = |(old, new): &(&Source, &Source)| old.topic == new.topic;
         let head = old.iter().zip(new).take_while(is_same).count();
         let (old, new) = (&old[head..], &new[head..]);

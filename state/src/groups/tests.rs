@@ -42,7 +42,11 @@ impl World {
         if let Some(entry) = plan.ok().and_then(|plan| plan.entry) {
             self.catalog.apply(entry).unwrap();
             let change = self.catalog.partition_changes_for(LaneId(0)).next();
-            self.apply(Change::PartitionChange(change.unwrap()));
+            let pieces = Vec::from_iter(change.unwrap().pieces(2));
+            let (last, rest) = pieces.split_last().unwrap();
+            rest.iter()
+                .for_each(|piece| self.apply(Change::PartitionPiece(piece.clone())));
+            self.apply(Change::PartitionChange(last.clone()));
             self.catalog.apply(CatalogEntry::Confirm).unwrap();
         }
     }
@@ -70,8 +74,15 @@ impl World {
         let topics: Vec<&Topic> = self.catalog.topics().map(|topic| &**topic).collect();
         state.follow(&topics, self.catalog.sequence(), 0);
         edit(&mut state);
-        let state = state.into();
-        self.apply(Change::Group { group, state });
+        let old = self.lane.groups().get(group).ok();
+        match old.and_then(|old| state.change_from(old)) {
+            Some(change) => self.apply(Change::GroupMembers { group, change }),
+            None => self.apply(Change::Group {
+                group,
+                state: state.clone().into(),
+            }),
+        }
+        assert_eq!(**self.lane.groups().get(group).unwrap(), state);
     }
 
     fn restored(&self) -> LaneState {
@@ -133,6 +144,7 @@ proptest! {
             let mut names: Vec<&str> = model.keys().map(|(name, _)| *name).collect();
             names.dedup();
             prop_assert_eq!(offsets.groups().collect::<Vec<_>>(), names);
+            prop_assert_eq!(world.lane.group_count(), world.lane.groups_used_ms().len());
             for (_, group) in world.lane.groups().live() {
                 let partitions: usize = group.sources().iter().map(Source::partitions).sum();
                 prop_assert_eq!(group.assignments().concat().len(), partitions);
@@ -216,6 +228,62 @@ fn a_kafka_group_whose_record_is_dropped_keeps_the_time_at_which_it_was_left() {
         world.apply(Change::KafkaGroup { group, record });
     }
     assert!(world.lane.kafka_groups().get("0").is_none());
+    assert_eq!(
+        world.lane.group_count(),
+        crate::kafka_groups::EMPTY_GROUPS_MAX + 1
+    );
     assert_eq!(world.restored().group_used_ms("0"), Some(left_ms));
     assert_eq!(world.lane.groups_used_ms()["0"], left_ms);
+}
+
+#[test]
+fn a_join_logs_what_it_changes_however_large_the_group() {
+    let mut world = World::new();
+    world.define("t", 2000);
+    for random in 0..200 {
+        world.edit("g", |group| drop(group.join("member", random, 0)));
+    }
+    let old = world.lane.groups().get("g").unwrap();
+    let mut new = Group::clone(old);
+    new.join("member", 200, 0).unwrap();
+    let change = Change::GroupMembers {
+        group: "g",
+        change: new.change_from(old).unwrap(),
+    };
+    assert!(Entry { time_ms: 0, change }.encode(Vec::new()).len() < 128);
+}
+
+#[test]
+fn pending_intents_survive_a_checkpoint_and_show_only_as_they_are_confirmed() {
+    let mut catalog = World::new().catalog;
+    let define = TopicChange::Define {
+        expect: Expect::Absent,
+        partitions: Some(2),
+        settings: Vec::new(),
+    };
+    for name in ["a", "b", "c"] {
+        let intended = catalog.plan(name, &define, 6).unwrap().intended().unwrap();
+        let stored = CatalogEntry::Intend(vec![intended]).encode();
+        catalog
+            .apply(CatalogEntry::decode(&stored).unwrap())
+            .unwrap();
+    }
+    assert!(catalog.plan("d", &define, 6).is_err());
+    assert_eq!((catalog.topics().len(), catalog.sequence()), (0, 0));
+    catalog.apply(CatalogEntry::ConfirmMany(2)).unwrap();
+    assert_eq!((catalog.topics().len(), catalog.sequence()), (2, 2));
+    assert!(catalog.changed_since(0).unwrap().eq(["a", "b"]));
+    let mut restored = Catalog::default();
+    catalog
+        .clone()
+        .into_chunks()
+        .for_each(|chunk| restored.restore(&chunk).unwrap());
+    assert_eq!(restored, catalog);
+    assert!(restored.changed_since(0).is_none());
+    assert!(
+        restored
+            .partition_changes_for(LaneId(0))
+            .map(|it| it.sequence)
+            .eq([3])
+    );
 }

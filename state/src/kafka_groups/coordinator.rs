@@ -6,12 +6,13 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::group::{Group, Step};
+use super::group::Group;
 use super::limits::{
     GROUPS_MAX, LANE_BYTES_MAX, NAME_BYTES_MAX, PENDING_IDS_MAX, PROTOCOLS_MAX, SESSION_TIMEOUT_MS,
 };
 use super::messages::{Action, Caller, Description, Join, Phase, Refusal, Sync};
 use super::records::{Member, Record, Records};
+use super::session::Step;
 
 /// A member id begins with its instance id, or this much of its client id.
 const ID_PREFIX_CHARS: usize = 200;
@@ -26,6 +27,11 @@ struct Live<J, S> {
 /// The groups that have members. `J` and `S` stand for a waiting join and sync.
 pub struct Coordinator<J, S> {
     groups: BTreeMap<Arc<str>, Live<J, S>>,
+    /// The stored groups that have yet to be looked at, and when their members' sessions began.
+    unloaded: Records,
+    loaded_at: Duration,
+    /// The groups whose first generation has yet to be stored.
+    unstored: BTreeSet<Arc<str>>,
     timers: BTreeSet<(Duration, Arc<str>)>,
     bytes: usize,
     /// Member ids that were issued and not yet used, each with its group and deadline. No rebalance
@@ -36,20 +42,38 @@ pub struct Coordinator<J, S> {
 }
 
 impl<J, S> Coordinator<J, S> {
-    /// Loads the stored groups. Every member gets a full session timeout from `now`.
+    /// Takes the stored groups over. Every member gets a full session timeout from `now`. Each group
+    /// is loaded when it is first needed, or by [`Self::handle_timeout`].
     pub fn load(now: Duration, records: &Records) -> Self {
-        let mut coordinator = Self {
+        Self {
             groups: BTreeMap::new(),
+            unloaded: records.clone(),
+            loaded_at: now,
+            unstored: BTreeSet::new(),
             timers: BTreeSet::new(),
             bytes: 0,
             pending: BTreeMap::new(),
             pending_order: VecDeque::new(),
             actions: VecDeque::new(),
-        };
-        for (name, record) in records.iter() {
-            coordinator.keep(name, Group::load(now, name.clone(), record));
         }
-        coordinator
+    }
+
+    fn load_group(&mut self, name: &str) {
+        if let Some(record) = self.unloaded.get(name).cloned() {
+            self.unloaded.remove(name);
+            let name: Arc<str> = name.into();
+            self.keep(
+                self.loaded_at,
+                &name,
+                Group::load(self.loaded_at, name.clone(), &record),
+            );
+        }
+    }
+
+    fn unloaded_with_members(&self, name: &str) -> Option<&Arc<Record>> {
+        self.unloaded
+            .get(name)
+            .filter(|record| !record.members.is_empty())
     }
 
     /// `records` must hold every [`Action::Store`] so far.
@@ -83,7 +107,7 @@ impl<J, S> Coordinator<J, S> {
         if member.protocols.len() > PROTOCOLS_MAX || names.any(|it| it.len() > NAME_BYTES_MAX) {
             return Err(Refusal::InvalidRequest);
         }
-        if self.groups.len() >= GROUPS_MAX && !self.groups.contains_key(name) {
+        if self.groups.len() >= GROUPS_MAX && !self.has_members(name) {
             return Err(Refusal::CoordinatorFull);
         }
         if !member.id.is_empty() {
@@ -150,6 +174,7 @@ impl<J, S> Coordinator<J, S> {
         caller: &Caller,
         refused_in: Phase,
     ) -> Result<(), Refusal> {
+        self.load_group(name);
         let live = self.groups.get_mut(name).ok_or(Refusal::UnknownMember)?;
         live.group.renew_session(now, caller)?;
         match live.group.phase == refused_in {
@@ -190,6 +215,9 @@ impl<J, S> Coordinator<J, S> {
     /// Handles one group whose deadline has passed. Call it until [`Self::poll_deadline`] is in the
     /// future.
     pub fn handle_timeout(&mut self, now: Duration) {
+        if let Some(name) = self.unloaded.after(None).map(|(name, _)| name.clone()) {
+            return self.load_group(&name);
+        }
         if let Some((_, name)) = self.timers.first().filter(|(due, _)| *due <= now).cloned() {
             self.step(now, &name, None, |group, step| group.expire(step));
         }
@@ -197,7 +225,10 @@ impl<J, S> Coordinator<J, S> {
 
     /// When to call [`Self::handle_timeout`]. It may be early, but is never late.
     pub fn poll_deadline(&self) -> Option<Duration> {
-        self.timers.first().map(|(due, _)| *due)
+        match self.unloaded.count() {
+            0 => self.timers.first().map(|(due, _)| *due),
+            _ => Some(self.loaded_at),
+        }
     }
 
     /// Drain it after each `handle_` call, and carry the actions out in order.
@@ -211,7 +242,12 @@ impl<J, S> Coordinator<J, S> {
     }
 
     pub fn has_members(&self, name: &str) -> bool {
-        self.groups.contains_key(name)
+        self.groups.contains_key(name) || self.unloaded_with_members(name).is_some()
+    }
+
+    /// The groups that have members, and have yet to store their first generation.
+    pub fn unstored(&self) -> impl ExactSizeIterator<Item = &Arc<str>> {
+        self.unstored.iter()
     }
 
     /// The name, phase and protocol type of every group, live or stored.
@@ -221,15 +257,19 @@ impl<J, S> Coordinator<J, S> {
     ) -> impl Iterator<Item = (&'a Arc<str>, Phase, &'a Arc<str>)> {
         let live = self.groups.iter();
         let live = live.map(|(name, Live { group, .. })| (name, group.phase, &group.protocol_type));
-        let empty = records.iter().filter(|(name, _)| !self.has_members(name));
-        live.chain(empty.map(|(name, record)| (name, Phase::Empty, &record.protocol_type)))
+        let stored = records
+            .iter()
+            .filter(|(name, _)| !self.groups.contains_key(*name));
+        live.chain(stored.map(|(name, record)| (name, record.phase(), &record.protocol_type)))
     }
 
-    /// The live group, or else its stored record as an empty one.
+    /// The live group, or else its stored record.
     pub fn describe(&self, records: &Records, name: &str) -> Option<Description> {
         let (phase, record) = match self.groups.get(name) {
             Some(live) => (live.group.phase, live.group.record()),
-            None => (Phase::Empty, Record::clone(records.get(name)?)),
+            None => records
+                .get(name)
+                .map(|record| (record.phase(), Record::clone(record)))?,
         };
         Some(Description { phase, record })
     }
@@ -242,6 +282,8 @@ impl<J, S> Coordinator<J, S> {
         record: Option<&Arc<Record>>,
         act: impl FnOnce(&mut Group<J, S>, &mut Step<'_, J, S>) -> T,
     ) -> T {
+        self.load_group(name);
+        self.unstored.remove(name);
         let mut group = match self.groups.remove(name) {
             Some(live) => {
                 self.bytes -= live.bytes;
@@ -258,15 +300,16 @@ impl<J, S> Coordinator<J, S> {
             actions: &mut self.actions,
         };
         let result = act(&mut group, &mut step);
-        self.keep(name, group);
+        self.keep(now, name, group);
         result
     }
 
-    fn keep(&mut self, name: &Arc<str>, group: Group<J, S>) {
+    fn keep(&mut self, now: Duration, name: &Arc<str>, mut group: Group<J, S>) {
         if group.phase == Phase::Empty {
             return;
         }
-        let (due, bytes) = (group.next_deadline(), group.bytes_held());
+        let (due, bytes) = (group.next_deadline(now), group.bytes_held());
+        self.unstored.extend(group.is_new().then(|| name.clone()));
         self.bytes += bytes;
         self.timers.extend(due.map(|due| (due, name.clone())));
         self.groups.insert(name.clone(), Live { group, due, bytes });

@@ -4,74 +4,20 @@
 //! - A member that waits cannot send heartbeats, so its session does not run out meanwhile.
 //! - The members always have a protocol in common.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
+use std::ops::Bound;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::limits::{GROUP_BYTES_MAX, MEMBERS_MAX};
+use super::limits::MEMBERS_MAX;
 use super::messages::{Action, Caller, Join, Joined, Phase, Refusal, Sync, Synced};
 use super::records::{Member, Protocol, Record};
+use super::session::{Session, Step};
 
 /// After a member joins an empty group, the rebalance waits this long for each further member.
 const INITIAL_DELAY: Duration = Duration::from_millis(100);
 /// The limit on the whole of that wait.
 const INITIAL_DELAY_MAX: Duration = Duration::from_secs(1);
-
-/// What one step of a group works with.
-pub(super) struct Step<'a, J, S> {
-    pub now: Duration,
-    /// The most that the lane can let this group hold.
-    pub bytes_max: usize,
-    pub actions: &'a mut VecDeque<Action<J, S>>,
-}
-
-impl<J, S> Step<'_, J, S> {
-    fn joined(&mut self, waiter: J, result: Result<Joined, Refusal>) {
-        self.actions.push_back(Action::Joined(waiter, result));
-    }
-
-    fn synced(&mut self, waiter: S, result: Result<Synced, Refusal>) {
-        self.actions.push_back(Action::Synced(waiter, result));
-    }
-
-    fn check_bytes(&self, bytes: usize) -> Result<(), Refusal> {
-        match bytes {
-            _ if bytes > GROUP_BYTES_MAX => Err(Refusal::GroupFull),
-            _ if bytes > self.bytes_max => Err(Refusal::CoordinatorFull),
-            _ => Ok(()),
-        }
-    }
-}
-
-/// A member, its session, and the request that it is waiting on.
-struct Session<J, S> {
-    member: Member,
-    /// Orders the members by when they first joined.
-    arrival: u64,
-    /// Not yet in any generation.
-    is_new: bool,
-    needs_sync: bool,
-    renewed_at: Duration,
-    join: Option<J>,
-    sync: Option<S>,
-}
-
-impl<J, S> Session<J, S> {
-    fn expiry(&self) -> Option<Duration> {
-        let timeout = Duration::from_millis(self.member.session_timeout_ms.into());
-        (self.join.is_none() && self.sync.is_none()).then(|| self.renewed_at + timeout)
-    }
-
-    fn refuse_waiting(&mut self, step: &mut Step<'_, J, S>, refusal: Refusal) {
-        if let Some(waiter) = self.join.take() {
-            step.joined(waiter, Err(refusal.clone()));
-        }
-        if let Some(waiter) = self.sync.take() {
-            self.renewed_at = step.now;
-            step.synced(waiter, Err(refusal));
-        }
-    }
-}
 
 pub(super) struct Group<J, S> {
     name: Arc<str>,
@@ -89,6 +35,16 @@ pub(super) struct Group<J, S> {
     /// Set during the initial rebalance delay, to the latest that `deadline` may be extended to.
     initial_delay_end: Option<Duration>,
     stored_bytes: usize,
+    /// The sum of its members'.
+    bytes: usize,
+    /// How many members offer each protocol.
+    offers: BTreeMap<Arc<str>, usize>,
+    /// The members as the leader was last told of them, shared by all replies that say so.
+    roster: Option<Arc<[Member]>>,
+    /// No session runs out before this.
+    expiry_min: Option<Duration>,
+    /// No member's session timeout is shorter.
+    timeout_min: Duration,
 }
 
 impl<J, S> Group<J, S> {
@@ -96,11 +52,7 @@ impl<J, S> Group<J, S> {
     pub fn load(now: Duration, name: Arc<str>, record: &Record) -> Self {
         let mut group = Self {
             name,
-            phase: match record.assigned {
-                _ if record.members.is_empty() => Phase::Empty,
-                true => Phase::Stable,
-                false => Phase::Assigning,
-            },
+            phase: record.phase(),
             generation: record.generation,
             protocol_type: record.protocol_type.clone(),
             protocol: record.protocol.clone(),
@@ -111,6 +63,11 @@ impl<J, S> Group<J, S> {
             deadline: None,
             initial_delay_end: None,
             stored_bytes: record.members.iter().map(Member::bytes).sum(),
+            bytes: 0,
+            offers: BTreeMap::new(),
+            roster: None,
+            expiry_min: None,
+            timeout_min: Duration::MAX,
         };
         for member in &record.members {
             let session = group.new_session(now, member.clone());
@@ -143,12 +100,23 @@ impl<J, S> Group<J, S> {
 
     /// The larger of its size in memory and the size of its stored record.
     pub fn bytes_held(&self) -> usize {
-        self.stored_bytes.max(self.bytes())
+        self.stored_bytes.max(self.bytes)
     }
 
-    pub fn next_deadline(&self) -> Option<Duration> {
-        let expiries = self.sessions.values().filter_map(Session::expiry);
-        expiries.chain(self.deadline).min()
+    /// When to call [`Self::expire`]. It may be early. Call it after every step, since any may have
+    /// started a session's timeout `now`.
+    pub fn next_deadline(&mut self, now: Duration) -> Option<Duration> {
+        self.expiry_min = self
+            .expiry_min
+            .into_iter()
+            .chain(now.checked_add(self.timeout_min))
+            .min();
+        self.expiry_min.into_iter().chain(self.deadline).min()
+    }
+
+    /// Whether its first generation has yet to be stored.
+    pub fn is_new(&self) -> bool {
+        self.generation == 0
     }
 
     /// `is_fresh` says that the coordinator made the member's id and that it has not joined yet.
@@ -160,7 +128,7 @@ impl<J, S> Group<J, S> {
         let id = join.member.id.clone();
         let same_type = self.protocol_type == join.protocol_type;
         self.protocol_type = join.protocol_type;
-        let Some(mut session) = old_id.and_then(|old_id| self.sessions.remove(&old_id)) else {
+        let Some(mut session) = old_id.and_then(|old_id| self.take(&old_id)) else {
             let session = self.new_session(step.now, join.member);
             self.insert(session);
             if let Some(limit) = self.initial_delay_end {
@@ -196,7 +164,7 @@ impl<J, S> Group<J, S> {
                 joined.skip_assignment = leads && join.can_skip_assignment;
                 if leads && !join.can_skip_assignment {
                     // If told that it leads, it would compute an assignment that is then ignored.
-                    (joined.leader, joined.members) = (old.id, Vec::new());
+                    (joined.leader, joined.members) = (old.id, Arc::default());
                 }
                 step.joined(waiter, Ok(joined));
             }
@@ -224,17 +192,21 @@ impl<J, S> Group<J, S> {
             true => instance.as_ref().and_then(|it| self.instances.get(it)),
             false => Some(&self.find(id, instance.as_deref())?.member.id),
         };
-        let others = || self.members().filter(|other| Some(&other.id) != old_id);
-        let shared = |name: &str| others().all(|other| other.metadata(name).is_some());
-        let same_type = others().all(|_| self.protocol_type == join.protocol_type);
+        let old = old_id.map(|id| &self.sessions[id].member);
+        let others = self.sessions.len() - usize::from(old.is_some());
+        let shared = |name: &str| {
+            let own = old.is_some_and(|old| old.metadata(name).is_some());
+            self.offering(name) - usize::from(own) == others
+        };
+        let same_type = others == 0 || self.protocol_type == join.protocol_type;
         if !same_type || !join.member.protocols.iter().any(|it| shared(&it.name)) {
             return Err(Refusal::InconsistentProtocol);
         }
-        if others().count() >= MEMBERS_MAX {
+        if others >= MEMBERS_MAX {
             return Err(Refusal::GroupFull);
         }
-        let kept = old_id.map_or(0, |id| self.sessions[id].member.assignment.len());
-        step.check_bytes(others().map(Member::bytes).sum::<usize>() + join.member.bytes() + kept)?;
+        let replaced = old.map_or(0, |old| old.bytes() - old.assignment.len());
+        step.check_bytes(self.bytes - replaced + join.member.bytes())?;
         Ok(old_id.cloned())
     }
 
@@ -253,7 +225,7 @@ impl<J, S> Group<J, S> {
         if let Err(refusal) = checked {
             return step.synced(waiter, Err(refusal));
         }
-        let id = &sync.caller.member;
+        let (id, was_stable) = (&sync.caller.member, self.phase == Phase::Stable);
         if self.phase == Phase::Assigning
             && *id == self.leader
             && let Err(refusal) = self.assign(step, sync.assignments)
@@ -265,7 +237,13 @@ impl<J, S> Group<J, S> {
         session.refuse_waiting(step, Refusal::Rebalancing);
         (session.needs_sync, session.sync) = (false, Some(waiter));
         if self.phase == Phase::Stable {
-            for session in self.sessions.values_mut() {
+            // Once it is stable, nobody else is waiting.
+            let own = if was_stable {
+                Bound::Included(&**id)
+            } else {
+                Bound::Unbounded
+            };
+            for (_, session) in self.sessions.range_mut::<str, _>((own, own)) {
                 let Some(waiter) = session.sync.take() else {
                     continue;
                 };
@@ -288,7 +266,7 @@ impl<J, S> Group<J, S> {
         assert_eq!(self.phase, Phase::Assigning);
         let known = |(id, _): &(Arc<str>, _)| self.sessions.contains_key(id);
         let mut by_member: BTreeMap<_, _> = assignments.into_iter().filter(known).collect();
-        step.check_bytes(self.bytes() + by_member.values().map(|it| it.len()).sum::<usize>())?;
+        step.check_bytes(self.bytes + by_member.values().map(|it| it.len()).sum::<usize>())?;
         for (id, session) in &mut self.sessions {
             session.member.assignment = by_member.remove(id).unwrap_or_default();
         }
@@ -369,6 +347,7 @@ impl<J, S> Group<J, S> {
         let gone = self.sessions.values().filter(is_gone);
         let gone: Vec<_> = gone.map(|session| session.member.id.clone()).collect();
         gone.iter().for_each(|id| self.remove(step, id));
+        self.expiry_min = self.sessions.values().filter_map(Session::expiry).min();
         if is_due && self.phase == Phase::Joining {
             self.open_generation(step);
         } else if !gone.is_empty() {
@@ -400,8 +379,8 @@ impl<J, S> Group<J, S> {
             }
         }
         self.phase = Phase::Joining;
-        let all_joined = self.sessions.values().all(|session| session.join.is_some());
-        if self.sessions.is_empty() || (all_joined && self.initial_delay_end.is_none()) {
+        let all_joined = || self.sessions.values().all(|session| session.join.is_some());
+        if self.sessions.is_empty() || (self.initial_delay_end.is_none() && all_joined()) {
             self.open_generation(step);
         }
     }
@@ -445,7 +424,7 @@ impl<J, S> Group<J, S> {
             return Arc::default();
         };
         let names = leader.member.protocols.iter().map(|it| &it.name);
-        let shared = |name: &&Arc<str>| self.members().all(|it| it.metadata(name).is_some());
+        let shared = |name: &&Arc<str>| self.offering(name) == self.sessions.len();
         let mut votes: Vec<_> = names.filter(shared).map(|name| (name, 0)).collect();
         for member in self.members() {
             let place = |it: &Protocol| votes.iter().position(|(name, _)| **name == it.name);
@@ -457,7 +436,12 @@ impl<J, S> Group<J, S> {
         winner.map(|(name, _)| name.clone()).unwrap_or_default()
     }
 
-    fn joined(&self, id: &Arc<str>) -> Joined {
+    fn joined(&mut self, id: &Arc<str>) -> Joined {
+        let roster = || self.sessions.values().map(|it| it.member.clone()).collect();
+        let members = match *id == self.leader {
+            true => self.roster.get_or_insert_with(roster).clone(),
+            false => Arc::default(),
+        };
         Joined {
             member: id.clone(),
             generation: self.generation,
@@ -465,15 +449,15 @@ impl<J, S> Group<J, S> {
             protocol: self.protocol.clone(),
             leader: self.leader.clone(),
             skip_assignment: false,
-            members: match *id == self.leader {
-                true => self.members().cloned().collect(),
-                false => Vec::new(),
-            },
+            members,
         }
     }
 
     fn store(&mut self, step: &mut Step<'_, J, S>) {
-        self.stored_bytes = self.bytes();
+        // The assignments may have changed.
+        self.roster = None;
+        self.bytes = self.members().map(Member::bytes).sum();
+        self.stored_bytes = self.bytes;
         let action = Action::Store(self.name.clone(), Arc::new(self.record()));
         step.actions.push_back(action);
     }
@@ -504,11 +488,31 @@ impl<J, S> Group<J, S> {
         if let Some(instance) = instance {
             self.instances.insert(instance.clone(), id.clone());
         }
+        for name in session.member.protocol_names() {
+            *self.offers.entry(name.clone()).or_default() += 1;
+        }
+        let timeout = Duration::from_millis(session.member.session_timeout_ms.into());
+        self.timeout_min = self.timeout_min.min(timeout);
+        self.bytes += session.member.bytes();
+        self.roster = None;
         self.sessions.insert(id.clone(), session);
     }
 
+    fn take(&mut self, id: &str) -> Option<Session<J, S>> {
+        let session = self.sessions.remove(id)?;
+        for name in session.member.protocol_names() {
+            match self.offers.get_mut(name) {
+                Some(count) if *count > 1 => *count -= 1,
+                _ => drop(self.offers.remove(name)),
+            }
+        }
+        self.bytes -= session.member.bytes();
+        self.roster = None;
+        Some(session)
+    }
+
     fn remove(&mut self, step: &mut Step<'_, J, S>, id: &str) {
-        if let Some(mut session) = self.sessions.remove(id) {
+        if let Some(mut session) = self.take(id) {
             session.refuse_waiting(step, Refusal::UnknownMember);
             if let Some(instance) = &session.member.instance {
                 self.instances.remove(instance);
@@ -516,8 +520,8 @@ impl<J, S> Group<J, S> {
         }
     }
 
-    fn bytes(&self) -> usize {
-        self.members().map(Member::bytes).sum()
+    fn offering(&self, protocol: &str) -> usize {
+        self.offers.get(protocol).copied().unwrap_or(0)
     }
 
     /// The longest that any member asked for.

@@ -70,7 +70,7 @@ pub struct Joined {
     /// The assignments are unchanged, and the leader need not compute them.
     pub skip_assignment: bool,
     /// Empty for all but the leader.
-    pub members: Vec<Member>,
+    pub members: Arc<[Member]>,
 }
 
 /// A request for the caller's assignment. The leader's brings everyone's.

@@ -14,6 +14,7 @@ mod group;
 mod limits;
 mod messages;
 mod records;
+mod session;
 #[cfg(test)]
 mod tests;
 

@@ -1,11 +1,14 @@
 //! What a lane stores of its Kafka groups. Metadata and assignments are opaque bytes.
 
+use std::ops::Bound;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use super::limits::EMPTY_GROUPS_MAX;
+use super::messages::Phase;
+use crate::codec;
 
 /// The memory counted for a member, and for each of its protocols, beside their text.
 const OVERHEAD_BYTES: usize = 128;
@@ -14,6 +17,7 @@ const OVERHEAD_BYTES: usize = 128;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Protocol {
     pub name: Arc<str>,
+    #[serde(with = "codec::bytes")]
     pub metadata: Arc<[u8]>,
 }
 
@@ -29,6 +33,7 @@ pub struct Member {
     pub rebalance_timeout_ms: u32,
     /// In order of preference.
     pub protocols: Arc<[Protocol]>,
+    #[serde(with = "codec::bytes")]
     pub assignment: Arc<[u8]>,
 }
 
@@ -37,6 +42,14 @@ impl Member {
     pub fn metadata(&self, protocol: &str) -> Option<&Arc<[u8]>> {
         let offered = self.protocols.iter().find(|it| *it.name == *protocol);
         offered.map(|protocol| &protocol.metadata)
+    }
+
+    /// Each once, though it may offer one twice.
+    pub(super) fn protocol_names(&self) -> impl Iterator<Item = &Arc<str>> {
+        let names = self.protocols.iter().map(|it| &it.name).enumerate();
+        names
+            .filter(|(at, name)| self.protocols[..*at].iter().all(|it| it.name != **name))
+            .map(|(_, name)| name)
     }
 
     /// What it counts for against the limits.
@@ -59,6 +72,17 @@ pub struct Record {
     /// Whether the leader has sent the assignments.
     pub assigned: bool,
     pub members: Vec<Member>,
+}
+
+impl Record {
+    /// Where its group resumes.
+    pub(super) fn phase(&self) -> Phase {
+        match self.assigned {
+            _ if self.members.is_empty() => Phase::Empty,
+            true => Phase::Stable,
+            false => Phase::Assigning,
+        }
+    }
 }
 
 pub(crate) type Row = (Arc<str>, (i64, Arc<Record>));
@@ -88,6 +112,16 @@ impl Records {
     /// In the order of their names.
     pub fn iter(&self) -> impl Iterator<Item = (&Arc<str>, &Arc<Record>)> {
         (self.by_name.iter()).map(|(group, (_, record))| (group, record))
+    }
+
+    /// The first group whose name comes after `name`.
+    pub fn after(&self, name: Option<&str>) -> Option<(&Arc<str>, &Arc<Record>)> {
+        let start = name.map_or(Bound::Unbounded, Bound::Excluded);
+        let (group, (_, record)) = self
+            .by_name
+            .range::<_, str>((start, Bound::Unbounded))
+            .next()?;
+        Some((group, record))
     }
 
     /// Each group, with the time at which its latest generation was stored.

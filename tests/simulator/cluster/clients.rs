@@ -321,33 +321,58 @@ impl Cluster {
         true
     }
 
-    /// Creates scratch topics, and deletes some.
+    /// Creates scratch topics, alone or many in one request, and deletes some.
     pub async fn run_administrator(self: Rc<Self>) {
         for number in 0.. {
             self.world.sleep_ms(200..3000).await;
-            let name = format!("scratch-{number}");
-            let mut changes = vec![(define(2, &[]), true), (TopicChange::Delete, false)];
+            let (count, partitions) = self
+                .world
+                .pick(&[(1, 2), (1, 2), (3, 2), (70, 1), (1, 600)]);
+            let mut names = Vec::from_iter((0..count).map(|at| format!("scratch-{number}-{at}")));
+            let mut changes = vec![
+                (define(partitions, &[]), true),
+                (TopicChange::Delete, false),
+            ];
             changes.truncate(self.world.pick(&[1, 2]));
             for (change, exists) in changes {
-                self.history.borrow_mut().topics.remove(&name);
-                match self.change_topic(&name, change).await {
-                    Ok(_) => self
-                        .history
-                        .borrow_mut()
-                        .topics
-                        .insert(name.clone(), exists),
-                    Err(error) if error.outcome() == Outcome::NotAccepted => {
-                        self.history
-                            .borrow_mut()
-                            .topics
-                            .insert(name.clone(), !exists);
-                        break;
-                    }
-                    Err(_) => break,
-                };
-                self.world.count("client: topic changes", 1);
+                names = self.change_scratch_topics(names, change, exists).await;
             }
         }
+    }
+
+    /// Notes whether each topic must exist now, if that is known. Gives those that were changed.
+    async fn change_scratch_topics(
+        &self,
+        names: Vec<String>,
+        change: TopicChange,
+        exists: bool,
+    ) -> Vec<String> {
+        self.history
+            .borrow_mut()
+            .topics
+            .retain(|name, _| !names.contains(name));
+        let asked = names.clone();
+        let results =
+            self.as_any_client(async move |client| client.change_topics(&asked, change).await);
+        let results = results
+            .await
+            .unwrap_or_else(|error| vec![Err(error); names.len()]);
+        let (topics, mut changed) = (&mut self.history.borrow_mut().topics, Vec::new());
+        for (name, result) in names.into_iter().zip(results) {
+            match result {
+                Ok(()) => {
+                    topics.insert(name.clone(), exists);
+                    changed.push(name);
+                }
+                Err(error) if error.outcome() == Outcome::NotAccepted => {
+                    _ = topics.insert(name, !exists)
+                }
+                Err(_) => {}
+            }
+        }
+        self.world
+            .count("client: topic changes", changed.len() as u64);
+        changed
     }
 
     async fn think(&self) {

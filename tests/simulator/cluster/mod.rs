@@ -424,6 +424,17 @@ impl Cluster {
         }
         let shards = serving.iter().flat_map(|(machine, _)| machine.shards());
         let lanes: Vec<LaneView> = shards.flat_map(|shard| shard.lanes()).collect();
+        for lane in lanes
+            .iter()
+            .filter(|lane| catalog.cluster().plan(lane.id).is_some())
+        {
+            let places = catalog.topics().flat_map(|topic| &topic.partitions);
+            let mut planned = places.filter(|at| at.lane == lane.id);
+            let state = lane.state();
+            if !planned.all(|at| state.partitions().get(at.id).is_ok()) {
+                return Err(format!("lane {} lacks a partition", lane.id));
+            }
+        }
         for id in catalog.lanes() {
             let replicas: Vec<_> = lanes.iter().filter(|lane| lane.id == id).collect();
             let is_level = replicas

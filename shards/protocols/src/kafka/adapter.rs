@@ -49,7 +49,7 @@ fn dispatch(call: Call, body: Body) -> Result<PendingReply, Violation> {
         key::DELETE_RECORDS => call.barrier(body, partitions::delete_records),
         key::DESCRIBE_LOG_DIRS => call.query(body, partitions::log_dirs),
         key::DESCRIBE_PRODUCERS => call.query_framed(body, partitions::producers),
-        key::CREATE_TOPICS => call.barrier(body, topics::create),
+        key::CREATE_TOPICS => PendingReply::Barrier(call.start(body, topics::create)),
         key::DELETE_TOPICS => call.barrier(body, topics::delete),
         key::CREATE_PARTITIONS => call.barrier(body, topics::create_partitions),
         key::DESCRIBE_CONFIGS => call.query_framed(body, describe_configs::describe),

@@ -17,8 +17,6 @@ use super::call::Call;
 use super::errors::{Code, Refusal};
 use super::topic_change::{self, Batch};
 
-/// The configs in a reply to CreateTopics: all those of about 2,000 topics.
-pub(super) const DESCRIBED_MAX: usize = 80_000;
 /// Changes to one topic at once: far more than it has configs.
 const CHANGES_MAX: usize = 256;
 

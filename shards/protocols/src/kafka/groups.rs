@@ -17,12 +17,17 @@ use millrace_broker::api::{
     JoinKafkaGroup, KafkaHeartbeat, LeaveKafkaGroup, MemberError, SyncKafkaGroup,
 };
 use millrace_runtime::collect_paced;
-use millrace_state::kafka_groups::{Caller, Join, Joined, Member, Protocol, Refusal, Sync};
+use millrace_state::kafka_groups::{
+    Caller, GROUP_BYTES_MAX, Join, Joined, Member, PROTOCOLS_MAX, Protocol, Refusal, Sync,
+};
 use millrace_state::{Error, GroupError};
 
 use super::call::Call;
 use super::errors::{Code, group_code, member_code, refusal_code};
 use super::text::text;
+
+/// What a member takes in the leader's reply, beside its metadata.
+const MEMBER_BYTES: usize = 1024;
 
 pub(super) async fn join(
     call: Call,
@@ -35,7 +40,16 @@ pub(super) async fn join(
 async fn await_generation(call: Call, group: Arc<str>, join: Join) -> JoinGroupResponse {
     let member_id = text(&*join.member.id);
     let error = match call.send(JoinKafkaGroup { group, join }).await {
-        Ok(joined) => return write_joined(&joined),
+        Ok(joined) => {
+            let bytes = |member: &Member| {
+                MEMBER_BYTES + member.metadata(&joined.protocol).map_or(0, |it| it.len())
+            };
+            call.session
+                .caller
+                .reserve(joined.members.iter().map(bytes).sum())
+                .await;
+            return write_joined(&joined);
+        }
         Err(error) => error,
     };
     let member_id = match &error {
@@ -56,12 +70,17 @@ async fn await_generation(call: Call, group: Arc<str>, join: Join) -> JoinGroupR
 }
 
 async fn read_join(call: &Call, request: &JoinGroupRequest) -> Join {
-    let host = call.session.caller.host();
+    let (host, mut bytes_left) = (call.session.caller.host(), GROUP_BYTES_MAX + 1);
     let session_timeout_ms = request.session_timeout_ms.try_into().unwrap_or(0);
-    let protocols = request.protocols.iter().map(|protocol| Protocol {
-        name: copy(&protocol.name),
-        metadata: protocol.metadata[..].into(),
-    });
+    // One too many is enough to be refused.
+    let protocols = request
+        .protocols
+        .iter()
+        .take(PROTOCOLS_MAX + 1)
+        .map(|protocol| Protocol {
+            name: copy(&protocol.name),
+            metadata: copy_bytes(&protocol.metadata, &mut bytes_left),
+        });
     let member = Member {
         id: copy(&request.member_id),
         instance: request.group_instance_id.as_deref().map(copy),
@@ -106,8 +125,12 @@ pub(super) async fn sync(
     request: SyncGroupRequest,
 ) -> impl Future<Output = SyncGroupResponse> {
     let instance = &request.group_instance_id;
-    let assignments =
-        (request.assignments.iter()).map(|it| (copy(&it.member_id), it.assignment[..].into()));
+    let assignments = (request.assignments.iter()).map(|it| {
+        (
+            copy(&it.member_id),
+            copy_bytes(&it.assignment, &mut (GROUP_BYTES_MAX + 1)),
+        )
+    });
     let sync = Sync {
         caller: caller(&request.member_id, instance, request.generation_id),
         protocol_type: request.protocol_type.as_deref().map(copy),
@@ -119,7 +142,13 @@ pub(super) async fn sync(
 
 async fn await_assignment(call: Call, group: Arc<str>, sync: Sync) -> SyncGroupResponse {
     let response = SyncGroupResponse::default();
-    match call.send(SyncKafkaGroup { group, sync }).await {
+
+    let synced = call.send(SyncKafkaGroup { group, sync }).await;
+    call.session
+        .caller
+        .reserve(synced.as_ref().map_or(0, |it| it.assignment.len()))
+        .await;
+    match synced {
         Ok(synced) => response
             .with_protocol_type(Some(text(&*synced.protocol_type)))
             .with_protocol_name(Some(text(&*synced.protocol)))
@@ -177,4 +206,11 @@ pub(super) fn caller(member: &str, instance: &Option<StrBytes>, generation: i32)
 
 fn copy(text: &str) -> Arc<str> {
     text.into()
+}
+
+/// Cuts `bytes` short only once more than a group may hold has been copied, which it refuses.
+fn copy_bytes(bytes: &[u8], bytes_left: &mut usize) -> Arc<[u8]> {
+    let length = bytes.len().min(*bytes_left);
+    *bytes_left -= length;
+    bytes[..length].into()
 }

@@ -13,7 +13,7 @@ use millrace_broker::api::{Describe, DescribeBroker, DescribeCluster, ListTopics
 use millrace_model::topic::is_valid_topic_name;
 use millrace_model::{LaneId, Permission};
 use millrace_runtime::pace;
-use millrace_state::topics::{Expect, RESERVED_NAME, TopicChange};
+use millrace_state::topics::RESERVED_NAME;
 use millrace_state::{Error, Operation};
 use millrace_wire::kafka::put_length;
 
@@ -28,8 +28,6 @@ use super::topic_change;
 use crate::chunks::Chunks;
 use crate::connection::Reply;
 
-/// One request creates no more topics. The client is told to ask again for the rest.
-const CREATIONS_MAX: usize = 32;
 /// In the reply, with three replicas.
 const PARTITION_BYTES: usize = 48;
 
@@ -104,15 +102,20 @@ async fn find_each(
     let may_create = wants_creation
         && caller.has(Permission::Admin)
         && (caller.send(DescribeBroker).await).is_ok_and(|it| it.auto_creates_topics);
-    let mut creations_left = may_create.then_some(CREATIONS_MAX);
+    let named = asked
+        .iter()
+        .filter(|it| it.topic_id.is_nil())
+        .filter_map(|it| it.name.as_ref());
+    let refused = match may_create {
+        true => Some(topic_change::create_missing(call, named).await),
+        false => None,
+    };
     let (mut topics, mut seen, mut partitions) =
         (Vec::with_capacity(asked.len()), BTreeSet::new(), 0);
     for asked in asked {
         pace().await;
         let found = match &asked.name {
-            Some(name) if asked.topic_id.is_nil() => {
-                find_or_create(call, name, &mut creations_left).await
-            }
+            Some(name) if asked.topic_id.is_nil() => find(call, name, refused.as_ref()),
             _ => call
                 .topic_with_id(asked.topic_id)
                 .map_err(|refusal| refusal.code.code()),
@@ -130,31 +133,23 @@ async fn find_each(
     topics
 }
 
-async fn find_or_create(
+/// `refused` is set if missing topics were to be created.
+fn find(
     call: &Call,
-    name: &str,
-    creations_left: &mut Option<usize>,
+    name: &TopicName,
+    refused: Option<&BTreeMap<TopicName, Code>>,
 ) -> Result<TopicHandle<Describe>, i16> {
-    let left = match (call.topic(name), creations_left) {
+    match (call.topic(name), refused) {
         // As in Kafka, a caller who may describe no topic gets the same answer for every name.
         (Err(Error::TopicNotFound { .. } | Error::NotReady), _) if !is_valid_topic_name(name) => {
-            return Err(errors::code(&Error::InvalidTopicName));
+            Err(errors::code(&Error::InvalidTopicName))
         }
-        (Err(Error::TopicNotFound { .. }), Some(left)) if name != RESERVED_NAME => left,
-        (found, _) => return found.map_err(|error| errors::code(&error)),
-    };
-    let ask_again = Code::LeaderNotAvailable.code();
-    *left = left.checked_sub(1).ok_or(ask_again)?;
-    let change = TopicChange::Define {
-        expect: Expect::Either,
-        partitions: None,
-        settings: Vec::new(),
-    };
-    let created = topic_change::change(call, name, change, false).await;
-    created.map_err(|refusal| match call.failed(refusal).code {
-        code if code.is_retriable() => ask_again,
-        code => code.code(),
-    })
+        (Err(Error::TopicNotFound { .. }), Some(refused)) if name.as_str() != RESERVED_NAME => {
+            let code = refused.get(name).copied();
+            Err(code.unwrap_or(Code::LeaderNotAvailable).code())
+        }
+        (found, _) => found.map_err(|error| errors::code(&error)),
+    }
 }
 
 struct TopicWriter<'a> {

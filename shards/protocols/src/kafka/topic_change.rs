@@ -1,8 +1,12 @@
 //! Changes to topics, with Kafka's codes for their failures.
 
+use std::collections::{BTreeMap, BTreeSet};
+
+use kafka_protocol::messages::TopicName;
 use millrace_broker::api::{ChangeTopics, Describe, TopicHandle};
+use millrace_model::topic::is_valid_topic_name;
 use millrace_runtime::pace;
-use millrace_state::topics::{Expect, TopicChange};
+use millrace_state::topics::{Expect, RESERVED_NAME, TopicChange};
 use millrace_state::{Error, Outcome};
 
 use super::call::Call;
@@ -86,4 +90,46 @@ pub(super) async fn refuse(call: &Call, name: &str, expect: Expect, refusal: Ref
     let checked = change(call, name, bare, true).await;
     // The check used the default partition count, so a limit that it hit may not apply.
     (checked.err().filter(|it| it.code != Code::PolicyViolation)).unwrap_or(refusal)
+}
+
+/// Creates, with the defaults, those of the topics that are missing. Gives the code for each
+/// that was refused for good.
+pub(super) async fn create_missing<'a>(
+    call: &Call,
+    mut names: impl Iterator<Item = &'a TopicName>,
+) -> BTreeMap<TopicName, Code> {
+    let mut refused = BTreeMap::new();
+    loop {
+        let (mut batch, mut missing) = (Batch::default(), BTreeSet::new());
+        while missing.len() < Batch::TOPICS
+            && let Some(name) = names.next()
+        {
+            let is_missing = matches!(
+                call.topic::<Describe>(name),
+                Err(Error::TopicNotFound { .. })
+            );
+            if is_missing && is_valid_topic_name(name) && name.as_str() != RESERVED_NAME {
+                missing.insert(name);
+            }
+            pace().await;
+        }
+        if missing.is_empty() {
+            return refused;
+        }
+        for name in &missing {
+            let define = TopicChange::Define {
+                expect: Expect::Either,
+                partitions: None,
+                settings: Vec::new(),
+            };
+            batch.add(name, Ok(define)).await;
+        }
+        for (name, created) in missing.into_iter().zip(batch.send(call, false).await) {
+            let code = created.err().map(|refusal| call.failed(refusal).code);
+            refused.extend(
+                code.filter(|code| !code.is_retriable())
+                    .map(|code| (name.clone(), code)),
+            );
+        }
+    }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
-use kafka_protocol::messages::create_topics_request::CreatableTopic;
+use kafka_protocol::messages::create_topics_request::{CreatableReplicaAssignment, CreatableTopic};
 use kafka_protocol::messages::create_topics_response::{
     CreatableTopicConfigs, CreatableTopicResult,
 };
@@ -23,8 +23,13 @@ use uuid::Uuid;
 use super::call::Call;
 use super::configs;
 use super::errors::{Code, Refusal};
+use super::listing::Listing;
 use super::text::text;
 use super::topic_change::{Batch, refuse};
+use crate::connection::Reply;
+
+/// The configs in one CreateTopics reply: those of over 5,000 topics, in about 10 MB.
+const CONFIGS_MAX: usize = 250_000;
 
 /// Refuses the names that a request has more than once, as Kafka does.
 async fn repeats<'a>(
@@ -47,27 +52,33 @@ async fn repeats<'a>(
     }
 }
 
-fn check_placement<'a>(
+async fn check_placement<'a>(
     call: &Call,
-    mut assigned: impl Iterator<Item = &'a [BrokerId]>,
+    assigned: impl Iterator<Item = &'a [BrokerId]>,
 ) -> Result<(), Refusal> {
-    if assigned.all(|nodes| call.brokers().would_place_on(nodes)) {
-        return Ok(());
+    for nodes in assigned {
+        if !call.brokers().would_place_on(nodes) {
+            let reason = "Millrace places partitions itself; give only their count";
+            return Err(Refusal::new(Code::InvalidReplicaAssignment, reason));
+        }
+        pace().await;
     }
-    let reason = "Millrace places partitions itself; give only their count";
-    Err(Refusal::new(Code::InvalidReplicaAssignment, reason))
+    Ok(())
 }
 
-pub(super) async fn create(call: Call, request: CreateTopicsRequest) -> CreateTopicsResponse {
+pub(super) async fn create(call: Call, request: CreateTopicsRequest) -> Reply {
     let check_once = repeats(request.topics.iter().map(|topic| &topic.name)).await;
-    let mut count_left = configs::DESCRIBED_MAX;
-    let mut results = Vec::new();
+    let mut count_left = CONFIGS_MAX;
+    let mut results = Listing::new(&call);
     for topics in request.topics.chunks(Batch::TOPICS) {
         let mut batch = Batch::default();
         for asked in topics {
-            let define = match check_once(&asked.name).map(|()| definition(&call, asked)) {
-                Ok(Err(refusal)) => Err(refuse(&call, &asked.name, Expect::Absent, refusal).await),
-                checked => checked.flatten(),
+            let define = match check_once(&asked.name) {
+                Ok(()) => match definition(&call, asked).await {
+                    Err(refusal) => Err(refuse(&call, &asked.name, Expect::Absent, refusal).await),
+                    define => define,
+                },
+                Err(refusal) => Err(refusal),
             };
             batch.add(&asked.name, define).await;
         }
@@ -89,11 +100,10 @@ pub(super) async fn create(call: Call, request: CreateTopicsRequest) -> CreateTo
                     .len();
             }
             (result.error_code, result.error_message) = call.outcome(created);
-            results.push(result);
-            pace().await;
+            results.push_leaf(result).await;
         }
     }
-    CreateTopicsResponse::default().with_topics(results)
+    results.reply(CreateTopicsResponse::default(), |it| &mut it.topics)
 }
 
 async fn created_configs(
@@ -115,15 +125,10 @@ async fn created_configs(
             .with_config_source(configs::source(&config))
             .with_value(Some(text(config.value)))
     });
-    let described = Vec::from_iter(described);
-    call.session
-        .caller
-        .reserve(2 * size_of_val(&described[..]))
-        .await;
-    described
+    described.collect()
 }
 
-fn definition(call: &Call, asked: &CreatableTopic) -> Result<TopicChange, Refusal> {
+async fn definition(call: &Call, asked: &CreatableTopic) -> Result<TopicChange, Refusal> {
     let mut partitions = match asked.num_partitions {
         -1 => None,
         count @ 1.. => Some(count as u32),
@@ -135,14 +140,19 @@ fn definition(call: &Call, asked: &CreatableTopic) -> Result<TopicChange, Refusa
             return Err(Refusal::new(Code::InvalidRequest, reason));
         }
         let assignments = asked.assignments.iter();
-        let mut numbers: Vec<i32> = assignments.clone().map(|one| one.partition_index).collect();
-        numbers.sort_unstable();
-        if !numbers.iter().copied().eq(0..numbers.len() as i32) {
+        let mut is_seen = vec![false; assignments.len()];
+        let is_new = |one: &CreatableReplicaAssignment| {
+            let seen = usize::try_from(one.partition_index)
+                .ok()
+                .and_then(|at| is_seen.get_mut(at));
+            seen.is_some_and(|seen| !std::mem::replace(seen, true))
+        };
+        if !assignments.clone().all(is_new) {
             let reason = "partitions are numbered from 0 without gaps";
             return Err(Refusal::new(Code::InvalidReplicaAssignment, reason));
         }
-        check_placement(call, assignments.map(|one| &one.broker_ids[..]))?;
-        partitions = Some(numbers.len() as u32);
+        check_placement(call, assignments.map(|one| &one.broker_ids[..])).await?;
+        partitions = Some(is_seen.len() as u32);
     }
     let given = asked.configs.iter();
     let mut settings = configs::gather(
@@ -224,7 +234,10 @@ pub(super) async fn create_partitions(
     for topics in request.topics.chunks(Batch::TOPICS) {
         let mut batch = Batch::default();
         for asked in topics {
-            let define = check_once(&asked.name).and_then(|()| added_partitions(&call, asked));
+            let define = match check_once(&asked.name) {
+                Ok(()) => added_partitions(&call, asked).await,
+                Err(refusal) => Err(refusal),
+            };
             batch.add(&asked.name, define).await;
         }
         for (asked, grown) in topics
@@ -240,7 +253,10 @@ pub(super) async fn create_partitions(
     CreatePartitionsResponse::default().with_results(results)
 }
 
-fn added_partitions(call: &Call, asked: &CreatePartitionsTopic) -> Result<TopicChange, Refusal> {
+async fn added_partitions(
+    call: &Call,
+    asked: &CreatePartitionsTopic,
+) -> Result<TopicChange, Refusal> {
     let topic = call.topic::<Describe>(&asked.name)?;
     let existing = topic.partitions.len() as u32;
     let count = u32::try_from(asked.count)
@@ -255,7 +271,7 @@ fn added_partitions(call: &Call, asked: &CreatePartitionsTopic) -> Result<TopicC
             let reason = "each new partition needs one assignment";
             return Err(Refusal::new(Code::InvalidReplicaAssignment, reason));
         }
-        check_placement(call, assignments.iter().map(|one| &one.broker_ids[..]))?;
+        check_placement(call, assignments.iter().map(|one| &one.broker_ids[..])).await?;
     }
     Ok(TopicChange::Define {
         expect: Expect::Present,

@@ -183,7 +183,7 @@ async fn assignment<'a>(call: &'a Call, claim: &Claim, membership: &Membership) 
         .field("generation", membership.generation)
         .field("member", &membership.member);
     if let Some(topic) = &claim.topic {
-        let here = owned.iter().filter(|(name, _)| name == topic);
+        let here = owned.iter().filter(|(name, _)| **name == **topic);
         payload.line().field("assignments", "[");
         payload.join(here.map(|(_, number)| number), " ").await;
         payload.push("]");

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use futures_lite::future::or;
 use millrace_model::Permission;
-use millrace_state::kafka_groups::{Caller, Join, Joined, Refusal, Sync, Synced};
+use millrace_runtime::pace;
+use millrace_state::kafka_groups::{Caller, Join, Joined, MEMBERS_MAX, Refusal, Sync, Synced};
 use millrace_state::offsets::check_group_name;
 use millrace_state::{Error, Outcome};
 
@@ -94,10 +95,19 @@ impl Request for LeaveKafkaGroup<'_> {
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         check_group_name(self.group)?;
-        let call = service::KafkaLeave {
-            group: self.group.into(),
-            callers: self.members,
-        };
-        send(scope, self.group, call).await
+        let (mut members, mut results) = (self.members.into_iter(), Vec::new());
+        loop {
+            // A request may name far more members than a group can have.
+            let callers = members.by_ref().take(MEMBERS_MAX).collect();
+            let call = service::KafkaLeave {
+                group: self.group.into(),
+                callers,
+            };
+            results.extend(send(scope, self.group, call).await?);
+            if members.len() == 0 {
+                return Ok(results);
+            }
+            pace().await;
+        }
     }
 }

@@ -63,7 +63,8 @@ impl NewOffsets {
     }
 }
 
-/// Stores all of the offsets or none.
+/// Stores all of the offsets or none. Very many are checked together and stored in pieces, so a
+/// rebalance or a failure meanwhile may leave some stored.
 pub struct CommitOffsets<'a> {
     pub group: &'a str,
     pub committer: Committer<'a>,
@@ -219,6 +220,7 @@ impl Request for DeleteOffsets<'_> {
             pace().await;
             let id = topic.partition(number).map(|place| place.id);
             by_topic.entry(topic.name.clone()).or_default().extend(id);
+            pace().await;
         }
         let group = self.group.to_owned();
         send(

@@ -11,13 +11,15 @@ use millrace_state::Error;
 use millrace_state::entry::Change;
 use millrace_state::filter::Filter;
 use millrace_state::kafka_groups::{CONSUMER, Description, Member, Phase, Record};
-use millrace_state::offsets::Committed;
+use millrace_state::offsets::{Committed, OffsetChange};
 use serde::{Deserialize, Serialize};
 
 use super::feature::Groups;
 use super::filters::{FILTERS_PROTOCOL, store_filter};
 use super::kafka::GroupSummary;
+use super::steps::{PIECE_COMMITS, change_in_steps};
 use super::view::GroupView;
+use crate::lane::answer_confirmed;
 use crate::routing::{LaneCall, Router};
 
 /// The assignor that Kafka's tools are told a Wire v2 group uses.
@@ -56,19 +58,21 @@ impl LaneCall for LiveGroupOn {
     type Reply = Option<String>;
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
-        let own = groups.clone();
-        groups.lane.read(responder, async move |state| {
-            let directory = &own.directory;
-            for name in directory.joined_names(&state).await {
-                let view = directory
-                    .live_protocol(&name)
-                    .and_then(|_| directory.view(&name));
-                if view.is_some_and(|view| view.subscribes_to(&self.topic)) {
-                    return Ok(Some(name));
+        answer_confirmed(groups, responder, async move |groups| {
+            let topic = groups
+                .lane
+                .context
+                .catalog()
+                .topic(&self.topic)
+                .map(|topic| topic.id);
+            let wire = groups.lane.proposed_state().groups().clone();
+            for (name, group) in topic.into_iter().flat_map(|topic| wire.reading(topic)) {
+                if !group.members().is_empty() {
+                    return Ok(Some(name.to_string()));
                 }
                 pace().await;
             }
-            Ok(None)
+            Ok(groups.kafka.reader_of(&self.topic).await)
         });
     }
 }
@@ -226,13 +230,30 @@ impl LaneCall for DeleteGroup {
     type Reply = ();
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
-        groups.lane.step(responder, || {
-            let group = &self.group;
+        change_in_steps(groups, responder, async move |groups, term| {
+            let (lane, group) = (&groups.lane, &self.group);
             groups.directory.check_empty(group)?;
-            groups.directory.find(group)?;
-            groups
-                .lane
-                .propose(Change::DeleteGroup { group }, Vec::new());
+            groups.directory.check_known(group)?;
+            loop {
+                let piece = Vec::from_iter(
+                    lane.proposed_state()
+                        .offsets()
+                        .of_group(group)
+                        .skip(PIECE_COMMITS)
+                        .take(PIECE_COMMITS)
+                        .map(|it| it.partition),
+                );
+                if piece.is_empty() {
+                    break;
+                }
+                let change = OffsetChange::Delete(piece);
+                lane.propose(Change::Offsets { group, change }, Vec::new());
+                lane.pace_in(term)
+                    .await
+                    .map_err(Error::with_unknown_outcome)?;
+                groups.directory.check_empty(group)?;
+            }
+            lane.propose(Change::DeleteGroup { group }, Vec::new());
             Ok(())
         });
     }

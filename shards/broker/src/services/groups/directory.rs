@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use millrace_runtime::{collect_paced, pace};
-use millrace_state::kafka_groups::Phase;
+use millrace_state::kafka_groups::{Description, Member, Phase};
 use millrace_state::{Error, GroupError, GroupProtocol, LaneState, TopicId};
 
 use super::kafka::KafkaGroups;
@@ -54,6 +54,31 @@ impl Directory {
         self.wire_view(group).or_else(|| self.kafka.view(group))
     }
 
+    /// Refuses a group that is not known at all.
+    pub fn check_known(&self, group: &str) -> Result<(), Error> {
+        let is_stored = self.lane.proposed_state().has_group(group);
+        match is_stored || self.kafka.has_members(group) {
+            true => Ok(()),
+            false => Err(GroupError::NotFound.into()),
+        }
+    }
+
+    /// The topics that the group subscribes to, as far as the broker can tell.
+    pub fn topics(&self, group: &str) -> BTreeSet<String> {
+        let wire = self.lane.proposed_state().groups().get(group).cloned();
+        if let Some(wire) = wire.ok().filter(|_| !self.kafka.has_members(group)) {
+            return wire.sources().iter().map(|one| one.name.clone()).collect();
+        }
+        let kafka = self
+            .kafka
+            .description(group)
+            .filter(Description::is_of_consumers);
+        let members = kafka.iter().flat_map(|it| &it.record.members);
+        let mut topics = BTreeSet::new();
+        topics.extend(members.flat_map(Member::topics).flatten());
+        topics.into_iter().map(str::to_owned).collect()
+    }
+
     /// As [`Directory::view`], but refuses a group that is not known at all.
     pub fn find(&self, group: &str) -> Result<Option<GroupView>, Error> {
         let view = self.view(group);
@@ -65,8 +90,7 @@ impl Directory {
 
     /// Whether the group subscribes to the topic with this id and name, or has a commit in it.
     pub fn consumes(&self, group: &str, topic: TopicId, name: &str) -> bool {
-        self.view(group)
-            .is_some_and(|view| view.subscribes_to(name))
+        self.topics(group).contains(name)
             || (self.lane.proposed_state().offsets().of_group(group))
                 .any(|commit| commit.topic == topic)
     }

@@ -1,8 +1,10 @@
-//! When each Wire v2 member was last heard from.
+//! When each Wire v2 member was last heard from, and what its group need not check again.
 //!
-//! These times are all that a group does not keep in the log. Losing them is safe: a member with
+//! This is all that a group does not keep in the log. Losing it is safe: a member with
 //! no time gets a whole timeout from when that is noticed.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 use std::time::Duration;
 
 use millrace_state::groups::Group;
@@ -10,34 +12,52 @@ use rustc_hash::FxHashMap;
 
 /// Of one lane. Each check for timeouts cuts it back to the members that the lane has.
 #[derive(Default)]
-pub struct Heartbeats(FxHashMap<String, GroupHeartbeats>);
+pub struct Heartbeats(BTreeMap<String, GroupHeartbeats>);
 
 #[derive(Default)]
 struct GroupHeartbeats {
     by_member: FxHashMap<String, Duration>,
-    /// The catalog's sequence and the group's generation when they were last compared.
-    compared: (u64, u64),
+    checks: Checks,
+}
+
+/// What is known of a group with members, so that a request need not walk its topics.
+#[derive(Default)]
+pub struct Checks {
+    /// The sequence of the catalog that its topics were last compared with.
+    pub sequence: Option<u64>,
+    /// Whether it then lacked room for them.
+    pub is_behind: bool,
+    /// Some users who may read all of them, and the catalog's access version at the time.
+    pub readers: (u64, Vec<Option<Box<str>>>),
 }
 
 impl Heartbeats {
     pub fn record(&mut self, group: &str, member: &str, now: Duration) {
-        self.of_group(group)
-            .by_member
-            .insert(member.to_owned(), now);
+        let times = &mut self.of_group(group).by_member;
+        match times.get_mut(member) {
+            Some(at) => *at = now,
+            None => drop(times.insert(member.to_owned(), now)),
+        }
     }
 
     pub fn last(&self, group: &str, member: &str) -> Option<Duration> {
         self.0.get(group)?.by_member.get(member).copied()
     }
 
-    /// Whether this generation of the group has yet to be compared with this catalog.
-    pub fn note_catalog(&mut self, group: &str, sequence: u64, generation: u64) -> bool {
-        let pair = (sequence, generation);
-        std::mem::replace(&mut self.of_group(group).compared, pair) != pair
+    pub fn checks(&mut self, group: &str) -> &mut Checks {
+        &mut self.of_group(group).checks
     }
 
-    pub fn retain_groups(&mut self, keeps: impl Fn(&str) -> bool) {
-        self.0.retain(|name, _| keeps(name));
+    /// The first group whose name comes after `name`.
+    pub fn after(&self, name: &str) -> Option<String> {
+        let mut rest = self
+            .0
+            .range::<str, _>((Bound::Excluded(name), Bound::Unbounded));
+        rest.next().map(|(name, _)| name.clone())
+    }
+
+    pub fn remove(&mut self, group: &str) {
+        self.0.remove(group);
     }
 
     /// The members last heard from more than `timeout` ago.
@@ -47,12 +67,12 @@ impl Heartbeats {
         group: &Group,
         now: Duration,
         timeout: Duration,
-    ) -> Vec<String> {
+    ) -> BTreeSet<String> {
         let (times, members) = (&mut self.of_group(name).by_member, group.members());
-        let mut expired = Vec::new();
+        let mut expired = BTreeSet::new();
         for member in members {
             match times.get(member) {
-                Some(&at) if at < now.saturating_sub(timeout) => expired.push(member.clone()),
+                Some(&at) if at < now.saturating_sub(timeout) => _ = expired.insert(member.clone()),
                 Some(_) => {}
                 None => drop(times.insert(member.clone(), now)),
             }

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use futures_lite::future::{or, yield_now};
 use millrace_replication::Responder;
-use millrace_runtime::Signal;
+use millrace_runtime::{Signal, pace, run_or_spawn};
 use millrace_state::GroupProtocol;
 use millrace_state::entry::Change;
 use millrace_state::kafka_groups::{
@@ -26,6 +26,9 @@ use crate::lane::{Lane, Ticket};
 
 /// How soon the timers of stored groups start on a lane that has begun to run.
 const TICK: Duration = Duration::from_secs(1);
+
+/// Each answer wakes a task, so the core is given back after this many.
+const ANSWERS_MAX: usize = 32;
 
 /// A group's answer to a member. The lane's own failures wrap this.
 pub type Verdict<T> = Result<T, Refusal>;
@@ -83,9 +86,36 @@ impl KafkaGroups {
         })
     }
 
-    /// No less than the number of groups, and cheaper to get.
-    pub fn count_at_most(&self) -> usize {
-        self.step(|live, _, records| live.count() + records.count())
+    /// How many groups have members, and nothing stored yet. It is exact only if `room` is too
+    /// little for them otherwise.
+    pub fn count_unstored(&self, room: usize) -> usize {
+        self.step(|live, _, _| match live.unstored().len() {
+            count if count < room => count,
+            _ => live
+                .unstored()
+                .filter(|name| !self.lane.proposed_state().has_group(name))
+                .count(),
+        })
+    }
+
+    /// Whether the group is of consumers, and some member subscribes to `topic`.
+    pub fn reads(&self, group: &str, topic: &str) -> bool {
+        let description = self.description(group).filter(Description::is_of_consumers);
+        let reads = |member: &Member| member.topics().is_some_and(|all| all.contains(&topic));
+        description.is_some_and(|it| it.record.members.iter().any(reads))
+    }
+
+    /// Some group that [`Self::reads`] the topic.
+    pub async fn reader_of(&self, topic: &str) -> Option<String> {
+        let unstored = self.step(|live, _, _| Vec::from_iter(live.unstored().cloned()));
+        let records = self.lane.proposed_state().kafka_groups().clone();
+        for group in unstored.iter().chain(records.iter().map(|(name, _)| name)) {
+            if self.reads(group, topic) {
+                return Some(group.to_string());
+            }
+            pace().await;
+        }
+        None
     }
 
     /// With the members' metadata and assignments as they sent them.
@@ -144,7 +174,7 @@ impl KafkaGroups {
             self.timer_due.set(due);
             match due > now {
                 true => or(self.timer_moved.take(), self.lane.host.sleep(due - now)).await,
-                false => yield_now().await,
+                false => pace().await,
             }
         }
     }
@@ -158,6 +188,7 @@ impl KafkaGroups {
         if self.lane.check_running().is_err() {
             return result;
         }
+        let mut answers = Vec::new();
         while let Some(action) = live.poll_action() {
             match action {
                 Action::Store(group, record) => {
@@ -168,20 +199,39 @@ impl KafkaGroups {
                     self.lane
                         .propose(Change::KafkaGroup { group, record }, Vec::new());
                 }
-                Action::Joined((_, responder), verdict) => {
-                    self.lane
-                        .reply_when(Durability::Replicated, responder, Ok(verdict));
-                }
-                Action::Synced((_, responder), verdict) => {
-                    self.lane
-                        .reply_when(Durability::Replicated, responder, Ok(verdict));
-                }
+                answer => answers.push(answer),
             }
+        }
+        if !answers.is_empty() {
+            self.answer_once_replicated(answers);
         }
         if (live.poll_deadline()).is_some_and(|due| due < self.timer_due.get()) {
             self.timer_moved.raise();
         }
         self.live.replace(Some(live));
         result
+    }
+
+    fn answer_once_replicated(&self, answers: Vec<Action<Waiter<Joined>, Waiter<Synced>>>) {
+        let (responder, replicated) = Responder::local();
+        self.lane
+            .reply_when(Durability::Replicated, responder, Ok(()));
+        run_or_spawn(&*self.lane.host, async move {
+            let replicated = replicated.await;
+            for (count, answer) in (1..).zip(answers) {
+                match answer {
+                    Action::Joined((_, responder), verdict) => {
+                        responder.send(replicated.clone().map(|()| verdict))
+                    }
+                    Action::Synced((_, responder), verdict) => {
+                        responder.send(replicated.clone().map(|()| verdict))
+                    }
+                    Action::Store(..) => {}
+                }
+                if count % ANSWERS_MAX == 0 {
+                    yield_now().await;
+                }
+            }
+        });
     }
 }

@@ -67,26 +67,20 @@ impl GroupLimits {
     /// a step.
     pub fn make_group_room(&self, group: &str) -> Result<(), Error> {
         let (proposed, maximum) = (self.lane.proposed_state(), self.lane.options.groups_max);
-        if proposed.offsets().has_group(group) || proposed.groups().get(group).is_ok() {
+        if proposed.has_group(group) {
             return Ok(());
         }
-        // Counting names walks every table, so first see whether their sizes settle it.
-        let at_most = proposed.offsets().count() + proposed.groups().names().len();
+        let room = maximum.saturating_sub(proposed.group_count());
         drop(proposed);
-        if at_most + self.kafka.count_at_most() < maximum || self.kafka.description(group).is_some()
-        {
+        if self.kafka.has_members(group) {
             return Ok(());
         }
-        let (kafka, proposed) = (self.kafka.summaries(), self.lane.proposed_state());
-        let stored = proposed.offsets().groups().chain(proposed.groups().names());
-        let names = std::collections::BTreeSet::from_iter(
-            stored.chain(kafka.iter().map(|(name, _)| &**name)),
-        );
-        let mut counts = (0..=names.len()).rev();
-        drop(proposed);
-        self.make_room(group, |_| match counts.next() {
-            Some(count) if count >= maximum => Err(Error::limit_exceeded(GROUPS_KEY, maximum)),
-            _ => Ok(()),
+        let unstored = self.kafka.count_unstored(room);
+        self.make_room(group, |proposed| {
+            match proposed.group_count() + unstored < maximum {
+                true => Ok(()),
+                false => Err(Error::limit_exceeded(GROUPS_KEY, maximum)),
+            }
         })
     }
 

@@ -13,6 +13,7 @@
 //! Every call is one step on the group's lane: it is checked against the entries in flight and
 //! proposed with no await between. Its reply, a refusal or a read too, waits until all that it
 //! depends on is replicated. None of them needs room for records, so all work on a full disk.
+//! One that changes very many commits takes several: see `steps`.
 
 mod admin;
 mod directory;
@@ -25,6 +26,7 @@ mod lag;
 mod limits;
 mod metrics;
 mod offsets;
+mod steps;
 mod view;
 mod wire;
 mod wire_calls;

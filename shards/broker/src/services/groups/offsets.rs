@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
 use super::feature::Groups;
 use super::filters::{FILTERS_PROTOCOL, check_filter, store_filter};
 use super::kafka::Verdict;
+use super::steps::{PIECE_COMMITS, change_in_steps};
 use super::wire::Claim;
 use crate::lane::Lane;
 use crate::routing::{Call, LaneCall, Router, Routing};
@@ -38,7 +39,7 @@ pub enum Committer {
     Kafka(Caller),
 }
 
-/// Stores all of `commits` or none.
+/// Stores all of `commits` or none, unless they are more than [`PIECE_COMMITS`].
 #[derive(Clone, Serialize, Deserialize)]
 pub struct CommitOffsets {
     pub group: String,
@@ -57,27 +58,85 @@ impl LaneCall for CommitOffsets {
     type Reply = Verdict<()>;
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
+        if self.commits.len().max(self.cleared.len()) > PIECE_COMMITS {
+            return change_in_steps(groups, responder, async move |groups, term| {
+                let check = |commits: &[Commit]| self.check(groups, commits);
+                change_wide(
+                    groups,
+                    term,
+                    &self.group,
+                    (&self.commits, &self.cleared),
+                    check,
+                )
+                .await
+            });
+        }
         groups.lane.step(responder, || {
-            let group = &self.group;
-            check_group_name(group)?;
-            match &self.committer {
-                Committer::Wire(claim) => {
-                    groups.wire.authorize(group, self.user.as_deref())?;
-                    groups
-                        .wire
-                        .check_member_commit(group, claim, &self.commits)?;
-                }
-                Committer::Kafka(caller) => {
-                    if let Err(refusal) = groups.check_kafka_commit(group, caller) {
-                        return Ok(Err(refusal));
-                    }
-                }
+            if let Err(refusal) = self.check(groups, &self.commits)? {
+                return Ok(Err(refusal));
             }
-            store(groups, group, self.commits)?;
-            delete(&groups.lane, group, self.cleared)?;
+            store(groups, &self.group, self.commits)?;
+            delete(&groups.lane, &self.group, self.cleared)?;
             Ok(Ok(()))
         });
     }
+}
+
+impl CommitOffsets {
+    fn check(&self, groups: &Groups, commits: &[Commit]) -> Result<Verdict<()>, Error> {
+        let group = &self.group;
+        check_group_name(group)?;
+        match &self.committer {
+            Committer::Wire(claim) => {
+                groups.wire.authorize(group, self.user.as_deref())?;
+                groups
+                    .wire
+                    .check_member_commit(group, claim, commits)
+                    .map(Ok)
+            }
+            Committer::Kafka(caller) => Ok(groups.check_kafka_commit(group, caller)),
+        }
+    }
+}
+
+/// Stores and deletes commits in pieces, if all pass `check`. Each is checked again in its turn.
+async fn change_wide(
+    groups: &Groups,
+    term: u64,
+    group: &str,
+    (commits, cleared): (&[Commit], &[PartitionId]),
+    check: impl Fn(&[Commit]) -> Result<Verdict<()>, Error>,
+) -> Result<Verdict<()>, Error> {
+    let (lane, mut growth) = (&groups.lane, 0);
+    for piece in commits.chunks(PIECE_COMMITS) {
+        if let Err(refusal) = check(piece)? {
+            return Ok(Err(refusal));
+        }
+        growth += lane.proposed_state().offsets().growth(group, piece)?;
+        lane.pace_in(term).await?;
+    }
+    groups
+        .limits
+        .make_room(group, |proposed| proposed.offsets().check_growth(growth))?;
+    let stored = commits.chunks(PIECE_COMMITS).map(|piece| (piece, &[][..]));
+    let deleted = cleared.chunks(PIECE_COMMITS).map(|piece| (&[][..], piece));
+    for (at, (commits, cleared)) in stored.chain(deleted).enumerate() {
+        // A refusal would say that nothing was changed.
+        let fail = |error: Error| {
+            if at == 0 {
+                error
+            } else {
+                error.with_unknown_outcome()
+            }
+        };
+        lane.pace_in(term).await.map_err(fail)?;
+        if let Err(refusal) = check(commits).map_err(fail)? {
+            return Ok(Err(refusal));
+        }
+        store(groups, group, commits.to_vec()).map_err(fail)?;
+        delete(lane, group, cleared.to_vec()).map_err(fail)?;
+    }
+    Ok(Ok(()))
 }
 
 /// Moves the commits, in one topic, of a group that has no members.
@@ -98,13 +157,17 @@ impl LaneCall for ResetOffsets {
     type Reply = ();
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
-        groups.lane.step(responder, || {
+        change_in_steps(groups, responder, async move |groups, term| {
             let (directory, group) = (&groups.directory, &self.group);
             if self.only_if_consumed && !directory.consumes(group, self.topic, &self.topic_name) {
                 return Ok(());
             }
             directory.check_empty(group)?;
-            store(groups, group, self.commits)
+            check_group_name(group)?;
+            let check = |_: &[Commit]| directory.check_empty(group).map(Ok);
+            change_wide(groups, term, group, (&self.commits, &[]), check)
+                .await
+                .map(drop)
         });
     }
 }
@@ -123,17 +186,14 @@ impl LaneCall for DeleteOffsets {
     type Reply = BTreeSet<String>;
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
-        groups.lane.step(responder, || {
-            let Self {
-                group,
-                mut by_topic,
-            } = self;
+        change_in_steps(groups, responder, async move |groups, term| {
+            let Self { group, by_topic } = self;
             check_group_name(&group)?;
-            let live = groups
-                .directory
-                .find(&group)?
-                .filter(|view| !view.members.is_empty());
-            let subscribed = BTreeSet::from_iter(live.into_iter().flat_map(|view| view.topics));
+            groups.directory.check_known(&group)?;
+            let live = groups.directory.live_protocol(&group);
+            let subscribed = live
+                .map(|_| groups.directory.topics(&group))
+                .unwrap_or_default();
             let mut is_unclear = false;
             if let Some(kafka) = groups.kafka.description(&group) {
                 if !kafka.is_of_consumers() {
@@ -141,14 +201,17 @@ impl LaneCall for DeleteOffsets {
                 }
                 is_unclear = kafka.record.members.iter().any(|it| it.topics().is_none());
             }
-            let kept = by_topic.extract_if(.., |topic, _| is_unclear || subscribed.contains(topic));
-            let kept = kept.map(|(topic, _)| topic).collect();
-            delete(
-                &groups.lane,
-                &group,
-                by_topic.into_values().flatten().collect(),
-            )?;
-            Ok(kept)
+            let (mut kept, mut cleared) = (BTreeSet::new(), Vec::new());
+            for (topic, partitions) in by_topic {
+                match is_unclear || subscribed.contains(&topic) {
+                    true => _ = kept.insert(topic),
+                    false => cleared.extend(partitions),
+                }
+                pace().await;
+            }
+            change_wide(groups, term, &group, (&[], &cleared), |_| Ok(Ok(())))
+                .await
+                .map(|_| kept)
         });
     }
 }

@@ -28,6 +28,8 @@ use crate::lane::Lane;
 /// Stands in a refusal for a closed topic that the request did not name.
 pub const UNNAMED_TOPIC: &str = "*";
 
+/// A group remembers that this many users may read its topics.
+const READERS_MAX: usize = 8;
 const EXPIRY_PERIOD_MIN: Duration = Duration::from_millis(10);
 const EXPIRY_PERIOD_MAX: Duration = Duration::from_millis(500);
 
@@ -47,7 +49,7 @@ pub struct Membership {
     pub member: String,
     pub generation: u64,
     /// Topics and partition numbers.
-    pub assignment: Vec<(String, u32)>,
+    pub assignment: Vec<(Arc<str>, u32)>,
     /// Whether the group subscribes to a list or a pattern.
     pub is_multi_topic: bool,
     /// Whether it was a member before the request.
@@ -63,11 +65,10 @@ pub(super) struct CheckedMember {
 
 impl CheckedMember {
     pub fn membership(&self, resumed: bool) -> Membership {
-        let owned = self.group.assignments().swap_remove(self.index);
         Membership {
             member: self.group.members()[self.index].clone(),
             generation: self.group.generation(),
-            assignment: Vec::from_iter(owned.into_iter().map(|(topic, at)| (topic.into(), at))),
+            assignment: self.group.assignment(self.index),
             is_multi_topic: !matches!(self.group.subscription(), Subscription::Topic(_)),
             resumed,
         }
@@ -102,7 +103,7 @@ impl WireGroups {
         commits: &[Commit],
     ) -> Result<(), Error> {
         let CheckedMember { group, index } = self.check_claim(name, claim)?;
-        (commits.iter()).try_for_each(|commit| group.check_owner(index, commit))?;
+        group.check_owner(index, commits)?;
         self.lane
             .proposed_state()
             .offsets()
@@ -112,10 +113,24 @@ impl WireGroups {
     /// Refuses a user who may not read every topic of the group, if there is such a group. Call it
     /// before anything else, since other refusals name the group's topics.
     pub fn authorize(&self, name: &str, user: Option<&str>) -> Result<(), Error> {
-        match self.get(name) {
-            Ok(group) => self.authorize_sources(&self.refresh(name, group), user),
-            Err(_) => Ok(()),
+        let Ok(group) = self.get(name).map(|group| self.refresh(name, group)) else {
+            return Ok(());
+        };
+        let catalog = self.lane.context.catalog();
+        if group.sources().len() <= 1 || group.members().is_empty() || catalog.may_lag {
+            return self.authorize_sources(&group, user);
         }
+        let mut heartbeats = self.heartbeats.borrow_mut();
+        let (version, readers) = &mut heartbeats.checks(name).readers;
+        if std::mem::replace(version, catalog.access_version()) != *version {
+            readers.clear();
+        }
+        if !readers.iter().any(|known| known.as_deref() == user) {
+            self.authorize_sources(&group, user)?;
+            readers.truncate(READERS_MAX - 1);
+            readers.push(user.map(Box::from));
+        }
+        Ok(())
     }
 
     /// Creates a group, or makes one that has no members read other topics.
@@ -188,8 +203,12 @@ impl WireGroups {
             }
             topic => group.check_topic(topic.as_deref())?,
         }
-        self.follow_catalog(&mut group);
-        self.authorize_sources(&group, user)?;
+        // For a group with members, `authorize` has done both.
+        if group.members().is_empty() {
+            self.follow_catalog(&mut group);
+            self.authorize_sources(&group, user)?;
+            self.heartbeats.borrow_mut().remove(name);
+        }
         let index = group.join(&claim.member, self.lane.host.random(), time_ms)?;
         let group = self.store(name, group)?;
         let (member, generation) = (&group.members()[index], group.generation());
@@ -251,33 +270,40 @@ impl WireGroups {
             let was_serving = self.lane.context.catalog().lanes().next().is_some()
                 && host.now().saturating_sub(due) < (timeout / 2).max(EXPIRY_PERIOD_MAX);
             match was_serving && self.lane.check_running().is_ok() {
-                true => self.expire_members(timeout),
+                true => drop(self.expire_members(timeout).await),
                 false => self.reset(),
             }
         }
     }
 
-    fn expire_members(&self, timeout: Duration) {
-        let (now, groups) = (
-            self.lane.host.now(),
-            self.lane.proposed_state().groups().clone(),
-        );
-        (self.heartbeats.borrow_mut()).retain_groups(|name| groups.has_members(name));
-        for (name, group) in groups.live() {
-            let expired = (self.heartbeats.borrow_mut()).expired(name, group, now, timeout);
+    async fn expire_members(&self, timeout: Duration) -> Result<(), Error> {
+        let (now, term) = (self.lane.host.now(), self.lane.replica.term());
+        let groups = self.lane.proposed_state().groups().clone();
+        for (name, _) in groups.live() {
+            self.lane.pace_in(term).await?;
+            let Ok(group) = self.get(name) else {
+                continue;
+            };
+            let expired = (self.heartbeats.borrow_mut()).expired(name, &group, now, timeout);
             if expired.is_empty() {
                 continue;
             }
-            let mut group = Group::clone(group);
-            group.leave(
-                |id| expired.iter().any(|one| one == id),
-                self.lane.clock.stamp_ms(),
-            );
+            let mut group = Group::clone(&group);
+            group.leave(|id| expired.contains(id), self.lane.clock.stamp_ms());
             if self.store(name, group).is_ok() {
                 self.expired_members.add(expired.len() as u64);
                 tracing::info!(group = ?name, members = ?expired, "members timed out");
             }
         }
+        let mut next = self.heartbeats.borrow().after("");
+        while let Some(name) = next {
+            if !self.lane.proposed_state().groups().has_members(&name) {
+                self.heartbeats.borrow_mut().remove(&name);
+            }
+            self.lane.pace_in(term).await?;
+            next = self.heartbeats.borrow().after(&name);
+        }
+        Ok(())
     }
 
     fn record_heartbeat(&self, name: &str, member: &str) {
@@ -294,9 +320,21 @@ impl WireGroups {
             proposed.groups().check_capacity(group, &state)
         })?;
         let stored = Arc::new(state);
-        let state = stored.clone();
-        self.lane
-            .propose(Change::Group { group, state }, Vec::new());
+        let protocol = self.lane.context.catalog().cluster().protocol();
+        let difference = self
+            .get(group)
+            .ok()
+            .and_then(|old| stored.change_from(&old));
+        if difference.is_none() {
+            self.heartbeats.borrow_mut().checks(group).readers.1.clear();
+        }
+        let change = difference.map(|change| Change::GroupMembers { group, change });
+        let change = change.filter(|change| change.protocol() <= protocol);
+        let whole = || Change::Group {
+            group,
+            state: stored.clone(),
+        };
+        self.lane.propose(change.unwrap_or_else(whole), Vec::new());
         Ok(stored)
     }
 
@@ -319,33 +357,53 @@ impl WireGroups {
     fn refresh(&self, name: &str, known: Arc<Group>) -> Arc<Group> {
         let catalog = self.lane.context.catalog();
         let (sequence, is_empty) = (catalog.sequence(), known.members().is_empty());
-        let is_new = is_empty
-            || (self.heartbeats.borrow_mut()).note_catalog(name, sequence, known.generation());
-        if !is_new || !known.is_behind(&self.topics(&catalog, known.subscription()), sequence) {
+        if !is_empty && !self.note_catalog(name, &known, &catalog) {
+            return known;
+        }
+        let topics = self.topics(&catalog, known.subscription());
+        if !known.is_behind(&topics, sequence) {
             return known;
         }
         let mut group = Group::clone(&known);
-        self.follow_catalog(&mut group);
+        group.follow(&topics, sequence, self.lane.clock.stamp_ms());
         if is_empty {
             return Arc::new(group);
         }
+
         self.store(name, group).unwrap_or_else(|error| {
+            self.heartbeats.borrow_mut().checks(name).is_behind = true;
             tracing::warn!(group = ?name, %error, "new partitions are left without an owner");
             known
         })
     }
 
+    /// Whether any of the group's topics may have changed since the last call.
+    fn note_catalog(&self, name: &str, group: &Group, catalog: &Catalog) -> bool {
+        let mut heartbeats = self.heartbeats.borrow_mut();
+        let checks = heartbeats.checks(name);
+        let before = checks.sequence.replace(catalog.sequence());
+        if before == checks.sequence {
+            return false;
+        }
+        let before = before.filter(|_| !std::mem::take(&mut checks.is_behind));
+        let changed = before.and_then(|sequence| catalog.changed_since(sequence));
+        changed.is_none_or(|mut names| names.any(group.subscription().matcher()))
+    }
+
     fn follow_catalog(&self, group: &mut Group) {
         let catalog = self.lane.context.catalog();
-        let topics = self.topics(&catalog, group.subscription());
+        let subscription = group.subscription().clone();
+        let topics = self.topics(&catalog, &subscription);
         group.follow(&topics, catalog.sequence(), self.lane.clock.stamp_ms());
     }
 
     /// The topics that `subscription` covers, in the order of their names.
-    fn topics<'a>(&self, catalog: &'a Catalog, subscription: &Subscription) -> Vec<&'a Topic> {
+    fn topics<'a>(&self, catalog: &'a Catalog, subscription: &'a Subscription) -> Vec<&'a Topic> {
         let covers = subscription.matcher();
         let candidates: Vec<&Arc<Topic>> = match subscription.names() {
-            [] => (catalog.topics().filter(|topic| covers(&topic.name))).collect(),
+            [] => (catalog.topics_with_prefix(subscription.prefix()))
+                .filter(|topic| covers(&topic.name))
+                .collect(),
             names => names.iter().flat_map(|name| catalog.topic(name)).collect(),
         };
         let topics = candidates.into_iter().map(|topic| &**topic);

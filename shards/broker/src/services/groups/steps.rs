@@ -1,0 +1,28 @@
+//! Changes to more commits than one entry may hold. They are made in pieces, with other work between.
+
+use std::rc::Rc;
+
+use millrace_replication::Responder;
+use millrace_state::Error;
+
+use super::feature::Groups;
+use crate::lane::answer_confirmed;
+
+/// The most commits that one entry stores or deletes.
+pub const PIECE_COMMITS: usize = 512;
+
+/// As [`Lane::step`](crate::lane::Lane::step), for `work` that may give way. It is given the lane's
+/// term, for [`Lane::pace_in`](crate::lane::Lane::pace_in).
+pub fn change_in_steps<T: Send + 'static>(
+    groups: &Rc<Groups>,
+    responder: Responder<T>,
+    work: impl AsyncFnOnce(&Groups, u64) -> Result<T, Error> + 'static,
+) {
+    if let Err(error) = groups.lane.check_running() {
+        return responder.send(Err(error));
+    }
+    let term = groups.lane.replica.term();
+    answer_confirmed(groups, responder, async move |groups| {
+        work(groups, term).await
+    });
+}
