@@ -255,6 +255,22 @@ fn a_full_store_refuses_publishes_serves_reads_restarts_and_resumes_after_a_dele
 }
 
 #[test]
+fn a_full_store_that_restarts_with_more_cores_stays_within_its_limit() {
+    let setup = Setup::new().shards(1).set("store.max_size", "64MiB");
+    let broker = setup.start();
+    let mut client = broker.client();
+    client.create("big", 1);
+    (0..).find(|n| client.try_publish(&batch("big", *n)).is_err());
+    let broker = broker.kill().shards(2).start();
+    let mut client = broker.client();
+    assert_intact(&mut client, "big");
+    assert!(setup.data_bytes() <= 64 * MIB, "{}", setup.data_bytes());
+    client.ok(DELETE, "topic=big");
+    client.create("new", 2);
+    eventually("room", || client.try_publish(&batch("new", 0)).is_ok());
+}
+
+#[test]
 fn the_least_max_size_that_is_allowed_keeps_taking_records() {
     for (memory, flush) in [("128MiB", "1MiB"), ("2GiB", "1MiB"), ("2GiB", "8MiB")] {
         let setup = Setup::new()

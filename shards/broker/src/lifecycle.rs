@@ -151,11 +151,15 @@ impl Shard {
         let (catalog, cluster_status) = (self.catalog(), self.cluster_status());
         let member = catalog.cluster().nodes.get(&info.id);
         let replica = self.gossip().supervisor.replica();
+        let lanes = catalog.lanes().count();
+        let missing = (self.router.options.lanes(0) as usize).saturating_sub(lanes);
+        let awaits_lanes =
+            lanes == 0 || (missing > 0 && self.router.context.has_room_for_lanes(missing));
         !catalog.may_lag
             && replica.is_some_and(|replica| replica.state().version() == catalog.version())
             && !catalog.has_intent()
             && member.is_some_and(|member| member.info == *info)
-            && catalog.lanes().count() >= self.router.options.lanes(0) as usize
+            && !awaits_lanes
             && catalog
                 .lanes()
                 .all(|lane| cluster_status.leader(lane).is_some())

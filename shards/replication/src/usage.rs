@@ -122,7 +122,7 @@ impl Usage {
         self.copy_bytes[shard].store(0, Relaxed);
     }
 
-    fn store_bytes(&self) -> u64 {
+    pub(crate) fn store_bytes(&self) -> u64 {
         sum(&self.lane_bytes) + sum(&self.copy_bytes)
     }
 }

@@ -156,6 +156,14 @@ impl Context {
         }
     }
 
+    /// Whether `store.max_size` leaves room for this many more lanes to take records.
+    pub fn has_room_for_lanes(&self, count: usize) -> bool {
+        self.options.store_bytes_max.is_none_or(|bytes_max| {
+            let needed = count as u64 * self.log_options(LaneId(0)).disk_bytes_min();
+            self.usage.store_bytes() + needed <= bytes_max
+        })
+    }
+
     /// Sends `body` and then `tail`. Says whether the node's address is known.
     pub fn send(
         &self,

@@ -88,7 +88,10 @@ impl Controller {
                     }
                     Ok(())
                 });
-                is_done = edited.await.is_ok();
+                // Nothing tells a single node when there is room for the lanes that it lacks.
+                let has_lanes =
+                    || router.catalog().lanes().count() >= router.options.lanes(0) as usize;
+                is_done = edited.await.is_ok() && has_lanes();
                 if self.has_unfinished_change()
                     && let Some(guard) = self.topics_lock.try_lock()
                 {

@@ -42,7 +42,7 @@ pub(super) fn update_members(
         .members(|state| state == NodeState::Active)
         .all(|node| cluster_status.status(node).is_some());
     if is_formed && are_live {
-        cluster.grow(options.lanes_min);
+        grow_if_room(cluster, router, cluster_status);
     }
 
     let leaving: Vec<NodeId> = cluster
@@ -59,5 +59,27 @@ pub(super) fn update_members(
             .into_iter()
             .filter(|node| !votes(*node))
             .for_each(|node| cluster.forget(node));
+    }
+}
+
+/// Adds the lanes that are wanted, unless their first files might not fit. Of the other nodes it is
+/// known only whether they are full already.
+fn grow_if_room(cluster: &mut Cluster, router: &Router, cluster_status: &ClusterStatus) {
+    let mut grown = cluster.clone();
+    grown.grow(router.options.lanes_min);
+    let added = &grown.lanes[cluster.lanes.len()..];
+    let has_room = |node: &NodeId| {
+        let count = added
+            .iter()
+            .filter(|plan| plan.nodes.contains(node))
+            .count();
+        match *node == router.context.node {
+            _ if count == 0 => true,
+            true => router.context.has_room_for_lanes(count),
+            false => !cluster_status.is_full(*node),
+        }
+    };
+    if cluster.lanes.is_empty() || cluster.nodes.keys().all(has_room) {
+        *cluster = grown;
     }
 }
