@@ -26,6 +26,16 @@ impl Splices {
         }
     }
 
+    /// Adds other frames, whose buffer is `bytes` and which left out `splices`, behind those in `out`.
+    pub fn append(&mut self, out: &mut Vec<u8>, bytes: Vec<u8>, splices: Self) {
+        let (bytes, mut from) = (Bytes::from(bytes), 0);
+        for (at, batch) in splices.0 {
+            self.put(out, &bytes.slice(std::mem::replace(&mut from, at)..at));
+            self.put(out, &batch);
+        }
+        self.put(out, &bytes.slice(from..));
+    }
+
     /// The size of all that was left out.
     pub fn bytes(&self) -> usize {
         self.0.iter().map(|(_, batch)| batch.len()).sum()

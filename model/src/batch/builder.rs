@@ -1,6 +1,8 @@
 //! Writing a batch record by record, with one copy of each.
 
-use super::layout::{CONTROL, HEADER_BYTES, MAGIC, SPARE_BYTES, TRANSACTIONAL, at, put, seal};
+use super::layout::{
+    CONTROL, HEADER_BYTES, MAGIC, SPARE_BYTES, TRANSACTIONAL, at, put, seal, seal_in_steps,
+};
 use super::record::{Header, Record};
 use super::varint;
 use crate::compression::{self, Codec};
@@ -106,6 +108,57 @@ impl BatchBuilder {
         }
     }
 
+    /// Adds a record of another batch, with `added` in place of its headers of those names.
+    pub async fn push_amended(
+        &mut self,
+        record: &Record<'_>,
+        added: &[Header<'_>],
+        steps: &mut Steps,
+    ) {
+        let is_kept = |(name, _): &Header<'_>| added.iter().all(|(new, _)| new != name);
+        let size =
+            |(name, value): Header<'_>| varint::bytes_size(Some(name)) + varint::bytes_size(value);
+        let (mut count, mut content_bytes) = (
+            added.len() as i64,
+            added.iter().copied().map(size).sum::<usize>(),
+        );
+        for header in record.headers.clone() {
+            if is_kept(&header) {
+                (count, content_bytes) = (count + 1, content_bytes + size(header));
+            }
+            steps.count(0).await;
+        }
+        content_bytes +=
+            varint::bytes_size(record.key) + varint::bytes_size(record.value) + varint::size(count);
+        steps
+            .reserve(
+                &mut self.out,
+                content_bytes + RECORD_HEAD_BYTES_MAX + SPARE_BYTES,
+            )
+            .await;
+        self.begin(record.timestamp, content_bytes);
+        self.put_in_steps([record.key, record.value], steps).await;
+        varint::put(&mut self.out, count);
+        for header in record.headers.clone() {
+            if is_kept(&header) {
+                self.put_in_steps([Some(header.0), header.1], steps).await;
+            }
+            steps.count(0).await;
+        }
+        for &(name, value) in added {
+            self.put_in_steps([Some(name), value], steps).await;
+        }
+    }
+
+    async fn put_in_steps(&mut self, strings: [Option<&[u8]>; 2], steps: &mut Steps) {
+        for string in strings {
+            varint::put(&mut self.out, string.map_or(-1, |bytes| bytes.len() as i64));
+            steps
+                .extend(&mut self.out, string.unwrap_or_default())
+                .await;
+        }
+    }
+
     /// Adds a record of another batch as it is, without walking its headers.
     pub async fn push_record(&mut self, record: &Record<'_>, steps: &mut Steps) {
         steps
@@ -151,8 +204,21 @@ impl BatchBuilder {
         self.finish_compressed(Codec::None)
     }
 
+    /// As [`BatchBuilder::finish`], for a batch that may be large.
+    pub async fn finish_in_steps(self, steps: &mut Steps) -> Vec<u8> {
+        let mut batch = self.unsealed(Codec::None);
+        seal_in_steps(&mut batch, steps).await;
+        batch
+    }
+
     /// Completes the batch with its records compressed.
-    pub fn finish_compressed(mut self, codec: Codec) -> Vec<u8> {
+    pub fn finish_compressed(self, codec: Codec) -> Vec<u8> {
+        let mut batch = self.unsealed(codec);
+        seal(&mut batch);
+        batch
+    }
+
+    fn unsealed(mut self, codec: Codec) -> Vec<u8> {
         if codec != Codec::None {
             let plain = self.out.split_off(HEADER_BYTES);
             compression::compress(codec, &plain, &mut self.out);
@@ -169,7 +235,6 @@ impl BatchBuilder {
         put(batch, at::BASE_TIMESTAMP, self.base_timestamp.to_be_bytes());
         put(batch, at::MAX_TIMESTAMP, self.max_timestamp.to_be_bytes());
         put(batch, at::COUNT, self.count.to_be_bytes());
-        seal(batch);
         self.out.reserve_exact(SPARE_BYTES);
         self.out
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::error::BatchError;
-use super::layout::{CODEC_MASK, HEADER_BYTES, TRANSACTIONAL, at, put, seal};
+use super::layout::{CODEC_MASK, HEADER_BYTES, TRANSACTIONAL, at, put, seal_in_steps};
 use super::record::Record;
 use super::view::Batch;
 use crate::compression::Codec;
@@ -63,15 +63,26 @@ impl IndexedBatch {
 
     /// Appends an uncompressed batch of the records within `offsets`, unless there are none.
     pub fn write_part(&self, offsets: Range<u64>, out: &mut Vec<u8>) {
+        at_once(async |steps| self.write_part_in_steps(offsets, out, steps).await);
+    }
+
+    /// As [`IndexedBatch::write_part`].
+    pub async fn write_part_in_steps(
+        &self,
+        offsets: Range<u64>,
+        out: &mut Vec<u8>,
+        steps: &mut Steps,
+    ) {
         let ((skipped, start), (through, end)) =
             (self.locate(offsets.start), self.locate(offsets.end));
         if skipped < through {
             let batch_at = out.len();
+            steps.reserve(out, HEADER_BYTES + end - start).await;
             out.extend_from_slice(&self.header);
-            out.extend_from_slice(&self.plain[start..end]);
+            steps.extend(out, &self.plain[start..end]).await;
             let batch = &mut out[batch_at..];
             put(batch, at::COUNT, ((through - skipped) as u32).to_be_bytes());
-            seal(batch);
+            seal_in_steps(batch, steps).await;
         }
     }
 

@@ -58,6 +58,16 @@ impl Deref for Inflated<'_> {
 }
 
 impl Inflated<'_> {
+    /// As [`Inflated::into_bytes`], for a caller that counts them a little later and holds the permit
+    /// until then. Large ones are not copied: the room that they have to spare was never written.
+    pub async fn keep(mut self) -> (Bytes, Option<Permit>) {
+        let permit = self._permit.take();
+        match self.len() > MEDIUM_BYTES {
+            true => (self.plain.into_owned().into(), permit),
+            false => (self.into_bytes().await, permit),
+        }
+    }
+
     /// The bytes with no spare room, for a caller that counts them itself from now on.
     pub async fn into_bytes(self) -> Bytes {
         let mut own = Vec::with_capacity(self.len());

@@ -17,6 +17,8 @@ use crate::error::Error;
 const WORK_MAX: usize = 4096;
 /// Making a span costs as much as examining this many records.
 const SPAN_WORK: usize = 8;
+/// Hashing or comparing this many bytes costs as much as examining a record.
+const WORK_BYTES: usize = 128;
 /// When a shard is at its lease cap, each queue may still hold the cap divided by this, up to twice
 /// the cap in total. An abandoned group's leases then cannot block the other groups.
 const FLOOR_SHARE: u64 = 2000;
@@ -65,6 +67,11 @@ pub enum PickEnd {
     /// Read the batch at this offset, and pick again. If it `is_new`, the following batches are
     /// needed too.
     Missing { offset: Offset, is_new: bool },
+    /// The next message takes this much of a reply, and there is less room.
+    Needs { bytes: usize },
+    /// The message at this offset has so many headers that the caller must test it against the
+    /// filter. Pick again with its verdict.
+    Untested(Offset),
     /// There are more messages, and a cap holds them back.
     Capped(Error),
     /// There are more messages, and no memory to take them on.
@@ -77,6 +84,8 @@ pub struct Picked {
     /// To propose, before any other pick.
     pub change: Option<QueueChange>,
     pub grants: Vec<Grant>,
+    /// What the granted messages take in a reply, at most.
+    pub reply_bytes: usize,
     pub until_ms: i64,
     pub end: PickEnd,
 }
@@ -96,6 +105,10 @@ pub struct PickContext<'a> {
     pub shard_load_max: u64,
     /// How many more messages there is the memory to lease or hold back.
     pub room: u64,
+    /// How many bytes of messages there is the memory to deliver.
+    pub reply_room: usize,
+    /// Whether the message at an offset passes the filter, after [`PickEnd::Untested`].
+    pub verdict: Option<(Offset, bool)>,
 }
 
 struct Picker<'a> {
@@ -113,6 +126,8 @@ struct Picker<'a> {
     shard_load: u64,
     shard_load_max: u64,
     room: u64,
+    reply_room: usize,
+    verdict: Option<(Offset, bool)>,
     /// The keys that this pick has leased a message of.
     keys: BTreeSet<u64>,
     work: usize,
@@ -134,6 +149,8 @@ pub(super) fn pick(
         shard_load,
         shard_load_max,
         room,
+        reply_room,
+        verdict,
     } = context;
     let progress = queues.progress.get(&queue);
     let unread = queues.unread(queue, readable);
@@ -157,12 +174,15 @@ pub(super) fn pick(
         shard_load,
         shard_load_max,
         room,
+        reply_room,
+        verdict,
         keys: BTreeSet::new(),
         work: 0,
     };
     let end = (picker.pick_due(batches, due_ms))
         .and_then(|()| picker.pick_new(batches, unread.end))
         .err();
+    let reply_bytes = reply_room - picker.reply_room;
     let Picker { pop, grants, .. } = picker;
     let is_same = |progress: &Progress| progress.stalled_on == pop.stalled_on;
     let is_change = !progress.is_some_and(is_same) || !pop.read.is_empty() || !pop.steps.is_empty();
@@ -171,6 +191,7 @@ pub(super) fn pick(
     Picked {
         change: is_change.then_some(QueueChange { queue, action }),
         grants,
+        reply_bytes,
         until_ms,
         end: end.unwrap_or(PickEnd::Done),
     }
@@ -208,6 +229,7 @@ impl Picker<'_> {
                     let found = Offset(record.offset);
                     self.step(offset..found, Step::Compacted);
                     self.spend_work()?;
+                    self.check_reply_room(&record)?;
                     self.lease(&record, span.key, attempt, version);
                     offset = found.next();
                 }
@@ -240,8 +262,35 @@ impl Picker<'_> {
         Ok(())
     }
 
+    fn passes(&mut self, record: &Record<'_>) -> Result<bool, PickEnd> {
+        if self
+            .group
+            .filter
+            .as_ref()
+            .is_none_or(|filter| filter.is_all())
+        {
+            return Ok(true);
+        }
+        let offset = Offset(record.offset);
+        if record.headers.len() > WORK_MAX {
+            return (self.verdict.filter(|(tested, _)| *tested == offset))
+                .map(|(_, passes)| passes)
+                .ok_or(PickEnd::Untested(offset));
+        }
+        let header_bytes = record.encoded_bytes() - record.value.map_or(0, <[u8]>::len);
+        self.work += record.headers.len() / 4 + header_bytes / WORK_BYTES;
+        Ok(self.group.passes(record))
+    }
+
+    fn check_reply_room(&self, record: &Record<'_>) -> Result<(), PickEnd> {
+        match reply_bytes(record) {
+            bytes if bytes > self.reply_room => Err(PickEnd::Needs { bytes }),
+            _ => Ok(()),
+        }
+    }
+
     fn admit(&mut self, record: &Record<'_>) -> Result<(), PickEnd> {
-        if !self.group.passes(record) {
+        if !self.passes(record)? {
             self.pop.skipped += 1;
             return Ok(());
         }
@@ -251,6 +300,7 @@ impl Picker<'_> {
             Err(PickEnd::Capped(Error::LimitExceeded { limit, maximum }))
         };
         let key = self.group.order_key(record.key);
+        self.work += key.and(record.key).map_or(0, <[u8]>::len) / WORK_BYTES;
         let is_busy = |key: &u64| {
             self.keys.contains(key) || self.queues.first_of_key(self.queue, *key).is_some()
         };
@@ -272,6 +322,7 @@ impl Picker<'_> {
         if self.load >= leases_max {
             return capped("max_leases", leases_max);
         }
+        self.check_reply_room(record)?;
         self.keys.extend(key);
         self.load += 1;
         self.shard_load += 1;
@@ -302,7 +353,8 @@ impl Picker<'_> {
             }),
         }
         self.demand.count -= 1;
-        let bytes = record.size() + MESSAGE_OVERHEAD_BYTES;
+        let bytes = reply_bytes(record);
+        self.reply_room -= bytes;
         self.demand.bytes = self.demand.bytes.saturating_sub(bytes);
     }
 
@@ -315,4 +367,8 @@ impl Picker<'_> {
             _ => self.pop.steps.push((offsets, step)),
         }
     }
+}
+
+fn reply_bytes(record: &Record<'_>) -> usize {
+    record.encoded_bytes() + MESSAGE_OVERHEAD_BYTES
 }

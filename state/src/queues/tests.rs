@@ -137,6 +137,8 @@ impl Rig {
             worker: "w".into(),
         };
         let context = PickContext {
+            reply_room: usize::MAX,
+            verdict: None,
             group: &self.group,
             queue: QUEUE,
             readable: self.readable(),
@@ -525,6 +527,8 @@ fn a_shard_at_its_cap_still_gives_each_queue_a_few_leases() {
             worker: "w".into(),
         };
         let context = PickContext {
+            reply_room: usize::MAX,
+            verdict: None,
             group: &rig.group,
             queue: QUEUE,
             readable: rig.readable(),

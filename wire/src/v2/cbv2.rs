@@ -3,6 +3,7 @@
 //! Nothing is stored in this form: see [`transcode`](super::transcode).
 
 use millrace_model::binary::{DecodeError, Decoded, Reader, patch, put_bytes, put_with, require};
+use millrace_model::steps::Steps;
 
 use super::publish::Producer;
 
@@ -295,14 +296,58 @@ impl<'o> Writer<'o> {
     #[inline]
     pub fn push_within(&mut self, record: &Record<'_>, bytes_max: usize) -> usize {
         let start = self.out.len();
+        self.put(record, |out, string| put_bytes(out, string));
+        let bytes = self.out.len() - start;
+        match bytes > bytes_max {
+            true => self.out.truncate(start),
+            false => self.count_in(record),
+        }
+        bytes
+    }
+
+    /// As [`Writer::push_within`], for a record that may be large. One that does not fit is not copied.
+    pub async fn push_in_steps(
+        &mut self,
+        record: &Record<'_>,
+        bytes_max: usize,
+        steps: &mut Steps,
+    ) -> usize {
+        let (start, mut strings) = (self.out.len(), Vec::new());
+        self.put(record, |out, string| {
+            out.extend_from_slice(&(string.len() as u32).to_be_bytes());
+            strings.push((out.len() - start, string));
+        });
+        let mut rest = self.out.split_off(start);
+        let bytes = rest.len()
+            + strings
+                .iter()
+                .map(|(_, string)| string.len())
+                .sum::<usize>();
+        if bytes <= bytes_max {
+            patch(&mut rest, 0, (bytes as u32 - 4).to_be_bytes());
+            steps.reserve(self.out, bytes).await;
+            let mut from = 0;
+            for (at, string) in strings {
+                self.out
+                    .extend_from_slice(&rest[std::mem::replace(&mut from, at)..at]);
+                steps.extend(self.out, string).await;
+            }
+            self.out.extend_from_slice(&rest[from..]);
+            self.count_in(record);
+        }
+        bytes
+    }
+
+    #[inline]
+    fn put<'r>(&mut self, record: &Record<'r>, mut put_string: impl FnMut(&mut Vec<u8>, &'r [u8])) {
         put_with(self.out, |out| {
             let head_at = out.len();
             out.extend_from_slice(&[0; 10]);
             put_bytes(out, self.topic);
             out.extend_from_slice(&self.partition.to_be_bytes());
             out.extend_from_slice(&record.offset.to_be_bytes());
-            put_bytes(out, record.payload);
-            let presence = put_optional_fields(out, record);
+            put_string(out, record.payload);
+            let presence = put_optional_fields(out, record, put_string);
             let version = if presence >> 15 == 0 {
                 self.version_min
             } else {
@@ -311,11 +356,10 @@ impl<'o> Writer<'o> {
             patch(out, head_at, version.to_be_bytes());
             patch(out, head_at + 2, presence.to_be_bytes());
         });
-        let bytes = self.out.len() - start;
-        if bytes > bytes_max {
-            self.out.truncate(start);
-            return bytes;
-        }
+    }
+
+    #[inline]
+    fn count_in(&mut self, record: &Record<'_>) {
         let sequence = record.producer.sequence.to_be_bytes();
         if self.count == 0 {
             patch(self.out, self.totals_at, sequence);
@@ -323,17 +367,17 @@ impl<'o> Writer<'o> {
         self.count += 1;
         patch(self.out, self.totals_at + 8, sequence);
         patch(self.out, self.totals_at + 16, self.count.to_be_bytes());
-        bytes
     }
 }
 
 /// Writes the fields that are present, and notes their bits.
-struct Optional<'o> {
+struct Optional<'o, F> {
+    put_string: F,
     out: &'o mut Vec<u8>,
     presence: u64,
 }
 
-impl Optional<'_> {
+impl<'r, F: FnMut(&mut Vec<u8>, &'r [u8])> Optional<'_, F> {
     #[inline]
     fn number<const N: usize>(&mut self, bit: u32, value: [u8; N]) {
         if value != [0; N] {
@@ -343,17 +387,25 @@ impl Optional<'_> {
     }
 
     #[inline]
-    fn string(&mut self, bit: u32, value: impl AsRef<[u8]>) {
+    fn string(&mut self, bit: u32, value: &'r (impl AsRef<[u8]> + ?Sized)) {
         if !value.as_ref().is_empty() {
             self.presence |= 1 << bit;
-            put_bytes(self.out, value);
+            (self.put_string)(self.out, value.as_ref());
         }
     }
 }
 
 #[inline]
-fn put_optional_fields(out: &mut Vec<u8>, record: &Record<'_>) -> u64 {
-    let mut fields = Optional { out, presence: 0 };
+fn put_optional_fields<'r>(
+    out: &mut Vec<u8>,
+    record: &Record<'r>,
+    put_string: impl FnMut(&mut Vec<u8>, &'r [u8]),
+) -> u64 {
+    let mut fields = Optional {
+        put_string,
+        out,
+        presence: 0,
+    };
     fields.number(0, record.timestamp.to_be_bytes());
     let Producer {
         id,

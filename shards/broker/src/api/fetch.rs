@@ -80,6 +80,7 @@ impl Fetch {
             past_end_fails,
             isolation,
             routing: caller.0.routing,
+            converted_bytes_min: None,
         };
         Self {
             plan,
@@ -134,8 +135,8 @@ impl Fetch {
     }
 
     /// Reads, and charges nothing yet.
-    async fn read(&self, scope: &Scope) -> Result<Fetched, Error> {
-        let (fetcher, plan, positions) = (&scope.services().fetcher, &self.plan, self.positions());
+    async fn read(&self, scope: &Scope, plan: &FetchPlan) -> Result<Fetched, Error> {
+        let (fetcher, positions) = (&scope.services().fetcher, self.positions());
         let mut last_lane = None;
         for (at, position) in positions.iter().enumerate() {
             let lane = position.want.place.lane;
@@ -187,7 +188,7 @@ impl Request for &Fetch {
     type Error = Error;
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Fetched, Error> {
-        let fetched = self.read(scope).await?;
+        let fetched = self.read(scope, &self.plan).await?;
         for (at, (position, page)) in self.partitions().zip(&fetched.pages).enumerate() {
             if let Some(page) = page.as_ref().ok().filter(|page| !page.batches.is_empty()) {
                 scope.charge_read(
@@ -201,29 +202,50 @@ impl Request for &Fetch {
     }
 }
 
-/// A [`Fetch`] of one partition, for a protocol that sends records in a format of its own. The read
-/// quotas are charged for the bytes that `convert` says that it made of the page.
+/// A [`Fetch`] of one partition, for a protocol that sends records in a format of its own.
 pub struct FetchConverted<'a, F> {
     pub fetch: &'a Fetch,
+    /// Takes the page, and the most bytes that it may make of it.
     pub convert: F,
 }
 
-impl<T, F: AsyncFnOnce(&Page) -> Result<(T, usize), Error>> Request for FetchConverted<'_, F> {
+/// What became of a page.
+pub enum Converted<T> {
+    /// The read quotas are charged for `bytes`.
+    Done { value: T, bytes: usize },
+    /// Not even one record fits. The page is read again with room for this many bytes.
+    Needs(usize),
+}
+
+impl<T, F: AsyncFn(Page, usize) -> Result<Converted<T>, Error>> Request for FetchConverted<'_, F> {
     const ACCESS: Access = Fetch::ACCESS;
-    /// With the page, and the memory that is reserved for the reply.
-    type Reply = (T, Page, Permit);
+    /// With the memory that is reserved for the reply.
+    type Reply = (T, Permit);
     type Error = Error;
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
         let position = self.fetch.partitions().next();
         let topic = position.expect("a converted fetch has one partition").topic;
-        let Fetched {
-            mut pages, permit, ..
-        } = self.fetch.read(scope).await?;
-        let page = pages.pop().unwrap_or(Err(Error::PartitionRetired))?;
-        let (converted, bytes) = (self.convert)(&page).await?;
-        scope.charge_read(topic, bytes);
-        Ok((converted, page, permit))
+        let mut plan = FetchPlan {
+            converted_bytes_min: Some(0),
+            ..self.fetch.plan
+        };
+        loop {
+            let Fetched {
+                mut pages, permit, ..
+            } = self.fetch.read(scope, &plan).await?;
+            let page = pages.pop().unwrap_or(Err(Error::PartitionRetired))?;
+            // Boxed, or a poll would carry room for it while it waits.
+            match Box::pin((self.convert)(page, plan.converted_bytes_max(&permit))).await? {
+                Converted::Done { value, bytes } => {
+                    scope.charge_read(topic, bytes);
+                    return Ok((value, permit));
+                }
+                Converted::Needs(bytes) => {
+                    (plan.converted_bytes_min, plan.deadline) = (Some(bytes), None)
+                }
+            }
+        }
     }
 }
 

@@ -35,7 +35,7 @@ pub use crate::routing::{Routes, Routing};
 mod fetch;
 mod publish;
 
-pub use fetch::{Fetch, FetchConverted, FetchOptions, StartPosition, Subscribe};
+pub use fetch::{Converted, Fetch, FetchConverted, FetchOptions, StartPosition, Subscribe};
 pub use publish::{Acks, Publish, PublishError, Publishing, Records, copies_min};
 
 pub use crate::lane::{Isolation, NewBatch, Written};

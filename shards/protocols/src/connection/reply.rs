@@ -44,6 +44,13 @@ impl Reply {
         Self { then, ..self }
     }
 
+    /// With the frames of `next` behind its own.
+    pub fn followed_by(mut self, next: Self) -> Self {
+        self.splices
+            .append(&mut self.bytes, next.bytes, next.splices);
+        self
+    }
+
     /// Holds `permit` until the bytes are sent.
     pub fn holding(mut self, permit: Permit) -> Self {
         self.permit = Some(permit);

@@ -1,11 +1,14 @@
 //! Stored batches as the CBV2 batches of replies.
 
-use millrace_broker::api::{EventStreamHandle, Read, STORED_BYTES_MAX, Stored};
+use millrace_broker::api::{EventStreamHandle, Read, STORED_BYTES_MAX, Stored, steps};
+use millrace_model::steps::Steps;
 use millrace_state::Error;
 use millrace_state::producers::Producer;
 use millrace_state::transactions::{Decision, Visibility};
 use millrace_wire::v2::transcode::{ReplyWriter, Window};
 use millrace_wire::v2::{self, cbv2};
+
+use super::call::Call;
 
 /// What a CBV2 record says of who wrote it, and in which transaction.
 pub(super) struct WrittenBy<'a> {
@@ -71,30 +74,67 @@ impl<'a> WrittenBy<'a> {
     }
 }
 
-/// Appends a batch of `events` to `out`, and returns the bytes of their records.
-pub(super) fn write_batch(
+/// Adds what fits of `stored`, and says whether there is room for more.
+pub(super) async fn push(
+    call: &Call,
+    writer: &mut ReplyWriter<'_>,
+    stored: &Stored,
+    shows_transaction: bool,
+    steps: &mut Steps,
+) -> Result<bool, Error> {
+    let (batch, written_by) = (stored.batch(), WrittenBy::of(stored));
+    let transaction = written_by.transaction().filter(|_| shows_transaction);
+    let plain = match writer.reads(&batch, transaction) {
+        true => Some(
+            call.session
+                .caller
+                .inflater()
+                .inflate_batch(&batch, STORED_BYTES_MAX)
+                .await
+                .map_err(Error::damaged)?,
+        ),
+        false => None,
+    };
+    steps
+        .count(plain.as_ref().map_or(0, |plain| plain.len()))
+        .await;
+    let plain = plain.as_deref().unwrap_or_default();
+    writer
+        .push_in_steps(&batch, plain, written_by.producer(), transaction, steps)
+        .await
+        .map_err(Error::damaged)
+}
+
+fn event_writer<'o>(out: &'o mut Vec<u8>, stream: &'o EventStreamHandle<Read>) -> ReplyWriter<'o> {
+    let window = window(0, u32::MAX, usize::MAX);
+    ReplyWriter::new(out, stream.topic_name(), stream.partition() as i32, window)
+}
+
+/// Appends a batch of `events` to `out`. Each is dropped once it is there.
+pub(super) async fn write_batch(
+    call: &Call,
     out: &mut Vec<u8>,
     stream: &EventStreamHandle<Read>,
-    events: &[Stored],
-) -> Result<usize, Error> {
-    let window = window(0, u32::MAX, usize::MAX);
-    let mut writer = ReplyWriter::new(out, stream.topic_name(), stream.partition() as i32, window);
+    events: impl IntoIterator<Item = Stored>,
+) -> Result<(), Error> {
+    let (mut writer, steps) = (event_writer(out, stream), &mut steps());
     for stored in events {
-        writer
-            .push(&stored.batch(), WrittenBy::of(stored).producer())
-            .map_err(Error::damaged)?;
+        push(call, &mut writer, &stored, false, steps).await?;
     }
-    Ok(writer.finish().bytes)
+    Ok(())
 }
 
 /// Gives the size of each event of `stream` in such a batch.
 pub(super) fn sizer(
+    call: &Call,
     stream: &EventStreamHandle<Read>,
-) -> impl FnMut(&Stored) -> Result<usize, Error> {
+) -> impl AsyncFnMut(&Stored) -> Result<usize, Error> {
     let mut scratch = Vec::new();
-    move |stored| {
+    async move |stored| {
         scratch.clear();
-        write_batch(&mut scratch, stream, std::slice::from_ref(stored))
+        let mut writer = event_writer(&mut scratch, stream).within(0);
+        push(call, &mut writer, stored, false, &mut steps()).await?;
+        Ok(writer.needed().unwrap_or(0))
     }
 }
 

@@ -2,24 +2,22 @@
 
 use std::time::Duration;
 
-use futures_lite::future::yield_now;
 use millrace_broker::api::{
-    CheckEpoch, CheckEpochError, Fetch, FetchConverted, FetchFrom, FetchOptions, Isolation,
-    ListOffsets, Page, Read, Routing, StartPosition, TopicHandle,
+    CheckEpoch, CheckEpochError, Converted, Fetch, FetchConverted, FetchFrom, FetchOptions,
+    Isolation, ListOffsets, Page, Read, Routing, StartPosition, TopicHandle, steps,
 };
 use millrace_model::Offset;
-use millrace_model::compression::Codec;
-use millrace_runtime::Permit;
+use millrace_runtime::{Permit, pace};
 use millrace_state::filter::Filter;
 use millrace_state::groups::MemberHash;
 use millrace_state::partitions::Extent;
 use millrace_state::{Error, Placement};
-use millrace_wire::v2::frame::{self, Status};
+use millrace_wire::splice::Splices;
 use millrace_wire::v2::transcode::{Delivered, ReplyWriter, Window};
-use millrace_wire::v2::{Command, Fields, TypedError};
+use millrace_wire::v2::{Command, Fields, TypedError, frame};
 use serde_json::json;
 
-use super::batches::{WrittenBy, window};
+use super::batches::{push, window};
 use super::call::{Call, Handled, no_coordinator};
 use super::continuations::{self, Continuations, Reader};
 use super::errors::Refusal;
@@ -46,10 +44,20 @@ pub(super) struct Cursor {
 
 /// One CBV2 batch, framed.
 pub(super) struct Delivery {
-    pub frame: Vec<u8>,
+    pub frame: Reply,
     pub delivered: Delivered,
     pub extent: Extent,
     pub permit: Permit,
+}
+
+/// A page as one CBV2 batch.
+struct Encoded {
+    frame: Reply,
+    delivered: Delivered,
+    extent: Extent,
+    had_batches: bool,
+    /// Where the next read starts.
+    next_offset: u64,
 }
 
 impl Cursor {
@@ -96,62 +104,68 @@ impl Cursor {
                     records_max: Some(records_max),
                 },
             )?;
-            let convert = async |page: &Page| {
-                let (frame, delivered) = self.encode(page).await?;
-                let bytes = if delivered.count > 0 {
-                    delivered.bytes
-                } else {
-                    0
-                };
-                Ok(((frame, delivered), bytes))
-            };
-            let fetch = &fetch;
-            let ((frame, delivered), page, permit) =
-                caller.send(FetchConverted { fetch, convert }).await?;
-            let end = self.window.end_offset.unwrap_or(u64::MAX);
-            let last = page
-                .batches
-                .last()
-                .map(|stored| stored.batch().next_offset());
-            self.window.from_offset = match last.is_none_or(|last| last <= delivered.next_offset) {
-                true => page.next_offset.0.min(end).max(from),
-                false => delivered.next_offset,
-            };
+            let (fetch, convert) = (&fetch, async |page, room| self.encode(page, room).await);
+            let (encoded, permit) = caller.send(FetchConverted { fetch, convert }).await?;
+            let Encoded {
+                frame,
+                delivered,
+                extent,
+                had_batches,
+                next_offset,
+            } = encoded;
+            self.window.from_offset = next_offset;
             // Clients resume from the last record they got, so a gap must be passed here.
-            let has_scanned_enough = !self.filter.is_all() && page.batches.is_empty();
-            if delivered.count > 0 || self.window.from_offset == from || has_scanned_enough {
+            let has_scanned_enough = !self.filter.is_all() && !had_batches;
+            if delivered.count > 0 || next_offset == from || has_scanned_enough {
                 return Ok(Delivery {
                     frame,
                     delivered,
-                    extent: page.extent,
+                    extent,
                     permit,
                 });
             }
+            drop(permit);
+            pace().await;
         }
     }
 
-    async fn encode(&self, page: &Page) -> Result<(Vec<u8>, Delivered), Error> {
+    async fn encode(&self, page: Page, room: usize) -> Result<Converted<Encoded>, Error> {
         let stored_bytes: usize = page.batches.iter().map(|stored| stored.batch.len()).sum();
+        let last = page
+            .batches
+            .last()
+            .map(|stored| stored.batch().next_offset());
         let mut out =
             Vec::with_capacity((512 + 2 * stored_bytes).min(self.window.bytes_max + 4096));
-        let start = frame::begin(&mut out);
-        let mut writer = ReplyWriter::new(&mut out, &self.topic.name, self.partition, self.window);
-        for stored in &page.batches {
-            let written_by = WrittenBy::of(stored);
-            let batch = stored.batch();
-            if !writer
-                .push_in(&batch, written_by.producer(), written_by.transaction())
-                .map_err(Error::damaged)?
-            {
+        frame::begin(&mut out);
+        let mut writer =
+            ReplyWriter::new(&mut out, &self.topic.name, self.partition, self.window).within(room);
+        let steps = &mut steps();
+        for stored in page.batches {
+            if !push(&self.call, &mut writer, &stored, true, steps).await? {
                 break;
             }
-            if batch.codec() != Codec::None {
-                yield_now().await;
-            }
+        }
+        if let Some(bytes) = writer.needed() {
+            return Ok(Converted::Needs(bytes));
         }
         let delivered = writer.finish();
-        self.call.finish(&mut out, start, Status::Ok);
-        Ok((out, delivered))
+        let end = self.window.end_offset.unwrap_or(u64::MAX);
+        let frame = self.call.finish_spliced(out, Splices::default()).await;
+        let value = Encoded {
+            frame: frame.unwrap_or_else(|error| self.call.refuse(error)),
+            delivered,
+            extent: page.extent,
+            had_batches: last.is_some(),
+            next_offset: match last.is_none_or(|last| last <= delivered.next_offset) {
+                true => page.next_offset.0.min(end).max(self.window.from_offset),
+                false => delivered.next_offset,
+            },
+        };
+        Ok(Converted::Done {
+            value,
+            bytes: delivered.bytes,
+        })
     }
 
     /// Where the partition begins and ends. With [`Routing::Redirect`], it fails unless this node leads.
@@ -332,7 +346,7 @@ pub(super) fn consume(call: &Call, fields: Fields<'_, '_>) -> Handled {
         continuations().ended_at(reader, end, member_filter_hash);
         let skipped = end..cursor.window.from_offset;
         continuations().note_skipped(reader, cursor.filter, skipped);
-        Ok(Reply::from(delivery.frame).holding(delivery.permit))
+        Ok(delivery.frame.holding(delivery.permit))
     })
 }
 
@@ -372,7 +386,7 @@ pub(super) fn browse(call: &Call, fields: Fields<'_, '_>) -> Handled {
                 .into());
         }
         let next_offset = cursor.window.from_offset;
-        let mut reply = call.json(&json!({
+        let reply = call.json(&json!({
             "status": "OK",
             "topic": cursor.topic.name,
             "partition": partition,
@@ -381,8 +395,7 @@ pub(super) fn browse(call: &Call, fields: Fields<'_, '_>) -> Handled {
             "readable_end_offset": extent.stable_end(),
             "has_more": next_offset < extent.stable_end().0.min(end_offset.unwrap_or(u64::MAX)),
         }));
-        reply.bytes.extend_from_slice(&delivery.frame);
-        Ok(reply.holding(delivery.permit))
+        Ok(reply.followed_by(delivery.frame).holding(delivery.permit))
     })
 }
 

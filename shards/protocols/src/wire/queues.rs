@@ -5,7 +5,8 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use millrace_broker::api::{
-    AckInTransaction, ConfigureQueue, Lease, Pop, PopOptions, Popped, Redrive, Settle, SettleAction,
+    AckInTransaction, ConfigureQueue, Lease, Pop, PopOptions, Popped, Redrive, Settle,
+    SettleAction, steps,
 };
 use millrace_model::receipt::Receipt;
 use millrace_state::Error;
@@ -81,11 +82,12 @@ pub(super) fn pop(call: &Call, fields: Fields<'_, '_>) -> Handled {
         };
         let bytes: usize = leases.iter().map(copied_bytes).sum();
         let mut out = Vec::with_capacity(frame::HEADER_BYTES + bytes);
-        let mut splices = Splices::default();
+        let (mut splices, mut steps) = (Splices::default(), steps());
         frame::begin(&mut out);
         for lease in leases {
             lease.as_leased().encode_header(&mut out);
             splices.put(&mut out, &lease.batches);
+            steps.count(Splices::copied_bytes(&lease.batches)).await;
         }
         Ok(call.finish_spliced(out, splices).await?.holding(permit))
     })

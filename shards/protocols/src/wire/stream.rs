@@ -58,7 +58,7 @@ impl Stream {
             let reply = match or(replaced, read).await {
                 None => return self.end("replaced", None),
                 Some(Ok(delivery)) if delivery.delivered.count > 0 => {
-                    Reply::from(delivery.frame).holding(delivery.permit)
+                    delivery.frame.holding(delivery.permit)
                 }
                 Some(Ok(_)) if caller.is_hung_up() => Reply::default(),
                 Some(Ok(_)) => call.ok(|_| {}),

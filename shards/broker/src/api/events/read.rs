@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use millrace_model::Permission;
-use millrace_runtime::Permit;
+use millrace_runtime::{Permit, pace};
 use millrace_state::Error;
 
 use super::handle::EventStreamHandle;
@@ -20,6 +20,8 @@ const SMALL_BYTES: usize = 256 << 10;
 const GROWTH: usize = 4;
 /// A reply may exceed its reservation by this much, and is not read again.
 const SLACK_BYTES: usize = 1024;
+/// The memory for a byte that is sent in a JSON string, as snapshots and replayed events are.
+pub(super) const JSON_RATIO: usize = 7;
 
 /// Asks for a stream's version, which is 0 before its first event.
 pub struct GetStreamVersion<'a> {
@@ -61,29 +63,40 @@ pub struct Events {
     pub is_complete: bool,
     /// The reply's memory. Hold it until the reply is sent.
     pub permit: Permit,
-    /// Of the snapshot and the events.
-    bytes: usize,
+    /// The sum of what `size_of` gave.
+    pub event_bytes: usize,
 }
 
-impl<F: FnMut(&Stored) -> Result<usize, Error>> Request for ReadEvents<'_, F> {
+impl<F: AsyncFnMut(&Stored) -> Result<usize, Error>> Request for ReadEvents<'_, F> {
     const ACCESS: Access = Access::needs(&[Permission::TopicRead]);
     type Reply = Events;
     type Error = Error;
 
-    async fn run(mut self, scope: &Rc<Scope>) -> Result<Events, Error> {
-        let topic = &*self.stream.topic;
-        scope.touch(self.stream.location.place.lane);
-        let work = self.read_in_budget(scope);
-        let events = scope
-            .read(Self::ACCESS.permissions, std::iter::once(topic), work)
-            .await??;
-        scope.charge_read(topic, events.bytes);
-        Ok(events)
+    async fn run(self, scope: &Rc<Scope>) -> Result<Events, Error> {
+        self.read(scope, 1).await
     }
 }
 
-impl<F: FnMut(&Stored) -> Result<usize, Error>> ReadEvents<'_, F> {
-    async fn read_in_budget(&mut self, scope: &Scope) -> Result<Events, Error> {
+impl Events {
+    fn snapshot_bytes(&self) -> usize {
+        self.snapshot.as_ref().map_or(0, |it| it.payload.len())
+    }
+}
+
+impl<F: AsyncFnMut(&Stored) -> Result<usize, Error>> ReadEvents<'_, F> {
+    /// For a reply in which the events take up to `ratio` times their size.
+    pub(super) async fn read(mut self, scope: &Scope, ratio: usize) -> Result<Events, Error> {
+        let topic = &*self.stream.topic;
+        scope.touch(self.stream.location.place.lane);
+        let work = self.read_in_budget(scope, ratio);
+        let events = scope
+            .read(Self::ACCESS.permissions, std::iter::once(topic), work)
+            .await??;
+        scope.charge_read(topic, events.event_bytes + events.snapshot_bytes());
+        Ok(events)
+    }
+
+    async fn read_in_budget(&mut self, scope: &Scope, ratio: usize) -> Result<Events, Error> {
         let replies = &scope.services().fetcher.replies;
         let bytes_max = self.selection.bytes_max.min(replies.limit());
         let mut reserved = SMALL_BYTES;
@@ -94,7 +107,12 @@ impl<F: FnMut(&Stored) -> Result<usize, Error>> ReadEvents<'_, F> {
                 .await?;
             let is_whole = !events.has_more || events.batches.len() >= self.selection.events_max;
             let wanted = if is_whole { 0 } else { bytes_max };
-            match next_reservation(reserved, events.bytes, wanted) {
+            let taken = ratio * events.event_bytes + JSON_RATIO * events.snapshot_bytes();
+            if wanted <= reserved && taken > reserved && replies.can_reserve(taken - reserved) {
+                events.permit.resize(taken);
+                return Ok(events);
+            }
+            match next_reservation(reserved, taken, wanted) {
                 Some(more) => reserved = more,
                 None => return Ok(events),
             }
@@ -122,7 +140,8 @@ impl<F: FnMut(&Stored) -> Result<usize, Error>> ReadEvents<'_, F> {
         'pages: loop {
             for event in page.events() {
                 let (version, stored) = event?;
-                let size = (self.size_of)(&stored)?;
+                let size = (self.size_of)(&stored).await?;
+                pace().await;
                 if rest.events_max == 0 || (bytes + size > bytes_max && !batches.is_empty()) {
                     rest.from_version = version;
                     break 'pages;
@@ -141,7 +160,7 @@ impl<F: FnMut(&Stored) -> Result<usize, Error>> ReadEvents<'_, F> {
             next_version: rest.from_version,
             has_more: rest.from_version <= rest.to_version,
             is_complete: rest.from_version.saturating_sub(first) == batches.len() as u64,
-            bytes: bytes + snapshot.as_ref().map_or(0, |it| it.payload.len()),
+            event_bytes: bytes,
             snapshot,
             batches,
             permit,

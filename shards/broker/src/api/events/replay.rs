@@ -9,7 +9,7 @@ use millrace_replication::STORED_BYTES_MAX;
 use millrace_state::Error;
 
 use super::handle::EventStreamHandle;
-use super::read::{Events, ReadEvents};
+use super::read::{Events, JSON_RATIO, ReadEvents};
 use crate::api::access::Access;
 use crate::api::handles::Read;
 use crate::api::request::Request;
@@ -144,17 +144,21 @@ async fn event_id(
     let read = ReadEvents {
         stream,
         selection: select(version..=version, 1),
-        size_of: |stored: &Stored| Ok(stored.batch.len()),
+        size_of: async |stored: &Stored| Ok(stored.batch.len()),
     };
     let events = read.run(scope).await?;
     let Some(stored) = events.batches.first() else {
         return Ok(None);
     };
-    let records = stored
-        .batch()
-        .records(STORED_BYTES_MAX)
+    let batch = stored.batch();
+    let plain = scope
+        .services()
+        .fetcher
+        .inflater
+        .inflate_batch(&batch, STORED_BYTES_MAX)
+        .await
         .map_err(Error::damaged)?;
-    let id = records.iter().flatten().next().map(|mut record| {
+    let id = batch.records_in(&plain).flatten().next().map(|mut record| {
         let header = record.headers.find(|(name, _)| *name == header::EVENT_ID);
         String::from_utf8_lossy(header.and_then(|(_, id)| id).unwrap_or_default()).into_owned()
     });
@@ -175,7 +179,7 @@ pub struct ReplayRange {
     pub events: Events,
 }
 
-impl<F: FnMut(&Stored) -> Result<usize, Error>> Request for ReadReplayRange<'_, F> {
+impl<F: AsyncFnMut(&Stored) -> Result<usize, Error>> Request for ReadReplayRange<'_, F> {
     const ACCESS: Access = Access::needs(&[Permission::TopicRead]);
     type Reply = ReplayRange;
     type Error = ReplayError;
@@ -192,7 +196,7 @@ impl<F: FnMut(&Stored) -> Result<usize, Error>> Request for ReadReplayRange<'_, 
             selection,
             size_of: self.size_of,
         };
-        let events = read.run(scope).await?;
+        let events = read.read(scope, JSON_RATIO).await?;
         match events.is_complete && events.next_version > selection.to_version {
             true => Ok(ReplayRange { proof, events }),
             false => Err(ReplayError::RangeIncomplete {

@@ -47,7 +47,7 @@ pub struct EventPage {
     pub head: u64,
     pub snapshot: Option<StoredSnapshot>,
     /// Each with its version. Those that are no longer kept are passed over.
-    entries: Vec<(u64, Vec<u8>)>,
+    entries: Vec<(u64, Bytes)>,
     /// Where the next page starts.
     pub next_version: u64,
 }
@@ -56,7 +56,7 @@ impl EventPage {
     /// Takes the versions and their batches, of one record each. A second call gives none.
     pub fn events(&mut self) -> impl Iterator<Item = Result<(u64, Stored), Error>> + use<> {
         let entries = std::mem::take(&mut self.entries).into_iter();
-        entries.map(|(version, data)| Ok((version, Stored::new(data.into(), None)?)))
+        entries.map(|(version, data)| Ok((version, Stored::new(data, None)?)))
     }
 }
 
@@ -228,7 +228,7 @@ impl EventReader {
             let event = records.event.filter(|event| event.stream == stream.key);
             row.ok()
                 .and(event)
-                .map(|event| (event.version, data.to_vec()))
+                .map(|event| (event.version, data.clone()))
         };
         let next_version = match rows[..done].last() {
             _ if done == rows.len() && rows.len() < count => to.saturating_add(1).max(from),

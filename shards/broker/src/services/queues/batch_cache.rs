@@ -12,8 +12,8 @@ use std::time::Duration;
 use millrace_model::Offset;
 use millrace_model::batch::{HEADER_BYTES, IndexedBatch, Record};
 use millrace_model::compression::Codec;
-use millrace_replication::inflate::Inflater;
-use millrace_replication::{Responder, STORED_BYTES_MAX};
+use millrace_replication::inflate::{Inflater, steps};
+use millrace_replication::{Options, Responder, STORED_BYTES_MAX};
 use millrace_runtime::Mutex;
 use millrace_state::{Error, PartitionId, Placement};
 
@@ -28,7 +28,9 @@ const RANGE_LIFE: Duration = Duration::from_secs(30);
 const READ_BYTES_MAX: usize = 512 << 10;
 /// What a range takes beside its batch.
 const RANGE_BYTES: usize = 96;
-const READS_MAX: usize = 64;
+const READS_MAX: usize = 16;
+/// A batch that takes the cache past its limit stays this long at most.
+const OVERSIZE_LIFE: Duration = Duration::from_secs(1);
 
 /// A partition, and the offset after a range's last.
 type Key = (PartitionId, Offset);
@@ -36,7 +38,7 @@ type Key = (PartitionId, Offset);
 /// Some offsets, and all the messages among them.
 struct CachedRange {
     first: Offset,
-    batch: Option<IndexedBatch>,
+    batch: Option<Rc<IndexedBatch>>,
     /// What [`rewrites`] gave before it was read.
     rewrites: u64,
 }
@@ -60,6 +62,8 @@ pub struct BatchCache {
     ranges: RefCell<Ranges>,
     /// POPs that miss the same batch wait for one read of it.
     reading: [Mutex; READS_MAX],
+    /// Of the batches that are larger than one read, only one is loaded at a time.
+    reading_large: Mutex,
 }
 
 /// One partition's part.
@@ -75,6 +79,7 @@ impl BatchCache {
             inflater,
             ranges: RefCell::default(),
             reading: std::array::from_fn(|_| Mutex::default()),
+            reading_large: Mutex::default(),
         }
     }
 
@@ -102,13 +107,23 @@ impl BatchCache {
             return Ok(());
         }
         let rewrites = rewrites(lane, partition);
-        let page = match read(reader, partition, offset, records).await {
+        let (mut page, mut _large) = (
+            read(reader, partition, offset, records, READ_BYTES_MAX).await,
+            None,
+        );
+        if matches!(page, Ok(None)) {
+            _large = Some(self.reading_large.lock().await);
+            page = read(reader, partition, offset, records, usize::MAX).await;
+        }
+        let page = match page {
             Err(Error::OffsetOutOfRange { .. } | Error::PartitionRetired) => {
                 lane.host.sleep(SLICE_PAUSE).await;
                 return Ok(());
             }
-            page => page?,
+            page => page?.expect("any first batch fits"),
         };
+        // The inflater counts the last batch until the cache does.
+        let (mut inflated, steps) = (None, &mut steps());
         let (mut new, mut first, mut bytes) = (Vec::new(), offset, 0);
         let mut end = page.next_offset;
         for stored in &page.batches {
@@ -117,16 +132,20 @@ impl BatchCache {
                 break;
             }
             let batch = stored.batch();
+            drop(inflated.take());
             let plain = match batch.codec() {
                 Codec::None => stored.batch.slice(HEADER_BYTES..),
                 _ => {
-                    let inflated = self.inflater.inflate_batch(&batch, STORED_BYTES_MAX).await;
-                    inflated.map_err(Error::damaged)?.into_bytes().await
+                    let plain = self.inflater.inflate_batch(&batch, STORED_BYTES_MAX).await;
+                    let (plain, permit) = plain.map_err(Error::damaged)?.keep().await;
+                    inflated = permit;
+                    plain
                 }
             };
+            let indexed = IndexedBatch::in_steps(&batch, plain, steps).await;
             let range = CachedRange {
                 first: first.min(Offset(batch.base_offset())),
-                batch: Some(IndexedBatch::new(&batch, plain).map_err(Error::damaged)?),
+                batch: Some(Rc::new(indexed.map_err(Error::damaged)?)),
                 rewrites,
             };
             bytes += range.bytes();
@@ -148,17 +167,30 @@ impl BatchCache {
                 "offset {offset} cannot be found"
             )));
         }
-        let bytes_max = (lane.options.reply_bytes() / 4).min(CACHE_BYTES_MAX);
         self.ranges
             .borrow_mut()
-            .add(partition, new, bytes_max, lane.host.now());
+            .add(partition, new, bytes_max(&lane.options), lane.host.now());
         Ok(())
     }
+
+    /// Evicts what is old, though nothing is added.
+    pub fn expire(&self, options: &Options, now: Duration) {
+        let mut ranges = self.ranges.borrow_mut();
+        let is_in_use =
+            (ranges.by_age.back()).is_some_and(|(.., read_at)| now < *read_at + OVERSIZE_LIFE);
+        if !is_in_use {
+            ranges.trim(bytes_max(options), now);
+        }
+    }
+}
+
+fn bytes_max(options: &Options) -> usize {
+    (options.reply_bytes() / 4).min(CACHE_BYTES_MAX)
 }
 
 impl CachedRange {
     fn bytes(&self) -> usize {
-        RANGE_BYTES + self.batch.as_ref().map_or(0, IndexedBatch::bytes)
+        RANGE_BYTES + self.batch.as_ref().map_or(0, |batch| batch.bytes())
     }
 }
 
@@ -193,20 +225,24 @@ impl Ranges {
 }
 
 impl CachedPartition<'_> {
-    fn find(&self, offset: Offset) -> Option<(Option<&IndexedBatch>, Offset)> {
+    /// The batch, if any, that has the messages from `offset` up to the offset that comes with it.
+    pub fn find(&self, offset: Offset) -> Option<(Option<&Rc<IndexedBatch>>, Offset)> {
         let after = (self.partition, offset.next())..=(self.partition, Offset::MAX);
         let (&(_, end), range) = self.ranges.by_end.range(after).next()?;
         (range.first <= offset && range.rewrites == self.rewrites)
             .then_some((range.batch.as_ref(), end))
     }
 
-    /// Appends the messages at `offsets` as batches. They have just been picked from here.
-    pub fn write(&self, mut offsets: Range<Offset>, out: &mut Vec<u8>) {
-        while !offsets.is_empty() {
-            let (batch, end) = self.find(offsets.start).expect("it was picked");
-            batch.inspect(|batch| batch.write_part(offsets.start.0..offsets.end.0, out));
-            offsets.start = end;
-        }
+    /// The batches of the messages at `offsets`, which have just been picked from here.
+    pub fn batches(&self, mut offsets: Range<Offset>) -> impl Iterator<Item = Rc<IndexedBatch>> {
+        let ranges = std::iter::from_fn(move || {
+            (!offsets.is_empty()).then(|| {
+                let (batch, end) = self.find(offsets.start).expect("it was picked");
+                offsets.start = end;
+                batch
+            })
+        });
+        ranges.flatten().cloned()
     }
 }
 
@@ -218,12 +254,14 @@ impl millrace_state::queues::BatchSource for CachedPartition<'_> {
     }
 }
 
+/// `None` if the first batch has more than `first_bytes_max`.
 async fn read(
     reader: &Rc<Reader>,
     id: PartitionId,
     offset: Offset,
     records: u32,
-) -> Result<Page, Error> {
+    first_bytes_max: usize,
+) -> Result<Option<Page>, Error> {
     let want = Want {
         place: Placement {
             id,
@@ -235,7 +273,7 @@ async fn read(
     };
     let allowance = Allowance {
         wanted: READ_BYTES_MAX,
-        first_max: Some(usize::MAX),
+        first_max: Some(first_bytes_max),
         needed: None,
         taken: 0,
     };
@@ -247,7 +285,8 @@ async fn read(
         Isolation::Committed,
         responder,
     );
-    answer.await?.0.remove(0)
+    let (mut pages, left) = answer.await?;
+    Ok(Some(pages.remove(0)?).filter(|_| left.needed.is_none()))
 }
 
 #[cfg(test)]

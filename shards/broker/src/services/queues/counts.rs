@@ -8,19 +8,14 @@ use millrace_model::batch::Record;
 use millrace_model::queue::{MessageStatus, QueueCounts};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
-use millrace_runtime::run_or_spawn;
+use millrace_runtime::{pace, pace_nth, run_or_spawn};
 use millrace_state::{Catalog, LaneId, PartitionId, Topic};
 use serde::{Deserialize, Serialize};
 
-use super::lane_queues::SLICE_PAUSE;
 use super::leader::serve_as_leader;
 use super::routes::QueueRoute;
 use crate::lane::Lane;
 use crate::routing::{Call, Router};
-
-pub const ROWS_PER_SLICE: usize = 2048;
-/// What a queue costs to count, in rows.
-const QUEUE_ROWS: usize = 32;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct CountQueues(pub QueueGroupId);
@@ -37,7 +32,7 @@ impl Call for CountQueues {
             |leader, lane: Rc<Lane>, responder| {
                 run_or_spawn(&*router.host, async move {
                     responder.send(match leader.routes.get(self.0) {
-                        Ok(route) => Ok(count_queues(&lane, &route, &mut 0).await),
+                        Ok(route) => Ok(count_queues(&lane, &route).await),
                         Err(error) => Err(error),
                     });
                 });
@@ -63,11 +58,12 @@ pub fn message_statuses(
     }))
 }
 
-/// A group's counts on one lane. `rows` counts the work since the last pause.
-pub async fn count_queues(lane: &Lane, route: &QueueRoute, rows: &mut usize) -> QueueCounts {
+/// A group's counts on one lane.
+pub async fn count_queues(lane: &Lane, route: &QueueRoute) -> QueueCounts {
     let (state, now_ms) = (lane.state().clone(), lane.clock.stamp_ms());
     let mut total = QueueCounts::default();
     for source in route.all_sources(lane.id) {
+        pace().await;
         let (queue, queues) = (source.queue, state.queues());
         let Ok(partition) = state.partitions().get(queue.partition) else {
             continue;
@@ -76,14 +72,10 @@ pub async fn count_queues(lane: &Lane, route: &QueueRoute, rows: &mut usize) -> 
             continue;
         }
         let offsets = partition.extent.start..partition.extent.stable_end();
-        *rows += QUEUE_ROWS;
-        for counts in queues.counts(queue, offsets.clone(), now_ms) {
+
+        for (at, counts) in queues.counts(queue, offsets.clone(), now_ms).enumerate() {
             total += counts;
-            *rows += 1;
-            if *rows >= ROWS_PER_SLICE {
-                *rows = 0;
-                lane.host.sleep(SLICE_PAUSE).await;
-            }
+            pace_nth(at).await;
         }
         let first = Find::Retained {
             append_ms_min: i64::MIN,

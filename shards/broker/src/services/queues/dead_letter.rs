@@ -10,12 +10,12 @@ use futures_lite::future::or;
 use millrace_model::Offset;
 use millrace_model::batch::{BatchBuilder, Record};
 use millrace_model::queue::dead_letter;
-use millrace_runtime::Signal;
+use millrace_model::steps::Steps;
+use millrace_replication::inflate::steps;
+use millrace_runtime::{Class, Signal, pace};
 use millrace_state::entry::Records;
 use millrace_state::producers::Producer;
-use millrace_state::queues::{
-    BatchSource as _, DeadLettering, Exhausted, GroupChange, QueueChange, QueueId,
-};
+use millrace_state::queues::{DeadLettering, Exhausted, GroupChange, QueueChange, QueueId};
 use millrace_state::{Error, LaneId, PartitionId};
 
 use super::batch_cache::BatchCache;
@@ -33,7 +33,6 @@ const PASS_IDLE: Duration = Duration::from_millis(250);
 const PASS_UNUSED: Duration = Duration::from_secs(24 * 3600);
 const BUSY_PAUSE: Duration = Duration::from_millis(1);
 const RESTORE_PAUSE: Duration = Duration::from_secs(5);
-const STEPS_PER_SLICE: usize = 16;
 /// A lane gets this many in a pass, so that it cannot keep the shard's other lanes waiting.
 const STEPS_PER_PASS: usize = 256;
 const BATCH_BYTES: usize = 64 << 10;
@@ -67,7 +66,9 @@ impl DeadLetterMover {
             due_moved: Signal::default(),
             is_restoring_topic: Cell::new(false),
         });
-        router.host.spawn(Box::pin(mover.clone().run()));
+        router
+            .host
+            .spawn_in(Class::Background, Box::pin(mover.clone().run()));
         mover
     }
 
@@ -87,6 +88,8 @@ impl DeadLetterMover {
     async fn run(self: Rc<Self>) {
         loop {
             self.due.set(Duration::MAX);
+            self.cache
+                .expire(&self.router.options, self.router.host.now());
             for reader in self.router.features::<Reader>() {
                 if let Some(next_ms) = self.move_due(&reader).await {
                     self.wake_at(reader.lane(), next_ms);
@@ -142,9 +145,7 @@ impl DeadLetterMover {
                 continue;
             }
             steps += 1;
-            if steps % STEPS_PER_SLICE == 0 {
-                lane.host.sleep(SLICE_PAUSE).await;
-            }
+            pace().await;
         }
     }
 
@@ -176,7 +177,10 @@ impl DeadLetterMover {
             self.restore_topic(&route);
             return Err(Error::NotReady);
         };
-        if self.move_cached(lane, exhausted, &origin, dead_letter_partition.id)? {
+        if self
+            .move_cached(lane, exhausted, &origin, dead_letter_partition.id)
+            .await?
+        {
             lane.polls.wake_queue_watches(exhausted.queue.group);
             return Ok(());
         }
@@ -185,7 +189,7 @@ impl DeadLetterMover {
     }
 
     /// Says whether the first of `exhausted` was in the cache.
-    fn move_cached(
+    async fn move_cached(
         &self,
         lane: &Lane,
         exhausted: &Exhausted,
@@ -197,17 +201,18 @@ impl DeadLetterMover {
             exhausted.offsets.start,
             exhausted.offsets.end,
         );
-        let base_offset = lane
-            .proposed_state()
-            .partitions()
-            .get(dead_letter_partition)?
-            .extent
-            .end;
-        let cached = self.cache.of(lane, queue.partition);
-        let Some((records, next)) = cached.at(first) else {
+        let cached = self
+            .cache
+            .of(lane, queue.partition)
+            .find(first)
+            .map(|(batch, next)| (batch.cloned(), next));
+        let Some((batch, next)) = cached else {
             return Ok(false);
         };
-        let mut records = records.peekable();
+        let mut records = batch
+            .iter()
+            .flat_map(|batch| batch.records_from(first.0))
+            .peekable();
         let found = records.peek().map_or(next, |record| Offset(record.offset));
         if found > first {
             propose_change(
@@ -216,14 +221,34 @@ impl DeadLetterMover {
             );
             return Ok(true);
         }
-        let mut letters = BatchBuilder::new();
+        let (mut letters, term, steps) = (BatchBuilder::new(), lane.replica.term(), &mut steps());
         for (offset, record) in Offset::each(first..end).zip(records) {
             if record.offset != offset.0 || letters.size() >= BATCH_BYTES {
                 break;
             }
-            origin.write(&mut letters, &record, exhausted.attempts);
+            origin
+                .write(&mut letters, &record, exhausted.attempts, steps)
+                .await;
         }
-        let (count, body) = (letters.count(), letters.finish());
+        let (count, body) = (letters.count(), letters.finish_in_steps(steps).await);
+        // Meanwhile they may have been acknowledged, or their queue reset.
+        lane.check_writable()?;
+        let is_same = |now: Exhausted| now == *exhausted;
+        let is_unchanged = lane
+            .proposed_state()
+            .queues()
+            .exhausted(exhausted.until_ms)
+            .take_while(|now| now.until_ms == exhausted.until_ms)
+            .any(is_same);
+        if lane.replica.term() != term || !is_unchanged {
+            return Ok(true);
+        }
+        let base_offset = lane
+            .proposed_state()
+            .partitions()
+            .get(dead_letter_partition)?
+            .extent
+            .end;
         let records = Records {
             partition: dead_letter_partition,
             base_offset,
@@ -268,7 +293,13 @@ impl DeadLetterMover {
 }
 
 impl Origin<'_> {
-    fn write(&self, letters: &mut BatchBuilder, record: &Record<'_>, attempts: u32) {
+    async fn write(
+        &self,
+        letters: &mut BatchBuilder,
+        record: &Record<'_>,
+        attempts: u32,
+        steps: &mut Steps,
+    ) {
         let numbers = [attempts.into(), self.number.into(), record.offset];
         let [attempts, partition, offset] = numbers.map(|number: u64| number.to_string());
         let added = [
@@ -280,9 +311,6 @@ impl Origin<'_> {
         ];
         let added = added.map(|(name, value)| (name.as_bytes(), Some(value.as_bytes())));
         let added = &added[..if self.is_redriven { 1 } else { added.len() }];
-        let kept = record.headers.clone();
-        let kept = kept.filter(|(name, _)| added.iter().all(|(new, _)| new != name));
-        let headers = kept.chain(added.iter().copied());
-        letters.push_with(record.timestamp, record.key, record.value, headers);
+        letters.push_amended(record, added, steps).await;
     }
 }

@@ -7,12 +7,12 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use millrace_model::queue::QueueCounts;
-use millrace_runtime::Metric;
+use millrace_runtime::{Class, Metric, pace};
 use millrace_state::Catalog;
 use millrace_state::queues::QueueChange;
 
-use super::counts::{ROWS_PER_SLICE, count_queues};
-use super::lane_queues::{SLICE_PAUSE, propose_change};
+use super::counts::count_queues;
+use super::lane_queues::propose_change;
 use super::routes::QueueRoutes;
 use super::wait_list::WaitLists;
 use crate::lane::Lane;
@@ -52,7 +52,9 @@ impl QueueMonitor {
             wait_lists,
             series: RefCell::default(),
         });
-        router.host.spawn(Box::pin(monitor.clone().run()));
+        router
+            .host
+            .spawn_in(Class::Background, Box::pin(monitor.clone().run()));
         monitor
     }
 
@@ -68,7 +70,7 @@ impl QueueMonitor {
     }
 
     async fn pass(&self) -> Vec<Series> {
-        let (catalog, mut all, mut rows) = (self.router.catalog(), Vec::new(), 0);
+        let (catalog, mut all) = (self.router.catalog(), Vec::new());
         for lane in self.router.features::<Lane>() {
             delete_orphaned_queues(&lane, &catalog).await;
             for group in catalog.queue_groups().iter() {
@@ -81,12 +83,15 @@ impl QueueMonitor {
                         ("topic", route.topic.name.clone()),
                         ("lane", lane.id.to_string()),
                     ];
-                    let counts = count_queues(&lane, &route, &mut rows).await;
+                    let counts = count_queues(&lane, &route).await;
                     all.push(Series { labels, counts });
                 }
+                if all.len() >= 2 * SERIES_MAX {
+                    keep_longest(&mut all);
+                }
+                pace().await;
             }
-            all.sort_by_key(|it| Reverse(it.counts.ready + it.counts.leased));
-            all.truncate(SERIES_MAX);
+            keep_longest(&mut all);
         }
         all
     }
@@ -115,13 +120,16 @@ impl QueueMonitor {
 
 async fn delete_orphaned_queues(lane: &Lane, catalog: &Catalog) {
     let queues = lane.proposed_state().queues().clone();
-    for (visited, queue) in (1..).zip(queues.ids()) {
+    for queue in queues.ids() {
         let is_deleted = catalog.queue_groups().is_deleted(queue.group);
         if is_deleted && lane.check_running().is_ok() {
             propose_change(lane, QueueChange::delete(queue));
         }
-        if is_deleted || visited % ROWS_PER_SLICE == 0 {
-            lane.host.sleep(SLICE_PAUSE).await;
-        }
+        pace().await;
     }
+}
+
+fn keep_longest(all: &mut Vec<Series>) {
+    all.sort_by_key(|it| Reverse(it.counts.ready + it.counts.leased));
+    all.truncate(SERIES_MAX);
 }

@@ -1,24 +1,26 @@
 //! Granting leases, on the lane's leader. Each pick is checked and proposed in one step; the reads
 //! that a pick needs come between steps.
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use millrace_model::QueueGroupId;
-use millrace_model::binary::put_with;
+use millrace_model::batch::IndexedBatch;
+use millrace_model::binary::patch;
 use millrace_model::receipt::LeaseId;
+use millrace_model::{Offset, QueueGroupId};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
-use millrace_runtime::{Permit, pace_nth, run_or_spawn};
+use millrace_replication::inflate::steps;
+use millrace_runtime::{Permit, pace, pace_nth, run_or_spawn};
 use millrace_state::footprint::Kind;
 use millrace_state::queues::{Demand, MESSAGE_BYTES, PickContext, PickEnd, Picked, QueueId};
-
 use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneId, Outcome};
 use serde::{Deserialize, Serialize};
 
-use super::lane_queues::{SLICE_PAUSE, deliverable, propose_change};
+use super::lane_queues::{deliverable, propose_change};
 use super::leader::{QueueLeader, serve_as_leader};
 use super::lease::{Lease, Leases};
 use super::routes::{QueueRoute, Source};
@@ -30,6 +32,8 @@ use crate::services::records::Reader;
 const SEARCH_MAX: Duration = Duration::from_millis(500);
 /// How long it looks for more, at most, while the leases that it has granted run.
 const TOP_UP_MAX: Duration = Duration::from_millis(250);
+/// What a POP asks for while memory for replies is short, unless one message takes more.
+const SMALL_BYTES: usize = 64 << 10;
 const FEW_LEASES: u64 = 100;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -81,6 +85,12 @@ impl Call for Take {
     }
 }
 
+/// The messages of one lease, until they are copied.
+struct Granted {
+    offsets: Range<Offset>,
+    batches: Vec<Rc<IndexedBatch>>,
+}
+
 struct Taker<'a> {
     leader: &'a QueueLeader,
     reader: &'a Rc<Reader>,
@@ -92,6 +102,8 @@ struct Taker<'a> {
     batches: Vec<u8>,
     /// Covers the messages until they leave the lane.
     permit: Permit,
+    /// The last message that was tested against the filter here, and whether it passed.
+    verdict: Option<(Offset, bool)>,
     term: u64,
     deadline: Duration,
     time_left: Duration,
@@ -106,8 +118,7 @@ async fn take(
     reader: &Rc<Reader>,
     call: Take,
 ) -> Result<(Taken, Permit), Error> {
-    // The reply's size is not known yet. This waits until there is any memory for replies.
-    let permit = leader.replies.reserve(1).await;
+    let permit = leader.replies.charge(0);
     let (lane, route) = (reader.lane(), leader.routes.get(call.group)?);
     // This node's catalog may not have the group's subscription yet.
     route.group.is_ordered.ok_or(Error::NotReady)?;
@@ -126,6 +137,7 @@ async fn take(
         taken: Taken::default(),
         batches: Vec::new(),
         permit,
+        verdict: None,
         term: lane.replica.term(),
         deadline: lane.host.now() + search.min(call.time_left),
         time_left: call.time_left,
@@ -170,19 +182,34 @@ impl Taker<'_> {
     }
 
     async fn take_from(&mut self, source: &Source<'_>) -> Result<(), Error> {
+        let mut reserved = 0;
+        self.verdict = None;
         loop {
             self.check_term()?;
-            let end = self.step(source);
+            let (end, grants) = self.step(source, std::mem::take(&mut reserved));
+            self.write(grants).await;
             let went_on = match end {
                 PickEnd::Done => return Ok(()),
                 PickEnd::Capped(error) => Err(error),
                 PickEnd::NoRoom => Err(self.lane.refuse_for_memory()),
+                PickEnd::Needs { bytes } => {
+                    reserved = self.reserve(bytes).await;
+                    self.taken.is_unfinished = reserved == 0;
+                    if reserved == 0 {
+                        return Ok(());
+                    }
+                    Ok(())
+                }
                 _ if self.lane.host.now() >= self.deadline => {
                     self.taken.is_unfinished = true;
                     return Ok(());
                 }
                 PickEnd::Paused => {
-                    self.lane.host.sleep(SLICE_PAUSE).await;
+                    pace().await;
+                    Ok(())
+                }
+                PickEnd::Untested(offset) => {
+                    self.test(source, offset).await;
                     Ok(())
                 }
                 PickEnd::Missing { offset, is_new } => {
@@ -207,11 +234,69 @@ impl Taker<'_> {
         }
     }
 
-    fn step(&mut self, source: &Source<'_>) -> PickEnd {
+    /// Gets room for a message of `bytes` and a few more, and says how much. A POP that has messages
+    /// does not wait for it, and may get none.
+    async fn reserve(&mut self, bytes: usize) -> usize {
+        let replies = &self.leader.replies;
+        let bytes = bytes
+            .saturating_mul(self.demand.count as usize)
+            .min(SMALL_BYTES)
+            .max(bytes);
+        if self.taken.leases.0.is_empty() {
+            self.permit.resize(0);
+            self.permit = replies.reserve(bytes).await;
+            return bytes;
+        }
+        if replies.can_reserve(self.permit.bytes() + bytes) {
+            bytes
+        } else {
+            0
+        }
+    }
+
+    async fn test(&mut self, source: &Source<'_>, offset: Offset) {
+        let batch = self
+            .leader
+            .cache
+            .of(self.lane, source.queue.partition)
+            .find(offset)
+            .and_then(|(batch, _)| batch.cloned());
+        if let (Some(batch), Some(filter)) = (&batch, &self.route.group.filter)
+            && let Some(record) = batch.records_from(offset.0).next()
+        {
+            let passes = filter.matches_in_steps(record.headers, &mut steps()).await;
+            self.verdict = Some((Offset(record.offset), passes));
+        }
+    }
+
+    /// Copies the messages that have just been leased.
+    async fn write(&mut self, grants: Vec<Granted>) {
+        let (out, steps) = (&mut self.batches, &mut steps());
+        for Granted { offsets, batches } in grants {
+            let length_at = out.len();
+            steps.extend(out, &[0; 4]).await;
+            for batch in batches {
+                batch
+                    .write_part_in_steps(offsets.start.0..offsets.end.0, out, steps)
+                    .await;
+            }
+            let length = (out.len() - length_at - 4) as u32;
+            patch(out, length_at, length.to_be_bytes());
+        }
+    }
+
+    /// Picks within the memory that is `reserved` or free.
+    fn step(&mut self, source: &Source<'_>, reserved: usize) -> (PickEnd, Vec<Granted>) {
         let (leader, lane, group) = (self.leader, self.lane, &*self.route.group);
         let partition = source.queue.partition;
         let Some(offsets) = deliverable(lane, partition) else {
-            return PickEnd::Done;
+            return (PickEnd::Done, Vec::new());
+        };
+        let ample = self.demand.bytes.saturating_add(SMALL_BYTES);
+        let reply_room = if leader.replies.can_reserve(ample) {
+            ample.max(reserved)
+        } else {
+            reserved
         };
         let cached = leader.cache.of(lane, partition);
         let now_ms = lane.clock.stamp_ms();
@@ -224,8 +309,11 @@ impl Taker<'_> {
             shard_load: self.other_lanes_leased + lane.proposed_state().queues().leased_count(),
             shard_load_max: lane.options.queue_leases_max.into(),
             room: room_for_messages(lane, source.queue),
+            reply_room,
+            verdict: self.verdict,
         };
         let Picked {
+            reply_bytes,
             change,
             grants,
             until_ms,
@@ -237,6 +325,7 @@ impl Taker<'_> {
         if let Some(change) = change {
             propose_change(lane, change);
         }
+        let mut granted = Vec::with_capacity(grants.len());
         for grant in grants {
             if self.taken.leases.0.is_empty() {
                 let top_up = Duration::from_millis(self.demand.invisible_ms.into()) / 4;
@@ -260,11 +349,15 @@ impl Taker<'_> {
                 until_ms: lane.clock.wall_ms_of(until_ms),
                 batches: Bytes::new(),
             });
-            put_with(&mut self.batches, |out| cached.write(grant.offsets, out));
+            granted.push(Granted {
+                batches: cached.batches(grant.offsets.clone()).collect(),
+                offsets: grant.offsets,
+            });
         }
         let lease_bytes = self.taken.leases.0.capacity() * size_of::<Lease>();
-        self.permit.resize(self.batches.capacity() + lease_bytes);
-        end
+        self.permit
+            .resize(self.batches.len() + reply_bytes + lease_bytes);
+        (end, granted)
     }
 }
 

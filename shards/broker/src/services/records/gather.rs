@@ -40,6 +40,22 @@ pub struct FetchPlan {
     pub past_end_fails: bool,
     pub isolation: Isolation,
     pub routing: Routing,
+    /// Set if the batches will be converted. As much again is then reserved, and at least this.
+    pub converted_bytes_min: Option<usize>,
+}
+
+impl FetchPlan {
+    /// What to reserve to read `bytes` of batches.
+    fn reservation(&self, bytes: usize) -> usize {
+        bytes + self.converted_bytes_min.map_or(0, |least| least.max(bytes))
+    }
+
+    /// How large the conversion of what was read under `permit` may be.
+    pub fn converted_bytes_max(&self, permit: &Permit) -> usize {
+        (permit.bytes() / 2)
+            .max(self.converted_bytes_min.unwrap_or(0))
+            .max(UNRESERVED_BYTES)
+    }
 }
 
 /// The result for each position of a fetch, in its order.
@@ -99,12 +115,13 @@ impl Gather<'_> {
             .iter()
             .map(|(_, want)| want.bytes_max.min(REPLY_BYTES_MAX));
         let wanted = self.wanted().min(asked.sum::<usize>().saturating_mul(2));
+        let room = wanted.max(RESERVE_BYTES_MIN);
         let mut fetched = Fetched {
-            permit: self.replies.try_reserve(wanted.max(RESERVE_BYTES_MIN))?,
+            permit: self.replies.try_reserve(self.plan.reservation(room))?,
             pages: vec![Err(Error::PartitionRetired); wants.len()],
             work: self.router.context.work_memory.reservation(),
         };
-        let mut allowance = self.allowance(fetched.permit.bytes());
+        let mut allowance = self.allowance(room);
         for (lane, places) in &lanes {
             let answer = self.ask(*lane, &wants, places, allowance).await;
             allowance = answer.as_ref().map_or(allowance, |(_, left)| *left);
@@ -132,14 +149,18 @@ impl Gather<'_> {
         let ample = self.wanted().max(RESERVE_BYTES_MIN);
         // Twice the estimate, as records differ in size.
         let mut room = likely.saturating_mul(2).min(ample);
-        if likely > 0 && self.replies.can_reserve(ample + fields_bytes) {
+        if likely > 0
+            && self
+                .replies
+                .can_reserve(self.plan.reservation(ample) + fields_bytes)
+        {
             room = ample;
         }
         loop {
             fetched.permit.resize(0);
             // Readers that have stopped may hold the whole budget. A reply so small that a connection's
             // own buffer takes it need not wait for them.
-            match room + fields_bytes {
+            match self.plan.reservation(room) + fields_bytes {
                 ..=UNRESERVED_BYTES => room = UNRESERVED_BYTES,
                 bytes => fetched.permit = self.replies.reserve(bytes).await,
             }

@@ -2,12 +2,14 @@
 
 use millrace_broker::api::{
     EventStreamHandle, ProveReplay, Read, ReadReplayRange, ReplayError, ReplayGap, ReplayHandle,
-    ReplayProof,
+    ReplayProof, steps,
 };
 use millrace_state::Error;
-use millrace_wire::v2::{Fields, TypedError, cbv2};
+use millrace_wire::splice::Splices;
+use millrace_wire::v2::{Fields, OkWriter, TypedError, cbv2, frame};
 use serde_json::{Value, json};
 
+use super::json::{ESCAPED_BYTES_MAX, put_string};
 use super::read::EVENTS_MAX;
 use crate::wire::batches::{sizer, write_batch};
 use crate::wire::call::{Call, Handled};
@@ -114,30 +116,50 @@ pub fn range(call: &Call, fields: Fields<'_, '_>) -> Handled {
             stream: &aggregate.replay,
             versions: from..=to,
             events_max,
-            size_of: sizer(&aggregate.stream),
+            size_of: sizer(&call, &aggregate.stream),
         };
         let range = call.send(read).await;
         let range = range.map_err(|error| aggregate.refusal(error))?;
-        let (mut batch, mut events) = (Vec::new(), Vec::new());
-        write_batch(&mut batch, &aggregate.stream, &range.events.batches)?;
-        for record in cbv2::Batch::decode(&batch)
-            .map_err(Error::damaged)?
-            .records()
-        {
-            let (record, text) = (record.map_err(Error::damaged)?, String::from_utf8_lossy);
-            events.push(json!({
-                "offset": record.offset,
-                "match_id": aggregate.key,
-                "event_sequence": record.aggregate_version,
-                "event_id": text(record.event_id),
-                "event_type": text(record.event_type),
-                "payload": text(record.payload),
-            }));
+        let (mut batch, steps) = (Vec::new(), &mut steps());
+        let mut out = Vec::with_capacity(1024 + ESCAPED_BYTES_MAX * range.events.event_bytes);
+        frame::begin(&mut out);
+        OkWriter::new(&mut out).field("range", r#"{"events":["#);
+        for (at, stored) in range.events.batches.into_iter().enumerate() {
+            batch.clear();
+            write_batch(&call, &mut batch, &aggregate.stream, [stored]).await?;
+            for record in cbv2::Batch::decode(&batch)
+                .map_err(Error::damaged)?
+                .records()
+            {
+                let record = record.map_err(Error::damaged)?;
+                let head = format!(
+                    r#"{}{{"event_sequence":{},"offset":{}"#,
+                    if at > 0 { "," } else { "" },
+                    record.aggregate_version,
+                    record.offset
+                );
+                steps.extend(&mut out, head.as_bytes()).await;
+                for (name, text) in [
+                    ("match_id", aggregate.key.as_bytes()),
+                    ("event_id", record.event_id),
+                    ("event_type", record.event_type),
+                    ("payload", record.payload),
+                ] {
+                    steps
+                        .extend(&mut out, format!(r#","{name}":"#).as_bytes())
+                        .await;
+                    put_string(&mut out, text, steps).await;
+                }
+                out.push(b'}');
+            }
         }
         let proof = aggregate.proof_json(&range.proof, COMPLETE);
-        let body = json!({ "proof": proof, "events": events });
+        steps
+            .extend(&mut out, format!(r#"],"proof":{proof}}}"#).as_bytes())
+            .await;
         Ok(call
-            .line(|line| _ = line.field("range", body))
+            .finish_spliced(out, Splices::default())
+            .await?
             .holding(range.events.permit))
     })
 }

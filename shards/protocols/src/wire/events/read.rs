@@ -1,14 +1,15 @@
 //! STREAM_VERSION, READ_STREAM and READ_STREAM_HISTORY.
 
 use millrace_broker::api::{
-    EventSelection, EventStreamHandle, Events, GetStreamVersion, Read, ReadEvents,
+    EventSelection, EventStreamHandle, Events, GetStreamVersion, Read, ReadEvents, steps,
 };
 use millrace_state::Error;
-use millrace_wire::v2::frame::{self, PAYLOAD_BYTES_MAX, Status};
+use millrace_wire::splice::Splices;
+use millrace_wire::v2::frame::{self, PAYLOAD_BYTES_MAX};
 use millrace_wire::v2::{Fields, TypedError, cbv2};
 use serde_json::{Value, json};
 
-use super::snapshots::snapshot_json;
+use super::json::put_snapshot;
 use crate::connection::Reply;
 use crate::wire::batches::{sizer, write_batch};
 use crate::wire::call::{Call, Handled};
@@ -70,10 +71,8 @@ pub fn stream(call: &Call, fields: Fields<'_, '_>) -> Handled {
         } else if events.has_more {
             envelope["next_version"] = events.next_version.into();
         }
-        if let Some(snapshot) = &events.snapshot {
-            envelope["snapshot"] = snapshot_json(snapshot);
-        }
-        reply(&call, &stream, events, envelope)
+
+        reply(&call, &stream, events, envelope).await
     })
 }
 
@@ -93,7 +92,7 @@ pub fn history(call: &Call, fields: Fields<'_, '_>) -> Handled {
     call.query(|call| async move {
         let events = read_events(&call, &stream, selection).await?;
         envelope["next_version"] = events.next_version.into();
-        reply(&call, &stream, events, envelope)
+        reply(&call, &stream, events, envelope).await
     })
 }
 
@@ -105,13 +104,13 @@ async fn read_events(
     let read = ReadEvents {
         stream,
         selection,
-        size_of: sizer(stream),
+        size_of: sizer(call, stream),
     };
     call.send(read).await
 }
 
 /// Two frames: `envelope`, and the batch of the events.
-fn reply(
+async fn reply(
     call: &Call,
     stream: &EventStreamHandle<Read>,
     events: Events,
@@ -126,9 +125,22 @@ fn reply(
     envelope["head_version"] = events.head.into();
     envelope["has_more"] = events.has_more.into();
     envelope["completeness"] = completeness.into();
-    let mut reply = call.json(&envelope);
-    let start = frame::begin(&mut reply.bytes);
-    write_batch(&mut reply.bytes, stream, &events.batches)?;
-    call.finish(&mut reply.bytes, start, Status::Ok);
-    Ok(reply.holding(events.permit))
+    let mut out = Vec::new();
+    frame::begin(&mut out);
+    out.extend_from_slice(envelope.to_string().as_bytes());
+    if let Some(snapshot) = events.snapshot {
+        out.pop();
+        out.extend_from_slice(br#","snapshot":"#);
+        put_snapshot(&mut out, &snapshot, &mut steps()).await;
+        out.push(b'}');
+    }
+    let first = call.finish_spliced(out, Splices::default()).await?;
+    let mut out = Vec::with_capacity(BATCH_HEADER_BYTES + events.event_bytes);
+    frame::begin(&mut out);
+    write_batch(call, &mut out, stream, events.batches).await?;
+    let second = call
+        .finish_spliced(out, Splices::default())
+        .await
+        .unwrap_or_else(|error| call.refuse(error));
+    Ok(first.followed_by(second).holding(events.permit))
 }

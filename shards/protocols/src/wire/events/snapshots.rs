@@ -2,20 +2,15 @@
 
 use std::rc::Rc;
 
-use millrace_broker::api::{
-    EventSelection, ReadEvents, SaveSnapshot, SnapshotError, StoredSnapshot,
-};
+use millrace_broker::api::{EventSelection, ReadEvents, SaveSnapshot, SnapshotError, steps};
 use millrace_runtime::Permit;
-use millrace_wire::v2::{Fields, TypedError};
-use serde_json::{Value, json};
+use millrace_wire::splice::Splices;
+use millrace_wire::v2::{Fields, OkWriter, TypedError, frame};
 
+use super::json::put_snapshot;
 use crate::wire::batches::sizer;
 use crate::wire::call::{Call, Handled};
 use crate::wire::fields::{event_stream, required_version};
-
-pub(super) fn snapshot_json(snapshot: &StoredSnapshot) -> Value {
-    json!({ "version": snapshot.version, "payload": snapshot.payload })
-}
 
 pub async fn save(call: &Call, fields: Fields<'_, '_>, permit: &Rc<Permit>) -> Handled {
     let stream = event_stream(call, fields, "key")?;
@@ -53,12 +48,19 @@ pub fn read(call: &Call, fields: Fields<'_, '_>) -> Handled {
         let read = ReadEvents {
             stream: &stream,
             selection,
-            size_of: sizer(&stream),
+            size_of: sizer(&call, &stream),
         };
         let events = call.send(read).await?;
-        let snapshot = events.snapshot.as_ref().map_or(Value::Null, snapshot_json);
+        let mut out = Vec::new();
+        frame::begin(&mut out);
+        OkWriter::new(&mut out).field("snapshot", "");
+        match &events.snapshot {
+            Some(snapshot) => put_snapshot(&mut out, snapshot, &mut steps()).await,
+            None => out.extend_from_slice(b"null"),
+        }
         Ok(call
-            .line(|line| _ = line.field("snapshot", snapshot))
+            .finish_spliced(out, Splices::default())
+            .await?
             .holding(events.permit))
     })
 }
