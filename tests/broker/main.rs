@@ -41,6 +41,7 @@ mod kafka_topics;
 mod library;
 mod lifecycle;
 mod log_tools;
+mod long_polls;
 mod operator;
 mod producers;
 mod publish;

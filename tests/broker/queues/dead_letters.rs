@@ -1,6 +1,8 @@
 //! The move to the dead-letter topic, and redrive.
 
 use millrace_client::{ConsumedRecord, ConsumerConfig, Start, dead_letter};
+use millrace_model::batch::BatchBuilder;
+use millrace_model::compression::Codec;
 
 use super::*;
 
@@ -153,4 +155,35 @@ fn messages_that_were_redriven_outlast_a_change_of_dead_letter_topic() {
         header(&letters(&client, "other", 1)[0], dead_letter::OFFSET),
         "0"
     );
+}
+
+#[test]
+fn messages_of_megabytes_or_of_very_many_headers_are_filtered_leased_and_moved() {
+    let (broker, client) = start(1);
+    let mut wanted = waiting(10, BRIEF);
+    wanted.filter = millrace_client::Filter::sql("n = 'yes'");
+    configure(&client, |group| group.attempts = Some(1));
+    let (mut batch, large) = (BatchBuilder::new(), vec![b'x'; 3 << 20]);
+    for (verdict, value) in [("no", &b"a"[..]), ("yes", &large), ("yes", &large)] {
+        let mut headers = vec![(&b""[..], None); 20_000];
+        headers.push((b"n", Some(verdict.as_bytes())));
+        batch.push(1000, None, Some(value), &headers);
+    }
+    broker
+        .kafka()
+        .produce("t", 0, &batch.finish_compressed(Codec::Zstd));
+
+    let mut taken = Vec::new();
+    while taken.len() < 2 {
+        taken.extend(client.pop("t", "g", &wanted).unwrap());
+    }
+    assert!(
+        taken
+            .iter()
+            .all(|message| value(message).as_bytes() == large)
+    );
+    for letter in letters(&client, "t.g.dlq", 2) {
+        assert!(header(&letter, "n") == "yes" && letter.value.as_deref() == Some(&large[..]));
+    }
+    assert_eq!(counts(&client).skipped, 1);
 }

@@ -219,7 +219,7 @@ impl Streams {
             let read = self.cluster.as_any_client(async move |client| {
                 let stream =
                     &EventStreamHandle::new(client.caller.topic(&*topic.name)?, &[name.1])?;
-                let size_of = |stored: &Stored| Ok(stored.batch.len());
+                let size_of = async |stored: &Stored| Ok(stored.batch.len());
                 let page = client
                     .caller
                     .send(ReadEvents {
