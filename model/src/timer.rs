@@ -4,7 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use crate::batch::Header;
+use crate::batch::{Header, Headers};
+use crate::steps::Steps;
 
 /// Holds a record for this many milliseconds after the broker takes it.
 pub const DELAY_HEADER: &str = "millrace-delay-ms";
@@ -51,7 +52,6 @@ impl When {
 
     /// What a record's headers ask for. Of a repeated header, the last counts.
     pub fn of<'a>(headers: impl Iterator<Item = Header<'a>>) -> Result<Option<Self>, WhenError> {
-        const NAMES: [&str; 3] = [DELAY_LEVEL_HEADER, DELAY_HEADER, DELIVER_AT_HEADER];
         let mut given = [None; 3];
         for (name, value) in headers {
             if let Some(at) = NAMES.iter().position(|own| own.as_bytes() == name) {
@@ -65,6 +65,15 @@ impl When {
             [_, _, Some(at_ms)] => Some(Self::At(at_ms.try_into().unwrap_or(i64::MAX))),
             [level, None, None] => level.map(Self::level),
         })
+    }
+
+    /// As [`When::of`], for a record that may have millions of headers. Of a repeated one it may then read only the last.
+    pub async fn in_steps(
+        headers: Headers<'_>,
+        steps: &mut Steps,
+    ) -> Result<Option<Self>, WhenError> {
+        let is_wanted = |name: &[u8]| NAMES.iter().any(|own| own.as_bytes() == name);
+        Self::of(headers.narrow(is_wanted, steps).await)
     }
 
     /// The header that asks for it.
@@ -97,9 +106,12 @@ impl When {
     }
 }
 
+const NAMES: [&str; 3] = [DELAY_LEVEL_HEADER, DELAY_HEADER, DELIVER_AT_HEADER];
+const DIGITS_MAX: usize = 1024;
+
 /// A number too large for 64 bits is read as the largest.
 fn digits(value: Option<&[u8]>) -> Option<u64> {
-    let value = value.filter(|value| !value.is_empty())?;
+    let value = value.filter(|value| (1..=DIGITS_MAX).contains(&value.len()))?;
     value.iter().try_fold(0u64, |number, digit| {
         let value = char::from(*digit).to_digit(10)?;
         Some(number.saturating_mul(10).saturating_add(value.into()))

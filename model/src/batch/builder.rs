@@ -6,7 +6,7 @@ use super::layout::{
 use super::record::{Header, Record};
 use super::varint;
 use crate::compression::{self, Codec};
-use crate::steps::Steps;
+use crate::steps::{STEP_BYTES, Steps};
 
 /// The most that precedes a record's key: its length, attributes and deltas.
 const RECORD_HEAD_BYTES_MAX: usize = 21;
@@ -48,6 +48,19 @@ impl BatchBuilder {
             base_timestamp: -1,
             max_timestamp: -1,
         }
+    }
+
+    /// As [`BatchBuilder::with_capacity`], with that memory written to once, which is most of the
+    /// cost of adding a large record.
+    pub async fn warmed(record_bytes: usize, steps: &mut Steps) -> Self {
+        let mut this = Self::with_capacity(record_bytes);
+        while this.out.len() < record_bytes {
+            this.out
+                .resize(record_bytes.min(this.out.len() + STEP_BYTES), 0);
+            steps.end_step().await;
+        }
+        this.out.truncate(HEADER_BYTES);
+        this
     }
 
     /// Sets Kafka's producer fields.

@@ -98,6 +98,8 @@ impl Filter {
         let is_wanted = |name: &[u8]| {
             name == TAG_HEADER.as_bytes() || names.iter().any(|own| own.as_bytes() == name)
         };
+        // A condition can be long.
+        steps.count(condition.map_or(0, |_| 4096)).await;
         self.is_all() || self.matches(headers.narrow(is_wanted, steps).await)
     }
 

@@ -166,6 +166,7 @@ impl Queues {
         group: &QueueGroup,
         partition: PartitionId,
         record: &Record<'_>,
+        passes_filter: bool,
         now_ms: i64,
     ) -> MessageStatus {
         let (queue, offset) = (
@@ -186,7 +187,7 @@ impl Queues {
             Some(span_state) => span_state.at(now_ms),
             None if self.dead_letters.version_of(queue, offset).is_some() => MessageState::Dead,
             None if self.acks.version_of(queue, offset).is_some() => MessageState::Acked,
-            None if !group.passes(record) => MessageState::Skipped,
+            None if !passes_filter => MessageState::Skipped,
             None if offset >= cursor => match group.order_key(record.key).is_some_and(is_behind) {
                 true => MessageState::HeldBack,
                 false => MessageState::Ready,

@@ -297,8 +297,13 @@ impl Rig {
         );
         for Offset(offset) in Offset::each(self.readable()) {
             let record = self.batches.at(Offset(offset)).unwrap().0.next().unwrap();
-            let message_status =
-                (self.queues).message_status(&self.group, QUEUE.partition, &record, self.now_ms);
+            let message_status = (self.queues).message_status(
+                &self.group,
+                QUEUE.partition,
+                &record,
+                self.group.passes(&record),
+                self.now_ms,
+            );
             let message = &self.model[offset as usize];
             let expected = match message.end {
                 End::Acked => MessageState::Acked,

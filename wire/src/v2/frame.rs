@@ -237,7 +237,23 @@ impl FrameHeader {
 
     /// Checks the bytes that followed the header against its checksum.
     pub fn verify(&self, encoded: &[u8]) -> Result<(), FrameError> {
-        let (stored, computed) = (self.checksum, crc_fast::crc32_iscsi(encoded));
+        self.compare_checksum(crc_fast::crc32_iscsi(encoded))
+    }
+
+    /// As [`FrameHeader::verify`], for a payload that may be large.
+    pub async fn verify_in_steps(
+        &self,
+        encoded: &[u8],
+        pause: impl AsyncFn(),
+    ) -> Result<(), FrameError> {
+        match encoded.len() {
+            ..=STEP_BYTES => self.verify(encoded),
+            _ => self.compare_checksum(Box::pin(checksum([encoded].into_iter(), pause)).await),
+        }
+    }
+
+    fn compare_checksum(&self, computed: u32) -> Result<(), FrameError> {
+        let stored = self.checksum;
         if stored != computed {
             return Err(FrameError::Checksum { stored, computed });
         }

@@ -9,6 +9,7 @@ use std::time::Duration;
 use millrace_model::Permission;
 use millrace_model::batch::{self, Batch, BatchError};
 use millrace_replication::Answer;
+use millrace_replication::inflate::steps;
 use millrace_runtime::{Permit, Task};
 use millrace_state::producers::Producer;
 use millrace_state::settings::Durability;
@@ -142,23 +143,28 @@ pub(super) async fn validate(
                 false => settings.delayed_delivery.then_some(Holding::Marked),
             };
             if let Some(holding) = holding {
-                find_timers(
+                Box::pin(find_timers(
                     &scope.router.context,
-                    &services.fetcher.inflater,
                     &mut batch,
                     topic,
                     holding,
-                )
+                ))
                 .await?;
             }
             (vec![batch], accepted.permit)
         }
     };
     if settings.event_sourcing {
-        check_published(topic, &batches)?;
+        Box::pin(check_published(
+            &scope.router.context.inflater,
+            topic,
+            &batches,
+        ))
+        .await?;
     }
-    let mut append_ms = None;
+    let (mut append_ms, mut steps) = (None, steps());
     for batch in &mut batches {
+        steps.count(batch.bytes.len()).await;
         append_ms = services.validator.stamp(batch, topic);
     }
     Ok(Validated {
@@ -301,7 +307,9 @@ async fn hand_over(
     mut append: Append,
     routing: Routing,
 ) -> Result<Answer<Written>, Error> {
+    let mut steps = steps();
     for batch in &mut append.batches {
+        steps.count(batch.bytes.len()).await;
         scope.services().validator.pack(batch, topic).await;
     }
     scope.charge_write(topic, append.bytes(), append.durability)?;

@@ -13,7 +13,7 @@ use millrace_state::streams::Event;
 use serde::{Deserialize, Serialize};
 
 /// For one append to a partition whose keys are indexed, and for those in flight before it.
-/// Their rows are built in one go, and compressed bytes say little of how many there are.
+/// Their rows stay in memory until a checkpoint, and compressed bytes say little of how many there are.
 pub const INDEXED_RECORDS_MAX: u64 = 131_072;
 
 /// The indexed records that have been proposed and not applied.

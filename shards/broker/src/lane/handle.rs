@@ -228,6 +228,15 @@ impl Lane {
         self.replica.check_running()
     }
 
+    /// As [`Lane::check_running`], for work in steps that began in `term`.
+    pub fn check_term(&self, term: u64) -> Result<(), Error> {
+        self.check_running()?;
+        match self.replica.term() == term {
+            true => Ok(()),
+            false => Err(Error::not_leader(self.id)),
+        }
+    }
+
     /// Appends an entry. The caller has checked it against [`Lane::proposed_state`], and that the lane runs,
     /// with no await since.
     pub fn propose(&self, change: Change<'_>, body: Vec<u8>) {

@@ -1,26 +1,31 @@
 //! The ordered queue of appends into one lane, whichever node leads it.
 //!
-//! Appends go through one queue, so they keep their order across a change of leader: into the local
-//! lane while it serves and has room, or on to the leader if they may be forwarded. Nothing goes to
-//! a new leader until the old one has answered, or is given up on. The queue holds only requests
-//! that admission has counted, here or on the node that forwarded them.
+//! Appends go through one queue, so a connection's keep their order across a change of leader: into
+//! the local lane while it serves and has room, or on to the leader if they may be forwarded. Nothing
+//! goes to a new leader until the old one has answered, or is given up on.
+//!
+//! - Connections take turns by bytes, so a small append passes the backlogs of others.
+//! - An append that takes many steps has its partition and its connection to itself meanwhile.
+//! - The queue holds only requests that admission has counted, here or on the node that forwarded them.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::rc::Rc;
-use std::task::{Context as TaskContext, Poll};
+use std::rc::{Rc, Weak};
+use std::task::{Context as TaskContext, Poll, Waker};
 use std::time::Duration;
 
 use bytes::Bytes;
+use millrace_model::PartitionId;
 use millrace_model::batch::{Batch, SPARE_BYTES};
 use millrace_replication::cluster::{Channel, Context, Op, Traffic, decode, encode};
 use millrace_replication::{Answer, Responder};
-use millrace_runtime::Signal;
+use millrace_runtime::{Signal, Task, is_slice_spent};
 use millrace_state::{Error, LaneId, NodeId, Outcome};
 
-use crate::lane::{Append, Lane, LaneListener, Written};
+use super::fair_queue::{Client, Turn, Turns};
+use crate::lane::{Append, Lane, LaneListener, NewBatch, Written};
 
 /// The most that is forwarded and unanswered, beyond one append.
 const FORWARDED_BYTES_MAX: usize = 4 << 20;
@@ -28,6 +33,11 @@ const FORWARDED_BYTES_MAX: usize = 4 << 20;
 const DEPOSED_GRACE: Duration = Duration::from_millis(150);
 /// How long an append waits for its lane to have a leader.
 const LEADERLESS_MAX: Duration = Duration::from_secs(3);
+
+/// What a batch counts as in taking turns, beyond its bytes.
+const BATCH_COST_BYTES: usize = 2048;
+/// The appends that share one look at the clock.
+const APPENDS_PER_STEP: usize = 8;
 
 /// What may be done with an append if this node does not lead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +51,9 @@ enum Target {
 
 /// Checks and proposes the appends of a lane that this node leads.
 pub trait AppendSink {
-    fn write(&self, append: Append, responder: Responder<Written>);
+    /// Returns the work if it may take more than a step. No other append to the partition may be
+    /// written until that has ended.
+    fn write(&self, append: Append, responder: Responder<Written>) -> Option<Task<()>>;
 }
 
 /// What to do with a request for a lane that another node leads.
@@ -55,19 +67,50 @@ pub enum Routing {
 
 struct Waiting {
     append: Append,
+    turn: Turn,
     target: Target,
     since: Duration,
     responder: Responder<Written>,
 }
 
+impl Waiting {
+    fn client(&self) -> Client {
+        self.append.caller.address
+    }
+}
+
+/// What the appends that take many steps keep waiting.
+#[derive(Default)]
+struct Blocked {
+    /// One for each of those appends.
+    running: BTreeMap<PartitionId, Client>,
+    /// Their clients, and those of `appends`.
+    clients: BTreeSet<Client>,
+    appends: BTreeMap<Turn, Waiting>,
+}
+
+impl Blocked {
+    fn blocks(&self, append: &Append) -> bool {
+        self.running.contains_key(&append.partition)
+            || self.clients.contains(&append.caller.address)
+    }
+}
+
 /// A leader and its term.
 type Route = (NodeId, u64);
+
+struct Sent {
+    /// Its batches have lent their bytes to `bodies`.
+    waiting: Waiting,
+    bodies: Vec<Bytes>,
+    answer: Answer<(Written, Bytes)>,
+}
 
 #[derive(Default)]
 struct Forwarded {
     to: Option<Route>,
     /// In the order in which they were sent.
-    unanswered: VecDeque<(Waiting, Answer<(Written, Bytes)>)>,
+    unanswered: VecDeque<Sent>,
     bytes: usize,
     /// Refused by that leader, to go first to the next.
     refused: Vec<Waiting>,
@@ -80,32 +123,37 @@ pub struct AppendQueue {
     context: Rc<Context>,
     lane: RefCell<Option<Rc<Lane>>>,
     sink: RefCell<Option<Rc<dyn AppendSink>>>,
-    queue: RefCell<VecDeque<Waiting>>,
+    queue: RefCell<BTreeMap<Turn, Waiting>>,
+    turns: RefCell<Turns>,
+    blocked: RefCell<Blocked>,
     forwarded: RefCell<Forwarded>,
     /// A leader that has refused an append, and when. It gets no more for a while.
     spent: Cell<Option<(Route, Duration)>>,
-    sent: Signal,
+    /// Raised for the queue's own task: something was forwarded, or a slice ended with more to do.
+    work: Signal,
+    this: Weak<Self>,
 }
 
 impl AppendQueue {
     pub fn new(context: Rc<Context>, id: LaneId) -> Rc<Self> {
-        let queue = Rc::new(Self {
+        let queue = Rc::new_cyclic(|this| Self {
             id,
             context,
             lane: RefCell::default(),
             sink: RefCell::default(),
             queue: RefCell::default(),
+            turns: RefCell::default(),
+            blocked: RefCell::default(),
             forwarded: RefCell::default(),
             spent: Cell::new(None),
-            sent: Signal::default(),
+            work: Signal::default(),
+            this: this.clone(),
         });
-        if queue.context.is_clustered() {
-            let own = queue.clone();
-            queue
-                .context
-                .host
-                .spawn(Box::pin(poll_fn(move |cx| own.poll_answers(cx))));
-        }
+        let own = queue.clone();
+        queue
+            .context
+            .host
+            .spawn(Box::pin(poll_fn(move |cx| own.poll_answers(cx))));
         queue
     }
 
@@ -121,8 +169,34 @@ impl AppendQueue {
     }
 
     fn write(&self, append: Append, responder: Responder<Written>) {
+        let (partition, client) = (append.partition, append.caller.address);
         let sink = self.sink.borrow().clone();
-        sink.expect("a lane has a sink").write(append, responder);
+        let Some(mut task) = sink.expect("a lane has a sink").write(append, responder) else {
+            return;
+        };
+        if task
+            .as_mut()
+            .poll(&mut TaskContext::from_waker(Waker::noop()))
+            .is_ready()
+        {
+            return;
+        }
+        let mut blocked = self.blocked.borrow_mut();
+        blocked.running.insert(partition, client);
+        blocked.clients.insert(client);
+        let this = self.this.upgrade().expect("it is being called");
+        self.context.host.spawn(Box::pin(async move {
+            task.await;
+            this.unblock(partition);
+        }));
+    }
+
+    fn unblock(&self, partition: PartitionId) {
+        let mut blocked = self.blocked.borrow_mut();
+        blocked.running.remove(&partition);
+        blocked.clients = blocked.running.values().copied().collect();
+        self.queue.borrow_mut().append(&mut blocked.appends);
+        self.work.raise();
     }
 
     /// This node's replica, leading or not.
@@ -146,6 +220,12 @@ impl AppendQueue {
 
     /// Appends that are not yet with a lane, or that a leader has yet to answer.
     pub fn backlog(&self) -> usize {
+        let blocked = self.blocked.borrow();
+        self.ahead() + blocked.running.len() + blocked.appends.len()
+    }
+
+    /// Those of them that a new append may have to follow, even if it is not blocked.
+    fn ahead(&self) -> usize {
         let forwarded = self.forwarded.borrow();
         self.queue.borrow().len() + forwarded.unanswered.len() + forwarded.refused.len()
     }
@@ -156,18 +236,31 @@ impl AppendQueue {
             return responder.send(Err(self.refusal(lane.as_deref())));
         }
         match lane {
-            Some(lane) if self.backlog() == 0 && lane.takes_append() => {
+            Some(lane)
+                if self.ahead() == 0
+                    && lane.takes_append()
+                    && !self.blocked.borrow().blocks(&append) =>
+            {
                 self.write(append, responder)
             }
             lane => {
                 lane.iter()
                     .for_each(|lane| _ = lane.counters.parked_appends.add(1));
-                self.queue.borrow_mut().push_back(Waiting {
-                    append,
-                    target,
-                    since: self.context.host.now(),
-                    responder,
-                });
+                let cost = append.bytes() + append.batches.len() * BATCH_COST_BYTES;
+                let (turn, since) = (
+                    self.turns.borrow_mut().give(append.caller.address, cost),
+                    self.context.host.now(),
+                );
+                self.queue.borrow_mut().insert(
+                    turn,
+                    Waiting {
+                        append,
+                        turn,
+                        target,
+                        since,
+                        responder,
+                    },
+                );
                 self.pump();
             }
         }
@@ -210,21 +303,41 @@ impl AppendQueue {
         let route = self
             .route()
             .filter(|route| leader.is_none() && Some(*route) != spent);
-        while let Some(next) = queue.pop_front() {
+        let mut moved = 0;
+        while let Some(first) = queue.first_entry() {
+            moved += APPENDS_PER_STEP.min(1 + first.get().append.bytes() / BATCH_COST_BYTES);
+            let take = |next: Waiting| {
+                self.turns.borrow_mut().take(next.client(), next.turn);
+                next
+            };
             match (leader, route) {
-                _ if !is_viable(next.target, leader) => {
-                    next.responder.send(Err(self.refusal(lane.as_deref())));
+                _ if self.blocked.borrow().blocks(&first.get().append) => {
+                    let (next, mut blocked) = (first.remove(), self.blocked.borrow_mut());
+                    blocked.clients.insert(next.client());
+                    blocked.appends.insert(next.turn, next);
+                }
+                _ if !is_viable(first.get().target, leader) => {
+                    take(first.remove())
+                        .responder
+                        .send(Err(self.refusal(lane.as_deref())));
                 }
                 (Some(lane), _) if is_clear && lane.takes_append() => {
-                    self.write(next.append, next.responder)
+                    let next = take(first.remove());
+                    self.write(next.append, next.responder);
                 }
                 (_, Some(route))
                     if (is_clear || forwarded.to == Some(route))
                         && forwarded.bytes < FORWARDED_BYTES_MAX =>
                 {
-                    self.forward(&mut forwarded, route, next);
+                    self.forward(&mut forwarded, route, take(first.remove()));
                 }
-                _ => return queue.push_front(next),
+                _ => return,
+            }
+            if moved >= APPENDS_PER_STEP {
+                if is_slice_spent() {
+                    return self.work.raise();
+                }
+                moved = 0;
             }
         }
     }
@@ -249,13 +362,20 @@ impl AppendQueue {
             }
             false => (LEADERLESS_MAX, self.refusal(lane.as_deref())),
         };
-        for waiting in self.queue.take() {
-            if !is_viable(waiting.target, lane.as_deref()) {
-                waiting.responder.send(Err(self.refusal(lane.as_deref())));
-            } else if now >= waiting.since + patience {
-                waiting.responder.send(Err(late.clone()));
-            } else {
-                self.queue.borrow_mut().push_back(waiting);
+        let is_hopeless = |waiting: &Waiting| !is_viable(waiting.target, lane.as_deref());
+        for queue in [
+            &mut *self.queue.borrow_mut(),
+            &mut self.blocked.borrow_mut().appends,
+        ] {
+            for (turn, waiting) in
+                queue.extract_if(.., |_, it| is_hopeless(it) || now >= it.since + patience)
+            {
+                self.turns.borrow_mut().take(waiting.client(), turn);
+                let error = match is_hopeless(&waiting) {
+                    true => self.refusal(lane.as_deref()),
+                    false => late.clone(),
+                };
+                waiting.responder.send(Err(error));
             }
         }
         let mut forwarded = self.forwarded.borrow_mut();
@@ -275,39 +395,48 @@ impl AppendQueue {
         }
     }
 
-    fn forward(&self, forwarded: &mut Forwarded, (node, term): Route, waiting: Waiting) {
+    fn forward(&self, forwarded: &mut Forwarded, (node, term): Route, mut waiting: Waiting) {
         let batches = &waiting.append.batches;
         let sizes: Vec<usize> = batches.iter().map(|batch| batch.bytes.len()).collect();
         let mut parts = vec![encode(&(term, &waiting.append, &sizes))];
-        parts.extend(
-            batches
-                .iter()
-                .map(|batch| Bytes::copy_from_slice(&batch.bytes)),
-        );
+        let lend = |batch: &mut NewBatch| Bytes::from(std::mem::take(&mut batch.bytes));
+        let bodies = Vec::from_iter(waiting.append.batches.iter_mut().map(lend));
+        parts.extend(bodies.iter().cloned());
         let timeout = self.context.options.request_timeout;
         let answer = self
             .context
             .call((node, self.channel()), Op::APPEND, parts, timeout);
         self.context.forwarded_appends.add(1);
         (forwarded.to, forwarded.deposed) = (Some((node, term)), None);
-        forwarded.bytes += waiting.append.bytes();
-        forwarded.unanswered.push_back((waiting, answer));
-        self.sent.raise();
+        forwarded.bytes += sizes.iter().sum::<usize>();
+        forwarded.unanswered.push_back(Sent {
+            waiting,
+            bodies,
+            answer,
+        });
+        self.work.raise();
     }
 
-    /// Passes the leader's answers on, in order.
+    /// Passes the leader's answers on, in order, and moves the queue on.
     fn poll_answers(&self, cx: &mut TaskContext<'_>) -> Poll<()> {
-        self.sent.watch(cx);
+        self.work.watch(cx);
         let mut forwarded = self.forwarded.borrow_mut();
-        while let Some((_, answer)) = forwarded.unanswered.front_mut()
+        while let Some(Sent { answer, .. }) = forwarded.unanswered.front_mut()
             && let Poll::Ready(result) = Pin::new(answer).poll(cx)
-            && let Some((waiting, _)) = forwarded.unanswered.pop_front()
+            && let Some(Sent {
+                mut waiting,
+                bodies,
+                ..
+            }) = forwarded.unanswered.pop_front()
         {
-            forwarded.bytes -= waiting.append.bytes();
+            forwarded.bytes -= bodies.iter().map(Bytes::len).sum::<usize>();
             match result {
                 Err(error) if error == Error::not_leader(self.id) => {
                     self.spent
                         .set(forwarded.to.zip(Some(self.context.host.now())));
+                    for (batch, body) in waiting.append.batches.iter_mut().zip(bodies) {
+                        batch.bytes = body.into();
+                    }
                     forwarded.refused.push(waiting);
                 }
                 result => waiting.responder.send(result.map(|(written, _)| written)),
@@ -315,9 +444,9 @@ impl AppendQueue {
         }
         if forwarded.unanswered.is_empty() {
             let refused = std::mem::take(&mut *forwarded).refused.into_iter();
-            refused
-                .rev()
-                .for_each(|waiting| self.queue.borrow_mut().push_front(waiting));
+            self.queue
+                .borrow_mut()
+                .extend(refused.map(|it| (it.turn, it)));
         }
         drop(forwarded);
         self.pump();

@@ -1,6 +1,7 @@
 //! Where lanes are, and how requests get to them.
 
 mod append_queue;
+mod fair_queue;
 mod incoming;
 mod local_lane;
 mod router;

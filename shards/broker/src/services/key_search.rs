@@ -7,6 +7,7 @@ use bytes::Bytes;
 use millrace_model::Offset;
 use millrace_model::batch::{self, BatchBuilder, Record};
 use millrace_model::find::{FindCursor, FindMatch, HeldMatch};
+use millrace_replication::inflate::steps;
 use millrace_state::PartitionId;
 use serde::{Deserialize, Serialize};
 
@@ -80,14 +81,9 @@ pub struct KeySearch {
 
 impl KeySearch {
     /// Adds a match. `pending` describes one that has no offset yet.
-    pub fn add(&mut self, record: &Record<'_>, pending: Option<HeldMatch>) {
-        let mut builder = BatchBuilder::with_capacity(record.size() + 64);
-        builder.push_with(
-            record.timestamp,
-            record.key,
-            record.value,
-            record.headers.clone(),
-        );
+    pub async fn add(&mut self, record: &Record<'_>, pending: Option<HeldMatch>) {
+        let mut builder = BatchBuilder::with_capacity(record.encoded_bytes() + 64);
+        builder.push_record(record, &mut steps()).await;
         let mut batch = builder.finish();
         let offset = if pending.is_some() { 0 } else { record.offset };
         batch::set_base_offset(&mut batch, offset);

@@ -27,6 +27,7 @@ mod metadata;
 mod offsets;
 mod partitions;
 mod produce;
+mod produce_response;
 mod sasl;
 #[cfg(test)]
 mod tests;

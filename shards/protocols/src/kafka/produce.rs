@@ -7,20 +7,20 @@ use kafka_protocol::messages::produce_response::{
 };
 use kafka_protocol::messages::{ProduceResponse, TopicName};
 use millrace_broker::api::{
-    Acks, BatchRules, CheckTransaction, Publish, PublishError, Publishing, Records, Request as _,
-    Routing, Write,
+    Acks, BatchRules, CheckTransaction, Publish, PublishError, Records, Request as _, Routing,
+    Write, steps,
 };
 use millrace_model::ProducerId;
 use millrace_model::batch::{Batch, BatchError, Violation};
 use millrace_model::compression::Codec;
-use millrace_model::steps::Steps;
-use millrace_runtime::{Permit, is_slice_spent};
+use millrace_runtime::Permit;
 use millrace_state::producers::Producer;
 use millrace_wire::kafka::{Api, FrameError, Header, Reader, Request, key};
 
 use super::call::{Call, encode};
 use super::errors::{Code, Refusal};
-use super::first_batches::{FirstBatchState, FirstBatches};
+use super::first_batches::FirstBatches;
+use super::produce_response::{Part, Pending, Response, fail};
 use super::text::text;
 use crate::connection::{PendingReply, Reply};
 
@@ -28,9 +28,8 @@ use crate::connection::{PendingReply, Reply};
 const VERSION_MIN: i16 = 3;
 const ZSTD_VERSION_MIN: i16 = 7;
 /// A reply that waits takes memory for each topic and partition, so a connection may have fewer of
-/// those that name more than this, and only one of those that name more than the next.
+/// those that name more than this.
 const ELEMENTS_LIGHT: usize = 16;
-const ELEMENTS_HEAVY: usize = 2048;
 /// The bad records that one reply names. Clients fail the others as part of a bad batch.
 const RECORD_ERRORS_MAX: usize = 4096;
 
@@ -68,15 +67,6 @@ impl Preamble {
             _ => Err(Code::InvalidRequiredAcks.into()),
         }
     }
-}
-
-/// A batch that its lane has yet to answer for.
-struct Pending {
-    /// Its topic's and its partition's position in the response.
-    position: (usize, usize),
-    count: u32,
-    first_batch: Option<FirstBatchState>,
-    publishing: Publishing,
 }
 
 /// Why a batch was not accepted, with the records that are to blame, if only some are.
@@ -124,15 +114,17 @@ pub(super) async fn serve(
     let allowed = preamble.check(&call);
 
     let topic_count = reader.array()?;
-    let mut topics = Vec::with_capacity(topic_count);
-    let mut pending = Vec::with_capacity(1);
+    let mut response =
+        Response::begin(call.clone(), preamble.acks, topic_count, request.elements).await;
     let mut errors_left = RECORD_ERRORS_MAX;
-    for topic_position in 0..topic_count {
+    for _ in 0..topic_count {
         let name = reader.text()?;
         let topic = (allowed.clone()).and_then(|acks| Ok((call.topic::<Write>(name)?, acks)));
         let partition_count = reader.array()?;
-        let mut partitions = Vec::with_capacity(partition_count);
-        for position in 0..partition_count {
+        response
+            .push(Part::Topic(text(name), partition_count))
+            .await;
+        for _ in 0..partition_count {
             let (number, records) = (reader.i32()?, reader.bytes()?.unwrap_or_default());
             reader.skip_tags()?;
             let mut partition = PartitionProduceResponse::default().with_index(number);
@@ -150,9 +142,7 @@ pub(super) async fn serve(
                     Ok(producer) => producer,
                     // Damage must not be taken for a violation of the rules.
                     Err(refusal) => {
-                        batch
-                            .validate_header(&mut Steps::new(is_slice_spent))
-                            .await?;
+                        batch.validate_header(&mut steps()).await?;
                         return Err(refusal.into());
                     }
                 };
@@ -174,27 +164,27 @@ pub(super) async fn serve(
                 };
                 Ok((batch.count(), call.send(publish).await?))
             };
-            match sent.await {
+            let pending = match sent.await {
                 Ok((count, publishing)) => {
                     partition.log_append_time_ms = publishing.append_ms.unwrap_or(-1);
-                    pending.push(Pending {
-                        position: (topic_position, position),
+                    Some(Pending {
                         count,
                         first_batch,
                         publishing,
-                    });
+                    })
                 }
                 Err(Rejected(refusal, violations)) => {
                     fail(&mut partition, call.failed(refusal));
                     let named = violations.iter().take(errors_left);
                     partition.record_errors = named.map(record_error).collect();
                     errors_left -= partition.record_errors.len();
+                    None
                 }
-            }
-            partitions.push(partition);
+            };
+            response.push(Part::Partition(partition, pending)).await;
         }
         reader.skip_tags()?;
-        topics.push(topic_response(name, partitions));
+        response.push(Part::TopicEnd).await;
     }
     let throttle_ms = call
         .session
@@ -203,11 +193,10 @@ pub(super) async fn serve(
         .as_millis()
         .try_into()
         .unwrap_or(i32::MAX);
-    let reply = Box::pin(finish(call, preamble.acks, throttle_ms, topics, pending));
+    let reply = response.end(throttle_ms, permit);
     Ok(match request.elements {
-        elements if elements <= ELEMENTS_LIGHT => PendingReply::Write(reply),
-        elements if elements <= ELEMENTS_HEAVY => PendingReply::Query(reply),
-        _ => PendingReply::Barrier(reply),
+        ..=ELEMENTS_LIGHT => PendingReply::Write(reply),
+        _ => PendingReply::Query(reply),
     })
 }
 
@@ -242,55 +231,6 @@ fn producer(batch: &Batch<'_>, preamble: &Preamble) -> Result<Producer<Box<str>>
         }),
         _ => invalid("a batch with a producer id needs an epoch and a sequence"),
     }
-}
-
-async fn finish(
-    call: Call,
-    acks: i16,
-    throttle_ms: i32,
-    mut topics: Vec<TopicProduceResponse>,
-    pending: Vec<Pending>,
-) -> Reply {
-    for Pending {
-        position,
-        count,
-        first_batch,
-        publishing,
-    } in pending
-    {
-        let result = publishing.await;
-        let partition = &mut topics[position.0].partition_responses[position.1];
-        match result {
-            Ok(written) => {
-                partition.base_offset =
-                    written.last_offset.next().0.saturating_sub(count.into()) as i64;
-                partition.log_start_offset = written.start_offset.0 as i64;
-                if let Some(FirstBatchState { key, .. }) = first_batch {
-                    call.session.state::<FirstBatches>().stored(key);
-                }
-            }
-            Err(error) => fail(partition, call.failed(error)),
-        }
-    }
-    if acks != 0 {
-        let response = ProduceResponse::default().with_responses(topics);
-        return call.reply(&response.with_throttle_time_ms(throttle_ms));
-    }
-    // Closing is the only way to tell such a producer to look its topics up again.
-    let mut partitions = topics.iter().flat_map(|topic| &topic.partition_responses);
-    match partitions.find(|partition| partition.error_code != 0) {
-        Some(failed) => call.close(&format!(
-            "a Produce with acks=0 failed with error {}: {}",
-            failed.error_code,
-            failed.error_message.as_deref().unwrap_or("no details"),
-        )),
-        None => Reply::default(),
-    }
-}
-
-fn fail(partition: &mut PartitionProduceResponse, refusal: Refusal) {
-    (partition.error_code, partition.error_message) = refusal.into_parts();
-    (partition.base_offset, partition.log_append_time_ms) = (-1, -1);
 }
 
 fn topic_response(name: &str, partitions: Vec<PartitionProduceResponse>) -> TopicProduceResponse {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use millrace_broker::api::{FindTransactionCoordinator, Request as _, Routing};
 use millrace_model::Outcome;
 use millrace_model::compression::Codec;
-use millrace_runtime::Permit;
+use millrace_runtime::{Permit, pace};
 use millrace_state::cluster::Address;
 use millrace_wire::v2::frame::{self, FrameHeader, HEADER_BYTES, MAGIC, Status};
 use millrace_wire::v2::{Command, Request, TypedError, cbv2, negotiation};
@@ -102,7 +102,7 @@ impl Adapter for WireAdapter {
     ) -> Result<PendingReply, Violation> {
         let header = self.header(frame)?.expect("the frame was measured");
         let mut payload = &frame[HEADER_BYTES..];
-        header.verify(payload)?;
+        header.verify_in_steps(payload, pace).await?;
         let expanded;
         if header.codec != Codec::None {
             let inflater = session.caller.inflater();

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use millrace_broker::api::{
     self, BatchRules, NewBatch, Publish, PublishError, RecallTimer, Records, Routing, TopicHandle,
-    Write,
+    Write, steps,
 };
 use millrace_model::batch::Batch;
 use millrace_model::timer::TimerHandle;
@@ -24,6 +24,9 @@ use crate::connection::{PendingReply, Reply};
 /// A larger PUBLISH is stored as several batches, so that readers need not take it whole.
 const BATCH_BYTES_MAX: usize = 1 << 20;
 
+/// What a stored batch takes beyond its records until it is applied.
+const BATCH_OVERHEAD_BYTES: usize = 640;
+
 /// A publish, and what its reply needs.
 struct Decoded<'a> {
     topic: TopicHandle<Write>,
@@ -41,6 +44,7 @@ pub(super) async fn serve(
     permit: &Rc<Permit>,
     round_robin: &mut Option<u32>,
 ) -> Handled {
+    let mut own_permit = None;
     let Decoded {
         topic,
         partition,
@@ -48,8 +52,10 @@ pub(super) async fn serve(
         acks,
         ack,
     } = match call.command {
-        Command::PUBLISH if cbv2::has_magic(payload) => decode_batch(call, payload)?,
-        Command::PUBLISH => decode_one_record(call, request, round_robin)?,
+        Command::PUBLISH if cbv2::has_magic(payload) => {
+            decode_batch(call, payload, &mut own_permit).await?
+        }
+        Command::PUBLISH => decode_one_record(call, request, round_robin).await?,
         _ => decode_records(
             call,
             PublishRecords::decode(payload).map_err(TranscodeError::from)?,
@@ -71,7 +77,7 @@ pub(super) async fn serve(
         records,
         acks,
         routing: Routing::Forward,
-        permit,
+        permit: own_permit.as_ref().unwrap_or(permit),
     };
     let publishing = call.send(publish).await?;
     Ok(PendingReply::Write(Box::pin(async move {
@@ -113,12 +119,26 @@ fn asks_no_ack(batch: &[u8]) -> bool {
     acks().is_some_and(|acks| acks.starts_with(b"\0\0\0\x010"))
 }
 
-fn decode_batch(call: &Call, payload: &[u8]) -> Result<Decoded<'static>, Refusal> {
+/// Records that make many batches outgrow their frame, and get `own_permit`.
+async fn decode_batch(
+    call: &Call,
+    payload: &[u8],
+    own_permit: &mut Option<Rc<Permit>>,
+) -> Result<Decoded<'static>, Refusal> {
     let batch = cbv2::Batch::decode(payload).map_err(TranscodeError::from)?;
     let acks = Acks::parse(batch.acks).ok_or_else(|| TypedError::new("invalid_acks"))?;
     let topic = call.topic(batch.topic)?;
     topic.partition(batch.partition.into())?;
-    let stored = transcode::store_batch(&batch, &limits(call, &topic))?;
+    let (memory, limits) = (call.session.caller.reservation(), limits(call, &topic));
+    let admit_batch = async || memory.grow(BATCH_OVERHEAD_BYTES).await;
+    let stored =
+        transcode::store_batch_in_steps(&batch, &limits, admit_batch, &mut steps()).await?;
+    if memory.is_large() {
+        memory
+            .grow(stored.batches.iter().map(|it| it.bytes.len()).sum())
+            .await;
+        *own_permit = memory.take().map(Rc::new);
+    }
     transcoded(
         topic,
         batch.partition.into(),
@@ -128,7 +148,7 @@ fn decode_batch(call: &Call, payload: &[u8]) -> Result<Decoded<'static>, Refusal
     )
 }
 
-fn decode_one_record(
+async fn decode_one_record(
     call: &Call,
     request: &Request<'_>,
     round_robin: &mut Option<u32>,
@@ -147,7 +167,9 @@ fn decode_one_record(
         *turn % partitions
     });
 
-    let stored = transcode::store_record(&single.record, &limits(call, &topic))?;
+    let stored =
+        transcode::store_record_in_steps(&single.record, &limits(call, &topic), &mut steps())
+            .await?;
     transcoded(
         topic,
         partition.into(),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use millrace_broker::api::{
     Acks, BatchRules, BeginTransaction, CheckTransaction, Claim, DescribeTransaction,
     EndTransaction, GroupMember, InitTransactions, NewBatch, NewOffsets, Publish, Read, Records,
-    Request, Routing, StageOffsets, TransactionProtocol, Write, Written,
+    Request, Routing, StageOffsets, TransactionProtocol, Write, Written, steps,
 };
 use millrace_model::ProducerId;
 use millrace_model::batch::Batch;
@@ -253,7 +253,9 @@ pub(super) async fn publish(call: &Call, fields: Fields<'_, '_>, permit: &Rc<Per
             (start.wrapping_add(sequence) % u64::from(count)) as u32
         }
     };
-    let stored = transcode::store_record(&record, &publish::limits(call, &topic));
+    let stored =
+        transcode::store_record_in_steps(&record, &publish::limits(call, &topic), &mut steps())
+            .await;
     let bytes = stored?.batches.swap_remove(0).bytes;
     let records = Records::Built(vec![NewBatch::new(bytes, 1, producer(&who, sequence))]);
     let publish = Publish {

@@ -9,5 +9,6 @@ mod store;
 
 pub use deliver::{Delivered, ReplyWriter, Window};
 pub use store::{
-    Options, SinglePublish, StoredBatch, TranscodeError, Transcoded, store_batch, store_record,
+    Options, SinglePublish, StoredBatch, TranscodeError, Transcoded, store_batch,
+    store_batch_in_steps, store_record, store_record_in_steps,
 };

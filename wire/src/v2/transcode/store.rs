@@ -5,6 +5,7 @@ use std::io::Write;
 use millrace_model::batch::{BatchBuilder, Header, SPARE_BYTES};
 use millrace_model::binary::DecodeError;
 use millrace_model::event::header;
+use millrace_model::steps::{Steps, at_once};
 use millrace_model::{Outcome, PRODUCER_ID_BYTES_MAX};
 
 use crate::v2::cbv2::{self, Record};
@@ -16,6 +17,9 @@ use crate::v2::publish::{Acks, Producer, PublishAck};
 /// The most that framing adds to a stored record that has no headers and
 /// takes the broker's time.
 const STORED_OVERHEAD_BYTES: usize = 18;
+
+/// The most that its framing and the names and numbers of its headers add to a record.
+const NAMES_BYTES_MAX: usize = 512;
 
 /// The caller's time and limits.
 #[derive(Clone, Copy, Debug)]
@@ -130,10 +134,24 @@ pub fn store_batch<'a>(
     batch: &cbv2::Batch<'a>,
     options: &Options,
 ) -> Result<Transcoded<'a>, TranscodeError> {
+    at_once(async |steps| store_batch_in_steps(batch, options, async || {}, steps).await)
+}
+
+/// As [`store_batch`]. It awaits `admit_batch` for each stored batch after the first.
+pub async fn store_batch_in_steps<'a>(
+    batch: &cbv2::Batch<'a>,
+    options: &Options,
+    admit_batch: impl AsyncFn(),
+    steps: &mut Steps,
+) -> Result<Transcoded<'a>, TranscodeError> {
     let mut splitter = Splitter::new(options);
     let mut records = batch.records();
     while let Some(record) = records.next() {
         let record = record?;
+        let (bytes, batches) = (text_bytes(&record), splitter.done.len());
+        if bytes > options.batch_bytes_max {
+            splitter.warm(bytes, steps).await;
+        }
         splitter.push(&record, || {
             let (count, bytes) = records.remaining();
             let producer_bytes = match record.producer.id.len() {
@@ -143,6 +161,10 @@ pub fn store_batch<'a>(
             let framing = cbv2::RECORD_OVERHEAD_BYTES + batch.topic.len() + producer_bytes;
             bytes.saturating_sub(count.saturating_mul(framing - STORED_OVERHEAD_BYTES))
         })?;
+        if splitter.done.len() > batches {
+            admit_batch().await;
+        }
+        steps.count(bytes).await;
     }
     splitter.finish()
 }
@@ -152,15 +174,44 @@ pub fn store_record<'a>(
     record: &Record<'a>,
     options: &Options,
 ) -> Result<Transcoded<'a>, TranscodeError> {
-    let mut splitter = Splitter::new(options);
+    at_once(async |steps| store_record_in_steps(record, options, steps).await)
+}
+
+/// As [`store_record`].
+pub async fn store_record_in_steps<'a>(
+    record: &Record<'a>,
+    options: &Options,
+    steps: &mut Steps,
+) -> Result<Transcoded<'a>, TranscodeError> {
+    let (mut splitter, bytes) = (Splitter::new(options), text_bytes(record));
+    if bytes > options.batch_bytes_max {
+        splitter.warm(bytes, steps).await;
+    }
     splitter.push(record, || 0)?;
+    steps.count(bytes).await;
     splitter.finish()
+}
+
+/// The fields of a record whose size its client chooses.
+#[inline]
+fn text_bytes(record: &Record<'_>) -> usize {
+    record.key.len() + record.payload.len() + header_text_bytes(record)
+}
+
+#[inline]
+fn header_text_bytes(record: &Record<'_>) -> usize {
+    record.event_type.len()
+        + record.metadata.len()
+        + record.event_id.len()
+        + record.payload_digest.len()
 }
 
 struct Splitter<'a> {
     options: Options,
     done: Vec<StoredBatch<'a>>,
     open: Option<Run<'a>>,
+    /// For the next batch.
+    warmed: Option<BatchBuilder>,
     last_sequence: u64,
 }
 
@@ -176,7 +227,15 @@ impl<'a> Splitter<'a> {
             options: *options,
             done: Vec::with_capacity(1),
             open: None,
+            warmed: None,
             last_sequence: 0,
+        }
+    }
+
+    /// Prepares for a record of `bytes`, which gets a batch of its own.
+    async fn warm(&mut self, bytes: usize, steps: &mut Steps) {
+        if bytes <= self.options.record_bytes_max {
+            self.warmed = Some(BatchBuilder::warmed(bytes + NAMES_BYTES_MAX, steps).await);
         }
     }
 
@@ -190,11 +249,10 @@ impl<'a> Splitter<'a> {
         if record.transaction.is_some() {
             return Err(TranscodeError::TransactionFields);
         }
-        let text_bytes = record.event_type.len()
-            + record.metadata.len()
-            + record.event_id.len()
-            + record.payload_digest.len();
-        if text_bytes == 0 && record.schema_version == 0 && record.aggregate_version == 0 {
+        if header_text_bytes(record) == 0
+            && record.schema_version == 0
+            && record.aggregate_version == 0
+        {
             return self.append(record, &[], later_bytes);
         }
         let (mut schema, mut aggregate) = ([0; 20], [0; 20]);
@@ -258,7 +316,10 @@ impl<'a> Splitter<'a> {
             let expected = stored_bytes + if expect_more { later_bytes() } else { 0 };
             let capacity = expected.min(self.options.batch_bytes_max.max(stored_bytes));
             Run {
-                builder: BatchBuilder::with_capacity(capacity),
+                builder: self
+                    .warmed
+                    .take()
+                    .unwrap_or_else(|| BatchBuilder::with_capacity(capacity)),
                 producer,
                 has_keyless_record: false,
             }

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use millrace_model::{Offset, Permission};
+use millrace_replication::inflate::steps;
 use millrace_replication::key_index;
 use millrace_runtime::{Permit, Task};
 use millrace_state::Error;
@@ -46,13 +47,18 @@ pub struct EventId<'a> {
 }
 
 impl EventId<'_> {
-    fn hash(&self, key: &[u8]) -> Identity {
-        let content = key_index::digest(&[
-            self.payload_digest,
-            self.event_type,
-            self.metadata,
-            &self.schema_version.to_le_bytes(),
-        ]);
+    async fn hash(&self, key: &[u8]) -> Identity {
+        let (version, steps) = (self.schema_version.to_le_bytes(), &mut steps());
+        let content = key_index::digest_in_steps(
+            &[
+                self.payload_digest,
+                self.event_type,
+                self.metadata,
+                &version,
+            ],
+            steps,
+        )
+        .await;
         Identity {
             id: key_index::event_id_key(key, self.id),
             content: content as u64,
@@ -98,7 +104,11 @@ impl Request for AppendEvent<'_> {
             _ => return Err(Error::from(StreamError::AppendOnly).into()),
         }
         let mut batch = NewBatch::new(self.batch, 1, self.producer);
-        batch.event = Some(stream.event(self.version, self.id.map(|id| id.hash(self.key))));
+        let identity = match self.id {
+            Some(id) => Some(id.hash(self.key).await),
+            None => None,
+        };
+        batch.event = Some(stream.event(self.version, identity));
         let publish = Publish {
             topic: self.topic,
             partition: stream.partition.into(),

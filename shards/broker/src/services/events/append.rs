@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use millrace_replication::{Responder, key_index};
-use millrace_runtime::{Counter, Signal, join_all};
+use millrace_runtime::{Counter, Signal, Task, join_all, pace};
 use millrace_state::footprint::Kind;
 use millrace_state::producers::Verdict;
 use millrace_state::settings::Durability;
@@ -36,7 +36,7 @@ fn head_keys(append: &Append) -> impl Iterator<Item = HeadKey> {
 /// Whether it may take far more memory than its bytes. A round waits for room only once, so it ends
 /// with such an append.
 fn is_heavy(append: &Append) -> bool {
-    append.batches.iter().any(|batch| batch.holding.is_some())
+    Appender::may_be_long(append)
         || count_records(&append.batches) > INDEXED_RECORDS_MAX / ROUND_APPENDS_MAX as u64
 }
 
@@ -48,6 +48,8 @@ pub struct EventAppender {
     /// Appends that wait for a head to be loaded, or behind one that does. Admission counts them.
     parked: RefCell<VecDeque<(Append, Responder<Written>)>>,
     has_parked: Signal,
+    /// One that was parked is being written in steps, so later ones park.
+    is_writing: Cell<bool>,
     /// Rises whenever the cache is emptied, which voids the loads under way.
     cache_generation: Cell<u64>,
     pub(super) appended: Counter,
@@ -66,9 +68,10 @@ impl EventAppender {
         let events = Rc::new(Self {
             lane: lane.clone(),
             appender,
-            heads: RefCell::new(Heads::new(lane.log().memory_bytes() / 16)),
+            heads: RefCell::new(Heads::new(lane.log().memory_bytes() / 32)),
             parked: RefCell::default(),
             has_parked: Signal::default(),
+            is_writing: Cell::new(false),
             cache_generation: Cell::new(0),
             appended: Counter::default(),
             conflicts: Counter::default(),
@@ -79,17 +82,26 @@ impl EventAppender {
         events
     }
 
-    fn write_event_sourced(&self, append: Append, responder: Responder<Written>) {
+    fn write_event_sourced(
+        &self,
+        append: Append,
+        responder: Responder<Written>,
+    ) -> Option<Task<()>> {
         let is_cached = |key| self.heads.borrow().get(key).is_some();
-        if self.parked.borrow().is_empty() && head_keys(&append).all(is_cached) {
-            self.check_and_write(append, responder);
+        if self.parked.borrow().is_empty()
+            && !self.is_writing.get()
+            && head_keys(&append).all(is_cached)
+        {
+            let rest = self.check_and_write(append, responder);
             self.heads.borrow_mut().shrink(self.lane.applied());
+            return rest;
         } else if let Err(error) = self.lane.check_running() {
             responder.send(Err(error));
         } else {
             self.parked.borrow_mut().push_back((append, responder));
             self.has_parked.raise();
         }
+        None
     }
 
     async fn run_parked_appends(self: Rc<Self>) {
@@ -134,21 +146,34 @@ impl EventAppender {
             }
         }
         let round: Vec<_> = self.parked.borrow_mut().drain(..count).collect();
+        let mut rest = None;
         for (append, responder) in round {
             let is_needed =
                 |(failed, _): &&(HeadKey, Error)| head_keys(&append).any(|key| key == *failed);
             match failures.iter().find(is_needed) {
                 Some((_, error)) => responder.send(Err(error.clone())),
-                None => self.check_and_write(append, responder),
+                None => rest = self.check_and_write(append, responder),
             }
         }
         self.heads.borrow_mut().shrink(self.lane.applied());
+        // Only the last of a round can be long.
+        if let Some(rest) = rest {
+            self.is_writing.set(true);
+            rest.await;
+            self.is_writing.set(false);
+        }
+        pace().await;
     }
 
     /// Every key of `append` is cached.
-    fn check_and_write(&self, mut append: Append, responder: Responder<Written>) {
+    fn check_and_write(
+        &self,
+        mut append: Append,
+        responder: Responder<Written>,
+    ) -> Option<Task<()>> {
         if let Err(error) = self.lane.check_running() {
-            return responder.send(Err(error));
+            responder.send(Err(error));
+            return None;
         }
         let partition = append.partition;
         let first = append.batches.first().filter(|_| append.batches.len() == 1);
@@ -163,15 +188,17 @@ impl EventAppender {
                     head_keys(&append).count() > 0,
                 );
                 append.is_event_sourced = false;
-                self.appender.write(append, responder);
+                let rest = self.appender.write(append, responder);
                 let is_appended = has_event && self.lane.replica.proposed_index() > before;
                 self.appended.add(is_appended.into());
+                rest
             }
             Some(result) => {
                 let is_conflict = matches!(result, Err(Error::Stream(_)));
                 self.conflicts.add(is_conflict.into());
                 self.lane
                     .reply_when(Durability::Replicated, responder, result);
+                None
             }
         }
     }
@@ -262,7 +289,7 @@ impl LaneListener for EventAppender {
 }
 
 impl AppendSink for EventAppender {
-    fn write(&self, append: Append, responder: Responder<Written>) {
+    fn write(&self, append: Append, responder: Responder<Written>) -> Option<Task<()>> {
         match append.is_event_sourced {
             true => self.write_event_sourced(append, responder),
             false => self.appender.write(append, responder),

@@ -3,6 +3,7 @@
 use millrace_model::batch::Batch;
 use millrace_model::event::header;
 use millrace_model::topic::partition_for_key;
+use millrace_replication::inflate::{Inflater, steps};
 use millrace_replication::{STORED_BYTES_MAX, key_index};
 use millrace_state::streams::{Event, Identity, KeyHash, StreamError};
 use millrace_state::{Error, PartitionId, Placement, Topic};
@@ -76,16 +77,33 @@ pub fn check_event_sourcing(topic: &Topic) -> Result<(), Error> {
 }
 
 /// Refuses records that are not events, if `topic` takes no others or they pose as events.
-pub fn check_published(topic: &Topic, batches: &[NewBatch]) -> Result<(), Error> {
+pub async fn check_published(
+    inflater: &Inflater,
+    topic: &Topic,
+    batches: &[NewBatch],
+) -> Result<(), Error> {
+    let (is_version, steps) = (
+        |name: &[u8]| name == header::AGGREGATE_VERSION,
+        &mut steps(),
+    );
     for new in batches.iter().filter(|new| new.event.is_none()) {
         if topic.settings.aggregate_replay {
             return Err(StreamError::AppendOnly.into());
         }
-        let records = Batch::parse(&new.bytes).and_then(|batch| batch.records(STORED_BYTES_MAX));
-        let records = records.map_err(Error::damaged)?;
-        let mut headers = records.iter().flatten().flat_map(|record| record.headers);
-        if headers.any(|(name, _)| name == header::AGGREGATE_VERSION) {
-            return Err(StreamError::ForgedVersion.into());
+        let batch = Batch::parse(&new.bytes).map_err(Error::damaged)?;
+        let plain = inflater
+            .inflate_batch(&batch, STORED_BYTES_MAX)
+            .await
+            .map_err(Error::damaged)?;
+        for record in batch.records_in(&plain).flatten() {
+            if record
+                .headers
+                .narrow(is_version, steps)
+                .await
+                .any(|(name, _)| is_version(name))
+            {
+                return Err(StreamError::ForgedVersion.into());
+            }
         }
     }
     Ok(())

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
+use millrace_replication::inflate::steps;
 use millrace_state::PartitionId;
 use millrace_state::held::{HalfDecision, HeldId};
 use serde::{Deserialize, Serialize};
@@ -47,7 +48,8 @@ impl LaneCall for Prepare {
             while lane.replica.has_backpressure() && lane.replica.has_unapplied() {
                 lane.caught_up().await?;
             }
-            store.prepare(self.partition, &self.new)
+            let batch = store.copy_with_room(&self.new.batch).await?;
+            store.prepare(self.partition, &self.new, batch)
         });
     }
 }
@@ -154,13 +156,23 @@ impl LaneCall for List {
 
     fn serve(self, store: &Rc<HalfStore>, responder: Responder<Vec<ListedHalf>>) {
         answer_confirmed(store, responder, async move |store| {
-            let (proposed, now_ms) = (store.lane().proposed_state(), store.lane().clock.stamp_ms());
-            let wanted = (proposed.held().halves.starting_at(self.first)).filter(|(_, half)| {
-                self.group.as_ref().is_none_or(|group| *group == half.group)
+            let (halves, mut listed) = (
+                store.lane().proposed_state().held().halves.clone(),
+                Vec::new(),
+            );
+            let (now_ms, mut steps) = (store.lane().clock.stamp_ms(), steps());
+            for (id, half) in halves.starting_at(self.first) {
+                if self.group.as_ref().is_none_or(|group| *group == half.group)
                     && (!self.only_parked || half.is_parked(now_ms))
-            });
-            let listed = wanted.filter_map(|(id, _)| store.describe(id));
-            Ok(listed.take(PAGE_MAX + 1).collect())
+                {
+                    listed.extend(store.describe(id));
+                }
+                if listed.len() > PAGE_MAX {
+                    break;
+                }
+                steps.count(0).await;
+            }
+            Ok(listed)
         });
     }
 }

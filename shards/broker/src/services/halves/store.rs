@@ -8,11 +8,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use millrace_model::batch::Batch;
+use millrace_model::batch::{Batch, SPARE_BYTES};
 use millrace_model::find::{FindPosition, HeldMatch};
+use millrace_model::steps::STEP_BYTES;
 use millrace_model::timer::HalfHandle;
+use millrace_replication::inflate::steps;
 use millrace_replication::{STORED_BYTES_MAX, held_index};
-use millrace_runtime::Counter;
+use millrace_runtime::{Counter, Mutex, pace};
 use millrace_state::entry::Change;
 use millrace_state::footprint::Kind;
 use millrace_state::held::{Half, HalfDecision, HeldChange, HeldError, HeldId, HeldStep};
@@ -70,6 +72,8 @@ pub struct HalfStore {
     lane: Rc<Lane>,
     reader: Rc<Reader>,
     settled_owners: RefCell<SettledOwners>,
+    /// One large batch is copied at a time.
+    copying: Mutex,
     pub(super) checks: Counter,
 }
 
@@ -92,6 +96,7 @@ impl HalfStore {
             lane: lane.clone(),
             reader,
             settled_owners: RefCell::default(),
+            copying: Mutex::default(),
             checks: Counter::default(),
         });
         lane.listen(&store);
@@ -135,7 +140,13 @@ impl HalfStore {
             .note(id, owner_of(&half.group));
     }
 
-    pub(super) fn prepare(&self, partition: PartitionId, new: &NewHalf) -> Result<(), Error> {
+    /// `batch` is a copy of the one in `new`.
+    pub(super) fn prepare(
+        &self,
+        partition: PartitionId,
+        new: &NewHalf,
+        batch: Vec<u8>,
+    ) -> Result<(), Error> {
         self.lane.check_writable()?;
         self.lane.check_in_sync(new.copies_min.into())?;
         self.lane.proposed_state().partitions().get(partition)?;
@@ -153,11 +164,24 @@ impl HalfStore {
             checks: 0,
         };
         self.lane.check_room(Kind::HalfMessages, half.bytes())?;
-        self.lane.propose(
-            Change::Held(HeldChange::Prepare { id, half }),
-            new.batch.clone(),
-        );
+        self.lane
+            .propose(Change::Held(HeldChange::Prepare { id, half }), batch);
         Ok(())
+    }
+
+    /// A copy of `batch` to propose, once the lane has room.
+    pub(super) async fn copy_with_room(&self, batch: &[u8]) -> Result<Vec<u8>, Error> {
+        let (lane, mut copy) = (&self.lane, Vec::new());
+        let _turn = match batch.len() > STEP_BYTES {
+            true => Some(self.copying.lock().await),
+            false => None,
+        };
+        if lane.replica.has_backpressure() {
+            lane.caught_up().await?;
+        }
+        copy.reserve_exact(batch.len() + SPARE_BYTES);
+        steps().extend(&mut copy, batch).await;
+        Ok(copy)
     }
 
     /// The batch of a half message, unless it has been settled or a repair has lost it.
@@ -202,7 +226,10 @@ impl HalfStore {
                 .propose(Change::Held(HeldChange::RollBack(id)), Vec::new());
             return Ok(HalfDecision::RolledBack);
         }
-        let batch = self.read_batch(id).await?;
+        let batch = match self.read_batch(id).await? {
+            Some(stored) => Some(self.copy_with_room(&stored).await?),
+            None => None,
+        };
         if let Some(decision) = earlier_decision()? {
             return Ok(decision);
         }
@@ -210,13 +237,7 @@ impl HalfStore {
         let batch = batch.ok_or_else(|| Error::damaged("the half message's record is lost"))?;
         let count = Batch::parse(&batch).map_err(Error::damaged)?.count();
         self.remember_owner(id);
-        let offset = release(
-            &self.lane,
-            id.0,
-            batch.into(),
-            count,
-            HeldStep::Commits(id.1),
-        )?;
+        let offset = release(&self.lane, id.0, batch, count, HeldStep::Commits(id.1))?;
         Ok(HalfDecision::Committed { offset })
     }
 
@@ -273,11 +294,14 @@ impl HalfStore {
     ) -> Result<FindPosition, Error> {
         let halves = self.lane.state().held().halves.clone();
         let (partition, now_ms) = (search.partition, self.lane.clock.stamp_ms());
-        let open = halves
+        let own = halves
             .starting_at((partition, first))
-            .take_while(|(id, _)| id.0 == partition)
-            .filter(|(_, half)| access.allows(owner_of(&half.group)));
-        for ((_, id), half) in open {
+            .take_while(|(id, _)| id.0 == partition);
+        for ((_, id), half) in own {
+            pace().await;
+            if !access.allows(owner_of(&half.group)) {
+                continue;
+            }
             if search.budget.is_spent() {
                 return Ok(FindPosition::Half(id));
             }
@@ -285,10 +309,20 @@ impl HalfStore {
             let Some(batch) = self.read_batch((partition, id)).await? else {
                 continue;
             };
-            let records = Batch::parse(&batch).and_then(|batch| batch.records(STORED_BYTES_MAX));
-            let records = records.map_err(Error::damaged)?;
-            search.budget.spend(records.plain().len());
-            if let Some(record) = records.iter().flatten().find(|it| search.query.matches(it)) {
+            let batch = Batch::parse(&batch).map_err(Error::damaged)?;
+            let plain = self
+                .lane
+                .context
+                .inflater
+                .inflate_batch(&batch, STORED_BYTES_MAX)
+                .await
+                .map_err(Error::damaged)?;
+            search.budget.spend(plain.len());
+            if let Some(record) = batch
+                .records_in(&plain)
+                .flatten()
+                .find(|it| search.query.matches(it))
+            {
                 let (topic, partition) = (search.topic.clone(), search.cursor.partition);
                 let state = if half.is_parked(now_ms) {
                     "parked"
@@ -305,7 +339,7 @@ impl HalfStore {
                     }
                     .to_string(),
                 };
-                search.add(&record, Some(pending));
+                search.add(&record, Some(pending)).await;
             }
         }
         Ok(FindPosition::Timer(0, 0))

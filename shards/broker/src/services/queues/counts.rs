@@ -8,6 +8,7 @@ use millrace_model::batch::Record;
 use millrace_model::queue::{MessageStatus, QueueCounts};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
+use millrace_replication::inflate::steps;
 use millrace_runtime::{pace, pace_nth, run_or_spawn};
 use millrace_state::{Catalog, LaneId, PartitionId, Topic};
 use serde::{Deserialize, Serialize};
@@ -41,21 +42,31 @@ impl Call for CountQueues {
     }
 }
 
-/// What each queue group of `topic` has done with `record`, which is in a partition on `lane`.
-pub fn message_statuses(
+/// What the first `count` queue groups of `topic` have done with `record`, which is in a partition on `lane`.
+pub async fn message_statuses(
     lane: &Lane,
     catalog: &Catalog,
     topic: &Topic,
     partition: PartitionId,
     record: &Record<'_>,
+    count: usize,
 ) -> Vec<MessageStatus> {
-    let (state, now_ms) = (lane.state(), lane.clock.stamp_ms());
-    let groups = catalog.queue_groups().on_topic(topic.id);
-    Vec::from_iter(groups.map(|group| {
-        state
-            .queues()
-            .message_status(group, partition, record, now_ms)
-    }))
+    let (mut statuses, steps) = (Vec::new(), &mut steps());
+    for group in catalog.queue_groups().on_topic(topic.id).take(count) {
+        let passes = match &group.filter {
+            Some(filter) => filter.matches_in_steps(record.headers.clone(), steps).await,
+            None => true,
+        };
+        statuses.push(lane.state().queues().message_status(
+            group,
+            partition,
+            record,
+            passes,
+            lane.clock.stamp_ms(),
+        ));
+        steps.end_step().await;
+    }
+    statuses
 }
 
 /// A group's counts on one lane.

@@ -4,10 +4,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use millrace_model::Offset;
-use millrace_model::batch::Batch;
+use millrace_model::batch::{Batch, BatchError};
+use millrace_model::compression::Codec;
+use millrace_model::steps::STEP_BYTES;
+use millrace_replication::inflate::steps;
 use millrace_replication::replica::{Replica, Stage};
 use millrace_replication::{Responder, STORED_BYTES_MAX};
-use millrace_runtime::Host;
+use millrace_runtime::{Host, Task, pace};
 use millrace_state::entry::{Change, Entry, Records};
 use millrace_state::producers::{Producer, Verdict};
 use millrace_state::settings::Durability;
@@ -17,6 +20,11 @@ use super::producers::admit_producers;
 use crate::lane::{
     Append, Holding, INDEXED_RECORDS_MAX, Lane, LaneTimes, NewBatch, Written, count_records,
 };
+
+/// An append of more batches is checked, and then proposed, this many at a time.
+const STEP_BATCHES: usize = 64;
+/// Or after this many, it waits for the lane if that has no room.
+const UNPAUSED_BATCHES_MAX: usize = 16 * STEP_BATCHES;
 
 /// The verdict on a batch, and the entry for the part of it that is new.
 fn judge<'a>(
@@ -48,12 +56,12 @@ fn judge<'a>(
 
 /// Tries `batches` on a copy of the state, so that a late refusal leaves nothing appended.
 fn dry_run(
-    mut state: LaneState,
+    state: &mut LaneState,
     partition: PartitionId,
     batches: &[NewBatch],
 ) -> Result<(), Error> {
     for new in batches {
-        let (verdict, records) = judge(&state, partition, &new.producer, new.count)?;
+        let (verdict, records) = judge(state, partition, &new.producer, new.count)?;
         if matches!(verdict, Verdict::Append { .. }) {
             let entry = Entry {
                 time_ms: state.time_ms(),
@@ -67,11 +75,17 @@ fn dry_run(
 
 /// Stores the records of a batch that are to be delivered later.
 pub trait Scheduler {
-    /// Proposes a batch that has passed its producer's checks, as `records` says but for its timers.
-    /// Returns its last offset, or with [`Holding::All`] its last id.
-    fn hold(&self, holding: Holding, records: Records<'_>, body: Vec<u8>) -> Result<Offset, Error>;
+    /// Proposes a batch that has just passed [`check_alone`]. Returns its last offset, or with
+    /// [`Holding::All`] its last id.
+    fn hold(
+        self: Rc<Self>,
+        partition: PartitionId,
+        holding: Holding,
+        new: NewBatch,
+    ) -> Task<Result<Offset, Error>>;
 }
 
+#[derive(Clone)]
 pub struct Appender {
     lane: Rc<Lane>,
     scheduler: Rc<dyn Scheduler>,
@@ -82,24 +96,52 @@ impl Appender {
         Self { lane, scheduler }
     }
 
-    /// Appends, and answers at the append's durability.
-    pub fn write(&self, append: Append, responder: Responder<Written>) {
+    /// Whether an append can take more than a step.
+    pub fn may_be_long(append: &Append) -> bool {
+        let is_large = |new: &NewBatch| {
+            new.bytes.len() > STEP_BYTES
+                || Batch::parse(&new.bytes).is_ok_and(|it| it.codec() != Codec::None)
+        };
+        // A retry that overlaps what is stored is rewritten.
+        let may_overlap =
+            |new: &NewBatch| new.count > 1 && matches!(new.producer, Producer::Named { .. });
+        append.batches.len() > STEP_BATCHES
+            || append
+                .batches
+                .iter()
+                .any(|new| new.holding.is_some() || (may_overlap(new) && is_large(new)))
+    }
+
+    /// Appends, and answers at the append's durability. See [`AppendSink::write`](crate::routing::AppendSink::write).
+    pub fn write(&self, mut append: Append, responder: Responder<Written>) -> Option<Task<()>> {
         let lane = &self.lane;
-        let is_replicated = append.durability == Durability::Replicated;
-        let copies = usize::from(if is_replicated { append.copies_min } else { 1 });
         if let Err(error) = lane
             .check_writable()
-            .and_then(|()| lane.check_in_sync(copies))
+            .and_then(|()| lane.check_in_sync(copies(&append)))
         {
             lane.counters.refused_appends.add(1);
-            return responder.send(Err(error));
+            responder.send(Err(error));
+            return None;
         }
-        let result = check_and_propose(
-            lane,
-            append.partition,
-            append.batches,
-            Some(&*self.scheduler),
+        if Self::may_be_long(&append) {
+            return Some(Box::pin(self.clone().write_in_steps(append, responder)));
+        }
+        let batches = std::mem::take(&mut append.batches);
+        self.answer(
+            &append,
+            responder,
+            check_and_propose(lane, append.partition, batches),
         );
+        None
+    }
+
+    fn answer(
+        &self,
+        append: &Append,
+        responder: Responder<Written>,
+        result: Result<Written, Error>,
+    ) {
+        let lane = &self.lane;
         if result.is_err() {
             lane.counters.refused_appends.add(1);
         }
@@ -112,13 +154,171 @@ impl Appender {
             ),
             None => responder,
         };
-        match copies {
-            2.. => lane
+        match copies(append) {
+            copies @ 2.. => lane
                 .replica
                 .reply_when(Stage::Copied(copies), responder, result),
             _ => lane.reply_when(append.durability, responder, result),
         }
     }
+
+    async fn write_in_steps(self, mut append: Append, responder: Responder<Written>) {
+        let (term, batches) = (
+            self.lane.replica.term(),
+            std::mem::take(&mut append.batches),
+        );
+        let result = self.propose_in_steps(append.partition, batches, term).await;
+        match (self.lane.check_term(term), result) {
+            (Err(_), Err(error)) => responder.send(Err(error)),
+            (_, result) => self.answer(&append, responder, result),
+        }
+    }
+
+    /// It returns with no await after its last proposal.
+    async fn propose_in_steps(
+        &self,
+        partition: PartitionId,
+        mut batches: Vec<NewBatch>,
+        term: u64,
+    ) -> Result<Written, Error> {
+        let lane = &*self.lane;
+        for (at, new) in (1..).zip(&mut batches) {
+            drop_stored(lane, partition, new, term).await?;
+            if at % STEP_BATCHES == 0 {
+                pace().await;
+            }
+        }
+        lane.check_term(term)?;
+        if let Some(holding) = batches[0].holding {
+            let new = batches.remove(0);
+            let last_offset = match check_alone(lane, partition, &new)?.0 {
+                Verdict::Duplicate { last_offset } => {
+                    lane.counters.duplicate_batches.add(1);
+                    last_offset
+                }
+                Verdict::Append { .. } => {
+                    self.scheduler.clone().hold(partition, holding, new).await?
+                }
+            };
+            let start_offset = lane
+                .proposed_state()
+                .partitions()
+                .get(partition)?
+                .extent
+                .start;
+            return Ok(Written {
+                last_offset,
+                start_offset,
+                times: None,
+            });
+        }
+        if batches.len() <= STEP_BATCHES {
+            return check_and_propose(lane, partition, batches);
+        }
+        admit(lane, partition, &batches)?;
+        let mut state = lane.proposed_state().clone();
+        for some in batches.chunks(STEP_BATCHES) {
+            dry_run(&mut state, partition, some)?;
+            pace().await;
+        }
+        drop(state);
+        lane.check_term(term)?;
+        let (mut rest, mut count) = (batches.into_iter(), 0);
+        let mut written =
+            check_and_propose(lane, partition, rest.by_ref().take(STEP_BATCHES).collect())?;
+        while rest.len() > 0 {
+            count += STEP_BATCHES;
+            let more = async {
+                if count.is_multiple_of(UNPAUSED_BATCHES_MAX) && lane.replica.has_backpressure() {
+                    lane.caught_up().await?;
+                }
+                pace().await;
+                lane.check_term(term)?;
+                check_and_propose(lane, partition, rest.by_ref().take(STEP_BATCHES).collect())
+            };
+            // As after a crash, the first of its batches may be stored.
+            written = more.await.map_err(|_| Error::Timeout {
+                outcome: Outcome::Unknown,
+            })?;
+        }
+        Ok(written)
+    }
+}
+
+fn copies(append: &Append) -> usize {
+    match append.durability {
+        Durability::Replicated => append.copies_min.into(),
+        _ => 1,
+    }
+}
+
+/// Takes off a retry's first records, if they are stored already.
+async fn drop_stored(
+    lane: &Lane,
+    partition: PartitionId,
+    new: &mut NewBatch,
+    term: u64,
+) -> Result<(), Error> {
+    loop {
+        lane.check_term(term)?;
+        let verdict = judge(&lane.proposed_state(), partition, &new.producer, new.count)
+            .map(|(verdict, _)| verdict);
+        let (
+            Ok(Verdict::Append {
+                duplicates: duplicates @ 1..,
+            }),
+            Producer::Named { sequence, .. },
+        ) = (verdict, &mut new.producer)
+        else {
+            return Ok(());
+        };
+        let rest = async {
+            let batch = Batch::parse(&new.bytes)?;
+            let plain = lane
+                .context
+                .inflater
+                .inflate_batch(&batch, STORED_BYTES_MAX)
+                .await?;
+            batch.drop_first_in(&plain, duplicates, &mut steps()).await
+        };
+        new.bytes = rest.await.map_err(unreadable)?;
+        *sequence += u64::from(duplicates);
+        new.count -= duplicates;
+    }
+}
+
+fn unreadable(error: BatchError) -> Error {
+    Error::StorageFailed {
+        reason: error.to_string(),
+        outcome: Outcome::Unknown,
+    }
+}
+
+/// Checks that the lane has room for the rows and the producers of `batches`.
+fn admit(lane: &Lane, partition: PartitionId, batches: &[NewBatch]) -> Result<(), Error> {
+    let is_indexed = lane
+        .proposed_state()
+        .partitions()
+        .get(partition)?
+        .indexed_from
+        .is_some();
+    if is_indexed && count_records(batches) > INDEXED_RECORDS_MAX {
+        return Err(Error::LimitExceeded {
+            limit: "the records of one append to a topic with index_keys".into(),
+            maximum: INDEXED_RECORDS_MAX,
+        });
+    }
+    admit_producers(lane, partition, batches)
+}
+
+/// Every check of a batch that is alone in its append. The caller has checked that the lane runs.
+pub fn check_alone<'a>(
+    lane: &Lane,
+    partition: PartitionId,
+    new: &'a NewBatch,
+) -> Result<(Verdict, Records<'a>), Error> {
+    admit(lane, partition, std::slice::from_ref(new))?;
+    judge(&lane.proposed_state(), partition, &new.producer, new.count)
 }
 
 /// Has the answer to what was just proposed carry its times.
@@ -149,23 +349,10 @@ pub fn check_and_propose(
     lane: &Lane,
     partition: PartitionId,
     batches: Vec<NewBatch>,
-    scheduler: Option<&dyn Scheduler>,
 ) -> Result<Written, Error> {
-    let is_indexed = lane
-        .proposed_state()
-        .partitions()
-        .get(partition)?
-        .indexed_from
-        .is_some();
-    if is_indexed && count_records(&batches) > INDEXED_RECORDS_MAX {
-        return Err(Error::LimitExceeded {
-            limit: "the records of one append to a topic with index_keys".into(),
-            maximum: INDEXED_RECORDS_MAX,
-        });
-    }
-    admit_producers(lane, partition, &batches)?;
+    admit(lane, partition, &batches)?;
     if batches.len() > 1 {
-        dry_run(lane.proposed_state().clone(), partition, &batches)?;
+        dry_run(&mut lane.proposed_state().clone(), partition, &batches)?;
     }
     let mut written = Written {
         last_offset: Offset::ZERO,
@@ -189,15 +376,9 @@ pub fn check_and_propose(
             Verdict::Append { duplicates: 0 } => new.bytes,
             Verdict::Append { duplicates } => Batch::parse(&new.bytes)
                 .and_then(|batch| batch.drop_first(duplicates, STORED_BYTES_MAX))
-                .map_err(|error| Error::StorageFailed {
-                    reason: error.to_string(),
-                    outcome: Outcome::Unknown,
-                })?,
+                .map_err(unreadable)?,
         };
-        if let Some((holding, scheduler)) = new.holding.zip(scheduler) {
-            written.last_offset = scheduler.hold(holding, records, body)?;
-            continue;
-        }
+
         written.last_offset = (records.base_offset + records.count.into()).previous();
         let records = Records {
             unpacked_bytes: new.unpacked_bytes,

@@ -2,10 +2,12 @@
 
 use futures_lite::future::yield_now;
 use millrace_model::Offset;
-use millrace_model::batch::{Batch, BatchError, Retained};
-use millrace_model::compression::{Codec, SLICE_BYTES};
+use millrace_model::batch::{Batch, BatchError, HEADER_BYTES, Record, Retained};
+use millrace_model::compression::Codec;
+use millrace_model::steps::Steps;
 use millrace_replication::STORED_BYTES_MAX;
-use millrace_runtime::pace_nth;
+use millrace_replication::inflate::steps;
+use millrace_runtime::{pace, pace_nth};
 use millrace_state::Error;
 use millrace_state::filter::Filter;
 
@@ -18,8 +20,6 @@ use super::positions::Positions;
 const SCAN_BYTES_MAX: usize = 64 << 20;
 /// A reply takes no further batch once it has this much.
 const KEPT_BYTES_MAX: usize = 4 << 20;
-/// How many records are tested before the core is given back.
-const SLICE_RECORDS: usize = 1024;
 
 impl Fetcher {
     /// As [`Fetcher::fetch`], but it reads on past the records that `filter` refuses. A page's next
@@ -74,7 +74,7 @@ impl Fetcher {
         filter: &Filter,
         room: &mut usize,
     ) -> Result<usize, Error> {
-        let (mut scanned_bytes, mut since_yield, mut reached) = (0, 0, from);
+        let (mut scanned_bytes, mut reached) = (0, from);
         for mut stored in std::mem::take(&mut page.batches) {
             if *room == 0 || scanned_bytes >= SCAN_BYTES_MAX {
                 page.next_offset = reached;
@@ -84,11 +84,8 @@ impl Fetcher {
             reached = Offset(batch.next_offset());
             let filtered = self.matches_in(&batch, from, filter).await;
             let (kept, bytes) = filtered.map_err(Error::damaged)?;
-            (scanned_bytes, since_yield) = (scanned_bytes + bytes, since_yield + bytes);
-            if since_yield >= SLICE_BYTES {
-                since_yield = 0;
-                yield_now().await;
-            }
+            scanned_bytes += bytes;
+            pace().await;
             match kept {
                 Retained::Nothing => continue,
                 Retained::Some(batch) => stored.batch = batch.into(),
@@ -110,29 +107,13 @@ impl Fetcher {
         if batch.is_control() {
             return Ok((Retained::All, batch.bytes().len()));
         }
-        let expanded;
-        let mut plain = *batch;
-        if batch.codec() != Codec::None {
-            expanded =
-                batch.with_plain_body(&self.inflater.inflate_batch(batch, STORED_BYTES_MAX).await?);
-            plain = Batch::parse(&expanded)?;
-        }
-        let mut verdicts = Vec::new();
-        for record in plain.records_in(plain.body()) {
-            let record = record?;
-            verdicts.push(record.offset >= from.0 && filter.matches(record.headers));
-            if verdicts.len() % SLICE_RECORDS == 0 {
-                yield_now().await;
-            }
-        }
-        let kept = match verdicts.iter().filter(|passes| **passes).count() {
-            0 => Retained::Nothing,
-            count if count == verdicts.len() => Retained::All,
-            _ => {
-                let mut verdicts = verdicts.into_iter();
-                plain.retain(STORED_BYTES_MAX, |_| verdicts.next() == Some(true))?
-            }
+        let plain = self.inflater.inflate_batch(batch, STORED_BYTES_MAX).await?;
+        let keep = async |record: &Record<'_>, steps: &mut Steps| {
+            record.offset >= from.0 && filter.matches_in_steps(record.headers.clone(), steps).await
         };
-        Ok((kept, plain.bytes().len()))
+        let kept = batch
+            .retain_in(&plain, Codec::None, keep, &mut steps())
+            .await?;
+        Ok((kept, HEADER_BYTES + plain.len()))
     }
 }

@@ -34,7 +34,7 @@ use std::rc::Rc;
 use crate::lane::{Features, Lane};
 use crate::routing::Handler;
 
-pub use append::{Appender, Scheduler, check_and_propose};
+pub use append::{Appender, Scheduler, check_alone, check_and_propose};
 pub use by_lane::scatter;
 pub use epochs::FindEpochEnd;
 pub use extents::{Authority, extents, extents_in_term};

@@ -4,11 +4,10 @@ use std::rc::Rc;
 
 use millrace_io::{Find, Found};
 use millrace_model::Offset;
-use millrace_model::compression::Codec;
 use millrace_replication::cluster::Op;
-use millrace_replication::inflate::Inflater;
+use millrace_replication::inflate::{Inflater, steps};
 use millrace_replication::{Responder, STORED_BYTES_MAX};
-use millrace_runtime::run_or_spawn;
+use millrace_runtime::{pace, run_or_spawn};
 use millrace_state::{Error, LaneId, PartitionId};
 use serde::{Deserialize, Serialize};
 
@@ -82,6 +81,7 @@ impl Search {
                 return Ok(first);
             }
             offset = Offset(batch.last_offset).next();
+            pace().await;
         }
         Ok(None)
     }
@@ -139,14 +139,12 @@ impl Search {
         else {
             return Ok(());
         };
-        let inflated;
-        let mut plain = batch.body();
-        if batch.codec() != Codec::None {
-            inflated = (self.inflater.inflate_batch(&batch, STORED_BYTES_MAX).await)
-                .map_err(Error::damaged)?;
-            plain = &inflated;
-        }
-        for record in batch.records_in(plain) {
+        let (plain, mut steps) = (
+            self.inflater.inflate_batch(&batch, STORED_BYTES_MAX).await,
+            steps(),
+        );
+        for record in batch.records_in(&plain.map_err(Error::damaged)?) {
+            steps.count(0).await;
             let record = record.map_err(Error::damaged)?;
             visit(TimedOffset {
                 offset: Offset(record.offset),

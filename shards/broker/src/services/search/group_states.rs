@@ -8,7 +8,7 @@ use millrace_model::batch::Batch;
 use millrace_model::find::Standing;
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
-use millrace_runtime::join_all;
+use millrace_runtime::{join_all, pace};
 use millrace_state::{Catalog, Error, LaneId, PartitionId, Topic};
 use serde::{Deserialize, Serialize};
 
@@ -46,7 +46,7 @@ impl Call for GroupCommits {
         };
         answer_confirmed(&lane, responder, async move |groups| {
             let (state, mut found) = (groups.lane().proposed_state().clone(), Vec::new());
-            for (at, group) in (1..).zip(groups.directory.names(&state).await) {
+            for group in groups.directory.names(&state).await {
                 let subscribes = || {
                     (groups.directory.view(&group))
                         .is_some_and(|view| view.topics.contains(&self.topic))
@@ -65,16 +65,15 @@ impl Call for GroupCommits {
                 }
                 if found.len() > GROUPS_MAX {
                     break;
-                } else if at % 256 == 0 {
-                    futures_lite::future::yield_now().await;
                 }
+                pace().await;
             }
             Ok(found)
         });
     }
 }
 
-pub fn add_queue_groups(
+pub async fn add_queue_groups(
     lane: &Lane,
     catalog: &Catalog,
     topic: &Topic,
@@ -86,10 +85,12 @@ pub fn add_queue_groups(
         let Ok(batch) = Batch::parse(&hit.batch) else {
             continue;
         };
-        let records = batch.records_in(batch.body()).flatten();
+        let Some(Ok(record)) = batch.records_in(batch.body()).next() else {
+            continue;
+        };
         let states =
-            records.flat_map(|record| message_statuses(lane, catalog, topic, partition, &record));
-        hit.description.groups = Vec::from_iter(states.take(GROUPS_MAX + 1).map(|status| {
+            message_statuses(lane, catalog, topic, partition, &record, GROUPS_MAX + 1).await;
+        hit.description.groups = Vec::from_iter(states.into_iter().map(|status| {
             Standing {
                 group: status.group,
                 state: status.state.name().into(),
@@ -131,6 +132,7 @@ pub async fn add_consumer_groups(
     groups.sort_unstable();
     groups.truncate(GROUPS_MAX + 1);
     for hit in hits.iter_mut().filter(|hit| hit.description.held.is_none()) {
+        pace().await;
         let at = partitions.iter().position(|id| Some(*id) == id_of(hit));
         let states = &mut hit.description.groups;
         states.extend(groups.iter().map(|(group, commits)| {

@@ -3,13 +3,14 @@
 use std::rc::Rc;
 
 use bytes::Bytes;
-use futures_lite::future::yield_now;
 use millrace_io::{Find, KeyRow};
 use millrace_model::Offset;
 use millrace_model::batch::Batch;
 use millrace_model::find::FindPosition;
 use millrace_replication::cluster::Op;
+use millrace_replication::inflate::steps;
 use millrace_replication::{Responder, STORED_BYTES_MAX, key_index};
+use millrace_runtime::pace;
 use millrace_state::entry::Entry;
 use millrace_state::{Error, LaneId};
 use serde::{Deserialize, Serialize};
@@ -22,7 +23,7 @@ use crate::services::key_search::KeySearch;
 use crate::services::records::Reader;
 use crate::services::timers::{self, Timers};
 
-/// How much is read, and then gone through without a pause.
+/// How much is read at once.
 const STEP_BYTES: usize = 256 << 10;
 const STEP_ROWS: usize = 128;
 /// A row counts as reading this much.
@@ -86,11 +87,20 @@ impl Call for SearchPartitionAs {
                 .await?;
             }
             if let Ok(topic) = catalog.topic(&search.topic) {
-                add_queue_groups(lane, &catalog, topic, search.partition, &mut search.found);
+                add_queue_groups(lane, &catalog, topic, search.partition, &mut search.found).await;
             }
             Ok(search)
         });
     }
+}
+
+/// What became of one batch's matches.
+#[derive(PartialEq, Eq)]
+enum Matches {
+    Taken,
+    NoRoom,
+    /// It has one, and it is not known whether its transaction committed.
+    Undecided,
 }
 
 /// The part of a search that goes through the partition's own records.
@@ -125,12 +135,15 @@ impl LogSearch<'_> {
             };
             let mut has_room = true;
             for data in entries {
-                has_room = has_room && self.visit(data).await?;
+                // A step's worth of compressed entries can be far more than the budget.
+                has_room =
+                    has_room && self.visit(data).await? && self.search.budget.effort_bytes > 0;
+                pace().await;
             }
             if has_room {
                 self.pass(covered);
             }
-            yield_now().await;
+            pace().await;
         }
     }
 
@@ -182,31 +195,50 @@ impl LogSearch<'_> {
         Ok((entries, covered))
     }
 
+    async fn take_matches(
+        &mut self,
+        batch: &Batch<'_>,
+        is_committed: bool,
+    ) -> Result<Matches, Error> {
+        let (inflater, mut steps) = (&self.reader.lane().context.inflater, steps());
+        let plain = inflater
+            .inflate_batch(batch, STORED_BYTES_MAX)
+            .await
+            .map_err(Error::damaged)?;
+        self.search.budget.spend(plain.len());
+        for record in batch.records_in(&plain) {
+            let record = record.map_err(Error::damaged)?;
+            if record.offset >= self.offset.0 && self.search.query.matches(&record) {
+                if !is_committed {
+                    return Ok(Matches::Undecided);
+                } else if self.search.budget.is_full() {
+                    return Ok(Matches::NoRoom);
+                }
+                self.search.add(&record, None).await;
+                self.pass(Offset(record.offset).next());
+            }
+            steps.count(record.key.map_or(0, <[u8]>::len)).await;
+        }
+        Ok(Matches::Taken)
+    }
+
     /// Takes an entry's matches, and moves past it. Returns false if the reply filled up first.
     async fn visit(&mut self, data: Bytes) -> Result<bool, Error> {
         let (_, body) = Entry::decode(&data).map_err(Error::damaged)?;
         let batch = Batch::parse(body).map_err(Error::damaged)?;
         if !batch.is_control() {
-            let records = batch.records(STORED_BYTES_MAX).map_err(Error::damaged)?;
-            let mut is_committed = !batch.is_transactional();
-            for record in records.iter() {
-                let record = record.map_err(Error::damaged)?;
-                if record.offset >= self.offset.0 && self.search.query.matches(&record) {
-                    is_committed = is_committed
-                        || self
-                            .reader
-                            .is_committed(self.search.partition, data.clone())
-                            .await?;
-                    if !is_committed {
-                        break;
-                    } else if self.search.budget.is_full() {
-                        return Ok(false);
-                    }
-                    self.search.add(&record, None);
-                    self.pass(Offset(record.offset).next());
-                }
+            let mut found = self.take_matches(&batch, !batch.is_transactional()).await?;
+            if found == Matches::Undecided
+                && self
+                    .reader
+                    .is_committed(self.search.partition, data.clone())
+                    .await?
+            {
+                found = self.take_matches(&batch, true).await?;
             }
-            self.search.budget.spend(records.plain().len());
+            if found == Matches::NoRoom {
+                return Ok(false);
+            }
         }
         self.search.budget.spend(ROW_EFFORT_BYTES);
         self.pass(Offset(batch.next_offset()));

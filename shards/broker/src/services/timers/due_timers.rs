@@ -40,6 +40,8 @@ struct Window {
     ceiling: Option<TimerKey>,
     /// After a failed load, when to try again.
     retry_ms: i64,
+    /// While a batch is being stored, the time from which on no timer may fire.
+    fence_ms: Option<i64>,
 }
 
 impl Window {
@@ -50,6 +52,7 @@ impl Window {
             known_through,
             ceiling: None,
             retry_ms: 0,
+            fence_ms: None,
         }
     }
 
@@ -63,6 +66,7 @@ impl Window {
         first
             .filter(|key| **key <= self.known_through)
             .map(|key| key.due_ms())
+            .filter(|due_ms| self.fence_ms.is_none_or(|fence_ms| *due_ms < fence_ms))
     }
 
     fn load_ms(&self) -> Option<i64> {
@@ -124,6 +128,7 @@ impl DueTimers {
         if window.timers.is_empty()
             && window.known_through == TimerKey::END
             && window.ceiling.is_none()
+            && window.fence_ms.is_none()
         {
             self.windows.remove(&id);
         }
@@ -158,6 +163,11 @@ impl DueTimers {
                 *bytes -= window.drop_beyond_reach();
             }
         });
+    }
+
+    /// Holds back the timers that are due at `fence_ms` or later, or with `None` lets them go.
+    pub fn set_fence(&mut self, partition: PartitionId, fence_ms: Option<i64>) {
+        self.edit(partition, |window, _| window.fence_ms = fence_ms);
     }
 
     pub fn add_recall(&mut self, partition: PartitionId, key: TimerKey) {

@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
-use millrace_runtime::{Counter, Signal};
+use millrace_runtime::{Counter, Mutex, Signal};
 use millrace_state::Error;
 
 use super::due_timers::DueTimers;
@@ -24,6 +24,8 @@ pub struct Timers {
     pub(super) loads: Cell<usize>,
     /// Of timers that have been appended and are not applied yet.
     pub(super) firing_bytes: Cell<usize>,
+    /// Held while a large batch is taken apart.
+    pub(super) taking_large: Mutex,
     pub(super) scheduled: Counter,
     pub(super) fired: Counter,
     pub(super) recalled: Counter,
@@ -39,6 +41,7 @@ impl Timers {
             wake_ms: Cell::new(0),
             loads: Cell::new(0),
             firing_bytes: Cell::new(0),
+            taking_large: Mutex::default(),
             scheduled: Counter::default(),
             fired: Counter::default(),
             recalled: Counter::default(),
@@ -55,7 +58,7 @@ impl Timers {
 
     pub(super) fn has_room_for_due_timers(&self) -> bool {
         self.due_timers.borrow().bytes
-            < (self.lane.options.lane_bytes(1) / 16).min(DUE_TIMERS_BYTES_MAX)
+            < (self.lane.log().memory_bytes() / 32).min(DUE_TIMERS_BYTES_MAX)
     }
 
     /// Wakes the firing task if it has work before it plans to look again.

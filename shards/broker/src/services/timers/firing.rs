@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use futures_lite::future::{or, yield_now};
 use millrace_model::batch::{Batch, BatchBuilder};
+use millrace_model::steps::at_once;
 use millrace_replication::{Responder, held_index};
+use millrace_runtime::is_slice_spent;
 use millrace_state::entry::Change;
 use millrace_state::held::{HeldChange, HeldStep, TimerKey};
 use millrace_state::settings::Durability;
@@ -83,6 +85,9 @@ impl Timers {
             && let Some((_, partition)) = next().filter(|(due_ms, _)| *due_ms <= now_ms)
         {
             bytes += self.fire(partition, now_ms);
+            if is_slice_spent() {
+                break;
+            }
         }
         if bytes > 0 {
             self.firing_bytes.update(|firing| firing + bytes);
@@ -120,7 +125,7 @@ impl Timers {
             for (record, id) in records.zip(key.ids(batch.count())) {
                 let recall = TimerKey::of_recall(key.due_ms(), id);
                 if schedule.is_accepted(id) && recalls.binary_search(&recall).is_err() {
-                    fired.push_with(record.timestamp, record.key, record.value, record.headers);
+                    at_once(async |steps| fired.push_record(&record, steps).await);
                 }
             }
         }

@@ -1,10 +1,10 @@
 //! Finding a partition's timers by key. No index has their keys, so it reads them all.
 
-use futures_lite::future::yield_now;
 use millrace_model::batch::Batch;
 use millrace_model::find::{FindPosition, HeldMatch};
 use millrace_model::timer::TimerHandle;
 use millrace_replication::held_index;
+use millrace_runtime::pace;
 use millrace_state::Error;
 use millrace_state::held::TimerKey;
 
@@ -74,16 +74,17 @@ pub async fn search(
                         due_ms: Some(due_ms),
                         handle: handle.to_string(),
                     };
-                    search.add(&record, Some(pending));
+                    search.add(&record, Some(pending)).await;
                 }
             }
             recalls.clear();
+            pace().await;
             if search.budget.is_spent() {
                 return Ok(FindPosition::Timer(due_ms, ids.end));
             }
         }
         next = scanned.next;
-        yield_now().await;
+        pace().await;
     }
     Ok(FindPosition::Log(0))
 }

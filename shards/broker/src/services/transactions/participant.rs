@@ -220,7 +220,7 @@ impl TransactionParticipant {
                 first_offset,
             };
             // It fails only if the partition was deleted, which needs no marker.
-            _ = check_and_propose(lane, partition, vec![NewBatch::new(bytes, 1, marker)], None);
+            _ = check_and_propose(lane, partition, vec![NewBatch::new(bytes, 1, marker)]);
         }
         // Its acks free keys, and its abort lets leases end.
         for queue in (lane.proposed_state().queues()).acked_in_transaction(producer) {

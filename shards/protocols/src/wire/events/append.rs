@@ -2,14 +2,15 @@
 
 use std::rc::Rc;
 
-use millrace_broker::api::{AppendEvent, AppendingEvent, EventId, TopicHandle, Write};
+use millrace_broker::api::{AppendEvent, AppendingEvent, EventId, TopicHandle, Write, steps};
+use millrace_model::steps::STEP_BYTES;
 use millrace_runtime::Permit;
 use millrace_state::Error;
 use millrace_state::producers::Producer;
 use millrace_state::streams::StreamError;
 use millrace_wire::v2::cbv2::Record;
 use millrace_wire::v2::{self, Fields, TypedError, transcode};
-use ring::digest::{SHA256, digest};
+use ring::digest::{Context, SHA256};
 
 use crate::connection::PendingReply;
 use crate::wire::call::{Call, Handled};
@@ -33,11 +34,16 @@ fn record<'a>(fields: Fields<'_, 'a>, version: u64) -> Result<Record<'a>, TypedE
     })
 }
 
-fn hex_digest(payload: &[u8]) -> String {
+async fn hex_digest(payload: &[u8]) -> String {
     use std::fmt::Write;
 
     let mut hex = String::with_capacity(64);
-    for byte in digest(&SHA256, payload).as_ref() {
+    let (mut context, mut steps) = (Context::new(&SHA256), steps());
+    for piece in payload.chunks(STEP_BYTES) {
+        context.update(piece);
+        steps.count(piece.len()).await;
+    }
+    for byte in context.finish().as_ref() {
         write!(hex, "{byte:02x}").expect("a string takes any text");
     }
     hex
@@ -59,12 +65,17 @@ async fn send(
     producer: Producer<Box<str>>,
     permit: &Rc<Permit>,
 ) -> Result<AppendingEvent, Refusal> {
-    let payload_digest = (!record.event_id.is_empty()).then(|| hex_digest(record.payload));
+    let payload_digest = match record.event_id {
+        [] => None,
+        _ => Some(hex_digest(record.payload).await),
+    };
     let record = Record {
         payload_digest: payload_digest.as_deref().unwrap_or_default().as_bytes(),
         ..record
     };
-    let stored = transcode::store_record(&record, &publish::limits(call, topic));
+    let stored =
+        transcode::store_record_in_steps(&record, &publish::limits(call, topic), &mut steps())
+            .await;
     let append = AppendEvent {
         topic: topic.clone(),
         key: record.key,
