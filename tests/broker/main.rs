@@ -62,3 +62,4 @@ mod topics;
 mod transactions;
 mod tune;
 mod wide_queries;
+mod wide_writes;
