@@ -89,6 +89,8 @@ pub enum Change<'a> {
         group: &'a str,
         change: MemberChange,
     },
+    /// Deletes a partition, and some of its producers, ahead of the `PartitionChange` that names it.
+    Retire(PartitionId),
 }
 
 impl Change<'_> {
@@ -115,6 +117,7 @@ impl Change<'_> {
             | Self::Clock(_)
             | Self::Compact(_)
             | Self::PartitionPiece(_)
+            | Self::Retire(_)
             | Self::GroupMembers { .. } => 3,
         }
     }

@@ -19,7 +19,9 @@ use crate::held::{self, HeldChange, HeldRecords};
 use crate::kafka_groups;
 use crate::offsets::{self, Commit, OffsetChange, Offsets};
 use crate::partitions::{PARTITION_BYTES, Partition, PartitionChange, Partitions};
-use crate::producers::{Decision, History, Pair, Producer, Producers, Verdict, Write};
+use crate::producers::{
+    Decision, FORGOTTEN_AT_ONCE, History, Pair, Producer, Producers, Verdict, Write,
+};
 use crate::queues::{self, Queues};
 use crate::streams::{self, PlacedEvent, Streams};
 use crate::transactions::{
@@ -335,6 +337,7 @@ impl LaneState {
                 self.held.timers.track_forgotten_recalls();
             }
             Change::PartitionChange(change) => self.change_partitions(change, true),
+            Change::Retire(partition) => self.retire(*partition, FORGOTTEN_AT_ONCE),
             Change::PartitionPiece(piece) => self.change_partitions(piece, false),
             Change::Trim(trims) => {
                 for trim in trims {
@@ -548,11 +551,21 @@ impl LaneState {
         let committers = Vec::from_iter(BTreeSet::from_iter(committers.cloned()));
         self.change_groups(&committers, |own| own.offsets.retire(&change.retired));
         for &partition in &change.retired {
-            self.producers.retire(partition);
-            self.compactions.by_partition.remove(&partition);
-            self.queues.retire(partition);
-            self.held.retire(partition);
+            self.retire(partition, usize::MAX);
         }
+    }
+
+    fn retire(&mut self, partition: PartitionId, producers_max: usize) {
+        self.partitions.by_id.remove(&partition);
+        self.producers.retire(partition, producers_max);
+        self.compactions.by_partition.remove(&partition);
+        self.queues.retire(partition);
+        self.held.retire(partition);
+    }
+
+    /// Whether the partition has so much state that it is better deleted by [`Change::Retire`].
+    pub fn is_slow_to_retire(&self, partition: PartitionId) -> bool {
+        self.producers.has_several_in(partition) || !self.queues.in_partition(partition).is_empty()
     }
 
     /// This state as checkpoint chunks, encoded as they are taken.

@@ -214,8 +214,13 @@ impl Producers {
         }
     }
 
-    pub(crate) fn retire(&mut self, partition: PartitionId) {
-        for pair in Vec::from_iter(self.of(partition).map(|(pair, _)| *pair)) {
+    pub(crate) fn has_several_in(&self, partition: PartitionId) -> bool {
+        self.of(partition).nth(1).is_some()
+    }
+
+    /// Drops up to `count` of a deleted partition's pairs.
+    pub(crate) fn retire(&mut self, partition: PartitionId, count: usize) {
+        for pair in Vec::from_iter(self.of(partition).take(count).map(|(pair, _)| *pair)) {
             self.remove(pair);
         }
     }

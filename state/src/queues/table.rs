@@ -198,7 +198,7 @@ impl Queues {
             .chain(self.dead_letters.dismantle())
     }
 
-    pub(super) fn in_partition(&self, partition: PartitionId) -> Vec<QueueId> {
+    pub(crate) fn in_partition(&self, partition: PartitionId) -> Vec<QueueId> {
         let at = |group| QueueId {
             partition,
             group: QueueGroupId(group),
