@@ -169,39 +169,56 @@ impl FlushHeader {
     /// Fills all of `out`, which is whole blocks, with this flush of `entries`, and completes the
     /// header's counts and checksums.
     pub fn encode<'a>(&mut self, entries: impl Iterator<Item = &'a Entry>, out: &mut [u8]) {
-        self.encode_with(entries, out, <[u8]>::copy_from_slice);
-    }
-
-    /// As [`FlushHeader::encode`], where `out` has the entries' data in place already.
-    pub fn encode_around<'a>(&mut self, entries: impl Iterator<Item = &'a Entry>, out: &mut [u8]) {
-        self.encode_with(entries, out, |_, _| {});
-    }
-
-    fn encode_with<'a>(
-        &mut self,
-        entries: impl Iterator<Item = &'a Entry>,
-        out: &mut [u8],
-        put_data: impl Fn(&mut [u8], &[u8]),
-    ) {
         let mut at = FLUSH_HEADER_BYTES;
         for entry in entries {
-            let mask = entry_mask(self.nonce, self.start.position.offset + at as u64);
+            let header = self.add_entry(entry, at);
             let stored = &mut out[at..at + ENTRY_HEADER_BYTES + entry.data.len()];
-            let (header, data) = stored.split_at_mut(ENTRY_HEADER_BYTES);
-            let mut fields = &mut header[4..];
-            fields.put_u32_le(entry.data.len() as u32);
-            fields.put_u64_le(entry.index);
-            fields.put_u64_le(entry.term);
-            fields.put_u8(entry.kind);
-            put_data(data, &entry.data);
-            let checksum = crc32c(&stored[4..]) ^ mask;
-            let header = &mut stored[..ENTRY_HEADER_BYTES];
-            header[..4].copy_from_slice(&checksum.to_le_bytes());
-            self.entries_checksum = crc32c_append(self.entries_checksum, header);
-            self.entries += 1;
+            stored[..ENTRY_HEADER_BYTES].copy_from_slice(&header);
+            stored[ENTRY_HEADER_BYTES..].copy_from_slice(&entry.data);
             at += stored.len();
         }
-        out[at..].fill(0);
+        let header = self.seal(at);
+        out[..FLUSH_HEADER_BYTES].copy_from_slice(&header);
+        pad(&header, &mut out[at..]);
+    }
+
+    /// As [`FlushHeader::encode`], in parts to be written one after another. It copies no entry's data.
+    pub fn encode_apart<'a>(&mut self, entries: impl Iterator<Item = &'a Entry>) -> Vec<Bytes> {
+        let (mut parts, mut at) = (vec![Bytes::new()], FLUSH_HEADER_BYTES);
+        for entry in entries {
+            parts.extend([
+                Bytes::copy_from_slice(&self.add_entry(entry, at)),
+                entry.data.clone(),
+            ]);
+            at += ENTRY_HEADER_BYTES + entry.data.len();
+        }
+        let (header, mut padding) = (self.seal(at), vec![0; padded(at) - at]);
+        pad(&header, &mut padding);
+        parts[0] = Bytes::copy_from_slice(&header);
+        parts.push(padding.into());
+        parts
+    }
+
+    /// Counts an entry that lies `at` bytes into the flush, and returns its header.
+    #[inline]
+    fn add_entry(&mut self, entry: &Entry, at: usize) -> [u8; ENTRY_HEADER_BYTES] {
+        let mut header = [0; ENTRY_HEADER_BYTES];
+        let mut fields = &mut header[4..];
+        fields.put_u32_le(entry.data.len() as u32);
+        fields.put_u64_le(entry.index);
+        fields.put_u64_le(entry.term);
+        fields.put_u8(entry.kind);
+        let mask = entry_mask(self.nonce, self.start.position.offset + at as u64);
+        let checksum = crc32c_append(crc32c(&header[4..]), &entry.data) ^ mask;
+        header[..4].copy_from_slice(&checksum.to_le_bytes());
+        self.entries_checksum = crc32c_append(self.entries_checksum, &header);
+        self.entries += 1;
+        header
+    }
+
+    /// Completes the header of a flush whose entries end at `at`, and returns its bytes.
+    fn seal(&mut self, at: usize) -> [u8; FLUSH_HEADER_BYTES] {
+        let mut out = [0; FLUSH_HEADER_BYTES];
         self.bytes = at as u32;
 
         let mut fields = &mut out[8..FLUSH_HEADER_BYTES];
@@ -221,11 +238,7 @@ impl FlushHeader {
         self.checksum = crc32c(&out[8..FLUSH_HEADER_BYTES]);
         out[..4].copy_from_slice(FLUSH_MAGIC);
         out[4..8].copy_from_slice(&self.checksum.to_le_bytes());
-        // A copy at the end of the padding shows the flush even if its first sector is lost.
-        let copy_at = out.len() - FLUSH_HEADER_BYTES;
-        if at <= copy_at {
-            out.copy_within(..FLUSH_HEADER_BYTES, copy_at);
-        }
+        out
     }
 
     /// The header at the front of `bytes`, if it was written at `position` under `nonce`.
@@ -308,6 +321,14 @@ impl FlushHeader {
             entries.push((position, stored.with_data(flush.slice_ref(stored.data))));
         }
         (at == self.bytes as usize && checksum == self.entries_checksum).then_some(entries)
+    }
+}
+
+/// A copy of a flush's header at the end of its padding shows the flush even if its first sector is lost.
+fn pad(header: &[u8; FLUSH_HEADER_BYTES], padding: &mut [u8]) {
+    padding.fill(0);
+    if let Some(copy) = padding.last_chunk_mut() {
+        *copy = *header;
     }
 }
 

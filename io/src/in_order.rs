@@ -33,8 +33,16 @@ impl<Tag, T> InOrder<Tag, T> {
         self.0.push_front((tag, Operation::Running(task)));
     }
 
-    /// Advances every operation. `None` means that there are none.
-    pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<(Tag, T)>> {
+    /// Gets every operation under way, and waits for none.
+    pub async fn start(&mut self) {
+        poll_fn(|cx| {
+            self.advance(cx);
+            Poll::Ready(())
+        })
+        .await;
+    }
+
+    fn advance(&mut self, cx: &mut Context<'_>) {
         for (_, operation) in &mut self.0 {
             if let Operation::Running(task) = operation
                 && let Poll::Ready(result) = task.as_mut().poll(cx)
@@ -42,6 +50,11 @@ impl<Tag, T> InOrder<Tag, T> {
                 *operation = Operation::Done(result);
             }
         }
+    }
+
+    /// Advances every operation. `None` means that there are none.
+    pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<(Tag, T)>> {
+        self.advance(cx);
         match self.0.pop_front() {
             None => Poll::Ready(None),
             Some((tag, Operation::Done(result))) => Poll::Ready(Some((tag, result))),

@@ -27,6 +27,7 @@ mod error;
 mod format;
 mod in_order;
 mod index;
+mod large_flush;
 mod limits;
 mod liveness;
 mod log;

@@ -9,12 +9,9 @@ use std::collections::btree_map::Entry as MapEntry;
 use std::rc::Rc;
 
 use crate::api::Entry;
-use crate::copy;
 use crate::dir::{Appender, BACKGROUND_IO_BYTES, Dir, Name};
 use crate::error::{IoError, JobError};
-use crate::format::{
-    BLOCK, ENTRY_HEADER_BYTES, FLUSH_HEADER_BYTES, FlushHeader, Link, Position, padded,
-};
+use crate::format::{BLOCK, ENTRY_HEADER_BYTES, FLUSH_HEADER_BYTES, FlushHeader, Link, Position};
 use crate::liveness::StreamRule;
 use crate::manifest::{Origin, Segment};
 
@@ -71,17 +68,13 @@ impl Output {
             start: self.head,
             ..FlushHeader::default()
         };
-        let mut bytes = Vec::with_capacity(padded(self.flush_bytes));
-        bytes.resize(FLUSH_HEADER_BYTES, 0);
-        for entry in &self.entries {
-            bytes.extend([0; ENTRY_HEADER_BYTES]);
-            copy::extend(&mut bytes, &entry.data).await;
-        }
-        bytes.resize(padded(self.flush_bytes), 0);
-        header.encode_around(self.entries.iter(), &mut bytes);
+        let parts = header.encode_apart(self.entries.iter());
         self.entries.clear();
         (self.head, self.flush_bytes) = (header.end(), FLUSH_HEADER_BYTES);
-        self.file.put(&bytes).await
+        for part in parts {
+            self.file.put(&part).await?;
+        }
+        Ok(())
     }
 
     async fn finish(mut self) -> Result<Finished, JobError> {

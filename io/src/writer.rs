@@ -22,6 +22,7 @@ use crate::format::{
     BLOCK, ENTRY_HEADER_BYTES, FLUSH_HEADER_BYTES, FlushHeader, Link, Position, padded,
 };
 use crate::in_order::InOrder;
+use crate::large_flush;
 use crate::limits::Limits;
 use crate::open_segment::OpenSegment;
 use crate::signals::Signals;
@@ -327,13 +328,17 @@ impl Writer {
             salt: self.salt,
             ..FlushHeader::default()
         };
-        let write = self
-            .active
-            .handle
-            .file
-            .write(start.offset, padded(bytes), &mut |out| {
-                header.encode(self.entries.range(..count), out);
-            });
+        let (file, entries) = (&self.active.handle.file, self.entries.range(..count));
+        let write = match count == 1 && bytes > large_flush::BYTES_MIN {
+            true => Box::pin(large_flush::write(
+                file.clone(),
+                start.offset,
+                header.encode_apart(entries),
+            )),
+            false => file.write(start.offset, padded(bytes), &mut |out| {
+                header.encode(entries.clone(), out)
+            }),
+        };
 
         let first_index = self.entries.front().map(|entry| entry.index);
         let voids_from = first_index.filter(|first| *first <= self.issued_index);

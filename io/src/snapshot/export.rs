@@ -7,6 +7,7 @@ use millrace_runtime::{Task, pace};
 
 use super::part::Part;
 use crate::api::{Entry, Key};
+use crate::copy;
 use crate::error::ReadError;
 use crate::format::{FRAME_HEADER_BYTES, frame_header};
 use crate::index::cursor::{Cursor, Source};
@@ -178,26 +179,21 @@ impl Export {
             items.push(item);
         }
         piece.reserve(bytes);
-        let mut take = |item: &Item,
-                        Entry {
-                            index,
-                            term,
-                            kind,
-                            data,
-                        }: Entry| {
-            put(
-                piece,
-                &Part::Entry {
-                    place: item.place,
-                    index,
-                    term,
-                    kind,
-                    bytes: item.data_bytes,
-                },
-                &data,
-            );
-        };
-        entries::fetch(&self.shared, &self.version, &items, &mut take).await
+        let mut found = Vec::with_capacity(items.len());
+        let mut take = |item: &Item, entry: Entry| found.push((*item, entry));
+        entries::fetch(&self.shared, &self.version, &items, &mut take).await?;
+        for (item, entry) in found {
+            let part = Part::Entry {
+                place: item.place,
+                index: entry.index,
+                term: entry.term,
+                kind: entry.kind,
+                bytes: item.data_bytes,
+            };
+            put(piece, &part, &[]);
+            copy::extend(piece, &entry.data).await;
+        }
+        Ok(())
     }
 
     /// The next neighbouring segments, as many as have `items_max` items together.

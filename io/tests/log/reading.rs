@@ -43,6 +43,19 @@ fn an_entry_larger_than_a_segment_is_stored_read_and_recovered() {
 }
 
 #[test]
+fn a_large_entry_is_written_in_pieces_even_if_some_stop_short() {
+    for seed in 0..4 {
+        let rig = Rig::new(seed, 64 * KIB);
+        rig.disk.set_short_transfers(seed > 0);
+        let mut lane = rig.create();
+        lane.define(1, None, None);
+        (0..2).for_each(|_| assert!(lane.put(1, 6_500_000)));
+        rig.disk.power_loss();
+        rig.open().unwrap().assert_holds(1, 0..2, 6_500_000);
+    }
+}
+
+#[test]
 fn a_damaged_entry_is_never_served_and_hides_no_other() {
     let rig = Rig::new(1, MIB);
     let mut lane = rig.create();

@@ -9,11 +9,12 @@ use crate::dir::BACKGROUND_IO_BYTES;
 use crate::error::{JobError, ReadError};
 use crate::in_order::InOrder;
 use crate::index::item::Item;
-use crate::read::entries::Extent;
+use crate::read::entries::{self, Extent};
 use crate::shared::Shared;
 
 const READS_IN_FLIGHT_MAX: usize = 8;
 
+const LARGE_BYTES: u32 = 1 << 20;
 const CHUNK_ITEMS_MAX: usize = 4 << 10;
 
 /// After I/O that began at `started`, pauses if the writer is busy. The further the cleaner has
@@ -83,9 +84,18 @@ async fn read_some(
     found: &mut Vec<(Item, Entry)>,
     segment: &mut u64,
 ) -> Result<(), ReadError> {
+    let first = &items[found.len()..][..1];
+    if first[0].data_bytes > LARGE_BYTES {
+        *segment = first[0].position.segment;
+        // It is read and verified in pieces.
+        let mut take = |item: &Item, entry| found.push((*item, entry));
+        return entries::fetch(shared, &shared.version(), first, &mut take).await;
+    }
     let mut reads = InOrder::new();
     let (mut next, mut bytes) = (found.len(), 0);
-    while next < items.len()
+    while items
+        .get(next)
+        .is_some_and(|item| item.data_bytes <= LARGE_BYTES)
         && reads.len() < READS_IN_FLIGHT_MAX
         && bytes < BACKGROUND_IO_BYTES * 3 / 4
     {

@@ -18,14 +18,16 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use millrace_model::PartitionId;
-use millrace_model::batch::{Batch, SPARE_BYTES};
-use millrace_replication::cluster::{Channel, Context, Op, Traffic, decode, encode};
+use millrace_model::steps::at_once;
+use millrace_replication::cluster::{Channel, Context, Op, Traffic};
+use millrace_replication::inflate::steps;
 use millrace_replication::{Answer, Responder};
 use millrace_runtime::{Signal, Task, is_slice_spent};
 use millrace_state::{Error, LaneId, NodeId, Outcome};
 
 use super::fair_queue::{Client, Turn, Turns};
-use crate::lane::{Append, Lane, LaneListener, NewBatch, Written};
+use super::forwarded::{copy_bodies, encode_forwarded};
+use crate::lane::{Append, Lane, LaneListener, Written};
 
 /// The most that is forwarded and unanswered, beyond one append.
 const FORWARDED_BYTES_MAX: usize = 4 << 20;
@@ -36,6 +38,8 @@ const LEADERLESS_MAX: Duration = Duration::from_secs(3);
 
 /// What a batch counts as in taking turns, beyond its bytes.
 const BATCH_COST_BYTES: usize = 2048;
+/// A larger append from another node is copied in steps.
+const COPIED_BYTES_MAX: usize = 512 << 10;
 /// The appends that share one look at the clock.
 const APPENDS_PER_STEP: usize = 8;
 
@@ -84,6 +88,8 @@ impl Waiting {
 struct Blocked {
     /// One for each of those appends.
     running: BTreeMap<PartitionId, Client>,
+    /// One for each large append from another node that is being copied out of its message.
+    copying: BTreeMap<Turn, Client>,
     /// Their clients, and those of `appends`.
     clients: BTreeSet<Client>,
     appends: BTreeMap<Turn, Waiting>,
@@ -187,14 +193,16 @@ impl AppendQueue {
         let this = self.this.upgrade().expect("it is being called");
         self.context.host.spawn(Box::pin(async move {
             task.await;
-            this.unblock(partition);
+            this.blocked.borrow_mut().running.remove(&partition);
+            this.unblock();
         }));
     }
 
-    fn unblock(&self, partition: PartitionId) {
+    fn unblock(&self) {
         let mut blocked = self.blocked.borrow_mut();
-        blocked.running.remove(&partition);
-        blocked.clients = blocked.running.values().copied().collect();
+        blocked.clients = (blocked.running.values().chain(blocked.copying.values()))
+            .copied()
+            .collect();
         self.queue.borrow_mut().append(&mut blocked.appends);
         self.work.raise();
     }
@@ -213,15 +221,49 @@ impl AppendQueue {
         self.admit(append, target, responder);
     }
 
-    pub fn append_forwarded(&self, term: u64, append: Append, responder: Responder<Written>) {
+    /// The batches of `append` have yet to get their `bodies`.
+    pub fn append_forwarded(
+        &self,
+        term: u64,
+        mut append: Append,
+        bodies: Vec<Bytes>,
+        responder: Responder<Written>,
+    ) {
         tracing::debug!(lane = self.id.0, caller = ?append.caller, "forwarded append");
-        self.admit(append, Target::Term(term), responder);
+        let (target, cost) = (Target::Term(term), cost(bodies.iter().map(Bytes::len)));
+        if cost <= COPIED_BYTES_MAX {
+            at_once(async |steps| copy_bodies(&mut append, &bodies, steps).await);
+            return self.admit(append, target, responder);
+        }
+        let (client, mut blocked) = (append.caller.address, self.blocked.borrow_mut());
+        let (turn, since) = (
+            self.turns.borrow_mut().give(client, cost),
+            self.context.host.now(),
+        );
+        blocked.copying.insert(turn, client);
+        blocked.clients.insert(client);
+        let this = self.this.upgrade().expect("it is being called");
+        self.context.host.spawn(Box::pin(async move {
+            copy_bodies(&mut append, &bodies, &mut steps()).await;
+            this.blocked.borrow_mut().copying.remove(&turn);
+            this.queue.borrow_mut().insert(
+                turn,
+                Waiting {
+                    append,
+                    turn,
+                    target,
+                    since,
+                    responder,
+                },
+            );
+            this.unblock();
+        }));
     }
 
     /// Appends that are not yet with a lane, or that a leader has yet to answer.
     pub fn backlog(&self) -> usize {
         let blocked = self.blocked.borrow();
-        self.ahead() + blocked.running.len() + blocked.appends.len()
+        self.ahead() + blocked.running.len() + blocked.copying.len() + blocked.appends.len()
     }
 
     /// Those of them that a new append may have to follow, even if it is not blocked.
@@ -246,7 +288,7 @@ impl AppendQueue {
             lane => {
                 lane.iter()
                     .for_each(|lane| _ = lane.counters.parked_appends.add(1));
-                let cost = append.bytes() + append.batches.len() * BATCH_COST_BYTES;
+                let cost = cost(append.batches.iter().map(|batch| batch.bytes.len()));
                 let (turn, since) = (
                     self.turns.borrow_mut().give(append.caller.address, cost),
                     self.context.host.now(),
@@ -396,19 +438,14 @@ impl AppendQueue {
     }
 
     fn forward(&self, forwarded: &mut Forwarded, (node, term): Route, mut waiting: Waiting) {
-        let batches = &waiting.append.batches;
-        let sizes: Vec<usize> = batches.iter().map(|batch| batch.bytes.len()).collect();
-        let mut parts = vec![encode(&(term, &waiting.append, &sizes))];
-        let lend = |batch: &mut NewBatch| Bytes::from(std::mem::take(&mut batch.bytes));
-        let bodies = Vec::from_iter(waiting.append.batches.iter_mut().map(lend));
-        parts.extend(bodies.iter().cloned());
+        let (parts, bodies) = encode_forwarded(term, &mut waiting.append);
         let timeout = self.context.options.request_timeout;
         let answer = self
             .context
             .call((node, self.channel()), Op::APPEND, parts, timeout);
         self.context.forwarded_appends.add(1);
         (forwarded.to, forwarded.deposed) = (Some((node, term)), None);
-        forwarded.bytes += sizes.iter().sum::<usize>();
+        forwarded.bytes += bodies.iter().map(Bytes::len).sum::<usize>();
         forwarded.unanswered.push_back(Sent {
             waiting,
             bodies,
@@ -454,6 +491,11 @@ impl AppendQueue {
     }
 }
 
+/// What an append with batches of these sizes counts as in taking turns.
+fn cost(sizes: impl Iterator<Item = usize>) -> usize {
+    sizes.map(|bytes| bytes + BATCH_COST_BYTES).sum()
+}
+
 /// Whether an append can still be served, here or by forwarding.
 fn is_viable(target: Target, lane: Option<&Lane>) -> bool {
     let leader = lane
@@ -464,24 +506,6 @@ fn is_viable(target: Target, lane: Option<&Lane>) -> bool {
         Target::Local => leader.is_some(),
         Target::Term(term) => leader.is_some_and(|leader| leader.term() == term),
     }
-}
-
-/// The term and the append that another node forwarded, unless they are malformed.
-pub fn decode_forwarded(request: &Bytes) -> Option<(u64, Append)> {
-    let ((term, mut append, sizes), raw) = decode::<(u64, Append, Vec<usize>)>(request)?;
-    let mut rest = &raw[..];
-    for (batch, &bytes) in append.batches.iter_mut().zip(&sizes) {
-        let parsed = Batch::parse_exact(rest.split_off(..bytes)?).ok()?;
-        if batch.count == 0 || parsed.last_offset_delta() != batch.count - 1 {
-            return None;
-        }
-        batch.bytes = Vec::with_capacity(bytes + SPARE_BYTES);
-        batch.bytes.extend_from_slice(parsed.bytes());
-    }
-    let fits = sizes
-        .iter()
-        .all(|bytes| *bytes < millrace_io::ENTRY_BYTES_MAX / 2);
-    (fits && !sizes.is_empty() && sizes.len() == append.batches.len()).then_some((term, append))
 }
 
 impl LaneListener for AppendQueue {

@@ -9,7 +9,7 @@ use millrace_state::{Error, LaneId, NodeId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::append_queue::decode_forwarded;
+use super::forwarded::decode_forwarded;
 use super::router::{Call, Router};
 use crate::lane::Written;
 
@@ -53,12 +53,13 @@ impl Handler {
         Self {
             op: Op::APPEND,
             serve: |incoming, request| {
-                let ((term, append), lane) = (decode_forwarded(request)?, incoming.channel.group);
+                let ((term, append, bodies), lane) =
+                    (decode_forwarded(request)?, incoming.channel.group);
                 match incoming.router.local_lane(lane) {
                     Some(local) => {
                         local
                             .appends
-                            .append_forwarded(term, append, incoming.responder())
+                            .append_forwarded(term, append, bodies, incoming.responder())
                     }
                     None => incoming
                         .responder::<Written>()

@@ -2,6 +2,7 @@
 
 mod append_queue;
 mod fair_queue;
+mod forwarded;
 mod incoming;
 mod local_lane;
 mod router;
