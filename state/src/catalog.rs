@@ -20,6 +20,7 @@ use crate::error::{Error, Operation};
 use crate::partitions::PartitionChange;
 use crate::queues::{QueueGroup, QueueGroups};
 use crate::settings::{ANY_USER, AuthPolicy, kafka, list_name};
+use crate::shared_settings::SharedSettings;
 
 pub use crate::definition::{Definition, Placement, Topic};
 
@@ -172,6 +173,8 @@ pub struct Catalog {
     /// Each dead-letter topic, after the name of its source.
     by_source: OrdSet<(Arc<str>, TopicId)>,
     recent: RecentChanges,
+    settings: SharedSettings,
+    topic_bytes: usize,
     queue_groups: QueueGroups,
     /// The user whose limit each dead-letter topic counts against, if any.
     pub(crate) dead_letter_owners: OrdMap<TopicId, Arc<str>>,
@@ -214,7 +217,25 @@ impl Catalog {
 
     /// About the memory that it takes.
     pub fn bytes(&self) -> usize {
-        self.by_id.len() * 384
+        self.topic_bytes + self.settings.bytes + self.queue_groups.bytes
+    }
+
+    /// About how much more it would take after `entry`.
+    pub fn growth(&self, entry: &CatalogEntry) -> usize {
+        if let CatalogEntry::QueueGroup(group) = entry {
+            let old = self.queue_groups.get(group.id).map_or(0, |old| old.bytes());
+            return group.bytes().saturating_sub(old);
+        }
+        let Some(Ok(new)) = entry.definition().cloned().map(Topic::new) else {
+            return 0;
+        };
+        let old = self.topic_by_id(new.id).map_or(0, |old| old.bytes());
+        new.bytes().saturating_sub(old) + self.settings.growth(&new)
+    }
+
+    /// Of all topics, with the changes that are intended.
+    pub fn partition_count(&self) -> usize {
+        self.counters.loads.iter().map(|load| *load as usize).sum()
     }
 
     /// Rises with every entry.
@@ -428,7 +449,9 @@ impl Catalog {
         self.intents.insert(sequence, Arc::new(intent));
     }
 
-    fn insert(&mut self, topic: Arc<Topic>) {
+    fn insert(&mut self, mut topic: Arc<Topic>) {
+        self.settings.add(&mut topic);
+        self.topic_bytes += topic.bytes();
         self.by_name
             .insert(topic.name.as_str().into(), topic.clone());
         if let Some(old) = self.by_id.insert(topic.id, topic.clone()) {
@@ -440,6 +463,8 @@ impl Catalog {
     }
 
     fn unindex(&mut self, topic: &Topic) {
+        self.settings.remove(topic);
+        self.topic_bytes -= topic.bytes();
         if let Some((source, _)) = &topic.dead_letters_of {
             self.by_source.remove(&(source.as_str().into(), topic.id));
         }
@@ -525,12 +550,13 @@ impl Catalog {
         let restrict = |topic: &Arc<Topic>| {
             let mut restricted = topic.definition.clone();
             restricted.revision += 1;
-            (restricted.given).insert("auth_policy".into(), AuthPolicy::Acl.as_str().into());
+            Arc::make_mut(&mut restricted.given)
+                .insert("auth_policy".into(), AuthPolicy::Acl.as_str().into());
             for operation in [Operation::Read, Operation::Write] {
                 let named = (self.source_chain(topic)).flat_map(|it| it.settings.list(operation));
                 let mut names = BTreeSet::from_iter(named.map(String::as_str).chain([ANY_USER]));
                 names.retain(|name| self.authorize(topic, operation, Some(*name)).is_ok());
-                (restricted.given)
+                Arc::make_mut(&mut restricted.given)
                     .insert(list_name(operation).into(), Vec::from_iter(names).join(","));
             }
             restricted

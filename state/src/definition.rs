@@ -1,9 +1,12 @@
 //! One topic: its stored definition, its parsed settings, and where its partitions are.
 
+use std::sync::Arc;
+
 use millrace_model::{LaneId, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
+use crate::footprint::{heap_bytes, map_row_bytes, shared_bytes};
 use crate::settings::{Given, Settings};
 
 /// Where a partition lives.
@@ -25,7 +28,7 @@ pub struct Definition {
     /// The revision that the last truncation replaced. It identifies a retry of that truncation.
     pub truncated_revision: Option<u64>,
     pub partitions: Vec<Placement>,
-    pub given: Given,
+    pub given: Arc<Given>,
     /// Set for a dead-letter topic, to the names of the topic and the group that it serves.
     pub dead_letters_of: Option<(String, String)>,
 }
@@ -35,7 +38,7 @@ pub struct Definition {
 #[serde(try_from = "Definition")]
 pub struct Topic {
     pub definition: Definition,
-    pub settings: Settings,
+    pub settings: Arc<Settings>,
 }
 
 impl std::ops::Deref for Topic {
@@ -64,7 +67,7 @@ impl Topic {
     /// Parses the definition's settings.
     pub fn new(definition: Definition) -> Result<Self, Error> {
         Ok(Self {
-            settings: Settings::from_given(&definition.given)?,
+            settings: Settings::from_given(&definition.given)?.into(),
             definition,
         })
     }
@@ -73,6 +76,19 @@ impl Topic {
     pub fn weight(&self) -> usize {
         let given = self.given.values().map(|value| 1 + value.len() / 32);
         4 + self.partitions.len() / 32 + given.sum::<usize>()
+    }
+
+    /// About the memory that it takes in the catalog, apart from its settings.
+    pub(crate) fn bytes(&self) -> usize {
+        let rows = map_row_bytes::<Arc<str>, usize>() + map_row_bytes::<TopicId, usize>();
+        let source = (self.dead_letters_of.as_ref()).map_or(0, |(topic, group)| {
+            rows + 2 * shared_bytes(topic.len()) + heap_bytes(group.len())
+        });
+        rows + source
+            + shared_bytes(size_of::<Self>())
+            + heap_bytes(self.name.len())
+            + shared_bytes(self.name.len())
+            + heap_bytes(size_of_val(&self.partitions[..]))
     }
 
     /// The partition that clients know by `number`.

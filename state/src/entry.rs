@@ -72,7 +72,7 @@ pub enum Change<'a> {
     ForgetProducers { count: u32 },
     /// Changes how later entries apply, in ways that protocol 2 lacks: a new producer evicts none,
     /// Kafka's batches are remembered one by one, and so are its forgotten producers and the time
-    /// at which a group lost its members.
+    /// at which a group lost its members. An entry drops only so many aborts.
     Upgrade,
     /// Sets the filter that a Wire v2 group's members must read through.
     GroupFilter { group: &'a str, filter: Filter },
@@ -89,8 +89,6 @@ pub enum Change<'a> {
         group: &'a str,
         change: MemberChange,
     },
-    /// Deletes a partition, and some of its producers, ahead of the `PartitionChange` that names it.
-    Retire(PartitionId),
 }
 
 impl Change<'_> {
@@ -117,7 +115,6 @@ impl Change<'_> {
             | Self::Clock(_)
             | Self::Compact(_)
             | Self::PartitionPiece(_)
-            | Self::Retire(_)
             | Self::GroupMembers { .. } => 3,
         }
     }

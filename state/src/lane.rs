@@ -28,6 +28,9 @@ use crate::transactions::{
     self, AppendedBatch, Coordinator, OpenTransaction, ParticipantStep, Participants, Visibility,
 };
 
+/// See [`LaneState::exceeds_piece`].
+const PIECE_ROWS_MAX: usize = 512;
+
 /// The state of a lane after some prefix of its log.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LaneState {
@@ -272,16 +275,13 @@ impl LaneState {
         .max()
     }
 
-    /// [`Self::group_used_ms`] of every group.
-    pub fn groups_used_ms(&self) -> BTreeMap<&str, i64> {
-        let commits = (self.offsets.iter()).map(|(group, commit)| (&**group, commit.time_ms));
-        let wire = (self.groups.by_name.iter()).map(|(name, it)| (&**name, it.rebalanced_ms()));
-        let mut latest = BTreeMap::new();
-        for (group, time_ms) in commits.chain(wire).chain(self.kafka_groups.times()) {
-            let known = latest.entry(group).or_insert(time_ms);
-            *known = time_ms.max(*known);
-        }
-        latest
+    /// [`Self::group_used_ms`] of every group. A group may come more than once.
+    pub fn groups_used_ms(&self) -> impl Iterator<Item = (i64, &str)> {
+        let kafka = self.kafka_groups.iter().map(|(name, _)| &**name);
+        let names = (self.offsets.groups())
+            .chain(self.groups.names())
+            .chain(kafka);
+        names.filter_map(|name| Some((self.group_used_ms(name)?, name)))
     }
 
     /// About the memory that it takes, if it shares none with a clone.
@@ -315,6 +315,17 @@ impl LaneState {
             .chain(once(self.streams).map(drop))
     }
 
+    /// Whether these partitions have more producers, queues, leases and half messages than one
+    /// [`Change::PartitionPiece`] drops. That entry must then be repeated.
+    pub fn exceeds_piece(&self, retired: &[PartitionId]) -> bool {
+        let rows = retired.iter().flat_map(|&id| {
+            (self.producers.of(id).map(drop))
+                .chain(self.queues.rows_in(id))
+                .chain(self.held.halves.of(id).map(drop))
+        });
+        rows.take(PIECE_ROWS_MAX + 1).count() > PIECE_ROWS_MAX
+    }
+
     /// Whether [`Change::Upgrade`] has been applied.
     pub fn is_upgraded(&self) -> bool {
         self.producers.upgraded_after.is_some()
@@ -337,14 +348,21 @@ impl LaneState {
                 self.held.timers.track_forgotten_recalls();
             }
             Change::PartitionChange(change) => self.change_partitions(change, true),
-            Change::Retire(partition) => self.retire(*partition, FORGOTTEN_AT_ONCE),
+
             Change::PartitionPiece(piece) => self.change_partitions(piece, false),
             Change::Trim(trims) => {
                 for trim in trims {
                     self.partitions.trim(trim);
                     self.queues.trim(trim.partition, &self.partitions);
                 }
-                self.participants.aborts.prune(&self.partitions);
+                let is_upgraded = self.is_upgraded();
+                let aborts = &mut self.participants.aborts;
+                match is_upgraded {
+                    true => {
+                        aborts.prune_some(trims.iter().map(|it| it.partition), &self.partitions)
+                    }
+                    false => aborts.prune(&self.partitions),
+                }
             }
             Change::Compact(changes) => self.compactions.apply(changes, &self.partitions),
             Change::Queue(change) => self.queues.apply(change, &self.partitions),
@@ -532,8 +550,12 @@ impl LaneState {
         if change.retired.is_empty() {
             return;
         }
-        if is_last {
+        if self.is_upgraded() {
+            (self.participants.aborts).prune_some(change.retired.iter().copied(), &self.partitions);
+        } else {
             self.participants.aborts.prune(&self.partitions);
+        }
+        if is_last {
             let readers = Vec::from_iter(
                 self.groups
                     .reading(change.topic)
@@ -550,22 +572,13 @@ impl LaneState {
             .flat_map(|id| self.offsets.groups_in(*id));
         let committers = Vec::from_iter(BTreeSet::from_iter(committers.cloned()));
         self.change_groups(&committers, |own| own.offsets.retire(&change.retired));
+        let mut rows_left = if is_last { usize::MAX } else { PIECE_ROWS_MAX };
         for &partition in &change.retired {
-            self.retire(partition, usize::MAX);
+            self.compactions.by_partition.remove(&partition);
+            rows_left -= self.producers.retire(partition, rows_left);
+            rows_left -= self.queues.retire(partition, rows_left);
+            rows_left -= self.held.retire(partition, rows_left);
         }
-    }
-
-    fn retire(&mut self, partition: PartitionId, producers_max: usize) {
-        self.partitions.by_id.remove(&partition);
-        self.producers.retire(partition, producers_max);
-        self.compactions.by_partition.remove(&partition);
-        self.queues.retire(partition);
-        self.held.retire(partition);
-    }
-
-    /// Whether the partition has so much state that it is better deleted by [`Change::Retire`].
-    pub fn is_slow_to_retire(&self, partition: PartitionId) -> bool {
-        self.producers.has_several_in(partition) || !self.queues.in_partition(partition).is_empty()
     }
 
     /// This state as checkpoint chunks, encoded as they are taken.

@@ -30,6 +30,7 @@ pub mod producers;
 pub mod queue_plan;
 pub mod queues;
 pub mod settings;
+mod shared_settings;
 pub mod streams;
 mod table;
 pub mod topics;

@@ -6,19 +6,21 @@
 
 use std::sync::Arc;
 
-use imbl::{OrdMap, OrdSet};
+use imbl::OrdMap;
 use millrace_model::{Offset, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::definition::Topic;
 use crate::error::{Error, GroupError};
+use crate::footprint::map_bytes;
+use crate::table::Table;
 
 pub use crate::limits::{GROUP_NAME_BYTES_MAX, METADATA_BYTES_MAX};
 
 /// The memory that one lane's commits may take: about 250,000 of them, with short names.
 pub const TABLE_BYTES_MAX: usize = 32 << 20;
 /// What a commit takes beside its group's name and its metadata.
-const ROW_BYTES: usize = 120;
+const ROW_BYTES: usize = 128;
 
 /// A group's position in one partition.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,10 +104,10 @@ pub fn check_group_name(group: &str) -> Result<(), Error> {
 /// The commits of the groups that one lane coordinates.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Offsets {
-    commits: OrdMap<(Arc<str>, PartitionId), Committed>,
+    commits: Table<(Arc<str>, PartitionId), Committed>,
     /// How many commits each group has. The other tables share these names.
     counts: OrdMap<Arc<str>, usize>,
-    by_partition: OrdSet<(PartitionId, Arc<str>)>,
+    by_partition: Table<(PartitionId, Arc<str>), ()>,
     bytes: usize,
     /// The ids of the store's deleted partitions, as inclusive ranges. A live partition lies
     /// between any two ranges, so the partition limit bounds their number.
@@ -137,7 +139,7 @@ impl Offsets {
     /// The groups that have a commit in this partition.
     pub fn groups_in(&self, partition: PartitionId) -> impl Iterator<Item = &Arc<str>> {
         let rest = self.by_partition.range((partition, Arc::default())..);
-        rest.map_while(move |(id, group)| (*id == partition).then_some(group))
+        rest.map_while(move |((id, group), ())| (*id == partition).then_some(group))
     }
 
     /// Every commit with its group's name, in the order of those names.
@@ -147,11 +149,13 @@ impl Offsets {
 
     /// About the memory that it takes.
     pub(crate) fn bytes(&self) -> usize {
-        self.bytes
+        self.bytes + 2 * map_bytes(&self.counts)
     }
 
     pub(crate) fn dismantle(self) -> impl Iterator<Item = ()> {
-        std::iter::once(self.commits).flatten().map(drop)
+        self.commits
+            .dismantle()
+            .chain(self.by_partition.dismantle())
     }
 
     pub fn count(&self) -> usize {
@@ -286,7 +290,7 @@ impl Offsets {
         match self.commits.insert((group.clone(), partition), committed) {
             Some(old) => self.bytes -= old.bytes(&group),
             None => {
-                self.by_partition.insert((partition, group.clone()));
+                self.by_partition.insert((partition, group.clone()), ());
                 *self.counts.entry(group).or_default() += 1;
             }
         }
@@ -301,11 +305,11 @@ impl Offsets {
                 _ => drop(self.counts.remove(&key.0)),
             }
         }
-        assert_eq!(self.commits.is_empty(), self.bytes == 0);
+        assert_eq!(self.counts.is_empty(), self.bytes == 0);
     }
 
     pub(crate) fn into_rows(self) -> impl Iterator<Item = Row> {
-        let (retired, commits) = (self.retired.into_iter(), self.commits.into_iter());
+        let (retired, commits) = (self.retired.into_iter(), self.commits.into_rows());
         (retired.map(|(first, last)| Row::Retired { first, last }))
             .chain(commits.map(|((group, _), stored)| Row::Commit(group.to_string(), stored)))
     }

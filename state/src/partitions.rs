@@ -126,6 +126,16 @@ impl Partitions {
         self.by_id.iter().map(|(id, partition)| (*id, partition))
     }
 
+    /// The same, from `first` on.
+    pub fn starting_at(
+        &self,
+        first: PartitionId,
+    ) -> impl Iterator<Item = (PartitionId, &Partition)> {
+        self.by_id
+            .range(first..)
+            .map(|(id, partition)| (*id, partition))
+    }
+
     pub fn count(&self) -> usize {
         self.by_id.len()
     }

@@ -176,9 +176,9 @@ impl Catalog {
                 new.dead_letters_of = Some((source.name.clone(), group.name.clone()));
                 // The dead-letter topic starts with its source's access policy.
                 new.given = source.given.clone();
-                new.given
+                Arc::make_mut(&mut new.given)
                     .retain(|name, _| matches!(&**name, "auth_policy" | "read_acl" | "write_acl"));
-                new.given.insert("retention".into(), "forever".into());
+                Arc::make_mut(&mut new.given).insert("retention".into(), "forever".into());
                 new
             }
         };

@@ -1,6 +1,8 @@
 //! Event streams, as far as a lane's state knows them. Their versions are in the log's key index,
 //! so this holds only the events of open transactions, and where each partition's snapshots end.
 
+use std::collections::BTreeSet;
+
 use imbl::OrdMap;
 use millrace_model::{Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
@@ -180,6 +182,15 @@ impl Streams {
     pub(crate) fn retire(&mut self, partitions: &[PartitionId]) {
         for partition in partitions {
             self.snapshots.remove(partition);
+        }
+        let has_events = |id: &PartitionId| {
+            self.reservations
+                .get_next(&(*id, 0))
+                .is_some_and(|(at, _)| at.0 == *id)
+        };
+        let partitions = BTreeSet::from_iter(partitions.iter().copied().filter(has_events));
+        if partitions.is_empty() {
+            return;
         }
         let all = self.reserved.keys().copied();
         let gone: Vec<_> = all.filter(|at| partitions.contains(&at.1)).collect();

@@ -146,9 +146,9 @@ impl Catalog {
         );
         let changes = changes.iter().filter(|it| old.is_none() || **it != shown);
         let changes = Vec::from_iter(changes.cloned());
-        definition.given = settings::patch(&definition.given, &changes, old.is_some())?;
+        definition.given = settings::patch(&definition.given, &changes, old.is_some())?.into();
         (self.cluster()).check_protocol(kafka::protocol(&definition.given))?;
-        self.check_copies(&definition.given, old.map(|old| &old.given))?;
+        self.check_copies(&definition.given, old.map(|old| &*old.given))?;
 
         let existing = definition.partitions.len() as u32;
         let wanted = partitions.unwrap_or(if existing == 0 {
@@ -179,7 +179,7 @@ impl Catalog {
             return Plan::keep(old);
         }
         // A setting given with its default value is stored, but does not raise the revision.
-        if added > 0 || settings::Settings::from_given(&definition.given)? != old.settings {
+        if added > 0 || settings::Settings::from_given(&definition.given)? != *old.settings {
             definition.revision += 1;
         }
         Plan::define(definition)
@@ -287,7 +287,7 @@ impl Catalog {
             lifecycle_epoch: 1,
             truncated_revision: None,
             partitions: Vec::new(),
-            given: Given::new(),
+            given: Arc::default(),
             dead_letters_of: None,
         }
     }

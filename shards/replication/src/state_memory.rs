@@ -6,7 +6,9 @@
 
 use std::cell::Cell;
 
+use millrace_state::catalog::CatalogEntry;
 use millrace_state::footprint::{Footprint, Kind};
+use millrace_state::partitions::PARTITION_BYTES;
 use millrace_state::{Catalog, Error};
 
 use crate::limits::MEMORY_KEY;
@@ -69,9 +71,29 @@ impl StateMemory {
         own_max as isize - used[kind] as isize
     }
 
-    /// Refuses if there is no room for `bytes` more of `kind`. There always is for none.
-    pub fn check(&self, kind: Kind, bytes: usize, catalog: &Catalog) -> Result<(), Error> {
-        match bytes > 0 && bytes as isize > self.room(kind, catalog) {
+    /// Refuses a change to the catalog that would not fit. Partitions are spread evenly, so this
+    /// shard stands for all.
+    pub fn check_change(&self, catalog: &Catalog, entry: &CatalogEntry) -> Result<(), Error> {
+        let old = entry
+            .definition()
+            .and_then(|new| catalog.topic_by_id(new.id));
+        let count = entry.definition().map_or(0, |new| new.partitions.len());
+        let added = count.saturating_sub(old.map_or(0, |old| old.partitions.len()));
+        let cluster = catalog.cluster();
+        let own = |partitions: usize| {
+            (partitions * PARTITION_BYTES * cluster.copies())
+                .div_ceil(cluster.nodes.len().max(1) * self.shards)
+        };
+        let growth = own(added) + catalog.growth(entry).div_ceil(self.shards);
+        // The lanes may have yet to make, or to count, the newest partitions.
+        let uncounted =
+            own(catalog.partition_count()).saturating_sub(self.lanes.get()[Kind::Topics]);
+        let mut room = self.room(Kind::Topics, catalog) - uncounted as isize;
+        // A full shard can still have its topics' settings changed.
+        if old.is_some() && added == 0 {
+            room += self.floor_bytes() as isize;
+        }
+        match growth > 0 && growth as isize > room {
             true => Err(self.refusal()),
             false => Ok(()),
         }
@@ -105,11 +127,7 @@ mod tests {
         let mut full = Footprint::default();
         full[Kind::Producers] = 2 * room;
         memory.recount(Footprint::default(), full);
-        assert_eq!(
-            memory.check(Kind::Producers, 1, &catalog),
-            Err(memory.refusal())
-        );
-        assert_eq!(memory.check(Kind::Producers, 0, &catalog), Ok(()));
+        assert!(memory.room(Kind::Producers, &catalog) < 0);
         assert_eq!(
             memory.room(Kind::Commits, &catalog) as usize,
             memory.floor_bytes()

@@ -28,8 +28,8 @@ fn define(catalog: &mut Catalog, name: &str, source: Option<&str>, readers: Opti
     let mut definition = catalog.new_definition(name);
     definition.dead_letters_of = source.map(|source| (source.into(), "group".into()));
     if let Some(readers) = readers {
-        definition.given.insert("auth_policy".into(), "acl".into());
-        definition.given.insert("read_acl".into(), readers.into());
+        Arc::make_mut(&mut definition.given).insert("auth_policy".into(), "acl".into());
+        Arc::make_mut(&mut definition.given).insert("read_acl".into(), readers.into());
     }
     catalog.apply(CatalogEntry::Define(definition)).unwrap();
     catalog.apply(CatalogEntry::Confirm).unwrap();

@@ -162,3 +162,9 @@ impl From<Filter> for Text {
         filter.0.map(|own| own.text.clone()).unwrap_or_default()
     }
 }
+
+/// About the memory that a filter takes, parsed.
+pub(crate) fn filter_bytes(filter: &Filter) -> usize {
+    let texts = [filter.tags(), filter.sql()].into_iter().flatten();
+    64 + texts.map(|text| 256 + 8 * text.len()).sum::<usize>()
+}

@@ -17,7 +17,8 @@ use imbl::{OrdMap, OrdSet};
 use millrace_model::TopicId;
 
 use crate::error::{Error, GroupError};
-use crate::filter::Filter;
+use crate::filter::{Filter, filter_bytes};
+use crate::footprint::map_row_bytes;
 use crate::partitions::PartitionChange;
 
 pub use group::{Group, MEMBERS_MAX, MemberChange, MemberHash};
@@ -26,12 +27,8 @@ pub use subscription::Subscription;
 
 /// The memory that one lane's groups may take: some 25,000 small ones.
 pub const TABLE_BYTES_MAX: usize = 16 << 20;
-
-/// About the memory that a filter takes, parsed.
-fn filter_bytes(filter: &Filter) -> usize {
-    let texts = [filter.tags(), filter.sql()].into_iter().flatten();
-    64 + texts.map(|text| 256 + 8 * text.len()).sum::<usize>()
-}
+/// What a group takes beyond that: its places in the indexes, and in the leader's heartbeats.
+const GROUP_BYTES: usize = 384;
 
 /// The Wire v2 groups that one lane coordinates.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -63,16 +60,18 @@ impl Groups {
     /// About the memory that it takes.
     pub(crate) fn bytes(&self) -> usize {
         self.bytes
+            + self.by_name.len() * GROUP_BYTES
+            + self.by_topic.len() * map_row_bytes::<(TopicId, Arc<str>), ()>()
     }
 
     pub fn has_members(&self, name: &str) -> bool {
         self.with_members.contains(name)
     }
 
-    /// Whether there is room for `group` to take this name. There always is for one that shrinks.
-    pub fn check_capacity(&self, name: &str, group: &Group) -> Result<(), Error> {
+    /// The bytes that it would add if `group` took this name.
+    pub fn growth(&self, name: &str, group: &Group) -> usize {
         let replaced = self.get(name).map_or(0, |old| name.len() + old.bytes());
-        self.check_growth((name.len() + group.bytes()).saturating_sub(replaced))
+        (name.len() + group.bytes()).saturating_sub(replaced)
     }
 
     /// The filter that all the group's members read through, once it is fixed.
@@ -80,13 +79,13 @@ impl Groups {
         self.filters.get(name)
     }
 
-    /// As [`Self::check_capacity`], for the group's filter.
-    pub fn check_filter_capacity(&self, name: &str, filter: &Filter) -> Result<(), Error> {
-        let replaced = self.filter(name).map_or(0, filter_bytes);
-        self.check_growth(filter_bytes(filter).saturating_sub(replaced))
+    /// As [`Self::growth`], for the group's filter.
+    pub fn filter_growth(&self, name: &str, filter: &Filter) -> usize {
+        filter_bytes(filter).saturating_sub(self.filter(name).map_or(0, filter_bytes))
     }
 
-    fn check_growth(&self, growth: usize) -> Result<(), Error> {
+    /// Whether there is room for that many more.
+    pub fn check_growth(&self, growth: usize) -> Result<(), Error> {
         if growth > TABLE_BYTES_MAX.saturating_sub(self.bytes) {
             return Err(Error::limit_exceeded(
                 "the bytes of a lane's groups",

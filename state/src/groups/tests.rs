@@ -233,7 +233,12 @@ fn a_kafka_group_whose_record_is_dropped_keeps_the_time_at_which_it_was_left() {
         crate::kafka_groups::EMPTY_GROUPS_MAX + 1
     );
     assert_eq!(world.restored().group_used_ms("0"), Some(left_ms));
-    assert_eq!(world.lane.groups_used_ms()["0"], left_ms);
+    assert!(
+        world
+            .lane
+            .groups_used_ms()
+            .any(|used| used == (left_ms, "0"))
+    );
 }
 
 #[test]

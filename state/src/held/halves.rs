@@ -161,10 +161,14 @@ impl Halves {
         }
     }
 
-    pub(super) fn retire(&mut self, partition: PartitionId) {
+    pub(crate) fn of(&self, partition: PartitionId) -> impl Iterator<Item = HeldId> {
         let own = self.pending.range((partition, 0)..=(partition, u64::MAX));
-        for id in Vec::from_iter(own.map(|(id, _)| *id)) {
-            self.remove(id);
-        }
+        own.map(|(id, _)| *id)
+    }
+
+    pub(super) fn retire(&mut self, partition: PartitionId, most: usize) -> usize {
+        let ids = Vec::from_iter(self.of(partition).take(most));
+        ids.iter().for_each(|id| _ = self.remove(*id));
+        ids.len()
     }
 }

@@ -146,9 +146,10 @@ impl HeldRecords {
         }
     }
 
-    pub(crate) fn retire(&mut self, partition: PartitionId) {
-        self.timers.schedules.remove(&partition);
-        self.halves.retire(partition);
+    /// Drops a deleted partition's timers, and up to `most` of its half messages. Returns how many.
+    pub(crate) fn retire(&mut self, partition: PartitionId, most: usize) -> usize {
+        self.timers.take_schedule(partition);
+        self.halves.retire(partition, most)
     }
 
     pub(crate) fn into_rows(self) -> impl Iterator<Item = Row> {
@@ -164,7 +165,7 @@ impl HeldRecords {
 
     pub(crate) fn restore(&mut self, row: Row, time_ms: i64) {
         match row {
-            Row::Schedule(id, schedule) => _ = self.timers.schedules.insert(id, schedule),
+            Row::Schedule(id, schedule) => self.timers.restore(id, schedule),
             Row::Recalled(row) => self.timers.recalled.restore(row),
             Row::RecallsKnownFrom(first) => self.timers.recalls_known_from = Some(first),
             Row::HalfCount(count) => self.halves.next_number = count,

@@ -61,7 +61,7 @@ fn half_messages_are_refused_at_their_cap_and_never_evicted() {
     let refused = prepare(&mut held, u64::MAX);
     assert!(matches!(refused, Err(Error::LimitExceeded { .. })));
     assert_eq!(prepare(&mut held, 0), Ok(false));
-    held.retire(PARTITION);
+    held.retire(PARTITION, usize::MAX);
     assert_eq!(held.halves.count(), 0);
 }
 

@@ -114,6 +114,8 @@ impl Schedule {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Timers {
     pub(super) schedules: OrdMap<PartitionId, Arc<Schedule>>,
+    /// The sum over `schedules`.
+    pending: u64,
     pub(super) recalled: RecentOutcomes<(), RECALLS_REMEMBERED>,
     /// No forgotten recall has an id from here on. Kept only once every node can store it.
     pub(super) recalls_known_from: Option<u64>,
@@ -134,7 +136,25 @@ impl Timers {
 
     /// Whether any timer is still to fire.
     pub fn any_pending(&self) -> bool {
-        self.schedules.values().any(|schedule| schedule.pending > 0)
+        self.pending > 0
+    }
+
+    /// How many are.
+    pub fn pending(&self) -> u64 {
+        self.pending
+    }
+
+    /// Removes a partition's schedule.
+    pub fn take_schedule(&mut self, partition: PartitionId) -> Option<Arc<Schedule>> {
+        let schedule = self.schedules.remove(&partition)?;
+        self.pending = self.pending.wrapping_sub(schedule.pending);
+        Some(schedule)
+    }
+
+    pub(super) fn restore(&mut self, partition: PartitionId, schedule: Arc<Schedule>) {
+        self.take_schedule(partition);
+        self.pending = self.pending.wrapping_add(schedule.pending);
+        self.schedules.insert(partition, schedule);
     }
 
     /// Whether this is one of the last [`RECALLS_REMEMBERED`] timers recalled.
@@ -190,8 +210,12 @@ impl Timers {
         Ok(schedule.next_id.max((taken_ms as u64) << TIMER_COUNT_BITS))
     }
 
-    fn edit(&mut self, partition: PartitionId) -> Option<&mut Schedule> {
-        self.schedules.get_mut(&partition).map(Arc::make_mut)
+    fn edit(&mut self, partition: PartitionId, edit: impl FnOnce(&mut Schedule)) {
+        if let Some(schedule) = self.schedules.get_mut(&partition).map(Arc::make_mut) {
+            let others = self.pending.wrapping_sub(schedule.pending);
+            edit(schedule);
+            self.pending = others.wrapping_add(schedule.pending);
+        }
     }
 
     pub(super) fn hold(&mut self, id: PartitionId, due_ms: i64, ids: Range<u64>, opens: bool) {
@@ -215,18 +239,18 @@ impl Timers {
     }
 
     pub(super) fn accept(&mut self, partition: PartitionId) {
-        if let Some(schedule) = self.edit(partition)
-            && let Some(open) = schedule.unaccepted.pop()
-        {
-            let count = open.ids.end.saturating_sub(open.ids.start);
-            schedule.pending = schedule.pending.saturating_add(count);
-        }
+        self.edit(partition, |schedule| {
+            if let Some(open) = schedule.unaccepted.pop() {
+                let count = open.ids.end.saturating_sub(open.ids.start);
+                schedule.pending = schedule.pending.saturating_add(count);
+            }
+        });
     }
 
     pub(super) fn recall(&mut self, timer: HeldId) {
-        if let Some(schedule) = self.edit(timer.0) {
-            schedule.pending = schedule.pending.saturating_sub(1);
-        }
+        self.edit(timer.0, |schedule| {
+            schedule.pending = schedule.pending.saturating_sub(1)
+        });
         if let Some((_, forgotten)) = self.recalled.note(timer, ())
             && let Some(first) = &mut self.recalls_known_from
         {
@@ -235,15 +259,14 @@ impl Timers {
     }
 
     pub(super) fn pass(&mut self, partition: PartitionId, through: TimerKey, fired: u32) {
-        let Some(schedule) = self.edit(partition) else {
-            return;
-        };
-        schedule.fired = schedule.fired.max(through);
-        schedule.unaccepted.retain(|batch| batch.last > through);
-        // This corrects the count if a repair has lost timers.
-        schedule.pending = match schedule.has_more() {
-            true => schedule.pending.saturating_sub(fired.into()),
-            false => 0,
-        };
+        self.edit(partition, |schedule| {
+            schedule.fired = schedule.fired.max(through);
+            schedule.unaccepted.retain(|batch| batch.last > through);
+            // This corrects the count if a repair has lost timers.
+            schedule.pending = match schedule.has_more() {
+                true => schedule.pending.saturating_sub(fired.into()),
+                false => 0,
+            };
+        });
     }
 }

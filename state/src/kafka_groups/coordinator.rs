@@ -11,11 +11,13 @@ use super::limits::{
     GROUPS_MAX, LANE_BYTES_MAX, NAME_BYTES_MAX, PENDING_IDS_MAX, PROTOCOLS_MAX, SESSION_TIMEOUT_MS,
 };
 use super::messages::{Action, Caller, Description, Join, Phase, Refusal, Sync};
-use super::records::{Member, Record, Records};
+use super::records::{LIVE_GROUP_BYTES, LIVE_MEMBER_BYTES, Member, Record, Records};
 use super::session::Step;
 
 /// A member id begins with its instance id, or this much of its client id.
 const ID_PREFIX_CHARS: usize = 200;
+/// A member's metadata may grow by this much without asking for memory, as it lists what it owns.
+const REJOIN_SLACK_BYTES: usize = 1024;
 
 struct Live<J, S> {
     group: Group<J, S>,
@@ -234,6 +236,28 @@ impl<J, S> Coordinator<J, S> {
     /// Drain it after each `handle_` call, and carry the actions out in order.
     pub fn poll_action(&mut self) -> Option<Action<J, S>> {
         self.actions.pop_front()
+    }
+
+    /// About the memory that the live groups take. They share most of it with their records.
+    pub fn bytes(&self) -> usize {
+        self.bytes + self.groups.len() * LIVE_GROUP_BYTES
+    }
+
+    /// The memory that a join would add. A member that comes back as it was adds none.
+    pub fn join_growth(&mut self, name: &str, Join { member, .. }: &Join) -> usize {
+        self.load_group(name);
+        let Some(live) = self.groups.get(name) else {
+            return LIVE_GROUP_BYTES + name.len() + LIVE_MEMBER_BYTES + member.bytes();
+        };
+        let is_same = |old: &&Member| {
+            old.id == member.id || (old.instance.is_some() && old.instance == member.instance)
+        };
+        match live.group.members().find(is_same) {
+            Some(old) => member
+                .bytes()
+                .saturating_sub(old.bytes() + REJOIN_SLACK_BYTES),
+            None => LIVE_MEMBER_BYTES + member.bytes(),
+        }
     }
 
     /// The groups that have members.

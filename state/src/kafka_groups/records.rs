@@ -12,6 +12,9 @@ use crate::codec;
 
 /// The memory counted for a member, and for each of its protocols, beside their text.
 const OVERHEAD_BYTES: usize = 128;
+/// What a leader's tables take for a group that has members, and for each of those.
+pub(super) const LIVE_GROUP_BYTES: usize = 2048;
+pub(super) const LIVE_MEMBER_BYTES: usize = 384;
 
 /// One way of assigning work that a member offers.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,6 +78,21 @@ pub struct Record {
 }
 
 impl Record {
+    /// About the memory that it takes under this name, with its live group on a leader.
+    fn bytes(&self, name: &str) -> usize {
+        let texts = name.len() + self.protocol_type.len() + self.protocol.len() + self.leader.len();
+        let live = if self.members.is_empty() {
+            0
+        } else {
+            LIVE_GROUP_BYTES
+        };
+        let members = self
+            .members
+            .iter()
+            .map(|member| LIVE_MEMBER_BYTES + member.bytes());
+        3 * OVERHEAD_BYTES + texts + live + members.sum::<usize>()
+    }
+
     /// Where its group resumes.
     pub(super) fn phase(&self) -> Phase {
         match self.assigned {
@@ -93,12 +111,13 @@ pub struct Records {
     /// Each with the time at which it was stored.
     by_name: OrdMap<Arc<str>, (i64, Arc<Record>)>,
     empty_since: OrdSet<(i64, Arc<str>)>,
+    bytes: usize,
 }
 
 impl Records {
     /// About the memory that it takes.
     pub fn bytes(&self) -> usize {
-        self.count() * 1024
+        self.bytes
     }
 
     pub fn count(&self) -> usize {
@@ -124,11 +143,6 @@ impl Records {
         Some((group, record))
     }
 
-    /// Each group, with the time at which its latest generation was stored.
-    pub(crate) fn times(&self) -> impl Iterator<Item = (&str, i64)> {
-        (self.by_name.iter()).map(|(group, (stored_ms, _))| (&**group, *stored_ms))
-    }
-
     pub(crate) fn stored_ms(&self, group: &str) -> Option<i64> {
         self.by_name.get(group).map(|(stored_ms, _)| *stored_ms)
     }
@@ -142,6 +156,7 @@ impl Records {
         time_ms: i64,
     ) -> Option<(i64, Arc<str>)> {
         self.remove(group);
+        self.bytes += record.bytes(group);
         self.by_name
             .insert(group.clone(), (time_ms, record.clone()));
         if record.members.is_empty() {
@@ -150,12 +165,13 @@ impl Records {
         assert!(self.empty_since.len() <= self.by_name.len());
         let is_over = self.empty_since.len() > EMPTY_GROUPS_MAX;
         let oldest = is_over.then(|| self.empty_since.remove_min())??;
-        self.by_name.remove(&oldest.1);
+        self.remove(&oldest.1);
         Some(oldest)
     }
 
     pub(crate) fn remove(&mut self, group: &str) {
-        if let Some((group, (stored_ms, _))) = self.by_name.remove_with_key(group) {
+        if let Some((group, (stored_ms, record))) = self.by_name.remove_with_key(group) {
+            self.bytes -= record.bytes(&group);
             self.empty_since.remove(&(stored_ms, group));
         }
     }

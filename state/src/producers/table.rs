@@ -111,7 +111,7 @@ impl Producers {
             })
     }
 
-    fn of(&self, partition: PartitionId) -> impl Iterator<Item = (&Pair, &History)> {
+    pub(crate) fn of(&self, partition: PartitionId) -> impl Iterator<Item = (&Pair, &History)> {
         let first = (partition, ProducerKey::Named(0, 0));
         let last = (partition, ProducerKey::Numbered(ProducerId::MAX));
         self.by_pair.range(first..=last)
@@ -214,15 +214,11 @@ impl Producers {
         }
     }
 
-    pub(crate) fn has_several_in(&self, partition: PartitionId) -> bool {
-        self.of(partition).nth(1).is_some()
-    }
-
-    /// Drops up to `count` of a deleted partition's pairs.
-    pub(crate) fn retire(&mut self, partition: PartitionId, count: usize) {
-        for pair in Vec::from_iter(self.of(partition).take(count).map(|(pair, _)| *pair)) {
-            self.remove(pair);
-        }
+    /// Drops up to `most` of a deleted partition's pairs, and returns how many.
+    pub(crate) fn retire(&mut self, partition: PartitionId, most: usize) -> usize {
+        let pairs = Vec::from_iter(self.of(partition).take(most).map(|(pair, _)| *pair));
+        pairs.iter().for_each(|pair| self.remove(*pair));
+        pairs.len()
     }
 
     fn remove(&mut self, pair: Pair) {

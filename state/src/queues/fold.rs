@@ -7,7 +7,7 @@ use millrace_model::{Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
 use super::group::QueueId;
-use super::table::{Lease, Progress, Queues, Span, SpanState};
+use super::table::{DROPPED_SPANS_MAX, Lease, Progress, Queues, Span, SpanState};
 use crate::partitions::Partitions;
 
 /// The lease version recorded for a deleted message. No receipt has it.
@@ -108,6 +108,15 @@ impl QueueChange {
 }
 
 impl Queues {
+    /// The next step in forgetting a queue whose group is deleted. Most take one.
+    pub fn plan_deletion(&self, queue: QueueId) -> QueueChange {
+        let action = match self.within(queue, Offset::ALL).nth(DROPPED_SPANS_MAX) {
+            Some((offsets, _)) => Action::Ack(Offset::ZERO..offsets.start),
+            None => Action::Delete,
+        };
+        QueueChange { queue, action }
+    }
+
     pub(crate) fn apply(&mut self, QueueChange { queue, action }: &QueueChange, of: &Partitions) {
         let (queue, Ok(partition)) = (*queue, of.get(queue.partition)) else {
             return;
@@ -309,7 +318,7 @@ impl Queues {
         let start = of
             .get(partition)
             .map_or(Offset::ZERO, |found| found.extent.start);
-        for queue in self.in_partition(partition) {
+        for queue in Vec::from_iter(self.in_partition(partition)) {
             let lost = self.settle(queue, Offset::ZERO..start, |progress| &mut progress.expired);
             if let Some((offsets, _)) = lost.last() {
                 self.acks.raise_floor(queue, offsets.end);
@@ -325,10 +334,15 @@ impl Queues {
         }
     }
 
-    pub(crate) fn retire(&mut self, partition: PartitionId) {
-        for queue in self.in_partition(partition) {
-            self.delete(queue);
-        }
+    /// Drops up to `most` of a deleted partition's spans and queues, and returns how many.
+    pub(crate) fn retire(&mut self, partition: PartitionId, most: usize) -> usize {
+        let spans = Vec::from_iter(self.spans_in(partition).take(most).map(|(key, _)| *key));
+        spans
+            .iter()
+            .for_each(|&(queue, first)| _ = self.remove(queue, first));
+        let queues = Vec::from_iter(self.in_partition(partition).take(most - spans.len()));
+        queues.iter().for_each(|queue| self.delete(*queue));
+        spans.len() + queues.len()
     }
 
     fn delete(&mut self, queue: QueueId) {

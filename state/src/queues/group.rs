@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
 
 use crate::error::{Error, QueueError};
-use crate::filter::Filter;
+use crate::filter::{Filter, filter_bytes};
+use crate::footprint::heap_bytes;
 use crate::settings;
 
 /// Every setting of a queue group.
@@ -31,6 +32,17 @@ const COUNT_MAX: u32 = 1_000_000;
 pub struct QueueId {
     pub partition: PartitionId,
     pub group: QueueGroupId,
+}
+
+impl QueueId {
+    /// The least and the greatest id in a partition.
+    pub(super) fn bounds(partition: PartitionId) -> (Self, Self) {
+        let at = |group| Self {
+            partition,
+            group: QueueGroupId(group),
+        };
+        (at(0), at(u64::MAX))
+    }
 }
 
 /// The workers that share one topic's messages under one name.
@@ -75,6 +87,14 @@ impl QueueGroup {
             }
             own => Ok(own.is_some() && self.filter.is_some()),
         }
+    }
+
+    /// About the memory that it takes in the catalog, if it is its topic's only group.
+    pub(crate) fn bytes(&self) -> usize {
+        let lists = size_of_val(&self.former_dead_letter_topics[..])
+            + size_of_val(&self.settings.backoff_ms[..]);
+        let texts = 2 * self.name.len() + self.settings.dead_letter_topic.len();
+        1024 + heap_bytes(lists + texts) + self.filter.as_ref().map_or(0, filter_bytes)
     }
 
     /// `lease` with the group's keyed hash, which proves that the broker granted it.

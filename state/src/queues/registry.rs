@@ -15,6 +15,7 @@ pub struct QueueGroups {
     pub(crate) by_id: OrdMap<QueueGroupId, Arc<QueueGroup>>,
     by_topic: OrdMap<TopicId, OrdMap<String, Arc<QueueGroup>>>,
     pub(crate) id_max: QueueGroupId,
+    pub(crate) bytes: usize,
 }
 
 /// A change to one group on one topic.
@@ -66,12 +67,16 @@ impl QueueGroups {
         self.id_max = self.id_max.max(group.id);
         let on_topic = self.by_topic.entry(group.topic).or_default();
         on_topic.insert(group.name.clone(), group.clone());
-        self.by_id.insert(group.id, group);
+        self.bytes += group.bytes();
+        self.bytes -= self
+            .by_id
+            .insert(group.id, group)
+            .map_or(0, |old| old.bytes());
     }
 
     pub(crate) fn remove_named(&mut self, name: &str) {
         for group in Vec::from_iter(self.named(name).cloned()) {
-            self.by_id.remove(&group.id);
+            self.bytes -= self.by_id.remove(&group.id).map_or(0, |old| old.bytes());
             let on_topic = self.by_topic.entry(group.topic).or_default();
             on_topic.remove(name);
             if on_topic.is_empty() {
@@ -82,7 +87,7 @@ impl QueueGroups {
 
     pub(crate) fn remove_topic(&mut self, topic: TopicId) {
         for (_, group) in self.by_topic.remove(&topic).unwrap_or_default() {
-            self.by_id.remove(&group.id);
+            self.bytes -= self.by_id.remove(&group.id).map_or(0, |old| old.bytes());
         }
     }
 }

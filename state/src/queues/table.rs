@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use imbl::OrdMap;
 use millrace_model::queue::MessageState;
-use millrace_model::{Offset, PartitionId, ProducerId, QueueGroupId};
+use millrace_model::{Offset, PartitionId, ProducerId};
 use serde::{Deserialize, Serialize};
 
 use super::group::QueueId;
@@ -24,6 +24,8 @@ const QUEUE_HELD_MAX: u64 = 100_000;
 const LANE_HELD_MAX: u64 = 200_000;
 /// A reset adds this to a queue's lease versions, so that no old receipt matches a new lease.
 const VERSIONS_PER_RESET: u32 = 1 << 16;
+/// The spans that a leader lets one trim, or one step of a deletion, drop.
+pub(super) const DROPPED_SPANS_MAX: usize = 256;
 
 /// What an unsettled message takes in memory, if it is a span of its own.
 pub const MESSAGE_BYTES: usize = Table::<(QueueId, Offset), Span>::ROW_BYTES
@@ -198,12 +200,39 @@ impl Queues {
             .chain(self.dead_letters.dismantle())
     }
 
-    pub(crate) fn in_partition(&self, partition: PartitionId) -> Vec<QueueId> {
-        let at = |group| QueueId {
-            partition,
-            group: QueueGroupId(group),
-        };
-        Vec::from_iter(self.progress.range(at(0)..=at(u64::MAX)).map(|row| *row.0))
+    pub(super) fn in_partition(&self, partition: PartitionId) -> impl Iterator<Item = QueueId> {
+        let (first, last) = QueueId::bounds(partition);
+        self.progress.range(first..=last).map(|row| *row.0)
+    }
+
+    pub(super) fn spans_in(
+        &self,
+        partition: PartitionId,
+    ) -> impl Iterator<Item = (&(QueueId, Offset), &Span)> {
+        let (first, last) = QueueId::bounds(partition);
+        self.spans
+            .range((first, Offset::ZERO)..=(last, Offset::MAX))
+    }
+
+    /// One item for each of a partition's spans and queues.
+    pub(crate) fn rows_in(&self, partition: PartitionId) -> impl Iterator<Item = ()> {
+        (self.spans_in(partition).map(drop)).chain(self.in_partition(partition).map(drop))
+    }
+
+    /// Whether any group reads the partition as a queue.
+    pub fn has_any_in(&self, partition: PartitionId) -> bool {
+        self.in_partition(partition).next().is_some()
+    }
+
+    /// Where to trim a partition first, if a trim to `start` would drop too many spans at once.
+    pub fn trim_step(&self, partition: PartitionId, start: Offset) -> Option<Offset> {
+        let mut spans = self
+            .in_partition(partition)
+            .flat_map(|queue| self.overlapping(queue, Offset::ZERO..start));
+        spans
+            .nth(DROPPED_SPANS_MAX)
+            .map(|(_, span)| span.end)
+            .filter(|end| *end < start)
     }
 
     /// The spans that hold any of `offsets`, each with those that it holds.

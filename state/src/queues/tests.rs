@@ -363,7 +363,7 @@ proptest! {
             }
             rig.check();
         }
-        rig.queues.retire(QUEUE.partition);
+        rig.queues.retire(QUEUE.partition, usize::MAX);
         prop_assert_eq!(rig.queues, Queues::default());
     }
 }
@@ -581,7 +581,7 @@ fn a_reset_makes_messages_new_and_no_earlier_receipt_fits_them() {
             assert!(check_receipt(&receipt).is_ok());
             old.push(receipt);
         }
-        rig.queues.retire(QUEUE.partition);
+        rig.queues.retire(QUEUE.partition, usize::MAX);
         assert_eq!(rig.queues, Queues::default());
     }
 }

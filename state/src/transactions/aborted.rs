@@ -19,6 +19,7 @@ use crate::table::Table;
 /// short ones cannot evict a long one and force readers to scan far ahead.
 pub const ABORTS_MAX: usize = 32_768;
 const SHORT_BYTES_MAX: u64 = 1 << 20;
+const PRUNED_MAX: usize = 512;
 
 /// One transaction's aborted records in one partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,16 +109,45 @@ impl Aborts {
         self.restore(abort);
     }
 
+    /// Whether [`Self::prune_some`] has rows left to drop.
+    pub fn has_deleted(&self, partitions: &Partitions) -> bool {
+        (self.queues.iter().filter_map(Vector::front)).any(|abort| !abort.is_retained(partitions))
+    }
+
     /// Drops the oldest rows for as long as their records are deleted too.
     pub(crate) fn prune(&mut self, partitions: &Partitions) {
+        let all = Vec::from_iter(self.horizons.keys().copied());
+        self.prune_up_to(usize::MAX, all.into_iter(), partitions);
+    }
+
+    /// The same in bounded time, once the `changed` partitions are trimmed or deleted.
+    pub(crate) fn prune_some(
+        &mut self,
+        changed: impl Iterator<Item = PartitionId>,
+        partitions: &Partitions,
+    ) {
+        self.prune_up_to(PRUNED_MAX, changed, partitions);
+    }
+
+    fn prune_up_to(
+        &mut self,
+        most: usize,
+        changed: impl Iterator<Item = PartitionId>,
+        partitions: &Partitions,
+    ) {
         for kind in 0..self.queues.len() {
-            while (self.queues[kind].front()).is_some_and(|abort| !abort.is_retained(partitions)) {
+            for _ in 0..most {
+                if (self.queues[kind].front()).is_none_or(|abort| abort.is_retained(partitions)) {
+                    break;
+                }
                 self.pop(kind);
             }
         }
-        for (id, horizon) in &self.horizons.clone() {
-            if !(partitions.get(*id)).is_ok_and(|it| it.extent.start < horizon.offset) {
-                self.horizons.remove(id);
+        for id in changed {
+            if let Some(horizon) = self.horizons.get(&id)
+                && !(partitions.get(id)).is_ok_and(|it| it.extent.start < horizon.offset)
+            {
+                self.horizons.remove(&id);
             }
         }
     }

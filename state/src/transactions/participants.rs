@@ -114,6 +114,11 @@ impl OpenTransaction {
         (self.writes_by_partition.iter()).map(|(id, writes)| (*id, writes.first_offset))
     }
 
+    /// The offset of its first record in a partition, until its marker is there.
+    pub fn first_offset(&self, partition: PartitionId) -> Option<Offset> {
+        self.writes_by_partition.get(&partition)?.first_offset
+    }
+
     pub fn write_counts(&self) -> WriteCounts {
         let offsets = self.groups.values().map(|it| it.commits.len() as u64);
         WriteCounts {

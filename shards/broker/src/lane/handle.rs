@@ -159,10 +159,16 @@ impl Lane {
 
     /// Runs `task` for as long as this replica is the node's, whether or not it leads.
     pub fn spawn(&self, task: impl Future<Output = ()> + 'static) {
+        self.spawn_in(Class::Request, task);
+    }
+
+    pub fn spawn_in(&self, class: Class, task: impl Future<Output = ()> + 'static) {
         let retired = Rc::new(Signal::default());
         self.tasks.borrow_mut().push(retired.clone());
-        self.host
-            .spawn(Box::pin(async move { or(retired.wait(), task).await }));
+        (self.host).spawn_in(
+            class,
+            Box::pin(async move { or(retired.wait(), task).await }),
+        );
     }
 
     pub fn log(&self) -> &Log {

@@ -82,8 +82,7 @@ impl Machine for LaneState {
 
     fn size(&self) -> Size {
         const HELD_RECORD_WEIGHT: u64 = 256;
-        let timers = (self.held().timers.schedules()).map(|(_, schedule)| schedule.pending);
-        let held = timers.sum::<u64>() + self.held().halves.count() as u64;
+        let held = self.held().timers.pending() + self.held().halves.count() as u64;
         let mut size = Size {
             bytes_min: 0,
             weight: held * HELD_RECORD_WEIGHT,

@@ -215,13 +215,18 @@ pub(super) fn check_topic_limit(
     catalog: &Catalog,
     entry: &CatalogEntry,
 ) -> Result<(), Error> {
-    match entry.definition() {
-        Some(new) if catalog.topic(&new.name).is_err() => {
-            let count = catalog.topics().len();
-            (router.context.limits).check(TOPICS_KEY, count, router.options.topics_max)
-        }
-        _ => Ok(()),
+    let context = &router.context;
+    if entry
+        .definition()
+        .is_some_and(|new| catalog.topic(&new.name).is_err())
+    {
+        let count = catalog.topics().len();
+        context
+            .limits
+            .check(TOPICS_KEY, count, router.options.topics_max)?;
     }
+    (context.state_memory.check_change(catalog, entry))
+        .inspect_err(|error| context.limits.note_error(error))
 }
 
 pub(super) async fn commit(replica: &Replica<Catalog>, entry: &CatalogEntry) -> Result<(), Error> {

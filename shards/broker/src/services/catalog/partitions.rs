@@ -82,16 +82,20 @@ async fn propose(lane: &Lane, term: u64, change: &PartitionChange) -> Result<(),
     while let Some(piece) = pieces.next() {
         let is_last = pieces.len() == 0;
         delete_commits(lane, term, &piece.retired).await?;
-        for &partition in piece.retired.iter().filter(|_| has_pieces) {
-            while lane.proposed_state().is_slow_to_retire(partition) {
-                lane.pace_in(term).await?;
-                lane.propose(Change::Retire(partition), Vec::new());
-            }
-        }
+
         if is_last && !piece.retired.is_empty() {
             detach_groups(lane, term, change).await?;
         }
         lane.pace_in(term).await?;
+        let is_new = || lane.proposed_state().partition_change_sequence() < change.sequence;
+        while has_pieces && is_new() && lane.proposed_state().exceeds_piece(&piece.retired) {
+            let retired = PartitionChange {
+                partitions: Vec::new(),
+                ..piece.clone()
+            };
+            lane.propose(Change::PartitionPiece(retired), Vec::new());
+            lane.pace_in(term).await?;
+        }
         let entry = match is_last {
             true => Change::PartitionChange(piece),
             false => Change::PartitionPiece(piece),

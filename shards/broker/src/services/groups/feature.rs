@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use millrace_runtime::Class;
 use millrace_state::GroupProtocol;
 use millrace_state::kafka_groups::{Caller, Refusal};
 
@@ -53,6 +54,11 @@ impl Groups {
         lane.spawn(async move { own.kafka.run_timers().await });
         let own = groups.clone();
         lane.spawn(async move { own.wire.run_timers().await });
+        let limits = groups.limits.clone();
+        lane.spawn_in(
+            Class::Background,
+            async move { limits.list_idle_groups().await },
+        );
         groups
     }
 

@@ -33,9 +33,8 @@ pub fn store_filter(
     if lane.proposed_state().groups().filter(group) != Some(filter)
         && lane.context.catalog().cluster().protocol() >= FILTERS_PROTOCOL
     {
-        limits.make_room(group, |proposed| {
-            proposed.groups().check_filter_capacity(group, filter)
-        })?;
+        let growth = lane.proposed_state().groups().filter_growth(group, filter);
+        limits.make_room_for_wire_group(group, growth)?;
         let filter = filter.clone();
         lane.propose(Change::GroupFilter { group, filter }, Vec::new());
     }

@@ -63,6 +63,7 @@ impl KafkaGroups {
     /// Drops rebalances in progress and their waiting requests. Call it whenever another node may
     /// have led the lane.
     pub fn reset(&self) {
+        self.lane.memory.member_bytes.set(0);
         self.live.take();
     }
 
@@ -208,6 +209,7 @@ impl KafkaGroups {
         if (live.poll_deadline()).is_some_and(|due| due < self.timer_due.get()) {
             self.timer_moved.raise();
         }
+        self.lane.memory.member_bytes.set(live.bytes());
         self.live.replace(Some(live));
         result
     }

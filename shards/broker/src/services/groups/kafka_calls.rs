@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
+use millrace_state::footprint::Kind;
 use millrace_state::kafka_groups::{Caller, Join, Joined, Sync, Synced};
 use millrace_state::offsets::check_group_name;
 use millrace_state::{Error, GroupProtocol, LaneId};
@@ -18,6 +19,8 @@ use crate::routing::{Call, LaneCall, Router, Routing};
 
 /// A rebalance lasts as long as its slowest member asked for, which the forwarding node does not know.
 const FORWARDED_WAIT_MAX: Duration = Duration::from_secs(3600);
+/// A member that was admitted gets this much however short memory is, so that its group settles.
+const ORDINARY_ASSIGNMENT_BYTES: usize = 1024;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct KafkaJoin {
@@ -37,7 +40,12 @@ impl LaneCall for KafkaJoin {
     }
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
-        match check_may_wait(groups, &self.group) {
+        let growth = || {
+            groups
+                .kafka
+                .step(|live, _, _| live.join_growth(&self.group, &self.join))
+        };
+        match check_may_wait(groups, &self.group, growth) {
             Ok(()) => groups.kafka.step(|live, now, records| {
                 live.handle_join(
                     now,
@@ -70,7 +78,13 @@ impl LaneCall for KafkaSync {
     }
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
-        match check_may_wait(groups, &self.group) {
+        let sizes = self.sync.assignments.iter().map(|(_, own)| own.len());
+        let growth = || {
+            sizes
+                .map(|bytes| bytes.saturating_sub(ORDINARY_ASSIGNMENT_BYTES))
+                .sum()
+        };
+        match check_may_wait(groups, &self.group, growth) {
             Ok(()) => groups.kafka.step(|live, now, _| {
                 live.handle_sync(now, &self.group, self.sync, (self.ticket, responder));
             }),
@@ -79,10 +93,17 @@ impl LaneCall for KafkaSync {
     }
 }
 
-fn check_may_wait(groups: &Groups, group: &str) -> Result<(), Error> {
+fn check_may_wait(
+    groups: &Groups,
+    group: &str,
+    growth: impl FnOnce() -> usize,
+) -> Result<(), Error> {
     check_group_name(group)?;
     groups.lane.check_running()?;
     groups.limits.make_group_room(group)?;
+    groups
+        .limits
+        .make_memory_room(group, Kind::Groups, growth())?;
     groups.directory.check_protocol(group, GroupProtocol::Kafka)
 }
 

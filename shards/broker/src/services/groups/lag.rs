@@ -13,7 +13,6 @@ use millrace_runtime::{Class, Counter, collect_paced, pace};
 use millrace_state::offsets::Committed;
 use millrace_state::partitions::Extent;
 use millrace_state::{Catalog, PartitionId, Placement, Topic};
-use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::feature::Groups;
 use super::view::GroupView;
@@ -26,6 +25,10 @@ const SERIES_MAX: usize = 1000;
 const SCAN_PAUSE_MIN: Duration = Duration::from_secs(1);
 /// Keeps the scan's share of a core small however many positions there are.
 const SCAN_PAUSE_PER_POSITION: Duration = Duration::from_micros(100);
+/// Lanes are asked for this many extents at a time.
+const STEP_POSITIONS: usize = 2048;
+/// A scan remembers about this many, for the groups that read the same partitions.
+const KNOWN_EXTENTS_MAX: usize = 8192;
 
 /// A group's place in a partition that it subscribes to or has committed in.
 #[derive(Clone, Debug)]
@@ -48,10 +51,10 @@ impl Position {
 
 /// In the order of topics' names and partitions' numbers, with no extents yet.
 async fn positions<'a>(
-    catalog: &Catalog,
+    catalog: &'a Catalog,
     view: Option<&GroupView>,
-    commits: impl Iterator<Item = &'a Committed>,
-) -> Vec<Position> {
+    commits: &mut dyn Iterator<Item = &Committed>,
+) -> impl Iterator<Item = Position> + use<'a> {
     struct Read<'a> {
         topic: &'a Arc<Topic>,
         is_subscribed: bool,
@@ -77,29 +80,34 @@ async fn positions<'a>(
         }
         pace().await;
     }
-    let mut found = Vec::new();
-    for Read {
-        topic,
-        is_subscribed,
-        mut commits,
-    } in topics.into_values()
-    {
-        commits.sort();
-        let all = (0..topic.partitions.len() as u32).take_while(|_| is_subscribed);
-        let committed = commits.iter().map(|it| it.0).take_while(|_| !is_subscribed);
-        for number in all.chain(committed) {
-            let at = commits.binary_search_by_key(&number, |it| it.0).ok();
-            found.push(Position {
+    topics.into_values().flat_map(|mut read| {
+        read.commits.sort();
+        let Read {
+            topic,
+            is_subscribed,
+            commits,
+        } = read;
+        let count = if is_subscribed {
+            topic.partitions.len()
+        } else {
+            commits.len()
+        };
+        (0..count).map(move |at| {
+            let number = if is_subscribed {
+                at as u32
+            } else {
+                commits[at].0
+            };
+            let found = commits.binary_search_by_key(&number, |it| it.0).ok();
+            Position {
                 topic: topic.clone(),
                 number,
                 place: topic.partitions[number as usize],
-                committed: at.map(|at| commits[at].1),
+                committed: found.map(|at| commits[at].1),
                 extent: None,
-            });
-            pace().await;
-        }
-    }
-    found
+            }
+        })
+    })
 }
 
 /// A group's positions, with their partitions' extents.
@@ -108,23 +116,29 @@ pub async fn measured_positions(
     view: Option<&GroupView>,
     commits: &[Committed],
 ) -> Vec<Position> {
-    let mut positions = positions(&router.catalog(), view, commits.iter()).await;
-    measure(router, &mut positions, &mut FxHashMap::default()).await;
-    positions
+    let catalog = router.catalog();
+    let mut all: Vec<_> = collect_paced(positions(&catalog, view, &mut commits.iter()).await).await;
+    for step in all.chunks_mut(STEP_POSITIONS) {
+        measure(router, step, &mut BTreeMap::new()).await;
+    }
+    all
 }
 
 /// Fills in extents, asking lanes only for those that `known` lacks.
 async fn measure(
     router: &Router,
     positions: &mut [Position],
-    known: &mut FxHashMap<PartitionId, Option<Extent>>,
+    known: &mut BTreeMap<PartitionId, Option<Extent>>,
 ) {
+    if known.len() > KNOWN_EXTENTS_MAX {
+        known.clear();
+    }
     let mut unknown = Vec::new();
     for position in positions.iter() {
         unknown.extend(Some(position.place).filter(|it| !known.contains_key(&it.id)));
         pace().await;
     }
-    known.reserve(unknown.len());
+
     for (place, extent) in unknown
         .iter()
         .zip(extents(router, &unknown, Routing::Forward).await)
@@ -153,8 +167,34 @@ pub(super) struct LagReport {
     /// The pairs of group and topic that did not fit.
     pub omitted: u64,
     pub groups: u64,
-    /// The commits that lie below their partition's start. The table of commits bounds them.
-    overtaken: FxHashSet<(Rc<str>, PartitionId)>,
+    /// For each group, the partitions in which its commit lies below the start, in order. The table
+    /// of commits bounds them.
+    overtaken: BTreeMap<String, Vec<PartitionId>>,
+}
+
+/// A scan that is under way.
+#[derive(Default)]
+struct Scan {
+    report: LagReport,
+    largest: BinaryHeap<Reverse<TopicLag>>,
+    extents: BTreeMap<PartitionId, Option<Extent>>,
+    visited: usize,
+}
+
+impl Scan {
+    /// A sum with a part missing would pass for a group that has caught up, so it is left out.
+    fn add(&mut self, group: &str, (topic, lag): (Arc<Topic>, Option<u64>)) {
+        let Some(lag) = lag else { return };
+        self.largest.push(Reverse(TopicLag {
+            lag,
+            group: group.to_owned(),
+            topic: topic.name.clone(),
+        }));
+        if self.largest.len() > SERIES_MAX {
+            self.largest.pop();
+            self.report.omitted += 1;
+        }
+    }
 }
 
 /// The lag of one lane's groups.
@@ -179,89 +219,94 @@ impl LagMonitor {
         }
     }
 
-    /// Scans the lane's groups, and returns how many positions they have.
+    /// Scans the lane's groups, and returns how many positions they have. That can take long, so it
+    /// holds no copy of the lane's state beyond one group.
     async fn scan(&self, router: &Router) -> usize {
-        let (lane, directory) = (&self.groups.lane, &self.groups.directory);
-        let (catalog, state) = (router.catalog(), lane.state().clone());
-        let joined = directory.joined_names(&state).await;
-        let joined = joined.iter().map(String::as_str);
-        let uncommitted = joined.filter(|name| !state.offsets().has_group(name));
+        let state = self.groups.lane.state().clone();
+        let mut names = self.groups.directory.joined_names(&state).await;
+        for name in state.offsets().groups() {
+            names.insert(name.to_owned());
+            pace().await;
+        }
+        drop(state);
+        let mut scan = Scan::default();
+        scan.report.groups = names.len() as u64;
+        for name in names {
+            self.scan_group(router, name, &mut scan).await;
+            pace().await;
+        }
+        scan.report.lags = scan.largest.into_iter().map(|Reverse(lag)| lag).collect();
+        self.report.replace(scan.report);
+        scan.visited
+    }
 
-        let (mut report, mut largest) = (LagReport::default(), BinaryHeap::new());
-        let mut extents = FxHashMap::default();
-        let mut visited = 0;
-        for name in state.offsets().groups().chain(uncommitted) {
-            let view = directory.view(name);
-            let mut positions =
-                positions(&catalog, view.as_ref(), state.offsets().of_group(name)).await;
-            measure(router, &mut positions, &mut extents).await;
-            self.note_overtaken(name, &positions, &mut report).await;
-            for of_topic in positions.chunk_by(|one, other| one.topic.id == other.topic.id) {
-                // A sum with a part missing would pass for a group that has caught up.
-                if let Some(lag) = of_topic.iter().map(Position::lag).sum::<Option<u64>>() {
-                    let topic = of_topic[0].topic.name.clone();
-                    largest.push(Reverse(TopicLag {
-                        lag,
-                        group: name.to_owned(),
-                        topic,
-                    }));
+    async fn scan_group(&self, router: &Router, name: String, scan: &mut Scan) {
+        let (catalog, view) = (router.catalog(), self.groups.directory.view(&name));
+        let offsets = self.groups.lane.state().offsets().clone();
+        let mut positions = positions(&catalog, view.as_ref(), &mut offsets.of_group(&name)).await;
+        drop(offsets);
+        let (mut sum, mut overtaken) = (None::<(Arc<Topic>, Option<u64>)>, Vec::new());
+        let (mut first_new, mut new_count) = (None, 0);
+        scan.visited += 1;
+        loop {
+            let mut step: Vec<_> = collect_paced(positions.by_ref().take(STEP_POSITIONS)).await;
+            if step.is_empty() {
+                break;
+            }
+            measure(router, &mut step, &mut scan.extents).await;
+            scan.visited += step.len();
+            for position in step {
+                if let Some(finished) = sum.take_if(|(topic, _)| topic.id != position.topic.id) {
+                    scan.add(&name, finished);
                 }
-                if largest.len() > SERIES_MAX {
-                    largest.pop();
-                    report.omitted += 1;
+                let (_, lag) = sum.get_or_insert_with(|| (position.topic.clone(), Some(0)));
+                *lag = lag.zip(position.lag()).map(|(sum, one)| sum + one);
+                let (was, is) = self.is_overtaken(&name, &position);
+                overtaken.extend(is.then_some(position.place.id));
+                if is && !was {
+                    new_count += 1;
+                    first_new.get_or_insert(position);
                 }
                 pace().await;
             }
-            report.groups += 1;
-            visited += 1 + positions.len();
-            pace().await;
         }
-        report.lags = largest.into_iter().map(|Reverse(lag)| lag).collect();
-        self.report.replace(report);
-        visited
-    }
-
-    /// Counts each commit that has fallen below its partition's start since the last scan, and
-    /// logs one line for the group.
-    async fn note_overtaken(&self, group: &str, positions: &[Position], report: &mut LagReport) {
-        let name: Rc<str> = group.into();
-        let mut overtaken = Vec::new();
-        for position in positions {
-            pace().await;
-            let key = (name.clone(), position.place.id);
-            let was_overtaken = self.report.borrow().overtaken.contains(&key);
-            let Some(Extent { start, .. }) = position.extent else {
-                report.overtaken.extend(was_overtaken.then_some(key));
-                continue;
-            };
-            if position.committed.is_none_or(|offset| offset >= start) {
-                continue;
-            }
-            // The group may have moved on since the scan began.
-            let current = (self
-                .groups
-                .lane
-                .proposed_state()
-                .offsets()
-                .get(group, key.1))
-            .map(|commit| commit.offset);
-            if let Some(committed) = current.filter(|&offset| offset < start) {
-                overtaken.extend((!was_overtaken).then_some((position, committed, start)));
-                report.overtaken.insert(key);
-            }
+        if let Some(finished) = sum {
+            scan.add(&name, finished);
         }
-        if let Some(&(first, committed, earliest)) = overtaken.first() {
-            self.overtaken_positions.add(overtaken.len() as u64);
+        if let Some(first) = first_new {
+            self.overtaken_positions.add(new_count);
             tracing::warn!(
-                ?group,
-                topic = first.topic.name,
-                partition = first.number,
-                committed = committed.0,
-                earliest = earliest.0,
-                partitions = overtaken.len(),
-                "retention has passed a group's position, and deleted records that it has not read"
+                            group = ?name,
+                            topic = first.topic.name,
+                            partition = first.number,
+                            committed = first.committed.map(|offset| offset.0),
+                            earliest = first.extent.map(|extent| extent.start.0),
+                            partitions = new_count,
+                            "retention has passed a group's position, and deleted records that it has not read"
             );
         }
+        if !overtaken.is_empty() {
+            overtaken.sort();
+            scan.report.overtaken.insert(name, overtaken);
+        }
+    }
+
+    /// Whether the group's commit lay below the partition's start at the last scan, and does now.
+    fn is_overtaken(&self, group: &str, position: &Position) -> (bool, bool) {
+        let (id, report) = (position.place.id, self.report.borrow());
+        let was = (report.overtaken.get(group)).is_some_and(|ids| ids.binary_search(&id).is_ok());
+        let Some(Extent { start, .. }) = position.extent else {
+            return (was, was);
+        };
+        // The group may have moved on since its scan began.
+        let is_still = || {
+            (self.groups.lane.proposed_state().offsets().get(group, id))
+                .is_some_and(|commit| commit.offset < start)
+        };
+        (
+            was,
+            position.committed.is_some_and(|offset| offset < start) && is_still(),
+        )
     }
 }
 

@@ -2,12 +2,15 @@
 //! empty and idle for a week are deleted, oldest first. If none has, the request is refused.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_lite::future::or;
 use millrace_replication::limits::{GROUPS_KEY, log_refusal};
-use millrace_runtime::Counter;
+use millrace_runtime::{Counter, Signal, pace};
 use millrace_state::entry::Change;
+use millrace_state::footprint::Kind;
 use millrace_state::offsets::Commit;
 use millrace_state::{Error, LaneState};
 
@@ -20,22 +23,20 @@ const IDLE_MS: u64 = 7 * 24 * 3_600_000;
 /// For one request.
 const DELETIONS_MAX: usize = 256;
 const LISTED_MAX: usize = 1024;
-/// Listing walks every commit, so a list that had all the idle groups is reused for this long.
-const LIST_LIFE: Duration = Duration::from_secs(10);
+/// Listing walks every commit. A lane with more rows than this has it done ahead, in the background.
+const SMALL_LANE_ROWS: usize = 256;
+const LIST_PERIOD: Duration = Duration::from_secs(5);
 
-/// The groups to delete next. Each is checked again when its turn comes.
-#[derive(Default)]
-struct IdleGroups {
-    /// The idlest is last.
-    names: Vec<String>,
-    listed_until: Duration,
-}
+/// The groups to delete next, after when each was last used. Each is checked again in its turn.
+type IdleGroups = BTreeSet<(i64, String)>;
 
 pub struct GroupLimits {
     lane: Rc<Lane>,
     kafka: Rc<KafkaGroups>,
     directory: Rc<Directory>,
     idle: RefCell<IdleGroups>,
+    /// Raised when `idle` has been used up.
+    wants_list: Signal,
     pub(super) refusals: Counter,
     pub(super) deletions: Counter,
 }
@@ -47,6 +48,7 @@ impl GroupLimits {
             kafka,
             directory,
             idle: RefCell::default(),
+            wants_list: Signal::default(),
             refusals: Counter::default(),
             deletions: Counter::default(),
         }
@@ -54,13 +56,43 @@ impl GroupLimits {
 
     /// Makes room for these commits, and for their group. Call it within a step.
     pub fn make_room_for_commits(&self, group: &str, commits: &[Commit]) -> Result<(), Error> {
-        self.make_room(group, |proposed| {
-            proposed.offsets().check_commit(group, commits)
-        })?;
+        let growth = self
+            .lane
+            .proposed_state()
+            .offsets()
+            .growth(group, commits)?;
+        self.make_room_for_commit_bytes(group, growth)?;
         match commits {
             [] => Ok(()),
             _ => self.make_group_room(group),
         }
+    }
+
+    pub(super) fn make_room_for_commit_bytes(
+        &self,
+        group: &str,
+        growth: usize,
+    ) -> Result<(), Error> {
+        self.make_room(group, |proposed| proposed.offsets().check_growth(growth))?;
+        self.make_memory_room(group, Kind::Commits, growth)
+    }
+
+    pub(super) fn make_room_for_wire_group(&self, group: &str, growth: usize) -> Result<(), Error> {
+        self.make_room(group, |proposed| proposed.groups().check_growth(growth))?;
+        self.make_memory_room(group, Kind::Groups, growth)
+    }
+
+    /// Makes room in the shard's memory.
+    pub(super) fn make_memory_room(
+        &self,
+        group: &str,
+        kind: Kind,
+        growth: usize,
+    ) -> Result<(), Error> {
+        self.make_room(group, |_| match self.lane.has_room(kind, growth) {
+            true => Ok(()),
+            false => Err(self.lane.context.state_memory.refusal()),
+        })
     }
 
     /// Makes room for a group that is new to this lane, within `broker.max_groups`. Call it within
@@ -85,7 +117,7 @@ impl GroupLimits {
     }
 
     /// Deletes one idle group other than `group` each time that `check` meets a limit.
-    pub fn make_room(
+    fn make_room(
         &self,
         group: &str,
         mut check: impl FnMut(&LaneState) -> Result<(), Error>,
@@ -111,34 +143,62 @@ impl GroupLimits {
     }
 
     fn take_idlest_group(&self, spared: &str) -> Option<String> {
-        let (now, before_ms) = (self.lane.host.now(), self.lane.clock.cutoff_ms(IDLE_MS));
+        let (proposed, before_ms) = (
+            self.lane.proposed_state(),
+            self.lane.clock.cutoff_ms(IDLE_MS),
+        );
         let may_go = |group: &str| {
-            let is_empty = group != spared && self.directory.live_protocol(group).is_none();
-            let proposed = self.lane.proposed_state();
-            is_empty
+            group != spared
+                && self.directory.live_protocol(group).is_none()
                 && (proposed.group_used_ms(group)).is_some_and(|used_ms| used_ms <= before_ms)
                 && (proposed.participants().pending_offsets(group, true).next()).is_none()
         };
+        if is_small(&proposed) {
+            let old = proposed
+                .groups_used_ms()
+                .filter(|(used_ms, _)| *used_ms <= before_ms);
+            return old
+                .filter(|(_, name)| may_go(name))
+                .min()
+                .map(|(_, name)| name.to_owned());
+        }
         let mut idle = self.idle.borrow_mut();
-        if let Some(name) = std::iter::from_fn(|| idle.names.pop()).find(|name| may_go(name)) {
-            return Some(name);
+        while idle.first()?.0 <= before_ms {
+            let (_, name) = idle.pop_first()?;
+            if idle.len() < LISTED_MAX / 2 {
+                self.wants_list.raise();
+            }
+            if may_go(&name) {
+                return Some(name);
+            }
         }
-        if now < idle.listed_until {
-            return None;
-        }
-        let state = self.lane.proposed_state().clone();
-        let used = state.groups_used_ms().into_iter();
-        let mut old = Vec::from_iter(used.filter(|(_, used_ms)| *used_ms <= before_ms));
-        old.sort_by_key(|(_, used_ms)| *used_ms);
-        let names = old
-            .into_iter()
-            .map(|(name, _)| name)
-            .filter(|name| may_go(name));
-        idle.names.extend(names.take(LISTED_MAX).map(str::to_owned));
-        idle.names.reverse();
-        if idle.names.len() < LISTED_MAX {
-            idle.listed_until = now + LIST_LIFE;
-        }
-        idle.names.pop()
+        None
     }
+
+    /// Keeps a large lane's list of its idlest groups.
+    pub(super) async fn list_idle_groups(&self) {
+        loop {
+            or(self.wants_list.take(), self.lane.host.sleep(LIST_PERIOD)).await;
+            let (state, mut idle) = (self.lane.proposed_state().clone(), IdleGroups::new());
+            for (used_ms, name) in state.groups_used_ms().take_while(|_| !is_small(&state)) {
+                let is_among =
+                    idle.len() < LISTED_MAX || idle.last().is_some_and(|last| used_ms < last.0);
+                if is_among
+                    && self.lane.check_running().is_ok()
+                    && self.directory.live_protocol(name).is_none()
+                {
+                    idle.insert((used_ms, name.to_owned()));
+                    if idle.len() > LISTED_MAX {
+                        idle.pop_last();
+                    }
+                }
+                pace().await;
+            }
+            self.idle.replace(idle);
+        }
+    }
+}
+
+fn is_small(state: &LaneState) -> bool {
+    state.offsets().count() + state.group_count() <= SMALL_LANE_ROWS
 }

@@ -316,9 +316,8 @@ impl WireGroups {
 
     fn store(&self, group: &str, state: Group) -> Result<Arc<Group>, Error> {
         self.limits.make_group_room(group)?;
-        self.limits.make_room(group, |proposed| {
-            proposed.groups().check_capacity(group, &state)
-        })?;
+        let growth = self.lane.proposed_state().groups().growth(group, &state);
+        self.limits.make_room_for_wire_group(group, growth)?;
         let stored = Arc::new(state);
         let protocol = self.lane.context.catalog().cluster().protocol();
         let difference = self

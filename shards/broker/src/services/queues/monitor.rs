@@ -122,8 +122,15 @@ async fn delete_orphaned_queues(lane: &Lane, catalog: &Catalog) {
     let queues = lane.proposed_state().queues().clone();
     for queue in queues.ids() {
         let is_deleted = catalog.queue_groups().is_deleted(queue.group);
-        if is_deleted && lane.check_running().is_ok() {
-            propose_change(lane, QueueChange::delete(queue));
+        // One whose partition is deleted takes no changes, and goes with that.
+        let exists = || {
+            let proposed = lane.proposed_state();
+            proposed.queues().contains(queue) && proposed.partitions().get(queue.partition).is_ok()
+        };
+        while is_deleted && lane.check_running().is_ok() && exists() {
+            let change = lane.proposed_state().queues().plan_deletion(queue);
+            propose_change(lane, change);
+            pace().await;
         }
         pace().await;
     }

@@ -31,6 +31,8 @@ mod wait_memory;
 
 use std::rc::Rc;
 
+use millrace_runtime::Class;
+
 use crate::lane::{Features, Lane};
 use crate::routing::Handler;
 
@@ -55,8 +57,8 @@ pub fn attach(lane: &Rc<Lane>, features: &mut Features) -> Rc<Reader> {
     let reader = Rc::new(Reader::new(lane.clone()));
     features.add(reader.clone());
     features.add(Rc::new(Subscriptions::new(lane.clone())));
-    lane.spawn(retention::run(lane.clone()));
-    lane.spawn(compaction::run(lane.clone()));
+    lane.spawn_in(Class::Background, retention::run(lane.clone()));
+    lane.spawn_in(Class::Background, compaction::run(lane.clone()));
     reader
 }
 

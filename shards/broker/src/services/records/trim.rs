@@ -30,11 +30,43 @@ impl LaneCall for TrimBefore {
     fn serve(self, lane: &Rc<Lane>, responder: Responder<()>) {
         let own = lane.clone();
         run_or_spawn(&*lane.host, async move {
-            match self.plan(&own).await {
+            let planned = async {
+                let trim = self.plan(&own).await?;
+                approach(&own, trim, || true).await.map(|()| trim)
+            };
+            match planned.await {
                 Ok(trim) => own.commit(Change::Trim(vec![trim]), responder),
                 Err(error) => responder.send(Err(error)),
             }
         });
+    }
+}
+
+/// Proposes smaller trims, while `trim` `is_wanted` and would drop many leases at once.
+pub(super) async fn approach(
+    lane: &Lane,
+    trim: Trim,
+    is_wanted: impl Fn() -> bool,
+) -> Result<(), Error> {
+    let (term, mut reached) = (lane.replica.term(), Offset::ZERO);
+    loop {
+        lane.pace_in(term).await?;
+        let step = lane
+            .proposed_state()
+            .queues()
+            .trim_step(trim.partition, trim.start);
+        let Some(start) = step.filter(|start| *start > reached && is_wanted()) else {
+            return Ok(());
+        };
+        lane.propose(
+            Change::Trim(vec![Trim {
+                start,
+                start_bytes: 0,
+                ..trim
+            }]),
+            Vec::new(),
+        );
+        reached = start;
     }
 }
 

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use millrace_state::PartitionId;
-use millrace_state::held::{Schedule, TimerKey};
+use millrace_state::held::{TimerKey, Timers};
 
 /// Timers are read from the log between this long and twice this long before they are due.
 pub const LOOKAHEAD_MS: i64 = 100;
@@ -88,7 +88,9 @@ impl Window {
 
 #[derive(Default)]
 pub struct DueTimers {
-    /// A partition that has none has no timers.
+    /// The schedules, as they were at the last reset, that have no window yet.
+    unopened: Timers,
+    /// Any other partition that has none has no timers.
     windows: BTreeMap<PartitionId, Window>,
     fires: BTreeSet<(i64, PartitionId)>,
     loads: BTreeSet<(i64, PartitionId)>,
@@ -99,17 +101,32 @@ pub struct DueTimers {
 
 impl DueTimers {
     /// Starts afresh, knowing only how far each partition has fired.
-    pub fn reset<'a>(&mut self, schedules: impl Iterator<Item = (PartitionId, &'a Schedule)>) {
+    pub fn reset(&mut self, unopened: Timers) {
         *self = Self {
+            unopened,
             generation: self.generation + 1,
             ..Self::default()
         };
-        for (partition, schedule) in schedules.filter(|(_, own)| own.has_more()) {
-            self.edit(partition, |window, _| window.known_through = schedule.fired);
-        }
+    }
+
+    /// Takes in one more of the partitions that it was reset with. Returns whether there was one.
+    pub fn open_next(&mut self) -> bool {
+        let next = self.unopened.schedules().next().map(|(id, _)| id);
+        next.inspect(|id| self.edit(*id, |_, _| ())).is_some()
     }
 
     fn edit<T>(&mut self, id: PartitionId, edit: impl FnOnce(&mut Window, &mut usize) -> T) -> T {
+        if let Some(schedule) = self.unopened.take_schedule(id).filter(|it| it.has_more()) {
+            self.edit_window(id, |window, _| window.known_through = schedule.fired);
+        }
+        self.edit_window(id, edit)
+    }
+
+    fn edit_window<T>(
+        &mut self,
+        id: PartitionId,
+        edit: impl FnOnce(&mut Window, &mut usize) -> T,
+    ) -> T {
         let window = self
             .windows
             .entry(id)

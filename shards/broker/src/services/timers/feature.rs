@@ -1,10 +1,11 @@
 //! What a lane keeps of its timers beside its replicated state.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use millrace_runtime::{Counter, Mutex, Signal};
-use millrace_state::Error;
+use millrace_state::{Error, TopicId};
 
 use super::due_timers::DueTimers;
 use crate::lane::{Feature, Lane, LaneListener};
@@ -26,6 +27,9 @@ pub struct Timers {
     pub(super) firing_bytes: Cell<usize>,
     /// Held while a large batch is taken apart.
     pub(super) taking_large: Mutex,
+    /// The pending timers of each topic, as last counted for the metrics.
+    pub(super) by_topic: RefCell<BTreeMap<TopicId, u64>>,
+    pub(super) is_counting: Cell<bool>,
     pub(super) scheduled: Counter,
     pub(super) fired: Counter,
     pub(super) recalled: Counter,
@@ -42,6 +46,8 @@ impl Timers {
             loads: Cell::new(0),
             firing_bytes: Cell::new(0),
             taking_large: Mutex::default(),
+            by_topic: RefCell::default(),
+            is_counting: Cell::new(false),
             scheduled: Counter::default(),
             fired: Counter::default(),
             recalled: Counter::default(),
@@ -83,7 +89,7 @@ impl Feature for Timers {
 impl LaneListener for Timers {
     fn term_changed(&self) {
         let proposed = self.lane.proposed_state();
-        (self.due_timers.borrow_mut()).reset(proposed.held().timers.schedules());
+        (self.due_timers.borrow_mut()).reset(proposed.held().timers.clone());
         self.wakeup.raise();
     }
 }

@@ -7,7 +7,7 @@ use futures_lite::future::{or, yield_now};
 use millrace_model::batch::{Batch, BatchBuilder};
 use millrace_model::steps::at_once;
 use millrace_replication::{Responder, held_index};
-use millrace_runtime::is_slice_spent;
+use millrace_runtime::{is_slice_spent, pace};
 use millrace_state::entry::Change;
 use millrace_state::held::{HeldChange, HeldStep, TimerKey};
 use millrace_state::settings::Durability;
@@ -37,6 +37,9 @@ const DAMAGED_RETRY_MS: i64 = 5000;
 impl Timers {
     pub(super) async fn fire_timers(self: Rc<Self>) {
         loop {
+            while self.due_timers.borrow_mut().open_next() {
+                pace().await;
+            }
             self.wakeup.lower();
             let now_ms = self.lane.clock.firing_ms();
             let next_ms = match self.lane.check_writable().and_then(|()| self.check_clock()) {

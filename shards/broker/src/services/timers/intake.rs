@@ -16,7 +16,8 @@ use millrace_replication::inflate::{Inflated, steps};
 use millrace_runtime::{MutexGuard, Task};
 use millrace_state::clock::NewTimers;
 use millrace_state::entry::{Change, Records};
-use millrace_state::held::{HeldChange, HeldStep, TimerKey};
+use millrace_state::footprint::Kind;
+use millrace_state::held::{HeldChange, HeldStep, SCHEDULE_BYTES, TimerKey};
 use millrace_state::producers::Verdict;
 use millrace_state::{Error, PartitionId, Topic};
 
@@ -131,6 +132,15 @@ impl<'a> Intake<'a> {
     /// The caller has checked that the lane runs.
     fn begin(timers: &'a Timers, partition: PartitionId, asked: NewTimers) -> Result<Self, Error> {
         let lane = &timers.lane;
+        if lane
+            .proposed_state()
+            .held()
+            .timers
+            .schedule(partition)
+            .is_none()
+        {
+            lane.check_room(Kind::Topics, SCHEDULE_BYTES)?;
+        }
         let taken_ms = lane
             .clock
             .take_timers_ms(asked, || lane.proposed_state().held().timers.any_pending());

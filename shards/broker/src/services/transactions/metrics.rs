@@ -17,7 +17,7 @@ pub fn metrics(router: &Router, lane: &Lane) -> Vec<Metric> {
     let age_ms = oldest_ms.map_or(0, |since_ms| lane.clock.stamp_ms().saturating_sub(since_ms).max(0));
     vec![
         Metric::gauge("transactional_ids", "Transactional ids that the lane coordinates", ids.count() as u64),
-        Metric::gauge("transactions_unfinished", "Transactional ids with a transaction that is open or ending", ids.unfinished().count() as u64),
+        Metric::gauge("transactions_unfinished", "Transactional ids with a transaction that is open or ending", ids.unfinished_count() as u64),
         Metric::counter("transactions_committed", "Transactions that the lane decided to commit", coordinator.committed.get()),
         Metric::counter("transactions_aborted", "Transactions that the lane decided to abort, for any cause", coordinator.aborted.get()),
         Metric::counter("transactions_timed_out", "Transactions aborted because their time was up", coordinator.timed_out.get()),

@@ -27,6 +27,8 @@ mod sweeper;
 
 use std::rc::Rc;
 
+use millrace_runtime::Class;
+
 use crate::lane::{Features, Lane};
 use crate::routing::{Handler, Router};
 use crate::services::groups::Groups;
@@ -57,7 +59,7 @@ pub fn start(router: &Rc<Router>) -> Rc<Transactions> {
     let service = Rc::new(Transactions::new(router.clone()));
     router.context.mesh.register(&service);
     let task = sweeper::run(Rc::downgrade(&service), router.host.clone());
-    router.host.spawn(Box::pin(task));
+    router.host.spawn_in(Class::Background, Box::pin(task));
     service
 }
 

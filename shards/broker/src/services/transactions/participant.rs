@@ -4,10 +4,10 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use millrace_model::{ProducerId, batch};
+use millrace_model::{Offset, PartitionId, ProducerId, batch};
 use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
-use millrace_runtime::Counter;
+use millrace_runtime::{Counter, run_or_spawn};
 use millrace_state::Error;
 use millrace_state::entry::Change;
 use millrace_state::footprint::Kind;
@@ -23,6 +23,9 @@ use crate::lane::{Feature, Lane, NewBatch};
 use crate::routing::LaneCall;
 use crate::services::groups::{Claim, Groups};
 use crate::services::records::check_and_propose;
+
+/// A transaction with no more partitions than this ends in one step.
+const MARKERS_AT_ONCE: usize = 32;
 
 /// Wire v2's epochs outgrow the field that Kafka has for them. Readers do not act on it.
 pub fn kafka_epoch(epoch: i64) -> i16 {
@@ -72,11 +75,19 @@ impl LaneCall for Participate {
                 enlistment: Enlistment { who, number, .. },
                 decision,
                 is_revoked,
-            } => lane.step(responder, || {
-                own.close(&who, number, decision, is_revoked);
-                let proposed = lane.proposed_state();
-                Ok(proposed.participants().write_counts(who.producer, number))
-            }),
+            } => {
+                let own = own.clone();
+                run_or_spawn(&*lane.host, async move {
+                    if let Err(error) = own.mark_ahead(&who, number, decision).await {
+                        return responder.send(Err(error));
+                    }
+                    own.lane.step(responder, || {
+                        own.close(&who, number, decision, is_revoked);
+                        let proposed = own.lane.proposed_state();
+                        Ok(proposed.participants().write_counts(who.producer, number))
+                    });
+                });
+            }
         }
     }
 }
@@ -198,6 +209,62 @@ impl TransactionParticipant {
         self.close(&who, open.number, Decision::Abort, false);
     }
 
+    /// The partitions that await a marker from the producer's open transaction, with its first offsets.
+    fn written(&self, producer: ProducerId) -> Vec<(PartitionId, Offset)> {
+        (self.open(producer).iter())
+            .flat_map(|open| open.partitions())
+            .filter_map(|(partition, first_offset)| Some((partition, first_offset?)))
+            .collect()
+    }
+
+    fn mark(
+        &self,
+        who: &Transactor,
+        decision: Decision,
+        (partition, first_offset): (PartitionId, Offset),
+    ) {
+        let (lane, commits) = (&*self.lane, decision == Decision::Commit);
+        let bytes = batch::marker(
+            who.producer.0,
+            kafka_epoch(who.epoch),
+            commits,
+            lane.host.wall_ms(),
+        );
+        let marker = Producer::Marker {
+            name: Box::from(&*who.id),
+            id: who.producer,
+            epoch: who.epoch,
+            decision,
+            first_offset,
+        };
+        // It fails only if the partition was deleted, which needs no marker.
+        _ = check_and_propose(lane, partition, vec![NewBatch::new(bytes, 1, marker)]);
+    }
+
+    /// Proposes the markers of a wide transaction a slice at a time, ahead of its close. A crash
+    /// could always leave it with only some of them.
+    async fn mark_ahead(
+        &self,
+        who: &Transactor,
+        number: u64,
+        decision: Decision,
+    ) -> Result<(), Error> {
+        let open = || self.open(who.producer).filter(|open| open.number == number);
+        if open().is_none_or(|open| open.partitions().nth(MARKERS_AT_ONCE).is_none()) {
+            return Ok(());
+        }
+        let term = self.lane.replica.term();
+        for written in self.written(who.producer) {
+            self.lane.pace_in(term).await?;
+            // A repeat of the request may be at work too.
+            let first_offset = open().and_then(|open| open.first_offset(written.0));
+            if first_offset == Some(written.1) {
+                self.mark(who, decision, written);
+            }
+        }
+        Ok(())
+    }
+
     /// Proposes the markers of a transaction that has not ended here yet, and its close.
     fn close(&self, who: &Transactor, number: u64, decision: Decision, is_revoked: bool) {
         let (lane, producer, epoch) = (&*self.lane, who.producer, who.epoch);
@@ -205,22 +272,8 @@ impl TransactionParticipant {
             return;
         }
         self.abort_older(producer, number);
-        let written: Vec<_> = (self.open(producer).iter())
-            .flat_map(|open| open.partitions())
-            .filter_map(|(partition, first_offset)| Some((partition, first_offset?)))
-            .collect();
-        let commits = decision == Decision::Commit;
-        for (partition, first_offset) in written {
-            let bytes = batch::marker(producer.0, kafka_epoch(epoch), commits, lane.host.wall_ms());
-            let marker = Producer::Marker {
-                name: Box::from(&*who.id),
-                id: producer,
-                epoch,
-                decision,
-                first_offset,
-            };
-            // It fails only if the partition was deleted, which needs no marker.
-            _ = check_and_propose(lane, partition, vec![NewBatch::new(bytes, 1, marker)]);
+        for written in self.written(producer) {
+            self.mark(who, decision, written);
         }
         // Its acks free keys, and its abort lets leases end.
         for queue in (lane.proposed_state().queues()).acked_in_transaction(producer) {

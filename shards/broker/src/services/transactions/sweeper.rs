@@ -9,10 +9,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use millrace_model::ProducerId;
-use millrace_runtime::Host;
+use millrace_runtime::{Host, pace};
 use millrace_state::Error;
+use millrace_state::footprint::Kind;
+use millrace_state::producers::ACTIVE_MS;
 use millrace_state::transactions::{
-    CoordinatorStep, Decision, OpenTransaction, Phase, Revocation, TxnError,
+    CoordinatorStep, Decision, OpenTransaction, Phase, Revocation, Transaction, TxnError,
 };
 
 use super::coordinate::{Coordinate, CoordinatorRequest, is_abandoned};
@@ -27,7 +29,7 @@ const SWEEP_PERIOD: Duration = Duration::from_millis(200);
 const SWEEPS_PER_ORPHAN_CHECK: u64 = 25;
 /// The tasks that one lane runs at once.
 const TASKS_MAX: usize = 256;
-/// The expired ids that one sweep forgets.
+/// The ids that one sweep forgets.
 const FORGOTTEN_MAX: usize = 256;
 
 /// A task for one producer's transaction.
@@ -62,13 +64,8 @@ pub(super) async fn run(service: Weak<Transactions>, host: Rc<dyn Host>) {
             return;
         };
         for sweeper in service.router.features::<Sweeper>() {
-            if sweeper.lane().check_running().is_ok() {
-                sweeper.end_due_transactions(&service);
-                sweeper.forget_expired_ids();
-                if sweep % SWEEPS_PER_ORPHAN_CHECK == 0 {
-                    sweeper.look_for_orphans(&service.router);
-                }
-            }
+            // It ends early if the lane does not lead, or ceases to.
+            _ = sweeper.sweep(&service, sweep).await;
         }
     }
 }
@@ -87,16 +84,39 @@ impl Sweeper {
         }
     }
 
-    fn end_due_transactions(self: &Rc<Self>, service: &Rc<Transactions>) {
+    async fn sweep(self: &Rc<Self>, service: &Rc<Transactions>, sweep: u64) -> Result<(), Error> {
+        let term = self.lane().replica.term();
+        self.lane().check_running()?;
+        self.end_due_transactions(service, term).await?;
+        self.forget_idle_ids(term).await?;
+        if sweep.is_multiple_of(SWEEPS_PER_ORPHAN_CHECK) {
+            self.look_for_orphans(&service.router).await;
+        }
+        Ok(())
+    }
+
+    async fn end_due_transactions(
+        self: &Rc<Self>,
+        service: &Rc<Transactions>,
+        term: u64,
+    ) -> Result<(), Error> {
         let now_ms = self.lane().clock.stamp_ms();
         let ids = self.lane().proposed_state().transactions().clone();
         let (before, mut ending) = (self.ending.take(), BTreeSet::new());
         let mut due = Vec::new();
         for (id, known) in ids.unfinished() {
             let key = (known.producer, known.number);
+            self.lane().pace_in(term).await?;
             if known.is_overdue(now_ms) {
                 let abort = CoordinatorStep::Decide(Decision::Abort, Some(Revocation::Timeout));
-                _ = self.coordinator.propose(id, |_| Ok(vec![abort]));
+                // It may have ended since the sweep began.
+                let is_unchanged = |now: &Arc<Transaction>| {
+                    (now.producer, now.number, now.phase)
+                        == (known.producer, known.number, Phase::Open)
+                };
+                _ = self.coordinator.propose(id, |ids| {
+                    Ok(Vec::from_iter(is_unchanged(ids.get(id)?).then_some(abort)))
+                });
                 due.push((id.clone(), known.producer));
             } else if known.phase != Phase::Open && ending.insert(key) && before.contains(&key) {
                 // The request that decided it has had a whole sweep's time to complete it.
@@ -104,33 +124,46 @@ impl Sweeper {
             }
         }
         for (id, producer) in self.rotate_randomly(due) {
+            pace().await;
             let service = service.clone();
             self.spawn(Job::Complete(producer), async move {
                 _ = (service.send(&id, CoordinatorRequest::Complete, Routing::Redirect)).await;
             });
         }
         self.ending.replace(ending);
+        Ok(())
     }
 
-    fn forget_expired_ids(&self) {
+    /// Forgets the ids that have expired, and idle ones while they keep other kinds of state out.
+    async fn forget_idle_ids(&self, term: u64) -> Result<(), Error> {
         let lane = self.lane();
         let cutoff_ms = |age_ms| lane.clock.cutoff_ms(age_ms);
         for _ in 0..FORGOTTEN_MAX {
-            let Some(id) = lane.proposed_state().transactions().expired(cutoff_ms) else {
-                break;
+            lane.pace_in(term).await?;
+            let id = match lane.is_crowded_by(Kind::TransactionalIds) {
+                true => lane
+                    .proposed_state()
+                    .transactions()
+                    .idlest(cutoff_ms(ACTIVE_MS as u64)),
+                false => lane.proposed_state().transactions().expired(cutoff_ms),
             };
+            let Some(id) = id else { break };
             self.coordinator.forget(&id);
         }
+        Ok(())
     }
 
-    fn look_for_orphans(self: &Rc<Self>, router: &Rc<Router>) {
+    async fn look_for_orphans(self: &Rc<Self>, router: &Rc<Router>) {
         let participants = self.lane().proposed_state().participants().clone();
-        let keys = participants.iter().map(|(it, open)| (it, open.number));
-        let before = self.open.replace(keys.collect());
-        let due: Vec<_> = (participants.iter())
-            .filter(|(producer, open)| before.contains(&(*producer, open.number)))
-            .collect();
+        let (before, mut due) = (self.open.take(), Vec::new());
+        for (producer, open) in participants.iter() {
+            let key = (producer, open.number);
+            self.open.borrow_mut().insert(key);
+            due.extend(before.contains(&key).then_some((producer, open)));
+            pace().await;
+        }
         for (producer, open) in self.rotate_randomly(due) {
+            pace().await;
             let check = abort_if_orphaned(
                 router.clone(),
                 self.participant.clone(),
