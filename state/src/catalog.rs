@@ -233,11 +233,6 @@ impl Catalog {
         new.bytes().saturating_sub(old) + self.settings.growth(&new)
     }
 
-    /// Of all topics, with the changes that are intended.
-    pub fn partition_count(&self) -> usize {
-        self.counters.loads.iter().map(|load| *load as usize).sum()
-    }
-
     /// Rises with every entry.
     pub fn version(&self) -> u64 {
         self.counters.version

@@ -1,6 +1,6 @@
 //! The whole durable state of one lane, and the fold that builds it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::iter::once;
 use std::sync::Arc;
 
@@ -19,9 +19,7 @@ use crate::held::{self, HeldChange, HeldRecords};
 use crate::kafka_groups;
 use crate::offsets::{self, Commit, OffsetChange, Offsets};
 use crate::partitions::{PARTITION_BYTES, Partition, PartitionChange, Partitions};
-use crate::producers::{
-    Decision, FORGOTTEN_AT_ONCE, History, Pair, Producer, Producers, Verdict, Write,
-};
+use crate::producers::{Decision, History, Pair, Producer, Producers, Verdict, Write};
 use crate::queues::{self, Queues};
 use crate::streams::{self, PlacedEvent, Streams};
 use crate::transactions::{

@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use millrace_broker::LaneView;
 use millrace_broker::api::{
     Claim, CommitOffsets, Committer, JoinGroup, LeaveGroup, ListGroups, NewOffsets, Request,
 };
@@ -182,4 +183,52 @@ fn only_at_the_limit_do_empty_groups_go_that_were_idle_for_a_week_and_the_oldest
     rig.join("newer").unwrap();
     assert_eq!(rig.groups(), "left live new newer revived young");
     assert_limit(rig.join("newest"), "broker.max_groups");
+}
+
+/// Calls `add` with rising numbers until it is refused for memory. Returns how many it took.
+fn fill<T: std::fmt::Debug>(add: impl Fn(usize) -> Result<T, Error>) -> usize {
+    let refused = (0..10_000).find(|number| add(*number).is_err());
+    let count = refused.expect("the memory is limited");
+    assert_limit(add(count), "broker.memory");
+    count
+}
+
+#[test]
+fn past_its_memory_only_new_state_is_refused_and_each_kind_keeps_some_room() {
+    let sim = Sim::new(1);
+    let rig = Rig::new(&sim, |options| options.state_bytes_min = 400 << 10);
+    let producers = fill(|number| rig.publish(&format!("p{number}"), 0, 1));
+    assert!((700..1000).contains(&producers), "{producers}");
+    let member = rig.join("joined").unwrap();
+    let groups = fill(|number| rig.commit(&format!("g{number}")));
+    assert!((10..100).contains(&groups), "{groups}");
+    fill(|number| rig.join(&format!("j{number}")));
+
+    // The leader's two copies of its state share their rows meanwhile, and stay right.
+    for number in 0..producers {
+        let (name, offset) = (format!("p{number}"), (producers + number) as u64);
+        assert_eq!(rig.publish(&name, 0, 2), Ok(offset));
+        assert_eq!(rig.publish(&name, 0, 2), Ok(offset));
+    }
+    let end = |lane: &LaneView| {
+        lane.state()
+            .partitions()
+            .get(rig.topic.partitions[0].id)
+            .unwrap()
+            .extent
+            .end
+            .0
+    };
+    assert_eq!(end(&rig.node.any_shard().lanes()[0]), 2 * producers as u64);
+    rig.commit("g0").unwrap();
+    rig.send(LeaveGroup {
+        group: "joined",
+        claim: &member,
+    })
+    .unwrap();
+
+    // Idle producers give way, to other kinds too.
+    rig.sleep(6 * MINUTE);
+    rig.commit("later").unwrap();
+    rig.publish("later", 0, 1).unwrap();
 }

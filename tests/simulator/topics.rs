@@ -128,10 +128,10 @@ impl Topics {
             ) => {
                 let mut given = self
                     .get(name)
-                    .map(|old| old.given.clone())
+                    .map(|old| (*old.given).clone())
                     .unwrap_or_default();
                 given.extend(settings.iter().cloned());
-                found.given == given
+                *found.given == given
                     && Some(found.partitions.len() as u32) == *partitions
                     && found.partitions.strip_prefix(&old[..]).is_some_and(are_new)
             }

@@ -144,7 +144,7 @@ proptest! {
             let mut names: Vec<&str> = model.keys().map(|(name, _)| *name).collect();
             names.dedup();
             prop_assert_eq!(offsets.groups().collect::<Vec<_>>(), names);
-            prop_assert_eq!(world.lane.group_count(), world.lane.groups_used_ms().len());
+            prop_assert_eq!(world.lane.group_count(), std::collections::BTreeSet::from_iter(world.lane.groups_used_ms()).len());
             for (_, group) in world.lane.groups().live() {
                 let partitions: usize = group.sources().iter().map(Source::partitions).sum();
                 prop_assert_eq!(group.assignments().concat().len(), partitions);

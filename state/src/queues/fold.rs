@@ -83,12 +83,6 @@ impl QueueChange {
         Self { queue, action }
     }
 
-    /// Forgets a queue whose group is deleted.
-    pub fn delete(queue: QueueId) -> Self {
-        let action = Action::Delete;
-        Self { queue, action }
-    }
-
     /// Gives up messages that compaction has removed.
     pub fn drop_compacted(queue: QueueId, offsets: Range<Offset>) -> Self {
         let action = Action::Pop(Pop {

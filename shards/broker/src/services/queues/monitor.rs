@@ -9,7 +9,6 @@ use std::time::Duration;
 use millrace_model::queue::QueueCounts;
 use millrace_runtime::{Class, Metric, pace};
 use millrace_state::Catalog;
-use millrace_state::queues::QueueChange;
 
 use super::counts::count_queues;
 use super::lane_queues::propose_change;
