@@ -12,15 +12,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::definition::Topic;
 use crate::error::{Error, GroupError};
-use crate::footprint::map_bytes;
+use crate::footprint::{heap_bytes, map_row_bytes, shared_bytes};
 use crate::table::Table;
 
 pub use crate::limits::{GROUP_NAME_BYTES_MAX, METADATA_BYTES_MAX};
 
-/// The memory that one lane's commits may take: about 250,000 of them, with short names.
+/// The memory that one lane's commits may take: about 250,000 of them.
 pub const TABLE_BYTES_MAX: usize = 32 << 20;
-/// What a commit takes beside its group's name and its metadata.
-const ROW_BYTES: usize = 128;
+/// What a commit takes beside its metadata.
+const ROW_BYTES: usize = 136;
 
 /// A group's position in one partition.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,9 +49,13 @@ impl Commit {
         })
     }
 
-    fn bytes(&self, group: &str) -> usize {
-        ROW_BYTES + group.len() + self.metadata.len()
+    fn bytes(&self) -> usize {
+        ROW_BYTES + heap_bytes(self.metadata.len())
     }
+}
+
+fn group_bytes(name: &str) -> usize {
+    2 * map_row_bytes::<Arc<str>, usize>() + shared_bytes(name.len())
 }
 
 /// A stored commit.
@@ -149,7 +153,7 @@ impl Offsets {
 
     /// About the memory that it takes.
     pub(crate) fn bytes(&self) -> usize {
-        self.bytes + 2 * map_bytes(&self.counts)
+        self.bytes
     }
 
     pub(crate) fn dismantle(self) -> impl Iterator<Item = ()> {
@@ -180,7 +184,8 @@ impl Offsets {
     /// The bytes that storing `commits` would add, unless one of them is not allowed.
     pub fn growth(&self, group: &str, commits: &[Commit]) -> Result<usize, Error> {
         check_group_name(group)?;
-        let mut growth = 0;
+        let is_new = !commits.is_empty() && !self.has_group(group);
+        let mut growth = if is_new { group_bytes(group) } else { 0 };
         for commit in commits {
             if self.is_retired(commit.partition) {
                 return Err(Error::PartitionRetired);
@@ -189,8 +194,8 @@ impl Offsets {
                 return Err(GroupError::MetadataTooLarge.into());
             }
             let old = self.get(group, commit.partition);
-            let replaced = old.map_or(0, |old| old.bytes(group));
-            growth += commit.bytes(group).saturating_sub(replaced);
+            let replaced = old.map_or(0, |old| old.bytes());
+            growth += commit.bytes().saturating_sub(replaced);
         }
         Ok(growth)
     }
@@ -285,24 +290,30 @@ impl Offsets {
     }
 
     fn insert(&mut self, group: Arc<str>, committed: Committed) {
-        self.bytes += committed.bytes(&group);
+        self.bytes += committed.bytes();
         let partition = committed.partition;
         match self.commits.insert((group.clone(), partition), committed) {
-            Some(old) => self.bytes -= old.bytes(&group),
+            Some(old) => self.bytes -= old.bytes(),
             None => {
                 self.by_partition.insert((partition, group.clone()), ());
-                *self.counts.entry(group).or_default() += 1;
+                let bytes = group_bytes(&group);
+                let count = self.counts.entry(group).or_default();
+                self.bytes += if *count == 0 { bytes } else { 0 };
+                *count += 1;
             }
         }
     }
 
     fn remove(&mut self, key: &(Arc<str>, PartitionId)) {
         if let Some(old) = self.commits.remove(key) {
-            self.bytes -= old.bytes(&key.0);
+            self.bytes -= old.bytes();
             self.by_partition.remove(&(key.1, key.0.clone()));
             match self.counts.get_mut(&key.0) {
                 Some(count) if *count > 1 => *count -= 1,
-                _ => drop(self.counts.remove(&key.0)),
+                _ => {
+                    self.counts.remove(&key.0);
+                    self.bytes -= group_bytes(&key.0);
+                }
             }
         }
         assert_eq!(self.counts.is_empty(), self.bytes == 0);

@@ -8,9 +8,9 @@ use crate::table::Table;
 
 pub use crate::settings::Rules;
 
-/// What a partition takes in memory: its row, its rule in the log's two checkpoints, and what
-/// retention keeps of it.
-pub const PARTITION_BYTES: usize = Table::<PartitionId, Partition>::ROW_BYTES + 2 * 56 + 16;
+/// What a partition takes in memory: its row, its part of a page, its rule in the log's two
+/// checkpoints, and what retention keeps of it.
+pub const PARTITION_BYTES: usize = size_of::<(PartitionId, Partition)>() + 16 + 2 * 56 + 16;
 
 /// The readable offsets of a partition, `start..end`, and the stored size of its batches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

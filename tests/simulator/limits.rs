@@ -198,7 +198,7 @@ fn past_its_memory_only_new_state_is_refused_and_each_kind_keeps_some_room() {
     let sim = Sim::new(1);
     let rig = Rig::new(&sim, |options| options.state_bytes_min = 400 << 10);
     let producers = fill(|number| rig.publish(&format!("p{number}"), 0, 1));
-    assert!((700..1000).contains(&producers), "{producers}");
+    assert!((700..1100).contains(&producers), "{producers}");
     let member = rig.join("joined").unwrap();
     let groups = fill(|number| rig.commit(&format!("g{number}")));
     assert!((10..100).contains(&groups), "{groups}");

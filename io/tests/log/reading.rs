@@ -134,3 +134,32 @@ fn searches_agree_with_a_plain_list_while_runs_merge() {
     assert!(stats.merges > 0 && stats.runs < 16, "{stats:?}");
     lane.assert_holds(2, 0..state.streams[&2].next_offset, 10);
 }
+
+#[test]
+fn a_large_run_is_read_through_the_few_fences_that_it_keeps_in_memory() {
+    let mut rig = Rig::new(1, MIB);
+    let mut lane = rig.create();
+    (1..=2).for_each(|stream| lane.define(stream, None, None));
+    (0..12_000).for_each(|number| assert!(lane.put(1 + number % 2, 20)));
+    lane.close();
+    let mut index_bytes = |memory_bytes| {
+        rig.options.memory_bytes = memory_bytes;
+        let lane = rig.open().unwrap();
+        let bytes = lane.log.index_bytes();
+        (1..=2).for_each(|stream| lane.assert_holds(stream, 0..6000, 20));
+        for offset in [1, 2999, 5999] {
+            let query = Find::Retained {
+                append_ms_min: i64::MIN,
+                stream_bytes_min: 0,
+            };
+            let found = lane
+                .process
+                .block_on(lane.log.find(2, offset, query))
+                .unwrap();
+            assert_eq!(found.at.map(|place| place.last_offset), Some(offset));
+        }
+        lane.close();
+        bytes
+    };
+    assert!(index_bytes(64 << 10) < index_bytes(64 << 20));
+}

@@ -29,7 +29,7 @@ impl StateMemory {
         Self {
             lanes: Cell::default(),
             // The rest is for the copies of rows that change while a checkpoint is written.
-            bytes_max: options.state_bytes() / 5 * 4,
+            bytes_max: options.state_bytes() / 6 * 5,
             memory_bytes: options.memory_bytes as usize,
             shards: options.cores.len(),
         }

@@ -143,3 +143,20 @@ fn aborts_that_no_longer_fit_in_memory_stay_hidden_and_do_not_change_compaction(
     });
     assert_committed(&broker, 0, &[&first, &second, "k:new"]);
 }
+
+#[test]
+fn a_wide_transaction_gets_exactly_one_marker_in_each_partition() {
+    const PARTITIONS: i32 = 100;
+    let broker = Setup::new().shards(1).start();
+    let kafka = &mut broker.kafka();
+    kafka.create("t", PARTITIONS, &[]);
+    let mut producer = Producer::init(kafka, "x");
+    for (value, commits) in [("dropped", false), ("kept", true)] {
+        (0..PARTITIONS).for_each(|partition| producer.write(kafka, partition, value));
+        assert_eq!(producer.end(kafka, commits), 0);
+    }
+    for partition in 0..PARTITIONS {
+        assert_eq!(read_committed(kafka, partition, 0), ["kept"]);
+        assert_eq!(fetch_committed(kafka, partition, 0).last_stable_offset, 4);
+    }
+}
