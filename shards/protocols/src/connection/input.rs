@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 use super::socket::Socket;
 
 /// Frames up to this size need no buffer beyond the connection's own.
-pub(super) const SMALL_BYTES: usize = 8 * 1024;
+pub const SMALL_BYTES: usize = 8 * 1024;
 /// Stands for a request's bookkeeping, which small frames would otherwise get for nothing.
 pub(super) const REQUEST_OVERHEAD_BYTES: usize = 512;
 /// One read takes no more, and a large buffer is zeroed this much at a time.

@@ -40,6 +40,7 @@ mod writer;
 pub use adapter::{Adapter, Frame, FrameRejection, PendingReply, Violation};
 pub use connections::Connections;
 pub use counters::{AdapterCounters, Counters};
+pub(crate) use input::SMALL_BYTES;
 pub use reply::{AfterReply, Reply};
 pub use send_queue::{PushError, Pusher};
 pub use session::Session;

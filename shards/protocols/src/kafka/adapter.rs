@@ -207,6 +207,6 @@ impl Adapter for KafkaAdapter {
             return Ok(fetch::serve(call, request.body, permit).await);
         }
         call.client_id = text(String::from_utf8_lossy(request.client_id));
-        dispatch(call, Body::copy(&request).await)
+        dispatch(call, Body::copy(&request, permit).await)
     }
 }

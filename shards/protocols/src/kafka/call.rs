@@ -7,7 +7,7 @@ use bytes::Bytes;
 use kafka_protocol::protocol::{Encodable, StrBytes};
 use millrace_broker::api::limits::RECORD_KEY;
 use millrace_broker::api::{Mode, Request, TopicHandle, TopicKey};
-use millrace_runtime::{Task, pace};
+use millrace_runtime::{Permit, Task, pace};
 use millrace_state::Error;
 use millrace_wire::kafka::{self, Api, ELEMENT_BYTES, Writer};
 use uuid::Uuid;
@@ -19,7 +19,7 @@ use super::encode::{Encoded, Steps, Tree};
 use super::errors::{Code, Refusal, code};
 use super::gate::Refusable;
 use crate::chunks::Chunks;
-use crate::connection::{PendingReply, Reply, Session, Violation};
+use crate::connection::{PendingReply, Reply, SMALL_BYTES, Session, Violation};
 
 /// In one step.
 const COPIED_BYTES_MAX: usize = 256 << 10;
@@ -40,10 +40,12 @@ pub(super) struct Call {
 pub(super) struct Body {
     bytes: Bytes,
     decoded_bytes: usize,
+    /// Counts a large copy for as long as it waits for its memory.
+    frame_permit: Option<Rc<Permit>>,
 }
 
 impl Body {
-    pub async fn copy(request: &kafka::Request<'_>) -> Self {
+    pub async fn copy(request: &kafka::Request<'_>, permit: &Rc<Permit>) -> Self {
         let mut bytes = Vec::with_capacity(request.body.len());
         for piece in request.body.chunks(COPIED_BYTES_MAX) {
             if !bytes.is_empty() {
@@ -54,6 +56,7 @@ impl Body {
         Self {
             bytes: bytes.into(),
             decoded_bytes: request.body.len() + request.elements * ELEMENT_BYTES,
+            frame_permit: (request.body.len() > SMALL_BYTES).then(|| permit.clone()),
         }
     }
 }
@@ -146,6 +149,7 @@ impl Call {
     /// The error is the reply to a request that is malformed, or not the caller's to make.
     async fn decode<R: Refusable>(&self, body: Body) -> Result<R, Reply> {
         self.session.caller.reserve(body.decoded_bytes).await;
+        drop(body.frame_permit);
         let request: R = decode(self.api, self.version, body.bytes)
             .await
             .map_err(|error| {

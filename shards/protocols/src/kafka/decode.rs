@@ -233,8 +233,6 @@ lists! {
     DescribeProducersRequest: leaves(topics);
     DescribeTransactionsRequest: strings(transactional_ids);
     EndTxnRequest: ;
-    FetchRequest: parents(topics), leaves(forgotten_topics_data);
-    fetch_request::FetchTopic: leaves(partitions);
     FindCoordinatorRequest: strings(coordinator_keys);
     HeartbeatRequest: ;
     IncrementalAlterConfigsRequest: parents(resources);

@@ -177,8 +177,6 @@ trees! {
     DescribeTransactionsResponse: parents(transaction_states);
     describe_transactions_response::TransactionState: leaves(topics);
     EndTxnResponse: ;
-    FetchResponse: parents(responses);
-    fetch_response::FetchableTopicResponse: leaves(partitions);
     FindCoordinatorResponse: leaves(coordinators);
     HeartbeatResponse: ;
     IncrementalAlterConfigsResponse: leaves(responses);
