@@ -115,7 +115,7 @@ class Trial:
         self.receive(good)
         good.send(True)
         warming = self.receive(good)
-        time.sleep(0 if options.is_short else min(options.seconds, CALM_SECONDS))
+        time.sleep(0.3 if options.is_short else CALM_SECONDS)
         good.send(True)
         calm = self.receive(good)
         terms, calm_turns = nodes.terms(), nodes.longest_turns_ms()

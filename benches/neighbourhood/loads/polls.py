@@ -32,7 +32,7 @@ async def woken_polls(run: Run) -> None:
             expect((await link.receive()).endswith(one[CHECKSUM_AT:]), "a poll missed its record")
 
 
-@load(OVER_KAFKA, OVER_WIRE, partitions=10_000, short=True)
+@load(OVER_WIRE, OVER_KAFKA, partitions=10_000, short=True)
 async def wide_polls(run: Run) -> None:
     """300 long polls of 10,000 partitions each."""
     request = run.protocol.fetch(await run.topic(10_000), 0, MIB, 2000, 10_000)

@@ -110,7 +110,7 @@ async def describe_configs(run: Run) -> None:
         expect(reply.count(kafka.text("cleanup.policy")) == 2 * len(names), "configs are missing")
 
     topics = kafka.array(b"\2" + kafka.text(it) + kafka.int32(-1) for it in names)
-    await run.crowd(50, kafka.request(kafka.DESCRIBE_CONFIGS, 1, topics, b"\1"), check, True)
+    await run.crowd(50, kafka.request(kafka.DESCRIBE_CONFIGS, 0, topics), check, True)
 
 
 @load(OVER_KAFKA, partitions=90_000)
