@@ -17,7 +17,7 @@ use crate::table::Table;
 
 pub use crate::limits::{GROUP_NAME_BYTES_MAX, METADATA_BYTES_MAX};
 
-/// The memory that one lane's commits may take: about 250,000 of them.
+/// The memory that one lane's commits may take: about 245,000 of them.
 pub const TABLE_BYTES_MAX: usize = 32 << 20;
 /// What a commit takes beside its metadata.
 const ROW_BYTES: usize = 136;
