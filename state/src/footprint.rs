@@ -62,7 +62,9 @@ impl std::ops::IndexMut<Kind> for Footprint {
 
 /// What an allocation of this size takes, once the allocator has rounded it up.
 pub const fn heap_bytes(bytes: usize) -> usize {
-    (bytes + bytes / 8).next_multiple_of(16)
+    // It has four sizes between two powers of two.
+    let step = bytes.next_power_of_two() / 8;
+    bytes.next_multiple_of(if step > 16 { step } else { 16 })
 }
 
 /// The same for the contents of an `Arc`.

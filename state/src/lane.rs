@@ -651,7 +651,8 @@ impl LaneState {
                 Row::Held(row) => self.held.restore(row, self.time_ms),
                 Row::Producer(pair, history) => self.producers.insert(pair, history),
                 Row::KafkaGroup(row) => {
-                    self.change_groups(&[row.0.clone()], |own| own.kafka_groups.restore(row))
+                    let name = row.0.clone();
+                    self.change_groups(&[name], |own| own.kafka_groups.restore(row))
                 }
                 Row::Group(name, group) => {
                     self.change_groups(&[&name], |own| own.groups.put(&name, group))

@@ -15,7 +15,7 @@ use crate::limits::MEMORY_KEY;
 use crate::options::Options;
 
 /// Each kind that can be refused is sure of the limit divided by this.
-const FLOOR_DIVISOR: usize = 64;
+const FLOOR_DIVISOR: usize = 96;
 
 pub struct StateMemory {
     lanes: Cell<Footprint>,
@@ -29,7 +29,7 @@ impl StateMemory {
         Self {
             lanes: Cell::default(),
             // The rest is for the copies of rows that change while a checkpoint is written.
-            bytes_max: options.state_bytes() / 6 * 5,
+            bytes_max: options.state_bytes() / 8 * 7,
             memory_bytes: options.memory_bytes as usize,
             shards: options.cores.len(),
         }

@@ -1,7 +1,7 @@
 //! The limits on a lane's groups and commits. At one of them, and only then, groups that have been
 //! empty and idle for a week are deleted, oldest first. If none has, the request is refused.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
@@ -30,6 +30,18 @@ const LIST_PERIOD: Duration = Duration::from_secs(5);
 /// The groups to delete next, after when each was last used. Each is checked again in its turn.
 type IdleGroups = BTreeSet<(i64, String)>;
 
+/// Room that other wide commits cannot count on until this is dropped.
+pub(super) struct Promise<'a> {
+    total: &'a Cell<usize>,
+    bytes: usize,
+}
+
+impl Drop for Promise<'_> {
+    fn drop(&mut self) {
+        self.total.set(self.total.get() - self.bytes);
+    }
+}
+
 pub struct GroupLimits {
     lane: Rc<Lane>,
     kafka: Rc<KafkaGroups>,
@@ -37,6 +49,7 @@ pub struct GroupLimits {
     idle: RefCell<IdleGroups>,
     /// Raised when `idle` has been used up.
     wants_list: Signal,
+    promised_bytes: Cell<usize>,
     pub(super) refusals: Counter,
     pub(super) deletions: Counter,
 }
@@ -49,6 +62,7 @@ impl GroupLimits {
             directory,
             idle: RefCell::default(),
             wants_list: Signal::default(),
+            promised_bytes: Cell::new(0),
             refusals: Counter::default(),
             deletions: Counter::default(),
         }
@@ -68,11 +82,21 @@ impl GroupLimits {
         }
     }
 
-    pub(super) fn make_room_for_commit_bytes(
+    /// Makes room for commits that will be stored in pieces, beside the others that are under way.
+    pub(super) fn promise_commit_bytes(
         &self,
         group: &str,
-        growth: usize,
-    ) -> Result<(), Error> {
+        bytes: usize,
+    ) -> Result<Promise<'_>, Error> {
+        let total = &self.promised_bytes;
+        if bytes > 0 {
+            self.make_room_for_commit_bytes(group, total.get() + bytes)?;
+        }
+        total.set(total.get() + bytes);
+        Ok(Promise { total, bytes })
+    }
+
+    fn make_room_for_commit_bytes(&self, group: &str, growth: usize) -> Result<(), Error> {
         self.make_room(group, |proposed| proposed.offsets().check_growth(growth))?;
         self.make_memory_room(group, Kind::Commits, growth)
     }

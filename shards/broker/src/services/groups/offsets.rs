@@ -115,7 +115,7 @@ async fn change_wide(
         growth += lane.proposed_state().offsets().growth(group, piece)?;
         lane.pace_in(term).await?;
     }
-    groups.limits.make_room_for_commit_bytes(group, growth)?;
+    let _promise = groups.limits.promise_commit_bytes(group, growth)?;
     let stored = commits.chunks(PIECE_COMMITS).map(|piece| (piece, &[][..]));
     let deleted = cleared.chunks(PIECE_COMMITS).map(|piece| (&[][..], piece));
     for (at, (commits, cleared)) in stored.chain(deleted).enumerate() {
