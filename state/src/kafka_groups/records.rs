@@ -56,7 +56,7 @@ impl Member {
     }
 
     /// What it counts for against the limits.
-    pub(super) fn bytes(&self) -> usize {
+    pub fn bytes(&self) -> usize {
         let protocol = |it: &Protocol| OVERHEAD_BYTES + it.name.len() + it.metadata.len();
         let instance = self.instance.as_deref().unwrap_or_default();
         let names = self.id.len() + instance.len() + self.client_id.len() + self.host.len();

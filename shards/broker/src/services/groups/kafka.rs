@@ -194,11 +194,13 @@ impl KafkaGroups {
             match action {
                 Action::Store(group, record) => {
                     let (generation, members) = (record.generation, record.members.len());
+                    // The entry may have megabytes, which growing would copy again.
+                    let buffer = Vec::with_capacity(record.members.iter().map(Member::bytes).sum());
                     if record.assigned || members == 0 {
                         tracing::info!(?group, generation, members, "a Kafka group has settled");
                     }
                     self.lane
-                        .propose(Change::KafkaGroup { group, record }, Vec::new());
+                        .propose(Change::KafkaGroup { group, record }, buffer);
                 }
                 answer => answers.push(answer),
             }
