@@ -256,7 +256,7 @@ fn the_configs_of_streams_and_connect_are_kept_and_mean_our_settings() {
 }
 
 #[test]
-fn configs_are_described_in_every_version_within_a_bound() {
+fn configs_are_described_in_every_version_however_many() {
     let broker = Setup::new().set("store.retention", "1h").start();
     let mut client = broker.kafka();
     client.create("t", 1, &[("segment.ms", "5")]);
@@ -297,7 +297,7 @@ fn configs_are_described_in_every_version_within_a_bound() {
     let results = client.call(4, &repeated).results;
     assert_eq!(
         (results[1999].error_code, results[2200].error_code),
-        (0, 44)
+        (0, 0)
     );
 }
 
