@@ -3,10 +3,14 @@
 //! - A commit is kept until its group, or its partition, is deleted. At the cap the leader
 //!   deletes long-idle groups, or refuses new commits.
 //! - No commit names a deleted partition, even one that was on its way during the deletion.
+//! - A wide commit is one entry, so it is stored whole or not at all. Putting it in the tables would
+//!   take too long for one step, so it waits beside them, where readers find it too.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use imbl::OrdMap;
+use itertools::Itertools;
 use millrace_model::{Offset, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +25,8 @@ pub use crate::limits::{GROUP_NAME_BYTES_MAX, METADATA_BYTES_MAX};
 pub const TABLE_BYTES_MAX: usize = 32 << 20;
 /// What a commit takes beside its metadata.
 const ROW_BYTES: usize = 136;
+/// The most commits that one step puts in the tables.
+const STEP_COMMITS: usize = 256;
 
 /// A group's position in one partition.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -105,6 +111,20 @@ pub fn check_group_name(group: &str) -> Result<(), Error> {
     }
 }
 
+/// Commits of one group that are in effect, and not in the tables yet.
+#[derive(Clone, Debug, PartialEq)]
+struct Unfiled {
+    /// In the order of their partitions, one for each.
+    all: Arc<[Committed]>,
+    filed: usize,
+}
+
+impl Unfiled {
+    fn rest(&self) -> &[Committed] {
+        &self.all[self.filed..]
+    }
+}
+
 /// The commits of the groups that one lane coordinates.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Offsets {
@@ -112,6 +132,8 @@ pub struct Offsets {
     /// How many commits each group has. The other tables share these names.
     counts: OrdMap<Arc<str>, usize>,
     by_partition: Table<(PartitionId, Arc<str>), ()>,
+    /// They take the place of any in `commits`. None is empty.
+    unfiled: OrdMap<Arc<str>, Unfiled>,
     bytes: usize,
     /// The ids of the store's deleted partitions, as inclusive ranges. A live partition lies
     /// between any two ranges, so the partition limit bounds their number.
@@ -120,19 +142,87 @@ pub struct Offsets {
 
 impl Offsets {
     pub fn get(&self, group: &str, partition: PartitionId) -> Option<&Committed> {
+        let unfiled = self.unfiled_of(group);
+        if let Ok(at) = unfiled.binary_search_by_key(&partition, |it| it.partition) {
+            return Some(&unfiled[at]);
+        }
         let (group, _) = self.counts.get_key_value(group)?;
         self.commits.get(&(group.clone(), partition))
     }
 
     /// In the order of their partitions' ids.
     pub fn of_group(&self, group: &str) -> impl Iterator<Item = &Committed> + use<'_> {
-        let group: Arc<str> = group.into();
-        let keys = (group.clone(), PartitionId(0))..=(group, PartitionId(u64::MAX));
-        self.commits.range(keys).map(|(_, committed)| committed)
+        self.of_group_from(group, PartitionId(0))
+    }
+
+    fn of_group_from(
+        &self,
+        group: &str,
+        first: PartitionId,
+    ) -> impl Iterator<Item = &Committed> + use<'_> {
+        let (unfiled, group) = (self.unfiled_of(group), Arc::<str>::from(group));
+        let unfiled = &unfiled[unfiled.partition_point(|it| it.partition < first)..];
+        let keys = (group.clone(), first)..=(group, PartitionId(u64::MAX));
+        let filed = self.commits.range(keys).map(|(_, committed)| committed);
+        let both = filed.merge_join_by(unfiled, |old, new| old.partition.cmp(&new.partition));
+        both.map(|it| it.reduce(|_, new| new))
+    }
+
+    fn unfiled_of(&self, group: &str) -> &[Committed] {
+        self.unfiled.get(group).map_or(&[], Unfiled::rest)
+    }
+
+    /// A group for which [`Self::file_some`] has work.
+    pub fn unfiled_group(&self) -> Option<&Arc<str>> {
+        self.unfiled.get_min().map(|(group, _)| group)
+    }
+
+    /// Puts a step's worth of the group's waiting commits in the tables. No reader can tell.
+    pub(crate) fn file_some(&mut self, group: &str) {
+        let Some((group, mut unfiled)) = self.unfiled.remove_with_key(group) else {
+            return;
+        };
+        for committed in unfiled.rest().iter().take(STEP_COMMITS) {
+            self.insert(group.clone(), committed.clone());
+        }
+        unfiled.filed += STEP_COMMITS;
+        if unfiled.filed < unfiled.all.len() {
+            self.unfiled.insert(group, unfiled);
+        }
+    }
+
+    /// Adds `new` to the group's waiting commits, and keeps only those that `keep` accepts.
+    fn edit_unfiled(
+        &mut self,
+        group: &Arc<str>,
+        mut new: Vec<Committed>,
+        keep: impl Fn(PartitionId) -> bool,
+    ) {
+        // The last one for a partition counts.
+        new.sort_by_key(|it| it.partition);
+        new.dedup_by(|later, kept| {
+            let is_same = later.partition == kept.partition;
+            if is_same {
+                std::mem::swap(later, kept);
+            }
+            is_same
+        });
+        let old = self.unfiled_of(group).iter().cloned();
+        let both = old.merge_join_by(new, |old, new| old.partition.cmp(&new.partition));
+        let kept = both
+            .map(|it| it.reduce(|_, new| new))
+            .filter(|it| keep(it.partition));
+        let all = Arc::<[Committed]>::from_iter(kept);
+        match all.is_empty() {
+            true => self.unfiled.remove(group),
+            false => self
+                .unfiled
+                .insert(group.clone(), Unfiled { all, filed: 0 }),
+        };
     }
 
     pub fn has_group(&self, group: &str) -> bool {
-        self.counts.contains_key(group)
+        self.counts.contains_key(group) || self.unfiled.contains_key(group)
     }
 
     /// The groups that have commits, in the order of their names.
@@ -148,7 +238,9 @@ impl Offsets {
 
     /// Every commit with its group's name, in the order of those names.
     pub fn iter(&self) -> impl Iterator<Item = (&Arc<str>, &Committed)> {
-        (self.commits.iter()).map(|((group, _), committed)| (group, committed))
+        self.counts
+            .keys()
+            .flat_map(|group| self.of_group(group).map(move |it| (group, it)))
     }
 
     /// About the memory that it takes.
@@ -213,10 +305,26 @@ impl Offsets {
 
     /// Wire v2's rule that a commit never lowers an offset.
     pub fn check_rising(&self, group: &str, commits: &[Commit]) -> Result<(), Error> {
+        // Looking each up would take too long for a wide one.
+        let mut stored = Vec::new();
+        if commits.len() > STEP_COMMITS
+            && let Some((first, last)) =
+                commits.iter().map(|it| it.partition).minmax().into_option()
+        {
+            stored.extend(
+                self.of_group_from(group, first)
+                    .take_while(|it| it.partition <= last),
+            );
+        }
         for commit in commits {
-            let committed = self
-                .get(group, commit.partition)
-                .map_or(Offset::ZERO, |old| old.offset);
+            let old = match commits.len() > STEP_COMMITS {
+                true => stored
+                    .binary_search_by_key(&commit.partition, |it| it.partition)
+                    .ok()
+                    .map(|at| stored[at]),
+                false => self.get(group, commit.partition),
+            };
+            let committed = old.map_or(Offset::ZERO, |old| old.offset);
             if commit.offset < committed {
                 return Err(Error::Group(GroupError::OffsetRegression {
                     partition: commit.number,
@@ -230,7 +338,16 @@ impl Offsets {
 
     pub(crate) fn apply(&mut self, group: &str, change: &OffsetChange, time_ms: i64) {
         let group = self.shared_name(group);
+        let has_unfiled = self.unfiled.contains_key(&group);
         match change {
+            OffsetChange::Commit(commits) if has_unfiled || commits.len() > STEP_COMMITS => {
+                let live = commits.iter().filter(|it| !self.is_retired(it.partition));
+                let new = live
+                    .cloned()
+                    .map(|commit| Committed { commit, time_ms })
+                    .collect();
+                self.edit_unfiled(&group, new, |_| true);
+            }
             OffsetChange::Commit(commits) => {
                 for commit in commits.iter().cloned() {
                     if !self.is_retired(commit.partition) {
@@ -239,18 +356,24 @@ impl Offsets {
                 }
             }
             OffsetChange::Delete(partitions) => {
+                if has_unfiled {
+                    let deleted = BTreeSet::from_iter(partitions);
+                    self.edit_unfiled(&group, Vec::new(), |it| !deleted.contains(&it));
+                }
                 for &partition in partitions {
                     self.remove(&(group.clone(), partition));
                 }
             }
         }
+        // So the group is in the tables at once, and a replay catches up by itself.
+        self.file_some(&group);
     }
 
     /// Records in one of the group's commits that the group was in use until `time_ms`.
     pub(crate) fn note_use(&mut self, group: &Arc<str>, time_ms: i64) {
-        let first = self.of_group(group).next().map(|stored| stored.partition);
-        if let Some(stored) = first.and_then(|id| self.commits.get_mut(&(group.clone(), id))) {
-            stored.time_ms = stored.time_ms.max(time_ms);
+        let first = self.of_group(group).next().cloned();
+        if let Some(first) = first.filter(|it| it.time_ms < time_ms) {
+            self.apply(group, &OffsetChange::Commit(vec![first.commit]), time_ms);
         }
     }
 
@@ -282,6 +405,17 @@ impl Offsets {
                 self.remove(&(group, partition));
             }
         }
+        let deleted = BTreeSet::from_iter(partitions);
+        for group in Vec::from_iter(self.unfiled.keys().cloned()) {
+            self.edit_unfiled(&group, Vec::new(), |it| !deleted.contains(&it));
+            self.file_some(&group);
+        }
+    }
+
+    /// The groups that [`Self::retire`] may leave with no commit.
+    pub(crate) fn groups_in_any(&self, partitions: &[PartitionId]) -> BTreeSet<Arc<str>> {
+        let filed = partitions.iter().flat_map(|id| self.groups_in(*id));
+        filed.chain(self.unfiled.keys()).cloned().collect()
     }
 
     fn shared_name(&self, group: &str) -> Arc<str> {
@@ -320,7 +454,16 @@ impl Offsets {
     }
 
     pub(crate) fn into_rows(self) -> impl Iterator<Item = Row> {
-        let (retired, commits) = (self.retired.into_iter(), self.commits.into_rows());
+        let (retired, filed) = (self.retired.into_iter(), self.commits.into_rows());
+        // A later row takes the place of an earlier one.
+        let unfiled = self
+            .unfiled
+            .into_iter()
+            .flat_map(|(group, Unfiled { all, filed })| {
+                (filed..all.len())
+                    .map(move |at| ((group.clone(), all[at].partition), all[at].clone()))
+            });
+        let commits = filed.chain(unfiled);
         (retired.map(|(first, last)| Row::Retired { first, last }))
             .chain(commits.map(|((group, _), stored)| Row::Commit(group.to_string(), stored)))
     }
@@ -329,6 +472,76 @@ impl Offsets {
         match row {
             Row::Commit(group, committed) => self.insert(self.shared_name(&group), committed),
             Row::Retired { first, last } => drop(self.retired.insert(first, last)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    fn commit(id: u64, offset: u64) -> Commit {
+        Commit {
+            partition: PartitionId(id),
+            topic: TopicId(1),
+            number: id as u32,
+            offset: Offset(offset),
+            leader_epoch: -1,
+            metadata: Box::default(),
+        }
+    }
+
+    #[test]
+    fn a_wide_commit_is_whole_at_once_however_much_of_it_is_filed() {
+        for seed in 0..40 {
+            let (mut rng, mut offsets) = (fastrand::Rng::with_seed(seed), Offsets::default());
+            let (mut model, mut retired) = (BTreeMap::new(), BTreeSet::new());
+            for time_ms in 0..20 {
+                let (group, count) = (["a", "b"][rng.usize(..2)], [3, 1500][rng.usize(..2)]);
+                let ids = Vec::from_iter((0..count).map(|_| PartitionId(rng.u64(..2000))));
+                match rng.u8(..8) {
+                    0 => {
+                        model.retain(|(of, id), _| *of != group || !ids.contains(id));
+                        offsets.apply(group, &OffsetChange::Delete(ids), time_ms);
+                    }
+                    1 => {
+                        retired.extend(ids[..3].iter().copied());
+                        model.retain(|(_, id), _| !retired.contains(id));
+                        offsets.retire(&ids[..3]);
+                    }
+                    2 => offsets.file_some(group),
+                    _ => {
+                        let new = Vec::from_iter(ids.iter().map(|id| commit(id.0, rng.u64(..9))));
+                        let falls =
+                            |it: &Commit| model.get(&(group, it.partition)) > Some(&it.offset);
+                        assert_eq!(
+                            offsets.check_rising(group, &new).is_err(),
+                            new.iter().any(falls)
+                        );
+                        let live = new.iter().filter(|it| !retired.contains(&it.partition));
+                        model.extend(live.map(|it| ((group, it.partition), it.offset)));
+                        offsets.apply(group, &OffsetChange::Commit(new), time_ms);
+                    }
+                }
+                let mut restored = Offsets::default();
+                offsets
+                    .clone()
+                    .into_rows()
+                    .for_each(|row| restored.restore(row));
+                for state in [&offsets, &restored] {
+                    let all = state
+                        .iter()
+                        .map(|(group, it)| ((&**group, it.partition), it.offset));
+                    assert!(all.eq(model.clone()), "seed {seed}");
+                }
+                let id = PartitionId(rng.u64(..2000));
+                assert_eq!(
+                    offsets.get(group, id).map(|it| &it.offset),
+                    model.get(&(group, id))
+                );
+            }
         }
     }
 }

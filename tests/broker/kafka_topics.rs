@@ -295,10 +295,7 @@ fn configs_are_described_in_every_version_however_many() {
     let mut repeated = describe(TOPIC, "t");
     repeated.resources = vec![repeated.resources[0].clone(); 10_000];
     let results = client.call(4, &repeated).results;
-    assert_eq!(
-        (results[1999].error_code, results[2200].error_code),
-        (0, 0)
-    );
+    assert_eq!((results[1999].error_code, results[2200].error_code), (0, 0));
 }
 
 #[test]

@@ -13,6 +13,14 @@ impl LaneState {
             || self.groups.get(group).is_ok()
     }
 
+    /// Takes one step in filing wide commits, which no reader can tell. False if there are none.
+    pub fn file_commits(&mut self) -> bool {
+        let group = self.offsets.unfiled_group().cloned();
+        group
+            .inspect(|group| self.offsets.file_some(group))
+            .is_some()
+    }
+
     /// How many names [`Self::has_group`] holds for.
     pub fn group_count(&self) -> usize {
         self.group_count

@@ -2,7 +2,6 @@
 
 mod groups;
 
-use std::collections::BTreeSet;
 use std::iter::once;
 use std::sync::Arc;
 
@@ -498,11 +497,7 @@ impl LaneState {
             });
         }
         self.streams.retire(&change.retired);
-        let committers = change
-            .retired
-            .iter()
-            .flat_map(|id| self.offsets.groups_in(*id));
-        let committers = Vec::from_iter(BTreeSet::from_iter(committers.cloned()));
+        let committers = Vec::from_iter(self.offsets.groups_in_any(&change.retired));
         self.change_groups(&committers, |own| own.offsets.retire(&change.retired));
         let mut rows_left = if is_last { usize::MAX } else { PIECE_ROWS_MAX };
         for &partition in &change.retired {

@@ -66,6 +66,8 @@ pub struct Lane {
     pub memory: LaneMemory,
 
     proposed: RefCell<LaneState>,
+    /// Raised when either state may have wide commits to file.
+    has_unfiled: Signal,
     indexing: RefCell<Indexing>,
     listeners: RefCell<Vec<Weak<dyn LaneListener>>>,
     /// One for each background task, raised to end it.
@@ -96,6 +98,9 @@ impl Observer for Progress {
     fn progressed(&self) {
         self.0.clock.note_applied();
         self.0.memory.note_applied();
+        if self.0.state().offsets().unfiled_group().is_some() {
+            self.0.has_unfiled.raise();
+        }
         self.0.tell(|listener| listener.progressed());
     }
 }
@@ -116,6 +121,7 @@ impl Lane {
             polls: LongPolls::new(context.host.clone()),
 
             proposed: RefCell::default(),
+            has_unfiled: Signal::default(),
             indexing: RefCell::default(),
             listeners: RefCell::default(),
             tasks: RefCell::default(),
@@ -127,6 +133,13 @@ impl Lane {
         lane.spawn(lane.clone().read_clock());
         let own = lane.clone();
         lane.spawn(async move { own.polls.expire_on_time().await });
+        let own = lane.clone();
+        lane.spawn(async move {
+            loop {
+                own.file_commits().await;
+                own.has_unfiled.take().await;
+            }
+        });
         lane
     }
 
@@ -222,6 +235,15 @@ impl Lane {
     pub fn refuse_for_memory(&self) -> Error {
         self.context.limits.note(MEMORY_KEY);
         self.context.state_memory.refusal()
+    }
+
+    /// Puts wide commits in the tables of both states. Until then they are not counted as memory.
+    pub async fn file_commits(&self) {
+        while self.proposed.borrow_mut().file_commits()
+            || self.replica.rearrange_state(LaneState::file_commits)
+        {
+            pace().await;
+        }
     }
 
     /// To be called every so often.

@@ -160,6 +160,11 @@ impl<M: Machine> Replica<M> {
         self.state.machine.borrow()
     }
 
+    /// Changes how the applied state is kept, and not what it says.
+    pub fn rearrange_state<T>(&self, change: impl FnOnce(&mut M) -> T) -> T {
+        change(&mut self.state.machine.borrow_mut())
+    }
+
     pub fn term(&self) -> u64 {
         self.term.get()
     }

@@ -30,6 +30,9 @@ use crate::routing::{Call, LaneCall, Router, Routing};
 const STABLE_TIMEOUT: Duration = Duration::from_secs(3);
 const STABLE_POLL: Duration = Duration::from_millis(5);
 
+const ENTRY_COMMITS_MAX: usize = 10_000;
+const ENTRY_METADATA_BYTES_MAX: usize = 256 << 10;
+
 /// Who commits, which decides the rules.
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Committer {
@@ -39,7 +42,7 @@ pub enum Committer {
     Kafka(Caller),
 }
 
-/// Stores all of `commits` or none, unless they are more than [`PIECE_COMMITS`].
+/// Stores all of `commits` or none, unless they are too many for [`is_one_entry`].
 #[derive(Clone, Serialize, Deserialize)]
 pub struct CommitOffsets {
     pub group: String,
@@ -99,7 +102,19 @@ impl CommitOffsets {
     }
 }
 
-/// Stores and deletes commits in pieces, if all pass `check`. Each is checked again in its turn.
+/// Wire v2's commits and resets, which promise all or none, are of one topic and have no metadata.
+fn is_one_entry(commits: &[Commit]) -> bool {
+    let (mut metadata_bytes, mut is_one_topic) = (0, true);
+    for commit in commits {
+        metadata_bytes += commit.metadata.len();
+        is_one_topic &= commit.topic == commits[0].topic;
+    }
+    (is_one_topic || commits.len() <= ENTRY_COMMITS_MAX)
+        && metadata_bytes <= ENTRY_METADATA_BYTES_MAX
+}
+
+/// Stores and deletes commits, if all pass `check`. What takes several entries is checked again for
+/// each.
 async fn change_wide(
     groups: &Groups,
     term: u64,
@@ -108,6 +123,7 @@ async fn change_wide(
     check: impl Fn(&[Commit]) -> Result<Verdict<()>, Error>,
 ) -> Result<Verdict<()>, Error> {
     let (lane, mut growth) = (&groups.lane, 0);
+
     for piece in commits.chunks(PIECE_COMMITS) {
         if let Err(refusal) = check(piece)? {
             return Ok(Err(refusal));
@@ -116,12 +132,23 @@ async fn change_wide(
         lane.pace_in(term).await?;
     }
     let _promise = groups.limits.promise_commit_bytes(group, growth)?;
+    let mut commits = commits;
+    let is_begun = commits.len() > PIECE_COMMITS && is_one_entry(commits);
+    if is_begun {
+        if let Err(refusal) = check(commits)? {
+            return Ok(Err(refusal));
+        }
+        groups.limits.make_group_room(group)?;
+        let change = OffsetChange::Commit(std::mem::take(&mut commits).to_vec());
+        lane.propose(Change::Offsets { group, change }, Vec::new());
+        lane.file_commits().await;
+    }
     let stored = commits.chunks(PIECE_COMMITS).map(|piece| (piece, &[][..]));
     let deleted = cleared.chunks(PIECE_COMMITS).map(|piece| (&[][..], piece));
     for (at, (commits, cleared)) in stored.chain(deleted).enumerate() {
         // A refusal would say that nothing was changed.
         let fail = |error: Error| {
-            if at == 0 {
+            if at == 0 && !is_begun {
                 error
             } else {
                 error.with_unknown_outcome()
