@@ -296,7 +296,7 @@ impl<'o> Writer<'o> {
     #[inline]
     pub fn push_within(&mut self, record: &Record<'_>, bytes_max: usize) -> usize {
         let start = self.out.len();
-        self.put(record, |out, string| put_bytes(out, string));
+        self.put(record, put_bytes);
         let bytes = self.out.len() - start;
         match bytes > bytes_max {
             true => self.out.truncate(start),

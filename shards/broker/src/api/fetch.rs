@@ -19,8 +19,8 @@ use super::scope::Scope;
 use crate::lane::Isolation;
 use crate::services::groups::{StartReading, start_reading};
 use crate::services::records::{
-    ClaimPartition, FetchFrom, FetchPlan, FetchPosition, Fetched, NARROW_PARTITIONS_MAX, Page,
-    Parked, Positions, WideFetch,
+    ClaimPartition, Conversion, FetchFrom, FetchPlan, FetchPosition, Fetched,
+    NARROW_PARTITIONS_MAX, Page, Parked, Positions, WideFetch,
 };
 
 /// What an adapter may keep with a fetch without asking.
@@ -134,8 +134,13 @@ impl Fetch {
         self.plan.deadline = None;
     }
 
-    /// Reads, and charges nothing yet.
-    async fn read(&self, scope: &Scope, plan: &FetchPlan) -> Result<Fetched, Error> {
+    /// Reads, and charges nothing yet. It awaits `turn` once no quota holds it back.
+    async fn read(
+        &self,
+        scope: &Scope,
+        plan: &FetchPlan,
+        turn: impl Future<Output = ()>,
+    ) -> Result<Fetched, Error> {
         let (fetcher, positions) = (&scope.services().fetcher, self.positions());
         let mut last_lane = None;
         for (at, position) in positions.iter().enumerate() {
@@ -147,6 +152,7 @@ impl Fetch {
         }
         let interrupted = || self.interrupted(scope);
         let work = pin!(async {
+            turn.await;
             match self.filter.is_all() {
                 true if self.bytes_min <= 1 => fetcher.fetch(plan, positions, interrupted).await,
                 true => {
@@ -188,7 +194,7 @@ impl Request for &Fetch {
     type Error = Error;
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Fetched, Error> {
-        let fetched = self.read(scope, &self.plan).await?;
+        let fetched = self.read(scope, &self.plan, async {}).await?;
         for (at, (position, page)) in self.partitions().zip(&fetched.pages).enumerate() {
             if let Some(page) = page.as_ref().ok().filter(|page| !page.batches.is_empty()) {
                 scope.charge_read(
@@ -205,7 +211,7 @@ impl Request for &Fetch {
 /// A [`Fetch`] of one partition, for a protocol that sends records in a format of its own.
 pub struct FetchConverted<'a, F> {
     pub fetch: &'a Fetch,
-    /// Takes the page, and the most bytes that it may make of it.
+
     pub convert: F,
 }
 
@@ -217,7 +223,9 @@ pub enum Converted<T> {
     Needs(usize),
 }
 
-impl<T, F: AsyncFn(Page, usize) -> Result<Converted<T>, Error>> Request for FetchConverted<'_, F> {
+impl<T, F: AsyncFn(Page, &Conversion<'_>) -> Result<Converted<T>, Error>> Request
+    for FetchConverted<'_, F>
+{
     const ACCESS: Access = Fetch::ACCESS;
     /// With the memory that is reserved for the reply.
     type Reply = (T, Permit);
@@ -230,19 +238,34 @@ impl<T, F: AsyncFn(Page, usize) -> Result<Converted<T>, Error>> Request for Fetc
             converted_bytes_min: Some(0),
             ..self.fetch.plan
         };
+        let fetcher = &scope.services().fetcher;
         loop {
+            let mut second_try = None;
+            let turn = async {
+                if plan.converted_bytes_min > Some(0) {
+                    second_try = Some(fetcher.second_tries.lock().await);
+                }
+            };
             let Fetched {
                 mut pages, permit, ..
-            } = self.fetch.read(scope, &plan).await?;
+            } = self.fetch.read(scope, &plan, turn).await?;
             let page = pages.pop().unwrap_or(Err(Error::PartitionRetired))?;
+            let page_bytes = page.batches.iter().map(|stored| stored.batch.len()).sum();
+            let conversion = Conversion {
+                bytes_max: plan.converted_bytes_max(&permit),
+                fetcher,
+                host: &*scope.router.host,
+                permit: &permit,
+                page_bytes: second_try.is_none().then_some(page_bytes),
+            };
             // Boxed, or a poll would carry room for it while it waits.
-            match Box::pin((self.convert)(page, plan.converted_bytes_max(&permit))).await? {
+            match Box::pin((self.convert)(page, &conversion)).await? {
                 Converted::Done { value, bytes } => {
                     scope.charge_read(topic, bytes);
                     return Ok((value, permit));
                 }
                 Converted::Needs(bytes) => {
-                    (plan.converted_bytes_min, plan.deadline) = (Some(bytes), None)
+                    (plan.converted_bytes_min, plan.deadline) = (Some(bytes), None);
                 }
             }
         }

@@ -40,7 +40,7 @@ pub use publish::{Acks, Publish, PublishError, Publishing, Records, copies_min};
 
 pub use crate::lane::{Isolation, NewBatch, Written};
 pub use crate::services::records::{
-    BatchRules, FetchFrom, FetchPosition, Fetched, Page, Parked, Stored,
+    BatchRules, Conversion, FetchFrom, FetchPosition, Fetched, Page, Parked, Stored,
 };
 
 // Offsets and partitions.

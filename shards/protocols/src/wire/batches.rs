@@ -74,35 +74,24 @@ impl<'a> WrittenBy<'a> {
     }
 }
 
-/// Adds what fits of `stored`, and says whether there is room for more.
-pub(super) async fn push(
+async fn push_event(
     call: &Call,
     writer: &mut ReplyWriter<'_>,
     stored: &Stored,
-    shows_transaction: bool,
     steps: &mut Steps,
-) -> Result<bool, Error> {
+) -> Result<(), Error> {
     let (batch, written_by) = (stored.batch(), WrittenBy::of(stored));
-    let transaction = written_by.transaction().filter(|_| shows_transaction);
-    let plain = match writer.reads(&batch, transaction) {
-        true => Some(
-            call.session
-                .caller
-                .inflater()
-                .inflate_batch(&batch, STORED_BYTES_MAX)
-                .await
-                .map_err(Error::damaged)?,
-        ),
-        false => None,
-    };
-    steps
-        .count(plain.as_ref().map_or(0, |plain| plain.len()))
-        .await;
-    let plain = plain.as_deref().unwrap_or_default();
-    writer
-        .push_in_steps(&batch, plain, written_by.producer(), transaction, steps)
+    let plain = call
+        .session
+        .caller
+        .inflater()
+        .inflate_batch(&batch, STORED_BYTES_MAX)
         .await
-        .map_err(Error::damaged)
+        .map_err(Error::damaged)?;
+    let pushed = writer
+        .push_in_steps(&batch, &plain, written_by.producer(), None, steps)
+        .await;
+    pushed.map(drop).map_err(Error::damaged)
 }
 
 fn event_writer<'o>(out: &'o mut Vec<u8>, stream: &'o EventStreamHandle<Read>) -> ReplyWriter<'o> {
@@ -119,7 +108,7 @@ pub(super) async fn write_batch(
 ) -> Result<(), Error> {
     let (mut writer, steps) = (event_writer(out, stream), &mut steps());
     for stored in events {
-        push(call, &mut writer, &stored, false, steps).await?;
+        push_event(call, &mut writer, &stored, steps).await?;
     }
     Ok(())
 }
@@ -133,7 +122,7 @@ pub(super) fn sizer(
     async move |stored| {
         scratch.clear();
         let mut writer = event_writer(&mut scratch, stream).within(0);
-        push(call, &mut writer, stored, false, &mut steps()).await?;
+        push_event(call, &mut writer, stored, &mut steps()).await?;
         Ok(writer.needed().unwrap_or(0))
     }
 }

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use millrace_broker::api::{
-    CheckEpoch, CheckEpochError, Converted, Fetch, FetchConverted, FetchFrom, FetchOptions,
-    Isolation, ListOffsets, Page, Read, Routing, StartPosition, TopicHandle, steps,
+    CheckEpoch, CheckEpochError, Conversion, Converted, Fetch, FetchConverted, FetchFrom,
+    FetchOptions, Isolation, ListOffsets, Page, Read, Routing, StartPosition, TopicHandle, steps,
 };
 use millrace_model::Offset;
+use millrace_model::compression::Codec;
 use millrace_runtime::{Permit, pace};
 use millrace_state::filter::Filter;
 use millrace_state::groups::MemberHash;
@@ -17,7 +18,7 @@ use millrace_wire::v2::transcode::{Delivered, ReplyWriter, Window};
 use millrace_wire::v2::{Command, Fields, TypedError, frame};
 use serde_json::json;
 
-use super::batches::{push, window};
+use super::batches::{WrittenBy, window};
 use super::call::{Call, Handled, no_coordinator};
 use super::continuations::{self, Continuations, Reader};
 use super::errors::Refusal;
@@ -104,7 +105,9 @@ impl Cursor {
                     records_max: Some(records_max),
                 },
             )?;
-            let (fetch, convert) = (&fetch, async |page, room| self.encode(page, room).await);
+            let (fetch, convert) = (&fetch, async |page, conversion: &Conversion<'_>| {
+                self.encode(page, conversion).await
+            });
             let (encoded, permit) = caller.send(FetchConverted { fetch, convert }).await?;
             let Encoded {
                 frame,
@@ -129,7 +132,11 @@ impl Cursor {
         }
     }
 
-    async fn encode(&self, page: Page, room: usize) -> Result<Converted<Encoded>, Error> {
+    async fn encode(
+        &self,
+        page: Page,
+        conversion: &Conversion<'_>,
+    ) -> Result<Converted<Encoded>, Error> {
         let stored_bytes: usize = page.batches.iter().map(|stored| stored.batch.len()).sum();
         let last = page
             .batches
@@ -138,13 +145,29 @@ impl Cursor {
         let mut out =
             Vec::with_capacity((512 + 2 * stored_bytes).min(self.window.bytes_max + 4096));
         frame::begin(&mut out);
-        let mut writer =
-            ReplyWriter::new(&mut out, &self.topic.name, self.partition, self.window).within(room);
+        let mut writer = ReplyWriter::new(&mut out, &self.topic.name, self.partition, self.window)
+            .within(conversion.bytes_max);
         let steps = &mut steps();
         for stored in page.batches {
-            if !push(&self.call, &mut writer, &stored, true, steps).await? {
+            let (batch, written_by) = (stored.batch(), WrittenBy::of(&stored));
+            let (producer, transaction) = (written_by.producer(), written_by.transaction());
+            let mut inflated = None;
+            if batch.codec() != Codec::None && writer.reads(&batch, transaction) {
+                inflated = conversion.inflate(&batch, writer.bytes()).await?;
+                match &inflated {
+                    Some(plain) => steps.count(plain.len()).await,
+                    None if writer.count() > 0 => break,
+                    None => return Ok(Converted::Needs(conversion.bytes_max)),
+                }
+            }
+            let plain = inflated.as_deref().unwrap_or(batch.body());
+            let pushed = writer
+                .push_in_steps(&batch, plain, producer, transaction, steps)
+                .await;
+            if !pushed.map_err(Error::damaged)? {
                 break;
             }
+            steps.count(0).await;
         }
         if let Some(bytes) = writer.needed() {
             return Ok(Converted::Needs(bytes));

@@ -185,6 +185,11 @@ impl<'o> ReplyWriter<'o> {
         self.delivered.count
     }
 
+    /// Their encoded size.
+    pub fn bytes(&self) -> usize {
+        self.delivered.bytes
+    }
+
     /// What the reply holds.
     pub fn finish(self) -> Delivered {
         self.delivered

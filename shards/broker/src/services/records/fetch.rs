@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_lite::future::{or, poll_once};
 use millrace_model::Offset;
 use millrace_replication::inflate::Inflater;
-use millrace_runtime::{Budget, pace_nth};
+use millrace_runtime::{Budget, Mutex, pace_nth};
 
 use super::gather::{FetchPlan, Fetched, Gather};
 use super::page::{Page, Want};
@@ -25,6 +25,8 @@ pub struct Fetcher {
     /// Records on their way to readers.
     pub replies: Rc<Budget>,
     pub waits: Rc<WaitMemory>,
+    /// Pages that are read again with more room are converted one at a time.
+    pub second_tries: Mutex,
 }
 
 /// How far the partitions of a fetch reach, summed. The sums wrap.
@@ -44,6 +46,7 @@ impl Fetcher {
             inflater,
             replies,
             waits: WaitMemory::new(&router.context),
+            second_tries: Mutex::default(),
         });
         router.context.mesh.register(&fetcher);
         fetcher

@@ -52,9 +52,7 @@ impl FetchPlan {
 
     /// How large the conversion of what was read under `permit` may be.
     pub fn converted_bytes_max(&self, permit: &Permit) -> usize {
-        (permit.bytes() / 2)
-            .max(self.converted_bytes_min.unwrap_or(0))
-            .max(UNRESERVED_BYTES)
+        (permit.bytes() / 2).max(self.converted_bytes_min.unwrap_or(0)) + UNRESERVED_BYTES
     }
 }
 

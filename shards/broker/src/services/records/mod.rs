@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! on the shard that took the request   validate, fetch, filtered_fetch, positions, gather,
-//!                                      wait, wait_memory, extents
+//!                                      wait, wait_memory, conversion, extents
 //! on the lane, for requests            append, producers, reader, read, epochs, offsets_by_time,
 //!                                      trim, subscriptions
 //! on the lane, in the background       retention, compaction
@@ -11,6 +11,7 @@
 mod append;
 mod by_lane;
 mod compaction;
+mod conversion;
 mod epochs;
 mod extents;
 mod fetch;
@@ -38,6 +39,7 @@ use crate::routing::Handler;
 
 pub use append::{Appender, Scheduler, check_alone, check_and_propose};
 pub use by_lane::scatter;
+pub use conversion::Conversion;
 pub use epochs::FindEpochEnd;
 pub use extents::{Authority, extents, extents_in_term};
 pub use fetch::Fetcher;
