@@ -19,6 +19,8 @@ from .link import BadAnswerError, Listener
 MEMORY_MIB = 256
 METRICS = 19100
 LEADING = re.compile(r": leading group=(.*) term=(\d+)")
+STALL = re.compile(r"the shard stalled.*? (?:cpu|time)=([\d.]+)([nµm]?s) task=(\S+)")
+MILLISECONDS = {"ns": 1e-6, "µs": 1e-3, "ms": 1, "s": 1e3}
 
 Metrics = dict[str, float]
 
@@ -119,12 +121,14 @@ class Nodes(Cluster):
                 self.peak_mib[node] = int(status.split("VmHWM:")[1].split()[0]) / 1024
 
     def stalls(self) -> list[str]:
-        lines = ((node, line) for node in self.nodes for line in self.log(node).splitlines())
-        return [
-            f"node {node} stalled: {line[line.find('time=') :]}"
-            for node, line in lines
-            if "the shard stalled" in line
-        ]
+        """The longest logged stall of each task on each node, in CPU time, the longest first."""
+        longest: dict[str, float] = {}
+        for node in self.nodes:
+            for time, unit, task in STALL.findall(self.log(node)):
+                place = f"node {node}, in {task}"
+                longest[place] = max(longest.get(place, 0), float(time) * MILLISECONDS[unit])
+        worst = sorted(longest.items(), key=lambda it: -it[1])
+        return [f"a stall of {time:.1f} ms on {place}" for place, time in worst if time >= 1]
 
     def ended(self) -> list[str]:
         return [

@@ -88,8 +88,8 @@ class Result:
         if "turn" in self.misses(is_timed):
             before = by_node(self.calm_turn_ms)
             lines.append(f"turns by node: {by_node(self.turn_ms)} ms; before the load: {before}")
-        if is_timed or self.elections:
-            lines += self.stalls[-4:]
+        if self.elections or "turn" in self.misses(is_timed) or not self.turn_ms:
+            lines += self.stalls[:3]
         return lines
 
     def show(self, is_timed: bool) -> str:

@@ -1,4 +1,4 @@
-"""Changes to topics and groups that are as wide, or have as many neighbours, as the limits allow."""
+"""Changes to topics and groups that are as wide, or among as many, as the limits allow."""
 
 from __future__ import annotations
 
