@@ -23,7 +23,7 @@ async def flood(run: Run, clients: int, *batches: bytes) -> None:
 async def wide_produce(run: Run) -> None:
     """100 Produce requests at once, each with a record for 10,000 partitions."""
     request = kafka.produce(await run.topic(10_000), [batch([record(b"wide")])] * 10_000)
-    await run.crowd(run.size(100, 30), request, lambda reply: kafka.produced(reply, 10_000))
+    await run.crowd(run.size(100, 16), request, lambda reply: kafka.produced(reply, 10_000))
 
 
 @load(OVER_KAFKA, OVER_WIRE, short=True)
