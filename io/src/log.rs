@@ -258,13 +258,22 @@ impl Log {
 
     /// Whether to append more records now.
     pub fn backpressure(&self) -> Backpressure {
+        self.backpressure_at(self.shared().unwritten())
+    }
+
+    /// The same, for records that add no rows to the key index.
+    pub fn backpressure_without_rows(&self) -> Backpressure {
+        self.backpressure_at(self.shared().recent.borrow().items)
+    }
+
+    fn backpressure_at(&self, unwritten: usize) -> Backpressure {
         let shared = self.shared();
         let (writer, limits) = (shared.writer.borrow(), &shared.limits);
         if shared.space.borrow().is_full {
             Backpressure::Full
         } else if writer.unflushed_bytes >= limits.unflushed_bytes
             || writer.stall.is_some()
-            || shared.unwritten() >= 2 * limits.recent_items
+            || unwritten >= 2 * limits.recent_items
             || shared.is_cleaner_behind.get()
         {
             Backpressure::Busy

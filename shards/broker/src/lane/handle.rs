@@ -26,7 +26,7 @@ use millrace_state::settings::Durability;
 use millrace_state::streams::PlacedEvent;
 use millrace_state::{Error, LaneId, LaneState, PartitionId};
 
-use super::append::{INDEXED_RECORDS_MAX, Indexing};
+use super::append::{Append, INDEXED_RECORDS_MAX, Indexing};
 use super::clock::{self, LaneClock};
 use super::counters::LaneCounters;
 use super::epoch::{PARTITION_ID_PROTOCOL, leader_epoch};
@@ -336,6 +336,19 @@ impl Lane {
         let indexing = self.indexing.borrow_mut().after(self.applied());
         let is_busy = replica.has_backpressure() || indexing >= INDEXED_RECORDS_MAX;
         replica.is_stopped() || (replica.check_running().is_ok() && (!is_busy || replica.is_full()))
+    }
+
+    /// As [`Lane::takes_append`], but one that adds no rows does not wait for the key index.
+    pub fn takes(&self, append: &Append) -> bool {
+        let is_indexed = || {
+            let state = self.proposed_state();
+            (state.partitions().get(append.partition)).is_ok_and(|it| it.indexed_from.is_some())
+        };
+        self.takes_append()
+            || (self.check_running().is_ok()
+                && self.replica.has_room_without_rows()
+                && !append.is_event_sourced
+                && !is_indexed())
     }
 
     /// Whether records can be appended.

@@ -280,7 +280,7 @@ impl AppendQueue {
         match lane {
             Some(lane)
                 if self.ahead() == 0
-                    && lane.takes_append()
+                    && lane.takes(&append)
                     && !self.blocked.borrow().blocks(&append) =>
             {
                 self.write(append, responder)
@@ -363,7 +363,7 @@ impl AppendQueue {
                         .responder
                         .send(Err(self.refusal(lane.as_deref())));
                 }
-                (Some(lane), _) if is_clear && lane.takes_append() => {
+                (Some(lane), _) if is_clear && lane.takes(&first.get().append) => {
                     let next = take(first.remove());
                     self.write(next.append, next.responder);
                 }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use millrace_io::{IoError, Log, LogOptions};
+use millrace_io::{Backpressure, IoError, Log, LogOptions};
 use millrace_runtime::{Counter, Signal};
 use millrace_state::{Error, LaneId, Outcome, ReplicaId};
 use raft::eraftpb;
@@ -268,9 +268,16 @@ impl<M: Machine> Replica<M> {
 
     /// Whether records should wait: for this disk, for a majority, or for a follower that is close.
     pub fn has_backpressure(&self) -> bool {
-        self.proposal_bytes.get() >= self.context.options.flush_bytes_max
-            || self.is_throttled.get()
-            || self.space.delays_records(&self.log)
+        self.is_window_full() || self.space.delays_records(&self.log)
+    }
+
+    /// Whether records that add no rows to the key index need not wait.
+    pub fn has_room_without_rows(&self) -> bool {
+        !self.is_window_full() && self.log.backpressure_without_rows() == Backpressure::Open
+    }
+
+    fn is_window_full(&self) -> bool {
+        self.proposal_bytes.get() >= self.context.options.flush_bytes_max || self.is_throttled.get()
     }
 
     /// Queues an entry at the next index, after [`Replica::check_running`] has passed. The driver
