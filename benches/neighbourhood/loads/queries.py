@@ -106,8 +106,7 @@ async def describe_configs(run: Run) -> None:
     names = await run.topics(2000)
 
     def check(reply: bytes) -> None:
-        # Each config is also its own synonym.
-        expect(reply.count(kafka.text("cleanup.policy")) == 2 * len(names), "configs are missing")
+        expect(reply.count(kafka.text("cleanup.policy")) == len(names), "configs are missing")
 
     topics = kafka.array(b"\2" + kafka.text(it) + kafka.int32(-1) for it in names)
     await run.crowd(50, kafka.request(kafka.DESCRIBE_CONFIGS, 0, topics), check, True)

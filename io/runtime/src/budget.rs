@@ -71,7 +71,7 @@ impl Budget {
     pub fn set_limit(self: &Rc<Self>, limit: usize) {
         self.limit.set(limit);
         let mut rest = limit;
-        for (pool, (most, count)) in self.pools.iter().zip([(limit / 256, 16), (limit / 16, 2)]) {
+        for (pool, (most, count)) in self.pools.iter().zip([(limit / 256, 16), (limit / 8, 1)]) {
             pool.reservation_max.set(most);
             pool.limit.set(most * count);
             rest -= most * count;

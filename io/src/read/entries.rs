@@ -232,7 +232,9 @@ pub(crate) async fn fetch(
             let mut turn = None;
             if is_long && (shared.is_active() || traffic.has_other_writes(shared.host.now())) {
                 let write_bytes = shared.writer.borrow().unflushed_bytes;
-                turn = traffic.turn(piece.len, write_bytes, reads.len() == 0).await;
+                turn = traffic
+                    .turn(piece.len, bytes, write_bytes, reads.len() == 0)
+                    .await;
                 if turn.is_none() {
                     break;
                 }

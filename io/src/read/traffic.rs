@@ -9,6 +9,8 @@ use millrace_runtime::{Budget, Permit};
 
 /// A read of more than this is long.
 pub(super) const SHORT_BYTES: usize = 64 << 10;
+/// Long reads up to this size, which stock clients ask of one partition, take turns among themselves.
+pub const MEDIUM_READ_BYTES: usize = 5 << 18;
 /// What long reads have in flight beside writes, and as much more as those have. So a reader can
 /// still catch up with a writer that fills the disk's queue.
 const BESIDE_WRITES_BYTES: usize = 384 << 10;
@@ -20,7 +22,8 @@ const WRITES_LAST: Duration = Duration::from_millis(50);
 pub(crate) struct ReadTraffic {
     /// The entries that long reads are gathering.
     gathered: Rc<Budget>,
-    beside_writes: Rc<Budget>,
+    /// For medium reads, and for the rest.
+    beside_writes: [Rc<Budget>; 2],
     other_write_at: Cell<Option<Duration>>,
 }
 
@@ -28,7 +31,7 @@ impl ReadTraffic {
     pub fn new(memory_bytes: usize) -> Self {
         Self {
             gathered: Budget::new(memory_bytes / 2),
-            beside_writes: Budget::new(BESIDE_WRITES_BYTES),
+            beside_writes: [BESIDE_WRITES_BYTES; 2].map(Budget::new),
             other_write_at: Cell::new(None),
         }
     }
@@ -46,15 +49,19 @@ impl ReadTraffic {
         self.gathered.reserve(bytes).await
     }
 
-    /// A turn to read `bytes` while writes have `write_bytes` under way. A reader that has another
+    /// A turn to read `bytes` of `total_bytes`, while writes have `write_bytes` under way. A reader that has another
     /// turn must not wait, and may get none.
     pub(super) async fn turn(
         &self,
         bytes: usize,
+        total_bytes: usize,
         write_bytes: usize,
         may_wait: bool,
     ) -> Option<Permit> {
-        let (budget, bytes) = (&self.beside_writes, bytes.max(REQUEST_BYTES_MIN));
+        let (budget, bytes) = (
+            &self.beside_writes[usize::from(total_bytes > MEDIUM_READ_BYTES)],
+            bytes.max(REQUEST_BYTES_MIN),
+        );
         budget.set_limit(BESIDE_WRITES_BYTES + write_bytes);
         match may_wait {
             true => Some(budget.reserve(bytes).await),

@@ -78,7 +78,7 @@ fn node_metrics(shard: &Router) -> Vec<Metric> {
 fn shard_metrics(api: &Api) -> Vec<Metric> {
     let (shard, counters) = (&api.0.services.router, &api.0.counters);
     vec![
-        Metric::gauge("reply_bytes", "Bytes reserved for replies that carry records", api.0.services.fetcher.replies.used() as u64),
+        Metric::gauge("reply_bytes", "Bytes reserved for replies that carry records", (api.0.services.fetcher.replies.used() + api.0.services.fetcher.steady_replies.used()) as u64),
         Metric::gauge("state_limit_bytes", "The memory for state, near which new state is refused", shard.context.state_memory.bytes_max() as u64),
         Metric::gauge("wait_bytes", "Bytes counted for fetches and POPs that wait", api.0.services.fetcher.waits.used() as u64),
         Metric::counter("denials", "Refusals for want of a login, a permission or a place in a topic's policy", counters.denials.get()),

@@ -1,6 +1,6 @@
 //! How a shard divides its memory.
 
-/// One use of a shard's memory. Together they leave a tenth to the allocator.
+/// One use of a shard's memory. What they leave is for the allocator.
 #[derive(Clone, Copy, Debug)]
 pub enum Share {
     /// The catalog, the lanes' tables and their index fences.
@@ -23,9 +23,9 @@ impl Share {
     pub(crate) const fn percent(self) -> u64 {
         match self {
             Self::State => 26,
-            Self::Log => 14,
+            Self::Log | Self::Replies => 14,
             Self::Frames => 16,
-            Self::Work | Self::Replies => 10,
+            Self::Work => 10,
             Self::Waits => 8,
             Self::Connections => 6,
         }

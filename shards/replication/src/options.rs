@@ -249,10 +249,10 @@ impl Options {
         ((self.shard_bytes() / 5) as usize).max(2 * self.record_frame_bytes())
     }
 
-    /// One shard's budget for replies that carry records. The rest of their share is for those
-    /// that wait for their readers.
+    /// One shard's budget for replies that carry records. Readers that keep up have another as
+    /// large, and the rest of their share is for replies that wait for their readers.
     pub fn reply_bytes(&self) -> usize {
-        self.share_bytes(Share::Replies) / 3 * 2
+        self.share_bytes(Share::Replies) / 8 * 3
     }
 
     /// What one shard has for its lanes' state and its part of the catalog.

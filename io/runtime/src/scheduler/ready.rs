@@ -1,7 +1,8 @@
 //! The queues of ready tasks.
 //!
 //! A task of requests is ranked by how long it has been running of late, so a client that asks for
-//! little never stands in line with those that ask for much.
+//! little never stands in line with those that ask for much. The brief ones are in lines by how often
+//! they run, which take turns, so a steady client passes a crowd that has all woken at once.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -15,6 +16,14 @@ const SHORT_MAX: Duration = Duration::from_micros(800);
 const MEDIUM_MAX: Duration = Duration::from_micros(6400);
 /// From here a task is back among the brief ones after some twenty brief runs.
 const LOAD_MAX: Duration = Duration::from_millis(50);
+
+/// Where each line of brief tasks ends, by the usual time between their runs. The last has the rest.
+const INTERVALS: [Duration; 3] = [
+    Duration::from_millis(10),
+    Duration::from_millis(40),
+    Duration::from_millis(160),
+];
+const INTERVAL_MAX: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Queue {
@@ -32,31 +41,40 @@ const ROTATION: [Queue; 8] = {
     [Short, Medium, Short, Long, Short, Medium, Short, Background]
 };
 
-/// How long a task has run of late. A quarter is forgotten each time that it waits.
+/// How a task has run of late.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Load(Duration);
+pub(super) struct Load {
+    /// A quarter is forgotten each time that it waits.
+    time: Duration,
+    /// A moving average of the time from one run to the next.
+    interval: Duration,
+}
 
 impl Load {
     pub fn add(&mut self, time: Duration) {
-        self.0 = (self.0 + time.min(CHARGE_MAX)).min(LOAD_MAX);
+        self.time = (self.time + time.min(CHARGE_MAX)).min(LOAD_MAX);
     }
 
     /// The task used a whole slice, and has more to do.
     pub fn note_spent_slice(&mut self) {
-        self.0 = self.0.max(BRIEF_MAX);
+        self.time = self.time.max(BRIEF_MAX);
+    }
+
+    pub fn note_interval(&mut self, interval: Duration) {
+        self.interval = self.interval - self.interval / 8 + interval.min(INTERVAL_MAX) / 8;
     }
 
     pub fn note_wait(&mut self) {
-        self.0 -= self.0 / 4;
+        self.time -= self.time / 4;
     }
 
     pub fn queue(self, class: Class) -> Queue {
         match class {
             Class::Raft => Queue::Raft,
             Class::Background => Queue::Background,
-            Class::Request if self.0 < BRIEF_MAX => Queue::Brief,
-            Class::Request if self.0 < SHORT_MAX => Queue::Short,
-            Class::Request if self.0 < MEDIUM_MAX => Queue::Medium,
+            Class::Request if self.time < BRIEF_MAX => Queue::Brief,
+            Class::Request if self.time < SHORT_MAX => Queue::Short,
+            Class::Request if self.time < MEDIUM_MAX => Queue::Medium,
             Class::Request => Queue::Long,
         }
     }
@@ -65,21 +83,39 @@ impl Load {
 /// Each task is in at most one queue, once.
 #[derive(Default)]
 pub(super) struct Ready {
+    /// [`Queue::Brief`] is in `lines` instead.
     queues: [VecDeque<usize>; Queue::Background as usize + 1],
+    lines: [VecDeque<usize>; INTERVALS.len() + 1],
+    line: usize,
     rotation: usize,
 }
 
 impl Ready {
-    pub fn push(&mut self, queue: Queue, task: usize) {
-        self.queues[queue as usize].push_back(task);
+    pub fn push(&mut self, class: Class, load: Load, task: usize) {
+        match load.queue(class) {
+            Queue::Brief => {
+                let line = INTERVALS.partition_point(|end| *end <= load.interval);
+                self.lines[line].push_back(task);
+            }
+            queue => self.queues[queue as usize].push_back(task),
+        }
     }
 
     pub fn pop(&mut self, queue: Queue) -> Option<usize> {
-        self.queues[queue as usize].pop_front()
+        if queue != Queue::Brief {
+            return self.queues[queue as usize].pop_front();
+        }
+        (0..self.lines.len()).find_map(|_| {
+            self.line = (self.line + 1) % self.lines.len();
+            self.lines[self.line].pop_front()
+        })
     }
 
     pub fn has(&self, queue: Queue) -> bool {
-        !self.queues[queue as usize].is_empty()
+        match queue {
+            Queue::Brief => self.lines.iter().any(|line| !line.is_empty()),
+            _ => !self.queues[queue as usize].is_empty(),
+        }
     }
 
     pub fn has_any(&self) -> bool {
@@ -88,7 +124,10 @@ impl Ready {
 
     pub fn has_foreground(&self) -> bool {
         let foreground = &self.queues[..Queue::Background as usize];
-        foreground.iter().any(|queue| !queue.is_empty())
+        foreground
+            .iter()
+            .chain(&self.lines)
+            .any(|queue| !queue.is_empty())
     }
 
     /// The queue whose slice is next.

@@ -39,6 +39,7 @@ struct Entry {
     state: State,
     class: Class,
     load: Load,
+    ran_at: Option<Instant>,
     origin: Origin,
 }
 
@@ -130,9 +131,10 @@ impl Tasks {
             state: State::Queued,
             class,
             load,
+            ran_at: None,
             origin,
         });
-        self.ready.push(load.queue(class), index);
+        self.ready.push(class, load, index);
         self.runner.take()
     }
 
@@ -142,7 +144,7 @@ impl Tasks {
             _ if entry.serial != waker.serial => {}
             State::Waiting => {
                 entry.state = State::Queued;
-                self.ready.push(entry.load.queue(entry.class), waker.index);
+                self.ready.push(entry.class, entry.load, waker.index);
                 return self.runner.take();
             }
             State::Running => entry.state = State::Yielding,
@@ -153,7 +155,7 @@ impl Tasks {
 
     pub fn requeue_yielded(&mut self) {
         for index in self.yielded.drain(..) {
-            self.ready.push(Queue::Raft, index);
+            self.ready.push(Class::Raft, Load::default(), index);
         }
     }
 
@@ -161,10 +163,17 @@ impl Tasks {
         self.entries[index].as_mut().expect("a queued task exists")
     }
 
-    fn take_next(&mut self, queue: Queue) -> Option<(usize, (Task<()>, Waker), Origin)> {
+    fn take_next(
+        &mut self,
+        queue: Queue,
+        now: Instant,
+    ) -> Option<(usize, (Task<()>, Waker), Origin)> {
         let index = self.ready.pop(queue)?;
         let entry = self.entry(index);
         entry.state = State::Running;
+        if let Some(before) = entry.ran_at.replace(now) {
+            entry.load.note_interval(now - before);
+        }
         let (task, origin) = (entry.task.take().expect("it is not running"), entry.origin);
         self.running_load = match entry.class {
             Class::Request => entry.load,
@@ -191,16 +200,16 @@ impl Tasks {
         if time >= SLICE {
             entry.load.note_spent_slice();
         }
-        match entry.load.queue(entry.class) {
-            Queue::Raft => self.yielded.push(index),
-            queue => self.ready.push(queue, index),
+        match (entry.class, entry.load) {
+            (Class::Raft, _) => self.yielded.push(index),
+            (class, load) => self.ready.push(class, load, index),
         }
     }
 }
 
 /// Polls the first task of `queue`, and returns when that ended and where it was spawned.
 pub(super) fn run_next(queue: Queue, now: Instant) -> Option<(Instant, Origin)> {
-    let (index, (mut task, waker), origin) = with(|tasks| tasks.take_next(queue))?;
+    let (index, (mut task, waker), origin) = with(|tasks| tasks.take_next(queue, now))?;
     set_slice(Slice::Until(now + SLICE));
     let progress = task.as_mut().poll(&mut Context::from_waker(&waker));
     let unfinished = Some((task, waker)).filter(|_| progress.is_pending());

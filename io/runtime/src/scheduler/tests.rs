@@ -160,8 +160,24 @@ fn shorter_work_gets_more_slices_and_each_queue_gets_some() {
     let queues = [Queue::Short, Queue::Medium, Queue::Long, Queue::Background];
     let mut ready = Ready::default();
     assert_eq!(ready.rotate(), None);
-    queues.into_iter().for_each(|queue| ready.push(queue, 0));
+    ready.push(Class::Background, Load::default(), 0);
+    for runs in [1, 10, 100] {
+        let mut load = Load::default();
+        (0..runs).for_each(|_| load.add(Duration::from_micros(250)));
+        ready.push(Class::Request, load, 0);
+    }
     let slices = Vec::from_iter((0..8).filter_map(|_| ready.rotate()));
     let count = |queue| slices.iter().filter(|it| **it == queue).count();
     assert_eq!(queues.map(count), [4, 2, 1, 1]);
+}
+
+#[test]
+fn a_steady_task_passes_a_crowd_that_seldom_runs() {
+    let (mut ready, mut seldom, mut steady) = (Ready::default(), Load::default(), Load::default());
+    seldom.note_interval(Duration::from_secs(1));
+    (0..100).for_each(|_| steady.note_interval(Duration::from_millis(4)));
+    (1..1000).for_each(|task| ready.push(Class::Request, seldom, task));
+    ready.push(Class::Request, steady, 0);
+    let order = Vec::from_iter(std::iter::from_fn(|| ready.pop(Queue::Brief)));
+    assert!(order[..2].contains(&0) && order.len() == 1000 && order[2..].is_sorted());
 }

@@ -209,6 +209,7 @@ impl CallerControl {
 
     /// Notes a request's header, with `depth` unanswered requests before it.
     pub fn note_arrival(&self, depth: usize) {
+        self.0.reply_share.note_request();
         let router = &self.0.router;
         if router.options.times_writes {
             self.0.timer.sampler.arrive(depth, || router.host.now());

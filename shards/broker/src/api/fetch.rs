@@ -81,6 +81,7 @@ impl Fetch {
             isolation,
             routing: caller.0.routing,
             converted_bytes_min: None,
+            is_steady: caller.0.reply_share.is_steady(),
         };
         Self {
             plan,
@@ -179,6 +180,7 @@ impl Fetch {
             }
             pace_nth(at).await;
         }
+        scope.reply_share.note_fetched();
         Ok(fetched)
     }
 

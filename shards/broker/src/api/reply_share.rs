@@ -26,6 +26,10 @@ pub(super) struct ReplyShare {
     bytes_max: Cell<usize>,
     /// Twice the largest reply that the client took promptly, since it last was slow.
     proven_bytes: Cell<usize>,
+    has_fetched: Cell<bool>,
+    /// Whether a request came after a fetch was answered. A client that is frozen sends none.
+    has_asked_again: Cell<bool>,
+    was_slow: Cell<bool>,
 }
 
 impl Default for ReplyShare {
@@ -33,6 +37,9 @@ impl Default for ReplyShare {
         Self {
             bytes_max: Cell::new(usize::MAX),
             proven_bytes: Cell::new(0),
+            has_fetched: Cell::new(false),
+            has_asked_again: Cell::new(false),
+            was_slow: Cell::new(false),
         }
     }
 }
@@ -52,12 +59,26 @@ impl ReplyShare {
         self.proven_bytes.get() > 2 * BYTES_MIN
     }
 
+    /// Whether the client has been taking its replies and asking again.
+    pub fn is_steady(&self) -> bool {
+        self.has_asked_again.get() && !self.was_slow.get()
+    }
+
+    pub fn note_fetched(&self) {
+        self.has_fetched.set(true);
+    }
+
+    pub fn note_request(&self) {
+        self.has_asked_again.set(self.has_fetched.get());
+    }
+
     pub fn note(&self, reply: SentReply) {
         let SentReply {
             bytes,
             blocked,
             is_crowded,
         } = reply;
+        self.was_slow.set(blocked >= PROMPT);
         if blocked < PROMPT {
             for share in [&self.bytes_max, &self.proven_bytes] {
                 share.update(|share| share.max(2 * bytes));
@@ -93,6 +114,11 @@ mod tests {
         assert_eq!(send(1 << 20, 16_000, false), (BYTES_MIN, BYTES_MIN));
         assert!(!share.keeps_up());
         assert_eq!(send(1 << 20, 1, true), (2 << 20, 2 << 20));
-        assert!(share.keeps_up());
+        assert!(share.keeps_up() && !share.is_steady());
+        share.note_fetched();
+        share.note_request();
+        assert!(share.is_steady());
+        send(1 << 20, 100, false);
+        assert!(!share.is_steady());
     }
 }

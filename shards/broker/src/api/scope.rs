@@ -104,7 +104,8 @@ impl Scope {
 
     /// The most bytes of records that the next reply should carry. Its first batch comes anyway.
     pub fn reply_bytes_max(&self, wanted: usize) -> usize {
-        let is_contended = self.services().fetcher.replies.is_contended();
+        let is_contended =
+            self.services().fetcher.replies.is_contended() && !self.reply_share.is_steady();
         wanted.min(self.reply_share.bytes(is_contended))
     }
 

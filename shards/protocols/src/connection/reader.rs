@@ -149,7 +149,8 @@ impl<'a> Reader<'a> {
             session.control.note_given_up();
         }
         let bytes = &self.input.unread()[..frame.bytes];
-        let pending_reply = adapter.serve(session, bytes, &permit).await?;
+        // Boxed, or every idle connection would carry kilobytes of room for it.
+        let pending_reply = Box::pin(adapter.serve(session, bytes, &permit)).await?;
         // The request may have logged in, and may be a stream that no other follows.
         if is_in_handshake && adapter.is_handshake_done() && !session.must_log_in() {
             since.set(None);

@@ -53,7 +53,7 @@ impl Budgets {
             large_frames: memory.budget(frames / 4 * 3),
             normal_frames: memory.budget(frames / 8),
             proven_frames: memory.budget(frames / 8),
-            blocked: memory.budget(options.share_bytes(Share::Replies) - options.reply_bytes()),
+            blocked: memory.budget(options.share_bytes(Share::Replies) - 2 * options.reply_bytes()),
             small_frames: Budget::new(SMALL_FRAMES_BYTES),
             replies: Budget::new(REPLIES_BYTES),
         }

@@ -17,7 +17,7 @@ use millrace_runtime::{Budget, Counter, Host, Mutex, Permit, join_all};
 const PAGE_BYTES: usize = 64 << 10;
 /// So few that a log's flush is not kept waiting.
 const PAGES_AT_ONCE: usize = 4;
-const FILE_BYTES_MAX: usize = 1 << 30;
+const FILE_BYTES_MAX: usize = 4 << 30;
 /// The file grows only while its disk has this much free: the logs come first.
 const FREE_BYTES_MIN: u64 = 1 << 30;
 const READS_MAX: usize = 8;

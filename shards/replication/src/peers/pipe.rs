@@ -11,16 +11,16 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::pin::Pin;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use crc_fast::CrcAlgorithm::Crc32Iscsi;
 use crc_fast::Digest;
-use futures_lite::future::yield_now;
+use crc_fast::CrcAlgorithm::Crc32Iscsi;
 use futures_lite::{AsyncRead, AsyncWrite};
+use futures_lite::future::yield_now;
 use glommio::net::TcpStream;
-use rustix::buffer::spare_capacity;
+use millrace_runtime::pace;
 use rustix::net::RecvFlags;
 
-use super::fault::Fault;
 use crate::node::MESSAGE_BYTES_MAX;
+use super::fault::Fault;
 
 const HEADER_BYTES: usize = 8;
 const READ_BUFFER_BYTES: usize = 32 << 10;
@@ -28,7 +28,7 @@ const READ_BUFFER_BYTES: usize = 32 << 10;
 const COPIED_BYTES_MAX: usize = 4 << 10;
 const SLICES_MAX: usize = 256;
 /// The kernel copies this much in about a tenth of a millisecond.
-const WRITE_BYTES_MAX: usize = 320 << 10;
+const STEP_BYTES_MAX: usize = 320 << 10;
 
 trait Stream: AsyncRead + AsyncWrite + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
@@ -136,7 +136,7 @@ impl Writer {
         while let Some(first) = self.chunks.front() {
             let socket = pipe.socket().filter(|_| self.chunks.len() > 1);
             let at_once = socket.and_then(|socket| {
-                let mut left = WRITE_BYTES_MAX;
+                let mut left = STEP_BYTES_MAX;
                 let chunks = self.chunks.iter().take(SLICES_MAX).map_while(|chunk| {
                     let bytes = left.min(chunk.len());
                     left -= bytes;
@@ -149,7 +149,7 @@ impl Writer {
             let mut written = match at_once {
                 Some(written) => written,
                 None => {
-                    pipe.write(&first[..first.len().min(WRITE_BYTES_MAX)])
+                    pipe.write(&first[..first.len().min(STEP_BYTES_MAX)])
                         .await?
                 }
             };
@@ -197,22 +197,27 @@ impl Reader {
         message.extend_from_slice(self.take(bytes));
         let mut checksum = Digest::new(Crc32Iscsi);
         checksum.update(&message);
-        while message.len() < bytes {
-            let known = message.len();
-            if let Some(socket) = self.pipe.socket().filter(|_| message.capacity() == bytes) {
-                match rustix::net::recv(socket, spare_capacity(&mut message), RecvFlags::DONTWAIT) {
-                    Ok(_) | Err(rustix::io::Errno::AGAIN) => {}
+        let mut known = message.len();
+        while known < bytes {
+            let end = bytes.min(known + STEP_BYTES_MAX);
+            message.resize(end.max(message.len()), 0);
+            let (room, mut read) = (&mut message[known..end], 0);
+            if let Some(socket) = self.pipe.socket() {
+                match rustix::net::recv(socket, &mut *room, RecvFlags::DONTWAIT) {
+                    Ok((received, _)) => read = received,
+                    Err(rustix::io::Errno::AGAIN) => {}
                     Err(error) => return Err(io::Error::from(error).into()),
                 }
             }
-            if message.len() == known {
+            if read == 0 {
                 self.fill().await?;
-                message.extend_from_slice(self.take(bytes - known));
+                let buffered = self.take(room.len());
+                read = buffered.len();
+                room[..read].copy_from_slice(buffered);
             }
-            checksum.update(&message[known..]);
-            if message.len() < bytes {
-                yield_now().await;
-            }
+            checksum.update(&room[..read]);
+            known += read;
+            pace().await;
         }
         if checksum.finalize() as u32 != expected {
             return Err(Fault::Malformed("a message with a wrong checksum"));

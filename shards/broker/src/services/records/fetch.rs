@@ -18,12 +18,18 @@ use super::wait::Awaited;
 use super::wait_memory::{NARROW_PARTITIONS_MAX, WaitMemory};
 use crate::routing::Router;
 
+const NEWCOMER_READS_MAX: usize = 2;
+
 /// One for each shard.
 pub struct Fetcher {
     router: Rc<Router>,
     pub inflater: Rc<Inflater>,
     /// Records on their way to readers.
     pub replies: Rc<Budget>,
+    /// The same for steady readers, while `replies` is full.
+    pub steady_replies: Rc<Budget>,
+    /// Meanwhile the other readers take turns at long reads, so that a crowd leaves some of the disk.
+    newcomer_turns: Rc<Budget>,
     pub waits: Rc<WaitMemory>,
     /// Pages that are read again with more room are converted one at a time.
     pub second_tries: Mutex,
@@ -45,6 +51,8 @@ impl Fetcher {
             router: router.clone(),
             inflater,
             replies,
+            steady_replies: router.context.memory.budget(router.options.reply_bytes()),
+            newcomer_turns: Budget::new(NEWCOMER_READS_MAX),
             waits: WaitMemory::new(&router.context),
             second_tries: Mutex::default(),
         });
@@ -57,6 +65,8 @@ impl Fetcher {
             router: &self.router,
             inflater: &self.inflater,
             replies: &self.replies,
+            steady_replies: &self.steady_replies,
+            newcomer_turns: &self.newcomer_turns,
             plan,
             positions,
         }

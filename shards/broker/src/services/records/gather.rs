@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_lite::future::or;
 use millrace_model::compression::{Codec, Levels};
 use millrace_replication::inflate::{Inflater, steps};
 use millrace_replication::{Reservation, STORED_BYTES_MAX};
@@ -13,6 +14,7 @@ use super::by_lane::{by_lane, scatter};
 use super::page::{Allowance, Page, Pages, Want};
 use super::positions::Positions;
 use super::read::ReadPages;
+use super::reader::SHORT_BYTES;
 use crate::lane::Isolation;
 use crate::routing::{Router, Routing};
 
@@ -42,6 +44,8 @@ pub struct FetchPlan {
     pub routing: Routing,
     /// Set if the batches will be converted. As much again is then reserved, and at least this.
     pub converted_bytes_min: Option<usize>,
+    /// Whether the reader has been taking its replies and asking again.
+    pub is_steady: bool,
 }
 
 impl FetchPlan {
@@ -69,6 +73,8 @@ pub(super) struct Gather<'a> {
     pub router: &'a Router,
     pub inflater: &'a Inflater,
     pub replies: &'a Rc<Budget>,
+    pub steady_replies: &'a Rc<Budget>,
+    pub newcomer_turns: &'a Rc<Budget>,
     pub plan: &'a FetchPlan,
     pub positions: &'a Positions,
 }
@@ -132,21 +138,28 @@ impl Gather<'_> {
     /// clients rotate their partitions to share a reply fairly, and an idle one stays at the front.
     async fn read_by_estimate(&self) -> Fetched {
         let mut fetched = self.survey().await;
-        let (mut wants, mut likely) = (Wants::new(), 0_usize);
+        let (mut wants, mut likely, mut room) = (Wants::new(), 0_usize, 0_usize);
         for (at, (position, page)) in self.positions.iter().zip(&fetched.pages).enumerate() {
             if let Ok(page) = page
                 && position.want.offset < self.plan.isolation.end(&page.extent)
             {
                 let estimate = position.want.estimate(&page.extent, self.wanted());
                 likely = likely.saturating_add(estimate.likely);
+                // Twice the estimate, as records differ in size.
+                room = room.saturating_add(
+                    estimate
+                        .likely
+                        .saturating_mul(2)
+                        .min(estimate.bytes_max)
+                        .max(estimate.likely),
+                );
                 wants.push((at, position.want));
             }
             pace_nth(at).await;
         }
         let fields_bytes = FIELDS_BYTES * self.positions.len();
         let ample = self.wanted().max(RESERVE_BYTES_MIN);
-        // Twice the estimate, as records differ in size.
-        let mut room = likely.saturating_mul(2).min(ample);
+        room = room.min(ample);
         if likely > 0
             && self
                 .replies
@@ -154,14 +167,27 @@ impl Gather<'_> {
         {
             room = ample;
         }
+        let is_steady = self.plan.is_steady && self.positions.len() <= CALL_PARTITIONS_MAX;
         loop {
             fetched.permit.resize(0);
             // Readers that have stopped may hold the whole budget. A reply so small that a connection's
             // own buffer takes it need not wait for them.
             match self.plan.reservation(room) + fields_bytes {
                 ..=UNRESERVED_BYTES => room = UNRESERVED_BYTES,
+                bytes if is_steady && !self.replies.can_reserve(bytes) => {
+                    // Whichever has room first.
+                    fetched.permit = or(
+                        self.steady_replies.reserve(bytes),
+                        self.replies.reserve(bytes),
+                    )
+                    .await;
+                }
                 bytes => fetched.permit = self.replies.reserve(bytes).await,
             }
+            let _turn = match !is_steady && likely > SHORT_BYTES && self.replies.is_contended() {
+                true => Some(self.newcomer_turns.reserve(1).await),
+                false => None,
+            };
             let allowance = self.read_wants(&wants, &mut fetched.pages, room).await;
             match allowance.needed {
                 Some(needed) => room = needed.saturating_add(room).min(ample).max(needed),

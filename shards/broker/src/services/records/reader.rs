@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use millrace_io::MEDIUM_READ_BYTES;
 use millrace_model::{Offset, ProducerId};
 use millrace_runtime::{Budget, Permit, pace};
 use millrace_state::producers::Producer;
@@ -15,13 +16,14 @@ use super::page::{Estimate, Stored};
 use crate::lane::{Feature, Lane};
 
 /// A read of no more than this has turns of its own, and so never waits behind a backlog's.
-const SHORT_BYTES: usize = 64 << 10;
+pub(super) const SHORT_BYTES: usize = 64 << 10;
 const SHORT_READS_MAX: usize = 8;
 const LONG_READS_MAX: usize = 8;
 
 pub struct Reader {
     pub(super) lane: Rc<Lane>,
     short_reads: Rc<Budget>,
+    medium_reads: Rc<Budget>,
     long_reads: Rc<Budget>,
     /// The node's count of writes at the last long read.
     writes_seen: Cell<u64>,
@@ -38,6 +40,7 @@ impl Reader {
         Self {
             lane,
             short_reads: Budget::new(SHORT_READS_MAX),
+            medium_reads: Budget::new(LONG_READS_MAX),
             long_reads: Budget::new(LONG_READS_MAX),
             writes_seen: Cell::new(0),
         }
@@ -81,7 +84,12 @@ impl Reader {
         if likely_bytes <= SHORT_BYTES {
             return self.short_reads.reserve(1).await;
         }
-        let turn = self.long_reads.reserve(1).await;
+        let turns = if likely_bytes <= MEDIUM_READ_BYTES {
+            &self.medium_reads
+        } else {
+            &self.long_reads
+        };
+        let turn = turns.reserve(1).await;
         // The node's lanes share its disk.
         let writes = self.lane.context.usage.writes();
         if self.writes_seen.replace(writes) != writes {
