@@ -30,9 +30,7 @@ from .rig import (
 IDLE = 10_000
 RUDE = 1_000
 MEMORY_MIB = 256
-MEMORY = f'broker.memory = "{MEMORY_MIB}MiB"'
-# The kernel's socket buffers are charged to the cgroup too.
-CAP_MIB = MEMORY_MIB * 4 // 3
+IDLE_MEMORY_MIB = 512
 # What a shard with that memory takes: a fifth of its share.
 LARGEST_FRAME = 44 * MIB
 
@@ -48,12 +46,14 @@ def certify(rig: Rig) -> list[str]:
     return [f'security.tls_{name}="{rig.dir}/{name}.pem"' for name in ("cert", "key")]
 
 
-def capped_broker(rig: Rig, *settings: str) -> tuple[Broker, str]:
+def capped_broker(rig: Rig, *settings: str, mib: int = MEMORY_MIB) -> tuple[Broker, str]:
     """A broker in a memory cgroup below ours, if one can be made, and a note that says which."""
-    group = Cgroup.make(rig, CAP_MIB)
-    broker = Broker(rig, MEMORY, *settings)
+    # A cgroup also counts the kernel's socket buffers, which are in no budget.
+    cap_mib = mib * 4 // 3
+    group = Cgroup.make(rig, cap_mib)
+    broker = Broker(rig, f'broker.memory = "{mib}MiB"', *settings)
     if group and group.admit(broker.process.pid):
-        return broker, f"in a cgroup of {CAP_MIB} MiB"
+        return broker, f"in a cgroup of {cap_mib} MiB"
     return broker, "no cgroup could be made"
 
 
@@ -74,7 +74,7 @@ def idle_connections(rig: Rig) -> Iterator[Row]:
     context = ssl.create_default_context(cafile=rig.dir / "cert.pem")
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     for name, is_secure in ("in clear", False), ("with TLS", True):
-        broker, cap = capped_broker(rig, *(settings if is_secure else []))
+        broker, cap = capped_broker(rig, *(settings if is_secure else []), mib=IDLE_MEMORY_MIB)
         before = broker.memory_kib()
         with ExitStack() as crowd:
             for _ in range(IDLE):

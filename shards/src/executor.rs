@@ -173,7 +173,10 @@ impl Core {
         self.acceptors.borrow_mut().push(closed.clone());
         let accepting = listen::accept(self.connections.clone(), listener, adapter);
         let task = async move { or(closed.wait(), accepting).await };
-        self.shard.host().spawn(Box::pin(task));
+        // So that a storm of new connections gives way to those that are being served.
+        self.shard
+            .host()
+            .spawn_in(Class::Background, Box::pin(task));
     }
 
     pub fn stop_admission(&self) {

@@ -1,8 +1,8 @@
 //! The queues of ready tasks.
 //!
 //! A task of requests is ranked by how long it has been running of late, so a client that asks for
-//! little never stands in line with those that ask for much. The brief ones are in lines by how often
-//! they run, which take turns, so a steady client passes a crowd that has all woken at once.
+//! little never stands in line with those that ask for much. Within a queue, tasks stand in lines by
+//! how often they run. The lines take turns, so a steady client passes a crowd.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -17,7 +17,7 @@ const MEDIUM_MAX: Duration = Duration::from_micros(6400);
 /// From here a task is back among the brief ones after some twenty brief runs.
 const LOAD_MAX: Duration = Duration::from_millis(50);
 
-/// Where each line of brief tasks ends, by the usual time between their runs. The last has the rest.
+/// Where each line ends, by the usual time between their runs. The last has the rest.
 const INTERVALS: [Duration; 3] = [
     Duration::from_millis(10),
     Duration::from_millis(40),
@@ -51,6 +51,12 @@ pub(super) struct Load {
 }
 
 impl Load {
+    /// Of a task that has yet to show how often it runs, such as a new connection's.
+    pub const UNKNOWN: Self = Self {
+        time: Duration::ZERO,
+        interval: Duration::from_millis(300),
+    };
+
     pub fn add(&mut self, time: Duration) {
         self.time = (self.time + time.min(CHARGE_MAX)).min(LOAD_MAX);
     }
@@ -80,42 +86,43 @@ impl Load {
     }
 }
 
+/// The lines of one queue.
+#[derive(Default)]
+struct Lines {
+    lines: [VecDeque<usize>; INTERVALS.len() + 1],
+    last: usize,
+    tasks: usize,
+}
+
 /// Each task is in at most one queue, once.
 #[derive(Default)]
 pub(super) struct Ready {
-    /// [`Queue::Brief`] is in `lines` instead.
-    queues: [VecDeque<usize>; Queue::Background as usize + 1],
-    lines: [VecDeque<usize>; INTERVALS.len() + 1],
-    line: usize,
+    queues: [Lines; Queue::Background as usize + 1],
     rotation: usize,
 }
 
 impl Ready {
     pub fn push(&mut self, class: Class, load: Load, task: usize) {
-        match load.queue(class) {
-            Queue::Brief => {
-                let line = INTERVALS.partition_point(|end| *end <= load.interval);
-                self.lines[line].push_back(task);
-            }
-            queue => self.queues[queue as usize].push_back(task),
-        }
+        let queue = &mut self.queues[load.queue(class) as usize];
+        let line = match class {
+            Class::Request => INTERVALS.partition_point(|end| *end <= load.interval),
+            Class::Raft | Class::Background => 0,
+        };
+        queue.lines[line].push_back(task);
+        queue.tasks += 1;
     }
 
     pub fn pop(&mut self, queue: Queue) -> Option<usize> {
-        if queue != Queue::Brief {
-            return self.queues[queue as usize].pop_front();
-        }
-        (0..self.lines.len()).find_map(|_| {
-            self.line = (self.line + 1) % self.lines.len();
-            self.lines[self.line].pop_front()
+        let queue = &mut self.queues[queue as usize];
+        queue.tasks = queue.tasks.checked_sub(1)?;
+        (0..queue.lines.len()).find_map(|_| {
+            queue.last = (queue.last + 1) % queue.lines.len();
+            queue.lines[queue.last].pop_front()
         })
     }
 
     pub fn has(&self, queue: Queue) -> bool {
-        match queue {
-            Queue::Brief => self.lines.iter().any(|line| !line.is_empty()),
-            _ => !self.queues[queue as usize].is_empty(),
-        }
+        self.queues[queue as usize].tasks > 0
     }
 
     pub fn has_any(&self) -> bool {
@@ -124,10 +131,7 @@ impl Ready {
 
     pub fn has_foreground(&self) -> bool {
         let foreground = &self.queues[..Queue::Background as usize];
-        foreground
-            .iter()
-            .chain(&self.lines)
-            .any(|queue| !queue.is_empty())
+        foreground.iter().any(|queue| queue.tasks > 0)
     }
 
     /// The queue whose slice is next.

@@ -177,7 +177,8 @@ impl Tasks {
         let (task, origin) = (entry.task.take().expect("it is not running"), entry.origin);
         self.running_load = match entry.class {
             Class::Request => entry.load,
-            Class::Raft | Class::Background => Load::default(),
+            Class::Raft => Load::default(),
+            Class::Background => Load::UNKNOWN,
         };
         Some((index, task, origin))
     }

@@ -6,7 +6,7 @@
 //! - Check and propose are one step, with no await between.
 //! - A reply that rests on `proposed`, a refusal too, waits for the entries proposed before it.
 
-use std::cell::{Ref, RefCell};
+use std::cell::{Cell, Ref, RefCell};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
@@ -68,6 +68,8 @@ pub struct Lane {
     proposed: RefCell<LaneState>,
     /// Raised when either state may have wide commits to file.
     has_unfiled: Signal,
+    /// The last topic change after which its memory was counted.
+    counted_sequence: Cell<u64>,
     indexing: RefCell<Indexing>,
     listeners: RefCell<Vec<Weak<dyn LaneListener>>>,
     /// One for each background task, raised to end it.
@@ -98,6 +100,11 @@ impl Observer for Progress {
     fn progressed(&self) {
         self.0.clock.note_applied();
         self.0.memory.note_applied();
+        // The memory of a deleted topic must be free for the next one at once.
+        let sequence = self.0.state().partition_change_sequence();
+        if self.0.counted_sequence.replace(sequence) != sequence {
+            self.0.memory.count(&self.0.state());
+        }
         if self.0.state().offsets().unfiled_group().is_some() {
             self.0.has_unfiled.raise();
         }
@@ -122,6 +129,7 @@ impl Lane {
 
             proposed: RefCell::default(),
             has_unfiled: Signal::default(),
+            counted_sequence: Cell::new(0),
             indexing: RefCell::default(),
             listeners: RefCell::default(),
             tasks: RefCell::default(),

@@ -11,16 +11,16 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::pin::Pin;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use crc_fast::Digest;
 use crc_fast::CrcAlgorithm::Crc32Iscsi;
-use futures_lite::{AsyncRead, AsyncWrite};
+use crc_fast::Digest;
 use futures_lite::future::yield_now;
+use futures_lite::{AsyncRead, AsyncWrite};
 use glommio::net::TcpStream;
 use millrace_runtime::pace;
 use rustix::net::RecvFlags;
 
-use crate::node::MESSAGE_BYTES_MAX;
 use super::fault::Fault;
+use crate::node::MESSAGE_BYTES_MAX;
 
 const HEADER_BYTES: usize = 8;
 const READ_BUFFER_BYTES: usize = 32 << 10;
