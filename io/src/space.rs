@@ -48,7 +48,8 @@ pub(crate) struct Space {
     pub removing_bytes: u64,
     /// Bounded by the files that the manifest listed.
     pub retired: Vec<Retired>,
-    pub pool: Vec<Retired>,
+    /// The oldest is used first, so that no deleted record stays on disk for long.
+    pub pool: VecDeque<Retired>,
     /// When each spare of the last [`POOL_HORIZON`] was made.
     pub spares_made: VecDeque<Duration>,
 }
@@ -157,7 +158,7 @@ impl Space {
             else {
                 break;
             };
-            self.pool.push(self.retired.swap_remove(at));
+            self.pool.push_back(self.retired.swap_remove(at));
         }
         let at = self.retired.iter().position(is_free)?;
         Some(self.retired.swap_remove(at))

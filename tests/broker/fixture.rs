@@ -7,6 +7,8 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use kafka_protocol::messages::CreateTopicsRequest;
+
 use millrace_client::{
     Config, PopOptions, Record, TopicOptions, TransactionConfig, UserOptions, blocking,
 };
@@ -19,8 +21,10 @@ use serde_json::Value;
 use crate::compaction::{EAGER, await_compaction, keyed, try_stored};
 use crate::kafka_groups::member::Member;
 use crate::security::{connect, token_of, with_users};
+use crate::support::command::JOIN_GROUP;
 use crate::support::{
-    Broker, Cluster, Setup, assert_mentions, eventually, files_under, json_lines, project_file, run,
+    Broker, Cluster, Setup, assert_mentions, eventually, files_under, json_lines, kafka,
+    project_file, run,
 };
 
 const HALVES: [&str; 2] = ["checkpointed", "logged"];
@@ -365,6 +369,45 @@ fn every_store_with_owned_topics_still_counts_them() {
     }
 }
 
+#[test]
+#[ignore = "writes a new fixture"]
+fn write_batched() {
+    let broker = Setup::new().shards(1).start();
+    let names = ["first", "second"].map(|name| kafka::new_topic(name, 300, &[]));
+    let made = broker.kafka().call(
+        7,
+        &CreateTopicsRequest::default()
+            .with_topics(names.into())
+            .with_timeout_ms(60_000),
+    );
+    assert!(made.topics.iter().all(|it| it.error_code == 0));
+    for member in ["one", "two"] {
+        broker
+            .client()
+            .ok(JOIN_GROUP, &format!("topic=first group=g member={member}"));
+    }
+    pack(&broker.kill(), "batched", &["metadata", "log"]);
+}
+
+#[test]
+fn every_store_with_batched_changes_has_its_topics_and_members() {
+    for setup in unpack("batched") {
+        let broker = setup
+            .shards(1)
+            .set("broker.group_session_timeout", "1h")
+            .start();
+        let mut client = broker.client();
+        for topic in ["first", "second"] {
+            assert_eq!(
+                (client.offsets(topic, 0), client.offsets(topic, 299)),
+                (0..0, 0..0)
+            );
+        }
+        let group = &Shell(&broker, "").json("group describe g")[0];
+        assert_eq!(group["members"].as_array().unwrap().len(), 2);
+    }
+}
+
 fn pack(setup: &Setup, kind: &str, members: &[&str]) {
     let archive = fixtures().join(format!("{kind}-{}.tar.gz", env!("CARGO_PKG_VERSION")));
     assert!(!archive.exists(), "this version has its fixture");
@@ -411,7 +454,8 @@ fn the_fixtures_hold_every_kind_of_entry() {
         .flat_map(|it| [secured(it), it.clone()])
         .chain(unpack("rare"))
         .chain(unpack("compacted"))
-        .chain(unpack("owned"));
+        .chain(unpack("owned"))
+        .chain(unpack("batched"));
     let dump = String::from_iter(logs.map(|it| it.offline(&["log", "dump"]).success()));
     let words = BTreeSet::from_iter(dump.split(|it: char| !it.is_alphanumeric()));
     let kinds = [

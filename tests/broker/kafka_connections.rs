@@ -286,13 +286,8 @@ fn a_topic_is_created_on_first_use_only_if_client_and_broker_allow_it() {
 
     let many: Vec<String> = (0..40).map(|n| format!("many-{n}")).collect();
     let many = kafka::metadata(&many.iter().map(String::as_str).collect::<Vec<_>>());
-    for told_to_ask_again in [8, 0] {
-        let topics = client.call(12, &many).topics;
-        assert_eq!(
-            topics.iter().filter(|one| one.error_code == 5).count(),
-            told_to_ask_again
-        );
-    }
+    let topics = client.call(12, &many).topics;
+    assert_eq!(topics.iter().filter(|one| one.error_code == 0).count(), 40);
 
     let broker = broker
         .stop()

@@ -52,7 +52,7 @@ impl SpaceManager<'_> {
     async fn add_spare(&self, bytes: u64) -> Result<bool, JobError> {
         let shared = self.shared;
         let id = shared.new_id();
-        let recycled = shared.space.borrow_mut().pool.pop();
+        let recycled = shared.space.borrow_mut().pool.pop_front();
         let (file, bytes, initialized_bytes) = match recycled {
             Some(Retired {
                 name: Name::Segment(file),

@@ -249,6 +249,11 @@ impl Options {
         ((self.shard_bytes() / 5) as usize).max(2 * self.record_frame_bytes())
     }
 
+    /// The most of an event stream that one reply carries.
+    pub fn stream_reply_bytes(&self) -> usize {
+        ((self.shard_bytes() / 8) as usize).max(self.record_frame_bytes())
+    }
+
     /// One shard's budget for replies that carry records. Readers that keep up have another as
     /// large, and the rest of their share is for replies that wait for their readers.
     pub fn reply_bytes(&self) -> usize {

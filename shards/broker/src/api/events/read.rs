@@ -98,7 +98,10 @@ impl<F: AsyncFnMut(&Stored) -> Result<usize, Error>> ReadEvents<'_, F> {
 
     async fn read_in_budget(&mut self, scope: &Scope, ratio: usize) -> Result<Events, Error> {
         let replies = &scope.services().fetcher.replies;
-        let bytes_max = self.selection.bytes_max.min(replies.limit());
+        let bytes_max = self
+            .selection
+            .bytes_max
+            .min(scope.router.options.stream_reply_bytes());
         let mut reserved = SMALL_BYTES;
         loop {
             let permit = replies.reserve(reserved).await;
