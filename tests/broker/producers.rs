@@ -203,8 +203,8 @@ fn a_new_producer_is_refused_at_the_limit_and_the_active_ones_are_kept() {
 #[test]
 fn a_lane_remembers_132_producers_on_1000_partitions() {
     let broker = Setup::new()
-        .set("broker.memory", "256MiB")
         .shards(1)
+        .set("broker.memory", "256MiB")
         .set("store.segment_size", "32MiB")
         .start();
     let admin = Client::connect(Config::new([broker.address()])).unwrap();
