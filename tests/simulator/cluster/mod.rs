@@ -553,8 +553,9 @@ impl Cluster {
                 .find_map(|machine| machine.shards().first().cloned())
                 .ok_or("not up")?;
             let (catalog, health) = (shard.catalog(), shard.health());
-            let is_whole =
-                catalog.cluster().nodes.len() == kept && catalog.plan_replacement().is_none();
+            let is_whole = catalog.cluster().nodes.len() == kept
+                && !catalog.has_intent()
+                && catalog.plan_replacement().is_none();
             (is_whole && health.not_writable.is_empty())
                 .then_some(catalog)
                 .ok_or(format!("{health:?}"))

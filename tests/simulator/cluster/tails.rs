@@ -106,8 +106,8 @@ impl Cluster {
         let has_padding =
             flush.bytes.next_multiple_of(BLOCK_BYTES as u64) - flush.bytes >= HEADER_BYTES;
         let flip = |at: u64| (victim.disk).flip_bit(&flush.file, flush.position + at, 3);
-        let fault = match world.number(..3) {
-            0 if flush.bytes > HEADER_BYTES => {
+        let fault = match world.number(..4) {
+            0 | 3 if flush.bytes > HEADER_BYTES => {
                 flip(world.number(HEADER_BYTES..flush.bytes));
                 "fault: last flush damaged in an entry"
             }
