@@ -1,6 +1,7 @@
 //! One pinned executor: it opens its shard, then does what the [`Node`](crate::Node) tells it.
 
 use std::cell::RefCell;
+use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::{Arc, mpsc};
@@ -20,7 +21,7 @@ use millrace_runtime::uring::{PREEMPT_NEVER, UringDisk, UringHost, drop_tasks};
 use millrace_runtime::{Class, Signal, Task, join_all, pace};
 
 /// Registered buffers for flushes. Larger needs fall back to the allocator.
-const IO_MEMORY_BYTES: usize = 4 << 20;
+const IO_MEMORY_BYTES: RangeInclusive<usize> = 4 << 20..=12 << 20;
 const INBOX_MAX: usize = 64;
 
 /// Work that another thread gives to a core.
@@ -75,12 +76,15 @@ pub(crate) fn spawn(index: usize, setup: &CoreSetup) -> Result<Thread, StartErro
     let (inbox, jobs) = async_channel::bounded::<Job>(INBOX_MAX);
     let (report, opened) = mpsc::sync_channel(1);
     let own_setup = setup.clone();
+    let io_bytes = (setup.options.flush_bytes_max * (setup.options.flushes_in_flight + 1))
+        .clamp(*IO_MEMORY_BYTES.start(), *IO_MEMORY_BYTES.end());
     let handle = LocalExecutorBuilder::new(Placement::Fixed(setup.options.cores[index]))
         .name(&format!("shard{index}"))
         .spin_before_park(setup.options.spin)
         .preempt_timer(PREEMPT_NEVER)
-        .io_memory(IO_MEMORY_BYTES)
+        .io_memory(io_bytes)
         .spawn(move || async move {
+            touch_io_memory(io_bytes);
             let core = match Core::open(index, own_setup).await {
                 Ok(core) => core,
                 Err(error) => {
@@ -100,6 +104,15 @@ pub(crate) fn spawn(index: usize, setup: &CoreSetup) -> Result<Thread, StartErro
         opened,
         handle,
     })
+}
+
+/// Has the kernel give the registered buffers their pages now, as it does not if they cannot be locked.
+fn touch_io_memory(bytes: usize) {
+    const PIECE_BYTES: usize = 256 << 10;
+    let pieces = (1..bytes / PIECE_BYTES).map(|_| glommio::allocate_dma_buffer(PIECE_BYTES));
+    for mut piece in Vec::from_iter(pieces) {
+        piece.as_bytes_mut().fill(0);
+    }
 }
 
 impl Core {

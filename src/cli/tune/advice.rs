@@ -9,7 +9,7 @@ use super::topology::Topology;
 
 /// An idle state that takes longer to leave shows in the latency of a fast disk.
 const WAKE_US_MAX: u64 = 10;
-/// A shard locks 4 MiB for its registered buffers. The rest is a margin.
+/// A shard locks up to 12 MiB for its registered buffers. The rest is a margin.
 const LOCKED_BYTES_PER_SHARD: u64 = 16 << 20;
 
 #[derive(Debug, Serialize)]
