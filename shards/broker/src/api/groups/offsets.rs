@@ -63,7 +63,7 @@ impl NewOffsets {
     }
 }
 
-/// Stores all of the offsets or none. Very many of several topics are checked together and stored in pieces, so a
+/// Stores all of the offsets or none. Over 10,000 are checked together and stored in pieces, so a
 /// rebalance or a failure meanwhile may leave some stored.
 pub struct CommitOffsets<'a> {
     pub group: &'a str,

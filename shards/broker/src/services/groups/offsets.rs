@@ -69,6 +69,7 @@ impl LaneCall for CommitOffsets {
                     term,
                     &self.group,
                     (&self.commits, &self.cleared),
+                    is_one_entry(&self.commits),
                     check,
                 )
                 .await
@@ -102,15 +103,10 @@ impl CommitOffsets {
     }
 }
 
-/// Wire v2's commits and resets, which promise all or none, are of one topic and have no metadata.
+/// Wire v2's commits, which promise all or none, always are.
 fn is_one_entry(commits: &[Commit]) -> bool {
-    let (mut metadata_bytes, mut is_one_topic) = (0, true);
-    for commit in commits {
-        metadata_bytes += commit.metadata.len();
-        is_one_topic &= commit.topic == commits[0].topic;
-    }
-    (is_one_topic || commits.len() <= ENTRY_COMMITS_MAX)
-        && metadata_bytes <= ENTRY_METADATA_BYTES_MAX
+    commits.len() <= ENTRY_COMMITS_MAX
+        && commits.iter().map(|it| it.metadata.len()).sum::<usize>() <= ENTRY_METADATA_BYTES_MAX
 }
 
 /// Stores and deletes commits, if all pass `check`. What takes several entries is checked again for
@@ -120,6 +116,7 @@ async fn change_wide(
     term: u64,
     group: &str,
     (commits, cleared): (&[Commit], &[PartitionId]),
+    is_one_entry: bool,
     check: impl Fn(&[Commit]) -> Result<Verdict<()>, Error>,
 ) -> Result<Verdict<()>, Error> {
     let (lane, mut growth) = (&groups.lane, 0);
@@ -133,7 +130,7 @@ async fn change_wide(
     }
     let _promise = groups.limits.promise_commit_bytes(group, growth)?;
     let mut commits = commits;
-    let is_begun = commits.len() > PIECE_COMMITS && is_one_entry(commits);
+    let is_begun = commits.len() > PIECE_COMMITS && is_one_entry;
     if is_begun {
         if let Err(refusal) = check(commits)? {
             return Ok(Err(refusal));
@@ -190,7 +187,8 @@ impl LaneCall for ResetOffsets {
             directory.check_empty(group)?;
             check_group_name(group)?;
             let check = |_: &[Commit]| directory.check_empty(group).map(Ok);
-            change_wide(groups, term, group, (&self.commits, &[]), check)
+            // A reset promises all or none, however wide.
+            change_wide(groups, term, group, (&self.commits, &[]), true, check)
                 .await
                 .map(drop)
         });
@@ -234,7 +232,7 @@ impl LaneCall for DeleteOffsets {
                 }
                 pace().await;
             }
-            change_wide(groups, term, &group, (&[], &cleared), |_| Ok(Ok(())))
+            change_wide(groups, term, &group, (&[], &cleared), false, |_| Ok(Ok(())))
                 .await
                 .map(|_| kept)
         });
