@@ -10,7 +10,8 @@ use super::group::Group;
 use super::limits::{
     GROUPS_MAX, LANE_BYTES_MAX, NAME_BYTES_MAX, PENDING_IDS_MAX, PROTOCOLS_MAX, SESSION_TIMEOUT_MS,
 };
-use super::messages::{Action, Caller, Description, Join, Phase, Refusal, Sync};
+use super::messages::{Action, Caller, Description, Join, Refusal, Sync};
+use super::phase::Phase;
 use super::records::{LIVE_GROUP_BYTES, LIVE_MEMBER_BYTES, Member, Record, Records};
 use super::session::Step;
 

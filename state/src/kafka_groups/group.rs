@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::limits::MEMBERS_MAX;
-use super::messages::{Action, Caller, Join, Joined, Phase, Refusal, Sync, Synced};
+use super::messages::{Action, Caller, Join, Joined, Refusal, Sync, Synced};
+use super::phase::Phase;
 use super::records::{Member, Protocol, Record};
 use super::session::{Session, Step};
 

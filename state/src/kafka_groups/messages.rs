@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::consumer::CONSUMER;
+use super::phase::Phase;
 use super::records::{Member, Record};
 
 /// Why a group refused a request. Nothing changed.
@@ -98,30 +99,6 @@ pub enum Action<J, S> {
     Store(Arc<str>, Arc<Record>),
     Joined(J, Result<Joined, Refusal>),
     Synced(S, Result<Synced, Refusal>),
-}
-
-/// Where a group is in its cycle.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Phase {
-    #[default]
-    Empty,
-    /// Waiting for the members to join.
-    Joining,
-    /// Waiting for the leader's assignments.
-    Assigning,
-    Stable,
-}
-
-impl Phase {
-    /// What Kafka's tools call it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Empty => "Empty",
-            Self::Joining => "PreparingRebalance",
-            Self::Assigning => "CompletingRebalance",
-            Self::Stable => "Stable",
-        }
-    }
 }
 
 /// A group as it is now.

@@ -13,6 +13,7 @@ mod coordinator;
 mod group;
 mod limits;
 mod messages;
+mod phase;
 mod records;
 mod session;
 #[cfg(test)]
@@ -24,6 +25,7 @@ pub use limits::{
     EMPTY_GROUPS_MAX, GROUP_BYTES_MAX, GROUPS_MAX, LANE_BYTES_MAX, MEMBERS_MAX, NAME_BYTES_MAX,
     PENDING_IDS_MAX, PROTOCOLS_MAX, SESSION_TIMEOUT_MS,
 };
-pub use messages::{Action, Caller, Description, Join, Joined, Phase, Refusal, Sync, Synced};
+pub use messages::{Action, Caller, Description, Join, Joined, Refusal, Sync, Synced};
+pub use phase::Phase;
 pub(crate) use records::Row;
 pub use records::{Member, Protocol, Record, Records};

@@ -7,7 +7,7 @@ use imbl::{OrdMap, OrdSet};
 use serde::{Deserialize, Serialize};
 
 use super::limits::EMPTY_GROUPS_MAX;
-use super::messages::Phase;
+use super::phase::Phase;
 use crate::codec;
 
 /// The memory counted for a member, and for each of its protocols, beside their text.
