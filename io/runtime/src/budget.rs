@@ -223,7 +223,7 @@ mod tests {
     fn a_cancelled_waiter_lets_the_smaller_ones_behind_it_through() {
         let budget = Budget::new(10);
         let _held = budget.charge(5);
-        let (mut large, mut small) = (Box::pin(budget.reserve(9)), Box::pin(budget.reserve(1)));
+        let (mut large, mut small) = (Box::pin(budget.reserve(9)), Box::pin(budget.reserve(2)));
         assert!(block_on(poll_once(&mut large)).is_none());
         assert!(block_on(poll_once(&mut small)).is_none());
         drop(large);
@@ -236,7 +236,7 @@ mod tests {
         let first = block_on(budget.reserve(8));
         let mut abandoned = Box::pin(budget.reserve(9));
         let mut large = Box::pin(budget.reserve(10));
-        let mut small = Box::pin(budget.reserve(1));
+        let mut small = Box::pin(budget.reserve(2));
         for waiting in [&mut abandoned, &mut large, &mut small] {
             assert!(block_on(poll_once(waiting)).is_none());
         }
@@ -245,7 +245,7 @@ mod tests {
         assert_eq!(budget.used(), 10);
         assert!(block_on(poll_once(&mut small)).is_none());
         drop(large);
-        assert_eq!(block_on(small).bytes(), 1);
+        assert_eq!(block_on(small).bytes(), 2);
         assert_eq!(budget.used(), 0);
     }
 
