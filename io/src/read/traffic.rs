@@ -20,9 +20,8 @@ const REQUEST_BYTES_MIN: usize = 32 << 10;
 const WRITES_LAST: Duration = Duration::from_millis(50);
 
 pub(crate) struct ReadTraffic {
-    /// The entries that long reads are gathering.
-    gathered: Rc<Budget>,
-    /// For medium reads, and for the rest.
+    /// The entries that long reads are gathering. This and the next are for medium reads, and for the rest.
+    gathered: [Rc<Budget>; 2],
     beside_writes: [Rc<Budget>; 2],
     other_write_at: Cell<Option<Duration>>,
 }
@@ -30,7 +29,7 @@ pub(crate) struct ReadTraffic {
 impl ReadTraffic {
     pub fn new(memory_bytes: usize) -> Self {
         Self {
-            gathered: Budget::new(memory_bytes / 2),
+            gathered: [memory_bytes / 2; 2].map(Budget::new),
             beside_writes: [BESIDE_WRITES_BYTES; 2].map(Budget::new),
             other_write_at: Cell::new(None),
         }
@@ -46,7 +45,7 @@ impl ReadTraffic {
 
     /// Waits until a long read may gather `bytes`.
     pub(super) async fn gather(&self, bytes: usize) -> Permit {
-        self.gathered.reserve(bytes).await
+        self.gathered[class(bytes)].reserve(bytes).await
     }
 
     /// A turn to read `bytes` of `total_bytes`, while writes have `write_bytes` under way. A reader that has another
@@ -59,7 +58,7 @@ impl ReadTraffic {
         may_wait: bool,
     ) -> Option<Permit> {
         let (budget, bytes) = (
-            &self.beside_writes[usize::from(total_bytes > MEDIUM_READ_BYTES)],
+            &self.beside_writes[class(total_bytes)],
             bytes.max(REQUEST_BYTES_MIN),
         );
         budget.set_limit(BESIDE_WRITES_BYTES + write_bytes);
@@ -68,4 +67,8 @@ impl ReadTraffic {
             false => budget.try_reserve(bytes),
         }
     }
+}
+
+fn class(total_bytes: usize) -> usize {
+    usize::from(total_bytes > MEDIUM_READ_BYTES)
 }

@@ -118,7 +118,7 @@ pub struct Allowance {
     pub wanted: usize,
     /// Until a batch is taken, the most that the first may have whatever the client wants.
     pub first_max: Option<usize>,
-    /// Set if the first batch was larger than that, to its size.
+    /// Set if the first batch is larger than that, or is likely to be, to its size.
     pub needed: Option<usize>,
     pub taken: usize,
 }

@@ -80,8 +80,13 @@ impl Reader {
                 if !wave.is_empty() && (wave.len() == WAVE_MAX || likely >= left) {
                     break;
                 }
-                planned += likely;
-                wave.push((pages.len(), bytes_max, likely));
+                if allowance.first_max.is_some_and(|bytes| likely > bytes) {
+                    // Its records are so large that one would be read only to be dropped.
+                    allowance.needed = Some(likely + likely / 64);
+                } else {
+                    planned += likely;
+                    wave.push((pages.len(), bytes_max, likely));
+                }
             }
             pages.push(extent.map(|extent| Page {
                 extent,
