@@ -45,7 +45,6 @@ impl Limits {
             tail_bytes: (options.memory_bytes / 32 * 3).min(16 << 20),
             // An item takes 64 bytes, in vectors that may be half empty.
             recent_items: (options.memory_bytes / 1024).clamp(16, 1 << 19),
-
             fence_cache_bytes: options.memory_bytes / 32,
             block_cache_bytes: options.memory_bytes / 32,
             key_map_bytes: options.memory_bytes / 32 * 5,

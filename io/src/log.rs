@@ -219,6 +219,7 @@ impl Log {
     /// hands over.
     pub fn applied(&self, entry: &Entry, place: Option<StreamPosition>) {
         let shared = self.shared();
+        shared.first_row_ahead.set(None);
         let had_room = shared.unwritten() < shared.limits.recent_items;
         (shared.owner).take_rows(&mut |row| shared.key_rows.borrow_mut().insert(row));
         let mut writer = shared.writer.borrow_mut();
@@ -247,9 +248,11 @@ impl Log {
     }
 
     /// Adds a row of the next entry to be applied, which is committed and durable here, so that the
-    /// owner can index a large one in steps. A row that recovery adds again counts once.
+    /// owner can index a large one in steps. They come in the order of their offsets. A row that
+    /// recovery adds again counts once.
     pub fn add_row(&self, row: KeyRow) {
         let shared = self.shared();
+        shared.first_row_ahead.update(|first| first.or(Some(row)));
         shared.key_rows.borrow_mut().insert(row);
         if shared.unwritten() == shared.limits.recent_items {
             shared.signals.checkpointer.raise();

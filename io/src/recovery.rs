@@ -73,6 +73,7 @@ impl OpenArgs {
             fences: RefCell::new(BlockCache::new(limits.fence_cache_bytes)),
             key_fences: RefCell::new(BlockCache::new(limits.fence_cache_bytes)),
             key_rows: RefCell::new(parts.key_rows),
+            first_row_ahead: Cell::new(None),
             key_blocks: RefCell::new(BlockCache::new(limits.block_cache_bytes)),
             space: RefCell::new(Space::with_reserve(parts.reserve_bytes)),
             version: RefCell::new(Rc::new(parts.version)),

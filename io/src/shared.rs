@@ -16,6 +16,7 @@ use crate::index::cursor::CachedReader;
 use crate::index::item::Item;
 use crate::index::keys;
 use crate::index::keys::pending::Pending;
+use crate::index::keys::row::KeyRow;
 use crate::index::recent::Recent;
 use crate::index::run::Fence;
 use crate::limits::Limits;
@@ -54,6 +55,8 @@ pub(crate) struct Shared {
     pub fences: RefCell<BlockCache<Fence>>,
     pub key_fences: RefCell<BlockCache<keys::run::Fence>>,
     pub key_rows: RefCell<Pending>,
+    /// The first of those that were added ahead of their entry, until that is applied.
+    pub first_row_ahead: Cell<Option<KeyRow>>,
     pub key_blocks: RefCell<BlockCache<u8>>,
     pub space: RefCell<Space>,
     pub version: RefCell<Rc<Version>>,

@@ -13,7 +13,7 @@ use crate::format::{FRAME_HEADER_BYTES, frame_header};
 use crate::index::cursor::{Cursor, Source};
 use crate::index::item::Item;
 use crate::index::keys::cursor::KeyCursor;
-use crate::index::keys::row::KeyRow;
+use crate::index::keys::row::{KeyRow, RowKind};
 use crate::index::run::Fence;
 use crate::liveness::Liveness;
 use crate::manifest::Version;
@@ -40,6 +40,8 @@ pub struct Export {
     key_cursor: KeyCursor,
     /// The rows that no run of `version` has.
     pending_rows: Vec<KeyRow>,
+    /// The first row of the entry after `index`. A restored backup never gets that entry.
+    first_row_ahead: Option<KeyRow>,
     /// The items that no run of `version` has.
     recent: Vec<Item>,
     /// The segments being sent and the key to go on from, then the first segment after them.
@@ -68,6 +70,7 @@ impl Export {
         Self {
             key_cursor: KeyCursor::new(&version.key_runs),
             pending_rows,
+            first_row_ahead: shared.first_row_ahead.get(),
             shared,
             version,
             index,
@@ -148,6 +151,11 @@ impl Export {
         }
         if rows.is_empty() {
             return self.put_entries(piece).await;
+        }
+        if let Some(first) = self.first_row_ahead {
+            rows.retain(|it| {
+                it.stream != first.stream || it.offset < first.offset || it.kind == RowKind::Head
+            });
         }
         put(piece, &Part::Rows(rows), &[]);
         Ok(())

@@ -212,3 +212,30 @@ fn an_unordered_stream_reads_in_order_from_memory_runs_and_a_snapshot() {
     assert!(lane.log.stats().cleaner_rewritten_bytes > 0);
     check(&lane, 450);
 }
+
+#[test]
+fn an_export_has_no_rows_of_the_entry_after_it() {
+    let rig = Rig::new(6, 256 * KIB);
+    let mut lane = rig.create();
+    lane.define(1, None, None);
+    write_keys(&mut lane, 0..10);
+    // Enough that a checkpoint writes some of them.
+    for offset in 10..5000 {
+        let (key, order, value, kind) = (1, offset, 3 * offset, RowKind::Record);
+        lane.log.add_row(KeyRow {
+            stream: 1,
+            key,
+            order,
+            offset,
+            value,
+            kind,
+        });
+        if offset == 4900 {
+            rig.idle(1);
+        }
+    }
+    assert!(key_bytes(&rig) > 0);
+    let copy = Rig::new(7, 256 * KIB);
+    import(&copy, &lane.process.block_on(pieces(lane.log.export()))).unwrap();
+    assert_eq!(offsets_of(&copy.open().unwrap(), 1), [1]);
+}
