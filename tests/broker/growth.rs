@@ -1,5 +1,7 @@
 //! Requests that change very many topics or commits at once.
 
+use std::time::Duration;
+
 use kafka_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use kafka_protocol::messages::*;
 
@@ -12,6 +14,7 @@ const UNKNOWN_TOPIC: i16 = 3;
 const INVALID_TOPIC: i16 = 17;
 const TOPIC_EXISTS: i16 = 36;
 const POLICY_VIOLATION: i16 = 44;
+const NON_EMPTY_GROUP: i16 = 68;
 
 fn names(count: usize) -> Vec<String> {
     (0..count).map(|number| format!("t{number}")).collect()
@@ -130,4 +133,25 @@ fn a_wide_commit_is_stored_whole_and_goes_with_its_group_or_its_topic() {
         broker.kafka().call(4, &ListGroupsRequest::default()).groups,
         []
     );
+}
+
+#[test]
+fn a_join_that_races_a_wide_deletion_finds_all_of_the_commits_or_none() {
+    let broker = Setup::new().shards(1).start();
+    broker.kafka().create("t", 10_000, &[]);
+    let positions = Vec::from_iter((0..10_000).map(|at| position("t", at, 1, -1, "")));
+    for (group, head_start_ms) in [("a", 0), ("b", 2), ("c", 10)] {
+        let (mut admin, mut member) = (broker.kafka(), Member::new(&broker, group).at(3));
+        assert_eq!(member.commit_all(&positions), [0; 10_000]);
+        let request = DeleteGroupsRequest::default().with_groups_names(vec![GroupId(group.into())]);
+        let sent = admin.send(2, &request);
+        std::thread::sleep(Duration::from_millis(head_start_ms));
+        assert_eq!(member.join().error_code, 0);
+        let left = Member::new(&broker, group).fetch(None).len();
+        let code = admin.receive(sent).results[0].error_code;
+        assert!(
+            matches!((code, left), (0, 0) | (NON_EMPTY_GROUP, 10_000)),
+            "{code}, {left}"
+        );
+    }
 }

@@ -234,6 +234,7 @@ impl LaneCall for DeleteGroup {
             let (lane, group) = (&groups.lane, &self.group);
             groups.directory.check_empty(group)?;
             groups.directory.check_known(group)?;
+            let _deletion = groups.deletions.begin(group);
             loop {
                 let piece = Vec::from_iter(
                     lane.proposed_state()
@@ -251,7 +252,6 @@ impl LaneCall for DeleteGroup {
                 lane.pace_in(term)
                     .await
                     .map_err(Error::with_unknown_outcome)?;
-                groups.directory.check_empty(group)?;
             }
             lane.propose(Change::DeleteGroup { group }, Vec::new());
             Ok(())

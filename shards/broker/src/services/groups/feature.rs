@@ -6,6 +6,7 @@ use millrace_runtime::Class;
 use millrace_state::GroupProtocol;
 use millrace_state::kafka_groups::{Caller, Refusal};
 
+use super::deletions::Deletions;
 use super::directory::Directory;
 use super::kafka::{KafkaGroups, Verdict};
 use super::limits::GroupLimits;
@@ -18,6 +19,7 @@ pub struct Groups {
     pub directory: Rc<Directory>,
     pub limits: Rc<GroupLimits>,
     pub wire: WireGroups,
+    pub(super) deletions: Rc<Deletions>,
 }
 
 impl Feature for Groups {
@@ -46,6 +48,7 @@ impl Groups {
             lane: lane.clone(),
             wire: WireGroups::new(lane.clone(), directory.clone(), limits.clone()),
             kafka,
+            deletions: Rc::default(),
             directory,
             limits,
         });

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::feature::Groups;
 use super::kafka::Verdict;
+use super::steps::serve_after;
 use crate::lane::Ticket;
 use crate::routing::{Call, LaneCall, Router, Routing};
 
@@ -40,6 +41,9 @@ impl LaneCall for KafkaJoin {
     }
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
+        if let Some(ended) = groups.deletions.end_of(&self.group) {
+            return serve_after(ended, self, groups, responder);
+        }
         let growth = || {
             groups
                 .kafka

@@ -16,6 +16,7 @@
 //! One that changes very many commits takes several: see `steps`.
 
 mod admin;
+mod deletions;
 mod directory;
 mod feature;
 mod filters;

@@ -139,6 +139,7 @@ async fn change_wide(
         let change = OffsetChange::Commit(std::mem::take(&mut commits).to_vec());
         lane.propose(Change::Offsets { group, change }, Vec::new());
         lane.file_commits().await;
+        lane.check_term(term).map_err(Error::with_unknown_outcome)?;
     }
     let stored = commits.chunks(PIECE_COMMITS).map(|piece| (piece, &[][..]));
     let deleted = cleared.chunks(PIECE_COMMITS).map(|piece| (&[][..], piece));
@@ -213,6 +214,7 @@ impl LaneCall for DeleteOffsets {
             let Self { group, by_topic } = self;
             check_group_name(&group)?;
             groups.directory.check_known(&group)?;
+            let _deletion = groups.deletions.begin(&group);
             let live = groups.directory.live_protocol(&group);
             let subscribed = live
                 .map(|_| groups.directory.topics(&group))

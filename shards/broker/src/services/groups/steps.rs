@@ -3,10 +3,12 @@
 use std::rc::Rc;
 
 use millrace_replication::Responder;
+use millrace_runtime::Broadcast;
 use millrace_state::Error;
 
 use super::feature::Groups;
 use crate::lane::answer_confirmed;
+use crate::routing::LaneCall;
 
 /// The most commits that one entry stores or deletes.
 pub const PIECE_COMMITS: usize = 512;
@@ -25,4 +27,18 @@ pub fn change_in_steps<T: Send + 'static>(
     answer_confirmed(groups, responder, async move |groups| {
         work(groups, term).await
     });
+}
+
+/// Serves `call` again once `ended` is raised.
+pub(super) fn serve_after<C: LaneCall<Feature = Groups>>(
+    ended: Rc<Broadcast>,
+    call: C,
+    groups: &Rc<Groups>,
+    responder: Responder<C::Reply>,
+) {
+    let own = groups.clone();
+    groups.lane.host.spawn(Box::pin(async move {
+        ended.wait().await;
+        call.serve(&own, responder);
+    }));
 }

@@ -11,6 +11,7 @@ use millrace_state::groups::Subscription;
 use serde::{Deserialize, Serialize};
 
 use super::feature::Groups;
+use super::steps::serve_after;
 use super::wire::{Claim, Membership};
 use crate::routing::LaneCall;
 
@@ -66,6 +67,9 @@ impl LaneCall for JoinGroup {
     type Reply = Membership;
 
     fn serve(self, groups: &Rc<Groups>, responder: Responder<Self::Reply>) {
+        if let Some(ended) = groups.deletions.end_of(&self.member.group) {
+            return serve_after(ended, self, groups, responder);
+        }
         groups.lane.step(responder, || {
             self.member.authorize(groups)?;
             let MemberCall { group, claim, user } = &self.member;
