@@ -123,7 +123,6 @@ impl Lane {
             counters: LaneCounters::default(),
             replica: replica.clone(),
             clock: LaneClock::new(id, context.clone(), replica.clone()),
-
             memory: LaneMemory::new(context.clone(), replica.clone()),
             polls: LongPolls::new(context.host.clone()),
 
@@ -469,6 +468,18 @@ impl Lane {
             true => Ok(()),
             false => Err(Error::not_leader(self.id)),
         }
+    }
+
+    /// Waits out a pause in leading, such as a handover. Says whether the lane runs again in `term`.
+    pub async fn resumes(&self, term: u64) -> bool {
+        let replica = &self.replica;
+        while replica.is_leader() && replica.term() == term && !replica.is_stopped() {
+            if self.check_running().is_ok() {
+                return true;
+            }
+            self.host.sleep(BUSY_PAUSE).await;
+        }
+        false
     }
 
     /// Waits while the log is busy, but no longer than a request may take.

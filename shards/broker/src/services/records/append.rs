@@ -167,7 +167,12 @@ impl Appender {
             self.lane.replica.term(),
             std::mem::take(&mut append.batches),
         );
-        let result = self.propose_in_steps(append.partition, batches, term).await;
+        let mut result = self.propose_in_steps(append.partition, batches, term).await;
+        // That error has the append sent again, which keeps its order only if the later ones get it too.
+        if result == Err(Error::not_leader(self.lane.id)) && self.lane.resumes(term).await {
+            let outcome = Outcome::NotAccepted;
+            result = Err(Error::Timeout { outcome });
+        }
         match (self.lane.check_term(term), result) {
             (Err(_), Err(error)) => responder.send(Err(error)),
             (_, result) => self.answer(&append, responder, result),
