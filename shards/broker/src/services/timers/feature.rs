@@ -25,6 +25,8 @@ pub struct Timers {
     pub(super) loads: Cell<usize>,
     /// Of timers that have been appended and are not applied yet.
     pub(super) firing_bytes: Cell<usize>,
+    /// The batches whose timers are being stored, and are not pending yet.
+    pub(super) intakes: Cell<usize>,
     /// Held while a large batch is taken apart.
     pub(super) taking_large: Mutex,
     /// The pending timers of each topic, as last counted for the metrics.
@@ -45,6 +47,7 @@ impl Timers {
             wake_ms: Cell::new(0),
             loads: Cell::new(0),
             firing_bytes: Cell::new(0),
+            intakes: Cell::new(0),
             taking_large: Mutex::default(),
             by_topic: RefCell::default(),
             is_counting: Cell::new(false),

@@ -87,7 +87,6 @@ async fn check_headers(
 /// lane. It stays compressed while it waits, since admission has counted only those bytes.
 pub async fn find_timers(
     context: &Context,
-
     new: &mut NewBatch,
     topic: &Topic,
     holding: Holding,
@@ -141,14 +140,15 @@ impl<'a> Intake<'a> {
         {
             lane.check_room(Kind::Topics, SCHEDULE_BYTES)?;
         }
-        let taken_ms = lane
-            .clock
-            .take_timers_ms(asked, || lane.proposed_state().held().timers.any_pending());
+        let taken_ms = lane.clock.take_timers_ms(asked, || {
+            timers.intakes.get() > 0 || lane.proposed_state().held().timers.any_pending()
+        });
         let first_id = lane
             .proposed_state()
             .held()
             .timers
             .first_id(partition, taken_ms)?;
+        timers.intakes.update(|count| count + 1);
         let mut due_timers = timers.due_timers.borrow_mut();
         due_timers.set_fence(partition, Some(When::After(0).due_ms(first_id)));
         Ok(Self {
@@ -232,6 +232,7 @@ impl<'a> Intake<'a> {
 
 impl Drop for Intake<'_> {
     fn drop(&mut self) {
+        self.timers.intakes.update(|count| count - 1);
         let mut due_timers = self.timers.due_timers.borrow_mut();
         if due_timers.generation == self.generation {
             due_timers.set_fence(self.partition, None);
