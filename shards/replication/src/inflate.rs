@@ -32,11 +32,13 @@ pub struct Inflater {
     medium: Class,
     /// It takes turns with `medium`. One that is larger than their budget runs alone.
     large: Class,
+    /// For batches that a whole lane waits for. No client decides how long these are held.
+    urgent: Class,
 }
 
 struct Class {
     budget: Rc<Budget>,
-    /// Only the first in line waits for the budget, so an urgent caller is second at worst.
+    /// Only the first in line waits for the budget, so classes that share one take turns.
     line: Mutex,
 }
 
@@ -94,6 +96,7 @@ impl Inflater {
             small: class(Budget::new(6 * SMALL_BYTES)),
             medium: class(budget.clone()),
             large: class(budget),
+            urgent: class(Budget::new(4 * MEDIUM_BYTES)),
         }
     }
 
@@ -106,7 +109,7 @@ impl Inflater {
         self.records_of(batch, bytes_max, false).await
     }
 
-    /// As [`Inflater::inflate_batch`], ahead of those who wait: a whole lane waits for this one.
+    /// As [`Inflater::inflate_batch`], apart from the others: a whole lane waits for this one.
     pub(crate) async fn inflate_urgently<'a>(
         &self,
         batch: &Batch<'a>,
@@ -166,14 +169,12 @@ impl Inflater {
         is_urgent: bool,
     ) -> Result<Option<Inflated<'static>>, DecompressError> {
         let class = match size {
+            _ if is_urgent => &self.urgent,
             ..=SMALL_BYTES => &self.small,
             _ if size <= MEDIUM_BYTES => &self.medium,
             _ => &self.large,
         };
-        let first_in_line = match is_urgent {
-            true => None,
-            false => Some(class.line.lock().await),
-        };
+        let first_in_line = class.line.lock().await;
         // A codec's window is no larger than the output.
         let permit = class
             .budget
@@ -192,7 +193,12 @@ impl Inflater {
             pace().await;
         }
         let plain = decompressor.finish()?;
-        permit.resize(plain.capacity().clamp(1, permit.bytes()));
+        let written = if size > SMALL_BYTES {
+            plain.len()
+        } else {
+            plain.capacity()
+        };
+        permit.resize(written.clamp(1, permit.bytes()));
         Ok(Some(Inflated {
             plain: plain.into(),
             _permit: Some(permit),
