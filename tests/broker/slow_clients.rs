@@ -6,6 +6,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::support::command::*;
 use crate::support::frame::{Codec, Frame};
+use crate::support::kafka::{batch, fetch, metadata};
 use crate::support::{Batch, Client, Setup, eventually, files_under, noise};
 
 #[test]
@@ -82,4 +83,35 @@ fn connections_and_their_unfinished_frames_are_held_to_the_memory() {
     eventually("their buffers to go", || {
         broker.metric("millrace_connection_buffer_bytes") == 0.0
     });
+}
+
+#[test]
+fn large_requests_behind_long_polls_hold_up_no_write_and_are_answered_in_the_end() {
+    let broker = Setup::new()
+        .shards(1)
+        .set("broker.memory", "256MiB")
+        .start();
+    let mut client = broker.kafka();
+    client.create("t", 1, &[]);
+    let poll = fetch("t", &[(0, 0)])
+        .with_min_bytes(1)
+        .with_max_wait_ms(i32::MAX);
+    let mut large = metadata(&["t"]);
+    large
+        .unknown_tagged_fields
+        .insert(99, vec![0; 7 << 20].into());
+    let mut waiting = [broker.kafka(), broker.kafka()];
+    let sent = waiting
+        .each_mut()
+        .map(|it| (it.send(12, &poll), it.send(12, &large)));
+    eventually("both to be read", || {
+        let admitted = broker.metric("millrace_admitted_bytes");
+        admitted + broker.metric("millrace_connection_buffer_bytes") > f64::from(14 << 20)
+    });
+
+    assert_eq!(client.produce("t", 0, &batch(&[noise(0, 4_000_000)])), 0);
+    for (waiting, (poll, large)) in waiting.iter_mut().zip(sent) {
+        assert_eq!(waiting.receive(poll).responses.len(), 1);
+        assert_eq!(waiting.receive(large).topics[0].error_code, 0);
+    }
 }

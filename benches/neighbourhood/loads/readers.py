@@ -6,6 +6,7 @@ import asyncio
 
 from suite.rig import MIB
 
+from .. import kafka
 from ..batches import batch, record
 from ..link import Link, Reader, expect
 from ..load import OVER_KAFKA, OVER_WIRE, Run, load
@@ -79,3 +80,18 @@ async def drain(run: Run) -> None:
     start = asyncio.get_running_loop().time()
     await run.together(map(read, links))
     run.note(f"{drained / 1e6 / (asyncio.get_running_loop().time() - start):.0f} MB/s")
+
+
+
+@load(OVER_KAFKA, short=True)
+async def queued_queries(run: Run) -> None:
+    """Four clients send a query of 7 MB behind a long poll, while another writes large records."""
+    topic, idle = await run.topic(), (await run.topics(1, 1))[0]
+    poll = kafka.fetch(idle, 0, MIB, wait_ms=600_000)
+    names = kafka.array(kafka.text(f"{it:0>240}") for it in range(29_000))
+    write = kafka.produce(topic, [batch([record(bytes(4_000_000))])])
+    links = await run.kafka.dial_many(4)
+    await run.begin()
+    queued = (link.send(poll + kafka.request(kafka.DESCRIBE_GROUPS, 0, names)) for link in links)
+    await run.together([*queued, run.crowd(1, write, kafka.produced)])
+

@@ -28,6 +28,8 @@ pub struct Probe {
     pub requests_read: Cell<usize>,
     /// How often the tasks of replies have been polled.
     pub polls: Cell<usize>,
+    /// Requests of the work `steps` that have begun and not ended.
+    pub running: Cell<usize>,
 }
 
 thread_local! {
@@ -94,6 +96,15 @@ async fn answer(session: Rc<Session>, name: String, work: String) -> Reply {
     match &*work {
         "gate" => probe.gate.wait().await,
         "never" => pending().await,
+        "steps" => {
+            probe.running.update(|count| count + 1);
+            session
+                .caller
+                .host()
+                .sleep(Duration::from_micros(100))
+                .await;
+            probe.running.update(|count| count - 1);
+        }
         "pusher" => _ = probe.pusher.replace(Some(session.pusher())),
         "large" => return line(&name, &"x".repeat(LARGE_BYTES), AfterReply::Done),
         "close" => return line(&name, "ok", AfterReply::Close),

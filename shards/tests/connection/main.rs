@@ -221,3 +221,22 @@ fn a_connection_moves_only_when_it_has_no_unordered_request_and_no_pusher() {
         assert!(!stays_after_fetching(&mut peer).await);
     });
 }
+
+#[test]
+fn a_query_that_has_begun_runs_to_its_end_while_earlier_replies_are_blocked() {
+    run(Options::default(), async |fixture| {
+        let (mut peer, probe) = (fixture.connect(), &fixture.probe);
+        let name = "n".repeat(3000);
+        let requests = [format!("query {name} now"), format!("query {name} steps")];
+        // The broker stops reading once it cannot send.
+        let mut sent = 0;
+        while sent == probe.requests_read.get() {
+            peer.send(&[&requests[0], &requests[1]]).await;
+            sent += 2;
+            let read = until(|| sent == probe.requests_read.get());
+            futures_lite::future::or(read, sleep(5 * PAUSE)).await;
+        }
+        until(|| probe.running.get() == 0).await;
+        peer.expect(&vec![&*format!("{name} ok"); sent]).await;
+    });
+}

@@ -46,6 +46,10 @@ impl Buffers {
 }
 
 impl Held {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     pub fn resize(&mut self, bytes: usize) {
         let (before, shard) = (
             std::mem::replace(&mut self.bytes, bytes),

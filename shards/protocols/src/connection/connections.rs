@@ -2,6 +2,7 @@
 //! that closes those that stall or idle.
 
 use std::cell::{Cell, RefCell};
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::rc::Rc;
@@ -14,7 +15,7 @@ use millrace_runtime::{Class, Metric, pace};
 use slab::Slab;
 
 use super::counters::{AdapterCounters, Counters};
-use super::input::SpareBuffers;
+use super::input::{SMALL_BYTES, SpareBuffers};
 use super::resources::{Budgets, Resources};
 use super::session::{ClientInfo, Session};
 use super::spill::SpillFile;
@@ -90,7 +91,6 @@ impl Connections {
             mailbox,
             tls: workers.tls,
             sessions: RefCell::default(),
-
             addresses: RefCell::default(),
             skipped_sweeps: Cell::new(0),
             stalls: Cell::new(0),
@@ -189,7 +189,11 @@ let memory = [
         let mut holders = Vec::new();
         self.visit(|session| holders.push((session.buffers.bytes(), session.clone())))
             .await;
-        holders.sort_unstable_by_key(|(bytes, _)| *bytes);
+        // Among those that hold about as much, one whose client is at work goes last.
+        holders.sort_unstable_by_key(|(bytes, session)| {
+            let stalled_since = session.timeouts.stalled_since();
+            (bytes.div_ceil(2 * SMALL_BYTES), stalled_since.map(Reverse))
+        });
         let mut bytes = buffers.bytes.get();
         while bytes > room.saturating_sub(REVIEW_BYTES)
             && let Some((held @ 1.., session)) = holders.pop()
@@ -308,7 +312,16 @@ let memory = [
         }
         // A wait may have begun up to one sweep later than its coarse time says.
         let now = now.saturating_sub(SWEEP);
+        // The other half is for small requests and replies.
+        let mut room = (api
+            .memory()
+            .connection_bytes_max()
+            .saturating_sub(self.idle_bytes())
+            / 2)
+        .saturating_sub(resources.buffers.bytes.get());
         self.visit(|session| {
+            let queued_since = session.queued_frames.make_way(now, &mut room);
+            session.timeouts.queued_since.set(queued_since);
             if let Some(Overdue { key, cause }) = session.timeouts.overdue(now, &limits) {
                 resources.counters.connections_timed_out.add(1);
                 api.limits().note(key);

@@ -26,6 +26,7 @@ mod input;
 pub mod listen;
 mod output;
 mod pipeline;
+mod queued_frames;
 mod reader;
 mod reply;
 mod resources;

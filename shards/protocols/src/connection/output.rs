@@ -30,6 +30,7 @@ const HOLD_MAX: Duration = Duration::from_millis(250);
 
 /// A large reply on its way out.
 struct Outgoing {
+    before: Vec<u8>,
     bytes: Vec<u8>,
     splices: Splices,
     permit: Permit,
@@ -63,22 +64,32 @@ impl<'a> Output<'a> {
         }
     }
 
-    /// Sends a few KiB.
-    pub async fn send_small(&mut self, mut bytes: &[u8]) {
+    /// Sends a few KiB, and takes them from `bytes` as they leave.
+    pub async fn send_small(&mut self, bytes: &mut Vec<u8>) {
         let _held = self.session.hold(bytes.len());
         while !bytes.is_empty() && !self.is_broken {
-            bytes = &bytes[self.write(bytes).await..];
+            let written = self.write(bytes).await;
+            bytes.drain(..written);
         }
+        *bytes = Vec::new();
         self.finish().await;
     }
 
-    pub async fn send_large(&mut self, bytes: Vec<u8>, splices: Splices, permit: Option<Permit>) {
-        let (session, total) = (self.session, bytes.len() + splices.bytes());
+    /// Sends the small replies `before`, and then a large one.
+    pub async fn send_large(
+        &mut self,
+        before: Vec<u8>,
+        bytes: Vec<u8>,
+        splices: Splices,
+        permit: Option<Permit>,
+    ) {
+        let (session, total) = (self.session, before.len() + bytes.len() + splices.bytes());
         let (resources, host) = (&session.resources, session.resources.api.host());
         let permit = permit.unwrap_or_else(|| resources.api.reply_budget().charge(0));
-        permit.resize(bytes.capacity() + splices.bytes());
+        permit.resize(before.capacity() + bytes.capacity() + splices.bytes());
         let _sealed = session.hold(self.socket.sealed_bytes_max(self.send_bytes_max()));
         let mut reply = Outgoing {
+            before,
             bytes,
             splices,
             permit,
@@ -88,7 +99,7 @@ impl<'a> Output<'a> {
         };
         let mut spilled = None;
         while spilled.is_none() && !self.send_from_memory(&mut reply).await {
-            let rest = pieces_from(&reply.bytes, &reply.splices, reply.sent);
+            let rest = pieces_from(&reply.before, &reply.bytes, &reply.splices, reply.sent);
             spilled = resources.spill.write(rest, total - reply.sent).await.ok();
             reply.place = Place::Stuck;
         }
@@ -110,7 +121,7 @@ impl<'a> Output<'a> {
     async fn send_from_memory(&mut self, reply: &mut Outgoing) -> bool {
         let (session, bytes_max) = (self.session, self.send_bytes_max());
         let (resources, host) = (&session.resources, session.resources.api.host());
-        let pieces = pieces_from(&reply.bytes, &reply.splices, reply.sent);
+        let pieces = pieces_from(&reply.before, &reply.bytes, &reply.splices, reply.sent);
         for mut slice in pieces.flat_map(|piece| piece.chunks(bytes_max)) {
             while !slice.is_empty() && !self.is_broken {
                 let mut write = pin!(self.write(slice));
@@ -127,6 +138,10 @@ impl<'a> Output<'a> {
                         .timeouts
                         .is_in_the_way
                         .set(reply.place == Place::Stuck);
+                    if reply.place == Place::Stuck && reply.permit.is_contended() {
+                        // Reading a little now and then buys it no more time.
+                        session.timeouts.write_since.set(Some(since));
+                    }
                     if reply.place != Place::Made {
                         written = Some(write.as_mut().await);
                         break;
@@ -211,14 +226,18 @@ impl<'a> Output<'a> {
 
 /// A reply's bytes, but for the first `skipped`.
 fn pieces_from<'a>(
+    before: &'a [u8],
     bytes: &'a [u8],
     splices: &'a Splices,
     mut skipped: usize,
 ) -> impl Iterator<Item = &'a [u8]> {
-    let pieces = splices.pieces(bytes, 0).map(move |piece| {
-        let start = skipped.min(piece.len());
-        skipped -= start;
-        &piece[start..]
-    });
+    let pieces = [before]
+        .into_iter()
+        .chain(splices.pieces(bytes, 0))
+        .map(move |piece| {
+            let start = skipped.min(piece.len());
+            skipped -= start;
+            &piece[start..]
+        });
     pieces.filter(|piece| !piece.is_empty())
 }

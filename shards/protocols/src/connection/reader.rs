@@ -186,13 +186,20 @@ impl<'a> Reader<'a> {
         match pending_reply {
             PendingReply::Write(reply) => self.pipeline.push(reply, Kind::Write, hold(0)),
             PendingReply::Query(reply) | PendingReply::Barrier(reply) => {
-                let reply = async move {
-                    // Held while it queues. One running query is the connection's own allowance.
-                    drop(permit);
-                    reply.await
+                let reply = match permit {
+                    None => reply,
+                    Some(permit) => {
+                        let session = self.session.clone();
+                        let now = session.resources.coarse_now.get();
+                        session.queued_frames.push(permit, session.hold(0), now);
+                        Box::pin(async move {
+                            // One running query is the connection's own allowance.
+                            let _moved = session.queued_frames.pop();
+                            reply.await
+                        })
+                    }
                 };
-                self.pipeline
-                    .push(Box::pin(reply), Kind::Query, hold(small_bytes));
+                self.pipeline.push(reply, Kind::Query, hold(small_bytes));
             }
             PendingReply::Unordered(reply) => {
                 self.pipeline.count_unordered();

@@ -14,6 +14,7 @@ use millrace_state::access::User;
 use super::buffers::{Buffers, Held};
 use super::counters::Counters;
 use super::input::{REQUEST_OVERHEAD_BYTES, SMALL_BYTES};
+use super::queued_frames::QueuedFrames;
 use super::resources::Resources;
 use super::send_queue::{Pusher, SendQueue};
 use super::timeouts::Timeouts;
@@ -58,6 +59,7 @@ pub struct Session {
     pub peer: SocketAddr,
 
     pub(super) control: CallerControl,
+    pub(super) queued_frames: QueuedFrames,
     pub(super) resources: Rc<Resources>,
     pub(super) timeouts: Timeouts,
     pub(super) send_queue: Rc<SendQueue>,
@@ -82,6 +84,7 @@ impl Session {
             buffers: Buffers::new(resources.buffers.clone()),
             resources,
             timeouts,
+            queued_frames: QueuedFrames::default(),
             transport: client.transport,
             state: RefCell::new(client.state),
             streak_needed: client.streak_needed,

@@ -23,6 +23,8 @@ pub(super) struct Timeouts {
     pub write_since: Cell<Option<Duration>>,
     /// Whether that reply holds budget that others need, for want of room on disk.
     pub is_in_the_way: Cell<bool>,
+    /// Since when a request that waits behind earlier ones has held budget that others need.
+    pub queued_since: Cell<Option<Duration>>,
 }
 
 /// How long each wait of [`Timeouts`] may last.
@@ -42,6 +44,12 @@ pub(super) struct Overdue {
 }
 
 impl Timeouts {
+    /// Since when the client has kept its connection's own buffers from emptying.
+    pub fn stalled_since(&self) -> Option<Duration> {
+        let frame_since = (self.frame_since.get()).filter(|_| self.body_since.get().is_none());
+        frame_since.into_iter().chain(self.write_since.get()).min()
+    }
+
     pub fn overdue(&self, now: Duration, limits: &TimeLimits) -> Option<Overdue> {
         // A connection that is sending a pushed frame has no request, but is not idle.
         let idle_since = (self.idle_since.get()).filter(|_| self.write_since.get().is_none());
@@ -56,6 +64,7 @@ impl Timeouts {
             (idle_since, limits.idle, IDLE_KEY, "it was idle"),
             (self.frame_since.get(), limits.frame, REQUEST_KEY, "a frame came too slowly"),
             (self.body_since.get(), limits.body, REQUEST_KEY, "a frame stalled"),
+                        (self.queued_since.get(), limits.frame, REQUEST_KEY, "a large request waited too long behind its others"),
             (self.write_since.get(), write, REQUEST_KEY, "it did not read its replies"),
         ];
         waits.into_iter().find_map(|(since, limit, key, cause)| {

@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::Poll;
 
-use futures_lite::future::poll_once;
+use futures_lite::future::{or, poll_once};
 use millrace_runtime::{Task, pace};
 
 use super::input::SMALL_BYTES;
@@ -92,13 +92,20 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Sends what is gathered, and then the frames that are queued while `work` runs.
+    /// Sends what is gathered, and then the frames that are queued while `work` runs. That goes on
+    /// even if the socket blocks, since it may hold what other clients wait for.
     async fn wait_for<T>(
         &mut self,
         mut work: Pin<&mut (impl Future<Output = T> + ?Sized)>,
     ) -> Result<T, Close> {
         let queue = &self.session.send_queue;
-        self.flush().await;
+        let flushed = async {
+            self.flush().await;
+            None
+        };
+        if let Some(output) = or(flushed, async { Some(work.as_mut().await) }).await {
+            return Ok(output);
+        }
         loop {
             let next = poll_fn(|cx| match work.as_mut().poll(cx) {
                 Poll::Ready(output) => Poll::Ready(Some(output)),
@@ -132,20 +139,21 @@ impl<'a> Writer<'a> {
     /// Sends or gathers `reply`, and returns the rest of its request's answer.
     async fn send(&mut self, reply: Reply) -> Result<Option<Task<Reply>>, Close> {
         let bytes = reply.bytes.len() + reply.splices.bytes();
-        if self.gathered.len() + bytes > SMALL_BYTES {
-            self.flush().await;
-        }
         if bytes > SMALL_BYTES || reply.splices.bytes() > 0 {
+            let before = std::mem::take(&mut self.gathered);
             // Boxed, or every connection would carry room for it.
-            Box::pin(
-                self.output
-                    .send_large(reply.bytes, reply.splices, reply.permit),
-            )
-            .await;
-        } else if self.gathered.is_empty() {
-            self.gathered = reply.bytes;
+            Box::pin((self.output).send_large(before, reply.bytes, reply.splices, reply.permit))
+                .await;
         } else {
-            self.gathered.extend_from_slice(&reply.bytes);
+            drop(reply.permit);
+            if self.gathered.len() + bytes > SMALL_BYTES {
+                let _held = self.session.hold(reply.bytes.capacity());
+                self.flush().await;
+            }
+            match self.gathered.is_empty() {
+                true => self.gathered = reply.bytes,
+                false => self.gathered.extend_from_slice(&reply.bytes),
+            }
         }
         match reply.then {
             AfterReply::Done => Ok(None),
@@ -161,9 +169,9 @@ impl<'a> Writer<'a> {
         }
     }
 
+    /// If it is cancelled, the rest stays gathered.
     async fn flush(&mut self) {
-        let gathered = std::mem::take(&mut self.gathered);
-        self.output.send_small(&gathered).await;
+        self.output.send_small(&mut self.gathered).await;
         self.session.control.note_sent();
     }
 }
