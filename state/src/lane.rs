@@ -296,7 +296,6 @@ impl LaneState {
                 self.held.timers.track_forgotten_recalls();
             }
             Change::PartitionChange(change) => self.change_partitions(change, true),
-
             Change::PartitionPiece(piece) => self.change_partitions(piece, false),
             Change::Trim(trims) => {
                 for trim in trims {

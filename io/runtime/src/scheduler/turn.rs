@@ -132,7 +132,7 @@ impl Turn {
             self.run_until(Queue::Brief, end);
             // The I/O that other tasks have just asked for is not kept waiting, for up to a turn.
             let is_due = self.longest.is_none() || self.now >= *last_slice + TURN;
-            if is_due && sliced.is_none() {
+            if is_due && sliced.is_none() && !IS_ENDED.get() {
                 sliced = tasks::with(|tasks| tasks.ready.rotate());
                 if let Some(queue) = sliced {
                     self.run_until(queue, self.now + SLICE);

@@ -213,7 +213,6 @@ impl Request for &Fetch {
 /// A [`Fetch`] of one partition, for a protocol that sends records in a format of its own.
 pub struct FetchConverted<'a, F> {
     pub fetch: &'a Fetch,
-
     pub convert: F,
 }
 

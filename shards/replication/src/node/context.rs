@@ -102,7 +102,6 @@ impl Context {
             forwarded_appends: Counter::default(),
             snapshots_installed: Counter::default(),
             limits: Limits::default(),
-
             inflater: Rc::new(Inflater::new(work_memory.steps.clone())),
             work_memory,
             memory,
