@@ -96,10 +96,9 @@ fn large_requests_behind_long_polls_hold_up_no_write_and_are_answered_in_the_end
     let poll = fetch("t", &[(0, 0)])
         .with_min_bytes(1)
         .with_max_wait_ms(i32::MAX);
-    let mut large = metadata(&["t"]);
-    large
-        .unknown_tagged_fields
-        .insert(99, vec![0; 7 << 20].into());
+    let long_name = "n".repeat(240);
+    client.create(&long_name, 1, &[]);
+    let large = metadata(&vec![&*long_name; 31_000]);
     let mut waiting = [broker.kafka(), broker.kafka()];
     let sent = waiting
         .each_mut()

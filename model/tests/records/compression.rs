@@ -133,7 +133,7 @@ fn every_form_of_lz4_frame_is_read_in_steps_and_damage_is_judged_as_the_library_
     use std::io::Read;
 
     let mut plain = mixed(400_000);
-    plain.extend([7; 400_000]);
+    plain.extend(vec![7; 400_000]);
     let mut rng = 1u64;
     plain.extend((0..300_000).map(|_| {
         rng = rng.wrapping_mul(6364136223846793005).wrapping_add(1);
