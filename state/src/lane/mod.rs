@@ -1,29 +1,27 @@
 //! The whole durable state of one lane, and the fold that builds it.
 
+mod checkpoint;
+mod groups;
+
 use std::iter::once;
 use std::sync::Arc;
 
 use millrace_model::{Offset, PartitionId, ProducerId};
-use serde::{Deserialize, Serialize};
 
 use crate::clock::{Clock, PeerClocks, Reading};
-use crate::codec::{self, DecodeError};
-use crate::compaction::{Compacted, Compactions};
+use crate::compaction::Compactions;
 use crate::entry::{Change, Entry, Records};
 use crate::error::Error;
-use crate::filter::Filter;
 use crate::footprint::{Footprint, Kind};
-use crate::groups::{Group, Groups};
-use crate::held::{self, HeldChange, HeldRecords};
+use crate::groups::Groups;
+use crate::held::{HeldChange, HeldRecords};
 use crate::kafka_groups;
-use crate::offsets::{self, Commit, OffsetChange, Offsets};
-use crate::partitions::{PARTITION_BYTES, Partition, PartitionChange, Partitions};
-use crate::producers::{Decision, History, Pair, Producer, Producers, Verdict, Write};
-use crate::queues::{self, Queues};
-use crate::streams::{self, PlacedEvent, Streams};
-use crate::transactions::{
-    self, AppendedBatch, Coordinator, OpenTransaction, ParticipantStep, Participants, Visibility,
-};
+use crate::offsets::Offsets;
+use crate::partitions::{PARTITION_BYTES, PartitionChange, Partitions};
+use crate::producers::{Decision, Producer, Producers, Verdict, Write};
+use crate::queues::Queues;
+use crate::streams::{PlacedEvent, Streams};
+use crate::transactions::{AppendedBatch, Coordinator, ParticipantStep, Participants, Visibility};
 
 /// See [`LaneState::exceeds_piece`].
 const PIECE_ROWS_MAX: usize = 512;
@@ -58,29 +56,6 @@ pub struct Appended {
     pub end_bytes: u64,
     /// Whether the partition's keys are indexed.
     pub is_indexed: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-enum Row {
-    Lane {
-        time_ms: i64,
-        partition_change_sequence: u64,
-        partition_id_max: PartitionId,
-    },
-    Partition(PartitionId, Partition),
-    Producer(Pair, History),
-    Offsets(offsets::Row),
-    KafkaGroup(kafka_groups::Row),
-    Group(String, Arc<Group>),
-    Queue(queues::Row),
-    Transaction(transactions::Row),
-    Held(held::Row),
-    Streams(streams::Row),
-    /// The newest partition at the upgrade.
-    Upgraded(PartitionId),
-    GroupFilter(String, Filter),
-    Clock(Arc<Clock>),
-    Compacted(PartitionId, Compacted),
 }
 
 impl LaneState {
@@ -502,179 +477,6 @@ impl LaneState {
             rows_left -= self.producers.retire(partition, rows_left);
             rows_left -= self.queues.retire(partition, rows_left);
             rows_left -= self.held.retire(partition, rows_left);
-        }
-    }
-
-    /// This state as checkpoint chunks, encoded as they are taken.
-    pub fn into_chunks(self) -> impl Iterator<Item = Vec<u8>> {
-        let lane = Row::Lane {
-            time_ms: self.time_ms,
-            partition_change_sequence: self.partition_change_sequence,
-            partition_id_max: self.partitions.id_max,
-        };
-        let partitions = self.partitions.by_id.into_rows();
-        let producers = self.producers.by_pair.into_rows();
-        let compactions = self.compactions.by_partition.into_rows();
-        let groups = once(self.groups.by_name).flatten();
-        let filters = once(self.groups.filters).flatten();
-        // Beginning to walk a table takes time, so each waits for its turn.
-        let transactions = once((self.transactions, self.participants))
-            .flat_map(|(ids, participants)| transactions::into_rows(ids, participants));
-        codec::chunks(
-            once(lane)
-                .chain(self.producers.upgraded_after.map(Row::Upgraded))
-                .chain(self.clock.map(Row::Clock))
-                .chain(partitions.map(|(id, partition)| Row::Partition(id, partition)))
-                .chain(producers.map(|(pair, history)| Row::Producer(pair, history)))
-                .chain(compactions.map(|(id, compacted)| Row::Compacted(id, compacted)))
-                .chain(transactions.map(Row::Transaction))
-                .chain(
-                    once(self.held)
-                        .flat_map(HeldRecords::into_rows)
-                        .map(Row::Held),
-                )
-                .chain(
-                    once(self.kafka_groups)
-                        .flat_map(kafka_groups::Records::into_rows)
-                        .map(Row::KafkaGroup),
-                )
-                .chain(groups.map(|(name, group)| Row::Group(name.to_string(), group)))
-                .chain(filters.map(|(name, filter)| Row::GroupFilter(name.to_string(), filter)))
-                .chain(self.queues.into_rows().map(Row::Queue))
-                .chain(
-                    once(self.streams)
-                        .flat_map(Streams::into_rows)
-                        .map(Row::Streams),
-                )
-                .chain(
-                    once(self.offsets)
-                        .flat_map(Offsets::into_rows)
-                        .map(Row::Offsets),
-                ),
-        )
-    }
-
-    /// Loads one chunk of a checkpoint.
-    pub fn restore(&mut self, chunk: &[u8]) -> Result<(), DecodeError> {
-        for row in codec::rows(chunk)? {
-            match row {
-                Row::Lane {
-                    time_ms,
-                    partition_change_sequence,
-                    partition_id_max,
-                } => {
-                    self.time_ms = time_ms;
-                    self.partition_change_sequence = partition_change_sequence;
-                    self.partitions.id_max = partition_id_max;
-                }
-                Row::Partition(id, partition) => {
-                    self.partitions.by_id.insert(id, partition);
-                }
-                Row::Clock(clock) => self.clock = Some(clock),
-                Row::Compacted(id, compacted) => {
-                    self.compactions.by_partition.insert(id, compacted);
-                }
-                Row::Held(row) => self.held.restore(row, self.time_ms),
-                Row::Producer(pair, history) => self.producers.insert(pair, history),
-                Row::KafkaGroup(row) => {
-                    let name = row.0.clone();
-                    self.change_groups(&[name], |own| own.kafka_groups.restore(row))
-                }
-                Row::Group(name, group) => {
-                    self.change_groups(&[&name], |own| own.groups.put(&name, group))
-                }
-                Row::GroupFilter(name, filter) => self.groups.put_filter(&name, filter),
-                Row::Queue(row) => self.queues.restore(row)?,
-                Row::Transaction(row) => {
-                    row.restore(&mut self.transactions, &mut self.participants)?;
-                }
-                Row::Streams(row) => self.streams.restore(row),
-                Row::Upgraded(id) => self.producers.upgraded_after = Some(id),
-                Row::Offsets(row) => {
-                    let group = row.group().map(str::to_owned);
-                    self.change_groups(group.as_slice(), |own| own.offsets.restore(row));
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-/// The count of groups, which several tables share.
-impl LaneState {
-    /// Whether a group of any protocol, or a commit, is stored under this name.
-    pub fn has_group(&self, group: &str) -> bool {
-        self.offsets.has_group(group)
-            || self.kafka_groups.get(group).is_some()
-            || self.groups.get(group).is_ok()
-    }
-
-    /// Takes one step in filing wide commits, which no reader can tell. False if there are none.
-    pub fn file_commits(&mut self) -> bool {
-        let group = self.offsets.unfiled_group().cloned();
-        group
-            .inspect(|group| self.offsets.file_some(group))
-            .is_some()
-    }
-
-    /// How many names [`Self::has_group`] holds for.
-    pub fn group_count(&self) -> usize {
-        self.group_count
-    }
-
-    /// When the group last committed, or gained or lost a member. `None` if it is not stored.
-    pub fn group_used_ms(&self, group: &str) -> Option<i64> {
-        let commits = self.offsets.of_group(group).map(|commit| commit.time_ms);
-        let wire = self.groups.get(group).map(|group| group.rebalanced_ms());
-        (commits
-            .chain(wire)
-            .chain(self.kafka_groups.stored_ms(group)))
-        .max()
-    }
-
-    /// [`Self::group_used_ms`] of every group. A group may come more than once.
-    pub fn groups_used_ms(&self) -> impl Iterator<Item = (i64, &str)> {
-        let kafka = self.kafka_groups.iter().map(|(name, _)| &**name);
-        let names = (self.offsets.groups())
-            .chain(self.groups.names())
-            .chain(kafka);
-        names.filter_map(|name| Some((self.group_used_ms(name)?, name)))
-    }
-
-    /// Makes a change that can add or remove only the groups with these names.
-    fn change_groups<T>(
-        &mut self,
-        names: &[impl AsRef<str>],
-        change: impl FnOnce(&mut Self) -> T,
-    ) -> T {
-        let count = |state: &Self| {
-            names
-                .iter()
-                .filter(|name| state.has_group(name.as_ref()))
-                .count()
-        };
-        let before = count(self);
-        let result = change(self);
-        self.group_count = (self.group_count + count(self)).saturating_sub(before);
-        result
-    }
-
-    fn change_offsets(&mut self, group: &str, change: &OffsetChange) {
-        self.change_groups(&[group], |own| {
-            own.offsets.apply(group, change, own.time_ms)
-        });
-    }
-
-    fn store_offsets(&mut self, open: &OpenTransaction, decision: Decision) {
-        for (group, staged) in open.groups.iter().filter(|_| decision == Decision::Commit) {
-            let mut commits = Vec::from_iter(staged.commits.values().cloned());
-            // A Wire v2 offset never falls, even behind a commit that came after the last check.
-            if staged.member.is_some() {
-                let rises =
-                    |it: &Commit| self.offsets.check_rising(group, std::slice::from_ref(it));
-                commits.retain(|commit| rises(commit).is_ok());
-            }
-            self.change_offsets(group, &OffsetChange::Commit(commits));
         }
     }
 }
