@@ -77,17 +77,19 @@ impl Broker {
     /// This raises the process's soft limits on descriptors and locked memory. It installs no
     /// signal handler, logger or panic hook: see [`logging`](crate::logging).
     pub fn start(config: &Config) -> Result<Self, StartError> {
-        Self::start_with(config, |_| ())
+        Self::start_with(config, |_| (), || ())
     }
 
-    /// Like [`Broker::start`], but calls `on_bound` before recovery, which may take a while.
+    /// Like [`Broker::start`], but calls `on_bound` before recovery, which may take a while, and
+    /// `on_recovered` after it, before the node meets any other.
     pub fn start_with(
         config: &Config,
         on_bound: impl FnOnce(Addresses),
+        on_recovered: impl FnOnce(),
     ) -> Result<Self, StartError> {
         let mut started = ShutdownStack::default();
         let shutdown_deadline = config.shutdown_deadline();
-        match run_stages(config, &mut started, on_bound) {
+        match run_stages(config, &mut started, on_bound, on_recovered) {
             Ok((addresses, shards)) => Ok(Self {
                 addresses,
                 shards,
@@ -140,6 +142,7 @@ fn run_stages(
     config: &Config,
     started: &mut ShutdownStack,
     on_bound: impl FnOnce(Addresses),
+    on_recovered: impl FnOnce(),
 ) -> Result<(Addresses, Handle), Cause> {
     let began = Instant::now();
     let mut plan = Plan::new(config, &Host::prepare()?)?;
@@ -222,6 +225,7 @@ fn run_stages(
     let shards = node.handle();
     status.set_running(shards.clone(), registry);
     started.push(Component::Shards(node, status.clone()));
+    on_recovered();
 
     if let Some(listener) = internal {
         let started = shards.start_replication(listener);

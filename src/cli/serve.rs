@@ -36,12 +36,7 @@ fn serve(args: Args) -> Outcome {
     let _logs = logging::init(&config)?;
     let stop = watch_signals(config.shutdown_deadline())?;
     watch_hangups(args.config, config.clone())?;
-    let broker = Broker::start_with(&config, announce)?;
-    // The first touch of a huge page can keep a shard for 5 ms. The buffers for flushes, which gain
-    // the most from them, have theirs by now.
-    if let Err(error) = rustix::thread::disable_transparent_huge_pages(true) {
-        tracing::warn!(%error, "transparent huge pages stay on, and may stall a shard");
-    }
+    let broker = Broker::start_with(&config, announce, disable_huge_pages)?;
     say("ready");
     notify(NotifyState::Ready);
 
@@ -54,6 +49,14 @@ fn serve(args: Args) -> Outcome {
     }
     tracing::info!(elapsed = ?report.elapsed, "stopped");
     Ok(())
+}
+
+/// The first touch of a huge page can keep a shard for 5 ms. The buffers for flushes, which gain the
+/// most from them, have theirs by now.
+fn disable_huge_pages() {
+    if let Err(error) = rustix::thread::disable_transparent_huge_pages(true) {
+        tracing::warn!(%error, "transparent huge pages stay on, and may stall a shard");
+    }
 }
 
 fn announce(addresses: Addresses) {
