@@ -79,7 +79,7 @@ impl Controller {
         owner: Option<&Arc<str>>,
     ) -> Result<QueueGroupId, Error> {
         let router = &self.router;
-        let _guard = self.topics_lock.lock().await;
+        let guard = self.topics_lock.lock().await;
         let replica = self.finish_changes().await?;
         let request = QueueGroupRequest {
             topic: &asked.topic,
@@ -110,18 +110,20 @@ impl Controller {
             let (group, topic, settings) = (&asked.group, &asked.topic, &plan.group.settings);
             tracing::info!(?group, topic, ?settings, "queue group defined");
         }
+        drop(guard);
         self.await_propagation().await;
         Ok(plan.group.id)
     }
 
     async fn delete_queue_groups(&self, name: String) -> Result<bool, Error> {
-        let _guard = self.topics_lock.lock().await;
+        let guard = self.topics_lock.lock().await;
         let replica = self.finish_changes().await?;
         if replica.state().queue_groups().named(&name).next().is_none() {
             return Ok(false);
         }
         commit(&replica, &CatalogEntry::DeleteQueueGroups(name.clone())).await?;
         tracing::info!(group = ?name, "queue group deleted");
+        drop(guard);
         self.await_propagation().await;
         Ok(true)
     }
