@@ -34,3 +34,9 @@ async def compact_headers(run: Run) -> None:
 async def compact_values(run: Run) -> None:
     """Compaction of 200 zstd batches, each a value of 4 million equal bytes."""
     await compact(run, lambda key: record(bytes(4_000_000), key), 200)
+
+
+@load(OVER_KAFKA)
+async def compact_keys(run: Run) -> None:
+    """Compaction of 200 zstd batches, each a key of 4 million bytes."""
+    await compact(run, lambda key: record(b"", key * 4_000_000), 200)

@@ -6,8 +6,9 @@ import itertools
 import time
 
 from .. import kafka, wire
-from ..link import Link
-from ..load import OVER_KAFKA, Run, load
+from ..batches import batch, record
+from ..link import Link, expect
+from ..load import OVER_KAFKA, OVER_WIRE, Run, load
 
 
 async def delete(run: Run, names: list[str]) -> None:
@@ -59,4 +60,32 @@ async def deleted_commits(run: Run) -> None:
     start = time.monotonic()
     await delete(run, [topic])
     run.note(f"took {time.monotonic() - start:.2f} s")
+    await run.stay()
+
+
+@load(OVER_WIRE, alone=True)
+async def widest_reset(run: Run) -> None:
+    """A group is reset on 99,000 partitions, described and deleted, again and again."""
+    topic = await run.topic(99_000)
+    await run.begin()
+    while run.is_on():
+        reset = wire.request(wire.RESET_GROUP, group=topic, topic=topic, to="latest")
+        await run.once(run.wire, reset)
+        described = await run.once(run.wire, wire.request(wire.DESCRIBE_GROUP, group=topic))
+        expect(described.count(b'"committed"') == 99_000, "commits are missing")
+        await run.once(run.wire, wire.request(wire.DELETE_GROUP, group=topic))
+
+
+@load(OVER_WIRE, alone=True)
+async def deleted_queues(run: Run) -> None:
+    """A topic is deleted on which 9,000 queue groups each hold a lease."""
+    topic = await run.topic()
+    await run.fill(topic, batch([record(b"job")]), 1)
+    groups = [{"topic": topic, "group": f"{topic}-{number}"} for number in range(9000)]
+    settings = (wire.request(wire.CONFIGURE_QUEUE, **it) for it in groups)
+    await run.each(run.wire, settings, len, connections=64)
+    pops = (wire.request(wire.POP, invisible_ms=600_000, **it) for it in groups)
+    await run.each(run.wire, pops, lambda it: expect(b"job" in it, "no message"), connections=64)
+    await run.begin()
+    await delete(run, [topic])
     await run.stay()

@@ -82,7 +82,6 @@ async def drain(run: Run) -> None:
     run.note(f"{drained / 1e6 / (asyncio.get_running_loop().time() - start):.0f} MB/s")
 
 
-
 @load(OVER_KAFKA, short=True)
 async def queued_queries(run: Run) -> None:
     """Four clients send a query of 7 MB behind a long poll, while another writes large records."""
@@ -94,4 +93,3 @@ async def queued_queries(run: Run) -> None:
     await run.begin()
     queued = (link.send(poll + kafka.request(kafka.DESCRIBE_GROUPS, 0, names)) for link in links)
     await run.together([*queued, run.crowd(1, write, kafka.produced)])
-

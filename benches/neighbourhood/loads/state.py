@@ -6,10 +6,12 @@ import itertools
 import time
 from collections.abc import Callable, Iterator
 
+from suite.rig import MIB
+
 from .. import kafka, wire
-from ..batches import batch, record
+from ..batches import ZSTD, batch, bomb, record
 from ..link import BadAnswerError, Link, expect
-from ..load import OVER_KAFKA, Run, load
+from ..load import OVER_KAFKA, OVER_WIRE, Run, load
 
 WIDTH = 1000
 
@@ -45,7 +47,7 @@ async def fill_partitions(run: Run) -> int:
     for size in 10_000, 1000:
         try:
             while True:
-                await link.call(wire.create_topic(f"{run.name}-{made}", size), keep=0)
+                await link.call(wire.create_topic(f"{run.name}-wide-{made}", size), keep=0)
                 made += size
         except BadAnswerError as error:
             expect("limit_exceeded" in str(error), str(error))
@@ -55,13 +57,38 @@ async def fill_partitions(run: Run) -> int:
 @load(OVER_KAFKA, alone=True)
 async def full_state(run: Run) -> None:
     """Producers, commits, transactional ids and partitions, each until it is refused."""
-    topic, one = await run.topic(WIDTH), [record(b"")]
+    topic = await run.topic(WIDTH)
+    await run.begin()
+    await fill_state(run, topic)
+
+
+@load(OVER_WIRE, alone=True)
+async def full_memory(run: Run) -> None:
+    """The state is full and 14,000 long polls wait, beside large writes, bombs and readers."""
+    topic, (idle, bombs) = await run.topic(WIDTH), await run.topics(2)
+    large = batch([record(run.random.randbytes(4_000_000))])
+    await run.fill(topic, large, 8)
+    await fill_state(run, topic)
+    links = await run.wire.dial_many(14_000)
+    for link in links:
+        await link.send(wire.fetch(idle, 0, MIB, 300_000))
+    await run.reach("long_polls", len(links))
+    await run.together(
+        [
+            run.crowd(12, wire.publish(topic, large), wire.published),
+            run.crowd(8, wire.publish(bombs, bomb(ZSTD)), wire.published),
+            run.crowd(20, wire.fetch(topic, 0, 4 * MIB), OVER_WIRE.records, by_size=True),
+        ]
+    )
+
+
+async def fill_state(run: Run, topic: str) -> None:
+    one = [record(b"")]
 
     def new_producers(number: int) -> bytes:
         ids = range(1 + number * WIDTH, 1 + (number + 1) * WIDTH)
         return kafka.produce(topic, [batch(one, producer=it) for it in ids])
 
-    await run.begin()
     producers = await until_refused(
         run, new_producers, lambda it: kafka.produce_errors(it, WIDTH), kafka.POLICY_VIOLATION, 4
     )
