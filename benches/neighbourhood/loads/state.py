@@ -64,12 +64,12 @@ async def full_state(run: Run) -> None:
 
 @load(OVER_WIRE, alone=True)
 async def full_memory(run: Run) -> None:
-    """The state is full and 14,000 long polls wait, beside large writes, bombs and readers."""
+    """The state is full and 11,000 long polls wait, beside large writes, bombs and readers."""
     topic, (idle, bombs) = await run.topic(WIDTH), await run.topics(2)
     large = batch([record(run.random.randbytes(4_000_000))])
     await run.fill(topic, large, 8)
     await fill_state(run, topic)
-    links = await run.wire.dial_many(14_000)
+    links = await run.wire.dial_many(11_000)
     for link in links:
         await link.send(wire.fetch(idle, 0, MIB, 300_000))
     await run.reach("long_polls", len(links))

@@ -38,13 +38,13 @@ impl Memory {
         budget
     }
 
-    /// With all that can be lent to them.
-    pub fn connection_bytes_max(&self) -> usize {
+    /// With all that the budgets can lend them.
+    pub(crate) fn connection_bytes_max(&self) -> usize {
         self.connection_bytes + self.lender_bytes / 100 * LENT_PERCENT_MAX
     }
 
     /// Sizes the budgets for connections that take `bytes`.
-    pub fn lend_to_connections(&self, bytes: usize) {
+    pub(crate) fn lend_to_connections(&self, bytes: usize) {
         let lent = bytes.saturating_sub(self.connection_bytes);
         let percent = (100 * lent)
             .div_ceil(self.lender_bytes.max(1))

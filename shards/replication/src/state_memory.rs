@@ -20,6 +20,8 @@ const FLOOR_DIVISOR: usize = 96;
 pub struct StateMemory {
     lanes: Cell<Footprint>,
     bytes_max: usize,
+    /// What connections have borrowed.
+    lent_bytes: Cell<usize>,
     memory_bytes: usize,
     shards: usize,
 }
@@ -30,6 +32,7 @@ impl StateMemory {
             lanes: Cell::default(),
             // The rest is for the copies of rows that change while a checkpoint is written.
             bytes_max: options.state_bytes() / 8 * 7,
+            lent_bytes: Cell::new(0),
             memory_bytes: options.memory_bytes as usize,
             shards: options.cores.len(),
         }
@@ -59,6 +62,17 @@ impl StateMemory {
         used
     }
 
+    /// What connections may borrow: the unused part, up to half of the limit.
+    pub(crate) fn spare_bytes(&self, catalog: &Catalog) -> usize {
+        let unused = self.bytes_max.saturating_sub(self.used(catalog).total());
+        unused.min(self.bytes_max / 2)
+    }
+
+    /// Replaces what connections have borrowed.
+    pub(crate) fn lend(&self, bytes: usize, catalog: &Catalog) {
+        self.lent_bytes.set(bytes.min(self.spare_bytes(catalog)));
+    }
+
     /// How many more bytes `kind` may take. It is negative if it has too many.
     pub fn room(&self, kind: Kind, catalog: &Catalog) -> isize {
         let (used, floor) = (self.used(catalog), self.floor_bytes());
@@ -67,7 +81,9 @@ impl StateMemory {
             Kind::History => used[other],
             _ => used[other].max(floor),
         });
-        let own_max = self.bytes_max.saturating_sub(taken.sum()).max(floor);
+        let own_max = (self.bytes_max - self.lent_bytes.get())
+            .saturating_sub(taken.sum())
+            .max(floor);
         own_max as isize - used[kind] as isize
     }
 
@@ -118,6 +134,23 @@ impl StateMemory {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn connections_borrow_only_what_is_unused_and_state_does_without_it() {
+        let (memory, catalog) = (StateMemory::new(&Options::default()), Catalog::default());
+        let (all, room) = (memory.bytes_max(), || {
+            memory.room(Kind::Producers, &catalog)
+        });
+        let before = room();
+        memory.lend(all, &catalog);
+        assert_eq!(before - room(), (all / 2) as isize);
+        memory.lend(0, &catalog);
+        assert_eq!(room(), before);
+        let mut used = Footprint::default();
+        used[Kind::Producers] = all - 1000;
+        memory.recount(Footprint::default(), used);
+        assert!(memory.spare_bytes(&catalog) <= 1000);
+    }
 
     #[test]
     fn one_kind_takes_most_of_the_room_and_leaves_each_other_its_floor() {

@@ -105,6 +105,16 @@ impl Api {
         &self.router().context.memory
     }
 
+    /// The most that this shard's connections may take now.
+    pub fn connection_bytes_max(&self) -> usize {
+        self.router().context.connection_bytes_max()
+    }
+
+    /// Has the shard's other uses of memory make room for connections that take `bytes`.
+    pub fn lend_to_connections(&self, bytes: usize) {
+        self.router().context.lend_to_connections(bytes);
+    }
+
     pub fn disk(&self) -> &Rc<dyn Disk> {
         &self.router().context.disk
     }

@@ -15,7 +15,7 @@ use millrace_runtime::{Class, Metric, pace};
 use slab::Slab;
 
 use super::counters::{AdapterCounters, Counters};
-use super::input::{SMALL_BYTES, SpareBuffers};
+use super::input::{FIRST_REQUEST_BYTES, SMALL_BYTES, SpareBuffers};
 use super::resources::{Budgets, Resources};
 use super::session::{ClientInfo, Session};
 use super::spill::SpillFile;
@@ -33,9 +33,9 @@ const STALL_CONTENDED: Duration = Duration::from_secs(3);
 /// How long a client that does not read can hold up a shutdown.
 const STALL_STOPPING: Duration = Duration::from_secs(2);
 
-/// What an idle connection takes, as measured.
-const PLAIN_BYTES: usize = 5 * 1024 + 512;
-const TLS_BYTES: usize = 13 * 1024;
+/// What an idle connection takes, as measured, and its first request.
+const PLAIN_BYTES: usize = 4 * 1024 + 256 + FIRST_REQUEST_BYTES;
+const TLS_BYTES: usize = 12 * 1024 + FIRST_REQUEST_BYTES;
 /// The connections' memory is looked at again when their buffers have grown by this much.
 const REVIEW_BYTES: usize = 1 << 20;
 
@@ -160,7 +160,7 @@ let memory = [
             return Some(CONNECTIONS_KEY);
         }
         // The rest is for their buffers.
-        (self.idle_bytes() > api.memory().connection_bytes_max() / 8 * 7).then_some(MEMORY_KEY)
+        (self.idle_bytes() > api.connection_bytes_max() / 8 * 7).then_some(MEMORY_KEY)
     }
 
     /// This shard's part of what the node's connections take while idle, wherever they are.
@@ -173,13 +173,19 @@ let memory = [
         self.api().usage().connections() * each / self.api().options().cores.len()
     }
 
+    /// What the connections may hold beyond [`Connections::idle_bytes`].
+    fn buffer_bytes_max(&self) -> usize {
+        // A follower's state can grow into what was lent.
+        let all = self.api().connection_bytes_max();
+        all.saturating_sub(self.idle_bytes()).max(all / 8)
+    }
+
     /// Has the budgets make room for the connections. If that is not enough, those that hold the most
     /// are closed.
     async fn review_memory(&self) {
         let (api, buffers) = (self.api(), &self.resources.buffers);
-        let (idle_bytes, memory) = (self.idle_bytes(), api.memory());
-        let room = memory.connection_bytes_max().saturating_sub(idle_bytes);
-        memory.lend_to_connections(idle_bytes + buffers.bytes.get());
+        let room = self.buffer_bytes_max();
+        api.lend_to_connections(self.idle_bytes() + buffers.bytes.get());
         buffers
             .review_at
             .set(room.min(buffers.bytes.get() + REVIEW_BYTES));
@@ -313,12 +319,7 @@ let memory = [
         // A wait may have begun up to one sweep later than its coarse time says.
         let now = now.saturating_sub(SWEEP);
         // The other half is for small requests and replies.
-        let mut room = (api
-            .memory()
-            .connection_bytes_max()
-            .saturating_sub(self.idle_bytes())
-            / 2)
-        .saturating_sub(resources.buffers.bytes.get());
+        let mut room = (self.buffer_bytes_max() / 2).saturating_sub(resources.buffers.bytes.get());
         self.visit(|session| {
             let queued_since = session.queued_frames.make_way(now, &mut room);
             session.timeouts.queued_since.set(queued_since);

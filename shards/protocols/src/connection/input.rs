@@ -12,6 +12,8 @@ use super::socket::Socket;
 pub const SMALL_BYTES: usize = 8 * 1024;
 /// Stands for a request's bookkeeping, which small frames would otherwise get for nothing.
 pub(super) const REQUEST_OVERHEAD_BYTES: usize = 512;
+/// Every connection is counted with this much for one request, which is enough for a long poll.
+pub(super) const FIRST_REQUEST_BYTES: usize = 3 * 1024;
 /// One read takes no more, and a large buffer is zeroed this much at a time.
 const READ_BYTES_MAX: usize = 512 << 10;
 const SPARES_MAX: usize = 4;

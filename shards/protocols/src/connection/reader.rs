@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use futures_lite::future::{or, pending, yield_now};
 use millrace_broker::api::limits::{DECOMPRESSED_KEY, FRAME_KEY, MEMORY_KEY};
-use millrace_runtime::{Permit, pace};
+use millrace_runtime::{Permit, Task, pace};
 
 use super::adapter::{Adapter, Frame, FrameRejection, PendingReply, Violation};
 use super::buffers::Held;
-use super::input::{Input, REQUEST_OVERHEAD_BYTES, SMALL_BYTES};
+use super::input::{FIRST_REQUEST_BYTES, Input, REQUEST_OVERHEAD_BYTES, SMALL_BYTES};
 use super::pipeline::{Kind, Pipeline};
+use super::reply::Reply;
 use super::session::Session;
 use super::socket::Socket;
 
@@ -182,10 +183,18 @@ impl<'a> Reader<'a> {
     }
 
     fn enqueue(&self, pending_reply: PendingReply, permit: Option<Rc<Permit>>, small_bytes: usize) {
-        let hold = |bytes| self.session.hold(bytes + REQUEST_OVERHEAD_BYTES);
+        let counted = usize::from(self.pipeline.is_empty()) * FIRST_REQUEST_BYTES;
+        let hold = |reply: &Task<Reply>, bytes| {
+            let bytes: usize = bytes + size_of_val(&**reply) + REQUEST_OVERHEAD_BYTES;
+            self.session.hold(bytes.saturating_sub(counted))
+        };
         match pending_reply {
-            PendingReply::Write(reply) => self.pipeline.push(reply, Kind::Write, hold(0)),
+            PendingReply::Write(reply) => {
+                let held = hold(&reply, 0);
+                self.pipeline.push(reply, Kind::Write, held);
+            }
             PendingReply::Query(reply) | PendingReply::Barrier(reply) => {
+                let held = hold(&reply, small_bytes);
                 let reply = match permit {
                     None => reply,
                     Some(permit) => {
@@ -199,7 +208,7 @@ impl<'a> Reader<'a> {
                         })
                     }
                 };
-                self.pipeline.push(reply, Kind::Query, hold(small_bytes));
+                self.pipeline.push(reply, Kind::Query, held);
             }
             PendingReply::Unordered(reply) => {
                 self.pipeline.count_unordered();

@@ -96,11 +96,14 @@ impl Call {
     /// As [`Call::run`]. The reply holds the memory that `work` has reserved.
     fn run_query<F: Future<Output = Result<Reply, Refusal>> + 'static>(
         &self,
-        work: impl FnOnce(Self) -> F,
+        work: impl FnOnce(Self) -> F + 'static,
     ) -> Task<Reply> {
-        let (call, work) = (self.clone(), work(self.clone()));
+        let call = self.clone();
         Box::pin(async move {
-            let reply = work.await.unwrap_or_else(|refusal| call.refuse(refusal));
+            // Begun inside, or the task would have room for its future twice.
+            let reply = work(call.clone())
+                .await
+                .unwrap_or_else(|refusal| call.refuse(refusal));
             reply.ending_query(&call.session.caller)
         })
     }
@@ -108,7 +111,7 @@ impl Call {
     /// Runs `work` once the connection's earlier requests are answered.
     pub fn query<F: Future<Output = Result<Reply, Refusal>> + 'static>(
         &self,
-        work: impl FnOnce(Self) -> F,
+        work: impl FnOnce(Self) -> F + 'static,
     ) -> Handled {
         Ok(PendingReply::Query(self.run_query(work)))
     }
@@ -116,7 +119,7 @@ impl Call {
     /// Like [`Call::query`], and no later request starts before it is answered.
     pub fn barrier<F: Future<Output = Result<Reply, Refusal>> + 'static>(
         &self,
-        work: impl FnOnce(Self) -> F,
+        work: impl FnOnce(Self) -> F + 'static,
     ) -> Handled {
         Ok(PendingReply::Barrier(self.run_query(work)))
     }

@@ -355,7 +355,7 @@ pub(super) fn consume(call: &Call, fields: Fields<'_, '_>) -> Handled {
         call,
         at_most(fields, "wait_ms", WAIT_MS_MAX, "fetch_wait_too_large")?,
     );
-    call.query(|call| async move {
+    call.query(move |call| async move {
         let (reader, member_filter_hash) = (subscription.reader(), subscription.member_filter_hash);
         let mut cursor = subscription.start().await?;
         let start = cursor.window.from_offset;
@@ -390,7 +390,7 @@ pub(super) fn browse(call: &Call, fields: Fields<'_, '_>) -> Handled {
         ..window(from, records_max, bytes_max)
     };
     let mut cursor = Cursor::new(call, topic, partition, window)?;
-    call.query(|call| async move {
+    call.query(move |call| async move {
         let delivery = cursor.next(None).await?;
         let Delivery {
             extent, delivered, ..

@@ -25,7 +25,7 @@ struct Stream {
 
 pub(super) fn open(call: &Call, fields: Fields<'_, '_>) -> Handled {
     let subscription = Subscription::parse(call, fields)?;
-    call.barrier(|call| async move {
+    call.barrier(move |call| async move {
         let group = subscription.group.clone();
         let cursor = subscription.start().await?;
         cursor.extent(Routing::Redirect).await?;

@@ -37,7 +37,7 @@ fn change<F: Future<Output = Result<Reply, Refusal>> + 'static>(
     answer: impl FnOnce(Call, Result<TopicChanged, Error>) -> F + 'static,
 ) -> Handled {
     let name = shortened(name);
-    call.barrier(|call| async move {
+    call.barrier(move |call| async move {
         let code = match change {
             TopicChange::Delete => "topic_delete_blocked",
             _ => "topic_truncate_blocked",
@@ -78,7 +78,7 @@ fn query<F: Future<Output = Result<Reply, Refusal>> + 'static>(
     answer: impl FnOnce(Call, TopicHandle<Describe>) -> F + 'static,
 ) -> Handled {
     let name = shortened(fields.required_text("topic")?);
-    call.query(|call| async move {
+    call.query(move |call| async move {
         let caller = &call.session.caller;
         let topic = match call.command {
             Command::DESCRIBE_TOPIC | Command::LOCATE_TOPIC => caller.topic(&*name)?,

@@ -118,6 +118,18 @@ impl Context {
         self.catalog.borrow().clone()
     }
 
+    /// The most that this shard's connections may take, with all that can be lent to them.
+    pub fn connection_bytes_max(&self) -> usize {
+        self.memory.connection_bytes_max() + self.state_memory.spare_bytes(&self.catalog())
+    }
+
+    /// Makes room for connections that take `bytes`: in the budgets first, and then in the state's.
+    pub fn lend_to_connections(&self, bytes: usize) {
+        self.memory.lend_to_connections(bytes);
+        let rest = bytes.saturating_sub(self.memory.connection_bytes_max());
+        self.state_memory.lend(rest, &self.catalog());
+    }
+
     pub fn cluster_status(&self) -> Arc<ClusterStatus> {
         self.cluster_status.borrow().clone()
     }

@@ -81,7 +81,8 @@ impl Fetcher {
         interrupted: impl Fn() -> F,
     ) -> Fetched {
         loop {
-            let fetched = self.gather(plan, positions).read().await;
+            // Boxed, or a poll would carry room for it while it waits.
+            let fetched = Box::pin(self.gather(plan, positions).read()).await;
             if plan.deadline.is_none() {
                 return fetched;
             }

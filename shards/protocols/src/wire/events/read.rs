@@ -61,7 +61,7 @@ pub fn stream(call: &Call, fields: Fields<'_, '_>) -> Handled {
         uses_snapshot: true,
     };
     let mut envelope = envelope(&stream, fields)?;
-    call.query(|call| async move {
+    call.query(move |call| async move {
         let events = read_events(&call, &stream, selection).await?;
         if events.has_more && !is_paged {
             let reason = "the stream does not fit one reply; give max_events or max_bytes";
@@ -89,7 +89,7 @@ pub fn history(call: &Call, fields: Fields<'_, '_>) -> Handled {
         return Err(fields.invalid("to_version").into());
     }
     let mut envelope = envelope(&stream, fields)?;
-    call.query(|call| async move {
+    call.query(move |call| async move {
         let events = read_events(&call, &stream, selection).await?;
         envelope["next_version"] = events.next_version.into();
         reply(&call, &stream, events, envelope).await
