@@ -69,9 +69,15 @@ impl Budget {
 
     /// What is in use stays so, even past a lower limit.
     pub fn set_limit(self: &Rc<Self>, limit: usize) {
+        self.set_reduced_limit(limit, limit);
+    }
+
+    /// As [`Budget::set_limit`], but the room for small reservations stays that of `full_limit`, up to
+    /// half of `limit`.
+    pub fn set_reduced_limit(self: &Rc<Self>, limit: usize, full_limit: usize) {
         self.limit.set(limit);
-        let mut rest = limit;
-        for (pool, (most, count)) in self.pools.iter().zip([(limit / 256, 16), (limit / 8, 1)]) {
+        let (mut rest, small) = (limit, (full_limit / 8).min(limit / 2));
+        for (pool, (most, count)) in self.pools.iter().zip([(limit / 256, 16), (small, 1)]) {
             pool.reservation_max.set(most);
             pool.limit.set(most * count);
             rest -= most * count;
@@ -218,6 +224,14 @@ mod tests {
     use futures_lite::future::{block_on, poll_once};
 
     use super::*;
+
+    #[test]
+    fn a_small_reservation_still_passes_large_ones_under_a_reduced_limit() {
+        let budget = Budget::new(8000);
+        budget.set_reduced_limit(2000, 8000);
+        let _large = block_on(budget.reserve(4000));
+        assert!(budget.can_reserve(1000) && !budget.can_reserve(1001));
+    }
 
     #[test]
     fn a_cancelled_waiter_lets_the_smaller_ones_behind_it_through() {

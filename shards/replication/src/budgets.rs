@@ -32,7 +32,8 @@ impl Memory {
 
     /// A budget of `bytes` from the share of frames, work, replies or waits.
     pub fn budget(&self, bytes: usize) -> Rc<Budget> {
-        let (budget, mut all) = (Budget::new(self.rest_of(bytes)), self.budgets.borrow_mut());
+        let (budget, mut all) = (Budget::new(bytes), self.budgets.borrow_mut());
+        budget.set_reduced_limit(self.rest_of(bytes), bytes);
         all.retain(|(budget, _)| budget.strong_count() > 0);
         all.push((Rc::downgrade(&budget), bytes));
         budget
@@ -53,7 +54,7 @@ impl Memory {
             for (budget, bytes) in &*self.budgets.borrow() {
                 budget
                     .upgrade()
-                    .inspect(|it| it.set_limit(self.rest_of(*bytes)));
+                    .inspect(|it| it.set_reduced_limit(self.rest_of(*bytes), *bytes));
             }
         }
     }
