@@ -352,10 +352,12 @@ impl Lane {
             (state.partitions().get(append.partition)).is_ok_and(|it| it.indexed_from.is_some())
         };
         self.takes_append()
-            || (self.check_running().is_ok()
-                && self.replica.has_room_without_rows()
-                && !append.is_event_sourced
-                && !is_indexed())
+            || (self.takes_without_rows() && !append.is_event_sourced && !is_indexed())
+    }
+
+    /// Whether an append that adds no rows to the key index can be written now.
+    pub fn takes_without_rows(&self) -> bool {
+        self.check_running().is_ok() && self.replica.has_room_without_rows()
     }
 
     /// Whether records can be appended.

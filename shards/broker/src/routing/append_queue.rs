@@ -6,6 +6,7 @@
 //!
 //! - Connections take turns by bytes, so a small append passes the backlogs of others.
 //! - An append that takes many steps has its partition and its connection to itself meanwhile.
+//! - One that waits for the key index lets other connections pass.
 //! - The queue holds only requests that admission has counted, here or on the node that forwarded them.
 
 use std::cell::{Cell, RefCell};
@@ -83,7 +84,7 @@ impl Waiting {
     }
 }
 
-/// What the appends that take many steps keep waiting.
+/// What the appends that take many steps, or the key index, keep waiting.
 #[derive(Default)]
 struct Blocked {
     /// One for each of those appends.
@@ -93,9 +94,16 @@ struct Blocked {
     /// Their clients, and those of `appends`.
     clients: BTreeSet<Client>,
     appends: BTreeMap<Turn, Waiting>,
+    /// Whether some of `appends` wait for room in the key index.
+    awaits_index: bool,
 }
 
 impl Blocked {
+    fn add(&mut self, waiting: Waiting) {
+        self.clients.insert(waiting.client());
+        self.appends.insert(waiting.turn, waiting);
+    }
+
     fn blocks(&self, append: &Append) -> bool {
         self.running.contains_key(&append.partition)
             || self.clients.contains(&append.caller.address)
@@ -200,6 +208,7 @@ impl AppendQueue {
 
     fn unblock(&self) {
         let mut blocked = self.blocked.borrow_mut();
+        blocked.awaits_index = false;
         blocked.clients = (blocked.running.values().chain(blocked.copying.values()))
             .copied()
             .collect();
@@ -325,6 +334,10 @@ impl AppendQueue {
 
     /// Moves the queue on as far as it can go now.
     pub fn pump(&self) {
+        let is_busy = |lane: Rc<Lane>| lane.replica.is_leader() && !lane.takes_append();
+        if self.blocked.borrow().awaits_index && !self.lane().is_some_and(is_busy) {
+            self.unblock();
+        }
         let mut queue = self.queue.borrow_mut();
         if queue.is_empty() {
             return;
@@ -354,9 +367,7 @@ impl AppendQueue {
             };
             match (leader, route) {
                 _ if self.blocked.borrow().blocks(&first.get().append) => {
-                    let (next, mut blocked) = (first.remove(), self.blocked.borrow_mut());
-                    blocked.clients.insert(next.client());
-                    blocked.appends.insert(next.turn, next);
+                    self.blocked.borrow_mut().add(first.remove());
                 }
                 _ if !is_viable(first.get().target, leader) => {
                     take(first.remove())
@@ -366,6 +377,11 @@ impl AppendQueue {
                 (Some(lane), _) if is_clear && lane.takes(&first.get().append) => {
                     let next = take(first.remove());
                     self.write(next.append, next.responder);
+                }
+                (Some(lane), _) if is_clear && lane.takes_without_rows() => {
+                    let mut blocked = self.blocked.borrow_mut();
+                    blocked.awaits_index = true;
+                    blocked.add(first.remove());
                 }
                 (_, Some(route))
                     if (is_clear || forwarded.to == Some(route))
