@@ -1,12 +1,15 @@
 //! What a lane gives up at its limits, which takes minutes or days to come about.
 
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_lite::future::poll_once;
 use millrace_broker::LaneView;
 use millrace_broker::api::{
     Claim, CommitOffsets, Committer, JoinGroup, LeaveGroup, ListGroups, NewOffsets, Request,
+    Routing,
 };
 use millrace_model::batch::BatchBuilder;
 use millrace_runtime::sim::Sim;
@@ -231,4 +234,34 @@ fn past_its_memory_only_new_state_is_refused_and_each_kind_keeps_some_room() {
     rig.sleep(6 * MINUTE);
     rig.commit("later").unwrap();
     rig.publish("later", 0, 1).unwrap();
+}
+
+#[test]
+fn an_append_that_waits_for_the_key_index_lets_other_connections_pass() {
+    let sim = Sim::new(1);
+    let rig = Rig::new(&sim, |_| {});
+    let (node, shard) = (&rig.node, rig.node.any_shard());
+    let change = TopicChange::Define {
+        expect: Expect::Absent,
+        partitions: Some(1),
+        settings: vec![("index_keys".into(), "true".into())],
+    };
+    node.process.block_on(async {
+        crate::admin::change_topic(node, "indexed", change).await;
+        let indexed = shard.catalog().topic("indexed").unwrap().partitions[0];
+        let publish = async |port: u16, place, keys: u16| {
+            let (mut client, mut batch) = (node.client(), BatchBuilder::new());
+            let address = Some(([127, 0, 0, 1], port).into());
+            (client.caller, client.control) = shard.api().connect(address, Routing::Redirect);
+            (0..keys).for_each(|key| batch.push(0, Some(&key.to_le_bytes()), None, &[]));
+            let message = Message::new(batch.finish(), Producer::Anonymous);
+            client.publish(place, message).await.unwrap();
+        };
+        publish(1, indexed, 2000).await;
+        let mut waiting = pin!(publish(2, indexed, 1));
+        assert!(poll_once(&mut waiting).await.is_none());
+        publish(3, rig.topic.partitions[0], 1).await;
+        assert!(poll_once(&mut waiting).await.is_none());
+        waiting.await;
+    });
 }
