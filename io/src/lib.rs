@@ -63,5 +63,5 @@ pub use liveness::{Compaction, Liveness, SIDE_STREAMS, StreamRule, UNORDERED_STR
 pub use log::Log;
 pub use owner::{Owner, StateSnapshot};
 pub use read::ranges::Scanned;
-pub use read::traffic::MEDIUM_READ_BYTES;
+pub use read::traffic::{MEDIUM_READ_BYTES, SHORT_READ_BYTES};
 pub use snapshot::{Export, Import, ImportError};

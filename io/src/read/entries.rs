@@ -7,7 +7,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use millrace_runtime::pace;
 
-use super::traffic::SHORT_BYTES;
+use super::traffic::SHORT_READ_BYTES;
 use crate::api::{Entry, Key};
 use crate::dir::Dir;
 use crate::error::{DamageKind, ReadError};
@@ -212,7 +212,7 @@ pub(crate) async fn fetch(
     take: &mut dyn FnMut(&Item, Entry),
 ) -> Result<(), ReadError> {
     let bytes: usize = items.iter().map(|item| item.data_bytes as usize).sum();
-    let (is_long, traffic) = (bytes > SHORT_BYTES, &shared.read_traffic);
+    let (is_long, traffic) = (bytes > SHORT_READ_BYTES, &shared.read_traffic);
     let _gathered = match is_long {
         true => Some(traffic.gather(bytes).await),
         false => None,

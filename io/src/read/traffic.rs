@@ -8,7 +8,7 @@ use std::time::Duration;
 use millrace_runtime::{Budget, Permit};
 
 /// A read of more than this is long.
-pub(super) const SHORT_BYTES: usize = 64 << 10;
+pub const SHORT_READ_BYTES: usize = 64 << 10;
 /// Long reads up to this size, which stock clients ask of one partition, take turns among themselves.
 pub const MEDIUM_READ_BYTES: usize = 5 << 18;
 /// What long reads have in flight beside writes, and as much more as those have. So a reader can

@@ -127,11 +127,11 @@ impl Connections {
         let own = counters.metrics(self.count(), resources.budgets.admitted_bytes());
         let (spill, held) = (&resources.spill, resources.buffers.bytes.get() as u64);
         #[rustfmt::skip]
-let memory = [
+        let memory = [
             Metric::gauge("connection_buffer_bytes", "Unread requests and small unsent replies that connections hold", held),
             Metric::gauge("spilled_reply_bytes", "Replies that wait on disk for slow readers", spill.used_bytes() as u64),
             Metric::counter("spill_written_bytes", "Bytes of replies that went to disk for slow readers", spill.written_bytes.get()),
-];
+        ];
         let own = own
             .into_iter()
             .chain(memory)

@@ -64,7 +64,7 @@ impl Timeouts {
             (idle_since, limits.idle, IDLE_KEY, "it was idle"),
             (self.frame_since.get(), limits.frame, REQUEST_KEY, "a frame came too slowly"),
             (self.body_since.get(), limits.body, REQUEST_KEY, "a frame stalled"),
-                        (self.queued_since.get(), limits.frame, REQUEST_KEY, "a large request waited too long behind its others"),
+            (self.queued_since.get(), limits.frame, REQUEST_KEY, "a large request waited too long behind its others"),
             (self.write_since.get(), write, REQUEST_KEY, "it did not read its replies"),
         ];
         waits.into_iter().find_map(|(since, limit, key, cause)| {

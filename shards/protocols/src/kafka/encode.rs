@@ -100,7 +100,7 @@ fn open<S: Encodable, T: Default + 'static>(
 
 /// Elements that are encoded in one call.
 mod leaves {
-    use crate::kafka::encode::*;
+    use super::*;
 
     pub fn count<T>(items: &[T]) -> usize {
         items.len()
@@ -114,7 +114,7 @@ mod leaves {
 
 /// Elements that may have long lists themselves.
 mod parents {
-    use crate::kafka::encode::*;
+    use super::*;
 
     pub fn count(items: &[impl Tree]) -> usize {
         let first = items.iter().take(WHOLE_ELEMENTS_MAX);

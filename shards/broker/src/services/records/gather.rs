@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::future::or;
+use millrace_io::SHORT_READ_BYTES;
 use millrace_model::compression::{Codec, Levels};
 use millrace_replication::inflate::{Inflater, steps};
 use millrace_replication::{Reservation, STORED_BYTES_MAX};
@@ -14,7 +15,6 @@ use super::by_lane::{by_lane, scatter};
 use super::page::{Allowance, Page, Pages, Want};
 use super::positions::Positions;
 use super::read::ReadPages;
-use super::reader::SHORT_BYTES;
 use crate::lane::Isolation;
 use crate::routing::{Router, Routing};
 
@@ -184,7 +184,8 @@ impl Gather<'_> {
                 }
                 bytes => fetched.permit = self.replies.reserve(bytes).await,
             }
-            let _turn = match !is_steady && likely > SHORT_BYTES && self.replies.is_contended() {
+            let _turn = match !is_steady && likely > SHORT_READ_BYTES && self.replies.is_contended()
+            {
                 true => Some(self.newcomer_turns.reserve(1).await),
                 false => None,
             };

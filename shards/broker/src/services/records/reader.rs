@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use millrace_io::MEDIUM_READ_BYTES;
+use millrace_io::{MEDIUM_READ_BYTES, SHORT_READ_BYTES};
 use millrace_model::{Offset, ProducerId};
 use millrace_runtime::{Budget, Permit, pace};
 use millrace_state::producers::Producer;
@@ -15,8 +15,7 @@ use millrace_state::{Error, PartitionId};
 use super::page::{Estimate, Stored};
 use crate::lane::{Feature, Lane};
 
-/// A read of no more than this has turns of its own, and so never waits behind a backlog's.
-pub(super) const SHORT_BYTES: usize = 64 << 10;
+/// Short reads have turns of their own, and so never wait behind a backlog's.
 const SHORT_READS_MAX: usize = 8;
 const LONG_READS_MAX: usize = 8;
 
@@ -81,7 +80,7 @@ impl Reader {
     }
 
     async fn turn_for(&self, likely_bytes: usize) -> Permit {
-        if likely_bytes <= SHORT_BYTES {
+        if likely_bytes <= SHORT_READ_BYTES {
             return self.short_reads.reserve(1).await;
         }
         let turns = if likely_bytes <= MEDIUM_READ_BYTES {
