@@ -119,6 +119,8 @@ fn a_run_with_its_own_broker_reports_every_figure_and_leaves_nothing_behind() {
         "/floor/before/preallocated_megabytes_per_second",
         "/floor/after/overwritten_megabytes_per_second",
         "/floor/read_megabytes_per_second",
+        "/floor/records_per_second",
+        "/ratios/throughput",
         "/broker/peak_rss_bytes",
         "/host/cores",
     ] {
@@ -137,6 +139,23 @@ fn a_run_with_its_own_broker_reports_every_figure_and_leaves_nothing_behind() {
     );
     assert_eq!(report["parameters"]["size"], 100);
     assert!(is_empty(setup.dir()));
+}
+
+#[test]
+fn the_bare_server_answers_every_shape_and_leaves_nothing_behind() {
+    let setup = Setup::new();
+    for (shape, record_bytes) in [
+        ("--producers 64", 100.0),
+        ("--in-flight 65536 --size 16", 16.0),
+        ("--in-flight 2 --size 1MiB --batch 3", 1_048_576.0),
+    ] {
+        let flags = format!("--bare --json --duration 20ms --min-free 1MB {shape}");
+        let report = report(bench(setup.dir(), &flags));
+        assert!(number(&report, "/ack_latency_us/samples") > 0.0, "{shape}");
+        let megabytes = number(&report, "/records_per_second") * record_bytes / 1e6;
+        assert!((number(&report, "/megabytes_per_second") - megabytes).abs() < 0.01);
+        assert!(is_empty(setup.dir()));
+    }
 }
 
 #[test]

@@ -8,6 +8,7 @@ use clap::{ValueEnum, value_parser};
 use millrace_model::compression::Codec;
 use serde::{Serialize, Serializer};
 
+use super::bare::Shape;
 use super::error::BenchError;
 use super::values::{BATCH_BYTES_MAX, PRODUCERS_MAX, STAMP_BYTES};
 
@@ -161,6 +162,10 @@ pub struct BenchArgs {
     #[arg(long)]
     #[serde(skip)]
     pub no_floor: bool,
+    /// Run no broker: load only the floor's bare server, for --duration
+    #[arg(long, conflicts_with_all = ["server", "no_floor", "streams", "delay", "report"])]
+    #[serde(skip)]
+    pub bare: bool,
     /// The longest that each measurement of the floor takes
     #[arg(long, default_value = "1s", value_parser = humantime::parse_duration)]
     #[serde(skip)]
@@ -302,10 +307,15 @@ impl Plan {
         self.args.size * u64::from(self.args.batch)
     }
 
-    /// Whether the load has nothing to do while its one request is unanswered.
-    pub(super) fn has_lone_request(&self) -> bool {
-        let is_lockstep = self.in_flight == 1 && self.args.rate.is_none();
-        is_lockstep && self.args.producers == 1 && !self.consumes_live()
+    /// The workload as the bare server gets it. That keeps no schedule, so for a run at a fixed
+    /// rate it has one request in flight.
+    pub(super) fn shape(&self) -> Shape {
+        Shape {
+            connections: self.args.producers.max(1) as usize,
+            in_flight: self.args.rate.map_or(self.in_flight as u64, |_| 1),
+            record_bytes: self.args.size,
+            records: self.args.batch.into(),
+        }
     }
 
     /// Whether the consumers read records as they are sent, rather than afterwards.

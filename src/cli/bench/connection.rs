@@ -1,51 +1,28 @@
 //! A connection on a load core. Frames are read in place, in a buffer as large as the largest.
 
-use std::io::{self, ErrorKind, Read};
+use std::io::ErrorKind;
 use std::net::SocketAddr;
-use std::os::fd::{FromRawFd, IntoRawFd};
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use futures_lite::future::poll_fn;
 use futures_lite::{AsyncRead, AsyncWrite, ready};
-use glommio::net::TcpStream;
-use millrace_runtime::uring::{PolledStream, set_socket_option};
+use millrace_runtime::uring::set_socket_option;
 use millrace_shards::Tls;
 
 use super::error::BenchError;
-use super::protocol::traits::{FrameBytes, Protocol};
+use super::phase::Core;
+use super::protocol::traits::FrameBytes;
+use super::reactor::Stream;
 use super::socket::Socket;
 
 const BUFFER_BYTES_MIN: usize = 64 << 10;
 /// How much of a large frame must have come before this side is woken. On loopback the sender
 /// pays for each wake-up.
 const WAKE_BYTES: usize = 512 << 10;
-/// After this a blocking read leaves the wait to the executor, which notices a stopped run.
-const BLOCKING_MAX: Duration = Duration::from_millis(100);
-
-/// The bytes as they travel.
-struct Line {
-    stream: PolledStream,
-    /// The same socket, if waiting for a reply may block the core.
-    blocking: Option<std::net::TcpStream>,
-}
-
-impl AsyncRead for Line {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-        room: &mut [u8],
-    ) -> Poll<io::Result<usize>> {
-        match self.blocking.as_mut().map(|stream| stream.read(room)) {
-            Some(Ok(bytes)) => Poll::Ready(Ok(bytes)),
-            _ => Pin::new(&mut self.stream).poll_read(context, room),
-        }
-    }
-}
 
 pub(super) struct Connection {
-    line: Line,
+    stream: Stream,
     tls: Option<Tls>,
     frame_bytes: FrameBytes,
     buffer: Vec<u8>,
@@ -57,24 +34,14 @@ pub(super) struct Connection {
 
 impl Connection {
     /// Blocks, so it must be called before the measurement starts.
-    ///
-    /// A connection that `is_alone`, with one request in flight and nothing else on its core, waits
-    /// in a blocking read as the floor's client does, so that the executor's cost is not measured.
-    pub(super) fn open(
-        protocol: &dyn Protocol,
-        leader: SocketAddr,
-        is_alone: bool,
-    ) -> Result<Self, BenchError> {
-        let Socket { tcp: stream, tls } = protocol.connect(leader)?;
-        let blocking = (stream.set_nonblocking(!is_alone))
-            .and_then(|()| stream.set_read_timeout(Some(BLOCKING_MAX)))
-            .and_then(|()| is_alone.then(|| stream.try_clone()).transpose())
-            .map_err(BenchError::io("set up a connection"))?;
-        // SAFETY: `into_raw_fd` gives up an open socket, so the new stream is its only owner.
-        let stream = unsafe { TcpStream::from_raw_fd(stream.into_raw_fd()) }.into();
+    pub(super) fn open(core: &Core, leader: SocketAddr) -> Result<Self, BenchError> {
+        let protocol = &core.shared.protocol;
+        let Socket { tcp, tls } = protocol.connect(leader)?;
+        let stream =
+            Stream::new(&core.reactor, tcp).map_err(BenchError::io("set up a connection"))?;
         let buffer = vec![0; BUFFER_BYTES_MIN];
         Ok(Self {
-            line: Line { stream, blocking },
+            stream,
             tls: tls.map(Tls::new),
             frame_bytes: protocol.frame_bytes(),
             buffer,
@@ -91,9 +58,7 @@ impl Connection {
         bytes: &[u8],
         sent: &mut usize,
     ) -> Poll<Result<(), BenchError>> {
-        let (stream, failed) = (&mut self.line.stream, || {
-            BenchError::io("send to the broker")
-        });
+        let (stream, failed) = (&mut self.stream, || BenchError::io("send to the broker"));
         while *sent < bytes.len() {
             let written = match &mut self.tls {
                 Some(tls) => tls.poll_write(context, stream, &bytes[*sent..]),
@@ -134,8 +99,8 @@ impl Connection {
             }
             let room = &mut self.buffer[self.end..];
             let read = ready!(match &mut self.tls {
-                Some(tls) => tls.poll_read(context, &mut self.line, room),
-                None => Pin::new(&mut self.line).poll_read(context, room),
+                Some(tls) => tls.poll_read(context, &mut self.stream, room),
+                None => Pin::new(&mut self.stream).poll_read(context, room),
             });
             self.end += read
                 .and_then(|bytes| {
@@ -162,7 +127,7 @@ impl Connection {
             return Ok(());
         }
         let option = (libc::SOL_SOCKET, libc::SO_RCVLOWAT);
-        set_socket_option(&self.line.stream, option, bytes as libc::c_int)
+        set_socket_option(&self.stream.tcp, option, bytes as libc::c_int)
             .map_err(BenchError::io("set up a connection"))
     }
 

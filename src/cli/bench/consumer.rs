@@ -46,7 +46,7 @@ impl Consumer {
         }
         Ok(Some(Self {
             core: core.clone(),
-            connection: Connection::open(&*shared.protocol, shared.leaders[leader], false)?,
+            connection: Connection::open(core, shared.leaders[leader])?,
             fetcher: shared.protocol.fetcher()?,
             cursors,
             filler: Filler::new(),

@@ -1,25 +1,27 @@
-//! What the host can do with no broker in the way, measured with plain blocking system calls on
-//! the cores that the broker and the load use.
+//! What the host can do with no broker in the way, on the cores that the broker and the load use:
+//! the bare server in the shape of the workload, and the disk alone.
 
 use std::fs::{File, OpenOptions};
-use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::io;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc;
 use std::thread::{self, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
-use millrace_runtime::disk::BLOCK_BYTES;
 use rustix::fs::{FallocateFlags, fallocate};
 use serde::Serialize;
 
-use super::latency::{Latencies, Percentiles};
 use super::machine;
+
+pub use super::bare::Shape;
+use super::bare::{self, Aligned, Exchanges};
+use super::latency::Percentiles;
 
 const CHUNK_BYTES: u64 = 1 << 20;
 const FILE_BYTES_MAX: u64 = 1 << 30;
-const MESSAGE_BYTES: usize = 128;
+
 /// A disk reads faster with several requests in flight, and a broker is free to use that.
 const READERS: [usize; 2] = [1, 4];
 
@@ -47,6 +49,7 @@ impl Transfer {
 pub struct Bounds {
     pub broker_core: usize,
     pub load_core: usize,
+    pub shape: Shape,
     /// For each measurement.
     pub time: Duration,
     pub min_free_bytes: u64,
@@ -55,16 +58,50 @@ pub struct Bounds {
 /// The raw results of measuring the floor.
 #[derive(Clone)]
 pub struct Samples {
-    round_trips: Latencies,
+    shape: Shape,
+    exchanges: Exchanges,
     preallocated: Transfer,
     overwritten: Transfer,
     read: Transfer,
 }
 
+/// What the bare server did.
+#[derive(Debug, Serialize)]
+pub struct Bare {
+    pub latency_us: Option<Percentiles>,
+    pub records_per_second: f64,
+    pub megabytes_per_second: f64,
+}
+
+impl Bare {
+    fn new(exchanges: &Exchanges, shape: Shape) -> Self {
+        let requests_per_second = exchanges.requests as f64 / exchanges.time.as_secs_f64();
+        let bytes_per_second = requests_per_second * shape.request_bytes() as f64;
+        Self {
+            latency_us: exchanges.latencies.percentiles(),
+            records_per_second: (requests_per_second * shape.records as f64 * 1e3).round() / 1e3,
+            megabytes_per_second: (bytes_per_second / 1e3).round() / 1e3,
+        }
+    }
+
+    /// Leaves out the rest of the floor. Its file is under `dir`.
+    pub(super) fn measure(
+        bounds: Bounds,
+        dir: &Path,
+        interrupted: &AtomicBool,
+    ) -> io::Result<Self> {
+        let name = tempfile::NamedTempFile::new_in(dir)?;
+        let (probe, bytes) = Probe::new(bounds, name.path(), bare::FILE_BYTES, interrupted)?;
+        name.close()?;
+        let written = probe.transfer(1, bytes, |chunk, at| probe.file.write_all_at(chunk, at))?;
+        Ok(Self::new(&probe.exchange(written.bytes)?, bounds.shape))
+    }
+}
+
 #[derive(Debug, Serialize)]
 pub struct Figures {
-    /// A loopback round trip with a durable 4 KiB overwrite in the middle.
-    pub latency_us: Option<Percentiles>,
+    #[serde(flatten)]
+    pub bare: Bare,
     pub preallocated_megabytes_per_second: f64,
     pub overwritten_megabytes_per_second: f64,
     pub read_megabytes_per_second: f64,
@@ -82,12 +119,17 @@ pub struct Floor {
 impl Floor {
     pub fn new(before: &Samples, after: &Samples) -> Self {
         let mut pooled = Samples {
-            round_trips: before.round_trips.clone(),
+            shape: before.shape,
+            exchanges: Exchanges {
+                latencies: before.exchanges.latencies.clone(),
+                requests: before.exchanges.requests + after.exchanges.requests,
+                time: before.exchanges.time + after.exchanges.time,
+            },
             preallocated: before.preallocated.plus(after.preallocated),
             overwritten: before.overwritten.plus(after.overwritten),
             read: before.read.plus(after.read),
         };
-        pooled.round_trips.add(&after.round_trips);
+        pooled.exchanges.latencies.add(&after.exchanges.latencies);
         Self {
             pooled: pooled.figures(),
             before: before.figures(),
@@ -99,17 +141,7 @@ impl Floor {
 impl Samples {
     /// Leaves its file at `path`, since freeing the blocks now could disturb the workload.
     pub fn measure(bounds: Bounds, path: &Path, interrupted: &AtomicBool) -> io::Result<Self> {
-        let file = create_durable(path)?;
-        let room = machine::free_bytes(path)?.saturating_sub(bounds.min_free_bytes) / 4;
-        let file_bytes = room.clamp(CHUNK_BYTES, FILE_BYTES_MAX) / CHUNK_BYTES * CHUNK_BYTES;
-        fallocate(&file, FallocateFlags::empty(), 0, file_bytes)?;
-        file.sync_all()?;
-
-        let probe = Probe {
-            bounds,
-            file,
-            interrupted,
-        };
+        let (probe, file_bytes) = Probe::new(bounds, path, FILE_BYTES_MAX, interrupted)?;
         let write = |chunk: &mut [u8], position| probe.file.write_all_at(chunk, position);
         let read = |chunk: &mut [u8], position| probe.file.read_exact_at(chunk, position);
         let preallocated = probe.transfer(1, file_bytes, write)?;
@@ -121,7 +153,8 @@ impl Samples {
                 .total_cmp(&b.megabytes_per_second())
         });
         Ok(Self {
-            round_trips: probe.round_trips(written_bytes)?,
+            shape: bounds.shape,
+            exchanges: probe.exchange(written_bytes)?,
             preallocated,
             overwritten,
             read,
@@ -130,7 +163,7 @@ impl Samples {
 
     pub fn figures(&self) -> Figures {
         Figures {
-            latency_us: self.round_trips.percentiles(),
+            bare: Bare::new(&self.exchanges, self.shape),
             preallocated_megabytes_per_second: self.preallocated.megabytes_per_second(),
             overwritten_megabytes_per_second: self.overwritten.megabytes_per_second(),
             read_megabytes_per_second: self.read.megabytes_per_second(),
@@ -144,7 +177,27 @@ struct Probe<'a> {
     interrupted: &'a AtomicBool,
 }
 
-impl Probe<'_> {
+impl<'a> Probe<'a> {
+    /// Also says how many bytes it allocated at `path`: `bytes_max`, if the disk has room to spare.
+    fn new(
+        bounds: Bounds,
+        path: &Path,
+        bytes_max: u64,
+        interrupted: &'a AtomicBool,
+    ) -> io::Result<(Self, u64)> {
+        let file = create_durable(path)?;
+        let room = machine::free_bytes(path)?.saturating_sub(bounds.min_free_bytes) / 4;
+        let file_bytes = room.clamp(CHUNK_BYTES, bytes_max) / CHUNK_BYTES * CHUNK_BYTES;
+        fallocate(&file, FallocateFlags::empty(), 0, file_bytes)?;
+        file.sync_all()?;
+        let probe = Self {
+            bounds,
+            file,
+            interrupted,
+        };
+        Ok((probe, file_bytes))
+    }
+
     fn is_over(&self, start: Instant) -> bool {
         start.elapsed() >= self.bounds.time || self.interrupted.load(Ordering::Relaxed)
     }
@@ -157,9 +210,9 @@ impl Probe<'_> {
         step: impl Fn(&mut [u8], u64) -> io::Result<()> + Sync,
     ) -> io::Result<Transfer> {
         let next = AtomicU64::new(0);
-        let work = |mut storage: Vec<u8>| {
+        let work = |mut storage: Aligned| {
             machine::pin(&[self.bounds.broker_core])?;
-            let (chunk, start) = (aligned(&mut storage), Instant::now());
+            let (chunk, start) = (storage.bytes(), Instant::now());
             loop {
                 let position = next.fetch_add(CHUNK_BYTES, Ordering::Relaxed);
                 if position < bytes {
@@ -171,7 +224,7 @@ impl Probe<'_> {
             }
         };
         let buffers: Vec<_> = (0..threads)
-            .map(|_| random_storage(CHUNK_BYTES as usize))
+            .map(|_| Aligned::random(CHUNK_BYTES as usize))
             .collect();
         let spans = thread::scope(|scope| {
             let threads: Vec<_> = buffers
@@ -192,46 +245,31 @@ impl Probe<'_> {
         })
     }
 
-    fn round_trips(&self, written_bytes: u64) -> io::Result<Latencies> {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-        let client = TcpStream::connect(listener.local_addr()?)?;
-        let (server, _) = listener.accept()?;
+    /// Runs the bare server over the file's first `written_bytes`, and its client.
+    fn exchange(&self, written_bytes: u64) -> io::Result<Exchanges> {
+        let Bounds {
+            broker_core,
+            load_core,
+            shape,
+            time,
+            ..
+        } = self.bounds;
+        let (clients, servers) = bare::connect(shape.connections)?;
+        let (ready, when_ready) = mpsc::channel::<()>();
         thread::scope(|scope| {
-            let server = scope.spawn(|| self.serve(server, written_bytes));
-            let client = scope.spawn(|| self.ask(client));
+            let server = scope.spawn(|| {
+                machine::pin(&[broker_core])?;
+                let server = bare::Server::new(&self.file, written_bytes, servers, shape)?;
+                drop(ready);
+                server.run(broker_core != load_core)
+            });
+            let client = scope.spawn(move || {
+                machine::pin(&[load_core])?;
+                let _ = when_ready.recv();
+                bare::load(clients, shape, time, self.interrupted)
+            });
             join(server).and(join(client))
         })
-    }
-
-    fn serve(&self, mut stream: TcpStream, written_bytes: u64) -> io::Result<()> {
-        machine::pin(&[self.bounds.broker_core])?;
-        stream.set_nodelay(true)?;
-        let mut storage = random_storage(BLOCK_BYTES);
-        let block = aligned(&mut storage);
-        for position in (0..written_bytes).step_by(BLOCK_BYTES).cycle() {
-            if stream.read_exact(&mut block[..MESSAGE_BYTES]).is_err() {
-                break;
-            }
-            self.file.write_all_at(block, position)?;
-            stream.write_all(&block[..MESSAGE_BYTES])?;
-        }
-        Ok(())
-    }
-
-    fn ask(&self, mut stream: TcpStream) -> io::Result<Latencies> {
-        machine::pin(&[self.bounds.load_core])?;
-        stream.set_nodelay(true)?;
-        let (mut latencies, mut message) = (Latencies::default(), [1; MESSAGE_BYTES]);
-        let start = Instant::now();
-        loop {
-            let sent = Instant::now();
-            stream.write_all(&message)?;
-            stream.read_exact(&mut message)?;
-            latencies.record(sent.elapsed().as_nanos() as u64);
-            if self.is_over(start) {
-                return Ok(latencies);
-            }
-        }
     }
 }
 
@@ -256,17 +294,4 @@ fn create_durable(path: &Path) -> io::Result<File> {
         Err(error) if error.kind() == io::ErrorKind::InvalidInput => open(libc::O_DSYNC),
         opened => opened,
     }
-}
-
-/// Room for `bytes` bytes that start on a block boundary.
-fn random_storage(bytes: usize) -> Vec<u8> {
-    let mut storage = vec![0; bytes + BLOCK_BYTES];
-    fastrand::fill(&mut storage);
-    storage
-}
-
-fn aligned(storage: &mut [u8]) -> &mut [u8] {
-    let start = storage.as_ptr().align_offset(BLOCK_BYTES);
-    let bytes = storage.len() - BLOCK_BYTES;
-    &mut storage[start..start + bytes]
 }

@@ -1,4 +1,4 @@
-//! Runs producers and consumers on one pinned executor for each load core.
+//! Runs producers and consumers on one pinned thread for each load core.
 //!
 //! Each core keeps its own counts. The calling thread only watches: it shows progress, stops the
 //! run, and tells the consumers where the partitions end.
@@ -8,17 +8,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::thread;
 use std::time::{Duration, Instant};
-
-use futures_lite::future::or;
-use glommio::{LocalExecutorBuilder, Placement};
-use millrace_runtime::uring::{PREEMPT_NEVER, UringHost};
-use millrace_runtime::{Host, Task};
 
 use super::consumer::Consumer;
 use super::error::BenchError;
+use super::machine;
 use super::phase::{Core, Counts, Shared, Stop};
 use super::producer::Producer;
+use super::reactor::{Reactor, Task};
 use super::socket::BROKER_TIMEOUT;
 use super::supervisor::Supervisor;
 use super::worker::Worker;
@@ -75,15 +73,16 @@ pub(super) fn run(
             .step_by(cores)
             .collect();
         let (shared, sender) = (shared.clone(), sender.clone());
-        let builder = LocalExecutorBuilder::new(Placement::Fixed(core))
-            .name("load")
-            .preempt_timer(PREEMPT_NEVER)
-            .io_memory(0);
-        let thread = builder.spawn(move || async move {
-            let result = run_core(shared, numbers, producers, &sender).await;
-            let _ = sender
-                .send(result.map_or_else(Event::Failed, |counts| Event::Finished(counts.into())));
-        });
+        let thread = thread::Builder::new()
+            .name("load".to_owned())
+            .spawn(move || {
+                let result = machine::pin(&[core])
+                    .map_err(BenchError::io("move to a load core"))
+                    .and_then(|()| run_core(shared, numbers, producers, &sender));
+                let _ = sender.send(
+                    result.map_or_else(Event::Failed, |counts| Event::Finished(counts.into())),
+                );
+            });
         threads.push(thread.map_err(|error| BenchError::Executor(error.to_string())));
     }
     drop(sender);
@@ -94,7 +93,7 @@ pub(super) fn run(
     for thread in threads {
         thread?
             .join()
-            .map_err(|error| BenchError::Executor(error.to_string()))?;
+            .map_err(|_| BenchError::Executor("it panicked".to_owned()))?;
     }
     result
 }
@@ -145,7 +144,7 @@ fn supervise(
 }
 
 /// Connection numbers below `producers` are producers, and the rest consumers.
-async fn run_core(
+fn run_core(
     shared: Arc<Shared>,
     numbers: Vec<u32>,
     producers: u32,
@@ -154,8 +153,9 @@ async fn run_core(
     let core = Rc::new(Core {
         shared,
         counts: RefCell::default(),
+        reactor: Reactor::new().map_err(BenchError::io("set up a load core"))?,
     });
-    let mut connections: Vec<Task<Result<(), BenchError>>> = Vec::new();
+    let mut connections: Vec<Task<BenchError>> = Vec::new();
     for number in numbers {
         let Some(number) = number.checked_sub(producers) else {
             connections.push(Box::pin(Producer::connect(&core, number)?.run()));
@@ -174,26 +174,8 @@ async fn run_core(
     let _ = events.send(Event::Connected);
     core.shared.start.wait();
 
-    // The channel closes when the last connection has dropped its end.
-    let (running, all_done) = async_channel::bounded::<()>(1);
-    let host = UringHost::new(Instant::now());
-    for connection in connections {
-        let (events, running) = (events.clone(), running.clone());
-        host.spawn(Box::pin(async move {
-            if let Err(error) = connection.await {
-                let _ = events.send(Event::Failed(error));
-            }
-            drop(running);
-        }));
-    }
-    drop(running);
-    let finished = async { all_done.recv().await.unwrap_or_default() };
-    let aborted = async {
-        while !core.shared.aborted.load(Relaxed) {
-            glommio::timer::sleep(POLL_INTERVAL).await;
-        }
-    };
-    or(finished, aborted).await;
+    let outcome = core.reactor.run(connections, &core.shared.aborted);
+    outcome.map_err(BenchError::io("wait for the broker"))??;
     Ok(core.counts.take())
 }
 
@@ -212,6 +194,6 @@ fn find_ends(shared: &Shared, supervisor: &mut Supervisor) -> Result<Vec<u64>, B
             return Ok(ends);
         }
         supervisor.check()?;
-        std::thread::sleep(POLL_INTERVAL / 10);
+        thread::sleep(POLL_INTERVAL / 10);
     }
 }

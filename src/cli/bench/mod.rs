@@ -4,6 +4,7 @@
 //! stops that broker, and measures the floor again. Whatever it made is removed on every way out.
 
 mod args;
+mod bare;
 mod broker;
 mod check;
 mod connection;
@@ -18,6 +19,7 @@ mod phase;
 mod plot;
 mod producer;
 mod protocol;
+mod reactor;
 mod report;
 mod socket;
 mod streams;
@@ -100,6 +102,9 @@ pub fn run(args: Args) -> Result<(), BenchError> {
         supervisor.notice("this is a debug build, many times slower than a release".to_owned());
     }
 
+    if args.bare {
+        return print_bare(&mut supervisor);
+    }
     if args.timers.delay.is_some() {
         return timers::run(server, host, supervisor);
     }
@@ -222,4 +227,25 @@ fn print_chart(json: &str) -> Result<(), BenchError> {
         .draw()
         .ok_or_else(|| refuse("it needs points, all above zero".into()))?;
     write!(io::stdout(), "{}", drawing.standalone()).map_err(BenchError::io("print the chart"))
+}
+
+/// The bare server alone, under the keys that a run has for the same figures.
+fn print_bare(supervisor: &mut Supervisor) -> Result<(), BenchError> {
+    let bare = supervisor.measure_bare();
+    supervisor.progress.finish_and_clear();
+    let bare = bare?;
+    let latency = bare.latency_us.ok_or(BenchError::NothingMeasured)?;
+    let text = match supervisor.plan.args.json {
+        true => serde_json::json!({
+            "records_per_second": bare.records_per_second,
+            "megabytes_per_second": bare.megabytes_per_second,
+            "ack_latency_us": latency,
+        })
+        .to_string(),
+        false => format!(
+            "the bare server: {:.0} records/s, {:.1} MB/s, ack p50 {} us, p99 {} us",
+            bare.records_per_second, bare.megabytes_per_second, latency.p50, latency.p99
+        ),
+    };
+    writeln!(io::stdout(), "{text}").map_err(BenchError::io("print the result"))
 }

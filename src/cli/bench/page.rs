@@ -33,7 +33,10 @@ fn by_percentile(report: &Report) -> LineChart {
         ("commit", measured.commit_latency_us),
         (
             "floor",
-            report.floor.as_ref().and_then(|it| it.pooled.latency_us),
+            report
+                .floor
+                .as_ref()
+                .and_then(|it| it.pooled.bare.latency_us),
         ),
     ];
     let x = |percent: f64| 100.0 / (100.0 - percent);

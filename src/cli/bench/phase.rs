@@ -15,6 +15,7 @@ use super::check::Checker;
 use super::error::BenchError;
 use super::latency::Latencies;
 use super::protocol::traits::Protocol;
+use super::reactor::Reactor;
 
 /// Why the producers stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -159,6 +160,7 @@ impl Shared {
 pub(super) struct Core {
     pub(super) shared: Arc<Shared>,
     pub(super) counts: RefCell<Counts>,
+    pub(super) reactor: Reactor,
 }
 
 impl Core {

@@ -5,27 +5,22 @@
 //! however late it left, and otherwise the moment that the window had room for it.
 
 use std::collections::VecDeque;
-use std::future::Future;
-use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
-use futures_lite::future::{poll_fn, yield_now};
-use glommio::timer::Timer;
+use futures_lite::future::poll_fn;
 
 use super::args::Acks;
 use super::connection::Connection;
 use super::error::BenchError;
 use super::phase::{Core, Stop};
 use super::protocol::traits::{Publisher, Transactor};
+use super::reactor::{NAP_MAX, Timer};
 use super::values::{Filler, Stamp, producer_tag};
 
 /// Smaller frames that are due together share one system call.
 const COALESCE_BYTES_MAX: usize = 32 << 10;
-/// The longest wait for a scheduled send before looking whether the run was stopped.
-const NAP_MAX: Duration = Duration::from_millis(100);
 
 pub(super) struct Producer {
     core: Rc<Core>,
@@ -41,6 +36,7 @@ pub(super) struct Producer {
     /// When each of the last requests was due, back to the oldest unanswered one.
     due_ns: VecDeque<Option<u64>>,
     unanswered: usize,
+    /// For a run at a fixed rate.
     timer: Option<Timer>,
     finished: bool,
 }
@@ -64,11 +60,7 @@ impl Producer {
             .collect();
         let link = |leader: &_| {
             Ok::<_, BenchError>(Link {
-                connection: Connection::open(
-                    &*shared.protocol,
-                    *leader,
-                    shared.plan.has_lone_request(),
-                )?,
+                connection: Connection::open(core, *leader)?,
                 unanswered: 0,
                 coalesced: Vec::new(),
                 sent_bytes: None,
@@ -79,6 +71,7 @@ impl Producer {
             Some(transactor) => Some((link(&transactor.coordinator())?.connection, transactor)),
             None => None,
         };
+        let timer = args.rate.map(|_| Timer::new(&core.reactor)).transpose();
         Ok(Self {
             core: core.clone(),
             number,
@@ -90,7 +83,7 @@ impl Producer {
             requests: 0,
             due_ns: VecDeque::new(),
             unanswered: 0,
-            timer: None,
+            timer: timer.map_err(BenchError::io("make a timer"))?,
             finished: false,
         })
     }
@@ -113,14 +106,15 @@ impl Producer {
     }
 
     async fn send_all(&mut self) -> Result<(), BenchError> {
-        while (!self.finished && self.requests < self.requests_max)
-            || self.unanswered > 0
-            || self.is_sending()
-        {
-            poll_fn(|context| self.poll_step(context)).await?;
-            yield_now().await;
-        }
-        Ok(())
+        poll_fn(|context| self.poll_step(context)).await
+    }
+
+    fn has_more(&self) -> bool {
+        !self.finished && self.requests < self.requests_max
+    }
+
+    fn has_room(&self) -> bool {
+        self.has_more() && self.unanswered < self.core.shared.plan.in_flight
     }
 
     /// One transaction. Nothing overlaps its two requests to the coordinator.
@@ -157,9 +151,8 @@ impl Producer {
         self.links.iter().any(|link| link.sent_bytes.is_some())
     }
 
-    /// Ready when anything has moved.
+    /// Reads the replies that have come, and sends once. Ready when every request is answered.
     fn poll_step(&mut self, context: &mut Context<'_>) -> Poll<Result<(), BenchError>> {
-        let mut moved = false;
         for at in 0..self.links.len() {
             while let link = &mut self.links[at]
                 && link.unanswered > 0
@@ -170,13 +163,9 @@ impl Producer {
                 let request = self.publisher.acknowledged(reply)?;
                 link.unanswered -= 1;
                 self.settle(request, now_ns)?;
-                moved = true;
             }
         }
-        if !self.is_sending() && !self.finished {
-            self.prepare_due_requests(context)?;
-            moved |= self.finished;
-        }
+        let is_early = !self.is_sending() && self.prepare_due_requests(context)?;
         for link in &mut self.links {
             let Some(sent_bytes) = &mut link.sent_bytes else {
                 continue;
@@ -193,24 +182,26 @@ impl Producer {
             {
                 link.sent_bytes = None;
                 link.coalesced.clear();
-                moved = true;
             }
         }
-        if moved {
-            Poll::Ready(Ok(()))
-        } else {
-            Poll::Pending
+        if self.is_sending() {
+            return Poll::Pending;
         }
+        if !self.has_more() && self.unanswered == 0 {
+            return Poll::Ready(Ok(()));
+        }
+        if self.has_room() && !is_early {
+            context.waker().wake_by_ref();
+        }
+        Poll::Pending
     }
 
-    fn prepare_due_requests(&mut self, context: &mut Context<'_>) -> Result<(), BenchError> {
+    /// True if it stopped at a request that is not yet due, for which it has set the timer.
+    fn prepare_due_requests(&mut self, context: &Context<'_>) -> Result<bool, BenchError> {
         let core = self.core.clone();
         let (shared, plan) = (&core.shared, &core.shared.plan);
         let mut coalesced_bytes = 0;
-        while self.requests < self.requests_max
-            && self.unanswered < plan.in_flight
-            && coalesced_bytes < COALESCE_BYTES_MAX
-        {
+        while self.has_room() && coalesced_bytes < COALESCE_BYTES_MAX {
             let now_ns = shared.now_ns();
             let due_ns = self.scheduled_ns(self.requests).unwrap_or(now_ns);
             // A request that fell due in time still goes if it is only a little late.
@@ -219,18 +210,14 @@ impl Producer {
                 self.finished = true;
                 break;
             }
-            if due_ns > now_ns {
-                let nap = Duration::from_nanos(due_ns - now_ns).min(NAP_MAX);
-                if Pin::new(self.timer.get_or_insert_with(|| Timer::new(nap)))
-                    .poll(context)
-                    .is_pending()
-                {
-                    break;
-                }
-                self.timer = None;
-                continue;
+            if due_ns > now_ns
+                && let Some(timer) = &mut self.timer
+            {
+                timer
+                    .set(context, now_ns, due_ns)
+                    .map_err(BenchError::io("set a timer"))?;
+                return Ok(true);
             }
-            self.timer = None;
             if shared.claimed_bytes.fetch_add(plan.batch_bytes(), Relaxed) + plan.batch_bytes()
                 > plan.args.max_bytes
             {
@@ -250,7 +237,7 @@ impl Producer {
             link.coalesced.extend_from_slice(frame);
             coalesced_bytes += frame.len();
         }
-        Ok(())
+        Ok(false)
     }
 
     /// The producers' schedules interleave evenly.

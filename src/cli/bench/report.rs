@@ -71,6 +71,7 @@ pub(super) struct Measured {
 struct Ratios {
     ack_p50: Option<f64>,
     ack_p99: Option<f64>,
+    throughput: Option<f64>,
     write_preallocated: Option<f64>,
     write_overwritten: Option<f64>,
     read: Option<f64>,
@@ -107,7 +108,9 @@ impl Report {
             |figure: fn(&Figures) -> f64| floor.as_ref().map(|floor| figure(&floor.pooled));
         let (ack, least) = (
             measured.ack_latency_us,
-            floor.as_ref().and_then(|floor| floor.pooled.latency_us),
+            floor
+                .as_ref()
+                .and_then(|floor| floor.pooled.bare.latency_us),
         );
         let written =
             (parameters.producers > 0).then_some(measured.throughput.megabytes_per_second);
@@ -117,6 +120,11 @@ impl Report {
         let ratios = Ratios {
             ack_p50: ratio(ack.map(|ack| ack.p50), least.map(|least| least.p50)),
             ack_p99: ratio(ack.map(|ack| ack.p99), least.map(|least| least.p99)),
+            throughput: ratio(
+                (parameters.producers > 0 && parameters.rate.is_none())
+                    .then_some(measured.throughput.records_per_second),
+                of_floor(|floor| floor.bare.records_per_second).filter(|rate| *rate > 0.0),
+            ),
             write_preallocated: ratio(
                 written,
                 of_floor(|floor| floor.preallocated_megabytes_per_second),
@@ -166,6 +174,12 @@ impl Report {
                 )?;
             }
         }
+        if let (Some(floor), Some(ratio)) = (&self.floor, self.ratios.throughput) {
+            let bare = &floor.pooled.bare;
+            let (records, megabytes) = (bare.records_per_second, bare.megabytes_per_second);
+            writeln!(out, "{:<22}{records:>12.0}{megabytes:>12.1}", "floor")?;
+            writeln!(out, "{:<22}{:>11.1}%", "produced / floor", ratio * 100.0)?;
+        }
         Ok(())
     }
 
@@ -176,9 +190,18 @@ impl Report {
             ("commit", self.measured.commit_latency_us),
             ("end to end", self.measured.end_to_end_latency_us),
             ("send delay", self.measured.send_delay_us),
-            ("floor", floor.and_then(|floor| floor.pooled.latency_us)),
-            ("  before", floor.and_then(|floor| floor.before.latency_us)),
-            ("  after", floor.and_then(|floor| floor.after.latency_us)),
+            (
+                "floor",
+                floor.and_then(|floor| floor.pooled.bare.latency_us),
+            ),
+            (
+                "  before",
+                floor.and_then(|floor| floor.before.bare.latency_us),
+            ),
+            (
+                "  after",
+                floor.and_then(|floor| floor.after.bare.latency_us),
+            ),
         ];
         if rows.iter().any(|(_, row)| row.is_some()) {
             writeln!(

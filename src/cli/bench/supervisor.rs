@@ -12,7 +12,7 @@ use indicatif::ProgressBar;
 use super::args::Plan;
 use super::broker::Broker;
 use super::error::BenchError;
-use super::floor::{Bounds, Samples};
+use super::floor::{Bare, Bounds, Samples};
 use super::machine;
 
 pub(super) struct Supervisor {
@@ -50,17 +50,30 @@ impl Supervisor {
         self.notices.push(notice);
     }
 
-    pub(super) fn measure_floor(&mut self, path: &Path) -> Result<Samples, BenchError> {
-        self.show("measuring the host's floor".to_owned());
-        let bounds = Bounds {
+    fn bounds(&self, time: Duration) -> Bounds {
+        Bounds {
             broker_core: self.plan.broker_cores[0],
             load_core: self.plan.cores[0],
-            time: self.plan.args.floor_time,
+            shape: self.plan.shape(),
+            time,
             min_free_bytes: self.plan.args.min_free,
-        };
+        }
+    }
+
+    pub(super) fn measure_floor(&mut self, path: &Path) -> Result<Samples, BenchError> {
+        self.show("measuring the host's floor".to_owned());
+        let bounds = self.bounds(self.plan.args.floor_time);
         let samples = Samples::measure(bounds, path, &self.interrupted)
             .map_err(BenchError::io("measure the floor"))?;
         self.check().map(|()| samples)
+    }
+
+    pub(super) fn measure_bare(&mut self) -> Result<Bare, BenchError> {
+        self.show("measuring the bare server".to_owned());
+        let bounds = self.bounds(self.plan.args.duration);
+        let bare = Bare::measure(bounds, &self.plan.args.dir, &self.interrupted)
+            .map_err(BenchError::io("measure the bare server"))?;
+        self.check().map(|()| bare)
     }
 }
 

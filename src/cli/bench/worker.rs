@@ -47,7 +47,7 @@ impl Worker {
         let server = shared.leaders[number as usize % shared.leaders.len()];
         Ok(Self {
             core: core.clone(),
-            connection: Connection::open(&*shared.protocol, server, false)?,
+            connection: Connection::open(core, server)?,
             queue: Queue::new(plan, server),
             filler: Filler::new(),
             was_over: false,

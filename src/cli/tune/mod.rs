@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use self::advice::{Advice, Profile, advise, spell};
 use self::topology::Topology;
-use crate::cli::bench::floor::{Bounds, Figures, Samples};
+use crate::cli::bench::floor::{Bounds, Figures, Samples, Shape};
 use crate::cli::bench::machine::Machine;
 use crate::cli::output::{Outcome, json_line, printing};
 
@@ -111,6 +111,7 @@ fn inspect_host(args: &Args) -> Result<Report, String> {
         let bounds = Bounds {
             broker_core,
             load_core: other.copied().unwrap_or(broker_core),
+            shape: Shape::LONE,
             time: Duration::from_secs(1),
             min_free_bytes: 1 << 30,
         };
@@ -162,7 +163,7 @@ impl Report {
         if let Some((floor, latency)) = self
             .floor
             .as_ref()
-            .and_then(|it| Some((it, it.latency_us?)))
+            .and_then(|it| Some((it, it.bare.latency_us?)))
         {
             _ = writeln!(
                 text,
