@@ -4,6 +4,7 @@ mod cli;
 mod cluster;
 mod compaction;
 mod dead_letters;
+mod lanes;
 mod leases;
 mod reset;
 mod transactions;

@@ -405,3 +405,23 @@ fn the_longest_timeout_is_an_hour_unless_the_operator_says_otherwise() {
         }
     }
 }
+
+#[test]
+fn a_commit_on_the_lane_of_its_coordinator_takes_one_flush() {
+    let broker = Setup::new().shards(1).start();
+    broker.client().create("t", 2);
+    let kafka = &mut broker.kafka();
+    let mut producer = Producer::init(kafka, "k");
+    let mut commit = |_| {
+        producer.write(kafka, 0, "a");
+        producer.write(kafka, 1, "b");
+        let before = broker.metric("millrace_flushes_total");
+        assert_eq!(producer.end(kafka, true), 0);
+        (broker.metric("millrace_flushes_total") - before) as u64
+    };
+    // The log also writes flushes of its own.
+    assert_eq!((0..20).map(&mut commit).min(), Some(1));
+    let broker = broker.kill().start();
+    assert_committed(&broker, 0, &["a"; 20]);
+    assert_committed(&broker, 1, &["b"; 20]);
+}

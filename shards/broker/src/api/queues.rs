@@ -6,11 +6,11 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
-use millrace_model::Permission;
 use millrace_model::queue::{
     INVISIBLE_MS_MAX, INVISIBLE_MS_MIN, POP_WAIT_MS_MAX, QUEUE_BATCH_MAX, QueueDescription,
 };
 use millrace_model::receipt::{Receipt, Settled};
+use millrace_model::{LaneId, Permission};
 use millrace_replication::{Answer, Responder};
 use millrace_runtime::run_or_spawn;
 use millrace_state::filter::Filter;
@@ -61,6 +61,7 @@ impl Request for Pop<'_> {
         let topics = std::iter::once(&**topic);
         let popped = scope.read(Self::ACCESS.permissions, topics, work).await??;
         scope.charge_read(topic, popped.permit.bytes());
+        touch_lanes(scope, &popped.leases, |lease| lease.id.lane);
         Ok(popped)
     }
 }
@@ -103,6 +104,7 @@ impl Request for Settle {
     async fn run(self, scope: &Rc<Scope>) -> Result<Settling, Error> {
         let (Self { receipts, action }, host) = (self, &*scope.router.host);
         authorize_receipts(scope, &receipts)?;
+        touch_lanes(scope, &receipts, |receipt| receipt.lease.lane);
         if let SettleAction::Renew { invisible_ms, .. } = action
             && invisible_ms > 0
         {
@@ -149,6 +151,13 @@ impl Request for AckInTransaction<'_> {
         settler
             .ack_in_transaction(self.transactor, self.receipts)
             .await
+    }
+}
+
+/// Lets the connection of a worker that keeps to one shard's lanes move there.
+fn touch_lanes<T>(scope: &Scope, items: &[T], lane: impl Fn(&T) -> LaneId) {
+    for alike in items.chunk_by(|one, other| lane(one) == lane(other)) {
+        scope.touch(lane(&alike[0]));
     }
 }
 

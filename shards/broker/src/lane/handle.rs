@@ -51,6 +51,10 @@ pub trait LaneListener {
 
     /// The entry that was just proposed makes these events final.
     fn events_proposed(&self, _events: &[PlacedEvent]) {}
+    /// This change is about to be applied to the proposed state.
+    fn proposing(&self, _change: &Change<'_>) {}
+    /// Readers can see a new batch. The replica is borrowed during this call alone.
+    fn batch_applied(&self, _partition: PartitionId) {}
 }
 
 /// One commit log and its state, on the core that owns it.
@@ -80,6 +84,8 @@ struct Progress(Rc<Lane>);
 
 impl Observer for Progress {
     fn batch_applied(&self, place: &StreamPosition) {
+        self.0
+            .tell(|listener| listener.batch_applied(PartitionId(place.stream)));
         self.0.context.usage.count_write(self.0.context.shard);
         self.0
             .polls
@@ -283,6 +289,7 @@ impl Lane {
         if self.clock.is_unstored() {
             self.store_clock();
         }
+        self.tell(|listener| listener.proposing(&change));
         self.propose_entry(change, body);
     }
 
@@ -314,10 +321,7 @@ impl Lane {
         if let Err(error) = self.check_running() {
             return responder.send(Err(error));
         }
-        if matches!(change, Change::Trim(_)) {
-            // It may delete the message that holds a key back.
-            self.polls.wake_all_queue_watches();
-        }
+
         self.propose(change, Vec::new());
         self.reply_when(Durability::Replicated, responder, Ok(()));
     }

@@ -60,6 +60,7 @@ pub fn attach_features(lane: &Rc<Lane>) -> (Features, Rc<dyn AppendSink>) {
     let mut features = Features::new(lane.clone());
     let reader = super::records::attach(lane, &mut features);
 
+    super::queues::attach(lane, &mut features);
     let timers = super::timers::attach(lane, reader.clone());
     features.add(timers.clone());
     features.add(super::halves::HalfStore::attach(lane, reader.clone()));

@@ -90,7 +90,6 @@ impl LaneCall for Reset {
             }
             for (queue, offset) in self.0 {
                 lane.propose(Change::ResetQueue { queue, offset }, Vec::new());
-                lane.polls.wake_queue_watches(queue.group);
             }
             Ok(())
         });

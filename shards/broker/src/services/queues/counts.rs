@@ -10,11 +10,12 @@ use millrace_replication::Responder;
 use millrace_replication::cluster::Op;
 use millrace_replication::inflate::steps;
 use millrace_runtime::{pace, pace_nth, run_or_spawn};
-use millrace_state::{Catalog, LaneId, PartitionId, Topic};
+use millrace_state::{Catalog, LaneId, LaneState, PartitionId, Topic};
 use serde::{Deserialize, Serialize};
 
 use super::leader::serve_as_leader;
-use super::routes::QueueRoute;
+use super::ready::ReadyQueues;
+use super::routes::{QueueRoute, QueueRoutes, Source};
 use crate::lane::Lane;
 use crate::routing::{Call, Router};
 
@@ -69,11 +70,46 @@ pub async fn message_statuses(
     statuses
 }
 
-/// A group's counts on one lane.
-pub async fn count_queues(lane: &Lane, route: &QueueRoute) -> QueueCounts {
-    let (state, now_ms) = (lane.state().clone(), lane.clock.stamp_ms());
-    let mut total = QueueCounts::default();
-    for source in route.all_sources(lane.id) {
+/// A group's counts on one lane, from every one of its queues.
+async fn count_queues(lane: &Lane, route: &QueueRoute) -> QueueCounts {
+    let state = lane.state().clone();
+    count_sources(lane, state, route.all_sources(lane.id)).await
+}
+
+/// The same at no cost for drained queues, and with the entries in flight.
+pub async fn count_active(
+    queues: &ReadyQueues,
+    routes: &QueueRoutes,
+    group: QueueGroupId,
+) -> Option<QueueCounts> {
+    let (lane, route) = (&queues.lane, routes.get(group).ok()?);
+    let mut walk = queues.walk(&route);
+    while queues.has_room()
+        && let Some(source) = walk.next()
+    {
+        walk.examine(&source);
+        pace().await;
+    }
+    lane.replica.check_leading().ok()?;
+    let route = routes.get(group).ok()?;
+    let (mut total, others) = queues.walk(&route).split_drained()?;
+    let state = lane.proposed_state().clone();
+    total += count_sources(
+        lane,
+        state,
+        others.map(|position| route.source(lane.id, position)),
+    )
+    .await;
+    Some(total)
+}
+
+async fn count_sources(
+    lane: &Lane,
+    state: LaneState,
+    sources: impl Iterator<Item = Source<'_>>,
+) -> QueueCounts {
+    let (mut total, now_ms) = (QueueCounts::default(), lane.clock.stamp_ms());
+    for source in sources {
         pace().await;
         let (queue, queues) = (source.queue, state.queues());
         let Ok(partition) = state.partitions().get(queue.partition) else {

@@ -181,7 +181,6 @@ impl DeadLetterMover {
             .move_cached(lane, exhausted, &origin, dead_letter_partition.id)
             .await?
         {
-            lane.polls.wake_queue_watches(exhausted.queue.group);
             return Ok(());
         }
         let count = (exhausted.offsets.end - first) as u32;

@@ -24,9 +24,7 @@ pub(super) fn deliverable(lane: &Lane, partition: PartitionId) -> Option<Range<O
     Some(proposed.start..lane.extent(partition).ok()?.stable_end())
 }
 
-/// As [`Lane::propose`]. The group's waiters may now have something, or be due at another time.
+/// As [`Lane::propose`].
 pub(super) fn propose_change(lane: &Lane, change: QueueChange) {
-    let group = change.queue().group;
     lane.propose(Change::Queue(change), Vec::new());
-    lane.polls.wake_queue_watches(group);
 }

@@ -10,11 +10,11 @@ use millrace_model::queue::QueueCounts;
 use millrace_runtime::{Class, Metric, pace};
 use millrace_state::Catalog;
 
-use super::counts::count_queues;
+use super::counts::count_active;
 use super::lane_queues::propose_change;
+use super::ready::ReadyQueues;
 use super::routes::QueueRoutes;
 use super::wait_list::WaitLists;
-use crate::lane::Lane;
 use crate::routing::Router;
 
 /// The most triples of group, topic and lane for which one shard reports. The longest queues win.
@@ -70,19 +70,25 @@ impl QueueMonitor {
 
     async fn pass(&self) -> Vec<Series> {
         let (catalog, mut all) = (self.router.catalog(), Vec::new());
-        for lane in self.router.features::<Lane>() {
-            delete_orphaned_queues(&lane, &catalog).await;
+        for queues in self.router.features::<ReadyQueues>() {
+            let lane = &queues.lane;
+            let version = Some(catalog.version());
+            if lane.check_running().is_ok() && queues.swept_version.replace(version) != version {
+                queues.prune(&self.routes).await;
+                delete_orphaned_queues(&queues, &catalog).await;
+            }
             for group in catalog.queue_groups().iter() {
                 if lane.replica.check_leading().is_ok()
                     && let Ok(route) = self.routes.get(group.id)
                     && route.source_count(lane.id) > 0
+                    && let Some(counts) = count_active(&queues, &self.routes, group.id).await
                 {
                     let labels = vec![
                         ("group", group.name.clone()),
                         ("topic", route.topic.name.clone()),
                         ("lane", lane.id.to_string()),
                     ];
-                    let counts = count_queues(&lane, &route).await;
+
                     all.push(Series { labels, counts });
                 }
                 if all.len() >= 2 * SERIES_MAX {
@@ -99,6 +105,9 @@ impl QueueMonitor {
     pub fn metrics(&self) -> Vec<Metric> {
         let waiters = self.wait_lists.waiters() as u64;
         let mut samples = vec![Metric::gauge("queue_waiters", "POPs waiting for messages", waiters).label("shard", self.router.index)];
+        for queues in self.router.features::<ReadyQueues>() {
+            samples.push(Metric::counter("queue_visits", "Looks at a group's queue in one partition", queues.visits.get()).label("lane", queues.lane.id));
+        }
         for Series { labels, counts } in self.series.borrow().iter() {
             let metrics = [
                 Metric::gauge("queue_ready", "Messages that a POP may take", counts.ready),
@@ -117,7 +126,8 @@ impl QueueMonitor {
     }
 }
 
-async fn delete_orphaned_queues(lane: &Lane, catalog: &Catalog) {
+async fn delete_orphaned_queues(ready: &ReadyQueues, catalog: &Catalog) {
+    let lane = &ready.lane;
     let queues = lane.proposed_state().queues().clone();
     for queue in queues.ids() {
         let is_deleted = catalog.queue_groups().is_deleted(queue.group);
@@ -126,7 +136,10 @@ async fn delete_orphaned_queues(lane: &Lane, catalog: &Catalog) {
             let proposed = lane.proposed_state();
             proposed.queues().contains(queue) && proposed.partitions().get(queue.partition).is_ok()
         };
-        while is_deleted && lane.check_running().is_ok() && exists() {
+        while is_deleted && exists() {
+            if lane.check_running().is_err() {
+                return ready.swept_version.set(None);
+            }
             let change = lane.proposed_state().queues().plan_deletion(queue);
             propose_change(lane, change);
             pace().await;

@@ -1,10 +1,10 @@
-//! A POP on the shard that took it: it asks the group's lanes in turn, and then waits for a hint.
+//! A POP on the shard that took it: it asks the group's lanes, and then waits for a hint.
 
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_lite::future::{or, pending, poll_once};
+use futures_lite::future::{or, poll_once};
 use millrace_model::QueueGroupId;
 use millrace_runtime::{Budget, Permit};
 use millrace_state::catalog::TOPIC_OWNER_PROTOCOL;
@@ -13,19 +13,15 @@ use millrace_state::queues::{Demand, GroupChange};
 use millrace_state::{Error, LaneId};
 
 use super::lease::{Lease, total_bytes};
+use super::round::Round;
 use super::routes::QueueRoutes;
-use super::take::Take;
 use super::wait_list::{Hint, RETRY_PAUSE, WaitLists, is_transient};
-use crate::routing::{Router, Routing};
+use crate::routing::Router;
 use crate::services::catalog::{ChangeQueueGroup, ChangeQueueGroupForUser};
 use crate::services::records::WaitMemory;
 
 /// A reply ends with the message that takes it past this.
 const REPLY_BYTES: usize = 4 << 20;
-/// How long a POP that has some messages goes on to other lanes, at most.
-const GATHER_MAX: Duration = Duration::from_secs(5);
-/// How much longer it waits for such a lane to answer. Leases that come later cost an attempt.
-const SILENCE_MAX: Duration = Duration::from_secs(1);
 
 /// What a POP asks of a topic.
 #[derive(Clone, Debug)]
@@ -48,16 +44,6 @@ pub struct Popped {
     pub leases: Vec<Lease>,
     /// Covers the leases. Resize it to the reply that they become.
     pub permit: Permit,
-}
-
-/// What came of asking some lanes.
-#[derive(Default)]
-struct Round {
-    leases: Vec<Lease>,
-    /// A lane has more to look through.
-    is_unfinished: bool,
-    /// One that is not transient, if there was any.
-    failure: Option<Error>,
 }
 
 /// One for each shard.
@@ -107,11 +93,14 @@ impl Popper {
                 self.router.catalog().topic(topic).err().unwrap_or(error)
             })?;
             route.group.admits(&pop.filter, pop.is_ordered)?;
-            let lanes = match &hint {
-                Some(hint) => vec![hint.lane],
-                None => route.lanes_in_turn().collect(),
+            let demand = Demand {
+                count: pop.count,
+                bytes: REPLY_BYTES,
+                invisible_ms: pop.invisible_ms,
+                worker: pop.worker.clone(),
             };
-            let round = self.take_from(lanes, group, pop).await;
+            let round = Round::new(&self.router, &route, demand);
+            let round = round.run(hint.as_ref().map(|hint| hint.lane)).await;
             drop(hint.take());
             let is_over = self.router.host.now() >= deadline;
             match round.failure {
@@ -170,59 +159,5 @@ impl Popper {
             }
             None => self.router.ask(LaneId::CATALOG, call).await,
         }
-    }
-
-    /// Once a lane has granted leases they are running, so the others get only a part of that
-    /// time, and one that has no leader is passed over.
-    async fn take_from(&self, lanes: Vec<LaneId>, group: QueueGroupId, pop: &PopOptions) -> Round {
-        let (mut round, mut leased_at) = (Round::default(), None);
-        let gather_max = (Duration::from_millis(pop.invisible_ms.into()) / 4).min(GATHER_MAX);
-        let mut demand = Demand {
-            count: pop.count,
-            bytes: REPLY_BYTES,
-            invisible_ms: pop.invisible_ms,
-            worker: pop.worker.clone(),
-        };
-        for lane in lanes {
-            let spent = leased_at.map(|at| self.router.host.now() - at);
-            let time_left = spent.map_or(Duration::MAX, |spent| gather_max.saturating_sub(spent));
-            if demand.is_met() || time_left.is_zero() {
-                break;
-            }
-            let call = Take {
-                group,
-                demand: demand.clone(),
-                time_left,
-            };
-            let silent = async {
-                match leased_at.is_some() && self.router.context.is_clustered() {
-                    true => self.router.host.sleep(time_left + SILENCE_MAX).await,
-                    false => pending().await,
-                }
-                Err(Error::not_leader(lane))
-            };
-            let failure =
-                match or(self.router.send_once(lane, call, Routing::Forward), silent).await {
-                    Ok(taken) => {
-                        (demand.count, demand.bytes) = (taken.count_left, taken.bytes_left);
-                        round.is_unfinished |= taken.is_unfinished;
-                        match round.leases.is_empty() {
-                            true => round.leases = taken.leases.0,
-                            false => round.leases.extend(taken.leases.0),
-                        }
-                        if !round.leases.is_empty() {
-                            leased_at.get_or_insert(self.router.host.now());
-                        }
-                        taken
-                            .failure
-                            .inspect(|it| self.router.context.limits.note_error(it))
-                    }
-                    Err(error) => Some(error),
-                };
-            if failure.is_some() && round.failure.as_ref().is_none_or(is_transient) {
-                round.failure = failure;
-            }
-        }
-        round
     }
 }

@@ -2,7 +2,7 @@
 //! nothing for the partitions of other lanes. The groups of a topic share what it says of that topic.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
@@ -28,9 +28,10 @@ pub struct QueueRoute {
     catalog_version: u64,
     /// The group's topic, then its dead-letter topics.
     topics: Vec<Rc<TopicLanes>>,
-    /// Each with the rotation of its partitions.
-    lanes: BTreeMap<LaneId, Cell<usize>>,
+    lanes: Vec<LaneId>,
     rotation: Cell<usize>,
+    /// Whether one lane has lately had all that a POP from this shard wanted.
+    pub has_backlog: Cell<bool>,
 }
 
 /// The numbers of a topic's partitions on each lane.
@@ -46,19 +47,8 @@ pub struct Source<'a> {
     pub number: u32,
     pub queue: QueueId,
     pub is_dead_letters: bool,
-}
-
-/// `items`, from further on at each `turn`, so that none is always served first.
-fn rotated<T>(
-    items: impl ExactSizeIterator<Item = T> + Clone,
-    turn: usize,
-) -> impl Iterator<Item = T> {
-    let first = turn % items.len().max(1);
-    items.clone().skip(first).chain(items.take(first))
-}
-
-fn next_turn(rotation: &Cell<usize>) -> usize {
-    rotation.replace(rotation.get().wrapping_add(1))
+    /// Among the group's sources on its lane.
+    pub position: u32,
 }
 
 impl TopicLanes {
@@ -81,11 +71,15 @@ impl TopicLanes {
 
 impl QueueRoute {
     pub fn lanes(&self) -> impl Iterator<Item = LaneId> {
-        self.lanes.keys().copied()
+        self.lanes.iter().copied()
     }
 
-    pub fn lanes_in_turn(&self) -> impl Iterator<Item = LaneId> {
-        rotated(self.lanes.keys().copied(), next_turn(&self.rotation))
+    /// From further on at each call, so that none is always served first.
+    pub fn lanes_in_turn(&self) -> Vec<LaneId> {
+        let (mut lanes, turn) = (self.lanes.clone(), self.rotation.get());
+        self.rotation.set(turn.wrapping_add(1));
+        lanes.rotate_left(turn % self.lanes.len().max(1));
+        lanes
     }
 
     /// With the dead-letter partitions.
@@ -95,39 +89,42 @@ impl QueueRoute {
 
     /// With the dead-letter partitions.
     pub fn all_sources(&self, lane: LaneId) -> impl Iterator<Item = Source<'_>> {
-        self.sources_from(lane, 0)
+        (0..self.source_count(lane) as u32).map(move |position| self.source(lane, position))
     }
 
-    /// Those that the group reads on `lane`, which this node leads.
-    pub fn sources(&self, lane: &Lane) -> impl Iterator<Item = Source<'_>> {
-        self.all_sources(lane.id)
-            .filter(move |source| source.is_read_on(lane))
+    /// `position` is below [`QueueRoute::source_count`].
+    pub fn source(&self, lane: LaneId, position: u32) -> Source<'_> {
+        let mut left = position as usize;
+        for read in &self.topics {
+            let numbers = read.on(lane);
+            if let Some(&number) = numbers.get(left) {
+                return Source {
+                    topic_name: &read.name,
+                    number,
+                    queue: QueueId {
+                        partition: read.topic.partitions[number as usize].id,
+                        group: self.group.id,
+                    },
+                    is_dead_letters: read.topic.id != self.topic.id,
+                    position,
+                };
+            }
+            left -= numbers.len();
+        }
+        unreachable!("a position comes from a route with the same sources")
     }
 
-    pub fn sources_in_turn(&self, lane: &Lane) -> impl Iterator<Item = Source<'_>> {
-        let turn = self.lanes.get(&lane.id).map_or(0, next_turn);
-        self.sources_from(lane.id, turn)
-            .filter(move |source| source.is_read_on(lane))
-    }
-
-    fn sources_from(&self, lane: LaneId, turn: usize) -> impl Iterator<Item = Source<'_>> {
-        rotated(self.topics.iter(), turn).flat_map(move |read| {
-            rotated(read.on(lane).iter(), turn).map(move |&number| Source {
-                topic_name: &read.name,
-                number,
-                queue: QueueId {
-                    partition: read.topic.partitions[number as usize].id,
-                    group: self.group.id,
-                },
-                is_dead_letters: read.topic.id != self.topic.id,
-            })
-        })
+    pub fn has_same_sources(&self, other: &Self) -> bool {
+        self.topics
+            .iter()
+            .map(Rc::as_ptr)
+            .eq(other.topics.iter().map(Rc::as_ptr))
     }
 }
 
 impl Source<'_> {
     /// A dead-letter partition is read only once it has been redriven.
-    fn is_read_on(&self, lane: &Lane) -> bool {
+    pub fn is_read_on(&self, lane: &Lane) -> bool {
         !self.is_dead_letters || lane.proposed_state().queues().contains(self.queue)
     }
 }
@@ -179,15 +176,16 @@ impl QueueRoutes {
                 .chain(dead_letters)
                 .map(|read| self.lanes_of(read)),
         );
-        let rotation = Cell::new(self.context.host.random() as usize);
-        let lanes = topics.iter().flat_map(|read| read.numbers.keys());
+        let lanes =
+            BTreeSet::from_iter(topics.iter().flat_map(|read| read.numbers.keys().copied()));
         Some(QueueRoute {
             group: group.clone(),
             topic: topic.clone(),
             catalog_version: catalog.version(),
-            lanes: lanes.map(|lane| (*lane, rotation.clone())).collect(),
+            lanes: Vec::from_iter(lanes),
             topics,
-            rotation,
+            rotation: Cell::new(self.context.host.random() as usize),
+            has_backlog: Cell::new(false),
         })
     }
 

@@ -23,6 +23,7 @@ use serde::{Deserialize, Serialize};
 use super::lane_queues::{deliverable, propose_change};
 use super::leader::{QueueLeader, serve_as_leader};
 use super::lease::{Lease, Leases};
+use super::ready::ReadyQueues;
 use super::routes::{QueueRoute, Source};
 use crate::lane::{Feature, Lane};
 use crate::routing::{Call, Router};
@@ -61,28 +62,52 @@ impl Call for Take {
     type Reply = Taken;
 
     fn serve(self, router: &Rc<Router>, lane: LaneId, responder: Responder<Taken>) {
-        serve_as_leader(
-            router,
-            lane,
-            responder,
-            |leader, reader: Rc<Reader>, responder| {
-                run_or_spawn(&*router.host, async move {
-                    match take(&leader, &reader, self).await {
-                        Ok((taken, permit)) if !taken.leases.0.is_empty() => {
-                            let release = Responder::calling(move |result| {
-                                drop(permit);
-                                responder.send(result);
-                            });
-                            reader
-                                .lane()
-                                .reply_when(Durability::Replicated, release, Ok(taken));
-                        }
-                        result => responder.send(result.map(|(taken, _)| taken)),
-                    }
-                });
-            },
-        );
+        serve(router, lane, self, false, responder);
     }
+}
+
+/// A [`Take`] beside others for the same POP. It leases no message that would take it past its bytes,
+/// so that together they overrun a reply no more than one lane can.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TakeShare(pub Take);
+
+impl Call for TakeShare {
+    const OP: Op = Op(151);
+    type Reply = Taken;
+
+    fn serve(self, router: &Rc<Router>, lane: LaneId, responder: Responder<Taken>) {
+        serve(router, lane, self.0, true, responder);
+    }
+}
+
+fn serve(
+    router: &Rc<Router>,
+    lane: LaneId,
+    call: Take,
+    is_share: bool,
+    responder: Responder<Taken>,
+) {
+    serve_as_leader(
+        router,
+        lane,
+        responder,
+        |leader, reader: Rc<Reader>, responder| {
+            run_or_spawn(&*router.host, async move {
+                match take(&leader, &reader, call, is_share).await {
+                    Ok((taken, permit)) if !taken.leases.0.is_empty() => {
+                        let release = Responder::calling(move |result| {
+                            drop(permit);
+                            responder.send(result);
+                        });
+                        reader
+                            .lane()
+                            .reply_when(Durability::Replicated, release, Ok(taken));
+                    }
+                    result => responder.send(result.map(|(taken, _)| taken)),
+                }
+            });
+        },
+    );
 }
 
 /// The messages of one lease, until they are copied.
@@ -97,6 +122,7 @@ struct Taker<'a> {
     lane: &'a Lane,
     route: &'a QueueRoute,
     demand: Demand,
+    is_share: bool,
     taken: Taken,
     /// The batches of each lease in `taken`, behind their length. All share one allocation.
     batches: Vec<u8>,
@@ -117,6 +143,7 @@ async fn take(
     leader: &QueueLeader,
     reader: &Rc<Reader>,
     call: Take,
+    is_share: bool,
 ) -> Result<(Taken, Permit), Error> {
     let permit = leader.replies.charge(0);
     let (lane, route) = (reader.lane(), leader.routes.get(call.group)?);
@@ -134,6 +161,7 @@ async fn take(
         lane,
         route: &route,
         demand: call.demand,
+        is_share,
         taken: Taken::default(),
         batches: Vec::new(),
         permit,
@@ -146,13 +174,24 @@ async fn take(
             .map(|other| other.proposed_state().queues().leased_count())
             .sum(),
     };
-    for (at, source) in route.sources_in_turn(lane).enumerate() {
-        pace_nth(at).await;
-        taker.take_from(&source).await?;
+    let queues = leader.router.leader::<ReadyQueues>(lane.id)?;
+    let (mut walk, mut visited) = (queues.walk(&route), 0);
+    while let Some(source) = walk.next() {
+        if source.is_read_on(lane) {
+            let had_none = taker.taken.leases.0.is_empty();
+            taker.take_from(&source).await?;
+            if had_none {
+                walk.pass_turn(&source);
+            }
+        }
         if taker.demand.is_met() || taker.taken.is_unfinished {
             break;
         }
+        walk.examine(&source);
+        visited += 1;
+        pace_nth(visited).await;
     }
+    taker.taken.is_unfinished |= walk.is_outdated();
     taker.check_term()?;
     let Taker {
         mut taken,
@@ -192,6 +231,10 @@ impl Taker<'_> {
                 PickEnd::Done => return Ok(()),
                 PickEnd::Capped(error) => Err(error),
                 PickEnd::NoRoom => Err(self.lane.refuse_for_memory()),
+                PickEnd::Needs { bytes } if self.is_share && bytes > self.demand.bytes => {
+                    self.taken.is_unfinished = true;
+                    return Ok(());
+                }
                 PickEnd::Needs { bytes } => {
                     reserved = self.reserve(bytes).await;
                     self.taken.is_unfinished = reserved == 0;
@@ -309,7 +352,10 @@ impl Taker<'_> {
             shard_load: self.other_lanes_leased + lane.proposed_state().queues().leased_count(),
             shard_load_max: lane.options.queue_leases_max.into(),
             room: room_for_messages(lane, source.queue),
-            reply_room,
+            reply_room: match self.is_share {
+                true => reply_room.min(self.demand.bytes),
+                false => reply_room,
+            },
             verdict: self.verdict,
         };
         let Picked {

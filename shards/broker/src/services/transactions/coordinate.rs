@@ -1,5 +1,8 @@
 //! One request to a transaction's coordinator. Each step is checked and proposed on the id's lane
 //! with no await between, and nothing is told to a client before that step is replicated.
+//!
+//! No marker may outlive its decision. Other lanes are told of a decision once it is replicated.
+//! The coordinator's own lane need not wait: a log that keeps an entry keeps all those before it.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -17,7 +20,7 @@ use millrace_state::{Error, LaneId};
 use serde::{Deserialize, Serialize};
 
 use super::coordinator::{Plan, TransactionCoordinator};
-use super::participant::Participate;
+use super::participant::{Participate, TransactionParticipant};
 use super::status::TransactionStatus;
 use crate::routing::{Call, Router};
 
@@ -92,11 +95,11 @@ struct CoordinatorTask {
 
 impl CoordinatorTask {
     async fn serve(&self, request: CoordinatorRequest) -> Result<TransactionStatus, Error> {
-        let decided = match request {
-            CoordinatorRequest::Init { init, begins } => return self.init(init, begins).await,
+        match request {
+            CoordinatorRequest::Init { init, begins } => self.init(init, begins).await,
             CoordinatorRequest::Begin(who) => {
-                let begun = self.propose(|own, ids| ids.plan_begin(&who, own.lane.replica.term()));
-                return begun.await;
+                self.propose(|own, ids| ids.plan_begin(&who, own.lane.replica.term()))
+                    .await
             }
             CoordinatorRequest::Add(who, added) => {
                 // A lane that knows the transaction takes its records without asking, so the
@@ -105,35 +108,36 @@ impl CoordinatorTask {
                     .propose(|_, ids| ids.plan_add(&who, &added, None))
                     .await?;
                 self.enlist(&status.enlistment, added).await?;
-                return Ok(status);
+                Ok(status)
             }
-            CoordinatorRequest::KafkaAdd(who, added) => return self.add_eagerly(&who, added).await,
+            CoordinatorRequest::KafkaAdd(who, added) => self.add_eagerly(&who, added).await,
             CoordinatorRequest::Check(who) => {
                 let checked = |ids: &Coordinator| ids.owned_by(&who)?.check_open();
-                return self
-                    .propose(|_, ids| checked(ids).map(|()| Vec::new()))
-                    .await;
+                self.propose(|_, ids| checked(ids).map(|()| Vec::new()))
+                    .await
             }
-            CoordinatorRequest::Describe => return self.describe().await,
+            CoordinatorRequest::Describe => self.describe().await,
             CoordinatorRequest::End(who, decision) => {
                 if decision == Decision::Commit {
                     self.prepare(&who).await?;
                 }
-                self.propose(|_, ids| ids.plan_end(&who, decision))
+                self.end(|_, ids| ids.plan_end(&who, decision)).await
             }
             CoordinatorRequest::KafkaEnd {
                 who,
                 decision,
                 connected_at,
-            } => self.propose(|own, ids| {
-                let steps = ids.plan_end(&who, decision)?;
-                own.admit_kafka_end(&who, connected_at, ids)?;
-                Ok(steps)
-            }),
-            CoordinatorRequest::Abort => self.propose(|_, ids| ids.plan_abort(&self.id)),
-            CoordinatorRequest::Complete => self.propose(|_, _| Ok(Vec::new())),
-        };
-        self.complete(decided.await?).await
+            } => {
+                let plan = |own: &TransactionCoordinator, ids: &Coordinator| {
+                    let steps = ids.plan_end(&who, decision)?;
+                    own.admit_kafka_end(&who, connected_at, ids)?;
+                    Ok(steps)
+                };
+                self.end(plan).await
+            }
+            CoordinatorRequest::Abort => self.end(|_, ids| ids.plan_abort(&self.id)).await,
+            CoordinatorRequest::Complete => self.end(|_, _| Ok(Vec::new())).await,
+        }
     }
 
     /// Proposes what `plan` gives within this call, and answers once that is replicated.
@@ -181,7 +185,7 @@ impl CoordinatorTask {
             if !matches!(status.phase, Phase::Ending(_)) {
                 return Ok(status);
             }
-            self.complete(status).await?;
+            self.complete(status, None).await?;
         }
         Err(TxnError::Concurrent.into())
     }
@@ -236,8 +240,51 @@ impl CoordinatorTask {
         self.ask_all(lanes.into_iter().map(call)).await.map(drop)
     }
 
-    /// Carries a replicated decision to every participant.
-    async fn complete(&self, mut status: TransactionStatus) -> Result<TransactionStatus, Error> {
+    /// Proposes what `plan` gives, and completes the transaction if it is then decided.
+    async fn end(
+        &self,
+        plan: impl FnOnce(&TransactionCoordinator, &Coordinator) -> Plan,
+    ) -> Result<TransactionStatus, Error> {
+        let mut planned = None;
+        let decided = self.step(|own| {
+            let status = own.propose(&self.id, |ids| plan(own, ids))?;
+            planned = Some(status.clone());
+            Ok(status)
+        });
+        let closed_here = match planned {
+            Some(status) => self.close_here(&status).await,
+            None => None,
+        };
+        self.complete(decided.await?, closed_here).await
+    }
+
+    /// Ends the transaction on the coordinator's own lane, in the flush of the decision that has just
+    /// been proposed. There must be no await since. `None` leaves the lane to be told like any other.
+    async fn close_here(&self, status: &TransactionStatus) -> Option<Answer<WriteCounts>> {
+        let Phase::Ending(decision) = status.phase else {
+            return None;
+        };
+        let lanes = status.lanes(|_| true);
+        if !lanes.contains(&self.lane) {
+            return None;
+        }
+        let own = self.router.feature::<TransactionParticipant>(self.lane)?;
+        let ended = own.propose_end(&status.enlistment, decision, status.revocation.is_some());
+        let write_counts = ended.await.ok()?;
+        if lanes.len() == 1 {
+            self.finish(status.enlistment.number, decision, write_counts);
+        }
+        let (responder, answer) = Responder::local();
+        own.lane.step(responder, || Ok(write_counts));
+        Some(answer)
+    }
+
+    /// Carries a replicated decision to every participant that does not have it yet.
+    async fn complete(
+        &self,
+        mut status: TransactionStatus,
+        closed_here: Option<Answer<WriteCounts>>,
+    ) -> Result<TransactionStatus, Error> {
         let Phase::Ending(decision) = status.phase else {
             return Ok(status);
         };
@@ -246,21 +293,31 @@ impl CoordinatorTask {
             decision,
             is_revoked: status.revocation.is_some(),
         };
-        let lanes = status.lanes(|_| true).into_iter();
-        let closed = self.ask_all(lanes.map(|lane| (lane, close.clone()))).await;
+        let lanes = status.lanes(|one| closed_here.is_none() || one.lane() != self.lane);
+        let mut closed = self
+            .ask_all(lanes.into_iter().map(|lane| (lane, close.clone())))
+            .await;
+        if let Some(answer) = closed_here {
+            closed = [closed, answer.await].into_iter().sum();
+        }
         status.write_counts = closed.map_err(Error::with_unknown_outcome)?;
         status.phase = Phase::Ended(decision);
-        // Nobody waits for this entry: without it, the markers are only sent again.
+        self.finish(status.enlistment.number, decision, status.write_counts);
+        Ok(status)
+    }
+
+    /// Notes that every participant has the decision. Nobody need wait for this entry: without it, the
+    /// markers are only sent again.
+    fn finish(&self, number: u64, decision: Decision, write_counts: WriteCounts) {
         if let Ok(own) = self.running() {
             _ = own.propose(&self.id, |ids| {
                 let known = ids.get(&self.id)?;
-                let is_due = known.phase == Phase::Ending(decision)
-                    && known.number == status.enlistment.number;
-                let finish = CoordinatorStep::Finish(status.write_counts);
-                Ok(Vec::from_iter(is_due.then_some(finish)))
+                let is_due = known.phase == Phase::Ending(decision) && known.number == number;
+                Ok(Vec::from_iter(
+                    is_due.then_some(CoordinatorStep::Finish(write_counts)),
+                ))
             });
         }
-        Ok(status)
     }
 
     async fn describe(&self) -> Result<TransactionStatus, Error> {

@@ -11,8 +11,9 @@
 //! sweeper      timeouts, and completion after a restart or a change of leader
 //! ```
 //!
-//! A commit takes two writes in a row: the decision, then the markers on all lanes at once. It is
-//! answered after the markers, so that a reader who starts then sees it.
+//! A commit is the decision, then the markers on all lanes at once. Those on the coordinator's own
+//! lane share the decision's flush. It is answered after the markers, so that a reader who starts
+//! then sees it.
 
 mod coordinate;
 mod coordinator;

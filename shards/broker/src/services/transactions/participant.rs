@@ -72,20 +72,16 @@ impl LaneCall for Participate {
             }
             Self::Prepare(who) => lane.step(responder, || own.prepare(&who).map(nothing)),
             Self::Close {
-                enlistment: Enlistment { who, number, .. },
+                enlistment,
                 decision,
                 is_revoked,
             } => {
                 let own = own.clone();
                 run_or_spawn(&*lane.host, async move {
-                    if let Err(error) = own.mark_ahead(&who, number, decision).await {
-                        return responder.send(Err(error));
+                    match own.propose_end(&enlistment, decision, is_revoked).await {
+                        Ok(counts) => own.lane.step(responder, || Ok(counts)),
+                        Err(error) => responder.send(Err(error)),
                     }
-                    own.lane.step(responder, || {
-                        own.close(&who, number, decision, is_revoked);
-                        let proposed = own.lane.proposed_state();
-                        Ok(proposed.participants().write_counts(who.producer, number))
-                    });
                 });
             }
         }
@@ -241,6 +237,22 @@ impl TransactionParticipant {
         _ = check_and_propose(lane, partition, vec![NewBatch::new(bytes, 1, marker)]);
     }
 
+    /// Proposes all that ends a transaction here, in the term of this call, and returns what the
+    /// transaction wrote. There is no await after the last proposal.
+    pub async fn propose_end(
+        &self,
+        enlistment: &Enlistment,
+        decision: Decision,
+        is_revoked: bool,
+    ) -> Result<WriteCounts, Error> {
+        let Enlistment { who, number, .. } = enlistment;
+        self.mark_ahead(who, *number, decision).await?;
+        self.lane.check_running()?;
+        self.close(who, *number, decision, is_revoked);
+        let proposed = self.lane.proposed_state();
+        Ok(proposed.participants().write_counts(who.producer, *number))
+    }
+
     /// Proposes the markers of a wide transaction a slice at a time, ahead of its close. A crash
     /// could always leave it with only some of them.
     async fn mark_ahead(
@@ -267,7 +279,7 @@ impl TransactionParticipant {
 
     /// Proposes the markers of a transaction that has not ended here yet, and its close.
     fn close(&self, who: &Transactor, number: u64, decision: Decision, is_revoked: bool) {
-        let (lane, producer, epoch) = (&*self.lane, who.producer, who.epoch);
+        let (producer, epoch) = (who.producer, who.epoch);
         if self.has_ended(producer, number) {
             return;
         }
@@ -275,10 +287,7 @@ impl TransactionParticipant {
         for written in self.written(producer) {
             self.mark(who, decision, written);
         }
-        // Its acks free keys, and its abort lets leases end.
-        for queue in (lane.proposed_state().queues()).acked_in_transaction(producer) {
-            lane.polls.wake_queue_watches(queue.group);
-        }
+
         self.propose(
             producer,
             ParticipantStep::Close {
