@@ -42,7 +42,7 @@ impl Connection {
         let buffer = vec![0; BUFFER_BYTES_MIN];
         Ok(Self {
             stream,
-            tls: tls.map(Tls::new),
+            tls,
             frame_bytes: protocol.frame_bytes(),
             buffer,
             start: 0,

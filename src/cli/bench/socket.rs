@@ -1,10 +1,13 @@
 //! A blocking connection to a broker, in clear or with TLS.
 
+use std::future::poll_fn;
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
-use futures_rustls::rustls::{ClientConnection, Stream};
+use futures_lite::future::block_on;
+use futures_lite::io::AssertAsync;
+use millrace_shards::Tls;
 
 use super::args::Plan;
 use super::error::BenchError;
@@ -12,7 +15,7 @@ use super::error::BenchError;
 pub(super) struct Socket {
     pub(super) tcp: TcpStream,
     /// Its handshake is over.
-    pub(super) tls: Option<ClientConnection>,
+    pub(super) tls: Option<Tls>,
 }
 
 impl Socket {
@@ -29,28 +32,22 @@ impl Socket {
     }
 }
 
-fn tls_handshake(
-    plan: &Plan,
-    server: SocketAddr,
-    tcp: &mut TcpStream,
-) -> io::Result<Option<ClientConnection>> {
+fn tls_handshake(plan: &Plan, server: SocketAddr, tcp: &mut TcpStream) -> io::Result<Option<Tls>> {
     let Some(tls) = &plan.access.tls else {
         return Ok(None);
     };
     let is_this_one = |named: &String| resolve(named).is_ok_and(|found| found.ip() == server.ip());
     let address = (plan.args.server.clone().filter(is_this_one)).unwrap_or(server.to_string());
     let (settings, name) = tls.towards(&address).map_err(io::Error::other)?;
-    let mut connection = ClientConnection::new(settings, name).map_err(io::Error::other)?;
-    while connection.is_handshaking() {
-        connection.complete_io(tcp)?;
-    }
-    Ok(Some(connection))
+    block_on(Tls::connect(settings, name, &mut AssertAsync::new(tcp))).map(Some)
 }
 
 impl Read for Socket {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         match &mut self.tls {
-            Some(tls) => Stream::new(tls, &mut self.tcp).read(out),
+            Some(tls) => block_on(poll_fn(|cx| {
+                tls.poll_read(cx, &mut AssertAsync::new(&self.tcp), out)
+            })),
             None => self.tcp.read(out),
         }
     }
@@ -62,9 +59,9 @@ impl Write for Socket {
         let Some(tls) = &mut self.tls else {
             return self.tcp.write(bytes);
         };
-        let mut stream = Stream::new(tls, &mut self.tcp);
-        let taken = stream.write(bytes)?;
-        stream.flush().map(|()| taken)
+        let tcp = &mut AssertAsync::new(&self.tcp);
+        let taken = block_on(poll_fn(|cx| tls.poll_write(cx, tcp, bytes)))?;
+        block_on(poll_fn(|cx| tls.poll_flush(cx, tcp))).map(|()| taken)
     }
 
     fn flush(&mut self) -> io::Result<()> {

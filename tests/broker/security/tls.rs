@@ -1,12 +1,24 @@
 //! TLS on the client listeners.
 
-use std::io::Write;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::sync::Arc;
 
+use futures_rustls::pki_types::CertificateDer;
+use futures_rustls::pki_types::pem::PemObject;
+use futures_rustls::rustls::version::{TLS12, TLS13};
+use futures_rustls::rustls::{
+    self, ClientConfig, ClientConnection, RootCertStore, StreamOwned, SupportedProtocolVersion,
+};
 use millrace_client::blocking::Client;
 use millrace_client::{ConsumerConfig, Error, Record, Start, Tls, TlsOptions, TopicOptions};
 
 use super::{config, send, with_users};
-use crate::support::{self, Authority, Broker, Setup, assert_mentions, eventually, noise};
+use crate::support::frame::{Codec, Frame};
+use crate::support::payload::request_line;
+use crate::support::{
+    self, Authority, Batch, Broker, Setup, assert_mentions, command, eventually, noise,
+};
 
 pub fn connect(
     broker: &Broker,
@@ -61,6 +73,104 @@ fn records_of_every_size_cross_to_every_shard_and_back() {
     sent.sort();
     read.sort();
     assert!(read == sent);
+}
+
+/// A connection through rustls itself, which has negotiated Wire v2.
+fn dial(
+    broker: &Broker,
+    authority: &Authority,
+    version: &'static SupportedProtocolVersion,
+    fragment_bytes: Option<usize>,
+) -> StreamOwned<ClientConnection, TcpStream> {
+    let mut roots = RootCertStore::empty();
+    roots
+        .add(CertificateDer::from_pem_slice(authority.pem().as_bytes()).unwrap())
+        .unwrap();
+    #[allow(deprecated, reason = "the broker uses ring too")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let builder = ClientConfig::builder_with_provider(provider).with_protocol_versions(&[version]);
+    let mut config = builder
+        .unwrap()
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    config.max_fragment_size = fragment_bytes;
+    let connection = ClientConnection::new(Arc::new(config), broker.address().ip().into());
+    let tcp = support::Client::raw(broker.address()).unwrap().stream;
+    let mut stream = StreamOwned::new(connection.unwrap(), tcp);
+    stream
+        .write_all(&Frame::negotiation(2, 2, &[0]).encode(Codec::None))
+        .unwrap();
+    Frame::read(&mut stream, Codec::None)
+        .unwrap()
+        .outcome()
+        .unwrap();
+    stream
+}
+
+fn call(stream: &mut (impl Read + Write), command: u16, payload: Vec<u8>) -> Vec<u8> {
+    stream
+        .write_all(&Frame::request(command, 1, payload).encode(Codec::None))
+        .unwrap();
+    Frame::read(stream, Codec::None).unwrap().outcome().unwrap()
+}
+
+#[test]
+fn both_versions_work_with_fragments_of_any_size_and_new_keys() {
+    let authority = Authority::new("ours");
+    let broker = authority.secure(Setup::new()).start();
+    for (number, version) in [&TLS12, &TLS13].into_iter().enumerate() {
+        for fragment_bytes in [Some(32), Some(5000), None] {
+            let mut stream = dial(&broker, &authority, version, fragment_bytes);
+            let topic = format!("t{number}-{}", fragment_bytes.unwrap_or(0));
+            call(
+                &mut stream,
+                command::CREATE,
+                request_line(&format!("topic={topic} partitions=1")),
+            );
+            for (offset, bytes) in [1, 8_100, 16_384, 300_000, 5].into_iter().enumerate() {
+                if version == &TLS13 {
+                    stream.conn.refresh_traffic_keys().unwrap();
+                }
+                let value = noise(bytes as u64, bytes);
+                call(
+                    &mut stream,
+                    command::PUBLISH,
+                    Batch::of(&topic, 0, [&value]).encode(),
+                );
+                let line = format!("topic={topic} partition=0 offset={offset} member=m");
+                let read = Batch::decode(&call(&mut stream, command::CONSUME, request_line(&line)));
+                assert!(read.records[0].value == value, "{topic}: {bytes} bytes");
+            }
+            // A request that comes with the closing notice is still answered.
+            let last = Frame::request(command::HELP, 1, request_line("")).encode(Codec::None);
+            stream.conn.writer().write_all(&last).unwrap();
+            stream.conn.send_close_notify();
+            stream.flush().unwrap();
+            Frame::read(&mut stream, Codec::None)
+                .unwrap()
+                .outcome()
+                .unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_record_that_was_altered_ends_its_connection_with_an_alert() {
+    let authority = Authority::new("ours");
+    let broker = authority.secure(Setup::new()).start();
+    let mut stream = dial(&broker, &authority, &TLS13, None);
+    let request = Frame::request(command::HELP, 1, request_line("")).encode(Codec::None);
+    let mut sealed = Vec::new();
+    stream.conn.writer().write_all(&request).unwrap();
+    stream.conn.write_tls(&mut sealed).unwrap();
+    sealed[10] ^= 1;
+    stream.sock.write_all(&sealed).unwrap();
+    assert_mentions(
+        &stream.read(&mut [0]).unwrap_err().to_string(),
+        &["BadRecordMac"],
+    );
+    let mut other = dial(&broker, &authority, &TLS13, None);
+    call(&mut other, command::HELP, request_line(""));
 }
 
 #[test]

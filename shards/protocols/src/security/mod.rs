@@ -9,6 +9,7 @@ mod scram;
 mod secret;
 mod threads;
 mod tls;
+mod tls_records;
 mod worker;
 
 pub use certificates::{Certificates, TlsError, TlsSettings};

@@ -1,23 +1,31 @@
 //! TLS over a socket that it does not own, so that a connection can move between shards.
 //!
-//! rustls reads and writes a record at a time. A buffer that a core's connections share turns that
-//! into one system call for many records, and an idle connection holds none of it.
+//! rustls works on our buffers, many records at a time. A large read lands in the caller's buffer
+//! and is decrypted there. Everything else passes through a buffer that a core's connections share,
+//! so an idle connection holds none.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind};
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use futures_lite::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use futures_rustls::rustls::{Connection, ServerConnection};
+use futures_rustls::pki_types::ServerName;
+use futures_rustls::rustls::client::UnbufferedClientConnection;
+use futures_rustls::rustls::server::UnbufferedServerConnection;
+use futures_rustls::rustls::{ClientConfig, ServerConfig};
 
 use super::certificates::Certificates;
+use super::tls_records::{Records, Side};
 use super::worker::Worker;
 use crate::guess::guess_protocol;
 
 const CHUNK_BYTES: usize = 128 << 10;
 const READ_BYTES_MIN: usize = 4 << 10;
+/// Decrypting this much takes under a tenth of a millisecond.
+const READ_BYTES_MAX: usize = 512 << 10;
 const HANDSHAKE_RECORD: u8 = 0x16;
 
 thread_local! {
@@ -25,70 +33,128 @@ thread_local! {
     static SCRATCH: RefCell<Box<[u8]>> = RefCell::new(vec![0; CHUNK_BYTES + READ_BYTES_MIN].into());
 }
 
-/// One side of a connection whose handshake is over.
+/// One side of a connection whose handshake is over. The socket is passed to each call.
 pub struct Tls {
-    connection: Connection,
-    /// Received, and not yet decrypted for want of room.
+    records: Records,
+    /// Decrypted, and not yet read for want of room.
     unread: Vec<u8>,
-    /// Encrypted, and not yet taken by the socket.
-    unsent: Vec<u8>,
 }
 
 impl Tls {
     /// The most that one write takes.
     pub const CHUNK_BYTES: usize = CHUNK_BYTES;
 
-    /// Takes a client or a server connection. The socket is passed to each call.
-    pub fn new(connection: impl Into<Connection>) -> Self {
-        let mut connection = connection.into();
-        connection.set_buffer_limit(None);
+    fn new(side: Side) -> Self {
         Self {
-            connection,
+            records: Records::new(side),
             unread: Vec::new(),
-            unsent: Vec::new(),
         }
     }
 
-    /// As [`AsyncRead::poll_read`].
+    fn server(config: Arc<ServerConfig>) -> io::Result<Self> {
+        let connection = UnbufferedServerConnection::new(config).map_err(io::Error::other)?;
+        Ok(Self::new(Side::Server(connection)))
+    }
+
+    /// Shakes hands as a client, on the calling thread.
+    pub async fn connect(
+        config: Arc<ClientConfig>,
+        name: ServerName<'static>,
+        socket: &mut (impl AsyncRead + AsyncWrite + Unpin + ?Sized),
+    ) -> io::Result<Self> {
+        let connection = UnbufferedClientConnection::new(config, name).map_err(io::Error::other)?;
+        let (mut tls, mut received) = (Self::new(Side::Client(connection)), Vec::new());
+        loop {
+            let verdict = tls.take_handshake(&received);
+            if tls.answer_handshake(verdict, socket).await? {
+                return Ok(tls);
+            }
+            received = receive(socket).await?;
+        }
+    }
+
+    fn take_handshake(&mut self, received: &[u8]) -> io::Result<()> {
+        let mut buffer = [&vec![0; self.records.partial_bytes()], received].concat();
+        let plain_bytes = self.records.open(&mut buffer)?;
+        self.unread.extend_from_slice(&buffer[..plain_bytes]);
+        Ok(())
+    }
+
+    /// Returns whether the handshake is over.
+    async fn answer_handshake(
+        &mut self,
+        verdict: io::Result<()>,
+        socket: &mut (impl AsyncWrite + Unpin + ?Sized),
+    ) -> io::Result<bool> {
+        // After a failure too: the alert tells the peer why.
+        let flushed = poll_fn(|cx| self.poll_flush(cx, socket)).await;
+        if verdict.is_err() {
+            _ = socket.close().await;
+        }
+        verdict.and(flushed)?;
+        match self.records.is_handshaking() {
+            true if self.records.has_ended() => Err(ErrorKind::UnexpectedEof.into()),
+            is_handshaking => Ok(!is_handshaking),
+        }
+    }
+
+    /// As [`AsyncRead::poll_read`]. It may also change `out` beyond the bytes that it reports.
     pub fn poll_read(
         &mut self,
         cx: &mut Context<'_>,
         socket: &mut (impl AsyncRead + Unpin + ?Sized),
         out: &mut [u8],
     ) -> Poll<io::Result<usize>> {
-        let kept = std::mem::take(&mut self.unread);
-        let mut filled = self.decrypt(&kept, out)?;
-        SCRATCH.with_borrow_mut(|scratch| {
-            loop {
-                if let Some(bytes) = filled {
-                    return Poll::Ready(Ok(bytes));
-                }
-                let room = &mut scratch[..out.len().clamp(READ_BYTES_MIN, CHUNK_BYTES)];
-                filled = match ready!(Pin::new(&mut *socket).poll_read(cx, room))? {
-                    0 => Some(0),
-                    bytes => self.decrypt(&room[..bytes], out)?,
-                };
-            }
-        })
-    }
-
-    /// How much of `out` it filled, which is none at the end. `None` if it needs more input.
-    fn decrypt(&mut self, mut received: &[u8], out: &mut [u8]) -> io::Result<Option<usize>> {
-        let mut filled = 0;
-        while filled < out.len() {
-            match self.connection.reader().read(&mut out[filled..]) {
-                Ok(0) => break,
-                Ok(bytes) => filled += bytes,
-                Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
-                Err(_) if received.is_empty() => return Ok((filled > 0).then_some(filled)),
-                Err(_) => {
-                    self.connection.read_tls(&mut received)?;
-                    (self.connection.process_new_packets()).map_err(io::Error::other)?;
-                }
+        if !self.unread.is_empty() {
+            let bytes = out.len().min(self.unread.len());
+            out[..bytes].copy_from_slice(&self.unread[..bytes]);
+            self.unread = self.unread[bytes..].to_vec();
+            return Poll::Ready(Ok(bytes));
+        }
+        while !self.records.has_ended() && !out.is_empty() {
+            let partial_bytes = self.records.partial_bytes();
+            let filled = if out.len() >= partial_bytes + READ_BYTES_MIN {
+                let room = out.len().min(READ_BYTES_MAX);
+                ready!(self.poll_open(cx, socket, &mut out[..room]))?
+            } else {
+                ready!(SCRATCH.with_borrow_mut(|scratch| {
+                    let room = partial_bytes + out.len().max(READ_BYTES_MIN);
+                    let room = room.min(scratch.len());
+                    let plain_bytes = ready!(self.poll_open(cx, socket, &mut scratch[..room]))?;
+                    Poll::Ready(io::Result::Ok(plain_bytes.map(|plain_bytes| {
+                        let (now, later) =
+                            scratch[..plain_bytes].split_at(plain_bytes.min(out.len()));
+                        out[..now.len()].copy_from_slice(now);
+                        self.unread = later.to_vec();
+                        now.len()
+                    })))
+                }))?
+            };
+            if let Some(bytes) = filled {
+                return Poll::Ready(Ok(bytes));
             }
         }
-        self.unread.extend_from_slice(received);
-        Ok(Some(filled))
+        Poll::Ready(Ok(0))
+    }
+
+    /// Reads once, and leaves the plain bytes at the front of `buffer`. There are none at the end
+    /// of the stream. `None` if no record of them is whole yet.
+    fn poll_open(
+        &mut self,
+        cx: &mut Context<'_>,
+        socket: &mut (impl AsyncRead + Unpin + ?Sized),
+        buffer: &mut [u8],
+    ) -> Poll<io::Result<Option<usize>>> {
+        self.records.check()?;
+        let start = self.records.partial_bytes();
+        Poll::Ready(Ok(
+            match ready!(Pin::new(socket).poll_read(cx, &mut buffer[start..]))? {
+                0 => Some(0),
+                bytes => {
+                    Some(self.records.open(&mut buffer[..start + bytes])?).filter(|it| *it > 0)
+                }
+            },
+        ))
     }
 
     /// As [`AsyncWrite::poll_write`]. Only [`Tls::poll_flush`] makes sure that it all leaves.
@@ -99,9 +165,18 @@ impl Tls {
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         ready!(self.poll_flush(cx, socket))?;
-        let taken = (self.connection.writer()).write(&bytes[..bytes.len().min(CHUNK_BYTES)])?;
-        _ = self.poll_flush(cx, socket)?;
-        Poll::Ready(Ok(taken))
+        let taken = &bytes[..bytes.len().min(CHUNK_BYTES)];
+        SCRATCH.with_borrow_mut(|scratch| {
+            let sealed_bytes = self.records.seal(taken, scratch)?;
+            let sent = match self.records.unsent.is_empty() {
+                true => send(cx, socket, &scratch[..sealed_bytes])?,
+                false => 0,
+            };
+            self.records
+                .unsent
+                .extend_from_slice(&scratch[sent..sealed_bytes]);
+            Poll::Ready(Ok(taken.len()))
+        })
     }
 
     /// Ready once the socket has taken every record. It does not flush the socket itself.
@@ -110,20 +185,13 @@ impl Tls {
         cx: &mut Context<'_>,
         socket: &mut (impl AsyncWrite + Unpin + ?Sized),
     ) -> Poll<io::Result<()>> {
-        if !self.unsent.is_empty() {
-            let sent = send(cx, socket, &self.unsent)?;
-            self.unsent.drain(..sent);
-            self.unsent.shrink_to_fit();
+        let unsent = &mut self.records.unsent;
+        if !unsent.is_empty() {
+            let sent = send(cx, socket, unsent)?;
+            unsent.drain(..sent);
+            unsent.shrink_to_fit();
         }
-        while self.unsent.is_empty() && self.connection.wants_write() {
-            SCRATCH.with_borrow_mut(|scratch| {
-                let bytes = self.connection.write_tls(&mut &mut scratch[..])?;
-                let sent = send(cx, socket, &scratch[..bytes])?;
-                self.unsent.extend_from_slice(&scratch[sent..bytes]);
-                io::Result::Ok(())
-            })?;
-        }
-        match self.unsent.is_empty() {
+        match unsent.is_empty() {
             true => Poll::Ready(Ok(())),
             false => Poll::Pending,
         }
@@ -131,7 +199,7 @@ impl Tls {
 
     /// Queues the notice that nothing more will be written.
     pub fn close(&mut self) {
-        self.connection.send_close_notify();
+        self.records.close();
     }
 }
 
@@ -152,6 +220,16 @@ fn send(
     Ok(sent)
 }
 
+/// The next bytes of a handshake.
+async fn receive(socket: &mut (impl AsyncRead + Unpin + ?Sized)) -> io::Result<Vec<u8>> {
+    let mut received = vec![0; READ_BYTES_MIN];
+    match socket.read(&mut received).await? {
+        0 => return Err(ErrorKind::UnexpectedEof.into()),
+        bytes => received.truncate(bytes),
+    }
+    Ok(received)
+}
+
 /// Shakes hands as the server. The shard moves the bytes, and `worker` does the cryptography.
 pub async fn accept(
     worker: &Worker<Certificates>,
@@ -159,44 +237,25 @@ pub async fn accept(
 ) -> io::Result<Tls> {
     let mut begun: Option<Tls> = None;
     loop {
-        let mut received = vec![0; READ_BYTES_MIN];
-        match socket.read(&mut received).await? {
-            0 => return Err(ErrorKind::UnexpectedEof.into()),
-            _ if begun.is_none() && received[0] != HANDSHAKE_RECORD => {
-                let protocol = guess_protocol(&std::array::from_fn(|at| received[at]));
-                return Err(io::Error::other(format!(
-                    "the client speaks {protocol} without TLS"
-                )));
-            }
-            bytes => received.truncate(bytes),
+        let received = receive(socket).await?;
+        if begun.is_none() && received[0] != HANDSHAKE_RECORD {
+            let protocol = guess_protocol(&std::array::from_fn(|at| {
+                received.get(at).copied().unwrap_or(0)
+            }));
+            return Err(io::Error::other(format!(
+                "the client speaks {protocol} without TLS"
+            )));
         }
         let step = worker.run(move |certificates| {
             let mut tls = match begun {
                 Some(tls) => tls,
-                None => Tls::new(
-                    ServerConnection::new(certificates.current()).map_err(io::Error::other)?,
-                ),
+                None => Tls::server(certificates.current())?,
             };
-            let mut rest = &received[..];
-            while tls.connection.is_handshaking() && !rest.is_empty() {
-                if tls.connection.read_tls(&mut rest)? == 0 {
-                    return Err(ErrorKind::UnexpectedEof.into());
-                }
-                if let Err(error) = tls.connection.process_new_packets() {
-                    return Ok((tls, Err(io::Error::other(error))));
-                }
-            }
-            tls.unread = rest.to_vec();
-            io::Result::Ok((tls, Ok(())))
+            let verdict = tls.take_handshake(&received);
+            io::Result::Ok((tls, verdict))
         });
         let (mut tls, verdict) = step.await.ok_or(ErrorKind::ConnectionAborted)??;
-        // After a failure too: the alert tells the client why.
-        let flushed = poll_fn(|cx| tls.poll_flush(cx, socket)).await;
-        if verdict.is_err() {
-            _ = socket.close().await;
-        }
-        verdict.and(flushed)?;
-        if !tls.connection.is_handshaking() {
+        if tls.answer_handshake(verdict, socket).await? {
             return Ok(tls);
         }
         begun = Some(tls);
