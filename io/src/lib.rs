@@ -62,6 +62,7 @@ pub use index::keys::row::{KeyRow, RowKind};
 pub use liveness::{Compaction, Liveness, SIDE_STREAMS, StreamRule, UNORDERED_STREAMS};
 pub use log::Log;
 pub use owner::{Owner, StateSnapshot};
+pub use read::merged::StreamRead;
 pub use read::ranges::Scanned;
 pub use read::traffic::{MEDIUM_READ_BYTES, SHORT_READ_BYTES};
 pub use snapshot::{Export, Import, ImportError};

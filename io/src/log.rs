@@ -22,6 +22,7 @@ use crate::error::{Failure, IoError, JobError, OpenError, ReadError};
 use crate::index::item::Item;
 use crate::index::keys::row::KeyRow;
 use crate::owner::Owner;
+use crate::read::merged::{self, StreamRead};
 use crate::read::ranges::{self, Scanned};
 use crate::read::{by_index, entries, find, keys};
 use crate::recovery::OpenArgs;
@@ -341,6 +342,17 @@ impl Log {
                 entries::read(self.shared(), (stream, from_offset), bytes_max).await,
             ),
         }
+    }
+
+    /// As [`Log::read`] for many streams, whose entries share reads of the disk. Each gets the first
+    /// one or more of the entries that it would get alone. Together they stay within `bytes_max`,
+    /// but for the very first entry. The results may end early, though never before the first stream.
+    pub async fn read_many(
+        &self,
+        reads: &[StreamRead],
+        bytes_max: usize,
+    ) -> Vec<Result<Vec<Bytes>, ReadError>> {
+        merged::read(self.shared(), reads, bytes_max).await
     }
 
     /// The places of the first `count` entries of a stream that end at or after `from_offset`, or

@@ -336,6 +336,31 @@ fn queue_workers_settle_every_record_once_and_leave_nothing_behind() {
 }
 
 #[test]
+fn a_backlog_of_lone_records_in_many_partitions_is_read_from_disk_about_once() {
+    let setup = Setup::new();
+    let broker = setup.start();
+    let load =
+        "--topic t --keep --partitions 300 --in-flight 256 --max-bytes 600000 --duration 100s";
+    report(against(&broker, load));
+    let written_bytes = broker.metric("millrace_flushed_bytes_total");
+    let broker = broker.stop().start();
+    for (drains, protocol) in [(1.0, "wire"), (2.0, "kafka")] {
+        let server = broker.listener(protocol).unwrap();
+        let flags = format!(
+            "--server {server} --protocol {protocol} --topic t --producers 0 --consumers 1 --no-floor --json"
+        );
+        let report = report(bench(setup.dir(), &flags));
+        assert_eq!(number(&report, "/consumed/records"), 6000.0);
+        // A block for each record would be 24 MB.
+        let read_bytes = broker.metric("millrace_disk_read_bytes_total");
+        assert!(
+            read_bytes <= drains * 2.0 * written_bytes,
+            "{read_bytes} of {written_bytes}"
+        );
+    }
+}
+
+#[test]
 fn the_timer_workload_gets_every_record_back_and_none_early() {
     let broker = Setup::new().start();
     let flags = "--delay 20ms --delay-spread 50ms --rate 2000 --duration 200ms --consumers 1";

@@ -42,6 +42,10 @@ impl CachedReader<'_> {
         }
         let handle = self.dir.reader(Name::Run(run.id)).await?;
         let bytes = handle.read(Run::block_position(block), BLOCK_BYTES).await?;
+        // Neighbouring streams share a block, and are looked up together.
+        if let Some(items) = self.cache.borrow_mut().get((run.id, block)) {
+            return Ok(items);
+        }
         let items = Rc::new(run.decode_block(self.dir, block, fence, &bytes)?);
         let mut cache = self.cache.borrow_mut();
         cache.insert((run.id, block), items.clone());

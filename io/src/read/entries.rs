@@ -11,7 +11,7 @@ use super::traffic::SHORT_READ_BYTES;
 use crate::api::{Entry, Key};
 use crate::dir::Dir;
 use crate::error::{DamageKind, ReadError};
-use crate::format::{BLOCK, PartialEntry, StoredEntry};
+use crate::format::{BLOCK, ENTRY_HEADER_BYTES, PartialEntry, Position, StoredEntry};
 use crate::in_order::InOrder;
 use crate::index::cursor::{Cursor, Source};
 use crate::index::item::Item;
@@ -24,9 +24,30 @@ const READ_BYTES_MAX: u64 = 256 << 10;
 const READS_IN_FLIGHT_MAX: usize = 32;
 const BYTES_IN_FLIGHT_MAX: u64 = 1 << 20;
 /// Bounds the work of one call when entries are tiny.
-const ENTRIES_MAX: usize = 4096;
+pub(super) const ENTRIES_MAX: usize = 4096;
 /// The same, when each takes a search of its own.
 const SCATTERED_MAX: usize = 128;
+
+/// What it takes to read an entry: an index item, or less.
+pub(crate) trait Located {
+    fn position(&self) -> Position;
+    fn data_bytes(&self) -> usize;
+
+    /// The offset in its segment at which it ends.
+    fn end(&self) -> u64 {
+        self.position().offset + (ENTRY_HEADER_BYTES + self.data_bytes()) as u64
+    }
+}
+
+impl Located for Item {
+    fn position(&self) -> Position {
+        self.position
+    }
+
+    fn data_bytes(&self) -> usize {
+        self.data_bytes as usize
+    }
+}
 
 /// One read, which covers some consecutive items of a list.
 #[derive(Clone)]
@@ -38,18 +59,15 @@ pub(crate) struct Extent {
 
 impl Extent {
     /// The read that serves `items[first]` and as many of the next as lie close behind it.
-    pub fn covering(items: &[Item], first: usize, segment: Rc<Segment>) -> Self {
-        let start = items[first].position.offset / BLOCK * BLOCK;
-        let (mut end, mut after) = (
-            items[first].position.offset + items[first].stored_bytes(),
-            first + 1,
-        );
+    pub fn covering(items: &[impl Located], first: usize, segment: Rc<Segment>) -> Self {
+        let start = items[first].position().offset / BLOCK * BLOCK;
+        let (mut end, mut after) = (items[first].end(), first + 1);
         while let Some(next) = items.get(after)
-            && next.position.segment == segment.id
-            && (end..=end + GAP_BYTES_MAX).contains(&next.position.offset)
-            && next.position.offset + next.stored_bytes() - start <= READ_BYTES_MAX
+            && next.position().segment == segment.id
+            && (end..=end + GAP_BYTES_MAX).contains(&next.position().offset)
+            && next.end() - start <= READ_BYTES_MAX
         {
-            (end, after) = (next.position.offset + next.stored_bytes(), after + 1);
+            (end, after) = (next.end(), after + 1);
         }
         Self {
             segment,
@@ -67,13 +85,13 @@ impl Extent {
         &self,
         dir: &Dir,
         buffer: &'a [u8],
-        item: &Item,
+        item: &impl Located,
     ) -> Result<StoredEntry<'a>, ReadError> {
-        let offset = item.position.offset;
+        let offset = item.position().offset;
         buffer
             .get((offset - self.bytes.start) as usize..)
             .and_then(|bytes| StoredEntry::decode(bytes, self.segment.nonce, offset))
-            .filter(|stored| stored.data.len() == item.data_bytes as usize)
+            .filter(|stored| stored.data.len() == item.data_bytes())
             .ok_or_else(|| {
                 dir.damage(self.segment.name(), offset, DamageKind::Entry)
                     .into()
@@ -81,21 +99,46 @@ impl Extent {
     }
 }
 
+/// How many of a stream's items to select. The first is taken whatever its size.
+#[derive(Clone, Copy)]
+pub(super) struct Bounds {
+    pub items_max: usize,
+    pub bytes_max: usize,
+    /// A lower limit in bytes, which the first `items_min` may pass.
+    pub share_bytes: usize,
+    pub items_min: usize,
+}
+
+impl Bounds {
+    fn new(items_max: usize, bytes_max: usize) -> Self {
+        Self {
+            items_max: items_max.min(ENTRIES_MAX),
+            bytes_max,
+            share_bytes: bytes_max,
+            items_min: 0,
+        }
+    }
+
+    /// Whether one more item may follow `count` others, and bring them to `bytes`.
+    fn admits(&self, count: usize, bytes: usize) -> bool {
+        let is_within_share = count < self.items_min || bytes <= self.share_bytes;
+        count < self.items_max && (count == 0 || (bytes <= self.bytes_max && is_within_share))
+    }
+}
+
 /// The items that one read will return.
 struct Selection {
     items: Vec<Item>,
-    items_max: usize,
     bytes: usize,
-    bytes_max: usize,
+    bounds: Bounds,
 }
 
 impl Selection {
-    fn new(items_max: usize, bytes_max: usize) -> Self {
+    fn new(bounds: Bounds) -> Self {
         Self {
             items: Vec::new(),
-            items_max: items_max.min(ENTRIES_MAX),
             bytes: 0,
-            bytes_max,
+            bounds,
         }
     }
 
@@ -109,8 +152,7 @@ impl Selection {
             return true;
         }
         self.bytes += item.data_bytes as usize;
-        let fits = self.items.len() < self.items_max
-            && (self.bytes <= self.bytes_max || self.items.is_empty());
+        let fits = self.bounds.admits(self.items.len(), self.bytes);
         if fits {
             self.items.push(*item);
         }
@@ -120,8 +162,8 @@ impl Selection {
 
 /// As many of a stream's unwritten items as a selection could take, and the one that would end it.
 /// They must be taken with the version, before a checkpoint can move them into a newer run.
-fn unwritten(shared: &Shared, version: &Version, from: Key, like: &Selection) -> Vec<Item> {
-    let mut selection = Selection::new(like.items_max, like.bytes_max);
+fn unwritten(shared: &Shared, version: &Version, from: Key, bounds: Bounds) -> Vec<Item> {
+    let mut selection = Selection::new(bounds);
     let recent = shared.recent.borrow();
     let refused = recent
         .all_from(from)
@@ -135,15 +177,16 @@ async fn select(
     version: &Version,
     from: Key,
     unwritten: &[Item],
-    mut selection: Selection,
+    bounds: Bounds,
 ) -> Result<Vec<Item>, ReadError> {
+    let mut selection = Selection::new(bounds);
     let mut unwritten = unwritten.iter().peekable();
     let mut cursor = Cursor::new(
         Source::Cache(shared.index_reader()),
         &version.runs,
         from..=(from.0, u64::MAX),
     );
-    while selection.items.len() < selection.items_max {
+    while selection.items.len() < bounds.items_max {
         let items = match cursor.next(&|fence| version.may_hold(fence)).await {
             Ok(Some(items)) => items,
             Ok(None) => {
@@ -165,15 +208,30 @@ async fn select(
     Ok(selection.items)
 }
 
+/// A stream's items from an offset on. `version` must be the current one when this is first polled.
+pub(super) async fn select_current(
+    shared: &Shared,
+    version: &Version,
+    from: Key,
+    bounds: Bounds,
+) -> Result<Vec<Item>, ReadError> {
+    let unwritten = unwritten(shared, version, from, bounds);
+    select(shared, version, from, &unwritten, bounds).await
+}
+
 /// The first `count` items of a stream from an offset on, or a few thousand if `count` is more.
 pub(crate) async fn items(
     shared: &Shared,
     from: Key,
     count: usize,
 ) -> Result<Vec<Item>, ReadError> {
-    let (version, selection) = (shared.version(), Selection::new(count, usize::MAX));
-    let unwritten = unwritten(shared, &version, from, &selection);
-    select(shared, &version, from, &unwritten, selection).await
+    select_current(
+        shared,
+        &shared.version(),
+        from,
+        Bounds::new(count, usize::MAX),
+    )
+    .await
 }
 
 pub(crate) async fn read_each(
@@ -182,15 +240,15 @@ pub(crate) async fn read_each(
     offsets: &[u64],
     bytes_max: usize,
 ) -> Result<(Vec<Bytes>, usize), ReadError> {
-    let (version, one) = (shared.version(), || Selection::new(1, usize::MAX));
+    let (version, one) = (shared.version(), Bounds::new(1, usize::MAX));
     let offsets = &offsets[..offsets.len().min(SCATTERED_MAX)];
-    let of_offset = |offset: &u64| unwritten(shared, &version, (stream, *offset), &one());
+    let of_offset = |offset: &u64| unwritten(shared, &version, (stream, *offset), one);
     let unwritten: Vec<_> = offsets.iter().map(of_offset).collect();
-    let (mut selection, mut done) = (Selection::new(ENTRIES_MAX, bytes_max), 0);
+    let (mut selection, mut done) = (Selection::new(Bounds::new(ENTRIES_MAX, bytes_max)), 0);
     for (&offset, unwritten) in offsets.iter().zip(&unwritten) {
         let last = selection.items.last();
         if last.is_none_or(|last| last.place.last_offset < offset) {
-            let found = select(shared, &version, (stream, offset), unwritten, one()).await?;
+            let found = select(shared, &version, (stream, offset), unwritten, one).await?;
             if !found.iter().all(|item| selection.push(&version, item)) {
                 break;
             }
@@ -205,13 +263,13 @@ pub(crate) async fn read_each(
 }
 
 /// Gives `take` the entries of `items` in order, up to the first fault.
-pub(crate) async fn fetch(
+pub(crate) async fn fetch<T: Located>(
     shared: &Shared,
     version: &Version,
-    items: &[Item],
-    take: &mut dyn FnMut(&Item, Entry),
+    items: &[T],
+    take: &mut dyn FnMut(&T, Entry),
 ) -> Result<(), ReadError> {
-    let bytes: usize = items.iter().map(|item| item.data_bytes as usize).sum();
+    let bytes: usize = items.iter().map(T::data_bytes).sum();
     let (is_long, traffic) = (bytes > SHORT_READ_BYTES, &shared.read_traffic);
     let _gathered = match is_long {
         true => Some(traffic.gather(bytes).await),
@@ -272,10 +330,10 @@ struct Piece {
     len: usize,
 }
 
-fn pieces(version: &Version, items: &[Item]) -> impl Iterator<Item = Piece> {
+fn pieces(version: &Version, items: &[impl Located]) -> impl Iterator<Item = Piece> {
     let mut next = 0;
     let extents = std::iter::from_fn(move || {
-        let segment = version.segment(items.get(next)?.position.segment);
+        let segment = version.segment(items.get(next)?.position().segment);
         let extent = Extent::covering(items, next, segment.expect("it was selected").clone());
         next = extent.items.end;
         Some(extent)
@@ -300,9 +358,9 @@ impl Piece {
         partial: &mut Option<PartialEntry>,
         dir: &Dir,
         buffer: &[u8],
-        item: &Item,
+        item: &impl Located,
     ) -> Result<Option<Entry>, ReadError> {
-        let (segment, offset) = (&self.extent.segment, item.position.offset);
+        let (segment, offset) = (&self.extent.segment, item.position().offset);
         let damage = || dir.damage(segment.name(), offset, DamageKind::Entry);
         let entry = match partial.take() {
             Some(mut entry) => {
@@ -310,7 +368,7 @@ impl Piece {
                 entry
             }
             None => (buffer.get((offset - self.start) as usize..))
-                .and_then(|first| PartialEntry::begin(first, item.data_bytes as usize))
+                .and_then(|first| PartialEntry::begin(first, item.data_bytes()))
                 .ok_or_else(damage)?,
         };
         if self.start + (self.len as u64) < self.extent.bytes.end {
@@ -329,9 +387,8 @@ pub(crate) async fn read(
     from: Key,
     bytes_max: usize,
 ) -> Result<Vec<Bytes>, ReadError> {
-    let (version, selection) = (shared.version(), Selection::new(ENTRIES_MAX, bytes_max));
-    let unwritten = unwritten(shared, &version, from, &selection);
-    let items = select(shared, &version, from, &unwritten, selection).await?;
+    let (version, bounds) = (shared.version(), Bounds::new(ENTRIES_MAX, bytes_max));
+    let items = select_current(shared, &version, from, bounds).await?;
     let mut found = Vec::with_capacity(items.len());
     let mut take = |_: &Item, entry: Entry| found.push(entry.data);
     match fetch(shared, &version, &items, &mut take).await {

@@ -5,5 +5,6 @@ pub(crate) mod by_index;
 pub(crate) mod entries;
 pub(crate) mod find;
 pub(crate) mod keys;
+pub(crate) mod merged;
 pub(crate) mod ranges;
 pub(crate) mod traffic;

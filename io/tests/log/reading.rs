@@ -163,3 +163,137 @@ fn a_large_run_is_read_through_the_few_fences_that_it_keeps_in_memory() {
     };
     assert!(index_bytes(64 << 10) < index_bytes(64 << 20));
 }
+
+/// Appends `rounds` times `streams` entries, to the streams and with the sizes that `next` gives.
+fn interleave(
+    lane: &mut Lane,
+    streams: u64,
+    rounds: u64,
+    mut next: impl FnMut(u64) -> (u64, usize),
+) {
+    for _ in 0..rounds {
+        for turn in 1..=streams {
+            let (stream, bytes) = next(turn);
+            lane.propose(&[lane.next_append(stream, [(None, Some(bytes))])]);
+        }
+        lane.process.block_on(lane.durable()).unwrap();
+        lane.apply_through(u64::MAX);
+    }
+}
+
+fn from_offset(stream: u64, from_offset: u64) -> StreamRead {
+    StreamRead {
+        stream,
+        from_offset,
+        bytes_max: 1 << 20,
+        share_bytes: 0,
+    }
+}
+
+#[test]
+fn a_read_of_many_streams_gives_each_the_start_of_what_it_gets_alone() {
+    const STREAMS: u64 = 40;
+    for seed in 0..4 {
+        let rig = Rig::new(seed, 128 * KIB);
+        rig.disk.set_short_transfers(seed == 1);
+        let (mut lane, mut rng) = (rig.create(), rig.sim.rng());
+        (1..=STREAMS).for_each(|stream| lane.define(stream, None, None));
+        for _ in 0..30 {
+            interleave(&mut lane, STREAMS, 2, |turn| {
+                let bytes_max = if rng.u32(..400) == 0 { 600_000 } else { 300 };
+                (rng.u64(1..=turn), rng.usize(10..bytes_max))
+            });
+            let reads = Vec::from_iter((0..rng.usize(1..60)).map(|_| {
+                let stream = rng.u64(1..=STREAMS);
+                StreamRead {
+                    stream,
+                    from_offset: rng.u64(..=lane.planned.streams[&stream].next_offset),
+                    bytes_max: 1 << rng.u32(..21),
+                    share_bytes: 1 << rng.u32(..16),
+                }
+            }));
+            for bytes_max in [0, rng.usize(..100_000), usize::MAX] {
+                let results = lane.process.block_on(lane.log.read_many(&reads, bytes_max));
+                assert!((1..=reads.len()).contains(&results.len()));
+                let mut sizes = Vec::new();
+                for (read, found) in reads.iter().zip(results) {
+                    let alone = lane.log.read(read.stream, read.from_offset, read.bytes_max);
+                    let (alone, found) = (lane.process.block_on(alone).unwrap(), found.unwrap());
+                    assert!(alone.starts_with(&found), "seed {seed}: {read:?}");
+                    assert_eq!(found.is_empty(), alone.is_empty(), "seed {seed}: {read:?}");
+                    assert!(
+                        bytes_max < usize::MAX || found == alone,
+                        "seed {seed}: {read:?}"
+                    );
+                    sizes.extend(found.iter().map(|data| data.len()));
+                }
+                assert!(sizes.len() <= 1 || sizes.iter().sum::<usize>() <= bytes_max);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_backlog_of_interleaved_streams_is_drained_in_a_few_large_reads() {
+    const STREAMS: u64 = 200;
+    const ROUNDS: u64 = 60;
+    let mut rig = Rig::new(1, 8 * MIB);
+    rig.options.memory_bytes = 64 << 20;
+    let mut lane = rig.create();
+    (1..=STREAMS).for_each(|stream| lane.define(stream, None, None));
+    interleave(&mut lane, STREAMS, ROUNDS, |turn| (turn, 100));
+    let written_bytes = lane.log.stats().written_bytes;
+    lane.close();
+    let lane = rig.open().unwrap();
+    let reads_before = rig.disk.counters().reads;
+    let mut reads = Vec::from_iter((1..=STREAMS).map(|stream| from_offset(stream, 0)));
+    while !reads.is_empty() {
+        let results = lane.process.block_on(lane.log.read_many(&reads, 512 << 10));
+        for (read, found) in reads.iter_mut().zip(results) {
+            read.from_offset += found.unwrap().len() as u64;
+        }
+        reads.retain(|read| read.from_offset < ROUNDS);
+    }
+    // One stream at a time takes a read for each of the 12,000 entries. Most of these are the index's.
+    let disk_reads = rig.disk.counters().reads - reads_before;
+    assert!(disk_reads < STREAMS + 60, "{disk_reads} reads");
+    assert!(lane.log.stats().read_bytes < written_bytes);
+}
+
+#[test]
+fn older_entries_go_first_but_no_stream_of_a_read_starves() {
+    let rig = Rig::new(1, MIB);
+    let mut lane = rig.create();
+    (1..=2).for_each(|stream| lane.define(stream, None, None));
+    (1..=2).for_each(|stream| interleave(&mut lane, 100, 4, |_| (stream, 100)));
+    lane.close();
+    let lane = rig.open().unwrap();
+    let reads = [2, 1].map(|stream| StreamRead {
+        share_bytes: 20_000,
+        ..from_offset(stream, 0)
+    });
+    let results = lane.process.block_on(lane.log.read_many(&reads, 20_000));
+    let [newer, older] = [0, 1].map(|at| results[at].as_ref().unwrap().len());
+    assert!(newer >= 8 && older > 4 * newer, "{newer} and {older}");
+}
+
+#[test]
+fn damage_fails_only_its_own_stream_of_a_read_of_many() {
+    let rig = Rig::new(1, MIB);
+    let mut lane = rig.create();
+    (1..=3).for_each(|stream| lane.define(stream, None, None));
+    interleave(&mut lane, 3, 10, |turn| (turn, 100));
+    lane.close();
+    let (file, position) = rig.locate("<2:4>").unwrap();
+    rig.disk.flip_bit(&file, position, 0);
+    let lane = rig.open().unwrap();
+    let counts = |offset| {
+        let reads = [1, 2, 3].map(|stream| from_offset(stream, offset));
+        let results = lane.process.block_on(lane.log.read_many(&reads, 1 << 20));
+        Vec::from_iter(results.into_iter().map(|found| Some(found.ok()?.len())))
+    };
+    assert_eq!(counts(0), [Some(5), Some(4), Some(4)]);
+    assert_eq!(counts(4), [Some(1), None, Some(6)]);
+    assert_eq!(counts(5), [Some(5); 3]);
+    assert_eq!(lane.log.stats().damaged_reads, 1);
+}

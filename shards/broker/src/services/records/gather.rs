@@ -26,6 +26,8 @@ const RESERVE_BYTES_MIN: usize = 256 << 10;
 const UNRESERVED_BYTES: usize = 6 << 10;
 /// The most partitions in one call to a lane.
 const CALL_PARTITIONS_MAX: usize = 256;
+/// The same when they all have records, since the partitions of one call share reads of the disk.
+const READ_PARTITIONS_MAX: usize = 1024;
 /// A partition's page, and its place in the list of those to read or to wait for.
 const WORK_BYTES: usize = size_of::<Result<Page, Error>>() + size_of::<Want>() + 32;
 /// A partition's fields in a reply, in any protocol.
@@ -204,7 +206,7 @@ impl Gather<'_> {
         room: usize,
     ) -> Allowance {
         let mut allowance = self.allowance(room);
-        for some in wants.chunks(CALL_PARTITIONS_MAX) {
+        for some in wants.chunks(READ_PARTITIONS_MAX) {
             for (lane, places) in by_lane(some.iter().map(|(_, want)| want.place)) {
                 if allowance.is_spent() {
                     return allowance;

@@ -25,6 +25,10 @@ pub struct Want {
 pub(super) struct Estimate {
     pub bytes_max: usize,
     pub likely: usize,
+    /// Of an average record.
+    pub record_bytes: usize,
+    /// From the offset to the partition's end.
+    pub backlog_bytes: usize,
 }
 
 impl Want {
@@ -40,10 +44,13 @@ impl Want {
             .bytes_max
             .min(left)
             .min(self.records_max.map_or(usize::MAX, hinted));
-        let likely = bytes_of(extent.end - self.offset)
-            .min(bytes_max)
-            .max(record_bytes);
-        Estimate { bytes_max, likely }
+        let backlog_bytes = bytes_of(extent.end - self.offset);
+        Estimate {
+            bytes_max,
+            likely: backlog_bytes.min(bytes_max).max(record_bytes),
+            record_bytes,
+            backlog_bytes,
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use millrace_state::producers::Producer;
 use millrace_state::transactions::{Decision, Visibility};
 use millrace_state::{Error, PartitionId};
 
-use super::page::{Estimate, Stored};
+use super::page::Stored;
 use crate::lane::{Feature, Lane};
 
 /// Short reads have turns of their own, and so never wait behind a backlog's.
@@ -51,26 +51,9 @@ impl Reader {
         offset: Offset,
         bytes_max: usize,
     ) -> Result<Vec<Bytes>, Error> {
-        let size = Estimate {
-            bytes_max,
-            likely: bytes_max,
-        };
-        self.load_about(partition, offset, size).await
-    }
-
-    pub(super) async fn load_about(
-        &self,
-        partition: PartitionId,
-        offset: Offset,
-        size: Estimate,
-    ) -> Result<Vec<Bytes>, Error> {
-        match self
-            .lane
-            .log()
-            .read_tail(partition.0, offset.0, size.bytes_max)
-        {
+        match self.lane.log().read_tail(partition.0, offset.0, bytes_max) {
             Some(entries) => Ok(entries),
-            None => self.read_disk(partition.0, offset.0, size).await,
+            None => self.load_from(partition.0, offset.0, bytes_max).await,
         }
     }
 
@@ -79,7 +62,7 @@ impl Reader {
         self.turn_for(usize::MAX).await
     }
 
-    async fn turn_for(&self, likely_bytes: usize) -> Permit {
+    pub(super) async fn turn_for(&self, likely_bytes: usize) -> Permit {
         if likely_bytes <= SHORT_READ_BYTES {
             return self.short_reads.reserve(1).await;
         }
@@ -150,21 +133,8 @@ impl Reader {
         offset: u64,
         bytes_max: usize,
     ) -> Result<Vec<Bytes>, Error> {
-        let size = Estimate {
-            bytes_max,
-            likely: bytes_max,
-        };
-        self.read_disk(stream, offset, size).await
-    }
-
-    async fn read_disk(
-        &self,
-        stream: u64,
-        offset: u64,
-        size: Estimate,
-    ) -> Result<Vec<Bytes>, Error> {
-        let _turn = self.turn_for(size.likely).await;
-        let read = self.lane.log().read(stream, offset, size.bytes_max).await;
+        let _turn = self.turn_for(bytes_max).await;
+        let read = self.lane.log().read(stream, offset, bytes_max).await;
         read.map_err(Error::damaged)
     }
 }
