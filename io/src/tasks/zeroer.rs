@@ -1,7 +1,7 @@
 //! The task that writes zeros ahead of the log, because a durable write to a block that was
 //! written before changes no file metadata and takes half as long.
 //!
-//! It keeps well ahead of the head and pauses under heavy load. The writer never issues a flush to
+//! It keeps ahead of the head and pauses under heavy load. The writer never issues a flush to
 //! blocks with zeros in flight, so the two cannot land in the wrong order.
 
 use std::ops::Range;
@@ -13,24 +13,20 @@ use crate::format::{BLOCK, Position};
 use crate::open_segment::OpenSegment;
 use crate::shared::Shared;
 
-const STEP_BYTES_MAX: u64 = 1 << 20;
-/// An acknowledgement waits behind a step, so a lane in use takes steps of this many of its flushes:
-/// enough to stay ahead, and about as quick as one flush if they are small.
-const STEP_FLUSHES: u64 = 16;
-const HORIZON_BYTES: u64 = 16 << 20;
+/// Each step delays an acknowledgement, whatever its size. With this one, that is one small flush in 256.
+const STEP_BYTES: u64 = 1 << 20;
+/// A lane in use takes a step only as it uses one up, and leaves getting further ahead until it is idle.
+const ACTIVE_HORIZON_BYTES: u64 = 4 * STEP_BYTES;
+const IDLE_HORIZON_BYTES: u64 = 16 * STEP_BYTES;
 /// Above this rate, flushes are large enough that zeroing would only take their bandwidth.
 const LIGHT_BYTES_PER_MS: u64 = 128 << 10;
 const LOAD_WINDOW: Duration = Duration::from_millis(20);
 
 fn next_step(shared: &Shared) -> Option<(OpenSegment, Range<u64>)> {
     let writer = shared.writer.borrow();
-    let mut horizon = HORIZON_BYTES;
-    let (margin, step) = match shared.is_active() {
-        true => (
-            STEP_BYTES_MAX,
-            (STEP_FLUSHES * writer.flush_bytes).clamp(BLOCK, STEP_BYTES_MAX),
-        ),
-        false => (0, STEP_BYTES_MAX),
+    let (margin, mut horizon) = match shared.is_active() {
+        true => (STEP_BYTES, ACTIVE_HORIZON_BYTES),
+        false => (0, IDLE_HORIZON_BYTES),
     };
     let (mut from, mut floor) = (
         writer.head.position.offset,
@@ -40,7 +36,7 @@ fn next_step(shared: &Shared) -> Option<(OpenSegment, Range<u64>)> {
         let bytes = open.segment.bytes.get();
         let start = open.segment.initialized_bytes.get().max(floor);
         if start < bytes.min(from + horizon) {
-            return Some((open.clone(), start..bytes.min(start + step)));
+            return Some((open.clone(), start..bytes.min(start + STEP_BYTES)));
         }
         horizon = horizon.checked_sub(bytes.saturating_sub(from))?;
         (from, floor) = (BLOCK, BLOCK);
