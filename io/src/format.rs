@@ -170,13 +170,24 @@ impl FlushHeader {
     /// header's counts and checksums.
     pub fn encode<'a>(&mut self, entries: impl Iterator<Item = &'a Entry>, out: &mut [u8]) {
         let mut at = FLUSH_HEADER_BYTES;
+        // Extending a checksum costs more than summing a header, so they are summed many at once.
+        let (mut headers, mut count) = ([[0; ENTRY_HEADER_BYTES]; 16], 0);
         for entry in entries {
-            let header = self.add_entry(entry, at);
             let stored = &mut out[at..at + ENTRY_HEADER_BYTES + entry.data.len()];
+            let mut header = entry_header(entry);
             stored[..ENTRY_HEADER_BYTES].copy_from_slice(&header);
             stored[ENTRY_HEADER_BYTES..].copy_from_slice(&entry.data);
-            at += stored.len();
+            let checksum = self.masked(crc32c(&stored[4..]), at);
+            stored[..4].copy_from_slice(&checksum);
+            header[..4].copy_from_slice(&checksum);
+            if count == headers.len() {
+                self.add_entries(&headers);
+                count = 0;
+            }
+            headers[count] = header;
+            (at, count) = (at + stored.len(), count + 1);
         }
+        self.add_entries(&headers[..count]);
         let header = self.seal(at);
         out[..FLUSH_HEADER_BYTES].copy_from_slice(&header);
         pad(&header, &mut out[at..]);
@@ -186,10 +197,11 @@ impl FlushHeader {
     pub fn encode_apart<'a>(&mut self, entries: impl Iterator<Item = &'a Entry>) -> Vec<Bytes> {
         let (mut parts, mut at) = (vec![Bytes::new()], FLUSH_HEADER_BYTES);
         for entry in entries {
-            parts.extend([
-                Bytes::copy_from_slice(&self.add_entry(entry, at)),
-                entry.data.clone(),
-            ]);
+            let mut header = entry_header(entry);
+            let checksum = self.masked(crc32c_append(crc32c(&header[4..]), &entry.data), at);
+            header[..4].copy_from_slice(&checksum);
+            self.add_entries(&[header]);
+            parts.extend([Bytes::copy_from_slice(&header), entry.data.clone()]);
             at += ENTRY_HEADER_BYTES + entry.data.len();
         }
         let (header, mut padding) = (self.seal(at), vec![0; padded(at) - at]);
@@ -199,21 +211,18 @@ impl FlushHeader {
         parts
     }
 
-    /// Counts an entry that lies `at` bytes into the flush, and returns its header.
-    #[inline]
-    fn add_entry(&mut self, entry: &Entry, at: usize) -> [u8; ENTRY_HEADER_BYTES] {
-        let mut header = [0; ENTRY_HEADER_BYTES];
-        let mut fields = &mut header[4..];
-        fields.put_u32_le(entry.data.len() as u32);
-        fields.put_u64_le(entry.index);
-        fields.put_u64_le(entry.term);
-        fields.put_u8(entry.kind);
-        let mask = entry_mask(self.nonce, self.start.position.offset + at as u64);
-        let checksum = crc32c_append(crc32c(&header[4..]), &entry.data) ^ mask;
-        header[..4].copy_from_slice(&checksum.to_le_bytes());
-        self.entries_checksum = crc32c_append(self.entries_checksum, &header);
-        self.entries += 1;
-        header
+    /// The checksum to store for an entry that lies `at` bytes into the flush.
+    fn masked(&self, checksum: u32, at: usize) -> [u8; 4] {
+        (checksum ^ entry_mask(self.nonce, self.start.position.offset + at as u64)).to_le_bytes()
+    }
+
+    /// Counts the entries that have these headers.
+    fn add_entries(&mut self, headers: &[[u8; ENTRY_HEADER_BYTES]]) {
+        self.entries_checksum = match self.entries {
+            0 => crc32c(headers.as_flattened()),
+            _ => crc32c_append(self.entries_checksum, headers.as_flattened()),
+        };
+        self.entries += headers.len() as u32;
     }
 
     /// Completes the header of a flush whose entries end at `at`, and returns its bytes.
@@ -322,6 +331,17 @@ impl FlushHeader {
         }
         (at == self.bytes as usize && checksum == self.entries_checksum).then_some(entries)
     }
+}
+
+/// An entry's header, but for its checksum.
+fn entry_header(entry: &Entry) -> [u8; ENTRY_HEADER_BYTES] {
+    let mut header = [0; ENTRY_HEADER_BYTES];
+    let mut fields = &mut header[4..];
+    fields.put_u32_le(entry.data.len() as u32);
+    fields.put_u64_le(entry.index);
+    fields.put_u64_le(entry.term);
+    fields.put_u8(entry.kind);
+    header
 }
 
 /// A copy of a flush's header at the end of its padding shows the flush even if its first sector is lost.

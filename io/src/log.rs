@@ -169,7 +169,7 @@ impl Log {
 
     /// Queues `entries`, and starts a flush if another may be in flight. An index that is not above
     /// the last voids the earlier entries from there on. Nothing is promised until
-    /// [`Log::poll_durable`] reaches the returned id.
+    /// [`Log::poll_durable`] reaches the returned id. Call that next: it is what moves flushes on.
     pub fn append(
         &self,
         entries: impl IntoIterator<Item = Entry>,
@@ -178,8 +178,8 @@ impl Log {
         let shared = self.shared();
         let mut writer = shared.writer.borrow_mut();
         let id = writer.append(entries.into_iter(), hard_state);
-        if !shared.is_halted() && writer.issue_flushes() {
-            shared.signals.writer.raise();
+        if !shared.is_halted() {
+            writer.issue_flushes();
         }
         id
     }
@@ -204,6 +204,7 @@ impl Log {
         cx: &mut Context<'_>,
     ) -> Poll<Result<WriteId, Failure>> {
         let shared = self.shared();
+        flusher::poll_as_owner(shared, cx);
         let durable = shared.writer.borrow().durable_write;
         if durable > seen {
             return Poll::Ready(Ok(durable));

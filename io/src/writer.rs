@@ -96,6 +96,8 @@ pub(crate) struct Writer {
     pub rolled_at: Duration,
     /// The last segment filled so quickly that one spare may not be enough.
     pub is_rolling_fast: bool,
+    /// The flusher's task will wake by itself for the idle flush.
+    pub has_idle_timer: bool,
     /// The next flush starts a new segment.
     wants_roll: bool,
     /// Bounded by the owner, which stops appending while the log is busy.
@@ -148,6 +150,7 @@ impl Writer {
             flush_bytes: BLOCK,
             rolled_at: now,
             is_rolling_fast: false,
+            has_idle_timer: false,
             wants_roll: false,
             entries: VecDeque::new(),
             appends: VecDeque::new(),
@@ -237,16 +240,12 @@ impl Writer {
             .map_or(self.durable, |first| first.min(self.durable))
     }
 
-    /// Issues as many flushes as may be in flight. Returns whether the task has new work.
-    pub fn issue_flushes(&mut self) -> bool {
-        let mut issued = false;
+    /// Issues as many flushes as may be in flight.
+    pub fn issue_flushes(&mut self) {
         while !self.appends.is_empty()
             && self.in_flight.len() < self.limits.flushes_in_flight
             && self.issue_flush()
-        {
-            issued = true;
-        }
-        issued
+        {}
     }
 
     /// Moves to a spare if `bytes` do not fit or a roll was requested. Returns the bytes that are
@@ -442,7 +441,6 @@ impl Writer {
         self.durable_write = flush.write;
         self.durable_span = flush.issued_at..self.host.now();
         self.assert_invariants();
-        self.signals.owner.raise();
     }
 
     /// Retries the end of a flush after `pause`. It stays the oldest in flight, so no later flush
