@@ -38,7 +38,7 @@ pub use layout::{IDENTITY_FILE, Identity, Layout, Root};
 pub use memory::Share;
 pub use mesh::{Mesh, Message, Outbox};
 pub use options::{ClusterOptions, Options, STORED_BYTES_MAX, Sizes};
-pub use responder::{Answer, Responder};
+pub use responder::{Answer, Responder, Settled, Stamp};
 pub use state_memory::StateMemory;
 pub use usage::Usage;
 pub use work_memory::{FREE_BYTES, Reservation, WorkMemory};

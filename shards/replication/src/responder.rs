@@ -3,9 +3,11 @@
 use std::any::Any;
 use std::cell::Cell;
 use std::future::Future;
+use std::ops::Range;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use millrace_runtime::{Permit, Signal};
 use millrace_state::{Error, Outcome};
@@ -14,6 +16,8 @@ pub(crate) struct ResultCell<T> {
     result: Cell<Option<Result<T, Error>>>,
     filled: Signal,
     kept_permit: Cell<Option<Rc<Permit>>>,
+    /// For a result that is withheld.
+    stamp: Cell<Stamp<T>>,
 }
 
 impl<T> ResultCell<T> {
@@ -22,6 +26,7 @@ impl<T> ResultCell<T> {
             result: Cell::new(None),
             filled: Signal::default(),
             kept_permit: Cell::new(None),
+            stamp: Cell::new(|_, _| {}),
         });
         (cell.clone(), Answer(cell))
     }
@@ -62,13 +67,13 @@ impl<T> Future for Answer<T> {
     type Output = Result<T, Error>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        match self.0.result.take() {
-            Some(result) => Poll::Ready(result),
-            None => {
-                self.0.filled.watch(cx);
-                Poll::Pending
-            }
+        if self.is_ready()
+            && let Some(result) = self.0.result.take()
+        {
+            return Poll::Ready(result);
         }
+        self.0.filled.watch(cx);
+        Poll::Pending
     }
 }
 
@@ -114,6 +119,18 @@ impl<T: Send + 'static> Responder<T> {
         self.deliver(result);
     }
 
+    /// Keeps `result` back until it is released. On the asker's own core that takes no allocation.
+    pub(crate) fn withhold(mut self, result: Result<T, Error>, stamp: Stamp<T>) -> Withheld {
+        Withheld(Some(match self.0.take() {
+            Some(Route::Local(cell)) => {
+                cell.result.set(Some(result));
+                cell.stamp.set(stamp);
+                cell
+            }
+            route => Rc::new(Cell::new(Some((Self(route), result, stamp)))),
+        }))
+    }
+
     fn deliver(&mut self, result: Result<T, Error>) {
         match self.0.take() {
             Some(Route::Local(cell)) => cell.fill(result),
@@ -130,8 +147,68 @@ impl<T: Send + 'static> Responder<T> {
 
 impl<T: Send + 'static> Drop for Responder<T> {
     fn drop(&mut self) {
-        self.deliver(Err(Error::ShuttingDown {
-            outcome: Outcome::Unknown,
-        }));
+        if self.0.is_some() {
+            self.deliver(Err(DROPPED));
+        }
+    }
+}
+
+const DROPPED: Error = Error::ShuttingDown {
+    outcome: Outcome::Unknown,
+};
+
+/// When the entry that a result rests on got far enough.
+pub struct Settled {
+    /// When its flush was with this node's disk, if that is over.
+    pub flush: Option<Range<Duration>>,
+    pub at: Duration,
+}
+
+/// Notes those times in a result.
+pub type Stamp<T> = fn(&mut T, Settled);
+
+/// A result that waits for its entry. If dropped, it answers that the broker is stopping.
+pub(crate) struct Withheld(Option<Rc<dyn Release>>);
+
+impl Withheld {
+    /// Sends the result, or the error that takes its place.
+    pub fn release(mut self, outcome: Result<Settled, Error>) {
+        self.0.take().expect("it is released once").release(outcome);
+    }
+}
+
+impl Drop for Withheld {
+    fn drop(&mut self) {
+        if let Some(result) = self.0.take() {
+            result.release(Err(DROPPED));
+        }
+    }
+}
+
+trait Release {
+    fn release(&self, outcome: Result<Settled, Error>);
+}
+
+fn settle<T>(result: &mut Result<T, Error>, stamp: Stamp<T>, outcome: Result<Settled, Error>) {
+    match (outcome, &mut *result) {
+        (Ok(settled), Ok(value)) => stamp(value, settled),
+        (Ok(_), Err(_)) => {}
+        (Err(error), _) => *result = Err(error),
+    }
+}
+
+impl<T> Release for ResultCell<T> {
+    fn release(&self, outcome: Result<Settled, Error>) {
+        let mut result = self.result.take().expect("it was withheld");
+        settle(&mut result, self.stamp.get(), outcome);
+        self.fill(result);
+    }
+}
+
+impl<T: Send + 'static> Release for Cell<Option<(Responder<T>, Result<T, Error>, Stamp<T>)>> {
+    fn release(&self, outcome: Result<Settled, Error>) {
+        let (responder, mut result, stamp) = self.take().expect("it was withheld");
+        settle(&mut result, stamp, outcome);
+        responder.send(result);
     }
 }

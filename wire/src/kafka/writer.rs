@@ -61,6 +61,14 @@ impl Writer {
         self.raw(text.as_bytes())
     }
 
+    /// A nullable string that is null.
+    pub fn no_text(&mut self) -> &mut Self {
+        match self.flexible {
+            true => self.raw(&[0]),
+            false => self.i16(-1),
+        }
+    }
+
     /// The length of the array or bytes that follow.
     pub fn length(&mut self, length: usize) -> &mut Self {
         put_length(&mut self.out, self.flexible, length);

@@ -146,14 +146,11 @@ impl Scope {
 
     /// Ends the timelines of the writes that have been answered.
     pub(super) fn note_sent(&self) {
-        let unsent = self.timer.take_unsent();
-        if !unsent.is_empty() {
+        self.timer.take_unsent(|write| {
             let (now, slow) = (self.router.host.now(), self.router.options.slow_write);
             let peer = self.address.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into());
-            unsent
-                .iter()
-                .for_each(|write| self.shared.stages.record(write, now, slow, peer));
-        }
+            self.shared.stages.record(&write, now, slow, peer);
+        });
     }
 
     /// [`Scope::admit`], once the node knows who may do what.

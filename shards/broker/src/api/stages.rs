@@ -161,6 +161,7 @@ impl Stages {
 
 /// The most timelines that a connection keeps while their replies wait to be sent.
 const UNSENT_MAX: usize = 64;
+const UNSENT_KEPT: usize = 4;
 
 /// Times one connection's writes.
 #[derive(Default)]
@@ -178,8 +179,11 @@ impl WriteTimer {
         unsent.len() >= UNSENT_MAX
     }
 
-    pub fn take_unsent(&self) -> Vec<Timeline> {
-        self.unsent.take()
+    /// Hands over the timelines. The room for a few stays, so that a lone write allocates none.
+    pub fn take_unsent(&self, take: impl FnMut(Timeline)) {
+        let mut unsent = self.unsent.borrow_mut();
+        unsent.drain(..).for_each(take);
+        unsent.shrink_to(UNSENT_KEPT);
     }
 }
 

@@ -20,7 +20,7 @@ use millrace_wire::kafka::{Api, FrameError, Header, Reader, Request, key};
 use super::call::{Call, encode};
 use super::errors::{Code, Refusal};
 use super::first_batches::FirstBatches;
-use super::produce_response::{Part, Pending, Response, fail};
+use super::produce_response::{Part, Pending, Response, refused};
 use super::text::text;
 use crate::connection::{PendingReply, Reply};
 
@@ -121,13 +121,10 @@ pub(super) async fn serve(
         let name = reader.text()?;
         let topic = (allowed.clone()).and_then(|acks| Ok((call.topic::<Write>(name)?, acks)));
         let partition_count = reader.array()?;
-        response
-            .push(Part::Topic(text(name), partition_count))
-            .await;
+        response.push_topic(name, partition_count).await;
         for _ in 0..partition_count {
             let (number, records) = (reader.i32()?, reader.bytes()?.unwrap_or_default());
             reader.skip_tags()?;
-            let mut partition = PartitionProduceResponse::default().with_index(number);
             let first_batch =
                 (call.session.state::<FirstBatches>())
                     .note_arrival(name, number, records, || call.session.caller.host().now());
@@ -164,24 +161,22 @@ pub(super) async fn serve(
                 };
                 Ok((batch.count(), call.send(publish).await?))
             };
-            let pending = match sent.await {
-                Ok((count, publishing)) => {
-                    partition.log_append_time_ms = publishing.append_ms.unwrap_or(-1);
-                    Some(Pending {
-                        count,
-                        first_batch,
-                        publishing,
-                    })
-                }
+            let part = match sent.await {
+                Ok((count, publishing)) => Part::Pending(Pending {
+                    number,
+                    count,
+                    first_batch,
+                    publishing,
+                }),
                 Err(Rejected(refusal, violations)) => {
-                    fail(&mut partition, call.failed(refusal));
+                    let mut partition = refused(number, call.failed(refusal));
                     let named = violations.iter().take(errors_left);
                     partition.record_errors = named.map(record_error).collect();
                     errors_left -= partition.record_errors.len();
-                    None
+                    Part::Refused(Box::new(partition))
                 }
             };
-            response.push(Part::Partition(partition, pending)).await;
+            response.push(part).await;
         }
         reader.skip_tags()?;
         response.push(Part::TopicEnd).await;
@@ -253,8 +248,7 @@ pub(super) fn refuse_unread(start: &[u8]) -> Option<Reply> {
     if preamble.acks == 0 || topics != 1 || partitions != 1 {
         return None;
     }
-    let mut partition = PartitionProduceResponse::default().with_index(number);
-    fail(&mut partition, Code::MessageTooLarge.into());
+    let partition = refused(number, Code::MessageTooLarge.into());
     let topics = vec![topic_response(name, vec![partition])];
     let response = ProduceResponse::default().with_responses(topics);
     encode(api, version, header.correlation_id, &response).ok()

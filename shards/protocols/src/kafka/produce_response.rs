@@ -8,8 +8,9 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use kafka_protocol::messages::produce_response::PartitionProduceResponse;
-use kafka_protocol::protocol::{Encodable, StrBytes};
+use kafka_protocol::protocol::Encodable;
 use millrace_broker::api::{Publishing, Reservation, steps};
+use millrace_model::Offset;
 use millrace_model::steps::Steps;
 use millrace_runtime::{Permit, Signal, Task};
 use millrace_wire::kafka::Writer;
@@ -29,16 +30,17 @@ const MESSAGES_MAX: usize = 4096;
 
 /// A batch that its lane has yet to answer for.
 pub(super) struct Pending {
+    pub number: i32,
     pub count: u32,
     pub first_batch: Option<FirstBatchState>,
     pub publishing: Publishing,
 }
 
-#[expect(clippy::large_enum_variant, reason = "nearly all are partitions")]
 pub(super) enum Part {
     /// With the number of its partitions.
-    Topic(StrBytes, usize),
-    Partition(PartitionProduceResponse, Option<Pending>),
+    Topic(Box<str>, usize),
+    Pending(Pending),
+    Refused(Box<PartitionProduceResponse>),
     TopicEnd,
 }
 
@@ -81,6 +83,15 @@ impl Response {
         }
     }
 
+    /// Begins a topic. Its name is copied only if earlier parts are unwritten.
+    pub async fn push_topic(&mut self, name: &str, partitions: usize) {
+        match self.unwritten.is_empty() && self.has_room(name.len()) {
+            true => _ = self.writer.text(name).length(partitions),
+            false => self.push(Part::Topic(name.into(), partitions)).await,
+        }
+        self.steps.count(name.len()).await;
+    }
+
     pub async fn push(&mut self, part: Part) {
         if self.unwritten.len() == UNWRITTEN_MAX {
             Box::pin(self.write_next()).await;
@@ -112,58 +123,99 @@ impl Response {
         })
     }
 
-    async fn finish(mut self, throttle_ms: i32) -> Reply {
-        while !self.unwritten.is_empty() {
-            self.write_next().await;
+    #[expect(
+        clippy::manual_async_fn,
+        reason = "that would have room for `self` twice"
+    )]
+    fn finish(mut self, throttle_ms: i32) -> impl Future<Output = Reply> {
+        async move {
+            while !self.unwritten.is_empty() {
+                self.write_next().await;
+            }
+            if let Some(cause) = &self.fatal {
+                return self.call.close(cause);
+            } else if self.acks == 0 {
+                return Reply::default();
+            }
+            if self.call.version >= 1 {
+                self.writer.i32(throttle_ms);
+            }
+            self.writer.no_tags();
+            self.writer.finish().into()
         }
-        if let Some(cause) = &self.fatal {
-            return self.call.close(cause);
-        } else if self.acks == 0 {
-            return Reply::default();
-        }
-        if self.call.version >= 1 {
-            self.writer.i32(throttle_ms);
-        }
-        self.writer.no_tags();
-        self.writer.finish().into()
+    }
+
+    /// Whether `writer` can take an answer with `bytes` of names and messages.
+    fn has_room(&mut self, bytes: usize) -> bool {
+        self.writer.buffer().len() + bytes + ANSWER_BYTES <= self.writer_bytes
+    }
+
+    async fn grow(&mut self, bytes: usize) {
+        let more = self.writer_bytes + bytes;
+        self.writer_bytes += more;
+        self.memory.grow(more).await;
+        (self
+            .steps
+            .reallocate(self.writer.buffer(), self.writer_bytes))
+        .await;
     }
 
     async fn write_next(&mut self) {
-        let bytes = match self.unwritten.front_mut() {
-            Some(Part::Topic(name, _)) => name.len(),
-            Some(Part::Partition(partition, pending)) => {
-                if let Some(pending) = pending {
-                    settle(&self.call, partition, pending).await;
-                }
-                match partition.error_code {
-                    0 => 0,
-                    _ => partition.compute_size(self.call.version).unwrap_or(0),
+        let mut stored = None;
+        if let Some(Part::Pending(pending)) = self.unwritten.front_mut() {
+            match (&mut pending.publishing).await {
+                Ok(written) => stored = Some((written.last_offset, written.start_offset)),
+                Err(error) => {
+                    let partition = refused(pending.number, self.call.failed(error));
+                    self.unwritten[0] = Part::Refused(Box::new(partition));
                 }
             }
+        }
+        let bytes = match &self.unwritten[0] {
+            Part::Topic(name, _) => name.len(),
+            Part::Refused(partition) => partition.compute_size(self.call.version).unwrap_or(0),
             _ => 0,
         };
-        let out = self.writer.buffer();
-        if out.len() + bytes + ANSWER_BYTES > self.writer_bytes {
-            let more = self.writer_bytes + bytes;
-            self.writer_bytes += more;
-            self.memory.grow(more).await;
-            Box::pin(self.steps.reallocate(out, self.writer_bytes)).await;
+        if !self.has_room(bytes) {
+            Box::pin(self.grow(bytes)).await;
         }
-        match self.unwritten.pop_front() {
-            Some(Part::Topic(name, partitions)) => _ = self.writer.text(&name).length(partitions),
-            Some(Part::Partition(partition, _)) => self.write_partition(partition),
+        match (self.unwritten.pop_front(), stored) {
+            (Some(Part::Topic(name, partitions)), _) => {
+                _ = self.writer.text(&name).length(partitions)
+            }
+            (Some(Part::Pending(pending)), Some(offsets)) => self.write_stored(&pending, offsets),
+            (Some(Part::Refused(partition)), _) => self.write_refused(*partition),
             _ => _ = self.writer.no_tags(),
         }
         self.steps.count(bytes).await;
     }
 
-    fn write_partition(&mut self, mut partition: PartitionProduceResponse) {
-        self.failures += usize::from(partition.error_code != 0);
+    /// Only version 3 and later ones get this far.
+    fn write_stored(&mut self, pending: &Pending, (last, start): (Offset, Offset)) {
+        if let Some(FirstBatchState { key, .. }) = pending.first_batch {
+            self.call.session.state::<FirstBatches>().stored(key);
+        }
+        let base_offset = last.next().0.saturating_sub(pending.count.into());
+        let (writer, version) = (&mut self.writer, self.call.version);
+        writer.i32(pending.number).i16(0).i64(base_offset as i64);
+        writer.i64(pending.publishing.append_ms.unwrap_or(-1));
+        if version >= 5 {
+            writer.i64(start.0 as i64);
+        }
+        if version >= 8 {
+            // No record errors, and no message.
+            writer.length(0).no_text();
+        }
+        writer.no_tags();
+    }
+
+    fn write_refused(&mut self, mut partition: PartitionProduceResponse) {
+        self.failures += 1;
         if self.failures > MESSAGES_MAX {
             partition.error_message = None;
         }
         // Closing is the only way to tell such a producer to look its topics up again.
-        if self.acks == 0 && partition.error_code != 0 && self.fatal.is_none() {
+        if self.acks == 0 && self.fatal.is_none() {
             let (code, details) = (
                 partition.error_code,
                 partition.error_message.as_deref().unwrap_or("no details"),
@@ -178,24 +230,9 @@ impl Response {
     }
 }
 
-async fn settle(call: &Call, partition: &mut PartitionProduceResponse, pending: &mut Pending) {
-    match (&mut pending.publishing).await {
-        Ok(written) => {
-            partition.base_offset = written
-                .last_offset
-                .next()
-                .0
-                .saturating_sub(pending.count.into()) as i64;
-            partition.log_start_offset = written.start_offset.0 as i64;
-            if let Some(FirstBatchState { key, .. }) = pending.first_batch {
-                call.session.state::<FirstBatches>().stored(key);
-            }
-        }
-        Err(error) => fail(partition, call.failed(error)),
-    }
-}
-
-pub(super) fn fail(partition: &mut PartitionProduceResponse, refusal: Refusal) {
+pub(super) fn refused(number: i32, refusal: Refusal) -> PartitionProduceResponse {
+    let mut partition = PartitionProduceResponse::default().with_index(number);
     (partition.error_code, partition.error_message) = refusal.into_parts();
     (partition.base_offset, partition.log_append_time_ms) = (-1, -1);
+    partition
 }

@@ -87,10 +87,15 @@ impl Call {
     /// The reply that `work` gives, or its refusal.
     pub fn run<F: Future<Output = Result<Reply, Refusal>> + 'static>(
         &self,
-        work: impl FnOnce(Self) -> F,
+        work: impl FnOnce(Self) -> F + 'static,
     ) -> Task<Reply> {
-        let (call, work) = (self.clone(), work(self.clone()));
-        Box::pin(async move { work.await.unwrap_or_else(|refusal| call.refuse(refusal)) })
+        let call = self.clone();
+        // Begun inside, or the task would have room for its future twice.
+        Box::pin(async move {
+            work(call.clone())
+                .await
+                .unwrap_or_else(|refusal| call.refuse(refusal))
+        })
     }
 
     /// As [`Call::run`]. The reply holds the memory that `work` has reserved.

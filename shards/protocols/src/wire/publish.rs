@@ -79,9 +79,10 @@ pub(super) async fn serve(
         routing: Routing::Forward,
         permit: own_permit.as_ref().unwrap_or(permit),
     };
-    let publishing = call.send(publish).await?;
+    let mut publishing = call.send(publish).await?;
     Ok(PendingReply::Write(Box::pin(async move {
-        match (publishing.await, ack) {
+        // Awaited in place, or the task would have room for it twice.
+        match ((&mut publishing).await, ack) {
             (Ok(_), _) if silent => Reply::default(),
             (Ok(written), None) => call.ok(|out| encode_publish_reply(out, written.last_offset.0)),
             (Ok(written), Some(mut ack)) => {

@@ -47,7 +47,7 @@ pub(super) struct Consensus {
     pub is_started: bool,
     pub writes: VecDeque<Write>,
     /// The entries that are committed and durable here, and not applied yet.
-    pub committed: VecDeque<eraftpb::Entry>,
+    pub committed: VecDeque<millrace_io::Entry>,
     /// The last write that is durable, and its term.
     pub durable: WriteId,
     pub durable_term: u64,

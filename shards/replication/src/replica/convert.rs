@@ -39,6 +39,18 @@ pub(super) fn to_log(entry: &Entry) -> millrace_io::Entry {
     }
 }
 
+pub(super) fn into_log(entry: Entry) -> millrace_io::Entry {
+    match entry.entry_type {
+        EntryType::EntryNormal => millrace_io::Entry {
+            index: entry.index,
+            term: entry.term,
+            kind: 0,
+            data: entry.data,
+        },
+        _ => to_log(&entry),
+    }
+}
+
 pub(super) fn to_raft(entry: millrace_io::Entry) -> Entry {
     let (entry_type, data, context) = match entry.kind {
         0 => (EntryType::EntryNormal, entry.data, Bytes::new()),

@@ -25,9 +25,11 @@ use super::machine::{MEMBERSHIP_KIND, Machine};
 use super::{convert, members};
 use crate::key_index;
 use crate::node::{Body, Channel, RaftHead, RaftKind, Traffic};
+use crate::responder::Settled;
 
 /// Batches are quick to apply, so this many share one look at the clock.
 const BATCHES_PER_STEP: usize = 16;
+const PROPOSALS_EXPECTED_MAX: usize = 128;
 /// The most messages that wait for one write.
 const DEFERRED_MESSAGES_MAX: usize = 4096;
 
@@ -192,8 +194,11 @@ impl<M: Machine> Replica<M> {
     }
 
     fn step_proposals(&self, consensus: &mut Consensus) {
-        let proposals = self.proposals.take();
-        if !proposals.is_empty() {
+        let count = self.proposals.borrow().len();
+        if count > 0 {
+            // Raft takes the list. The next is likely to be as long.
+            let next = Vec::with_capacity(count.next_power_of_two().min(PROPOSALS_EXPECTED_MAX));
+            let proposals = self.proposals.replace(next);
             self.proposal_bytes.set(0);
             let stepped = consensus.node.step(Message {
                 msg_type: MessageType::MsgPropose,
@@ -249,9 +254,12 @@ impl<M: Machine> Replica<M> {
         }
         let polled = self.handle_all(consensus, cx, indexing, observer);
         let (persisted, applied) = (self.persisted.get(), self.applied());
-        self.replies.send_due(persisted, applied, |index| {
-            members::copies(&consensus.node, index)
-        });
+        let settled = |index| Settled {
+            flush: self.flushes.borrow().span_of(index),
+            at: self.context.host.now(),
+        };
+        let copies = |index| members::copies(&consensus.node, index);
+        self.replies.send_due((persisted, applied), copies, settled);
         polled?;
         let (is_leader, host) = (self.is_leader(), &*self.context.host);
         let is_throttled =
@@ -334,7 +342,8 @@ impl<M: Machine> Replica<M> {
         } else {
             self.log.set_commit(hard_state.commit);
         }
-        consensus.committed.extend(ready.take_committed_entries());
+        let committed = ready.take_committed_entries().into_iter();
+        consensus.committed.extend(committed.map(convert::into_log));
         consensus.node.advance_append_async(ready);
         match consensus.writes.back_mut() {
             Some(write) => {
@@ -359,7 +368,7 @@ impl<M: Machine> Replica<M> {
         observer: &impl Observer,
     ) -> Result<Poll<()>, ReplicaError> {
         let mut batches = 0;
-        while let Some(entry) = consensus.committed.front().map(convert::to_log) {
+        while let Some(entry) = consensus.committed.front() {
             if batches >= BATCHES_PER_STEP {
                 if is_slice_spent() {
                     cx.waker().wake_by_ref();
@@ -367,10 +376,10 @@ impl<M: Machine> Replica<M> {
                 }
                 batches = 0;
             }
-            if self.poll_index(&entry, indexing, cx).is_pending() {
+            if self.poll_index(entry, indexing, cx).is_pending() {
                 break;
             }
-            consensus.committed.pop_front();
+            let entry = consensus.committed.pop_front().expect("it is the front");
             let place = self
                 .state
                 .replay(&entry)

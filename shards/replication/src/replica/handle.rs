@@ -19,7 +19,7 @@ use super::replies::{PendingReplies, Stage};
 use super::space::{self, GroupSpace};
 use super::{convert, lease, storage};
 use crate::node::{Context, ReplicaRecord};
-use crate::responder::Responder;
+use crate::responder::{Responder, Stamp};
 
 /// What an entry costs the driver beyond its bytes. It bounds the entries that one step writes.
 const PROPOSAL_COST_BYTES: usize = 512;
@@ -178,11 +178,6 @@ impl<M: Machine> Replica<M> {
         self.proposed.get()
     }
 
-    /// When the flush that made `index` durable was with the disk, if it is a recent one.
-    pub fn flush_span(&self, index: u64) -> Option<std::ops::Range<Duration>> {
-        self.flushes.borrow().span_of(index)
-    }
-
     pub fn has_unapplied(&self) -> bool {
         self.applied() < self.proposed.get()
     }
@@ -332,6 +327,17 @@ impl<M: Machine> Replica<M> {
         responder: Responder<T>,
         result: Result<T, Error>,
     ) {
+        self.reply_stamped_when(stage, responder, result, |_, _| {});
+    }
+
+    /// As [`Replica::reply_when`]. If the result has to wait, `stamp` notes in it for what.
+    pub fn reply_stamped_when<T: Send + 'static>(
+        &self,
+        stage: Stage,
+        responder: Responder<T>,
+        result: Result<T, Error>,
+        stamp: Stamp<T>,
+    ) {
         let is_alone = self.expiry.get().is_none();
         let reached = match stage {
             Stage::Persisted => self.persisted.get(),
@@ -349,9 +355,9 @@ impl<M: Machine> Replica<M> {
                 self.propose(Bytes::new());
             }
         }
-        let release = Box::new(move |outcome: Result<(), _>| responder.send(outcome.and(result)));
+        let result = responder.withhold(result, stamp);
         self.replies
-            .push(stage, self.proposed.get(), self.ticked.get(), release);
+            .push(stage, self.proposed.get(), self.ticked.get(), result);
     }
 
     /// Makes every accepted write durable, then closes the log with a checkpoint.

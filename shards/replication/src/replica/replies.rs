@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use millrace_state::Error;
 
+use crate::responder::{Settled, Withheld};
+
 /// How far an entry must get before a reply that rests on it is sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -15,14 +17,11 @@ pub enum Stage {
     Copied(usize),
 }
 
-/// Sends the reply, or the error that takes its place.
-type Release = Box<dyn FnOnce(Result<(), Error>)>;
-
 struct Reply {
     index: u64,
     copies: usize,
     since: Duration,
-    release: Release,
+    result: Withheld,
 }
 
 type Queue = RefCell<VecDeque<Reply>>;
@@ -36,7 +35,7 @@ pub(super) struct PendingReplies {
 }
 
 impl PendingReplies {
-    pub fn push(&self, stage: Stage, index: u64, since: Duration, release: Release) {
+    pub fn push(&self, stage: Stage, index: u64, since: Duration, result: Withheld) {
         let (queue, copies) = match stage {
             Stage::Persisted => (&self.persisted, 0),
             Stage::Applied | Stage::Copied(..=1) => (&self.applied, 0),
@@ -51,29 +50,40 @@ impl PendingReplies {
             index,
             copies,
             since,
-            release,
+            result,
         });
     }
 
-    /// Sends the replies whose entries have got far enough. `copies` counts an entry's disks.
-    pub fn send_due(&self, persisted: u64, applied: u64, copies: impl Fn(u64) -> usize) {
+    /// Sends the replies whose entries have got far enough. `copies` counts an entry's disks, and
+    /// `settled` gives its times.
+    pub fn send_due(
+        &self,
+        (persisted, applied): (u64, u64),
+        copies: impl Fn(u64) -> usize,
+        settled: impl Fn(u64) -> Settled,
+    ) {
         let is_copied = |it: &Reply| it.index <= applied && copies(it.index) >= it.copies;
-        release(&self.persisted, |it| it.index <= persisted, &Ok(()));
-        release(&self.applied, |it| it.index <= applied, &Ok(()));
-        release(&self.copied, is_copied, &Ok(()));
+        let outcome = |index| Ok(settled(index));
+        release(&self.persisted, |it| it.index <= persisted, outcome);
+        release(&self.applied, |it| it.index <= applied, outcome);
+        release(&self.copied, is_copied, outcome);
     }
 
     /// Fails the replies that have waited since before `cutoff`.
     pub fn fail(&self, cutoff: Duration, error: &Error) {
         for queue in [&self.persisted, &self.applied, &self.copied] {
-            release(queue, |it| it.since < cutoff, &Err(error.clone()));
+            release(queue, |it| it.since < cutoff, |_| Err(error.clone()));
         }
     }
 }
 
-fn release(queue: &Queue, is_due: impl Fn(&Reply) -> bool, outcome: &Result<(), Error>) {
+fn release(
+    queue: &Queue,
+    is_due: impl Fn(&Reply) -> bool,
+    outcome: impl Fn(u64) -> Result<Settled, Error>,
+) {
     let mut queue = queue.borrow_mut();
     while let Some(reply) = queue.pop_front_if(|reply| is_due(reply)) {
-        (reply.release)(outcome.clone());
+        reply.result.release(outcome(reply.index));
     }
 }

@@ -7,6 +7,7 @@ use millrace_model::binary::DecodeError;
 use millrace_model::event::header;
 use millrace_model::steps::{Steps, at_once};
 use millrace_model::{Outcome, PRODUCER_ID_BYTES_MAX};
+use smallvec::SmallVec;
 
 use crate::v2::cbv2::{self, Record};
 use crate::v2::command::Command;
@@ -52,7 +53,7 @@ pub struct StoredBatch<'a> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Transcoded<'a> {
     /// At least one, in order.
-    pub batches: Vec<StoredBatch<'a>>,
+    pub batches: SmallVec<[StoredBatch<'a>; 1]>,
     /// The reply, lacking only `last_offset`.
     pub ack: PublishAck<'a>,
 }
@@ -208,7 +209,7 @@ fn header_text_bytes(record: &Record<'_>) -> usize {
 
 struct Splitter<'a> {
     options: Options,
-    done: Vec<StoredBatch<'a>>,
+    done: SmallVec<[StoredBatch<'a>; 1]>,
     open: Option<Run<'a>>,
     /// For the next batch.
     warmed: Option<BatchBuilder>,
@@ -225,7 +226,7 @@ impl<'a> Splitter<'a> {
     fn new(options: &Options) -> Self {
         Self {
             options: *options,
-            done: Vec::with_capacity(1),
+            done: SmallVec::new(),
             open: None,
             warmed: None,
             last_sequence: 0,

@@ -1,16 +1,15 @@
 //! Appending records to a lane: the checks of room, copies and idempotence, and offsets.
 
 use std::rc::Rc;
-use std::time::Duration;
 
 use millrace_model::Offset;
 use millrace_model::batch::{Batch, BatchError};
 use millrace_model::compression::Codec;
 use millrace_model::steps::STEP_BYTES;
 use millrace_replication::inflate::steps;
-use millrace_replication::replica::{Replica, Stage};
-use millrace_replication::{Responder, STORED_BYTES_MAX};
-use millrace_runtime::{Host, Task, pace};
+use millrace_replication::replica::Stage;
+use millrace_replication::{Responder, STORED_BYTES_MAX, Settled};
+use millrace_runtime::{Task, pace};
 use millrace_state::entry::{Change, Entry, Records};
 use millrace_state::producers::{Producer, Verdict};
 use millrace_state::settings::Durability;
@@ -139,27 +138,27 @@ impl Appender {
         &self,
         append: &Append,
         responder: Responder<Written>,
-        result: Result<Written, Error>,
+        mut result: Result<Written, Error>,
     ) {
         let lane = &self.lane;
         if result.is_err() {
             lane.counters.refused_appends.add(1);
         }
-        let responder = match append.queued_at {
-            Some(queued_at) => timed(
-                lane.replica.clone(),
-                lane.host.clone(),
+        if let (Ok(written), Some(queued_at)) = (&mut result, append.queued_at) {
+            written.times = Some(LaneTimes {
                 queued_at,
-                responder,
-            ),
-            None => responder,
-        };
-        match copies(append) {
-            copies @ 2.. => lane
-                .replica
-                .reply_when(Stage::Copied(copies), responder, result),
-            _ => lane.reply_when(append.durability, responder, result),
+                issued: queued_at,
+                durable: queued_at,
+                settled: lane.host.now(),
+            });
         }
+        let stage = match append.durability {
+            Durability::Accepted => return responder.send(result),
+            Durability::Persisted => Stage::Persisted,
+            Durability::Replicated => Stage::Copied(copies(append)),
+        };
+        lane.replica
+            .reply_stamped_when(stage, responder, result, stamp);
     }
 
     async fn write_in_steps(self, mut append: Append, responder: Responder<Written>) {
@@ -326,27 +325,15 @@ pub fn check_alone<'a>(
     judge(&lane.proposed_state(), partition, &new.producer, new.count)
 }
 
-/// Has the answer to what was just proposed carry its times.
-fn timed(
-    replica: Rc<Replica<LaneState>>,
-    host: Rc<dyn Host>,
-    queued_at: Duration,
-    responder: Responder<Written>,
-) -> Responder<Written> {
-    let index = replica.proposed_index();
-    Responder::calling(move |mut result: Result<Written, _>| {
-        if let Ok(written) = &mut result {
-            // Without a flush, the answer did not wait for this node's disk.
-            let flush = replica.flush_span(index).unwrap_or(queued_at..queued_at);
-            written.times = Some(LaneTimes {
-                queued_at,
-                issued: flush.start,
-                durable: flush.end,
-                settled: host.now(),
-            });
+/// Completes the times of an append that is timed.
+fn stamp(written: &mut Written, settled: Settled) {
+    if let Some(times) = &mut written.times {
+        // Without a flush, the answer did not wait for this node's disk.
+        if let Some(flush) = settled.flush {
+            (times.issued, times.durable) = (flush.start, flush.end);
         }
-        responder.send(result);
-    })
+        times.settled = settled.at;
+    }
 }
 
 /// Proposes all of `batches` or none. The caller has checked that the lane runs.
