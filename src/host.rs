@@ -51,7 +51,7 @@ pub(crate) enum HostError {
 pub(crate) struct Host {
     /// In rising order.
     pub cores: Vec<usize>,
-    /// How many cores' time the cgroup allows, rounded down, and at least one.
+    /// How many cores' time the cgroup allows, rounded down.
     pub cpu_quota: Option<usize>,
     /// Where the scheduler has put this process.
     pub current_core: usize,
@@ -109,7 +109,7 @@ impl Host {
     pub fn default_cores(&self) -> Vec<usize> {
         let mut cores = self.cores.clone();
         cores.rotate_left(self.cores.partition_point(|core| *core < self.current_core));
-        cores.truncate(self.cpu_quota.unwrap_or(usize::MAX));
+        cores.truncate(self.cpu_quota.map_or(usize::MAX, |quota| quota.max(1)));
         cores.sort_unstable();
         cores
     }
@@ -212,7 +212,7 @@ fn cgroup_cpu_quota(root: &Path, membership: &str) -> Option<usize> {
         let file = |name| numbers(dir.join(name));
         let v1 = || Some([file("cpu.cfs_quota_us")?, file("cpu.cfs_period_us")?].concat());
         match file("cpu.max").or_else(v1)?[..] {
-            [quota, period] => Some(quota.checked_div(period)?.max(1) as usize),
+            [quota, period] => Some(quota.checked_div(period)? as usize),
             _ => None,
         }
     };
@@ -253,7 +253,7 @@ mod tests {
         assert_eq!(limit("0::/elsewhere\n"), None);
         let quota = |membership| cgroup_cpu_quota(root.path(), membership);
         assert_eq!(quota("0::/a/b/c\n"), Some(2));
-        assert_eq!(quota("3:cpu,cpuacct:/half\n0::/\n"), Some(1));
+        assert_eq!(quota("3:cpu,cpuacct:/half\n0::/\n"), Some(0));
         assert_eq!(quota("3:cpu,cpuacct:/\n2:cpuset:/half\n0::/\n"), None);
     }
 
@@ -271,6 +271,7 @@ mod tests {
         };
         assert_eq!(cores(Some(2), 17), [17, 18]);
         assert_eq!(cores(Some(2), 63), [0, 63]);
+        assert_eq!(cores(Some(0), 17), [17]);
         assert_eq!(cores(Some(100), 17), Vec::from_iter(0..64));
         assert_eq!(cores(None, 17), Vec::from_iter(0..64));
     }

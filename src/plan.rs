@@ -3,8 +3,10 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Component, Path, PathBuf};
+use std::time::Duration;
 
 use bytesize::ByteSize;
+use millrace_runtime::Spin;
 use millrace_shards::{Certificates, Options};
 use tracing::warn;
 
@@ -160,10 +162,16 @@ fn fit_options(config: &Config, host: &Host) -> Result<Options, ConfigError> {
     }
 
     if let Some(quota) = host.cpu_quota.filter(|quota| *quota < options.cores.len()) {
-        warn!(
-            quota,
-            "runtime.cores has more shards than the CPU quota has cores; they will stall"
-        );
+        if options.cores.len() > 1 {
+            warn!(
+                quota,
+                "runtime.cores has more shards than the CPU quota has cores; they will stall"
+            );
+        }
+        // Polling would use the quota up, and the shard would then wait out the rest of each period.
+        if options.spin == Spin::Auto {
+            options.spin = Spin::For(Duration::ZERO);
+        }
     }
 
     let shards = options.cores.len() as u64;

@@ -8,7 +8,6 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use futures_lite::future::or;
-use glommio::channels::shared_channel::{SharedReceiver, SharedSender};
 use glommio::{ExecutorJoinHandle, LocalExecutorBuilder, Placement};
 use millrace_broker::{Shard, StartError};
 use millrace_protocols::adapter_counters;
@@ -17,7 +16,8 @@ use millrace_protocols::security::Workers;
 use millrace_replication::cluster::ShardSetup;
 use millrace_replication::peers::{Credentials, TcpNetwork};
 use millrace_replication::{IDENTITY_FILE, Layout, Message, Options, Usage};
-use millrace_runtime::uring::{PREEMPT_NEVER, UringDisk, UringHost, drop_tasks};
+use millrace_runtime::channel::{Receiver, Sender};
+use millrace_runtime::uring::{PREEMPT_NEVER, UringDisk, UringHost, drop_tasks, set_spin};
 use millrace_runtime::{Class, Signal, Task, join_all, pace};
 
 /// Registered buffers for flushes. Larger needs fall back to the allocator.
@@ -30,8 +30,8 @@ pub(crate) type Job = Box<dyn FnOnce(Rc<Core>) -> Task<()> + Send>;
 /// The channels to and from one other shard.
 pub(crate) struct Link {
     pub peer: usize,
-    pub sender: SharedSender<Vec<Message>>,
-    pub receiver: SharedReceiver<Vec<Message>>,
+    pub sender: Sender<Vec<Message>>,
+    pub receiver: Receiver<Vec<Message>>,
 }
 
 /// What a job sees.
@@ -80,11 +80,11 @@ pub(crate) fn spawn(index: usize, setup: &CoreSetup) -> Result<Thread, StartErro
         .clamp(*IO_MEMORY_BYTES.start(), *IO_MEMORY_BYTES.end());
     let handle = LocalExecutorBuilder::new(Placement::Fixed(setup.options.cores[index]))
         .name(&format!("shard{index}"))
-        .spin_before_park(setup.options.spin)
         .preempt_timer(PREEMPT_NEVER)
         .io_memory(io_bytes)
         .spawn(move || async move {
             touch_io_memory(io_bytes);
+            set_spin(own_setup.options.spin);
             let core = match Core::open(index, own_setup).await {
                 Ok(core) => core,
                 Err(error) => {
@@ -93,9 +93,7 @@ pub(crate) fn spawn(index: usize, setup: &CoreSetup) -> Result<Thread, StartErro
                 }
             };
             drop(report.send(Ok(())));
-            while let Ok(job) = jobs.recv().await {
-                core.shard.host().spawn(job(core.clone()));
-            }
+            core.run_jobs(jobs).await;
             drop_tasks();
         })
         .map_err(|error| setup.failure(index, error))?;
@@ -117,12 +115,7 @@ fn touch_io_memory(bytes: usize) {
 
 impl Core {
     async fn open(index: usize, setup: CoreSetup) -> Result<Rc<Self>, StartError> {
-        let roots = [&setup.layout.metadata_dir, &setup.layout.data_dir];
-        let [metadata, data] = roots.map(|root| root.join(IDENTITY_FILE));
-        let disk = UringDisk::new(&[&metadata, &data]).await.map_err(|error| {
-            let reason = format!("the store's file system does not allow direct I/O: {error}");
-            setup.failure(index, reason)
-        })?;
+        let disk = UringDisk::new().map_err(|error| setup.failure(index, error))?;
         let (host, node) = (
             Rc::new(UringHost::new(setup.epoch)),
             setup.options.node_id(),
@@ -152,33 +145,43 @@ impl Core {
         }))
     }
 
-    /// Carries the mesh's messages from now on. Every shard must connect at the same time.
-    pub async fn connect(&self, links: Vec<Link>) {
-        let shard = &self.shard;
-        let connect = |link: Link| async move {
-            let both = futures_lite::future::zip(link.sender.connect(), link.receiver.connect());
-            let (sender, receiver) = both.await;
-            // Each end has a task that awaits nothing else: racing one leaks wakers in glommio.
-            let outbox = shard.outbox(link.peer);
-            // They carry all clients' requests, so they must not stand in line with any one's.
-            shard.host().spawn_in(
-                Class::Raft,
-                Box::pin(async move { while sender.send(outbox.take().await).await.is_ok() {} }),
-            );
-            let own = shard.clone();
-            shard.host().spawn_in(
-                Class::Raft,
-                Box::pin(async move {
-                    while let Some(messages) = receiver.recv().await {
-                        for message in messages {
-                            own.deliver([message]);
-                            pace().await;
-                        }
-                    }
-                }),
-            );
+    /// Runs each job as a task, until the inbox closes.
+    async fn run_jobs(self: Rc<Self>, jobs: async_channel::Receiver<Job>) {
+        let (closed, host) = (Rc::new(Signal::default()), self.shard.host().clone());
+        let own = closed.clone();
+        // A busy shard seldom lets glommio's own tasks run, so this is one of the shard's.
+        let receive = async move {
+            while let Ok(job) = jobs.recv().await {
+                self.shard.host().spawn(job(self.clone()));
+            }
+            own.raise();
         };
-        join_all(links.into_iter().map(connect)).await;
+        host.spawn_in(Class::Raft, Box::pin(receive));
+        closed.wait().await;
+    }
+
+    /// Carries the mesh's messages from now on.
+    pub fn connect(&self, links: Vec<Link>) {
+        for Link {
+            peer,
+            mut sender,
+            mut receiver,
+        } in links
+        {
+            let (outbox, shard) = (self.shard.outbox(peer), self.shard.clone());
+            let send = async move { while sender.send(outbox.take().await).await.is_ok() {} };
+            let receive = async move {
+                while let Some(messages) = receiver.recv().await {
+                    for message in messages {
+                        shard.deliver([message]);
+                        pace().await;
+                    }
+                }
+            };
+            // They carry all clients' requests, so they must not stand in line with any one's.
+            self.shard.host().spawn_in(Class::Raft, Box::pin(send));
+            self.shard.host().spawn_in(Class::Raft, Box::pin(receive));
+        }
     }
 
     pub fn listen<A: Adapter>(&self, listener: OwnedFd, adapter: impl Fn() -> A + 'static) {

@@ -5,7 +5,6 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use glommio::channels::shared_channel::new_bounded;
 use millrace_broker::StartError;
 use millrace_protocols::connection::Adapter;
 use millrace_protocols::kafka::KafkaAdapter;
@@ -13,6 +12,7 @@ use millrace_protocols::security::{ComponentReport, Security};
 use millrace_protocols::wire::WireAdapter;
 use millrace_replication::peers::Credentials;
 use millrace_replication::{Options, Usage};
+use millrace_runtime::channel::bounded;
 use millrace_state::cluster::Address;
 use prometheus_client::registry::Registry;
 
@@ -132,7 +132,7 @@ impl Node {
         let lost = |shard| setup.failure(shard, "its thread ended");
         let connect = |(shard, links)| {
             self.handle
-                .ask(shard, |core| async move { core.connect(links).await })
+                .ask(shard, |core| async move { core.connect(links) })
         };
         let connected: Vec<_> = links(self.threads.len())
             .into_iter()
@@ -166,7 +166,7 @@ impl Node {
     ) -> Result<(), StartError> {
         let advertised = Arc::new(Address { host, port });
         for shard in 0..self.threads.len() {
-            // glommio tries a plain accept first, which must never block.
+            // Every shard is woken for a connection, and those that come too late must not block.
             let duplicate = listener
                 .set_nonblocking(true)
                 .and_then(|()| listener.try_clone());
@@ -198,7 +198,7 @@ fn links(shards: usize) -> Vec<Vec<Link>> {
     let mut links: Vec<Vec<Link>> = (0..shards).map(|_| Vec::new()).collect();
     for high in 0..shards {
         for low in 0..high {
-            let (up, down) = (new_bounded(CHANNEL_MAX), new_bounded(CHANNEL_MAX));
+            let (up, down) = (bounded(CHANNEL_MAX), bounded(CHANNEL_MAX));
             for (own, peer, sender, receiver) in
                 [(low, high, up.0, down.1), (high, low, down.0, up.1)]
             {

@@ -71,7 +71,7 @@ pub(crate) const KEYS: &[Key] = keys! { |v|
     "broker.producer_expiry" => options.producer_expiry = period(v)?;
     "broker.group_session_timeout" => options.group_session_timeout = period(v)?;
     "runtime.cores" => cores = Some(values::cores(v)?);
-    "runtime.spin" => options.spin = values::duration(v, Duration::ZERO..=Duration::from_secs(1))?;
+    "runtime.spin" => options.spin = values::spin(v)?;
     "store.data_dir" => data_dir = values::path(v)?;
     "store.segment_size" => options.segment_bytes = values::blocks(v, MIB..=GIB)?;
     "store.max_size" =>

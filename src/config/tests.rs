@@ -129,7 +129,10 @@ fn values_are_read_with_their_units() {
     assert_eq!(config.memory_bytes, Some(3 << 29));
     assert_eq!(config.cores, Some(vec![0, 1, 2, 5, 5]));
     assert_eq!(config.options.connections_max, 1000);
-    assert_eq!(config.options.spin, Duration::from_micros(200));
+    assert_eq!(
+        config.options.spin,
+        millrace_runtime::Spin::For(Duration::from_micros(200))
+    );
     assert_eq!(
         config.options.retention_default,
         Some(Duration::from_secs(7 * 86_400))

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use humantime::format_duration;
+use millrace_runtime::Spin;
 use toml::de::DeValue;
 
 /// The error is a sentence, to which the caller adds the key and the line.
@@ -145,6 +146,15 @@ pub(super) fn duration(value: &DeValue, range: RangeInclusive<Duration>) -> Pars
         return Err(expected(format_args!("a time from {min} to {max}"), value));
     }
     Ok(duration)
+}
+
+pub(super) fn spin(value: &DeValue) -> Parsed<Spin> {
+    if value.as_str().is_some_and(|text| text.trim() == "auto") {
+        return Ok(Spin::Auto);
+    }
+    let time = duration(value, Duration::ZERO..=Duration::from_secs(1));
+    time.map(Spin::For)
+        .map_err(|_| expected("\"auto\", or a time from 0s to 1s such as \"200us\"", value))
 }
 
 pub(super) fn address(value: &DeValue) -> Parsed<HostPort> {

@@ -33,6 +33,11 @@ impl Signal {
         self.waker.set(known.or_else(|| Some(cx.waker().clone())));
     }
 
+    /// Undoes [`Signal::watch`].
+    pub(crate) fn unwatch(&self) {
+        self.waker.take();
+    }
+
     /// Resolves once the flag is up, and leaves it up.
     pub async fn wait(&self) {
         poll_fn(|cx| {

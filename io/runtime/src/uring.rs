@@ -8,18 +8,18 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
-use glommio::io::{Directory, DmaFile, OpenOptions};
-use glommio::{GlommioError, timer::Timer};
+use glommio::GlommioError;
+use glommio::io::{BufferedFile, Directory, DmaBuffer, OpenOptions};
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl, fstatfs};
 
-use crate::device;
 use crate::disk::{Access, BLOCK_BYTES, Disk, File, ReadBuffer, Unwritten, is_full};
 use crate::host::{Class, Host, Task};
-pub use crate::linger::PolledStream;
-pub use crate::scheduler::{Activity, PREEMPT_NEVER, Stall, activity, drop_tasks};
-use crate::scheduler::{end_turn, spawn};
+use crate::reactor::{Reactor, Transfer};
+pub use crate::scheduler::{Activity, PREEMPT_NEVER, Stall, activity, drop_tasks, set_spin};
+use crate::scheduler::{reactor, spawn, start_reactor};
 
-/// A write this large ends the turn, so that it is submitted without waiting for other tasks.
-const URGENT_BYTES_MIN: usize = 64 << 10;
+/// Longer sleeps are cut to this, so that their ends fit an `Instant`.
+const SLEEP_MAX: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 const REMOVAL_STEP_BYTES: u64 = 4 << 20;
 const REMOVAL_REST_MAX: Duration = Duration::from_millis(10);
 
@@ -51,10 +51,7 @@ impl Host for UringHost {
     }
 
     fn sleep(&self, duration: Duration) -> Task<()> {
-        let timer = Timer::new(duration);
-        Box::pin(async move {
-            timer.await;
-        })
+        Box::pin(sleep(duration))
     }
 
     fn spawn(&self, task: Task<()>) {
@@ -63,6 +60,14 @@ impl Host for UringHost {
 
     fn spawn_in(&self, class: Class, task: Task<()>) {
         spawn(class, task);
+    }
+}
+
+fn sleep(duration: Duration) -> impl Future<Output = ()> {
+    let deadline = Instant::now() + duration.min(SLEEP_MAX);
+    async move {
+        let reactor = reactor();
+        reactor.timers.wait_until(deadline, &reactor.changed).await;
     }
 }
 
@@ -81,61 +86,33 @@ pub fn set_socket_option(
 }
 
 /// Files through io_uring, with direct I/O.
-pub struct UringDisk {
-    /// Whether glommio can look up every device in use. See `device.rs`.
-    is_described: bool,
-}
+pub struct UringDisk(());
 
 impl UringDisk {
-    /// `probes` names one file with a written block on each device that will be used.
-    ///
-    /// glommio puts a device on its polled ring if it can read the first file that a thread opens
-    /// there. On that ring an executor cannot sleep, some kernels refuse every read, and others,
-    /// such as 6.1, retry for ever a request that the device must split. So the probes are opened
-    /// for writing alone, unless the store is read-only.
-    pub async fn new(probes: &[&Path]) -> io::Result<Self> {
-        use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
-        for probe in probes {
-            if !device::is_described(probe)? {
-                return Ok(Self {
-                    is_described: false,
-                });
-            }
-        }
-        for probe in probes {
-            let unreadable = OpenOptions::new().write(true).dma_open(probe).await;
-            let file = match unreadable.map_err(os_error) {
-                Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => {
-                    DmaFile::open(probe).await.map_err(os_error)?
-                }
-                file => file?,
-            };
-            file.close().await.map_err(os_error)?;
-        }
-        Ok(Self { is_described: true })
+    /// Starts the reactor of the calling thread's executor, or fails for want of descriptors or memory.
+    pub fn new() -> io::Result<Self> {
+        start_reactor().map(|_| Self(()))
     }
+}
 
-    fn open_file(
-        &self,
-        path: &Path,
-        access: Access,
-        create: bool,
-    ) -> Task<io::Result<Rc<dyn File>>> {
-        let mut options = OpenOptions::new();
-        options.read(true).write(access != Access::Read);
-        options.create(create).truncate(create);
-        if access == Access::WriteDurably {
-            options.custom_flags(libc::O_DSYNC);
-        }
-        let (path, is_described) = (path.to_owned(), self.is_described);
-        operation(async move {
-            let file = match is_described {
-                true => options.dma_open(path).await?,
-                false => device::open_undescribed(&options, &path).await?,
-            };
-            Ok(Rc::new(UringFile(Rc::new(file))) as Rc<dyn File>)
-        })
+/// Not as glommio's `DmaFile`, which looks its device up in sysfs, and panics on some.
+fn open_file(path: &Path, access: Access, create: bool) -> Task<io::Result<Rc<dyn File>>> {
+    let mut options = OpenOptions::new();
+    options.read(true).write(access != Access::Read);
+    options.create(create).truncate(create);
+    if access == Access::WriteDurably {
+        options.custom_flags(libc::O_DSYNC);
     }
+    let path = path.to_owned();
+    operation(async move {
+        let file = UringFile {
+            file: Rc::new(options.buffered_open(path).await?),
+            reactor: reactor(),
+            access,
+        };
+        file.go_direct()?;
+        Ok(Rc::new(file) as Rc<dyn File>)
+    })
 }
 
 /// Keeps the error number, from which callers tell a full disk.
@@ -149,16 +126,16 @@ fn os_error(error: GlommioError<()>) -> io::Error {
 fn operation<T>(
     future: impl Future<Output = glommio::Result<T, ()>> + 'static,
 ) -> Task<io::Result<T>> {
-    Box::pin(async move { future.await.map_err(os_error) })
+    Box::pin(async move { reactor().in_glommio(future).await.map_err(os_error) })
 }
 
 impl Disk for UringDisk {
     fn create(&self, path: &Path, access: Access) -> Task<io::Result<Rc<dyn File>>> {
-        self.open_file(path, access, true)
+        open_file(path, access, true)
     }
 
     fn open(&self, path: &Path, access: Access) -> Task<io::Result<Rc<dyn File>>> {
-        self.open_file(path, access, false)
+        open_file(path, access, false)
     }
 
     fn rename(&self, from: &Path, to: &Path) -> Task<io::Result<()>> {
@@ -190,7 +167,7 @@ impl Disk for UringDisk {
                 let shorten =
                     move || (bytes > 0 && file.set_len(bytes).is_ok()).then_some((file, bytes));
                 left = blocking(shorten).await;
-                Timer::new(REMOVAL_REST_MAX.min(2 * began.elapsed())).await;
+                sleep(REMOVAL_REST_MAX.min(2 * began.elapsed())).await;
             }
             Ok(())
         })
@@ -226,10 +203,50 @@ impl Disk for UringDisk {
 }
 
 fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Task<T> {
-    Box::pin(async move { glommio::executor().spawn_blocking(work).await })
+    Box::pin(async move {
+        reactor()
+            .in_glommio(glommio::executor().spawn_blocking(work))
+            .await
+    })
 }
 
-struct UringFile(Rc<DmaFile>);
+struct UringFile {
+    file: Rc<BufferedFile>,
+    reactor: Rc<Reactor>,
+    access: Access,
+}
+
+/// The bytes that a read gave.
+struct Filled(DmaBuffer, usize);
+
+impl std::ops::Deref for Filled {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0.as_bytes()[..self.1]
+    }
+}
+
+impl UringFile {
+    fn descriptor(&self) -> BorrowedFd<'_> {
+        // SAFETY: `self.file` keeps the descriptor open for as long as it is borrowed.
+        unsafe { BorrowedFd::borrow_raw(self.file.as_raw_fd()) }
+    }
+
+    fn go_direct(&self) -> io::Result<()> {
+        let file = self.descriptor();
+        // tmpfs has no direct I/O before Linux 6.6, and needs none.
+        if fstatfs(file)?.f_type == libc::TMPFS_MAGIC as rustix::fs::FsWord {
+            return Ok(());
+        }
+        fcntl_setfl(file, fcntl_getfl(file)? | OFlags::DIRECT).map_err(|_| {
+            io::Error::new(
+                io::ErrorKind::Unsupported,
+                "its file system does not allow direct I/O",
+            )
+        })
+    }
+}
 
 impl File for UringFile {
     fn write(
@@ -238,17 +255,17 @@ impl File for UringFile {
         bytes: usize,
         fill: &mut dyn FnMut(&mut [u8]),
     ) -> Task<io::Result<()>> {
-        let file = self.0.clone();
-        let mut buffer = file.alloc_dma_buffer(bytes);
+        let mut buffer = glommio::allocate_dma_buffer(bytes);
         fill(buffer.as_bytes_mut());
-        let buffer = Rc::new(buffer);
+        let transfer = match self.access {
+            Access::WriteDurably => Transfer::Flush,
+            Access::Read | Access::Write => Transfer::Write,
+        };
+        let (file, reactor) = (self.file.clone(), self.reactor.clone());
         Box::pin(async move {
-            if bytes >= URGENT_BYTES_MIN {
-                end_turn();
-            }
-            let written = file.write_rc_at(buffer.clone(), position).await;
+            let (written, buffer) = reactor.transfer(transfer, file, position, buffer).await;
             let rest = |done: usize| buffer.as_bytes()[done..].to_vec();
-            match written.map_err(os_error) {
+            match written {
                 Ok(written) if written == bytes => Ok(()),
                 Ok(written @ BLOCK_BYTES..) => {
                     let done = written - written % BLOCK_BYTES;
@@ -267,27 +284,32 @@ impl File for UringFile {
     }
 
     fn read(&self, position: u64, bytes: usize) -> Task<io::Result<ReadBuffer>> {
-        let file = self.0.clone();
-        operation(async move {
-            Ok(Box::new(file.read_at_aligned(position, bytes).await?) as ReadBuffer)
+        let (file, reactor) = (self.file.clone(), self.reactor.clone());
+        Box::pin(async move {
+            if bytes == 0 {
+                return Ok(Box::new(Vec::new()) as ReadBuffer);
+            }
+            let buffer = glommio::allocate_dma_buffer(bytes);
+            let (read, buffer) = reactor
+                .transfer(Transfer::Read, file, position, buffer)
+                .await;
+            Ok(Box::new(Filled(buffer, read?)))
         })
     }
 
     fn sync(&self) -> Task<io::Result<()>> {
-        let file = self.0.clone();
+        let file = self.file.clone();
         operation(async move { file.fdatasync().await })
     }
 
     fn allocate(&self, bytes: u64) -> Task<io::Result<()>> {
-        let file = self.0.clone();
+        let file = self.file.clone();
         operation(async move { file.pre_allocate(bytes, false).await })
     }
 
     fn size(&self) -> Task<io::Result<u64>> {
         // glommio asks by path, which is wrong after a rename. An open inode is in memory.
-        // SAFETY: `self.0` keeps the descriptor open for the whole call.
-        let descriptor = unsafe { BorrowedFd::borrow_raw(self.0.as_raw_fd()) };
-        let size = rustix::fs::fstat(descriptor).map(|stat| stat.st_size as u64);
+        let size = rustix::fs::fstat(self.descriptor()).map(|stat| stat.st_size as u64);
         Box::pin(std::future::ready(size.map_err(io::Error::from)))
     }
 }
@@ -297,20 +319,40 @@ mod tests {
     use super::*;
 
     #[test]
-    fn files_stay_off_the_polled_ring() {
+    fn more_transfers_than_the_ring_holds_all_complete_and_dropped_ones_land() {
         let dir = tempfile::tempdir().unwrap();
-        let [probe, log] = ["probe", "log"].map(|name| dir.path().join(name));
-        // On every kernel and device, reading an empty file would choose that ring.
-        std::fs::write(&probe, []).unwrap();
         let builder = glommio::LocalExecutorBuilder::default().preempt_timer(PREEMPT_NEVER);
         builder.make().unwrap().run(async {
-            let disk = UringDisk::new(&[&probe]).await.unwrap();
-            let file = disk.create(&log, Access::WriteDurably).await.unwrap();
-            let bytes = 8 << 20;
-            file.write(0, bytes, &mut |it| it.fill(7)).await.unwrap();
-            assert!(file.read(0, bytes).await.unwrap()[..] == vec![7; bytes]);
-            let polled = glommio::executor().io_stats().poll_ring;
-            assert_eq!((polled.file_reads().0, polled.file_writes().0), (0, 0));
+            let (disk, path) = (UringDisk::new().unwrap(), dir.path().join("log"));
+            let file = disk.create(&path, Access::WriteDurably).await.unwrap();
+            let position = |block: usize| (block * BLOCK_BYTES) as u64;
+            let write =
+                |block| file.write(position(block), BLOCK_BYTES, &mut |it| it.fill(block as u8));
+            assert!(
+                crate::join_all((0..300).map(write))
+                    .await
+                    .iter()
+                    .all(Result::is_ok)
+            );
+            let reads = (0..300).map(|block| file.read(position(block), BLOCK_BYTES));
+            for (block, read) in crate::join_all(reads).await.into_iter().enumerate() {
+                assert!(read.unwrap()[..] == [block as u8; BLOCK_BYTES]);
+            }
+            assert_eq!(
+                file.read(position(299), 2 * BLOCK_BYTES)
+                    .await
+                    .unwrap()
+                    .len(),
+                BLOCK_BYTES
+            );
+
+            assert!(futures_lite::future::poll_once(write(300)).await.is_none());
+            drop(file);
+            while reactor().ring.is_flushing() {
+                sleep(Duration::from_millis(1)).await;
+            }
+            assert!(std::fs::read(path).unwrap()[300 * BLOCK_BYTES..] == [44; BLOCK_BYTES]);
+            drop_tasks();
         });
     }
 
@@ -325,7 +367,7 @@ mod tests {
         std::fs::hard_link(&linked, &copy).unwrap();
         let builder = glommio::LocalExecutorBuilder::default().preempt_timer(PREEMPT_NEVER);
         builder.make().unwrap().run(async {
-            let disk = UringDisk::new(&[]).await.unwrap();
+            let disk = UringDisk::new().unwrap();
             for path in [&alone, &linked] {
                 disk.remove_gently(path).await.unwrap();
                 let again = disk.remove_gently(path).await;

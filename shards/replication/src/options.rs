@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use millrace_model::batch::BatchError;
+use millrace_runtime::Spin;
 use millrace_state::NodeId;
 use millrace_state::access::Users;
 use millrace_state::settings::Settings;
@@ -22,7 +23,7 @@ pub struct Options {
     /// One shard is pinned to each. A core may appear more than once.
     pub cores: Vec<usize>,
     /// How long an idle shard polls before it sleeps.
-    pub spin: Duration,
+    pub spin: Spin,
     /// For the whole process.
     pub memory_bytes: u64,
     /// The least log memory of a lane, however many share a shard. Only the simulator lowers it.
@@ -131,7 +132,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             cores: vec![0],
-            spin: Duration::ZERO,
+            spin: Spin::Auto,
             memory_bytes: 1024 * MIB,
             lane_bytes_min: 2 * MIB,
             state_bytes_min: 0,

@@ -90,7 +90,7 @@ pub fn restore(
     File::create(&mark)?.sync_all()?;
     File::open(&layout.metadata_dir)?.sync_all()?;
     let filled = (|| {
-        let (executor, disk) = start_executor(layout)?;
+        let (executor, disk) = start_executor()?;
         let context = Context::new(&offline_setup(options.clone(), layout, disk.clone()));
         executor.run(async {
             let layout = fill(&context, &contents, backup).await?;

@@ -72,7 +72,7 @@ impl StoppedStore {
             return Err(OfflineError::NoStore(metadata_dir.to_owned()));
         }
         let store = Store::open(metadata_dir, data_dir)?;
-        let (executor, disk) = start_executor(store.layout())?;
+        let (executor, disk) = start_executor()?;
         let mut stopped = Self {
             store,
             executor,
@@ -193,14 +193,10 @@ impl StoppedStore {
     }
 }
 
-pub(super) fn start_executor(
-    layout: &Layout,
-) -> io::Result<(glommio::LocalExecutor, Rc<dyn Disk>)> {
+pub(super) fn start_executor() -> io::Result<(glommio::LocalExecutor, Rc<dyn Disk>)> {
     let builder = LocalExecutorBuilder::default().preempt_timer(PREEMPT_NEVER);
     let executor = builder.make().map_err(io::Error::from)?;
-    let [metadata, data] =
-        [&layout.metadata_dir, &layout.data_dir].map(|it| it.join(IDENTITY_FILE));
-    let disk = executor.run(UringDisk::new(&[&metadata, &data]))?;
+    let disk = executor.run(async { UringDisk::new() })?;
     Ok((executor, Rc::new(disk)))
 }
 

@@ -75,8 +75,7 @@ impl Fixture {
     async fn open(options: Arc<Options>, store: &Store, security: &Security) -> Self {
         let (layout, usage) = (store.layout(), Usage::new(&options));
         let host = Rc::new(UringHost::new(Instant::now()));
-        let identity = layout.data_dir.join(IDENTITY_FILE);
-        let disk = Rc::new(UringDisk::new(&[&identity]).await.unwrap());
+        let disk = Rc::new(UringDisk::new().unwrap());
         let mut shards = Vec::new();
         for index in 0..2 {
             let setup = ShardSetup {

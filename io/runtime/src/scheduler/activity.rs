@@ -25,6 +25,11 @@ pub struct Activity {
     pub longest_turn: Duration,
     pub stalls: u64,
     pub last_stall: Option<Stall>,
+    /// Time with no task ready, spent polling.
+    pub polling: Duration,
+    /// Times that polling was found not to pay, and was paused.
+    pub polling_pauses: u64,
+    pub sleeps: u64,
 }
 
 /// A turn that took too long.
@@ -52,6 +57,10 @@ thread_local! {
 /// The activity of the calling thread's executor.
 pub fn activity() -> Activity {
     METER.with_borrow(|meter| meter.activity)
+}
+
+pub(super) fn update(change: impl FnOnce(&mut Activity)) {
+    METER.with_borrow_mut(|meter| change(&mut meter.activity));
 }
 
 fn cpu_time() -> Duration {

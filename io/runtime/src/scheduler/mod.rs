@@ -3,20 +3,24 @@
 //! glommio sees them all as one task, so a turn is bounded however many are ready.
 //!
 //! ```text
-//! turn       what runs in one turn, and the wait for the reactor
+//! runner     the loop of turns, polls and sleeps
+//! spin       whether an idle shard polls or sleeps
+//! turn       what runs in one turn
 //! tasks      the executor's tasks, and their wakers
 //! ready      the order of those that are ready
-//! activity   how long turns have taken
+//! activity   how long turns and waits have taken
 //! ```
 
 mod activity;
 mod ready;
+mod runner;
+mod spin;
 mod tasks;
 #[cfg(test)]
 mod tests;
 mod turn;
 
 pub use activity::{Activity, Stall, activity};
-pub use tasks::drop_tasks;
-pub use turn::PREEMPT_NEVER;
-pub(crate) use turn::{end_turn, spawn};
+pub use runner::{PREEMPT_NEVER, drop_tasks, set_spin};
+pub(crate) use runner::{reactor, spawn, start_reactor};
+pub use spin::Spin;

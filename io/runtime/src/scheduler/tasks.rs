@@ -3,15 +3,18 @@
 use std::cell::RefCell;
 use std::mem::ManuallyDrop;
 use std::panic::Location;
+use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Wake, Waker};
 use std::time::{Duration, Instant};
 
-use async_channel::{Receiver, Sender};
+use concurrent_queue::ConcurrentQueue;
 
 use super::ready::{Load, Queue, Ready};
 use crate::host::{Class, Task};
 use crate::pace::{Slice, set_slice};
+use crate::reactor::{Notifier, Reactor};
 
 /// How long a task runs before [`pace`](crate::pace) has it give way.
 pub(super) const SLICE: Duration = Duration::from_micros(100);
@@ -19,7 +22,7 @@ pub(super) const SLICE: Duration = Duration::from_micros(100);
 pub(super) type Origin = &'static Location<'static>;
 
 thread_local! {
-    /// A task cannot be dropped once its executor has gone. See [`drop_tasks`].
+    /// A task cannot be dropped once its executor has gone. See [`drop_all`].
     static TASKS: RefCell<ManuallyDrop<Tasks>> = RefCell::default();
 }
 
@@ -44,12 +47,17 @@ struct Entry {
 }
 
 /// Carries wake-ups from other threads, and tells one executor's wakers from another's.
-struct Home(Sender<Arc<TaskWaker>>);
+struct Home {
+    /// It has each task's waker once at most.
+    woken: ConcurrentQueue<Arc<TaskWaker>>,
+    notifier: Arc<Notifier>,
+}
 
-pub(super) struct TaskWaker {
+struct TaskWaker {
     home: Arc<Home>,
     index: usize,
     serial: u64,
+    is_in_woken: AtomicBool,
 }
 
 impl Wake for TaskWaker {
@@ -58,18 +66,19 @@ impl Wake for TaskWaker {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        let is_home = |home: &Arc<Home>| Arc::ptr_eq(home, &self.home);
-        let woken = with(|tasks| {
-            tasks
-                .home
-                .as_ref()
-                .is_some_and(is_home)
-                .then(|| tasks.wake(self))
+        let is_local = with(|tasks| {
+            let is_local = tasks
+                .home()
+                .is_some_and(|home| Arc::ptr_eq(home, &self.home));
+            if is_local {
+                tasks.wake(self);
+            }
+            is_local
         });
-        match woken {
-            Some(runner) => runner.into_iter().for_each(Waker::wake),
+        if !is_local && !self.is_in_woken.swap(true, Ordering::AcqRel) {
             // It fails only once that executor has ended.
-            None => _ = self.home.0.try_send(self.clone()),
+            _ = self.home.woken.push(self.clone());
+            self.home.notifier.notify();
         }
     }
 }
@@ -77,10 +86,8 @@ impl Wake for TaskWaker {
 #[derive(Default)]
 pub(super) struct Tasks {
     pub ready: Ready,
-    /// Wakes the task that runs the turns, if it waits for a task to be ready.
-    pub runner: Option<Waker>,
-    executor: Option<usize>,
-    home: Option<Arc<Home>>,
+    /// `None` before the executor starts, and after it has ended.
+    owner: Option<(Rc<Reactor>, Arc<Home>)>,
     entries: Vec<Option<Entry>>,
     vacant: Vec<usize>,
     serial: u64,
@@ -95,35 +102,36 @@ pub(super) fn with<T>(work: impl FnOnce(&mut Tasks) -> T) -> T {
 }
 
 impl Tasks {
-    /// Starts afresh if `executor` is new to this thread, and then gives its wake-ups from others.
-    pub fn adopt(&mut self, executor: usize) -> Option<Receiver<Arc<TaskWaker>>> {
-        if self.executor == Some(executor) {
-            return None;
-        }
-        // Only channels and thread pools wake from outside, once for each wait.
-        let (sender, receiver) = async_channel::unbounded();
-        let new = Self {
-            executor: Some(executor),
-            home: Some(Arc::new(Home(sender))),
-            ..Self::default()
-        };
-        std::mem::forget(std::mem::replace(self, new));
-        Some(receiver)
+    pub fn belong_to(&self, reactor: &Rc<Reactor>) -> bool {
+        self.owner
+            .as_ref()
+            .is_some_and(|(own, _)| Rc::ptr_eq(own, reactor))
     }
 
-    /// Returns the runner's waker, if that must be woken.
-    pub fn add(&mut self, class: Class, task: Task<()>, origin: Origin) -> Option<Waker> {
+    fn home(&self) -> Option<&Arc<Home>> {
+        self.owner.as_ref().map(|(_, home)| home)
+    }
+
+    /// Ends the runner's sleep, if one of glommio's own tasks or operations made a task ready.
+    fn note_change(&self) {
+        self.owner
+            .iter()
+            .for_each(|(reactor, _)| reactor.changed.raise());
+    }
+
+    fn add(&mut self, class: Class, task: Task<()>, origin: Origin) {
         let index = self.vacant.pop().unwrap_or_else(|| {
             self.entries.push(None);
             self.entries.len() - 1
         });
         self.serial += 1;
         let (serial, load) = (self.serial, self.running_load);
-        let home = self.home.clone().expect("the executor was adopted");
+        let home = self.home().expect("the reactor was started").clone();
         let waker = Waker::from(Arc::new(TaskWaker {
             home,
             index,
             serial,
+            is_in_woken: AtomicBool::new(false),
         }));
         self.entries[index] = Some(Entry {
             task: Some((task, waker)),
@@ -135,22 +143,23 @@ impl Tasks {
             origin,
         });
         self.ready.push(class, load, index);
-        self.runner.take()
+        self.note_change();
     }
 
-    fn wake(&mut self, waker: &TaskWaker) -> Option<Waker> {
-        let entry = self.entries.get_mut(waker.index)?.as_mut()?;
+    fn wake(&mut self, waker: &TaskWaker) {
+        let Some(Some(entry)) = self.entries.get_mut(waker.index) else {
+            return;
+        };
         match entry.state {
             _ if entry.serial != waker.serial => {}
             State::Waiting => {
                 entry.state = State::Queued;
                 self.ready.push(entry.class, entry.load, waker.index);
-                return self.runner.take();
+                self.note_change();
             }
             State::Running => entry.state = State::Yielding,
             State::Queued | State::Yielding => {}
         }
-        None
     }
 
     pub fn requeue_yielded(&mut self) {
@@ -220,23 +229,53 @@ pub(super) fn run_next(queue: Queue, now: Instant) -> Option<(Instant, Origin)> 
     Some((ended, origin))
 }
 
-/// Drops every task that a [`UringHost`](crate::uring::UringHost) has spawned on this executor.
-/// The executor's own future calls it last; otherwise they are leaked.
-pub fn drop_tasks() {
+/// Starts afresh, for an executor that is new to this thread. The tasks of an earlier one are leaked.
+pub(super) fn start(reactor: Rc<Reactor>) {
+    let home = Arc::new(Home {
+        woken: ConcurrentQueue::unbounded(),
+        notifier: reactor.notifier.clone(),
+    });
+    let new = Tasks {
+        owner: Some((reactor, home)),
+        ..Tasks::default()
+    };
+    with(|tasks| std::mem::forget(std::mem::replace(tasks, new)));
+}
+
+pub(super) fn add(class: Class, task: Task<()>, origin: Origin) {
+    with(|tasks| tasks.add(class, task, origin));
+}
+
+/// Whether another thread has woken a task.
+pub(super) fn has_wake_ups() -> bool {
+    with(|tasks| tasks.home().is_some_and(|home| !home.woken.is_empty()))
+}
+
+/// Queues the tasks that other threads have woken.
+pub(super) fn take_wake_ups() {
+    with(|tasks| {
+        while let Some(waker) = tasks.home().and_then(|home| home.woken.pop().ok()) {
+            // A swap, so that the task sees what any thread did before a wake-up that was skipped.
+            waker.is_in_woken.swap(false, Ordering::AcqRel);
+            tasks.wake(&waker);
+        }
+    });
+}
+
+pub(super) fn drop_all() {
+    // Dropping a task can spawn another.
     loop {
         let entries = with(|tasks| {
             (tasks.ready, tasks.vacant, tasks.yielded) = Default::default();
             std::mem::take(&mut tasks.entries)
         });
-        // Dropping a task can spawn another.
         if entries.is_empty() {
-            return drop(with(|tasks| {
-                (
-                    tasks.home.take(),
-                    tasks.executor.take(),
-                    tasks.runner.take(),
-                )
-            }));
+            break;
         }
+    }
+    if let Some((reactor, home)) = with(|tasks| tasks.owner.take()) {
+        home.woken.close();
+        home.woken.try_iter().for_each(drop);
+        reactor.changed.raise();
     }
 }

@@ -8,8 +8,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::future::{or, yield_now};
-use glommio::net::{TcpListener, TcpStream};
 use millrace_broker::api::limits::ADDRESS_CONNECTIONS_KEY;
+use millrace_runtime::net::{Listener, Stream};
 
 use super::adapter::Adapter;
 use super::connections::{Connections, Registration};
@@ -37,16 +37,15 @@ pub async fn accept<A: Adapter>(
     listener: OwnedFd,
     adapter: impl Fn() -> A,
 ) {
-    // SAFETY: the descriptor is a listening socket, and its ownership passes here.
-    let listener = unsafe { TcpListener::from_raw_fd(listener.into_raw_fd()) };
+    let listener = Listener::from(listener);
     let transport = match connections.tls {
         Some(_) => Transport::Tls,
         None => Transport::Plain,
     };
     loop {
         match listener.accept().await {
-            Ok(stream) => {
-                if let (Ok(peer), Ok(())) = (stream.peer_addr(), stream.set_nodelay(true)) {
+            Ok((stream, peer)) => {
+                if rustix::net::sockopt::set_tcp_nodelay(&stream, true).is_ok() {
                     admit(&connections, stream, peer, transport, adapter());
                 }
                 yield_now().await;
@@ -63,7 +62,7 @@ pub async fn accept<A: Adapter>(
 pub fn accept_embedded(connections: &Rc<Connections>, end: OwnedFd, adapter: impl Adapter) {
     admit(
         connections,
-        adopt(end),
+        end.into(),
         EMBEDDED_PEER,
         Transport::Embedded,
         adapter,
@@ -72,7 +71,7 @@ pub fn accept_embedded(connections: &Rc<Connections>, end: OwnedFd, adapter: imp
 
 fn admit<A: Adapter>(
     connections: &Rc<Connections>,
-    mut stream: TcpStream,
+    mut stream: Stream,
     peer: SocketAddr,
     transport: Transport,
     adapter: A,
@@ -115,7 +114,7 @@ fn refuse(connections: &Connections, peer: SocketAddr, limit: &str) {
 async fn accept_tls(
     session: &Session,
     worker: &Worker<Certificates>,
-    stream: &mut TcpStream,
+    stream: &mut Stream,
 ) -> Option<Box<RefCell<Tls>>> {
     let (counters, timeouts) = (session.counters(), &session.timeouts);
     timeouts.handshake_since.set(session.now());
@@ -144,7 +143,7 @@ async fn accept_tls(
 /// Serves a connection on this shard, and then closes it or hands it to another.
 fn spawn_connection<A: Adapter>(
     registration: Registration,
-    stream: TcpStream,
+    stream: Stream,
     mut movable: MovableConnection<A>,
 ) {
     let socket = Socket::new(stream, movable.tls.take());
@@ -152,33 +151,20 @@ fn spawn_connection<A: Adapter>(
     host.spawn(Box::pin(async move {
         let (connections, session) = (&registration.connections, &registration.session);
         let moving = serve(session, &socket, &mut movable.adapter, &mut movable.input).await;
-        let moved = moving.and_then(|_| duplicate(session, &socket));
-        movable.tls = socket.into_tls();
-        let Some((to, moved)) = moving.zip(moved) else {
+        let Some(to) = moving else {
+            drop(socket);
             connections.count_address(session.peer.ip(), -1).await;
             return;
         };
+        let moved;
+        (moved, movable.tls) = socket.into_parts();
         let client = session.take_client();
         session.counters().connections_moved.add(1);
         let arrived = connections.mailbox.call(to, move |there| {
-            spawn_connection(there.register(client, A::ROUTING), adopt(moved), movable);
+            spawn_connection(there.register(client, A::ROUTING), moved.into(), movable);
         });
         // It counts against the connection limit here until the other shard counts it.
         arrived.await;
         drop(registration);
     }));
-}
-
-fn adopt(socket: OwnedFd) -> TcpStream {
-    // SAFETY: the descriptor is a connected stream socket, and its ownership passes here.
-    unsafe { TcpStream::from_raw_fd(socket.into_raw_fd()) }
-}
-
-/// glommio cannot give a stream's descriptor up.
-fn duplicate(session: &Session, socket: &Socket) -> Option<OwnedFd> {
-    let duplicate = socket.descriptor().try_clone_to_owned();
-    if duplicate.is_err() {
-        tracing::warn!(peer = %session.peer, "no descriptor to move a connection; closing it");
-    }
-    duplicate.ok()
 }

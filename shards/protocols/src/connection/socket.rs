@@ -3,57 +3,39 @@
 use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use futures_lite::{AsyncRead, AsyncWrite};
-use glommio::net::TcpStream;
-use millrace_runtime::uring::PolledStream;
+use millrace_runtime::net::Stream;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::security::Tls;
 
-trait ByteStream: AsyncRead + AsyncWrite + Unpin {}
-
-impl<T: AsyncRead + AsyncWrite + Unpin> ByteStream for T {}
-
 pub(super) struct Socket {
-    stream: RefCell<Box<dyn ByteStream>>,
-    descriptor: RawFd,
+    stream: Stream,
     tls: Option<Box<RefCell<Tls>>>,
 }
 
 impl Socket {
-    pub fn new(stream: TcpStream, tls: Option<Box<RefCell<Tls>>>) -> Self {
-        Self {
-            descriptor: stream.as_raw_fd(),
-            stream: RefCell::new(Box::new(PolledStream::from(stream))),
-            tls,
-        }
-    }
-
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
-        // SAFETY: `stream` keeps the descriptor open for as long as it is borrowed.
-        unsafe { BorrowedFd::borrow_raw(self.descriptor) }
+    pub fn new(stream: Stream, tls: Option<Box<RefCell<Tls>>>) -> Self {
+        Self { stream, tls }
     }
 
     /// Whether the client has closed its end, even behind bytes that are still unread.
     pub fn is_closed_by_peer(&self) -> bool {
-        let mut watched = [PollFd::from_borrowed_fd(
-            self.descriptor(),
-            PollFlags::RDHUP,
-        )];
+        let mut watched = [PollFd::new(&self.stream, PollFlags::RDHUP)];
         poll(&mut watched, Some(&Timespec::default())) == Ok(1)
     }
 
-    /// Closes this descriptor, and gives up what a duplicate of it needs to go on.
-    pub fn into_tls(self) -> Option<Box<RefCell<Tls>>> {
-        self.tls
+    /// What another shard needs to go on.
+    pub fn into_parts(self) -> (OwnedFd, Option<Box<RefCell<Tls>>>) {
+        (self.stream.into(), self.tls)
     }
 
     pub fn poll_read(&self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
-        let stream = &mut **self.stream.borrow_mut();
+        let stream = &mut &self.stream;
         match &self.tls {
             Some(tls) => tls.borrow_mut().poll_read(cx, stream, buffer),
             None => Pin::new(stream).poll_read(cx, buffer),
@@ -63,7 +45,7 @@ impl Socket {
     /// How many of `bytes` were taken. With TLS, only [`Socket::flush`] makes sure that they leave.
     pub async fn write(&self, bytes: &[u8]) -> io::Result<usize> {
         poll_fn(|cx| {
-            let stream = &mut **self.stream.borrow_mut();
+            let stream = &mut &self.stream;
             match &self.tls {
                 Some(tls) => tls.borrow_mut().poll_write(cx, stream, bytes),
                 None => Pin::new(stream).poll_write(cx, bytes),
@@ -83,7 +65,7 @@ impl Socket {
 
     pub async fn flush(&self) -> io::Result<()> {
         poll_fn(|cx| match &self.tls {
-            Some(tls) => (tls.borrow_mut()).poll_flush(cx, &mut **self.stream.borrow_mut()),
+            Some(tls) => (tls.borrow_mut()).poll_flush(cx, &mut &self.stream),
             None => Poll::Ready(Ok(())),
         })
         .await
@@ -92,6 +74,6 @@ impl Socket {
     pub async fn close(&self) -> io::Result<()> {
         self.tls.iter().for_each(|tls| tls.borrow_mut().close());
         self.flush().await?;
-        poll_fn(|cx| Pin::new(&mut **self.stream.borrow_mut()).poll_close(cx)).await
+        poll_fn(|cx| Pin::new(&mut &self.stream).poll_close(cx)).await
     }
 }

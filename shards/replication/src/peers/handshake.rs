@@ -21,7 +21,7 @@ use futures_lite::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use futures_rustls::TlsStream;
 use futures_rustls::pki_types::ServerName;
 use futures_rustls::rustls::ConnectionCommon;
-use glommio::net::TcpStream;
+use millrace_runtime::net::Stream;
 use millrace_state::{LaneId, NodeId};
 use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
@@ -133,7 +133,7 @@ impl Greeting {
 /// The dialler's part, after it has sent `own`.
 pub(super) async fn as_dialler(
     endpoint: &Endpoint,
-    mut stream: TcpStream,
+    mut stream: Stream,
     own: &Greeting,
     peer: &Peer,
 ) -> Result<Pipe, Fault> {
@@ -172,7 +172,7 @@ pub(super) async fn as_dialler(
 /// The listener's part, after it has read `other`.
 pub(super) async fn as_listener(
     endpoint: &Endpoint,
-    mut stream: TcpStream,
+    mut stream: Stream,
     other: &Greeting,
 ) -> Result<Pipe, Fault> {
     let own = Greeting::new(endpoint, other.channel, other.link)?;

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::future::{or, yield_now};
-use glommio::net::{TcpListener, TcpStream};
+use millrace_runtime::net::{Listener, Stream};
 use millrace_runtime::{Class, Signal, pace};
 
 use super::endpoint::Timeout;
@@ -33,17 +33,12 @@ impl TcpNetwork {
 
     /// Accepts until it is dropped, on a duplicate of one non-blocking listener.
     async fn accept(&self, listener: OwnedFd) {
-        // SAFETY: the descriptor is a listening socket, and its ownership passes here.
-        let listener = unsafe { TcpListener::from_raw_fd(listener.into_raw_fd()) };
+        let listener = Listener::from(listener);
         loop {
             match listener.accept().await {
-                Ok(stream) => {
-                    if let Ok(address) = stream.peer_addr() {
-                        self.spawn(Class::Request, async move |peers| {
-                            peers.note(address, peers.route(stream, address).await);
-                        });
-                    }
-                }
+                Ok((stream, address)) => self.spawn(Class::Request, async move |peers| {
+                    peers.note(address, peers.route(stream, address).await);
+                }),
                 Err(error) => {
                     tracing::debug!(%error, "accept failed");
                     self.endpoint.host.sleep(ACCEPT_PAUSE).await;
@@ -65,21 +60,19 @@ impl TcpNetwork {
     }
 
     /// Reads the greeting, and passes the connection to its channel's shard.
-    async fn route(&self, mut stream: TcpStream, address: SocketAddr) -> Result<(), Fault> {
+    async fn route(&self, mut stream: Stream, address: SocketAddr) -> Result<(), Fault> {
         socket::tune(&stream)?;
         let greeting = self.endpoint.within(GREETING, Greeting::read(&mut stream));
         let greeting = self.incoming.run_unauthenticated(greeting).await?;
         let context = self.endpoint.context().ok_or(Fault::Ended)?;
-        // glommio cannot give a stream's descriptor up.
-        let moved = socket::descriptor(&stream).try_clone_to_owned()?;
-        drop(stream);
+        let moved = OwnedFd::from(stream);
         let owner = greeting.channel.shard(context.options.cores.len());
         let arrived = context
             .mesh
             .call(owner, move |peers: &Rc<Self>, responder| {
                 if let Some(inbox) = peers.endpoint.inbox() {
                     peers.spawn(greeting.channel.traffic.class(), async move |peers| {
-                        let served = peers.serve(&*inbox, socket::adopt(moved), greeting).await;
+                        let served = peers.serve(&*inbox, moved.into(), greeting).await;
                         peers.note(address, served);
                     });
                 }
@@ -92,7 +85,7 @@ impl TcpNetwork {
     async fn serve(
         &self,
         inbox: &dyn Inbox,
-        stream: TcpStream,
+        stream: Stream,
         greeting: Greeting,
     ) -> Result<(), Fault> {
         let handshake = self.endpoint.within(

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io::{self, IoSlice};
-use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::pin::Pin;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
@@ -15,7 +15,7 @@ use crc_fast::CrcAlgorithm::Crc32Iscsi;
 use crc_fast::Digest;
 use futures_lite::future::yield_now;
 use futures_lite::{AsyncRead, AsyncWrite};
-use glommio::net::TcpStream;
+use millrace_runtime::net::Stream;
 use millrace_runtime::pace;
 use rustix::net::RecvFlags;
 
@@ -30,20 +30,20 @@ const SLICES_MAX: usize = 256;
 /// The kernel copies this much in about a tenth of a millisecond.
 const STEP_BYTES_MAX: usize = 320 << 10;
 
-trait Stream: AsyncRead + AsyncWrite + Unpin {}
-impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
+trait ByteStream: AsyncRead + AsyncWrite + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Unpin> ByteStream for T {}
 
 /// A connection that one task may read and write at once.
 pub(super) struct Pipe {
-    stream: RefCell<Box<dyn Stream>>,
+    stream: RefCell<Box<dyn ByteStream>>,
     /// Without TLS, bulk goes straight to the socket, and `stream` is used to wait.
     plain: Option<RawFd>,
 }
 
 impl Pipe {
-    pub fn plain(stream: TcpStream) -> Self {
+    pub fn plain(stream: Stream) -> Self {
         Self {
-            plain: Some(stream.as_raw_fd()),
+            plain: Some(stream.as_fd().as_raw_fd()),
             stream: RefCell::new(Box::new(stream)),
         }
     }
@@ -256,7 +256,7 @@ mod tests {
     }
 
     fn accept(listener: &TcpListener) -> Reader {
-        let stream = socket::adopt(listener.accept().unwrap().0.into());
+        let stream = Stream::from(std::os::fd::OwnedFd::from(listener.accept().unwrap().0));
         Reader::new(Pipe::plain(stream))
     }
 

@@ -6,7 +6,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use glommio::net::TcpStream;
+use millrace_runtime::net::Stream;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
@@ -18,7 +18,7 @@ const PROBE_PERIOD: Duration = Duration::from_secs(1);
 const LOOKUP_PERIOD: Duration = Duration::from_secs(1);
 
 /// Begins to connect. The first write waits for the outcome.
-pub(super) fn dial(address: SocketAddr) -> io::Result<TcpStream> {
+pub(super) fn dial(address: SocketAddr) -> io::Result<Stream> {
     let family = match address {
         SocketAddr::V4(_) => AddressFamily::INET,
         SocketAddr::V6(_) => AddressFamily::INET6,
@@ -26,31 +26,19 @@ pub(super) fn dial(address: SocketAddr) -> io::Result<TcpStream> {
     let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
     let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
     let stream = match rustix::net::connect(&socket, &address) {
-        Ok(()) | Err(Errno::INPROGRESS) => adopt(socket),
+        Ok(()) | Err(Errno::INPROGRESS) => Stream::from(socket),
         Err(error) => return Err(error.into()),
     };
     tune(&stream)?;
     Ok(stream)
 }
 
-pub(super) fn tune(stream: &TcpStream) -> io::Result<()> {
-    let socket = descriptor(stream);
+pub(super) fn tune(socket: &Stream) -> io::Result<()> {
     sockopt::set_tcp_nodelay(socket, true)?;
     sockopt::set_tcp_user_timeout(socket, SILENCE_MAX_MS)?;
     sockopt::set_tcp_keepidle(socket, PROBE_PERIOD)?;
     sockopt::set_tcp_keepintvl(socket, PROBE_PERIOD)?;
     Ok(sockopt::set_socket_keepalive(socket, true)?)
-}
-
-pub(super) fn descriptor(stream: &TcpStream) -> BorrowedFd<'_> {
-    // SAFETY: the stream keeps its descriptor open for as long as it is borrowed.
-    unsafe { BorrowedFd::borrow_raw(stream.as_raw_fd()) }
-}
-
-/// Gives a TCP socket to this thread's executor.
-pub(super) fn adopt(socket: OwnedFd) -> TcpStream {
-    // SAFETY: the descriptor is open, and its ownership passes here.
-    unsafe { TcpStream::from_raw_fd(socket.into_raw_fd()) }
 }
 
 /// The addresses behind one `host:port`, which take turns.
