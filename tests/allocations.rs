@@ -7,17 +7,22 @@ use std::cell::Cell;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
+use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
+use kafka_protocol::messages::{ProduceRequest, ProduceResponse, RequestHeader, TopicName};
+use kafka_protocol::protocol::{Decodable, Encodable};
 use millrace::Broker;
 use millrace::client::{Codec, TopicOptions};
+use millrace_model::batch::BatchBuilder;
 use millrace_wire::v2::frame::{self, Envelope, FrameHeader, HEADER_BYTES, Status};
 use millrace_wire::v2::{Command, cbv2, negotiation};
 
 /// For a flush, and the reactor's passes for it.
-const FLUSH_MAX: u64 = 40;
+const FLUSH_MAX: u64 = 6;
 /// For a request that the reactor wakes for.
-const ALONE_MAX: u64 = 30;
+const ALONE_MAX: u64 = 60;
 /// For one with 500 records.
 const BATCHED_MAX: u64 = 100;
 /// For one of many that come together.
@@ -76,30 +81,64 @@ fn flushes(metrics: SocketAddr) -> u64 {
     counts.reduce(|a, b| a + b).unwrap()
 }
 
-/// For each request, without those of flushes, in the quietest of many rounds: background work only ever adds.
-fn allocations(
-    stream: &mut UnixStream,
-    metrics: SocketAddr,
-    in_flight: u64,
-    records: usize,
-) -> u64 {
-    let publish = |out: &mut Vec<u8>| {
+fn publish(stream: &mut UnixStream, count: u64, records: usize) {
+    exchange(stream, Command::PUBLISH, count, |out| {
         let mut writer = cbv2::Writer::publish(out, "t", 0, "all", false);
         let record = cbv2::Record {
             payload: &[7; 100],
             ..cbv2::Record::default()
         };
         (0..records).for_each(|_| writer.push(&record));
-    };
-    let round = |_| {
-        let (flushed, before) = (flushes(metrics), ALLOCATIONS.load(Relaxed));
-        (0..4).for_each(|_| exchange(stream, Command::PUBLISH, in_flight, publish));
-        let all = ALLOCATIONS.load(Relaxed) - before;
-        // How many requests share a flush depends on the machine's speed.
-        let of_flushes = FLUSH_MAX * (flushes(metrics) - flushed);
-        all.saturating_sub(of_flushes) / (4 * in_flight)
-    };
-    (0..40).map(round).min().unwrap()
+    });
+}
+
+/// As [`publish`], with Kafka's Produce.
+fn produce(stream: &mut TcpStream, count: u64, records: usize) {
+    const VERSION: i16 = 9;
+    let mut batch = BatchBuilder::new();
+    (0..records).for_each(|_| batch.push(1, None, Some(&[7; 100]), &[]));
+    let partition = PartitionProduceData::default().with_records(Some(batch.finish().into()));
+    let topic = TopicProduceData::default()
+        .with_name(TopicName("t".into()))
+        .with_partition_data(vec![partition]);
+    let request = ProduceRequest::default()
+        .with_acks(-1)
+        .with_topic_data(vec![topic]);
+    let header = RequestHeader::default().with_request_api_version(VERSION);
+    let mut body = Vec::new();
+    header.encode(&mut body, 2).unwrap();
+    request.encode(&mut body, VERSION).unwrap();
+    let frame = [&(body.len() as u32).to_be_bytes()[..], &body].concat();
+    stream.write_all(&frame.repeat(count as usize)).unwrap();
+    for _ in 0..count {
+        let mut length = [0; 4];
+        stream.read_exact(&mut length).unwrap();
+        let mut reply = vec![0; u32::from_be_bytes(length) as usize];
+        stream.read_exact(&mut reply).unwrap();
+        let response = ProduceResponse::decode(&mut &reply[5..], VERSION).unwrap();
+        assert_eq!(response.responses[0].partition_responses[0].error_code, 0);
+    }
+}
+
+/// Checks the allocations of each request in the quietest of many rounds: background work only ever adds.
+fn check(protocol: &str, metrics: SocketAddr, mut send: impl FnMut(u64, usize)) {
+    let found = [(1, 1), (1, 500), (200, 1)].map(|(in_flight, records)| {
+        let round = |_| {
+            let (flushed, before) = (flushes(metrics), ALLOCATIONS.load(Relaxed));
+            (0..4).for_each(|_| send(in_flight, records));
+            let all = ALLOCATIONS.load(Relaxed) - before;
+            // How many requests share a flush depends on the machine's speed.
+            let of_flushes = FLUSH_MAX * (flushes(metrics) - flushed);
+            all.saturating_sub(of_flushes) / (4 * in_flight)
+        };
+        (0..40).map(round).min().unwrap()
+    });
+    let [alone, batched, pipelined] = found;
+    println!("{protocol}: {found:?}");
+    assert!(
+        alone <= ALONE_MAX && batched <= BATCHED_MAX && pipelined <= PIPELINED_MAX,
+        "{protocol}: {found:?}"
+    );
 }
 
 #[test]
@@ -116,12 +155,12 @@ fn a_publish_makes_few_allocations_and_none_for_each_record() {
         negotiation::encode_offer(out, &[Codec::None])
     });
     let metrics = broker.addresses().metrics.unwrap();
-    let found = [(1, 1), (1, 500), (200, 1)]
-        .map(|(in_flight, records)| allocations(stream, metrics, in_flight, records));
-    let [alone, batched, pipelined] = found;
-    println!("{found:?}");
-    assert!(
-        alone <= ALONE_MAX && batched <= BATCHED_MAX && pipelined <= PIPELINED_MAX,
-        "{found:?}"
-    );
+    check("Wire v2", metrics, |count, records| {
+        publish(stream, count, records)
+    });
+    let stream = &mut TcpStream::connect(broker.addresses().kafka.unwrap()).unwrap();
+    stream.set_nodelay(true).unwrap();
+    check("Kafka", metrics, |count, records| {
+        produce(stream, count, records)
+    });
 }

@@ -78,3 +78,20 @@ fn the_stated_least_size_is_enough_to_keep_taking_records() {
         rig.idle(25);
     }
 }
+
+#[test]
+fn a_lane_in_use_zeroes_as_much_as_it_writes_and_in_few_steps() {
+    let mut rig = Rig::new(1, 64 * MIB);
+    (rig.options.zero_ahead, rig.options.memory_bytes) = (true, 64 << 20);
+    let mut lane = rig.create();
+    lane.define(1, None, None);
+    let mut run = |flushes| {
+        (0..flushes).for_each(|_| assert!(lane.put(1, 100)));
+        (lane.log.stats(), rig.disk.counters().writes)
+    };
+    let ((before, writes_before), (after, writes)) = (run(5000), run(2048));
+    let zeroed = after.zeroed_bytes - before.zeroed_bytes;
+    assert!((7 * MIB..=9 * MIB).contains(&zeroed), "{zeroed}");
+    let others = writes - writes_before - (after.flushes - before.flushes);
+    assert!(others <= 20, "{others}");
+}

@@ -212,3 +212,51 @@ impl<T: Send + 'static> Release for Cell<Option<(Responder<T>, Result<T, Error>,
         responder.send(result);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_lite::future::{block_on, poll_once};
+
+    use super::*;
+
+    /// The same responder, by a route that is not local.
+    fn relayed(responder: Responder<u64>) -> Responder<u64> {
+        Responder::calling(|result| responder.send(result))
+    }
+
+    #[test]
+    fn a_withheld_result_comes_only_when_it_is_released_or_dropped() {
+        let settled = || Settled {
+            flush: None,
+            at: Duration::from_secs(5),
+        };
+        for route in [|responder| responder, relayed] {
+            let cases = [
+                (Ok(1), Some(Ok(settled())), Ok(6)),
+                (
+                    Err(Error::OverQuota),
+                    Some(Ok(settled())),
+                    Err(Error::OverQuota),
+                ),
+                (Ok(1), Some(Err(Error::NotReady)), Err(Error::NotReady)),
+                (
+                    Err(Error::OverQuota),
+                    Some(Err(Error::NotReady)),
+                    Err(Error::NotReady),
+                ),
+                (Ok(1), None, Err(DROPPED)),
+            ];
+            for (result, outcome, expected) in cases {
+                let (responder, mut answer) = Responder::<u64>::local();
+                let withheld = route(responder)
+                    .withhold(result, |value, settled| *value += settled.at.as_secs());
+                assert!(!answer.is_ready() && block_on(poll_once(&mut answer)).is_none());
+                match outcome {
+                    Some(outcome) => withheld.release(outcome),
+                    None => drop(withheld),
+                }
+                assert_eq!(block_on(poll_once(answer)), Some(expected));
+            }
+        }
+    }
+}
