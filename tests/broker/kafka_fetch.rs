@@ -99,19 +99,6 @@ fn versions_from_4_serve_data_at_once_and_records_are_never_null() {
 }
 
 #[test]
-fn fetch_sessions_are_declined() {
-    let (_broker, mut client) = start();
-    let request = kafka::fetch("t", &[(0, 0)]);
-    let opened = client.call(12, &request.clone().with_session_epoch(0));
-    assert_eq!(
-        (opened.error_code, opened.session_id, opened.responses.len()),
-        (0, 0, 1)
-    );
-    let incremental = request.with_session_id(5).with_session_epoch(1);
-    assert_eq!(client.call(12, &incremental).error_code, 70);
-}
-
-#[test]
 fn only_the_first_batch_of_a_reply_may_exceed_the_limits() {
     let (_broker, mut client) = start();
     let large = batch(&[noise(1, 10_000)]);

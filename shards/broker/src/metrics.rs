@@ -19,6 +19,8 @@ pub fn sample(api: &Api) -> Vec<Metric> {
             .into_iter()
             .map(|metric| metric.label("shard", router.index)),
     );
+    let sessions = api.0.services.fetcher.sessions.metrics();
+    all.extend(sessions.map(|metric| metric.label("shard", router.index)));
     all.extend(router.context.limits.samples(router.index));
     all.extend(state_metrics(router));
     for lane in router.features::<Lane>() {

@@ -46,6 +46,7 @@ const REQUESTS: &[(&str, &str)] = &[
     ("ElectLeader", "ELECT_LEADER"),
     ("EndTransaction", "END_TXN EndTxn"),
     ("Fetch", "FETCH_RECORDS CONSUME STREAM BROWSE_MESSAGES Fetch"),
+    ("FetchChanges", "FETCH_RECORDS Fetch"),
     ("FetchConverted", "CONSUME STREAM BROWSE_MESSAGES"),
     ("FetchOffsets", "FETCH_OFFSET OffsetFetch"),
     ("FindEpochEnds", "OffsetForLeaderEpoch"),
@@ -184,6 +185,7 @@ fn every_command_that_moves_records_meets_the_rules_for_them() {
     let tried = reads::WIRE.iter().map(|row| row.0.name().unwrap());
     let reads = commands_of(&[
         "Fetch",
+        "FetchChanges",
         "FetchConverted",
         "Pop",
         "FindRecords",

@@ -55,6 +55,8 @@ impl Field {
 const DEPTH_MAX: usize = 4;
 /// The values that a walk passes between two pauses.
 const STEPS_MAX: usize = 2048;
+/// A shorter array is not worth a look at whether it is a [`Run`].
+const RUN_MIN: usize = 4;
 
 /// A walk past one structure or value, which checks every length in it. It can pause anywhere.
 #[derive(Debug)]
@@ -68,6 +70,15 @@ pub struct Walk<'a> {
     depth: usize,
     /// Of the array of strings that it is in.
     strings_left: usize,
+    run: Run,
+}
+
+/// The rest of an array of structures that have only fields of a fixed size.
+#[derive(Clone, Copy, Debug, Default)]
+struct Run {
+    /// Of each, before its tags.
+    bytes: usize,
+    left: usize,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -110,6 +121,7 @@ impl<'a> Walk<'a> {
             levels: Default::default(),
             depth: 0,
             strings_left: 0,
+            run: Run::default(),
         }
     }
 
@@ -133,6 +145,13 @@ impl<'a> Walk<'a> {
 
     fn advance(&mut self) -> Result<Option<Walked>, FrameError> {
         for _ in 0..STEPS_MAX {
+            if self.run.left > 0 {
+                self.run.left -= 1;
+                self.reader.take(self.run.bytes)?;
+                let tag_bytes = self.reader.skip_tags()?;
+                self.count(tag_bytes * ELEMENTS_PER_TAG_BYTE)?;
+                continue;
+            }
             if self.strings_left > 0 {
                 self.strings_left -= 1;
                 self.reader.string()?;
@@ -172,10 +191,29 @@ impl<'a> Walk<'a> {
             Kind::Values(_) => self.strings_left = self.array()?,
             Kind::Structs(fields) => {
                 let length = self.array()?;
-                self.enter(fields, length);
+                if length >= RUN_MIN
+                    && let Some(bytes) = self.fixed_bytes(fields)
+                {
+                    self.run = Run {
+                        bytes,
+                        left: length,
+                    };
+                } else {
+                    self.enter(fields, length);
+                }
             }
         }
         Ok(())
+    }
+
+    fn fixed_bytes(&self, fields: &[Field]) -> Option<usize> {
+        let present = fields.iter().filter(|field| field.is_in(self.version));
+        present
+            .map(|field| match field.kind {
+                Kind::Fixed(bytes) => Some(bytes),
+                _ => None,
+            })
+            .sum()
     }
 
     fn enter(&mut self, fields: &'static [Field], structures_left: usize) {

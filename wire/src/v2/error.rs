@@ -153,6 +153,7 @@ pub const CODES: &[(ErrorClass, &[&str])] = &[
             "group_not_found",
             "transaction_not_found",
             "user_not_found",
+            "fetch_session_not_found",
         ],
     ),
     (

@@ -16,6 +16,7 @@ use millrace_runtime::{Broadcast, Budget, Host};
 use millrace_state::access::{User, Users};
 
 use super::caller::Caller;
+use super::fetch_session::MovedSession;
 use super::reply_share::SentReply;
 use super::scope::{ApiCounters, Scope, Shared};
 use super::stages::Stages;
@@ -239,6 +240,20 @@ impl CallerControl {
     /// Whether the client has taken its last large replies promptly.
     pub fn keeps_up(&self) -> bool {
         self.0.reply_share.keeps_up()
+    }
+
+    /// For a connection that is moving to another shard.
+    pub fn take_fetch_session(&self) -> Option<MovedSession> {
+        Some(MovedSession(Box::new(
+            self.0.take_fetch_session()?.into_table(),
+        )))
+    }
+
+    /// If this shard has no room for it, its client is told that it has ended.
+    pub fn set_fetch_session(&self, moved: MovedSession) {
+        if let Some(session) = self.0.services().fetcher.sessions.open(*moved.0) {
+            self.0.keep_fetch_session(session);
+        }
     }
 
     /// The other shard that owns the lanes of at least the last `requests` requests, if one does.

@@ -46,7 +46,7 @@ pub struct FetchOptions {
 /// Reads some partitions, and gives a result for each in their order. It waits for their read
 /// quotas, and fails as a whole once the caller may no longer read one of them.
 pub struct Fetch {
-    plan: FetchPlan,
+    pub(super) plan: FetchPlan,
     bytes_min: usize,
     filter: Filter,
     access: Access,
@@ -136,7 +136,7 @@ impl Fetch {
     }
 
     /// Reads, and charges nothing yet. It awaits `turn` once no quota holds it back.
-    async fn read(
+    pub(super) async fn read(
         &self,
         scope: &Scope,
         plan: &FetchPlan,
@@ -184,6 +184,19 @@ impl Fetch {
         Ok(fetched)
     }
 
+    /// Counts what was read against the quotas.
+    pub(super) async fn charge(&self, scope: &Scope, fetched: &Fetched) {
+        for (at, (position, page)) in self.partitions().zip(&fetched.pages).enumerate() {
+            if let Some(page) = page.as_ref().ok().filter(|page| !page.batches.is_empty()) {
+                scope.charge_read(
+                    position.topic,
+                    page.batches.iter().map(|stored| stored.batch.len()).sum(),
+                );
+            }
+            pace_nth(at).await;
+        }
+    }
+
     /// In the order in which they were added.
     pub fn partitions(&self) -> impl Iterator<Item = FetchPosition<'_>> {
         self.positions().iter()
@@ -197,15 +210,7 @@ impl Request for &Fetch {
 
     async fn run(self, scope: &Rc<Scope>) -> Result<Fetched, Error> {
         let fetched = self.read(scope, &self.plan, async {}).await?;
-        for (at, (position, page)) in self.partitions().zip(&fetched.pages).enumerate() {
-            if let Some(page) = page.as_ref().ok().filter(|page| !page.batches.is_empty()) {
-                scope.charge_read(
-                    position.topic,
-                    page.batches.iter().map(|stored| stored.batch.len()).sum(),
-                );
-            }
-            pace_nth(at).await;
-        }
+        self.charge(scope, &fetched).await;
         Ok(fetched)
     }
 }

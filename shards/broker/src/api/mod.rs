@@ -29,18 +29,23 @@ pub use reply_share::SentReply;
 pub use request::Request;
 pub use stages::{Histogram, STAGES};
 
-pub use crate::routing::{Routes, Routing};
+pub use crate::routing::{EpochMismatch, Routes, Routing};
 
 // Records.
 mod fetch;
+mod fetch_changes;
+mod fetch_session;
 mod publish;
 
 pub use fetch::{Converted, Fetch, FetchConverted, FetchOptions, StartPosition, Subscribe};
+pub use fetch_changes::{Changes, FetchChanges};
+pub use fetch_session::{Declined, FetchSession, MovedSession, Opening, ResumeError, SessionTopic};
 pub use publish::{Acks, Publish, PublishError, Publishing, Records, copies_min};
 
 pub use crate::lane::{Isolation, NewBatch, Written};
 pub use crate::services::records::{
-    BatchRules, Conversion, FetchFrom, FetchPosition, Fetched, Page, Parked, Stored,
+    BatchRules, Bounds, Conversion, FetchFrom, FetchPosition, Fetched, Outcome as RowOutcome, Page,
+    Parked, Row as SessionRow, SessionFrom, Stored,
 };
 
 // Offsets and partitions.

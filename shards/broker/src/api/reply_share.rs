@@ -64,6 +64,10 @@ impl ReplyShare {
         self.has_asked_again.get() && !self.was_slow.get()
     }
 
+    pub fn has_asked_again(&self) -> bool {
+        self.has_asked_again.get()
+    }
+
     pub fn note_fetched(&self) {
         self.has_fetched.set(true);
     }

@@ -25,6 +25,7 @@ use super::stages::{Stages, WriteTimer};
 use crate::lane::Principal;
 use crate::routing::{Router, Routing};
 use crate::services::Services;
+use crate::services::records::Session;
 
 /// Writes are refused while their quota is spent for longer than this. Pauses alone would not hold
 /// back a client that opens a new connection for each.
@@ -75,7 +76,15 @@ pub struct Scope {
     pub(super) memory: Reservation,
     /// The part of `memory` that is for the greatest cost of that query's requests.
     pub(super) cost: Cell<usize>,
+    /// The key of the connection's fetch session, between its requests.
+    pub(super) fetch_session: Cell<Option<u64>>,
     throttled_until: Cell<Option<Duration>>,
+}
+
+impl Drop for Scope {
+    fn drop(&mut self) {
+        self.take_fetch_session();
+    }
 }
 
 impl Scope {
@@ -94,6 +103,7 @@ impl Scope {
             timer: WriteTimer::default(),
             reply_share: ReplyShare::default(),
             streak: Cell::default(),
+            fetch_session: Cell::new(None),
             throttled_until: Cell::new(None),
         }
     }
@@ -107,6 +117,20 @@ impl Scope {
         let is_contended =
             self.services().fetcher.replies.is_contended() && !self.reply_share.is_steady();
         wanted.min(self.reply_share.bytes(is_contended))
+    }
+
+    /// Dropping it ends it.
+    pub(super) fn take_fetch_session(&self) -> Option<Box<Session>> {
+        self.services()
+            .fetcher
+            .sessions
+            .take(self.fetch_session.take()?)
+    }
+
+    pub(super) fn keep_fetch_session(&self, session: Box<Session>) {
+        let key = self.services().fetcher.sessions.keep(session);
+        let old = self.fetch_session.replace(Some(key));
+        assert!(old.is_none(), "a connection runs one fetch at a time");
     }
 
     /// Resolves when the client has gone or the broker is stopping.

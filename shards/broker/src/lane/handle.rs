@@ -104,6 +104,7 @@ impl Observer for Progress {
     }
 
     fn progressed(&self) {
+        self.0.polls.wake_trimmed(self.0.applied());
         self.0.clock.note_applied();
         self.0.memory.note_applied();
         // The memory of a deleted topic must be free for the next one at once.
@@ -290,6 +291,10 @@ impl Lane {
             self.store_clock();
         }
         self.tell(|listener| listener.proposing(&change));
+        if let Change::Trim(trims) = &change {
+            let index = self.replica.proposed_index() + 1;
+            self.polls.ready_sets.borrow_mut().note_trims(index, trims);
+        }
         self.propose_entry(change, body);
     }
 

@@ -18,6 +18,7 @@ use millrace_runtime::{Host, Signal, is_slice_spent};
 use millrace_state::PartitionId;
 
 use super::poll_table::{PollId, PollTable, Ticket, Wanted};
+use super::ready_sets::ReadySets;
 
 /// How long the timer sleeps when nothing is waiting.
 const TIMER_IDLE: Duration = Duration::from_secs(60);
@@ -66,6 +67,8 @@ impl Polls {
 pub struct LongPolls {
     host: Rc<dyn Host>,
     polls: Rc<RefCell<Polls>>,
+    /// A poll with the ticket of a set is woken when that set gains a partition.
+    pub ready_sets: RefCell<ReadySets>,
     /// The polls that also wait for a change to a queue group, and whether there has been one.
     queue_watches: RefCell<BTreeMap<(QueueGroupId, Ticket), bool>>,
     timer_due: Cell<Duration>,
@@ -96,6 +99,7 @@ impl LongPolls {
         Self {
             host,
             polls: Rc::default(),
+            ready_sets: RefCell::default(),
             queue_watches: RefCell::default(),
             timer_due: Cell::default(),
             timer_moved: Signal::default(),
@@ -133,10 +137,31 @@ impl LongPolls {
     }
 
     pub fn wake_through(&self, partition: PartitionId, last_offset: Offset) {
-        self.wake_crowd(|table, due| table.take_through(partition, last_offset, due));
+        self.wake_crowd(|table, due| {
+            table.take_through(partition, last_offset, due);
+            self.fire_watches(partition, table, due);
+        });
+    }
+
+    /// A new start gives a plain poll nothing to read, but a session has to report it.
+    pub(super) fn wake_trimmed(&self, applied: u64) {
+        let next = || self.ready_sets.borrow_mut().take_trimmed(applied);
+        while let Some(partition) = next() {
+            self.wake_crowd(|table, due| self.fire_watches(partition, table, due));
+        }
+    }
+
+    fn fire_watches(&self, partition: PartitionId, table: &PollTable, due: &mut Vec<PollId>) {
+        (self.ready_sets.borrow_mut()).fire(partition, |ticket| due.extend(table.find(ticket)));
+    }
+
+    /// Parks a poll that only its ready set, its deadline or the term's end wakes.
+    pub fn await_ready_set(&self, ticket: Ticket, deadline: Duration, responder: Responder<()>) {
+        self.park(ticket, Wanted::Offsets(Vec::new()), deadline, responder);
     }
 
     pub(super) fn wake_all(&self) {
+        self.ready_sets.take();
         (self.queue_watches.borrow_mut().values_mut()).for_each(|changed| *changed = true);
         self.wake_crowd(|table, due| table.take_expired(Duration::MAX, due));
     }

@@ -10,6 +10,7 @@ mod isolation;
 mod long_polls;
 mod memory;
 mod poll_table;
+mod ready_sets;
 
 pub use append::{
     Append, Holding, INDEXED_RECORDS_MAX, LaneTimes, NewBatch, Principal, Written, count_records,
@@ -19,3 +20,5 @@ pub use features::{Feature, Features, answer_confirmed, answer_copied};
 pub use handle::{Lane, LaneListener};
 pub use isolation::Isolation;
 pub use poll_table::{BLOCK_BYTES, Ticket, block_of};
+
+pub use ready_sets::Watched;

@@ -12,4 +12,4 @@ pub use append_queue::{AppendSink, Routing};
 pub use incoming::{Handler, Incoming, round_trip};
 pub use local_lane::LocalLane;
 pub use router::{Call, LaneCall, Router};
-pub use routes::Routes;
+pub use routes::{EpochMismatch, Routes};

@@ -95,6 +95,22 @@ impl Routes {
         (term > 0).then(|| self.epoch_in(term, place))
     }
 
+    /// Compares the epoch that a client believes in, or -1 for none, with the partition's. A client may
+    /// learn that this node leads before its routes say so; the lane itself then decides.
+    pub fn check_epoch(&self, place: Placement, believed: i32) -> Result<(), EpochMismatch> {
+        if believed < 0 {
+            return Ok(());
+        }
+        let known = self.leader_epoch(place).unwrap_or(-1);
+        if believed < known {
+            Err(EpochMismatch::Fenced)
+        } else if believed > known && self.leads(place.lane) {
+            Err(EpochMismatch::Unknown)
+        } else {
+            Ok(())
+        }
+    }
+
     /// The leader epoch that a partition has in one term of its lane.
     pub fn epoch_in(&self, term: u64, place: Placement) -> i32 {
         leader_epoch(term, place.id, self.protocol)
@@ -170,4 +186,13 @@ impl Routes {
         let report = self.cluster_status.report(self.own, lane);
         report.is_some_and(|report| report.replica.is_some())
     }
+}
+
+/// How the leader epoch that a client believes in differs from its partition's.
+#[derive(Clone, Copy, Debug)]
+pub enum EpochMismatch {
+    /// It is older.
+    Fenced,
+    /// It is newer.
+    Unknown,
 }

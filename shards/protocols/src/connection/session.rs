@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_broker::api::{Caller, CallerControl, Routing};
+use millrace_broker::api::{Caller, CallerControl, MovedSession, Routing};
 use millrace_runtime::Permit;
 use millrace_state::access::User;
 
@@ -39,6 +39,7 @@ pub(super) struct ClientInfo {
     user: Option<Arc<User>>,
     streak_needed: u32,
     state: Option<Box<dyn Any + Send>>,
+    fetch_session: Option<MovedSession>,
 }
 
 impl ClientInfo {
@@ -49,6 +50,7 @@ impl ClientInfo {
             user: None,
             streak_needed: STREAK_FIRST,
             state: None,
+            fetch_session: None,
         }
     }
 }
@@ -74,6 +76,9 @@ impl Session {
         let address = (client.transport != Transport::Embedded).then_some(client.peer);
         let (caller, control) = resources.api.connect(address, routing);
         control.set_user(client.user);
+        if let Some(moved) = client.fetch_session {
+            control.set_fetch_session(moved);
+        }
         let timeouts = Timeouts::default();
         timeouts.idle_since.set(Some(resources.coarse_now.get()));
         Self {
@@ -194,6 +199,7 @@ impl Session {
             user: self.control.user(),
             streak_needed: self.streak_needed.saturating_mul(4),
             state: self.state.take(),
+            fetch_session: self.control.take_fetch_session(),
         }
     }
 

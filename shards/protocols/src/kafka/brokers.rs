@@ -9,7 +9,7 @@ use millrace_broker::api::Routes;
 use millrace_state::cluster::NodeInfo;
 use millrace_state::{LaneId, NodeId, Placement};
 
-use super::errors::Code;
+use super::errors::{Code, epoch_code};
 use super::text::text;
 
 const NO_EPOCH: i32 = -1;
@@ -99,16 +99,8 @@ impl Brokers {
         nodes.len() == self.0.copies() && members == BTreeSet::from_iter(nodes.iter().copied())
     }
 
-    /// Compares the epoch that a client believes in, or -1 for none, with the partition's. A client may
-    /// learn that this node leads before its routes say so; the lane itself then decides.
+    /// See [`Routes::check_epoch`].
     pub fn check_epoch(&self, place: Placement, believed: i32) -> Result<(), Code> {
-        let known = self.leader_epoch(place);
-        if (0..known).contains(&believed) {
-            Err(Code::FencedLeaderEpoch)
-        } else if believed > known && self.0.leads(place.lane) {
-            Err(Code::UnknownLeaderEpoch)
-        } else {
-            Ok(())
-        }
+        self.0.check_epoch(place, believed).map_err(epoch_code)
     }
 }

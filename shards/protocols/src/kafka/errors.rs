@@ -2,7 +2,7 @@
 
 pub(super) use kafka_protocol::ResponseError as Code;
 use kafka_protocol::protocol::StrBytes;
-use millrace_broker::api::MemberError;
+use millrace_broker::api::{EpochMismatch, MemberError};
 use millrace_model::batch::{BatchError, ErrorKind, Rule, Violation};
 use millrace_state::access::AccessError;
 use millrace_state::kafka_groups::Refusal as GroupRefusal;
@@ -194,5 +194,12 @@ fn classify_transaction(error: &TxnError) -> Code {
         | TxnError::Committed
         | TxnError::Committing
         | TxnError::MixedOffsets => Code::InvalidTxnState,
+    }
+}
+
+pub(super) fn epoch_code(mismatch: EpochMismatch) -> Code {
+    match mismatch {
+        EpochMismatch::Fenced => Code::FencedLeaderEpoch,
+        EpochMismatch::Unknown => Code::UnknownLeaderEpoch,
     }
 }

@@ -1,53 +1,49 @@
-//! Fetch. Its request is read by hand, straight into the packed form in which it waits.
-//!
-//! Fetch sessions are declined, so every request names all its partitions.
+//! Fetch. Without a session, its request is read straight into the packed form in which it waits.
 
 use std::rc::Rc;
-use std::time::Duration;
 
 use futures_lite::future::yield_now;
-use millrace_broker::api::{Fetch, FetchFrom, FetchOptions, Isolation, Read, TopicHandle, steps};
-use millrace_model::Offset;
+use millrace_broker::api::{
+    Fetch, FetchFrom, FetchOptions, FetchSession, Read, TopicHandle, steps,
+};
 use millrace_runtime::{Permit, pace_nth};
 use millrace_state::Error;
-use millrace_state::filter::Filter;
-use millrace_wire::kafka::{FrameError, Reader};
+use millrace_wire::kafka::FrameError;
 use uuid::Uuid;
 
 use super::brokers::Brokers;
 use super::call::{Call, malformed};
 use super::errors::{Code, Refusal};
-use super::fetch_reply::{self, Planned, Refused, Row, TOPIC_ID_VERSION_MIN, TopicName};
+use super::fetch_reply::{self, Planned, Refused, Row, TopicName};
+use super::fetch_request::{self, ANY_EPOCH, Lists};
+use super::fetch_session::{self, Choice};
 use crate::connection::{PendingReply, Reply};
 
 /// Older versions carry message sets, which we do not store.
 const VERSION_MIN: i16 = 4;
 /// A larger request keeps its frame's memory until it has that for its wait.
 const SMALL_BODY_BYTES: usize = 8 << 10;
-const ANY_EPOCH: i32 = -1;
-
-/// From the field `isolation_level`.
-pub(super) fn isolation(level: i8) -> Isolation {
-    match level {
-        0 => Isolation::Uncommitted,
-        _ => Isolation::Stable,
-    }
-}
 
 pub(super) async fn serve(call: Call, request: &[u8], frame: &Rc<Permit>) -> PendingReply {
     let frame = (request.len() > SMALL_BODY_BYTES).then(|| frame.clone());
     let mut body = Vec::new();
     steps().extend(&mut body, request).await;
     PendingReply::Query(Box::pin(async move {
-        let (planned, options) = match plan(&call, body).await {
-            Ok(Some(planned)) => planned,
-            Ok(None) => return fetch_reply::empty(&call, Code::FetchSessionIdNotFound.code()),
+        // Boxed, or a poll would carry room for it while it waits.
+        match Box::pin(prepare(&call, body)).await {
+            Ok((Prepared::Session(session), options)) => {
+                drop(frame);
+                fetch_session::answer(&call, session, &options).await
+            }
+            Ok((Prepared::Whole(planned), options)) => {
+                answer(&call, *planned, options, frame).await
+            }
+            Ok((Prepared::Empty { error_code }, _)) => fetch_reply::empty(&call, error_code),
             Err(error) => {
                 call.session.counters().protocol_violations.add(1);
-                return call.close(&malformed(call.api, call.version, error).0);
+                call.close(&malformed(call.api, call.version, error).0)
             }
-        };
-        answer(&call, planned, options, frame).await
+        }
     }))
 }
 
@@ -90,74 +86,55 @@ async fn answer(
     }
 }
 
-/// `None` if the request goes on with a fetch session.
-async fn plan(call: &Call, body: Vec<u8>) -> Result<Option<(Planned, FetchOptions)>, FrameError> {
-    let (version, mut reader) = (
-        call.version,
-        Reader::new(&body, call.api.is_flexible(call.version)),
-    );
-    let i32_since = |reader: &mut Reader<'_>, first, default| match version >= first {
-        true => reader.i32(),
-        false => Ok(default),
-    };
-    if version <= 14 {
-        let _replica = reader.i32()?;
-    }
-    let (wait_ms, bytes_min) = (reader.i32()?, reader.i32()?);
-    let bytes_max = i32_since(&mut reader, 3, i32::MAX)?;
-    let level = if version >= 4 {
-        reader.take(1)?[0] as i8
-    } else {
-        0
-    };
-    let (_session, session_epoch) = (
-        i32_since(&mut reader, 7, 0)?,
-        i32_since(&mut reader, 7, -1)?,
-    );
+enum Prepared {
+    Session(FetchSession),
+    Whole(Box<Planned>),
+    Empty { error_code: i16 },
+}
 
-    let wait = Duration::from_millis(wait_ms.max(0) as u64);
-    let options = FetchOptions {
-        bytes_max: bytes_max.max(0) as usize,
-        bytes_min: bytes_min.max(0) as usize,
-        deadline: (bytes_min > 0).then(|| call.session.caller.host().now() + wait),
-        past_end_fails: true,
-        isolation: isolation(level),
-        filter: Filter::default(),
-        is_for_group: false,
+async fn prepare(call: &Call, body: Vec<u8>) -> Result<(Prepared, FetchOptions), FrameError> {
+    let (head, lists) = fetch_request::open(call, &body)?;
+    let choice = match call.version {
+        VERSION_MIN.. => fetch_session::choose(call, &head, lists.clone()).await?,
+        _ => Choice::NoSession,
     };
-    let mut planner = Planner::new(call, &options);
-    if planner.denial.is_none() && session_epoch > 0 {
-        return Ok(None);
-    }
-    if planner.denial.is_none() && version < VERSION_MIN {
+    let prepared = match choice {
+        Choice::Session(session) => Prepared::Session(session),
+        Choice::NoSession => Prepared::Whole(Box::new(plan(call, &head.options, lists).await?)),
+        Choice::Refuse(code) => Prepared::Empty {
+            error_code: code.code(),
+        },
+        Choice::End => Prepared::Empty { error_code: 0 },
+    };
+    Ok((prepared, head.options))
+}
+
+async fn plan(
+    call: &Call,
+    options: &FetchOptions,
+    mut lists: Lists<'_>,
+) -> Result<Planned, FrameError> {
+    let mut planner = Planner::new(call, options);
+    if planner.denial.is_none() && call.version < VERSION_MIN {
         call.note_refused_version();
     }
-    for _ in 0..reader.array()? {
-        let name = match version {
-            TOPIC_ID_VERSION_MIN.. => TopicName::Id(reader.uuid()?),
-            _ => TopicName::Text(reader.text()?),
-        };
-        let mut topic = planner.open(name).await;
-        for _ in 0..reader.array()? {
-            let (number, leader_epoch) = (reader.i32()?, i32_since(&mut reader, 9, ANY_EPOCH)?);
-            let offset = reader.i64()?;
-            let _last_epoch = i32_since(&mut reader, 12, ANY_EPOCH)?;
-            if version >= 5 {
-                let _log_start = reader.i64()?;
-            }
-            let bytes_max = reader.i32()?.max(0) as usize;
-            reader.skip_tags()?;
-            let from = u64::try_from(offset).ok().map(|offset| FetchFrom {
-                partition: number.into(),
-                offset: Offset(offset),
-                bytes_max,
+    for _ in 0..lists.reader.array()? {
+        let mut topic = planner.open(lists.topic()?).await;
+        for _ in 0..lists.reader.array()? {
+            let partition = lists.partition()?;
+            let from = partition.offset.map(|offset| FetchFrom {
+                partition: partition.number.into(),
+                offset,
+                bytes_max: partition.bytes_max as usize,
                 records_max: None,
             });
-            planner.add(&mut topic, number, leader_epoch, from).await;
+            planner
+                .add(&mut topic, partition.number, partition.leader_epoch, from)
+                .await;
         }
-        reader.skip_tags()?;
+        lists.reader.skip_tags()?;
     }
-    Ok(Some((planner.planned, options)))
+    Ok(planner.planned)
 }
 
 /// The same request, with each of its topics looked up anew.

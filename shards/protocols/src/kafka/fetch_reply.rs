@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use millrace_broker::api::{Fetch, FetchPosition, Fetched, Isolation, Page};
+use millrace_broker::api::{Bounds, Fetch, FetchPosition, Fetched, Isolation, Page, Stored};
 use millrace_model::Offset;
 use millrace_model::compression::Codec;
-use millrace_runtime::pace_nth;
-use millrace_state::Error;
+use millrace_runtime::{Permit, pace_nth};
 use millrace_state::transactions::{Decision, Visibility};
+use millrace_state::{Error, Placement};
 use millrace_wire::kafka::Writer;
 use millrace_wire::splice::Splices;
 
@@ -111,19 +111,25 @@ impl Planned {
 
 /// A reply with no topics.
 pub(super) fn empty(call: &Call, error_code: i16) -> Reply {
-    let mut out = begin(call, error_code, 0, FIELDS_BYTES_MAX);
+    let mut out = begin(call, error_code, 0, 0, FIELDS_BYTES_MAX);
     out.no_tags();
     out.finish().into()
 }
 
-fn begin(call: &Call, error_code: i16, topics: usize, body_bytes: usize) -> Writer {
+fn begin(
+    call: &Call,
+    error_code: i16,
+    session_id: u32,
+    topics: usize,
+    body_bytes: usize,
+) -> Writer {
     let mut out = Writer::response(call.api, call.version, call.correlation_id, body_bytes);
-    let (throttle_ms, session_id) = (0, 0);
+    let throttle_ms = 0;
     if call.version >= 1 {
         out.i32(throttle_ms);
     }
     if call.version >= 7 {
-        out.i16(error_code).i32(session_id);
+        out.i16(error_code).i32(session_id as i32);
     }
     out.length(topics);
     out
@@ -156,35 +162,20 @@ pub(super) async fn encode(
         }
         *counts.last_mut().expect("it has a topic") += 1;
         body_bytes += FIELDS_BYTES_MAX;
-        if let Row::Read(position) = row
+        if let Row::Read(_) = row
             && let Some(Ok(page)) = sized.next()
-            && page.next_offset > position.want.offset
         {
-            let batches = page.batches.iter();
-            body_bytes += GAP_BYTES_MAX
-                + batches
-                    .map(|it| ABORTED_BYTES + Splices::copied_bytes(&it.batch))
-                    .sum::<usize>();
+            body_bytes += records_bytes(page);
         }
         pace_nth(at).await;
     }
 
-    let mut reply = Encoder {
-        call,
-        isolation,
-        out: begin(call, 0, counts.len(), body_bytes),
-        splices: Splices::default(),
-        steps: 0,
-    };
+    let mut reply = Encoder::new(call, 0, counts.len(), body_bytes, isolation);
     let (mut rows, mut pages) = (planned.rows(), pages.into_iter());
     for count in counts {
         for (at, row) in rows.by_ref().take(count as usize).enumerate() {
             if at == 0 {
-                match row.topic(call) {
-                    TopicName::Id(id) => reply.out.raw(&id),
-                    TopicName::Text(name) => reply.out.text(name),
-                }
-                .length(count as usize);
+                reply.begin_topic(row.topic(call), count as usize);
             }
             match row {
                 Row::Refused(refused) => reply.put_error(refused.number, refused.code),
@@ -192,23 +183,24 @@ pub(super) async fn encode(
                     let page = pages
                         .next()
                         .expect("each partition that was read has a page");
-                    reply.put_result(position, page).await;
+                    let (place, offset) = (position.want.place, position.want.offset);
+                    reply.put_result(row.number(), place, offset, page).await;
                 }
             }
             reply.pace(0).await;
         }
-        reply.out.no_tags();
+        reply.end_topic();
     }
-    reply.out.no_tags();
-    Reply {
-        bytes: reply.out.finish_spliced(&reply.splices),
-        splices: reply.splices,
-        permit,
-        ..Reply::default()
-    }
+    reply.finish(permit)
 }
 
-struct Encoder<'a> {
+/// The most that a page adds to a reply's buffer, beside its partition's fields.
+pub(super) fn records_bytes(page: &Page) -> usize {
+    let copied = |stored: &Stored| ABORTED_BYTES + Splices::copied_bytes(&stored.batch);
+    GAP_BYTES_MAX + page.batches.iter().map(copied).sum::<usize>()
+}
+
+pub(super) struct Encoder<'a> {
     call: &'a Call,
     isolation: Isolation,
     out: Writer,
@@ -227,15 +219,82 @@ struct Head {
     aborted: BTreeSet<(Offset, i64)>,
 }
 
-impl Encoder<'_> {
+impl<'a> Encoder<'a> {
+    pub fn new(
+        call: &'a Call,
+        session_id: u32,
+        topics: usize,
+        body_bytes: usize,
+        isolation: Isolation,
+    ) -> Self {
+        Self {
+            call,
+            isolation,
+            out: begin(call, 0, session_id, topics, body_bytes),
+            splices: Splices::default(),
+            steps: 0,
+        }
+    }
+
+    pub fn begin_topic(&mut self, name: TopicName<&str>, partitions: usize) {
+        match name {
+            TopicName::Id(id) => self.out.raw(&id),
+            TopicName::Text(name) => self.out.text(name),
+        };
+        self.out.length(partitions);
+    }
+
+    pub fn end_topic(&mut self) {
+        self.out.no_tags();
+    }
+
+    pub fn finish(mut self, permit: Option<Permit>) -> Reply {
+        self.out.no_tags();
+        Reply {
+            bytes: self.out.finish_spliced(&self.splices),
+            splices: self.splices,
+            permit,
+            ..Reply::default()
+        }
+    }
+
+    /// A partition with no records. It is written in one piece, as a reply may have thousands.
+    #[inline]
+    pub fn put_idle(&mut self, number: i32, bounds: &Bounds) {
+        let mut fields = [0; 42];
+        fields[..4].copy_from_slice(&number.to_be_bytes());
+        fields[6..14].copy_from_slice(&bounds.end.0.to_be_bytes());
+        fields[14..22].copy_from_slice(&bounds.stable_end.0.to_be_bytes());
+        // No aborted transactions, no preferred replica, no records, and no tags.
+        let (rest, bytes) = match self.call.version {
+            12.. => ([1, 255, 255, 255, 255, 1, 0, 0, 0, 0, 0, 0], 37),
+            11 => ([0, 0, 0, 0, 255, 255, 255, 255, 0, 0, 0, 0], 42),
+            5.. => ([0; 12], 38),
+            _ => ([0; 12], 30),
+        };
+        if self.call.version >= 5 {
+            fields[22..30].copy_from_slice(&bounds.start.0.to_be_bytes());
+        }
+        fields[30..].copy_from_slice(&rest);
+        let out = self.out.buffer();
+        out.extend_from_slice(&fields);
+        out.truncate(out.len() - (fields.len() - bytes));
+    }
+
     /// After a step that copied `bytes`.
-    async fn pace(&mut self, bytes: usize) {
+    pub async fn pace(&mut self, bytes: usize) {
         self.steps += 1;
         pace_nth(if bytes > 4096 { 63 } else { self.steps }).await;
     }
 
-    async fn put_result(&mut self, position: FetchPosition<'_>, mut page: Result<Page, Error>) {
-        let (call, number, offset) = (self.call, position.number as i32, position.want.offset);
+    pub async fn put_result(
+        &mut self,
+        number: i32,
+        place: Placement,
+        offset: Offset,
+        mut page: Result<Page, Error>,
+    ) {
+        let call = self.call;
         if let Ok(read) = &mut page
             && !read.batches.is_empty()
             && let Err(error) =
@@ -253,7 +312,7 @@ impl Encoder<'_> {
         }
         // It stands for offsets that hold no record, so that the consumer moves past them.
         let gap = gaps::marker(&page, offset, call.version, || {
-            call.brokers().leader_epoch(position.want.place)
+            call.brokers().leader_epoch(place)
         });
         let head = Head {
             number,
@@ -285,7 +344,7 @@ impl Encoder<'_> {
         self.out.no_tags();
     }
 
-    fn put_error(&mut self, number: i32, code: Code) {
+    pub fn put_error(&mut self, number: i32, code: Code) {
         let head = Head {
             number,
             code: for_consumer(code).code(),

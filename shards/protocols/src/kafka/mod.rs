@@ -17,6 +17,8 @@ mod encode;
 mod errors;
 mod fetch;
 mod fetch_reply;
+mod fetch_request;
+mod fetch_session;
 mod first_batches;
 mod gaps;
 mod gate;

@@ -123,7 +123,7 @@ pub(super) async fn list_offsets(call: Call, request: ListOffsetsRequest) -> Lis
         (&topic.name, partitions)
     });
     let Lookup { queries, results } = Lookup::new(&call, asked).await;
-    let isolation = super::fetch::isolation(request.isolation_level);
+    let isolation = super::fetch_request::isolation(request.isolation_level);
     let found = call.send(FindOffsets { queries, isolation }).await;
     let mut found = merge(results, found);
     let mut topics = Vec::new();

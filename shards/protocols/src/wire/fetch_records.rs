@@ -4,27 +4,25 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use millrace_broker::api::{
-    Fetch, FetchFrom, FetchOptions, Fetched, Isolation, Page, Read, TopicHandle, steps,
+    Fetch, FetchFrom, FetchOptions, FetchSession, Fetched, Isolation, Read, TopicHandle, steps,
 };
 use millrace_model::Offset;
-use millrace_runtime::{Permit, pace, pace_nth};
+use millrace_runtime::{Permit, pace_nth};
 use millrace_state::Error;
 use millrace_state::filter::Filter;
 use millrace_wire::splice::Splices;
-use millrace_wire::v2::extension::{FetchRecords, FetchReplyWriter, LogRange};
-use millrace_wire::v2::{TypedError, frame};
+use millrace_wire::v2::TypedError;
+use millrace_wire::v2::extension::{FetchRecords, FetchReplyWriter, SessionFetch};
 
 use super::call::{Call, Handled};
 use super::consume::WAIT_MS_MAX;
 use super::errors::Refusal;
+use super::fetch_reply::{self, ERROR_BYTES, FIELDS_BYTES, page_bytes, put_page};
+use super::fetch_session;
 use crate::connection::Reply;
 
 /// A larger request keeps its frame's memory until it has that for its wait.
 const SMALL_PAYLOAD_BYTES: usize = 8 << 10;
-/// A partition's fields in a reply, beside its topic's name.
-const FIELDS_BYTES: usize = 40;
-/// The same with an error, and that error until it is written.
-const ERROR_BYTES: usize = 512;
 
 /// A partition that cannot be read.
 struct Refused {
@@ -38,31 +36,68 @@ pub(super) async fn serve(call: &Call, request: &[u8], frame: &Rc<Permit>) -> Ha
     let (mut payload, arrived) = (Vec::new(), call.session.caller.host().now());
     steps().extend(&mut payload, request).await;
     call.query(move |call| async move {
-        let (mut fetch, refused) = plan(&call, payload, arrived).await?;
+        // Boxed, or a poll would carry room for it while it waits.
+        let (mut fetch, refused, session_id) =
+            match Box::pin(prepare(&call, payload, arrived)).await? {
+                Prepared::Whole {
+                    fetch,
+                    refused,
+                    session_id,
+                } => (fetch, refused, session_id),
+                Prepared::Session(session, options) => {
+                    drop(frame);
+                    return fetch_session::answer(&call, session, &options).await;
+                }
+            };
         let refused_bytes = refused
             .iter()
             .map(|it| ERROR_BYTES + 2 * it.topic.len())
             .sum();
         fetch.admit(&call.session.caller, refused_bytes).await;
         drop(frame);
-        let fetched = call.send(&fetch).await?;
-        // Boxed, or a poll would carry room for it while it waits.
-        Box::pin(reply(&call, &fetch, refused, fetched)).await
+        let fetched = call.send(&*fetch).await?;
+        Box::pin(reply(&call, session_id, &fetch, refused, fetched)).await
     })
 }
 
-async fn plan(
-    call: &Call,
-    payload: Vec<u8>,
-    arrived: Duration,
-) -> Result<(Fetch, Vec<Refused>), Refusal> {
-    let request = FetchRecords::decode(&payload)
-        .map_err(|error| TypedError::new("invalid_fetch").with_reason(error))?;
+enum Prepared {
+    Session(FetchSession, FetchOptions),
+    Whole {
+        fetch: Box<Fetch>,
+        refused: Vec<Refused>,
+        /// 0 if a session was asked for, and declined.
+        session_id: Option<u32>,
+    },
+}
+
+async fn prepare(call: &Call, payload: Vec<u8>, arrived: Duration) -> Result<Prepared, Refusal> {
+    let invalid = |error| TypedError::new("invalid_fetch").with_reason(error);
+    let (request, options, session_id);
+    if SessionFetch::is_layout_of(&payload) {
+        let asked = SessionFetch::decode(&payload).map_err(invalid)?;
+        options = options_of(&asked.fetch, arrived)?;
+        if let Some(session) = fetch_session::find(call, &asked).await? {
+            return Ok(Prepared::Session(session, options));
+        }
+        (request, session_id) = (asked.fetch, Some(0));
+    } else {
+        (request, session_id) = (FetchRecords::decode(&payload).map_err(invalid)?, None);
+        options = options_of(&request, arrived)?;
+    }
+    let (fetch, refused) = plan(call, &request, options).await;
+    Ok(Prepared::Whole {
+        fetch: Box::new(fetch),
+        refused,
+        session_id,
+    })
+}
+
+fn options_of(request: &FetchRecords<'_>, arrived: Duration) -> Result<FetchOptions, Refusal> {
     let (wait_ms, bytes_max) = (
         u64::from(request.wait_ms).min(WAIT_MS_MAX),
         request.bytes_max as usize,
     );
-    let options = FetchOptions {
+    Ok(FetchOptions {
         bytes_max,
         bytes_min: 0,
         deadline: Some(arrived + Duration::from_millis(wait_ms)),
@@ -70,7 +105,15 @@ async fn plan(
         isolation: Isolation::Committed,
         filter: Filter::parse(Some(request.filter.tags), Some(request.filter.sql))?,
         is_for_group: false,
-    };
+    })
+}
+
+async fn plan(
+    call: &Call,
+    request: &FetchRecords<'_>,
+    options: FetchOptions,
+) -> (Fetch, Vec<Refused>) {
+    let bytes_max = options.bytes_max;
     let (mut fetch, mut refused) = (Fetch::new(&call.session.caller, options), Vec::new());
     let mut last = None::<TopicHandle<Read>>;
     for (at, position) in request.partitions.iter().enumerate() {
@@ -92,11 +135,12 @@ async fn plan(
         }
         pace_nth(at).await;
     }
-    Ok((fetch, refused))
+    (fetch, refused)
 }
 
 async fn reply(
     call: &Call,
+    session_id: Option<u32>,
     fetch: &Fetch,
     refused: Vec<Refused>,
     fetched: Fetched,
@@ -106,22 +150,12 @@ async fn reply(
         permit,
         work: _work,
     } = fetched;
-    let mut bytes = frame::HEADER_BYTES + 4 + ERROR_BYTES / 2 * refused.len();
+    let mut bytes = ERROR_BYTES / 2 * refused.len();
     for (at, (position, page)) in fetch.partitions().zip(&pages).enumerate() {
-        bytes += FIELDS_BYTES
-            + position.topic.name.len()
-            + match page {
-                Ok(page) => page
-                    .batches
-                    .iter()
-                    .map(|it| Splices::copied_bytes(&it.batch))
-                    .sum(),
-                Err(_) => ERROR_BYTES / 2,
-            };
+        bytes += FIELDS_BYTES + position.topic.name.len() + page_bytes(page);
         pace_nth(at).await;
     }
-    let (mut out, mut splices) = (Vec::with_capacity(bytes), Splices::default());
-    frame::begin(&mut out);
+    let (mut out, mut splices) = (fetch_reply::begin(session_id, bytes), Splices::default());
     let mut writer = FetchReplyWriter::new(&mut out);
     for (at, refused) in refused.into_iter().enumerate() {
         writer.error(
@@ -132,28 +166,9 @@ async fn reply(
         pace_nth(at).await;
     }
     for (at, (position, page)) in fetch.partitions().zip(pages).enumerate() {
-        let (topic, partition) = (&position.topic.name, position.number);
-        match page {
-            Ok(page) => {
-                writer.data(topic, partition, range(&page), |_| {});
-                for (at, stored) in page.batches.into_iter().enumerate() {
-                    writer.add_batch(&stored.batch, &mut splices);
-                    if at % 16 == 0 {
-                        pace().await;
-                    }
-                }
-            }
-            Err(error) => writer.error(topic, partition, &call.typed(error)),
-        }
+        let partition = (&*position.topic.name, position.number);
+        put_page(call, &mut writer, &mut splices, partition, page).await;
         pace_nth(at).await;
     }
     Ok(call.finish_spliced(out, splices).await?.holding(permit))
-}
-
-fn range(page: &Page) -> LogRange {
-    LogRange {
-        earliest_offset: page.extent.start.0,
-        end_offset: page.extent.stable_end().0,
-        next_offset: page.next_offset.0,
-    }
 }

@@ -12,6 +12,8 @@ mod continuations;
 mod errors;
 mod events;
 mod fetch_records;
+mod fetch_reply;
+mod fetch_session;
 mod fields;
 mod find;
 mod group_admin;

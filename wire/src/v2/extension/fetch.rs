@@ -8,6 +8,8 @@ use crate::v2::error::TypedError;
 
 /// The first field of the request.
 const LAYOUT_VERSION: u16 = 1;
+/// The same, of a [`SessionFetch`].
+const SESSION_LAYOUT_VERSION: u16 = 2;
 
 /// The most partitions in one request.
 pub const FETCH_PARTITIONS_MAX: usize = 16_384;
@@ -52,6 +54,10 @@ impl<'a> FetchRecords<'a> {
     /// Appends the payload.
     pub fn encode(&self, out: &mut Vec<u8>) {
         out.extend_from_slice(&LAYOUT_VERSION.to_be_bytes());
+        self.encode_fields(out);
+    }
+
+    fn encode_fields(&self, out: &mut Vec<u8>) {
         for number in [self.wait_ms, self.bytes_max, self.partitions.len() as u32] {
             out.extend_from_slice(&number.to_be_bytes());
         }
@@ -70,9 +76,13 @@ impl<'a> FetchRecords<'a> {
     pub fn decode(payload: &'a [u8]) -> Result<Self, DecodeError> {
         let mut reader = Reader(payload);
         require(reader.u16("version")? == LAYOUT_VERSION, "layout version")?;
+        Self::decode_fields(reader, 1)
+    }
+
+    fn decode_fields(mut reader: Reader<'a>, count_min: usize) -> Result<Self, DecodeError> {
         let (wait_ms, bytes_max) = (reader.u32("wait")?, reader.u32("byte limit")?);
         let count = reader.u32("partition count")? as usize;
-        let allowed = 1..=FETCH_PARTITIONS_MAX;
+        let allowed = count_min..=FETCH_PARTITIONS_MAX;
         require(allowed.contains(&count), "partition count")?;
         let mut partitions = Vec::new();
         for _ in 0..count {
@@ -94,6 +104,76 @@ impl<'a> FetchRecords<'a> {
             filter,
         })
     }
+}
+
+/// The request within a fetch session, in which the broker remembers the connection's partitions.
+/// Its reply begins with the session's id: see [`decode_session_reply`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SessionFetch<'a> {
+    /// 0 asks for a new session, and `fetch` then names every partition.
+    pub id: u32,
+    /// 0 in that request. Later ones count from 1, and start again after `i32::MAX`.
+    pub epoch: u32,
+    /// The topics and partitions that are no longer wanted.
+    pub forgotten: Vec<(&'a str, u32)>,
+    /// It names the partitions that are new or are to be read from another offset, if there are any.
+    pub fetch: FetchRecords<'a>,
+}
+
+impl<'a> SessionFetch<'a> {
+    /// Whether a payload is one of these, and not a plain [`FetchRecords`].
+    pub fn is_layout_of(payload: &[u8]) -> bool {
+        payload.starts_with(&SESSION_LAYOUT_VERSION.to_be_bytes())
+    }
+
+    /// The epoch that follows `epoch`.
+    pub fn next_epoch(epoch: u32) -> u32 {
+        epoch % i32::MAX as u32 + 1
+    }
+
+    /// Appends the payload.
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(&SESSION_LAYOUT_VERSION.to_be_bytes());
+        for number in [self.id, self.epoch, self.forgotten.len() as u32] {
+            out.extend_from_slice(&number.to_be_bytes());
+        }
+        for (topic, partition) in &self.forgotten {
+            put_bytes(out, topic);
+            out.extend_from_slice(&partition.to_be_bytes());
+        }
+        self.fetch.encode_fields(out);
+    }
+
+    /// Reads a whole payload.
+    pub fn decode(payload: &'a [u8]) -> Result<Self, DecodeError> {
+        let mut reader = Reader(payload);
+        require(
+            reader.u16("version")? == SESSION_LAYOUT_VERSION,
+            "layout version",
+        )?;
+        let (id, epoch) = (reader.u32("session")?, reader.u32("epoch")?);
+        require((id == 0) == (epoch == 0), "epoch")?;
+        let count = reader.u32("forgotten count")? as usize;
+        require(count <= FETCH_PARTITIONS_MAX, "forgotten count")?;
+        let mut forgotten = Vec::new();
+        for _ in 0..count {
+            forgotten.push((reader.text("topic")?, reader.u32("partition")?));
+        }
+        let fetch = FetchRecords::decode_fields(reader, usize::from(id == 0))?;
+        Ok(Self {
+            id,
+            epoch,
+            forgotten,
+            fetch,
+        })
+    }
+}
+
+/// Splits the reply to a [`SessionFetch`] into the session's id, which is 0 if there is none, and
+/// what [`decode_fetch_reply`] reads.
+pub fn decode_session_reply(payload: &[u8]) -> Result<(u32, &[u8]), DecodeError> {
+    let mut reader = Reader(payload);
+    Ok((reader.u32("session")?, reader.0))
 }
 
 /// A partition's bounds, and how far a reply has read it.

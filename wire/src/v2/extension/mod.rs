@@ -16,7 +16,7 @@ mod user;
 
 pub use fetch::{
     FETCH_PARTITIONS_MAX, FetchPosition, FetchRecords, FetchReplyWriter, FetchedData,
-    FetchedPartition, FilterText, LogRange, decode_fetch_reply,
+    FetchedPartition, FilterText, LogRange, SessionFetch, decode_fetch_reply, decode_session_reply,
 };
 pub use find::FindReply;
 pub use group::{GroupDescription, MemberDescription, PositionDescription, ResetTarget};

@@ -14,6 +14,7 @@ use millrace_runtime::{Budget, Mutex, pace_nth};
 use super::gather::{FetchPlan, Fetched, Gather};
 use super::page::{Page, Want};
 use super::positions::Positions;
+use super::sessions::Sessions;
 use super::wait::Awaited;
 use super::wait_memory::{NARROW_PARTITIONS_MAX, WaitMemory};
 use crate::routing::Router;
@@ -31,6 +32,7 @@ pub struct Fetcher {
     /// Meanwhile the other readers take turns at long reads, so that a crowd leaves some of the disk.
     newcomer_turns: Rc<Budget>,
     pub waits: Rc<WaitMemory>,
+    pub sessions: Sessions,
     /// Pages that are read again with more room are converted one at a time.
     pub second_tries: Mutex,
 }
@@ -47,13 +49,15 @@ struct Reach {
 impl Fetcher {
     pub fn start(router: &Rc<Router>, inflater: Rc<Inflater>) -> Rc<Self> {
         let replies = router.context.memory.budget(router.options.reply_bytes());
+        let waits = WaitMemory::new(&router.context);
         let fetcher = Rc::new(Self {
             router: router.clone(),
             inflater,
             replies,
             steady_replies: router.context.memory.budget(router.options.reply_bytes()),
             newcomer_turns: Budget::new(NEWCOMER_READS_MAX),
-            waits: WaitMemory::new(&router.context),
+            sessions: Sessions::new(router, waits.clone()),
+            waits,
             second_tries: Mutex::default(),
         });
         router.context.mesh.register(&fetcher);

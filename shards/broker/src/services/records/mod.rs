@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! on the shard that took the request   validate, fetch, filtered_fetch, positions, gather,
-//!                                      wait, wait_memory, conversion, extents
+//!                                      wait, wait_memory, sessions, conversion, extents
 //! on the lane, for requests            append, producers, reader, read, epochs, offsets_by_time,
 //!                                      trim, subscriptions
 //! on the lane, in the background       retention, compaction
@@ -24,6 +24,7 @@ mod producers;
 mod read;
 mod reader;
 mod retention;
+mod sessions;
 mod subscriptions;
 mod trim;
 mod validate;
@@ -48,6 +49,7 @@ pub use offsets_by_time::FindByTime;
 pub use page::{Allowance, Page, Stored, Want};
 pub use positions::{FetchFrom, FetchPosition, Positions};
 pub use reader::Reader;
+pub use sessions::{Bounds, Outcome, Row, Session, SessionFrom, Table, TopicName};
 pub use subscriptions::{ClaimPartition, Subscriptions};
 pub use trim::TrimBefore;
 pub use validate::{BatchRules, Validator};

@@ -50,7 +50,7 @@ impl LaneCall for Wait {
 
 /// Takes back a wait or a subscription, from any replica.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Cancel(Ticket);
+pub(super) struct Cancel(pub Ticket);
 
 impl Call for Cancel {
     const OP: Op = Op(45);

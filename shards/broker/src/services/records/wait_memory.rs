@@ -1,7 +1,8 @@
 //! [`Share::Waits`]: what a shard's fetches hold from their arrival to their answer.
 //!
 //! A narrow fetch never waits for it: the limit on connections bounds those. A wide one does, and
-//! while the share is full the oldest wide ones are answered early to make room.
+//! while the share is full the oldest wide ones are answered early to make room. Fetch sessions
+//! may take half of it.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
@@ -29,6 +30,7 @@ const COMPARED_MAX: usize = 16;
 pub struct WaitMemory {
     wide: Rc<Budget>,
     narrow: Rc<Budget>,
+    pub(super) sessions: Rc<Budget>,
     /// The wide fetches that have not been told to leave, by order of arrival.
     staying: RefCell<BTreeMap<u64, Rc<Signal>>>,
     leaving: Cell<usize>,
@@ -62,6 +64,7 @@ impl WaitMemory {
         Rc::new(Self {
             wide: context.memory.budget(bytes_max),
             narrow: Budget::new(bytes_max),
+            sessions: Budget::new(bytes_max),
             staying: RefCell::default(),
             leaving: Cell::new(0),
             arrivals: Cell::new(0),
@@ -71,6 +74,10 @@ impl WaitMemory {
 
     pub fn used(&self) -> usize {
         self.wide.used() + self.narrow.used()
+    }
+
+    pub(super) fn has_room_for_sessions(&self, bytes: usize) -> bool {
+        self.sessions.used() + bytes <= self.wide.limit() / 2
     }
 
     /// Counts a narrow fetch or a POP while it waits.
@@ -139,9 +146,9 @@ impl WaitMemory {
         shared
     }
 
-    fn make_room(&self) {
-        // Narrow fetches always leave the wide ones a quarter.
-        let narrow = self.narrow.used().min(self.wide.limit() / 4 * 3);
+    pub(super) fn make_room(&self) {
+        // Narrow fetches and sessions always leave the wide ones a quarter.
+        let narrow = (self.narrow.used() + self.sessions.used()).min(self.wide.limit() / 4 * 3);
         let mut staying = self.staying.borrow_mut();
         while !staying.is_empty()
             && self.leaving.get() < LEAVING_MAX
