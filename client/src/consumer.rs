@@ -3,6 +3,8 @@
 //! - A position moves only when its records are handed to the caller, so
 //!   `fetch` can be dropped at any point and a lost connection repeats nothing.
 //! - Each node has at most one request outstanding. A change of its positions abandons it.
+//! - A node remembers the positions in a fetch session, so a request names only those that its last
+//!   reply may have moved. After any other change, or a failure, it names them all.
 //! - A partition is first asked of any node, which names its leader; so it is after a failure.
 //! - A reply that begins in another epoch than the last batch waits until the leader has confirmed
 //!   that the offsets in between were not cut off.
@@ -22,7 +24,7 @@ use millrace_wire::v2::extension::{
 use millrace_wire::v2::{Command, OkLine, RequestWriter};
 
 use crate::error::Error;
-use crate::fetcher::Fetcher;
+use crate::fetcher::{Fetcher, TopicPartition};
 use crate::filter::Filter;
 use crate::nodes::Route;
 use crate::pool::{Pool, Repeat};
@@ -70,9 +72,6 @@ pub enum Start {
     /// At this offset.
     Offset(u64),
 }
-
-/// A topic and a partition number.
-pub(crate) type TopicPartition = (Arc<str>, u32);
 
 struct Position {
     next_offset: u64,
@@ -227,7 +226,8 @@ impl Consumer {
             self.send_fetch();
             let (route, reply) = self.next_reply().await;
             let accepted = match reply {
-                Ok(reply) => self.accept(&route, &reply),
+                Ok(Some(reply)) => self.accept(&route, &reply),
+                Ok(None) => continue,
                 Err(error) => {
                     self.abandon_route(&route);
                     return Err(error);
@@ -288,17 +288,23 @@ impl Consumer {
             if fetcher.is_fetching() {
                 return true;
             }
-            let here = self.positions.iter().filter(|(_, at)| at.route == *route);
-            let mut partitions =
-                Vec::from_iter(here.map(|((topic, partition), at)| FetchPosition {
-                    topic,
-                    partition: *partition,
-                    offset: at.next_offset,
-                }));
-            let Some(first) = fetcher.next_turn().checked_rem(partitions.len()) else {
-                return false;
+            let reported = fetcher.take_reported();
+            let partitions = match &reported {
+                Some(keys) => Vec::from_iter(
+                    keys.iter()
+                        .filter_map(|key| self.positions.get_key_value(key))
+                        .map(fetch_position),
+                ),
+                None => {
+                    let here = self.positions.iter().filter(|(_, at)| at.route == *route);
+                    let mut all = Vec::from_iter(here.map(fetch_position));
+                    let Some(first) = fetcher.next_turn().checked_rem(all.len()) else {
+                        return false;
+                    };
+                    all.rotate_left(first);
+                    all
+                }
             };
-            partitions.rotate_left(first);
             let request = FetchRecords {
                 wait_ms: wait.as_millis() as u32,
                 bytes_max: self.config.fetch_bytes_max,
@@ -308,14 +314,12 @@ impl Consumer {
                     sql: self.config.filter.sql.as_deref().unwrap_or_default(),
                 },
             };
-            let mut payload = Vec::new();
-            request.encode(&mut payload);
-            fetcher.send_fetch(&self.pool, route, payload, limit);
+            fetcher.send_fetch(&self.pool, route, request, limit);
             true
         });
     }
 
-    async fn next_reply(&mut self) -> (Route, Result<Bytes, Error>) {
+    async fn next_reply(&mut self) -> (Route, Result<Option<Bytes>, Error>) {
         self.turn = self.turn.wrapping_add(1);
         let first = self.turn % self.fetchers.len();
         poll_fn(|cx| {
@@ -331,12 +335,16 @@ impl Consumer {
         .await
     }
 
+    fn abandon_fetch(&mut self, route: &Route) {
+        self.fetchers.entry(route.clone()).or_default().abandon();
+    }
+
     /// Reroutes a failed node's partitions to any node, which names their new leaders.
     fn abandon_route(&mut self, route: &Route) {
         for position in self.positions.values_mut().filter(|at| at.route == *route) {
             position.route = None;
         }
-        self.fetchers.entry(None).or_default().abandon();
+        self.abandon_fetch(&None);
     }
 
     /// Moves the positions past a reply's records, and their routes to where it says.
@@ -348,12 +356,15 @@ impl Consumer {
         };
         let answered_by = self.fetchers.get(route).and_then(Fetcher::address).cloned();
         let (mut failure, mut is_node_failing) = (None::<Error>, false);
-        for part in decode_fetch_reply(reply)? {
+        for part in decode_fetch_reply(reply).inspect_err(|_| self.abandon_fetch(route))? {
             let key = (Arc::from(part.topic), part.partition);
             let Some(position) = self.positions.get_mut(&key).filter(|at| at.route == *route)
             else {
                 continue;
             };
+            if let Some(fetcher) = self.fetchers.get_mut(route) {
+                fetcher.note_reported(&key);
+            }
             let unpack = |data| unpacker.unpack(&key, position, data);
             let Err(error) = part.result.map_err(Error::from).and_then(unpack) else {
                 let last = position.last_batch;
@@ -382,12 +393,26 @@ impl Consumer {
         {
             self.pool.nodes().keep(connection);
         }
+        // Some of the session's partitions may have left for other nodes.
+        if failure.is_some() {
+            self.abandon_fetch(route);
+        }
         match failure {
             Some(error) if unpacker.records.is_empty() => return Err(error),
             Some(error) if !error.is_retryable() => self.deferred_error = Some(error),
             _ => {}
         }
         Ok(unpacker.records)
+    }
+}
+
+fn fetch_position<'a>(
+    ((topic, partition), at): (&'a TopicPartition, &Position),
+) -> FetchPosition<'a> {
+    FetchPosition {
+        topic,
+        partition: *partition,
+        offset: at.next_offset,
     }
 }
 

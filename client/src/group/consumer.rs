@@ -13,8 +13,9 @@ use millrace_wire::v2::{Command, RequestWriter, TypedError};
 
 use super::admin;
 use super::membership::{GroupConfig, MemberGeneration, Membership, is_fencing};
-use crate::consumer::{Consumer, Start, TopicPartition};
+use crate::consumer::{Consumer, Start};
 use crate::error::Error;
+use crate::fetcher::TopicPartition;
 use crate::pool::{Pool, Repeat};
 use crate::record::ConsumedRecord;
 use crate::retry::Retries;

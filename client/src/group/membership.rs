@@ -11,8 +11,9 @@ use async_io::Timer;
 use futures_lite::future::or;
 use millrace_wire::v2::{Command, OkLine, RequestWriter};
 
-use crate::consumer::{ConsumerConfig, Start, TopicPartition};
+use crate::consumer::{ConsumerConfig, Start};
 use crate::error::Error;
+use crate::fetcher::TopicPartition;
 use crate::filter::Filter;
 use crate::pool::{Pool, Repeat};
 use crate::retry::within;
