@@ -118,6 +118,10 @@ pub struct BenchArgs {
     /// Start the consumers only when the producers have finished
     #[arg(long)]
     pub backlog: bool,
+    /// Have consumers name all their partitions in every fetch, as librdkafka does
+    #[arg(long)]
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub no_fetch_sessions: bool,
     /// Make the consumers workers of one queue group, which POP --batch messages and ACK them
     #[arg(long)]
     pub queue: bool,

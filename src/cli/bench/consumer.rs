@@ -10,14 +10,15 @@ use super::check::Checker;
 use super::connection::Connection;
 use super::error::BenchError;
 use super::phase::Core;
-use super::protocol::traits::{Cursor, Fetcher};
+use super::protocol::cursors::{Cursor, Cursors};
+use super::protocol::traits::Fetcher;
 use super::values::{Filler, producer_tag};
 
 pub(super) struct Consumer {
     core: Rc<Core>,
     connection: Connection,
     fetcher: Box<dyn Fetcher>,
-    cursors: Vec<Cursor>,
+    cursors: Cursors,
     filler: Filler,
     checker: Checker,
 }
@@ -48,7 +49,7 @@ impl Consumer {
             core: core.clone(),
             connection: Connection::open(core, shared.leaders[leader])?,
             fetcher: shared.protocol.fetcher()?,
-            cursors,
+            cursors: Cursors::new(cursors, !plan.args.no_fetch_sessions),
             filler: Filler::new(),
             checker,
         }))
@@ -57,23 +58,19 @@ impl Consumer {
     pub(super) async fn run(mut self) -> Result<(), BenchError> {
         loop {
             if let Some(ends) = self.core.shared.end_offsets.get() {
-                self.cursors
-                    .retain(|cursor| cursor.offset < ends[cursor.partition as usize]);
+                self.cursors.drop_finished(ends);
             }
-            if self.cursors.is_empty() {
+            if self.cursors.all().is_empty() {
                 self.core.counts.borrow_mut().checkers.push(self.checker);
                 return Ok(());
             }
             self.fetch().await?;
             yield_now().await;
-            // A reply that fills up with the first partitions must not starve the last.
-            let turn = fastrand::usize(..self.cursors.len());
-            self.cursors.rotate_left(turn);
         }
     }
 
     async fn fetch(&mut self) -> Result<(), BenchError> {
-        let request = self.fetcher.request(&self.cursors)?;
+        let request = self.fetcher.request(&mut self.cursors)?;
         let reply = self.connection.call(&request).await?;
 
         let (shared, counts) = (&self.core.shared, &mut *self.core.counts.borrow_mut());

@@ -1,5 +1,6 @@
 //! The protocols that the load generator speaks.
 
+pub(super) mod cursors;
 mod kafka;
 pub(super) mod queue;
 pub(super) mod traits;

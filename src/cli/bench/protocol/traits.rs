@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::net::SocketAddr;
 use std::ops::Range;
 
+use super::cursors::Cursors;
 use crate::cli::bench::error::BenchError;
 use crate::cli::bench::socket::Socket;
 
@@ -60,30 +61,14 @@ pub trait Publisher {
     fn acknowledged(&mut self, reply: &[u8]) -> Result<u64, BenchError>;
 }
 
-/// The next offset that a consumer wants from a partition.
-#[derive(Clone, Copy, Debug)]
-pub struct Cursor {
-    pub partition: u32,
-    pub offset: u64,
-}
-
-impl Cursor {
-    /// Replies mostly follow the request's order, so a search from the last hit is mostly one step.
-    pub(super) fn find(cursors: &[Self], from: usize, partition: u32) -> Result<usize, BenchError> {
-        ((from..cursors.len()).chain(0..from))
-            .find(|at| cursors[*at].partition == partition)
-            .ok_or_else(|| bad_reply("it holds a partition that was not asked for"))
-    }
-}
-
 pub trait Fetcher {
     /// A long poll for whatever follows `cursors`.
-    fn request(&mut self, cursors: &[Cursor]) -> Result<Vec<u8>, BenchError>;
+    fn request(&mut self, cursors: &mut Cursors) -> Result<Vec<u8>, BenchError>;
     /// Passes each value of a reply to `visit`, and moves `cursors` past them.
     fn records(
         &mut self,
         reply: &[u8],
-        cursors: &mut [Cursor],
+        cursors: &mut Cursors,
         visit: &mut dyn FnMut(u32, &[u8]),
     ) -> Result<(), BenchError>;
 }
@@ -101,4 +86,8 @@ pub(super) const KEY_BYTES: usize = 8;
 /// The key of a producer's record at `sequence`, if each partition has `keys`.
 pub(super) fn key(keys: u64, sequence: u64) -> [u8; KEY_BYTES] {
     (sequence % keys).to_be_bytes()
+}
+
+pub(super) fn not_asked_for() -> BenchError {
+    bad_reply("it holds a partition that was not asked for")
 }

@@ -13,16 +13,18 @@ use std::sync::Arc;
 use millrace_model::batch;
 use millrace_model::compression::Codec;
 use millrace_wire::v2::extension::{
-    FetchPosition, FetchRecords, TopicChange, TopicDescription, decode_fetch_reply,
+    FetchPosition, FetchRecords, SessionFetch, TopicChange, TopicDescription, decode_fetch_reply,
+    decode_session_reply,
 };
 use millrace_wire::v2::frame::{
     self, Envelope, FrameHeader, HEADER_BYTES, PAYLOAD_BYTES_MAX, Status,
 };
 use millrace_wire::v2::{Command, OkLine, Producer, RequestWriter, TypedError, cbv2, negotiation};
 
+use super::cursors::{Cursor, Cursors};
 use super::traits::{
-    Cursor, FETCH_BYTES_MAX, Fetcher, FrameBytes, KEY_BYTES, POLL_WAIT_MS, Protocol, Publisher,
-    bad_reply, key, patch,
+    FETCH_BYTES_MAX, Fetcher, FrameBytes, KEY_BYTES, POLL_WAIT_MS, Protocol, Publisher, bad_reply,
+    key, not_asked_for, patch,
 };
 use crate::cli::bench::args::{Acks, Plan};
 use crate::cli::bench::error::BenchError;
@@ -333,9 +335,9 @@ impl Publisher for Template {
 }
 
 impl Fetcher for Wire {
-    fn request(&mut self, cursors: &[Cursor]) -> Result<Vec<u8>, BenchError> {
+    fn request(&mut self, cursors: &mut Cursors) -> Result<Vec<u8>, BenchError> {
         let topic = self.plan.topic.as_str();
-        if let [Cursor { partition, offset }] = cursors {
+        if let [Cursor { partition, offset }] = cursors.all() {
             return self.encode(Command::CONSUME, |out| {
                 RequestWriter::new(out)
                     .field("topic", topic)
@@ -345,42 +347,69 @@ impl Fetcher for Wire {
                     .field("wait_ms", POLL_WAIT_MS);
             });
         }
+        let listing = cursors.next_listing();
         let position = |&Cursor { partition, offset }| FetchPosition {
             topic,
             partition,
             offset,
         };
-        let partitions = cursors.iter().map(position).collect();
         let fetch = FetchRecords {
             filter: Default::default(),
             wait_ms: POLL_WAIT_MS,
             bytes_max: FETCH_BYTES_MAX,
-            partitions,
+            partitions: listing.cursors.iter().map(position).collect(),
         };
-        self.encode(Command::FETCH_RECORDS, |out| fetch.encode(out))
+        let forgotten = listing
+            .forgotten
+            .iter()
+            .map(|&partition| (topic, partition))
+            .collect();
+        self.encode(Command::FETCH_RECORDS, |out| match listing.session {
+            Some((id, epoch)) => SessionFetch {
+                id,
+                epoch,
+                forgotten,
+                fetch,
+            }
+            .encode(out),
+            None => fetch.encode(out),
+        })
     }
 
     fn records(
         &mut self,
         reply: &[u8],
-        cursors: &mut [Cursor],
+        cursors: &mut Cursors,
         visit: &mut dyn FnMut(u32, &[u8]),
     ) -> Result<(), BenchError> {
-        let (_, payload) = open(reply)?;
-        if let [cursor] = cursors {
+        let (_, payload) = match open(reply) {
+            Err(BenchError::Refused(why)) if why.contains("fetch_session_not_found") => {
+                cursors.note_session(0);
+                return Ok(());
+            }
+            opened => opened?,
+        };
+        if let &[Cursor { partition, .. }] = cursors.all() {
+            let cursor = cursors.reported(partition).ok_or_else(not_asked_for)?;
             for record in cbv2::Batch::decode(&payload).map_err(bad_reply)?.records() {
                 let record = record.map_err(bad_reply)?;
-                visit(cursor.partition, record.payload);
+                visit(partition, record.payload);
                 cursor.offset = cursor.offset.max(record.offset.saturating_add(1));
             }
             return Ok(());
         }
-        let mut at = 0;
-        for fetched in decode_fetch_reply(&payload).map_err(bad_reply)? {
+        let (id, partitions) = match cursors.asks_for_sessions() {
+            true => decode_session_reply(&payload).map_err(bad_reply)?,
+            false => (0, &payload[..]),
+        };
+        cursors.note_session(id);
+        for fetched in decode_fetch_reply(partitions).map_err(bad_reply)? {
             let data = fetched.result.map_err(refused)?;
-            at = Cursor::find(cursors, at, fetched.partition)?;
+            let cursor = cursors
+                .reported(fetched.partition)
+                .ok_or_else(not_asked_for)?;
             // Only the first batch may begin before the offset that was asked for.
-            let mut first_wanted = cursors[at].offset;
+            let mut first_wanted = cursor.offset;
             for stored in batch::batches(data.batches) {
                 let stored = stored.map_err(bad_reply)?;
                 for record in stored.records(PAYLOAD_BYTES_MAX).map_err(bad_reply)?.iter() {
@@ -391,7 +420,7 @@ impl Fetcher for Wire {
                 }
                 first_wanted = 0;
             }
-            cursors[at].offset = data.range.next_offset;
+            cursor.offset = data.range.next_offset;
         }
         Ok(())
     }

@@ -1,20 +1,23 @@
-//! Fetch, without sessions. Replies are read where they lie, since the codec would copy the records.
+//! Fetch. Replies are read where they lie, since the codec would copy the records.
 
 use std::ops::RangeInclusive;
 
-use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic, ForgottenTopic};
 use kafka_protocol::messages::{FetchRequest, TopicName};
 use millrace_model::batch::{self, BatchError};
 use millrace_wire::kafka::{FrameError, LENGTH_BYTES, Reader};
 
 use super::call::{self, check};
 use crate::cli::bench::error::BenchError;
+use crate::cli::bench::protocol::cursors::{Cursor, Cursors};
 use crate::cli::bench::protocol::traits::{
-    Cursor, FETCH_BYTES_MAX, Fetcher, POLL_WAIT_MS, bad_reply,
+    FETCH_BYTES_MAX, Fetcher, POLL_WAIT_MS, bad_reply, not_asked_for,
 };
 
 /// The versions that have record batches and fixed-length sizes.
 pub(super) const VERSIONS: RangeInclusive<i16> = 4..=11;
+const SESSION_VERSION_MIN: i16 = 7;
 const DECOMPRESSED_BYTES_MAX: usize = 256 << 20;
 
 pub(super) struct Poller {
@@ -30,13 +33,15 @@ struct Part<'a> {
 }
 
 impl Poller {
-    /// A reply's own error code, and its partitions.
-    fn split<'a>(&self, reply: &'a [u8]) -> Result<(i16, Vec<Part<'a>>), FrameError> {
+    /// A reply's own error code, its session, and its partitions that have records or an error.
+    fn split<'a>(&self, reply: &'a [u8]) -> Result<(i16, u32, Vec<Part<'a>>), FrameError> {
         let since = |version, bytes| if self.version >= version { bytes } else { 0 };
         let (mut reader, mut parts) = (Reader::new(reply, false), Vec::new());
         reader.take(LENGTH_BYTES + 4 + 4)?; // The correlation id and the throttle time.
-        let error_code = if self.version >= 7 { reader.i16()? } else { 0 };
-        reader.take(since(7, 4))?; // The session.
+        let (error_code, session) = match self.version {
+            SESSION_VERSION_MIN.. => (reader.i16()?, reader.i32()? as u32),
+            _ => (0, 0),
+        };
         for _ in 0..reader.array()? {
             reader.string()?;
             for _ in 0..reader.array()? {
@@ -45,19 +50,22 @@ impl Poller {
                 let aborted = reader.array()?;
                 reader.take(aborted * 16 + since(11, 4))?; // Then the preferred replica.
                 let batches = reader.bytes()?.unwrap_or_default();
-                parts.push(Part {
-                    partition,
-                    error_code,
-                    batches,
-                });
+                if error_code != 0 || !batches.is_empty() {
+                    parts.push(Part {
+                        partition,
+                        error_code,
+                        batches,
+                    });
+                }
             }
         }
-        Ok((error_code, parts))
+        Ok((error_code, session, parts))
     }
 }
 
 impl Fetcher for Poller {
-    fn request(&mut self, cursors: &[Cursor]) -> Result<Vec<u8>, BenchError> {
+    fn request(&mut self, cursors: &mut Cursors) -> Result<Vec<u8>, BenchError> {
+        let listing = cursors.next_listing();
         let partition = |cursor: &Cursor| {
             FetchPartition::default()
                 .with_partition(cursor.partition as i32)
@@ -66,28 +74,44 @@ impl Fetcher for Poller {
         };
         let topic = FetchTopic::default()
             .with_topic(self.topic.clone())
-            .with_partitions(cursors.iter().map(partition).collect());
-        let request = FetchRequest::default()
+            .with_partitions(listing.cursors.iter().map(partition).collect());
+        let mut request = FetchRequest::default()
             .with_max_wait_ms(POLL_WAIT_MS as i32)
             .with_min_bytes(1)
             .with_max_bytes(FETCH_BYTES_MAX as i32)
-            .with_topics(vec![topic]);
+            .with_topics(Vec::from_iter(
+                (!listing.cursors.is_empty()).then_some(topic),
+            ));
+        if let Some((id, epoch)) = listing
+            .session
+            .filter(|_| self.version >= SESSION_VERSION_MIN)
+        {
+            (request.session_id, request.session_epoch) = (id as i32, epoch as i32);
+        }
+        if !listing.forgotten.is_empty() {
+            let numbers = listing.forgotten.iter().map(|partition| *partition as i32);
+            let topic = ForgottenTopic::default().with_topic(self.topic.clone());
+            request.forgotten_topics_data = vec![topic.with_partitions(numbers.collect())];
+        }
         call::encode(self.version, &request)
     }
 
     fn records(
         &mut self,
         reply: &[u8],
-        cursors: &mut [Cursor],
+        cursors: &mut Cursors,
         visit: &mut dyn FnMut(u32, &[u8]),
     ) -> Result<(), BenchError> {
-        let (error_code, parts) = self.split(reply).map_err(bad_reply)?;
-        check(error_code, None)?;
-        let mut at = 0;
+        let (error_code, session, parts) = self.split(reply).map_err(bad_reply)?;
+        cursors.note_session(session);
+        // The next request then asks for a new one.
+        if error_code != ResponseError::FetchSessionIdNotFound.code() {
+            check(error_code, None)?;
+        }
         for part in parts {
-            at = Cursor::find(cursors, at, part.partition)?;
+            let cursor = cursors.reported(part.partition).ok_or_else(not_asked_for)?;
             check(part.error_code, None)?;
-            visit_batches(part.batches, &mut cursors[at], visit).map_err(bad_reply)?;
+            visit_batches(part.batches, cursor, visit).map_err(bad_reply)?;
         }
         Ok(())
     }
@@ -149,17 +173,18 @@ mod tests {
             response.encode(&mut reply, version).unwrap();
             let topic = TopicName::default();
             let mut poller = Poller { topic, version };
-            let mut cursors = [2, 4].map(|partition| Cursor {
+            let cursors = [2, 4].map(|partition| Cursor {
                 partition,
                 offset: 1,
             });
+            let mut cursors = Cursors::new(cursors.into(), true);
             let mut seen = Vec::new();
             let visit = &mut |partition, value: &[u8]| seen.push((partition, value[0]));
             poller.records(&reply, &mut cursors, visit).unwrap();
             let cut = &reply[..reply.len() - 1];
             assert!(poller.records(cut, &mut cursors, visit).is_err());
             assert_eq!(seen, [(4, 1), (4, 2)]);
-            assert_eq!(cursors.map(|cursor| cursor.offset), [1, 3]);
+            assert!(cursors.all().iter().map(|cursor| cursor.offset).eq([1, 3]));
         }
     }
 }
