@@ -24,6 +24,7 @@ mod compaction;
 mod conformance;
 mod connections;
 mod consume;
+mod fetch_sessions;
 mod filters;
 mod find;
 mod fixture;

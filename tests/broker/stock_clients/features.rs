@@ -186,3 +186,44 @@ fn librdkafka_reads_each_codec_of_the_broker() {
 fn java_reads_each_codec_of_the_broker() {
     Library::install("java").inspect(read_each_codec_of_the_broker);
 }
+
+/// Java and franz-go ask for fetch sessions. librdkafka does not, and has its lists remembered.
+fn reads_a_wide_topic_without_its_idle_partitions(library: &Library) {
+    let mut stage = Stage::bare();
+    stage.broker.client().create(TOPIC, 100);
+    let (producer, consumer) = (
+        &mut stage.producer(library, &[]),
+        &mut stage.consumer(library, &[]),
+    );
+    for _ in 0..2 {
+        eventually("many fetches that read few partitions", || {
+            stage.send(producer, 1);
+            stage.settle(producer);
+            eventually("every record to be read", || {
+                stage.read_by(consumer).len() == stage.acknowledged.len()
+            });
+            let fetches = stage.broker.metric("millrace_session_fetches_total");
+            fetches > 30.0
+                && stage
+                    .broker
+                    .metric("millrace_session_partitions_read_total")
+                    < 10.0 * fetches
+        });
+        stage = stage.restarted(Broker::kill);
+    }
+}
+
+#[test]
+fn java_keeps_a_fetch_session() {
+    Library::install("java").inspect(reads_a_wide_topic_without_its_idle_partitions);
+}
+
+#[test]
+fn franz_go_keeps_a_fetch_session() {
+    Library::install("franz-go").inspect(reads_a_wide_topic_without_its_idle_partitions);
+}
+
+#[test]
+fn librdkafka_is_served_from_a_fetch_session() {
+    Library::install("librdkafka").inspect(reads_a_wide_topic_without_its_idle_partitions);
+}

@@ -5,7 +5,8 @@ use millrace_model::compression::{self, Codec, Decompressor};
 use millrace_model::receipt::{LeaseId, Leased};
 use millrace_wire::v2::extension::{
     FetchPosition, FetchRecords, FetchReplyWriter, FilterText, HalfCheck, LogRange, PublishRecords,
-    TopicChange, TopicDescription, decode_fetch_reply, decode_settled, encode_settled,
+    SessionFetch, TopicChange, TopicDescription, decode_fetch_reply, decode_settled,
+    encode_settled,
 };
 use millrace_wire::v2::frame::{self, Envelope, FrameHeader, HEADER_BYTES, Status};
 use millrace_wire::v2::transcode::{self, SinglePublish, Transcoded};
@@ -51,6 +52,9 @@ pub fn run(input: &[u8]) -> bool {
         }),
         6 => round_trip!(input, TypedError::decode, |it, out| it.encode(out)),
         7 => round_trip!(input, PublishAck::decode, |it, out| it.encode(out)),
+        8 if SessionFetch::is_layout_of(input) => {
+            round_trip!(input, SessionFetch::decode, |it, out| it.encode(out))
+        }
         8 => round_trip!(input, FetchRecords::decode, |it, out| it.encode(out)),
         9 => round_trip!(input, PublishRecords::decode, |it, out| it.encode(out)),
         10 => round_trip!(input, TopicDescription::decode, |it, out| it.encode(out)),
@@ -233,6 +237,13 @@ pub fn seeds() -> Vec<Vec<u8>> {
         },
     };
     add(8, &|out| fetch.encode(out));
+    let resumed = SessionFetch {
+        id: 7,
+        epoch: 1,
+        forgotten: vec![(topic, 2)],
+        fetch,
+    };
+    add(8, &|out| resumed.encode(out));
     let publish = PublishRecords {
         topic,
         partition,

@@ -268,7 +268,10 @@ proptest! {
         let partitions = vec![FetchPosition { topic: &topic, partition, offset }; 2];
         let fetch = FetchRecords { wait_ms: 5, bytes_max: 6, partitions, filter: Default::default() };
         let payload = written(|out| fetch.encode(out));
-        prop_assert_eq!(FetchRecords::decode(&payload), Ok(fetch));
+        prop_assert_eq!(FetchRecords::decode(&payload), Ok(fetch.clone()));
+        let resumed = SessionFetch { id: 1, epoch: 2, forgotten: vec![(&topic, partition)], fetch };
+        let payload = written(|out| resumed.encode(out));
+        prop_assert_eq!(SessionFetch::decode(&payload), Ok(resumed));
 
         let range = LogRange { earliest_offset: 1, end_offset: offset, next_offset: 2 };
         let (mut payload, error) = (Vec::new(), TypedError::new("partition_not_found"));
