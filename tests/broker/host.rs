@@ -185,15 +185,7 @@ fn the_default_memory_fits_the_cgroup() {
 
 #[test]
 fn the_default_cores_fit_the_cgroups_cpu_quota() {
-    let setup = Setup::new().unset("runtime.cores");
-    std::fs::create_dir_all(setup.dir().join("cgroup/cpu")).unwrap();
-    for (file, text) in [
-        ("cgroup/cpu.max", "50000 50000\n"),
-        ("cgroup/cpu/cpu.cfs_quota_us", "50000\n"),
-        ("cgroup/cpu/cpu.cfs_period_us", "50000\n"),
-    ] {
-        std::fs::write(setup.dir().join(file), text).unwrap();
-    }
+    let setup = with_cpu_quota(Setup::new().unset("runtime.cores"), 50_000);
     let script = "mount --bind cgroup /sys/fs/cgroup";
     let Some(broker) = start_after_mounting(&setup, script) else {
         return;
@@ -203,6 +195,42 @@ fn the_default_cores_fit_the_cgroups_cpu_quota() {
     let chosen = start_after_mounting(&setup.shards(2), script).unwrap();
     assert_eq!(chosen.metric("millrace_lane_leading"), 2.0);
     chosen.wait_for_log("more shards than the CPU quota");
+}
+
+#[test]
+fn a_shard_polls_only_if_it_may() {
+    let polls = |broker: Broker| {
+        let mut client = broker.client();
+        client.create("t", 1);
+        for offset in 0..200 {
+            assert_eq!(
+                client.publish(&Batch::of("t", 0, [noise(offset, 100)])),
+                offset
+            );
+        }
+        broker.metric("millrace_shard_polling_microseconds_total") > 0.0
+    };
+    let setup = || Setup::new().shards(1);
+    assert!(polls(setup().set("runtime.spin", "1ms").start()));
+    assert!(!polls(setup().set("runtime.spin", "0s").start()));
+
+    let limited = with_cpu_quota(setup().set("runtime.spin", "auto"), 25_000);
+    if let Some(broker) = start_after_mounting(&limited, "mount --bind cgroup /sys/fs/cgroup") {
+        assert!(!polls(broker));
+    }
+}
+
+/// A setup under a cgroup that allows `quota` of each 50,000 microseconds, once it is mounted.
+fn with_cpu_quota(setup: Setup, quota: u32) -> Setup {
+    std::fs::create_dir_all(setup.dir().join("cgroup/cpu")).unwrap();
+    for (file, text) in [
+        ("cgroup/cpu.max", format!("{quota} 50000\n")),
+        ("cgroup/cpu/cpu.cfs_quota_us", format!("{quota}\n")),
+        ("cgroup/cpu/cpu.cfs_period_us", "50000\n".into()),
+    ] {
+        std::fs::write(setup.dir().join(file), text).unwrap();
+    }
+    setup
 }
 
 #[test]

@@ -186,3 +186,81 @@ impl Listener {
         Ok((socket.into(), peer.ok_or(Errno::NOTCONN)?.try_into()?))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::{TcpListener, TcpStream};
+    use std::time::Duration;
+
+    use futures_lite::future::poll_once;
+    use futures_lite::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+    use crate::scheduler::tests::run;
+
+    async fn connect() -> (Stream, TcpStream) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let address = listener.local_addr().unwrap();
+        let listener = Listener::from(OwnedFd::from(listener));
+        assert!(poll_once(listener.accept()).await.is_none());
+        let client = TcpStream::connect(address).unwrap();
+        let (stream, peer) = listener.accept().await.unwrap();
+        assert_eq!(peer, client.local_addr().unwrap());
+        (stream, client)
+    }
+
+    #[test]
+    fn the_end_is_read_when_it_comes_in_one_event_with_the_last_bytes() {
+        run(async |_| {
+            let ((mut stream, mut client), mut buffer) = (connect().await, [0; 8]);
+            assert!(poll_once(stream.read(&mut buffer)).await.is_none());
+            client.write_all(b"last").unwrap();
+            drop(client);
+            assert_eq!(stream.read(&mut buffer).await.unwrap(), 4);
+            assert_eq!(stream.read(&mut buffer).await.unwrap(), 0);
+        });
+    }
+
+    #[test]
+    fn a_stream_that_moves_to_another_executor_loses_no_byte() {
+        let (mut moved, mut buffer) = (None, [0; 3]);
+        run(async |host| {
+            let (mut stream, mut client) = connect().await;
+            assert!(poll_once(stream.read(&mut buffer)).await.is_none());
+            client.write_all(b"onetwo").unwrap();
+            stream.read_exact(&mut buffer).await.unwrap();
+            host.sleep(Duration::from_millis(1)).await;
+            moved = Some((OwnedFd::from(stream), client));
+        });
+        run(async |_| {
+            let (descriptor, mut client) = moved.unwrap();
+            let mut stream = Stream::from(descriptor);
+            stream.read_exact(&mut buffer).await.unwrap();
+            assert_eq!(&buffer, b"two");
+            assert!(poll_once(stream.read(&mut buffer)).await.is_none());
+            client.write_all(b"six").unwrap();
+            stream.read_exact(&mut buffer).await.unwrap();
+            assert_eq!(&buffer, b"six");
+        });
+    }
+
+    #[test]
+    fn a_full_socket_takes_the_rest_as_its_peer_reads() {
+        run(async |_| {
+            let ((mut stream, mut client), mut sent) = (connect().await, 0);
+            let bytes = Vec::from_iter((0..16_u32 << 20).map(|at| (at % 251) as u8));
+            while let Some(written) = poll_once(stream.write(&bytes[sent..])).await {
+                sent += written.unwrap();
+            }
+            let reader = std::thread::spawn(move || {
+                let mut all = Vec::new();
+                client.read_to_end(&mut all).map(|_| all)
+            });
+            stream.write_all(&bytes[sent..]).await.unwrap();
+            stream.close().await.unwrap();
+            assert!(reader.join().unwrap().unwrap() == bytes);
+        });
+    }
+}

@@ -86,7 +86,7 @@ fn shard_metrics(api: &Api) -> Vec<Metric> {
         Metric::counter("denials", "Refusals for want of a login, a permission or a place in a topic's policy", counters.denials.get()),
         Metric::counter("write_throttles", "Times that a connection was paused for a write quota", counters.write_throttles.get()),
         Metric::counter("read_throttles", "Times that a read was delayed for a read quota", counters.read_throttles.get()),
-        Metric::counter("shard_busy_microseconds", "Time in the shard's tasks, without spinning or sleeping", activity().busy.as_micros() as u64),
+        Metric::counter("shard_busy_microseconds", "Time in the shard's tasks, without polling or sleeping", activity().busy.as_micros() as u64),
         Metric::counter("shard_polling_microseconds", "Time with no task ready that the shard spent polling", activity().polling.as_micros() as u64),
         Metric::counter("shard_polling_pauses", "Times that the shard found that polling did not pay, and paused it", activity().polling_pauses),
         Metric::counter("shard_sleeps", "Times that the shard went to sleep", activity().sleeps),

@@ -310,7 +310,7 @@ pub fn advise(
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Profile {
-    /// Dedicated cores near the disk, which spin
+    /// Dedicated cores near the disk, without deep idle states
     Latency,
     /// Every physical core but one
     Throughput,

@@ -19,7 +19,7 @@ const PERIOD: Duration = Duration::from_secs(30);
 /// What an executor's tasks have done since it started.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Activity {
-    /// Time in tasks. Spinning, sleeping and the reactor's own work are not in it.
+    /// Time in tasks. Polling, sleeping and the reactor's own work are not in it.
     pub busy: Duration,
     /// In CPU time, of the last 30 to 60 seconds.
     pub longest_turn: Duration,

@@ -17,7 +17,7 @@ mod runner;
 mod spin;
 mod tasks;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod turn;
 
 pub use activity::{Activity, Stall, activity};

@@ -5,12 +5,15 @@ use std::time::{Duration, Instant};
 use futures_lite::future::{pending, yield_now};
 
 use super::ready::{Load, Queue, Ready};
-use super::{PREEMPT_NEVER, activity, drop_tasks};
+use super::{PREEMPT_NEVER, Spin, activity, drop_tasks, set_spin};
+use crate::channel;
+use crate::disk::{Access, Disk};
 use crate::host::{Class, Host};
 use crate::pace::{is_slice_spent, pace};
-use crate::uring::UringHost;
+use crate::signal::Signal;
+use crate::uring::{UringDisk, UringHost};
 
-fn run(test: impl AsyncFnOnce(Rc<dyn Host>)) {
+pub(crate) fn run(test: impl AsyncFnOnce(Rc<dyn Host>)) {
     let builder = glommio::LocalExecutorBuilder::default().preempt_timer(PREEMPT_NEVER);
     builder.make().unwrap().run(async {
         test(Rc::new(UringHost::new(Instant::now()))).await;
@@ -136,6 +139,74 @@ fn another_thread_wakes_a_task_and_the_rest_are_dropped_at_the_end() {
         until(&*host, || held.get() == 2).await;
     });
     assert_eq!(Rc::strong_count(&held), 1);
+}
+
+/// Runs `task` as one of the scheduler's, which has no timer to make up for a lost wake-up.
+async fn as_task(host: &dyn Host, task: impl Future<Output = ()> + 'static) {
+    let done = Rc::new(Signal::default());
+    let own = done.clone();
+    host.spawn(Box::pin(async move {
+        task.await;
+        own.raise();
+    }));
+    done.wait().await;
+}
+
+#[test]
+fn two_executors_lose_no_message_and_no_wake_up_whether_they_poll_or_sleep() {
+    const ROUNDS: u32 = 1000;
+    let times = [0, 5].map(|micros| Spin::For(Duration::from_micros(micros)));
+    for spin in times.into_iter().chain([Spin::Auto]) {
+        let ((mut ask, mut asked), (mut answer, mut answered)) =
+            (channel::bounded(1), channel::bounded(1));
+        let echo = async move {
+            while let Some(number) = asked.recv().await {
+                answer.send(number).await.unwrap();
+            }
+        };
+        let other = std::thread::spawn(move || {
+            set_spin(spin);
+            run(async |host| as_task(&*host, echo).await);
+        });
+        let check = async move {
+            for round in 0..ROUNDS {
+                // Three fill both channels.
+                let numbers = round..=round + round % 3;
+                for number in numbers.clone() {
+                    ask.send(number).await.unwrap();
+                }
+                for number in numbers {
+                    assert_eq!(answered.recv().await, Some(number));
+                }
+            }
+            drop(ask);
+            assert_eq!(answered.recv().await, None);
+        };
+        set_spin(spin);
+        run(async |host| as_task(&*host, check).await);
+        other.join().unwrap();
+    }
+}
+
+#[test]
+fn files_are_opened_and_renamed_while_the_shard_never_sleeps() {
+    run(async |host| {
+        let (dir, disk) = (tempfile::tempdir().unwrap(), UringDisk::new().unwrap());
+        host.spawn(Box::pin(async {
+            loop {
+                yield_now().await;
+            }
+        }));
+        let work = async move {
+            let [from, to] = ["from", "to"].map(|name| dir.path().join(name));
+            let file = disk.create(&from, Access::Write).await.unwrap();
+            file.sync().await.unwrap();
+            disk.rename(&from, &to).await.unwrap();
+            assert_eq!(disk.list(dir.path()).await.unwrap(), ["to"]);
+        };
+        as_task(&*host, work).await;
+        assert_eq!(activity().sleeps, 0);
+    });
 }
 
 #[test]
