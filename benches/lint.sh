@@ -11,8 +11,15 @@ scripts=("$(dirname "$0")"/{targets,compare,against,neighbours})
 PYTHONPATH=$tools python3 -m mypy --strict --scripts-are-modules --cache-dir /dev/null \
     "${sources[@]}" "${scripts[@]}"
 
-jars=$(dirname "$tools")/rocketmq
-java=$(dirname "$0")/peers/java
-[ -d "$jars" ] || mvn --quiet --batch-mode --file "$java/rocketmq.xml" \
-    dependency:copy-dependencies -DoutputDirectory="$(realpath -m "$jars")"
-javac -Xlint:all,-path,-processing,-classfile -Werror -cp "$jars/*" -d "$jars.classes" "$java"/*.java
+peers=$(dirname "$0")/peers
+for pair in rocketmq:QueueLoad kafka:EndToEnd; do
+    jars=$(dirname "$tools")/${pair%:*}
+    [ -d "$jars" ] || mvn --quiet --batch-mode --file "$peers/java/${pair%:*}.xml" \
+        dependency:copy-dependencies -DoutputDirectory="$(realpath -m "$jars")"
+    javac -Xlint:all,-path,-processing,-classfile -Werror -cp "$jars/*" -d "$jars.classes" \
+        "$peers/java/${pair#*:}.java"
+done
+
+unformatted=$(gofmt -d "$peers/go")
+[ -z "$unformatted" ] || { echo "$unformatted" && exit 1; }
+go -C "$peers/go" vet -buildvcs=false .

@@ -1,15 +1,14 @@
-"""The brokers that are compared. Each has the broker's core, and its load has the other."""
+"""What every broker in the comparison does, and Millrace.
+
+Each has the broker's core, and its load has the other.
+"""
 
 from __future__ import annotations
 
-import csv
 import os
-import re
-import shutil
 import signal
 import socket
 import subprocess
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -25,7 +24,8 @@ from suite.rig import (
     wait_until,
 )
 
-from .workloads import ALONE, BULK, CROWD, RETAINED_BYTES, Workload
+from .network import listeners_off_loopback
+from .workloads import ALONE, RETAINED_BYTES, Workload
 
 HERE = Path(__file__).resolve().parent
 SYNC_SECONDS = 1
@@ -66,10 +66,15 @@ class Peer:
     name: str
     settings: str
     syncs = True
+    # Its address, if it speaks Kafka's protocol, and what a topic needs there.
+    kafka_address = ""
+    flush = ""
     process: Process
 
     def __init__(self, rig: Rig) -> None:
-        self.rig = rig
+        self.rig, self.pids = rig, list[int]()
+        # Ports that it cannot be told to bind to loopback, and that only a namespace confines.
+        self.unbound_ports: list[int] = []
 
     def serve(self, port: int, *command: str) -> None:
         pinned = ["taskset", "-c", str(self.rig.broker_core), *command]
@@ -86,6 +91,13 @@ class Peer:
             return is_listening(port)
 
         wait_until(f"{self.name} listens", has_started)
+        self.pids.append(self.process.pid)
+        self.check_listeners()
+
+    def check_listeners(self) -> None:
+        for pid in self.pids:
+            if strays := [it for it in listeners_off_loopback(pid) if it not in self.unbound_ports]:
+                raise UnmeasuredError(f"{self.name} listens beyond loopback, on ports {strays}")
 
     def said(self) -> str:
         return (self.rig.dir / "log.txt").read_text()
@@ -97,6 +109,7 @@ class Peer:
     def turn(self) -> Iterator[None]:
         self.process.send_signal(signal.SIGCONT)
         yield
+        self.check_listeners()
         self.process.send_signal(signal.SIGSTOP)
         os.sync()
 
@@ -106,6 +119,9 @@ class Peer:
     def measure(self, workload: Workload, seconds: float, warms_up: bool = True) -> Report | None:
         """In the form of `millrace bench --json`. None if the peer cannot run the workload."""
         raise NotImplementedError
+
+    def settle(self) -> None:
+        """Waits until a topic that was deleted takes nothing more from its next turn."""
 
     def syncs_for_each_ack(self) -> float:
         """The cache flushes that the disk completed, by its own count, for each lone record."""
@@ -136,13 +152,20 @@ def finish(load: Process, seconds: float) -> Report:
     return report(load)
 
 
+def bare(rig: Rig, workload: Workload, seconds: float) -> Report:
+    """The bare server in the shape of `workload`, which is the host's limit."""
+    flags = bench_flags(workload, seconds, warms_up=False).replace("--no-floor", "--bare")
+    return rig.bench(flags)
+
+
 class Millrace(Peer):
     name, settings = "Millrace", "its defaults"
 
-    def __init__(self, rig: Rig, *settings: str) -> None:
+    def __init__(self, rig: Rig) -> None:
         super().__init__(rig)
-        self.broker = Broker(rig, *settings)
-        self.process = self.broker.process
+        self.broker = Broker(rig)
+        self.process, self.kafka_address = self.broker.process, self.broker.addresses["kafka"]
+        self.pids.append(self.process.pid)
 
     def warm(self, seconds: float) -> None:
         self.measure(ALONE, seconds / 6, warms_up=False)
@@ -158,121 +181,3 @@ class Millrace(Peer):
         flags = f"--server {self.broker.addresses['wire']} {retention}"
         flags += f" {bench_flags(workload, seconds, warms_up)}"
         return finish(self.rig.start_bench(flags), seconds)
-
-
-class Kafka(Peer):
-    name = "Kafka"
-    CONFIG = (
-        "num.network.threads=2 num.io.threads=8 socket.receive.buffer.bytes=-1 "
-        "socket.send.buffer.bytes=-1 log.retention.check.interval.ms=1000 "
-        "log.initial.task.delay.ms=0 log.segment.delete.delay.ms=0 log.cleaner.threads=1 "
-        "log.index.size.max.bytes=262144"
-    )
-    JAVA = "-Xms2g -Xmx2g -XX:+UseG1GC -XX:MaxGCPauseMillis=20"
-
-    def __init__(self, rig: Rig, syncs: bool) -> None:
-        super().__init__(rig)
-        self.syncs, self.name = syncs, "Kafka" if syncs else "Kafka, not syncing"
-        self.flush = "flush.messages=1" if syncs else ""
-        self.settings = f"4.4.0, {self.flush or 'no flush'}, {self.CONFIG}, {self.JAVA}"
-        self.libraries = fetch_libraries("kafka")
-        self.port, control = free_port(), free_port()
-        lines = (
-            "process.roles=broker,controller node.id=1 controller.listener.names=CONTROLLER "
-            f"listeners=PLAINTEXT://127.0.0.1:{self.port},CONTROLLER://127.0.0.1:{control} "
-            f"controller.quorum.voters=1@127.0.0.1:{control} log.dirs={rig.dir}/kafka "
-            f"offsets.topic.replication.factor=1 {self.CONFIG}"
-        )
-        config = rig.dir / "kafka.properties"
-        config.write_text("\n".join(lines.split()))
-        store = ["format", "--cluster-id", "A" * 21 + "w", "--config", str(config)]
-        run(rig.broker_core, *self.java("kafka.tools.StorageTool"), *store)
-        self.serve(self.port, *self.java(*self.JAVA.split(), "kafka.Kafka"), str(config))
-
-    def java(self, *arguments: str) -> list[str]:
-        errors_only = "-Dorg.slf4j.simpleLogger.defaultLogLevel=error"
-        return ["java", "-cp", f"{self.libraries}/*", errors_only, *arguments]
-
-    def warm(self, seconds: float) -> None:
-        for workload in CROWD, BULK, ALONE:
-            self.measure(workload, seconds / 3)
-
-    def measure(self, workload: Workload, seconds: float, warms_up: bool = True) -> Report | None:
-        if workload.workers:
-            return None
-        retained = RETAINED_BYTES // workload.partitions
-        segment = max(retained // 2, 1 << 20)
-        topic = f"{self.flush} retention.bytes={retained} segment.bytes={segment}".split()
-        flags = f"--protocol kafka --server 127.0.0.1:{self.port} --set {' --set '.join(topic)}"
-        flags += f" {bench_flags(workload, seconds, warms_up)}"
-        result = finish(self.rig.start_bench(flags), seconds)
-        # It deletes the topic in the background, which must not run into its next turn.
-        data = self.rig.dir / "kafka"
-        wait_until("Kafka has deleted the topic", lambda: not any(data.glob("bench-*")))
-        return result
-
-    def own_tool(self, records: int) -> float:
-        """Megabytes a second of Kafka's own producer, with BULK's records and batches."""
-        self.rig.bench(
-            f"--protocol kafka --server 127.0.0.1:{self.port} --topic own --keep --partitions 16 "
-            f"--max-bytes 100 --no-floor --set {self.flush or 'retention.ms=-1'}"
-        )
-        words = (
-            f"--topic own --num-records {records} --record-size 1024 --throughput -1 "
-            f"--warmup-records {records // 2} --command-property acks=all batch.size=262144 "
-            f"linger.ms=20 enable.idempotence=false bootstrap.servers=127.0.0.1:{self.port}"
-        )
-        tool = self.java("org.apache.kafka.tools.ProducerPerformance")
-        said = run(self.rig.load_core, *tool, *words.split())
-        return float(re.findall(r"([\d.]+) records/sec", said)[-1]) * 1024 / 1e6
-
-
-class Redis(Peer):
-    """Under its own load tool, which has no open loop. A batch is a pipeline of XADDs."""
-
-    name = "Redis Streams"
-    CONFIG = "--appendonly yes --appendfsync always --auto-aof-rewrite-percentage 0"
-    ENTRIES_MAX = 100_000
-
-    def __init__(self, rig: Rig) -> None:
-        super().__init__(rig)
-        if not shutil.which("redis-server"):
-            raise UnmeasuredError("redis-server is not installed")
-        version = re.findall(r"v=(\S+)", run(rig.load_core, "redis-server", "--version"))[0]
-        self.settings = f"{version}, {self.CONFIG}, no snapshots, {self.ENTRIES_MAX} entries kept"
-        self.port = free_port()
-        place = f"--bind 127.0.0.1 --port {self.port} {self.CONFIG}"
-        self.serve(self.port, "redis-server", *place.split(), "--save", "")
-
-    def call(self, tool: str, *words: str) -> str:
-        return run(self.rig.load_core, tool, "-h", "127.0.0.1", "-p", str(self.port), *words)
-
-    def load(self, workload: Workload, records: int) -> dict[str, str]:
-        pipeline = min(workload.batch * workload.in_flight, 4096)
-        # The tool may give up at its very end if the last pipeline overshoots the count.
-        records += -records % pipeline
-        words = (
-            f"--csv -n {records} -c {workload.producers} -r {workload.partitions} "
-            f"-P {pipeline} XADD s:__rand_int__ MAXLEN ~ "
-            f"{self.ENTRIES_MAX // workload.partitions} * v {'x' * workload.size}"
-        )
-        return next(csv.DictReader(self.call("redis-benchmark", *words.split()).splitlines()))
-
-    def measure(self, workload: Workload, seconds: float, warms_up: bool = True) -> Report | None:
-        if workload.rate or workload.workers:
-            return None
-        records = 2000
-        if warms_up:
-            trial = min(20 * workload.batch * workload.in_flight * workload.producers, 80_000)
-            records = round(float(self.load(workload, max(trial, 500))["rps"]) * seconds)
-        row = self.load(workload, records)
-        self.call("redis-cli", "flushall")
-        self.call("redis-cli", "bgrewriteaof")
-        time.sleep(0.3)
-        latency = {it: 1000 * float(row[f"{it}_latency_ms"]) for it in ("p50", "p99")}
-        return {
-            "records": records,
-            "records_per_second": float(row["rps"]),
-            "megabytes_per_second": float(row["rps"]) * workload.size / 1e6,
-            "ack_latency_us": latency,
-        }

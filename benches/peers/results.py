@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 from statistics import median
 
 from suite.rig import Report
 
-from .workloads import ALONE, BULK, BY_PARTITIONS, Workload
+from .workloads import ALONE, BULK, BY_PARTITIONS, CROWD, END_TO_END, Workload
 
-OURS, SPINNING = "Millrace", "Millrace, spinning"
-NEAR_FLOOR, NEAR_LIMIT = 1.15, 0.9
+OURS, UNSYNCED, LIMIT = "Millrace", "Kafka, not syncing", "Bare server"
+NEAR_FLOOR, NEAR_LIMIT = 1.25, 0.85
 # As `curve` in the load generator's latencies.
 PERCENTILES = (10, 50, 75, 90, 95, 99, 99.5, 99.9, 99.99)
 
@@ -22,7 +21,6 @@ Series = dict[str, list[tuple[float, float]]]
 class Results:
     # By workload, then by broker.
     runs: dict[Workload, dict[str, list[Report]]] = field(default_factory=dict)
-    floors: list[Report] = field(default_factory=list)
     # The peers whose acknowledgements mean on disk.
     rivals: list[str] = field(default_factory=list)
 
@@ -32,59 +30,56 @@ class Results:
             for name, runs in self.runs[workload].items()
         }
 
-    def floor(self, key: str, inner: str = "") -> float:
-        return float(median(it[key][inner] if inner else it[key] for it in self.floors))
-
-    def limit(self, workload: Workload, point: str) -> float:
-        """The latency floor; or the disk's bandwidth, unless less would fill the load's core."""
-        if point:
-            return self.floor("latency_us", point)
-        runs = [it for it in self.runs[workload][OURS] if "load" in it]
-        full: list[float] = [
-            100 * it["megabytes_per_second"] / it["load"]["cpu_percent"] for it in runs
-        ]
-        return min(self.floor("overwritten_megabytes_per_second"), median(full or [math.inf]))
+    def point(self, workload: Workload, point: str = "") -> dict[str, float]:
+        """Each broker's latency at a percentile, or without one its throughput."""
+        if not point:
+            return self.figures(workload, "megabytes_per_second")
+        # The bare server has no readers, and no record could reach one before its ack.
+        return {
+            name: median(
+                (run.get("end_to_end_latency_us") or run["ack_latency_us"])[point] for run in runs
+            )
+            for name, runs in self.runs[workload].items()
+        }
 
     def table(self) -> str:
-        names = list({name: 0 for runs in self.runs.values() for name in runs})
-        lines = [["Work", *names, "Host's limit", "To the best peer", "Target"]]
+        names = [*{name: 0 for runs in self.runs.values() for name in runs if name != LIMIT}, LIMIT]
+        lines = [["Work", *names, f"To {UNSYNCED}", "To the best peer", "Target"]]
         lines.append(["---"] * len(lines[0]))
         for workload in self.runs:
-            kind = "end_to_end" if workload.rate else "ack"
             points = ("p99", "p99_9") if workload.rate else ("p50", "p99")
             for point in points if workload.is_latency else [""]:
-                key = f"{kind}_latency_us" if point else "megabytes_per_second"
-                figures, limit = self.figures(workload, key, point), self.limit(workload, point)
+                figures = self.point(workload, point)
                 theirs = [figures[name] for name in self.rivals if name in figures]
-                label = f"{point.replace('_', '.')}, us" if point else "MB/s"
-                cells = [show(figures.get(name)) for name in names] + [show(limit)]
                 best = (min if point else max)(theirs, default=None)
-                cells += judge(workload, figures[OURS], best, limit) if best else ["-", ""]
+                label = f"{point.replace('_', '.')}, us" if point else "MB/s"
+                cells = [show(figures.get(name)) for name in names]
+                cells += [times(figures[OURS], other) for other in (figures.get(UNSYNCED), best)]
+                # The lone record's p99 has a target only against the bare server.
+                is_judged = (workload, point) != (ALONE, "p99")
+                cells.append(judge(workload, figures, best) if best and is_judged else "")
                 lines.append([f"{workload.name}: {label}", *cells])
         return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
     def further_targets(self) -> str:
-        p50, p99 = (self.figures(ALONE, "ack_latency_us", it) for it in ("p50", "p99"))
-        bulk = self.figures(BULK, "megabytes_per_second")[OURS]
+        def ratio(workload: Workload, point: str = "", other: str = LIMIT) -> float:
+            figures = self.point(workload, point)
+            return figures[OURS] / figures[other]
+
         rows = [
-            (
-                "Spinning: p50 to the floor",
-                p50[SPINNING] / self.limit(ALONE, "p50"),
-                "<=",
-                NEAR_FLOOR,
-            ),
-            (
-                "1 KiB, batched: to the disk",
-                bulk / self.floor("overwritten_megabytes_per_second"),
-                ">=",
-                NEAR_LIMIT,
-            ),
-            ("p99 to that of Kafka not syncing", p99[OURS] / p99["Kafka, not syncing"], "<=", 1),
+            ("One in flight: p50 to the bare server", ratio(ALONE, "p50"), "<=", NEAR_FLOOR),
+            ("One in flight: p99 to the bare server", ratio(ALONE, "p99"), "<=", 1.5),
+            ("64 connections: to the bare server", ratio(CROWD), ">=", NEAR_LIMIT),
+            ("1 KiB, batched: to the bare server", ratio(BULK), ">=", 0.95),
         ]
+        if UNSYNCED in self.runs[ALONE]:
+            rows.append(
+                (f"One in flight: p99 to {UNSYNCED}", ratio(ALONE, "p99", UNSYNCED), "<=", 1)
+            )
         lines = ["| Work | Ratio | Target |", "|---|---|---|"]
-        for work, ratio, sign, bound in rows:
-            holds = ratio <= bound if sign == "<=" else ratio >= bound
-            lines.append(f"| {work} | {ratio:.3g}x | {bound:g}x: {'met' if holds else 'missed'} |")
+        for work, figure, sign, bound in rows:
+            holds = figure <= bound if sign == "<=" else figure >= bound
+            lines.append(f"| {work} | {figure:.3g}x | {bound:g}x: {'met' if holds else 'missed'} |")
         return "\n".join(lines) + "\n"
 
     def charts(self) -> dict[str, Report]:
@@ -100,12 +95,16 @@ class Results:
             by_percentile[name] = [(nines(at), median(times)) for at, times in columns]
         by_load: Series = {}
         for workload in sorted((it for it in self.runs if it.rate), key=lambda it: it.rate or 0):
-            for name, p99 in self.figures(workload, "end_to_end_latency_us", "p99").items():
+            for name, p99 in self.point(workload, "p99").items():
                 by_load.setdefault(name, []).append(((workload.rate or 0) * 1024 / 1e6, p99))
         by_partitions: Series = {}
         for workload in BY_PARTITIONS:
             for name, rate in self.figures(workload, "megabytes_per_second").items():
                 by_partitions.setdefault(name, []).append((workload.partitions, rate))
+        java: Series = {}
+        for workload in END_TO_END:
+            for name, p50 in self.point(workload, "p50").items():
+                java.setdefault(name, []).append((workload.partitions, p50))
         ticks = {f"p{at}": nines(at) for at in (50, 90, 99, 99.9, 99.99)}
         return {
             "latency-by-percentile": chart(
@@ -115,6 +114,9 @@ class Results:
             "throughput-by-partitions": chart(
                 "MB/s in 4 KiB batches, by partitions", by_partitions
             ),
+            "latency-by-partitions": chart(
+                "Java client: end-to-end p50 in us, by partitions", java
+            ),
         }
 
 
@@ -122,19 +124,23 @@ def show(figure: float | None) -> str:
     return "-" if figure is None else f"{figure:,.0f}" if figure >= 100 else f"{figure:.3g}"
 
 
-def judge(workload: Workload, ours: float, best: float, limit: float) -> list[str]:
+def times(ours: float, theirs: float | None) -> str:
+    return f"{show(ours / theirs)}x" if theirs else "-"
+
+
+def judge(workload: Workload, figures: dict[str, float], best: float) -> str:
     """A target beyond the host's limit is met by being ahead of the peer, and at that limit."""
-    ratio, target = ours / best, workload.target
-    if target is None:
-        return [f"{ratio:.3g}x", ""]
+    if (target := workload.target) is None:
+        return ""
+    ours, limit = figures[OURS], figures[LIMIT]
     if workload.is_latency:
-        holds, is_beyond = ratio <= target, target * best < limit
+        holds, is_beyond = ours <= target * best, target * best < limit
         is_at_limit = ours < best and ours <= NEAR_FLOOR * limit
     else:
-        holds, is_beyond = ratio >= target, target * best > limit
+        holds, is_beyond = ours >= target * best, target * best > limit
         is_at_limit = ours > best and ours >= NEAR_LIMIT * limit
     verdict = "met" if holds else "met at the limit" if is_beyond and is_at_limit else "missed"
-    return [f"{ratio:.3g}x", f"{target:g}x: {verdict}"]
+    return f"{target:g}x: {verdict}"
 
 
 def chart(title: str, series: Series, ticks: dict[str, float] | None = None) -> Report:

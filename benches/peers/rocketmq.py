@@ -5,6 +5,7 @@ from __future__ import annotations
 from suite.rig import Report, Rig
 
 from .brokers import HERE, Peer, fetch_libraries, free_port, run
+from .network import require_isolation
 from .workloads import QUEUE, Workload
 
 
@@ -20,6 +21,9 @@ class RocketMQ(Peer):
 
     def __init__(self, rig: Rig) -> None:
         super().__init__(rig)
+        # Its replication port ignores bindAddress.
+        require_isolation()
+        self.unbound_ports.append(free_port())
         self.settings = f"5.5.0, {self.CONFIG}, {self.JAVA}"
         classes = f"{fetch_libraries('rocketmq')}/*"
         source = str(HERE / "java/QueueLoad.java")
@@ -32,7 +36,7 @@ class RocketMQ(Peer):
         self.name_server = f"127.0.0.1:{names}"
         self.start("namesrv.NamesrvStartup", "-Xmx256m", names, "")
         settings = f"namesrvAddr={self.name_server} brokerIP1=127.0.0.1 brokerIP2=127.0.0.1"
-        settings += f" haListenPort={free_port()} {self.CONFIG}"
+        settings += f" haListenPort={self.unbound_ports[0]} {self.CONFIG}"
         self.start("broker.BrokerStartup", self.JAVA, free_port(), settings)
 
     def start(self, main: str, flags: str, port: int, settings: str) -> None:

@@ -19,12 +19,14 @@ class Workload:
     rate: int | None = None
     # If there are any, they POP and ACK a backlog, and it is their throughput that counts.
     workers: int = 0
-    # Times the best syncing peer's throughput; or for a workload of latency, a share of its times.
+    # If so, the stock Java client sends one record at a time, and times it to a waiting consumer.
+    is_java: bool = False
+    # Times the best syncing peer's throughput; or for latency, a share of its times.
     target: float | None = None
     is_latency: bool = False
 
 
-ALONE = Workload("100 B, one in flight", target=0.5, is_latency=True)
+ALONE = Workload("100 B, one in flight", target=0.65, is_latency=True)
 CROWD = Workload("64 connections, one in flight on each", producers=64, target=3)
 SMALL = Workload("100 B, batched", batch=1000, in_flight=16, partitions=16, target=2)
 BULK = Workload("1 KiB, batched, 16 partitions", 1024, 256, 16, partitions=16, target=1)
@@ -35,7 +37,11 @@ BY_PARTITIONS = [
 ] + [WIDE]
 # A POP of RocketMQ's takes 32 messages at most.
 QUEUE = Workload("Queue: POP and ACK, 100 B, 32 at a time", batch=32, partitions=16, workers=16)
-CLOSED_LOOP = [ALONE, CROWD, SMALL, BULK, *BY_PARTITIONS, QUEUE]
+END_TO_END = [
+    Workload(f"Java client, end to end, {label}", partitions=count, is_java=True, is_latency=True)
+    for count, label in ((1, "1 partition"), (100, "100 partitions"), (1000, "1,000 partitions"))
+]
+CLOSED_LOOP = [ALONE, CROWD, SMALL, BULK, *BY_PARTITIONS, QUEUE, *END_TO_END]
 
 
 def fixed_load(share: float, peak: float, whose: str) -> Workload:

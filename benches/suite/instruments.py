@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from statistics import median
 
-from .rig import PAIRS, Broker, Rig, Row, Target
+from .rig import Broker, Rig, Row, Target, interleave
+
+
+def cost(broker: Broker, flags: str) -> float:
+    """The broker's CPU time for each record, in us."""
+    before = broker.cpu_seconds()
+    run = broker.bench(f"{flags} --topic t --duration 500ms")
+    return float(1e6 * (broker.cpu_seconds() - before) / run["records"])
 
 
 def stage_timing(rig: Rig) -> Iterator[Row]:
     """On lone records in a pipeline, which is the most writes that a core can be made to time."""
     brokers = [
-        Broker(rig.enter_context(Rig(rig.binary, rig.dir)), f"observability.write_stages = {it}")
-        for it in ("true", "false")
+        Broker(rig.another(), f"observability.write_stages = {it}") for it in ("true", "false")
     ]
     for name, flags in ("pipelined", "--in-flight 256"), ("64 connections", "--producers 64"):
-        costs: list[list[float]] = [[], []]
-        for pair in range(PAIRS):
-            for at in (0, 1) if pair % 2 else (1, 0):
-                before = brokers[at].cpu_seconds()
-                run = brokers[at].bench(f"{flags} --topic t --warmup 0s --duration 700ms")
-                costs[at].append(1e6 * (brokers[at].cpu_seconds() - before) / run["records"])
+        costs = interleave(*(partial(cost, broker, flags) for broker in brokers))
         shares = [100 * (timed / plain - 1) for timed, plain in zip(*costs, strict=True)]
         note = f"{median(costs[0]):.2f} against {median(costs[1]):.2f} us"
         yield Row(f"Timing the stages, {name}: more CPU", shares, "%", 2, note=note)

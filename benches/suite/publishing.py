@@ -5,56 +5,61 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Iterator
-from statistics import median
 
 from .rig import (
     BULK,
-    FLOOR,
+    KAFKA,
     MIB,
-    PAIRS,
     Broker,
     Rig,
     Row,
     Target,
     UnmeasuredError,
-    against_floor,
-    bulk_pairs,
+    acks,
     column,
-    pairs,
-    percent,
+    interleave,
+    on_new_brokers,
+    report,
+    share,
+    times,
     wait_until,
 )
 
 
 def latency(rig: Rig) -> Iterator[Row]:
-    runs = [rig.bench(f"--duration 1s {FLOOR}") for _ in range(5)]
-    for name, at_most in ("p50", 1.4), ("p99", 2):
-        floor = median(run["floor"]["latency_us"][name] for run in runs)
-        note = f"{median(column(runs, 'ack_latency_us', name)):.0f} against {floor:.0f} us"
-        ratios = column(runs, "ratios", f"ack_{name}")
-        yield Row(f"100 B, one in flight: ack {name} to the floor", ratios, "x", at_most, note=note)
+    broker, flags = Broker(rig).warm(), "--topic t --warmup 100ms --duration 600ms"
+    wire, bare, kafka = interleave(
+        lambda: broker.bench(flags),
+        lambda: rig.bench("--bare --duration 600ms"),
+        lambda: broker.bench(f"{flags} {KAFKA}"),
+    )
+    for name, runs in ("Wire v2", wire), ("Kafka", kafka):
+        for point, at_most in ("p50", 1.25), ("p99", 1.5):
+            work = f"One in flight, {name}: ack {point} to the bare server"
+            yield times(work, acks(runs, point), acks(bare, point), at_most)
 
 
-def spinning(rig: Rig) -> Iterator[Row]:
-    broker = Broker(rig, 'runtime.spin = "200us"')
-    broker.bench("--duration 2s")
-    flags = f"--server {broker.addresses['wire']} --duration 700ms --floor-time 300ms"
-    runs = [rig.bench(flags) for _ in range(PAIRS)]
-    floor = median(run["floor"]["latency_us"]["p50"] for run in runs)
-    note = f"{median(column(runs, 'ack_latency_us', 'p50')):.0f} against {floor:.0f} us"
-    ratios = column(runs, "ratios", "ack_p50")
-    yield Row("The latency profile: ack p50 to the floor", ratios, "x", 1.15, note=note)
+def crowd(rig: Rig) -> Iterator[Row]:
+    shape = "--producers 64 --duration 600ms"
+    broker, flags = Broker(rig).warm("--producers 64"), f"{shape} --topic t --warmup 100ms"
+    wire, bare, kafka = interleave(
+        lambda: broker.bench(flags),
+        lambda: rig.bench(f"--bare {shape}"),
+        lambda: broker.bench(f"{flags} {KAFKA}"),
+    )
+    for name, runs in ("Wire v2", wire), ("Kafka", kafka):
+        yield share(f"64 connections, {name}: of the bare server", runs, bare, 85, is_bulk=False)
 
 
-def bandwidth(rig: Rig) -> Iterator[Row]:
-    runs = [rig.bench(f"{BULK} --max-bytes 2GiB {FLOOR}") for _ in range(5)]
-    shares, note = percent(runs, "write_preallocated"), against_floor(runs, "preallocated")
-    yield Row("1 KiB, batched: of the disk, preallocated", shares, "%", at_least=80, note=note)
-
-
-def partitions(rig: Rig) -> Iterator[Row]:
-    many = BULK.replace("--partitions 16", "--partitions 1000")
-    yield bulk_pairs(rig, "1,000 partitions: of 16 partitions", many, 90)
+def batches(rig: Rig) -> Iterator[Row]:
+    plain = f"{BULK} --max-bytes 512MiB"
+    many = plain.replace("--partitions 16", "--partitions 1000")
+    wide, base, checked, kafka = on_new_brokers(
+        rig, many, plain, f"{plain} --idempotent", f"{plain} {KAFKA}"
+    )
+    yield share("1,000 partitions: of 16 partitions", wide, base, 90)
+    yield share("Idempotent: of plain throughput", checked, base, 95)
+    yield share("Kafka: of Wire v2's throughput", kafka, base, 100)
 
 
 def small(rig: Rig) -> Iterator[Row]:
@@ -65,13 +70,8 @@ def small(rig: Rig) -> Iterator[Row]:
 
 def long_poll(rig: Rig) -> Iterator[Row]:
     runs = [rig.bench("--consumers 1 --duration 1s --no-floor") for _ in range(3)]
-    whole, acks = (
-        column(runs, "end_to_end_latency_us", "p50"),
-        column(runs, "ack_latency_us", "p50"),
-    )
-    ratios = [one / two for one, two in zip(whole, acks, strict=True)]
-    note = f"{median(whole):.0f} against {median(acks):.0f} us"
-    yield Row("Long poll: end-to-end p50 to ack p50", ratios, "x", 1.5, note=note)
+    whole = column(runs, "end_to_end_latency_us", "p50")
+    yield times("Long poll: end-to-end p50 to ack p50", whole, acks(runs), 1.5)
 
 
 def restart(rig: Rig) -> Iterator[Row]:
@@ -99,10 +99,18 @@ def idle(rig: Rig) -> Iterator[Row]:
     broker = Broker(rig)
     broker.bench("--max-bytes 100")
     time.sleep(1)
-    before, seconds = broker.cpu_seconds(), 5
-    time.sleep(seconds)
+    busy = broker.cpu_percent(5)
     yield Row("Idle shard: memory", [broker.peak_memory_mib()], " MiB", 64)
-    yield Row("Idle shard: CPU", [100 * (broker.cpu_seconds() - before) / seconds], "%", 1)
+    yield Row("Idle shard: CPU", [busy], "%", 1)
+
+
+def trickle(rig: Rig) -> Iterator[Row]:
+    broker = Broker(rig).warm()
+    load = broker.start_bench("--topic t --rate 100 --duration 7s")
+    time.sleep(1)
+    busy = broker.cpu_percent(5)
+    report(load)
+    yield Row("100 requests a second: CPU", [busy], "%", 5)
 
 
 def backlog(rig: Rig) -> Iterator[Row]:
@@ -113,31 +121,4 @@ def backlog(rig: Rig) -> Iterator[Row]:
     yield Row("Backlog of ten times memory: peak memory", [broker.peak_memory_mib()], " MiB", 256)
 
 
-def idempotent(rig: Rig) -> Iterator[Row]:
-    yield bulk_pairs(rig, "Idempotent: of plain throughput", f"{BULK} --idempotent", 95)
-
-
-def kafka(rig: Rig) -> Iterator[Row]:
-    yield bulk_pairs(rig, "Kafka: of Wire v2's throughput", f"{BULK} --protocol kafka", 100)
-
-
-def kafka_latency(rig: Rig) -> Iterator[Row]:
-    flags = "--duration 400ms"
-    ratios, note = pairs(rig, flags, f"{flags} --protocol kafka", "ack_latency_us", "p50")
-    yield Row("Kafka: ack p50 to Wire v2's", ratios, "x", 1.1, note=f"{note} us")
-
-
-TARGETS: list[Target] = [
-    latency,
-    spinning,
-    bandwidth,
-    partitions,
-    small,
-    long_poll,
-    restart,
-    idle,
-    backlog,
-    idempotent,
-    kafka,
-    kafka_latency,
-]
+TARGETS: list[Target] = [latency, crowd, batches, small, long_poll, restart, idle, trickle, backlog]

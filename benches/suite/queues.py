@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from statistics import median
 
@@ -13,7 +12,7 @@ WAITERS = 10_000
 
 
 def pop_and_ack(rig: Rig) -> Iterator[Row]:
-    flags = "--queue --batch 100 --in-flight 64 --consumers 16 --backlog --max-bytes 400MB"
+    flags = "--queue --batch 100 --in-flight 64 --consumers 16 --backlog --max-bytes 200MB"
     runs = [rig.bench(f"{flags} --no-floor") for _ in range(3)]
     rates = [rate / 1e3 for rate in column(runs, "consumed", "records_per_second")]
     yield Row("POP and ACK, 100 B in hundreds: messages a second", rates, " k", at_least=500)
@@ -45,9 +44,7 @@ def idle_waiters(rig: Rig) -> Iterator[Row]:
     for _ in range(WAITERS):
         rig.enter_context(dial(broker)).sendall(hello)
     wait_until("they all wait", lambda: broker.metric("queue_waiters") == WAITERS)
-    before, seconds = broker.cpu_seconds(), 12
-    time.sleep(seconds)
-    share = 100 * (broker.cpu_seconds() - before) / seconds
+    share = broker.cpu_percent(10)
     if broker.metric("queue_waiters") != WAITERS:
         raise UnmeasuredError("some waiters have left")
     note = f"{broker.peak_memory_mib():.0f} MiB"

@@ -8,21 +8,24 @@ import subprocess
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
 MIB = 1 << 20
 BULK = "--size 1KiB --batch 256 --in-flight 16 --partitions 16"
 FLOOR = "--floor-time 500ms"
+KAFKA = "--protocol kafka"
 PAIRS = 10
 PATIENCE_SECONDS = 120
 
 Process = subprocess.Popen[str]
 Report = dict[str, Any]
+Result = TypeVar("Result")
 
 
 class UnmeasuredError(Exception):
@@ -64,16 +67,20 @@ class Row:
 class Rig(ExitStack):
     """The processes and files of one target, which end when it does."""
 
-    def __init__(self, binary: Path, parent: Path) -> None:
+    def __init__(self, binary: Path, parent: Path, baseline: Path | None = None) -> None:
         super().__init__()
-        self.binary = binary
+        self.binary, self.baseline = binary, baseline
         self.callback(os.sync)
         self.dir = Path(self.enter_context(tempfile.TemporaryDirectory("", "targets-", parent)))
         self.broker_core, self.load_core = sorted(os.sched_getaffinity(0))[:2]
 
-    def spawn(self, *arguments: str) -> Process:
-        pipe = subprocess.PIPE
-        process = subprocess.Popen([self.binary, *arguments], stdout=pipe, stderr=pipe, text=True)
+    def another(self, binary: Path | None = None) -> Rig:
+        """For a further broker. It ends with this one."""
+        return self.enter_context(Rig(binary or self.binary, self.dir))
+
+    def spawn(self, *arguments: str, launcher: Sequence[str] = ()) -> Process:
+        command, pipe = [*launcher, str(self.binary), *arguments], subprocess.PIPE
+        process = subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True)
         self.enter_context(process)
         self.callback(process.kill)
         return process
@@ -110,11 +117,14 @@ def wait_until(what: str, reached: Callable[[], bool]) -> None:
 class Broker:
     """`millrace serve` on one core, on its defaults but for `settings`."""
 
-    def __init__(self, rig: Rig, *settings: str, cores: list[int] | None = None) -> None:
+    def __init__(
+        self, rig: Rig, *settings: str, cores: list[int] | None = None, launcher: Sequence[str] = ()
+    ) -> None:
+        self.launcher = launcher
         self.rig, self.config, self.data = rig, rig.dir / "millrace.toml", rig.dir / "log"
         fixed = [
             'broker.listen = "127.0.0.1:0"',
-            'broker.kafka_listen = "off"',
+            'broker.kafka_listen = "127.0.0.1:0"',
             f"broker.metadata_dir = {json.dumps(str(rig.dir / 'metadata'))}",
             f"store.data_dir = {json.dumps(str(self.data))}",
             f"runtime.cores = {cores or [rig.broker_core]}",
@@ -126,7 +136,7 @@ class Broker:
         self.start()
 
     def start(self) -> None:
-        self.process = self.rig.spawn("serve", "--config", str(self.config))
+        self.process = self.rig.spawn("serve", "--config", str(self.config), launcher=self.launcher)
         self.addresses: dict[str, str] = {}
         for line in self.process.stdout or []:
             match line.split():
@@ -136,8 +146,19 @@ class Broker:
                     return
         raise UnmeasuredError(f"the broker did not start: {output(self.process)}")
 
+    def restart(self) -> None:
+        self.process.terminate()
+        self.process.wait()
+        self.start()
+
     def start_bench(self, flags: str) -> Process:
-        return self.rig.start_bench(f"--server {self.addresses['wire']} --no-floor --keep {flags}")
+        server = self.addresses["kafka" if KAFKA in flags else "wire"]
+        return self.rig.start_bench(f"--server {server} --no-floor --keep {flags}")
+
+    def warm(self, flags: str = "") -> Broker:
+        """Gets past the zeroing ahead of a new log, which holds up every write to the disk."""
+        self.bench(f"--topic t --duration 3s {flags}")
+        return self
 
     def bench(self, flags: str) -> Report:
         return report(self.start_bench(flags))
@@ -172,6 +193,12 @@ class Broker:
         threads = self.proc().glob("task/*/schedstat")
         return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
+    def cpu_percent(self, seconds: float) -> float:
+        """Of one core, over the next `seconds`."""
+        before, began = self.cpu_seconds(), time.monotonic()
+        time.sleep(seconds)
+        return 100 * (self.cpu_seconds() - before) / (time.monotonic() - began)
+
     def disk_mib(self) -> float:
         blocks = 0
         for file in self.data.rglob("*"):
@@ -195,21 +222,42 @@ def against_floor(runs: list[Report], floor: str) -> str:
     )
 
 
-def pairs(rig: Rig, base: str, other: str, *key: str) -> tuple[list[float], str]:
-    """The ratio of `other` to `base` in each pair of runs. They take turns to go first."""
-    runs: dict[str, list[Report]] = {base: [], other: []}
-    for pair in range(PAIRS):
-        for flags in (base, other) if pair % 2 else (other, base):
-            runs[flags].append(rig.bench(f"--no-floor {flags}"))
-    ours, theirs = column(runs[other], *key), column(runs[base], *key)
+def interleave(*takes: Callable[[], Result]) -> list[list[Result]]:
+    """The results of each of `takes`, in `PAIRS` rounds. Every other round goes backwards."""
+    results: list[list[Result]] = [[] for _ in takes]
+    for number in range(PAIRS):
+        for at in sorted(range(len(takes)), reverse=number % 2 == 1):
+            results[at].append(takes[at]())
+    return results
+
+
+def times(
+    work: str, ours: list[float], theirs: list[float], at_most: float, unit: str = "us"
+) -> Row:
+    """The ratio in each pair, of a figure that should be low."""
     ratios = [one / two for one, two in zip(ours, theirs, strict=True)]
-    return ratios, f"{median(ours):.0f} against {median(theirs):.0f}"
+    note = f"{median(ours):.0f} against {median(theirs):.0f} {unit}"
+    return Row(work, ratios, "x", at_most, note=note)
 
 
-def bulk_pairs(rig: Rig, work: str, other: str, at_least: float) -> Row:
-    size = "--max-bytes 1GiB"
-    ratios, note = pairs(rig, f"{BULK} {size}", f"{other} {size}", "megabytes_per_second")
-    return Row(work, [100 * ratio for ratio in ratios], "%", at_least=at_least, note=f"{note} MB/s")
+def share(
+    work: str, ours: list[Report], theirs: list[Report], at_least: float, is_bulk: bool = True
+) -> Row:
+    """The ratio in each pair, of throughput."""
+    key, unit = ("megabytes_per_second", "MB/s") if is_bulk else ("records_per_second", "records/s")
+    rates, others = column(ours, key), column(theirs, key)
+    shares = [100 * one / two for one, two in zip(rates, others, strict=True)]
+    note = f"{median(rates):.0f} against {median(others):.0f} {unit}"
+    return Row(work, shares, "%", at_least=at_least, note=note)
+
+
+def acks(runs: list[Report], point: str = "p50") -> list[float]:
+    return column(runs, "ack_latency_us", point)
+
+
+def on_new_brokers(rig: Rig, *loads: str) -> list[list[Report]]:
+    """Interleaves `loads`, each run on a broker of its own."""
+    return interleave(*(partial(rig.bench, f"--no-floor {flags}") for flags in loads))
 
 
 Target = Callable[[Rig], Iterator[Row]]

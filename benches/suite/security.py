@@ -22,8 +22,12 @@ from .rig import (
     Row,
     Target,
     UnmeasuredError,
+    acks,
+    interleave,
+    on_new_brokers,
     output,
-    pairs,
+    share,
+    times,
     wait_until,
 )
 
@@ -59,13 +63,16 @@ def capped_broker(rig: Rig, *settings: str, mib: int = MEMORY_MIB) -> tuple[Brok
 
 def tls(rig: Rig) -> Iterator[Row]:
     secure = "".join(f" --broker-set {it}".replace('"', "") for it in certify(rig))
-    secure += f" --tls-ca {rig.dir}/cert.pem"
-    bulk = f"{BULK} --max-bytes 1GiB --broker-set broker.memory={MEMORY_MIB}MiB"
-    ratios, note = pairs(rig, bulk, bulk + secure, "megabytes_per_second")
-    shares = [100 * ratio for ratio in ratios]
-    yield Row("TLS: of plain throughput", shares, "%", at_least=70, note=f"{note} MB/s")
-    ratios, note = pairs(rig, "--duration 1s", "--duration 1s" + secure, "ack_latency_us", "p50")
-    yield Row("TLS: ack p50 to plain", ratios, "x", 1.15, note=f"{note} us")
+    plain = f"{BULK} --max-bytes 1GiB"
+    base, runs = on_new_brokers(rig, plain, f"{plain} {secure} --tls-ca {rig.dir}/cert.pem")
+    yield share("TLS: of plain throughput", runs, base, 80)
+
+
+def tls_latency(rig: Rig) -> Iterator[Row]:
+    trust, flags = f"--tls-ca {rig.dir}/cert.pem", "--topic t --duration 300ms"
+    plain, secure = Broker(rig.another()).warm(), Broker(rig, *certify(rig)).warm(trust)
+    base, runs = interleave(lambda: plain.bench(flags), lambda: secure.bench(f"{flags} {trust}"))
+    yield times("TLS: ack p50 to plain", acks(runs), acks(base), 1.15)
 
 
 def idle_connections(rig: Rig) -> Iterator[Row]:
@@ -131,4 +138,4 @@ def rude_clients(rig: Rig) -> Iterator[Row]:
     yield Row("The same: peak memory", [broker.peak_memory_mib()], " MiB", MEMORY_MIB, note=cap)
 
 
-TARGETS: list[Target] = [tls, idle_connections, rude_clients]
+TARGETS: list[Target] = [tls, tls_latency, idle_connections, rude_clients]

@@ -18,14 +18,18 @@ from .rig import (
     Target,
     UnmeasuredError,
     against_floor,
+    interleave,
     percent,
     report,
+    share,
     wait_until,
 )
 
 # Small segments reach a steady state in seconds, and keep the allowance small beside the data.
 SPACE_SEGMENT_MIB = 8
 ALLOWANCE_MIB = 16 * SPACE_SEGMENT_MIB + 32
+# Records of 100 B, which fill more of the log than its cache can hold.
+SCATTERED = 1_000_000
 
 
 def drain(rig: Rig) -> Iterator[Row]:
@@ -33,6 +37,35 @@ def drain(rig: Rig) -> Iterator[Row]:
     runs = [run | run["consumed"] for run in (rig.bench(flags) for _ in range(3))]
     shares, note = percent(runs, "read"), against_floor(runs, "read")
     yield Row("Draining a backlog: of the disk's reads", shares, "%", at_least=70, note=note)
+
+
+def scattered_backlog(rig: Rig) -> Callable[[], float]:
+    """Fills a broker. What it returns drains that from disk, and gives the records a second."""
+    broker = Broker(rig)
+    fill = f"--partitions 1000 --in-flight 1024 --max-bytes {100 * SCATTERED} --duration 100s"
+    broker.bench(f"--topic t {fill}")
+
+    def drain_once() -> float:
+        # A restart empties its caches, and its reads bypass the kernel's.
+        broker.restart()
+        run = broker.bench("--topic t --producers 0 --consumers 1")
+        if run["records"] != SCATTERED or broker.metric("disk_read_bytes") < 90 * SCATTERED:
+            raise UnmeasuredError("the backlog did not all come from disk")
+        return float(run["records_per_second"])
+
+    return drain_once
+
+
+def scattered(rig: Rig) -> Iterator[Row]:
+    """Each binary has its own load generator, since an earlier broker lacks newer requests."""
+    rigs = [rig, rig.another(rig.baseline)] if rig.baseline else [rig]
+    ours, *baseline = interleave(*map(scattered_backlog, rigs))
+    work = "Draining one-record batches of 1,000 partitions"
+    yield Row(work, [rate / 1e3 for rate in ours], " k/s")
+    for theirs in baseline:
+        ratios = [one / two for one, two in zip(ours, theirs, strict=True)]
+        note = f"against {median(theirs):.0f} records/s"
+        yield Row("The same: to the baseline", ratios, "x", at_least=3, note=note)
 
 
 def fifth_of_peak(broker: Broker, peak: float, duration: str) -> Callable[[], float]:
@@ -90,18 +123,20 @@ def cleaning(rig: Rig) -> Iterator[Row]:
 
 
 def retention(rig: Rig) -> Iterator[Row]:
-    flags = (
-        f"{BULK} --set retention_bytes=32MiB --warmup 6s --duration 2s --max-bytes 64GiB {FLOOR}"
+    broker, flags = Broker(rig), f"{BULK} --topic t --max-bytes 1TB"
+    # Until it writes into segments that it has used before.
+    broker.bench(f"{flags} --set retention_bytes=32MiB --duration 6s")
+    runs, bare = interleave(
+        lambda: broker.bench(f"{flags} --warmup 500ms --duration 1s"),
+        lambda: rig.bench(f"--bare {BULK} --duration 1s"),
     )
-    runs = [rig.bench(flags) for _ in range(3)]
-    shares, note = percent(runs, "write_overwritten"), against_floor(runs, "overwritten")
-    yield Row("With retention: of the disk, overwritten", shares, "%", at_least=80, note=note)
+    yield share("1 KiB, batched, with retention: of the bare server", runs, bare, 95)
 
 
 def space(rig: Rig, work: str, loads: dict[str, str]) -> Row:
     """The most by which the store's files exceed twice the live data while `loads` run."""
     broker = Broker(rig, f'store.segment_size = "{SPACE_SEGMENT_MIB}MiB"')
-    running = [broker.start_bench(f"--topic {t} --duration 15s {f}") for t, f in loads.items()]
+    running = [broker.start_bench(f"--topic {t} --duration 10s {f}") for t, f in loads.items()]
     time.sleep(1)
     samples = []
     while all(load.poll() is None for load in running):
@@ -155,6 +190,7 @@ def compaction(rig: Rig) -> Iterator[Row]:
 
 TARGETS: list[Target] = [
     drain,
+    scattered,
     draining,
     cleaning,
     retention,

@@ -34,9 +34,7 @@ def cold_reads(rig: Rig, streams: int) -> tuple[list[float], float, float]:
         rate = fill(broker, flags)["filled_events_per_second"]
         peak, reads = broker.peak_memory_mib(), []
         for _ in range(3):
-            broker.process.terminate()
-            broker.process.wait()
-            broker.start()
+            broker.restart()
             reads.append(broker.bench(flags)["read_latency_us"]["p50"])
             peak = max(peak, broker.peak_memory_mib())
         return reads, peak, rate

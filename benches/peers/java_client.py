@@ -1,0 +1,41 @@
+"""End-to-end latency under Kafka's stock Java client."""
+
+from __future__ import annotations
+
+import json
+import select
+import subprocess
+
+from suite.rig import PATIENCE_SECONDS, Report, Rig, UnmeasuredError
+
+from .brokers import HERE, Peer, fetch_libraries, run
+from .workloads import Workload
+
+
+class JavaClient:
+    """One JVM for every broker, so that it is warmed up once and is the same for all."""
+
+    def __init__(self, rig: Rig) -> None:
+        classes, self.log = f"{fetch_libraries('kafka')}/*", rig.dir / "java-client.txt"
+        source = str(HERE / "java/EndToEnd.java")
+        run(rig.load_core, "javac", "-proc:none", "-cp", classes, "-d", str(rig.dir), source)
+        command = ["taskset", "-c", str(rig.load_core), "java", "-cp", f"{classes}:{rig.dir}"]
+        command += ["-Xms512m", "-Dorg.slf4j.simpleLogger.defaultLogLevel=error", "EndToEnd"]
+        with self.log.open("w") as log:
+            pipe = subprocess.PIPE
+            self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True)
+        rig.enter_context(self.process)
+        rig.callback(self.process.kill)
+
+    def measure(self, peer: Peer, workload: Workload, seconds: float) -> Report | None:
+        if not peer.kafka_address:
+            return None
+        orders, answers = self.process.stdin, self.process.stdout
+        assert orders and answers
+        shape = f"{workload.partitions} {workload.size} {seconds * 1000:.0f}"
+        print(peer.kafka_address, shape, peer.flush, file=orders, flush=True)
+        ready, _, _ = select.select([answers], [], [], seconds + PATIENCE_SECONDS)
+        if not ready or not (answer := answers.readline()):
+            raise UnmeasuredError(f"the Java client failed: {self.log.read_text()[-2000:]}")
+        peer.settle()
+        return dict(json.loads(answer))
