@@ -165,6 +165,7 @@ fn every_kind_of_workload_stops_at_the_byte_limit_and_reads_back_whole() {
         "--partitions 7 --producers 3 --consumers 2 --in-flight 8",
         "--partitions 2 --producers 2 --consumers 2 --idempotent --in-flight 4",
         "--partitions 4 --consumers 1 --backlog --set compression=zstd",
+        "--partitions 40 --consumers 1 --no-fetch-sessions",
         "--consumers 1 --acks 0",
         "--consumers 1 --compression lz4 --set durability=accepted",
     ] {
@@ -196,6 +197,7 @@ fn over_kafka_every_kind_of_workload_reads_back_whole_and_a_refusal_is_named() {
         (server, "--consumers 1 --backlog --set retention.ms=3600000"),
         (server, "--consumers 1 --acks 0 --set replication_factor=1"),
         (server, "--consumers 1 --compression zstd"),
+        (server, "--partitions 40 --consumers 1 --no-fetch-sessions"),
     ] {
         let report = report(over_kafka(server, flags));
         assert_eq!(report["records"], 1000, "{flags}");

@@ -56,6 +56,10 @@ impl Cursors {
         self.asks_for_sessions
     }
 
+    pub(super) fn stop_asking_for_sessions(&mut self) {
+        (self.asks_for_sessions, self.session) = (false, None);
+    }
+
     pub(super) fn next_listing(&mut self) -> Listing {
         let (reported, forgotten) = (
             std::mem::take(&mut self.reported),

@@ -383,8 +383,15 @@ impl Fetcher for Wire {
         visit: &mut dyn FnMut(u32, &[u8]),
     ) -> Result<(), BenchError> {
         let (_, payload) = match open(reply) {
-            Err(BenchError::Refused(why)) if why.contains("fetch_session_not_found") => {
+            Err(BenchError::Refused(why)) if why.starts_with("fetch_session_not_found") => {
                 cursors.note_session(0);
+                return Ok(());
+            }
+            // A broker of 0.1.0 has no sessions.
+            Err(BenchError::Refused(why))
+                if why.starts_with("invalid_fetch") && cursors.asks_for_sessions() =>
+            {
+                cursors.stop_asking_for_sessions();
                 return Ok(());
             }
             opened => opened?,
