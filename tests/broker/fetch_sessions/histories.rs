@@ -3,10 +3,11 @@
 
 use fastrand::Rng;
 use kafka_protocol::messages::DeleteTopicsRequest;
+use millrace_client::blocking::Client;
 use millrace_model::batch::BatchBuilder;
 
 use super::*;
-use crate::support::command;
+use crate::security::config;
 use crate::transactions::Producer;
 
 const PARTITIONS: i32 = 24;
@@ -52,7 +53,8 @@ impl Writer {
             last => {
                 self.end_transaction(false);
                 if last == 98 {
-                    broker.client().ok(command::TRUNCATE, "topic=t");
+                    let client = Client::connect(config(broker, None)).unwrap();
+                    client.truncate_topic("t").unwrap();
                 } else {
                     let delete = DeleteTopicsRequest::default().with_topic_names(vec![name("t")]);
                     self.client.call(5, &delete);

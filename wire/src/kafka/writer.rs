@@ -27,6 +27,7 @@ impl Writer {
     }
 
     /// The frame so far, to append to.
+    #[inline]
     pub fn buffer(&mut self) -> &mut Vec<u8> {
         &mut self.out
     }

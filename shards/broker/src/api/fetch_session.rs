@@ -176,8 +176,7 @@ impl FetchSession {
         &self,
     ) -> impl Iterator<Item = (TopicKey<'_>, impl ExactSizeIterator<Item = &Row>)> {
         let table = &self.session.table;
-        let runs = (table.reported())
-            .chunk_by(|one, next| table.row(*one).topic == table.row(*next).topic);
+        let runs = (table.reported()).chunk_by(|one, next| table.have_same_topic(*one, *next));
         runs.map(|run| {
             let key = key_of(table.topic_name(table.row(run[0]).topic));
             (key, run.iter().map(|row| table.row(*row)))

@@ -107,6 +107,7 @@ pub struct Table {
 }
 
 impl Table {
+    #[inline]
     pub fn bytes(&self) -> usize {
         SESSION_BYTES + ROW_BYTES * self.rows.len() + self.topic_bytes
     }
@@ -121,8 +122,15 @@ impl Table {
         self.rows.len() > 4 * self.wanted + STEP_ROWS
     }
 
+    #[inline]
     pub fn row(&self, row: u32) -> &Row {
         &self.rows[row as usize]
+    }
+
+    /// With one topic it touches no row, which a long listing would have to fetch from memory.
+    #[inline]
+    pub fn have_same_topic(&self, one: u32, other: u32) -> bool {
+        self.topics.len() == 1 || self.row(one).topic == self.row(other).topic
     }
 
     pub fn topic_name(&self, topic: u32) -> &TopicName {
