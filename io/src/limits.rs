@@ -28,6 +28,8 @@ pub(crate) struct Limits {
     pub block_cache_bytes: usize,
     /// The same, for pages of fences. They count as state.
     pub fence_cache_bytes: usize,
+    /// The part of the offset index's block cache that holds streams' spans.
+    pub span_bytes: usize,
     pub key_map_bytes: usize,
 }
 
@@ -47,6 +49,7 @@ impl Limits {
             recent_items: (options.memory_bytes / 1024).clamp(16, 1 << 19),
             fence_cache_bytes: options.memory_bytes / 32,
             block_cache_bytes: options.memory_bytes / 32,
+            span_bytes: options.memory_bytes / 96,
             key_map_bytes: options.memory_bytes / 32 * 5,
         }
     }

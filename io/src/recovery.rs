@@ -21,6 +21,7 @@ use crate::index::keys::pending::Pending;
 use crate::index::keys::run::KeyRun;
 use crate::index::recent::Recent;
 use crate::index::run::Run;
+use crate::index::spans::Spans;
 use crate::limits::Limits;
 use crate::liveness::Liveness;
 use crate::manifest::{Checkpoint, Manifest, ManifestFiles, Origin, Version, sync_existing};
@@ -69,7 +70,10 @@ impl OpenArgs {
             limits,
             owner: self.owner,
             recent: RefCell::new(parts.recent),
-            blocks: RefCell::new(BlockCache::new(limits.block_cache_bytes)),
+            blocks: RefCell::new(BlockCache::new(
+                limits.block_cache_bytes - limits.span_bytes,
+            )),
+            spans: RefCell::new(Spans::new(limits.span_bytes)),
             fences: RefCell::new(BlockCache::new(limits.fence_cache_bytes)),
             key_fences: RefCell::new(BlockCache::new(limits.fence_cache_bytes)),
             key_rows: RefCell::new(parts.key_rows),

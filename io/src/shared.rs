@@ -19,6 +19,7 @@ use crate::index::keys::pending::Pending;
 use crate::index::keys::row::KeyRow;
 use crate::index::recent::Recent;
 use crate::index::run::Fence;
+use crate::index::spans::Spans;
 use crate::limits::Limits;
 use crate::liveness::Liveness;
 use crate::manifest::{ManifestFiles, Version};
@@ -52,6 +53,7 @@ pub(crate) struct Shared {
     pub writer: RefCell<Writer>,
     pub recent: RefCell<Recent>,
     pub blocks: RefCell<BlockCache<Item>>,
+    pub spans: RefCell<Spans>,
     pub fences: RefCell<BlockCache<Fence>>,
     pub key_fences: RefCell<BlockCache<keys::run::Fence>>,
     pub key_rows: RefCell<Pending>,
@@ -88,6 +90,7 @@ impl Shared {
             dir: &self.dir,
             cache: &self.blocks,
             fence_cache: &self.fences,
+            spans: &self.spans,
         }
     }
 

@@ -9,6 +9,7 @@ use millrace_runtime::disk::{BLOCK_BYTES, ReadBuffer};
 use super::block_cache::BlockCache;
 use super::item::Item;
 use super::run::{Fence, Run, blocks_of};
+use super::spans::{Span, Spans};
 use crate::api::Key;
 use crate::dir::{Dir, Name};
 use crate::error::ReadError;
@@ -22,6 +23,7 @@ pub(crate) struct CachedReader<'a> {
     pub dir: &'a Dir,
     pub cache: &'a RefCell<BlockCache<Item>>,
     pub fence_cache: &'a RefCell<BlockCache<Fence>>,
+    pub spans: &'a RefCell<Spans>,
 }
 
 impl CachedReader<'_> {
@@ -61,8 +63,20 @@ pub(crate) enum Source<'a> {
     Disk(&'a Dir),
 }
 
+impl<'a> Source<'a> {
+    /// What is known of runs, if a reader walks only one stream.
+    fn spans(self, keys: &RangeInclusive<Key>) -> Option<&'a RefCell<Spans>> {
+        match self {
+            Self::Cache(reader) if keys.start().0 == keys.end().0 => Some(reader.spans),
+            _ => None,
+        }
+    }
+}
+
 struct RunCursor {
     run: Rc<Run>,
+    /// None of its items in the range has a smaller key.
+    first: Key,
     /// The pages of fences not yet opened.
     pages: Range<usize>,
     /// The open page, and the run's number for its first block.
@@ -153,10 +167,16 @@ impl<'a> Cursor<'a> {
     pub const ALL: RangeInclusive<Key> = (0, 0)..=(u64::MAX, u64::MAX);
 
     pub fn new(source: Source<'a>, runs: &[Rc<Run>], keys: RangeInclusive<Key>) -> Self {
+        let spans = source.spans(&keys);
         let runs = runs.iter().filter(|_| !keys.is_empty()).filter_map(|run| {
+            let span = spans.map_or(Span::UNKNOWN, |it| it.borrow().get(run.id, keys.start().0));
+            if span.last < *keys.start() || span.first > *keys.end() {
+                return None;
+            }
             let pages = run.pages_of(&keys);
             (!pages.is_empty()).then(|| RunCursor {
                 run: run.clone(),
+                first: span.first,
                 pages,
                 page: None,
                 blocks: 0..0,
@@ -184,6 +204,7 @@ impl<'a> Cursor<'a> {
             let Some(floor) = run.floor(wanted, &self.keys) else {
                 continue;
             };
+            let floor = floor.max(run.first);
             match least {
                 Some((key, _)) if key <= floor => second = second.min(floor),
                 _ => {
@@ -214,6 +235,9 @@ impl<'a> Cursor<'a> {
                 Source::Disk(dir) => Rc::new(cursor.read(dir, (first, &fences), at, wanted).await?),
             };
             self.failed = None;
+            if let Some(spans) = self.source.spans(&self.keys) {
+                (spans.borrow_mut()).learn(cursor.run.id, self.keys.start().0, &cursor.items);
+            }
             cursor.left = cursor
                 .items
                 .partition_point(|item| item.key() < *self.keys.start())

@@ -20,6 +20,7 @@ impl Item {
         }
     }
 
+    #[inline]
     pub fn key(&self) -> Key {
         (self.place.stream, self.place.last_offset)
     }

@@ -11,3 +11,4 @@ pub(crate) mod item;
 pub(crate) mod keys;
 pub(crate) mod recent;
 pub(crate) mod run;
+pub(crate) mod spans;

@@ -247,16 +247,15 @@ pub(super) fn put_difference(out: &mut Vec<u8>, difference: i64) {
     out.push(zigzag as u8);
 }
 
+#[inline(always)]
 pub(super) fn take_difference(bytes: &mut &[u8]) -> Option<i64> {
-    let (mut zigzag, mut shift) = (0, 0);
-    loop {
-        let byte = *bytes.split_off_first()?;
+    let mut byte = *bytes.split_off_first()?;
+    let (mut zigzag, mut shift) = (u64::from(byte & 0x7f), 0);
+    while byte >= 0x80 {
+        (byte, shift) = (*bytes.split_off_first()?, shift + 7);
         zigzag |= u64::from(byte & 0x7f).checked_shl(shift)?;
-        if byte < 0x80 {
-            return Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64));
-        }
-        shift += 7;
     }
+    Some((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
 }
 
 fn decode_block(id: u64, block: usize, bytes: &[u8]) -> Option<Vec<Item>> {

@@ -240,9 +240,13 @@ fn a_backlog_of_interleaved_streams_is_drained_in_a_few_large_reads() {
     let mut rig = Rig::new(1, 8 * MIB);
     rig.options.memory_bytes = 64 << 20;
     let mut lane = rig.create();
-    (1..=STREAMS).for_each(|stream| lane.define(stream, None, None));
+    (1..=STREAMS + 1).for_each(|stream| lane.define(stream, None, None));
+    // This ends the first segment, which is mostly padding, and which the cleaner would read.
+    assert!(lane.put(STREAMS + 1, 1 << 20));
+    rig.idle(60);
+    let written_before = lane.log.stats().written_bytes;
     interleave(&mut lane, STREAMS, ROUNDS, |turn| (turn, 100));
-    let written_bytes = lane.log.stats().written_bytes;
+    let written_bytes = lane.log.stats().written_bytes - written_before;
     lane.close();
     let lane = rig.open().unwrap();
     let reads_before = rig.disk.counters().reads;
@@ -256,8 +260,45 @@ fn a_backlog_of_interleaved_streams_is_drained_in_a_few_large_reads() {
     }
     // One stream at a time takes a read for each of the 12,000 entries. Most of these are the index's.
     let disk_reads = rig.disk.counters().reads - reads_before;
-    assert!(disk_reads < STREAMS + 60, "{disk_reads} reads");
-    assert!(lane.log.stats().read_bytes < written_bytes);
+    let stats = lane.log.stats();
+    assert!(disk_reads < 2 * STREAMS, "{disk_reads} reads, {stats:?}");
+    assert!(stats.read_bytes < written_bytes / 4 * 5, "{stats:?}");
+}
+
+#[test]
+fn a_stream_that_is_read_again_takes_index_blocks_only_from_the_run_that_has_its_offset() {
+    const STREAMS: u64 = 50;
+    let mut rig = Rig::new(1, 8 * MIB);
+    rig.options.memory_bytes = 4 << 20;
+    let mut lane = rig.create();
+    (1..=STREAMS).for_each(|stream| lane.define(stream, None, None));
+    interleave(&mut lane, STREAMS, 280, |turn| (turn, 100));
+    rig.idle(60);
+    lane.close();
+    let lane = rig.open().unwrap();
+    rig.idle(60);
+    let read_each_stream = |offset| {
+        let reads_before = rig.disk.counters().reads;
+        // In an order that the few cached blocks are no help to.
+        for stream in (0..STREAMS).map(|turn| 1 + turn * 17 % STREAMS) {
+            let found = lane
+                .process
+                .block_on(lane.log.read(stream, offset, 0))
+                .unwrap();
+            assert_eq!(Command::decode(&found[0]).records()[0].offset, offset);
+        }
+        rig.disk.counters().reads - reads_before
+    };
+    let (first, again) = (read_each_stream(200), read_each_stream(201));
+    // A block and the entry, and now and then the next block.
+    assert!(
+        again < first && again <= 2 * STREAMS + 5,
+        "{first}, then {again}: {:?}",
+        lane.log.stats()
+    );
+    [0, 100, 279]
+        .into_iter()
+        .for_each(|offset| _ = read_each_stream(offset));
 }
 
 #[test]

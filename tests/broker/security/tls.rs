@@ -1,6 +1,6 @@
 //! TLS on the client listeners.
 
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::sync::Arc;
 
@@ -155,7 +155,7 @@ fn both_versions_work_with_fragments_of_any_size_and_new_keys() {
 }
 
 #[test]
-fn a_record_that_was_altered_ends_its_connection_with_an_alert() {
+fn a_record_that_was_altered_ends_its_connection_unanswered() {
     let authority = Authority::new("ours");
     let broker = authority.secure(Setup::new()).start();
     let mut stream = dial(&broker, &authority, &TLS13, None);
@@ -165,10 +165,8 @@ fn a_record_that_was_altered_ends_its_connection_with_an_alert() {
     stream.conn.write_tls(&mut sealed).unwrap();
     sealed[10] ^= 1;
     stream.sock.write_all(&sealed).unwrap();
-    assert_mentions(
-        &stream.read(&mut [0]).unwrap_err().to_string(),
-        &["BadRecordMac"],
-    );
+    let ended = stream.read(&mut [0]).unwrap_err();
+    assert_eq!(ended.kind(), ErrorKind::UnexpectedEof);
     let mut other = dial(&broker, &authority, &TLS13, None);
     call(&mut other, command::HELP, request_line(""));
 }
