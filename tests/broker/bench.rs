@@ -149,7 +149,7 @@ fn the_bare_server_answers_every_shape_and_leaves_nothing_behind() {
         ("--in-flight 65536 --size 16", 16.0),
         ("--in-flight 2 --size 1MiB --batch 3", 1_048_576.0),
     ] {
-        let flags = format!("--bare --json --duration 20ms --min-free 1MB {shape}");
+        let flags = format!("--bare --json --duration 20ms {shape}");
         let report = report(bench(setup.dir(), &flags));
         assert!(number(&report, "/ack_latency_us/samples") > 0.0, "{shape}");
         let megabytes = number(&report, "/records_per_second") * record_bytes / 1e6;
