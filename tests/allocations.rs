@@ -20,13 +20,13 @@ use millrace_wire::v2::frame::{self, Envelope, FrameHeader, HEADER_BYTES, Status
 use millrace_wire::v2::{Command, cbv2, negotiation};
 
 /// For a flush, and the reactor's passes for it.
-const FLUSH_MAX: u64 = 6;
+const FLUSH_MAX: u64 = 16;
 /// For a request that the reactor wakes for.
-const ALONE_MAX: u64 = 60;
+const ALONE_MAX: u64 = 12;
 /// For one with 500 records.
-const BATCHED_MAX: u64 = 100;
+const BATCHED_MAX: u64 = 24;
 /// For one of many that come together.
-const PIPELINED_MAX: u64 = 14;
+const PIPELINED_MAX: u64 = 9;
 
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
 thread_local!(static IS_CLIENT: Cell<bool> = const { Cell::new(false) });

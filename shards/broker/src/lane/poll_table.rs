@@ -166,6 +166,9 @@ impl PollTable {
         last_offset: Offset,
         due: &mut Vec<PollId>,
     ) {
+        if self.waiters.is_empty() {
+            return;
+        }
         let keys = (partition, Offset::ZERO, PollId(0))..=(partition, last_offset, self.last);
         due.extend(self.by_offset.extract_if(keys, |_| true).map(|key| key.2));
         let bit = bit_of(partition);

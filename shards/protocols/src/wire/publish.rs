@@ -216,17 +216,15 @@ fn transcoded(
     is_idempotent: bool,
 ) -> Result<Decoded<'static>, Refusal> {
     check_acks(acks, is_idempotent)?;
-    let batches = (stored.batches.into_iter()).map(|batch| {
-        NewBatch::new(
-            batch.bytes,
-            batch.count,
-            producer(batch.producer, is_idempotent),
-        )
-    });
+    let mut batches = Vec::with_capacity(stored.batches.len());
+    for batch in stored.batches {
+        let producer = producer(batch.producer, is_idempotent);
+        batches.push(NewBatch::new(batch.bytes, batch.count, producer));
+    }
     Ok(Decoded {
         topic,
         partition,
-        records: Records::Built(batches.collect()),
+        records: Records::Built(batches),
         acks,
         ack: Some(stored.ack.into_owned()),
     })

@@ -118,8 +118,12 @@ impl raft::Storage for RecentEntries {
         let range = self.entries.range(start as usize..end);
         let (first, bytes_max) = (range.clone().next(), bytes_max.into().unwrap_or(u64::MAX));
         let limit = first.map_or(0, |(_, before)| before.saturating_add(bytes_max));
-        let fitting = range.take_while(|(_, before)| *before <= limit);
-        Ok(fitting.map(|(entry, _)| entry.clone()).collect())
+        let count = range
+            .clone()
+            .take_while(|(_, before)| *before <= limit)
+            .count();
+        // With the count known, the list is allocated once.
+        Ok(range.take(count).map(|(entry, _)| entry.clone()).collect())
     }
 
     fn term(&self, index: u64) -> raft::Result<u64> {
