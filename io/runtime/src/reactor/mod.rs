@@ -40,7 +40,7 @@ pub(crate) struct Reactor {
     pub ring: Ring,
     pub timers: Timers,
     pub notifier: Arc<Notifier>,
-    /// Raised for whatever a sleep must end for, and that no descriptor reports.
+    /// Raised to end a sleep.
     pub changed: Signal,
     glommio_operations: Cell<usize>,
 }

@@ -22,7 +22,7 @@ use super::notifier::Notifier;
 
 /// Requests in the kernel at once. Its queue of completions is twice as long, so it cannot overflow.
 const DEPTH: usize = 128;
-/// Of those, the ones that reads leave free.
+/// Of those, the ones that reads leave free. Writes leave one, for the poll of the sockets.
 const DEPTH_KEPT: usize = 16;
 /// Names the completion of the poll that [`Ring::begin_sleep`] makes.
 const SOCKETS_KEY: u64 = u64::MAX;
@@ -51,7 +51,8 @@ struct State {
     operations: Slab<Operation>,
     /// Not yet given to the kernel. Callers reserve their buffers, which bounds these.
     reads: VecDeque<squeue::Entry>,
-    others: VecDeque<squeue::Entry>,
+    writes: VecDeque<squeue::Entry>,
+    sockets_poll: VecDeque<squeue::Entry>,
     in_kernel: usize,
     flushes: usize,
     flushes_done: u64,
@@ -89,7 +90,8 @@ impl Ring {
             ring,
             operations: Slab::new(),
             reads: VecDeque::new(),
-            others: VecDeque::new(),
+            writes: VecDeque::new(),
+            sockets_poll: VecDeque::new(),
             in_kernel: 0,
             flushes: 0,
             flushes_done: 0,
@@ -115,7 +117,7 @@ impl Ring {
                 state.reads.push_back(read.build().user_data(key));
             } else {
                 let write = opcode::Write::new(descriptor, start, bytes).offset(position);
-                state.others.push_back(write.build().user_data(key));
+                state.writes.push_back(write.build().user_data(key));
             }
             state.flushes += usize::from(transfer == Transfer::Flush);
             let operation = Operation {
@@ -165,7 +167,8 @@ impl Ring {
         let state = &mut *self.0.borrow_mut();
         let mut queue = state.ring.submission();
         for (waiting, depth) in [
-            (&mut state.others, DEPTH),
+            (&mut state.sockets_poll, DEPTH),
+            (&mut state.writes, DEPTH - 1),
             (&mut state.reads, DEPTH - DEPTH_KEPT),
         ] {
             while state.in_kernel < depth
@@ -217,7 +220,9 @@ impl Ring {
         let mut state = self.0.borrow_mut();
         if !std::mem::replace(&mut state.watches_sockets, true) {
             let poll = opcode::PollAdd::new(Fd(sockets.as_raw_fd()), libc::POLLIN as u32);
-            state.others.push_front(poll.build().user_data(SOCKETS_KEY));
+            state
+                .sockets_poll
+                .push_back(poll.build().user_data(SOCKETS_KEY));
         }
         drop(state);
         let is_submitted = self.submit();

@@ -7,7 +7,8 @@ use std::future::poll_fn;
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd};
 use std::pin::Pin;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -15,36 +16,38 @@ use futures_lite::future::{or, pending};
 use glommio::io::BufferedFile;
 use glommio::timer::Timer;
 
-use super::Reactor;
-use crate::host::Task;
+use super::{Notifier, Reactor};
 
 pub(crate) struct Sleeper {
-    /// It outlasts a sleep that a timer ends, since cancelling it could lose a notification.
-    reading: Option<Task<()>>,
-    /// The notifier's descriptor, which the notifier closes.
-    eventfd: Rc<ManuallyDrop<BufferedFile>>,
+    /// Dropping it cancels it.
+    _reading: glommio::Task<()>,
     reactor: Rc<Reactor>,
+}
+
+/// Raises `changed` for each notification. It is a task of its own, because glommio keeps a waker for
+/// every poll of a read that is pending, and panics at 32,767.
+async fn read_notifications(notifier: Arc<Notifier>, reactor: Weak<Reactor>) {
+    // SAFETY: `notifier` keeps the descriptor open, and this file is never dropped.
+    let eventfd = ManuallyDrop::new(unsafe { BufferedFile::from_raw_fd(notifier.as_raw_fd()) });
+    loop {
+        drop(eventfd.read_at(0, size_of::<u64>()).await);
+        reactor.upgrade().inspect(|reactor| reactor.changed.raise());
+    }
 }
 
 impl Sleeper {
     pub fn new(reactor: Rc<Reactor>) -> Self {
-        // SAFETY: `reactor` keeps the descriptor open, and this file is never dropped.
-        let eventfd = unsafe { BufferedFile::from_raw_fd(reactor.notifier.as_raw_fd()) };
+        let reading = read_notifications(reactor.notifier.clone(), Rc::downgrade(&reactor));
         Self {
-            reading: None,
-            eventfd: Rc::new(ManuallyDrop::new(eventfd)),
+            _reading: glommio::spawn_local(reading),
             reactor,
         }
     }
 
     /// Sleeps until the reactor may have something, or `deadline` at the latest. `has_work` says
     /// whether another thread has added work. False if glommio did not get to run.
-    pub async fn sleep(
-        &mut self,
-        deadline: Option<Instant>,
-        has_work: impl FnOnce() -> bool,
-    ) -> bool {
-        let (reactor, mut has_waited) = (self.reactor.clone(), false);
+    pub async fn sleep(&self, deadline: Option<Instant>, has_work: impl FnOnce() -> bool) -> bool {
+        let (reactor, mut has_waited) = (&self.reactor, false);
         reactor.changed.lower();
         reactor.notifier.begin_sleep();
         if !has_work() && reactor.ring.begin_sleep(reactor.sockets.as_fd()) {
@@ -55,7 +58,7 @@ impl Sleeper {
                     None => pending().await,
                 }
             };
-            let woken = or(or(self.notified(), reactor.changed.wait()), timer);
+            let woken = or(reactor.changed.wait(), timer);
             let note_wait = async {
                 has_waited = true;
                 pending().await
@@ -66,15 +69,6 @@ impl Sleeper {
         reactor.ring.end_sleep();
         reactor.notifier.end_sleep();
         has_waited
-    }
-
-    async fn notified(&mut self) {
-        let reading = self.reading.get_or_insert_with(|| {
-            let eventfd = self.eventfd.clone();
-            Box::pin(async move { drop(eventfd.read_at(0, size_of::<u64>()).await) })
-        });
-        reading.await;
-        self.reading = None;
     }
 }
 

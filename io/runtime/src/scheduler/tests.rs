@@ -189,6 +189,27 @@ fn two_executors_lose_no_message_and_no_wake_up_whether_they_poll_or_sleep() {
 }
 
 #[test]
+fn a_shard_that_only_timers_wake_can_sleep_more_often_than_glommio_can_count_wakers() {
+    run(async |host| {
+        let own = host.clone();
+        let sleep_often = async move {
+            while activity().sleeps <= i16::MAX as u64 / 2 {
+                own.sleep(Duration::from_micros(200)).await;
+            }
+        };
+        as_task(&*host, sleep_often).await;
+        let (sender, receiver) = async_channel::bounded(1);
+        // And it can still be woken.
+        std::thread::spawn(move || sender.send_blocking(7));
+        as_task(
+            &*host,
+            async move { assert_eq!(receiver.recv().await, Ok(7)) },
+        )
+        .await;
+    });
+}
+
+#[test]
 fn files_are_opened_and_renamed_while_the_shard_never_sleeps() {
     run(async |host| {
         let (dir, disk) = (tempfile::tempdir().unwrap(), UringDisk::new().unwrap());
