@@ -22,6 +22,11 @@ pub enum Class {
 pub trait Host {
     /// Monotonic time since an arbitrary moment that all cores of a process share.
     fn now(&self) -> Duration;
+    /// As [`Host::now`] was when the running task was last polled or paced. It costs no reading of the
+    /// clock, and suits statistics, but never a deadline or a lease.
+    fn recent(&self) -> Duration {
+        self.now()
+    }
     /// Milliseconds since the Unix epoch. It can jump either way.
     fn wall_ms(&self) -> i64;
     /// A number that clients cannot predict.

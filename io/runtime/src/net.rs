@@ -78,6 +78,15 @@ impl Drop for Socket {
 /// A connected TCP or Unix socket. One task may read it while one writes.
 pub struct Stream(Socket);
 
+impl Stream {
+    /// False if nothing has come since a read took all that there was.
+    pub fn may_be_readable(&self) -> bool {
+        self.0
+            .watch()
+            .is_none_or(|watch| watch.readable.is_raised())
+    }
+}
+
 impl From<OwnedFd> for Stream {
     fn from(descriptor: OwnedFd) -> Self {
         Self(Socket::new(descriptor))

@@ -4,7 +4,7 @@
 //! between its steps, and so is cut by the time that it really takes.
 
 use std::cell::Cell;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_lite::future::yield_now;
 
@@ -20,17 +20,33 @@ pub(crate) enum Slice {
 
 thread_local! {
     static SLICE: Cell<Slice> = const { Cell::new(Slice::Endless) };
+/// When the running task began its slice, or last checked it.
+    static CHECKED_AT: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
 pub(crate) fn set_slice(slice: Slice) {
     SLICE.set(slice);
+    CHECKED_AT.set(None);
+}
+
+pub(crate) fn begin_slice(now: Instant, length: Duration) {
+    SLICE.set(Slice::Until(now + length));
+    CHECKED_AT.set(Some(now));
+}
+
+pub(crate) fn checked_at() -> Option<Instant> {
+    CHECKED_AT.get()
 }
 
 /// Whether the running task should give way. For loops that cannot await, and return "more to do".
 pub fn is_slice_spent() -> bool {
     match SLICE.get() {
         Slice::Endless => false,
-        Slice::Until(end) => Instant::now() >= end,
+        Slice::Until(end) => {
+            let now = Instant::now();
+            CHECKED_AT.set(Some(now));
+            now >= end
+        }
         Slice::Checks(left) => {
             SLICE.set(Slice::Checks(left.saturating_sub(1)));
             left == 0

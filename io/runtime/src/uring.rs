@@ -40,6 +40,10 @@ impl Host for UringHost {
         self.epoch.elapsed()
     }
 
+    fn recent(&self) -> Duration {
+        crate::pace::checked_at().map_or_else(|| self.now(), |at| at - self.epoch)
+    }
+
     fn wall_ms(&self) -> i64 {
         let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH);
         since_epoch.map_or(0, |time| time.as_millis() as i64)

@@ -13,7 +13,7 @@ use concurrent_queue::ConcurrentQueue;
 
 use super::ready::{Load, Queue, Ready};
 use crate::host::{Class, Task};
-use crate::pace::{Slice, set_slice};
+use crate::pace::{Slice, begin_slice, set_slice};
 use crate::reactor::{Notifier, Reactor};
 
 /// How long a task runs before [`pace`](crate::pace) has it give way.
@@ -220,7 +220,7 @@ impl Tasks {
 /// Polls the first task of `queue`, and returns when that ended and where it was spawned.
 pub(super) fn run_next(queue: Queue, now: Instant) -> Option<(Instant, Origin)> {
     let (index, (mut task, waker), origin) = with(|tasks| tasks.take_next(queue, now))?;
-    set_slice(Slice::Until(now + SLICE));
+    begin_slice(now, SLICE);
     let progress = task.as_mut().poll(&mut Context::from_waker(&waker));
     let unfinished = Some((task, waker)).filter(|_| progress.is_pending());
     set_slice(Slice::Endless);

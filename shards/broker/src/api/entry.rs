@@ -223,7 +223,7 @@ impl CallerControl {
         self.0.reply_share.note_request();
         let router = &self.0.router;
         if router.options.times_writes {
-            self.0.timer.sampler.arrive(depth, || router.host.now());
+            self.0.timer.sampler.arrive(depth, || router.host.recent());
         }
     }
 

@@ -81,7 +81,7 @@ impl<'a> Reader<'a> {
             if turn_bytes >= TURN_BYTES {
                 turn_bytes = 0;
                 yield_now().await;
-            } else {
+            } else if !self.input.unread().is_empty() || self.socket.may_have_input() {
                 pace().await;
             }
         }

@@ -54,6 +54,11 @@ impl Socket {
         .await
     }
 
+    /// False if the next read will wait.
+    pub fn may_have_input(&self) -> bool {
+        self.has_tls() || self.stream.may_be_readable()
+    }
+
     pub fn has_tls(&self) -> bool {
         self.tls.is_some()
     }

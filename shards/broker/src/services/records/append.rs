@@ -149,7 +149,7 @@ impl Appender {
                 queued_at,
                 issued: queued_at,
                 durable: queued_at,
-                settled: lane.host.now(),
+                settled: lane.host.recent(),
             });
         }
         let stage = match append.durability {
