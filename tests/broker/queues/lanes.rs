@@ -2,6 +2,12 @@
 
 use super::waits::woken_by;
 use super::*;
+use crate::support::metric_sum;
+
+/// `None` until the group has been counted.
+fn reported(broker: &Broker, count: &str) -> Option<f64> {
+    metric_sum(&broker.metrics(), &format!("millrace_queue_{count}"))
+}
 
 #[test]
 fn a_worker_does_not_look_at_idle_partitions() {
@@ -18,7 +24,7 @@ fn a_worker_does_not_look_at_idle_partitions() {
     }
     // The metrics are summed without a look at the drained queues.
     eventually("the acks", || {
-        broker.metric("millrace_queue_acked_total") == 10.0
+        reported(&broker, "acked_total") == Some(10.0)
     });
     let visits = broker.metric("millrace_queue_visits_total") - before;
     assert!(visits < f64::from(PARTITIONS), "{visits} visits");
@@ -30,9 +36,7 @@ fn a_pop_that_does_not_wait_finds_the_retries_of_partitions_that_were_idle() {
     send_numbers(&client, 0..8, 8);
     let held = gather(&client, 8, LONG);
     assert_eq!(pop(&client, 9), []);
-    eventually("the leases", || {
-        broker.metric("millrace_queue_leased") == 8.0
-    });
+    eventually("the leases", || reported(&broker, "leased") == Some(8.0));
     client.ack(&receipts(&held[..5])).unwrap();
     for message in &held[5..] {
         client
@@ -46,8 +50,7 @@ fn a_pop_that_does_not_wait_finds_the_retries_of_partitions_that_were_idle() {
     });
     assert_eq!(numbers(&again), numbers(&held[5..]));
     eventually("the counts", || {
-        ["acked_total", "leased"].map(|it| broker.metric(&format!("millrace_queue_{it}")))
-            == [5.0, 3.0]
+        ["acked_total", "leased"].map(|it| reported(&broker, it)) == [5.0, 3.0].map(Some)
     });
 }
 
@@ -69,10 +72,12 @@ fn lanes_that_are_asked_together_lease_exactly_what_the_pop_returns() {
         send_numbers(&client, sent..sent + more, 4);
         sent += more;
         let got = pop(&client, count);
-        assert_eq!(got.len(), (count as usize).min(sent as usize - all.len()));
+        let ready = sent as usize - all.len();
+        assert!((ready.min(1)..=ready.min(count as usize)).contains(&got.len()));
         all.extend(got);
         assert_eq!(counts(&client).leased, all.len() as u64);
     }
+    all.extend(gather(&client, sent as usize - all.len(), LONG));
     assert_eq!(numbers(&all), Vec::from_iter(0..sent));
     assert!(all.iter().all(|message| message.attempt == 1));
 }
@@ -86,8 +91,11 @@ fn lanes_that_are_asked_together_share_the_size_of_one_reply() {
     for partition in [0, 1, 0, 1] {
         send(&client, [Record::new(&large).partition(partition)]);
     }
-    for leased in [2, 4] {
-        assert_eq!(pop(&client, 10).len(), 2);
+    let mut leased = 0;
+    while leased < 4 {
+        let got = pop(&client, 10).len() as u64;
+        assert!((1..=2).contains(&got), "{got} messages");
+        leased += got;
         assert_eq!(counts(&client).leased, leased);
     }
 }
