@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from .cgroup import cpu_quota
-from .rig import Broker, Rig, Row, Target, UnmeasuredError, interleave, share
+from .rig import NEVER_POLL, Broker, Rig, Row, Target, UnmeasuredError, interleave, share
 
 LOADS = {"one in flight": "", "64 connections": "--producers 64"}
-NEVER = 'runtime.spin = "0s"'
 QUOTA_PERCENT = 40
 
 
@@ -23,7 +22,7 @@ def to_not_polling(where: str, default: Broker, never: Broker) -> Iterator[Row]:
 
 
 def shared_core(rig: Rig) -> Iterator[Row]:
-    default, never = Broker(rig).warm(), Broker(rig.another(), NEVER).warm()
+    default, never = Broker(rig).warm(), Broker(rig.another(), NEVER_POLL).warm()
     busy = ["taskset", "-c", str(rig.broker_core), "sh", "-c", "while :; do :; done"]
     rig.callback(rig.enter_context(subprocess.Popen(busy)).kill)
     yield from to_not_polling("Beside a busy process", default, never)
@@ -36,7 +35,7 @@ def cpu_limit(rig: Rig) -> Iterator[Row]:
         return Broker(own, *settings, launcher=launcher).warm()
 
     where = f"A quota of {QUOTA_PERCENT}%"
-    yield from to_not_polling(where, limited(rig), limited(rig.another(), NEVER))
+    yield from to_not_polling(where, limited(rig), limited(rig.another(), NEVER_POLL))
 
 
 TARGETS: list[Target] = [shared_core, cpu_limit]

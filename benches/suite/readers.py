@@ -9,6 +9,7 @@ from statistics import median
 
 from .rig import (
     KAFKA,
+    NEVER_POLL,
     Broker,
     Rig,
     Row,
@@ -27,9 +28,11 @@ SESSIONLESS_PARTITIONS = 1000
 class Topic:
     """A broker with one topic, each of whose partitions has been written to."""
 
-    def __init__(self, rig: Rig, partitions: int) -> None:
+    def __init__(self, rig: Rig, partitions: int, *settings: str) -> None:
         self.partitions = partitions
-        self.broker = Broker(rig.another()).warm(f"--partitions {partitions} --in-flight 4")
+        self.broker = Broker(rig.another(), *settings).warm(
+            f"--partitions {partitions} --in-flight 4"
+        )
 
     def cost(self, flags: str) -> float:
         """The broker's CPU time for each record, in us, once the reader's first request is over."""
@@ -54,24 +57,32 @@ class Topic:
         return 1e4 * busy / RATE
 
 
-def waiting_readers(rig: Rig) -> Iterator[Row]:
-    topics = Topic(rig, 5000), Topic(rig, 1)
+def waiting_readers(rig: Rig, *settings: str) -> Iterator[Row]:
+    topics = Topic(rig, 5000, *settings), Topic(rig, 1, *settings)
     for name, flags in ("Wire v2", ""), ("POP", "--queue"), ("Kafka", KAFKA):
         many, one = interleave(*(partial(topic.cost, flags) for topic in topics))
-        yield times(f"CPU to a waiting reader, {name}: 5,000 partitions to 1", many, one, 1.3)
+        yield times(f"Waiting reader, {name}: CPU, 5,000 partitions to 1", many, one, 1.3)
 
 
-def sessionless(rig: Rig) -> Iterator[Row]:
+def sessionless(rig: Rig, *settings: str) -> Iterator[Row]:
     """Few enough partitions that each record still gets a fetch of its own."""
-    topics, flags = (
-        (Topic(rig, SESSIONLESS_PARTITIONS), Topic(rig, 1)),
-        f"{KAFKA} --no-fetch-sessions",
-    )
+    topics = Topic(rig, SESSIONLESS_PARTITIONS, *settings), Topic(rig, 1, *settings)
+    flags, metric = f"{KAFKA} --no-fetch-sessions", topics[0].broker.metric
+    before = metric("appended_records")
     many, one = interleave(*(partial(topic.cost, flags) for topic in topics))
-    idle = SESSIONLESS_PARTITIONS - 1
+    # Each record is one Produce, and nearly all other requests are fetches.
+    fetches = metric("kafka_requests") / (metric("appended_records") - before) - 1
+    idle = (SESSIONLESS_PARTITIONS - 1) * min(fetches, 1)
     each = [1000 * (wide - narrow) / idle for wide, narrow in zip(many, one, strict=True)]
-    note = f"{median(many):.0f} against {median(one):.0f} us"
+    note = f"{median(many):.0f} against {median(one):.0f} us; {fetches:.2f} fetches for each record"
     yield Row("Kafka without sessions: CPU for each idle partition", each, " ns", 60, note=note)
 
 
-TARGETS: list[Target] = [waiting_readers, sessionless]
+def unpolled_readers(rig: Rig) -> Iterator[Row]:
+    """Polling adds the same time to both sides, and work can hide in it. This shows the work."""
+    for target in waiting_readers, sessionless:
+        with Rig(rig.binary, rig.dir) as own:
+            yield from target(own, NEVER_POLL)
+
+
+TARGETS: list[Target] = [waiting_readers, sessionless, unpolled_readers]

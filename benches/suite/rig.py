@@ -20,6 +20,7 @@ MIB = 1 << 20
 BULK = "--size 1KiB --batch 256 --in-flight 16 --partitions 16"
 FLOOR = "--floor-time 500ms"
 KAFKA = "--protocol kafka"
+NEVER_POLL = 'runtime.spin = "0s"'
 PAIRS = 10
 PATIENCE_SECONDS = 120
 
