@@ -20,7 +20,9 @@ class JavaClient:
         source = str(HERE / "java/EndToEnd.java")
         run(rig.load_core, "javac", "-proc:none", "-cp", classes, "-d", str(rig.dir), source)
         command = ["taskset", "-c", str(rig.load_core), "java", "-cp", f"{classes}:{rig.dir}"]
-        command += ["-Xms512m", "-Dorg.slf4j.simpleLogger.defaultLogLevel=error", "EndToEnd"]
+        # On one core, the optimizing compiler's time slices would be most of the figure.
+        command += ["-Xms512m", "-XX:TieredStopAtLevel=1"]
+        command += ["-Dorg.slf4j.simpleLogger.defaultLogLevel=error", "EndToEnd"]
         with self.log.open("w") as log:
             pipe = subprocess.PIPE
             self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True)
