@@ -15,10 +15,10 @@ use millrace_protocols::connection::{Adapter, Connections, listen};
 use millrace_protocols::security::Workers;
 use millrace_replication::cluster::ShardSetup;
 use millrace_replication::peers::{Credentials, TcpNetwork};
-use millrace_replication::{IDENTITY_FILE, Layout, Message, Options, Usage};
+use millrace_replication::{Layout, Message, Options, Usage};
 use millrace_runtime::channel::{Receiver, Sender};
 use millrace_runtime::uring::{PREEMPT_NEVER, UringDisk, UringHost, drop_tasks, set_spin};
-use millrace_runtime::{Class, Signal, Task, join_all, pace};
+use millrace_runtime::{Class, Signal, Task, pace};
 
 /// Registered buffers for flushes. Larger needs fall back to the allocator.
 const IO_MEMORY_BYTES: RangeInclusive<usize> = 4 << 20..=12 << 20;

@@ -37,6 +37,29 @@ fn a_wait_passes_what_its_filter_refuses_and_reports_how_far_it_got() {
 }
 
 #[test]
+fn a_session_keeps_no_name_that_is_too_long_for_a_topic() {
+    let (broker, _client) = start(1);
+    let mut client = broker.client();
+    for (bytes, is_kept) in [(249, true), (250, false)] {
+        let (topic, mut payload) = ("n".repeat(bytes), Vec::new());
+        let mut fetch = wire_fetch(&[(0, 0)], 0, "");
+        fetch.partitions[0].topic = &topic;
+        let request = SessionFetch {
+            id: 0,
+            epoch: 0,
+            forgotten: Vec::new(),
+            fetch,
+        };
+        request.encode(&mut payload);
+        client.try_send(Command::FETCH_RECORDS.0, payload).unwrap();
+        let reply = client.receive().outcome().unwrap();
+        let (id, rest) = decode_session_reply(&reply).unwrap();
+        assert_eq!(id > 0, is_kept);
+        assert!(wire_parts(rest)[&0].is_err());
+    }
+}
+
+#[test]
 fn a_session_is_only_for_its_next_epoch_and_for_the_user_who_opened_it() {
     let broker = with_users(Setup::new(), &[("root", "*")]).start();
     let root = connect(&broker, "root");

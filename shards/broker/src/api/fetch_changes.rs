@@ -170,10 +170,12 @@ impl Request for FetchChanges<'_> {
                 .as_ref()
                 .is_ok_and(|page| !page.batches.is_empty())
         });
-        let unread = session.table.reported().len().saturating_sub(pages.len());
+        let reported = session.table.reported().len();
+        let fields = FIELDS_BYTES * reported.saturating_sub(pages.len());
+        let names = session.table.name_bytes_max * reported;
         changes
             .permit
-            .resize(changes.permit.bytes() + FIELDS_BYTES * unread);
+            .resize(changes.permit.bytes() + fields + names);
         Ok(changes)
     }
 }

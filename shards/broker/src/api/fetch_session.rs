@@ -5,6 +5,8 @@
 
 use std::rc::Rc;
 
+use millrace_model::topic::TOPIC_NAME_BYTES_MAX;
+
 use super::caller::Caller;
 use super::handles::TopicKey;
 use super::scope::Scope;
@@ -141,6 +143,8 @@ impl FetchSession {
 
     pub fn topic(&mut self, key: TopicKey<'_>) -> Result<SessionTopic, Declined> {
         let topic = match key {
+            // Every reply would repeat it for each partition, and no request would pay for that.
+            TopicKey::Name(name) if name.len() > TOPIC_NAME_BYTES_MAX => return Err(Declined),
             TopicKey::Name(name) => self.session.table.topic_with_text(name),
             TopicKey::Uuid(uuid) => self.session.table.topic_with_uuid(uuid),
         };

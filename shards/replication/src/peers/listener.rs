@@ -1,7 +1,7 @@
 //! The internal listener: any shard accepts, and the channel's shard authenticates and delivers.
 
 use std::net::SocketAddr;
-use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::time::Duration;
 

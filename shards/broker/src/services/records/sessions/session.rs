@@ -224,8 +224,9 @@ impl Session {
     }
 
     fn unwatch(&mut self) {
+        let mut watched = self.table.watched_by_lane();
         for Link { lane, .. } in std::mem::take(&mut self.links) {
-            let watches = Vec::from_iter(self.table.watched_on(lane));
+            let watches = watched.remove(&lane).unwrap_or_default();
             let (router, ticket) = (self.router.clone(), self.ticket);
             run_or_spawn(&*self.router.host, async move {
                 // One call even if there are none, to end the set.

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use millrace_model::Offset;
 use millrace_runtime::{pace, pace_nth};
 use millrace_state::{LaneId, Placement};
+use rustc_hash::FxHashMap;
 
 use super::watch::Bounds;
 use crate::lane::{Isolation, Watched};
@@ -90,6 +91,8 @@ pub struct Table {
     by_text: BTreeMap<Arc<str>, u32>,
     by_uuid: BTreeMap<u128, u32>,
     topic_bytes: usize,
+    /// The length of the longest topic name.
+    pub name_bytes_max: usize,
     rows: Vec<Row>,
     by_number: BTreeMap<(u32, i32), u32>,
     /// The row that was last looked up.
@@ -166,6 +169,7 @@ impl Table {
         }
         let (text, topic) = (Arc::<str>::from(text), self.topics.len() as u32);
         self.topic_bytes += TOPIC_BYTES + 2 * text.len();
+        self.name_bytes_max = self.name_bytes_max.max(text.len());
         self.topics.push(TopicName::Text(text.clone()));
         self.by_text.insert(text, topic);
         topic
@@ -416,13 +420,13 @@ impl Table {
         self.listed.as_ref().unwrap_or(&self.unreported)
     }
 
-    /// Every row that `lane` may be watching.
-    pub(super) fn watched_on(&self, lane: LaneId) -> impl Iterator<Item = Watched> {
-        let places = (0..)
-            .zip(&self.rows)
-            .filter_map(|(at, row)| Some((row.place?, at)));
-        places
-            .filter(move |(place, _)| place.lane == lane)
-            .map(|(place, at)| (place.id, at))
+    pub(super) fn watched_by_lane(&self) -> FxHashMap<LaneId, Vec<Watched>> {
+        let mut watched = FxHashMap::<_, Vec<_>>::default();
+        for (at, row) in (0..).zip(&self.rows) {
+            if let Some(place) = row.place {
+                watched.entry(place.lane).or_default().push((place.id, at));
+            }
+        }
+        watched
     }
 }
