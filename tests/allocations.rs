@@ -20,11 +20,11 @@ use millrace_wire::v2::frame::{self, Envelope, FrameHeader, HEADER_BYTES, Status
 use millrace_wire::v2::{Command, cbv2, negotiation};
 
 /// For a flush, and the reactor's passes for it.
-const FLUSH_MAX: u64 = 16;
+const FLUSH_MAX: u64 = 8;
 /// For a request that the reactor wakes for.
-const ALONE_MAX: u64 = 12;
+const ALONE_MAX: u64 = 10;
 /// For one with 500 records.
-const BATCHED_MAX: u64 = 24;
+const BATCHED_MAX: u64 = 16;
 /// For one of many that come together.
 const PIPELINED_MAX: u64 = 9;
 
