@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::activity;
 use super::ready::Queue;
-use super::spin::{Policy, Spin, Wait, Waited};
+use super::spin::{Policy, Spin, Waited};
 use super::tasks;
 use super::turn::Turn;
 use crate::host::{Class, Task};
@@ -147,10 +147,9 @@ impl Runner {
 
     /// Polls for as long as the policy says, and then sleeps, until a task is ready.
     async fn wait(&mut self) {
-        let wait = match self.reactor.ring.is_flushing() {
-            true => Wait::Flush,
-            false => Wait::Other,
-        };
+        let wait = self
+            .policy
+            .classify(self.reactor.ring.is_flushing(), self.now);
         let (began, flushes_done) = (self.now, self.reactor.ring.flushes_done());
         self.policy.spin = SPIN.get();
         let (poll_time, mut longest_poll) = (self.policy.poll_time(wait, began), Duration::ZERO);

@@ -13,6 +13,10 @@ use std::time::{Duration, Instant};
 
 /// The longest that a shard polls for a flush. Beyond this, a wake-up is a small part of the wait.
 const FLUSH_POLL_MAX: Duration = Duration::from_micros(600);
+/// The same for a flush that comes [`RARE_INTERVAL`] or more after the last. A shard with so little to
+/// do should look idle, and a disk that has rested is often slow.
+const RARE_FLUSH_POLL_MAX: Duration = Duration::from_micros(150);
+const RARE_INTERVAL: Duration = Duration::from_millis(5);
 /// The same for anything else, such as a client's next request.
 const OTHER_POLL_MAX: Duration = Duration::from_micros(200);
 /// Of the last sixteen waits.
@@ -45,6 +49,7 @@ pub enum Spin {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Wait {
     Flush,
+    RareFlush,
     Other,
 }
 
@@ -52,6 +57,7 @@ impl Wait {
     fn poll_max(self) -> Duration {
         match self {
             Self::Flush => FLUSH_POLL_MAX,
+            Self::RareFlush => RARE_FLUSH_POLL_MAX,
             Self::Other => OTHER_POLL_MAX,
         }
     }
@@ -81,7 +87,9 @@ pub(super) struct Policy {
     pub spin: Spin,
     /// How often polling has been paused.
     pub pauses: u64,
-    histories: [History; 2],
+    histories: [History; 3],
+    /// When the last wait for a flush ended.
+    flushed_at: Instant,
     lost: Duration,
     lost_at: Instant,
     /// When the last pause for a lost core ends.
@@ -100,12 +108,22 @@ impl Policy {
         Self {
             spin,
             pauses: 0,
-            histories: [history; 2],
+            histories: [history; 3],
+            flushed_at: now,
             lost: Duration::ZERO,
             lost_at: now,
             resumed_at: None,
             flushes_to_trial: 0,
             trial: Vec::with_capacity(2 * TRIAL_PAIRS),
+        }
+    }
+
+    /// The kind of a wait that begins `now`.
+    pub fn classify(&self, is_flushing: bool, now: Instant) -> Wait {
+        match is_flushing {
+            true if now < self.flushed_at + RARE_INTERVAL => Wait::Flush,
+            true => Wait::RareFlush,
+            false => Wait::Other,
         }
     }
 
@@ -129,6 +147,9 @@ impl Policy {
             return;
         }
         let (wait, now) = (waited.wait, waited.ended);
+        if wait != Wait::Other {
+            self.flushed_at = now;
+        }
         if wait == Wait::Flush && waited.ended_in_flush && self.pays(wait, waited.began) {
             self.note_flush(now - waited.began, now);
         }
@@ -151,7 +172,8 @@ impl Policy {
             let was_calm = self.resumed_at.is_none_or(|at| now > at + CALM);
             let factor = PAUSE_FACTOR / if was_calm { 8 } else { 1 };
             let pause = std::mem::take(&mut self.lost).saturating_mul(factor);
-            self.resumed_at = Some(self.pause(&[Wait::Flush, Wait::Other], now, pause));
+            self.resumed_at =
+                Some(self.pause(&[Wait::Flush, Wait::RareFlush, Wait::Other], now, pause));
         }
     }
 
@@ -231,7 +253,8 @@ mod tests {
         let (mut policy, mut now) = (Policy::new(spin, start), start);
         let (mut requests, mut polled, mut credit) = (0, Duration::ZERO, Duration::ZERO);
         while now < start + Duration::from_secs(20) {
-            for (wait, usual) in [(Wait::Flush, model.flush), (Wait::Other, model.think)] {
+            for (is_flushing, usual) in [(true, model.flush), (false, model.think)] {
+                let wait = policy.classify(is_flushing, now);
                 let poll_time = policy.poll_time(wait, now);
                 let (was_polled, mut longest_poll) = (!poll_time.is_zero(), Duration::ZERO);
                 let mut time = US * random.u32(usual - usual / 8..=usual + usual / 8);
@@ -261,7 +284,7 @@ mod tests {
                     ended: now,
                     was_polled,
                     longest_poll,
-                    ended_in_flush: wait == Wait::Flush,
+                    ended_in_flush: is_flushing,
                 });
             }
             requests += 1;
@@ -318,14 +341,19 @@ mod tests {
     }
 
     #[test]
-    fn it_polls_for_neither_a_slow_disk_nor_a_rare_client() {
-        let model = |flush| Model {
-            flush,
-            think: 10_000,
-            wake_up: 30,
-            trouble: Trouble::None,
+    fn it_polls_for_no_slow_disk_and_for_a_rare_client_only_on_a_fast_one() {
+        let polled_share = |flush, think| {
+            let model = Model {
+                flush,
+                think,
+                wake_up: 30,
+                trouble: Trouble::None,
+            };
+            run(model, Spin::Auto, 1).polled_share
         };
-        assert_eq!(run(model(2000), Spin::Auto, 1).polled_share, 0.0);
-        assert!((0.009..0.011).contains(&run(model(100), Spin::Auto, 1).polled_share));
+        assert_eq!(polled_share(2000, 1000), 0.0);
+        assert_eq!(polled_share(300, 10_000), 0.0);
+        assert!((0.009..0.011).contains(&polled_share(100, 10_000)));
+        assert!((0.2..0.25).contains(&polled_share(300, 1000)));
     }
 }
