@@ -64,11 +64,7 @@ impl Tls {
         if roots.is_empty() {
             return Err(invalid("no usable certificate authority was found"));
         }
-        #[allow(
-            deprecated,
-            reason = "ring lacks post-quantum key exchange, but is far lighter to build"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let builder = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .map_err(invalid)?

@@ -11,6 +11,7 @@ use std::collections::BTreeMap;
 use std::hash::Hasher;
 use std::rc::Rc;
 
+use aws_lc_rs::digest::{Context, SHA256};
 use bytes::Bytes;
 use millrace_io::{Compaction, KeyRow, Log, RowKind, SIDE_STREAMS, StreamPosition, StreamRule};
 use millrace_model::batch::Batch;
@@ -21,7 +22,6 @@ use millrace_state::entry::{Change, Entry};
 use millrace_state::streams::{KeyHash, PlacedEvent, Snapshot};
 use millrace_state::transactions::{Decision, Visibility};
 use millrace_state::{Appended, LaneState, PartitionId};
-use ring::digest::{Context, SHA256};
 use siphasher::sip128::{Hasher128, SipHasher13};
 
 use crate::inflate::{Inflater, steps};

@@ -7,11 +7,9 @@ use futures_rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use futures_rustls::rustls::{self, RootCertStore};
 
 pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
-    #[allow(
-        deprecated,
-        reason = "ring lacks post-quantum key exchange, but is far lighter to build"
-    )]
-    let mut provider = rustls::crypto::ring::default_provider();
+    let mut provider = rustls::crypto::aws_lc_rs::default_provider();
+    // Its first use takes some 25 ms to gather entropy, which must not fall to a shard.
+    _ = provider.secure_random.fill(&mut [0]);
     // AES-128 has ten rounds to AES-256's fourteen, and a shard pays for each.
     let first = rustls::CipherSuite::TLS13_AES_128_GCM_SHA256;
     provider.cipher_suites.sort_by_key(|it| it.suite() != first);

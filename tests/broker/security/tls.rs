@@ -86,8 +86,7 @@ fn dial(
     roots
         .add(CertificateDer::from_pem_slice(authority.pem().as_bytes()).unwrap())
         .unwrap();
-    #[allow(deprecated, reason = "the broker uses ring too")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let builder = ClientConfig::builder_with_provider(provider).with_protocol_versions(&[version]);
     let mut config = builder
         .unwrap()

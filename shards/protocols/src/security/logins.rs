@@ -7,11 +7,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use aws_lc_rs::hmac;
 use millrace_broker::api::Api;
 use millrace_runtime::{Counter, Metric, Mutex};
 use millrace_state::access::{Secret, TOKEN_BYTES_MAX, USERS_MAX, User};
 use millrace_state::{Error, Outcome};
-use ring::hmac;
 
 use super::secret::{hash_token, random, verify};
 use super::worker::Worker;

@@ -3,8 +3,8 @@
 use std::num::NonZeroU32;
 
 use millrace_state::access::{ScramKeys, Secret};
-use ring::rand::{SecureRandom, SystemRandom};
-use ring::{digest, hmac, pbkdf2};
+
+use aws_lc_rs::{digest, hmac, pbkdf2};
 use subtle::ConstantTimeEq;
 
 /// Kafka's clients take 4,096 to 16,384, and repeat them at each SCRAM login.
@@ -55,7 +55,7 @@ impl Hash {
 
 pub(super) fn random<const BYTES: usize>() -> [u8; BYTES] {
     let mut bytes = [0; BYTES];
-    (SystemRandom::new().fill(&mut bytes)).expect("the kernel gives random bytes");
+    getrandom::fill(&mut bytes).expect("the kernel gives random bytes");
     bytes
 }
 

@@ -5,13 +5,13 @@
 use std::fmt;
 use std::sync::Arc;
 
+use aws_lc_rs::hmac;
 use futures_rustls::pki_types::{ServerName, UnixTime};
 use futures_rustls::rustls::client::danger::ServerCertVerifier;
 use futures_rustls::rustls::client::{Resumption, WebPkiServerVerifier};
 use futures_rustls::rustls::server::WebPkiClientVerifier;
 use futures_rustls::rustls::{self, ClientConfig, ServerConfig};
 use futures_rustls::{TlsAcceptor, TlsConnector};
-use ring::hmac;
 
 use crate::pem::{parse_authorities, parse_certificates, parse_key, provider};
 

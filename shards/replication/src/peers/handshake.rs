@@ -16,6 +16,7 @@
 use std::io;
 use std::ops::RangeInclusive;
 
+use aws_lc_rs::hmac;
 use bytes::{Buf, BufMut};
 use futures_lite::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use futures_rustls::TlsStream;
@@ -23,8 +24,6 @@ use futures_rustls::pki_types::ServerName;
 use futures_rustls::rustls::ConnectionCommon;
 use millrace_runtime::net::Stream;
 use millrace_state::{LaneId, NodeId};
-use ring::hmac;
-use ring::rand::{SecureRandom, SystemRandom};
 
 use super::credentials::AuthMethods;
 use super::endpoint::Endpoint;
@@ -55,7 +54,7 @@ pub(super) struct Greeting {
 impl Greeting {
     pub fn new(endpoint: &Endpoint, channel: Channel, link: u64) -> Result<Self, Fault> {
         let mut nonce = [0; 16];
-        let filled = SystemRandom::new().fill(&mut nonce);
+        let filled = getrandom::fill(&mut nonce);
         filled.map_err(|_| io::Error::other("the kernel gave no random bytes"))?;
         Ok(Self {
             protocols: PROTOCOL_MIN..=PROTOCOL_MAX,

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use aws_lc_rs::digest::{Context, SHA256};
 use millrace_broker::api::{AppendEvent, AppendingEvent, EventId, TopicHandle, Write, steps};
 use millrace_model::steps::STEP_BYTES;
 use millrace_runtime::Permit;
@@ -10,7 +11,6 @@ use millrace_state::producers::Producer;
 use millrace_state::streams::StreamError;
 use millrace_wire::v2::cbv2::Record;
 use millrace_wire::v2::{self, Fields, TypedError, transcode};
-use ring::digest::{Context, SHA256};
 
 use crate::connection::PendingReply;
 use crate::wire::call::{Call, Handled};
