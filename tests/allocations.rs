@@ -19,9 +19,9 @@ use millrace_model::batch::BatchBuilder;
 use millrace_wire::v2::frame::{self, Envelope, FrameHeader, HEADER_BYTES, Status};
 use millrace_wire::v2::{Command, cbv2, negotiation};
 
-/// For a flush, and the reactor's passes for it.
+/// For a flush.
 const FLUSH_MAX: u64 = 8;
-/// For a request that the reactor wakes for.
+/// For a request that comes alone.
 const ALONE_MAX: u64 = 10;
 /// For one with 500 records.
 const BATCHED_MAX: u64 = 16;
@@ -144,7 +144,9 @@ fn check(protocol: &str, metrics: SocketAddr, mut send: impl FnMut(u64, usize)) 
 #[test]
 fn a_publish_makes_few_allocations_and_none_for_each_record() {
     IS_CLIENT.set(true);
-    let broker = Broker::temporary_with("observability.metrics_listen = '127.0.0.1:0'").unwrap();
+    // A sleep allocates inside glommio, and how many there are depends on the machine's speed.
+let config = "observability.metrics_listen = '127.0.0.1:0'\nruntime.spin = '1s'";
+let broker = Broker::temporary_with(config).unwrap();
     broker
         .client()
         .unwrap()
