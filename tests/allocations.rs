@@ -145,8 +145,8 @@ fn check(protocol: &str, metrics: SocketAddr, mut send: impl FnMut(u64, usize)) 
 fn a_publish_makes_few_allocations_and_none_for_each_record() {
     IS_CLIENT.set(true);
     // A sleep allocates inside glommio, and how many there are depends on the machine's speed.
-let config = "observability.metrics_listen = '127.0.0.1:0'\nruntime.spin = '1s'";
-let broker = Broker::temporary_with(config).unwrap();
+    let config = "observability.metrics_listen = '127.0.0.1:0'\nruntime.spin = '1s'";
+    let broker = Broker::temporary_with(config).unwrap();
     broker
         .client()
         .unwrap()

@@ -8,12 +8,10 @@
 //! ring       reads and writes of files
 //! timers     deadlines
 //! notifier   the eventfd that ends a sleep, for the ring and for other threads
-//! sleep      how glommio is made to wait for all of those
 //! ```
 
 mod notifier;
 mod ring;
-mod sleep;
 mod sockets;
 mod timers;
 
@@ -28,7 +26,6 @@ use glommio::io::{BufferedFile, DmaBuffer};
 pub(crate) use self::notifier::Notifier;
 use self::ring::Ring;
 pub(crate) use self::ring::Transfer;
-pub(crate) use self::sleep::{Sleeper, run_glommio};
 use self::sockets::Sockets;
 pub(crate) use self::sockets::Watch;
 use self::timers::Timers;

@@ -30,12 +30,12 @@ impl Notifier {
         }
     }
 
-    pub(super) fn begin_sleep(&self) {
+    pub fn begin_sleep(&self) {
         self.is_asleep.store(true, Relaxed);
         fence(SeqCst);
     }
 
-    pub(super) fn end_sleep(&self) {
+    pub fn end_sleep(&self) {
         self.is_asleep.store(false, Relaxed);
     }
 }

@@ -216,7 +216,7 @@ impl Ring {
 
     /// Has the notifier signalled for any completion, and when `sockets` is readable. False if there
     /// is something to do first.
-    pub(super) fn begin_sleep(&self, sockets: BorrowedFd<'_>) -> bool {
+    pub fn begin_sleep(&self, sockets: BorrowedFd<'_>) -> bool {
         let mut state = self.0.borrow_mut();
         if !std::mem::replace(&mut state.watches_sockets, true) {
             let poll = opcode::PollAdd::new(Fd(sockets.as_raw_fd()), libc::POLLIN as u32);
@@ -232,7 +232,7 @@ impl Ring {
         is_submitted && state.ring.completion().is_empty()
     }
 
-    pub(super) fn end_sleep(&self) {
+    pub fn end_sleep(&self) {
         self.0.borrow_mut().ring.completion().disable_eventfd();
     }
 }

@@ -49,7 +49,7 @@ impl Timers {
         .await;
     }
 
-    pub(super) fn next(&self) -> Option<Instant> {
+    pub fn next(&self) -> Option<Instant> {
         let waiting = self.waiting.borrow();
         waiting.first_key_value().map(|(key, _)| key.0)
     }

@@ -5,6 +5,7 @@
 //! ```text
 //! runner     the loop of turns, polls and sleeps
 //! spin       whether an idle shard polls or sleeps
+//! sleep      how glommio is made to wait for the shard's own reactor
 //! turn       what runs in one turn
 //! tasks      the executor's tasks, and their wakers
 //! ready      the order of those that are ready
@@ -14,6 +15,7 @@
 mod activity;
 mod ready;
 mod runner;
+mod sleep;
 mod spin;
 mod tasks;
 #[cfg(test)]

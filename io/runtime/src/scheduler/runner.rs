@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 
 use super::activity;
 use super::ready::Queue;
+use super::sleep::{Sleeper, run_glommio};
 use super::spin::{Policy, Spin, Waited};
 use super::tasks;
 use super::turn::Turn;
 use crate::host::{Class, Task};
-use crate::reactor::{Reactor, Sleeper, run_glommio};
+use crate::reactor::Reactor;
 
 /// The `preempt_timer` for an executor whose tasks a [`UringHost`](crate::uring::UringHost) spawns.
 ///

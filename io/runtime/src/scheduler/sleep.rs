@@ -16,9 +16,9 @@ use futures_lite::future::{or, pending};
 use glommio::io::BufferedFile;
 use glommio::timer::Timer;
 
-use super::{Notifier, Reactor};
+use crate::reactor::{Notifier, Reactor};
 
-pub(crate) struct Sleeper {
+pub(super) struct Sleeper {
     /// Dropping it cancels it.
     _reading: glommio::Task<()>,
     reactor: Rc<Reactor>,
@@ -73,7 +73,7 @@ impl Sleeper {
 }
 
 /// Lets glommio's reactor make one pass, and its other tasks run. Only that reactor fires timers.
-pub(crate) async fn run_glommio(reactor: &Reactor) {
+pub(super) async fn run_glommio(reactor: &Reactor) {
     let (mut timer, mut delay) = (None, Duration::from_nanos(250));
     poll_fn(|cx| {
         if timer.is_some() {
