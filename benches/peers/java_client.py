@@ -23,11 +23,15 @@ class JavaClient:
         # On one core, the optimizing compiler's time slices would be most of the figure.
         command += ["-Xms512m", "-XX:TieredStopAtLevel=1"]
         command += ["-Dorg.slf4j.simpleLogger.defaultLogLevel=error", "EndToEnd"]
+        self.rig, self.command = rig, command
+        self.process = self.start()
+
+    def start(self) -> subprocess.Popen[str]:
         with self.log.open("w") as log:
             pipe = subprocess.PIPE
-            self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True)
-        rig.enter_context(self.process)
-        rig.callback(self.process.kill)
+            process = subprocess.Popen(self.command, stdin=pipe, stdout=pipe, stderr=log, text=True)
+        self.rig.callback(self.rig.enter_context(process).kill)
+        return process
 
     def measure(self, peer: Peer, workload: Workload, seconds: float) -> Report | None:
         if not peer.kafka_address:
@@ -38,6 +42,9 @@ class JavaClient:
         print(peer.kafka_address, shape, peer.flush, file=orders, flush=True)
         ready, _, _ = select.select([answers], [], [], seconds + PATIENCE_SECONDS)
         if not ready or not (answer := answers.readline()):
-            raise UnmeasuredError(f"the Java client failed: {self.log.read_text()[-2000:]}")
+            said = self.log.read_text()[-2000:]
+            self.process.kill()
+            self.process = self.start()
+            raise UnmeasuredError(f"the Java client failed: {said}")
         peer.settle()
         return dict(json.loads(answer))

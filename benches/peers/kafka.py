@@ -20,7 +20,9 @@ class Kafka(Peer):
         "num.network.threads=2 num.io.threads=8 socket.receive.buffer.bytes=-1 "
         "socket.send.buffer.bytes=-1 log.retention.check.interval.ms=1000 "
         "log.initial.task.delay.ms=0 log.segment.delete.delay.ms=0 log.cleaner.threads=1 "
-        "log.index.size.max.bytes=262144"
+        "log.index.size.max.bytes=262144 "
+        # Or its controller would fence it for having been stopped between its turns.
+        "broker.session.timeout.ms=3600000"
     )
     JAVA = "-Xms2g -Xmx2g -XX:+UseG1GC -XX:MaxGCPauseMillis=20"
 
