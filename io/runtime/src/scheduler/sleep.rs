@@ -18,6 +18,13 @@ use glommio::timer::Timer;
 
 use crate::reactor::{Notifier, Reactor};
 
+/// glommio 0.9 can go to sleep although it has just woken a task, and it sees none of the shard's
+/// sockets and timers. So each wait leaves it later timers, which end such a sleep.
+async fn backstop(after: Duration) {
+    let [soon, late] = [1, 100].map(|millis| Timer::new(after + Duration::from_millis(millis)));
+    or(soon, late).await;
+}
+
 pub(super) struct Sleeper {
     /// Dropping it cancels it.
     _reading: glommio::Task<()>,
@@ -54,7 +61,10 @@ impl Sleeper {
             let deadline = deadline.into_iter().chain(reactor.timers.next()).min();
             let timer = async {
                 match deadline {
-                    Some(at) => _ = Timer::new(at.saturating_duration_since(Instant::now())).await,
+                    Some(at) => {
+                        let left = at.saturating_duration_since(Instant::now());
+                        or(async { _ = Timer::new(left).await }, backstop(left)).await;
+                    }
                     None => pending().await,
                 }
             };
@@ -75,7 +85,7 @@ impl Sleeper {
 /// Lets glommio's reactor make one pass, and its other tasks run. Only that reactor fires timers.
 pub(super) async fn run_glommio(reactor: &Reactor) {
     let (mut timer, mut delay) = (None, Duration::from_nanos(250));
-    poll_fn(|cx| {
+    let pass = poll_fn(|cx| {
         if timer.is_some() {
             return Poll::Ready(());
         }
@@ -88,8 +98,8 @@ pub(super) async fn run_glommio(reactor: &Reactor) {
         }
         reactor.changed.watch(cx);
         Poll::Pending
-    })
-    .await;
+    });
+    or(pass, backstop(Duration::ZERO)).await;
     // A wake-up while the caller runs would end its next pass before that began.
     reactor.changed.unwatch();
 }
