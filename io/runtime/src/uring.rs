@@ -16,7 +16,7 @@ use crate::disk::{Access, BLOCK_BYTES, Disk, File, ReadBuffer, Unwritten, is_ful
 use crate::host::{Class, Host, Task};
 use crate::reactor::{Reactor, Transfer};
 pub use crate::scheduler::{Activity, PREEMPT_NEVER, Stall, activity, drop_tasks, set_spin};
-use crate::scheduler::{reactor, spawn, start_reactor};
+use crate::scheduler::{reactor, spawn, start_reactor, with_backstop};
 
 /// Longer sleeps are cut to this, so that their ends fit an `Instant`.
 const SLEEP_MAX: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
@@ -130,7 +130,11 @@ fn os_error(error: GlommioError<()>) -> io::Error {
 fn operation<T>(
     future: impl Future<Output = glommio::Result<T, ()>> + 'static,
 ) -> Task<io::Result<T>> {
-    Box::pin(async move { reactor().in_glommio(future).await.map_err(os_error) })
+    Box::pin(async move { in_glommio(future).await.map_err(os_error) })
+}
+
+async fn in_glommio<T>(operation: impl Future<Output = T>) -> T {
+    reactor().in_glommio(with_backstop(operation)).await
 }
 
 impl Disk for UringDisk {
@@ -207,11 +211,7 @@ impl Disk for UringDisk {
 }
 
 fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Task<T> {
-    Box::pin(async move {
-        reactor()
-            .in_glommio(glommio::executor().spawn_blocking(work))
-            .await
-    })
+    Box::pin(async move { in_glommio(glommio::executor().spawn_blocking(work)).await })
 }
 
 struct UringFile {

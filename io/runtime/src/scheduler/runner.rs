@@ -18,7 +18,7 @@ use crate::reactor::Reactor;
 /// The `preempt_timer` for an executor whose tasks a [`UringHost`](crate::uring::UringHost) spawns.
 ///
 /// glommio 0.9 takes "that timer fired before any task ran" for "no task is runnable", so with a
-/// short one it can fall asleep on runnable tasks.
+/// short one it often falls asleep on runnable tasks.
 pub const PREEMPT_NEVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// Between slices of background work. The kernel's threads that finish writes need the core too.
