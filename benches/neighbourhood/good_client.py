@@ -14,14 +14,17 @@ from suite.rig import MIB
 
 from . import wire
 from .batches import CHECKSUM_AT, batch, record, split
-from .link import BadAnswerError, Link, expect
+from .link import BadAnswerError, Link, NotLeaderError, expect
 from .load import Protocol
 from .nodes import Nodes
 
 ACK_INTERVAL, FETCH_INTERVAL = 0.004, 0.02
 # The older records: 32 MiB, which is more than a node keeps of its log in memory.
 BATCH_RECORDS, BATCHES, DISTINCT_BATCHES = 128, 256, 7
+# Of the 8 that fit in a fetch.
+FETCH_BATCHES_MIN = 5
 PATIENCE_SECONDS = 40
+RETRY_SECONDS = 0.1
 
 
 @dataclass
@@ -100,11 +103,20 @@ class GoodClient:
             expect(self.protocol.produced(reply) == len(self.sent) - 1, "a wrong offset")
             await asyncio.sleep(ACK_INTERVAL - wait)
 
+    async def fetch(self, link: Link, topic: str, offset: int, wait_ms: int) -> bytes:
+        """A leader refuses reads while its followers are too late to renew its lease."""
+        request = self.protocol.fetch(topic, offset, MIB, wait_ms, 1)
+        while True:
+            try:
+                return self.protocol.records(await link.call(request))
+            except NotLeaderError:
+                await asyncio.sleep(RETRY_SECONDS)
+
     async def follow(self, link: Link) -> None:
         while True:
-            reply = await link.call(self.protocol.fetch("good", self.tail_offset, MIB, 5000, 1))
+            records = await self.fetch(link, "good", self.tail_offset, 5000)
             now = time.monotonic()
-            for offset, got in split(self.protocol.records(reply)):
+            for offset, got in split(records):
                 expect(offset == self.tail_offset < len(self.sent), "a wrong offset")
                 start, one = self.sent[offset]
                 expect(got[CHECKSUM_AT:] == one[CHECKSUM_AT:], "a wrong record")
@@ -112,17 +124,19 @@ class GoodClient:
                 self.tail_offset += 1
 
     async def fetch_older(self, link: Link) -> None:
+        """Replies shrink for a client that was kept off its core, which then asks for the rest."""
         while self.is_on:
-            number = self.random.randrange(BATCHES // 2)
-            request = self.protocol.fetch("good-older", number * BATCH_RECORDS, MIB, 0, 1)
-            start = time.monotonic()
-            reply = await link.call(request)
-            wait = time.monotonic() - start
+            first = number = self.random.randrange(BATCHES // 2)
+            wait = 0.0
+            while number - first < FETCH_BATCHES_MIN:
+                start = time.monotonic()
+                records = await self.fetch(link, "good-older", number * BATCH_RECORDS, 0)
+                wait += time.monotonic() - start
+                expect(records, "no records")
+                for offset, got in split(records):
+                    sent = self.older[number % DISTINCT_BATCHES]
+                    expect(offset == number * BATCH_RECORDS, "a wrong offset")
+                    expect(got.endswith(memoryview(sent)[CHECKSUM_AT:]), "a wrong record")
+                    number += 1
             note(self.waits.fetch, wait, FETCH_INTERVAL)
-            records = self.protocol.records(reply)
-            expect(len(records) > MIB // 2, f"only {len(records)} bytes of records")
-            for place, (offset, got) in enumerate(split(records), number):
-                sent = self.older[place % DISTINCT_BATCHES]
-                expect(offset == place * BATCH_RECORDS, "a wrong offset")
-                expect(got.endswith(memoryview(sent)[CHECKSUM_AT:]), "a wrong record")
             await asyncio.sleep(FETCH_INTERVAL - wait)

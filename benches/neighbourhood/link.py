@@ -17,12 +17,17 @@ WRITE = select.EPOLLOUT | select.EPOLLERR | select.EPOLLHUP
 # With MSG_TRUNC the kernel writes nothing here, but takes this many bytes at most.
 SINK = bytearray(1 << 22)
 API_VERSIONS = struct.pack(">ihhih", 10, 18, 0, 0, -1)
+NOT_LEADER = 6
 
 Waiters = dict[int, asyncio.Future[None]]
 
 
 class BadAnswerError(Exception):
     """A request was refused, or its answer was wrong or cut short."""
+
+
+class NotLeaderError(BadAnswerError):
+    """A stock client would ask again."""
 
 
 def expect(holds: object, complaint: str) -> None:
@@ -139,7 +144,8 @@ class Link:
         size = int.from_bytes(head[20:24])
         if head[11] == 2:
             text = bytes(it if 32 < it < 127 else 32 for it in await self.read(size))
-            raise BadAnswerError(" ".join(text.decode().split()))
+            message = " ".join(text.decode().split())
+            raise (NotLeaderError if "NOT_LEADER" in message else BadAnswerError)(message)
         return size
 
     async def receive(self, keep: int = ALL) -> bytes:
@@ -179,4 +185,4 @@ class Reader:
 
     def no_error(self) -> None:
         if code := self.number(2):
-            raise BadAnswerError(f"Kafka error {code}")
+            raise (NotLeaderError if code == NOT_LEADER else BadAnswerError)(f"Kafka error {code}")
