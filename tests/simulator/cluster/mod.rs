@@ -14,6 +14,7 @@ mod limits;
 mod machine;
 mod network;
 mod queues;
+mod stable_offsets;
 mod streams;
 pub mod tables;
 mod tails;

@@ -333,7 +333,8 @@ impl LaneCall for PendingTransactions {
             .filter(|(_, it)| self.partition.is_none_or(|id| it.contains_key(&id)));
         let keys = pending.map(|(key, _)| key).collect();
         drop(proposed);
-        responder.send(Ok(keys));
+        // The entry that ended a transaction could still be lost.
+        groups.lane.step(responder, || Ok(keys));
     }
 }
 
