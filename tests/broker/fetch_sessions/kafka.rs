@@ -358,6 +358,17 @@ fn sessions_are_declined_at_their_limit_and_idle_ones_make_room() {
 }
 
 #[test]
+fn a_session_that_holds_mostly_forgotten_topics_ends_and_gives_its_memory_back() {
+    let (broker, client) = start(1);
+    let mut reader = open(client, [0]);
+    let absent = |number| ForgottenTopic::default().with_topic(name(&format!("absent-{number}")));
+    reader.template.forgotten_topics_data = (0..2000).map(absent).collect();
+    assert_eq!(reader.refusal(), FETCH_SESSION_ID_NOT_FOUND);
+    until(&broker, "fetch_session_bytes", 0);
+    open(reader.client, [0]);
+}
+
+#[test]
 fn a_session_ends_with_its_broker_and_a_new_one_goes_on_where_it_was() {
     let (broker, mut client) = start(4);
     let mut reader = open(broker.kafka(), 0..4);

@@ -60,6 +60,18 @@ fn a_session_keeps_no_name_that_is_too_long_for_a_topic() {
 }
 
 #[test]
+fn a_session_that_holds_mostly_forgotten_partitions_ends_and_gives_its_memory_back() {
+    let (broker, _client) = start(1);
+    let mut reader = WireReader::new(broker.client(), from_start([0]));
+    let ended = (1..30).find_map(|round| {
+        reader.offsets = from_start((100 * round..100 * (round + 1)).chain([0]));
+        reader.fetch().err()
+    });
+    assert_eq!(ended.as_deref(), Some("fetch_session_not_found"));
+    until(&broker, "fetch_session_bytes", 0);
+}
+
+#[test]
 fn a_session_is_only_for_its_next_epoch_and_for_the_user_who_opened_it() {
     let broker = with_users(Setup::new(), &[("root", "*")]).start();
     let root = connect(&broker, "root");

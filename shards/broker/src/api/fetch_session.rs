@@ -141,6 +141,11 @@ impl FetchSession {
         self.session.table.wanted()
     }
 
+    /// Whether most of its memory serves no partition. Forgetting frees none, so it must then end.
+    pub fn is_sparse(&self) -> bool {
+        self.session.table.is_sparse()
+    }
+
     pub fn topic(&mut self, key: TopicKey<'_>) -> Result<SessionTopic, Declined> {
         let topic = match key {
             // Every reply would repeat it for each partition, and no request would pay for that.

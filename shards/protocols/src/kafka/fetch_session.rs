@@ -93,9 +93,11 @@ pub(super) async fn choose(
         return Ok(without);
     };
     match fill(&mut session, &mut lists, is_resumed).await {
-        Ok(()) if session.partition_count() > 0 => Ok(Choice::Session(session)),
+        Ok(()) if session.partition_count() > 0 && !session.is_sparse() => {
+            Ok(Choice::Session(session))
+        }
         // As in Kafka, a session ends with its last partition.
-        Ok(()) if is_resumed => Ok(Choice::End),
+        Ok(()) if is_resumed && session.partition_count() == 0 => Ok(Choice::End),
         Ok(()) | Err(Failure::Declined) => Ok(without),
         Err(Failure::Malformed(error)) => Err(error),
     }

@@ -39,6 +39,7 @@ pub(super) async fn find(
     if let Some(mut session) = session
         && fill(&mut session, request).await.is_ok()
         && session.partition_count() <= FETCH_PARTITIONS_MAX
+        && !session.is_sparse()
     {
         return Ok(Some(session));
     }

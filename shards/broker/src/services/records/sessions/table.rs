@@ -120,9 +120,9 @@ impl Table {
         self.wanted
     }
 
-    /// Whether most of its rows are no longer wanted.
+    /// Whether most of its rows or topics are not wanted.
     pub fn is_sparse(&self) -> bool {
-        self.rows.len() > 4 * self.wanted + STEP_ROWS
+        self.rows.len().max(self.topics.len()) > 4 * self.wanted + STEP_ROWS
     }
 
     #[inline]
