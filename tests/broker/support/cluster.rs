@@ -8,7 +8,7 @@ use std::fmt::Debug;
 use serde_json::{Value, json};
 
 use super::payload::request_line;
-use super::{Batch, Broker, Setup, command, eventually, metric_sum, wait_for};
+use super::{Batch, Broker, Setup, allowed_cores, command, eventually, metric_sum, wait_for};
 
 pub const TOKEN: &str = "a-token-that-only-tests-use";
 /// Below the range from which the kernel picks.
@@ -52,7 +52,10 @@ impl Cluster {
 
     /// Configures `count` founding nodes, and starts none.
     pub fn plan(count: u32, adjust: impl Fn(u32, Setup) -> Setup) -> Self {
-        Self::plan_on((0..count).map(|_| Setup::new().shards(1)), adjust)
+        // The tests that run at once would otherwise have all their nodes on the first core.
+        let cores = allowed_cores().into_iter().cycle().skip(1);
+        let setups = cores.map(|core| Setup::new().shards(1).set("runtime.cores", [core]));
+        Self::plan_on(setups.take(count as usize), adjust)
     }
 
     /// As [`Cluster::plan`], with a node on the host of each setup.

@@ -114,7 +114,14 @@ def rewind(consumer):
 
 def transform(bootstrap, source, output, group, settings):
     common = {"bootstrap.servers": bootstrap}
-    producer = Producer({**common, "transactional.id": settings.pop("transactional.id")})
+    producing = {
+        "transactional.id": settings.pop("transactional.id"),
+        # A timeout fences the worker, and a busy machine must not cause one.
+        "transaction.timeout.ms": 600_000,
+        # Closing a connection ends the hang that docs/transactions.md describes.
+        "connections.max.idle.ms": 10_000,
+    }
+    producer = Producer({**common, **producing})
     ours = {"group.id": group, "auto.offset.reset": "earliest", "enable.auto.commit": False}
     consumer = Consumer({**common, **ours, **settings})
     insist(producer.init_transactions)
