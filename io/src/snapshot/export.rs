@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
+use std::time::Duration;
 
 use millrace_runtime::{Task, pace};
 
@@ -22,6 +23,10 @@ use crate::shared::Shared;
 
 const PIECE_BYTES: usize = 1 << 20;
 const PIECE_CHUNK_BYTES: usize = 128 << 10;
+/// A piece of many small entries ends after this long, since its receiver waits only seconds for it.
+const PIECE_TIME: Duration = Duration::from_millis(500);
+/// The entries that are read between two looks at the clock.
+const STEP_ITEMS: usize = 256;
 /// An upper bound on a part's size without its payload.
 const PART_BYTES: usize = 96;
 /// About as many rows go in one piece, since each is sorted and encoded in one slice.
@@ -179,17 +184,24 @@ impl Export {
         }
         let (mut items, mut bytes) = (Vec::new(), 0);
         let size = |item: &Item| item.data_bytes as usize + PART_BYTES;
-        while let Some(item) = self
-            .queued
-            .pop_front_if(|item| bytes == 0 || bytes + size(item) <= PIECE_BYTES)
-        {
-            bytes += size(&item);
-            items.push(item);
+        for item in &self.queued {
+            if bytes > 0 && bytes + size(item) > PIECE_BYTES {
+                break;
+            }
+            bytes += size(item);
+            items.push(*item);
         }
         piece.reserve(bytes);
         let mut found = Vec::with_capacity(items.len());
         let mut take = |item: &Item, entry: Entry| found.push((*item, entry));
-        entries::fetch(&self.shared, &self.version, &items, &mut take).await?;
+        let deadline = self.shared.host.now() + PIECE_TIME;
+        for step in items.chunks(STEP_ITEMS) {
+            entries::fetch(&self.shared, &self.version, step, &mut take).await?;
+            self.queued.drain(..step.len());
+            if self.shared.host.now() >= deadline {
+                break;
+            }
+        }
         for (item, entry) in found {
             let part = Part::Entry {
                 place: item.place,
