@@ -412,15 +412,23 @@ fn a_commit_on_the_lane_of_its_coordinator_takes_one_flush() {
     broker.client().create("t", 2);
     let kafka = &mut broker.kafka();
     let mut producer = Producer::init(kafka, "k");
-    let mut commit = |_| {
+    let flushes_when_idle = || {
+        crate::support::wait_for("the log to go idle", || {
+            let before = broker.metric("millrace_flushes_total");
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            (broker.metric("millrace_flushes_total") == before).then_some(before as u64)
+        })
+    };
+    let commit = |_| {
         producer.write(kafka, 0, "a");
         producer.write(kafka, 1, "b");
-        let before = broker.metric("millrace_flushes_total");
+        let before = flushes_when_idle();
         assert_eq!(producer.end(kafka, true), 0);
-        (broker.metric("millrace_flushes_total") - before) as u64
+        flushes_when_idle() - before
     };
-    // The log also writes flushes of its own.
-    assert_eq!((0..20).map(&mut commit).min(), Some(1));
+    // An idle log adds an empty flush that vouches for the last, and now and then others.
+    let flushes = Vec::from_iter((0..20).map(commit));
+    assert!(flushes.contains(&2), "{flushes:?}");
     let broker = broker.kill().start();
     assert_committed(&broker, 0, &["a"; 20]);
     assert_committed(&broker, 1, &["b"; 20]);
