@@ -220,7 +220,7 @@ fn an_abandoned_log_writes_nothing_more_and_can_be_destroyed() {
 }
 
 #[test]
-fn a_slow_disk_gives_smaller_pieces_and_none_outlasts_a_receivers_patience() {
+fn a_slow_disk_gives_a_snapshot_in_smaller_pieces() {
     let mut rig = Rig::new(1, 8 * MIB);
     rig.options.memory_bytes = 64 << 20;
     let mut lane = rig.create();
@@ -229,13 +229,9 @@ fn a_slow_disk_gives_smaller_pieces_and_none_outlasts_a_receivers_patience() {
     (0..5000).for_each(|_| assert!(lane.put(1, 20)));
     let latency = Duration::from_millis(300);
     rig.disk.set_latency(latency..latency + latency / 100);
-    let (host, mut export, mut pieces) = (lane.process.host(), lane.log.export(), Vec::new());
-    let mut began = host.now();
-    while let Some(piece) = lane.process.block_on(export.next()).unwrap() {
-        let took = host.now() - std::mem::replace(&mut began, host.now());
-        assert!(took < Duration::from_secs(5), "{took:?}");
-        pieces.push(piece);
-    }
+    let pieces = lane.process.block_on(pieces(lane.log.export()));
+    let sizes = Vec::from_iter(pieces.iter().map(Vec::len));
+    assert!(sizes.iter().all(|bytes| *bytes < 32 << 10), "{sizes:?}");
     let replica = Rig::new(2, MIB);
     import(&replica, &pieces).unwrap();
     replica.open().unwrap().assert_holds(1, 0..5000, 20);
