@@ -261,10 +261,6 @@ impl<'a> Encoder<'a> {
     /// A partition with no records. It is written in one piece, as a reply may have thousands.
     #[inline]
     pub fn put_idle(&mut self, number: i32, bounds: &Bounds) {
-        let mut fields = [0; 42];
-        fields[..4].copy_from_slice(&number.to_be_bytes());
-        fields[6..14].copy_from_slice(&bounds.end.0.to_be_bytes());
-        fields[14..22].copy_from_slice(&bounds.stable_end.0.to_be_bytes());
         // No aborted transactions, no preferred replica, no records, and no tags.
         let (rest, bytes) = match self.call.version {
             12.. => ([1, 255, 255, 255, 255, 1, 0, 0, 0, 0, 0, 0], 37),
@@ -272,13 +268,19 @@ impl<'a> Encoder<'a> {
             5.. => ([0; 12], 38),
             _ => ([0; 12], 30),
         };
+        // Written in place: a copy of fields just put together would wait for each store.
+        let out = self.out.buffer();
+        let at = out.len();
+        out.extend_from_slice(&[0; 42]);
+        let fields = &mut out[at..][..42];
+        fields[..4].copy_from_slice(&number.to_be_bytes());
+        fields[6..14].copy_from_slice(&bounds.end.0.to_be_bytes());
+        fields[14..22].copy_from_slice(&bounds.stable_end.0.to_be_bytes());
         if self.call.version >= 5 {
             fields[22..30].copy_from_slice(&bounds.start.0.to_be_bytes());
         }
         fields[30..].copy_from_slice(&rest);
-        let out = self.out.buffer();
-        out.extend_from_slice(&fields);
-        out.truncate(out.len() - (fields.len() - bytes));
+        out.truncate(at + bytes);
     }
 
     /// After a step that copied `bytes`.

@@ -93,15 +93,24 @@ impl<'a> Lists<'a> {
 
     #[inline]
     pub fn partition(&mut self) -> Result<Partition, FrameError> {
-        let (number, leader_epoch) = (self.reader.i32()?, self.i32_since(9, ANY_EPOCH)?);
-        let offset = u64::try_from(self.reader.i64()?).ok().map(Offset);
-        // The last epoch read and the log's start are for followers.
-        self.reader.take(match self.version {
-            12.. => 4 + 8,
-            5.. => 8,
-            _ => 0,
-        })?;
-        let bytes_max = self.reader.i32()?.max(0) as u32;
+        let (epoch_bytes, follower_bytes) = match self.version {
+            12.. => (4, 4 + 8),
+            9.. => (4, 8),
+            5.. => (0, 8),
+            _ => (0, 0),
+        };
+        // A reader of its own stays in registers.
+        let bytes = 4 + epoch_bytes + 8 + follower_bytes + 4;
+        let mut fields = Reader::new(self.reader.take(bytes)?, false);
+        let number = fields.i32()?;
+        let leader_epoch = match epoch_bytes {
+            0 => ANY_EPOCH,
+            _ => fields.i32()?,
+        };
+        let offset = u64::try_from(fields.i64()?).ok().map(Offset);
+        // The last epoch read and the log's start.
+        fields.take(follower_bytes)?;
+        let bytes_max = fields.i32()?.max(0) as u32;
         self.reader.skip_tags()?;
         Ok(Partition {
             number,
