@@ -1,5 +1,6 @@
 //! The Kafka protocol in a cluster: routes, leader epochs, and what survives a failover.
 
+use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
 use kafka_protocol::messages::offset_for_leader_epoch_request::{
     OffsetForLeaderPartition, OffsetForLeaderTopic,
 };
@@ -12,6 +13,7 @@ use crate::support::kafka::{self, builder, name, records, text};
 use crate::support::{Cluster, eventually, wait_for};
 
 const NOT_LEADER_OR_FOLLOWER: i16 = 6;
+const COORDINATOR_LOAD_IN_PROGRESS: i16 = 14;
 const OUT_OF_ORDER_SEQUENCE_NUMBER: i16 = 45;
 const FENCED_LEADER_EPOCH: i16 = 74;
 const UNKNOWN_LEADER_EPOCH: i16 = 75;
@@ -194,4 +196,41 @@ fn a_group_keeps_its_generation_assignment_and_commits_when_its_coordinator_dies
     let kept = &fetched.topics[0].partitions[0];
     assert_eq!((kept.committed_offset, kept.committed_leader_epoch), (5, 3));
     assert_eq!(kept.metadata.as_deref(), Some("note"));
+}
+
+/// librdkafka drops the partitions of a redirected OffsetFetch until its next rebalance.
+#[test]
+fn a_consumers_offset_fetch_is_redirected_only_by_a_node_that_is_cut_off() {
+    let mut cluster = start();
+    let mut member = Member::new(cluster.any(), "g");
+    eventually("a commit", || {
+        member.reconnect(cluster.node(coordinator(&cluster)));
+        member.commit_all(&[position("t", 0, 5, 3, "")]) == [0]
+    });
+    let topic = OffsetFetchRequestTopic::default().with_name(name("t"));
+    let request = OffsetFetchRequest::default()
+        .with_group_id(text("g").into())
+        .with_topics(Some(vec![topic.with_partition_indexes(vec![0])]));
+    let fetch = |cluster: &Cluster, id| {
+        let response = cluster.node(id).kafka().call(7, &request);
+        match response.error_code {
+            0 => Ok(response.topics[0].partitions[0].committed_offset),
+            code => Err(code),
+        }
+    };
+    let every_node_answers = |cluster: &Cluster| {
+        let answers = cluster.ids().into_iter().map(|id| fetch(cluster, id));
+        let answers = Vec::from_iter(answers.filter(|it| *it != Err(COORDINATOR_LOAD_IN_PROGRESS)));
+        assert!(answers.iter().all(|it| *it == Ok(5)), "{answers:?}");
+        answers.len() == cluster.ids().len()
+    };
+    eventually("every node to answer", || every_node_answers(&cluster));
+    cluster.kill(coordinator(&cluster));
+    eventually("the others to answer", || every_node_answers(&cluster));
+
+    let last = coordinator(&cluster);
+    cluster.kill(cluster.ids().into_iter().find(|it| *it != last).unwrap());
+    eventually("the last node to redirect", || {
+        fetch(&cluster, last) == Err(NOT_COORDINATOR)
+    });
 }

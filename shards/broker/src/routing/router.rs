@@ -219,6 +219,11 @@ impl Router {
         })
     }
 
+    /// Whether every node's release serves this call.
+    pub fn can_forward<C: Call>(&self) -> bool {
+        C::OP.protocol() <= self.context.protocol.get().max(PROTOCOL_MIN)
+    }
+
     fn forward<C: Call>(
         &self,
         node: NodeId,
@@ -226,7 +231,7 @@ impl Router {
         call: &C,
         responder: Responder<C::Reply>,
     ) {
-        if C::OP.protocol() > self.context.protocol.get().max(PROTOCOL_MIN) {
+        if !self.can_forward::<C>() {
             return responder.send(Err(Error::not_leader(group)));
         }
         let channel = Channel {

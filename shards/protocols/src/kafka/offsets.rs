@@ -216,7 +216,7 @@ async fn look_up(
     });
     let fetched = match fetched.await {
         Ok(fetched) => fetched,
-        Err(error) => return (positions, group_code(&error)),
+        Err(error) => return (positions, fetch_code(&error)),
     };
     for (topic, offsets) in fetched.offsets {
         let partitions = offsets.into_iter().map(|(number, offset)| {
@@ -231,6 +231,15 @@ async fn look_up(
     match may_be_incomplete || fetched.may_be_incomplete {
         true => (positions, Code::CoordinatorLoadInProgress.code()),
         false => (positions, 0),
+    }
+}
+
+/// Only a redirect sends the client away. After any other failure of the lane it asks here again.
+fn fetch_code(error: &Error) -> i16 {
+    let code = group_code(error);
+    match code == Code::NotCoordinator.code() && !matches!(error, Error::NotLeader { .. }) {
+        true => Code::CoordinatorLoadInProgress.code(),
+        false => code,
     }
 }
 

@@ -139,6 +139,11 @@ impl ClusterStatus {
         self.lost.contains_key(&node)
     }
 
+    /// Whether this node has been without a majority of the cluster's `nodes` for a few seconds.
+    pub fn is_cut_off(&self, nodes: usize) -> bool {
+        2 * (self.statuses.len() + self.lost.len()) <= nodes
+    }
+
     /// Of every live node.
     pub fn statuses(&self) -> impl Iterator<Item = &NodeStatus> {
         self.statuses.values().map(|status| &**status)

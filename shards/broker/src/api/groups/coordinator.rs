@@ -5,11 +5,35 @@ use std::sync::Arc;
 use millrace_state::{Error, Operation};
 
 use crate::api::scope::Scope;
-use crate::routing::Call;
+use crate::routing::{Call, Routing};
 
 pub async fn send<C: Call>(scope: &Scope, group: &str, call: C) -> Result<C::Reply, Error> {
     let lane = scope.router.catalog().coordinator(group);
     scope.router.send(lane, call, scope.routing).await
+}
+
+/// As [`send`], for a read whose client gives up if it is redirected. It is forwarded, and fails with
+/// [`Error::NotReady`] unless only another node can get an answer.
+pub async fn send_without_redirect<C: Call>(
+    scope: &Scope,
+    group: &str,
+    call: C,
+) -> Result<C::Reply, Error> {
+    let router = &scope.router;
+    let lane = router.catalog().coordinator(group);
+    let sent = router.send_once(lane, call, Routing::Forward);
+    sent.await.map_err(|error| {
+        let status = router.cluster_status();
+        let is_led_elsewhere = status
+            .leader(lane)
+            .is_some_and(|it| it != router.context.node);
+        let must_redirect = status.is_cut_off(router.catalog().cluster().nodes.len())
+            || (is_led_elsewhere && !router.can_forward::<C>());
+        match error {
+            Error::NotLeader { .. } if !must_redirect => Error::NotReady,
+            error => error,
+        }
+    })
 }
 
 /// As [`send`], for a call that the coordinator checks against the policies of the group's topics.

@@ -9,12 +9,13 @@ use millrace_state::kafka_groups::Caller;
 use millrace_state::offsets::{Commit, Committed, METADATA_BYTES_MAX};
 use millrace_state::{Error, GroupError, PartitionId};
 
-use super::coordinator::{send, send_as_reader, user_name};
+use super::coordinator::{send, send_as_reader, send_without_redirect, user_name};
 use super::error::MemberError;
 use crate::api::access::Access;
 use crate::api::handles::{Describe, Read, TopicHandle};
 use crate::api::request::Request;
 use crate::api::scope::Scope;
+use crate::routing::Routing;
 use crate::services::groups as service;
 use crate::services::groups::{Claim, wait_for_stable_offsets};
 
@@ -175,7 +176,14 @@ impl Request for FetchOffsets<'_> {
             partitions,
             with_pending: pending == PendingOffsets::Report,
         };
-        let found = send(scope, group, call).await?;
+        // librdkafka stops reading a partition if the request for its commit is redirected. Wire v2
+        // waits, which it can do only at the coordinator.
+        let is_kafka_consumer =
+            is_named && pending != PendingOffsets::Wait && scope.routing == Routing::Redirect;
+        let found = match is_kafka_consumer {
+            true => send_without_redirect(scope, group, call).await?,
+            false => send(scope, group, call).await?,
+        };
 
         let committed = (found.committed.into_iter())
             .map(|it| (it.topic, it.number, FetchedOffset::Committed(it)));
