@@ -97,7 +97,9 @@ class Iggy(Peer):
         shutil.rmtree(out)
         # The tool's own rate rounds to whole messages in each 10 ms, and skips the empty ones.
         producers = [it["summary"] for it in report["individual_metrics"]]
-        rate = sum(it["total_messages"] / it["total_time_secs"] for it in producers)
+        # They share one count of batches, so one that starts late may get none.
+        senders = [it for it in producers if it["total_messages"]]
+        rate = sum(it["total_messages"] / it["total_time_secs"] for it in senders)
         return {**report["group_metrics"][0]["summary"], "rate": rate}
 
     def measure(self, workload: Workload, seconds: float, warms_up: bool = True) -> Report | None:
