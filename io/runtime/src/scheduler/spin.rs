@@ -4,7 +4,7 @@
 //! the shard waits for needs its core. So [`Spin::Auto`] polls while all of these hold:
 //!
 //! - Nearly all of the last waits of this kind were short.
-//! - The shard has kept its core while it polled. A competing process or a CPU quota takes it away.
+//! - It has saved more time than it has lost. A competing process or a CPU quota takes the core away.
 //! - In the last trial, flushes were no slower with polling. A busy hypervisor can make them so.
 //!
 //! When polling has cost time, it pauses for [`PAUSE_FACTOR`] times as long.
@@ -29,6 +29,8 @@ const PAUSE_MAX: Duration = Duration::from_secs(10);
 const LOST_MIN: Duration = Duration::from_micros(500);
 /// Polling pauses when this much more has been lost than one part in [`PAUSE_FACTOR`].
 const LOST_MAX: Duration = Duration::from_millis(6);
+/// How much of the time that polling has saved is kept to set against later losses.
+const SAVED_MAX: Duration = Duration::from_millis(50);
 /// Any host takes a core now and then. After this much polling in peace, a pause is an eighth as long.
 const CALM: Duration = Duration::from_millis(500);
 
@@ -90,6 +92,9 @@ pub(super) struct Policy {
     histories: [History; 3],
     /// When the last wait for a flush ended.
     flushed_at: Instant,
+    /// What a wake-up costs, by the trials so far.
+    wake_up: Option<Duration>,
+    saved: Duration,
     lost: Duration,
     lost_at: Instant,
     /// When the last pause for a lost core ends.
@@ -110,6 +115,8 @@ impl Policy {
             pauses: 0,
             histories: [history; 3],
             flushed_at: now,
+            wake_up: None,
+            saved: Duration::ZERO,
             lost: Duration::ZERO,
             lost_at: now,
             resumed_at: None,
@@ -153,8 +160,13 @@ impl Policy {
         if wait == Wait::Flush && waited.ended_in_flush && self.pays(wait, waited.began) {
             self.note_flush(now - waited.began, now);
         }
+        let was_long = now - waited.began > wait.poll_max();
+        if waited.was_polled && !was_long {
+            // Only half counts, since a trial is a small sample.
+            self.saved = SAVED_MAX.min(self.saved + self.wake_up.unwrap_or_default() / 2);
+        }
         let long = &mut self.histories[wait as usize].long;
-        *long = *long << 1 | u16::from(now - waited.began > wait.poll_max());
+        *long = *long << 1 | u16::from(was_long);
         // The waits may be long only because it polls, and would then start it again at once.
         if waited.was_polled && long.count_ones() > LONG_WAITS_MAX {
             let cost = wait.poll_max() * (LONG_WAITS_MAX + 1);
@@ -167,7 +179,9 @@ impl Policy {
 
     fn note_lost(&mut self, time: Duration, now: Instant) {
         let allowed = (now - std::mem::replace(&mut self.lost_at, now)) / PAUSE_FACTOR;
-        self.lost = self.lost.saturating_sub(allowed) + time;
+        let covered = time.min(self.saved);
+        self.saved -= covered;
+        self.lost = self.lost.saturating_sub(allowed) + (time - covered);
         if self.lost > LOST_MAX {
             let was_calm = self.resumed_at.is_none_or(|at| now > at + CALM);
             let factor = PAUSE_FACTOR / if was_calm { 8 } else { 1 };
@@ -192,6 +206,10 @@ impl Policy {
         };
         let (polled, slept) = (median(0), median(1));
         self.trial.clear();
+        self.wake_up = Some(match self.wake_up {
+            Some(before) => (3 * before + slept).saturating_sub(polled) / 4,
+            None => slept.saturating_sub(polled),
+        });
         // The flush's time is only a part of an acknowledgement's, and nine are a small sample.
         match polled > slept + slept / 16 {
             true => {
@@ -311,6 +329,26 @@ mod tests {
             let always = run(model, Spin::For(Duration::from_secs(1)), seed);
             assert!(
                 run(model, Spin::Auto, seed).mean < 1.01 * always.mean,
+                "{model:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn it_keeps_polling_where_that_saves_more_than_a_quota_takes() {
+        for seed in 0..8 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            // A hypervisor that stops the whole machine at the end of each period.
+            let (every, slice) = (85_000, random.u32(8_000..15_000));
+            let model = Model {
+                flush: random.u32(50..90),
+                think: random.u32(15..40),
+                wake_up: random.u32(30..60),
+                trouble: Trouble::Competitor { every, slice },
+            };
+            let always = run(model, Spin::For(Duration::from_secs(1)), seed);
+            assert!(
+                run(model, Spin::Auto, seed).mean < 1.03 * always.mean,
                 "{model:?}"
             );
         }
