@@ -38,6 +38,8 @@ const CALM: Duration = Duration::from_millis(500);
 const TRIAL_PAIRS: usize = 9;
 /// From one trial to the next. So few flushes then go unpolled that they do not show in p99.
 const TRIAL_INTERVAL_FLUSHES: u32 = 4000;
+/// The same after a failed trial, since the next may pass by chance. It doubles with each that passes.
+const RETRIAL_INTERVAL_FLUSHES: u32 = 125;
 
 /// How long a shard polls before it sleeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,6 +101,7 @@ pub(super) struct Policy {
     lost_at: Instant,
     /// When the last pause for a lost core ends.
     resumed_at: Option<Instant>,
+    trial_interval: u32,
     flushes_to_trial: u32,
     /// The waits of the trial under way. Those at even places were polled.
     trial: Vec<Duration>,
@@ -120,6 +123,7 @@ impl Policy {
             lost: Duration::ZERO,
             lost_at: now,
             resumed_at: None,
+            trial_interval: TRIAL_INTERVAL_FLUSHES,
             flushes_to_trial: 0,
             trial: Vec::with_capacity(2 * TRIAL_PAIRS),
         }
@@ -215,8 +219,12 @@ impl Policy {
             true => {
                 let cost = (polled - slept) * TRIAL_PAIRS as u32;
                 _ = self.pause(&[Wait::Flush], now, cost * PAUSE_FACTOR);
+                self.trial_interval = RETRIAL_INTERVAL_FLUSHES;
             }
-            false => self.flushes_to_trial = TRIAL_INTERVAL_FLUSHES,
+            false => {
+                self.flushes_to_trial = self.trial_interval;
+                self.trial_interval = TRIAL_INTERVAL_FLUSHES.min(2 * self.trial_interval);
+            }
         }
     }
 
@@ -356,7 +364,8 @@ mod tests {
 
     #[test]
     fn it_is_never_a_twentieth_slower_than_sleeping() {
-        for seed in 0..40 {
+        // In the last three, a trial passes by chance.
+        for seed in (0..40).chain([1126, 1895, 2743]) {
             let mut random = fastrand::Rng::with_seed(seed);
             let (every, slice) = match seed % 2 {
                 0 => (random.u32(1..3000), random.u32(700..6000)),
