@@ -206,7 +206,7 @@ impl CallerControl {
 
     /// Notes that the client closed its end while a write quota kept its requests unread.
     pub fn note_given_up(&self) {
-        self.0.has_given_up.set(true);
+        self.0.throttle.has_given_up.set(true);
     }
 
     /// Until when the connection must read nothing, for what it has written since the last call.

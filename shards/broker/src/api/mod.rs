@@ -16,6 +16,7 @@ mod reply_share;
 mod request;
 mod scope;
 mod stages;
+mod throttle;
 
 pub use access::Access;
 pub use caller::Caller;

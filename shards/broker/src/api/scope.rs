@@ -1,4 +1,4 @@
-//! What a request runs with: who its caller is, what that caller may do, and its quotas.
+//! What a request runs with: who its caller is, and what that caller may do.
 //!
 //! - A topic is had only through [`Scope::topic`], which authorizes before it looks up.
 //! - A read that may wait runs in [`Scope::read`], and a write is charged by [`Scope::charge_write`].
@@ -8,30 +8,23 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::pin::{Pin, pin};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
-use futures_lite::future::{or, poll_once};
+use futures_lite::future::or;
 use millrace_model::Permission;
 use millrace_replication::Reservation;
 use millrace_runtime::{Broadcast, Counter, pace_nth};
 use millrace_state::access::{AccessError, User};
-use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneId, Operation, Topic};
 
 use super::access::Access;
-use super::quotas::{Meters, Payer, Quota};
+use super::quotas::Meters;
 use super::reply_share::ReplyShare;
 use super::stages::{Stages, WriteTimer};
+use super::throttle::Throttle;
 use crate::lane::Principal;
 use crate::routing::{Router, Routing};
 use crate::services::Services;
 use crate::services::records::Session;
-
-/// Writes are refused while their quota is spent for longer than this. Pauses alone would not hold
-/// back a client that opens a new connection for each.
-const DEBT_MAX: Duration = Duration::from_secs(10);
-
-const REFUSAL_PAUSE: Duration = Duration::from_secs(1);
 
 /// What the request layer counts on one shard.
 #[derive(Default)]
@@ -66,8 +59,7 @@ pub struct Scope {
     pub(super) hangup: Broadcast,
     /// The broker is stopping.
     pub(super) stop: Broadcast,
-    /// The client closed its end while a write quota kept its requests unread.
-    pub(super) has_given_up: Cell<bool>,
+    pub(super) throttle: Throttle,
     pub(super) timer: WriteTimer,
     pub(super) reply_share: ReplyShare,
     /// The shard that owns the lane of the last request, and how many in a row went there.
@@ -78,7 +70,6 @@ pub struct Scope {
     pub(super) cost: Cell<usize>,
     /// The key of the connection's fetch session, between its requests.
     pub(super) fetch_session: Cell<Option<u64>>,
-    throttled_until: Cell<Option<Duration>>,
 }
 
 impl Drop for Scope {
@@ -99,12 +90,11 @@ impl Scope {
             login: RefCell::default(),
             hangup: Broadcast::default(),
             stop: Broadcast::default(),
-            has_given_up: Cell::new(false),
+            throttle: Throttle::default(),
             timer: WriteTimer::default(),
             reply_share: ReplyShare::default(),
             streak: Cell::default(),
             fetch_session: Cell::new(None),
-            throttled_until: Cell::new(None),
         }
     }
 
@@ -335,97 +325,10 @@ impl Scope {
             }
         };
         let paced = async {
-            let mut free_at = Duration::ZERO;
-            for (at, topic) in topics.clone().enumerate() {
-                for quota in self.quotas(topic, Operation::Read) {
-                    free_at = free_at.max(self.shared.meters.free_at(&quota));
-                }
-                pace_nth(at).await;
-            }
-            if !free_at.is_zero() && free_at > self.router.host.now() {
-                self.shared.counters.read_throttles.add(1);
-                or(self.pause_until(free_at), interrupted()).await;
-                if poll_once(interrupted()).await.is_some() {
-                    return Err(Error::OverQuota);
-                }
-            }
+            self.wait_to_read(topics.clone(), &interrupted).await?;
             let result = work.await;
             check().await.map(|()| result)
         };
         or(revoked, paced).await
-    }
-
-    fn quotas(&self, topic: &Topic, operation: Operation) -> impl Iterator<Item = Quota> + use<> {
-        let quota = |payer, bytes_per_second| Quota {
-            payer,
-            operation,
-            bytes_per_second,
-        };
-        let of_user = self.user().and_then(|user| {
-            let rate = user.quotas.of(operation)?;
-            Some(quota(Payer::User(user.name.clone()), rate))
-        });
-        let of_topic =
-            (topic.settings.quotas.of(operation)).map(|it| quota(Payer::Topic(topic.id), it));
-        of_user.into_iter().chain(of_topic)
-    }
-
-    /// Counts records that were read against the quotas of their topic and of the caller.
-    pub fn charge_read(&self, topic: &Topic, bytes: usize) {
-        for quota in self.quotas(topic, Operation::Read).filter(|_| bytes > 0) {
-            self.shared
-                .meters
-                .charge(&self.router.context, quota, bytes);
-        }
-    }
-
-    /// The same for records that are about to be written, unless a quota is deep in debt.
-    pub fn charge_write(
-        &self,
-        topic: &Topic,
-        bytes: usize,
-        durability: Durability,
-    ) -> Result<(), Error> {
-        // A client that stopped waiting for the answer sends the records again elsewhere.
-        if self.has_given_up.get() && durability != Durability::Accepted {
-            return Err(Error::OverQuota);
-        }
-        let throttle =
-            |until| (self.throttled_until).set(self.throttled_until.get().max(Some(until)));
-        for quota in self.quotas(topic, Operation::Write) {
-            let now = self.router.host.now();
-            if self.shared.meters.free_at(&quota) > now + DEBT_MAX {
-                throttle(now + REFUSAL_PAUSE);
-                return Err(Error::OverQuota);
-            }
-        }
-        for quota in self.quotas(topic, Operation::Write) {
-            throttle(
-                self.shared
-                    .meters
-                    .charge(&self.router.context, quota, bytes),
-            );
-        }
-        Ok(())
-    }
-
-    /// How long the connection will pause for the request that is being served.
-    pub fn throttle(&self) -> Duration {
-        let rest = |until: Duration| until.saturating_sub(self.router.host.now());
-        self.throttled_until.get().map_or(Duration::ZERO, rest)
-    }
-
-    /// Until when the connection must pause for what it has written since the last call.
-    pub fn take_throttle(&self) -> Option<Duration> {
-        let until =
-            (self.throttled_until.take()).filter(|until| *until > self.router.host.now())?;
-        self.shared.counters.write_throttles.add(1);
-        Some(until)
-    }
-
-    /// Only a shutdown cuts it short: a client must gain nothing by closing its half.
-    pub async fn pause_until(&self, until: Duration) {
-        let rest = until.saturating_sub(self.router.host.now());
-        or(self.router.host.sleep(rest), self.stop.wait()).await;
     }
 }
