@@ -11,6 +11,7 @@ mod access;
 mod caller;
 mod entry;
 mod handles;
+mod login;
 mod quotas;
 mod reply_share;
 mod request;

@@ -21,7 +21,6 @@ use super::quotas::Meters;
 use super::reply_share::ReplyShare;
 use super::stages::{Stages, WriteTimer};
 use super::throttle::Throttle;
-use crate::lane::Principal;
 use crate::routing::{Router, Routing};
 use crate::services::Services;
 use crate::services::records::Session;
@@ -181,36 +180,6 @@ impl Scope {
             true => Ok(()),
             false => Box::pin(self.router.current_catalog()).await.map(drop),
         }
-    }
-
-    /// The user as it is now. A login ends when its user is removed or gets a new token.
-    pub fn user(&self) -> Option<Arc<User>> {
-        let mut login = self.login.borrow_mut();
-        let (known, checked_at) = login.as_mut()?;
-        let version = self.router.context.catalog.borrow().access_version();
-        if checked_at.replace(version) != Some(version) {
-            let users = self.router.users();
-            match users.find(&known.name) {
-                Some(user) if user.generation == known.generation => *known = user.clone(),
-                _ => *login = None,
-            }
-        }
-        login.as_ref().map(|(user, _)| user.clone())
-    }
-
-    pub fn principal(&self) -> Principal {
-        Principal {
-            name: self.user().map(|user| user.name.clone()),
-            address: self.address,
-        }
-    }
-
-    pub fn has_authentication(&self) -> bool {
-        !self.router.users().is_empty()
-    }
-
-    pub fn must_log_in(&self) -> bool {
-        self.has_authentication() && self.user().is_none()
     }
 
     /// Whether the caller has `permission`. Everybody has while authentication is off.
