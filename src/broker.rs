@@ -6,35 +6,31 @@
 
 use std::error::Error;
 use std::fmt;
-use std::io::ErrorKind;
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_shards::{Endpoint, Handle, Listeners, Node, Security, Store};
+use millrace_shards::{Certificates, Handle, Node, Security, Store};
+use millrace_state::cluster::Listener;
 use prometheus_client::registry::Registry;
 use tempfile::TempDir;
 use tracing::{info, warn};
 
-use crate::config::{Advertised, Config};
+use crate::config::Config;
 use crate::host::{Host, is_in_memory};
 use crate::http;
-use crate::plan::{Binding, Plan};
+use crate::listeners::Binding;
+use crate::plan::Plan;
 use crate::report::ShutdownReport;
 use crate::shutdown::{Component, ShutdownStack};
 use crate::status::Status;
-
-/// The kernel takes a killed process's io_uring down in the background, and its pending accepts
-/// hold the port meanwhile. A restart must outwait that.
-const BIND_TIMEOUT: Duration = Duration::from_secs(3);
-/// For each connection, beyond what is in flight.
-const UNSENT_BYTES_MAX: libc::c_int = 128 << 10;
 
 type Cause = Box<dyn Error + Send + Sync>;
 
 /// A running broker. Dropping it shuts it down, and discards the report.
 pub struct Broker {
     addresses: Addresses,
+    listeners: Vec<BoundListener>,
     pub(crate) shards: Handle,
     started: ShutdownStack,
     shutdown_deadline: Duration,
@@ -56,6 +52,29 @@ pub struct Addresses {
     pub metrics: Option<SocketAddr>,
     /// The internal listener, for the other nodes of a cluster.
     pub cluster: Option<SocketAddr>,
+}
+
+/// A listener that is on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BoundListener {
+    /// `wire`, `kafka`, `cluster`, `health`, `metrics`, or the name of one of `[[listeners]]`.
+    pub name: String,
+    /// With a real port in place of port 0.
+    pub address: SocketAddr,
+}
+
+impl Addresses {
+    fn of(listeners: &[BoundListener]) -> Self {
+        let find = |name| Some(listeners.iter().find(|it| it.name == name)?.address);
+        Self {
+            wire: find("wire"),
+            kafka: find("kafka"),
+            health: find("health"),
+            metrics: find("metrics"),
+            cluster: find("cluster"),
+        }
+    }
 }
 
 /// A start that failed, and how the undoing of its earlier stages went.
@@ -84,14 +103,15 @@ impl Broker {
     /// `on_recovered` after it, before the node meets any other.
     pub fn start_with(
         config: &Config,
-        on_bound: impl FnOnce(Addresses),
+        on_bound: impl FnOnce(&[BoundListener]),
         on_recovered: impl FnOnce(),
     ) -> Result<Self, StartError> {
         let mut started = ShutdownStack::default();
         let shutdown_deadline = config.shutdown_deadline();
         match run_stages(config, &mut started, on_bound, on_recovered) {
-            Ok((addresses, shards)) => Ok(Self {
-                addresses,
+            Ok((listeners, shards)) => Ok(Self {
+                addresses: Addresses::of(&listeners),
+                listeners,
                 shards,
                 directory: None,
                 started,
@@ -107,6 +127,11 @@ impl Broker {
     /// Where the broker listens.
     pub fn addresses(&self) -> Addresses {
         self.addresses
+    }
+
+    /// Every listener that is on, those of `[[listeners]]` too.
+    pub fn listeners(&self) -> &[BoundListener] {
+        &self.listeners
     }
 
     /// Stops admission, answers waiting requests, flushes and checkpoints, all within
@@ -141,9 +166,9 @@ impl fmt::Debug for Broker {
 fn run_stages(
     config: &Config,
     started: &mut ShutdownStack,
-    on_bound: impl FnOnce(Addresses),
+    on_bound: impl FnOnce(&[BoundListener]),
     on_recovered: impl FnOnce(),
-) -> Result<(Addresses, Handle), Cause> {
+) -> Result<(Vec<BoundListener>, Handle), Cause> {
     let began = Instant::now();
     let mut plan = Plan::new(config, &Host::prepare()?)?;
     info!(
@@ -155,48 +180,60 @@ fn run_stages(
         "starting"
     );
 
-    let (mut registry, has_tls) = (Registry::default(), plan.certificates.is_some());
-    let security = Security::start(plan.certificates, &plan.options.cores, &mut registry)?;
+    let (mut registry, mut planned) = (Registry::default(), plan.listeners);
+    let sets = planned.certificates.iter_mut();
+    Certificates::register(sets.chain(&mut planned.metrics_certificates), &mut registry);
+    let security = Security::start(planned.certificates, &plan.options.cores)?;
     started.push(Component::Security(security));
 
-    let optional = |binding: Option<Binding>| binding.map(|b| bind(config, b)).transpose();
-    let wire = optional(plan.wire)?;
     started.push(Component::Listeners);
-    let (kafka, health, metrics, internal) = (
-        optional(plan.kafka)?,
-        optional(plan.health)?,
-        optional(plan.metrics)?,
-        optional(plan.internal)?,
-    );
-    let address =
-        |listener: &Option<TcpListener>| listener.as_ref().map(TcpListener::local_addr).transpose();
-    let addresses = Addresses {
-        wire: address(&wire)?,
-        kafka: address(&kafka)?,
-        health: address(&health)?,
-        metrics: address(&metrics)?,
-        cluster: address(&internal)?,
+    let (mut endpoints, mut bound, mut exposed) = (Vec::new(), Vec::new(), Vec::new());
+    for client in &planned.clients {
+        let (endpoint, address) = client.bind(config)?;
+        let Listener {
+            name,
+            protocol,
+            has_tls: tls,
+            address: advertised,
+        } = endpoint.listener.clone();
+        info!(listener = name, %address, %protocol, %advertised, tls, "listening");
+        if !tls && !address.ip().is_loopback() {
+            exposed.push((address, client.entry.key("tls")));
+        }
+        bound.push(BoundListener { name, address });
+        endpoints.push(endpoint);
+    }
+    let mut bind = |name: &str, binding: &Option<Binding>| {
+        let socket = binding.as_ref().map(|it| it.bind(config)).transpose()?;
+        Ok::<_, Cause>(socket.map(|(socket, address)| {
+            info!(listener = name, %address, "listening");
+            let name = name.into();
+            bound.push(BoundListener { name, address });
+            socket
+        }))
     };
+    let internal = bind("cluster", &planned.internal)?;
+    let health = bind("health", &planned.health)?;
+    let metrics = bind("metrics", &planned.metrics)?;
+    let addresses = Addresses::of(&bound);
     let cluster = plan.cluster.as_ref().zip(addresses.cluster);
     plan.options.cluster = cluster.map(|(cluster, bound)| cluster.options(bound.port()));
-    let listeners = Listeners {
-        wire: wire
-            .map(|wire| endpoint(wire, &config.advertise))
-            .transpose()?,
-        kafka: kafka
-            .map(|kafka| endpoint(kafka, &config.kafka_advertise))
-            .transpose()?,
-    };
+    if let (Some(address), None) = (addresses.metrics, &planned.metrics_certificates)
+        && !address.ip().is_loopback()
+    {
+        exposed.push((address, "observability.metrics_tls".into()));
+    }
 
     let status = Arc::new(Status::new());
     if health.is_some() || metrics.is_some() {
         started.push(Component::Http(http::Server::start(
             health,
             metrics,
+            planned.metrics_certificates,
             status.clone(),
         )?));
     }
-    on_bound(addresses);
+    on_bound(&bound);
 
     let store = Store::open(config.metadata_dir(), config.data_dir())?;
     for (key, dir) in [
@@ -215,7 +252,7 @@ fn run_stages(
     let node = Node::start(
         plan.options,
         &store,
-        listeners,
+        endpoints,
         credentials,
         security,
         &mut registry,
@@ -232,60 +269,11 @@ fn run_stages(
         started.map_err(|error| format!("replication did not start: {error}"))?;
     }
     started.push(Component::Replication(shards.clone(), status));
-    if !has_tls && shards.has_users() {
-        warn_of_clear_tokens(addresses);
+    if !exposed.is_empty() && shards.has_users() {
+        for (address, key) in exposed {
+            warn!(%address, "tokens will cross the network in clear; set security.tls_cert and tls_key, and {key} = true");
+        }
     }
     info!(elapsed = ?began.elapsed(), "ready");
-    Ok((addresses, shards))
-}
-
-fn warn_of_clear_tokens(addresses: Addresses) {
-    let exposed = [addresses.wire, addresses.kafka].into_iter().flatten();
-    for address in exposed.filter(|address| !address.ip().is_loopback()) {
-        warn!(%address, "tokens will cross the network in clear; set security.tls_cert and tls_key");
-    }
-}
-
-/// Binds without SO_REUSEPORT, so that a port held by another broker is an error.
-fn bind(config: &Config, Binding { key, address }: Binding) -> Result<TcpListener, Cause> {
-    let give_up = Instant::now() + BIND_TIMEOUT;
-    let listener = loop {
-        match TcpListener::bind(address) {
-            Ok(listener) => break listener,
-            Err(error) if error.kind() == ErrorKind::AddrInUse && Instant::now() < give_up => {
-                std::thread::sleep(Duration::from_millis(5));
-            }
-            Err(error) => {
-                let problem = format!("cannot listen on {address}: {error}");
-                return Err(config.refuse(key, problem).into());
-            }
-        }
-    };
-    // The kernel lowers the backlog to net.core.somaxconn.
-    rustix::net::listen(&listener, i32::MAX)?;
-    Ok(listener)
-}
-
-/// Left alone, the kernel takes megabytes of replies for each client that does not read, which
-/// costs a shard time and is in no budget. Accepted sockets inherit the limit.
-fn limit_unsent(listener: &TcpListener) -> std::io::Result<()> {
-    let option = (libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT);
-    millrace_runtime::uring::set_socket_option(listener, option, UNSENT_BYTES_MAX)
-}
-
-fn endpoint(listener: TcpListener, advertised: &Option<Advertised>) -> std::io::Result<Endpoint> {
-    limit_unsent(&listener)?;
-    let bound = listener.local_addr()?;
-    let (host, port) = match advertised {
-        Some(advertised) => (
-            advertised.host.clone(),
-            advertised.port.unwrap_or(bound.port()),
-        ),
-        None => (bound.ip().to_string(), bound.port()),
-    };
-    Ok(Endpoint {
-        listener,
-        host,
-        port,
-    })
+    Ok((bound, shards))
 }

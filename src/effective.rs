@@ -4,8 +4,10 @@ use std::error::Error;
 use std::sync::LazyLock;
 
 use crate::config::keys::{self, KEYS};
-use crate::config::{Config, DEFAULTS, origins};
+use crate::config::origins::Given;
+use crate::config::{Config, DEFAULTS, listeners, origins};
 use crate::host::Host;
+use crate::listeners::ClientBinding;
 use crate::plan::Plan;
 
 static DEFAULT: LazyLock<Config> = LazyLock::new(|| DEFAULTS.parse().expect("a test reads them"));
@@ -14,23 +16,29 @@ impl Config {
     /// Makes every check that a start makes before it binds a port or opens the store, and returns
     /// the settings in effect on this host, as TOML. It names the files of secrets, never a secret.
     pub fn check(&self) -> Result<String, Box<dyn Error + Send + Sync>> {
-        let options = Plan::new(self, &Host::prepare()?)?.options;
+        let plan = Plan::new(self, &Host::prepare()?)?;
+        let (options, clients) = (plan.options, plan.listeners.clients);
         let size = |bytes: u64| match bytes.is_multiple_of(1 << 20) {
             true => format!("\"{}MiB\"", bytes >> 20),
             false => format!("\"{}KiB\"", bytes >> 10),
         };
-        Ok(self.print(|key| match key {
+        let sections = self.print(|key| match key {
             "runtime.cores" => Some(format!("{:?}", options.cores)),
             "broker.memory" => Some(size(options.memory_bytes)),
             "store.max_flush_size" => Some(size(options.flush_bytes_max as u64)),
             _ => None,
-        }))
+        });
+        let extra = clients
+            .iter()
+            .filter(|it| it.binding.key.starts_with(listeners::KEY));
+        Ok(extra.fold(sections, |text, client| text + &self.print_listener(client)))
     }
 
     /// The keys whose settings differ between the two, `logging.level` too.
     pub fn differences(&self, other: &Self) -> Vec<&'static str> {
         let names = keys::KEYS.iter().map(|key| key.name);
         names
+            .chain([listeners::KEY])
             .filter(|name| self.value(name) != other.value(name))
             .collect()
     }
@@ -54,11 +62,8 @@ impl Config {
             }
             text += &format!("[{section}]\n");
             for name in keys.iter().map(|key| key.name) {
-                let origin = match self.origins.given.get(name).map(|given| given.line) {
-                    Some(Some(line)) => format!("  # line {line}"),
-                    Some(None) => format!("  # {}", origins::variable(name)),
-                    None => String::new(),
-                };
+                let given = self.origins.given.get(name);
+                let origin = given.map(|given| origin(name, given)).unwrap_or_default();
                 let leaf = keys::split(name).1;
                 text += &match (self.value(name), fitted(name)) {
                     (Some(value), _) => format!("{leaf} = {value}{origin}\n"),
@@ -69,5 +74,29 @@ impl Config {
             text += "\n";
         }
         text
+    }
+
+    fn print_listener(&self, client: &ClientBinding) -> String {
+        let mut text = format!("[[{}]]\n", listeners::KEY);
+        for field in listeners::FIELDS {
+            let key = client.entry.key(field);
+            let given = &self.origins.listeners[&key];
+            text += &match field {
+                _ if !given.value.is_empty() => {
+                    format!("{field} = {}{}\n", given.value, origin(&key, given))
+                }
+                "tls" => format!("tls = {}\n", client.certificates.is_some()),
+                _ => format!("# {field} is not set\n"),
+            };
+        }
+        text + "\n"
+    }
+}
+
+/// A comment that says where `key` was set.
+fn origin(key: &str, given: &Given) -> String {
+    match given.line {
+        Some(line) => format!("  # line {line}"),
+        None => format!("  # {}", origins::variable(key)),
     }
 }

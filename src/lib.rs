@@ -21,6 +21,7 @@ mod embedded;
 mod encoding;
 mod host;
 mod http;
+mod listeners;
 pub mod logging;
 mod offline;
 mod plan;
@@ -28,7 +29,7 @@ mod report;
 mod shutdown;
 mod status;
 
-pub use broker::{Addresses, Broker, StartError};
+pub use broker::{Addresses, BoundListener, Broker, StartError};
 pub use config::{Config, ConfigError};
 #[doc(hidden)]
 pub use encoding::{EncodingError, decode_text};

@@ -1,17 +1,17 @@
 //! A configuration fitted to its host: defaults filled in, addresses resolved, and every
 //! combination that cannot work refused by key, before anything is bound or created.
 
-use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use millrace_runtime::Spin;
-use millrace_shards::{Certificates, Options};
+use millrace_shards::Options;
 use tracing::warn;
 
-use crate::config::{Cluster, Config, ConfigError, HostPort};
+use crate::config::{Cluster, Config, ConfigError};
 use crate::host::Host;
+use crate::listeners::ListenerPlan;
 
 const SHARD_MEMORY_BYTES_DEFAULT: u64 = 256 << 20;
 const MEMORY_BYTES_DEFAULT_MIN: u64 = 1 << 30;
@@ -21,114 +21,26 @@ const DESCRIPTORS_RESERVED_PER_LANE: u64 = 128;
 /// For links with other nodes, and for connections that have yet to authenticate as one.
 const DESCRIPTORS_RESERVED_PER_CLUSTER_SHARD: u64 = 256;
 
-/// A listener to bind.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Binding {
-    pub key: &'static str,
-    pub address: SocketAddr,
-}
-
 #[derive(Debug)]
 pub(crate) struct Plan {
     pub options: Options,
-    pub certificates: Option<Certificates>,
-    pub wire: Option<Binding>,
-    pub kafka: Option<Binding>,
-    pub health: Option<Binding>,
-    pub metrics: Option<Binding>,
-    /// Set, as `cluster` is, on a node of a cluster.
-    pub internal: Option<Binding>,
+    pub listeners: ListenerPlan,
+    /// `None` on a single node.
     pub cluster: Option<Cluster>,
 }
 
 impl Plan {
     pub fn new(config: &Config, host: &Host) -> Result<Self, ConfigError> {
         check_roots(config)?;
-        let optional = |key, address: &Option<HostPort>| {
-            address
-                .as_ref()
-                .map(|address| resolve(config, key, address))
-                .transpose()
-        };
-        let internal = optional("cluster.listen", &config.cluster_listen()?.cloned())?;
-        let plan = Self {
-            certificates: config.security.load_certificates(&config.origins)?,
-            wire: optional("broker.listen", &config.listen)?,
-            kafka: optional("broker.kafka_listen", &config.kafka_listen)?,
-            health: optional("observability.health_listen", &config.health_listen)?,
-            metrics: optional("observability.metrics_listen", &config.metrics_listen)?,
-            internal,
-            cluster: internal
+        let listeners = ListenerPlan::new(config)?;
+        Ok(Self {
+            cluster: (listeners.internal.as_ref())
                 .map(|internal| config.check_cluster(internal.address))
                 .transpose()?,
             options: fit_options(config, host)?,
-        };
-        plan.check_listeners(config)?;
-        Ok(plan)
+            listeners,
+        })
     }
-
-    fn check_listeners(&self, config: &Config) -> Result<(), ConfigError> {
-        let all = [
-            self.wire,
-            self.kafka,
-            self.health,
-            self.metrics,
-            self.internal,
-        ];
-        let all: Vec<_> = all.into_iter().flatten().collect();
-        for (index, this) in all.iter().enumerate() {
-            if let Some(other) = all[..index]
-                .iter()
-                .find(|b| overlap(b.address, this.address))
-            {
-                let problem = format!(
-                    "{} is also taken by {} ({}); give each listener its own port",
-                    this.address, other.key, other.address
-                );
-                return Err(config.refuse(this.key, problem));
-            }
-        }
-        for (binding, advertised, key) in [
-            (self.wire, &config.advertise, "broker.advertise"),
-            (
-                self.kafka,
-                &config.kafka_advertise,
-                "broker.kafka_advertise",
-            ),
-        ] {
-            if let (
-                Some(Binding {
-                    key: listen,
-                    address,
-                }),
-                None,
-            ) = (binding, advertised)
-                && address.ip().is_unspecified()
-            {
-                let problem =
-                    format!("clients cannot dial the wildcard address {address}; set {key}");
-                return Err(config.refuse(listen, problem));
-            }
-        }
-        Ok(())
-    }
-}
-
-fn resolve(config: &Config, key: &'static str, name: &HostPort) -> Result<Binding, ConfigError> {
-    let refuse = |why: String| config.refuse(key, format!("cannot resolve {:?}: {why}", name.host));
-    let address = (&*name.host, name.port)
-        .to_socket_addrs()
-        .map_err(|error| refuse(error.to_string()))?
-        .min_by_key(SocketAddr::is_ipv6)
-        .ok_or_else(|| refuse("it has no address".into()))?;
-    Ok(Binding { key, address })
-}
-
-fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
-    // The IPv6 wildcard takes IPv4 too.
-    let covers =
-        |a: SocketAddr, b: SocketAddr| a.ip().is_unspecified() && (a.is_ipv6() || b.is_ipv4());
-    a.port() != 0 && a.port() == b.port() && (a.ip() == b.ip() || covers(a, b) || covers(b, a))
 }
 
 fn fit_options(config: &Config, host: &Host) -> Result<Options, ConfigError> {

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
-use millrace_shards::{Handle, Health};
+use millrace_shards::{Admission, Handle, Health, Scraper};
 use prometheus_client::encoding::text::{encode_eof, encode_registry};
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -118,13 +118,20 @@ impl http::Source for Status {
         [not_ready, not_writable].concat()
     }
 
-    fn metrics(&self) -> Result<String, std::fmt::Error> {
-        if let Ok(shards) = self.shards() {
-            shards.refresh_metrics(SHARD_TIMEOUT);
+    fn admit(&self, scraper: Scraper) -> http::Admitting {
+        match self.shards() {
+            Ok(shards) => Box::pin(shards.admit_scraper(scraper)),
+            Err(_) => Box::pin(std::future::ready(Some(Admission::WithoutNames))),
         }
+    }
+
+    fn metrics(&self, with_names: bool) -> Result<String, std::fmt::Error> {
+        let refresh = |shards: &Handle| shards.refresh_metrics(SHARD_TIMEOUT, with_names);
+        let is_refreshed = self.shards().map(refresh).is_ok();
         let mut text = String::new();
         encode_registry(&mut text, &self.process_registry())?;
-        if let Some((_, registry)) = self.running.get() {
+        // The readings of an earlier scrape may have names.
+        if let Some((_, registry)) = self.running.get().filter(|_| is_refreshed || with_names) {
             encode_registry(&mut text, registry)?;
         }
         encode_eof(&mut text)?;

@@ -61,12 +61,15 @@ pub struct ClusterNode {
     pub full: bool,
     /// `active`, `draining` or `leaving`.
     pub standing: String,
-    /// Where Wire v2 clients reach it.
+    /// Where Wire v2 clients reach it, at the listener that this client uses. Empty if it lacks that.
     #[serde(alias = "client_addr")]
     pub address: String,
-    /// Where Kafka clients reach it.
+    /// What its `broker.kafka_listen` advertises.
     #[serde(alias = "kafka_addr")]
     pub kafka_address: Option<String>,
+    /// Its `[[listeners]]`.
+    #[serde(default)]
+    pub listeners: Vec<NodeListener>,
     /// Where other nodes reach it.
     #[serde(alias = "addr")]
     pub internal_address: String,
@@ -79,6 +82,20 @@ pub struct ClusterNode {
     pub lanes_led: u32,
     /// How many lanes it has, or is getting, a copy of.
     pub lanes_held: u32,
+}
+
+/// One of a node's `[[listeners]]`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct NodeListener {
+    /// Its clients are sent only to other nodes' listeners of this name.
+    pub name: String,
+    /// `wire` or `kafka`.
+    pub protocol: String,
+    /// What it advertises.
+    pub address: String,
+    /// Whether it takes TLS.
+    pub tls: bool,
 }
 
 /// One replicated log, which holds many partitions.

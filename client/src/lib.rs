@@ -54,7 +54,7 @@ mod users;
 pub use api::client::Client;
 pub use backup::Backup;
 pub use bytes::Bytes;
-pub use cluster::{Cluster, ClusterChange, ClusterNode, Lane};
+pub use cluster::{Cluster, ClusterChange, ClusterNode, Lane, NodeListener};
 pub use config::Config;
 pub use consumer::{Consumer, ConsumerConfig, Start};
 pub use error::{Error, SendError};

@@ -11,14 +11,17 @@ use futures_lite::future::or;
 use glommio::{ExecutorJoinHandle, LocalExecutorBuilder, Placement};
 use millrace_broker::{Shard, StartError};
 use millrace_protocols::adapter_counters;
-use millrace_protocols::connection::{Adapter, Connections, listen};
-use millrace_protocols::security::Workers;
+use millrace_protocols::connection::{Connections, listen};
+use millrace_protocols::kafka::KafkaAdapter;
+use millrace_protocols::security::{Certificates, Worker, Workers};
+use millrace_protocols::wire::WireAdapter;
 use millrace_replication::cluster::ShardSetup;
 use millrace_replication::peers::{Credentials, TcpNetwork};
 use millrace_replication::{Layout, Message, Options, Usage};
 use millrace_runtime::channel::{Receiver, Sender};
 use millrace_runtime::uring::{PREEMPT_NEVER, UringDisk, UringHost, drop_tasks, set_spin};
 use millrace_runtime::{Class, Signal, Task, pace};
+use millrace_state::cluster::{ClientProtocol, Listener};
 
 /// Registered buffers for flushes. Larger needs fall back to the allocator.
 const IO_MEMORY_BYTES: RangeInclusive<usize> = 4 << 20..=12 << 20;
@@ -184,10 +187,24 @@ impl Core {
         }
     }
 
-    pub fn listen<A: Adapter>(&self, listener: OwnedFd, adapter: impl Fn() -> A + 'static) {
+    pub fn listen(&self, socket: OwnedFd, listener: Listener, tls: Option<Worker<Certificates>>) {
         let closed = Rc::new(Signal::default());
         self.acceptors.borrow_mut().push(closed.clone());
-        let accepting = listen::accept(self.connections.clone(), listener, adapter);
+        let (connections, listener) = (self.connections.clone(), Arc::new(listener));
+        let accepting: Task<()> = match listener.protocol {
+            ClientProtocol::Wire => Box::pin(listen::accept::<WireAdapter>(
+                connections,
+                socket,
+                listener,
+                tls,
+            )),
+            ClientProtocol::Kafka => Box::pin(listen::accept::<KafkaAdapter>(
+                connections,
+                socket,
+                listener,
+                tls,
+            )),
+        };
         let task = async move { or(closed.wait(), accepting).await };
         // So that a storm of new connections gives way to those that are being served.
         self.shard

@@ -8,10 +8,11 @@ use std::rc::Rc;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use futures_lite::future::or;
 use millrace_broker::Health;
-use millrace_protocols::connection::listen;
+use millrace_protocols::connection::{Admission, Scraper, listen};
 use millrace_protocols::wire::WireAdapter;
-use millrace_state::cluster::Address;
+use millrace_state::cluster::Listener;
 
 use crate::executor::{Core, Job};
 use crate::scrape::{Latest, Reading};
@@ -21,8 +22,8 @@ use crate::scrape::{Latest, Reading};
 pub struct Handle {
     pub(crate) inboxes: Arc<[async_channel::Sender<Job>]>,
     pub(crate) metrics: Latest,
-    /// What Wire v2 clients are told to dial.
-    pub(crate) advertised: Arc<Address>,
+    /// The one that clients in this process count as having come in by.
+    pub(crate) embedded: Arc<Listener>,
 }
 
 impl Handle {
@@ -34,11 +35,11 @@ impl Handle {
         theirs.set_nonblocking(true)?;
         // The descriptor spreads connections over the shards. Each moves to its traffic's shard later.
         let shard = theirs.as_raw_fd() as usize / 2 % self.inboxes.len();
-        let adapter = WireAdapter::new(self.advertised.clone());
+        let (listener, adapter) = (self.embedded.clone(), WireAdapter::default());
         let job: Job = Box::new(move |core| {
-            Box::pin(
-                async move { listen::accept_embedded(&core.connections, theirs.into(), adapter) },
-            )
+            Box::pin(async move {
+                listen::accept_embedded(&core.connections, theirs.into(), listener, adapter)
+            })
         });
         let sent = self.inboxes[shard].send(job).await;
         sent.map(|()| ours)
@@ -52,6 +53,22 @@ impl Handle {
             |core| async move { !core.shard.api().users().is_empty() },
         );
         asked.recv().unwrap_or(false)
+    }
+
+    /// Decides what a scraper on another host is given, without blocking. `None` if the shards have
+    /// ended or are stuck. Dropping the future ends its login.
+    pub fn admit_scraper(
+        &self,
+        scraper: Scraper,
+    ) -> impl Future<Output = Option<Admission>> + use<> {
+        let (sender, receiver) = async_channel::bounded(1);
+        // Always the same shard, which then knows all of an address's failures.
+        self.ask(0, |core| async move {
+            let admit =
+                async { _ = sender.try_send(core.connections.admit_scraper(scraper).await) };
+            or(sender.closed(), admit).await;
+        });
+        async move { receiver.recv().await.ok() }
     }
 
     /// Takes connections from the other nodes on `listener`, until the shards shut down.
@@ -88,7 +105,7 @@ impl Handle {
     }
 
     /// Fetches the shards' metrics for the next scrape. Shards count in plain memory of their own.
-    pub fn refresh_metrics(&self, timeout: Duration) {
+    pub fn refresh_metrics(&self, timeout: Duration, with_names: bool) {
         let readings = self.gather_all(timeout, |core| {
             let mut samples = core.shard.metrics();
             samples.extend(core.connections.metrics());
@@ -104,7 +121,7 @@ impl Handle {
                 stages,
             }
         });
-        self.metrics.set(readings.into_iter().flatten());
+        self.metrics.set(readings.into_iter().flatten(), with_names);
     }
 
     fn gather_all<T: Send + 'static>(

@@ -20,14 +20,15 @@ pub use handle::Handle;
 pub use millrace_broker::api::STAGES;
 pub use millrace_broker::backup_format::{Contents as BackupContents, FormatError as BackupError};
 pub use millrace_broker::{Health, StartError};
+pub use millrace_protocols::connection::{Admission, Scraper, ScraperLogin};
 pub use millrace_protocols::security::{
-    Certificates, ComponentReport, Hash, Scram, Security, Tls, TlsError, TlsSettings, fingerprint,
-    hash_token,
+    Certificates, ComponentReport, Hash, Scram, Security, Tls, TlsError, TlsFile, TlsSettings,
+    fingerprint, hash_token,
 };
 pub use millrace_replication::cluster::{LaneRecovery, PROTOCOL_MAX, PROTOCOL_MIN, Recovery};
 pub use millrace_replication::peers::{Credentials, CredentialsError, TlsFiles};
 pub use millrace_replication::{ClusterOptions, Options};
-pub use node::{Endpoint, Listeners, Node};
+pub use node::{Endpoint, Node};
 pub use offline::{
     DecodedEntry, LogName, OfflineError, RecoverError, RestoreError, StoppedStore, recover_stopped,
     restore,

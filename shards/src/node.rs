@@ -6,14 +6,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use millrace_broker::StartError;
-use millrace_protocols::connection::Adapter;
-use millrace_protocols::kafka::KafkaAdapter;
 use millrace_protocols::security::{ComponentReport, Security};
-use millrace_protocols::wire::WireAdapter;
 use millrace_replication::peers::Credentials;
 use millrace_replication::{Options, Usage};
 use millrace_runtime::channel::bounded;
-use millrace_state::cluster::Address;
+use millrace_state::cluster::{Address, ClientProtocol, Listener};
 use prometheus_client::registry::Registry;
 
 use crate::executor::{self, CoreSetup, Link, Thread};
@@ -25,36 +22,26 @@ use crate::store::Store;
 /// Batches of messages between two shards. A sender that finds it full waits.
 const CHANNEL_MAX: usize = 64;
 
-/// A bound listener, and the address that clients are told to dial.
+/// A bound client listener.
 #[derive(Debug)]
 pub struct Endpoint {
-    pub listener: TcpListener,
-    pub host: String,
-    pub port: u16,
+    pub socket: TcpListener,
+    pub listener: Listener,
+    /// With TLS, the place of its set among those that [`Security`] was started with.
+    pub certificates: Option<usize>,
 }
 
-impl Endpoint {
-    fn address(&self) -> Address {
-        Address {
-            host: self.host.clone(),
-            port: self.port,
-        }
-    }
+/// What the protocol's listener in `[broker]` advertises, unless it is off.
+fn broker_address(endpoints: &[Endpoint], protocol: ClientProtocol) -> Option<Address> {
+    let mut listeners = endpoints.iter().map(|endpoint| &endpoint.listener);
+    let found = listeners.find(|it| it.protocol == protocol && !it.is_extra());
+    found.map(|listener| listener.address.clone())
 }
 
-/// The client listeners.
-#[derive(Debug)]
-pub struct Listeners {
-    /// Only a single node can do without.
-    pub wire: Option<Endpoint>,
-    pub kafka: Option<Endpoint>,
-}
-
-impl Listeners {
-    fn wire_address(&self) -> Address {
-        let (host, port) = ("embedded".into(), 0);
-        (self.wire.as_ref()).map_or(Address { host, port }, Endpoint::address)
-    }
+/// Only a single node can do without that listener.
+fn wire_address(endpoints: &[Endpoint]) -> Address {
+    let (host, port) = ("embedded".into(), 0);
+    broker_address(endpoints, ClientProtocol::Wire).unwrap_or(Address { host, port })
 }
 
 /// The running shards.
@@ -67,13 +54,16 @@ impl Node {
     /// Recovers every lane, then accepts clients. It blocks; on an error its threads have ended.
     /// There are `credentials` exactly when there is `options.cluster`.
     pub fn start(
-        options: Options,
+        mut options: Options,
         store: &Store,
-        listeners: Listeners,
+        endpoints: Vec<Endpoint>,
         credentials: Option<Credentials>,
         security: &Security,
         registry: &mut Registry,
     ) -> Result<Self, StartError> {
+        let listeners = endpoints.iter().map(|endpoint| endpoint.listener.clone());
+        options.listeners = listeners.filter(Listener::is_extra).collect();
+        let embedded = Listener::of_broker(ClientProtocol::Wire, wire_address(&endpoints));
         let setup = CoreSetup {
             usage: Usage::new(&options),
             options: Arc::new(options),
@@ -92,11 +82,11 @@ impl Node {
             handle: Handle {
                 inboxes: threads.iter().map(|thread| thread.inbox.clone()).collect(),
                 metrics: Latest::default(),
-                advertised: Arc::new(listeners.wire_address()),
+                embedded: Arc::new(embedded),
             },
             threads,
         };
-        if let Err(error) = spawned.and_then(|()| node.bring_up(&setup, listeners)) {
+        if let Err(error) = spawned.and_then(|()| node.bring_up(&setup, endpoints, security)) {
             node.join();
             return Err(error);
         }
@@ -118,7 +108,12 @@ impl Node {
         reports
     }
 
-    fn bring_up(&mut self, setup: &CoreSetup, listeners: Listeners) -> Result<(), StartError> {
+    fn bring_up(
+        &mut self,
+        setup: &CoreSetup,
+        endpoints: Vec<Endpoint>,
+        security: &Security,
+    ) -> Result<(), StartError> {
         for index in 0..self.threads.len() {
             match self.threads[index].opened.recv() {
                 Ok(opened) => opened?,
@@ -142,38 +137,32 @@ impl Node {
         for (shard, connected) in connected.iter().enumerate() {
             connected.recv().map_err(|_| lost(shard))?;
         }
-        let wire = listeners.wire_address();
-        let kafka = listeners.kafka.as_ref().map(Endpoint::address);
+        let wire = wire_address(&endpoints);
+        let kafka = broker_address(&endpoints, ClientProtocol::Kafka);
         let started = self
             .handle
             .ask(0, |core| async move { core.shard.start(wire, kafka).await });
         started.recv().map_err(|_| lost(0))??;
-        if let Some(kafka) = listeners.kafka {
-            self.listen(setup, kafka, |_| KafkaAdapter::default())?;
-        }
-        (listeners.wire).map_or(Ok(()), |wire| self.listen(setup, wire, WireAdapter::new))
+        (endpoints.into_iter()).try_for_each(|endpoint| self.listen(setup, endpoint, security))
     }
 
-    fn listen<A: Adapter>(
+    fn listen(
         &self,
         setup: &CoreSetup,
-        Endpoint {
-            listener,
-            host,
-            port,
-        }: Endpoint,
-        adapter: fn(Arc<Address>) -> A,
+        endpoint: Endpoint,
+        security: &Security,
     ) -> Result<(), StartError> {
-        let advertised = Arc::new(Address { host, port });
+        let socket = endpoint.socket;
         for shard in 0..self.threads.len() {
             // Every shard is woken for a connection, and those that come too late must not block.
-            let duplicate = listener
+            let duplicate = socket
                 .set_nonblocking(true)
-                .and_then(|()| listener.try_clone());
+                .and_then(|()| socket.try_clone());
             let duplicate = OwnedFd::from(duplicate.map_err(|error| setup.failure(shard, error))?);
-            let advertised = advertised.clone();
+            let listener = endpoint.listener.clone();
+            let tls = endpoint.certificates.map(|set| security.tls_worker(set));
             let listening = self.handle.ask(shard, move |core| async move {
-                core.listen(duplicate, move || adapter(advertised.clone()));
+                core.listen(duplicate, listener, tls);
             });
             listening
                 .recv()

@@ -10,6 +10,9 @@ use prometheus_client::metrics::MetricType::{self, Counter as Total, Gauge};
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 
+/// The labels whose values no client chooses. Any other is taken for a name.
+const NAMELESS_LABELS: [&str; 6] = ["api", "kind", "lane", "limit", "reason", "shard"];
+
 /// One shard's answer to a scrape.
 pub struct Reading {
     pub shard: usize,
@@ -29,12 +32,18 @@ struct Scrape {
 pub struct Latest(Arc<Mutex<Scrape>>);
 
 impl Latest {
-    pub fn set(&self, readings: impl Iterator<Item = Reading>) {
+    pub fn set(&self, readings: impl Iterator<Item = Reading>, with_names: bool) {
         let mut scrape = Scrape::default();
         for reading in readings {
             scrape.samples.extend(reading.samples);
             scrape.stages.push((reading.shard, reading.stages));
         }
+        let is_nameless = |it: &Metric| {
+            it.labels
+                .iter()
+                .all(|(label, _)| NAMELESS_LABELS.contains(label))
+        };
+        scrape.samples.retain(|it| with_names || is_nameless(it));
         scrape.samples.sort_by_key(|sample| sample.name);
         *self.0.lock().unwrap_or_else(PoisonError::into_inner) = scrape;
     }

@@ -1,5 +1,6 @@
 //! `millrace cluster`: shows a cluster, and changes its nodes and placement.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
@@ -203,6 +204,38 @@ fn report(
     Ok(())
 }
 
+/// The nodes' `[[listeners]]`, if there are any, and where one is missing.
+fn describe_listeners(out: &mut Output, cluster: &Cluster) -> io::Result<()> {
+    let text = |text: &str| text.escape_debug().to_string();
+    let all = cluster.nodes.iter().flat_map(|node| &node.listeners);
+    let kinds = BTreeSet::from_iter(all.map(|it| (&it.name, &it.protocol)));
+    let mut rows = Vec::new();
+    for (name, protocol) in kinds {
+        for node in &cluster.nodes {
+            let mut own = node.listeners.iter();
+            let found = own.find(|it| it.name == *name && it.protocol == *protocol);
+            rows.push([
+                text(name),
+                text(protocol),
+                node.node.to_string(),
+                found.map_or("missing".into(), |it| text(&it.address)),
+                found
+                    .map_or("-", |it| if it.tls { "on" } else { "off" })
+                    .into(),
+            ]);
+        }
+    }
+    if !rows.is_empty() {
+        table(
+            out,
+            ["LISTENER", "PROTOCOL", "NODE", "ADDRESS", "TLS"],
+            rows.into_iter(),
+        )?;
+        writeln!(out)?;
+    }
+    Ok(())
+}
+
 fn describe(out: &mut Output, cluster: &Cluster) -> io::Result<()> {
     let text = |text: &str| text.escape_debug().to_string();
     writeln!(
@@ -251,6 +284,7 @@ fn describe(out: &mut Output, cluster: &Cluster) -> io::Result<()> {
         nodes,
     )?;
     writeln!(out)?;
+    describe_listeners(out, cluster)?;
     let lanes = cluster.lanes.iter().map(|lane| {
         [
             lane.lane.to_string(),

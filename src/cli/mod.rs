@@ -17,6 +17,7 @@ pub mod help;
 mod json_input;
 mod lines;
 mod log;
+mod metrics_port;
 pub mod output;
 mod produce;
 mod queue;

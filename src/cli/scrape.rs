@@ -1,15 +1,13 @@
 //! Reading a broker's `/metrics`, and what two readings say of the time between them.
 
 use std::collections::BTreeMap;
-use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
-use std::time::{Duration, Instant};
+use std::io;
+use std::time::Instant;
 
 use millrace_shards::STAGES;
 use serde::Serialize;
 
-const TIMEOUT: Duration = Duration::from_secs(5);
-const BYTES_MAX: u64 = 64 << 20;
+use super::metrics_port::MetricsPort;
 
 /// The labels of one series, by name.
 pub type Labels = BTreeMap<String, String>;
@@ -31,19 +29,8 @@ pub struct Stage {
 }
 
 impl Scrape {
-    pub fn take(address: SocketAddr) -> io::Result<Self> {
-        let mut stream = TcpStream::connect_timeout(&address, TIMEOUT)?;
-        stream.set_read_timeout(Some(TIMEOUT))?;
-        stream.write_all(
-            format!("GET /metrics HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n\r\n")
-                .as_bytes(),
-        )?;
-        let mut reply = Vec::new();
-        stream.take(BYTES_MAX).read_to_end(&mut reply)?;
-        let reply = String::from_utf8_lossy(&reply);
-        let scrape = reply
-            .split_once("\r\n\r\n")
-            .and_then(|(_, body)| Self::parse(body));
+    pub fn take(port: &MetricsPort) -> io::Result<Self> {
+        let scrape = Self::parse(&port.read()?);
         let scrape = scrape.filter(|scrape| scrape.series.contains_key("build_info"));
         scrape.ok_or_else(|| io::Error::other("it does not serve Millrace's metrics"))
     }

@@ -8,7 +8,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use millrace::{Addresses, Broker, Config, logging};
+use millrace::{BoundListener, Broker, Config, logging};
 use sd_notify::NotifyState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -59,18 +59,9 @@ fn disable_huge_pages() {
     }
 }
 
-fn announce(addresses: Addresses) {
-    for (name, address) in [
-        ("wire", addresses.wire),
-        ("kafka", addresses.kafka),
-        ("cluster", addresses.cluster),
-        ("health", addresses.health),
-        ("metrics", addresses.metrics),
-    ] {
-        if let Some(address) = address {
-            tracing::info!(listener = name, %address, "listening");
-            say(&format!("listening {name} {address}"));
-        }
+fn announce(listeners: &[BoundListener]) {
+    for BoundListener { name, address, .. } in listeners {
+        say(&format!("listening {name} {address}"));
     }
 }
 

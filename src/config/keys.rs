@@ -8,7 +8,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::settings::{Config, LogFormat};
 use super::values::{self, Parsed};
-use super::{cluster, security};
+use super::{cluster, listeners, security};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
@@ -39,8 +39,10 @@ macro_rules! keys {
 pub(crate) const KEYS: &[Key] = keys! { |v|
     "broker.listen" => listen = values::unless("off", v, values::address)?;
     "broker.advertise" => advertise = Some(values::advertised(v)?);
+    "broker.tls" => tls = Some(values::boolean(v)?);
     "broker.kafka_listen" => kafka_listen = values::unless("off", v, values::address)?;
     "broker.kafka_advertise" => kafka_advertise = Some(values::advertised(v)?);
+    "broker.kafka_tls" => kafka_tls = Some(values::boolean(v)?);
     "broker.kafka_auto_create_topics" => options.kafka_auto_create_topics = values::boolean(v)?;
     "broker.metadata_dir" => metadata_dir = values::path(v)?;
     "broker.memory" => memory_bytes = Some(values::size(v, 0..=u64::MAX)?);
@@ -105,6 +107,7 @@ pub(crate) const KEYS: &[Key] = keys! { |v|
     "observability.slow_write" => options.slow_write = values::unless("off", v, period)?;
     "observability.health_listen" => health_listen = values::unless("off", v, values::address)?;
     "observability.metrics_listen" => metrics_listen = values::unless("off", v, values::address)?;
+    "observability.metrics_tls" => has_metrics_tls = values::boolean(v)?;
 };
 
 pub(crate) const LEVELS: &[(&str, LevelFilter)] = &[
@@ -115,7 +118,7 @@ pub(crate) const LEVELS: &[(&str, LevelFilter)] = &[
     ("debug", LevelFilter::DEBUG),
     ("trace", LevelFilter::TRACE),
 ];
-const CLIENT_AUTH: &[(&str, bool)] = &[("required", false), ("optional", true)];
+pub(super) const CLIENT_AUTH: &[(&str, bool)] = &[("required", false), ("optional", true)];
 const FORMATS: &[(&str, LogFormat)] = &[("text", LogFormat::Text), ("json", LogFormat::Json)];
 
 fn period(value: &DeValue) -> Parsed<Duration> {
@@ -138,6 +141,10 @@ pub(super) fn explain_unknown(name: &str, is_table: bool) -> String {
     // Bounds the cost of the comparisons below.
     let name = name.chars().take(100).collect::<String>().to_lowercase();
     let (section, leaf) = split(&name);
+    if name == "listener" || leaf == listeners::KEY {
+        return "unknown key; each further listener is a table of its own, under [[listeners]]"
+            .into();
+    }
     let similarity = strsim::jaro_winkler;
     let nearest = |score: &dyn Fn(&str, &str) -> f64| {
         let scored = KEYS.iter().map(|key| {

@@ -6,11 +6,11 @@ use std::ops::Range;
 use std::path::Path;
 use std::str::FromStr;
 
-use serde::Deserialize;
 use toml::Spanned;
-use toml::de::{DeTable, DeValue, ValueDeserializer};
+use toml::de::{DeTable, DeValue};
 
 use super::keys::{self, Key};
+use super::listeners;
 use super::origins::{ConfigError, FILE_BYTES_MAX, Given, VARIABLE_PREFIX};
 use super::settings::Config;
 use super::text::{java_properties_line, without_secret};
@@ -57,12 +57,7 @@ impl Config {
         value: &Spanned<DeValue>,
         line: Option<usize>,
     ) -> Result<(), ConfigError> {
-        let typed = toml::Value::deserialize(ValueDeserializer::from(value.clone()));
-        let given = Given {
-            value: typed.map(|value| value.to_string()).unwrap_or_default(),
-            line,
-        };
-        self.origins.given.insert(key.name, given);
+        self.origins.given.insert(key.name, Given::new(value, line));
         self.has_cluster_section |= key.name.starts_with("cluster.");
         (key.set)(self, value.get_ref()).map_err(|problem| self.refuse(key.name, problem))
     }
@@ -112,6 +107,11 @@ impl Config {
         }
         settings.sort_by_key(|(line, ..)| *line);
         for (line, name, value) in settings {
+            if name == listeners::KEY {
+                let line_of = |span| Some(line_of(span));
+                self.listeners = listeners::read(value, &line_of, &mut self.origins)?;
+                continue;
+            }
             let Some(key) = keys::find(&name) else {
                 let problem = keys::explain_unknown(&name, value.get_ref().is_table());
                 return Err(self.origins.refuse_at(Some(line), &name, problem));
@@ -127,13 +127,17 @@ impl Config {
     }
 
     fn checked(self) -> Result<Self, ConfigError> {
-        if self.listen.is_none() && self.advertise.is_some() {
-            let problem = "has no use while broker.listen is \"off\"";
-            return Err(self.refuse("broker.advertise", problem));
-        }
-        if self.kafka_listen.is_none() && self.kafka_advertise.is_some() {
-            let problem = "has no use while broker.kafka_listen is \"off\"";
-            return Err(self.refuse("broker.kafka_advertise", problem));
+        #[rustfmt::skip]
+        let dependents = [
+            ("broker.advertise", self.advertise.is_some(), "broker.listen", &self.listen),
+            ("broker.tls", self.tls.is_some(), "broker.listen", &self.listen),
+            ("broker.kafka_advertise", self.kafka_advertise.is_some(), "broker.kafka_listen", &self.kafka_listen),
+            ("broker.kafka_tls", self.kafka_tls.is_some(), "broker.kafka_listen", &self.kafka_listen),
+        ];
+        for (key, is_set, listen_key, listen) in dependents {
+            if is_set && listen.is_none() {
+                return Err(self.refuse(key, format!("has no use while {listen_key} is \"off\"")));
+            }
         }
         Ok(self)
     }
@@ -151,12 +155,23 @@ impl Config {
                 variable: Some(variable.escape_debug().to_string()),
                 ..self.origins.error_at(None, problem)
             };
-            let key =
-                keys::find(&name).ok_or_else(|| refuse(&keys::explain_unknown(&name, false)))?;
             let text = value
                 .to_str()
                 .ok_or_else(|| refuse("is not UTF-8 text"))?
                 .trim();
+            if name == listeners::KEY {
+                let form =
+                    r#"[{ name = "outside", protocol = "kafka", listen = "10.0.0.1:19092" }]"#;
+                let value = DeValue::parse(text)
+                    .ok()
+                    .filter(|it| it.get_ref().is_array());
+                let value =
+                    value.ok_or_else(|| refuse(&format!("expected TOML such as {form}")))?;
+                self.listeners = listeners::read(&value, &|_| None, &mut self.origins)?;
+                continue;
+            }
+            let key =
+                keys::find(&name).ok_or_else(|| refuse(&keys::explain_unknown(&name, false)))?;
             // A value is TOML if the key takes it as such, and otherwise a string without its quotes.
             if DeValue::parse(text).is_ok_and(|value| self.set(key, &value, None).is_ok()) {
                 continue;
@@ -180,6 +195,9 @@ impl FromStr for Config {
 /// The key that a variable is meant to set. Those outside every section are for the client commands.
 fn key_of(variable: &str) -> Option<String> {
     let name = variable.strip_prefix(VARIABLE_PREFIX)?.to_ascii_lowercase();
+    if name == listeners::KEY {
+        return Some(name);
+    }
     let (section, leaf) = name.split_once('_')?;
     // Kubernetes sets these for a service that is named, say, millrace-cluster.
     let is_injected = leaf == "port" || leaf.starts_with("port_") || leaf.starts_with("service_");

@@ -5,6 +5,7 @@
 
 mod cluster;
 pub(crate) mod keys;
+pub(crate) mod listeners;
 mod load;
 pub(crate) mod origins;
 mod security;
@@ -12,14 +13,16 @@ mod settings;
 #[cfg(test)]
 mod tests;
 mod text;
+mod tls;
 mod values;
 
 pub(crate) use cluster::Cluster;
 pub(crate) use keys::LEVELS;
+pub(crate) use listeners::Entry as ListenerEntry;
 pub use origins::ConfigError;
 pub use settings::Config;
 pub(crate) use settings::LogFormat;
-pub(crate) use values::{Advertised, HostPort};
+pub(crate) use values::HostPort;
 
 /// Every key that has a fixed default, with that default.
 pub(crate) const DEFAULTS: &str = include_str!("defaults.toml");

@@ -5,11 +5,21 @@ use std::fmt;
 use std::io::Read;
 use std::path::PathBuf;
 
+use serde::Deserialize;
+use toml::Spanned;
+use toml::de::{DeValue, ValueDeserializer};
+
 pub(super) const FILE_BYTES_MAX: u64 = 1 << 20;
 pub(super) const VARIABLE_PREFIX: &str = "MILLRACE_";
 
 /// The environment variable that sets `key`: `MILLRACE_STORE_DATA_DIR` for `store.data_dir`.
 pub(crate) fn variable(key: &str) -> String {
+    // One variable holds all the listeners.
+    let key = if key.starts_with("listeners.") {
+        "listeners"
+    } else {
+        key
+    };
     VARIABLE_PREFIX.to_owned() + &key.replace('.', "_").to_ascii_uppercase()
 }
 
@@ -17,17 +27,29 @@ pub(crate) fn variable(key: &str) -> String {
 pub(crate) struct Origins {
     pub file: Option<PathBuf>,
     pub given: BTreeMap<&'static str, Given>,
+    /// Every field of each of `[[listeners]]`, by a key such as `listeners.outside.tls`.
+    pub listeners: BTreeMap<String, Given>,
 }
 
 impl Origins {
     /// An error about `key`, with its line or its variable if it was set.
     pub fn refuse(&self, key: &str, problem: impl Into<String>) -> ConfigError {
-        match self.given.get(key).map(|given| given.line) {
-            Some(None) => ConfigError {
-                variable: Some(variable(key)),
-                ..self.refuse_at(None, key, problem)
-            },
-            line => self.refuse_at(line.flatten(), key, problem),
+        match self.given.get(key).or(self.listeners.get(key)) {
+            Some(given) => self.refuse_given(given.line, key, problem),
+            None => self.refuse_at(None, key, problem),
+        }
+    }
+
+    /// An error about `key`, which was set at `line` or else by its variable.
+    pub fn refuse_given(
+        &self,
+        line: Option<usize>,
+        key: &str,
+        problem: impl Into<String>,
+    ) -> ConfigError {
+        ConfigError {
+            variable: line.is_none().then(|| variable(key)),
+            ..self.refuse_at(line, key, problem)
         }
     }
 
@@ -80,6 +102,20 @@ pub(crate) struct Given {
     pub value: String,
     /// `None` if it came from the environment.
     pub line: Option<usize>,
+}
+
+impl Given {
+    pub fn new(value: &Spanned<DeValue>, line: Option<usize>) -> Self {
+        let typed = toml::Value::deserialize(ValueDeserializer::from(value.clone()));
+        let value = typed.map(|value| value.to_string()).unwrap_or_default();
+        Self { value, line }
+    }
+
+    /// For a field that the table at `line` leaves out. Its value is empty.
+    pub fn absent(line: Option<usize>) -> Self {
+        let value = String::new();
+        Self { value, line }
+    }
 }
 
 /// A configuration that was refused. Nothing was started.

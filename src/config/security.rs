@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use millrace_shards::{Certificates, TlsSettings, fingerprint, hash_token};
+use millrace_shards::{fingerprint, hash_token};
 use millrace_state::access::{
     Permissions, Quotas, USERS_MAX, User, Users, check_user_name, token_in,
 };
@@ -37,34 +37,6 @@ pub(crate) struct Entry {
 }
 
 impl Section {
-    /// `None` while TLS is off.
-    pub(crate) fn load_certificates(
-        &self,
-        origins: &Origins,
-    ) -> Result<Option<Certificates>, ConfigError> {
-        let required =
-            |key, by| Err(origins.refuse(key, format!("is required with security.{by}")));
-        if self.is_client_certificate_optional.is_some() && self.tls_client_ca.is_none() {
-            return required("security.tls_client_ca", "tls_client_auth");
-        }
-        let (certificate, key) = match (&self.tls_cert, &self.tls_key) {
-            (Some(certificate), Some(key)) => (certificate.clone(), key.clone()),
-            (Some(_), None) => return required("security.tls_key", "tls_cert"),
-            (None, Some(_)) => return required("security.tls_cert", "tls_key"),
-            _ if self.tls_client_ca.is_some() => {
-                return required("security.tls_cert", "tls_client_ca");
-            }
-            _ => return Ok(None),
-        };
-        let loaded = Certificates::load(TlsSettings {
-            certificate,
-            key,
-            client_authority: self.tls_client_ca.clone(),
-            is_client_certificate_optional: self.is_client_certificate_optional == Some(true),
-        });
-        (loaded.map(Some)).map_err(|error| origins.refuse(error.key, error.problem))
-    }
-
     /// Reads each user's token, and keeps only its hashes.
     pub(crate) fn load_users(&self, origins: &Origins) -> Result<Users, ConfigError> {
         let load = |entry: &Entry| {

@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use millrace_shards::Options;
+use millrace_state::cluster::ClientProtocol;
 use tracing::level_filters::LevelFilter;
 
+use super::listeners::{Entry, TlsFields};
 use super::origins::{ConfigError, Origins};
 use super::values::{Advertised, HostPort};
 use super::{cluster, security};
@@ -20,8 +22,13 @@ pub struct Config {
     pub(crate) advertise: Option<Advertised>,
     pub(crate) kafka_listen: Option<HostPort>,
     pub(crate) kafka_advertise: Option<Advertised>,
+    /// `None` is whether `[security]` has a certificate, as it is for `kafka_tls`.
+    pub(crate) tls: Option<bool>,
+    pub(crate) kafka_tls: Option<bool>,
+    pub(crate) listeners: Vec<Entry>,
     pub(crate) health_listen: Option<HostPort>,
     pub(crate) metrics_listen: Option<HostPort>,
+    pub(crate) has_metrics_tls: bool,
     pub(crate) log_level: LevelFilter,
     pub(crate) log_format: LogFormat,
     /// `None` leaves the choice to the host, as it does for `memory_bytes`.
@@ -55,8 +62,12 @@ impl Default for Config {
             advertise: None,
             kafka_listen: Some(HostPort::loopback(9092)),
             kafka_advertise: None,
+            tls: None,
+            kafka_tls: None,
+            listeners: Vec::new(),
             health_listen: Some(HostPort::loopback(9080)),
             metrics_listen: Some(HostPort::loopback(9100)),
+            has_metrics_tls: false,
             log_level: LevelFilter::INFO,
             log_format: LogFormat::Text,
             cores: None,
@@ -94,6 +105,31 @@ impl Config {
     /// An error about `key`, with its line or its variable if it was set.
     pub(crate) fn refuse(&self, key: &str, problem: impl Into<String>) -> ConfigError {
         self.origins.refuse(key, problem)
+    }
+
+    /// Those of `[broker]` that are on, and then `[[listeners]]`.
+    pub(crate) fn client_listeners(&self) -> Vec<Entry> {
+        #[rustfmt::skip]
+        let own = [
+            (ClientProtocol::Wire, "broker.", &self.listen, &self.advertise, self.tls),
+            (ClientProtocol::Kafka, "broker.kafka_", &self.kafka_listen, &self.kafka_advertise, self.kafka_tls),
+        ];
+        let own = own
+            .into_iter()
+            .filter_map(|(protocol, key_prefix, listen, advertise, is_on)| {
+                Some(Entry {
+                    name: protocol.as_str().into(),
+                    protocol,
+                    listen: listen.clone()?,
+                    advertise: advertise.clone(),
+                    tls: TlsFields {
+                        is_on,
+                        ..TlsFields::default()
+                    },
+                    key_prefix: key_prefix.into(),
+                })
+            });
+        own.chain(self.listeners.iter().cloned()).collect()
     }
 
     /// `None` on a single node.

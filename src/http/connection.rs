@@ -1,16 +1,23 @@
 //! One HTTP connection, from its request to its close, and the routes. Nothing here blocks,
 //! except `Question::answer`.
 
-use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpStream};
+use std::io::{self, Read};
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::{Buf, Bytes};
+use millrace_shards::{Admission, Scraper, ScraperLogin};
 use rustix::event::{PollFd, PollFlags};
+
+use super::stream::Stream;
 
 const REQUEST_BYTES_MAX: usize = 8 << 10;
 const LIFETIME: Duration = Duration::from_secs(15);
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const UNAUTHORIZED: &str = "401 Unauthorized";
 
 /// Which listener a connection came to.
 #[derive(Clone, Copy)]
@@ -24,11 +31,11 @@ pub(super) enum Service {
 pub(super) enum Question {
     Ready,
     Writable,
-    Metrics,
+    Metrics { with_names: bool },
 }
 
 impl Question {
-    pub fn answer(self, source: &impl Source) -> Response {
+    pub fn answer(self, source: &dyn Source) -> Response {
         let verdict = |word, reasons: Vec<String>| match &reasons[..] {
             [] => Response::text("200 OK", word),
             _ => Response::text("503 Service Unavailable", &reasons.join("\n")),
@@ -36,7 +43,7 @@ impl Question {
         match self {
             Self::Ready => verdict("ready", source.not_ready()),
             Self::Writable => verdict("writable", source.not_writable()),
-            Self::Metrics => match source.metrics() {
+            Self::Metrics { with_names } => match source.metrics(with_names) {
                 Ok(text) => Response::new("200 OK", OPENMETRICS, &text),
                 Err(_) => Response::text("500 Internal Server Error", "cannot encode the metrics"),
             },
@@ -51,9 +58,13 @@ pub(super) struct Response {
 
 impl Response {
     fn new(status: &str, content_type: &str, body: &str) -> Self {
+        let challenge = match status {
+            UNAUTHORIZED => "WWW-Authenticate: Basic realm=\"millrace\", charset=\"UTF-8\"\r\n",
+            _ => "",
+        };
         let head = format!(
             "HTTP/1.1 {status}\r\nContent-Type: {content_type}\r\nContent-Length: {}\r\n\
-             Allow: GET, HEAD\r\nCache-Control: no-store\r\nConnection: close\r\n\r\n",
+             {challenge}Allow: GET, HEAD\r\nCache-Control: no-store\r\nConnection: close\r\n\r\n",
             body.len()
         );
         Self {
@@ -69,6 +80,7 @@ impl Response {
 
 enum State {
     Reading(Vec<u8>),
+    Admitting(Admitting),
     Waiting(Question),
     Asked,
     Writing(Bytes),
@@ -78,31 +90,38 @@ enum State {
 
 pub(super) struct Connection {
     pub deadline: Instant,
-    stream: TcpStream,
+    stream: Stream,
+    peer: SocketAddr,
     service: Service,
     state: State,
     wants_body: bool,
 }
 
 impl Connection {
-    pub fn new(stream: TcpStream, service: Service) -> io::Result<Self> {
-        stream.set_nonblocking(true)?;
-        Ok(Self {
+    pub fn new(stream: Stream, peer: SocketAddr, service: Service) -> Self {
+        Self {
             deadline: Instant::now() + LIFETIME,
             stream,
+            peer,
             service,
             state: State::Reading(Vec::new()),
             wants_body: true,
-        })
+        }
     }
 
     /// What to poll for; `None` while it is the client that waits.
     pub fn interest(&self) -> Option<PollFd<'_>> {
-        match self.state {
-            State::Reading(_) | State::Draining => Some(PollFd::new(&self.stream, PollFlags::IN)),
-            State::Writing(_) => Some(PollFd::new(&self.stream, PollFlags::OUT)),
-            State::Waiting(_) | State::Asked => None,
-        }
+        let flags = match self.state {
+            State::Reading(_) if self.stream.has_unsent() => PollFlags::OUT,
+            State::Reading(_) | State::Draining => PollFlags::IN,
+            State::Writing(_) => PollFlags::OUT,
+            State::Admitting(_) | State::Waiting(_) | State::Asked => return None,
+        };
+        Some(PollFd::new(&self.stream.socket, flags))
+    }
+
+    pub fn awaits_answer(&self) -> bool {
+        matches!(self.state, State::Waiting(_) | State::Asked)
     }
 
     pub fn question(&self) -> Option<Question> {
@@ -125,39 +144,62 @@ impl Connection {
     }
 
     /// Makes one read or write. Returns whether to keep the connection.
-    pub fn advance(&mut self) -> bool {
-        self.try_advance().unwrap_or_else(|error| {
+    pub fn advance(&mut self, source: &dyn Source, waker: &Waker) -> bool {
+        let is_open = self.try_advance(source).unwrap_or_else(|error| {
             matches!(
                 error.kind(),
                 io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
             )
-        })
+        });
+        if let State::Admitting(admitting) = &mut self.state
+            && let Poll::Ready(admission) = admitting.as_mut().poll(&mut Context::from_waker(waker))
+        {
+            self.admit(admission);
+        }
+        is_open
     }
 
-    fn try_advance(&mut self) -> io::Result<bool> {
+    fn admit(&mut self, admission: Option<Admission>) {
+        let ask = |with_names| State::Waiting(Question::Metrics { with_names });
+        match admission {
+            Some(Admission::Everything) => self.state = ask(true),
+            Some(Admission::WithoutNames) => self.state = ask(false),
+            Some(Admission::LoginRequired) => {
+                self.say(UNAUTHORIZED, "log in with the name and the token of a user")
+            }
+            Some(Admission::Forbidden) => {
+                self.say("403 Forbidden", "this user may not describe the cluster")
+            }
+            None => self.say("503 Service Unavailable", "shard 0 does not answer"),
+        }
+    }
+
+    fn try_advance(&mut self, source: &dyn Source) -> io::Result<bool> {
         let mut buffer = [0; REQUEST_BYTES_MAX];
         match &mut self.state {
             State::Reading(request) => {
                 let count = self.stream.read(&mut buffer[request.len()..])?;
                 request.extend_from_slice(&buffer[request.len()..][..count]);
                 let request = std::mem::take(request);
-                self.route(request);
+                self.route(request, source);
                 return Ok(count > 0);
             }
             State::Writing(rest) => {
-                rest.advance(self.stream.write(rest)?);
+                if !rest.is_empty() {
+                    rest.advance(self.stream.write(rest)?);
+                }
                 if rest.is_empty() {
-                    self.stream.shutdown(Shutdown::Write)?;
+                    self.stream.finish()?;
                     self.state = State::Draining;
                 }
             }
-            State::Draining => return Ok(self.stream.read(&mut buffer)? > 0),
-            State::Waiting(_) | State::Asked => {}
+            State::Draining => return Ok(self.stream.socket.read(&mut buffer)? > 0),
+            State::Admitting(_) | State::Waiting(_) | State::Asked => {}
         }
         Ok(true)
     }
 
-    fn route(&mut self, bytes: Vec<u8>) {
+    fn route(&mut self, bytes: Vec<u8>, source: &dyn Source) {
         let mut headers = [httparse::EMPTY_HEADER; 100];
         let mut request = httparse::Request::new(&mut headers);
         match request.parse(&bytes) {
@@ -184,7 +226,16 @@ impl Connection {
             (Service::Health, "/ready") => self.state = State::Waiting(Question::Ready),
             (Service::Health, "/writable") => self.state = State::Waiting(Question::Writable),
             (Service::Health, _) => self.say("404 Not Found", "try /live, /ready or /writable"),
-            (Service::Metrics, "/metrics") => self.state = State::Waiting(Question::Metrics),
+            (Service::Metrics, "/metrics") if self.peer.ip().to_canonical().is_loopback() => {
+                self.admit(Some(Admission::Everything));
+            }
+            (Service::Metrics, "/metrics") => {
+                self.state = State::Admitting(source.admit(Scraper {
+                    peer: self.peer,
+                    has_tls: self.stream.has_tls(),
+                    login: basic_login(request.headers),
+                }));
+            }
             (Service::Metrics, _) => self.say("404 Not Found", "try /metrics"),
         }
     }
@@ -203,9 +254,25 @@ impl Connection {
     }
 }
 
-/// What the server reports on. Each call may block for a bounded time.
+/// The user and the token of HTTP's basic authentication. A header of any other form is no login.
+pub(super) fn basic_login(headers: &[httparse::Header<'_>]) -> Option<ScraperLogin> {
+    let header = (headers.iter()).find(|it| it.name.eq_ignore_ascii_case("authorization"))?;
+    let (scheme, encoded) = str::from_utf8(header.value).ok()?.split_once(' ')?;
+    let decoded = BASE64_STANDARD.decode(encoded.trim()).ok()?;
+    let colon = decoded.iter().position(|byte| *byte == b':')?;
+    scheme.eq_ignore_ascii_case("basic").then(|| ScraperLogin {
+        name: decoded[..colon].into(),
+        token: decoded[colon + 1..].into(),
+    })
+}
+
+/// Gives `None` if no shard can decide.
+pub(crate) type Admitting = Pin<Box<dyn Future<Output = Option<Admission>> + Send>>;
+
+/// What the server reports on. Each call but `admit` may block for a bounded time.
 pub(crate) trait Source: Send + Sync + 'static {
     fn not_ready(&self) -> Vec<String>;
     fn not_writable(&self) -> Vec<String>;
-    fn metrics(&self) -> Result<String, std::fmt::Error>;
+    fn admit(&self, scraper: Scraper) -> Admitting;
+    fn metrics(&self, with_names: bool) -> Result<String, std::fmt::Error>;
 }

@@ -5,8 +5,10 @@
 //! - A connection carries one request. When all places are taken, the oldest one that is not
 //!   waiting for the shards goes, or else the oldest of all.
 //! - An answer is gathered after its request arrived; requests that wait together share one.
+//! - A scraper on another host is first admitted by a shard, which neither thread waits for.
 
 mod connection;
+mod stream;
 #[cfg(test)]
 mod tests;
 
@@ -15,13 +17,16 @@ use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, mpsc};
+use std::task::{Wake, Waker};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use millrace_shards::Certificates;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-pub(crate) use connection::Source;
+pub(crate) use connection::{Admitting, Source};
 use connection::{Connection, Question, Response, Service};
+use stream::Stream;
 
 const CONNECTIONS_MAX: usize = 64;
 /// Far below `CONNECTIONS_MAX`, so that a connection is read before it can become the oldest.
@@ -38,7 +43,8 @@ impl Server {
     pub fn start(
         health: Option<TcpListener>,
         metrics: Option<TcpListener>,
-        source: Arc<impl Source>,
+        metrics_certificates: Option<Certificates>,
+        source: Arc<dyn Source>,
     ) -> io::Result<Self> {
         let mut listeners = Vec::new();
         listeners.extend(health.map(|listener| (listener, Service::Health)));
@@ -48,20 +54,25 @@ impl Server {
         }
         let (wake, woken) = UnixStream::pair()?;
         woken.set_nonblocking(true)?;
+        wake.set_nonblocking(true)?;
         let (questions, asked) = mpsc::sync_channel::<Question>(1);
         let (answer, answers) = mpsc::sync_channel(1);
-        let mut answered = wake.try_clone()?;
+        let waker = Waker::from(Arc::new(WakeSocket(wake.try_clone()?)));
+        let (answered, asked_source) = (waker.clone(), source.clone());
         // Ends by itself once the poller has gone; joining it could mean waiting for a shard.
         thread::Builder::new()
             .name("http-status".into())
             .spawn(move || {
                 for question in asked {
-                    let _ = answer.send(question.answer(&*source));
-                    let _ = answered.write_all(&[0]);
+                    let _ = answer.send(question.answer(&*asked_source));
+                    answered.wake_by_ref();
                 }
             })?;
         let poller = Poller {
             listeners,
+            metrics_certificates,
+            source,
+            waker,
             connections: VecDeque::new(),
             woken,
             questions,
@@ -87,11 +98,23 @@ impl Drop for Server {
     }
 }
 
+/// Gives the poller another turn. Shards use it too, so it never blocks.
+struct WakeSocket(UnixStream);
+
+impl Wake for WakeSocket {
+    fn wake(self: Arc<Self>) {
+        let _ = (&self.0).write(&[0]);
+    }
+}
+
 struct Poller {
     listeners: Vec<(TcpListener, Service)>,
+    metrics_certificates: Option<Certificates>,
+    source: Arc<dyn Source>,
+    waker: Waker,
     /// Oldest first.
     connections: VecDeque<Connection>,
-    /// A byte announces an answer; the end of the stream stops the server.
+    /// A byte announces an answer or an admission; the end of the stream stops the server.
     woken: UnixStream,
     questions: mpsc::SyncSender<Question>,
     answers: mpsc::Receiver<Response>,
@@ -110,7 +133,7 @@ impl Poller {
             self.accept();
             let now = Instant::now();
             self.connections
-                .retain_mut(|c| now < c.deadline && c.advance());
+                .retain_mut(|c| now < c.deadline && c.advance(&*self.source, &self.waker));
             self.ask();
             self.wait();
         }
@@ -119,13 +142,18 @@ impl Poller {
     fn accept(&mut self) {
         for (listener, service) in &self.listeners {
             for _ in 0..ACCEPTS_PER_TURN_MAX {
-                match listener
-                    .accept()
-                    .and_then(|(stream, _)| Connection::new(stream, *service))
-                {
+                let accepted = listener.accept().and_then(|(socket, peer)| {
+                    let tls = match service {
+                        Service::Health => None,
+                        Service::Metrics => self.metrics_certificates.as_mut(),
+                    };
+                    let stream = Stream::new(socket, tls.map(Certificates::current))?;
+                    Ok(Connection::new(stream, peer, *service))
+                });
+                match accepted {
                     Ok(connection) => {
                         if self.connections.len() == CONNECTIONS_MAX {
-                            let idle = self.connections.iter().position(|c| c.interest().is_some());
+                            let idle = self.connections.iter().position(|c| !c.awaits_answer());
                             self.connections.remove(idle.unwrap_or(0));
                         }
                         self.connections.push_back(connection);

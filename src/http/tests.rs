@@ -19,7 +19,11 @@ impl Source for Recovering {
         Vec::new()
     }
 
-    fn metrics(&self) -> Result<String, std::fmt::Error> {
+    fn admit(&self, _: millrace_shards::Scraper) -> Admitting {
+        Box::pin(std::future::pending())
+    }
+
+    fn metrics(&self, _: bool) -> Result<String, std::fmt::Error> {
         Ok("x".repeat(16 << 20))
     }
 }
@@ -27,7 +31,7 @@ impl Source for Recovering {
 fn start(source: Arc<Recovering>) -> (Server, SocketAddr, SocketAddr) {
     let [health, metrics] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
     let addresses = (health.local_addr().unwrap(), metrics.local_addr().unwrap());
-    let server = Server::start(Some(health), Some(metrics), source).unwrap();
+    let server = Server::start(Some(health), Some(metrics), None, source).unwrap();
     (server, addresses.0, addresses.1)
 }
 
@@ -68,6 +72,29 @@ fn clients_that_stall_or_never_read_do_not_keep_a_probe_out() {
     deaf.peek(&mut [0]).unwrap();
     assert!(response(send(health, "GET /writable HTTP/1.0\r\n\r\n")).ends_with("writable\n"));
     assert!(response(deaf).len() > 16 << 20);
+}
+
+#[test]
+fn only_a_well_formed_basic_header_is_a_login() {
+    let login = |value: &[u8]| {
+        let name = "AUTHORIZATION";
+        let login = connection::basic_login(&[httparse::Header { name, value }])?;
+        Some((login.name, login.token))
+    };
+    // "ann:a:b"
+    assert_eq!(
+        login(b"basic  YW5uOmE6Yg=="),
+        Some((b"ann".into(), b"a:b".into()))
+    );
+    for value in [
+        &b"Bearer YW5uOmE6Yg=="[..],
+        b"Basic YW5u",
+        b"Basic",
+        b"Basic \xff",
+        b"",
+    ] {
+        assert_eq!(login(value), None);
+    }
 }
 
 #[test]

@@ -10,11 +10,11 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use imbl::{OrdMap, OrdSet};
-use millrace_model::{LaneId, PartitionId, QueueGroupId, TopicId};
+use millrace_model::{LaneId, NodeId, PartitionId, QueueGroupId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::access::{UserEntry, Users};
-use crate::cluster::{COORDINATOR_SLOTS, Cluster};
+use crate::cluster::{COORDINATOR_SLOTS, Cluster, LISTENERS_PROTOCOL, Listener};
 use crate::codec::{self, DecodeError};
 use crate::error::{Error, Operation};
 use crate::partitions::PartitionChange;
@@ -64,6 +64,8 @@ pub enum CatalogEntry {
     Intend(Vec<Intended>),
     /// Every lane has carried out this many of the oldest intents.
     ConfirmMany(u32),
+    /// Replaces the `[[listeners]]` of a member.
+    Listeners(NodeId, Arc<[Listener]>),
 }
 
 /// One topic of a [`CatalogEntry::Intend`].
@@ -87,6 +89,7 @@ impl CatalogEntry {
             Self::Backup { .. } => 2,
             Self::DefineForUser { .. } => TOPIC_OWNER_PROTOCOL,
             Self::Intend(_) | Self::ConfirmMany(_) => BATCH_PROTOCOL,
+            Self::Listeners(..) => LISTENERS_PROTOCOL,
         }
     }
 
@@ -146,6 +149,7 @@ enum Row {
     User(UserEntry),
     LastBackup(i64),
     DeadLetterOwner(TopicId, Arc<str>),
+    Listeners(NodeId, Arc<[Listener]>),
 }
 
 /// The topics of the latest changes, by their sequences. It is not stored, so copies may differ.
@@ -166,6 +170,8 @@ pub struct Catalog {
     /// lacks is not reported as absent.
     pub may_lag: bool,
     cluster: Arc<Cluster>,
+    /// Only of members, and no list is empty.
+    listeners: OrdMap<NodeId, Arc<[Listener]>>,
     /// By their sequences. The controller bounds how many it commits before it confirms them.
     intents: OrdMap<u64, Arc<Intent>>,
     by_name: OrdMap<Arc<str>, Arc<Topic>>,
@@ -195,6 +201,11 @@ impl Catalog {
 
     pub fn cluster(&self) -> &Arc<Cluster> {
         &self.cluster
+    }
+
+    /// A node's `[[listeners]]`, as it last registered them.
+    pub fn listeners(&self, node: NodeId) -> &[Listener] {
+        self.listeners.get(&node).map_or(&[], |listeners| listeners)
     }
 
     pub fn queue_groups(&self) -> &QueueGroups {
@@ -336,7 +347,16 @@ impl Catalog {
                 let is_member = |node| cluster.nodes.contains_key(&node);
                 self.counters.access_version +=
                     u64::from(self.users.adopt_from_departed(is_member));
+                for node in self.cluster.nodes.keys().filter(|node| !is_member(**node)) {
+                    self.listeners.remove(node);
+                }
                 self.cluster = Arc::new(cluster);
+            }
+            CatalogEntry::Listeners(node, listeners) => {
+                self.listeners.remove(&node);
+                if !listeners.is_empty() && self.cluster.nodes.contains_key(&node) {
+                    self.listeners.insert(node, listeners);
+                }
             }
             CatalogEntry::Define(definition) => {
                 self.intents.clear();
@@ -470,6 +490,7 @@ impl Catalog {
         let topics = self.by_id.into_iter();
         let groups = self.queue_groups.by_id.into_iter();
         let owners = self.dead_letter_owners.into_iter();
+        let listeners = self.listeners.into_iter();
         codec::chunks(
             [Row::Counters(self.counters), Row::Cluster(self.cluster)]
                 .into_iter()
@@ -478,6 +499,7 @@ impl Catalog {
                         .into_iter()
                         .map(|(_, intent)| Row::Intent(intent)),
                 )
+                .chain(listeners.map(|(node, own)| Row::Listeners(node, own)))
                 .chain([Row::QueueGroupIdMax(self.queue_groups.id_max)])
                 .chain(self.users.into_entries().map(Row::User))
                 .chain(self.last_backup_ms.map(Row::LastBackup))
@@ -493,6 +515,7 @@ impl Catalog {
             match row {
                 Row::Counters(counters) => self.counters = counters,
                 Row::Cluster(cluster) => self.cluster = cluster,
+                Row::Listeners(node, own) => drop(self.listeners.insert(node, own)),
                 Row::QueueGroupIdMax(id) => self.queue_groups.id_max = id,
                 Row::QueueGroup(group) => self.queue_groups.put(group),
                 Row::User(entry) => self.users.apply(entry),
@@ -574,6 +597,35 @@ mod tests {
     #[test]
     fn a_missing_catalog_names_no_real_lane_as_a_coordinator() {
         assert_eq!(Catalog::default().coordinator("billing"), LaneId::UNKNOWN);
+    }
+
+    #[test]
+    fn a_nodes_listeners_are_checkpointed_and_last_only_while_it_is_a_member() {
+        use crate::cluster::{Address, ClientProtocol, tests::info};
+        let (mut catalog, mut cluster) = (Catalog::default(), Cluster::default());
+        (1..=2).for_each(|id| cluster.register(&info(id, 1)));
+        catalog
+            .apply(CatalogEntry::Cluster(cluster.clone()))
+            .unwrap();
+        let outside = Listener {
+            name: "outside".into(),
+            ..Listener::of_broker(ClientProtocol::Kafka, Address::default())
+        };
+        for id in 1..=3 {
+            let entry = CatalogEntry::Listeners(NodeId(id), [outside.clone()].into());
+            catalog
+                .apply(CatalogEntry::decode(&entry.encode()).unwrap())
+                .unwrap();
+        }
+        let counts = |catalog: &Catalog| [1, 2, 3].map(|id| catalog.listeners(NodeId(id)).len());
+        assert_eq!(counts(&catalog), [1, 1, 0]);
+
+        let mut restored = Catalog::default();
+        (catalog.clone().into_chunks()).for_each(|chunk| restored.restore(&chunk).unwrap());
+        assert_eq!(restored, catalog);
+        cluster.forget(NodeId(2));
+        restored.apply(CatalogEntry::Cluster(cluster)).unwrap();
+        assert_eq!(counts(&restored), [1, 0, 0]);
     }
 
     #[test]

@@ -41,6 +41,7 @@ mod kafka_produce;
 mod kafka_topics;
 mod library;
 mod lifecycle;
+mod listeners;
 mod log_tools;
 mod long_polls;
 mod operator;

@@ -11,7 +11,10 @@ use millrace_state::{Error, LaneId};
 
 use crate::lane::Lane;
 use crate::routing::LocalLane;
-use crate::services::catalog::{CatalogServices, Gossip, apply_replication_factor, register_users};
+use crate::services::catalog::{
+    CatalogServices, Gossip, apply_replication_factor, are_listeners_unregistered,
+    register_listeners, register_users,
+};
 use crate::shard::Shard;
 use crate::upkeep;
 
@@ -134,6 +137,7 @@ impl Shard {
         host.spawn(Box::pin(controller.manage_cluster()));
         if cluster.is_some() {
             host.spawn(Box::pin(register_users(router.clone())));
+            host.spawn(Box::pin(register_listeners(router.clone())));
             host.spawn(Box::pin(apply_replication_factor(router.clone())));
         }
 
@@ -209,6 +213,10 @@ impl Shard {
             (
                 cluster.lanes.is_empty(),
                 "the cluster is waiting for all its founding peers",
+            ),
+            (
+                are_listeners_unregistered(&self.router, &catalog),
+                "this node's listeners are not in the catalog yet",
             ),
         ];
         let fence = fence

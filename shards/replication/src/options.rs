@@ -6,6 +6,7 @@ use millrace_model::batch::BatchError;
 use millrace_runtime::Spin;
 use millrace_state::NodeId;
 use millrace_state::access::Users;
+use millrace_state::cluster::Listener;
 use millrace_state::settings::Settings;
 
 use crate::memory::Share;
@@ -82,6 +83,8 @@ pub struct Options {
     pub slow_write: Option<Duration>,
     /// Those in the configuration file.
     pub users: Users,
+    /// Those of `[[listeners]]`, once they are bound.
+    pub listeners: Vec<Listener>,
     /// `None` on a single node.
     pub cluster: Option<ClusterOptions>,
 }
@@ -166,6 +169,7 @@ impl Default for Options {
             times_writes: true,
             slow_write: Some(Duration::from_millis(250)),
             users: Users::default(),
+            listeners: Vec::new(),
             cluster: None,
         }
     }

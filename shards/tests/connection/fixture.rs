@@ -21,7 +21,7 @@ use millrace_replication::Usage;
 use millrace_replication::cluster::ShardSetup;
 use millrace_runtime::uring::{PREEMPT_NEVER, UringDisk, UringHost};
 use millrace_shards::{Options, Security, Store};
-use millrace_state::cluster::Address;
+use millrace_state::cluster::{Address, ClientProtocol, Listener};
 
 use crate::adapter::{LineAdapter, PROBE, Probe, TOPIC};
 
@@ -38,7 +38,7 @@ pub struct Fixture {
 pub fn run(options: Options, test: impl AsyncFnOnce(Fixture)) {
     let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let store = Store::open(&dir.path().join("metadata"), &dir.path().join("data")).unwrap();
-    let security = Security::start(None, &[], &mut Default::default()).unwrap();
+    let security = Security::start(Vec::new(), &[]).unwrap();
     let cores = vec![0, 1];
     let options = Arc::new(Options { cores, ..options });
     let builder = LocalExecutorBuilder::default().preempt_timer(PREEMPT_NEVER);
@@ -111,8 +111,9 @@ impl Fixture {
         let (host, port) = ("127.0.0.1".into(), listener.local_addr().unwrap().port());
         let address = Address { host, port };
         shards[0].start(address.clone(), None).await.unwrap();
-        let adapter = move || WireAdapter::new(Arc::new(address.clone()));
-        let accept = listen::accept(connections[0].clone(), listener.into(), adapter);
+        let wire = Arc::new(Listener::of_broker(ClientProtocol::Wire, address));
+        let accept =
+            listen::accept::<WireAdapter>(connections[0].clone(), listener.into(), wire, None);
         glommio::spawn_local(accept).detach();
 
         let create = async |client: Client| {
@@ -133,7 +134,13 @@ impl Fixture {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
         ours.set_nonblocking(true).unwrap();
         theirs.set_nonblocking(true).unwrap();
-        listen::accept_embedded(&self.connections, theirs.into(), LineAdapter);
+        let listener = Listener::of_broker(ClientProtocol::Wire, Address::default());
+        listen::accept_embedded(
+            &self.connections,
+            theirs.into(),
+            listener.into(),
+            LineAdapter,
+        );
         // SAFETY: the descriptor is a connected socket, and its ownership passes here.
         let stream = unsafe { UnixStream::from_raw_fd(ours.into_raw_fd()) };
         Peer(BufReader::new(stream))

@@ -38,6 +38,7 @@ use std::sync::atomic::AtomicBool;
 use indicatif::{ProgressBar, ProgressStyle};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
+use crate::cli::metrics_port::MetricsPort;
 use crate::cli::scrape::Scrape;
 use args::Plan;
 use check::Faults;
@@ -193,10 +194,15 @@ fn run_workload(
         reach_broker(server, broker_dir, supervisor)?,
     );
     let protocol = protocol::for_plan(&plan, server, &supervisor.interrupted)?;
-    let metrics = plan.args.metrics.as_deref().map(resolve).transpose()?;
-    let metrics = metrics.or_else(|| supervisor.broker.as_ref()?.metrics);
+    let own = || Some(supervisor.broker.as_ref()?.metrics?.to_string());
+    let (credentials, tls) = (plan.access.credentials.as_ref(), plan.access.tls.as_ref());
+    let metrics = (plan.args.metrics.clone().or_else(own))
+        .map(|target| MetricsPort::new(&target, credentials, tls))
+        .transpose()
+        .map_err(BenchError::Flags)?;
     let scrape = || {
         metrics
+            .as_ref()
             .map(Scrape::take)
             .transpose()
             .map_err(BenchError::io("read the metrics"))

@@ -4,17 +4,18 @@ mod screen;
 mod view;
 
 use std::io::{self, IsTerminal, Write};
-use std::net::ToSocketAddrs;
 use std::time::Duration;
 
 use self::screen::Screen;
 use self::view::View;
+use crate::cli::metrics_port::MetricsPort;
 use crate::cli::output::{Outcome, json_line, printable, printing};
 use crate::cli::scrape::Scrape;
+use crate::cli::security::SecurityArgs;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A node's observability.metrics_listen; repeat it, or join with commas, for several
+    /// A node's observability.metrics_listen, after https:// if it has TLS; repeat it, or join with commas, for several
     #[arg(
         long,
         value_name = "HOST:PORT",
@@ -32,6 +33,8 @@ pub struct Args {
     /// Print one JSON object for each node and view
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    security: SecurityArgs,
 }
 
 fn parse_interval(text: &str) -> Result<Duration, String> {
@@ -44,20 +47,15 @@ fn parse_interval(text: &str) -> Result<Duration, String> {
 
 struct Node {
     address: String,
+    port: MetricsPort,
     last: Option<Scrape>,
 }
 
 impl Node {
     /// After a gap, rates are over all of it. The first view has none.
     fn sample(&mut self) -> Result<View, String> {
-        let take = || {
-            let address = self
-                .address
-                .to_socket_addrs()?
-                .min_by_key(|it| it.is_ipv6());
-            Scrape::take(address.ok_or(io::ErrorKind::AddrNotAvailable)?)
-        };
-        let scrape = take().map_err(|error| format!("cannot read {}: {error}", self.address))?;
+        let scrape = Scrape::take(&self.port)
+            .map_err(|error| format!("cannot read {}: {error}", self.address))?;
         let view = View::new(
             &self.address,
             &scrape,
@@ -69,11 +67,17 @@ impl Node {
 }
 
 pub fn run(args: Args) -> Outcome {
-    let node = |address| Node {
-        address,
-        last: None,
+    let access = args.security.config(&[""; 0])?;
+    let node = |address: String| {
+        MetricsPort::new(&address, access.credentials.as_ref(), access.tls.as_ref()).map(|port| {
+            Node {
+                address,
+                port,
+                last: None,
+            }
+        })
     };
-    let mut nodes = Vec::from_iter(args.metrics.into_iter().map(node));
+    let mut nodes = Result::<Vec<_>, _>::from_iter(args.metrics.into_iter().map(node))?;
     let problems = Vec::from_iter(nodes.iter_mut().filter_map(|node| node.sample().err()));
     if problems.len() == nodes.len() {
         let problem = &problems[0];

@@ -4,6 +4,7 @@
 //! This is the desired placement. Each lane's leader changes its Raft group to match.
 
 mod balance;
+mod listeners;
 #[cfg(test)]
 pub(crate) mod tests;
 
@@ -14,6 +15,7 @@ use millrace_model::{LaneId, NodeId, ReplicaId};
 use serde::{Deserialize, Serialize};
 
 use self::balance::Targets;
+pub use self::listeners::{ClientProtocol, LISTENERS_MAX, LISTENERS_PROTOCOL, Listener};
 use crate::error::Error;
 
 /// The most nodes in one cluster.

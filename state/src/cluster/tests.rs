@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use super::balance::{Lanes, copies_on};
 use super::*;
 
-fn info(id: u32, cores: u32) -> NodeInfo {
+pub(crate) fn info(id: u32, cores: u32) -> NodeInfo {
     NodeInfo {
         id: NodeId(id),
         incarnation: id,

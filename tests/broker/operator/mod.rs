@@ -5,3 +5,4 @@ mod deployment;
 mod json_lines;
 mod monitoring;
 mod readme;
+mod scrapers;

@@ -95,7 +95,7 @@ fn the_reference_lists_exactly_the_metrics_that_there_are() {
     );
 }
 
-struct Prometheus(Child, SocketAddr);
+pub struct Prometheus(Child, SocketAddr);
 
 impl Drop for Prometheus {
     fn drop(&mut self) {
@@ -107,6 +107,10 @@ impl Drop for Prometheus {
 impl Prometheus {
     /// On the shipped configuration, but for the target and the pace.
     fn start(broker: &Broker) -> Self {
+        Self::start_with(broker, |config| config)
+    }
+
+    pub fn start_with(broker: &Broker, adjust: impl FnOnce(String) -> String) -> Self {
         let setup = broker.setup();
         let config = std::fs::read_to_string(project_file("tuning/prometheus.yml")).unwrap();
         let config = (config.replace(
@@ -118,7 +122,7 @@ impl Prometheus {
             "alerts.yml",
             project_file("tuning/alerts.yml").to_str().unwrap(),
         );
-        std::fs::write(setup.dir().join("prometheus.yml"), config).unwrap();
+        std::fs::write(setup.dir().join("prometheus.yml"), adjust(config)).unwrap();
         let address = TcpListener::bind((setup.host(), 0))
             .unwrap()
             .local_addr()
@@ -145,7 +149,7 @@ impl Prometheus {
         serde_json::from_str(reply.split_once("\r\n\r\n")?.1).ok()
     }
 
-    fn has_series(&self, query: &str) -> bool {
+    pub fn has_series(&self, query: &str) -> bool {
         self.ask("query", query).is_some_and(|reply| {
             assert_eq!(reply["status"], "success", "{query}: {reply}");
             reply["data"]["result"][0].is_object()

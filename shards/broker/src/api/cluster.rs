@@ -23,6 +23,9 @@ const ELECTION_POLL: Duration = Duration::from_millis(5);
 /// A partition's report, and its encoding.
 const PARTITION_BYTES: usize = 448;
 
+/// What a scraper of the metrics needs, unless it is on this host.
+pub const METRICS_ACCESS: Access = ReportCluster::ACCESS;
+
 /// Asks for the cluster's nodes, live or not.
 pub struct ListMembers;
 

@@ -132,7 +132,7 @@ mod users;
 pub use backup::{BeginBackup, OpenBackup, ReadBackup};
 pub use cluster::{
     ChangeCluster, ClusterReport, ElectError, ElectLeader, Elected, LaneReport, ListMembers,
-    MemberReport, PartitionReport, ReportCluster,
+    METRICS_ACCESS, MemberReport, PartitionReport, ReportCluster,
 };
 pub use nodes::{DescribeCluster, FindGroupCoordinator, FindTransactionCoordinator, ListNodes};
 pub use settings::{

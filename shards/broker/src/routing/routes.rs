@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use millrace_replication::cluster::{ClusterStatus, Context};
-use millrace_state::cluster::NodeInfo;
+use millrace_state::cluster::{Address, ClientProtocol, Listener, NodeInfo};
 use millrace_state::{Catalog, LaneId, NodeId, Placement};
 
 use crate::lane::leader_epoch;
@@ -126,6 +126,25 @@ impl Routes {
         let registered = || Some(&self.catalog.cluster().nodes.get(&node)?.info);
         let live = self.cluster_status.status(node).map(|status| &status.info);
         live.or_else(registered)
+    }
+
+    /// Where a client that came in by `listener` reaches `node`: at its listener of the same name.
+    /// `None` if it has none, since the client may be unable to use any other, or not meant to.
+    pub fn address<'a>(&'a self, node: NodeId, listener: &'a Listener) -> Option<&'a Address> {
+        match listener.protocol {
+            _ if node == self.own => Some(&listener.address),
+            _ if listener.is_extra() => {
+                let mut theirs = self.listeners(node).iter();
+                theirs.find(|it| listener.matches(it)).map(|it| &it.address)
+            }
+            ClientProtocol::Wire => Some(&self.info(node)?.wire),
+            ClientProtocol::Kafka => self.info(node)?.kafka.as_ref(),
+        }
+    }
+
+    /// A node's `[[listeners]]`, as it last registered them.
+    pub fn listeners(&self, node: NodeId) -> &[Listener] {
+        self.catalog.listeners(node)
     }
 
     pub fn is_live(&self, node: NodeId) -> bool {

@@ -20,7 +20,7 @@ use super::resources::{Budgets, Resources};
 use super::session::{ClientInfo, Session};
 use super::spill::SpillFile;
 use super::timeouts::{Overdue, TimeLimits};
-use crate::security::{Certificates, Logins, Worker, Workers};
+use crate::security::{Logins, Workers};
 
 /// One sweep serves every connection's timeouts, so that requests set no timers.
 const SWEEP: Duration = Duration::from_millis(500);
@@ -42,8 +42,8 @@ const REVIEW_BYTES: usize = 1 << 20;
 pub struct Connections {
     pub(super) resources: Rc<Resources>,
     pub(super) mailbox: Mailbox<Self>,
-    /// `None` while TLS is off.
-    pub(super) tls: Option<Worker<Certificates>>,
+    /// Whether any listener has TLS. Every connection is then reckoned to take its memory.
+    pub(super) has_tls: Cell<bool>,
     sessions: RefCell<Slab<Rc<Session>>>,
     /// The node's open connections from each address whose home this shard is.
     addresses: RefCell<HashMap<IpAddr, usize>>,
@@ -89,7 +89,7 @@ impl Connections {
         let connections = api.with_mailbox(|mailbox| Self {
             resources,
             mailbox,
-            tls: workers.tls,
+            has_tls: Cell::new(false),
             sessions: RefCell::default(),
             addresses: RefCell::default(),
             skipped_sweeps: Cell::new(0),
@@ -165,7 +165,7 @@ impl Connections {
 
     /// This shard's part of what the node's connections take while idle, wherever they are.
     fn idle_bytes(&self) -> usize {
-        let each = if self.tls.is_some() {
+        let each = if self.has_tls.get() {
             TLS_BYTES
         } else {
             PLAIN_BYTES

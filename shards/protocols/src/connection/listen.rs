@@ -5,11 +5,13 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::{or, yield_now};
 use millrace_broker::api::limits::ADDRESS_CONNECTIONS_KEY;
-use millrace_runtime::net::{Listener, Stream};
+use millrace_runtime::net::{self, Stream};
+use millrace_state::cluster::Listener;
 
 use super::adapter::Adapter;
 use super::connections::{Connections, Registration};
@@ -31,22 +33,33 @@ struct MovableConnection<A> {
     tls: Option<Box<RefCell<Tls>>>,
 }
 
-/// Accepts until it is dropped. Every shard does so on a duplicate of one non-blocking listener.
-pub async fn accept<A: Adapter>(
+/// Accepts until it is dropped. Every shard does so on a duplicate of one non-blocking socket.
+/// `tls` does the handshakes of a listener that has TLS.
+pub async fn accept<A: Adapter + Default>(
     connections: Rc<Connections>,
-    listener: OwnedFd,
-    adapter: impl Fn() -> A,
+    socket: OwnedFd,
+    listener: Arc<Listener>,
+    tls: Option<Worker<Certificates>>,
 ) {
-    let listener = Listener::from(listener);
-    let transport = match connections.tls {
+    let socket = net::Listener::from(socket);
+    let transport = match tls {
         Some(_) => Transport::Tls,
         None => Transport::Plain,
     };
+    connections.has_tls.update(|has| has || tls.is_some());
     loop {
-        match listener.accept().await {
+        match socket.accept().await {
             Ok((stream, peer)) => {
                 if rustix::net::sockopt::set_tcp_nodelay(&stream, true).is_ok() {
-                    admit(&connections, stream, peer, transport, adapter());
+                    let client = ClientInfo::new(peer, transport, listener.clone());
+                    admit(
+                        &connections,
+                        stream,
+                        peer,
+                        client,
+                        tls.clone(),
+                        A::default(),
+                    );
                 }
                 yield_now().await;
             }
@@ -59,12 +72,19 @@ pub async fn accept<A: Adapter>(
 }
 
 /// Serves one end of a socket pair, whose other end is in this process.
-pub fn accept_embedded(connections: &Rc<Connections>, end: OwnedFd, adapter: impl Adapter) {
+pub fn accept_embedded(
+    connections: &Rc<Connections>,
+    end: OwnedFd,
+    listener: Arc<Listener>,
+    adapter: impl Adapter,
+) {
+    let client = ClientInfo::new(EMBEDDED_PEER, Transport::Embedded, listener);
     admit(
         connections,
         end.into(),
         EMBEDDED_PEER,
-        Transport::Embedded,
+        client,
+        None,
         adapter,
     );
 }
@@ -73,13 +93,14 @@ fn admit<A: Adapter>(
     connections: &Rc<Connections>,
     mut stream: Stream,
     peer: SocketAddr,
-    transport: Transport,
+    client: ClientInfo,
+    handshakes: Option<Worker<Certificates>>,
     adapter: A,
 ) {
     if let Some(limit) = connections.reached_limit() {
         return refuse(connections, peer, limit);
     }
-    let registration = connections.register(ClientInfo::new(peer, transport), A::ROUTING);
+    let registration = connections.register(client, A::ROUTING);
     connections.api().host().spawn(Box::pin(async move {
         let (connections, session) = (&registration.connections, &registration.session);
         if !connections.count_address(peer.ip(), 1).await {
@@ -87,7 +108,7 @@ fn admit<A: Adapter>(
         }
         session.counters().connections_accepted.add(1);
         let mut tls = None;
-        if let (Transport::Tls, Some(worker)) = (transport, &connections.tls) {
+        if let Some(worker) = &handshakes {
             tls = Box::pin(accept_tls(session, worker, &mut stream)).await;
             if tls.is_none() {
                 connections.count_address(peer.ip(), -1).await;
@@ -133,7 +154,8 @@ async fn accept_tls(
         Err(error) => {
             let count = counters.failed_tls_handshakes.add(1);
             if count <= 8 || count.is_power_of_two() {
-                tracing::warn!(peer = %session.peer, %error, count, "a TLS handshake failed");
+                let listener = &session.listener.name;
+                tracing::warn!(peer = %session.peer, listener, %error, count, "a TLS handshake failed");
             }
         }
     }

@@ -10,6 +10,7 @@
 //! send_queue            unordered replies, and frames of the server's own
 //! output, spill         large replies, and those of them that wait on disk for a slow reader
 //! buffers               what connections hold outside the budgets
+//! scrapers              who may read the metrics
 //! ```
 //!
 //! - A frame's header is always read. A large frame reserves its whole size before its body is.
@@ -30,6 +31,7 @@ mod queued_frames;
 mod reader;
 mod reply;
 mod resources;
+mod scrapers;
 mod send_queue;
 mod serve;
 mod session;
@@ -43,5 +45,6 @@ pub use connections::Connections;
 pub use counters::{AdapterCounters, Counters};
 pub(crate) use input::SMALL_BYTES;
 pub use reply::{AfterReply, Reply};
+pub use scrapers::{Admission, Scraper, ScraperLogin};
 pub use send_queue::{PushError, Pusher};
 pub use session::Session;

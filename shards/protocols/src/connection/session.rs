@@ -10,6 +10,7 @@ use std::time::Duration;
 use millrace_broker::api::{Caller, CallerControl, MovedSession, Routing};
 use millrace_runtime::Permit;
 use millrace_state::access::User;
+use millrace_state::cluster::Listener;
 
 use super::buffers::{Buffers, Held};
 use super::counters::Counters;
@@ -34,6 +35,7 @@ pub(super) enum Transport {
 
 /// What is known of a connection's client. It moves between shards with the connection.
 pub(super) struct ClientInfo {
+    listener: Arc<Listener>,
     peer: SocketAddr,
     transport: Transport,
     user: Option<Arc<User>>,
@@ -43,8 +45,9 @@ pub(super) struct ClientInfo {
 }
 
 impl ClientInfo {
-    pub fn new(peer: SocketAddr, transport: Transport) -> Self {
+    pub fn new(peer: SocketAddr, transport: Transport, listener: Arc<Listener>) -> Self {
         Self {
+            listener,
             peer,
             transport,
             user: None,
@@ -59,6 +62,8 @@ impl ClientInfo {
 pub struct Session {
     pub caller: Caller,
     pub peer: SocketAddr,
+    /// The one that it came in by, which decides the addresses that it is told.
+    pub listener: Arc<Listener>,
 
     pub(super) control: CallerControl,
     pub(super) queued_frames: QueuedFrames,
@@ -84,6 +89,7 @@ impl Session {
         Self {
             caller,
             peer: client.peer,
+            listener: client.listener,
             control,
             send_queue: SendQueue::new(resources.clone()),
             buffers: Buffers::new(resources.buffers.clone()),
@@ -194,6 +200,7 @@ impl Session {
     /// What the connection takes to another shard. Each move makes the next harder.
     pub(super) fn take_client(&self) -> ClientInfo {
         ClientInfo {
+            listener: self.listener.clone(),
             peer: self.peer,
             transport: self.transport,
             user: self.control.user(),

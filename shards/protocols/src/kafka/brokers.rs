@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use kafka_protocol::messages::BrokerId;
 use kafka_protocol::protocol::StrBytes;
 use millrace_broker::api::Routes;
-use millrace_state::cluster::NodeInfo;
+use millrace_state::cluster::Listener;
 use millrace_state::{LaneId, NodeId, Placement};
 
 use super::errors::{Code, epoch_code};
@@ -22,17 +22,6 @@ pub(super) struct Broker {
     pub port: i32,
 }
 
-impl Broker {
-    /// `None` if the node has no Kafka listener.
-    pub fn of(info: &NodeInfo) -> Option<Self> {
-        info.kafka.as_ref().map(|address| Self {
-            id: broker_id(info.id),
-            host: text(&address.host),
-            port: address.port.into(),
-        })
-    }
-}
-
 fn broker_id(node: NodeId) -> BrokerId {
     BrokerId(node.0 as i32)
 }
@@ -46,10 +35,23 @@ pub(super) struct Replicas {
     pub offline: Vec<BrokerId>,
 }
 
-/// The cluster as one shard knew it at one moment.
-pub(super) struct Brokers(pub Routes);
+/// The cluster as one shard knew it at one moment, for the clients of one listener.
+pub(super) struct Brokers<'a>(pub Routes, pub &'a Listener);
 
-impl Brokers {
+impl Brokers<'_> {
+    /// `None` if the node lacks the listener.
+    pub fn broker(&self, node: NodeId) -> Option<Broker> {
+        self.0.address(node, self.1).map(|address| Broker {
+            id: broker_id(node),
+            host: text(&address.host),
+            port: address.port.into(),
+        })
+    }
+
+    fn has_listener(&self, node: NodeId) -> bool {
+        self.0.address(node, self.1).is_some()
+    }
+
     pub fn cluster_id(&self) -> StrBytes {
         text(format!("{:032x}", self.0.cluster_id()))
     }
@@ -67,21 +69,24 @@ impl Brokers {
         let members = routes.members().into_iter();
         let is_recent = |node| routes.is_live(node) || routes.is_just_lost(node);
         let listed = members.filter(|info| is_cut_off || is_recent(info.id));
-        listed.filter_map(Broker::of).collect()
+        listed.filter_map(|info| self.broker(info.id)).collect()
     }
 
     /// Where clients send topic changes. Any node passes them on to the catalog's leader.
     pub fn controller(&self) -> BrokerId {
-        let leader = self.0.leader(LaneId::CATALOG).and_then(Broker::of);
-        leader.map_or(self.own(), |broker| broker.id)
+        let leader = self.0.leader_id(LaneId::CATALOG);
+        (leader.filter(|node| self.has_listener(*node))).map_or(self.own(), broker_id)
     }
 
     pub fn replicas(&self, lane: LaneId) -> Replicas {
         let (routes, all) = (&self.0, self.0.replicas(lane));
-        let leader = routes.leader(lane).filter(|info| info.kafka.is_some());
-        let offline = all.iter().copied().filter(|node| !routes.is_live(*node));
+        let leader = routes
+            .leader_id(lane)
+            .filter(|node| self.has_listener(*node));
+        let is_online = |node| routes.is_live(node) && self.has_listener(node);
+        let offline = all.iter().copied().filter(|node| !is_online(*node));
         Replicas {
-            leader: leader.map(|info| broker_id(info.id)),
+            leader: leader.map(broker_id),
             offline: offline.map(broker_id).collect(),
             in_sync: routes.in_sync(lane).into_iter().map(broker_id).collect(),
             all: all.into_iter().map(broker_id).collect(),

@@ -70,8 +70,8 @@ impl Call {
         self.session.caller.topic(name)
     }
 
-    pub fn brokers(&self) -> Brokers {
-        Brokers(self.session.caller.routes())
+    pub fn brokers(&self) -> Brokers<'_> {
+        Brokers(self.session.caller.routes(), &self.session.listener)
     }
 
     /// Runs `handler` once the requests before this one are answered.

@@ -64,7 +64,7 @@ pub(super) async fn describe(
     const BROKERS: i8 = 1;
     const MISMATCHED_ENDPOINT_TYPE: Code = Code::Unknown(114);
     let brokers = match call.send(ListNodes).await {
-        Ok(routes) => Brokers(routes),
+        Ok(routes) => Brokers(routes, &call.session.listener),
         Err(error) => {
             return DescribeClusterResponse::default().with_error_code(errors::code(&error));
         }
@@ -101,7 +101,8 @@ pub(super) async fn find_coordinator(call: Call, request: FindCoordinatorRequest
             TRANSACTION => caller.send(FindTransactionCoordinator { id: key }).await?,
             _ => return Err(Refusal::new(Code::InvalidRequest, "unknown key type")),
         };
-        (node.as_ref().and_then(Broker::of)).ok_or(Code::CoordinatorNotAvailable.into())
+        let broker = node.and_then(|node| call.brokers().broker(node.id));
+        broker.ok_or(Code::CoordinatorNotAvailable.into())
     };
     let find = async |key: StrBytes| {
         let found = locate(&key).await;

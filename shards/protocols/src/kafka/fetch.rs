@@ -164,7 +164,7 @@ async fn plan_again(call: &Call, old: &Planned, options: &FetchOptions) -> Plann
 /// Sorts a request's partitions into those to read and those that are refused.
 struct Planner<'a> {
     call: &'a Call,
-    brokers: Brokers,
+    brokers: Brokers<'a>,
     /// For every partition, if the caller may not fetch at all.
     denial: Option<Code>,
     planned: Planned,

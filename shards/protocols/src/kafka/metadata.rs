@@ -154,7 +154,7 @@ fn find(
 
 struct TopicWriter<'a> {
     call: &'a Call,
-    brokers: Brokers,
+    brokers: Brokers<'a>,
     with_operations: bool,
     /// A partition of each lane met so far. The others differ only in their number and epoch.
     lanes: BTreeMap<LaneId, MetadataResponsePartition>,
@@ -212,7 +212,7 @@ impl TopicWriter<'_> {
     }
 }
 
-fn partition_on(brokers: &Brokers, lane: LaneId) -> MetadataResponsePartition {
+fn partition_on(brokers: &Brokers<'_>, lane: LaneId) -> MetadataResponsePartition {
     let replicas = brokers.replicas(lane);
     MetadataResponsePartition::default()
         .with_error_code(

@@ -1,8 +1,8 @@
-//! The client listeners' certificates. The TLS thread owns them, and checks their files for changes
-//! before a handshake, at most once a second.
+//! A listener's certificates. The thread that does its handshakes owns them, and checks their files
+//! for changes before one, at most once a second.
 
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,17 +14,21 @@ use prometheus_client::registry::Registry;
 
 const CHECK_PERIOD: Duration = Duration::from_secs(1);
 const FILE_BYTES_MAX: u64 = 1 << 20;
-const CERTIFICATE_KEY: &str = "security.tls_cert";
-const PRIVATE_KEY: &str = "security.tls_key";
-const AUTHORITY_KEY: &str = "security.tls_client_ca";
 
-/// PEM files.
-#[derive(Clone, Debug)]
+/// A PEM file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TlsFile {
+    /// The configuration key that names it.
+    pub key: String,
+    pub path: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TlsSettings {
-    pub certificate: PathBuf,
-    pub key: PathBuf,
+    pub certificate: TlsFile,
+    pub key: TlsFile,
     /// With it, clients are asked for a certificate from one of these authorities.
-    pub client_authority: Option<PathBuf>,
+    pub client_authority: Option<TlsFile>,
     /// Whether a client that is asked may show none.
     pub is_client_certificate_optional: bool,
 }
@@ -33,7 +37,7 @@ pub struct TlsSettings {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TlsError {
     /// The configuration key that names the file.
-    pub key: &'static str,
+    pub key: String,
     pub problem: String,
 }
 
@@ -75,18 +79,27 @@ impl Certificates {
         })
     }
 
-    pub(super) fn register(&self, registry: &mut Registry) {
-        let help = "Times that changed certificate files were taken into use";
-        registry.register("millrace_tls_reloads", help, self.reloads.clone());
-        let help = "Times that changed certificate files were refused, and the old ones kept";
-        registry.register(
-            "millrace_tls_failed_reloads",
-            help,
-            self.failed_reloads.clone(),
-        );
+    pub fn settings(&self) -> &TlsSettings {
+        &self.settings
     }
 
-    pub(super) fn current(&mut self) -> Arc<ServerConfig> {
+    /// Has all these sets count their reloads together. With none, there are no such metrics.
+    pub fn register<'a>(sets: impl Iterator<Item = &'a mut Self>, registry: &mut Registry) {
+        let (reloads, failed_reloads) = (Counter::default(), Counter::default());
+        let mut sets = sets.peekable();
+        if sets.peek().is_some() {
+            let help = "Times that changed certificate files were taken into use";
+            registry.register("millrace_tls_reloads", help, reloads.clone());
+            let help = "Times that changed certificate files were refused, and the old ones kept";
+            registry.register("millrace_tls_failed_reloads", help, failed_reloads.clone());
+        }
+        for set in sets {
+            (set.reloads, set.failed_reloads) = (reloads.clone(), failed_reloads.clone());
+        }
+    }
+
+    /// For the next handshake. It may read the files, so never call it on a shard.
+    pub fn current(&mut self) -> Arc<ServerConfig> {
         if self.checked_at.elapsed() >= CHECK_PERIOD {
             self.checked_at = Instant::now();
             let found = read_all(&self.settings);
@@ -104,7 +117,10 @@ impl Certificates {
             Ok(config) => {
                 self.config = config;
                 self.reloads.inc();
-                tracing::info!("the certificates were reloaded");
+                tracing::info!(
+                    key = self.settings.certificate.key,
+                    "the certificates were reloaded"
+                );
             }
             Err(TlsError { key, problem }) => {
                 self.failed_reloads.inc();
@@ -114,45 +130,46 @@ impl Certificates {
     }
 }
 
-fn invalid(key: &'static str, problem: impl ToString) -> TlsError {
-    let problem = problem.to_string();
+fn invalid(file: &TlsFile, problem: impl ToString) -> TlsError {
+    let (key, problem) = (file.key.clone(), problem.to_string());
     TlsError { key, problem }
 }
 
 fn read_all(settings: &TlsSettings) -> Result<Contents, TlsError> {
-    let read = |key, path: &Path| {
+    let read = |pem: &TlsFile| {
         let mut bytes = Vec::new();
-        std::fs::File::open(path)
+        std::fs::File::open(&pem.path)
             .and_then(|file| file.take(FILE_BYTES_MAX).read_to_end(&mut bytes))
-            .map_err(|error| invalid(key, format!("the file cannot be read: {error}")))?;
+            .map_err(|error| invalid(pem, format!("the file cannot be read: {error}")))?;
         // Files saved on Windows may start with a byte order mark, or be UTF-16.
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
         Ok(text.into_owned().into_bytes())
     };
-    let authority = settings.client_authority.as_deref();
     Ok(Contents {
-        certificate: read(CERTIFICATE_KEY, &settings.certificate)?,
-        key: read(PRIVATE_KEY, &settings.key)?,
-        client_authority: authority
-            .map(|path| read(AUTHORITY_KEY, path))
-            .transpose()?,
+        certificate: read(&settings.certificate)?,
+        key: read(&settings.key)?,
+        client_authority: settings.client_authority.as_ref().map(read).transpose()?,
     })
 }
 
 fn configure(settings: &TlsSettings, contents: &Contents) -> Result<Arc<ServerConfig>, TlsError> {
     let provider = provider();
-    let chain =
-        parse_certificates(&contents.certificate).map_err(|it| invalid(CERTIFICATE_KEY, it))?;
-    let key = parse_key(&contents.key).map_err(|it| invalid(PRIVATE_KEY, it))?;
-    let clients = match &contents.client_authority {
+    let chain = parse_certificates(&contents.certificate)
+        .map_err(|it| invalid(&settings.certificate, it))?;
+    let key = parse_key(&contents.key).map_err(|it| invalid(&settings.key, it))?;
+    let clients = match settings
+        .client_authority
+        .as_ref()
+        .zip(contents.client_authority.as_ref())
+    {
         None => WebPkiClientVerifier::no_client_auth(),
-        Some(pem) => {
-            let roots = parse_authorities(pem).map_err(|it| invalid(AUTHORITY_KEY, it))?;
+        Some((file, pem)) => {
+            let roots = parse_authorities(pem).map_err(|it| invalid(file, it))?;
             let mut clients = WebPkiClientVerifier::builder_with_provider(roots, provider.clone());
             if settings.is_client_certificate_optional {
                 clients = clients.allow_unauthenticated();
             }
-            clients.build().map_err(|it| invalid(AUTHORITY_KEY, it))?
+            clients.build().map_err(|it| invalid(file, it))?
         }
     };
     let mut config = ServerConfig::builder_with_provider(provider)
@@ -161,7 +178,12 @@ fn configure(settings: &TlsSettings, contents: &Contents) -> Result<Arc<ServerCo
             it.with_client_cert_verifier(clients)
                 .with_single_cert(chain, key)
         })
-        .map_err(|it| invalid(PRIVATE_KEY, format!("does not fit {CERTIFICATE_KEY}: {it}")))?;
+        .map_err(|it| {
+            invalid(
+                &settings.key,
+                format!("does not fit {}: {it}", settings.certificate.key),
+            )
+        })?;
     config.ignore_client_order = true;
     Ok(Arc::new(config))
 }

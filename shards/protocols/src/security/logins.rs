@@ -172,7 +172,7 @@ impl Logins {
     pub fn note_clear_token(&self, peer: SocketAddr) {
         if !peer.ip().to_canonical().is_loopback() && !self.has_warned_of_clear_token.replace(true)
         {
-            tracing::warn!(%peer, "a token crossed the network in clear; set security.tls_cert");
+            tracing::warn!(%peer, "a token crossed the network in clear; turn TLS on for its listener");
         }
     }
 }

@@ -12,7 +12,7 @@ mod tls;
 mod tls_records;
 mod worker;
 
-pub use certificates::{Certificates, TlsError, TlsSettings};
+pub use certificates::{Certificates, TlsError, TlsFile, TlsSettings};
 pub use logins::Logins;
 pub use scram::Scram;
 pub use secret::{Hash, fingerprint, hash_token};

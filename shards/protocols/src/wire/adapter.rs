@@ -1,13 +1,11 @@
 //! Wire v2 on a connection: frames in, and each handed to its command.
 
 use std::rc::Rc;
-use std::sync::Arc;
 
 use millrace_broker::api::{FindTransactionCoordinator, Request as _, Routing};
 use millrace_model::Outcome;
 use millrace_model::compression::Codec;
 use millrace_runtime::{Permit, pace};
-use millrace_state::cluster::Address;
 use millrace_wire::v2::frame::{self, FrameHeader, HEADER_BYTES, MAGIC, Status};
 use millrace_wire::v2::{Command, Request, TypedError, cbv2, negotiation};
 
@@ -20,8 +18,8 @@ use crate::connection::{Adapter, Frame, FrameRejection, PendingReply, Reply, Ses
 use crate::guess::guess_protocol;
 
 /// One connection's Wire v2 state.
+#[derive(Default)]
 pub struct WireAdapter {
-    advertised: Arc<Address>,
     /// `None` until the handshake.
     codec: Option<Codec>,
     /// Spreads the records for which the broker picks the partition.
@@ -29,14 +27,6 @@ pub struct WireAdapter {
 }
 
 impl WireAdapter {
-    pub fn new(advertised: Arc<Address>) -> Self {
-        Self {
-            advertised,
-            codec: None,
-            round_robin: None,
-        }
-    }
-
     fn header(&self, unread: &[u8]) -> Result<Option<FrameHeader>, Violation> {
         if let Some(start) = unread.first_chunk::<4>().filter(|start| **start != MAGIC) {
             return Err(Violation(match self.codec {
@@ -137,7 +127,6 @@ impl Adapter for WireAdapter {
                 payload,
                 request: &request,
                 permit,
-                advertised: &self.advertised,
                 round_robin: &mut self.round_robin,
             };
             commands::serve(&call, input).await

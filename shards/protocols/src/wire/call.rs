@@ -5,9 +5,10 @@ use std::rc::Rc;
 use millrace_broker::api::limits::RECORD_KEY;
 use millrace_broker::api::{Mode, Request, Routes, TopicHandle};
 use millrace_model::compression::Codec;
-use millrace_model::{LaneId, Outcome};
+use millrace_model::{LaneId, NodeId, Outcome};
 use millrace_runtime::{Task, pace};
 use millrace_state::Error;
+use millrace_state::cluster::{Address, Listener};
 use millrace_wire::splice::Splices;
 use millrace_wire::v2::frame::{self, Envelope, Status};
 use millrace_wire::v2::{Command, OkWriter, TypedError};
@@ -157,10 +158,14 @@ impl Call {
     pub(super) fn typed(&self, refusal: impl Into<Refusal>) -> TypedError {
         let routes = || self.session.caller.routes();
         match refusal.into() {
-            Refusal::Rule(error @ Error::NotLeader { lane, outcome }) => {
-                redirect(&routes(), self.command, lane, outcome)
-                    .unwrap_or_else(|| Refusal::from(error).typed(self.command))
-            }
+            Refusal::Rule(error @ Error::NotLeader { lane, outcome }) => redirect(
+                &routes(),
+                &self.session.listener,
+                self.command,
+                lane,
+                outcome,
+            )
+            .unwrap_or_else(|| Refusal::from(error).typed(self.command)),
             // It may have been added since this node's catalog.
             Refusal::Rule(Error::PartitionNotFound { .. }) if routes().may_lag() => {
                 Refusal::from(Error::NotReady).typed(self.command)
@@ -172,26 +177,33 @@ impl Call {
 
 fn redirect(
     routes: &Routes,
+    listener: &Listener,
     command: Command,
     lane: LaneId,
     outcome: Outcome,
 ) -> Option<TypedError> {
     // The routes may still name this node, which must not send the client to itself.
-    let leader = routes.leader(lane).filter(|info| info.id != routes.own());
+    let leader = routes.leader_id(lane).filter(|node| *node != routes.own());
+    let to_leader = |there: fn(&Address) -> TypedError, nowhere: TypedError| match leader {
+        Some(node) => (routes.address(node, listener))
+            .map_or_else(|| lacks_listener(nowhere, node, listener), there),
+        None => nowhere,
+    };
     let to_coordinator = || {
-        leader.map_or_else(no_coordinator, |info| {
-            let error = TypedError::new("NOT_COORDINATOR").with("host", &info.wire.host);
-            error.with("port", info.wire.port)
-        })
+        let there = |address: &Address| {
+            let error = TypedError::new("NOT_COORDINATOR").with("host", &address.host);
+            error.with("port", address.port)
+        };
+        to_leader(there, no_coordinator())
     };
     match command {
         Command::CONSUME
         | Command::STREAM
         | Command::BROWSE_MESSAGES
         | Command::FETCH_RECORDS
-        | Command::CHECK_EPOCH => Some(leader.map_or_else(
-            || TypedError::new("leader_not_found"),
-            |info| TypedError::new("NOT_LEADER").with("leader", &info.wire),
+        | Command::CHECK_EPOCH => Some(to_leader(
+            |address| TypedError::new("NOT_LEADER").with("leader", address),
+            TypedError::new("leader_not_found"),
         )),
         Command::SYNC_GROUP
         | Command::HEARTBEAT
@@ -209,6 +221,14 @@ fn redirect(
         | Command::DELETE_GROUP => (outcome == Outcome::NotAccepted).then(to_coordinator),
         _ => None,
     }
+}
+
+/// Adds why the client is not sent to `node`.
+pub(super) fn lacks_listener(error: TypedError, node: NodeId, listener: &Listener) -> TypedError {
+    let name = &listener.name;
+    error.with_reason(format!(
+        "node {node} serves this, and has no Wire v2 listener named {name}"
+    ))
 }
 
 pub(super) fn no_coordinator() -> TypedError {

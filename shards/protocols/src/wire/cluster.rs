@@ -4,7 +4,7 @@ use millrace_broker::api::{
     ChangeCluster, ClusterReport, Describe, ElectError, ElectLeader, Elected, LaneReport,
     ListMembers, ListNodes, MemberReport, PartitionReport, ReportCluster, Routes,
 };
-use millrace_state::cluster::{ClusterChange, NODES_MAX};
+use millrace_state::cluster::{Address, ClusterChange, Listener, NODES_MAX};
 use millrace_state::{LaneId, NodeId, Outcome};
 use millrace_wire::v2::{Fields, OkWriter, TypedError};
 use serde_json::{Value, json};
@@ -30,7 +30,7 @@ pub(super) fn list_nodes(call: &Call) -> Handled {
     call.query(async |call| {
         let routes = call.send(ListNodes).await?;
         Ok(call.line(|line| {
-            routes::write_nodes(line, &routes);
+            routes::write_nodes(line, &routes, &call.session.listener);
             line.field("cut_off", routes.is_cut_off());
         }))
     })
@@ -38,12 +38,22 @@ pub(super) fn list_nodes(call: &Call) -> Handled {
 
 fn brokers(call: &Call, members: &[MemberReport]) -> Vec<Value> {
     let now_ms = call.session.caller.host().wall_ms();
+    let routes = call.session.caller.routes();
+    let listener = |it: &Listener| {
+        json!({
+            "name": it.name,
+            "protocol": it.protocol.as_str(),
+            "address": it.address.to_string(),
+            "tls": it.has_tls,
+        })
+    };
     let broker = |member: &MemberReport| {
         let (info, is_live) = (&member.info, member.is_live);
+        let address = routes.address(info.id, &call.session.listener);
         json!({
             "id": info.id.to_string(),
             "addr": info.peer,
-            "client_addr": info.wire.to_string(),
+            "client_addr": address.map_or(String::new(), Address::to_string),
             "status": if is_live { "active" } else { "inactive" },
             "last_seen": is_live.then(|| rfc_3339(now_ms)),
             "node": info.id.0,
@@ -51,6 +61,7 @@ fn brokers(call: &Call, members: &[MemberReport]) -> Vec<Value> {
             "full": member.is_full,
             "standing": member.state.as_str(),
             "kafka_addr": info.kafka.as_ref().map(ToString::to_string),
+            "listeners": Vec::from_iter(routes.listeners(info.id).iter().map(listener)),
             "cores": info.cores,
             "protocol": info.protocol,
             "lanes_led": member.lanes_led,

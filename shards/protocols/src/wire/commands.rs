@@ -2,11 +2,9 @@
 //! sends its client to another node is also in `redirect`, in `call.rs`.
 
 use std::rc::Rc;
-use std::sync::Arc;
 
 use millrace_broker::api::{self, Access, Request as _};
 use millrace_runtime::Permit;
-use millrace_state::cluster::Address;
 use millrace_wire::v2::{Command, Request};
 
 use super::call::{Call, Handled};
@@ -22,7 +20,6 @@ pub(super) struct Input<'a> {
     /// The payload decoded, or empty if it is binary.
     pub request: &'a Request<'a>,
     pub permit: &'a Rc<Permit>,
-    pub advertised: &'a Arc<Address>,
     pub round_robin: &'a mut Option<u32>,
 }
 
@@ -50,7 +47,7 @@ macro_rules! commands {
     };
 }
 
-commands! { |call, Input { payload, request, permit, advertised, round_robin }, fields|
+commands! { |call, Input { payload, request, permit, round_robin }, fields|
     AUTH [] => login::authenticate(call, request, permit).await;
     HELP [] => help(call);
     EXIT [] => Ok(PendingReply::Barrier(Reply::close().ready()));
@@ -70,9 +67,9 @@ commands! { |call, Input { payload, request, permit, advertised, round_robin }, 
     TRUNCATE | TRUNCATE_INSTANCE [ChangeTopic] => topics::truncate(call, fields);
     LIST [ListTopicsAsReader] => topics::list(call);
     LIST_OFFSETS [FindTopicAsReader] => topics::list_offsets(call, fields);
-    DESCRIBE [FindTopicAsReader] => topics::describe(call, fields, advertised);
-    METADATA [FindTopicAsReader] => topics::metadata(call, fields, advertised);
-    LOCATE_TOPIC [DescribeTopic] => topics::metadata(call, fields, advertised);
+    DESCRIBE [FindTopicAsReader] => topics::describe(call, fields);
+    METADATA [FindTopicAsReader] => topics::metadata(call, fields);
+    LOCATE_TOPIC [DescribeTopic] => topics::metadata(call, fields);
     DESCRIBE_TOPIC [DescribeTopic] => topics::describe_fully(call, fields);
 
     FIND_COORDINATOR [FindGroupCoordinator] => routes::find_coordinator(call, fields);

@@ -1,13 +1,11 @@
 //! The topic commands: the protocol's own, and ours that carry settings.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use millrace_broker::api::{
     ChangeTopic, ChangeTopicError, Describe, DescribeTopic, FindTopicAsReader, ListOffsets,
     ListTopicsAsReader, PartitionDetails, Routing, TopicChanged, TopicHandle, TopicSetting,
 };
-use millrace_state::cluster::Address;
 use millrace_state::partitions::Extent;
 use millrace_state::settings::{self, Retention};
 use millrace_state::topics::{Expect, TopicChange};
@@ -240,8 +238,7 @@ pub(super) fn list_offsets(call: &Call, fields: Fields<'_, '_>) -> Handled {
     })
 }
 
-pub(super) fn metadata(call: &Call, fields: Fields<'_, '_>, advertised: &Arc<Address>) -> Handled {
-    let own = advertised.clone();
+pub(super) fn metadata(call: &Call, fields: Fields<'_, '_>) -> Handled {
     query(call, fields, async move |call, topic| {
         let (caller, count) = (&call.session.caller, topic.partitions.len());
         caller.reserve(count * ROUTE_BYTES).await;
@@ -249,7 +246,7 @@ pub(super) fn metadata(call: &Call, fields: Fields<'_, '_>, advertised: &Arc<Add
             caller.routes(),
             topic.partitions.iter().map(|place| place.lane),
         );
-        let leader = |lane| routes::address(&routes, lane, &own);
+        let leader = |lane| routes::address(&routes, lane, &call.session.listener);
         let epoch = |lane| {
             if routes.is_clustered() {
                 routes.term(lane)
@@ -267,7 +264,7 @@ pub(super) fn metadata(call: &Call, fields: Fields<'_, '_>, advertised: &Arc<Add
         write_definition(&call, &mut payload.line(), &topic);
         payload.line().field("instance_id", instance_id(&topic));
         if routes.is_clustered() {
-            routes::write_nodes(&mut payload.line(), &routes);
+            routes::write_nodes(&mut payload.line(), &routes, &call.session.listener);
         }
         if routes.is_clustered() && call.command == Command::LOCATE_TOPIC {
             let leaderless =
@@ -283,8 +280,7 @@ pub(super) fn metadata(call: &Call, fields: Fields<'_, '_>, advertised: &Arc<Add
     })
 }
 
-pub(super) fn describe(call: &Call, fields: Fields<'_, '_>, advertised: &Arc<Address>) -> Handled {
-    let own = advertised.clone();
+pub(super) fn describe(call: &Call, fields: Fields<'_, '_>) -> Handled {
     query(call, fields, async move |call, topic| {
         let extents = extents(&call, &topic, 0..topic.partitions.len() as i64).await?;
         let routes = call.session.caller.routes();
@@ -295,7 +291,7 @@ pub(super) fn describe(call: &Call, fields: Fields<'_, '_>, advertised: &Arc<Add
             let lane = topic.partitions[id].lane;
             json!({
                 "id": id,
-                "leader": routes::address(&routes, lane, &own).to_string(),
+                "leader": routes::address(&routes, lane, &call.session.listener).to_string(),
                 "replicas": names(routes.replicas(lane)),
                 "isr": names(routes.in_sync(lane)),
                 "leo": extent.end,

@@ -6,7 +6,7 @@
 //! rounds                          the topic changes that wait for it, made many at a time
 //! topics, cluster, users,         the changes that can be asked of the controller
 //! queue_groups, backups,
-//! replication_factor
+//! replication_factor, listeners
 //! health                          what keeps the cluster from being settled
 //! ```
 
@@ -16,6 +16,7 @@ mod cluster;
 mod controller;
 mod gossip;
 pub mod health;
+mod listeners;
 mod membership;
 mod partitions;
 mod queue_groups;
@@ -34,6 +35,7 @@ pub use backups::NoteBackup;
 pub use cluster::change_cluster;
 pub use controller::Controller;
 pub use gossip::Gossip;
+pub use listeners::{are_listeners_unregistered, register_listeners};
 pub use queue_groups::{ChangeQueueGroup, ChangeQueueGroupForUser, DeleteQueueGroups};
 pub use replication_factor::apply_replication_factor;
 pub use rounds::plan_topic;
@@ -78,6 +80,7 @@ pub fn calls() -> Vec<Handler> {
         Handler::of::<DeleteQueueGroups>(),
         Handler::of::<users::ChangeUser>(),
         Handler::of::<NoteBackup>(),
+        Handler::of::<listeners::RegisterListeners>(),
         Handler::of::<replication_factor::ConfiguredFactor>(),
     ]
 }
