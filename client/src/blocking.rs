@@ -5,9 +5,10 @@ use std::time::Duration;
 use async_io::block_on;
 use bytes::Bytes;
 use millrace_model::queue::QueueDescription;
+use millrace_model::quota::{QuotaEntity, QuotaKey};
 use millrace_model::timer::{HalfHandle, TimerHandle};
 use millrace_wire::v2::extension::{
-    HalfDescription as Half, TransactionDescription, UserDescription as User,
+    HalfDescription as Half, QuotaDescription, TransactionDescription, UserDescription as User,
 };
 
 use crate::cluster::{Cluster, ClusterChange};
@@ -142,6 +143,9 @@ blocking! { Client:
     fn remove_user(&Self, name: &str) -> ();
     fn list_users(&Self) -> Vec<User>;
     fn register_subscriber(&Self, topic: &str, start: Start, handler: impl FnMut(ConsumedRecord) + Send + 'static) -> Subscriber;
+    fn set_quotas(&Self, entity: &QuotaEntity, rates: &[(QuotaKey, &str)]) -> ();
+    fn remove_quotas(&Self, entity: &QuotaEntity, keys: &[QuotaKey]) -> ();
+    fn list_quotas(&Self) -> Vec<QuotaDescription>;
     fn describe_cluster(&Self) -> Cluster;
     fn wait_until_settled(&Self, limit: Duration) -> Cluster;
     fn change_cluster(&Self, change: ClusterChange) -> ();

@@ -68,9 +68,11 @@ pub use millrace_model::Outcome;
 pub use millrace_model::compression::Codec;
 pub use millrace_model::find::{HeldMatch, Standing};
 pub use millrace_model::queue::{QueueCounts, QueueDescription, dead_letter};
+pub use millrace_model::quota::{QuotaEntity, QuotaKey};
 pub use millrace_model::timer::{HalfHandle, InvalidHandle, TimerHandle};
 pub use millrace_wire::v2::extension::{
-    HalfDescription as Half, TransactionDescription, TransactionPartition, UserDescription as User,
+    HalfDescription as Half, QuotaDescription, TransactionDescription, TransactionPartition,
+    UserDescription as User,
 };
 pub use millrace_wire::v2::{Acks, ErrorClass, TypedError};
 pub use producer::config::ProducerConfig;

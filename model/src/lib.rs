@@ -13,6 +13,7 @@ mod offset;
 mod outcome;
 mod permission;
 pub mod queue;
+pub mod quota;
 pub mod receipt;
 pub mod steps;
 pub mod timer;

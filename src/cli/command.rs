@@ -7,7 +7,7 @@ use clap::CommandFactory;
 use super::output::{self, Outcome};
 use super::{
     backup, bench, cluster, config, consume, consume_group, find, group, log, produce, queue,
-    serve, stream, timer, top, topic, tune, txn, user,
+    quota, serve, stream, timer, top, topic, tune, txn, user,
 };
 
 /// A thread-per-core message broker whose acknowledgements mean on disk.
@@ -50,6 +50,8 @@ pub enum Command {
     Txn(txn::Args),
     /// Add, list, change and remove users
     User(user::Args),
+    /// Set, remove and list the quotas of users and client ids
+    Quota(quota::Args),
     /// Show a cluster, change its nodes, or recover it from a minority
     Cluster(cluster::Args),
     /// Watch shards, lanes, rates, latency, lag and disk
@@ -98,6 +100,7 @@ impl Command {
             Self::Group(args) => group::run(args),
             Self::Txn(args) => txn::run(args),
             Self::User(args) => user::run(args),
+            Self::Quota(args) => quota::run(args),
             Self::Cluster(args) => cluster::run(args),
             Self::Tune(args) => tune::run(args),
             Self::Log(args) => log::run(args),

@@ -22,6 +22,7 @@ pub mod output;
 mod produce;
 mod queue;
 mod queue_group;
+mod quota;
 mod recover;
 mod scrape;
 mod security;

@@ -19,6 +19,7 @@ use crate::codec::{self, DecodeError};
 use crate::error::{Error, Operation};
 use crate::partitions::PartitionChange;
 use crate::queues::{QueueGroup, QueueGroups};
+use crate::quotas::{self, ClientQuotas, QuotaEntry};
 use crate::settings::{ANY_USER, AuthPolicy, kafka, list_name};
 use crate::shared_settings::SharedSettings;
 
@@ -66,6 +67,8 @@ pub enum CatalogEntry {
     ConfirmMany(u32),
     /// Replaces the `[[listeners]]` of a member.
     Listeners(NodeId, Arc<[Listener]>),
+    /// Replaces the client quotas of these entities.
+    Quotas(Vec<QuotaEntry>),
 }
 
 /// One topic of a [`CatalogEntry::Intend`].
@@ -90,6 +93,7 @@ impl CatalogEntry {
             Self::DefineForUser { .. } => TOPIC_OWNER_PROTOCOL,
             Self::Intend(_) | Self::ConfirmMany(_) => BATCH_PROTOCOL,
             Self::Listeners(..) => LISTENERS_PROTOCOL,
+            Self::Quotas(_) => quotas::PROTOCOL,
         }
     }
 
@@ -150,6 +154,7 @@ enum Row {
     LastBackup(i64),
     DeadLetterOwner(TopicId, Arc<str>),
     Listeners(NodeId, Arc<[Listener]>),
+    Quota(QuotaEntry),
 }
 
 /// The topics of the latest changes, by their sequences. It is not stored, so copies may differ.
@@ -186,6 +191,7 @@ pub struct Catalog {
     pub(crate) dead_letter_owners: OrdMap<TopicId, Arc<str>>,
     users: Users,
     last_backup_ms: Option<i64>,
+    quotas: ClientQuotas,
 }
 
 impl Catalog {
@@ -216,12 +222,16 @@ impl Catalog {
         &self.users
     }
 
+    pub fn quotas(&self) -> &ClientQuotas {
+        &self.quotas
+    }
+
     /// The moment that the newest whole backup shows.
     pub fn last_backup_ms(&self) -> Option<i64> {
         self.last_backup_ms
     }
 
-    /// Rises whenever a permission may have been revoked.
+    /// Rises whenever a permission may have been revoked, or a quota has changed.
     pub fn access_version(&self) -> u64 {
         self.counters.access_version
     }
@@ -381,6 +391,10 @@ impl Catalog {
             }
             CatalogEntry::QueueGroup(group) => self.queue_groups.put(group),
             CatalogEntry::DeleteQueueGroups(name) => self.queue_groups.remove_named(&name),
+            CatalogEntry::Quotas(entries) => {
+                entries.into_iter().for_each(|it| self.quotas.apply(it));
+                self.counters.access_version += 1;
+            }
             CatalogEntry::Confirm => self.confirm(1),
             CatalogEntry::ConfirmMany(count) => self.confirm(count),
             CatalogEntry::Backup { taken_ms } => self.last_backup_ms = Some(taken_ms),
@@ -503,6 +517,7 @@ impl Catalog {
                 .chain([Row::QueueGroupIdMax(self.queue_groups.id_max)])
                 .chain(self.users.into_entries().map(Row::User))
                 .chain(self.last_backup_ms.map(Row::LastBackup))
+                .chain(self.quotas.into_entries().map(Row::Quota))
                 .chain(groups.map(|(_, group)| Row::QueueGroup(group)))
                 .chain(owners.map(|(topic, user)| Row::DeadLetterOwner(topic, user)))
                 .chain(topics.map(|(_, topic)| Row::Topic(topic))),
@@ -519,6 +534,7 @@ impl Catalog {
                 Row::QueueGroupIdMax(id) => self.queue_groups.id_max = id,
                 Row::QueueGroup(group) => self.queue_groups.put(group),
                 Row::User(entry) => self.users.apply(entry),
+                Row::Quota(entry) => self.quotas.apply(entry),
                 Row::LastBackup(taken_ms) => self.last_backup_ms = Some(taken_ms),
                 Row::DeadLetterOwner(topic, user) => {
                     drop(self.dead_letter_owners.insert(topic, user))

@@ -29,6 +29,7 @@ pub mod partitions;
 pub mod producers;
 pub mod queue_plan;
 pub mod queues;
+pub mod quotas;
 pub mod settings;
 mod shared_settings;
 pub mod streams;

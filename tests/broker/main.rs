@@ -6,6 +6,7 @@ mod backup;
 mod bench;
 mod cli_records;
 mod cli_topics;
+mod client_quotas;
 mod clocks;
 mod cluster_addresses;
 mod cluster_clients;

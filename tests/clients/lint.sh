@@ -21,6 +21,7 @@ done
 "$sources/install.sh" java java
 "$sources/install.sh" kafka-streams kafka-streams
 "$sources/install.sh" kafka-configs kafka-configs
+"$sources/install.sh" kafka-quotas kafka-quotas
 
 mkdir -p eslint
 cp "$sources"/kafkajs/* eslint

@@ -4,3 +4,4 @@
 mod admin;
 pub(crate) mod client;
 mod messages;
+mod quotas;

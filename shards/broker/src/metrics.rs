@@ -21,6 +21,8 @@ pub fn sample(api: &Api) -> Vec<Metric> {
     );
     let sessions = api.0.services.fetcher.sessions.metrics();
     all.extend(sessions.map(|metric| metric.label("shard", router.index)));
+    let throttles = api.0.counters.throttles.metrics();
+    all.extend(throttles.map(|metric| metric.label("shard", router.index)));
     all.extend(router.context.limits.samples(router.index));
     all.extend(state_metrics(router));
     for lane in router.features::<Lane>() {
@@ -84,8 +86,6 @@ fn shard_metrics(api: &Api) -> Vec<Metric> {
         Metric::gauge("state_limit_bytes", "The memory for state, near which new state is refused", shard.context.state_memory.bytes_max() as u64),
         Metric::gauge("wait_bytes", "Bytes counted for fetches and POPs that wait", api.0.services.fetcher.waits.used() as u64),
         Metric::counter("denials", "Refusals for want of a login, a permission or a place in a topic's policy", counters.denials.get()),
-        Metric::counter("write_throttles", "Times that a connection was paused for a write quota", counters.write_throttles.get()),
-        Metric::counter("read_throttles", "Times that a read was delayed for a read quota", counters.read_throttles.get()),
         Metric::counter("shard_busy_microseconds", "Time in the shard's tasks, without polling or sleeping", activity().busy.as_micros() as u64),
         Metric::counter("shard_polling_microseconds", "Time with no task ready that the shard spent polling", activity().polling.as_micros() as u64),
         Metric::counter("shard_polling_pauses", "Times that the shard found that polling did not pay, and paused it", activity().polling_pauses),

@@ -106,7 +106,9 @@ pub enum Error {
     #[error(transparent)]
     Access(#[from] AccessError),
     /// Retry after a pause.
-    #[error("the topic's or the user's quota is exceeded; send less, and retry after a pause")]
+    #[error(
+        "a quota of the topic, the user or the client id is exceeded; send less, and retry after a pause"
+    )]
     OverQuota,
 }
 

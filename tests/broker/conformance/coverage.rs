@@ -23,6 +23,7 @@ const REQUESTS: &[(&str, &str)] = &[
     ("BeginBackup", "BACKUP"),
     ("BeginTransaction", "BEGIN_TXN"),
     ("ChangeCluster", "REASSIGN_PARTITION CHANGE_CLUSTER"),
+    ("ChangeQuotas", "CHANGE_QUOTAS AlterClientQuotas"),
     ("ChangeTopic", "CREATE ALTER_TOPIC_CONFIG CREATE_TOPIC ALTER_TOPIC DELETE TRUNCATE \
         TRUNCATE_INSTANCE"),
     ("ChangeTopics", "CreateTopics DeleteTopics CreatePartitions AlterConfigs \
@@ -73,6 +74,7 @@ const REQUESTS: &[(&str, &str)] = &[
     ("ListMembers", "LIST_CLUSTER"),
     ("ListNodes", "LIST_NODES DescribeCluster"),
     ("ListOffsets", "CONSUME LIST_OFFSETS DESCRIBE"),
+    ("ListQuotas", "LIST_QUOTAS DescribeClientQuotas"),
     ("ListTopicTransactions", "LIST_TRANSACTIONS"),
     ("ListTopics", "Metadata DescribeAcls"),
     ("ListTopicsAsReader", "LIST"),

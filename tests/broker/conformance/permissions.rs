@@ -49,6 +49,7 @@ const WIRE: &[(&str, &str, &str)] = &[
     ("LIST_CLUSTER CLUSTER_STATUS ELECT_LEADER REASSIGN_PARTITION CHANGE_CLUSTER", "a", ""),
     ("RESET_GROUP SET_GROUP_FILTER DELETE_GROUP CONFIGURE_QUEUE REDRIVE", "a", GROUP),
     ("ABORT_TRANSACTION LIST_USERS CHANGE_USER BACKUP", "a", TXN),
+    ("LIST_QUOTAS CHANGE_QUOTAS", "a", ""),
     ("LIST", "r", ""),
     ("DESCRIBE_TOPIC LOCATE_TOPIC", USE, READ),
     ("METADATA DESCRIBE LIST_OFFSETS BROWSE_MESSAGES FIND_RECORDS FETCH_RECORDS", "r", READ),
@@ -253,6 +254,8 @@ pub fn kafka_rows(topic: &str) -> Vec<KafkaRow> {
         CreatePartitionsRequest "a" => one(&mut r.topics);
         DeleteRecordsRequest "a" => topic!(r.topics, name = "absent", partitions);
         DescribeLogDirsRequest "a" => {};
+        DescribeClientQuotasRequest "a" => {};
+        AlterClientQuotasRequest "a" => one(&mut r.entries);
         AlterConfigsRequest "a" => one(&mut r.resources);
         IncrementalAlterConfigsRequest "a" => one(&mut r.resources);
         DescribeAclsRequest "a" => {};

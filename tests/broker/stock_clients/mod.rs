@@ -6,6 +6,7 @@ pub mod driver;
 mod exactly_once;
 mod features;
 mod gaps;
+mod quotas;
 mod stage;
 mod streams;
 

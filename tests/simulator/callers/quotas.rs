@@ -92,7 +92,8 @@ impl Quota {
                     .await;
                 if let Some(until) = client
                     .control
-                    .take_throttle()
+                    .take_pause()
+                    .map(|pause| pause.until)
                     .filter(|_| self.honours_pauses)
                 {
                     world.count("quotas: pauses", 1);

@@ -41,6 +41,7 @@ const BOOL: Field = I8;
 const I16: Field = Field::new(Kind::Fixed(2));
 const I32: Field = Field::new(Kind::Fixed(4));
 const I64: Field = Field::new(Kind::Fixed(8));
+const F64: Field = I64;
 const UUID: Field = Field::new(Kind::Fixed(16));
 const STRING: Field = Field::new(Kind::String);
 const BYTES: Field = Field::new(Kind::Bytes);
@@ -151,6 +152,10 @@ apis! {
         &[each(&[I8, STRING, each(&[STRING, I8, STRING])]), BOOL];
     OFFSET_DELETE = 47, "OffsetDelete", to 0, flexible NEVER,
         &[STRING, each(&[STRING, each(&[I32])])];
+    DESCRIBE_CLIENT_QUOTAS = 48, "DescribeClientQuotas", to 1, flexible 1,
+        &[each(&[STRING, I8, STRING]), BOOL];
+    ALTER_CLIENT_QUOTAS = 49, "AlterClientQuotas", to 1, flexible 1,
+        &[each(&[each(&[STRING, STRING]), each(&[STRING, F64, BOOL])]), BOOL];
     DESCRIBE_CLUSTER = 60, "DescribeCluster", to 1, flexible 0, &[BOOL, I8.since(1)];
     DESCRIBE_PRODUCERS = 61, "DescribeProducers", to 0, flexible 0, &[TOPIC_PARTITIONS];
     DESCRIBE_TRANSACTIONS = 65, "DescribeTransactions", to 0, flexible 0, &[STRINGS];

@@ -124,6 +124,8 @@ commands! {
     LIST_USERS = 0x4500;
     CHANGE_USER = 0x4501;
     SET_TOKEN = 0x4502;
+    LIST_QUOTAS = 0x4520;
+    CHANGE_QUOTAS = 0x4521;
     BACKUP = 0x4600;
 }
 

@@ -8,6 +8,7 @@ try_each!(
     CreateAclsRequest DeleteAclsRequest DescribeConfigsRequest AlterConfigsRequest
     DescribeLogDirsRequest SaslAuthenticateRequest CreatePartitionsRequest DeleteGroupsRequest
     IncrementalAlterConfigsRequest OffsetDeleteRequest DescribeClusterRequest
+    DescribeClientQuotasRequest AlterClientQuotasRequest
     DescribeProducersRequest AddPartitionsToTxnRequest AddOffsetsToTxnRequest EndTxnRequest
     WriteTxnMarkersRequest TxnOffsetCommitRequest DescribeTransactionsRequest
     ListTransactionsRequest

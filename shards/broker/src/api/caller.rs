@@ -3,7 +3,6 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use millrace_model::Permission;
 use millrace_replication::Reservation;
@@ -123,11 +122,6 @@ impl Caller {
     /// Whether the client has gone, or the broker is stopping.
     pub fn is_hung_up(&self) -> bool {
         self.0.is_hung_up()
-    }
-
-    /// How long the connection will pause for the writes of the request that is being served.
-    pub fn throttle(&self) -> Duration {
-        self.0.throttle()
     }
 
     /// The shard's clock, randomness and tasks.

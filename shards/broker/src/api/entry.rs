@@ -20,6 +20,7 @@ use super::fetch_session::MovedSession;
 use super::reply_share::SentReply;
 use super::scope::{ApiCounters, Scope, Shared};
 use super::stages::Stages;
+use super::throttle::Pause;
 use crate::routing::{Router, Routing};
 use crate::services::Services;
 
@@ -172,6 +173,9 @@ pub struct CallerControl(Rc<Scope>);
 impl CallerControl {
     /// Makes the caller this user, whose credentials have been checked, or else anonymous.
     pub fn set_user(&self, user: Option<Arc<User>>) {
+        self.0
+            .throttle
+            .note_login(user.as_ref().map(|user| &user.name));
         self.0.login.replace(user.map(|user| (user, None)));
     }
 
@@ -204,14 +208,20 @@ impl CallerControl {
         &self.0.stop
     }
 
-    /// Notes that the client closed its end while a write quota kept its requests unread.
+    /// Notes that the client closed its end while a quota kept its requests unread.
     pub fn note_given_up(&self) {
         self.0.throttle.has_given_up.set(true);
     }
 
-    /// Until when the connection must read nothing, for what it has written since the last call.
-    pub fn take_throttle(&self) -> Option<Duration> {
-        self.0.take_throttle()
+    /// The pause that the connection has earned since the last call. It must start no request meanwhile.
+    pub fn take_pause(&self) -> Option<Pause> {
+        self.0.take_pause()
+    }
+
+    /// Runs one poll of the connection, whose time counts against the caller's `request_percentage`.
+    #[inline]
+    pub fn timed<T>(&self, poll: impl FnOnce() -> T) -> T {
+        self.0.timed(poll)
     }
 
     pub async fn pause_until(&self, until: Duration) {

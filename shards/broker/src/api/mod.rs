@@ -12,7 +12,8 @@ mod caller;
 mod entry;
 mod handles;
 mod login;
-mod quotas;
+mod meters;
+mod mutations;
 mod reply_share;
 mod request;
 mod scope;
@@ -30,6 +31,7 @@ pub use millrace_replication::{
 pub use reply_share::SentReply;
 pub use request::Request;
 pub use stages::{Histogram, STAGES};
+pub use throttle::{Feedback, Pause};
 
 pub use crate::routing::{EpochMismatch, Routes, Routing};
 
@@ -125,6 +127,7 @@ pub use crate::services::key_search::KeyQuery;
 mod backup;
 mod cluster;
 mod nodes;
+mod quotas;
 mod settings;
 mod topics;
 mod users;
@@ -135,6 +138,7 @@ pub use cluster::{
     METRICS_ACCESS, MemberReport, PartitionReport, ReportCluster,
 };
 pub use nodes::{DescribeCluster, FindGroupCoordinator, FindTransactionCoordinator, ListNodes};
+pub use quotas::{ChangeQuotas, ListQuotas};
 pub use settings::{
     BrokerSettings, DescribeBroker, DescribeTopic, DescribeTopicConfigs, PartitionDetails,
     TopicDetails, TopicSetting,

@@ -1,157 +1,102 @@
-//! Byte-rate quotas, which hold across a node's shards though they share nothing.
-//!
-//! Each quota has a home shard, which knows until when its bytes are paid for. The others buy bytes
-//! from it a little ahead, and learn with each purchase how long their clients must wait.
+//! Listing and changing client quotas.
 
-use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::rc::Rc;
-use std::sync::Arc;
-use std::time::Duration;
 
-use millrace_replication::cluster::Context;
-use millrace_runtime::run_or_spawn;
-use millrace_state::{Operation, TopicId};
-use rustc_hash::FxHashMap;
+use millrace_model::Permission;
+use millrace_runtime::{collect_paced, pace};
+use millrace_state::Error;
+use millrace_state::access::{Quotas, User, UserEdit};
+use millrace_state::quotas::{QuotaChange, QuotaEntity, QuotaEntry, byte_rate};
 
-/// A client that has been quiet may use this much of its rate at once.
-const BURST: Duration = Duration::from_secs(1);
-const PURCHASES_PER_SECOND: u64 = 200;
-/// A meter that is paid up and unused for this long is dropped, which bounds the table.
-const IDLE: Duration = Duration::from_secs(10);
-const DEBT_SECONDS_MAX: f64 = 3600.0;
+use super::access::Access;
+use super::request::Request;
+use super::scope::Scope;
+use crate::services::catalog::change_quotas;
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Payer {
-    User(Arc<str>),
-    Topic(TopicId),
+/// An entity and its rates, as they are listed and as an adapter holds them.
+const ENTITY_BYTES: usize = 1024;
+
+/// Asks for the quotas of the entities that `filter` takes, in the entities' order.
+pub struct ListQuotas<'a> {
+    pub filter: &'a dyn Fn(&QuotaEntity) -> bool,
 }
 
-/// A changed rate is a new quota, with no debts.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Quota {
-    pub payer: Payer,
-    pub operation: Operation,
-    pub bytes_per_second: u64,
-}
+impl Request for ListQuotas<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    type Reply = Vec<QuotaEntry>;
+    type Error = Error;
 
-impl Quota {
-    fn time_for(&self, bytes: u64) -> Duration {
-        let seconds = bytes as f64 / self.bytes_per_second.max(1) as f64;
-        Duration::from_secs_f64(seconds.min(DEBT_SECONDS_MAX))
-    }
-}
-
-#[derive(Default)]
-struct Meter {
-    /// Bought and not yet used.
-    credit_bytes: u64,
-    /// What this shard knows of `paid_until`: the home's last word, and its own purchases since.
-    known_until: Duration,
-    /// On the home shard alone.
-    paid_until: Duration,
-    used_at: Duration,
-}
-
-#[derive(Default)]
-pub struct Meters(RefCell<FxHashMap<Quota, Meter>>);
-
-impl Meters {
-    /// Until when a client under `quota` must wait.
-    pub fn free_at(&self, quota: &Quota) -> Duration {
-        let known_until = self.0.borrow().get(quota).map(|meter| meter.known_until);
-        known_until.unwrap_or_default().saturating_sub(BURST)
+    fn cost(&self, scope: &Scope) -> usize {
+        scope.router.catalog().quotas().entities().len() * ENTITY_BYTES
     }
 
-    pub fn drop_idle(&self, now: Duration) {
-        let last = |meter: &Meter| meter.used_at.max(meter.known_until).max(meter.paid_until);
-        (self.0.borrow_mut()).retain(|_, meter| now < last(meter) + IDLE);
-    }
-
-    fn with<T>(&self, quota: &Quota, now: Duration, change: impl FnOnce(&mut Meter) -> T) -> T {
-        let mut meters = self.0.borrow_mut();
-        let meter = meters.entry(quota.clone()).or_default();
-        meter.used_at = now;
-        change(meter)
-    }
-
-    /// The bytes to buy, if the credit does not cover `bytes`.
-    fn spend(&self, quota: &Quota, now: Duration, bytes: u64) -> Option<u64> {
-        self.with(quota, now, |meter| {
-            let missing = bytes.saturating_sub(meter.credit_bytes);
-            meter.credit_bytes = match missing {
-                0 => meter.credit_bytes - bytes,
-                _ => quota.bytes_per_second / PURCHASES_PER_SECOND,
-            };
-            let bought = (missing > 0).then_some(missing + meter.credit_bytes)?;
-            // So that the reply to this very request can say how long its client must wait.
-            meter.known_until = meter.known_until.max(now) + quota.time_for(bought);
-            Some(bought)
-        })
-    }
-
-    /// Returns until when the quota is paid for.
-    fn sell(&self, quota: &Quota, now: Duration, bytes: u64) -> Duration {
-        self.with(quota, now, |meter| {
-            meter.paid_until = meter.paid_until.max(now) + quota.time_for(bytes);
-            meter.paid_until
-        })
-    }
-}
-
-impl Meters {
-    /// Counts `bytes` against `quota`, and returns until when its clients must wait.
-    pub fn charge(self: &Rc<Self>, context: &Context, quota: Quota, bytes: usize) -> Duration {
-        let now = context.host.now();
-        if let Some(bought) = self.spend(&quota, now, bytes as u64) {
-            let (asked, known) = (quota.clone(), quota.clone());
-            let sold = context.mesh.call(
-                context.mesh.home_of(&quota),
-                move |home: &Rc<Self>, responder| {
-                    responder.send(Ok(home.sell(&asked, now, bought)));
-                },
-            );
-            let meters = self.clone();
-            run_or_spawn(&*context.host, async move {
-                let until = sold.await.unwrap_or_default();
-                let note = |meter: &mut Meter| meter.known_until = meter.known_until.max(until);
-                meters.with(&known, now, note);
-            });
-        }
-        self.free_at(&quota)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn clients_on_several_shards_get_the_rate_between_them_and_one_burst() {
-        let quota = Quota {
-            payer: Payer::Topic(TopicId(1)),
-            operation: Operation::Write,
-            bytes_per_second: 1_000_000,
-        };
-        for (shards, request_bytes) in [(1, 100), (4, 100), (4, 70_000), (16, 1000)] {
-            let meters = Vec::from_iter((0..shards).map(|_| Meters::default()));
-            let mut next = vec![Duration::ZERO; shards];
-            let mut total = 0;
-            loop {
-                let (shard, now) = (next.iter().copied().enumerate())
-                    .min_by_key(|(_, at)| *at)
-                    .unwrap();
-                if now >= Duration::from_secs(20) {
-                    break;
-                }
-                total += request_bytes;
-                if let Some(bought) = meters[shard].spend(&quota, now, request_bytes) {
-                    let paid_until = meters[0].sell(&quota, now, bought);
-                    next[shard] = paid_until.saturating_sub(BURST).max(now);
-                    assert!(meters[shard].free_at(&quota) <= next[shard]);
-                }
-                meters[shard].drop_idle(now);
+    async fn run(self, scope: &Rc<Scope>) -> Result<Vec<QuotaEntry>, Error> {
+        let (catalog, users) = (scope.router.current_catalog().await?, scope.router.users());
+        let with_rates = (users.list().into_iter())
+            .filter(|user| user.quotas != Quotas::default())
+            .map(|user| QuotaEntity::user(&user.name));
+        let all = catalog.quotas().entities().cloned().chain(with_rates);
+        let mut entries = Vec::new();
+        for entity in collect_paced::<_, BTreeSet<_>>(all).await {
+            if (self.filter)(&entity) {
+                let rates = catalog.quotas().of(&users, &entity);
+                entries.push(QuotaEntry { entity, rates });
             }
-            assert!((20_900_000..21_400_000).contains(&total), "{total}");
+            pace().await;
         }
+        Ok(entries)
     }
+}
+
+/// Changes the quotas of some entities, each whole or not at all, and with its own result. Every
+/// live node knows by the time it is answered.
+pub struct ChangeQuotas<'a> {
+    pub changes: &'a [QuotaChange],
+    /// Only checks them.
+    pub is_dry_run: bool,
+}
+
+impl Request for ChangeQuotas<'_> {
+    const ACCESS: Access = Access::needs(&[Permission::Admin]);
+    type Reply = Vec<Result<(), Error>>;
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<Self::Reply, Error> {
+        let router = &scope.router;
+        change_quotas(router, scope.principal(), self.changes, self.is_dry_run).await
+    }
+}
+
+/// The user's byte rates, whether they were set on the user or as client quotas.
+pub(super) fn byte_rates(scope: &Scope, user: &User) -> Quotas {
+    let in_table = scope.router.catalog().quotas().byte_rates(&user.name);
+    Quotas {
+        write: user.quotas.write.or(in_table.write),
+        read: user.quotas.read.or(in_table.read),
+    }
+}
+
+/// Takes out of the table of client quotas the byte rates that `edits` are about to replace.
+pub(super) async fn drop_replaced(
+    scope: &Scope,
+    user: &str,
+    edits: &[UserEdit],
+) -> Result<(), Error> {
+    let in_table = scope.router.catalog().quotas().byte_rates(user);
+    let removed = edits.iter().filter_map(|edit| match edit {
+        UserEdit::Quota(operation, _) if in_table.of(*operation).is_some() => {
+            Some((byte_rate(*operation), None))
+        }
+        _ => None,
+    });
+    let change = QuotaChange {
+        entity: QuotaEntity::user(user),
+        rates: removed.collect(),
+    };
+    if change.rates.is_empty() {
+        return Ok(());
+    }
+    let made = change_quotas(&scope.router, scope.principal(), &[change], false).await?;
+    made.into_iter().collect()
 }

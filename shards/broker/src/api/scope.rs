@@ -17,10 +17,10 @@ use millrace_state::access::{AccessError, User};
 use millrace_state::{Error, LaneId, Operation, Topic};
 
 use super::access::Access;
-use super::quotas::Meters;
+use super::meters::Meters;
 use super::reply_share::ReplyShare;
 use super::stages::{Stages, WriteTimer};
-use super::throttle::Throttle;
+use super::throttle::{Throttle, ThrottleCounters};
 use crate::routing::{Router, Routing};
 use crate::services::Services;
 use crate::services::records::Session;
@@ -29,8 +29,7 @@ use crate::services::records::Session;
 #[derive(Default)]
 pub struct ApiCounters {
     pub denials: Counter,
-    pub write_throttles: Counter,
-    pub read_throttles: Counter,
+    pub throttles: ThrottleCounters,
     pub backup_bytes: Counter,
 }
 

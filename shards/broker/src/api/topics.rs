@@ -10,10 +10,11 @@ use millrace_state::topics::{Plan, TopicChange};
 
 use super::access::Access;
 use super::handles::{Describe, Read, TopicHandle};
+use super::mutations::change_topics_within_quota;
 use super::publish::copies_min;
 use super::request::Request;
 use super::scope::Scope;
-use crate::services::catalog::{CALL_TOPICS_MAX, Changed, change_topics, plan_topic};
+use crate::services::catalog::{CALL_TOPICS_MAX, Changed, plan_topic};
 use crate::services::groups::live_group_on;
 
 /// In a list of all topics: a handle and a name, and the nodes of a partition.
@@ -200,7 +201,7 @@ impl Request for ChangeTopics<'_> {
                 pace().await;
             }
         } else {
-            results = change_topics(router, scope.principal(), &self.changes).await;
+            results = change_topics_within_quota(scope, &self.changes).await;
         }
         let reply = |Changed { topic, is_changed }| TopicChanged {
             is_changed,

@@ -11,6 +11,7 @@ use millrace_state::access::{
 };
 
 use super::access::Access;
+use super::quotas;
 use super::request::Request;
 use super::scope::Scope;
 use crate::services::catalog::change_user;
@@ -37,7 +38,7 @@ impl Request for ListUsers {
         let describe = |user: Arc<User>| ListedUser {
             name: user.name.clone(),
             permissions: user.permissions,
-            quotas: user.quotas,
+            quotas: quotas::byte_rates(scope, &user),
             is_configured: users.is_configured(&user.name),
         };
         Ok(users.list().into_iter().map(describe).collect())
@@ -155,6 +156,7 @@ impl Request for SetToken<'_> {
 
 async fn amend(scope: &Scope, name: Arc<str>, edits: Vec<UserEdit>) -> Result<(), Error> {
     check_not_configured(scope, &name)?;
+    quotas::drop_replaced(scope, &name, &edits).await?;
     change_user(
         &scope.router,
         scope.principal(),

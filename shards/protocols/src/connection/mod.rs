@@ -15,7 +15,7 @@
 //!
 //! - A frame's header is always read. A large frame reserves its whole size before its body is.
 //! - Until its client has logged in, a connection takes only small frames, under a deadline.
-//! - A full budget or pipeline, or an exceeded write quota, stops the reading; nothing else grows.
+//! - A full budget or pipeline, or an exceeded quota, stops the reading; nothing else grows.
 //! - A connection whose requests keep going to one other shard moves there, once it has nothing
 //!   outstanding.
 

@@ -5,8 +5,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::future::{or, pending, yield_now};
+use millrace_broker::api::Pause;
 use millrace_broker::api::limits::{DECOMPRESSED_KEY, FRAME_KEY, MEMORY_KEY};
 use millrace_runtime::{Permit, Task, pace};
+use millrace_state::quotas::QuotaKey;
 
 use super::adapter::{Adapter, Frame, FrameRejection, PendingReply, Violation};
 use super::buffers::Held;
@@ -20,6 +22,7 @@ use super::socket::Socket;
 const NORMAL_BYTES: usize = (1 << 20) + (128 << 10);
 /// A connection that always has input gives way after this much, so that flushes are cut.
 const TURN_BYTES: usize = 256 * 1024;
+const HANGUP_POLL: Duration = Duration::from_millis(500);
 
 /// Why the reading stopped.
 pub(super) enum End {
@@ -45,7 +48,7 @@ pub(super) struct Reader<'a> {
     socket: &'a Socket,
     pipeline: &'a Pipeline,
     input: &'a mut Input,
-    /// Whether a write quota has kept the next request waiting.
+    /// Whether a quota has kept the next request waiting.
     was_paused: bool,
     /// Whether the client has sent a large frame to its end.
     is_proven: bool,
@@ -100,6 +103,11 @@ impl<'a> Reader<'a> {
             }
         };
         self.buffer.resize(SMALL_BYTES);
+        // A query's pause is known only once it is answered.
+        if let Some(pause) = session.control.take_pause() {
+            session.timeouts.frame_since.set(None);
+            self.pause(pause).await?;
+        }
         if self.destination().is_some() {
             self.pipeline.until(Pipeline::is_empty).await;
             if let Some(shard) = self.destination() {
@@ -157,7 +165,7 @@ impl<'a> Reader<'a> {
             since.set(None);
         }
         session.timeouts.idle_since.set(None);
-        let throttle = session.control.take_throttle();
+        let pause = session.control.take_pause();
         self.input.consume(frame.bytes, &resources.spares);
         drop(buffer_permit);
         self.buffer.resize(self.input.buffer_bytes());
@@ -165,8 +173,8 @@ impl<'a> Reader<'a> {
         let permit = Some(permit).filter(|_| !is_small);
         let is_barrier = matches!(pending_reply, PendingReply::Barrier(_));
         self.enqueue(pending_reply, permit, if is_small { cost } else { 0 });
-        if let Some(until) = throttle {
-            self.pause_until(until).await;
+        if let Some(pause) = pause {
+            self.pause(pause).await?;
         }
         if is_barrier {
             self.wait_for_pipeline(|pipeline| !pipeline.has_ordered())
@@ -217,20 +225,33 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Reads nothing meanwhile, for a write quota. Replies leave as usual: one that was held back
+    /// Reads nothing meanwhile, for a quota. Replies leave as usual: one that was held back
     /// would make its client time out, and send again what is stored.
-    async fn pause_until(&mut self, until: Duration) {
+    async fn pause(&mut self, Pause { until, cause }: Pause) -> Result<(), End> {
         let session = self.session;
         let stay_busy = async {
             self.pipeline.until(Pipeline::is_empty).await;
             session.timeouts.idle_since.set(None);
-            pending().await
+            if cause != QuotaKey::ConsumerByteRate {
+                return pending().await;
+            }
+            // A reader that has left has no writes waiting, and need not keep its place.
+            while !self.socket.is_closed_by_peer() {
+                session.caller.host().sleep(HANGUP_POLL).await;
+            }
+            Err(End::Closed)
         };
-        or(session.control.pause_until(until), stay_busy).await;
+        let paused = async {
+            session.control.pause_until(until).await;
+            Ok(())
+        };
+        // Boxed, or every connection would carry room for it.
+        Box::pin(or(paused, stay_busy)).await?;
         if self.pipeline.is_empty() {
             session.timeouts.idle_since.set(session.now());
         }
         self.was_paused = true;
+        Ok(())
     }
 
     fn check_size(&self, frame: Frame) -> Option<FrameRejection> {

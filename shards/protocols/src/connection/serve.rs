@@ -1,5 +1,6 @@
 //! Runs one connection's reader and writer together, and closes it when they end.
 
+use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -46,7 +47,10 @@ pub(super) async fn serve<A: Adapter>(
         pending().await
     };
     let write = Writer::new(session, socket, &pipeline).run();
-    or(timeouts.expired.wait(), or(read, write)).await;
+    {
+        let mut both = pin!(or(timeouts.expired.wait(), or(read, write)));
+        poll_fn(|cx| session.control.timed(|| both.as_mut().poll(cx))).await;
+    }
     session.send_queue.close();
 
     if moving.is_none() && !timeouts.expired.is_raised() && !input.has_ended() {

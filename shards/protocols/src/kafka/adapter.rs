@@ -14,7 +14,7 @@ use super::counters::Counters;
 use super::text::text;
 use super::{
     acls, cluster, configs, describe_configs, fetch, group_admin, groups, metadata, offsets,
-    partitions, produce, sasl, topics, transactions,
+    partitions, produce, quotas, sasl, throttle, topics, transactions,
 };
 use crate::connection::{Adapter, Frame, FrameRejection, PendingReply, Reply, Session, Violation};
 use crate::guess::guess_protocol;
@@ -75,6 +75,8 @@ fn dispatch(call: Call, body: Body) -> Result<PendingReply, Violation> {
         key::DESCRIBE_ACLS => call.query(body, acls::describe),
         key::CREATE_ACLS => call.barrier(body, acls::create),
         key::DELETE_ACLS => call.barrier(body, acls::delete),
+        key::DESCRIBE_CLIENT_QUOTAS => call.query_framed(body, quotas::describe),
+        key::ALTER_CLIENT_QUOTAS => call.barrier(body, quotas::alter),
         key => return Err(unserved(key, call.version)),
     })
 }
@@ -187,6 +189,7 @@ impl Adapter for KafkaAdapter {
             _ => Box::pin(Request::parse_in_steps(api, version, frame, pace)).await,
         };
         let request = request.map_err(malformed)?;
+        (session.caller).begin_request(request.client_id, throttle::feedback(key, version));
         // Closing sends every client to another node, which no error code would.
         if key != key::API_VERSIONS && session.caller.wait_for_rights().await.is_err() {
             return Ok(ready(Reply::close()));

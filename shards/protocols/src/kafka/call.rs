@@ -174,8 +174,15 @@ impl Call {
 
     /// For a response that is always small.
     pub fn reply(&self, response: &impl Encodable) -> Reply {
-        encode(self.api, self.version, self.correlation_id, response)
-            .unwrap_or_else(|error| self.close_unencodable(error))
+        let put_throttle = |body: &mut [u8]| self.put_throttle(body);
+        encode(
+            self.api,
+            self.version,
+            self.correlation_id,
+            response,
+            put_throttle,
+        )
+        .unwrap_or_else(|error| self.close_unencodable(error))
     }
 
     /// For a response of any size.
@@ -185,7 +192,12 @@ impl Call {
         }
         let mut chunks = Chunks::default();
         // Boxed, or every request would carry room for it.
-        if let Err(error) = Box::pin(self.write(response, &mut chunks)).await {
+        let written = Box::pin(async {
+            let steps = Steps::start(response, &mut chunks.tail, self.form())?;
+            self.put_throttle(&mut chunks.tail);
+            self.write_rest(steps, &mut chunks).await
+        });
+        if let Err(error) = written.await {
             return self.close_unencodable(error);
         }
         let room = chunks.tail.len();
@@ -199,7 +211,11 @@ impl Call {
     }
 
     pub async fn write(&self, tree: impl Tree, chunks: &mut Chunks) -> Encoded<()> {
-        let mut steps = Steps::start(tree, &mut chunks.tail, self.form())?;
+        let steps = Steps::start(tree, &mut chunks.tail, self.form())?;
+        self.write_rest(steps, chunks).await
+    }
+
+    async fn write_rest(&self, mut steps: Steps, chunks: &mut Chunks) -> Encoded<()> {
         while steps.write_more(&mut chunks.tail)? {
             chunks.step(&self.session.caller).await;
         }
@@ -266,10 +282,13 @@ pub(super) fn encode(
     version: i16,
     correlation_id: i32,
     response: &impl Encodable,
+    amend_body: impl FnOnce(&mut [u8]),
 ) -> Result<Reply, String> {
     let framed = response.compute_size(version).and_then(|body_bytes| {
         let mut writer = Writer::response(api, version, correlation_id, body_bytes);
+        let start = writer.buffer().len();
         response.encode(writer.buffer(), version)?;
+        amend_body(&mut writer.buffer()[start..]);
         Ok(writer.finish().into())
     });
     framed.map_err(|error| error.to_string())

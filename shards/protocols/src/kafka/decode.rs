@@ -211,6 +211,8 @@ macro_rules! lists {
 lists! {
     AddOffsetsToTxnRequest: ;
     AddPartitionsToTxnRequest: leaves(v3_and_below_topics);
+    AlterClientQuotasRequest: parents(entries);
+    alter_client_quotas_request::EntryData: leaves(entity), leaves(ops);
     AlterConfigsRequest: parents(resources);
     alter_configs_request::AlterConfigsResource: leaves(configs);
     ApiVersionsRequest: ;
@@ -225,6 +227,7 @@ lists! {
     delete_records_request::DeleteRecordsTopic: leaves(partitions);
     DeleteTopicsRequest: leaves(topics), strings(topic_names);
     DescribeAclsRequest: ;
+    DescribeClientQuotasRequest: leaves(components);
     DescribeClusterRequest: ;
     DescribeConfigsRequest: parents(resources);
     describe_configs_request::DescribeConfigsResource: strings(configuration_keys);

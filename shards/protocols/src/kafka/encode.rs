@@ -151,6 +151,8 @@ trees! {
     AddOffsetsToTxnResponse: ;
     AddPartitionsToTxnResponse: parents(results_by_topic_v3_and_below);
     add_partitions_to_txn_response::AddPartitionsToTxnTopicResult: leaves(results_by_partition);
+    AlterClientQuotasResponse: parents(entries);
+    alter_client_quotas_response::EntryData: leaves(entity);
     AlterConfigsResponse: leaves(responses);
     ApiVersionsResponse: ;
     CreateAclsResponse: leaves(results);
@@ -164,6 +166,7 @@ trees! {
     DeleteTopicsResponse: leaves(responses);
     DescribeAclsResponse: parents(resources);
     describe_acls_response::DescribeAclsResource: leaves(acls);
+    DescribeClientQuotasResponse: ;
     DescribeClusterResponse: ;
     DescribeConfigsResponse: leaves(results);
     DescribeGroupsResponse: parents(groups);

@@ -80,7 +80,7 @@ async fn answer(
                 yield_now().await;
                 planned = Box::pin(plan_again(call, &planned, &options)).await;
             }
-            // The client went, or the broker began to stop, while a quota held the read back.
+            // A quota holds the read back, for as long as the reply says.
             Err(_) => return fetch_reply::empty(call, 0),
         }
     }

@@ -124,7 +124,7 @@ fn begin(
     body_bytes: usize,
 ) -> Writer {
     let mut out = Writer::response(call.api, call.version, call.correlation_id, body_bytes);
-    let throttle_ms = 0;
+    let throttle_ms = call.throttle_ms();
     if call.version >= 1 {
         out.i32(throttle_ms);
     }

@@ -184,7 +184,7 @@ pub(super) async fn answer(
             session.keep();
             reply
         }
-        // The client went, or the broker began to stop, while a quota held the read back.
+        // A quota holds the read back, for as long as the reply says.
         Err(_) => fetch_reply::empty(call, 0),
     }
 }

@@ -173,6 +173,11 @@ guards! { |request, reply, version, code|
             (state.transactional_id, state.error_code) = (id, code);
         });
     ListTransactionsRequest: api::ListLocalTransactions::ACCESS => reply.error_code = code;
+    DescribeClientQuotasRequest: api::ListQuotas::ACCESS => (reply.error_code, reply.error_message, reply.entries) = (code, None, None);
+    AlterClientQuotasRequest: api::ChangeQuotas::ACCESS => each!(&mut reply.entries, request.entries, |entry, asked| {
+        (entry.error_code, entry.error_message) = (code, None);
+        each!(&mut entry.entity, asked.entity, |part, asked| *part = super::quotas::echo(asked));
+    });
     DescribeAclsRequest: api::ListUsers::ACCESS => reply.error_code = code;
     CreateAclsRequest: api::ChangeUser::ACCESS => each!(&mut reply.results, request.creations, |it, _| it.error_code = code);
     DeleteAclsRequest: api::ChangeUser::ACCESS => each!(&mut reply.filter_results, request.filters, |it, _| it.error_code = code);

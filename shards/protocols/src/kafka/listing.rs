@@ -90,11 +90,13 @@ impl<'a> Listing<'a> {
         let (call, length) = (self.call, self.length + unwritten.elements);
         let room = self.chunks.tail.len() + 256;
         let mut writer = Writer::response(call.api, call.version, call.correlation_id, room);
+        let body_start = writer.buffer().len();
         let start = |()| write_start(shell, list, length, writer.buffer(), call.form());
         let end = match self.outcome.and_then(start) {
             Ok(end) => end,
             Err(error) => return (call.close_unencodable(error), Vec::new()),
         };
+        call.put_throttle(&mut writer.buffer()[body_start..]);
         let splices = self.chunks.finish(writer.buffer());
         let bytes = writer.finish_before(splices.bytes() + unwritten.bytes + end.len());
         (

@@ -30,10 +30,12 @@ mod offsets;
 mod partitions;
 mod produce;
 mod produce_response;
+mod quotas;
 mod sasl;
 #[cfg(test)]
 mod tests;
 mod text;
+mod throttle;
 mod topic_change;
 mod topics;
 mod transactions;

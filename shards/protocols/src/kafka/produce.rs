@@ -181,14 +181,7 @@ pub(super) async fn serve(
         reader.skip_tags()?;
         response.push(Part::TopicEnd).await;
     }
-    let throttle_ms = call
-        .session
-        .caller
-        .throttle()
-        .as_millis()
-        .try_into()
-        .unwrap_or(i32::MAX);
-    let reply = response.end(throttle_ms, permit);
+    let reply = response.end(call.throttle_ms(), permit);
     Ok(match request.elements {
         ..=ELEMENTS_LIGHT => PendingReply::Write(reply),
         _ => PendingReply::Query(reply),
@@ -251,5 +244,5 @@ pub(super) fn refuse_unread(start: &[u8]) -> Option<Reply> {
     let partition = refused(number, Code::MessageTooLarge.into());
     let topics = vec![topic_response(name, vec![partition])];
     let response = ProduceResponse::default().with_responses(topics);
-    encode(api, version, header.correlation_id, &response).ok()
+    encode(api, version, header.correlation_id, &response, |_| ()).ok()
 }

@@ -70,6 +70,7 @@ fn every_version_of_a_wide_request_and_of_its_refusal_comes_out_as_in_one_call()
         ($($request:ident)+) => { $(compare::<$request>();)+ };
     }
     compare_each!(
+        DescribeClientQuotasRequest AlterClientQuotasRequest
         ListOffsetsRequest MetadataRequest OffsetCommitRequest OffsetFetchRequest
         FindCoordinatorRequest JoinGroupRequest LeaveGroupRequest SyncGroupRequest
         DescribeGroupsRequest ListGroupsRequest CreateTopicsRequest DeleteTopicsRequest

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kafka_protocol::messages::TopicName;
-use millrace_broker::api::{ChangeTopics, Describe, TopicHandle};
+use millrace_broker::api::{ChangeTopics, Describe, Feedback, TopicHandle};
 use millrace_model::topic::is_valid_topic_name;
 use millrace_runtime::pace;
 use millrace_state::topics::{Expect, RESERVED_NAME, TopicChange};
@@ -11,6 +11,7 @@ use millrace_state::{Error, Outcome};
 
 use super::call::Call;
 use super::errors::{Code, Refusal};
+use super::throttle::feedback;
 
 /// The topic as it is or would be after a change.
 pub(super) type Changed = Result<TopicHandle<Describe>, Refusal>;
@@ -49,14 +50,18 @@ impl<'a> Batch<'a> {
         };
         let result = |refused: Option<Refusal>| match refused {
             Some(refused) => Err(refused),
-            None => next().map(|it| it.topic).map_err(refusal),
+            None => (next().map(|it| it.topic)).map_err(|error| refusal(call, error)),
         };
         self.refusals.into_iter().map(result).collect()
     }
 }
 
-fn refusal(error: Error) -> Refusal {
+fn refusal(call: &Call, error: Error) -> Refusal {
     match error {
+        Error::OverQuota if feedback(call.api.key, call.version) == Feedback::PauseAndRefusal => {
+            let reason = "controller_mutation_rate is exceeded; retry after the throttle time";
+            Refusal::new(Code::ThrottlingQuotaExceeded, reason)
+        }
         // The one code on which admin clients look for another node and try again.
         Error::NotReady
         | Error::NotLeader {

@@ -174,7 +174,10 @@ async fn admit(call: &Call, request: &mut Request<'_>, permit: &Permit) -> Resul
     match (given(request, "principal"), given(request, "auth_token")) {
         _ if call.command == Command::AUTH => {}
         (None, None) => {}
-        (Some(name), Some(token)) => drop(log_in(call, name, token, permit).await?),
+        (Some(name), Some(token)) => {
+            log_in(call, name, token, permit).await?;
+            caller.check_request_time()?;
+        }
         _ => return Err(TypedError::new("invalid_auth").into()),
     }
     if matches!(

@@ -128,7 +128,7 @@ fn translate(error: &Error, command: Command) -> TypedError {
         Error::NotReady => new("cluster_not_available").with_outcome(Outcome::NotAccepted),
         Error::TooFewInSync { .. } => new("insufficient_in_sync_replicas"),
         Error::ClusterRejected { .. } => new(match command {
-            Command::BACKUP => "command_failed",
+            Command::BACKUP | Command::CHANGE_QUOTAS => "command_failed",
             Command::ELECT_LEADER => "leader_election_rejected",
             Command::REASSIGN_PARTITION => "replica_reassignment_rejected",
             _ => "cluster_change_rejected",

@@ -23,6 +23,7 @@ mod login;
 mod payload;
 mod publish;
 mod queues;
+mod quotas;
 mod routes;
 mod stream;
 mod text;

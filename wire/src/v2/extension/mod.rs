@@ -9,6 +9,7 @@ mod group;
 mod half;
 mod publish;
 mod queue;
+mod quota;
 
 mod topic;
 mod transaction;
@@ -23,6 +24,7 @@ pub use group::{GroupDescription, MemberDescription, PositionDescription, ResetT
 pub use half::{HalfCheck, HalfDescription, HalfPage};
 pub use publish::{PublishRecords, decode_publish_reply, encode_publish_reply};
 pub use queue::{Settled, decode_settled, encode_settled};
+pub use quota::{QuotaDescription, QuotaList};
 pub use topic::{
     PartitionDescription, SettingDescription, TopicChange, TopicDescription, invalid_topic_setting,
 };

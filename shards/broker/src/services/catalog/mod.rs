@@ -5,7 +5,7 @@
 //! controller                      the catalog's one writer, with membership and partitions
 //! rounds                          the topic changes that wait for it, made many at a time
 //! topics, cluster, users,         the changes that can be asked of the controller
-//! queue_groups, backups,
+//! queue_groups, backups, quotas,
 //! replication_factor, listeners
 //! health                          what keeps the cluster from being settled
 //! ```
@@ -20,6 +20,7 @@ mod listeners;
 mod membership;
 mod partitions;
 mod queue_groups;
+mod quotas;
 mod replication_factor;
 mod rounds;
 mod topics;
@@ -37,6 +38,7 @@ pub use controller::Controller;
 pub use gossip::Gossip;
 pub use listeners::{are_listeners_unregistered, register_listeners};
 pub use queue_groups::{ChangeQueueGroup, ChangeQueueGroupForUser, DeleteQueueGroups};
+pub use quotas::change_quotas;
 pub use replication_factor::apply_replication_factor;
 pub use rounds::plan_topic;
 pub use topics::{CALL_TOPICS_MAX, Changed, change_topics};
@@ -81,6 +83,7 @@ pub fn calls() -> Vec<Handler> {
         Handler::of::<users::ChangeUser>(),
         Handler::of::<NoteBackup>(),
         Handler::of::<listeners::RegisterListeners>(),
+        Handler::of::<quotas::ChangeQuotas>(),
         Handler::of::<replication_factor::ConfiguredFactor>(),
     ]
 }
