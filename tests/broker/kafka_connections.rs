@@ -11,7 +11,7 @@ use crate::support::{Broker, Setup, assert_mentions};
 
 /// The keys that we serve, and the last version of each that a Kafka 3.7 broker offers clients.
 #[rustfmt::skip]
-const KAFKA_3_7: [(i16, i16); 40] = [
+const KAFKA_3_7: [(i16, i16); 42] = [
     (0, 10), (1, 16), (2, 8), (3, 12), (8, 9), (9, 9), (10, 4), (11, 9), (12, 4), (13, 5), (14, 5),
     (15, 5), (16, 4), (17, 1), (18, 3), (19, 7), (20, 6), (21, 2), (22, 4), (23, 4), (24, 3),
     (25, 3), (26, 3), (27, 1), (28, 3), (29, 3), (30, 3), (31, 3), (32, 4), (33, 2), (35, 4),
