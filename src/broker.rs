@@ -16,12 +16,13 @@ use prometheus_client::registry::Registry;
 use tempfile::TempDir;
 use tracing::{info, warn};
 
-use crate::config::Config;
+use crate::config::{Cluster, Config};
 use crate::host::{Host, is_in_memory};
 use crate::http;
 use crate::listeners::Binding;
 use crate::plan::Plan;
 use crate::report::ShutdownReport;
+use crate::rotation::Rotation;
 use crate::shutdown::{Component, ShutdownStack};
 use crate::status::Status;
 
@@ -248,7 +249,7 @@ fn run_stages(
         }
     }
     let security = started.security().expect("it was recorded first");
-    let credentials = plan.cluster.map(|cluster| cluster.credentials);
+    let credentials = plan.cluster.as_ref().map(|it| it.credentials.clone());
     let node = Node::start(
         plan.options,
         &store,
@@ -260,8 +261,15 @@ fn run_stages(
     started.push(Component::Store(store));
     let node = node?;
     let shards = node.handle();
-    status.set_running(shards.clone(), registry);
     started.push(Component::Shards(node, status.clone()));
+    if let Some(Cluster {
+        files, contents, ..
+    }) = plan.cluster
+    {
+        let rotation = Rotation::start(files, contents, shards.clone(), &mut registry)?;
+        started.push(Component::Rotation(rotation));
+    }
+    status.set_running(shards.clone(), registry);
     on_recovered();
 
     if let Some(listener) = internal {

@@ -26,6 +26,7 @@ pub mod logging;
 mod offline;
 mod plan;
 mod report;
+mod rotation;
 mod shutdown;
 mod status;
 

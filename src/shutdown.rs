@@ -8,6 +8,7 @@ use millrace_shards::{Handle, Node, Security, Store};
 
 use crate::http;
 use crate::report::{ComponentReport, ShutdownReport};
+use crate::rotation::Rotation;
 use crate::status::Status;
 
 /// Something that was started, and must be stopped.
@@ -20,6 +21,7 @@ pub(crate) enum Component {
     Shards(Node, Arc<Status>),
     /// The node takes part in its Raft groups, and may lead some.
     Replication(Handle, Arc<Status>),
+    Rotation(Rotation),
 }
 
 #[derive(Default)]
@@ -50,6 +52,10 @@ impl ShutdownStack {
                 Component::Replication(shards, status) => {
                     status.set_stopping();
                     components.push(convert(shards.stop_replication(deadline)));
+                    continue;
+                }
+                Component::Rotation(rotation) => {
+                    drop(rotation);
                     continue;
                 }
                 Component::Shards(node, status) => {

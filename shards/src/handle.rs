@@ -12,6 +12,7 @@ use futures_lite::future::or;
 use millrace_broker::Health;
 use millrace_protocols::connection::{Admission, Scraper, listen};
 use millrace_protocols::wire::WireAdapter;
+use millrace_replication::peers::Credentials;
 use millrace_state::cluster::Listener;
 
 use crate::executor::{Core, Job};
@@ -84,6 +85,20 @@ impl Handle {
             listening.recv().map_err(io::Error::other)?;
         }
         Ok(())
+    }
+
+    /// Has the links between nodes use these from now on. Says whether every shard took them.
+    pub fn set_credentials(&self, credentials: &Credentials) -> bool {
+        let give = |shard| {
+            let credentials = credentials.clone();
+            self.ask(shard, move |core| async move {
+                if let Some(peers) = &core.peers {
+                    peers.set_credentials(credentials);
+                }
+            })
+        };
+        let given = Vec::from_iter((0..self.inboxes.len()).map(give));
+        given.iter().all(|taken| taken.recv().is_ok())
     }
 
     /// Asks every shard. One that does not answer within `timeout` is a reason too.

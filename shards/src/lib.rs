@@ -26,7 +26,7 @@ pub use millrace_protocols::security::{
     fingerprint, hash_token,
 };
 pub use millrace_replication::cluster::{LaneRecovery, PROTOCOL_MAX, PROTOCOL_MIN, Recovery};
-pub use millrace_replication::peers::{Credentials, CredentialsError, TlsFiles};
+pub use millrace_replication::peers::{Credentials, CredentialsError, TlsFiles, Tokens};
 pub use millrace_replication::{ClusterOptions, Options};
 pub use node::{Endpoint, Node};
 pub use offline::{

@@ -3,11 +3,12 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use millrace_shards::{ClusterOptions, Credentials, CredentialsError, TlsFiles};
+use millrace_shards::{ClusterOptions, Credentials};
 use millrace_state::NodeId;
 use millrace_state::cluster::NODES_MAX;
 use toml::de::DeValue;
 
+use super::credentials::{CredentialContents, CredentialFiles, FileProblem};
 use super::origins::{ConfigError, Origins};
 use super::values::{self, Advertised, HostPort, Parsed, expected};
 
@@ -54,6 +55,9 @@ impl Default for Section {
 #[derive(Debug)]
 pub(crate) struct Cluster {
     pub credentials: Credentials,
+    pub files: CredentialFiles,
+    /// What `credentials` were made of.
+    pub contents: CredentialContents,
     advertised: Advertised,
     options: ClusterOptions,
 }
@@ -122,9 +126,18 @@ impl Section {
                 port: None,
             },
         };
+        let files = CredentialFiles {
+            token: self.token_file.clone(),
+            tls: [&self.tls_cert, &self.tls_key, &self.tls_ca].map(Clone::clone),
+            host: advertised.host.clone(),
+        };
+        let refuse = |FileProblem { key, problem }| origins.refuse(key, problem);
+        let contents = files.read().map_err(refuse)?;
         let peers = self.peers.iter();
         Ok(Cluster {
-            credentials: self.credentials(origins, &advertised.host)?,
+            credentials: files.credentials(&contents).map_err(refuse)?,
+            files,
+            contents,
             advertised,
             options: ClusterOptions {
                 node_id,
@@ -137,40 +150,6 @@ impl Section {
                 catch_up_bytes: self.catch_up_bytes,
                 protocol_max: self.protocol_max,
             },
-        })
-    }
-
-    fn credentials(&self, origins: &Origins, host: &str) -> Result<Credentials, ConfigError> {
-        let token = origins.read_file("cluster.token_file", &self.token_file)?;
-        let keys = ["cluster.tls_cert", "cluster.tls_key", "cluster.tls_ca"];
-        let files = [
-            origins.read_file(keys[0], &self.tls_cert)?,
-            origins.read_file(keys[1], &self.tls_key)?,
-            origins.read_file(keys[2], &self.tls_ca)?,
-        ];
-        let tls = match &files {
-            [None, None, None] => None,
-            [Some(certificate), Some(key), Some(authority)] => Some(TlsFiles {
-                certificate,
-                key,
-                authority,
-                host,
-            }),
-            _ => {
-                let missing = files.iter().position(Option::is_none).unwrap_or(0);
-                let problem = "is required: TLS between nodes needs tls_cert, tls_key and tls_ca";
-                return Err(origins.refuse(keys[missing], problem));
-            }
-        };
-        Credentials::new(token.as_deref(), tls).map_err(|error| {
-            let key = match error {
-                CredentialsError::Missing => "cluster",
-                CredentialsError::ShortToken(_) => "cluster.token_file",
-                CredentialsError::Certificate(_) => keys[0],
-                CredentialsError::Key(_) => keys[1],
-                CredentialsError::Authority(_) => keys[2],
-            };
-            origins.refuse(key, error.to_string())
         })
     }
 }

@@ -4,6 +4,7 @@
 //! - Reading consults only the text and the environment. Checks against the host are in `plan`.
 
 mod cluster;
+mod credentials;
 pub(crate) mod keys;
 pub(crate) mod listeners;
 mod load;
@@ -17,6 +18,7 @@ mod tls;
 mod values;
 
 pub(crate) use cluster::Cluster;
+pub(crate) use credentials::{CredentialContents, CredentialFiles, FileProblem};
 pub(crate) use keys::LEVELS;
 pub(crate) use listeners::Entry as ListenerEntry;
 pub use origins::ConfigError;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use toml::Spanned;
@@ -21,6 +21,18 @@ pub(crate) fn variable(key: &str) -> String {
         key
     };
     VARIABLE_PREFIX.to_owned() + &key.replace('.', "_").to_ascii_uppercase()
+}
+
+/// A file that a key names. The error leaves its path out.
+pub(super) fn read_limited(path: &Path) -> Result<Vec<u8>, String> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)
+        .and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes))
+        .map_err(|error| format!("the file cannot be read: {error}"))?;
+    if bytes.len() as u64 > FILE_BYTES_MAX {
+        return Err("the file is over 1MiB".into());
+    }
+    Ok(bytes)
 }
 
 #[derive(Clone, Debug, Default)]
@@ -59,17 +71,8 @@ impl Origins {
         key: &str,
         path: &Option<PathBuf>,
     ) -> Result<Option<Vec<u8>>, ConfigError> {
-        let Some(path) = path else {
-            return Ok(None);
-        };
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)
-            .and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes))
-            .map_err(|error| self.refuse(key, format!("the file cannot be read: {error}")))?;
-        if bytes.len() as u64 > FILE_BYTES_MAX {
-            return Err(self.refuse(key, "the file is over 1MiB"));
-        }
-        Ok(Some(bytes))
+        let read = path.as_deref().map(read_limited).transpose();
+        read.map_err(|problem| self.refuse(key, problem))
     }
 
     pub fn refuse_at(

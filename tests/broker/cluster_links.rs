@@ -3,10 +3,12 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
+use aws_lc_rs::hmac;
 use millrace_shards::PROTOCOL_MAX;
 
 use crate::support::cluster::{TOKEN, as_node, internal_address};
 use crate::support::frame::{Codec, Frame};
+use crate::support::relay::Relay;
 use crate::support::{
     Authority, Batch, Broker, Client, Cluster, PATIENCE, Setup, assert_mentions, eventually, noise,
 };
@@ -18,7 +20,7 @@ fn lone_node() -> Setup {
     setup.set("cluster.peers", peers)
 }
 
-fn failures(node: &Broker, reason: &str) -> f64 {
+pub fn failures(node: &Broker, reason: &str) -> f64 {
     node.metric(&format!(
         "millrace_peer_link_failures_total{{reason=\"{reason}\"}}"
     ))
@@ -57,7 +59,10 @@ fn replicates_large_and_small_records(mut cluster: Cluster) {
 
 /// Starts two founders that must refuse each other, and both say why.
 fn never_link(reason: &str, said: &str, adjust: impl Fn(u32, Setup) -> Setup) -> Cluster {
-    let mut cluster = Cluster::plan(2, adjust);
+    stay_apart(Cluster::plan(2, adjust), reason, said)
+}
+
+fn stay_apart(mut cluster: Cluster, reason: &str, said: &str) -> Cluster {
     (1..=2).for_each(|id| cluster.boot(id));
     for node in [cluster.node(1), cluster.node(2)] {
         eventually("repeated refusals", || failures(node, reason) >= 20.0);
@@ -68,6 +73,73 @@ fn never_link(reason: &str, said: &str, adjust: impl Fn(u32, Setup) -> Setup) ->
         assert!(!node.logs().contains("node is live"));
     }
     cluster
+}
+
+#[test]
+fn with_only_a_token_no_record_crosses_a_link_in_clear() {
+    let (relay, mut cluster) = Relay::plan(3, |_, setup| setup);
+    (1..=3).for_each(|id| cluster.boot(id));
+    cluster.wait_writable();
+    cluster.create("payroll-of-march", 3, "");
+    let values = [noise(1, 32), noise(2, 300_000)];
+    // Two of the three are forwarded, and all are replicated.
+    (0..3).for_each(|at| _ = cluster.publish(&Batch::of("payroll-of-march", at, &values)));
+    // A node that has lost its disk gets whole copies.
+    cluster.kill(3);
+    cluster.wipe(3);
+    cluster.boot(3);
+    cluster.wait_settled();
+
+    assert!(relay.carried_bytes() > 8 * 300_000 && relay.has_carried(b"MLRC"));
+    let pieces = values.iter().flat_map(|value| value.chunks(30_000));
+    let secrets = pieces.map(|piece| &piece[..16]);
+    for secret in secrets.chain([b"payroll-of-march", TOKEN.as_bytes()]) {
+        assert!(!relay.has_carried(secret), "{secret:?} crossed in clear");
+    }
+    assert_eq!(cluster.any().metric("millrace_peer_links_unencrypted"), 0.0);
+}
+
+#[test]
+fn a_relay_that_passes_two_nodes_off_as_too_old_for_encryption_gets_no_link() {
+    let (relay, cluster) = Relay::plan(2, |_, setup| setup);
+    relay.lower_protocol(2);
+    stay_apart(cluster, "token", "its cluster token differs");
+}
+
+#[test]
+fn a_node_of_the_last_release_links_in_clear_only_until_the_cluster_has_moved_on() {
+    // That release took the whole file for the token.
+    let saved = format!("\u{feff}{TOKEN}");
+    let setup = lone_node().with_file("cluster.token_file", &saved);
+    let greet = |node: &Broker| {
+        let (mut stream, mut answer) = (dial(node), [0; 42]);
+        stream.write_all(&greeting(1, 2)).unwrap();
+        stream.read_exact(&mut answer).unwrap();
+        (stream, answer)
+    };
+    let node = setup.clone().set("cluster.max_protocol", 2).start();
+    eventually("the cluster to form", || node.probe("/ready").0 == 200);
+    let (mut stream, answer) = greet(&node);
+    let key = hmac::Key::new(hmac::HMAC_SHA256, saved.as_bytes());
+    let [ours, expected] = [0, 1].map(|role| {
+        let signed = [&[role][..], &greeting(1, 2), &answer, &[0; 32]].concat();
+        hmac::sign(&key, &signed)
+    });
+    let mut theirs = [0; 32];
+    stream.write_all(ours.as_ref()).unwrap();
+    stream.read_exact(&mut theirs).unwrap();
+    assert_eq!(theirs, expected.as_ref());
+    eventually("the link to count", || {
+        node.metric("millrace_peer_links_unencrypted") == 1.0
+    });
+
+    node.stop();
+    let node = setup.start();
+    eventually("the new protocol", || {
+        node.metric("millrace_cluster_protocol") == f64::from(PROTOCOL_MAX)
+    });
+    assert_eq!(greet(&node).0.read(&mut [0]).unwrap(), 0);
+    node.wait_for_log("no common protocol version: node 2 speaks 1..=2");
 }
 
 #[test]
@@ -161,10 +233,9 @@ fn a_later_release_that_also_speaks_this_version_goes_on_to_authenticate() {
     stream
         .write_all(&[greeting(1, 9), vec![1; 32]].concat())
         .unwrap();
-    let mut answer = Vec::new();
-    stream.read_to_end(&mut answer).unwrap();
-    assert_eq!(answer[42..], [0; 32], "a wrong proof gets none in return");
-    eventually("the refusal to count", || failures(&node, "token") == 1.0);
+    eventually("TLS to refuse what follows", || {
+        failures(&node, "tls") == 1.0
+    });
     assert_eq!(failures(&node, "version"), 0.0);
 }
 

@@ -11,6 +11,7 @@ pub mod kafka;
 pub mod namespaces;
 pub mod payload;
 mod process;
+pub mod relay;
 mod setup;
 
 use std::time::{Duration, Instant};

@@ -6,16 +6,27 @@ use std::fmt;
 use std::sync::Arc;
 
 use aws_lc_rs::hmac;
-use futures_rustls::pki_types::{ServerName, UnixTime};
+use futures_rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use futures_rustls::rustls::client::danger::ServerCertVerifier;
 use futures_rustls::rustls::client::{Resumption, WebPkiServerVerifier};
 use futures_rustls::rustls::server::WebPkiClientVerifier;
+use futures_rustls::rustls::server::danger::ClientCertVerifier;
 use futures_rustls::rustls::{self, ClientConfig, ServerConfig};
 use futures_rustls::{TlsAcceptor, TlsConnector};
 
+use super::throwaway;
 use crate::pem::{parse_authorities, parse_certificates, parse_key, provider};
 
 const TOKEN_BYTES_MIN: usize = 16;
+
+/// Space around a token does not count.
+pub struct Tokens<'a> {
+    pub current: &'a [u8],
+    /// Its file as it was saved, which is the token to a peer that speaks protocol 2 at most.
+    pub undecoded: &'a [u8],
+    /// It is as good as the current one, which it is to replace.
+    pub next: Option<&'a [u8]>,
+}
 
 /// The contents of three PEM files, and the host at which other nodes dial this one.
 pub struct TlsFiles<'a> {
@@ -36,6 +47,10 @@ pub enum CredentialsError {
         "the token has {0} bytes, and needs {TOKEN_BYTES_MIN}; make one with `head -c 32 /dev/urandom | base64`"
     )]
     ShortToken(usize),
+    #[error("the next token has {0} bytes, and needs {TOKEN_BYTES_MIN}")]
+    ShortNextToken(usize),
+    #[error("no key can be made for the links between nodes: {0}")]
+    Throwaway(rustls::Error),
     /// What is wrong with `cluster.tls_cert`. The text does not say which file it is about.
     #[error("{0}")]
     Certificate(String),
@@ -51,24 +66,70 @@ pub enum CredentialsError {
 #[derive(Clone)]
 pub struct Credentials {
     pub(super) methods: AuthMethods,
-    /// Made of the token, which is empty if there is none.
-    pub(super) key: hmac::Key,
-    pub(super) tls: Option<(TlsConnector, TlsAcceptor)>,
+    /// Made of the current token and the next, or the current one twice. With none, of no bytes.
+    pub(super) keys: [hmac::Key; 2],
+    /// Made of [`Tokens::undecoded`].
+    pub(super) undecoded_key: hmac::Key,
+    pub(super) connector: TlsConnector,
+    pub(super) acceptor: TlsAcceptor,
+    /// `None` without certificates.
+    diallers: Option<Arc<dyn ClientCertVerifier>>,
+    token_count: usize,
 }
 
 impl Credentials {
-    /// Space around the token does not count. The certificate must be one that peers would accept.
-    pub fn new(token: Option<&[u8]>, tls: Option<TlsFiles>) -> Result<Self, CredentialsError> {
-        let token = token.map(<[u8]>::trim_ascii);
-        match token.map(<[u8]>::len) {
-            None if tls.is_none() => Err(CredentialsError::Missing),
-            Some(bytes @ ..TOKEN_BYTES_MIN) => Err(CredentialsError::ShortToken(bytes)),
-            _ => Ok(Self {
-                methods: AuthMethods(u8::from(token.is_some()) | u8::from(tls.is_some()) << 1),
-                key: hmac::Key::new(hmac::HMAC_SHA256, token.unwrap_or_default()),
-                tls: tls.map(configure_tls).transpose()?,
-            }),
+    /// The certificate must be one that peers would accept.
+    pub fn new(tokens: Option<Tokens>, tls: Option<TlsFiles>) -> Result<Self, CredentialsError> {
+        let current = tokens.as_ref().map(|tokens| tokens.current.trim_ascii());
+        let next = (tokens.as_ref()).and_then(|tokens| Some(tokens.next?.trim_ascii()));
+        match [current, next].map(|token| token.map(<[u8]>::len)) {
+            [None, _] if tls.is_none() => return Err(CredentialsError::Missing),
+            [Some(bytes @ ..TOKEN_BYTES_MIN), _] => {
+                return Err(CredentialsError::ShortToken(bytes));
+            }
+            [_, Some(bytes @ ..TOKEN_BYTES_MIN)] => {
+                return Err(CredentialsError::ShortNextToken(bytes));
+            }
+            _ => {}
         }
+        let methods = AuthMethods(u8::from(current.is_some()) | u8::from(tls.is_some()) << 1);
+        let (mut client, mut server, diallers) = match tls {
+            Some(files) => configure_tls(files)?,
+            None => throwaway::configure()
+                .map(|(client, server)| (client, server, None))
+                .map_err(CredentialsError::Throwaway)?,
+        };
+        // Every connection authenticates anew, and shards share no session cache.
+        client.resumption = Resumption::disabled();
+        server.send_tls13_tickets = 0;
+        let key = |token: Option<&[u8]>| hmac::Key::new(hmac::HMAC_SHA256, token.unwrap_or(&[]));
+        Ok(Self {
+            methods,
+            keys: [key(current), key(next.or(current))],
+            undecoded_key: key(tokens.map(|tokens| tokens.undecoded.trim_ascii())),
+            connector: Arc::new(client).into(),
+            acceptor: Arc::new(server).into(),
+            diallers,
+            token_count: current.iter().chain(&next).count(),
+        })
+    }
+
+    /// Two while the token is being replaced.
+    pub fn token_count(&self) -> usize {
+        self.token_count
+    }
+
+    pub(super) fn has_certificates(&self) -> bool {
+        self.diallers.is_some()
+    }
+
+    /// Whether a dialler that showed `chain` under earlier credentials would be let in now.
+    pub(super) fn check_dialler(&self, chain: &[CertificateDer]) -> Result<(), rustls::Error> {
+        let Some(diallers) = &self.diallers else {
+            return Ok(());
+        };
+        let (own, issuers) = (chain.split_first()).ok_or(rustls::Error::NoCertificatesPresented)?;
+        (diallers.verify_client_cert(own, issuers, UnixTime::now())).map(drop)
     }
 }
 
@@ -94,7 +155,13 @@ impl fmt::Display for AuthMethods {
     }
 }
 
-fn configure_tls(files: TlsFiles) -> Result<(TlsConnector, TlsAcceptor), CredentialsError> {
+type TlsParts = (
+    ClientConfig,
+    ServerConfig,
+    Option<Arc<dyn ClientCertVerifier>>,
+);
+
+fn configure_tls(files: TlsFiles) -> Result<TlsParts, CredentialsError> {
     use CredentialsError::{Authority, Certificate, Key};
     let provider = provider();
     let chain = parse_certificates(files.certificate).map_err(Certificate)?;
@@ -124,20 +191,17 @@ fn configure_tls(files: TlsFiles) -> Result<(TlsConnector, TlsAcceptor), Credent
         })?;
 
     let mismatch = |error: rustls::Error| Key(format!("does not fit cluster.tls_cert: {error}"));
-    let mut client = ClientConfig::builder_with_provider(provider.clone())
+    let client = ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&rustls::version::TLS13])
         .map_err(mismatch)?
         .with_webpki_verifier(servers)
         .with_client_auth_cert(chain.clone(), key.clone_key())
         .map_err(mismatch)?;
-    let mut server = ServerConfig::builder_with_provider(provider)
+    let server = ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&rustls::version::TLS13])
         .map_err(mismatch)?
-        .with_client_cert_verifier(clients)
+        .with_client_cert_verifier(clients.clone())
         .with_single_cert(chain, key)
         .map_err(mismatch)?;
-    // Every connection shows its certificate, and shards share no session cache.
-    client.resumption = Resumption::disabled();
-    server.send_tls13_tickets = 0;
-    Ok((Arc::new(client).into(), Arc::new(server).into()))
+    Ok((client, server, Some(clients)))
 }

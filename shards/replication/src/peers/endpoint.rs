@@ -1,11 +1,11 @@
 //! What every link needs of its own node and shard.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use futures_lite::future::or;
-use millrace_runtime::Host;
+use millrace_runtime::{Broadcast, Host};
 use millrace_state::NodeId;
 
 use super::credentials::Credentials;
@@ -28,8 +28,9 @@ impl Timeout {
 pub(super) struct Endpoint {
     pub host: Rc<dyn Host>,
     pub node: NodeId,
-    pub credentials: Credentials,
     pub faults: Faults,
+    credentials: RefCell<Rc<Credentials>>,
+    credentials_changed: Broadcast,
     shard: OnceCell<(Weak<Context>, Weak<dyn Inbox>)>,
 }
 
@@ -38,7 +39,8 @@ impl Endpoint {
         Self {
             host,
             node,
-            credentials,
+            credentials: RefCell::new(Rc::new(credentials)),
+            credentials_changed: Broadcast::default(),
             faults: Faults::default(),
             shard: OnceCell::new(),
         }
@@ -46,6 +48,23 @@ impl Endpoint {
 
     pub fn attach(&self, context: &Rc<Context>, inbox: Weak<dyn Inbox>) {
         self.shard.get_or_init(|| (Rc::downgrade(context), inbox));
+    }
+
+    pub fn credentials(&self) -> Rc<Credentials> {
+        self.credentials.borrow().clone()
+    }
+
+    pub fn set_credentials(&self, credentials: Credentials) {
+        self.credentials.replace(Rc::new(credentials));
+        self.credentials_changed.raise();
+    }
+
+    /// Waits until `used` have been replaced, and gives their successors.
+    pub async fn credentials_after(&self, used: &Rc<Credentials>) -> Rc<Credentials> {
+        if Rc::ptr_eq(used, &self.credentials()) {
+            self.credentials_changed.wait_for_next().await;
+        }
+        self.credentials()
     }
 
     pub fn context(&self) -> Option<Rc<Context>> {

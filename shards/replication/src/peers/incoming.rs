@@ -19,6 +19,7 @@ const UNAUTHENTICATED_MAX: usize = 64;
 /// A connection that has authenticated.
 pub(super) struct Connection {
     pub greeting: Greeting,
+    pub is_encrypted: bool,
     pub ended: Signal,
 }
 
@@ -38,6 +39,11 @@ impl Incoming {
 
     pub fn authenticated(&self) -> usize {
         self.authenticated.borrow().len()
+    }
+
+    pub fn unencrypted(&self) -> usize {
+        let connections = self.authenticated.borrow();
+        connections.iter().filter(|it| !it.is_encrypted).count()
     }
 
     pub fn end_all(&self) {

@@ -92,12 +92,16 @@ impl TcpNetwork {
             HANDSHAKE,
             handshake::as_listener(&self.endpoint, stream, &greeting),
         );
-        let pipe = self.incoming.run_unauthenticated(handshake).await?;
+        let (pipe, evidence) = self.incoming.run_unauthenticated(handshake).await?;
         if self.closed.is_raised() {
             return Ok(());
         }
         let (node, channel, ended) = (greeting.node, greeting.channel, Signal::default());
-        let connection = Rc::new(Connection { greeting, ended });
+        let connection = Rc::new(Connection {
+            greeting,
+            is_encrypted: pipe.is_encrypted(),
+            ended,
+        });
         if self.incoming.insert(&connection) {
             inbox.link_lost(node, channel);
         }
@@ -106,7 +110,9 @@ impl TcpNetwork {
             connection.ended.wait().await;
             Ok(())
         };
-        let outcome = or(ended, deliver(inbox, pipe, &connection.greeting)).await;
+        let revoked = async { Err(evidence.revoked(&self.endpoint).await) };
+        let delivering = deliver(inbox, pipe, &connection.greeting);
+        let outcome = or(or(ended, revoked), delivering).await;
         match (self.incoming.remove(&connection), &outcome) {
             (true, Err(Fault::Ended)) => inbox.link_closed(node, channel),
             (true, Err(_)) => inbox.link_lost(node, channel),
@@ -122,5 +128,7 @@ async fn deliver(inbox: &dyn Inbox, pipe: Pipe, greeting: &Greeting) -> Result<(
         inbox.receive(greeting.channel, message);
         pace().await;
     }
+    // The dialler may have gone without waiting for it.
+    drop(reader.answer_goodbye().await);
     Ok(())
 }

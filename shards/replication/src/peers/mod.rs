@@ -8,6 +8,7 @@
 //! endpoint      what every link needs of its node and shard
 //! handshake     versions and authentication
 //! credentials   the token and the certificates
+//! throwaway     TLS for nodes that have no certificates
 //! pipe          frames on a connection that has passed the handshake
 //! socket        TCP options, and host names
 //! fault         why a link failed
@@ -28,6 +29,7 @@ mod outgoing;
 mod pipe;
 mod socket;
 mod tcp_network;
+mod throwaway;
 
-pub use credentials::{Credentials, CredentialsError, TlsFiles};
+pub use credentials::{Credentials, CredentialsError, TlsFiles, Tokens};
 pub use tcp_network::TcpNetwork;

@@ -2,6 +2,9 @@
 //!
 //! A link dials only when it has something to send. Whenever it drops a message it also drops the
 //! connection and all that is queued, and tells the shard before it takes any more.
+//!
+//! When the node's credentials change, a link makes a second connection with them, and moves to it
+//! once the peer has all that went on the first. Nothing is lost, so the shard is not told.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -15,6 +18,7 @@ use millrace_runtime::Signal;
 use millrace_state::NodeId;
 use rustc_hash::FxHashMap;
 
+use super::credentials::Credentials;
 use super::endpoint::{Endpoint, Timeout};
 use super::fault::Fault;
 use super::handshake::{self, Greeting};
@@ -33,6 +37,10 @@ const LOOKUP: Timeout = Timeout::seconds(5, "looking up the host name");
 const CONNECT: Timeout = Timeout::seconds(1, "connecting");
 const HANDSHAKE: Timeout = Timeout::seconds(5, "the handshake");
 const GOODBYE: Timeout = Timeout::seconds(1, "closing");
+const HANDOVER: Timeout = Timeout::seconds(5, "moving to a new connection");
+/// Each try comes after a random pause, so that a peer does not get all its handshakes at once.
+const RENEWAL_TRIES: u32 = 3;
+const RENEWAL_PAUSE_MAX_MS: u64 = 200;
 /// A link goes once it has had no message for a whole period.
 const IDLE_PERIOD: Duration = Duration::from_secs(300);
 
@@ -140,10 +148,18 @@ impl Links {
     }
 }
 
+/// A connection that has passed the handshake.
+struct Dialled {
+    pipe: Rc<Pipe>,
+    id: u64,
+    credentials: Rc<Credentials>,
+}
+
 pub(super) struct Link {
     peer: Peer,
     channel: Channel,
-    id: u64,
+    /// A connection with the same id ends an earlier one at the peer.
+    id: Cell<u64>,
     queue: RefCell<Queue>,
     /// Set while it is connected.
     pipe: RefCell<Option<Rc<Pipe>>>,
@@ -161,7 +177,7 @@ impl Link {
         Self {
             peer,
             channel,
-            id,
+            id: Cell::new(id),
             queue: RefCell::default(),
             pipe: RefCell::default(),
             is_writing: Cell::new(false),
@@ -255,26 +271,70 @@ impl Link {
         while self.queued_bytes() == 0 {
             self.filled.take().await;
         }
-        let pipe = loop {
+        let mut dialled = loop {
             self.heard.lower();
-            match self.connect(endpoint, lookup).await {
-                Ok(pipe) => break Rc::new(pipe),
+            match self.connect(endpoint, lookup, self.id.get()).await {
+                Ok(dialled) => break dialled,
                 // The peer came up during this try, so its failure says nothing.
                 Err(_) if self.heard.is_raised() => {}
                 Err(fault) => return fault,
             }
         };
-        self.pipe.replace(Some(pipe.clone()));
-        let watch = async {
-            match pipe.read(&mut [0]).await {
-                Ok(_) => Fault::Malformed("bytes against the direction of a link"),
-                Err(error) => error.into(),
+        loop {
+            self.pipe.replace(Some(dialled.pipe.clone()));
+            self.id.set(dialled.id);
+            match self.send_until_renewed(endpoint, lookup, &dialled).await {
+                Ok(successor) => dialled = successor,
+                Err(fault) => return fault,
             }
-        };
-        or(self.send(&pipe), watch).await
+        }
     }
 
-    async fn connect(&self, endpoint: &Endpoint, lookup: &mut Lookup) -> Result<Pipe, Fault> {
+    async fn send_until_renewed(
+        &self,
+        endpoint: &Endpoint,
+        lookup: &mut Lookup,
+        Dialled {
+            pipe, credentials, ..
+        }: &Dialled,
+    ) -> Result<Dialled, Fault> {
+        let successor = Cell::new(None);
+        let watch = async {
+            pipe.read(&mut [0]).await?;
+            Err(Fault::Malformed("bytes against the direction of a link"))
+        };
+        let renew = async {
+            endpoint.credentials_after(credentials).await;
+            // Boxed, or every link would carry room for a second handshake.
+            successor.set(Some(Box::pin(self.renew(endpoint, lookup)).await?));
+            self.filled.raise();
+            std::future::pending().await
+        };
+        let successor = or(self.send(pipe, &successor), or(watch, renew)).await?;
+        let goodbye = async { Ok(pipe.say_goodbye_and_wait().await?) };
+        endpoint.within(HANDOVER, goodbye).await?;
+        Ok(successor)
+    }
+
+    async fn renew(&self, endpoint: &Endpoint, lookup: &mut Lookup) -> Result<Dialled, Fault> {
+        let mut tries = 0;
+        loop {
+            let pause_ms = endpoint.host.random() % RENEWAL_PAUSE_MAX_MS;
+            endpoint.host.sleep(Duration::from_millis(pause_ms)).await;
+            let dialled = self.connect(endpoint, lookup, endpoint.host.random()).await;
+            tries += 1;
+            if dialled.is_ok() || tries == RENEWAL_TRIES {
+                return dialled;
+            }
+        }
+    }
+
+    async fn connect(
+        &self,
+        endpoint: &Endpoint,
+        lookup: &mut Lookup,
+        id: u64,
+    ) -> Result<Dialled, Fault> {
         let address = async {
             lookup
                 .next(endpoint.host.now())
@@ -282,27 +342,37 @@ impl Link {
                 .map_err(Fault::Unreachable)
         };
         let address = endpoint.within(LOOKUP, address).await?;
-        let greeting = Greeting::new(endpoint, self.channel, self.id)?;
+        let greeting = Greeting::new(endpoint, self.channel, id)?;
         let connect = async {
             let mut stream = socket::dial(address).map_err(Fault::Unreachable)?;
             let greeted = stream.write_all(&greeting.encode()).await;
             greeted.map(|()| stream).map_err(Fault::Unreachable)
         };
         let stream = endpoint.within(CONNECT, connect).await?;
-        let handshake = handshake::as_dialler(endpoint, stream, &greeting, &self.peer);
-        endpoint.within(HANDSHAKE, handshake).await
+        let credentials = endpoint.credentials();
+        let handshake = handshake::as_dialler(&credentials, stream, &greeting, &self.peer);
+        let pipe = Rc::new(endpoint.within(HANDSHAKE, handshake).await?);
+        Ok(Dialled {
+            pipe,
+            id,
+            credentials,
+        })
     }
 
-    async fn send(&self, pipe: &Pipe) -> Fault {
+    /// Stops between two messages once there is a `successor`.
+    async fn send(&self, pipe: &Pipe, successor: &Cell<Option<Dialled>>) -> Result<Dialled, Fault> {
         let mut writer = Writer::default();
         loop {
+            if let Some(successor) = successor.take() {
+                return Ok(successor);
+            }
             self.filled.lower();
             self.is_writing
                 .set(self.queue.borrow_mut().feed(&mut writer));
             if !self.is_writing.get() {
                 self.filled.wait().await;
             } else if let Err(error) = writer.flush(pipe).await {
-                return error.into();
+                return Err(error.into());
             } else if self.queued_bytes() > 0 {
                 yield_now().await;
             }

@@ -1,7 +1,7 @@
 //! Frames on a connection: a length, the CRC32C of the message, then the message.
 //!
 //! Both numbers are 32 bits, big-endian. An empty frame says that the sender is closing a
-//! connection that it has no use for, and that nothing was lost.
+//! connection that it has no use for, and that nothing was lost. The receiver answers with one.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
@@ -36,7 +36,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> ByteStream for T {}
 /// A connection that one task may read and write at once.
 pub(super) struct Pipe {
     stream: RefCell<Box<dyn ByteStream>>,
-    /// Without TLS, bulk goes straight to the socket, and `stream` is used to wait.
+    /// Without TLS, bulk comes straight from the socket, and `stream` is used to wait.
     plain: Option<RawFd>,
 }
 
@@ -53,6 +53,10 @@ impl Pipe {
             plain: None,
             stream: RefCell::new(Box::new(stream)),
         }
+    }
+
+    pub fn is_encrypted(&self) -> bool {
+        self.plain.is_none()
     }
 
     fn socket(&self) -> Option<BorrowedFd<'_>> {
@@ -76,8 +80,10 @@ impl Pipe {
         Ok(array)
     }
 
-    async fn write(&self, bytes: &[u8]) -> io::Result<usize> {
-        match poll_fn(|cx| Pin::new(&mut **self.stream.borrow_mut()).poll_write(cx, bytes)).await? {
+    async fn write(&self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        let write =
+            poll_fn(|cx| Pin::new(&mut **self.stream.borrow_mut()).poll_write_vectored(cx, slices));
+        match write.await? {
             0 => Err(io::ErrorKind::WriteZero.into()),
             bytes => Ok(bytes),
         }
@@ -89,13 +95,19 @@ impl Pipe {
 
     pub async fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
-            bytes.advance(self.write(bytes).await?);
+            bytes.advance(self.write(&[IoSlice::new(bytes)]).await?);
         }
         self.flush().await
     }
 
     pub async fn say_goodbye(&self) -> io::Result<()> {
         self.write_all(&[0; HEADER_BYTES]).await
+    }
+
+    /// Returns once the other end has taken every message.
+    pub async fn say_goodbye_and_wait(&self) -> io::Result<()> {
+        self.say_goodbye().await?;
+        self.read_array::<HEADER_BYTES>().await.map(drop)
     }
 }
 
@@ -133,25 +145,18 @@ impl Writer {
 
     pub async fn flush(&mut self, pipe: &Pipe) -> io::Result<()> {
         self.seal();
-        while let Some(first) = self.chunks.front() {
-            let socket = pipe.socket().filter(|_| self.chunks.len() > 1);
-            let at_once = socket.and_then(|socket| {
-                let mut left = STEP_BYTES_MAX;
-                let chunks = self.chunks.iter().take(SLICES_MAX).map_while(|chunk| {
-                    let bytes = left.min(chunk.len());
-                    left -= bytes;
-                    (bytes > 0).then(|| IoSlice::new(&chunk[..bytes]))
-                });
-                let slices = Vec::from_iter(chunks);
-                rustix::io::writev(socket, &slices).ok()
+        while !self.chunks.is_empty() {
+            let mut left = STEP_BYTES_MAX;
+            let slices = self.chunks.iter().take(SLICES_MAX).map_while(|chunk| {
+                let bytes = left.min(chunk.len());
+                left -= bytes;
+                (bytes > 0).then(|| IoSlice::new(&chunk[..bytes]))
             });
-            // If that failed, this waits or fails too.
-            let mut written = match at_once {
-                Some(written) => written,
-                None => {
-                    pipe.write(&first[..first.len().min(STEP_BYTES_MAX)])
-                        .await?
+            let mut written = match &self.chunks[0] {
+                only if self.chunks.len() == 1 && only.len() <= STEP_BYTES_MAX => {
+                    pipe.write(&[IoSlice::new(only)]).await?
                 }
+                _ => pipe.write(&Vec::from_iter(slices)).await?,
             };
             while let Some(whole) = self.chunks.pop_front_if(|chunk| chunk.len() <= written) {
                 written -= whole.len();
@@ -208,6 +213,8 @@ impl Reader {
                     Err(rustix::io::Errno::AGAIN) => {}
                     Err(error) => return Err(io::Error::from(error).into()),
                 }
+            } else {
+                read = self.pipe.read(room).await?;
             }
             if read == 0 {
                 self.fill().await?;
@@ -223,6 +230,10 @@ impl Reader {
             return Err(Fault::Malformed("a message with a wrong checksum"));
         }
         Ok((bytes > 0).then(|| message.into()))
+    }
+
+    pub async fn answer_goodbye(&self) -> io::Result<()> {
+        self.pipe.say_goodbye().await
     }
 
     fn take(&mut self, bytes_max: usize) -> &[u8] {

@@ -44,6 +44,11 @@ impl TcpNetwork {
         context.mesh.register(self);
     }
 
+    /// Links that these would not allow end. The others go on, and lose no message.
+    pub fn set_credentials(&self, credentials: Credentials) {
+        self.endpoint.set_credentials(credentials);
+    }
+
     /// The connected links that have messages still to write.
     pub fn unflushed(&self) -> usize {
         self.links.sending()
@@ -70,6 +75,11 @@ impl TcpNetwork {
                 self.incoming.authenticated(),
             ),
             (
+                "peer_links_unencrypted",
+                "Connections in clear, from nodes that are not upgraded yet",
+                self.incoming.unencrypted(),
+            ),
+            (
                 "peer_handshakes",
                 "Connections that have yet to authenticate",
                 self.incoming.unauthenticated(),
@@ -91,7 +101,10 @@ impl TcpNetwork {
                 .label("shard", shard)
                 .label("reason", reason)
         });
-        gauges.into_iter().chain(failures).collect()
+        let help = "The cluster tokens that are accepted: 2 while one replaces the other";
+        let tokens = self.endpoint.credentials().token_count() as u64;
+        let tokens = (shard == 0).then(|| Metric::gauge("peer_tokens", help, tokens));
+        gauges.into_iter().chain(failures).chain(tokens).collect()
     }
 
     pub(super) fn spawn(&self, class: Class, task: impl AsyncFnOnce(&Rc<Self>) + 'static) {
