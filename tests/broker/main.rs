@@ -17,6 +17,7 @@ mod cluster_kafka;
 mod cluster_links;
 mod cluster_partitions;
 mod cluster_repair;
+mod cluster_rights;
 mod cluster_rotation;
 mod cluster_routes;
 mod cluster_space;

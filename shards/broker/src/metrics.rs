@@ -73,6 +73,7 @@ fn node_metrics(shard: &Router) -> Vec<Metric> {
         Metric::gauge("last_backup_timestamp_seconds", "The moment that the last whole backup shows, or 0", last_backup),
         Metric::gauge("lane_replicas_wanted", "The copies that each lane should have", catalog.cluster().copies() as u64),
         Metric::gauge("memory_limit_bytes", "broker.memory", options.memory_bytes),
+        Metric::gauge("rights_unknown", "1 while this node serves no clients, because its users may be out of date", (!shard.knows_rights.get()).into()),
         Metric::gauge("store_full", "1 if this node has no room for some lane's records, or for a copy of it", shard.cluster_status().is_full(shard.context.node).into()),
         Metric::gauge("store_limit_bytes", "store.max_size, or 0", options.store_bytes_max.unwrap_or(0)),
     ]

@@ -50,6 +50,7 @@ pub async fn run_periodic_checks(router: Rc<Router>) {
     let mut full_nodes = Vec::new();
     loop {
         router.context.expire_calls();
+        router.review_rights();
         for local_lane in router.local_lanes() {
             local_lane.appends.review();
             local_lane

@@ -87,6 +87,7 @@ impl Request for FetchChanges<'_> {
 
         let found = loop {
             let access_changed = scope.shared.access_changed.wait_for_next();
+            scope.router.check_rights_known()?;
             let access_version = scope.router.context.catalog.borrow().access_version();
             session.table.check_under(access_version, isolation).await;
             if !std::mem::replace(&mut has_collected, true) {

@@ -177,7 +177,7 @@ impl Scope {
     pub async fn wait_for_rights(&self) -> Result<(), Error> {
         match self.router.knows_rights.get() {
             true => Ok(()),
-            false => Box::pin(self.router.current_catalog()).await.map(drop),
+            false => Box::pin(self.router.wait_for_rights()).await,
         }
     }
 
@@ -271,6 +271,7 @@ impl Scope {
     ) -> Result<T, Error> {
         let checked_version = Cell::new(None);
         let check = async || {
+            self.router.check_rights_known()?;
             self.admit(needs)?;
             let catalog = self.router.catalog();
             if checked_version.get() != Some(catalog.access_version()) {

@@ -5,6 +5,7 @@ mod fair_queue;
 mod forwarded;
 mod incoming;
 mod local_lane;
+mod rights_age;
 mod router;
 mod routes;
 

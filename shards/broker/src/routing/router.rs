@@ -21,6 +21,7 @@ use serde::de::DeserializeOwned;
 
 use super::append_queue::Routing;
 use super::local_lane::{AttachFeatures, LocalLane};
+use super::rights_age::RightsAge;
 use super::routes::Routes;
 use crate::lane::{Append, Feature, Ticket, Written};
 
@@ -96,8 +97,10 @@ pub struct Router {
     /// Raised when a right may have been taken away. Only the request layer waits on it.
     pub access_changed: Signal,
 
-    /// Whether the catalog has been current since the start. Until then, who may do what is unknown.
+    /// Whether the catalog has been current since the start and, if there are users, in the last
+    /// seconds. Otherwise, who may do what is unknown.
     pub knows_rights: Cell<bool>,
+    rights_age: RefCell<RightsAge>,
     users: RefCell<Rc<Users>>,
     local_lanes: RefCell<BTreeMap<LaneId, Rc<LocalLane>>>,
     attach: AttachFeatures,
@@ -115,6 +118,7 @@ impl Router {
             access_changed: Signal::default(),
 
             knows_rights: Cell::new(false),
+            rights_age: RefCell::default(),
             users: RefCell::new(Rc::new(context.options.users.clone())),
             local_lanes: RefCell::default(),
             attach,
@@ -311,10 +315,47 @@ impl Router {
             self.users.replace(Rc::new(users));
             self.access_changed.raise();
         }
-        self.knows_rights
-            .set(self.knows_rights.get() || !catalog.may_lag);
         self.context.cluster_status.replace(cluster_status);
+        self.review_rights();
         self.wake_supervisors();
+    }
+
+    /// Brings [`Router::knows_rights`] up to date. In a cluster it must run several times a second.
+    pub fn review_rights(&self) {
+        let (now, status) = (self.host.now(), self.cluster_status());
+        let leader = status.leader(LaneId::CATALOG);
+        let leaders = leader.and_then(|node| Some(status.status(node)?.catalog_version));
+        let mut age = self.rights_age.borrow_mut();
+        let had_started = age.was_ever_whole();
+        age.note(now, self.catalog().version(), leaders);
+        // Without users, anybody may change a topic's policy, so an old one gives nothing away.
+        let can_go_stale = self.context.is_clustered() && !self.users().is_empty();
+        let knows = age.was_ever_whole() && (!can_go_stale || age.is_recent(now));
+        if self.knows_rights.replace(knows) == knows || !had_started {
+            return;
+        }
+        self.access_changed.raise();
+        match (self.index, knows) {
+            (0, true) => tracing::info!("serving clients again: the catalog is current"),
+            (0, false) => tracing::warn!(
+                "not serving clients: this node is cut off from the catalog, so its users may be out of date"
+            ),
+            _ => {}
+        }
+    }
+
+    /// Fails on a node that does not know who may do what.
+    pub fn check_rights_known(&self) -> Result<(), Error> {
+        self.knows_rights.get().then_some(()).ok_or(Error::NotReady)
+    }
+
+    /// As [`Router::check_rights_known`], after waiting a moment if need be.
+    pub async fn wait_for_rights(&self) -> Result<(), Error> {
+        let deadline = self.host.now() + CATALOG_PATIENCE;
+        while !self.knows_rights.get() && self.host.now() < deadline {
+            self.host.sleep(CATALOG_POLL).await;
+        }
+        self.check_rights_known()
     }
 
     /// Has every lane look at its plan again.
