@@ -184,7 +184,12 @@ fn run_stages(
     let (mut registry, mut planned) = (Registry::default(), plan.listeners);
     let sets = planned.certificates.iter_mut();
     Certificates::register(sets.chain(&mut planned.metrics_certificates), &mut registry);
-    let security = Security::start(planned.certificates, &plan.options.cores)?;
+    let security = Security::start(
+        planned.certificates,
+        plan.logins,
+        &plan.options.cores,
+        &mut registry,
+    )?;
     started.push(Component::Security(security));
 
     started.push(Component::Listeners);
@@ -250,6 +255,9 @@ fn run_stages(
     }
     let security = started.security().expect("it was recorded first");
     let credentials = plan.cluster.as_ref().map(|it| it.credentials.clone());
+    let refusal_without_users = config
+        .security
+        .refuse_without_users(&config.origins, &plan.options.users);
     let node = Node::start(
         plan.options,
         &store,
@@ -268,6 +276,13 @@ fn run_stages(
     {
         let rotation = Rotation::start(files, contents, shards.clone(), &mut registry)?;
         started.push(Component::Rotation(rotation));
+    }
+    // A node of a cluster may yet learn of users from the others, so it only logs their lack.
+    if let Some(refusal) = refusal_without_users
+        && addresses.cluster.is_none()
+        && !shards.has_users()
+    {
+        return Err(refusal.into());
     }
     status.set_running(shards.clone(), registry);
     on_recovered();

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use millrace_runtime::Spin;
-use millrace_shards::Options;
+use millrace_shards::{LoginSettings, Options};
 use tracing::warn;
 
 use crate::config::{Cluster, Config, ConfigError};
@@ -25,6 +25,7 @@ const DESCRIPTORS_RESERVED_PER_CLUSTER_SHARD: u64 = 256;
 pub(crate) struct Plan {
     pub options: Options,
     pub listeners: ListenerPlan,
+    pub logins: LoginSettings,
     /// `None` on a single node.
     pub cluster: Option<Cluster>,
 }
@@ -33,11 +34,20 @@ impl Plan {
     pub fn new(config: &Config, host: &Host) -> Result<Self, ConfigError> {
         check_roots(config)?;
         let listeners = ListenerPlan::new(config)?;
+        let takes_certificates =
+            (listeners.certificates.iter()).any(|it| it.settings().client_authority.is_some());
+        let (security, origins) = (&config.security, &config.origins);
+        let logins = security.logins.load(origins, takes_certificates)?;
+        let users = security.load_users(origins, security.logins.external(takes_certificates))?;
         Ok(Self {
             cluster: (listeners.internal.as_ref())
                 .map(|internal| config.check_cluster(internal.address))
                 .transpose()?,
-            options: fit_options(config, host)?,
+            options: Options {
+                users,
+                ..fit_options(config, host)?
+            },
+            logins,
             listeners,
         })
     }
@@ -45,7 +55,6 @@ impl Plan {
 
 fn fit_options(config: &Config, host: &Host) -> Result<Options, ConfigError> {
     let mut options = config.options.clone();
-    options.users = config.security.load_users(&config.origins)?;
     options.cores = config.cores.clone().unwrap_or_else(|| host.default_cores());
     if let Some(core) = options.cores.iter().find(|core| !host.cores.contains(core)) {
         let problem = format!(

@@ -138,6 +138,7 @@ blocking! { Client:
     fn describe_transaction(&Self, id: &str) -> TransactionDescription;
     fn abort_transaction(&Self, id: &str) -> TransactionDescription;
     fn add_user(&Self, name: &str, token: &str, options: &UserOptions) -> ();
+    fn add_user_without_token(&Self, name: &str, options: &UserOptions) -> ();
     fn alter_user(&Self, name: &str, options: &UserOptions) -> ();
     fn set_user_token(&Self, name: &str, token: &str) -> ();
     fn remove_user(&Self, name: &str) -> ();

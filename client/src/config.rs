@@ -8,7 +8,7 @@ use std::{fmt, io};
 use futures_lite::future::Boxed;
 use millrace_model::compression::Codec;
 
-use crate::security::{Credentials, Tls};
+use crate::security::{Credentials, Jwt, Tls};
 
 /// The entry of [`Config::servers`] that stands for a broker in this process.
 pub(crate) const IN_PROCESS: &str = "embedded";
@@ -31,6 +31,8 @@ pub struct Config {
     pub servers: Vec<String>,
     /// With whom every connection logs in. Default: nobody.
     pub credentials: Option<Credentials>,
+    /// With what every connection logs in, in place of `credentials`. Default: none.
+    pub jwt: Option<Jwt>,
     /// Default: none, so connections are in clear.
     pub tls: Option<Tls>,
     /// Offered for every frame. Default: none.
@@ -54,6 +56,7 @@ impl Config {
         Self {
             servers: servers.into_iter().map(|s| s.to_string()).collect(),
             credentials: None,
+            jwt: None,
             tls: None,
             compression: Codec::None,
             connect_timeout: Duration::from_secs(5),

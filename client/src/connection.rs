@@ -8,6 +8,7 @@ use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_lite::io::{AsyncRead, AsyncWrite, BufReader};
@@ -51,6 +52,8 @@ pub(crate) struct Connection {
     body: Option<(FrameHeader, Vec<u8>)>,
     /// How much of the header, or else of the body, has arrived.
     filled: usize,
+    /// When its login is about to expire.
+    retire_at: Option<Instant>,
 }
 
 impl Connection {
@@ -70,6 +73,7 @@ impl Connection {
             header: [0; HEADER_BYTES],
             body: None,
             filled: 0,
+            retire_at: None,
         };
         let mut offer = vec![compression, Codec::None];
         offer.dedup();
@@ -186,10 +190,15 @@ impl Connection {
         }
     }
 
-    /// Whether a connection with nothing outstanding is still open and silent.
+    /// It is not reused in the last tenth of that time, in which a request might be cut short.
+    pub fn note_login_expiry(&mut self, left: Duration) {
+        self.retire_at = Instant::now().checked_add(left / 10 * 9);
+    }
+
+    /// Whether a connection with nothing outstanding is still open, silent and logged in.
     pub fn is_usable(&mut self) -> bool {
         let mut cx = Context::from_waker(Waker::noop());
-        self.poll_reply(&mut cx).is_pending()
+        self.retire_at.is_none_or(|at| Instant::now() < at) && self.poll_reply(&mut cx).is_pending()
     }
 
     fn broken(&self, error: io::Error) -> Error {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use async_io::Async;
 use futures_rustls::TlsConnector;
-use millrace_wire::v2::{Command, RequestWriter};
+use millrace_wire::v2::{Command, OkLine, RequestWriter};
 
 use crate::config::{Config, IN_PROCESS};
 use crate::connection::{Address, Connection, Transport, exchange};
@@ -23,13 +23,7 @@ pub(crate) async fn dial(
     let attempt = async {
         let stream = open_transport(config, address).await?;
         let mut connection = Connection::negotiate(address, stream, config.compression).await?;
-        if let Some(credentials) = &config.credentials {
-            let mut payload = Vec::new();
-            RequestWriter::new(&mut payload)
-                .field("principal", &credentials.user)
-                .field("token", &credentials.token);
-            exchange::<1>(&mut connection, Command::AUTH, &payload).await?;
-        }
+        log_in(config, &mut connection).await?;
         Ok(connection)
     };
     within(limit, attempt).await.map_err(|error| {
@@ -43,6 +37,32 @@ pub(crate) async fn dial(
         };
         failure(address, cause)
     })
+}
+
+async fn log_in(config: &Config, connection: &mut Connection) -> Result<(), Error> {
+    let mut payload = Vec::new();
+    match (&config.credentials, &config.jwt) {
+        (None, None) => return Ok(()),
+        (Some(credentials), None) => {
+            RequestWriter::new(&mut payload)
+                .field("principal", &credentials.user)
+                .field("token", &credentials.token);
+        }
+        (None, Some(jwt)) => {
+            RequestWriter::new(&mut payload)
+                .field("mechanism", "OAUTHBEARER")
+                .field("token", jwt.current()?);
+        }
+        (Some(_), Some(_)) => {
+            return Err(Error::Invalid("set credentials or jwt, not both".into()));
+        }
+    }
+    let [reply] = exchange(connection, Command::AUTH, &payload).await?;
+    let line = OkLine::decode(&reply)?;
+    if let Some(left_ms) = line.get("expires_in_ms").and_then(|it| it.parse().ok()) {
+        connection.note_login_expiry(Duration::from_millis(left_ms));
+    }
+    Ok(())
 }
 
 fn failure(address: &str, source: io::Error) -> Error {

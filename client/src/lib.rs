@@ -83,7 +83,7 @@ pub use queue::pop::{Message, PopOptions};
 pub use queue::settle::QueueReceipt;
 pub use queue::worker::{Job, Worker, WorkerConfig};
 pub use record::{ConsumedRecord, Record};
-pub use security::{Credentials, Tls, TlsOptions};
+pub use security::{Credentials, Jwt, Tls, TlsOptions};
 pub use streams::{Appended, Event, ReplayProof, Snapshot, StoredEvent, StreamPage};
 pub use subscriber::Subscriber;
 pub use subscription::Subscription;

@@ -1,8 +1,8 @@
 //! Who a client is, and whom it trusts.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::{fmt, io};
 
 use futures_rustls::pki_types::pem::PemObject;
 use futures_rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
@@ -34,13 +34,44 @@ impl fmt::Debug for Credentials {
     }
 }
 
+/// Where a client gets the JWT that it logs in with.
+#[derive(Clone)]
+pub struct Jwt(Arc<dyn Fn() -> io::Result<String> + Send + Sync>);
+
+impl Jwt {
+    /// This one, for a client that will be done before it expires.
+    pub fn new(token: impl Into<String>) -> Self {
+        let token = token.into();
+        Self::from_fn(move || Ok(token.clone()))
+    }
+
+    /// Calls `current` for each new connection, on the task that connects. So it should be quick, and
+    /// return a JWT that something else keeps fresh.
+    pub fn from_fn(current: impl Fn() -> io::Result<String> + Send + Sync + 'static) -> Self {
+        Self(Arc::new(current))
+    }
+
+    /// For the load generator too, which has sockets of its own.
+    #[doc(hidden)]
+    pub fn current(&self) -> Result<String, Error> {
+        (self.0)().map_err(|error| Error::Invalid(format!("no JWT: {error}")))
+    }
+}
+
+impl fmt::Debug for Jwt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Jwt")
+    }
+}
+
 /// What [`Tls::load`] reads. The files are in PEM form.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct TlsOptions {
     /// The authorities that vouch for brokers. Default: the system's.
     pub authority: Option<PathBuf>,
-    /// This client's certificate and its key, for a broker that asks.
+    /// This client's certificate and its key, for a broker that asks. It names the user, unless
+    /// the client also has credentials or a JWT.
     pub identity: Option<(PathBuf, PathBuf)>,
     /// The name that every broker's certificate must have. Default: the host that is dialed.
     pub server_name: Option<String>,

@@ -22,8 +22,8 @@ pub use millrace_broker::backup_format::{Contents as BackupContents, FormatError
 pub use millrace_broker::{Health, StartError};
 pub use millrace_protocols::connection::{Admission, Scraper, ScraperLogin};
 pub use millrace_protocols::security::{
-    Certificates, ComponentReport, Hash, Scram, Security, Tls, TlsError, TlsFile, TlsSettings,
-    fingerprint, hash_token,
+    BearerMessage, Certificates, ClientName, ComponentReport, Hash, LoginSettings, Scram, Security,
+    Tls, TlsError, TlsFile, TlsSettings, fingerprint, hash_token, oauth,
 };
 pub use millrace_replication::cluster::{LaneRecovery, PROTOCOL_MAX, PROTOCOL_MIN, Recovery};
 pub use millrace_replication::peers::{Credentials, CredentialsError, TlsFiles, Tokens};

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use millrace_client::{Config, Credentials, Error, Tls, TlsOptions};
+use millrace_client::{Config, Credentials, Error, Jwt, Tls, TlsOptions};
 use millrace_state::access::token_in;
 
 /// No option takes a token itself, since anybody on the host can read a command line.
@@ -21,13 +21,16 @@ pub struct SecurityArgs {
     /// A file that holds the user's token
     #[arg(long, global = true, value_name = "FILE", env = "MILLRACE_TOKEN_FILE")]
     token_file: Option<PathBuf>,
+    /// Log in with the JWT in this file, which is read again for each connection
+    #[arg(long, global = true, value_name = "FILE", env = "MILLRACE_JWT_FILE")]
+    jwt_file: Option<PathBuf>,
     /// Connect with TLS. Any other --tls option implies it
     #[arg(long, global = true)]
     tls: bool,
     /// Trust the authorities in this PEM file, in place of the system's
     #[arg(long, global = true, value_name = "FILE", env = "MILLRACE_TLS_CA")]
     tls_ca: Option<PathBuf>,
-    /// Show this certificate to the broker
+    /// Show this certificate to the broker. Without another login, it names the user
     #[arg(long, global = true, value_name = "FILE", env = "MILLRACE_TLS_CERT")]
     tls_cert: Option<PathBuf>,
     /// The private key of --tls-cert
@@ -48,6 +51,7 @@ impl SecurityArgs {
     pub fn config(&self, servers: &[impl ToString]) -> Result<Config, Error> {
         let mut config = Config::new(servers.iter().map(ToString::to_string));
         config.credentials = self.credentials().map_err(Error::Invalid)?;
+        config.jwt = self.jwt().map_err(Error::Invalid)?;
         config.tls = self.load_tls()?;
         Ok(config)
     }
@@ -63,6 +67,23 @@ impl SecurityArgs {
             },
         };
         Ok(Some(Credentials::new(user, token)))
+    }
+
+    fn jwt(&self) -> Result<Option<Jwt>, String> {
+        let Some(path) = self.jwt_file.clone() else {
+            return Ok(None);
+        };
+        if self.user.is_some() {
+            return Err(
+                "--jwt-file names the user itself; leave out --user and MILLRACE_USER".into(),
+            );
+        }
+        // A pipe can be read only once.
+        let first = read_jwt(&path)?;
+        Ok(Some(match path.is_file() {
+            true => Jwt::from_fn(move || read_jwt(&path).map_err(std::io::Error::other)),
+            false => Jwt::new(first),
+        }))
     }
 
     fn load_tls(&self) -> Result<Option<Tls>, Error> {
@@ -83,6 +104,18 @@ impl SecurityArgs {
     }
 }
 
+fn read_jwt(path: &Path) -> Result<String, String> {
+    let file = File::open(path).map_err(|error| format!("--jwt-file cannot be read: {error}"))?;
+    match read_text("--jwt-file", file)?.trim_ascii() {
+        "" => Err("--jwt-file holds no JWT".into()),
+        text if text.contains(|it: char| !it.is_ascii_graphic() || it == '"') => Err(
+            "--jwt-file must hold only the JWT, on one line, with no JSON or `Bearer` around it"
+                .into(),
+        ),
+        text => Ok(text.into()),
+    }
+}
+
 /// Errors leave the path out, in case a token was given in its place.
 pub fn read_token_file(option: &str, path: &Path) -> Result<String, String> {
     let file = File::open(path).map_err(|error| format!("{option} cannot be read: {error}"))?;
@@ -91,9 +124,14 @@ pub fn read_token_file(option: &str, path: &Path) -> Result<String, String> {
 
 /// One line, without the white space around it.
 pub fn read_token(origin: &str, source: impl Read) -> Result<String, String> {
+    let text = read_text(origin, source)?;
+    (token_in(&text).map(String::from)).map_err(|problem| format!("{origin} {problem}"))
+}
+
+fn read_text(origin: &str, source: impl Read) -> Result<String, String> {
     let mut bytes = Vec::new();
     let read = source.take(FILE_BYTES_MAX).read_to_end(&mut bytes);
     read.map_err(|error| format!("{origin} cannot be read: {error}"))?;
     let text = millrace::decode_text(&bytes).map_err(|error| format!("{origin} {error}"))?;
-    (token_in(&text).map(String::from)).map_err(|problem| format!("{origin} {problem}"))
+    Ok(text.into_owned())
 }

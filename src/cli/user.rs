@@ -30,6 +30,9 @@ enum Action {
         rights: Rights,
         #[command(flatten)]
         token: NewToken,
+        /// Give it no token, so that it logs in only by certificate or JWT
+        #[arg(long, conflicts_with_all = ["new_token_file", "generate"])]
+        no_token: bool,
     },
     /// List the users
     List,
@@ -110,7 +113,17 @@ pub fn run(args: Args) -> Outcome {
         Action::Add {
             name,
             rights,
+            no_token: true,
+            ..
+        } => {
+            client.add_user_without_token(&name, &rights.into())?;
+            (name, "added", None)
+        }
+        Action::Add {
+            name,
+            rights,
             token,
+            ..
         } => {
             let text = token.obtain()?;
             client.add_user(&name, &text, &rights.into())?;
@@ -164,7 +177,12 @@ fn list(out: &mut Output, users: &[User], json: bool) -> io::Result<()> {
             rate(user.write_quota),
             rate(user.read_quota),
             if user.configured { "config" } else { "command" }.into(),
+            if user.has_token { "yes" } else { "no" }.into(),
         ]
     });
-    table(out, ["USER", "PERMISSIONS", "WRITE", "READ", "FROM"], rows)
+    table(
+        out,
+        ["USER", "PERMISSIONS", "WRITE", "READ", "FROM", "TOKEN"],
+        rows,
+    )
 }

@@ -8,12 +8,13 @@ use tracing::level_filters::LevelFilter;
 
 use super::settings::{Config, LogFormat};
 use super::values::{self, Parsed};
-use super::{cluster, listeners, security};
+use super::{cluster, listeners, logins, security};
 
 const KIB: u64 = 1 << 10;
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
 const MILLISECOND: Duration = Duration::from_millis(1);
+const SECOND: Duration = Duration::from_secs(1);
 /// Long enough to mean "never", short enough to add to any instant.
 const CENTURY: Duration = Duration::from_secs(36_525 * 24 * 3600);
 /// Kafka's protocol counts it in 31 bits of milliseconds.
@@ -100,6 +101,18 @@ pub(crate) const KEYS: &[Key] = keys! { |v|
     "security.tls_client_ca" => security.tls_client_ca = Some(values::path(v)?);
     "security.tls_client_auth" =>
         security.is_client_certificate_optional = Some(values::choice(v, CLIENT_AUTH)?);
+    "security.tls_client_name" =>
+        security.logins.client_name = Some(values::choice(v, logins::CLIENT_NAMES)?);
+    "security.oauth_issuer" => security.logins.issuer = Some(logins::text(v)?);
+    "security.oauth_audience" => security.logins.audience = Some(logins::text(v)?);
+    "security.oauth_user_claim" => security.logins.user_claim = Some(logins::text(v)?);
+    "security.oauth_jwks_url" => security.logins.jwks_url = Some(logins::text(v)?);
+    "security.oauth_jwks_ca" => security.logins.jwks_ca = Some(values::path(v)?);
+    "security.oauth_jwks_file" => security.logins.jwks_file = Some(values::path(v)?);
+    "security.oauth_jwks_refresh" =>
+        security.logins.jwks_refresh = Some(values::duration(v, SECOND..=CENTURY)?);
+    "security.max_login_time" =>
+        security.logins.lifetime_max = values::unless("none", v, |v| values::duration(v, SECOND..=CENTURY))?;
     "security.users" => security.users = security::users(v)?;
     "logging.level" => log_level = values::choice(v, LEVELS)?;
     "logging.format" => log_format = values::choice(v, FORMATS)?;

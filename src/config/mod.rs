@@ -8,6 +8,7 @@ mod credentials;
 pub(crate) mod keys;
 pub(crate) mod listeners;
 mod load;
+mod logins;
 pub(crate) mod origins;
 mod security;
 mod settings;

@@ -6,17 +6,20 @@ use std::sync::Arc;
 
 use millrace_shards::{fingerprint, hash_token};
 use millrace_state::access::{
-    Permissions, Quotas, USERS_MAX, User, Users, check_user_name, token_in,
+    ExternalLogins, Permissions, Quotas, USERS_MAX, User, Users, check_user_name, token_in,
 };
 use millrace_state::settings;
 use toml::de::DeValue;
 
+use super::logins::Logins;
 use super::origins::{ConfigError, Origins};
 use super::values::{self, Parsed};
 use crate::encoding::decode_text;
 
 const USERS_KEY: &str = "security.users";
 const USER_FORM: &str = r#"{ name = "admin", token_file = "admin.token", permissions = ["*"] }"#;
+const EXTERNAL_USER_FORM: &str =
+    r#"{ name = "the-name-in-your-certificate-or-JWT", permissions = ["*"] }"#;
 
 /// The section as it was written.
 #[derive(Clone, Debug, Default)]
@@ -26,6 +29,7 @@ pub(crate) struct Section {
     pub tls_client_ca: Option<PathBuf>,
     pub is_client_certificate_optional: Option<bool>,
     pub users: Vec<Entry>,
+    pub logins: Logins,
 }
 
 #[derive(Clone, Debug)]
@@ -37,10 +41,47 @@ pub(crate) struct Entry {
 }
 
 impl Section {
+    /// The error for a broker that has no users, if its settings turn authentication on.
+    pub(crate) fn refuse_without_users(
+        &self,
+        origins: &Origins,
+        users: &Users,
+    ) -> Option<ConfigError> {
+        let (cause, example) = match users.external() {
+            ExternalLogins::Off => return None,
+            ExternalLogins::Nameless => ("tls_client_ca", USER_FORM),
+            ExternalLogins::On if self.logins.has_oauth() => ("OAuth", EXTERNAL_USER_FORM),
+            ExternalLogins::On => ("tls_client_ca", EXTERNAL_USER_FORM),
+        };
+        let problem = format!(
+            "{cause} turns authentication on, and there is no user, so nobody could administer this \
+             broker; add one such as {example}"
+        );
+        Some(origins.refuse(USERS_KEY, problem))
+    }
+
     /// Reads each user's token, and keeps only its hashes.
-    pub(crate) fn load_users(&self, origins: &Origins) -> Result<Users, ConfigError> {
+    pub(crate) fn load_users(
+        &self,
+        origins: &Origins,
+        external: ExternalLogins,
+    ) -> Result<Users, ConfigError> {
         let load = |entry: &Entry| {
             let refuse = |problem| origins.refuse(USERS_KEY, format!("{}: {problem}", entry.name));
+            let mut user = User {
+                permissions: entry.permissions,
+                quotas: entry.quotas,
+                ..User::unlisted(entry.name.clone())
+            };
+            if entry.token_file.is_none() {
+                return match external {
+                    ExternalLogins::On => Ok(Arc::new(user)),
+                    _ => Err(refuse(
+                        "token_file is required, unless client certificates or OAuth name users"
+                            .into(),
+                    )),
+                };
+            }
             let bytes = origins.read_file(USERS_KEY, &entry.token_file);
             let bytes = bytes.map_err(|error| refuse(format!("token_file: {}", error.problem)))?;
             let bytes = bytes.unwrap_or_default();
@@ -49,16 +90,12 @@ impl Section {
             let token =
                 token_in(&text).map_err(|problem| refuse(format!("token_file {problem}")))?;
             let token = token.as_bytes();
-            Ok(Arc::new(User {
-                name: entry.name.clone(),
-                permissions: entry.permissions,
-                quotas: entry.quotas,
-                secret: hash_token(token),
-                generation: fingerprint(&entry.name, token).into(),
-            }))
+            user.secret = hash_token(token);
+            user.generation = fingerprint(&entry.name, token).into();
+            Ok(Arc::new(user))
         };
         let users = Result::<Vec<_>, _>::from_iter(self.users.iter().map(load));
-        users.map(Users::own)
+        Ok(Users::own(users?).with_external(external))
     }
 }
 
@@ -100,7 +137,7 @@ fn user(value: &DeValue) -> Parsed<Entry> {
     }
     Ok(Entry {
         name: name.ok_or("name is required")?,
-        token_file: Some(token_file.ok_or("token_file is required")?),
+        token_file,
         permissions: granted.ok_or("permissions is required")?,
         quotas,
     })

@@ -87,8 +87,8 @@ impl CatalogEntry {
             | Self::Delete { .. }
             | Self::Confirm
             | Self::QueueGroup(_)
-            | Self::DeleteQueueGroups(_)
-            | Self::User(_) => 1,
+            | Self::DeleteQueueGroups(_) => 1,
+            Self::User(entry) => entry.protocol(),
             Self::Backup { .. } => 2,
             Self::DefineForUser { .. } => TOPIC_OWNER_PROTOCOL,
             Self::Intend(_) | Self::ConfirmMany(_) => BATCH_PROTOCOL,

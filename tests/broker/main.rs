@@ -46,6 +46,7 @@ mod library;
 mod lifecycle;
 mod listeners;
 mod log_tools;
+mod logins;
 mod long_polls;
 mod operator;
 mod producers;

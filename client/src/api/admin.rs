@@ -184,6 +184,21 @@ impl Client {
         reply.await.map(drop)
     }
 
+    /// Adds a user that logs in only by certificate or JWT, to give that name permissions or quotas.
+    pub async fn add_user_without_token(
+        &self,
+        name: &str,
+        options: &UserOptions,
+    ) -> Result<(), Error> {
+        let reply = self
+            .pool
+            .call(Command::CHANGE_USER, Repeat::IfNotAccepted, |request| {
+                request.field("action", "add").field("name", name);
+                options.write(request.field("login", "external"));
+            });
+        reply.await.map(drop)
+    }
+
     /// Changes a user's permissions or quotas. Its open connections feel that at once.
     pub async fn alter_user(&self, name: &str, options: &UserOptions) -> Result<(), Error> {
         let reply = self

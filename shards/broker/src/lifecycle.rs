@@ -12,7 +12,7 @@ use millrace_state::{Error, LaneId};
 use crate::lane::Lane;
 use crate::routing::LocalLane;
 use crate::services::catalog::{
-    CatalogServices, Gossip, apply_replication_factor, are_listeners_unregistered,
+    CatalogServices, Gossip, apply_replication_factor, are_listeners_unregistered, check_for_admin,
     register_listeners, register_users,
 };
 use crate::shard::Shard;
@@ -135,6 +135,7 @@ impl Shard {
         } = self.catalog_services().clone();
         host.spawn_in(Class::Raft, Box::pin(gossip.run(info.clone())));
         host.spawn(Box::pin(controller.manage_cluster()));
+        host.spawn(Box::pin(check_for_admin(router.clone())));
         if cluster.is_some() {
             host.spawn(Box::pin(register_users(router.clone())));
             host.spawn(Box::pin(register_listeners(router.clone())));

@@ -38,7 +38,8 @@ pub struct Fixture {
 pub fn run(options: Options, test: impl AsyncFnOnce(Fixture)) {
     let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let store = Store::open(&dir.path().join("metadata"), &dir.path().join("data")).unwrap();
-    let security = Security::start(Vec::new(), &[]).unwrap();
+    let security =
+        Security::start(Vec::new(), Default::default(), &[], &mut Default::default()).unwrap();
     let cores = vec![0, 1];
     let options = Arc::new(Options { cores, ..options });
     let builder = LocalExecutorBuilder::default().preempt_timer(PREEMPT_NEVER);

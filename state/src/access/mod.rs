@@ -4,14 +4,16 @@
 
 mod permissions;
 mod rule;
+mod secret;
 #[cfg(test)]
 mod tests;
 mod users;
 
 pub use permissions::Permissions;
 pub use rule::Rule;
+pub use secret::{CREDENTIALS_PROTOCOL, Credential, Hash, ScramKeys, Secret};
 pub use users::{
-    Quotas, ScramKeys, Secret, TOKEN_BYTES_MAX, USERS_MAX, User, UserChange, UserEdit, UserEntry,
+    ExternalLogins, Quotas, TOKEN_BYTES_MAX, USERS_MAX, User, UserChange, UserEdit, UserEntry,
     Users, check_user_name, token_in,
 };
 

@@ -10,15 +10,18 @@ fn user(name: &str, permissions: &str) -> Arc<User> {
         stored: b"stored key".into(),
         server: b"server key".into(),
     };
+    let credential = Some(Credential {
+        salt: vec![0; 16],
+        iterations: 1,
+        keys,
+    });
     Arc::new(User {
         name: name.into(),
         permissions: Permissions::parse(permissions.split(',')).unwrap(),
         quotas: Quotas::default(),
         secret: Secret {
-            salt: [0; 16],
-            iterations: 1,
-            sha256: keys.clone(),
-            sha512: keys,
+            sha256: credential.clone(),
+            sha512: credential,
         },
         generation: 0,
     })
@@ -58,6 +61,57 @@ fn no_sequence_of_commands_leaves_users_without_an_administrator() {
         assert!(users.list().iter().any(is_admin) || (users.is_empty() && !had_users));
     }
     assert!(refusals > 100);
+}
+
+#[test]
+fn no_change_of_credentials_leaves_an_administrator_who_cannot_log_in() {
+    for external in [
+        ExternalLogins::Off,
+        ExternalLogins::Nameless,
+        ExternalLogins::On,
+    ] {
+        let mut users = Users::default().with_external(external);
+        let (mut rng, mut without_token) = (fastrand::Rng::with_seed(2), 0);
+        for generation in 1..2000 {
+            let name = rng.choice(["a", "b"]).unwrap();
+            let mut new = User::clone(&user(name, rng.choice(["admin", "group"]).unwrap()));
+            let hash = rng.choice([Hash::Sha256, Hash::Sha512]).unwrap();
+            let credential = new.secret.get(hash).cloned().filter(|_| rng.u8(..3) == 0);
+            let change = match rng.u8(..6) {
+                0 => UserChange::Add(new.into()),
+                1 => {
+                    new.secret = Secret::default();
+                    UserChange::Add(new.into())
+                }
+                2 => UserChange::Remove(name.into()),
+                _ => UserChange::SetCredentials {
+                    name: name.into(),
+                    credentials: vec![(hash, credential)],
+                    generation,
+                },
+            };
+            let before = users.find(name).cloned();
+            if let Ok(entry) = users.plan(change) {
+                users.apply(entry);
+            }
+            // A login lasts for exactly as long as the credentials that it may have used.
+            if let Some((before, after)) = before.zip(users.find(name)) {
+                let lost = before
+                    .secret
+                    .iter()
+                    .any(|(it, _)| after.secret.get(it).is_none());
+                assert!(!lost || after.generation != before.generation);
+                let gained = after.secret.iter().count() > before.secret.iter().count();
+                assert!(!gained || after.generation == before.generation);
+            }
+            let mut admins = users.list();
+            admins.retain(|it| it.permissions.iter().any(|it| it.name() == "admin"));
+            assert!(users.is_empty() || !admins.is_empty());
+            without_token +=
+                usize::from(!admins.is_empty() && admins.iter().all(|it| it.secret.is_empty()));
+        }
+        assert_eq!(without_token > 0, external == ExternalLogins::On);
+    }
 }
 
 #[test]

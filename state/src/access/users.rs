@@ -1,6 +1,5 @@
 //! The users of a cluster: those that commands made, and those in each node's configuration.
 
-use std::fmt;
 use std::sync::Arc;
 
 use imbl::OrdMap;
@@ -8,6 +7,7 @@ use millrace_model::{NodeId, Permission};
 use serde::{Deserialize, Serialize};
 
 use super::permissions::Permissions;
+use super::secret::{CREDENTIALS_PROTOCOL, Credential, Hash, Secret};
 use crate::error::{AccessError, Error, Operation};
 
 /// The most users that commands may create. A configuration file may define as many again.
@@ -15,28 +15,6 @@ pub const USERS_MAX: usize = 10_000;
 /// The longest token that can be set, or used to log in.
 pub const TOKEN_BYTES_MAX: usize = 1024;
 const NAME_BYTES_MAX: usize = 128;
-
-/// What SCRAM keeps of a token, for one hash function.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ScramKeys {
-    pub stored: Vec<u8>,
-    pub server: Vec<u8>,
-}
-
-/// A token's salted hashes.
-#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Secret {
-    pub salt: [u8; 16],
-    pub iterations: u32,
-    pub sha256: ScramKeys,
-    pub sha512: ScramKeys,
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("<secret>")
-    }
-}
 
 /// Bytes a second through each node. `None` is no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,6 +85,30 @@ pub enum UserChange {
     Remove(Arc<str>),
     /// The users in this node's configuration are now these.
     Configure(NodeId, Vec<Arc<User>>),
+    /// Sets or deletes credentials, one for each mechanism. It makes a user that is absent, and
+    /// removes one that is left with nothing. Replacing or deleting one starts `generation`.
+    SetCredentials {
+        name: Arc<str>,
+        credentials: Vec<(Hash, Option<Credential>)>,
+        generation: u64,
+    },
+}
+
+impl UserChange {
+    /// What every node must speak before this is sent to one.
+    pub fn protocol(&self) -> u16 {
+        match self {
+            Self::Add(user) => user.secret.protocol(),
+            Self::Configure(_, users) => protocol_of(users),
+            Self::SetCredentials { .. } => CREDENTIALS_PROTOCOL,
+            Self::Amend(..) | Self::Remove(_) => 1,
+        }
+    }
+}
+
+fn protocol_of(users: &[Arc<User>]) -> u16 {
+    let each = users.iter().map(|user| user.secret.protocol());
+    each.max().unwrap_or(1)
 }
 
 /// A change as the catalog's log and checkpoints hold it.
@@ -117,6 +119,28 @@ pub enum UserEntry {
     Configure(NodeId, Vec<Arc<User>>),
 }
 
+impl UserEntry {
+    /// What every node must speak before this is written.
+    pub fn protocol(&self) -> u16 {
+        match self {
+            Self::Put(user) => user.secret.protocol(),
+            Self::Configure(_, users) => protocol_of(users),
+            Self::Remove(_) => 1,
+        }
+    }
+}
+
+/// What a node's configuration says of client certificates and JWTs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ExternalLogins {
+    #[default]
+    Off,
+    /// Certificates admit connections, and name nobody. Authentication is on all the same.
+    Nameless,
+    /// A certificate or a JWT names a user.
+    On,
+}
+
 type ByName = OrdMap<Arc<str>, Arc<User>>;
 
 /// A configured user hides a stored one of the same name.
@@ -125,11 +149,18 @@ pub struct Users {
     stored: ByName,
     /// No node has an empty table.
     configured: OrdMap<NodeId, ByName>,
+    /// Not stored: it is of the node that [sees](Users::seen_from) them.
+    external: ExternalLogins,
 }
 
 impl Users {
     pub fn is_empty(&self) -> bool {
         self.stored.is_empty() && self.configured.is_empty()
+    }
+
+    /// Whether every caller must say who it is.
+    pub fn has_authentication(&self) -> bool {
+        self.external != ExternalLogins::Off || !self.is_empty()
     }
 
     /// The user in force under this name: the lowest node's configured one, or else the stored.
@@ -138,10 +169,11 @@ impl Users {
         tables.find_map(|table| table.get(name))
     }
 
-    /// An arbitrary user. Nodes that have the same users return the same one.
-    pub fn any(&self) -> Option<&Arc<User>> {
-        let mut tables = [&self.stored].into_iter().chain(self.configured.values());
-        tables.find_map(|table| table.values().next())
+    /// An arbitrary credential. Nodes that have the same users return the same one.
+    pub fn any_credential(&self) -> Option<&Credential> {
+        let tables = [&self.stored].into_iter().chain(self.configured.values());
+        let mut users = tables.flat_map(ByName::values);
+        users.find_map(|user| Some(user.secret.iter().last()?.1))
     }
 
     /// Whether some node's configuration defines the name, so that no command can change it.
@@ -172,6 +204,7 @@ impl Users {
         Self {
             stored: self.stored.clone(),
             configured: own.configured.clone().union(self.configured.without(&node)),
+            external: own.external,
         }
     }
 
@@ -183,7 +216,16 @@ impl Users {
         own
     }
 
-    /// Checks `change`. No command may leave a broker that has users without an administrator.
+    pub fn external(&self) -> ExternalLogins {
+        self.external
+    }
+
+    pub fn with_external(self, external: ExternalLogins) -> Self {
+        Self { external, ..self }
+    }
+
+    /// Checks `change`. No command may leave a broker that has users without an administrator who
+    /// can log in.
     pub fn plan(&self, change: UserChange) -> Result<UserEntry, Error> {
         let changeable = |name: &str| match self.stored.get(name) {
             _ if self.is_configured(name) => Err(AccessError::Configured),
@@ -192,13 +234,7 @@ impl Users {
         let entry = match change {
             UserChange::Configure(node, users) => return Ok(UserEntry::Configure(node, users)),
             UserChange::Add(user) => {
-                check_user_name(&user.name)?;
-                if self.find(&user.name).is_some() {
-                    return Err(AccessError::UserExists.into());
-                }
-                if self.stored.len() >= USERS_MAX {
-                    return Err(Error::limit_exceeded("users", USERS_MAX));
-                }
+                self.check_new(&user.name)?;
                 UserEntry::Put(user)
             }
             UserChange::Amend(name, amendments) => {
@@ -207,6 +243,23 @@ impl Users {
                 UserEntry::Put(Arc::new(user))
             }
             UserChange::Remove(name) => UserEntry::Remove(changeable(&name)?.name.clone()),
+            UserChange::SetCredentials {
+                name,
+                credentials,
+                generation,
+            } => {
+                let user = match self.find(&name) {
+                    Some(_) => User::clone(changeable(&name)?),
+                    None => {
+                        self.check_new(&name)?;
+                        User {
+                            generation,
+                            ..User::unlisted(name)
+                        }
+                    }
+                };
+                user.with_credentials(credentials, generation)?
+            }
         };
         let mut after = self.clone();
         after.apply(entry.clone());
@@ -216,10 +269,24 @@ impl Users {
         }
     }
 
-    fn has_admin(&self) -> bool {
+    fn check_new(&self, name: &str) -> Result<(), Error> {
+        check_user_name(name)?;
+        if self.find(name).is_some() {
+            return Err(AccessError::UserExists.into());
+        }
+        match self.stored.len() < USERS_MAX {
+            true => Ok(()),
+            false => Err(Error::limit_exceeded("users", USERS_MAX)),
+        }
+    }
+
+    /// Whether some user has the permission `admin`, and a way to log in.
+    pub fn has_admin(&self) -> bool {
         let tables = self.configured.values().chain([&self.stored]);
         tables.flat_map(ByName::values).any(|user| {
-            user.permissions.meets(Permission::Admin) && self.find(&user.name) == Some(user)
+            user.permissions.meets(Permission::Admin)
+                && (self.external == ExternalLogins::On || !user.secret.is_empty())
+                && self.find(&user.name) == Some(user)
         })
     }
 
@@ -264,6 +331,38 @@ impl Users {
 }
 
 impl User {
+    /// A name that a certificate or a JWT gave, and that no table has.
+    pub fn unlisted(name: Arc<str>) -> Self {
+        Self {
+            name,
+            permissions: Permissions::default(),
+            quotas: Quotas::default(),
+            secret: Secret::default(),
+            generation: 0,
+        }
+    }
+
+    fn with_credentials(
+        mut self,
+        credentials: Vec<(Hash, Option<Credential>)>,
+        generation: u64,
+    ) -> Result<UserEntry, AccessError> {
+        for (hash, new) in credentials {
+            let is_deletion = new.is_none();
+            match self.secret.replace(hash, new) {
+                Some(_) => self.generation = generation,
+                None if is_deletion => return Err(AccessError::CredentialNotFound),
+                None => {}
+            }
+        }
+        let has_nothing = self.secret.is_empty()
+            && (self.permissions, self.quotas) == (Permissions::default(), Quotas::default());
+        Ok(match has_nothing {
+            true => UserEntry::Remove(self.name),
+            false => UserEntry::Put(Arc::new(self)),
+        })
+    }
+
     fn amend(&mut self, amendment: UserEdit) {
         let old = self.permissions;
         match amendment {

@@ -36,6 +36,8 @@ pub enum AccessError {
     UserNotFound,
     #[error("a node's configuration file defines the user; change it there")]
     Configured,
-    #[error("no user would have the permission admin; add one that has it first")]
+    #[error("no user who can log in would have the permission admin; add one that has it first")]
     NoAdmin,
+    #[error("the user has no credential for that mechanism")]
+    CredentialNotFound,
 }

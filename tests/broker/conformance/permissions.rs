@@ -261,6 +261,8 @@ pub fn kafka_rows(topic: &str) -> Vec<KafkaRow> {
         DescribeAclsRequest "a" => {};
         CreateAclsRequest "a" => one(&mut r.creations);
         DeleteAclsRequest "a" => one(&mut r.filters);
+        DescribeUserScramCredentialsRequest "a" => {};
+        AlterUserScramCredentialsRequest "a" => one(&mut r.upsertions);
         DeleteGroupsRequest "a" => r.groups_names = vec![group()];
         OffsetDeleteRequest "a" => r.group_id = group();
         WriteTxnMarkersRequest "a" => topic!(one(&mut r.markers).topics, name = "absent", partition_indexes);

@@ -78,6 +78,10 @@ fn rows(broker: &Broker) -> BTreeMap<String, String> {
 fn the_reference_lists_exactly_the_metrics_that_there_are() {
     let mut real = rows(busy_node().any());
     real.extend(rows(&Authority::new("ours").secure(Setup::new()).start()));
+    let setup = crate::support::issuer::Key::ec("k").trusted_by(Setup::new());
+    real.extend(rows(
+        &crate::logins::with_names(setup, &[("root", "*")]).start(),
+    ));
     let real = BTreeSet::from_iter(real.values().map(String::as_str));
     let manual = std::fs::read_to_string(project_file("docs/metrics.md")).unwrap();
     let listed = BTreeSet::from_iter(

@@ -27,6 +27,20 @@ impl Authority {
         (certificate.pem(), key.serialize_pem())
     }
 
+    /// A client's certificate and then its key, with the DNS name `client.example`.
+    pub fn issue_client(&self, common_name: Option<&str>) -> String {
+        let key = KeyPair::generate().unwrap();
+        let mut params = CertificateParams::new(["client.example".to_owned()]).unwrap();
+        params.distinguished_name = rcgen::DistinguishedName::new();
+        params
+            .distinguished_name
+            .push(DnType::OrganizationName, "CN=root");
+        if let Some(name) = common_name {
+            params.distinguished_name.push(DnType::CommonName, name);
+        }
+        params.signed_by(&key, &self.0).unwrap().pem() + &key.serialize_pem()
+    }
+
     /// Gives a node a certificate for its links to others, and has it trust this authority.
     pub fn certify(&self, setup: Setup) -> Setup {
         let (certificate, key) = self.issue(&setup.host());

@@ -7,6 +7,7 @@ mod client;
 pub mod cluster;
 pub mod frame;
 mod http;
+pub mod issuer;
 pub mod kafka;
 pub mod namespaces;
 pub mod payload;

@@ -16,6 +16,9 @@ import org.apache.kafka.clients.admin.ConfigEntry;
 import org.apache.kafka.clients.admin.GroupListing;
 import org.apache.kafka.clients.admin.NewPartitions;
 import org.apache.kafka.clients.admin.NewTopic;
+import org.apache.kafka.clients.admin.ScramCredentialInfo;
+import org.apache.kafka.clients.admin.ScramMechanism;
+import org.apache.kafka.clients.admin.UserScramCredentialUpsertion;
 import org.apache.kafka.clients.consumer.ConsumerRebalanceListener;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.clients.producer.KafkaProducer;
@@ -42,6 +45,10 @@ public final class Driver {
         settings.put(pair[0], pair[1]);
       }
     }
+    // The library asks only those issuers for a JWT that this property lists.
+    System.setProperty(
+        "org.apache.kafka.sasl.oauthbearer.allowed.urls",
+        settings.getProperty("sasl.oauthbearer.token.endpoint.url", ""));
     switch (args[0]) {
       case "produce" -> produce(args[2], settings);
       case "consume" -> consume(args[2], args[3], settings);
@@ -162,6 +169,18 @@ public final class Driver {
         client.incrementalAlterConfigs(Map.of(resource, List.of(set))).all().get();
       }
       case "delete-group" -> client.deleteConsumerGroups(names).all().get();
+      case "set-scram" -> {
+        var mechanism = ScramMechanism.fromMechanismName("SCRAM-SHA-" + words[2]);
+        var info = new ScramCredentialInfo(mechanism, Integer.parseInt(words[3]));
+        var upsertion = new UserScramCredentialUpsertion(name, info, words[4]);
+        client.alterUserScramCredentials(List.of(upsertion)).all().get();
+      }
+      case "scram" -> {
+        var user = client.describeUserScramCredentials(names).description(name).get();
+        return user.credentialInfos().stream()
+            .map(it -> it.mechanism().name().replace("SCRAM_SHA_", "") + ":" + it.iterations())
+            .toList();
+      }
       case "topics" -> {
         return client.listTopics().names().get();
       }

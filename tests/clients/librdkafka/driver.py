@@ -20,6 +20,9 @@ from confluent_kafka.admin import (
     ConfigResource,
     NewPartitions,
     NewTopic,
+    ScramCredentialInfo,
+    ScramMechanism,
+    UserScramCredentialUpsertion,
 )
 
 import lines
@@ -171,6 +174,13 @@ def answer(client, request):
             result(client.incremental_alter_configs([resource]))
         case ["delete-group", group]:
             result(client.delete_consumer_groups([group]))
+        case ["set-scram", user, bits, iterations, password]:
+            info = ScramCredentialInfo(ScramMechanism[f"SCRAM_SHA_{bits}"], int(iterations))
+            upsertion = UserScramCredentialUpsertion(user, info, password.encode())
+            result(client.alter_user_scram_credentials([upsertion]))
+        case ["scram", user]:
+            infos = result(client.describe_user_scram_credentials([user])).scram_credential_infos
+            return [f"{it.mechanism.name[-3:]}:{it.iterations}" for it in infos]
         case ["topics"]:
             return client.list_topics().topics
         case ["groups"]:

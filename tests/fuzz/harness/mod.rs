@@ -10,6 +10,7 @@ mod filter;
 mod index;
 mod input;
 mod kafka;
+mod login;
 mod peer;
 mod receipt;
 mod scram;
@@ -44,7 +45,8 @@ macro_rules! targets {
     };
 }
 
-const TARGETS: &[Target] = targets!(wire kafka scram peer filter receipt segment index checkpoint);
+const TARGETS: &[Target] =
+    targets!(wire kafka scram login peer filter receipt segment index checkpoint);
 
 pub fn find(name: &str) -> &'static Target {
     let target = TARGETS.iter().find(|target| target.name == name);

@@ -5,7 +5,7 @@ use millrace_shards::{Hash, Scram};
 pub fn run(input: &[u8]) -> bool {
     let mut messages = input.splitn(2, |byte| *byte == 0);
     let first = messages.next().unwrap_or_default();
-    let Some((exchange, reply)) = Scram::begin(Hash::Sha256, first, |_| Err([7; 16])) else {
+    let Some((exchange, reply)) = Scram::begin(Hash::Sha256, first, |_| (None, [7; 16])) else {
         return false;
     };
     // `$` stands for the nonce, which no mutation could guess.

@@ -13,7 +13,7 @@ use millrace_broker::Shard;
 use millrace_broker::api::{ChangeUser, Request, Routing, UserAction};
 use millrace_runtime::Budget;
 use millrace_state::Topic;
-use millrace_state::access::{Permissions, Quotas, ScramKeys, Secret};
+use millrace_state::access::{Credential, Permissions, Quotas, ScramKeys, Secret};
 use millrace_state::topics::{Expect, TopicChange};
 
 use crate::client::Client;
@@ -52,15 +52,17 @@ impl Broker {
 
     /// The user has every permission.
     pub async fn add_user(&self, name: &str, quotas: Quotas) {
-        let keys = || ScramKeys {
-            stored: Vec::new(),
-            server: Vec::new(),
+        let credential = Credential {
+            salt: vec![0; 16],
+            iterations: 1,
+            keys: ScramKeys {
+                stored: Vec::new(),
+                server: Vec::new(),
+            },
         };
         let secret = Secret {
-            salt: [0; 16],
-            iterations: 1,
-            sha256: keys(),
-            sha512: keys(),
+            sha256: Some(credential.clone()),
+            sha512: Some(credential),
         };
         let action = UserAction::Add {
             permissions: Permissions::parse(["*"]).unwrap(),

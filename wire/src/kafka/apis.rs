@@ -156,6 +156,10 @@ apis! {
         &[each(&[STRING, I8, STRING]), BOOL];
     ALTER_CLIENT_QUOTAS = 49, "AlterClientQuotas", to 1, flexible 1,
         &[each(&[each(&[STRING, STRING]), each(&[STRING, F64, BOOL])]), BOOL];
+    DESCRIBE_USER_SCRAM_CREDENTIALS = 50, "DescribeUserScramCredentials", to 0, flexible 0,
+        &[each(&[STRING])];
+    ALTER_USER_SCRAM_CREDENTIALS = 51, "AlterUserScramCredentials", to 0, flexible 0,
+        &[each(&[STRING, I8]), each(&[STRING, I8, I32, BYTES, BYTES])];
     DESCRIBE_CLUSTER = 60, "DescribeCluster", to 1, flexible 0, &[BOOL, I8.since(1)];
     DESCRIBE_PRODUCERS = 61, "DescribeProducers", to 0, flexible 0, &[TOPIC_PARTITIONS];
     DESCRIBE_TRANSACTIONS = 65, "DescribeTransactions", to 0, flexible 0, &[STRINGS];

@@ -90,6 +90,7 @@ pub const CODES: &[(ErrorClass, &[&str])] = &[
             "transaction_commit_failed",
             "transaction_sync_failed",
             "init_producer_failed",
+            "login_expired",
             "quota_exceeded",
             "storage_full",
             "shutting_down",

@@ -3,6 +3,7 @@ try_each!(
     ProduceRequest FetchRequest ListOffsetsRequest MetadataRequest OffsetCommitRequest
     OffsetFetchRequest FindCoordinatorRequest JoinGroupRequest HeartbeatRequest
     LeaveGroupRequest SyncGroupRequest DescribeGroupsRequest ListGroupsRequest
+    DescribeUserScramCredentialsRequest AlterUserScramCredentialsRequest
     SaslHandshakeRequest ApiVersionsRequest CreateTopicsRequest DeleteTopicsRequest
     DeleteRecordsRequest InitProducerIdRequest OffsetForLeaderEpochRequest DescribeAclsRequest
     CreateAclsRequest DeleteAclsRequest DescribeConfigsRequest AlterConfigsRequest

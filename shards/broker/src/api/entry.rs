@@ -17,6 +17,7 @@ use millrace_state::access::{User, Users};
 
 use super::caller::Caller;
 use super::fetch_session::MovedSession;
+use super::login::Login;
 use super::reply_share::SentReply;
 use super::scope::{ApiCounters, Scope, Shared};
 use super::stages::Stages;
@@ -173,10 +174,17 @@ pub struct CallerControl(Rc<Scope>);
 impl CallerControl {
     /// Makes the caller this user, whose credentials have been checked, or else anonymous.
     pub fn set_user(&self, user: Option<Arc<User>>) {
-        self.0
-            .throttle
-            .note_login(user.as_ref().map(|user| &user.name));
-        self.0.login.replace(user.map(|user| (user, None)));
+        self.set_login(user.map(Login::by_token));
+    }
+
+    pub fn set_login(&self, login: Option<Login>) {
+        self.0.throttle.note_login(login.as_ref().map(Login::name));
+        self.0.login.replace(login.map(Login::unchecked));
+    }
+
+    /// For a connection that is moving to another shard.
+    pub fn login(&self) -> Option<Login> {
+        self.0.login.borrow().clone()
     }
 
     /// The user as it is now. A login ends when its user is removed or gets a new token.

@@ -24,6 +24,7 @@ pub use access::Access;
 pub use caller::Caller;
 pub use entry::{Api, CallerControl, Mailbox};
 pub use handles::{Describe, Mode, Read, TopicHandle, TopicKey, Write};
+pub use login::Login;
 pub use millrace_replication::inflate::{Inflated, Inflater, steps};
 pub use millrace_replication::{
     FREE_BYTES, Options, Reservation, STORED_BYTES_MAX, Share, limits, pem,
@@ -147,4 +148,4 @@ pub use topics::{
     ChangeTopic, ChangeTopicError, ChangeTopics, FindTopicAsReader, ListTopics, ListTopicsAsReader,
     TopicChanged,
 };
-pub use users::{ChangeUser, ListUsers, ListedUser, SetToken, UserAction};
+pub use users::{ChangeUser, ListUsers, ListedUser, SetCredentials, SetToken, UserAction};

@@ -13,10 +13,11 @@ use futures_lite::future::or;
 use millrace_model::Permission;
 use millrace_replication::Reservation;
 use millrace_runtime::{Broadcast, Counter, pace_nth};
-use millrace_state::access::{AccessError, User};
+use millrace_state::access::AccessError;
 use millrace_state::{Error, LaneId, Operation, Topic};
 
 use super::access::Access;
+use super::login::Login;
 use super::meters::Meters;
 use super::reply_share::ReplyShare;
 use super::stages::{Stages, WriteTimer};
@@ -51,8 +52,8 @@ pub struct Scope {
     pub(super) shared: Rc<Shared>,
     /// `None` inside the broker's own process.
     pub(super) address: Option<SocketAddr>,
-    /// The user, and the catalog's access version at which it was last looked up.
-    pub(super) login: RefCell<Option<(Arc<User>, Option<u64>)>>,
+    /// `None` is anonymous.
+    pub(super) login: RefCell<Option<Login>>,
     /// Waiting requests are answered at once from now on.
     pub(super) hangup: Broadcast,
     /// The broker is stopping.

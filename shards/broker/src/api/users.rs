@@ -7,7 +7,8 @@ use std::sync::Arc;
 use millrace_model::Permission;
 use millrace_state::Error;
 use millrace_state::access::{
-    AccessError, Permissions, Quotas, Secret, User, UserChange, UserEdit, check_user_name,
+    AccessError, Credential, Hash, Permissions, Quotas, Secret, User, UserChange, UserEdit,
+    check_user_name,
 };
 
 use super::access::Access;
@@ -25,6 +26,8 @@ pub struct ListedUser {
     pub quotas: Quotas,
     /// It is in some node's configuration file, and can be changed only there.
     pub is_configured: bool,
+    /// The mechanism and the iterations of each of its credentials.
+    pub credentials: Vec<(Hash, u32)>,
 }
 
 impl Request for ListUsers {
@@ -40,6 +43,7 @@ impl Request for ListUsers {
             permissions: user.permissions,
             quotas: quotas::byte_rates(scope, &user),
             is_configured: users.is_configured(&user.name),
+            credentials: Vec::from_iter(user.secret.iter().map(|(hash, it)| (hash, it.iterations))),
         };
         Ok(users.list().into_iter().map(describe).collect())
     }
@@ -123,8 +127,9 @@ impl Request for ChangeUser {
     }
 }
 
-/// Gives a user a new token, which ends every login made with the old one. Users may set their own,
-/// and administrators anybody's.
+/// Gives a user a new token, which ends every login made with the old one. Administrators may set
+/// anybody's. Users may set their own if they logged in with it, so that a JWT that expires cannot be
+/// traded for a token that does not.
 pub struct SetToken<'a> {
     pub name: Arc<str>,
     /// Hashes the token. That is slow, so it runs only for a caller who is allowed.
@@ -137,7 +142,7 @@ impl Request for SetToken<'_> {
     type Error = Error;
 
     async fn run(self, scope: &Rc<Scope>) -> Result<(), Error> {
-        let authorize = || match scope.user().is_some_and(|user| user.name == self.name) {
+        let authorize = || match scope.has_token_of(&self.name) {
             true => Ok(()),
             false => scope.admit(&[Permission::Admin]),
         };
@@ -151,6 +156,30 @@ impl Request for SetToken<'_> {
             vec![UserEdit::Token { secret, generation }],
         )
         .await
+    }
+}
+
+/// Sets or deletes a user's SCRAM credentials, together. A user that is absent is made, with no
+/// permissions.
+pub struct SetCredentials {
+    pub name: Arc<str>,
+    /// `None` deletes.
+    pub credentials: Vec<(Hash, Option<Credential>)>,
+}
+
+impl Request for SetCredentials {
+    const ACCESS: Access = ChangeUser::ACCESS;
+    type Reply = ();
+    type Error = Error;
+
+    async fn run(self, scope: &Rc<Scope>) -> Result<(), Error> {
+        check_not_configured(scope, &self.name)?;
+        let change = UserChange::SetCredentials {
+            name: self.name,
+            credentials: self.credentials,
+            generation: scope.router.host.random(),
+        };
+        change_user(&scope.router, scope.principal(), change).await
     }
 }
 

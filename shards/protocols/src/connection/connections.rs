@@ -79,7 +79,7 @@ impl Connections {
             buffers: Rc::default(),
             spill: SpillFile::new(&api),
             spares: SpareBuffers::default(),
-            logins: Logins::new(api.clone(), workers.hasher),
+            logins: Logins::new(api.clone(), &workers),
             counters: Counters {
                 of_adapters: adapter_counters,
                 ..Counters::default()

@@ -147,6 +147,9 @@ async fn accept_tls(
     match or(interrupted, handshake).await? {
         Ok(tls) => {
             counters.tls_handshakes.add(1);
+            if let Some(certificate) = tls.peer_certificate() {
+                session.log_in_by_certificate(certificate);
+            }
             return Some(Box::new(RefCell::new(tls)));
         }
         // Health checks connect and leave.

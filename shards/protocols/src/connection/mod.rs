@@ -5,7 +5,7 @@
 //! connections           the shard's table and sweep; `resources` is what its connections share
 //! serve                 one connection's task: its `reader` and its `writer`
 //! adapter, reply        what a protocol supplies
-//! session               what a protocol is given
+//! session               what a protocol is given; `login` has its ways to log in
 //! pipeline              the unanswered requests, and the ordered replies
 //! send_queue            unordered replies, and frames of the server's own
 //! output, spill         large replies, and those of them that wait on disk for a slow reader
@@ -25,6 +25,7 @@ mod connections;
 mod counters;
 mod input;
 pub mod listen;
+mod login;
 mod output;
 mod pipeline;
 mod queued_frames;

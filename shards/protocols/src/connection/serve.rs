@@ -29,7 +29,12 @@ pub(super) async fn serve<A: Adapter>(
     let mut moving = None;
     let read = async {
         let stopped = async {
-            session.control.stop().wait().await;
+            let is_busy = || {
+                timeouts.idle_since.get().is_none()
+                    || !pipeline.is_empty()
+                    || session.send_queue.expects_pushes()
+            };
+            or(session.control.stop().wait(), session.expiry_while(is_busy)).await;
             End::Closed
         };
         match or(stopped, reader.run(adapter)).await {

@@ -7,19 +7,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use millrace_broker::api::{Caller, CallerControl, MovedSession, Routing};
-use millrace_runtime::Permit;
-use millrace_state::access::User;
+use millrace_broker::api::{Caller, CallerControl, Login, MovedSession, Routing};
 use millrace_state::cluster::Listener;
 
 use super::buffers::{Buffers, Held};
 use super::counters::Counters;
-use super::input::{REQUEST_OVERHEAD_BYTES, SMALL_BYTES};
+use super::login::{LoginState, LoginTerms};
 use super::queued_frames::QueuedFrames;
 use super::resources::Resources;
 use super::send_queue::{Pusher, SendQueue};
 use super::timeouts::Timeouts;
-use crate::security::Logins;
 
 /// Requests in a row for one other shard, after which a connection first moves there.
 const STREAK_FIRST: u32 = 16;
@@ -38,7 +35,8 @@ pub(super) struct ClientInfo {
     listener: Arc<Listener>,
     peer: SocketAddr,
     transport: Transport,
-    user: Option<Arc<User>>,
+    login: Option<Login>,
+    login_terms: LoginTerms,
     streak_needed: u32,
     state: Option<Box<dyn Any + Send>>,
     fetch_session: Option<MovedSession>,
@@ -50,7 +48,8 @@ impl ClientInfo {
             listener,
             peer,
             transport,
-            user: None,
+            login: None,
+            login_terms: LoginTerms::default(),
             streak_needed: STREAK_FIRST,
             state: None,
             fetch_session: None,
@@ -71,7 +70,8 @@ pub struct Session {
     pub(super) timeouts: Timeouts,
     pub(super) send_queue: Rc<SendQueue>,
     pub(super) buffers: Rc<Buffers>,
-    transport: Transport,
+    pub(super) login: LoginState,
+    pub(super) transport: Transport,
     state: RefCell<Option<Box<dyn Any + Send>>>,
     streak_needed: u32,
 }
@@ -80,7 +80,7 @@ impl Session {
     pub(super) fn new(resources: Rc<Resources>, client: ClientInfo, routing: Routing) -> Self {
         let address = (client.transport != Transport::Embedded).then_some(client.peer);
         let (caller, control) = resources.api.connect(address, routing);
-        control.set_user(client.user);
+        control.set_login(client.login);
         if let Some(moved) = client.fetch_session {
             control.set_fetch_session(moved);
         }
@@ -96,6 +96,7 @@ impl Session {
             resources,
             timeouts,
             queued_frames: QueuedFrames::default(),
+            login: LoginState::new(client.login_terms),
             transport: client.transport,
             state: RefCell::new(client.state),
             streak_needed: client.streak_needed,
@@ -121,66 +122,6 @@ impl Session {
         self.send_queue.pusher()
     }
 
-    /// The user with this name, for a mechanism that needs its secret before the proof.
-    pub fn find_user(&self, name: &str) -> Option<Arc<User>> {
-        self.resources.api.users().find(name).cloned()
-    }
-
-    /// Whether a failed login means that the credentials are wrong, and not that this node is behind.
-    pub fn has_current_users(&self) -> bool {
-        self.control.knows_rights()
-    }
-
-    pub fn must_log_in(&self) -> bool {
-        self.control.must_log_in()
-    }
-
-    pub fn logins(&self) -> &Logins {
-        &self.resources.logins
-    }
-
-    /// Logs in with a token, or leaves the caller anonymous. The request's `permit` is lent back
-    /// meanwhile, so that many failing logins hold no budget.
-    pub async fn log_in(&self, name: &[u8], token: &[u8], permit: &Permit) -> Option<Arc<User>> {
-        if self.transport == Transport::Plain {
-            self.logins().note_clear_token(self.peer);
-        }
-        let (began, held_bytes) = (self.resources.api.host().now(), permit.bytes());
-        let name = str::from_utf8(name).unwrap_or_default();
-        let claimed = self.find_user(name);
-        if held_bytes <= SMALL_BYTES + REQUEST_OVERHEAD_BYTES {
-            permit.resize(0);
-        }
-        let is_proven = match &claimed {
-            Some(user) => self.logins().check(self.peer, user, token).await,
-            None => false,
-        };
-        let user = self.finish_login(claimed, is_proven, began).await;
-        permit.resize(held_bytes);
-        user
-    }
-
-    /// Ends a login that `began` then, by whatever mechanism. A failure returns after its delay.
-    pub async fn finish_login(
-        &self,
-        claimed: Option<Arc<User>>,
-        is_proven: bool,
-        began: Duration,
-    ) -> Option<Arc<User>> {
-        // The token may have changed during the check, which `user` then finds.
-        self.control.set_user(claimed.clone().filter(|_| is_proven));
-        let user = self.control.user();
-        match &user {
-            Some(_) => self.logins().count_success(),
-            None => {
-                self.logins()
-                    .fail(self.peer, claimed.as_deref(), began)
-                    .await
-            }
-        }
-        user
-    }
-
     /// Counts `bytes` among the connection's buffers.
     pub(super) fn hold(&self, bytes: usize) -> Held {
         self.buffers.hold(bytes)
@@ -203,7 +144,8 @@ impl Session {
             listener: self.listener.clone(),
             peer: self.peer,
             transport: self.transport,
-            user: self.control.user(),
+            login: self.control.login(),
+            login_terms: self.login.terms(),
             streak_needed: self.streak_needed.saturating_mul(4),
             state: self.state.take(),
             fetch_session: self.control.take_fetch_session(),

@@ -13,8 +13,8 @@ use super::call::{Body, Call, malformed};
 use super::counters::Counters;
 use super::text::text;
 use super::{
-    acls, cluster, configs, describe_configs, fetch, group_admin, groups, metadata, offsets,
-    partitions, produce, quotas, sasl, throttle, topics, transactions,
+    acls, cluster, configs, credentials, describe_configs, fetch, group_admin, groups, metadata,
+    offsets, partitions, produce, quotas, sasl, throttle, topics, transactions,
 };
 use crate::connection::{Adapter, Frame, FrameRejection, PendingReply, Reply, Session, Violation};
 use crate::guess::guess_protocol;
@@ -77,6 +77,8 @@ fn dispatch(call: Call, body: Body) -> Result<PendingReply, Violation> {
         key::DELETE_ACLS => call.barrier(body, acls::delete),
         key::DESCRIBE_CLIENT_QUOTAS => call.query_framed(body, quotas::describe),
         key::ALTER_CLIENT_QUOTAS => call.barrier(body, quotas::alter),
+        key::DESCRIBE_USER_SCRAM_CREDENTIALS => call.query(body, credentials::describe),
+        key::ALTER_USER_SCRAM_CREDENTIALS => call.barrier(body, credentials::alter),
         key => return Err(unserved(key, call.version)),
     })
 }
@@ -200,8 +202,13 @@ impl Adapter for KafkaAdapter {
                 .await
                 .map(ready);
         }
+        if session.refuses_for_expiry() {
+            return Ok(ready(Reply::close()));
+        }
         if key != key::API_VERSIONS && session.caller.check(ListNodes::ACCESS).is_err() {
-            return Err(Violation(format!("{} came without a SASL login", api.name)));
+            let why = session.why_nameless().map(|why| format!(", and {why}"));
+            let (name, why) = (api.name, why.unwrap_or_default());
+            return Err(Violation(format!("{name} came without a SASL login{why}")));
         }
         if key == key::PRODUCE {
             return (produce::serve(call, request, permit).await).map_err(malformed);

@@ -215,6 +215,7 @@ lists! {
     alter_client_quotas_request::EntryData: leaves(entity), leaves(ops);
     AlterConfigsRequest: parents(resources);
     alter_configs_request::AlterConfigsResource: leaves(configs);
+    AlterUserScramCredentialsRequest: leaves(deletions), leaves(upsertions);
     ApiVersionsRequest: ;
     CreateAclsRequest: leaves(creations);
     CreatePartitionsRequest: parents(topics);
@@ -235,6 +236,7 @@ lists! {
     DescribeLogDirsRequest: leaves(topics);
     DescribeProducersRequest: leaves(topics);
     DescribeTransactionsRequest: strings(transactional_ids);
+    DescribeUserScramCredentialsRequest: leaves(users);
     EndTxnRequest: ;
     FindCoordinatorRequest: strings(coordinator_keys);
     HeartbeatRequest: ;

@@ -154,6 +154,7 @@ trees! {
     AlterClientQuotasResponse: parents(entries);
     alter_client_quotas_response::EntryData: leaves(entity);
     AlterConfigsResponse: leaves(responses);
+    AlterUserScramCredentialsResponse: leaves(results);
     ApiVersionsResponse: ;
     CreateAclsResponse: leaves(results);
     CreatePartitionsResponse: leaves(results);
@@ -179,6 +180,7 @@ trees! {
     describe_producers_response::PartitionResponse: leaves(active_producers);
     DescribeTransactionsResponse: parents(transaction_states);
     describe_transactions_response::TransactionState: leaves(topics);
+    DescribeUserScramCredentialsResponse: leaves(results);
     EndTxnResponse: ;
     FindCoordinatorResponse: leaves(coordinators);
     HeartbeatResponse: ;

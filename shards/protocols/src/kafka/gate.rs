@@ -168,6 +168,14 @@ guards! { |request, reply, version, code|
         partitions!(marker.topics, asked.topics, code;
             name, partitions.partition_index.error_code <= name, partition_indexes);
     });
+    DescribeUserScramCredentialsRequest: api::ListUsers::ACCESS => {
+        reply.error_code = code;
+        each!(&mut reply.results, request.users.unwrap_or_default(), |it, user| (it.user, it.error_code) = (user.name, code));
+    };
+    AlterUserScramCredentialsRequest: api::SetCredentials::ACCESS => {
+        each!(&mut reply.results, request.deletions, |it, asked| (it.user, it.error_code) = (asked.name, code));
+        each!(&mut reply.results, request.upsertions, |it, asked| (it.user, it.error_code) = (asked.name, code));
+    };
     DescribeTransactionsRequest: api::DescribeTransaction::ACCESS =>
         each!(&mut reply.transaction_states, request.transactional_ids, |state, id| {
             (state.transactional_id, state.error_code) = (id, code);

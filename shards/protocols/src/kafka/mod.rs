@@ -11,6 +11,7 @@ mod call;
 mod cluster;
 mod configs;
 mod counters;
+mod credentials;
 mod decode;
 mod describe_configs;
 mod encode;

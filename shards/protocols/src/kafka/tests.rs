@@ -77,6 +77,7 @@ fn every_version_of_a_wide_request_and_of_its_refusal_comes_out_as_in_one_call()
         DeleteRecordsRequest OffsetForLeaderEpochRequest CreateAclsRequest DeleteAclsRequest
         DescribeConfigsRequest AlterConfigsRequest DescribeLogDirsRequest CreatePartitionsRequest
         DeleteGroupsRequest IncrementalAlterConfigsRequest OffsetDeleteRequest
+        DescribeUserScramCredentialsRequest AlterUserScramCredentialsRequest
         DescribeProducersRequest AddPartitionsToTxnRequest WriteTxnMarkersRequest
         TxnOffsetCommitRequest DescribeTransactionsRequest ListTransactionsRequest
     );

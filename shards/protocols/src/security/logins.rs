@@ -1,4 +1,4 @@
-//! One shard's checks of tokens: a cache of those that were right, and a delay for wrong ones.
+//! One shard's checks of logins: a cache of the tokens that were right, and a delay for failures.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -10,10 +10,13 @@ use std::time::Duration;
 use aws_lc_rs::hmac;
 use millrace_broker::api::Api;
 use millrace_runtime::{Counter, Metric, Mutex};
-use millrace_state::access::{Secret, TOKEN_BYTES_MAX, USERS_MAX, User};
+use millrace_state::access::{Credential, Hash, Secret, TOKEN_BYTES_MAX, USERS_MAX, User};
 use millrace_state::{Error, Outcome};
 
+use super::client_name::ClientName;
+use super::oauth::OAuth;
 use super::secret::{hash_token, random, verify};
+use super::threads::Workers;
 use super::worker::Worker;
 
 /// Longer than hashing takes, so that the wait does not tell a wrong name from a wrong token.
@@ -23,20 +26,30 @@ const DELAY_MAX: Duration = Duration::from_secs(2);
 const FAILURES_EXPIRE_AFTER: Duration = Duration::from_secs(60);
 const ADDRESSES_MAX: usize = 4096;
 
+type UserAt = (IpAddr, Arc<str>);
+
 pub struct Logins {
+    /// `None` unless an issuer is configured.
+    pub oauth: Option<OAuth>,
+    pub client_name: ClientName,
+    /// The longest that a login by token or JWT lasts.
+    pub lifetime_max: Option<Duration>,
+    pub by_certificate: Counter,
+    pub renewed: Counter,
+    pub expired: Counter,
     api: Rc<Api>,
     hasher: Worker<()>,
     /// One login at a time is hashed, so that many logins with one token are served by the cache.
     hashing: Mutex,
     /// Known to this shard alone.
     key: hmac::Key,
-    /// For each salt, a quick keyed hash of the token that matched.
-    verified: RefCell<HashMap<[u8; 16], hmac::Tag>>,
+    /// For each credential's stored key, a quick keyed hash of the token that matched.
+    verified: RefCell<HashMap<Vec<u8>, hmac::Tag>>,
     /// How often each address has failed, and when it last did.
     failures: RefCell<HashMap<IpAddr, (u32, Duration)>>,
-    /// Until when an address may not try a user, by its salt, again. Without this, a client could
+    /// Until when an address may not try a user again. Without this, a client could
     /// take silence for a failure and guess on. Entries last as long as their delay.
-    lockouts: RefCell<HashMap<(IpAddr, [u8; 16]), Duration>>,
+    lockouts: RefCell<HashMap<UserAt, Duration>>,
     has_warned_of_clear_token: Cell<bool>,
     successes: Counter,
     failed_logins: Counter,
@@ -44,10 +57,25 @@ pub struct Logins {
 }
 
 impl Logins {
-    pub fn new(api: Rc<Api>, hasher: Worker<()>) -> Self {
+    pub fn new(api: Rc<Api>, workers: &Workers) -> Self {
+        let oauth = workers.oauth.clone();
+        if let Some(oauth) = oauth.clone().filter(|_| api.shard_index() == 0) {
+            let host = api.host().clone();
+            api.host().spawn(Box::pin(async move {
+                while let Some(pause) = oauth.refresh_if_due().await {
+                    host.sleep(pause).await;
+                }
+            }));
+        }
         Self {
+            oauth,
+            client_name: workers.client_name,
+            lifetime_max: workers.lifetime_max,
+            by_certificate: Counter::default(),
+            renewed: Counter::default(),
+            expired: Counter::default(),
             api,
-            hasher,
+            hasher: workers.hasher.clone(),
             hashing: Mutex::default(),
             key: hmac::Key::new(hmac::HMAC_SHA256, &random::<32>()),
             verified: RefCell::default(),
@@ -61,8 +89,11 @@ impl Logins {
     }
 
     #[rustfmt::skip]
-    pub fn metrics(&self) -> [Metric; 3] {
+    pub fn metrics(&self) -> [Metric; 6] {
         [
+            Metric::counter("certificate_logins", "Connections that a client certificate gave a name", self.by_certificate.get()),
+            Metric::counter("renewed_logins", "Kafka connections that logged in again, as their login neared its end", self.renewed.get()),
+            Metric::counter("expired_logins", "Connections closed because their login had expired", self.expired.get()),
             Metric::counter("logins", "Logins that succeeded", self.successes.get()),
             Metric::counter("failed_logins", "Logins that failed", self.failed_logins.get()),
             Metric::counter("token_hashes", "Logins that the cache could not answer", self.token_hashes.get()),
@@ -75,47 +106,53 @@ impl Logins {
 
     /// Waits while `peer`'s address is locked out of `user` for a failed login.
     pub async fn wait_while_locked_out(&self, peer: SocketAddr, user: &User) {
-        let (host, key) = (self.api.host(), (peer.ip(), user.secret.salt));
+        let (host, key) = (self.api.host(), (peer.ip(), user.name.clone()));
         let rest = || self.lockouts.borrow().get(&key)?.checked_sub(host.now());
         while let Some(rest) = rest().filter(|rest| !rest.is_zero()) {
             host.sleep(rest).await;
         }
     }
 
-    /// Whether `token` is the user's.
-    pub async fn check(&self, peer: SocketAddr, user: &Arc<User>, token: &[u8]) -> bool {
+    /// Whether `token` matches either of the user's credentials.
+    pub async fn check(&self, peer: SocketAddr, user: &User, token: &[u8]) -> bool {
         self.wait_while_locked_out(peer, user).await;
         if token.len() > TOKEN_BYTES_MAX {
             return false;
         }
-        if let Some(verdict) = self.check_cached(user, token) {
+        let is_known = |(_, it): (Hash, &Credential)| self.check_cached(it, token) == Some(true);
+        let mut is_right = user.secret.tokens().any(is_known);
+        for (hash, credential) in user.secret.tokens() {
+            is_right = is_right || self.check_credential(hash, credential, token).await;
+        }
+        self.wait_while_locked_out(peer, user).await;
+        is_right
+    }
+
+    async fn check_credential(&self, hash: Hash, credential: &Credential, token: &[u8]) -> bool {
+        if let Some(verdict) = self.check_cached(credential, token) {
             return verdict;
         }
-        let hashing = self.hashing.lock().await;
-        if let Some(verdict) = self.check_cached(user, token) {
-            drop(hashing);
-            self.wait_while_locked_out(peer, user).await;
+        let _hashing = self.hashing.lock().await;
+        if let Some(verdict) = self.check_cached(credential, token) {
             return verdict;
         }
         self.token_hashes.add(1);
-        let (claimed, given) = (user.clone(), token.to_vec());
-        let verdict = self.hasher.run(move |()| verify(&claimed.secret, &given));
+        let (claimed, given) = (credential.clone(), token.to_vec());
+        let verdict = self.hasher.run(move |()| verify(hash, &claimed, &given));
         let is_right = verdict.await == Some(true);
         if is_right {
             let mut verified = self.verified.borrow_mut();
             if verified.len() >= 2 * USERS_MAX {
                 verified.clear();
             }
-            verified.insert(user.secret.salt, hmac::sign(&self.key, token));
+            verified.insert(credential.keys.stored.clone(), hmac::sign(&self.key, token));
         }
-        drop(hashing);
-        self.wait_while_locked_out(peer, user).await;
         is_right
     }
 
-    /// Only one token matches a secret, so the cache knows the wrong ones too.
-    fn check_cached(&self, user: &User, token: &[u8]) -> Option<bool> {
-        let verified = *self.verified.borrow().get(&user.secret.salt)?;
+    /// Only one token matches a credential, so the cache knows the wrong ones too.
+    fn check_cached(&self, credential: &Credential, token: &[u8]) -> Option<bool> {
+        let verified = *self.verified.borrow().get(&credential.keys.stored)?;
         Some(hmac::verify(&self.key, token, verified.as_ref()).is_ok())
     }
 
@@ -128,25 +165,29 @@ impl Logins {
     /// The salt to show for a name that nobody has: the same on every shard, and not to be guessed.
     pub fn decoy_salt(&self, name: &str) -> [u8; 16] {
         let users = self.api.users();
-        let key = users
-            .any()
-            .map_or(&[][..], |user| &user.secret.sha512.server);
+        let key = users.any_credential().map_or(&[][..], |it| &it.keys.server);
         let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), name.as_bytes());
         std::array::from_fn(|at| tag.as_ref()[at])
     }
 
     /// Counts and logs a login that `began` then and failed, and waits out its delay. A name that
     /// nobody has is not logged, since it may be a token in the wrong field.
-    pub async fn fail(&self, peer: SocketAddr, claimed: Option<&User>, began: Duration) {
+    pub async fn fail(
+        &self,
+        peer: SocketAddr,
+        claimed: Option<&User>,
+        cause: Option<&str>,
+        began: Duration,
+    ) {
         let (host, user) = (self.api.host(), claimed.map(|user| &*user.name));
         self.failed_logins.add(1);
         let failures = self.count_failure(peer.ip(), host.now());
         if failures <= 8 || failures.is_power_of_two() {
-            tracing::warn!(%peer, user, failures, "a login failed");
+            tracing::warn!(%peer, user, cause, failures, "a login failed");
         }
         let delay = (DELAY_FIRST * (1 << (failures - 1).min(8))).min(DELAY_MAX);
         if let Some(user) = claimed {
-            (self.lockouts.borrow_mut()).insert((peer.ip(), user.secret.salt), host.now() + delay);
+            (self.lockouts.borrow_mut()).insert((peer.ip(), user.name.clone()), host.now() + delay);
         }
         host.sleep((began + delay).saturating_sub(host.now())).await;
     }

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use millrace_state::access::User;
+use millrace_state::access::{Hash, User};
 use subtle::ConstantTimeEq;
 
-use super::secret::{Hash, ITERATIONS, random};
+use super::secret::{ITERATIONS, digest, random, sign};
 
 /// An exchange that waits for the client's proof.
 pub struct Scram {
     hash: Hash,
-    /// `None` for a name that nobody has. The exchange runs to its end all the same.
+    /// `None` for a name that nobody has. The exchange runs to its end all the same, as it does for
+    /// a user with no credential for the mechanism.
     user: Option<Arc<User>>,
     /// The first message's header, which the last must repeat.
     binding: String,
@@ -22,11 +23,11 @@ pub struct Scram {
 
 impl Scram {
     /// Takes the client's first message, and gives the server's. `None` if it is malformed.
-    /// `find` gives the user with a name, or else the salt to pretend that it has.
+    /// `find` gives the user with a name, and the salt to show if there is no credential.
     pub fn begin(
         hash: Hash,
         message: &[u8],
-        find: impl FnOnce(&str) -> Result<Arc<User>, [u8; 16]>,
+        find: impl FnOnce(&str) -> (Option<Arc<User>>, [u8; 16]),
     ) -> Option<(Self, String)> {
         let own_nonce = BASE64_STANDARD.encode(random::<18>());
         Self::begin_with(hash, message, find, &own_nonce)
@@ -35,7 +36,7 @@ impl Scram {
     fn begin_with(
         hash: Hash,
         message: &[u8],
-        find: impl FnOnce(&str) -> Result<Arc<User>, [u8; 16]>,
+        find: impl FnOnce(&str) -> (Option<Arc<User>>, [u8; 16]),
         own_nonce: &str,
     ) -> Option<(Self, String)> {
         let message = str::from_utf8(message).ok()?;
@@ -48,10 +49,10 @@ impl Scram {
         if !matches!(flag, "n" | "y") || !is_oneself || their_nonce.is_empty() {
             return None;
         }
-        let found = find(name);
-        let (salt, iterations) = match &found {
-            Ok(user) => (user.secret.salt, user.secret.iterations),
-            Err(salt) => (*salt, ITERATIONS),
+        let (user, decoy_salt) = find(name);
+        let (salt, iterations) = match user.as_ref().and_then(|user| user.secret.get(hash)) {
+            Some(credential) => (&credential.salt[..], credential.iterations),
+            None => (&decoy_salt[..], ITERATIONS),
         };
         let nonce = format!("{their_nonce}{own_nonce}");
         let reply = format!(
@@ -60,7 +61,7 @@ impl Scram {
         );
         let exchange = Self {
             hash,
-            user: found.ok(),
+            user,
             binding: BASE64_STANDARD.encode(&message[..message.len() - bare.len()]),
             nonce,
             transcript: format!("{bare},{reply}"),
@@ -84,12 +85,15 @@ impl Scram {
             return None;
         }
         let (hash, signed) = (self.hash, format!("{},{signed}", self.transcript));
-        let keys = hash.keys_in(&self.user.as_ref()?.secret);
+        let keys = &self.user.as_ref()?.secret.get(hash)?.keys;
         let mut client_key = BASE64_STANDARD.decode(proof).ok()?;
-        let mask = hash.sign(&keys.stored, signed.as_bytes());
+        let mask = sign(hash, &keys.stored, signed.as_bytes());
         (client_key.iter_mut().zip(mask.as_ref())).for_each(|(byte, mask)| *byte ^= mask);
-        let holds: bool = hash.digest(&client_key).as_ref().ct_eq(&keys.stored).into();
-        let signature = hash.sign(&keys.server, signed.as_bytes());
+        let holds: bool = digest(hash, &client_key)
+            .as_ref()
+            .ct_eq(&keys.stored)
+            .into();
+        let signature = sign(hash, &keys.server, signed.as_bytes());
         holds.then(|| format!("v={}", BASE64_STANDARD.encode(signature)))
     }
 }
@@ -116,14 +120,21 @@ mod tests {
     }
 
     fn exchange(user: &Arc<User>, first: &[u8], last: &[u8]) -> Option<String> {
-        let (scram, _) = Scram::begin_with(Hash::Sha256, first, |_| Ok(user.clone()), OWN_NONCE)?;
+        let (scram, _) = Scram::begin_with(
+            Hash::Sha256,
+            first,
+            |_| (Some(user.clone()), [0; 16]),
+            OWN_NONCE,
+        )?;
         scram.finish(last)
     }
 
     #[test]
     fn the_example_of_rfc_7677_passes_and_no_change_to_one_of_its_bytes_does() {
         let user = user();
-        assert!(verify(&user.secret, b"pencil") && !verify(&user.secret, b"pencil "));
+        for (hash, credential) in user.secret.iter() {
+            assert!(verify(hash, credential, b"pencil") && !verify(hash, credential, b"pencil "));
+        }
         let whole = [FIRST.as_bytes(), LAST.as_bytes()].concat();
         let run = |bytes: &[u8]| exchange(&user, &bytes[..FIRST.len()], &bytes[FIRST.len()..]);
         let signature = "v=6rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4=";

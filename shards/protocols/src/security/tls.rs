@@ -197,6 +197,11 @@ impl Tls {
         }
     }
 
+    /// The one that the peer showed and the handshake checked, in DER form.
+    pub fn peer_certificate(&self) -> Option<&[u8]> {
+        self.records.peer_certificate()
+    }
+
     /// Queues the notice that nothing more will be written.
     pub fn close(&mut self) {
         self.records.close();

@@ -68,6 +68,11 @@ impl Records {
         self.state().is_handshaking()
     }
 
+    /// In DER form.
+    pub fn peer_certificate(&self) -> Option<&[u8]> {
+        Some(self.state().peer_certificates()?.first()?)
+    }
+
     /// Whether the peer has said that it will send no more.
     pub fn has_ended(&self) -> bool {
         self.has_ended

@@ -12,9 +12,11 @@ use millrace_wire::v2::{Command, Request, TypedError, cbv2, negotiation};
 use super::call::Call;
 use super::commands::{self, Input};
 use super::errors::Refusal;
-use super::login::{given, log_in, strip_credentials};
+use super::login::{check_login, given, is_final, log_in, strip_credentials};
 use super::publish;
-use crate::connection::{Adapter, Frame, FrameRejection, PendingReply, Reply, Session, Violation};
+use crate::connection::{
+    Adapter, AfterReply, Frame, FrameRejection, PendingReply, Reply, Session, Violation,
+};
 use crate::guess::guess_protocol;
 
 /// One connection's Wire v2 state.
@@ -131,12 +133,17 @@ impl Adapter for WireAdapter {
             };
             commands::serve(&call, input).await
         };
-        let refusal = match served.await {
+        let (is_final, refusal) = match served.await {
             Ok(pending_reply) => return Ok(pending_reply),
-            Err(refusal) => call.refuse(refusal),
+            Err(refusal) => (is_final(&refusal), call.refuse(refusal)),
         };
         let is_silent = publish::is_silent(call.command, payload, &request);
         let reply = if is_silent { Reply::default() } else { refusal };
+        let reply = if is_final {
+            reply.then(AfterReply::Close)
+        } else {
+            reply
+        };
         Ok(PendingReply::Write(reply.ready()))
     }
 }
@@ -173,7 +180,7 @@ async fn admit(call: &Call, request: &mut Request<'_>, permit: &Permit) -> Resul
     }
     match (given(request, "principal"), given(request, "auth_token")) {
         _ if call.command == Command::AUTH => {}
-        (None, None) => {}
+        (None, None) => check_login(call)?,
         (Some(name), Some(token)) => {
             log_in(call, name, token, permit).await?;
             caller.check_request_time()?;

@@ -202,7 +202,7 @@ fn translate_access(error: &AccessError, command: Command) -> TypedError {
         }
         AccessError::InvalidName => new("invalid_name"),
         AccessError::UserExists => new("user_already_exists"),
-        AccessError::UserNotFound => new("user_not_found"),
+        AccessError::UserNotFound | AccessError::CredentialNotFound => new("user_not_found"),
         AccessError::Configured | AccessError::NoAdmin => new("user_change_rejected"),
     }
     .with_reason(error)

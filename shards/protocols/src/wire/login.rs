@@ -1,25 +1,78 @@
 //! AUTH, and the credentials that any text request may carry.
 
+use millrace_model::Outcome;
 use millrace_runtime::Permit;
 use millrace_state::Error;
-use millrace_wire::v2::{Request, TypedError};
+use millrace_wire::v2::{Command, Request, TypedError};
 
 use super::call::{Call, Handled};
 use super::errors::Refusal;
 use crate::connection::PendingReply;
+use crate::security::oauth::JwtError;
+
+const EXPIRED: &str = "login_expired";
 
 /// AUTH.
 pub(super) async fn authenticate(call: &Call, request: &Request<'_>, permit: &Permit) -> Handled {
-    let credentials = given(request, "principal").zip(given(request, "token"));
-    let (name, token) =
-        credentials.ok_or_else(|| TypedError::new("invalid_auth").with("command", call.command))?;
-    let name = log_in(call, name, token, permit).await?;
+    let field = |name| given(request, name);
+    let name = match (field("mechanism"), field("principal"), field("token")) {
+        (Some(b"OAUTHBEARER"), None, Some(token)) => log_in_by_jwt(call, token, permit).await?,
+        (Some(b"OAUTHBEARER"), Some(_), _) => return Err(call.error("invalid_auth")),
+        (_, Some(name), Some(token)) => log_in(call, name, token, permit).await?,
+        _ => return Err(call.error("invalid_auth")),
+    };
     Ok(PendingReply::Write(
         call.line(|line| {
             line.field("principal", name).field("authenticated", true);
+            if let Some(left) = call.session.login_time_left() {
+                line.field("expires_in_ms", left.as_millis() as u64);
+            }
         })
         .ready(),
     ))
+}
+
+async fn log_in_by_jwt(
+    call: &Call,
+    token: &[u8],
+    permit: &Permit,
+) -> Result<std::sync::Arc<str>, Refusal> {
+    let name = Box::pin(call.session.log_in_by_jwt(token, None, permit)).await;
+    name.map_err(|cause| {
+        let code = match cause {
+            JwtError::NoKeys => "cluster_not_available",
+            _ => "authentication_failed",
+        };
+        let error = TypedError::new(code).with("mechanism", "OAUTHBEARER");
+        error.with_reason(cause).into()
+    })
+}
+
+/// Refuses a request whose login has expired, or whose certificate was meant as one and is not.
+pub(super) fn check_login(call: &Call) -> Result<(), Refusal> {
+    if call.session.refuses_for_expiry() {
+        let error = TypedError::new(EXPIRED).with_outcome(Outcome::NotAccepted);
+        return Err(error
+            .with_reason("the login has expired; connect and log in again")
+            .into());
+    }
+    match call
+        .session
+        .why_nameless()
+        .filter(|_| !matches!(call.command, Command::HELP | Command::EXIT))
+    {
+        Some(cause) => {
+            let error = TypedError::new("authentication_required").with("command", call.command);
+            Err(error.with_reason(cause).into())
+        }
+        None => Ok(()),
+    }
+}
+
+/// Whether the connection closes after this refusal. Else a publish that asks for no answer would be
+/// lost in silence, and so would all that follow it.
+pub(super) fn is_final(refusal: &Refusal) -> bool {
+    matches!(refusal, Refusal::Typed(error) if error.code == EXPIRED)
 }
 
 pub(super) fn given<'a>(request: &Request<'a>, name: &str) -> Option<&'a [u8]> {

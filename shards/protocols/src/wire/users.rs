@@ -24,6 +24,7 @@ pub(super) fn list(call: &Call) -> Handled {
             name: user.name.to_string(),
             permissions: user.permissions.iter().map(|it| it.name().into()).collect(),
             configured: user.is_configured,
+            has_token: !user.credentials.is_empty(),
             write_quota: user.quotas.write,
             read_quota: user.quotas.read,
         };
@@ -93,13 +94,21 @@ pub(super) fn change(call: &Call, fields: Fields<'_, '_>) -> Handled {
 }
 
 fn add(call: &Call, name: Arc<str>, fields: Fields<'_, '_>) -> Handled {
-    let (token, permissions) = (token(fields)?, permissions(fields)?.unwrap_or_default());
+    let token = match (fields.text("login")?, fields.text("new_token")) {
+        (None, _) => Some(token(fields)?),
+        (Some("external"), Ok(None)) => None,
+        _ => return Err(fields.invalid("login").into()),
+    };
+    let permissions = permissions(fields)?.unwrap_or_default();
     let quotas = Quotas {
         write: quota(fields, "write_quota")?.flatten(),
         read: quota(fields, "read_quota")?.flatten(),
     };
     call.barrier(async move |call| {
-        let secret = Box::new(call.session.logins().hash(token).await?);
+        let secret = match token {
+            Some(token) => Box::new(call.session.logins().hash(token).await?),
+            None => Box::default(),
+        };
         send(
             &call,
             name,

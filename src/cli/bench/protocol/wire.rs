@@ -199,6 +199,16 @@ impl Protocol for Wire {
                     .field("token", &credentials.token);
             })?;
         }
+        if let Some(jwt) = &self.plan.access.jwt {
+            let token = jwt
+                .current()
+                .map_err(|it| BenchError::Flags(it.to_string()))?;
+            self.call(&mut socket, Command::AUTH, |out| {
+                RequestWriter::new(out)
+                    .field("mechanism", "OAUTHBEARER")
+                    .field("token", &token);
+            })?;
+        }
         Ok(socket)
     }
 

@@ -15,6 +15,14 @@ pub struct UserDescription {
     pub write_quota: Option<u64>,
     /// Bytes a second that it may read through each node.
     pub read_quota: Option<u64>,
+    /// Without one, it logs in only by certificate or JWT.
+    #[serde(default = "always")]
+    pub has_token: bool,
+}
+
+/// Older brokers' users all have a token.
+fn always() -> bool {
+    true
 }
 
 /// Every user, in the order of their names.

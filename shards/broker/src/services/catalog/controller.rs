@@ -331,7 +331,7 @@ async fn change_lane(
 /// A node that has yet to hear of the first user passes on anonymous changes to the catalog, so
 /// its leader refuses them.
 pub(super) fn check_logged_in(router: &Router, caller: &Principal) -> Result<(), Error> {
-    match caller.name.is_some() || router.users().is_empty() {
+    match caller.name.is_some() || !router.users().has_authentication() {
         true => Ok(()),
         false => Err(AccessError::LoginRequired.into()),
     }

@@ -42,7 +42,7 @@ pub use quotas::change_quotas;
 pub use replication_factor::apply_replication_factor;
 pub use rounds::plan_topic;
 pub use topics::{CALL_TOPICS_MAX, Changed, change_topics};
-pub use users::{change_user, register_users};
+pub use users::{change_user, check_for_admin, register_users};
 
 /// The services that only shard 0 has.
 #[derive(Clone)]

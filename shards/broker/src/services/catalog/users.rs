@@ -36,6 +36,10 @@ pub async fn change_user(
     change: UserChange,
 ) -> Result<(), Error> {
     router
+        .catalog()
+        .cluster()
+        .check_protocol(change.protocol())?;
+    router
         .ask(LaneId::CATALOG, ChangeUser(change, caller))
         .await
 }
@@ -58,6 +62,20 @@ pub async fn register_users(router: Rc<Router>) {
             }
         }
         router.host.sleep(RETRY_PAUSE).await;
+    }
+}
+
+/// Says so if, once the node knows the users, none of them could administer it.
+pub async fn check_for_admin(router: Rc<Router>) {
+    while !router.knows_rights.get() {
+        router.host.sleep(RETRY_PAUSE).await;
+    }
+    let users = router.users();
+    if users.has_authentication() && !users.has_admin() {
+        tracing::error!(
+            "authentication is on, and no user who can log in has the permission admin; add one to \
+             security.users"
+        );
     }
 }
 

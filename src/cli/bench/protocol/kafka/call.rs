@@ -119,17 +119,30 @@ pub(super) fn decode<R: Request>(version: i16, frame: &[u8]) -> Result<R::Respon
         .map_err(bad_reply)
 }
 
-/// A connection that has logged in with SASL PLAIN, if the plan has credentials.
+/// A connection that has logged in, if the plan has credentials or a JWT.
 pub(super) fn connect(plan: &Plan, server: SocketAddr) -> Result<Socket, BenchError> {
     let mut socket = Socket::dial(plan, server)?;
-    if let Some(credentials) = &plan.access.credentials {
-        let plain = SaslHandshakeRequest::default().with_mechanism("PLAIN".into());
-        check(exchange(&mut socket, 1, &plain)?.error_code, None)?;
-        let proof = format!("\0{}\0{}", credentials.user, credentials.token);
-        let login = SaslAuthenticateRequest::default().with_auth_bytes(proof.into());
-        let reply = exchange(&mut socket, 0, &login)?;
-        check(reply.error_code, reply.error_message.as_deref())?;
+    let (mechanism, proof) = match (&plan.access.credentials, &plan.access.jwt) {
+        (Some(it), _) => ("PLAIN", format!("\0{}\0{}", it.user, it.token)),
+        (_, Some(jwt)) => (
+            "OAUTHBEARER",
+            format!(
+                "n,,\x01auth=Bearer {}\x01\x01",
+                jwt.current()
+                    .map_err(|it| BenchError::Flags(it.to_string()))?
+            ),
+        ),
+        _ => return Ok(socket),
+    };
+    let choice = SaslHandshakeRequest::default().with_mechanism(mechanism.into());
+    check(exchange(&mut socket, 1, &choice)?.error_code, None)?;
+    let login = SaslAuthenticateRequest::default().with_auth_bytes(proof.into());
+    let mut reply = exchange(&mut socket, 0, &login)?;
+    // A refused JWT gets a status first, and its cause once that is acknowledged.
+    if !reply.auth_bytes.is_empty() {
+        reply = exchange(&mut socket, 0, &login.with_auth_bytes("\x01".into()))?;
     }
+    check(reply.error_code, reply.error_message.as_deref())?;
     Ok(socket)
 }
 
