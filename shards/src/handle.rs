@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 use futures_lite::future::or;
@@ -17,12 +17,14 @@ use millrace_state::cluster::Listener;
 
 use crate::executor::{Core, Job};
 use crate::scrape::{Latest, Reading};
+use crate::topic_series::TopicSeries;
 
 /// A way to ask the shards things from any other thread. Its calls block.
 #[derive(Clone)]
 pub struct Handle {
     pub(crate) inboxes: Arc<[async_channel::Sender<Job>]>,
     pub(crate) metrics: Latest,
+    pub(crate) topics: Arc<Mutex<TopicSeries>>,
     /// The one that clients in this process count as having come in by.
     pub(crate) embedded: Arc<Listener>,
 }
@@ -121,6 +123,9 @@ impl Handle {
 
     /// Fetches the shards' metrics for the next scrape. Shards count in plain memory of their own.
     pub fn refresh_metrics(&self, timeout: Duration, with_names: bool) {
+        // Held to the end, or a scrape that is overtaken would set counters back.
+        let mut topics = self.topics.lock().unwrap_or_else(PoisonError::into_inner);
+        let deadline = Instant::now() + timeout;
         let readings = self.gather_all(timeout, |core| {
             let mut samples = core.shard.metrics();
             samples.extend(core.connections.metrics());
@@ -136,7 +141,9 @@ impl Handle {
                 stages,
             }
         });
-        self.metrics.set(readings.into_iter().flatten(), with_names);
+        let read_topics = |core: Rc<Core>| async move { core.shard.read_topics().await };
+        topics.update(self.gather(self.inboxes.len(), deadline, read_topics));
+        (self.metrics).set(readings.into_iter().flatten(), topics.metrics(), with_names);
     }
 
     fn gather_all<T: Send + 'static>(

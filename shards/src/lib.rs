@@ -15,6 +15,7 @@ mod offline;
 mod scrape;
 mod shutdown;
 mod store;
+mod topic_series;
 
 pub use handle::Handle;
 pub use millrace_broker::api::STAGES;

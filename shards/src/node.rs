@@ -18,6 +18,7 @@ use crate::handle::Handle;
 use crate::scrape::Latest;
 use crate::shutdown;
 use crate::store::Store;
+use crate::topic_series::TopicSeries;
 
 /// Batches of messages between two shards. A sender that finds it full waits.
 const CHANNEL_MAX: usize = 64;
@@ -82,6 +83,7 @@ impl Node {
             handle: Handle {
                 inboxes: threads.iter().map(|thread| thread.inbox.clone()).collect(),
                 metrics: Latest::default(),
+                topics: Arc::new(TopicSeries::new(setup.options.topic_series_max).into()),
                 embedded: Arc::new(embedded),
             },
             threads,

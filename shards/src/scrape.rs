@@ -32,8 +32,16 @@ struct Scrape {
 pub struct Latest(Arc<Mutex<Scrape>>);
 
 impl Latest {
-    pub fn set(&self, readings: impl Iterator<Item = Reading>, with_names: bool) {
-        let mut scrape = Scrape::default();
+    pub fn set(
+        &self,
+        readings: impl Iterator<Item = Reading>,
+        of_node: Vec<Metric>,
+        with_names: bool,
+    ) {
+        let mut scrape = Scrape {
+            samples: of_node,
+            stages: Vec::new(),
+        };
         for reading in readings {
             scrape.samples.extend(reading.samples);
             scrape.stages.push((reading.shard, reading.stages));

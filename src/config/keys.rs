@@ -62,6 +62,7 @@ pub(crate) const KEYS: &[Key] = keys! { |v|
     "broker.max_queue_leases" => options.queue_leases_max = values::integer(v, 1..=100_000_000)?;
     "broker.max_queue_waiters" => options.queue_waiters_max = values::integer(v, 1..=10_000_000)?;
     "broker.max_dead_letter_topics_per_user" => options.user_dead_letter_topics_max = values::integer(v, 0..=10_000_000)?;
+    "broker.reserve_percent" => options.reserve_percent = values::integer(v, 0..=100)?;
     "broker.max_record_size" =>
         record_bytes_max = Some(values::size(v, KIB..=16 * MIB)? as usize);
     "broker.max_frame_size" =>
@@ -118,6 +119,7 @@ pub(crate) const KEYS: &[Key] = keys! { |v|
     "logging.format" => log_format = values::choice(v, FORMATS)?;
     "observability.write_stages" => options.times_writes = values::boolean(v)?;
     "observability.slow_write" => options.slow_write = values::unless("off", v, period)?;
+    "observability.max_topics" => options.topic_series_max = values::integer(v, 0..=100_000)?;
     "observability.health_listen" => health_listen = values::unless("off", v, values::address)?;
     "observability.metrics_listen" => metrics_listen = values::unless("off", v, values::address)?;
     "observability.metrics_tls" => has_metrics_tls = values::boolean(v)?;

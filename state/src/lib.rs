@@ -30,6 +30,7 @@ pub mod producers;
 pub mod queue_plan;
 pub mod queues;
 pub mod quotas;
+pub mod reserve;
 pub mod settings;
 mod shared_settings;
 pub mod streams;

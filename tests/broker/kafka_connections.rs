@@ -84,7 +84,7 @@ fn a_newer_api_versions_gets_a_version_0_refusal_and_the_connection_stays() {
         .unwrap();
     assert_eq!(
         client.try_receive_frame().unwrap()[..7],
-        [0, 0, 0, 7, 0, 0, 41]
+        [0, 0, 0, 7, 0, 0, KAFKA_3_7.len() as u8 + 1]
     );
 }
 

@@ -64,6 +64,7 @@ mod stock_clients;
 mod streams;
 pub mod support;
 mod topic_configs;
+mod topic_metrics;
 mod topics;
 mod transactions;
 mod tune;

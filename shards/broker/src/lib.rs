@@ -23,9 +23,11 @@ mod metrics;
 mod routing;
 mod services;
 mod shard;
+mod topic_reading;
 mod upkeep;
 
 pub use lane_view::LaneView;
 pub use lifecycle::{Health, StartError};
 pub use services::backup::format as backup_format;
 pub use shard::Shard;
+pub use topic_reading::TopicReading;

@@ -16,6 +16,7 @@ use crate::lane_view::LaneView;
 use crate::routing::Router;
 use crate::services::records::Subscriptions;
 use crate::services::{Services, attach_features};
+use crate::topic_reading::{self, TopicReading};
 
 /// The part of a broker that one core owns.
 ///
@@ -88,6 +89,11 @@ impl Shard {
 
     pub fn metrics(&self) -> Vec<Metric> {
         crate::metrics::sample(&self.api)
+    }
+
+    /// What the metrics of topics are made from. It takes the core in slices.
+    pub async fn read_topics(&self) -> TopicReading {
+        topic_reading::read(&self.api).await
     }
 
     /// The times of this shard's writes, in the order of [`STAGES`].

@@ -15,10 +15,11 @@ pub const MEMORY_KEY: &str = "broker.memory";
 pub const PRODUCERS_KEY: &str = "broker.max_producers";
 pub const RECORD_KEY: &str = "broker.max_record_size";
 pub const REQUEST_KEY: &str = "broker.request_timeout";
+pub const RESERVE_KEY: &str = "broker.reserve_percent";
 pub const TOPICS_KEY: &str = "broker.max_topics";
 pub const TRANSACTIONS_KEY: &str = "broker.max_transactions";
 
-const KEYS: [&str; 17] = [
+const KEYS: [&str; 18] = [
     ADDRESS_CONNECTIONS_KEY,
     CONNECTIONS_KEY,
     DEAD_LETTER_TOPICS_KEY,
@@ -31,6 +32,7 @@ const KEYS: [&str; 17] = [
     PRODUCERS_KEY,
     RECORD_KEY,
     REQUEST_KEY,
+    RESERVE_KEY,
     TOPICS_KEY,
     TRANSACTIONS_KEY,
     "broker.max_partitions",
@@ -60,7 +62,12 @@ impl Limits {
     /// Counts `error` if it is about one of these limits.
     pub fn note_error(&self, error: &Error) {
         if let Error::LimitExceeded { limit, .. } = error {
-            self.note(limit);
+            // A refusal for the reserve also says what it is a reserve of.
+            self.note(if limit.ends_with(RESERVE_KEY) {
+                RESERVE_KEY
+            } else {
+                limit
+            });
         }
     }
 

@@ -76,6 +76,10 @@ pub struct Options {
     pub queue_waiters_max: u32,
     /// Dead-letter topics that the POPs of one user who is not an administrator may have made.
     pub user_dead_letter_topics_max: usize,
+    /// The part of each shared table that no one user can fill.
+    pub reserve_percent: u8,
+    /// Topics that have metrics of their own.
+    pub topic_series_max: usize,
     pub kafka_auto_create_topics: bool,
     /// Whether writes are timed at all, for their histograms and for `slow_write`.
     pub times_writes: bool,
@@ -165,6 +169,8 @@ impl Default for Options {
             queue_leases_max: 200_000,
             queue_waiters_max: 100_000,
             user_dead_letter_topics_max: 100,
+            reserve_percent: 25,
+            topic_series_max: 1000,
             kafka_auto_create_topics: true,
             times_writes: true,
             slow_write: Some(Duration::from_millis(250)),

@@ -14,4 +14,6 @@ pub use history::History;
 pub(crate) use producer::Write;
 pub use producer::{Decision, Producer, Verdict};
 pub(crate) use table::Pair;
-pub use table::{ACTIVE_MS, FORGOTTEN_AT_ONCE, PAIR_BYTES, PAIRS_MAX_BEFORE_UPGRADE, Producers};
+pub use table::{
+    ACTIVE_MS, FORGOTTEN_AT_ONCE, PAIR_BYTES, PAIRS_MAX_BEFORE_UPGRADE, PairKey, Producers,
+};

@@ -19,6 +19,10 @@ const AGE_STEP_MS: i64 = 1000;
 
 pub(crate) type Pair = (PartitionId, ProducerKey);
 
+/// Names one producer on one partition.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PairKey(Pair);
+
 /// What a new pair takes in memory, at most.
 pub const PAIR_BYTES: usize = Table::<Pair, History>::ROW_BYTES
     + Table::<(i64, Pair), ()>::ROW_BYTES
@@ -71,6 +75,20 @@ impl Producers {
         new.dedup();
         let unknown = new.iter().filter(|key| !self.pair_counts.contains_key(key));
         (unknown.count(), new.len())
+    }
+
+    /// The first pair that batches of these producers would add.
+    pub fn first_new<'a, Name: AsRef<str> + 'a>(
+        &self,
+        partition: PartitionId,
+        producers: impl Iterator<Item = &'a Producer<Name>>,
+    ) -> Option<PairKey> {
+        let mut pairs = producers.filter_map(|it| Some((partition, it.batch_sequence()?.key)));
+        pairs.find(|pair| !self.has(*pair)).map(PairKey)
+    }
+
+    pub fn remembers(&self, pair: PairKey) -> bool {
+        self.has(pair.0)
     }
 
     /// Refuses a later batch of a producer that `partition` does not know.

@@ -16,6 +16,7 @@ mod hidden_topics;
 mod permissions;
 mod reads;
 mod sessions;
+mod starving;
 mod transactions;
 mod writes;
 

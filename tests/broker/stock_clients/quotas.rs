@@ -11,7 +11,7 @@ fn kafkas_tools_set_quotas_and_its_clients_report_their_throttle_times() {
     let broker = Setup::new().start();
     let mut java = library.start(&[&broker.listener("kafka").unwrap().to_string()], &[]);
     for entity in [
-        "--entity-type clients --entity-name ann",
+        "--entity-type users --entity-name ann",
         "--entity-type users --entity-name ann --entity-type clients --entity-default",
     ] {
         let mut tool = |action: &str| java.ask(&format!("kafka-configs {entity} {action}"));

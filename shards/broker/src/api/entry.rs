@@ -13,7 +13,9 @@ use millrace_replication::limits::Limits;
 use millrace_replication::{Memory, Options, Usage};
 use millrace_runtime::disk::Disk;
 use millrace_runtime::{Broadcast, Budget, Host};
+use millrace_state::Error;
 use millrace_state::access::{User, Users};
+use millrace_state::reserve::Addition;
 
 use super::caller::Caller;
 use super::fetch_session::MovedSession;
@@ -22,6 +24,7 @@ use super::reply_share::SentReply;
 use super::scope::{ApiCounters, Scope, Shared};
 use super::stages::Stages;
 use super::throttle::Pause;
+use crate::lane::FairShare;
 use crate::routing::{Router, Routing};
 use crate::services::Services;
 
@@ -36,17 +39,19 @@ impl Api {
         let shared = Rc::new(Shared {
             services,
             meters: Rc::default(),
+            traffic: Default::default(),
             stages: Stages::default(),
             counters: ApiCounters::default(),
             access_changed: Broadcast::default(),
         });
         router.context.mesh.register(&shared.meters);
 
-        let (meters, host) = (shared.meters.clone(), router.host.clone());
+        let (own, host) = (shared.clone(), router.host.clone());
         router.host.spawn(Box::pin(async move {
             loop {
                 host.sleep(METER_SWEEP).await;
-                meters.drop_idle(host.now());
+                own.meters.drop_idle(host.now());
+                (own.traffic.drop_deleted(&own.services.router.catalog())).await;
             }
         }));
         let own = shared.clone();
@@ -129,6 +134,17 @@ impl Api {
     /// Whether a request is waiting for the memory that others, or their unsent replies, hold.
     pub fn is_work_memory_contended(&self) -> bool {
         self.router().context.work_memory.is_contended()
+    }
+
+    /// Refuses an addition to a table outside the broker, if it would leave other users too little.
+    pub fn admit_share<K: Ord + Clone>(
+        &self,
+        share: &FairShare<K>,
+        user: &str,
+        addition: Addition<K>,
+        is_there: impl Fn(&K) -> bool,
+    ) -> Result<(), Error> {
+        share.admit(&self.router().context, Some(user), addition, is_there)
     }
 
     /// Makes this shard's `R`, with a mailbox through which it calls the `R` of any shard.

@@ -19,6 +19,7 @@ mod request;
 mod scope;
 mod stages;
 mod throttle;
+mod traffic;
 
 pub use access::Access;
 pub use caller::Caller;
@@ -33,7 +34,9 @@ pub use reply_share::SentReply;
 pub use request::Request;
 pub use stages::{Histogram, STAGES};
 pub use throttle::{Feedback, Pause};
+pub use traffic::TopicTraffic;
 
+pub use crate::lane::FairShare;
 pub use crate::routing::{EpochMismatch, Routes, Routing};
 
 // Records.

@@ -22,6 +22,7 @@ use super::meters::Meters;
 use super::reply_share::ReplyShare;
 use super::stages::{Stages, WriteTimer};
 use super::throttle::{Throttle, ThrottleCounters};
+use super::traffic::Traffic;
 use crate::routing::{Router, Routing};
 use crate::services::Services;
 use crate::services::records::Session;
@@ -38,6 +39,7 @@ pub struct ApiCounters {
 pub struct Shared {
     pub services: Services,
     pub meters: Rc<Meters>,
+    pub traffic: Traffic,
     pub stages: Stages,
     pub counters: ApiCounters,
     /// Tells the reads that wait that a right may have been taken away.

@@ -223,11 +223,12 @@ impl Scope {
         Ok(())
     }
 
-    /// Counts records that were read against the quotas of their topic and of the caller.
+    /// Counts records that were read, for the metrics and against the quotas of their topic and of the caller.
     pub fn charge_read(&self, topic: &Topic, bytes: usize) {
         if bytes == 0 {
             return;
         }
+        self.shared.traffic.count(topic.id, Operation::Read, bytes);
         for quota in self.quotas(topic, Operation::Read).into_iter().flatten() {
             let free_at = (self.shared.meters).charge(&self.router.context, quota, bytes as u64);
             if self.throttle.feedback.get() != Feedback::Refusal {
@@ -255,6 +256,7 @@ impl Scope {
                 return Err(Error::OverQuota);
             }
         }
+        self.shared.traffic.count(topic.id, Operation::Write, bytes);
         for quota in quotas.into_iter().flatten() {
             let free_at = meters.charge(&self.router.context, quota, bytes as u64);
             self.throttle.extend(free_at, QuotaKey::ProducerByteRate);

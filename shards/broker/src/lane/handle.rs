@@ -30,6 +30,7 @@ use super::append::{Append, INDEXED_RECORDS_MAX, Indexing};
 use super::clock::{self, LaneClock};
 use super::counters::LaneCounters;
 use super::epoch::{PARTITION_ID_PROTOCOL, leader_epoch};
+use super::fair_share::ProducerShares;
 use super::isolation::Isolation;
 use super::long_polls::LongPolls;
 use super::memory::LaneMemory;
@@ -68,6 +69,7 @@ pub struct Lane {
     pub clock: LaneClock,
     pub polls: LongPolls,
     pub memory: LaneMemory,
+    pub producer_shares: ProducerShares,
 
     proposed: RefCell<LaneState>,
     /// Raised when either state may have wide commits to file.
@@ -128,6 +130,7 @@ impl Lane {
             options: context.options.clone(),
             context: context.clone(),
             counters: LaneCounters::default(),
+            producer_shares: ProducerShares::default(),
             replica: replica.clone(),
             clock: LaneClock::new(id, context.clone(), replica.clone()),
             memory: LaneMemory::new(context.clone(), replica.clone()),

@@ -4,6 +4,7 @@ mod append;
 mod clock;
 mod counters;
 mod epoch;
+mod fair_share;
 mod features;
 mod handle;
 mod isolation;
@@ -16,6 +17,7 @@ pub use append::{
     Append, Holding, INDEXED_RECORDS_MAX, LaneTimes, NewBatch, Principal, Written, count_records,
 };
 pub use epoch::leader_epoch;
+pub use fair_share::FairShare;
 pub use features::{Feature, Features, answer_confirmed, answer_copied};
 pub use handle::{Lane, LaneListener};
 pub use isolation::Isolation;

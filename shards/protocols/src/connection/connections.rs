@@ -9,13 +9,15 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use millrace_broker::api::limits::{CONNECTIONS_KEY, MEMORY_KEY};
-use millrace_broker::api::{Api, Mailbox, Routing};
+use millrace_broker::api::{Api, FairShare, Mailbox, Routing};
 use millrace_runtime::uring::{Activity, Stall, activity};
 use millrace_runtime::{Class, Metric, pace};
+use millrace_state::reserve::Room;
 use slab::Slab;
 
 use super::counters::{AdapterCounters, Counters};
 use super::input::{FIRST_REQUEST_BYTES, SMALL_BYTES, SpareBuffers};
+use super::place::PlaceKey;
 use super::resources::{Budgets, Resources};
 use super::session::{ClientInfo, Session};
 use super::spill::SpillFile;
@@ -44,6 +46,8 @@ pub struct Connections {
     pub(super) mailbox: Mailbox<Self>,
     /// Whether any listener has TLS. Every connection is then reckoned to take its memory.
     pub(super) has_tls: Cell<bool>,
+    /// Only shard 0's is used.
+    pub(super) shares: FairShare<PlaceKey>,
     sessions: RefCell<Slab<Rc<Session>>>,
     /// The node's open connections from each address whose home this shard is.
     addresses: RefCell<HashMap<IpAddr, usize>>,
@@ -90,6 +94,7 @@ impl Connections {
             resources,
             mailbox,
             has_tls: Cell::new(false),
+            shares: FairShare::new("connections"),
             sessions: RefCell::default(),
             addresses: RefCell::default(),
             skipped_sweeps: Cell::new(0),
@@ -163,14 +168,24 @@ impl Connections {
         (self.idle_bytes() > api.connection_bytes_max() / 8 * 7).then_some(MEMORY_KEY)
     }
 
+    /// Under those limits, as it was before one of the open connections came.
+    pub(super) fn room_for_one(&self) -> Room {
+        let (api, options) = (self.api(), self.api().options());
+        let fitting = api.connection_bytes_max() / 8 * 7 * options.cores.len() / self.bytes_each();
+        let others = api.usage().connections().saturating_sub(1);
+        Room::of(others, fitting.min(options.connections_max))
+    }
+
+    fn bytes_each(&self) -> usize {
+        match self.has_tls.get() {
+            true => TLS_BYTES,
+            false => PLAIN_BYTES,
+        }
+    }
+
     /// This shard's part of what the node's connections take while idle, wherever they are.
     fn idle_bytes(&self) -> usize {
-        let each = if self.has_tls.get() {
-            TLS_BYTES
-        } else {
-            PLAIN_BYTES
-        };
-        self.api().usage().connections() * each / self.api().options().cores.len()
+        self.api().usage().connections() * self.bytes_each() / self.api().options().cores.len()
     }
 
     /// What the connections may hold beyond [`Connections::idle_bytes`].

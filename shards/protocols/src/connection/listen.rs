@@ -175,7 +175,14 @@ fn spawn_connection<A: Adapter>(
     let host = registration.connections.api().host().clone();
     host.spawn(Box::pin(async move {
         let (connections, session) = (&registration.connections, &registration.session);
-        let moving = serve(session, &socket, &mut movable.adapter, &mut movable.input).await;
+        let moving = serve(
+            connections,
+            session,
+            &socket,
+            &mut movable.adapter,
+            &mut movable.input,
+        )
+        .await;
         let Some(to) = moving else {
             drop(socket);
             connections.count_address(session.peer.ip(), -1).await;

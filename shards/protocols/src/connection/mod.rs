@@ -28,6 +28,7 @@ pub mod listen;
 mod login;
 mod output;
 mod pipeline;
+mod place;
 mod queued_frames;
 mod reader;
 mod reply;

@@ -12,6 +12,7 @@ use millrace_state::quotas::QuotaKey;
 
 use super::adapter::{Adapter, Frame, FrameRejection, PendingReply, Violation};
 use super::buffers::Held;
+use super::connections::Connections;
 use super::input::{FIRST_REQUEST_BYTES, Input, REQUEST_OVERHEAD_BYTES, SMALL_BYTES};
 use super::pipeline::{Kind, Pipeline};
 use super::reply::Reply;
@@ -44,6 +45,7 @@ impl From<Violation> for End {
 }
 
 pub(super) struct Reader<'a> {
+    connections: &'a Connections,
     session: &'a Rc<Session>,
     socket: &'a Socket,
     pipeline: &'a Pipeline,
@@ -58,12 +60,14 @@ pub(super) struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(
+        connections: &'a Connections,
         session: &'a Rc<Session>,
         socket: &'a Socket,
         pipeline: &'a Pipeline,
         input: &'a mut Input,
     ) -> Self {
         Self {
+            connections,
             session,
             socket,
             pipeline,
@@ -96,6 +100,9 @@ impl<'a> Reader<'a> {
         let since = &session.timeouts.handshake_since;
         let is_in_handshake = !adapter.is_handshake_done() || session.must_log_in();
         since.set(since.get().or(session.now()).filter(|_| is_in_handshake));
+        if !is_in_handshake && session.place.borrow().is_none() {
+            self.take_place().await?;
+        }
         let frame = loop {
             match adapter.measure(self.input.unread())? {
                 Some(frame) => break frame,
@@ -161,7 +168,9 @@ impl<'a> Reader<'a> {
         // Boxed, or every idle connection would carry kilobytes of room for it.
         let pending_reply = Box::pin(adapter.serve(session, bytes, &permit)).await?;
         // The request may have logged in, and may be a stream that no other follows.
-        if is_in_handshake && adapter.is_handshake_done() && !session.must_log_in() {
+        let has_logged_in =
+            is_in_handshake && adapter.is_handshake_done() && !session.must_log_in();
+        if has_logged_in {
             since.set(None);
         }
         session.timeouts.idle_since.set(None);
@@ -173,6 +182,9 @@ impl<'a> Reader<'a> {
         let permit = Some(permit).filter(|_| !is_small);
         let is_barrier = matches!(pending_reply, PendingReply::Barrier(_));
         self.enqueue(pending_reply, permit, if is_small { cost } else { 0 });
+        if has_logged_in && session.place.borrow().is_none() {
+            self.take_place().await?;
+        }
         if let Some(pause) = pause {
             self.pause(pause).await?;
         }
@@ -181,6 +193,14 @@ impl<'a> Reader<'a> {
                 .await;
         }
         Ok(frame.bytes)
+    }
+
+    /// Ends the connection if its user has too many.
+    async fn take_place(&self) -> Result<(), End> {
+        // Boxed, or every connection would carry room for it.
+        let place = Box::pin(self.connections.take_place(self.session)).await;
+        self.session.place.replace(Some(place.ok_or(End::Closed)?));
+        Ok(())
     }
 
     /// The shard to move to, unless something that may last keeps the connection here.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures_lite::future::{or, pending, poll_fn, yield_now};
 
 use super::adapter::{Adapter, Violation};
+use super::connections::Connections;
 use super::input::{Input, SMALL_BYTES};
 use super::pipeline::Pipeline;
 use super::reader::{End, Reader};
@@ -19,13 +20,14 @@ const LINGER: Duration = Duration::from_millis(200);
 
 /// Serves a connection until it ends, or until it should move to the shard that is returned.
 pub(super) async fn serve<A: Adapter>(
+    connections: &Connections,
     session: &Rc<Session>,
     socket: &Socket,
     adapter: &mut A,
     input: &mut Input,
 ) -> Option<usize> {
     let (timeouts, pipeline) = (&session.timeouts, Pipeline::default());
-    let mut reader = Reader::new(session, socket, &pipeline, input);
+    let mut reader = Reader::new(connections, session, socket, &pipeline, input);
     let mut moving = None;
     let read = async {
         let stopped = async {

@@ -13,6 +13,7 @@ use millrace_state::cluster::Listener;
 use super::buffers::{Buffers, Held};
 use super::counters::Counters;
 use super::login::{LoginState, LoginTerms};
+use super::place::Place;
 use super::queued_frames::QueuedFrames;
 use super::resources::Resources;
 use super::send_queue::{Pusher, SendQueue};
@@ -40,6 +41,7 @@ pub(super) struct ClientInfo {
     streak_needed: u32,
     state: Option<Box<dyn Any + Send>>,
     fetch_session: Option<MovedSession>,
+    place: Option<Place>,
 }
 
 impl ClientInfo {
@@ -53,6 +55,7 @@ impl ClientInfo {
             streak_needed: STREAK_FIRST,
             state: None,
             fetch_session: None,
+            place: None,
         }
     }
 }
@@ -67,6 +70,8 @@ pub struct Session {
     pub(super) control: CallerControl,
     pub(super) queued_frames: QueuedFrames,
     pub(super) resources: Rc<Resources>,
+    /// `None` until its client has logged in.
+    pub(super) place: RefCell<Option<Place>>,
     pub(super) timeouts: Timeouts,
     pub(super) send_queue: Rc<SendQueue>,
     pub(super) buffers: Rc<Buffers>,
@@ -97,6 +102,7 @@ impl Session {
             timeouts,
             queued_frames: QueuedFrames::default(),
             login: LoginState::new(client.login_terms),
+            place: RefCell::new(client.place),
             transport: client.transport,
             state: RefCell::new(client.state),
             streak_needed: client.streak_needed,
@@ -149,6 +155,7 @@ impl Session {
             streak_needed: self.streak_needed.saturating_mul(4),
             state: self.state.take(),
             fetch_session: self.control.take_fetch_session(),
+            place: self.place.take(),
         }
     }
 

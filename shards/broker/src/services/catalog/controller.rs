@@ -21,6 +21,7 @@ use millrace_state::{Catalog, Error, LaneId, NodeId, Outcome};
 
 use super::membership::update_members;
 use super::partitions::{ChangeManyPartitions, ChangePartitions};
+use super::topic_shares::TopicShares;
 use crate::lane::Principal;
 use crate::routing::Router;
 
@@ -43,6 +44,7 @@ pub struct Controller {
     /// Nodes, placement and users have their own, since a topic change can wait for them.
     pub(super) topics_lock: Mutex,
     pub(super) cluster_lock: Mutex,
+    pub(super) shares: TopicShares,
 }
 
 impl Controller {
@@ -58,6 +60,7 @@ impl Controller {
             changed,
             topics_lock: Mutex::default(),
             cluster_lock: Mutex::default(),
+            shares: TopicShares::new(),
         });
         router.context.mesh.register(&controller);
         controller

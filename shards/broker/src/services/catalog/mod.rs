@@ -23,6 +23,7 @@ mod queue_groups;
 mod quotas;
 mod replication_factor;
 mod rounds;
+mod topic_shares;
 mod topics;
 mod users;
 

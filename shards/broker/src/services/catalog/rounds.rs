@@ -244,6 +244,8 @@ impl Round {
         if let Some(entry) = &plan.entry {
             check_topic_limit(router, &self.catalog, entry)?;
             self.catalog.cluster().check_protocol(entry.protocol())?;
+            let shares = &router.service::<Controller>().shares;
+            shares.admit(&router.context, &self.catalog, caller, &plan.topic)?;
         }
         Ok(plan)
     }

@@ -15,7 +15,7 @@ use millrace_state::producers::{Producer, Verdict};
 use millrace_state::settings::Durability;
 use millrace_state::{Error, LaneState, Outcome, PartitionId};
 
-use super::producers::admit_producers;
+use super::producers::{admit_producers, admit_to_reserve};
 use crate::lane::{
     Append, Holding, INDEXED_RECORDS_MAX, Lane, LaneTimes, NewBatch, Written, count_records,
 };
@@ -116,6 +116,7 @@ impl Appender {
         let lane = &self.lane;
         if let Err(error) = lane
             .check_writable()
+            .and_then(|()| admit_to_reserve(lane, &append))
             .and_then(|()| lane.check_in_sync(copies(&append)))
         {
             lane.counters.refused_appends.add(1);

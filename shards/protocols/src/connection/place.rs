@@ -1,0 +1,70 @@
+//! Keeps one user from taking all of a node's connections. Shard 0 counts those that log in while the
+//! node is nearly full.
+
+use std::cmp::Ordering;
+use std::sync::{Arc, Weak};
+
+use millrace_broker::api::limits::RESERVE_KEY;
+use millrace_state::reserve::Addition;
+
+use super::connections::Connections;
+use super::session::Session;
+
+/// What a connection holds from its login until it closes, on whichever shard.
+#[derive(Default)]
+pub(super) struct Place {
+    _held: Option<Arc<()>>,
+}
+
+/// Tells whether a [`Place`] is still held.
+#[derive(Clone)]
+pub(super) struct PlaceKey(Weak<()>);
+
+impl Ord for PlaceKey {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.0.as_ptr().cmp(&other.0.as_ptr())
+    }
+}
+
+impl PartialOrd for PlaceKey {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for PlaceKey {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.ptr_eq(&other.0)
+    }
+}
+
+impl Eq for PlaceKey {}
+
+impl Connections {
+    /// The place of a connection that has just logged in, unless its user has too many.
+    pub(super) async fn take_place(&self, session: &Session) -> Option<Place> {
+        let (api, room) = (self.api(), self.room_for_one());
+        let is_crowded = room.in_reserve(1, api.options().reserve_percent) > 0;
+        let Some(user) = session.caller.user_name().filter(|_| is_crowded) else {
+            return Some(Place::default());
+        };
+        let (held, name) = (Arc::new(()), user.clone());
+        let addition = Addition {
+            key: PlaceKey(Arc::downgrade(&held)),
+            units: 1,
+            room,
+        };
+        let admitted = self.mailbox.call(0, move |home| {
+            let is_there = |key: &PlaceKey| key.0.strong_count() > 0;
+            (home.api()).admit_share(&home.shares, &name, addition, is_there)
+        });
+        if let Some(Err(error)) = admitted.await {
+            session.counters().connections_refused.add(1);
+            if api.limits().note(RESERVE_KEY).is_power_of_two() {
+                tracing::warn!(peer = %session.peer, user = &*user, "closing a connection: {error}");
+            }
+            return None;
+        }
+        Some(Place { _held: Some(held) })
+    }
+}
